@@ -1,0 +1,12 @@
+#include "base/error.h"
+
+#include "base/strings.h"
+
+namespace shardfit {
+
+std::string quote(std::string_view text) {
+  constexpr size_t kLongest = 200;
+  return "'" + printable(text.substr(0, kLongest)) + (text.size() > kLongest ? "...'" : "'");
+}
+
+}  // namespace shardfit

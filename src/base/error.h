@@ -1,0 +1,21 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <string>
+#include <string_view>
+
+#include "shardfit/error.h"
+
+namespace shardfit {
+
+/// Throws `E` with a formatted message.
+template <typename E = InputError, typename... Args>
+[[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
+  throw E(fmt::format(format, std::forward<Args>(args)...));
+}
+
+/// Users' text for a message: in quotes, cut short, and with nothing that a terminal would obey.
+std::string quote(std::string_view text);
+
+}  // namespace shardfit

@@ -1,0 +1,166 @@
+#include "base/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <random>
+#include <system_error>
+#include <utility>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/strings.h"
+#include "shardfit/size.h"
+
+namespace shardfit {
+namespace {
+
+template <typename Call>
+ssize_t uninterrupted(Call call) {
+  ssize_t result = 0;
+  do {
+    result = call();
+  } while (result < 0 && errno == EINTR);
+  return result;
+}
+
+File create_beside(const fs::path& target) {
+  // The rename would replace a device or a pipe, not write to it.
+  std::error_code unknown;
+  const fs::file_status status = fs::status(target, unknown);
+  if (fs::exists(status) && !fs::is_regular_file(status)) {
+    fail("cannot write {}: it is not a regular file", printable(target.string()));
+  }
+  const std::string name = fmt::format(".shardfit-{:08x}.tmp", std::random_device()());
+  return {target.parent_path() / name, O_WRONLY | O_CREAT | O_EXCL};
+}
+
+}  // namespace
+
+void fail_on_file(std::string_view action, const fs::path& path) {
+  const int code = errno;
+  const std::string message = fmt::format("cannot {} {}: {}", action, printable(path.string()),
+                                          std::generic_category().message(code));
+  if (code == ENOSPC || code == EDQUOT) {
+    fail<IoError>("{}; free some disk space and run the command again", message);
+  }
+  for (const int wrong_path : {ENOENT, ENOTDIR, EISDIR, EACCES, ELOOP, ENAMETOOLONG}) {
+    if (code == wrong_path) throw InputError(message);
+  }
+  throw IoError(message);
+}
+
+File::File(fs::path path, int flags)
+    : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+  if (descriptor_ < 0) fail_on_file((flags & O_CREAT) != 0 ? "create" : "open", path_);
+}
+
+File File::open_to_read(fs::path path) {
+  return {std::move(path), O_RDONLY};
+}
+
+File::File(File&& other) noexcept
+    : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+
+File& File::operator=(File&& other) noexcept {
+  std::swap(path_, other.path_);
+  std::swap(descriptor_, other.descriptor_);
+  return *this;
+}
+
+File::~File() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+}
+
+uint64_t File::size() const {
+  struct stat status {};
+  if (::fstat(descriptor_, &status) != 0) fail_on_file("examine", path_);
+  return static_cast<uint64_t>(status.st_size);
+}
+
+void File::read_at(uint64_t offset, std::span<std::byte> target) const {
+  while (!target.empty()) {
+    const ssize_t count = uninterrupted([&] {
+      return ::pread(descriptor_, target.data(), target.size(), static_cast<off_t>(offset));
+    });
+    if (count < 0) fail_on_file("read", path_);
+    if (count == 0) {
+      fail<IoError>("{} was truncated while in use: it ends before byte {}; restore the file",
+                    printable(path_.string()), offset + target.size());
+    }
+    offset += count;
+    target = target.subspan(count);
+  }
+}
+
+size_t File::read_some(std::span<char> target) {
+  const ssize_t count =
+      uninterrupted([&] { return ::read(descriptor_, target.data(), target.size()); });
+  if (count < 0) fail_on_file("read", path_);
+  return count;
+}
+
+void File::read_ahead(uint64_t offset, uint64_t bytes) const {
+  // The kernel cuts one request down to the disk's read-ahead window, 128 KiB by default.
+  constexpr uint64_t kWindow = 128 * kKiB;
+  for (uint64_t done = 0; done < bytes; done += kWindow) {
+    ::posix_fadvise(descriptor_, static_cast<off_t>(offset + done),
+                    static_cast<off_t>(std::min(kWindow, bytes - done)), POSIX_FADV_WILLNEED);
+  }
+}
+
+void File::write(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count =
+        uninterrupted([&] { return ::write(descriptor_, bytes.data(), bytes.size()); });
+    if (count < 0) fail_on_file("write", path_);
+    bytes.remove_prefix(count);
+  }
+}
+
+void File::sync() {
+  if (::fsync(descriptor_) != 0) fail_on_file("write", path_);
+}
+
+AtomicFile::AtomicFile(fs::path target)
+    : target_(std::move(target)), temporary_(create_beside(target_)) {}
+
+AtomicFile::~AtomicFile() {
+  if (!committed_) ::unlink(temporary_.path().c_str());
+}
+
+void AtomicFile::commit() {
+  temporary_.sync();
+  if (::rename(temporary_.path().c_str(), target_.c_str()) != 0) fail_on_file("write", target_);
+  committed_ = true;
+}
+
+std::string read_file(const fs::path& path, uint64_t limit) {
+  File file = File::open_to_read(path);
+  const auto check = [&](uint64_t size) {
+    if (size <= limit) return;
+    fail("{} is larger than the limit of {}", printable(path.string()), format_size(limit));
+  };
+  check(file.size());
+  // Pipes and files under /proc report no size, so read until the end comes.
+  std::string bytes(file.size() + 4 * kKiB, '\0');
+  size_t filled = 0;
+  while (const size_t count = file.read_some(std::span(bytes).subspan(filled))) {
+    filled += count;
+    check(filled);
+    if (filled == bytes.size()) bytes.resize(2 * filled);
+  }
+  bytes.resize(filled);
+  return bytes;
+}
+
+void write_file(const fs::path& path, std::string_view bytes) {
+  AtomicFile file(path);
+  file.write(bytes);
+  file.commit();
+}
+
+}  // namespace shardfit

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace shardfit {
+
+namespace fs = std::filesystem;
+
+/// Throws for the current `errno`: InputError where the user named a wrong path, else IoError.
+[[noreturn]] void fail_on_file(std::string_view action, const fs::path& path);
+
+/// An open file. Every failure names its path. Reads at an offset are safe from many threads.
+class File {
+ public:
+  /// `flags` are those of open(2); new files get the mode that the umask allows.
+  File(fs::path path, int flags);
+  static File open_to_read(fs::path path);
+  File(File&& other) noexcept;
+  File& operator=(File&& other) noexcept;
+  ~File();
+
+  const fs::path& path() const { return path_; }
+  int descriptor() const { return descriptor_; }
+  uint64_t size() const;
+
+  /// Fills `target`, or throws IoError: the file is shorter than its reader knew it to be.
+  void read_at(uint64_t offset, std::span<std::byte> target) const;
+  /// Reads on from the current position, of a pipe too. Returns 0 at the end.
+  size_t read_some(std::span<char> target);
+  /// Asks the kernel to start reading a range that `read_at` will want soon.
+  void read_ahead(uint64_t offset, uint64_t bytes) const;
+
+  void write(std::string_view bytes);
+  void sync();
+
+ private:
+  fs::path path_;
+  int descriptor_ = -1;
+};
+
+/// A file that appears whole at `commit`, or not at all.
+class AtomicFile {
+ public:
+  explicit AtomicFile(fs::path target);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
+
+  void write(std::string_view bytes) { temporary_.write(bytes); }
+  void commit();
+
+ private:
+  fs::path target_;
+  File temporary_;
+  bool committed_ = false;
+};
+
+/// The whole file. Past `limit` bytes it is an InputError that names the limit.
+std::string read_file(const fs::path& path, uint64_t limit);
+void write_file(const fs::path& path, std::string_view bytes);
+
+}  // namespace shardfit

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+namespace shardfit {
+
+/// A JSON value whose objects keep their key order. nlohmann/json parses and prints it, inside one
+/// source file: its header costs seconds wherever it is included, and its ordered objects take
+/// quadratic time to build.
+class Json {
+ public:
+  using Array = std::vector<Json>;
+  using Object = std::vector<std::pair<std::string, Json>>;
+  using Value = std::variant<std::nullptr_t, bool, int64_t, double, std::string, Array, Object>;
+
+  // NOLINTBEGIN(google-explicit-constructor): literals should read as JSON does.
+  Json() = default;
+  Json(std::nullptr_t) {}
+  Json(bool value) : value_(value) {}
+  template <std::integral Integer>
+  Json(Integer value) : value_(static_cast<int64_t>(value)) {}
+  Json(double value) : value_(value) {}
+  Json(const char* value) : value_(std::string(value)) {}
+  Json(std::string value) : value_(std::move(value)) {}
+  Json(Array value) : value_(std::move(value)) {}
+  Json(Object value) : value_(std::move(value)) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  template <typename Items>
+  static Json array_of(const Items& items) {
+    return Array(items.begin(), items.end());
+  }
+
+  /// `where` names the text in errors. A byte-order mark is skipped, a repeated key takes its last
+  /// value, and an integer beyond 64 bits becomes a double.
+  static Json parse(std::string_view text, std::string_view where);
+  static Json read(const std::filesystem::path& path, uint64_t limit);
+
+  /// On one line, unless `indent` is given. Numbers that are not finite print as null.
+  std::string dump(int indent = -1) const;
+
+  const Value& value() const { return value_; }
+  bool is_null() const { return value_.index() == 0; }
+  /// The value if it is a `T`, else null.
+  template <typename T>
+  const T* get_if() const {
+    return std::get_if<T>(&value_);
+  }
+  /// An object's member, else null.
+  const Json* find(std::string_view key) const;
+  /// Replaces or appends a member of an object.
+  void set(std::string_view key, Json value);
+
+  bool operator==(const Json& other) const;
+
+ private:
+  Value value_;
+};
+
+/// A place in a JSON document that must outlive it. Reading it as the wrong type is an InputError
+/// naming the file and the path. A member that is absent reads like one that is null.
+class JsonField {
+ public:
+  JsonField(const Json& root, std::string file) : JsonField(&root, std::move(file), "") {}
+
+  JsonField operator[](std::string_view key) const;
+  /// Neither absent nor null.
+  bool given() const { return json_ != nullptr && !json_->is_null(); }
+  /// Not absent, though perhaps null.
+  bool present() const { return json_ != nullptr; }
+  template <typename T>
+  bool is() const {
+    return json_ != nullptr && json_->get_if<T>() != nullptr;
+  }
+  const Json& json() const;
+
+  bool boolean() const;
+  /// Takes 4096.0 too.
+  int64_t integer(int64_t lowest, int64_t highest) const;
+  double number() const;
+  double positive_number() const;
+  const std::string& string() const;
+  std::vector<JsonField> items() const;
+  std::vector<std::pair<std::string, JsonField>> members() const;
+
+  bool boolean_or(bool fallback) const { return given() ? boolean() : fallback; }
+  int64_t integer_or(int64_t fallback, int64_t lowest, int64_t highest) const {
+    return given() ? integer(lowest, highest) : fallback;
+  }
+  double number_or(double fallback) const { return given() ? number() : fallback; }
+  std::string string_or(const std::string& fallback) const { return given() ? string() : fallback; }
+
+  /// Throws "FILE: PATH `problem`".
+  [[noreturn]] void reject(std::string_view problem) const;
+
+ private:
+  JsonField(const Json* json, std::string file, std::string path)
+      : json_(json), file_(std::move(file)), path_(std::move(path)) {}
+  template <typename T>
+  const T& expect(std::string_view what) const;
+  [[noreturn]] void reject_as_not(std::string_view what) const;
+
+  const Json* json_;
+  std::string file_;
+  std::string path_;
+};
+
+}  // namespace shardfit

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+
+namespace shardfit {
+
+constexpr uint64_t kKiB = uint64_t{1} << 10;
+constexpr uint64_t kMiB = uint64_t{1} << 20;
+constexpr uint64_t kGiB = uint64_t{1} << 30;
+
+/// The documented limits on input. Past one, the error names it.
+namespace limits {
+
+constexpr uint64_t kHeaderBytes = 100'000'000;
+constexpr uint64_t kIndexBytes = 256 * kMiB;
+constexpr uint64_t kTokenizerBytes = 256 * kMiB;
+constexpr uint64_t kConfigBytes = 32 * kMiB;
+constexpr int64_t kTensors = 2'000'000;
+constexpr int64_t kLayers = 4096;
+constexpr int64_t kVocabulary = int64_t{4} << 20;
+constexpr int64_t kContext = int64_t{16} << 20;
+
+constexpr int kJsonDepth = 128;
+constexpr uint64_t kRowBytes = 64 * kMiB;
+
+constexpr uint64_t kTemplateSourceBytes = 1 * kMiB;
+constexpr int kTemplateCallDepth = 128;
+constexpr int64_t kTemplateSteps = 10'000'000;
+constexpr uint64_t kTemplateOutputBytes = 64 * kMiB;
+
+}  // namespace limits
+}  // namespace shardfit

@@ -1,0 +1,1 @@
+target_sources(shardfit_text PRIVATE codec.cpp)

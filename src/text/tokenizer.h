@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/numeric.h"
+
+namespace shardfit::text {
+
+/// Encoding: whether the post-processor adds its tokens. Decoding: whether special tokens show.
+enum class SpecialTokens { with, without };
+
+/// A BPE `tokenizer.json`, id for id as the `tokenizers` library reads it. Copies share their
+/// tables, and any number of threads may use them.
+class Tokenizer {
+ public:
+  static Tokenizer load(const std::filesystem::path& tokenizer_json);
+  /// `where` names the text in errors.
+  static Tokenizer parse(std::string json, std::string_view where);
+
+  /// Text that is not UTF-8 is an InputError.
+  std::vector<TokenId> encode(std::string_view text, SpecialTokens special) const;
+  /// Always valid UTF-8. An id that the tokenizer lacks decodes to nothing.
+  std::string decode(std::span<const TokenId> ids, SpecialTokens special) const;
+
+  std::optional<TokenId> find(std::string_view token) const;
+
+  struct Pipeline;
+  const Pipeline& pipeline() const { return *pipeline_; }
+
+ private:
+  std::shared_ptr<const Pipeline> pipeline_;
+};
+
+/// Decodes ids as they come. Every chunk is valid UTF-8, and the chunks joined equal `decode`.
+class StreamDecoder {
+ public:
+  StreamDecoder(const Tokenizer& tokenizer, SpecialTokens special);
+  StreamDecoder(StreamDecoder&& other) noexcept;
+  StreamDecoder& operator=(StreamDecoder&& other) noexcept;
+  ~StreamDecoder();
+
+  /// The text that `id` settles, which may be none.
+  std::string push(TokenId id);
+  std::string finish();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// Encodes one long text that arrives in pieces cut at any byte, in bounded memory. The ids joined
+/// equal `encode(whole, SpecialTokens::without)`.
+class StreamEncoder {
+ public:
+  explicit StreamEncoder(const Tokenizer& tokenizer);
+  StreamEncoder(StreamEncoder&& other) noexcept;
+  StreamEncoder& operator=(StreamEncoder&& other) noexcept;
+  ~StreamEncoder();
+
+  /// The ids that `bytes` settles, which may be none.
+  std::vector<TokenId> push(std::string_view bytes);
+  std::vector<TokenId> finish();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// Bounds on the resident memory of a tokenizer, from its file's size alone, for plans.
+struct TokenizerFootprint {
+  uint64_t loading_bytes = 0;  ///< The peak during `load`.
+  uint64_t loaded_bytes = 0;   ///< What stays afterwards.
+};
+TokenizerFootprint tokenizer_footprint(uint64_t file_bytes);
+
+}  // namespace shardfit::text

@@ -1,0 +1,44 @@
+find_package(GTest REQUIRED)
+
+add_library(test_support STATIC cpp/support/scratch.cpp)
+target_include_directories(test_support PUBLIC cpp)
+target_link_libraries(test_support PUBLIC shardfit_base GTest::gmock)
+
+# Builds the tests that start threads, which are the ones to run under TSan.
+add_custom_target(threaded_tests)
+
+# shardfit_test(NAME SOURCES ... LINKS ... [THREADED]) makes bin/NAME_test.
+function(shardfit_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "THREADED" "" "SOURCES;LINKS")
+  add_executable(${name}_test ${arg_SOURCES})
+  target_link_libraries(${name}_test PRIVATE ${arg_LINKS} test_support GTest::gmock_main)
+  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+  # Optimizing assertions doubles the time of the build and buys nothing.
+  target_compile_options(${name}_test PRIVATE -O0)
+  if(arg_THREADED)
+    set_tests_properties(${name} PROPERTIES LABELS threaded)
+    add_dependencies(threaded_tests ${name}_test)
+  endif()
+endfunction()
+
+# shardfit_fuzzer(NAME LINKS ...) makes bin/NAME_fuzz from fuzz/NAME_fuzz.cpp. Its test replays the
+# seeds in fuzz/seeds/NAME and a fixed number of mutations.
+function(shardfit_fuzzer name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "LINKS")
+  if(NOT SHARDFIT_FUZZ)
+    return()
+  endif()
+  set(corpus ${PROJECT_BINARY_DIR}/corpus/${name})
+  file(MAKE_DIRECTORY ${corpus})
+  add_executable(${name}_fuzz ${PROJECT_SOURCE_DIR}/tests/fuzz/${name}_fuzz.cpp)
+  target_link_libraries(${name}_fuzz PRIVATE ${arg_LINKS})
+  target_link_options(${name}_fuzz PRIVATE -fsanitize=fuzzer)
+  add_test(NAME ${name}_fuzz COMMAND ${name}_fuzz -seed=1 -runs=5000 -max_total_time=20 ${corpus}
+                                     ${PROJECT_SOURCE_DIR}/tests/fuzz/seeds/${name})
+endfunction()
+
+foreach(module IN LISTS SHARDFIT_MODULES)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cpp/${module}/CMakeLists.txt)
+    add_subdirectory(cpp/${module})
+  endif()
+endforeach()

@@ -1,0 +1,3 @@
+add_subdirectory(bpe)
+add_subdirectory(jinja)
+add_subdirectory(data)

@@ -1,0 +1,16 @@
+from pathlib import Path
+
+import pytest
+from huggingface_hub import hf_hub_download
+from program import SMOLLM2
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The real model's folder, as huggingface_hub caches it."""
+
+
+    names = ["generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+    for name in [*names, "special_tokens_map.json", "model.safetensors"]:
+        hf_hub_download(SMOLLM2, name)
+    return Path(hf_hub_download(SMOLLM2, "config.json")).parent
