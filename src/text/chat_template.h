@@ -6,7 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <string_view>
+#include <vector>
 
 #include "base/json.h"
 
@@ -28,6 +28,9 @@ class ChatTemplate {
  public:
   /// Nothing if the model has no template.
   static std::optional<ChatTemplate> load(const FileFinder& find_file);
+
+  /// Every file that `load` may ask for.
+  static std::vector<std::string> file_names();
 
   /// What the template raises is an InputError with its message.
   std::string render(const Conversation& conversation, bool add_generation_prompt) const;
