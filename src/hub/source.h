@@ -30,6 +30,9 @@ class Source {
                                                      uint64_t limit = UINT64_MAX) = 0;
   /// Up to `bytes` bytes from `offset`, fewer only where the file ends, with no full download.
   virtual std::string read(const std::string& file, uint64_t offset, uint64_t bytes) = 0;
+
+  /// Why a required file may be missing, and the cure. It ends "MODEL has no FILE: ...".
+  virtual std::string absence_hint() const = 0;
 };
 
 /// `model` is a folder or a hub id. An empty `revision` means the main branch.

@@ -1,0 +1,3 @@
+shardfit_module(hub
+  SOURCES folder_source.cpp source.cpp
+  USES base)

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <utility>
+
+#include "hub/source.h"
+
+namespace shardfit::hub {
+
+/// The files that lie in a folder now. It may hold links, as the cache's snapshots do.
+class FolderSource final : public Source {
+ public:
+  explicit FolderSource(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  const std::filesystem::path& folder() const override { return folder_; }
+  std::optional<std::string> commit() const override { return std::nullopt; }
+  std::optional<uint64_t> size(const std::string& file) override;
+  std::optional<std::filesystem::path> fetch(const std::string& file, uint64_t limit) override;
+  std::string read(const std::string& file, uint64_t offset, uint64_t bytes) override;
+  std::string absence_hint() const override;
+
+ private:
+  std::filesystem::path folder_;
+};
+
+/// Refuses a file of `size` bytes that is above `limit`.
+void check_limit(std::string_view file, uint64_t size, uint64_t limit);
+
+}  // namespace shardfit::hub
