@@ -62,6 +62,15 @@ File File::open_to_read(fs::path path) {
   return {std::move(path), O_RDONLY};
 }
 
+File File::standard_input() {
+  // Opening /dev/stdin would fail on a socket, and rewind a file.
+  File file;
+  file.path_ = "standard input";
+  file.descriptor_ = ::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0);
+  if (file.descriptor_ < 0) fail_on_file("read", file.path_);
+  return file;
+}
+
 File::File(File&& other) noexcept
     : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
 

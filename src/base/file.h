@@ -20,6 +20,7 @@ class File {
   /// `flags` are those of open(2); new files get the mode that the umask allows.
   File(fs::path path, int flags);
   static File open_to_read(fs::path path);
+  static File standard_input();
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;
   ~File();
@@ -39,6 +40,8 @@ class File {
   void sync();
 
  private:
+  File() = default;
+
   fs::path path_;
   int descriptor_ = -1;
 };
