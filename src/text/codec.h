@@ -11,7 +11,8 @@
 
 namespace shardfit::text {
 
-/// `generate` ends a templated row with the assistant's opening; `score` takes it as it stands.
+/// `generate` ends a templated row with the assistant's opening, in place of any completion;
+/// `score` takes it as it stands.
 enum class RowUse { generate, score };
 
 /// A model's tokenizer and chat template together: rows in, ids out. Each loads at its first use,

@@ -30,7 +30,8 @@ struct Row {
   std::string where;  ///< For errors: "rows.jsonl line 3".
 };
 
-/// Reads an object with `text`, `messages`, `prompt` or `input_ids`.
+/// Reads an object with one of `text`, `messages`, `prompt` and `input_ids`. Null counts as absent
+/// and unknown keys are ignored. A message's list of text parts becomes one string.
 Row parse_row(const Json& object, std::string where);
 
 /// Rows, read one at a time in bounded memory.

@@ -1,1 +1,109 @@
-namespace shardfit::text {}
+#include "text/codec.h"
+
+#include <utility>
+
+#include "base/error.h"
+#include "base/limits.h"
+
+namespace shardfit::text {
+namespace {
+
+constexpr const char* kTokenizerFile = "tokenizer.json";
+
+Conversation as_conversation(const Row::Prompt& row, RowUse use) {
+  Json::Array messages;
+  messages.emplace_back(Json::Object{{"role", "user"}, {"content", row.prompt}});
+  if (row.completion && use == RowUse::score) {
+    messages.emplace_back(Json::Object{{"role", "assistant"}, {"content", *row.completion}});
+  }
+  return {.messages = std::move(messages)};
+}
+
+}  // namespace
+
+struct Codec::State {
+  FileFinder find_file;
+  Reporter reporter;
+  std::optional<Tokenizer> tokenizer;
+  std::optional<ChatTemplate> chat_template;
+  bool sought_tokenizer = false;
+  bool sought_template = false;
+  bool warned_of_no_template = false;
+
+  const ChatTemplate* find_template() {
+    if (!sought_template) chat_template = ChatTemplate::load(find_file);
+    sought_template = true;
+    return chat_template ? &*chat_template : nullptr;
+  }
+
+  const Tokenizer* find_tokenizer() {
+    if (!sought_tokenizer) {
+      const auto path = find_file(kTokenizerFile, limits::kTokenizerBytes);
+      if (path) tokenizer = Tokenizer::load(*path);
+    }
+    sought_tokenizer = true;
+    return tokenizer ? &*tokenizer : nullptr;
+  }
+
+  std::string without_template(const Row::Prompt& row, RowUse use) {
+    if (!std::exchange(warned_of_no_template, true)) {
+      reporter.warn("the model has no chat template, so prompts are fed as plain text");
+    }
+    return use == RowUse::score ? row.prompt + row.completion.value_or("") : row.prompt;
+  }
+};
+
+Codec::Codec(FileFinder find_file, Reporter reporter)
+    : state_(std::make_unique<State>(State{std::move(find_file), std::move(reporter)})) {}
+
+Codec::~Codec() = default;
+
+bool Codec::has_tokenizer() {
+  return state_->find_tokenizer() != nullptr;
+}
+
+const Tokenizer& Codec::tokenizer() {
+  const Tokenizer* found = state_->find_tokenizer();
+  if (found == nullptr) {
+    fail("the model has no {}, which text needs; add that file, or give rows of 'input_ids'",
+         kTokenizerFile);
+  }
+  return *found;
+}
+
+std::vector<TokenId> Codec::encode(const Row& row, RowUse use) {
+  if (const auto* ids = std::get_if<Row::Ids>(&row.content)) return *ids;
+
+  // Loading comes first: a fault in the model's files is not this row's.
+  const Tokenizer& encoder = tokenizer();
+  const auto* text = std::get_if<Row::Text>(&row.content);
+  const ChatTemplate* chat = text == nullptr ? state_->find_template() : nullptr;
+
+  const auto templated = [&](const Conversation& conversation) {
+    if (chat == nullptr) {
+      fail(
+          "'messages' needs a chat template, and the model has none; give 'text', or add a "
+          "chat_template.jinja to the model");
+    }
+    // The template writes the special tokens itself; adding them again would double the BOS.
+    return encoder.encode(chat->render(conversation, use == RowUse::generate),
+                          SpecialTokens::without);
+  };
+  try {
+    if (text != nullptr) return encoder.encode(text->text, SpecialTokens::with);
+    const auto* prompt = std::get_if<Row::Prompt>(&row.content);
+    if (prompt == nullptr) return templated(std::get<Conversation>(row.content));
+    if (chat != nullptr) return templated(as_conversation(*prompt, use));
+    return encoder.encode(state_->without_template(*prompt, use), SpecialTokens::with);
+  } catch (const InputError& error) {
+    fail("{}: {}", row.where, error.what());
+  }
+}
+
+std::vector<std::string> Codec::file_names() {
+  std::vector<std::string> names = ChatTemplate::file_names();
+  names.emplace_back(kTokenizerFile);
+  return names;
+}
+
+}  // namespace shardfit::text

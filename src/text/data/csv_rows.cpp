@@ -1,0 +1,168 @@
+#include <csv.h>
+
+#include <algorithm>
+#include <map>
+#include <new>
+#include <utility>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/strings.h"
+#include "text/data/formats.h"
+
+namespace shardfit::text {
+namespace {
+
+struct Record {
+  std::vector<std::string> cells;
+  std::string where;
+  bool complete = false;
+};
+
+class RecordReader {
+ public:
+  RecordReader(TextFile file, char separator) : file_(std::move(file)) {
+    csv_init(&parser_, CSV_STRICT | CSV_STRICT_FINI | CSV_REPALL_NL);
+    csv_set_delim(&parser_, separator);
+    csv_set_blk_size(&parser_, 64 * kKiB);
+    // Spaces around a text are tokens too.
+    csv_set_space_func(&parser_, [](unsigned char) { return 0; });
+  }
+  RecordReader(const RecordReader&) = delete;
+  RecordReader& operator=(const RecordReader&) = delete;
+  ~RecordReader() { csv_free(&parser_); }
+
+  // The next record that is not blank.
+  std::optional<Record> next() {
+    const auto filled = [](const std::string& cell) { return !trim(cell).empty(); };
+    while (!file_.peek().empty()) {
+      if (Record record = read(); std::ranges::any_of(record.cells, filled)) return record;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  static void add_cell(void* bytes, size_t size, void* record) {
+    static_cast<Record*>(record)->cells.emplace_back(static_cast<const char*>(bytes), size);
+  }
+  static void end_record(int /*line_end*/, void* record) {
+    static_cast<Record*>(record)->complete = true;
+  }
+
+  // libcsv gets a line at a time, so it never runs into the next record.
+  Record read() {
+    constexpr size_t kMostColumns = 16384;
+    Record record{.where = file_.where()};
+    for (uint64_t bytes = 0; !record.complete;) {
+      const std::string_view part = file_.take_line_part();
+      if (part.empty()) {
+        if (csv_fini(&parser_, add_cell, end_record, &record) == 0) break;
+        fail("{} opens a quote that is never closed", record.where);
+      }
+      if (csv_parse(&parser_, part.data(), part.size(), add_cell, end_record, &record) !=
+          part.size()) {
+        if (csv_error(&parser_) != CSV_EPARSE) throw std::bad_alloc();
+        fail(
+            "{} has a stray quote; put the whole cell in quotes, with no space outside them, and "
+            "double each quote inside it",
+            record.where);
+      }
+      bytes += part.size();
+      check_row_size(bytes - (record.complete ? 1 : 0), record.where);
+      if (record.cells.size() > kMostColumns) {
+        fail("{} has more than the limit of {} columns", record.where, kMostColumns);
+      }
+    }
+    return record;
+  }
+
+  TextFile file_;
+  csv_parser parser_{};
+};
+
+std::string column_key(std::string_view title) {
+  return ascii_lower(trim(title));
+}
+
+bool is_content(std::string_view key) {
+  return std::ranges::count(kContentKeys, key) > 0;
+}
+
+bool holds_json(std::string_view key) {
+  return key == "messages" || key == "input_ids" || key == "tools" || key == "chat_template_kwargs";
+}
+
+// The separator that sets a content column's title apart.
+char find_separator(std::string_view start, char usual) {
+  for (const std::string_view line : split(start, '\n')) {
+    std::string titles(line);
+    std::erase(titles, '"');
+    for (const char separator : {usual, ',', ';', '\t', '|'}) {
+      for (const std::string_view title : split(titles, separator)) {
+        if (is_content(column_key(title))) return separator;
+      }
+    }
+  }
+  return usual;
+}
+
+class CsvRows final : public RowReader {
+ public:
+  CsvRows(TextFile file, char separator) : records_(std::move(file), separator) {
+    if (const std::optional<Record> header = records_.next()) read_header(*header);
+  }
+
+  std::optional<Row> next() override {
+    std::optional<Record> record = records_.next();
+    if (!record) return std::nullopt;
+    if (record->cells.size() != width_) {
+      fail(
+          "{} has {} cells, but the header has {}; give every row one cell a column, and put "
+          "quotes around a cell that holds a separator or a line break",
+          record->where, record->cells.size(), width_);
+    }
+    Json::Object members;
+    for (const auto& [key, column] : columns_) {
+      std::string& cell = record->cells[column];
+      // CSV has no null, so an empty cell stands for it, unless the row needs that cell.
+      if (cell.empty() && !(is_content(key) && content_columns_ == 1)) continue;
+      members.emplace_back(key, holds_json(key)
+                                    ? Json::parse(cell, fmt::format("{}: '{}'", record->where, key))
+                                    : Json(std::move(cell)));
+    }
+    return parse_row(std::move(members), std::move(record->where));
+  }
+
+ private:
+  void read_header(const Record& header) {
+    width_ = header.cells.size();
+    for (size_t column = 0; column < width_; ++column) {
+      const std::string key = column_key(header.cells[column]);
+      if (!is_content(key) && !holds_json(key) && key != "completion") continue;
+      if (!columns_.emplace(key, column).second) {
+        fail("{} has two columns named '{}'; rename or remove one", header.where, key);
+      }
+      if (is_content(key)) ++content_columns_;
+    }
+    if (content_columns_ == 0) {
+      fail(
+          "{} must be a header with a column named {}, not {}; name the column, and remove any "
+          "title or comment above the header",
+          header.where, kContentKeysInWords, quote(join(header.cells, ", ")));
+    }
+  }
+
+  RecordReader records_;
+  size_t width_ = 0;
+  std::map<std::string, size_t> columns_;
+  int content_columns_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<RowReader> read_csv_rows(TextFile file, char usual_separator) {
+  const char separator = find_separator(file.peek(64 * kKiB), usual_separator);
+  return std::make_unique<CsvRows>(std::move(file), separator);
+}
+
+}  // namespace shardfit::text

@@ -1,0 +1,141 @@
+#include "text/row.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/strings.h"
+#include "shardfit/size.h"
+#include "text/data/formats.h"
+
+namespace shardfit::text {
+namespace {
+
+// A JsonField for each item would take many times the memory of a long row.
+Row::Ids parse_ids(const JsonField& field) {
+  const auto* items = field.json().get_if<Json::Array>();
+  if (items == nullptr) field.reject("must be a list of token ids, such as [1, 2, 3]");
+  Row::Ids ids;
+  ids.reserve(items->size());
+  for (const Json& item : *items) {
+    double id = -1;
+    if (const auto* whole = item.get_if<int64_t>()) id = static_cast<double>(*whole);
+    if (const auto* real = item.get_if<double>()) id = *real;
+    if (id < 0 || id >= limits::kVocabulary || std::trunc(id) != id) {
+      field.reject(fmt::format("has {} at index {}; a token id is a whole number from 0 to {}",
+                               printable(item.dump().substr(0, 60)), ids.size(),
+                               limits::kVocabulary - 1));
+    }
+    ids.push_back(static_cast<TokenId>(id));
+  }
+  return ids;
+}
+
+// Most templates of text models can only take a string.
+std::string parse_content(const JsonField& content) {
+  if (!content.is<Json::Array>()) return content.string();
+  std::string text;
+  for (const JsonField& part : content.items()) {
+    if (const std::string& type = part["type"].string(); type != "text") {
+      part.reject(
+          fmt::format("is a part of type {}; only 'text' parts are supported", quote(type)));
+    }
+    text += part["text"].string();
+  }
+  return text;
+}
+
+Json parse_message(const JsonField& field) {
+  Json::Object members;
+  for (const auto& [key, value] : field.members()) {
+    // As in transformers: a template would print "None".
+    if (value.given()) members.emplace_back(key, value.json());
+  }
+  Json message = std::move(members);
+  message.set("role", field["role"].string());
+  if (field["content"].given() || !field["tool_calls"].given()) {
+    message.set("content", parse_content(field["content"]));
+  }
+  return message;
+}
+
+Conversation parse_conversation(const JsonField& row) {
+  Json::Array messages;
+  for (const JsonField& item : row["messages"].items()) messages.push_back(parse_message(item));
+  if (messages.empty()) row["messages"].reject("is empty; it needs at least one message");
+  Conversation conversation{.messages = std::move(messages)};
+
+  if (const JsonField tools = row["tools"]; tools.given()) {
+    for (const JsonField& tool : tools.items()) {
+      if (!tool.is<Json::Object>()) tool.reject("must be an object, the tool's JSON schema");
+    }
+    conversation.tools = tools.json();
+  }
+  if (const JsonField variables = row["chat_template_kwargs"]; variables.given()) {
+    for (const auto& [name, value] : variables.members()) {
+      if (name == "messages" || name == "tools" || name == "add_generation_prompt") {
+        value.reject("is set by the row and the command; remove it");
+      }
+      conversation.variables.emplace_back(name, value.json());
+    }
+  }
+  return conversation;
+}
+
+std::string keys_in_words(const Json::Object& members) {
+  constexpr size_t kShown = 8;
+  std::vector<std::string> keys;
+  for (const auto& [key, value] : members) {
+    if (!value.is_null() && keys.size() < kShown) keys.push_back(quote(key));
+  }
+  return keys.empty() ? "nothing" : join(keys, ", ");
+}
+
+std::string_view content_key(const Json& object, const std::string& where) {
+  const JsonField row(object, where);
+  std::string_view found;
+  for (const std::string_view key : kContentKeys) {
+    if (!row[key].given()) continue;
+    if (!found.empty()) {
+      fail("{} has both '{}' and '{}'; a row takes one of them, so remove the other", where, found,
+           key);
+    }
+    found = key;
+  }
+  if (found.empty()) {
+    fail("{}: a row needs {}, and this one has {}", where, kContentKeysInWords,
+         keys_in_words(*object.get_if<Json::Object>()));
+  }
+  return found;
+}
+
+}  // namespace
+
+void check_row_size(uint64_t bytes, std::string_view where) {
+  if (bytes <= limits::kRowBytes) return;
+  fail("{} is longer than the limit of {} for a row; split it, or close its quotes and brackets",
+       where, format_size(limits::kRowBytes));
+}
+
+Row parse_row(const Json& object, std::string where) {
+  const std::string_view key = content_key(object, where);
+  const JsonField row(object, where);
+  // Ignoring one of these would change the tokens in silence.
+  for (const auto& [extra, owner] : {std::pair{"completion", "prompt"},
+                                     {"tools", "messages"},
+                                     {"chat_template_kwargs", "messages"}}) {
+    if (key != owner && row[extra].given()) {
+      row[extra].reject(fmt::format("goes with '{}', not with '{}'", owner, key));
+    }
+  }
+
+  if (key == "text") return {Row::Text{row[key].string()}, std::move(where)};
+  if (key == "messages") return {parse_conversation(row), std::move(where)};
+  if (key == "input_ids") return {parse_ids(row[key]), std::move(where)};
+  Row::Prompt prompt{.prompt = row[key].string()};
+  if (row["completion"].given()) prompt.completion = row["completion"].string();
+  return {std::move(prompt), std::move(where)};
+}
+
+}  // namespace shardfit::text

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "base/file.h"
+
+namespace shardfit::text {
+
+/// UTF-8 text from a file or a pipe ("-" is standard input), read as far as it is asked for. A
+/// byte-order mark is dropped and every line end becomes "\n".
+class TextFile {
+ public:
+  explicit TextFile(const fs::path& path);
+
+  /// The text ahead, in whole characters: `wanted` bytes or more if there are that many, and empty
+  /// at the end. It lasts until the next `peek`. Bytes that are not text are an InputError, but
+  /// only once all before them is taken.
+  std::string_view peek(size_t wanted = 1);
+  /// Moves past the first `bytes` of what `peek` gave, and returns them.
+  std::string_view take(size_t bytes);
+  /// Takes the rest of the line with its end, or the next part of a long one.
+  std::string_view take_line_part();
+  /// Takes white space, and gives the character after it, or NUL at the end.
+  char skip_space();
+
+  const std::string& name() const { return name_; }
+  /// "NAME line N", of the text ahead.
+  std::string where() const;
+
+ private:
+  void read_more();
+
+  File file_;
+  std::string name_;
+  std::string unchecked_;  // The start of a character, or what is not text.
+  std::string text_;
+  size_t taken_ = 0;
+  int64_t line_ = 1;
+  int32_t last_character_ = -1;
+  bool exhausted_ = false;
+};
+
+}  // namespace shardfit::text
