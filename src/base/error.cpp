@@ -6,7 +6,7 @@ namespace shardfit {
 
 std::string quote(std::string_view text) {
   constexpr size_t kLongest = 200;
-  return "'" + printable(text.substr(0, kLongest)) + (text.size() > kLongest ? "...'" : "'");
+  return "'" + excerpt(text, kLongest) + "'";
 }
 
 }  // namespace shardfit

@@ -27,15 +27,20 @@ ssize_t uninterrupted(Call call) {
   return result;
 }
 
-File create_beside(const fs::path& target) {
+int open_descriptor(const fs::path& path, int flags, const fs::path& shown) {
+  const int descriptor = ::open(path.c_str(), flags | O_CLOEXEC, 0666);
+  if (descriptor < 0) fail_on_file((flags & O_CREAT) != 0 ? "create" : "open", shown);
+  return descriptor;
+}
+
+fs::path temporary_beside(const fs::path& target) {
   // The rename would replace a device or a pipe, not write to it.
   std::error_code unknown;
   const fs::file_status status = fs::status(target, unknown);
   if (fs::exists(status) && !fs::is_regular_file(status)) {
     fail("cannot write {}: it is not a regular file", printable(target.string()));
   }
-  const std::string name = fmt::format(".shardfit-{:08x}.tmp", std::random_device()());
-  return {target.parent_path() / name, O_WRONLY | O_CREAT | O_EXCL};
+  return target.parent_path() / fmt::format(".shardfit-{:08x}.tmp", std::random_device()());
 }
 
 }  // namespace
@@ -54,9 +59,7 @@ void fail_on_file(std::string_view action, const fs::path& path) {
 }
 
 File::File(fs::path path, int flags)
-    : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
-  if (descriptor_ < 0) fail_on_file((flags & O_CREAT) != 0 ? "create" : "open", path_);
-}
+    : path_(std::move(path)), descriptor_(open_descriptor(path_, flags, path_)) {}
 
 File File::open_to_read(fs::path path) {
   return {std::move(path), O_RDONLY};
@@ -64,11 +67,10 @@ File File::open_to_read(fs::path path) {
 
 File File::standard_input() {
   // Opening /dev/stdin would fail on a socket, and rewind a file.
-  File file;
-  file.path_ = "standard input";
-  file.descriptor_ = ::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0);
-  if (file.descriptor_ < 0) fail_on_file("read", file.path_);
-  return file;
+  const fs::path name = "standard input";
+  const int descriptor = ::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0);
+  if (descriptor < 0) fail_on_file("read", name);
+  return {descriptor, name};
 }
 
 File::File(File&& other) noexcept
@@ -134,16 +136,18 @@ void File::sync() {
   if (::fsync(descriptor_) != 0) fail_on_file("write", path_);
 }
 
-AtomicFile::AtomicFile(fs::path target)
-    : target_(std::move(target)), temporary_(create_beside(target_)) {}
+AtomicFile::AtomicFile(const fs::path& target)
+    : temporary_path_(temporary_beside(target)),
+      temporary_(open_descriptor(temporary_path_, O_WRONLY | O_CREAT | O_EXCL, target), target) {}
 
 AtomicFile::~AtomicFile() {
-  if (!committed_) ::unlink(temporary_.path().c_str());
+  if (!committed_) ::unlink(temporary_path_.c_str());
 }
 
 void AtomicFile::commit() {
   temporary_.sync();
-  if (::rename(temporary_.path().c_str(), target_.c_str()) != 0) fail_on_file("write", target_);
+  const fs::path& target = temporary_.path();
+  if (::rename(temporary_path_.c_str(), target.c_str()) != 0) fail_on_file("write", target);
   committed_ = true;
 }
 

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 
 namespace shardfit {
 
@@ -40,7 +41,9 @@ class File {
   void sync();
 
  private:
-  File() = default;
+  friend class AtomicFile;
+  /// Takes over `descriptor`; errors name `path`.
+  File(int descriptor, fs::path path) : path_(std::move(path)), descriptor_(descriptor) {}
 
   fs::path path_;
   int descriptor_ = -1;
@@ -49,7 +52,7 @@ class File {
 /// A file that appears whole at `commit`, or not at all.
 class AtomicFile {
  public:
-  explicit AtomicFile(fs::path target);
+  explicit AtomicFile(const fs::path& target);
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile();
@@ -58,8 +61,8 @@ class AtomicFile {
   void commit();
 
  private:
-  fs::path target_;
-  File temporary_;
+  fs::path temporary_path_;
+  File temporary_;  // Goes by the target's path, which is the one that the user knows.
   bool committed_ = false;
 };
 

@@ -31,7 +31,7 @@ Json::Object without_repeats(Json::Object members) {
 
 class Builder final : public nlohmann::json_sax<nlohmann::json> {
  public:
-  explicit Builder(std::string_view where) : where_(where) {}
+  Builder(std::string_view text, std::string_view where) : text_(text), where_(where) {}
   Json take() { return std::move(root_); }
 
   bool null() override { return add(nullptr); }
@@ -57,7 +57,14 @@ class Builder final : public nlohmann::json_sax<nlohmann::json> {
                    const nlohmann::json::exception& error) override {
     std::string_view reason = error.what();
     reason.remove_prefix(reason.find("] ") + 2);  // The library's error number.
-    fail("{} is not valid JSON: {}", where_, printable(reason.substr(0, 240)));
+    std::string shown = excerpt(reason, 240);
+    // One line is often cut from a file, and then `where` has its true number.
+    constexpr std::string_view kFirstLine = "line 1, ";
+    if (const size_t at = shown.find(kFirstLine);
+        at != std::string::npos && text_.find('\n') == std::string_view::npos) {
+      shown.erase(at, kFirstLine.size());
+    }
+    fail("{} is not valid JSON: {}", where_, shown);
   }
 
  private:
@@ -89,6 +96,7 @@ class Builder final : public nlohmann::json_sax<nlohmann::json> {
     return true;
   }
 
+  std::string_view text_;
   std::string_view where_;
   std::vector<Container> open_;
   Json root_;
@@ -120,7 +128,7 @@ Json Json::parse(std::string_view text, std::string_view where) {
   if (text.find('\0') != std::string_view::npos) {
     fail("{} is not valid JSON: it holds NUL bytes; save it as UTF-8", where);
   }
-  Builder builder(where);
+  Builder builder(text, where);
   nlohmann::json::sax_parse(text, &builder);
   return builder.take();
 }

@@ -15,7 +15,7 @@ void JsonField::reject_as_not(std::string_view what) const {
   constexpr size_t kShown = 60;
   const std::string found = is<Json::Array>()    ? "a list"
                             : is<Json::Object>() ? "an object"
-                                                 : printable(json_->dump().substr(0, kShown));
+                                                 : excerpt(json_->dump(), kShown);
   reject(fmt::format("must be {}, not {}", what, found));
 }
 

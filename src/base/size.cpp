@@ -30,7 +30,8 @@ uint64_t parse_size(std::string_view text) {
   double count = 0;
   const auto parsed = std::from_chars(lower.data(), end, count);
   const std::optional<double> unit = unit_bytes(trim({parsed.ptr, end}));
-  if (parsed.ec != std::errc() || !unit || !(count >= 0)) {
+  const bool part_of_a_byte = unit == 1 && std::trunc(count) != count;
+  if (parsed.ec != std::errc() || !unit || !(count >= 0) || part_of_a_byte) {
     fail("{} is not a size: write bytes, or a number with a unit such as MiB, GiB or GB",
          quote(text));
   }
@@ -44,7 +45,8 @@ std::string format_size(uint64_t bytes) {
   constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB"};
   double count = static_cast<double>(bytes) / 1024;
   size_t unit = 0;
-  for (; count >= 1024 && unit + 1 < kUnits.size(); ++unit) count /= 1024;
+  constexpr double kPrintsAs1024 = 1023.95;
+  for (; count >= kPrintsAs1024 && unit + 1 < kUnits.size(); ++unit) count /= 1024;
   return fmt::format("{:.1f} {}", count, kUnits[unit]);
 }
 

@@ -70,6 +70,13 @@ std::string printable(std::string_view text) {
   return shown;
 }
 
+std::string excerpt(std::string_view text, size_t bytes) {
+  if (text.size() <= bytes) return printable(text);
+  const auto continues_character = [](char c) { return (c & 0xC0) == 0x80; };
+  while (bytes > 0 && continues_character(text[bytes])) --bytes;
+  return printable(text.substr(0, bytes)) + "...";
+}
+
 std::optional<std::string> environment(const char* name) {
   const char* value = std::getenv(name);
   if (value == nullptr || *value == '\0') return std::nullopt;

@@ -22,6 +22,8 @@ std::string_view without_byte_order_mark(std::string_view text);
 
 /// Control characters, and the high bytes of text that is not UTF-8, become `\xNN`.
 std::string printable(std::string_view text);
+/// Printable, and cut between characters with "..." if it has more than `bytes`.
+std::string excerpt(std::string_view text, size_t bytes);
 
 /// An environment variable, where it is set and not empty.
 std::optional<std::string> environment(const char* name);

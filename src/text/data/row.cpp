@@ -24,8 +24,7 @@ Row::Ids parse_ids(const JsonField& field) {
     if (const auto* real = item.get_if<double>()) id = *real;
     if (id < 0 || id >= limits::kVocabulary || std::trunc(id) != id) {
       field.reject(fmt::format("has {} at index {}; a token id is a whole number from 0 to {}",
-                               printable(item.dump().substr(0, 60)), ids.size(),
-                               limits::kVocabulary - 1));
+                               excerpt(item.dump(), 60), ids.size(), limits::kVocabulary - 1));
     }
     ids.push_back(static_cast<TokenId>(id));
   }
