@@ -13,6 +13,7 @@ namespace shardfit::hub {
 
 /// The files of one model: a local folder, or one commit of a hub repository behind the cache that
 /// huggingface_hub shares. File names are relative, and one that leads outside is an InputError.
+/// It serves one thread at a time.
 class Source {
  public:
   virtual ~Source() = default;

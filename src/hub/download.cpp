@@ -1,0 +1,221 @@
+#include "hub/download.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <random>
+#include <thread>
+#include <utility>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/limits.h"
+#include "base/strings.h"
+#include "hub/checksum.h"
+#include "hub/folder_source.h"
+#include "hub/names.h"
+#include "shardfit/size.h"
+
+namespace shardfit::hub {
+namespace {
+
+using namespace std::chrono_literals;
+
+std::optional<uint64_t> size_on_disk(const fs::path& path) {
+  std::error_code missing;
+  const uint64_t size = fs::file_size(path, missing);
+  return missing ? std::nullopt : std::optional(size);
+}
+
+/// An ETag that is no hash may be shared by different files: web servers make it of size and time.
+std::string blob_name(const std::string& file, const FileInfo& info) {
+  if (is_hash(info.etag)) return info.etag;
+  Digest digest(Digest::Kind::sha1);
+  digest.update(info.commit + "/" + file);
+  return "file-" + digest.hex();
+}
+
+/// Holds the lock until the file closes. Nothing where it cannot be had, as on some network disks.
+std::optional<File> take_lock(const fs::path& path, const std::function<void()>& while_waiting) {
+  std::error_code ignored;
+  fs::create_directories(path.parent_path(), ignored);
+  for (;;) {
+    std::optional<File> lock;
+    try {
+      lock.emplace(path, O_RDWR | O_CREAT | O_NOFOLLOW);
+    } catch (const Error&) {
+      return std::nullopt;
+    }
+    if (::flock(lock->descriptor(), LOCK_EX | LOCK_NB) == 0) {
+      // Its last holder may have deleted it since we opened it.
+      struct stat status {};
+      if (::fstat(lock->descriptor(), &status) != 0 || status.st_nlink > 0) return lock;
+    } else if (errno == EWOULDBLOCK) {
+      while_waiting();
+      std::this_thread::sleep_for(50ms);
+    } else {
+      return std::nullopt;
+    }
+  }
+}
+
+/// Reports a file's progress at a pace fit for a terminal, and its end only once it is sound.
+class Meter {
+ public:
+  Meter(const Reporter& reporter, const std::string& file) : reporter_(reporter), file_(file) {}
+
+  void advance(uint64_t done, std::optional<uint64_t> total) {
+    const auto now = std::chrono::steady_clock::now();
+    if (now < next_report_ || done >= total.value_or(UINT64_MAX)) return;
+    next_report_ = now + 50ms;
+    reporter_.progress({file_, done, total.value_or(0)});
+  }
+  void finish(uint64_t size) const { reporter_.progress({file_, size, size}); }
+
+ private:
+  const Reporter& reporter_;
+  const std::string& file_;
+  std::chrono::steady_clock::time_point next_report_;
+};
+
+/// A blob in the making. A `resumable` one stays behind for the next run.
+class PartialBlob {
+ public:
+  PartialBlob(const fs::path& path, bool resumable, const FileInfo& info)
+      : file_(path, O_RDWR | O_CREAT | O_APPEND | O_NOFOLLOW),
+        resumable_(resumable),
+        etag_(info.etag),
+        size_(file_.size()) {}
+  PartialBlob(const PartialBlob&) = delete;
+  PartialBlob& operator=(const PartialBlob&) = delete;
+  ~PartialBlob() {
+    if (!resumable_ || size_ == 0) ::unlink(file_.path().c_str());
+  }
+
+  uint64_t size() const { return size_; }
+
+  /// Starts the checksum, whose git form needs the final size first.
+  void expect(uint64_t total) {
+    checksum_.emplace(etag_, total);
+    std::string piece;
+    for (uint64_t done = 0; done < size_; done += piece.size()) {
+      piece.resize(std::min(kMiB, size_ - done));
+      file_.read_at(done, std::as_writable_bytes(std::span(piece)));
+      checksum_->update(piece);
+    }
+  }
+
+  void append(std::string_view bytes) {
+    file_.write(bytes);
+    size_ += bytes.size();
+    if (checksum_) checksum_->update(bytes);
+  }
+
+  /// Becomes `blob` if it is sound. Otherwise it is thrown away.
+  bool finish(std::optional<uint64_t> total, const fs::path& blob) {
+    if (!checksum_) expect(size_);
+    if (size_ != total.value_or(size_) || !checksum_ || !checksum_->matches()) {
+      if (::unlink(file_.path().c_str()) != 0) fail_on_file("delete", file_.path());
+      return false;
+    }
+    file_.sync();
+    if (::rename(file_.path().c_str(), blob.c_str()) != 0) fail_on_file("write", blob);
+    return true;
+  }
+
+ private:
+  File file_;
+  bool resumable_;
+  std::string etag_;
+  uint64_t size_;
+  std::optional<Checksum> checksum_;
+};
+
+void check_room(const std::string& file, uint64_t bytes, const fs::path& folder) {
+  std::error_code unknown;
+  const fs::space_info space = fs::space(folder, unknown);
+  // Some FUSE mounts report no capacity at all.
+  if (unknown || space.capacity == 0 || bytes <= space.available) return;
+  fail<IoError>(
+      "{} needs {} more, but {} has only {} free; free some disk space, or set "
+      "HF_HUB_CACHE to a folder on a larger disk",
+      quote(file), format_size(bytes), printable(folder.string()), format_size(space.available));
+}
+
+/// Appends the rest of the file, and stops a server that sends more than it announced.
+void complete(PartialBlob& partial, Client& client, const std::string& file, const FileInfo& info,
+              uint64_t limit, Meter& meter) {
+  const auto receive = [&](std::string_view bytes, std::optional<uint64_t> stated) {
+    const uint64_t least = std::max(partial.size() + bytes.size(), stated.value_or(0));
+    if (info.size && (least > *info.size || stated.value_or(*info.size) != *info.size)) {
+      fail<IoError>(
+          "{} announced {} bytes for {}, but sends another size; try again later, or "
+          "another HF_ENDPOINT",
+          client.origin(), *info.size, quote(file));
+    }
+    check_limit(file, least, limit);
+    partial.append(bytes);
+    meter.advance(partial.size(), info.size ? info.size : stated);
+  };
+  const FileInfo sent = client.get(info.commit, file, partial.size(), UINT64_MAX, receive);
+  if (sent.state != FileInfo::State::present) {
+    fail<IoError>("{} lists {} but does not deliver it; try again later, or another HF_ENDPOINT",
+                  client.origin(), quote(file));
+  }
+}
+
+}  // namespace
+
+void download(Client& client, const Cache& cache, const std::string& file, const FileInfo& info,
+              uint64_t limit, const Reporter& reporter) {
+  check_limit(file, info.size.value_or(0), limit);
+  cache.prepare(info.commit, file);
+  const std::string name = blob_name(file, info);
+  const fs::path blob = cache.blob(name);
+  fs::path unfinished = cache.blob(name + ".incomplete");
+
+  Meter meter(reporter, file);
+  bool waited = false;
+  const std::optional<File> lock = take_lock(cache.lock(name), [&] {
+    if (!std::exchange(waited, true)) {
+      reporter.warn(fmt::format("waiting for another process that is downloading {}", quote(file)));
+    }
+    meter.advance(size_on_disk(unfinished).value_or(0), info.size);
+  });
+  // Only the lock's holder may write under the name that the next run will look for.
+  if (!lock)
+    unfinished = cache.blob(fmt::format("{}.{:08x}.incomplete", name, std::random_device()()));
+
+  const auto is_whole = [&](const fs::path& path) {
+    const std::optional<uint64_t> size = size_on_disk(path);
+    return size && *size == info.size.value_or(*size);
+  };
+  const fs::path pointer = cache.snapshot(info.commit) / file;
+  while (!is_whole(blob) && !is_whole(pointer)) {
+    PartialBlob partial(unfinished, lock.has_value(), info);
+    const uint64_t inherited = partial.size();
+    meter.advance(inherited, info.size);
+    if (info.size) {
+      check_room(file, *info.size - std::min(inherited, *info.size), blob.parent_path());
+      partial.expect(*info.size);
+    }
+    if (inherited < info.size.value_or(UINT64_MAX))
+      complete(partial, client, file, info, limit, meter);
+    if (partial.finish(info.size, blob)) break;
+    // Inherited bytes may be to blame, and are gone now.
+    if (inherited == 0) {
+      fail<IoError>(
+          "{} arrived damaged from {}: it does not match its size and checksum, and was "
+          "deleted; run the command again, or try another HF_ENDPOINT",
+          quote(file), client.origin());
+    }
+  }
+  cache.link(info.commit, file, name);
+  meter.finish(size_on_disk(pointer).value_or(0));
+}
+
+}  // namespace shardfit::hub

@@ -1,0 +1,158 @@
+#include "hub/http.h"
+
+#include <curl/curl.h>
+
+#include <array>
+#include <exception>
+#include <filesystem>
+#include <utility>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/strings.h"
+
+namespace shardfit::hub {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+Reply read_reply(CURL* curl) {
+  long status = 0;
+  curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
+  Reply reply{static_cast<int>(status)};
+  for (curl_header* header = nullptr;
+       (header = curl_easy_nextheader(curl, CURLH_HEADER, -1, header)) != nullptr;) {
+    reply.headers.emplace(ascii_lower(header->name), header->value);
+  }
+  return reply;
+}
+
+/// One request under way. No exception may pass through libcurl, so the callbacks keep theirs here.
+struct Transfer {
+  CURL* curl;
+  const Request& request;
+  Clock::time_point last_activity = Clock::now();
+  std::optional<Reply> reply;
+  uint64_t unwanted_bytes = 0;
+  bool cut_off = false;
+  std::exception_ptr error;
+
+  bool accept(std::string_view bytes) {
+    if (!reply) reply = read_reply(curl);
+    if (!reply->is_success()) {
+      // Reading a short error page to its end keeps the connection usable.
+      unwanted_bytes += bytes.size();
+      return unwanted_bytes <= 64 * kKiB;
+    }
+    const bool wanted = request.receive(*reply, bytes);
+    last_activity = Clock::now();
+    return wanted;
+  }
+
+  static size_t on_body(char* data, size_t /*one*/, size_t size, void* self) {
+    auto& transfer = *static_cast<Transfer*>(self);
+    try {
+      transfer.cut_off = !transfer.accept({data, size});
+    } catch (...) {
+      transfer.error = std::current_exception();
+    }
+    return transfer.cut_off || transfer.error ? CURL_WRITEFUNC_ERROR : size;
+  }
+
+  static int on_tick(void* self, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
+    const auto& transfer = *static_cast<Transfer*>(self);
+    return Clock::now() - transfer.last_activity >= transfer.request.timeout ? 1 : 0;
+  }
+};
+
+std::string default_path(CURL* curl, CURLINFO which) {
+  const char* path = nullptr;
+  curl_easy_getinfo(curl, which, &path);
+  return path == nullptr ? "" : path;
+}
+
+std::string certificate_bundle(CURL* curl) {
+  for (const char* name : {"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}) {
+    if (const auto bundle = environment(name)) return *bundle;
+  }
+  return default_path(curl, CURLINFO_CAINFO);
+}
+
+/// Sets where the host's and the proxy's authorities are looked up. An empty `path` means nowhere.
+void trust(CURL* curl, CURLoption host, CURLoption proxy, const std::string& path) {
+  for (const CURLoption option : {host, proxy}) {
+    curl_easy_setopt(curl, option, path.empty() ? nullptr : path.c_str());
+  }
+}
+
+/// libcurl reads the other proxy variables itself, but this one only in lower case.
+void choose_proxy(CURL* curl, const Url& url) {
+  const auto proxy = environment("HTTP_PROXY");
+  const bool applies = proxy && url.origin.starts_with("http:") && !environment("http_proxy");
+  curl_easy_setopt(curl, CURLOPT_PROXY, applies ? proxy->c_str() : nullptr);
+}
+
+}  // namespace
+
+Http::Http() : curl_(curl_easy_init(), curl_easy_cleanup) {
+  CURL* curl = curl_.get();
+  if (curl == nullptr) fail<IoError>("cannot start libcurl");
+  curl_easy_setopt(curl, CURLOPT_USERAGENT, "shardfit/" SHARDFIT_VERSION);
+  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+  // Otherwise a request that times out still waits for its name lookup to end.
+  curl_easy_setopt(curl, CURLOPT_QUICK_EXIT, 1L);
+  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, static_cast<long>(256 * kKiB));
+  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, Transfer::on_body);
+  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, Transfer::on_tick);
+
+  // Parsing a system's whole bundle takes longer than loading a small model. The folder around it
+  // has the same certificates by hash, read one at a time, so the bundle waits until that fails.
+  std::string bundle = certificate_bundle(curl);
+  const auto folder = environment("SSL_CERT_DIR").value_or(default_path(curl, CURLINFO_CAPATH));
+  if (std::filesystem::path(bundle).parent_path() == folder && !folder.empty()) {
+    deferred_bundle_ = std::exchange(bundle, "");
+  }
+  trust(curl, CURLOPT_CAPATH, CURLOPT_PROXY_CAPATH, folder);
+  trust(curl, CURLOPT_CAINFO, CURLOPT_PROXY_CAINFO, bundle);
+}
+
+Reply Http::send(const Request& request) {
+  CURL* curl = curl_.get();
+  std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers(nullptr, curl_slist_free_all);
+  for (const std::string& header : request.headers) {
+    headers.reset(curl_slist_append(headers.release(), header.c_str()));
+  }
+  Transfer transfer{curl, request};
+  std::array<char, CURL_ERROR_SIZE> detail{};
+  choose_proxy(curl, request.url);
+  curl_easy_setopt(curl, CURLOPT_URL, request.url.text.c_str());
+  curl_easy_setopt(curl, request.receive ? CURLOPT_HTTPGET : CURLOPT_NOBODY, 1L);
+  curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
+  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, detail.data());
+  curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
+  const CURLcode code = curl_easy_perform(curl);
+  // Closing a connection later must not reach into this frame.
+  curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 1L);
+  curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, nullptr);
+
+  if (transfer.error) std::rethrow_exception(transfer.error);
+  if (code == CURLE_OK || transfer.cut_off) return read_reply(curl);
+  const std::string& origin = request.url.origin;
+  if (code == CURLE_ABORTED_BY_CALLBACK) {
+    fail<NetworkError>("{} sent nothing for {} s", origin, request.timeout.count());
+  }
+  const std::string reason = printable(detail[0] != 0 ? detail.data() : curl_easy_strerror(code));
+  if (code != CURLE_PEER_FAILED_VERIFICATION && code != CURLE_SSL_CACERT_BADFILE) {
+    fail<NetworkError>("the connection to {} failed ({})", origin, reason);
+  }
+  if (deferred_bundle_.empty()) {
+    fail<IoError>("cannot verify {} ({}); set SSL_CERT_FILE to a bundle with its authority", origin,
+                  reason);
+  }
+  trust(curl, CURLOPT_CAINFO, CURLOPT_PROXY_CAINFO, std::exchange(deferred_bundle_, ""));
+  return send(request);
+}
+
+}  // namespace shardfit::hub
