@@ -31,6 +31,10 @@ class Tokenizer {
 
   std::optional<TokenId> find(std::string_view token) const;
 
+  /// A bound on the resident memory that stays after `load`. It counts the real tables, so it is
+  /// tighter than `tokenizer_footprint`, above all for an indented file.
+  uint64_t loaded_bytes() const;
+
   struct Pipeline;
   const Pipeline& pipeline() const { return *pipeline_; }
 
@@ -48,6 +52,7 @@ class StreamDecoder {
 
   /// The text that `id` settles, which may be none.
   std::string push(TokenId id);
+  /// The rest. A new text may follow.
   std::string finish();
 
  private:
@@ -66,6 +71,7 @@ class StreamEncoder {
 
   /// The ids that `bytes` settles, which may be none.
   std::vector<TokenId> push(std::string_view bytes);
+  /// The rest. A new text may follow.
   std::vector<TokenId> finish();
 
  private:

@@ -1,0 +1,2 @@
+add_executable(tokenizer_driver driver.cpp)
+target_link_libraries(tokenizer_driver PRIVATE shardfit_text)

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <vector>
+
+#include "base/json.h"
+#include "text/bpe/added_tokens.h"
+#include "text/bpe/merge_model.h"
+#include "text/bpe/stage.h"
+
+// Reads the small parts of a `tokenizer.json`. What is not supported is refused by name.
+namespace shardfit::text::bpe {
+
+std::vector<Step> read_normalizer(const JsonField& field);
+std::vector<Step> read_pre_tokenizer(const JsonField& field);
+std::vector<Step> read_decoder(const JsonField& field);
+
+/// The ids that the post-processor puts around a text.
+struct Frame {
+  std::vector<TokenId> before;
+  std::vector<TokenId> after;
+};
+Frame read_post_processor(const JsonField& field);
+
+MergeModel::Options read_model_options(const JsonField& model);
+AddedToken read_added_token(const JsonField& field);
+
+}  // namespace shardfit::text::bpe

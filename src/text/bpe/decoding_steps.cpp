@@ -1,0 +1,179 @@
+#include <charconv>
+#include <optional>
+#include <utility>
+
+#include "base/strings.h"
+#include "text/bpe/steps.h"
+#include "text/bpe/unicode.h"
+
+namespace shardfit::text::bpe {
+namespace {
+
+// A stage that needs each piece whole.
+class PieceStage : public Stage {
+ public:
+  using Stage::Stage;
+
+  void write(std::string_view part, bool ends_piece) final {
+    piece_ += part;
+    if (!ends_piece) return;
+    piece(piece_);
+    piece_.clear();
+  }
+
+ private:
+  virtual void piece(std::string_view text) = 0;
+
+  std::string piece_;
+};
+
+class UnspellBytes final : public PieceStage {
+ public:
+  using PieceStage::PieceStage;
+
+  void finish() override {
+    next().write(replace_invalid(bytes_), true);
+    Stage::finish();
+  }
+
+ private:
+  void piece(std::string_view text) override {
+    append_unspelled(bytes_, text);
+    const size_t complete = complete_length(bytes_);
+    next().write(replace_invalid(std::string_view(bytes_).substr(0, complete)), false);
+    bytes_.erase(0, complete);
+  }
+
+  std::string bytes_;
+};
+
+std::optional<char> fallback_byte(std::string_view token) {
+  if (token.size() != 6 || !token.starts_with("<0x") || !token.ends_with('>')) return std::nullopt;
+  unsigned char byte = 0;
+  if (std::from_chars(&token[3], &token[5], byte, 16).ptr != &token[5]) return std::nullopt;
+  return static_cast<char>(byte);
+}
+
+// One bad byte turns every byte of its run into U+FFFD, so a run settles only when it ends.
+class ByteFallback final : public PieceStage {
+ public:
+  using PieceStage::PieceStage;
+
+  void finish() override {
+    end_run();
+    Stage::finish();
+  }
+
+ private:
+  void piece(std::string_view text) override {
+    if (const std::optional<char> byte = fallback_byte(text)) {
+      run_ += *byte;
+      return;
+    }
+    end_run();
+    next().write(text, true);
+  }
+
+  void end_run() {
+    if (!is_utf8(run_)) {
+      for (size_t i = 0; i < run_.size(); ++i) next().write(kReplacementCharacter, true);
+    } else if (!run_.empty()) {
+      next().write(run_, true);
+    }
+    run_.clear();
+  }
+
+  std::string run_;
+};
+
+class Join final : public Stage {
+ public:
+  Join(Stage* next, std::string_view separator) : Stage(next), separator_(separator) {}
+
+  void write(std::string_view part, bool ends_piece) override {
+    if (std::exchange(after_piece_, ends_piece)) next().write(separator_, false);
+    next().write(part, false);
+  }
+
+  void finish() override {
+    next().write("", true);
+    Stage::finish();
+  }
+
+ private:
+  std::string_view separator_;
+  bool after_piece_ = false;
+};
+
+class Strip final : public Stage {
+ public:
+  Strip(Stage* next, std::string_view character, size_t leading, size_t trailing)
+      : Stage(next), character_(character), leading_(leading), trailing_(trailing) {}
+
+  void write(std::string_view part, bool ends_piece) override {
+    for (; stripped_ < leading_ && part.starts_with(character_); ++stripped_) {
+      part.remove_prefix(character_.size());
+    }
+    if (!part.empty()) stripped_ = leading_;
+
+    held_ += part;
+    std::string_view settled = held_;
+    for (size_t i = 0; i < trailing_ && settled.ends_with(character_); ++i) {
+      settled.remove_suffix(character_.size());
+    }
+    next().write(settled, ends_piece);
+    held_.erase(0, ends_piece ? held_.size() : settled.size());
+    if (ends_piece) stripped_ = 0;
+  }
+
+ private:
+  std::string_view character_;
+  size_t leading_;
+  size_t trailing_;
+  size_t stripped_ = 0;
+  std::string held_;
+};
+
+class RestoreSpaces final : public Stage {
+ public:
+  RestoreSpaces(Stage* next, std::string_view marker, bool drop_from_first_piece)
+      : Stage(next), marker_(marker), dropping_(drop_from_first_piece) {}
+
+  void write(std::string_view part, bool ends_piece) override {
+    for (size_t at = 0; (at = part.find(marker_)) != std::string_view::npos;) {
+      next().write(part.substr(0, at), false);
+      if (!dropping_) next().write(" ", false);
+      part.remove_prefix(at + marker_.size());
+    }
+    next().write(part, ends_piece);
+    if (ends_piece) dropping_ = false;
+  }
+
+ private:
+  std::string_view marker_;
+  bool dropping_;
+};
+
+}  // namespace
+
+Step unspell_bytes_step() {
+  return make_step<UnspellBytes>();
+}
+
+Step byte_fallback_step() {
+  return make_step<ByteFallback>();
+}
+
+Step join_step(std::string separator) {
+  return make_step<Join>(std::move(separator));
+}
+
+Step strip_step(std::string character, size_t leading, size_t trailing) {
+  return make_step<Strip>(std::move(character), leading, trailing);
+}
+
+Step restore_spaces_step(std::string marker, bool drop_from_first_piece) {
+  return make_step<RestoreSpaces>(std::move(marker), drop_from_first_piece);
+}
+
+}  // namespace shardfit::text::bpe

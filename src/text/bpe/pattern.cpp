@@ -1,0 +1,117 @@
+#include "text/bpe/pattern.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+#include <algorithm>
+#include <array>
+#include <new>
+
+#include "base/error.h"
+#include "base/limits.h"
+
+namespace shardfit::text::bpe {
+namespace {
+
+constexpr size_t kSourceBytes = 16 * kKiB;
+// Nested lookbehinds add up, so this leaves room within the context that a stream keeps.
+constexpr uint32_t kLookbehindCharacters = 16;
+
+template <typename T>
+using Owned = std::unique_ptr<T, void (*)(T*)>;
+
+template <typename T>
+Owned<T> own(T* object, void (*release)(T*)) {
+  if (object == nullptr) throw std::bad_alloc();
+  return {object, release};
+}
+
+PCRE2_SPTR units(std::string_view text) {
+  return reinterpret_cast<PCRE2_SPTR>(text.empty() ? "" : text.data());
+}
+
+std::string describe(int error) {
+  std::array<PCRE2_UCHAR, 160> message{};
+  pcre2_get_error_message(error, message.data(), message.size());
+  return reinterpret_cast<const char*>(message.data());
+}
+
+Owned<pcre2_code> compile(std::string_view pattern, uint32_t options) {
+  const auto context = own(pcre2_compile_context_create(nullptr), pcre2_compile_context_free);
+  pcre2_set_newline(context.get(), PCRE2_NEWLINE_LF);
+  int error = 0;
+  size_t offset = 0;
+  pcre2_code* code = pcre2_compile(units(pattern), pattern.size(), options | PCRE2_UTF, &error,
+                                   &offset, context.get());
+  if (code == nullptr) fail("cannot be compiled: {}", describe(error));
+  auto owned = own(code, pcre2_code_free);
+  uint32_t lookbehind = 0;
+  pcre2_pattern_info(code, PCRE2_INFO_MAXLOOKBEHIND, &lookbehind);
+  if (lookbehind > kLookbehindCharacters) {
+    fail("looks behind by more than the limit of {} characters", kLookbehindCharacters);
+  }
+  // Where the system forbids generated code this fails, and matching interprets the pattern.
+  pcre2_jit_compile(code, PCRE2_JIT_COMPLETE | PCRE2_JIT_PARTIAL_HARD);
+  return owned;
+}
+
+void check_size(std::string_view source) {
+  if (source.size() > kSourceBytes) fail("is longer than the limit of {} bytes", kSourceBytes);
+}
+
+}  // namespace
+
+struct Pattern::Code {
+  Owned<pcre2_code> compiled;
+  std::string source;
+};
+
+Pattern Pattern::regex(std::string_view source) {
+  check_size(source);
+  Pattern pattern;
+  pattern.code_ = std::make_shared<Code>(
+      Code{compile(translate_oniguruma(source), PCRE2_MULTILINE), std::string(source)});
+  return pattern;
+}
+
+Pattern Pattern::literal(std::string_view text) {
+  check_size(text);
+  Pattern pattern;
+  pattern.code_ = std::make_shared<Code>(Code{compile(text, PCRE2_LITERAL), std::string(text)});
+  return pattern;
+}
+
+struct Matcher::Scratch {
+  Owned<pcre2_match_data> data = own(pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
+  Owned<pcre2_match_context> context =
+      own(pcre2_match_context_create(nullptr), pcre2_match_context_free);
+};
+
+Matcher::Matcher(const Pattern& pattern)
+    : code_(*pattern.code_), scratch_(std::make_unique<Scratch>()) {}
+
+Matcher::~Matcher() = default;
+
+Matcher::Match Matcher::find(std::string_view text, size_t from, bool whole) {
+  // Enough for a sound pattern on a run of any length, yet one that backtracks without end stops.
+  const uint64_t steps = 10'000'000 + 16 * uint64_t{text.size() - from};
+  pcre2_set_match_limit(scratch_->context.get(), std::min<uint64_t>(steps, UINT32_MAX));
+  const auto match = [&](uint32_t options) {
+    return pcre2_match(code_.compiled.get(), units(text), text.size(), from,
+                       options | PCRE2_NO_UTF_CHECK | (whole ? 0 : PCRE2_PARTIAL_HARD),
+                       scratch_->data.get(), scratch_->context.get());
+  };
+  int result = match(0);
+  // A group that repeats thousands of times outgrows the stack. The interpreter uses the heap.
+  if (result == PCRE2_ERROR_JIT_STACKLIMIT) result = match(PCRE2_NO_JIT);
+
+  if (result == PCRE2_ERROR_NOMATCH) return {false, text.size(), text.size()};
+  if (result < 0 && result != PCRE2_ERROR_PARTIAL) {
+    fail("the tokenizer's pattern {} backtracks too much on this text ({}); simplify the pattern",
+         quote(code_.source), describe(result));
+  }
+  const size_t* bounds = pcre2_get_ovector_pointer(scratch_->data.get());
+  return {result >= 0 && (whole || bounds[0] < text.size()), bounds[0], bounds[1]};
+}
+
+}  // namespace shardfit::text::bpe

@@ -1,0 +1,181 @@
+#include "text/bpe/pipeline.h"
+
+#include <simdjson.h>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/limits.h"
+#include "base/strings.h"
+
+namespace shardfit::text {
+namespace bpe {
+namespace {
+
+namespace ondemand = simdjson::ondemand;
+
+// Walks the three large parts of the file in place: building a tree of them would take several
+// times the time and the memory. The rest becomes a `Json`.
+class TokenizerFile {
+ public:
+  TokenizerFile(std::string json, std::string_view where) : json_(std::move(json)), where_(where) {
+    json_.erase(0, json_.size() - without_byte_order_mark(json_).size());
+    json_.reserve(json_.size() + simdjson::SIMDJSON_PADDING);
+    document_ = checked(parser_.iterate(json_.data(), json_.size(), json_.capacity()));
+  }
+
+  Json read_settings() {
+    const std::string settings = small_members(checked(document_.get_object()), true);
+    if (document_.current_location().error() == simdjson::SUCCESS) {
+      fail("{} is not valid JSON: more text follows its closing brace", where_);
+    }
+    return Json::parse(settings, fmt::format("{}, without its lists of tokens,", where_));
+  }
+
+  Vocabulary read_vocabulary() {
+    ondemand::object entries =
+        checked(part("/model/vocab", "model.vocab must map tokens to ids").get_object());
+    const size_t count = checked(entries.count_fields());
+    if (count > limits::kVocabulary) {
+      fail("{} has more tokens than the limit of {}", where_, limits::kVocabulary);
+    }
+    Vocabulary vocabulary(count);
+    for (auto entry : entries) {
+      const std::string_view token = checked(entry.unescaped_key());
+      const int64_t id = checked(entry.value().get_int64());
+      if (id < 0 || id >= limits::kVocabulary) {
+        fail("{}: the token {} has id {}, outside the limits of 0 to {}", where_, quote(token), id,
+             limits::kVocabulary - 1);
+      }
+      if (static_cast<size_t>(vocabulary.size()) == count) checked(simdjson::TAPE_ERROR);
+      if (!vocabulary.add(token, static_cast<TokenId>(id))) {
+        fail("{}: model.vocab has the token {} or its id {} twice; each may come only once", where_,
+             quote(token), id);
+      }
+    }
+    vocabulary.shrink_to_fit();
+    return vocabulary;
+  }
+
+  MergeModel read_model(MergeModel::Options options) {
+    Vocabulary vocabulary = read_vocabulary();
+    ondemand::array merges = checked(
+        part("/model/merges", R"(model.merges must be a list of "a b" or ["a", "b"])").get_array());
+    const size_t count = checked(merges.count_elements());
+    MergeModel model(std::move(vocabulary), std::move(options), count);
+    size_t index = 0;
+    for (auto item : merges) {
+      if (index == count) checked(simdjson::TAPE_ERROR);
+      const auto pair = read_merge(checked(item), index);
+      if (pair && !model.add_merge((*pair)[0], (*pair)[1])) {
+        fail("{}: model.merges[{}] joins {} and {}; both, and the result, must be in model.vocab",
+             where_, index, quote((*pair)[0]), quote((*pair)[1]));
+      }
+      ++index;
+    }
+    return model;
+  }
+
+  std::vector<AddedToken> read_added_tokens() {
+    std::vector<AddedToken> tokens;
+    if (!has_added_tokens_) return tokens;
+    ondemand::array items =
+        checked(part("/added_tokens", "added_tokens must be a list").get_array());
+    for (auto item : items) {
+      const std::string where = fmt::format("{}: added_tokens[{}]", where_, tokens.size());
+      const Json json = Json::parse(checked(simdjson::to_json_string(checked(item))), where);
+      tokens.push_back(read_added_token(JsonField(json, where)));
+    }
+    tokens.shrink_to_fit();
+    return tokens;
+  }
+
+ private:
+  void checked(simdjson::error_code error) const {
+    if (error == simdjson::SUCCESS) return;
+    if (error == simdjson::MEMALLOC) throw std::bad_alloc();
+    if (error == simdjson::INCORRECT_TYPE || error == simdjson::NO_SUCH_FIELD) {
+      fail("{}: {}", where_, rule_);
+    }
+    fail("{} is not valid JSON; restore or download it again: {}", where_,
+         simdjson::error_message(error));
+  }
+
+  template <typename T>
+  T checked(simdjson::simdjson_result<T> result) const {
+    checked(result.error());
+    return std::move(result).value_unsafe();
+  }
+
+  // Starts over, at a part for which `rule` is the error if it is missing or of the wrong type.
+  ondemand::value part(std::string_view pointer, std::string_view rule) {
+    rule_ = rule;
+    return checked(document_.at_pointer(pointer));
+  }
+
+  // The text of the top level or of the model, without the large parts.
+  std::string small_members(ondemand::object object, bool is_top) {
+    std::vector<std::string> members;
+    for (auto member : object) {
+      const std::string key(checked(member.unescaped_key()));
+      if (is_top && key == "added_tokens") {
+        has_added_tokens_ = true;
+      } else if (is_top && key == "model") {
+        members.push_back(R"("model":)" +
+                          small_members(checked(member.value().get_object()), false));
+      } else if (is_top || (key != "vocab" && key != "merges")) {
+        members.push_back(fmt::format("{}:{}", Json(key).dump(),
+                                      checked(simdjson::to_json_string(checked(member.value())))));
+      }
+    }
+    return "{" + join(members, ",") + "}";
+  }
+
+  // Nothing for the header line of a merges.txt, which some files have kept.
+  std::optional<std::array<std::string_view, 2>> read_merge(ondemand::value item, size_t index) {
+    std::array<std::string_view, 2> pair;
+    size_t count = 0;
+    if (checked(item.type()) == ondemand::json_type::string) {
+      const std::string_view line = checked(item.get_string());
+      if (line.starts_with("#version")) return std::nullopt;
+      const size_t space = line.find(' ');
+      pair = {line.substr(0, space), line.substr(space + 1)};
+      count = 1 + std::count(line.begin(), line.end(), ' ');
+    } else {
+      for (auto token : checked(item.get_array())) pair[count++ % 2] = checked(token.get_string());
+    }
+    if (count != 2) fail("{}: model.merges[{}] must name 2 tokens, not {}", where_, index, count);
+    return pair;
+  }
+
+  std::string json_;
+  std::string_view where_;
+  std::string_view rule_ = "the top level and its \"model\" must be JSON objects";
+  ondemand::parser parser_;
+  ondemand::document document_;
+  bool has_added_tokens_ = false;
+};
+
+}  // namespace
+}  // namespace bpe
+
+Tokenizer::Pipeline::Pipeline(std::string json, std::string_view where) {
+  bpe::TokenizerFile file(std::move(json), where);
+  const Json settings = file.read_settings();
+  const JsonField root(settings, std::string(where));
+  if (root["version"].string_or("1.0") != "1.0") root["version"].reject("must be \"1.0\"");
+
+  bpe::MergeModel::Options options = bpe::read_model_options(root["model"]);
+  const std::vector<bpe::Step> normalizer = bpe::read_normalizer(root["normalizer"]);
+  const std::vector<bpe::Step> pre_tokenizer = bpe::read_pre_tokenizer(root["pre_tokenizer"]);
+  frame = bpe::read_post_processor(root["post_processor"]);
+  decoder = bpe::read_decoder(root["decoder"]);
+  model = file.read_model(std::move(options));
+  added_tokens = bpe::AddedTokens(file.read_added_tokens(), model.vocabulary(), normalizer, where);
+
+  added_tokens.add_step(encoder, false);
+  encoder.insert(encoder.end(), normalizer.begin(), normalizer.end());
+  added_tokens.add_step(encoder, true);
+  encoder.insert(encoder.end(), pre_tokenizer.begin(), pre_tokenizer.end());
+}
+
+}  // namespace shardfit::text

@@ -1,0 +1,152 @@
+#include "text/tokenizer.h"
+
+#include <malloc.h>
+
+#include <utility>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/limits.h"
+#include "base/strings.h"
+#include "shardfit/size.h"
+#include "text/bpe/pipeline.h"
+#include "text/bpe/unicode.h"
+
+namespace shardfit::text {
+namespace {
+
+// Compiled patterns, small tables, and the pages of code that loading and encoding touch.
+constexpr uint64_t kFixedBytes = 2 * kMiB;
+
+// `offset` is that of `text` in the whole input.
+void check_utf8(std::string_view text, uint64_t offset) {
+  if (is_utf8(text)) return;
+  while (is_utf8(bpe::first_character(text))) {
+    offset += bpe::character_size(text[0]);
+    text.remove_prefix(bpe::character_size(text[0]));
+  }
+  fail("the text is not valid UTF-8 at byte {}; save it as UTF-8", offset);
+}
+
+}  // namespace
+
+Tokenizer Tokenizer::load(const std::filesystem::path& tokenizer_json) {
+  return parse(read_file(tokenizer_json, limits::kTokenizerBytes),
+               printable(tokenizer_json.string()));
+}
+
+Tokenizer Tokenizer::parse(std::string json, std::string_view where) {
+  if (json.size() > limits::kTokenizerBytes) {
+    fail("{} is larger than the limit of {}", where, format_size(limits::kTokenizerBytes));
+  }
+  Tokenizer tokenizer;
+  tokenizer.pipeline_ = std::make_shared<const Pipeline>(std::move(json), where);
+#ifdef __GLIBC__
+  malloc_trim(0);  // Or the parser's memory would stay resident, in holes between the tables.
+#endif
+  return tokenizer;
+}
+
+std::vector<TokenId> Tokenizer::encode(std::string_view text, SpecialTokens special) const {
+  check_utf8(text, 0);
+  std::vector<TokenId> ids;
+  if (special == SpecialTokens::with) ids = pipeline_->frame.before;
+  bpe::Chain(pipeline_->encoder, pipeline_->model.collect_ids(ids))->write(text, true);
+  if (special == SpecialTokens::with) {
+    ids.insert(ids.end(), pipeline_->frame.after.begin(), pipeline_->frame.after.end());
+  }
+  return ids;
+}
+
+std::string Tokenizer::decode(std::span<const TokenId> ids, SpecialTokens special) const {
+  StreamDecoder decoder(*this, special);
+  std::string text;
+  for (const TokenId id : ids) text += decoder.push(id);
+  return text += decoder.finish();
+}
+
+std::optional<TokenId> Tokenizer::find(std::string_view token) const {
+  if (const auto* added = pipeline_->added_tokens.with_content(token)) return added->id;
+  const TokenId id = pipeline_->model.vocabulary().find(token);
+  return id == bpe::kAbsent ? std::nullopt : std::optional(id);
+}
+
+uint64_t Tokenizer::loaded_bytes() const {
+  return kFixedBytes + pipeline_->model.bytes() + pipeline_->added_tokens.bytes();
+}
+
+struct StreamDecoder::State {
+  State(Tokenizer owner, SpecialTokens shown) : tokenizer(std::move(owner)), special(shown) {}
+
+  Tokenizer tokenizer;
+  SpecialTokens special;
+  std::string text;
+  bpe::Chain chain{tokenizer.pipeline().decoder, bpe::collect_text(text)};
+};
+
+StreamDecoder::StreamDecoder(const Tokenizer& tokenizer, SpecialTokens special)
+    : state_(std::make_unique<State>(tokenizer, special)) {}
+StreamDecoder::StreamDecoder(StreamDecoder&& other) noexcept = default;
+StreamDecoder& StreamDecoder::operator=(StreamDecoder&& other) noexcept = default;
+StreamDecoder::~StreamDecoder() = default;
+
+std::string StreamDecoder::push(TokenId id) {
+  const Tokenizer::Pipeline& pipeline = state_->tokenizer.pipeline();
+  if (const bpe::AddedToken* added = pipeline.added_tokens.with_id(id)) {
+    // `tokenizers` asks whether the text is special, so it shows a token that normalizing changed.
+    const bpe::AddedToken* same = pipeline.added_tokens.with_content(added->text);
+    if (state_->special == SpecialTokens::without && same != nullptr && same->special) return "";
+    state_->chain->write(added->text, true);
+  } else if (const auto token = pipeline.model.vocabulary().token(id)) {
+    state_->chain->write(*token, true);
+  }
+  return std::exchange(state_->text, {});
+}
+
+std::string StreamDecoder::finish() {
+  state_->chain->finish();
+  std::string text = std::move(state_->text);
+  *this = StreamDecoder(state_->tokenizer, state_->special);
+  return text;
+}
+
+struct StreamEncoder::State {
+  explicit State(Tokenizer owner) : tokenizer(std::move(owner)) {}
+
+  Tokenizer tokenizer;
+  std::string bytes;  // Between calls, the start of a character.
+  uint64_t offset = 0;
+  std::vector<TokenId> ids;
+  bpe::Chain chain{tokenizer.pipeline().encoder, tokenizer.pipeline().model.collect_ids(ids)};
+};
+
+StreamEncoder::StreamEncoder(const Tokenizer& tokenizer)
+    : state_(std::make_unique<State>(tokenizer)) {}
+StreamEncoder::StreamEncoder(StreamEncoder&& other) noexcept = default;
+StreamEncoder& StreamEncoder::operator=(StreamEncoder&& other) noexcept = default;
+StreamEncoder::~StreamEncoder() = default;
+
+std::vector<TokenId> StreamEncoder::push(std::string_view bytes) {
+  state_->bytes += bytes;
+  const std::string_view text(state_->bytes.data(), bpe::complete_length(state_->bytes));
+  check_utf8(text, state_->offset);
+  state_->chain->write(text, false);
+  state_->offset += text.size();
+  state_->bytes.erase(0, text.size());
+  return std::exchange(state_->ids, {});
+}
+
+std::vector<TokenId> StreamEncoder::finish() {
+  check_utf8(state_->bytes, state_->offset);
+  state_->chain->write("", true);
+  std::vector<TokenId> ids = std::move(state_->ids);
+  *this = StreamEncoder(state_->tokenizer);
+  return ids;
+}
+
+TokenizerFootprint tokenizer_footprint(uint64_t file_bytes) {
+  return {.loading_bytes = kFixedBytes + file_bytes * 5,
+          .loaded_bytes = kFixedBytes + file_bytes * 7 / 4};
+}
+
+}  // namespace shardfit::text
