@@ -1,0 +1,234 @@
+#include "text/jinja/builtins.h"
+
+#include <algorithm>
+#include <chrono>
+#include <ctime>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "text/jinja/operators.h"
+#include "text/jinja/print.h"
+
+namespace shardfit::text::jinja {
+namespace {
+
+void check_arguments(const Builtin& builtin, const Arguments& arguments) {
+  const auto& names = builtin.parameters;
+  const auto* end = std::find(names.begin(), names.end(), "");
+  const int64_t given = std::ssize(arguments.positional);
+  if (given > end - names.begin()) {
+    fail("{} takes at most {} arguments, not {}", quote(builtin.name), end - names.begin(), given);
+  }
+  for (const auto& [name, value] : arguments.named) {
+    if (std::find(names.begin() + given, end, name) == end) {
+      fail("{} does not take the argument {} here", quote(builtin.name), quote(name));
+    }
+  }
+  for (int64_t i = given; i < builtin.required; ++i) {
+    if (arguments.find(names[i]) == nullptr) {
+      fail("{} needs the argument {}", quote(builtin.name), quote(names[i]));
+    }
+  }
+}
+
+class Bound final : public Object {
+ public:
+  Bound(Sandbox& box, const Builtin& builtin, const Value& self)
+      : box_(box), builtin_(builtin), self_(self) {}
+  std::string_view name() const override { return builtin_.name; }
+  Value call(const Arguments& arguments) override {
+    return invoke(box_, builtin_, self_, arguments);
+  }
+
+ private:
+  Sandbox& box_;
+  const Builtin& builtin_;
+  Value self_;
+};
+
+Value range(const Call& call) {
+  constexpr int64_t kLongest = 100'000;  // As in jinja2's sandbox.
+  const bool from_zero = call.arguments.positional.size() == 1;
+  const int64_t start = from_zero ? 0 : call.get(0).integer();
+  const int64_t stop = call.get(from_zero ? 0 : 1).integer();
+  const int64_t step = call.get(2, 1).integer();
+  if (step == 0) fail("the step of a range cannot be zero");
+  const __int128_t count = (__int128_t{stop} - start + step - (step > 0 ? 1 : -1)) / step;
+  if (count > kLongest) fail("a range passes the limit of {} items", kLongest);
+  return make_sequence(call.box, Sequence::range,
+                       {nullptr, count < 0 ? 0 : static_cast<int64_t>(count),
+                        static_cast<uint64_t>(start), static_cast<uint64_t>(step)});
+}
+
+Value dict(const Call& call) {
+  const Values& sources = call.arguments.positional;
+  if (sources.size() > 1) fail("{} takes at most one unnamed argument", quote(call.builtin.name));
+  auto* made = call.box.make<Dict>(call.box);
+  for (const Value& source : sources) {
+    if (source.is<Undefined>()) source.reject_as_not("a dict");
+    const Items pairs =
+        source.is<const Dict*>() ? source.dict().pairs() : iterate(call.box, source);
+    for (int64_t i = 0; i < pairs.size; ++i) {
+      const Items pair = iterate(call.box, pairs[i]);
+      if (pair.size != 2) pairs[i].reject_as_not("a key and a value");
+      made->set(pair[0], pair[1]);
+    }
+  }
+  for (const auto& [name, value] : call.arguments.named) made->set(name, value);
+  return made;
+}
+
+Value make_namespace(const Call& call) {
+  const Dict& given = dict(call).dict();
+  auto* space = call.box.make<Namespace>(Dict(call.box));
+  for (int64_t i = 0; i < given.size(); ++i) {
+    set_attribute(*space, given.keys()[i], given.values()[i]);
+  }
+  return space;
+}
+
+Value raise_exception(const Call& call) {
+  const std::string_view message = to_string(call.box, call.get(0)).text();
+  fail("the template refuses this conversation: {}",
+       printable(message.substr(0, prefix_bytes(message, 2000))));
+}
+
+Value strftime_now(const Call& call) {
+  const auto now = std::chrono::system_clock::now();
+  const std::time_t seconds = std::chrono::system_clock::to_time_t(now);
+  std::tm local{};
+  localtime_r(&seconds, &local);
+  Writer out(call.box);
+  for (std::string_view rest = call.get(0).text(); !rest.empty();) {
+    call.box.step(10);
+    const size_t size = rest[0] == '%' ? rest.find_first_not_of("-_0^#EO", 1) : 0;
+    const std::string field(
+        rest.substr(0, size == rest.npos ? size : prefix_bytes(rest, size + 1)));
+    rest.remove_prefix(call.box.decode(field).size());
+    // Python writes these three itself, and its time has no zone.
+    if (field == "%f") {
+      out << fmt::format("{:06}",
+                         now.time_since_epoch() / std::chrono::microseconds(1) % 1'000'000);
+    } else if (field != "%z" && field != "%Z") {
+      std::array<char, 64> text{};
+      out << std::string_view(text.data(),
+                              strftime(text.data(), text.size(), field.c_str(), &local));
+    }
+  }
+  return out.keep();
+}
+
+constexpr Builtin kFunctions[] = {
+    {"dict", dict, Builtin::kVariadic},
+    {"namespace", make_namespace, Builtin::kVariadic},
+    {"raise_exception", raise_exception, 1, {"message"}},
+    {"range", range, 1, {"start", "stop", "step"}},
+    {"strftime_now", strftime_now, 1, {"format"}},
+};
+
+template <typename... Types>
+Value has_type(const Call& call) {
+  return (call.self.is<Types>() || ...);
+}
+
+template <Operator kOperator>
+constexpr Builtin comparison(std::string_view name) {
+  return {name,
+          [](const Call& c) { return operate(c.box, kOperator, c.self, c.get(0)); },
+          1,
+          {"other"}};
+}
+
+Value has_remainder(const Call& call, const Value& divisor, int64_t remainder) {
+  return equal(call.box, operate(call.box, Operator::modulo, call.self, divisor), remainder);
+}
+
+Value is_sequence(const Call& call) {
+  if (const auto* sequence = call.self.to<Sequence>()) return sequence->has_indices();
+  return has_type<Undefined, std::string_view, Markup, const Dict*>(call);
+}
+
+constexpr Builtin kTests[] = {
+    {"boolean", has_type<bool>},
+    {"callable", has_type<Undefined, Object*>},
+    {"defined", [](const Call& c) -> Value { return !c.self.is<Undefined>(); }},
+    {"divisibleby", [](const Call& c) { return has_remainder(c, c.get(0), 0); }, 1, {"num"}},
+    {"escaped", has_type<Markup>},
+    {"even", [](const Call& c) { return has_remainder(c, 2, 0); }},
+    {"false", [](const Call& c) -> Value { return c.self.same_as(false); }},
+    {"float", has_type<double>},
+    {"integer", has_type<int64_t>},
+    {"iterable", has_type<Undefined, std::string_view, Markup, const Dict*, Sequence*>},
+    {"mapping", has_type<const Dict*>},
+    {"none", has_type<None>},
+    {"number", has_type<bool, int64_t, double>},
+    {"odd", [](const Call& c) { return has_remainder(c, 2, 1); }},
+    {"sameas", [](const Call& c) -> Value { return c.self.same_as(c.get(0)); }, 1, {"other"}},
+    {"sequence", is_sequence},
+    {"string", has_type<std::string_view, Markup>},
+    {"true", [](const Call& c) -> Value { return c.self.same_as(true); }},
+    {"undefined", has_type<Undefined>},
+    comparison<Operator::in>("in"),
+    comparison<Operator::equal>("=="),
+    comparison<Operator::equal>("eq"),
+    comparison<Operator::equal>("equalto"),
+    comparison<Operator::not_equal>("!="),
+    comparison<Operator::not_equal>("ne"),
+    comparison<Operator::less>("<"),
+    comparison<Operator::less>("lt"),
+    comparison<Operator::less>("lessthan"),
+    comparison<Operator::less_equal>("<="),
+    comparison<Operator::less_equal>("le"),
+    comparison<Operator::greater>(">"),
+    comparison<Operator::greater>("gt"),
+    comparison<Operator::greater>("greaterthan"),
+    comparison<Operator::greater_equal>(">="),
+    comparison<Operator::greater_equal>("ge"),
+};
+
+}  // namespace
+
+Value Call::get(size_t index, const Value& fallback) const {
+  if (index < arguments.positional.size()) return arguments.positional[index];
+  const Value* named = arguments.find(builtin.parameters[index]);
+  return named != nullptr ? *named : fallback;
+}
+
+Value invoke(Sandbox& box, const Builtin& builtin, const Value& self, const Arguments& arguments) {
+  const Sandbox::Level level(box);
+  if (builtin.required != Builtin::kVariadic) check_arguments(builtin, arguments);
+  return builtin.run({box, builtin, self, arguments});
+}
+
+Value bind(Sandbox& box, const Builtin& builtin, const Value& self) {
+  return box.make<Bound>(box, builtin, self);
+}
+
+const Builtin* find_in(std::span<const Builtin> table, std::string_view name) {
+  for (const Builtin& builtin : table) {
+    if (builtin.name == name) return &builtin;
+  }
+  return nullptr;
+}
+
+const Builtin* find_function(std::string_view name) {
+  return find_in(kFunctions, name);
+}
+
+const Builtin* find_test(std::string_view name) {
+  return find_in(kTests, name);
+}
+
+const Builtin& supported(const Builtin* found, std::string_view kind, std::string_view name) {
+  if (found == nullptr) fail("the {} {} is not supported", kind, quote(name));
+  return *found;
+}
+
+void set_attribute(Namespace& space, const Value& name, const Value& value) {
+  if (name.text().starts_with('_')) {
+    fail("a namespace cannot hold {}; drop the leading underscore", quote(name.text()));
+  }
+  space.attributes.set(name, value);
+}
+
+}  // namespace shardfit::text::jinja

@@ -1,0 +1,183 @@
+#include "text/chat_template.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/limits.h"
+#include "base/strings.h"
+#include "text/jinja/template.h"
+#include "text/jinja/value.h"
+
+namespace shardfit::text {
+namespace {
+
+constexpr const char* kTemplateFile = "chat_template.jinja";
+constexpr const char* kToolTemplateFile = "additional_chat_templates/tool_use.jinja";
+constexpr const char* kConfigFile = "tokenizer_config.json";
+constexpr const char* kProcessorFile = "chat_template.json";
+constexpr const char* kTokensFile = "special_tokens_map.json";
+
+struct Source {
+  std::string text;
+  std::string name;
+};
+
+struct Sources {
+  std::optional<Source> plain;
+  std::optional<Source> tool_use;
+
+  bool found() const { return plain || tool_use; }
+  bool mention(std::string_view word) const {
+    return (plain && plain->text.find(word) != std::string::npos) ||
+           (tool_use && tool_use->text.find(word) != std::string::npos);
+  }
+};
+
+using Tokens = std::map<std::string, std::string>;
+
+std::optional<Source> read_template(const FileFinder& find_file, const char* name) {
+  const auto path = find_file(name, limits::kTemplateSourceBytes);
+  if (!path) return std::nullopt;
+  const std::string text = read_file(*path, limits::kTemplateSourceBytes);
+  return Source{std::string(without_byte_order_mark(text)), name};
+}
+
+Json read_config(const FileFinder& find_file, const char* name) {
+  const auto path = find_file(name, limits::kConfigBytes);
+  return path ? Json::read(*path, limits::kConfigBytes) : Json::Object();
+}
+
+Sources templates_in(const Json& config, const char* file) {
+  const JsonField field = JsonField(config, file)["chat_template"];
+  Sources sources;
+  const auto add = [&](const std::string& name, const JsonField& text) {
+    if (name != "default" && name != "tool_use") return;
+    (name == "default" ? sources.plain : sources.tool_use) = {
+        text.string(), fmt::format("{}'s {} template", file, name == "default" ? "chat" : name)};
+  };
+  if (field.is<Json::Array>()) {
+    for (const JsonField& entry : field.items()) add(entry["name"].string(), entry["template"]);
+  } else if (field.is<Json::Object>()) {
+    for (const auto& [name, text] : field.members()) add(name, text);
+  } else if (field.given()) {
+    add("default", field);
+  }
+  if (field.given() && !sources.found()) field.reject("has no template named 'default'; add one");
+  return sources;
+}
+
+// A token is a string or an object with `content`. Null takes an earlier one back.
+void add_token(Tokens& tokens, const std::string& name, const JsonField& token) {
+  if (!token.given()) tokens.erase(name);
+  if (token.is<std::string>()) tokens[name] = token.string();
+  if (token.is<Json::Object>()) tokens[name] = token["content"].string();
+}
+
+void add_tokens(Tokens& tokens, const Json& config, const char* file) {
+  const JsonField root(config, file);
+  for (const auto& [name, token] : root.members()) {
+    if (name.ends_with("_token")) add_token(tokens, name, token);
+  }
+  if (const JsonField extra = root["extra_special_tokens"]; extra.is<Json::Object>()) {
+    for (const auto& [name, token] : extra.members()) add_token(tokens, name, token);
+  }
+}
+
+void check_objects(const JsonField& list) {
+  for (const JsonField& item : list.items()) {
+    if (!item.is<Json::Object>()) item.reject("must be an object");
+  }
+}
+
+// As transformers does, drops the members that are null, and copies reasoning to the names that
+// templates look for.
+jinja::Value prepare_message(jinja::Sandbox& box, const Json& message) {
+  const jinja::Dict& given = jinja::from_json(box, message).dict();
+  const jinja::Value* reasoning = nullptr;
+  for (const char* name : {"reasoning", "thinking", "reasoning_content"}) {
+    const jinja::Value* found = given.find(name);
+    if (found != nullptr && !found->is<jinja::None>()) reasoning = found;
+  }
+  auto* prepared = box.make<jinja::Dict>(box);
+  if (reasoning != nullptr) prepared->set("thinking", *reasoning);
+  for (int64_t i = 0; i < given.size(); ++i) {
+    if (!given.values()[i].is<jinja::None>()) prepared->set(given.keys()[i], given.values()[i]);
+  }
+  if (reasoning != nullptr) prepared->set("reasoning_content", *reasoning);
+  return prepared;
+}
+
+jinja::Value prepare_messages(jinja::Sandbox& box, const Json& messages) {
+  const JsonField field(messages, "messages");
+  check_objects(field);
+  jinja::Values prepared(&box);
+  for (const Json& message : *messages.get_if<Json::Array>()) {
+    prepared.push_back(prepare_message(box, message));
+  }
+  if (prepared.empty()) fail("a conversation needs at least one message");
+  return make_sequence(box, jinja::Sequence::list, keep(box, std::move(prepared)));
+}
+
+}  // namespace
+
+struct ChatTemplate::Parts {
+  std::shared_ptr<const jinja::Program> plain;
+  /// Parsed when it is used: a fault in it must not stop conversations without tools.
+  std::optional<Source> tool_use;
+  Tokens tokens;
+};
+
+std::vector<std::string> ChatTemplate::file_names() {
+  return {kTemplateFile, kToolTemplateFile, kConfigFile, kProcessorFile, kTokensFile};
+}
+
+std::optional<ChatTemplate> ChatTemplate::load(const FileFinder& find_file) {
+  const Json config = read_config(find_file, kConfigFile);
+  Sources sources{read_template(find_file, kTemplateFile)};
+  if (sources.found()) sources.tool_use = read_template(find_file, kToolTemplateFile);
+  if (!sources.found()) sources = templates_in(config, kConfigFile);
+  if (!sources.found())
+    sources = templates_in(read_config(find_file, kProcessorFile), kProcessorFile);
+  if (!sources.found()) return std::nullopt;
+
+  auto parts = std::make_shared<Parts>();
+  if (sources.plain) parts->plain = jinja::parse(sources.plain->text, sources.plain->name);
+  parts->tool_use = sources.tool_use;
+  add_tokens(parts->tokens, config, kConfigFile);
+  // transformers reads the older file only beside a config that predates `added_tokens_decoder`.
+  if (config.find("added_tokens_decoder") == nullptr && sources.mention("_token")) {
+    add_tokens(parts->tokens, read_config(find_file, kTokensFile), kTokensFile);
+  }
+  ChatTemplate loaded;
+  loaded.parts_ = std::move(parts);
+  return loaded;
+}
+
+std::string ChatTemplate::render(const Conversation& conversation,
+                                 bool add_generation_prompt) const {
+  std::shared_ptr<const jinja::Program> program = parts_->plain;
+  if (!conversation.tools.is_null()) {
+    check_objects(JsonField(conversation.tools, "tools"));
+    if (const auto& source = parts_->tool_use) program = jinja::parse(source->text, source->name);
+  }
+  if (!program)
+    fail("the model has only a 'tool_use' chat template; give tools, or add a 'default'");
+
+  jinja::Sandbox box;
+  jinja::Dict variables(box);
+  variables.set("documents", jinja::None());
+  for (const auto& [name, token] : parts_->tokens) {
+    variables.set(std::string_view(name), std::string_view(token));
+  }
+  for (const auto& [name, value] : conversation.variables) {
+    variables.set(std::string_view(name), jinja::from_json(box, value));
+  }
+  variables.set("messages", prepare_messages(box, conversation.messages));
+  variables.set("tools", jinja::from_json(box, conversation.tools));
+  variables.set("add_generation_prompt", add_generation_prompt);
+  return jinja::render(*program, box, variables);
+}
+
+}  // namespace shardfit::text

@@ -1,0 +1,193 @@
+// The filters of strings and numbers.
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "text/jinja/builtins.h"
+#include "text/jinja/operators.h"
+#include "text/jinja/print.h"
+
+namespace shardfit::text::jinja {
+namespace {
+
+Value string(const Call& call) {
+  return to_string(call.box, call.self);
+}
+
+template <Case kCase>
+Value to_case(const Call& call) {
+  return with_case(call.box, string(call), kCase);
+}
+
+// Unlike the method, the filter starts a word only after a space, a hyphen or a bracket.
+Value title(const Call& call) {
+  Writer out(call.box);
+  const auto ends_word = [](std::string_view character) {
+    return is_space(character) || character.find_first_of("-({[<") == 0;
+  };
+  for (std::string_view rest = string(call).text(); !rest.empty();) {
+    const std::string_view first = take_character(rest);
+    const std::string_view tail = rest;
+    while (!ends_word(first) && !rest.empty() && !ends_word(first_character(rest))) {
+      call.box.decode(take_character(rest));
+    }
+    out << with_case(call.box, first, Case::upper).text()
+        << with_case(call.box, tail.substr(0, tail.size() - rest.size()), Case::lower).text();
+  }
+  return out.keep();
+}
+
+Value trim_filter(const Call& call) {
+  return strip(call.box, string(call), call.get(0), true, true);
+}
+
+Value replace_filter(const Call& call) {
+  return replace(call.box, string(call).text(), to_string(call.box, call.get(0)).text(),
+                 to_string(call.box, call.get(1)).text(),
+                 call.get(2).is<None>() ? -1 : call.get(2).integer());
+}
+
+// A string, or that many spaces.
+std::string_view indentation(Sandbox& box, const Value& width) {
+  return (width.is_text() ? width : operate(box, Operator::multiply, " ", width)).text();
+}
+
+Value indent(const Call& call) {
+  const std::string_view margin = indentation(call.box, call.get(0, 4));
+  const Value ended = operate(call.box, Operator::add, call.self, "\n");
+  Writer out(call.box);
+  bool first = true;
+  for (const Value& line : split_lines(call.box, ended, false)) {
+    const bool indented = first ? call.get(1).truth() : line.truth() || call.get(2).truth();
+    out << (first ? "" : "\n") << (indented ? margin : "") << line.text();
+    first = false;
+  }
+  return call.self.with_text(out.keep());
+}
+
+Value format(const Call& call) {
+  if (!call.arguments.named.empty()) fail("'format' with named arguments is not supported");
+  const Values& values = call.arguments.positional;
+  return operate(call.box, Operator::modulo, string(call),
+                 make_sequence(call.box, Sequence::tuple, {values.data(), std::ssize(values)}));
+}
+
+Value tojson(const Call& call) {
+  JsonStyle style{.ensure_ascii = call.get(0).truth(), .sort_keys = call.get(3).truth()};
+  if (!call.get(1).is<None>()) {
+    style.indent = indentation(call.box, call.get(1));
+    style.after_item = ",";
+  }
+  if (!call.get(2).is<None>()) {
+    const Items separators = iterate(call.box, call.get(2));
+    if (separators.size != 2) call.get(2).reject_as_not("two separators");
+    style.after_item = separators[0].text();
+    style.after_key = separators[1].text();
+  }
+  return to_json(call.box, call.self, style);
+}
+
+Value or_default(const Call& call) {
+  const bool missing = call.self.is<Undefined>() || (call.get(1).truth() && !call.self.truth());
+  return missing ? call.get(0, "") : call.self;
+}
+
+// A numeral as Python reads one: with spaces around it, a plus sign or underscores between digits.
+std::string plain_numeral(Sandbox& box, std::string_view text) {
+  text = without_trailing_space(without_leading_space(box.decode(text)));
+  if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
+  const auto digit_at = [&](size_t i) {
+    return i < text.size() && text[i] >= '0' && text[i] <= '9';
+  };
+  std::string plain;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] != '_' || !digit_at(i - 1) || !digit_at(i + 1)) plain += text[i];
+  }
+  return plain;
+}
+
+std::optional<double> as_float(Sandbox& box, const Value& value) {
+  if (value.is_number() || value.is<Undefined>()) return value.number();
+  if (!value.is_text()) return std::nullopt;
+  const std::string numeral = plain_numeral(box, value.text());
+  double number = 0;
+  const auto [end, error] =
+      std::from_chars(numeral.data(), numeral.data() + numeral.size(), number);
+  if (error == std::errc::invalid_argument || end != numeral.data() + numeral.size()) {
+    return std::nullopt;
+  }
+  if (error != std::errc()) fail("{} is beyond the range of a float", quote(numeral));
+  return number;
+}
+
+Value to_float(const Call& call) {
+  const std::optional<double> number = as_float(call.box, call.self);
+  return number ? *number : call.get(0, 0.0);
+}
+
+Value to_int(const Call& call) {
+  if (call.self.is_integer()) return call.self.integer();
+  if (call.self.is_text()) {
+    if (const auto exact = parse_integer(plain_numeral(call.box, call.self.text()))) return *exact;
+  }
+  const std::optional<double> number = as_float(call.box, call.self);
+  if (!number || !std::isfinite(*number)) return call.get(0, 0);
+  if (std::abs(*number) >= 0x1p63) fail("{} passes the limit of 64 bits of an integer", *number);
+  return static_cast<int64_t>(*number);
+}
+
+Value absolute(const Call& call) {
+  if (!call.self.is_integer()) return std::abs(call.self.number());
+  return call.self.integer() < 0 ? negate(call.self) : call.self.integer();
+}
+
+Value round_filter(const Call& call) {
+  constexpr int64_t kMostDigits = 30;
+  const int64_t digits = call.get(0, 0).integer();
+  if (digits < 0 || digits > kMostDigits) {
+    fail("'round' supports 0 to {} digits, not {}", kMostDigits, digits);
+  }
+  if (call.self.is_integer()) return call.self.integer();
+  // Printing rounds the exact binary value, as Python does.
+  const std::string rounded = fmt::format("{:.{}f}", call.self.number(), digits);
+  call.box.step(4 * rounded.size());
+  return as_float(call.box, std::string_view(rounded)).value_or(0);
+}
+
+Value escape(const Call& call) {
+  return escape_html(call.box, call.self);
+}
+
+constexpr Builtin kFilters[] = {
+    {"abs", absolute},
+    {"capitalize", to_case<Case::capitalize>},
+    {"d", or_default, 0, {"default_value", "boolean"}},
+    {"default", or_default, 0, {"default_value", "boolean"}},
+    {"e", escape},
+    {"escape", escape},
+    {"float", to_float, 0, {"default"}},
+    {"format", format, Builtin::kVariadic},
+    {"indent", indent, 0, {"width", "first", "blank"}},
+    {"int", to_int, 0, {"default"}},
+    {"lower", to_case<Case::lower>},
+    {"replace", replace_filter, 2, {"old", "new", "count"}},
+    {"round", round_filter, 0, {"precision"}},
+    {"safe", [](const Call& call) -> Value { return Markup{string(call).text()}; }},
+    {"string", string},
+    {"title", title},
+    {"tojson", tojson, 0, {"ensure_ascii", "indent", "separators", "sort_keys"}},
+    {"trim", trim_filter, 0, {"chars"}},
+    {"upper", to_case<Case::upper>},
+};
+
+}  // namespace
+
+const Builtin* find_filter(std::string_view name) {
+  const Builtin* found = find_in(kFilters, name);
+  return found != nullptr ? found : find_sequence_filter(name);
+}
+
+}  // namespace shardfit::text::jinja

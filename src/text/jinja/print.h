@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "text/jinja/value.h"
+
+namespace shardfit::text::jinja {
+
+/// Python's `str`. A string is returned as it is, so markup stays markup.
+Value to_string(Sandbox& box, const Value& value);
+Value escape_html(Sandbox& box, const Value& value);
+
+/// The options of Python's `json.dumps`.
+struct JsonStyle {
+  bool ensure_ascii = false;
+  bool sort_keys = false;
+  std::optional<std::string_view> indent;
+  std::string_view after_item = ", ";
+  std::string_view after_key = ": ";
+};
+std::string_view to_json(Sandbox& box, const Value& value, const JsonStyle& style);
+
+/// `pattern % values`.
+std::string_view format_with_percent(Sandbox& box, std::string_view pattern, const Value& values);
+/// `pattern.format(arguments)`.
+std::string_view format_with_braces(Sandbox& box, std::string_view pattern,
+                                    const Arguments& arguments);
+
+}  // namespace shardfit::text::jinja

@@ -1,0 +1,68 @@
+#include "text/jinja/sandbox.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace shardfit::text::jinja {
+
+void Sandbox::fail_on_steps() {
+  fail("rendering passes the limit of {}M steps; shorten the conversation or simplify the template",
+       limits::kTemplateSteps / 1'000'000);
+}
+
+void Sandbox::fail_on_depth() {
+  fail("values, expressions and calls are nested deeper than the limit of {} levels", kDeepest);
+}
+
+void* Sandbox::do_allocate(size_t bytes, size_t alignment) {
+  scan(bytes);
+  return arena_.allocate(std::max<size_t>(bytes, 1), alignment);
+}
+
+std::string_view Sandbox::keep(std::string_view text) {
+  check_text_size(text.size());
+  auto* copy = static_cast<char*>(allocate(text.size(), 1));
+  std::copy(text.begin(), text.end(), copy);
+  return {copy, text.size()};
+}
+
+std::span<const std::byte> Sandbox::concatenate(std::span<const std::byte> head,
+                                                std::span<const std::byte> tail) {
+  constexpr size_t kWorthGrowing = 256;
+  if (head.empty() || tail.empty()) return head.empty() ? tail : head;
+  const size_t size = head.size() + tail.size();
+  const std::byte* start = head.data();
+  std::span<std::byte> room;
+  if (const auto found = room_.find(start + head.size());
+      found != room_.end() && found->second.size() >= tail.size()) {
+    room = found->second;
+    room_.erase(found);
+  } else {
+    const size_t capacity = size < kWorthGrowing ? size : size + size / 4;
+    auto* block = static_cast<std::byte*>(allocate(capacity, alignof(uint64_t)));
+    start = block;
+    room = {std::copy(head.begin(), head.end(), block), capacity - head.size()};
+  }
+  std::copy(tail.begin(), tail.end(), room.begin());
+  room = room.subspan(tail.size());
+  if (!room.empty()) room_.emplace(room.data(), room);
+  return {start, size};
+}
+
+void check_text_size(uint64_t bytes) {
+  if (bytes > limits::kTemplateOutputBytes) {
+    fail("a text passes the output limit of {} MiB; shorten the conversation",
+         limits::kTemplateOutputBytes / kMiB);
+  }
+}
+
+Writer& Writer::operator<<(std::string_view piece) {
+  constexpr size_t kOverhead = 8;
+  check_text_size(text_.size() + piece.size());
+  box_.scan(piece.size() + kOverhead);
+  text_ += piece;
+  return *this;
+}
+
+}  // namespace shardfit::text::jinja

@@ -1,0 +1,119 @@
+#pragma once
+
+#include <deque>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "text/jinja/builtins.h"
+#include "text/jinja/operators.h"
+#include "text/jinja/scope.h"
+#include "text/jinja/value.h"
+
+namespace shardfit::text::jinja {
+
+struct Statement;
+using Body = std::vector<Statement>;
+
+struct Block {
+  const Scope* scope = nullptr;
+  Body body;
+};
+
+struct Expression {
+  enum Kind {
+    constant,
+    variable,
+    list,
+    tuple,
+    dict,       ///< Keys and values in turn.
+    attribute,  ///< `owner.name`
+    item,       ///< `owner[key]`
+    slice,      ///< `owner[start:stop:step]`
+    call,       ///< The callee, then arguments.
+    filter,     ///< The subject, then arguments.
+    test,       ///< The subject, then arguments.
+    keyword,    ///< The argument `name=value`.
+    negative,
+    positive,
+    negation,
+    conjunction,
+    disjunction,
+    binary,
+    comparison,  ///< An operand, then a `link` for each further one.
+    link,
+    choice,   ///< The value, the condition and perhaps the alternative.
+    capture,  ///< The text that `block` writes.
+  };
+
+  Kind kind;
+  int line;
+  std::vector<Expression*> operands;
+  std::string_view name;
+  Value value;
+  Slot slot;
+  Operator op = Operator::add;
+  /// Null for a filter or test that is not supported, which is an error only once it is reached.
+  const Builtin* builtin = nullptr;
+  const Block* block = nullptr;
+};
+
+struct Print {
+  const Expression* value;
+};
+
+struct Set {
+  const Expression* target;
+  const Expression* value;
+};
+
+struct If {
+  struct Branch {
+    const Expression* condition;  ///< Null for `else`.
+    Body body;
+  };
+  std::vector<Branch> branches;
+};
+
+struct For {
+  const Expression* source = nullptr;
+  /// The `if` of a loop sees each item before the body does, so it has variables of its own.
+  const Expression* filter_target = nullptr;
+  const Expression* filter = nullptr;
+  const Expression* target = nullptr;
+  Slot loop;
+  Block block;
+  Block otherwise;
+};
+
+struct Macro {
+  struct Parameter {
+    const Expression* variable;
+    const Expression* fallback;  ///< May be null.
+  };
+  const Expression* target = nullptr;
+  std::vector<Parameter> parameters;
+  Block block;
+};
+
+/// How a body ends.
+enum class Flow { onward, next_round, leave_loop };
+
+struct Statement {
+  std::variant<Print, Set, If, For, Macro, Flow> content;
+};
+
+/// A parsed template. Its parts point at each other, so it never moves.
+struct Program {
+  std::string name;
+  std::string source;
+  Scopes scopes;
+  Block main;
+  // Flat storage: freeing a long chain of operators does not recurse.
+  std::deque<Expression> expressions;
+  std::deque<Block> captures;
+  std::deque<std::string> strings;
+};
+
+}  // namespace shardfit::text::jinja

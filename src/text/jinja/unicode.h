@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+// Python's view of strings. All text here is valid UTF-8, and a character is one code point.
+namespace shardfit::text::jinja {
+
+int64_t count_characters(std::string_view text);
+/// The bytes of the first `count` characters, or of all that there are.
+size_t prefix_bytes(std::string_view text, int64_t count);
+std::string_view first_character(std::string_view text);
+std::string_view last_character(std::string_view text);
+/// Removes the first character and returns it.
+std::string_view take_character(std::string_view& text);
+
+char32_t code_point(std::string_view character);
+std::string to_utf8(char32_t code);
+
+bool is_space(std::string_view character);
+bool is_printable(std::string_view character);
+bool is_letter(std::string_view character);
+bool is_digit(std::string_view character);
+bool is_line_break(std::string_view character);
+std::string_view without_leading_space(std::string_view text);
+std::string_view without_trailing_space(std::string_view text);
+
+/// Named after the methods of `str`.
+enum class Case { lower, upper, capitalize, title };
+std::string change_case(std::string_view text, Case wanted);
+
+}  // namespace shardfit::text::jinja

@@ -1,0 +1,246 @@
+#include "text/jinja/value.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "text/jinja/unicode.h"
+
+namespace shardfit::text::jinja {
+namespace {
+
+// Holds every integer and every double exactly.
+long double exact(const Value& number) {
+  return number.is<double>() ? number.as<double>() : static_cast<long double>(number.integer());
+}
+
+size_t hash(Sandbox& box, const Value& key) {
+  const Sandbox::Level level(box);
+  if (key.is_text()) {
+    box.scan(key.text().size());
+    return std::hash<std::string_view>()(key.text());
+  }
+  if (key.is_number()) return std::hash<double>()(key.number());
+  const Sequence* sequence = key.to<Sequence>();
+  if (key.is<const Dict*>() || (sequence != nullptr && sequence->kind == Sequence::list)) {
+    fail("{} cannot be a key", key.describe());
+  }
+  size_t mixed = 0;
+  if (sequence != nullptr && sequence->kind == Sequence::tuple) {
+    for (int64_t i = 0; i < sequence->items.size; ++i) {
+      mixed = mixed * 31 + hash(box, sequence->items[i]);
+    }
+  }
+  return mixed;
+}
+
+int64_t common_prefix(Sandbox& box, const Items& left, const Items& right) {
+  int64_t size = 0;
+  while (size < std::min(left.size, right.size) && equal(box, left[size], right[size])) ++size;
+  return size;
+}
+
+bool equal_dicts(Sandbox& box, const Dict& left, const Dict& right) {
+  if (left.size() != right.size()) return false;
+  for (int64_t i = 0; i < left.size(); ++i) {
+    const Value* other = right.find(left.keys()[i]);
+    if (other == nullptr || !equal(box, left.values()[i], *other)) return false;
+  }
+  return true;
+}
+
+Value checked_text(std::string_view text) {
+  if (!is_utf8(text)) fail("the conversation holds text that is not UTF-8: {}", quote(text));
+  return text;
+}
+
+}  // namespace
+
+std::string_view Value::text() const {
+  if (!is_text()) reject_as_not("a string");
+  return is<Markup>() ? as<Markup>().text : as<std::string_view>();
+}
+
+int64_t Value::integer() const {
+  if (!is_integer()) reject_as_not("an integer");
+  return is<bool>() ? static_cast<int64_t>(as<bool>()) : as<int64_t>();
+}
+
+double Value::number() const {
+  if (!is_number()) reject_as_not("a number");
+  return is<double>() ? as<double>() : static_cast<double>(integer());
+}
+
+const Dict& Value::dict() const {
+  if (!is<const Dict*>()) reject_as_not("a dict");
+  return *as<const Dict*>();
+}
+
+bool Value::truth() const {
+  if (is_number()) return number() != 0;
+  if (is_text()) return !text().empty();
+  if (const auto* sequence = to<Sequence>()) {
+    return sequence->items.size != 0 || sequence->kind == Sequence::generator;
+  }
+  if (is<const Dict*>()) return dict().size() != 0;
+  return !is<Undefined>() && !is<None>();
+}
+
+bool Value::same_as(const Value& other) const {
+  if (variant_.index() != other.variant_.index()) return false;
+  if (is_number()) return exact(*this) == exact(other);
+  if (is_text())
+    return text().data() == other.text().data() && text().size() == other.text().size();
+  return !is<Undefined>() && to<Sequence>() == other.to<Sequence>() &&
+         to<const Dict>() == other.to<const Dict>() && to<Namespace>() == other.to<Namespace>() &&
+         to<Object>() == other.to<Object>();
+}
+
+std::string Value::describe() const {
+  static constexpr std::array kSequences = {"a list",
+                                            "a tuple",
+                                            "a range",
+                                            "a dict's keys",
+                                            "a dict's values",
+                                            "a dict's items",
+                                            "a generator (add `|list`)"};
+  static constexpr std::array kTypes = {
+      "an undefined value", "none",     "a boolean", "an integer", "a float",
+      "a string",           "a string", "",          "a dict",     "a namespace"};
+  if (const auto* sequence = to<Sequence>()) return kSequences[sequence->kind];
+  if (const auto* object = to<Object>()) return "the function " + quote(object->name());
+  if (is<Undefined>() && !as<Undefined>().name.empty()) {
+    return "the undefined " + quote(as<Undefined>().name);
+  }
+  return kTypes[variant_.index()];
+}
+
+void Value::reject_as_not(std::string_view wanted) const {
+  fail("expected {}, not {}", wanted, describe());
+}
+
+size_t Dict::place_of(const Value& key) const {
+  for (size_t place = hash(box_, key);; ++place) {
+    place &= table_.size() - 1;
+    if (table_.empty() || table_[place] == kEmpty || equal(box_, keys_[table_[place]], key)) {
+      return place;
+    }
+  }
+}
+
+const Value* Dict::find(const Value& key) const {
+  const size_t place = place_of(key);
+  return table_.empty() || table_[place] == kEmpty ? nullptr : &values_[table_[place]];
+}
+
+void Dict::set(const Value& key, const Value& value) {
+  if (keys_.size() * 2 >= table_.size()) {
+    table_.assign(std::max<size_t>(8, table_.size() * 4), kEmpty);
+    for (int32_t i = 0; i < size(); ++i) table_[place_of(keys_[i])] = i;
+  }
+  int32_t& index = table_[place_of(key)];
+  if (index != kEmpty) {
+    values_[index] = value;
+    return;
+  }
+  index = static_cast<int32_t>(size());
+  keys_.push_back(key);
+  values_.push_back(value);
+}
+
+Items Dict::pairs() const {
+  Values pairs(keys_.size(), &box_);
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    pairs[i] = make_sequence(box_, Sequence::tuple, keep(box_, {{keys_[i], values_[i]}, &box_}));
+  }
+  return keep(box_, std::move(pairs));
+}
+
+const Value* Arguments::find(std::string_view name) const {
+  for (const auto& [key, value] : named) {
+    if (key == name) return &value;
+  }
+  return nullptr;
+}
+
+Items keep(Sandbox& box, Values&& values) {
+  const auto* kept = new (box.allocate(sizeof(Values), alignof(Values))) Values(std::move(values));
+  return {kept->data(), std::ssize(*kept)};
+}
+
+Value make_sequence(Sandbox& box, Sequence::Kind kind, const Items& items) {
+  return box.make<Sequence>(kind, items);
+}
+
+Value from_json(Sandbox& box, const Json& json) {
+  const Sandbox::Level level(box);
+  if (const auto* boolean = json.get_if<bool>()) return *boolean;
+  if (const auto* integer = json.get_if<int64_t>()) return *integer;
+  if (const auto* number = json.get_if<double>()) return *number;
+  if (const auto* text = json.get_if<std::string>()) return checked_text(*text);
+  if (const auto* array = json.get_if<Json::Array>()) {
+    Values items(&box);
+    items.reserve(array->size());
+    for (const Json& item : *array) items.push_back(from_json(box, item));
+    return make_sequence(box, Sequence::list, keep(box, std::move(items)));
+  }
+  if (const auto* members = json.get_if<Json::Object>()) {
+    auto* dict = box.make<Dict>(box);
+    for (const auto& [key, value] : *members) dict->set(checked_text(key), from_json(box, value));
+    return dict;
+  }
+  return None();
+}
+
+Items iterate(Sandbox& box, const Value& value) {
+  if (value.is<Undefined>()) return {};
+  if (value.is<const Dict*>()) return value.dict().keys();
+  if (auto* sequence = value.to<Sequence>()) {
+    return sequence->kind == Sequence::generator ? std::exchange(sequence->items, {})
+                                                 : sequence->items;
+  }
+  if (!value.is_text()) value.reject_as_not("a list, a dict or a string");
+  std::string_view text = value.text();
+  Values characters(count_characters(box.decode(text)), &box);
+  for (Value& character : characters) character = take_character(text);
+  return keep(box, std::move(characters));
+}
+
+bool equal(Sandbox& box, const Value& left, const Value& right) {
+  const Sandbox::Level level(box);
+  if (left.is_text() && right.is_text()) {
+    if (left.text().size() != right.text().size()) return false;
+    box.scan(left.text().size());
+    return left.text() == right.text();
+  }
+  if (left.is_number() && right.is_number()) return exact(left) == exact(right);
+  if (left.same_as(right) || (left.is<Undefined>() && right.is<Undefined>())) return true;
+  if (left.is<const Dict*>() && right.is<const Dict*>()) {
+    return equal_dicts(box, left.dict(), right.dict());
+  }
+  const Sequence* a = left.to<Sequence>();
+  const Sequence* b = right.to<Sequence>();
+  return a != nullptr && b != nullptr && a->kind == b->kind && a->kind != Sequence::generator &&
+         a->kind != Sequence::dict_values && a->items.size == b->items.size &&
+         common_prefix(box, a->items, b->items) == a->items.size;
+}
+
+std::partial_ordering compare(Sandbox& box, const Value& left, const Value& right) {
+  const Sandbox::Level level(box);
+  if (left.is_number() && right.is_number()) return exact(left) <=> exact(right);
+  if (left.is_text() && right.is_text()) {
+    box.scan(std::min(left.text().size(), right.text().size()));
+    return left.text() <=> right.text();  // UTF-8 sorts as its code points do.
+  }
+  const Sequence* a = left.to<Sequence>();
+  const Sequence* b = right.to<Sequence>();
+  if (a == nullptr || b == nullptr || a->kind != b->kind || !a->is_list_or_tuple()) {
+    fail("cannot compare {} with {}", left.describe(), right.describe());
+  }
+  const int64_t same = common_prefix(box, a->items, b->items);
+  if (same == a->items.size || same == b->items.size) return a->items.size <=> b->items.size;
+  return compare(box, a->items[same], b->items[same]);
+}
+
+}  // namespace shardfit::text::jinja

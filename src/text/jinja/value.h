@@ -1,0 +1,170 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <variant>
+#include <vector>
+
+#include "base/json.h"
+#include "text/jinja/sandbox.h"
+
+namespace shardfit::text::jinja {
+
+struct Sequence;
+class Dict;
+struct Namespace;
+class Object;
+
+struct Undefined {
+  std::string_view name;  ///< What was asked for.
+};
+struct None {};
+/// What the filter `safe` gives: a string that escapes HTML in the strings added to it.
+struct Markup {
+  std::string_view text;
+};
+
+/// A Python value. It owns nothing: it points into the sandbox, the template or the conversation.
+class Value {
+  using Variant = std::variant<Undefined, None, bool, int64_t, double, std::string_view, Markup,
+                               Sequence*, const Dict*, Namespace*, Object*>;
+
+ public:
+  Value() = default;
+  template <typename T, typename = std::enable_if_t<std::is_constructible_v<Variant, T>>>
+  Value(T value) : variant_(value) {}  // NOLINT(google-explicit-constructor)
+  Value(std::string) = delete;         // NOLINT(google-explicit-constructor): it would dangle.
+
+  template <typename T>
+  bool is() const {
+    return std::holds_alternative<T>(variant_);
+  }
+  template <typename T>
+  T as() const {
+    return std::get<T>(variant_);
+  }
+  /// The pointer if the value is a `T*`, else null.
+  template <typename T>
+  T* to() const {
+    return is<T*>() ? as<T*>() : nullptr;
+  }
+
+  bool is_text() const { return is<std::string_view>() || is<Markup>(); }
+  /// As in Python, booleans are integers.
+  bool is_integer() const { return is<int64_t>() || is<bool>(); }
+  bool is_number() const { return is_integer() || is<double>(); }
+
+  // These refuse a value of another type.
+  std::string_view text() const;
+  int64_t integer() const;
+  double number() const;
+  const Dict& dict() const;
+
+  /// `text`, as markup if this is markup.
+  Value with_text(std::string_view text) const { return is<Markup>() ? Value(Markup{text}) : text; }
+  bool truth() const;
+  /// Python's `is`, for values other than numbers and strings.
+  bool same_as(const Value& other) const;
+  /// For messages: "a string", "the undefined 'x'".
+  std::string describe() const;
+  [[noreturn]] void reject_as_not(std::string_view wanted) const;
+
+ private:
+  Variant variant_;
+};
+
+using Values = std::pmr::vector<Value>;
+
+/// Every `stride`th value of an array or, without one, of the integers. So neither slices nor
+/// ranges take time to make.
+struct Items {
+  const Value* array = nullptr;
+  int64_t size = 0;
+  // Unsigned, because the ends of a range may lie further apart than an integer can say.
+  uint64_t first = 0;
+  uint64_t stride = 1;
+
+  Value operator[](int64_t index) const {
+    const auto place = static_cast<int64_t>(first + index * stride);
+    return array != nullptr ? array[place] : place;
+  }
+  Items slice(int64_t start, int64_t count, int64_t step = 1) const {
+    return {array, count, first + start * stride, stride * step};
+  }
+  Items reversed() const { return slice(size - 1, size, -1); }
+};
+
+struct Sequence {
+  /// A generator, which filters such as `select` give, is always true, has no length, and is empty
+  /// once it has been read.
+  enum Kind { list, tuple, range, dict_keys, dict_values, dict_items, generator };
+
+  Kind kind;
+  Items items;
+
+  bool is_list_or_tuple() const { return kind == list || kind == tuple; }
+  bool has_indices() const { return is_list_or_tuple() || kind == range; }
+};
+
+/// Keeps its keys in the order in which they came.
+class Dict {
+ public:
+  explicit Dict(Sandbox& box) : box_(box), keys_(&box), values_(&box), table_(&box) {}
+
+  const Value* find(const Value& key) const;
+  void set(const Value& key, const Value& value);
+  int64_t size() const { return std::ssize(keys_); }
+  Items keys() const { return {keys_.data(), size()}; }
+  Items values() const { return {values_.data(), size()}; }
+  /// Tuples of a key and its value.
+  Items pairs() const;
+
+ private:
+  static constexpr int32_t kEmpty = -1;
+  size_t place_of(const Value& key) const;
+
+  Sandbox& box_;
+  Values keys_;
+  Values values_;
+  std::pmr::vector<int32_t> table_;  ///< Indices of keys, by open addressing.
+};
+
+/// The one value that a template can change.
+struct Namespace {
+  Dict attributes;
+};
+
+struct Arguments {
+  explicit Arguments(Sandbox& box) : positional(&box), named(&box) {}
+  const Value* find(std::string_view name) const;
+
+  Values positional;
+  std::pmr::vector<std::pair<std::string_view, Value>> named;
+};
+
+/// A function, a macro or `loop`.
+class Object {
+ public:
+  virtual std::string_view name() const = 0;
+  virtual Value call(const Arguments& arguments) = 0;
+  virtual Value attribute(std::string_view name) { return Undefined{name}; }
+
+ protected:
+  ~Object() = default;
+};
+
+Items keep(Sandbox& box, Values&& values);
+Value make_sequence(Sandbox& box, Sequence::Kind kind, const Items& items);
+/// The value points into `json`.
+Value from_json(Sandbox& box, const Json& json);
+
+/// What a `for` goes through. It uses a generator up.
+Items iterate(Sandbox& box, const Value& value);
+bool equal(Sandbox& box, const Value& left, const Value& right);
+std::partial_ordering compare(Sandbox& box, const Value& left, const Value& right);
+
+}  // namespace shardfit::text::jinja
