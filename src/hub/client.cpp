@@ -156,7 +156,9 @@ Client::Answer Client::follow(Request request) {
       throw BusyError(fmt::format("{} answered with HTTP status {}", answer.origin, reply.status),
                       reply.retry_after());
     }
-    if (!reply.is_redirect() || (!request.receive && describes_file(reply))) return answer;
+    if (!reply.is_redirect()) return answer;
+    answer.listed = answer.listed || describes_file(reply);
+    if (answer.listed && !request.receive) return answer;
 
     const std::string location(reply.header("location"));
     const std::optional<Url> target = Url::parse(location, &request.url);
@@ -178,8 +180,7 @@ FileInfo Client::interpret(const Answer& answer, const std::string& revision,
   FileInfo info{.commit = answer.commit};
   if (reply.status == 404 && code == "EntryNotFound") {
     info.state = FileInfo::State::absent;
-  } else if (reply.status == 404 && code.empty() &&
-             (answer.origin == origin() || info.commit.empty())) {
+  } else if (reply.status == 404 && code.empty() && !answer.listed) {
     info.state = FileInfo::State::unserved;
   } else if (!reply.is_success() && !reply.is_redirect()) {
     refuse(answer, revision, file);
@@ -254,7 +255,10 @@ std::string Client::access_cure() const {
 }
 
 std::string Client::redacted(std::string_view text) const {
-  const bool echoes = token_ && ascii_lower(text).find(ascii_lower(token_->secret)) != text.npos;
+  // A placeholder such as "x" is no secret, and would be found anywhere.
+  constexpr size_t kShortestSecret = 8;
+  const bool echoes = token_ && token_->secret.size() >= kShortestSecret &&
+                      ascii_lower(text).find(ascii_lower(token_->secret)) != text.npos;
   return std::string(echoes ? "(text that holds the token)" : text);
 }
 

@@ -59,7 +59,8 @@ class Client {
   struct Answer {
     Reply reply;
     std::string origin;
-    std::string commit;  ///< From the first reply on the way that named one.
+    std::string commit;   ///< From the first reply on the way that named one.
+    bool listed = false;  ///< A redirect on the way described the file.
   };
 
   Url locate(const std::string& revision, const std::string& file) const;

@@ -17,8 +17,10 @@ std::optional<uint64_t> FolderSource::size(const std::string& file) {
   const fs::path path = folder_ / file;
   struct stat status {};
   if (::stat(path.c_str(), &status) != 0) {
-    if (errno == ENOENT || errno == ENOTDIR) return std::nullopt;
-    fail_on_file("examine", path);
+    if (errno != ENOENT && errno != ENOTDIR) fail_on_file("examine", path);
+    if (::lstat(path.c_str(), &status) != 0) return std::nullopt;
+    fail("{} is a broken link; copy the model again, following links (cp -L)",
+         printable(path.string()));
   }
   // Opening a pipe would hang, and a device has no end.
   if (!S_ISREG(status.st_mode)) {
