@@ -196,6 +196,7 @@ Value Call::get(size_t index, const Value& fallback) const {
 
 Value invoke(Sandbox& box, const Builtin& builtin, const Value& self, const Arguments& arguments) {
   const Sandbox::Level level(box);
+  box.step(arguments.named.size());
   if (builtin.required != Builtin::kVariadic) check_arguments(builtin, arguments);
   return builtin.run({box, builtin, self, arguments});
 }

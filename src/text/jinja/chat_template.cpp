@@ -1,6 +1,7 @@
 #include "text/chat_template.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include "base/error.h"
@@ -18,6 +19,8 @@ constexpr const char* kToolTemplateFile = "additional_chat_templates/tool_use.ji
 constexpr const char* kConfigFile = "tokenizer_config.json";
 constexpr const char* kProcessorFile = "chat_template.json";
 constexpr const char* kTokensFile = "special_tokens_map.json";
+constexpr std::array kStandardTokens = {"bos_token", "eos_token", "unk_token", "sep_token",
+                                        "pad_token", "cls_token", "mask_token"};
 
 struct Source {
   std::string text;
@@ -54,8 +57,9 @@ Sources templates_in(const Json& config, const char* file) {
   Sources sources;
   const auto add = [&](const std::string& name, const JsonField& text) {
     if (name != "default" && name != "tool_use") return;
-    (name == "default" ? sources.plain : sources.tool_use) = {
-        text.string(), fmt::format("{}'s {} template", file, name == "default" ? "chat" : name)};
+    const bool plain = name == "default";
+    std::optional<Source>& source = plain ? sources.plain : sources.tool_use;
+    source = {text.string(), fmt::format("{}'s {} template", file, plain ? "chat" : "tool_use")};
   };
   if (field.is<Json::Array>()) {
     for (const JsonField& entry : field.items()) add(entry["name"].string(), entry["template"]);
@@ -78,7 +82,11 @@ void add_token(Tokens& tokens, const std::string& name, const JsonField& token) 
 void add_tokens(Tokens& tokens, const Json& config, const char* file) {
   const JsonField root(config, file);
   for (const auto& [name, token] : root.members()) {
-    if (name.ends_with("_token")) add_token(tokens, name, token);
+    // A later file replaces the standard tokens, but not a model's own.
+    const bool standard =
+        std::find(kStandardTokens.begin(), kStandardTokens.end(), name) != kStandardTokens.end();
+    if (standard || (name.ends_with("_token") && !tokens.contains(name)))
+      add_token(tokens, name, token);
   }
   if (const JsonField extra = root["extra_special_tokens"]; extra.is<Json::Object>()) {
     for (const auto& [name, token] : extra.members()) add_token(tokens, name, token);

@@ -227,7 +227,7 @@ Value negate(const Value& number) {
 
 int64_t length(Sandbox& box, const Value& value) {
   if (value.is_text()) {
-    box.scan(value.text().size());
+    box.scan(2 * value.text().size());
     return count_characters(value.text());
   }
   const Sequence* sequence = value.to<Sequence>();
@@ -276,6 +276,7 @@ Value get_slice(Sandbox& box, const Value& owner, const Value& start, const Valu
                          sequence->items.slice(slice.start, slice.count, slice.step));
   }
   if (slice.step == 1) {
+    box.scan(2 * (slice.start + slice.count));
     const std::string_view rest = owner.text().substr(prefix_bytes(owner.text(), slice.start));
     return owner.with_text(rest.substr(0, prefix_bytes(rest, slice.count)));
   }

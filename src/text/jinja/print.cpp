@@ -25,6 +25,7 @@ void write_escaped(Writer& out, std::string_view text, bool keep_non_ascii, cons
   };
   while (true) {
     const size_t plain = std::find_if_not(text.begin(), text.end(), is_plain) - text.begin();
+    out.box().scan(plain);
     out << text.substr(0, plain);
     text.remove_prefix(plain);
     if (text.empty()) return;

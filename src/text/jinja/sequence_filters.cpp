@@ -11,6 +11,11 @@
 namespace shardfit::text::jinja {
 namespace {
 
+std::vector<std::string_view> split_names(Sandbox& box, const Value& names, char separator) {
+  box.step(2 * names.text().size());
+  return split(names.text(), separator);
+}
+
 // What the argument `attribute` picks from an item: a key, an index, or a dotted path of those.
 Value pick(Sandbox& box, Value item, const Value& attribute, const Value& fallback = None()) {
   box.step();
@@ -19,7 +24,7 @@ Value pick(Sandbox& box, Value item, const Value& attribute, const Value& fallba
     if (item.is<Undefined>() && !fallback.is<None>()) item = fallback;
   };
   if (attribute.is_text()) {
-    for (const std::string_view part : split(box.decode(attribute.text()), '.')) {
+    for (const std::string_view part : split_names(box, attribute, '.')) {
       const std::optional<int64_t> index = parse_integer(part);
       descend(index && !part.starts_with('-') ? Value(*index) : part);
     }
@@ -52,7 +57,7 @@ Value sort(const Call& call) {
   Sandbox& box = call.box;
   Values attributes({call.get(2)}, &box);
   if (call.get(2).is_text()) {
-    const auto names = split(box.decode(call.get(2).text()), ',');
+    const auto names = split_names(box, call.get(2), ',');
     attributes.assign(names.begin(), names.end());
   }
   return sorted(box, iterate(box, call.self), call.get(0).truth(), [&](const Value& item) {
