@@ -16,6 +16,12 @@ namespace shardfit::text {
 /// Encoding: whether the post-processor adds its tokens. Decoding: whether special tokens show.
 enum class SpecialTokens { with, without };
 
+/// Upper bounds on the resident memory of a tokenizer.
+struct TokenizerFootprint {
+  uint64_t loading_bytes = 0;  ///< The peak during `load`.
+  uint64_t loaded_bytes = 0;   ///< What stays afterwards.
+};
+
 /// A BPE `tokenizer.json`, id for id as the `tokenizers` library reads it. Copies share their
 /// tables, and any number of threads may use them.
 class Tokenizer {
@@ -31,9 +37,8 @@ class Tokenizer {
 
   std::optional<TokenId> find(std::string_view token) const;
 
-  /// A bound on the resident memory that stays after `load`. It counts the real tables, so it is
-  /// tighter than `tokenizer_footprint`, above all for an indented file.
-  uint64_t loaded_bytes() const;
+  /// Counted from what the file held, so within a few MiB of the truth.
+  TokenizerFootprint footprint() const;
 
   struct Pipeline;
   const Pipeline& pipeline() const { return *pipeline_; }
@@ -79,11 +84,8 @@ class StreamEncoder {
   std::unique_ptr<State> state_;
 };
 
-/// Bounds on the resident memory of a tokenizer, from its file's size alone, for plans.
-struct TokenizerFootprint {
-  uint64_t loading_bytes = 0;  ///< The peak during `load`.
-  uint64_t loaded_bytes = 0;   ///< What stays afterwards.
-};
+/// From the file's size alone, for plans that do not read it. These hold for the densest file, and
+/// indenting makes a file up to three times as large: prefer `Tokenizer::footprint`.
 TokenizerFootprint tokenizer_footprint(uint64_t file_bytes);
 
 }  // namespace shardfit::text

@@ -6,12 +6,16 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "text/bpe/unicode.h"
 
 namespace shardfit::text::bpe {
 namespace {
 
 constexpr int kSeamBits = 20;
+// Settling the start of an endless chunk takes time by the square of the longest token.
+constexpr size_t kEndlessChunkBytes = 256 * kKiB;
+constexpr size_t kEndlessChunkTokenBytes = kKiB;
 
 uint64_t hash_pair(uint32_t left, uint32_t right) {
   return (uint64_t{left} << 24 ^ right) * 0x9E3779B97F4A7C15;
@@ -41,17 +45,43 @@ MergeModel::MergeModel(Vocabulary vocabulary, Options options, size_t merges)
   }
 }
 
-bool MergeModel::add_merge(std::string_view left, std::string_view right) {
-  joined_.assign(left).append(right);
-  const Merge merge{vocabulary_.find(left), vocabulary_.find(right), vocabulary_.find(joined_)};
-  if (merge.left == kAbsent || merge.right == kAbsent || merge.result == kAbsent) return false;
-  // A repeated pair takes its last rank.
-  ranks_.slot(hash_pair(merge.left, merge.right), [&](int32_t rank) {
-    return merges_[rank].left == merge.left && merges_[rank].right == merge.right;
-  }) = static_cast<int32_t>(merges_.size());
-  merges_.push_back(merge);
-  seams_[seam(code_point(last_character(left)), code_point(first_character(right)))] = true;
-  return true;
+const MergeModel::Pair* MergeModel::add_merges(std::span<const Pair> pairs) {
+  std::array<std::array<Vocabulary::Key, 2>, kLookupBatch> keys;
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    keys[i] = {vocabulary_.prefetch(pairs[i][0]), vocabulary_.prefetch(pairs[i][1])};
+    seams_[seam(code_point(last_character(pairs[i][0])),
+                code_point(first_character(pairs[i][1])))] = true;
+  }
+  const auto first_rank = static_cast<int32_t>(merges_.size());
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    const Merge merge{vocabulary_.find(keys[i][0]), vocabulary_.find(keys[i][1]),
+                      id_of_joined(pairs[i])};
+    if (merge.left == kAbsent || merge.right == kAbsent || merge.result == kAbsent)
+      return &pairs[i];
+    merges_.push_back(merge);
+    ranks_.prefetch(hash_pair(merge.left, merge.right));
+  }
+  for (int32_t rank = first_rank; rank < std::ssize(merges_); ++rank) {
+    const Merge& merge = merges_[rank];
+    // A repeated pair takes its last rank.
+    ranks_.put(
+        hash_pair(merge.left, merge.right),
+        [&](int32_t other) { return merges_[other].joins(merge.left, merge.right); }, rank);
+  }
+  return nullptr;
+}
+
+TokenId MergeModel::id_of_joined(const Pair& pair) const {
+  // Trainers number tokens as they make them, so the last merge points the way.
+  const TokenId last = merges_.empty() ? 0 : merges_.back().result;
+  for (const TokenId id : {last + 1, last}) {
+    const std::optional<std::string_view> token = vocabulary_.token(id);
+    if (token && token->size() == pair[0].size() + pair[1].size() && token->starts_with(pair[0]) &&
+        token->ends_with(pair[1])) {
+      return id;
+    }
+  }
+  return vocabulary_.find(std::string(pair[0]).append(pair[1]));
 }
 
 uint64_t MergeModel::bytes() const {
@@ -60,9 +90,8 @@ uint64_t MergeModel::bytes() const {
 }
 
 int32_t MergeModel::rank_of(TokenId left, TokenId right) const {
-  return ranks_.find(hash_pair(left, right), [&](int32_t rank) {
-    return merges_[rank].left == left && merges_[rank].right == right;
-  });
+  return ranks_.find(hash_pair(left, right),
+                     [&](int32_t rank) { return merges_[rank].joins(left, right); });
 }
 
 TokenId MergeModel::id_of_character(std::string_view character) const {
@@ -88,6 +117,7 @@ class MergeModel::Encoder final : public LookaheadStage {
     TokenId id;
     int32_t previous;
     int32_t next;
+    int32_t offset;  // In the chunk, if the symbol is a known character.
   };
 
   size_t scan(std::string_view text, size_t from, bool ends_word) override {
@@ -101,7 +131,7 @@ class MergeModel::Encoder final : public LookaheadStage {
     }
     while (from < text.size()) {
       const std::string_view chunk = first_chunk(text.substr(from));
-      if (from + chunk.size() == text.size() && !ends_word) break;
+      if (from + chunk.size() == text.size() && !ends_word) return from + encode_start(chunk);
       encode_chunk(chunk);
       from += chunk.size();
     }
@@ -140,11 +170,43 @@ class MergeModel::Encoder final : public LookaheadStage {
     split_into_symbols(chunk);
     merge_symbols();
     const size_t start = ids_.size();
-    for (const Symbol& symbol : symbols_) {
-      if (symbol.id != kAbsent) ids_.push_back(symbol.id);
-    }
+    append_ids(symbols_);
     if (ids_.size() == start + 1 && ids_.back() == whole) {
       model_.merges_to_itself_[whole].store(true, std::memory_order_relaxed);
+    }
+  }
+
+  // Encodes as much of a long, unfinished chunk as nothing that follows can alter, and returns its
+  // length. The text to come will have a token boundary within one token of the present end, and
+  // tokens are right if each pair of neighbours is. So a boundary is final if the token after it
+  // stays the same wherever in that stretch the chunk ends.
+  size_t encode_start(std::string_view chunk) {
+    const size_t reach = model_.vocabulary_.longest();
+    if (chunk.size() < kEndlessChunkBytes || reach == 0 || reach > kEndlessChunkTokenBytes)
+      return 0;
+    split_into_symbols(chunk);
+    if (symbols_.size() < 8 * reach) return 0;
+    merge_symbols();
+    size_t cut = symbols_.size() - 4 * reach;
+    while (cut > 0 && (symbols_[cut].id == kAbsent || symbols_[cut].offset == kAbsent)) --cut;
+    if (cut == 0 || symbols_.size() - cut > 8 * reach) return 0;
+    const std::vector<Symbol> merged = std::move(symbols_);
+
+    // One end more than `reach`, as a last unknown token may yet move.
+    for (size_t shorter = 0; shorter <= reach + 1; ++shorter) {
+      split_into_symbols(chunk.substr(merged[cut].offset));
+      symbols_.resize(symbols_.size() - shorter);
+      symbols_.back().next = kAbsent;
+      merge_symbols();
+      if (symbols_[0].id != merged[cut].id) return 0;
+    }
+    append_ids(std::span(merged).first(cut));
+    return merged[cut].offset;
+  }
+
+  void append_ids(std::span<const Symbol> symbols) {
+    for (const Symbol& symbol : symbols) {
+      if (symbol.id != kAbsent) ids_.push_back(symbol.id);
     }
   }
 
@@ -156,7 +218,7 @@ class MergeModel::Encoder final : public LookaheadStage {
       const std::string_view character = first_character(chunk.substr(at));
       if (const TokenId id = model_.id_of_character(character); id != kAbsent) {
         if (std::exchange(unknown_waits, false)) add_unknown();
-        add_symbol(id);
+        add_symbol(id, static_cast<int32_t>(at));
       } else if (model_.has_bytes_of(character)) {
         for (const unsigned char byte : character) add_symbol(model_.byte_ids_[byte]);
       } else if (std::exchange(unknown_waits, true) && !model_.options_.fuse_unknown) {
@@ -166,10 +228,10 @@ class MergeModel::Encoder final : public LookaheadStage {
     if (unknown_waits) add_unknown();
   }
 
-  void add_symbol(TokenId id) {
+  void add_symbol(TokenId id, int32_t offset = kAbsent) {
     const auto at = static_cast<int32_t>(symbols_.size());
     if (at > 0) symbols_.back().next = at;
-    symbols_.push_back({id, at - 1, kAbsent});
+    symbols_.push_back({id, at - 1, kAbsent, offset});
   }
 
   void add_unknown() {
@@ -191,9 +253,9 @@ class MergeModel::Encoder final : public LookaheadStage {
       const auto at = static_cast<int32_t>(offers_.top());
       offers_.pop();
       Symbol& left = symbols_[at];
-      if (left.id != merge.left || left.next == kAbsent) continue;
+      if (left.next == kAbsent) continue;
       Symbol& right = symbols_[left.next];
-      if (right.id != merge.right) continue;
+      if (!merge.joins(left.id, right.id)) continue;  // Another merge came first.
 
       left.id = merge.result;
       left.next = right.next;

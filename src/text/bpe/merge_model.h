@@ -24,10 +24,12 @@ class MergeModel {
   };
 
   MergeModel() = default;
-  /// With room for `merges` calls of `add_merge`.
+  /// With room for so many merges.
   MergeModel(Vocabulary vocabulary, Options options, size_t merges);
-  /// In order of rank. False unless both tokens and the two joined are in the vocabulary.
-  bool add_merge(std::string_view left, std::string_view right);
+  using Pair = std::array<std::string_view, 2>;
+  /// Up to `kLookupBatch` merges, in order of rank. Returns the first of them, if any, whose tokens
+  /// or result the vocabulary lacks.
+  const Pair* add_merges(std::span<const Pair> pairs);
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
   uint64_t bytes() const;
@@ -41,8 +43,11 @@ class MergeModel {
     TokenId left;
     TokenId right;
     TokenId result;
+
+    bool joins(TokenId first, TokenId second) const { return left == first && right == second; }
   };
 
+  TokenId id_of_joined(const Pair& pair) const;
   int32_t rank_of(TokenId left, TokenId right) const;
   TokenId id_of_character(std::string_view character) const;
   bool has_bytes_of(std::string_view character) const;
@@ -60,7 +65,6 @@ class MergeModel {
   // The word cache, by id: this token's text was seen to merge into just this token. That is true
   // of most words in real text, and takes neither a lock nor eviction.
   mutable std::vector<std::atomic<bool>> merges_to_itself_;
-  std::string joined_;  // Scratch of `add_merge`.
 };
 
 }  // namespace shardfit::text::bpe

@@ -13,13 +13,25 @@ namespace {
 constexpr std::string_view kSpaceMembers =
     R"(\t-\r \x{85}\x{a0}\x{1680}\x{2000}-\x{200a}\x{2028}\x{2029}\x{202f}\x{205f}\x{3000})";
 
-std::string category_members(std::string_view category) {
-  std::string members = fmt::format(R"(\p{{{}}})", category);
+template <typename Wanted>
+std::string recent_members(Wanted wanted) {
+  std::string members;
   for (const RecentCharacters& range : recent_characters()) {
-    if (!range.category.starts_with(category)) continue;
+    if (!wanted(range)) continue;
     members += fmt::format(R"(\x{{{:x}}}-\x{{{:x}}})", uint32_t{range.first}, uint32_t{range.last});
   }
   return members;
+}
+
+std::string category_members(std::string_view category) {
+  return fmt::format(R"(\p{{{}}})", category) +
+         recent_members([&](auto& range) { return range.category.starts_with(category); });
+}
+
+// Without `sc:`, PCRE2 would add the characters that a script shares with others.
+std::string script_members(std::string_view script) {
+  return fmt::format(R"(\p{{sc:{}}})", script) +
+         recent_members([&](auto& range) { return script == "Han" && range.first >= 0x20000; });
 }
 
 std::string word_members(bool in_class) {
@@ -163,9 +175,8 @@ class Translator {
 
   void property(std::string_view name, bool negated) {
     const bool category = name.size() == 1 || name.size() == 2;
-    if (category && !(negated && in_class_)) return add_set(category_members(name), negated, name);
-    // Without `sc:`, PCRE2 would add the characters that a script shares with others.
-    add(fmt::format("\\{}{{{}{}}}", negated ? 'P' : 'p', category ? "" : "sc:", name));
+    if (negated && in_class_) return add(fmt::format("\\P{{{}{}}}", category ? "" : "sc:", name));
+    add_set(category ? category_members(name) : script_members(name), negated, name);
   }
 
   void add_set(std::string_view members, bool negated, std::string_view name) {

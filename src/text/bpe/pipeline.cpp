@@ -2,6 +2,8 @@
 
 #include <simdjson.h>
 
+#include <set>
+
 #include "base/error.h"
 #include "base/json.h"
 #include "base/limits.h"
@@ -34,25 +36,22 @@ class TokenizerFile {
   Vocabulary read_vocabulary() {
     ondemand::object entries =
         checked(part("/model/vocab", "model.vocab must map tokens to ids").get_object());
-    const size_t count = checked(entries.count_fields());
-    if (count > limits::kVocabulary) {
-      fail("{} has more tokens than the limit of {}", where_, limits::kVocabulary);
-    }
-    Vocabulary vocabulary(count);
+    Vocabulary vocabulary;
     for (auto entry : entries) {
       const std::string_view token = checked(entry.unescaped_key());
       const int64_t id = checked(entry.value().get_int64());
+      count_read(4, token.size());
       if (id < 0 || id >= limits::kVocabulary) {
-        fail("{}: the token {} has id {}, outside the limits of 0 to {}", where_, quote(token), id,
-             limits::kVocabulary - 1);
+        fail("{}: the token {} has id {}; ids run from 0 to the limit of {} tokens", where_,
+             quote(token), id, limits::kVocabulary);
       }
-      if (static_cast<size_t>(vocabulary.size()) == count) checked(simdjson::TAPE_ERROR);
       if (!vocabulary.add(token, static_cast<TokenId>(id))) {
-        fail("{}: model.vocab has the token {} or its id {} twice; each may come only once", where_,
-             quote(token), id);
+        fail("{}: model.vocab has the id {} twice; give each token its own", where_, id);
       }
     }
-    vocabulary.shrink_to_fit();
+    if (const auto token = vocabulary.build_index()) {
+      fail("{}: model.vocab has the token {} twice; keep one", where_, quote(*token));
+    }
     return vocabulary;
   }
 
@@ -62,31 +61,43 @@ class TokenizerFile {
         part("/model/merges", R"(model.merges must be a list of "a b" or ["a", "b"])").get_array());
     const size_t count = checked(merges.count_elements());
     MergeModel model(std::move(vocabulary), std::move(options), count);
+    std::vector<MergeModel::Pair> batch;
+    const auto add_batch = [&] {
+      if (const MergeModel::Pair* pair = model.add_merges(batch)) {
+        fail("{}: model.merges joins {} and {}; both, and the result, must be in model.vocab",
+             where_, quote((*pair)[0]), quote((*pair)[1]));
+      }
+      batch.clear();
+    };
     size_t index = 0;
     for (auto item : merges) {
+      // Counting does not validate, so broken JSON can hold more.
       if (index == count) checked(simdjson::TAPE_ERROR);
-      const auto pair = read_merge(checked(item), index);
-      if (pair && !model.add_merge((*pair)[0], (*pair)[1])) {
-        fail("{}: model.merges[{}] joins {} and {}; both, and the result, must be in model.vocab",
-             where_, index, quote((*pair)[0]), quote((*pair)[1]));
-      }
-      ++index;
+      if (const auto pair = read_merge(checked(item), index++)) batch.push_back(*pair);
+      if (batch.size() == kLookupBatch) add_batch();
     }
+    add_batch();
     return model;
   }
 
   std::vector<AddedToken> read_added_tokens() {
     std::vector<AddedToken> tokens;
-    if (!has_added_tokens_) return tokens;
+    if (!parts_.contains("added_tokens")) return tokens;
     ondemand::array items =
         checked(part("/added_tokens", "added_tokens must be a list").get_array());
     for (auto item : items) {
       const std::string where = fmt::format("{}: added_tokens[{}]", where_, tokens.size());
       const Json json = Json::parse(checked(simdjson::to_json_string(checked(item))), where);
       tokens.push_back(read_added_token(JsonField(json, where)));
+      count_read(30, 0);
     }
     tokens.shrink_to_fit();
     return tokens;
+  }
+
+  // The file, the parser's index of it, and the strings of one part at a time.
+  uint64_t bytes() const {
+    return json_.size() + elements_ * sizeof(uint32_t) + most_string_bytes_;
   }
 
  private:
@@ -106,9 +117,16 @@ class TokenizerFile {
     return std::move(result).value_unsafe();
   }
 
+  void count_read(uint64_t elements, uint64_t string_bytes) {
+    elements_ += elements;
+    string_bytes_ += string_bytes;
+    most_string_bytes_ = std::max(most_string_bytes_, string_bytes_);
+  }
+
   // Starts over, at a part for which `rule` is the error if it is missing or of the wrong type.
   ondemand::value part(std::string_view pointer, std::string_view rule) {
     rule_ = rule;
+    string_bytes_ = 0;
     return checked(document_.at_pointer(pointer));
   }
 
@@ -117,12 +135,15 @@ class TokenizerFile {
     std::vector<std::string> members;
     for (auto member : object) {
       const std::string key(checked(member.unescaped_key()));
-      if (is_top && key == "added_tokens") {
-        has_added_tokens_ = true;
-      } else if (is_top && key == "model") {
+      const bool is_model = is_top && key == "model";
+      const bool is_large = is_top ? key == "added_tokens" : key == "vocab" || key == "merges";
+      if ((is_model || is_large) && !parts_.insert(key).second) {
+        fail("{} has the key {} twice; keep one", where_, quote(key));
+      }
+      if (is_model) {
         members.push_back(R"("model":)" +
                           small_members(checked(member.value().get_object()), false));
-      } else if (is_top || (key != "vocab" && key != "merges")) {
+      } else if (!is_large) {
         members.push_back(fmt::format("{}:{}", Json(key).dump(),
                                       checked(simdjson::to_json_string(checked(member.value())))));
       }
@@ -131,19 +152,23 @@ class TokenizerFile {
   }
 
   // Nothing for the header line of a merges.txt, which some files have kept.
-  std::optional<std::array<std::string_view, 2>> read_merge(ondemand::value item, size_t index) {
-    std::array<std::string_view, 2> pair;
+  std::optional<MergeModel::Pair> read_merge(ondemand::value item, size_t index) {
+    MergeModel::Pair pair;
     size_t count = 0;
     if (checked(item.type()) == ondemand::json_type::string) {
       const std::string_view line = checked(item.get_string());
+      count_read(2, line.size());
       if (line.starts_with("#version")) return std::nullopt;
       const size_t space = line.find(' ');
       pair = {line.substr(0, space), line.substr(space + 1)};
-      count = 1 + std::count(line.begin(), line.end(), ' ');
+      count = space == std::string_view::npos               ? 1
+              : pair[1].find(' ') == std::string_view::npos ? 2
+                                                            : 3;
     } else {
       for (auto token : checked(item.get_array())) pair[count++ % 2] = checked(token.get_string());
+      count_read(6, pair[0].size() + pair[1].size());
     }
-    if (count != 2) fail("{}: model.merges[{}] must name 2 tokens, not {}", where_, index, count);
+    if (count != 2) fail("{}: model.merges[{}] must name exactly two tokens", where_, index);
     return pair;
   }
 
@@ -152,7 +177,10 @@ class TokenizerFile {
   std::string_view rule_ = "the top level and its \"model\" must be JSON objects";
   ondemand::parser parser_;
   ondemand::document document_;
-  bool has_added_tokens_ = false;
+  uint64_t elements_ = 0;  // Values and punctuation marks read.
+  uint64_t string_bytes_ = 0;
+  uint64_t most_string_bytes_ = 0;
+  std::set<std::string> parts_;  // The model and the large parts, as far as the file has them.
 };
 
 }  // namespace
@@ -171,6 +199,8 @@ Tokenizer::Pipeline::Pipeline(std::string json, std::string_view where) {
   decoder = bpe::read_decoder(root["decoder"]);
   model = file.read_model(std::move(options));
   added_tokens = bpe::AddedTokens(file.read_added_tokens(), model.vocabulary(), normalizer, where);
+
+  parser_bytes = file.bytes();
 
   added_tokens.add_step(encoder, false);
   encoder.insert(encoder.end(), normalizer.begin(), normalizer.end());

@@ -21,6 +21,7 @@ struct Tokenizer::Pipeline {
   std::vector<bpe::Step> encoder;  ///< All that comes before the model.
   bpe::Frame frame;
   std::vector<bpe::Step> decoder;
+  uint64_t parser_bytes = 0;  ///< What reading took besides the tables.
 };
 
 }  // namespace shardfit::text

@@ -71,8 +71,9 @@ std::optional<TokenId> Tokenizer::find(std::string_view token) const {
   return id == bpe::kAbsent ? std::nullopt : std::optional(id);
 }
 
-uint64_t Tokenizer::loaded_bytes() const {
-  return kFixedBytes + pipeline_->model.bytes() + pipeline_->added_tokens.bytes();
+TokenizerFootprint Tokenizer::footprint() const {
+  const uint64_t loaded = kFixedBytes + pipeline_->model.bytes() + pipeline_->added_tokens.bytes();
+  return {.loading_bytes = loaded + pipeline_->parser_bytes, .loaded_bytes = loaded};
 }
 
 struct StreamDecoder::State {
@@ -145,8 +146,9 @@ std::vector<TokenId> StreamEncoder::finish() {
 }
 
 TokenizerFootprint tokenizer_footprint(uint64_t file_bytes) {
-  return {.loading_bytes = kFixedBytes + file_bytes * 5,
-          .loaded_bytes = kFixedBytes + file_bytes * 7 / 4};
+  // The worst case is a compact file of three-letter tokens, with every split of each as a merge.
+  return {.loading_bytes = kFixedBytes + file_bytes * 11 / 2,
+          .loaded_bytes = kFixedBytes + file_bytes * 9 / 4};
 }
 
 }  // namespace shardfit::text

@@ -30,13 +30,13 @@ Json load(Tokenizer& tokenizer, const std::string& path) {
   tokenizer = Tokenizer::load(path);
   const double seconds = cpu_seconds() - start;
   tokenizer.decode(tokenizer.encode("Warm up 1 café.", SpecialTokens::with), SpecialTokens::with);
-  const TokenizerFootprint bound = tokenizer_footprint(fs::file_size(path));
+  const TokenizerFootprint counted = tokenizer.footprint();
+  const TokenizerFootprint by_size = tokenizer_footprint(fs::file_size(path));
   return Json::Object{{"seconds", seconds},
                       {"peak", status_bytes("VmHWM:") - before},
                       {"resident", status_bytes("VmRSS:") - before},
-                      {"loading_bound", bound.loading_bytes},
-                      {"loaded_bound", bound.loaded_bytes},
-                      {"counted_bound", tokenizer.loaded_bytes()}};
+                      {"by_size", Json::Array{by_size.loading_bytes, by_size.loaded_bytes}},
+                      {"counted", Json::Array{counted.loading_bytes, counted.loaded_bytes}}};
 }
 
 Json encode(const Tokenizer& tokenizer, std::string_view text, size_t chunk) {
