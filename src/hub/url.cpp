@@ -19,13 +19,13 @@ std::string take(char* text) {
 
 std::optional<Url> Url::parse(const std::string& reference, const Url* base) {
   const std::unique_ptr<CURLU, decltype(&curl_url_cleanup)> url(curl_url(), curl_url_cleanup);
-  const auto set = [&](const std::string& text) {
-    return curl_url_set(url.get(), CURLUPART_URL, text.c_str(), 0) == CURLUE_OK;
+  const auto set = [&](const std::string& whole) {
+    return curl_url_set(url.get(), CURLUPART_URL, whole.c_str(), 0) == CURLUE_OK;
   };
   const auto get = [&](CURLUPart part) {
-    char* text = nullptr;
-    curl_url_get(url.get(), part, &text, CURLU_NO_DEFAULT_PORT);
-    return take(text);
+    char* value = nullptr;
+    curl_url_get(url.get(), part, &value, CURLU_NO_DEFAULT_PORT);
+    return take(value);
   };
   if ((base != nullptr && !set(base->text)) || !set(reference)) return std::nullopt;
   const std::string scheme = get(CURLUPART_SCHEME);
