@@ -13,6 +13,11 @@
 namespace shardfit::text {
 namespace {
 
+struct Dialect {
+  char separator = ',';
+  bool padded = false;  // As in "id, text": spaces around a cell are not part of it.
+};
+
 struct Record {
   std::vector<std::string> cells;
   std::string where;
@@ -21,12 +26,12 @@ struct Record {
 
 class RecordReader {
  public:
-  RecordReader(TextFile file, char separator) : file_(std::move(file)) {
+  RecordReader(TextFile file, Dialect dialect) : file_(std::move(file)) {
     csv_init(&parser_, CSV_STRICT | CSV_STRICT_FINI | CSV_REPALL_NL);
-    csv_set_delim(&parser_, separator);
+    csv_set_delim(&parser_, dialect.separator);
     csv_set_blk_size(&parser_, 64 * kKiB);
-    // Spaces around a text are tokens too.
-    csv_set_space_func(&parser_, [](unsigned char) { return 0; });
+    // libcsv trims by default, but the spaces around a text are tokens too.
+    if (!dialect.padded) csv_set_space_func(&parser_, [](unsigned char) { return 0; });
   }
   RecordReader(const RecordReader&) = delete;
   RecordReader& operator=(const RecordReader&) = delete;
@@ -53,8 +58,11 @@ class RecordReader {
   Record read() {
     constexpr size_t kMostColumns = 16384;
     Record record{.where = file_.where()};
+    bool in_quotes = false;
     for (uint64_t bytes = 0; !record.complete;) {
-      const std::string_view part = file_.take_line_part();
+      // A line end that did not end the record is in quotes, as are all until the next quote.
+      const std::string_view part = file_.take_line_part(in_quotes ? file_.peek().find('"') : 0);
+      in_quotes = part.ends_with('\n');
       if (part.empty()) {
         if (csv_fini(&parser_, add_cell, end_record, &record) == 0) break;
         fail("{} opens a quote that is never closed", record.where);
@@ -93,47 +101,54 @@ bool holds_json(std::string_view key) {
 }
 
 // The separator that sets a content column's title apart.
-char find_separator(std::string_view start, char usual) {
+Dialect find_dialect(std::string_view start, char usual) {
   for (const std::string_view line : split(start, '\n')) {
     std::string titles(line);
     std::erase(titles, '"');
     for (const char separator : {usual, ',', ';', '\t', '|'}) {
-      for (const std::string_view title : split(titles, separator)) {
-        if (is_content(column_key(title))) return separator;
+      const std::vector<std::string_view> parts = split(titles, separator);
+      if (parts.size() > 1 && std::ranges::any_of(parts, is_content, column_key)) {
+        return {separator, line.find(std::string{separator, ' '}) != std::string_view::npos};
       }
     }
+    if (is_content(column_key(titles))) break;
   }
-  return usual;
+  return {usual};
 }
 
 class CsvRows final : public RowReader {
  public:
-  CsvRows(TextFile file, char separator) : records_(std::move(file), separator) {
+  CsvRows(TextFile file, Dialect dialect) : records_(std::move(file), dialect) {
     if (const std::optional<Record> header = records_.next()) read_header(*header);
   }
 
   std::optional<Row> next() override {
-    std::optional<Record> record = records_.next();
-    if (!record) return std::nullopt;
-    if (record->cells.size() != width_) {
-      fail(
-          "{} has {} cells, but the header has {}; give every row one cell a column, and put "
-          "quotes around a cell that holds a separator or a line break",
-          record->where, record->cells.size(), width_);
+    while (std::optional<Record> record = records_.next()) {
+      Json::Object members = members_of(*record);
+      if (!members.empty()) return parse_row(std::move(members), std::move(record->where));
     }
-    Json::Object members;
-    for (const auto& [key, column] : columns_) {
-      std::string& cell = record->cells[column];
-      // CSV has no null, so an empty cell stands for it, unless the row needs that cell.
-      if (cell.empty() && !(is_content(key) && content_columns_ == 1)) continue;
-      members.emplace_back(key, holds_json(key)
-                                    ? Json::parse(cell, fmt::format("{}: '{}'", record->where, key))
-                                    : Json(std::move(cell)));
-    }
-    return parse_row(std::move(members), std::move(record->where));
+    return std::nullopt;
   }
 
  private:
+  Json::Object members_of(Record& record) const {
+    if (record.cells.size() != width_) {
+      fail(
+          "{} has {} cells, but the header has {}; give every row one cell a column, and put "
+          "quotes around a cell that holds a separator or a line break",
+          record.where, record.cells.size(), width_);
+    }
+    Json::Object members;
+    for (const auto& [key, column] : columns_) {
+      std::string& cell = record.cells[column];
+      if (cell.empty()) continue;  // CSV's way to write null.
+      members.emplace_back(key, holds_json(key)
+                                    ? Json::parse(cell, fmt::format("{}: '{}'", record.where, key))
+                                    : Json(std::move(cell)));
+    }
+    return members;
+  }
+
   void read_header(const Record& header) {
     width_ = header.cells.size();
     for (size_t column = 0; column < width_; ++column) {
@@ -142,9 +157,8 @@ class CsvRows final : public RowReader {
       if (!columns_.emplace(key, column).second) {
         fail("{} has two columns named '{}'; rename or remove one", header.where, key);
       }
-      if (is_content(key)) ++content_columns_;
     }
-    if (content_columns_ == 0) {
+    if (std::ranges::none_of(header.cells, is_content, column_key)) {
       fail(
           "{} must be a header with a column named {}, not {}; name the column, and remove any "
           "title or comment above the header",
@@ -155,14 +169,13 @@ class CsvRows final : public RowReader {
   RecordReader records_;
   size_t width_ = 0;
   std::map<std::string, size_t> columns_;
-  int content_columns_ = 0;
 };
 
 }  // namespace
 
 std::unique_ptr<RowReader> read_csv_rows(TextFile file, char usual_separator) {
-  const char separator = find_separator(file.peek(64 * kKiB), usual_separator);
-  return std::make_unique<CsvRows>(std::move(file), separator);
+  const Dialect dialect = find_dialect(file.peek(64 * kKiB), usual_separator);
+  return std::make_unique<CsvRows>(std::move(file), dialect);
 }
 
 }  // namespace shardfit::text

@@ -10,6 +10,24 @@
 #include "base/strings.h"
 
 namespace shardfit::text {
+namespace {
+
+// The length of the whole characters that `bytes` starts with. A NUL is valid UTF-8, but in a file
+// it means UTF-16 or binary data.
+size_t text_length(std::string_view bytes) {
+  bytes = bytes.substr(0, bytes.find('\0'));
+  if (is_utf8(bytes)) return bytes.size();
+  const auto* data = reinterpret_cast<const uint8_t*>(bytes.data());
+  int32_t character = 0;
+  ptrdiff_t length = 0;
+  for (ptrdiff_t step = 0;
+       (step = utf8proc_iterate(data + length, std::ssize(bytes) - length, &character)) > 0;) {
+    length += step;
+  }
+  return length;
+}
+
+}  // namespace
 
 TextFile::TextFile(const fs::path& path)
     : file_(path == "-" ? File::standard_input() : File::open_to_read(path)),
@@ -18,30 +36,27 @@ TextFile::TextFile(const fs::path& path)
 void TextFile::read_more() {
   constexpr size_t kChunk = 64 * kKiB;
   constexpr size_t kLongestCharacter = 4;
-  constexpr int32_t kByteOrderMark = 0xFEFF;
-
   const size_t held = unchecked_.size();
   unchecked_.resize(held + kChunk);
   const size_t count = file_.read_some(std::span(unchecked_).subspan(held));
-  text_.erase(0, std::exchange(taken_, 0));
+  unchecked_.resize(held + count);
 
-  std::string_view rest(unchecked_.data(), held + count);
-  // A NUL is valid UTF-8, but in a file it means UTF-16 or binary data.
-  while (!rest.empty() && rest.front() != '\0') {
-    int32_t character = 0;
-    const auto length = utf8proc_iterate(reinterpret_cast<const uint8_t*>(rest.data()),
-                                         std::ssize(rest), &character);
-    if (length < 0) break;
-    const int32_t previous = std::exchange(last_character_, character);
-    const bool dropped =
-        (character == '\n' && previous == '\r') || (character == kByteOrderMark && previous < 0);
-    if (!dropped) {
-      for (const char byte : rest.substr(0, length)) text_ += byte == '\r' ? '\n' : byte;
-    }
-    rest.remove_prefix(length);
-  }
-  unchecked_.assign(rest);
+  const size_t length = text_length(unchecked_);
+  if (length > 0) append(std::string_view(unchecked_).substr(0, length));
+  unchecked_.erase(0, length);
   exhausted_ = count == 0 || unchecked_.size() >= kLongestCharacter;
+}
+
+void TextFile::append(std::string_view text) {
+  text_.erase(0, std::exchange(taken_, 0));
+  const char previous = std::exchange(last_byte_, text.back());
+  if (previous == '\0') text = without_byte_order_mark(text);
+  if (previous == '\r' && text.starts_with('\n')) text.remove_prefix(1);
+  for (size_t end = 0; (end = text.find('\r')) != std::string_view::npos;) {
+    text_.append(text.substr(0, end)).push_back('\n');
+    text.remove_prefix(end + (text.substr(end).starts_with("\r\n") ? 2 : 1));
+  }
+  text_ += text;
 }
 
 std::string_view TextFile::peek(size_t wanted) {
@@ -62,9 +77,9 @@ std::string_view TextFile::take(size_t bytes) {
   return taken;
 }
 
-std::string_view TextFile::take_line_part() {
+std::string_view TextFile::take_line_part(size_t from) {
   const std::string_view ahead = peek();
-  return take(std::min(ahead.find('\n'), ahead.size()) + 1);
+  return take(std::min(ahead.find('\n', from), ahead.size()) + 1);
 }
 
 char TextFile::skip_space() {

@@ -20,8 +20,8 @@ class TextFile {
   std::string_view peek(size_t wanted = 1);
   /// Moves past the first `bytes` of what `peek` gave, and returns them.
   std::string_view take(size_t bytes);
-  /// Takes the rest of the line with its end, or the next part of a long one.
-  std::string_view take_line_part();
+  /// Takes text up to and with the first line end at or after `from`, or else all that is ahead.
+  std::string_view take_line_part(size_t from = 0);
   /// Takes white space, and gives the character after it, or NUL at the end.
   char skip_space();
 
@@ -31,6 +31,7 @@ class TextFile {
 
  private:
   void read_more();
+  void append(std::string_view text);
 
   File file_;
   std::string name_;
@@ -38,7 +39,7 @@ class TextFile {
   std::string text_;
   size_t taken_ = 0;
   int64_t line_ = 1;
-  int32_t last_character_ = -1;
+  char last_byte_ = '\0';  // NUL only at the start.
   bool exhausted_ = false;
 };
 

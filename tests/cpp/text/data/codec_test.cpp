@@ -1,0 +1,77 @@
+#include "byte_model.h"
+
+namespace shardfit::test {
+namespace {
+
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using testing::IsSubsetOf;
+using testing::Not;
+using testing::StartsWith;
+using text::RowUse;
+
+class CodecTest : public testing::Test, protected ByteModel {
+ protected:
+  std::string encode(std::string_view row, RowUse use = RowUse::generate) {
+    return spell(codec.encode(text::parse_row(Json::parse(row, "test"), "rows line 3"), use));
+  }
+
+  static constexpr auto kMessages = R"({"messages": [{"role": "user", "content": "a"}]})";
+  static constexpr auto kPair = R"({"prompt": "a", "completion": "b"})";
+};
+
+TEST_F(CodecTest, EveryKindOfTextGetsExactlyOneStartToken) {
+  EXPECT_EQ(encode(R"({"text": "a"})"), "<s>a");
+  EXPECT_EQ(encode(kMessages), "<s>[user]a[assistant]");
+  EXPECT_EQ(encode(kMessages, RowUse::score), "<s>[user]a");
+  EXPECT_EQ(encode(kPair), "<s>[user]a[assistant]");
+  EXPECT_EQ(encode(kPair, RowUse::score), "<s>[user]a[assistant]b");
+  EXPECT_THAT(warnings, IsEmpty());
+}
+
+TEST_F(CodecTest, EachFileIsSoughtOnceAndOnlyWhenNeeded) {
+  EXPECT_EQ(encode(R"({"input_ids": [97]})"), "a");
+  EXPECT_THAT(files_sought, IsEmpty());
+  encode(R"({"text": "a"})");
+  EXPECT_THAT(files_sought, ElementsAre("tokenizer.json"));
+  encode(kMessages);
+  encode(kPair);
+  EXPECT_THAT(files_sought, IsSubsetOf(text::Codec::file_names()));
+}
+
+TEST_F(CodecTest, WithoutATemplateAPromptIsPlainTextAndMessagesAreRefused) {
+  remove(folder.path() / "chat_template.jinja");
+  EXPECT_EQ(encode(kPair), "<s>a");
+  EXPECT_EQ(encode(kPair, RowUse::score), "<s>ab");
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("no chat template")));
+  EXPECT_THAT(error_of([&] { encode(kMessages); }),
+              StartsWith("rows line 3: 'messages' needs a chat template"));
+}
+
+TEST_F(CodecTest, WithoutATokenizerTextIsRefused) {
+  remove(folder.path() / "tokenizer.json");
+  EXPECT_FALSE(codec.has_tokenizer());
+  EXPECT_THAT(error_of([&] { encode(kPair); }), HasSubstr("no tokenizer.json"));
+}
+
+TEST_F(CodecTest, ARowIsBlamedForItsOwnFaults) {
+  EXPECT_THAT(error_of([&] { encode(R"({"messages": [{"role": "system", "content": "a"}]})"); }),
+              AllOf(StartsWith("rows line 3: "), HasSubstr("no system turns")));
+  EXPECT_THAT(error_of([&] {
+                codec.encode({text::Row::Text{"\xff"}, "--prompt"}, RowUse::score);
+              }),
+              AllOf(StartsWith("--prompt: "), HasSubstr("UTF-8")));
+}
+
+TEST_F(CodecTest, ABrokenTokenizerIsBlamedEachTimeInPlaceOfTheRow) {
+  folder.write("tokenizer.json", "{");
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    EXPECT_THAT(error_of([&] { encode(kPair); }),
+                AllOf(HasSubstr(folder.path() / "tokenizer.json"), Not(HasSubstr("rows line"))));
+  }
+}
+
+}  // namespace
+}  // namespace shardfit::test
