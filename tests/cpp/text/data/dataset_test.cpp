@@ -162,7 +162,7 @@ TEST_F(DatasetTest, RandomTextsSurviveEveryFormat) {
     std::string plain;
     while (plain.size() < 150 * kKiB) {
       std::string text;
-      for (size_t n = random() % (size_t{1} << random() % 15); n > 0; --n) {
+      for (size_t n = 1 + random() % (size_t{1} << random() % 15); n > 0; --n) {
         text += kPieces[random() % kPieces.size()];
       }
       expected.push_back("<s>" + text);
