@@ -124,16 +124,16 @@ class Lexer {
     const std::string_view mark = rest_[1] == '{' ? "}}" : "%}";
     const int first_line = line_;
     emit(rest_[1] == '{' ? Token::print_begin : Token::tag_begin, opening_size());
-    for (int brackets = 0;;) {
+    for (int open_dicts = 0;;) {
       skip_to(without_leading_space(rest_));
       if (rest_.empty()) fail_at(name_, first_line, "a tag is not closed with " + quote(mark));
-      if (const auto after = brackets <= 0 ? after_close(rest_, mark) : std::nullopt) {
+      if (const auto after = open_dicts <= 0 ? after_close(rest_, mark) : std::nullopt) {
         tokens_.push_back({Token::close, line_, mark});
         skip_to(*after);
         return;
       }
-      if (at(0) == '(' || at(0) == '[' || at(0) == '{') ++brackets;
-      if (at(0) == ')' || at(0) == ']' || at(0) == '}') --brackets;
+      if (at(0) == '{') ++open_dicts;
+      if (at(0) == '}') --open_dicts;
       read_token();
     }
   }

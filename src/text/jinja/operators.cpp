@@ -293,7 +293,8 @@ size_t search(Sandbox& box, std::string_view text, std::string_view part, size_t
       memmem(text.data() + start, text.size() - start, part.data(), part.size()));
   const size_t end = found != nullptr ? found - text.data() : text.size();
   box.step();
-  box.scan(end - start + part.size());
+  // At its worst, the search for a longer part is several times as slow as a copy.
+  box.scan((end - start + part.size()) * (part.size() > 3 ? 3 : 1));
   return found != nullptr ? end : std::string_view::npos;
 }
 
