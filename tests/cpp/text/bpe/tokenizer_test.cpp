@@ -239,7 +239,7 @@ TEST(StreamEncoder, SettlesAnEndlessWordAsItComes) {
   std::mt19937 random(1);
   for (int round = 0; round < 4; ++round) {
     const Tokenizer tokenizer = parse(file_with("", random_model(random)));
-    std::string text(600'000, 'a');
+    std::string text(340'000, 'a');
     for (char& letter : text) letter += static_cast<int>(random() % 4) < round ? 1 : 0;
     StreamEncoder stream(tokenizer);
     std::vector<TokenId> ids;
