@@ -4,7 +4,11 @@ add_library(test_support STATIC cpp/support/scratch.cpp)
 target_include_directories(test_support PUBLIC cpp)
 target_link_libraries(test_support PUBLIC shardfit_base GTest::gmock)
 
-# Builds the tests that start threads, which are the ones to run under TSan.
+add_library(tiny_model STATIC cpp/support/tiny_model.cpp)
+target_link_libraries(tiny_model PUBLIC test_support shardfit_model)
+
+# What ctest runs, and of that the tests that start threads, which are the ones for TSan.
+add_custom_target(cpp_tests)
 add_custom_target(threaded_tests)
 
 # shardfit_test(NAME SOURCES ... LINKS ... [THREADED]) makes bin/NAME_test.
@@ -13,6 +17,7 @@ function(shardfit_test name)
   add_executable(${name}_test ${arg_SOURCES})
   target_link_libraries(${name}_test PRIVATE ${arg_LINKS} test_support GTest::gmock_main)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+  add_dependencies(cpp_tests ${name}_test)
   # Optimizing assertions doubles the time of the build and buys nothing.
   target_compile_options(${name}_test PRIVATE -O0)
   if(arg_THREADED)
@@ -33,12 +38,13 @@ function(shardfit_fuzzer name)
   add_executable(${name}_fuzz ${PROJECT_SOURCE_DIR}/tests/fuzz/${name}_fuzz.cpp)
   target_link_libraries(${name}_fuzz PRIVATE ${arg_LINKS})
   target_link_options(${name}_fuzz PRIVATE -fsanitize=fuzzer)
+  add_dependencies(cpp_tests ${name}_fuzz)
   add_test(NAME ${name}_fuzz COMMAND ${name}_fuzz -seed=1 -runs=5000 -max_total_time=20 ${corpus}
                                      ${PROJECT_SOURCE_DIR}/tests/fuzz/seeds/${name})
 endfunction()
 
+# The command line is tested from Python, against the upstream libraries.
+list(REMOVE_ITEM SHARDFIT_MODULES cli)
 foreach(module IN LISTS SHARDFIT_MODULES)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cpp/${module}/CMakeLists.txt)
-    add_subdirectory(cpp/${module})
-  endif()
+  add_subdirectory(cpp/${module})
 endforeach()

@@ -20,6 +20,12 @@ constexpr int64_t kLayers = 4096;
 constexpr int64_t kVocabulary = int64_t{4} << 20;
 constexpr int64_t kContext = int64_t{16} << 20;
 
+constexpr int64_t kBatch = 1024;
+constexpr int64_t kChunkTokens = 65536;
+constexpr int kThreads = 1024;
+/// Of a budget or a cache. Sums of such sizes cannot overflow.
+constexpr uint64_t kMemoryBytes = uint64_t{1} << 53;
+
 constexpr int kJsonDepth = 128;
 constexpr uint64_t kRowBytes = 64 * kMiB;
 

@@ -26,4 +26,13 @@ struct Range {
   constexpr bool empty() const { return end <= begin; }
 };
 
+/// Part `index` of `parts` even parts of [0, total), cut at multiples of `step`.
+constexpr Range even_part(int64_t total, int64_t step, int64_t index, int64_t parts) {
+  const auto edge = [&](int64_t part) {
+    const int64_t cut = ceil_div(total, step) * part / parts * step;
+    return cut < total ? cut : total;
+  };
+  return {edge(index), edge(index + 1)};
+}
+
 }  // namespace shardfit

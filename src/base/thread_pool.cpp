@@ -1,6 +1,5 @@
 #include "base/thread_pool.h"
 
-#include <algorithm>
 #include <utility>
 
 namespace shardfit {
@@ -32,12 +31,6 @@ void advance(std::atomic<uint32_t>& counter) {
 }
 
 }  // namespace
-
-Range ThreadPool::Worker::share(int64_t total, int64_t step) const {
-  const int64_t steps = ceil_div(total, step);
-  const auto edge = [&](int worker) { return std::min(total, steps * worker / count() * step); };
-  return {edge(index_), edge(index_ + 1)};
-}
 
 ThreadPool::ThreadPool(int threads, const std::function<void()>& on_start) : size_(threads) {
   try {

@@ -24,7 +24,9 @@ class ThreadPool {
     /// Waits for all workers. A job that calls it must not throw.
     void barrier() const { pool_.barrier(); }
     /// This worker's even part of [0, total), cut at multiples of `step`.
-    Range share(int64_t total, int64_t step = 1) const;
+    Range share(int64_t total, int64_t step = 1) const {
+      return even_part(total, step, index_, count());
+    }
 
    private:
     friend class ThreadPool;

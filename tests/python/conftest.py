@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,20 @@ from program import SMOLLM2
 def smollm2():
     """The real model's folder, as huggingface_hub caches it."""
 
-
     names = ["generation_config.json", "tokenizer.json", "tokenizer_config.json"]
     for name in [*names, "special_tokens_map.json", "model.safetensors"]:
         hf_hub_download(SMOLLM2, name)
     return Path(hf_hub_download(SMOLLM2, "config.json")).parent
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny Llama with no tokenizer. Tests that change it take `own_llama`."""
+    from tiny import make_model  # Importing torch takes seconds, which most text tests can spare.
+
+    return make_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def own_llama(llama, tmp_path):
+    return shutil.copytree(llama, tmp_path / "mödel folder")

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "shardfit/generation.h"
+#include "shardfit/input.h"
+#include "shardfit/plan.h"
+#include "shardfit/reporter.h"
+
+namespace shardfit {
+
+/// A model that is not loaded: a folder, or one commit of a hub repository. Each file is read, or
+/// downloaded, when it is first needed. Copies share that work; use them from one thread at a time.
+class ModelFiles {
+ public:
+  explicit ModelFiles(std::string folder_or_hub_id, const std::string& revision = "",
+                      Reporter reporter = {});
+
+  /// The commit that the revision resolved to. A folder has none.
+  std::optional<std::string> commit() const;
+  /// Downloads all that running the model needs, and returns the folder that holds it.
+  std::filesystem::path download() const;
+
+  /// The ids that generation would be fed. This and `decode` work for any family.
+  std::vector<int32_t> encode(const Input& input) const;
+  /// With special tokens.
+  std::string decode(std::span<const int32_t> ids) const;
+
+  /// Checks the inputs and says what generating from them needs. They become token ids on the way,
+  /// so that the work is not done twice. `context` is the one that the user chose, if any.
+  Workload prepare_generation(std::span<Input> inputs, const GenerationOptions& options,
+                              std::optional<int64_t> context = std::nullopt) const;
+  /// The same for the logits of `tokens`.
+  Workload prepare_scoring(std::span<const int32_t> tokens,
+                           std::optional<int64_t> context = std::nullopt) const;
+
+  /// Plans from the files' headers alone. When nothing fits, the plan says so and why.
+  Plan plan(const PlacementOptions& options = {}, const Workload& workload = {}) const;
+  /// A saved plan with its bytes counted afresh, since it may be edited or come from another
+  /// release. One for another model is an InputError.
+  Plan check(const Plan& plan) const;
+  /// Plans this model and `other` to be loaded together, dividing each budget by their sizes.
+  std::pair<Plan, Plan> plan_beside(const ModelFiles& other, const PlacementOptions& options,
+                                    const Workload& workload) const;
+
+  class State;
+
+ private:
+  friend class Dataset;
+  friend class Model;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace shardfit

@@ -1,0 +1,126 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shardfit/error.h"
+
+namespace shardfit {
+
+enum class Activations {
+  automatic,   ///< The fastest that keeps quality: today, a 16-bit cache.
+  float32,     ///< Activations and cache stay 32-bit.
+  checkpoint,  ///< As `float32`, but rounded where the checkpoint's own config says.
+};
+
+enum class KvCache { f32, bits16, bits8 };
+
+/// Where a model may go. Each member is the command-line flag of the same name.
+struct PlacementOptions {
+  std::vector<std::string> devices;
+  std::map<std::string, uint64_t> max_memory;
+  bool offload = true;
+  std::string device_map = "auto";
+  std::filesystem::path hardware;
+  std::optional<int64_t> context;
+  std::optional<int64_t> batch;
+  Activations activations = Activations::automatic;
+  std::optional<KvCache> kv_cache;
+  std::optional<int> threads;
+};
+
+/// What a plan is for. It supplies the context and batch that the options leave open.
+struct Workload {
+  /// The context that the input needs. Without one, the model's limit up to 4096 is taken, and
+  /// lowered if that avoids offload.
+  std::optional<int64_t> context;
+  /// No shorter context is chosen or suggested.
+  int64_t least_context = 1;
+  /// Sequences at once, lowered if that avoids offload.
+  int64_t batch = 1;
+  /// Whether the logits of most tokens are wanted, as in `logits` and `eval`.
+  bool scoring = false;
+  /// Host memory that the inputs take while the model runs.
+  uint64_t input_bytes = 0;
+};
+
+struct DevicePlan {
+  std::string name;
+  uint64_t budget_bytes = 0;
+  std::string budget_source;
+  uint64_t weights_bytes = 0;
+  uint64_t kv_cache_bytes = 0;
+  uint64_t scratch_bytes = 0;
+
+  uint64_t total_bytes() const { return weights_bytes + kv_cache_bytes + scratch_bytes; }
+};
+
+/// The device that stores a module's weights, which may be "disk", and those that run it.
+struct ModulePlacement {
+  std::string module;
+  std::string stored;
+  std::string prefill;
+  std::string decode;
+};
+
+/// Flags that make the same command fit.
+struct Suggestion {
+  std::vector<std::string> flags;
+  std::string reason;
+};
+
+/// Where everything goes and what it takes. A loaded model allocates exactly this.
+struct Plan {
+  Plan() = default;  // Not an aggregate, so that braces passed to `Model` always mean options.
+
+  std::string model;
+  std::optional<std::string> commit;
+  std::string fingerprint;  ///< Of the checkpoint's tensor names, types and shapes.
+
+  int64_t context = 0;
+  int64_t batch = 1;
+  Activations activations = Activations::automatic;
+  KvCache kv_cache = KvCache::bits16;
+  int threads = 1;
+  int64_t chunk_tokens = 1;  ///< The most tokens in one forward call.
+  int64_t logit_rows = 1;    ///< The most rows of logits held at once.
+  uint64_t piece_bytes = 0;  ///< How much of a streamed weight is read at once.
+
+  std::vector<DevicePlan> devices;
+  std::vector<ModulePlacement> placements;
+  uint64_t offloaded_bytes = 0;
+  uint64_t host_overhead_bytes = 0;
+  uint64_t predicted_peak_rss_bytes = 0;
+  double predicted_tokens_per_second = 0;
+
+  /// A plan that does not fit shows the placement that comes nearest.
+  bool fits = true;
+  uint64_t shortfall_bytes = 0;
+  std::vector<Suggestion> suggestions;
+  /// The choices that the planner made unasked, in words.
+  std::vector<std::string> notes;
+
+  std::string to_json() const;
+  /// `where` names the text in errors.
+  static Plan from_json(std::string_view json, std::string_view where = "the plan");
+  static Plan read(const std::filesystem::path& path);
+  /// The `device_map` to pass to transformers' `from_pretrained`, as JSON.
+  std::string exported_device_map() const;
+};
+
+class DoesNotFitError : public Error {
+ public:
+  explicit DoesNotFitError(const Plan& plan);
+  const Plan& plan() const { return *plan_; }
+
+ private:
+  std::shared_ptr<const Plan> plan_;  // Copying an exception must not throw.
+};
+
+}  // namespace shardfit

@@ -1,0 +1,7 @@
+#pragma once
+
+// All of the public API.
+
+#include "shardfit/error.h"
+#include "shardfit/model.h"
+#include "shardfit/size.h"

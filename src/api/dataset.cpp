@@ -1,0 +1,71 @@
+#include <algorithm>
+
+#include "api/dataset_state.h"
+#include "api/files_state.h"
+#include "base/error.h"
+#include "base/limits.h"
+#include "engine/scoring.h"
+
+namespace shardfit {
+namespace {
+
+constexpr int64_t kUsualLength = 2048;
+constexpr size_t kSamplesAhead = 64;
+// For the samples read ahead, the reader's buffers and the tokenizer's work on them.
+constexpr uint64_t kReaderBytes = 3 * kMiB;
+
+}  // namespace
+
+Dataset::State::State(const fs::path& path, std::shared_ptr<ModelFiles::State> model,
+                      const DatasetOptions& options)
+    : model_(std::move(model)),
+      samples_left_(
+          within("--max-samples", options.max_samples.value_or(INT64_MAX), 1, INT64_MAX)) {
+  const Spec& spec = model_->spec();
+  const int64_t usual =
+      std::min(kUsualLength, options.context.value_or(spec.rotary.context_limit()));
+  const int64_t length =
+      within("--max-seq-length", options.max_seq_length.value_or(usual), 2, limits::kContext);
+  reader_ = text::open_dataset(path, model_->codec(), length, model_->reporter());
+
+  // A small data set ends within this look ahead, and then needs only its longest sample's context.
+  int64_t longest = 1;
+  bool ended = false;
+  while (!ended && longest < length && ahead_.size() < kSamplesAhead) {
+    std::optional<text::Sample> sample = read();
+    ended = !sample;
+    if (ended || sample->ids.empty()) continue;
+    check_scored(sample->ids, spec.vocabulary, options.context.value_or(length), sample->where);
+    longest = std::max(longest, std::ssize(sample->ids));
+    ahead_.push_back(std::move(*sample));
+  }
+  const int64_t context = ended ? longest : length;
+  workload_ = {
+      .context = context, .least_context = context, .scoring = true, .input_bytes = kReaderBytes};
+}
+
+std::optional<text::Sample> Dataset::State::read() {
+  if (samples_left_ == 0) return std::nullopt;
+  std::optional<text::Sample> sample = reader_->next();
+  samples_left_ = sample ? samples_left_ - 1 : 0;
+  return sample;
+}
+
+std::optional<text::Sample> Dataset::State::next() {
+  if (ahead_.empty()) return read();
+  text::Sample sample = std::move(ahead_.front());
+  ahead_.pop_front();
+  return sample;
+}
+
+Dataset::Dataset(const fs::path& path, const ModelFiles& model, const DatasetOptions& options)
+    : state_(std::make_unique<State>(path, model.state_, options)) {}
+Dataset::Dataset(Dataset&& other) noexcept = default;
+Dataset& Dataset::operator=(Dataset&& other) noexcept = default;
+Dataset::~Dataset() = default;
+
+Workload Dataset::workload() const {
+  return state_->workload();
+}
+
+}  // namespace shardfit

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+
+#include "shardfit/dataset.h"
+#include "text/dataset.h"
+
+namespace shardfit {
+
+class Dataset::State {
+ public:
+  State(const std::filesystem::path& path, std::shared_ptr<ModelFiles::State> model,
+        const DatasetOptions& options);
+
+  std::optional<text::Sample> next();
+  const Workload& workload() const { return workload_; }
+
+ private:
+  std::optional<text::Sample> read();
+
+  std::shared_ptr<ModelFiles::State> model_;  // The reader uses its codec.
+  std::unique_ptr<text::SampleReader> reader_;
+  int64_t samples_left_;
+  std::deque<text::Sample> ahead_;
+  Workload workload_;
+};
+
+}  // namespace shardfit

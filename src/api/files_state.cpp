@@ -1,0 +1,104 @@
+#include "api/files_state.h"
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/strings.h"
+
+namespace shardfit {
+namespace {
+
+// Resident code and data of the program and its libraries, and what TLS adds for a hub model.
+// Measured on Debian 12, and held to by the tests of peak memory.
+constexpr uint64_t kProgramBytes = 16 * kMiB;
+constexpr uint64_t kNetworkBytes = 5 * kMiB;
+
+}  // namespace
+
+ModelFiles::State::State(std::string name, const std::string& revision, Reporter reporter)
+    : name_(std::move(name)),
+      reporter_(std::move(reporter)),
+      source_(hub::open_source(name_, revision, reporter_)),
+      codec_(
+          [this](const std::string& file, uint64_t limit) { return source_->fetch(file, limit); },
+          reporter_) {}
+
+JsonField ModelFiles::State::config() {
+  constexpr const char* kFile = "config.json";
+  if (!config_) {
+    const std::optional<fs::path> path = source_->fetch(kFile, limits::kConfigBytes);
+    if (!path) fail("{} has no {}: {}", printable(name_), kFile, source_->absence_hint());
+    config_ = Json::read(*path, limits::kConfigBytes);
+  }
+  return {*config_, printable((source_->folder() / kFile).string())};
+}
+
+const Spec& ModelFiles::State::spec() {
+  if (!spec_) spec_ = read_spec(config());
+  return *spec_;
+}
+
+const Checkpoint& ModelFiles::State::checkpoint() {
+  spec();
+  if (!checkpoint_) checkpoint_.emplace(source_);
+  return *checkpoint_;
+}
+
+std::shared_ptr<const Description> ModelFiles::State::description() {
+  if (!description_) {
+    Description described = describe(spec(), checkpoint(), reporter_);
+    fuse(described);
+    description_ = std::make_shared<const Description>(std::move(described));
+  }
+  return description_;
+}
+
+const GenerationSettings& ModelFiles::State::generation_defaults() {
+  if (generation_defaults_) return *generation_defaults_;
+  // Without the file, transformers takes these settings from config.json.
+  const std::optional<fs::path> path =
+      source_->fetch("generation_config.json", limits::kConfigBytes);
+  const Json given = path ? Json::read(*path, limits::kConfigBytes) : Json();
+  const JsonField field = path ? JsonField(given, printable(path->string())) : config();
+  return generation_defaults_.emplace(read_generation_defaults(field, config(), reporter_));
+}
+
+std::vector<File> ModelFiles::State::fetch_weights() {
+  // A stored copy of a tied head was only sampled while the weights were far away.
+  if (description()->tied() && !checkpoint().is_local()) description_.reset();
+  return checkpoint().fetch();
+}
+
+// Exact where the file is at hand. A plan does not download it, and then takes a bound.
+const text::TokenizerFootprint& ModelFiles::State::tokenizer_memory() {
+  constexpr const char* kFile = "tokenizer.json";
+  if (tokenizer_memory_) return *tokenizer_memory_;
+  const std::optional<uint64_t> bytes = source_->size(kFile);
+  tokenizer_memory_ = bytes ? text::tokenizer_footprint(*bytes) : text::TokenizerFootprint{};
+  try {
+    if (fs::exists(source_->folder() / kFile)) tokenizer_memory_ = codec_.tokenizer().footprint();
+  } catch (const InputError& error) {
+    reporter_.warn(error.what());  // A plan and token ids need no tokenizer.
+  }
+  return *tokenizer_memory_;
+}
+
+uint64_t ModelFiles::State::program_bytes() {
+  return kProgramBytes + (source_->commit() ? kNetworkBytes : 0) +
+         tokenizer_memory().loaded_bytes;
+}
+
+void ModelFiles::State::complete(Plan& plan) {
+  plan.model = name_;
+  plan.commit = source_->commit();
+  plan.fingerprint = checkpoint().fingerprint();
+
+  // The tokenizer is read before the weights, so its peak shows only beside very small budgets.
+  const text::TokenizerFootprint tokenizer = tokenizer_memory();
+  const uint64_t transient = tokenizer.loading_bytes - tokenizer.loaded_bytes;
+  const uint64_t on_devices = plan.predicted_peak_rss_bytes - plan.host_overhead_bytes;
+  const uint64_t excess = transient - std::min(transient, on_devices);
+  plan.host_overhead_bytes += excess;
+  plan.predicted_peak_rss_bytes += excess;
+}
+
+}  // namespace shardfit

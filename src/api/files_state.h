@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "engine/generation_settings.h"
+#include "hub/source.h"
+#include "model/description.h"
+#include "shardfit/model_files.h"
+#include "text/codec.h"
+
+namespace shardfit {
+
+/// What has been read of a model's files so far.
+class ModelFiles::State {
+ public:
+  State(std::string name, const std::string& revision, Reporter reporter);
+
+  const std::string& name() const { return name_; }
+  const Reporter& reporter() const { return reporter_; }
+  hub::Source& source() const { return *source_; }
+  text::Codec& codec() { return codec_; }
+
+  /// Needs only `config.json`, so an unsupported model is refused before anything large is read.
+  const Spec& spec();
+  const Checkpoint& checkpoint();
+  /// Fused, as it is planned and run.
+  std::shared_ptr<const Description> description();
+  const GenerationSettings& generation_defaults();
+
+  /// Downloads and opens the weights. `description` may be more exact afterwards.
+  std::vector<File> fetch_weights();
+
+  /// The host memory that the process takes apart from a plan's devices and bookkeeping.
+  uint64_t program_bytes();
+  /// Adds the model's identity to a plan, and the peak of reading its tokenizer.
+  void complete(Plan& plan);
+
+ private:
+  JsonField config();
+  const text::TokenizerFootprint& tokenizer_memory();
+
+  std::string name_;
+  Reporter reporter_;
+  std::shared_ptr<hub::Source> source_;
+  text::Codec codec_;
+  std::optional<Json> config_;
+  std::optional<Spec> spec_;
+  std::optional<Checkpoint> checkpoint_;
+  std::shared_ptr<const Description> description_;
+  std::optional<GenerationSettings> generation_defaults_;
+  std::optional<text::TokenizerFootprint> tokenizer_memory_;
+};
+
+}  // namespace shardfit

@@ -1,0 +1,137 @@
+#include "checkpoint/checkpoint.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/strings.h"
+
+namespace shardfit {
+namespace {
+
+constexpr const char* kSingleFile = "model.safetensors";
+constexpr const char* kIndexFile = "model.safetensors.index.json";
+
+size_t hash_of(std::string_view header) {
+  return std::hash<std::string_view>()(header);
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(std::shared_ptr<hub::Source> source) : source_(std::move(source)) {
+  if (const auto path = source_->fetch(kIndexFile, limits::kIndexBytes)) {
+    const ShardIndex index =
+        parse_shard_index(read_file(*path, limits::kIndexBytes), shown(kIndexFile));
+    for (const std::string& file : index.files) {
+      if (!source_->size(file)) {
+        fail("{} names {}, which is missing: {}", shown(kIndexFile), quote(file),
+             source_->absence_hint());
+      }
+      add_shard(file);
+    }
+    check_against(index);
+  } else if (source_->size(kSingleFile)) {
+    add_shard(kSingleFile);
+  } else {
+    fail("{} has neither {} nor {}, and weights are read only as safetensors: {}", folder(),
+         kSingleFile, kIndexFile, source_->absence_hint());
+  }
+}
+
+void Checkpoint::add_shard(const std::string& name) {
+  constexpr uint64_t kUsualHeaderBytes = 100'000;  // One request is then enough.
+  const uint64_t bytes = source_->size(name).value();
+  std::string header = source_->read(name, 0, kUsualHeaderBytes);
+  const uint64_t header_bytes = safetensors_header_end(header, bytes, shown(name));
+  if (header.size() < header_bytes) {
+    header += source_->read(name, header.size(), header_bytes - header.size());
+  }
+  header.resize(header_bytes);
+
+  const int shard = static_cast<int>(shards_.size());
+  shards_.push_back({name, bytes, header_bytes, hash_of(header)});
+  for (TensorInfo& tensor : parse_safetensors_header(header, bytes, shown(name))) {
+    if (const TensorInfo* earlier = find(tensor.name)) {
+      fail("tensor {} is stored twice, in {} and in {}", quote(tensor.name), file_of(*earlier),
+           shown(name));
+    }
+    tensor.shard = shard;
+    std::string key = tensor.name;
+    tensors_.emplace(std::move(key), std::move(tensor));
+  }
+  if (tensors_.size() > limits::kTensors) {
+    fail("{} has more than the limit of {} tensors", folder(), limits::kTensors);
+  }
+}
+
+void Checkpoint::check_against(const ShardIndex& index) const {
+  for (const auto& [name, shard] : index.tensors) {
+    if (find(name) != nullptr) continue;
+    fail("{} puts tensor {} in {}, which lacks it", shown(kIndexFile), quote(name),
+         quote(index.files[shard]));
+  }
+}
+
+const TensorInfo* Checkpoint::find(std::string_view name) const {
+  const auto found = tensors_.find(name);
+  return found == tensors_.end() ? nullptr : &found->second;
+}
+
+std::string Checkpoint::shown(const std::string& file) const {
+  return printable((source_->folder() / file).string());
+}
+
+std::string Checkpoint::file_of(const TensorInfo& tensor) const {
+  return shown(shards_[tensor.shard].name);
+}
+
+std::string Checkpoint::folder() const {
+  return printable(source_->folder().string());
+}
+
+std::string Checkpoint::fingerprint() const {
+  uint64_t hash = 0xcbf29ce484222325;  // FNV-1a
+  for (const auto& [name, tensor] : tensors_) {
+    std::string line = name + " " + tensor.dtype;
+    for (const int64_t size : tensor.shape) line += " " + std::to_string(size);
+    for (const char c : line + "\n") hash = (hash ^ static_cast<uint8_t>(c)) * 0x100000001b3;
+  }
+  return fmt::format("{:016x}", hash);
+}
+
+bool Checkpoint::equal(const TensorInfo& first, const TensorInfo& second) const {
+  if (first.dtype != second.dtype || first.shape != second.shape) return false;
+  const bool exact = is_local();
+  const uint64_t piece = exact ? 256 * kKiB : 4 * kKiB;
+  const uint64_t stride = exact ? piece : std::max(piece, ceil_div(first.bytes, 3));
+  const auto read = [&](const TensorInfo& tensor, uint64_t offset) {
+    return source_->read(shards_[tensor.shard].name, tensor.offset + offset,
+                         std::min(piece, tensor.bytes - offset));
+  };
+  for (uint64_t offset = 0; offset < first.bytes; offset += stride) {
+    if (read(first, offset) != read(second, offset)) return false;
+  }
+  return true;
+}
+
+bool Checkpoint::is_local() const {
+  return std::ranges::all_of(
+      shards_, [&](const Shard& shard) { return fs::exists(source_->folder() / shard.name); });
+}
+
+std::vector<File> Checkpoint::fetch() const {
+  std::vector<File> files;
+  for (const Shard& shard : shards_) {
+    const std::optional<fs::path> path = source_->fetch(shard.name);
+    if (!path) fail<IoError>("{} has disappeared", shown(shard.name));
+    const File& file = files.emplace_back(File::open_to_read(*path));
+    std::string header(shard.header_bytes, '\0');
+    file.read_at(0, std::as_writable_bytes(std::span(header)));
+    if (file.size() != shard.bytes || hash_of(header) != shard.header_hash) {
+      fail<IoError>("{} has changed since its header was read; try again", shown(shard.name));
+    }
+  }
+  return files;
+}
+
+}  // namespace shardfit

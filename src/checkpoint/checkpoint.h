@@ -1,0 +1,60 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+#include "checkpoint/safetensors.h"
+#include "hub/source.h"
+
+namespace shardfit {
+
+/// The tensors of a model, known from its files' headers. No weights are downloaded until `fetch`.
+class Checkpoint {
+ public:
+  /// The index, where there is one, decides which files count.
+  explicit Checkpoint(std::shared_ptr<hub::Source> source);
+
+  const std::map<std::string, TensorInfo, std::less<>>& tensors() const { return tensors_; }
+  const TensorInfo* find(std::string_view name) const;
+  /// The file that holds a tensor, for messages.
+  std::string file_of(const TensorInfo& tensor) const;
+  std::string folder() const;
+
+  /// A digest of the tensors' names, types and shapes. Saved plans hold it, so it never changes.
+  std::string fingerprint() const;
+
+  /// Whether two tensors are equal: judged by samples until `is_local`, and exactly from then on.
+  bool equal(const TensorInfo& first, const TensorInfo& second) const;
+
+  bool is_local() const;
+  /// Downloads what is missing and opens every shard, as `TensorInfo::shard` numbers them.
+  std::vector<File> fetch() const;
+
+ private:
+  struct Shard {
+    std::string name;
+    uint64_t bytes = 0;
+    uint64_t header_bytes = 0;
+    size_t header_hash = 0;
+  };
+
+  void add_shard(const std::string& name);
+  void check_against(const ShardIndex& index) const;
+  std::string shown(const std::string& file) const;
+
+  std::shared_ptr<hub::Source> source_;
+  std::vector<Shard> shards_;
+  std::map<std::string, TensorInfo, std::less<>> tensors_;
+};
+
+/// Where some bytes of a checkpoint lie.
+struct StoredRange {
+  int shard = 0;
+  uint64_t offset = 0;
+  uint64_t bytes = 0;
+};
+
+}  // namespace shardfit

@@ -1,0 +1,172 @@
+#include "checkpoint/safetensors.h"
+
+#include <simdjson.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/strings.h"
+#include "hub/source.h"
+
+namespace shardfit {
+namespace {
+
+namespace dom = simdjson::dom;
+
+constexpr uint64_t kPrefixBytes = 8;
+
+// Parses an object that lives as long as `parser`.
+dom::object parse_object(dom::parser& parser, std::string_view json, std::string_view where) {
+  dom::object object;
+  simdjson::error_code error = parser.allocate(json.size(), limits::kJsonDepth + 1);
+  if (error == simdjson::SUCCESS) error = parser.parse(json.data(), json.size()).get(object);
+  if (error == simdjson::DEPTH_ERROR) {
+    fail("{} is nested deeper than the limit of {} levels", where, limits::kJsonDepth);
+  }
+  if (error != simdjson::SUCCESS) {
+    fail("{} is not a valid JSON object ({}); download or save it again", where,
+         simdjson::error_message(error));
+  }
+  return object;
+}
+
+void check_tensor_count(size_t count, std::string_view where) {
+  if (count <= limits::kTensors) return;
+  fail("{} lists more than the limit of {} tensors", where, limits::kTensors);
+}
+
+std::optional<uint64_t> dtype_bits(std::string_view dtype) {
+  static const std::map<std::string_view, uint64_t> kBits = {
+      {"F4", 4},      {"F6_E2M3", 6}, {"F6_E3M2", 6},     {"BOOL", 8},        {"U8", 8},
+      {"I8", 8},      {"F8_E4M3", 8}, {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8}, {"F8_E5M2", 8},
+      {"F8_E8M0", 8}, {"U16", 16},    {"I16", 16},        {"F16", 16},        {"BF16", 16},
+      {"U32", 32},    {"I32", 32},    {"F32", 32},        {"U64", 64},        {"I64", 64},
+      {"F64", 64},    {"C64", 64}};
+  const auto found = kBits.find(dtype);
+  return found == kBits.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::optional<std::vector<int64_t>> counts(dom::element entry, std::string_view key) {
+  dom::array items;
+  if (entry[key].get(items) != simdjson::SUCCESS) return std::nullopt;
+  std::vector<int64_t> values;
+  for (const dom::element item : items) {
+    if (item.get(values.emplace_back()) != simdjson::SUCCESS || values.back() < 0) {
+      return std::nullopt;
+    }
+  }
+  return values;
+}
+
+TensorInfo parse_tensor(std::string_view name, dom::element entry, std::string_view where) {
+  std::string_view dtype;
+  auto shape = counts(entry, "shape");
+  const auto offsets = counts(entry, "data_offsets");
+  if (entry["dtype"].get(dtype) != simdjson::SUCCESS || !shape || !offsets ||
+      offsets->size() != 2 || offsets->back() < offsets->front()) {
+    fail("{}: tensor {} needs a dtype, a shape and two ascending data_offsets", where, quote(name));
+  }
+  std::optional<uint64_t> bits = dtype_bits(dtype);
+  if (!bits) fail("{}: tensor {} has the unknown dtype {}", where, quote(name), quote(dtype));
+
+  bool overflow = false;
+  for (const int64_t size : *shape) overflow |= __builtin_mul_overflow(*bits, size, &*bits);
+  const uint64_t bytes = offsets->back() - offsets->front();
+  if (overflow || *bits % 8 != 0 || *bits / 8 != bytes) {
+    fail("{}: tensor {} has {} bytes, which its shape and dtype contradict", where, quote(name),
+         bytes);
+  }
+  return {std::string(name), std::string(dtype), std::move(*shape),
+          static_cast<uint64_t>(offsets->front()), bytes};
+}
+
+}  // namespace
+
+std::optional<Encoding> encoding_of_dtype(std::string_view dtype) {
+  if (dtype == "F32") return Encoding::f32;
+  if (dtype == "F16") return Encoding::f16;
+  if (dtype == "BF16") return Encoding::bf16;
+  return std::nullopt;
+}
+
+uint64_t safetensors_header_end(std::string_view start, uint64_t file_bytes,
+                                std::string_view where) {
+  if (start.starts_with("version https://git-lfs")) {
+    fail("{} is a Git LFS pointer, not the weights; run `git lfs pull`", where);
+  }
+  if (std::min<uint64_t>(start.size(), file_bytes) < kPrefixBytes) {
+    fail("{} is truncated: it has no safetensors header; download it again", where);
+  }
+  uint64_t length = 0;
+  std::memcpy(&length, start.data(), kPrefixBytes);
+  if (length > limits::kHeaderBytes) {
+    fail("{} is no sound safetensors file: its header claims {} bytes, above the limit of 100 MB",
+         where, length);
+  }
+  if (length > file_bytes - kPrefixBytes) {
+    fail("{} is truncated: it ends inside its header; download it again", where);
+  }
+  return kPrefixBytes + length;
+}
+
+std::vector<TensorInfo> parse_safetensors_header(std::string_view header, uint64_t file_bytes,
+                                                 std::string_view where) {
+  dom::parser parser;
+  const dom::object entries =
+      parse_object(parser, header.substr(kPrefixBytes), fmt::format("the header of {}", where));
+  check_tensor_count(entries.size(), where);
+  std::vector<TensorInfo> tensors;
+  for (const auto entry : entries) {
+    if (entry.key != "__metadata__") tensors.push_back(parse_tensor(entry.key, entry.value, where));
+  }
+
+  std::ranges::sort(tensors, {}, [](const auto& t) { return std::pair(t.offset, t.bytes); });
+  uint64_t end = header.size();
+  for (TensorInfo& tensor : tensors) {
+    tensor.offset += header.size();
+    if (tensor.offset != end) {
+      fail("{}: tensor {} {} the one before it", where, quote(tensor.name),
+           tensor.offset < end ? "overlaps" : "leaves a gap after");
+    }
+    end += tensor.bytes;
+    if (end > file_bytes) {
+      fail("{} is truncated: it has {} bytes, but tensor {} ends at {}; download it again", where,
+           file_bytes, quote(tensor.name), end);
+    }
+  }
+  if (end < file_bytes) {
+    fail("{} has {} bytes after its last tensor; download it again", where, file_bytes - end);
+  }
+  return tensors;
+}
+
+ShardIndex parse_shard_index(std::string_view json, std::string_view where) {
+  dom::parser parser;
+  dom::object map;
+  const dom::object root = parse_object(parser, without_byte_order_mark(json), where);
+  if (root["weight_map"].get(map) != simdjson::SUCCESS || map.size() == 0) {
+    fail("{} needs a 'weight_map' from tensor names to files", where);
+  }
+  check_tensor_count(map.size(), where);
+
+  std::map<std::string_view, int> places;
+  for (const auto entry : map) {
+    if (!entry.value.is_string()) fail("{}: {} must name a file", where, quote(entry.key));
+    places.emplace(entry.value.get_string().value_unsafe(), 0);
+  }
+  ShardIndex index;
+  for (auto& [file, place] : places) {
+    hub::check_file_name(file, where);
+    place = static_cast<int>(index.files.size());
+    index.files.emplace_back(file);
+  }
+  for (const auto entry : map) {
+    index.tensors.emplace_back(entry.key, places.at(entry.value.get_string().value_unsafe()));
+  }
+  return index;
+}
+
+}  // namespace shardfit

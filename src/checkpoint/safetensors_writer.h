@@ -1,0 +1,36 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+#include "base/json.h"
+#include "encoding/matrix.h"
+
+namespace shardfit {
+
+/// Writes a safetensors file as a stream: the tensors are declared, then their bytes follow in that
+/// order. The file appears at `commit`.
+class SafetensorsWriter {
+ public:
+  struct Tensor {
+    std::string name;
+    Encoding encoding = Encoding::f32;
+    std::vector<int64_t> shape;
+  };
+
+  /// The values of `metadata` are strings.
+  SafetensorsWriter(const fs::path& path, const std::vector<Tensor>& tensors,
+                    Json::Object metadata = {});
+
+  void write(std::span<const std::byte> bytes);
+  void commit();
+
+ private:
+  AtomicFile file_;
+  uint64_t declared_bytes_ = 0;
+  uint64_t written_bytes_ = 0;
+};
+
+}  // namespace shardfit

@@ -1,0 +1,8 @@
+shardfit_module(cli
+  SOURCES arguments.cpp chat.cpp commands.cpp console.cpp invocation.cpp plan_view.cpp
+  USES api
+  LINKS CLI11::CLI11)
+target_compile_definitions(shardfit_cli PRIVATE SHARDFIT_VERSION="${PROJECT_VERSION}")
+
+add_executable(shardfit main.cpp)
+target_link_libraries(shardfit PRIVATE shardfit_cli)

@@ -1,0 +1,274 @@
+#include "cli/arguments.h"
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+
+namespace shardfit::cli {
+namespace {
+
+template <typename Number>
+Number parse_number(std::string_view flag, std::string_view given) {
+  const std::string_view text = trim(given);
+  Number value{};
+  const auto parsed = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (parsed.ec == std::errc() && parsed.ptr == text.data() + text.size()) return value;
+  fail("{}: {} is not {}", flag, quote(given),
+       parsed.ec == std::errc::result_out_of_range ? "within the limits of a number"
+       : std::is_unsigned_v<Number>                ? "a whole number from 0 up"
+       : std::is_integral_v<Number>                ? "a whole number"
+                                                   : "a number");
+}
+
+std::map<std::string, uint64_t> parse_budgets(std::string_view text) {
+  std::map<std::string, uint64_t> budgets;
+  for (const std::string_view entry : split(text, ',')) {
+    const std::vector<std::string_view> sides = split(entry, '=');
+    if (sides.size() != 2)
+      fail("--max-memory: {} must be DEVICE=SIZE, such as cpu=8GiB", quote(entry));
+    try {
+      if (budgets.emplace(trim(sides[0]), parse_size(sides[1])).second) continue;
+    } catch (const InputError& error) {
+      fail("--max-memory: {}", error.what());
+    }
+    fail("--max-memory names {} twice", quote(sides[0]));
+  }
+  return budgets;
+}
+
+/// Declares one command's flags. Numbers are read here: CLI11 would take 010 for eight, and an
+/// empty value for zero.
+class Flags {
+ public:
+  explicit Flags(CLI::App& app) : app_(app) {}
+
+  void group(const std::string& title) { app_.option_defaults()->group(title); }
+
+  CLI::Option* value(const std::string& name, const char* type, const std::string& help,
+                     const std::function<void(const std::string&)>& take) {
+    return app_.add_option_function<std::string>(name, take, help)->type_name(type);
+  }
+  template <typename Target>
+  CLI::Option* text(const std::string& name, const char* type, Target& target,
+                    const std::string& help) {
+    return value(name, type, help, [&target](const std::string& given) { target = given; });
+  }
+  template <typename Number, typename Target>
+  CLI::Option* number(const std::string& name, Target& target, const std::string& help) {
+    return value(
+        name, std::is_integral_v<Number> ? "N" : "X", help,
+        [name, &target](const std::string& given) { target = parse_number<Number>(name, given); });
+  }
+  /// The choices are in the order of the enumeration.
+  template <typename Enum, typename Target>
+  CLI::Option* choice(const std::string& name, const std::vector<std::string>& choices,
+                      Target& target, const std::string& help) {
+    return value(name, join(choices, "|").c_str(), help,
+                 [name, choices, &target](const std::string& given) {
+                   const auto found = std::ranges::find(choices, ascii_lower(given));
+                   if (found == choices.end())
+                     fail("{}: {} is not one of {}", name, quote(given), join(choices, ", "));
+                   target = static_cast<Enum>(found - choices.begin());
+                 });
+  }
+  CLI::Option* flag(const std::string& name, bool& target, const std::string& help) {
+    return app_.add_flag(name, target, help);
+  }
+
+ private:
+  CLI::App& app_;
+};
+
+void add_placement_flags(Flags& flags, Arguments& arguments) {
+  PlacementOptions& options = arguments.placement;
+  flags.group("Placement");
+  const std::vector<CLI::Option*> others = {
+      flags.value("--devices", "LIST", "The devices to use, such as cpu:0,cpu:1",
+                  [&](const std::string& given) {
+                    for (const std::string_view name : split(given, ','))
+                      options.devices.emplace_back(name);
+                  }),
+      flags.value("--max-memory", "LIST", "Budgets, such as cpu=8GiB; they also select the devices",
+                  [&](const std::string& given) { options.max_memory = parse_budgets(given); }),
+      flags.flag("--offload,!--no-offload", options.offload,
+                 "Allow (default) or refuse the disk, and the CPU beside a GPU"),
+      flags.text("--device-map", "X", options.device_map,
+                 "auto (default), balanced, balanced_low_0, sequential or a JSON file"),
+      flags.text("--hardware", "FILE", options.hardware, "Speeds for the cost model, as JSON"),
+      flags.number<int64_t>("--context", options.context,
+                            "Tokens per sequence, prompt and answer together"),
+      flags.number<int64_t>("--batch", options.batch, "Sequences at once"),
+      flags.choice<Activations>("--activations", {"auto", "float", "checkpoint"},
+                                options.activations, "Precision of activations and cache"),
+      flags.choice<KvCache>("--kv-cache", {"f32", "16", "8"}, options.kv_cache,
+                            "Precision of the cache"),
+      flags.number<int>("--threads", options.threads, "Default: one for each usable core")};
+  CLI::Option* plan =
+      flags.text("--plan", "FILE", arguments.plan_file, "Run what `plan --json` printed");
+  for (CLI::Option* other : others) other->excludes(plan);
+}
+
+void add_sampling_flags(Flags& flags, Arguments& arguments) {
+  GenerationOptions& options = arguments.generation;
+  flags.group("Generation (defaults come from generation_config.json)");
+  flags.number<int64_t>("--max-new-tokens", options.max_new_tokens, "Default 256");
+  flags.number<double>("--temperature", options.temperature, "0 is greedy");
+  flags.number<int64_t>("--top-k", options.top_k, "Sample among this many tokens; 0 for all");
+  flags.number<double>("--top-p", options.top_p,
+                       "Sample among the likeliest tokens with this mass");
+  flags.number<double>("--min-p", options.min_p, "Drop tokens below this share of the likeliest");
+  flags.number<double>("--repetition-penalty", options.repetition_penalty, "1 is none");
+  flags
+      .value("--stop", "TEXT", "End the answer before this text; repeatable",
+             [](const std::string&) {})
+      ->each([&](const std::string& given) { options.stop.push_back(given); })
+      ->take_all();
+  flags.flag("--ignore-eos", options.ignore_eos, "Go on past end-of-sequence tokens");
+}
+
+void add_input_flags(Flags& flags, Arguments& arguments) {
+  flags.group("Input");
+  CLI::Option* prompt =
+      flags.text("--prompt", "TEXT", arguments.prompt, "One user turn, through the chat template");
+  CLI::Option* raw = flags.flag("--raw", arguments.raw, "Skip the chat template")->needs(prompt);
+  flags.text("--system", "TEXT", arguments.system, "A system message before the prompt")
+      ->needs(prompt)
+      ->excludes(raw);
+  flags.text("--input", "ROWS", arguments.input, "JSON Lines; - is standard input")
+      ->excludes(prompt);
+}
+
+void add_plan_flags(Flags& flags, Arguments& arguments) {
+  flags.value("--for", "COMMAND", "The command to plan for: generate",
+              [](const std::string& given) {
+                if (given != "generate")
+                  fail("--for: {} cannot be planned for; only generate can", quote(given));
+              });
+  flags.text("--export-device-map", "FILE", arguments.export_device_map,
+             "Write a device_map for transformers");
+}
+
+void add_logits_flags(Flags& flags, Arguments& arguments) {
+  flags
+      .value("--tokens", "LIST", "Token ids, such as 1,2,3",
+             [&](const std::string& given) {
+               for (const std::string_view id : split(given, ',')) {
+                 arguments.tokens.push_back(parse_number<int32_t>("--tokens", id));
+               }
+             })
+      ->required();
+  flags.number<int64_t>("--prefill", arguments.prefill,
+                        "Feed the tokens after the first N one at a time");
+  flags.text("--output", "FILE", arguments.output, "Safetensors with F32 logits [tokens, vocab]")
+      ->required();
+  flags.flag("--overwrite", arguments.overwrite, "Replace an existing output");
+}
+
+void add_eval_flags(Flags& flags, Arguments& arguments) {
+  DatasetOptions& options = arguments.dataset_options;
+  flags.text("--dataset", "FILE", arguments.dataset, "JSON Lines, a JSON array, CSV or plain text")
+      ->required();
+  flags.number<int64_t>("--max-seq-length", options.max_seq_length, "Default 2048");
+  flags.number<int64_t>("--max-samples", options.max_samples, "Default: all");
+  flags.text("--baseline", "MODEL", arguments.baseline, "Also compare with this model");
+}
+
+void add_bench_flags(Flags& flags, Arguments& arguments) {
+  flags.number<int64_t>("--prompt-tokens", arguments.bench.prompt_tokens, "Default 512");
+  flags.number<int64_t>("--new-tokens", arguments.bench.new_tokens, "Default 64");
+  flags.number<int64_t>("--repetitions", arguments.bench.repetitions, "Default 5");
+}
+
+void add_chat_flags(Flags& flags, Arguments& arguments) {
+  flags.text("--system", "TEXT", arguments.system, "The system message");
+}
+
+struct Command {
+  const char* name;
+  const char* help;
+  void (*run)(const Arguments&);
+  std::vector<void (*)(Flags&, Arguments&)> flag_sets;
+};
+
+const std::vector<Command>& commands() {
+  static const std::vector<Command> kCommands = {
+      {"plan",
+       "Show where a model would go, from its headers alone",
+       run_plan,
+       {add_plan_flags, add_placement_flags, add_input_flags, add_sampling_flags}},
+      {"download", "Fetch a model into the Hugging Face cache", run_download, {}},
+      {"generate",
+       "Answer a prompt, or a file of them",
+       run_generate,
+       {add_input_flags, add_sampling_flags, add_placement_flags}},
+      {"chat",
+       "Talk with a model",
+       run_chat,
+       {add_chat_flags, add_sampling_flags, add_placement_flags}},
+      {"tokenize", "Show the token ids that generate would feed", run_tokenize, {add_input_flags}},
+      {"logits",
+       "Write the logits of some tokens",
+       run_logits,
+       {add_logits_flags, add_placement_flags}},
+      {"eval",
+       "Measure perplexity, and divergence from a baseline",
+       run_eval,
+       {add_eval_flags, add_placement_flags}},
+      {"bench",
+       "Measure prefill and decode speed",
+       run_bench,
+       {add_bench_flags, add_placement_flags}},
+  };
+  return kCommands;
+}
+
+}  // namespace
+
+Arguments parse_arguments(int argc, const char* const* argv) {
+  Arguments arguments;
+  CLI::App app("Makes a Hugging Face language model fit the devices at hand.", "shardfit");
+  app.option_defaults()->take_last();
+  app.set_version_flag("--version", "shardfit " SHARDFIT_VERSION);
+  app.require_subcommand(0, 1);
+
+  std::vector<std::string> names;
+  for (const Command& command : commands()) {
+    names.emplace_back(command.name);
+    CLI::App& subcommand = *app.add_subcommand(command.name, command.help);
+    subcommand.callback([&] {
+      arguments.command = command.run;
+      if (command.run == run_eval && subcommand.count("--activations") == 0) {
+        arguments.placement.activations = Activations::checkpoint;
+      }
+    });
+    Flags flags(subcommand);
+    flags.text("MODEL", "", arguments.model, "A folder or a hub id")
+        ->required()
+        ->multi_option_policy(CLI::MultiOptionPolicy::Throw);
+    flags.text("--revision", "NAME", arguments.revision, "A branch, tag or commit of a hub model");
+    flags.flag("--json", arguments.json, "Print the result as JSON");
+    flags.number<uint64_t>("--seed", arguments.seed, "Default 0; sampling is random without it");
+    for (const auto add_flags : command.flag_sets) add_flags(flags, arguments);
+  }
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    std::ostringstream text;
+    app.exit(request, text);
+    print(text.str());
+    return {};
+  } catch (const CLI::ParseError& error) {
+    fail("{}; --help lists the commands and flags", printable(error.what()));
+  }
+  if (arguments.command == nullptr) fail("name a command: {}; --help says more", join(names, ", "));
+  arguments.generation.seed = arguments.seed;
+  arguments.bench.seed = arguments.seed.value_or(0);
+  return arguments;
+}
+
+}  // namespace shardfit::cli

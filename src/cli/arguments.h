@@ -1,0 +1,45 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardfit/shardfit.h"
+
+namespace shardfit::cli {
+
+/// The command line, parsed. Each command reads its own part.
+struct Arguments {
+  void (*command)(const Arguments&) = nullptr;
+  std::string model;
+  std::string revision;
+  bool json = false;
+  std::optional<uint64_t> seed;
+
+  PlacementOptions placement;
+  std::optional<std::string> plan_file;
+  std::optional<std::string> export_device_map;
+
+  std::optional<std::string> prompt;
+  std::optional<std::string> system;
+  std::optional<std::string> input;
+  bool raw = false;
+  GenerationOptions generation;
+
+  std::vector<int32_t> tokens;
+  std::optional<int64_t> prefill;
+  std::string output;
+  bool overwrite = false;
+
+  std::string dataset;
+  DatasetOptions dataset_options;
+  std::optional<std::string> baseline;
+
+  BenchOptions bench;
+};
+
+/// Bad usage is an InputError. After `--help` or `--version`, which it prints, there is no command.
+Arguments parse_arguments(int argc, const char* const* argv);
+
+}  // namespace shardfit::cli

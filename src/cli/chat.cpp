@@ -1,0 +1,99 @@
+#include <unistd.h>
+
+#include <algorithm>
+#include <iostream>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/invocation.h"
+
+namespace shardfit::cli {
+namespace {
+
+// With less, offload is the better bargain.
+constexpr int64_t kLeastContext = 256;
+
+class Chat {
+ public:
+  Chat(const Arguments& arguments, const Invocation& invocation)
+      : arguments_(arguments), invocation_(invocation), model_(load(arguments, invocation)) {
+    if (arguments.system) messages_.push_back({"system", *arguments.system});
+    opening_ = messages_.size();
+  }
+
+  void clear() { messages_.resize(opening_); }
+
+  void answer(const std::string& question) {
+    std::vector<Message> messages = messages_;
+    messages.push_back({"user", question});
+    make_room(messages);
+    Generation generation = model_.generate(Input::messages(messages), arguments_.generation,
+                                            arguments_.json ? nullptr : print);
+    arguments_.json ? invocation_.print_json(generation) : print("\n");
+    messages.push_back({"assistant", std::move(generation.text)});
+    messages_ = std::move(messages);
+  }
+
+ private:
+  // A trial turn shows a missing template or a bad flag before the weights are loaded.
+  static Model load(const Arguments& arguments, const Invocation& invocation) {
+    std::vector<Message> trial = {{"user", "Hello"}};
+    if (arguments.system) trial.insert(trial.begin(), {"system", *arguments.system});
+    Input input = Input::messages(trial);
+    const Workload first = invocation.files().prepare_generation({&input, 1}, arguments.generation,
+                                                                 invocation.context());
+    return Invocation::load(
+        invocation.files(),
+        invocation.plan({.least_context = first.least_context + kLeastContext}));
+  }
+
+  // Drops the oldest turns until the answer has room, or at least a quarter of the context.
+  void make_room(std::vector<Message>& messages) const {
+    const int64_t context = model_.plan().context;
+    const int64_t longest =
+        context - std::clamp<int64_t>(arguments_.generation.max_new_tokens, 1, context / 4 + 1);
+    const size_t count = messages.size();
+    while (messages.size() > opening_ + 1 &&
+           std::ssize(invocation_.files().encode(Input::messages(messages))) > longest) {
+      messages.erase(messages.begin() + opening_, messages.begin() + opening_ + 2);
+    }
+    if (messages.size() == count) return;
+    say(fmt::format("note: the context of {} tokens is full, so the oldest turns are forgotten\n",
+                    context));
+  }
+
+  const Arguments& arguments_;
+  const Invocation& invocation_;
+  Model model_;
+  std::vector<Message> messages_;
+  size_t opening_ = 0;
+};
+
+}  // namespace
+
+void run_chat(const Arguments& arguments) {
+  const Invocation invocation(arguments);
+  Chat chat(arguments, invocation);
+  const bool interactive = ::isatty(STDIN_FILENO) != 0;
+  if (interactive) say("/clear forgets the conversation; /exit or Ctrl-D ends it.\n");
+  for (std::string line; say(interactive ? "> " : ""), std::getline(std::cin, line);) {
+    const std::string question(trim(without_byte_order_mark(line)));
+    if (question == "/exit") return;
+    try {
+      if (question == "/clear") {
+        chat.clear();
+      } else if (!question.empty()) {
+        chat.answer(question);
+      }
+    } catch (const InputError& error) {
+      // One bad turn should not cost a person the conversation.
+      if (!interactive) throw;
+      say(fmt::format("error: {}\n", error.what()));
+    }
+  }
+  if (interactive) say("\n");
+}
+
+}  // namespace shardfit::cli

@@ -1,0 +1,164 @@
+#include "cli/commands.h"
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/strings.h"
+#include "cli/console.h"
+#include "cli/invocation.h"
+#include "cli/plan_view.h"
+
+namespace shardfit::cli {
+namespace {
+
+void for_each_input(const Arguments& arguments, const std::function<void(Input)>& take) {
+  if (arguments.input) return Input::read_rows(*arguments.input, take);
+  if (!arguments.prompt) fail("give --prompt TEXT or --input ROWS");
+  if (arguments.raw) return take(Input::text(*arguments.prompt));
+  if (!arguments.system) return take(Input::prompt(*arguments.prompt));
+  take(Input::messages({{"system", *arguments.system}, {"user", *arguments.prompt}}));
+}
+
+std::vector<Input> all_inputs(const Arguments& arguments) {
+  std::vector<Input> inputs;
+  for_each_input(arguments, [&](Input input) { inputs.push_back(std::move(input)); });
+  if (inputs.empty()) fail("{} has no rows", printable(*arguments.input));
+  return inputs;
+}
+
+std::string ids_text(const std::vector<int32_t>& ids) {
+  std::string text;
+  for (const int32_t id : ids) text += (text.empty() ? "" : ",") + std::to_string(id);
+  return text;
+}
+
+std::pair<Plan, Plan> plan_with_baseline(const Arguments& arguments, const Invocation& invocation,
+                                         const ModelFiles& baseline, const Workload& workload) {
+  if (!arguments.plan_file)
+    return invocation.files().plan_beside(baseline, arguments.placement, workload);
+  const Plan given = invocation.plan(workload);
+  return {given, baseline.plan({.context = given.context,
+                                .activations = given.activations,
+                                .kv_cache = given.kv_cache,
+                                .threads = given.threads},
+                               workload)};
+}
+
+}  // namespace
+
+void run_plan(const Arguments& arguments) {
+  const Invocation invocation(arguments);
+  Workload workload;
+  if (arguments.prompt || arguments.input) {
+    std::vector<Input> inputs = all_inputs(arguments);
+    workload =
+        invocation.files().prepare_generation(inputs, arguments.generation, invocation.context());
+  }
+  const Plan plan = invocation.plan(workload);
+  if (plan.fits && arguments.export_device_map) {
+    write_file(*arguments.export_device_map, plan.exported_device_map() + "\n");
+  }
+  if (!plan.fits) throw DoesNotFitError(plan);
+  print(arguments.json ? plan.to_json() + "\n" : render_plan(plan));
+}
+
+void run_download(const Arguments& arguments) {
+  const Invocation invocation(arguments);
+  const std::string path = invocation.files().download().string();
+  arguments.json ? invocation.print_json({{"path", path}}) : print(path + "\n");
+}
+
+void run_generate(const Arguments& arguments) {
+  std::vector<Input> inputs = all_inputs(arguments);
+  const Invocation invocation(arguments);
+  const ModelFiles& files = invocation.files();
+  const Workload workload =
+      files.prepare_generation(inputs, arguments.generation, invocation.context());
+  Model model = Invocation::load(files, invocation.plan(workload));
+  if (arguments.prompt && !arguments.json) {
+    model.generate(inputs.front(), arguments.generation, print);
+    return print("\n");
+  }
+  model.generate_each(inputs, arguments.generation, [&](const Generation& generation) {
+    arguments.json ? invocation.print_json(generation) : print(generation.text + "\n");
+  });
+}
+
+void run_tokenize(const Arguments& arguments) {
+  const Invocation invocation(arguments);
+  for_each_input(arguments, [&](const Input& input) {
+    const std::vector<int32_t> ids = invocation.files().encode(input);
+    if (!arguments.json) return print(ids_text(ids) + "\n");
+    invocation.print_json(
+        {{"token_ids", Json::array_of(ids)}, {"decoded", invocation.files().decode(ids)}});
+  });
+}
+
+void run_logits(const Arguments& arguments) {
+  if (std::error_code unknown; fs::exists(arguments.output, unknown) && !arguments.overwrite) {
+    fail("{} exists; pass --overwrite to replace it", printable(arguments.output));
+  }
+  within("--prefill", arguments.prefill.value_or(0), 0, std::ssize(arguments.tokens));
+  const Invocation invocation(arguments);
+  const Workload workload =
+      invocation.files().prepare_scoring(arguments.tokens, invocation.context());
+  Invocation::load(invocation.files(), invocation.plan(workload))
+      .save_logits(arguments.tokens, arguments.output, arguments.prefill);
+  if (!arguments.json) return;
+  invocation.print_json({{"path", arguments.output}, {"tokens", arguments.tokens.size()}});
+}
+
+void run_eval(const Arguments& arguments) {
+  const Invocation invocation(arguments);
+  DatasetOptions options = arguments.dataset_options;
+  options.context = invocation.context();
+  Dataset dataset(arguments.dataset, invocation.files(), options);
+
+  std::optional<Model> baseline;
+  Plan plan;
+  if (arguments.baseline) {
+    const ModelFiles files(*arguments.baseline, "", console_reporter());
+    const auto plans = plan_with_baseline(arguments, invocation, files, dataset.workload());
+    plan = plans.first;
+    if (plan.fits) baseline = Invocation::load(files, plans.second);
+  } else {
+    plan = invocation.plan(dataset.workload());
+  }
+  const Evaluation result = Invocation::load(invocation.files(), plan)
+                                .evaluate(std::move(dataset), baseline ? &*baseline : nullptr);
+
+  Json::Object fields = {
+      {"perplexity", result.perplexity}, {"tokens", result.tokens}, {"samples", result.samples}};
+  std::string text = fmt::format("perplexity           {:.4f} ({} tokens in {} samples)\n",
+                                 result.perplexity, result.tokens, result.samples);
+  if (const auto& compared = result.comparison) {
+    fields.insert(fields.end(), {{"baseline_perplexity", compared->baseline_perplexity},
+                                 {"kl_divergence", compared->kl_divergence},
+                                 {"top1_agreement", compared->top1_agreement}});
+    text += fmt::format(
+        "baseline perplexity  {:.4f}\nKL divergence        {:.6f} nats a token\n"
+        "top-1 agreement      {:.2f}%\n",
+        compared->baseline_perplexity, compared->kl_divergence, 100 * compared->top1_agreement);
+  }
+  arguments.json ? invocation.print_json(std::move(fields)) : print(text);
+}
+
+void run_bench(const Arguments& arguments) {
+  const Invocation invocation(arguments);
+  const int64_t context = arguments.bench.context();
+  Model model = Invocation::load(invocation.files(), invocation.plan({context, context}));
+  const BenchResult result = model.bench(arguments.bench);
+  if (arguments.json) {
+    return invocation.print_json({{"prefill_tokens_per_second", result.prefill_tokens_per_second},
+                                  {"decode_tokens_per_second", result.decode_tokens_per_second},
+                                  {"bandwidth_share", result.bandwidth_share},
+                                  {"read_bytes_per_second", result.read_bytes_per_second},
+                                  {"threads", model.plan().threads}});
+  }
+  print(fmt::format(
+      "prefill  {:.1f} tokens/s\ndecode   {:.1f} tokens/s, {:.0f}% of the {:.1f} GB/s that {} "
+      "threads read\n",
+      result.prefill_tokens_per_second, result.decode_tokens_per_second,
+      100 * result.bandwidth_share, result.read_bytes_per_second / 1e9, model.plan().threads));
+}
+
+}  // namespace shardfit::cli

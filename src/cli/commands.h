@@ -1,0 +1,16 @@
+#pragma once
+
+#include "cli/arguments.h"
+
+namespace shardfit::cli {
+
+void run_plan(const Arguments& arguments);
+void run_download(const Arguments& arguments);
+void run_generate(const Arguments& arguments);
+void run_chat(const Arguments& arguments);
+void run_tokenize(const Arguments& arguments);
+void run_logits(const Arguments& arguments);
+void run_eval(const Arguments& arguments);
+void run_bench(const Arguments& arguments);
+
+}  // namespace shardfit::cli

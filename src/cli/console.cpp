@@ -1,0 +1,106 @@
+#include "cli/console.h"
+
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdio>
+#include <set>
+#include <string>
+#include <utility>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/strings.h"
+#include "shardfit/size.h"
+
+namespace shardfit::cli {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+/// Rewrites one line on a terminal, and adds a line now and then to a log.
+class ProgressLine {
+ public:
+  void update(const Progress& progress) {
+    const Clock::time_point now = Clock::now();
+    if (progress.task != task_) {
+      task_ = progress.task;
+      first_ = progress.done;
+      started_ = now;
+      next_ = now + 500ms;
+      shown_ = false;
+    }
+    const bool finished = progress.total > 0 && progress.done == progress.total;
+    if (finished ? shown_ : now >= next_) {
+      const std::string line =
+          describe(progress, std::chrono::duration<double>(now - started_).count());
+      say(terminal_ ? line : line + "\n");
+      open_ = terminal_;
+      shown_ = true;
+      next_ = now + (terminal_ ? 100ms : 5000ms);
+    }
+    if (finished) {
+      task_.clear();
+      clear();
+    }
+  }
+
+  void clear() {
+    if (std::exchange(open_, false)) std::fputs("\r\033[K", stderr);
+  }
+
+ private:
+  std::string describe(const Progress& progress, double seconds) const {
+    const auto amount = [&](uint64_t count) {
+      return progress.unit == Progress::Unit::bytes ? format_size(count)
+                                                    : fmt::format("{} tokens", count);
+    };
+    std::string line = fmt::format("{}: {}", printable(task_), amount(progress.done));
+    if (progress.total > 0) line += " of " + amount(progress.total);
+    if (progress.done <= first_) return line;
+    const double rate = static_cast<double>(progress.done - first_) / seconds;
+    line += fmt::format(", {}/s", amount(static_cast<uint64_t>(rate)));
+    if (progress.total <= progress.done) return line;
+    return line + fmt::format(", {:.0f} s left",
+                              static_cast<double>(progress.total - progress.done) / rate);
+  }
+
+  bool terminal_ = ::isatty(STDERR_FILENO) != 0;
+  bool open_ = false;
+  bool shown_ = false;
+  std::string task_;
+  uint64_t first_ = 0;
+  Clock::time_point started_;
+  Clock::time_point next_;
+};
+
+ProgressLine& progress_line() {
+  static ProgressLine line;
+  return line;
+}
+
+}  // namespace
+
+void print(std::string_view text) {
+  progress_line().clear();
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    fail_on_file("write to", "standard output");
+  }
+}
+
+void say(std::string_view text) {
+  progress_line().clear();
+  std::fwrite(text.data(), 1, text.size(), stderr);
+}
+
+Reporter console_reporter() {
+  return {.warn =
+              [](std::string_view message) {
+                static std::set<std::string> given;
+                if (given.emplace(message).second) say(fmt::format("warning: {}\n", message));
+              },
+          .progress = [](const Progress& progress) { progress_line().update(progress); }};
+}
+
+}  // namespace shardfit::cli

@@ -1,0 +1,44 @@
+#include "cli/invocation.h"
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "cli/console.h"
+#include "cli/plan_view.h"
+
+namespace shardfit::cli {
+
+Invocation::Invocation(const Arguments& arguments)
+    : arguments_(arguments), files_(arguments.model, arguments.revision, console_reporter()) {
+  if (arguments.plan_file) given_ = Plan::read(*arguments.plan_file);
+}
+
+std::optional<int64_t> Invocation::context() const {
+  return given_ ? given_->context : arguments_.placement.context;
+}
+
+Plan Invocation::plan(const Workload& workload) const {
+  Plan chosen = given_ ? files_.check(*given_) : files_.plan(arguments_.placement, workload);
+  for (const std::string& note : chosen.notes) say(fmt::format("note: {}\n", printable(note)));
+  return chosen;
+}
+
+Model Invocation::load(const ModelFiles& files, const Plan& plan) {
+  if (plan.fits && (plan.devices.size() > 1 || plan.offloaded_bytes > 0))
+    say(render_plan(plan) + "\n");
+  return {files, plan};
+}
+
+void Invocation::print_json(Json::Object fields) const {
+  if (const auto commit = files_.commit()) fields.emplace_back("commit", *commit);
+  print(Json(std::move(fields)).dump() + "\n");
+}
+
+void Invocation::print_json(const Generation& generation) const {
+  print_json({{"text", generation.text},
+              {"token_ids", Json::array_of(generation.token_ids)},
+              {"prompt_token_ids", Json::array_of(generation.prompt_token_ids)},
+              {"finish_reason", generation.finish_reason == FinishReason::stop ? "stop" : "length"},
+              {"recoveries", Json::Array()}});
+}
+
+}  // namespace shardfit::cli

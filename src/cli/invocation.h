@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+
+#include "base/json.h"
+#include "cli/arguments.h"
+
+namespace shardfit::cli {
+
+/// What all commands start from: the model's files, and the plan of `--plan` if there is one.
+class Invocation {
+ public:
+  explicit Invocation(const Arguments& arguments);
+
+  const ModelFiles& files() const { return files_; }
+  /// The context that the user has fixed, by `--context` or by `--plan`.
+  std::optional<int64_t> context() const;
+
+  /// The given plan, or else a new one. Its notes are announced.
+  Plan plan(const Workload& workload) const;
+  /// Shows a plan that does more than put all on one device, and loads it.
+  static Model load(const ModelFiles& files, const Plan& plan);
+
+  /// Prints one line of JSON, which records the model's commit too.
+  void print_json(Json::Object fields) const;
+  void print_json(const Generation& generation) const;
+
+ private:
+  const Arguments& arguments_;
+  ModelFiles files_;
+  std::optional<Plan> given_;
+};
+
+}  // namespace shardfit::cli

@@ -1,0 +1,115 @@
+#include "cli/plan_view.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "base/strings.h"
+#include "shardfit/size.h"
+
+namespace shardfit::cli {
+namespace {
+
+constexpr int kBarCells = 20;
+
+std::string memory_bar(const DevicePlan& device) {
+  const auto full =
+      static_cast<double>(std::max({device.budget_bytes, device.total_bytes(), uint64_t{1}}));
+  std::string bar;
+  uint64_t bytes = 0;
+  int cells = 0;
+  const auto extend = [&](uint64_t more, const char* cell) {
+    bytes += more;
+    for (; cells < std::lround(static_cast<double>(bytes) / full * kBarCells); ++cells) bar += cell;
+  };
+  extend(device.weights_bytes, "█");
+  extend(device.kv_cache_bytes, "▓");
+  extend(device.scratch_bytes, "▒");
+  for (; cells < kBarCells; ++cells) bar += "·";
+  if (device.total_bytes() > device.budget_bytes) {
+    return fmt::format("{} {} over", bar, format_size(device.total_bytes() - device.budget_bytes));
+  }
+  return fmt::format("{} {:3.0f}%", bar, static_cast<double>(bytes) / full * 100);
+}
+
+std::string memory_table(const Plan& plan) {
+  const auto line = [](const auto&... cells) {
+    const std::string text = fmt::format("{:<11} {:>10} {:>10} {:>10} {:>10}  {}", cells...);
+    return std::string(trim(text)) + "\n";
+  };
+  std::string table = line("device", "█ weights", "▓ KV cache", "▒ scratch", "budget", "");
+  for (const DevicePlan& device : plan.devices) {
+    table += line(printable(device.name), format_size(device.weights_bytes),
+                  format_size(device.kv_cache_bytes), format_size(device.scratch_bytes),
+                  format_size(device.budget_bytes), memory_bar(device));
+  }
+  if (plan.offloaded_bytes > 0)
+    table += line("disk", format_size(plan.offloaded_bytes), "", "", "", "");
+  return table;
+}
+
+// Neighbouring blocks with one home share a line: "model.layers.0-14".
+std::string module_table(const Plan& plan) {
+  const auto stem = [](const std::string& module) {
+    return module.substr(0, module.rfind('.') + 1);
+  };
+  const auto number = [&](const std::string& module) {
+    return parse_integer(module.substr(stem(module).size()));
+  };
+  std::string table;
+  for (auto first = plan.placements.begin(); first != plan.placements.end();) {
+    const auto end =
+        std::find_if(first + 1, plan.placements.end(), [&](const ModulePlacement& next) {
+          return !number(next.module) || stem(next.module) != stem(first->module) ||
+                 next.stored != first->stored || next.decode != first->decode;
+        });
+    std::string modules = first->module;
+    if (end - first > 1) modules += fmt::format("-{}", *number((end - 1)->module));
+    std::string home = first->stored;
+    if (home != first->decode) home += ", runs on " + first->decode;
+    table += fmt::format("{:<22} {}\n", printable(modules), printable(home));
+    first = end;
+  }
+  return table;
+}
+
+std::string verdict(const Plan& plan) {
+  if (plan.fits) {
+    return fmt::format(
+        "Peak host memory is at most {}, with {} for the program. Predicted decode: {:.3g} "
+        "tokens/s.\n",
+        format_size(plan.predicted_peak_rss_bytes), format_size(plan.host_overhead_bytes),
+        plan.predicted_tokens_per_second);
+  }
+  std::string text = fmt::format("It does not fit: {} ({} bytes) short.{}\n",
+                                 format_size(plan.shortfall_bytes), plan.shortfall_bytes,
+                                 plan.suggestions.empty() ? "" : " Each of these would fit:");
+  for (const Suggestion& suggestion : plan.suggestions) {
+    text += fmt::format("  {:<28} {}\n", printable(join(suggestion.flags, " ")),
+                        printable(suggestion.reason));
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string render_plan(const Plan& plan) {
+  const int cache_bits = plan.kv_cache == KvCache::f32      ? 32
+                         : plan.kv_cache == KvCache::bits16 ? 16
+                                                            : 8;
+  std::string text =
+      fmt::format("{}{}: context {}, batch {}, {}-bit cache\n\n", printable(plan.model),
+                  plan.commit ? " at " + printable(plan.commit->substr(0, 7)) : "", plan.context,
+                  plan.batch, cache_bits);
+  text += memory_table(plan) + "\n" + module_table(plan) + "\n";
+  std::set<std::string> sources = {"--max-memory"};
+  for (const DevicePlan& device : plan.devices) {
+    if (!sources.insert(device.budget_source).second) continue;
+    text += fmt::format("The budget comes from {}.\n", printable(device.budget_source));
+  }
+  return text + verdict(plan);
+}
+
+}  // namespace shardfit::cli

@@ -1,0 +1,304 @@
+// Paged attention with an online softmax. Included by kernels.cpp once for each instruction set.
+//
+// The query heads that share a KV head, and neighbouring tokens of one sequence, form one small
+// matrix, so keys and values are read once for up to six queries.
+
+constexpr int kPageVectors = kPageTokens / kLanes;
+/// The keys whose scores are held at once.
+constexpr int64_t kSpan = 16 * kPageTokens;
+
+struct QueryTile {
+  int64_t kv_head = 0;
+  int64_t first_token = 0;
+  Range queries;  ///< Counted from that token: token * group + head within the group.
+};
+
+/// A tile's attention over some of its keys, before the division. See `partial_floats`.
+struct Partial {
+  Partial(float* memory, int64_t head_dim)
+      : sums(memory), peaks(memory + kQueryTile * head_dim), totals(peaks + kQueryTile) {}
+
+  float* sums;
+  float* peaks;
+  float* totals;
+};
+
+class TileAttention {
+ public:
+  TileAttention(const op::Attention& attention, const HostCall& call, const QueryTile& tile)
+      : attention_(attention),
+        call_(call),
+        tile_(tile),
+        head_dim_(attention.layout.head_dim),
+        group_(attention.queries.width / attention.keys.width) {}
+
+  /// Attends to one of `parts` shares of the keys that the tile can see.
+  HWY_NOINLINE void attend(int64_t part, int64_t parts, const Partial& partial) const {
+    const int64_t first = attention_.first_visible(position(0)) / kPageTokens * kPageTokens;
+    const int64_t end = position(tile_.queries.size() - 1) + 1;
+    const Range share = even_part(end - first, kPageTokens, part, parts);
+    const Range keys{first + share.begin, first + share.end};
+    with_constant<kQueryTile>(tile_.queries.size(), [&](auto rows) HWY_ATTR {
+      switch (attention_.layout.encoding) {
+        case KvEncoding::f32:
+          return attend_to<rows(), float>(keys, partial);
+        case KvEncoding::bf16:
+          return attend_to<rows(), Bf16>(keys, partial);
+        case KvEncoding::int8:
+          return attend_to<rows(), int8_t>(keys, partial);
+      }
+    });
+  }
+
+  /// Merges `parts` partial results that lie one after another, and writes the output.
+  void finish(float* partials, int64_t parts) const {
+    const auto part = [&](int64_t index) {
+      return Partial(partials + index * partial_floats(head_dim_), head_dim_);
+    };
+    for (int64_t row = 0; row < tile_.queries.size(); ++row) {
+      float peak = part(0).peaks[row];
+      for (int64_t p = 1; p < parts; ++p) peak = std::max(peak, part(p).peaks[row]);
+      float total = 0;
+      for (int64_t p = 0; p < parts; ++p)
+        total += part(p).totals[row] * std::exp(part(p).peaks[row] - peak);
+
+      float* out = head_of(attention_.out, row);
+      std::fill_n(out, head_dim_, 0.0F);
+      for (int64_t p = 0; p < parts; ++p) {
+        const float weight = std::exp(part(p).peaks[row] - peak) / total;
+        const float* sums = part(p).sums + row * head_dim_;
+        for_each_vector(head_dim_, [&](auto d, int64_t i) HWY_ATTR {
+          hn::StoreU(hn::MulAdd(hn::LoadU(d, sums + i), hn::Set(d, weight), hn::LoadU(d, out + i)),
+                     d, out + i);
+        });
+      }
+    }
+  }
+
+ private:
+  using Scores = float[kQueryTile][kSpan];
+
+  int64_t token(int64_t row) const {
+    return tile_.first_token + (tile_.queries.begin + row) / group_;
+  }
+  int64_t position(int64_t row) const { return call_.token(token(row)).position; }
+  float* head_of(const Operand& operand, int64_t row) const {
+    const int64_t head = tile_.kv_head * group_ + (tile_.queries.begin + row) % group_;
+    return host_row(operand, token(row)) + head * head_dim_;
+  }
+
+  template <int Rows, typename Stored>
+  HWY_NOINLINE void attend_to(Range keys, const Partial& partial) const {
+    HWY_ALIGN float queries[kQueryTile * kLargestHeadDim];
+    HWY_ALIGN Scores scores;
+    const std::byte* pages[kSpan / kPageTokens];
+    const int64_t head_dim = head_dim_;
+    begin(queries, partial);
+
+    for (int64_t start = keys.begin; start < keys.end; start += kSpan) {
+      const Range span{start, std::min(start + kSpan, keys.end)};
+      for (int64_t key = 0; key < span.size(); key += kPageTokens) {
+        const std::byte* page = pages[key / kPageTokens] = call_.cached_head(
+            attention_, call_.token(tile_.first_token), start + key, tile_.kv_head);
+        const auto* stored = reinterpret_cast<const Stored*>(page);
+        RegisterTile<Rows, kPageVectors> tile;
+        tile.clear();
+#pragma GCC unroll 2
+        for (int64_t i = 0; i < head_dim; ++i)
+          tile.add_outer(queries + i, head_dim, stored + i * kPageTokens);
+        tile.store(&scores[0][key], kSpan);
+      }
+      weigh(span, pages, scores, partial);
+
+      int64_t column = 0;
+      for (; column + kPageTokens <= head_dim; column += kPageTokens) {
+        add_values<Stored>(RegisterTile<Rows, kPageVectors>(), column, span.size(), pages, scores,
+                           partial);
+      }
+      for (; column < head_dim; ++column) {
+        add_values<Stored>(RegisterTile<Rows, 1, OneFloat>(), column, span.size(), pages, scores,
+                           partial);
+      }
+    }
+  }
+
+  HWY_NOINLINE void begin(float* queries, const Partial& partial) const {
+    for (int64_t row = 0; row < tile_.queries.size(); ++row) {
+      const float* query = head_of(attention_.queries, row);
+      for_each_vector(head_dim_, [&](auto d, int64_t i) HWY_ATTR {
+        const auto scaled = hn::Mul(hn::LoadU(d, query + i), hn::Set(d, attention_.scale));
+        hn::StoreU(scaled, d, queries + row * head_dim_ + i);
+        hn::StoreU(hn::Zero(d), d, partial.sums + row * head_dim_ + i);
+      });
+      // Finite, so that a span with no visible key has weights of zero and not NaN.
+      partial.peaks[row] = std::numeric_limits<float>::lowest();
+      partial.totals[row] = 0;
+    }
+  }
+
+  /// Multiplies a row by the pages' key scales (0) or value scales (1), if they have any.
+  void rescale(float* row, int64_t keys, const std::byte* const* pages, int which) const {
+    if (attention_.layout.encoding != KvEncoding::int8) return;
+    const Floats d;
+    for (int64_t key = 0; key < keys; key += kLanes) {
+      const auto* scales = reinterpret_cast<const float*>(pages[key / kPageTokens] +
+                                                          attention_.layout.scales_offset());
+      const Vector scale = hn::LoadU(d, scales + which * kPageTokens + key % kPageTokens);
+      hn::Store(hn::Mul(hn::Load(d, row + key), scale), d, row + key);
+    }
+  }
+
+  /// Turns a span's scores into weights, and fades what earlier spans have added.
+  HWY_NOINLINE void weigh(Range span, const std::byte* const* pages, Scores& scores,
+                          const Partial& partial) const {
+    constexpr float kHidden = -std::numeric_limits<float>::infinity();
+    const Floats d;
+    const int64_t keys = round_up(span.size(), kPageTokens);
+    for (int64_t row = 0; row < tile_.queries.size(); ++row) {
+      float* weights = scores[row];
+      rescale(weights, keys, pages, 0);
+      // Overwritten and not offset: the end of a page may hold anything, NaN included.
+      const auto slot = [&](int64_t key) {
+        return weights + std::clamp<int64_t>(key - span.begin, 0, keys);
+      };
+      std::fill(weights, slot(attention_.first_visible(position(row))), kHidden);
+      std::fill(slot(position(row) + 1), weights + keys, kHidden);
+
+      Vector largest = hn::Set(d, partial.peaks[row]);
+      for (int64_t key = 0; key < keys; key += kLanes)
+        largest = hn::Max(largest, hn::Load(d, weights + key));
+      largest = hn::MaxOfLanes(d, largest);
+      Vector total = hn::Zero(d);
+      for (int64_t key = 0; key < keys; key += kLanes) {
+        const Vector weight = exponential(d, hn::Sub(hn::Load(d, weights + key), largest));
+        hn::Store(weight, d, weights + key);
+        total = hn::Add(total, weight);
+      }
+      rescale(weights, keys, pages, 1);
+
+      const float fade =
+          hn::GetLane(exponential(d, hn::Sub(hn::Set(d, partial.peaks[row]), largest)));
+      partial.peaks[row] = hn::GetLane(largest);
+      partial.totals[row] = partial.totals[row] * fade + sum_of(d, total);
+      float* sums = partial.sums + row * head_dim_;
+      for_each_vector(head_dim_, [&](auto part, int64_t i) HWY_ATTR {
+        hn::StoreU(hn::Mul(hn::LoadU(part, sums + i), hn::Set(part, fade)), part, sums + i);
+      });
+    }
+  }
+
+  template <typename Stored, class Tile>
+  HWY_INLINE void add_values(Tile tile, int64_t column, int64_t keys, const std::byte* const* pages,
+                             const Scores& weights, const Partial& partial) const {
+    const int64_t head_dim = head_dim_;
+    tile.load(partial.sums + column, head_dim);
+    for (int64_t first = 0; first < keys; first += kPageTokens) {
+      const Stored* values = reinterpret_cast<const Stored*>(pages[first / kPageTokens]) +
+                             head_dim * kPageTokens + column;
+      const int64_t end = std::min(first + kPageTokens, keys);
+      for (int64_t key = first; key < end; ++key, values += head_dim) {
+        tile.add_outer(&weights[0][key], kSpan, values);
+      }
+    }
+    tile.store(partial.sums + column, head_dim);
+  }
+
+  const op::Attention& attention_;
+  const HostCall& call_;
+  QueryTile tile_;
+  int64_t head_dim_;
+  int64_t group_;
+};
+
+/// Numbers the query tiles of a call without storing them. They are asked for in rising order.
+class TileFinder {
+ public:
+  TileFinder(const op::Attention& attention, const HostCall& call)
+      : call_(call),
+        kv_heads_(attention.layout.heads),
+        group_(attention.queries.width / attention.keys.width) {}
+
+  /// False past the last tile.
+  bool find(int64_t index, QueryTile& tile) {
+    while (index >= tiles_end_) {
+      if (run_.end == call_.launch.tokens) return false;
+      next_run();
+    }
+    const int64_t within = index - (tiles_end_ - kv_heads_ * tiles_per_head_);
+    const int64_t first = within % tiles_per_head_ * kQueryTile;
+    tile = {within / tiles_per_head_,
+            run_.begin,
+            {first, std::min(first + kQueryTile, run_.size() * group_)}};
+    return true;
+  }
+
+  int64_t count() && {
+    while (run_.end < call_.launch.tokens) next_run();
+    return tiles_end_;
+  }
+
+ private:
+  // A run is as many neighbouring tokens as belong to one sequence.
+  void next_run() {
+    run_ = {run_.end, run_.end + 1};
+    const int32_t sequence = call_.token(run_.begin).page_table;
+    while (run_.end < call_.launch.tokens && call_.token(run_.end).page_table == sequence)
+      ++run_.end;
+    tiles_per_head_ = ceil_div(run_.size() * group_, kQueryTile);
+    tiles_end_ += kv_heads_ * tiles_per_head_;
+  }
+
+  const HostCall& call_;
+  int64_t kv_heads_;
+  int64_t group_;
+  Range run_;
+  int64_t tiles_per_head_ = 0;
+  int64_t tiles_end_ = 0;
+};
+
+/// Into how many parts to cut each tile's keys, so that a few long tiles load all workers evenly.
+int64_t context_parts(const op::Attention& attention, const Team& team, int64_t tiles) {
+  const int64_t workers = team.worker.count();
+  const auto room = static_cast<int64_t>(team.call.regions.workspace.bytes / sizeof(float)) /
+                    partial_floats(attention.layout.head_dim);
+  if (tiles >= 4 * workers) return 1;
+  int64_t longest = 0;
+  for (int64_t row = 0; row < team.call.launch.tokens; ++row) {
+    const int64_t position = team.call.token(row).position;
+    longest = std::max(longest, position + 1 - attention.first_visible(position));
+  }
+  const int64_t even = workers / std::gcd(workers, tiles);
+  return std::max<int64_t>(1, std::min({even, room / tiles, 2 * longest / kSplitContext}));
+}
+
+void attend(const op::Attention& attention, const Team& team) {
+  const HostCall& call = team.call;
+  const int64_t head_dim = attention.layout.head_dim;
+  const int64_t tiles = TileFinder(attention, call).count();
+  const int64_t parts = context_parts(attention, team, tiles);
+  TileFinder finder(attention, call);
+  QueryTile tile;
+  if (parts == 1) {
+    HWY_ALIGN float partial[partial_floats(kLargestHeadDim)];
+    while (finder.find(team.claim(), tile)) {
+      const TileAttention work(attention, call, tile);
+      work.attend(0, 1, Partial(partial, head_dim));
+      work.finish(partial, 1);
+    }
+    return;
+  }
+
+  const auto partial = [&](int64_t task) {
+    return host_address<float>(call.regions.workspace) + task * partial_floats(head_dim);
+  };
+  for (int64_t task = team.claim(); finder.find(task / parts, tile); task = team.claim()) {
+    TileAttention(attention, call, tile)
+        .attend(task % parts, parts, Partial(partial(task), head_dim));
+  }
+  team.worker.barrier();
+  TileFinder merger(attention, call);
+  for (int64_t index = team.worker.index(); merger.find(index, tile);
+       index += team.worker.count()) {
+    TileAttention(attention, call, tile).finish(partial(index * parts), parts);
+  }
+}

@@ -1,0 +1,103 @@
+#include "device/cpu/cpu_device.h"
+
+#include <algorithm>
+
+#include "base/limits.h"
+#include "base/topology.h"
+#include "device/cpu/schedule.h"
+#include "device/host_device.h"
+
+namespace shardfit {
+namespace {
+
+/// Both queues do their work before the call returns. Reads and products want the same cores, so
+/// overlapping them would gain nothing; the disk itself is kept busy by read-ahead.
+class CpuDevice final : public HostDevice, Timeline {
+ public:
+  CpuDevice(const cpu::Kernels& kernels, std::shared_ptr<ThreadPool> pool, std::optional<int> node)
+      : kernels_(kernels), pool_(std::move(pool)), node_(node) {}
+
+  Buffer allocate(uint64_t bytes, uint64_t dense_bytes) override {
+    const std::span<std::byte> memory = map(bytes, dense_bytes);
+    if (node_) bind_memory_to_node(memory, *node_);
+    return host_buffer(memory.data());
+  }
+
+  std::unique_ptr<Program> prepare(std::vector<Op> ops, const CallRegions& call) override {
+    return std::make_unique<cpu::Schedule>(ops, call);
+  }
+
+  void run(Program& program, const Launch& launch) override {
+    perform([&] { static_cast<cpu::Schedule&>(program).run(kernels_, *pool_, launch); });
+  }
+
+  void upload(std::span<const std::byte> from, const Region& to) override {
+    perform([&] { std::copy(from.begin(), from.end(), host_address(to)); });
+  }
+
+  void download(const Region& from, std::span<std::byte> to) override {
+    perform([&] { std::copy_n(host_address(from), to.size(), to.begin()); });
+  }
+
+  void scan(const Region& region) override {
+    perform([&] {
+      pool_->run([&](const ThreadPool::Worker& worker) {
+        const Range part = worker.share(static_cast<int64_t>(region.bytes), 4 * kKiB);
+        kernels_.scan({host_address(region) + part.begin, host_address(region) + part.end});
+      });
+    });
+  }
+
+  void read(const File& file, uint64_t offset, const Region& to) override {
+    const auto read_part = [&](Range part) {
+      file.read_at(offset + part.begin,
+                   {host_address(to) + part.begin, host_address(to) + part.end});
+    };
+    const auto bytes = static_cast<int64_t>(to.bytes);
+    perform([&] {
+      if (to.bytes < 64 * kKiB) return read_part({0, bytes});
+      pool_->run(
+          [&](const ThreadPool::Worker& worker) { read_part(worker.share(bytes, 4 * kKiB)); });
+    });
+  }
+
+  void copy(Device& source, const Region& from, const Region& to) override {
+    perform([&] { copy_from_host(source, from, to); });
+  }
+
+  Event record(Queue /*queue*/) override { return {this}; }
+
+  void await(Queue /*queue*/, const Event& event) override {
+    perform([&] { event.wait(); });
+  }
+
+ private:
+  void wait(uint64_t /*mark*/) override {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+  template <typename Work>
+  void perform(const Work& work) {
+    if (error_) return;
+    try {
+      work();
+    } catch (...) {
+      error_ = std::current_exception();
+    }
+  }
+
+  const cpu::Kernels& kernels_;
+  std::shared_ptr<ThreadPool> pool_;
+  std::optional<int> node_;
+  std::exception_ptr error_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> make_cpu_device(const cpu::Kernels& kernels,
+                                        std::shared_ptr<ThreadPool> pool,
+                                        std::optional<int> numa_node) {
+  return std::make_unique<CpuDevice>(kernels, std::move(pool), numa_node);
+}
+
+}  // namespace shardfit

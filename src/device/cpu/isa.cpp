@@ -1,0 +1,81 @@
+#include "device/cpu/isa.h"
+
+#include <hwy/targets.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "device/cpu/cpu_device.h"
+#include "device/step_case.h"
+#include "encoding/cpu_workspace.h"
+
+namespace shardfit::cpu {
+namespace {
+
+// Wide enough for whole vectors and for a remainder, on every instruction set.
+constexpr int64_t kWidth = 36;
+constexpr int64_t kHeadDim = 34;
+
+void add_known_answers(StepCase& steps) {
+  for (const Encoding encoding : {Encoding::f32, Encoding::f16, Encoding::bf16}) {
+    steps.embed(encoding, kWidth, false);
+    steps.norm(encoding, kWidth, 1);
+    steps.linear({encoding, 17, kWidth}, Epilogue::silu_gate, true);
+    steps.linear({encoding, 5, kWidth}, Epilogue::add, false, Rows::logits);
+  }
+  for (const KvEncoding encoding : {KvEncoding::f32, KvEncoding::bf16, KvEncoding::int8}) {
+    steps.attention({encoding, 1, kHeadDim}, 1, 0);
+  }
+  steps.rope(kHeadDim, 1);
+}
+
+bool gives_known_answers(const Kernels& kernels) {
+  constexpr int64_t kTokens = kDirectRows + 1;
+  constexpr double kTolerance = 1e-4;
+  const auto device = make_cpu_device(kernels, std::make_shared<ThreadPool>(1));
+  const StepCase::Setup setup{
+      {{8, kTokens}}, thread_workspace_bytes(kTokens, kWidth, kHeadDim, 0), add_known_answers};
+  std::vector<float> scores(kWidth);
+  scores[17] = 1;
+  const double sum = kernels.exponentiate(scores, 1, 2, nullptr);
+  return StepCase::error_on(*device, setup) < kTolerance && kernels.find_peak(scores).index == 17 &&
+         std::abs(sum - 1 - (kWidth - 1) * std::exp(-2.0)) < kTolerance;
+}
+
+}  // namespace
+
+std::vector<const Kernels*> runnable_kernels() {
+  std::vector<const Kernels*> kernels = built_kernels();
+  std::erase_if(kernels, [](const Kernels* set) {
+    return (hwy::SupportedTargets() & set->highway_target) == 0;
+  });
+  return kernels;
+}
+
+const Kernels& first_sound(const std::vector<const Kernels*>& candidates,
+                           const Reporter& reporter) {
+  for (const Kernels* kernels : candidates) {
+    if (gives_known_answers(*kernels)) return *kernels;
+    reporter.warn(fmt::format("the {} kernels give wrong answers on this CPU, and are not used",
+                              kernels->isa));
+  }
+  fail<CheckError>("no instruction set gives right answers on this CPU");
+}
+
+const Kernels& choose_kernels(const Reporter& reporter) {
+  const std::vector<const Kernels*> runnable = runnable_kernels();
+  if (runnable.empty()) fail<Error>("this CPU has none of AVX-512, AVX2, SSE4 and NEON");
+  const std::optional<std::string> forced = environment("SHARDFIT_ISA");
+  if (!forced) return first_sound(runnable, reporter);
+
+  std::vector<std::string> names;
+  for (const Kernels* kernels : runnable) {
+    if (kernels->isa == ascii_lower(*forced)) return first_sound({kernels}, reporter);
+    names.emplace_back(kernels->isa);
+  }
+  fail("SHARDFIT_ISA is {}, but this CPU runs only {}", quote(*forced), join(names, ", "));
+}
+
+}  // namespace shardfit::cpu

@@ -1,0 +1,72 @@
+// Highway compiles this file once for each instruction set.
+
+#include "device/cpu/kernels.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numeric>
+
+#include "encoding/cpu_workspace.h"
+#include "encoding/half.h"
+
+// The kernels need vectors whose length is known when they are compiled, and at least 128 bits.
+#define SHARDFIT_TARGETS (HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_NEON)
+#define HWY_DISABLED_TARGETS (~(SHARDFIT_TARGETS | HWY_EMU128 | HWY_SCALAR))
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "device/cpu/kernels.cpp"
+#include <hwy/foreach_target.h>  // NOLINT(bugprone-suspicious-include)
+
+#include <hwy/highway.h>
+
+#if HWY_TARGET & SHARDFIT_TARGETS
+
+HWY_BEFORE_NAMESPACE();
+namespace shardfit::cpu::HWY_NAMESPACE {
+namespace {
+
+// Each part builds on those above it.
+#include "device/cpu/simd-inl.h"
+
+#include "device/cpu/rowwise-inl.h"
+
+#include "device/cpu/attention-inl.h"
+#include "device/cpu/linear-inl.h"
+#include "device/cpu/sampling-inl.h"
+
+constexpr const char* kIsa = HWY_TARGET == HWY_AVX3   ? "avx512"
+                             : HWY_TARGET == HWY_AVX2 ? "avx2"
+                             : HWY_TARGET == HWY_SSE4 ? "sse4"
+                                                      : "neon";
+
+constexpr Kernels kKernels = {kIsa,   HWY_TARGET, embed,     norm,         rope, combine,
+                              linear, attend,     find_peak, exponentiate, scan};
+
+}  // namespace
+}  // namespace shardfit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
+
+#if HWY_ONCE
+
+std::vector<const shardfit::cpu::Kernels*> shardfit::cpu::built_kernels() {
+  return {
+#if HWY_TARGETS & HWY_AVX3
+    &N_AVX3::kKernels,
+#endif
+#if HWY_TARGETS & HWY_AVX2
+        &N_AVX2::kKernels,
+#endif
+#if HWY_TARGETS & HWY_SSE4
+        &N_SSE4::kKernels,
+#endif
+#if HWY_TARGETS & HWY_NEON
+        &N_NEON::kKernels,
+#endif
+  };
+}
+
+#endif

@@ -1,0 +1,86 @@
+// The kernels that treat each row alone. Included by kernels.cpp once for each instruction set.
+
+void embed(const op::Embed& embed, const HostCall& call, Range rows) {
+  const int64_t width = embed.out.width;
+  with_stored(embed.table, [&](const auto* table) HWY_ATTR {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const auto* stored = table + (embed.gathered ? row : call.token(row).id) * width;
+      float* out = host_row(embed.out, row);
+      for_each_vector(
+          width, [&](auto d, int64_t i) HWY_ATTR { hn::StoreU(widen(d, stored + i), d, out + i); });
+    }
+  });
+}
+
+float sum_of_squares(const float* values, int64_t count) {
+  const Floats d;
+  Vector even = hn::Zero(d);
+  Vector odd = hn::Zero(d);
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    const Vector first = hn::LoadU(d, values + i);
+    const Vector second = hn::LoadU(d, values + i + kLanes);
+    even = hn::MulAdd(first, first, even);
+    odd = hn::MulAdd(second, second, odd);
+  }
+  float sum = sum_of(d, hn::Add(even, odd));
+  for (; i < count; ++i) sum += values[i] * values[i];
+  return sum;
+}
+
+void norm(const op::Norm& norm, const HostCall& /*call*/, Range rows) {
+  const int64_t run = norm.weight.matrix.columns;
+  with_stored(norm.weight, [&](const auto* weight) HWY_ATTR {
+    const float* in = host_row(norm.in, rows.begin);
+    float* const end = host_row(norm.out, rows.end);
+    for (float* out = host_row(norm.out, rows.begin); out < end; in += run, out += run) {
+      const float mean = sum_of_squares(in, run) / static_cast<float>(run);
+      const float scale = 1 / std::sqrt(mean + norm.epsilon);
+      for_each_vector(run, [&](auto d, int64_t i) HWY_ATTR {
+        const auto unit = hn::Mul(hn::LoadU(d, in + i), hn::Set(d, scale));
+        hn::StoreU(hn::Mul(unit, widen(d, weight + i)), d, out + i);
+      });
+    }
+  });
+}
+
+void rope(const op::Rope& rope, const HostCall& call, Range rows) {
+  const int64_t half = rope.head_dim / 2;
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const float* angles = call.angles(row, rope.head_dim);
+    for (int64_t head = 0; head < rope.out.width; head += rope.head_dim) {
+      const float* in = host_row(rope.in, row) + head;
+      float* out = host_row(rope.out, row) + head;
+      for_each_vector(half, [&](auto d, int64_t i) HWY_ATTR {
+        const auto cosine = hn::LoadU(d, angles + i);
+        const auto sine = hn::LoadU(d, angles + half + i);
+        const auto low = hn::LoadU(d, in + i);
+        const auto high = hn::LoadU(d, in + half + i);
+        hn::StoreU(hn::NegMulAdd(high, sine, hn::Mul(low, cosine)), d, out + i);
+        hn::StoreU(hn::MulAdd(low, sine, hn::Mul(high, cosine)), d, out + half + i);
+      });
+    }
+  }
+}
+
+/// `in` may be `out`.
+void apply_epilogue(Epilogue epilogue, const float* other, const float* in, float* out,
+                    int64_t count) {
+  if (epilogue == Epilogue::add) {
+    for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
+      hn::StoreU(hn::Add(hn::LoadU(d, other + i), hn::LoadU(d, in + i)), d, out + i);
+    });
+    return;
+  }
+  for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
+    const auto gate = hn::LoadU(d, other + i);
+    const auto silu = hn::Div(gate, hn::Add(hn::Set(d, 1.0F), exponential(d, hn::Neg(gate))));
+    hn::StoreU(hn::Mul(silu, hn::LoadU(d, in + i)), d, out + i);
+  });
+}
+
+void combine(const op::Combine& combine, const HostCall& /*call*/, Range rows) {
+  apply_epilogue(combine.epilogue, host_row(combine.other, rows.begin),
+                 host_row(combine.in, rows.begin), host_row(combine.out, rows.begin),
+                 rows.size() * combine.out.width);
+}

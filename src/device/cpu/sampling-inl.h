@@ -1,0 +1,49 @@
+// Passes over a row of logits. Included by kernels.cpp once for each instruction set.
+
+Peak find_peak(std::span<const float> scores) {
+  const Floats d;
+  const int64_t count = std::ssize(scores);
+  Vector largest = hn::Set(d, scores.front());
+  Vector zero_if_finite = hn::Zero(d);
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const Vector values = hn::LoadU(d, &scores[i]);
+    largest = hn::Max(largest, values);
+    zero_if_finite = hn::Or(zero_if_finite, hn::Sub(values, values));
+  }
+  float peak = hn::GetLane(hn::MaxOfLanes(d, largest));
+  bool all_finite = hn::AllTrue(d, hn::Eq(zero_if_finite, hn::Zero(d)));
+  for (; i < count; ++i) {
+    peak = std::max(peak, scores[i]);
+    all_finite &= std::isfinite(scores[i]);
+  }
+
+  i = 0;
+  while (i + kLanes < count &&
+         hn::AllFalse(d, hn::Eq(hn::LoadU(d, &scores[i]), hn::Set(d, peak)))) {
+    i += kLanes;
+  }
+  while (i + 1 < count && scores[i] != peak) ++i;
+  return {i, all_finite};
+}
+
+double exponentiate(std::span<const float> scores, float shift, float scale, float* weights) {
+  // Short runs are summed in floats and the runs in a double, which keeps a large vocabulary exact.
+  constexpr int64_t kRun = 512;
+  double total = 0;
+  for (int64_t start = 0; start < std::ssize(scores); start += kRun) {
+    Vector sums = hn::Zero(Floats());
+    for_each_vector(std::min(kRun, std::ssize(scores) - start), [&](auto d, int64_t i) HWY_ATTR {
+      const auto shifted = hn::Sub(hn::LoadU(d, &scores[start + i]), hn::Set(d, shift));
+      const auto weight = exponential(d, hn::Mul(shifted, hn::Set(d, scale)));
+      if (weights != nullptr) hn::StoreU(weight, d, weights + start + i);
+      if constexpr (std::is_same_v<decltype(d), Floats>) {
+        sums = hn::Add(sums, weight);
+      } else {
+        total += hn::GetLane(weight);
+      }
+    });
+    total += sum_of(Floats(), sums);
+  }
+  return total;
+}

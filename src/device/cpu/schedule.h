@@ -1,0 +1,38 @@
+#pragma once
+
+#include <atomic>
+#include <vector>
+
+#include "device/cpu/kernels.h"
+#include "device/device.h"
+
+namespace shardfit::cpu {
+
+/// A run of operations as one dispatch to the pool, with a barrier only where one operation needs
+/// what another worker did in an earlier one.
+class Schedule final : public Program {
+ public:
+  Schedule(const std::vector<Op>& ops, const CallRegions& regions);
+
+  void run(const Kernels& kernels, ThreadPool& pool, const Launch& launch);
+
+ private:
+  struct Task {
+    Op operation;
+    /// Rows are shared out evenly, or all go to worker 0 when there are few.
+    bool rowwise = false;
+    bool barrier_before = false;
+    bool barrier_before_few_rows = false;
+  };
+  struct alignas(64) Counter {
+    std::atomic<int64_t> claimed = 0;
+  };
+
+  void place_barriers(bool few_rows);
+
+  CallRegions regions_;
+  std::vector<Task> tasks_;
+  std::vector<Counter> counters_;
+};
+
+}  // namespace shardfit::cpu

@@ -1,0 +1,138 @@
+// Vector helpers for the other kernels. Included by kernels.cpp once for each instruction set.
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::ScalableTag<float>;
+using OneFloat = hn::CappedTag<float, 1>;
+using Vector = hn::Vec<Floats>;
+constexpr int64_t kLanes = hn::MaxLanes(Floats());
+constexpr int64_t kCacheLine = 64;
+
+// Loops over a register tile must vanish, or the tile lives in memory.
+#define SHARDFIT_UNROLLED _Pragma("GCC unroll 16")
+
+using Bf16 = hwy::bfloat16_t;
+using F16 = hwy::float16_t;
+
+/// Takes an integer, since the address may lie past the end of any object.
+HWY_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// Loads stored numbers as floats.
+template <class D, typename Stored>
+HWY_INLINE hn::Vec<D> widen(D d, const Stored* stored) {
+  if constexpr (std::is_same_v<Stored, float>) {
+    return hn::LoadU(d, stored);
+  } else if constexpr (std::is_same_v<Stored, int8_t>) {
+    const auto bytes = hn::LoadU(hn::Rebind<int8_t, D>(), stored);
+    return hn::ConvertTo(d, hn::PromoteTo(hn::RebindToSigned<D>(), bytes));
+  } else if constexpr (std::is_same_v<Stored, F16> && HWY_TARGET == HWY_SSE4) {
+    // Highway's emulation would turn infinities and NaNs into finite numbers.
+    HWY_ALIGN float values[kLanes] = {};
+    const auto* bits = reinterpret_cast<const uint16_t*>(stored);
+    std::transform(bits, bits + hn::Lanes(d), values, from_f16);
+    return hn::Load(d, values);
+  } else {
+    return hn::PromoteTo(d, hn::LoadU(hn::Rebind<Stored, D>(), stored));
+  }
+}
+
+/// Calls `body(stored)` with the weight's bytes as an array of their type.
+template <class Body>
+HWY_INLINE void with_stored(const Weight& weight, const Body& body) {
+  switch (weight.matrix.encoding) {
+    case Encoding::f32:
+      return body(host_address<const float>(weight.region));
+    case Encoding::f16:
+      return body(host_address<const F16>(weight.region));
+    case Encoding::bf16:
+      return body(host_address<const Bf16>(weight.region));
+  }
+}
+
+/// Calls `body(d, i)` over [0, count): whole vectors, then single floats.
+template <class Body>
+HWY_INLINE void for_each_vector(int64_t count, const Body& body) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(Floats(), i);
+  for (; i < count; ++i) body(OneFloat(), i);
+}
+
+/// Calls `body(std::integral_constant<int, count>())`, for a count from 1 to `Most`.
+template <int Most, class Body>
+HWY_INLINE void with_constant(int64_t count, const Body& body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  }
+  body(std::integral_constant<int, Most>());
+}
+
+template <class D>
+HWY_INLINE float sum_of(D d, hn::Vec<D> vector) {
+  return hn::GetLane(hn::SumOfLanes(d, vector));
+}
+
+/// e^x within two ulps. Unlike Highway's, it keeps a NaN, which must reach the logits to be seen,
+/// and it gives no subnormals, which are slow.
+template <class D>
+HWY_INLINE hn::Vec<D> exponential(D d, hn::Vec<D> x) {
+  // Adding this leaves the nearest integer, plus the exponent's bias, in the lowest bits.
+  const auto rounder = hn::Set(d, 0x1.8p23F + 127);
+  const auto rounded = hn::MulAdd(x, hn::Set(d, 1.44269504F), rounder);
+  const auto power = hn::Sub(rounded, rounder);
+  auto rest = hn::NegMulAdd(power, hn::Set(d, 0.693359375F), x);  // ln 2, in two parts
+  rest = hn::NegMulAdd(power, hn::Set(d, -2.12194440e-4F), rest);
+
+  auto series = hn::Set(d, 1.0F / 5040);
+  SHARDFIT_UNROLLED
+  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = hn::MulAdd(series, rest, hn::Set(d, term));
+  }
+  const auto scale = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<D>(), rounded));
+  const auto result =
+      hn::IfThenZeroElse(hn::Lt(x, hn::Set(d, -80.0F)), hn::Mul(series, hn::BitCast(d, scale)));
+  return hn::IfThenElse(hn::Gt(x, hn::Set(d, 88.0F)),
+                        hn::Set(d, std::numeric_limits<float>::infinity()), result);
+}
+
+/// The accumulators of a small matrix product, which stay in registers.
+template <int Rows, int Vectors, class D = Floats>
+struct RegisterTile {
+  static constexpr int64_t kStep = hn::MaxLanes(D());
+
+  HWY_INLINE void clear() {
+    SHARDFIT_UNROLLED
+    for (int i = 0; i < Rows * Vectors; ++i) sums[i] = hn::Zero(D());
+  }
+  HWY_INLINE void load(const float* from, int64_t stride) {
+    SHARDFIT_UNROLLED
+    for (int i = 0; i < Rows * Vectors; ++i) {
+      sums[i] = hn::LoadU(D(), from + i / Vectors * stride + i % Vectors * kStep);
+    }
+  }
+  HWY_INLINE void store(float* to, int64_t stride) const {
+    SHARDFIT_UNROLLED
+    for (int i = 0; i < Rows * Vectors; ++i) {
+      hn::StoreU(sums[i], D(), to + i / Vectors * stride + i % Vectors * kStep);
+    }
+  }
+
+  /// Adds the outer product of a column of `left` and one row of `right`.
+  template <typename Stored>
+  HWY_INLINE void add_outer(const float* left, int64_t left_stride, const Stored* right) {
+    hn::Vec<D> row[Vectors];
+    SHARDFIT_UNROLLED
+    for (int v = 0; v < Vectors; ++v) row[v] = widen(D(), right + v * kStep);
+    SHARDFIT_UNROLLED
+    for (int r = 0; r < Rows; ++r) {
+      const auto factor = hn::Set(D(), left[r * left_stride]);
+      SHARDFIT_UNROLLED
+      for (int v = 0; v < Vectors; ++v) {
+        sums[r * Vectors + v] = hn::MulAdd(factor, row[v], sums[r * Vectors + v]);
+      }
+    }
+  }
+
+  hn::Vec<D> sums[Rows * Vectors];
+};

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "device/ops.h"
+
+namespace shardfit {
+
+/// On the host, a buffer's handle is its address.
+inline Buffer host_buffer(std::byte* address) {
+  return Buffer{reinterpret_cast<uintptr_t>(address)};
+}
+
+template <typename T = std::byte>
+T* host_address(const Region& region) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(region.buffer) + region.offset);
+}
+
+inline float* host_row(const Operand& operand, int64_t row) {
+  return host_address<float>(operand.region) + row * operand.width;
+}
+
+/// One call, as host code reads it.
+struct HostCall {
+  CallRegions regions;
+  Launch launch;
+
+  int64_t rows(const Operand& operand) const { return launch.count(operand.rows); }
+  const TokenRecord& token(int64_t row) const {
+    return host_address<TokenRecord>(regions.tokens)[row];
+  }
+  int64_t output_token(int64_t row) const { return host_address<int32_t>(regions.outputs)[row]; }
+  const float* angles(int64_t row, int64_t head_dim) const {
+    return host_address<float>(regions.angles) + row * head_dim;
+  }
+  /// One head of the page that holds `position` in the token's sequence.
+  std::byte* cached_head(const op::Attention& attention, const TokenRecord& record,
+                         int64_t position, int64_t head) const {
+    const int32_t page =
+        host_address<int32_t>(regions.page_tables)[record.page_table + position / kPageTokens];
+    return host_address(attention.cache) + attention.layout.head_offset(page, head);
+  }
+};
+
+}  // namespace shardfit

@@ -1,0 +1,43 @@
+#include "device/host_device.h"
+
+#include <sys/mman.h>
+
+#include <cstring>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "device/host_call.h"
+#include "shardfit/size.h"
+
+namespace shardfit {
+
+HostDevice::~HostDevice() {
+  for (const std::span<std::byte> mapping : mappings_) ::munmap(mapping.data(), mapping.size());
+}
+
+std::span<std::byte> HostDevice::map(uint64_t bytes, uint64_t dense_bytes) {
+  constexpr uint64_t kHugePage = 2 * kMiB;
+  const uint64_t padded = bytes + kHugePage;
+  void* mapped = ::mmap(nullptr, padded, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (mapped == MAP_FAILED) {
+    fail<IoError>("the system refused {} of memory; lower --max-memory", format_size(bytes));
+  }
+  mappings_.emplace_back(static_cast<std::byte*>(mapped), padded);
+
+  // Huge pages make loading several times faster, but one would commit far more than was touched.
+  const auto address = reinterpret_cast<uintptr_t>(mapped);
+  std::byte* start = mappings_.back().data() + (round_up(address, kHugePage) - address);
+  ::madvise(mapped, padded, MADV_NOHUGEPAGE);
+  ::madvise(start, dense_bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  return {start, bytes};
+}
+
+void HostDevice::copy_from_host(Device& source, const Region& from, const Region& to) {
+  if (dynamic_cast<HostDevice*>(&source) == nullptr) {
+    fail<Error>("a host device can copy only from another host device");
+  }
+  std::memcpy(host_address(to), host_address(from), from.bytes);
+}
+
+}  // namespace shardfit

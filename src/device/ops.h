@@ -1,0 +1,139 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <variant>
+
+#include "base/numeric.h"
+#include "encoding/kv_layout.h"
+#include "encoding/matrix.h"
+#include "encoding/operands.h"
+
+namespace shardfit {
+
+/// Memory of one device. Only that device knows what the handle means.
+enum class Buffer : uintptr_t {};
+
+struct Region {
+  Buffer buffer{};
+  uint64_t offset = 0;
+  uint64_t bytes = 0;
+
+  Region part(uint64_t from, uint64_t length) const { return {buffer, offset + from, length}; }
+  bool overlaps(const Region& other) const {
+    return buffer == other.buffer && offset < other.offset + other.bytes &&
+           other.offset < offset + bytes;
+  }
+};
+
+struct Weight {
+  Region region;
+  Matrix matrix;
+};
+
+/// Rows of floats, one after another.
+struct Operand {
+  Region region;
+  Rows rows = Rows::tokens;
+  int64_t width = 0;
+};
+
+/// What a device runs: the model's steps, bound to memory. An output overlaps no input.
+namespace op {
+
+struct Embed {
+  Weight table;
+  bool gathered = false;  ///< The table holds just the call's rows, in the order of its tokens.
+  Operand out;
+};
+
+/// An RMS norm over each run of as many values as the weight has.
+struct Norm {
+  Operand in;
+  Weight weight;
+  float epsilon = 0;
+  Operand out;
+};
+
+/// Writes as many columns of `out` as the weight has rows, so that a weight may come in pieces.
+struct Linear {
+  Operand in;
+  Weight weight;
+  std::optional<Weight> bias;
+  int64_t first_column = 0;
+  Epilogue epilogue = Epilogue::none;
+  Operand other;  ///< The epilogue's input, shaped like `out`.
+  Operand out;
+};
+
+/// Rotates element i of each head with element i + head_dim / 2.
+struct Rope {
+  Operand in;
+  int64_t head_dim = 0;
+  Operand out;
+};
+
+/// Stores the keys and values, then attends to each token's own sequence up to its position.
+struct Attention {
+  Operand queries;
+  Operand keys;
+  Operand values;
+  Region cache;
+  KvLayout layout;
+  int64_t window = 0;
+  float scale = 0;
+  Operand out;
+
+  int64_t first_visible(int64_t position) const {
+    return window > 0 && position >= window ? position - window + 1 : 0;
+  }
+};
+
+/// An epilogue on its own.
+struct Combine {
+  Epilogue epilogue = Epilogue::add;
+  Operand other;
+  Operand in;
+  Operand out;
+};
+
+struct Select {
+  Operand in;
+  Operand out;
+};
+
+/// Says that nothing will read the region before writing it. A device under test poisons it.
+struct Discard {
+  Region region;
+};
+
+}  // namespace op
+
+using Op = std::variant<op::Embed, op::Norm, op::Linear, op::Rope, op::Attention, op::Combine,
+                        op::Select, op::Discard>;
+
+/// The fixed places from which a program takes what changes between calls.
+struct CallRegions {
+  Region tokens;       ///< A TokenRecord for each token.
+  Region outputs;      ///< For each output, the int32 index of its token.
+  Region angles;       ///< For each token, head_dim floats: cosines, then sines.
+  Region page_tables;  ///< int32 page numbers.
+  Region workspace;
+};
+
+/// The size of one call.
+struct Launch {
+  int64_t tokens = 0;
+  int64_t outputs = 0;
+  Range logits;  ///< The outputs whose logits are computed.
+
+  int64_t count(Rows rows) const {
+    return rows == Rows::tokens ? tokens : rows == Rows::outputs ? outputs : logits.size();
+  }
+  /// The row of a linear operation's input that gives the first row of its output.
+  int64_t first_input_row(const op::Linear& linear) const {
+    return linear.out.rows == Rows::logits ? logits.begin : 0;
+  }
+};
+
+}  // namespace shardfit

@@ -1,0 +1,194 @@
+#include "device/step_case.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numeric>
+
+#include "device/reference/steps.h"
+#include "encoding/half.h"
+
+namespace shardfit {
+namespace {
+
+constexpr int64_t kTableRows = 11;
+constexpr std::byte kNanByte{0xff};
+constexpr double kWrong = std::numeric_limits<double>::infinity();
+
+// By truncation, which is as good as rounding for making test data.
+uint16_t some_f16_near(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value * 0x1p-112F);
+  return ((bits >> 16) & 0x8000) | ((bits >> 13) & 0x7fff);
+}
+
+}  // namespace
+
+// Every other token is an output, and the window of logits leaves out the first of several.
+StepCase::StepCase(const Setup& setup, Buffer buffer) : buffer_(buffer), runs_(setup.runs) {
+  std::vector<TokenRecord> tokens;
+  for (const Run& run : runs_) {
+    for (int64_t i = 0; i < run.tokens; ++i) {
+      tokens.push_back({static_cast<int32_t>(random_() % kTableRows),
+                        static_cast<int32_t>(run.cached + i), static_cast<int32_t>(pages_.size())});
+    }
+    pages_.resize(pages_.size() + ceil_div(run.cached + run.tokens, kPageTokens));
+  }
+  std::iota(pages_.begin(), pages_.end(), 0);
+  std::shuffle(pages_.begin(), pages_.end(), random_);
+  std::vector<int32_t> outputs;
+  for (size_t i = 0; i < tokens.size(); i += 2) outputs.push_back(static_cast<int32_t>(i));
+
+  const int64_t output_count = std::ssize(outputs);
+  launch_ = {std::ssize(tokens), output_count, {output_count > 1 ? 1 : 0, output_count}};
+  regions_ = {.tokens = add(tokens),
+              .outputs = add(outputs),
+              .page_tables = add(pages_),
+              .workspace = reserve(setup.workspace_bytes)};
+  unchecked_.push_back(regions_.workspace);
+  setup.add_operations(*this);
+}
+
+double StepCase::error_on(Device& device, const Setup& setup) {
+  // The same seed builds the same case for each place that it must lie in.
+  std::vector<std::byte> expected = StepCase(setup, {}).image_;
+  const StepCase on_host(setup, host_buffer(expected.data()));
+  for (const Op& operation : on_host.ops_) {
+    reference::run(operation, {on_host.regions_, on_host.launch_});
+  }
+
+  const Region all{device.allocate(expected.size(), 0), 0, expected.size()};
+  const StepCase tested(setup, all.buffer);
+  const std::unique_ptr<Program> program = device.prepare(tested.ops_, tested.regions_);
+  std::vector<std::byte> found(all.bytes);
+  device.upload(tested.image_, all);
+  device.run(*program, tested.launch_);
+  device.download(all, found);
+  device.record(Queue::compute).wait();
+  return tested.compare(std::move(expected), found);
+}
+
+double StepCase::compare(std::vector<std::byte> expected,
+                         const std::vector<std::byte>& found) const {
+  const auto excuse = [&](const Region& region) {
+    std::memcpy(&expected[region.offset], &found[region.offset], region.bytes);
+  };
+  double worst = 0;
+  for (const Region& region : outputs_) {
+    const auto* right = reinterpret_cast<const float*>(&expected[region.offset]);
+    const auto* given = reinterpret_cast<const float*>(&found[region.offset]);
+    for (size_t i = 0; i < region.bytes / sizeof(float); ++i) {
+      const double error = std::abs(given[i] - right[i]) / (1 + std::abs(right[i]));
+      worst = std::isnan(error) ? kWrong : std::max(worst, error);
+    }
+    excuse(region);
+  }
+  std::ranges::for_each(unchecked_, excuse);
+  return expected == found ? worst : kWrong;
+}
+
+// A line of NaN follows each region, to spoil a read past its end.
+Region StepCase::reserve(uint64_t bytes) {
+  constexpr uint64_t kLine = 64;
+  const Region region{buffer_, image_.size(), bytes};
+  image_.resize(image_.size() + round_up(bytes, kLine) + kLine, kNanByte);
+  return region;
+}
+
+template <typename T>
+Region StepCase::add(const std::vector<T>& values) {
+  const Region region = reserve(values.size() * sizeof(T));
+  std::memcpy(&image_[region.offset], values.data(), region.bytes);
+  return region;
+}
+
+std::vector<float> StepCase::random_floats(int64_t count, float spread) {
+  std::vector<float> values(count);
+  for (float& value : values) value = spread * (static_cast<float>(random_()) * 0x1p-30F - 1);
+  return values;
+}
+
+Operand StepCase::input(Rows rows, int64_t width) {
+  return {add(random_floats(launch_.count(rows) * width, 2)), rows, width};
+}
+
+// Filled, so that columns which an operation must leave alone are compared too.
+Operand StepCase::output(Rows rows, int64_t width) {
+  const Operand operand = input(rows, width);
+  outputs_.push_back(operand.region);
+  return operand;
+}
+
+Weight StepCase::weight(const Matrix& matrix, float spread) {
+  const std::vector<float> values = random_floats(matrix.rows * matrix.columns, spread);
+  if (matrix.encoding == Encoding::f32) return {add(values), matrix};
+  std::vector<uint16_t> halves(values.size());
+  std::ranges::transform(values, halves.begin(),
+                         matrix.encoding == Encoding::bf16 ? to_bf16 : some_f16_near);
+  return {add(halves), matrix};
+}
+
+void StepCase::embed(Encoding encoding, int64_t width, bool gathered) {
+  const Matrix table{encoding, gathered ? launch_.tokens : kTableRows, width};
+  ops_.emplace_back(op::Embed{weight(table, 1), gathered, output(Rows::tokens, width)});
+}
+
+void StepCase::norm(Encoding encoding, int64_t width, int64_t runs_in_row) {
+  ops_.emplace_back(op::Norm{input(Rows::tokens, width * runs_in_row),
+                             weight({encoding, 1, width}, 2), 1e-2F,
+                             output(Rows::tokens, width * runs_in_row)});
+}
+
+void StepCase::linear(const Matrix& matrix, Epilogue epilogue, bool bias, Rows rows) {
+  constexpr int64_t kMargin = 3;
+  const int64_t width = matrix.rows + 2 * kMargin;
+  op::Linear linear{.in = input(rows == Rows::logits ? Rows::outputs : rows, matrix.columns),
+                    .weight = weight(matrix, 2 / std::sqrt(static_cast<float>(matrix.columns))),
+                    .first_column = kMargin,
+                    .epilogue = epilogue,
+                    .other = input(rows, width),
+                    .out = output(rows, width)};
+  if (bias) linear.bias = weight({matrix.encoding, 1, matrix.rows}, 1);
+  ops_.emplace_back(linear);
+}
+
+void StepCase::rope(int64_t head_dim, int64_t heads) {
+  regions_.angles = input(Rows::tokens, head_dim).region;
+  ops_.emplace_back(op::Rope{input(Rows::tokens, heads * head_dim), head_dim,
+                             output(Rows::tokens, heads * head_dim)});
+}
+
+void StepCase::attention(const KvLayout& layout, int64_t group, int64_t window) {
+  const Region cache = reserve(pages_.size() * layout.page_bytes());
+  unchecked_.push_back(cache);
+  const int32_t* table = pages_.data();
+  for (const Run& run : runs_) {
+    for (int64_t position = 0; position < run.cached; ++position) {
+      for (int64_t head = 0; head < layout.heads; ++head) {
+        const std::vector<float> pair = random_floats(2 * layout.head_dim, 2);
+        const uint64_t offset = layout.head_offset(table[position / kPageTokens], head);
+        store_kv(layout, &image_[cache.offset + offset], position % kPageTokens, pair.data(),
+                 &pair[layout.head_dim]);
+      }
+    }
+    table += ceil_div(run.cached + run.tokens, kPageTokens);
+  }
+  const int64_t width = layout.heads * layout.head_dim;
+  const float scale = 2 / std::sqrt(static_cast<float>(layout.head_dim));
+  ops_.emplace_back(op::Attention{input(Rows::tokens, width * group), input(Rows::tokens, width),
+                                  input(Rows::tokens, width), cache, layout, window, scale,
+                                  output(Rows::tokens, width * group)});
+}
+
+void StepCase::combine(Epilogue epilogue, int64_t width) {
+  // Gates far from zero reach both ends of the exponential's range.
+  const Operand other{add(random_floats(launch_.tokens * width, 120)), Rows::tokens, width};
+  ops_.emplace_back(
+      op::Combine{epilogue, other, input(Rows::tokens, width), output(Rows::tokens, width)});
+}
+
+void StepCase::select(int64_t width) {
+  ops_.emplace_back(op::Select{input(Rows::tokens, width), output(Rows::outputs, width)});
+}
+
+}  // namespace shardfit

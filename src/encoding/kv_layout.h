@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace shardfit {
+
+/// The 16-bit form is bf16, whose range no activation overflows. The 8-bit form has one scale for
+/// each token's key, and one for its value, in every head.
+enum class KvEncoding { f32, bf16, int8 };
+
+constexpr int64_t kPageTokens = 16;
+
+/// One layer's cache is an array of pages. A page holds, for each head in turn:
+///
+///     keys          [head_dim][kPageTokens]   so that one vector holds many tokens' scores
+///     values        [kPageTokens][head_dim]
+///     key scales    [kPageTokens] floats      int8 only
+///     value scales  [kPageTokens] floats      int8 only
+struct KvLayout {
+  KvEncoding encoding = KvEncoding::f32;
+  int64_t heads = 0;
+  int64_t head_dim = 0;
+
+  constexpr uint64_t element_bytes() const {
+    return encoding == KvEncoding::f32 ? 4 : encoding == KvEncoding::bf16 ? 2 : 1;
+  }
+  constexpr uint64_t values_offset() const { return head_dim * kPageTokens * element_bytes(); }
+  constexpr uint64_t scales_offset() const { return 2 * values_offset(); }
+  constexpr uint64_t head_bytes() const {
+    return scales_offset() + (encoding == KvEncoding::int8 ? 2 * kPageTokens * sizeof(float) : 0);
+  }
+  constexpr uint64_t page_bytes() const { return heads * head_bytes(); }
+  constexpr uint64_t head_offset(int64_t page, int64_t head) const {
+    return page * page_bytes() + head * head_bytes();
+  }
+};
+
+/// Rounds one token's key and value into its `slot` of one head of a page.
+void store_kv(const KvLayout& layout, std::byte* head, int64_t slot, const float* key,
+              const float* value);
+void load_kv(const KvLayout& layout, const std::byte* head, int64_t slot, float* key, float* value);
+
+}  // namespace shardfit

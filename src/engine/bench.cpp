@@ -1,0 +1,107 @@
+#include "engine/bench.h"
+
+#include <algorithm>
+#include <chrono>
+#include <random>
+
+#include "base/error.h"
+#include "base/limits.h"
+
+namespace shardfit {
+namespace {
+
+template <typename Work>
+double median_seconds(int64_t repetitions, const Work& work) {
+  work();
+  std::vector<double> seconds(repetitions);
+  for (double& taken : seconds) {
+    const auto start = std::chrono::steady_clock::now();
+    work();
+    taken = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+  std::ranges::sort(seconds);
+  return (seconds[(repetitions - 1) / 2] + seconds[repetitions / 2]) / 2;
+}
+
+class Driver {
+ public:
+  Driver(const Engine& engine, uint64_t seed) : engine_(engine), random_(seed) {}
+
+  /// Gives every sequence `rounds` runs of `tokens` tokens from an empty context, and picks the
+  /// best token after each run.
+  void feed(int64_t rounds, int64_t tokens) {
+    Sequences& sequences = engine_.executor.sequences();
+    const auto vocabulary = static_cast<uint64_t>(engine_.executor.model().spec.vocabulary);
+    for (SequenceId id = 0; id < sequences.count(); ++id) sequences.truncate(id, 0);
+    for (int64_t end = tokens; end <= rounds * tokens; end += tokens) {
+      for (SequenceId id = 0; id < sequences.count(); ++id) {
+        for (int64_t at = end - tokens; at < end; ++at) {
+          batch_.push_back(
+              {static_cast<TokenId>(random_() % vocabulary), id, at, end, at + 1 == end});
+          if (std::ssize(batch_) == engine_.executor.sizing().chunk_tokens) flush();
+        }
+      }
+      if (!batch_.empty()) flush();
+    }
+  }
+
+ private:
+  void flush() {
+    engine_.executor.forward(batch_);
+    const int64_t outputs = std::ranges::count_if(batch_, &BatchToken::wants_logits);
+    for (int64_t output = 0; output < outputs; ++output) engine_.logits(output);
+    batch_.clear();
+  }
+
+  Engine engine_;
+  std::mt19937_64 random_;
+  std::vector<BatchToken> batch_;
+};
+
+// All weights but the embedding, of which a token reads one row.
+uint64_t bytes_per_decode_step(const Description& model) {
+  uint64_t bytes = 0;
+  for (const Unit& unit : std::span(model.units).subspan(1)) {
+    for (const Step& step : unit.steps) {
+      for (const ParameterId id : step.parameters) bytes += model.parameters[id].matrix.bytes();
+    }
+  }
+  return bytes;
+}
+
+}  // namespace
+
+int64_t BenchOptions::context() const {
+  within("--prompt-tokens", prompt_tokens, 0, limits::kContext);
+  within("--new-tokens", new_tokens, prompt_tokens == 0 ? 1 : 0, limits::kContext);
+  within("--repetitions", repetitions, 1, 1'000'000);
+  return std::max(prompt_tokens, new_tokens);
+}
+
+BenchResult bench(const Engine& engine, const BenchOptions& options) {
+  const Sizing& sizing = engine.executor.sizing();
+  if (options.context() > sizing.context) {
+    fail("the benchmark needs a context of {}, but --context is {}", options.context(),
+         sizing.context);
+  }
+  Driver driver(engine, options.seed);
+  const auto rate = [&](int64_t rounds, int64_t tokens) {
+    if (rounds * tokens == 0) return 0.0;
+    return static_cast<double>(rounds * tokens * sizing.batch) /
+           median_seconds(options.repetitions, [&] { driver.feed(rounds, tokens); });
+  };
+  BenchResult result{rate(1, options.prompt_tokens), rate(options.new_tokens, 1)};
+
+  constexpr int64_t kScans = 9;
+  uint64_t scanned = 0;
+  const double seconds = median_seconds(kScans, [&] { scanned = engine.executor.scan_weights(); });
+  result.read_bytes_per_second = static_cast<double>(scanned) / seconds;
+  const double steps_per_second =
+      result.decode_tokens_per_second / static_cast<double>(sizing.batch);
+  result.bandwidth_share = steps_per_second *
+                           static_cast<double>(bytes_per_decode_step(engine.executor.model())) /
+                           result.read_bytes_per_second;
+  return result;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,26 @@
+#include "engine/engine.h"
+
+#include "base/error.h"
+
+namespace shardfit {
+
+Engine::Logits Engine::logits(int64_t output) const {
+  const std::span<float> values = executor.logits(output);
+  const cpu::Peak peak = kernels.find_peak(values);
+  if (!peak.all_finite) {
+    fail<CheckError>(
+        "the logits are not finite: the weights hold NaN or infinity, or the model overflows; "
+        "check the checkpoint");
+  }
+  return {values, static_cast<TokenId>(peak.index)};
+}
+
+void check_tokens(std::span<const TokenId> tokens, int64_t vocabulary, std::string_view where) {
+  if (tokens.empty()) fail("{} has no tokens; the model needs at least one", where);
+  for (const TokenId token : tokens) {
+    if (token >= 0 && token < vocabulary) continue;
+    fail("{} has the token id {}, outside the model's vocabulary of {}", where, token, vocabulary);
+  }
+}
+
+}  // namespace shardfit

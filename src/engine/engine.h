@@ -1,0 +1,28 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "device/cpu/kernels.h"
+#include "runtime/executor.h"
+
+namespace shardfit {
+
+/// A loaded model, with the kernels for the work that stays on the host.
+struct Engine {
+  struct Logits {
+    std::span<float> values;
+    TokenId best = 0;
+  };
+
+  /// `Executor::logits`, but a CheckError unless all are finite.
+  Logits logits(int64_t output) const;
+
+  Executor& executor;
+  const cpu::Kernels& kernels;
+};
+
+/// Refuses no tokens at all, and ids outside the vocabulary. `where` names the input.
+void check_tokens(std::span<const TokenId> tokens, int64_t vocabulary, std::string_view where);
+
+}  // namespace shardfit

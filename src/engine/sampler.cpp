@@ -1,0 +1,92 @@
+#include "engine/sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace shardfit {
+namespace {
+
+float saturated(double value) {
+  constexpr double kLargest = std::numeric_limits<float>::max();
+  return static_cast<float>(std::clamp(value, -kLargest, kLargest));
+}
+
+}  // namespace
+
+Sampler::Sampler(const cpu::Kernels& kernels, int64_t vocabulary)
+    : kernels_(kernels), weights_(vocabulary), seen_(vocabulary) {
+  candidates_.reserve(vocabulary);
+}
+
+void Sampler::penalize(std::span<float> scores, double penalty, std::span<const TokenId> history) {
+  for (const TokenId token : history) {
+    if (seen_[token] || std::isinf(scores[token])) continue;
+    seen_[token] = true;
+    scores[token] =
+        saturated(scores[token] < 0 ? scores[token] * penalty : scores[token] / penalty);
+  }
+  for (const TokenId token : history) seen_[token] = false;
+}
+
+double Sampler::filter(const Sampling& sampling, double total) {
+  const bool by_count = sampling.top_k > 0 && sampling.top_k < std::ssize(weights_);
+  const bool by_mass = sampling.top_p < 1;
+  // Tokens below this weigh less together than what top-p drops, so they need no sorting.
+  const double floor = by_mass && !by_count
+                           ? (1 - sampling.top_p) * total / static_cast<double>(2 * weights_.size())
+                           : 0;
+  candidates_.clear();
+  for (TokenId token = 0; token < std::ssize(weights_); ++token) {
+    if (weights_[token] > floor) candidates_.push_back(token);
+  }
+
+  const auto heavier = [&](TokenId a, TokenId b) {
+    return weights_[a] != weights_[b] ? weights_[a] > weights_[b] : a < b;
+  };
+  const auto weight_of_candidates = [&] {
+    double sum = 0;
+    for (const TokenId token : candidates_) sum += weights_[token];
+    return sum;
+  };
+  if (by_count) {
+    const auto end = candidates_.begin() + std::min(sampling.top_k, std::ssize(candidates_));
+    std::partial_sort(candidates_.begin(), end, candidates_.end(), heavier);
+    candidates_.erase(end, candidates_.end());
+    total = weight_of_candidates();
+  } else if (by_mass) {
+    std::sort(candidates_.begin(), candidates_.end(), heavier);
+  }
+  if (by_mass) {
+    size_t kept = 0;
+    for (double mass = 0;
+         kept < candidates_.size() && (kept == 0 || mass < sampling.top_p * total);) {
+      mass += weights_[candidates_[kept++]];
+    }
+    candidates_.resize(kept);
+  }
+  // The likeliest token weighs 1.
+  std::erase_if(candidates_, [&](TokenId token) { return weights_[token] < sampling.min_p; });
+  return weight_of_candidates();
+}
+
+TokenId Sampler::pick(std::span<float> scores, const Sampling& sampling,
+                      std::span<const TokenId> history, std::mt19937_64& random) {
+  if (sampling.repetition_penalty != 1) penalize(scores, sampling.repetition_penalty, history);
+  const auto best = static_cast<TokenId>(kernels_.find_peak(scores).index);
+  if (sampling.temperature == 0) return best;
+
+  // The best score is subtracted first, so no temperature is small enough to overflow; and a masked
+  // score must stay masked, so none is large enough to make the scale zero.
+  const float scale =
+      std::max(saturated(1 / sampling.temperature), std::numeric_limits<float>::min());
+  const double total = kernels_.exponentiate(scores, scores[best], scale, weights_.data());
+  double left = filter(sampling, total) * static_cast<double>(random() >> 11) * 0x1p-53;
+  for (const TokenId token : candidates_) {
+    left -= weights_[token];
+    if (left < 0) return token;
+  }
+  return best;
+}
+
+}  // namespace shardfit

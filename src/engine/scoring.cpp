@@ -1,0 +1,101 @@
+#include "engine/scoring.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+
+namespace shardfit {
+namespace {
+
+constexpr SequenceId kSequence = 0;
+
+int64_t vocabulary_of(const Engine& engine) {
+  return engine.executor.model().spec.vocabulary;
+}
+
+}  // namespace
+
+LogitStream::LogitStream(const Engine& engine, std::span<const TokenId> tokens, int64_t prefill)
+    : engine_(engine), tokens_(tokens), prefill_(prefill) {
+  engine.executor.sequences().truncate(kSequence, 0);
+}
+
+Engine::Logits LogitStream::next() {
+  if (position_ == fed_.end) {
+    const int64_t known = std::max(prefill_, position_ + 1);
+    fed_ = {position_, std::min(known, position_ + engine_.executor.sizing().chunk_tokens)};
+    batch_.clear();
+    for (int64_t at = fed_.begin; at < fed_.end; ++at) {
+      batch_.push_back({tokens_[at], kSequence, at, known, true});
+    }
+    engine_.executor.forward(batch_);
+  }
+  return engine_.logits(position_++ - fed_.begin);
+}
+
+void check_scored(std::span<const TokenId> tokens, int64_t vocabulary, int64_t context,
+                  std::string_view where) {
+  check_tokens(tokens, vocabulary, where);
+  if (std::ssize(tokens) <= context) return;
+  fail("{} has {} tokens, beyond the context of {}; shorten it or raise --context", where,
+       tokens.size(), context);
+}
+
+Evaluator::Evaluator(const Engine& model, std::optional<Engine> baseline)
+    : model_(model), baseline_(std::move(baseline)) {
+  if (!baseline_) return;
+  if (vocabulary_of(*baseline_) != vocabulary_of(model)) {
+    fail("the baseline's vocabulary has {} tokens and the model's {}; they must be the same",
+         vocabulary_of(*baseline_), vocabulary_of(model));
+  }
+  weights_.resize(vocabulary_of(model));
+}
+
+void Evaluator::add(std::span<const TokenId> sample, std::string_view where) {
+  if (sample.size() < 2) return;
+  const auto stream_of = [&](const Engine& engine) {
+    check_scored(sample, vocabulary_of(engine), engine.executor.sizing().context, where);
+    return LogitStream(engine, sample, std::ssize(sample));
+  };
+  LogitStream model = stream_of(model_);
+  std::optional<LogitStream> baseline;
+  if (baseline_) baseline.emplace(stream_of(*baseline_));
+
+  for (const TokenId target : sample.subspan(1)) {
+    const Engine::Logits logits = model.next();
+    const float peak = logits.values[logits.best];
+    const double normalizer =
+        peak + std::log(model_.kernels.exponentiate(logits.values, peak, 1, nullptr));
+    surprise_ += normalizer - logits.values[target];
+    if (baseline) compare(logits, normalizer, baseline->next(), target);
+    ++tokens_;
+  }
+  ++samples_;
+}
+
+void Evaluator::compare(const Engine::Logits& model, double model_normalizer,
+                        const Engine::Logits& baseline, TokenId target) {
+  const float peak = baseline.values[baseline.best];
+  const double total = model_.kernels.exponentiate(baseline.values, peak, 1, weights_.data());
+  const double normalizer = peak + std::log(total);
+  double weighted_gap = 0;
+  for (size_t token = 0; token < weights_.size(); ++token) {
+    weighted_gap += weights_[token] * (double{baseline.values[token]} - model.values[token]);
+  }
+  divergence_ += weighted_gap / total - (normalizer - model_normalizer);
+  baseline_surprise_ += normalizer - baseline.values[target];
+  agreements_ += model.best == baseline.best ? 1 : 0;
+}
+
+Evaluation Evaluator::result() const {
+  const auto mean = [&](double sum) { return sum / static_cast<double>(tokens_); };
+  Evaluation evaluation{std::exp(mean(surprise_)), tokens_, samples_};
+  if (baseline_) {
+    evaluation.comparison = {std::exp(mean(baseline_surprise_)), std::max(mean(divergence_), 0.0),
+                             mean(static_cast<double>(agreements_))};
+  }
+  return evaluation;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "engine/engine.h"
+#include "shardfit/measurement.h"
+
+namespace shardfit {
+
+/// The logits of each token of one sequence in turn, in bounded memory.
+class LogitStream {
+ public:
+  /// The first `prefill` tokens are fed in chunks and the rest one at a time. The tokens must have
+  /// passed `check_scored`.
+  LogitStream(const Engine& engine, std::span<const TokenId> tokens, int64_t prefill);
+
+  Engine::Logits next();
+
+ private:
+  Engine engine_;
+  std::span<const TokenId> tokens_;
+  int64_t prefill_;
+  Range fed_;
+  int64_t position_ = 0;
+  std::vector<BatchToken> batch_;
+};
+
+void check_scored(std::span<const TokenId> tokens, int64_t vocabulary, int64_t context,
+                  std::string_view where);
+
+/// Sums perplexity over samples, and the differences from a baseline if there is one.
+class Evaluator {
+ public:
+  Evaluator(const Engine& model, std::optional<Engine> baseline);
+
+  void add(std::span<const TokenId> sample, std::string_view where);
+  int64_t tokens() const { return tokens_; }
+  Evaluation result() const;
+
+ private:
+  void compare(const Engine::Logits& model, double model_normalizer, const Engine::Logits& baseline,
+               TokenId target);
+
+  Engine model_;
+  std::optional<Engine> baseline_;
+  std::vector<float> weights_;
+  int64_t samples_ = 0;
+  int64_t tokens_ = 0;
+  int64_t agreements_ = 0;
+  double surprise_ = 0;
+  double baseline_surprise_ = 0;
+  double divergence_ = 0;
+};
+
+}  // namespace shardfit

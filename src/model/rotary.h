@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/json.h"
+
+namespace shardfit {
+
+/// Rotary position embeddings with their scaling: default, linear, dynamic, llama3, yarn, longrope.
+class Rotary {
+ public:
+  Rotary() = default;
+  /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
+  Rotary(const JsonField& config, int64_t head_dim, int64_t max_positions);
+
+  /// The longest sequence that the scaling is meant for.
+  int64_t context_limit() const { return context_limit_; }
+  /// Whether the frequencies of a sequence this long differ from those of a shorter one.
+  bool depends_on_length(int64_t length) const { return length > stable_length_; }
+
+  /// Writes the cosines, then the sines, of one position in a sequence of `length` tokens.
+  void angles(int64_t position, int64_t length, std::span<float> cosines_and_sines) const;
+
+ private:
+  void scale_as_llama3(const JsonField& scaling, double original);
+  void scale_as_yarn(const JsonField& scaling, double original, double factor);
+  void scale_as_longrope(const JsonField& scaling, double original, double factor);
+
+  double theta_ = 0;
+  std::vector<float> frequencies_;
+  float amplitude_ = 1;
+  int64_t context_limit_ = 0;
+  // Beyond this length, longrope takes its second set and dynamic scaling raises the base.
+  int64_t stable_length_ = INT64_MAX;
+  std::vector<float> long_frequencies_;
+  double dynamic_factor_ = 1;
+};
+
+}  // namespace shardfit

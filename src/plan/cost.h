@@ -1,0 +1,36 @@
+#pragma once
+
+#include <vector>
+
+#include "plan/hardware.h"
+#include "plan/placement.h"
+
+namespace shardfit {
+
+/// Predicts time. A forward call takes, for each unit, its bytes over the read speed plus its
+/// arithmetic over the device's rate; a streamed unit adds the disk, and a change of device a copy.
+class CostModel {
+ public:
+  CostModel(const Description& model, const Hardware& hardware);
+
+  /// A request that fills the context, up to 512 tokens of prompt and 256 of answer, in each
+  /// sequence of the batch. This is what `auto` minimizes.
+  double request_seconds(const Placement& placement) const;
+  double decoded_tokens_per_second(const Placement& placement) const;
+
+ private:
+  struct UnitWork {
+    double bytes = 0;
+    double parameters = 0;
+  };
+
+  double forward_seconds(const Placement& placement, int64_t tokens, int64_t outputs) const;
+  double seconds_in_chunks(const Placement& placement, int64_t tokens, int64_t outputs) const;
+
+  const Hardware& hardware_;
+  std::vector<UnitWork> units_;
+  double embedding_row_bytes_ = 0;
+  double hidden_bytes_ = 0;
+};
+
+}  // namespace shardfit

@@ -1,0 +1,103 @@
+#include "plan/footprint.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "encoding/cpu_workspace.h"
+#include "plan/lifetimes.h"
+
+namespace shardfit {
+namespace {
+
+// A linear step is streamed by rows, each with its bias; an embedding by the rows of the call's
+// tokens; any other step whole.
+uint64_t least_slot(const Description& model, const Step& step, const Sizing& sizing) {
+  uint64_t bytes = 0;
+  for (const ParameterId id : step.parameters) {
+    const Matrix& matrix = model.parameters[id].matrix;
+    if (std::holds_alternative<step::Embed>(step.kind)) {
+      bytes += aligned(sizing.chunk_tokens * matrix.row_bytes());
+    } else if (std::holds_alternative<step::Linear>(step.kind)) {
+      bytes += id == step.parameters.front() ? aligned(matrix.row_bytes()) : kAlignment;
+    } else {
+      bytes += aligned(matrix.bytes());
+    }
+  }
+  return bytes;
+}
+
+void check_cache_size(const Description& model, const Sizing& sizing) {
+  uint64_t page_bytes = 0;
+  for (const KvState& state : model.states) page_bytes += kv_layout(state, sizing).page_bytes();
+  if (page_bytes <= limits::kMemoryBytes / sizing.pages()) return;
+  fail("a cache of {} sequences of {} tokens is above the limit of 8192 TiB", sizing.batch,
+       sizing.context);
+}
+
+}  // namespace
+
+KvLayout kv_layout(const KvState& state, const Sizing& sizing) {
+  return {sizing.kv, state.heads, state.head_dim};
+}
+
+Footprint::Footprint(const Description& model, const Sizing& settings)
+    : sizing(settings), tied(model.tied()) {
+  check_cache_size(model, sizing);
+  std::vector<uint64_t> value_bytes;
+  value_bytes.reserve(model.values.size());
+  for (const Value& value : model.values) {
+    value_bytes.push_back(aligned(sizing.most_rows(value.rows) * value.width * sizeof(float)));
+  }
+  value_offsets = assign_offsets(model, value_bytes);
+
+  int64_t widest_input = 0;
+  for (const Unit& unit : model.units) {
+    UnitNeeds& needs = units.emplace_back();
+    const auto touch = [&](ValueId value) {
+      needs.activations = std::max(needs.activations, value_offsets[value] + value_bytes[value]);
+    };
+    for (const Step& step : unit.steps) {
+      std::ranges::for_each(step.inputs, touch);
+      touch(step.output);
+      for (const ParameterId id : step.parameters) {
+        const Matrix& matrix = model.parameters[id].matrix;
+        needs.weights += matrix.bytes();
+        needs.aligned_weights += aligned(matrix.bytes());
+        widest_input = std::max(widest_input, matrix.columns);
+      }
+      needs.least_slot = std::max(needs.least_slot, least_slot(model, step, sizing));
+      if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
+        needs.kv += sizing.pages() * kv_layout(model.states[attention->state], sizing).page_bytes();
+      }
+    }
+    needs.useful_slot = needs.aligned_weights;
+  }
+  units.front().useful_slot = units.front().least_slot;
+
+  inputs = {.tokens = aligned(sizing.chunk_tokens * sizeof(TokenRecord)),
+            .outputs = aligned(sizing.chunk_tokens * sizeof(int32_t)),
+            .angles = aligned(sizing.chunk_tokens * model.spec.head_dim * sizeof(float)),
+            .page_tables = aligned(sizing.pages() * sizeof(int32_t))};
+  cpu_workspace = sizing.threads * cpu::thread_workspace_bytes(sizing.chunk_tokens, widest_input,
+                                                               model.spec.head_dim, sizing.context);
+}
+
+void DeviceUse::add(const Footprint& footprint, int unit, bool streamed) {
+  const UnitNeeds& needs = footprint.units[unit];
+  const bool is_tied = footprint.tied && (unit == 0 || unit == footprint.head());
+  if (streamed) {
+    const uint64_t piece = std::min(aligned(footprint.sizing.piece_bytes), needs.useful_slot);
+    slot = std::max({slot, piece, needs.least_slot});
+  } else if (!is_tied || !holds_tied) {
+    weights += needs.weights;
+    aligned_weights += needs.aligned_weights;
+    holds_tied |= is_tied;
+  }
+  kv += needs.kv;
+  activations = std::max(activations, needs.activations);
+  inputs = footprint.inputs.total();
+  workspace = kind == DeviceKind::cpu ? footprint.cpu_workspace : 0;
+}
+
+}  // namespace shardfit

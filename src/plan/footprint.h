@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "encoding/kv_layout.h"
+#include "model/description.h"
+#include "plan/devices.h"
+
+namespace shardfit {
+
+/// Everything in an arena starts on a cache line.
+constexpr uint64_t kAlignment = 64;
+constexpr uint64_t aligned(uint64_t bytes) {
+  return round_up(bytes, kAlignment);
+}
+
+/// The settings that sizes depend on, as `Plan` describes them.
+struct Sizing {
+  int64_t context = 1;
+  int64_t batch = 1;
+  KvEncoding kv = KvEncoding::f32;
+  int threads = 1;
+  int64_t chunk_tokens = 1;
+  int64_t logit_rows = 1;
+  uint64_t piece_bytes = 0;
+
+  int64_t pages_per_sequence() const { return ceil_div(context, kPageTokens); }
+  int64_t pages() const { return batch * pages_per_sequence(); }
+  int64_t most_rows(Rows rows) const { return rows == Rows::logits ? logit_rows : chunk_tokens; }
+};
+
+struct UnitNeeds {
+  uint64_t weights = 0;
+  uint64_t aligned_weights = 0;
+  uint64_t kv = 0;
+  uint64_t activations = 0;  ///< The end of the furthest value that it touches.
+  uint64_t least_slot = 0;   ///< To stream it at all.
+  uint64_t useful_slot = 0;  ///< To stream it in one piece.
+
+  bool operator==(const UnitNeeds&) const = default;
+};
+
+/// The aligned sizes of what each forward call sends to a device.
+struct InputBytes {
+  uint64_t tokens = 0;
+  uint64_t outputs = 0;
+  uint64_t angles = 0;
+  uint64_t page_tables = 0;
+
+  uint64_t total() const { return tokens + outputs + angles + page_tables; }
+};
+
+/// What each part of a model takes, wherever it goes. A value has the same offset on every device,
+/// so one pass over the lifetimes serves every placement.
+struct Footprint {
+  Footprint(const Description& model, const Sizing& settings);
+
+  Sizing sizing;
+  bool tied = false;
+  std::vector<UnitNeeds> units;
+  std::vector<uint64_t> value_offsets;
+  InputBytes inputs;
+  uint64_t cpu_workspace = 0;
+
+  int head() const { return static_cast<int>(units.size()) - 1; }
+};
+
+KvLayout kv_layout(const KvState& state, const Sizing& sizing);
+
+/// The bytes that a set of units takes on one device. The search compares them with a budget and
+/// the runtime cuts its arena by them, so the two cannot disagree.
+struct DeviceUse {
+  explicit DeviceUse(DeviceKind device_kind) : kind(device_kind) {}
+
+  void add(const Footprint& footprint, int unit, bool streamed);
+
+  /// A CPU reads and multiplies on the same cores, in turn; elsewhere the two overlap.
+  int ring_slots() const { return kind == DeviceKind::cpu ? 1 : 2; }
+  uint64_t ring() const { return ring_slots() * slot; }
+  uint64_t total() const {
+    return aligned_weights + ring() + workspace + inputs + activations + kv;
+  }
+
+  DeviceKind kind;
+  bool holds_tied = false;
+  uint64_t weights = 0;
+  // The sections of the arena, in order.
+  uint64_t aligned_weights = 0;
+  uint64_t slot = 0;
+  uint64_t workspace = 0;
+  uint64_t inputs = 0;
+  uint64_t activations = 0;
+  uint64_t kv = 0;
+};
+
+}  // namespace shardfit

@@ -1,0 +1,70 @@
+#include <algorithm>
+#include <numeric>
+
+#include "plan/packing.h"
+
+namespace shardfit {
+namespace {
+
+/// Backtracking bin packing. Units of one size are interchangeable, so they take devices in order,
+/// and a model's few distinct sizes keep the search small.
+class Packer {
+ public:
+  Packer(Packing& packing, const std::vector<int>& order)
+      : packing_(packing), footprint_(packing.footprint()), order_(order) {
+    units_.resize(footprint_.units.size() - (footprint_.tied ? 1 : 0));
+    std::iota(units_.begin(), units_.end(), 0);
+    std::stable_sort(units_.begin(), units_.end(), [&](int a, int b) {
+      return std::pair(size(a), needs(a).activations) > std::pair(size(b), needs(b).activations);
+    });
+    left_of_same_size_.resize(units_.size(), 1);
+    for (size_t i = units_.size() - 1; i-- > 0;) {
+      if (size(units_[i]) == size(units_[i + 1]))
+        left_of_same_size_[i] += left_of_same_size_[i + 1];
+    }
+  }
+
+  bool place_from(size_t position, size_t first_device) {
+    if (position == units_.size()) return true;
+    if (--tries_left_ < 0 || !has_room(position)) return false;
+    const int unit = units_[position];
+    const bool next_is_alike =
+        position + 1 < units_.size() && unit != 0 && needs(unit) == needs(units_[position + 1]);
+    for (size_t turn = first_device; turn < order_.size(); ++turn) {
+      const Home home{order_[turn]};
+      const DeviceUse before = packing_.use(home.device);
+      const bool placed = packing_.place(unit, home) && (unit != 0 || !footprint_.tied ||
+                                                         packing_.place(footprint_.head(), home));
+      if (placed && place_from(position + 1, next_is_alike ? turn : 0)) return true;
+      packing_.restore(home.device, before);
+    }
+    return false;
+  }
+
+ private:
+  const UnitNeeds& needs(int unit) const { return footprint_.units[unit]; }
+  uint64_t size(int unit) const { return needs(unit).aligned_weights + needs(unit).kv; }
+
+  // Whether the remaining units of this size could all fit, were nothing else in the way.
+  bool has_room(size_t position) const {
+    uint64_t places = 0;
+    for (const int device : order_) places += packing_.room(device) / size(units_[position]);
+    return places >= left_of_same_size_[position];
+  }
+
+  Packing& packing_;
+  const Footprint& footprint_;
+  const std::vector<int>& order_;
+  std::vector<int> units_;
+  std::vector<uint64_t> left_of_same_size_;
+  int64_t tries_left_ = 20'000;
+};
+
+}  // namespace
+
+std::optional<Assignment> pack(Packing packing, const std::vector<int>& order) {
+  if (!Packer(packing, order).place_from(0, 0)) return std::nullopt;
+  return packing.homes();
+}
+
+}  // namespace shardfit

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "plan/placement.h"
+
+namespace shardfit {
+
+/// An assignment under construction, which never exceeds a budget.
+class Packing {
+ public:
+  Packing(const Footprint& footprint, const std::vector<DeviceBudget>& devices)
+      : footprint_(&footprint), devices_(&devices), homes_(footprint.units.size()) {
+    uses_.reserve(devices.size());
+    for (const DeviceBudget& device : devices) uses_.emplace_back(device.name.kind);
+  }
+
+  /// Gives the unit this home if it fits there.
+  bool place(int unit, Home home) {
+    DeviceUse grown = uses_[home.device];
+    grown.add(*footprint_, unit, home.streamed);
+    if (grown.total() > (*devices_)[home.device].bytes) return false;
+    uses_[home.device] = grown;
+    homes_[unit] = home;
+    return true;
+  }
+
+  /// Places the unit on the first device from `order[cursor]` on that has room, and leaves the
+  /// cursor there.
+  bool place_next(int unit, bool streamed, const std::vector<int>& order, size_t& cursor) {
+    while (cursor < order.size() && !place(unit, {order[cursor], streamed})) ++cursor;
+    return cursor < order.size();
+  }
+
+  const Footprint& footprint() const { return *footprint_; }
+  const Assignment& homes() const { return homes_; }
+  const DeviceUse& use(int device) const { return uses_[device]; }
+  /// Takes back the last `place` on a device, given what `use` was before it.
+  void restore(int device, const DeviceUse& before) { uses_[device] = before; }
+  uint64_t room(int device) const { return (*devices_)[device].bytes - uses_[device].total(); }
+
+ private:
+  const Footprint* footprint_;
+  const std::vector<DeviceBudget>* devices_;
+  std::vector<DeviceUse> uses_;
+  Assignment homes_;
+};
+
+/// What `fill` takes as given. An end without a device goes where its neighbours leave room.
+struct FillChoice {
+  Home embedding;
+  Home head;  ///< Ignored for tied weights, which stay together.
+  /// Where streamed blocks run, as a place in the order. Without it, no block is streamed.
+  std::optional<size_t> streamer;
+};
+
+// The strategies start from an empty packing. `order` lists the devices that they may use.
+
+/// Fills the devices in turn with consecutive blocks, and streams as few of the last as it can.
+std::optional<Assignment> fill(const Packing& empty, const std::vector<int>& order,
+                               const FillChoice& choice);
+
+/// Consecutive blocks, in shares as even as the budgets allow.
+std::optional<Assignment> balance(Packing packing, const std::vector<int>& order);
+
+/// Any assignment without the disk, consecutive or not, by a bounded search.
+std::optional<Assignment> pack(Packing packing, const std::vector<int>& order);
+
+}  // namespace shardfit

@@ -1,0 +1,132 @@
+#include "plan/placement.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/limits.h"
+
+namespace shardfit {
+namespace {
+
+uint64_t offloaded_bytes(const Footprint& footprint, const Assignment& homes) {
+  uint64_t bytes = 0;
+  for (size_t unit = 0; unit < homes.size(); ++unit) {
+    if (homes[unit].streamed) bytes += footprint.units[unit].weights;
+  }
+  const bool counted_twice = footprint.tied && homes.front().streamed && homes.back().streamed;
+  return bytes - (counted_twice ? footprint.units.front().weights : 0);
+}
+
+// What the runtime and the engine keep on the host, outside every budget.
+uint64_t bookkeeping_bytes(const Description& model, const Footprint& footprint) {
+  constexpr uint64_t kPerParameter = 2 * kKiB;  // Its header entry, steps and operations.
+  constexpr uint64_t kPerThread = 96 * kKiB;    // The part of a stack that kernels touch.
+  constexpr uint64_t kPerVocabularyEntry = 16;  // A row of logits, and the sampler's scratch.
+  constexpr uint64_t kPerToken = 32;            // Copies of its id, and its text.
+  const Sizing& sizing = footprint.sizing;
+  return kPerParameter * model.parameters.size() + kPerThread * sizing.threads +
+         kPerVocabularyEntry * model.spec.vocabulary + kPerToken * sizing.batch * sizing.context +
+         footprint.inputs.total();
+}
+
+}  // namespace
+
+std::vector<DeviceUse> Placement::uses(const Footprint& footprint) const {
+  std::vector<DeviceUse> all;
+  all.reserve(devices.size());
+  for (const DeviceBudget& device : devices) all.emplace_back(device.name.kind);
+  for (int unit = 0; unit <= footprint.head(); ++unit) {
+    all[homes[unit].device].add(footprint, unit, homes[unit].streamed);
+  }
+  return all;
+}
+
+bool Placement::uses_disk() const {
+  return std::ranges::any_of(homes, &Home::streamed);
+}
+
+bool Placement::offloads() const {
+  const auto is_host = [](const DeviceBudget& device) { return device.name.is_host(); };
+  const auto is_gpu = [&](const DeviceBudget& device) {
+    return !is_host(device) && device.bytes > 0;
+  };
+  return uses_disk() ||
+         (std::ranges::any_of(devices, is_gpu) &&
+          std::ranges::any_of(homes, [&](Home home) { return is_host(devices[home.device]); }));
+}
+
+KvEncoding kv_encoding(KvCache cache) {
+  return cache == KvCache::f32      ? KvEncoding::f32
+         : cache == KvCache::bits16 ? KvEncoding::bf16
+                                    : KvEncoding::int8;
+}
+
+void record_placement(const Description& model, const Placement& placement, uint64_t program_bytes,
+                      Plan& plan) {
+  const Sizing& sizing = placement.sizing;
+  const Footprint footprint(model, sizing);
+  plan.context = sizing.context;
+  plan.batch = sizing.batch;
+  plan.threads = sizing.threads;
+  plan.chunk_tokens = sizing.chunk_tokens;
+  plan.logit_rows = sizing.logit_rows;
+  plan.piece_bytes = sizing.piece_bytes;
+  plan.offloaded_bytes = offloaded_bytes(footprint, placement.homes);
+  plan.host_overhead_bytes = program_bytes + bookkeeping_bytes(model, footprint);
+  plan.predicted_peak_rss_bytes = plan.host_overhead_bytes;
+  plan.shortfall_bytes = 0;
+
+  plan.devices.clear();
+  const std::vector<DeviceUse> uses = placement.uses(footprint);
+  for (size_t i = 0; i < uses.size(); ++i) {
+    const DeviceBudget& budget = placement.devices[i];
+    const DeviceUse& use = uses[i];
+    plan.devices.push_back({budget.name.text(), budget.bytes, budget.source, use.weights, use.kv,
+                            use.total() - use.weights - use.kv});
+    if (budget.name.is_host()) plan.predicted_peak_rss_bytes += use.total();
+    plan.shortfall_bytes += use.total() - std::min(use.total(), budget.bytes);
+  }
+  plan.fits = plan.shortfall_bytes == 0;
+
+  plan.placements.clear();
+  for (size_t unit = 0; unit < model.units.size(); ++unit) {
+    const Home home = placement.homes[unit];
+    const std::string& runs = plan.devices[home.device].name;
+    plan.placements.push_back({model.units[unit].module, home.streamed ? kDisk : runs, runs, runs});
+  }
+}
+
+Placement placement_of(const Plan& plan, const Description& model) {
+  within("the plan's context", plan.context, 1, limits::kContext);
+  within("the plan's batch", plan.batch, 1, limits::kBatch);
+  within("the plan's threads", plan.threads, 1, limits::kThreads);
+  within("the plan's chunk_tokens", plan.chunk_tokens, 1, limits::kChunkTokens);
+  within("the plan's logit_rows", plan.logit_rows, 1, plan.chunk_tokens);
+  Placement placement{{plan.context, plan.batch, kv_encoding(plan.kv_cache), plan.threads,
+                       plan.chunk_tokens, plan.logit_rows, plan.piece_bytes}};
+  for (const DevicePlan& device : plan.devices) {
+    placement.devices.push_back(
+        {DeviceName::parse(device.name, "the plan"), device.budget_bytes, device.budget_source});
+  }
+  if (plan.placements.size() != model.units.size()) {
+    fail("the plan places {} modules, but the model has {}", plan.placements.size(),
+         model.units.size());
+  }
+  for (size_t unit = 0; unit < model.units.size(); ++unit) {
+    const ModulePlacement& entry = plan.placements[unit];
+    const std::string& module = model.units[unit].module;
+    const auto device = std::ranges::find(plan.devices, entry.decode, &DevicePlan::name);
+    if (entry.module != module) fail("the plan has {} in place of {}", quote(entry.module), module);
+    if (device == plan.devices.end()) {
+      fail("the plan runs {} on {}, which is not among its devices", module, quote(entry.decode));
+    }
+    if (entry.prefill != entry.decode || (entry.stored != kDisk && entry.stored != entry.decode)) {
+      fail("the plan must run {} on one device, and store it there or on disk", module);
+    }
+    placement.homes.push_back(
+        {static_cast<int>(device - plan.devices.begin()), entry.stored == kDisk});
+  }
+  return placement;
+}
+
+}  // namespace shardfit

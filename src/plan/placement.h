@@ -1,0 +1,42 @@
+#pragma once
+
+#include <vector>
+
+#include "plan/devices.h"
+#include "plan/footprint.h"
+#include "shardfit/plan.h"
+
+namespace shardfit {
+
+/// Where a unit runs, and whether its weights come there from disk for each use.
+struct Home {
+  int device = -1;
+  bool streamed = false;
+};
+
+/// A home for each unit.
+using Assignment = std::vector<Home>;
+
+/// A plan in the terms of the description, as the search finds it and the runtime takes it.
+struct Placement {
+  Sizing sizing;
+  std::vector<DeviceBudget> devices;
+  Assignment homes;
+
+  std::vector<DeviceUse> uses(const Footprint& footprint) const;
+  bool uses_disk() const;
+  /// Whether it uses the disk, or the host beside a GPU.
+  bool offloads() const;
+};
+
+KvEncoding kv_encoding(KvCache cache);
+
+/// Fills in what a placement determines. `program_bytes` is the host memory that the process takes
+/// apart from the model.
+void record_placement(const Description& model, const Placement& placement, uint64_t program_bytes,
+                      Plan& plan);
+
+/// The reverse, for a plan that may come from a user's file.
+Placement placement_of(const Plan& plan, const Description& model);
+
+}  // namespace shardfit

@@ -1,0 +1,137 @@
+#include "plan/planner.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "plan/shortfall.h"
+#include "shardfit/size.h"
+
+namespace shardfit {
+namespace {
+
+constexpr int64_t kDefaultContext = 4096;
+
+KvCache cache_for(const PlacementOptions& options) {
+  const bool rounded = options.activations == Activations::automatic;
+  return options.kv_cache.value_or(rounded ? KvCache::bits16 : KvCache::f32);
+}
+
+Sizing sizing_for(const Spec& spec, const PlacementOptions& options, const Workload& workload,
+                  const Machine& machine) {
+  const int64_t usual = std::min(kDefaultContext, spec.rotary.context_limit());
+  const int64_t context = options.context.value_or(workload.context.value_or(usual));
+  const int threads = options.threads.value_or(std::min(machine.cores, limits::kThreads));
+  return {.context = within("--context", context, 1, limits::kContext),
+          .batch = within("--batch", options.batch.value_or(workload.batch), 1, limits::kBatch),
+          .kv = kv_encoding(cache_for(options)),
+          .threads = static_cast<int>(within("--threads", threads, 1, limits::kThreads))};
+}
+
+// Returns the devices that a map file names.
+std::vector<DeviceName> choose_strategy(const std::string& name, const Reporter& reporter,
+                                        Problem& problem) {
+  static const std::map<std::string, Strategy> kStrategies = {
+      {"auto", Strategy::automatic},
+      {"balanced", Strategy::balanced},
+      {"balanced_low_0", Strategy::balanced_low_0},
+      {"sequential", Strategy::sequential}};
+  if (const auto found = kStrategies.find(name); found != kStrategies.end()) {
+    problem.strategy = found->second;
+    return {};
+  }
+  if (std::error_code unknown; !fs::exists(name, unknown)) {
+    fail("--device-map {} is neither auto, balanced, balanced_low_0, sequential nor a JSON file",
+         quote(name));
+  }
+  const Json document = Json::read(name, limits::kConfigBytes);
+  problem.strategy = Strategy::given_map;
+  problem.map = read_device_map(JsonField(document, name), *problem.model, reporter);
+  std::vector<DeviceName> named;
+  for (const auto& store : problem.map) {
+    if (store) named.push_back(*store);
+  }
+  return named;
+}
+
+Problem without_offload(Problem problem) {
+  problem.offload = false;
+  return problem;
+}
+
+void lower_batch_to_fit(Problem& problem, Plan& plan) {
+  for (Problem smaller : {without_offload(problem), problem}) {
+    for (; smaller.sizing.batch > 0; smaller.sizing.batch /= 2) {
+      if (!search(smaller)) continue;
+      if (smaller.sizing.batch < problem.sizing.batch) {
+        plan.notes.push_back(fmt::format("the batch is lowered from {} to {} to save memory",
+                                         problem.sizing.batch, smaller.sizing.batch));
+      }
+      problem.sizing.batch = smaller.sizing.batch;
+      return;
+    }
+  }
+  problem.sizing.batch = 1;
+}
+
+void lower_context_to_avoid_offload(Problem& problem, int64_t least, Plan& plan) {
+  Problem resident = without_offload(problem);
+  if (search(resident)) return;
+  // The last tokens of context are not worth a prefill that crawls.
+  for (const int64_t least_chunk : {32, 1}) {
+    resident.least_chunk_tokens = least_chunk;
+    if (const auto context = longest_context(resident, least)) {
+      plan.notes.push_back(fmt::format(
+          "the context is lowered from {} to {} tokens to avoid offload; --context sets it",
+          problem.sizing.context, *context));
+      problem.sizing.context = *context;
+      return;
+    }
+  }
+}
+
+}  // namespace
+
+Plan make_plan(const Description& model, const PlacementOptions& options, const Workload& workload,
+               const Machine& machine, uint64_t program_bytes, const Reporter& reporter) {
+  Hardware hardware;
+  if (!options.hardware.empty()) {
+    const Json document = Json::read(options.hardware, limits::kConfigBytes);
+    hardware = Hardware(JsonField(document, options.hardware.string()));
+  }
+  Problem problem{.model = &model,
+                  .hardware = &hardware,
+                  .offload = options.offload,
+                  .scoring = workload.scoring,
+                  .sizing = sizing_for(model.spec, options, workload, machine)};
+  const std::vector<DeviceName> mapped = choose_strategy(options.device_map, reporter, problem);
+  problem.devices = select_devices(options, machine, program_bytes, mapped);
+
+  Plan plan;
+  plan.activations = options.activations;
+  plan.kv_cache = cache_for(options);
+  if (!options.batch && workload.batch > 1) lower_batch_to_fit(problem, plan);
+  if (!options.context && !workload.context) {
+    lower_context_to_avoid_offload(problem, workload.least_context, plan);
+  }
+  if (const int64_t limit = model.spec.rotary.context_limit(); problem.sizing.context > limit) {
+    plan.notes.push_back(fmt::format("the context of {} tokens is past the model's limit of {}",
+                                     problem.sizing.context, limit));
+  }
+
+  const std::optional<Placement> found = search(problem);
+  const Placement placement = found ? *found : nearest_placement(problem);
+  record_placement(model, placement, program_bytes, plan);
+  plan.predicted_tokens_per_second =
+      CostModel(model, hardware).decoded_tokens_per_second(placement);
+  plan.fits = found.has_value();
+  if (!plan.fits) plan.suggestions = suggest(problem, placement, workload.least_context);
+  return plan;
+}
+
+DoesNotFitError::DoesNotFitError(const Plan& plan)
+    : Error(fmt::format("the model does not fit: memory is {} short",
+                        format_size(plan.shortfall_bytes))),
+      plan_(std::make_shared<const Plan>(plan)) {}
+
+}  // namespace shardfit

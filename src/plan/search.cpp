@@ -1,0 +1,196 @@
+#include "plan/search.h"
+
+#include <algorithm>
+#include <bit>
+#include <set>
+
+#include "base/limits.h"
+
+namespace shardfit {
+namespace {
+
+constexpr int64_t kLargestChunk = 512;
+constexpr int64_t kScoredRows = 48;  // Enough that the head is bound by arithmetic, not memory.
+constexpr uint64_t kPieceBytesPerThread = 1 * kMiB;
+
+/// Keeps the fastest of the assignments that it is shown, over every chunk size.
+class Search {
+ public:
+  explicit Search(const Problem& problem)
+      : problem_(problem), cost_(*problem.model, *problem.hardware) {
+    Sizing sizing = problem.sizing;
+    const int64_t largest = std::min(kLargestChunk, sizing.context * sizing.batch);
+    for (int64_t chunk = largest; chunk >= std::min(largest, problem.least_chunk_tokens);
+         chunk = static_cast<int64_t>(std::bit_ceil<uint64_t>(chunk) / 2)) {
+      sizing.chunk_tokens = chunk;
+      sizing.logit_rows = std::min(chunk, problem.scoring ? kScoredRows : sizing.batch);
+      footprints_.emplace_back(*problem.model, sizing);
+    }
+  }
+
+  std::optional<Placement> run() {
+    if (problem_.strategy == Strategy::given_map) {
+      with_each_piece_size([&](const Packing& empty) {
+        consider(empty, follow(empty, problem_.devices, problem_.map));
+      });
+      return best_ && !problem_.offload && best_->offloads() ? std::nullopt : best_;
+    }
+    const std::vector<int> all = usable(true);
+    const std::vector<int> gpus = usable(false);
+    if (all.empty()) return std::nullopt;
+    const std::vector<int>& primary = gpus.empty() ? all : gpus;
+    if (problem_.strategy == Strategy::balanced) try_balanced(primary);
+    if (problem_.strategy == Strategy::balanced_low_0) {
+      try_balanced({primary.begin() + (primary.size() > 1 ? 1 : 0), primary.end()});
+    }
+    if (!best_) try_in_memory(in_order(primary));
+    if (!best_ && problem_.offload && primary != all) try_in_memory(in_order(all));
+    if (!best_ && problem_.offload) try_with_disk(in_order(all));
+    return best_;
+  }
+
+ private:
+  std::vector<int> usable(bool with_hosts) const {
+    std::vector<int> found;
+    for (size_t i = 0; i < problem_.devices.size(); ++i) {
+      const DeviceBudget& device = problem_.devices[i];
+      if (device.bytes > 0 && (with_hosts || !device.name.is_host())) found.push_back(i);
+    }
+    return found;
+  }
+
+  std::vector<int> in_order(std::vector<int> devices) const {
+    const auto name = [&](int device) { return problem_.devices[device].name; };
+    if (problem_.strategy == Strategy::automatic) {
+      const auto speed = [&](int device) {
+        return problem_.hardware->speed(name(device), problem_.sizing.threads)
+            .read_bytes_per_second;
+      };
+      std::stable_sort(devices.begin(), devices.end(),
+                       [&](int a, int b) { return speed(a) > speed(b); });
+    } else if (problem_.strategy == Strategy::balanced_low_0) {
+      // The first device takes only what the others of its kind leave over.
+      const auto others_end = std::ranges::find_if(
+          devices, [&](int device) { return name(device).kind != name(devices.front()).kind; });
+      std::rotate(devices.begin(), devices.begin() + 1, others_end);
+    }
+    return devices;
+  }
+
+  // The places in `order` worth trying for an end or a streamer: few, however many devices.
+  std::set<size_t> notable(const std::vector<int>& order) const {
+    const auto device = [&](size_t turn) -> const DeviceBudget& {
+      return problem_.devices[order[turn]];
+    };
+    std::set<size_t> turns = {0, order.size() - 1};
+    size_t largest = 0;
+    for (size_t turn = 1; turn < order.size(); ++turn) {
+      if (device(turn).bytes > device(largest).bytes) largest = turn;
+      if (device(turn).name.kind != device(turn - 1).name.kind) turns.insert({turn - 1, turn});
+    }
+    turns.insert(largest);
+    return turns;
+  }
+
+  // Homes for the embedding or the head. Only `auto` moves them away from their neighbours.
+  std::vector<Home> end_homes(const std::vector<int>& order, std::optional<size_t> streamer) const {
+    std::vector<Home> homes = {Home{}};
+    if (problem_.strategy == Strategy::automatic) {
+      for (const size_t turn : notable(order)) homes.push_back({order[turn]});
+    }
+    if (streamer) homes.push_back({order[*streamer], true});
+    return homes;
+  }
+
+  void try_fills(const Packing& empty, const std::vector<int>& order,
+                 std::optional<size_t> streamer) {
+    const std::vector<Home> homes = end_homes(order, streamer);
+    for (const Home embedding : homes) {
+      for (const Home head : homes) {
+        consider(empty, fill(empty, order, {embedding, head, streamer}));
+        if (empty.footprint().tied) break;
+      }
+    }
+  }
+
+  void try_balanced(const std::vector<int>& order) {
+    for (const Footprint& footprint : footprints_) {
+      const Packing empty(footprint, problem_.devices);
+      consider(empty, balance(empty, order));
+    }
+  }
+
+  void try_in_memory(const std::vector<int>& order) {
+    for (const Footprint& footprint : footprints_) {
+      const Packing empty(footprint, problem_.devices);
+      try_fills(empty, order, std::nullopt);
+      if (problem_.strategy != Strategy::automatic) continue;
+      // One device alone may beat a split that starts on another.
+      for (const size_t turn : notable(order)) consider(empty, fill(empty, {order[turn]}, {}));
+    }
+    if (best_ || problem_.strategy == Strategy::sequential) return;
+    // From the smallest chunk up: where one finds no room, no larger one will.
+    for (auto footprint = footprints_.rbegin(); footprint != footprints_.rend(); ++footprint) {
+      const Packing empty(*footprint, problem_.devices);
+      if (!consider(empty, pack(empty, order))) return;
+    }
+  }
+
+  void try_with_disk(const std::vector<int>& order) {
+    with_each_piece_size([&](const Packing& empty) {
+      for (const size_t streamer : notable(order)) try_fills(empty, order, streamer);
+    });
+  }
+
+  template <typename Attempt>
+  void with_each_piece_size(const Attempt& attempt) {
+    const uint64_t largest = kPieceBytesPerThread * std::max(problem_.sizing.threads, 2);
+    for (Footprint& footprint : footprints_) {
+      // The last size stands for the least that works: a row at a time.
+      for (const uint64_t piece : {largest, largest / 8, 16 * kKiB, kAlignment}) {
+        footprint.sizing.piece_bytes = piece;
+        attempt(Packing(footprint, problem_.devices));
+      }
+    }
+  }
+
+  bool consider(const Packing& empty, std::optional<Assignment> homes) {
+    if (!homes) return false;
+    Placement placement{empty.footprint().sizing, problem_.devices, std::move(*homes)};
+    const double seconds = cost_.request_seconds(placement);
+    // The margin lets the first of equals win, whatever the rounding.
+    if (!best_ || seconds < best_seconds_ * (1 - 1e-9)) {
+      best_ = std::move(placement);
+      best_seconds_ = seconds;
+    }
+    return true;
+  }
+
+  const Problem& problem_;
+  CostModel cost_;
+  std::vector<Footprint> footprints_;
+  std::optional<Placement> best_;
+  double best_seconds_ = 0;
+};
+
+}  // namespace
+
+std::optional<Placement> search(const Problem& problem) {
+  return Search(problem).run();
+}
+
+std::optional<int64_t> longest_context(Problem problem, int64_t least) {
+  int64_t too_long = problem.sizing.context + 1;
+  const auto fits = [&](int64_t context) {
+    problem.sizing.context = context;
+    return search(problem).has_value();
+  };
+  if (least >= too_long || !fits(least)) return std::nullopt;
+  while (too_long - least > 1) {
+    const int64_t middle = (least + too_long) / 2;
+    (fits(middle) ? least : too_long) = middle;
+  }
+  return least;
+}
+
+}  // namespace shardfit

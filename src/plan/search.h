@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "plan/cost.h"
+#include "plan/device_map.h"
+
+namespace shardfit {
+
+enum class Strategy { automatic, balanced, balanced_low_0, sequential, given_map };
+
+/// One question for the search, with nothing left open but the placement and its tuning.
+struct Problem {
+  const Description* model = nullptr;
+  const Hardware* hardware = nullptr;
+  std::vector<DeviceBudget> devices;
+  Strategy strategy = Strategy::automatic;
+  DeviceMap map;
+  bool offload = true;
+  bool scoring = false;
+  Sizing sizing;  ///< Up to `threads`; the search chooses the rest.
+  int64_t least_chunk_tokens = 1;
+};
+
+/// The fastest placement that the strategy allows. It uses the host beside a GPU only if the GPUs
+/// cannot do, and the disk only if memory cannot.
+std::optional<Placement> search(const Problem& problem);
+
+/// The longest context, from `least` to the problem's own, that has a placement.
+std::optional<int64_t> longest_context(Problem problem, int64_t least);
+
+}  // namespace shardfit

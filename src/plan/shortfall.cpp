@@ -1,0 +1,105 @@
+#include "plan/shortfall.h"
+
+#include <utility>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/strings.h"
+#include "shardfit/size.h"
+
+namespace shardfit {
+namespace {
+
+// A budget of zero rules its device out, and stays so unless nothing else can help.
+Problem with_more_memory(Problem problem, uint64_t extra, bool even_from_zero) {
+  for (DeviceBudget& device : problem.devices) {
+    if (device.bytes > 0 || even_from_zero) device.bytes += extra;
+  }
+  return problem;
+}
+
+std::string size_flag(uint64_t bytes) {
+  return bytes > 0 && bytes % kMiB == 0 ? fmt::format("{}MiB", bytes / kMiB)
+                                        : std::to_string(bytes);
+}
+
+std::optional<Suggestion> suggest_budgets(Problem problem, const Placement& nearest) {
+  const std::vector<DeviceUse> uses = nearest.uses(Footprint(*problem.model, nearest.sizing));
+  std::vector<std::string> budgets;
+  uint64_t added = 0;
+  for (size_t i = 0; i < uses.size(); ++i) {
+    DeviceBudget& device = problem.devices[i];
+    if (const uint64_t needed = uses[i].total(); needed > device.bytes) {
+      const uint64_t rounded = needed > 16 * kMiB ? round_up(needed, kMiB) : needed;
+      added += rounded - device.bytes;
+      device.bytes = rounded;
+    }
+    budgets.push_back(device.name.text() + "=" + size_flag(device.bytes));
+  }
+  if (!search(problem)) return std::nullopt;
+  return Suggestion{{"--max-memory", join(budgets, ",")},
+                    fmt::format("{} more memory, if the devices have it", format_size(added))};
+}
+
+}  // namespace
+
+Placement nearest_placement(const Problem& problem) {
+  constexpr uint64_t kPlenty = 4 * limits::kMemoryBytes;
+  const bool from_zero = !search(with_more_memory(problem, kPlenty, false));
+  const auto fits = [&](uint64_t extra) {
+    return search(with_more_memory(problem, extra, from_zero));
+  };
+  uint64_t too_little = 0;
+  uint64_t enough = kMiB;
+  while (enough < kPlenty && !fits(enough)) too_little = std::exchange(enough, 4 * enough);
+  while (enough - too_little > 1) {
+    const uint64_t middle = (too_little + enough) / 2;
+    (fits(middle) ? enough : too_little) = middle;
+  }
+  std::optional<Placement> nearest = fits(enough);
+  if (!nearest) fail("the device map offloads weights, which --no-offload forbids");
+  nearest->devices = problem.devices;
+  return std::move(*nearest);
+}
+
+std::vector<Suggestion> suggest(const Problem& problem, const Placement& nearest,
+                                int64_t least_context) {
+  std::vector<Suggestion> suggestions;
+  const auto offer = [&](Suggestion suggestion, const auto& change) {
+    Problem changed = problem;
+    change(changed);
+    const bool fits = search(changed).has_value();
+    if (fits) suggestions.push_back(std::move(suggestion));
+    return fits;
+  };
+
+  if (const auto context = longest_context(problem, least_context)) {
+    suggestions.push_back(
+        {{"--context", std::to_string(*context)}, "the longest context that fits"});
+  }
+  for (int64_t batch = problem.sizing.batch - 1; batch > 0; batch -= ceil_div(batch, 8)) {
+    const bool fits = offer({{"--batch", std::to_string(batch)}, "fewer sequences at once"},
+                            [&](Problem& changed) { changed.sizing.batch = batch; });
+    if (fits) break;
+  }
+  for (const KvEncoding kv : {KvEncoding::bf16, KvEncoding::int8}) {
+    const Suggestion smaller{{"--kv-cache", kv == KvEncoding::bf16 ? "16" : "8"},
+                             "a smaller cache"};
+    if (kv > problem.sizing.kv &&
+        offer(smaller, [&](Problem& changed) { changed.sizing.kv = kv; })) {
+      break;
+    }
+  }
+  if (problem.strategy != Strategy::automatic) {
+    offer({{"--device-map", "auto"}, "let the planner place the blocks"},
+          [](Problem& changed) { changed.strategy = Strategy::automatic; });
+  }
+  if (!problem.offload) {
+    offer({{"--offload"}, "keep the rest in slower memory or on disk"},
+          [](Problem& changed) { changed.offload = true; });
+  }
+  if (auto budgets = suggest_budgets(problem, nearest)) suggestions.push_back(std::move(*budgets));
+  return suggestions;
+}
+
+}  // namespace shardfit

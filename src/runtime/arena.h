@@ -1,0 +1,25 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "device/device.h"
+#include "plan/placement.h"
+
+namespace shardfit {
+
+/// One device's single allocation, cut into the sections that the plan counted.
+struct Arena {
+  Arena() = default;
+  Arena(Device& device, int index, const Description& model, const Placement& placement,
+        const Footprint& footprint);
+
+  Region all_weights;
+  std::map<ParameterId, Region> weights;
+  std::vector<Region> slots;  ///< The ring that streamed weights pass through.
+  CallRegions call;
+  Region activations;
+  std::map<int, Region> caches;  ///< By state.
+};
+
+}  // namespace shardfit

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "device/cpu/kernels.h"
+#include "device/device.h"
+#include "plan/placement.h"
+
+namespace shardfit {
+
+/// Refuses a placement on devices that this machine lacks.
+void check_devices_exist(const Placement& placement);
+
+/// A device for each of the placement's; null where it is given nothing.
+std::vector<std::unique_ptr<Device>> open_devices(const Placement& placement,
+                                                  const cpu::Kernels& kernels);
+
+}  // namespace shardfit

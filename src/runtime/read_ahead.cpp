@@ -1,0 +1,43 @@
+#include "runtime/read_ahead.h"
+
+#include <sys/resource.h>
+
+#include <utility>
+
+#include "base/limits.h"
+
+namespace shardfit {
+namespace {
+
+// Enough to keep a fast disk's queue full, and little for a tight cgroup to hold as page cache.
+constexpr uint64_t kDistance = 16 * kMiB;
+
+}  // namespace
+
+ReadAhead::ReadAhead(std::span<const File> files, std::vector<StoredRange> cycle)
+    : files_(files), cycle_(std::move(cycle)) {}
+
+void ReadAhead::begin_call() {
+  if (cycle_.empty()) return;
+  rusage usage{};
+  ::getrusage(RUSAGE_SELF, &usage);
+  active_ = std::exchange(blocks_read_, usage.ru_inblock) != usage.ru_inblock;
+}
+
+void ReadAhead::reach(size_t index) {
+  if (!active_) return;
+  if (index != next_) {  // Some reads were skipped, or the advice was paused.
+    next_ = index;
+    advised_reads_ = advised_bytes_ = 0;
+  }
+  for (; advised_bytes_ < kDistance && advised_reads_ < cycle_.size(); ++advised_reads_) {
+    const StoredRange& range = cycle_[(next_ + advised_reads_) % cycle_.size()];
+    files_[range.shard].read_ahead(range.offset, range.bytes);
+    advised_bytes_ += range.bytes;
+  }
+  advised_bytes_ -= cycle_[index].bytes;
+  --advised_reads_;
+  next_ = (index + 1) % cycle_.size();
+}
+
+}  // namespace shardfit

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "runtime/arena.h"
+
+namespace shardfit {
+
+/// What one device does between two points where queues must meet.
+struct Stage {
+  struct Transfer {
+    int source = 0;
+    Operand from;
+    Operand to;
+  };
+  struct Read {
+    StoredRange from;
+    Region to;
+  };
+
+  int device = 0;
+  Rows rows = Rows::tokens;  ///< A call without any such rows skips the stage.
+
+  // What must arrive before the operations run.
+  std::optional<Transfer> transfer;
+  std::vector<Read> reads;  ///< Into `slot`.
+  bool gathers = false;     ///< The one read is of a table, of which each token's row is wanted.
+  int slot = 0;
+
+  std::vector<Op> ops;
+  /// A tapped value that the last operation completes.
+  std::optional<std::pair<ValueId, Operand>> tapped;
+};
+
+/// Binds the steps to memory, and cuts them at changes of device, at taps, and wherever streamed
+/// weights fill a slot of the ring.
+std::vector<Stage> lower(const Description& model, const Placement& placement,
+                         const Footprint& footprint, const std::vector<Arena>& arenas,
+                         const std::set<ValueId>& tapped);
+
+/// Where a device holds a value.
+Operand operand_of(ValueId value, const Description& model, const Footprint& footprint,
+                   const Arena& arena);
+
+}  // namespace shardfit

@@ -1,0 +1,2 @@
+shardfit_test(checkpoint SOURCES checkpoint_test.cpp LINKS shardfit_checkpoint)
+shardfit_fuzzer(safetensors LINKS shardfit_checkpoint)

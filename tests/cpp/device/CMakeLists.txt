@@ -1,0 +1,1 @@
+shardfit_test(device SOURCES device_test.cpp step_table_test.cpp LINKS shardfit_device THREADED)

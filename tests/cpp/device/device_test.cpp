@@ -1,0 +1,79 @@
+#include "device/cpu/cpu_device.h"
+#include "device/cpu/isa.h"
+#include "device/reference/reference_device.h"
+#include "support/scratch.h"
+
+namespace shardfit {
+namespace {
+
+using test::error_of;
+using testing::HasSubstr;
+
+std::unique_ptr<Device> open(bool reference) {
+  return reference ? make_reference_device(7)
+                   : make_cpu_device(cpu::choose_kernels({}), std::make_shared<ThreadPool>(2));
+}
+
+class AnyDevice : public testing::TestWithParam<bool> {
+ protected:
+  test::ScratchFolder folder;
+  std::string bytes = std::string(100'000, 'x') + "end";
+  File file = File::open_to_read(folder.write("weights", bytes));
+  std::string found = std::string(bytes.size(), ' ');
+  std::unique_ptr<Device> first = open(GetParam());
+  std::unique_ptr<Device> second = open(!GetParam());
+  Region from{first->allocate(bytes.size(), 0), 0, bytes.size()};
+  Region to{second->allocate(bytes.size(), 0), 0, bytes.size()};
+
+  void pass_through(uint64_t offset) {
+    first->read(file, offset, from);
+    second->await(Queue::copy, first->record(Queue::copy));
+    second->copy(*first, from, to);
+    second->await(Queue::compute, second->record(Queue::copy));
+    second->download(to, std::as_writable_bytes(std::span(found)));
+  }
+};
+
+TEST_P(AnyDevice, EventsOrderQueuesAcrossDevices) {
+  pass_through(0);
+  second->record(Queue::compute).wait();
+  EXPECT_EQ(found, bytes);
+}
+
+TEST_P(AnyDevice, AnErrorSurfacesAtEveryLaterWaitAndStopsWhatDependsOnIt) {
+  pass_through(1);
+  for (int wait = 0; wait < 2; ++wait) {
+    EXPECT_THAT(error_of<IoError>([&] { second->record(Queue::compute).wait(); }),
+                HasSubstr("weights was truncated"));
+  }
+  EXPECT_EQ(found.front(), ' ');
+}
+
+INSTANTIATE_TEST_SUITE_P(Devices, AnyDevice, testing::Bool());
+
+TEST(InstructionSets, OneThatGivesWrongAnswersIsPassedOverWithAWarning) {
+  const cpu::Kernels& sound = *cpu::runnable_kernels().front();
+  cpu::Kernels broken = sound;
+  broken.isa = "broken";
+  broken.linear = [](const op::Linear& linear, const cpu::Team& team) {
+    cpu::runnable_kernels().front()->linear(linear, team);
+    host_row(linear.out, 0)[linear.first_column] += 0.01F;
+  };
+  std::string warning;
+  const Reporter reporter{.warn = [&](std::string_view message) { warning = message; }};
+  EXPECT_EQ(&cpu::first_sound({&broken, &sound}, reporter), &sound);
+  EXPECT_THAT(warning, HasSubstr("the broken kernels give wrong answers"));
+  EXPECT_THROW(cpu::first_sound({&broken}, reporter), CheckError);
+}
+
+TEST(InstructionSets, CanBeForced) {
+  for (const cpu::Kernels* kernels : cpu::runnable_kernels()) {
+    const test::ScopedVariable forced("SHARDFIT_ISA", kernels->isa);
+    EXPECT_EQ(&cpu::choose_kernels({}), kernels);
+  }
+  const test::ScopedVariable forced("SHARDFIT_ISA", "mmx");
+  EXPECT_THAT(error_of([] { cpu::choose_kernels({}); }), HasSubstr("SHARDFIT_ISA is 'mmx'"));
+}
+
+}  // namespace
+}  // namespace shardfit

@@ -1,0 +1,1 @@
+shardfit_test(model SOURCES model_test.cpp LINKS tiny_model)

@@ -1,0 +1,128 @@
+#include <cmath>
+#include <random>
+
+#include "support/tiny_model.h"
+
+namespace shardfit {
+namespace {
+
+using test::error_of;
+using test::TinyModel;
+using testing::HasSubstr;
+
+Json config_with(const std::string& changes) {
+  Json config = Json::parse(R"({"model_type": "llama", "hidden_size": 64, "intermediate_size": 128,
+      "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 256})",
+                            "");
+  const Json changed = Json::parse("{" + changes + "}", "");
+  for (const auto& [key, value] : *changed.get_if<Json::Object>()) config.set(key, value);
+  return config;
+}
+
+Spec spec_with(const std::string& changes) {
+  const Json config = config_with(changes);
+  return read_spec(JsonField(config, "config.json"));
+}
+
+TEST(Spec, RefusesByName) {
+  const std::pair<std::string, std::string> cases[] = {
+      {R"("model_type": "mamba")", "'mamba', which is not a supported family"},
+      {R"("model_type": null)", "'model_type' must be a string"},
+      {R"("quantization_config": {"quant_method": "gptq"})", "'gptq'"},
+      {R"("hidden_act": "gelu")", "'gelu'"},
+      {R"("rope_scaling": {"type": "spiral"})", "'spiral'"},
+      {R"("rope_parameters": {"rope_type": "spiral"})", "'spiral'"},
+      {R"("rope_parameters": {"rope_type": "llama3", "factor": 8})", "low_freq_factor' is missing"},
+      {R"("rope_parameters": {"rope_theta": 5}, "rope_scaling": {"type": "linear", "factor": 2})",
+       "is lost"},
+      {R"("rope_theta": 0)", "above zero"},
+      {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
+      {R"("num_key_value_heads": 3)", "does not divide"},
+      {R"("head_dim": 15)", "must be even"},
+      {R"("num_hidden_layers": 4097)", "1 to 4096"},
+      {R"("vocab_size": 4194305)", "1 to 4194304"},
+      {R"("max_position_embeddings": 1e30)", "1 to 16777216"},
+      {R"("hidden_size": "64")", "'hidden_size' must be a whole number"},
+      {R"("model_type": "qwen3", "layer_types": ["full_attention"])", "1 entries for 4 layers"},
+      {R"("model_type": "qwen3", "num_hidden_layers": 1, "layer_types": ["linear_attention"])",
+       "'linear_attention'"},
+  };
+  for (const auto& pair : cases) {
+    EXPECT_THAT(error_of([&] { spec_with(pair.first); }), HasSubstr(pair.second));
+  }
+}
+
+TEST(Spec, ScalingsExtendTheContext) {
+  const auto limit = [](const std::string& scaling) {
+    return spec_with(R"("max_position_embeddings": 100, "rope_scaling": )" + scaling)
+        .rotary.context_limit();
+  };
+  EXPECT_EQ(limit("null"), 100);
+  EXPECT_EQ(limit(R"({"type": "dynamic", "factor": 2})"), 200);
+  EXPECT_EQ(limit(R"({"type": "yarn", "factor": 4, "original_max_position_embeddings": 100})"),
+            400);
+  EXPECT_EQ(limit(R"({"type": "yarn", "factor": 4, "original_max_position_embeddings": 25})"), 100);
+}
+
+TEST(Spec, AnyValueOfAnyKeyIsRefusedOrGivesASoundSpec) {
+  const std::vector<std::string> keys = {
+      "head_dim",     "hidden_size",    "num_attention_heads", "num_key_value_heads", "rope_theta",
+      "rope_scaling", "sliding_window", "layer_types",         "rms_norm_eps"};
+  const std::vector<std::string> values = {"null",
+                                           "0",
+                                           "-1",
+                                           "1",
+                                           "2",
+                                           "8",
+                                           "2.5",
+                                           "1e30",
+                                           "true",
+                                           "\"8\"",
+                                           "[]",
+                                           "{}",
+                                           R"({"type":"yarn","factor":1e-3})"};
+  std::mt19937 random(2);
+  int accepted = 0;
+  for (int round = 0; round < 1000; ++round) {
+    std::string changes = R"("model_type": "mistral")";
+    for (int i = 0; i < 2; ++i)
+      changes += ",\"" + keys[random() % keys.size()] + "\":" + values[random() % values.size()];
+    try {
+      const Spec spec = spec_with(changes);
+      EXPECT_EQ(spec.layers[0].query_heads % spec.layers[0].kv_heads, 0);
+      std::vector<float> angles(spec.head_dim);
+      spec.rotary.angles(7, 8, angles);
+      EXPECT_TRUE(std::isfinite(angles.back())) << changes;
+      ++accepted;
+    } catch (const InputError& error) {
+      EXPECT_THAT(error.what(), HasSubstr("config.json"));
+    }
+  }
+  EXPECT_GT(accepted, 20);
+}
+
+TEST(Describe, NamesATensorThatIsMissingMisshapenOrUnused) {
+  const TinyModel model;
+  const auto error = [&](const std::string& changes) {
+    return error_of([&] { describe(spec_with(changes), model.checkpoint(), {}); });
+  };
+  EXPECT_THAT(error(R"("num_hidden_layers": 5)"),
+              HasSubstr("lacks the tensor 'model.layers.4.input_layernorm.weight'"));
+  EXPECT_THAT(error(R"("num_hidden_layers": 3)"),
+              HasSubstr("'model.layers.3.input_layernorm.weight' has no place"));
+  EXPECT_THAT(error(R"("intermediate_size": 96)"),
+              HasSubstr("gate_proj.weight' has the shape [128, 64], but config.json calls for [96, "
+                        "64] (ffn by hidden)"));
+}
+
+TEST(Fusion, FoldsThreeStepsOfABlockButNoneThatIsKept) {
+  const TinyModel model;
+  Description kept = model.unfused();
+  const size_t steps = kept.units[1].steps.size();
+  fuse(kept, {"model.layers.0.mlp.up_proj"});
+  EXPECT_EQ(kept.units[1].steps.size(), steps - 2);
+  EXPECT_EQ(kept.units[2].steps.size(), steps - 3);
+}
+
+}  // namespace
+}  // namespace shardfit

@@ -1,0 +1,2 @@
+shardfit_test(plan SOURCES planner_test.cpp property_test.cpp LINKS shardfit_plan tiny_model)
+shardfit_fuzzer(plan LINKS shardfit_plan tiny_model)

@@ -1,0 +1,200 @@
+#include "base/strings.h"
+#include "planning.h"
+
+namespace shardfit::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::Not;
+
+constexpr uint64_t kLayer = 147'968;
+constexpr uint64_t kTable = 65'536;
+constexpr uint64_t kWhole = 4 * kLayer + 2 * kTable + 256;
+
+Description shaped(TinyShape shape = {}) {
+  shape.zeros = true;
+  return TinyModel(shape).fused();
+}
+
+TEST(Planner, CountsWeightsAndCacheExactly) {
+  const Description model = shaped();
+  const auto device = [&](KvCache cache) {
+    return plan_of(model, {.context = 64, .batch = 3, .kv_cache = cache}).devices.at(0);
+  };
+  EXPECT_EQ(device(KvCache::f32).weights_bytes, kWhole);
+  EXPECT_EQ(device(KvCache::f32).kv_cache_bytes, 3 * 64 * 1024);
+  EXPECT_EQ(device(KvCache::bits16).kv_cache_bytes, 3 * 64 * 512);
+  EXPECT_EQ(device(KvCache::bits8).kv_cache_bytes, 3 * 64 * (256 + 64));
+}
+
+TEST(Planner, TwoDevicesOfALittleOverHalfNeedNoDisk) {
+  for (const char* strategy : {"auto", "balanced", "balanced_low_0"}) {
+    const Plan plan = plan_of(shaped(), {.max_memory = {{"cpu:0", 400'000}, {"cpu:1", 400'000}},
+                                         .device_map = strategy,
+                                         .context = 16});
+    EXPECT_TRUE(plan.fits);
+    EXPECT_EQ(plan.offloaded_bytes, 0) << strategy;
+    EXPECT_EQ(plan.devices[0].weights_bytes + plan.devices[1].weights_bytes, kWhole);
+  }
+}
+
+TEST(Planner, AutoKeepsToOneDeviceWhereOneWillDo) {
+  const Plan plan = plan_of(shaped(), {.max_memory = {{"0", 500'000}, {"1", kGiB}}, .context = 16});
+  EXPECT_THAT(stores(plan), Not(HasSubstr("cuda:0")));
+}
+
+TEST(Planner, BalancedUsesBothDevicesAndCountsTiedWeightsOnce) {
+  const Plan plan = plan_of(shaped({.vocabulary = 4096, .tied = true}),
+                            {.max_memory = {{"0", 10'000'000}, {"1", 10'000'000}},
+                             .device_map = "balanced",
+                             .context = 16});
+  EXPECT_EQ(plan.devices[0].weights_bytes, 16 * kTable);
+  EXPECT_EQ(plan.devices[1].weights_bytes, 4 * kLayer + 256);
+  EXPECT_EQ(plan.placements.front().stored, plan.placements.back().stored);
+}
+
+TEST(Planner, BalancedLowZeroKeepsTheFirstDeviceLightest) {
+  const auto placed = [](std::map<std::string, uint64_t> budgets) {
+    return stores(
+        plan_of(shaped(),
+                {.max_memory = std::move(budgets), .device_map = "balanced_low_0", .context = 16}));
+  };
+  EXPECT_EQ(placed({{"0", kMiB}, {"3", kMiB}}), "cuda:3 cuda:3 cuda:3 cuda:3 cuda:3 cuda:3 cuda:3");
+  EXPECT_EQ(placed({{"0", kMiB}, {"1", 0}, {"2", kMiB}, {"3", kMiB}}),
+            "cuda:2 cuda:2 cuda:2 cuda:3 cuda:3 cuda:3 cuda:3");
+  EXPECT_EQ(placed({{"0", kMiB}, {"1", 600'000}}),
+            "cuda:1 cuda:1 cuda:1 cuda:1 cuda:0 cuda:0 cuda:0");
+}
+
+TEST(Planner, SequentialFillsGpusThenTheCpuThenTheDisk) {
+  const Plan plan = plan_of(shaped(), {.max_memory = {{"cpu", 200'000}, {"0", 260'000}},
+                                       .device_map = "sequential",
+                                       .context = 16});
+  EXPECT_THAT(stores(plan), testing::StartsWith("cuda:0 cuda:0 cpu disk disk"));
+}
+
+TEST(Planner, AnUntiedEmbeddingIsTheFirstToGoToDisk) {
+  const Plan plan =
+      plan_of(shaped({.vocabulary = 4096}), {.max_memory = {{"cpu", 2 * kMiB}}, .context = 16});
+  EXPECT_EQ(stores(plan), "disk cpu cpu cpu cpu cpu cpu");
+  EXPECT_EQ(plan.offloaded_bytes, 16 * kTable);
+}
+
+TEST(Planner, HardwareFileChangesTheChoice) {
+  const ScratchFolder folder;
+  PlacementOptions options{.max_memory = {{"0", kGiB}, {"1", kGiB}}};
+  EXPECT_EQ(plan_of(shaped(), options).devices[0].weights_bytes, kWhole);
+  options.hardware = folder.write(
+      "h.json",
+      R"({"devices": [{"name": "cuda:1", "read_bytes_per_second": 3e12, "flops": 7e14}]})");
+  EXPECT_EQ(plan_of(shaped(), options).devices[1].weights_bytes, kWhole);
+}
+
+TEST(Planner, UsesEachLayersTrueSize) {
+  // Layer 0 keeps its size; the others grow as expert layers would.
+  Description model = shaped();
+  for (Parameter& parameter : model.parameters) {
+    if (parameter.name.ends_with("up_proj.weight") &&
+        !parameter.name.starts_with("model.layers.0")) {
+      parameter.matrix.rows *= 33;
+    }
+  }
+  constexpr uint64_t kLarge = kLayer + kMiB;
+  const Plan plan = plan_of(model, {.max_memory = {{"0", 2 * kLarge + 20'000},
+                                                   {"1", kLarge + kLayer + 2 * kTable + 20'000}},
+                                    .context = 16});
+  EXPECT_EQ(plan.offloaded_bytes, 0);
+  EXPECT_EQ(plan.devices[0].weights_bytes / 1024, 2 * kLarge / 1024);
+}
+
+TEST(Planner, GivesTheShortfallAndTheLongestContextThatFits) {
+  const Description model = shaped();
+  PlacementOptions options{.max_memory = {{"cpu", kWhole + 110'000}},
+                           .offload = false,
+                           .context = 2048,
+                           .activations = Activations::float32};
+  const Plan plan = plan_of(model, options);
+  ASSERT_FALSE(plan.fits);
+  EXPECT_THAT(plan.suggestions.front().flags, ElementsAre("--context", "96"));
+  options.max_memory["cpu"] += plan.shortfall_bytes - 1;
+  EXPECT_FALSE(plan_of(model, options).fits);
+  options.max_memory["cpu"] += 1;
+  EXPECT_TRUE(plan_of(model, options).fits);
+}
+
+TEST(Planner, LowersOnlyADefaultContextOrBatchToAvoidOffload) {
+  const Description model = shaped();
+  PlacementOptions options{.max_memory = {{"cpu", kWhole + 400'000}}};
+  const Plan lowered = plan_of(model, options);
+  EXPECT_LT(lowered.context, 2048);
+  EXPECT_EQ(lowered.offloaded_bytes, 0);
+  EXPECT_THAT(lowered.notes, ElementsAre(HasSubstr("context is lowered")));
+  EXPECT_EQ(plan_of(model, options, {.context = 256, .batch = 8}).batch, 2);
+  options.context = 1024;
+  EXPECT_GT(plan_of(model, options).offloaded_bytes, 0);
+}
+
+TEST(Planner, ADefaultBudgetStaysWithinTheCgroupAndShowsItsSource) {
+  const Plan plan = make_plan(shaped(), {.devices = {"cpu:0", "cpu:1"}}, {},
+                              {{768 * kMiB, "cgroup memory.max"}, 2}, 16 * kMiB, {});
+  EXPECT_LE(plan.devices[0].budget_bytes + plan.devices[1].budget_bytes + plan.host_overhead_bytes,
+            768 * kMiB);
+  EXPECT_GT(plan.devices[0].budget_bytes, 300 * kMiB);
+  EXPECT_EQ(plan.devices[0].budget_source, "cgroup memory.max");
+}
+
+TEST(Planner, RefusesBadOptions) {
+  const Description model = shaped();
+  const std::pair<PlacementOptions, std::string> cases[] = {
+      {{.devices = {"cpu", "cpu:1"}}, "do not mix"},
+      {{.devices = {"tpu"}}, "'tpu' is not a device"},
+      {{.devices = {"disk"}}, "name a device to run"},
+      {{.devices = {"cuda:0"}}, "no GPU cuda:0"},
+      {{.devices = {"cpu"}, .max_memory = {{"0", 1}}}, "which --devices leaves out"},
+      {{.max_memory = {{"0", 1}, {"cuda:0", 1}}}, "twice"},
+      {{.device_map = "balance"}, "'balance' is neither"},
+      {{.context = limits::kContext + 1}, "--context is 16777217"},
+      {{.batch = 0}, "--batch is 0"},
+  };
+  for (const auto& pair : cases)
+    EXPECT_THAT(error_of([&] { plan_of(model, pair.first); }), HasSubstr(pair.second));
+}
+
+class DeviceMapFile : public testing::Test {
+ protected:
+  Plan plan(const std::string& map, const TinyShape& shape = {}) {
+    return plan_of(shaped(shape), {.device_map = folder.write("map.json", map), .context = 16}, {},
+                   {.warn = [&](std::string_view message) { warnings.emplace_back(message); }});
+  }
+
+  ScratchFolder folder;
+  std::vector<std::string> warnings;
+};
+
+TEST_F(DeviceMapFile, AKeyCoversOnlyWhatLiesUnderIt) {
+  const Plan found =
+      plan(R"({"": "cpu", "model.layers.1": "disk", "model.rotary_emb": "cpu"})", {.layers = 12});
+  EXPECT_EQ(stores(found), "cpu cpu disk cpu cpu cpu cpu cpu cpu cpu cpu cpu cpu cpu cpu");
+  EXPECT_THAT(warnings, testing::IsEmpty());
+}
+
+TEST_F(DeviceMapFile, NamesWhatIsWrong) {
+  EXPECT_THAT(error_of([&] { plan(R"({"model": "cpu"})"); }),
+              HasSubstr("no device for lm_head.weight"));
+  EXPECT_THAT(error_of([&] { plan(R"({"": "cpu", "model.layers.2.mlp": "disk"})"); }),
+              HasSubstr("splits model.layers.2"));
+  EXPECT_THAT(error_of([&] { plan(R"({"": -1})"); }), HasSubstr("-1"));
+  plan(R"({"": "cpu", "model.layers.9": "disk"})");
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("'model.layers.9' names no module")));
+}
+
+TEST_F(DeviceMapFile, SeparatedTiedWeightsAreCopiedAndBudgeted) {
+  EXPECT_TRUE(plan(R"({"model": "cpu:0"})", {.tied = true}).fits);
+  const Plan found = plan(R"({"model": "cpu:0", "lm_head": "cpu:1"})", {.tied = true});
+  EXPECT_EQ(found.devices[1].weights_bytes, kTable);
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("each gets a copy")));
+}
+
+}  // namespace
+}  // namespace shardfit::test

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "base/limits.h"
+#include "plan/planner.h"
+#include "support/tiny_model.h"
+
+namespace shardfit::test {
+
+inline Plan plan_of(const Description& model, const PlacementOptions& options,
+                    const Workload& workload = {}, const Reporter& reporter = {}) {
+  return make_plan(model, options, workload, {{64 * kGiB, "the host"}, 2}, 16 * kMiB, reporter);
+}
+
+/// Where each unit is stored, as "cpu:0 cpu:0 disk ...".
+inline std::string stores(const Plan& plan) {
+  std::string text;
+  for (const ModulePlacement& entry : plan.placements)
+    text += (text.empty() ? "" : " ") + entry.stored;
+  return text;
+}
+
+}  // namespace shardfit::test

@@ -1,0 +1,168 @@
+#include "runtime/executor.h"
+
+#include <random>
+
+#include "device/cpu/isa.h"
+#include "device/reference/reference_device.h"
+#include "runtime/open_devices.h"
+#include "support/tiny_model.h"
+
+namespace shardfit::test {
+namespace {
+
+using Logits = std::vector<float>;
+
+const TinyShape kShape{.hidden = 24, .ffn = 70, .layers = 3, .vocabulary = 90, .biases = true};
+constexpr int64_t kContext = 40;
+
+Placement one_device(const Description& model, DeviceKind kind = DeviceKind::cpu) {
+  return {{.context = kContext, .batch = 3, .threads = 2, .chunk_tokens = 24, .logit_rows = 24},
+          {{{kind}}},
+          Assignment(model.units.size(), Home{0})};
+}
+
+/// Reference devices run with stalling queues and poisoned memory.
+std::unique_ptr<Executor> load(const TinyModel& files, const Description& model,
+                               const Placement& placement, const Taps& taps = {}) {
+  static uint32_t seed = 0;
+  auto devices = open_devices(placement, cpu::choose_kernels({}));
+  for (size_t i = 0; i < devices.size(); ++i) {
+    if (devices[i] && placement.devices[i].name.kind == DeviceKind::reference)
+      devices[i] = make_reference_device(++seed);
+  }
+  return std::make_unique<Executor>(std::make_shared<Description>(model), placement,
+                                    std::move(devices), files.checkpoint().fetch(), Reporter(),
+                                    taps);
+}
+
+BatchToken token_at(SequenceId sequence, int64_t position, bool wanted = true, int variety = 0) {
+  return {static_cast<TokenId>((position * 7 + variety * 13) % 90), sequence, position,
+          position + 1, wanted};
+}
+
+void append_logits(Executor& executor, int64_t output, Logits& logits) {
+  const std::span<float> row = executor.logits(output);
+  logits.insert(logits.end(), row.begin(), row.end());
+}
+
+/// The logits of the tokens from `first_wanted` on.
+Logits run(Executor& executor, int64_t tokens, int64_t first_wanted = 0, int variety = 0) {
+  executor.sequences().truncate(0, 0);
+  Logits logits;
+  for (int64_t position = 0; position < tokens;) {
+    std::vector<BatchToken> batch;
+    for (; position < tokens && std::ssize(batch) < executor.sizing().chunk_tokens; ++position) {
+      batch.push_back(token_at(0, position, position >= first_wanted, variety));
+    }
+    executor.forward(batch);
+    for (int64_t i = 0; i < std::ranges::count_if(batch, &BatchToken::wants_logits); ++i)
+      append_logits(executor, i, logits);
+  }
+  return logits;
+}
+
+auto matches(const Logits& expected) {
+  return testing::Pointwise(testing::FloatNear(1e-4F), expected);
+}
+
+TEST(Executor, EveryPlacementEqualsOneReferenceDevice) {
+  std::mt19937 random(8);
+  for (const bool tied : {false, true}) {
+    TinyShape shape = kShape;
+    shape.tied = tied;
+    const TinyModel files(shape);
+    const Description models[] = {files.unfused(), files.fused()};
+    const Logits expected =
+        run(*load(files, models[0], one_device(models[0], DeviceKind::reference)), 30, 17);
+    for (int round = 0; round < 16; ++round) {
+      const Description& model = models[round % 2];
+      Placement placement = one_device(model);
+      placement.devices = {
+          {{DeviceKind::reference, 0}}, {{DeviceKind::reference, 1}}, {{DeviceKind::cpu}}};
+      for (Home& home : placement.homes)
+        home = {round < 4 ? 2 : static_cast<int>(random() % 3), random() % 2 == 0};
+      placement.sizing.chunk_tokens = 4 + random() % 20;
+      placement.sizing.logit_rows = 1 + random() % placement.sizing.chunk_tokens;
+      placement.sizing.piece_bytes = round == 5 ? 0 : 1000 + random() % 20'000;
+      EXPECT_THAT(run(*load(files, model, placement), 30, 17), matches(expected))
+          << "round " << round;
+    }
+  }
+}
+
+TEST(Executor, MixedPrefillAndDecodeEqualEachSequenceAlone) {
+  TinyShape shape = kShape;
+  shape.biases = false;
+  shape.more_config = {{"model_type", "mistral"}, {"sliding_window", 8}};
+  const TinyModel files(shape);
+  const Description model = files.fused();
+  for (const DeviceKind kind : {DeviceKind::cpu, DeviceKind::reference}) {
+    const auto executor = load(files, model, one_device(model, kind));
+    std::vector<Logits> together(3);
+    std::mt19937 random(9);
+    for (int call = 0; call < 6; ++call) {
+      std::vector<BatchToken> batch;
+      std::vector<int64_t> added(3);
+      for (size_t count = 1 + random() % 12; count > 0; --count) {
+        const auto id = static_cast<SequenceId>(std::min<size_t>(random() % 4, 2));
+        batch.push_back(token_at(id, executor->sequences().length(id) + added[id]++, true, id));
+      }
+      executor->forward(batch);
+      for (size_t i = 0; i < batch.size(); ++i)
+        append_logits(*executor, i, together[batch[i].sequence]);
+    }
+    for (const int id : {0, 1, 2}) {
+      EXPECT_THAT(run(*executor, std::ssize(together[id]) / shape.vocabulary, 0, id),
+                  matches(together[id]));
+    }
+  }
+}
+
+TEST(Executor, ATapSeesItsValueInAnyPlacement) {
+  const TinyModel files(kShape);
+  const std::string name = "model.layers.1.mlp.down_proj";
+  const auto tapped = [&](const Description& model, const Placement& placement) {
+    std::vector<float> seen;
+    run(*load(
+            files, model, placement,
+            {{name, [&](std::span<const float> rows) { seen.assign(rows.begin(), rows.end()); }}}),
+        5);
+    return seen;
+  };
+  Description model = files.unfused();
+  const std::vector<float> expected = tapped(model, one_device(model, DeviceKind::reference));
+  EXPECT_EQ(expected.size(), 5 * kShape.hidden);
+  fuse(model, {name});
+  Placement placement = one_device(model);
+  placement.homes[2].streamed = true;
+  EXPECT_THAT(tapped(model, placement), matches(expected));
+  EXPECT_THROW(tapped(files.fused(), placement), Error);
+}
+
+TEST(Executor, AShardTruncatedInMidRunIsAnErrorThatNamesIt) {
+  for (const DeviceKind kind : {DeviceKind::cpu, DeviceKind::reference}) {
+    const TinyModel files(kShape);
+    const Description model = files.fused();
+    Placement placement = one_device(model, kind);
+    placement.homes[3].streamed = true;
+    const auto executor = load(files, model, placement);
+    run(*executor, 2);
+    fs::resize_file(files.path() / "model.safetensors", 20'000);
+    EXPECT_THAT(error_of<IoError>([&] { run(*executor, 2); }),
+                testing::HasSubstr("model.safetensors was truncated"));
+  }
+}
+
+TEST(Executor, RefusesTokensOutOfPlaceAndStaysSound) {
+  const TinyModel files(kShape);
+  const Description model = files.fused();
+  const auto executor = load(files, model, one_device(model));
+  for (const BatchToken& bad : {token_at(0, 2), token_at(3, 0), BatchToken{90, 0, 1}}) {
+    EXPECT_THROW(executor->forward(std::vector{token_at(0, 0), bad}), Error);
+    EXPECT_EQ(executor->sequences().length(0), 0);
+  }
+  EXPECT_THROW(run(*executor, kContext + 1), Error);
+}
+
+}  // namespace
+}  // namespace shardfit::test

@@ -1,0 +1,46 @@
+#include "runtime/sequences.h"
+
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "encoding/kv_layout.h"
+
+namespace shardfit {
+namespace {
+
+TEST(Sequences, RandomUseNeverOverwritesASharedPageOrRunsOutOfPages) {
+  constexpr int kCount = 3;
+  constexpr int64_t kContext = 70;
+  Sequences sequences(kCount, kContext);
+  std::vector<TokenId> cache(kCount * round_up(kContext, kPageTokens));
+  const auto slot = [&](SequenceId id, int64_t position) -> TokenId& {
+    return cache.at(sequences.pages(id)[position / kPageTokens] * kPageTokens +
+                    position % kPageTokens);
+  };
+  std::mt19937 random(6);
+  for (int round = 0; round < 2000; ++round) {
+    const auto id = static_cast<SequenceId>(random() % kCount);
+    const auto length = static_cast<int64_t>(random() % (kContext + 1));
+    if (round % 3 == 0) sequences.truncate(id, length);
+    if (round % 7 == 0) sequences.share_prefix((id + 1) % kCount, id, length);
+    while (round % 2 == 0 && sequences.length(id) < length) {
+      sequences.append(id, static_cast<TokenId>(random() >> 1), true);
+      slot(id, sequences.length(id) - 1) = sequences.tokens(id).back();
+    }
+    for (SequenceId each = 0; each < kCount; ++each) {
+      for (int64_t at = 0; at < sequences.length(each); ++at)
+        ASSERT_EQ(slot(each, at), sequences.tokens(each)[at]);
+    }
+  }
+}
+
+TEST(Sequences, OnlyReusableTokensCountAsAPrefix) {
+  Sequences sequences(1, 8);
+  for (const bool reusable : {true, true, false, true}) sequences.append(0, 5, reusable);
+  EXPECT_EQ(sequences.common_prefix(0, std::vector{5, 5, 5, 5}), 2);
+  EXPECT_EQ(sequences.common_prefix(0, std::vector{5, 6}), 1);
+}
+
+}  // namespace
+}  // namespace shardfit

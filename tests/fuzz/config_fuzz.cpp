@@ -1,0 +1,20 @@
+// Reads the input as config.json and as generation_config.json.
+
+#include "engine/generation_settings.h"
+#include "model/spec.h"
+#include "shardfit/error.h"
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace shardfit;
+  try {
+    const Json json = Json::parse({reinterpret_cast<const char*>(data), size}, "config");
+    const JsonField config(json, "config");
+    resolve({}, read_generation_defaults(config, config, {}));
+    const Spec spec = read_spec(config);
+    std::vector<float> angles(spec.head_dim);
+    spec.rotary.angles(spec.rotary.context_limit() - 1, spec.rotary.context_limit(), angles);
+  } catch (const InputError&) {
+    return 0;
+  }
+  return 0;
+}

@@ -1,0 +1,26 @@
+// Reads the input as a saved plan, a table of speeds or a device map, whichever it resembles.
+
+#include "plan/device_map.h"
+#include "plan/hardware.h"
+#include "support/tiny_model.h"
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace shardfit;
+  static const Description kModel = test::TinyModel({.layers = 1, .zeros = true}).fused();
+  const std::string_view text(reinterpret_cast<const char*>(data), size);
+  try {
+    const Json json = Json::parse(text, "input");
+    if (json.find("format_version") != nullptr) {
+      Plan plan = Plan::from_json(text);
+      record_placement(kModel, placement_of(plan, kModel), 0, plan);
+      plan.exported_device_map();
+    } else if (json.find("devices") != nullptr) {
+      Hardware(JsonField(json, "input")).speed({}, 1);
+    } else {
+      read_device_map(JsonField(json, "input"), kModel, {});
+    }
+  } catch (const InputError&) {
+    return 0;
+  }
+  return 0;
+}

@@ -1,0 +1,28 @@
+# Cross-compiles the CPU device and its step cases for 64-bit Arm, to run under qemu-user.
+cmake_minimum_required(VERSION 3.25)
+set(CMAKE_SYSTEM_NAME Linux)
+set(CMAKE_SYSTEM_PROCESSOR aarch64)
+set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
+project(shardfit_neon LANGUAGES CXX)
+
+set(root ${CMAKE_CURRENT_SOURCE_DIR}/../..)
+include(${root}/cmake/Compiler.cmake)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+set(googletest /usr/src/googletest/googletest)
+add_library(gtest STATIC ${googletest}/src/gtest-all.cc ${googletest}/src/gtest_main.cc)
+target_include_directories(gtest SYSTEM PUBLIC ${googletest}/include PRIVATE ${googletest})
+
+set(sources
+    base/error.cpp base/thread_pool.cpp encoding/kv_layout.cpp encoding/matrix.cpp
+    device/host_device.cpp device/step_case.cpp device/reference/steps.cpp
+    device/cpu/cpu_device.cpp device/cpu/kernels.cpp device/cpu/schedule.cpp)
+list(TRANSFORM sources PREPEND ${root}/src/)
+set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O2)
+add_executable(neon_test ${sources} ${root}/tests/cpp/device/step_table_test.cpp only_neon.cpp)
+target_include_directories(neon_test PRIVATE ${root}/src ${root}/include ${root}/tests/cpp)
+target_compile_definitions(neon_test PRIVATE FMT_HEADER_ONLY)
+target_link_libraries(neon_test PRIVATE gtest)
+# The host has no Arm builds of the other libraries. The step cases never reach the code that needs
+# them (files, NUMA binding, messages), and would crash if they did.
+target_link_options(neon_test PRIVATE -static -Wl,--unresolved-symbols=ignore-all)

@@ -1,0 +1,72 @@
+"""eval and bench."""
+
+import math
+
+import pytest
+import torch
+from program import run, run_json, write_rows
+from tiny import load, make_model, mean_kl, some_tokens, their_logits
+from tokenizers import Tokenizer
+
+
+def perplexity(logits, samples):
+    targets = torch.tensor([token for sample in samples for token in sample[1:]])
+    return math.exp(torch.nn.functional.cross_entropy(logits, targets).item())
+
+
+def scored_logits(folder, samples):
+    model = load(folder)
+    return torch.cat([their_logits(model, sample)[:-1] for sample in samples])
+
+
+@pytest.mark.parametrize("flags", [[], ["--max-memory", "cpu=900000"]])
+def test_eval_with_a_baseline_matches_transformers(flags, llama, tmp_path):
+    other = make_model(tmp_path / "other", "qwen2", seed=1)
+    samples = [some_tokens(count, seed=count) for count in (70, 1, 2, 33, 90, 9)]
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": ids} for ids in samples])
+    found = run_json(
+        "eval",
+        llama,
+        "--dataset",
+        rows,
+        "--baseline",
+        other,
+        "--max-seq-length",
+        64,
+        "--max-samples",
+        5,
+        *flags,
+    )
+
+    samples = [sample[:64] for sample in samples[:5]]
+    model, baseline = scored_logits(llama, samples), scored_logits(other, samples)
+    assert found["tokens"] == 63 + 1 + 32 + 63
+    assert found["perplexity"] == pytest.approx(perplexity(model, samples), rel=1e-4)
+    assert found["baseline_perplexity"] == pytest.approx(perplexity(baseline, samples), rel=1e-4)
+    assert found["kl_divergence"] == pytest.approx(mean_kl(baseline, model), rel=1e-4)
+    assert found["top1_agreement"] == (model.argmax(1) == baseline.argmax(1)).double().mean().item()
+
+
+def test_eval_cuts_plain_text_into_windows(smollm2, tmp_path):
+    text = " ".join(f"Line {i} tells of {i * i} sheep.\n" for i in range(14))
+    (tmp_path / "text.txt").write_text(text)
+    ids = Tokenizer.from_file(str(smollm2 / "tokenizer.json")).encode(text).ids
+    samples = [ids[start : start + 64] for start in range(0, len(ids) - 63, 64)]
+    found = run_json("eval", smollm2, "--dataset", tmp_path / "text.txt", "--max-seq-length", 64)
+    assert found["tokens"] == 63 * len(samples)
+    assert found["perplexity"] == pytest.approx(
+        perplexity(scored_logits(smollm2, samples), samples), rel=1e-4
+    )
+
+
+def test_eval_needs_something_to_score(llama, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [4]}])
+    assert "no sample of two tokens" in run("eval", llama, "--dataset", rows, status=2).stderr
+
+
+def test_bench_reports_each_figure(llama):
+    found = run_json(
+        "bench", llama, "--prompt-tokens", 20, "--new-tokens", 4, "--repetitions", 2, "--batch", 3
+    )
+    for field in ("prefill_tokens_per_second", "decode_tokens_per_second", "bandwidth_share"):
+        assert 0 < found[field] < math.inf

@@ -1,0 +1,101 @@
+"""Tiny random checkpoints, written by transformers, and transformers' answers for them."""
+
+import json
+
+import torch
+from program import run
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+# A Llama of this shape has 147,968 bytes a layer, and 65,536 each for embedding and head.
+SHAPE = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 256,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": False,
+    "eos_token_id": None,
+}
+FLOAT = ("--activations", "float")
+
+
+def make_model(folder, family="llama", dtype=torch.float32, shard_size="1GB", seed=0, **config):
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **{**SHAPE, **config}))
+    with torch.no_grad():
+        # The usual ones, zeros and small weights would hide mistakes.
+        for name, parameter in model.named_parameters():
+            if "norm" in name:
+                parameter.uniform_(0.5, 1.5)
+            else:
+                parameter.normal_(0, 1.5 / model.config.hidden_size**0.5)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def some_tokens(count, seed=0, vocabulary=256):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(3, vocabulary, (count,), generator=generator).tolist()
+
+
+@torch.no_grad()
+def their_logits(model, tokens, prefill=None):
+    result = model(torch.tensor([tokens[:prefill]]))
+    rows = [result.logits[0]]
+    for token in tokens[len(rows[0]) :]:
+        result = model(torch.tensor([[token]]), past_key_values=result.past_key_values)
+        rows.append(result.logits[0])
+    return torch.cat(rows)
+
+
+def their_greedy(model, tokens, count, **options):
+    ids = torch.tensor([tokens])
+    found = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **options
+    )
+    return found[0, len(tokens) :].tolist()
+
+
+def our_logits(folder, tokens, scratch, *flags, **options):
+    output = scratch / "logits.safetensors"
+    run(
+        "logits",
+        folder,
+        "--tokens",
+        ",".join(map(str, tokens)),
+        "--output",
+        output,
+        "--overwrite",
+        *flags,
+        **options,
+    )
+    return load_file(output)["logits"].clone()
+
+
+def largest_error(ours, theirs):
+    assert ours.shape == theirs.shape
+    return (ours - theirs).abs().max().item()
+
+
+def mean_kl(expected, found):
+    expected, found = expected.double().log_softmax(-1), found.double().log_softmax(-1)
+    return (expected.exp() * (expected - found)).sum(-1).mean().item()
+
+
+def edit_json(path, drop=(), **changes):
+    values = {**json.loads(path.read_text()), **changes}
+    path.write_text(json.dumps({k: v for k, v in values.items() if k not in drop}))
+
+
+def edit_weights(folder, change):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path, metadata={"format": "pt"})
