@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "base/error.h"
-#include "base/limits.h"
 #include "device/host_call.h"
 #include "shardfit/size.h"
 
@@ -16,7 +15,6 @@ HostDevice::~HostDevice() {
 }
 
 std::span<std::byte> HostDevice::map(uint64_t bytes, uint64_t dense_bytes) {
-  constexpr uint64_t kHugePage = 2 * kMiB;
   const uint64_t padded = bytes + kHugePage;
   void* mapped = ::mmap(nullptr, padded, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "base/limits.h"
 #include "device/device.h"
 
 namespace shardfit {
@@ -17,6 +18,8 @@ class HostDevice : public Device {
   ~HostDevice() override;
 
  protected:
+  static constexpr uint64_t kHugePage = 2 * kMiB;
+
   std::span<std::byte> map(uint64_t bytes, uint64_t dense_bytes);
   static void copy_from_host(Device& source, const Region& from, const Region& to);
 

@@ -9,7 +9,7 @@
 namespace shardfit::cpu {
 
 /// Products of up to this many rows read weights in place; larger ones decode panels of them.
-constexpr int64_t kDirectRows = 8;
+constexpr int64_t kDirectRows = 24;
 /// A panel fills half of a 512 KiB second-level cache.
 constexpr int64_t kPanelFloats = int64_t{64} * 1024;
 /// The most weight rows that one register tile spans, on any instruction set.

@@ -137,6 +137,15 @@ class Search {
   }
 
   void try_with_disk(const std::vector<int>& order) {
+    if (problem_.strategy == Strategy::sequential) {
+      // In order, the disk gets the end of the model; the embedding goes there only if it must.
+      with_each_piece_size([&](const Packing& empty) {
+        for (const size_t streamer : notable(order)) {
+          consider(empty, fill(empty, order, {Home{}, {order[streamer], true}, streamer}));
+        }
+      });
+      if (best_) return;
+    }
     with_each_piece_size([&](const Packing& empty) {
       for (const size_t streamer : notable(order)) try_fills(empty, order, streamer);
     });

@@ -50,7 +50,7 @@ def their_logits(model, tokens, prefill=None):
     result = model(torch.tensor([tokens[:prefill]]))
     rows = [result.logits[0]]
     for token in tokens[len(rows[0]) :]:
-        result = model(torch.tensor([[token]]), past_key_values=result.past_key_values)
+        result = model(torch.tensor([[token]]), cache=result.past_key_values)
         rows.append(result.logits[0])
     return torch.cat(rows)
 

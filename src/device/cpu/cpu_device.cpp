@@ -1,5 +1,7 @@
 #include "device/cpu/cpu_device.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 
 #include "base/limits.h"
@@ -20,6 +22,11 @@ class CpuDevice final : public HostDevice, Timeline {
   Buffer allocate(uint64_t bytes, uint64_t dense_bytes) override {
     const std::span<std::byte> memory = map(bytes, dense_bytes);
     if (node_) bind_memory_to_node(memory, *node_);
+    // Left to the reads, workers would fault on the same huge page and each clear a copy of it.
+    pool_->run([&](const ThreadPool::Worker& worker) {
+      const Range part = worker.share(static_cast<int64_t>(dense_bytes), kHugePage);
+      ::madvise(memory.data() + part.begin, part.size(), MADV_POPULATE_WRITE);
+    });
     return host_buffer(memory.data());
   }
 

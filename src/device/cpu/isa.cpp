@@ -32,15 +32,18 @@ void add_known_answers(StepCase& steps) {
 }
 
 bool gives_known_answers(const Kernels& kernels) {
-  constexpr int64_t kTokens = kDirectRows + 1;
   constexpr double kTolerance = 1e-4;
   const auto device = make_cpu_device(kernels, std::make_shared<ThreadPool>(1));
-  const StepCase::Setup setup{
-      {{8, kTokens}}, thread_workspace_bytes(kTokens, kWidth, kHeadDim, 0), add_known_answers};
+  // One token, and enough for panels; the products for logits lie between.
+  for (const int64_t tokens : {int64_t{1}, kDirectRows + 1}) {
+    const uint64_t workspace = thread_workspace_bytes(tokens, kWidth, kHeadDim, 0);
+    const StepCase::Setup setup{{{3, tokens}}, workspace, add_known_answers};
+    if (StepCase::error_on(*device, setup) >= kTolerance) return false;
+  }
   std::vector<float> scores(kWidth);
   scores[17] = 1;
   const double sum = kernels.exponentiate(scores, 1, 2, nullptr);
-  return StepCase::error_on(*device, setup) < kTolerance && kernels.find_peak(scores).index == 17 &&
+  return kernels.find_peak(scores).index == 17 &&
          std::abs(sum - 1 - (kWidth - 1) * std::exp(-2.0)) < kTolerance;
 }
 

@@ -1,72 +1,79 @@
 // Products of a few tokens, which are bound by memory: dot products straight from the weights.
+//
+// A worker reads a few distant rows side by side and moves each on by one row, so the hardware
+// prefetcher sees a few long streams. On Zen 3 that reads twice as fast as neighbouring rows do.
 
-/// How far the prefetch runs ahead of the rows in use, in bytes.
-constexpr int64_t kPrefetchDistance = 2048;
+constexpr int kStreams = 4;
 
-/// The dot products of `Columns` neighbouring weight rows with `Tokens` tokens.
-template <int Columns, int Tokens, typename Stored>
-HWY_INLINE void dot_tile(const Product<Stored>& product, int64_t token, int64_t column,
-                         int64_t column_end) {
+template <typename Stored>
+HWY_NOINLINE float short_dot(const Stored* weights, const float* in, int64_t count) {
+  float sum = 0;
+  for (int64_t i = 0; i < count; ++i) sum += hn::GetLane(widen(OneFloat(), weights + i)) * in[i];
+  return sum;
+}
+
+/// The dot products of `Streams` weight rows, `spacing` rows apart, with `Tokens` tokens.
+template <int Streams, int Tokens, typename Stored>
+HWY_INLINE void dot_tile(const Product<Stored>& product, int64_t token, Range columns,
+                         int64_t spacing) {
   constexpr int64_t kPerLine = kCacheLine / sizeof(Stored);
   const Floats d;
   const int64_t depth = product.depth;
   const float* in = product.in + token * depth;
-  // Past the last row, the tile repeats it.
-  const Stored* rows[Columns];
+  // A stream that has run past the last row repeats it.
+  const auto column = [&](int stream) {
+    return std::min(columns.begin + stream * spacing, columns.end - 1);
+  };
+  const Stored* rows[Streams];
   SHARDFIT_UNROLLED
-  for (int c = 0; c < Columns; ++c) {
-    rows[c] = product.weights + std::min<int64_t>(column + c, column_end - 1) * depth;
-  }
-  // The rows are read side by side, but memory sees one sequential stream, which it serves best.
-  uintptr_t ahead =
-      reinterpret_cast<uintptr_t>(rows[0]) + Columns * depth * sizeof(Stored) + kPrefetchDistance;
+  for (int s = 0; s < Streams; ++s) rows[s] = product.weights + column(s) * depth;
 
-  RegisterTile<Tokens, Columns> tile;
+  RegisterTile<Tokens, Streams> tile;
   tile.clear();
   int64_t k = 0;
   for (; k + kPerLine <= depth; k += kPerLine) {
-    SHARDFIT_UNROLLED
-    for (int c = 0; c < Columns; ++c, ahead += kCacheLine) prefetch(ahead);
+    // With more arithmetic between the loads, the hardware alone does not run far enough ahead.
+    if constexpr (Tokens > 1) {
+      SHARDFIT_UNROLLED
+      for (int s = 0; s < Streams; ++s) prefetch(rows[s] + k, depth * sizeof(Stored));
+    }
     SHARDFIT_UNROLLED
     for (int64_t part = 0; part < kPerLine; part += kLanes) {
-      Vector weights[Columns];
+      Vector weights[Streams];
       SHARDFIT_UNROLLED
-      for (int c = 0; c < Columns; ++c) weights[c] = widen(d, rows[c] + k + part);
+      for (int s = 0; s < Streams; ++s) weights[s] = widen(d, rows[s] + k + part);
       SHARDFIT_UNROLLED
-      for (int i = 0; i < Tokens * Columns; ++i) {
-        const Vector values = hn::LoadU(d, in + i / Columns * depth + k + part);
-        tile.sums[i] = hn::MulAdd(weights[i % Columns], values, tile.sums[i]);
+      for (int i = 0; i < Tokens * Streams; ++i) {
+        const Vector values = hn::LoadU(d, in + i / Streams * depth + k + part);
+        tile.sums[i] = hn::MulAdd(weights[i % Streams], values, tile.sums[i]);
       }
     }
   }
 
-  float sums[Tokens * Columns];
   SHARDFIT_UNROLLED
-  for (int i = 0; i < Tokens * Columns; ++i) sums[i] = sum_of(d, tile.sums[i]);
-  for (int c = 0; c < std::min<int64_t>(Columns, column_end - column); ++c) {
-    for (int t = 0; t < Tokens; ++t) {
-      float sum = sums[t * Columns + c];
-      for (int64_t rest = k; rest < depth; ++rest) {
-        sum += hn::GetLane(widen(OneFloat(), rows[c] + rest)) * in[t * depth + rest];
-      }
-      product.out[(token + t) * product.out_stride + column + c] = sum;
-    }
+  for (int i = 0; i < Tokens * Streams; ++i) {
+    float sum = sum_of(d, tile.sums[i]);
+    if (HWY_UNLIKELY(k < depth))
+      sum += short_dot(rows[i % Streams] + k, in + i / Streams * depth + k, depth - k);
+    product.out[(token + i / Streams) * product.out_stride + column(i % Streams)] = sum;
   }
 }
 
 template <typename Stored>
 HWY_NOINLINE void dot_columns(const Product<Stored> product, Range columns) {
   if (product.tokens == 1) {
-    for (int64_t column = columns.begin; column < columns.end; column += 4) {
-      dot_tile<4, 1>(product, 0, column, columns.end);
+    const int64_t spacing = ceil_div(columns.size(), kStreams);
+    for (int64_t first = columns.begin; first < columns.begin + spacing; ++first) {
+      dot_tile<kStreams, 1>(product, 0, {first, columns.end}, spacing);
     }
     return;
   }
   // Three rows by four tokens, with the three rows and one input, fill AVX2's sixteen registers.
-  for (int64_t column = columns.begin; column < columns.end; column += 3) {
+  const int64_t spacing = ceil_div(columns.size(), 3);
+  for (int64_t first = columns.begin; first < columns.begin + spacing; ++first) {
     for (int64_t token = 0; token < product.tokens; token += 4) {
       with_constant<4>(product.tokens - token, [&](auto tokens) HWY_ATTR {
-        dot_tile<3, tokens()>(product, token, column, columns.end);
+        dot_tile<3, tokens()>(product, token, {first, columns.end}, spacing);
       });
     }
   }
@@ -83,9 +90,13 @@ void multiply_directly(const op::Linear& linear, const Product<Stored>& product,
 uint32_t scan(std::span<const std::byte> memory) {
   const hn::ScalableTag<uint32_t> d;
   auto mixed = hn::Zero(d);
-  for (size_t at = 0; at + kCacheLine <= memory.size(); at += kCacheLine) {
-    prefetch(reinterpret_cast<uintptr_t>(&memory[at]) + kPrefetchDistance);
-    mixed = hn::Xor(mixed, hn::LoadU(d, reinterpret_cast<const uint32_t*>(&memory[at])));
+  const size_t spacing = memory.size() / kCacheLine / kStreams * kCacheLine;
+  for (size_t at = 0; at < spacing; at += kCacheLine) {
+    SHARDFIT_UNROLLED
+    for (int s = 0; s < kStreams; ++s) {
+      const auto* line = reinterpret_cast<const uint32_t*>(&memory[s * spacing + at]);
+      mixed = hn::Xor(mixed, hn::LoadU(d, line));
+    }
   }
   return hn::GetLane(mixed);
 }

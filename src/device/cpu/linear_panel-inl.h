@@ -6,6 +6,8 @@ constexpr int kTileTokens = 6;
 constexpr int kTileVectors = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 4 : 2;
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
 constexpr int64_t kMostDepth = kPanelFloats / kWidestTile;
+// A panel narrower than this reads its input too often.
+constexpr int64_t kLeastTiles = 2;
 static_assert(kTileColumns <= kWidestTile);
 
 /// Four floats from every fourth row, one row in each 128-bit block.
@@ -39,6 +41,31 @@ HWY_INLINE void load_transposed(const Stored* first, int64_t row_stride, Vector 
   result[3] = hn::BitCast(d, hn::InterleaveUpper(pairs, high01, high23));
 }
 
+/// Runs through the `kLanes` rows after those being decoded, one after another: memory serves that
+/// order far better than the side-by-side order in which they will be read.
+class RowPrefetcher {
+ public:
+  RowPrefetcher(const void* rows, int64_t row_bytes, int64_t used_bytes)
+      : rows_(rows), row_bytes_(row_bytes), used_bytes_(used_bytes), row_(kLanes * row_bytes) {}
+
+  HWY_INLINE void advance(int64_t bytes) {
+    for (int64_t done = 0; done < bytes; done += kCacheLine) {
+      prefetch(rows_, row_ + at_);
+      at_ += kCacheLine;
+      if (at_ < used_bytes_) continue;
+      at_ = 0;
+      row_ += row_bytes_;
+    }
+  }
+
+ private:
+  const void* rows_;
+  int64_t row_bytes_;
+  int64_t used_bytes_;
+  int64_t row_;
+  int64_t at_ = 0;
+};
+
 /// Decodes a leading part of `kLanes` rows into one vector of each line of a tile. Returns its
 /// depth.
 template <typename Stored>
@@ -51,7 +78,9 @@ HWY_INLINE int64_t decode_vectors(const Stored* rows, int64_t row_stride, int64_
     // Two bf16 move as one float, which halves the shuffles; a shift and a mask then part them.
     if (row_stride % 2 == 0) {
       const hn::RebindToUnsigned<Floats> bits;
+      RowPrefetcher next_rows(rows, row_stride * sizeof(Bf16), depth * sizeof(Bf16));
       for (; k + 8 <= depth; k += 8) {
+        next_rows.advance(kLanes * 8 * sizeof(Bf16));
         load_transposed(reinterpret_cast<const float*>(rows + k), row_stride / 2, lines);
         SHARDFIT_UNROLLED
         for (int i = 0; i < 4; ++i) {
@@ -122,6 +151,37 @@ void multiply_strip(const float* in, int64_t in_stride, const float* panel, int6
   for (int t = 0; t < Tokens; ++t) std::memcpy(out + t * out_stride + column, edge[t], bytes);
 }
 
+void prefetch_strip(const float* first, int64_t stride, int64_t width, int64_t strips_ahead) {
+  constexpr int64_t kFloatBytes = sizeof(float);
+  for (int64_t row = strips_ahead * kTileTokens; row < (strips_ahead + 1) * kTileTokens; ++row) {
+    for (int64_t at = 0; at < width; at += kCacheLine / kFloatBytes) {
+      prefetch(first, (row * stride + at) * kFloatBytes);
+    }
+  }
+}
+
+template <typename Stored>
+void multiply_panel(const op::Linear& linear, const Product<Stored>& product, const float* panel,
+                    Range tokens, Range columns, Range depth) {
+  const bool is_last = depth.end == product.depth;
+  for (int64_t token = tokens.begin; token < tokens.end; token += kTileTokens) {
+    const Range strip{token, std::min(token + kTileTokens, tokens.end)};
+    const float* in = product.in + token * product.depth + depth.begin;
+    float* out = product.out + token * product.out_stride + columns.begin;
+    // Rows lie far apart, so the hardware does not see these coming.
+    prefetch_strip(out, product.out_stride, columns.size(), depth.begin > 0 ? 1 : 0);
+    if (is_last && linear.epilogue != Epilogue::none) {
+      prefetch_strip(host_row(linear.other, token) + linear.first_column + columns.begin,
+                     product.out_stride, columns.size(), 0);
+    }
+    with_constant<kTileTokens>(strip.size(), [&](auto count) HWY_ATTR {
+      multiply_strip<count()>(in, product.depth, panel, depth.size(), columns.size(), out,
+                              product.out_stride, depth.begin > 0);
+    });
+    if (is_last) finish(linear, strip, columns);
+  }
+}
+
 template <typename Stored>
 void multiply_by_panels(const op::Linear& linear, const Product<Stored>& product,
                         const Team& team) {
@@ -134,26 +194,28 @@ void multiply_by_panels(const op::Linear& linear, const Product<Stored>& product
       round_up(ceil_div(product.depth, ceil_div(product.depth, kMostDepth)), 16);
   const int64_t tiles = ceil_div(product.columns, kTileColumns);
   const int64_t most_tiles = std::min(panel_floats, kPanelFloats) / (depth_step * kTileColumns);
-  const int64_t panels = std::min(tiles, round_up(ceil_div(tiles, most_tiles), workers));
   // Workers that a narrow weight cannot feed share its tokens.
-  const int64_t token_parts = std::min(ceil_div(workers, panels), ceil_div(product.tokens, 24));
+  const int64_t token_parts =
+      std::min(ceil_div(kLeastTiles * workers, tiles), ceil_div(product.tokens, 48));
 
-  for (int64_t task = team.claim(); task < panels * token_parts; task = team.claim()) {
-    const Range columns = even_part(product.columns, kTileColumns, task % panels, panels);
-    const Range tokens = even_part(product.tokens, kTileTokens, task / panels, token_parts);
+  // Panels narrow towards the end, so that all workers finish at about the same time.
+  Range panel_tiles;
+  int64_t panels = 0;
+  for (int64_t task = team.claim();; task = team.claim()) {
+    for (; panels <= task / token_parts; ++panels) {
+      const int64_t left = tiles - panel_tiles.end;
+      if (left == 0) return;
+      const int64_t width =
+          std::min({left, most_tiles, std::max(kLeastTiles, left / (2 * workers))});
+      panel_tiles = {panel_tiles.end, panel_tiles.end + width};
+    }
+    const Range columns{panel_tiles.begin * kTileColumns,
+                        std::min(panel_tiles.end * kTileColumns, product.columns)};
+    const Range tokens = even_part(product.tokens, kTileTokens, task % token_parts, token_parts);
     for (int64_t start = 0; start < product.depth; start += depth_step) {
       const Range depth{start, std::min(start + depth_step, product.depth)};
       decode_panel(product, columns, depth, panel);
-      for (int64_t token = tokens.begin; token < tokens.end; token += kTileTokens) {
-        const Range strip{token, std::min(token + kTileTokens, tokens.end)};
-        with_constant<kTileTokens>(strip.size(), [&](auto count) HWY_ATTR {
-          multiply_strip<count()>(product.in + token * product.depth + start, product.depth, panel,
-                                  depth.size(), columns.size(),
-                                  product.out + token * product.out_stride + columns.begin,
-                                  product.out_stride, start > 0);
-        });
-        if (depth.end == product.depth) finish(linear, strip, columns);
-      }
+      multiply_panel(linear, product, panel, tokens, columns, depth);
     }
   }
 }

@@ -14,9 +14,11 @@ constexpr int64_t kCacheLine = 64;
 using Bf16 = hwy::bfloat16_t;
 using F16 = hwy::float16_t;
 
-/// Takes an integer, since the address may lie past the end of any object.
-HWY_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+/// The sum is an integer's, since it may lie past the end of any object.
+HWY_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes_ahead));
 }
 
 /// Loads stored numbers as floats.

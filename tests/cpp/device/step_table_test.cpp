@@ -40,7 +40,7 @@ TEST_P(StepTable, Linear) {
   const std::pair<int64_t, int64_t> shapes[] = {{1, 1},   {3, 7},    {16, 32},
                                                 {37, 67}, {130, 72}, {20, 1100}};
   int variant = 0;
-  for (const int64_t tokens : {1, 2, 3, 4, 7, 8, 9, 10, 12, 13, 14, 17}) {
+  for (const int64_t tokens : {1, 2, 3, 4, 7, 24, 25, 26, 27, 28, 29, 54}) {
     for (const auto& shape : shapes) {
       const auto add = [&, first = variant++](StepCase& steps) {
         for (int i = 0; i < 3; ++i) {
@@ -59,7 +59,7 @@ TEST_P(StepTable, LinearOverSeveralPanelsAndSharedTokens) {
   const auto wide = [](StepCase& steps) {
     steps.linear({Encoding::bf16, 150, 2100}, Epilogue::add, true);
   };
-  EXPECT_LT(error_of({{0, 11}}, 2100, 2, wide, 1), kTolerance);
+  EXPECT_LT(error_of({{0, 25}}, 2100, 2, wide, 1), kTolerance);
   const auto narrow = [](StepCase& steps) {
     steps.linear({Encoding::bf16, 5, 40}, Epilogue::silu_gate, true);
   };

@@ -81,7 +81,7 @@ TEST(Executor, EveryPlacementEqualsOneReferenceDevice) {
           {{DeviceKind::reference, 0}}, {{DeviceKind::reference, 1}}, {{DeviceKind::cpu}}};
       for (Home& home : placement.homes)
         home = {round < 4 ? 2 : static_cast<int>(random() % 3), random() % 2 == 0};
-      placement.sizing.chunk_tokens = 4 + random() % 20;
+      placement.sizing.chunk_tokens = 4 + random() % 30;
       placement.sizing.logit_rows = 1 + random() % placement.sizing.chunk_tokens;
       placement.sizing.piece_bytes = round == 5 ? 0 : 1000 + random() % 20'000;
       EXPECT_THAT(run(*load(files, model, placement), 30, 17), matches(expected))
