@@ -1,7 +1,8 @@
 """Seconds from the start of a process to the first token of SmolLM2-135M, against transformers.
 
 The model is cached and named by its hub id. Both sides ask the hub for its newest revision, unless
-HF_HUB_OFFLINE=1 is set.
+HF_HUB_OFFLINE=1 is set. Each side runs twice in a row: a virtual machine that hands idle memory back
+to its host makes the first run wait for that memory.
 """
 
 import subprocess
@@ -25,7 +26,7 @@ def answer_with_transformers(threads: int) -> None:
     print(tokenizer.decode(model.generate(**inputs, max_new_tokens=1)[0, -1]), flush=True)
 
 
-def until_output(*command: object) -> Figures:
+def until_output(*command: object) -> float:
     words = [str(part) for part in command]
     began = time.perf_counter()
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
@@ -33,7 +34,11 @@ def until_output(*command: object) -> Figures:
             raise SystemExit(f"{words[0]} printed nothing")
         seconds = time.perf_counter() - began
         process.stdout.read()
-    return {"seconds": seconds}
+    return seconds
+
+
+def twice(*command: object) -> Figures:
+    return {"first run": until_output(*command), "second run": until_output(*command)}
 
 
 def main() -> None:
@@ -48,13 +53,12 @@ def main() -> None:
     threads = ["--threads", arguments.threads]
     ask = ["generate", SMOLLM2, "--prompt", QUESTION, "--max-new-tokens", 1]
     rivals = {
-        "shardfit": lambda: until_output(SHARDFIT, *ask, *threads),
-        "transformers": lambda: until_output(sys.executable, __file__, "--peer", *threads),
+        "shardfit": lambda: twice(SHARDFIT, *ask, *threads),
+        "transformers": lambda: twice(sys.executable, __file__, "--peer", *threads),
     }
-    for warm_up in rivals.values():
-        warm_up()
     found, peer = interleave(rivals, arguments.rounds).values()
-    print(f"first token: 1/{peer['seconds'] / found['seconds']:.0f} of the time")
+    for run, seconds in found.items():
+        print(f"{run}: 1/{peer[run] / seconds:.0f} of the time")
 
 
 if __name__ == "__main__":

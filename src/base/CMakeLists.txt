@@ -4,3 +4,4 @@ shardfit_module(base
   LINKS nlohmann_json::nlohmann_json simdjson::simdjson PkgConfig::hwloc
   EXPORTS error.h reporter.h size.h)
 target_link_libraries(shardfit_base PUBLIC fmt::fmt Threads::Threads)
+target_compile_features(shardfit_base PUBLIC cxx_std_20)
