@@ -1,8 +1,8 @@
 """Seconds from the start of a process to the first token of SmolLM2-135M, against transformers.
 
 The model is cached and named by its hub id. Both sides ask the hub for its newest revision, unless
-HF_HUB_OFFLINE=1 is set. Each side runs twice in a row: a virtual machine that hands idle memory back
-to its host makes the first run wait for that memory.
+HF_HUB_OFFLINE=1 is set. Each side runs twice in a row: a virtual machine that hands idle memory
+back to its host makes the first run wait for that memory.
 """
 
 import subprocess

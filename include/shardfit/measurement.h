@@ -32,7 +32,7 @@ struct BenchOptions {
 struct BenchResult {
   double prefill_tokens_per_second = 0;
   double decode_tokens_per_second = 0;  ///< From an empty context.
-  /// How fast the same threads read the resident weights when they compute nothing.
+  /// How fast the same threads read the weights, at best, when they compute nothing.
   double read_bytes_per_second = 0;
   /// The weights that decoding goes through each second, as a fraction of that.
   double bandwidth_share = 0;

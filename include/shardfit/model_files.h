@@ -30,6 +30,8 @@ class ModelFiles {
 
   /// The ids that generation would be fed. This and `decode` work for any family.
   std::vector<int32_t> encode(const Input& input) const;
+  /// The input as those ids, which take less memory.
+  Input tokenized(const Input& input) const;
   /// With special tokens.
   std::string decode(std::span<const int32_t> ids) const;
 
@@ -45,10 +47,7 @@ class ModelFiles {
   Plan plan(const PlacementOptions& options = {}, const Workload& workload = {}) const;
   /// A saved plan with its bytes counted afresh, since it may be edited or come from another
   /// release. One for another model is an InputError.
-  Plan check(const Plan& plan) const;
-  /// Plans this model and `other` to be loaded together, dividing each budget by their sizes.
-  std::pair<Plan, Plan> plan_beside(const ModelFiles& other, const PlacementOptions& options,
-                                    const Workload& workload) const;
+  Plan check(const Plan& plan, const Workload& workload = {}) const;
 
   class State;
 
@@ -57,5 +56,10 @@ class ModelFiles {
   friend class Model;
   std::shared_ptr<State> state_;
 };
+
+/// Plans two models to be loaded together, within one set of budgets. If they do not fit, the first
+/// plan says so for both.
+std::pair<Plan, Plan> plan_together(const ModelFiles& first, const ModelFiles& second,
+                                    const PlacementOptions& options, const Workload& workload);
 
 }  // namespace shardfit

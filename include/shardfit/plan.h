@@ -38,7 +38,7 @@ struct PlacementOptions {
 /// What a plan is for. It supplies the context and batch that the options leave open.
 struct Workload {
   /// The context that the input needs. Without one, the model's limit up to 4096 is taken, and
-  /// lowered if that avoids offload.
+  /// lowered if that avoids offload or makes the model fit.
   std::optional<int64_t> context;
   /// No shorter context is chosen or suggested.
   int64_t least_context = 1;
@@ -81,7 +81,7 @@ struct Plan {
 
   std::string model;
   std::optional<std::string> commit;
-  std::string fingerprint;  ///< Of the checkpoint's tensor names, types and shapes.
+  std::string fingerprint;  ///< Of the config, and the tensors' names, types and shapes.
 
   int64_t context = 0;
   int64_t batch = 1;

@@ -39,8 +39,13 @@ const Spec& ModelFiles::State::spec() {
 
 const Checkpoint& ModelFiles::State::checkpoint() {
   spec();
-  if (!checkpoint_) checkpoint_.emplace(source_);
+  if (!checkpoint_) checkpoint_.emplace(source_, reporter_);
   return *checkpoint_;
+}
+
+std::string ModelFiles::State::fingerprint() {
+  const Checkpoint& tensors = checkpoint();  // It has found the config to be an object.
+  return tensors.fingerprint(*config_->get_if<Json::Object>());
 }
 
 std::shared_ptr<const Description> ModelFiles::State::description() {
@@ -83,14 +88,13 @@ const text::TokenizerFootprint& ModelFiles::State::tokenizer_memory() {
 }
 
 uint64_t ModelFiles::State::program_bytes() {
-  return kProgramBytes + (source_->commit() ? kNetworkBytes : 0) +
-         tokenizer_memory().loaded_bytes;
+  return kProgramBytes + (source_->commit() ? kNetworkBytes : 0) + tokenizer_memory().loaded_bytes;
 }
 
 void ModelFiles::State::complete(Plan& plan) {
   plan.model = name_;
   plan.commit = source_->commit();
-  plan.fingerprint = checkpoint().fingerprint();
+  plan.fingerprint = fingerprint();
 
   // The tokenizer is read before the weights, so its peak shows only beside very small budgets.
   const text::TokenizerFootprint tokenizer = tokenizer_memory();

@@ -24,6 +24,7 @@ class ModelFiles::State {
   /// Needs only `config.json`, so an unsupported model is refused before anything large is read.
   const Spec& spec();
   const Checkpoint& checkpoint();
+  std::string fingerprint();
   /// Fused, as it is planned and run.
   std::shared_ptr<const Description> description();
   const GenerationSettings& generation_defaults();

@@ -28,6 +28,7 @@ struct Model::State {
   }
 
   Plan accepted(const Plan& given) const {
+    if (!given.fits) throw DoesNotFitError(given);
     Plan checked = model_files.check(given);
     if (!checked.fits) throw DoesNotFitError(checked);
     check_devices_exist(placement_of(checked, *files->description()));

@@ -20,12 +20,6 @@ int64_t usable_context(const Spec& spec, std::optional<int64_t> chosen) {
   return within("--context", chosen.value_or(spec.rotary.context_limit()), 1, limits::kContext);
 }
 
-double bytes_of(const Checkpoint& checkpoint) {
-  double bytes = 0;
-  for (const auto& entry : checkpoint.tensors()) bytes += static_cast<double>(entry.second.bytes);
-  return bytes;
-}
-
 }  // namespace
 
 ModelFiles::ModelFiles(std::string folder_or_hub_id, const std::string& revision, Reporter reporter)
@@ -50,6 +44,12 @@ std::vector<int32_t> ModelFiles::encode(const Input& input) const {
   return state_->codec().encode(*input.row_, text::RowUse::generate);
 }
 
+Input ModelFiles::tokenized(const Input& input) const {
+  std::vector<TokenId> ids = encode(input);
+  ids.shrink_to_fit();
+  return Input({std::move(ids), input.row_->where});
+}
+
 std::string ModelFiles::decode(std::span<const int32_t> ids) const {
   return state_->codec().tokenizer().decode(ids, text::SpecialTokens::with);
 }
@@ -58,21 +58,29 @@ Workload ModelFiles::prepare_generation(std::span<Input> inputs, const Generatio
                                         std::optional<int64_t> context) const {
   const Spec& spec = state_->spec();
   const int64_t limit = usable_context(spec, context);
-  const int64_t answer =
-      std::min(resolve(options, state_->generation_defaults()).max_new_tokens, limit);
-  // Read now, so that its peak of memory does not come on top of the weights.
-  if (state_->codec().has_tokenizer()) state_->codec().tokenizer();
+  const GenerationSettings settings = resolve(options, state_->generation_defaults());
+  const int64_t answer = std::min(settings.max_new_tokens, limit);
+  if (settings.sampling.temperature == 0 && !options.temperature &&
+      (options.top_k || options.top_p || options.min_p)) {
+    state_->reporter().warn("--top-k, --top-p and --min-p act only with a --temperature above 0");
+  }
+  if (state_->codec().has_tokenizer()) {
+    state_->codec().tokenizer();  // Now, so that its peak does not come on top of the weights.
+  } else {
+    state_->reporter().warn(
+        "the model has no tokenizer.json, so answers have ids (--json) but no text");
+  }
 
   Workload workload{.batch = std::clamp<int64_t>(std::ssize(inputs), 1, kUsualBatch)};
   int64_t longest = 0;
   for (Input& input : inputs) {
     constexpr uint64_t kRowOverhead = 256;
-    std::vector<TokenId> ids = encode(input);
+    input = tokenized(input);
+    const auto& ids = std::get<text::Row::Ids>(input.row_->content);
     check_prompt(ids, spec.vocabulary, limit, input.row_->where);
     longest = std::max(longest, std::ssize(ids));
     workload.input_bytes +=
         ids.capacity() * sizeof(TokenId) + input.row_->where.size() + kRowOverhead;
-    input = Input({std::move(ids), input.row_->where});
   }
   workload.least_context = longest + 1;
   if (!inputs.empty()) workload.context = std::clamp(longest + answer, longest + 1, limit);
@@ -94,46 +102,23 @@ Plan ModelFiles::plan(const PlacementOptions& options, const Workload& workload)
   return plan;
 }
 
-Plan ModelFiles::check(const Plan& plan) const {
-  if (plan.fingerprint != state_->checkpoint().fingerprint()) {
+Plan ModelFiles::check(const Plan& plan, const Workload& workload) const {
+  if (plan.fingerprint != state_->fingerprint()) {
     fail("the plan was made for another model, {}; make one for {}", quote(plan.model),
          quote(state_->name()));
   }
   const std::shared_ptr<const Description> model = state_->description();
   Plan counted = plan;
-  record_placement(*model, placement_of(plan, *model), state_->program_bytes(), counted);
+  record_placement(*model, placement_of(plan, *model),
+                   state_->program_bytes() + workload.input_bytes, counted);
   state_->complete(counted);
   if (plan.host_overhead_bytes > counted.host_overhead_bytes) {  // It allowed for its inputs.
     counted.predicted_peak_rss_bytes += plan.host_overhead_bytes - counted.host_overhead_bytes;
     counted.host_overhead_bytes = plan.host_overhead_bytes;
   }
   counted.fits &= plan.fits;
+  counted.suggestions.clear();  // They were for the command that made the plan.
   return counted;
-}
-
-std::pair<Plan, Plan> ModelFiles::plan_beside(const ModelFiles& other,
-                                              const PlacementOptions& options,
-                                              const Workload& workload) const {
-  const double bytes = bytes_of(state_->checkpoint());
-  const double share = bytes / (bytes + bytes_of(other.state_->checkpoint()));
-  const std::vector<DevicePlan> whole = plan(options, workload).devices;
-  PlacementOptions part = options;
-  part.max_memory.clear();
-  for (const DevicePlan& device : whole) {
-    part.max_memory[device.name] =
-        static_cast<uint64_t>(static_cast<double>(device.budget_bytes) * share);
-  }
-  Plan first = plan(part, workload);
-  for (size_t i = 0; i < whole.size(); ++i) {
-    const uint64_t taken = first.devices[i].total_bytes();
-    part.max_memory[whole[i].name] = whole[i].budget_bytes - std::min(taken, whole[i].budget_bytes);
-  }
-  Plan second = other.plan(part, workload);
-  for (Plan* one : {&first, &second}) {
-    one->suggestions.clear();  // They would hold for one model's part, not for the command.
-    for (DevicePlan& device : one->devices) device.budget_source = "a budget shared by two models";
-  }
-  return {std::move(first), std::move(second)};
 }
 
 }  // namespace shardfit

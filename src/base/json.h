@@ -98,6 +98,8 @@ class JsonField {
   double number_or(double fallback) const { return given() ? number() : fallback; }
   std::string string_or(const std::string& fallback) const { return given() ? string() : fallback; }
 
+  /// "FILE: PATH", for messages.
+  std::string where() const;
   /// Throws "FILE: PATH `problem`".
   [[noreturn]] void reject(std::string_view problem) const;
 

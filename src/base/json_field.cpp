@@ -6,8 +6,12 @@
 
 namespace shardfit {
 
+std::string JsonField::where() const {
+  return fmt::format("{}: {}", file_, path_.empty() ? "the top level" : quote(path_));
+}
+
 void JsonField::reject(std::string_view problem) const {
-  fail("{}: {} {}", file_, path_.empty() ? "the top level" : quote(path_), problem);
+  fail("{} {}", where(), problem);
 }
 
 void JsonField::reject_as_not(std::string_view what) const {

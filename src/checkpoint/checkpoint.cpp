@@ -18,24 +18,32 @@ size_t hash_of(std::string_view header) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(std::shared_ptr<hub::Source> source) : source_(std::move(source)) {
+Checkpoint::Checkpoint(std::shared_ptr<hub::Source> source, const Reporter& reporter)
+    : source_(std::move(source)) {
+  std::optional<ShardIndex> index;
   if (const auto path = source_->fetch(kIndexFile, limits::kIndexBytes)) {
-    const ShardIndex index =
-        parse_shard_index(read_file(*path, limits::kIndexBytes), shown(kIndexFile));
-    for (const std::string& file : index.files) {
-      if (!source_->size(file)) {
-        fail("{} names {}, which is missing: {}", shown(kIndexFile), quote(file),
-             source_->absence_hint());
-      }
-      add_shard(file);
-    }
-    check_against(index);
-  } else if (source_->size(kSingleFile)) {
+    index = parse_shard_index(read_file(*path, limits::kIndexBytes), shown(kIndexFile));
+  }
+  // Saving one file over a sharded model leaves the old index behind, and transformers ignores it.
+  const bool is_shard = index && std::ranges::count(index->files, kSingleFile) > 0;
+  if (!is_shard && source_->size(kSingleFile)) {
+    if (index)
+      reporter.warn(fmt::format("{} is used, and not the index beside it", shown(kSingleFile)));
     add_shard(kSingleFile);
-  } else {
+    return;
+  }
+  if (!index) {
     fail("{} has neither {} nor {}, and weights are read only as safetensors: {}", folder(),
          kSingleFile, kIndexFile, source_->absence_hint());
   }
+  for (const std::string& file : index->files) {
+    if (!source_->size(file)) {
+      fail("{} names {}, which is missing: {}", shown(kIndexFile), quote(file),
+           source_->absence_hint());
+    }
+    add_shard(file);
+  }
+  check_against(*index);
 }
 
 void Checkpoint::add_shard(const std::string& name) {
@@ -89,12 +97,17 @@ std::string Checkpoint::folder() const {
   return printable(source_->folder().string());
 }
 
-std::string Checkpoint::fingerprint() const {
+std::string Checkpoint::fingerprint(const Json::Object& config) const {
   uint64_t hash = 0xcbf29ce484222325;  // FNV-1a
-  for (const auto& [name, tensor] : tensors_) {
-    std::string line = name + " " + tensor.dtype;
-    for (const int64_t size : tensor.shape) line += " " + std::to_string(size);
+  const auto add_line = [&](const std::string& line) {
     for (const char c : line + "\n") hash = (hash ^ static_cast<uint8_t>(c)) * 0x100000001b3;
+  };
+  std::map<std::string, Json> settings(config.begin(), config.end());
+  settings.erase("transformers_version");
+  settings.erase("_name_or_path");
+  for (const auto& [key, value] : settings) add_line(key + " " + value.dump());
+  for (const auto& [name, tensor] : tensors_) {
+    add_line(name + " " + tensor.dtype + " " + Json::array_of(tensor.shape).dump());
   }
   return fmt::format("{:016x}", hash);
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "checkpoint/safetensors.h"
 #include "hub/source.h"
 
@@ -14,8 +15,8 @@ namespace shardfit {
 /// The tensors of a model, known from its files' headers. No weights are downloaded until `fetch`.
 class Checkpoint {
  public:
-  /// The index, where there is one, decides which files count.
-  explicit Checkpoint(std::shared_ptr<hub::Source> source);
+  /// The files that count are `model.safetensors`, or else those that the index names.
+  explicit Checkpoint(std::shared_ptr<hub::Source> source, const Reporter& reporter = {});
 
   const std::map<std::string, TensorInfo, std::less<>>& tensors() const { return tensors_; }
   const TensorInfo* find(std::string_view name) const;
@@ -23,8 +24,9 @@ class Checkpoint {
   std::string file_of(const TensorInfo& tensor) const;
   std::string folder() const;
 
-  /// A digest of the tensors' names, types and shapes. Saved plans hold it, so it never changes.
-  std::string fingerprint() const;
+  /// A digest of the config and of the tensors' names, types and shapes. Saved plans hold it, so
+  /// its definition must never change.
+  std::string fingerprint(const Json::Object& config) const;
 
   /// Whether two tensors are equal: judged by samples until `is_local`, and exactly from then on.
   bool equal(const TensorInfo& first, const TensorInfo& second) const;

@@ -226,6 +226,20 @@ const std::vector<Command>& commands() {
   return kCommands;
 }
 
+// In the reverse order that CLI11 wants. It would give "--flag=" the next word as its value.
+std::vector<std::string> words_of(int argc, const char* const* argv) {
+  std::vector<std::string> words;
+  for (int i = argc - 1; i > 0; --i) {
+    std::string_view word = argv[i];
+    if (word.starts_with("--") && word.find('=') == word.size() - 1) {
+      words.emplace_back();
+      word.remove_suffix(1);
+    }
+    words.emplace_back(word);
+  }
+  return words;
+}
+
 }  // namespace
 
 Arguments parse_arguments(int argc, const char* const* argv) {
@@ -255,8 +269,11 @@ Arguments parse_arguments(int argc, const char* const* argv) {
     for (const auto add_flags : command.flag_sets) add_flags(flags, arguments);
   }
 
+  if (argc > 1 && argv[1][0] != '-' && std::ranges::count(names, argv[1]) == 0) {
+    fail("{} is not a command; they are {}", quote(argv[1]), join(names, ", "));
+  }
   try {
-    app.parse(argc, argv);
+    app.parse(words_of(argc, argv));
   } catch (const CLI::Success& request) {
     std::ostringstream text;
     app.exit(request, text);

@@ -18,9 +18,10 @@ void for_each_input(const Arguments& arguments, const std::function<void(Input)>
   take(Input::messages({{"system", *arguments.system}, {"user", *arguments.prompt}}));
 }
 
-std::vector<Input> all_inputs(const Arguments& arguments) {
+std::vector<Input> all_inputs(const Arguments& arguments, const ModelFiles& files) {
+  files.prepare_generation({}, arguments.generation);  // Refuses a bad model or flag first.
   std::vector<Input> inputs;
-  for_each_input(arguments, [&](Input input) { inputs.push_back(std::move(input)); });
+  for_each_input(arguments, [&](const Input& input) { inputs.push_back(files.tokenized(input)); });
   if (inputs.empty()) fail("{} has no rows", printable(*arguments.input));
   return inputs;
 }
@@ -31,25 +32,13 @@ std::string ids_text(const std::vector<int32_t>& ids) {
   return text;
 }
 
-std::pair<Plan, Plan> plan_with_baseline(const Arguments& arguments, const Invocation& invocation,
-                                         const ModelFiles& baseline, const Workload& workload) {
-  if (!arguments.plan_file)
-    return invocation.files().plan_beside(baseline, arguments.placement, workload);
-  const Plan given = invocation.plan(workload);
-  return {given, baseline.plan({.context = given.context,
-                                .activations = given.activations,
-                                .kv_cache = given.kv_cache,
-                                .threads = given.threads},
-                               workload)};
-}
-
 }  // namespace
 
 void run_plan(const Arguments& arguments) {
   const Invocation invocation(arguments);
   Workload workload;
   if (arguments.prompt || arguments.input) {
-    std::vector<Input> inputs = all_inputs(arguments);
+    std::vector<Input> inputs = all_inputs(arguments, invocation.files());
     workload =
         invocation.files().prepare_generation(inputs, arguments.generation, invocation.context());
   }
@@ -68,9 +57,9 @@ void run_download(const Arguments& arguments) {
 }
 
 void run_generate(const Arguments& arguments) {
-  std::vector<Input> inputs = all_inputs(arguments);
   const Invocation invocation(arguments);
   const ModelFiles& files = invocation.files();
+  std::vector<Input> inputs = all_inputs(arguments, files);
   const Workload workload =
       files.prepare_generation(inputs, arguments.generation, invocation.context());
   Model model = Invocation::load(files, invocation.plan(workload));
@@ -108,6 +97,9 @@ void run_logits(const Arguments& arguments) {
 }
 
 void run_eval(const Arguments& arguments) {
+  if (arguments.plan_file && arguments.baseline) {
+    fail("--plan places one model, so it cannot go with --baseline; use --max-memory");
+  }
   const Invocation invocation(arguments);
   DatasetOptions options = arguments.dataset_options;
   options.context = invocation.context();
@@ -117,7 +109,8 @@ void run_eval(const Arguments& arguments) {
   Plan plan;
   if (arguments.baseline) {
     const ModelFiles files(*arguments.baseline, "", console_reporter());
-    const auto plans = plan_with_baseline(arguments, invocation, files, dataset.workload());
+    const auto plans =
+        plan_together(invocation.files(), files, arguments.placement, dataset.workload());
     plan = plans.first;
     if (plan.fits) baseline = Invocation::load(files, plans.second);
   } else {

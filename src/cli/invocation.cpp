@@ -17,7 +17,8 @@ std::optional<int64_t> Invocation::context() const {
 }
 
 Plan Invocation::plan(const Workload& workload) const {
-  Plan chosen = given_ ? files_.check(*given_) : files_.plan(arguments_.placement, workload);
+  Plan chosen =
+      given_ ? files_.check(*given_, workload) : files_.plan(arguments_.placement, workload);
   for (const std::string& note : chosen.notes) say(fmt::format("note: {}\n", printable(note)));
   return chosen;
 }

@@ -11,7 +11,7 @@ namespace shardfit {
 namespace {
 
 template <typename Work>
-double median_seconds(int64_t repetitions, const Work& work) {
+std::vector<double> sorted_seconds(int64_t repetitions, const Work& work) {
   work();
   std::vector<double> seconds(repetitions);
   for (double& taken : seconds) {
@@ -20,7 +20,11 @@ double median_seconds(int64_t repetitions, const Work& work) {
     taken = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
   std::ranges::sort(seconds);
-  return (seconds[(repetitions - 1) / 2] + seconds[repetitions / 2]) / 2;
+  return seconds;
+}
+
+double median(const std::vector<double>& sorted) {
+  return (sorted[(sorted.size() - 1) / 2] + sorted[sorted.size() / 2]) / 2;
 }
 
 class Driver {
@@ -88,13 +92,15 @@ BenchResult bench(const Engine& engine, const BenchOptions& options) {
   const auto rate = [&](int64_t rounds, int64_t tokens) {
     if (rounds * tokens == 0) return 0.0;
     return static_cast<double>(rounds * tokens * sizing.batch) /
-           median_seconds(options.repetitions, [&] { driver.feed(rounds, tokens); });
+           median(sorted_seconds(options.repetitions, [&] { driver.feed(rounds, tokens); }));
   };
   BenchResult result{rate(1, options.prompt_tokens), rate(options.new_tokens, 1)};
 
   constexpr int64_t kScans = 9;
   uint64_t scanned = 0;
-  const double seconds = median_seconds(kScans, [&] { scanned = engine.executor.scan_weights(); });
+  // A ceiling is the best that was seen.
+  const double seconds =
+      sorted_seconds(kScans, [&] { scanned = engine.executor.scan_weights(); }).front();
   result.read_bytes_per_second = static_cast<double>(scanned) / seconds;
   const double steps_per_second =
       result.decode_tokens_per_second / static_cast<double>(sizing.batch);

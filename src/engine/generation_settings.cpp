@@ -44,11 +44,14 @@ GenerationSettings read_generation_defaults(const JsonField& generation_config,
                                             const JsonField& config, const Reporter& reporter) {
   const JsonField& given = generation_config;
   warn_of_unapplied(given, reporter);
+  const bool samples = given["do_sample"].boolean_or(false);
+  // A model that samples was tuned with transformers' own default.
+  const int64_t usual_top_k = samples ? 50 : 0;
   GenerationSettings defaults{
       .sampling = {.repetition_penalty = given["repetition_penalty"].number_or(1),
-                   .temperature =
-                       given["do_sample"].boolean_or(false) ? given["temperature"].number_or(1) : 0,
-                   .top_k = std::max<int64_t>(given["top_k"].integer_or(0, -1, INT64_MAX), 0),
+                   .temperature = samples ? given["temperature"].number_or(1) : 0,
+                   .top_k =
+                       std::max<int64_t>(given["top_k"].integer_or(usual_top_k, -1, INT64_MAX), 0),
                    .top_p = given["top_p"].number_or(1),
                    .min_p = given["min_p"].number_or(0)},
       .eos = read_eos((given["eos_token_id"].given() ? given : config)["eos_token_id"])};

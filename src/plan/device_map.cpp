@@ -13,10 +13,9 @@ namespace {
 using Store = std::optional<DeviceName>;
 
 Store read_store(const JsonField& field) {
-  const std::string text =
-      field.is<std::string>() ? field.string() : std::to_string(field.integer(0, INT32_MAX));
+  const std::string text = field.is<std::string>() ? field.string() : field.json().dump();
   if (ascii_lower(trim(text)) == kDisk) return std::nullopt;
-  return DeviceName::parse(text, "--device-map");
+  return DeviceName::parse(text, field.where());
 }
 
 std::string shown(const Store& store) {

@@ -14,7 +14,7 @@ double rate(const JsonField& field) {
 
 Hardware::Hardware(const JsonField& document) {
   const auto name_in = [](const JsonField& field) {
-    return DeviceName::parse(field.string(), "--hardware");
+    return DeviceName::parse(field.string(), field.where());
   };
   for (const JsonField& device : document["devices"].items()) {
     const double read = rate(device["read_bytes_per_second"]);

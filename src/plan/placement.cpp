@@ -121,7 +121,10 @@ Placement placement_of(const Plan& plan, const Description& model) {
       fail("the plan runs {} on {}, which is not among its devices", module, quote(entry.decode));
     }
     if (entry.prefill != entry.decode || (entry.stored != kDisk && entry.stored != entry.decode)) {
-      fail("the plan must run {} on one device, and store it there or on disk", module);
+      fail(
+          "the plan stores {} on {} and runs it on {} and {}; these must be one device, or 'disk' "
+          "for the first",
+          module, quote(entry.stored), quote(entry.prefill), quote(entry.decode));
     }
     placement.homes.push_back(
         {static_cast<int>(device - plan.devices.begin()), entry.stored == kDisk});

@@ -1,6 +1,7 @@
 #include "plan/planner.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "base/limits.h"
@@ -11,6 +12,7 @@ namespace shardfit {
 namespace {
 
 constexpr int64_t kDefaultContext = 4096;
+constexpr int64_t kUsefulContext = 256;
 
 KvCache cache_for(const PlacementOptions& options) {
   const bool rounded = options.activations == Activations::automatic;
@@ -62,7 +64,7 @@ Problem without_offload(Problem problem) {
 void lower_batch_to_fit(Problem& problem, Plan& plan) {
   for (Problem smaller : {without_offload(problem), problem}) {
     for (; smaller.sizing.batch > 0; smaller.sizing.batch /= 2) {
-      if (!search(smaller)) continue;
+      if (!is_solvable(smaller)) continue;
       if (smaller.sizing.batch < problem.sizing.batch) {
         plan.notes.push_back(fmt::format("the batch is lowered from {} to {} to save memory",
                                          problem.sizing.batch, smaller.sizing.batch));
@@ -74,20 +76,29 @@ void lower_batch_to_fit(Problem& problem, Plan& plan) {
   problem.sizing.batch = 1;
 }
 
-void lower_context_to_avoid_offload(Problem& problem, int64_t least, Plan& plan) {
-  Problem resident = without_offload(problem);
-  if (search(resident)) return;
-  // The last tokens of context are not worth a prefill that crawls.
-  for (const int64_t least_chunk : {32, 1}) {
-    resident.least_chunk_tokens = least_chunk;
-    if (const auto context = longest_context(resident, least)) {
-      plan.notes.push_back(fmt::format(
-          "the context is lowered from {} to {} tokens to avoid offload; --context sets it",
-          problem.sizing.context, *context));
-      problem.sizing.context = *context;
-      return;
+// The longest context that avoids offload, else the longest that fits at all, else the shortest
+// that is still of use, so that a shortfall is no larger than it must be.
+int64_t default_context(const Problem& problem, int64_t least) {
+  const int64_t usual = problem.sizing.context;
+  const int64_t useful = std::min(kUsefulContext, problem.model->spec.rotary.context_limit() / 32);
+  least = std::min(usual, std::max(least, useful));
+  for (Problem attempt : {without_offload(problem), problem}) {
+    if (is_solvable(attempt)) return usual;
+    // The last tokens of context are not worth a prefill that crawls.
+    for (const int64_t least_chunk : {32, 1}) {
+      attempt.least_chunk_tokens = least_chunk;
+      if (const auto context = longest_context(attempt, least)) return *context;
     }
   }
+  return least;
+}
+
+void note_disk_budget(const PlacementOptions& options, Plan& plan) {
+  const auto disk = options.max_memory.find(kDisk);
+  if (disk == options.max_memory.end() || plan.offloaded_bytes <= disk->second) return;
+  plan.notes.emplace_back(
+      "the budget for disk is ignored, as weights stay in the model's own files; --no-offload "
+      "refuses the disk");
 }
 
 }  // namespace
@@ -112,7 +123,13 @@ Plan make_plan(const Description& model, const PlacementOptions& options, const 
   plan.kv_cache = cache_for(options);
   if (!options.batch && workload.batch > 1) lower_batch_to_fit(problem, plan);
   if (!options.context && !workload.context) {
-    lower_context_to_avoid_offload(problem, workload.least_context, plan);
+    const int64_t usual =
+        std::exchange(problem.sizing.context, default_context(problem, workload.least_context));
+    if (problem.sizing.context < usual) {
+      plan.notes.push_back(fmt::format(
+          "the context is lowered from {} to {} tokens to save memory; --context sets it", usual,
+          problem.sizing.context));
+    }
   }
   if (const int64_t limit = model.spec.rotary.context_limit(); problem.sizing.context > limit) {
     plan.notes.push_back(fmt::format("the context of {} tokens is past the model's limit of {}",
@@ -124,6 +141,7 @@ Plan make_plan(const Description& model, const PlacementOptions& options, const 
   record_placement(model, placement, program_bytes, plan);
   plan.predicted_tokens_per_second =
       CostModel(model, hardware).decoded_tokens_per_second(placement);
+  note_disk_budget(options, plan);
   plan.fits = found.has_value();
   if (!plan.fits) plan.suggestions = suggest(problem, placement, workload.least_context);
   return plan;

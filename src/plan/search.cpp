@@ -16,11 +16,13 @@ constexpr uint64_t kPieceBytesPerThread = 1 * kMiB;
 /// Keeps the fastest of the assignments that it is shown, over every chunk size.
 class Search {
  public:
-  explicit Search(const Problem& problem)
-      : problem_(problem), cost_(*problem.model, *problem.hardware) {
+  /// With `leanest_only`, it tries just the settings that need the least memory.
+  Search(const Problem& problem, bool leanest_only)
+      : problem_(problem), leanest_only_(leanest_only), cost_(*problem.model, *problem.hardware) {
     Sizing sizing = problem.sizing;
     const int64_t largest = std::min(kLargestChunk, sizing.context * sizing.batch);
-    for (int64_t chunk = largest; chunk >= std::min(largest, problem.least_chunk_tokens);
+    const int64_t least = std::min(largest, problem.least_chunk_tokens);
+    for (int64_t chunk = leanest_only ? least : largest; chunk >= least;
          chunk = static_cast<int64_t>(std::bit_ceil<uint64_t>(chunk) / 2)) {
       sizing.chunk_tokens = chunk;
       sizing.logit_rows = std::min(chunk, problem.scoring ? kScoredRows : sizing.batch);
@@ -130,8 +132,8 @@ class Search {
     }
     if (best_ || problem_.strategy == Strategy::sequential) return;
     // From the smallest chunk up: where one finds no room, no larger one will.
-    for (auto footprint = footprints_.rbegin(); footprint != footprints_.rend(); ++footprint) {
-      const Packing empty(*footprint, problem_.devices);
+    for (size_t i = footprints_.size(); i-- > 0;) {
+      const Packing empty(footprints_[i], problem_.devices);
       if (!consider(empty, pack(empty, order))) return;
     }
   }
@@ -157,6 +159,7 @@ class Search {
     for (Footprint& footprint : footprints_) {
       // The last size stands for the least that works: a row at a time.
       for (const uint64_t piece : {largest, largest / 8, 16 * kKiB, kAlignment}) {
+        if (leanest_only_ && piece != kAlignment) continue;
         footprint.sizing.piece_bytes = piece;
         attempt(Packing(footprint, problem_.devices));
       }
@@ -176,6 +179,7 @@ class Search {
   }
 
   const Problem& problem_;
+  bool leanest_only_;
   CostModel cost_;
   std::vector<Footprint> footprints_;
   std::optional<Placement> best_;
@@ -185,14 +189,18 @@ class Search {
 }  // namespace
 
 std::optional<Placement> search(const Problem& problem) {
-  return Search(problem).run();
+  return Search(problem, false).run();
+}
+
+bool is_solvable(const Problem& problem) {
+  return Search(problem, true).run().has_value();
 }
 
 std::optional<int64_t> longest_context(Problem problem, int64_t least) {
   int64_t too_long = problem.sizing.context + 1;
   const auto fits = [&](int64_t context) {
     problem.sizing.context = context;
-    return search(problem).has_value();
+    return is_solvable(problem);
   };
   if (least >= too_long || !fits(least)) return std::nullopt;
   while (too_long - least > 1) {

@@ -27,6 +27,9 @@ struct Problem {
 /// cannot do, and the disk only if memory cannot.
 std::optional<Placement> search(const Problem& problem);
 
+/// A quick test, for when only the answer matters. Where it says yes, `search` finds a placement.
+bool is_solvable(const Problem& problem);
+
 /// The longest context, from `least` to the problem's own, that has a placement.
 std::optional<int64_t> longest_context(Problem problem, int64_t least);
 

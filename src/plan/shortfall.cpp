@@ -36,7 +36,7 @@ std::optional<Suggestion> suggest_budgets(Problem problem, const Placement& near
     }
     budgets.push_back(device.name.text() + "=" + size_flag(device.bytes));
   }
-  if (!search(problem)) return std::nullopt;
+  if (!is_solvable(problem)) return std::nullopt;
   return Suggestion{{"--max-memory", join(budgets, ",")},
                     fmt::format("{} more memory, if the devices have it", format_size(added))};
 }
@@ -45,9 +45,9 @@ std::optional<Suggestion> suggest_budgets(Problem problem, const Placement& near
 
 Placement nearest_placement(const Problem& problem) {
   constexpr uint64_t kPlenty = 4 * limits::kMemoryBytes;
-  const bool from_zero = !search(with_more_memory(problem, kPlenty, false));
+  const bool from_zero = !is_solvable(with_more_memory(problem, kPlenty, false));
   const auto fits = [&](uint64_t extra) {
-    return search(with_more_memory(problem, extra, from_zero));
+    return is_solvable(with_more_memory(problem, extra, from_zero));
   };
   uint64_t too_little = 0;
   uint64_t enough = kMiB;
@@ -56,7 +56,7 @@ Placement nearest_placement(const Problem& problem) {
     const uint64_t middle = (too_little + enough) / 2;
     (fits(middle) ? enough : too_little) = middle;
   }
-  std::optional<Placement> nearest = fits(enough);
+  std::optional<Placement> nearest = search(with_more_memory(problem, enough, from_zero));
   if (!nearest) fail("the device map offloads weights, which --no-offload forbids");
   nearest->devices = problem.devices;
   return std::move(*nearest);
@@ -68,7 +68,7 @@ std::vector<Suggestion> suggest(const Problem& problem, const Placement& nearest
   const auto offer = [&](Suggestion suggestion, const auto& change) {
     Problem changed = problem;
     change(changed);
-    const bool fits = search(changed).has_value();
+    const bool fits = is_solvable(changed);
     if (fits) suggestions.push_back(std::move(suggestion));
     return fits;
   };

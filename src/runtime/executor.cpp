@@ -226,6 +226,14 @@ uint64_t Executor::scan_weights() {
     devices_[i]->record(Queue::compute).wait();
     bytes += arenas_[i].all_weights.bytes;
   }
+  for (const auto* part : {&body_, &head_}) {
+    for (const PreparedStage& prepared : *part) {
+      if (prepared.stage.reads.empty() || prepared.stage.gathers) continue;
+      queue_reads(prepared);
+      devices_[prepared.stage.device]->record(Queue::copy).wait();
+      for (const Stage::Read& read : prepared.stage.reads) bytes += read.from.bytes;
+    }
+  }
   return bytes;
 }
 

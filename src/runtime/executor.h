@@ -46,7 +46,7 @@ class Executor {
   /// function. The head runs a window at a time, so asking in rising order is cheapest.
   std::span<float> logits(int64_t output);
 
-  /// Reads the resident weights once, and returns how many bytes they are.
+  /// Reads the weights once, from memory or disk, and returns how many bytes that was.
   uint64_t scan_weights();
 
  private:

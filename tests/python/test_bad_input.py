@@ -89,7 +89,12 @@ def test_bad_rows_and_flags_are_refused_before_any_output(row, flags, message, l
     assert done.stdout == ""
 
 
+def test_an_empty_value_does_not_swallow_the_next_flag(smollm2):
+    assert run_json("tokenize", smollm2, "--raw", "--prompt=")["token_ids"] == []
+
+
 def test_usage():
+    assert "'frob' is not a command" in run("frob", "model", status=2).stderr
     assert "generate" in run(status=2).stderr
     assert "--max-memory" in run("generate", "--help").stdout
     assert run("--version").stdout.startswith("shardfit ")

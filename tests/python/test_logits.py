@@ -1,6 +1,7 @@
 """Logits and greedy tokens against transformers in float32."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -222,3 +223,11 @@ def test_smollm2_matches(flags, smollm2, real, tmp_path):
 def test_smollm2_stays_close_with_a_small_cache(flags, bound, smollm2, real, tmp_path):
     tokens, expected = real
     assert mean_kl(expected, our_logits(smollm2, tokens, tmp_path, *flags)) < bound
+
+
+def test_one_file_saved_over_shards_wins_over_their_index(tmp_path):
+    folder = make_model(tmp_path / "model", shard_size="300KB", seed=1)
+    shutil.copy(make_model(tmp_path / "newer") / "model.safetensors", folder)
+    expected = their_logits(load(folder), [1, 2, 3])
+    assert largest_error(our_logits(folder, [1, 2, 3], tmp_path, *FLOAT), expected) < TOLERANCE
+    assert "not the index" in run("plan", folder).stderr

@@ -70,3 +70,27 @@ def test_bench_reports_each_figure(llama):
     )
     for field in ("prefill_tokens_per_second", "decode_tokens_per_second", "bandwidth_share"):
         assert 0 < found[field] < math.inf
+
+
+def test_bandwidth_share_counts_the_disk(smollm2):
+    ask = ["--prompt-tokens", 0, "--new-tokens", 2, "--repetitions", 1, "--max-memory", "cpu=1MiB"]
+    found = run_json("bench", smollm2, *ask)
+    decoded_bytes = found["decode_tokens_per_second"] * 269_030_016
+    assert found["bandwidth_share"] == pytest.approx(decoded_bytes / found["read_bytes_per_second"])
+
+
+def test_a_model_and_its_baseline_share_the_budget(llama, tmp_path):
+    small = make_model(tmp_path / "small", dtype=torch.bfloat16)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": some_tokens(200)}])
+    ask = ["eval", small, "--dataset", rows, "--no-offload"]
+    alone = [
+        run_json(*ask[:1], m, *ask[2:], "--max-memory", "cpu=0", status=3) for m in (small, llama)
+    ]
+    least = sum(plan["shortfall_bytes"] for plan in alone)
+
+    ask += ["--baseline", llama]
+    assert run_json(*ask, "--max-memory", f"cpu={least}")["tokens"] == 199
+    refused = run_json(*ask, "--max-memory", f"cpu={least - 50_000}", status=3)
+    assert refused["shortfall_bytes"] == 50_000
+    run(*ask, *refused["suggestions"][0]["flags"])
+    assert "--baseline" in run(*ask[:4], *ask[5:], "--plan", "plan.json", status=2).stderr

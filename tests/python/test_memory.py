@@ -128,3 +128,9 @@ def test_eval_reads_only_the_start_of_a_huge_text(wide, tmp_path):
     peak, output = peak_of(*ask)
     assert output == expected
     assert peak < 256 * MIB
+
+
+def test_many_long_rows_stay_within_the_prediction(smollm2, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "understanding " * 200}] * 5000)
+    ask = [smollm2, "--input", rows, "--max-new-tokens", 0, "--max-memory", "cpu=8MiB"]
+    assert peak_of("generate", *ask)[0] <= run_json("plan", *ask)["predicted_peak_rss_bytes"]

@@ -8,6 +8,7 @@ from mock_hub import MockHub
 from program import ROOT, run, run_json, run_rows, write_rows
 from tiny import (
     FLOAT,
+    SHAPE,
     edit_json,
     edit_weights,
     largest_error,
@@ -119,13 +120,22 @@ def test_a_saved_plan_runs_only_as_it_is_and_only_on_its_model(llama, tmp_path):
     )
 
     assert "--context" in run("plan", llama, "--plan", path, "--context", 8, status=2).stderr
-    other = make_model(tmp_path / "other", intermediate_size=96)
+    other = make_model(tmp_path / "other", "mistral")
     assert "another model" in run("plan", other, "--plan", path, status=2).stderr
     edit_json(path, format_version=2)
     assert "format_version" in run("plan", llama, "--plan", path, status=2).stderr
 
 
-def test_a_plan_of_format_1_opens(llama, tmp_path):
+def test_a_saved_plan_that_does_not_fit_suggests_no_flags(llama, tmp_path):
+    path = tmp_path / "plan.json"
+    path.write_text(run("plan", llama, "--max-memory", "cpu=100", "--json", status=3).stdout)
+    assert run_json("plan", llama, "--plan", path, status=3)["suggestions"] == []
+
+
+def test_a_plan_of_format_1_opens(own_llama, tmp_path):
+    llama = own_llama
+    # The plan knows its model by the config, which transformers spells anew in each release.
+    (llama / "config.json").write_text(json.dumps({"model_type": "llama", **SHAPE}))
     tokens = some_tokens(16)
     ours = our_logits(llama, tokens, tmp_path, "--plan", ROOT / "tests/python/plans/format-1.json")
     assert largest_error(ours, their_logits(load(llama), tokens)) < 1e-3
@@ -174,3 +184,12 @@ def test_an_unsupported_family_is_refused_before_any_weights(verb, own_llama, tm
         done = run(verb[0], "org/tiny", *verb[1:], env=hub.env(tmp_path / "cache"), status=2)
         assert "'mamba', which is not a supported family" in done.stderr
         assert hub.downloaded() == {"config.json"}
+
+
+def test_a_run_that_does_not_fit_suggests_flags_too(llama, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1, 2, 3]}])
+    ask = ["generate", llama, "--input", rows, "--max-memory", "cpu=800KB", "--no-offload"]
+    suggestions = run_json(*ask, status=3)["suggestions"]
+    assert len(suggestions) >= 3
+    for suggestion in suggestions:
+        assert run_rows(*ask, *suggestion["flags"])[0]["token_ids"]

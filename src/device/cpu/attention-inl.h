@@ -112,12 +112,12 @@ class TileAttention {
 
       int64_t column = 0;
       for (; column + kPageTokens <= head_dim; column += kPageTokens) {
-        add_values<Stored>(RegisterTile<Rows, kPageVectors>(), column, span.size(), pages, scores,
-                           partial);
+        add_values<Stored, RegisterTile<Rows, kPageVectors>>(column, span.size(), pages, scores,
+                                                             partial);
       }
       for (; column < head_dim; ++column) {
-        add_values<Stored>(RegisterTile<Rows, 1, OneFloat>(), column, span.size(), pages, scores,
-                           partial);
+        add_values<Stored, RegisterTile<Rows, 1, OneFloat>>(column, span.size(), pages, scores,
+                                                            partial);
       }
     }
   }
@@ -188,9 +188,10 @@ class TileAttention {
   }
 
   template <typename Stored, class Tile>
-  HWY_INLINE void add_values(Tile tile, int64_t column, int64_t keys, const std::byte* const* pages,
+  HWY_INLINE void add_values(int64_t column, int64_t keys, const std::byte* const* pages,
                              const Scores& weights, const Partial& partial) const {
     const int64_t head_dim = head_dim_;
+    Tile tile;
     tile.load(partial.sums + column, head_dim);
     for (int64_t first = 0; first < keys; first += kPageTokens) {
       const Stored* values = reinterpret_cast<const Stored*>(pages[first / kPageTokens]) +

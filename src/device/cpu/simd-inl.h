@@ -103,6 +103,9 @@ template <int Rows, int Vectors, class D = Floats>
 struct RegisterTile {
   static constexpr int64_t kStep = hn::MaxLanes(D());
 
+  // Written out, because GCC compiles an implicit one without the instruction set.
+  HWY_INLINE RegisterTile() {}
+
   HWY_INLINE void clear() {
     SHARDFIT_UNROLLED
     for (int i = 0; i < Rows * Vectors; ++i) sums[i] = hn::Zero(D());

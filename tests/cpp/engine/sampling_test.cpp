@@ -91,6 +91,7 @@ GenerationSettings settings_of(const std::string& generation_config,
 TEST(GenerationSettings, FlagsOverrideTheModelsDefaults) {
   EXPECT_EQ(settings_of(R"({"temperature": 0.6})").sampling.temperature, 0);
   EXPECT_EQ(settings_of(R"({"do_sample": true})").sampling.temperature, 1);
+  EXPECT_EQ(settings_of(R"({"do_sample": true})").sampling.top_k, 50);
   const Sampling mixed =
       settings_of(R"({"do_sample": true, "temperature": 0.6, "top_k": 20})", {.temperature = 0.9})
           .sampling;

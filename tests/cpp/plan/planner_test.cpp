@@ -135,6 +135,21 @@ TEST(Planner, LowersOnlyADefaultContextOrBatchToAvoidOffload) {
   EXPECT_GT(plan_of(model, options).offloaded_bytes, 0);
 }
 
+TEST(Planner, ADefaultContextIsLoweredToFitButStaysUseful) {
+  const Description model = shaped({.more_config = {{"max_position_embeddings", 8192}}});
+  const auto planned = [&](uint64_t budget, bool offload) {
+    return plan_of(model, {.max_memory = {{"cpu", budget}}, .offload = offload});
+  };
+  const Plan streamed = planned(kWhole + 50'000, true);
+  EXPECT_TRUE(streamed.fits);
+  EXPECT_GT(streamed.offloaded_bytes, 0);
+  EXPECT_GE(streamed.context, 256);
+  const uint64_t least = 1000 + planned(1000, false).shortfall_bytes;
+  EXPECT_EQ(planned(least, false).context, 256);
+  EXPECT_TRUE(planned(least, false).fits);
+  EXPECT_FALSE(planned(least - 1, false).fits);
+}
+
 TEST(Planner, ADefaultBudgetStaysWithinTheCgroupAndShowsItsSource) {
   const Plan plan = make_plan(shaped(), {.devices = {"cpu:0", "cpu:1"}}, {},
                               {{768 * kMiB, "cgroup memory.max"}, 2}, 16 * kMiB, {});
