@@ -63,7 +63,7 @@ TEST(Memory, AnUnusedCacheStaysUntouchedAndUnloadingReturnsEverything) {
   const DevicePlan device = model.plan().devices[0];
   ASSERT_GT(device.kv_cache_bytes, 700 * kMiB);
   model.generate(Input::token_ids({1, 2, 3}), {.max_new_tokens = 3});
-  EXPECT_NEAR(resident_mib() - before, device.weights_bytes / kMiB, 3);
+  EXPECT_NEAR(resident_mib() - before, static_cast<double>(device.weights_bytes) / kMiB, 3);
   model.unload();
   EXPECT_LE(resident_mib() - before, 1);
   EXPECT_EQ(status_field("Threads:"), threads);
