@@ -64,6 +64,7 @@ struct Linear {
   Epilogue epilogue = Epilogue::none;
   Operand other;  ///< The epilogue's input, shaped like `out`.
   Operand out;
+  bool may_round = false;  ///< The input may be rounded to 8 or 16 bits, where that is faster.
 };
 
 /// Rotates element i of each head with element i + head_dim / 2.
