@@ -1,6 +1,7 @@
 #pragma once
 
 #include <stdexcept>
+#include <string>
 
 namespace shardfit {
 
@@ -26,6 +27,17 @@ class IoError : public Error {
 class CheckError : public Error {
  public:
   using Error::Error;
+};
+
+/// A GPU has failed for good. The process can use none of its GPUs again, so it must be restarted.
+class DeviceLostError : public CheckError {
+ public:
+  DeviceLostError(const std::string& message, int gpu) : CheckError(message), gpu_(gpu) {}
+  /// The one that reported it, as "cuda:N".
+  std::string device() const { return "cuda:" + std::to_string(gpu_); }
+
+ private:
+  int gpu_;
 };
 
 }  // namespace shardfit

@@ -14,7 +14,7 @@
 namespace shardfit {
 
 enum class Activations {
-  automatic,   ///< The fastest that keeps quality: today, a 16-bit cache.
+  automatic,   ///< The fastest that keeps quality: a 16-bit cache, and rounded inputs.
   float32,     ///< Activations and cache stay 32-bit.
   checkpoint,  ///< As `float32`, but rounded where the checkpoint's own config says.
 };
@@ -57,6 +57,9 @@ struct DevicePlan {
   uint64_t weights_bytes = 0;
   uint64_t kv_cache_bytes = 0;
   uint64_t scratch_bytes = 0;
+  /// What a GPU holds outside the budget: the driver, its libraries and other programs. It is 0 for
+  /// one that was not there to measure.
+  uint64_t driver_reserve_bytes = 0;
 
   uint64_t total_bytes() const { return weights_bytes + kv_cache_bytes + scratch_bytes; }
 };
@@ -105,6 +108,10 @@ struct Plan {
   std::vector<Suggestion> suggestions;
   /// The choices that the planner made unasked, in words.
   std::vector<std::string> notes;
+
+  /// Calls of this many tokens or more run on each module's `prefill` device.
+  int64_t least_prefill_tokens = 2;
+  uint64_t gpu_workspace_bytes = 0;  ///< Each GPU's scratch for kernels.
 
   std::string to_json() const;
   /// `where` names the text in errors.

@@ -50,6 +50,14 @@ std::string memory_table(const Plan& plan) {
   return table;
 }
 
+std::string home_text(const ModulePlacement& entry) {
+  if (entry.prefill != entry.decode) {
+    return fmt::format("{}, prefill on {}, decode on {}", entry.stored, entry.prefill,
+                       entry.decode);
+  }
+  return entry.stored == entry.decode ? entry.stored : entry.stored + ", runs on " + entry.decode;
+}
+
 // Neighbouring blocks with one home share a line: "model.layers.0-14".
 std::string module_table(const Plan& plan) {
   const auto stem = [](const std::string& module) {
@@ -63,13 +71,11 @@ std::string module_table(const Plan& plan) {
     const auto end =
         std::find_if(first + 1, plan.placements.end(), [&](const ModulePlacement& next) {
           return !number(next.module) || stem(next.module) != stem(first->module) ||
-                 next.stored != first->stored || next.decode != first->decode;
+                 home_text(next) != home_text(*first);
         });
     std::string modules = first->module;
     if (end - first > 1) modules += fmt::format("-{}", *number((end - 1)->module));
-    std::string home = first->stored;
-    if (home != first->decode) home += ", runs on " + first->decode;
-    table += fmt::format("{:<22} {}\n", printable(modules), printable(home));
+    table += fmt::format("{:<22} {}\n", printable(modules), printable(home_text(*first)));
     first = end;
   }
   return table;
@@ -108,6 +114,11 @@ std::string render_plan(const Plan& plan) {
   for (const DevicePlan& device : plan.devices) {
     if (!sources.insert(device.budget_source).second) continue;
     text += fmt::format("The budget comes from {}.\n", printable(device.budget_source));
+  }
+  for (const DevicePlan& device : plan.devices) {
+    if (device.driver_reserve_bytes == 0) continue;
+    text += fmt::format("Outside the budget of {}, the driver and other programs have {}.\n",
+                        printable(device.name), format_size(device.driver_reserve_bytes));
   }
   return text + verdict(plan);
 }

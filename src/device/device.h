@@ -7,6 +7,7 @@
 
 #include "base/file.h"
 #include "device/ops.h"
+#include "device/sampling.h"
 
 namespace shardfit {
 
@@ -36,6 +37,22 @@ class Program {
   virtual ~Program() = default;
 };
 
+/// Keeps host memory where a device can reach it without the CPU, for as long as this lasts.
+class Pin {
+ public:
+  virtual ~Pin() = default;
+};
+
+/// Sampling where the logits are.
+class Picker {
+ public:
+  virtual ~Picker() = default;
+  /// Picks from a row of scores, which it changes, and waits for the result. `penalized` has no
+  /// repeats, and `uniform` is a random number from [0, 1).
+  virtual Pick pick(const Region& scores, const Region& workspace, const Sampling& sampling,
+                    std::span<const TokenId> penalized, double uniform) = 0;
+};
+
 /// Two queues, each in order, and ordered against each other and other devices only by events.
 /// Calls may return before their work is done, so whatever they were given must last until a later
 /// event has passed. A failure skips the rest of its queue and surfaces at every wait from then on.
@@ -47,6 +64,12 @@ class Device {
   /// rest must cost nothing until it is touched.
   virtual Buffer allocate(uint64_t bytes, uint64_t dense_bytes) = 0;
   virtual std::unique_ptr<Program> prepare(std::vector<Op> ops, const CallRegions& call) = 0;
+  /// Null if the system refuses. Copies then work all the same, only more slowly.
+  virtual std::unique_ptr<Pin> pin(std::span<std::byte> /*memory*/) {
+    return std::make_unique<Pin>();
+  }
+  /// Null where the host reads the logits at no cost.
+  virtual Picker* picker() { return nullptr; }
 
   // On the compute queue.
   virtual void run(Program& program, const Launch& launch) = 0;

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "device/ops.h"
 
@@ -16,6 +17,10 @@ template <typename T = std::byte>
 T* host_address(const Region& region) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(region.buffer) + region.offset);
+}
+
+inline std::span<std::byte> host_bytes(const Region& region) {
+  return {host_address(region), region.bytes};
 }
 
 inline float* host_row(const Operand& operand, int64_t row) {

@@ -31,11 +31,13 @@ std::span<std::byte> HostDevice::map(uint64_t bytes, uint64_t dense_bytes) {
   return {start, bytes};
 }
 
-void HostDevice::copy_from_host(Device& source, const Region& from, const Region& to) {
-  if (dynamic_cast<HostDevice*>(&source) == nullptr) {
-    fail<Error>("a host device can copy only from another host device");
+void HostDevice::copy_now(Device& source, const Region& from, const Region& to) {
+  if (dynamic_cast<HostDevice*>(&source) != nullptr) {
+    std::memcpy(host_address(to), host_address(from), from.bytes);
+    return;
   }
-  std::memcpy(host_address(to), host_address(from), from.bytes);
+  source.download(from, host_bytes(to));
+  source.record(Queue::compute).wait();
 }
 
 }  // namespace shardfit

@@ -21,7 +21,7 @@ class HostDevice : public Device {
   static constexpr uint64_t kHugePage = 2 * kMiB;
 
   std::span<std::byte> map(uint64_t bytes, uint64_t dense_bytes);
-  static void copy_from_host(Device& source, const Region& from, const Region& to);
+  static void copy_now(Device& source, const Region& from, const Region& to);
 
  private:
   std::vector<std::span<std::byte>> mappings_;

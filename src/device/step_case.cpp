@@ -25,7 +25,7 @@ uint16_t some_f16_near(float value) {
 }  // namespace
 
 // Every other token is an output, and the window of logits leaves out the first of several.
-StepCase::StepCase(const Setup& setup, Buffer buffer) : buffer_(buffer), runs_(setup.runs) {
+StepCase::StepCase(const Setup& setup, Placer place) : place_(std::move(place)), runs_(setup.runs) {
   std::vector<TokenRecord> tokens;
   for (const Run& run : runs_) {
     for (int64_t i = 0; i < run.tokens; ++i) {
@@ -51,21 +51,32 @@ StepCase::StepCase(const Setup& setup, Buffer buffer) : buffer_(buffer), runs_(s
 
 double StepCase::error_on(Device& device, const Setup& setup) {
   // The same seed builds the same case for each place that it must lie in.
-  std::vector<std::byte> expected = StepCase(setup, {}).image_;
-  const StepCase on_host(setup, host_buffer(expected.data()));
+  const auto in = [](Buffer buffer) -> Placer {
+    return [buffer](uint64_t offset, uint64_t bytes) { return Region{buffer, offset, bytes}; };
+  };
+  std::vector<std::byte> expected = StepCase(setup, in({})).image_;
+  const StepCase on_host(setup, in(host_buffer(expected.data())));
   for (const Op& operation : on_host.ops_) {
     reference::run(operation, {on_host.regions_, on_host.launch_});
   }
 
-  const Region all{device.allocate(expected.size(), 0), 0, expected.size()};
-  const StepCase tested(setup, all.buffer);
+  const Placer alone = [&](uint64_t /*offset*/, uint64_t bytes) {
+    return Region{device.allocate(bytes, 0), 0, bytes};
+  };
+  const Region all = setup.apart ? Region() : alone(0, expected.size());
+  const StepCase tested(setup, setup.apart ? alone : in(all.buffer));
+  const auto arrays = setup.apart ? tested.arrays_ : std::vector{std::pair(uint64_t{0}, all)};
   const std::unique_ptr<Program> program = device.prepare(tested.ops_, tested.regions_);
-  std::vector<std::byte> found(all.bytes);
-  device.upload(tested.image_, all);
+  std::vector<std::byte> found = tested.image_;
+  for (const auto& [offset, region] : arrays) {
+    device.upload(std::span(tested.image_).subspan(offset, region.bytes), region);
+  }
   device.run(*program, tested.launch_);
-  device.download(all, found);
+  for (const auto& [offset, region] : arrays) {
+    device.download(region, std::span(found).subspan(offset, region.bytes));
+  }
   device.record(Queue::compute).wait();
-  return tested.compare(std::move(expected), found);
+  return on_host.compare(std::move(expected), found);
 }
 
 double StepCase::compare(std::vector<std::byte> expected,
@@ -90,7 +101,8 @@ double StepCase::compare(std::vector<std::byte> expected,
 // A line of NaN follows each region, to spoil a read past its end.
 Region StepCase::reserve(uint64_t bytes) {
   constexpr uint64_t kLine = 64;
-  const Region region{buffer_, image_.size(), bytes};
+  const Region region = place_(image_.size(), bytes);
+  arrays_.emplace_back(image_.size(), region);
   image_.resize(image_.size() + round_up(bytes, kLine) + kLine, kNanByte);
   return region;
 }
@@ -98,7 +110,7 @@ Region StepCase::reserve(uint64_t bytes) {
 template <typename T>
 Region StepCase::add(const std::vector<T>& values) {
   const Region region = reserve(values.size() * sizeof(T));
-  std::memcpy(&image_[region.offset], values.data(), region.bytes);
+  std::memcpy(&image_[arrays_.back().first], values.data(), region.bytes);
   return region;
 }
 
@@ -117,6 +129,12 @@ Operand StepCase::output(Rows rows, int64_t width) {
   const Operand operand = input(rows, width);
   outputs_.push_back(operand.region);
   return operand;
+}
+
+// What it holds in the end is the device's own business.
+Operand StepCase::temporary(int64_t width) {
+  unchecked_.push_back(reserve(launch_.tokens * width * sizeof(float)));
+  return {unchecked_.back(), Rows::tokens, width};
 }
 
 Weight StepCase::weight(const Matrix& matrix, float spread) {
@@ -158,7 +176,7 @@ void StepCase::rope(int64_t head_dim, int64_t heads) {
                              output(Rows::tokens, heads * head_dim)});
 }
 
-void StepCase::attention(const KvLayout& layout, int64_t group, int64_t window) {
+void StepCase::attention(const KvLayout& layout, int64_t group, int64_t window, bool rotated) {
   const Region cache = reserve(pages_.size() * layout.page_bytes());
   unchecked_.push_back(cache);
   const int32_t* table = pages_.data();
@@ -167,17 +185,33 @@ void StepCase::attention(const KvLayout& layout, int64_t group, int64_t window) 
       for (int64_t head = 0; head < layout.heads; ++head) {
         const std::vector<float> pair = random_floats(2 * layout.head_dim, 2);
         const uint64_t offset = layout.head_offset(table[position / kPageTokens], head);
-        store_kv(layout, &image_[cache.offset + offset], position % kPageTokens, pair.data(),
-                 &pair[layout.head_dim]);
+        store_kv(layout, &image_[arrays_.back().first + offset], position % kPageTokens,
+                 pair.data(), &pair[layout.head_dim]);
       }
     }
     table += ceil_div(run.cached + run.tokens, kPageTokens);
   }
   const int64_t width = layout.heads * layout.head_dim;
   const float scale = 2 / std::sqrt(static_cast<float>(layout.head_dim));
-  ops_.emplace_back(op::Attention{input(Rows::tokens, width * group), input(Rows::tokens, width),
-                                  input(Rows::tokens, width), cache, layout, window, scale,
-                                  output(Rows::tokens, width * group)});
+  op::Attention attention{input(Rows::tokens, width * group),
+                          input(Rows::tokens, width),
+                          input(Rows::tokens, width),
+                          cache,
+                          layout,
+                          window,
+                          scale,
+                          output(Rows::tokens, width * group)};
+  if (!rotated) {
+    ops_.emplace_back(attention);
+    return;
+  }
+  regions_.angles = add(random_floats(launch_.tokens * layout.head_dim, 1));
+  for (Operand* turned : {&attention.queries, &attention.keys}) {
+    const op::Rope rope{*turned, layout.head_dim, temporary(turned->width)};
+    ops_.emplace_back(rope);
+    *turned = rope.out;
+  }
+  ops_.insert(ops_.end(), {attention, op::Discard{attention.keys.region}});
 }
 
 void StepCase::combine(Epilogue epilogue, int64_t width) {
@@ -189,6 +223,26 @@ void StepCase::combine(Epilogue epilogue, int64_t width) {
 
 void StepCase::select(int64_t width) {
   ops_.emplace_back(op::Select{input(Rows::tokens, width), output(Rows::outputs, width)});
+}
+
+void StepCase::normed_products(const Matrix& matrix, bool gated, bool may_round) {
+  const Encoding plain = matrix.element_bytes() == 4 ? Encoding::f32 : Encoding::bf16;
+  const op::Norm norm{input(Rows::tokens, matrix.columns), weight({plain, 1, matrix.columns}, 2),
+                      1e-2F, temporary(matrix.columns)};
+  const auto product = [&](const Operand& out) {
+    return op::Linear{.in = norm.out,
+                      .weight = weight(matrix, 1 / std::sqrt(static_cast<float>(matrix.columns))),
+                      .bias = weight({plain, 1, matrix.rows}, 1),
+                      .out = out,
+                      .may_round = may_round};
+  };
+  const op::Linear first =
+      product(gated ? temporary(matrix.rows) : output(Rows::tokens, matrix.rows));
+  op::Linear second = product(output(Rows::tokens, matrix.rows));
+  second.epilogue = gated ? Epilogue::silu_gate : Epilogue::none;
+  second.other = gated ? first.out : Operand();
+  ops_.insert(ops_.end(), {norm, first, second, op::Discard{norm.out.region}});
+  if (gated) ops_.emplace_back(op::Discard{first.out.region});
 }
 
 }  // namespace shardfit

@@ -21,6 +21,8 @@ class StepCase {
     std::vector<Run> runs;
     uint64_t workspace_bytes = 0;
     std::function<void(StepCase&)> add_operations;
+    /// Gives each array an allocation of its own, so that a memory checker sees past its end.
+    bool apart = false;
   };
 
   /// The device's largest error, relative to 1 + the size of the right value. It is infinite for a
@@ -31,12 +33,18 @@ class StepCase {
   void norm(Encoding encoding, int64_t width, int64_t runs_in_row);
   void linear(const Matrix& matrix, Epilogue epilogue, bool bias, Rows rows = Rows::tokens);
   void rope(int64_t head_dim, int64_t heads);
-  void attention(const KvLayout& layout, int64_t group, int64_t window);
+  void attention(const KvLayout& layout, int64_t group, int64_t window, bool rotated = false);
   void combine(Epilogue epilogue, int64_t width);
   void select(int64_t width);
+  /// A norm, and two products of it, the second gated by the first if `gated`. Devices may fuse
+  /// these.
+  void normed_products(const Matrix& matrix, bool gated, bool may_round);
 
  private:
-  StepCase(const Setup& setup, Buffer buffer);
+  /// Says where the device will hold some bytes of the image.
+  using Placer = std::function<Region(uint64_t offset, uint64_t bytes)>;
+
+  StepCase(const Setup& setup, Placer place);
 
   Region reserve(uint64_t bytes);
   template <typename T>
@@ -44,11 +52,13 @@ class StepCase {
   std::vector<float> random_floats(int64_t count, float spread);
   Operand input(Rows rows, int64_t width);
   Operand output(Rows rows, int64_t width);
+  Operand temporary(int64_t width);
   Weight weight(const Matrix& matrix, float spread);
   double compare(std::vector<std::byte> expected, const std::vector<std::byte>& found) const;
 
-  Buffer buffer_;
-  std::vector<std::byte> image_;  // What the buffer holds before the operations run.
+  Placer place_;
+  std::vector<std::pair<uint64_t, Region>> arrays_;  // With their offsets in the image.
+  std::vector<std::byte> image_;                     // What memory holds before the operations run.
   std::vector<Run> runs_;
   std::vector<int32_t> pages_;
   Launch launch_;

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "engine/sampler.h"
 
 namespace shardfit {
 namespace {
@@ -29,7 +30,10 @@ double median(const std::vector<double>& sorted) {
 
 class Driver {
  public:
-  Driver(const Engine& engine, uint64_t seed) : engine_(engine), random_(seed) {}
+  Driver(const Engine& engine, uint64_t seed)
+      : engine_(engine),
+        sampler_(engine.kernels, engine.executor.model().spec.vocabulary),
+        random_(seed) {}
 
   /// Gives every sequence `rounds` runs of `tokens` tokens from an empty context, and picks the
   /// best token after each run.
@@ -53,11 +57,14 @@ class Driver {
   void flush() {
     engine_.executor.forward(batch_);
     const int64_t outputs = std::ranges::count_if(batch_, &BatchToken::wants_logits);
-    for (int64_t output = 0; output < outputs; ++output) engine_.logits(output);
+    for (int64_t output = 0; output < outputs; ++output) {
+      sampler_.pick(engine_, output, {}, {}, random_);
+    }
     batch_.clear();
   }
 
   Engine engine_;
+  Sampler sampler_;
   std::mt19937_64 random_;
   std::vector<BatchToken> batch_;
 };

@@ -7,12 +7,15 @@ namespace shardfit {
 Engine::Logits Engine::logits(int64_t output) const {
   const std::span<float> values = executor.logits(output);
   const cpu::Peak peak = kernels.find_peak(values);
-  if (!peak.all_finite) {
-    fail<CheckError>(
-        "the logits are not finite: the weights hold NaN or infinity, or the model overflows; "
-        "check the checkpoint");
-  }
+  check_finite(peak.all_finite);
   return {values, static_cast<TokenId>(peak.index)};
+}
+
+void check_finite(bool logits_are_finite) {
+  if (logits_are_finite) return;
+  fail<CheckError>(
+      "the logits are not finite: the weights hold NaN or infinity, or the model overflows; check "
+      "the checkpoint");
 }
 
 void check_tokens(std::span<const TokenId> tokens, int64_t vocabulary, std::string_view where) {

@@ -22,6 +22,8 @@ struct Engine {
   const cpu::Kernels& kernels;
 };
 
+void check_finite(bool logits_are_finite);
+
 /// Refuses no tokens at all, and ids outside the vocabulary. `where` names the input.
 void check_tokens(std::span<const TokenId> tokens, int64_t vocabulary, std::string_view where);
 

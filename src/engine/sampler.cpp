@@ -2,14 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 namespace shardfit {
 namespace {
 
-float saturated(double value) {
-  constexpr double kLargest = std::numeric_limits<float>::max();
-  return static_cast<float>(std::clamp(value, -kLargest, kLargest));
+double uniform(std::mt19937_64& random) {
+  return static_cast<double>(random() >> 11) * 0x1p-53;
 }
 
 }  // namespace
@@ -19,14 +17,16 @@ Sampler::Sampler(const cpu::Kernels& kernels, int64_t vocabulary)
   candidates_.reserve(vocabulary);
 }
 
-void Sampler::penalize(std::span<float> scores, double penalty, std::span<const TokenId> history) {
+std::span<const TokenId> Sampler::penalized(const Sampling& sampling,
+                                            std::span<const TokenId> history) {
+  if (sampling.repetition_penalty == 1) return {};
+  candidates_.clear();
   for (const TokenId token : history) {
-    if (seen_[token] || std::isinf(scores[token])) continue;
+    if (!seen_[token]) candidates_.push_back(token);
     seen_[token] = true;
-    scores[token] =
-        saturated(scores[token] < 0 ? scores[token] * penalty : scores[token] / penalty);
   }
-  for (const TokenId token : history) seen_[token] = false;
+  for (const TokenId token : candidates_) seen_[token] = false;
+  return candidates_;
 }
 
 double Sampler::filter(const Sampling& sampling, double total) {
@@ -72,21 +72,31 @@ double Sampler::filter(const Sampling& sampling, double total) {
 
 TokenId Sampler::pick(std::span<float> scores, const Sampling& sampling,
                       std::span<const TokenId> history, std::mt19937_64& random) {
-  if (sampling.repetition_penalty != 1) penalize(scores, sampling.repetition_penalty, history);
+  for (const TokenId token : penalized(sampling, history)) {
+    if (!std::isinf(scores[token])) scores[token] = sampling.penalized(scores[token]);
+  }
   const auto best = static_cast<TokenId>(kernels_.find_peak(scores).index);
   if (sampling.temperature == 0) return best;
 
-  // The best score is subtracted first, so no temperature is small enough to overflow; and a masked
-  // score must stay masked, so none is large enough to make the scale zero.
-  const float scale =
-      std::max(saturated(1 / sampling.temperature), std::numeric_limits<float>::min());
-  const double total = kernels_.exponentiate(scores, scores[best], scale, weights_.data());
-  double left = filter(sampling, total) * static_cast<double>(random() >> 11) * 0x1p-53;
+  const double total =
+      kernels_.exponentiate(scores, scores[best], sampling.scale(), weights_.data());
+  double left = filter(sampling, total) * uniform(random);
   for (const TokenId token : candidates_) {
     left -= weights_[token];
     if (left < 0) return token;
   }
   return best;
+}
+
+TokenId Sampler::pick(const Engine& engine, int64_t output, const Sampling& sampling,
+                      std::span<const TokenId> history, std::mt19937_64& random) {
+  if (!engine.executor.can_pick()) {
+    return pick(engine.logits(output).values, sampling, history, random);
+  }
+  const Pick picked =
+      engine.executor.pick(output, sampling, penalized(sampling, history), uniform(random));
+  check_finite(picked.all_finite);
+  return picked.token;
 }
 
 }  // namespace shardfit

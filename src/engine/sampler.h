@@ -4,18 +4,9 @@
 #include <span>
 #include <vector>
 
-#include "device/cpu/kernels.h"
+#include "engine/engine.h"
 
 namespace shardfit {
-
-/// Applied in the order of transformers: the penalty, temperature, top-k, top-p, min-p.
-struct Sampling {
-  double repetition_penalty = 1;
-  double temperature = 0;
-  int64_t top_k = 0;
-  double top_p = 1;
-  double min_p = 0;
-};
 
 /// Picks tokens without allocating. One serves any number of sequences.
 class Sampler {
@@ -25,9 +16,13 @@ class Sampler {
   /// Changes `scores`, which may be masked with -infinity. `history` is what the penalty falls on.
   TokenId pick(std::span<float> scores, const Sampling& sampling, std::span<const TokenId> history,
                std::mt19937_64& random);
+  /// From an output of the engine's last call, on the device that has its logits if that can.
+  TokenId pick(const Engine& engine, int64_t output, const Sampling& sampling,
+               std::span<const TokenId> history, std::mt19937_64& random);
 
  private:
-  void penalize(std::span<float> scores, double penalty, std::span<const TokenId> history);
+  /// Each token of the history once, or none if there is no penalty.
+  std::span<const TokenId> penalized(const Sampling& sampling, std::span<const TokenId> history);
   /// Leaves the tokens that pass the filters in `candidates_`, and returns their total weight.
   double filter(const Sampling& sampling, double total);
 

@@ -25,9 +25,9 @@ class Scheduler::Job {
   std::span<const TokenId> tokens() const { return tokens_; }
   bool done() const { return done_; }
 
-  void advance(std::span<float> logits, Sampler& sampler) {
+  void advance(const Engine& engine, int64_t output, Sampler& sampler) {
     const GenerationSettings& settings = request_.settings;
-    const TokenId token = sampler.pick(logits, settings.sampling, tokens_, random_);
+    const TokenId token = sampler.pick(engine, output, settings.sampling, tokens_, random_);
     tokens_.push_back(token);
     if (std::ranges::count(settings.eos, token) > 0) return finish(FinishReason::stop);
     if (decoder_) release(stops_.push(decoder_->push(token)));
@@ -136,7 +136,7 @@ void Scheduler::step() {
   for (const auto& job : running_) add_to_batch(*job);
   engine_.executor.forward(batch_);
   for (int64_t output = 0; output < std::ssize(sampling_); ++output) {
-    sampling_[output]->advance(engine_.logits(output).values, sampler_);
+    sampling_[output]->advance(engine_, output, sampler_);
   }
   std::erase_if(running_, [](const auto& job) { return job->done(); });
 }

@@ -8,7 +8,8 @@
 namespace shardfit {
 
 /// Predicts time. A forward call takes, for each unit, its bytes over the read speed plus its
-/// arithmetic over the device's rate; a streamed unit adds the disk, and a change of device a copy.
+/// arithmetic over the device's rate. Weights that come from elsewhere add their way, which a GPU
+/// overlaps with its work, and a change of device adds a copy.
 class CostModel {
  public:
   CostModel(const Description& model, const Hardware& hardware);
@@ -17,6 +18,8 @@ class CostModel {
   /// sequence of the batch. This is what `auto` minimizes.
   double request_seconds(const Placement& placement) const;
   double decoded_tokens_per_second(const Placement& placement) const;
+  /// The fewest tokens that are faster by the prefill devices than by the decode devices.
+  int64_t least_prefill_tokens(const Placement& placement) const;
 
  private:
   struct UnitWork {
@@ -24,7 +27,10 @@ class CostModel {
     double parameters = 0;
   };
 
-  double forward_seconds(const Placement& placement, int64_t tokens, int64_t outputs) const;
+  double fetch_seconds(const Placement& placement, const Home& home, int runner, double bytes,
+                       double reads) const;
+  double forward_seconds(const Placement& placement, Phase phase, int64_t tokens,
+                         int64_t outputs) const;
   double seconds_in_chunks(const Placement& placement, int64_t tokens, int64_t outputs) const;
 
   const Hardware& hardware_;

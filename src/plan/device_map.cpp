@@ -100,8 +100,8 @@ DeviceMap read_device_map(const JsonField& document, const Description& model,
   return map;
 }
 
-std::optional<Assignment> follow(Packing packing, const std::vector<DeviceBudget>& devices,
-                                 const DeviceMap& map) {
+std::optional<Assignment> follow(Packing packing, const DeviceMap& map) {
+  const std::vector<DeviceBudget>& devices = packing.devices();
   const auto index_of = [&](const DeviceName& name) {
     const auto found = std::ranges::find(devices, name, &DeviceBudget::name);
     if (found == devices.end()) {

@@ -88,21 +88,32 @@ std::vector<DeviceBudget> select_devices(const PlacementOptions& options, const 
     fail("disk only stores weights; name a device to run them too, such as cpu");
   }
   if (names.empty()) names.insert(implied.begin(), implied.end());
-  if (names.empty()) names.insert({DeviceKind::cpu});
+  if (names.empty()) {
+    for (const int index : machine.usable_gpus()) names.insert({DeviceKind::cuda, index});
+    names.insert({DeviceKind::cpu});
+  }
   check_no_overlap(names);
+  taken += kHostBytesPerGpu * std::ranges::count(names, DeviceKind::cuda, &DeviceName::kind);
 
   const auto sharers = std::ranges::count_if(
       names, [&](const DeviceName& name) { return name.is_host() && !given.contains(name); });
   std::vector<DeviceBudget> budgets;
   for (const DeviceName& name : names) {
-    if (const auto found = given.find(name); found != given.end()) {
-      budgets.push_back({name, found->second, "--max-memory"});
+    const auto found = given.find(name);
+    const bool ruled_out = found != given.end() && found->second == 0;
+    const GpuMemory gpu = name.is_host() || ruled_out ? GpuMemory() : machine.gpu(name.index);
+    if (found != given.end()) {
+      budgets.push_back({name, found->second, "--max-memory", gpu.driver_reserve});
     } else if (name.is_host()) {
       budgets.push_back(
           {name, default_host_budget(machine, taken) / sharers, machine.memory.source});
+    } else if (gpu.absence.empty()) {
+      budgets.push_back({name, gpu.budget, "the GPU's free memory", gpu.driver_reserve});
     } else {
-      fail("no GPU {0} was found; to plan for one, give its budget: --max-memory {0}=22GiB",
-           name.text());
+      fail(
+          "there is no GPU {0} to use: {1}. To plan for one, give its budget: --max-memory "
+          "{0}=22GiB",
+          name.text(), gpu.absence);
     }
   }
   return budgets;

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <compare>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/cgroup.h"
+#include "base/limits.h"
 #include "shardfit/plan.h"
 
 namespace shardfit {
@@ -30,12 +32,27 @@ struct DeviceBudget {
   DeviceName name;
   uint64_t bytes = 0;
   std::string source;
+  uint64_t driver_reserve = 0;
+};
+
+/// An allowance of host memory for a GPU's context, libraries and staging buffers.
+constexpr uint64_t kHostBytesPerGpu = 768 * kMiB;
+
+struct GpuMemory {
+  uint64_t budget = 0;
+  uint64_t driver_reserve = 0;
+  std::string absence;  ///< Why the GPU cannot be used, if it cannot.
 };
 
 /// The machine as plain data: the planner never sees a device.
 struct Machine {
   AvailableMemory memory;
   int cores = 1;
+  // Asked only when they matter, since answering starts the driver.
+  std::function<std::vector<int>()> usable_gpus = [] { return std::vector<int>(); };
+  std::function<GpuMemory(int index)> gpu = [](int) {
+    return GpuMemory{.absence = "none is known"};
+  };
 };
 
 /// The devices that the options select, in order, with their budgets. `implied` stands in where the

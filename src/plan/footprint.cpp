@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "encoding/cpu_workspace.h"
+#include "encoding/gpu_workspace.h"
 #include "plan/lifetimes.h"
 
 namespace shardfit {
@@ -83,21 +84,48 @@ Footprint::Footprint(const Description& model, const Sizing& settings)
                                                                model.spec.head_dim, sizing.context);
 }
 
-void DeviceUse::add(const Footprint& footprint, int unit, bool streamed) {
+uint64_t useful_gpu_workspace(const Description& model, const Sizing& sizing) {
+  uint64_t bytes = gpu::sampling_workspace_bytes(std::min(sizing.context, model.spec.vocabulary));
+  for (const Unit& unit : model.units) {
+    for (const Step& step : unit.steps) {
+      const Value& out = model.values[step.output];
+      const int64_t rows = sizing.most_rows(out.rows);
+      if (std::holds_alternative<step::Linear>(step.kind)) {
+        const Matrix& weights = model.parameters[step.parameters.front()].matrix;
+        bytes = std::max(bytes, gpu::product_workspace_bytes(rows, weights, sizing.may_round));
+      } else if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
+        const int64_t head_dim = model.states[attention->state].head_dim;
+        bytes = std::max(bytes, gpu::attention_workspace_bytes(rows * out.width / head_dim,
+                                                               head_dim, sizing.context));
+      }
+    }
+  }
+  return bytes;
+}
+
+void DeviceUse::add(const Footprint& footprint, int unit, const Home& home, int self) {
   const UnitNeeds& needs = footprint.units[unit];
   const bool is_tied = footprint.tied && (unit == 0 || unit == footprint.head());
-  if (streamed) {
-    const uint64_t piece = std::min(aligned(footprint.sizing.piece_bytes), needs.useful_slot);
-    slot = std::max({slot, piece, needs.least_slot});
-  } else if (!is_tied || !holds_tied) {
+  inputs = footprint.inputs.total();
+  if (home.store() == self && (!is_tied || !holds_tied)) {
     weights += needs.weights;
     aligned_weights += needs.aligned_weights;
     holds_tied |= is_tied;
   }
-  kv += needs.kv;
+  if (!home.runs_on(self)) return;
+
+  if (home.store() != self) {
+    const uint64_t piece = std::min(aligned(footprint.sizing.piece_bytes), needs.useful_slot);
+    slot = std::max({slot, piece, needs.least_slot});
+  }
+  if (home.device == self) {
+    kv += needs.kv;
+  } else {
+    borrowed_kv = std::max(borrowed_kv, needs.kv);
+  }
   activations = std::max(activations, needs.activations);
-  inputs = footprint.inputs.total();
-  workspace = kind == DeviceKind::cpu ? footprint.cpu_workspace : 0;
+  if (kind == DeviceKind::cpu) workspace = footprint.cpu_workspace;
+  if (kind == DeviceKind::cuda) workspace = aligned(footprint.sizing.gpu_workspace);
 }
 
 }  // namespace shardfit

@@ -6,6 +6,7 @@
 #include "encoding/kv_layout.h"
 #include "model/description.h"
 #include "plan/devices.h"
+#include "plan/home.h"
 
 namespace shardfit {
 
@@ -24,7 +25,13 @@ struct Sizing {
   int64_t chunk_tokens = 1;
   int64_t logit_rows = 1;
   uint64_t piece_bytes = 0;
+  bool may_round = false;  ///< The inputs of products.
+  int64_t least_prefill_tokens = 2;
+  uint64_t gpu_workspace = 0;
 
+  Phase phase_of(int64_t tokens) const {
+    return tokens < least_prefill_tokens ? Phase::decode : Phase::prefill;
+  }
   int64_t pages_per_sequence() const { return ceil_div(context, kPageTokens); }
   int64_t pages() const { return batch * pages_per_sequence(); }
   int64_t most_rows(Rows rows) const { return rows == Rows::logits ? logit_rows : chunk_tokens; }
@@ -68,18 +75,22 @@ struct Footprint {
 
 KvLayout kv_layout(const KvState& state, const Sizing& sizing);
 
+/// What a GPU's kernels need to run at full speed.
+uint64_t useful_gpu_workspace(const Description& model, const Sizing& sizing);
+
 /// The bytes that a set of units takes on one device. The search compares them with a budget and
 /// the runtime cuts its arena by them, so the two cannot disagree.
 struct DeviceUse {
   explicit DeviceUse(DeviceKind device_kind) : kind(device_kind) {}
 
-  void add(const Footprint& footprint, int unit, bool streamed);
+  /// Adds the part of a unit's home that falls to the device numbered `self`.
+  void add(const Footprint& footprint, int unit, const Home& home, int self);
 
   /// A CPU reads and multiplies on the same cores, in turn; elsewhere the two overlap.
   int ring_slots() const { return kind == DeviceKind::cpu ? 1 : 2; }
   uint64_t ring() const { return ring_slots() * slot; }
   uint64_t total() const {
-    return aligned_weights + ring() + workspace + inputs + activations + kv;
+    return aligned_weights + ring() + workspace + inputs + activations + borrowed_kv + kv;
   }
 
   DeviceKind kind;
@@ -91,6 +102,7 @@ struct DeviceUse {
   uint64_t workspace = 0;
   uint64_t inputs = 0;
   uint64_t activations = 0;
+  uint64_t borrowed_kv = 0;
   uint64_t kv = 0;
 };
 

@@ -16,10 +16,10 @@ class Packing {
     for (const DeviceBudget& device : devices) uses_.emplace_back(device.name.kind);
   }
 
-  /// Gives the unit this home if it fits there.
+  /// Gives the unit this home, which is on one device, if it fits there.
   bool place(int unit, Home home) {
     DeviceUse grown = uses_[home.device];
-    grown.add(*footprint_, unit, home.streamed);
+    grown.add(*footprint_, unit, home, home.device);
     if (grown.total() > (*devices_)[home.device].bytes) return false;
     uses_[home.device] = grown;
     homes_[unit] = home;
@@ -34,6 +34,7 @@ class Packing {
   }
 
   const Footprint& footprint() const { return *footprint_; }
+  const std::vector<DeviceBudget>& devices() const { return *devices_; }
   const Assignment& homes() const { return homes_; }
   const DeviceUse& use(int device) const { return uses_[device]; }
   /// Takes back the last `place` on a device, given what `use` was before it.

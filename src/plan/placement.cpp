@@ -29,6 +29,39 @@ uint64_t bookkeeping_bytes(const Description& model, const Footprint& footprint)
          footprint.inputs.total();
 }
 
+uint64_t gpus_used(const Placement& placement) {
+  uint64_t count = 0;
+  for (int i = 0; i < std::ssize(placement.devices); ++i) {
+    count += !placement.devices[i].name.is_host() && placement.uses_device(i) ? 1 : 0;
+  }
+  return count;
+}
+
+Home home_of(const ModulePlacement& entry, const Plan& plan, const Placement& placement) {
+  const auto index_of = [&](const std::string& name) {
+    const auto found = std::ranges::find(plan.devices, name, &DevicePlan::name);
+    if (found == plan.devices.end()) {
+      fail("the plan puts {} on {}, which is not among its devices", entry.module, quote(name));
+    }
+    return static_cast<int>(found - plan.devices.begin());
+  };
+  Home home{index_of(entry.decode), entry.stored == kDisk};
+  if (!home.streamed && entry.stored != entry.decode) home.lender = index_of(entry.stored);
+  if (entry.prefill != entry.decode) home.prefill = index_of(entry.prefill);
+
+  // Only the host lends: weights to the device that runs them, or all to one that takes prefill.
+  const bool two_routes = home.prefill != Home::kSame;
+  const int lender = two_routes ? home.device : home.lender;
+  if ((two_routes && home.lender != Home::kSame) ||
+      (lender != Home::kSame && !placement.devices[lender].name.is_host())) {
+    fail(
+        "the plan stores {} on {}, with prefill on {} and decode on {}; weights can leave only the "
+        "disk or the host, and prefill can differ only from a decode on the host that stores them",
+        entry.module, quote(entry.stored), quote(entry.prefill), quote(entry.decode));
+  }
+  return home;
+}
+
 }  // namespace
 
 std::vector<DeviceUse> Placement::uses(const Footprint& footprint) const {
@@ -36,9 +69,20 @@ std::vector<DeviceUse> Placement::uses(const Footprint& footprint) const {
   all.reserve(devices.size());
   for (const DeviceBudget& device : devices) all.emplace_back(device.name.kind);
   for (int unit = 0; unit <= footprint.head(); ++unit) {
-    all[homes[unit].device].add(footprint, unit, homes[unit].streamed);
+    const Home& home = homes[unit];
+    for (const int device : {home.device, home.lender, home.prefill}) {
+      if (device != Home::kSame) all[device].add(footprint, unit, home, device);
+    }
   }
   return all;
+}
+
+bool Placement::uses_device(int device) const {
+  return std::ranges::any_of(homes, [&](const Home& home) { return home.uses(device); });
+}
+
+bool Placement::has_two_routes() const {
+  return std::ranges::any_of(homes, [](const Home& home) { return home.prefill != Home::kSame; });
 }
 
 bool Placement::uses_disk() const {
@@ -52,7 +96,7 @@ bool Placement::offloads() const {
   };
   return uses_disk() ||
          (std::ranges::any_of(devices, is_gpu) &&
-          std::ranges::any_of(homes, [&](Home home) { return is_host(devices[home.device]); }));
+          std::ranges::any_of(homes, [&](Home home) { return is_host(devices[home.store()]); }));
 }
 
 KvEncoding kv_encoding(KvCache cache) {
@@ -71,8 +115,11 @@ void record_placement(const Description& model, const Placement& placement, uint
   plan.chunk_tokens = sizing.chunk_tokens;
   plan.logit_rows = sizing.logit_rows;
   plan.piece_bytes = sizing.piece_bytes;
+  plan.least_prefill_tokens = sizing.least_prefill_tokens;
+  plan.gpu_workspace_bytes = sizing.gpu_workspace;
   plan.offloaded_bytes = offloaded_bytes(footprint, placement.homes);
-  plan.host_overhead_bytes = program_bytes + bookkeeping_bytes(model, footprint);
+  plan.host_overhead_bytes =
+      program_bytes + bookkeeping_bytes(model, footprint) + gpus_used(placement) * kHostBytesPerGpu;
   plan.predicted_peak_rss_bytes = plan.host_overhead_bytes;
   plan.shortfall_bytes = 0;
 
@@ -82,7 +129,7 @@ void record_placement(const Description& model, const Placement& placement, uint
     const DeviceBudget& budget = placement.devices[i];
     const DeviceUse& use = uses[i];
     plan.devices.push_back({budget.name.text(), budget.bytes, budget.source, use.weights, use.kv,
-                            use.total() - use.weights - use.kv});
+                            use.total() - use.weights - use.kv, budget.driver_reserve});
     if (budget.name.is_host()) plan.predicted_peak_rss_bytes += use.total();
     plan.shortfall_bytes += use.total() - std::min(use.total(), budget.bytes);
   }
@@ -91,8 +138,9 @@ void record_placement(const Description& model, const Placement& placement, uint
   plan.placements.clear();
   for (size_t unit = 0; unit < model.units.size(); ++unit) {
     const Home home = placement.homes[unit];
-    const std::string& runs = plan.devices[home.device].name;
-    plan.placements.push_back({model.units[unit].module, home.streamed ? kDisk : runs, runs, runs});
+    plan.placements.push_back(
+        {model.units[unit].module, home.streamed ? kDisk : plan.devices[home.store()].name,
+         plan.devices[home.runner(Phase::prefill)].name, plan.devices[home.device].name});
   }
 }
 
@@ -103,10 +151,12 @@ Placement placement_of(const Plan& plan, const Description& model) {
   within("the plan's chunk_tokens", plan.chunk_tokens, 1, limits::kChunkTokens);
   within("the plan's logit_rows", plan.logit_rows, 1, plan.chunk_tokens);
   Placement placement{{plan.context, plan.batch, kv_encoding(plan.kv_cache), plan.threads,
-                       plan.chunk_tokens, plan.logit_rows, plan.piece_bytes}};
+                       plan.chunk_tokens, plan.logit_rows, plan.piece_bytes,
+                       plan.activations == Activations::automatic, plan.least_prefill_tokens,
+                       plan.gpu_workspace_bytes}};
   for (const DevicePlan& device : plan.devices) {
-    placement.devices.push_back(
-        {DeviceName::parse(device.name, "the plan"), device.budget_bytes, device.budget_source});
+    placement.devices.push_back({DeviceName::parse(device.name, "the plan"), device.budget_bytes,
+                                 device.budget_source, device.driver_reserve_bytes});
   }
   if (plan.placements.size() != model.units.size()) {
     fail("the plan places {} modules, but the model has {}", plan.placements.size(),
@@ -115,19 +165,8 @@ Placement placement_of(const Plan& plan, const Description& model) {
   for (size_t unit = 0; unit < model.units.size(); ++unit) {
     const ModulePlacement& entry = plan.placements[unit];
     const std::string& module = model.units[unit].module;
-    const auto device = std::ranges::find(plan.devices, entry.decode, &DevicePlan::name);
     if (entry.module != module) fail("the plan has {} in place of {}", quote(entry.module), module);
-    if (device == plan.devices.end()) {
-      fail("the plan runs {} on {}, which is not among its devices", module, quote(entry.decode));
-    }
-    if (entry.prefill != entry.decode || (entry.stored != kDisk && entry.stored != entry.decode)) {
-      fail(
-          "the plan stores {} on {} and runs it on {} and {}; these must be one device, or 'disk' "
-          "for the first",
-          module, quote(entry.stored), quote(entry.prefill), quote(entry.decode));
-    }
-    placement.homes.push_back(
-        {static_cast<int>(device - plan.devices.begin()), entry.stored == kDisk});
+    placement.homes.push_back(home_of(entry, plan, placement));
   }
   return placement;
 }

@@ -8,15 +8,6 @@
 
 namespace shardfit {
 
-/// Where a unit runs, and whether its weights come there from disk for each use.
-struct Home {
-  int device = -1;
-  bool streamed = false;
-};
-
-/// A home for each unit.
-using Assignment = std::vector<Home>;
-
 /// A plan in the terms of the description, as the search finds it and the runtime takes it.
 struct Placement {
   Sizing sizing;
@@ -24,7 +15,10 @@ struct Placement {
   Assignment homes;
 
   std::vector<DeviceUse> uses(const Footprint& footprint) const;
+  bool uses_device(int device) const;
   bool uses_disk() const;
+  /// Whether prefill and decode run on different devices anywhere.
+  bool has_two_routes() const;
   /// Whether it uses the disk, or the host beside a GPU.
   bool offloads() const;
 };

@@ -31,6 +31,11 @@ uint64_t read_bytes(const JsonField& field) {
   return field.integer(0, 8 * limits::kMemoryBytes);
 }
 
+// For the fields that the first plans of this format lack.
+uint64_t read_optional_bytes(const JsonField& field) {
+  return field.given() ? read_bytes(field) : 0;
+}
+
 std::vector<std::string> read_strings(const JsonField& list) {
   std::vector<std::string> strings;
   for (const JsonField& item : list.items()) strings.push_back(item.string());
@@ -46,7 +51,8 @@ Json devices_json(const Plan& plan) {
                                       {"weights_bytes", device.weights_bytes},
                                       {"kv_cache_bytes", device.kv_cache_bytes},
                                       {"scratch_bytes", device.scratch_bytes},
-                                      {"total_bytes", device.total_bytes()}});
+                                      {"total_bytes", device.total_bytes()},
+                                      {"driver_reserve_bytes", device.driver_reserve_bytes}});
   }
   return devices;
 }
@@ -94,6 +100,8 @@ std::string Plan::to_json() const {
                            {"chunk_tokens", chunk_tokens},
                            {"logit_rows", logit_rows},
                            {"piece_bytes", piece_bytes},
+                           {"least_prefill_tokens", least_prefill_tokens},
+                           {"gpu_workspace_bytes", gpu_workspace_bytes},
                            {"devices", devices_json(*this)},
                            {"device_map", std::move(map)},
                            {"placements", std::move(placed)},
@@ -130,6 +138,9 @@ Plan Plan::from_json(std::string_view json, std::string_view where) {
   plan.chunk_tokens = root["chunk_tokens"].integer(1, limits::kChunkTokens);
   plan.logit_rows = root["logit_rows"].integer(1, limits::kChunkTokens);
   plan.piece_bytes = read_bytes(root["piece_bytes"]);
+  plan.least_prefill_tokens =
+      root["least_prefill_tokens"].integer_or(plan.least_prefill_tokens, 1, limits::kChunkTokens);
+  plan.gpu_workspace_bytes = read_optional_bytes(root["gpu_workspace_bytes"]);
   plan.offloaded_bytes = read_bytes(root["offloaded_bytes"]);
   plan.host_overhead_bytes = read_bytes(root["host_overhead_bytes"]);
   plan.predicted_peak_rss_bytes = read_bytes(root["predicted_peak_rss_bytes"]);
@@ -142,7 +153,8 @@ Plan Plan::from_json(std::string_view json, std::string_view where) {
     plan.devices.push_back({device["name"].string(), read_bytes(device["budget_bytes"]),
                             device["budget_source"].string(), read_bytes(device["weights_bytes"]),
                             read_bytes(device["kv_cache_bytes"]),
-                            read_bytes(device["scratch_bytes"])});
+                            read_bytes(device["scratch_bytes"]),
+                            read_optional_bytes(device["driver_reserve_bytes"])});
   }
   for (const JsonField& entry : root["placements"].items()) {
     plan.placements.push_back({entry["module"].string(), entry["stored"].string(),

@@ -27,7 +27,8 @@ Sizing sizing_for(const Spec& spec, const PlacementOptions& options, const Workl
   return {.context = within("--context", context, 1, limits::kContext),
           .batch = within("--batch", options.batch.value_or(workload.batch), 1, limits::kBatch),
           .kv = kv_encoding(cache_for(options)),
-          .threads = static_cast<int>(within("--threads", threads, 1, limits::kThreads))};
+          .threads = static_cast<int>(within("--threads", threads, 1, limits::kThreads)),
+          .may_round = options.activations == Activations::automatic};
 }
 
 // Returns the devices that a map file names.

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/limits.h"
+#include "plan/lending.h"
 
 namespace shardfit {
 namespace {
@@ -12,6 +13,7 @@ namespace {
 constexpr int64_t kLargestChunk = 512;
 constexpr int64_t kScoredRows = 48;  // Enough that the head is bound by arithmetic, not memory.
 constexpr uint64_t kPieceBytesPerThread = 1 * kMiB;
+constexpr uint64_t kLentPieceBytes = 32 * kMiB;  // Long enough to hide the calls that queue it.
 
 /// Keeps the fastest of the assignments that it is shown, over every chunk size.
 class Search {
@@ -20,26 +22,37 @@ class Search {
   Search(const Problem& problem, bool leanest_only)
       : problem_(problem), leanest_only_(leanest_only), cost_(*problem.model, *problem.hardware) {
     Sizing sizing = problem.sizing;
+    const bool has_gpu = !problem.devices.front().name.is_host();
     const int64_t largest = std::min(kLargestChunk, sizing.context * sizing.batch);
     const int64_t least = std::min(largest, problem.least_chunk_tokens);
     for (int64_t chunk = leanest_only ? least : largest; chunk >= least;
          chunk = static_cast<int64_t>(std::bit_ceil<uint64_t>(chunk) / 2)) {
       sizing.chunk_tokens = chunk;
       sizing.logit_rows = std::min(chunk, problem.scoring ? kScoredRows : sizing.batch);
+      if (has_gpu) sizing.gpu_workspace = useful_gpu_workspace(*problem.model, sizing);
       footprints_.emplace_back(*problem.model, sizing);
     }
   }
 
   std::optional<Placement> run() {
-    if (problem_.strategy == Strategy::given_map) {
-      with_each_piece_size([&](const Packing& empty) {
-        consider(empty, follow(empty, problem_.devices, problem_.map));
-      });
-      return best_ && !problem_.offload && best_->offloads() ? std::nullopt : best_;
-    }
+    problem_.strategy == Strategy::given_map ? try_map() : try_strategy();
+    if (!best_ || !best_->offloads()) return best_;
+    if (!problem_.offload) return std::nullopt;
+    if (!leanest_only_) try_loans();
+    return best_;
+  }
+
+ private:
+  void try_map() {
+    with_each_piece_size([&](const Packing& empty) {
+      consider(empty, [this](const Packing& start) { return follow(start, problem_.map); });
+    });
+  }
+
+  void try_strategy() {
     const std::vector<int> all = usable(true);
     const std::vector<int> gpus = usable(false);
-    if (all.empty()) return std::nullopt;
+    if (all.empty()) return;
     const std::vector<int>& primary = gpus.empty() ? all : gpus;
     if (problem_.strategy == Strategy::balanced) try_balanced(primary);
     if (problem_.strategy == Strategy::balanced_low_0) {
@@ -48,10 +61,26 @@ class Search {
     if (!best_) try_in_memory(in_order(primary));
     if (!best_ && problem_.offload && primary != all) try_in_memory(in_order(all));
     if (!best_ && problem_.offload) try_with_disk(in_order(all));
-    return best_;
   }
 
- private:
+  // Whether a GPU is faster at the host's blocks, even though it must fetch their weights.
+  void try_loans() {
+    const std::vector<int> gpus = usable(false);
+    if (gpus.empty()) return;
+    const Recipe recipe = best_recipe_;
+    for (Footprint& footprint : footprints_) {
+      for (const uint64_t piece : {kLentPieceBytes, kLentPieceBytes / 16, 16 * kKiB}) {
+        footprint.sizing.piece_bytes = piece;
+        for (const size_t turn : notable(gpus)) {
+          for (const bool decode_too : {false, true}) {
+            keep_if_faster(footprint,
+                           lend(recipe, footprint, problem_.devices, {gpus[turn], decode_too}));
+          }
+        }
+      }
+    }
+  }
+
   std::vector<int> usable(bool with_hosts) const {
     std::vector<int> found;
     for (size_t i = 0; i < problem_.devices.size(); ++i) {
@@ -104,12 +133,16 @@ class Search {
     return homes;
   }
 
+  void try_fill(const Packing& empty, const std::vector<int>& order, const FillChoice& choice) {
+    consider(empty, [=](const Packing& start) { return fill(start, order, choice); });
+  }
+
   void try_fills(const Packing& empty, const std::vector<int>& order,
                  std::optional<size_t> streamer) {
     const std::vector<Home> homes = end_homes(order, streamer);
     for (const Home embedding : homes) {
       for (const Home head : homes) {
-        consider(empty, fill(empty, order, {embedding, head, streamer}));
+        try_fill(empty, order, {embedding, head, streamer});
         if (empty.footprint().tied) break;
       }
     }
@@ -118,7 +151,7 @@ class Search {
   void try_balanced(const std::vector<int>& order) {
     for (const Footprint& footprint : footprints_) {
       const Packing empty(footprint, problem_.devices);
-      consider(empty, balance(empty, order));
+      consider(empty, [=](const Packing& start) { return balance(start, order); });
     }
   }
 
@@ -128,13 +161,13 @@ class Search {
       try_fills(empty, order, std::nullopt);
       if (problem_.strategy != Strategy::automatic) continue;
       // One device alone may beat a split that starts on another.
-      for (const size_t turn : notable(order)) consider(empty, fill(empty, {order[turn]}, {}));
+      for (const size_t turn : notable(order)) try_fill(empty, {order[turn]}, {});
     }
     if (best_ || problem_.strategy == Strategy::sequential) return;
     // From the smallest chunk up: where one finds no room, no larger one will.
     for (size_t i = footprints_.size(); i-- > 0;) {
       const Packing empty(footprints_[i], problem_.devices);
-      if (!consider(empty, pack(empty, order))) return;
+      if (!consider(empty, [=](const Packing& start) { return pack(start, order); })) return;
     }
   }
 
@@ -143,7 +176,7 @@ class Search {
       // In order, the disk gets the end of the model; the embedding goes there only if it must.
       with_each_piece_size([&](const Packing& empty) {
         for (const size_t streamer : notable(order)) {
-          consider(empty, fill(empty, order, {Home{}, {order[streamer], true}, streamer}));
+          try_fill(empty, order, {Home{}, {order[streamer], true}, streamer});
         }
       });
       if (best_) return;
@@ -166,15 +199,26 @@ class Search {
     }
   }
 
-  bool consider(const Packing& empty, std::optional<Assignment> homes) {
+  /// Returns whether the recipe found any assignment.
+  bool consider(const Packing& empty, const Recipe& recipe) {
+    std::optional<Assignment> homes = recipe(empty);
+    const bool found = homes.has_value();
+    if (keep_if_faster(empty.footprint(), std::move(homes))) best_recipe_ = recipe;
+    return found;
+  }
+
+  bool keep_if_faster(const Footprint& footprint, std::optional<Assignment> homes) {
     if (!homes) return false;
-    Placement placement{empty.footprint().sizing, problem_.devices, std::move(*homes)};
+    Placement placement{footprint.sizing, problem_.devices, std::move(*homes)};
+    if (placement.has_two_routes()) {
+      placement.sizing.least_prefill_tokens = cost_.least_prefill_tokens(placement);
+      if (placement.sizing.least_prefill_tokens > placement.sizing.chunk_tokens) return false;
+    }
     const double seconds = cost_.request_seconds(placement);
     // The margin lets the first of equals win, whatever the rounding.
-    if (!best_ || seconds < best_seconds_ * (1 - 1e-9)) {
-      best_ = std::move(placement);
-      best_seconds_ = seconds;
-    }
+    if (best_ && seconds >= best_seconds_ * (1 - 1e-9)) return false;
+    best_ = std::move(placement);
+    best_seconds_ = seconds;
     return true;
   }
 
@@ -183,6 +227,7 @@ class Search {
   CostModel cost_;
   std::vector<Footprint> footprints_;
   std::optional<Placement> best_;
+  Recipe best_recipe_;
   double best_seconds_ = 0;
 };
 

@@ -15,6 +15,8 @@ class Cutter {
     return region;
   }
 
+  Region taken() const { return whole_.part(0, taken_); }
+
   void check_all_taken() const {
     if (taken_ == whole_.bytes) return;
     fail<Error>("the plan counted {} bytes where the runtime needs {}", whole_.bytes, taken_);
@@ -31,8 +33,9 @@ Arena::Arena(Device& device, int index, const Description& model, const Placemen
              const Footprint& footprint) {
   const DeviceUse use = placement.uses(footprint)[index];
   const uint64_t dense_bytes = use.aligned_weights + use.ring() + use.workspace;
-  Cutter sections({device.allocate(use.total(), dense_bytes), 0, use.total()});
-  all_weights = sections.take(use.aligned_weights);
+  all = {device.allocate(use.total(), dense_bytes), 0, use.total()};
+  Cutter sections(all);
+  Cutter resident(sections.take(use.aligned_weights));
   for (int slot = 0; slot < use.ring_slots(); ++slot) slots.push_back(sections.take(use.slot));
   call.workspace = sections.take(use.workspace);
   call.tokens = sections.take(footprint.inputs.tokens);
@@ -40,23 +43,31 @@ Arena::Arena(Device& device, int index, const Description& model, const Placemen
   call.angles = sections.take(footprint.inputs.angles);
   call.page_tables = sections.take(footprint.inputs.page_tables);
   activations = sections.take(use.activations);
+  borrowed_cache = sections.take(use.borrowed_kv);
 
   // Weights lie in the order of their use, so a prefetch past the end of one finds the next.
-  Cutter resident(all_weights);
+  const auto take_weights = [&](const Unit& unit) {
+    for (const Step& step : unit.steps) {
+      for (const ParameterId id : step.parameters) {
+        if (!weights.contains(id)) weights[id] = resident.take(model.parameters[id].matrix.bytes());
+      }
+    }
+  };
   Cutter cache(sections.take(use.kv));
   for (size_t unit = 0; unit < model.units.size(); ++unit) {
     const Home home = placement.homes[unit];
     if (home.device != index) continue;
+    if (home.store() == index) take_weights(model.units[unit]);
     for (const Step& step : model.units[unit].steps) {
-      for (const ParameterId id : step.parameters) {
-        if (home.streamed || weights.contains(id)) continue;
-        weights[id] = resident.take(model.parameters[id].matrix.bytes());
-      }
       if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
         const KvLayout layout = kv_layout(model.states[attention->state], placement.sizing);
         caches[attention->state] = cache.take(placement.sizing.pages() * layout.page_bytes());
       }
     }
+  }
+  own_weights = resident.taken();
+  for (size_t unit = 0; unit < model.units.size(); ++unit) {
+    if (placement.homes[unit].lender == index) take_weights(model.units[unit]);
   }
   for (const Cutter& cutter : {sections, resident, cache}) cutter.check_all_taken();
 }

@@ -14,11 +14,13 @@ struct Arena {
   Arena(Device& device, int index, const Description& model, const Placement& placement,
         const Footprint& footprint);
 
-  Region all_weights;
+  Region all;
+  Region own_weights;  ///< Those that it decodes with. The ones that it only lends follow.
   std::map<ParameterId, Region> weights;
   std::vector<Region> slots;  ///< The ring that streamed weights pass through.
   CallRegions call;
   Region activations;
+  Region borrowed_cache;         ///< Room for one layer's.
   std::map<int, Region> caches;  ///< By state.
 };
 

@@ -3,18 +3,14 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "device/host_call.h"
+#include "encoding/gpu_workspace.h"
 
 namespace shardfit {
 namespace {
 
-template <typename T>
-void upload(Device& device, const std::vector<T>& values, const Region& to) {
-  device.upload(std::as_bytes(std::span(values)), to.part(0, values.size() * sizeof(T)));
-}
-
-void download(Device& device, const Operand& from, int64_t first_row, std::span<float> to) {
-  device.download(from.region.part(first_row * from.width * sizeof(float), to.size_bytes()),
-                  std::as_writable_bytes(to));
+void download(Device& device, const Region& from, std::span<float> to) {
+  device.download(from.part(0, to.size_bytes()), std::as_writable_bytes(to));
   device.record(Queue::compute).wait();
 }
 
@@ -29,35 +25,26 @@ Executor::Executor(std::shared_ptr<const Description> model, const Placement& pl
       devices_(std::move(devices)),
       arenas_(devices_.size()),
       sequences_(sizing_.batch, sizing_.context),
-      per_sequence_(sizing_.batch),
+      inputs_(model_->spec, sizing_),
       logits_row_(model_->spec.vocabulary) {
-  records_.reserve(sizing_.chunk_tokens);
-  outputs_.reserve(sizing_.chunk_tokens);
-  angles_.reserve(sizing_.chunk_tokens * model_->spec.head_dim);
-  page_tables_.reserve(sizing_.pages());
-
-  std::set<ValueId> tapped;
-  for (const Unit& unit : model_->units) {
-    for (const Step& step : unit.steps) {
-      const auto tap = taps.find(model_->values[step.output].name);
-      if (tap == taps.end()) continue;
-      tapped.insert(step.output);
-      taps_[step.output] = tap->second;
-    }
-  }
-  if (taps_.size() != taps.size()) fail<Error>("a tap names no value that the model computes");
-
+  const std::set<ValueId> tapped = set_taps(taps);
   const Footprint footprint(*model_, sizing_);
   for (size_t i = 0; i < devices_.size(); ++i) {
     if (devices_[i])
       arenas_[i] = Arena(*devices_[i], static_cast<int>(i), *model_, placement, footprint);
     slots_freed_.emplace_back(arenas_[i].slots.size());
   }
-  prepare(lower(*model_, placement, footprint, arenas_, tapped));
-  logits_ = operand_of(model_->units.back().output(), *model_, footprint,
-                       arenas_[placement.homes.back().device]);
+  for (const Phase phase : {Phase::decode, Phase::prefill}) {
+    if (phase == Phase::prefill && !placement.has_two_routes()) break;
+    Route& route =
+        routes_.emplace_back(prepare(lower(*model_, placement, phase, footprint, arenas_, tapped)));
+    route.logits =
+        operand_of(model_->units.back().output(), *model_, footprint, arenas_[route.head_device()]);
+  }
+  route_ = &routes_.front();
   try {
     load_weights(reporter);
+    pin_lenders(placement, reporter);
   } catch (...) {
     settle_quietly();
     throw;
@@ -68,21 +55,37 @@ Executor::~Executor() {
   settle_quietly();
 }
 
-void Executor::prepare(std::vector<Stage> stages) {
+std::set<ValueId> Executor::set_taps(const Taps& taps) {
+  std::set<ValueId> tapped;
+  for (const Unit& unit : model_->units) {
+    for (const Step& step : unit.steps) {
+      const auto tap = taps.find(model_->values[step.output].name);
+      if (tap == taps.end()) continue;
+      tapped.insert(step.output);
+      taps_[step.output] = tap->second;
+    }
+  }
+  if (taps_.size() != taps.size()) fail<Error>("a tap names no value that the model computes");
+  return tapped;
+}
+
+Executor::Route Executor::prepare(std::vector<Stage> stages) {
+  Route route;
   std::vector<StoredRange> cycle;
   for (Stage& stage : stages) {
     const size_t first_read = cycle.size();
     for (const Stage::Read& read : stage.reads) {
-      if (!stage.gathers) cycle.push_back(read.from);
+      if (stage.store == Home::kOnDisk && !stage.gathers) cycle.push_back(read.from);
     }
     std::unique_ptr<Program> program;
     if (!stage.ops.empty()) {
       program = devices_[stage.device]->prepare(std::move(stage.ops), arenas_[stage.device].call);
     }
-    auto& part = stage.rows == Rows::logits ? head_ : body_;
+    auto& part = stage.rows == Rows::logits ? route.head : route.body;
     part.push_back({std::move(stage), std::move(program), first_read});
   }
-  read_ahead_ = ReadAhead(shards_, std::move(cycle));
+  route.read_ahead = ReadAhead(shards_, std::move(cycle));
+  return route;
 }
 
 void Executor::load_weights(const Reporter& reporter) {
@@ -101,76 +104,64 @@ void Executor::load_weights(const Reporter& reporter) {
   }
 }
 
-void Executor::check(std::span<const BatchToken> tokens) {
-  if (tokens.empty() || std::ssize(tokens) > sizing_.chunk_tokens) {
-    fail<Error>("a forward call takes 1 to {} tokens, not {}", sizing_.chunk_tokens, tokens.size());
+void Executor::pin_lenders(const Placement& placement, const Reporter& reporter) {
+  std::map<int, int> borrowers;  // Pinned for one GPU is pinned for all, and GPUs come first.
+  for (const Home& home : placement.homes) {
+    const int lender = home.lender != Home::kSame ? home.lender : home.device;
+    const int borrower = home.runner(Phase::prefill);
+    if (borrower == lender) continue;
+    int& first = borrowers.try_emplace(lender, borrower).first->second;
+    first = std::min(first, borrower);
   }
-  for (SequenceId id = 0; id < sequences_.count(); ++id) per_sequence_[id] = sequences_.length(id);
-  for (const BatchToken& token : tokens) {
-    const bool sound = token.id >= 0 && token.id < model_->spec.vocabulary && token.sequence >= 0 &&
-                       token.sequence < sequences_.count() && token.position < sizing_.context &&
-                       token.position == per_sequence_[token.sequence]++;
-    if (sound) continue;
-    fail<Error>("token {} cannot take position {} of sequence {}", token.id, token.position,
-                token.sequence);
-  }
-}
-
-void Executor::send_inputs(std::span<const BatchToken> tokens) {
-  const Spec& spec = model_->spec;
-  for (const BatchToken& token : tokens) {
-    sequences_.append(token.sequence, token.id, !spec.rotary.depends_on_length(token.known_length));
-  }
-  records_.clear();
-  outputs_.clear();
-  page_tables_.clear();
-  angles_.resize(tokens.size() * spec.head_dim);
-  std::ranges::fill(per_sequence_, -1);
-  for (const BatchToken& token : tokens) {
-    int64_t& table = per_sequence_[token.sequence];
-    if (table < 0) {
-      table = std::ssize(page_tables_);
-      const std::span<const int32_t> pages = sequences_.pages(token.sequence);
-      page_tables_.insert(page_tables_.end(), pages.begin(), pages.end());
-    }
-    const size_t row = records_.size();
-    if (token.wants_logits) outputs_.push_back(static_cast<int32_t>(row));
-    records_.push_back(
-        {token.id, static_cast<int32_t>(token.position), static_cast<int32_t>(table)});
-    spec.rotary.angles(token.position, token.known_length,
-                       std::span(angles_).subspan(row * spec.head_dim, spec.head_dim));
-  }
-
-  for (size_t i = 0; i < devices_.size(); ++i) {
-    if (!devices_[i]) continue;
-    const CallRegions& call = arenas_[i].call;
-    upload(*devices_[i], records_, call.tokens);
-    upload(*devices_[i], outputs_, call.outputs);
-    upload(*devices_[i], angles_, call.angles);
-    upload(*devices_[i], page_tables_, call.page_tables);
+  for (const auto& [lender, borrower] : borrowers) {
+    if (pins_.emplace_back(devices_[borrower]->pin(host_bytes(arenas_[lender].all)))) continue;
+    reporter.warn(fmt::format("the driver would not pin the memory of {}, so {} reads it slowly",
+                              placement.devices[lender].name.text(),
+                              placement.devices[borrower].name.text()));
   }
 }
 
 void Executor::forward(std::span<const BatchToken> tokens) {
   settle();
-  check(tokens);
-  send_inputs(tokens);
-  launch_ = {std::ssize(records_), std::ssize(outputs_)};
-  read_ahead_.begin_call();
-  for (PreparedStage& stage : body_) run(stage);
+  inputs_.set(tokens, sequences_);
+  for (size_t i = 0; i < devices_.size(); ++i) {
+    if (devices_[i]) inputs_.send(*devices_[i], arenas_[i].call);
+  }
+  launch_ = inputs_.launch();
+  route_ = sizing_.phase_of(launch_.tokens) == Phase::prefill ? &routes_.back() : &routes_.front();
+  route_->read_ahead.begin_call();
+  for (PreparedStage& stage : route_->body) run(stage);
 }
 
-std::span<float> Executor::logits(int64_t output) {
+Region Executor::compute_logits(int64_t output) {
   if (output < 0 || output >= launch_.outputs) {
     fail<Error>("the last call has {} outputs, and none numbered {}", launch_.outputs, output);
   }
   if (output < launch_.logits.begin || output >= launch_.logits.end) {
     launch_.logits = {output, std::min(output + sizing_.logit_rows, launch_.outputs)};
-    for (PreparedStage& stage : head_) run(stage);
+    for (PreparedStage& stage : route_->head) run(stage);
   }
-  download(*devices_[head_.back().stage.device], logits_, output - launch_.logits.begin,
-           logits_row_);
+  const uint64_t row_bytes = route_->logits.width * sizeof(float);
+  return route_->logits.region.part((output - launch_.logits.begin) * row_bytes, row_bytes);
+}
+
+std::span<float> Executor::logits(int64_t output) {
+  download(*devices_[route_->head_device()], compute_logits(output), logits_row_);
   return logits_row_;
+}
+
+bool Executor::can_pick() const {
+  const int device = route_->head_device();
+  return devices_[device]->picker() != nullptr &&
+         arenas_[device].call.workspace.bytes >=
+             gpu::sampling_workspace_bytes(std::min(sizing_.context, model_->spec.vocabulary));
+}
+
+Pick Executor::pick(int64_t output, const Sampling& sampling, std::span<const TokenId> penalized,
+                    double uniform) {
+  const int device = route_->head_device();
+  return devices_[device]->picker()->pick(compute_logits(output), arenas_[device].call.workspace,
+                                          sampling, penalized, uniform);
 }
 
 void Executor::run(PreparedStage& prepared) {
@@ -185,6 +176,12 @@ void Executor::run(PreparedStage& prepared) {
     device.await(Queue::copy, source.record(Queue::compute));
     device.copy(source, transfer->from.region.part(0, bytes), transfer->to.region.part(0, bytes));
   }
+  if (const auto& loan = stage.cache_loan) {
+    for (const Range pages : inputs_.pages_held()) {
+      device.upload(host_bytes(loan->pages_of(loan->home, pages)),
+                    loan->pages_of(loan->borrowed, pages));
+    }
+  }
   if (!stage.reads.empty()) queue_reads(prepared);
   if (stage.transfer || !stage.reads.empty())
     device.await(Queue::compute, device.record(Queue::copy));
@@ -192,9 +189,15 @@ void Executor::run(PreparedStage& prepared) {
   if (prepared.program) device.run(*prepared.program, launch_);
   if (!stage.reads.empty()) slots_freed_[stage.device][stage.slot] = device.record(Queue::compute);
 
+  if (const auto& loan = stage.cache_loan) {
+    for (const Range pages : inputs_.pages_written()) {
+      device.download(loan->pages_of(loan->borrowed, pages),
+                      host_bytes(loan->pages_of(loan->home, pages)));
+    }
+  }
   if (stage.tapped) {
     std::vector<float> values(rows * stage.tapped->second.width);
-    download(device, stage.tapped->second, 0, values);
+    download(device, stage.tapped->second.region, values);
     taps_[stage.tapped->first](values);
   }
 }
@@ -202,31 +205,41 @@ void Executor::run(PreparedStage& prepared) {
 void Executor::queue_reads(const PreparedStage& prepared) {
   const Stage& stage = prepared.stage;
   Device& device = *devices_[stage.device];
+  const auto fetch = [&](const StoredRange& from, uint64_t skipped, const Region& to) {
+    if (stage.store == Home::kOnDisk) {
+      return device.read(shards_[from.shard], from.offset + skipped, to);
+    }
+    device.copy(*devices_[stage.store],
+                arenas_[stage.store].all.part(from.offset + skipped, to.bytes), to);
+  };
   device.await(Queue::copy, slots_freed_[stage.device][stage.slot]);
   if (stage.gathers) {
     const auto& [row, to] = stage.reads.front();
-    for (size_t i = 0; i < records_.size(); ++i) {
-      device.read(shards_[row.shard], row.offset + records_[i].id * row.bytes,
-                  to.part(i * row.bytes, row.bytes));
+    uint64_t filled = 0;
+    for (const TokenRecord& token : inputs_.records()) {
+      fetch(row, token.id * row.bytes, to.part(filled, row.bytes));
+      filled += row.bytes;
     }
     return;
   }
   for (size_t i = 0; i < stage.reads.size(); ++i) {
-    const auto& [from, to] = stage.reads[i];
-    read_ahead_.reach(prepared.first_read + i);
-    device.read(shards_[from.shard], from.offset, to);
+    if (stage.store == Home::kOnDisk) route_->read_ahead.reach(prepared.first_read + i);
+    fetch(stage.reads[i].from, 0, stage.reads[i].to);
   }
 }
 
 uint64_t Executor::scan_weights() {
+  settle();
   uint64_t bytes = 0;
   for (size_t i = 0; i < devices_.size(); ++i) {
     if (!devices_[i]) continue;
-    devices_[i]->scan(arenas_[i].all_weights);
+    devices_[i]->scan(arenas_[i].own_weights);
     devices_[i]->record(Queue::compute).wait();
-    bytes += arenas_[i].all_weights.bytes;
+    bytes += arenas_[i].own_weights.bytes;
   }
-  for (const auto* part : {&body_, &head_}) {
+  route_ = &routes_.front();
+  launch_ = {};
+  for (const auto* part : {&route_->body, &route_->head}) {
     for (const PreparedStage& prepared : *part) {
       if (prepared.stage.reads.empty() || prepared.stage.gathers) continue;
       queue_reads(prepared);

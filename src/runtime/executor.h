@@ -7,21 +7,11 @@
 #include <string>
 #include <vector>
 
+#include "runtime/call_inputs.h"
 #include "runtime/read_ahead.h"
-#include "runtime/sequences.h"
 #include "runtime/stages.h"
 
 namespace shardfit {
-
-struct BatchToken {
-  TokenId id = 0;
-  SequenceId sequence = 0;
-  int64_t position = 0;  ///< Must be the sequence's next.
-  /// How long the sequence is known to be, which some RoPE scalings depend on: the whole prompt
-  /// while that is fed in chunks, and `position + 1` afterwards.
-  int64_t known_length = 0;
-  bool wants_logits = false;
-};
 
 /// Callbacks by the name of a value, which must have survived `fuse`. Each gets the call's rows.
 using Taps = std::map<std::string, std::function<void(std::span<const float>)>>;
@@ -46,7 +36,14 @@ class Executor {
   /// function. The head runs a window at a time, so asking in rising order is cheapest.
   std::span<float> logits(int64_t output);
 
-  /// Reads the weights once, from memory or disk, and returns how many bytes that was.
+  /// Whether the device that has the logits can `pick` from them, so that they need not travel.
+  bool can_pick() const;
+  /// As `Picker::pick`. It uses up that output's logits.
+  Pick pick(int64_t output, const Sampling& sampling, std::span<const TokenId> penalized,
+            double uniform);
+
+  /// Reads the weights once, from where a decode step gets them, and returns how many bytes that
+  /// was.
   uint64_t scan_weights();
 
  private:
@@ -55,11 +52,21 @@ class Executor {
     std::unique_ptr<Program> program;
     size_t first_read = 0;  ///< In the cycle of the read-ahead.
   };
+  /// The way through the devices that the calls of one phase take.
+  struct Route {
+    std::vector<PreparedStage> body;
+    std::vector<PreparedStage> head;
+    ReadAhead read_ahead;
+    Operand logits;
 
+    int head_device() const { return head.back().stage.device; }
+  };
+
+  std::set<ValueId> set_taps(const Taps& taps);
+  Route prepare(std::vector<Stage> stages);
   void load_weights(const Reporter& reporter);
-  void prepare(std::vector<Stage> stages);
-  void check(std::span<const BatchToken> tokens);
-  void send_inputs(std::span<const BatchToken> tokens);
+  void pin_lenders(const Placement& placement, const Reporter& reporter);
+  Region compute_logits(int64_t output);
   void run(PreparedStage& prepared);
   void queue_reads(const PreparedStage& prepared);
   void settle();
@@ -69,22 +76,17 @@ class Executor {
   Sizing sizing_;
   std::vector<File> shards_;
   std::vector<std::unique_ptr<Device>> devices_;
+  std::vector<std::unique_ptr<Pin>> pins_;
   std::vector<Arena> arenas_;
   std::vector<std::vector<Event>> slots_freed_;
-  std::vector<PreparedStage> body_;
-  std::vector<PreparedStage> head_;
+  std::vector<Route> routes_;  // Decode's, then prefill's if that differs.
   std::map<ValueId, Taps::mapped_type> taps_;
-  Operand logits_;
-  ReadAhead read_ahead_;
   Sequences sequences_;
 
-  // The call in flight. Devices read these until it has settled.
+  // The call in flight.
+  CallInputs inputs_;
   Launch launch_;
-  std::vector<TokenRecord> records_;
-  std::vector<int32_t> outputs_;
-  std::vector<float> angles_;
-  std::vector<int32_t> page_tables_;
-  std::vector<int64_t> per_sequence_;
+  Route* route_ = nullptr;
   std::vector<float> logits_row_;
 };
 

@@ -11,10 +11,6 @@
 namespace shardfit {
 namespace {
 
-bool is_used(const Placement& placement, size_t device) {
-  return std::ranges::count(placement.homes, static_cast<int>(device), &Home::device) > 0;
-}
-
 // The shares of a layer split take turns, so all that lie on one node have all of its cores.
 class CpuShares {
  public:
@@ -55,7 +51,7 @@ std::vector<std::unique_ptr<Device>> open_devices(const Placement& placement,
   CpuShares shares(placement.sizing.threads);
   std::vector<std::unique_ptr<Device>> devices(placement.devices.size());
   for (size_t i = 0; i < devices.size(); ++i) {
-    if (!is_used(placement, i)) continue;
+    if (!placement.uses_device(static_cast<int>(i))) continue;
     const DeviceName& name = placement.devices[i].name;
     devices[i] =
         name.kind == DeviceKind::cpu ? shares.open(name, kernels) : make_reference_device();

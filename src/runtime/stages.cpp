@@ -11,10 +11,11 @@ namespace {
 
 class Lowering {
  public:
-  Lowering(const Description& model, const Placement& placement, const Footprint& footprint,
-           const std::vector<Arena>& arenas)
+  Lowering(const Description& model, const Placement& placement, Phase phase,
+           const Footprint& footprint, const std::vector<Arena>& arenas)
       : model_(model),
         placement_(placement),
+        phase_(phase),
         footprint_(footprint),
         arenas_(arenas),
         last_uses_(last_uses(model)),
@@ -46,15 +47,17 @@ class Lowering {
   Operand operand(ValueId value) const { return operand_of(value, model_, footprint_, arena()); }
 
   void enter(size_t unit) {
-    const Home home = placement_.homes[unit];
+    home_ = placement_.homes[unit];
     const int source = open_.device;
-    if (home.device != source || home.streamed != streamed_) close();
-    open_.device = home.device;
-    streamed_ = home.streamed;
-    if (unit == 0 || home.device == source) return;
+    const int runner = home_.runner(phase_);
+    if (runner != source || home_.store() != open_.store) close();
+    open_.device = runner;
+    open_.store = home_.store();
+    streamed_ = open_.store != runner;
+    if (unit == 0 || runner == source) return;
     const ValueId carried = model_.units[unit - 1].output();
     stages_.push_back(
-        {.device = home.device,
+        {.device = runner,
          .rows = model_.values[carried].rows,
          .transfer = Stage::Transfer{
              source, operand_of(carried, model_, footprint_, arenas_[source]), operand(carried)}});
@@ -66,7 +69,7 @@ class Lowering {
       open_.ops.emplace_back(op::Discard{arena().slots[open_.slot]});
       next_slots_[open_.device] = (open_.slot + 1) % static_cast<int>(arena().slots.size());
     }
-    stages_.push_back(std::exchange(open_, Stage{open_.device, open_.rows}));
+    stages_.push_back(std::exchange(open_, Stage{open_.device, open_.rows, open_.store}));
     slot_used_ = 0;
   }
 
@@ -83,6 +86,20 @@ class Lowering {
     return to;
   }
 
+  StoredRange source_of(ParameterId id) const {
+    if (home_.streamed) return model_.parameters[id].source;
+    const Region& lent = arenas_[open_.store].weights.at(id);
+    return {0, lent.offset, lent.bytes};
+  }
+
+  Region cache_of(int state, const KvLayout& layout) {
+    const Region& own = arenas_[home_.device].caches.at(state);
+    if (home_.device == open_.device) return own;
+    if (open_.cache_loan) close();
+    open_.cache_loan = {own, arena().borrowed_cache.part(0, own.bytes), layout.page_bytes()};
+    return open_.cache_loan->borrowed;
+  }
+
   // Some of a parameter's rows, or some of a vector's elements. Only streamed ones come in parts.
   Weight weight(ParameterId id, std::optional<Range> part = std::nullopt) {
     const Parameter& parameter = model_.parameters[id];
@@ -94,8 +111,8 @@ class Lowering {
       skipped = matrix.bytes() / cut * part->begin;
       cut = part->size();
     }
-    const StoredRange from{parameter.source.shard, parameter.source.offset + skipped,
-                           matrix.bytes()};
+    const StoredRange whole = source_of(id);
+    const StoredRange from{whole.shard, whole.offset + skipped, matrix.bytes()};
     return {read_into_slot(from, from.bytes), matrix};
   }
 
@@ -115,9 +132,9 @@ class Lowering {
                    },
                    [&](const step::Attention& attention) {
                      const KvState& state = model_.states[attention.state];
-                     emit(op::Attention{in(0), in(1), in(2), arena().caches.at(attention.state),
-                                        kv_layout(state, placement_.sizing), state.window,
-                                        attention.scale, out});
+                     const KvLayout layout = kv_layout(state, placement_.sizing);
+                     emit(op::Attention{in(0), in(1), in(2), cache_of(attention.state, layout),
+                                        layout, state.window, attention.scale, out});
                    },
                    [&](const step::SiluGate& /*gate*/) {
                      emit(op::Combine{Epilogue::silu_gate, in(0), in(1), out});
@@ -138,8 +155,9 @@ class Lowering {
     }
     const Parameter& table = model_.parameters[step.parameters[0]];
     const Matrix rows{table.matrix.encoding, placement_.sizing.chunk_tokens, table.matrix.columns};
+    const StoredRange whole = source_of(step.parameters[0]);
     const Region gathered =
-        read_into_slot({table.source.shard, table.source.offset, rows.row_bytes()}, rows.bytes());
+        read_into_slot({whole.shard, whole.offset, rows.row_bytes()}, rows.bytes());
     open_.gathers = true;
     open_.ops.emplace_back(op::Embed{{gathered, rows}, true, operand(step.output)});
     slot_used_ = slot_bytes();  // A stage that gathers reads nothing else.
@@ -168,7 +186,8 @@ class Lowering {
                         .weight = weight(step.parameters[0], rows),
                         .first_column = first,
                         .epilogue = epilogue,
-                        .out = operand(step.output)};
+                        .out = operand(step.output),
+                        .may_round = placement_.sizing.may_round};
       if (biased) linear.bias = weight(step.parameters[1], rows);
       if (epilogue != Epilogue::none) linear.other = operand(step.inputs[1]);
       open_.ops.emplace_back(linear);
@@ -183,6 +202,7 @@ class Lowering {
 
   const Description& model_;
   const Placement& placement_;
+  Phase phase_;
   const Footprint& footprint_;
   const std::vector<Arena>& arenas_;
   std::vector<const Step*> last_uses_;
@@ -190,16 +210,17 @@ class Lowering {
 
   std::vector<Stage> stages_;
   Stage open_;
-  bool streamed_ = false;
+  Home home_;
+  bool streamed_ = false;  // Its weights pass through the ring.
   uint64_t slot_used_ = 0;
 };
 
 }  // namespace
 
-std::vector<Stage> lower(const Description& model, const Placement& placement,
+std::vector<Stage> lower(const Description& model, const Placement& placement, Phase phase,
                          const Footprint& footprint, const std::vector<Arena>& arenas,
                          const std::set<ValueId>& tapped) {
-  return Lowering(model, placement, footprint, arenas).run(tapped);
+  return Lowering(model, placement, phase, footprint, arenas).run(tapped);
 }
 
 Operand operand_of(ValueId value, const Description& model, const Footprint& footprint,

@@ -16,18 +16,30 @@ struct Stage {
     Operand to;
   };
   struct Read {
-    StoredRange from;
+    StoredRange from;  ///< In a shard, or in the arena of the device that lends it.
     Region to;
+  };
+  /// A layer's cache that comes from the host before the operations, and goes back after them.
+  struct CacheLoan {
+    Region home;
+    Region borrowed;
+    uint64_t page_bytes = 0;
+
+    Region pages_of(const Region& cache, Range pages) const {
+      return cache.part(pages.begin * page_bytes, pages.size() * page_bytes);
+    }
   };
 
   int device = 0;
   Rows rows = Rows::tokens;  ///< A call without any such rows skips the stage.
+  int store = 0;             ///< Where its weights lie, as `Home::store` says.
 
   // What must arrive before the operations run.
   std::optional<Transfer> transfer;
   std::vector<Read> reads;  ///< Into `slot`.
   bool gathers = false;     ///< The one read is of a table, of which each token's row is wanted.
   int slot = 0;
+  std::optional<CacheLoan> cache_loan;
 
   std::vector<Op> ops;
   /// A tapped value that the last operation completes.
@@ -36,7 +48,7 @@ struct Stage {
 
 /// Binds the steps to memory, and cuts them at changes of device, at taps, and wherever streamed
 /// weights fill a slot of the ring.
-std::vector<Stage> lower(const Description& model, const Placement& placement,
+std::vector<Stage> lower(const Description& model, const Placement& placement, Phase phase,
                          const Footprint& footprint, const std::vector<Arena>& arenas,
                          const std::set<ValueId>& tapped);
 

@@ -69,7 +69,7 @@ class CpuDevice final : public HostDevice, Timeline {
   }
 
   void copy(Device& source, const Region& from, const Region& to) override {
-    perform([&] { copy_from_host(source, from, to); });
+    perform([&] { copy_now(source, from, to); });
   }
 
   Event record(Queue /*queue*/) override { return {this}; }

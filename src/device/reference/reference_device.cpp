@@ -134,7 +134,7 @@ class ReferenceDevice final : public HostDevice {
   }
 
   void copy(Device& source, const Region& from, const Region& to) override {
-    copy_.push([&source, from, to] { copy_from_host(source, from, to); });
+    copy_.push([&source, from, to] { copy_now(source, from, to); });
   }
 
   Event record(Queue queue) override { return named(queue).record(); }

@@ -74,13 +74,17 @@ TEST(Executor, EveryPlacementEqualsOneReferenceDevice) {
     const Description models[] = {files.unfused(), files.fused()};
     const Logits expected =
         run(*load(files, models[0], one_device(models[0], DeviceKind::reference)), 30, 17);
-    for (int round = 0; round < 16; ++round) {
+    for (int round = 0; round < 20; ++round) {
       const Description& model = models[round % 2];
       Placement placement = one_device(model);
       placement.devices = {
           {{DeviceKind::reference, 0}}, {{DeviceKind::reference, 1}}, {{DeviceKind::cpu}}};
-      for (Home& home : placement.homes)
+      for (Home& home : placement.homes) {
         home = {round < 4 ? 2 : static_cast<int>(random() % 3), random() % 2 == 0};
+        const int other = static_cast<int>(home.device + 1 + random() % 2) % 3;
+        if (round >= 10) (home.streamed || random() % 2 == 0 ? home.prefill : home.lender) = other;
+      }
+      placement.sizing.least_prefill_tokens = 4;
       placement.sizing.chunk_tokens = 4 + random() % 30;
       placement.sizing.logit_rows = 1 + random() % placement.sizing.chunk_tokens;
       placement.sizing.piece_bytes = round == 5 ? 0 : 1000 + random() % 20'000;

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "base/limits.h"
+#include "encoding/matrix.h"
+
+/// The scratch of the GPU kernels as pure functions, so that a plan counts it without a device.
+/// They work with any less, down to none, only more slowly.
+namespace shardfit::gpu {
+
+/// Products of up to this many rows read weights in place; larger ones go to cuBLAS.
+constexpr int64_t kDirectRows = 8;
+/// A decoded tile of weights should still be in the second-level cache when it is multiplied.
+constexpr uint64_t kTileBytes = 32 * kMiB;
+/// cuBLAS is fastest on arrays that start at a multiple of this.
+constexpr uint64_t kArrayAlignment = 256;
+
+/// The type in which cuBLAS gets both sides of a product.
+constexpr Encoding product_encoding(Encoding weights, bool may_round) {
+  if (!may_round) return Encoding::f32;
+  return weights == Encoding::f32 || weights == Encoding::f16 ? weights : Encoding::bf16;
+}
+
+/// Rows of 16-bit inputs, then a scale for each.
+constexpr uint64_t narrowed_bytes(int64_t rows, int64_t columns) {
+  return round_up<uint64_t>(rows * columns * 2, kArrayAlignment) +
+         round_up<uint64_t>(rows * sizeof(float), kArrayAlignment);
+}
+
+constexpr uint64_t product_workspace_bytes(int64_t rows, const Matrix& weights, bool may_round) {
+  const Matrix tile{product_encoding(weights.encoding, may_round), weights.rows, weights.columns};
+  if (rows <= kDirectRows || weights.encoding == Encoding::f32) return 0;
+  return kArrayAlignment +
+         (tile.encoding == Encoding::f32 ? 0 : narrowed_bytes(rows, weights.columns)) +
+         (tile.encoding == weights.encoding ? 0 : std::min(tile.bytes(), kTileBytes));
+}
+
+/// In attention, a warp takes this many query rows through this many tokens at a time.
+constexpr int64_t kQueryTile = 8;
+constexpr int64_t kContextStep = 64;
+/// A context is split until about this many warps have work, leaving partial results to merge.
+constexpr int64_t kAttentionWarps = 2048;
+constexpr int64_t kMostSplits = 64;
+
+/// Weighted sums, then the row's largest score and total weight.
+constexpr int64_t partial_floats(int64_t head_dim) {
+  return head_dim + 2;
+}
+
+constexpr int64_t most_splits(int64_t context) {
+  return std::min(ceil_div(context, kContextStep), kMostSplits);
+}
+
+constexpr uint64_t attention_workspace_bytes(int64_t query_rows, int64_t head_dim,
+                                             int64_t context) {
+  if (most_splits(context) == 1) return 0;
+  return std::min(query_rows * most_splits(context), kAttentionWarps * kQueryTile) *
+         partial_floats(head_dim) * sizeof(float);
+}
+
+/// The result, then the tokens that a repetition penalty falls on.
+constexpr uint64_t kPickBytes = 16;
+constexpr uint64_t sampling_workspace_bytes(int64_t penalized) {
+  return kPickBytes + penalized * sizeof(TokenId);
+}
+
+}  // namespace shardfit::gpu

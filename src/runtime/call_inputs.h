@@ -1,0 +1,51 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "device/device.h"
+#include "plan/footprint.h"
+#include "runtime/sequences.h"
+
+namespace shardfit {
+
+struct BatchToken {
+  TokenId id = 0;
+  SequenceId sequence = 0;
+  int64_t position = 0;  ///< Must be the sequence's next.
+  /// How long the sequence is known to be, which some RoPE scalings depend on: the whole prompt
+  /// while that is fed in chunks, and `position + 1` afterwards.
+  int64_t known_length = 0;
+  bool wants_logits = false;
+};
+
+/// The call in flight, in the form that devices take. They read it until the call has settled.
+class CallInputs {
+ public:
+  CallInputs(const Spec& spec, const Sizing& sizing);
+
+  /// Checks the tokens, and only then appends them to their sequences.
+  void set(std::span<const BatchToken> tokens, Sequences& sequences);
+  void send(Device& device, const CallRegions& regions) const;
+
+  Launch launch() const { return {std::ssize(records_), std::ssize(outputs_)}; }
+  std::span<const TokenRecord> records() const { return records_; }
+  /// The pages of the cache that the call's sequences hold, and those that it writes, as runs.
+  std::span<const Range> pages_held() const { return pages_held_; }
+  std::span<const Range> pages_written() const { return pages_written_; }
+
+ private:
+  void check(std::span<const BatchToken> tokens, const Sequences& sequences);
+
+  const Spec& spec_;
+  Sizing sizing_;
+  std::vector<TokenRecord> records_;
+  std::vector<int32_t> outputs_;
+  std::vector<float> angles_;
+  std::vector<int32_t> page_tables_;
+  std::vector<Range> pages_held_;
+  std::vector<Range> pages_written_;
+  std::vector<int64_t> per_sequence_;
+};
+
+}  // namespace shardfit
