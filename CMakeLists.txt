@@ -4,6 +4,7 @@ project(shardfit VERSION 0.1.0 LANGUAGES CXX)
 option(SHARDFIT_TESTS "Build the tests" OFF)
 option(SHARDFIT_FUZZ "Build the libFuzzer targets (needs Clang)" OFF)
 option(SHARDFIT_WERROR "Treat warnings as errors" OFF)
+set(SHARDFIT_CUDA AUTO CACHE STRING "Build the CUDA plug-in: ON, OFF, or AUTO if the toolkit is found")
 set(SHARDFIT_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize spells them")
 
 include(cmake/Compiler.cmake)

@@ -53,7 +53,7 @@ def main() -> None:
     threads = ["--threads", arguments.threads]
     ask = ["generate", SMOLLM2, "--prompt", QUESTION, "--max-new-tokens", 1]
     rivals = {
-        "shardfit": lambda: twice(SHARDFIT, *ask, *threads),
+        "shardfit": lambda: twice(SHARDFIT, *ask, *threads, "--devices", "cpu"),
         "transformers": lambda: twice(sys.executable, __file__, "--peer", *threads),
     }
     found, peer = interleave(rivals, arguments.rounds).values()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-SHARDFIT = ROOT / "build/bin/shardfit"
+SHARDFIT = Path(os.environ.get("SHARDFIT_PROGRAM", ROOT / "build/bin/shardfit"))
 WORK = ROOT / "build/bench"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

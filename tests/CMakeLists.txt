@@ -17,6 +17,8 @@ function(shardfit_test name)
   add_executable(${name}_test ${arg_SOURCES})
   target_link_libraries(${name}_test PRIVATE ${arg_LINKS} test_support GTest::gmock_main)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+  # A machine's GPUs would otherwise be the default devices.
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=)
   add_dependencies(cpp_tests ${name}_test)
   # Optimizing assertions doubles the time of the build and buys nothing.
   target_compile_options(${name}_test PRIVATE -O0)
@@ -43,8 +45,11 @@ function(shardfit_fuzzer name)
                                      ${PROJECT_SOURCE_DIR}/tests/fuzz/seeds/${name})
 endfunction()
 
+add_subdirectory(shim)
+
 # The command line is tested from Python, against the upstream libraries.
 list(REMOVE_ITEM SHARDFIT_MODULES cli)
 foreach(module IN LISTS SHARDFIT_MODULES)
   add_subdirectory(cpp/${module})
 endforeach()
+add_subdirectory(cpp/cuda)

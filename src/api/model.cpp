@@ -36,7 +36,7 @@ struct Model::State {
   }
 
   void warn_if_memory_is_short() const {
-    const AvailableMemory memory = observe_machine().memory;
+    const AvailableMemory memory = observe_machine(files->reporter()).memory;
     if (plan.predicted_peak_rss_bytes - plan.host_overhead_bytes <= memory.bytes) return;
     files->reporter().warn(fmt::format(
         "the plan may take {}, but only {} is free ({}); a lower --max-memory streams from disk "
@@ -94,9 +94,10 @@ void Model::dispatch(const Plan& plan) {
   unload();
   state_->warn_if_memory_is_short();
   const Placement placement = placement_of(state_->plan, *files.description());
-  state_->executor = std::make_unique<Executor>(files.description(), placement,
-                                                open_devices(placement, *state_->kernels),
-                                                std::move(shards), files.reporter());
+  state_->executor =
+      std::make_unique<Executor>(files.description(), placement,
+                                 open_devices(*files.description(), placement, *state_->kernels),
+                                 std::move(shards), files.reporter());
 }
 
 void Model::unload() {

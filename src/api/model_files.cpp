@@ -96,7 +96,7 @@ Workload ModelFiles::prepare_scoring(std::span<const int32_t> tokens,
 
 Plan ModelFiles::plan(const PlacementOptions& options, const Workload& workload) const {
   const std::shared_ptr<const Description> model = state_->description();
-  Plan plan = make_plan(*model, options, workload, observe_machine(),
+  Plan plan = make_plan(*model, options, workload, observe_machine(state_->reporter()),
                         state_->program_bytes() + workload.input_bytes, state_->reporter());
   state_->complete(plan);
   return plan;

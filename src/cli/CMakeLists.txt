@@ -6,3 +6,6 @@ target_compile_definitions(shardfit_cli PRIVATE SHARDFIT_VERSION="${PROJECT_VERS
 
 add_executable(shardfit main.cpp)
 target_link_libraries(shardfit PRIVATE shardfit_cli)
+if(TARGET shardfit_cuda)
+  add_dependencies(shardfit shardfit_cuda)
+endif()

@@ -40,8 +40,12 @@ Status run(const Arguments& arguments) {
     say(render_plan(error.plan()));
     return report(does_not_fit, error.what());
   } catch (const CheckError& error) {
-    if (arguments.json)
-      print(Json(Json::Object{{"ok", false}, {"error", error.what()}}).dump() + "\n");
+    Json::Object result{{"ok", false}, {"error", error.what()}};
+    if (const auto* lost = dynamic_cast<const DeviceLostError*>(&error)) {
+      const Json fault = Json::Object{{"kind", "lost"}, {"device", lost->device()}};
+      result.emplace_back("faults", Json::Array(1, fault));
+    }
+    if (arguments.json) print(Json(std::move(result)).dump() + "\n");
     return report(failed_check, error.what());
   }
 }

@@ -4,3 +4,4 @@ shardfit_module(device
           cpu/cpu_device.cpp cpu/isa.cpp cpu/kernels.cpp cpu/schedule.cpp
   USES encoding
   LINKS hwy::hwy)
+add_subdirectory(cuda)

@@ -40,4 +40,12 @@ void HostDevice::copy_now(Device& source, const Region& from, const Region& to) 
   source.record(Queue::compute).wait();
 }
 
+void read_together(ThreadPool& pool, const File& file, uint64_t offset, std::span<std::byte> to) {
+  if (to.size() < 64 * kKiB) return file.read_at(offset, to);
+  pool.run([&](const ThreadPool::Worker& worker) {
+    const Range part = worker.share(std::ssize(to), 4 * kKiB);
+    file.read_at(offset + part.begin, to.subspan(part.begin, part.size()));
+  });
+}
+
 }  // namespace shardfit

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/limits.h"
+#include "base/thread_pool.h"
 #include "device/device.h"
 
 namespace shardfit {
@@ -26,5 +27,8 @@ class HostDevice : public Device {
  private:
   std::vector<std::span<std::byte>> mappings_;
 };
+
+/// Fills `to` from a file, with the workers sharing a large read.
+void read_together(ThreadPool& pool, const File& file, uint64_t offset, std::span<std::byte> to);
 
 }  // namespace shardfit

@@ -109,6 +109,8 @@ std::vector<DeviceBudget> select_devices(const PlacementOptions& options, const 
           {name, default_host_budget(machine, taken) / sharers, machine.memory.source});
     } else if (gpu.absence.empty()) {
       budgets.push_back({name, gpu.budget, "the GPU's free memory", gpu.driver_reserve});
+    } else if (gpu.is_faulty) {
+      throw CheckError(gpu.absence);
     } else {
       fail(
           "there is no GPU {0} to use: {1}. To plan for one, give its budget: --max-memory "

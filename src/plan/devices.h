@@ -41,7 +41,8 @@ constexpr uint64_t kHostBytesPerGpu = 768 * kMiB;
 struct GpuMemory {
   uint64_t budget = 0;
   uint64_t driver_reserve = 0;
-  std::string absence;  ///< Why the GPU cannot be used, if it cannot.
+  std::string absence;     ///< Why the GPU cannot be used, if it cannot.
+  bool is_faulty = false;  ///< It is there, but failed when it was tried.
 };
 
 /// The machine as plain data: the planner never sees a device.

@@ -6,55 +6,82 @@
 #include "base/error.h"
 #include "base/topology.h"
 #include "device/cpu/cpu_device.h"
+#include "device/cuda/cuda_device.h"
+#include "device/cuda/driver.h"
+#include "device/cuda/self_test.h"
 #include "device/reference/reference_device.h"
 
 namespace shardfit {
 namespace {
 
-// The shares of a layer split take turns, so all that lie on one node have all of its cores.
-class CpuShares {
+// The devices of a layer split take turns, so all that lie on one node have all of its cores.
+class Pools {
  public:
-  explicit CpuShares(int threads) : threads_(threads) {}
+  explicit Pools(int threads) : threads_(threads), cores_(numa_node_cores()) {}
 
-  std::unique_ptr<Device> open(const DeviceName& name, const cpu::Kernels& kernels) {
-    const std::vector<int> cores = numa_node_cores();
-    std::optional<int> node;
-    if (name.index >= 0 && cores.size() > 1) node = name.index % static_cast<int>(cores.size());
+  std::optional<int> node_of(const DeviceName& name) const {
+    if (name.index < 0 || cores_.size() < 2) return std::nullopt;
+    return name.index % static_cast<int>(cores_.size());
+  }
+
+  std::shared_ptr<ThreadPool> of(std::optional<int> node) {
     std::shared_ptr<ThreadPool>& pool = pools_[node];
     if (!pool) {
       pool =
-          std::make_shared<ThreadPool>(node ? std::min(threads_, cores[*node]) : threads_, [node] {
+          std::make_shared<ThreadPool>(node ? std::min(threads_, cores_[*node]) : threads_, [node] {
             if (node) bind_thread_to_node(*node);
           });
     }
-    return make_cpu_device(kernels, pool, node);
+    return pool;
   }
 
  private:
   int threads_;
+  std::vector<int> cores_;
   std::map<std::optional<int>, std::shared_ptr<ThreadPool>> pools_;
 };
+
+cuda::KernelUse kernel_use(const Description& model, const Sizing& sizing) {
+  cuda::KernelUse use{.encodings = {}, .may_round = sizing.may_round};
+  for (const Parameter& parameter : model.parameters) {
+    const Encoding encoding = parameter.matrix.encoding;
+    if (std::ranges::count(use.encodings, encoding) == 0) use.encodings.push_back(encoding);
+  }
+  for (const KvState& state : model.states) {
+    if (std::ranges::count(use.caches, state.head_dim, &KvLayout::head_dim) > 0) continue;
+    use.caches.push_back(kv_layout(state, sizing));
+  }
+  return use;
+}
 
 }  // namespace
 
 void check_devices_exist(const Placement& placement) {
   for (const DeviceBudget& device : placement.devices) {
-    if (device.name.is_host()) continue;
-    fail("{} can be planned for but not run on: this build has no GPU support; use cpu",
-         device.name.text());
+    if (device.name.is_host() || device.bytes == 0) continue;
+    const std::string absence = cuda::driver().absence(device.name.index);
+    if (absence.empty()) continue;
+    fail("there is no GPU {} to run on: {}", device.name.text(), absence);
   }
 }
 
-std::vector<std::unique_ptr<Device>> open_devices(const Placement& placement,
+std::vector<std::unique_ptr<Device>> open_devices(const Description& model,
+                                                  const Placement& placement,
                                                   const cpu::Kernels& kernels) {
   check_devices_exist(placement);
-  CpuShares shares(placement.sizing.threads);
+  Pools pools(placement.sizing.threads);
+  const auto open = [&](const DeviceName& name) {
+    if (name.kind == DeviceKind::reference) return make_reference_device();
+    if (name.kind == DeviceKind::cpu) {
+      return make_cpu_device(kernels, pools.of(pools.node_of(name)), pools.node_of(name));
+    }
+    const cuda::Gpu gpu{cuda::driver().runtime, name.index};
+    cuda::check_kernels(gpu, kernel_use(model, placement.sizing));
+    return make_cuda_device(gpu, pools.of(std::nullopt));
+  };
   std::vector<std::unique_ptr<Device>> devices(placement.devices.size());
-  for (size_t i = 0; i < devices.size(); ++i) {
-    if (!placement.uses_device(static_cast<int>(i))) continue;
-    const DeviceName& name = placement.devices[i].name;
-    devices[i] =
-        name.kind == DeviceKind::cpu ? shares.open(name, kernels) : make_reference_device();
+  for (int i = 0; i < std::ssize(devices); ++i) {
+    if (placement.uses_device(i)) devices[i] = open(placement.devices[i].name);
   }
   return devices;
 }

@@ -19,7 +19,8 @@ set(sources
     device/cpu/cpu_device.cpp device/cpu/kernels.cpp device/cpu/schedule.cpp)
 list(TRANSFORM sources PREPEND ${root}/src/)
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O2)
-add_executable(neon_test ${sources} ${root}/tests/cpp/device/step_table_test.cpp only_neon.cpp)
+add_executable(neon_test ${sources} ${root}/tests/cpp/device/step_table_test.cpp
+               ${root}/tests/cpp/device/cpu_steps_test.cpp only_neon.cpp)
 target_include_directories(neon_test PRIVATE ${root}/src ${root}/include ${root}/tests/cpp)
 target_compile_definitions(neon_test PRIVATE FMT_HEADER_ONLY)
 target_link_libraries(neon_test PRIVATE gtest)

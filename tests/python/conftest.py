@@ -1,9 +1,13 @@
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
 from program import SMOLLM2
+
+# The tests mean the same on a machine with GPUs. Those that want some ask for the shim's.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")

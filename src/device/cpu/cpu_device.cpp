@@ -56,16 +56,7 @@ class CpuDevice final : public HostDevice, Timeline {
   }
 
   void read(const File& file, uint64_t offset, const Region& to) override {
-    const auto read_part = [&](Range part) {
-      file.read_at(offset + part.begin,
-                   {host_address(to) + part.begin, host_address(to) + part.end});
-    };
-    const auto bytes = static_cast<int64_t>(to.bytes);
-    perform([&] {
-      if (to.bytes < 64 * kKiB) return read_part({0, bytes});
-      pool_->run(
-          [&](const ThreadPool::Worker& worker) { read_part(worker.share(bytes, 4 * kKiB)); });
-    });
+    perform([&] { read_together(*pool_, file, offset, host_bytes(to)); });
   }
 
   void copy(Device& source, const Region& from, const Region& to) override {

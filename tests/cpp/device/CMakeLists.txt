@@ -1,1 +1,5 @@
-shardfit_test(device SOURCES device_test.cpp step_table_test.cpp LINKS shardfit_device THREADED)
+add_library(step_table OBJECT step_table_test.cpp)
+target_link_libraries(step_table PUBLIC shardfit_device GTest::gtest)
+target_compile_options(step_table PRIVATE -O0)
+
+shardfit_test(device SOURCES cpu_steps_test.cpp device_test.cpp LINKS step_table THREADED)

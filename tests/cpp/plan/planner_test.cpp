@@ -1,10 +1,13 @@
 #include "base/strings.h"
+#include "plan/placement.h"
 #include "planning.h"
 
 namespace shardfit::test {
 namespace {
 
+using testing::_;
 using testing::ElementsAre;
+using testing::FieldsAre;
 using testing::HasSubstr;
 using testing::Not;
 
@@ -89,6 +92,57 @@ TEST(Planner, HardwareFileChangesTheChoice) {
       "h.json",
       R"({"devices": [{"name": "cuda:1", "read_bytes_per_second": 3e12, "flops": 7e14}]})");
   EXPECT_EQ(plan_of(shaped(), options).devices[1].weights_bytes, kWhole);
+}
+
+// Blocks of 218M weights, so that arithmetic and bytes count for more than latency.
+class GpuBesideHost : public testing::Test {
+ protected:
+  const ModulePlacement& last_block(const std::string& hardware) {
+    options.hardware = folder.write("hardware.json", hardware);
+    plan = plan_of(model, options);
+    EXPECT_TRUE(plan.fits);
+    EXPECT_EQ(placement_of(Plan::from_json(plan.to_json()), model).sizing.least_prefill_tokens,
+              plan.least_prefill_tokens);
+    return plan.placements[4];
+  }
+  static std::string link(const char* rate) {
+    return R"({"devices": [], "links": [{"from": "cpu", "to": "cuda:0", "bytes_per_second": )" +
+           std::string(rate) + "}]}";
+  }
+
+  Description model = shaped({.hidden = 4096, .ffn = 14336, .heads = 32, .kv_heads = 8});
+  ScratchFolder folder;
+  PlacementOptions options{.max_memory = {{"0", 2 * kGiB}, {"cpu", 8 * kGiB}}, .context = 1024};
+  Plan plan;
+};
+
+TEST_F(GpuBesideHost, PrefillAndDecodeEachGoWhereTheyAreFaster) {
+  EXPECT_THAT(last_block(link("1e7")), FieldsAre(_, "cpu", "cpu", "cpu"));
+  EXPECT_THAT(last_block(link("1e12")), FieldsAre(_, "cpu", "cuda:0", "cuda:0"));
+  EXPECT_EQ(plan.devices[1].kv_cache_bytes, 0);
+  EXPECT_THAT(last_block(link("2e9")), FieldsAre(_, "cpu", "cuda:0", "cpu"));
+  EXPECT_GT(plan.devices[1].kv_cache_bytes, 0);
+  // 4 / 2e9 seconds a weight on the link, against 4 / 24e9 + 2 * tokens / 160e9 on two cores.
+  EXPECT_NEAR(plan.least_prefill_tokens, 147, 2);
+}
+
+TEST_F(GpuBesideHost, AMapsHostBlocksAndThoseOnDiskAreLentToo) {
+  options.device_map = folder.write("map.json", R"({"": "cpu", "model.layers.0": 0})");
+  EXPECT_THAT(last_block(link("12e9")), FieldsAre(_, "cpu", "cuda:0", "cpu"));
+  options.device_map = "auto";
+  options.max_memory["cpu"] = kGiB;
+  EXPECT_THAT(last_block(link("12e9")), FieldsAre(_, "disk", "cuda:0", _));
+}
+
+TEST_F(GpuBesideHost, ASavedPlanMayLendOnlyFromTheHost) {
+  last_block(link("12e9"));
+  for (const ModulePlacement& bad : {ModulePlacement{"model.layers.3", "cuda:0", "cpu", "cpu"},
+                                     {"model.layers.3", "cpu", "cpu", "cuda:0"},
+                                     {"model.layers.3", "disk", "cpu", "cuda:0"}}) {
+    plan.placements[4] = bad;
+    EXPECT_THAT(error_of([&] { placement_of(plan, model); }),
+                HasSubstr("only the disk or the host"));
+  }
 }
 
 TEST(Planner, UsesEachLayersTrueSize) {

@@ -1,0 +1,259 @@
+#include "device/cuda/cuda_device.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "base/error.h"
+#include "device/cuda/program.h"
+#include "device/cuda/stream.h"
+#include "device/host_call.h"
+#include "device/host_device.h"
+#include "encoding/gpu_workspace.h"
+#include "shardfit/size.h"
+
+namespace shardfit {
+namespace cuda {
+namespace {
+
+constexpr uint64_t kComputeStaging = 2 * kMiB;  // Tokens on their way in, logits on their way out.
+constexpr uint64_t kCopyStaging = 32 * kMiB;
+
+struct Pinned final : Pin {
+  Gpu::Owned<std::byte> memory;
+};
+
+class CudaDevice final : public Device, Picker {
+ public:
+  CudaDevice(const Gpu& gpu, std::shared_ptr<ThreadPool> readers)
+      : gpu_(gpu),
+        readers_(std::move(readers)),
+        compute_(*this, kComputeStaging),
+        copy_(*this, kCopyStaging),
+        blas_(gpu.make(&Runtime::create_blas, &Runtime::destroy_blas, compute_.handle())) {}
+
+  ~CudaDevice() override { drain(); }
+
+  Buffer allocate(uint64_t bytes, uint64_t /*dense_bytes*/) override {
+    const std::lock_guard lock(mutex_);
+    gpu_.select();
+    size_t free = 0;
+    size_t total = 0;
+    gpu_.check(gpu_.runtime->memory(&free, &total));
+    if (bytes > free) {
+      fail<IoError>(
+          "the plan puts {} on cuda:{}, which has only {} free; lower --max-memory, or stop other "
+          "programs on it",
+          format_size(bytes), gpu_.index, format_size(free));
+    }
+    allocations_.push_back(gpu_.make(&Runtime::allocate, &Runtime::release, bytes));
+    return Buffer{reinterpret_cast<uintptr_t>(allocations_.back().get())};
+  }
+
+  std::unique_ptr<Program> prepare(std::vector<Op> ops, const CallRegions& call) override {
+    return std::make_unique<GpuProgram>(ops, call);
+  }
+
+  std::unique_ptr<Pin> pin(std::span<std::byte> memory) override {
+    gpu_.select();
+    const Status status = gpu_.runtime->pin(memory.data(), memory.size());
+    if (status.kind == Status::Kind::lost) gpu_.check(status);
+    if (!status.ok()) return nullptr;
+    auto pinned = std::make_unique<Pinned>();
+    pinned->memory = gpu_.own(memory.data(), &Runtime::unpin);
+    return pinned;
+  }
+
+  Picker* picker() override { return this; }
+
+  void run(Program& program, const Launch& launch) override {
+    perform([&] {
+      static_cast<GpuProgram&>(program).run(gpu_, compute_.handle(), blas_.get(), launch);
+    });
+  }
+
+  void upload(std::span<const std::byte> from, const Region& to) override {
+    perform([&] { send(compute_, from, address(to)); });
+  }
+
+  void download(const Region& from, std::span<std::byte> to) override {
+    perform([&] {
+      if (to.empty()) return;
+      if (is_pinned(to.data())) return compute_.copy(address(from), to.data(), to.size());
+      in_stages(compute_, to.size(), [&](uint64_t done, std::span<std::byte> staged) {
+        compute_.copy(address(from) + done, staged.data(), staged.size());
+        compute_.finish();
+        std::ranges::copy(staged, &to[done]);
+      });
+    });
+  }
+
+  void scan(const Region& region) override {
+    perform([&] { launch(call::Scan{address(region), region.bytes}); });
+  }
+
+  void read(const File& file, uint64_t offset, const Region& to) override {
+    perform([&] {
+      in_stages(copy_, to.bytes, [&](uint64_t done, std::span<std::byte> staged) {
+        read_together(*readers_, file, offset + done, staged);
+        copy_.copy(staged.data(), address(to) + done, staged.size());
+      });
+    });
+  }
+
+  void copy(Device& source, const Region& from, const Region& to) override {
+    perform([&] {
+      auto* peer = dynamic_cast<CudaDevice*>(&source);
+      if (peer == nullptr) return send(copy_, host_bytes(from), address(to));
+      if (!reaches(peer->gpu_.index)) return copy_through_host(*peer, from, to);
+      gpu_.check(gpu_.runtime->copy_from_peer(address(from), peer->gpu_.index, address(to),
+                                              gpu_.index, from.bytes, copy_.handle()));
+    });
+  }
+
+  Event record(Queue queue) override {
+    Event event{&named(queue)};
+    perform([&] { event.mark = named(queue).record(); });
+    return event;
+  }
+
+  void await(Queue queue, const Event& event) override {
+    if (const auto* other = dynamic_cast<GpuQueue*>(event.timeline)) {
+      return perform([&] {
+        other->owner.rethrow();
+        named(queue).await(*other, event.mark);
+      });
+    }
+    // Outside the lock: the other device's thread may need this one before it gets there.
+    try {
+      event.wait();
+    } catch (...) {
+      perform([] { throw; });
+    }
+  }
+
+ private:
+  struct GpuQueue final : Stream, Timeline {
+    GpuQueue(CudaDevice& device, uint64_t staging_bytes)
+        : Stream(device.gpu_, staging_bytes), owner(device) {}
+
+    void wait(uint64_t mark) override {
+      owner.perform([&] { owner.gpu_.check(owner.gpu_.runtime->finish_event(event(mark))); });
+      owner.rethrow();
+    }
+
+    CudaDevice& owner;
+  };
+
+  Pick pick(const Region& scores, const Region& workspace, const Sampling& sampling,
+            std::span<const TokenId> penalized, double uniform) override {
+    const Region tokens = workspace.part(gpu::kPickBytes, penalized.size_bytes());
+    upload(std::as_bytes(penalized), tokens);
+    perform([&] {
+      launch(call::Sample{address<float>(scores), static_cast<int>(scores.bytes / sizeof(float)),
+                          sampling, address<TokenId>(tokens), static_cast<int>(penalized.size()),
+                          uniform, address<Pick>(workspace)});
+    });
+    Pick picked;
+    download(workspace, std::as_writable_bytes(std::span(&picked, 1)));
+    record(Queue::compute).wait();
+    return picked;
+  }
+
+  GpuQueue& named(Queue queue) { return queue == Queue::compute ? compute_ : copy_; }
+
+  void launch(const KernelCall& call) { gpu_.check(gpu_.runtime->launch(call, compute_.handle())); }
+
+  bool is_pinned(const std::byte* memory) const {
+    bool pinned = false;
+    gpu_.check(gpu_.runtime->is_pinned(memory, &pinned));
+    return pinned;
+  }
+
+  bool reaches(int peer) {
+    const auto [known, is_new] = peers_.try_emplace(peer, false);
+    if (is_new) gpu_.check(gpu_.runtime->enable_peer(gpu_.index, peer, &known->second));
+    return known->second;
+  }
+
+  template <typename Move>
+  static void in_stages(Stream& stream, uint64_t bytes, const Move& move) {
+    for (uint64_t done = 0; done < bytes;) {
+      const std::span<std::byte> staged = stream.stage(bytes - done);
+      move(done, staged);
+      done += staged.size();
+    }
+  }
+
+  void send(Stream& stream, std::span<const std::byte> from, std::byte* to) {
+    if (from.empty()) return;
+    if (is_pinned(from.data())) return stream.copy(from.data(), to, from.size());
+    in_stages(stream, from.size(), [&](uint64_t done, std::span<std::byte> staged) {
+      std::copy_n(&from[done], staged.size(), staged.data());
+      stream.copy(staged.data(), to + done, staged.size());
+    });
+  }
+
+  // The source's half of the way takes its place in this device's queue by an event at each end.
+  void copy_through_host(CudaDevice& source, const Region& from, const Region& to) {
+    in_stages(copy_, from.bytes, [&](uint64_t done, std::span<std::byte> staged) {
+      uint64_t mark = copy_.record();
+      source.perform([&] {
+        source.copy_.await(copy_, mark);
+        source.copy_.copy(address(from) + done, staged.data(), staged.size());
+        mark = source.copy_.record();
+      });
+      source.rethrow();
+      gpu_.select();
+      copy_.await(source.copy_, mark);
+      copy_.copy(staged.data(), address(to) + done, staged.size());
+    });
+  }
+
+  /// After the first error nothing more is queued, and what was has ended.
+  template <typename Work>
+  void perform(const Work& work) {
+    const std::lock_guard lock(mutex_);
+    if (error_) return;
+    try {
+      gpu_.select();
+      work();
+    } catch (...) {
+      error_ = std::current_exception();
+      drain();
+    }
+  }
+
+  void rethrow() {
+    const std::lock_guard lock(mutex_);
+    if (error_) std::rethrow_exception(error_);
+  }
+
+  // A stream that cannot be finished is lost, and runs nothing either.
+  void drain() {
+    for (const GpuQueue* queue : {&compute_, &copy_}) {
+      static_cast<void>(gpu_.runtime->finish_stream(queue->handle()));
+    }
+  }
+
+  Gpu gpu_;
+  std::shared_ptr<ThreadPool> readers_;
+  std::recursive_mutex mutex_;
+  std::exception_ptr error_;
+  std::vector<Gpu::Owned<std::byte>> allocations_;
+  GpuQueue compute_;
+  GpuQueue copy_;
+  Gpu::Owned<BlasHandle> blas_;
+  std::map<int, bool> peers_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::unique_ptr<Device> make_cuda_device(const cuda::Gpu& gpu,
+                                         std::shared_ptr<ThreadPool> readers) {
+  gpu.select();
+  return std::make_unique<cuda::CudaDevice>(gpu, std::move(readers));
+}
+
+}  // namespace shardfit

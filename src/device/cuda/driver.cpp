@@ -1,0 +1,70 @@
+#include "device/cuda/driver.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+
+#include "base/error.h"
+#include "base/strings.h"
+
+namespace shardfit::cuda {
+namespace {
+
+constexpr int kLeastCapability = 80;
+
+std::string visibility() {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  return visible == nullptr ? "" : fmt::format(" with CUDA_VISIBLE_DEVICES={}", quote(visible));
+}
+
+Driver broken(std::string trouble) {
+  return {.trouble = std::move(trouble), .is_broken = true};
+}
+
+Driver find_driver() {
+  if (const auto path = environment("SHARDFIT_CUDA_PLUGIN")) return open_driver(*path);
+  // Asked first, because the plug-in brings in hundreds of MiB of cuBLAS.
+  if (::dlopen("libcuda.so.1", RTLD_LAZY) == nullptr) {
+    return {.trouble = "NVIDIA's driver is not installed"};
+  }
+  return open_driver("libshardfit_cuda.so");
+}
+
+}  // namespace
+
+Driver open_driver(const std::string& path) {
+  void* library = ::dlopen(path.c_str(), RTLD_NOW);
+  void* entry = library == nullptr ? nullptr : ::dlsym(library, "shardfit_cuda_runtime");
+  if (entry == nullptr) {
+    return broken(fmt::format(
+        "the CUDA plug-in does not load ({}); it needs the CUDA toolkit to build and cuBLAS to run",
+        printable(::dlerror())));
+  }
+  Driver opened{reinterpret_cast<decltype(&shardfit_cuda_runtime)>(entry)(SHARDFIT_PLUGIN_VERSION)};
+  if (opened.runtime == nullptr) {
+    return broken(fmt::format(
+        "the CUDA plug-in {} is of another version of shardfit; build it again", printable(path)));
+  }
+  const Status status = opened.runtime->count_gpus(&opened.gpus);
+  if (status.ok()) return opened;
+  if (status.kind == Status::Kind::no_gpu)
+    return {.trouble = "the driver sees none" + visibility()};
+  return broken(fmt::format("the driver does not start{} ({})", visibility(), status.message));
+}
+
+const Driver& driver() {
+  static const Driver found = find_driver();
+  return found;
+}
+
+std::string Driver::absence(int gpu) const {
+  if (gpus == 0) return trouble;
+  if (gpu >= gpus) return fmt::format("the driver sees {}{}, numbered from 0", gpus, visibility());
+  int version = 0;
+  if (const Status status = runtime->capability(gpu, &version); !status.ok()) return status.message;
+  if (version >= kLeastCapability) return "";
+  return fmt::format("its compute capability is {}.{}, and the kernels need 8.0", version / 10,
+                     version % 10);
+}
+
+}  // namespace shardfit::cuda

@@ -1,0 +1,172 @@
+#include "device/cuda/launcher.h"
+
+#include <algorithm>
+
+#include "encoding/gpu_workspace.h"
+
+namespace shardfit::cuda {
+namespace {
+
+int as_int(int64_t count) {
+  return static_cast<int>(count);
+}
+
+float* floats(const Operand& operand) {
+  return address<float>(operand.region);
+}
+
+PackedWeight packed(const Weight& weight) {
+  return {address(weight.region), weight.matrix};
+}
+
+call::Target target_of(const op::Linear& linear, int64_t first_row) {
+  const int64_t start = first_row * linear.out.width + linear.first_column;
+  return {linear.bias ? packed(*linear.bias) : PackedWeight(), linear.epilogue,
+          linear.epilogue == Epilogue::none ? nullptr : floats(linear.other) + start,
+          floats(linear.out) + start, linear.out.width};
+}
+
+Region aligned_for_blas(const Region& region) {
+  const auto start = reinterpret_cast<uintptr_t>(address(region));
+  const uint64_t skipped = std::min(round_up(start, gpu::kArrayAlignment) - start, region.bytes);
+  return region.part(skipped, region.bytes - skipped);
+}
+
+}  // namespace
+
+void Launcher::operator()(const op::Embed& embed) const {
+  launch(call::Embed{packed(embed.table),
+                     embed.gathered ? nullptr : address<TokenRecord>(regions.tokens),
+                     rows(embed.out), floats(embed.out)});
+}
+
+void Launcher::operator()(const op::Norm& norm) const {
+  const int runs = as_int(rows(norm.out) * norm.out.width / norm.weight.matrix.columns);
+  launch(call::Norm{floats(norm.in), runs, packed(norm.weight), norm.epsilon, floats(norm.out)});
+}
+
+void Launcher::operator()(const op::Rope& rope) const {
+  launch(call::Rope{floats(rope.in), address<float>(regions.angles), rows(rope.out),
+                    as_int(rope.out.width), as_int(rope.head_dim), floats(rope.out)});
+}
+
+void Launcher::operator()(const op::Combine& combine) const {
+  launch(call::Finish{
+      floats(combine.in),
+      nullptr,
+      rows(combine.out),
+      as_int(combine.out.width),
+      {{}, combine.epilogue, floats(combine.other), floats(combine.out), combine.out.width}});
+}
+
+void Launcher::operator()(const op::Select& select) const {
+  launch(call::Select{floats(select.in), address<int32_t>(regions.outputs), rows(select.out),
+                      as_int(select.out.width), floats(select.out)});
+}
+
+void Launcher::operator()(const Products& products) const {
+  if (rows(products.linears.front().out) <= gpu::kDirectRows || !multiply_with_blas(products)) {
+    multiply_directly(products);
+  }
+}
+
+const float* Launcher::input_of(const op::Linear& linear) const {
+  return floats(linear.in) + sizes.first_input_row(linear) * linear.in.width;
+}
+
+void Launcher::multiply_directly(const Products& products) const {
+  const op::Linear& first = products.linears.front();
+  const float* in = products.norm ? floats(products.norm->in) : input_of(first);
+  for (int64_t row = 0; row < rows(first.out); row += gpu::kDirectRows) {
+    call::Product product{.in = in + row * first.in.width,
+                          .rows = as_int(std::min(gpu::kDirectRows, rows(first.out) - row)),
+                          .norm = products.norm ? packed(products.norm->weight) : PackedWeight(),
+                          .epsilon = products.norm ? products.norm->epsilon : 0,
+                          .gated = products.gated};
+    for (const op::Linear& linear : products.linears) {
+      product.parts[product.part_count++] = {packed(linear.weight), target_of(linear, row)};
+    }
+    launch(product);
+  }
+}
+
+bool Launcher::multiply_with_blas(const Products& products) const {
+  const op::Linear& first = products.linears.front();
+  const Matrix& stored = first.weight.matrix;
+  const Matrix one_row{gpu::product_encoding(stored.encoding, first.may_round), 1, stored.columns};
+  const bool narrows = one_row.encoding != Encoding::f32;
+  const bool decodes = one_row.encoding != stored.encoding;
+  const int count = rows(first.out);
+  const int columns = as_int(stored.columns);
+  const Region workspace = aligned_for_blas(regions.workspace);
+  const uint64_t narrowed = narrows ? gpu::narrowed_bytes(count, columns) : 0;
+  if (narrowed + (decodes ? one_row.bytes() : 0) > workspace.bytes) return false;
+
+  if (products.norm) (*this)(*products.norm);
+  Gemm gemm{one_row.encoding, first.may_round, input_of(first), nullptr, count, 0, columns};
+  float* row_scales = nullptr;
+  if (narrows) {
+    if (one_row.encoding == Encoding::f16) {
+      row_scales = address<float>(workspace.part(narrowed, 0)) - count;
+    }
+    launch(call::Narrow{input_of(first), count, columns, one_row.encoding,
+                        address<uint16_t>(workspace), row_scales});
+    gemm.in = address(workspace);
+  }
+
+  std::byte* tile = address(workspace) + narrowed;
+  const auto tile_rows = static_cast<int64_t>((workspace.bytes - narrowed) / one_row.bytes());
+  for (const op::Linear& linear : products.linears) {
+    const int outputs = as_int(linear.weight.matrix.rows);
+    const call::Target target = target_of(linear, 0);
+    for (int row = 0; row < outputs; row += gemm.outputs) {
+      gemm.outputs = decodes ? as_int(std::min<int64_t>(tile_rows, outputs - row)) : outputs;
+      if (decodes) {
+        launch(call::DecodeTile{packed(linear.weight), row, gemm.outputs, one_row.encoding, tile});
+      }
+      gemm.weights = decodes ? tile : address(linear.weight.region);
+      gemm.out = target.out + row;
+      gemm.stride = as_int(target.stride);
+      gpu.check(gpu.runtime->multiply(gemm, blas));
+    }
+    if (linear.bias || linear.epilogue != Epilogue::none || row_scales != nullptr) {
+      launch(call::Finish{target.out, row_scales, count, outputs, target});
+    }
+  }
+  return true;
+}
+
+int Launcher::splits_of(const op::Attention& attention) const {
+  const int64_t head_dim = attention.layout.head_dim;
+  const int64_t query_rows = sizes.tokens * attention.queries.width / head_dim;
+  const int64_t tiles =
+      attention.layout.heads * ceil_div(query_rows / attention.layout.heads, gpu::kQueryTile);
+  const auto longest =
+      static_cast<int64_t>(regions.page_tables.bytes / sizeof(int32_t)) * kPageTokens;
+  const auto room = static_cast<int64_t>(regions.workspace.bytes / sizeof(float)) /
+                    (query_rows * gpu::partial_floats(head_dim));
+  return as_int(std::max<int64_t>(
+      1, std::min({gpu::kAttentionWarps / tiles, gpu::most_splits(longest), room})));
+}
+
+void Launcher::operator()(const RotatedAttention& rotated) const {
+  const op::Attention& attention = rotated.attention;
+  const PagedCache cache{address(attention.cache), attention.layout,
+                         address<TokenRecord>(regions.tokens),
+                         address<int32_t>(regions.page_tables)};
+  call::Store store{cache, rows(attention.out), floats(attention.keys), floats(attention.values)};
+  if (rotated.queries && rotated.keys) {
+    store.keys = floats(rotated.keys->in);
+    store.angles = address<float>(regions.angles);
+    store.query_heads = as_int(attention.queries.width / attention.layout.head_dim);
+    store.queries = floats(rotated.queries->in);
+    store.rotated_queries = floats(attention.queries);
+  }
+  launch(store);
+  const int window = as_int(std::min<int64_t>(attention.window, INT32_MAX));
+  launch(call::Attend{cache, store.rows, as_int(attention.queries.width / attention.keys.width),
+                      floats(attention.queries), window, attention.scale, splits_of(attention),
+                      address<float>(regions.workspace), floats(attention.out)});
+}
+
+}  // namespace shardfit::cuda

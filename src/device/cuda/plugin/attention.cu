@@ -1,0 +1,306 @@
+// Paged attention by online softmax. A warp takes a tile of query rows that share a head of the
+// cache, so keys and values are read once for all of them. For scores each lane has two tokens; for
+// sums it has two of every 64 dimensions. Warps never wait for each other.
+
+#include <cfloat>
+#include <cmath>
+
+#include "device/cuda/plugin/threads.cuh"
+#include "encoding/gpu_workspace.h"
+
+namespace shardfit::cuda {
+namespace {
+
+using call::Attend;
+
+constexpr int kRows = gpu::kQueryTile;
+constexpr int kStep = gpu::kContextStep;
+constexpr int kPage = kPageTokens;
+static_assert(kStep == 2 * kLanes && kStep % kPage == 0);
+
+/// A value for each row of the tile, which all lanes read at once from shared memory.
+struct alignas(16) Column {
+  float of[kRows];
+};
+
+/// Elements `index` and `index + 1`, without their scale.
+template <KvEncoding kEncoding>
+__device__ float2 load_pair(const std::byte* array, int index) {
+  if constexpr (kEncoding == KvEncoding::f32) {
+    return reinterpret_cast<const float2*>(array)[index / 2];
+  } else if constexpr (kEncoding == KvEncoding::bf16) {
+    const uint32_t bits = reinterpret_cast<const uint32_t*>(array)[index / 2];
+    return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
+  } else {
+    const char2 codes = reinterpret_cast<const char2*>(array)[index / 2];
+    return {static_cast<float>(codes.x), static_cast<float>(codes.y)};
+  }
+}
+
+constexpr int tiles_of(const Attend& attend) {
+  return ceil_div(attend.rows * attend.group, kRows);
+}
+
+template <KvEncoding kEncoding, int kChunks>
+class Tile {
+ public:
+  __device__ Tile(const Attend& attend, int tile, int head)
+      : attend_(attend),
+        head_(head),
+        head_dim_(static_cast<int>(attend.cache.layout.head_dim)),
+        first_row_(tile * kRows),
+        count_(min(kRows, attend.rows * attend.group - first_row_)),
+        queries_(shared_memory<Column>() + warp_in_block() * (head_dim_ + kStep)),
+        weights_(queries_ + head_dim_) {}
+
+  // Rows of different sequences take turns, so that a NaN in one never reaches another.
+  __device__ void run(int split) {
+    load_queries();
+    for (int begin = 0, end = 0; begin < count_; begin = end) {
+      while (end < count_ && token(end).page_table == token(begin).page_table) ++end;
+      reset(begin, end);
+      for (int start = (first_ / kStep + split) * kStep; start <= last_;
+           start += attend_.splits * kStep) {
+        weigh_keys(start);
+        __syncwarp();
+        add_values(start);
+        __syncwarp();
+      }
+      write(split);
+    }
+  }
+
+ private:
+  __device__ TokenRecord token(int row) const {
+    return attend_.cache.tokens[(first_row_ + row) / attend_.group];
+  }
+
+  /// The row's place among all query heads of all tokens.
+  __device__ int64_t query_index(int row) const {
+    const int flat = first_row_ + row;
+    return (flat / attend_.group * attend_.cache.layout.heads + head_) * attend_.group +
+           flat % attend_.group;
+  }
+
+  __device__ int first_visible(int position) const {
+    return attend_.window > 0 ? max(0, position - attend_.window + 1) : 0;
+  }
+
+  __device__ void load_queries() {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const float* query = attend_.queries + query_index(min(row, count_ - 1)) * head_dim_;
+#pragma unroll
+      for (int part = 0; part < 2 * kChunks; ++part) {
+        const int i = part * kLanes + lane();
+        if (i < head_dim_) queries_[i].of[row] = attend_.scale * query[i];
+      }
+    }
+    __syncwarp();
+  }
+
+  __device__ void reset(int begin, int end) {
+    table_ = token(begin).page_table;
+    first_ = first_visible(token(begin).position);
+    last_ = token(end - 1).position;
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      positions_[row] = row >= begin && row < end ? token(row).position : -1;
+      largest_[row] = -FLT_MAX;
+      totals_[row] = 0;
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) sums_[row][chunk] = {0, 0};
+    }
+  }
+
+  __device__ void weigh_keys(int start) {
+    // A lane outside the context reads any page of it. Slots never written may hold anything, so
+    // what is not visible is replaced, never multiplied by zero.
+    const int position = start + 2 * lane();
+    const int slot = position % kPage;
+    const std::byte* page = attend_.cache.head(table_, min(max(position, first_), last_), head_);
+    float2 scores[kRows] = {};
+#pragma unroll 16
+    for (int i = 0; i < head_dim_; ++i) {
+      const float2 keys = load_pair<kEncoding>(page, i * kPage + slot);
+      const Column queries = queries_[i];
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        scores[row].x += queries.of[row] * keys.x;
+        scores[row].y += queries.of[row] * keys.y;
+      }
+    }
+    float2 key_scales = {1, 1};
+    float2 value_scales = {1, 1};
+    if constexpr (kEncoding == KvEncoding::int8) {
+      const std::byte* scales = page + attend_.cache.layout.scales_offset();
+      key_scales = load_pair<KvEncoding::f32>(scales, slot);
+      value_scales = load_pair<KvEncoding::f32>(scales, kPage + slot);
+    }
+
+    Column weights[2];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const int first = first_visible(positions_[row]);
+      const bool sees_x = position >= first && position <= positions_[row];
+      const bool sees_y = position + 1 >= first && position + 1 <= positions_[row];
+      const float x = sees_x ? scores[row].x * key_scales.x : -INFINITY;
+      const float y = sees_y ? scores[row].y * key_scales.y : -INFINITY;
+      const float largest = fmaxf(largest_[row], warp_reduce(fmaxf(x, y), Largest()));
+      const float2 weight = {expf(x - largest), expf(y - largest)};
+      shrink(row, expf(largest_[row] - largest));
+      largest_[row] = largest;
+      totals_[row] += weight.x + weight.y;
+      weights[0].of[row] = sees_x ? weight.x * value_scales.x : 0;
+      weights[1].of[row] = sees_y ? weight.y * value_scales.y : 0;
+    }
+    weights_[2 * lane()] = weights[0];
+    weights_[2 * lane() + 1] = weights[1];
+  }
+
+  __device__ void shrink(int row, float factor) {
+    totals_[row] *= factor;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      sums_[row][chunk].x *= factor;
+      sums_[row][chunk].y *= factor;
+    }
+  }
+
+  __device__ void add_values(int start) {
+    const int end = min(start + kStep, last_ + 1);
+    for (int position = max(start, first_); position < end;) {
+      const std::byte* page =
+          attend_.cache.head(table_, position, head_) + attend_.cache.layout.values_offset();
+      const int page_start = position / kPage * kPage;
+      const int page_end = min(page_start + kPage, end);
+#pragma unroll 8
+      for (; position < page_end; ++position) {
+        add_value(page, position - page_start, weights_[position - start]);
+      }
+    }
+  }
+
+  // Lanes past the head's end repeat its last pair, and their sums are never written.
+  __device__ void add_value(const std::byte* page, int slot, const Column weights) {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const int i = min(chunk * kStep + 2 * lane(), head_dim_ - 2);
+      const float2 values = load_pair<kEncoding>(page, slot * head_dim_ + i);
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        sums_[row][chunk].x += weights.of[row] * values.x;
+        sums_[row][chunk].y += weights.of[row] * values.y;
+      }
+    }
+  }
+
+  __device__ void write(int split) const {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      if (positions_[row] < 0) continue;
+      const float total = warp_reduce(totals_[row], Sum());
+      float* out = attend_.out + query_index(row) * head_dim_;
+      float scale = 1 / total;
+      if (attend_.splits > 1) {
+        out = attend_.partials +
+              (query_index(row) * attend_.splits + split) * gpu::partial_floats(head_dim_);
+        scale = 1;
+        if (lane() == 0) *reinterpret_cast<float2*>(out + head_dim_) = {largest_[row], total};
+        if (total == 0) continue;
+      }
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        const int i = chunk * kStep + 2 * lane();
+        const float2 sum = sums_[row][chunk];
+        if (i < head_dim_) *reinterpret_cast<float2*>(out + i) = {scale * sum.x, scale * sum.y};
+      }
+    }
+  }
+
+  const Attend& attend_;
+  int head_;
+  int head_dim_;
+  int first_row_;
+  int count_;
+  Column* queries_;
+  Column* weights_;
+
+  // Of the sequence in turn. Rows outside it have the position -1.
+  int table_;
+  int first_;
+  int last_;
+  int positions_[kRows];
+  float largest_[kRows];
+  float totals_[kRows];
+  float2 sums_[kRows][kChunks];
+};
+
+template <KvEncoding kEncoding, int kChunks>
+__global__ void __launch_bounds__(4 * kLanes) attend_tiles(const __grid_constant__ Attend attend) {
+  const int tiles = tiles_of(attend);
+  const int head = warp_in_grid() / tiles / attend.splits;
+  if (head >= attend.cache.layout.heads) return;
+  // The last tiles of a prompt take longest, so they start first.
+  Tile<kEncoding, kChunks> tile(attend, tiles - 1 - warp_in_grid() % tiles, head);
+  tile.run(warp_in_grid() / tiles % attend.splits);
+}
+
+// A block takes one query row, and at first each thread one of its splits.
+__global__ void merge_splits(const __grid_constant__ Attend attend) {
+  const auto head_dim = static_cast<int>(attend.cache.layout.head_dim);
+  const int64_t stride = gpu::partial_floats(head_dim);
+  const float* partials = attend.partials + int64_t{blockIdx.x} * attend.splits * stride;
+  const int split = threadIdx.x;
+  float2 mine = {-FLT_MAX, 0};
+  if (split < attend.splits) {
+    mine = *reinterpret_cast<const float2*>(partials + split * stride + head_dim);
+  }
+  const float weight = expf(mine.x - block_reduce(mine.x, Largest()));
+  const float total = block_reduce(weight * mine.y, Sum());
+  float* weights = shared_memory<float>();
+  if (split < attend.splits) weights[split] = mine.y == 0 ? 0 : weight / total;
+  __syncthreads();
+
+  for (int i = threadIdx.x; i < head_dim; i += blockDim.x) {
+    float sum = 0;
+#pragma unroll 8
+    for (int part = 0; part < attend.splits; ++part) {
+      sum += weights[part] * (weights[part] == 0 ? 0 : partials[part * stride + i]);
+    }
+    attend.out[int64_t{blockIdx.x} * head_dim + i] = sum;
+  }
+}
+
+template <KvEncoding kEncoding>
+auto kernel_for(int64_t head_dim) {
+  return head_dim <= 64    ? attend_tiles<kEncoding, 1>
+         : head_dim <= 128 ? attend_tiles<kEncoding, 2>
+         : head_dim <= 256 ? attend_tiles<kEncoding, 4>
+                           : attend_tiles<kEncoding, 8>;
+}
+
+}  // namespace
+
+cudaError_t launch(const Attend& attend, cudaStream_t stream) {
+  const KvLayout& layout = attend.cache.layout;
+  const auto kernel =
+      layout.encoding == KvEncoding::f32    ? kernel_for<KvEncoding::f32>(layout.head_dim)
+      : layout.encoding == KvEncoding::bf16 ? kernel_for<KvEncoding::bf16>(layout.head_dim)
+                                            : kernel_for<KvEncoding::int8>(layout.head_dim);
+  // Neighbouring tiles share their keys in a block's cache; splits share nothing, and spread out.
+  // Wide heads are bound by the 48 KiB of shared memory that every GPU gives a block.
+  const int in_block = std::min(tiles_of(attend), layout.head_dim <= 256 ? 4 : 2);
+  const Grid grid = grid_for_warps(tiles_of(attend) * layout.heads * attend.splits, in_block,
+                                   (layout.head_dim + kStep) * sizeof(Column));
+  const cudaError_t status = start(kernel, grid, stream, attend);
+  if (status != cudaSuccess || attend.splits == 1) return status;
+
+  constexpr int kMergeThreads = 128;
+  static_assert(kMergeThreads >= gpu::kMostSplits);
+  const Grid rows{attend.rows * layout.heads * attend.group, kMergeThreads,
+                  gpu::kMostSplits * sizeof(float)};
+  return start(merge_splits, rows, stream, attend);
+}
+
+}  // namespace shardfit::cuda

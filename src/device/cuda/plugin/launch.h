@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "device/cuda/calls.h"
+
+namespace shardfit::cuda {
+
+cudaError_t launch(const call::Embed& embed, cudaStream_t stream);
+cudaError_t launch(const call::Norm& norm, cudaStream_t stream);
+cudaError_t launch(const call::Rope& rope, cudaStream_t stream);
+cudaError_t launch(const call::Select& select, cudaStream_t stream);
+cudaError_t launch(const call::Finish& finish, cudaStream_t stream);
+cudaError_t launch(const call::Product& product, cudaStream_t stream);
+cudaError_t launch(const call::Narrow& narrow, cudaStream_t stream);
+cudaError_t launch(const call::DecodeTile& tile, cudaStream_t stream);
+cudaError_t launch(const call::Store& store, cudaStream_t stream);
+cudaError_t launch(const call::Attend& attend, cudaStream_t stream);
+cudaError_t launch(const call::Sample& sample, cudaStream_t stream);
+cudaError_t launch(const call::Scan& scan, cudaStream_t stream);
+
+}  // namespace shardfit::cuda

@@ -1,0 +1,142 @@
+// The decode kernel. It is bound by memory, so each warp streams two rows of weights once, for all
+// tokens, while the inputs come from the first-level cache.
+
+#include "device/cuda/plugin/epilogue.cuh"
+#include "encoding/gpu_workspace.h"
+
+namespace shardfit::cuda {
+namespace {
+
+using call::Product;
+
+constexpr int kWarpsInBlock = 4;
+
+constexpr int warps_of(const Product& product, int part) {
+  const auto rows = static_cast<int>(product.parts[part].weight.matrix.rows);
+  if (product.gated) return part == 0 ? rows : 0;
+  return (rows + 1) / 2;
+}
+
+template <int kTokens>
+struct Sums {
+  float products[2][kTokens] = {};
+  float squares[kTokens] = {};  // Of the inputs, for the norm.
+};
+
+template <int kTokens, int kWidth>
+__device__ void accumulate(const Product& product, int columns, int column,
+                           float (&weights)[2][kWidth], Sums<kTokens>& sums) {
+  // The norm's weight joins the weights, and its division waits for the sums, so it costs no pass.
+  const bool normed = product.norm.data != nullptr;
+  if (normed) {
+    float gains[kWidth];
+    load_elements(product.norm, column, gains);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      weights[0][i] *= gains[i];
+      weights[1][i] *= gains[i];
+    }
+  }
+#pragma unroll
+  for (int token = 0; token < kTokens; ++token) {
+    float inputs[kWidth];
+    load_floats(product.in + int64_t{min(token, product.rows - 1)} * columns + column, inputs);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      sums.products[0][token] += weights[0][i] * inputs[i];
+      sums.products[1][token] += weights[1][i] * inputs[i];
+      if (normed) sums.squares[token] += inputs[i] * inputs[i];
+    }
+  }
+}
+
+template <typename Row, int kTokens>
+__device__ Sums<kTokens> sum_rows(const Product& product, int columns, const Row (&rows)[2]) {
+  constexpr int kInFlight = kTokens <= 2 ? 4 : 2;
+  constexpr int kStride = kLanes * Row::kWidth;
+  Sums<kTokens> sums;
+  for (int first = lane() * Row::kWidth; first < columns; first += kInFlight * kStride) {
+    typename Row::Chunk chunks[kInFlight][2];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      // Past the end it loads the last chunk again, so that no branch holds the loads apart.
+      const int column = min(first + i * kStride, columns - Row::kWidth);
+      chunks[i][0] = rows[0].load(column);
+      chunks[i][1] = rows[1].load(column);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kStride >= columns) break;
+      float weights[2][Row::kWidth];
+      rows[0].decode(chunks[i][0], weights[0]);
+      rows[1].decode(chunks[i][1], weights[1]);
+      accumulate(product, columns, first + i * kStride, weights, sums);
+    }
+  }
+  return sums;
+}
+
+template <typename Row, int kTokens>
+__global__ void __launch_bounds__(kWarpsInBlock* kLanes)
+    multiply(const __grid_constant__ Product product) {
+  int warp = warp_in_grid();
+  int index = 0;
+  for (; index < product.part_count && warp >= warps_of(product, index); ++index) {
+    warp -= warps_of(product, index);
+  }
+  if (index == product.part_count) return;
+
+  // Two neighbouring rows, or one row of the gate and the same of what it gates.
+  const Product::Part& first = product.parts[index];
+  const Product::Part& second = product.parts[product.gated ? 1 : index];
+  const int first_row = product.gated ? warp : 2 * warp;
+  const int second_row =
+      product.gated ? warp : min(first_row + 1, static_cast<int>(first.weight.matrix.rows) - 1);
+  const auto columns = static_cast<int>(first.weight.matrix.columns);
+  const Row rows[] = {Row(first.weight, first_row), Row(second.weight, second_row)};
+  const Sums<kTokens> sums = sum_rows<Row, kTokens>(product, columns, rows);
+
+  float mine[2] = {};  // Lane t finishes token t.
+#pragma unroll
+  for (int token = 0; token < kTokens; ++token) {
+    float scale = 1;
+    if (product.norm.data != nullptr) {
+      scale = rsqrtf(warp_reduce(sums.squares[token], Sum()) / columns + product.epsilon);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float total = scale * warp_reduce(sums.products[i][token], Sum());
+      if (lane() == token) mine[i] = total;
+    }
+  }
+  if (lane() >= product.rows) return;
+  if (product.gated) {
+    second.target.out[lane() * second.target.stride + warp] =
+        silu(biased(first.target, warp, mine[0])) * biased(second.target, warp, mine[1]);
+    return;
+  }
+  finish(first.target, lane(), first_row, mine[0]);
+  if (second_row != first_row) finish(first.target, lane(), second_row, mine[1]);
+}
+
+template <typename Row>
+auto kernel_for(int rows) {
+  static_assert(gpu::kDirectRows == 8);
+  return rows == 1   ? multiply<Row, 1>
+         : rows == 2 ? multiply<Row, 2>
+         : rows <= 4 ? multiply<Row, 4>
+                     : multiply<Row, 8>;
+}
+
+}  // namespace
+
+cudaError_t launch(const Product& product, cudaStream_t stream) {
+  int64_t warps = 0;
+  for (int part = 0; part < product.part_count; ++part) warps += warps_of(product, part);
+  return with_reader(product.parts[0].weight.matrix, [&](auto reader) {
+    return start(kernel_for<typename decltype(reader)::Type>(product.rows),
+                 grid_for_warps(warps, kWarpsInBlock), stream, product);
+  });
+}
+
+}  // namespace shardfit::cuda

@@ -1,0 +1,69 @@
+// The steps that only move or scale rows.
+
+#include "device/cuda/plugin/weights.cuh"
+
+namespace shardfit::cuda {
+namespace {
+
+__global__ void embed_rows(const __grid_constant__ call::Embed embed) {
+  const AnyRow row(embed.table, embed.tokens == nullptr ? blockIdx.x : embed.tokens[blockIdx.x].id);
+  const auto width = static_cast<int>(embed.table.matrix.columns);
+  float* out = embed.out + int64_t{blockIdx.x} * width;
+  for_each_in_block(width, [&](int i) { out[i] = row.load(i); });
+}
+
+__global__ void norm_runs(const __grid_constant__ call::Norm norm) {
+  const auto width = static_cast<int>(norm.weight.matrix.columns);
+  const float* in = norm.in + int64_t{blockIdx.x} * width;
+  float* out = norm.out + int64_t{blockIdx.x} * width;
+  float squares = 0;
+  for_each_in_block(width, [&](int i) { squares += in[i] * in[i]; });
+  const float scale = rsqrtf(block_reduce(squares, Sum()) / width + norm.epsilon);
+  for_each_in_block(width, [&](int i) { out[i] = in[i] * scale * element(norm.weight, i); });
+}
+
+__global__ void select_rows(const __grid_constant__ call::Select select) {
+  const float* in = select.in + int64_t{select.chosen[blockIdx.x]} * select.width;
+  float* out = select.out + int64_t{blockIdx.x} * select.width;
+  for_each_in_block(select.width, [&](int i) { out[i] = in[i]; });
+}
+
+// Only keeps the loads of a scan alive.
+__device__ volatile uint32_t scan_sink;
+
+constexpr int kScanLoads = 4;
+
+__global__ void scan_memory(const __grid_constant__ call::Scan scan) {
+  const auto* words = reinterpret_cast<const uint4*>(scan.memory);
+  const auto part = static_cast<int64_t>(scan.bytes / sizeof(uint4) / kScanLoads);
+  uint32_t mixed = 0;
+  for_each_item(part, [&](int64_t item) {
+#pragma unroll
+    for (int i = 0; i < kScanLoads; ++i) {
+      const uint4 word = __ldcs(words + i * part + item);
+      mixed ^= word.x ^ word.y ^ word.z ^ word.w;
+    }
+  });
+  if (mixed == 0x9e3779b9) scan_sink = mixed;
+}
+
+}  // namespace
+
+cudaError_t launch(const call::Embed& embed, cudaStream_t stream) {
+  return start(embed_rows, grid_for_rows(embed.rows, embed.table.matrix.columns), stream, embed);
+}
+
+cudaError_t launch(const call::Norm& norm, cudaStream_t stream) {
+  return start(norm_runs, grid_for_rows(norm.runs, norm.weight.matrix.columns), stream, norm);
+}
+
+cudaError_t launch(const call::Select& select, cudaStream_t stream) {
+  return start(select_rows, grid_for_rows(select.rows, select.width), stream, select);
+}
+
+cudaError_t launch(const call::Scan& scan, cudaStream_t stream) {
+  const auto items = static_cast<int64_t>(scan.bytes / sizeof(uint4) / kScanLoads);
+  return start(scan_memory, grid_for_items(items), stream, scan);
+}
+
+}  // namespace shardfit::cuda

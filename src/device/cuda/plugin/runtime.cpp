@@ -1,0 +1,224 @@
+#include "device/cuda/runtime.h"
+
+#include <cublas_v2.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "device/cuda/plugin/launch.h"
+
+namespace shardfit::cuda {
+namespace {
+
+// The errors after which driver_types.h says that the process must end, and two of failed hardware.
+// Newer toolkits have added the numbers 226 (contained), 721 (tensor memory leak) and 810 (MPS
+// client terminated).
+constexpr int kSticky[] = {cudaErrorIllegalAddress,
+                           cudaErrorLaunchTimeout,
+                           cudaErrorAssert,
+                           cudaErrorHardwareStackError,
+                           cudaErrorIllegalInstruction,
+                           cudaErrorMisalignedAddress,
+                           cudaErrorInvalidAddressSpace,
+                           cudaErrorInvalidPc,
+                           cudaErrorLaunchFailure,
+                           cudaErrorExternalDevice,
+                           cudaErrorECCUncorrectable,
+                           cudaErrorNvlinkUncorrectable,
+                           226,
+                           721,
+                           810};
+
+Status status_of(cudaError_t error, const char* call) {
+  if (error == cudaSuccess) return {};
+  static_cast<void>(cudaGetLastError());  // Or cuBLAS would find it later, and take it for its own.
+  const Status::Kind kind = std::ranges::count(kSticky, error) > 0 ? Status::Kind::lost
+                            : error == cudaErrorMemoryAllocation   ? Status::Kind::out_of_memory
+                            : error == cudaErrorNoDevice           ? Status::Kind::no_gpu
+                                                                   : Status::Kind::failed;
+  return {kind, call, cudaGetErrorString(error)};
+}
+
+#define CHECKED(function, ...) status_of(function(__VA_ARGS__), #function)
+
+// cuBLAS has no word for a sticky error, but the runtime will repeat it.
+Status status_of(cublasStatus_t status, const char* call) {
+  if (status == CUBLAS_STATUS_SUCCESS) return {};
+  const Status cause = status_of(cudaDeviceSynchronize(), call);
+  if (cause.kind == Status::Kind::lost) return cause;
+  return {status == CUBLAS_STATUS_ALLOC_FAILED ? Status::Kind::out_of_memory : Status::Kind::failed,
+          call, cublasGetStatusString(status)};
+}
+
+// Our handles are NVIDIA's, under other names.
+cudaStream_t native(StreamHandle* stream) {
+  return reinterpret_cast<cudaStream_t>(stream);
+}
+cudaEvent_t native(EventHandle* event) {
+  return reinterpret_cast<cudaEvent_t>(event);
+}
+cudaGraphExec_t native(GraphHandle* graph) {
+  return reinterpret_cast<cudaGraphExec_t>(graph);
+}
+cublasHandle_t native(BlasHandle* blas) {
+  return reinterpret_cast<cublasHandle_t>(blas);
+}
+
+/// Gives `create` a place for NVIDIA's kind of handle, and hands that on if it succeeds.
+template <typename Native, typename Handle, typename Create>
+Status create_as(Handle** handle, const Create& create) {
+  Native made = nullptr;
+  const Status status = create(&made);
+  if (status.ok()) *handle = reinterpret_cast<Handle*>(made);
+  return status;
+}
+
+class NvidiaRuntime final : public Runtime {
+ public:
+  Status count_gpus(int* count) override { return CHECKED(cudaGetDeviceCount, count); }
+
+  Status capability(int gpu, int* version) override {
+    int major = 0;
+    int minor = 0;
+    Status status = CHECKED(cudaDeviceGetAttribute, &major, cudaDevAttrComputeCapabilityMajor, gpu);
+    if (status.ok()) {
+      status = CHECKED(cudaDeviceGetAttribute, &minor, cudaDevAttrComputeCapabilityMinor, gpu);
+    }
+    *version = 10 * major + minor;
+    return status;
+  }
+
+  Status select(int gpu) override { return CHECKED(cudaSetDevice, gpu); }
+  Status memory(size_t* free, size_t* total) override {
+    return CHECKED(cudaMemGetInfo, free, total);
+  }
+
+  Status enable_peer(int gpu, int peer, bool* enabled) override {
+    int able = 0;
+    *enabled = false;
+    if (gpu == peer) return {};
+    const Status asked = CHECKED(cudaDeviceCanAccessPeer, &able, gpu, peer);
+    if (!asked.ok() || able == 0) return asked;
+    const cudaError_t error = cudaDeviceEnablePeerAccess(peer, 0);
+    const Status status = status_of(error, "cudaDeviceEnablePeerAccess");
+    *enabled = status.ok() || error == cudaErrorPeerAccessAlreadyEnabled;
+    return *enabled || error == cudaErrorTooManyPeers ? Status() : status;
+  }
+
+  Status allocate(uint64_t bytes, std::byte** memory) override {
+    return create_as<void*>(memory, [&](void** made) { return CHECKED(cudaMalloc, made, bytes); });
+  }
+  Status release(std::byte* memory) override { return CHECKED(cudaFree, memory); }
+
+  Status allocate_pinned(uint64_t bytes, std::byte** memory) override {
+    return create_as<void*>(memory, [&](void** made) {
+      return CHECKED(cudaHostAlloc, made, bytes, cudaHostAllocPortable);
+    });
+  }
+  Status release_pinned(std::byte* memory) override { return CHECKED(cudaFreeHost, memory); }
+
+  Status pin(std::byte* memory, uint64_t bytes) override {
+    return CHECKED(cudaHostRegister, memory, bytes, cudaHostRegisterPortable);
+  }
+  Status unpin(std::byte* memory) override { return CHECKED(cudaHostUnregister, memory); }
+
+  Status is_pinned(const std::byte* memory, bool* pinned) override {
+    cudaPointerAttributes attributes{};
+    const Status status = CHECKED(cudaPointerGetAttributes, &attributes, memory);
+    *pinned = attributes.type == cudaMemoryTypeHost;
+    return status;
+  }
+
+  Status create_stream(StreamHandle** stream) override {
+    return create_as<cudaStream_t>(stream, [](cudaStream_t* made) {
+      return CHECKED(cudaStreamCreateWithFlags, made, cudaStreamNonBlocking);
+    });
+  }
+  Status destroy_stream(StreamHandle* stream) override {
+    return CHECKED(cudaStreamDestroy, native(stream));
+  }
+  Status finish_stream(StreamHandle* stream) override {
+    return CHECKED(cudaStreamSynchronize, native(stream));
+  }
+
+  Status create_event(EventHandle** event) override {
+    return create_as<cudaEvent_t>(event, [](cudaEvent_t* made) {
+      return CHECKED(cudaEventCreateWithFlags, made, cudaEventDisableTiming);
+    });
+  }
+  Status destroy_event(EventHandle* event) override {
+    return CHECKED(cudaEventDestroy, native(event));
+  }
+  Status record(EventHandle* event, StreamHandle* stream) override {
+    return CHECKED(cudaEventRecord, native(event), native(stream));
+  }
+  Status await(EventHandle* event, StreamHandle* stream) override {
+    return CHECKED(cudaStreamWaitEvent, native(stream), native(event), 0);
+  }
+  Status finish_event(EventHandle* event) override {
+    return CHECKED(cudaEventSynchronize, native(event));
+  }
+
+  Status copy(const std::byte* from, std::byte* to, uint64_t bytes, StreamHandle* stream) override {
+    return CHECKED(cudaMemcpyAsync, to, from, bytes, cudaMemcpyDefault, native(stream));
+  }
+  Status copy_from_peer(const std::byte* from, int peer, std::byte* to, int gpu, uint64_t bytes,
+                        StreamHandle* stream) override {
+    return CHECKED(cudaMemcpyPeerAsync, to, gpu, from, peer, bytes, native(stream));
+  }
+  Status launch(const KernelCall& call, StreamHandle* stream) override {
+    const auto start = [&](const auto& chosen) { return cuda::launch(chosen, native(stream)); };
+    return status_of(std::visit(start, call), "cudaLaunchKernelEx");
+  }
+
+  // Only this thread is held to the rules of a capture, so others may go on using CUDA.
+  Status begin_capture(StreamHandle* stream) override {
+    return CHECKED(cudaStreamBeginCapture, native(stream), cudaStreamCaptureModeThreadLocal);
+  }
+  Status end_capture(StreamHandle* stream, GraphHandle** graph) override {
+    cudaGraph_t captured = nullptr;
+    const Status ended = CHECKED(cudaStreamEndCapture, native(stream), &captured);
+    if (!ended.ok()) return ended;
+    const Status made = create_as<cudaGraphExec_t>(graph, [&](cudaGraphExec_t* ready) {
+      return CHECKED(cudaGraphInstantiateWithFlags, ready, captured, 0);
+    });
+    const Status destroyed = CHECKED(cudaGraphDestroy, captured);
+    return made.ok() ? destroyed : made;
+  }
+  Status replay(GraphHandle* graph, StreamHandle* stream) override {
+    return CHECKED(cudaGraphLaunch, native(graph), native(stream));
+  }
+  Status destroy_graph(GraphHandle* graph) override {
+    return CHECKED(cudaGraphExecDestroy, native(graph));
+  }
+
+  Status create_blas(StreamHandle* stream, BlasHandle** blas) override {
+    const Status made = create_as<cublasHandle_t>(
+        blas, [](cublasHandle_t* handle) { return CHECKED(cublasCreate, handle); });
+    return made.ok() ? CHECKED(cublasSetStream, native(*blas), native(stream)) : made;
+  }
+  Status destroy_blas(BlasHandle* blas) override { return CHECKED(cublasDestroy, native(blas)); }
+
+  // cuBLAS counts by columns, so to it each of our matrices is transposed.
+  Status multiply(const Gemm& gemm, BlasHandle* blas) override {
+    const float one = 1;
+    const float zero = 0;
+    const cudaDataType type = gemm.encoding == Encoding::f32   ? CUDA_R_32F
+                              : gemm.encoding == Encoding::f16 ? CUDA_R_16F
+                                                               : CUDA_R_16BF;
+    const cublasComputeType_t sums =
+        type == CUDA_R_32F && gemm.may_round ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    return CHECKED(cublasGemmEx, native(blas), CUBLAS_OP_T, CUBLAS_OP_N, gemm.outputs, gemm.rows,
+                   gemm.columns, &one, gemm.weights, type, gemm.columns, gemm.in, type,
+                   gemm.columns, &zero, gemm.out, CUDA_R_32F, gemm.stride, sums,
+                   CUBLAS_GEMM_DEFAULT);
+  }
+};
+
+}  // namespace
+}  // namespace shardfit::cuda
+
+shardfit::cuda::Runtime* shardfit_cuda_runtime(const char* version) {
+  static shardfit::cuda::NvidiaRuntime runtime;
+  return std::strcmp(version, SHARDFIT_PLUGIN_VERSION) == 0 ? &runtime : nullptr;
+}

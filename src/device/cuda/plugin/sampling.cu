@@ -1,0 +1,164 @@
+// Picks the token that the host's sampler would, in one block and without sorting: each cut of the
+// ranking is found by a radix search over histograms. Masses are integers, so their sums do not
+// depend on the order of threads, and a seed gives the same tokens every time.
+
+#include <cmath>
+
+#include "device/cuda/plugin/threads.cuh"
+
+namespace shardfit::cuda {
+namespace {
+
+using call::Sample;
+
+constexpr int kThreads = 1024;
+constexpr int kDigitBits = 11;
+constexpr int kBins = 1 << kDigitBits;
+constexpr int kTokenBits = 25;
+constexpr int kKeyBits = 5 * kDigitBits;  // 30 of them rank a weight from 0 to 1.
+constexpr uint64_t kNoKey = ~uint64_t{0};
+
+struct Scratch {
+  uint64_t for_reductions[kLanes];
+  unsigned long long bins[kBins];
+  uint64_t digit;
+  uint64_t before;  // The measure of the bins before `digit`.
+};
+
+/// The first best token in the low half, or kNoKey if a score is not finite.
+__device__ uint64_t find_peak(const Sample& sample) {
+  uint64_t peak = 0;
+  for_each_in_block(sample.count, [&](int token) {
+    const uint32_t bits = __float_as_uint(sample.scores[token] + 0.0F);  // -0 becomes 0.
+    const uint32_t ordered = (bits >> 31) != 0 ? ~bits : bits | 0x80000000;
+    const bool finite = (bits & 0x7f800000) != 0x7f800000;
+    peak =
+        Largest()(peak, finite ? uint64_t{ordered} << 32 | ~static_cast<uint32_t>(token) : kNoKey);
+  });
+  return block_reduce(peak, Largest());
+}
+
+__device__ TokenId token_of_peak(uint64_t peak) {
+  return static_cast<TokenId>(~static_cast<uint32_t>(peak));
+}
+
+// The first warp finds the bin in which the running sum passes `target`.
+__device__ void find_bin(Scratch& scratch, uint64_t target) {
+  constexpr int kEach = kBins / kLanes;
+  const unsigned long long* bins = scratch.bins + lane() * kEach;
+  uint64_t own = 0;
+  for (int i = 0; i < kEach; ++i) own += bins[(i + lane()) % kEach];  // Rotated, to spread banks.
+  uint64_t through = own;
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const uint64_t earlier = __shfl_up_sync(kAllLanes, through, distance);
+    if (lane() >= distance) through += earlier;
+  }
+  if (lane() == kLanes - 1 && through <= target) scratch.digit = kNoKey;
+  if (through - own > target || through <= target) return;
+  uint64_t before = through - own;
+  int bin = 0;
+  while (before + bins[bin] <= target) before += bins[bin++];
+  scratch.digit = lane() * kEach + bin;
+  scratch.before = before;
+}
+
+/// The tokens that are still in the draw. The scores have become weights, the best's being 1.
+struct Candidates {
+  const Sample& sample;
+  bool ranked;  // By weight, then by id; else by id alone.
+  uint64_t last_key = kNoKey;
+  double least_weight = 0;
+
+  __device__ uint64_t key(int token, float weight) const {
+    const uint64_t rank = ranked ? __float_as_uint(1.0F) - __float_as_uint(weight) : 0;
+    return rank << kTokenBits | token;
+  }
+
+  template <typename Visit>
+  __device__ void for_each(const Visit& visit) const {
+    for_each_in_block(sample.count, [&](int token) {
+      const float weight = sample.scores[token];
+      if (weight > 0 && weight >= least_weight && key(token, weight) <= last_key) {
+        visit(key(token, weight), static_cast<uint64_t>(weight * 0x1p40F));
+      }
+    });
+  }
+
+  __device__ double total_mass() const {
+    uint64_t total = 0;
+    for_each([&](uint64_t /*key*/, uint64_t mass) { total += mass; });
+    return static_cast<double>(block_reduce(total, Sum()));
+  }
+
+  /// The key of the first at which the mass so far, or the count, is above `target`.
+  __device__ uint64_t first_past(uint64_t target, bool by_count) const {
+    Scratch& scratch = *shared_memory<Scratch>();
+    uint64_t found = 0;
+    for (int shift = (ranked ? kKeyBits : 3 * kDigitBits) - kDigitBits; shift >= 0;
+         shift -= kDigitBits) {
+      for_each_in_block(kBins, [&](int bin) { scratch.bins[bin] = 0; });
+      __syncthreads();
+      for_each([&](uint64_t key, uint64_t mass) {
+        if (key >> (shift + kDigitBits) != found || (mass == 0 && !by_count)) return;
+        atomicAdd(&scratch.bins[(key >> shift) % kBins], by_count ? 1 : mass);
+      });
+      __syncthreads();
+      if (warp_in_block() == 0) find_bin(scratch, target);
+      __syncthreads();
+      if (scratch.digit == kNoKey) return kNoKey;
+      found = found << kDigitBits | scratch.digit;
+      target -= scratch.before;
+    }
+    return found;
+  }
+};
+
+__device__ TokenId draw(const Sample& sample, TokenId best) {
+  const Sampling& sampling = sample.sampling;
+  const float peak = sample.scores[best];
+  const float scale = sampling.scale();
+  __syncthreads();
+  for_each_in_block(sample.count, [&](int token) {
+    sample.scores[token] = expf((sample.scores[token] - peak) * scale);
+  });
+
+  const bool by_count = sampling.top_k > 0 && sampling.top_k < sample.count;
+  Candidates candidates{sample, by_count || sampling.top_p < 1};
+  if (by_count) candidates.last_key = candidates.first_past(sampling.top_k - 1, true);
+  if (sampling.top_p < 1) {
+    const double wanted = fmax(1.0, ceil(sampling.top_p * candidates.total_mass()));
+    const uint64_t key = candidates.first_past(static_cast<uint64_t>(wanted) - 1, false);
+    if (key != kNoKey) candidates.last_key = key;
+  }
+  candidates.least_weight = sampling.min_p;
+  const uint64_t key =
+      candidates.first_past(static_cast<uint64_t>(sample.uniform * candidates.total_mass()), false);
+  return key == kNoKey ? best : static_cast<TokenId>(key % (1 << kTokenBits));
+}
+
+__global__ void __launch_bounds__(kThreads) pick_token(const __grid_constant__ Sample sample) {
+  uint64_t peak = find_peak(sample);
+  Pick pick{0, peak != kNoKey};
+  if (pick.all_finite) {
+    if (sample.penalized_count > 0) {
+      for_each_in_block(sample.penalized_count, [&](int i) {
+        float& score = sample.scores[sample.penalized[i]];
+        score = sample.sampling.penalized(score);
+      });
+      __syncthreads();
+      peak = find_peak(sample);
+    }
+    pick.token = token_of_peak(peak);
+    if (sample.sampling.temperature != 0) pick.token = draw(sample, pick.token);
+  }
+  if (threadIdx.x == 0) *sample.out = pick;
+}
+
+}  // namespace
+
+cudaError_t launch(const Sample& sample, cudaStream_t stream) {
+  const int threads = grid_for_rows(1, sample.count).threads;
+  return start(pick_token, {1, threads, sizeof(Scratch)}, stream, sample);
+}
+
+}  // namespace shardfit::cuda

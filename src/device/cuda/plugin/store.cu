@@ -1,0 +1,108 @@
+// RoPE, alone or on the way of keys into the cache.
+
+#include <cfloat>
+
+#include "device/cuda/plugin/threads.cuh"
+#include "encoding/half.h"
+
+namespace shardfit::cuda {
+namespace {
+
+/// One head of one token, turned by `angles` unless that is null.
+struct Head {
+  const float* values;
+  const float* angles;
+  int half;
+
+  __device__ float operator[](int i) const {
+    if (angles == nullptr) return values[i];
+    return i < half ? values[i] * angles[i] - values[i + half] * angles[half + i]
+                    : values[i] * angles[i - half] + values[i - half] * angles[i];
+  }
+};
+
+__device__ void write_head(const Head& head, float* out) {
+  for (int i = lane(); i < 2 * head.half; i += kLanes) out[i] = head[i];
+}
+
+__global__ void rotate_heads(const __grid_constant__ call::Rope rope) {
+  const int row = warp_in_grid() / (rope.width / rope.head_dim);
+  if (row >= rope.rows) return;
+  const int64_t start = int64_t{warp_in_grid()} * rope.head_dim;
+  write_head({rope.in + start, rope.angles + int64_t{row} * rope.head_dim, rope.head_dim / 2},
+             rope.out + start);
+}
+
+// It rounds as `store_kv` does, since the CPU may go on with a cache that a GPU has filled.
+__device__ void store_head(const Head& head, KvEncoding encoding, std::byte* first, int stride,
+                           float* stored_scale) {
+  const int count = 2 * head.half;
+  float scale = 0;
+  if (encoding == KvEncoding::int8) {
+    float largest = FLT_MIN * 127;
+    float zero_if_finite = 0;
+    for (int i = lane(); i < count; i += kLanes) {
+      largest = fmaxf(largest, fabsf(head[i]));
+      zero_if_finite += head[i] * 0;
+    }
+    scale = warp_reduce(largest, Largest()) / 127 + warp_reduce(zero_if_finite, Sum());
+    if (lane() == 0) *stored_scale = scale;
+  }
+  for (int i = lane(); i < count; i += kLanes) {
+    if (encoding == KvEncoding::f32) {
+      reinterpret_cast<float*>(first)[i * stride] = head[i];
+    } else if (encoding == KvEncoding::bf16) {
+      reinterpret_cast<uint16_t*>(first)[i * stride] = to_bf16(head[i]);
+    } else {
+      reinterpret_cast<int8_t*>(first)[i * stride] =
+          static_cast<int8_t>(__float2int_rn(head[i] / scale));
+    }
+  }
+}
+
+constexpr int warps_per_token(const call::Store& store) {
+  return store.query_heads + 2 * static_cast<int>(store.cache.layout.heads);
+}
+
+// A warp takes one head of a token's queries, keys or values.
+__global__ void store_heads(const __grid_constant__ call::Store store) {
+  const int row = warp_in_grid() / warps_per_token(store);
+  if (row >= store.rows) return;
+  const KvLayout& layout = store.cache.layout;
+  const auto head_dim = static_cast<int>(layout.head_dim);
+  const float* angles = store.angles == nullptr ? nullptr : store.angles + int64_t{row} * head_dim;
+  const int task = warp_in_grid() % warps_per_token(store);
+  if (task < store.query_heads) {
+    const int64_t start = (int64_t{row} * store.query_heads + task) * head_dim;
+    return write_head({store.queries + start, angles, head_dim / 2}, store.rotated_queries + start);
+  }
+
+  const int head = (task - store.query_heads) / 2;
+  const int64_t start = (row * layout.heads + head) * head_dim;
+  const TokenRecord token = store.cache.tokens[row];
+  const int slot = token.position % int{kPageTokens};
+  std::byte* page = store.cache.head(token.page_table, token.position, head);
+  float* scales = reinterpret_cast<float*>(page + layout.scales_offset());
+  if ((task - store.query_heads) % 2 == 0) {
+    store_head({store.keys + start, angles, head_dim / 2}, layout.encoding,
+               page + slot * layout.element_bytes(), kPageTokens, scales + slot);
+  } else {
+    store_head({store.values + start, nullptr, head_dim / 2}, layout.encoding,
+               page + layout.values_offset() + slot * head_dim * layout.element_bytes(), 1,
+               scales + kPageTokens + slot);
+  }
+}
+
+}  // namespace
+
+cudaError_t launch(const call::Rope& rope, cudaStream_t stream) {
+  const Grid grid = grid_for_warps(int64_t{rope.rows} * (rope.width / rope.head_dim));
+  return start(rotate_heads, grid, stream, rope);
+}
+
+cudaError_t launch(const call::Store& store, cudaStream_t stream) {
+  const Grid grid = grid_for_warps(int64_t{store.rows} * warps_per_token(store));
+  return start(store_heads, grid, stream, store);
+}
+
+}  // namespace shardfit::cuda

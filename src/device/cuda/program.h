@@ -1,0 +1,33 @@
+#pragma once
+
+#include <vector>
+
+#include "device/cuda/launcher.h"
+#include "device/device.h"
+
+namespace shardfit::cuda {
+
+/// Fused operations. The first call of each small size is captured as a graph, and replayed for all
+/// of that size.
+class GpuProgram final : public Program {
+ public:
+  GpuProgram(const std::vector<Op>& ops, const CallRegions& regions)
+      : tasks_(fuse(ops)), regions_(regions) {}
+
+  void run(const Gpu& gpu, StreamHandle* stream, BlasHandle* blas, const Launch& sizes);
+
+ private:
+  struct Graph {
+    Launch sizes;
+    Gpu::Owned<GraphHandle> handle;
+  };
+
+  void launch_all(const Launcher& launcher) const;
+  GraphHandle* graph_for(const Launcher& launcher);
+
+  std::vector<Task> tasks_;
+  CallRegions regions_;
+  std::vector<Graph> graphs_;
+};
+
+}  // namespace shardfit::cuda

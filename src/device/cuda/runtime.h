@@ -1,0 +1,87 @@
+#pragma once
+
+#include "device/cuda/calls.h"
+
+/// The seam between the program and its CUDA plug-in. All decisions are made on this side; each
+/// function of the plug-in is one or two calls of NVIDIA's libraries, and throws nothing.
+namespace shardfit::cuda {
+
+struct [[nodiscard]] Status {
+  enum class Kind {
+    ok,
+    no_gpu,
+    out_of_memory,
+    lost,  ///< A sticky error: every later call of this process fails too.
+    failed,
+  };
+
+  Kind kind = Kind::ok;
+  const char* call = "";
+  const char* message = "";
+
+  bool ok() const { return kind == Kind::ok; }
+};
+
+struct StreamHandle;
+struct EventHandle;
+struct GraphHandle;
+struct BlasHandle;
+
+/// Calls act on the GPU that their thread last selected.
+class Runtime {
+ public:
+  /// Of those that `CUDA_VISIBLE_DEVICES` lets through, which are numbered from 0 in its order.
+  virtual Status count_gpus(int* count) = 0;
+  /// As 10 * major + minor.
+  virtual Status capability(int gpu, int* version) = 0;
+  virtual Status select(int gpu) = 0;
+  virtual Status memory(size_t* free, size_t* total) = 0;
+  /// Lets copies go straight from `peer` to this GPU, where the two are able to.
+  virtual Status enable_peer(int gpu, int peer, bool* enabled) = 0;
+
+  virtual Status allocate(uint64_t bytes, std::byte** memory) = 0;
+  virtual Status release(std::byte* memory) = 0;
+  // Pinned memory is pinned for every GPU.
+  virtual Status allocate_pinned(uint64_t bytes, std::byte** memory) = 0;
+  virtual Status release_pinned(std::byte* memory) = 0;
+  virtual Status pin(std::byte* memory, uint64_t bytes) = 0;
+  virtual Status unpin(std::byte* memory) = 0;
+  virtual Status is_pinned(const std::byte* memory, bool* pinned) = 0;
+
+  virtual Status create_stream(StreamHandle** stream) = 0;
+  virtual Status destroy_stream(StreamHandle* stream) = 0;
+  virtual Status finish_stream(StreamHandle* stream) = 0;
+  virtual Status create_event(EventHandle** event) = 0;
+  virtual Status destroy_event(EventHandle* event) = 0;
+  // Waits are for the event's last record before them, if any. It may be another GPU's.
+  virtual Status record(EventHandle* event, StreamHandle* stream) = 0;
+  virtual Status await(EventHandle* event, StreamHandle* stream) = 0;
+  virtual Status finish_event(EventHandle* event) = 0;
+
+  /// Between this GPU and pinned memory, either way.
+  virtual Status copy(const std::byte* from, std::byte* to, uint64_t bytes,
+                      StreamHandle* stream) = 0;
+  virtual Status copy_from_peer(const std::byte* from, int peer, std::byte* to, int gpu,
+                                uint64_t bytes, StreamHandle* stream) = 0;
+  virtual Status launch(const KernelCall& call, StreamHandle* stream) = 0;
+
+  /// Between these, launches are kept for `replay`, and not run.
+  virtual Status begin_capture(StreamHandle* stream) = 0;
+  virtual Status end_capture(StreamHandle* stream, GraphHandle** graph) = 0;
+  virtual Status replay(GraphHandle* graph, StreamHandle* stream) = 0;
+  virtual Status destroy_graph(GraphHandle* graph) = 0;
+
+  virtual Status create_blas(StreamHandle* stream, BlasHandle** blas) = 0;
+  virtual Status destroy_blas(BlasHandle* blas) = 0;
+  virtual Status multiply(const Gemm& gemm, BlasHandle* blas) = 0;
+
+ protected:
+  ~Runtime() = default;
+};
+
+}  // namespace shardfit::cuda
+
+/// The plug-in's one entry point. It returns null unless `version` is the SHARDFIT_PLUGIN_VERSION
+/// that it was built with, a digest of the headers that both sides share.
+extern "C" [[gnu::visibility("default")]] shardfit::cuda::Runtime* shardfit_cuda_runtime(
+    const char* version);

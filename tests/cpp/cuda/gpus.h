@@ -1,0 +1,39 @@
+#pragma once
+
+#include "device/cuda/cuda_device.h"
+#include "device/cuda/driver.h"
+#include "runtime/running.h"
+
+namespace shardfit::test {
+
+inline cuda::Gpu gpu(int index = 0) {
+  return {cuda::driver().runtime, index % cuda::driver().gpus};
+}
+
+inline std::unique_ptr<Device> open_gpu(int index = 0) {
+  return make_cuda_device(gpu(index), std::make_shared<ThreadPool>(1));
+}
+
+/// Devices 0 and 1 are GPUs, the same one if there is no other; 2 is the CPU and 3 `reference`.
+inline Placement on_gpus(const Description& model, const Home& everything = {0}) {
+  Placement placement = one_device(model);
+  placement.devices = {{{DeviceKind::cuda, gpu(0).index}},
+                       {{DeviceKind::cuda, gpu(1).index}},
+                       {{DeviceKind::cpu}},
+                       {{DeviceKind::reference}}};
+  placement.sizing.gpu_workspace = useful_gpu_workspace(model, placement.sizing);
+  std::ranges::fill(placement.homes, everything);
+  return placement;
+}
+
+/// The logits of a prompt's last token, and of a few decode steps after it.
+inline Logits prompt_and_answer(Executor& executor, int64_t prompt = 18, int64_t answer = 3) {
+  Logits logits = run(executor, prompt, prompt - 1);
+  for (int64_t position = prompt; position < prompt + answer; ++position) {
+    executor.forward(std::vector{token_at(0, position)});
+    append_logits(executor, 0, logits);
+  }
+  return logits;
+}
+
+}  // namespace shardfit::test

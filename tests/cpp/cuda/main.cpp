@@ -1,0 +1,13 @@
+#include "gpus.h"
+
+#include <iostream>
+
+int main(int argc, char** argv) {
+  testing::InitGoogleMock(&argc, argv);
+  if (const std::string absence = shardfit::cuda::driver().absence(0); !absence.empty()) {
+    constexpr int kSkipped = 77;
+    std::cout << "There is no GPU to test: " << absence << "\n";
+    return kSkipped;
+  }
+  return RUN_ALL_TESTS();
+}

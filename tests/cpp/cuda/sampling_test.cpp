@@ -1,0 +1,71 @@
+#include <cmath>
+
+#include "base/limits.h"
+#include "engine/sampler.h"
+#include "gpus.h"
+
+namespace shardfit::test {
+namespace {
+
+constexpr int64_t kVocabulary = 2500;
+
+class CudaSampling : public testing::Test {
+ protected:
+  Pick on_gpu(const std::vector<float>& scores, const Sampling& sampling, double uniform) {
+    const Region used = row.part(0, scores.size() * sizeof(float));
+    device->upload(std::as_bytes(std::span(scores)), used);
+    return device->picker()->pick(used, workspace, sampling, history, uniform);
+  }
+
+  std::unique_ptr<Device> device = open_gpu();
+  Region row{device->allocate(kVocabulary * sizeof(float), 0), 0, kVocabulary * sizeof(float)};
+  Region workspace{device->allocate(kKiB, 0), 0, kKiB};
+  std::vector<TokenId> history;
+};
+
+TEST_F(CudaSampling, ASeedPicksTheSameTokensAsOnTheHost) {
+  const Sampling settings[] = {
+      {},
+      {.repetition_penalty = 3},
+      {.temperature = 1},
+      {.temperature = 1e-40},
+      {.temperature = 1e300},
+      {.temperature = 0.7, .top_k = 40},
+      {.temperature = 1, .top_k = kVocabulary - 1},
+      {.temperature = 1, .top_p = 0},
+      {.temperature = 2, .top_p = 0.6},
+      {.temperature = 1, .min_p = 0.2},
+      {.repetition_penalty = 1.3, .temperature = 1.5, .top_k = 300, .top_p = 0.8, .min_p = 0.05},
+  };
+  Sampler host(cpu::choose_kernels({}), kVocabulary);
+  std::mt19937_64 random(2);
+  for (int round = 0; round < 4; ++round) {
+    std::vector<float> scores(round == 0 ? 5 : kVocabulary);
+    for (float& score : scores) {
+      score = std::normal_distribution<float>(-1, 2)(random);
+      if (round == 1) score = std::round(score);  // Ties go to the lower id.
+    }
+    history = {static_cast<TokenId>(std::ranges::max_element(scores) - scores.begin())};
+    for (const Sampling& sampling : settings) {
+      std::vector<float> changed = scores;
+      std::mt19937_64 same = random;
+      const double uniform = static_cast<double>(random() >> 11) * 0x1p-53;
+      EXPECT_THAT(on_gpu(scores, sampling, uniform),
+                  testing::FieldsAre(host.pick(changed, sampling, history, same), true))
+          << "round " << round << ", settings " << &sampling - settings;
+    }
+  }
+}
+
+TEST_F(CudaSampling, SeesEveryScoreThatIsNotFinite) {
+  for (const float bad : {std::nanf(""), -std::nanf(""), INFINITY, -INFINITY}) {
+    for (const int64_t at : {int64_t{0}, kVocabulary - 1}) {
+      std::vector<float> scores(kVocabulary);
+      scores[at] = bad;
+      EXPECT_FALSE(on_gpu(scores, {.temperature = 1}, 0.5).all_finite);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace shardfit::test

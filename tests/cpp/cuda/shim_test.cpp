@@ -1,0 +1,198 @@
+#include "base/limits.h"
+#include "gpus.h"
+#include "shardfit/shardfit.h"
+#include "shim/control.h"
+
+namespace shardfit::test {
+namespace {
+
+using testing::HasSubstr;
+
+class OnShim : public testing::Test {
+ protected:
+  void TearDown() override {
+    EXPECT_EQ(shim::resources(), 0);
+    shim::restart();
+  }
+
+  /// The embedding and the first block on GPU 0, and the rest in `rest`.
+  Placement split(const Home& rest) const {
+    Placement placement = on_gpus(model, rest);
+    placement.homes[0] = placement.homes[1] = {0};
+    placement.sizing.piece_bytes = 8 * kKiB;
+    return placement;
+  }
+  Logits expected() const { return prompt_and_answer(*load(files, model, on_gpus(model, {2}))); }
+
+  TinyModel files{kShape};
+  Description model = files.fused();
+};
+
+TEST_F(OnShim, GpusCopyDirectlyOrThroughTheHost) {
+  for (const bool direct : {true, false}) {
+    shim::restart();
+    shim::settings().peers_reach = direct;
+    Placement placement = split({1});
+    placement.homes[3] = {0};
+    EXPECT_THAT(prompt_and_answer(*load(files, model, placement)), matches(expected()));
+    EXPECT_EQ(shim::counts().peer_copies, direct ? 3 * 4 : 0);
+  }
+}
+
+TEST_F(OnShim, CopiesLargerThanTheStagingMemoryArriveWhole) {
+  shim::settings().peers_reach = false;
+  std::string bytes(35 * kMiB + 3, ' ');
+  for (size_t i = 0; i < bytes.size(); i += 4099) bytes[i] = static_cast<char>(i % 251);
+  const ScratchFolder folder;
+  const File file = File::open_to_read(folder.write("weights", bytes));
+  const std::unique_ptr<Device> devices[] = {open_gpu(0), open_gpu(1)};
+  const auto room = [&](Device& on) {
+    return Region{on.allocate(bytes.size(), 0), 0, bytes.size()};
+  };
+  const Region from = room(*devices[0]);
+  const Region to = room(*devices[1]);
+  devices[0]->read(file, 0, from);
+  devices[1]->await(Queue::copy, devices[0]->record(Queue::copy));
+  devices[1]->copy(*devices[0], from, to);
+  devices[1]->await(Queue::compute, devices[1]->record(Queue::copy));
+  std::string found(bytes.size(), '?');
+  devices[1]->download(to, std::as_writable_bytes(std::span(found)));
+  devices[1]->record(Queue::compute).wait();
+  EXPECT_TRUE(found == bytes);
+}
+
+TEST_F(OnShim, ADecodeStepIsAGraphAndOnlyItsTokenComesBack) {
+  Model loaded(ModelFiles(files.path()), {.devices = {"cuda:0"}, .context = 40});
+  const auto counted = [&](int64_t new_tokens) {
+    shim::counts() = {};
+    loaded.generate(Input::token_ids({1}), {.max_new_tokens = new_tokens, .temperature = 1});
+    return shim::counts();
+  };
+  // Six kernels a block, the embedding, two selects, the final norm, the head and the pick.
+  EXPECT_EQ(counted(1).kernels, 6 * kShape.layers + 6);
+  const shim::Counts later = counted(10);
+  EXPECT_EQ(later.replays, 10 * 2);
+  EXPECT_EQ(later.kernels, 10 * 2);
+  EXPECT_EQ(later.downloaded_bytes, 10 * sizeof(Pick));
+}
+
+TEST_F(OnShim, AGpuHoldsExactlyWhatWasPlanned) {
+  const Model loaded(ModelFiles(files.path()),
+                     {.devices = {"0", "1"}, .device_map = "balanced", .context = 300});
+  for (const int index : {0, 1}) {
+    EXPECT_GT(loaded.plan().devices[index].weights_bytes, 0);
+    EXPECT_EQ(shim::allocated_bytes(index), loaded.plan().devices[index].total_bytes());
+  }
+}
+
+TEST_F(OnShim, LentWeightsTravelWhileTheGpuComputesAndOnlyForTheirPhase) {
+  const auto executor = load(files, model, split({.device = 2, .prefill = 0}));
+  const uint64_t block = Footprint(model, executor->sizing()).units[2].weights;
+  shim::counts() = {};
+  run(*executor, 20, 19);
+  EXPECT_GT(shim::counts().uploaded_bytes, 2 * block);
+  EXPECT_GT(shim::counts().overlapped_uploads, 0);
+  shim::counts() = {};
+  run(*executor, 1);
+  EXPECT_LT(shim::counts().uploaded_bytes, kKiB);
+}
+
+TEST_F(OnShim, MemoryThatCannotBePinnedIsAWarningAndChangesNoResult) {
+  shim::settings().can_pin = false;
+  std::string warning;
+  const auto executor = load(files, model, split({.device = 2, .prefill = 1}), {},
+                             {.warn = [&](std::string_view text) { warning = text; }});
+  EXPECT_THAT(prompt_and_answer(*executor), matches(expected()));
+  EXPECT_THAT(warning, HasSubstr("would not pin the memory of cpu"));
+}
+
+TEST_F(OnShim, WrongKernelsStopALoad) {
+  shim::settings().gemm_error = 0.5F;
+  EXPECT_THAT(error_of<CheckError>([&] { load(files, model, on_gpus(model, {1})); }),
+              HasSubstr("cuda:1 gives wrong answers"));
+}
+
+TEST_F(OnShim, ADefaultBudgetIsWhatTheDriverAndOtherProgramsLeave) {
+  const auto planned = [&] { return ModelFiles(files.path()).plan({.devices = {"0"}}).devices[0]; };
+  constexpr uint64_t kReserve = shim::kContextBytes + (8 + 256) * kMiB;  // cuBLAS, and the margin.
+  EXPECT_EQ(planned().driver_reserve_bytes, kReserve);
+  EXPECT_EQ(planned().budget_bytes, kGiB - kReserve);
+  shim::settings().taken_by_others = 300 * kMiB;
+  EXPECT_EQ(planned().budget_bytes, kGiB - kReserve - 300 * kMiB);
+}
+
+TEST_F(OnShim, AnOldGpuIsPassedOverWithAWarningUnlessItIsNamed) {
+  shim::settings().capability = 75;
+  std::string warning;
+  const ModelFiles opened(files.path(), "main",
+                          {.warn = [&](std::string_view text) { warning = text; }});
+  EXPECT_EQ(opened.plan({}).devices.size(), 1);
+  EXPECT_THAT(warning, HasSubstr("cuda:1 is not used: its compute capability is 7.5"));
+  EXPECT_THAT(error_of([&] { opened.plan({.devices = {"0"}}); }), HasSubstr("need 8.0"));
+}
+
+TEST_F(OnShim, AShardTruncatedInMidRunIsAnErrorThatNamesIt) {
+  const auto executor = load(files, model, split({.device = 1, .streamed = true}));
+  fs::resize_file(files.path() / "model.safetensors", 20'000);
+  EXPECT_THAT(error_of<IoError>([&] { run(*executor, 2); }), HasSubstr("was truncated"));
+}
+
+// A load and two calls that use every kind of call: both GPUs, lent weights, cuBLAS and a graph.
+class EveryCall : public OnShim, public testing::WithParamInterface<bool> {
+ protected:
+  /// Returns how many calls were made before the tear-down, whose failures nobody can be told.
+  int64_t load_and_run() {
+    Placement placement = on_gpus(small, {0});
+    placement.homes[2] = {.device = 2, .prefill = 1};
+    placement.sizing.piece_bytes = kMiB;
+    std::vector<std::unique_ptr<Device>> devices(4);
+    for (const int index : {0, 1}) devices[index] = open_gpu(index);
+    devices[2] = make_reference_device();
+    placement.devices[2].name.kind = DeviceKind::reference;
+    Executor executor(std::make_shared<Description>(small), placement, std::move(devices),
+                      tiny.checkpoint().fetch(),
+                      {.warn = [](std::string_view text) { throw CheckError(std::string(text)); }});
+    prompt_and_answer(executor, 9, 1);
+    executor.pick(0, {}, {}, 0);
+    executor.scan_weights();
+    return shim::counts().calls;
+  }
+
+  TinyModel tiny{{.hidden = 8, .ffn = 4, .layers = 2, .heads = 2, .kv_heads = 1, .vocabulary = 90}};
+  Description small = tiny.fused();
+};
+
+TEST_P(EveryCall, ThatFailsIsAnError) {
+  const bool sticky = GetParam();
+  const auto reset = [&] {
+    shim::restart();
+    shim::settings().peers_reach = sticky;
+  };
+  reset();
+  const int64_t calls = load_and_run();
+  for (int64_t failing = 0; failing < calls; ++failing) {
+    reset();
+    shim::settings().calls_to_failure = failing;
+    shim::settings().sticky = sticky;
+    if (sticky) {
+      ASSERT_THAT(error_of<DeviceLostError>([&] { load_and_run(); }),
+                  HasSubstr("is lost: an illegal"))
+          << "call " << failing;
+    } else {
+      ASSERT_THROW(load_and_run(), CheckError) << "call " << failing;
+      ASSERT_EQ(shim::resources(), 0) << "call " << failing;
+    }
+  }
+  shim::restart();
+}
+
+INSTANTIATE_TEST_SUITE_P(StickyOrNot, EveryCall, testing::Bool());
+
+TEST(CudaPlugin, OneThatIsMissingOrOfAnotherVersionIsRefused) {
+  EXPECT_THAT(cuda::open_driver("/no/such.so").absence(0), HasSubstr("/no/such.so"));
+  EXPECT_THAT(cuda::open_driver("libm.so.6").absence(0), HasSubstr("shardfit_cuda_runtime"));
+  EXPECT_EQ(shardfit_cuda_runtime("0"), nullptr);
+}
+
+}  // namespace
+}  // namespace shardfit::test

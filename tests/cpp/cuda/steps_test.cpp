@@ -1,0 +1,80 @@
+#include "base/limits.h"
+#include "device/cuda/fusion.h"
+#include "device/step_table.h"
+#include "gpus.h"
+
+namespace shardfit::test {
+namespace {
+
+double error_with(uint64_t workspace, const Runs& runs, const AddOperations& add) {
+  return StepCase::error_on(*open_gpu(), {runs, workspace, add, true});
+}
+
+StepTarget with_workspace(const char* name, uint64_t bytes) {
+  return {name, [=](const Runs& runs, const StepSizes& /*sizes*/, const AddOperations& add) {
+            return error_with(bytes, runs, add);
+          }};
+}
+
+// With little workspace, tiles are a few rows; with none, cuBLAS and splits are done without.
+INSTANTIATE_TEST_SUITE_P(Cuda, StepTable,
+                         testing::Values(with_workspace("ample", 2 * kMiB),
+                                         with_workspace("scant", 4 * kKiB)),
+                         testing::PrintToStringParamName());
+
+TEST(CudaSteps, RoundedInputsStayWithinTheirPrecision) {
+  // Errors of half a step add up at random, over inputs of up to 2 and gates that multiply them.
+  const std::pair<Encoding, double> steps_of[] = {
+      {Encoding::bf16, 0x1p-8}, {Encoding::f16, 0x1p-11}, {Encoding::f32, 0x1p-10}};
+  for (const auto& pair : steps_of) {
+    const auto add = [&](StepCase& steps) {
+      steps.normed_products({pair.first, 21, 520}, false, true);
+      steps.normed_products({pair.first, 9, 67}, true, true);
+    };
+    EXPECT_LT(error_with(kMiB, {{0, 13}}, add), 4 * pair.second);
+    EXPECT_LT(error_with(kMiB, {{0, 8}}, add), kTolerance);
+    EXPECT_LT(error_with(0, {{0, 13}}, add), kTolerance);
+  }
+}
+
+TEST(CudaSteps, InputsPastTheRangeOfF16Survive) {
+  constexpr int64_t kRows = 9;
+  const auto device = open_gpu();
+  const auto filled = [&](const auto& values) {
+    const auto bytes = std::as_bytes(std::span(values));
+    const Region region{device->allocate(bytes.size(), 0), 0, bytes.size()};
+    device->upload(bytes, region);
+    return region;
+  };
+  std::vector<float> in(kRows * 8, 3e9F);
+  std::fill_n(in.begin(), 8, 2e-12F);
+  std::vector<float> out(kRows);
+  const op::Linear linear{
+      .in = {filled(in), Rows::tokens, 8},
+      .weight = {filled(std::vector<uint16_t>(8, 0x3800)), {Encoding::f16, 1, 8}},
+      .out = {filled(out), Rows::tokens, 1},
+      .may_round = true};
+  const auto program = device->prepare({linear}, {.workspace = filled(std::vector<char>(kKiB))});
+  device->run(*program, {kRows});
+  device->download(linear.out.region, std::as_writable_bytes(std::span(out)));
+  device->record(Queue::compute).wait();
+  EXPECT_NEAR(out.front() / 8e-12, 1, 1e-3);
+  EXPECT_NEAR(out.back() / 12e9, 1, 1e-3);
+}
+
+TEST(CudaFusion, KeepsWhatIsStillNeededAndWhatWouldBeOverwritten) {
+  const auto value = [](uint64_t slot) { return Operand{{{}, slot * 64, 64}, Rows::tokens, 8}; };
+  const Weight weights{{}, {Encoding::bf16, 8, 8}};
+  const op::Norm norm{value(0), {{}, {Encoding::bf16, 1, 8}}, 0, value(1)};
+  const auto product = [&](uint64_t to) {
+    return op::Linear{.in = value(1), .weight = weights, .out = value(to)};
+  };
+  const op::Discard dead{norm.out.region};
+  EXPECT_EQ(cuda::fuse({norm, product(2), product(3), dead}).size(), 1);
+  EXPECT_EQ(cuda::fuse({norm, product(2), product(3)}).size(), 2);
+  EXPECT_EQ(cuda::fuse({norm, product(0), dead}).size(), 2);
+  EXPECT_EQ(cuda::fuse({product(2), product(2)}).size(), 2);
+}
+
+}  // namespace
+}  // namespace shardfit::test

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <string>
+
+#include "device/step_case.h"
+
+namespace shardfit::test {
+
+using Runs = std::vector<StepCase::Run>;
+using AddOperations = std::function<void(StepCase&)>;
+
+constexpr Encoding kEncodings[] = {Encoding::f32, Encoding::f16, Encoding::bf16};
+constexpr KvEncoding kKvEncodings[] = {KvEncoding::f32, KvEncoding::bf16, KvEncoding::int8};
+// Sums of up to a few thousand floats, against sums in doubles.
+constexpr double kTolerance = 2e-5;
+
+/// What a case needs room for.
+struct StepSizes {
+  int64_t widest_input = 1;
+  int64_t head_dim = 2;
+  int threads = 3;  ///< Three share nothing evenly.
+};
+
+struct StepTarget {
+  std::string name;
+  std::function<double(const Runs&, const StepSizes&, const AddOperations&)> error_of;
+};
+
+/// One table of step cases at ragged sizes. Each test program instantiates it for its devices.
+class StepTable : public testing::TestWithParam<StepTarget> {
+ protected:
+  double error_of(const Runs& runs, const StepSizes& sizes, const AddOperations& add) {
+    return GetParam().error_of(runs, sizes, add);
+  }
+};
+
+inline void PrintTo(const StepTarget& target, std::ostream* out) {
+  *out << target.name;
+}
+
+}  // namespace shardfit::test

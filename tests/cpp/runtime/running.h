@@ -1,0 +1,67 @@
+#pragma once
+
+#include "device/cpu/isa.h"
+#include "device/reference/reference_device.h"
+#include "runtime/executor.h"
+#include "runtime/open_devices.h"
+#include "support/tiny_model.h"
+
+namespace shardfit::test {
+
+using Logits = std::vector<float>;
+
+const TinyShape kShape{.hidden = 24, .ffn = 70, .layers = 3, .vocabulary = 90, .biases = true};
+constexpr int64_t kContext = 40;
+
+inline Placement one_device(const Description& model, DeviceKind kind = DeviceKind::cpu) {
+  return {{.context = kContext, .batch = 3, .threads = 2, .chunk_tokens = 24, .logit_rows = 24},
+          {{{kind}}},
+          Assignment(model.units.size(), Home{0})};
+}
+
+/// Reference devices run with stalling queues and poisoned memory.
+inline std::unique_ptr<Executor> load(const TinyModel& files, const Description& model,
+                                      const Placement& placement, const Taps& taps = {},
+                                      const Reporter& reporter = {}) {
+  static uint32_t seed = 0;
+  auto devices = open_devices(model, placement, cpu::choose_kernels({}));
+  for (size_t i = 0; i < devices.size(); ++i) {
+    if (devices[i] && placement.devices[i].name.kind == DeviceKind::reference)
+      devices[i] = make_reference_device(++seed);
+  }
+  return std::make_unique<Executor>(std::make_shared<Description>(model), placement,
+                                    std::move(devices), files.checkpoint().fetch(), reporter, taps);
+}
+
+inline BatchToken token_at(SequenceId sequence, int64_t position, bool wanted = true,
+                           int variety = 0) {
+  return {static_cast<TokenId>((position * 7 + variety * 13) % 90), sequence, position,
+          position + 1, wanted};
+}
+
+inline void append_logits(Executor& executor, int64_t output, Logits& logits) {
+  const std::span<float> row = executor.logits(output);
+  logits.insert(logits.end(), row.begin(), row.end());
+}
+
+/// The logits of the tokens from `first_wanted` on.
+inline Logits run(Executor& executor, int64_t tokens, int64_t first_wanted = 0, int variety = 0) {
+  executor.sequences().truncate(0, 0);
+  Logits logits;
+  for (int64_t position = 0; position < tokens;) {
+    std::vector<BatchToken> batch;
+    for (; position < tokens && std::ssize(batch) < executor.sizing().chunk_tokens; ++position) {
+      batch.push_back(token_at(0, position, position >= first_wanted, variety));
+    }
+    executor.forward(batch);
+    for (int64_t i = 0; i < std::ranges::count_if(batch, &BatchToken::wants_logits); ++i)
+      append_logits(executor, i, logits);
+  }
+  return logits;
+}
+
+inline auto matches(const Logits& expected) {
+  return testing::Pointwise(testing::FloatNear(1e-4F), expected);
+}
+
+}  // namespace shardfit::test

@@ -1,0 +1,17 @@
+# The CUDA plug-in's own sources, compiled for the host against a stand-in for CUDA and cuBLAS.
+# Only tests load it.
+find_package(Boost REQUIRED COMPONENTS context)
+include(${PROJECT_SOURCE_DIR}/src/device/cuda/plugin/Sources.cmake)
+
+add_library(cuda_shim SHARED
+  blas.cpp blocks.cpp devices.cpp machine.cpp streams.cpp ${SHARDFIT_PLUGIN_SOURCES})
+set_source_files_properties(${SHARDFIT_PLUGIN_SOURCES} PROPERTIES LANGUAGE CXX)
+set_source_files_properties(${PROJECT_SOURCE_DIR}/src/device/cuda/plugin/runtime.cpp
+                            PROPERTIES COMPILE_DEFINITIONS ${SHARDFIT_PLUGIN_VERSION})
+target_include_directories(cuda_shim PRIVATE . include ${SHARDFIT_PLUGIN_INCLUDES}
+                                     INTERFACE ..)
+# Kernels read one array as several types, as CUDA code does.
+target_compile_options(cuda_shim PRIVATE -fno-strict-aliasing -Wno-unknown-pragmas
+  $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed -fno-sanitize=fuzzer-no-link>)
+target_link_libraries(cuda_shim PRIVATE Boost::context)
+set_target_properties(cuda_shim PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/shim)

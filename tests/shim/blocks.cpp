@@ -1,0 +1,163 @@
+#include "blocks.h"
+
+#include <cuda_runtime.h>
+#include <sanitizer/asan_interface.h>
+
+#include <array>
+#include <boost/context/fiber.hpp>
+#include <boost/context/protected_fixedsize_stack.hpp>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <random>
+
+#pragma weak __sanitizer_start_switch_fiber
+#pragma weak __sanitizer_finish_switch_fiber
+
+dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace shardfit::cuda {
+float4 dynamic_shared[shim::kSharedBytes / sizeof(float4)];
+}
+
+namespace shim {
+namespace {
+
+namespace context = boost::context;
+
+constexpr unsigned kLanes = 32;
+
+struct Stack {
+  const void* bottom = nullptr;
+  size_t bytes = 0;
+};
+
+// ASan must be told of every change of stack.
+void jump(context::fiber& to, const Stack& its_stack) {
+  void* saved = nullptr;
+  const bool told = __sanitizer_start_switch_fiber != nullptr;
+  if (told) __sanitizer_start_switch_fiber(&saved, its_stack.bottom, its_stack.bytes);
+  to = std::move(to).resume();
+  if (told) __sanitizer_finish_switch_fiber(saved, nullptr, nullptr);
+}
+
+const std::function<void()>* kernel = nullptr;
+
+/// Runs one thread of every block, for ever.
+struct Thread {
+  Thread() {
+    context::protected_fixedsize_stack stacks(256 * 1024);
+    const context::stack_context made = stacks.allocate();
+    stack = {static_cast<std::byte*>(made.sp) - made.size, made.size};
+    fiber =
+        context::fiber(std::allocator_arg, context::preallocated(made.sp, made.size, made), stacks,
+                       [this](context::fiber&& from) { return serve(std::move(from)); });
+  }
+
+  [[noreturn]] context::fiber serve(context::fiber&& from) {
+    if (__sanitizer_finish_switch_fiber != nullptr) {
+      __sanitizer_finish_switch_fiber(nullptr, nullptr, nullptr);
+    }
+    scheduler = std::move(from);
+    while (true) {
+      (*kernel)();
+      meet(Meeting::end);
+    }
+  }
+
+  Stack stack;
+  context::fiber fiber;
+  context::fiber scheduler;
+  Meeting waits_for = Meeting::end;
+  // Shuffles use two slots in turn, since a lane may reach the next before another has read.
+  std::array<uint64_t, 2> offered{};
+  unsigned shuffles = 0;
+};
+
+std::array<Thread*, kMostThreads> threads{};
+std::minstd_rand order;  // NOLINT
+Stack scheduler_stack;
+
+Stack stack_of_this_thread() {
+  pthread_attr_t attributes;
+  void* bottom = nullptr;
+  size_t bytes = 0;
+  ::pthread_getattr_np(::pthread_self(), &attributes);
+  ::pthread_attr_getstack(&attributes, &bottom, &bytes);
+  ::pthread_attr_destroy(&attributes);
+  return {bottom, bytes};
+}
+
+Meeting run_warp(unsigned warp) {
+  while (true) {
+    const unsigned mix = order() % kLanes;
+    for (unsigned lane = 0; lane < kLanes; ++lane) {
+      threadIdx.x = warp * kLanes + (lane ^ mix);
+      jump(threads[threadIdx.x]->fiber, threads[threadIdx.x]->stack);
+    }
+    const Thread& first = *threads[warp * kLanes];
+    for (unsigned lane = 1; lane < kLanes; ++lane) {
+      const Thread& other = *threads[warp * kLanes + lane];
+      if (other.waits_for == first.waits_for && other.shuffles == first.shuffles) continue;
+      forbid("the lanes of a warp meet at different places");
+    }
+    if (first.waits_for != Meeting::warp) return first.waits_for;
+  }
+}
+
+void run_block(std::vector<unsigned>& warps) {
+  for (Meeting reached = Meeting::block; reached == Meeting::block;) {
+    std::shuffle(warps.begin(), warps.end(), order);
+    reached = run_warp(warps.front());
+    for (size_t i = 1; i < warps.size(); ++i) {
+      if (run_warp(warps[i]) != reached) forbid("a warp leaves while others wait at a barrier");
+    }
+  }
+}
+
+}  // namespace
+
+void run_grid(unsigned blocks, unsigned count, size_t shared_bytes,
+              const std::function<void()>& thread) {
+  thread_local const Stack own_stack = stack_of_this_thread();
+  scheduler_stack = own_stack;
+  for (unsigned i = 0; i < count; ++i) {
+    if (threads[i] == nullptr) threads[i] = new Thread;  // Never freed: it never returns.
+  }
+  std::vector<unsigned> warps(count / kLanes);
+  std::iota(warps.begin(), warps.end(), 0);
+  auto* shared = reinterpret_cast<std::byte*>(shardfit::cuda::dynamic_shared);
+  ASAN_POISON_MEMORY_REGION(shared, kSharedBytes);
+  ASAN_UNPOISON_MEMORY_REGION(shared, shared_bytes);
+
+  kernel = &thread;
+  gridDim = blocks;
+  blockDim = count;
+  const bool backwards = order() % 2 == 0;
+  for (unsigned block = 0; block < blocks; ++block) {
+    blockIdx = backwards ? blocks - 1 - block : block;
+    std::memset(shared, 0xff, shared_bytes);  // NaN
+    run_block(warps);
+  }
+}
+
+void meet(Meeting meeting) {
+  Thread& thread = *threads[threadIdx.x];
+  thread.waits_for = meeting;
+  jump(thread.scheduler, scheduler_stack);
+}
+
+uint64_t exchange_bits(uint64_t bits, unsigned from_lane) {
+  Thread& thread = *threads[threadIdx.x];
+  const unsigned slot = thread.shuffles++ % 2;
+  thread.offered[slot] = bits;
+  meet(Meeting::warp);
+  return threads[threadIdx.x / kLanes * kLanes + from_lane]->offered[slot];
+}
+
+void forbid(const char* what) {
+  std::fprintf(stderr, "CUDA shim: %s\n", what);
+  std::abort();
+}
+
+}  // namespace shim
