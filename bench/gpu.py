@@ -143,7 +143,9 @@ def memory(folder: Path, given: Namespace) -> None:
     tiny = apart(random_model, "tiny", given.work)
     context, host = apart(peaks, our_bench(tiny, given, given.new_tokens, *flags))
     used, _ = apart(peaks, our_bench(folder, given, given.new_tokens, *flags))
-    print(f"  context and libraries: {context // MIB} MiB of the GPU, {host // MIB} MiB of the host")
+    print(
+        f"  context and libraries: {context // MIB} MiB of the GPU, {host // MIB} MiB of the host"
+    )
     print(f"  planned {planned // MIB} MiB, measured {(used - context) // MIB} MiB")
     print(f"measured / planned {(used - context) / planned:.3f}")
 

@@ -113,7 +113,9 @@ def test_nan_weights_on_a_gpu_are_status_4(own_llama, tmp_path):
 @pytest.mark.skipif(not (BIN / "libshardfit_cuda.so").exists(), reason="needs the CUDA toolkit")
 def test_the_bundle_runs_anywhere_on_its_own_libraries(llama, tmp_path):
     def output(*command, **options):
-        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+        return subprocess.run(
+            command, check=True, stdout=subprocess.PIPE, text=True, **options
+        ).stdout
 
     archive = output(ROOT / "scripts/bundle").strip()
     (tmp_path / "some where").mkdir()

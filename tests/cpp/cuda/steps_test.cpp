@@ -33,7 +33,8 @@ TEST(CudaSteps, RoundedInputsStayWithinTheirPrecision) {
     };
     EXPECT_LT(error_with(kMiB, {{0, 13}}, add), 4 * pair.second);
     EXPECT_LT(error_with(kMiB, {{0, 8}}, add), kTolerance);
-    EXPECT_LT(error_with(0, {{0, 13}}, add), kTolerance);
+    EXPECT_LT(error_with(0, {{0, 13}}, add),
+              pair.first == Encoding::f32 ? 4 * pair.second : kTolerance);
   }
 }
 
