@@ -1,7 +1,9 @@
 """The program on the shim's two GPUs, which run the CUDA plug-in's own sources on the host."""
 
 import json
+import os
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -42,7 +44,7 @@ def test_logits_match_transformers(family, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("link", "home"), [(1e4, "cpu cpu cpu"), (2e7, "cpu cuda:0 cpu"), (1e12, "cpu cuda:0 cuda:0")]
+    ("link", "home"), [(1e4, "cpu cpu cpu"), (5e7, "cpu cuda:0 cpu"), (1e12, "cpu cuda:0 cuda:0")]
 )
 def test_what_the_gpu_cannot_hold_runs_where_it_is_faster(llama, tmp_path, link, home):
     hardware = {
@@ -50,7 +52,7 @@ def test_what_the_gpu_cannot_hold_runs_where_it_is_faster(llama, tmp_path, link,
         "links": [{"from": "cpu", "to": "cuda:0", "bytes_per_second": link}],
     }
     (tmp_path / "hardware.json").write_text(json.dumps(hardware))
-    flags = ["--max-memory", "0=600000,cpu=4MiB", "--hardware", tmp_path / "hardware.json"]
+    flags = ["--max-memory", "0=390000,cpu=4MiB", "--hardware", tmp_path / "hardware.json"]
     plan = run("plan", llama, *flags, "--context", 48, *FLOAT, "--json", env=SHIM).stdout
     blocks = [entry for entry in json.loads(plan)["placements"] if "layers" in entry["module"]]
     found = {"{stored} {prefill} {decode}".format(**entry) for entry in blocks}
@@ -132,5 +134,6 @@ def test_the_bundle_runs_anywhere_on_its_own_libraries(llama, tmp_path):
     assert "lm_head" in output(bundle / "bin/shardfit", "plan", llama, env={})
     sizes = ["--shape", "tiny", "--prompt-tokens", "9", "--new-tokens", "2", "--rounds", "1"]
     check = [bundle / "check", "bench", *sizes, "--peer-device", "cpu", "--parts", "logits"]
-    shown = run(*check[1:], program=check[0], env=SHIM).stdout
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    shown = run(*check[1:], program=check[0], env={**SHIM, "PATH": path}).stdout
     assert float(shown.split("  float")[1].split()[0]) < 1e-3
