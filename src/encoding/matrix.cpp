@@ -2,31 +2,78 @@
 
 #include <cstring>
 
-#include "encoding/half.h"
+#include "encoding/small_floats.h"
 
 namespace shardfit {
 namespace {
 
 template <typename Stored>
-Stored load(const std::byte* row, int64_t column) {
+Stored load(const std::byte* array, int64_t index) {
   Stored value{};
-  std::memcpy(&value, row + column * sizeof(Stored), sizeof(Stored));
+  std::memcpy(&value, array + index * sizeof(Stored), sizeof(Stored));
   return value;
 }
 
+int field(const std::byte* row, int64_t column, int bits) {
+  const int64_t byte = column * bits / 8;
+  const int shift = static_cast<int>(column * bits % 8);
+  const int above = shift + bits > 8 ? load<uint8_t>(row, byte + 1) << 8 : 0;
+  return ((above | load<uint8_t>(row, byte)) >> shift) & ((1 << bits) - 1);
+}
+
 float decode(Encoding encoding, const std::byte* row, int64_t column) {
-  if (encoding == Encoding::f32) return load<float>(row, column);
-  const auto bits = load<uint16_t>(row, column);
-  return encoding == Encoding::bf16 ? from_bf16(bits) : from_f16(bits);
+  switch (encoding) {
+    case Encoding::f32:
+      return load<float>(row, column);
+    case Encoding::f16:
+      return from_f16(load<uint16_t>(row, column));
+    case Encoding::bf16:
+      return from_bf16(load<uint16_t>(row, column));
+    case Encoding::e4m3:
+      return from_e4m3(load<uint8_t>(row, column));
+    case Encoding::e2m1:
+      return from_e2m1(field(row, column, 4));
+    case Encoding::int8:
+      return load<int8_t>(row, column);
+    default:
+      const int bits = bits_of(encoding);
+      return static_cast<float>(field(row, column, bits) - (1 << (bits - 1)));
+  }
+}
+
+void decode_quantized(const Matrix& matrix, const std::byte* packed, int64_t row, Range columns,
+                      float* values) {
+  const Scaling& scaling = matrix.scaling;
+  const std::byte* codes = packed + row * matrix.row_bytes();
+  const uint64_t scales = matrix.offset(Plane::scales);
+  const uint64_t zero_points = matrix.offset(Plane::zero_points);
+  const uint64_t order = matrix.offset(Plane::order);
+  const float divisor =
+      scaling.divided ? load<float>(packed + matrix.offset(Plane::divisor), 0) : 1;
+  const int64_t first_block = matrix.block_of(row) * matrix.groups();
+  const Range searched = scaling.reordered ? Range{0, matrix.columns} : columns;
+  for (int64_t stored = searched.begin; stored < searched.end; ++stored) {
+    const int64_t column = scaling.reordered ? load<int32_t>(packed + order, stored) : stored;
+    if (column < columns.begin || column >= columns.end) continue;
+    const int64_t block = first_block + stored / scaling.group;
+    const float zero = scaling.zero_points ? load<int8_t>(packed + zero_points, block) : 0;
+    values[column - columns.begin] = (decode(matrix.encoding, codes, stored) - zero) *
+                                     (scale_at(scaling.type, packed + scales, block) / divisor);
+  }
 }
 
 }  // namespace
 
 void decode_tile(const Matrix& matrix, const std::byte* packed, Range rows, Range columns,
                  float* tile) {
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
+  for (int64_t row = rows.begin; row < rows.end; ++row, tile += columns.size()) {
+    if (is_quantized(matrix.encoding)) {
+      decode_quantized(matrix, packed, row, columns, tile);
+      continue;
+    }
+    const std::byte* codes = packed + row * matrix.row_bytes();
     for (int64_t column = columns.begin; column < columns.end; ++column) {
-      *tile++ = decode(matrix.encoding, packed + row * matrix.row_bytes(), column);
+      tile[column - columns.begin] = decode(matrix.encoding, codes, column);
     }
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -7,21 +8,109 @@
 
 namespace shardfit {
 
-enum class Encoding { f32, f16, bf16 };
+/// How one weight is coded. Fields narrower than a byte run on from the low bits of a row's first
+/// byte. A `uintN` field holds its value plus 2^(N-1), and its rows end on a 32-bit word.
+enum class Encoding { f32, f16, bf16, e4m3, e2m1, int8, uint8, uint4, uint3, uint2 };
 
-/// The geometry of a packed weight: whole rows, one after another. A vector has one row.
+constexpr int bits_of(Encoding encoding) {
+  constexpr std::array kBits = {32, 16, 16, 8, 4, 8, 8, 4, 3, 2};
+  return kBits[static_cast<size_t>(encoding)];
+}
+
+constexpr bool is_quantized(Encoding encoding) {
+  return encoding > Encoding::bf16;
+}
+
+enum class ScaleType { f32, f16, bf16, e4m3, e8m0 };
+
+constexpr uint64_t bytes_of(ScaleType type) {
+  return type == ScaleType::f32 ? 4 : type <= ScaleType::bf16 ? 2 : 1;
+}
+
+/// A quantized weight is (code - zero point) * scale / divisor. One scale and one zero point serve
+/// a block of `block_rows` by `group` weights; the last blocks may be ragged.
+struct Scaling {
+  ScaleType type = ScaleType::f32;
+  int64_t block_rows = 1;
+  int64_t group = 1;
+  int64_t skipped_rows = 0;  ///< Of the first block, where a slice starts inside it.
+  bool zero_points = false;
+  bool reordered = false;
+  bool divided = false;
+
+  bool operator==(const Scaling&) const = default;
+};
+
+/// The arrays of a packed weight, in the order in which they lie in memory.
+enum class Plane {
+  codes,        ///< Whole rows, one after another.
+  scales,       ///< [block of rows][group]
+  zero_points,  ///< int8, shaped like the scales.
+  order,        ///< int32: the column of the weight that each column of codes stands for.
+  divisor,      ///< One float.
+};
+constexpr std::array kPlanes = {Plane::codes, Plane::scales, Plane::zero_points, Plane::order,
+                                Plane::divisor};
+
+/// The geometry of a packed weight. A vector has one row. Each plane starts on a cache line.
 struct Matrix {
   Encoding encoding = Encoding::f32;
   int64_t rows = 0;
   int64_t columns = 0;
+  Scaling scaling;  ///< Of a quantized encoding.
 
-  constexpr uint64_t element_bytes() const { return encoding == Encoding::f32 ? 4 : 2; }
-  constexpr uint64_t row_bytes() const { return columns * element_bytes(); }
-  constexpr uint64_t bytes() const { return rows * row_bytes(); }
+  /// Of an encoding that is not quantized.
+  constexpr uint64_t element_bytes() const { return bits_of(encoding) / 8; }
+  constexpr uint64_t row_bytes() const {
+    return ceil_div(round_up(columns * bits_of(encoding), encoding >= Encoding::uint8 ? 32 : 1), 8);
+  }
+  constexpr int64_t groups() const { return ceil_div(columns, scaling.group); }
+  constexpr int64_t block_of(int64_t row) const {
+    return (scaling.skipped_rows + row) / scaling.block_rows;
+  }
+
+  /// The bytes of a plane that some rows need.
+  constexpr Range extent(Plane plane, Range some) const {
+    const auto row_length = static_cast<int64_t>(row_bytes());
+    if (plane == Plane::codes) return {some.begin * row_length, some.end * row_length};
+    if (!is_quantized(encoding)) return {};
+    if (plane == Plane::order) return {0, scaling.reordered ? 4 * columns : 0};
+    if (plane == Plane::divisor) return {0, scaling.divided ? 4 : 0};
+    const auto each = static_cast<int64_t>(plane == Plane::scales ? bytes_of(scaling.type)
+                                           : scaling.zero_points  ? 1
+                                                                  : 0);
+    return {block_of(some.begin) * groups() * each, (block_of(some.end - 1) + 1) * groups() * each};
+  }
+  constexpr uint64_t bytes(Plane plane) const { return extent(plane, {0, rows}).size(); }
+  constexpr uint64_t offset(Plane plane) const {
+    uint64_t at = 0;
+    for (int before = 0; before < static_cast<int>(plane); ++before) {
+      at += round_up(bytes(static_cast<Plane>(before)), 64);
+    }
+    return at;
+  }
+  /// Up to the end of the last plane that it has.
+  constexpr uint64_t bytes() const {
+    auto last = Plane::divisor;
+    while (last != Plane::codes && bytes(last) == 0) {
+      last = static_cast<Plane>(static_cast<int>(last) - 1);
+    }
+    return offset(last) + bytes(last);
+  }
+
+  /// Some rows as a weight of their own, whose planes hold the `extent` of each of these.
+  constexpr Matrix slice(Range some) const {
+    Matrix part = *this;
+    part.rows = some.size();
+    part.scaling.skipped_rows = (scaling.skipped_rows + some.begin) % scaling.block_rows;
+    return part;
+  }
+
+  bool operator==(const Matrix&) const = default;
 };
 
-/// Decodes any tile of a packed weight into `tile`, row by row. This alone gives an encoding a
-/// correct product.
+/// Decodes any tile of a packed weight into `tile`, row by row, with its columns in their true
+/// order. This alone gives an encoding a correct product.
 void decode_tile(const Matrix& matrix, const std::byte* packed, Range rows, Range columns,
                  float* tile);
 
