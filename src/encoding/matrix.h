@@ -49,8 +49,8 @@ enum class Plane {
   order,        ///< int32: the column of the weight that each column of codes stands for.
   divisor,      ///< One float.
 };
-constexpr std::array kPlanes = {Plane::codes, Plane::scales, Plane::zero_points, Plane::order,
-                                Plane::divisor};
+inline constexpr std::array kPlanes = {Plane::codes, Plane::scales, Plane::zero_points,
+                                       Plane::order, Plane::divisor};
 
 /// The geometry of a packed weight. A vector has one row. Each plane starts on a cache line.
 struct Matrix {

@@ -1,0 +1,272 @@
+// Highway compiles this file once for each instruction set.
+
+#include "encoding/quantize.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "base/error.h"
+#include "encoding/small_floats.h"
+
+// The encoders need vectors whose length is known when they are compiled.
+#define HWY_DISABLED_TARGETS (~(HWY_AVX2 | HWY_SSE4 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "encoding/quantize.cpp"
+#include <hwy/foreach_target.h>  // NOLINT(bugprone-suspicious-include)
+
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace shardfit::HWY_NAMESPACE {
+namespace {
+
+#include "encoding/rounding-inl.h"
+
+#include "encoding/scale_search-inl.h"
+
+/// Some rows of a weight, one in each lane, over a span of columns that starts both a group and a
+/// word of codes. Lanes past the last row repeat it.
+class Strip {
+ public:
+  Strip(const Matrix& matrix, std::byte* packed, Range rows, Range columns, float* values)
+      : matrix_(matrix), packed_(packed), rows_(rows), columns_(columns), values_(values) {}
+
+  void load(const PlainRows& plain) {
+    switch (plain.matrix.encoding) {
+      case Encoding::bf16:
+        return transpose<uint16_t>(plain, [](uint16_t bits) { return from_bf16(bits); });
+      case Encoding::f16:
+        return transpose<uint16_t>(plain, [](uint16_t bits) { return from_f16(bits); });
+      default:
+        return transpose<float>(plain, [](float value) { return value; });
+    }
+  }
+
+  Group group(int64_t column) const {
+    return {values_ + (column - columns_.begin) * kLanes,
+            std::min(matrix_.scaling.group, columns_.end - column)};
+  }
+
+  void store(const Grid& grid, int64_t column) const {
+    const Scaling& scaling = matrix_.scaling;
+    const auto scales = lanes_of(scale_bits(scaling.type, grid.scale));
+    const auto zeros = lanes_of(hn::ConvertTo(Ints(), grid.zero));
+    std::byte* scale_plane = packed_ + matrix_.offset(Plane::scales);
+    const uint64_t zero_plane = scaling.zero_points ? matrix_.offset(Plane::zero_points) : 0;
+    const int64_t groups = matrix_.groups();
+    const uint64_t bytes = bytes_of(scaling.type);
+    int64_t block = matrix_.block_of(rows_.begin) * groups + column / scaling.group;
+    for (int64_t lane = 0; lane < rows_.size(); lane += scaling.block_rows, block += groups) {
+      store_low_bytes(scales[lane], bytes, scale_plane + block * bytes);
+      if (scaling.zero_points) store_low_bytes(zeros[lane], 1, packed_ + zero_plane + block);
+    }
+  }
+
+  /// Once every value has been replaced by its code.
+  void store_codes() const {
+    const int bits = bits_of(matrix_.encoding);
+    const uint64_t row_bytes = matrix_.row_bytes();
+    std::byte* const first_row = packed_ + rows_.begin * row_bytes;
+    uint64_t at = columns_.begin * bits / 8;
+    const auto emit = [&](IntVector word) {
+      const auto words = lanes_of(word);
+      const uint64_t bytes = std::min<uint64_t>(4, row_bytes - at);
+      for (int64_t lane = 0; lane < rows_.size(); ++lane) {
+        store_low_bytes(words[lane], bytes, first_row + lane * row_bytes + at);
+      }
+      at += 4;
+    };
+    IntVector word = hn::Zero(Ints());
+    int filled = 0;
+    for (int64_t column = 0; column < columns_.size(); ++column) {
+      const IntVector code = bits_of_floats(hn::LoadU(Floats(), values_ + column * kLanes));
+      word = word | hn::ShiftLeftSame(code, filled);
+      filled += bits;
+      if (filled < 32) continue;
+      emit(word);
+      filled -= 32;
+      word = hn::ShiftRightSame(code, bits - filled);
+    }
+    if (filled > 0) emit(word);
+  }
+
+  double sum_over_rows(Vector values) const {
+    const auto each = lanes_of(values);
+    return std::accumulate(each.begin(), each.begin() + rows_.size(), 0.0);
+  }
+
+ private:
+  template <typename Stored, typename Widen>
+  void transpose(const PlainRows& plain, const Widen& widen) {
+    for (int64_t lane = 0; lane < kLanes; ++lane) {
+      const int64_t row = std::min(rows_.begin + lane, rows_.end - 1);
+      const std::byte* source =
+          plain.bytes + (row * matrix_.columns + columns_.begin) * sizeof(Stored);
+      const int64_t count = columns_.size();
+      float* const target = values_ + lane;
+#pragma GCC unroll 8
+      for (int64_t column = 0; column < count; ++column) {
+        Stored stored{};
+        std::memcpy(&stored, source + column * sizeof(Stored), sizeof(Stored));
+        target[column * kLanes] = widen(stored);
+      }
+    }
+  }
+
+  static void store_low_bytes(int32_t value, uint64_t bytes, std::byte* target) {
+    if (bytes == 4) {
+      std::memcpy(target, &value, 4);
+      return;
+    }
+    for (uint64_t i = 0; i < bytes; ++i) target[i] = static_cast<std::byte>(value >> (8 * i));
+  }
+
+  const Matrix& matrix_;
+  std::byte* packed_;
+  Range rows_;
+  Range columns_;
+  float* values_;
+};
+
+/// The sum of the squared weights is NaN if one of them is not finite.
+Distortion quantize_tile(const Scheme& scheme, const PlainRows& plain, const Matrix& matrix,
+                         std::byte* packed, float divisor, Range rows, Range columns,
+                         float* panel) {
+  const Coder coder{matrix.encoding, matrix.scaling, scheme.multiplies, divisor};
+  const auto for_each_strip = [&](const auto& visit) {
+    for (int64_t row = rows.begin; row < rows.end; row += kLanes) {
+      Strip strip(matrix, packed, {row, std::min(row + kLanes, rows.end)}, columns,
+                  panel + (row - rows.begin) * columns.size());
+      visit(strip);
+    }
+  };
+  for_each_strip([&](Strip& strip) { strip.load(plain); });
+
+  Distortion sums;
+  for (int64_t column = columns.begin; column < columns.end; column += matrix.scaling.group) {
+    Vector block_largest = splat(0);
+    if (scheme.square_blocks) {
+      for_each_strip([&](const Strip& strip) {
+        block_largest = hn::Max(block_largest, bounds_of(strip.group(column)).largest());
+      });
+      block_largest = hn::MaxOfLanes(Floats(), block_largest);
+    }
+    for_each_strip([&](const Strip& strip) {
+      const Group group = strip.group(column);
+      const Bounds bounds = bounds_of(group);
+      sums.weights += strip.sum_over_rows(bounds.squares);
+      if (std::isnan(sums.weights)) return;
+      const Grid grid =
+          scheme.square_blocks ? coder.fp8_grid(block_largest) : coder.choose_grid(group, bounds);
+      sums.error += strip.sum_over_rows(coder.replace_by_codes(group, grid));
+      strip.store(grid, column);
+    });
+  }
+  for_each_strip([](const Strip& strip) { strip.store_codes(); });
+  return sums;
+}
+
+}  // namespace
+}  // namespace shardfit::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+
+namespace shardfit {
+namespace {
+
+HWY_EXPORT(quantize_tile);
+
+constexpr int64_t kWidestVector = 8;
+
+[[noreturn]] void reject_not_finite(const PlainRows& rows) {
+  fail(
+      "tensor {} holds a weight that is NaN or infinite, so it cannot be quantized; the "
+      "checkpoint is damaged or its training diverged",
+      quote(rows.tensor));
+}
+
+/// Puts the largest scale near the top of E4M3's range. As a power of two it only moves exponents,
+/// so weights that share it decode as they would alone, and exactly even in bf16.
+float divisor_for(float largest) {
+  constexpr int kTop = 10;  // 2^10 / 4 is still under 448.
+  return largest > 0 ? std::ldexp(1.0F, std::min(kTop - 1 - std::ilogb(largest), 100)) : 1;
+}
+
+template <typename Bits>
+Bits largest_bits(const PlainRows& rows) {
+  Bits largest = 0;
+  const int64_t count = rows.matrix.rows * rows.matrix.columns;
+  for (int64_t i = 0; i < count; ++i) {
+    Bits bits = 0;
+    std::memcpy(&bits, rows.bytes + i * sizeof(Bits), sizeof(Bits));
+    largest = std::max<Bits>(largest, bits & std::numeric_limits<Bits>::max());
+  }
+  return largest;
+}
+
+}  // namespace
+
+Distortion quantize(const Scheme& scheme, const PlainRows& rows, std::byte* packed,
+                    ThreadPool& pool, float largest) {
+  const Matrix matrix = scheme.matrix_for(rows.matrix);
+  const Scaling& scaling = matrix.scaling;
+  const float divisor = scaling.divided ? divisor_for(largest) : 1;
+  if (scaling.divided) std::memcpy(packed + matrix.offset(Plane::divisor), &divisor, 4);
+
+  const int64_t height = scheme.square_blocks ? scaling.block_rows : kWidestVector;
+  const int64_t width =
+      std::min(round_up<int64_t>(128, std::lcm(scaling.group, 32)), matrix.columns);
+  const int64_t across = ceil_div(matrix.columns, width);
+  const int64_t tiles = ceil_div(matrix.rows, height) * across;
+  // Threads take runs of tiles as they become free. The sums are added in a fixed order.
+  const int64_t run = ceil_div<int64_t>(32768, height * width);
+  std::vector<Distortion> sums(ceil_div(tiles, run));
+  std::atomic<size_t> next = 0;
+  const auto quantize_tile = HWY_DYNAMIC_DISPATCH(quantize_tile);
+  pool.run([&](const ThreadPool::Worker&) {
+    std::vector<float> panel;
+    for (size_t index = next++; index < sums.size(); index = next++) {
+      panel.resize(round_up(height, kWidestVector) * width);
+      const int64_t first = static_cast<int64_t>(index) * run;
+      Distortion sum;
+      for (int64_t tile = first; tile < std::min(first + run, tiles); ++tile) {
+        const int64_t row = tile / across * height;
+        const int64_t column = tile % across * width;
+        sum += quantize_tile(scheme, rows, matrix, packed, divisor,
+                             {row, std::min(row + height, matrix.rows)},
+                             {column, std::min(column + width, matrix.columns)}, panel.data());
+      }
+      sums[index] = sum;
+    }
+  });
+
+  Distortion total;
+  for (const Distortion& sum : sums) total += sum;
+  if (std::isnan(total.weights)) reject_not_finite(rows);
+  return total;
+}
+
+float largest_magnitude(const PlainRows& rows) {
+  // Without their signs, floats are ordered as their bits are, and NaN comes last.
+  const Encoding encoding = rows.matrix.encoding;
+  const float largest = encoding == Encoding::f32
+                            ? std::bit_cast<float>(largest_bits<int32_t>(rows))
+                        : encoding == Encoding::f16 ? from_f16(largest_bits<int16_t>(rows))
+                                                    : from_bf16(largest_bits<int16_t>(rows));
+  if (!std::isfinite(largest)) reject_not_finite(rows);
+  return largest;
+}
+
+}  // namespace shardfit
+
+#endif

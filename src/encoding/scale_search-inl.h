@@ -1,0 +1,229 @@
+// Chooses the scale of a group and codes its weights. Included by quantize.cpp once for each
+// instruction set.
+
+/// The weights that share a scale: a vector for each column.
+struct Group {
+  float* values;
+  int64_t columns;
+
+  Vector operator[](int64_t column) const { return hn::LoadU(Floats(), values + column * kLanes); }
+};
+
+struct Bounds {
+  Vector lowest;   ///< At most 0.
+  Vector highest;  ///< At least 0.
+  Vector squares;  ///< NaN if a weight is not finite.
+
+  Vector largest() const { return hn::Max(hn::Abs(lowest), hn::Abs(highest)); }
+};
+
+Bounds bounds_of(const Group& group) {
+  Bounds bounds{splat(0), splat(0), splat(0)};
+  Vector poison = splat(0);
+  for (int64_t column = 0; column < group.columns; ++column) {
+    const Vector weight = group[column];
+    bounds.lowest = hn::Min(bounds.lowest, weight);
+    bounds.highest = hn::Max(bounds.highest, weight);
+    bounds.squares = bounds.squares + weight * weight;
+    poison = poison + weight * splat(0);
+  }
+  bounds.squares = bounds.squares + poison;
+  return bounds;
+}
+
+/// The values that a group's codes stand for. The scale is one that its type can store.
+struct Grid {
+  Vector scale;
+  Vector zero = splat(0);
+  Vector multiplier = splat(0);  ///< Of a scheme that multiplies.
+};
+
+/// Keeps the grid with the least error in each lane, and of equals the first.
+class BestGrid {
+ public:
+  BestGrid() : grid_{splat(0)}, error_(splat(0)) {}
+
+  void offer(const Grid& grid, Vector error) {
+    const auto better = hn::Or(error < error_, grid_.scale == splat(0));
+    grid_.scale = hn::IfThenElse(better, grid.scale, grid_.scale);
+    grid_.zero = hn::IfThenElse(better, grid.zero, grid_.zero);
+    error_ = hn::IfThenElse(better, error, error_);
+  }
+  const Grid& grid() const { return grid_; }
+
+ private:
+  Grid grid_;
+  Vector error_;
+};
+
+class Coder {
+ public:
+  Coder(Encoding encoding, const Scaling& scaling, bool multiplies, float divisor)
+      : encoding_(encoding),
+        scaling_(scaling),
+        multiplies_(multiplies),
+        divisor_(divisor),
+        half_range_(static_cast<float>(1 << (bits_of(encoding) - 1))) {}
+
+  Grid choose_grid(const Group& group, const Bounds& bounds) const {
+    if (encoding_ == Encoding::e4m3) return fp8_grid(bounds.largest());
+    if (encoding_ == Encoding::e2m1) return fp4_grid(group, bounds.largest());
+    return integer_grid(group, bounds);
+  }
+
+  /// Not searched: it follows the upstream encoders operation by operation.
+  Grid fp8_grid(Vector largest) const {
+    if (multiplies_) {
+      const Vector factor = splat(1) / largest * splat(448);
+      const Vector finite = hn::IfThenElse(hn::IsFinite(factor), factor, splat(1));
+      return {splat(1) / finite, splat(0), finite};
+    }
+    if (scaling_.type == ScaleType::e8m0) {
+      const Vector nudged = floats_of_bits(bits_of_floats(largest) + splat_int(1 << 21));
+      const Vector power = hn::Min(power_of_two_below(nudged), splat(0x1p127F));
+      return {hn::Max(power * splat(0x1p-8F), splat(0x1p-127F))};
+    }
+    const float epsilon = scaling_.type == ScaleType::f32   ? 0x1p-23F
+                          : scaling_.type == ScaleType::f16 ? 0x1p-10F
+                                                            : 0x1p-7F;
+    const Vector scale = round_to(scaling_.type, largest / splat(448));
+    return {hn::IfThenElse(scale == splat(0), splat(epsilon), scale)};
+  }
+
+  /// Leaves the bits of each code in its weight's place, and returns the squared error.
+  Vector replace_by_codes(const Group& group, const Grid& grid) const {
+    const Vector step = grid.scale / splat(divisor_);
+    Vector error = splat(0);
+    const auto replace = [&](int64_t column, IntVector code, Vector miss) {
+      error = error + miss * miss;
+      hn::StoreU(floats_of_bits(code), Floats(), group.values + column * kLanes);
+    };
+    const auto replace_floats = [&](auto format, int32_t sign_bit, const auto& scaled) {
+      for (int64_t column = 0; column < group.columns; ++column) {
+        const Vector magnitude = hn::Abs(group[column]);
+        const Vector level = format.round(scaled(magnitude));
+        const IntVector sign = hn::BroadcastSignBit(bits_of_floats(group[column]));
+        replace(column, format.bits(level) | (sign & splat_int(sign_bit)),
+                magnitude - level * step);
+      }
+    };
+    if (encoding_ == Encoding::e2m1) {
+      replace_floats(E2m1(), 0x8, [&](Vector weight) { return weight / step; });
+    } else if (multiplies_) {
+      replace_floats(E4m3(), 0x80, [&](Vector weight) { return weight * grid.multiplier; });
+    } else if (encoding_ == Encoding::e4m3) {
+      // compressed-tensors divides in the weights' own type, and so rounds twice.
+      replace_floats(E4m3(), 0x80,
+                     [&](Vector weight) { return round_to(scaling_.type, weight / step); });
+    } else {
+      const auto level_of = integer_levels(grid);
+      const Vector offset = grid.zero + splat(encoding_ == Encoding::int8 ? 0 : half_range_);
+      for (int64_t column = 0; column < group.columns; ++column) {
+        const Vector level = level_of(group[column] / step);
+        replace(column, hn::ConvertTo(Ints(), level + offset) & splat_int(0xff),
+                group[column] - level * step);
+      }
+    }
+    return error;
+  }
+
+ private:
+  /// Rounds weights, given in steps of the grid, to a code less the zero point.
+  struct IntegerLevels {
+    Vector lowest;
+    Vector highest;
+
+    Vector operator()(Vector steps) const { return hn::Round(hn::Clamp(steps, lowest, highest)); }
+  };
+
+  IntegerLevels integer_levels(const Grid& grid) const {
+    return {splat(-half_range_) - grid.zero, splat(half_range_ - 1) - grid.zero};
+  }
+
+  /// Never 0, and with a finite reciprocal.
+  Vector storable(Vector scale) const {
+    const float smallest = scaling_.type == ScaleType::f16    ? 0x1p-24F
+                           : scaling_.type == ScaleType::e4m3 ? 0x1p-9F
+                                                              : 0x1p-126F;
+    return round_to(scaling_.type, hn::Max(scale, splat(smallest)));
+  }
+
+  /// `miss_of` takes a weight in steps.
+  template <typename Miss>
+  static HWY_INLINE Vector error_of(const Group& group, Vector step, const Miss& miss_of) {
+    const Vector per_step = splat(1) / step;
+    const auto squared = [&](int64_t column) {
+      const Vector miss = miss_of(group[column] * per_step);
+      return miss * miss;
+    };
+    Vector sum = group.columns % 2 == 1 ? squared(group.columns - 1) : splat(0);
+    for (int64_t column = 1; column < group.columns; column += 2) {
+      sum = sum + (squared(column - 1) + squared(column));
+    }
+    return sum * step * step;
+  }
+
+  Grid fp4_grid(const Group& group, Vector largest) const {
+    BestGrid best;
+    const auto offer = [&](Vector scale) {
+      best.offer({scale}, error_of(group, scale / splat(divisor_), [](Vector steps) {
+                   return hn::Abs(steps) - E2m1::round(hn::Abs(steps));
+                 }));
+    };
+    if (scaling_.type == ScaleType::e8m0) {
+      // The least power that clips nothing, and its half. No other can do better.
+      const Vector half = storable(power_of_two_below(largest / splat(6)));
+      offer(half);
+      offer(half + half);
+    } else {
+      for (const float top : {6.0F, 6.5F, 5.5F, 5.0F, 4.4F, 4.0F}) {
+        offer(storable(largest * splat(divisor_) / splat(top)));
+      }
+    }
+    return best.grid();
+  }
+
+  Grid integer_grid(const Group& group, const Bounds& bounds) const {
+    // The steps by which the weights overhang each end of the codes. The first is the usual choice.
+    constexpr std::array kOverhangs = {0.0F, -0.5F, 0.5F, -0.25F, 0.25F, 0.8F, 1.2F, 1.7F, 2.4F};
+    const Vector highest = bounds.highest * splat(0.5F);
+    const Vector lowest = bounds.lowest * splat(0.5F);
+    const Vector radius = scaling_.zero_points ? highest - lowest : bounds.largest();
+    BestGrid best;
+    const auto offer = [&](const Grid& grid) {
+      const auto level_of = integer_levels(grid);
+      best.offer(
+          grid, error_of(group, grid.scale, [&](Vector steps) { return steps - level_of(steps); }));
+    };
+    for (const float overhang : std::span(kOverhangs).first(half_range_ == 128 ? 3 : 9)) {
+      Grid grid{storable(radius / splat(half_range_ - 0.5F + overhang))};
+      if (scaling_.zero_points) {
+        grid.zero = integer_levels(grid)(splat(-0.5F) - (highest + lowest) / grid.scale);
+      }
+      offer(grid);
+    }
+    if (half_range_ < 128) offer(refitted(group, best.grid()));
+    return best.grid();
+  }
+
+  /// The least-squares scale for the codes that `grid` gives.
+  Grid refitted(const Group& group, const Grid& grid) const {
+    const auto level_of = integer_levels(grid);
+    const Vector per_step = splat(1) / grid.scale;
+    Vector products = splat(0);
+    Vector squares = splat(0);
+    for (int64_t column = 0; column < group.columns; ++column) {
+      const Vector steps = group[column] * per_step;
+      const Vector level = level_of(steps);
+      products = products + steps * level;
+      squares = squares + level * level;
+    }
+    return {storable(products / hn::Max(squares, splat(1)) * grid.scale), grid.zero};
+  }
+
+  Encoding encoding_;
+  const Scaling& scaling_;
+  bool multiplies_;
+  float divisor_;
+  float half_range_;
+};
