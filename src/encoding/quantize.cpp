@@ -190,8 +190,8 @@ constexpr int64_t kWidestVector = 8;
 
 [[noreturn]] void reject_not_finite(const PlainRows& rows) {
   fail(
-      "tensor {} holds a weight that is NaN or infinite, so it cannot be quantized; the "
-      "checkpoint is damaged or its training diverged",
+      "tensor {} holds a weight that is NaN or infinite; the file is damaged, or its training "
+      "diverged",
       quote(rows.tensor));
 }
 

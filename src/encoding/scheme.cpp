@@ -16,6 +16,7 @@ using Inputs = Scheme::Inputs;
 // Smaller groups spend more on scales than a wider code would cost.
 constexpr int64_t kSmallestGroup = 8;
 constexpr int64_t kSmallestFallback = 16;
+constexpr int64_t kSmallestShared = 32;
 constexpr int64_t kLargestGroup = 65536;
 
 constexpr std::array kPresets = {
@@ -98,6 +99,14 @@ Scheme with_group(Scheme scheme, int64_t group) {
 }
 
 }  // namespace
+
+Scheme Scheme::narrowed_for(int64_t columns) const {
+  Scheme narrowed = *this;
+  if (encoding < Encoding::int8 || group == kWholeRow) return narrowed;
+  const int64_t fitted = dividing_group(group, columns);
+  if (fitted >= kSmallestShared && group % fitted == 0) narrowed.group = fitted;
+  return narrowed;
+}
 
 Matrix Scheme::matrix_for(const Matrix& plain) const {
   const int64_t fitted = square_blocks ? group : dividing_group(group, plain.columns);

@@ -27,6 +27,10 @@ struct Scheme {
   /// Codes are products with the scale's reciprocal, as in transformers' own FP8 format.
   bool multiplies = false;
 
+  /// With an integer group that also divides rows of that many columns, if one of 32 or more does.
+  /// A model's scheme is narrowed for each of its layers before any is quantized, since some of
+  /// transformers' loaders take one group size for all.
+  Scheme narrowed_for(int64_t columns) const;
   /// What a weight becomes. Integer groups that do not divide a row shrink to a power of two that
   /// does, or else span the row. The MX and NV formats have fixed groups: a weight that those do
   /// not divide stays as it is.
