@@ -1,4 +1,5 @@
 shardfit_module(checkpoint
-  SOURCES checkpoint.cpp safetensors.cpp safetensors_writer.cpp
+  SOURCES checkpoint.cpp names.cpp quantization_config.cpp safetensors.cpp stored_weight.cpp
+          weight_reader.cpp safetensors_writer.cpp
   USES encoding hub
-  LINKS simdjson::simdjson)
+  LINKS simdjson::simdjson PkgConfig::pcre2)

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
+#include "checkpoint/names.h"
 
 namespace shardfit {
 namespace {
@@ -30,6 +31,7 @@ Checkpoint::Checkpoint(std::shared_ptr<hub::Source> source, const Reporter& repo
     if (index)
       reporter.warn(fmt::format("{} is used, and not the index beside it", shown(kSingleFile)));
     add_shard(kSingleFile);
+    clean_names();
     return;
   }
   if (!index) {
@@ -44,6 +46,7 @@ Checkpoint::Checkpoint(std::shared_ptr<hub::Source> source, const Reporter& repo
     add_shard(file);
   }
   check_against(*index);
+  clean_names();
 }
 
 void Checkpoint::add_shard(const std::string& name) {
@@ -78,6 +81,32 @@ void Checkpoint::check_against(const ShardIndex& index) const {
     fail("{} puts tensor {} in {}, which lacks it", shown(kIndexFile), quote(name),
          quote(index.files[shard]));
   }
+}
+
+void Checkpoint::clean_names() {
+  const bool parallel = std::ranges::all_of(tensors_, [](const auto& entry) {
+    return without_wrappers(entry.first).starts_with("module.");
+  });
+  const auto clean = [&](const std::string& name) {
+    return parallel ? without_parallel_wrapper(without_wrappers(name)) : without_wrappers(name);
+  };
+  decltype(tensors_) cleaned;
+  while (!tensors_.empty()) {
+    auto node = tensors_.extract(tensors_.begin());
+    const TensorInfo& tensor = node.mapped();
+    if (tensor.name.ends_with("_flat_param")) {
+      fail("{}: tensor {} is a buffer that FSDP flattened; save the full state dict instead",
+           file_of(tensor), quote(tensor.name));
+    }
+    node.key() = clean(tensor.name);
+    if (const auto other = cleaned.find(node.key()); other != cleaned.end()) {
+      fail("{}: tensors {} and {} collide as {} without their wrappers' names; keep only one",
+           folder(), quote(other->second.name), quote(tensor.name), quote(node.key()));
+    }
+    cleaned.insert(std::move(node));
+  }
+  tensors_ = std::move(cleaned);
+  for (auto& [name, tensor] : tensors_) tensor.name = name;
 }
 
 const TensorInfo* Checkpoint::find(std::string_view name) const {
@@ -125,6 +154,15 @@ bool Checkpoint::equal(const TensorInfo& first, const TensorInfo& second) const 
     if (read(first, offset) != read(second, offset)) return false;
   }
   return true;
+}
+
+std::string Checkpoint::read(const TensorInfo& tensor) const {
+  return source_->read(shards_[tensor.shard].name, tensor.offset, tensor.bytes);
+}
+
+std::optional<Json> Checkpoint::read_json(const std::string& file) const {
+  const std::optional<fs::path> path = source_->fetch(file, limits::kConfigBytes);
+  return path ? std::optional(Json::read(*path, limits::kConfigBytes)) : std::nullopt;
 }
 
 bool Checkpoint::is_local() const {

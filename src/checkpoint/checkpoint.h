@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,7 @@
 namespace shardfit {
 
 /// The tensors of a model, known from its files' headers. No weights are downloaded until `fetch`.
+/// Their names are cleaned of what wrappers such as FSDP add.
 class Checkpoint {
  public:
   /// The files that count are `model.safetensors`, or else those that the index names.
@@ -31,6 +33,13 @@ class Checkpoint {
   /// Whether two tensors are equal: judged by samples until `is_local`, and exactly from then on.
   bool equal(const TensorInfo& first, const TensorInfo& second) const;
 
+  /// The bytes of a small tensor, without a download of its file.
+  std::string read(const TensorInfo& tensor) const;
+  /// A small JSON file beside the weights, if there is one.
+  std::optional<Json> read_json(const std::string& file) const;
+  /// A file beside the weights, for messages.
+  std::string shown(const std::string& file) const;
+
   bool is_local() const;
   /// Downloads what is missing and opens every shard, as `TensorInfo::shard` numbers them.
   std::vector<File> fetch() const;
@@ -45,7 +54,7 @@ class Checkpoint {
 
   void add_shard(const std::string& name);
   void check_against(const ShardIndex& index) const;
-  std::string shown(const std::string& file) const;
+  void clean_names();
 
   std::shared_ptr<hub::Source> source_;
   std::vector<Shard> shards_;

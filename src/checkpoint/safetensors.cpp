@@ -85,6 +85,15 @@ TensorInfo parse_tensor(std::string_view name, dom::element entry, std::string_v
 
 }  // namespace
 
+std::string shape_text(const std::vector<int64_t>& shape) {
+  constexpr size_t kMostShown = 8;
+  std::vector<std::string> sizes;
+  for (size_t i = 0; i < std::min(shape.size(), kMostShown); ++i) {
+    sizes.push_back(std::to_string(shape[i]));
+  }
+  return "[" + join(sizes, ", ") + "]";
+}
+
 std::optional<Encoding> encoding_of_dtype(std::string_view dtype) {
   if (dtype == "F32") return Encoding::f32;
   if (dtype == "F16") return Encoding::f16;

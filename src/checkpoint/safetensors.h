@@ -19,6 +19,9 @@ struct TensorInfo {
   int shard = 0;
 };
 
+/// "[2, 3]", for messages.
+std::string shape_text(const std::vector<int64_t>& shape);
+
 std::optional<Encoding> encoding_of_dtype(std::string_view dtype);
 
 /// The length of the header together with its 8-byte prefix, from the first bytes of the file.

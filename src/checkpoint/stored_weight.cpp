@@ -1,0 +1,356 @@
+#include "checkpoint/stored_weight.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <functional>
+#include <numeric>
+#include <set>
+
+#include "base/error.h"
+
+namespace shardfit {
+namespace {
+
+using Shape = std::vector<int64_t>;
+
+constexpr std::string_view kWeight = ".weight";
+
+int64_t product(Shape::const_iterator begin, Shape::const_iterator end) {
+  return std::accumulate(begin, end, int64_t{1}, std::multiplies());
+}
+
+Matrix matrix_of(Encoding encoding, const Shape& shape) {
+  if (shape.empty()) return {encoding, 1, 1};
+  return {encoding, product(shape.begin(), shape.end() - 1), shape.back()};
+}
+
+Shape with_last(Shape shape, int64_t size) {
+  shape.back() = size;
+  return shape;
+}
+
+std::optional<ScaleType> scale_type_of(std::string_view dtype) {
+  if (dtype == "F32") return ScaleType::f32;
+  if (dtype == "F16") return ScaleType::f16;
+  if (dtype == "BF16") return ScaleType::bf16;
+  if (dtype == "F8_E4M3") return ScaleType::e4m3;
+  if (dtype == "F8_E8M0" || dtype == "U8") return ScaleType::e8m0;
+  return std::nullopt;
+}
+
+/// Holds the tensors of one quantized weight against its format.
+class Assembler {
+ public:
+  Assembler(const Checkpoint& checkpoint, const QuantizationConfig& config,
+            const WeightFormat& format, const TensorInfo& codes, const std::string& name,
+            const Shape& shape)
+      : checkpoint_(checkpoint),
+        config_(config),
+        format_(format),
+        codes_(codes),
+        bits_(bits_of(format.encoding)),
+        weight_{name, shape} {
+    // A size of zero would let the other axes be of any size.
+    if (codes.shape.size() < 2 || codes.bytes == 0) {
+      reject(codes, fmt::format("has the shape {}, which is no matrix", shape_text(codes.shape)));
+    }
+    weight_.tensors[Plane::codes] = codes;
+  }
+
+  StoredWeight compressed_tensors() {
+    const bool is_integer = format_.encoding >= Encoding::uint8;
+    if (is_integer && codes_.name != weight_.name) {
+      take_packed_codes();
+    } else if (format_.encoding == Encoding::e2m1) {
+      set_shape(Encoding::e2m1, with_last(codes_.shape, 2 * codes_.shape.back()));
+      expect(codes_, "U8", with_last(weight_.shape, ceil_div(matrix().columns, 2)));
+    } else {
+      set_shape(is_integer ? Encoding::int8 : Encoding::e4m3, codes_.shape);
+      expect(codes_, is_integer ? "I8" : "F8_E4M3", weight_.shape);
+    }
+    take_scales(weight_.name + "_scale", scales_shape());
+    if (format_.zero_points) take_zero_points();
+    if (format_.divided) take(Plane::divisor, weight_.name + "_global_scale", "F32", {1});
+    const std::string groups = weight_.name + "_g_idx";
+    matrix().scaling.reordered = format_.reordered || checkpoint_.find(groups) != nullptr;
+    if (matrix().scaling.reordered) {
+      if (matrix().encoding < Encoding::uint8) reject(codes_, "is reordered, but not packed");
+      take(Plane::order, groups, "I32", {matrix().columns});
+    }
+    return weight_;
+  }
+
+  StoredWeight fp8() {
+    set_shape(Encoding::e4m3, codes_.shape);
+    expect(codes_, "F8_E4M3", weight_.shape);
+    take_scales(weight_.name + "_scale_inv", scales_shape());
+    return weight_;
+  }
+
+  StoredWeight mxfp4() {
+    constexpr int64_t kBlockBytes = 16;
+    const Shape scales(codes_.shape.begin(), codes_.shape.end() - 1);
+    set_shape(Encoding::e2m1, with_last(scales, 2 * codes_.shape.back() * scales.back()));
+    expect(codes_, "U8", with_last(codes_.shape, kBlockBytes));
+    take(Plane::scales, weight_.name + "_scales", "U8", scales);
+    matrix().scaling.type = ScaleType::e8m0;
+    return weight_;
+  }
+
+  StoredWeight transposed(const std::string& module) {
+    const bool is_awq = config_.method == QuantMethod::awq;
+    weight_.layout = is_awq ? Layout::awq : config_.gptq_v2 ? Layout::gptq_v2 : Layout::gptq;
+    const TensorInfo* groups = is_awq ? nullptr : checkpoint_.find(module + ".g_idx");
+    const Shape& stored = codes_.shape;
+    const int64_t inputs = groups != nullptr && groups->shape.size() == 1 && groups->bytes > 0
+                               ? groups->shape[0]
+                               : stored[0] * 32 / bits_;
+    set_shape(format_.encoding,
+              is_awq ? Shape{stored[1] * 8, stored[0]} : Shape{stored[1], inputs});
+    const int64_t rows = matrix().rows;
+    const int64_t columns = matrix().columns;
+    expect(codes_, "I32", is_awq ? Shape{columns, words(rows)} : Shape{words(columns), rows});
+    take_scales(module + ".scales", {matrix().groups(), rows});
+    take(Plane::zero_points, module + ".qzeros", "I32", {matrix().groups(), words(rows)});
+    matrix().scaling.reordered = format_.reordered && matrix().groups() > 1;
+    if (groups != nullptr || matrix().scaling.reordered) {
+      take(Plane::order, module + ".g_idx", "I32", {columns});
+    }
+    return weight_;
+  }
+
+ private:
+  Matrix& matrix() { return weight_.matrix; }
+
+  [[noreturn]] void reject(const TensorInfo& tensor, std::string_view problem) const {
+    fail("{}: tensor {} {}", checkpoint_.file_of(tensor), quote(tensor.name), problem);
+  }
+
+  const TensorInfo& require(const std::string& name) const {
+    if (const TensorInfo* tensor = checkpoint_.find(name)) return *tensor;
+    fail("{} lacks the tensor {}, which its config calls for beside {}", checkpoint_.folder(),
+         quote(name), quote(codes_.name));
+  }
+
+  void expect(const TensorInfo& tensor, std::string_view dtype, const Shape& shape) const {
+    if (tensor.dtype != dtype) {
+      const bool is_dense = &tensor == &codes_ && encoding_of_dtype(tensor.dtype);
+      reject(tensor, fmt::format("is {}, but the config calls for {}{}", tensor.dtype, dtype,
+                                 is_dense ? "; save the model compressed, or correct that" : ""));
+    }
+    // Writers spell a single number, and a single column, in several ways.
+    const bool is_single = product(shape.begin(), shape.end()) == 1 &&
+                           std::ranges::count(tensor.shape, 1) == std::ssize(tensor.shape);
+    const bool is_column =
+        shape.back() == 1 && tensor.shape == Shape(shape.begin(), shape.end() - 1);
+    if (tensor.shape == shape || (&tensor != &codes_ && (is_single || is_column))) return;
+    reject(tensor, fmt::format("has the shape {}, but the config calls for {}",
+                               shape_text(tensor.shape), shape_text(shape)));
+  }
+
+  void take(Plane plane, const std::string& name, std::string_view dtype, const Shape& shape) {
+    TensorInfo tensor = require(name);
+    expect(tensor, dtype, shape);
+    tensor.shape = shape;
+    weight_.tensors[plane] = std::move(tensor);
+  }
+
+  /// `implied` is what the tensors suggest, and counts if the caller knew no shape.
+  void set_shape(Encoding encoding, const Shape& implied) {
+    if (weight_.shape.empty()) weight_.shape = implied;
+    if (weight_.shape.size() < 2 || std::ranges::min(weight_.shape) < 1 ||
+        std::ranges::max(weight_.shape) > INT32_MAX / 8) {
+      reject(codes_, fmt::format("cannot be a weight of {}", shape_text(weight_.shape)));
+    }
+    matrix() = matrix_of(encoding, weight_.shape);
+    const auto size = [](int64_t asked, int64_t all) {
+      return asked == WeightFormat::kAll ? all : std::min(asked, all);
+    };
+    matrix().scaling = {.block_rows = size(format_.block_rows, rows_of_one()),
+                        .group = size(format_.group, matrix().columns),
+                        .zero_points = format_.zero_points,
+                        .divided = format_.divided};
+    if (rows_of_one() < matrix().rows && rows_of_one() % matrix().scaling.block_rows != 0) {
+      reject(codes_, "stacks matrices whose last blocks are ragged, which is not supported");
+    }
+  }
+
+  /// Experts may be stacked.
+  int64_t rows_of_one() const { return weight_.shape.end()[-2]; }
+
+  Shape scales_shape() {
+    Shape shape = with_last(weight_.shape, matrix().groups());
+    shape.end()[-2] = ceil_div(rows_of_one(), matrix().scaling.block_rows);
+    return shape;
+  }
+
+  int64_t words(int64_t fields) const {
+    if (weight_.layout == Layout::whole_fields) return ceil_div(fields, 32 / bits_);
+    return ceil_div(fields * bits_, 32);
+  }
+
+  void take_scales(const std::string& name, const Shape& shape) {
+    const TensorInfo& tensor = require(name);
+    const std::optional<ScaleType> type = scale_type_of(tensor.dtype);
+    if (!type) reject(tensor, fmt::format("is {}, which is no type for scales", tensor.dtype));
+    matrix().scaling.type = *type;
+    take(Plane::scales, name, tensor.dtype, shape);
+  }
+
+  void take_packed_codes() {
+    const TensorInfo& tensor = require(weight_.name + "_shape");
+    expect(tensor, "I64", {2});
+    weight_.shape_tensor = tensor;
+    Shape implied(2);
+    if (weight_.shape.empty()) {
+      const std::string bytes = checkpoint_.read(tensor);
+      std::memcpy(implied.data(), bytes.data(), bytes.size());
+    }
+    set_shape(format_.encoding, implied);
+
+    // The format's name stayed when 3-bit fields began to straddle words.
+    weight_.layout = Layout::packed;
+    const int64_t now = words(matrix().columns);
+    const int64_t before = ceil_div(matrix().columns, 32 / bits_);
+    if (32 % bits_ != 0 && codes_.shape.back() == before &&
+        (before != now || config_.whole_fields)) {
+      weight_.layout = Layout::whole_fields;
+    }
+    expect(codes_, "I32", {matrix().rows, words(matrix().columns)});
+  }
+
+  void take_zero_points() {
+    const std::string name = weight_.name + "_zero_point";
+    // Early releases did not pack them.
+    if (weight_.layout == Layout::planes || format_.block_rows != 1 ||
+        require(name).dtype == "I8") {
+      take(Plane::zero_points, name, "I8", scales_shape());
+    } else {
+      take(Plane::zero_points, name, "I32", {words(matrix().rows), matrix().groups()});
+    }
+  }
+
+  const Checkpoint& checkpoint_;
+  const QuantizationConfig& config_;
+  WeightFormat format_;
+  const TensorInfo& codes_;
+  int bits_;
+  StoredWeight weight_;
+};
+
+std::string module_of(const std::string& name) {
+  return name.ends_with(kWeight) ? name.substr(0, name.size() - kWeight.size()) : name;
+}
+
+/// The tensor that holds a weight's codes, if the tensors show it to be quantized.
+const TensorInfo* find_codes(const Checkpoint& checkpoint, const std::string& name) {
+  for (const std::string& packed :
+       {name + "_packed", name + "_blocks", module_of(name) + ".qweight"}) {
+    if (const TensorInfo* tensor = checkpoint.find(packed)) return tensor;
+  }
+  const TensorInfo* tensor = checkpoint.find(name);
+  if (tensor == nullptr) return nullptr;
+  const bool is_coded = tensor->shape.size() > 1 && name.ends_with(kWeight) &&
+                        (tensor->dtype == "I8" || tensor->dtype.starts_with("F8"));
+  const bool has_scales = checkpoint.find(name + "_scale_inv") != nullptr ||
+                          (name.ends_with(kWeight) && checkpoint.find(name + "_scale") != nullptr);
+  return is_coded || has_scales ? tensor : nullptr;
+}
+
+bool suits(QuantMethod method, std::string_view codes) {
+  if (codes.ends_with(".qweight")) return method == QuantMethod::gptq || method == QuantMethod::awq;
+  if (codes.ends_with("_blocks")) return method == QuantMethod::mxfp4;
+  return method == QuantMethod::compressed_tensors ||
+         (method == QuantMethod::fp8 && !codes.ends_with("_packed"));
+}
+
+}  // namespace
+
+std::vector<const TensorInfo*> StoredWeight::all_tensors() const {
+  std::vector<const TensorInfo*> all;
+  all.reserve(tensors.size() + 1);
+  for (const auto& entry : tensors) all.push_back(&entry.second);
+  if (shape_tensor) all.push_back(&*shape_tensor);
+  return all;
+}
+
+StoredWeight plain_weight(const TensorInfo& tensor) {
+  const std::optional<Encoding> encoding = encoding_of_dtype(tensor.dtype);
+  return {tensor.name,
+          tensor.shape,
+          matrix_of(encoding.value_or(Encoding::f32), tensor.shape),
+          encoding ? Layout::planes : Layout::widened,
+          {{Plane::codes, tensor}}};
+}
+
+bool is_stored(const Checkpoint& checkpoint, const std::string& name) {
+  return checkpoint.find(name) != nullptr || find_codes(checkpoint, name) != nullptr;
+}
+
+std::optional<StoredWeight> find_quantized_weight(const Checkpoint& checkpoint,
+                                                  const QuantizationConfig& config,
+                                                  const std::string& name,
+                                                  const ModuleFormat& format, const Shape& shape) {
+  const TensorInfo* codes = find_codes(checkpoint, name);
+  if (codes == nullptr && format.weight && config.method == QuantMethod::compressed_tensors) {
+    codes = checkpoint.find(name);  // The config's word counts, so this will be refused.
+  }
+  if (codes == nullptr) return std::nullopt;
+  if (!format.weight || !suits(config.method, codes->name)) {
+    fail("{}: tensor {} ({}) is stored as a quantized weight, but {}", checkpoint.file_of(*codes),
+         quote(codes->name), codes->dtype,
+         config.method == QuantMethod::none ? "config.json has no quantization_config"
+                                            : "quantization_config does not describe it so");
+  }
+  Assembler assembler(checkpoint, config, *format.weight, *codes, name, shape);
+  switch (config.method) {
+    case QuantMethod::compressed_tensors:
+      return assembler.compressed_tensors();
+    case QuantMethod::fp8:
+      return assembler.fp8();
+    case QuantMethod::mxfp4:
+      return assembler.mxfp4();
+    default:
+      return assembler.transposed(module_of(name));
+  }
+}
+
+std::vector<StoredWeight> quantized_weights(const Checkpoint& checkpoint,
+                                            const QuantizationConfig& config) {
+  const QuantizationConfig whole = with_side_file(config, checkpoint);
+  std::set<std::string> names;
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    const auto without = [&whole_name = name](std::string_view suffix) {
+      return whole_name.substr(0, whole_name.size() - suffix.size());
+    };
+    if (name.ends_with(".qweight")) {
+      names.insert(without(".qweight").append(kWeight));
+    } else if (name.ends_with(".weight_packed")) {
+      names.insert(without("_packed"));
+    } else if (name.ends_with("_blocks") && tensor.dtype == "U8") {
+      names.insert(without("_blocks"));
+    } else if (find_codes(checkpoint, name) == &tensor) {
+      names.insert(name);
+    }
+  }
+  std::vector<StoredWeight> weights;
+  for (const std::string& name : names) {
+    // Without the architecture, a module's class is a guess.
+    const std::string module = module_of(name);
+    const bool is_table = module.find("embed", module.rfind('.') + 1) != std::string::npos;
+    ModuleFormat format = whole.format_of(module, is_table ? "Embedding" : "Linear");
+    if (!format.weight) format = whole.format_of(module, is_table ? "Linear" : "Embedding");
+    weights.push_back(find_quantized_weight(checkpoint, whole, name, format).value());
+  }
+  return weights;
+}
+
+bool is_activation_scale(std::string_view tensor) {
+  constexpr std::array<std::string_view, 10> kNames = {
+      "input_scale",      "input_zero_point", "input_global_scale", "k_scale",      "k_zero_point",
+      "activation_scale", "v_scale",          "v_zero_point",       "output_scale", "q_scale"};
+  return std::ranges::count(kNames, tensor.substr(tensor.rfind('.') + 1)) > 0;
+}
+
+}  // namespace shardfit

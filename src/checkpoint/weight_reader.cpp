@@ -1,0 +1,311 @@
+#include "checkpoint/weight_reader.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "encoding/small_floats.h"
+
+namespace shardfit {
+namespace {
+
+using Words = std::vector<uint32_t>;
+
+constexpr int64_t kWordBits = 32;
+constexpr int64_t kWordBytes = 4;
+/// Where AWQ puts each of the eight fields of a word.
+constexpr std::array kAwqShifts = {0, 16, 4, 20, 8, 24, 12, 28};
+
+/// The field that starts at `bit`. One word of padding must follow it.
+uint32_t field_at(const Words& words, int64_t bit, int bits) {
+  uint64_t pair = 0;
+  std::memcpy(&pair, &words[bit / kWordBits], sizeof(pair));
+  return (pair >> (bit % kWordBits)) & ((1U << bits) - 1);
+}
+
+int64_t first_bit(Layout layout, int64_t index, int bits) {
+  if (layout == Layout::awq) return index / 8 * kWordBits + kAwqShifts[index % 8];
+  if (layout != Layout::whole_fields) return index * bits;
+  const int64_t in_word = kWordBits / bits;
+  return index / in_word * kWordBits + index % in_word * bits;
+}
+
+/// The words that hold some fields.
+Range words_of(Layout layout, Range fields, int bits) {
+  return {first_bit(layout, fields.begin, bits) / kWordBits,
+          ceil_div(first_bit(layout, fields.end - 1, bits) + bits, kWordBits)};
+}
+
+bool is_transposed(Layout layout) {
+  return layout >= Layout::gptq;
+}
+
+int8_t centred(uint32_t field, int bits) {
+  return static_cast<int8_t>(static_cast<int>(field) - (1 << (bits - 1)));
+}
+
+}  // namespace
+
+WeightReader::WeightReader(const StoredWeight& weight, std::span<const File> shards,
+                           const Reporter& reporter)
+    : weight_(weight), matrix_(weight.matrix), bits_(bits_of(matrix_.encoding)), shards_(shards) {
+  if (const auto& tensor = weight.shape_tensor) {
+    std::vector<int64_t> shape(weight.shape.size());
+    read_bytes(*tensor, 0, std::as_writable_bytes(std::span(shape)));
+    if (shape != weight.shape) {
+      reject(*tensor, fmt::format("holds {}, but config.json calls for {}", shape_text(shape),
+                                  shape_text(weight.shape)));
+    }
+  }
+  if (weight.tensors.contains(Plane::order)) read_order();
+  if (is_transposed(weight.layout)) inspect_zero_points(reporter);
+}
+
+uint64_t WeightReader::working_bytes(const StoredWeight& weight) {
+  if (weight.is_direct()) return 0;
+  const Matrix& matrix = weight.matrix;
+  // Eight stored rows of AWQ's, or a few words for each column.
+  return 2 * kWordBytes * matrix.rows + 4 * kWordBytes * matrix.columns;
+}
+
+void WeightReader::reject(const TensorInfo& tensor, std::string_view problem) const {
+  fail("{}: tensor {} {}", printable(shards_[tensor.shard].path().string()), quote(tensor.name),
+       problem);
+}
+
+void WeightReader::read_bytes(const TensorInfo& tensor, uint64_t from,
+                              std::span<std::byte> to) const {
+  shards_[tensor.shard].read_at(tensor.offset + from, to);
+}
+
+void WeightReader::read_words(Plane plane, int64_t row, Range some, Words& to) const {
+  const TensorInfo& tensor = weight_.tensors.at(plane);
+  to.resize(some.size() + 1);
+  read_bytes(tensor, (row * tensor.shape.back() + some.begin) * kWordBytes,
+             std::as_writable_bytes(std::span(to).first(some.size())));
+}
+
+void WeightReader::read_order() {
+  const TensorInfo& tensor = weight_.tensors.at(Plane::order);
+  std::vector<int32_t> groups(matrix_.columns);
+  read_bytes(tensor, 0, std::as_writable_bytes(std::span(groups)));
+  order_.resize(groups.size());
+  std::iota(order_.begin(), order_.end(), 0);
+  if (std::ranges::count(groups, -1) > 0) return;  // compressed-tensors' mark of no order.
+  if (matrix_.scaling.reordered) {
+    std::ranges::stable_sort(order_, {}, [&](int32_t column) { return groups[column]; });
+  }
+  for (int64_t place = 0; place < matrix_.columns; ++place) {
+    if (groups[order_[place]] == place / matrix_.scaling.group) continue;
+    if (!matrix_.scaling.reordered) {
+      reject(tensor, "regroups the columns, but the config does not set desc_act");
+    }
+    reject(tensor, fmt::format("must put {} columns in each of the groups from 0 to {}",
+                               matrix_.scaling.group, matrix_.groups() - 1));
+  }
+}
+
+void WeightReader::inspect_zero_points(const Reporter& reporter) const {
+  const TensorInfo& tensor = weight_.tensors.at(Plane::zero_points);
+  std::vector<int8_t> zeros(matrix_.rows);
+  bool wrapped = false;
+  for (int64_t group = 0; group < matrix_.groups(); ++group) {
+    read_group_zero_points(group, {0, matrix_.rows}, zeros.data(), 1);
+    if (!matrix_.scaling.zero_points && std::ranges::count(zeros, 0) != matrix_.rows) {
+      reject(tensor, "is not symmetric, as the config says; correct its sym or checkpoint_format");
+    }
+    wrapped |= weight_.layout == Layout::gptq && std::ranges::count(zeros, centred(0, bits_)) > 0;
+  }
+  if (!wrapped) return;
+  reporter.warn(
+      fmt::format("tensor {} holds a {}, on which GPTQ's libraries disagree; it is read as a zero "
+                  "point of 0, as GPTQModel does",
+                  quote(tensor.name), (1 << bits_) - 1));
+}
+
+void WeightReader::read(Range rows, std::byte* packed) const {
+  const Matrix part = matrix_.slice(rows);
+  for (const Plane plane : kPlanes) {
+    if (part.bytes(plane) > 0) read_plane(plane, rows, packed + part.offset(plane));
+  }
+  check_values(part, packed);
+}
+
+void WeightReader::check(Range rows, std::byte* scratch) const {
+  const Matrix part = matrix_.slice(rows);
+  for (const Plane plane : {Plane::codes, Plane::scales, Plane::divisor}) {
+    const bool always_sound =
+        plane == Plane::codes && is_quantized(part.encoding) && part.encoding != Encoding::e4m3;
+    if (!always_sound && part.bytes(plane) > 0)
+      read_plane(plane, rows, scratch + part.offset(plane));
+  }
+  check_values(part, scratch);
+}
+
+void WeightReader::read_plane(Plane plane, Range rows, std::byte* to) const {
+  const Layout layout = weight_.layout;
+  if (plane == Plane::order) {
+    std::memcpy(to, order_.data(), matrix_.bytes(plane));
+  } else if (layout == Layout::widened) {
+    std::vector<int8_t> integers(matrix_.columns);
+    read_bytes(weight_.tensors.at(plane), 0, std::as_writable_bytes(std::span(integers)));
+    std::ranges::copy(integers, reinterpret_cast<float*>(to));
+  } else if (plane == Plane::codes && (layout > Layout::packed || matrix_.scaling.reordered)) {
+    convert_codes(rows, to);
+  } else if (plane == Plane::scales && is_transposed(layout)) {
+    transpose(plane, matrix_.groups(), bytes_of(matrix_.scaling.type), rows, to);
+  } else if (plane == Plane::zero_points && is_transposed(layout)) {
+    for (int64_t group = 0; group < matrix_.groups(); ++group) {
+      read_group_zero_points(group, rows, reinterpret_cast<int8_t*>(to) + group, matrix_.groups());
+    }
+  } else if (plane == Plane::zero_points && weight_.tensors.at(plane).dtype == "I32") {
+    unpack_zero_points(rows, reinterpret_cast<int8_t*>(to));
+  } else {
+    const Range bytes = matrix_.extent(plane, rows);
+    read_bytes(weight_.tensors.at(plane), bytes.begin, {to, static_cast<size_t>(bytes.size())});
+  }
+}
+
+void WeightReader::transpose(Plane plane, int64_t width, uint64_t item_bytes, Range rows,
+                             std::byte* to) const {
+  std::vector<std::byte> items(rows.size() * item_bytes);
+  for (int64_t column = 0; column < width; ++column) {
+    read_bytes(weight_.tensors.at(plane), (column * matrix_.rows + rows.begin) * item_bytes, items);
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      std::memcpy(to + (row * width + column) * item_bytes, &items[row * item_bytes], item_bytes);
+    }
+  }
+}
+
+void WeightReader::convert_codes(Range rows, std::byte* to) const {
+  const Layout layout = weight_.layout;
+  const uint64_t row_bytes = matrix_.row_bytes();
+  if (layout == Layout::awq) {
+    transpose_awq_codes(rows, to);
+  } else if (is_transposed(layout)) {
+    transpose(Plane::codes, static_cast<int64_t>(row_bytes) / kWordBytes, kWordBytes, rows, to);
+  }
+  if (is_transposed(layout) && !matrix_.scaling.reordered) return;
+
+  const Range all = words_of(layout, {0, matrix_.columns}, bits_);
+  std::vector<int32_t> starts(matrix_.columns);
+  for (int64_t place = 0; place < matrix_.columns; ++place) {
+    const int64_t column = matrix_.scaling.reordered ? order_[place] : place;
+    starts[place] = static_cast<int32_t>(first_bit(layout, column, bits_));
+  }
+  Words stored(all.size() + 1);
+  Words repacked(all.size() + 1);
+  for (int64_t row = rows.begin; row < rows.end; ++row, to += row_bytes) {
+    if (is_transposed(layout)) {
+      std::memcpy(stored.data(), to, row_bytes);
+    } else {
+      read_words(Plane::codes, row, all, stored);
+    }
+    uint32_t* next = repacked.data();
+    uint64_t pending = 0;
+    int64_t filled = 0;
+    for (const int32_t start : starts) {
+      pending |= uint64_t{field_at(stored, start, bits_)} << filled;
+      filled += bits_;
+      if (filled < kWordBits) continue;
+      *next++ = static_cast<uint32_t>(pending);
+      pending >>= kWordBits;
+      filled -= kWordBits;
+    }
+    *next = static_cast<uint32_t>(pending);
+    std::memcpy(to, repacked.data(), row_bytes);
+  }
+}
+
+// Eight stored rows make one word of each of ours.
+void WeightReader::transpose_awq_codes(Range rows, std::byte* to) const {
+  const Range words = words_of(Layout::awq, {rows.begin, round_up(rows.end, 8)}, bits_);
+  std::array<Words, 8> stored;
+  for (int64_t first = 0; first < matrix_.columns; first += 8) {
+    for (int64_t i = 0; i < 8; ++i) {
+      stored[i].assign(words.size() + 1, 0);
+      if (first + i < matrix_.columns) read_words(Plane::codes, first + i, words, stored[i]);
+    }
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      uint32_t word = 0;
+      for (int i = 0; i < 8; ++i) {
+        word |= ((stored[i][row / 8 - words.begin] >> kAwqShifts[row % 8]) & 0xf) << (4 * i);
+      }
+      std::memcpy(to + (row - rows.begin) * matrix_.row_bytes() + first / 2, &word, kWordBytes);
+    }
+  }
+}
+
+void WeightReader::read_group_zero_points(int64_t group, Range rows, int8_t* to,
+                                          int64_t stride) const {
+  const Layout layout = weight_.layout;
+  const Range words = words_of(layout, rows, bits_);
+  const uint32_t mask = (1U << bits_) - 1;
+  Words stored;
+  read_words(Plane::zero_points, group, words, stored);
+  // GPTQModel takes one from all fields of a word at once, so a zero borrows from its neighbour.
+  const bool straddling = kWordBits % bits_ != 0;
+  if (layout == Layout::gptq && !straddling) {
+    for (uint32_t& word : stored) word += UINT32_MAX / mask;
+  }
+  const uint32_t added = layout == Layout::gptq && straddling ? 1 : 0;
+  for (int64_t row = rows.begin; row < rows.end; ++row, to += stride) {
+    const int64_t bit = first_bit(layout, row, bits_) - words.begin * kWordBits;
+    *to = centred((field_at(stored, bit, bits_) + added) & mask, bits_);
+  }
+}
+
+// A field runs down a column of words, and may continue in the stored row below.
+void WeightReader::unpack_zero_points(Range rows, int8_t* to) const {
+  const int64_t groups = matrix_.groups();
+  Words upper;
+  Words lower;
+  for (int64_t row = rows.begin, held = -1; row < rows.end; ++row) {
+    const Range words = words_of(weight_.layout, {row, row + 1}, bits_);
+    if (held != words.begin) read_words(Plane::zero_points, held = words.begin, {0, groups}, upper);
+    if (words.size() > 1) read_words(Plane::zero_points, held + 1, {0, groups}, lower);
+    const int64_t shift = first_bit(weight_.layout, row, bits_) % kWordBits;
+    for (int64_t group = 0; group < groups; ++group) {
+      const uint64_t pair = upper[group] | (words.size() > 1 ? uint64_t{lower[group]} << 32 : 0);
+      *to++ = centred((pair >> shift) & ((1U << bits_) - 1), bits_);
+    }
+  }
+}
+
+void WeightReader::check_values(const Matrix& part, const std::byte* packed) const {
+  constexpr const char* kCure = "; the file is damaged, or its quantization failed";
+  const auto check_divisor = [&](const TensorInfo& tensor, float value) {
+    if (!std::isfinite(value) || value == 0) reject(tensor, fmt::format("is {}{}", value, kCure));
+  };
+  const TensorInfo& codes = weight_.tensors.at(Plane::codes);
+  if (!is_quantized(part.encoding)) {
+    if (!is_activation_scale(weight_.name) || !weight_.name.ends_with("_scale")) return;
+    float scale = 0;
+    decode_tile(part, packed, {0, 1}, {0, 1}, &scale);
+    return check_divisor(codes, scale);
+  }
+  if (part.encoding == Encoding::e4m3) {
+    uint8_t largest = 0;  // A reduction, so that it is vectorized.
+    for (const std::byte code : std::span(packed, part.bytes(Plane::codes))) {
+      largest = std::max<uint8_t>(largest, static_cast<uint8_t>(code) & 0x7f);
+    }
+    if (is_e4m3_nan(largest)) reject(codes, fmt::format("holds a code that means NaN{}", kCure));
+  }
+  const std::byte* scales = packed + part.offset(Plane::scales);
+  const auto count = static_cast<int64_t>(part.bytes(Plane::scales) / bytes_of(part.scaling.type));
+  for (int64_t i = 0; i < count; ++i) {
+    const float scale = scale_at(part.scaling.type, scales, i);
+    if (std::isfinite(scale)) continue;
+    reject(weight_.tensors.at(Plane::scales), fmt::format("holds a scale of {}{}", scale, kCure));
+  }
+  if (part.scaling.divided) {
+    check_divisor(weight_.tensors.at(Plane::divisor),
+                  scale_at(ScaleType::f32, packed + part.offset(Plane::divisor), 0));
+  }
+}
+
+}  // namespace shardfit

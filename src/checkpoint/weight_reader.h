@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "base/file.h"
+#include "checkpoint/stored_weight.h"
+#include "shardfit/reporter.h"
+
+namespace shardfit {
+
+/// Reads rows of a stored weight into the planes of its `Matrix`, whatever their layout on disk.
+/// NaN codes, scales that are not finite and values that contradict the config are InputErrors that
+/// name the tensor. Any number of threads may read at once.
+class WeightReader {
+ public:
+  /// `shards` are those of `Checkpoint::fetch`. They and `weight` must outlive the reader.
+  WeightReader(const StoredWeight& weight, std::span<const File> shards,
+               const Reporter& reporter = {});
+
+  /// Fills `packed` with the planes of `weight.matrix.slice(rows)`.
+  void read(Range rows, std::byte* packed) const;
+  /// Only looks for those errors, in a direct weight. `scratch` is as large as for `read`.
+  void check(Range rows, std::byte* scratch) const;
+
+  /// The most that the reader holds, and that one `read` takes besides `packed`.
+  static uint64_t working_bytes(const StoredWeight& weight);
+
+ private:
+  [[noreturn]] void reject(const TensorInfo& tensor, std::string_view problem) const;
+  void read_bytes(const TensorInfo& tensor, uint64_t from, std::span<std::byte> to) const;
+  /// Some words of a stored row, and one of padding.
+  void read_words(Plane plane, int64_t row, Range some, std::vector<uint32_t>& to) const;
+
+  void read_order();
+  void inspect_zero_points(const Reporter& reporter) const;
+
+  void read_plane(Plane plane, Range rows, std::byte* to) const;
+  void transpose(Plane plane, int64_t width, uint64_t item_bytes, Range rows, std::byte* to) const;
+  void convert_codes(Range rows, std::byte* to) const;
+  void transpose_awq_codes(Range rows, std::byte* to) const;
+  void read_group_zero_points(int64_t group, Range rows, int8_t* to, int64_t stride) const;
+  void unpack_zero_points(Range rows, int8_t* to) const;
+  void check_values(const Matrix& part, const std::byte* packed) const;
+
+  const StoredWeight& weight_;
+  Matrix matrix_;
+  int bits_;
+  std::span<const File> shards_;
+  std::vector<int32_t> order_;
+};
+
+}  // namespace shardfit
