@@ -67,6 +67,16 @@ struct Linear {
   bool may_round = false;  ///< The input may be rounded to 8 or 16 bits, where that is faster.
 };
 
+/// Rounds activations and leaves them as floats. What is not finite stays so.
+struct Round {
+  Operand in;
+  InputRounding rounding;
+  // For the fixed scope, one number each, in an encoding that is not quantized.
+  std::optional<Weight> scale;
+  std::optional<Weight> zero_point;
+  Operand out;
+};
+
 /// Rotates element i of each head with element i + head_dim / 2.
 struct Rope {
   Operand in;
@@ -110,8 +120,8 @@ struct Discard {
 
 }  // namespace op
 
-using Op = std::variant<op::Embed, op::Norm, op::Linear, op::Rope, op::Attention, op::Combine,
-                        op::Select, op::Discard>;
+using Op = std::variant<op::Embed, op::Norm, op::Linear, op::Round, op::Rope, op::Attention,
+                        op::Combine, op::Select, op::Discard>;
 
 /// The fixed places from which a program takes what changes between calls.
 struct CallRegions {

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 
 #include "base/numeric.h"
+#include "encoding/matrix.h"
 
 /// The scratch of the CPU kernels as pure functions, so that a plan counts it without a device.
 namespace shardfit::cpu {
@@ -34,6 +36,43 @@ constexpr uint64_t thread_workspace_bytes(int64_t rows, int64_t widest_input, in
   const int64_t partials =
       context < kSplitContext ? 0 : kPartialsPerThread * partial_floats(head_dim);
   return std::max(panel, partials) * sizeof(float);
+}
+
+/// The most scales in a row of weights that the tuned kernels hold as floats.
+constexpr int64_t kMostGroups = 2048;
+
+/// Whether a product rounds its input to integers, and sums in them.
+constexpr bool rounds_input(const Matrix& matrix, bool may_round) {
+  const int64_t group = matrix.scaling.group;
+  return may_round && matrix.encoding >= Encoding::e2m1 && matrix.encoding <= Encoding::uint4 &&
+         matrix.groups() <= kMostGroups &&
+         (matrix.groups() == 1 || (group >= 16 && std::has_single_bit(uint64_t(group))));
+}
+
+/// Where the parts of one token's rounded input lie, in bytes. Each is padded with zeros to whole
+/// vectors. The even columns come first, and the odd ones apart, as shifts and masks part weights.
+struct RoundedRow {
+  constexpr explicit RoundedRow(const Matrix& matrix)
+      : columns(round_up(matrix.columns, 128)),
+        odds(bits_of(matrix.encoding) == 4 ? columns / 2 : columns),
+        multipliers(2 * odds),
+        sums(multipliers + (bits_of(matrix.encoding) == 4 ? columns / 2 : 0)),
+        unit(sums + 4 * round_up(matrix.groups(), 16)),
+        bytes(unit + 64) {}
+
+  int64_t columns;
+  int64_t odds;         ///< int8 for 4-bit weights, int16 for 8-bit ones.
+  int64_t multipliers;  ///< Of int8 values: an int16 for every four columns.
+  int64_t sums;         ///< A float for each group of the weight, in units.
+  int64_t unit;         ///< One float: what a value of 1 stands for.
+  int64_t bytes;
+};
+
+/// What a product needs for each row of its input, to hold it rounded or reordered. A device's
+/// workspace is `thread_workspace_bytes` for each thread, and the largest of these for each token.
+constexpr uint64_t staged_row_bytes(const Matrix& matrix, bool may_round) {
+  if (rounds_input(matrix, may_round)) return RoundedRow(matrix).bytes;
+  return matrix.scaling.reordered ? round_up(matrix.columns, 16) * sizeof(float) : 0;
 }
 
 }  // namespace shardfit::cpu

@@ -8,6 +8,7 @@
 #include <limits>
 #include <numeric>
 
+#include "device/rounding_grid.h"
 #include "encoding/cpu_workspace.h"
 #include "encoding/half.h"
 
@@ -41,8 +42,8 @@ constexpr const char* kIsa = HWY_TARGET == HWY_AVX3   ? "avx512"
                              : HWY_TARGET == HWY_SSE4 ? "sse4"
                                                       : "neon";
 
-constexpr Kernels kKernels = {kIsa,   HWY_TARGET, embed,     norm,         rope, combine,
-                              linear, attend,     find_peak, exponentiate, scan};
+constexpr Kernels kKernels = {kIsa,    HWY_TARGET, embed,  norm,      round,        rope,
+                              combine, linear,     attend, find_peak, exponentiate, scan};
 
 }  // namespace
 }  // namespace shardfit::cpu::HWY_NAMESPACE

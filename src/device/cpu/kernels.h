@@ -33,6 +33,7 @@ struct Kernels {
   // One worker does the rows that it is given.
   void (*embed)(const op::Embed&, const HostCall&, Range rows);
   void (*norm)(const op::Norm&, const HostCall&, Range rows);
+  void (*round)(const op::Round&, const HostCall&, Range rows);
   void (*rope)(const op::Rope&, const HostCall&, Range rows);
   void (*combine)(const op::Combine&, const HostCall&, Range rows);
 

@@ -44,6 +44,38 @@ void norm(const op::Norm& norm, const HostCall& /*call*/, Range rows) {
   });
 }
 
+template <class D>
+HWY_INLINE hn::Vec<D> nearest_e4m3(D d, hn::Vec<D> value) {
+  // Beside 1.5 * 2^20 times a value's leading bit, a float has room for just three more of its
+  // bits.
+  const auto leading = hn::And(value, hn::Set(d, std::numeric_limits<float>::infinity()));
+  const auto large = hn::Mul(hn::Max(leading, hn::Set(d, 0x1p-6F)), hn::Set(d, 0x1.8p20F));
+  return hn::Sub(hn::Add(value, large), large);
+}
+
+void round(const op::Round& round, const HostCall& call, Range rows) {
+  const bool is_int8 = round.rounding.codes == InputRounding::Codes::int8;
+  const int64_t end = rows.end * round.out.width;
+  for (int64_t at = rows.begin * round.out.width; at < end;) {
+    const Range scope = scope_of(round, call, at);
+    const Extremes found = extremes_of(host_row(round.in, 0) + scope.begin, scope.size());
+    const Grid grid = grid_of(round, found.least, found.most);
+    const float* in = host_row(round.in, 0) + at;
+    float* out = host_row(round.out, 0) + at;
+    for_each_vector(std::min(scope.end, end) - at, [&](auto d, int64_t i) HWY_ATTR {
+      const auto value = hn::LoadU(d, in + i);
+      const auto scale = hn::Set(d, grid.scale);
+      const auto zero = hn::Set(d, grid.zero);
+      const auto scaled = hn::Clamp(hn::Add(hn::Div(value, scale), zero), hn::Set(d, grid.lowest),
+                                    hn::Set(d, grid.highest));
+      const auto code = is_int8 ? hn::Round(scaled) : nearest_e4m3(d, scaled);
+      const auto zero_if_finite = hn::Sub(value, value);
+      hn::StoreU(hn::MulAdd(hn::Sub(code, zero), scale, zero_if_finite), d, out + i);
+    });
+    at = scope.end;
+  }
+}
+
 void rope(const op::Rope& rope, const HostCall& call, Range rows) {
   const int64_t half = rope.head_dim / 2;
   for (int64_t row = rows.begin; row < rows.end; ++row) {

@@ -79,6 +79,7 @@ void perform(const Kernels& kernels, const Op& operation, bool rowwise, const Te
       Overloaded{
           [&](const op::Embed& embed) { kernels.embed(embed, call, mine(embed.out)); },
           [&](const op::Norm& norm) { kernels.norm(norm, call, mine(norm.out)); },
+          [&](const op::Round& round) { kernels.round(round, call, mine(round.out)); },
           [&](const op::Rope& rope) { kernels.rope(rope, call, mine(rope.out)); },
           [&](const op::Combine& combine) { kernels.combine(combine, call, mine(combine.out)); },
           [&](const op::Select& select) { select_rows(select, call, mine(select.out)); },

@@ -75,6 +75,30 @@ HWY_INLINE float sum_of(D d, hn::Vec<D> vector) {
   return hn::GetLane(hn::SumOfLanes(d, vector));
 }
 
+struct Extremes {
+  float least = 0;
+  float most = 0;
+  bool all_finite = true;
+};
+
+/// Of some values and zero.
+HWY_INLINE Extremes extremes_of(const float* values, int64_t count) {
+  const Floats d;
+  Vector least = hn::Zero(d);
+  Vector most = hn::Zero(d);
+  Vector zero_if_finite = hn::Zero(d);
+  const auto include = [&](Vector some) HWY_ATTR {
+    least = hn::Min(least, some);
+    most = hn::Max(most, some);
+    zero_if_finite = hn::Or(zero_if_finite, hn::Sub(some, some));
+  };
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) include(hn::LoadU(d, values + i));
+  for (; i < count; ++i) include(hn::Set(d, values[i]));
+  return {hn::GetLane(hn::MinOfLanes(d, least)), hn::GetLane(hn::MaxOfLanes(d, most)),
+          hn::AllTrue(d, hn::Eq(zero_if_finite, hn::Zero(d)))};
+}
+
 /// e^x within two ulps. Unlike Highway's, it keeps a NaN, which must reach the logits to be seen,
 /// and it gives no subnormals, which are slow.
 template <class D>
