@@ -1,6 +1,6 @@
 shardfit_module(device
   SOURCES host_device.cpp rounding_grid.cpp step_case.cpp
           reference/reference_device.cpp reference/steps.cpp
-          cpu/cpu_device.cpp cpu/isa.cpp cpu/kernels.cpp cpu/schedule.cpp
+          cpu/cpu_device.cpp cpu/isa.cpp cpu/kernels.cpp cpu/rounded.cpp cpu/schedule.cpp
   USES encoding
   LINKS hwy::hwy)

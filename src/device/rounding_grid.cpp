@@ -30,6 +30,13 @@ float next_power_of_two(float value) {
 
 }  // namespace
 
+float nearest_code(InputRounding::Codes codes, float value) {
+  if (codes == InputRounding::Codes::int8) return std::nearbyint(value);
+  if (!std::isnormal(value)) return 0;
+  const int step = std::max(std::ilogb(value), -6) - 3;
+  return std::ldexp(std::nearbyint(std::ldexp(value, -step)), step);
+}
+
 Range scope_of(const op::Round& round, const HostCall& call, int64_t index) {
   const int64_t width = round.in.width;
   const int64_t row = index / width;
@@ -58,7 +65,8 @@ Grid grid_of(const op::Round& round, float least, float most) {
   if (grid.scale == 0) grid.scale = std::numeric_limits<float>::epsilon();
   if (rounding.power_of_two) grid.scale = next_power_of_two(grid.scale);
   if (!rounding.symmetric) {
-    grid.zero = std::nearbyint(std::min(grid.lowest - least / grid.scale, grid.highest));
+    grid.zero =
+        nearest_code(rounding.codes, std::min(grid.lowest - least / grid.scale, grid.highest));
   }
   return grid;
 }

@@ -2,7 +2,7 @@
 
 #include "device/host_call.h"
 
-// What `op::Round` means, apart from the rounding itself, for the devices that run on the host.
+// What `op::Round` means, for the devices that run on the host.
 
 namespace shardfit {
 
@@ -13,6 +13,9 @@ struct Grid {
   float scale = 1;
   float zero = 0;
 };
+
+/// Of a value within the range of the codes. Ties go to the even one.
+float nearest_code(InputRounding::Codes codes, float value);
 
 /// The input's values, counted across its rows, that share a grid with the one at `index`.
 Range scope_of(const op::Round& round, const HostCall& call, int64_t index);

@@ -49,22 +49,18 @@ constexpr bool rounds_input(const Matrix& matrix, bool may_round) {
          (matrix.groups() == 1 || (group >= 16 && std::has_single_bit(uint64_t(group))));
 }
 
-/// Where the parts of one token's rounded input lie, in bytes. Each is padded with zeros to whole
-/// vectors. The even columns come first, and the odd ones apart, as shifts and masks part weights.
+/// Where the parts of one token's rounded input lie, in bytes. First come its integers, padded with
+/// zeros: 16 bits for each 8-bit weight, or 8 and a share of a multiplier for each 4-bit one.
 struct RoundedRow {
   constexpr explicit RoundedRow(const Matrix& matrix)
       : columns(round_up(matrix.columns, 128)),
-        odds(bits_of(matrix.encoding) == 4 ? columns / 2 : columns),
-        multipliers(2 * odds),
-        sums(multipliers + (bits_of(matrix.encoding) == 4 ? columns / 2 : 0)),
+        sums(columns * (bits_of(matrix.encoding) == 4 ? 3 : 4) / 2),
         unit(sums + 4 * round_up(matrix.groups(), 16)),
         bytes(unit + 64) {}
 
   int64_t columns;
-  int64_t odds;         ///< int8 for 4-bit weights, int16 for 8-bit ones.
-  int64_t multipliers;  ///< Of int8 values: an int16 for every four columns.
-  int64_t sums;         ///< A float for each group of the weight, in units.
-  int64_t unit;         ///< One float: what a value of 1 stands for.
+  int64_t sums;  ///< A float for each group of the weight, in units.
+  int64_t unit;  ///< One float: what an integer of 1 stands for.
   int64_t bytes;
 };
 

@@ -16,7 +16,8 @@ target_include_directories(gtest SYSTEM PUBLIC ${googletest}/include PRIVATE ${g
 set(sources
     base/error.cpp base/thread_pool.cpp encoding/kv_layout.cpp encoding/matrix.cpp
     device/host_device.cpp device/rounding_grid.cpp device/step_case.cpp device/reference/steps.cpp
-    device/cpu/cpu_device.cpp device/cpu/kernels.cpp device/cpu/schedule.cpp)
+    device/cpu/cpu_device.cpp device/cpu/kernels.cpp device/cpu/rounded.cpp
+    device/cpu/schedule.cpp)
 list(TRANSFORM sources PREPEND ${root}/src/)
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O2)
 add_executable(neon_test ${sources} ${root}/tests/cpp/device/step_table_test.cpp only_neon.cpp)

@@ -8,13 +8,10 @@
 #include <limits>
 #include <numeric>
 
+#include "device/cpu/targets.h"
 #include "device/rounding_grid.h"
 #include "encoding/cpu_workspace.h"
 #include "encoding/half.h"
-
-// The kernels need vectors whose length is known when they are compiled, and at least 128 bits.
-#define SHARDFIT_TARGETS (HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_NEON)
-#define HWY_DISABLED_TARGETS (~(SHARDFIT_TARGETS | HWY_EMU128 | HWY_SCALAR))
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "device/cpu/kernels.cpp"
@@ -26,10 +23,21 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace shardfit::cpu::HWY_NAMESPACE {
+
+// In rounded.cpp.
+void round_input(const op::Linear& linear, const Team& team, Range rows);
+void multiply_rounded(const op::Linear& linear, const Team& team);
+
 namespace {
 
 // Each part builds on those above it.
 #include "device/cpu/simd-inl.h"
+
+#include "device/cpu/product-inl.h"
+#include "device/cpu/scales-inl.h"
+
+#include "device/cpu/dequantize-inl.h"
+#include "device/cpu/panel-inl.h"
 
 #include "device/cpu/rowwise-inl.h"
 
@@ -42,8 +50,8 @@ constexpr const char* kIsa = HWY_TARGET == HWY_AVX3   ? "avx512"
                              : HWY_TARGET == HWY_SSE4 ? "sse4"
                                                       : "neon";
 
-constexpr Kernels kKernels = {kIsa,    HWY_TARGET, embed,  norm,      round,        rope,
-                              combine, linear,     attend, find_peak, exponentiate, scan};
+constexpr Kernels kKernels = {kIsa,  HWY_TARGET, embed,  norm,      round,        rope, combine,
+                              stage, linear,     attend, find_peak, exponentiate, scan};
 
 }  // namespace
 }  // namespace shardfit::cpu::HWY_NAMESPACE

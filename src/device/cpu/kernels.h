@@ -15,6 +15,7 @@ struct Team {
   const HostCall& call;
   const ThreadPool::Worker& worker;
   std::atomic<int64_t>& claimed;  ///< Zero at first.
+  std::byte* staged = nullptr;    ///< What `Kernels::stage` has made of a product's input.
 
   /// The next task that no worker has taken. A core that runs slower then simply takes fewer.
   int64_t claim() const { return claimed.fetch_add(1, std::memory_order_relaxed); }
@@ -36,6 +37,8 @@ struct Kernels {
   void (*round)(const op::Round&, const HostCall&, Range rows);
   void (*rope)(const op::Rope&, const HostCall&, Range rows);
   void (*combine)(const op::Combine&, const HostCall&, Range rows);
+  /// Rounds or reorders the input of a product that has `staged_row_bytes`.
+  void (*stage)(const op::Linear&, const Team&, Range rows);
 
   // All workers call these together.
   void (*linear)(const op::Linear&, const Team&);

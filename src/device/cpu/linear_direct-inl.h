@@ -1,9 +1,10 @@
-// Products of a few tokens, which are bound by memory: dot products straight from the weights.
-//
-// A worker reads a few distant rows side by side and moves each on by one row, so the hardware
-// prefetcher sees a few long streams. On Zen 3 that reads twice as fast as neighbouring rows do.
+// Products of a few tokens in floats. They are bound by memory: dot products straight from the
+// weights.
 
 constexpr int kStreams = 4;
+// Three rows by four tokens, with the three rows and one input, fill AVX2's sixteen registers.
+constexpr int kTileRows = 3;
+constexpr int kTileInputs = 4;
 
 template <typename Stored>
 HWY_NOINLINE float short_dot(const Stored* weights, const float* in, int64_t count) {
@@ -12,22 +13,12 @@ HWY_NOINLINE float short_dot(const Stored* weights, const float* in, int64_t cou
   return sum;
 }
 
-/// The dot products of `Streams` weight rows, `spacing` rows apart, with `Tokens` tokens.
-template <int Streams, int Tokens, typename Stored>
-HWY_INLINE void dot_tile(const Product<Stored>& product, int64_t token, Range columns,
-                         int64_t spacing) {
+/// Calls `take(token, row, sum)` with the dot products of some weight rows and `Tokens` tokens.
+template <int Tokens, int Streams, typename Stored, class Take>
+HWY_INLINE void dot_tile(const Stored* const (&rows)[Streams], const float* in, int64_t in_stride,
+                         int64_t depth, const Take& take) {
   constexpr int64_t kPerLine = kCacheLine / sizeof(Stored);
   const Floats d;
-  const int64_t depth = product.depth;
-  const float* in = product.in + token * depth;
-  // A stream that has run past the last row repeats it.
-  const auto column = [&](int stream) {
-    return std::min(columns.begin + stream * spacing, columns.end - 1);
-  };
-  const Stored* rows[Streams];
-  SHARDFIT_UNROLLED
-  for (int s = 0; s < Streams; ++s) rows[s] = product.weights + column(s) * depth;
-
   RegisterTile<Tokens, Streams> tile;
   tile.clear();
   int64_t k = 0;
@@ -44,7 +35,7 @@ HWY_INLINE void dot_tile(const Product<Stored>& product, int64_t token, Range co
       for (int s = 0; s < Streams; ++s) weights[s] = widen(d, rows[s] + k + part);
       SHARDFIT_UNROLLED
       for (int i = 0; i < Tokens * Streams; ++i) {
-        const Vector values = hn::LoadU(d, in + i / Streams * depth + k + part);
+        const Vector values = hn::LoadU(d, in + i / Streams * in_stride + k + part);
         tile.sums[i] = hn::MulAdd(weights[i % Streams], values, tile.sums[i]);
       }
     }
@@ -54,36 +45,122 @@ HWY_INLINE void dot_tile(const Product<Stored>& product, int64_t token, Range co
   for (int i = 0; i < Tokens * Streams; ++i) {
     float sum = sum_of(d, tile.sums[i]);
     if (HWY_UNLIKELY(k < depth))
-      sum += short_dot(rows[i % Streams] + k, in + i / Streams * depth + k, depth - k);
-    product.out[(token + i / Streams) * product.out_stride + column(i % Streams)] = sum;
+      sum += short_dot(rows[i % Streams] + k, in + i / Streams * in_stride + k, depth - k);
+    take(i / Streams, i % Streams, sum);
   }
 }
 
-template <typename Stored>
-HWY_NOINLINE void dot_columns(const Product<Stored> product, Range columns) {
-  if (product.tokens == 1) {
-    const int64_t spacing = ceil_div(columns.size(), kStreams);
-    for (int64_t first = columns.begin; first < columns.begin + spacing; ++first) {
-      dot_tile<kStreams, 1>(product, 0, {first, columns.end}, spacing);
-    }
-    return;
-  }
-  // Three rows by four tokens, with the three rows and one input, fill AVX2's sixteen registers.
-  const int64_t spacing = ceil_div(columns.size(), 3);
-  for (int64_t first = columns.begin; first < columns.begin + spacing; ++first) {
-    for (int64_t token = 0; token < product.tokens; token += 4) {
-      with_constant<4>(product.tokens - token, [&](auto tokens) HWY_ATTR {
-        dot_tile<3, tokens()>(product, token, {first, columns.end}, spacing);
+template <int Streams, int MostTokens, typename Stored>
+HWY_NOINLINE void dot_columns(const Product product, const Stored* weights, Range columns) {
+  const int64_t depth = product.depth;
+  for_each_row_of_streams<Streams>(columns, [&](const int64_t* column) HWY_ATTR {
+    const Stored* rows[Streams];
+    SHARDFIT_UNROLLED
+    for (int s = 0; s < Streams; ++s) rows[s] = weights + column[s] * depth;
+    for (int64_t token = 0; token < product.tokens; token += MostTokens) {
+      float* out = product.out + token * product.out_stride;
+      with_constant<MostTokens>(product.tokens - token, [&](auto tokens) HWY_ATTR {
+        dot_tile<tokens()>(
+            rows, product.in + token * depth, depth, depth,
+            [&](int t, int s, float sum) { out[t * product.out_stride + column[s]] = sum; });
       });
     }
+  });
+}
+
+/// One token against quantized rows whose groups are whole pairs of vectors.
+template <Encoding E>
+HWY_NOINLINE void dot_groups(const Product product, const Planes& planes, Range columns) {
+  const Narrow d;
+  const int64_t group = planes.matrix.scaling.group;
+  RowScales scales[kStreams];
+  for_each_row_of_streams<kStreams>(columns, [&](const int64_t* column) HWY_ATTR {
+    const uint8_t* rows[kStreams];
+    RegisterTile<1, kStreams, Narrow> totals;
+    totals.clear();
+    SHARDFIT_UNROLLED
+    for (int s = 0; s < kStreams; ++s) {
+      rows[s] = planes.codes + column[s] * planes.row_bytes;
+      scales[s].move_to(planes, column[s]);
+    }
+    for (int64_t g = 0, k = 0; k < product.depth; ++g) {
+      RegisterTile<1, kStreams, Narrow> part;
+      part.clear();
+      for (const int64_t end = std::min(k + group, product.depth); k < end; k += kPair) {
+        SHARDFIT_UNROLLED
+        for (int s = 0; s < kStreams; ++s) {
+          prefetch(rows[s], k / 8 * bits_of(E) + kReadAhead);
+          hn::Vec<Narrow> numbers[2];
+          load_numbers<E>(rows[s], k, numbers);
+          SHARDFIT_UNROLLED
+          for (int i = 0; i < 2; ++i) {
+            if constexpr (E != Encoding::e4m3) {
+              numbers[i] = hn::Sub(numbers[i], hn::Set(d, scales[s].zeros()[g]));
+            }
+            const auto in = hn::LoadU(d, product.in + k + i * kPair / 2);
+            part.sums[s] = hn::MulAdd(numbers[i], in, part.sums[s]);
+          }
+        }
+      }
+      SHARDFIT_UNROLLED
+      for (int s = 0; s < kStreams; ++s) {
+        totals.sums[s] =
+            hn::MulAdd(part.sums[s], hn::Set(d, scales[s].scales()[g]), totals.sums[s]);
+      }
+    }
+    SHARDFIT_UNROLLED
+    for (int s = 0; s < kStreams; ++s) product.out[column[s]] = sum_of(d, totals.sums[s]);
+  });
+}
+
+/// Any quantized rows, which become floats a piece at a time, once for all tokens.
+HWY_NOINLINE void dot_pieces(const Product& product, const Planes& planes, Range columns) {
+  constexpr int64_t kPiece = 1024;
+  HWY_ALIGN float pieces[kTileRows][kPiece] = {};
+  const float* const rows[] = {pieces[0], pieces[1], pieces[2]};
+  for (int64_t first = columns.begin; first < columns.end; first += kTileRows) {
+    const int64_t present = std::min<int64_t>(kTileRows, columns.end - first);
+    float sums[kDirectRows][kTileRows] = {};
+    for (int64_t k = 0; k < product.depth; k += kPiece) {
+      const Range depth{k, std::min(k + kPiece, product.depth)};
+      for (int64_t s = 0; s < present; ++s) {
+        planes.prefetch_codes(first + s + kTileRows, depth);
+        dequantize(planes, first + s, depth, pieces[s]);
+      }
+      for (int64_t token = 0; token < product.tokens; token += kTileInputs) {
+        with_constant<kTileInputs>(product.tokens - token, [&](auto tokens) HWY_ATTR {
+          dot_tile<tokens()>(rows, product.in + token * product.depth + k, product.depth,
+                             depth.size(),
+                             [&](int t, int s, float sum) { sums[token + t][s] += sum; });
+        });
+      }
+    }
+    for (int64_t token = 0; token < product.tokens; ++token) {
+      std::copy_n(sums[token], present, product.out + token * product.out_stride + first);
+    }
   }
 }
 
-template <typename Stored>
-void multiply_directly(const op::Linear& linear, const Product<Stored>& product, const Team& team) {
-  // Cut at cache lines of the output, so that no two workers write to one.
-  const Range columns = team.worker.share(product.columns, kCacheLine / sizeof(float));
-  dot_columns(product, columns);
+void dot_quantized(const Product& product, const Planes& planes, Range columns) {
+  const Matrix& matrix = planes.matrix;
+  const bool is_regular = product.depth % kPair == 0 && planes.groups <= kMostGroups &&
+                          (planes.groups == 1 || matrix.scaling.group % kPair == 0) &&
+                          !(matrix.encoding == Encoding::e4m3 && matrix.scaling.zero_points);
+  if (product.tokens > 1 || !is_regular) return dot_pieces(product, planes, columns);
+  with_quantized(matrix.encoding,
+                 [&](auto encoding) HWY_ATTR { dot_groups<encoding()>(product, planes, columns); });
+}
+
+void multiply_directly(const op::Linear& linear, const Product& product, const Team& team) {
+  const Range columns = my_columns(product, team);
+  if (is_quantized(linear.weight.matrix.encoding)) {
+    dot_quantized(product, Planes(linear.weight), columns);
+  } else {
+    with_stored(linear.weight, [&](const auto* weights) HWY_ATTR {
+      product.tokens == 1 ? dot_columns<kStreams, 1>(product, weights, columns)
+                          : dot_columns<kTileRows, kTileInputs>(product, weights, columns);
+    });
+  }
   finish(linear, {0, product.tokens}, columns);
 }
 

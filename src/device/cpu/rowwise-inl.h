@@ -2,9 +2,17 @@
 
 void embed(const op::Embed& embed, const HostCall& call, Range rows) {
   const int64_t width = embed.out.width;
+  const auto entry = [&](int64_t row) { return embed.gathered ? row : call.token(row).id; };
+  if (is_quantized(embed.table.matrix.encoding)) {
+    const Planes table(embed.table);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      dequantize_in_order(table, entry(row), host_row(embed.out, row));
+    }
+    return;
+  }
   with_stored(embed.table, [&](const auto* table) HWY_ATTR {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const auto* stored = table + (embed.gathered ? row : call.token(row).id) * width;
+      const auto* stored = table + entry(row) * width;
       float* out = host_row(embed.out, row);
       for_each_vector(
           width, [&](auto d, int64_t i) HWY_ATTR { hn::StoreU(widen(d, stored + i), d, out + i); });
@@ -93,22 +101,6 @@ void rope(const op::Rope& rope, const HostCall& call, Range rows) {
       });
     }
   }
-}
-
-/// `in` may be `out`.
-void apply_epilogue(Epilogue epilogue, const float* other, const float* in, float* out,
-                    int64_t count) {
-  if (epilogue == Epilogue::add) {
-    for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
-      hn::StoreU(hn::Add(hn::LoadU(d, other + i), hn::LoadU(d, in + i)), d, out + i);
-    });
-    return;
-  }
-  for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
-    const auto gate = hn::LoadU(d, other + i);
-    const auto silu = hn::Div(gate, hn::Add(hn::Set(d, 1.0F), exponential(d, hn::Neg(gate))));
-    hn::StoreU(hn::Mul(silu, hn::LoadU(d, in + i)), d, out + i);
-  });
 }
 
 void combine(const op::Combine& combine, const HostCall& /*call*/, Range rows) {

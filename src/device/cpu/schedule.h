@@ -31,6 +31,7 @@ class Schedule final : public Program {
   void place_barriers(bool few_rows);
 
   CallRegions regions_;
+  uint64_t staged_row_bytes_ = 0;
   std::vector<Task> tasks_;
   std::vector<Counter> counters_;
 };

@@ -1,4 +1,4 @@
-// Vector helpers for the other kernels. Included by kernels.cpp once for each instruction set.
+// Vector helpers for the other kernels. Like them, it is included once for each instruction set.
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -7,6 +7,10 @@ using OneFloat = hn::CappedTag<float, 1>;
 using Vector = hn::Vec<Floats>;
 constexpr int64_t kLanes = hn::MaxLanes(Floats());
 constexpr int64_t kCacheLine = 64;
+
+/// Two of these never span more than 16 columns, the shortest group of weights in common use.
+using Narrow = hn::CappedTag<float, 8>;
+constexpr int64_t kPair = 2 * hn::MaxLanes(Narrow());
 
 // Loops over a register tile must vanish, or the tile lives in memory.
 #define SHARDFIT_UNROLLED _Pragma("GCC unroll 16")
@@ -40,17 +44,14 @@ HWY_INLINE hn::Vec<D> widen(D d, const Stored* stored) {
   }
 }
 
-/// Calls `body(stored)` with the weight's bytes as an array of their type.
+/// Calls `body(stored)` with the bytes of a weight that is not quantized, as an array of their
+/// type.
 template <class Body>
 HWY_INLINE void with_stored(const Weight& weight, const Body& body) {
-  switch (weight.matrix.encoding) {
-    case Encoding::f32:
-      return body(host_address<const float>(weight.region));
-    case Encoding::f16:
-      return body(host_address<const F16>(weight.region));
-    case Encoding::bf16:
-      return body(host_address<const Bf16>(weight.region));
-  }
+  const Encoding encoding = weight.matrix.encoding;
+  if (encoding == Encoding::f32) return body(host_address<const float>(weight.region));
+  if (encoding == Encoding::f16) return body(host_address<const F16>(weight.region));
+  body(host_address<const Bf16>(weight.region));
 }
 
 /// Calls `body(d, i)` over [0, count): whole vectors, then single floats.

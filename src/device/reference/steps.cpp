@@ -64,14 +64,7 @@ void apply(const op::Linear& linear, const HostCall& call) {
   }
 }
 
-float nearest_e4m3(float value) {
-  if (!std::isnormal(value)) return 0;
-  const int step = std::max(std::ilogb(value), -6) - 3;
-  return std::ldexp(std::nearbyint(std::ldexp(value, -step)), step);
-}
-
 void apply(const op::Round& round, const HostCall& call) {
-  const bool is_int8 = round.rounding.codes == InputRounding::Codes::int8;
   for (int64_t at = 0; at < call.rows(round.out) * round.out.width;) {
     const Range scope = scope_of(round, call, at);
     const float* in = host_row(round.in, 0);
@@ -79,7 +72,7 @@ void apply(const op::Round& round, const HostCall& call) {
     const Grid grid = grid_of(round, *least, *most);
     for (; at < scope.end; ++at) {
       const float scaled = std::clamp(in[at] / grid.scale + grid.zero, grid.lowest, grid.highest);
-      const float code = is_int8 ? std::nearbyint(scaled) : nearest_e4m3(scaled);
+      const float code = nearest_code(round.rounding.codes, scaled);
       host_row(round.out, 0)[at] = std::isfinite(in[at]) ? (code - grid.zero) * grid.scale : NAN;
     }
   }

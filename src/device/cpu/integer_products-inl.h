@@ -1,0 +1,47 @@
+// The integer multiplications that Highway 1.0.3 lacks, for each instruction set.
+
+using Bytes = hn::Repartition<uint8_t, Floats>;
+using Shorts = hn::Repartition<int16_t, Floats>;
+using Ints = hn::RebindToSigned<Floats>;
+
+/// Multiplies bytes, and adds neighbouring products. Those of `small` are unsigned and below 128,
+/// so nothing saturates; those of `any` are signed.
+HWY_INLINE hn::Vec<Shorts> byte_products(hn::Vec<Ints> small, hn::Vec<Ints> any) {
+#if HWY_TARGET == HWY_AVX3
+  return {_mm512_maddubs_epi16(small.raw, any.raw)};
+#elif HWY_TARGET == HWY_AVX2
+  return {_mm256_maddubs_epi16(small.raw, any.raw)};
+#elif HWY_TARGET == HWY_SSE4
+  return {_mm_maddubs_epi16(small.raw, any.raw)};
+#else
+  const int8x16_t a = vreinterpretq_s8_s32(small.raw);
+  const int8x16_t b = vreinterpretq_s8_s32(any.raw);
+  return hn::Vec<Shorts>(vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+#endif
+}
+
+/// Multiplies signed 16-bit numbers, and adds neighbouring products.
+HWY_INLINE hn::Vec<Ints> short_products(hn::Vec<Ints> left, hn::Vec<Ints> right) {
+#if HWY_TARGET == HWY_AVX3
+  return {_mm512_madd_epi16(left.raw, right.raw)};
+#elif HWY_TARGET == HWY_AVX2
+  return {_mm256_madd_epi16(left.raw, right.raw)};
+#elif HWY_TARGET == HWY_SSE4
+  return {_mm_madd_epi16(left.raw, right.raw)};
+#else
+  const int16x8_t a = vreinterpretq_s16_s32(left.raw);
+  const int16x8_t b = vreinterpretq_s16_s32(right.raw);
+  return hn::Vec<Ints>(
+      vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
+#endif
+}
+
+/// Keeps a running sum in its register. Compilers otherwise regroup integer additions, and spill.
+template <class V>
+HWY_INLINE void pin(V& sum) {
+#if HWY_TARGET == HWY_NEON
+  asm volatile("" : "+w"(sum.raw));
+#else
+  asm volatile("" : "+v"(sum.raw));
+#endif
+}

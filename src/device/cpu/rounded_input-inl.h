@@ -1,0 +1,137 @@
+// Rounds the input of a product to integers.
+//
+// For 8-bit weights a token is int16 values times one unit: without a dot-product instruction,
+// bytes would saturate or be no faster. For 4-bit weights it is int8 values, times an int16
+// multiplier for each short block, times the unit. An outlier then coarsens only its own block, and
+// the multiplier is free, since the instruction that widens 16-bit sums multiplies them too.
+
+constexpr int64_t kVectorBytes = kLanes * sizeof(float);
+constexpr int64_t kBlock = 32;
+constexpr float kLargestByte = 127;
+constexpr float kLargestShort = 32767;
+
+/// Each vector of a row of `Bits`-bit codes meets a vector of the input's even columns, then one of
+/// its odd columns, then, for 4 bits, one of multipliers. That is how masks and shifts part codes.
+template <int Bits>
+struct Lanes {
+  static constexpr int64_t kColumns = kVectorBytes * 8 / Bits;
+  static constexpr int64_t kBytes = (Bits == 4 ? 3 : 2) * kVectorBytes;
+  static constexpr int64_t kMultipliers = 2 * kVectorBytes;
+
+  /// Where an even column lies.
+  static constexpr int64_t at(uint64_t column) {
+    return static_cast<int64_t>(column / kColumns * kBytes + column % kColumns * Bits / 8);
+  }
+};
+
+/// The group of a column is the column shifted by this.
+int group_shift(const Matrix& matrix) {
+  return matrix.groups() == 1 ? 62 : std::countr_zero(static_cast<uint64_t>(matrix.scaling.group));
+}
+
+/// The least multiplier under which a block fits in bytes.
+HWY_INLINE hn::Vec<Narrow> multiplier_of(const float* block, float per_unit) {
+  const Narrow d;
+  auto largest = hn::Zero(d);
+  SHARDFIT_UNROLLED
+  for (int64_t i = 0; i < kBlock; i += kPair / 2) {
+    largest = hn::Max(largest, hn::Abs(hn::LoadU(d, block + i)));
+  }
+  const auto needed = hn::Mul(hn::MaxOfLanes(d, largest), hn::Set(d, per_unit / kLargestByte));
+  return hn::Clamp(hn::Ceil(needed), hn::Set(d, 1.0F), hn::Set(d, kLargestShort));
+}
+
+template <int Bits>
+void round_row(const float* in, const Planes& planes, const RoundedRow& layout, std::byte* row) {
+  using Value = std::conditional_t<Bits == 4, int8_t, int16_t>;
+  // Smaller tokens would need a unit whose inverse overflows.
+  constexpr float kLeastPeak = 0x1p-100F;
+  const Narrow d;
+  const hn::RebindToSigned<Narrow> ints;
+  const hn::Rebind<Value, Narrow> values;
+  const int64_t depth = planes.matrix.columns;
+  const int shift = group_shift(planes.matrix);
+
+  const Extremes extremes = extremes_of(in, depth);
+  const float unit = std::max({-extremes.least, extremes.most, kLeastPeak}) /
+                     (Bits == 4 ? kLargestByte * kLargestShort : kLargestShort);
+  // Every sum is multiplied by the unit, so what is not finite is not rounded out of sight.
+  *reinterpret_cast<float*>(row + layout.unit) = extremes.all_finite ? unit : NAN;
+  auto* sums = reinterpret_cast<float*>(row + layout.sums);
+  std::fill(row + layout.sums, row + layout.unit, std::byte{0});
+
+  const float per_unit = 1 / unit;
+  auto sum = hn::Zero(d);
+  for (int64_t first = 0; first < layout.columns; first += kBlock) {
+    float gathered[kBlock];
+    const float* block = gathered;
+    if (first + kBlock <= depth && planes.order == nullptr) {
+      block = in + first;
+    } else {
+      for (int64_t k = first; k < first + kBlock; ++k) {
+        gathered[k - first] = k >= depth ? 0 : in[planes.order == nullptr ? k : planes.order[k]];
+      }
+    }
+    auto multiplier = hn::Set(d, 1.0F);
+    if constexpr (Bits == 4) {
+      multiplier = multiplier_of(block, per_unit);
+      const hn::CappedTag<int16_t, kBlock / 4> shorts;
+      const auto whole = hn::GetLane(hn::ConvertTo(ints, multiplier));
+      hn::StoreU(hn::Set(shorts, static_cast<int16_t>(whole)), shorts,
+                 reinterpret_cast<int16_t*>(row + Lanes<4>::at(first) + Lanes<4>::kMultipliers));
+    }
+    const auto factor = hn::Div(hn::Set(d, per_unit), multiplier);
+    SHARDFIT_UNROLLED
+    for (int64_t i = 0; i < kBlock; i += kPair) {
+      const auto low = hn::Round(hn::Mul(hn::LoadU(d, block + i), factor));
+      const auto high = hn::Round(hn::Mul(hn::LoadU(d, block + i + kPair / 2), factor));
+      const auto store = [&](hn::Vec<Narrow> some, int64_t offset) HWY_ATTR {
+        hn::StoreU(hn::DemoteTo(values, hn::ConvertTo(ints, some)), values,
+                   reinterpret_cast<Value*>(row + Lanes<Bits>::at(first + i) + offset));
+      };
+      store(hn::ConcatEven(d, high, low), 0);
+      store(hn::ConcatOdd(d, high, low), kVectorBytes);
+      sum = hn::MulAdd(hn::Add(low, high), multiplier, sum);
+      const int64_t next = first + i + kPair;
+      if (next >> shift != (next - 1) >> shift || next == layout.columns) {
+        sums[(next - 1) >> shift] = sum_of(d, sum);
+        sum = hn::Zero(d);
+      }
+    }
+  }
+}
+
+/// Parts a vector of codes into the numbers of its even and its odd columns.
+template <Encoding E>
+HWY_INLINE void part_codes(hn::Vec<Ints> codes, hn::Vec<Ints>& evens, hn::Vec<Ints>& odds) {
+  const Ints d;
+  const hn::RebindToUnsigned<Shorts> halves;
+  if constexpr (E == Encoding::int8) codes = hn::Xor(codes, hn::BitCast(d, hn::Set(Bytes(), 0x80)));
+  odds = hn::BitCast(d, hn::ShiftRight<bits_of(E)>(hn::BitCast(halves, codes)));
+  const auto mask = hn::Set(d, bits_of(E) == 4 ? 0x0f0f0f0f : 0x00ff00ff);
+  evens = hn::And(codes, mask);
+  if constexpr (bits_of(E) == 4) odds = hn::And(odds, mask);
+  if constexpr (E == Encoding::e2m1) {
+    evens = e2m1_numbers(d, evens);
+    odds = e2m1_numbers(d, odds);
+  }
+}
+
+HWY_INLINE hn::Vec<Ints> load_ints(const void* from) {
+  return hn::BitCast(Ints(), hn::LoadU(Bytes(), static_cast<const uint8_t*>(from)));
+}
+
+/// The rounded input of a product.
+struct RoundedInput {
+  const std::byte* row(int64_t token) const { return rows + token * layout.bytes; }
+  const float* sums(int64_t token) const {
+    return reinterpret_cast<const float*>(row(token) + layout.sums);
+  }
+  float unit(int64_t token) const {
+    return *reinterpret_cast<const float*>(row(token) + layout.unit);
+  }
+
+  const std::byte* rows;
+  RoundedRow layout;
+  int group_shift;
+};

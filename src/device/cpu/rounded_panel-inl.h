@@ -1,0 +1,241 @@
+// Products of many tokens in integers. A 32-bit lane holds a few neighbouring numbers of one weight
+// row, and meets the same columns of a token. Sums stay integers for as long as they cannot
+// overflow and one scale serves, and are then added to floats.
+
+/// The bytes that are transposed at once: four words of each row.
+constexpr int64_t kRunBytes = 16;
+/// This many products of a 16-bit and an 8-bit number fit in 32 bits.
+constexpr int64_t kLongestSum = 256;
+static_assert(kLongestSum * kLargestShort * 255 < 0x1p31);
+/// Six tokens of this depth stay in the first-level cache.
+#ifndef DEPTH
+#define DEPTH 2048
+#endif
+constexpr int64_t kMostDepth = DEPTH;
+
+/// One tile of a panel, in lines of `kTileColumns` words: for each group its scales, then minus its
+/// zeros times those; then for each word of codes the even numbers and the odd ones.
+struct TileLayout {
+  TileLayout(Range some, int shift, int bits)
+      : depth(some),
+        groups{some.begin >> shift, ((some.end - 1) >> shift) + 1},
+        first_whole_group(some.begin == 0 ? 0 : ((some.begin - 1) >> shift) + 1),
+        runs(ceil_div(some.size() * bits, kRunBytes * 8)) {}
+
+  int64_t scales(int64_t group) const { return 2 * (group - groups.begin) * kTileColumns; }
+  int64_t zeros(int64_t group) const { return scales(group) + kTileColumns; }
+  int64_t numbers(int64_t run) const { return scales(groups.end) + 8 * run * kTileColumns; }
+  int64_t size() const { return numbers(runs); }
+
+  Range depth;
+  Range groups;
+  int64_t first_whole_group;  ///< An earlier part of the depth has seen to the zeros before it.
+  int64_t runs;
+};
+
+/// Fills one vector of each line of a tile from up to `kLanes` rows, and with zeros past them.
+template <Encoding E>
+HWY_NOINLINE void decode_rows(const Planes& planes, Range rows, const TileLayout& layout,
+                              float* tile) {
+  const Floats d;
+  for (int64_t g = layout.groups.begin; g < layout.groups.end && rows.size() < kLanes; ++g) {
+    hn::Store(hn::Zero(d), d, tile + layout.scales(g));
+    hn::Store(hn::Zero(d), d, tile + layout.zeros(g));
+  }
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    float scales[kMostDepth / 16];
+    float zeros[kMostDepth / 16];
+    planes.convert(row, layout.groups, scales, zeros);
+    for (int64_t g = 0; g < layout.groups.size(); ++g) {
+      tile[layout.scales(layout.groups.begin + g) + row - rows.begin] = scales[g];
+      tile[layout.zeros(layout.groups.begin + g) + row - rows.begin] = -zeros[g] * scales[g];
+    }
+  }
+
+  const int64_t row_bytes = planes.row_bytes;
+  const uint8_t* codes =
+      planes.codes + rows.begin * row_bytes + layout.depth.begin * bits_of(E) / 8;
+  RowPrefetcher next_rows(codes, row_bytes, layout.runs * kRunBytes);
+  float* lines = tile + layout.numbers(0);
+  for (int64_t run = 0; run < layout.runs; ++run, codes += kRunBytes) {
+    Vector words[4];
+    if (HWY_LIKELY(rows.size() == kLanes)) {
+      next_rows.advance(kLanes * kRunBytes);
+      load_transposed<float>(codes, row_bytes, words);
+    } else {
+      uint8_t padded[kLanes][kRunBytes] = {};
+      for (int64_t row = 0; row < rows.size(); ++row) {
+        std::memcpy(padded[row], codes + row * row_bytes, kRunBytes);
+      }
+      load_transposed<float>(padded, kRunBytes, words);
+    }
+    SHARDFIT_UNROLLED
+    for (int i = 0; i < 4; ++i, lines += 2 * kTileColumns) {
+      hn::Vec<Ints> evens;
+      hn::Vec<Ints> odds;
+      part_codes<E>(hn::BitCast(Ints(), words[i]), evens, odds);
+      hn::Store(hn::BitCast(d, evens), d, lines);
+      hn::Store(hn::BitCast(d, odds), d, lines + kTileColumns);
+    }
+  }
+}
+
+HWY_INLINE hn::Vec<Ints> broadcast_word(const std::byte* from) {
+  int32_t word = 0;
+  std::memcpy(&word, from, sizeof(word));
+  return hn::Set(Ints(), word);
+}
+
+/// Integer sums in registers: of 16 bits for 4-bit weights, else of 32.
+template <int Bits, int Tokens>
+struct IntegerTile {
+  using Sums = std::conditional_t<Bits == 4, Shorts, Ints>;
+
+  // Written out, because GCC compiles an implicit one without the instruction set.
+  HWY_INLINE IntegerTile() {}
+
+  /// Adds the products of `Words` words of each weight row, or starts with them.
+  template <int Words, bool Start>
+  HWY_INLINE void add(const std::byte* in, int64_t in_stride, const float* lines) {
+    SHARDFIT_UNROLLED
+    for (int line = 0; line < 2 * Words; ++line) {
+      hn::Vec<Ints> numbers[kTileVectors];
+      SHARDFIT_UNROLLED
+      for (int v = 0; v < kTileVectors; ++v) {
+        numbers[v] = load_ints(lines + line * kTileColumns + v * kLanes);
+      }
+      SHARDFIT_UNROLLED
+      for (int t = 0; t < Tokens; ++t) {
+        const auto word =
+            broadcast_word(in + t * in_stride + line % 2 * kVectorBytes + line / 2 * 4);
+        SHARDFIT_UNROLLED
+        for (int v = 0; v < kTileVectors; ++v) {
+          hn::Vec<Sums> products;
+          if constexpr (Bits == 4) {
+            products = byte_products(numbers[v], word);
+          } else {
+            products = short_products(numbers[v], word);
+          }
+          sums[t][v] = Start && line == 0 ? products : hn::Add(sums[t][v], products);
+          pin(sums[t][v]);
+        }
+      }
+    }
+  }
+
+  HWY_INLINE void scale_into(const std::byte* in, int64_t in_stride, const float* scales,
+                             float* totals) const {
+    const Floats d;
+    Vector scale[kTileVectors];
+    SHARDFIT_UNROLLED
+    for (int v = 0; v < kTileVectors; ++v) scale[v] = hn::Load(d, scales + v * kLanes);
+    SHARDFIT_UNROLLED
+    for (int t = 0; t < Tokens; ++t) {
+      SHARDFIT_UNROLLED
+      for (int v = 0; v < kTileVectors; ++v) {
+        auto whole = hn::BitCast(Ints(), sums[t][v]);
+        if constexpr (Bits == 4) {
+          whole =
+              short_products(whole, broadcast_word(in + t * in_stride + Lanes<4>::kMultipliers));
+        }
+        float* total = totals + t * kTileColumns + v * kLanes;
+        hn::Store(hn::MulAdd(hn::ConvertTo(d, whole), scale[v], hn::Load(d, total)), d, total);
+      }
+    }
+  }
+
+  hn::Vec<Sums> sums[Tokens][kTileVectors];
+};
+
+/// Takes `Words` words of each row at a step. For 4-bit weights, 16 bits hold the sums of one step.
+template <int Bits, int Words, int Tokens>
+HWY_NOINLINE void multiply_tile(const RoundedInput& input, int64_t token, const TileLayout& layout,
+                                const float* tile, float* out, int64_t out_stride,
+                                bool accumulate) {
+  constexpr int64_t kStep = Words * 32 / Bits;
+  const Floats d;
+  const int64_t stride = input.layout.bytes;
+  const int shift = input.group_shift;
+
+  HWY_ALIGN float totals[Tokens * kTileColumns];
+  RegisterTile<Tokens, kTileVectors> zeros;
+  zeros.clear();
+  for (int64_t g = layout.first_whole_group; g < layout.groups.end; ++g) {
+    zeros.add_outer(input.sums(token) + g, stride / 4, tile + layout.zeros(g));
+  }
+  zeros.store(totals, kTileColumns);
+
+  const std::byte* in = input.row(token);
+  const float* lines = tile + layout.numbers(0);
+  const int64_t length = std::min(kLongestSum, int64_t{1} << shift);
+  for (int64_t k = layout.depth.begin; k < layout.depth.end;) {
+    const int64_t first = k;
+    IntegerTile<Bits, Tokens> sums;
+    sums.template add<Words, true>(in + Lanes<Bits>::at(k), stride, lines);
+    k += kStep, lines += 2 * Words * kTileColumns;
+    if constexpr (Bits == 8) {
+      for (; k < std::min(first + length, layout.depth.end); k += kStep) {
+        sums.template add<Words, false>(in + Lanes<Bits>::at(k), stride, lines);
+        lines += 2 * Words * kTileColumns;
+      }
+    }
+    sums.scale_into(in + Lanes<Bits>::at(first), stride, tile + layout.scales(first >> shift),
+                    totals);
+  }
+
+  SHARDFIT_UNROLLED
+  for (int t = 0; t < Tokens; ++t) {
+    SHARDFIT_UNROLLED
+    for (int64_t i = 0; i < kTileColumns; i += kLanes) {
+      float* to = out + t * out_stride + i;
+      const Vector before = accumulate ? hn::LoadU(d, to) : hn::Zero(d);
+      const Vector total = hn::Load(d, totals + t * kTileColumns + i);
+      hn::StoreU(hn::MulAdd(total, hn::Set(d, input.unit(token + t)), before), d, to);
+    }
+  }
+}
+
+using DecodeRows = void (*)(const Planes&, Range, const TileLayout&, float*);
+
+template <int Bits, int Words>
+void multiply_by_panels(const op::Linear& linear, const Product& product, const Planes& planes,
+                        const RoundedInput& input, const Team& team, DecodeRows decode) {
+  const std::span<std::byte> memory = my_panel(team);
+  auto* panel = reinterpret_cast<float*>(memory.data());
+  const int64_t step = depth_step(product.depth, kMostDepth * 4 / Bits, kLongestSum);
+  // A later part of the depth may start inside a group, and touch one more than the first.
+  const int64_t tile_floats =
+      TileLayout({0, std::min(step, product.depth)}, input.group_shift, Bits).size() +
+      2 * kTileColumns;
+  const auto most_tiles = static_cast<int64_t>(memory.size() / sizeof(float)) / tile_floats;
+  for_each_panel(product, team, most_tiles, [&](Range tokens, Range columns) HWY_ATTR {
+    for (int64_t start = 0; start < product.depth; start += step) {
+      const TileLayout layout({start, std::min(start + step, product.depth)}, input.group_shift,
+                              Bits);
+      for (int64_t at = 0; at < round_up(columns.size(), kTileColumns); at += kLanes) {
+        const int64_t first = std::min(columns.begin + at, columns.end);
+        decode(planes, {first, std::min(first + kLanes, columns.end)}, layout,
+               panel + at / kTileColumns * layout.size() + at % kTileColumns);
+      }
+      multiply_panel(linear, product, tokens, columns, layout.depth,
+                     [&](auto count, int64_t token, int64_t tile, auto... out) HWY_ATTR {
+                       multiply_tile<Bits, Words, count()>(input, token, layout,
+                                                           panel + tile * layout.size(), out...);
+                     });
+    }
+  });
+}
+
+template <Encoding E>
+void multiply_by_panels(const op::Linear& linear, const Product& product, const Planes& planes,
+                        const RoundedInput& input, const Team& team) {
+  if constexpr (bits_of(E) == 8) {
+    multiply_by_panels<8, 2>(linear, product, planes, input, team, decode_rows<E>);
+  } else if (E == Encoding::uint4 && kBlock >> input.group_shift <= 1) {
+    static_assert(kBlock / 2 * 15 * kLargestByte <= kLargestShort);
+    multiply_by_panels<4, 4>(linear, product, planes, input, team, decode_rows<E>);
+  } else {
+    static_assert(kBlock / 4 * 24 * kLargestByte <= kLargestShort);
+    multiply_by_panels<4, 2>(linear, product, planes, input, team, decode_rows<E>);
+  }
+}

@@ -1,0 +1,174 @@
+// The scales and zero points of quantized weights, as floats.
+//
+// Kernels turn a code into a number that is cheap to reach, and leave the rest to these: a weight
+// is (number - zero) * scale. The number of an integer or e2m1 code is never negative.
+
+/// An e2m1 value, doubled, is an integer from -12 to 12.
+constexpr float zero_of(Encoding encoding) {
+  if (encoding == Encoding::e4m3) return 0;
+  return encoding == Encoding::e2m1 ? 12 : static_cast<float>(1 << (bits_of(encoding) - 1));
+}
+
+/// What a number of 1 is worth.
+constexpr float worth_of(Encoding encoding) {
+  return encoding == Encoding::e4m3 ? 256 : encoding == Encoding::e2m1 ? 0.5F : 1;
+}
+
+/// The bits of the f16 numbers that are 256 times smaller than some e4m3 codes.
+template <class D>
+HWY_INLINE hn::Vec<D> e4m3_as_f16(D d, const uint8_t* codes) {
+  const auto bytes = hn::LoadU(hn::Rebind<int8_t, D>(), reinterpret_cast<const int8_t*>(codes));
+  const auto bits = hn::ShiftLeft<7>(hn::PromoteTo(d, bytes));
+  // Bit 14 holds a copy of the sign. This clears it, except where a NaN's ones carry into it.
+  return hn::Xor(bits, hn::And(hn::Add(bits, hn::Set(d, 0x80)), hn::Set(d, 0x4000)));
+}
+
+template <class D>
+HWY_INLINE hn::Vec<D> widen_f16(D d, hn::Vec<hn::Rebind<int16_t, D>> bits) {
+  const auto values = hn::PromoteTo(d, hn::BitCast(hn::Rebind<F16, D>(), bits));
+  if constexpr (HWY_TARGET != HWY_SSE4) return values;
+  // Highway's emulation turns a NaN into a large number.
+  return hn::Or(values, hn::VecFromMask(d, hn::Gt(hn::Abs(values), hn::Set(d, 65504.0F))));
+}
+
+template <class D>
+HWY_INLINE hn::Vec<D> widen_e8m0(D d, const uint8_t* codes) {
+  const hn::RebindToSigned<D> ints;
+  const auto exponent = hn::PromoteTo(ints, hn::LoadU(hn::Rebind<uint8_t, D>(), codes));
+  const auto bits = hn::Max(hn::ShiftLeft<23>(exponent), hn::Set(ints, 1 << 22));
+  return hn::BitCast(d, hn::Or(bits, hn::VecFromMask(ints, hn::Eq(exponent, hn::Set(ints, 255)))));
+}
+
+/// Finds a weight's planes once, for all that a worker reads of it.
+struct Planes {
+  explicit Planes(const Weight& weight)
+      : matrix(weight.matrix),
+        groups(matrix.groups()),
+        row_bytes(static_cast<int64_t>(matrix.row_bytes())),
+        codes(host_address<const uint8_t>(weight.region)),
+        scales(codes + matrix.offset(Plane::scales)),
+        zero_points(matrix.scaling.zero_points ? plane<int8_t>(Plane::zero_points) : nullptr),
+        order(matrix.scaling.reordered ? plane<int32_t>(Plane::order) : nullptr),
+        divisor(matrix.scaling.divided ? plane<float>(Plane::divisor) : nullptr) {}
+
+  template <typename T>
+  const T* plane(Plane which) const {
+    return reinterpret_cast<const T*>(codes + matrix.offset(which));
+  }
+
+  /// Converts the scales and zeros of some blocks, counted along one row of them after another.
+  HWY_NOINLINE void convert(Range blocks, float* scale, float* zero) const {
+    const float worth = worth_of(matrix.encoding);
+    const float middle = zero_of(matrix.encoding);
+    const auto each = [&](auto* stored, const auto& load) HWY_ATTR {
+      for_each_vector(blocks.size(), [&](auto d, int64_t i) HWY_ATTR {
+        auto value = load(d, stored + blocks.begin + i);
+        if (divisor != nullptr) value = hn::Div(value, hn::Set(d, *divisor));
+        hn::StoreU(hn::Mul(value, hn::Set(d, worth)), d, scale + i);
+        auto offset = hn::Set(d, middle);
+        if (zero_points != nullptr) {
+          const auto point = widen(d, zero_points + blocks.begin + i);
+          offset = hn::MulAdd(point, hn::Set(d, 1 / worth), offset);
+        }
+        hn::StoreU(offset, d, zero + i);
+      });
+    };
+    const auto plain = [](auto d, const auto* stored) HWY_ATTR { return widen(d, stored); };
+    switch (matrix.scaling.type) {
+      case ScaleType::f32:
+        return each(reinterpret_cast<const float*>(scales), plain);
+      case ScaleType::f16:
+        return each(reinterpret_cast<const F16*>(scales), plain);
+      case ScaleType::bf16:
+        return each(reinterpret_cast<const Bf16*>(scales), plain);
+      case ScaleType::e4m3:
+        return each(scales, [](auto d, const uint8_t* stored) HWY_ATTR {
+          const auto bits = e4m3_as_f16(hn::Rebind<int16_t, decltype(d)>(), stored);
+          return hn::Mul(widen_f16(d, bits), hn::Set(d, worth_of(Encoding::e4m3)));
+        });
+      case ScaleType::e8m0:
+        return each(scales,
+                    [](auto d, const uint8_t* stored) HWY_ATTR { return widen_e8m0(d, stored); });
+    }
+  }
+
+  /// The same for some groups of one row.
+  void convert(int64_t row, Range some, float* scale, float* zero) const {
+    const int64_t first = matrix.block_of(row) * groups;
+    convert({first + some.begin, first + some.end}, scale, zero);
+  }
+
+  void prefetch_codes(int64_t row, Range columns) const {
+    const int bits = bits_of(matrix.encoding);
+    for (int64_t at = columns.begin * bits / 8; at < columns.end * bits / 8; at += kCacheLine) {
+      prefetch(codes, row * row_bytes + at);
+    }
+  }
+
+  const Matrix& matrix;
+  int64_t groups;
+  int64_t row_bytes;
+  const uint8_t* codes;
+  const uint8_t* scales;
+  // Null where the weight has none.
+  const int8_t* zero_points;
+  const int32_t* order;
+  const float* divisor;
+};
+
+/// Follows a stream of rows. Short rows have their scales converted many rows at a time. A vector
+/// may be read from any of a row's groups.
+class RowScales {
+ public:
+  /// To any row at first, and from then on by one row at most.
+  HWY_INLINE void move_to(const Planes& planes, int64_t row) {
+    if (row < block_end_) return;
+    block_end_ += planes.matrix.scaling.block_rows;
+    at_ += planes.groups;
+    if (at_ >= held_) refill(planes, row);
+  }
+
+  const float* scales() const { return scales_ + at_; }
+  const float* zeros() const { return zeros_ + at_; }
+
+ private:
+  static constexpr int64_t kBatch = 256;
+  static constexpr int64_t kPadding = 2 * kLanes;
+
+  HWY_NOINLINE void refill(const Planes& planes, int64_t row) {
+    const Matrix& matrix = planes.matrix;
+    const int64_t block = matrix.block_of(row);
+    const int64_t left = matrix.block_of(matrix.rows - 1) + 1 - block;
+    block_end_ = (block + 1) * matrix.scaling.block_rows - matrix.scaling.skipped_rows;
+    at_ = 0;
+    held_ = std::clamp<int64_t>(kBatch / planes.groups, 1, left) * planes.groups;
+    planes.convert({block * planes.groups, block * planes.groups + held_}, scales_, zeros_);
+    std::fill_n(scales_ + held_, kPadding, 0.0F);
+    std::fill_n(zeros_ + held_, kPadding, 0.0F);
+  }
+
+  int64_t block_end_ = 0;  // The first row that needs other scales.
+  int64_t at_ = 0;
+  int64_t held_ = 0;
+  HWY_ALIGN float scales_[kMostGroups + kPadding];
+  HWY_ALIGN float zeros_[kMostGroups + kPadding];
+};
+
+/// The numbers of e2m1 codes, each in a byte of its own. A byte with its top bit set gives zero.
+template <class D>
+HWY_INLINE hn::Vec<D> e2m1_numbers(D d, hn::Vec<D> codes) {
+  alignas(16) static constexpr uint8_t kNumbers[16] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                                       12, 11, 10, 9,  8,  6,  4,  0};
+  const hn::Repartition<uint8_t, D> bytes;
+  return hn::BitCast(
+      d, hn::TableLookupBytesOr0(hn::LoadDup128(bytes, kNumbers), hn::BitCast(bytes, codes)));
+}
+
+/// Calls `body` with the encoding, which must be one of those listed, as a constant.
+template <Encoding First, Encoding... Rest, class Body>
+HWY_INLINE void with_encoding(Encoding encoding, const Body& body) {
+  if constexpr (sizeof...(Rest) > 0) {
+    if (encoding != First) return with_encoding<Rest...>(encoding, body);
+  }
+  body(std::integral_constant<Encoding, First>());
+}
