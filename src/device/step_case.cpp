@@ -6,8 +6,8 @@
 #include <limits>
 #include <numeric>
 
+#include "device/random_weight.h"
 #include "device/reference/steps.h"
-#include "encoding/half.h"
 
 namespace shardfit {
 namespace {
@@ -15,12 +15,6 @@ namespace {
 constexpr int64_t kTableRows = 11;
 constexpr std::byte kNanByte{0xff};
 constexpr double kWrong = std::numeric_limits<double>::infinity();
-
-// By truncation, which is as good as rounding for making test data.
-uint16_t some_f16_near(float value) {
-  const auto bits = std::bit_cast<uint32_t>(value * 0x1p-112F);
-  return ((bits >> 16) & 0x8000) | ((bits >> 13) & 0x7fff);
-}
 
 }  // namespace
 
@@ -79,17 +73,52 @@ double StepCase::error_on(Device& device, const Setup& setup) {
   return on_host.compare(std::move(expected), found);
 }
 
+// One for each float of the image, once `reference` has run on it. Rounding moves each input by at
+// most 1/254 of its token's largest, and these errors are independent and even, so a product's has
+// a deviation of at most that times the weight row's norm, over the root of 3. This is 7 of them.
+std::vector<float> StepCase::rounding_allowances() const {
+  std::vector<float> allowances(image_.size() / sizeof(float));
+  for (const Op& operation : ops_) {
+    const auto* linear = std::get_if<op::Linear>(&operation);
+    if (linear == nullptr || !linear->may_round) continue;
+    const Matrix& matrix = linear->weight.matrix;
+    if (!is_quantized(matrix.encoding)) continue;
+    std::vector<float> norms(matrix.rows);
+    std::vector<float> weights(matrix.columns);
+    for (int64_t row = 0; row < matrix.rows; ++row) {
+      decode_tile(matrix, host_address(linear->weight.region), {row, row + 1}, {0, matrix.columns},
+                  weights.data());
+      norms[row] =
+          std::sqrt(std::inner_product(weights.begin(), weights.end(), weights.begin(), 0.0F));
+    }
+    for (int64_t token = 0; token < launch_.count(linear->out.rows); ++token) {
+      const float* in = host_row(linear->in, launch_.first_input_row(*linear) + token);
+      const auto [least, most] = std::minmax_element(in, in + matrix.columns);
+      const int64_t first = token * linear->out.width + linear->first_column;
+      for (int64_t row = 0; row < matrix.rows; ++row) {
+        const bool gated = linear->epilogue == Epilogue::silu_gate;
+        const float gate = gated ? std::abs(host_row(linear->other, 0)[first + row]) : 1;
+        allowances[linear->out.region.offset / sizeof(float) + first + row] =
+            4 * std::max(-*least, *most) / 254 * norms[row] * gate;
+      }
+    }
+  }
+  return allowances;
+}
+
 double StepCase::compare(std::vector<std::byte> expected,
                          const std::vector<std::byte>& found) const {
   const auto excuse = [&](const Region& region) {
     std::memcpy(&expected[region.offset], &found[region.offset], region.bytes);
   };
+  const std::vector<float> allowances = rounding_allowances();
   double worst = 0;
   for (const Region& region : outputs_) {
     const auto* right = reinterpret_cast<const float*>(&expected[region.offset]);
     const auto* given = reinterpret_cast<const float*>(&found[region.offset]);
     for (size_t i = 0; i < region.bytes / sizeof(float); ++i) {
-      const double error = std::abs(given[i] - right[i]) / (1 + std::abs(right[i]));
+      const float allowed = allowances[region.offset / sizeof(float) + i];
+      const double error = (std::abs(given[i] - right[i]) - allowed) / (1 + std::abs(right[i]));
       worst = std::isnan(error) ? kWrong : std::max(worst, error);
     }
     excuse(region);
@@ -115,9 +144,7 @@ Region StepCase::add(const std::vector<T>& values) {
 }
 
 std::vector<float> StepCase::random_floats(int64_t count, float spread) {
-  std::vector<float> values(count);
-  for (float& value : values) value = spread * (static_cast<float>(random_()) * 0x1p-30F - 1);
-  return values;
+  return shardfit::random_floats(count, spread, random_);
 }
 
 Operand StepCase::input(Rows rows, int64_t width) {
@@ -138,17 +165,16 @@ Operand StepCase::temporary(int64_t width) {
 }
 
 Weight StepCase::weight(const Matrix& matrix, float spread) {
-  const std::vector<float> values = random_floats(matrix.rows * matrix.columns, spread);
-  if (matrix.encoding == Encoding::f32) return {add(values), matrix};
-  std::vector<uint16_t> halves(values.size());
-  std::ranges::transform(values, halves.begin(),
-                         matrix.encoding == Encoding::bf16 ? to_bf16 : some_f16_near);
-  return {add(halves), matrix};
+  return {add(random_weight(matrix, spread, random_)), matrix};
 }
 
 void StepCase::embed(Encoding encoding, int64_t width, bool gathered) {
-  const Matrix table{encoding, gathered ? launch_.tokens : kTableRows, width};
-  ops_.emplace_back(op::Embed{weight(table, 1), gathered, output(Rows::tokens, width)});
+  embed({encoding, 0, width}, gathered);
+}
+
+void StepCase::embed(Matrix table, bool gathered) {
+  table.rows = gathered ? launch_.tokens : kTableRows;
+  ops_.emplace_back(op::Embed{weight(table, 1), gathered, output(Rows::tokens, table.columns)});
 }
 
 void StepCase::norm(Encoding encoding, int64_t width, int64_t runs_in_row) {
@@ -157,7 +183,8 @@ void StepCase::norm(Encoding encoding, int64_t width, int64_t runs_in_row) {
                              output(Rows::tokens, width * runs_in_row)});
 }
 
-void StepCase::linear(const Matrix& matrix, Epilogue epilogue, bool bias, Rows rows) {
+void StepCase::linear(const Matrix& matrix, Epilogue epilogue, bool bias, Rows rows,
+                      bool may_round) {
   constexpr int64_t kMargin = 3;
   const int64_t width = matrix.rows + 2 * kMargin;
   op::Linear linear{.in = input(rows == Rows::logits ? Rows::outputs : rows, matrix.columns),
@@ -165,9 +192,25 @@ void StepCase::linear(const Matrix& matrix, Epilogue epilogue, bool bias, Rows r
                     .first_column = kMargin,
                     .epilogue = epilogue,
                     .other = input(rows, width),
-                    .out = output(rows, width)};
-  if (bias) linear.bias = weight({matrix.encoding, 1, matrix.rows}, 1);
+                    .out = output(rows, width),
+                    .may_round = may_round};
+  const Encoding plain = is_quantized(matrix.encoding) ? Encoding::bf16 : matrix.encoding;
+  if (bias) linear.bias = weight({plain, 1, matrix.rows}, 1);
   ops_.emplace_back(linear);
+}
+
+void StepCase::round(const InputRounding& rounding, int64_t width) {
+  op::Round round{
+      .in = input(Rows::tokens, width), .rounding = rounding, .out = output(Rows::tokens, width)};
+  if (rounding.scope == InputRounding::Scope::fixed) {
+    const auto number = [&](float value) {
+      return Weight{add(std::vector{value}), {Encoding::f32, 1, 1}};
+    };
+    // Small enough that some values are clamped.
+    round.scale = number(rounding.codes == InputRounding::Codes::int8 ? 0.013F : 0.004F);
+    if (!rounding.symmetric) round.zero_point = number(-20);
+  }
+  ops_.emplace_back(round);
 }
 
 void StepCase::rope(int64_t head_dim, int64_t heads) {

@@ -26,12 +26,17 @@ class StepCase {
   };
 
   /// The device's largest error, relative to 1 + the size of the right value. It is infinite for a
-  /// NaN, and for a write anywhere but in the outputs, the cache and the workspace.
+  /// NaN, and for a write anywhere but in the outputs, the cache and the workspace. What a product
+  /// with quantized weights loses by rounding its input to 8 bits, where it may, does not count.
   static double error_on(Device& device, const Setup& setup);
 
   void embed(Encoding encoding, int64_t width, bool gathered);
+  /// The table's number of rows is ignored.
+  void embed(Matrix table, bool gathered);
   void norm(Encoding encoding, int64_t width, int64_t runs_in_row);
-  void linear(const Matrix& matrix, Epilogue epilogue, bool bias, Rows rows = Rows::tokens);
+  void linear(const Matrix& matrix, Epilogue epilogue, bool bias, Rows rows = Rows::tokens,
+              bool may_round = false);
+  void round(const InputRounding& rounding, int64_t width);
   void rope(int64_t head_dim, int64_t heads);
   void attention(const KvLayout& layout, int64_t group, int64_t window, bool rotated = false);
   void combine(Epilogue epilogue, int64_t width);
@@ -54,6 +59,7 @@ class StepCase {
   Operand output(Rows rows, int64_t width);
   Operand temporary(int64_t width);
   Weight weight(const Matrix& matrix, float spread);
+  std::vector<float> rounding_allowances() const;
   double compare(std::vector<std::byte> expected, const std::vector<std::byte>& found) const;
 
   Placer place_;

@@ -15,12 +15,14 @@ target_include_directories(gtest SYSTEM PUBLIC ${googletest}/include PRIVATE ${g
 
 set(sources
     base/error.cpp base/thread_pool.cpp encoding/kv_layout.cpp encoding/matrix.cpp
-    device/host_device.cpp device/rounding_grid.cpp device/step_case.cpp device/reference/steps.cpp
+    device/host_device.cpp device/random_weight.cpp device/rounding_grid.cpp device/step_case.cpp
+    device/reference/steps.cpp
     device/cpu/cpu_device.cpp device/cpu/kernels.cpp device/cpu/rounded.cpp
     device/cpu/schedule.cpp)
 list(TRANSFORM sources PREPEND ${root}/src/)
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O2)
-add_executable(neon_test ${sources} ${root}/tests/cpp/device/step_table_test.cpp only_neon.cpp)
+add_executable(neon_test ${sources} ${root}/tests/cpp/device/step_table_test.cpp
+               ${root}/tests/cpp/device/quantized_steps_test.cpp only_neon.cpp)
 target_include_directories(neon_test PRIVATE ${root}/src ${root}/include ${root}/tests/cpp)
 target_compile_definitions(neon_test PRIVATE FMT_HEADER_ONLY)
 target_link_libraries(neon_test PRIVATE gtest)

@@ -18,8 +18,19 @@ namespace {
 constexpr int64_t kWidth = 36;
 constexpr int64_t kHeadDim = 34;
 
+constexpr Matrix quantized(Encoding encoding) {
+  return {encoding, 9, 48, {.type = ScaleType::bf16, .group = 32}};
+}
+
 void add_known_answers(StepCase& steps) {
-  for (const Encoding encoding : {Encoding::f32, Encoding::f16, Encoding::bf16}) {
+  using enum Encoding;
+  for (const Encoding encoding : {e4m3, e2m1, int8, uint8, uint4, uint3, uint2}) {
+    steps.linear(quantized(encoding), Epilogue::none, false);
+    if (!rounds_input(quantized(encoding), true)) continue;
+    steps.linear(quantized(encoding), Epilogue::none, false, Rows::tokens, true);
+  }
+  steps.round({}, kWidth);
+  for (const Encoding encoding : {f32, f16, bf16}) {
     steps.embed(encoding, kWidth, false);
     steps.norm(encoding, kWidth, 1);
     steps.linear({encoding, 17, kWidth}, Epilogue::silu_gate, true);
@@ -36,7 +47,9 @@ bool gives_known_answers(const Kernels& kernels) {
   const auto device = make_cpu_device(kernels, std::make_shared<ThreadPool>(1));
   // One token, and enough for panels; the products for logits lie between.
   for (const int64_t tokens : {int64_t{1}, kDirectRows + 1}) {
-    const uint64_t workspace = thread_workspace_bytes(tokens, kWidth, kHeadDim, 0);
+    const Matrix widest = quantized(Encoding::int8);
+    const uint64_t workspace = thread_workspace_bytes(tokens, widest.columns, kHeadDim, 0) +
+                               tokens * staged_row_bytes(widest, true);
     const StepCase::Setup setup{{{3, tokens}}, workspace, add_known_answers};
     if (StepCase::error_on(*device, setup) >= kTolerance) return false;
   }

@@ -62,7 +62,10 @@ void finish(const op::Linear& linear, Range tokens, Range columns) {
 
 /// How far ahead of a stream of codes to prefetch, in bytes. With arithmetic between the loads, the
 /// hardware alone does not run far enough ahead.
-constexpr int64_t kReadAhead = 1024;
+#ifndef AHEAD
+#define AHEAD 1024
+#endif
+constexpr int64_t kReadAhead = AHEAD;
 
 /// A worker's columns in a product of a few tokens. They are cut at cache lines of the output, so
 /// that no two workers write to one.

@@ -4,6 +4,29 @@
 // a float. Past the end of a row the input is zero, so the last vector needs no care; past the last
 // row, it reads less than the line of scales that follows the codes.
 
+/// Gives each lane the scale of its group, where a vector of codes spans `Columns`.
+template <int64_t Columns>
+class LaneScales {
+ public:
+  HWY_INLINE explicit LaneScales(int group_shift)
+      : groups_(hn::ShiftRightSame(hn::Mul(hn::Iota(Ints(), 0), hn::Set(Ints(), Columns / kLanes)), group_shift)) {}
+
+  HWY_INLINE Vector from(const float* scales) const {
+    const Floats d;
+    if constexpr (Columns > 64) {
+      return hn::TableLookupLanes(hn::LoadU(d, scales), hn::IndicesFromVec(d, groups_));
+    } else {
+      // There are four at most, and a shuffle within 128 bits is cheaper.
+      const Ints ints;
+      const auto bytes = hn::Add(hn::Mul(groups_, hn::Set(ints, 0x04040404)), hn::Set(ints, 0x03020100));
+      return hn::BitCast(d, hn::TableLookupBytes(hn::BitCast(ints, hn::LoadDup128(d, scales)), bytes));
+    }
+  }
+
+ private:
+  hn::Vec<Ints> groups_;
+};
+
 /// `ShortGroups` says that a vector of codes spans several groups.
 template <Encoding E, bool ShortGroups, int Tokens, int Streams>
 HWY_INLINE void dot_tile(const Product& product, const Planes& planes, const RoundedInput& input,
@@ -18,34 +41,35 @@ HWY_INLINE void dot_tile(const Product& product, const Planes& planes, const Rou
   SHARDFIT_UNROLLED
   for (int s = 0; s < Streams; ++s) rows[s] = planes.codes + columns[s] * planes.row_bytes;
 
-  const auto lane_columns =
-      hn::Mul(hn::Iota(Ints(), 0), hn::Set(Ints(), Layout::kColumns / kLanes));
-  const auto lane_groups =
-      hn::IndicesFromVec(d, hn::ShiftRightSame(lane_columns, ShortGroups ? shift : 31));
+  const LaneScales<Layout::kColumns> lane_scales(ShortGroups ? shift : 31);
   const std::byte* in = input.row(token);
   for (int64_t k = 0, at = 0; k < product.depth;
        k += Layout::kColumns, at += kVectorBytes, in += Layout::kBytes) {
+    constexpr int kParts = Layout::kBytes / kVectorBytes;
+    hn::Vec<Ints> inputs[Tokens][kParts];
+    SHARDFIT_UNROLLED
+    for (int i = 0; i < Tokens * kParts; ++i) {
+      inputs[i / kParts][i % kParts] = load_ints(in + i / kParts * input.layout.bytes + i % kParts * kVectorBytes);
+      if constexpr (Tokens == 1) pin(inputs[0][i]);
+    }
     SHARDFIT_UNROLLED
     for (int s = 0; s < Streams; ++s) {
       prefetch(rows[s], at + kReadAhead);
+      hn::Vec<Ints> codes = load_ints(rows[s] + at);
+      pin(codes);
       hn::Vec<Ints> evens;
       hn::Vec<Ints> odds;
-      part_codes<E>(load_ints(rows[s] + at), evens, odds);
+      part_codes<E>(codes, evens, odds);
       const float* first = scales[s].scales() + (k >> shift);
-      const Vector scale =
-          ShortGroups ? hn::TableLookupLanes(hn::LoadU(d, first), lane_groups) : hn::Set(d, *first);
+      const Vector scale = ShortGroups ? lane_scales.from(first) : hn::Set(d, *first);
       SHARDFIT_UNROLLED
       for (int t = 0; t < Tokens; ++t) {
-        const std::byte* mine = in + t * input.layout.bytes;
         hn::Vec<Ints> sums;
         if constexpr (bits_of(E) == 4) {
-          const auto shorts = hn::Add(byte_products(evens, load_ints(mine)),
-                                      byte_products(odds, load_ints(mine + kVectorBytes)));
-          sums =
-              short_products(hn::BitCast(Ints(), shorts), load_ints(mine + Layout::kMultipliers));
+          const auto shorts = hn::Add(byte_products(evens, inputs[t][0]), byte_products(odds, inputs[t][1]));
+          sums = short_products(hn::BitCast(Ints(), shorts), inputs[t][2]);
         } else {
-          sums = hn::Add(short_products(evens, load_ints(mine)),
-                         short_products(odds, load_ints(mine + kVectorBytes)));
+          sums = hn::Add(short_products(evens, inputs[t][0]), short_products(odds, inputs[t][1]));
         }
         Vector& total = tile.sums[t * Streams + s];
         total = hn::MulAdd(hn::ConvertTo(d, sums), scale, total);

@@ -94,9 +94,18 @@ struct IntegerTile {
   // Written out, because GCC compiles an implicit one without the instruction set.
   HWY_INLINE IntegerTile() {}
 
+  HWY_INLINE void point_at(const std::byte* first, int64_t stride) {
+    SHARDFIT_UNROLLED
+    for (int t = 0; t < Tokens; ++t) {
+      in[t] = first + t * stride;
+      // Or GCC keeps an address on the stack for every word that is read.
+      asm("" : "+r"(in[t]));
+    }
+  }
+
   /// Adds the products of `Words` words of each weight row, or starts with them.
   template <int Words, bool Start>
-  HWY_INLINE void add(const std::byte* in, int64_t in_stride, const float* lines) {
+  HWY_INLINE void add(const float* lines) {
     SHARDFIT_UNROLLED
     for (int line = 0; line < 2 * Words; ++line) {
       hn::Vec<Ints> numbers[kTileVectors];
@@ -107,7 +116,7 @@ struct IntegerTile {
       SHARDFIT_UNROLLED
       for (int t = 0; t < Tokens; ++t) {
         const auto word =
-            broadcast_word(in + t * in_stride + line % 2 * kVectorBytes + line / 2 * 4);
+            broadcast_word(in[t] + line % 2 * kVectorBytes + line / 2 * 4);
         SHARDFIT_UNROLLED
         for (int v = 0; v < kTileVectors; ++v) {
           hn::Vec<Sums> products;
@@ -123,7 +132,7 @@ struct IntegerTile {
     }
   }
 
-  HWY_INLINE void scale_into(const std::byte* in, int64_t in_stride, const float* scales,
+  HWY_INLINE void scale_into(const float* scales,
                              float* totals) const {
     const Floats d;
     Vector scale[kTileVectors];
@@ -136,7 +145,7 @@ struct IntegerTile {
         auto whole = hn::BitCast(Ints(), sums[t][v]);
         if constexpr (Bits == 4) {
           whole =
-              short_products(whole, broadcast_word(in + t * in_stride + Lanes<4>::kMultipliers));
+              short_products(whole, broadcast_word(in[t] + Lanes<4>::kMultipliers));
         }
         float* total = totals + t * kTileColumns + v * kLanes;
         hn::Store(hn::MulAdd(hn::ConvertTo(d, whole), scale[v], hn::Load(d, total)), d, total);
@@ -144,7 +153,8 @@ struct IntegerTile {
     }
   }
 
-  hn::Vec<Sums> sums[Tokens][kTileVectors];
+  const std::byte* in[Tokens];
+hn::Vec<Sums> sums[Tokens][kTileVectors];
 };
 
 /// Takes `Words` words of each row at a step. For 4-bit weights, 16 bits hold the sums of one step.
@@ -171,15 +181,17 @@ HWY_NOINLINE void multiply_tile(const RoundedInput& input, int64_t token, const 
   for (int64_t k = layout.depth.begin; k < layout.depth.end;) {
     const int64_t first = k;
     IntegerTile<Bits, Tokens> sums;
-    sums.template add<Words, true>(in + Lanes<Bits>::at(k), stride, lines);
+    sums.point_at(in + Lanes<Bits>::at(k), stride);
+sums.template add<Words, true>(lines);
     k += kStep, lines += 2 * Words * kTileColumns;
     if constexpr (Bits == 8) {
       for (; k < std::min(first + length, layout.depth.end); k += kStep) {
-        sums.template add<Words, false>(in + Lanes<Bits>::at(k), stride, lines);
+        sums.point_at(in + Lanes<Bits>::at(k), stride);
+sums.template add<Words, false>(lines);
         lines += 2 * Words * kTileColumns;
       }
     }
-    sums.scale_into(in + Lanes<Bits>::at(first), stride, tile + layout.scales(first >> shift),
+    sums.scale_into(tile + layout.scales(first >> shift),
                     totals);
   }
 

@@ -56,21 +56,16 @@ struct Planes {
     return reinterpret_cast<const T*>(codes + matrix.offset(which));
   }
 
-  /// Converts the scales and zeros of some blocks, counted along one row of them after another.
-  HWY_NOINLINE void convert(Range blocks, float* scale, float* zero) const {
+  /// Blocks are counted along one row of them after another.
+  HWY_NOINLINE void convert_scales(Range blocks, float* out) const {
     const float worth = worth_of(matrix.encoding);
-    const float middle = zero_of(matrix.encoding);
+    const bool divided = divisor != nullptr;
+    const float by = divided ? *divisor : 1;
     const auto each = [&](auto* stored, const auto& load) HWY_ATTR {
       for_each_vector(blocks.size(), [&](auto d, int64_t i) HWY_ATTR {
         auto value = load(d, stored + blocks.begin + i);
-        if (divisor != nullptr) value = hn::Div(value, hn::Set(d, *divisor));
-        hn::StoreU(hn::Mul(value, hn::Set(d, worth)), d, scale + i);
-        auto offset = hn::Set(d, middle);
-        if (zero_points != nullptr) {
-          const auto point = widen(d, zero_points + blocks.begin + i);
-          offset = hn::MulAdd(point, hn::Set(d, 1 / worth), offset);
-        }
-        hn::StoreU(offset, d, zero + i);
+        if (divided) value = hn::Div(value, hn::Set(d, by));
+        hn::StoreU(hn::Mul(value, hn::Set(d, worth)), d, out + i);
       });
     };
     const auto plain = [](auto d, const auto* stored) HWY_ATTR { return widen(d, stored); };
@@ -92,10 +87,20 @@ struct Planes {
     }
   }
 
-  /// The same for some groups of one row.
+  void convert_zeros(Range blocks, float* out) const {
+    const float middle = zero_of(matrix.encoding);
+    const float step = 1 / worth_of(matrix.encoding);
+    for_each_vector(blocks.size(), [&](auto d, int64_t i) HWY_ATTR {
+      const auto point = zero_points != nullptr ? widen(d, zero_points + blocks.begin + i) : hn::Zero(d);
+      hn::StoreU(hn::MulAdd(point, hn::Set(d, step), hn::Set(d, middle)), d, out + i);
+    });
+  }
+
+  /// Both, for some groups of one row.
   void convert(int64_t row, Range some, float* scale, float* zero) const {
     const int64_t first = matrix.block_of(row) * groups;
-    convert({first + some.begin, first + some.end}, scale, zero);
+    convert_scales({first + some.begin, first + some.end}, scale);
+convert_zeros({first + some.begin, first + some.end}, zero);
   }
 
   void prefetch_codes(int64_t row, Range columns) const {
@@ -140,10 +145,14 @@ class RowScales {
     const int64_t block = matrix.block_of(row);
     const int64_t left = matrix.block_of(matrix.rows - 1) + 1 - block;
     block_end_ = (block + 1) * matrix.scaling.block_rows - matrix.scaling.skipped_rows;
-    at_ = 0;
-    held_ = std::clamp<int64_t>(kBatch / planes.groups, 1, left) * planes.groups;
-    planes.convert({block * planes.groups, block * planes.groups + held_}, scales_, zeros_);
+    const bool is_first = held_ == 0;
+at_ = 0;
+held_ = std::clamp<int64_t>(kBatch / planes.groups, 1, left) * planes.groups;
+    const Range blocks{block * planes.groups, block * planes.groups + held_};
+    planes.convert_scales(blocks, scales_);
     std::fill_n(scales_ + held_, kPadding, 0.0F);
+    if (!is_first && planes.zero_points == nullptr) return;
+    planes.convert_zeros(blocks, zeros_);
     std::fill_n(zeros_ + held_, kPadding, 0.0F);
   }
 

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <vector>
+
+#include "encoding/matrix.h"
+#include "encoding/operands.h"
+
+// The quantized part of the table of step cases, for any device.
+
+namespace shardfit::test {
+
+constexpr Encoding kQuantized[] = {Encoding::e4m3,  Encoding::e2m1,  Encoding::int8,
+                                   Encoding::uint8, Encoding::uint4, Encoding::uint3,
+                                   Encoding::uint2};
+
+/// Every kind of geometry in one encoding: first the usual ones, then ragged ones.
+inline std::vector<Matrix> quantized_matrices(Encoding encoding) {
+  using enum ScaleType;
+  return {
+      {encoding, 19, 576, {.type = bf16, .group = 64}},
+      {encoding, 70, 256, {.type = f16, .group = 128, .zero_points = true}},
+      {encoding, 33, 384, {.type = f16, .group = 128, .zero_points = true, .reordered = true}},
+      {encoding, 40, 288, {.type = e8m0, .group = 32}},
+      {encoding, 35, 176, {.type = e4m3, .group = 16, .divided = true}},
+      {encoding, 17, 320, {.type = bf16, .group = 320}},
+      {encoding, 37, 96, {.type = f32, .block_rows = 37, .group = 96, .zero_points = true}},
+      {encoding, 130, 208, {.type = f32, .block_rows = 128, .group = 128, .skipped_rows = 100}},
+      {encoding, 1, 1, {}},
+      {encoding, 3, 7, {.type = f16, .group = 2, .reordered = true}},
+      {encoding, 37, 67, {.type = e8m0, .block_rows = 3, .group = 32, .skipped_rows = 2}},
+      {encoding, 21, 203, {.type = bf16, .group = 203, .zero_points = true, .divided = true}},
+      {encoding, 18, 240, {.type = f32, .group = 48, .zero_points = true}},
+      {encoding, 9, 150, {.type = e4m3, .group = 20, .divided = true}},
+      // Long enough to be summed in parts, which start inside the groups.
+      {encoding, 17, 2600, {.type = f32, .group = 1024, .zero_points = true}},
+      {encoding, 5, 2112, {.type = bf16, .group = 2112}},
+  };
+}
+
+inline std::vector<InputRounding> input_roundings() {
+  using enum InputRounding::Scope;
+  std::vector<InputRounding> all;
+  for (const auto codes : {InputRounding::Codes::e4m3, InputRounding::Codes::int8}) {
+    for (const auto scope : {group, token, sequence, fixed}) {
+      for (const bool symmetric : {true, false}) all.push_back({codes, scope, 32, symmetric});
+    }
+  }
+  all.push_back({.scope = group, .group = 128, .power_of_two = true});
+  return all;
+}
+
+}  // namespace shardfit::test

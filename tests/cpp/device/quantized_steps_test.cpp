@@ -1,0 +1,280 @@
+// Quantized weights and rounded activations on every instruction set that can run: the table of
+// cases against `reference`, then inputs that random data never holds.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "device/cpu/cpu_device.h"
+#include "device/cpu/isa.h"
+#include "device/quantized_cases.h"
+#include "device/random_weight.h"
+#include "device/step_case.h"
+#include "encoding/cpu_workspace.h"
+
+namespace shardfit {
+namespace {
+
+using Floats = std::vector<float>;
+using Bytes = std::vector<std::byte>;
+
+// The kernels for one token, for a few and for many.
+constexpr int64_t kTokenCounts[] = {1, 3, cpu::kDirectRows + 1};
+
+std::string describe(const Matrix& matrix, int64_t tokens, bool may_round) {
+  return testing::PrintToString(std::tuple(static_cast<int>(matrix.encoding), matrix.rows,
+                                           matrix.columns, matrix.scaling.group, tokens,
+                                           may_round));
+}
+
+/// Every byte of codes is `code`, and every scale the float `scale`.
+Bytes uniform_weight(const Matrix& matrix, uint8_t code, float scale) {
+  Bytes packed(matrix.bytes(), std::byte{code});
+  std::fill_n(reinterpret_cast<float*>(&packed[matrix.offset(Plane::scales)]),
+              matrix.bytes(Plane::scales) / sizeof(float), scale);
+  return packed;
+}
+
+class QuantizedSteps : public testing::TestWithParam<const cpu::Kernels*> {
+ protected:
+  static constexpr int kThreads = 3;
+  static constexpr double kTolerance = 2e-5;
+
+  static uint64_t workspace_bytes(const Matrix& matrix, int64_t tokens, bool may_round) {
+    return kThreads * cpu::thread_workspace_bytes(tokens, matrix.columns, 2, 0) +
+           tokens * cpu::staged_row_bytes(matrix, may_round);
+  }
+
+  template <typename T>
+  Region upload(const std::vector<T>& values) {
+    const uint64_t bytes = values.size() * sizeof(T);
+    const Region region{device_->allocate(bytes, 0), 0, bytes};
+    device_->upload(std::as_bytes(std::span(values)), region);
+    device_->record(Queue::compute).wait();
+    return region;
+  }
+
+  Operand operand(const Floats& values, int64_t width) {
+    return {upload(values), Rows::tokens, width};
+  }
+
+  Floats run(const std::vector<Op>& ops, const Operand& out, uint64_t workspace) {
+    Floats found(out.region.bytes / sizeof(float));
+    const auto program = device_->prepare(ops, {.workspace = upload(Bytes(workspace))});
+    device_->run(*program, {.tokens = std::ssize(found) / out.width});
+    device_->download(out.region, std::as_writable_bytes(std::span(found)));
+    device_->record(Queue::compute).wait();
+    return found;
+  }
+
+  Floats multiply(const Matrix& matrix, const Bytes& packed, const Floats& in, bool may_round) {
+    const int64_t tokens = std::ssize(in) / matrix.columns;
+    const op::Linear linear{.in = operand(in, matrix.columns),
+                            .weight = {upload(packed), matrix},
+                            .out = operand(Floats(tokens * matrix.rows), matrix.rows),
+                            .may_round = may_round};
+    return run({linear}, linear.out, workspace_bytes(matrix, tokens, may_round));
+  }
+
+  Floats round(const InputRounding& rounding, const Floats& in) {
+    const op::Round round{.in = operand(in, std::ssize(in)),
+                          .rounding = rounding,
+                          .out = operand(in, std::ssize(in))};
+    return run({round}, round.out, 0);
+  }
+
+  template <typename Check>
+  static void for_each_kernel(const Check& check) {
+    for (const int64_t tokens : kTokenCounts) {
+      for (const bool may_round : {false, true}) check(tokens, may_round);
+    }
+  }
+
+  std::unique_ptr<Device> device_ =
+      make_cpu_device(*GetParam(), std::make_shared<ThreadPool>(kThreads));
+  std::minstd_rand random_;
+};
+
+TEST_P(QuantizedSteps, Linear) {
+  for (const Encoding encoding : test::kQuantized) {
+    for (const Matrix& matrix : test::quantized_matrices(encoding)) {
+      for_each_kernel([&](int64_t least, bool may_round) {
+        const int64_t tokens = least == 1 ? 1 : least + static_cast<int64_t>(random_() % 6);
+        const auto i = random_();
+        const auto add = [&](StepCase& steps) {
+          steps.linear(matrix, static_cast<Epilogue>(i % 3), i % 2 == 0, Rows::tokens, may_round);
+        };
+        EXPECT_LT(StepCase::error_on(
+                      *device_, {{{0, tokens}}, workspace_bytes(matrix, tokens, may_round), add}),
+                  kTolerance)
+            << describe(matrix, tokens, may_round);
+      });
+    }
+  }
+}
+
+TEST_P(QuantizedSteps, ProductsOfEveryKindShareOneWorkspace) {
+  for (const int64_t tokens : {1, 5, 56}) {
+    std::vector<Matrix> matrices;
+    uint64_t workspace = 0;
+    for (const Encoding encoding : test::kQuantized) {
+      for (const int index : {0, 2}) {
+        matrices.push_back(test::quantized_matrices(encoding)[index]);
+        workspace = std::max(workspace, tokens * cpu::staged_row_bytes(matrices.back(), true));
+      }
+    }
+    const auto add = [&](StepCase& steps) {
+      int i = 0;
+      for (const Matrix& matrix : matrices) {
+        steps.linear(matrix, Epilogue::add, true, static_cast<Rows>(i++ % 3), true);
+      }
+    };
+    workspace += workspace_bytes(matrices.front(), tokens, false);
+    EXPECT_LT(StepCase::error_on(*device_, {{{0, tokens}}, workspace, add}), kTolerance) << tokens;
+  }
+}
+
+TEST_P(QuantizedSteps, EmbedIsExact) {
+  for (const Encoding encoding : test::kQuantized) {
+    for (const Matrix& matrix : test::quantized_matrices(encoding)) {
+      const auto add = [&](StepCase& steps) {
+        steps.embed(matrix, false);
+        steps.embed(matrix, true);
+      };
+      EXPECT_EQ(StepCase::error_on(*device_, {{{0, 5}}, 0, add}), 0) << describe(matrix, 5, false);
+    }
+  }
+}
+
+TEST_P(QuantizedSteps, RoundIsExact) {
+  const auto add = [](StepCase& steps) {
+    for (const InputRounding& rounding : test::input_roundings()) {
+      for (const int64_t width : {1, 128, 203}) steps.round(rounding, width);
+    }
+  };
+  EXPECT_EQ(StepCase::error_on(*device_, {{{0, 1}}, 0, add}), 0);
+  EXPECT_EQ(StepCase::error_on(*device_, {{{0, 5}, {3, 1}, {9, 4}}, 0, add}), 0);
+}
+
+TEST_P(QuantizedSteps, RoundTiesToEvenAndKeepsWhatIsNotFinite) {
+  constexpr InputRounding kInt8{.codes = InputRounding::Codes::int8};
+  EXPECT_EQ(round({}, {448, 17, 19, -1.06F, 0x1p-10F, 0x3p-10F}),
+            (Floats{448, 16, 20, -1, 0, 0x1p-8F}));
+  EXPECT_EQ(round(kInt8, {127.5, -127.5, 0.5, 1.5, -2.5}), (Floats{127, -128, 0, 2, -2}));
+  for (const InputRounding& rounding : {InputRounding(), kInt8}) {
+    EXPECT_EQ(round(rounding, Floats(20)), Floats(20));
+    for (const float bad : {NAN, INFINITY, -INFINITY}) {
+      Floats in(20, 1);
+      in[2] = bad;
+      EXPECT_FALSE(std::isfinite(round(rounding, in)[2]));
+    }
+  }
+}
+
+TEST_P(QuantizedSteps, ANegativeScaleTurnsTheLowestCodePositive) {
+  const Matrix matrix{Encoding::uint4, 17, 128, {.group = 128}};
+  for_each_kernel([&](int64_t tokens, bool may_round) {
+    Floats in(tokens * matrix.columns);
+    for (int64_t token = 0; token < tokens; ++token) in[token * matrix.columns + token] = 1;
+    for (const float found : multiply(matrix, uniform_weight(matrix, 0, -0.5F), in, may_round)) {
+      ASSERT_FLOAT_EQ(found, 4) << describe(matrix, tokens, may_round);
+    }
+  });
+}
+
+TEST_P(QuantizedSteps, TheLargestCodesAndInputsDoNotSaturate) {
+  for (const Encoding encoding : test::kQuantized) {
+    for (const uint8_t code : {0x00, 0x77, 0x7e, 0x80, 0xee, 0xff}) {
+      if (encoding == Encoding::e4m3 && code == 0xff) continue;
+      const Matrix matrix{encoding, 2, 1024, {.group = 1024}};
+      const Bytes packed = uniform_weight(matrix, code, 1);
+      Floats row(matrix.columns);
+      decode_tile(matrix, packed.data(), {0, 1}, {0, matrix.columns}, row.data());
+      const float sum = std::reduce(row.begin(), row.end());
+      for_each_kernel([&](int64_t tokens, bool may_round) {
+        const float value = tokens == 3 ? -1 : 1;
+        EXPECT_NEAR(
+            multiply(matrix, packed, Floats(tokens * matrix.columns, value), may_round).back(),
+            sum * value, kTolerance * 1024 * (1 << bits_of(encoding)))
+            << describe(matrix, tokens, may_round) << int{code};
+      });
+    }
+  }
+}
+
+TEST_P(QuantizedSteps, WhatIsNotFiniteSpoilsItsOwnTokenOnly) {
+  for (const Encoding encoding : test::kQuantized) {
+    const Matrix matrix{encoding, 3, 80, {.group = 32}};
+    const Bytes packed = random_weight(matrix, 1, random_);
+    for_each_kernel([&](int64_t tokens, bool may_round) {
+      for (const float bad : {NAN, INFINITY, -INFINITY}) {
+        Floats in(tokens * matrix.columns);  // Tokens of zeros must stay zero, too.
+        in[random_() % matrix.columns] = bad;
+        const Floats out = multiply(matrix, packed, in, may_round);
+        for (int64_t i = 0; i < std::ssize(out); ++i) {
+          ASSERT_TRUE(i < matrix.rows ? !std::isfinite(out[i]) : out[i] == 0)
+              << describe(matrix, tokens, may_round);
+        }
+      }
+    });
+  }
+}
+
+TEST_P(QuantizedSteps, NanCodesAndScalesReachTheOutput) {
+  for_each_kernel([&](int64_t tokens, bool may_round) {
+    const Floats in(tokens * 64, 1);
+    const Matrix fp8{Encoding::e4m3, 1, 64, {.group = 64}};
+    for (const uint8_t code : {0x7f, 0xff}) {
+      EXPECT_TRUE(std::isnan(multiply(fp8, uniform_weight(fp8, code, 1), in, may_round)[0]));
+    }
+    for (const ScaleType type : {ScaleType::e4m3, ScaleType::e8m0}) {
+      const Matrix fp4{Encoding::e2m1, 1, 64, {.type = type, .group = 32}};
+      EXPECT_TRUE(std::isnan(multiply(fp4, Bytes(fp4.bytes(), std::byte{0xff}), in, may_round)[0]));
+    }
+  });
+}
+
+// The outlier meets a weight of zero, so all that is left is what it did to the other columns.
+TEST_P(QuantizedSteps, AnOutlierCoarsensOnlyItsNeighbours) {
+  for (const Encoding encoding : {Encoding::uint4, Encoding::uint8}) {
+    const Matrix matrix{encoding, 1, 256, {.group = 128}};
+    const bool is_narrow = encoding == Encoding::uint4;
+    Bytes packed = uniform_weight(matrix, is_narrow ? 0x99 : 0x81, 1);
+    std::fill_n(packed.data(), 32 * bits_of(encoding) / 8, std::byte(is_narrow ? 0x88 : 0x80));
+    for (const int64_t tokens : kTokenCounts) {
+      Floats in = random_floats(tokens * matrix.columns, 1, random_);
+      in[5] = 300;
+      EXPECT_NEAR(multiply(matrix, packed, in, true)[0], std::reduce(&in[32], &in[255] + 1),
+                  4 * std::sqrt(224.0) * 300 / 65534);
+    }
+  }
+}
+
+TEST_P(QuantizedSteps, AnInputIsRoundedAgainOnceItHasChanged) {
+  const Matrix matrix{Encoding::uint4, 1, 64, {.group = 32}};
+  const Operand in = operand(Floats(64, 1), 64);
+  const Operand twos = operand(Floats(64, 2), 64);
+  const Operand out = operand(Floats(3), 3);
+  const auto product = [&](int64_t column) {
+    return op::Linear{.in = in,
+                      .weight = {upload(uniform_weight(matrix, 0x99, 1)), matrix},
+                      .first_column = column,
+                      .out = out,
+                      .may_round = true};
+  };
+  const Floats found =
+      run({product(0), product(1), op::Combine{Epilogue::add, twos, twos, in}, product(2)}, out,
+          workspace_bytes(matrix, 1, true));
+  EXPECT_NEAR(found[0], 64, 1e-3);
+  EXPECT_NEAR(found[1], 64, 1e-3);
+  EXPECT_NEAR(found[2], 256, 1e-3);
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, QuantizedSteps, testing::ValuesIn(cpu::runnable_kernels()),
+                         [](const auto& set) { return set.param->isa; });
+
+}  // namespace
+}  // namespace shardfit
