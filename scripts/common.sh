@@ -49,12 +49,13 @@ build_preset() {
 # Puts the Python tools on the PATH. They are large, so all checkouts share them.
 need_python() {
   need_packages python3 python3-venv
-  local requirements=$root/tests/requirements.txt venv
-  venv=${XDG_CACHE_HOME:-$HOME/.cache}/shardfit/venv-$(sha256sum <"$requirements" | cut -c1-12)
+  local requirements=$root/tests/requirements.txt alone=$root/tests/requirements-no-deps.txt venv
+  venv=${XDG_CACHE_HOME:-$HOME/.cache}/shardfit/venv-$(cat "$requirements" "$alone" | sha256sum | cut -c1-12)
   if [[ ! -e $venv/complete ]]; then
     echo "Installing Python packages in $venv" >&2
     python3 -m venv --clear "$venv"
     "$venv/bin/pip" install --quiet --requirement "$requirements" >&2
+    "$venv/bin/pip" install --quiet --no-deps --requirement "$alone" >&2
     touch "$venv/complete"
   fi
   PATH=$venv/bin:$PATH

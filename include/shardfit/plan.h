@@ -33,6 +33,9 @@ struct PlacementOptions {
   Activations activations = Activations::automatic;
   std::optional<KvCache> kv_cache;
   std::optional<int> threads;
+  std::string quantize;
+  std::string quantize_head;
+  std::optional<int64_t> group_size;
 };
 
 /// What a plan is for. It supplies the context and batch that the options leave open.
@@ -112,6 +115,11 @@ struct Plan {
   /// Calls of this many tokens or more run on each module's `prefill` device.
   int64_t least_prefill_tokens = 2;
   uint64_t gpu_workspace_bytes = 0;  ///< Each GPU's scratch for kernels.
+
+  /// What is quantized while it is loaded, as in `PlacementOptions`.
+  std::string quantize;
+  std::string quantize_head;
+  std::optional<int64_t> group_size;
 
   std::string to_json() const;
   /// `where` names the text in errors.

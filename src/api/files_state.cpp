@@ -57,6 +57,19 @@ std::shared_ptr<const Description> ModelFiles::State::description() {
   return description_;
 }
 
+std::shared_ptr<const Description> ModelFiles::State::adapted(const LoadSchemes& schemes,
+                                                              bool rounds) {
+  const bool has_rules = description()->spec.quantization.method != QuantMethod::none;
+  if (!schemes.blocks && !schemes.head && !(rounds && has_rules)) return description();
+  const auto warn_once = [&](std::string_view text) {
+    if (warnings_.emplace(text).second) reporter_.warn(text);
+  };
+  Description model = *description();
+  quantize_on_load(model, schemes, {warn_once});
+  if (rounds) add_rounding(model);
+  return std::make_shared<const Description>(std::move(model));
+}
+
 const GenerationSettings& ModelFiles::State::generation_defaults() {
   if (generation_defaults_) return *generation_defaults_;
   // Without the file, transformers takes these settings from config.json.

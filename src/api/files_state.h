@@ -2,10 +2,11 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "engine/generation_settings.h"
 #include "hub/source.h"
-#include "model/description.h"
+#include "model/passes.h"
 #include "shardfit/model_files.h"
 #include "text/codec.h"
 
@@ -25,8 +26,14 @@ class ModelFiles::State {
   const Spec& spec();
   const Checkpoint& checkpoint();
   std::string fingerprint();
-  /// Fused, as it is planned and run.
+  /// Fused, with its weights as they are stored.
   std::shared_ptr<const Description> description();
+  /// As it is planned and run. `Settings` are `PlacementOptions` or a `Plan`.
+  template <typename Settings>
+  std::shared_ptr<const Description> description(const Settings& settings) {
+    return adapted({settings.quantize, settings.quantize_head, settings.group_size},
+                   settings.activations == Activations::checkpoint);
+  }
   const GenerationSettings& generation_defaults();
 
   /// Downloads and opens the weights. `description` may be more exact afterwards.
@@ -38,6 +45,7 @@ class ModelFiles::State {
   void complete(Plan& plan);
 
  private:
+  std::shared_ptr<const Description> adapted(const LoadSchemes& schemes, bool rounds);
   JsonField config();
   const text::TokenizerFootprint& tokenizer_memory();
 
@@ -49,6 +57,7 @@ class ModelFiles::State {
   std::optional<Spec> spec_;
   std::optional<Checkpoint> checkpoint_;
   std::shared_ptr<const Description> description_;
+  std::set<std::string, std::less<>> warnings_;  // Of `adapted`, which runs for every plan.
   std::optional<GenerationSettings> generation_defaults_;
   std::optional<text::TokenizerFootprint> tokenizer_memory_;
 };

@@ -93,10 +93,11 @@ void Model::dispatch(const Plan& plan) {
 
   unload();
   state_->warn_if_memory_is_short();
-  const Placement placement = placement_of(state_->plan, *files.description());
-  state_->executor = std::make_unique<Executor>(files.description(), placement,
-                                                open_devices(placement, *state_->kernels),
-                                                std::move(shards), files.reporter());
+  const std::shared_ptr<const Description> model = files.description(state_->plan);
+  const Placement placement = placement_of(state_->plan, *model);
+  state_->executor =
+      std::make_unique<Executor>(model, placement, open_devices(placement, *state_->kernels),
+                                 std::move(shards), files.reporter());
 }
 
 void Model::unload() {

@@ -95,7 +95,7 @@ Workload ModelFiles::prepare_scoring(std::span<const int32_t> tokens,
 }
 
 Plan ModelFiles::plan(const PlacementOptions& options, const Workload& workload) const {
-  const std::shared_ptr<const Description> model = state_->description();
+  const std::shared_ptr<const Description> model = state_->description(options);
   Plan plan = make_plan(*model, options, workload, observe_machine(),
                         state_->program_bytes() + workload.input_bytes, state_->reporter());
   state_->complete(plan);
@@ -107,7 +107,7 @@ Plan ModelFiles::check(const Plan& plan, const Workload& workload) const {
     fail("the plan was made for another model, {}; make one for {}", quote(plan.model),
          quote(state_->name()));
   }
-  const std::shared_ptr<const Description> model = state_->description();
+  const std::shared_ptr<const Description> model = state_->description(plan);
   Plan counted = plan;
   record_placement(*model, placement_of(plan, *model),
                    state_->program_bytes() + workload.input_bytes, counted);

@@ -25,6 +25,12 @@ struct Needs {
   double resident = 0;
 };
 
+PlacementOptions unquantized(PlacementOptions options) {
+  options.quantize = options.quantize_head = "";
+  options.group_size.reset();
+  return options;
+}
+
 // Each model gets its least, and the rest goes by what each lacks of being resident.
 double first_share(const Needs& first, const Needs& second, double budget) {
   const double least = first.least + second.least;
@@ -44,7 +50,7 @@ class JointPlanner {
         options_(options),
         workload_(workload),
         first_needs_(first, options, workload),
-        second_needs_(second, options, workload) {}
+        second_needs_(second, unquantized(options), workload) {}
 
   std::pair<Plan, Plan> plan(const std::vector<DevicePlan>& budgets) const {
     double total = 0;
@@ -62,7 +68,7 @@ class JointPlanner {
       part.max_memory[used.name] =
           budgets[i].budget_bytes - std::min(used.total_bytes(), used.budget_bytes);
     }
-    return {std::move(first), second_.plan(part, workload_)};
+    return {std::move(first), second_.plan(unquantized(part), workload_)};
   }
 
  private:

@@ -81,6 +81,15 @@ std::string module_table(const Plan& plan) {
   return table;
 }
 
+std::string quantization_text(const Plan& plan) {
+  std::string text;
+  if (!plan.quantize.empty()) text += ", blocks as " + printable(plan.quantize);
+  if (!plan.quantize_head.empty())
+    text += ", embedding and head as " + printable(plan.quantize_head);
+  if (plan.group_size) text += fmt::format(", group size {}", *plan.group_size);
+  return text;
+}
+
 std::string verdict(const Plan& plan) {
   if (plan.fits) {
     return fmt::format(
@@ -106,9 +115,9 @@ std::string render_plan(const Plan& plan) {
                          : plan.kv_cache == KvCache::bits16 ? 16
                                                             : 8;
   std::string text =
-      fmt::format("{}{}: context {}, batch {}, {}-bit cache\n\n", printable(plan.model),
+      fmt::format("{}{}: context {}, batch {}, {}-bit cache{}\n\n", printable(plan.model),
                   plan.commit ? " at " + printable(plan.commit->substr(0, 7)) : "", plan.context,
-                  plan.batch, cache_bits);
+                  plan.batch, cache_bits, quantization_text(plan));
   text += memory_table(plan) + "\n" + module_table(plan) + "\n";
   std::set<std::string> sources = {"--max-memory"};
   for (const DevicePlan& device : plan.devices) {

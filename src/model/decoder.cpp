@@ -14,7 +14,7 @@ constexpr const char* kHeadWeight = "lm_head.weight";
 class DecoderBuilder {
  public:
   DecoderBuilder(const Spec& spec, const Checkpoint& checkpoint)
-      : spec_(spec), checkpoint_(checkpoint), binder_(checkpoint) {}
+      : spec_(spec), binder_(checkpoint, spec.quantization, model_.parameters) {}
 
   Description build(const Reporter& reporter) {
     const auto [table, head] = bind_embedding_and_head(reporter);
@@ -27,6 +27,7 @@ class DecoderBuilder {
     model_.units.push_back({"model.norm"});
     x = norm(unit(), x, hidden());
     model_.units.push_back({"lm_head"});
+    binder_.bind_input(unit(), head);
     add_step(step::Linear{}, {x}, {head}, {unit(), Rows::logits, spec_.vocabulary});
 
     binder_.check_all_used(spec_.family);
@@ -37,20 +38,19 @@ class DecoderBuilder {
  private:
   std::pair<ParameterId, ParameterId> bind_embedding_and_head(const Reporter& reporter) {
     const std::vector<Dimension> shape = {{Axis::vocabulary, spec_.vocabulary}, hidden()};
-    const TensorInfo* table = binder_.find(kEmbeddingWeight);
-    const TensorInfo* head = binder_.find(kHeadWeight);
-    const bool both_stored = table != nullptr && head != nullptr;
-    if (spec_.tied && (!both_stored || checkpoint_.equal(*table, *head))) {
-      if (both_stored) binder_.skip(*head);
-      const bool only_head = table == nullptr && head != nullptr;
-      const ParameterId shared = bind(only_head ? kHeadWeight : kEmbeddingWeight, shape);
-      return {shared, shared};
+    if (spec_.tied && !binder_.has(kEmbeddingWeight) && binder_.has(kHeadWeight)) {
+      const ParameterId head = binder_.bind(kHeadWeight, shape, "Linear");
+      return {head, head};
     }
+    const ParameterId table = binder_.bind(kEmbeddingWeight, shape, "Embedding");
     if (spec_.tied) {
+      if (!binder_.has(kHeadWeight) || binder_.skip_copy(kHeadWeight, model_.parameters[table])) {
+        return {table, table};
+      }
       reporter.warn(fmt::format("config.json ties {} to {}, but they differ: both are used",
                                 kHeadWeight, kEmbeddingWeight));
     }
-    return {bind(kEmbeddingWeight, shape), bind(kHeadWeight, shape)};
+    return {table, binder_.bind(kHeadWeight, shape, "Linear")};
   }
 
   ValueId block(ValueId x, const LayerSpec& layer, bool is_last) {
@@ -86,19 +86,25 @@ class DecoderBuilder {
     k = elementwise(step::Rope{}, in("self_attn.k_rotated"), {k});
     const step::Attention kind{static_cast<int>(model_.states.size()),
                                1 / std::sqrt(static_cast<float>(spec_.head_dim))};
-    model_.states.push_back({layer.kv_heads, spec_.head_dim, layer.window});
+    model_.states.push_back({layer.kv_heads, spec_.head_dim, layer.window,
+                             binder_.bind_cache(in("self_attn"), "k"),
+                             binder_.bind_cache(in("self_attn"), "v")});
     return add_step(kind, {q, k, v}, {}, {in("self_attn.attended"), Rows::tokens, queries.size});
   }
 
   ValueId linear(const std::string& module, ValueId x, Dimension out, Dimension input, bool bias) {
-    std::vector<ParameterId> parameters = {bind(module + ".weight", {out, input})};
-    if (bias) parameters.push_back(bind(module + ".bias", {out}));
+    std::vector<ParameterId> parameters = {
+        binder_.bind(module + ".weight", {out, input}, "Linear")};
+    if (bias || binder_.has_added_bias(module)) {
+      parameters.push_back(binder_.bind(module + ".bias", {out}));
+    }
+    binder_.bind_input(module, parameters.front());
     return add_step(step::Linear{}, {x}, parameters, {module, model_.values[x].rows, out.size});
   }
 
   ValueId norm(const std::string& module, ValueId x, Dimension over) {
     return elementwise(step::Norm{spec_.norm_epsilon}, module, {x},
-                       {bind(module + ".weight", {over})});
+                       {binder_.bind(module + ".weight", {over})});
   }
 
   ValueId select(ValueId x) {
@@ -120,19 +126,13 @@ class DecoderBuilder {
     return id;
   }
 
-  ParameterId bind(const std::string& name, std::vector<Dimension> dimensions) {
-    model_.parameters.push_back(binder_.bind(name, std::move(dimensions)));
-    return static_cast<ParameterId>(model_.parameters.size()) - 1;
-  }
-
   Dimension hidden() const { return {Axis::hidden, spec_.hidden}; }
   std::string unit() const { return model_.units.back().module; }
   std::string in(const char* child) const { return unit() + "." + child; }
 
   const Spec& spec_;
-  const Checkpoint& checkpoint_;
-  ParameterBinder binder_;
   Description model_;
+  ParameterBinder binder_;
 };
 
 }  // namespace

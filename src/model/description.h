@@ -1,10 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
-#include "checkpoint/checkpoint.h"
+#include "checkpoint/stored_weight.h"
 #include "encoding/matrix.h"
 #include "encoding/operands.h"
 #include "model/spec.h"
@@ -22,12 +23,23 @@ struct Dimension {
   int64_t size = 0;
 };
 
+/// How a config wants some activations rounded. It is obeyed only after `add_rounding`.
+struct RoundingRule {
+  ActivationFormat format;
+  std::vector<ParameterId> parameters;  ///< Those of `step::Round`.
+};
+
 /// Tied weights are one parameter.
 struct Parameter {
   std::string name;  ///< As transformers calls it: "model.layers.0.mlp.up_proj.weight".
   std::vector<Dimension> dimensions;
-  Matrix matrix;
-  StoredRange source;
+  Matrix matrix;  ///< As it lies in memory.
+  StoredWeight source;
+  std::optional<Scheme> scheme;       ///< That quantizes it while it is loaded.
+  std::optional<RoundingRule> input;  ///< Of the linear step that it is the weight of.
+
+  /// Whether a device can read it straight from the checkpoint.
+  bool is_direct() const { return !scheme && source.is_direct(); }
 };
 
 /// Floats that one step assigns. Only the planner lets two values share memory.
@@ -42,6 +54,8 @@ struct KvState {
   int64_t heads = 0;
   int64_t head_dim = 0;
   int64_t window = 0;
+  std::optional<RoundingRule> keys;
+  std::optional<RoundingRule> values;
 };
 
 /// The closed set of steps. The comments give `inputs; parameters`.
@@ -57,6 +71,10 @@ struct Norm {
 struct Linear {
   Epilogue epilogue = Epilogue::none;
 };
+/// x; a fixed scale and zero point, if it has them
+struct Round {
+  InputRounding rounding;
+};
 /// x;
 struct Rope {};
 /// queries, keys, values;
@@ -71,7 +89,7 @@ struct Add {};
 /// x; Keeps the rows of the tokens whose logits are wanted.
 struct Select {};
 
-using Kind = std::variant<Embed, Norm, Linear, Rope, Attention, SiluGate, Add, Select>;
+using Kind = std::variant<Embed, Norm, Linear, Round, Rope, Attention, SiluGate, Add, Select>;
 
 }  // namespace step
 
@@ -103,7 +121,7 @@ struct Description {
   int final_norm() const { return head() - 1; }
   int head() const { return static_cast<int>(units.size()) - 1; }
   bool tied() const {
-    return units.front().steps.front().parameters == units.back().steps.front().parameters;
+    return units.front().steps.front().parameters == units.back().steps.back().parameters;
   }
 };
 

@@ -24,12 +24,9 @@ Spec read_spec(const JsonField& config) {
     type.reject(fmt::format("is {}, which is not a supported family ({})", quote(type.string()),
                             join(names, ", ")));
   }
-  if (const JsonField quantization = config["quantization_config"]; quantization.given()) {
-    quantization.reject(fmt::format("asks for {}, but only bf16, f16 and f32 weights are supported",
-                                    quote(quantization["quant_method"].string_or("quantization"))));
-  }
   Spec spec = found->second(config);
   spec.family = found->first;
+  spec.quantization = read_quantization_config(config);
   return spec;
 }
 

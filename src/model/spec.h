@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "checkpoint/quantization_config.h"
 #include "model/rotary.h"
 
 namespace shardfit {
@@ -30,6 +31,7 @@ struct Spec {
   bool tied = false;
   Rotary rotary;
   std::vector<LayerSpec> layers;
+  QuantizationConfig quantization;
 };
 
 /// Refuses, by name, a family or a setting that cannot be run.

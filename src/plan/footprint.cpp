@@ -18,9 +18,9 @@ uint64_t least_slot(const Description& model, const Step& step, const Sizing& si
   for (const ParameterId id : step.parameters) {
     const Matrix& matrix = model.parameters[id].matrix;
     if (std::holds_alternative<step::Embed>(step.kind)) {
-      bytes += aligned(sizing.chunk_tokens * matrix.row_bytes());
+      bytes += aligned(gathered_rows(matrix, sizing.chunk_tokens).bytes());
     } else if (std::holds_alternative<step::Linear>(step.kind)) {
-      bytes += id == step.parameters.front() ? aligned(matrix.row_bytes()) : kAlignment;
+      bytes += id == step.parameters.front() ? aligned(most_bytes(matrix, 1)) : kAlignment;
     } else {
       bytes += aligned(matrix.bytes());
     }
@@ -38,6 +38,18 @@ void check_cache_size(const Description& model, const Sizing& sizing) {
 
 }  // namespace
 
+uint64_t most_bytes(const Matrix& matrix, int64_t rows) {
+  const int64_t first = matrix.scaling.block_rows - 1;
+  return matrix.slice({first, first + rows}).bytes();
+}
+
+Matrix gathered_rows(const Matrix& table, int64_t tokens) {
+  Matrix rows = table;
+  rows.rows = tokens;
+  rows.scaling.block_rows = 1;
+  return rows;
+}
+
 KvLayout kv_layout(const KvState& state, const Sizing& sizing) {
   return {sizing.kv, state.heads, state.head_dim};
 }
@@ -53,6 +65,7 @@ Footprint::Footprint(const Description& model, const Sizing& settings)
   value_offsets = assign_offsets(model, value_bytes);
 
   int64_t widest_input = 0;
+  uint64_t staged_inputs = 0;
   for (const Unit& unit : model.units) {
     UnitNeeds& needs = units.emplace_back();
     const auto touch = [&](ValueId value) {
@@ -67,6 +80,12 @@ Footprint::Footprint(const Description& model, const Sizing& settings)
         needs.aligned_weights += aligned(matrix.bytes());
         widest_input = std::max(widest_input, matrix.columns);
       }
+      if (std::holds_alternative<step::Linear>(step.kind)) {
+        const Matrix& matrix = model.parameters[step.parameters.front()].matrix;
+        staged_inputs =
+            std::max(staged_inputs, sizing.most_rows(model.values[step.output].rows) *
+                                        cpu::staged_row_bytes(matrix, sizing.may_round));
+      }
       needs.least_slot = std::max(needs.least_slot, least_slot(model, step, sizing));
       if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
         needs.kv += sizing.pages() * kv_layout(model.states[attention->state], sizing).page_bytes();
@@ -80,8 +99,10 @@ Footprint::Footprint(const Description& model, const Sizing& settings)
             .outputs = aligned(sizing.chunk_tokens * sizeof(int32_t)),
             .angles = aligned(sizing.chunk_tokens * model.spec.head_dim * sizeof(float)),
             .page_tables = aligned(sizing.pages() * sizeof(int32_t))};
-  cpu_workspace = sizing.threads * cpu::thread_workspace_bytes(sizing.chunk_tokens, widest_input,
-                                                               model.spec.head_dim, sizing.context);
+  cpu_workspace =
+      sizing.threads * cpu::thread_workspace_bytes(sizing.chunk_tokens, widest_input,
+                                                   model.spec.head_dim, sizing.context) +
+      aligned(staged_inputs);
 }
 
 uint64_t useful_gpu_workspace(const Description& model, const Sizing& sizing) {

@@ -16,6 +16,11 @@ constexpr uint64_t aligned(uint64_t bytes) {
   return round_up(bytes, kAlignment);
 }
 
+/// The most that any run of `rows` rows takes, wherever it starts.
+uint64_t most_bytes(const Matrix& matrix, int64_t rows);
+/// Of an embedding that is streamed: the row of each token, with scales of its own.
+Matrix gathered_rows(const Matrix& table, int64_t tokens);
+
 /// The settings that sizes depend on, as `Plan` describes them.
 struct Sizing {
   int64_t context = 1;

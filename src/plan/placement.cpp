@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "plan/staging.h"
 
 namespace shardfit {
 namespace {
@@ -19,14 +20,18 @@ uint64_t offloaded_bytes(const Footprint& footprint, const Assignment& homes) {
 
 // What the runtime and the engine keep on the host, outside every budget.
 uint64_t bookkeeping_bytes(const Description& model, const Footprint& footprint) {
-  constexpr uint64_t kPerParameter = 2 * kKiB;  // Its header entry, steps and operations.
+  constexpr uint64_t kPerTensor = 2 * kKiB;     // Its header entry, steps and operations.
   constexpr uint64_t kPerThread = 96 * kKiB;    // The part of a stack that kernels touch.
   constexpr uint64_t kPerVocabularyEntry = 16;  // A row of logits, and the sampler's scratch.
   constexpr uint64_t kPerToken = 32;            // Copies of its id, and its text.
   const Sizing& sizing = footprint.sizing;
-  return kPerParameter * model.parameters.size() + kPerThread * sizing.threads +
-         kPerVocabularyEntry * model.spec.vocabulary + kPerToken * sizing.batch * sizing.context +
-         footprint.inputs.total();
+  uint64_t tensors = 0;
+  for (const Parameter& parameter : model.parameters) {
+    tensors += std::max<uint64_t>(parameter.source.all_tensors().size(), parameter.scheme ? 3 : 1);
+  }
+  return kPerTensor * tensors + Staging(model, sizing.threads).total_bytes +
+         kPerThread * sizing.threads + kPerVocabularyEntry * model.spec.vocabulary +
+         kPerToken * sizing.batch * sizing.context + footprint.inputs.total();
 }
 
 uint64_t gpus_used(const Placement& placement) {

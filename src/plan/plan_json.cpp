@@ -96,6 +96,9 @@ std::string Plan::to_json() const {
                            {"batch", batch},
                            {"activations", kActivationNames[static_cast<size_t>(activations)]},
                            {"kv_cache", kCacheNames[static_cast<size_t>(kv_cache)]},
+                           {"quantize", quantize.empty() ? Json() : Json(quantize)},
+                           {"quantize_head", quantize_head.empty() ? Json() : Json(quantize_head)},
+                           {"group_size", group_size ? Json(*group_size) : Json()},
                            {"threads", threads},
                            {"chunk_tokens", chunk_tokens},
                            {"logit_rows", logit_rows},
@@ -134,6 +137,9 @@ Plan Plan::from_json(std::string_view json, std::string_view where) {
   plan.batch = root["batch"].integer(1, limits::kBatch);
   plan.activations = read_choice<Activations>(root["activations"], kActivationNames);
   plan.kv_cache = read_choice<KvCache>(root["kv_cache"], kCacheNames);
+  plan.quantize = root["quantize"].string_or("");
+  plan.quantize_head = root["quantize_head"].string_or("");
+  if (root["group_size"].given()) plan.group_size = root["group_size"].integer(-1, INT32_MAX);
   plan.threads = static_cast<int>(root["threads"].integer(1, limits::kThreads));
   plan.chunk_tokens = root["chunk_tokens"].integer(1, limits::kChunkTokens);
   plan.logit_rows = root["logit_rows"].integer(1, limits::kChunkTokens);

@@ -5,7 +5,9 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "model/passes.h"
 #include "plan/shortfall.h"
+#include "plan/staging.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
@@ -94,12 +96,23 @@ int64_t default_context(const Problem& problem, int64_t least) {
   return least;
 }
 
-void note_disk_budget(const PlacementOptions& options, Plan& plan) {
+void note_disk_use(const Description& model, const Placement& placement,
+                   const PlacementOptions& options, Plan& plan) {
+  uint64_t spilled = 0;
+  for (const ParameterId id : spilled_weights(model, placement.homes)) {
+    spilled += model.parameters[id].matrix.bytes();
+  }
+  if (spilled > 0) {
+    plan.notes.push_back(fmt::format(
+        "{} of offloaded weights are converted into a temporary file; SHARDFIT_SPILL_DIR names its "
+        "folder",
+        format_size(spilled)));
+  }
   const auto disk = options.max_memory.find(kDisk);
   if (disk == options.max_memory.end() || plan.offloaded_bytes <= disk->second) return;
-  plan.notes.emplace_back(
-      "the budget for disk is ignored, as weights stay in the model's own files; --no-offload "
-      "refuses the disk");
+  plan.notes.push_back(
+      fmt::format("the budget for disk is ignored{}; --no-offload refuses the disk",
+                  spilled > 0 ? "" : ", as weights stay in the model's own files"));
 }
 
 }  // namespace
@@ -122,6 +135,10 @@ Plan make_plan(const Description& model, const PlacementOptions& options, const 
   Plan plan;
   plan.activations = options.activations;
   plan.kv_cache = cache_for(options);
+  const LoadSchemes schemes(options.quantize, options.quantize_head, options.group_size);
+  if (schemes.blocks) plan.quantize = schemes.blocks->name;
+  if (schemes.head) plan.quantize_head = schemes.head->name;
+  plan.group_size = options.group_size;
   if (!options.batch && workload.batch > 1) lower_batch_to_fit(problem, plan);
   if (!options.context && !workload.context) {
     const int64_t usual =
@@ -142,9 +159,9 @@ Plan make_plan(const Description& model, const PlacementOptions& options, const 
   record_placement(model, placement, program_bytes, plan);
   plan.predicted_tokens_per_second =
       CostModel(model, hardware).decoded_tokens_per_second(placement);
-  note_disk_budget(options, plan);
+  note_disk_use(model, placement, options, plan);
   plan.fits = found.has_value();
-  if (!plan.fits) plan.suggestions = suggest(problem, placement, workload.least_context);
+  if (!plan.fits) plan.suggestions = suggest(problem, options, placement, workload.least_context);
   return plan;
 }
 

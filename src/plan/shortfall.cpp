@@ -1,10 +1,12 @@
 #include "plan/shortfall.h"
 
+#include <array>
 #include <utility>
 
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
+#include "model/passes.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
@@ -41,6 +43,29 @@ std::optional<Suggestion> suggest_budgets(Problem problem, const Placement& near
                     fmt::format("{} more memory, if the devices have it", format_size(added))};
 }
 
+// The mildest that fits. An empty name leaves that part as the user has it.
+std::optional<Suggestion> suggest_quantizing(Problem problem, const PlacementOptions& options) {
+  constexpr std::array<std::array<const char*, 2>, 5> kSteps = {
+      {{"W8A16", ""}, {"W8A16", "W8A16"}, {"W4A16", ""}, {"W4A16", "W8A16"}, {"W4A16", "W4A16"}}};
+  const Description& original = *problem.model;
+  for (const auto& [blocks, head] : kSteps) {
+    Description model = original;
+    try {
+      const LoadSchemes schemes(blocks, *head == 0 ? options.quantize_head : head,
+                                options.group_size);
+      quantize_on_load(model, schemes, {});
+    } catch (const InputError&) {
+      continue;  // It is stored quantized, or the user's group size does not suit.
+    }
+    problem.model = &model;
+    if (!is_solvable(problem)) continue;
+    Suggestion suggestion{{"--quantize", blocks}, "smaller weights, at some cost in quality"};
+    if (*head != 0) suggestion.flags.insert(suggestion.flags.end(), {"--quantize-head", head});
+    return suggestion;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 Placement nearest_placement(const Problem& problem) {
@@ -62,8 +87,8 @@ Placement nearest_placement(const Problem& problem) {
   return std::move(*nearest);
 }
 
-std::vector<Suggestion> suggest(const Problem& problem, const Placement& nearest,
-                                int64_t least_context) {
+std::vector<Suggestion> suggest(const Problem& problem, const PlacementOptions& options,
+                                const Placement& nearest, int64_t least_context) {
   std::vector<Suggestion> suggestions;
   const auto offer = [&](Suggestion suggestion, const auto& change) {
     Problem changed = problem;
@@ -98,6 +123,8 @@ std::vector<Suggestion> suggest(const Problem& problem, const Placement& nearest
     offer({{"--offload"}, "keep the rest in slower memory or on disk"},
           [](Problem& changed) { changed.offload = true; });
   }
+  if (auto smaller = suggest_quantizing(problem, options))
+    suggestions.push_back(std::move(*smaller));
   if (auto budgets = suggest_budgets(problem, nearest)) suggestions.push_back(std::move(*budgets));
   return suggestions;
 }

@@ -11,7 +11,7 @@ namespace shardfit {
 Placement nearest_placement(const Problem& problem);
 
 /// Changes that each solve the problem, as a search has confirmed.
-std::vector<Suggestion> suggest(const Problem& problem, const Placement& nearest,
-                                int64_t least_context);
+std::vector<Suggestion> suggest(const Problem& problem, const PlacementOptions& options,
+                                const Placement& nearest, int64_t least_context);
 
 }  // namespace shardfit

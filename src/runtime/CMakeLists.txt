@@ -1,4 +1,5 @@
 shardfit_module(runtime
-  SOURCES arena.cpp call_inputs.cpp executor.cpp open_devices.cpp read_ahead.cpp sequences.cpp
+  SOURCES arena.cpp call_inputs.cpp executor.cpp loader.cpp open_devices.cpp read_ahead.cpp sequences.cpp
           stages.cpp
+          weight_files.cpp
   USES plan device)

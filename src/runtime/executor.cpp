@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "device/host_call.h"
 #include "encoding/gpu_workspace.h"
+#include "runtime/loader.h"
 
 namespace shardfit {
 namespace {
@@ -21,7 +22,7 @@ Executor::Executor(std::shared_ptr<const Description> model, const Placement& pl
                    const Reporter& reporter, const Taps& taps)
     : model_(std::move(model)),
       sizing_(placement.sizing),
-      shards_(std::move(shards)),
+      files_(*model_, placement.homes, std::move(shards)),
       devices_(std::move(devices)),
       arenas_(devices_.size()),
       sequences_(sizing_.batch, sizing_.context),
@@ -36,14 +37,14 @@ Executor::Executor(std::shared_ptr<const Description> model, const Placement& pl
   }
   for (const Phase phase : {Phase::decode, Phase::prefill}) {
     if (phase == Phase::prefill && !placement.has_two_routes()) break;
-    Route& route =
-        routes_.emplace_back(prepare(lower(*model_, placement, phase, footprint, arenas_, tapped)));
+    Route& route = routes_.emplace_back(
+        prepare(lower(*model_, placement, phase, footprint, arenas_, files_, tapped)));
     route.logits =
         operand_of(model_->units.back().output(), *model_, footprint, arenas_[route.head_device()]);
   }
   route_ = &routes_.front();
   try {
-    load_weights(reporter);
+    load_weights(*model_, sizing_.threads, files_, devices_, arenas_, reporter);
     pin_lenders(placement, reporter);
   } catch (...) {
     settle_quietly();
@@ -84,24 +85,8 @@ Executor::Route Executor::prepare(std::vector<Stage> stages) {
     auto& part = stage.rows == Rows::logits ? route.head : route.body;
     part.push_back({std::move(stage), std::move(program), first_read});
   }
-  route.read_ahead = ReadAhead(shards_, std::move(cycle));
+  route.read_ahead = ReadAhead(files_.files(), std::move(cycle));
   return route;
-}
-
-void Executor::load_weights(const Reporter& reporter) {
-  Progress progress{"Loading"};
-  for (const Arena& arena : arenas_) {
-    for (const auto& entry : arena.weights) progress.total += entry.second.bytes;
-  }
-  for (size_t i = 0; i < devices_.size(); ++i) {
-    for (const auto& [id, region] : arenas_[i].weights) {
-      const StoredRange& source = model_->parameters[id].source;
-      devices_[i]->read(shards_[source.shard], source.offset, region);
-      devices_[i]->record(Queue::copy).wait();
-      progress.done += region.bytes;
-      reporter.progress(progress);
-    }
-  }
 }
 
 void Executor::pin_lenders(const Placement& placement, const Reporter& reporter) {
@@ -207,24 +192,26 @@ void Executor::queue_reads(const PreparedStage& prepared) {
   Device& device = *devices_[stage.device];
   const auto fetch = [&](const StoredRange& from, uint64_t skipped, const Region& to) {
     if (stage.store == Home::kOnDisk) {
-      return device.read(shards_[from.shard], from.offset + skipped, to);
+      return device.read(files_.files()[from.shard], from.offset + skipped, to);
     }
     device.copy(*devices_[stage.store],
                 arenas_[stage.store].all.part(from.offset + skipped, to.bytes), to);
   };
   device.await(Queue::copy, slots_freed_[stage.device][stage.slot]);
-  if (stage.gathers) {
-    const auto& [row, to] = stage.reads.front();
+  for (size_t i = 0; i < stage.reads.size(); ++i) {
+    const auto& [from, to, ids_per_run] = stage.reads[i];
+    if (stage.store == Home::kOnDisk && !stage.gathers) {
+      route_->read_ahead.reach(prepared.first_read + i);
+    }
+    if (ids_per_run == 0) {
+      fetch(from, 0, to);
+      continue;
+    }
     uint64_t filled = 0;
     for (const TokenRecord& token : inputs_.records()) {
-      fetch(row, token.id * row.bytes, to.part(filled, row.bytes));
-      filled += row.bytes;
+      fetch(from, token.id / ids_per_run * from.bytes, to.part(filled, from.bytes));
+      filled += from.bytes;
     }
-    return;
-  }
-  for (size_t i = 0; i < stage.reads.size(); ++i) {
-    if (stage.store == Home::kOnDisk) route_->read_ahead.reach(prepared.first_read + i);
-    fetch(stage.reads[i].from, 0, stage.reads[i].to);
   }
 }
 

@@ -64,7 +64,6 @@ class Executor {
 
   std::set<ValueId> set_taps(const Taps& taps);
   Route prepare(std::vector<Stage> stages);
-  void load_weights(const Reporter& reporter);
   void pin_lenders(const Placement& placement, const Reporter& reporter);
   Region compute_logits(int64_t output);
   void run(PreparedStage& prepared);
@@ -74,7 +73,7 @@ class Executor {
 
   std::shared_ptr<const Description> model_;
   Sizing sizing_;
-  std::vector<File> shards_;
+  WeightFiles files_;
   std::vector<std::unique_ptr<Device>> devices_;
   std::vector<std::unique_ptr<Pin>> pins_;
   std::vector<Arena> arenas_;

@@ -12,12 +12,13 @@ namespace {
 class Lowering {
  public:
   Lowering(const Description& model, const Placement& placement, Phase phase,
-           const Footprint& footprint, const std::vector<Arena>& arenas)
+           const Footprint& footprint, const std::vector<Arena>& arenas, const WeightFiles& files)
       : model_(model),
         placement_(placement),
         phase_(phase),
         footprint_(footprint),
         arenas_(arenas),
+        files_(files),
         last_uses_(last_uses(model)),
         next_slots_(arenas.size()) {}
 
@@ -78,18 +79,19 @@ class Lowering {
     if (streamed_ && slot_used_ + bytes > slot_bytes()) close();
   }
 
-  Region read_into_slot(const StoredRange& from, uint64_t bytes) {
+  Region take_from_slot(uint64_t bytes) {
     open_.slot = next_slots_[open_.device];
     const Region to = arena().slots[open_.slot].part(slot_used_, bytes);
     slot_used_ += aligned(bytes);
-    open_.reads.push_back({from, to});
     return to;
   }
 
-  StoredRange source_of(ParameterId id) const {
-    if (home_.streamed) return model_.parameters[id].source;
-    const Region& lent = arenas_[open_.store].weights.at(id);
-    return {0, lent.offset, lent.bytes};
+  StoredRange source_of(ParameterId id, Plane plane, Range bytes) const {
+    const StoredRange whole = home_.streamed
+                                  ? files_.find(id, plane)
+                                  : StoredRange{0, arenas_[open_.store].weights.at(id).offset +
+                                                       model_.parameters[id].matrix.offset(plane)};
+    return {whole.shard, whole.offset + bytes.begin, static_cast<uint64_t>(bytes.size())};
   }
 
   Region cache_of(int state, const KvLayout& layout) {
@@ -103,17 +105,22 @@ class Lowering {
   // Some of a parameter's rows, or some of a vector's elements. Only streamed ones come in parts.
   Weight weight(ParameterId id, std::optional<Range> part = std::nullopt) {
     const Parameter& parameter = model_.parameters[id];
-    Matrix matrix = parameter.matrix;
-    if (!streamed_) return {arena().weights.at(id), matrix};
-    uint64_t skipped = 0;
-    if (part) {
-      int64_t& cut = parameter.dimensions.size() == 1 ? matrix.columns : matrix.rows;
-      skipped = matrix.bytes() / cut * part->begin;
-      cut = part->size();
+    const Matrix& whole = parameter.matrix;
+    if (!streamed_) return {arena().weights.at(id), whole};
+    const bool cuts_vector = part && parameter.dimensions.size() == 1;
+    const Range rows = part && !cuts_vector ? *part : Range{0, whole.rows};
+    Matrix matrix = whole.slice(rows);
+    if (cuts_vector) matrix.columns = part->size();
+    const Region to = take_from_slot(matrix.bytes());
+    for (const Plane plane : kPlanes) {
+      if (matrix.bytes(plane) == 0) continue;
+      const auto each = static_cast<int64_t>(whole.element_bytes());
+      const Range bytes =
+          cuts_vector ? Range{part->begin * each, part->end * each} : whole.extent(plane, rows);
+      open_.reads.push_back(
+          {source_of(id, plane, bytes), to.part(matrix.offset(plane), bytes.size())});
     }
-    const StoredRange whole = source_of(id);
-    const StoredRange from{whole.shard, whole.offset + skipped, matrix.bytes()};
-    return {read_into_slot(from, from.bytes), matrix};
+    return {to, matrix};
   }
 
   void add(const Step& step) {
@@ -127,6 +134,7 @@ class Lowering {
                      make_room(aligned(model_.parameters[step.parameters[0]].matrix.bytes()));
                      emit(op::Norm{in(0), weight(step.parameters[0]), norm.epsilon, out});
                    },
+                   [&](const step::Round& round) { add_round(step, round.rounding); },
                    [&](const step::Rope& /*rope*/) {
                      emit(op::Rope{in(0), model_.spec.head_dim, out});
                    },
@@ -153,14 +161,30 @@ class Lowering {
       open_.ops.emplace_back(op::Embed{weight(step.parameters[0]), false, operand(step.output)});
       return;
     }
-    const Parameter& table = model_.parameters[step.parameters[0]];
-    const Matrix rows{table.matrix.encoding, placement_.sizing.chunk_tokens, table.matrix.columns};
-    const StoredRange whole = source_of(step.parameters[0]);
-    const Region gathered =
-        read_into_slot({whole.shard, whole.offset, rows.row_bytes()}, rows.bytes());
+    const Matrix& table = model_.parameters[step.parameters[0]].matrix;
+    const Matrix rows = gathered_rows(table, placement_.sizing.chunk_tokens);
+    const Region gathered = take_from_slot(rows.bytes());
+    for (const Plane plane : kPlanes) {
+      if (rows.bytes(plane) == 0) continue;
+      open_.reads.push_back({source_of(step.parameters[0], plane, table.extent(plane, {0, 1})),
+                             gathered.part(rows.offset(plane), rows.bytes(plane)),
+                             plane == Plane::codes  ? 1
+                             : plane < Plane::order ? table.scaling.block_rows
+                                                    : 0});
+    }
     open_.gathers = true;
     open_.ops.emplace_back(op::Embed{{gathered, rows}, true, operand(step.output)});
     slot_used_ = slot_bytes();  // A stage that gathers reads nothing else.
+  }
+
+  void add_round(const Step& step, const InputRounding& rounding) {
+    const std::vector<ParameterId>& numbers = step.parameters;
+    make_room(numbers.size() * kAlignment);
+    op::Round round{
+        .in = operand(step.inputs[0]), .rounding = rounding, .out = operand(step.output)};
+    if (!numbers.empty()) round.scale = weight(numbers[0]);
+    if (numbers.size() > 1) round.zero_point = weight(numbers[1]);
+    open_.ops.emplace_back(round);
   }
 
   void add_linear(const Step& step, Epilogue epilogue) {
@@ -168,20 +192,23 @@ class Lowering {
     const bool biased = step.parameters.size() > 1;
     const uint64_t bias_bytes =
         biased ? model_.parameters[step.parameters[1]].matrix.element_bytes() : 0;
-    const auto bytes_of = [&](int64_t rows) {
-      return aligned(rows * matrix.row_bytes()) + aligned(rows * bias_bytes);
+    const auto bytes_of = [&](Range rows) {
+      return aligned(matrix.slice(rows).bytes()) + aligned(rows.size() * bias_bytes);
     };
     int64_t piece_rows = matrix.rows;
-    if (streamed_ && bytes_of(piece_rows) > slot_bytes()) {
+    if (streamed_ && bytes_of({0, piece_rows}) > slot_bytes()) {
       constexpr int64_t kWholeTiles = 64;
-      piece_rows = static_cast<int64_t>(slot_bytes() / matrix.row_bytes());
-      while (bytes_of(piece_rows) > slot_bytes()) --piece_rows;
+      piece_rows = std::min(piece_rows, static_cast<int64_t>(slot_bytes() / matrix.row_bytes()));
+      while (aligned(most_bytes(matrix, piece_rows)) + aligned(piece_rows * bias_bytes) >
+             slot_bytes()) {
+        --piece_rows;
+      }
       if (piece_rows > kWholeTiles) piece_rows -= piece_rows % kWholeTiles;
     }
 
     for (int64_t first = 0; first < matrix.rows; first += piece_rows) {
       const Range rows{first, std::min(first + piece_rows, matrix.rows)};
-      make_room(bytes_of(rows.size()));
+      make_room(bytes_of(rows));
       op::Linear linear{.in = operand(step.inputs[0]),
                         .weight = weight(step.parameters[0], rows),
                         .first_column = first,
@@ -205,6 +232,7 @@ class Lowering {
   Phase phase_;
   const Footprint& footprint_;
   const std::vector<Arena>& arenas_;
+  const WeightFiles& files_;
   std::vector<const Step*> last_uses_;
   std::vector<int> next_slots_;
 
@@ -219,8 +247,8 @@ class Lowering {
 
 std::vector<Stage> lower(const Description& model, const Placement& placement, Phase phase,
                          const Footprint& footprint, const std::vector<Arena>& arenas,
-                         const std::set<ValueId>& tapped) {
-  return Lowering(model, placement, phase, footprint, arenas).run(tapped);
+                         const WeightFiles& files, const std::set<ValueId>& tapped) {
+  return Lowering(model, placement, phase, footprint, arenas, files).run(tapped);
 }
 
 Operand operand_of(ValueId value, const Description& model, const Footprint& footprint,

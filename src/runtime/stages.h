@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "runtime/arena.h"
+#include "runtime/weight_files.h"
 
 namespace shardfit {
 
@@ -18,6 +19,9 @@ struct Stage {
   struct Read {
     StoredRange from;  ///< In a shard, or in the arena of the device that lends it.
     Region to;
+    /// If not 0, `from` is the first of a table's runs, each of which serves so many token ids. The
+    /// run of each token is wanted.
+    int64_t ids_per_run = 0;
   };
   /// A layer's cache that comes from the host before the operations, and goes back after them.
   struct CacheLoan {
@@ -37,7 +41,7 @@ struct Stage {
   // What must arrive before the operations run.
   std::optional<Transfer> transfer;
   std::vector<Read> reads;  ///< Into `slot`.
-  bool gathers = false;     ///< The one read is of a table, of which each token's row is wanted.
+  bool gathers = false;     ///< The reads are of a table, and depend on the tokens.
   int slot = 0;
   std::optional<CacheLoan> cache_loan;
 
@@ -50,7 +54,7 @@ struct Stage {
 /// weights fill a slot of the ring.
 std::vector<Stage> lower(const Description& model, const Placement& placement, Phase phase,
                          const Footprint& footprint, const std::vector<Arena>& arenas,
-                         const std::set<ValueId>& tapped);
+                         const WeightFiles& files, const std::set<ValueId>& tapped);
 
 /// Where a device holds a value.
 Operand operand_of(ValueId value, const Description& model, const Footprint& footprint,

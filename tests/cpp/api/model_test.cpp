@@ -25,6 +25,22 @@ TEST(Model, PlanningLoadingAndFreeingFiveTimesGivesFiveEqualPlans) {
   }
 }
 
+TEST(Model, QuantizingOnLoadChangesNeitherALaterPlanNorALaterModel) {
+  const TinyModel folder;
+  const ModelFiles files(folder.path());
+  const std::string plan = files.plan().to_json();
+  Model model(files, kExact);
+  const std::vector<int32_t> expected = model.generate(tokens(20), kShort).token_ids;
+
+  model.dispatch(files.plan(
+      {.activations = Activations::checkpoint, .quantize = "FP8_BLOCK", .quantize_head = "W2A16"}));
+  EXPECT_NE(model.generate(tokens(20), kShort).token_ids, expected);
+  EXPECT_EQ(files.plan().to_json(), plan);
+  EXPECT_EQ(ModelFiles(folder.path()).plan().to_json(), plan);
+  model.dispatch(files.plan(kExact));
+  EXPECT_EQ(model.generate(tokens(20), kShort).token_ids, expected);
+}
+
 TEST(Model, AnswersTheSameAfterEachDispatch) {
   const TinyModel folder;
   const ModelFiles files(folder.path());

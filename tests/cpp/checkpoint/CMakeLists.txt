@@ -1,2 +1,3 @@
-shardfit_test(checkpoint SOURCES checkpoint_test.cpp LINKS shardfit_checkpoint)
+shardfit_test(checkpoint SOURCES checkpoint_test.cpp stored_weight_test.cpp LINKS shardfit_checkpoint)
 shardfit_fuzzer(safetensors LINKS shardfit_checkpoint)
+shardfit_fuzzer(quantized LINKS shardfit_checkpoint test_support)

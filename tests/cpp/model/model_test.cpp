@@ -28,7 +28,7 @@ TEST(Spec, RefusesByName) {
   const std::pair<std::string, std::string> cases[] = {
       {R"("model_type": "mamba")", "'mamba', which is not a supported family"},
       {R"("model_type": null)", "'model_type' must be a string"},
-      {R"("quantization_config": {"quant_method": "gptq"})", "'gptq'"},
+      {R"("quantization_config": {"quant_method": "hqq"})", "'hqq'"},
       {R"("hidden_act": "gelu")", "'gelu'"},
       {R"("rope_scaling": {"type": "spiral"})", "'spiral'"},
       {R"("rope_parameters": {"rope_type": "spiral"})", "'spiral'"},

@@ -4,6 +4,7 @@
 
 #include "device/cpu/isa.h"
 #include "device/reference/reference_device.h"
+#include "model/passes.h"
 #include "runtime/open_devices.h"
 #include "support/tiny_model.h"
 
@@ -65,6 +66,23 @@ auto matches(const Logits& expected) {
   return testing::Pointwise(testing::FloatNear(1e-4F), expected);
 }
 
+/// Random homes on three devices: resident or streamed, and from round 10 on lent too.
+Placement random_placement(const Description& model, int round, std::mt19937& random) {
+  Placement placement = one_device(model);
+  placement.devices = {
+      {{DeviceKind::reference, 0}}, {{DeviceKind::reference, 1}}, {{DeviceKind::cpu}}};
+  for (Home& home : placement.homes) {
+    home = {round < 4 ? 2 : static_cast<int>(random() % 3), random() % 2 == 0};
+    const int other = static_cast<int>(home.device + 1 + random() % 2) % 3;
+    if (round >= 10) (home.streamed || random() % 2 == 0 ? home.prefill : home.lender) = other;
+  }
+  placement.sizing.least_prefill_tokens = 4;
+  placement.sizing.chunk_tokens = 4 + random() % 30;
+  placement.sizing.logit_rows = 1 + random() % placement.sizing.chunk_tokens;
+  placement.sizing.piece_bytes = round == 5 ? 0 : 1000 + random() % 20'000;
+  return placement;
+}
+
 TEST(Executor, EveryPlacementEqualsOneReferenceDevice) {
   std::mt19937 random(8);
   for (const bool tied : {false, true}) {
@@ -76,20 +94,32 @@ TEST(Executor, EveryPlacementEqualsOneReferenceDevice) {
         run(*load(files, models[0], one_device(models[0], DeviceKind::reference)), 30, 17);
     for (int round = 0; round < 20; ++round) {
       const Description& model = models[round % 2];
-      Placement placement = one_device(model);
-      placement.devices = {
-          {{DeviceKind::reference, 0}}, {{DeviceKind::reference, 1}}, {{DeviceKind::cpu}}};
-      for (Home& home : placement.homes) {
-        home = {round < 4 ? 2 : static_cast<int>(random() % 3), random() % 2 == 0};
-        const int other = static_cast<int>(home.device + 1 + random() % 2) % 3;
-        if (round >= 10) (home.streamed || random() % 2 == 0 ? home.prefill : home.lender) = other;
-      }
-      placement.sizing.least_prefill_tokens = 4;
-      placement.sizing.chunk_tokens = 4 + random() % 30;
-      placement.sizing.logit_rows = 1 + random() % placement.sizing.chunk_tokens;
-      placement.sizing.piece_bytes = round == 5 ? 0 : 1000 + random() % 20'000;
-      EXPECT_THAT(run(*load(files, model, placement), 30, 17), matches(expected))
+      EXPECT_THAT(run(*load(files, model, random_placement(model, round, random)), 30, 17),
+                  matches(expected))
           << "round " << round;
+    }
+  }
+}
+
+TEST(Executor, EveryPlacementOfQuantizedWeightsEqualsOneReferenceDevice) {
+  std::mt19937 random(3);
+  for (const auto& [scheme, group] :
+       {std::pair("W4A16_ASYM", 16), {"FP8_BLOCK", 20}, {"NVFP4A16", 16}}) {
+    const TinyModel files({.hidden = 32,
+                           .ffn = 80,
+                           .layers = 2,
+                           .vocabulary = 90,
+                           .tied = group == 20,
+                           .biases = true});
+    Description model = files.fused();
+    quantize_on_load(model, {scheme, scheme, group}, {});
+    const Logits expected =
+        run(*load(files, model, one_device(model, DeviceKind::reference)), 30, 17);
+    for (int round = 5; round < 18; ++round) {
+      Placement placement = random_placement(model, round, random);
+      placement.sizing.piece_bytes /= 8;
+      EXPECT_THAT(run(*load(files, model, placement), 30, 17), matches(expected))
+          << scheme << ", round " << round;
     }
   }
 }

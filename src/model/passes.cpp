@@ -1,0 +1,142 @@
+#include "model/passes.h"
+
+#include <map>
+#include <set>
+
+#include "base/error.h"
+
+namespace shardfit {
+namespace {
+
+/// The matrices that some units multiply by or look up in.
+std::set<ParameterId> matrices_of(const Description& model, bool in_blocks) {
+  std::set<ParameterId> ids;
+  for (int unit = 0; unit <= model.head(); ++unit) {
+    if ((unit != Description::kEmbedding && unit != model.head()) != in_blocks) continue;
+    for (const Step& step : model.units[unit].steps) {
+      for (const ParameterId id : step.parameters) {
+        if (model.parameters[id].dimensions.size() == 2) ids.insert(id);
+      }
+    }
+  }
+  return ids;
+}
+
+void quantize_all(Description& model, std::set<ParameterId> ids, const Scheme& asked,
+                  std::string_view flag, const Reporter& reporter) {
+  std::erase_if(ids, [&](ParameterId id) {
+    return is_quantized(model.parameters[id].source.matrix.encoding);
+  });
+  if (ids.empty()) {
+    fail("{} finds its weights quantized already; leave it out, or start from the original model",
+         flag);
+  }
+  Scheme scheme = asked;
+  for (const ParameterId id : ids)
+    scheme = scheme.narrowed_for(model.parameters[id].matrix.columns);
+
+  std::map<int64_t, int64_t> misfits;  // From a row's length to its group; 0 if it stays as it is.
+  for (const ParameterId id : ids) {
+    Parameter& parameter = model.parameters[id];
+    const Matrix& matrix = parameter.matrix = scheme.matrix_for(parameter.source.matrix);
+    if (!is_quantized(matrix.encoding)) {
+      misfits[matrix.columns] = 0;
+      continue;
+    }
+    parameter.scheme = scheme;
+    parameter.input.reset();
+    if (const auto format = input_format(scheme, matrix.columns)) parameter.input = {*format};
+    if (scheme.group != kWholeRow && matrix.scaling.group != scheme.group) {
+      misfits[matrix.columns] = matrix.scaling.group;
+    }
+  }
+
+  if (scheme.group != asked.group) {
+    reporter.warn(
+        fmt::format("{} {}: groups of {} do not divide every row, so groups of {} are used", flag,
+                    scheme.name, asked.group, scheme.group));
+  }
+  for (const auto& [columns, group] : misfits) {
+    reporter.warn(
+        fmt::format("{} {}: groups of {} do not divide rows of {} weights, so those {}", flag,
+                    scheme.name, scheme.group, columns,
+                    group == 0 ? "are not quantized" : fmt::format("get groups of {}", group)));
+  }
+}
+
+/// Rewrites one unit's steps.
+class Rounder {
+ public:
+  explicit Rounder(Description& model) : model_(model) {}
+
+  std::vector<Step> run(std::vector<Step> steps) {
+    for (Step& step : steps) {
+      if (std::holds_alternative<step::Linear>(step.kind)) {
+        round(step.inputs[0], model_.parameters[step.parameters[0]].input);
+      } else if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
+        round(step.inputs[1], model_.states[attention->state].keys);
+        round(step.inputs[2], model_.states[attention->state].values);
+      }
+      steps_.push_back(std::move(step));
+    }
+    return std::move(steps_);
+  }
+
+ private:
+  void round(ValueId& value, const std::optional<RoundingRule>& rule) {
+    if (!rule) return;
+    if (!rule->format.refusal.empty()) {
+      fail("{}, which --activations checkpoint cannot give; pass --activations float or auto",
+           rule->format.refusal);
+    }
+    // Queries, keys and values share one rounding of their input, unless each has its own scale.
+    for (const Step& earlier : steps_) {
+      const auto* kind = std::get_if<step::Round>(&earlier.kind);
+      if (kind != nullptr && kind->rounding == rule->format.rounding &&
+          earlier.inputs[0] == value && earlier.parameters == rule->parameters) {
+        value = earlier.output;
+        return;
+      }
+    }
+    Value rounded = model_.values[value];
+    rounded.name += ".rounded";
+    const auto id = static_cast<ValueId>(model_.values.size());
+    model_.values.push_back(std::move(rounded));
+    steps_.push_back({step::Round{rule->format.rounding}, {value}, rule->parameters, id});
+    value = id;
+  }
+
+  Description& model_;
+  std::vector<Step> steps_;
+};
+
+}  // namespace
+
+LoadSchemes::LoadSchemes(const std::string& for_blocks, const std::string& for_head,
+                         std::optional<int64_t> group_size) {
+  if (group_size == 0) fail("--group-size is 0, but must be positive, or -1 for whole rows");
+  if (!for_blocks.empty()) blocks = find_scheme(for_blocks, group_size.value_or(0), "--quantize");
+  if (!for_head.empty()) {
+    // A size that was given for the blocks does not regroup a head of whole rows or fixed groups.
+    head = find_scheme(for_head, 0, "--quantize-head");
+    if (!blocks || (head->encoding >= Encoding::int8 && head->group != kWholeRow)) {
+      head = find_scheme(for_head, group_size.value_or(0), "--quantize-head");
+    }
+  }
+  if (group_size && !blocks && !head) fail("--group-size needs --quantize or --quantize-head");
+}
+
+void quantize_on_load(Description& model, const LoadSchemes& schemes, const Reporter& reporter) {
+  if (schemes.blocks) {
+    quantize_all(model, matrices_of(model, true), *schemes.blocks, "--quantize", reporter);
+  }
+  if (schemes.head) {
+    quantize_all(model, matrices_of(model, false), *schemes.head, "--quantize-head", reporter);
+  }
+}
+
+void add_rounding(Description& model) {
+  for (Unit& unit : model.units) unit.steps = Rounder(model).run(std::move(unit.steps));
+}
+
+}  // namespace shardfit

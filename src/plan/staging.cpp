@@ -1,0 +1,65 @@
+#include "plan/staging.h"
+
+#include <algorithm>
+
+#include "base/limits.h"
+#include "checkpoint/weight_reader.h"
+#include "encoding/quantize.h"
+#include "plan/footprint.h"
+
+namespace shardfit {
+namespace {
+
+constexpr uint64_t kPieceBytes = 1 * kMiB;  // It stays in a core's cache between the passes.
+// Each stored row gives a piece only a short run, and a read for each.
+constexpr uint64_t kTransposedPieceBytes = 4 * kMiB;
+constexpr uint64_t kMostBytes = 48 * kMiB;
+constexpr uint64_t kThreadBytes = 128 * kKiB;  // Its stack and heap.
+
+}  // namespace
+
+bool is_staged(const Parameter& parameter) {
+  const bool is_scale = parameter.dimensions.empty();
+  return is_scale || is_quantized(parameter.matrix.encoding);
+}
+
+int64_t staged_rows(const Parameter& parameter) {
+  const Matrix& stored = parameter.source.matrix;
+  const uint64_t bytes =
+      parameter.source.layout >= Layout::gptq ? kTransposedPieceBytes : kPieceBytes;
+  const int64_t step = parameter.scheme ? parameter.matrix.scaling.block_rows : 1;
+  const auto rows = static_cast<int64_t>(bytes / stored.row_bytes());
+  return std::min(std::max(step, rows / step * step), stored.rows);
+}
+
+Staging::Staging(const Description& model, int threads) {
+  uint64_t working_bytes = 0;
+  for (const Parameter& parameter : model.parameters) {
+    if (!is_staged(parameter)) continue;
+    const int64_t rows = staged_rows(parameter);
+    packed_bytes = std::max(packed_bytes, most_bytes(parameter.matrix, rows));
+    working_bytes = std::max(working_bytes, WeightReader::working_bytes(parameter.source));
+    if (!parameter.scheme) continue;
+    source_bytes = std::max(source_bytes, most_bytes(parameter.source.matrix, rows));
+    working_bytes = std::max(working_bytes, quantize_thread_bytes(parameter.matrix));
+  }
+  if (packed_bytes == 0) return;
+  const uint64_t each = source_bytes + packed_bytes + working_bytes + kThreadBytes;
+  workers = static_cast<int>(std::clamp<uint64_t>(kMostBytes / each, 1, threads));
+  total_bytes = workers * each;
+}
+
+std::set<ParameterId> spilled_weights(const Description& model, const Assignment& homes) {
+  std::set<ParameterId> ids;
+  for (size_t unit = 0; unit < homes.size(); ++unit) {
+    if (!homes[unit].streamed) continue;
+    for (const Step& step : model.units[unit].steps) {
+      for (const ParameterId id : step.parameters) {
+        if (!model.parameters[id].is_direct()) ids.insert(id);
+      }
+    }
+  }
+  return ids;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <vector>
+
+#include "base/file.h"
+#include "model/description.h"
+#include "plan/home.h"
+
+namespace shardfit {
+
+/// The files that devices read weights from: the checkpoint's shards and, if streamed weights must
+/// be converted first, a spill file. That has no name, so nothing is left of it after a crash.
+class WeightFiles {
+ public:
+  /// `model` must outlive this.
+  WeightFiles(const Description& model, const Assignment& homes, std::vector<File> shards);
+
+  /// As `StoredRange::shard` numbers them.
+  std::span<const File> files() const { return files_; }
+  bool is_spilled(ParameterId id) const { return spill_offsets_.contains(id); }
+  /// Of a weight that is direct or spilled.
+  StoredRange find(ParameterId id, Plane plane) const;
+
+  /// Writes some of a spilled weight, from `offset` of its packed form.
+  void spill(ParameterId id, uint64_t offset, std::span<const std::byte> bytes);
+
+ private:
+  const Description& model_;
+  std::vector<File> files_;
+  std::map<ParameterId, uint64_t> spill_offsets_;
+};
+
+}  // namespace shardfit
