@@ -9,8 +9,10 @@
 #include <utility>
 #include <vector>
 
+#include "shardfit/compress.h"
 #include "shardfit/generation.h"
 #include "shardfit/input.h"
+#include "shardfit/inspect.h"
 #include "shardfit/plan.h"
 #include "shardfit/reporter.h"
 
@@ -49,6 +51,13 @@ class ModelFiles {
   /// release. One for another model is an InputError.
   Plan check(const Plan& plan, const Workload& workload = {}) const;
 
+  /// Counts what is stored, reading every weight. This and `compress` work for any family.
+  Inspection inspect(std::optional<int> threads = std::nullopt) const;
+  /// Writes a quantized copy, a piece at a time. The threads and host budgets of `placement` bound
+  /// the work, and never change the result.
+  CompressReport compress(const CompressOptions& options,
+                          const PlacementOptions& placement = {}) const;
+
   class State;
 
  private:
@@ -58,7 +67,7 @@ class ModelFiles {
 };
 
 /// Plans two models to be loaded together, within one set of budgets. If they do not fit, the first
-/// plan says so for both.
+/// plan says so for both. The second is a baseline, so only the first is quantized on load.
 std::pair<Plan, Plan> plan_together(const ModelFiles& first, const ModelFiles& second,
                                     const PlacementOptions& options, const Workload& workload);
 

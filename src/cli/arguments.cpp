@@ -24,17 +24,21 @@ Number parse_number(std::string_view flag, std::string_view given) {
                                                    : "a number");
 }
 
+uint64_t parse_size_of(std::string_view flag, std::string_view given) {
+  try {
+    return parse_size(given);
+  } catch (const InputError& error) {
+    fail("{}: {}", flag, error.what());
+  }
+}
+
 std::map<std::string, uint64_t> parse_budgets(std::string_view text) {
   std::map<std::string, uint64_t> budgets;
   for (const std::string_view entry : split(text, ',')) {
     const std::vector<std::string_view> sides = split(entry, '=');
     if (sides.size() != 2)
       fail("--max-memory: {} must be DEVICE=SIZE, such as cpu=8GiB", quote(entry));
-    try {
-      if (budgets.emplace(trim(sides[0]), parse_size(sides[1])).second) continue;
-    } catch (const InputError& error) {
-      fail("--max-memory: {}", error.what());
-    }
+    if (budgets.emplace(trim(sides[0]), parse_size_of("--max-memory", sides[1])).second) continue;
     fail("--max-memory names {} twice", quote(sides[0]));
   }
   return budgets;
@@ -56,6 +60,12 @@ class Flags {
   CLI::Option* text(const std::string& name, const char* type, Target& target,
                     const std::string& help) {
     return value(name, type, help, [&target](const std::string& given) { target = given; });
+  }
+  CLI::Option* texts(const std::string& name, const char* type, std::vector<std::string>& target,
+                     const std::string& help) {
+    return value(name, type, help, [](const std::string&) {})
+        ->each([&target](const std::string& given) { target.push_back(given); })
+        ->take_all();
   }
   template <typename Number, typename Target>
   CLI::Option* number(const std::string& name, Target& target, const std::string& help) {
@@ -85,6 +95,12 @@ class Flags {
 
 void add_placement_flags(Flags& flags, Arguments& arguments) {
   PlacementOptions& options = arguments.placement;
+  const auto scheme = [&](const char* name, std::string& target, const char* help) {
+    return flags.value(name, "SCHEME", help, [name, &target](const std::string& given) {
+      if (given.empty()) fail("{} is '', but must name a scheme, such as W4A16", name);
+      target = given;
+    });
+  };
   flags.group("Placement");
   const std::vector<CLI::Option*> others = {
       flags.value("--devices", "LIST", "The devices to use, such as cpu:0,cpu:1",
@@ -102,6 +118,11 @@ void add_placement_flags(Flags& flags, Arguments& arguments) {
       flags.number<int64_t>("--context", options.context,
                             "Tokens per sequence, prompt and answer together"),
       flags.number<int64_t>("--batch", options.batch, "Sequences at once"),
+      scheme("--quantize", options.quantize,
+             "Quantize the blocks while loading, such as W4A16 or FP8_BLOCK"),
+      scheme("--quantize-head", options.quantize_head, "The same for the embedding and the head"),
+      flags.number<int64_t>("--group-size", options.group_size,
+                            "Weights that share a scale; -1 for whole rows"),
       flags.choice<Activations>("--activations", {"auto", "float", "checkpoint"},
                                 options.activations, "Precision of activations and cache"),
       flags.choice<KvCache>("--kv-cache", {"f32", "16", "8"}, options.kv_cache,
@@ -122,11 +143,7 @@ void add_sampling_flags(Flags& flags, Arguments& arguments) {
                        "Sample among the likeliest tokens with this mass");
   flags.number<double>("--min-p", options.min_p, "Drop tokens below this share of the likeliest");
   flags.number<double>("--repetition-penalty", options.repetition_penalty, "1 is none");
-  flags
-      .value("--stop", "TEXT", "End the answer before this text; repeatable",
-             [](const std::string&) {})
-      ->each([&](const std::string& given) { options.stop.push_back(given); })
-      ->take_all();
+  flags.texts("--stop", "TEXT", options.stop, "End the answer before this text; repeatable");
   flags.flag("--ignore-eos", options.ignore_eos, "Go on past end-of-sequence tokens");
 }
 
@@ -187,6 +204,37 @@ void add_chat_flags(Flags& flags, Arguments& arguments) {
   flags.text("--system", "TEXT", arguments.system, "The system message");
 }
 
+void add_inspect_flags(Flags& flags, Arguments& arguments) {
+  flags.number<int>("--threads", arguments.placement.threads, "Default: one for each usable core");
+}
+
+void add_compress_flags(Flags& flags, Arguments& arguments) {
+  CompressOptions& options = arguments.compress;
+  flags.text("--output", "DIR", options.output, "The folder to write")->required();
+  flags.flag("--overwrite", options.overwrite, "Replace the model in an existing folder");
+  flags.text("--scheme", "NAME", options.scheme, "A preset, such as W4A16 or FP8_DYNAMIC");
+  flags.choice<CompressedFormat>("--format", {"compressed-tensors", "fp8", "mxfp4"}, options.format,
+                                 "The first is the default; mxfp4 is for gpt-oss");
+  flags.texts("--ignore", "NAME", options.ignore, "A module to keep, or re:PATTERN; repeatable");
+  flags.value("--max-shard-size", "SIZE", "Default 5GB", [&](const std::string& given) {
+    options.max_shard_size = parse_size_of("--max-shard-size", given);
+  });
+  flags.value("--method", "rtn", "Round to nearest", [](const std::string& given) {
+    if (ascii_lower(given) != "rtn") fail("--method {} is not supported; use rtn", quote(given));
+  });
+  flags.group("");  // Hidden from the help.
+  for (const std::string name :
+       {"--recipe", "--fit", "--sparsity", "--prune-method", "--dataset",
+        "--num-calibration-samples", "--max-seq-length", "--no-shuffle", "--resume"}) {
+    flags
+        .value(name, "", "",
+               [name](const std::string&) {
+                 fail("{} is not supported: compress takes a --scheme, and uses no data", name);
+               })
+        ->expected(0, 1);
+  }
+}
+
 struct Command {
   const char* name;
   const char* help;
@@ -222,6 +270,11 @@ const std::vector<Command>& commands() {
        "Measure prefill and decode speed",
        run_bench,
        {add_bench_flags, add_placement_flags}},
+      {"inspect", "Count parameters, bytes and zeros, by module", run_inspect, {add_inspect_flags}},
+      {"compress",
+       "Write a quantized copy of a model",
+       run_compress,
+       {add_compress_flags, add_placement_flags}},
   };
   return kCommands;
 }

@@ -37,6 +37,7 @@ struct Arguments {
   std::optional<std::string> baseline;
 
   BenchOptions bench;
+  CompressOptions compress;
 };
 
 /// Bad usage is an InputError. After `--help` or `--version`, which it prints, there is no command.

@@ -12,5 +12,7 @@ void run_tokenize(const Arguments& arguments);
 void run_logits(const Arguments& arguments);
 void run_eval(const Arguments& arguments);
 void run_bench(const Arguments& arguments);
+void run_inspect(const Arguments& arguments);
+void run_compress(const Arguments& arguments);
 
 }  // namespace shardfit::cli

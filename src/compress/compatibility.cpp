@@ -1,0 +1,163 @@
+#include "compress/compatibility.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "base/error.h"
+#include "base/strings.h"
+
+namespace shardfit {
+namespace {
+
+/// Says each thing once, with the first module that it concerns and the number of the others.
+class Warnings {
+ public:
+  void add(const Conversion& conversion, std::string text) {
+    std::vector<std::string>& modules = modules_[text];
+    if (modules.empty()) order_.push_back(std::move(text));
+    if (modules.empty() || modules.back() != conversion.module()) {
+      modules.push_back(conversion.module());
+    }
+  }
+
+  void append_to(std::vector<std::string>& lines) const {
+    for (const std::string& text : order_) {
+      const std::vector<std::string>& modules = modules_.at(text);
+      const std::string more =
+          modules.size() > 1 ? fmt::format(" and {} more", modules.size() - 1) : "";
+      lines.push_back(fmt::format("{}{}: {}", printable(modules.front()), more, text));
+    }
+  }
+
+ private:
+  std::vector<std::string> order_;
+  std::map<std::string, std::vector<std::string>> modules_;
+};
+
+bool is_expert(const Conversion& conversion) {
+  return conversion.role == Role::linear && conversion.name.find(".experts.") != std::string::npos;
+}
+
+void check_kept(const AnyModel& model, const Selection& selection, const Conversion& kept,
+                Warnings& warnings) {
+  if (kept.role == Role::stacked_experts && kept.reason != "ignored") {
+    warnings.add(kept,
+                 model.type() == "gpt_oss"
+                     ? "stacked experts stay as they are; --format mxfp4 quantizes them"
+                     : "stacked experts stay as they are, as this format has no place for them");
+    if (model.type().starts_with("llama4") &&
+        selection.format == CompressedFormat::compressed_tensors) {
+      warnings.add(kept, "transformers will not find Llama 4's stacked experts; use --format fp8");
+    }
+  }
+  const bool is_wanted =
+      kept.role <= Role::conv1d || (kept.role == Role::head && kept.reason != "head");
+  if (is_wanted && kept.reason != "ignored" && selection.format != CompressedFormat::mxfp4) {
+    warnings.add(kept, "left as it is: " + kept.reason);
+  }
+  if (is_expert(kept) && selection.format == CompressedFormat::compressed_tensors) {
+    warnings.add(kept, "transformers does not load plain experts beside most quantized layers");
+  }
+}
+
+void check_groups(const Conversion& conversion, const Scheme& asked, CompressedFormat format,
+                  Warnings& warnings) {
+  const Matrix matrix = conversion.quantized();
+  const int64_t group = matrix.scaling.group;
+  const int64_t columns = matrix.columns;
+  if (!asked.square_blocks) {
+    if (asked.group == kWholeRow || group == asked.group) return;
+    const std::string taken = group == columns && group != conversion.scheme->group
+                                  ? "one scale for each row"
+                                  : fmt::format("group size {}", group);
+    warnings.add(conversion, columns % asked.group == 0
+                                 ? fmt::format("using {}, as the other layers do", taken)
+                                 : fmt::format("group size {} does not divide {} inputs; using {}",
+                                               asked.group, columns, taken));
+    return;
+  }
+  const auto is_ragged = [&](int64_t size) { return size > group && size % group != 0; };
+  if (format == CompressedFormat::fp8 && (is_ragged(columns) || is_ragged(matrix.rows))) {
+    warnings.add(conversion,
+                 fmt::format("blocks of {} do not divide it, and transformers refuses or misreads "
+                             "that wherever it expands FP8, as on a CPU; give a --group-size that "
+                             "divides all layers, or leave out --format",
+                             group));
+  }
+  if (format == CompressedFormat::compressed_tensors && columns % group != 0) {
+    warnings.add(conversion,
+                 fmt::format("group size {} does not divide {} inputs; its last blocks are ragged, "
+                             "and activations are rounded in groups of {}",
+                             group, columns, asked.input_group(columns)));
+  }
+}
+
+void check_loaders(const Conversion& conversion, CompressedFormat format, Warnings& warnings) {
+  const Matrix matrix = conversion.quantized();
+  const Scaling& scaling = matrix.scaling;
+  if (conversion.role == Role::conv1d) {
+    warnings.add(conversion,
+                 "no loader runs a quantized Conv1D; transformers will expand it on loading");
+  }
+  if (conversion.role == Role::head && conversion.name != conversion.source->name) {
+    warnings.add(conversion,
+                 "untied from the embedding, which transformers cannot load quantized; the model "
+                 "grows by this head");
+  }
+  const bool loads_as_expert =
+      !scaling.zero_points && !scaling.divided && scaling.block_rows == 1 &&
+      matrix.encoding != Encoding::int8 &&
+      !(matrix.encoding == Encoding::e4m3 && scaling.type == ScaleType::e8m0);
+  if (is_expert(conversion) && format == CompressedFormat::compressed_tensors && !loads_as_expert) {
+    warnings.add(conversion,
+                 fmt::format("transformers refuses or misreads experts in {}; it loads W4A16, "
+                             "W8A16, MXFP4A16, FP8_DYNAMIC and --format fp8",
+                             conversion.scheme->name));
+  }
+  if (matrix.encoding >= Encoding::uint8 && scaling.group != matrix.columns &&
+      scaling.group != 32 && scaling.group != 64 && scaling.group != 128) {
+    warnings.add(conversion, "vLLM's Marlin kernels take only group sizes 32, 64 and 128");
+  }
+}
+
+/// vLLM fuses these layers, and so needs all or none of them quantized.
+void check_fused(const Selection& selection, Warnings& warnings) {
+  std::set<std::string> quantized;
+  for (const Conversion& conversion : selection.conversions) {
+    if (conversion.scheme) quantized.insert(conversion.fused_name());
+  }
+  for (const Conversion& conversion : selection.conversions) {
+    if (conversion.role != Role::linear || conversion.scheme) continue;
+    if (quantized.contains(conversion.fused_name())) {
+      warnings.add(conversion, "vLLM fuses it with a layer that is quantized, and refuses the mix");
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> warnings_for(const AnyModel& model, const Schemes& schemes,
+                                      const Selection& selection) {
+  std::vector<std::string> lines;
+  for (const IgnoreMatches& matches : selection.ignored) {
+    if (!matches.modules.empty()) continue;
+    lines.push_back(
+        fmt::format("--ignore {} matches no module with a matrix", quote(matches.pattern)));
+  }
+  Warnings warnings;
+  for (const Conversion& conversion : selection.conversions) {
+    if (conversion.scheme) {
+      check_groups(conversion, conversion.role == Role::head ? *schemes.head : schemes.blocks,
+                   selection.format, warnings);
+      check_loaders(conversion, selection.format, warnings);
+    } else if (!conversion.reason.empty()) {
+      check_kept(model, selection, conversion, warnings);
+    }
+  }
+  check_fused(selection, warnings);
+  warnings.append_to(lines);
+  return lines;
+}
+
+}  // namespace shardfit

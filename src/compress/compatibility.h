@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "compress/selection.h"
+
+namespace shardfit {
+
+/// Where the result is not what the options asked for, and which loaders will not take it.
+std::vector<std::string> warnings_for(const AnyModel& model, const Schemes& schemes,
+                                      const Selection& selection);
+
+}  // namespace shardfit

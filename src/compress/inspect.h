@@ -1,0 +1,11 @@
+#pragma once
+
+#include "compress/any_model.h"
+#include "shardfit/inspect.h"
+
+namespace shardfit {
+
+/// Reads every weight, to count its zeros.
+Inspection inspect_model(const AnyModel& model, int threads, const Reporter& reporter);
+
+}  // namespace shardfit

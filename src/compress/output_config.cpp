@@ -1,0 +1,231 @@
+#include "compress/output_config.h"
+
+#include <algorithm>
+#include <cctype>
+#include <set>
+
+#include "base/error.h"
+#include "base/strings.h"
+
+namespace shardfit {
+namespace {
+
+// The release whose layouts are written. Readers tell by it that 3-bit fields straddle words.
+constexpr const char* kCompressedTensorsVersion = "0.20.1";
+
+bool quantizes(const Selection& selection, Role role) {
+  return std::ranges::any_of(selection.conversions, [&](const Conversion& conversion) {
+    return conversion.scheme && conversion.role == role;
+  });
+}
+
+/// A list without repeats, in the order of first mention.
+class Names {
+ public:
+  void add(const std::string& name) {
+    if (seen_.insert(name).second) list_.emplace_back(name);
+  }
+  const Json::Array& list() const { return list_; }
+
+ private:
+  std::set<std::string> seen_;
+  Json::Array list_;
+};
+
+std::string escaped(std::string_view name) {
+  std::string text;
+  for (const char c : name) {
+    if (c != '_' && std::ispunct(static_cast<unsigned char>(c)) != 0) text += '\\';
+    text += c;
+  }
+  return text;
+}
+
+/// compressed-tensors matches the names that modules have once transformers has loaded them. It
+/// moves the parts of composite models, and prefixes the modules of bare ones.
+bool may_be_renamed(const AnyModel& model, const Selection& selection) {
+  return model.config()["text_config"].given() ||
+         std::ranges::any_of(selection.conversions, [](const Conversion& conversion) {
+           return conversion.role == Role::tower || (conversion.role == Role::linear &&
+                                                     !conversion.name.starts_with("model.layers."));
+         });
+}
+
+/// Names a module as the checkpoint does, and by a pattern that any renaming leaves true.
+void add_module(const Conversion& conversion, bool renamed, Names& names) {
+  const std::string module = conversion.module();
+  names.add(module);
+  std::string_view tail = module;
+  if (conversion.role == Role::tower) {
+    names.add(fmt::format(R"(re:(.*\.)?{}(\.|$))", escaped(tower_of(module))));
+    return;
+  }
+  if (const size_t at = tail.find(".block_sparse_moe."); at != std::string_view::npos) {
+    names.add(
+        fmt::format("{}.mlp.{}", tail.substr(0, at), tail.substr(tail.find('.', at + 1) + 1)));
+  }
+  if (!renamed) return;
+  while (tail.starts_with("model.") || tail.starts_with("language_model.")) {
+    tail.remove_prefix(tail.find('.') + 1);
+  }
+  names.add(fmt::format(R"(re:(.*\.)?{}$)", escaped(tail)));
+}
+
+const char* format_name(const Conversion& conversion) {
+  const Matrix matrix = conversion.quantized();
+  const bool is_mx = matrix.scaling.type == ScaleType::e8m0;
+  switch (matrix.encoding) {
+    case Encoding::e4m3:
+      return is_mx ? "mxfp8-quantized" : "float-quantized";
+    case Encoding::e2m1:
+      return is_mx ? "mxfp4-pack-quantized" : "nvfp4-pack-quantized";
+    case Encoding::int8:
+      return "int-quantized";
+    default:
+      return "pack-quantized";
+  }
+}
+
+Json arguments(int bits, bool is_float, bool symmetric, bool dynamic) {
+  return Json::Object{{"num_bits", bits},
+                      {"type", is_float ? "float" : "int"},
+                      {"symmetric", symmetric},
+                      {"dynamic", dynamic},
+                      {"group_size", nullptr}};
+}
+
+Json weight_arguments(const Conversion& conversion) {
+  const Matrix matrix = conversion.quantized();
+  const Scaling& scaling = matrix.scaling;
+  Json weights = arguments(bits_of(matrix.encoding), matrix.encoding <= Encoding::e2m1,
+                           !scaling.zero_points, false);
+  if (conversion.scheme->square_blocks) {
+    weights.set("strategy", "block");
+    weights.set("block_structure", Json::Array{scaling.block_rows, scaling.group});
+  } else if (scaling.group == matrix.columns && scaling.group != conversion.scheme->group) {
+    weights.set("strategy", "channel");
+  } else {
+    weights.set("strategy", scaling.divided ? "tensor_group" : "group");
+    weights.set("group_size", scaling.group);
+  }
+  if (bytes_of(scaling.type) == 1) {
+    weights.set("scale_dtype", scaling.divided ? "torch.float8_e4m3fn" : "torch.uint8");
+  }
+  if (scaling.zero_points) weights.set("zp_dtype", "torch.int8");
+  return weights;
+}
+
+Json input_arguments(const Conversion& conversion) {
+  using Inputs = Scheme::Inputs;
+  const Scheme& scheme = *conversion.scheme;
+  if (scheme.inputs == Inputs::exact) return nullptr;
+  Json inputs = arguments(8, scheme.inputs != Inputs::int8_per_token, true, true);
+  const int64_t columns = conversion.plain().columns;
+  const int64_t group = scheme.input_group(columns);
+  const bool grouped =
+      scheme.inputs == Inputs::e4m3_per_group && (group < columns || group == scheme.group);
+  inputs.set("strategy", grouped ? "group" : "token");
+  if (grouped) inputs.set("group_size", group);
+  return inputs;
+}
+
+struct ConfigGroup {
+  Json settings;
+  std::vector<const Conversion*> members;
+};
+
+/// The one with the most members comes first.
+std::vector<ConfigGroup> config_groups(const Selection& selection) {
+  std::vector<ConfigGroup> groups;
+  for (const Conversion& conversion : selection.conversions) {
+    if (!conversion.scheme) continue;
+    const Json settings = Json::Object{{"format", format_name(conversion)},
+                                       {"weights", weight_arguments(conversion)},
+                                       {"input_activations", input_arguments(conversion)},
+                                       {"output_activations", nullptr}};
+    auto group = std::ranges::find(groups, settings, &ConfigGroup::settings);
+    if (group == groups.end()) group = groups.insert(group, {settings});
+    group->members.push_back(&conversion);
+  }
+  std::ranges::stable_sort(groups, std::greater(),
+                           [](const ConfigGroup& group) { return group.members.size(); });
+  return groups;
+}
+
+Json compressed_tensors_config(const AnyModel& model, const Selection& selection) {
+  const bool renamed = may_be_renamed(model, selection);
+  Json::Object groups;
+  Json format;
+  for (ConfigGroup& group : config_groups(selection)) {
+    Names targets;
+    if (groups.empty()) {
+      targets.add("Linear");
+      format = *group.settings.find("format");
+    } else {
+      for (const Conversion* member : group.members) add_module(*member, renamed, targets);
+      if (format != *group.settings.find("format")) format = "mixed-precision";
+    }
+    group.settings.set("targets", targets.list());
+    groups.emplace_back(fmt::format("group_{}", groups.size()), std::move(group.settings));
+  }
+
+  Names ignore;
+  for (const Conversion& conversion : selection.conversions) {
+    if (conversion.reason.empty() || conversion.role == Role::embedding) continue;
+    add_module(conversion, renamed, ignore);
+  }
+  if (!quantizes(selection, Role::head)) {
+    ignore.add("lm_head");
+    // A tied head is not stored, and may have any name: all that is in no numbered block.
+    if (renamed) ignore.add(R"(re:(?!.*\.\d+\.))");
+  }
+  return Json::Object{{"quant_method", "compressed-tensors"},
+                      {"version", kCompressedTensorsVersion},
+                      {"format", format},
+                      {"quantization_status", "compressed"},
+                      {"config_groups", std::move(groups)},
+                      {"ignore", ignore.list()},
+                      {"kv_cache_scheme", nullptr}};
+}
+
+Json transformers_config(const Selection& selection) {
+  Names kept;
+  int64_t block = 0;
+  for (const Conversion& conversion : selection.conversions) {
+    if (conversion.scheme) block = conversion.scheme->group;
+    if (!conversion.reason.empty()) kept.add(conversion.module());
+  }
+  if (!quantizes(selection, Role::head)) kept.add("lm_head");
+  if (selection.format == CompressedFormat::mxfp4) {
+    return Json::Object{{"quant_method", "mxfp4"}, {"modules_to_not_convert", kept.list()}};
+  }
+  return Json::Object{{"quant_method", "fp8"},
+                      {"fmt", "e4m3"},
+                      {"activation_scheme", "dynamic"},
+                      {"weight_block_size", Json::Array{block, block}},
+                      {"modules_to_not_convert", kept.list()}};
+}
+
+}  // namespace
+
+Json output_config(const AnyModel& model, const Selection& selection) {
+  Json quantization = selection.format == CompressedFormat::compressed_tensors
+                          ? compressed_tensors_config(model, selection)
+                          : transformers_config(selection);
+  // transformers has no quantized Conv1D, but can expand any weight while it loads.
+  if (quantizes(selection, Role::conv1d)) quantization.set("dequantize", true);
+
+  Json config = model.config().json();
+  if (quantizes(selection, Role::head)) {
+    config.set("tie_word_embeddings", false);
+    if (const JsonField text = model.config()["text_config"]; text.is<Json::Object>()) {
+      Json untied = text.json();
+      untied.set("tie_word_embeddings", false);
+      config.set("text_config", std::move(untied));
+    }
+  }
+  config.set("quantization_config", std::move(quantization));
+  return config;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,158 @@
+#include "compress/output_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <vector>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/strings.h"
+#include "compress/side_files.h"
+
+namespace shardfit {
+namespace {
+
+constexpr std::string_view kStage = ".shardfit-partial";
+constexpr const char* kConfig = "config.json";
+
+void check(const std::error_code& error, std::string_view action, const fs::path& path) {
+  if (!error) return;
+  errno = error.value();
+  fail_on_file(action, path);
+}
+
+/// Absolute, without links and without a slash at its end.
+fs::path resolved(const fs::path& path) {
+  if (path.empty()) fail("--output must name a folder");
+  std::error_code error;
+  const fs::path full = fs::weakly_canonical(fs::absolute(path), error);
+  check(error, "create", path);
+  return full.has_filename() ? full : full.parent_path();
+}
+
+std::vector<fs::path> names_in(const fs::path& folder) {
+  std::error_code error;
+  std::vector<fs::path> names;
+  for (const auto& entry : fs::directory_iterator(folder, error)) {
+    if (entry.path().filename() != kStage) names.push_back(entry.path().filename());
+  }
+  check(error, "list", folder);
+  return names;
+}
+
+bool is_within(const fs::path& path, const fs::path& folder) {
+  std::error_code unknown;
+  for (fs::path above = fs::canonical(path, unknown); above.has_relative_path();
+       above = above.parent_path()) {
+    if (fs::equivalent(above, folder, unknown)) return true;
+  }
+  return false;
+}
+
+void check_existing(const fs::path& target, bool overwrite, const fs::path& source) {
+  const std::string shown = printable(target.string());
+  if (!fs::is_directory(target)) fail("--output {} exists and is no folder; name another", shown);
+  // The source's files may be links that lead there.
+  const auto lies_there = [&](const fs::path& name) {
+    return !fs::is_directory(source / name) && is_within(source / name, target);
+  };
+  if (is_within(source, target) || std::ranges::any_of(names_in(source), lies_there)) {
+    fail("--output {} holds the model that is being read; name another folder", shown);
+  }
+  if (!overwrite && !names_in(target).empty()) {
+    fail("{} exists; pass --overwrite to replace the model in it", shown);
+  }
+}
+
+void move(const fs::path& from, const fs::path& to) {
+  if (::rename(from.c_str(), to.c_str()) != 0) fail_on_file("write", to);
+}
+
+void erase(const fs::path& path) {
+  std::error_code error;
+  fs::remove_all(path, error);
+  check(error, "remove", path);
+}
+
+/// Some file systems cannot sync a folder, and lose nothing by that.
+void sync_folder(const fs::path& folder) {
+  try {
+    File(folder, O_RDONLY | O_DIRECTORY).sync();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
+}  // namespace
+
+OutputFolder::OutputFolder(const fs::path& target, bool overwrite, const fs::path& source)
+    : target_(resolved(target)), exists_(fs::exists(fs::symlink_status(target_))) {
+  if (exists_) check_existing(target_, overwrite, source);
+  // Inside an old folder, as that may be a mount point or the only place that can be written.
+  const fs::path beside =
+      target_.parent_path() / fmt::format(".{}{}", target_.filename().string(), kStage);
+  stage_ = exists_ ? target_ / kStage : beside;
+  lock_stage();
+  for (const fs::path& name : names_in(stage_)) erase(stage_ / name);
+}
+
+void OutputFolder::lock_stage() {
+  std::error_code error;
+  fs::create_directories(stage_, error);
+  check(error, "create", target_);
+  const int descriptor = lock_.emplace(stage_, O_RDONLY | O_DIRECTORY | O_NOFOLLOW).descriptor();
+  const bool held = ::flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  // The run that held it may have just renamed it to the target.
+  struct stat locked {};
+  struct stat named {};
+  if (held || ::fstat(descriptor, &locked) != 0 || ::lstat(stage_.c_str(), &named) != 0 ||
+      locked.st_ino != named.st_ino) {
+    fail("another run is writing {}; wait for it, or name another --output",
+         printable(target_.string()));
+  }
+}
+
+OutputFolder::~OutputFolder() {
+  std::error_code ignored;
+  if (lock_) fs::remove_all(stage_, ignored);
+}
+
+// Not fs::copy_file, which would pass on the read-only mode of a cached file.
+void OutputFolder::copy(const fs::path& from, const fs::path& name) const {
+  fs::create_directories((stage_ / name).parent_path());
+  File source = File::open_to_read(from);
+  File target(stage_ / name, O_WRONLY | O_CREAT | O_EXCL);
+  std::string buffer(256 * kKiB, '\0');
+  while (const size_t count = source.read_some(buffer)) target.write({buffer.data(), count});
+  target.sync();
+}
+
+void OutputFolder::commit() {
+  if (exists_) {
+    replace_model();
+    sync_folder(target_);
+    return;
+  }
+  sync_folder(stage_);
+  move(stage_, target_);
+  lock_.reset();
+  sync_folder(target_.parent_path());
+}
+
+void OutputFolder::replace_model() const {
+  erase(target_ / kConfig);
+  for (const fs::path& name : names_in(target_)) {
+    if (is_model_file(name.string())) erase(target_ / name);
+  }
+  for (const fs::path& name : names_in(stage_)) {
+    // A file of the same name that loaders do not read, such as a README, may be the user's own.
+    const bool stays = name.extension() != ".py" && fs::exists(fs::symlink_status(target_ / name));
+    if (name != kConfig && !stays) move(stage_ / name, target_ / name);
+  }
+  move(stage_ / kConfig, target_ / kConfig);
+}
+
+}  // namespace shardfit

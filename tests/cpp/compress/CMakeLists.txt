@@ -1,0 +1,1 @@
+shardfit_test(compress SOURCES output_folder_test.cpp pieces_test.cpp LINKS shardfit_compress THREADED)

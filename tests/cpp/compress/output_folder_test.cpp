@@ -1,0 +1,54 @@
+#include "compress/output_folder.h"
+
+#include "support/scratch.h"
+
+namespace shardfit {
+namespace {
+
+using test::error_of;
+using test::ScratchFolder;
+using testing::HasSubstr;
+
+class OutputFolderTest : public testing::Test {
+ protected:
+  ScratchFolder scratch;
+  fs::path source = scratch.write("source/config.json", "{}").parent_path();
+  fs::path target = scratch.path() / "out";
+
+  void finish(OutputFolder& folder) {
+    write_file(folder.path() / "config.json", "new");
+    folder.commit();
+  }
+  auto entries() const { return std::distance(fs::directory_iterator(scratch.path()), {}); }
+};
+
+TEST_F(OutputFolderTest, AppearsOnlyAtCommit) {
+  OutputFolder folder(target / "", false, source);
+  EXPECT_FALSE(fs::exists(target));
+  finish(folder);
+  EXPECT_EQ(read_file(target / "config.json", 9), "new");
+  EXPECT_EQ(entries(), 2);
+}
+
+TEST_F(OutputFolderTest, LeavesNothingWithoutACommit) {
+  write_file(OutputFolder(target, false, source).path() / "part", "x");
+  EXPECT_EQ(entries(), 1);
+}
+
+TEST_F(OutputFolderTest, ASecondRunIsRefusedAndHarmsNothing) {
+  OutputFolder first(target, false, source);
+  write_file(first.path() / "part", "x");
+  EXPECT_THAT(error_of([&] { OutputFolder(target, true, source); }), HasSubstr("another run"));
+  finish(first);
+  EXPECT_TRUE(fs::exists(target / "part"));
+}
+
+TEST_F(OutputFolderTest, KeepsAFolderThatAppearedMeanwhile) {
+  OutputFolder folder(target, false, source);
+  scratch.write("out/notes.txt", "mine");
+  EXPECT_THROW(finish(folder), Error);
+  EXPECT_EQ(read_file(target / "notes.txt", 9), "mine");
+}
+
+}  // namespace
+}  // namespace shardfit
