@@ -9,7 +9,7 @@ namespace {
 
 // Resident code and data of the program and its libraries, and what TLS adds for a hub model.
 // Measured on Debian 12, and held to by the tests of peak memory.
-constexpr uint64_t kProgramBytes = 15 * kMiB;
+constexpr uint64_t kProgramBytes = 16 * kMiB;
 constexpr uint64_t kNetworkBytes = 4 * kMiB;
 
 }  // namespace

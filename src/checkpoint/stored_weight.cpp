@@ -298,7 +298,7 @@ std::optional<StoredWeight> find_quantized_weight(const Checkpoint& checkpoint,
   }
   if (codes == nullptr) return std::nullopt;
   if (!format.weight || !suits(config.method, codes->name)) {
-    fail("{}: tensor {} ({}) is stored as a quantized weight, but {}", checkpoint.file_of(*codes),
+    fail("{}: tensor {} is {} and looks quantized, but {}", checkpoint.file_of(*codes),
          quote(codes->name), codes->dtype,
          config.method == QuantMethod::none ? "config.json has no quantization_config"
                                             : "quantization_config does not describe it so");

@@ -11,11 +11,14 @@ Engine::Logits Engine::logits(int64_t output) const {
   return {values, static_cast<TokenId>(peak.index)};
 }
 
-void check_finite(bool logits_are_finite) {
+void Engine::check_finite(bool logits_are_finite) const {
   if (logits_are_finite) return;
-  fail<CheckError>(
-      "the logits are not finite: the weights hold NaN or infinity, or the model overflows; check "
-      "the checkpoint");
+  try {
+    executor.check_weights();
+  } catch (const InputError& cause) {
+    fail<CheckError>("the logits are not finite: {}", cause.what());
+  }
+  fail<CheckError>("the logits are not finite, though the weights are: the model overflows");
 }
 
 void check_tokens(std::span<const TokenId> tokens, int64_t vocabulary, std::string_view where) {

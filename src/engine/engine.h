@@ -17,12 +17,12 @@ struct Engine {
 
   /// `Executor::logits`, but a CheckError unless all are finite.
   Logits logits(int64_t output) const;
+  /// That error. It names the weight to blame, if there is one.
+  void check_finite(bool logits_are_finite) const;
 
   Executor& executor;
   const cpu::Kernels& kernels;
 };
-
-void check_finite(bool logits_are_finite);
 
 /// Refuses no tokens at all, and ids outside the vocabulary. `where` names the input.
 void check_tokens(std::span<const TokenId> tokens, int64_t vocabulary, std::string_view where);

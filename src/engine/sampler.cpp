@@ -95,7 +95,7 @@ TokenId Sampler::pick(const Engine& engine, int64_t output, const Sampling& samp
   }
   const Pick picked =
       engine.executor.pick(output, sampling, penalized(sampling, history), uniform(random));
-  check_finite(picked.all_finite);
+  engine.check_finite(picked.all_finite);
   return picked.token;
 }
 

@@ -215,6 +215,10 @@ void Executor::queue_reads(const PreparedStage& prepared) {
   }
 }
 
+void Executor::check_weights() const {
+  check_plain_weights(*model_, files_);
+}
+
 uint64_t Executor::scan_weights() {
   settle();
   uint64_t bytes = 0;

@@ -45,6 +45,8 @@ class Executor {
   /// Reads the weights once, from where a decode step gets them, and returns how many bytes that
   /// was.
   uint64_t scan_weights();
+  /// Reads the files again for a weight that is NaN or infinite, and throws an InputError for it.
+  void check_weights() const;
 
  private:
   struct PreparedStage {

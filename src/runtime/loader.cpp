@@ -1,6 +1,8 @@
 #include "runtime/loader.h"
 
 #include <algorithm>
+#include <optional>
+#include <utility>
 
 #include "base/thread_pool.h"
 #include "checkpoint/weight_reader.h"
@@ -182,6 +184,19 @@ void load_weights(const Description& model, int threads, WeightFiles& files,
     deliveries.push_back(std::move(delivery));
   }
   Loader(model, threads, files, reporter).run(std::move(deliveries));
+}
+
+void check_plain_weights(const Description& model, const WeightFiles& files) {
+  std::vector<std::byte> row;
+  for (const Parameter& parameter : model.parameters) {
+    if (is_staged(parameter)) continue;
+    const WeightReader reader(parameter.source, files.files());
+    row.resize(parameter.matrix.row_bytes());
+    for (int64_t i = 0; i < parameter.matrix.rows; ++i) {
+      reader.read({i, i + 1}, row.data());
+      largest_magnitude({parameter.matrix.slice({i, i + 1}), row.data(), parameter.source.name});
+    }
+  }
 }
 
 }  // namespace shardfit

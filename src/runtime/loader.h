@@ -15,4 +15,7 @@ void load_weights(const Description& model, int threads, WeightFiles& files,
                   std::span<const std::unique_ptr<Device>> devices, std::span<const Arena> arenas,
                   const Reporter& reporter);
 
+/// Looks for NaN and infinity in the weights that are not quantized, which loading does not check.
+void check_plain_weights(const Description& model, const WeightFiles& files);
+
 }  // namespace shardfit

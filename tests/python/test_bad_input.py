@@ -55,7 +55,7 @@ def test_logits_that_are_not_finite_never_become_a_token(tensor, value, own_llam
     for cache in ("f32", 16, 8):
         ask = ["generate", own_llama, "--input", "-", "--kv-cache", cache]
         result = run_json(*ask, stdin='{"input_ids": [1, 2]}', status=4)
-        assert "not finite" in result["error"]
+        assert f"not finite: tensor '{tensor}'" in result["error"]
     logits(own_llama, tmp_path, status=4)
     assert [path.name for path in tmp_path.iterdir()] == [own_llama.name]
 

@@ -268,7 +268,7 @@ def test_an_old_gptq_checkpoint_has_a_side_file_and_biases(base, tmp_path):
 
 def test_a_zero_point_of_zero_in_gptq_v1_borrows_and_warns(base, tmp_path):
     def encode(weight):
-        rows, columns = weight.shape
+        rows = len(weight)
         fields, zeros = torch.randint(0, 4, weight.shape), torch.randint(0, 4, (rows, 1))
         words = (pack(zeros.T, 4).long() - 0x11111111).int()
         scales = torch.full((1, rows), 1 / 16).half()

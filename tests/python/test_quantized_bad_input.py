@@ -173,6 +173,15 @@ def test_a_weight_that_is_not_finite_cannot_be_quantized(scheme, value, copy_of,
     assert f"'{UP}weight' holds a weight that is NaN" in refusal(folder, "--quantize", scheme)
 
 
+@pytest.mark.parametrize("scheme", ["W4A16", "W8A8", "FP8_BLOCK"])
+@pytest.mark.parametrize("activations", ["auto", "checkpoint"])
+def test_rounding_does_not_hide_a_nan(scheme, activations, copy_of, tmp_path):
+    folder, norm = copy_of("plain", tmp_path), "model.layers.1.post_attention_layernorm.weight"
+    edit_weights(folder, lambda tensors: with_last(math.nan)(tensors[norm]))
+    ask = ("logits", folder, "--tokens", 1, "--output", tmp_path / "out", "--quantize", scheme)
+    assert f"'{norm}'" in run(*ask, "--activations", activations, status=4).stderr
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
     [

@@ -1,6 +1,7 @@
 """--quantize and --quantize-head."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from program import ROOT, run, run_json, write_rows
 from quantized import SMALL, TOKENS, by_llm_compressor, fp8_blocks, gptq, rewrite, upstream_logits
 from test_memory import peak_of
 from tiny import FLOAT, largest_error, load, make_model, mean_kl, our_logits, their_logits
+from tokenizers import Tokenizer
 
 STREAMED = ("--max-memory", "cpu=100000")
 BOTH = ("--quantize", "W4A16", "--quantize-head", "W8A16")
@@ -142,8 +144,16 @@ def test_peak_memory_is_that_of_the_quantized_model(flags, smollm2):
     assert peak_of("generate", *ask)[0] <= plan["predicted_peak_rss_bytes"]
 
 
+def test_a_tiny_budget_stays_within_the_prediction(base, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": TOKENS}])
+    ask = [base, "--input", rows, "--max-new-tokens", 2, *BOTH, *STREAMED]
+    assert peak_of("generate", *ask)[0] <= run_json("plan", *ask)["predicted_peak_rss_bytes"]
+
+
 @pytest.mark.parametrize("scheme", ["W4A16", "W8A16", "MXFP4A16"])
-def test_default_activations_add_under_half_a_percent_of_perplexity(scheme, smollm2):
-    ask = ["eval", smollm2, "--dataset", ROOT / "LICENSE", "--max-seq-length", 256]
-    ask += ["--max-samples", 2, "--quantize", scheme, "--quantize-head", "W8A16", "--activations"]
-    assert run_json(*ask, "auto")["perplexity"] < 1.005 * run_json(*ask, "float")["perplexity"]
+def test_default_activations_cost_under_half_a_percent_of_perplexity(scheme, smollm2, tmp_path):
+    # KL is the expected rise of the loss. The rise on one text needs 10,000 tokens to settle.
+    tokenizer = Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
+    ask = (smollm2, tokenizer.encode((ROOT / "LICENSE").read_text()).ids[:256], tmp_path)
+    ask += ("--quantize", scheme, "--quantize-head", "W8A16")
+    assert math.exp(mean_kl(our_logits(*ask, *FLOAT), our_logits(*ask))) < 1.005

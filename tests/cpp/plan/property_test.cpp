@@ -34,6 +34,8 @@ PlacementOptions with_flags(PlacementOptions options, const std::vector<std::str
     options.kv_cache = flags[1] == "8" ? KvCache::bits8 : KvCache::bits16;
   if (flags[0] == "--device-map") options.device_map = flags[1];
   if (flags[0] == "--offload") options.offload = true;
+  if (flags[0] == "--quantize") options.quantize = flags[1];
+  if (flags.size() == 4 && flags[2] == "--quantize-head") options.quantize_head = flags[3];
   if (flags[0] == "--max-memory") {
     options.max_memory.clear();
     for (const std::string_view entry : split(flags[1], ',')) {
