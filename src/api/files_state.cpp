@@ -9,7 +9,7 @@ namespace {
 
 // Resident code and data of the program and its libraries, and what TLS adds for a hub model.
 // Measured on Debian 12, and held to by the tests of peak memory.
-constexpr uint64_t kProgramBytes = 15 * kMiB;
+constexpr uint64_t kProgramBytes = 16 * kMiB;
 constexpr uint64_t kNetworkBytes = 4 * kMiB;
 
 }  // namespace
@@ -55,6 +55,19 @@ std::shared_ptr<const Description> ModelFiles::State::description() {
     description_ = std::make_shared<const Description>(std::move(described));
   }
   return description_;
+}
+
+std::shared_ptr<const Description> ModelFiles::State::adapted(const LoadSchemes& schemes,
+                                                              bool rounds) {
+  const bool has_rules = description()->spec.quantization.method != QuantMethod::none;
+  if (!schemes.blocks && !schemes.head && !(rounds && has_rules)) return description();
+  const auto warn_once = [&](std::string_view text) {
+    if (warnings_.emplace(text).second) reporter_.warn(text);
+  };
+  Description model = *description();
+  quantize_on_load(model, schemes, {warn_once});
+  if (rounds) add_rounding(model);
+  return std::make_shared<const Description>(std::move(model));
 }
 
 const GenerationSettings& ModelFiles::State::generation_defaults() {

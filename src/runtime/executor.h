@@ -45,6 +45,8 @@ class Executor {
   /// Reads the weights once, from where a decode step gets them, and returns how many bytes that
   /// was.
   uint64_t scan_weights();
+  /// Reads the files again for a weight that is NaN or infinite, and throws an InputError for it.
+  void check_weights() const;
 
  private:
   struct PreparedStage {
@@ -64,7 +66,6 @@ class Executor {
 
   std::set<ValueId> set_taps(const Taps& taps);
   Route prepare(std::vector<Stage> stages);
-  void load_weights(const Reporter& reporter);
   void pin_lenders(const Placement& placement, const Reporter& reporter);
   Region compute_logits(int64_t output);
   void run(PreparedStage& prepared);
@@ -74,7 +75,7 @@ class Executor {
 
   std::shared_ptr<const Description> model_;
   Sizing sizing_;
-  std::vector<File> shards_;
+  WeightFiles files_;
   std::vector<std::unique_ptr<Device>> devices_;
   std::vector<std::unique_ptr<Pin>> pins_;
   std::vector<Arena> arenas_;

@@ -1,4 +1,4 @@
-// Vector helpers for the other kernels. Included by kernels.cpp once for each instruction set.
+// Vector helpers for the other kernels. Like them, it is included once for each instruction set.
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -7,6 +7,10 @@ using OneFloat = hn::CappedTag<float, 1>;
 using Vector = hn::Vec<Floats>;
 constexpr int64_t kLanes = hn::MaxLanes(Floats());
 constexpr int64_t kCacheLine = 64;
+
+/// Two of these never span more than 16 columns, the shortest group of weights in common use.
+using Narrow = hn::CappedTag<float, 8>;
+constexpr int64_t kPair = 2 * hn::MaxLanes(Narrow());
 
 // Loops over a register tile must vanish, or the tile lives in memory.
 #define SHARDFIT_UNROLLED _Pragma("GCC unroll 16")
@@ -40,17 +44,14 @@ HWY_INLINE hn::Vec<D> widen(D d, const Stored* stored) {
   }
 }
 
-/// Calls `body(stored)` with the weight's bytes as an array of their type.
+/// Calls `body(stored)` with the bytes of a weight that is not quantized, as an array of their
+/// type.
 template <class Body>
 HWY_INLINE void with_stored(const Weight& weight, const Body& body) {
-  switch (weight.matrix.encoding) {
-    case Encoding::f32:
-      return body(host_address<const float>(weight.region));
-    case Encoding::f16:
-      return body(host_address<const F16>(weight.region));
-    case Encoding::bf16:
-      return body(host_address<const Bf16>(weight.region));
-  }
+  const Encoding encoding = weight.matrix.encoding;
+  if (encoding == Encoding::f32) return body(host_address<const float>(weight.region));
+  if (encoding == Encoding::f16) return body(host_address<const F16>(weight.region));
+  body(host_address<const Bf16>(weight.region));
 }
 
 /// Calls `body(d, i)` over [0, count): whole vectors, then single floats.
@@ -73,6 +74,30 @@ HWY_INLINE void with_constant(int64_t count, const Body& body) {
 template <class D>
 HWY_INLINE float sum_of(D d, hn::Vec<D> vector) {
   return hn::GetLane(hn::SumOfLanes(d, vector));
+}
+
+struct Extremes {
+  float least = 0;
+  float most = 0;
+  bool all_finite = true;
+};
+
+/// Of some values and zero.
+HWY_INLINE Extremes extremes_of(const float* values, int64_t count) {
+  const Floats d;
+  Vector least = hn::Zero(d);
+  Vector most = hn::Zero(d);
+  Vector zero_if_finite = hn::Zero(d);
+  const auto include = [&](Vector some) HWY_ATTR {
+    least = hn::Min(least, some);
+    most = hn::Max(most, some);
+    zero_if_finite = hn::Or(zero_if_finite, hn::Sub(some, some));
+  };
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) include(hn::LoadU(d, values + i));
+  for (; i < count; ++i) include(hn::Set(d, values[i]));
+  return {hn::GetLane(hn::MinOfLanes(d, least)), hn::GetLane(hn::MaxOfLanes(d, most)),
+          hn::AllTrue(d, hn::Eq(zero_if_finite, hn::Zero(d)))};
 }
 
 /// e^x within two ulps. Unlike Highway's, it keeps a NaN, which must reach the logits to be seen,
