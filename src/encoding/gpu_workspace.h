@@ -7,7 +7,7 @@
 #include "encoding/matrix.h"
 
 /// The scratch of the GPU kernels as pure functions, so that a plan counts it without a device.
-/// They work with any less, down to none, only more slowly.
+/// They work with less, only more slowly.
 namespace shardfit::gpu {
 
 /// Products of up to this many rows read weights in place; larger ones go to cuBLAS.
@@ -29,12 +29,20 @@ constexpr uint64_t narrowed_bytes(int64_t rows, int64_t columns) {
          round_up<uint64_t>(rows * sizeof(float), kArrayAlignment);
 }
 
+/// The inputs, for a weight that has its columns in another order. This alone is a must.
+constexpr uint64_t reordered_bytes(int64_t rows, const Matrix& weights) {
+  if (!weights.scaling.reordered) return 0;
+  return round_up<uint64_t>(rows * weights.columns * sizeof(float), kArrayAlignment);
+}
+
 constexpr uint64_t product_workspace_bytes(int64_t rows, const Matrix& weights, bool may_round) {
   const Matrix tile{product_encoding(weights.encoding, may_round), weights.rows, weights.columns};
-  if (rows <= kDirectRows || weights.encoding == Encoding::f32) return 0;
-  return kArrayAlignment +
-         (tile.encoding == Encoding::f32 ? 0 : narrowed_bytes(rows, weights.columns)) +
-         (tile.encoding == weights.encoding ? 0 : std::min(tile.bytes(), kTileBytes));
+  uint64_t bytes = reordered_bytes(rows, weights);
+  if (rows > kDirectRows) {
+    if (tile.encoding != Encoding::f32) bytes += narrowed_bytes(rows, weights.columns);
+    if (tile.encoding != weights.encoding) bytes += std::min(tile.bytes(), kTileBytes);
+  }
+  return bytes == 0 ? 0 : kArrayAlignment + bytes;
 }
 
 /// In attention, a warp takes this many query rows through this many tokens at a time.

@@ -42,10 +42,18 @@ class Pools {
 };
 
 cuda::KernelUse kernel_use(const Description& model, const Sizing& sizing) {
-  cuda::KernelUse use{.encodings = {}, .may_round = sizing.may_round};
+  cuda::KernelUse use{.weights = {}, .may_round = sizing.may_round};
+  const auto add_once = [](auto& list, const auto& item) {
+    if (std::ranges::count(list, item) == 0) list.push_back(item);
+  };
   for (const Parameter& parameter : model.parameters) {
-    const Encoding encoding = parameter.matrix.encoding;
-    if (std::ranges::count(use.encodings, encoding) == 0) use.encodings.push_back(encoding);
+    add_once(use.weights, Matrix{.encoding = parameter.matrix.encoding, .scaling = parameter.matrix.scaling});
+  }
+  for (const Unit& unit : model.units) {
+    for (const Step& step : unit.steps) {
+      const auto* round = std::get_if<step::Round>(&step.kind);
+      if (round != nullptr) add_once(use.roundings, round->rounding);
+    }
   }
   for (const KvState& state : model.states) {
     if (std::ranges::count(use.caches, state.head_dim, &KvLayout::head_dim) > 0) continue;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <variant>
@@ -12,9 +13,47 @@
 /// The arguments of each kernel. Every pointer is to the GPU's memory.
 namespace shardfit::cuda {
 
+/// A weight, with all worked out that would cost a kernel divisions.
 struct PackedWeight {
+  PackedWeight() = default;
+  PackedWeight(const std::byte* start, const Matrix& shape)
+      : data(start),
+        matrix(shape),
+        scales(plane<std::byte>(Plane::scales)),
+        zero_points(plane<int8_t>(Plane::zero_points)),
+        order(plane<int32_t>(Plane::order)),
+        divisor(plane<float>(Plane::divisor)),
+        row_bytes(shape.row_bytes()),
+        bits(bits_of(shape.encoding)),
+        groups(static_cast<int>(shape.groups())),
+        group_shift(groups == 1 ? 31 : std::countr_zero<uint64_t>(shape.scaling.group)) {}
+
+  /// Whether each run of eight columns is whole, and has one scale.
+  bool is_read_by_eights() const {
+    const bool is_small_float = matrix.encoding == Encoding::e4m3 || matrix.encoding == Encoding::e2m1;
+    const bool even_groups =
+        groups == 1 || (group_shift >= 3 && matrix.scaling.group == int64_t{1} << group_shift);
+    return matrix.columns % 8 == 0 && (!is_quantized(matrix.encoding) || even_groups) &&
+           !(is_small_float && zero_points != nullptr);
+  }
+
   const std::byte* data = nullptr;  ///< Null for a bias or a norm that is not there.
   Matrix matrix;
+  // Null for a plane that it lacks.
+  const std::byte* scales = nullptr;
+  const int8_t* zero_points = nullptr;
+  const int32_t* order = nullptr;
+  const float* divisor = nullptr;
+  uint64_t row_bytes = 0;
+  int bits = 0;
+  int groups = 0;
+  int group_shift = 0;
+
+ private:
+  template <typename T>
+  const T* plane(Plane which) const {
+    return matrix.bytes(which) == 0 ? nullptr : reinterpret_cast<const T*>(data + matrix.offset(which));
+  }
 };
 
 /// One layer's cache, and where the call's tokens lie in it.
@@ -55,6 +94,27 @@ struct Rope {
   float* out = nullptr;
 };
 
+struct Round {
+  const float* in = nullptr;
+  int rows = 0;
+  int width = 0;
+  InputRounding rounding;
+  PackedWeight scale;
+  PackedWeight zero_point;
+  const TokenRecord* tokens = nullptr;
+  const int32_t* chosen = nullptr;  ///< The token of each row, unless that is its own number.
+  float* out = nullptr;
+};
+
+/// Puts the columns of rows in the order in which a weight stores its own.
+struct Reorder {
+  const float* in = nullptr;
+  const int32_t* order = nullptr;
+  int rows = 0;
+  int width = 0;
+  float* out = nullptr;
+};
+
 struct Select {
   const float* in = nullptr;
   const int32_t* chosen = nullptr;
@@ -81,7 +141,7 @@ struct Finish {
   Target target;
 };
 
-/// Up to `gpu::kDirectRows` rows times a few weights of one encoding, read in place.
+/// Up to `gpu::kDirectRows` rows times a few weights that one reader serves, read in place.
 struct Product {
   static constexpr int kMostParts = 3;
   struct Part {
@@ -160,7 +220,7 @@ struct Scan {
 
 }  // namespace call
 
-using KernelCall = std::variant<call::Embed, call::Norm, call::Rope, call::Select, call::Finish,
+using KernelCall = std::variant<call::Embed, call::Norm, call::Rope, call::Round, call::Reorder, call::Select, call::Finish,
                                 call::Product, call::Narrow, call::DecodeTile, call::Store,
                                 call::Attend, call::Sample, call::Scan>;
 

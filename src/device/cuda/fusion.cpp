@@ -35,10 +35,17 @@ bool is_discarded_next(Rest rest, const Operand& value) {
   return false;
 }
 
+bool is_reordered(const op::Linear& linear) {
+  return linear.weight.matrix.scaling.reordered;
+}
+
 bool shares_input(const op::Linear& first, const op::Linear& next) {
+  const Matrix& a = first.weight.matrix;
+  const Matrix& b = next.weight.matrix;
   return same(first.in.region, next.in.region) && first.out.rows == next.out.rows &&
-         first.weight.matrix.encoding == next.weight.matrix.encoding &&
-         first.may_round == next.may_round;
+         first.may_round == next.may_round && a.encoding == b.encoding &&
+         a.scaling.group == b.scaling.group && a.scaling.zero_points == b.scaling.zero_points &&
+         !is_reordered(first) && !is_reordered(next);
 }
 
 // The linears of one kernel run in no order, so none may touch what another writes.
@@ -78,7 +85,7 @@ Task take_after(const op::Norm& norm, Rest& rest) {
   Rest after = rest;
   const auto* first = take<op::Linear>(after, [&](const op::Linear& next) {
     return same(next.in.region, norm.out.region) && next.out.rows == norm.out.rows &&
-           next.weight.matrix.columns == norm.weight.matrix.columns;
+           next.weight.matrix.columns == norm.weight.matrix.columns && !is_reordered(next);
   });
   if (first == nullptr) return norm;
   Products products = take_products(*first, after);

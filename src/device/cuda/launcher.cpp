@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "encoding/gpu_workspace.h"
 
 namespace shardfit::cuda {
@@ -19,9 +20,13 @@ PackedWeight packed(const Weight& weight) {
   return {address(weight.region), weight.matrix};
 }
 
+PackedWeight packed(const std::optional<Weight>& weight) {
+  return weight ? packed(*weight) : PackedWeight();
+}
+
 call::Target target_of(const op::Linear& linear, int64_t first_row) {
   const int64_t start = first_row * linear.out.width + linear.first_column;
-  return {linear.bias ? packed(*linear.bias) : PackedWeight(), linear.epilogue,
+  return {packed(linear.bias), linear.epilogue,
           linear.epilogue == Epilogue::none ? nullptr : floats(linear.other) + start,
           floats(linear.out) + start, linear.out.width};
 }
@@ -64,19 +69,35 @@ void Launcher::operator()(const op::Select& select) const {
                       as_int(select.out.width), floats(select.out)});
 }
 
+void Launcher::operator()(const op::Round& round) const {
+  launch(call::Round{floats(round.in), rows(round.out), as_int(round.out.width), round.rounding,
+                     packed(round.scale), packed(round.zero_point),
+                     address<TokenRecord>(regions.tokens),
+                     round.in.rows == Rows::tokens ? nullptr : address<int32_t>(regions.outputs),
+                     floats(round.out)});
+}
+
 void Launcher::operator()(const Products& products) const {
-  if (rows(products.linears.front().out) <= gpu::kDirectRows || !multiply_with_blas(products)) {
-    multiply_directly(products);
+  const op::Linear& first = products.linears.front();
+  const float* in = floats(first.in) + sizes.first_input_row(first) * first.in.width;
+  const Region workspace = aligned_for_blas(regions.workspace);
+  const uint64_t reordered = gpu::reordered_bytes(rows(first.out), first.weight.matrix);
+  if (reordered > workspace.bytes) {
+    fail("the plan's gpu_workspace_bytes is too small for weights with a g_idx; plan again");
+  }
+  if (reordered > 0) {
+    launch(call::Reorder{in, packed(first.weight).order, rows(first.out), as_int(first.in.width),
+                         address<float>(workspace)});
+    in = address<float>(workspace);
+  }
+  if (rows(first.out) <= gpu::kDirectRows ||
+      !multiply_with_blas(products, in, workspace.part(reordered, workspace.bytes - reordered))) {
+    multiply_directly(products, products.norm ? floats(products.norm->in) : in);
   }
 }
 
-const float* Launcher::input_of(const op::Linear& linear) const {
-  return floats(linear.in) + sizes.first_input_row(linear) * linear.in.width;
-}
-
-void Launcher::multiply_directly(const Products& products) const {
+void Launcher::multiply_directly(const Products& products, const float* in) const {
   const op::Linear& first = products.linears.front();
-  const float* in = products.norm ? floats(products.norm->in) : input_of(first);
   for (int64_t row = 0; row < rows(first.out); row += gpu::kDirectRows) {
     call::Product product{.in = in + row * first.in.width,
                           .rows = as_int(std::min(gpu::kDirectRows, rows(first.out) - row)),
@@ -90,7 +111,7 @@ void Launcher::multiply_directly(const Products& products) const {
   }
 }
 
-bool Launcher::multiply_with_blas(const Products& products) const {
+bool Launcher::multiply_with_blas(const Products& products, const float* in, const Region& workspace) const {
   const op::Linear& first = products.linears.front();
   const Matrix& stored = first.weight.matrix;
   const Matrix one_row{gpu::product_encoding(stored.encoding, first.may_round), 1, stored.columns};
@@ -98,18 +119,17 @@ bool Launcher::multiply_with_blas(const Products& products) const {
   const bool decodes = one_row.encoding != stored.encoding;
   const int count = rows(first.out);
   const int columns = as_int(stored.columns);
-  const Region workspace = aligned_for_blas(regions.workspace);
   const uint64_t narrowed = narrows ? gpu::narrowed_bytes(count, columns) : 0;
   if (narrowed + (decodes ? one_row.bytes() : 0) > workspace.bytes) return false;
 
   if (products.norm) (*this)(*products.norm);
-  Gemm gemm{one_row.encoding, first.may_round, input_of(first), nullptr, count, 0, columns};
+  Gemm gemm{one_row.encoding, first.may_round, in, nullptr, count, 0, columns};
   float* row_scales = nullptr;
   if (narrows) {
     if (one_row.encoding == Encoding::f16) {
       row_scales = address<float>(workspace.part(narrowed, 0)) - count;
     }
-    launch(call::Narrow{input_of(first), count, columns, one_row.encoding,
+    launch(call::Narrow{in, count, columns, one_row.encoding,
                         address<uint16_t>(workspace), row_scales});
     gemm.in = address(workspace);
   }

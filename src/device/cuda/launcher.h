@@ -16,6 +16,7 @@ struct Launcher {
 
   void operator()(const op::Embed& embed) const;
   void operator()(const op::Norm& norm) const;
+  void operator()(const op::Round& round) const;
   void operator()(const op::Rope& rope) const;
   void operator()(const op::Combine& combine) const;
   void operator()(const op::Select& select) const;
@@ -25,10 +26,10 @@ struct Launcher {
  private:
   void launch(const KernelCall& call) const { gpu.check(gpu.runtime->launch(call, stream)); }
   int rows(const Operand& operand) const { return static_cast<int>(sizes.count(operand.rows)); }
-  const float* input_of(const op::Linear& linear) const;
-  void multiply_directly(const Products& products) const;
+  // `in` has its columns in the order of the weights'.
+  void multiply_directly(const Products& products, const float* in) const;
   /// Returns false, with nothing queued, if the workspace is too small.
-  bool multiply_with_blas(const Products& products) const;
+  bool multiply_with_blas(const Products& products, const float* in, const Region& workspace) const;
   int splits_of(const op::Attention& attention) const;
 };
 

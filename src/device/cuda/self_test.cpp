@@ -39,12 +39,16 @@ void check_kernels(const Gpu& gpu, const KernelUse& use) {
         gpu.index, kernels);
   };
   const auto products = [&](StepCase& steps) {
-    for (const Encoding encoding : use.encodings) {
-      steps.embed(encoding, kWide, false);
-      steps.normed_products({encoding, 6, kWide}, true, use.may_round);
-      steps.normed_products({encoding, 5, kWide}, false, use.may_round);
-      steps.linear({encoding, 3, 35}, Epilogue::add, true);
+    for (const Matrix& like : use.weights) {
+      const auto shaped = [&](int64_t rows, int64_t columns) {
+        return Matrix{like.encoding, rows, columns, like.scaling};
+      };
+      steps.embed(shaped(0, kWide), false);
+      steps.normed_products(shaped(6, kWide), true, use.may_round);
+      steps.normed_products(shaped(5, kWide), false, use.may_round);
+      steps.linear(shaped(3, 35), Epilogue::add, true);
     }
+    for (const InputRounding& rounding : use.roundings) steps.round(rounding, kWide);
     steps.norm(Encoding::bf16, 40, 2);
     steps.select(40);
   };

@@ -8,9 +8,10 @@ namespace shardfit::cuda {
 
 /// What decides which kernels a model runs.
 struct KernelUse {
-  std::vector<Encoding> encodings = {Encoding::bf16};
+  std::vector<Matrix> weights = {{Encoding::bf16}};  ///< Only their encodings and scalings count.
   bool may_round = true;
   std::vector<KvLayout> caches;
+  std::vector<InputRounding> roundings;
 };
 
 /// Runs those kernels on small cases, and throws a CheckError unless they agree with `reference`.

@@ -1,5 +1,6 @@
 #include "base/limits.h"
 #include "device/cuda/fusion.h"
+#include "device/quantized_cases.h"
 #include "device/step_table.h"
 #include "gpus.h"
 
@@ -61,6 +62,34 @@ TEST(CudaSteps, InputsPastTheRangeOfF16Survive) {
   device->record(Queue::compute).wait();
   EXPECT_NEAR(out.front() / 8e-12, 1, 1e-3);
   EXPECT_NEAR(out.back() / 12e9, 1, 1e-3);
+}
+
+TEST(CudaSteps, QuantizedWeights) {
+  int variant = 0;
+  for (const Encoding encoding : kQuantized) {
+    for (const Matrix& matrix : quantized_matrices(encoding)) {
+      // Over the matrices, each encoding meets each kernel.
+      for (const int64_t tokens : {1 << ++variant % 4, 9}) {
+        const auto add = [&](StepCase& steps) {
+          steps.embed(matrix, variant % 2 == 0);
+          steps.linear(matrix, static_cast<Epilogue>(variant % 3), true, static_cast<Rows>(variant % 5 % 3));
+          if (tokens == 9) steps.linear(matrix, Epilogue::none, false, Rows::tokens, true);
+          if (matrix.rows < 20) steps.normed_products(matrix, variant % 2 == 0, false);
+        };
+        EXPECT_LT(error_with(40 * kKiB, {{0, tokens}}, add), kTolerance)
+            << "variant " << variant << ", " << tokens << " tokens";
+      }
+    }
+  }
+}
+
+TEST(CudaSteps, RoundIsExact) {
+  const auto add = [](StepCase& steps) {
+    for (const InputRounding& rounding : input_roundings()) {
+      for (const int64_t width : {1, 203}) steps.round(rounding, width);
+    }
+  };
+  EXPECT_EQ(error_with(0, {{0, 3}, {3, 1}, {9, 2}}, add), 0);
 }
 
 TEST(CudaFusion, KeepsWhatIsStillNeededAndWhatWouldBeOverwritten) {

@@ -69,6 +69,13 @@ inline unsigned long long atomicAdd(unsigned long long* sum, unsigned long long 
   return (*sum += value) - value;
 }
 
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  unsigned chosen = 0;
+  for (int i = 0; i < 4; ++i) chosen |= (bytes >> 8 * (choices >> 4 * i & 7) & 0xff) << 8 * i;
+  return chosen;
+}
+
 inline int min(int a, int b) {
   return std::min(a, b);
 }

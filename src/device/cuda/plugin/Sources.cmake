@@ -2,7 +2,7 @@
 get_filename_component(shardfit_root ${CMAKE_CURRENT_LIST_DIR}/../../../.. ABSOLUTE)
 set(SHARDFIT_PLUGIN_INCLUDES ${shardfit_root}/src)
 set(SHARDFIT_PLUGIN_SOURCES
-    attention.cu product.cu rowwise.cu runtime.cpp sampling.cu store.cu tiles.cu)
+    attention.cu product.cu round.cu rowwise.cu runtime.cpp sampling.cu store.cu tiles.cu)
 list(TRANSFORM SHARDFIT_PLUGIN_SOURCES PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 
 # The program and the plug-in must agree on these headers, so their digest is the version.

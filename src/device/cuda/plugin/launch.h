@@ -9,6 +9,8 @@ namespace shardfit::cuda {
 cudaError_t launch(const call::Embed& embed, cudaStream_t stream);
 cudaError_t launch(const call::Norm& norm, cudaStream_t stream);
 cudaError_t launch(const call::Rope& rope, cudaStream_t stream);
+cudaError_t launch(const call::Round& round, cudaStream_t stream);
+cudaError_t launch(const call::Reorder& reorder, cudaStream_t stream);
 cudaError_t launch(const call::Select& select, cudaStream_t stream);
 cudaError_t launch(const call::Finish& finish, cudaStream_t stream);
 cudaError_t launch(const call::Product& product, cudaStream_t stream);

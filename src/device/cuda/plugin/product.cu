@@ -25,7 +25,7 @@ struct Sums {
 
 template <int kTokens, int kWidth>
 __device__ void accumulate(const Product& product, int columns, int column,
-                           float (&weights)[2][kWidth], Sums<kTokens>& sums) {
+                           float (&weights)[2][kWidth], const float (&scales)[2], Sums<kTokens>& sums) {
   // The norm's weight joins the weights, and its division waits for the sums, so it costs no pass.
   const bool normed = product.norm.data != nullptr;
   if (normed) {
@@ -41,18 +41,21 @@ __device__ void accumulate(const Product& product, int columns, int column,
   for (int token = 0; token < kTokens; ++token) {
     float inputs[kWidth];
     load_floats(product.in + int64_t{min(token, product.rows - 1)} * columns + column, inputs);
+    float dots[2] = {};
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      sums.products[0][token] += weights[0][i] * inputs[i];
-      sums.products[1][token] += weights[1][i] * inputs[i];
+      dots[0] += weights[0][i] * inputs[i];
+      dots[1] += weights[1][i] * inputs[i];
       if (normed) sums.squares[token] += inputs[i] * inputs[i];
     }
+    sums.products[0][token] += scales[0] * dots[0];
+    sums.products[1][token] += scales[1] * dots[1];
   }
 }
 
 template <typename Row, int kTokens>
 __device__ Sums<kTokens> sum_rows(const Product& product, int columns, const Row (&rows)[2]) {
-  constexpr int kInFlight = kTokens <= 2 ? 4 : 2;
+  constexpr int kInFlight = kTokens <= 2 ? Row::kInFlight : (Row::kInFlight + 1) / 2;
   constexpr int kStride = kLanes * Row::kWidth;
   Sums<kTokens> sums;
   for (int first = lane() * Row::kWidth; first < columns; first += kInFlight * kStride) {
@@ -68,9 +71,9 @@ __device__ Sums<kTokens> sum_rows(const Product& product, int columns, const Row
     for (int i = 0; i < kInFlight; ++i) {
       if (first + i * kStride >= columns) break;
       float weights[2][Row::kWidth];
-      rows[0].decode(chunks[i][0], weights[0]);
-      rows[1].decode(chunks[i][1], weights[1]);
-      accumulate(product, columns, first + i * kStride, weights, sums);
+      const float scales[] = {rows[0].decode(chunks[i][0], weights[0]),
+                              rows[1].decode(chunks[i][1], weights[1])};
+      accumulate(product, columns, first + i * kStride, weights, scales, sums);
     }
   }
   return sums;
@@ -106,7 +109,7 @@ __global__ void __launch_bounds__(kWarpsInBlock* kLanes)
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float total = scale * warp_reduce(sums.products[i][token], Sum());
-      if (lane() == token) mine[i] = total;
+      if (lane() == token) mine[i] = total / rows[i].divisor();
     }
   }
   if (lane() >= product.rows) return;
@@ -133,7 +136,7 @@ auto kernel_for(int rows) {
 cudaError_t launch(const Product& product, cudaStream_t stream) {
   int64_t warps = 0;
   for (int part = 0; part < product.part_count; ++part) warps += warps_of(product, part);
-  return with_reader(product.parts[0].weight.matrix, [&](auto reader) {
+  return with_reader(product.parts[0].weight, [&](auto reader) {
     return start(kernel_for<typename decltype(reader)::Type>(product.rows),
                  grid_for_warps(warps, kWarpsInBlock), stream, product);
   });

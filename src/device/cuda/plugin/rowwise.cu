@@ -6,10 +6,17 @@ namespace shardfit::cuda {
 namespace {
 
 __global__ void embed_rows(const __grid_constant__ call::Embed embed) {
-  const AnyRow row(embed.table, embed.tokens == nullptr ? blockIdx.x : embed.tokens[blockIdx.x].id);
+  const AnyRow row(embed.table, embed.tokens == nullptr ? static_cast<int>(blockIdx.x) : embed.tokens[blockIdx.x].id);
   const auto width = static_cast<int>(embed.table.matrix.columns);
   float* out = embed.out + int64_t{blockIdx.x} * width;
-  for_each_in_block(width, [&](int i) { out[i] = row.load(i); });
+  const int32_t* order = embed.table.order;
+  for_each_in_block(width, [&](int i) { out[order == nullptr ? i : order[i]] = row.load(i); });
+}
+
+__global__ void reorder_rows(const __grid_constant__ call::Reorder reorder) {
+  const int64_t start = int64_t{blockIdx.x} * reorder.width;
+  for_each_in_block(reorder.width,
+                    [&](int i) { reorder.out[start + i] = reorder.in[start + reorder.order[i]]; });
 }
 
 __global__ void norm_runs(const __grid_constant__ call::Norm norm) {
@@ -55,6 +62,10 @@ cudaError_t launch(const call::Embed& embed, cudaStream_t stream) {
 
 cudaError_t launch(const call::Norm& norm, cudaStream_t stream) {
   return start(norm_runs, grid_for_rows(norm.runs, norm.weight.matrix.columns), stream, norm);
+}
+
+cudaError_t launch(const call::Reorder& reorder, cudaStream_t stream) {
+  return start(reorder_rows, grid_for_rows(reorder.rows, reorder.width), stream, reorder);
 }
 
 cudaError_t launch(const call::Select& select, cudaStream_t stream) {

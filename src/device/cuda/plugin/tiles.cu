@@ -56,7 +56,9 @@ __global__ void decode_rows(const __grid_constant__ call::DecodeTile tile) {
   const auto columns = static_cast<int>(tile.weight.matrix.columns);
   for_each_in_block(columns / Row::kWidth, [&](int chunk) {
     float values[Row::kWidth];
-    row.decode(row.load(chunk * Row::kWidth), values);
+    const float scale = row.decode(row.load(chunk * Row::kWidth), values) / row.divisor();
+#pragma unroll
+    for (float& value : values) value *= scale;
     store_tile(tile, int64_t{blockIdx.x} * columns + chunk * Row::kWidth, values);
   });
 }
@@ -82,7 +84,7 @@ cudaError_t launch(const call::Narrow& narrow, cudaStream_t stream) {
 }
 
 cudaError_t launch(const call::DecodeTile& tile, cudaStream_t stream) {
-  return with_reader(tile.weight.matrix, [&](auto reader) {
+  return with_reader(tile.weight, [&](auto reader) {
     using Row = typename decltype(reader)::Type;
     const Grid grid = grid_for_rows(tile.rows, tile.weight.matrix.columns / Row::kWidth);
     return start(decode_rows<Row>, grid, stream, tile);

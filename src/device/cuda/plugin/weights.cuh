@@ -1,93 +1,120 @@
 #pragma once
 
-#include <cuda_fp16.h>
+#include "device/cuda/plugin/codes.cuh"
 
-#include "device/cuda/plugin/threads.cuh"
-
-/// Readers of packed weights. A reader stands on one row. `load` fetches `kWidth` weights with as
-/// wide a load as it can, and `decode` turns them into floats later, so that many loads are in
-/// flight at once.
+/// Readers of packed weights. A reader stands on one row, whose columns it gives in their stored
+/// order. `load` fetches `kWidth` weights at once. `decode` turns them into floats later, so that
+/// `kInFlight` loads are on their way together, and returns a scale that they still lack.
 namespace shardfit::cuda {
 
-__device__ inline float widen(Encoding encoding, uint32_t low_half) {
-  if (encoding == Encoding::bf16) return __uint_as_float(low_half << 16);
-  return __half2float(__ushort_as_half(static_cast<uint16_t>(low_half)));
-}
+/// The scales and zero points of one row.
+class RowScales {
+ public:
+  struct Loaded {
+    uint32_t scale;
+    int zero;
+  };
 
-/// Element `index` of a weight's data.
-__device__ inline float element(const PackedWeight& weight, int64_t index) {
-  if (weight.matrix.encoding == Encoding::f32) {
-    return reinterpret_cast<const float*>(weight.data)[index];
+  __device__ RowScales(const PackedWeight& weight, int row)
+      : weight_(&weight), divisor_(weight.divisor == nullptr ? 1 : *weight.divisor) {
+    const Scaling& scaling = weight.matrix.scaling;
+    const int block = (static_cast<int>(scaling.skipped_rows) + row) / static_cast<int>(scaling.block_rows);
+    first_ = int64_t{block} * weight.groups;
   }
-  return widen(weight.matrix.encoding, reinterpret_cast<const uint16_t*>(weight.data)[index]);
-}
 
-template <int kCount>
-__device__ void load_floats(const float* from, float (&values)[kCount]) {
-  if constexpr (kCount == 1) {
-    values[0] = *from;
-  } else {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(from + i);
-      values[i] = four.x;
-      values[i + 1] = four.y;
-      values[i + 2] = four.z;
-      values[i + 3] = four.w;
+  __device__ Loaded load(int group) const {
+    const int64_t at = first_ + group;
+    const uint64_t bytes = bytes_of(weight_->matrix.scaling.type);
+    return {bytes == 2   ? reinterpret_cast<const uint16_t*>(weight_->scales)[at]
+            : bytes == 4 ? reinterpret_cast<const uint32_t*>(weight_->scales)[at]
+                         : reinterpret_cast<const uint8_t*>(weight_->scales)[at],
+            weight_->zero_points == nullptr ? 0 : weight_->zero_points[at]};
+  }
+
+  /// Without the divisor, which a sum needs only once.
+  __device__ float scale(const Loaded& loaded) const {
+    switch (weight_->matrix.scaling.type) {
+      case ScaleType::f32:
+        return __uint_as_float(loaded.scale);
+      case ScaleType::f16:
+        return widen(Encoding::f16, loaded.scale);
+      case ScaleType::bf16:
+        return widen(Encoding::bf16, loaded.scale);
+      case ScaleType::e4m3:
+        return E4m3::kUnit * widen(Encoding::f16, E4m3::as_halves(loaded.scale << 8));
+      default:
+        return fmaxf(__uint_as_float(loaded.scale << 23), 0x1p-127F);
     }
   }
-}
 
-__device__ inline void widen_eight(Encoding encoding, const uint4& packed, float* values) {
-  const uint32_t words[] = {packed.x, packed.y, packed.z, packed.w};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    values[2 * i] = widen(encoding, words[i] & 0xffff);
-    values[2 * i + 1] = widen(encoding, words[i] >> 16);
-  }
-}
-
-/// Consecutive elements of a vector that every warp reads, and so should stay in the cache.
-template <int kCount>
-__device__ void load_elements(const PackedWeight& vector, int first, float (&values)[kCount]) {
-  if constexpr (kCount == 1) {
-    values[0] = element(vector, first);
-  } else if (vector.matrix.encoding == Encoding::f32) {
-    load_floats(reinterpret_cast<const float*>(vector.data) + first, values);
-  } else {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 8) {
-      const uint4 packed = reinterpret_cast<const uint4*>(vector.data)[(first + i) / 8];
-      widen_eight(vector.matrix.encoding, packed, values + i);
-    }
-  }
-}
-
-/// Any encoding and any length of row, a weight at a time.
-struct AnyRow {
-  static constexpr int kWidth = 1;
-  using Chunk = float;
-
-  __device__ AnyRow(const PackedWeight& weight, int64_t row)
-      : weight_(&weight), start_(row * weight.matrix.columns) {}
-  __device__ Chunk load(int column) const { return element(*weight_, start_ + column); }
-  __device__ void decode(Chunk chunk, float (&values)[kWidth]) const { values[0] = chunk; }
+  __device__ float divisor() const { return divisor_; }
 
  private:
   const PackedWeight* weight_;
-  int64_t start_;
+  int64_t first_;
+  float divisor_;
+};
+
+/// Any encoding and any geometry, a weight at a time.
+class AnyRow {
+ public:
+  static constexpr int kWidth = 1;
+  static constexpr int kInFlight = 1;
+  using Chunk = float;
+
+  __device__ AnyRow(const PackedWeight& weight, int row)
+      : weight_(&weight), row_(row), scales_(weight, row) {}
+
+  __device__ Chunk load(int column) const {
+    const Matrix& matrix = weight_->matrix;
+    if (!is_quantized(matrix.encoding)) return element(*weight_, row_ * matrix.columns + column);
+    const RowScales::Loaded loaded = scales_.load(column / static_cast<int>(matrix.scaling.group));
+    return (code(column) - loaded.zero) * (scales_.scale(loaded) / scales_.divisor());
+  }
+
+  __device__ float decode(Chunk chunk, float (&values)[kWidth]) const {
+    values[0] = chunk;
+    return 1;
+  }
+
+  __device__ float divisor() const { return 1; }
+
+ private:
+  __device__ float code(int column) const {
+    const int bits = weight_->bits;
+    const auto* bytes = reinterpret_cast<const uint8_t*>(weight_->data) +
+                        row_ * weight_->row_bytes + column * bits / 8;
+    const int shift = column * bits % 8;
+    const uint32_t field =
+        ((shift + bits > 8 ? bytes[1] << 8 : 0) | bytes[0]) >> shift & ((1 << bits) - 1);
+    switch (weight_->matrix.encoding) {
+      case Encoding::e4m3:
+        return E4m3::kUnit * widen(Encoding::f16, E4m3::as_halves(field << 8));
+      case Encoding::e2m1:
+        return E2m1::kUnit * widen(Encoding::f16, E2m1::as_halves(field << 12));
+      case Encoding::int8:
+        return static_cast<int8_t>(field);
+      default:
+        return static_cast<int>(field) - (1 << (bits - 1));
+    }
+  }
+
+  const PackedWeight* weight_;
+  int row_;
+  RowScales scales_;
 };
 
 /// Weights are read once, so `__ldcs` marks them as the first to leave the caches.
 template <Encoding kEncoding>
 struct FloatRow {
   static constexpr int kWidth = 8;
+  static constexpr int kInFlight = 4;
   static constexpr int kLoads = kEncoding == Encoding::f32 ? 2 : 1;
   struct Chunk {
     uint4 parts[kLoads];
   };
 
-  __device__ FloatRow(const PackedWeight& weight, int64_t row)
+  __device__ FloatRow(const PackedWeight& weight, int row)
       : row_(reinterpret_cast<const uint4*>(weight.data) +
              row * (weight.matrix.columns / kWidth) * kLoads) {}
 
@@ -98,7 +125,7 @@ struct FloatRow {
     return chunk;
   }
 
-  __device__ void decode(const Chunk& chunk, float (&values)[kWidth]) const {
+  __device__ float decode(const Chunk& chunk, float (&values)[kWidth]) const {
     if constexpr (kEncoding == Encoding::f32) {
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
@@ -110,10 +137,45 @@ struct FloatRow {
     } else {
       widen_eight(kEncoding, chunk.parts[0], values);
     }
+    return 1;
   }
+
+  __device__ float divisor() const { return 1; }
 
  private:
   const uint4* row_;
+};
+
+/// Groups that are a power of two, or whole rows, and so never end inside a chunk.
+template <typename Codes>
+class QuantizedRow {
+ public:
+  static constexpr int kWidth = 8;
+  static constexpr int kInFlight = 32 / sizeof(typename Codes::Packed);
+  struct Chunk {
+    typename Codes::Packed codes;
+    RowScales::Loaded scaling;
+  };
+
+  __device__ QuantizedRow(const PackedWeight& weight, int row)
+      : weight_(&weight), codes_(weight.data + row * weight.row_bytes), scales_(weight, row) {}
+
+  __device__ Chunk load(int column) const {
+    return {Codes::load(*weight_, codes_, column / kWidth),
+            scales_.load(column >> weight_->group_shift)};
+  }
+
+  __device__ float decode(const Chunk& chunk, float (&values)[kWidth]) const {
+    Codes::decode(*weight_, chunk.codes, chunk.scaling.zero, values);
+    return Codes::kUnit * scales_.scale(chunk.scaling);
+  }
+
+  __device__ float divisor() const { return scales_.divisor(); }
+
+ private:
+  const PackedWeight* weight_;
+  const std::byte* codes_;
+  RowScales scales_;
 };
 
 template <typename Row>
@@ -121,13 +183,29 @@ struct ReaderTag {
   using Type = Row;
 };
 
-/// Calls `use` with the tag of the fastest reader for a matrix.
+/// Calls `use` with the tag of the fastest reader for a weight.
 template <typename Use>
-cudaError_t with_reader(const Matrix& matrix, const Use& use) {
-  if (matrix.columns % 8 != 0) return use(ReaderTag<AnyRow>());
-  if (matrix.encoding == Encoding::f32) return use(ReaderTag<FloatRow<Encoding::f32>>());
-  if (matrix.encoding == Encoding::f16) return use(ReaderTag<FloatRow<Encoding::f16>>());
-  return use(ReaderTag<FloatRow<Encoding::bf16>>());
+cudaError_t with_reader(const PackedWeight& weight, const Use& use) {
+  if (!weight.is_read_by_eights()) return use(ReaderTag<AnyRow>());
+  switch (weight.matrix.encoding) {
+    case Encoding::f32:
+      return use(ReaderTag<FloatRow<Encoding::f32>>());
+    case Encoding::f16:
+      return use(ReaderTag<FloatRow<Encoding::f16>>());
+    case Encoding::bf16:
+      return use(ReaderTag<FloatRow<Encoding::bf16>>());
+    case Encoding::e4m3:
+      return use(ReaderTag<QuantizedRow<E4m3>>());
+    case Encoding::e2m1:
+      return use(ReaderTag<QuantizedRow<E2m1>>());
+    case Encoding::int8:
+    case Encoding::uint8:
+      return use(ReaderTag<QuantizedRow<Bytes>>());
+    case Encoding::uint4:
+      return use(ReaderTag<QuantizedRow<Nibbles>>());
+    default:
+      return use(ReaderTag<QuantizedRow<FewBits>>());
+  }
 }
 
 }  // namespace shardfit::cuda

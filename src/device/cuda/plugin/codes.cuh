@@ -1,0 +1,116 @@
+#pragma once
+
+#include "device/cuda/plugin/elements.cuh"
+
+/// How eight codes of each quantized encoding become floats, in units of `kUnit`. Conversions from
+/// integers run at a quarter of the rate of other instructions, so codes are instead put into the
+/// bits of a float.
+namespace shardfit::cuda {
+
+/// With these upper bits, a float is 2^23 plus the integer in its lower bits.
+constexpr uint32_t kUnitsAtBottom = 0x4b000000;
+
+__device__ inline float float_above(int integer) {
+  return __uint_as_float(kUnitsAtBottom + 256 + integer) - 256;
+}
+
+/// The word's bytes less `offset`, in every `kStride`th value.
+template <int kStride>
+__device__ void spread_bytes(uint32_t word, int offset, float* values) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    values[i * kStride] =
+        __uint_as_float(__byte_perm(word, kUnitsAtBottom, 0x7650 + i)) - float_above(offset);
+  }
+}
+
+template <typename Word>
+struct WholeWords {
+  using Packed = Word;
+
+  __device__ static Word load(const PackedWeight& /*weight*/, const std::byte* row, int chunk) {
+    return __ldcs(reinterpret_cast<const Word*>(row) + chunk);
+  }
+};
+
+struct Bytes : WholeWords<uint2> {
+  static constexpr float kUnit = 1;
+
+  __device__ static void decode(const PackedWeight& weight, uint2 codes, int zero, float* values) {
+    const uint32_t signs = weight.matrix.encoding == Encoding::int8 ? 0x80808080 : 0;
+    spread_bytes<1>(codes.x ^ signs, 128 + zero, values);
+    spread_bytes<1>(codes.y ^ signs, 128 + zero, values + 4);
+  }
+};
+
+struct Nibbles : WholeWords<uint32_t> {
+  static constexpr float kUnit = 1;
+
+  __device__ static void decode(const PackedWeight& /*weight*/, uint32_t codes, int zero,
+                                float* values) {
+    spread_bytes<2>(codes & 0x0f0f0f0f, 8 + zero, values);
+    spread_bytes<2>(codes >> 4 & 0x0f0f0f0f, 8 + zero, values + 1);
+  }
+};
+
+/// Two or three bits, so eight codes are as many bytes.
+struct FewBits {
+  using Packed = uint32_t;
+  static constexpr float kUnit = 1;
+
+  __device__ static uint32_t load(const PackedWeight& weight, const std::byte* row, int chunk) {
+    const auto* bytes = reinterpret_cast<const uint8_t*>(row) + chunk * weight.bits;
+    return bytes[0] | bytes[1] << 8 | bytes[weight.bits - 1] << 16;
+  }
+
+  __device__ static void decode(const PackedWeight& weight, uint32_t codes, int zero,
+                                float* values) {
+    const float offset = float_above((1 << (weight.bits - 1)) + zero);
+#pragma unroll
+    for (int i = 0; i < 8; ++i, codes >>= weight.bits) {
+      values[i] = __uint_as_float(kUnitsAtBottom | (codes & ((1 << weight.bits) - 1))) - offset;
+    }
+  }
+};
+
+// Small floats go by way of f16, which has room for their subnormals too. `as_halves` takes a code
+// at the top of each half of a word. Neither has zero points, or the NaN that loading refuses.
+
+struct E4m3 : WholeWords<uint2> {
+  static constexpr float kUnit = 0x1p8F;
+
+  __device__ static uint32_t as_halves(uint32_t codes) {
+    return (codes & 0x80008000) | (codes & 0x7f007f00) >> 1;
+  }
+
+  __device__ static void decode(const PackedWeight& /*weight*/, uint2 codes, int /*zero*/,
+                                float* values) {
+    const uint32_t pairs[] = {codes.x << 8, codes.x, codes.y << 8, codes.y};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t halves = as_halves(pairs[i]);
+      values[i / 2 * 4 + i % 2] = widen(Encoding::f16, halves & 0xffff);
+      values[i / 2 * 4 + i % 2 + 2] = widen(Encoding::f16, halves >> 16);
+    }
+  }
+};
+
+struct E2m1 : WholeWords<uint32_t> {
+  static constexpr float kUnit = 0x1p14F;
+
+  __device__ static uint32_t as_halves(uint32_t codes) {
+    return (codes & 0x80008000) | (codes & 0x70007000) >> 3;
+  }
+
+  __device__ static void decode(const PackedWeight& /*weight*/, uint32_t codes, int /*zero*/,
+                                float* values) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t halves = as_halves(codes << (12 - 4 * i));
+      values[i] = widen(Encoding::f16, halves & 0xffff);
+      values[i + 4] = widen(Encoding::f16, halves >> 16);
+    }
+  }
+};
+
+}  // namespace shardfit::cuda

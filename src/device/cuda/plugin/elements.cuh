@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include "device/cuda/plugin/threads.cuh"
+
+/// Loads of floats, and of weights that are not quantized.
+namespace shardfit::cuda {
+
+__device__ inline float widen(Encoding encoding, uint32_t low_half) {
+  if (encoding == Encoding::bf16) return __uint_as_float(low_half << 16);
+  return __half2float(__ushort_as_half(static_cast<uint16_t>(low_half)));
+}
+
+/// Element `index` of a weight's data.
+__device__ inline float element(const PackedWeight& weight, int64_t index) {
+  if (weight.matrix.encoding == Encoding::f32) {
+    return reinterpret_cast<const float*>(weight.data)[index];
+  }
+  return widen(weight.matrix.encoding, reinterpret_cast<const uint16_t*>(weight.data)[index]);
+}
+
+template <int kCount>
+__device__ void load_floats(const float* from, float (&values)[kCount]) {
+  if constexpr (kCount == 1) {
+    values[0] = *from;
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      const float4 four = *reinterpret_cast<const float4*>(from + i);
+      values[i] = four.x;
+      values[i + 1] = four.y;
+      values[i + 2] = four.z;
+      values[i + 3] = four.w;
+    }
+  }
+}
+
+__device__ inline void widen_eight(Encoding encoding, const uint4& packed, float* values) {
+  const uint32_t words[] = {packed.x, packed.y, packed.z, packed.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    values[2 * i] = widen(encoding, words[i] & 0xffff);
+    values[2 * i + 1] = widen(encoding, words[i] >> 16);
+  }
+}
+
+/// Consecutive elements of a vector that every warp reads, and so should stay in the cache.
+template <int kCount>
+__device__ void load_elements(const PackedWeight& vector, int first, float (&values)[kCount]) {
+  if constexpr (kCount == 1) {
+    values[0] = element(vector, first);
+  } else if (vector.matrix.encoding == Encoding::f32) {
+    load_floats(reinterpret_cast<const float*>(vector.data) + first, values);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 8) {
+      const uint4 packed = reinterpret_cast<const uint4*>(vector.data)[(first + i) / 8];
+      widen_eight(vector.matrix.encoding, packed, values + i);
+    }
+  }
+}
+
+}  // namespace shardfit::cuda

@@ -1,0 +1,67 @@
+// Rounds activations as a checkpoint's config says.
+
+#include <cmath>
+
+#include "device/cuda/plugin/elements.cuh"
+#include "encoding/rounding_grid.h"
+
+namespace shardfit::cuda {
+namespace {
+
+using call::Round;
+using Scope = InputRounding::Scope;
+
+constexpr int run_of(const Round& round) {
+  const bool grouped = round.rounding.scope == Scope::group && round.rounding.group < round.width;
+  return grouped ? static_cast<int>(round.rounding.group) : round.width;
+}
+
+__device__ Range rows_of_sequence(const Round& round, int row) {
+  const auto sequence = [&](int64_t at) {
+    return round.tokens[round.chosen == nullptr ? at : round.chosen[at]].page_table;
+  };
+  Range rows{row, row + 1};
+  while (rows.begin > 0 && sequence(rows.begin - 1) == sequence(row)) --rows.begin;
+  while (rows.end < round.rows && sequence(rows.end) == sequence(row)) ++rows.end;
+  return rows;
+}
+
+__device__ RoundingGrid find_grid(const Round& round, int row, int first, int count) {
+  if (round.scale.data != nullptr) {
+    return {round.rounding.codes, element(round.scale, 0),
+            round.zero_point.data == nullptr ? 0 : element(round.zero_point, 0)};
+  }
+  const Range rows =
+      round.rounding.scope == Scope::sequence ? rows_of_sequence(round, row) : Range{row, row + 1};
+  float below = 0;
+  float above = 0;
+  for (int64_t at = rows.begin; at < rows.end; ++at) {
+    const float* in = round.in + at * round.width + first;
+    for_each_in_block(count, [&](int i) {
+      below = fmaxf(below, -in[i]);
+      above = fmaxf(above, in[i]);
+    });
+  }
+  below = block_reduce(below, Largest());
+  return RoundingGrid::spanning(round.rounding, -below, block_reduce(above, Largest()));
+}
+
+// A block takes one group of a row, or all of it.
+__global__ void round_runs(const __grid_constant__ Round round) {
+  const unsigned runs = ceil_div(round.width, run_of(round));
+  const auto row = static_cast<int>(blockIdx.x / runs);
+  const auto first = static_cast<int>(blockIdx.x % runs) * run_of(round);
+  const int count = min(run_of(round), round.width - first);
+  const RoundingGrid grid = find_grid(round, row, first, count);
+  const int64_t start = int64_t{row} * round.width + first;
+  for_each_in_block(count, [&](int i) { round.out[start + i] = grid.nearest(round.in[start + i]); });
+}
+
+}  // namespace
+
+cudaError_t launch(const Round& round, cudaStream_t stream) {
+  const int64_t runs = int64_t{round.rows} * ceil_div(round.width, run_of(round));
+  return start(round_runs, grid_for_rows(runs, run_of(round)), stream, round);
+}
+
+}  // namespace shardfit::cuda
