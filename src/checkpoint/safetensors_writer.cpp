@@ -6,34 +6,43 @@
 #include "base/error.h"
 
 namespace shardfit {
-namespace {
 
-const char* dtype_of(Encoding encoding) {
+int64_t element_count(const std::vector<int64_t>& shape) {
+  // Unsigned, as the other axes of an empty tensor may overflow.
+  return std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies<>());
+}
+
+const char* plain_dtype(Encoding encoding) {
   return encoding == Encoding::f32 ? "F32" : encoding == Encoding::f16 ? "F16" : "BF16";
 }
 
-}  // namespace
+std::string safetensors_header(const std::vector<TensorInfo>& tensors, Json::Object metadata) {
+  metadata.emplace_back("format", "pt");
+  Json::Object entries = {{"__metadata__", std::move(metadata)}};
+  uint64_t at = 0;
+  for (const TensorInfo& tensor : tensors) {
+    entries.emplace_back(tensor.name,
+                         Json::Object{{"dtype", tensor.dtype},
+                                      {"shape", Json::array_of(tensor.shape)},
+                                      {"data_offsets", Json::Array{at, at + tensor.bytes}}});
+    at += tensor.bytes;
+  }
+  std::string text = Json(std::move(entries)).dump();
+  text.resize(round_up(text.size(), 8), ' ');  // Readers that map the file want it aligned.
+  const uint64_t length = text.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + text;
+}
 
 SafetensorsWriter::SafetensorsWriter(const fs::path& path, const std::vector<Tensor>& tensors,
                                      Json::Object metadata)
     : file_(path) {
-  metadata.emplace_back("format", "pt");
-  Json::Object entries = {{"__metadata__", std::move(metadata)}};
+  std::vector<TensorInfo> declared;
   for (const Tensor& tensor : tensors) {
-    const uint64_t begin = declared_bytes_;
-    const int64_t elements =
-        std::reduce(tensor.shape.begin(), tensor.shape.end(), int64_t{1}, std::multiplies<>());
-    declared_bytes_ += Matrix{tensor.encoding, 1, elements}.bytes();
-    entries.emplace_back(tensor.name,
-                         Json::Object{{"dtype", dtype_of(tensor.encoding)},
-                                      {"shape", Json::array_of(tensor.shape)},
-                                      {"data_offsets", Json::Array{begin, declared_bytes_}}});
+    const uint64_t bytes = Matrix{tensor.encoding, 1, element_count(tensor.shape)}.bytes();
+    declared.push_back({tensor.name, plain_dtype(tensor.encoding), tensor.shape, 0, bytes});
+    declared_bytes_ += bytes;
   }
-  std::string header = Json(std::move(entries)).dump();
-  header.resize(round_up(header.size(), 8), ' ');  // Readers that map the file want it aligned.
-  const uint64_t length = header.size();
-  file_.write({reinterpret_cast<const char*>(&length), sizeof(length)});
-  file_.write(header);
+  file_.write(safetensors_header(declared, std::move(metadata)));
 }
 
 void SafetensorsWriter::write(std::span<const std::byte> bytes) {

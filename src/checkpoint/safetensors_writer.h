@@ -6,9 +6,18 @@
 
 #include "base/file.h"
 #include "base/json.h"
+#include "checkpoint/safetensors.h"
 #include "encoding/matrix.h"
 
 namespace shardfit {
+
+int64_t element_count(const std::vector<int64_t>& shape);
+/// Of an encoding that is not quantized.
+const char* plain_dtype(Encoding encoding);
+
+/// The start of a file that holds these tensors in this order. The values of `metadata` are
+/// strings.
+std::string safetensors_header(const std::vector<TensorInfo>& tensors, Json::Object metadata = {});
 
 /// Writes a safetensors file as a stream: the tensors are declared, then their bytes follow in that
 /// order. The file appears at `commit`.
@@ -20,7 +29,6 @@ class SafetensorsWriter {
     std::vector<int64_t> shape;
   };
 
-  /// The values of `metadata` are strings.
   SafetensorsWriter(const fs::path& path, const std::vector<Tensor>& tensors,
                     Json::Object metadata = {});
 

@@ -12,10 +12,11 @@ namespace {
 
 constexpr std::string_view kHead = "lm_head";
 
-Scheme scheme_for(const CompressOptions& options, const std::string& name, std::string_view flag) {
+Scheme scheme_for(const CompressOptions& options, const std::string& name, int64_t group,
+                  std::string_view flag) {
   if (options.format == CompressedFormat::compressed_tensors) {
     if (name.empty()) fail("give --scheme, one of {}", scheme_names());
-    return find_scheme(name, options.group_size.value_or(0), flag);
+    return find_scheme(name, group, flag);
   }
   const bool is_fp8 = options.format == CompressedFormat::fp8;
   const std::string_view format = is_fp8 ? "fp8" : "mxfp4";
@@ -25,7 +26,7 @@ Scheme scheme_for(const CompressOptions& options, const std::string& name, std::
     fail("--format {} holds only {}, but {} is {}; leave out one of them", format, only, flag,
          quote(name));
   }
-  Scheme scheme = find_scheme(only, options.group_size.value_or(0), flag);
+  Scheme scheme = find_scheme(only, group, flag);
   if (is_fp8) {
     scheme.scale_type = ScaleType::f32;
     scheme.multiplies = true;
@@ -152,12 +153,19 @@ void share_group_size(std::vector<Conversion>& conversions, Scheme blocks) {
 }  // namespace
 
 Schemes::Schemes(const CompressOptions& options)
-    : blocks(scheme_for(options, options.scheme, "--scheme")) {
+    : blocks(scheme_for(options, options.scheme, options.group_size.value_or(0), "--scheme")) {
+  if (options.group_size == 0)
+    fail("--group-size is 0, but must be positive, or -1 for whole rows");
   if (options.quantize_head.empty()) return;
   if (options.format == CompressedFormat::mxfp4) {
     fail("--format mxfp4 holds only experts; leave out --quantize-head");
   }
-  head = scheme_for(options, options.quantize_head, "--quantize-head");
+  head = scheme_for(options, options.quantize_head, 0, "--quantize-head");
+  // A size that was given for the blocks does not regroup a head of whole rows or fixed groups.
+  const bool has_groups = head->encoding >= Encoding::int8 && head->group != kWholeRow;
+  if (options.group_size && (has_groups || options.format == CompressedFormat::fp8)) {
+    head = scheme_for(options, options.quantize_head, *options.group_size, "--quantize-head");
+  }
 }
 
 std::string Conversion::fused_name() const {

@@ -188,6 +188,14 @@ HWY_EXPORT(quantize_tile);
 
 constexpr int64_t kWidestVector = 8;
 
+int64_t tile_rows(const Matrix& matrix) {
+  return matrix.scaling.block_rows > 1 ? matrix.scaling.block_rows : kWidestVector;
+}
+
+int64_t tile_columns(const Matrix& matrix) {
+  return std::min(round_up<int64_t>(128, std::lcm(matrix.scaling.group, 32)), matrix.columns);
+}
+
 [[noreturn]] void reject_not_finite(const PlainRows& rows) {
   fail(
       "tensor {} holds a weight that is NaN or infinite; the file is damaged, or its training "
@@ -223,9 +231,8 @@ Distortion quantize(const Scheme& scheme, const PlainRows& rows, std::byte* pack
   const float divisor = scaling.divided ? divisor_for(largest) : 1;
   if (scaling.divided) std::memcpy(packed + matrix.offset(Plane::divisor), &divisor, 4);
 
-  const int64_t height = scheme.square_blocks ? scaling.block_rows : kWidestVector;
-  const int64_t width =
-      std::min(round_up<int64_t>(128, std::lcm(scaling.group, 32)), matrix.columns);
+  const int64_t height = tile_rows(matrix);
+  const int64_t width = tile_columns(matrix);
   const int64_t across = ceil_div(matrix.columns, width);
   const int64_t tiles = ceil_div(matrix.rows, height) * across;
   // Threads take runs of tiles as they become free. The sums are added in a fixed order.
@@ -236,7 +243,7 @@ Distortion quantize(const Scheme& scheme, const PlainRows& rows, std::byte* pack
   pool.run([&](const ThreadPool::Worker&) {
     std::vector<float> panel;
     for (size_t index = next++; index < sums.size(); index = next++) {
-      panel.resize(round_up(height, kWidestVector) * width);
+      panel.resize(quantize_thread_bytes(matrix) / sizeof(float));
       const int64_t first = static_cast<int64_t>(index) * run;
       Distortion sum;
       for (int64_t tile = first; tile < std::min(first + run, tiles); ++tile) {
@@ -254,6 +261,10 @@ Distortion quantize(const Scheme& scheme, const PlainRows& rows, std::byte* pack
   for (const Distortion& sum : sums) total += sum;
   if (std::isnan(total.weights)) reject_not_finite(rows);
   return total;
+}
+
+uint64_t quantize_thread_bytes(const Matrix& quantized) {
+  return round_up(tile_rows(quantized), kWidestVector) * tile_columns(quantized) * sizeof(float);
 }
 
 float largest_magnitude(const PlainRows& rows) {

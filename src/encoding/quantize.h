@@ -37,6 +37,9 @@ struct Distortion {
 Distortion quantize(const Scheme& scheme, const PlainRows& rows, std::byte* packed,
                     ThreadPool& pool, float largest = 0);
 
+/// What `quantize` allocates on each thread.
+uint64_t quantize_thread_bytes(const Matrix& quantized);
+
 /// A weight that is NaN or infinite is an InputError.
 float largest_magnitude(const PlainRows& rows);
 

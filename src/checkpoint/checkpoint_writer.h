@@ -1,0 +1,36 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+#include "checkpoint/safetensors.h"
+
+namespace shardfit {
+
+/// Writes the weight files of a model. The tensors are declared first; then any number of threads
+/// write their bytes, in any order. No file has a header until `finish`.
+class CheckpointWriter {
+ public:
+  /// The tensors of one group stay in one shard. A shard is larger than `shard_bytes` only if it
+  /// holds a single group.
+  CheckpointWriter(fs::path folder, const std::vector<std::vector<TensorInfo>>& groups,
+                   uint64_t shard_bytes);
+
+  void write(const std::string& tensor, uint64_t offset, std::span<const std::byte> bytes) const;
+  /// Makes the files durable, and adds an index if there are several.
+  void finish(int64_t parameters);
+
+  uint64_t tensor_bytes() const { return tensor_bytes_; }
+
+ private:
+  fs::path folder_;
+  std::vector<File> files_;
+  std::vector<std::string> headers_;
+  std::map<std::string, TensorInfo> tensors_;
+  uint64_t tensor_bytes_ = 0;
+};
+
+}  // namespace shardfit
