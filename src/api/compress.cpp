@@ -25,7 +25,8 @@ int thread_count(std::optional<int> threads) {
 
 /// The encoders run on the host, whatever the devices. A budget for a GPU alone leaves it open.
 DeviceBudget host_budget(const PlacementOptions& placement) {
-  const Machine machine = observe_machine();
+  Machine machine = observe_machine({});
+  machine.usable_gpus = Machine().usable_gpus;  // Not worth starting the driver for.
   std::vector<DeviceBudget> hosts = select_devices(placement, machine, 0);
   std::erase_if(hosts, [](const DeviceBudget& device) { return !device.name.is_host(); });
   if (hosts.empty()) return {{DeviceKind::cpu}, machine.memory.bytes, machine.memory.source};

@@ -95,9 +95,9 @@ void Model::dispatch(const Plan& plan) {
   state_->warn_if_memory_is_short();
   const std::shared_ptr<const Description> model = files.description(state_->plan);
   const Placement placement = placement_of(state_->plan, *model);
-  state_->executor =
-      std::make_unique<Executor>(model, placement, open_devices(*model, placement, *state_->kernels),
-                                 std::move(shards), files.reporter());
+  state_->executor = std::make_unique<Executor>(model, placement,
+                                                open_devices(*model, placement, *state_->kernels),
+                                                std::move(shards), files.reporter());
 }
 
 void Model::unload() {

@@ -25,7 +25,8 @@ struct RoundingGrid {
     grid.scale = rounding.symmetric ? std::max(-least, most) / (steps / 2) : (most - least) / steps;
     if (grid.scale == 0) grid.scale = std::numeric_limits<float>::epsilon();
     if (rounding.power_of_two) {
-      grid.scale = std::bit_cast<float>((std::bit_cast<uint32_t>(grid.scale) + 0x7fffff) & 0x7f800000);
+      grid.scale =
+          std::bit_cast<float>((std::bit_cast<uint32_t>(grid.scale) + 0x7fffff) & 0x7f800000);
     }
     if (!rounding.symmetric) grid.zero = grid.nearest_code(grid.lowest() - least / grid.scale);
     return grid;

@@ -47,7 +47,8 @@ cuda::KernelUse kernel_use(const Description& model, const Sizing& sizing) {
     if (std::ranges::count(list, item) == 0) list.push_back(item);
   };
   for (const Parameter& parameter : model.parameters) {
-    add_once(use.weights, Matrix{.encoding = parameter.matrix.encoding, .scaling = parameter.matrix.scaling});
+    add_once(use.weights,
+             Matrix{.encoding = parameter.matrix.encoding, .scaling = parameter.matrix.scaling});
   }
   for (const Unit& unit : model.units) {
     for (const Step& step : unit.steps) {

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from program import BIN, ROOT, SHIM, run, run_json, run_rows, write_rows
+from quantized import SMALL, TOKENS, by_llm_compressor, gptq, rewrite, upstream_logits
 from tiny import (
     FLOAT,
     edit_weights,
@@ -41,6 +42,22 @@ def test_logits_match_transformers(family, tmp_path):
     both = ["--devices", "0,1", "--device-map", "balanced"]
     assert largest_error(found(*both, *FLOAT), expected) < 1e-3
     assert mean_kl(expected, found("--devices", "cuda:1")) < 1e-3
+
+
+def test_quantized_checkpoints_match_upstream(tmp_path):
+    base = make_model(tmp_path / "base", **SMALL)
+
+    def found(folder, activations):
+        flags = ["--devices", "0", "--prefill", 38, "--activations", activations]
+        return our_logits(folder, TOKENS, tmp_path, *flags, env=SHIM)
+
+    folder, model = rewrite(base, tmp_path / "gptq", *gptq(desc_act=True))
+    assert largest_error(found(folder, "float"), their_logits(model, TOKENS)) < 1e-3
+    folder = by_llm_compressor(base, tmp_path / "fp8", scheme="FP8_DYNAMIC")
+    exact, rounded = upstream_logits(folder), upstream_logits(folder, rounded=True)
+    assert largest_error(found(folder, "float"), exact) < 1e-3
+    assert mean_kl(exact, found(folder, "auto")) < 1e-3
+    assert mean_kl(rounded, found(folder, "checkpoint")) < mean_kl(rounded, exact) / 4
 
 
 @pytest.mark.parametrize(

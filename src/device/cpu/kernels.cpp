@@ -9,7 +9,7 @@
 #include <numeric>
 
 #include "device/cpu/targets.h"
-#include "device/rounding_grid.h"
+#include "device/host_rounding.h"
 #include "encoding/cpu_workspace.h"
 #include "encoding/half.h"
 

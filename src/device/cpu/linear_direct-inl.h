@@ -87,13 +87,12 @@ HWY_NOINLINE void dot_groups(const Product product, const Planes& planes, Range 
       RegisterTile<1, kStreams, Narrow> part;
       part.clear();
       for (const int64_t end = std::min(k + group, product.depth); k < end; k += kPair) {
-if (k % 64 == 0) {
-SHARDFIT_UNROLLED
-for (const uint8_t* row : rows) prefetch(row, k / 8 * bits_of(E) + kReadAhead);
-}
+        if (k % 64 == 0) {
+          SHARDFIT_UNROLLED
+          for (const uint8_t* row : rows) prefetch(row, k / 8 * bits_of(E) + kReadAhead);
+        }
         SHARDFIT_UNROLLED
         for (int s = 0; s < kStreams; ++s) {
-          
           hn::Vec<Narrow> numbers[2];
           load_numbers<E>(rows[s], k, numbers);
           SHARDFIT_UNROLLED

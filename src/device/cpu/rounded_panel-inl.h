@@ -115,8 +115,7 @@ struct IntegerTile {
       }
       SHARDFIT_UNROLLED
       for (int t = 0; t < Tokens; ++t) {
-        const auto word =
-            broadcast_word(in[t] + line % 2 * kVectorBytes + line / 2 * 4);
+        const auto word = broadcast_word(in[t] + line % 2 * kVectorBytes + line / 2 * 4);
         SHARDFIT_UNROLLED
         for (int v = 0; v < kTileVectors; ++v) {
           hn::Vec<Sums> products;
@@ -132,8 +131,7 @@ struct IntegerTile {
     }
   }
 
-  HWY_INLINE void scale_into(const float* scales,
-                             float* totals) const {
+  HWY_INLINE void scale_into(const float* scales, float* totals) const {
     const Floats d;
     Vector scale[kTileVectors];
     SHARDFIT_UNROLLED
@@ -144,8 +142,7 @@ struct IntegerTile {
       for (int v = 0; v < kTileVectors; ++v) {
         auto whole = hn::BitCast(Ints(), sums[t][v]);
         if constexpr (Bits == 4) {
-          whole =
-              short_products(whole, broadcast_word(in[t] + Lanes<4>::kMultipliers));
+          whole = short_products(whole, broadcast_word(in[t] + Lanes<4>::kMultipliers));
         }
         float* total = totals + t * kTileColumns + v * kLanes;
         hn::Store(hn::MulAdd(hn::ConvertTo(d, whole), scale[v], hn::Load(d, total)), d, total);
@@ -154,7 +151,7 @@ struct IntegerTile {
   }
 
   const std::byte* in[Tokens];
-hn::Vec<Sums> sums[Tokens][kTileVectors];
+  hn::Vec<Sums> sums[Tokens][kTileVectors];
 };
 
 /// Takes `Words` words of each row at a step. For 4-bit weights, 16 bits hold the sums of one step.
@@ -182,17 +179,16 @@ HWY_NOINLINE void multiply_tile(const RoundedInput& input, int64_t token, const 
     const int64_t first = k;
     IntegerTile<Bits, Tokens> sums;
     sums.point_at(in + Lanes<Bits>::at(k), stride);
-sums.template add<Words, true>(lines);
+    sums.template add<Words, true>(lines);
     k += kStep, lines += 2 * Words * kTileColumns;
     if constexpr (Bits == 8) {
       for (; k < std::min(first + length, layout.depth.end); k += kStep) {
         sums.point_at(in + Lanes<Bits>::at(k), stride);
-sums.template add<Words, false>(lines);
+        sums.template add<Words, false>(lines);
         lines += 2 * Words * kTileColumns;
       }
     }
-    sums.scale_into(tile + layout.scales(first >> shift),
-                    totals);
+    sums.scale_into(tile + layout.scales(first >> shift), totals);
   }
 
   SHARDFIT_UNROLLED

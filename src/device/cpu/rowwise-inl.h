@@ -67,15 +67,15 @@ void round(const op::Round& round, const HostCall& call, Range rows) {
   for (int64_t at = rows.begin * round.out.width; at < end;) {
     const Range scope = scope_of(round, call, at);
     const Extremes found = extremes_of(host_row(round.in, 0) + scope.begin, scope.size());
-    const Grid grid = grid_of(round, found.least, found.most);
+    const RoundingGrid grid = grid_of(round, found.least, found.most);
     const float* in = host_row(round.in, 0) + at;
     float* out = host_row(round.out, 0) + at;
     for_each_vector(std::min(scope.end, end) - at, [&](auto d, int64_t i) HWY_ATTR {
       const auto value = hn::LoadU(d, in + i);
       const auto scale = hn::Set(d, grid.scale);
       const auto zero = hn::Set(d, grid.zero);
-      const auto scaled = hn::Clamp(hn::Add(hn::Div(value, scale), zero), hn::Set(d, grid.lowest),
-                                    hn::Set(d, grid.highest));
+      const auto scaled = hn::Clamp(hn::Add(hn::Div(value, scale), zero), hn::Set(d, grid.lowest()),
+                                    hn::Set(d, grid.highest()));
       const auto code = is_int8 ? hn::Round(scaled) : nearest_e4m3(d, scaled);
       const auto zero_if_finite = hn::Sub(value, value);
       hn::StoreU(hn::MulAdd(hn::Sub(code, zero), scale, zero_if_finite), d, out + i);

@@ -91,7 +91,8 @@ struct Planes {
     const float middle = zero_of(matrix.encoding);
     const float step = 1 / worth_of(matrix.encoding);
     for_each_vector(blocks.size(), [&](auto d, int64_t i) HWY_ATTR {
-      const auto point = zero_points != nullptr ? widen(d, zero_points + blocks.begin + i) : hn::Zero(d);
+      const auto point =
+          zero_points != nullptr ? widen(d, zero_points + blocks.begin + i) : hn::Zero(d);
       hn::StoreU(hn::MulAdd(point, hn::Set(d, step), hn::Set(d, middle)), d, out + i);
     });
   }
@@ -100,7 +101,7 @@ struct Planes {
   void convert(int64_t row, Range some, float* scale, float* zero) const {
     const int64_t first = matrix.block_of(row) * groups;
     convert_scales({first + some.begin, first + some.end}, scale);
-convert_zeros({first + some.begin, first + some.end}, zero);
+    convert_zeros({first + some.begin, first + some.end}, zero);
   }
 
   void prefetch_codes(int64_t row, Range columns) const {
@@ -146,8 +147,8 @@ class RowScales {
     const int64_t left = matrix.block_of(matrix.rows - 1) + 1 - block;
     block_end_ = (block + 1) * matrix.scaling.block_rows - matrix.scaling.skipped_rows;
     const bool is_first = held_ == 0;
-at_ = 0;
-held_ = std::clamp<int64_t>(kBatch / planes.groups, 1, left) * planes.groups;
+    at_ = 0;
+    held_ = std::clamp<int64_t>(kBatch / planes.groups, 1, left) * planes.groups;
     const Range blocks{block * planes.groups, block * planes.groups + held_};
     planes.convert_scales(blocks, scales_);
     std::fill_n(scales_ + held_, kPadding, 0.0F);

@@ -30,7 +30,8 @@ struct PackedWeight {
 
   /// Whether each run of eight columns is whole, and has one scale.
   bool is_read_by_eights() const {
-    const bool is_small_float = matrix.encoding == Encoding::e4m3 || matrix.encoding == Encoding::e2m1;
+    const bool is_small_float =
+        matrix.encoding == Encoding::e4m3 || matrix.encoding == Encoding::e2m1;
     const bool even_groups =
         groups == 1 || (group_shift >= 3 && matrix.scaling.group == int64_t{1} << group_shift);
     return matrix.columns % 8 == 0 && (!is_quantized(matrix.encoding) || even_groups) &&
@@ -52,7 +53,8 @@ struct PackedWeight {
  private:
   template <typename T>
   const T* plane(Plane which) const {
-    return matrix.bytes(which) == 0 ? nullptr : reinterpret_cast<const T*>(data + matrix.offset(which));
+    return matrix.bytes(which) == 0 ? nullptr
+                                    : reinterpret_cast<const T*>(data + matrix.offset(which));
   }
 };
 
@@ -220,9 +222,10 @@ struct Scan {
 
 }  // namespace call
 
-using KernelCall = std::variant<call::Embed, call::Norm, call::Rope, call::Round, call::Reorder, call::Select, call::Finish,
-                                call::Product, call::Narrow, call::DecodeTile, call::Store,
-                                call::Attend, call::Sample, call::Scan>;
+using KernelCall =
+    std::variant<call::Embed, call::Norm, call::Rope, call::Round, call::Reorder, call::Select,
+                 call::Finish, call::Product, call::Narrow, call::DecodeTile, call::Store,
+                 call::Attend, call::Sample, call::Scan>;
 
 /// For cuBLAS: out = in times the transposed weights, summed in floats.
 struct Gemm {

@@ -111,7 +111,8 @@ void Launcher::multiply_directly(const Products& products, const float* in) cons
   }
 }
 
-bool Launcher::multiply_with_blas(const Products& products, const float* in, const Region& workspace) const {
+bool Launcher::multiply_with_blas(const Products& products, const float* in,
+                                  const Region& workspace) const {
   const op::Linear& first = products.linears.front();
   const Matrix& stored = first.weight.matrix;
   const Matrix one_row{gpu::product_encoding(stored.encoding, first.may_round), 1, stored.columns};
@@ -129,8 +130,8 @@ bool Launcher::multiply_with_blas(const Products& products, const float* in, con
     if (one_row.encoding == Encoding::f16) {
       row_scales = address<float>(workspace.part(narrowed, 0)) - count;
     }
-    launch(call::Narrow{in, count, columns, one_row.encoding,
-                        address<uint16_t>(workspace), row_scales});
+    launch(call::Narrow{in, count, columns, one_row.encoding, address<uint16_t>(workspace),
+                        row_scales});
     gemm.in = address(workspace);
   }
 

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <vector>
 
-#include "device/rounding_grid.h"
+#include "device/host_rounding.h"
 
 namespace shardfit::reference {
 namespace {
@@ -69,12 +69,8 @@ void apply(const op::Round& round, const HostCall& call) {
     const Range scope = scope_of(round, call, at);
     const float* in = host_row(round.in, 0);
     const auto [least, most] = std::minmax_element(in + scope.begin, in + scope.end);
-    const Grid grid = grid_of(round, *least, *most);
-    for (; at < scope.end; ++at) {
-      const float scaled = std::clamp(in[at] / grid.scale + grid.zero, grid.lowest, grid.highest);
-      const float code = nearest_code(round.rounding.codes, scaled);
-      host_row(round.out, 0)[at] = std::isfinite(in[at]) ? (code - grid.zero) * grid.scale : NAN;
-    }
+    const RoundingGrid grid = grid_of(round, *least, *most);
+    for (; at < scope.end; ++at) host_row(round.out, 0)[at] = grid.nearest(in[at]);
   }
 }
 

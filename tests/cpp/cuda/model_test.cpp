@@ -2,6 +2,7 @@
 
 #include "base/limits.h"
 #include "gpus.h"
+#include "model/passes.h"
 #include "shardfit/shardfit.h"
 
 namespace shardfit::test {
@@ -33,6 +34,22 @@ TEST(CudaModel, EveryPlacementEqualsTheReference) {
       EXPECT_THAT(prompt_and_answer(*load(files, model, placement)), matches(expected))
           << "round " << round << (tied ? ", mixed" : "");
     }
+  }
+}
+
+TEST(CudaModel, QuantizedOnLoadEqualsTheReferenceWhereverItIsKept) {
+  const TinyModel files({.hidden = 32, .ffn = 64, .layers = 3, .vocabulary = 90, .tied = true});
+  for (const char* scheme : {"W4A16_ASYM", "FP8_BLOCK", "MXFP4A16"}) {
+    Description model = files.unfused();
+    quantize_on_load(model, {scheme, "W8A16", std::nullopt}, {});
+    fuse(model);
+    Placement placement = on_gpus(model);
+    placement.homes[0] = placement.homes[2] = {.device = 1, .streamed = true};
+    placement.homes[3] = {.device = 2, .prefill = 0};
+    placement.sizing.piece_bytes = 1000;
+    EXPECT_THAT(prompt_and_answer(*load(files, model, placement)),
+                matches(prompt_and_answer(*load(files, model, on_gpus(model, {3})))))
+        << scheme;
   }
 }
 

@@ -72,7 +72,8 @@ TEST(CudaSteps, QuantizedWeights) {
       for (const int64_t tokens : {1 << ++variant % 4, 9}) {
         const auto add = [&](StepCase& steps) {
           steps.embed(matrix, variant % 2 == 0);
-          steps.linear(matrix, static_cast<Epilogue>(variant % 3), true, static_cast<Rows>(variant % 5 % 3));
+          steps.linear(matrix, static_cast<Epilogue>(variant % 3), true,
+                       static_cast<Rows>(variant % 5 % 3));
           if (tokens == 9) steps.linear(matrix, Epilogue::none, false, Rows::tokens, true);
           if (matrix.rows < 20) steps.normed_products(matrix, variant % 2 == 0, false);
         };

@@ -25,7 +25,8 @@ struct Sums {
 
 template <int kTokens, int kWidth>
 __device__ void accumulate(const Product& product, int columns, int column,
-                           float (&weights)[2][kWidth], const float (&scales)[2], Sums<kTokens>& sums) {
+                           float (&weights)[2][kWidth], const float (&scales)[2],
+                           Sums<kTokens>& sums) {
   // The norm's weight joins the weights, and its division waits for the sums, so it costs no pass.
   const bool normed = product.norm.data != nullptr;
   if (normed) {

@@ -54,7 +54,8 @@ __global__ void round_runs(const __grid_constant__ Round round) {
   const int count = min(run_of(round), round.width - first);
   const RoundingGrid grid = find_grid(round, row, first, count);
   const int64_t start = int64_t{row} * round.width + first;
-  for_each_in_block(count, [&](int i) { round.out[start + i] = grid.nearest(round.in[start + i]); });
+  for_each_in_block(count,
+                    [&](int i) { round.out[start + i] = grid.nearest(round.in[start + i]); });
 }
 
 }  // namespace

@@ -6,7 +6,8 @@ namespace shardfit::cuda {
 namespace {
 
 __global__ void embed_rows(const __grid_constant__ call::Embed embed) {
-  const AnyRow row(embed.table, embed.tokens == nullptr ? static_cast<int>(blockIdx.x) : embed.tokens[blockIdx.x].id);
+  const AnyRow row(embed.table, embed.tokens == nullptr ? static_cast<int>(blockIdx.x)
+                                                        : embed.tokens[blockIdx.x].id);
   const auto width = static_cast<int>(embed.table.matrix.columns);
   float* out = embed.out + int64_t{blockIdx.x} * width;
   const int32_t* order = embed.table.order;

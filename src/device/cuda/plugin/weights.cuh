@@ -18,7 +18,8 @@ class RowScales {
   __device__ RowScales(const PackedWeight& weight, int row)
       : weight_(&weight), divisor_(weight.divisor == nullptr ? 1 : *weight.divisor) {
     const Scaling& scaling = weight.matrix.scaling;
-    const int block = (static_cast<int>(scaling.skipped_rows) + row) / static_cast<int>(scaling.block_rows);
+    const int block =
+        (static_cast<int>(scaling.skipped_rows) + row) / static_cast<int>(scaling.block_rows);
     first_ = int64_t{block} * weight.groups;
   }
 
@@ -140,7 +141,9 @@ struct FloatRow {
     return 1;
   }
 
-  __device__ float divisor() const { return 1; }
+  __device__ float divisor() const {
+    return 1;
+  }
 
  private:
   const uint4* row_;
