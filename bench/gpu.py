@@ -94,6 +94,15 @@ def offloaded(folder: Path, given: Namespace) -> None:
     compare_speed(folder, given, max(given.new_tokens // 16, 2), weights // 2)
 
 
+def quantized(folder: Path, given: Namespace) -> None:
+    """Our own speed in each encoding. Wanted: floats decode at 80% of integers of their width."""
+    rivals: dict[str, Callable[[], Figures]] = {}
+    for scheme in ("W8A16", "FP8_BLOCK", "W4A16", "MXFP4A16"):
+        flags = ["--devices", "cuda:0", "--quantize", scheme, "--quantize-head", "W8A16"]
+        rivals[scheme] = partial(our_speed, our_bench(folder, given, given.new_tokens, *flags))
+    interleave(rivals, 1)
+
+
 def logit_errors(folder: Path, device: str, files: dict[str, Path]) -> Figures:
     import torch
     from safetensors.torch import load_file
@@ -151,7 +160,7 @@ def memory(folder: Path, given: Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (logits, resident, offloaded, memory)}
+    parts = {part.__name__: part for part in (logits, resident, offloaded, memory, quantized)}
     parser = make_parser(__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="8b")
     parser.add_argument("--parts", choices=parts, nargs="+", default=list(parts))
