@@ -1,7 +1,7 @@
 """One GPU against transformers and accelerate, on random weights: logits, speed and memory."""
 
 import json
-import resource
+import re
 import statistics
 import subprocess
 import tempfile
@@ -88,6 +88,12 @@ def resident(folder: Path, given: Namespace) -> None:
     compare_speed(folder, given, given.new_tokens, None)
 
 
+def long_prompt(folder: Path, given: Namespace) -> None:
+    """The same with a prompt eight times as long."""
+    longer = Namespace(**{**vars(given), "prompt_tokens": 8 * given.prompt_tokens, "rounds": 1})
+    compare_speed(folder, longer, 2, None)
+
+
 def offloaded(folder: Path, given: Namespace) -> None:
     """Half of the weights' size on the GPU, against accelerate's offload. Wanted: decode 2x."""
     weights = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
@@ -123,8 +129,11 @@ def logits(folder: Path, given: Namespace) -> None:
         for mode, path in files.items():
             flags = ["--devices", "cuda:0", "--activations", mode, "--output", path]
             output_of(SHARDFIT, "logits", folder, *tokens, *flags)
-        for name, error in apart(logit_errors, folder, given.peer_device, files).items():
-            print(f"  {name:30} {error:.2e}")
+        errors = apart(logit_errors, folder, given.peer_device, files)
+    for name, error in errors.items():
+        print(f"  {name:30} {error:.2e}")
+    if not (errors["float"] < 1e-3 and errors["auto"] < 2 * errors["transformers in bf16"]):
+        raise SystemExit("the logits are wrong")
 
 
 def peaks(command: list[str]) -> tuple[int, int]:
@@ -132,13 +141,17 @@ def peaks(command: list[str]) -> tuple[int, int]:
     import torch
 
     free_before = least_free = torch.cuda.mem_get_info(0)[0]
+    host_kib = 0
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             least_free = min(least_free, torch.cuda.mem_get_info(0)[0])
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            if found := re.search(r"VmHWM:\s*(\d+)", status):
+                host_kib = int(found[1])
             time.sleep(0.002)
     if process.returncode != 0:
         raise SystemExit(f"{command[0]} failed")
-    return free_before - least_free, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+    return free_before - least_free, host_kib * 1024
 
 
 def memory(folder: Path, given: Namespace) -> None:
@@ -160,7 +173,10 @@ def memory(folder: Path, given: Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (logits, resident, offloaded, memory, quantized)}
+    parts = {
+        part.__name__: part
+        for part in (logits, resident, long_prompt, offloaded, memory, quantized)
+    }
     parser = make_parser(__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="8b")
     parser.add_argument("--parts", choices=parts, nargs="+", default=list(parts))
@@ -172,9 +188,16 @@ def main() -> None:
     given = parser.parse_args()
 
     folder = apart(random_model, given.shape, given.work, given.peer_device)
+    failed = []
     for name in given.parts:
         print(f"{name}: {parts[name].__doc__}", flush=True)
-        parts[name](folder, given)
+        try:
+            parts[name](folder, given)
+        except (SystemExit, RuntimeError) as error:
+            print(error, flush=True)
+            failed.append(name)
+    if failed:
+        raise SystemExit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

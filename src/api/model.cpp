@@ -95,6 +95,9 @@ void Model::dispatch(const Plan& plan) {
   state_->warn_if_memory_is_short();
   const std::shared_ptr<const Description> model = files.description(state_->plan);
   const Placement placement = placement_of(state_->plan, *model);
+  if (placement.uses_gpu() && placement.sizing.gpu_workspace == 0) {
+    files.reporter().warn("the plan gives its GPUs no workspace, so they are slow; plan again");
+  }
   state_->executor = std::make_unique<Executor>(model, placement,
                                                 open_devices(*model, placement, *state_->kernels),
                                                 std::move(shards), files.reporter());

@@ -269,7 +269,7 @@ void StepCase::select(int64_t width) {
 }
 
 void StepCase::normed_products(const Matrix& matrix, bool gated, bool may_round) {
-  const Encoding plain = matrix.element_bytes() == 4 ? Encoding::f32 : Encoding::bf16;
+  const Encoding plain = is_quantized(matrix.encoding) ? Encoding::bf16 : matrix.encoding;
   const op::Norm norm{input(Rows::tokens, matrix.columns), weight({plain, 1, matrix.columns}, 2),
                       1e-2F, temporary(matrix.columns)};
   const auto product = [&](const Operand& out) {

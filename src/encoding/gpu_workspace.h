@@ -50,7 +50,7 @@ constexpr int64_t kQueryTile = 8;
 constexpr int64_t kContextStep = 64;
 /// A context is split until about this many warps have work, leaving partial results to merge.
 constexpr int64_t kAttentionWarps = 2048;
-constexpr int64_t kMostSplits = 64;
+constexpr int64_t kMostSplits = 256;
 
 /// Weighted sums, then the row's largest score and total weight.
 constexpr int64_t partial_floats(int64_t head_dim) {

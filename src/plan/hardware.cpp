@@ -37,12 +37,12 @@ Speed Hardware::speed(const DeviceName& device, int threads) const {
   }
   if (device.kind == DeviceKind::cuda) return {800e9, 100e12};
   if (device.kind == DeviceKind::reference) return {1e9, 1e9};
-  return {std::min(12e9 * threads, 80e9), 80e9 * threads};
+  return {std::min(12e9 * threads, 80e9), std::min(80e9 * threads, 3e12)};
 }
 
 double Hardware::link_bytes_per_second(const DeviceName& from, const DeviceName& to) const {
   const auto found = links_.find({from, to});
-  return found == links_.end() ? 12e9 : found->second;
+  return found == links_.end() ? 20e9 : found->second;
 }
 
 }  // namespace shardfit

@@ -34,10 +34,12 @@ uint64_t bookkeeping_bytes(const Description& model, const Footprint& footprint)
          kPerToken * sizing.batch * sizing.context + footprint.inputs.total();
 }
 
-uint64_t gpus_used(const Placement& placement) {
+// One whose memory was measured has a context too.
+uint64_t gpus_started(const Placement& placement) {
   uint64_t count = 0;
   for (int i = 0; i < std::ssize(placement.devices); ++i) {
-    count += !placement.devices[i].name.is_host() && placement.uses_device(i) ? 1 : 0;
+    const DeviceBudget& device = placement.devices[i];
+    if (!device.name.is_host() && (device.driver_reserve > 0 || placement.uses_device(i))) ++count;
   }
   return count;
 }
@@ -86,6 +88,12 @@ bool Placement::uses_device(int device) const {
   return std::ranges::any_of(homes, [&](const Home& home) { return home.uses(device); });
 }
 
+bool Placement::uses_gpu() const {
+  return std::ranges::any_of(homes, [&](const Home& home) {
+    return !devices[home.runner(Phase::prefill)].name.is_host();
+  });
+}
+
 bool Placement::has_two_routes() const {
   return std::ranges::any_of(homes, [](const Home& home) { return home.prefill != Home::kSame; });
 }
@@ -123,8 +131,8 @@ void record_placement(const Description& model, const Placement& placement, uint
   plan.least_prefill_tokens = sizing.least_prefill_tokens;
   plan.gpu_workspace_bytes = sizing.gpu_workspace;
   plan.offloaded_bytes = offloaded_bytes(footprint, placement.homes);
-  plan.host_overhead_bytes =
-      program_bytes + bookkeeping_bytes(model, footprint) + gpus_used(placement) * kHostBytesPerGpu;
+  plan.host_overhead_bytes = program_bytes + bookkeeping_bytes(model, footprint) +
+                             gpus_started(placement) * kHostBytesPerGpu;
   plan.predicted_peak_rss_bytes = plan.host_overhead_bytes;
   plan.shortfall_bytes = 0;
 

@@ -16,6 +16,7 @@ struct Placement {
 
   std::vector<DeviceUse> uses(const Footprint& footprint) const;
   bool uses_device(int device) const;
+  bool uses_gpu() const;
   bool uses_disk() const;
   /// Whether prefill and decode run on different devices anywhere.
   bool has_two_routes() const;

@@ -9,6 +9,7 @@ constexpr uint64_t kContextBytes = 100 << 20;
 
 struct Settings {
   bool peers_reach = true;
+  bool refuses_peers = false;  ///< Though it has said that they reach each other.
   bool can_pin = true;
   int capability = 90;
   uint64_t taken_by_others = 0;

@@ -155,7 +155,7 @@ cudaError_t cudaDeviceCanAccessPeer(int* able, int device, int peer) {
 
 cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned /*flags*/) {
   return enter([&](Machine& state) {
-    if (!state.settings.peers_reach) return cudaErrorInvalidDevice;
+    if (!state.settings.peers_reach || state.settings.refuses_peers) return cudaErrorTooManyPeers;
     const bool is_new = state.peers.emplace(shim::current_gpu(), peer).second;
     return is_new ? cudaSuccess : cudaErrorPeerAccessAlreadyEnabled;
   });

@@ -8,6 +8,8 @@
 namespace shardfit::cuda {
 namespace {
 
+constexpr int64_t kBlasTileRows = 64;  // Multiples of this get cuBLAS's fastest kernels.
+
 int as_int(int64_t count) {
   return static_cast<int>(count);
 }
@@ -136,7 +138,8 @@ bool Launcher::multiply_with_blas(const Products& products, const float* in,
   }
 
   std::byte* tile = address(workspace) + narrowed;
-  const auto tile_rows = static_cast<int64_t>((workspace.bytes - narrowed) / one_row.bytes());
+  auto tile_rows = static_cast<int64_t>((workspace.bytes - narrowed) / one_row.bytes());
+  if (tile_rows > kBlasTileRows) tile_rows -= tile_rows % kBlasTileRows;
   for (const op::Linear& linear : products.linears) {
     const int outputs = as_int(linear.weight.matrix.rows);
     const call::Target target = target_of(linear, 0);

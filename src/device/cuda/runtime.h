@@ -36,7 +36,7 @@ class Runtime {
   virtual Status capability(int gpu, int* version) = 0;
   virtual Status select(int gpu) = 0;
   virtual Status memory(size_t* free, size_t* total) = 0;
-  /// Lets copies go straight from `peer` to this GPU, where the two are able to.
+  /// Lets copies go straight from `peer` to this GPU, unless the driver refuses.
   virtual Status enable_peer(int gpu, int peer, bool* enabled) = 0;
 
   virtual Status allocate(uint64_t bytes, std::byte** memory) = 0;

@@ -7,7 +7,7 @@
 namespace shardfit::test {
 namespace {
 
-constexpr int64_t kVocabulary = 2500;
+constexpr int64_t kVocabulary = 128'256;
 
 class CudaSampling : public testing::Test {
  protected:
@@ -31,20 +31,20 @@ TEST_F(CudaSampling, ASeedPicksTheSameTokensAsOnTheHost) {
       {.temperature = 1e-40},
       {.temperature = 1e300},
       {.temperature = 0.7, .top_k = 40},
-      {.temperature = 1, .top_k = kVocabulary - 1},
+      {.temperature = 1, .top_k = 2499},
       {.temperature = 1, .top_p = 0},
       {.temperature = 2, .top_p = 0.6},
       {.temperature = 1, .min_p = 0.2},
       {.repetition_penalty = 1.3, .temperature = 1.5, .top_k = 300, .top_p = 0.8, .min_p = 0.05},
   };
-  Sampler host(cpu::choose_kernels({}), kVocabulary);
   std::mt19937_64 random(2);
   for (int round = 0; round < 4; ++round) {
-    std::vector<float> scores(round == 0 ? 5 : kVocabulary);
+    std::vector<float> scores(round == 0 ? 5 : round == 3 ? kVocabulary : 2500);
     for (float& score : scores) {
       score = std::normal_distribution<float>(-1, 2)(random);
       if (round == 1) score = std::round(score);  // Ties go to the lower id.
     }
+    Sampler host(cpu::choose_kernels({}), std::ssize(scores));
     history = {static_cast<TokenId>(std::ranges::max_element(scores) - scores.begin())};
     for (const Sampling& sampling : settings) {
       std::vector<float> changed = scores;

@@ -31,7 +31,7 @@ class OnShim : public testing::Test {
 TEST_F(OnShim, GpusCopyDirectlyOrThroughTheHost) {
   for (const bool direct : {true, false}) {
     shim::restart();
-    shim::settings().peers_reach = direct;
+    shim::settings().refuses_peers = !direct;
     Placement placement = split({1});
     placement.homes[3] = {0};
     EXPECT_THAT(prompt_and_answer(*load(files, model, placement)), matches(expected()));
@@ -119,6 +119,29 @@ TEST_F(OnShim, ADefaultBudgetIsWhatTheDriverAndOtherProgramsLeave) {
   EXPECT_EQ(planned().budget_bytes, kGiB - kReserve);
   shim::settings().taken_by_others = 300 * kMiB;
   EXPECT_EQ(planned().budget_bytes, kGiB - kReserve - 300 * kMiB);
+}
+
+TEST_F(OnShim, EveryGpuThatWasTriedCountsOnTheHost) {
+  const ModelFiles opened(files.path());
+  EXPECT_EQ(
+      opened.plan({}).host_overhead_bytes - opened.plan({.devices = {"0"}}).host_overhead_bytes,
+      kHostBytesPerGpu);
+}
+
+TEST_F(OnShim, APlanWithoutAWorkspaceRunsWithAWarning) {
+  std::string warning;
+  const ModelFiles opened(files.path(), "main",
+                          {.warn = [&](std::string_view text) { warning = text; }});
+  Plan plan = opened.plan({.devices = {"0"}, .context = 100});
+  const auto answer = [&] {
+    const Input prompt = Input::token_ids(std::vector<int32_t>(70, 3));
+    return Model(opened, plan).generate(prompt, {.max_new_tokens = 3}).token_ids;
+  };
+  const std::vector<int32_t> with_workspace = answer();
+  EXPECT_EQ(warning, "");
+  plan.gpu_workspace_bytes = 0;
+  EXPECT_EQ(answer(), with_workspace);
+  EXPECT_THAT(warning, HasSubstr("plan again"));
 }
 
 TEST_F(OnShim, AnOldGpuIsPassedOverWithAWarningUnlessItIsNamed) {

@@ -17,7 +17,7 @@
 #define __device__
 #define __shared__
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 // Aligned as on a GPU, so that UBSan sees a misaligned load.
 struct alignas(2) char2 {
@@ -65,7 +65,7 @@ T __ldcs(const T* address) {
   return *address;
 }
 
-inline unsigned long long atomicAdd(unsigned long long* sum, unsigned long long value) {
+inline unsigned atomicAdd(unsigned* sum, unsigned value) {
   return (*sum += value) - value;
 }
 

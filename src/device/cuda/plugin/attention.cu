@@ -296,9 +296,9 @@ cudaError_t launch(const Attend& attend, cudaStream_t stream) {
   const cudaError_t status = start(kernel, grid, stream, attend);
   if (status != cudaSuccess || attend.splits == 1) return status;
 
-  constexpr int kMergeThreads = 128;
-  static_assert(kMergeThreads >= gpu::kMostSplits);
-  const Grid rows{attend.rows * layout.heads * attend.group, kMergeThreads,
+  const auto threads =
+      static_cast<int>(round_up(std::max<int64_t>(attend.splits, layout.head_dim), kLanes));
+  const Grid rows{attend.rows * layout.heads * attend.group, threads,
                   gpu::kMostSplits * sizeof(float)};
   return start(merge_splits, rows, stream, attend);
 }

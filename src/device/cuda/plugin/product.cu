@@ -1,6 +1,8 @@
 // The decode kernel. It is bound by memory, so each warp streams two rows of weights once, for all
 // tokens, while the inputs come from the first-level cache.
 
+#include <type_traits>
+
 #include "device/cuda/plugin/epilogue.cuh"
 #include "encoding/gpu_workspace.h"
 
@@ -80,8 +82,16 @@ __device__ Sums<kTokens> sum_rows(const Product& product, int columns, const Row
   return sums;
 }
 
+// Six blocks on each multiprocessor take Q, K and V of an 8B model in one wave on an H100. The
+// other readers would spill registers for it.
 template <typename Row, int kTokens>
-__global__ void __launch_bounds__(kWarpsInBlock* kLanes)
+constexpr int kBlocksAtOnce = kTokens == 1 && (std::is_same_v<Row, FloatRow<Encoding::bf16>> ||
+                                               std::is_same_v<Row, FloatRow<Encoding::f16>>)
+                                  ? 6
+                                  : 1;
+
+template <typename Row, int kTokens>
+__global__ void __launch_bounds__(kWarpsInBlock* kLanes, (kBlocksAtOnce<Row, kTokens>))
     multiply(const __grid_constant__ Product product) {
   int warp = warp_in_grid();
   int index = 0;

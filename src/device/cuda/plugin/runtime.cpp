@@ -102,7 +102,7 @@ class NvidiaRuntime final : public Runtime {
     const cudaError_t error = cudaDeviceEnablePeerAccess(peer, 0);
     const Status status = status_of(error, "cudaDeviceEnablePeerAccess");
     *enabled = status.ok() || error == cudaErrorPeerAccessAlreadyEnabled;
-    return *enabled || error == cudaErrorTooManyPeers ? Status() : status;
+    return status.kind == Status::Kind::lost ? status : Status();
   }
 
   Status allocate(uint64_t bytes, std::byte** memory) override {

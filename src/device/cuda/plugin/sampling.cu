@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "base/limits.h"
 #include "device/cuda/plugin/threads.cuh"
 
 namespace shardfit::cuda {
@@ -16,11 +17,27 @@ constexpr int kDigitBits = 11;
 constexpr int kBins = 1 << kDigitBits;
 constexpr int kTokenBits = 25;
 constexpr int kKeyBits = 5 * kDigitBits;  // 30 of them rank a weight from 0 to 1.
+static_assert(limits::kVocabulary <= int64_t{kBins} * kBins);
 constexpr uint64_t kNoKey = ~uint64_t{0};
+
+/// In halves, since a GPU adds 64 bits to shared memory only by trying until it succeeds.
+struct Bin {
+  unsigned low;
+  unsigned high;
+
+  __device__ void add(uint64_t amount) {
+    if (amount == 0) return;
+    const auto lower = static_cast<unsigned>(amount);
+    const unsigned carry = atomicAdd(&low, lower) + lower < lower ? 1 : 0;
+    const unsigned upper = static_cast<unsigned>(amount >> 32) + carry;
+    if (upper != 0) atomicAdd(&high, upper);
+  }
+  __device__ uint64_t sum() const { return uint64_t{high} << 32 | low; }
+};
 
 struct Scratch {
   uint64_t for_reductions[kLanes];
-  unsigned long long bins[kBins];
+  Bin bins[kBins];
   uint64_t digit;
   uint64_t before;  // The measure of the bins before `digit`.
 };
@@ -45,9 +62,10 @@ __device__ TokenId token_of_peak(uint64_t peak) {
 // The first warp finds the bin in which the running sum passes `target`.
 __device__ void find_bin(Scratch& scratch, uint64_t target) {
   constexpr int kEach = kBins / kLanes;
-  const unsigned long long* bins = scratch.bins + lane() * kEach;
+  const Bin* bins = scratch.bins + lane() * kEach;
   uint64_t own = 0;
-  for (int i = 0; i < kEach; ++i) own += bins[(i + lane()) % kEach];  // Rotated, to spread banks.
+  for (int i = 0; i < kEach; ++i)
+    own += bins[(i + lane()) % kEach].sum();  // Rotated, to spread banks.
   uint64_t through = own;
   for (int distance = 1; distance < kLanes; distance *= 2) {
     const uint64_t earlier = __shfl_up_sync(kAllLanes, through, distance);
@@ -57,7 +75,7 @@ __device__ void find_bin(Scratch& scratch, uint64_t target) {
   if (through - own > target || through <= target) return;
   uint64_t before = through - own;
   int bin = 0;
-  while (before + bins[bin] <= target) before += bins[bin++];
+  while (before + bins[bin].sum() <= target) before += bins[bin++].sum();
   scratch.digit = lane() * kEach + bin;
   scratch.before = before;
 }
@@ -74,14 +92,20 @@ struct Candidates {
     return rank << kTokenBits | token;
   }
 
+  // A warp takes all the ids that share a first digit, so that warps seldom add to one bin.
   template <typename Visit>
   __device__ void for_each(const Visit& visit) const {
-    for_each_in_block(sample.count, [&](int token) {
-      const float weight = sample.scores[token];
-      if (weight > 0 && weight >= least_weight && key(token, weight) <= last_key) {
-        visit(key(token, weight), static_cast<uint64_t>(weight * 0x1p40F));
+    const int warps = static_cast<int>(blockDim.x) / kLanes;
+    for (int first = warp_in_block() * kBins; first < sample.count; first += warps * kBins) {
+      const int end = min(first + kBins, sample.count);
+#pragma unroll 8
+      for (int token = first + lane(); token < end; token += kLanes) {
+        const float weight = sample.scores[token];
+        if (weight > 0 && weight >= least_weight && key(token, weight) <= last_key) {
+          visit(key(token, weight), static_cast<uint64_t>(weight * 0x1p40F));
+        }
       }
-    });
+    }
   }
 
   __device__ double total_mass() const {
@@ -94,14 +118,22 @@ struct Candidates {
   __device__ uint64_t first_past(uint64_t target, bool by_count) const {
     Scratch& scratch = *shared_memory<Scratch>();
     uint64_t found = 0;
-    for (int shift = (ranked ? kKeyBits : 3 * kDigitBits) - kDigitBits; shift >= 0;
+    for (int shift = (ranked ? kKeyBits : 2 * kDigitBits) - kDigitBits; shift >= 0;
          shift -= kDigitBits) {
-      for_each_in_block(kBins, [&](int bin) { scratch.bins[bin] = 0; });
+      for_each_in_block(kBins, [&](int i) { scratch.bins[i] = {0, 0}; });
       __syncthreads();
+      uint64_t bin = 0;
+      uint64_t gathered = 0;  // A thread adds to a bin only when it leaves it.
       for_each([&](uint64_t key, uint64_t mass) {
-        if (key >> (shift + kDigitBits) != found || (mass == 0 && !by_count)) return;
-        atomicAdd(&scratch.bins[(key >> shift) % kBins], by_count ? 1 : mass);
+        if (key >> (shift + kDigitBits) != found) return;
+        if ((key >> shift) % kBins != bin) {
+          scratch.bins[bin].add(gathered);
+          bin = (key >> shift) % kBins;
+          gathered = 0;
+        }
+        gathered += by_count ? 1 : mass;
       });
+      scratch.bins[bin].add(gathered);
       __syncthreads();
       if (warp_in_block() == 0) find_bin(scratch, target);
       __syncthreads();
@@ -121,6 +153,7 @@ __device__ TokenId draw(const Sample& sample, TokenId best) {
   for_each_in_block(sample.count, [&](int token) {
     sample.scores[token] = expf((sample.scores[token] - peak) * scale);
   });
+  __syncthreads();
 
   const bool by_count = sampling.top_k > 0 && sampling.top_k < sample.count;
   Candidates candidates{sample, by_count || sampling.top_p < 1};
