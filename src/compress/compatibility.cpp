@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "compress/output_config.h"
 
 namespace shardfit {
 namespace {
@@ -146,11 +147,17 @@ std::vector<std::string> warnings_for(const AnyModel& model, const Schemes& sche
         fmt::format("--ignore {} matches no module with a matrix", quote(matches.pattern)));
   }
   Warnings warnings;
+  const bool expands = has_one_scheme(selection);
   for (const Conversion& conversion : selection.conversions) {
     if (conversion.scheme) {
       check_groups(conversion, conversion.role == Role::head ? *schemes.head : schemes.blocks,
                    selection.format, warnings);
       check_loaders(conversion, selection.format, warnings);
+      if (loads_only_expanded(conversion) && !expands) {
+        warnings.add(conversion,
+                     "transformers loads zero points and Conv1D layers only if all layers have one "
+                     "scheme and group size");
+      }
     } else if (!conversion.reason.empty()) {
       check_kept(model, selection, conversion, warnings);
     }

@@ -11,6 +11,7 @@
 #include "checkpoint/weight_reader.h"
 #include "compress/pieces.h"
 #include "encoding/quantize.h"
+#include "encoding/small_floats.h"
 
 namespace shardfit {
 namespace {
@@ -22,6 +23,30 @@ int64_t count_plain_zeros(const std::byte* stored, int64_t count) {
                        [](Bits bits) { return static_cast<Bits>(bits << 1) == 0; });
 }
 
+/// Comparing codes is many times faster than decoding them.
+int64_t count_coded_zeros(const Matrix& part, const std::byte* packed, int64_t row) {
+  const Scaling& scaling = part.scaling;
+  const int bits = bits_of(part.encoding);
+  const bool has_sign_bit = part.encoding <= Encoding::e2m1;
+  const uint32_t mask = (1U << (has_sign_bit ? bits - 1 : bits)) - 1;
+  const int bias = part.encoding >= Encoding::uint8 ? 1 << (bits - 1) : 0;
+  const auto* codes = reinterpret_cast<const uint8_t*>(packed + row * part.row_bytes());
+  const std::byte* scales = packed + part.offset(Plane::scales);
+  const uint64_t zero_points = part.offset(Plane::zero_points);
+  int64_t zeros = 0;
+  int64_t block = part.block_of(row) * part.groups();
+  for (int64_t start = 0; start < part.columns; start += scaling.group, ++block) {
+    const int zero = scaling.zero_points ? static_cast<int8_t>(packed[zero_points + block]) : 0;
+    const uint32_t compared = scale_at(scaling.type, scales, block) == 0 ? 0 : mask;
+    const uint64_t end = std::min(start + scaling.group, part.columns) * bits;
+    for (uint64_t bit = start * bits; bit < end; bit += bits) {
+      const uint32_t field = (codes[bit / 8] | codes[(bit + bits - 1) / 8] << 8) >> bit % 8;
+      zeros += ((field ^ (zero + bias)) & compared) == 0;
+    }
+  }
+  return zeros;
+}
+
 int64_t count_zeros(const StoredWeight& weight, const Matrix& part, const std::byte* packed) {
   if (!is_quantized(part.encoding)) {
     largest_magnitude({part, packed, weight.name});  // Refuses NaN.
@@ -30,11 +55,7 @@ int64_t count_zeros(const StoredWeight& weight, const Matrix& part, const std::b
                                           : count_plain_zeros<uint16_t>(packed, count);
   }
   int64_t zeros = 0;
-  std::vector<float> values(part.columns);
-  for (int64_t row = 0; row < part.rows; ++row) {
-    decode_tile(part, packed, {row, row + 1}, {0, part.columns}, values.data());
-    zeros += std::ranges::count(values, 0.0F);
-  }
+  for (int64_t row = 0; row < part.rows; ++row) zeros += count_coded_zeros(part, packed, row);
   return zeros;
 }
 

@@ -64,6 +64,7 @@ void add_module(const Conversion& conversion, bool renamed, Names& names) {
     names.add(
         fmt::format("{}.mlp.{}", tail.substr(0, at), tail.substr(tail.find('.', at + 1) + 1)));
   }
+  if (conversion.role == Role::router) names.add(R"(re:.*\.router$)");
   if (!renamed) return;
   while (tail.starts_with("model.") || tail.starts_with("language_model.")) {
     tail.remove_prefix(tail.find('.') + 1);
@@ -208,12 +209,23 @@ Json transformers_config(const Selection& selection) {
 
 }  // namespace
 
+bool loads_only_expanded(const Conversion& conversion) {
+  return conversion.scheme && (conversion.role == Role::conv1d || conversion.scheme->zero_points);
+}
+
+bool has_one_scheme(const Selection& selection) {
+  return selection.format != CompressedFormat::compressed_tensors ||
+         config_groups(selection).size() == 1;
+}
+
 Json output_config(const AnyModel& model, const Selection& selection) {
   Json quantization = selection.format == CompressedFormat::compressed_tensors
                           ? compressed_tensors_config(model, selection)
                           : transformers_config(selection);
-  // transformers has no quantized Conv1D, but can expand any weight while it loads.
-  if (quantizes(selection, Role::conv1d)) quantization.set("dequantize", true);
+  if (std::ranges::any_of(selection.conversions, loads_only_expanded) &&
+      has_one_scheme(selection)) {
+    quantization.set("dequantize", true);
+  }
 
   Json config = model.config().json();
   if (quantizes(selection, Role::head)) {

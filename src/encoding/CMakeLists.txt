@@ -3,4 +3,5 @@ shardfit_module(encoding
   USES base
   LINKS hwy::hwy)
 # Fused products would make the codes depend on the CPU.
-set_source_files_properties(quantize.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+set_source_files_properties(quantize.cpp PROPERTIES
+  COMPILE_OPTIONS "-ffp-contract=off;-ftree-vectorize")

@@ -100,11 +100,10 @@ class Coder {
     };
     const auto replace_floats = [&](auto format, int32_t sign_bit, const auto& scaled) {
       for (int64_t column = 0; column < group.columns; ++column) {
-        const Vector magnitude = hn::Abs(group[column]);
-        const Vector level = format.round(scaled(magnitude));
-        const IntVector sign = hn::BroadcastSignBit(bits_of_floats(group[column]));
-        replace(column, format.bits(level) | (sign & splat_int(sign_bit)),
-                magnitude - level * step);
+        const Vector steps = scaled(group[column]);
+        const Vector level = format.round(hn::Abs(steps));
+        const IntVector sign = hn::BroadcastSignBit(bits_of_floats(steps)) & splat_int(sign_bit);
+        replace(column, format.bits(level) | sign, hn::Abs(group[column]) - level * step);
       }
     };
     if (encoding_ == Encoding::e2m1) {
@@ -112,9 +111,12 @@ class Coder {
     } else if (multiplies_) {
       replace_floats(E4m3(), 0x80, [&](Vector weight) { return weight * grid.multiplier; });
     } else if (encoding_ == Encoding::e4m3) {
-      // compressed-tensors divides in the weights' own type, and so rounds twice.
-      replace_floats(E4m3(), 0x80,
-                     [&](Vector weight) { return round_to(scaling_.type, weight / step); });
+      // compressed-tensors divides in the weights' own type, and so rounds twice. Adding its zero
+      // point turns -0 into 0.
+      replace_floats(E4m3(), 0x80, [&](Vector weight) {
+        return hn::CopySignToAbs(round_to(scaling_.type, hn::Abs(weight) / step), weight) +
+               splat(0);
+      });
     } else {
       const auto level_of = integer_levels(grid);
       const Vector offset = grid.zero + splat(encoding_ == Encoding::int8 ? 0 : half_range_);
