@@ -143,13 +143,16 @@ void OutputFolder::commit() {
 }
 
 void OutputFolder::replace_model() const {
+  const std::vector<fs::path> old = names_in(target_);
+  const bool held_model = std::ranges::any_of(old, is_weight_file, &fs::path::native);
   erase(target_ / kConfig);
-  for (const fs::path& name : names_in(target_)) {
-    if (is_model_file(name.string())) erase(target_ / name);
+  for (const fs::path& name : old) {
+    if (held_model && is_model_file(name.native())) erase(target_ / name);
   }
   for (const fs::path& name : names_in(stage_)) {
     // A file of the same name that loaders do not read, such as a README, may be the user's own.
-    const bool stays = name.extension() != ".py" && fs::exists(fs::symlink_status(target_ / name));
+    const bool stays = !is_model_file(name.native()) && !is_model_code(name.native()) &&
+                       fs::exists(fs::symlink_status(target_ / name));
     if (name != kConfig && !stays) move(stage_ / name, target_ / name);
   }
   move(stage_ / kConfig, target_ / kConfig);

@@ -39,12 +39,21 @@ void fetch_usual_files(const AnyModel& model) {
 
 }  // namespace
 
-bool is_model_file(std::string_view name) {
+bool is_weight_file(std::string_view name) {
   const bool is_shard = name.starts_with("model-") && name.ends_with(".safetensors") &&
                         name.find("-of-") != std::string_view::npos;
-  return is_shard || name == "config.json" || name == "model.safetensors" ||
-         name == "model.safetensors.index.json" || name == kTemplates ||
+  return is_shard || name == "model.safetensors" || name == "model.safetensors.index.json";
+}
+
+bool is_model_file(std::string_view name) {
+  return is_weight_file(name) || name == "config.json" || name == kTemplates ||
          std::ranges::count(kUsualFiles, name) > 0;
+}
+
+bool is_model_code(std::string_view name) {
+  return name.ends_with(".py") &&
+         (name.starts_with("modeling_") || name.starts_with("configuration_") ||
+          name.starts_with("tokenization_"));
 }
 
 std::vector<fs::path> fetch_side_files(const AnyModel& model) {

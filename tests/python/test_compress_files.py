@@ -79,16 +79,25 @@ def test_side_files_are_copied_from_a_folder_or_a_hub(own_llama, tmp_path):
 
 
 def test_overwrite_replaces_only_the_model(llama, own_llama, tmp_path):
-    add_files(own_llama, {"README.md": b"card"})
+    add_files(own_llama, {"README.md": b"card", "train.py": b"theirs"})
     output = tmp_path / "out"
     compressed(llama, output, "--max-shard-size", "50KB")
-    mine = {"README.md": b"mine", "runs/1.txt": b"log", "other.safetensors": b"other"}
+    mine = {
+        "README.md": b"mine",
+        "train.py": b"mine",
+        "runs/1.txt": b"log",
+        "other.safetensors": b"other",
+    }
     add_files(output, {**mine, "chat_template.jinja": b"of the old model"})
     before = files_of(output)
     assert "--overwrite" in refusal(own_llama, output, *W4)
     assert files_of(output) == before
     fresh = compressed(own_llama, tmp_path / "fresh")
     assert compressed(own_llama, output, "--overwrite") == {**fresh, **mine}
+
+    no_model = {"vocab.txt": b"words to learn"}
+    add_files(tmp_path / "notes", no_model)
+    assert compressed(own_llama, tmp_path / "notes", "--overwrite") == {**fresh, **no_model}
 
 
 def test_the_source_is_never_overwritten(own_llama, tmp_path):
