@@ -1,7 +1,6 @@
 // Products of a few tokens in floats. They are bound by memory: dot products straight from the
 // weights.
 
-constexpr int kStreams = 4;
 // Three rows by four tokens, with the three rows and one input, fill AVX2's sixteen registers.
 constexpr int kTileRows = 3;
 constexpr int kTileInputs = 4;
@@ -87,13 +86,12 @@ HWY_NOINLINE void dot_groups(const Product product, const Planes& planes, Range 
       RegisterTile<1, kStreams, Narrow> part;
       part.clear();
       for (const int64_t end = std::min(k + group, product.depth); k < end; k += kPair) {
-if (k % 64 == 0) {
-SHARDFIT_UNROLLED
-for (const uint8_t* row : rows) prefetch(row, k / 8 * bits_of(E) + kReadAhead);
-}
+        if (k % 64 == 0) {
+          SHARDFIT_UNROLLED
+          for (const uint8_t* row : rows) prefetch(row, (k >> 3) * bits_of(E) + kReadAhead);
+        }
         SHARDFIT_UNROLLED
         for (int s = 0; s < kStreams; ++s) {
-          
           hn::Vec<Narrow> numbers[2];
           load_numbers<E>(rows[s], k, numbers);
           SHARDFIT_UNROLLED

@@ -62,16 +62,15 @@ void finish(const op::Linear& linear, Range tokens, Range columns) {
 
 /// How far ahead of a stream of codes to prefetch, in bytes. With arithmetic between the loads, the
 /// hardware alone does not run far enough ahead.
-#ifndef AHEAD
-#define AHEAD 1024
-#endif
-constexpr int64_t kReadAhead = AHEAD;
+constexpr int64_t kReadAhead = 512;
 
 /// A worker's columns in a product of a few tokens. They are cut at cache lines of the output, so
 /// that no two workers write to one.
 inline Range my_columns(const Product& product, const Team& team) {
   return team.worker.share(product.columns, kCacheLine / sizeof(float));
 }
+
+constexpr int kStreams = 4;
 
 /// Calls `body(rows)` with `Streams` distant rows of the weight, and moves each on by one row, so
 /// the hardware prefetcher sees a few long streams. On Zen 3 that reads twice as fast as

@@ -9,7 +9,8 @@ template <int64_t Columns>
 class LaneScales {
  public:
   HWY_INLINE explicit LaneScales(int group_shift)
-      : groups_(hn::ShiftRightSame(hn::Mul(hn::Iota(Ints(), 0), hn::Set(Ints(), Columns / kLanes)), group_shift)) {}
+      : groups_(hn::ShiftRightSame(hn::Mul(hn::Iota(Ints(), 0), hn::Set(Ints(), Columns / kLanes)),
+                                   group_shift)) {}
 
   HWY_INLINE Vector from(const float* scales) const {
     const Floats d;
@@ -18,8 +19,10 @@ class LaneScales {
     } else {
       // There are four at most, and a shuffle within 128 bits is cheaper.
       const Ints ints;
-      const auto bytes = hn::Add(hn::Mul(groups_, hn::Set(ints, 0x04040404)), hn::Set(ints, 0x03020100));
-      return hn::BitCast(d, hn::TableLookupBytes(hn::BitCast(ints, hn::LoadDup128(d, scales)), bytes));
+      const auto bytes =
+          hn::Add(hn::Mul(groups_, hn::Set(ints, 0x04040404)), hn::Set(ints, 0x03020100));
+      return hn::BitCast(d,
+                         hn::TableLookupBytes(hn::BitCast(ints, hn::LoadDup128(d, scales)), bytes));
     }
   }
 
@@ -49,7 +52,8 @@ HWY_INLINE void dot_tile(const Product& product, const Planes& planes, const Rou
     hn::Vec<Ints> inputs[Tokens][kParts];
     SHARDFIT_UNROLLED
     for (int i = 0; i < Tokens * kParts; ++i) {
-      inputs[i / kParts][i % kParts] = load_ints(in + i / kParts * input.layout.bytes + i % kParts * kVectorBytes);
+      inputs[i / kParts][i % kParts] =
+          load_ints(in + i / kParts * input.layout.bytes + i % kParts * kVectorBytes);
       if constexpr (Tokens == 1) pin(inputs[0][i]);
     }
     SHARDFIT_UNROLLED
@@ -66,7 +70,8 @@ HWY_INLINE void dot_tile(const Product& product, const Planes& planes, const Rou
       for (int t = 0; t < Tokens; ++t) {
         hn::Vec<Ints> sums;
         if constexpr (bits_of(E) == 4) {
-          const auto shorts = hn::Add(byte_products(evens, inputs[t][0]), byte_products(odds, inputs[t][1]));
+          const auto shorts =
+              hn::Add(byte_products(evens, inputs[t][0]), byte_products(odds, inputs[t][1]));
           sums = short_products(hn::BitCast(Ints(), shorts), inputs[t][2]);
         } else {
           sums = hn::Add(short_products(evens, inputs[t][0]), short_products(odds, inputs[t][1]));
@@ -110,15 +115,12 @@ HWY_NOINLINE void dot_columns(const Product product, const Planes& planes, const
   });
 }
 
-#ifndef STREAMS
-#define STREAMS 2
-#endif
 template <Encoding E>
 void multiply_directly(const Product& product, const Planes& planes, const RoundedInput& input,
                        Range columns) {
   const auto multiply = [&](auto short_groups) HWY_ATTR {
     product.tokens == 1
-        ? dot_columns<E, short_groups(), STREAMS, 1>(product, planes, input, columns)
+        ? dot_columns<E, short_groups(), kStreams, 1>(product, planes, input, columns)
         : dot_columns<E, short_groups(), 2, 4>(product, planes, input, columns);
   };
   Lanes<bits_of(E)>::kColumns >> input.group_shift > 1 ? multiply(std::true_type())

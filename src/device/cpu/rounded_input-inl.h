@@ -2,7 +2,7 @@
 //
 // For 8-bit weights a token is int16 values times one unit: without a dot-product instruction,
 // bytes would saturate or be no faster. For 4-bit weights it is int8 values, times an int16
-// multiplier for each short block, times the unit. An outlier then coarsens only its own block, and
+// multiplier for every 16 values, times the unit. An outlier then coarsens only 15 others, and
 // the multiplier is free, since the instruction that widens 16-bit sums multiplies them too.
 
 constexpr int64_t kVectorBytes = kLanes * sizeof(float);
@@ -29,16 +29,29 @@ int group_shift(const Matrix& matrix) {
   return matrix.groups() == 1 ? 62 : std::countr_zero(static_cast<uint64_t>(matrix.scaling.group));
 }
 
-/// The least multiplier under which a block fits in bytes.
-HWY_INLINE hn::Vec<Narrow> multiplier_of(const float* block, float per_unit) {
+/// The least multipliers under which a block fits in bytes, for the lower and the upper vector of a
+/// pair. Each half of a 32-bit lane has its own, so a block has two: one for the first four of
+/// every eight columns, and one for the others. Returns both as such a lane.
+HWY_INLINE uint32_t find_multipliers(const float* block, float per_unit,
+                                     hn::Vec<Narrow> (&found)[2]) {
+  constexpr int64_t kVectors = 16 / kPair;  // In eight columns.
   const Narrow d;
-  auto largest = hn::Zero(d);
   SHARDFIT_UNROLLED
-  for (int64_t i = 0; i < kBlock; i += kPair / 2) {
-    largest = hn::Max(largest, hn::Abs(hn::LoadU(d, block + i)));
+  for (int64_t v = 0; v < kVectors; ++v) {
+    auto largest = hn::Zero(d);
+    SHARDFIT_UNROLLED
+    for (int64_t i = 4 * v; i < kBlock; i += 8)
+      largest = hn::Max(largest, hn::Abs(hn::LoadU(d, block + i)));
+    largest = hn::Max(largest, hn::Shuffle2301(largest));
+    largest = hn::Max(largest, hn::Shuffle1032(largest));
+    const auto needed = hn::Ceil(hn::Mul(largest, hn::Set(d, per_unit / kLargestByte)));
+    found[1] = found[v] = hn::Clamp(needed, hn::Set(d, 1.0F), hn::Set(d, kLargestShort));
   }
-  const auto needed = hn::Mul(hn::MaxOfLanes(d, largest), hn::Set(d, per_unit / kLargestByte));
-  return hn::Clamp(hn::Ceil(needed), hn::Set(d, 1.0F), hn::Set(d, kLargestShort));
+  const hn::RebindToUnsigned<Narrow> words;
+  const auto first = [&](hn::Vec<Narrow> some) HWY_ATTR {
+    return hn::GetLane(hn::BitCast(words, hn::ConvertTo(hn::RebindToSigned<Narrow>(), some)));
+  };
+  return first(found[0]) | first(hn::Reverse(d, found[1])) << 16;
 }
 
 template <int Bits>
@@ -72,26 +85,27 @@ void round_row(const float* in, const Planes& planes, const RoundedRow& layout, 
         gathered[k - first] = k >= depth ? 0 : in[planes.order == nullptr ? k : planes.order[k]];
       }
     }
-    auto multiplier = hn::Set(d, 1.0F);
+    hn::Vec<Narrow> multipliers[2] = {hn::Set(d, 1.0F), hn::Set(d, 1.0F)};
     if constexpr (Bits == 4) {
-      multiplier = multiplier_of(block, per_unit);
-      const hn::CappedTag<int16_t, kBlock / 4> shorts;
-      const auto whole = hn::GetLane(hn::ConvertTo(ints, multiplier));
-      hn::StoreU(hn::Set(shorts, static_cast<int16_t>(whole)), shorts,
-                 reinterpret_cast<int16_t*>(row + Lanes<4>::at(first) + Lanes<4>::kMultipliers));
+      const hn::CappedTag<uint32_t, kBlock / 8> words;
+      hn::StoreU(hn::Set(words, find_multipliers(block, per_unit, multipliers)), words,
+                 reinterpret_cast<uint32_t*>(row + Lanes<4>::at(first) + Lanes<4>::kMultipliers));
     }
-    const auto factor = hn::Div(hn::Set(d, per_unit), multiplier);
+    const auto rounded = [&](int64_t i, int half) HWY_ATTR {
+      const auto factor = hn::Div(hn::Set(d, per_unit), multipliers[half]);
+      return hn::Round(hn::Mul(hn::LoadU(d, block + i + half * kPair / 2), factor));
+    };
     SHARDFIT_UNROLLED
     for (int64_t i = 0; i < kBlock; i += kPair) {
-      const auto low = hn::Round(hn::Mul(hn::LoadU(d, block + i), factor));
-      const auto high = hn::Round(hn::Mul(hn::LoadU(d, block + i + kPair / 2), factor));
+      const auto low = rounded(i, 0);
+      const auto high = rounded(i, 1);
       const auto store = [&](hn::Vec<Narrow> some, int64_t offset) HWY_ATTR {
         hn::StoreU(hn::DemoteTo(values, hn::ConvertTo(ints, some)), values,
                    reinterpret_cast<Value*>(row + Lanes<Bits>::at(first + i) + offset));
       };
       store(hn::ConcatEven(d, high, low), 0);
       store(hn::ConcatOdd(d, high, low), kVectorBytes);
-      sum = hn::MulAdd(hn::Add(low, high), multiplier, sum);
+      sum = hn::Add(sum, hn::MulAdd(low, multipliers[0], hn::Mul(high, multipliers[1])));
       const int64_t next = first + i + kPair;
       if (next >> shift != (next - 1) >> shift || next == layout.columns) {
         sums[(next - 1) >> shift] = sum_of(d, sum);

@@ -7,11 +7,9 @@ constexpr int64_t kRunBytes = 16;
 /// This many products of a 16-bit and an 8-bit number fit in 32 bits.
 constexpr int64_t kLongestSum = 256;
 static_assert(kLongestSum * kLargestShort * 255 < 0x1p31);
-/// Six tokens of this depth stay in the first-level cache.
-#ifndef DEPTH
-#define DEPTH 2048
-#endif
-constexpr int64_t kMostDepth = DEPTH;
+/// For 4-bit weights, and half as much for 8-bit ones: six tokens of it stay in the first-level
+/// cache.
+constexpr int64_t kMostDepth = 2048;
 
 /// One tile of a panel, in lines of `kTileColumns` words: for each group its scales, then minus its
 /// zeros times those; then for each word of codes the even numbers and the odd ones.
@@ -94,18 +92,9 @@ struct IntegerTile {
   // Written out, because GCC compiles an implicit one without the instruction set.
   HWY_INLINE IntegerTile() {}
 
-  HWY_INLINE void point_at(const std::byte* first, int64_t stride) {
-    SHARDFIT_UNROLLED
-    for (int t = 0; t < Tokens; ++t) {
-      in[t] = first + t * stride;
-      // Or GCC keeps an address on the stack for every word that is read.
-      asm("" : "+r"(in[t]));
-    }
-  }
-
   /// Adds the products of `Words` words of each weight row, or starts with them.
   template <int Words, bool Start>
-  HWY_INLINE void add(const float* lines) {
+  HWY_INLINE void add(const std::byte* in, int64_t in_stride, const float* lines) {
     SHARDFIT_UNROLLED
     for (int line = 0; line < 2 * Words; ++line) {
       hn::Vec<Ints> numbers[kTileVectors];
@@ -116,7 +105,7 @@ struct IntegerTile {
       SHARDFIT_UNROLLED
       for (int t = 0; t < Tokens; ++t) {
         const auto word =
-            broadcast_word(in[t] + line % 2 * kVectorBytes + line / 2 * 4);
+            broadcast_word(in + t * in_stride + line % 2 * kVectorBytes + line / 2 * 4);
         SHARDFIT_UNROLLED
         for (int v = 0; v < kTileVectors; ++v) {
           hn::Vec<Sums> products;
@@ -132,7 +121,7 @@ struct IntegerTile {
     }
   }
 
-  HWY_INLINE void scale_into(const float* scales,
+  HWY_INLINE void scale_into(const std::byte* in, int64_t in_stride, const float* scales,
                              float* totals) const {
     const Floats d;
     Vector scale[kTileVectors];
@@ -145,7 +134,7 @@ struct IntegerTile {
         auto whole = hn::BitCast(Ints(), sums[t][v]);
         if constexpr (Bits == 4) {
           whole =
-              short_products(whole, broadcast_word(in[t] + Lanes<4>::kMultipliers));
+              short_products(whole, broadcast_word(in + t * in_stride + Lanes<4>::kMultipliers));
         }
         float* total = totals + t * kTileColumns + v * kLanes;
         hn::Store(hn::MulAdd(hn::ConvertTo(d, whole), scale[v], hn::Load(d, total)), d, total);
@@ -153,8 +142,7 @@ struct IntegerTile {
     }
   }
 
-  const std::byte* in[Tokens];
-hn::Vec<Sums> sums[Tokens][kTileVectors];
+  hn::Vec<Sums> sums[Tokens][kTileVectors];
 };
 
 /// Takes `Words` words of each row at a step. For 4-bit weights, 16 bits hold the sums of one step.
@@ -181,17 +169,15 @@ HWY_NOINLINE void multiply_tile(const RoundedInput& input, int64_t token, const 
   for (int64_t k = layout.depth.begin; k < layout.depth.end;) {
     const int64_t first = k;
     IntegerTile<Bits, Tokens> sums;
-    sums.point_at(in + Lanes<Bits>::at(k), stride);
-sums.template add<Words, true>(lines);
+    sums.template add<Words, true>(in + Lanes<Bits>::at(k), stride, lines);
     k += kStep, lines += 2 * Words * kTileColumns;
     if constexpr (Bits == 8) {
       for (; k < std::min(first + length, layout.depth.end); k += kStep) {
-        sums.point_at(in + Lanes<Bits>::at(k), stride);
-sums.template add<Words, false>(lines);
+        sums.template add<Words, false>(in + Lanes<Bits>::at(k), stride, lines);
         lines += 2 * Words * kTileColumns;
       }
     }
-    sums.scale_into(tile + layout.scales(first >> shift),
+    sums.scale_into(in + Lanes<Bits>::at(first), stride, tile + layout.scales(first >> shift),
                     totals);
   }
 

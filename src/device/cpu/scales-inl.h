@@ -91,7 +91,8 @@ struct Planes {
     const float middle = zero_of(matrix.encoding);
     const float step = 1 / worth_of(matrix.encoding);
     for_each_vector(blocks.size(), [&](auto d, int64_t i) HWY_ATTR {
-      const auto point = zero_points != nullptr ? widen(d, zero_points + blocks.begin + i) : hn::Zero(d);
+      const auto point =
+          zero_points != nullptr ? widen(d, zero_points + blocks.begin + i) : hn::Zero(d);
       hn::StoreU(hn::MulAdd(point, hn::Set(d, step), hn::Set(d, middle)), d, out + i);
     });
   }
@@ -100,14 +101,19 @@ struct Planes {
   void convert(int64_t row, Range some, float* scale, float* zero) const {
     const int64_t first = matrix.block_of(row) * groups;
     convert_scales({first + some.begin, first + some.end}, scale);
-convert_zeros({first + some.begin, first + some.end}, zero);
+    convert_zeros({first + some.begin, first + some.end}, zero);
+  }
+
+  void prefetch_blocks(Range blocks) const {
+    const auto each = static_cast<int64_t>(bytes_of(matrix.scaling.type));
+    prefetch(scales, Range{blocks.begin * each, blocks.end * each + kCacheLine});
+    if (zero_points != nullptr) prefetch(zero_points, Range{blocks.begin, blocks.end + kCacheLine});
   }
 
   void prefetch_codes(int64_t row, Range columns) const {
     const int bits = bits_of(matrix.encoding);
-    for (int64_t at = columns.begin * bits / 8; at < columns.end * bits / 8; at += kCacheLine) {
-      prefetch(codes, row * row_bytes + at);
-    }
+    const int64_t first = row * row_bytes;
+    prefetch(codes, Range{first + columns.begin * bits / 8, first + columns.end * bits / 8});
   }
 
   const Matrix& matrix;
@@ -146,9 +152,10 @@ class RowScales {
     const int64_t left = matrix.block_of(matrix.rows - 1) + 1 - block;
     block_end_ = (block + 1) * matrix.scaling.block_rows - matrix.scaling.skipped_rows;
     const bool is_first = held_ == 0;
-at_ = 0;
-held_ = std::clamp<int64_t>(kBatch / planes.groups, 1, left) * planes.groups;
+    at_ = 0;
+    held_ = std::clamp<int64_t>(kBatch / planes.groups, 1, left) * planes.groups;
     const Range blocks{block * planes.groups, block * planes.groups + held_};
+    planes.prefetch_blocks({blocks.end, blocks.end + held_});
     planes.convert_scales(blocks, scales_);
     std::fill_n(scales_ + held_, kPadding, 0.0F);
     if (!is_first && planes.zero_points == nullptr) return;

@@ -25,6 +25,10 @@ HWY_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
       reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes_ahead));
 }
 
+HWY_INLINE void prefetch(const void* address, Range bytes) {
+  for (int64_t at = bytes.begin; at < bytes.end; at += kCacheLine) prefetch(address, at);
+}
+
 /// Loads stored numbers as floats.
 template <class D, typename Stored>
 HWY_INLINE hn::Vec<D> widen(D d, const Stored* stored) {
