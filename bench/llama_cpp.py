@@ -1,16 +1,25 @@
-"""Prefill and decode of bf16 weights, against a llama.cpp that was built for this CPU."""
+"""Prefill and decode at 16, 8 and 4 bits, against a llama.cpp that was built for this CPU."""
 
 import json
 import shutil
 import statistics
 import sys
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from harness import SHARDFIT, WORK, Figures, interleave, make_parser, output_of, smollm2
 
 PROMPT_TOKENS = 512
 NEW_TOKENS = 64
+ON_CPU = ["--devices", "cpu"]
+
+# For each width: our scheme, llama.cpp's type, and our float format of the same width.
+WIDTHS = {
+    16: (None, "bf16", None),
+    8: ("W8A16", "q8_0", "FP8_BLOCK"),
+    4: ("W4A16", "q4_0", "MXFP4A16"),
+}
 
 
 def one_billion() -> Path:
@@ -48,10 +57,30 @@ def converted(source: Path, name: str, folder: Path) -> Path:
     return gguf
 
 
-def ours(folder: Path, threads: int, repetitions: int) -> Figures:
+def quantized(source: Path, dense: Path, kind: str) -> Path:
+    """With the embedding, which is also the head, at 8 bits."""
+    gguf = dense.with_name(dense.name.replace("bf16", kind))
+    if not gguf.exists():
+        unfinished = gguf.with_suffix(".part")
+        flags = ["--token-embedding-type", "q8_0"]
+        output_of(source / "build/bin/llama-quantize", *flags, dense, unfinished, kind)
+        unfinished.rename(gguf)
+    return gguf
+
+
+def quantizing(scheme: str | None) -> list[str]:
+    return ["--quantize", scheme, "--quantize-head", "W8A16"] if scheme else []
+
+
+def our_bytes(folder: Path, scheme: str | None) -> int:
+    plan = json.loads(output_of(SHARDFIT, "plan", folder, *ON_CPU, *quantizing(scheme), "--json"))
+    return sum(device["weights_bytes"] for device in plan["devices"])
+
+
+def ours(folder: Path, threads: int, repetitions: int, scheme: str | None) -> Figures:
     sizes = ["--prompt-tokens", PROMPT_TOKENS, "--new-tokens", NEW_TOKENS]
-    flags = ["--threads", threads, "--repetitions", repetitions, "--json"]
-    result = json.loads(output_of(SHARDFIT, "bench", folder, *sizes, *flags))
+    flags = [*ON_CPU, *quantizing(scheme), "--threads", threads, "--repetitions", repetitions]
+    result = json.loads(output_of(SHARDFIT, "bench", folder, *sizes, *flags, "--json"))
     return {
         "prefill": result["prefill_tokens_per_second"],
         "decode": result["decode_tokens_per_second"],
@@ -72,25 +101,37 @@ def theirs(source: Path, gguf: Path, threads: int, repetitions: int, flash: int)
 def main() -> None:
     models = {"135m": (smollm2, 3), "1b": (one_billion, 1)}
     parser = make_parser(__doc__)
-    parser.add_argument("source", type=Path, help="llama.cpp's source, with build/bin/llama-bench")
+    parser.add_argument(
+        "source", type=Path, help="llama.cpp's source, with llama-bench and llama-quantize built"
+    )
     parser.add_argument("--models", nargs="+", choices=models, default=list(models))
+    parser.add_argument("--bits", nargs="+", type=int, choices=WIDTHS, default=list(WIDTHS))
     arguments = parser.parse_args()
 
-    for name in arguments.models:
+    for name, bits in product(arguments.models, arguments.bits):
         make, repetitions = models[name]
+        scheme, kind, floats = WIDTHS[bits]
         folder = make()
-        gguf = converted(arguments.source, name, folder)
-        our_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-        print(f"{name}: {our_bytes:,} bytes here, {gguf.stat().st_size:,} as GGUF; tokens a second")
+        gguf = quantized(arguments.source, converted(arguments.source, name, folder), kind)
+        label = f"{name} {scheme or kind}"
+        print(
+            f"{label}: {our_bytes(folder, scheme):,} bytes here, {gguf.stat().st_size:,} as {kind}"
+            " GGUF; tokens a second"
+        )
+        us = partial(ours, folder, arguments.threads, repetitions)
         peer = partial(theirs, arguments.source, gguf, arguments.threads, repetitions)
-        rivals = {
-            "shardfit": partial(ours, folder, arguments.threads, repetitions),
-            "llama.cpp": partial(peer, 0),
-            "llama.cpp, flash attention": partial(peer, 1),
-        }
-        found, *peers = interleave(rivals, arguments.rounds).values()
+        peers = {"llama.cpp": partial(peer, 0), "llama.cpp, flash attention": partial(peer, 1)}
+        rivals = {"shardfit": partial(us, scheme), **peers}
+        if floats:
+            rivals[floats] = partial(us, floats)
+        medians = interleave(rivals, arguments.rounds)
+        found = medians["shardfit"]
         for key in ("prefill", "decode"):
-            print(f"{name} {key}: {found[key] / max(other[key] for other in peers):.2f}x")
+            print(f"{label} {key}: {found[key] / max(medians[other][key] for other in peers):.2f}x")
+        if floats:
+            share = medians[floats]["decode"] / found["decode"]
+            size = our_bytes(folder, floats)
+            print(f"{name} {floats} decode: {share:.0%} of {scheme}, with {size:,} bytes")
 
 
 if __name__ == "__main__":
