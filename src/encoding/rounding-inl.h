@@ -9,7 +9,7 @@ using Floats = hn::ScalableTag<float>;
 using Ints = hn::RebindToSigned<Floats>;
 using Vector = hn::Vec<Floats>;
 using IntVector = hn::Vec<Ints>;
-constexpr int64_t kLanes = hn::MaxLanes(Floats());
+inline constexpr int64_t kLanes = hn::MaxLanes(Floats());
 
 HWY_INLINE Vector splat(float value) {
   return hn::Set(Floats(), value);

@@ -17,7 +17,7 @@ struct Bounds {
   Vector largest() const { return hn::Max(hn::Abs(lowest), hn::Abs(highest)); }
 };
 
-Bounds bounds_of(const Group& group) {
+inline Bounds bounds_of(const Group& group) {
   Bounds bounds{splat(0), splat(0), splat(0)};
   Vector poison = splat(0);
   for (int64_t column = 0; column < group.columns; ++column) {
