@@ -115,15 +115,12 @@ HWY_NOINLINE void dot_columns(const Product product, const Planes& planes, const
   });
 }
 
-#ifndef STREAMS
-#define STREAMS 2
-#endif
 template <Encoding E>
 void multiply_directly(const Product& product, const Planes& planes, const RoundedInput& input,
                        Range columns) {
   const auto multiply = [&](auto short_groups) HWY_ATTR {
     product.tokens == 1
-        ? dot_columns<E, short_groups(), STREAMS, 1>(product, planes, input, columns)
+        ? dot_columns<E, short_groups(), kStreams, 1>(product, planes, input, columns)
         : dot_columns<E, short_groups(), 2, 4>(product, planes, input, columns);
   };
   Lanes<bits_of(E)>::kColumns >> input.group_shift > 1 ? multiply(std::true_type())

@@ -104,11 +104,16 @@ struct Planes {
     convert_zeros({first + some.begin, first + some.end}, zero);
   }
 
+  void prefetch_blocks(Range blocks) const {
+    const auto each = static_cast<int64_t>(bytes_of(matrix.scaling.type));
+    prefetch(scales, Range{blocks.begin * each, blocks.end * each + kCacheLine});
+    if (zero_points != nullptr) prefetch(zero_points, Range{blocks.begin, blocks.end + kCacheLine});
+  }
+
   void prefetch_codes(int64_t row, Range columns) const {
     const int bits = bits_of(matrix.encoding);
-    for (int64_t at = columns.begin * bits / 8; at < columns.end * bits / 8; at += kCacheLine) {
-      prefetch(codes, row * row_bytes + at);
-    }
+    const int64_t first = row * row_bytes;
+    prefetch(codes, Range{first + columns.begin * bits / 8, first + columns.end * bits / 8});
   }
 
   const Matrix& matrix;
@@ -150,6 +155,7 @@ class RowScales {
     at_ = 0;
     held_ = std::clamp<int64_t>(kBatch / planes.groups, 1, left) * planes.groups;
     const Range blocks{block * planes.groups, block * planes.groups + held_};
+    planes.prefetch_blocks({blocks.end, blocks.end + held_});
     planes.convert_scales(blocks, scales_);
     std::fill_n(scales_ + held_, kPadding, 0.0F);
     if (!is_first && planes.zero_points == nullptr) return;
