@@ -9,6 +9,7 @@ from itertools import product
 from pathlib import Path
 
 from harness import SHARDFIT, WORK, Figures, interleave, make_parser, output_of, smollm2
+from shapes import random_model
 
 PROMPT_TOKENS = 512
 NEW_TOKENS = 64
@@ -23,26 +24,10 @@ WIDTHS = {
 
 
 def one_billion() -> Path:
-    """Random weights in the shape of Llama-3.2-1B."""
-    folder = WORK / "1b"
-    if not (folder / "tokenizer_config.json").exists():
-        import torch
-        from transformers import AutoModelForCausalLM, LlamaConfig
-
-        config = LlamaConfig(
-            hidden_size=2048,
-            intermediate_size=8192,
-            num_hidden_layers=16,
-            num_attention_heads=32,
-            num_key_value_heads=8,
-            vocab_size=128_256,
-            tie_word_embeddings=True,
-        )
-        torch.manual_seed(0)
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-        # The converter wants a tokenizer, and pads any to the vocabulary.
-        for name in ("tokenizer.json", "tokenizer_config.json"):
-            shutil.copyfile(smollm2() / name, folder / name)
+    folder = random_model("1b", WORK)
+    # The converter wants a tokenizer, and pads any to the vocabulary.
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(smollm2() / name, folder / name)
     return folder
 
 
