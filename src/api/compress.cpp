@@ -47,6 +47,19 @@ CompressOptions merged(CompressOptions options, const PlacementOptions& placemen
   return options;
 }
 
+void warn_of_idle_flags(const PlacementOptions& placement, const Reporter& reporter) {
+  const std::pair<const char*, bool> flags[] = {
+      {"--activations", placement.activations != Activations::automatic},
+      {"--batch", placement.batch.has_value()},
+      {"--context", placement.context.has_value()},
+      {"--device-map", placement.device_map != "auto"},
+      {"--hardware", !placement.hardware.empty()},
+      {"--kv-cache", placement.kv_cache.has_value()}};
+  for (const auto& [flag, given] : flags) {
+    if (given) reporter.warn(fmt::format("{} has no effect on what compress writes", flag));
+  }
+}
+
 Plan shortfall(const std::string& model, const DeviceBudget& budget, uint64_t needed) {
   Plan plan;
   plan.model = model;
@@ -73,6 +86,7 @@ CompressReport ModelFiles::compress(const CompressOptions& options,
                                     const PlacementOptions& placement) const {
   const auto wanted = static_cast<uint64_t>(thread_count(placement.threads));
   const DeviceBudget budget = host_budget(placement);
+  warn_of_idle_flags(placement, state_->reporter());
   const auto allow_threads = [&](uint64_t thread_bytes) {
     if (thread_bytes > budget.bytes) {
       throw DoesNotFitError(shortfall(state_->name(), budget, thread_bytes));

@@ -157,7 +157,12 @@ ModuleFormat read_group_format(const JsonField& group) {
   return format;
 }
 
-ModuleFormat preset_format(const Scheme& scheme) {
+ModuleFormat preset_format(const std::string& name, const std::string& where) {
+  if (ascii_lower(name) == "fp8") {  // Static, so we read it but have no scheme that writes it.
+    return {WeightFormat{.block_rows = WeightFormat::kAll, .group = WeightFormat::kAll},
+            ActivationFormat{{.scope = Scope::fixed}}};
+  }
+  const Scheme scheme = find_scheme(name, 0, where + ": the preset");
   const int64_t group = scheme.group == kWholeRow ? WeightFormat::kAll : scheme.group;
   return {WeightFormat{
               .encoding = scheme.encoding == Encoding::int8 ? Encoding::uint8 : scheme.encoding,
@@ -195,8 +200,7 @@ void read_compressed_tensors(const JsonField& field, QuantizationConfig& config)
   for (const auto& [name, group] : field["config_groups"].members()) {
     const bool is_preset = group.is<Json::Array>();
     const ModuleFormat format =
-        is_preset ? preset_format(find_scheme(name, 0, field.where() + ": the preset"))
-                  : read_group_format(group);
+        is_preset ? preset_format(std::string(name), field.where()) : read_group_format(group);
     for (const JsonField& entry : (is_preset ? group : group["targets"]).items()) {
       config.targets.push_back({ModulePattern(entry.string(), entry.where()), format});
     }

@@ -193,7 +193,9 @@ class Assembler {
   void take_scales(const std::string& name, const Shape& shape) {
     const TensorInfo& tensor = require(name);
     const std::optional<ScaleType> type = scale_type_of(tensor.dtype);
-    if (!type) reject(tensor, fmt::format("is {}, which is no type for scales", tensor.dtype));
+    if (!type || (bytes_of(*type) == 1 && matrix().encoding >= Encoding::int8)) {
+      reject(tensor, fmt::format("is {}, which is no type for scales of such codes", tensor.dtype));
+    }
     matrix().scaling.type = *type;
     take(Plane::scales, name, tensor.dtype, shape);
   }

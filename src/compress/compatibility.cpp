@@ -146,17 +146,25 @@ std::vector<std::string> warnings_for(const AnyModel& model, const Schemes& sche
     lines.push_back(
         fmt::format("--ignore {} matches no module with a matrix", quote(matches.pattern)));
   }
+  const auto is_quantized_head = [](const Conversion& some) {
+    return some.role == Role::head && some.scheme;
+  };
+  if (schemes.head && std::ranges::none_of(selection.conversions, is_quantized_head)) {
+    lines.emplace_back(
+        "--quantize-head has no effect, as the head is ignored or has no such groups");
+  }
   Warnings warnings;
-  const bool expands = has_one_scheme(selection);
+  const bool expands = asks_to_expand(model, selection);
   for (const Conversion& conversion : selection.conversions) {
     if (conversion.scheme) {
       check_groups(conversion, conversion.role == Role::head ? *schemes.head : schemes.blocks,
                    selection.format, warnings);
       check_loaders(conversion, selection.format, warnings);
-      if (loads_only_expanded(conversion) && !expands) {
-        warnings.add(conversion,
-                     "transformers loads zero points and Conv1D layers only if all layers have one "
-                     "scheme and group size");
+      if (loads_only_expanded(model, conversion) && !expands) {
+        warnings.add(
+            conversion,
+            "transformers must expand it while loading, and can only if all layers have one "
+            "scheme and group size");
       }
     } else if (!conversion.reason.empty()) {
       check_kept(model, selection, conversion, warnings);

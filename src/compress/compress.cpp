@@ -20,11 +20,13 @@ namespace {
 /// its place beforehand, so the files do not depend on the number of threads.
 class Job {
  public:
-  Job(const Selection& selection, const ThreadAllowance& allow_threads, const Reporter& reporter)
+  Job(const Selection& selection, bool wide_scales, const ThreadAllowance& allow_threads,
+      const Reporter& reporter)
       : conversions_(selection.conversions), reporter_(reporter) {
     uint64_t thread_bytes = 0;
     for (const Conversion& conversion : conversions_) {
-      const Converter& converter = converters_.emplace_back(conversion, selection.format);
+      const Converter& converter =
+          converters_.emplace_back(conversion, selection.format, wide_scales);
       cuts_.push_back(converter.cut());
       outputs_.push_back(converter.outputs());
       scratch_bytes_ = std::max(scratch_bytes_, converter.scratch_bytes());
@@ -116,7 +118,7 @@ CompressReport compress_model(std::shared_ptr<hub::Source> source, const Compres
   const Schemes schemes(options);
   const AnyModel model(std::move(source), reporter);
   const Selection selection = select_weights(model, schemes, options);
-  const Job job(selection, allow_threads, reporter);
+  const Job job(selection, asks_to_expand(model, selection), allow_threads, reporter);
   const fs::path& source_folder = model.source().folder();
   OutputFolder folder(options.output, options.overwrite, source_folder);
 

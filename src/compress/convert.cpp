@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "checkpoint/safetensors_writer.h"
+#include "encoding/small_floats.h"
 
 namespace shardfit {
 namespace {
@@ -58,7 +59,7 @@ void read_transposed(const File& file, const TensorInfo& stack, Range rows, std:
 
 }  // namespace
 
-Converter::Converter(const Conversion& conversion, CompressedFormat format)
+Converter::Converter(const Conversion& conversion, CompressedFormat format, bool wide_scales)
     : conversion_(conversion) {
   const TensorInfo& source = *conversion.source;
   if (conversion.scheme) {
@@ -66,6 +67,7 @@ Converter::Converter(const Conversion& conversion, CompressedFormat format)
     quantized_ = conversion.quantized();
     const int64_t least = conversion.role == Role::stacked_experts ? kTransposedRun : kRowsPerWords;
     cut_ = {plain_.rows, plain_.row_bytes(), std::lcm(least, quantized_.scaling.block_rows)};
+    widens_scales_ = wide_scales && bytes_of(quantized_.scaling.type) == 2;
     declare(format);
     return;
   }
@@ -101,7 +103,9 @@ void Converter::declare(CompressedFormat format) {
     add(Plane::codes, "", matrix.encoding == Encoding::int8 ? "I8" : "F8_E4M3", {rows, row_bytes});
   }
   add(Plane::scales, format == CompressedFormat::fp8 ? "_scale_inv" : "_scale",
-      scale_dtype(matrix.scaling.type), {ceil_div(rows, matrix.scaling.block_rows), groups});
+      widens_scales_ ? "F32" : scale_dtype(matrix.scaling.type),
+      {ceil_div(rows, matrix.scaling.block_rows), groups});
+  if (widens_scales_) planes_[Plane::scales].bytes *= 2;
   if (matrix.scaling.divided) add(Plane::divisor, "_global_scale", "F32", {1});
   if (matrix.scaling.zero_points) {
     const int64_t words = ceil_div(rows * bits_of(matrix.encoding), 32);
@@ -166,6 +170,13 @@ Distortion Converter::convert(std::span<const File> shards, Range rows, float la
       const std::vector<uint32_t> words = packed_zero_points(part, packed);
       writer.write(tensor.name, rows.begin * bits_of(part.encoding) / 8 * part.groups(),
                    std::as_bytes(std::span(words)));
+    } else if (plane == Plane::scales && widens_scales_) {
+      std::vector<float> scales(part.bytes(plane) / 2);
+      for (int64_t i = 0; i < std::ssize(scales); ++i) {
+        scales[i] = scale_at(part.scaling.type, packed + part.offset(plane), i);
+      }
+      writer.write(tensor.name, 2 * quantized_.extent(plane, rows).begin,
+                   std::as_bytes(std::span(scales)));
     } else if (plane != Plane::divisor || rows.begin == 0) {
       writer.write(tensor.name, quantized_.extent(plane, rows).begin,
                    {packed + part.offset(plane), part.bytes(plane)});

@@ -14,7 +14,8 @@ namespace shardfit {
 /// Turns one tensor into those that a format stores for it, a piece at a time.
 class Converter {
  public:
-  Converter(const Conversion& conversion, CompressedFormat format);
+  /// With `wide_scales`, 16-bit scales are stored as F32: transformers expands in their type.
+  Converter(const Conversion& conversion, CompressedFormat format, bool wide_scales);
 
   std::vector<TensorInfo> outputs() const;
   const Cut& cut() const { return cut_; }
@@ -36,6 +37,7 @@ class Converter {
   const Conversion& conversion_;
   Matrix plain_;  // A tensor that is copied is one column, of bytes unless it must be finite.
   Matrix quantized_;
+  bool widens_scales_ = false;
   Cut cut_;
   std::map<Plane, TensorInfo> planes_;
   std::optional<TensorInfo> shape_;

@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 
+#include "base/error.h"
 #include "base/strings.h"
 #include "checkpoint/safetensors_writer.h"
 #include "checkpoint/weight_reader.h"
@@ -84,6 +85,11 @@ std::vector<std::atomic<int64_t>> count_zeros(const std::vector<StoredWeight>& w
   return zeros;
 }
 
+bool is_scaling(std::string_view leaf) {
+  return leaf.starts_with("weight_scale") || leaf == "weight_global_scale" ||
+         leaf == "weight_zero_point" || leaf == "qzeros";
+}
+
 /// Gathers tensors into their modules.
 class Tally {
  public:
@@ -133,6 +139,10 @@ Inspection inspect_model(const AnyModel& model, int threads, const Reporter& rep
   Tally tally;
   for (const auto& [name, tensor] : checkpoint.tensors()) {
     if (counted.contains(name)) continue;
+    if (model.config()["quantization_config"].given() && is_scaling(leaf_of(name))) {
+      fail("{}: tensor {} belongs to no weight that the quantization_config describes",
+           checkpoint.file_of(tensor), quote(name));
+    }
     const bool has_parameters =
         model.role_of(tensor) != Role::buffer && !model.is_tied_copy(tensor);
     if (has_parameters && tensor.bytes > 0 && encoding_of_dtype(tensor.dtype)) {

@@ -1,6 +1,7 @@
 #include "compress/output_config.h"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <set>
 
@@ -209,23 +210,31 @@ Json transformers_config(const Selection& selection) {
 
 }  // namespace
 
-bool loads_only_expanded(const Conversion& conversion) {
-  return conversion.scheme && (conversion.role == Role::conv1d || conversion.scheme->zero_points);
+bool loads_only_expanded(const AnyModel& model, const Conversion& conversion) {
+  constexpr auto kWantWeights =
+      std::to_array<std::string_view>({"falcon", "falcon_mamba", "gpt_bigcode", "mamba", "mamba2",
+                                       "recurrent_gemma", "rwkv", "t5"});
+  if (!conversion.scheme) return false;
+  const Matrix matrix = conversion.quantized();
+  const bool is_packed = matrix.encoding == Encoding::e2m1 || matrix.encoding >= Encoding::uint8;
+  return conversion.role == Role::conv1d || matrix.scaling.zero_points ||
+         (is_packed && std::ranges::count(kWantWeights, model.type()) > 0) ||
+         (conversion.role != Role::stacked_experts && bytes_of(matrix.scaling.type) == 1 &&
+          conversion.plain().encoding != Encoding::bf16);
 }
 
-bool has_one_scheme(const Selection& selection) {
-  return selection.format != CompressedFormat::compressed_tensors ||
-         config_groups(selection).size() == 1;
+bool asks_to_expand(const AnyModel& model, const Selection& selection) {
+  const auto needs_it = [&](const Conversion& some) { return loads_only_expanded(model, some); };
+  return std::ranges::any_of(selection.conversions, needs_it) &&
+         (selection.format != CompressedFormat::compressed_tensors ||
+          config_groups(selection).size() == 1);
 }
 
 Json output_config(const AnyModel& model, const Selection& selection) {
   Json quantization = selection.format == CompressedFormat::compressed_tensors
                           ? compressed_tensors_config(model, selection)
                           : transformers_config(selection);
-  if (std::ranges::any_of(selection.conversions, loads_only_expanded) &&
-      has_one_scheme(selection)) {
-    quantization.set("dequantize", true);
-  }
+  if (asks_to_expand(model, selection)) quantization.set("dequantize", true);
 
   Json config = model.config().json();
   if (quantizes(selection, Role::head)) {

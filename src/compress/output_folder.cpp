@@ -66,6 +66,11 @@ void check_existing(const fs::path& target, bool overwrite, const fs::path& sour
   if (!overwrite && !names_in(target).empty()) {
     fail("{} exists; pass --overwrite to replace the model in it", shown);
   }
+  if (fs::exists(target / "adapter_config.json")) {
+    fail(
+        "--output {} holds an adapter, which loaders would take for the model; name another folder",
+        shown);
+  }
 }
 
 void move(const fs::path& from, const fs::path& to) {
@@ -142,20 +147,38 @@ void OutputFolder::commit() {
   sync_folder(target_.parent_path());
 }
 
+// The old files step aside into the stage, and come back if any move fails.
 void OutputFolder::replace_model() const {
   const std::vector<fs::path> old = names_in(target_);
-  const bool held_model = std::ranges::any_of(old, is_weight_file, &fs::path::native);
-  erase(target_ / kConfig);
+  const std::vector<fs::path> fresh = names_in(stage_);
+  const bool held_model = std::ranges::count(old, kConfig) > 0 ||
+                          std::ranges::any_of(old, is_weight_file, &fs::path::native);
+  // A file of the same name that loaders do not read, such as a README, may be the user's own.
+  const auto goes = [&](const fs::path& name) {
+    if (std::ranges::count(fresh, name) == 0) return held_model && is_model_file(name.native());
+    return is_model_file(name.native()) || is_model_code(name.native());
+  };
+  const fs::path aside = stage_ / kStage;
+  std::vector<std::pair<fs::path, fs::path>> moves;
   for (const fs::path& name : old) {
-    if (held_model && is_model_file(name.native())) erase(target_ / name);
+    if (!goes(name) || (is_model_code(name.native()) && fs::is_directory(target_ / name))) continue;
+    moves.emplace(name == kConfig ? moves.begin() : moves.end(), target_ / name, aside / name);
   }
-  for (const fs::path& name : names_in(stage_)) {
-    // A file of the same name that loaders do not read, such as a README, may be the user's own.
-    const bool stays = !is_model_file(name.native()) && !is_model_code(name.native()) &&
-                       fs::exists(fs::symlink_status(target_ / name));
-    if (name != kConfig && !stays) move(stage_ / name, target_ / name);
+  for (const fs::path& name : fresh) {
+    const bool is_free = goes(name) || std::ranges::count(old, name) == 0;
+    if (name != kConfig && is_free) moves.emplace_back(stage_ / name, target_ / name);
   }
-  move(stage_ / kConfig, target_ / kConfig);
+  moves.emplace_back(stage_ / kConfig, target_ / kConfig);
+
+  erase(aside);
+  fs::create_directory(aside);
+  size_t done = 0;
+  try {
+    for (; done < moves.size(); ++done) move(moves[done].first, moves[done].second);
+  } catch (const Error&) {
+    while (done-- > 0) ::rename(moves[done].second.c_str(), moves[done].first.c_str());
+    throw;
+  }
 }
 
 }  // namespace shardfit

@@ -43,7 +43,10 @@ void check_source(const AnyModel& model, CompressedFormat format) {
   }
   for (const auto& [name, tensor] : model.checkpoint().tensors()) {
     const std::string_view leaf = leaf_of(name);
-    if (leaf == "qweight" || leaf == "weight_packed" || leaf.starts_with("weight_scale")) {
+    const bool has_codes =
+        leaf == "weight" && (tensor.dtype.starts_with("F8") || tensor.dtype == "I8");
+    if (has_codes || leaf == "qweight" || leaf == "weight_packed" ||
+        leaf.starts_with("weight_scale")) {
       fail("{}: tensor {} shows that the model is quantized already; start from its original",
            model.checkpoint().file_of(tensor), quote(name));
     }

@@ -42,7 +42,10 @@ void fetch_usual_files(const AnyModel& model) {
 bool is_weight_file(std::string_view name) {
   const bool is_shard = name.starts_with("model-") && name.ends_with(".safetensors") &&
                         name.find("-of-") != std::string_view::npos;
-  return is_shard || name == "model.safetensors" || name == "model.safetensors.index.json";
+  const bool is_pickle = name.starts_with("pytorch_model") &&
+                         (name.ends_with(".bin") || name.ends_with(".bin.index.json"));
+  return is_shard || is_pickle || name == "model.safetensors" ||
+         name == "model.safetensors.index.json";
 }
 
 bool is_model_file(std::string_view name) {

@@ -15,6 +15,7 @@ from tiny import (
     largest_error,
     load,
     make_model,
+    mean_kl,
     our_logits,
     their_logits,
 )
@@ -187,6 +188,29 @@ def test_searched_scales_beat_llm_compressors(base, tmp_path, scheme):
     their_errors = changes(load(base), expanded(theirs))
     for module in report["modules"]:
         assert module["error"] < their_errors[module["name"] + ".weight"]
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "scheme"),
+    [
+        ("llama", torch.float16, "MXFP4A16"),
+        ("llama", torch.float32, "MXFP8A16"),
+        ("llama", torch.float16, "NVFP4A16"),
+        ("llama", torch.bfloat16, "MXFP4A16"),
+        ("falcon", torch.float32, "W8A16"),
+        ("gpt_bigcode", torch.float32, "W4A16"),
+    ],
+)
+def test_from_pretrained_alone_gives_a_model_that_runs(tmp_path, family, dtype, scheme):
+    base = make_model(tmp_path / "base", family, dtype, **SMALL)
+    compress(base, tmp_path / "out", "--scheme", scheme)
+    found = their_logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out"), TOKENS)
+    assert mean_kl(their_logits(load(base), TOKENS), found) < 0.3
+
+
+def test_what_transformers_expands_is_not_rounded_to_16_bits(tmp_path):
+    base = make_model(tmp_path / "base", dtype=torch.bfloat16, **SMALL)
+    assert_loads_with_our_logits(base, tmp_path, "--scheme", "W4A16_ASYM")
 
 
 def test_zero_points_of_several_pieces_and_a_ragged_word(tmp_path):

@@ -6,6 +6,7 @@ import subprocess
 import time
 
 import pytest
+import torch
 from mock_hub import MockHub
 from program import command, run, run_json
 from test_memory import MIB, peak_of
@@ -98,6 +99,44 @@ def test_overwrite_replaces_only_the_model(llama, own_llama, tmp_path):
     no_model = {"vocab.txt": b"words to learn"}
     add_files(tmp_path / "notes", no_model)
     assert compressed(own_llama, tmp_path / "notes", "--overwrite") == {**fresh, **no_model}
+
+
+def test_overwrite_leaves_nothing_of_an_old_model_in_force(own_llama, tmp_path):
+    add_files(own_llama, {"modeling_x.py": b"code"})
+    fresh = compressed(own_llama, tmp_path / "fresh")
+    old = dict.fromkeys(["pytorch_model.bin", "config.json", "chat_template.jinja"], b"old")
+    add_files(tmp_path / "out", old)
+    assert compressed(own_llama, tmp_path / "out", "--overwrite") == fresh
+
+    # A folder in the way of a file fails the replacement when it is half done.
+    (tmp_path / "out/modeling_x.py").unlink()
+    add_files(tmp_path / "out", {"adapter_config.json": b"{}", "modeling_x.py/mine": b"mine"})
+    assert "holds an adapter" in refusal(own_llama, tmp_path / "out", *W4, "--overwrite")
+    (tmp_path / "out/adapter_config.json").unlink()
+    before = files_of(tmp_path / "out")
+    assert "modeling_x.py" in refusal(own_llama, tmp_path / "out", "--scheme", "W8A8", "--overwrite")
+    assert files_of(tmp_path / "out") == before
+
+
+def test_flags_without_effect_are_warned_of(llama, tmp_path):
+    flags = ["--kv-cache", 8, "--quantize-head", "W8A16", "--ignore", "lm_head"]
+    said = run("compress", llama, "--output", tmp_path / "out", *W4, *flags).stderr
+    assert "--kv-cache has no effect" in said and "--quantize-head has no effect" in said
+
+
+def test_codes_without_a_scale_are_not_copied_through(own_llama, tmp_path):
+    name = "model.layers.0.mlp.up_proj.weight"
+    edit_weights(own_llama, lambda t: t.update({name: t[name].to(torch.float8_e4m3fn)}))
+    assert name in refusal(own_llama, tmp_path / "out", *W4)
+
+
+def test_scales_that_contradict_their_codes_are_named(llama, tmp_path):
+    compressed(llama, tmp_path / "out")
+    scale = "model.layers.0.mlp.up_proj.weight_scale"
+    edit_weights(tmp_path / "out", lambda t: t.update({scale: t[scale].to(torch.uint8)}))
+    assert scale in run("plan", tmp_path / "out", status=2).stderr
+    edit_weights(tmp_path / "out", lambda t: t.pop(scale.replace("scale", "packed")))
+    assert scale in run("inspect", tmp_path / "out", status=2).stderr
 
 
 def test_the_source_is_never_overwritten(own_llama, tmp_path):
