@@ -1,7 +1,17 @@
 shardfit_module(device
-  SOURCES host_device.cpp random_weight.cpp host_rounding.cpp step_case.cpp
+  SOURCES host_device.cpp host_rounding.cpp random_weight.cpp step_case.cpp
           reference/reference_device.cpp reference/steps.cpp
           cpu/cpu_device.cpp cpu/isa.cpp cpu/kernels.cpp cpu/rounded.cpp cpu/schedule.cpp
   USES encoding
   LINKS hwy::hwy)
+
+# Instrumented kernels take minutes to compile for each instruction set, and no fuzzer reaches them.
+if(SHARDFIT_SANITIZE)
+  set_source_files_properties(cpu/kernels.cpp cpu/rounded.cpp PROPERTIES
+    COMPILE_DEFINITIONS "SHARDFIT_TARGETS=(HWY_AVX2|HWY_NEON)")
+endif()
+if(SHARDFIT_FUZZ)
+  target_compile_options(shardfit_device PRIVATE -fno-sanitize=fuzzer-no-link)
+endif()
+
 add_subdirectory(cuda)

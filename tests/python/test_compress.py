@@ -205,7 +205,7 @@ def test_from_pretrained_alone_gives_a_model_that_runs(tmp_path, family, dtype, 
     base = make_model(tmp_path / "base", family, dtype, **SMALL)
     compress(base, tmp_path / "out", "--scheme", scheme)
     found = their_logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out"), TOKENS)
-    assert mean_kl(their_logits(load(base), TOKENS), found) < 0.3
+    assert mean_kl(upstream_logits(tmp_path / "out"), found) < 0.01
 
 
 def test_what_transformers_expands_is_not_rounded_to_16_bits(tmp_path):

@@ -17,7 +17,7 @@ HWY_INLINE void load_numbers(const uint8_t* row, int64_t column, hn::Vec<Narrow>
   const uint8_t* codes = row + static_cast<uint64_t>(column) / 8 * kBits;
   if constexpr (E == Encoding::e4m3) {
     const hn::Rebind<int16_t, Narrow> half;
-    const auto bits = e4m3_as_f16(hn::Twice<decltype(half)>(), codes);
+    const auto bits = e4m3_as_f16<false>(hn::Twice<decltype(half)>(), codes);
     numbers[0] = widen_f16(d, hn::LowerHalf(half, bits));
     // On Zen 3 the way through memory is a third faster than extracting the upper half.
     HWY_ALIGN int16_t stored[kPair];

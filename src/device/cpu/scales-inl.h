@@ -14,12 +14,14 @@ constexpr float worth_of(Encoding encoding) {
   return encoding == Encoding::e4m3 ? 256 : encoding == Encoding::e2m1 ? 0.5F : 1;
 }
 
-/// The bits of the f16 numbers that are 256 times smaller than some e4m3 codes.
-template <class D>
+/// The bits of the f16 numbers that are 256 times smaller than some e4m3 codes. Loading refuses
+/// NaN codes, and keeping them costs a fifth of decode's speed, so only scales ask for that.
+template <bool KeepsNan, class D>
 HWY_INLINE hn::Vec<D> e4m3_as_f16(D d, const uint8_t* codes) {
   const auto bytes = hn::LoadU(hn::Rebind<int8_t, D>(), reinterpret_cast<const int8_t*>(codes));
   const auto bits = hn::ShiftLeft<7>(hn::PromoteTo(d, bytes));
   // Bit 14 holds a copy of the sign. This clears it, except where a NaN's ones carry into it.
+  if constexpr (!KeepsNan) return hn::AndNot(hn::Set(d, 0x4000), bits);
   return hn::Xor(bits, hn::And(hn::Add(bits, hn::Set(d, 0x80)), hn::Set(d, 0x4000)));
 }
 
@@ -78,7 +80,7 @@ struct Planes {
         return each(reinterpret_cast<const Bf16*>(scales), plain);
       case ScaleType::e4m3:
         return each(scales, [](auto d, const uint8_t* stored) HWY_ATTR {
-          const auto bits = e4m3_as_f16(hn::Rebind<int16_t, decltype(d)>(), stored);
+          const auto bits = e4m3_as_f16<true>(hn::Rebind<int16_t, decltype(d)>(), stored);
           return hn::Mul(widen_f16(d, bits), hn::Set(d, worth_of(Encoding::e4m3)));
         });
       case ScaleType::e8m0:

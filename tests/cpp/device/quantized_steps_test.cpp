@@ -223,13 +223,9 @@ TEST_P(QuantizedSteps, WhatIsNotFiniteSpoilsItsOwnTokenOnly) {
   }
 }
 
-TEST_P(QuantizedSteps, NanCodesAndScalesReachTheOutput) {
+TEST_P(QuantizedSteps, NanScalesReachTheOutput) {
   for_each_kernel([&](int64_t tokens, bool may_round) {
     const Floats in(tokens * 64, 1);
-    const Matrix fp8{Encoding::e4m3, 1, 64, {.group = 64}};
-    for (const uint8_t code : {0x7f, 0xff}) {
-      EXPECT_TRUE(std::isnan(multiply(fp8, uniform_weight(fp8, code, 1), in, may_round)[0]));
-    }
     for (const ScaleType type : {ScaleType::e4m3, ScaleType::e8m0}) {
       const Matrix fp4{Encoding::e2m1, 1, 64, {.type = type, .group = 32}};
       EXPECT_TRUE(std::isnan(multiply(fp4, Bytes(fp4.bytes(), std::byte{0xff}), in, may_round)[0]));
