@@ -130,7 +130,7 @@ TEST_F(OnShim, EveryGpuThatWasTriedCountsOnTheHost) {
 
 TEST_F(OnShim, APlanWithoutAWorkspaceRunsWithAWarning) {
   std::string warning;
-  const ModelFiles opened(files.path(), "main",
+  const ModelFiles opened(files.path(), "",
                           {.warn = [&](std::string_view text) { warning = text; }});
   Plan plan = opened.plan({.devices = {"0"}, .context = 100});
   const auto answer = [&] {
@@ -147,7 +147,7 @@ TEST_F(OnShim, APlanWithoutAWorkspaceRunsWithAWarning) {
 TEST_F(OnShim, AnOldGpuIsPassedOverWithAWarningUnlessItIsNamed) {
   shim::settings().capability = 75;
   std::string warning;
-  const ModelFiles opened(files.path(), "main",
+  const ModelFiles opened(files.path(), "",
                           {.warn = [&](std::string_view text) { warning = text; }});
   EXPECT_EQ(opened.plan({}).devices.size(), 1);
   EXPECT_THAT(warning, HasSubstr("cuda:1 is not used: its compute capability is 7.5"));
