@@ -85,10 +85,11 @@ __device__ Sums<kTokens> sum_rows(const Product& product, int columns, const Row
 // Six blocks on each multiprocessor take Q, K and V of an 8B model in one wave on an H100. The
 // other readers would spill registers for it.
 template <typename Row, int kTokens>
-constexpr int kBlocksAtOnce = kTokens == 1 && (std::is_same_v<Row, FloatRow<Encoding::bf16>> ||
-                                               std::is_same_v<Row, FloatRow<Encoding::f16>>)
-                                  ? 6
-                                  : 1;
+[[maybe_unused]] constexpr int kBlocksAtOnce =
+    kTokens == 1 && (std::is_same_v<Row, FloatRow<Encoding::bf16>> ||
+                     std::is_same_v<Row, FloatRow<Encoding::f16>>)
+        ? 6
+        : 1;
 
 template <typename Row, int kTokens>
 __global__ void __launch_bounds__(kWarpsInBlock* kLanes, (kBlocksAtOnce<Row, kTokens>))

@@ -190,7 +190,7 @@ __global__ void __launch_bounds__(kThreads) pick_token(const __grid_constant__ S
 }  // namespace
 
 cudaError_t launch(const Sample& sample, cudaStream_t stream) {
-  const int threads = grid_for_rows(1, sample.count).threads;
+  const int threads = std::min(grid_for_rows(1, sample.count).threads, kThreads);
   return start(pick_token, {1, threads, sizeof(Scratch)}, stream, sample);
 }
 
