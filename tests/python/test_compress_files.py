@@ -114,7 +114,9 @@ def test_overwrite_leaves_nothing_of_an_old_model_in_force(own_llama, tmp_path):
     assert "holds an adapter" in refusal(own_llama, tmp_path / "out", *W4, "--overwrite")
     (tmp_path / "out/adapter_config.json").unlink()
     before = files_of(tmp_path / "out")
-    assert "modeling_x.py" in refusal(own_llama, tmp_path / "out", "--scheme", "W8A8", "--overwrite")
+    assert "modeling_x.py" in refusal(
+        own_llama, tmp_path / "out", "--scheme", "W8A8", "--overwrite"
+    )
     assert files_of(tmp_path / "out") == before
 
 

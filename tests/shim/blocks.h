@@ -12,7 +12,7 @@ namespace shim {
 constexpr size_t kSharedBytes = 48 * 1024;
 constexpr unsigned kMostThreads = 1024;
 
-void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes,
+void run_grid(unsigned blocks, unsigned count, size_t shared_bytes,
               const std::function<void()>& thread);
 
 enum class Meeting { warp, block, end };

@@ -57,7 +57,7 @@ struct Machine {
   void run_until(const Mark& mark);
   /// Under ASan, only this GPU's memory can be touched from now on.
   void expose(int gpu);
-  bool has_kernel_before(int gpu, int64_t serial) const;
+  bool has_kernel_before(int gpu, int64_t later) const;
 
   template <typename T>
   T* keep(T handle) {
