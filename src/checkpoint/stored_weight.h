@@ -37,6 +37,10 @@ struct StoredWeight {
     return !matrix.scaling.reordered &&
            (layout == Layout::planes || (layout == Layout::packed && !matrix.scaling.zero_points));
   }
+  /// Where a plane of a direct weight lies.
+  StoredRange range_of(Plane plane) const;
+  /// Whether a few rows take a read for each column.
+  bool is_transposed() const;
   /// The tensors that hold it: its codes, and the scales and such that are no parameters.
   std::vector<const TensorInfo*> all_tensors() const;
 };

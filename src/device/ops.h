@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "base/numeric.h"
+#include "encoding/expert_shape.h"
 #include "encoding/kv_layout.h"
 #include "encoding/matrix.h"
 #include "encoding/operands.h"
@@ -31,6 +32,15 @@ struct Weight {
   Matrix matrix;
 };
 
+/// Weights of one shape, in evenly spaced slots.
+struct Stack {
+  Region region;  ///< From the first one's start to the last one's end.
+  Matrix matrix;
+  uint64_t stride = 0;
+
+  Weight at(int64_t slot) const { return {region.part(slot * stride, matrix.bytes()), matrix}; }
+};
+
 /// Rows of floats, one after another.
 struct Operand {
   Region region;
@@ -45,14 +55,17 @@ struct Embed {
   Weight table;
   bool gathered = false;  ///< The table holds just the call's rows, in the order of its tokens.
   Operand out;
+  bool by_position = false;  ///< Rather than by id.
+  float scale = 1;
 };
 
-/// An RMS norm over each run of as many values as the weight has.
+/// A norm over each run of as many values as the weight has.
 struct Norm {
   Operand in;
   Weight weight;
-  float epsilon = 0;
+  NormForm form;
   Operand out;
+  std::optional<Weight> bias;
 };
 
 /// Writes as many columns of `out` as the weight has rows, so that a weight may come in pieces.
@@ -77,10 +90,12 @@ struct Round {
   Operand out;
 };
 
-/// Rotates element i of each head with element i + head_dim / 2.
+/// Rotates element i of each head with element i + rotated / 2, and copies those past `rotated`.
 struct Rope {
   Operand in;
   int64_t head_dim = 0;
+  int64_t rotated = 0;
+  Region angles;  ///< For each token, `rotated` floats: cosines, then sines.
   Operand out;
 };
 
@@ -94,10 +109,76 @@ struct Attention {
   int64_t window = 0;
   float scale = 0;
   Operand out;
+  int32_t ring_pages = 0;  ///< If not 0, pages are found by `ring_page`, not in the call's tables.
+  float soft_cap = 0;      ///< Of the scaled scores, if not 0.
+  /// A score for each query head that joins its softmax, and has no value.
+  std::optional<Weight> sinks;
 
   int64_t first_visible(int64_t position) const {
     return window > 0 && position >= window ? position - window + 1 : 0;
   }
+  /// How many of the call's tokens may be stored before the first of them has attended. More would
+  /// overwrite its window.
+  int64_t tokens_at_once() const {
+    return ring_pages == 0 ? INT32_MAX : ring_pages * kPageTokens - (window - 1);
+  }
+};
+
+struct Activate {
+  Operand in;
+  Activation activation;
+  Operand out;
+};
+
+/// From a score for each expert to `Choice`s. Scores that are not finite give weights of NaN, but
+/// still different experts that exist.
+struct Route {
+  Operand in;
+  Routing routing;
+  Operand out;
+};
+
+/// Runs each token through its experts. `out` has a run as wide as `in` for each of its choices.
+struct Experts {
+  struct Projection {
+    Stack weight;
+    std::optional<Stack> bias;
+    // Of its input, as in `Round`, but never of the scope of a sequence.
+    std::optional<InputRounding> rounding;
+    std::optional<Stack> scale;
+    std::optional<Stack> zero_point;
+  };
+
+  Operand in;
+  Operand choices;
+  int64_t experts = 0;
+  Projection gate;
+  std::optional<Projection> up;  ///< Without it, its rows are the odd ones of `gate`.
+  Projection down;
+  Gating gating;
+  /// An int32 for each expert: its slot, or -1 if its runs of `out` are to stay as they are. It may
+  /// change between two runs of a program. If it is empty, each expert has the slot of its number.
+  Region slots;
+  Operand out;
+  bool may_round = false;
+
+  int64_t chosen() const { return out.width / in.width; }
+  ExpertShape shape() const {
+    return {experts,
+            chosen(),
+            gate.weight.matrix,
+            up ? up->weight.matrix : Matrix{},
+            down.weight.matrix,
+            gate.rounding || down.rounding || (up && up->rounding),
+            may_round};
+  }
+};
+
+/// Sums what `Experts` gave for each token, by the weights of its choices.
+struct Mix {
+  Operand in;
+  Operand choices;
+  Operand out;
 };
 
 /// An epilogue on its own.
@@ -121,13 +202,13 @@ struct Discard {
 }  // namespace op
 
 using Op = std::variant<op::Embed, op::Norm, op::Linear, op::Round, op::Rope, op::Attention,
-                        op::Combine, op::Select, op::Discard>;
+                        op::Activate, op::Route, op::Experts, op::Mix, op::Combine, op::Select,
+                        op::Discard>;
 
 /// The fixed places from which a program takes what changes between calls.
 struct CallRegions {
   Region tokens;       ///< A TokenRecord for each token.
   Region outputs;      ///< For each output, the int32 index of its token.
-  Region angles;       ///< For each token, head_dim floats: cosines, then sines.
   Region page_tables;  ///< int32 page numbers.
   Region workspace;
 };

@@ -36,6 +36,12 @@ struct KvLayout {
   }
 };
 
+/// A layer with a sliding window gives each sequence a ring of pages of its own, in place of a
+/// table. This is the page that holds a position.
+constexpr int32_t ring_page(int32_t ring_pages, int32_t sequence, int32_t position) {
+  return sequence * ring_pages + position / int32_t{kPageTokens} % ring_pages;
+}
+
 /// Rounds one token's key and value into its `slot` of one head of a page.
 void store_kv(const KvLayout& layout, std::byte* head, int64_t slot, const float* key,
               const float* value);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 // What the model's steps and the devices' operations must agree on, though neither sees the other.
 
@@ -18,6 +19,42 @@ enum class Epilogue {
   none,
   add,        ///< input + product
   silu_gate,  ///< silu(input) * product
+  gelu_gate,  ///< gelu(input) * product
+};
+
+/// A function of each value alone. GELU is everywhere the approximation by tanh.
+struct Activation {
+  enum class Kind { gelu, soft_cap };
+
+  Kind kind = Kind::gelu;
+  float cap = 0;  ///< A soft cap gives cap * tanh(x / cap).
+};
+
+/// An RMS norm, unless it is centred.
+struct NormForm {
+  float epsilon = 0;
+  bool one_plus = false;  ///< It multiplies by 1 + the weight.
+  bool centred = false;   ///< The mean is taken off first: a layer norm.
+};
+
+/// A softmax over the experts' scores, of which the largest are chosen; of equals, the first.
+struct Routing {
+  int64_t chosen = 1;
+  bool renormalized = true;  ///< The chosen weights sum to 1.
+};
+
+/// One of a token's experts, as two floats of a value. They come in falling order of weight.
+struct Choice {
+  float expert = 0;
+  float weight = 0;
+};
+
+/// Inside an expert: g * sigmoid(slope * g) * (u + shift), where g is the gate's output, at most
+/// `limit`, and u is the other's, within that of zero. The defaults give SiLU.
+struct Gating {
+  float limit = std::numeric_limits<float>::infinity();
+  float slope = 1;
+  float shift = 0;
 };
 
 /// How a checkpoint's config rounds the input of a linear layer. A value x becomes (q - z) * s,
@@ -46,6 +83,7 @@ struct TokenRecord {
   int32_t id = 0;
   int32_t position = 0;
   int32_t page_table = 0;  ///< Where its sequence's page numbers start, among all of the call's.
+  int32_t sequence = 0;
 };
 
 }  // namespace shardfit

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <variant>
@@ -16,7 +17,7 @@ namespace shardfit {
 using ParameterId = int;
 using ValueId = int;
 
-enum class Axis { hidden, query_heads, kv_heads, head_dim, ffn, vocabulary };
+enum class Axis { hidden, query_heads, kv_heads, head_dim, ffn, vocabulary, expert, position };
 
 struct Dimension {
   Axis axis = Axis::hidden;
@@ -29,17 +30,20 @@ struct RoundingRule {
   std::vector<ParameterId> parameters;  ///< Those of `step::Round`.
 };
 
-/// Tied weights are one parameter.
+/// Tied weights are one parameter. So is the same weight of all the experts of a layer, and then
+/// `dimensions` and `matrix` are those of each.
 struct Parameter {
   std::string name;  ///< As transformers calls it: "model.layers.0.mlp.up_proj.weight".
   std::vector<Dimension> dimensions;
-  Matrix matrix;  ///< As it lies in memory.
-  StoredWeight source;
+  Matrix matrix;                      ///< As it lies in memory.
+  std::vector<StoredWeight> sources;  ///< One, or one for each expert. They are stored alike.
   std::optional<Scheme> scheme;       ///< That quantizes it while it is loaded.
-  std::optional<RoundingRule> input;  ///< Of the linear step that it is the weight of.
+  std::optional<RoundingRule> input;  ///< Of the product that it is the weight of.
+  bool stays_exact = false;           ///< No scheme applies to it, though it is a matrix.
 
+  int64_t count() const { return std::ssize(sources); }
   /// Whether a device can read it straight from the checkpoint.
-  bool is_direct() const { return !scheme && source.is_direct(); }
+  bool is_direct() const { return !scheme && sources.front().is_direct(); }
 };
 
 /// Floats that one step assigns. Only the planner lets two values share memory.
@@ -62,10 +66,13 @@ struct KvState {
 namespace step {
 
 /// ; table
-struct Embed {};
-/// x; weight. An RMS norm over each run of as many values as the weight has.
+struct Embed {
+  bool by_position = false;
+  float scale = 1;
+};
+/// x; weight, bias if any. It is over each run of as many values as the weight has.
 struct Norm {
-  float epsilon = 0;
+  NormForm form;
 };
 /// x, the epilogue's input if any; weight, bias if any
 struct Linear {
@@ -76,20 +83,48 @@ struct Round {
   InputRounding rounding;
 };
 /// x;
-struct Rope {};
-/// queries, keys, values;
+struct Rope {
+  int rotary = 0;  ///< Of the spec's.
+};
+/// queries, keys, values; sinks if any
 struct Attention {
   int state = 0;
   float scale = 0;
+  float soft_cap = 0;
 };
 /// gate, x;
-struct SiluGate {};
+struct Gate {
+  Epilogue function = Epilogue::silu_gate;
+};
+/// x;
+struct Activate {
+  Activation activation;
+};
+/// scores; Gives each token's `Choice`s.
+struct Route {
+  Routing routing;
+};
+/// x, choices; all that its projections use. Gives a run as wide as x for each choice.
+struct Experts {
+  struct Projection {
+    ParameterId weight = 0;
+    std::optional<ParameterId> bias;
+    bool rounds = false;  ///< Its input, by the weight's rule.
+  };
+
+  /// Gate, up and down; or two, where the rows of gate and up alternate in the first.
+  std::vector<Projection> projections;
+  Gating gating;
+};
+/// what the experts gave, choices;
+struct Mix {};
 /// a, b;
 struct Add {};
 /// x; Keeps the rows of the tokens whose logits are wanted.
 struct Select {};
 
-using Kind = std::variant<Embed, Norm, Linear, Round, Rope, Attention, SiluGate, Add, Select>;
+using Kind = std::variant<Embed, Norm, Linear, Round, Rope, Attention, Gate, Activate, Route,
+                          Experts, Mix, Add, Select>;
 
 }  // namespace step
 
@@ -100,13 +135,23 @@ struct Step {
   ValueId output = 0;
 };
 
-/// What is placed whole: the embedding, a block, the final norm or the head. It reads one value of
-/// the unit before it, the output of that unit's last step.
+/// What is placed whole: a table, a block, the final norm or the head. A block with experts is two:
+/// all else that it has, then those. A unit reads values only of the unit before it.
 struct Unit {
   std::string module;
   std::vector<Step> steps;
+  /// Of a block with experts: its children that have weights, apart from those.
+  std::vector<std::string> children;
 
   ValueId output() const { return steps.back().output; }
+  bool is_table() const { return std::holds_alternative<step::Embed>(steps.front().kind); }
+  bool is_experts() const { return std::holds_alternative<step::Experts>(steps.front().kind); }
+};
+
+/// A part of a checkpoint that is not run, such as a vision tower.
+struct IdleModule {
+  std::string name;
+  uint64_t bytes = 0;
 };
 
 /// A model as data. Planning and running are passes over it.
@@ -116,12 +161,14 @@ struct Description {
   std::vector<Value> values;
   std::vector<KvState> states;
   std::vector<Unit> units;  ///< The embedding, the blocks, the final norm, the head.
+  std::vector<IdleModule> idle_modules;
 
   static constexpr int kEmbedding = 0;
   int final_norm() const { return head() - 1; }
   int head() const { return static_cast<int>(units.size()) - 1; }
   bool tied() const {
-    return units.front().steps.front().parameters == units.back().steps.back().parameters;
+    return std::ranges::count(units.back().steps, units.front().steps.front().parameters,
+                              &Step::parameters) > 0;
   }
 };
 

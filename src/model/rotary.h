@@ -15,6 +15,8 @@ class Rotary {
   /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
   Rotary(const JsonField& config, int64_t head_dim, int64_t max_positions);
 
+  /// How many values of each head it rotates, and so how many `angles` writes.
+  int64_t width() const { return 2 * std::ssize(frequencies_); }
   /// The longest sequence that the scaling is meant for.
   int64_t context_limit() const { return context_limit_; }
   /// Whether the frequencies of a sequence this long differ from those of a shorter one.

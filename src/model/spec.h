@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -29,9 +30,17 @@ struct Spec {
   int64_t head_dim = 0;
   float norm_epsilon = 0;
   bool tied = false;
-  Rotary rotary;
+  std::vector<Rotary> rotaries;
+  int64_t context_limit = 0;       ///< The longest sequence that it is meant for.
+  bool learned_positions = false;  ///< It has a table of them, so that limit is firm.
   std::vector<LayerSpec> layers;
   QuantizationConfig quantization;
+
+  /// Whether the cache of a sequence this long differs from that of its prefix alone.
+  bool depends_on_length(int64_t length) const {
+    return std::ranges::any_of(
+        rotaries, [&](const Rotary& rotary) { return rotary.depends_on_length(length); });
+  }
 };
 
 /// Refuses, by name, a family or a setting that cannot be run.
