@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "base/limits.h"
+#include "encoding/expert_shape.h"
 #include "encoding/matrix.h"
 
 /// The scratch of the GPU kernels as pure functions, so that a plan counts it without a device.
@@ -23,16 +24,19 @@ constexpr Encoding product_encoding(Encoding weights, bool may_round) {
   return weights == Encoding::f32 || weights == Encoding::f16 ? weights : Encoding::bf16;
 }
 
-/// Rows of 16-bit inputs, then a scale for each.
-constexpr uint64_t narrowed_bytes(int64_t rows, int64_t columns) {
-  return round_up<uint64_t>(rows * columns * 2, kArrayAlignment) +
-         round_up<uint64_t>(rows * sizeof(float), kArrayAlignment);
+/// Of floats or int32s.
+constexpr uint64_t array_bytes(int64_t count) {
+  return round_up<uint64_t>(count * sizeof(float), kArrayAlignment);
 }
 
-/// The inputs, for a weight that has its columns in another order. This alone is a must.
+/// Rows of 16-bit inputs, then a scale for each.
+constexpr uint64_t narrowed_bytes(int64_t rows, int64_t columns) {
+  return round_up<uint64_t>(rows * columns * 2, kArrayAlignment) + array_bytes(rows);
+}
+
+/// The inputs, for a weight that has its columns in another order. This is a must.
 constexpr uint64_t reordered_bytes(int64_t rows, const Matrix& weights) {
-  if (!weights.scaling.reordered) return 0;
-  return round_up<uint64_t>(rows * weights.columns * sizeof(float), kArrayAlignment);
+  return weights.scaling.reordered ? array_bytes(rows * weights.columns) : 0;
 }
 
 constexpr uint64_t product_workspace_bytes(int64_t rows, const Matrix& weights, bool may_round) {
@@ -43,6 +47,42 @@ constexpr uint64_t product_workspace_bytes(int64_t rows, const Matrix& weights, 
     if (tile.encoding != weights.encoding) bytes += std::min(tile.bytes(), kTileBytes);
   }
   return bytes == 0 ? 0 : kArrayAlignment + bytes;
+}
+
+/// The arrays for rows that are sorted by expert, with the bytes of each.
+struct SortedArrays {
+  constexpr SortedArrays(const ExpertShape& shape, int64_t rows)
+      : indices(array_bytes(rows)),
+        outer(array_bytes(rows * shape.down.rows)),
+        inner(array_bytes(rows * shape.down.columns)),
+        rounded(shape.rounds ? std::max(outer, inner) : 0) {}
+
+  constexpr uint64_t bytes() const { return indices + outer + 3 * inner + rounded; }
+
+  uint64_t indices;
+  uint64_t outer;  ///< The inputs, and later the outputs.
+  uint64_t inner;  ///< There are three: from the gate, from up, and for down.
+  uint64_t rounded;
+};
+
+/// Enough for one row is a must, or what `routed_token_bytes` gives where that path serves.
+constexpr uint64_t sorted_workspace_bytes(const ExpertShape& shape, int64_t rows) {
+  const auto product = [&](const Matrix& weights) {
+    return weights.rows == 0 ? 0 : product_workspace_bytes(rows, weights, shape.may_round);
+  };
+  return SortedArrays(shape, rows).bytes() +
+         std::max({product(shape.gate), product(shape.up), product(shape.down)});
+}
+
+/// Where kernels find the experts by themselves, only the inputs of down are kept.
+constexpr uint64_t routed_token_bytes(const ExpertShape& shape) {
+  return shape.chosen * shape.down.columns * sizeof(float);
+}
+
+/// No expert has more rows than there are tokens, so with this much each is read once.
+constexpr uint64_t experts_workspace_bytes(const ExpertShape& shape, int64_t most_tokens) {
+  return kArrayAlignment + std::max(std::min(most_tokens, kDirectRows) * routed_token_bytes(shape),
+                                    sorted_workspace_bytes(shape, most_tokens));
 }
 
 /// In attention, a warp takes this many query rows through this many tokens at a time.
