@@ -27,6 +27,11 @@ inline float* host_row(const Operand& operand, int64_t row) {
   return host_address<float>(operand.region) + row * operand.width;
 }
 
+/// The row's cosines, then its sines.
+inline const float* host_angles(const op::Rope& rope, int64_t row) {
+  return host_address<float>(rope.angles) + row * rope.rotated;
+}
+
 /// One call, as host code reads it.
 struct HostCall {
   CallRegions regions;
@@ -37,14 +42,18 @@ struct HostCall {
     return host_address<TokenRecord>(regions.tokens)[row];
   }
   int64_t output_token(int64_t row) const { return host_address<int32_t>(regions.outputs)[row]; }
-  const float* angles(int64_t row, int64_t head_dim) const {
-    return host_address<float>(regions.angles) + row * head_dim;
+  int64_t table_row(const op::Embed& embed, int64_t row) const {
+    if (embed.gathered) return row;
+    return embed.by_position ? token(row).position : token(row).id;
   }
   /// One head of the page that holds `position` in the token's sequence.
   std::byte* cached_head(const op::Attention& attention, const TokenRecord& record,
                          int64_t position, int64_t head) const {
     const int32_t page =
-        host_address<int32_t>(regions.page_tables)[record.page_table + position / kPageTokens];
+        attention.ring_pages > 0
+            ? ring_page(attention.ring_pages, record.sequence, static_cast<int32_t>(position))
+            : host_address<int32_t>(
+                  regions.page_tables)[record.page_table + position / kPageTokens];
     return host_address(attention.cache) + attention.layout.head_offset(page, head);
   }
 };

@@ -8,6 +8,37 @@
 
 namespace shardfit {
 
+/// What only some families' attention has.
+struct AttentionExtras {
+  int32_t ring_pages = 0;
+  float soft_cap = 0;
+  bool sinks = false;
+  int64_t unrotated = 0;  ///< Elements at the end of each head, where heads are rotated.
+};
+
+struct ExpertsCase {
+  enum class Slots {
+    own,       ///< There is no table.
+    shuffled,  ///< And every third expert has none.
+    one,       ///< Only the first token's first expert has one, as when it has just been read.
+  };
+
+  Matrix gate;          ///< Of one expert, and not interleaved. The other two are encoded like it.
+  int64_t experts = 5;  ///< No token chooses the last, unless it must choose all.
+  int64_t chosen = 2;
+  bool interleaved = false;
+  std::optional<Encoding> up_encoding;  ///< If it is not the gate's.
+  bool biases = false;
+  Gating gating;
+  std::optional<InputRounding> rounding;
+  bool may_round = false;
+  Slots slots = Slots::own;
+  bool crowded = false;  ///< Every token chooses expert 1.
+  Rows rows = Rows::tokens;
+
+  ExpertShape shape() const;
+};
+
 /// Builds operations on seeded random data, to compare a device with `reference`. Kernels must pass
 /// a few such cases before they are used, and the tests run many.
 class StepCase {
@@ -25,47 +56,72 @@ class StepCase {
     bool apart = false;
   };
 
+  static constexpr NormForm kRmsNorm{.epsilon = 1e-2F};
+
   /// The device's largest error, relative to 1 + the size of the right value. It is infinite for a
-  /// NaN, and for a write anywhere but in the outputs, the cache and the workspace. What a product
-  /// with quantized weights loses by rounding its input to 8 bits, where it may, does not count.
+  /// NaN, and for a write anywhere but in the outputs, the cache and the workspace. What
+  /// `allow_for_rounding` allows does not count.
   static double error_on(Device& device, const Setup& setup);
 
   void embed(Encoding encoding, int64_t width, bool gathered);
   /// The table's number of rows is ignored.
-  void embed(Matrix table, bool gathered);
-  void norm(Encoding encoding, int64_t width, int64_t runs_in_row);
+  void embed(Matrix table, bool gathered, bool by_position = false, float scale = 1);
+  void norm(Encoding encoding, int64_t width, int64_t runs_in_row, const NormForm& form = kRmsNorm,
+            bool bias = false);
   void linear(const Matrix& matrix, Epilogue epilogue, bool bias, Rows rows = Rows::tokens,
               bool may_round = false);
   void round(const InputRounding& rounding, int64_t width);
-  void rope(int64_t head_dim, int64_t heads);
-  void attention(const KvLayout& layout, int64_t group, int64_t window, bool rotated = false);
+  void rope(int64_t head_dim, int64_t heads, int64_t unrotated = 0);
+  void attention(const KvLayout& layout, int64_t group, int64_t window, bool rotated = false,
+                 const AttentionExtras& extras = {});
+  void activate(const Activation& activation, int64_t width, Rows rows = Rows::tokens);
+  /// Every second row is full of ties, and every third has a score that is not finite.
+  void route(int64_t experts, const Routing& routing, Rows rows = Rows::tokens);
+  void experts(const ExpertsCase& given);
+  void mix(int64_t width, int64_t chosen, Rows rows = Rows::tokens);
   void combine(Epilogue epilogue, int64_t width);
   void select(int64_t width);
   /// A norm, and two products of it, the second gated by the first if `gated`. Devices may fuse
   /// these.
-  void normed_products(const Matrix& matrix, bool gated, bool may_round);
+  void normed_products(const Matrix& matrix, bool gated, bool may_round,
+                       const NormForm& form = kRmsNorm, bool norm_bias = false,
+                       Epilogue gate = Epilogue::silu_gate);
+  /// After the operations: makes this a call in which no logits are wanted.
+  void want_no_outputs();
 
  private:
   /// Says where the device will hold some bytes of the image.
   using Placer = std::function<Region(uint64_t offset, uint64_t bytes)>;
 
+  static constexpr int64_t kTableRows = 11;
+
   StepCase(const Setup& setup, Placer place);
 
   Region reserve(uint64_t bytes);
   template <typename T>
-  Region add(const std::vector<T>& values);
+  Region add(const std::vector<T>& values) {
+    return add_bytes(std::as_bytes(std::span(values)));
+  }
+  Region add_bytes(std::span<const std::byte> bytes);
   std::vector<float> random_floats(int64_t count, float spread);
   Operand input(Rows rows, int64_t width);
   Operand output(Rows rows, int64_t width);
   Operand temporary(int64_t width);
   Weight weight(const Matrix& matrix, float spread);
+  op::Norm norm_of(const Operand& in, const Matrix& matrix, const NormForm& form, bool bias);
+  Region filled_cache(const op::Attention& attention);
+  Stack stack(const Matrix& matrix, int64_t slots,
+              const std::function<std::vector<std::byte>()>& make);
+  op::Experts::Projection projection(const Matrix& matrix, const ExpertsCase& given, int64_t slots);
+  std::vector<Choice> random_choices(const ExpertsCase& given);
   std::vector<float> rounding_allowances() const;
-  double compare(std::vector<std::byte> expected, const std::vector<std::byte>& found) const;
+  double compare(std::vector<std::byte> expected, std::vector<std::byte> found) const;
 
   Placer place_;
   std::vector<std::pair<uint64_t, Region>> arrays_;  // With their offsets in the image.
   std::vector<std::byte> image_;                     // What memory holds before the operations run.
   std::vector<Run> runs_;
+  std::vector<TokenRecord> first_tokens_;  // Of each run.
   std::vector<int32_t> pages_;
   Launch launch_;
   CallRegions regions_;

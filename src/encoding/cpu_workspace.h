@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "base/numeric.h"
+#include "encoding/expert_shape.h"
 #include "encoding/matrix.h"
 
 /// The scratch of the CPU kernels as pure functions, so that a plan counts it without a device.
@@ -64,11 +65,76 @@ struct RoundedRow {
   int64_t bytes;
 };
 
-/// What a product needs for each row of its input, to hold it rounded or reordered. A device's
-/// workspace is `thread_workspace_bytes` for each thread, and the largest of these for each token.
+/// What a product needs for each row of its input, to hold it rounded or reordered.
 constexpr uint64_t staged_row_bytes(const Matrix& matrix, bool may_round) {
   if (rounds_input(matrix, may_round)) return RoundedRow(matrix).bytes;
   return matrix.scaling.reordered ? round_up(matrix.columns, 16) * sizeof(float) : 0;
+}
+
+/// Whether an input that was staged for one weight serves another of as many columns.
+constexpr bool stages_alike(const Matrix& a, const Matrix& b) {
+  return bits_of(a.encoding) == bits_of(b.encoding) && a.scaling.group == b.scaling.group &&
+         !a.scaling.reordered && !b.scaling.reordered;
+}
+
+/// Where the scratch of a layer's experts lies, in bytes. They run in waves: as many experts at
+/// once as have `rows` tokens between them.
+struct ExpertScratch {
+  /// A row for each token of a wave.
+  struct Array {
+    uint64_t offset = 0;
+    uint64_t row_bytes = 0;
+  };
+  /// Of one projection.
+  struct Arrays {
+    Array in;
+    Array staged;
+    Array out;
+  };
+
+  constexpr ExpertScratch(const ExpertShape& shape, int64_t tokens)
+      : rows(std::max(tokens, shape.chosen)) {
+    const auto floats = [&](int64_t width) { return take(rows, width * sizeof(float)); };
+    const auto staged = [&](const Matrix& matrix) {
+      return take(rows, staged_row_bytes(matrix, shape.may_round));
+    };
+    ends = take(shape.experts, sizeof(int32_t)).offset;
+    groups = take(shape.experts + 1, kGroupBytes).offset;
+    choices = take(tokens * shape.chosen, sizeof(int32_t)).offset;
+
+    gate = {floats(shape.gate.columns), staged(shape.gate), floats(shape.gate.rows)};
+    const bool interleaved = shape.up.rows == 0;
+    up = {gate.in, gate.staged, floats(shape.up.rows)};
+    if (!interleaved && shape.rounds) up.in = floats(shape.up.columns);
+    const bool alike = !shape.rounds && stages_alike(shape.gate, shape.up) &&
+                       gate.staged.row_bytes == staged_row_bytes(shape.up, shape.may_round);
+    if (!interleaved && !alike) up.staged = staged(shape.up);
+    down = {interleaved ? floats(shape.down.columns) : gate.out, staged(shape.down), gate.in};
+  }
+
+  static constexpr uint64_t kGroupBytes = 3 * sizeof(int64_t);
+
+  int64_t rows;
+  uint64_t ends = 0;     ///< An int32 for each expert, for sorting.
+  uint64_t groups = 0;   ///< The experts that have work, and one that ends the list.
+  uint64_t choices = 0;  ///< An int32 for each choice, in the order of the experts.
+  Arrays gate;
+  Arrays up;
+  Arrays down;
+  uint64_t bytes = 0;
+
+ private:
+  constexpr Array take(int64_t count, uint64_t each) {
+    const Array array{bytes, each};
+    bytes += round_up(count * each, 64);
+    return array;
+  }
+};
+
+/// A device's workspace is `thread_workspace_bytes` for each thread, and the most that one step
+/// needs: this, or `staged_row_bytes` for each token.
+constexpr uint64_t experts_workspace_bytes(const ExpertShape& shape, int64_t most_tokens) {
+  return ExpertScratch(shape, most_tokens).bytes;
 }
 
 }  // namespace shardfit::cpu

@@ -16,7 +16,7 @@ target_include_directories(gtest SYSTEM PUBLIC ${googletest}/include PRIVATE ${g
 set(sources
     base/error.cpp base/thread_pool.cpp encoding/kv_layout.cpp encoding/matrix.cpp
     device/host_device.cpp device/random_weight.cpp device/host_rounding.cpp device/step_case.cpp
-    device/reference/steps.cpp
+    device/step_builders.cpp device/allowances.cpp device/reference/steps.cpp
     device/cpu/cpu_device.cpp device/cpu/kernels.cpp device/cpu/rounded.cpp
     device/cpu/schedule.cpp)
 list(TRANSFORM sources PREPEND ${root}/src/)

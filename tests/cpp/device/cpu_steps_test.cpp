@@ -22,7 +22,8 @@ std::vector<StepTarget> instruction_sets() {
       const auto device = make_cpu_device(*kernels, std::make_shared<ThreadPool>(sizes.threads));
       const uint64_t workspace =
           sizes.threads *
-          cpu::thread_workspace_bytes(tokens, sizes.widest_input, sizes.head_dim, 4096);
+              cpu::thread_workspace_bytes(tokens, sizes.widest_input, sizes.head_dim, 4096) +
+          (sizes.experts ? cpu::experts_workspace_bytes(*sizes.experts, tokens) : 0);
       return StepCase::error_on(*device, {runs, workspace, add});
     };
     targets.push_back({kernels->isa, error_of});

@@ -21,6 +21,7 @@ struct StepSizes {
   int64_t widest_input = 1;
   int64_t head_dim = 2;
   int threads = 3;  ///< Three share nothing evenly.
+  std::optional<ExpertShape> experts;
 };
 
 struct StepTarget {
@@ -33,6 +34,12 @@ class StepTable : public testing::TestWithParam<StepTarget> {
  protected:
   double error_of(const Runs& runs, const StepSizes& sizes, const AddOperations& add) {
     return GetParam().error_of(runs, sizes, add);
+  }
+  double error_of(int64_t tokens, const ExpertsCase& given, int threads = 3) {
+    const StepSizes sizes{.widest_input = std::max(given.gate.rows, given.gate.columns),
+                          .threads = threads,
+                          .experts = given.shape()};
+    return error_of({{0, tokens}}, sizes, [&](StepCase& steps) { steps.experts(given); });
   }
 };
 

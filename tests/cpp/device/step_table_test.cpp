@@ -1,9 +1,16 @@
 #include "step_table.h"
 
 #include "encoding/cpu_workspace.h"
+#include "quantized_cases.h"
 
 namespace shardfit::test {
 namespace {
+
+using Slots = ExpertsCase::Slots;
+
+constexpr NormForm kOnePlus{.epsilon = 1e-2F, .one_plus = true};
+constexpr NormForm kCentred{.epsilon = 1e-2F, .centred = true};
+constexpr Gating kClamped{.limit = 1.5F, .slope = 1.702F, .shift = 1};
 
 TEST_P(StepTable, Linear) {
   const std::pair<int64_t, int64_t> shapes[] = {{1, 1},   {3, 7},    {16, 32},
@@ -14,7 +21,7 @@ TEST_P(StepTable, Linear) {
       const auto add = [&, first = variant++](StepCase& steps) {
         for (int i = 0; i < 3; ++i) {
           steps.linear({kEncodings[i], shape.first, shape.second},
-                       static_cast<Epilogue>((first + i + tokens) % 3), (first + i) % 2 == 0,
+                       static_cast<Epilogue>((first + i + tokens) % 4), (first + i) % 2 == 0,
                        static_cast<Rows>((first / 2 + i) % 4 % 3));
         }
       };
@@ -64,6 +71,35 @@ TEST_P(StepTable, Attention) {
   }
 }
 
+TEST_P(StepTable, AttentionWithRingsCapsAndSinks) {
+  struct Case {
+    Runs runs;
+    int64_t heads, head_dim, group, window;
+    AttentionExtras extras;
+  };
+  const Case cases[] = {
+      {{{0, 7}, {20, 1}}, 2, 16, 2, 0, {.soft_cap = 3}},
+      {{{0, 7}, {20, 1}}, 2, 18, 3, 0, {.sinks = true}},
+      {{{700, 1}}, 2, 8, 2, 0, {.soft_cap = 50, .sinks = true}},  // Split over the context.
+      {{{100, 1}}, 1, 16, 2, 16, {.ring_pages = 1}},
+      {{{14, 5}}, 1, 8, 1, 16, {.ring_pages = 1}},  // One token at once.
+      {{{0, 70}}, 1, 8, 2, 8, {.ring_pages = 1, .sinks = true}},
+      {{{45, 30}, {3, 1}, {0, 41}}, 2, 8, 1, 20, {.ring_pages = 2, .soft_cap = 2}},
+      {{{31, 1}, {32, 1}, {77, 1}, {0, 1}}, 1, 24, 3, 20, {.ring_pages = 3}},
+      {{{1000, 9}}, 1, 8, 1, 300, {.ring_pages = 19, .sinks = true}},  // Each slice is split.
+  };
+  for (const Case& given : cases) {
+    for (const KvEncoding encoding : kKvEncodings) {
+      const auto add = [&](StepCase& steps) {
+        steps.attention({encoding, given.heads, given.head_dim}, given.group, given.window, false,
+                        given.extras);
+      };
+      EXPECT_LT(error_of(given.runs, {.head_dim = given.head_dim}, add), kTolerance)
+          << "case " << &given - cases << ", encoding " << static_cast<int>(encoding);
+    }
+  }
+}
+
 TEST_P(StepTable, RowWiseSteps) {
   for (const int64_t tokens : {1, 2, 7}) {
     for (const int64_t width : {2, 16, 70, 258}) {
@@ -84,6 +120,130 @@ TEST_P(StepTable, RowWiseSteps) {
   }
 }
 
+TEST_P(StepTable, RowWiseStepsOfOtherForms) {
+  for (const int64_t tokens : {1, 6}) {
+    for (const int64_t width : {4, 70, 258}) {
+      const auto add = [&](StepCase& steps) {
+        for (const Encoding encoding : kEncodings) {
+          steps.embed({encoding, 0, width + 1}, false, true);
+          steps.embed({encoding, 0, width}, encoding == Encoding::f16, false, 2.5F);
+          steps.norm(encoding, width, 3, kOnePlus, encoding == Encoding::f16);
+          steps.norm(encoding, width + 1, 1, kCentred, encoding != Encoding::f16);
+        }
+        steps.embed({Encoding::uint4, 0, width, {.group = 32}}, false, true, 2.5F);
+        steps.rope(width, 3, 2);
+        steps.rope(width + 1, 2, width - 1);
+        steps.combine(Epilogue::gelu_gate, width + 1);
+        for (const Rows rows : {Rows::tokens, Rows::outputs, Rows::logits}) {
+          steps.activate({Activation::Kind::gelu}, width + 1, rows);
+          steps.activate({Activation::Kind::soft_cap, 30}, width + 1, rows);
+        }
+        steps.mix(width + 1, 1);
+        steps.mix(width, 3, Rows::outputs);
+      };
+      EXPECT_LT(error_of({{14, tokens}}, {}, add), kTolerance) << tokens << " by " << width;
+    }
+  }
+}
+
+TEST_P(StepTable, Route) {
+  const std::pair<int64_t, int64_t> sizes[] = {{1, 1},  {4, 4},   {8, 2},
+                                               {67, 5}, {128, 8}, {512, 10}};
+  for (const int64_t tokens : {1, 9}) {
+    for (const auto& size : sizes) {
+      const auto add = [&](StepCase& steps) {
+        steps.route(size.first, {size.second, true});
+        steps.route(size.first, {size.second, false}, Rows::outputs);
+      };
+      EXPECT_LT(error_of({{0, tokens}}, {}, add), kTolerance) << tokens << " by " << size.first;
+    }
+  }
+}
+
+TEST_P(StepTable, Experts) {
+  using enum Encoding;
+  const ExpertsCase cases[] = {
+      {.gate = {f32, 1, 1}, .experts = 1, .chosen = 1},
+      {.gate = {bf16, 32, 16}},
+      {.gate = {f16, 37, 19}, .biases = true, .slots = Slots::shuffled, .crowded = true},
+      {.gate = {bf16, 70, 24},
+       .interleaved = true,
+       .biases = true,
+       .gating = kClamped,
+       .crowded = true},
+      {.gate = {f32, 9, 67}, .experts = 3, .chosen = 3, .gating = kClamped, .slots = Slots::one},
+      {.gate = {bf16, 7, 8}, .experts = 70, .chosen = 8, .slots = Slots::shuffled},
+      {.gate = {f32, 11, 6}, .interleaved = true, .rows = Rows::outputs},
+      {.gate = {bf16, 16, 32, {.group = 32}}, .up_encoding = uint4, .may_round = true},
+  };
+  for (const ExpertsCase& given : cases) {
+    for (const int64_t tokens : {1, 2, 27}) {
+      EXPECT_LT(error_of(tokens, given), kTolerance)
+          << "case " << &given - cases << ", " << tokens << " tokens";
+    }
+  }
+  const ExpertsCase wide{.gate = {bf16, 200, 136}, .experts = 2, .chosen = 1};
+  EXPECT_LT(error_of(25, wide, 1), kTolerance);
+  EXPECT_LT(error_of(1, wide, 7), kTolerance);
+}
+
+TEST_P(StepTable, QuantizedExperts) {
+  using enum ScaleType;
+  const Scaling scalings[] = {
+      {.type = e8m0, .group = 32},
+      {.type = f16, .group = 16, .zero_points = true, .reordered = true},
+      {.type = f32, .block_rows = 16, .group = 20, .divided = true},
+  };
+  int variant = 0;
+  for (const Encoding encoding : kQuantized) {
+    for (const Scaling& scaling : scalings) {
+      for (const int64_t tokens : {1, 25}) {
+        const int i = variant++ / 2;
+        const ExpertsCase given{.gate = {encoding, 32, scaling.divided ? 35 : 64, scaling},
+                                .experts = 4,
+                                .interleaved = i % 2 == 0,
+                                .biases = i % 4 < 2,
+                                .may_round = i % 5 != 4,
+                                .slots = i % 4 == 1 ? Slots::shuffled : Slots::own,
+                                .crowded = true};
+        EXPECT_LT(error_of(tokens, given), kTolerance)
+            << "case " << i << ", " << tokens << " tokens";
+      }
+    }
+  }
+}
+
+TEST_P(StepTable, ExpertsThatRoundTheirInputs) {
+  int i = 0;
+  for (const InputRounding& rounding : input_roundings()) {
+    if (rounding.scope == InputRounding::Scope::sequence) continue;
+    const bool is_int8 = rounding.codes == InputRounding::Codes::int8;
+    const ExpertsCase given{
+        .gate = {is_int8 ? Encoding::int8 : Encoding::e4m3, 35, 40, {.group = 40}},
+        .experts = 4,
+        .interleaved = i % 3 == 1,
+        .rounding = rounding,
+        .may_round = is_int8 && i % 4 == 0,
+        .slots = i % 2 == 0 ? Slots::shuffled : Slots::own};
+    for (const int64_t tokens : {1, 6}) {
+      EXPECT_LT(error_of(tokens, given), kTolerance) << "case " << i << ", " << tokens << " tokens";
+    }
+    ++i;
+  }
+}
+
+TEST_P(StepTable, StepsOnNoRowsWriteNothing) {
+  const ExpertsCase given{.gate = {Encoding::bf16, 8, 8}, .rows = Rows::outputs};
+  const auto add = [&](StepCase& steps) {
+    steps.route(5, {2}, Rows::outputs);
+    steps.experts(given);
+    steps.mix(8, 2, Rows::outputs);
+    steps.activate({}, 8, Rows::outputs);
+    steps.want_no_outputs();
+  };
+  EXPECT_EQ(error_of({{0, 3}}, {.widest_input = 8, .experts = given.shape()}, add), 0);
+}
+
 TEST_P(StepTable, ChainsThatADeviceMayFuse) {
   for (const int64_t tokens : {1, 3, 8, 11}) {
     const auto add = [](StepCase& steps) {
@@ -92,7 +252,11 @@ TEST_P(StepTable, ChainsThatADeviceMayFuse) {
         steps.normed_products({encoding, 7, 1048}, false, false);
         steps.normed_products({encoding, 4, 37}, true, false);
       }
+      steps.normed_products({Encoding::bf16, 7, 72}, true, false, kOnePlus, false,
+                            Epilogue::gelu_gate);
+      steps.normed_products({Encoding::f32, 7, 72}, false, false, kCentred, true);
       steps.attention({KvEncoding::f32, 2, 22}, 3, 0, true);
+      steps.attention({KvEncoding::f32, 1, 22}, 2, 12, true, {.ring_pages = 1, .unrotated = 6});
     };
     EXPECT_LT(error_of({{13, tokens}}, {1048, 22}, add), kTolerance) << tokens << " tokens";
   }

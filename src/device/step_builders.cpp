@@ -1,0 +1,288 @@
+// The operations of a `StepCase`.
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "device/random_weight.h"
+#include "device/step_case.h"
+
+namespace shardfit {
+namespace {
+
+constexpr Matrix kOneFloat{Encoding::f32, 1, 1};
+
+// Such as a bias, in the encoding that goes with a weight's.
+Matrix vector_beside(const Matrix& matrix, int64_t length) {
+  return {is_quantized(matrix.encoding) ? Encoding::bf16 : matrix.encoding, 1, length};
+}
+
+// Small enough that some values are clamped.
+float fixed_scale(const InputRounding& rounding) {
+  return rounding.codes == InputRounding::Codes::int8 ? 0.013F : 0.004F;
+}
+
+}  // namespace
+
+ExpertShape ExpertsCase::shape() const {
+  ExpertShape all{experts, chosen, gate, gate, gate, rounding.has_value(), may_round};
+  std::swap(all.down.rows, all.down.columns);
+  if (gate.groups() == 1) all.down.scaling.group = all.down.columns;
+  all.up.encoding = up_encoding.value_or(gate.encoding);
+  if (interleaved) {
+    all.gate.rows *= 2;
+    all.up = {};
+  }
+  return all;
+}
+
+void StepCase::embed(Encoding encoding, int64_t width, bool gathered) {
+  embed({encoding, 0, width}, gathered);
+}
+
+void StepCase::embed(Matrix table, bool gathered, bool by_position, float scale) {
+  table.rows = kTableRows;
+  for (const Run& run : runs_) {
+    if (by_position) table.rows = std::max(table.rows, run.cached + run.tokens);
+  }
+  if (gathered) table.rows = launch_.tokens;
+  ops_.emplace_back(op::Embed{weight(table, 1), gathered, output(Rows::tokens, table.columns),
+                              by_position, scale});
+}
+
+// Without its output.
+op::Norm StepCase::norm_of(const Operand& in, const Matrix& matrix, const NormForm& form,
+                           bool bias) {
+  return {in, weight(matrix, 2), form, {}, bias ? std::optional(weight(matrix, 1)) : std::nullopt};
+}
+
+void StepCase::norm(Encoding encoding, int64_t width, int64_t runs_in_row, const NormForm& form,
+                    bool bias) {
+  std::vector<float> values = random_floats(launch_.tokens * width * runs_in_row, 2);
+  // A mean that a variance from the sum of squares would not survive.
+  for (float& value : values) value += form.centred ? 10 : 0;
+  op::Norm norm =
+      norm_of({add(values), Rows::tokens, width * runs_in_row}, {encoding, 1, width}, form, bias);
+  norm.out = output(Rows::tokens, norm.in.width);
+  ops_.emplace_back(norm);
+}
+
+void StepCase::linear(const Matrix& matrix, Epilogue epilogue, bool bias, Rows rows,
+                      bool may_round) {
+  constexpr int64_t kMargin = 3;
+  const int64_t width = matrix.rows + 2 * kMargin;
+  op::Linear linear{.in = input(rows == Rows::logits ? Rows::outputs : rows, matrix.columns),
+                    .weight = weight(matrix, 2 / std::sqrt(static_cast<float>(matrix.columns))),
+                    .first_column = kMargin,
+                    .epilogue = epilogue,
+                    .other = input(rows, width),
+                    .out = output(rows, width),
+                    .may_round = may_round};
+  if (bias) linear.bias = weight(vector_beside(matrix, matrix.rows), 1);
+  ops_.emplace_back(linear);
+}
+
+void StepCase::round(const InputRounding& rounding, int64_t width) {
+  op::Round round{
+      .in = input(Rows::tokens, width), .rounding = rounding, .out = output(Rows::tokens, width)};
+  if (rounding.scope == InputRounding::Scope::fixed) {
+    round.scale = {add(std::vector{fixed_scale(rounding)}), kOneFloat};
+    if (!rounding.symmetric) round.zero_point = {add(std::vector{-20.0F}), kOneFloat};
+  }
+  ops_.emplace_back(round);
+}
+
+void StepCase::rope(int64_t head_dim, int64_t heads, int64_t unrotated) {
+  const int64_t rotated = head_dim - unrotated;
+  ops_.emplace_back(op::Rope{input(Rows::tokens, heads * head_dim), head_dim, rotated,
+                             input(Rows::tokens, rotated).region,
+                             output(Rows::tokens, heads * head_dim)});
+}
+
+// The pages before each window hold NaN.
+Region StepCase::filled_cache(const op::Attention& attention) {
+  const KvLayout& layout = attention.layout;
+  const int32_t ring = attention.ring_pages;
+  const Region cache =
+      reserve((ring > 0 ? (runs_.size() + 1) * ring : pages_.size()) * layout.page_bytes());
+  unchecked_.push_back(cache);
+  for (const TokenRecord& token : first_tokens_) {
+    const int64_t first = attention.first_visible(token.position) / kPageTokens * kPageTokens;
+    for (auto position = static_cast<int32_t>(first); position < token.position; ++position) {
+      const int32_t page = ring > 0 ? ring_page(ring, token.sequence, position)
+                                    : pages_[token.page_table + position / kPageTokens];
+      for (int64_t head = 0; head < layout.heads; ++head) {
+        const std::vector<float> pair = random_floats(2 * layout.head_dim, 2);
+        store_kv(layout, &image_[arrays_.back().first + layout.head_offset(page, head)],
+                 position % kPageTokens, pair.data(), &pair[layout.head_dim]);
+      }
+    }
+  }
+  return cache;
+}
+
+void StepCase::attention(const KvLayout& layout, int64_t group, int64_t window, bool rotated,
+                         const AttentionExtras& extras) {
+  const int64_t width = layout.heads * layout.head_dim;
+  op::Attention attention{.queries = input(Rows::tokens, width * group),
+                          .keys = input(Rows::tokens, width),
+                          .values = input(Rows::tokens, width),
+                          .layout = layout,
+                          .window = window,
+                          .scale = 2 / std::sqrt(static_cast<float>(layout.head_dim)),
+                          .out = output(Rows::tokens, width * group),
+                          .ring_pages = extras.ring_pages,
+                          .soft_cap = extras.soft_cap};
+  attention.cache = filled_cache(attention);
+  if (extras.sinks) attention.sinks = weight({Encoding::bf16, 1, layout.heads * group}, 8);
+  if (!rotated) {
+    ops_.emplace_back(attention);
+    return;
+  }
+  const int64_t turned_part = layout.head_dim - extras.unrotated;
+  const Region angles = add(random_floats(launch_.tokens * turned_part, 1));
+  for (Operand* turned : {&attention.queries, &attention.keys}) {
+    const op::Rope rope{*turned, layout.head_dim, turned_part, angles, temporary(turned->width)};
+    ops_.emplace_back(rope);
+    *turned = rope.out;
+  }
+  ops_.insert(ops_.end(), {attention, op::Discard{attention.keys.region}});
+}
+
+void StepCase::activate(const Activation& activation, int64_t width, Rows rows) {
+  // Cubes come near zero and reach both ends of the exponential's range.
+  std::vector<float> values = random_floats(launch_.count(rows) * width, 6);
+  for (float& value : values) value *= value * value;
+  ops_.emplace_back(op::Activate{{add(values), rows, width}, activation, output(rows, width)});
+}
+
+void StepCase::route(int64_t experts, const Routing& routing, Rows rows) {
+  constexpr float kNotFinite[] = {NAN, INFINITY, -INFINITY};
+  std::vector<float> scores = random_floats(launch_.count(rows) * experts, 4);
+  for (int64_t row = 0; row < launch_.count(rows); ++row) {
+    for (float& score : std::span(&scores[row * experts], experts)) {
+      // Others lie where a softmax overflows, unless it takes off the largest.
+      score = row % 2 == 1 ? std::round(score) : score + 100;
+    }
+    if (row % 3 == 2) scores[row * experts + random_() % experts] = kNotFinite[row / 3 % 3];
+  }
+  ops_.emplace_back(
+      op::Route{{add(scores), rows, experts}, routing, output(rows, 2 * routing.chosen)});
+}
+
+// A line of NaN parts the slots.
+Stack StepCase::stack(const Matrix& matrix, int64_t slots,
+                      const std::function<std::vector<std::byte>()>& make) {
+  const uint64_t stride = round_up(matrix.bytes(), 64) + 64;
+  const Region region = reserve((slots - 1) * stride + matrix.bytes());
+  for (int64_t slot = 0; slot < slots; ++slot) {
+    std::ranges::copy(make(), &image_[arrays_.back().first + slot * stride]);
+  }
+  return {region, matrix, stride};
+}
+
+op::Experts::Projection StepCase::projection(const Matrix& matrix, const ExpertsCase& given,
+                                             int64_t slots) {
+  const auto weights = [&](const Matrix& each, float spread) {
+    return stack(each, slots, [&] { return random_weight(each, spread, random_); });
+  };
+  // From `least` to twice that, and whole if that is.
+  const auto numbers = [&](float least) {
+    return stack(kOneFloat, slots, [&] {
+      const float value = least * static_cast<float>(8 + random_() % 9) / 8;
+      const auto bytes = std::as_bytes(std::span(&value, 1));
+      return std::vector(bytes.begin(), bytes.end());
+    });
+  };
+  op::Experts::Projection made{
+      .weight = weights(matrix, 2 / std::sqrt(static_cast<float>(matrix.columns))),
+      .rounding = given.rounding};
+  if (given.biases) made.bias = weights(vector_beside(matrix, matrix.rows), 1);
+  if (given.rounding && given.rounding->scope == InputRounding::Scope::fixed) {
+    made.scale = numbers(fixed_scale(*given.rounding));
+    if (!given.rounding->symmetric) made.zero_point = numbers(-16);
+  }
+  return made;
+}
+
+std::vector<Choice> StepCase::random_choices(const ExpertsCase& given) {
+  std::vector<float> order(std::max(given.experts - 1, given.chosen));
+  std::iota(order.begin(), order.end(), 0.0F);
+  std::vector<Choice> choices;
+  for (int64_t row = 0; row < launch_.count(given.rows); ++row) {
+    std::shuffle(order.begin(), order.end(), random_);
+    if (given.crowded) std::swap(*std::ranges::find(order, 1.0F), order[row % given.chosen]);
+    for (int64_t rank = 0; rank < given.chosen; ++rank) {
+      choices.push_back(
+          {order[rank], 1 / (static_cast<float>(rank + 2) + random_floats(1, 0.5)[0])});
+    }
+  }
+  return choices;
+}
+
+void StepCase::experts(const ExpertsCase& given) {
+  const ExpertShape shape = given.shape();
+  const int64_t width = shape.gate.columns;
+  const int64_t slots = given.slots == ExpertsCase::Slots::one ? 2 : given.experts;
+  const std::vector<Choice> choices = random_choices(given);
+  op::Experts layer{.in = input(given.rows, width),
+                    .choices = {add(choices), given.rows, 2 * given.chosen},
+                    .experts = given.experts,
+                    .gate = projection(shape.gate, given, slots),
+                    .down = projection(shape.down, given, slots),
+                    .gating = given.gating,
+                    .out = output(given.rows, given.chosen * width),
+                    .may_round = given.may_round};
+  if (!given.interleaved) layer.up = projection(shape.up, given, slots);
+
+  std::vector<int32_t> table(given.experts, -1);
+  if (given.slots == ExpertsCase::Slots::one) {
+    table[static_cast<size_t>(choices[0].expert)] = 1;
+  } else {
+    std::iota(table.begin(), table.end(), 0);
+    std::shuffle(table.begin(), table.end(), random_);
+    for (size_t expert = 2; expert < table.size(); expert += 3) table[expert] = -1;
+  }
+  if (given.slots != ExpertsCase::Slots::own) layer.slots = add(table);
+  ops_.emplace_back(layer);
+}
+
+void StepCase::mix(int64_t width, int64_t chosen, Rows rows) {
+  const Region choices = add(random_choices({.chosen = chosen, .rows = rows}));
+  ops_.emplace_back(
+      op::Mix{input(rows, chosen * width), {choices, rows, 2 * chosen}, output(rows, width)});
+}
+
+void StepCase::combine(Epilogue epilogue, int64_t width) {
+  // Gates far from zero reach both ends of the exponential's range.
+  const Operand other{add(random_floats(launch_.tokens * width, 120)), Rows::tokens, width};
+  ops_.emplace_back(
+      op::Combine{epilogue, other, input(Rows::tokens, width), output(Rows::tokens, width)});
+}
+
+void StepCase::select(int64_t width) {
+  ops_.emplace_back(op::Select{input(Rows::tokens, width), output(Rows::outputs, width)});
+}
+
+void StepCase::normed_products(const Matrix& matrix, bool gated, bool may_round,
+                               const NormForm& form, bool norm_bias, Epilogue gate) {
+  op::Norm norm = norm_of(input(Rows::tokens, matrix.columns),
+                          vector_beside(matrix, matrix.columns), form, norm_bias);
+  norm.out = temporary(matrix.columns);
+  const auto product = [&](const Operand& out) {
+    return op::Linear{.in = norm.out,
+                      .weight = weight(matrix, 1 / std::sqrt(static_cast<float>(matrix.columns))),
+                      .bias = weight(vector_beside(matrix, matrix.rows), 1),
+                      .out = out,
+                      .may_round = may_round};
+  };
+  const op::Linear first =
+      product(gated ? temporary(matrix.rows) : output(Rows::tokens, matrix.rows));
+  op::Linear second = product(output(Rows::tokens, matrix.rows));
+  second.epilogue = gated ? gate : Epilogue::none;
+  second.other = gated ? first.out : Operand();
+  ops_.insert(ops_.end(), {norm, first, second, op::Discard{norm.out.region}});
+  if (gated) ops_.emplace_back(op::Discard{first.out.region});
+}
+
+}  // namespace shardfit
