@@ -2,7 +2,8 @@ shardfit_module(device
   SOURCES allowances.cpp host_device.cpp host_rounding.cpp random_weight.cpp step_builders.cpp
           step_case.cpp
           reference/reference_device.cpp reference/steps.cpp
-          cpu/cpu_device.cpp cpu/isa.cpp cpu/kernels.cpp cpu/rounded.cpp cpu/schedule.cpp
+          cpu/cpu_device.cpp cpu/experts.cpp cpu/isa.cpp cpu/kernels.cpp cpu/rounded.cpp
+          cpu/schedule.cpp
   USES encoding
   LINKS hwy::hwy)
 

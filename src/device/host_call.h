@@ -27,6 +27,13 @@ inline float* host_row(const Operand& operand, int64_t row) {
   return host_address<float>(operand.region) + row * operand.width;
 }
 
+/// One element of a vector.
+inline float host_value(const Weight& weight, int64_t index) {
+  float value = 0;
+  decode_tile(weight.matrix, host_address(weight.region), {0, 1}, {index, index + 1}, &value);
+  return value;
+}
+
 /// The row's cosines, then its sines.
 inline const float* host_angles(const op::Rope& rope, int64_t row) {
   return host_address<float>(rope.angles) + row * rope.rotated;
@@ -42,6 +49,9 @@ struct HostCall {
     return host_address<TokenRecord>(regions.tokens)[row];
   }
   int64_t output_token(int64_t row) const { return host_address<int32_t>(regions.outputs)[row]; }
+  bool same_sequence(int64_t row, int64_t other) const {
+    return token(row).sequence == token(other).sequence;
+  }
   int64_t table_row(const op::Embed& embed, int64_t row) const {
     if (embed.gathered) return row;
     return embed.by_position ? token(row).position : token(row).id;

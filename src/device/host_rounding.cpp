@@ -5,19 +5,14 @@
 namespace shardfit {
 namespace {
 
-float only_value(const Weight& weight) {
-  float value = 0;
-  decode_tile(weight.matrix, host_address(weight.region), {0, 1}, {0, 1}, &value);
-  return value;
-}
-
 Range sequence_rows(const Operand& operand, const HostCall& call, int64_t row) {
-  const auto sequence = [&](int64_t at) {
-    return call.token(operand.rows == Rows::tokens ? at : call.output_token(at)).page_table;
+  const auto token = [&](int64_t at) {
+    return operand.rows == Rows::tokens ? at : call.output_token(at);
   };
+  const auto belongs = [&](int64_t at) { return call.same_sequence(token(at), token(row)); };
   Range rows{row, row + 1};
-  while (rows.begin > 0 && sequence(rows.begin - 1) == sequence(row)) --rows.begin;
-  while (rows.end < call.rows(operand) && sequence(rows.end) == sequence(row)) ++rows.end;
+  while (rows.begin > 0 && belongs(rows.begin - 1)) --rows.begin;
+  while (rows.end < call.rows(operand) && belongs(rows.end)) ++rows.end;
   return rows;
 }
 
@@ -38,8 +33,8 @@ Range scope_of(const op::Round& round, const HostCall& call, int64_t index) {
 
 RoundingGrid grid_of(const op::Round& round, float least, float most) {
   if (!round.scale) return RoundingGrid::spanning(round.rounding, least, most);
-  return {round.rounding.codes, only_value(*round.scale),
-          round.zero_point ? only_value(*round.zero_point) : 0};
+  return {round.rounding.codes, host_value(*round.scale, 0),
+          round.zero_point ? host_value(*round.zero_point, 0) : 0};
 }
 
 }  // namespace shardfit

@@ -18,7 +18,7 @@ set(sources
     device/host_device.cpp device/random_weight.cpp device/host_rounding.cpp device/step_case.cpp
     device/step_builders.cpp device/allowances.cpp device/reference/steps.cpp
     device/cpu/cpu_device.cpp device/cpu/kernels.cpp device/cpu/rounded.cpp
-    device/cpu/schedule.cpp)
+    device/cpu/experts.cpp device/cpu/schedule.cpp)
 list(TRANSFORM sources PREPEND ${root}/src/)
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O2)
 add_executable(neon_test ${sources} ${root}/tests/cpp/device/step_table_test.cpp

@@ -56,9 +56,9 @@ class TileAttention {
       return Partial(partials + index * partial_floats(head_dim_), head_dim_);
     };
     for (int64_t row = 0; row < tile_.queries.size(); ++row) {
-      float peak = part(0).peaks[row];
-      for (int64_t p = 1; p < parts; ++p) peak = std::max(peak, part(p).peaks[row]);
-      float total = 0;
+      float peak = sink(row);
+      for (int64_t p = 0; p < parts; ++p) peak = std::max(peak, part(p).peaks[row]);
+      float total = attention_.sinks ? std::exp(sink(row) - peak) : 0;
       for (int64_t p = 0; p < parts; ++p)
         total += part(p).totals[row] * std::exp(part(p).peaks[row] - peak);
 
@@ -82,9 +82,15 @@ class TileAttention {
     return tile_.first_token + (tile_.queries.begin + row) / group_;
   }
   int64_t position(int64_t row) const { return call_.token(token(row)).position; }
+  int64_t head(int64_t row) const {
+    return tile_.kv_head * group_ + (tile_.queries.begin + row) % group_;
+  }
   float* head_of(const Operand& operand, int64_t row) const {
-    const int64_t head = tile_.kv_head * group_ + (tile_.queries.begin + row) % group_;
-    return host_row(operand, token(row)) + head * head_dim_;
+    return host_row(operand, token(row)) + head(row) * head_dim_;
+  }
+  float sink(int64_t row) const {
+    return attention_.sinks ? host_value(*attention_.sinks, head(row))
+                            : -std::numeric_limits<float>::infinity();
   }
 
   template <int Rows, typename Stored>
@@ -157,6 +163,10 @@ class TileAttention {
     for (int64_t row = 0; row < tile_.queries.size(); ++row) {
       float* weights = scores[row];
       rescale(weights, keys, pages, 0);
+      for (int64_t key = 0; attention_.soft_cap != 0 && key < keys; key += kLanes) {
+        hn::Store(soft_capped(d, hn::Load(d, weights + key), attention_.soft_cap), d,
+                  weights + key);
+      }
       // Overwritten and not offset: the end of a page may hold anything, NaN included.
       const auto slot = [&](int64_t key) {
         return weights + std::clamp<int64_t>(key - span.begin, 0, keys);
@@ -211,18 +221,20 @@ class TileAttention {
   int64_t group_;
 };
 
-/// Numbers the query tiles of a call without storing them. They are asked for in rising order.
+/// Numbers the query tiles of some tokens without storing them. They are asked for in rising order.
 class TileFinder {
  public:
-  TileFinder(const op::Attention& attention, const HostCall& call)
+  TileFinder(const op::Attention& attention, const HostCall& call, Range tokens)
       : call_(call),
         kv_heads_(attention.layout.heads),
-        group_(attention.queries.width / attention.keys.width) {}
+        group_(attention.queries.width / attention.keys.width),
+        end_(tokens.end),
+        run_{tokens.begin, tokens.begin} {}
 
   /// False past the last tile.
   bool find(int64_t index, QueryTile& tile) {
     while (index >= tiles_end_) {
-      if (run_.end == call_.launch.tokens) return false;
+      if (run_.end == end_) return false;
       next_run();
     }
     const int64_t within = index - (tiles_end_ - kv_heads_ * tiles_per_head_);
@@ -234,7 +246,7 @@ class TileFinder {
   }
 
   int64_t count() && {
-    while (run_.end < call_.launch.tokens) next_run();
+    while (run_.end < end_) next_run();
     return tiles_end_;
   }
 
@@ -242,9 +254,7 @@ class TileFinder {
   // A run is as many neighbouring tokens as belong to one sequence.
   void next_run() {
     run_ = {run_.end, run_.end + 1};
-    const int32_t sequence = call_.token(run_.begin).page_table;
-    while (run_.end < call_.launch.tokens && call_.token(run_.end).page_table == sequence)
-      ++run_.end;
+    while (run_.end < end_ && call_.same_sequence(run_.end, run_.begin)) ++run_.end;
     tiles_per_head_ = ceil_div(run_.size() * group_, kQueryTile);
     tiles_end_ += kv_heads_ * tiles_per_head_;
   }
@@ -252,19 +262,21 @@ class TileFinder {
   const HostCall& call_;
   int64_t kv_heads_;
   int64_t group_;
+  int64_t end_;
   Range run_;
   int64_t tiles_per_head_ = 0;
   int64_t tiles_end_ = 0;
 };
 
 /// Into how many parts to cut each tile's keys, so that a few long tiles load all workers evenly.
-int64_t context_parts(const op::Attention& attention, const Team& team, int64_t tiles) {
+int64_t context_parts(const op::Attention& attention, const Team& team, Range tokens,
+                      int64_t tiles) {
   const int64_t workers = team.worker.count();
   const auto room = static_cast<int64_t>(team.call.regions.workspace.bytes / sizeof(float)) /
                     partial_floats(attention.layout.head_dim);
   if (tiles >= 4 * workers) return 1;
   int64_t longest = 0;
-  for (int64_t row = 0; row < team.call.launch.tokens; ++row) {
+  for (int64_t row = tokens.begin; row < tokens.end; ++row) {
     const int64_t position = team.call.token(row).position;
     longest = std::max(longest, position + 1 - attention.first_visible(position));
   }
@@ -272,12 +284,12 @@ int64_t context_parts(const op::Attention& attention, const Team& team, int64_t 
   return std::max<int64_t>(1, std::min({even, room / tiles, 2 * longest / kSplitContext}));
 }
 
-void attend(const op::Attention& attention, const Team& team) {
+void attend(const op::Attention& attention, const Team& team, Range tokens) {
   const HostCall& call = team.call;
   const int64_t head_dim = attention.layout.head_dim;
-  const int64_t tiles = TileFinder(attention, call).count();
-  const int64_t parts = context_parts(attention, team, tiles);
-  TileFinder finder(attention, call);
+  const int64_t tiles = TileFinder(attention, call, tokens).count();
+  const int64_t parts = context_parts(attention, team, tokens, tiles);
+  TileFinder finder(attention, call, tokens);
   QueryTile tile;
   if (parts == 1) {
     HWY_ALIGN float partial[partial_floats(kLargestHeadDim)];
@@ -297,7 +309,7 @@ void attend(const op::Attention& attention, const Team& team) {
         .attend(task % parts, parts, Partial(partial(task), head_dim));
   }
   team.worker.barrier();
-  TileFinder merger(attention, call);
+  TileFinder merger(attention, call, tokens);
   for (int64_t index = team.worker.index(); merger.find(index, tile);
        index += team.worker.count()) {
     TileAttention(attention, call, tile).finish(partial(index * parts), parts);

@@ -30,16 +30,35 @@ void add_known_answers(StepCase& steps) {
     steps.linear(quantized(encoding), Epilogue::none, false, Rows::tokens, true);
   }
   steps.round({}, kWidth);
+  // Each encoding takes another form of the step, which costs no time.
   for (const Encoding encoding : {f32, f16, bf16}) {
-    steps.embed(encoding, kWidth, false);
-    steps.norm(encoding, kWidth, 1);
-    steps.linear({encoding, 17, kWidth}, Epilogue::silu_gate, true);
+    steps.embed({encoding, 0, kWidth}, false, encoding == f32, encoding == f16 ? 2.5F : 1);
+    steps.norm(encoding, kWidth, 1, {1e-2F, encoding == f16, encoding == f32}, encoding == f32);
+    steps.linear({encoding, 17, kWidth},
+                 encoding == f16 ? Epilogue::gelu_gate : Epilogue::silu_gate, true);
     steps.linear({encoding, 5, kWidth}, Epilogue::add, false, Rows::logits);
   }
-  for (const KvEncoding encoding : {KvEncoding::f32, KvEncoding::bf16, KvEncoding::int8}) {
-    steps.attention({encoding, 1, kHeadDim}, 1, 0);
-  }
-  steps.rope(kHeadDim, 1);
+  steps.attention({KvEncoding::f32, 1, kHeadDim}, 1, 0, false, {.soft_cap = 3, .sinks = true});
+  steps.attention({KvEncoding::bf16, 1, kHeadDim}, 1, 8, false, {.ring_pages = 1});
+  steps.attention({KvEncoding::int8, 1, kHeadDim}, 1, 0);
+  steps.rope(kHeadDim + 2, 1, 2);
+}
+
+constexpr ExpertsCase kExperts[] = {{.gate = {Encoding::f32, 17, 2}, .experts = 2},
+                                    {.gate = {Encoding::f32, 17, 2},
+                                     .experts = 2,
+                                     .interleaved = true,
+                                     .gating = {1.5F, 1.702F, 1}}};
+
+// These kernels do the same for any number of tokens.
+void add_answers_for_one_token(StepCase& steps) {
+  add_known_answers(steps);
+  steps.combine(Epilogue::add, kWidth);
+  steps.activate({Activation::Kind::gelu}, kWidth);
+  steps.activate({Activation::Kind::soft_cap, 30}, kWidth);
+  steps.route(kWidth, {.chosen = 2, .renormalized = false});
+  for (const ExpertsCase& experts : kExperts) steps.experts(experts);
+  steps.mix(kWidth, 2);
 }
 
 bool gives_known_answers(const Kernels& kernels) {
@@ -48,9 +67,13 @@ bool gives_known_answers(const Kernels& kernels) {
   // One token, and enough for panels; the products for logits lie between.
   for (const int64_t tokens : {int64_t{1}, kDirectRows + 1}) {
     const Matrix widest = quantized(Encoding::int8);
-    const uint64_t workspace = thread_workspace_bytes(tokens, widest.columns, kHeadDim, 0) +
-                               tokens * staged_row_bytes(widest, true);
-    const StepCase::Setup setup{{{3, tokens}}, workspace, add_known_answers};
+    uint64_t shared = tokens * staged_row_bytes(widest, true);
+    for (const ExpertsCase& experts : kExperts) {
+      shared = std::max(shared, experts_workspace_bytes(experts.shape(), 1));
+    }
+    const uint64_t workspace = thread_workspace_bytes(tokens, widest.columns, kHeadDim, 0) + shared;
+    const StepCase::Setup setup{
+        {{3, tokens}}, workspace, tokens == 1 ? add_answers_for_one_token : add_known_answers};
     if (StepCase::error_on(*device, setup) >= kTolerance) return false;
   }
   std::vector<float> scores(kWidth);

@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "device/cpu/targets.h"
+#include "device/host_experts.h"
 #include "device/host_rounding.h"
 #include "encoding/cpu_workspace.h"
 #include "encoding/half.h"
@@ -50,8 +51,9 @@ constexpr const char* kIsa = HWY_TARGET == HWY_AVX3   ? "avx512"
                              : HWY_TARGET == HWY_SSE4 ? "sse4"
                                                       : "neon";
 
-constexpr Kernels kKernels = {kIsa,  HWY_TARGET, embed,  norm,      round,        rope, combine,
-                              stage, linear,     attend, find_peak, exponentiate, scan};
+constexpr Kernels kKernels = {kIsa,    HWY_TARGET, embed,        norm, round, rope,
+                              combine, mix,        activate,     gate, stage, linear,
+                              attend,  find_peak,  exponentiate, scan};
 
 }  // namespace
 }  // namespace shardfit::cpu::HWY_NAMESPACE

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -16,6 +17,8 @@ struct Team {
   const ThreadPool::Worker& worker;
   std::atomic<int64_t>& claimed;  ///< Zero at first.
   std::byte* staged = nullptr;    ///< What `Kernels::stage` has made of a product's input.
+  /// If set, this worker does these columns of a product alone, and `claimed` is its own.
+  std::optional<Range> columns;
 
   /// The next task that no worker has taken. A core that runs slower then simply takes fewer.
   int64_t claim() const { return claimed.fetch_add(1, std::memory_order_relaxed); }
@@ -37,13 +40,18 @@ struct Kernels {
   void (*round)(const op::Round&, const HostCall&, Range rows);
   void (*rope)(const op::Rope&, const HostCall&, Range rows);
   void (*combine)(const op::Combine&, const HostCall&, Range rows);
+  void (*mix)(const op::Mix&, const HostCall&, Range rows);
+  /// `values` are counted across the rows.
+  void (*activate)(const op::Activate&, Range values);
+  /// Without `ups`, they alternate with the gates. With them, `out` may be `gates`.
+  void (*gate)(const Gating&, const float* gates, const float* ups, float* out, int64_t count);
   /// Rounds or reorders the input of a product that has `staged_row_bytes`.
   void (*stage)(const op::Linear&, const Team&, Range rows);
 
   // All workers call these together.
   void (*linear)(const op::Linear&, const Team&);
-  /// The call's keys and values are already in the cache.
-  void (*attend)(const op::Attention&, const Team&);
+  /// The keys and values of these tokens are already in the cache.
+  void (*attend)(const op::Attention&, const Team&, Range tokens);
 
   // For sampling.
   Peak (*find_peak)(std::span<const float> scores);

@@ -88,24 +88,26 @@ template <class Body>
 HWY_INLINE void for_each_panel(const Product& product, const Team& team, int64_t most_tiles,
                                const Body& body) {
   const int64_t workers = team.worker.count();
-  const int64_t tiles = ceil_div(product.columns, kTileColumns);
+  const Range all = team.columns.value_or(Range{0, product.columns});
+  const int64_t tiles = ceil_div(all.size(), kTileColumns);
   // Workers that a narrow weight cannot feed share its tokens.
   const int64_t token_parts =
-      std::min(ceil_div(kLeastTiles * workers, tiles), ceil_div(product.tokens, 48));
+      team.columns ? 1
+                   : std::min(ceil_div(kLeastTiles * workers, tiles), ceil_div(product.tokens, 48));
 
   // Panels narrow towards the end, so that all workers finish at about the same time.
+  const int64_t shares = team.columns ? 1 : 2 * workers;
   Range panel_tiles;
   int64_t panels = 0;
   for (int64_t task = team.claim();; task = team.claim()) {
     for (; panels <= task / token_parts; ++panels) {
       const int64_t left = tiles - panel_tiles.end;
       if (left == 0) return;
-      const int64_t width =
-          std::min({left, most_tiles, std::max(kLeastTiles, left / (2 * workers))});
+      const int64_t width = std::min({left, most_tiles, std::max(kLeastTiles, left / shares)});
       panel_tiles = {panel_tiles.end, panel_tiles.end + width};
     }
-    const Range columns{panel_tiles.begin * kTileColumns,
-                        std::min(panel_tiles.end * kTileColumns, product.columns)};
+    const Range columns{all.begin + panel_tiles.begin * kTileColumns,
+                        std::min(all.begin + panel_tiles.end * kTileColumns, all.end)};
     body(even_part(product.tokens, kTileTokens, task % token_parts, token_parts), columns);
   }
 }

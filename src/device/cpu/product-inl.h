@@ -35,8 +35,18 @@ inline void apply_epilogue(Epilogue epilogue, const float* other, const float* i
   }
   for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
     const auto gate = hn::LoadU(d, other + i);
-    const auto silu = hn::Div(gate, hn::Add(hn::Set(d, 1.0F), exponential(d, hn::Neg(gate))));
-    hn::StoreU(hn::Mul(silu, hn::LoadU(d, in + i)), d, out + i);
+    const auto opened =
+        epilogue == Epilogue::silu_gate ? times_sigmoid(d, gate, gate) : gelu(d, gate);
+    hn::StoreU(hn::Mul(opened, hn::LoadU(d, in + i)), d, out + i);
+  });
+}
+
+/// `out` points at the first of the columns.
+inline void add_bias(const Weight& bias, Range columns, float* out) {
+  with_stored(bias, [&](const auto* stored) HWY_ATTR {
+    for_each_vector(columns.size(), [&](auto d, int64_t i) HWY_ATTR {
+      hn::StoreU(hn::Add(hn::LoadU(d, out + i), widen(d, stored + columns.begin + i)), d, out + i);
+    });
   });
 }
 
@@ -45,14 +55,7 @@ void finish(const op::Linear& linear, Range tokens, Range columns) {
   const int64_t first = linear.first_column + columns.begin;
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
     float* out = host_row(linear.out, token) + first;
-    if (linear.bias) {
-      with_stored(*linear.bias, [&](const auto* bias) HWY_ATTR {
-        for_each_vector(columns.size(), [&](auto d, int64_t i) HWY_ATTR {
-          hn::StoreU(hn::Add(hn::LoadU(d, out + i), widen(d, bias + columns.begin + i)), d,
-                     out + i);
-        });
-      });
-    }
+    if (linear.bias) add_bias(*linear.bias, columns, out);
     if (linear.epilogue != Epilogue::none) {
       apply_epilogue(linear.epilogue, host_row(linear.other, token) + first, out, out,
                      columns.size());
@@ -67,6 +70,7 @@ constexpr int64_t kReadAhead = 512;
 /// A worker's columns in a product of a few tokens. They are cut at cache lines of the output, so
 /// that no two workers write to one.
 inline Range my_columns(const Product& product, const Team& team) {
+  if (team.columns) return *team.columns;
   return team.worker.share(product.columns, kCacheLine / sizeof(float));
 }
 

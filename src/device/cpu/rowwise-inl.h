@@ -1,21 +1,28 @@
 // The kernels that treat each row alone. Included by kernels.cpp once for each instruction set.
 
+/// `out` may be `in`.
+template <typename Stored>
+void scale_row(const Stored* in, float scale, float* out, int64_t count) {
+  for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
+    hn::StoreU(hn::Mul(widen(d, in + i), hn::Set(d, scale)), d, out + i);
+  });
+}
+
 void embed(const op::Embed& embed, const HostCall& call, Range rows) {
   const int64_t width = embed.out.width;
-  const auto entry = [&](int64_t row) { return embed.gathered ? row : call.token(row).id; };
   if (is_quantized(embed.table.matrix.encoding)) {
     const Planes table(embed.table);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      dequantize_in_order(table, entry(row), host_row(embed.out, row));
+      float* out = host_row(embed.out, row);
+      dequantize_in_order(table, call.table_row(embed, row), out);
+      scale_row(out, embed.scale, out, width);
     }
     return;
   }
   with_stored(embed.table, [&](const auto* table) HWY_ATTR {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const auto* stored = table + entry(row) * width;
-      float* out = host_row(embed.out, row);
-      for_each_vector(
-          width, [&](auto d, int64_t i) HWY_ATTR { hn::StoreU(widen(d, stored + i), d, out + i); });
+      scale_row(table + call.table_row(embed, row) * width, embed.scale, host_row(embed.out, row),
+                width);
     }
   });
 }
@@ -36,18 +43,34 @@ float sum_of_squares(const float* values, int64_t count) {
   return sum;
 }
 
+void take_off_mean(const float* in, float* out, int64_t count) {
+  Vector sums = hn::Zero(Floats());
+  const int64_t whole = count / kLanes * kLanes;
+  for (int64_t i = 0; i < whole; i += kLanes) sums = hn::Add(sums, hn::LoadU(Floats(), in + i));
+  const float mean =
+      std::accumulate(in + whole, in + count, sum_of(Floats(), sums)) / static_cast<float>(count);
+  for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
+    hn::StoreU(hn::Sub(hn::LoadU(d, in + i), hn::Set(d, mean)), d, out + i);
+  });
+}
+
 void norm(const op::Norm& norm, const HostCall& /*call*/, Range rows) {
   const int64_t run = norm.weight.matrix.columns;
+  const NormForm form = norm.form;
+  const float offset = form.one_plus ? 1 : 0;
   with_stored(norm.weight, [&](const auto* weight) HWY_ATTR {
     const float* in = host_row(norm.in, rows.begin);
     float* const end = host_row(norm.out, rows.end);
     for (float* out = host_row(norm.out, rows.begin); out < end; in += run, out += run) {
-      const float mean = sum_of_squares(in, run) / static_cast<float>(run);
-      const float scale = 1 / std::sqrt(mean + norm.epsilon);
+      if (form.centred) take_off_mean(in, out, run);
+      const float* values = form.centred ? out : in;
+      const float mean = sum_of_squares(values, run) / static_cast<float>(run);
+      const float scale = 1 / std::sqrt(mean + form.epsilon);
       for_each_vector(run, [&](auto d, int64_t i) HWY_ATTR {
-        const auto unit = hn::Mul(hn::LoadU(d, in + i), hn::Set(d, scale));
-        hn::StoreU(hn::Mul(unit, widen(d, weight + i)), d, out + i);
+        const auto unit = hn::Mul(hn::LoadU(d, values + i), hn::Set(d, scale));
+        hn::StoreU(hn::Mul(unit, hn::Add(widen(d, weight + i), hn::Set(d, offset))), d, out + i);
       });
+      if (norm.bias) add_bias(*norm.bias, {0, run}, out);
     }
   });
 }
@@ -84,10 +107,10 @@ void round(const op::Round& round, const HostCall& call, Range rows) {
   }
 }
 
-void rope(const op::Rope& rope, const HostCall& call, Range rows) {
-  const int64_t half = rope.head_dim / 2;
+void rope(const op::Rope& rope, const HostCall& /*call*/, Range rows) {
+  const int64_t half = rope.rotated / 2;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const float* angles = call.angles(row, rope.head_dim);
+    const float* angles = host_angles(rope, row);
     for (int64_t head = 0; head < rope.out.width; head += rope.head_dim) {
       const float* in = host_row(rope.in, row) + head;
       float* out = host_row(rope.out, row) + head;
@@ -99,6 +122,7 @@ void rope(const op::Rope& rope, const HostCall& call, Range rows) {
         hn::StoreU(hn::NegMulAdd(high, sine, hn::Mul(low, cosine)), d, out + i);
         hn::StoreU(hn::MulAdd(low, sine, hn::Mul(high, cosine)), d, out + half + i);
       });
+      std::copy(in + rope.rotated, in + rope.head_dim, out + rope.rotated);
     }
   }
 }
@@ -107,4 +131,59 @@ void combine(const op::Combine& combine, const HostCall& /*call*/, Range rows) {
   apply_epilogue(combine.epilogue, host_row(combine.other, rows.begin),
                  host_row(combine.in, rows.begin), host_row(combine.out, rows.begin),
                  rows.size() * combine.out.width);
+}
+
+void mix(const op::Mix& mix, const HostCall& /*call*/, Range rows) {
+  const int64_t width = mix.out.width;
+  const int64_t chosen = mix.in.width / width;
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const Choice* choices = host_choices(mix.choices) + row * chosen;
+    const float* in = host_row(mix.in, row);
+    float* out = host_row(mix.out, row);
+    for_each_vector(width, [&](auto d, int64_t i) HWY_ATTR {
+      auto sum = hn::Zero(d);
+      for (int64_t rank = 0; rank < chosen; ++rank) {
+        sum =
+            hn::MulAdd(hn::LoadU(d, in + rank * width + i), hn::Set(d, choices[rank].weight), sum);
+      }
+      hn::StoreU(sum, d, out + i);
+    });
+  }
+}
+
+void activate(const op::Activate& activate, Range values) {
+  const Activation activation = activate.activation;
+  const float* in = host_row(activate.in, 0) + values.begin;
+  float* out = host_row(activate.out, 0) + values.begin;
+  for_each_vector(values.size(), [&](auto d, int64_t i) HWY_ATTR {
+    const auto x = hn::LoadU(d, in + i);
+    const bool is_gelu = activation.kind == Activation::Kind::gelu;
+    hn::StoreU(is_gelu ? gelu(d, x) : soft_capped(d, x, activation.cap), d, out + i);
+  });
+}
+
+template <class D>
+HWY_INLINE hn::Vec<D> gated(D d, const Gating& gating, hn::Vec<D> gates, hn::Vec<D> ups) {
+  // Min and Max would lose a NaN.
+  const auto limit = hn::Set(d, gating.limit);
+  gates = hn::IfThenElse(hn::Gt(gates, limit), limit, gates);
+  ups = hn::IfThenElse(hn::Gt(hn::Abs(ups), limit), hn::CopySignToAbs(limit, ups), ups);
+  return hn::Mul(times_sigmoid(d, gates, hn::Mul(gates, hn::Set(d, gating.slope))),
+                 hn::Add(ups, hn::Set(d, gating.shift)));
+}
+
+void gate(const Gating& gating, const float* gates, const float* ups, float* out, int64_t count) {
+  for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
+    constexpr int64_t kStep = hn::MaxLanes(decltype(d)());
+    auto first = hn::LoadU(d, ups == nullptr ? gates + 2 * i : gates + i);
+    auto second = hn::LoadU(d, ups == nullptr ? gates + 2 * i + kStep : ups + i);
+    if constexpr (kStep > 1) {
+      if (ups == nullptr) {
+        const auto evens = hn::ConcatEven(d, second, first);
+        second = hn::ConcatOdd(d, second, first);
+        first = evens;
+      }
+    }
+    hn::StoreU(gated(d, gating, first, second), d, out + i);
+  });
 }

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "base/overloaded.h"
+#include "device/cpu/experts.h"
 #include "encoding/cpu_workspace.h"
 
 namespace shardfit::cpu {
@@ -17,7 +18,8 @@ struct Access {
   std::vector<Region> writes;
 };
 
-// Stands for the part of the workspace that holds staged inputs, whose size varies with the call.
+// Stands for the part of the workspace that holds staged inputs or the scratch of experts. Its size
+// varies with the call.
 constexpr Region kStaged{Buffer{}, 0, 1};
 
 uint64_t staged_bytes(const op::Linear& linear) {
@@ -25,18 +27,16 @@ uint64_t staged_bytes(const op::Linear& linear) {
 }
 
 // Whether the input that was staged for one product serves the next as well.
-bool stages_alike(const op::Linear& a, const op::Linear& b) {
+bool shares_staged_input(const op::Linear& a, const op::Linear& b) {
   const auto form = [](const op::Linear& linear) {
-    const Matrix& matrix = linear.weight.matrix;
     return std::tuple(linear.in.region.buffer, linear.in.region.offset, linear.out.rows,
-                      matrix.columns, bits_of(matrix.encoding), matrix.scaling.group);
+                      linear.weight.matrix.columns);
   };
-  return form(a) == form(b) && !a.weight.matrix.scaling.reordered &&
-         !b.weight.matrix.scaling.reordered;
+  return form(a) == form(b) && cpu::stages_alike(a.weight.matrix, b.weight.matrix);
 }
 
-// Attention is two tasks: the row-wise one stores keys and values, the other attends. So is a
-// product whose input must be staged.
+// Attention is two tasks: the row-wise one stores keys and values, the other attends. So are
+// experts, whose tokens are first grouped, and a product whose input must be staged.
 Access access_of(const Op& operation, bool rowwise, const Region& workspace) {
   return std::visit(
       Overloaded{[](const op::Embed& embed) {
@@ -50,8 +50,20 @@ Access access_of(const Op& operation, bool rowwise, const Region& workspace) {
                    return Access{{in, linear.other.region, workspace}, {linear.out.region}};
                  },
                  [&](const op::Attention& a) {
-                   return rowwise ? Access{{a.keys.region, a.values.region}, {a.cache}}
-                                  : Access{{a.queries.region, a.cache}, {a.out.region, workspace}};
+                   if (rowwise) return Access{{a.keys.region, a.values.region}, {a.cache}};
+                   // It stores the slices after the first itself.
+                   if (a.ring_pages > 0) {
+                     return Access{{a.queries.region, a.keys.region, a.values.region},
+                                   {a.out.region, a.cache, workspace}};
+                   }
+                   return Access{{a.queries.region, a.cache}, {a.out.region, workspace}};
+                 },
+                 [&](const op::Experts& e) {
+                   if (rowwise) return Access{{e.in.region, e.choices.region}, {kStaged}};
+                   return Access{{e.in.region, workspace}, {e.out.region, kStaged}};
+                 },
+                 [](const op::Mix& mix) {
+                   return Access{{mix.in.region, mix.choices.region}, {mix.out.region}};
                  },
                  [](const op::Combine& c) {
                    return Access{{c.other.region, c.in.region}, {c.out.region}};
@@ -85,6 +97,22 @@ void store_rows(const op::Attention& attention, const HostCall& call, Range rows
   }
 }
 
+// A ring holds only so many new tokens beside a window, so a long call goes a slice at a time.
+void attend_in_slices(const Kernels& kernels, const op::Attention& attention, const Team& team) {
+  const int64_t tokens = team.call.launch.tokens;
+  for (int64_t first = 0; first < tokens; first += attention.tokens_at_once()) {
+    const Range slice{first, std::min(first + attention.tokens_at_once(), tokens)};
+    if (first > 0) {
+      team.worker.barrier();
+      const Range mine = team.worker.share(slice.size());
+      store_rows(attention, team.call, {first + mine.begin, first + mine.end});
+      if (team.worker.index() == 0) team.claimed.store(0, std::memory_order_relaxed);
+      team.worker.barrier();
+    }
+    kernels.attend(attention, team, slice);
+  }
+}
+
 void select_rows(const op::Select& select, const HostCall& call, Range rows) {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     std::copy_n(host_row(select.in, call.output_token(row)), select.out.width,
@@ -94,10 +122,11 @@ void select_rows(const op::Select& select, const HostCall& call, Range rows) {
 
 void perform(const Kernels& kernels, const Op& operation, bool rowwise, const Team& team) {
   const HostCall& call = team.call;
-  const auto mine = [&](const Operand& out) {
-    if (call.launch.tokens > kFewRows) return team.worker.share(call.rows(out));
-    return Range{0, team.worker.index() == 0 ? call.rows(out) : 0};
+  const auto share = [&](int64_t rows) {
+    if (call.launch.tokens > kFewRows) return team.worker.share(rows);
+    return Range{0, team.worker.index() == 0 ? rows : 0};
   };
+  const auto mine = [&](const Operand& out) { return share(call.rows(out)); };
   std::visit(
       Overloaded{
           [&](const op::Embed& embed) { kernels.embed(embed, call, mine(embed.out)); },
@@ -111,9 +140,21 @@ void perform(const Kernels& kernels, const Op& operation, bool rowwise, const Te
             rowwise ? kernels.stage(linear, team, mine(linear.out)) : kernels.linear(linear, team);
           },
           [&](const op::Attention& attention) {
-            rowwise ? store_rows(attention, call, mine(attention.out))
-                    : kernels.attend(attention, team);
+            if (!rowwise) return attend_in_slices(kernels, attention, team);
+            store_rows(attention, call,
+                       share(std::min(call.launch.tokens, attention.tokens_at_once())));
           },
+          [&](const op::Activate& activate) {
+            kernels.activate(activate,
+                             team.worker.share(call.rows(activate.out) * activate.out.width, 16));
+          },
+          [&](const op::Route& route) { route_rows(kernels, route, mine(route.out)); },
+          [&](const op::Experts& experts) {
+            if (call.rows(experts.out) == 0) return;
+            if (!rowwise) return run_experts(kernels, experts, team);
+            if (team.worker.index() == 0) group_by_expert(kernels, experts, team);
+          },
+          [&](const op::Mix& mix) { kernels.mix(mix, call, mine(mix.out)); },
           [](const op::Discard& /*discard*/) {}},
       operation);
 }
@@ -126,15 +167,21 @@ Schedule::Schedule(const std::vector<Op>& ops, const CallRegions& regions) : reg
     if (std::holds_alternative<op::Discard>(operation)) continue;
     const auto* linear = std::get_if<op::Linear>(&operation);
     if (linear != nullptr && staged_bytes(*linear) > 0 &&
-        (staged == nullptr || !stages_alike(*staged, *linear))) {
+        (staged == nullptr || !shares_staged_input(*staged, *linear))) {
       tasks_.push_back({operation, true});
       staged_row_bytes_ = std::max(staged_row_bytes_, staged_bytes(*linear));
       staged = linear;
     }
-    tasks_.push_back({operation, linear == nullptr});
-    if (std::holds_alternative<op::Attention>(operation)) tasks_.push_back({operation, false});
+    const auto* experts = std::get_if<op::Experts>(&operation);
+    // One row of logits is long enough to share.
+    const bool rowwise = linear == nullptr && !std::holds_alternative<op::Activate>(operation);
+    tasks_.push_back({operation, rowwise});
+    if (experts != nullptr || std::holds_alternative<op::Attention>(operation)) {
+      tasks_.push_back({operation, false});
+    }
+    if (experts != nullptr) experts_.emplace_back(experts->shape(), experts->out.rows);
     const Access access = access_of(operation, false, regions_.workspace);
-    if (staged != nullptr && overlap(access.writes, {staged->in.region})) staged = nullptr;
+    if (staged != nullptr && overlap(access.writes, {staged->in.region, kStaged})) staged = nullptr;
   }
   counters_ = std::vector<Counter>(tasks_.size());
   place_barriers(false);
@@ -159,7 +206,10 @@ void Schedule::run(const Kernels& kernels, ThreadPool& pool, const Launch& launc
   for (Counter& counter : counters_) counter.claimed.store(0, std::memory_order_relaxed);
   HostCall call{regions_, launch};
   const Region& all = regions_.workspace;
-  const uint64_t staged = staged_row_bytes_ * std::max(launch.tokens, launch.logits.size());
+  uint64_t staged = staged_row_bytes_ * std::max(launch.tokens, launch.logits.size());
+  for (const auto& [shape, rows] : experts_) {
+    staged = std::max(staged, experts_workspace_bytes(shape, launch.count(rows)));
+  }
   call.regions.workspace = all.part(staged, all.bytes - staged);
   pool.run([&](const ThreadPool::Worker& worker) {
     for (size_t i = 0; i < tasks_.size(); ++i) {

@@ -127,6 +127,37 @@ HWY_INLINE hn::Vec<D> exponential(D d, hn::Vec<D> x) {
                         hn::Set(d, std::numeric_limits<float>::infinity()), result);
 }
 
+/// x * sigmoid(z)
+template <class D>
+HWY_INLINE hn::Vec<D> times_sigmoid(D d, hn::Vec<D> x, hn::Vec<D> z) {
+  return hn::Div(x, hn::Add(hn::Set(d, 1.0F), exponential(d, hn::Neg(z))));
+}
+
+/// The approximation by tanh, through (1 + tanh(y)) / 2 = sigmoid(2y).
+template <class D>
+HWY_INLINE hn::Vec<D> gelu(D d, hn::Vec<D> x) {
+  constexpr float kSlope = 1.59576912F;  // Twice the root of 2 / pi.
+  const auto slope = hn::MulAdd(hn::Mul(x, x), hn::Set(d, kSlope * 0.044715F), hn::Set(d, kSlope));
+  return times_sigmoid(d, x, hn::Mul(x, slope));
+}
+
+/// cap * tanh(x / cap)
+template <class D>
+HWY_INLINE hn::Vec<D> soft_capped(D d, hn::Vec<D> x, float cap) {
+  const auto y = hn::Mul(x, hn::Set(d, 1 / cap));
+  const auto one = hn::Set(d, 1.0F);
+  const auto below_one = hn::Div(hn::Set(d, 2.0F), hn::Add(exponential(d, hn::Add(y, y)), one));
+  // Near zero that difference loses its digits, and a series is exact.
+  const auto square = hn::Mul(y, y);
+  auto series = hn::Set(d, 62.0F / 2835);
+  SHARDFIT_UNROLLED
+  for (const float term : {-17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F}) {
+    series = hn::MulAdd(series, square, hn::Set(d, term));
+  }
+  return hn::IfThenElse(hn::Lt(square, hn::Set(d, 0.1F)), hn::Mul(x, series),
+                        hn::Mul(hn::Sub(one, below_one), hn::Set(d, cap)));
+}
+
 /// The accumulators of a small matrix product, which stay in registers.
 template <int Rows, int Vectors, class D = Floats>
 struct RegisterTile {

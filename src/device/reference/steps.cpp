@@ -118,7 +118,7 @@ void attend(const op::Attention& attention, const HostCall& call, int64_t row, i
     scores.push_back(attention.soft_cap == 0 ? score : capped(score, attention.soft_cap));
   }
   if (attention.sinks) {
-    scores.push_back(decoded_row(*attention.sinks, 0)[head]);
+    scores.push_back(host_value(*attention.sinks, head));
     values.resize(values.size() + head_dim);
   }
   const double largest = *std::ranges::max_element(scores);

@@ -2,5 +2,6 @@ add_library(step_table OBJECT step_table_test.cpp)
 target_link_libraries(step_table PUBLIC shardfit_device GTest::gtest)
 target_compile_options(step_table PRIVATE -O0)
 
-shardfit_test(device SOURCES cpu_steps_test.cpp device_test.cpp quantized_steps_test.cpp
+shardfit_test(device
+              SOURCES cpu_experts_test.cpp cpu_steps_test.cpp device_test.cpp quantized_steps_test.cpp
               LINKS step_table THREADED)

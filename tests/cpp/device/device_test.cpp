@@ -66,6 +66,29 @@ TEST(InstructionSets, OneThatGivesWrongAnswersIsPassedOverWithAWarning) {
   EXPECT_THROW(cpu::first_sound({&broken}, reporter), CheckError);
 }
 
+template <class... Arguments>
+void do_nothing(void (*&kernel)(Arguments...)) {
+  kernel = [](Arguments... /*arguments*/) {};
+}
+
+TEST(InstructionSets, TheKnownAnswersNeedEveryKernelOfAStep) {
+  const auto is_missed = [](auto cpu::Kernels::*kernel) {
+    cpu::Kernels idle = *cpu::runnable_kernels().front();
+    do_nothing(idle.*kernel);
+    return error_of<CheckError>([&] { cpu::first_sound({&idle}, {}); }).starts_with("no instr");
+  };
+  EXPECT_TRUE(is_missed(&cpu::Kernels::embed));
+  EXPECT_TRUE(is_missed(&cpu::Kernels::norm));
+  EXPECT_TRUE(is_missed(&cpu::Kernels::round));
+  EXPECT_TRUE(is_missed(&cpu::Kernels::rope));
+  EXPECT_TRUE(is_missed(&cpu::Kernels::combine));
+  EXPECT_TRUE(is_missed(&cpu::Kernels::mix));
+  EXPECT_TRUE(is_missed(&cpu::Kernels::activate));
+  EXPECT_TRUE(is_missed(&cpu::Kernels::gate));
+  EXPECT_TRUE(is_missed(&cpu::Kernels::stage));
+  EXPECT_TRUE(is_missed(&cpu::Kernels::attend));
+}
+
 TEST(InstructionSets, CanBeForced) {
   for (const cpu::Kernels* kernels : cpu::runnable_kernels()) {
     const test::ScopedVariable forced("SHARDFIT_ISA", kernels->isa);
