@@ -65,7 +65,7 @@ struct SortedArrays {
   uint64_t rounded;
 };
 
-/// Enough for one row is a must, or what `routed_token_bytes` gives where that path serves.
+/// Enough for one row is a must.
 constexpr uint64_t sorted_workspace_bytes(const ExpertShape& shape, int64_t rows) {
   const auto product = [&](const Matrix& weights) {
     return weights.rows == 0 ? 0 : product_workspace_bytes(rows, weights, shape.may_round);
@@ -74,15 +74,38 @@ constexpr uint64_t sorted_workspace_bytes(const ExpertShape& shape, int64_t rows
          std::max({product(shape.gate), product(shape.up), product(shape.down)});
 }
 
-/// Where kernels find the experts by themselves, only the inputs of down are kept.
-constexpr uint64_t routed_token_bytes(const ExpertShape& shape) {
-  return shape.chosen * shape.down.columns * sizeof(float);
+/// Whether one launch can multiply by both, with one input as it is.
+constexpr bool are_read_alike(const Matrix& a, const Matrix& b) {
+  return a.encoding == b.encoding && a.scaling.group == b.scaling.group &&
+         a.scaling.zero_points == b.scaling.zero_points && !a.scaling.reordered &&
+         !b.scaling.reordered;
 }
+
+/// The arrays that one token needs where kernels find its experts by themselves.
+struct RoutedArrays {
+  constexpr explicit RoutedArrays(const ExpertShape& shape)
+      : inner(array_bytes(shape.chosen * shape.down.columns)) {
+    const uint64_t any_input = std::max(inner, array_bytes(shape.chosen * shape.down.rows));
+    if (shape.up.rows > 0 && (shape.rounds || !are_read_alike(shape.gate, shape.up))) ups = inner;
+    if (shape.rounds) rounded = any_input;
+    if (shape.gate.scaling.reordered || shape.up.scaling.reordered ||
+        shape.down.scaling.reordered) {
+      reordered = any_input;
+    }
+  }
+
+  constexpr uint64_t bytes() const { return inner + ups + rounded + reordered; }
+
+  uint64_t inner;    ///< The inputs of down.
+  uint64_t ups = 0;  ///< Only if the gate and up take a launch each.
+  uint64_t rounded = 0;
+  uint64_t reordered = 0;
+};
 
 /// No expert has more rows than there are tokens, so with this much each is read once.
 constexpr uint64_t experts_workspace_bytes(const ExpertShape& shape, int64_t most_tokens) {
-  return kArrayAlignment + std::max(std::min(most_tokens, kDirectRows) * routed_token_bytes(shape),
-                                    sorted_workspace_bytes(shape, most_tokens));
+  const uint64_t routed = std::min(most_tokens, kDirectRows) * RoutedArrays(shape).bytes();
+  return kArrayAlignment + std::max(routed, sorted_workspace_bytes(shape, most_tokens));
 }
 
 /// In attention, a warp takes this many query rows through this many tokens at a time.

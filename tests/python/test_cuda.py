@@ -26,8 +26,33 @@ MODELS = {
     "llama": {"dtype": torch.bfloat16, "tie_word_embeddings": True, "attention_bias": True},
     "mistral": {"dtype": torch.float16, "sliding_window": 8, "intermediate_size": 101},
     "qwen3": {"head_dim": 24},
+    "gemma2": {"head_dim": 16, "sliding_window": 8, "attn_logit_softcapping": 2.0},
+    "gemma3_text": {
+        "head_dim": 16,
+        "sliding_window": 8,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "phi3": {"partial_rotary_factor": 0.5, "pad_token_id": 0},
+    "gpt2": {},
+    # Each token takes all four experts: rounded inputs would turn near ties into other choices.
+    "gpt_oss": {"head_dim": 16, "sliding_window": 8, "num_local_experts": 4},
 }
 MIB = 1 << 20
+
+
+def speeds(folder, link):
+    """Flags for a slow CPU, with this many bytes a second to the GPU."""
+    hardware = {
+        "devices": [{"name": "cpu", "read_bytes_per_second": 1e8, "flops": 1e8}],
+        "links": [{"from": "cpu", "to": "cuda:0", "bytes_per_second": link}],
+    }
+    (folder / "hardware.json").write_text(json.dumps(hardware))
+    return "--hardware", folder / "hardware.json"
+
+
+def homes_in(plan, module):
+    entries = [entry for entry in plan["placements"] if module in entry["module"]]
+    return {"{stored} {prefill} {decode}".format(**entry) for entry in entries}
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -42,6 +67,22 @@ def test_logits_match_transformers(family, tmp_path):
     both = ["--devices", "0,1", "--device-map", "balanced"]
     assert largest_error(found(*both, *FLOAT), expected) < 1e-3
     assert mean_kl(expected, found("--devices", "cuda:1")) < 1e-3
+
+
+def test_experts_that_the_gpu_cannot_hold_match_transformers(tmp_path):
+    shape = {"num_experts": 16, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+    folder = make_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=2, head_dim=16, **shape)
+    tokens = some_tokens(24)
+    expected = their_logits(load(folder), tokens)
+    homes = set()
+    for link, host in ((1e4, "4MiB"), (1e12, "4MiB"), (1e12, "0")):
+        flags = ["--max-memory", f"0=700000,cpu={host}", *speeds(tmp_path, link), *FLOAT]
+        plan = run_json("plan", folder, *flags, "--context", len(tokens), env=SHIM)
+        assert plan["device_map"]["model.layers.1.self_attn"] == "cuda:0"
+        homes |= homes_in(plan, "layers.1.mlp.experts")
+        found = our_logits(folder, tokens, tmp_path, "--prefill", 21, *flags, env=SHIM)
+        assert largest_error(found, expected) < 1e-3
+    assert homes == {"cpu cpu cpu", "cpu cuda:0 cuda:0", "disk cuda:0 cuda:0"}
 
 
 def test_quantized_checkpoints_match_upstream(tmp_path):
@@ -64,16 +105,9 @@ def test_quantized_checkpoints_match_upstream(tmp_path):
     ("link", "home"), [(1e4, "cpu cpu cpu"), (5e7, "cpu cuda:0 cpu"), (1e12, "cpu cuda:0 cuda:0")]
 )
 def test_what_the_gpu_cannot_hold_runs_where_it_is_faster(llama, tmp_path, link, home):
-    hardware = {
-        "devices": [{"name": "cpu", "read_bytes_per_second": 1e8, "flops": 1e8}],
-        "links": [{"from": "cpu", "to": "cuda:0", "bytes_per_second": link}],
-    }
-    (tmp_path / "hardware.json").write_text(json.dumps(hardware))
-    flags = ["--max-memory", "0=390000,cpu=4MiB", "--hardware", tmp_path / "hardware.json"]
+    flags = ["--max-memory", "0=390000,cpu=4MiB", *speeds(tmp_path, link)]
     plan = run("plan", llama, *flags, "--context", 48, *FLOAT, "--json", env=SHIM).stdout
-    blocks = [entry for entry in json.loads(plan)["placements"] if "layers" in entry["module"]]
-    found = {"{stored} {prefill} {decode}".format(**entry) for entry in blocks}
-    assert found - {"cuda:0 cuda:0 cuda:0"} == {home}
+    assert homes_in(json.loads(plan), "layers") - {"cuda:0 cuda:0 cuda:0"} == {home}
 
     (tmp_path / "plan.json").write_text(plan)
     prompt = some_tokens(40)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 
 /// How tests steer the shim's GPUs, and what they can see of them.
 namespace shim {
@@ -22,6 +23,7 @@ struct Settings {
 struct Counts {
   int64_t calls = 0;
   int64_t kernels = 0;  ///< Queued or captured by the host, so not those of a replay.
+  std::set<const void*> kernel_functions;
   int64_t replays = 0;
   int64_t gemms = 0;
   int64_t peer_copies = 0;

@@ -6,13 +6,15 @@ using shim::current_gpu;
 using shim::enter;
 using shim::Machine;
 
-cudaError_t shim::launch(const cudaLaunchConfig_t& config, std::function<void()> thread) {
+cudaError_t shim::launch(const cudaLaunchConfig_t& config, const void* kernel,
+                         std::function<void()> thread) {
   const unsigned threads = config.blockDim.x;
   if (config.gridDim.x == 0 || config.gridDim.x > INT32_MAX || threads == 0 ||
       threads > kMostThreads || threads % 32 != 0 || config.dynamicSmemBytes > kSharedBytes) {
     return cudaErrorInvalidConfiguration;
   }
   ++counts().kernels;
+  counts().kernel_functions.insert(kernel);
   return queue_kernel(config.stream, [config, thread = std::move(thread)] {
     run_grid(config.gridDim.x, config.blockDim.x, config.dynamicSmemBytes, thread);
   });

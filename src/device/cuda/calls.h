@@ -13,16 +13,17 @@
 /// The arguments of each kernel. Every pointer is to the GPU's memory.
 namespace shardfit::cuda {
 
-/// A weight, with all worked out that would cost a kernel divisions.
+/// A weight, or the first of a stack, with all worked out that would cost a kernel divisions.
 struct PackedWeight {
   PackedWeight() = default;
-  PackedWeight(const std::byte* start, const Matrix& shape)
+  PackedWeight(const std::byte* start, const Matrix& shape, uint64_t stride = 0)
       : data(start),
         matrix(shape),
         scales(plane<std::byte>(Plane::scales)),
         zero_points(plane<int8_t>(Plane::zero_points)),
         order(plane<int32_t>(Plane::order)),
         divisor(plane<float>(Plane::divisor)),
+        slot_bytes(stride),
         row_bytes(shape.row_bytes()),
         bits(bits_of(shape.encoding)),
         groups(static_cast<int>(shape.groups())),
@@ -45,6 +46,7 @@ struct PackedWeight {
   const int8_t* zero_points = nullptr;
   const int32_t* order = nullptr;
   const float* divisor = nullptr;
+  uint64_t slot_bytes = 0;  ///< From each plane to the same of the stack's next weight.
   uint64_t row_bytes = 0;
   int bits = 0;
   int groups = 0;
@@ -64,10 +66,34 @@ struct PagedCache {
   KvLayout layout;
   const TokenRecord* tokens = nullptr;
   const int32_t* page_tables = nullptr;
+  int ring_pages = 0;
 
-  constexpr std::byte* head(int table, int position, int index) const {
-    return pages + layout.head_offset(page_tables[table + position / int{kPageTokens}], index);
+  /// What finds the pages of a token's sequence, and so tells sequences apart.
+  constexpr int owner(const TokenRecord& token) const {
+    return ring_pages > 0 ? token.sequence : token.page_table;
   }
+  constexpr std::byte* head(int owner, int position, int index) const {
+    const int page = ring_pages > 0 ? ring_page(ring_pages, owner, position)
+                                    : page_tables[owner + position / int{kPageTokens}];
+    return pages + layout.head_offset(page, index);
+  }
+};
+
+/// Makes a kernel work on one row for each choice of an expert, with that expert's weights. Choice
+/// i takes row i / `repeats` of the input, and gives row i of the output.
+struct Routes {
+  const Choice* choices = nullptr;  ///< Null where there are no experts.
+  const int32_t* slots = nullptr;   ///< Null if each expert has the slot of its number.
+  int count = 1;
+  int repeats = 1;
+
+  /// Negative if the row is to be left alone.
+  constexpr int slot(int row) const {
+    if (choices == nullptr) return 0;
+    const auto expert = static_cast<int>(choices[row].expert);
+    return slots == nullptr ? expert : slots[expert];
+  }
+  constexpr int input_row(int row) const { return row / repeats; }
 };
 
 namespace call {
@@ -75,6 +101,8 @@ namespace call {
 struct Embed {
   PackedWeight table;
   const TokenRecord* tokens = nullptr;  ///< Null if the table holds just the call's rows.
+  bool by_position = false;
+  float scale = 1;
   int rows = 0;
   float* out = nullptr;
 };
@@ -83,13 +111,20 @@ struct Norm {
   const float* in = nullptr;
   int runs = 0;
   PackedWeight weight;
-  float epsilon = 0;
+  PackedWeight bias;
+  NormForm form;
   float* out = nullptr;
+};
+
+/// How the heads of each token turn.
+struct Angles {
+  const float* table = nullptr;
+  int rotated = 0;  ///< Of a head's values, and so the floats for each token. It may be 0.
 };
 
 struct Rope {
   const float* in = nullptr;
-  const float* angles = nullptr;
+  Angles angles;
   int rows = 0;
   int width = 0;
   int head_dim = 0;
@@ -106,21 +141,69 @@ struct Round {
   const TokenRecord* tokens = nullptr;
   const int32_t* chosen = nullptr;  ///< The token of each row, unless that is its own number.
   float* out = nullptr;
+  Routes routes;
 };
 
 /// Puts the columns of rows in the order in which a weight stores its own.
 struct Reorder {
   const float* in = nullptr;
-  const int32_t* order = nullptr;
+  PackedWeight weight;
   int rows = 0;
-  int width = 0;
   float* out = nullptr;
+  Routes routes;
 };
 
 struct Select {
   const float* in = nullptr;
   const int32_t* chosen = nullptr;
   int rows = 0;
+  int width = 0;
+  float* out = nullptr;
+};
+
+struct Activate {
+  const float* in = nullptr;
+  int64_t count = 0;
+  Activation activation;
+  float* out = nullptr;
+};
+
+struct Route {
+  const float* scores = nullptr;
+  int rows = 0;
+  int experts = 0;
+  Routing routing;
+  Choice* out = nullptr;
+};
+
+/// Moves rows between the order of the choices and that of the experts. Sorted row i belongs to row
+/// `indices[i] / repeats` of the other side.
+struct SortRows {
+  const float* in = nullptr;
+  const int32_t* indices = nullptr;
+  int repeats = 1;
+  bool back = false;  ///< The sorted side is the input.
+  int rows = 0;
+  int width = 0;
+  float* out = nullptr;
+};
+
+/// Joins the two products inside experts, whose values are `step` floats apart. If that is 1, the
+/// output may lie on either.
+struct Gate {
+  const float* gates = nullptr;
+  const float* ups = nullptr;
+  int step = 1;
+  int64_t count = 0;
+  Gating gating;
+  float* out = nullptr;
+};
+
+struct Mix {
+  const float* in = nullptr;
+  const Choice* choices = nullptr;
+  int rows = 0;
+  int chosen = 0;
   int width = 0;
   float* out = nullptr;
 };
@@ -153,9 +236,13 @@ struct Product {
 
   const float* in = nullptr;
   int rows = 0;
-  PackedWeight norm;  ///< Applied to the input first.
-  float epsilon = 0;
-  bool gated = false;  ///< The first part is not stored, but gates the second.
+  Routes routes;      ///< With any choices, `rows` is 1.
+  PackedWeight norm;  ///< Applied to the input first. It is not centred.
+  NormForm form;
+  /// Unless this is none, the first of two parts is not stored but gates the second, or the even
+  /// rows of a single part gate its odd ones.
+  Epilogue gate = Epilogue::none;
+  Gating gating;  ///< Of `silu_gate`.
   int part_count = 0;
   Part parts[kMostParts];
 };
@@ -180,14 +267,14 @@ struct DecodeTile {
   std::byte* out = nullptr;
 };
 
-/// Rounds keys and values into the cache. With `angles` it rotates the keys on their way, and the
+/// Rounds keys and values into the cache. With angles it rotates the keys on their way, and the
 /// queries too.
 struct Store {
   PagedCache cache;
   int rows = 0;
   const float* keys = nullptr;
   const float* values = nullptr;
-  const float* angles = nullptr;
+  Angles angles;
   int query_heads = 0;
   const float* queries = nullptr;
   float* rotated_queries = nullptr;
@@ -200,6 +287,8 @@ struct Attend {
   const float* queries = nullptr;
   int window = 0;
   float scale = 0;
+  float soft_cap = 0;
+  PackedWeight sinks;
   int splits = 1;  ///< Of each context. More than one go through `partials`.
   float* partials = nullptr;
   float* out = nullptr;
@@ -224,8 +313,9 @@ struct Scan {
 
 using KernelCall =
     std::variant<call::Embed, call::Norm, call::Rope, call::Round, call::Reorder, call::Select,
-                 call::Finish, call::Product, call::Narrow, call::DecodeTile, call::Store,
-                 call::Attend, call::Sample, call::Scan>;
+                 call::Activate, call::Route, call::SortRows, call::Gate, call::Mix, call::Finish,
+                 call::Product, call::Narrow, call::DecodeTile, call::Store, call::Attend,
+                 call::Sample, call::Scan>;
 
 /// For cuBLAS: out = in times the transposed weights, summed in floats.
 struct Gemm {

@@ -67,25 +67,15 @@ class CudaDevice final : public Device, Picker {
   Picker* picker() override { return this; }
 
   void run(Program& program, const Launch& launch) override {
-    perform([&] {
-      static_cast<GpuProgram&>(program).run(gpu_, compute_.handle(), blas_.get(), launch);
-    });
+    perform([&] { static_cast<GpuProgram&>(program).run(gpu_, compute_, blas_.get(), launch); });
   }
 
   void upload(std::span<const std::byte> from, const Region& to) override {
-    perform([&] { send(compute_, from, address(to)); });
+    perform([&] { compute_.send(from, address(to)); });
   }
 
   void download(const Region& from, std::span<std::byte> to) override {
-    perform([&] {
-      if (to.empty()) return;
-      if (is_pinned(to.data())) return compute_.copy(address(from), to.data(), to.size());
-      in_stages(compute_, to.size(), [&](uint64_t done, std::span<std::byte> staged) {
-        compute_.copy(address(from) + done, staged.data(), staged.size());
-        compute_.finish();
-        std::ranges::copy(staged, &to[done]);
-      });
-    });
+    perform([&] { compute_.receive(address(from), to); });
   }
 
   void scan(const Region& region) override {
@@ -94,7 +84,7 @@ class CudaDevice final : public Device, Picker {
 
   void read(const File& file, uint64_t offset, const Region& to) override {
     perform([&] {
-      in_stages(copy_, to.bytes, [&](uint64_t done, std::span<std::byte> staged) {
+      copy_.in_stages(to.bytes, [&](uint64_t done, std::span<std::byte> staged) {
         read_together(*readers_, file, offset + done, staged);
         copy_.copy(staged.data(), address(to) + done, staged.size());
       });
@@ -104,7 +94,7 @@ class CudaDevice final : public Device, Picker {
   void copy(Device& source, const Region& from, const Region& to) override {
     perform([&] {
       auto* peer = dynamic_cast<CudaDevice*>(&source);
-      if (peer == nullptr) return send(copy_, host_bytes(from), address(to));
+      if (peer == nullptr) return copy_.send(host_bytes(from), address(to));
       if (!reaches(peer->gpu_.index)) return copy_through_host(*peer, from, to);
       gpu_.check(gpu_.runtime->copy_from_peer(address(from), peer->gpu_.index, address(to),
                                               gpu_.index, from.bytes, copy_.handle()));
@@ -164,39 +154,15 @@ class CudaDevice final : public Device, Picker {
 
   void launch(const KernelCall& call) { gpu_.check(gpu_.runtime->launch(call, compute_.handle())); }
 
-  bool is_pinned(const std::byte* memory) const {
-    bool pinned = false;
-    gpu_.check(gpu_.runtime->is_pinned(memory, &pinned));
-    return pinned;
-  }
-
   bool reaches(int peer) {
     const auto [known, is_new] = peers_.try_emplace(peer, false);
     if (is_new) gpu_.check(gpu_.runtime->enable_peer(gpu_.index, peer, &known->second));
     return known->second;
   }
 
-  template <typename Move>
-  static void in_stages(Stream& stream, uint64_t bytes, const Move& move) {
-    for (uint64_t done = 0; done < bytes;) {
-      const std::span<std::byte> staged = stream.stage(bytes - done);
-      move(done, staged);
-      done += staged.size();
-    }
-  }
-
-  void send(Stream& stream, std::span<const std::byte> from, std::byte* to) {
-    if (from.empty()) return;
-    if (is_pinned(from.data())) return stream.copy(from.data(), to, from.size());
-    in_stages(stream, from.size(), [&](uint64_t done, std::span<std::byte> staged) {
-      std::copy_n(&from[done], staged.size(), staged.data());
-      stream.copy(staged.data(), to + done, staged.size());
-    });
-  }
-
   // The source's half of the way takes its place in this device's queue by an event at each end.
   void copy_through_host(CudaDevice& source, const Region& from, const Region& to) {
-    in_stages(copy_, from.bytes, [&](uint64_t done, std::span<std::byte> staged) {
+    copy_.in_stages(from.bytes, [&](uint64_t done, std::span<std::byte> staged) {
       uint64_t mark = copy_.record();
       source.perform([&] {
         source.copy_.await(copy_, mark);

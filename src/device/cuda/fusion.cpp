@@ -5,6 +5,7 @@
 
 #include "base/overloaded.h"
 #include "device/cuda/calls.h"
+#include "encoding/gpu_workspace.h"
 
 namespace shardfit::cuda {
 namespace {
@@ -35,17 +36,10 @@ bool is_discarded_next(Rest rest, const Operand& value) {
   return false;
 }
 
-bool is_reordered(const op::Linear& linear) {
-  return linear.weight.matrix.scaling.reordered;
-}
-
 bool shares_input(const op::Linear& first, const op::Linear& next) {
-  const Matrix& a = first.weight.matrix;
-  const Matrix& b = next.weight.matrix;
   return same(first.in.region, next.in.region) && first.out.rows == next.out.rows &&
-         first.may_round == next.may_round && a.encoding == b.encoding &&
-         a.scaling.group == b.scaling.group && a.scaling.zero_points == b.scaling.zero_points &&
-         !is_reordered(first) && !is_reordered(next);
+         first.may_round == next.may_round &&
+         gpu::are_read_alike(first.weight.matrix, next.weight.matrix);
 }
 
 // The linears of one kernel run in no order, so none may touch what another writes.
@@ -58,7 +52,8 @@ bool gates(const op::Linear& gate, const op::Linear& gated) {
   const auto is_whole = [](const op::Linear& linear) {
     return linear.weight.matrix.rows == linear.out.width;
   };
-  return gate.epilogue == Epilogue::none && gated.epilogue == Epilogue::silu_gate &&
+  return gate.epilogue == Epilogue::none &&
+         (gated.epilogue == Epilogue::silu_gate || gated.epilogue == Epilogue::gelu_gate) &&
          same(gate.out.region, gated.other.region) && is_whole(gate) && is_whole(gated);
 }
 
@@ -82,10 +77,12 @@ Products take_products(const op::Linear& first, Rest& rest) {
 }
 
 Task take_after(const op::Norm& norm, Rest& rest) {
+  if (norm.form.centred || norm.bias) return norm;
   Rest after = rest;
   const auto* first = take<op::Linear>(after, [&](const op::Linear& next) {
     return same(next.in.region, norm.out.region) && next.out.rows == norm.out.rows &&
-           next.weight.matrix.columns == norm.weight.matrix.columns && !is_reordered(next);
+           next.weight.matrix.columns == norm.weight.matrix.columns &&
+           !next.weight.matrix.scaling.reordered;
   });
   if (first == nullptr) return norm;
   Products products = take_products(*first, after);
@@ -101,8 +98,10 @@ Task take_after(const op::Norm& norm, Rest& rest) {
 
 Task take_after(const op::Rope& queries, Rest& rest) {
   Rest after = rest;
-  const auto* keys = take<op::Rope>(
-      after, [&](const op::Rope& next) { return !next.in.region.overlaps(queries.out.region); });
+  const auto* keys = take<op::Rope>(after, [&](const op::Rope& next) {
+    return same(next.angles, queries.angles) && next.rotated == queries.rotated &&
+           !next.in.region.overlaps(queries.out.region);
+  });
   if (keys == nullptr) return queries;
   const auto* attention = take<op::Attention>(after, [&](const op::Attention& next) {
     return same(next.queries.region, queries.out.region) &&

@@ -3,20 +3,13 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "device/cuda/experts.h"
 #include "encoding/gpu_workspace.h"
 
 namespace shardfit::cuda {
 namespace {
 
 constexpr int64_t kBlasTileRows = 64;  // Multiples of this get cuBLAS's fastest kernels.
-
-int as_int(int64_t count) {
-  return static_cast<int>(count);
-}
-
-float* floats(const Operand& operand) {
-  return address<float>(operand.region);
-}
 
 PackedWeight packed(const Weight& weight) {
   return {address(weight.region), weight.matrix};
@@ -33,28 +26,52 @@ call::Target target_of(const op::Linear& linear, int64_t first_row) {
           floats(linear.out) + start, linear.out.width};
 }
 
-Region aligned_for_blas(const Region& region) {
-  const auto start = reinterpret_cast<uintptr_t>(address(region));
-  const uint64_t skipped = std::min(round_up(start, gpu::kArrayAlignment) - start, region.bytes);
-  return region.part(skipped, region.bytes - skipped);
+call::Angles angles_of(const op::Rope& rope) {
+  return {address<float>(rope.angles), as_int(rope.rotated)};
 }
 
 }  // namespace
 
+Region aligned(const Region& workspace) {
+  const auto start = reinterpret_cast<uintptr_t>(address(workspace));
+  const uint64_t skipped = std::min(round_up(start, gpu::kArrayAlignment) - start, workspace.bytes);
+  return workspace.part(skipped, workspace.bytes - skipped);
+}
+
 void Launcher::operator()(const op::Embed& embed) const {
   launch(call::Embed{packed(embed.table),
                      embed.gathered ? nullptr : address<TokenRecord>(regions.tokens),
-                     rows(embed.out), floats(embed.out)});
+                     embed.by_position, embed.scale, rows(embed.out), floats(embed.out)});
 }
 
 void Launcher::operator()(const op::Norm& norm) const {
   const int runs = as_int(rows(norm.out) * norm.out.width / norm.weight.matrix.columns);
-  launch(call::Norm{floats(norm.in), runs, packed(norm.weight), norm.epsilon, floats(norm.out)});
+  launch(call::Norm{floats(norm.in), runs, packed(norm.weight), packed(norm.bias), norm.form,
+                    floats(norm.out)});
 }
 
 void Launcher::operator()(const op::Rope& rope) const {
-  launch(call::Rope{floats(rope.in), address<float>(regions.angles), rows(rope.out),
-                    as_int(rope.out.width), as_int(rope.head_dim), floats(rope.out)});
+  launch(call::Rope{floats(rope.in), angles_of(rope), rows(rope.out), as_int(rope.out.width),
+                    as_int(rope.head_dim), floats(rope.out)});
+}
+
+void Launcher::operator()(const op::Activate& activate) const {
+  launch(call::Activate{floats(activate.in), rows(activate.out) * activate.out.width,
+                        activate.activation, floats(activate.out)});
+}
+
+void Launcher::operator()(const op::Route& route) const {
+  launch(call::Route{floats(route.in), rows(route.out), as_int(route.in.width), route.routing,
+                     address<Choice>(route.out.region)});
+}
+
+void Launcher::operator()(const op::Experts& experts) const {
+  launch_experts(*this, experts);
+}
+
+void Launcher::operator()(const op::Mix& mix) const {
+  launch(call::Mix{floats(mix.in), address<Choice>(mix.choices.region), rows(mix.out),
+                   as_int(mix.in.width / mix.out.width), as_int(mix.out.width), floats(mix.out)});
 }
 
 void Launcher::operator()(const op::Combine& combine) const {
@@ -82,14 +99,13 @@ void Launcher::operator()(const op::Round& round) const {
 void Launcher::operator()(const Products& products) const {
   const op::Linear& first = products.linears.front();
   const float* in = floats(first.in) + sizes.first_input_row(first) * first.in.width;
-  const Region workspace = aligned_for_blas(regions.workspace);
+  const Region workspace = aligned(regions.workspace);
   const uint64_t reordered = gpu::reordered_bytes(rows(first.out), first.weight.matrix);
   if (reordered > workspace.bytes) {
     fail("the plan's gpu_workspace_bytes is too small for weights with a g_idx; plan again");
   }
   if (reordered > 0) {
-    launch(call::Reorder{in, packed(first.weight).order, rows(first.out), as_int(first.in.width),
-                         address<float>(workspace)});
+    launch(call::Reorder{in, packed(first.weight), rows(first.out), address<float>(workspace)});
     in = address<float>(workspace);
   }
   if (rows(first.out) <= gpu::kDirectRows ||
@@ -101,11 +117,12 @@ void Launcher::operator()(const Products& products) const {
 void Launcher::multiply_directly(const Products& products, const float* in) const {
   const op::Linear& first = products.linears.front();
   for (int64_t row = 0; row < rows(first.out); row += gpu::kDirectRows) {
-    call::Product product{.in = in + row * first.in.width,
-                          .rows = as_int(std::min(gpu::kDirectRows, rows(first.out) - row)),
-                          .norm = products.norm ? packed(products.norm->weight) : PackedWeight(),
-                          .epsilon = products.norm ? products.norm->epsilon : 0,
-                          .gated = products.gated};
+    call::Product product{
+        .in = in + row * first.in.width,
+        .rows = as_int(std::min(gpu::kDirectRows, rows(first.out) - row)),
+        .norm = products.norm ? packed(products.norm->weight) : PackedWeight(),
+        .form = products.norm ? products.norm->form : NormForm(),
+        .gate = products.gated ? products.linears.back().epilogue : Epilogue::none};
     for (const op::Linear& linear : products.linears) {
       product.parts[product.part_count++] = {packed(linear.weight), target_of(linear, row)};
     }
@@ -160,37 +177,56 @@ bool Launcher::multiply_with_blas(const Products& products, const float* in,
   return true;
 }
 
-int Launcher::splits_of(const op::Attention& attention) const {
+int Launcher::splits_of(const op::Attention& attention, int64_t tokens) const {
   const int64_t head_dim = attention.layout.head_dim;
-  const int64_t query_rows = sizes.tokens * attention.queries.width / head_dim;
+  const int64_t query_rows = tokens * attention.queries.width / head_dim;
   const int64_t tiles =
       attention.layout.heads * ceil_div(query_rows / attention.layout.heads, gpu::kQueryTile);
-  const auto longest =
-      static_cast<int64_t>(regions.page_tables.bytes / sizeof(int32_t)) * kPageTokens;
+  const int64_t pages = attention.ring_pages > 0
+                            ? attention.ring_pages
+                            : static_cast<int64_t>(regions.page_tables.bytes / sizeof(int32_t));
   const auto room = static_cast<int64_t>(regions.workspace.bytes / sizeof(float)) /
                     (query_rows * gpu::partial_floats(head_dim));
   return as_int(std::max<int64_t>(
-      1, std::min({gpu::kAttentionWarps / tiles, gpu::most_splits(longest), room})));
+      1, std::min({gpu::kAttentionWarps / tiles, gpu::most_splits(pages * kPageTokens), room})));
 }
 
 void Launcher::operator()(const RotatedAttention& rotated) const {
   const op::Attention& attention = rotated.attention;
-  const PagedCache cache{address(attention.cache), attention.layout,
-                         address<TokenRecord>(regions.tokens),
-                         address<int32_t>(regions.page_tables)};
-  call::Store store{cache, rows(attention.out), floats(attention.keys), floats(attention.values)};
-  if (rotated.queries && rotated.keys) {
-    store.keys = floats(rotated.keys->in);
-    store.angles = address<float>(regions.angles);
-    store.query_heads = as_int(attention.queries.width / attention.layout.head_dim);
-    store.queries = floats(rotated.queries->in);
-    store.rotated_queries = floats(attention.queries);
+  const int64_t at_once = attention.tokens_at_once();
+  if (rotated.queries && rotated.keys && sizes.tokens > at_once) {
+    // The output of the first tokens may lie where the others wait to be rotated.
+    (*this)(*rotated.queries);
+    (*this)(*rotated.keys);
+    return (*this)(RotatedAttention{.attention = attention});
   }
-  launch(store);
-  const int window = as_int(std::min<int64_t>(attention.window, INT32_MAX));
-  launch(call::Attend{cache, store.rows, as_int(attention.queries.width / attention.keys.width),
-                      floats(attention.queries), window, attention.scale, splits_of(attention),
-                      address<float>(regions.workspace), floats(attention.out)});
+  for (int64_t first = 0; first < sizes.tokens; first += at_once) {
+    const auto from_first = [&](const Operand& all) { return floats(all) + first * all.width; };
+    const PagedCache cache{address(attention.cache), attention.layout,
+                           address<TokenRecord>(regions.tokens) + first,
+                           address<int32_t>(regions.page_tables), attention.ring_pages};
+    const int count = as_int(std::min(at_once, sizes.tokens - first));
+    call::Store store{cache, count, from_first(attention.keys), from_first(attention.values)};
+    if (rotated.queries && rotated.keys) {
+      store.keys = floats(rotated.keys->in);
+      store.angles = angles_of(*rotated.keys);
+      store.query_heads = as_int(attention.queries.width / attention.layout.head_dim);
+      store.queries = floats(rotated.queries->in);
+      store.rotated_queries = floats(attention.queries);
+    }
+    launch(store);
+    launch(call::Attend{.cache = cache,
+                        .rows = count,
+                        .group = as_int(attention.queries.width / attention.keys.width),
+                        .queries = from_first(attention.queries),
+                        .window = as_int(std::min<int64_t>(attention.window, INT32_MAX)),
+                        .scale = attention.scale,
+                        .soft_cap = attention.soft_cap,
+                        .sinks = packed(attention.sinks),
+                        .splits = splits_of(attention, count),
+                        .partials = address<float>(regions.workspace),
+                        .out = from_first(attention.out)});
+  }
 }
 
 }  // namespace shardfit::cuda

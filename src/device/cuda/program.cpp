@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "device/cuda/experts.h"
 #include "encoding/gpu_workspace.h"
 
 namespace shardfit::cuda {
@@ -15,14 +16,25 @@ bool same(const Launch& a, const Launch& b) {
          a.logits.end == b.logits.end;
 }
 
+bool waits_for_host(const Task& task, const Region& workspace) {
+  const auto* experts = std::get_if<op::Experts>(&task);
+  return experts != nullptr && !can_route_on_gpu(*experts, workspace);
+}
+
 }  // namespace
 
-void GpuProgram::run(const Gpu& gpu, StreamHandle* stream, BlasHandle* blas, const Launch& sizes) {
+GpuProgram::GpuProgram(const std::vector<Op>& ops, const CallRegions& regions)
+    : tasks_(fuse(ops)),
+      regions_(regions),
+      uses_graphs_(tasks_.size() >= kLeastTasksInGraph &&
+                   std::ranges::none_of(tasks_, [&](const Task& task) {
+                     return waits_for_host(task, regions.workspace);
+                   })) {}
+
+void GpuProgram::run(const Gpu& gpu, Stream& stream, BlasHandle* blas, const Launch& sizes) {
   const Launcher launcher{gpu, stream, blas, regions_, sizes};
-  if (sizes.tokens > gpu::kDirectRows || tasks_.size() < kLeastTasksInGraph) {
-    return launch_all(launcher);
-  }
-  gpu.check(gpu.runtime->replay(graph_for(launcher), stream));
+  if (sizes.tokens > gpu::kDirectRows || !uses_graphs_) return launch_all(launcher);
+  gpu.check(gpu.runtime->replay(graph_for(launcher), stream.handle()));
 }
 
 void GpuProgram::launch_all(const Launcher& launcher) const {
@@ -35,7 +47,7 @@ GraphHandle* GpuProgram::graph_for(const Launcher& launcher) {
   if (known != graphs_.end()) return known->handle.get();
 
   const Gpu& gpu = launcher.gpu;
-  gpu.check(gpu.runtime->begin_capture(launcher.stream));
+  gpu.check(gpu.runtime->begin_capture(launcher.stream.handle()));
   std::exception_ptr error;
   try {
     launch_all(launcher);
@@ -43,7 +55,7 @@ GraphHandle* GpuProgram::graph_for(const Launcher& launcher) {
     error = std::current_exception();  // The capture must end all the same.
   }
   GraphHandle* handle = nullptr;
-  const Status ended = gpu.runtime->end_capture(launcher.stream, &handle);
+  const Status ended = gpu.runtime->end_capture(launcher.stream.handle(), &handle);
   Graph graph{launcher.sizes, gpu.own(handle, &Runtime::destroy_graph)};
   if (error) std::rethrow_exception(error);
   gpu.check(ended);

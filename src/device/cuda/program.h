@@ -11,10 +11,9 @@ namespace shardfit::cuda {
 /// of that size.
 class GpuProgram final : public Program {
  public:
-  GpuProgram(const std::vector<Op>& ops, const CallRegions& regions)
-      : tasks_(fuse(ops)), regions_(regions) {}
+  GpuProgram(const std::vector<Op>& ops, const CallRegions& regions);
 
-  void run(const Gpu& gpu, StreamHandle* stream, BlasHandle* blas, const Launch& sizes);
+  void run(const Gpu& gpu, Stream& stream, BlasHandle* blas, const Launch& sizes);
 
  private:
   struct Graph {
@@ -27,6 +26,7 @@ class GpuProgram final : public Program {
 
   std::vector<Task> tasks_;
   CallRegions regions_;
+  bool uses_graphs_;
   std::vector<Graph> graphs_;
 };
 

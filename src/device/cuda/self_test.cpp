@@ -1,8 +1,10 @@
 #include "device/cuda/self_test.h"
 
+#include <algorithm>
+#include <array>
+
 #include "base/error.h"
 #include "device/cuda/cuda_device.h"
-#include "device/step_case.h"
 #include "encoding/gpu_workspace.h"
 
 namespace shardfit::cuda {
@@ -12,6 +14,67 @@ constexpr double kExact = 1e-4;
 constexpr double kRounded = 3e-2;  // Several steps of bf16, or of an 8-bit cache.
 constexpr uint64_t kWorkspace = 256 * kKiB;
 constexpr int64_t kWide = 288;  // More than a warp loads at once.
+
+bool multiplies(Device& device, const KernelUse& use) {
+  const auto add = [&](StepCase& steps) {
+    for (const Matrix& like : use.weights) {
+      const auto shaped = [&](int64_t rows, int64_t columns) {
+        return Matrix{like.encoding, rows, columns, like.scaling};
+      };
+      steps.embed(shaped(0, kWide), false, false, 2);
+      if (use.embeds_positions) steps.embed(shaped(0, kWide), false, true);
+      steps.normed_products(shaped(6, kWide), true, use.may_round, use.norm, use.norm_bias,
+                            use.gate);
+      steps.normed_products(shaped(5, kWide), false, use.may_round, use.norm, use.norm_bias);
+      steps.linear(shaped(3, 35), Epilogue::add, true);
+    }
+    for (const InputRounding& rounding : use.roundings) steps.round(rounding, kWide);
+    for (const Activation& activation : use.activations) steps.activate(activation, 20);
+    steps.norm(Encoding::bf16, 40, 2, use.norm, use.norm_bias);
+    steps.select(40);
+  };
+  // Each count of rows that has a kernel of its own, and one for cuBLAS.
+  return std::ranges::all_of(std::array{1, 2, 4, 8, 9}, [&](int64_t tokens) {
+    const double bound = use.may_round && tokens > gpu::kDirectRows ? kRounded : kExact;
+    return StepCase::error_on(device, {{{0, tokens}}, kWorkspace, add}) < bound;
+  });
+}
+
+bool attends(Device& device, const KvLayout& cache, const AttentionExtras& extras) {
+  // A ring has wrapped around, and has room for both new tokens.
+  const int64_t ring_tokens = extras.ring_pages * kPageTokens;
+  const StepCase::Run run{std::max(gpu::kContextStep, ring_tokens + 3), 2};
+  const auto add = [&](StepCase& steps) {
+    steps.attention({cache.encoding, 1, cache.head_dim}, 2, std::max<int64_t>(0, ring_tokens - 1),
+                    true, extras);
+    steps.rope(cache.head_dim, 1, extras.unrotated);
+  };
+  // Whole contexts, then split ones.
+  return std::ranges::all_of(std::array{uint64_t{0}, kWorkspace}, [&](uint64_t workspace) {
+    return StepCase::error_on(device, {{run}, workspace, add}) <
+           (cache.encoding == KvEncoding::f32 ? kExact : kRounded);
+  });
+}
+
+bool runs_experts(Device& device, const KernelUse& use) {
+  const auto add = [&](StepCase& steps) {
+    if (use.routing) steps.route(use.routing->chosen + 40, *use.routing);
+    for (ExpertsCase small : use.experts) {
+      small.gate.rows = 8;
+      small.gate.columns = 16;
+      small.experts = 4;
+      small.chosen = 2;
+      small.slots = ExpertsCase::Slots::shuffled;
+      small.crowded = true;
+      steps.experts(small);
+    }
+    steps.mix(16, 2);
+  };
+  // Routed on the GPU, then sorted, with one group for cuBLAS.
+  return std::ranges::all_of(std::array{2, 9}, [&](int64_t tokens) {
+    return StepCase::error_on(device, {{{0, tokens}}, kWorkspace, add}) < kExact;
+  });
+}
 
 bool picks_known_token(Device& device) {
   constexpr TokenId kCount = 1500;
@@ -38,35 +101,16 @@ void check_kernels(const Gpu& gpu, const KernelUse& use) {
         "CUDA_VISIBLE_DEVICES",
         gpu.index, kernels);
   };
-  const auto products = [&](StepCase& steps) {
-    for (const Matrix& like : use.weights) {
-      const auto shaped = [&](int64_t rows, int64_t columns) {
-        return Matrix{like.encoding, rows, columns, like.scaling};
-      };
-      steps.embed(shaped(0, kWide), false);
-      steps.normed_products(shaped(6, kWide), true, use.may_round);
-      steps.normed_products(shaped(5, kWide), false, use.may_round);
-      steps.linear(shaped(3, 35), Epilogue::add, true);
-    }
-    for (const InputRounding& rounding : use.roundings) steps.round(rounding, kWide);
-    steps.norm(Encoding::bf16, 40, 2);
-    steps.select(40);
-  };
-  // Each count of rows that has a kernel of its own, and one for cuBLAS.
-  for (const int64_t tokens : {1, 2, 4, 8, 9}) {
-    const double bound = use.may_round && tokens > gpu::kDirectRows ? kRounded : kExact;
-    require(StepCase::error_on(*device, {{{0, tokens}}, kWorkspace, products}) < bound, "products");
-  }
+  require(multiplies(*device, use), "products");
   for (const KvLayout& cache : use.caches) {
-    const auto attention = [&](StepCase& steps) {
-      steps.attention({cache.encoding, 1, cache.head_dim}, 2, 0, true);
-    };
-    for (const uint64_t workspace : {uint64_t{0}, kWorkspace}) {  // Whole contexts, then split.
-      require(StepCase::error_on(*device, {{{gpu::kContextStep, 2}}, workspace, attention}) <
-                  (cache.encoding == KvEncoding::f32 ? kExact : kRounded),
-              "attention");
-    }
+    AttentionExtras extras = use.attention;
+    extras.ring_pages = 0;
+    require(attends(*device, cache, extras), "attention");
+    if (use.attention.ring_pages == 0) continue;
+    extras.ring_pages = gpu::kContextStep / kPageTokens + 1;
+    require(attends(*device, cache, extras), "attention in a window");
   }
+  if (!use.experts.empty()) require(runs_experts(*device, use), "experts");
   require(picks_known_token(*device), "sampling");
 }
 

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "device/cuda/gpu.h"
+#include "device/step_case.h"
 
 namespace shardfit::cuda {
 
@@ -12,6 +13,14 @@ struct KernelUse {
   bool may_round = true;
   std::vector<KvLayout> caches;
   std::vector<InputRounding> roundings;
+  bool embeds_positions = false;
+  NormForm norm = StepCase::kRmsNorm;
+  bool norm_bias = false;
+  Epilogue gate = Epilogue::silu_gate;
+  std::vector<Activation> activations;
+  AttentionExtras attention;  ///< All that any layer has. Any number of ring pages counts alike.
+  std::optional<Routing> routing;
+  std::vector<ExpertsCase> experts;  ///< Their sizes and slots do not count.
 };
 
 /// Runs those kernels on small cases, and throws a CheckError unless they agree with `reference`.

@@ -31,6 +31,31 @@ void Stream::copy(const std::byte* from, std::byte* to, uint64_t bytes) {
   gpu_.check(gpu_.runtime->copy(from, to, bytes, handle()));
 }
 
+void Stream::send(std::span<const std::byte> from, std::byte* to) {
+  if (from.empty()) return;
+  if (is_pinned(from.data())) return copy(from.data(), to, from.size());
+  in_stages(from.size(), [&](uint64_t done, std::span<std::byte> staged) {
+    std::copy_n(&from[done], staged.size(), staged.data());
+    copy(staged.data(), to + done, staged.size());
+  });
+}
+
+void Stream::receive(const std::byte* from, std::span<std::byte> to) {
+  if (to.empty()) return;
+  if (is_pinned(to.data())) return copy(from, to.data(), to.size());
+  in_stages(to.size(), [&](uint64_t done, std::span<std::byte> staged) {
+    copy(from + done, staged.data(), staged.size());
+    finish();
+    std::ranges::copy(staged, &to[done]);
+  });
+}
+
+bool Stream::is_pinned(const std::byte* memory) const {
+  bool pinned = false;
+  gpu_.check(gpu_.runtime->is_pinned(memory, &pinned));
+  return pinned;
+}
+
 std::span<std::byte> Stream::stage(uint64_t bytes) {
   bytes = std::min(bytes, half_bytes_);
   if (half_used_ + bytes > half_bytes_) {

@@ -24,11 +24,26 @@ class Stream {
 
   /// Queues a copy between the GPU and pinned memory.
   void copy(const std::byte* from, std::byte* to, uint64_t bytes);
-  /// Pinned memory for as many of `bytes` as fit at once. The caller must queue its last use on
-  /// this stream before asking for more.
-  std::span<std::byte> stage(uint64_t bytes);
+  /// Queues a copy from any host memory. What is not pinned has been read when this returns.
+  void send(std::span<const std::byte> from, std::byte* to);
+  /// Queues a copy to any host memory, and waits for it unless that is pinned.
+  void receive(const std::byte* from, std::span<std::byte> to);
+
+  /// Calls `move` with the bytes done so far, and pinned memory for as many more as fit at once.
+  /// It must queue its last use of that memory on this stream.
+  template <typename Move>
+  void in_stages(uint64_t bytes, const Move& move) {
+    for (uint64_t done = 0; done < bytes;) {
+      const std::span<std::byte> staged = stage(bytes - done);
+      move(done, staged);
+      done += staged.size();
+    }
+  }
 
  private:
+  bool is_pinned(const std::byte* memory) const;
+  std::span<std::byte> stage(uint64_t bytes);
+
   Gpu gpu_;
   Gpu::Owned<StreamHandle> stream_;
   std::array<Gpu::Owned<EventHandle>, 64> events_;

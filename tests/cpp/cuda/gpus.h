@@ -6,12 +6,35 @@
 
 namespace shardfit::test {
 
+/// Its window is short enough for a ring of pages.
+const TinyShape kMixture{.hidden = 32,
+                         .ffn = 48,
+                         .layers = 2,
+                         .vocabulary = 90,
+                         .more_config = {{"sliding_window", 7}},
+                         .experts = 5};
+
 inline cuda::Gpu gpu(int index = 0) {
   return {cuda::driver().runtime, index % cuda::driver().gpus};
 }
 
 inline std::unique_ptr<Device> open_gpu(int index = 0) {
   return make_cuda_device(gpu(index), std::make_shared<ThreadPool>(1));
+}
+
+template <typename T>
+Region filled(Device& device, const std::vector<T>& values) {
+  const auto bytes = std::as_bytes(std::span(values));
+  const Region region{device.allocate(bytes.size(), 0), 0, bytes.size()};
+  device.upload(bytes, region);
+  return region;
+}
+
+inline std::vector<float> floats_in(Device& device, const Region& region) {
+  std::vector<float> values(region.bytes / sizeof(float));
+  device.download(region, std::as_writable_bytes(std::span(values)));
+  device.record(Queue::compute).wait();
+  return values;
 }
 
 /// Devices 0 and 1 are GPUs, the same one if there is no other; 2 is the CPU and 3 `reference`.

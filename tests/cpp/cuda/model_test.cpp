@@ -53,6 +53,43 @@ TEST(CudaModel, QuantizedOnLoadEqualsTheReferenceWhereverItIsKept) {
   }
 }
 
+TEST(CudaModel, ExpertsAndWindowsEqualTheReferenceWhereverTheyAreKept) {
+  struct Homes {
+    Home blocks;
+    Home experts;
+  };
+  const Homes all[] = {{{0}, {0}},
+                       {{0}, {1}},
+                       {{0}, {2}},
+                       {{0}, {.device = 0, .lender = 2}},
+                       {{1}, {.device = 1, .streamed = true}},
+                       {{.device = 2, .prefill = 0}, {.device = 2, .prefill = 0}},
+                       {{0}, {.device = 2, .streamed = true, .prefill = 0}}};
+  const TinyModel files(kMixture);
+  Description model = files.fused();
+  for (const bool quantized : {false, true}) {
+    if (quantized) quantize_on_load(model, {"MXFP4A16", "", std::nullopt}, {});
+    // The prompt goes round the ring, and its first chunk is attended to in two slices.
+    const auto logits = [&](Placement placement) {
+      placement.sizing.chunk_tokens = 30;
+      placement.sizing.gpu_workspace = useful_gpu_workspace(model, placement.sizing);
+      placement.sizing.piece_bytes = 8 * kKiB;
+      EXPECT_EQ(ring_pages(model.states[0], placement.sizing), 2);
+      return prompt_and_answer(*load(files, model, placement), 35, 4);
+    };
+    const Logits expected = logits(on_gpus(model, {3}));
+    for (size_t i = quantized ? 3 : 0; i < std::size(all); i += quantized ? 3 : 1) {
+      Placement placement = on_gpus(model, all[i].blocks);
+      for (size_t unit = 0; unit < model.units.size(); ++unit) {
+        if (model.units[unit].is_experts()) placement.homes[unit] = all[i].experts;
+      }
+      // On GPU 0 some experts stay cached, and on GPU 1 there is the least room that works.
+      placement.expert_caches = {quantized ? 15 * kKiB : 120 * kKiB, 0, 0, 0};
+      EXPECT_THAT(logits(placement), matches(expected)) << i << (quantized ? ", quantized" : "");
+    }
+  }
+}
+
 TEST(CudaModel, TheCpuGoesOnWithEveryKindOfCacheThatAGpuFilled) {
   const TinyModel files(kShape);
   const Description model = files.fused();

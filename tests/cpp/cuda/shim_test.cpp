@@ -1,5 +1,6 @@
 #include "base/limits.h"
 #include "gpus.h"
+#include "model/passes.h"
 #include "shardfit/shardfit.h"
 #include "shim/control.h"
 
@@ -75,6 +76,75 @@ TEST_F(OnShim, ADecodeStepIsAGraphAndOnlyItsTokenComesBack) {
   EXPECT_EQ(later.kernels, 10 * 2);
   EXPECT_EQ(later.downloaded_bytes, 10 * sizeof(Pick));
 }
+
+TEST_F(OnShim, AGraphReadsTheSlotsOfExpertsAtEachReplay) {
+  const auto device = open_gpu();
+  const auto value = [&](const std::vector<float>& row) {
+    return Operand{filled(*device, row), Rows::tokens, std::ssize(row)};
+  };
+  const auto numbers = [&](float first, float second) {
+    const Region both = filled(*device, std::vector{first, second});
+    return op::Experts::Projection{{both, {Encoding::f32, 1, 1}, sizeof(float)}};
+  };
+  // So far from zero, SiLU changes nothing.
+  const op::Experts experts{.in = value({1}),
+                            .choices = value({0, 0}),
+                            .experts = 2,
+                            .gate = numbers(50, 50),
+                            .up = numbers(1, 1),
+                            .down = numbers(2, 3),
+                            .slots = filled(*device, std::vector<int32_t>(2)),
+                            .out = value({0})};
+  const op::Mix mix{experts.out, experts.choices, value({0})};
+  const op::Combine sum{Epilogue::add, experts.in, mix.out, value({0})};
+  const auto program =
+      device->prepare({op::Route{value({0, 1}), {1}, experts.choices}, experts, mix, sum},
+                      {.workspace = filled(*device, std::vector<char>(kKiB))});
+  const auto result_with = [&](const std::vector<int32_t>& slots) {
+    device->upload(std::as_bytes(std::span(slots)), experts.slots);
+    device->run(*program, {1});
+    return floats_in(*device, sum.out.region).front();
+  };
+  shim::counts() = {};
+  EXPECT_EQ(result_with({0, 1}), 151);
+  EXPECT_EQ(result_with({1, 0}), 101);
+  EXPECT_EQ(result_with({1, -1}), 101);
+  EXPECT_EQ(shim::counts().replays, 3);
+}
+
+// The scheme in which the experts are quantized, if any.
+class MixtureOnShim : public OnShim, public testing::WithParamInterface<const char*> {};
+
+TEST_P(MixtureOnShim, DecodesAsAGraphPrefillsWithBlasAndUsesOnlyKernelsThatWereTested) {
+  const TinyModel mixture(kMixture);
+  Description sparse = mixture.unfused();
+  if (*GetParam() != 0) quantize_on_load(sparse, {GetParam(), "", std::nullopt}, {});
+  add_rounding(sparse);
+  fuse(sparse);
+  Placement placement = on_gpus(sparse);
+  placement.sizing.chunk_tokens = 30;
+  placement.sizing.may_round = true;
+  placement.sizing.gpu_workspace = useful_gpu_workspace(sparse, placement.sizing);
+  shim::counts() = {};
+  const auto executor = load(mixture, sparse, placement);
+  const std::set<const void*> tested = shim::counts().kernel_functions;
+
+  shim::counts().gemms = 0;
+  run(*executor, 30, 30);
+  // Five are outside the experts. Of 60 choices, some expert has more than a direct product takes.
+  EXPECT_GE(shim::counts().gemms, (5 + 3) * kMixture.layers);
+  EXPECT_LE(shim::counts().gemms, (5 + 3 * kMixture.experts) * kMixture.layers);
+  run(*executor, 1);
+  EXPECT_THAT(shim::counts().kernel_functions, testing::ContainerEq(tested));
+
+  shim::counts() = {};
+  executor->forward(std::vector{token_at(0, 1)});
+  EXPECT_EQ(shim::counts().replays, 2);  // Before and after the outputs are selected.
+  EXPECT_EQ(shim::counts().kernels, 0);
+  EXPECT_EQ(shim::counts().downloaded_bytes, 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Schemes, MixtureOnShim, testing::Values("", "MXFP4A16", "FP8_DYNAMIC"));
 
 TEST_F(OnShim, AGpuHoldsExactlyWhatWasPlanned) {
   const Model loaded(ModelFiles(files.path()),
@@ -160,13 +230,14 @@ TEST_F(OnShim, AShardTruncatedInMidRunIsAnErrorThatNamesIt) {
   EXPECT_THAT(error_of<IoError>([&] { run(*executor, 2); }), HasSubstr("was truncated"));
 }
 
-// A load and two calls that use every kind of call: both GPUs, lent weights, cuBLAS and a graph.
+// A load and two calls that use every kind of call: both GPUs, lent weights, sorted experts, cuBLAS
+// and a graph.
 class EveryCall : public OnShim, public testing::WithParamInterface<bool> {
  protected:
   /// Returns how many calls were made before the tear-down, whose failures nobody can be told.
   int64_t load_and_run() {
     Placement placement = on_gpus(small, {0});
-    placement.homes[2] = {.device = 2, .prefill = 1};
+    placement.homes[3] = placement.homes[4] = {.device = 2, .prefill = 1};
     placement.sizing.piece_bytes = kMiB;
     std::vector<std::unique_ptr<Device>> devices(4);
     for (const int index : {0, 1}) devices[index] = open_gpu(index);
@@ -181,7 +252,14 @@ class EveryCall : public OnShim, public testing::WithParamInterface<bool> {
     return shim::counts().calls;
   }
 
-  TinyModel tiny{{.hidden = 8, .ffn = 4, .layers = 2, .heads = 2, .kv_heads = 1, .vocabulary = 90}};
+  TinyModel tiny{{.hidden = 8,
+                  .ffn = 4,
+                  .layers = 2,
+                  .heads = 2,
+                  .kv_heads = 1,
+                  .vocabulary = 90,
+                  .experts = 2,
+                  .chosen_experts = 1}};
   Description small = tiny.fused();
 };
 

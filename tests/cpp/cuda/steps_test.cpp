@@ -2,6 +2,7 @@
 #include "device/cuda/fusion.h"
 #include "device/quantized_cases.h"
 #include "device/step_table.h"
+#include "encoding/gpu_workspace.h"
 #include "gpus.h"
 
 namespace shardfit::test {
@@ -42,24 +43,17 @@ TEST(CudaSteps, RoundedInputsStayWithinTheirPrecision) {
 TEST(CudaSteps, InputsPastTheRangeOfF16Survive) {
   constexpr int64_t kRows = 9;
   const auto device = open_gpu();
-  const auto filled = [&](const auto& values) {
-    const auto bytes = std::as_bytes(std::span(values));
-    const Region region{device->allocate(bytes.size(), 0), 0, bytes.size()};
-    device->upload(bytes, region);
-    return region;
-  };
   std::vector<float> in(kRows * 8, 3e9F);
   std::fill_n(in.begin(), 8, 2e-12F);
-  std::vector<float> out(kRows);
   const op::Linear linear{
-      .in = {filled(in), Rows::tokens, 8},
-      .weight = {filled(std::vector<uint16_t>(8, 0x3800)), {Encoding::f16, 1, 8}},
-      .out = {filled(out), Rows::tokens, 1},
+      .in = {filled(*device, in), Rows::tokens, 8},
+      .weight = {filled(*device, std::vector<uint16_t>(8, 0x3800)), {Encoding::f16, 1, 8}},
+      .out = {filled(*device, std::vector<float>(kRows)), Rows::tokens, 1},
       .may_round = true};
-  const auto program = device->prepare({linear}, {.workspace = filled(std::vector<char>(kKiB))});
+  const auto program =
+      device->prepare({linear}, {.workspace = filled(*device, std::vector<char>(kKiB))});
   device->run(*program, {kRows});
-  device->download(linear.out.region, std::as_writable_bytes(std::span(out)));
-  device->record(Queue::compute).wait();
+  const std::vector<float> out = floats_in(*device, linear.out.region);
   EXPECT_NEAR(out.front() / 8e-12, 1, 1e-3);
   EXPECT_NEAR(out.back() / 12e9, 1, 1e-3);
 }
@@ -84,6 +78,33 @@ TEST(CudaSteps, QuantizedWeights) {
   }
 }
 
+TEST(CudaSteps, ExpertsWorkInThePlannedWorkspaceAndInThatOfOneToken) {
+  using enum Encoding;
+  const InputRounding fixed{InputRounding::Codes::int8, InputRounding::Scope::fixed, 0, false};
+  const ExpertsCase cases[] = {
+      {.gate = {bf16, 24, 40}, .biases = true},
+      {.gate = {e2m1, 32, 64, {.type = ScaleType::e8m0, .group = 32}}, .interleaved = true},
+      {.gate = {bf16, 16, 32, {.group = 16}}, .up_encoding = int8},
+      {.gate = {int8, 16, 40, {.group = 8, .reordered = true}}, .rounding = fixed},
+  };
+  for (ExpertsCase given : cases) {
+    given.slots = ExpertsCase::Slots::shuffled;
+    given.crowded = true;
+    const auto add = [&](StepCase& steps) { steps.experts(given); };
+    for (const int64_t tokens : {gpu::kDirectRows, gpu::kDirectRows + 1}) {
+      for (const int64_t planned : {int64_t{1}, tokens}) {
+        const uint64_t workspace = gpu::experts_workspace_bytes(given.shape(), planned);
+        EXPECT_LT(error_with(workspace, {{0, tokens}}, add), kTolerance)
+            << static_cast<int>(given.gate.encoding) << ", " << tokens << " in " << planned;
+      }
+    }
+    EXPECT_THAT(error_of([&] {
+                  error_with(0, {{0, 1}}, add);
+                }),
+                testing::HasSubstr("too small for the experts"));
+  }
+}
+
 TEST(CudaSteps, RoundIsExact) {
   const auto add = [](StepCase& steps) {
     for (const InputRounding& rounding : input_roundings()) {
@@ -96,7 +117,7 @@ TEST(CudaSteps, RoundIsExact) {
 TEST(CudaFusion, KeepsWhatIsStillNeededAndWhatWouldBeOverwritten) {
   const auto value = [](uint64_t slot) { return Operand{{{}, slot * 64, 64}, Rows::tokens, 8}; };
   const Weight weights{{}, {Encoding::bf16, 8, 8}};
-  const op::Norm norm{value(0), {{}, {Encoding::bf16, 1, 8}}, 0, value(1)};
+  const op::Norm norm{value(0), {{}, {Encoding::bf16, 1, 8}}, {}, value(1)};
   const auto product = [&](uint64_t to) {
     return op::Linear{.in = value(1), .weight = weights, .out = value(to)};
   };

@@ -180,14 +180,16 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph);
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream);
 
 namespace shim {
-cudaError_t launch(const cudaLaunchConfig_t& config, std::function<void()> thread);
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
+                   std::function<void()> thread);
 }
 
 template <typename Call>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Call),
                                const Call& call) {
   static_assert(sizeof(Call) <= 4096, "the limit on a kernel's arguments");
-  return shim::launch(*config, [kernel, call] { kernel(call); });
+  return shim::launch(*config, reinterpret_cast<const void*>(kernel),
+                      [kernel, call] { kernel(call); });
 }
 
 // NOLINTEND

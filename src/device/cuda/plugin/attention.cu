@@ -5,7 +5,8 @@
 #include <cfloat>
 #include <cmath>
 
-#include "device/cuda/plugin/threads.cuh"
+#include "device/cuda/plugin/activations.cuh"
+#include "device/cuda/plugin/elements.cuh"
 #include "encoding/gpu_workspace.h"
 
 namespace shardfit::cuda {
@@ -57,8 +58,9 @@ class Tile {
   __device__ void run(int split) {
     load_queries();
     for (int begin = 0, end = 0; begin < count_; begin = end) {
-      while (end < count_ && token(end).page_table == token(begin).page_table) ++end;
+      while (end < count_ && owner(end) == owner(begin)) ++end;
       reset(begin, end);
+      if (split == 0 && attend_.sinks.data != nullptr) start_from_sinks();
       for (int start = (first_ / kStep + split) * kStep; start <= last_;
            start += attend_.splits * kStep) {
         weigh_keys(start);
@@ -74,6 +76,8 @@ class Tile {
   __device__ TokenRecord token(int row) const {
     return attend_.cache.tokens[(first_row_ + row) / attend_.group];
   }
+
+  __device__ int owner(int row) const { return attend_.cache.owner(token(row)); }
 
   /// The row's place among all query heads of all tokens.
   __device__ int64_t query_index(int row) const {
@@ -100,7 +104,7 @@ class Tile {
   }
 
   __device__ void reset(int begin, int end) {
-    table_ = token(begin).page_table;
+    owner_ = owner(begin);
     first_ = first_visible(token(begin).position);
     last_ = token(end - 1).position;
 #pragma unroll
@@ -113,12 +117,27 @@ class Tile {
     }
   }
 
+  // A sink is a first score that has no value. Lanes keep totals apart, so only one counts it.
+  __device__ void start_from_sinks() {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const float sink =
+          element(attend_.sinks, head_ * attend_.group + (first_row_ + row) % attend_.group);
+      largest_[row] = fmaxf(sink, -FLT_MAX);
+      if (lane() == 0) totals_[row] = expf(sink - largest_[row]);
+    }
+  }
+
+  __device__ float capped(float score) const {
+    return attend_.soft_cap == 0 ? score : soft_capped(score, attend_.soft_cap);
+  }
+
   __device__ void weigh_keys(int start) {
     // A lane outside the context reads any page of it. Slots never written may hold anything, so
     // what is not visible is replaced, never multiplied by zero.
     const int position = start + 2 * lane();
     const int slot = position % kPage;
-    const std::byte* page = attend_.cache.head(table_, min(max(position, first_), last_), head_);
+    const std::byte* page = attend_.cache.head(owner_, min(max(position, first_), last_), head_);
     float2 scores[kRows] = {};
 #pragma unroll 16
     for (int i = 0; i < head_dim_; ++i) {
@@ -144,8 +163,8 @@ class Tile {
       const int first = first_visible(positions_[row]);
       const bool sees_x = position >= first && position <= positions_[row];
       const bool sees_y = position + 1 >= first && position + 1 <= positions_[row];
-      const float x = sees_x ? scores[row].x * key_scales.x : -INFINITY;
-      const float y = sees_y ? scores[row].y * key_scales.y : -INFINITY;
+      const float x = sees_x ? capped(scores[row].x * key_scales.x) : -INFINITY;
+      const float y = sees_y ? capped(scores[row].y * key_scales.y) : -INFINITY;
       const float largest = fmaxf(largest_[row], warp_reduce(fmaxf(x, y), Largest()));
       const float2 weight = {expf(x - largest), expf(y - largest)};
       shrink(row, expf(largest_[row] - largest));
@@ -171,7 +190,7 @@ class Tile {
     const int end = min(start + kStep, last_ + 1);
     for (int position = max(start, first_); position < end;) {
       const std::byte* page =
-          attend_.cache.head(table_, position, head_) + attend_.cache.layout.values_offset();
+          attend_.cache.head(owner_, position, head_) + attend_.cache.layout.values_offset();
       const int page_start = position / kPage * kPage;
       const int page_end = min(page_start + kPage, end);
 #pragma unroll 8
@@ -227,7 +246,7 @@ class Tile {
   Column* weights_;
 
   // Of the sequence in turn. Rows outside it have the position -1.
-  int table_;
+  int owner_;
   int first_;
   int last_;
   int positions_[kRows];

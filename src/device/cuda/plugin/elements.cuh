@@ -12,12 +12,20 @@ __device__ inline float widen(Encoding encoding, uint32_t low_half) {
   return __half2float(__ushort_as_half(static_cast<uint16_t>(low_half)));
 }
 
-/// Element `index` of a weight's data.
-__device__ inline float element(const PackedWeight& weight, int64_t index) {
-  if (weight.matrix.encoding == Encoding::f32) {
-    return reinterpret_cast<const float*>(weight.data)[index];
-  }
-  return widen(weight.matrix.encoding, reinterpret_cast<const uint16_t*>(weight.data)[index]);
+/// A plane of the weight in some slot of a stack, given that of the first.
+template <typename T>
+__device__ const T* in_slot(const PackedWeight& weight, const T* plane, int slot) {
+  return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(plane) +
+                                    slot * weight.slot_bytes);
+}
+
+__device__ inline float element(Encoding encoding, const std::byte* data, int index) {
+  if (encoding == Encoding::f32) return reinterpret_cast<const float*>(data)[index];
+  return widen(encoding, reinterpret_cast<const uint16_t*>(data)[index]);
+}
+
+__device__ inline float element(const PackedWeight& vector, int index, int slot = 0) {
+  return element(vector.matrix.encoding, in_slot(vector, vector.data, slot), index);
 }
 
 template <int kCount>

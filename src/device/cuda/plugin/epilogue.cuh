@@ -1,22 +1,23 @@
 #pragma once
 
+#include "device/cuda/plugin/activations.cuh"
 #include "device/cuda/plugin/weights.cuh"
 
 namespace shardfit::cuda {
 
-__device__ inline float silu(float x) {
-  return x / (1 + expf(-x));
+__device__ inline float biased(const call::Target& target, int column, float product, int slot) {
+  return target.bias.data == nullptr ? product : product + element(target.bias, column, slot);
 }
 
-__device__ inline float biased(const call::Target& target, int column, float product) {
-  return target.bias.data == nullptr ? product : product + element(target.bias, column);
-}
-
-__device__ inline void finish(const call::Target& target, int row, int column, float product) {
+__device__ inline void finish(const call::Target& target, int row, int column, float product,
+                              int slot = 0) {
   const int64_t at = row * target.stride + column;
-  float value = biased(target, column, product);
-  if (target.epilogue == Epilogue::add) value += target.other[at];
-  if (target.epilogue == Epilogue::silu_gate) value *= silu(target.other[at]);
+  float value = biased(target, column, product, slot);
+  if (target.epilogue == Epilogue::add) {
+    value += target.other[at];
+  } else if (target.epilogue != Epilogue::none) {
+    value = gated(target.epilogue, target.other[at], value);
+  }
   target.out[at] = value;
 }
 

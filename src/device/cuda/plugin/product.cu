@@ -13,10 +13,31 @@ using call::Product;
 
 constexpr int kWarpsInBlock = 4;
 
+constexpr bool is_gated_by_part(const Product& product) {
+  return product.gate != Epilogue::none && product.part_count == 2;
+}
+
 constexpr int warps_of(const Product& product, int part) {
   const auto rows = static_cast<int>(product.parts[part].weight.matrix.rows);
-  if (product.gated) return part == 0 ? rows : 0;
+  if (is_gated_by_part(product)) return part == 0 ? rows : 0;
   return (rows + 1) / 2;
+}
+
+/// What a block works on.
+struct Share {
+  int block = 0;  ///< Among those with the same input and weights.
+  int input_row = 0;
+  int output_row = 0;
+  int slot = 0;
+};
+
+// Choices take turns, so that two with the same expert meet in the second-level cache.
+template <int kTokens>
+__device__ Share share_of(const Routes& routes) {
+  const auto block = static_cast<int>(blockIdx.x);
+  if (kTokens > 1 || routes.choices == nullptr) return {block};
+  const int choice = block % routes.count;
+  return {block / routes.count, routes.input_row(choice), choice, routes.slot(choice)};
 }
 
 template <int kTokens>
@@ -26,7 +47,7 @@ struct Sums {
 };
 
 template <int kTokens, int kWidth>
-__device__ void accumulate(const Product& product, int columns, int column,
+__device__ void accumulate(const Product& product, const float* in, int columns, int column,
                            float (&weights)[2][kWidth], const float (&scales)[2],
                            Sums<kTokens>& sums) {
   // The norm's weight joins the weights, and its division waits for the sums, so it costs no pass.
@@ -36,6 +57,7 @@ __device__ void accumulate(const Product& product, int columns, int column,
     load_elements(product.norm, column, gains);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
+      if (product.form.one_plus) gains[i] += 1;
       weights[0][i] *= gains[i];
       weights[1][i] *= gains[i];
     }
@@ -43,7 +65,7 @@ __device__ void accumulate(const Product& product, int columns, int column,
 #pragma unroll
   for (int token = 0; token < kTokens; ++token) {
     float inputs[kWidth];
-    load_floats(product.in + int64_t{min(token, product.rows - 1)} * columns + column, inputs);
+    load_floats(in + int64_t{min(token, product.rows - 1)} * columns + column, inputs);
     float dots[2] = {};
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
@@ -57,7 +79,8 @@ __device__ void accumulate(const Product& product, int columns, int column,
 }
 
 template <typename Row, int kTokens>
-__device__ Sums<kTokens> sum_rows(const Product& product, int columns, const Row (&rows)[2]) {
+__device__ Sums<kTokens> sum_rows(const Product& product, const float* in, int columns,
+                                  const Row (&rows)[2]) {
   constexpr int kInFlight = kTokens <= 2 ? Row::kInFlight : (Row::kInFlight + 1) / 2;
   constexpr int kStride = kLanes * Row::kWidth;
   Sums<kTokens> sums;
@@ -76,7 +99,7 @@ __device__ Sums<kTokens> sum_rows(const Product& product, int columns, const Row
       float weights[2][Row::kWidth];
       const float scales[] = {rows[0].decode(chunks[i][0], weights[0]),
                               rows[1].decode(chunks[i][1], weights[1])};
-      accumulate(product, columns, first + i * kStride, weights, scales, sums);
+      accumulate(product, in, columns, first + i * kStride, weights, scales, sums);
     }
   }
   return sums;
@@ -94,7 +117,9 @@ template <typename Row, int kTokens>
 template <typename Row, int kTokens>
 __global__ void __launch_bounds__(kWarpsInBlock* kLanes, (kBlocksAtOnce<Row, kTokens>))
     multiply(const __grid_constant__ Product product) {
-  int warp = warp_in_grid();
+  const Share share = share_of<kTokens>(product.routes);
+  if (share.slot < 0) return;
+  int warp = share.block * kWarpsInBlock + warp_in_block();
   int index = 0;
   for (; index < product.part_count && warp >= warps_of(product, index); ++index) {
     warp -= warps_of(product, index);
@@ -102,21 +127,24 @@ __global__ void __launch_bounds__(kWarpsInBlock* kLanes, (kBlocksAtOnce<Row, kTo
   if (index == product.part_count) return;
 
   // Two neighbouring rows, or one row of the gate and the same of what it gates.
+  const bool apart = is_gated_by_part(product);
   const Product::Part& first = product.parts[index];
-  const Product::Part& second = product.parts[product.gated ? 1 : index];
-  const int first_row = product.gated ? warp : 2 * warp;
+  const Product::Part& second = product.parts[apart ? 1 : index];
+  const int first_row = apart ? warp : 2 * warp;
   const int second_row =
-      product.gated ? warp : min(first_row + 1, static_cast<int>(first.weight.matrix.rows) - 1);
+      apart ? warp : min(first_row + 1, static_cast<int>(first.weight.matrix.rows) - 1);
   const auto columns = static_cast<int>(first.weight.matrix.columns);
-  const Row rows[] = {Row(first.weight, first_row), Row(second.weight, second_row)};
-  const Sums<kTokens> sums = sum_rows<Row, kTokens>(product, columns, rows);
+  const Row rows[] = {Row(first.weight, first_row, share.slot),
+                      Row(second.weight, second_row, share.slot)};
+  const float* in = product.in + int64_t{share.input_row} * columns;
+  const Sums<kTokens> sums = sum_rows<Row, kTokens>(product, in, columns, rows);
 
   float mine[2] = {};  // Lane t finishes token t.
 #pragma unroll
   for (int token = 0; token < kTokens; ++token) {
     float scale = 1;
     if (product.norm.data != nullptr) {
-      scale = rsqrtf(warp_reduce(sums.squares[token], Sum()) / columns + product.epsilon);
+      scale = rsqrtf(warp_reduce(sums.squares[token], Sum()) / columns + product.form.epsilon);
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -125,13 +153,15 @@ __global__ void __launch_bounds__(kWarpsInBlock* kLanes, (kBlocksAtOnce<Row, kTo
     }
   }
   if (lane() >= product.rows) return;
-  if (product.gated) {
-    second.target.out[lane() * second.target.stride + warp] =
-        silu(biased(first.target, warp, mine[0])) * biased(second.target, warp, mine[1]);
+  const int row = share.output_row + lane();
+  if (product.gate != Epilogue::none) {
+    second.target.out[row * second.target.stride + warp] =
+        gated(product.gate, biased(first.target, first_row, mine[0], share.slot),
+              biased(second.target, second_row, mine[1], share.slot), product.gating);
     return;
   }
-  finish(first.target, lane(), first_row, mine[0]);
-  if (second_row != first_row) finish(first.target, lane(), second_row, mine[1]);
+  finish(first.target, row, first_row, mine[0], share.slot);
+  if (second_row != first_row) finish(first.target, row, second_row, mine[1], share.slot);
 }
 
 template <typename Row>
@@ -148,9 +178,10 @@ auto kernel_for(int rows) {
 cudaError_t launch(const Product& product, cudaStream_t stream) {
   int64_t warps = 0;
   for (int part = 0; part < product.part_count; ++part) warps += warps_of(product, part);
+  Grid grid = grid_for_warps(warps, kWarpsInBlock);
+  grid.blocks *= product.routes.count;
   return with_reader(product.parts[0].weight, [&](auto reader) {
-    return start(kernel_for<typename decltype(reader)::Type>(product.rows),
-                 grid_for_warps(warps, kWarpsInBlock), stream, product);
+    return start(kernel_for<typename decltype(reader)::Type>(product.rows), grid, stream, product);
   });
 }
 

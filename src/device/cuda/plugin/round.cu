@@ -18,7 +18,7 @@ constexpr int run_of(const Round& round) {
 
 __device__ Range rows_of_sequence(const Round& round, int row) {
   const auto sequence = [&](int64_t at) {
-    return round.tokens[round.chosen == nullptr ? at : round.chosen[at]].page_table;
+    return round.tokens[round.chosen == nullptr ? at : round.chosen[at]].sequence;
   };
   Range rows{row, row + 1};
   while (rows.begin > 0 && sequence(rows.begin - 1) == sequence(row)) --rows.begin;
@@ -26,10 +26,10 @@ __device__ Range rows_of_sequence(const Round& round, int row) {
   return rows;
 }
 
-__device__ RoundingGrid find_grid(const Round& round, int row, int first, int count) {
+__device__ RoundingGrid find_grid(const Round& round, int slot, int row, int first, int count) {
   if (round.scale.data != nullptr) {
-    return {round.rounding.codes, element(round.scale, 0),
-            round.zero_point.data == nullptr ? 0 : element(round.zero_point, 0)};
+    return {round.rounding.codes, element(round.scale, 0, slot),
+            round.zero_point.data == nullptr ? 0 : element(round.zero_point, 0, slot)};
   }
   const Range rows =
       round.rounding.scope == Scope::sequence ? rows_of_sequence(round, row) : Range{row, row + 1};
@@ -52,10 +52,13 @@ __global__ void round_runs(const __grid_constant__ Round round) {
   const auto row = static_cast<int>(blockIdx.x / runs);
   const auto first = static_cast<int>(blockIdx.x % runs) * run_of(round);
   const int count = min(run_of(round), round.width - first);
-  const RoundingGrid grid = find_grid(round, row, first, count);
-  const int64_t start = int64_t{row} * round.width + first;
-  for_each_in_block(count,
-                    [&](int i) { round.out[start + i] = grid.nearest(round.in[start + i]); });
+  const int slot = round.routes.slot(row);
+  if (slot < 0) return;
+  const int input_row = round.routes.input_row(row);
+  const RoundingGrid grid = find_grid(round, slot, input_row, first, count);
+  const float* in = round.in + int64_t{input_row} * round.width + first;
+  float* out = round.out + int64_t{row} * round.width + first;
+  for_each_in_block(count, [&](int i) { out[i] = grid.nearest(in[i]); });
 }
 
 }  // namespace

@@ -1,33 +1,62 @@
-// The steps that only move or scale rows.
+// The steps that only move, scale or activate rows.
 
+#include "device/cuda/plugin/activations.cuh"
 #include "device/cuda/plugin/weights.cuh"
 
 namespace shardfit::cuda {
 namespace {
 
+__device__ int row_in_table(const call::Embed& embed, int token) {
+  if (embed.tokens == nullptr) return token;
+  return embed.by_position ? embed.tokens[token].position : embed.tokens[token].id;
+}
+
 __global__ void embed_rows(const __grid_constant__ call::Embed embed) {
-  const AnyRow row(embed.table, embed.tokens == nullptr ? static_cast<int>(blockIdx.x)
-                                                        : embed.tokens[blockIdx.x].id);
+  const AnyRow row(embed.table, row_in_table(embed, static_cast<int>(blockIdx.x)));
   const auto width = static_cast<int>(embed.table.matrix.columns);
   float* out = embed.out + int64_t{blockIdx.x} * width;
   const int32_t* order = embed.table.order;
-  for_each_in_block(width, [&](int i) { out[order == nullptr ? i : order[i]] = row.load(i); });
+  for_each_in_block(
+      width, [&](int i) { out[order == nullptr ? i : order[i]] = row.load(i) * embed.scale; });
 }
 
 __global__ void reorder_rows(const __grid_constant__ call::Reorder reorder) {
-  const int64_t start = int64_t{blockIdx.x} * reorder.width;
-  for_each_in_block(reorder.width,
-                    [&](int i) { reorder.out[start + i] = reorder.in[start + reorder.order[i]]; });
+  const auto row = static_cast<int>(blockIdx.x);
+  const int slot = reorder.routes.slot(row);
+  if (slot < 0) return;
+  const int64_t width = reorder.weight.matrix.columns;
+  const int32_t* order = in_slot(reorder.weight, reorder.weight.order, slot);
+  const float* in = reorder.in + reorder.routes.input_row(row) * width;
+  float* out = reorder.out + row * width;
+  for_each_in_block(static_cast<int>(width), [&](int i) { out[i] = in[order[i]]; });
 }
 
 __global__ void norm_runs(const __grid_constant__ call::Norm norm) {
   const auto width = static_cast<int>(norm.weight.matrix.columns);
   const float* in = norm.in + int64_t{blockIdx.x} * width;
   float* out = norm.out + int64_t{blockIdx.x} * width;
+  float mean = 0;
+  if (norm.form.centred) {
+    for_each_in_block(width, [&](int i) { mean += in[i]; });
+    mean = block_reduce(mean, Sum()) / width;
+  }
   float squares = 0;
-  for_each_in_block(width, [&](int i) { squares += in[i] * in[i]; });
-  const float scale = rsqrtf(block_reduce(squares, Sum()) / width + norm.epsilon);
-  for_each_in_block(width, [&](int i) { out[i] = in[i] * scale * element(norm.weight, i); });
+  for_each_in_block(width, [&](int i) { squares += (in[i] - mean) * (in[i] - mean); });
+  const float scale = rsqrtf(block_reduce(squares, Sum()) / width + norm.form.epsilon);
+  for_each_in_block(width, [&](int i) {
+    const float gain = element(norm.weight, i) + (norm.form.one_plus ? 1 : 0);
+    const float bias = norm.bias.data == nullptr ? 0 : element(norm.bias, i);
+    out[i] = (in[i] - mean) * scale * gain + bias;
+  });
+}
+
+__global__ void activate_values(const __grid_constant__ call::Activate activate) {
+  const Activation& activation = activate.activation;
+  for_each_item(activate.count, [&](int64_t i) {
+    const float x = activate.in[i];
+    activate.out[i] =
+        activation.kind == Activation::Kind::gelu ? gelu(x) : soft_capped(x, activation.cap);
+  });
 }
 
 __global__ void select_rows(const __grid_constant__ call::Select select) {
@@ -65,8 +94,13 @@ cudaError_t launch(const call::Norm& norm, cudaStream_t stream) {
   return start(norm_runs, grid_for_rows(norm.runs, norm.weight.matrix.columns), stream, norm);
 }
 
+cudaError_t launch(const call::Activate& activate, cudaStream_t stream) {
+  return start(activate_values, grid_for_items(activate.count), stream, activate);
+}
+
 cudaError_t launch(const call::Reorder& reorder, cudaStream_t stream) {
-  return start(reorder_rows, grid_for_rows(reorder.rows, reorder.width), stream, reorder);
+  const Grid grid = grid_for_rows(reorder.rows, reorder.weight.matrix.columns);
+  return start(reorder_rows, grid, stream, reorder);
 }
 
 cudaError_t launch(const call::Select& select, cudaStream_t stream) {

@@ -42,21 +42,14 @@ struct Scratch {
   uint64_t before;  // The measure of the bins before `digit`.
 };
 
-/// The first best token in the low half, or kNoKey if a score is not finite.
+/// The rank of the first best token, or kNoKey if a score is not finite.
 __device__ uint64_t find_peak(const Sample& sample) {
   uint64_t peak = 0;
   for_each_in_block(sample.count, [&](int token) {
-    const uint32_t bits = __float_as_uint(sample.scores[token] + 0.0F);  // -0 becomes 0.
-    const uint32_t ordered = (bits >> 31) != 0 ? ~bits : bits | 0x80000000;
-    const bool finite = (bits & 0x7f800000) != 0x7f800000;
-    peak =
-        Largest()(peak, finite ? uint64_t{ordered} << 32 | ~static_cast<uint32_t>(token) : kNoKey);
+    const float score = sample.scores[token];
+    peak = Largest()(peak, fabsf(score) < INFINITY ? rank_of(score, token) : kNoKey);
   });
   return block_reduce(peak, Largest());
-}
-
-__device__ TokenId token_of_peak(uint64_t peak) {
-  return static_cast<TokenId>(~static_cast<uint32_t>(peak));
 }
 
 // The first warp finds the bin in which the running sum passes `target`.
@@ -181,7 +174,7 @@ __global__ void __launch_bounds__(kThreads) pick_token(const __grid_constant__ S
       __syncthreads();
       peak = find_peak(sample);
     }
-    pick.token = token_of_peak(peak);
+    pick.token = index_of_rank(peak);
     if (sample.sampling.temperature != 0) pick.token = draw(sample, pick.token);
   }
   if (threadIdx.x == 0) *sample.out = pick;

@@ -8,35 +8,39 @@
 namespace shardfit::cuda {
 namespace {
 
-/// One head of one token, turned by `angles` unless that is null.
+/// One head of one token, whose first `2 * half` values are turned.
 struct Head {
   const float* values;
-  const float* angles;
-  int half;
+  int count;
+  const float* angles = nullptr;
+  int half = 0;
+
+  __device__ Head turned(const call::Angles& by, int row) const {
+    return {values, count, by.table + int64_t{row} * by.rotated, by.rotated / 2};
+  }
 
   __device__ float operator[](int i) const {
-    if (angles == nullptr) return values[i];
+    if (i >= 2 * half) return values[i];
     return i < half ? values[i] * angles[i] - values[i + half] * angles[half + i]
                     : values[i] * angles[i - half] + values[i - half] * angles[i];
   }
 };
 
 __device__ void write_head(const Head& head, float* out) {
-  for (int i = lane(); i < 2 * head.half; i += kLanes) out[i] = head[i];
+  for (int i = lane(); i < head.count; i += kLanes) out[i] = head[i];
 }
 
 __global__ void rotate_heads(const __grid_constant__ call::Rope rope) {
   const int row = warp_in_grid() / (rope.width / rope.head_dim);
   if (row >= rope.rows) return;
   const int64_t start = int64_t{warp_in_grid()} * rope.head_dim;
-  write_head({rope.in + start, rope.angles + int64_t{row} * rope.head_dim, rope.head_dim / 2},
-             rope.out + start);
+  write_head(Head{rope.in + start, rope.head_dim}.turned(rope.angles, row), rope.out + start);
 }
 
 // It rounds as `store_kv` does, since the CPU may go on with a cache that a GPU has filled.
 __device__ void store_head(const Head& head, KvEncoding encoding, std::byte* first, int stride,
                            float* stored_scale) {
-  const int count = 2 * head.half;
+  const int count = head.count;
   float scale = 0;
   if (encoding == KvEncoding::int8) {
     float largest = FLT_MIN * 127;
@@ -70,24 +74,24 @@ __global__ void store_heads(const __grid_constant__ call::Store store) {
   if (row >= store.rows) return;
   const KvLayout& layout = store.cache.layout;
   const auto head_dim = static_cast<int>(layout.head_dim);
-  const float* angles = store.angles == nullptr ? nullptr : store.angles + int64_t{row} * head_dim;
   const int task = warp_in_grid() % warps_per_token(store);
   if (task < store.query_heads) {
     const int64_t start = (int64_t{row} * store.query_heads + task) * head_dim;
-    return write_head({store.queries + start, angles, head_dim / 2}, store.rotated_queries + start);
+    return write_head(Head{store.queries + start, head_dim}.turned(store.angles, row),
+                      store.rotated_queries + start);
   }
 
   const int head = (task - store.query_heads) / 2;
   const int64_t start = (row * layout.heads + head) * head_dim;
   const TokenRecord token = store.cache.tokens[row];
   const int slot = token.position % int{kPageTokens};
-  std::byte* page = store.cache.head(token.page_table, token.position, head);
+  std::byte* page = store.cache.head(store.cache.owner(token), token.position, head);
   float* scales = reinterpret_cast<float*>(page + layout.scales_offset());
   if ((task - store.query_heads) % 2 == 0) {
-    store_head({store.keys + start, angles, head_dim / 2}, layout.encoding,
+    store_head(Head{store.keys + start, head_dim}.turned(store.angles, row), layout.encoding,
                page + slot * layout.element_bytes(), kPageTokens, scales + slot);
   } else {
-    store_head({store.values + start, nullptr, head_dim / 2}, layout.encoding,
+    store_head({store.values + start, head_dim}, layout.encoding,
                page + layout.values_offset() + slot * head_dim * layout.element_bytes(), 1,
                scales + kPageTokens + slot);
   }

@@ -91,6 +91,17 @@ struct Largest {
   __device__ uint64_t operator()(uint64_t a, uint64_t b) const { return a < b ? b : a; }
 };
 
+/// Orders scores, and of equal ones puts the first highest. Even a NaN has a rank of its own.
+__device__ inline uint64_t rank_of(float score, int index) {
+  const uint32_t bits = __float_as_uint(score + 0.0F);  // -0 becomes 0.
+  const uint32_t ordered = (bits >> 31) != 0 ? ~bits : bits | 0x80000000;
+  return uint64_t{ordered} << 32 | ~static_cast<uint32_t>(index);
+}
+
+__device__ inline int index_of_rank(uint64_t rank) {
+  return static_cast<int>(~static_cast<uint32_t>(rank));
+}
+
 /// Every lane gets the result.
 template <typename T, typename Join>
 __device__ T warp_reduce(T value, Join join) {

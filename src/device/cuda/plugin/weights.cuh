@@ -2,10 +2,15 @@
 
 #include "device/cuda/plugin/codes.cuh"
 
-/// Readers of packed weights. A reader stands on one row, whose columns it gives in their stored
-/// order. `load` fetches `kWidth` weights at once. `decode` turns them into floats later, so that
-/// `kInFlight` loads are on their way together, and returns a scale that they still lack.
+/// Readers of packed weights. A reader stands on one row of one slot, whose columns it gives in
+/// their stored order. `load` fetches `kWidth` weights at once. `decode` turns them into floats
+/// later, so that `kInFlight` loads are on their way together, and returns a scale that they still
+/// lack.
 namespace shardfit::cuda {
+
+__device__ inline const std::byte* start_of_row(const PackedWeight& weight, int row, int slot) {
+  return in_slot(weight, weight.data, slot) + row * weight.row_bytes;
+}
 
 /// The scales and zero points of one row.
 class RowScales {
@@ -15,8 +20,10 @@ class RowScales {
     int zero;
   };
 
-  __device__ RowScales(const PackedWeight& weight, int row)
-      : weight_(&weight), divisor_(weight.divisor == nullptr ? 1 : *weight.divisor) {
+  __device__ RowScales(const PackedWeight& weight, int row, int slot)
+      : weight_(&weight),
+        slot_(slot),
+        divisor_(weight.divisor == nullptr ? 1 : *in_slot(weight, weight.divisor, slot)) {
     const Scaling& scaling = weight.matrix.scaling;
     const int block =
         (static_cast<int>(scaling.skipped_rows) + row) / static_cast<int>(scaling.block_rows);
@@ -26,10 +33,12 @@ class RowScales {
   __device__ Loaded load(int group) const {
     const int64_t at = first_ + group;
     const uint64_t bytes = bytes_of(weight_->matrix.scaling.type);
-    return {bytes == 2   ? reinterpret_cast<const uint16_t*>(weight_->scales)[at]
-            : bytes == 4 ? reinterpret_cast<const uint32_t*>(weight_->scales)[at]
-                         : reinterpret_cast<const uint8_t*>(weight_->scales)[at],
-            weight_->zero_points == nullptr ? 0 : weight_->zero_points[at]};
+    const std::byte* scales = in_slot(*weight_, weight_->scales, slot_);
+    return {
+        bytes == 2   ? reinterpret_cast<const uint16_t*>(scales)[at]
+        : bytes == 4 ? reinterpret_cast<const uint32_t*>(scales)[at]
+                     : reinterpret_cast<const uint8_t*>(scales)[at],
+        weight_->zero_points == nullptr ? 0 : in_slot(*weight_, weight_->zero_points, slot_)[at]};
   }
 
   /// Without the divisor, which a sum needs only once.
@@ -53,6 +62,7 @@ class RowScales {
  private:
   const PackedWeight* weight_;
   int64_t first_;
+  int slot_;
   float divisor_;
 };
 
@@ -63,12 +73,12 @@ class AnyRow {
   static constexpr int kInFlight = 1;
   using Chunk = float;
 
-  __device__ AnyRow(const PackedWeight& weight, int row)
-      : weight_(&weight), row_(row), scales_(weight, row) {}
+  __device__ AnyRow(const PackedWeight& weight, int row, int slot = 0)
+      : weight_(&weight), row_(start_of_row(weight, row, slot)), scales_(weight, row, slot) {}
 
   __device__ Chunk load(int column) const {
     const Matrix& matrix = weight_->matrix;
-    if (!is_quantized(matrix.encoding)) return element(*weight_, row_ * matrix.columns + column);
+    if (!is_quantized(matrix.encoding)) return element(matrix.encoding, row_, column);
     const RowScales::Loaded loaded = scales_.load(column / static_cast<int>(matrix.scaling.group));
     return (code(column) - loaded.zero) * (scales_.scale(loaded) / scales_.divisor());
   }
@@ -83,8 +93,7 @@ class AnyRow {
  private:
   __device__ float code(int column) const {
     const int bits = weight_->bits;
-    const auto* bytes = reinterpret_cast<const uint8_t*>(weight_->data) +
-                        row_ * weight_->row_bytes + column * bits / 8;
+    const auto* bytes = reinterpret_cast<const uint8_t*>(row_) + column * bits / 8;
     const int shift = column * bits % 8;
     const uint32_t field =
         ((shift + bits > 8 ? bytes[1] << 8 : 0) | bytes[0]) >> shift & ((1 << bits) - 1);
@@ -101,7 +110,7 @@ class AnyRow {
   }
 
   const PackedWeight* weight_;
-  int row_;
+  const std::byte* row_;
   RowScales scales_;
 };
 
@@ -115,9 +124,8 @@ struct FloatRow {
     uint4 parts[kLoads];
   };
 
-  __device__ FloatRow(const PackedWeight& weight, int row)
-      : row_(reinterpret_cast<const uint4*>(weight.data) +
-             row * (weight.matrix.columns / kWidth) * kLoads) {}
+  __device__ FloatRow(const PackedWeight& weight, int row, int slot = 0)
+      : row_(reinterpret_cast<const uint4*>(start_of_row(weight, row, slot))) {}
 
   __device__ Chunk load(int column) const {
     Chunk chunk;
@@ -160,8 +168,8 @@ class QuantizedRow {
     RowScales::Loaded scaling;
   };
 
-  __device__ QuantizedRow(const PackedWeight& weight, int row)
-      : weight_(&weight), codes_(weight.data + row * weight.row_bytes), scales_(weight, row) {}
+  __device__ QuantizedRow(const PackedWeight& weight, int row, int slot = 0)
+      : weight_(&weight), codes_(start_of_row(weight, row, slot)), scales_(weight, row, slot) {}
 
   __device__ Chunk load(int column) const {
     return {Codes::load(*weight_, codes_, column / kWidth),

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "device/cuda/plugin/threads.cuh"
+
+/// Functions of single values. Each passes a NaN on, which `fminf` and `fmaxf` would not.
+namespace shardfit::cuda {
+
+/// x * sigmoid(y)
+__device__ inline float times_sigmoid(float x, float y) {
+  return x / (1 + expf(-y));
+}
+
+// Half of 1 + tanh(y) is sigmoid(2y), which loses no digits far below zero.
+__device__ inline float gelu(float x) {
+  constexpr float kTwiceRootOfTwoOverPi = 1.5957691216F;
+  return times_sigmoid(x, kTwiceRootOfTwoOverPi * (x + 0.044715F * x * x * x));
+}
+
+__device__ inline float soft_capped(float x, float cap) {
+  return cap * tanhf(x / cap);
+}
+
+__device__ inline float gated(const Gating& gating, float gate, float up) {
+  if (gate > gating.limit) gate = gating.limit;
+  if (fabsf(up) > gating.limit) up = copysignf(gating.limit, up);
+  return times_sigmoid(gate, gating.slope * gate) * (up + gating.shift);
+}
+
+__device__ inline float gated(Epilogue function, float gate, float up, const Gating& gating = {}) {
+  return function == Epilogue::gelu_gate ? gelu(gate) * up : gated(gating, gate, up);
+}
+
+}  // namespace shardfit::cuda
