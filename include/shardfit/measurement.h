@@ -36,6 +36,8 @@ struct BenchResult {
   double read_bytes_per_second = 0;
   /// The weights that decoding goes through each second, as a fraction of that.
   double bandwidth_share = 0;
+  /// What decoding reads from files for each token, whether or not the page cache holds it.
+  double disk_bytes_per_token = 0;
 };
 
 }  // namespace shardfit

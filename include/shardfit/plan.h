@@ -63,6 +63,8 @@ struct DevicePlan {
   /// What a GPU holds outside the budget: the driver, its libraries and other programs. It is 0 for
   /// one that was not there to measure.
   uint64_t driver_reserve_bytes = 0;
+  /// The part of its scratch that keeps experts which are stored elsewhere.
+  uint64_t expert_cache_bytes = 0;
 
   uint64_t total_bytes() const { return weights_bytes + kv_cache_bytes + scratch_bytes; }
 };
@@ -120,6 +122,14 @@ struct Plan {
   std::string quantize;
   std::string quantize_head;
   std::optional<int64_t> group_size;
+
+  /// Modules that are not run, such as a vision tower. The exported map puts them on the CPU.
+  std::vector<std::string> idle_modules;
+  /// A family that cannot be run is planned from its tensors' names and shapes. Then these say, in
+  /// words, what is only estimated and what is left out.
+  bool runnable = true;
+  std::vector<std::string> estimated;
+  std::vector<std::string> unknown;
 
   std::string to_json() const;
   /// `where` names the text in errors.

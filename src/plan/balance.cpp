@@ -19,11 +19,14 @@ uint64_t even_share(uint64_t bytes, std::vector<uint64_t> rooms) {
 
 }  // namespace
 
-std::optional<Assignment> balance(Packing packing, const std::vector<int>& order) {
+std::optional<Packing> balance(Packing packing, const std::vector<int>& order) {
   const Footprint& footprint = packing.footprint();
   const int last = footprint.tied ? footprint.head() - 1 : footprint.head();
-  const auto size = [&](int unit) {
-    return footprint.units[unit].weights + footprint.units[unit].kv;
+  // Experts count with their block.
+  const auto size = [&](int unit) -> uint64_t {
+    if (footprint.is_experts(unit)) return 0;
+    const uint64_t experts = footprint.is_experts(unit + 1) ? footprint.units[unit + 1].weights : 0;
+    return footprint.units[unit].weights + footprint.units[unit].kv + experts;
   };
   uint64_t remaining = 0;
   for (int unit = 0; unit <= last; ++unit) remaining += size(unit);
@@ -38,15 +41,16 @@ std::optional<Assignment> balance(Packing packing, const std::vector<int>& order
     const Home home{order[turn]};
     uint64_t load = 0;
     // A device takes the unit that straddles its share if most of that unit lies inside.
-    for (; unit <= last && (load == 0 || load + size(unit) / 2 <= share); ++unit) {
-      if (!packing.place(unit, home)) break;
+    for (; unit <= last && (load == 0 || load + size(unit) / 2 <= share);
+         unit += footprint.is_experts(unit + 1) ? 2 : 1) {
+      if (!packing.place_block(unit, home)) break;
       if (unit == 0 && footprint.tied && !packing.place(footprint.head(), home))
         return std::nullopt;
       load += size(unit);
     }
     remaining -= load;
   }
-  return unit > last ? std::optional(packing.homes()) : std::nullopt;
+  return unit > last ? std::optional(std::move(packing)) : std::nullopt;
 }
 
 }  // namespace shardfit

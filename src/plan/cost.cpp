@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "plan/lifetimes.h"
+
 namespace shardfit {
 namespace {
 
@@ -13,19 +15,54 @@ constexpr int64_t kAnswerTokens = 256;
 
 }  // namespace
 
-CostModel::CostModel(const Description& model, const Hardware& hardware)
-    : hardware_(hardware), hidden_bytes_(static_cast<double>(model.spec.hidden * sizeof(float))) {
+CostModel::CostModel(const Description& model, const Hardware& hardware) : hardware_(hardware) {
   for (const Unit& unit : model.units) {
-    UnitWork& work = units_.emplace_back();
+    UnitWork& work = units_.emplace_back(UnitWork{.is_table = unit.is_table()});
+    for (const ValueId value : carried_values(unit)) {
+      work.carried_bytes += static_cast<double>(model.values[value].width * sizeof(float));
+      ++work.carried_values;
+    }
     for (const Step& step : unit.steps) {
+      const auto uses = static_cast<double>(unit.is_experts() ? chosen_experts(model, step) : 1);
       for (const ParameterId id : step.parameters) {
         const Matrix& matrix = model.parameters[id].matrix;
-        work.bytes += static_cast<double>(matrix.bytes());
-        work.parameters += static_cast<double>(matrix.rows * matrix.columns);
+        const auto bytes = static_cast<double>(matrix.bytes());
+        work.bytes += work.is_table ? bytes / static_cast<double>(matrix.rows) : uses * bytes;
+        if (work.is_table) continue;
+        work.parameters += uses * static_cast<double>(matrix.rows * matrix.columns);
+        if (!unit.is_experts()) continue;
+        work.experts = static_cast<double>(model.parameters[id].count());
+        work.expert_bytes += work.experts * bytes;
       }
     }
   }
-  embedding_row_bytes_ = units_.front().bytes / static_cast<double>(model.spec.vocabulary);
+}
+
+// A table gives only the rows of its tokens. Any expert is taken to be as likely as another.
+double CostModel::UnitWork::bytes_for(double tokens) const {
+  if (is_table) return tokens * bytes;
+  if (experts == 0 || tokens == 1) return bytes;
+  return expert_bytes * (1 - std::pow(std::max(0.0, 1 - bytes / expert_bytes), tokens));
+}
+
+double CostModel::decode_step_bytes(int64_t batch) const {
+  double bytes = 0;
+  for (const UnitWork& work : units_) {
+    if (!work.is_table) bytes += work.bytes_for(static_cast<double>(batch));
+  }
+  return bytes;
+}
+
+double CostModel::miss_rate(const Placement& placement, Phase phase, int runner) const {
+  if (placement.expert_caches.empty()) return 1;
+  double streamed = 1;
+  for (size_t unit = 0; unit < units_.size(); ++unit) {
+    const Home& home = placement.homes[unit];
+    if (home.runner(phase) == runner && home.store() != runner) {
+      streamed += units_[unit].expert_bytes;
+    }
+  }
+  return std::max(0.0, 1 - static_cast<double>(placement.expert_caches[runner]) / streamed);
 }
 
 double CostModel::fetch_seconds(const Placement& placement, const Home& home, int runner,
@@ -44,27 +81,43 @@ double CostModel::forward_seconds(const Placement& placement, Phase phase, int64
   const Sizing& sizing = placement.sizing;
   const auto piece_bytes = static_cast<double>(std::max<uint64_t>(sizing.piece_bytes, 1));
   const size_t unit_count = units_.size() - (outputs == 0 ? 2 : 0);
+  struct Runner {
+    Speed speed;
+    double miss_rate = 1;
+  };
+  std::vector<Runner> runners;
+  runners.reserve(placement.devices.size());
+  for (int i = 0; i < std::ssize(placement.devices); ++i) {
+    runners.push_back({hardware_.speed(placement.devices[i].name, sizing.threads),
+                       miss_rate(placement, phase, i)});
+  }
+
   double seconds = 0;
-  Speed speed;
-  for (size_t unit = 0; unit < unit_count; ++unit) {
-    const Home home = placement.homes[unit];
+  for (size_t index = 0; index < unit_count; ++index) {
+    const UnitWork& unit = units_[index];
+    const Home home = placement.homes[index];
     const int runner = home.runner(phase);
-    const auto rows = static_cast<double>(unit + 2 < units_.size() ? tokens : outputs);
+    const auto rows = static_cast<double>(index + 2 < units_.size() ? tokens : outputs);
     const DeviceName& device = placement.devices[runner].name;
-    if (unit == 0) {
-      speed = hardware_.speed(device, sizing.threads);
-    } else if (const int before = placement.homes[unit - 1].runner(phase); before != runner) {
-      speed = hardware_.speed(device, sizing.threads);
+    if (const int before = placement.homes[index == 0 ? 0 : index - 1].runner(phase);
+        before != runner) {
       const double link = hardware_.link_bytes_per_second(placement.devices[before].name, device);
-      seconds += kCopyLatency + rows * hidden_bytes_ / link;
+      seconds += unit.carried_values * kCopyLatency + rows * unit.carried_bytes / link;
     }
-    // An embedding reads only the rows of its tokens.
-    const double bytes = unit == 0 ? rows * embedding_row_bytes_ : units_[unit].bytes;
-    const double reads = unit == 0 ? rows : std::ceil(bytes / piece_bytes);
-    const double work = bytes / speed.read_bytes_per_second +
-                        (unit == 0 ? 0 : 2 * rows * units_[unit].parameters / speed.flops);
-    const double fetch =
-        home.store() == runner ? 0 : fetch_seconds(placement, home, runner, bytes, reads);
+    const Speed& speed = runners[runner].speed;
+    const double bytes = unit.bytes_for(rows);
+    const double work =
+        bytes / speed.read_bytes_per_second + 2 * rows * unit.parameters / speed.flops;
+    double fetch = 0;
+    if (home.store() != runner && unit.experts > 0) {
+      const double missed = bytes * runners[runner].miss_rate;
+      fetch =
+          fetch_seconds(placement, home, runner, missed, missed / unit.expert_bytes * unit.experts);
+      seconds += kCopyLatency;  // The host must see the choices first.
+    } else if (home.store() != runner) {
+      fetch = fetch_seconds(placement, home, runner, bytes,
+                            unit.is_table ? rows : std::ceil(bytes / piece_bytes));
+    }
     seconds += device.is_host() ? work + fetch : std::max(work, fetch);
   }
   return seconds;

@@ -18,25 +18,33 @@ class CostModel {
   /// sequence of the batch. This is what `auto` minimizes.
   double request_seconds(const Placement& placement) const;
   double decoded_tokens_per_second(const Placement& placement) const;
+  /// The weights that one step of decoding goes through, apart from a few rows of tables.
+  double decode_step_bytes(int64_t batch) const;
   /// The fewest tokens that are faster by the prefill devices than by the decode devices.
   int64_t least_prefill_tokens(const Placement& placement) const;
 
  private:
   struct UnitWork {
-    double bytes = 0;
-    double parameters = 0;
+    double bytes = 0;          ///< That one token goes through.
+    double parameters = 0;     ///< Likewise.
+    double carried_bytes = 0;  ///< For each token, from the unit before.
+    double carried_values = 0;
+    bool is_table = false;
+    double expert_bytes = 0;  ///< Of all its experts.
+    double experts = 0;
+
+    double bytes_for(double tokens) const;
   };
 
   double fetch_seconds(const Placement& placement, const Home& home, int runner, double bytes,
                        double reads) const;
+  double miss_rate(const Placement& placement, Phase phase, int runner) const;
   double forward_seconds(const Placement& placement, Phase phase, int64_t tokens,
                          int64_t outputs) const;
   double seconds_in_chunks(const Placement& placement, int64_t tokens, int64_t outputs) const;
 
   const Hardware& hardware_;
   std::vector<UnitWork> units_;
-  double embedding_row_bytes_ = 0;
-  double hidden_bytes_ = 0;
 };
 
 }  // namespace shardfit

@@ -1,6 +1,7 @@
 #include "plan/device_map.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <set>
 
@@ -46,12 +47,16 @@ class Keys {
     }
   }
 
-  void warn_of_unknown(const Reporter& reporter) const {
+  void warn_of_unknown(const Description& model, const Reporter& reporter) const {
+    // These modules have no weights, but the maps that accelerate makes name them.
+    constexpr std::array kWeightless = {".rotary_emb", ".rotary_emb_local", ".act_fn", ".drop"};
     for (const auto& entry : stores_) {
-      // These modules have no weights, but the maps that accelerate makes name them.
       const std::string& key = entry.first;
-      if (known_.contains(key) || key.ends_with(".rotary_emb") || key.ends_with(".act_fn"))
+      const auto is_in = [&](const IdleModule& idle) { return key.starts_with(idle.name); };
+      if (known_.contains(key) || std::ranges::any_of(model.idle_modules, is_in) ||
+          std::ranges::any_of(kWeightless, [&](const char* end) { return key.ends_with(end); })) {
         continue;
+      }
       reporter.warn(fmt::format("the device map's key {} names no module", quote(key)));
     }
   }
@@ -63,7 +68,9 @@ class Keys {
 
 std::vector<std::string> parameter_names(const Description& model, const Unit& unit) {
   // A tied parameter goes by a name of its own at each end.
-  if (unit.steps.size() == 1) return {unit.module + ".weight"};
+  if (&unit == &model.units.front() || &unit == &model.units.back()) {
+    return {unit.module + ".weight"};
+  }
   std::vector<std::string> names;
   for (const Step& step : unit.steps) {
     for (const ParameterId id : step.parameters) names.push_back(model.parameters[id].name);
@@ -78,6 +85,10 @@ DeviceMap read_device_map(const JsonField& document, const Description& model,
   Keys keys(document);
   DeviceMap map;
   for (const Unit& unit : model.units) {
+    if (unit.module.empty()) {  // It has no weights, so it takes nothing from any store.
+      map.emplace_back();
+      continue;
+    }
     const Store* chosen = nullptr;
     for (const std::string& name : parameter_names(model, unit)) {
       const Store* store = keys.covering(name);
@@ -86,21 +97,21 @@ DeviceMap read_device_map(const JsonField& document, const Description& model,
         fail("the device map gives no device for {}; add the key {}", name, quote(unit.module));
       }
       if (chosen != nullptr && *chosen != *store) {
-        fail("the device map splits {} between {} and {}; a block stays on one device", unit.module,
-             shown(*chosen), shown(*store));
+        fail("the device map splits {} between {} and {}; only a block's experts can lie apart",
+             unit.module, shown(*chosen), shown(*store));
       }
       chosen = store;
     }
     map.push_back(Store(*chosen));
   }
-  keys.warn_of_unknown(reporter);
+  keys.warn_of_unknown(model, reporter);
   if (model.tied() && map.front() != map.back()) {
     reporter.warn("the device map separates the tied embedding and head, so each gets a copy");
   }
   return map;
 }
 
-std::optional<Assignment> follow(Packing packing, const DeviceMap& map) {
+std::optional<Packing> follow(Packing packing, const DeviceMap& map) {
   const std::vector<DeviceBudget>& devices = packing.devices();
   const auto index_of = [&](const DeviceName& name) {
     const auto found = std::ranges::find(devices, name, &DeviceBudget::name);
@@ -121,7 +132,7 @@ std::optional<Assignment> follow(Packing packing, const DeviceMap& map) {
     size_t cursor = 0;
     fits = packing.place_next(unit, true, order, cursor);
   }
-  return fits ? std::optional(packing.homes()) : std::nullopt;
+  return fits ? std::optional(std::move(packing)) : std::nullopt;
 }
 
 }  // namespace shardfit

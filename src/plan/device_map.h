@@ -17,6 +17,6 @@ DeviceMap read_device_map(const JsonField& document, const Description& model,
                           const Reporter& reporter);
 
 /// The strategy that follows a map. Units on disk run beside their neighbours where there is room.
-std::optional<Assignment> follow(Packing packing, const DeviceMap& map);
+std::optional<Packing> follow(Packing packing, const DeviceMap& map);
 
 }  // namespace shardfit

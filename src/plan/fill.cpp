@@ -5,8 +5,8 @@
 namespace shardfit {
 namespace {
 
-std::optional<Assignment> fill_streaming(Packing packing, const std::vector<int>& order,
-                                         const FillChoice& choice, int streamed_blocks) {
+std::optional<Packing> fill_streaming(Packing packing, const std::vector<int>& order,
+                                      const FillChoice& choice, int streamed_units) {
   const int head = packing.footprint().head();
   const int final_norm = head - 1;
   const bool tied = packing.footprint().tied;
@@ -20,32 +20,39 @@ std::optional<Assignment> fill_streaming(Packing packing, const std::vector<int>
   const Home head_home = tied ? packing.homes().front() : choice.head;
   if (head_home.device >= 0 && !packing.place(head, head_home)) return std::nullopt;
 
-  const int first_streamed = final_norm - streamed_blocks;
-  if (streamed_blocks > 0) {
+  const auto place_blocks = [&](int first, int end, bool streamed, const std::vector<int>& devices,
+                                size_t& at) {
+    for (int unit = first; unit < end; ++unit) {
+      if (packing.footprint().is_experts(unit)) continue;
+      if (!packing.place_next(unit, streamed, devices, at, unit + 1 < choice.experts_apart_from)) {
+        return false;
+      }
+    }
+    return true;
+  };
+  const int first_streamed = final_norm - streamed_units;
+  if (streamed_units > 0) {
     // Their caches move on to the other devices once the streamer is full.
     std::vector<int> streamers = order;
     std::rotate(streamers.begin(), streamers.begin() + *choice.streamer, streamers.end());
     size_t streamer = 0;
-    for (int block = first_streamed; block < final_norm; ++block) {
-      if (!packing.place_next(block, true, streamers, streamer)) return std::nullopt;
-    }
+    if (!place_blocks(first_streamed, final_norm, true, streamers, streamer)) return std::nullopt;
   }
-  for (int block = 1; block < first_streamed; ++block) {
-    if (!packing.place_next(block, false, order, cursor)) return std::nullopt;
-  }
+  if (!place_blocks(1, first_streamed, false, order, cursor)) return std::nullopt;
   if (head_home.device < 0 && !packing.place_next(head, false, order, cursor)) return std::nullopt;
   // Beside either neighbour, the norm costs no extra copy.
-  for (const int neighbour : {final_norm - 1, head}) {
-    if (packing.place(final_norm, {packing.homes()[neighbour].device})) return packing.homes();
+  const int last_block = final_norm - (packing.footprint().is_experts(final_norm - 1) ? 2 : 1);
+  for (const int neighbour : {last_block, head}) {
+    if (packing.place(final_norm, {packing.homes()[neighbour].device})) return packing;
   }
   return std::nullopt;
 }
 
 }  // namespace
 
-std::optional<Assignment> fill(const Packing& empty, const std::vector<int>& order,
-                               const FillChoice& choice) {
-  std::optional<Assignment> best = fill_streaming(empty, order, choice, 0);
+std::optional<Packing> fill(const Packing& empty, const std::vector<int>& order,
+                            const FillChoice& choice) {
+  std::optional<Packing> best = fill_streaming(empty, order, choice, 0);
   if (best || !choice.streamer) return best;
 
   int too_few = 0;

@@ -12,7 +12,7 @@ namespace shardfit {
 namespace {
 
 // A linear step is streamed by rows, each with its bias; an embedding by the rows of the call's
-// tokens; any other step whole.
+// tokens; experts one at a time; any other step whole.
 uint64_t least_slot(const Description& model, const Step& step, const Sizing& sizing) {
   uint64_t bytes = 0;
   for (const ParameterId id : step.parameters) {
@@ -36,6 +36,31 @@ void check_cache_size(const Description& model, const Sizing& sizing) {
        sizing.context);
 }
 
+ExpertShape shape_of(const Description& model, const Step& step, const Sizing& sizing) {
+  const auto& projections = std::get<step::Experts>(step.kind).projections;
+  const auto weight = [&](size_t index) -> const Parameter& {
+    return model.parameters[projections[index].weight];
+  };
+  return {weight(0).count(),
+          chosen_experts(model, step),
+          weight(0).matrix,
+          projections.size() == 3 ? weight(1).matrix : Matrix{},
+          weight(projections.size() - 1).matrix,
+          std::ranges::any_of(projections, &step::Experts::Projection::rounds),
+          sizing.may_round};
+}
+
+// What a step needs of a CPU's workspace, beside each thread's own.
+uint64_t shared_cpu_workspace(const Description& model, const Step& step, const Sizing& sizing) {
+  const int64_t rows = sizing.most_rows(model.values[step.output].rows);
+  if (std::holds_alternative<step::Experts>(step.kind)) {
+    return cpu::experts_workspace_bytes(shape_of(model, step, sizing), rows);
+  }
+  if (!std::holds_alternative<step::Linear>(step.kind)) return 0;
+  return rows *
+         cpu::staged_row_bytes(model.parameters[step.parameters.front()].matrix, sizing.may_round);
+}
+
 }  // namespace
 
 uint64_t most_bytes(const Matrix& matrix, int64_t rows) {
@@ -54,6 +79,23 @@ KvLayout kv_layout(const KvState& state, const Sizing& sizing) {
   return {sizing.kv, state.heads, state.head_dim};
 }
 
+int32_t ring_pages(const KvState& state, const Sizing& sizing) {
+  if (state.window == 0) return 0;
+  // Room for some new tokens beside the window, so that a prompt need not attend one by one.
+  const int64_t new_tokens = std::clamp<int64_t>(state.window / 4, kPageTokens, 128);
+  const int64_t pages = ceil_div(state.window - 1 + new_tokens, kPageTokens);
+  return pages < sizing.pages_per_sequence() ? static_cast<int32_t>(pages) : 0;
+}
+
+uint64_t cache_bytes(const KvState& state, const Sizing& sizing) {
+  const int64_t ring = ring_pages(state, sizing);
+  return (ring > 0 ? sizing.batch * ring : sizing.pages()) * kv_layout(state, sizing).page_bytes();
+}
+
+uint64_t angle_bytes(const Rotary& rotary, const Sizing& sizing) {
+  return aligned(sizing.chunk_tokens * rotary.width() * sizeof(float));
+}
+
 Footprint::Footprint(const Description& model, const Sizing& settings)
     : sizing(settings), tied(model.tied()) {
   check_cache_size(model, sizing);
@@ -65,7 +107,8 @@ Footprint::Footprint(const Description& model, const Sizing& settings)
   value_offsets = assign_offsets(model, value_bytes);
 
   int64_t widest_input = 0;
-  uint64_t staged_inputs = 0;
+  uint64_t shared_workspace = 0;
+  units.reserve(model.units.size());
   for (const Unit& unit : model.units) {
     UnitNeeds& needs = units.emplace_back();
     const auto touch = [&](ValueId value) {
@@ -75,34 +118,31 @@ Footprint::Footprint(const Description& model, const Sizing& settings)
       std::ranges::for_each(step.inputs, touch);
       touch(step.output);
       for (const ParameterId id : step.parameters) {
-        const Matrix& matrix = model.parameters[id].matrix;
-        needs.weights += matrix.bytes();
-        needs.aligned_weights += aligned(matrix.bytes());
-        widest_input = std::max(widest_input, matrix.columns);
+        const Parameter& parameter = model.parameters[id];
+        const uint64_t bytes = parameter.matrix.bytes();
+        needs.weights += parameter.count() * bytes;
+        needs.aligned_weights += parameter.count() * aligned(bytes);
+        widest_input = std::max(widest_input, parameter.matrix.columns);
       }
-      if (std::holds_alternative<step::Linear>(step.kind)) {
-        const Matrix& matrix = model.parameters[step.parameters.front()].matrix;
-        staged_inputs =
-            std::max(staged_inputs, sizing.most_rows(model.values[step.output].rows) *
-                                        cpu::staged_row_bytes(matrix, sizing.may_round));
-      }
+      shared_workspace = std::max(shared_workspace, shared_cpu_workspace(model, step, sizing));
       needs.least_slot = std::max(needs.least_slot, least_slot(model, step, sizing));
       if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
-        needs.kv += sizing.pages() * kv_layout(model.states[attention->state], sizing).page_bytes();
+        needs.kv += cache_bytes(model.states[attention->state], sizing);
       }
     }
-    needs.useful_slot = needs.aligned_weights;
+    needs.useful_slot = unit.is_table() ? needs.least_slot : needs.aligned_weights;
+    if (unit.is_experts()) needs.experts = expert_count(model, unit);
+    inputs.expert_slots = std::max(inputs.expert_slots, aligned(needs.experts * sizeof(int32_t)));
   }
-  units.front().useful_slot = units.front().least_slot;
 
-  inputs = {.tokens = aligned(sizing.chunk_tokens * sizeof(TokenRecord)),
-            .outputs = aligned(sizing.chunk_tokens * sizeof(int32_t)),
-            .angles = aligned(sizing.chunk_tokens * model.spec.head_dim * sizeof(float)),
-            .page_tables = aligned(sizing.pages() * sizeof(int32_t))};
+  inputs.tokens = aligned(sizing.chunk_tokens * sizeof(TokenRecord));
+  inputs.outputs = aligned(sizing.chunk_tokens * sizeof(int32_t));
+  inputs.page_tables = aligned(sizing.pages() * sizeof(int32_t));
+  for (const Rotary& rotary : model.spec.rotaries) inputs.angles += angle_bytes(rotary, sizing);
   cpu_workspace =
       sizing.threads * cpu::thread_workspace_bytes(sizing.chunk_tokens, widest_input,
                                                    model.spec.head_dim, sizing.context) +
-      aligned(staged_inputs);
+      aligned(shared_workspace);
 }
 
 uint64_t useful_gpu_workspace(const Description& model, const Sizing& sizing) {
@@ -114,6 +154,8 @@ uint64_t useful_gpu_workspace(const Description& model, const Sizing& sizing) {
       if (std::holds_alternative<step::Linear>(step.kind)) {
         const Matrix& weights = model.parameters[step.parameters.front()].matrix;
         bytes = std::max(bytes, gpu::product_workspace_bytes(rows, weights, sizing.may_round));
+      } else if (std::holds_alternative<step::Experts>(step.kind)) {
+        bytes = std::max(bytes, gpu::experts_workspace_bytes(shape_of(model, step, sizing), rows));
       } else if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
         const int64_t head_dim = model.states[attention->state].head_dim;
         bytes = std::max(bytes, gpu::attention_workspace_bytes(rows * out.width / head_dim,
@@ -135,7 +177,11 @@ void DeviceUse::add(const Footprint& footprint, int unit, const Home& home, int 
   }
   if (!home.runs_on(self)) return;
 
-  if (home.store() != self) {
+  if (home.store() != self && needs.experts > 0) {
+    streamed_experts += needs.experts;
+    expert_slots = std::min<int64_t>(ring_slots(), streamed_experts);
+    expert_slot = std::max(expert_slot, needs.least_slot);
+  } else if (home.store() != self) {
     const uint64_t piece = std::min(aligned(footprint.sizing.piece_bytes), needs.useful_slot);
     slot = std::max({slot, piece, needs.least_slot});
   }
@@ -147,6 +193,11 @@ void DeviceUse::add(const Footprint& footprint, int unit, const Home& home, int 
   activations = std::max(activations, needs.activations);
   if (kind == DeviceKind::cpu) workspace = footprint.cpu_workspace;
   if (kind == DeviceKind::cuda) workspace = aligned(footprint.sizing.gpu_workspace);
+}
+
+void DeviceUse::grow_expert_cache(uint64_t bytes) {
+  if (streamed_experts == 0) return;
+  expert_slots = std::clamp<uint64_t>(bytes / expert_slot, expert_slots, streamed_experts);
 }
 
 }  // namespace shardfit

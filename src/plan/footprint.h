@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "encoding/expert_shape.h"
 #include "encoding/kv_layout.h"
 #include "model/description.h"
 #include "plan/devices.h"
@@ -14,6 +15,17 @@ namespace shardfit {
 constexpr uint64_t kAlignment = 64;
 constexpr uint64_t aligned(uint64_t bytes) {
   return round_up(bytes, kAlignment);
+}
+
+/// From one expert's part of a parameter to the next one's.
+inline uint64_t stride_of(const Parameter& parameter) {
+  return aligned(parameter.matrix.bytes());
+}
+inline int64_t expert_count(const Description& model, const Unit& experts) {
+  return model.parameters[experts.steps.front().parameters.front()].count();
+}
+inline int64_t chosen_experts(const Description& model, const Step& experts) {
+  return model.values[experts.output].width / model.values[experts.inputs.front()].width;
 }
 
 /// The most that any run of `rows` rows takes, wherever it starts.
@@ -49,6 +61,7 @@ struct UnitNeeds {
   uint64_t activations = 0;  ///< The end of the furthest value that it touches.
   uint64_t least_slot = 0;   ///< To stream it at all.
   uint64_t useful_slot = 0;  ///< To stream it in one piece.
+  int64_t experts = 0;       ///< If it has any, they are streamed one at a time, through a cache.
 
   bool operator==(const UnitNeeds&) const = default;
 };
@@ -59,8 +72,9 @@ struct InputBytes {
   uint64_t outputs = 0;
   uint64_t angles = 0;
   uint64_t page_tables = 0;
+  uint64_t expert_slots = 0;
 
-  uint64_t total() const { return tokens + outputs + angles + page_tables; }
+  uint64_t total() const { return tokens + outputs + angles + page_tables + expert_slots; }
 };
 
 /// What each part of a model takes, wherever it goes. A value has the same offset on every device,
@@ -76,9 +90,15 @@ struct Footprint {
   uint64_t cpu_workspace = 0;
 
   int head() const { return static_cast<int>(units.size()) - 1; }
+  bool has_experts() const { return inputs.expert_slots > 0; }
+  bool is_experts(int unit) const { return unit <= head() && units[unit].experts > 0; }
 };
 
 KvLayout kv_layout(const KvState& state, const Sizing& sizing);
+/// The pages of each sequence's ring, for a window that is shorter than the context; else 0.
+int32_t ring_pages(const KvState& state, const Sizing& sizing);
+uint64_t cache_bytes(const KvState& state, const Sizing& sizing);
+uint64_t angle_bytes(const Rotary& rotary, const Sizing& sizing);
 
 /// What a GPU's kernels need to run at full speed.
 uint64_t useful_gpu_workspace(const Description& model, const Sizing& sizing);
@@ -94,16 +114,23 @@ struct DeviceUse {
   /// A CPU reads and multiplies on the same cores, in turn; elsewhere the two overlap.
   int ring_slots() const { return kind == DeviceKind::cpu ? 1 : 2; }
   uint64_t ring() const { return ring_slots() * slot; }
+  uint64_t expert_cache() const { return expert_slots * expert_slot; }
+  /// Lets the cache hold as many of the streamed experts as fit in `bytes`, if that is more.
+  void grow_expert_cache(uint64_t bytes);
   uint64_t total() const {
-    return aligned_weights + ring() + workspace + inputs + activations + borrowed_kv + kv;
+    return aligned_weights + ring() + expert_cache() + workspace + inputs + activations +
+           borrowed_kv + kv;
   }
 
   DeviceKind kind;
   bool holds_tied = false;
   uint64_t weights = 0;
+  int64_t streamed_experts = 0;
   // The sections of the arena, in order.
   uint64_t aligned_weights = 0;
   uint64_t slot = 0;
+  int64_t expert_slots = 0;
+  uint64_t expert_slot = 0;
   uint64_t workspace = 0;
   uint64_t inputs = 0;
   uint64_t activations = 0;

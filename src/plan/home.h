@@ -23,6 +23,7 @@ struct Home {
   }
   bool runs_on(int some) const { return some == device || some == prefill; }
   bool uses(int some) const { return runs_on(some) || some == lender; }
+  bool operator==(const Home&) const = default;
 };
 
 /// A home for each unit.

@@ -23,8 +23,8 @@ void hand_over(Placement& placement, const Footprint& footprint, Loan loan) {
 std::optional<Assignment> lend(const Recipe& recipe, const Footprint& footprint,
                                const std::vector<DeviceBudget>& devices, Loan loan) {
   std::vector<DeviceBudget> lowered = devices;
-  while (std::optional<Assignment> homes = recipe(Packing(footprint, lowered))) {
-    Placement placement{footprint.sizing, devices, std::move(*homes)};
+  while (const std::optional<Packing> packing = recipe(Packing(footprint, lowered))) {
+    Placement placement{footprint.sizing, devices, packing->homes()};
     const uint64_t own = placement.uses(footprint)[loan.gpu].total();
     hand_over(placement, footprint, loan);
     const uint64_t needed = placement.uses(footprint)[loan.gpu].total();

@@ -8,7 +8,7 @@
 namespace shardfit {
 
 /// One way to fill the devices, which can be tried again under other budgets.
-using Recipe = std::function<std::optional<Assignment>(const Packing& empty)>;
+using Recipe = std::function<std::optional<Packing>(const Packing& empty)>;
 
 /// What a GPU takes over of the work that a recipe leaves to the host.
 struct Loan {

@@ -1,5 +1,6 @@
 #include "plan/lifetimes.h"
 
+#include <algorithm>
 #include <map>
 
 namespace shardfit {
@@ -9,10 +10,24 @@ std::vector<const Step*> last_uses(const Description& model) {
   for (const Unit& unit : model.units) {
     for (const Step& step : unit.steps) {
       last[step.output] = &step;
-      for (const ValueId input : step.inputs) last[input] = &step;
+      const bool repeats = model.values[step.output].rows == Rows::logits;
+      for (const ValueId input : step.inputs) last[input] = repeats ? nullptr : &step;
     }
   }
   return last;
+}
+
+std::vector<ValueId> carried_values(const Unit& unit) {
+  std::vector<ValueId> carried;
+  for (const Step& step : unit.steps) {
+    for (const ValueId input : step.inputs) {
+      if (std::ranges::count(unit.steps, input, &Step::output) == 0 &&
+          std::ranges::count(carried, input) == 0) {
+        carried.push_back(input);
+      }
+    }
+  }
+  return carried;
 }
 
 std::vector<uint64_t> assign_offsets(const Description& model, const std::vector<uint64_t>& bytes) {

@@ -48,7 +48,8 @@ class Packer {
   // Whether the remaining units of this size could all fit, were nothing else in the way.
   bool has_room(size_t position) const {
     uint64_t places = 0;
-    for (const int device : order_) places += packing_.room(device) / size(units_[position]);
+    const uint64_t each = std::max<uint64_t>(size(units_[position]), 1);
+    for (const int device : order_) places += packing_.room(device) / each;
     return places >= left_of_same_size_[position];
   }
 
@@ -62,9 +63,9 @@ class Packer {
 
 }  // namespace
 
-std::optional<Assignment> pack(Packing packing, const std::vector<int>& order) {
+std::optional<Packing> pack(Packing packing, const std::vector<int>& order) {
   if (!Packer(packing, order).place_from(0, 0)) return std::nullopt;
-  return packing.homes();
+  return packing;
 }
 
 }  // namespace shardfit

@@ -26,11 +26,25 @@ class Packing {
     return true;
   }
 
-  /// Places the unit on the first device from `order[cursor]` on that has room, and leaves the
-  /// cursor there.
-  bool place_next(int unit, bool streamed, const std::vector<int>& order, size_t& cursor) {
-    while (cursor < order.size() && !place(unit, {order[cursor], streamed})) ++cursor;
-    return cursor < order.size();
+  /// As `place`, for the unit and any experts that follow it: both or neither.
+  bool place_block(int unit, Home home) {
+    const DeviceUse before = uses_[home.device];
+    if (place(unit, home) && (!footprint_->is_experts(unit + 1) || place(unit + 1, home))) {
+      return true;
+    }
+    restore(home.device, before);
+    return false;
+  }
+
+  /// Places the unit, or with `whole` its block, on the first device from `order[cursor]` on that
+  /// has room, and leaves the cursor there.
+  bool place_next(int unit, bool streamed, const std::vector<int>& order, size_t& cursor,
+                  bool whole = false) {
+    for (; cursor < order.size(); ++cursor) {
+      const Home home{order[cursor], streamed};
+      if (whole ? place_block(unit, home) : place(unit, home)) return true;
+    }
+    return false;
   }
 
   const Footprint& footprint() const { return *footprint_; }
@@ -54,18 +68,25 @@ struct FillChoice {
   Home head;  ///< Ignored for tied weights, which stay together.
   /// Where streamed blocks run, as a place in the order. Without it, no block is streamed.
   std::optional<size_t> streamer;
+  /// Experts from this unit on are left for the caller to place.
+  int experts_apart_from = INT32_MAX;
 };
 
 // The strategies start from an empty packing. `order` lists the devices that they may use.
 
 /// Fills the devices in turn with consecutive blocks, and streams as few of the last as it can.
-std::optional<Assignment> fill(const Packing& empty, const std::vector<int>& order,
-                               const FillChoice& choice);
+std::optional<Packing> fill(const Packing& empty, const std::vector<int>& order,
+                            const FillChoice& choice);
+
+/// Gives the first `fast` devices all that every token uses before they get any experts, which
+/// take what is left, and then the disk.
+std::optional<Packing> fill_experts_last(const Packing& empty, const std::vector<int>& order,
+                                         size_t fast, const FillChoice& choice);
 
 /// Consecutive blocks, in shares as even as the budgets allow.
-std::optional<Assignment> balance(Packing packing, const std::vector<int>& order);
+std::optional<Packing> balance(Packing packing, const std::vector<int>& order);
 
 /// Any assignment without the disk, consecutive or not, by a bounded search.
-std::optional<Assignment> pack(Packing packing, const std::vector<int>& order);
+std::optional<Packing> pack(Packing packing, const std::vector<int>& order);
 
 }  // namespace shardfit

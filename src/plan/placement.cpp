@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "plan/modules.h"
 #include "plan/staging.h"
 
 namespace shardfit {
@@ -27,7 +28,9 @@ uint64_t bookkeeping_bytes(const Description& model, const Footprint& footprint)
   const Sizing& sizing = footprint.sizing;
   uint64_t tensors = 0;
   for (const Parameter& parameter : model.parameters) {
-    tensors += std::max<uint64_t>(parameter.source.all_tensors().size(), parameter.scheme ? 3 : 1);
+    tensors +=
+        parameter.count() * std::max<uint64_t>(parameter.sources.front().all_tensors().size(),
+                                               parameter.scheme ? 3 : 1);
   }
   return kPerTensor * tensors + Staging(model, sizing.threads).total_bytes +
          kPerThread * sizing.threads + kPerVocabularyEntry * model.spec.vocabulary +
@@ -44,31 +47,6 @@ uint64_t gpus_started(const Placement& placement) {
   return count;
 }
 
-Home home_of(const ModulePlacement& entry, const Plan& plan, const Placement& placement) {
-  const auto index_of = [&](const std::string& name) {
-    const auto found = std::ranges::find(plan.devices, name, &DevicePlan::name);
-    if (found == plan.devices.end()) {
-      fail("the plan puts {} on {}, which is not among its devices", entry.module, quote(name));
-    }
-    return static_cast<int>(found - plan.devices.begin());
-  };
-  Home home{index_of(entry.decode), entry.stored == kDisk};
-  if (!home.streamed && entry.stored != entry.decode) home.lender = index_of(entry.stored);
-  if (entry.prefill != entry.decode) home.prefill = index_of(entry.prefill);
-
-  // Only the host lends: weights to the device that runs them, or all to one that takes prefill.
-  const bool two_routes = home.prefill != Home::kSame;
-  const int lender = two_routes ? home.device : home.lender;
-  if ((two_routes && home.lender != Home::kSame) ||
-      (lender != Home::kSame && !placement.devices[lender].name.is_host())) {
-    fail(
-        "the plan stores {} on {}, with prefill on {} and decode on {}; weights can leave only the "
-        "disk or the host, and prefill can differ only from a decode on the host that stores them",
-        entry.module, quote(entry.stored), quote(entry.prefill), quote(entry.decode));
-  }
-  return home;
-}
-
 }  // namespace
 
 std::vector<DeviceUse> Placement::uses(const Footprint& footprint) const {
@@ -81,7 +59,18 @@ std::vector<DeviceUse> Placement::uses(const Footprint& footprint) const {
       if (device != Home::kSame) all[device].add(footprint, unit, home, device);
     }
   }
+  for (size_t i = 0; i < expert_caches.size(); ++i) all[i].grow_expert_cache(expert_caches[i]);
   return all;
+}
+
+void Placement::size_expert_caches(const Footprint& footprint) {
+  expert_caches.clear();
+  if (!footprint.has_experts()) return;
+  for (DeviceUse& use : uses(footprint)) {
+    const uint64_t budget = devices[expert_caches.size()].bytes;
+    use.grow_expert_cache(use.expert_cache() + budget - std::min(budget, use.total()));
+    expert_caches.push_back(use.expert_cache());
+  }
 }
 
 bool Placement::uses_device(int device) const {
@@ -142,23 +131,22 @@ void record_placement(const Description& model, const Placement& placement, uint
     const DeviceBudget& budget = placement.devices[i];
     const DeviceUse& use = uses[i];
     plan.devices.push_back({budget.name.text(), budget.bytes, budget.source, use.weights, use.kv,
-                            use.total() - use.weights - use.kv, budget.driver_reserve});
+                            use.total() - use.weights - use.kv, budget.driver_reserve,
+                            use.expert_cache()});
     if (budget.name.is_host()) plan.predicted_peak_rss_bytes += use.total();
     plan.shortfall_bytes += use.total() - std::min(use.total(), budget.bytes);
   }
   plan.fits = plan.shortfall_bytes == 0;
 
-  plan.placements.clear();
-  for (size_t unit = 0; unit < model.units.size(); ++unit) {
-    const Home home = placement.homes[unit];
-    plan.placements.push_back(
-        {model.units[unit].module, home.streamed ? kDisk : plan.devices[home.store()].name,
-         plan.devices[home.runner(Phase::prefill)].name, plan.devices[home.device].name});
-  }
+  plan.placements = list_modules(model, placement.homes, placement.devices);
+  plan.idle_modules.clear();
+  for (const IdleModule& module : model.idle_modules) plan.idle_modules.push_back(module.name);
 }
 
 Placement placement_of(const Plan& plan, const Description& model) {
-  within("the plan's context", plan.context, 1, limits::kContext);
+  const Spec& spec = model.spec;
+  within("the plan's context", plan.context, 1,
+         spec.learned_positions ? spec.context_limit : limits::kContext);
   within("the plan's batch", plan.batch, 1, limits::kBatch);
   within("the plan's threads", plan.threads, 1, limits::kThreads);
   within("the plan's chunk_tokens", plan.chunk_tokens, 1, limits::kChunkTokens);
@@ -170,17 +158,9 @@ Placement placement_of(const Plan& plan, const Description& model) {
   for (const DevicePlan& device : plan.devices) {
     placement.devices.push_back({DeviceName::parse(device.name, "the plan"), device.budget_bytes,
                                  device.budget_source, device.driver_reserve_bytes});
+    placement.expert_caches.push_back(device.expert_cache_bytes);
   }
-  if (plan.placements.size() != model.units.size()) {
-    fail("the plan places {} modules, but the model has {}", plan.placements.size(),
-         model.units.size());
-  }
-  for (size_t unit = 0; unit < model.units.size(); ++unit) {
-    const ModulePlacement& entry = plan.placements[unit];
-    const std::string& module = model.units[unit].module;
-    if (entry.module != module) fail("the plan has {} in place of {}", quote(entry.module), module);
-    placement.homes.push_back(home_of(entry, plan, placement));
-  }
+  placement.homes = read_homes(model, plan.placements, placement.devices);
   return placement;
 }
 

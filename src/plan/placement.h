@@ -13,8 +13,12 @@ struct Placement {
   Sizing sizing;
   std::vector<DeviceBudget> devices;
   Assignment homes;
+  /// For each device, the bytes for experts that it streams. If empty, each has the least.
+  std::vector<uint64_t> expert_caches;
 
   std::vector<DeviceUse> uses(const Footprint& footprint) const;
+  /// Gives what each budget has left to the cache of experts.
+  void size_expert_caches(const Footprint& footprint);
   bool uses_device(int device) const;
   bool uses_gpu() const;
   bool uses_disk() const;

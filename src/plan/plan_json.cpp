@@ -38,6 +38,7 @@ uint64_t read_optional_bytes(const JsonField& field) {
 
 std::vector<std::string> read_strings(const JsonField& list) {
   std::vector<std::string> strings;
+  if (!list.given()) return strings;
   for (const JsonField& item : list.items()) strings.push_back(item.string());
   return strings;
 }
@@ -52,7 +53,8 @@ Json devices_json(const Plan& plan) {
                                       {"kv_cache_bytes", device.kv_cache_bytes},
                                       {"scratch_bytes", device.scratch_bytes},
                                       {"total_bytes", device.total_bytes()},
-                                      {"driver_reserve_bytes", device.driver_reserve_bytes}});
+                                      {"driver_reserve_bytes", device.driver_reserve_bytes},
+                                      {"expert_cache_bytes", device.expert_cache_bytes}});
   }
   return devices;
 }
@@ -115,7 +117,11 @@ std::string Plan::to_json() const {
                            {"tensor_parallel", nullptr},
                            {"shortfall_bytes", shortfall_bytes},
                            {"suggestions", std::move(offered)},
-                           {"notes", Json::array_of(notes)}})
+                           {"notes", Json::array_of(notes)},
+                           {"idle_modules", Json::array_of(idle_modules)},
+                           {"runnable", runnable},
+                           {"estimated", Json::array_of(estimated)},
+                           {"unknown", Json::array_of(unknown)}})
       .dump(2);
 }
 
@@ -154,13 +160,18 @@ Plan Plan::from_json(std::string_view json, std::string_view where) {
   plan.fits = root["fits"].boolean();
   plan.shortfall_bytes = read_bytes(root["shortfall_bytes"]);
   plan.notes = read_strings(root["notes"]);
+  plan.idle_modules = read_strings(root["idle_modules"]);
+  plan.runnable = root["runnable"].boolean_or(true);
+  plan.estimated = read_strings(root["estimated"]);
+  plan.unknown = read_strings(root["unknown"]);
   if (root["commit"].given()) plan.commit = root["commit"].string();
   for (const JsonField& device : root["devices"].items()) {
     plan.devices.push_back({device["name"].string(), read_bytes(device["budget_bytes"]),
                             device["budget_source"].string(), read_bytes(device["weights_bytes"]),
                             read_bytes(device["kv_cache_bytes"]),
                             read_bytes(device["scratch_bytes"]),
-                            read_optional_bytes(device["driver_reserve_bytes"])});
+                            read_optional_bytes(device["driver_reserve_bytes"]),
+                            read_optional_bytes(device["expert_cache_bytes"])});
   }
   for (const JsonField& entry : root["placements"].items()) {
     plan.placements.push_back({entry["module"].string(), entry["stored"].string(),
@@ -187,6 +198,7 @@ std::string Plan::exported_device_map() const {
     }
     map.emplace_back(entry.module, std::move(device));
   }
+  for (const std::string& module : idle_modules) map.emplace_back(module, "cpu");
   return Json(std::move(map)).dump(2);
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "base/strings.h"
 #include "model/passes.h"
 #include "plan/shortfall.h"
 #include "plan/staging.h"
@@ -23,8 +24,12 @@ KvCache cache_for(const PlacementOptions& options) {
 
 Sizing sizing_for(const Spec& spec, const PlacementOptions& options, const Workload& workload,
                   const Machine& machine) {
-  const int64_t usual = std::min(kDefaultContext, spec.rotary.context_limit());
+  const int64_t usual = std::min(kDefaultContext, spec.context_limit);
   const int64_t context = options.context.value_or(workload.context.value_or(usual));
+  if (spec.learned_positions && context > spec.context_limit) {
+    fail("the model has learned only {} positions, so it cannot take a context of {} tokens",
+         spec.context_limit, context);
+  }
   const int threads = options.threads.value_or(std::min(machine.cores, limits::kThreads));
   return {.context = within("--context", context, 1, limits::kContext),
           .batch = within("--batch", options.batch.value_or(workload.batch), 1, limits::kBatch),
@@ -83,7 +88,7 @@ void lower_batch_to_fit(Problem& problem, Plan& plan) {
 // that is still of use, so that a shortfall is no larger than it must be.
 int64_t default_context(const Problem& problem, int64_t least) {
   const int64_t usual = problem.sizing.context;
-  const int64_t useful = std::min(kUsefulContext, problem.model->spec.rotary.context_limit() / 32);
+  const int64_t useful = std::min(kUsefulContext, problem.model->spec.context_limit / 32);
   least = std::min(usual, std::max(least, useful));
   for (Problem attempt : {without_offload(problem), problem}) {
     if (is_solvable(attempt)) return usual;
@@ -100,7 +105,7 @@ void note_disk_use(const Description& model, const Placement& placement,
                    const PlacementOptions& options, Plan& plan) {
   uint64_t spilled = 0;
   for (const ParameterId id : spilled_weights(model, placement.homes)) {
-    spilled += model.parameters[id].matrix.bytes();
+    spilled += model.parameters[id].count() * model.parameters[id].matrix.bytes();
   }
   if (spilled > 0) {
     plan.notes.push_back(fmt::format(
@@ -113,6 +118,29 @@ void note_disk_use(const Description& model, const Placement& placement,
   plan.notes.push_back(
       fmt::format("the budget for disk is ignored{}; --no-offload refuses the disk",
                   spilled > 0 ? "" : ", as weights stay in the model's own files"));
+}
+
+void note_idle_modules(const Description& model, Plan& plan) {
+  uint64_t bytes = 0;
+  for (const IdleModule& module : model.idle_modules) bytes += module.bytes;
+  if (bytes == 0) return;
+  plan.notes.push_back(fmt::format("only the text model is counted; {} of {} are not loaded",
+                                   format_size(bytes), printable(join(plan.idle_modules, ", "))));
+}
+
+void note_blocks_between_gpus(const Description& model, const Placement& placement, Plan& plan) {
+  const auto gpu_of = [&](size_t unit) {
+    const int store = placement.homes[unit].store();
+    return store >= 0 && !placement.devices[store].name.is_host() ? store : -1;
+  };
+  for (size_t unit = 1; unit < model.units.size(); ++unit) {
+    const auto [lower, higher] = std::minmax({gpu_of(unit - 1), gpu_of(unit)});
+    if (!model.units[unit].is_experts() || lower < 0 || lower == higher) continue;
+    plan.notes.emplace_back(
+        "some experts lie on another GPU than the rest of their block, which transformers cannot "
+        "run; for an exported map, pass --device-map sequential");
+    return;
+  }
 }
 
 }  // namespace
@@ -149,7 +177,7 @@ Plan make_plan(const Description& model, const PlacementOptions& options, const 
           problem.sizing.context));
     }
   }
-  if (const int64_t limit = model.spec.rotary.context_limit(); problem.sizing.context > limit) {
+  if (const int64_t limit = model.spec.context_limit; problem.sizing.context > limit) {
     plan.notes.push_back(fmt::format("the context of {} tokens is past the model's limit of {}",
                                      problem.sizing.context, limit));
   }
@@ -160,6 +188,8 @@ Plan make_plan(const Description& model, const PlacementOptions& options, const 
   plan.predicted_tokens_per_second =
       CostModel(model, hardware).decoded_tokens_per_second(placement);
   note_disk_use(model, placement, options, plan);
+  note_idle_modules(model, plan);
+  note_blocks_between_gpus(model, placement, plan);
   plan.fits = found.has_value();
   if (!plan.fits) plan.suggestions = suggest(problem, options, placement, workload.least_context);
   return plan;

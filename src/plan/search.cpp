@@ -1,8 +1,10 @@
 #include "plan/search.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <set>
+#include <span>
 
 #include "base/limits.h"
 #include "plan/lending.h"
@@ -44,9 +46,7 @@ class Search {
 
  private:
   void try_map() {
-    with_each_piece_size([&](const Packing& empty) {
-      consider(empty, [this](const Packing& start) { return follow(start, problem_.map); });
-    });
+    try_recipe([this](const Packing& empty) { return follow(empty, problem_.map); }, true);
   }
 
   void try_strategy() {
@@ -90,13 +90,13 @@ class Search {
     return found;
   }
 
+  DeviceName name(int device) const { return problem_.devices[device].name; }
+  double speed(int device) const {
+    return problem_.hardware->speed(name(device), problem_.sizing.threads).read_bytes_per_second;
+  }
+
   std::vector<int> in_order(std::vector<int> devices) const {
-    const auto name = [&](int device) { return problem_.devices[device].name; };
     if (problem_.strategy == Strategy::automatic) {
-      const auto speed = [&](int device) {
-        return problem_.hardware->speed(name(device), problem_.sizing.threads)
-            .read_bytes_per_second;
-      };
       std::stable_sort(devices.begin(), devices.end(),
                        [&](int a, int b) { return speed(a) > speed(b); });
     } else if (problem_.strategy == Strategy::balanced_low_0) {
@@ -133,83 +133,101 @@ class Search {
     return homes;
   }
 
-  void try_fill(const Packing& empty, const std::vector<int>& order, const FillChoice& choice) {
-    consider(empty, [=](const Packing& start) { return fill(start, order, choice); });
-  }
-
-  void try_fills(const Packing& empty, const std::vector<int>& order,
-                 std::optional<size_t> streamer) {
+  template <typename Fill>
+  void try_each_end(const std::vector<int>& order, std::optional<size_t> streamer,
+                    const Fill& method) {
     const std::vector<Home> homes = end_homes(order, streamer);
     for (const Home embedding : homes) {
       for (const Home head : homes) {
-        try_fill(empty, order, {embedding, head, streamer});
-        if (empty.footprint().tied) break;
+        const FillChoice choice{embedding, head, streamer};
+        try_recipe([=](const Packing& empty) { return method(empty, order, choice); },
+                   streamer.has_value());
+        if (footprints_.front().tied) break;
       }
     }
+  }
+
+  void try_fill(const std::vector<int>& order, const FillChoice& choice) {
+    try_recipe([=](const Packing& empty) { return fill(empty, order, choice); },
+               choice.streamer.has_value());
+  }
+
+  // A rule, not a rival of whole blocks: the cost model leaves out attention, which it speeds up.
+  void try_experts_last(const std::vector<int>& order, std::optional<size_t> streamer) {
+    if (!footprints_.front().has_experts() || problem_.strategy == Strategy::sequential) return;
+    const auto fast = static_cast<size_t>(std::ranges::count_if(order, [&](int device) {
+      return name(device).kind == name(order.front()).kind &&
+             (problem_.strategy != Strategy::automatic || speed(device) == speed(order.front()));
+    }));
+    if (fast == order.size() && !streamer) return;
+    try_each_end(order, streamer,
+                 [fast](const auto& empty, const auto& devices, const auto& choice) {
+                   return fill_experts_last(empty, devices, fast, choice);
+                 });
   }
 
   void try_balanced(const std::vector<int>& order) {
-    for (const Footprint& footprint : footprints_) {
-      const Packing empty(footprint, problem_.devices);
-      consider(empty, [=](const Packing& start) { return balance(start, order); });
-    }
+    try_recipe([=](const Packing& empty) { return balance(empty, order); }, false);
   }
 
   void try_in_memory(const std::vector<int>& order) {
-    for (const Footprint& footprint : footprints_) {
-      const Packing empty(footprint, problem_.devices);
-      try_fills(empty, order, std::nullopt);
-      if (problem_.strategy != Strategy::automatic) continue;
+    try_experts_last(order, std::nullopt);
+    if (best_) return;
+    try_each_end(order, std::nullopt, fill);
+    if (problem_.strategy == Strategy::automatic) {
       // One device alone may beat a split that starts on another.
-      for (const size_t turn : notable(order)) try_fill(empty, {order[turn]}, {});
+      for (const size_t turn : notable(order)) try_fill({order[turn]}, {});
     }
     if (best_ || problem_.strategy == Strategy::sequential) return;
-    // From the smallest chunk up: where one finds no room, no larger one will.
-    for (size_t i = footprints_.size(); i-- > 0;) {
-      const Packing empty(footprints_[i], problem_.devices);
-      if (!consider(empty, [=](const Packing& start) { return pack(start, order); })) return;
-    }
+    try_recipe([=](const Packing& empty) { return pack(empty, order); }, false);
   }
 
   void try_with_disk(const std::vector<int>& order) {
-    if (problem_.strategy == Strategy::sequential) {
+    for (const size_t streamer : notable(order)) {
+      try_experts_last(order, streamer);
       // In order, the disk gets the end of the model; the embedding goes there only if it must.
-      with_each_piece_size([&](const Packing& empty) {
-        for (const size_t streamer : notable(order)) {
-          try_fill(empty, order, {Home{}, {order[streamer], true}, streamer});
-        }
-      });
-      if (best_) return;
+      if (problem_.strategy == Strategy::sequential) {
+        try_fill(order, {Home{}, {order[streamer], true}, streamer});
+      }
     }
-    with_each_piece_size([&](const Packing& empty) {
-      for (const size_t streamer : notable(order)) try_fills(empty, order, streamer);
-    });
+    if (best_) return;
+    for (const size_t streamer : notable(order)) try_each_end(order, streamer, fill);
   }
 
-  template <typename Attempt>
-  void with_each_piece_size(const Attempt& attempt) {
+  /// Tries a recipe from the largest chunks and pieces down. Smaller ones pay only by leaving room,
+  /// so it stops where the smallest would place nothing differently.
+  void try_recipe(const Recipe& recipe, bool streams) {
     const uint64_t largest = kPieceBytesPerThread * std::max(problem_.sizing.threads, 2);
+    // The last size stands for the least that works: a row at a time.
+    const std::array<uint64_t, 4> sizes = {largest, largest / 8, 16 * kKiB, kAlignment};
+    const auto attempt = [&](Footprint& footprint, uint64_t piece) {
+      footprint.sizing.piece_bytes = streams ? piece : 0;
+      return recipe(Packing(footprint, problem_.devices));
+    };
+    const std::optional<Packing> leanest = attempt(footprints_.back(), sizes.back());
+    if (!leanest) return;
+    if (leanest_only_) return consider(*leanest, recipe);
     for (Footprint& footprint : footprints_) {
-      // The last size stands for the least that works: a row at a time.
-      for (const uint64_t piece : {largest, largest / 8, 16 * kKiB, kAlignment}) {
-        if (leanest_only_ && piece != kAlignment) continue;
-        footprint.sizing.piece_bytes = piece;
-        attempt(Packing(footprint, problem_.devices));
+      for (const uint64_t piece : std::span(sizes).first(streams ? sizes.size() : 1)) {
+        const std::optional<Packing> found = attempt(footprint, piece);
+        if (!found) continue;
+        consider(*found, recipe);
+        if (found->homes() != leanest->homes()) continue;
+        // A cache of experts has a use for any room.
+        if (piece == largest && !(streams && footprint.has_experts())) return;
+        break;
       }
     }
   }
 
-  /// Returns whether the recipe found any assignment.
-  bool consider(const Packing& empty, const Recipe& recipe) {
-    std::optional<Assignment> homes = recipe(empty);
-    const bool found = homes.has_value();
-    if (keep_if_faster(empty.footprint(), std::move(homes))) best_recipe_ = recipe;
-    return found;
+  void consider(const Packing& found, const Recipe& recipe) {
+    if (keep_if_faster(found.footprint(), found.homes())) best_recipe_ = recipe;
   }
 
   bool keep_if_faster(const Footprint& footprint, std::optional<Assignment> homes) {
     if (!homes) return false;
     Placement placement{footprint.sizing, problem_.devices, std::move(*homes)};
+    placement.size_expert_caches(footprint);
     if (placement.has_two_routes()) {
       placement.sizing.least_prefill_tokens = cost_.least_prefill_tokens(placement);
       if (placement.sizing.least_prefill_tokens > placement.sizing.chunk_tokens) return false;

@@ -84,6 +84,7 @@ Placement nearest_placement(const Problem& problem) {
   std::optional<Placement> nearest = search(with_more_memory(problem, enough, from_zero));
   if (!nearest) fail("the device map offloads weights, which --no-offload forbids");
   nearest->devices = problem.devices;
+  nearest->expert_caches.clear();
   return std::move(*nearest);
 }
 

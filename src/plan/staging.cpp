@@ -20,13 +20,13 @@ constexpr uint64_t kThreadBytes = 128 * kKiB;  // Its stack and heap.
 
 bool is_staged(const Parameter& parameter) {
   const bool is_scale = parameter.dimensions.empty();
-  return is_scale || is_quantized(parameter.matrix.encoding);
+  return is_scale || is_quantized(parameter.matrix.encoding) || !parameter.is_direct();
 }
 
 int64_t staged_rows(const Parameter& parameter) {
-  const Matrix& stored = parameter.source.matrix;
-  const uint64_t bytes =
-      parameter.source.layout >= Layout::gptq ? kTransposedPieceBytes : kPieceBytes;
+  const StoredWeight& source = parameter.sources.front();
+  const Matrix& stored = source.matrix;
+  const uint64_t bytes = source.is_transposed() ? kTransposedPieceBytes : kPieceBytes;
   const int64_t step = parameter.scheme ? parameter.matrix.scaling.block_rows : 1;
   const auto rows = static_cast<int64_t>(bytes / stored.row_bytes());
   return std::min(std::max(step, rows / step * step), stored.rows);
@@ -36,11 +36,12 @@ Staging::Staging(const Description& model, int threads) {
   uint64_t working_bytes = 0;
   for (const Parameter& parameter : model.parameters) {
     if (!is_staged(parameter)) continue;
+    const StoredWeight& source = parameter.sources.front();
     const int64_t rows = staged_rows(parameter);
     packed_bytes = std::max(packed_bytes, most_bytes(parameter.matrix, rows));
-    working_bytes = std::max(working_bytes, WeightReader::working_bytes(parameter.source));
+    working_bytes = std::max(working_bytes, WeightReader::working_bytes(source));
     if (!parameter.scheme) continue;
-    source_bytes = std::max(source_bytes, most_bytes(parameter.source.matrix, rows));
+    source_bytes = std::max(source_bytes, most_bytes(source.matrix, rows));
     working_bytes = std::max(working_bytes, quantize_thread_bytes(parameter.matrix));
   }
   if (packed_bytes == 0) return;

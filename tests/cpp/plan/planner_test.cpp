@@ -31,6 +31,99 @@ TEST(Planner, CountsWeightsAndCacheExactly) {
   EXPECT_EQ(device(KvCache::bits8).kv_cache_bytes, 3 * 64 * (256 + 64));
 }
 
+TEST(Planner, AWindowKeepsOnlyItsTokensAndSomeNewOnes) {
+  const Description model =
+      shaped({.more_config = {{"model_type", "mistral"}, {"sliding_window", 128}}});
+  const auto tokens = [&](int64_t context) {
+    const Plan plan = plan_of(model, {.context = context, .batch = 3, .kv_cache = KvCache::f32});
+    return plan.devices.at(0).kv_cache_bytes / 3 / 1024;
+  };
+  EXPECT_EQ(tokens(64), 64);
+  EXPECT_EQ(tokens(4096), 160);
+  EXPECT_EQ(tokens(100'000), 160);
+}
+
+class PlannerOfExperts : public testing::Test {
+ protected:
+  static constexpr int kLayers = 8;
+  static constexpr uint64_t kExperts = sizeof(float) * 16 * 3 * 64 * 128;  // Of a layer.
+
+  Plan plan(const std::map<std::string, uint64_t>& budgets, const char* strategy = "auto") const {
+    return plan_of(model, {.max_memory = budgets, .device_map = strategy, .context = 16});
+  }
+  /// Where each layer stores a child.
+  static std::string stores_of(const Plan& plan, const std::string& child) {
+    std::string text;
+    for (const ModulePlacement& entry : plan.placements) {
+      const bool is_block = std::ranges::count(entry.module, '.') == 2;
+      if (is_block || entry.module.ends_with(child)) text += entry.stored + " ";
+    }
+    return text;
+  }
+  static std::string runs(const std::vector<std::pair<int, std::string>>& counts) {
+    std::string text;
+    for (const auto& [count, store] : counts) {
+      for (int i = 0; i < count; ++i) text += store + " ";
+    }
+    return text;
+  }
+
+  Description model = shaped({.layers = kLayers, .experts = 16});
+};
+
+TEST_F(PlannerOfExperts, TheGpuGetsAllAttentionAndThenExperts) {
+  const Plan found = plan({{"0", 3 * kExperts}, {"cpu", kGiB}});
+  EXPECT_EQ(stores_of(found, "self_attn"), runs({{8, "cuda:0"}}));
+  EXPECT_EQ(stores_of(found, "mlp.gate"), runs({{8, "cuda:0"}}));
+  EXPECT_EQ(stores_of(found, "mlp.experts"), runs({{2, "cuda:0"}, {6, "cpu"}}));
+}
+
+TEST_F(PlannerOfExperts, NoBlockLiesOnTwoEqualGpus) {
+  for (const char* strategy : {"auto", "balanced", "sequential"}) {
+    for (const uint64_t budget : {3 * kExperts, 5 * kExperts}) {
+      const Plan found = plan({{"0", budget}, {"1", budget}, {"cpu", kGiB}}, strategy);
+      EXPECT_TRUE(found.fits);
+      EXPECT_THAT(found.notes, testing::IsEmpty()) << strategy;
+    }
+  }
+}
+
+TEST_F(PlannerOfExperts, ExpertsOnDiskGetTheRestOfEachBudgetAsTheirCache) {
+  const Plan found = plan({{"cpu:0", 2 * kExperts}, {"cpu:1", kExperts}});
+  EXPECT_THAT(stores_of(found, "self_attn"), Not(HasSubstr("disk")));
+  EXPECT_EQ(stores_of(found, "mlp.experts"), runs({{8, "disk"}}));
+  for (const DevicePlan& device : found.devices) {
+    EXPECT_GT(device.expert_cache_bytes, device.budget_bytes / 2);
+    EXPECT_LT(device.budget_bytes - device.total_bytes(), kExperts / 16);
+  }
+}
+
+TEST_F(PlannerOfExperts, TheHostIsNotLeftIdleBesideTheDisk) {
+  const uint64_t budget = 5 * kExperts / 2;
+  const Plan found = plan({{"0", budget}, {"1", budget}, {"cpu", budget}});
+  EXPECT_GT(found.offloaded_bytes, 0);
+  for (const DevicePlan& device : found.devices) {
+    EXPECT_LT(device.budget_bytes - device.total_bytes(), kExperts) << device.name;
+  }
+}
+
+TEST_F(PlannerOfExperts, ASmallShortfallSendsFewLayersToDisk) {
+  const Plan found = plan({{"cpu", kLayers * kExperts}});
+  EXPECT_EQ(stores_of(found, "mlp.experts"), runs({{6, "cpu"}, {2, "disk"}}));
+  EXPECT_GE(found.devices[0].expert_cache_bytes, kExperts);
+}
+
+TEST_F(PlannerOfExperts, ASavedPlanMaySetOnlyExpertsApart) {
+  Plan found = plan({{"cpu", kExperts}});
+  ASSERT_THAT(found.placements[2].module, testing::StartsWith("model.layers.0."));
+  found.placements[2].stored = "disk";
+  EXPECT_THAT(error_of<InputError>([&] { placement_of(found, model); }),
+              HasSubstr("splits model.layers.0"));
+  found.placements.resize(1);
+  EXPECT_THAT(error_of<InputError>([&] { placement_of(found, model); }),
+              HasSubstr("lacks model.layers.0"));
+}
+
 TEST(Planner, TwoDevicesOfALittleOverHalfNeedNoDisk) {
   for (const char* strategy : {"auto", "balanced", "balanced_low_0"}) {
     const Plan plan = plan_of(shaped(), {.max_memory = {{"cpu:0", 400'000}, {"cpu:1", 400'000}},

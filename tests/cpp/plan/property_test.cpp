@@ -69,11 +69,12 @@ TEST(PlannerProperty, NeverSpillsWhenAFitExists) {
 TEST(PlannerProperty, KeepsItsBudgetsOrSuggestsFlagsThatDo) {
   std::mt19937 random(4);
   const Description models[] = {TinyModel({.zeros = true}).fused(),
-                                TinyModel({.tied = true, .biases = true, .zeros = true}).fused()};
+                                TinyModel({.tied = true, .biases = true, .zeros = true}).fused(),
+                                TinyModel({.ffn = 32, .zeros = true, .experts = 6}).fused()};
   const char* strategies[] = {"auto", "balanced", "balanced_low_0", "sequential"};
   int refused = 0;
-  for (int round = 0; round < 60; ++round) {
-    const Description& model = models[random() % 2];
+  for (int round = 0; round < 96; ++round) {
+    const Description& model = models[round % 3];
     PlacementOptions options{.offload = random() % 2 == 0,
                              .device_map = strategies[round % 4],
                              .context = 1 + random() % 200,
@@ -88,6 +89,9 @@ TEST(PlannerProperty, KeepsItsBudgetsOrSuggestsFlagsThatDo) {
     if (plan.fits) {
       for (const DevicePlan& device : plan.devices)
         EXPECT_LE(device.total_bytes(), device.budget_bytes);
+      Plan recounted = plan;
+      record_placement(model, placement_of(plan, model), 16 * kMiB, recounted);
+      EXPECT_EQ(recounted.to_json(), plan.to_json());
       EXPECT_TRUE(options.offload || !placement_of(plan, model).offloads());
       continue;
     }

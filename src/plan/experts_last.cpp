@@ -1,0 +1,125 @@
+#include <algorithm>
+
+#include "plan/packing.h"
+
+namespace shardfit {
+namespace {
+
+/// Layers of experts are counted from the first: some stay with their blocks on the fast devices,
+/// the next lie on the slow ones, and the last on disk.
+class ExpertsLast {
+ public:
+  ExpertsLast(const Packing& empty, const std::vector<int>& order, size_t fast,
+              const FillChoice& choice)
+      : start_(empty),
+        order_(order),
+        fast_(order.begin(), order.begin() + static_cast<ptrdiff_t>(fast)),
+        slow_(order.begin() + static_cast<ptrdiff_t>(fast), order.end()),
+        choice_(choice) {
+    for (int unit = 0; unit <= empty.footprint().head(); ++unit) {
+      if (empty.footprint().is_experts(unit)) layers_.push_back(unit);
+    }
+    for (const int device : order) {
+      if (can_stream(device)) streamers_.push_back(device);
+    }
+  }
+
+  std::optional<Packing> run() {
+    // The last layer goes first, to set aside what running any of them takes.
+    if (choice_.streamer && !start_.place(layers_.back(), {streamer(), true})) return std::nullopt;
+    int kept = most_kept();
+    std::optional<Packing> packing = fill_blocks(kept);
+    if (!packing) return std::nullopt;
+    const int resident = fill_slow(*packing, kept, count());
+    if (!choice_.streamer) return resident == count() ? packing : std::nullopt;
+
+    // The streamers send as many layers again to disk, and with that memory cache half of all that
+    // is there. Routing is skewed, so that serves more tokens than the layers did.
+    const auto held = std::count_if(layers_.begin(), layers_.begin() + resident, [&](int unit) {
+      return can_stream(packing->homes()[unit].device);
+    });
+    int quota = std::max(0, static_cast<int>(held) - (count() - resident));
+    if (can_stream(fast_.front())) {
+      kept = std::min(kept, quota);
+      quota -= kept;
+    }
+    packing = fill_blocks(kept);
+    if (!packing || !stream(*packing, fill_slow(*packing, kept, quota))) return std::nullopt;
+    return packing;
+  }
+
+ private:
+  int count() const { return static_cast<int>(layers_.size()); }
+  int in_reach() const { return count() - (choice_.streamer ? 1 : 0); }
+  int streamer() const { return order_[*choice_.streamer]; }
+  DeviceKind kind(int device) const { return start_.devices()[device].name.kind; }
+  bool can_stream(int device) const { return choice_.streamer && kind(device) == kind(streamer()); }
+
+  std::optional<Packing> fill_blocks(int kept) const {
+    FillChoice choice = choice_;
+    choice.experts_apart_from = kept < count() ? layers_[kept] : INT32_MAX;
+    if (kept > 0) choice.streamer.reset();
+    return fill(start_, kept > 0 ? fast_ : order_, choice);
+  }
+
+  int most_kept() const {
+    int kept = 0;
+    for (int too_many = in_reach() + 1; too_many - kept > 1;) {
+      const int middle = (kept + too_many) / 2;
+      (fill_blocks(middle) ? kept : too_many) = middle;
+    }
+    return kept;
+  }
+
+  /// Gives the streamers at most `quota` layers. Returns the first layer that it has not placed.
+  int fill_slow(Packing& packing, int layer, int quota) const {
+    for (const int device : slow_) {
+      const int first = layer;
+      const int end = can_stream(device) ? std::min(first + quota, in_reach()) : in_reach();
+      while (layer < end && packing.place(layers_[layer], {device})) ++layer;
+      if (can_stream(device)) quota -= layer - first;
+    }
+    return layer;
+  }
+
+  // The streamers take runs of layers, so that each layer gets about as much cache.
+  bool stream(Packing& packing, int layer) const {
+    std::vector<uint64_t> shares(packing.devices().size());
+    const auto cache_of_one_more = [&](int device) {
+      return packing.room(device) / (shares[device] + (device == streamer() ? 2 : 1));
+    };
+    for (int i = layer; i < in_reach(); ++i) {
+      ++shares[std::ranges::max(streamers_, {}, cache_of_one_more)];
+    }
+    for (const int device : streamers_) {
+      for (uint64_t i = 0; i < shares[device]; ++i, ++layer) {
+        if (!packing.place(layers_[layer], {device, true}) &&
+            !packing.place(layers_[layer], {streamer(), true})) {
+          return false;
+        }
+      }
+    }
+    return true;
+  }
+
+  Packing start_;
+  const std::vector<int>& order_;
+  std::vector<int> fast_;
+  std::vector<int> slow_;
+  FillChoice choice_;
+  std::vector<int> layers_;
+  std::vector<int> streamers_;
+};
+
+}  // namespace
+
+std::optional<Packing> fill_experts_last(const Packing& empty, const std::vector<int>& order,
+                                         size_t fast, const FillChoice& choice) {
+  if (choice.embedding.streamed || choice.head.streamed) {  // That may have made room enough.
+    auto found = ExpertsLast(empty, order, fast, {choice.embedding, choice.head}).run();
+    if (found) return found;
+  }
+  return ExpertsLast(empty, order, fast, choice).run();
+}
+
+}  // namespace shardfit
