@@ -9,6 +9,35 @@ SHAPES = {
     "1b": (2048, 8192, 16, 32, 8, 128_256, True),  # Llama-3.2-1B
     "tiny": (64, 128, 4, 4, 2, 256, False),
 }
+# 1.6 GB, of which 97% are experts.
+EXPERTS = {
+    "hidden_size": 1024,
+    "moe_intermediate_size": 512,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "num_experts": 64,
+    "num_experts_per_tok": 4,
+    "vocab_size": 4096,
+}
+
+
+def config_of(shape: str) -> object:
+    from transformers import LlamaConfig, Qwen3MoeConfig
+
+    if shape == "experts":
+        return Qwen3MoeConfig(**EXPERTS)
+    hidden, ffn, layers, heads, kv_heads, vocabulary, tied = SHAPES[shape]
+    return LlamaConfig(
+        hidden_size=hidden,
+        intermediate_size=ffn,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        vocab_size=vocabulary,
+        tie_word_embeddings=tied,
+    )
 
 
 def random_model(shape: str, work: Path, device: str = "cpu") -> Path:
@@ -18,21 +47,11 @@ def random_model(shape: str, work: Path, device: str = "cpu") -> Path:
         return folder
 
     import torch
-    from transformers import AutoModelForCausalLM, LlamaConfig
+    from transformers import AutoModelForCausalLM
 
-    hidden, ffn, layers, heads, kv_heads, vocabulary, tied = SHAPES[shape]
-    config = LlamaConfig(
-        hidden_size=hidden,
-        intermediate_size=ffn,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        vocab_size=vocabulary,
-        tie_word_embeddings=tied,
-    )
     torch.manual_seed(0)
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(config_of(shape), dtype=torch.bfloat16)
     work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=work) as unfinished:
         model.save_pretrained(Path(unfinished) / shape, max_shard_size="5GB")

@@ -6,6 +6,7 @@
 #include "cli/console.h"
 #include "cli/invocation.h"
 #include "cli/plan_view.h"
+#include "shardfit/size.h"
 
 namespace shardfit::cli {
 namespace {
@@ -145,6 +146,7 @@ void run_bench(const Arguments& arguments) {
                                   {"decode_tokens_per_second", result.decode_tokens_per_second},
                                   {"bandwidth_share", result.bandwidth_share},
                                   {"read_bytes_per_second", result.read_bytes_per_second},
+                                  {"disk_bytes_per_token", result.disk_bytes_per_token},
                                   {"threads", model.plan().threads}});
   }
   print(fmt::format(
@@ -152,6 +154,10 @@ void run_bench(const Arguments& arguments) {
       "threads read\n",
       result.prefill_tokens_per_second, result.decode_tokens_per_second,
       100 * result.bandwidth_share, result.read_bytes_per_second / 1e9, model.plan().threads));
+  if (result.disk_bytes_per_token > 0) {
+    print(fmt::format("disk     {} a token\n",
+                      format_size(static_cast<uint64_t>(result.disk_bytes_per_token))));
+  }
 }
 
 }  // namespace shardfit::cli

@@ -58,27 +58,60 @@ std::string home_text(const ModulePlacement& entry) {
   return entry.stored == entry.decode ? entry.stored : entry.stored + ", runs on " + entry.decode;
 }
 
-// Neighbouring blocks with one home share a line: "model.layers.0-14".
+/// Modules that differ only in their number, and have one home: "model.layers.0-14.mlp.experts".
+struct Line {
+  explicit Line(const ModulePlacement& entry) : home(home_text(entry)) {
+    for (const std::string_view segment : split(entry.module, '.')) {
+      if (!first && (first = last = parse_integer(segment))) continue;
+      (first ? ending : stem).append(first || !stem.empty() ? "." : "").append(segment);
+    }
+    if (!ending.ends_with("experts")) ending.clear();  // The other children stand for their block.
+  }
+
+  std::string modules() const {
+    if (!first || !last) return stem;
+    return fmt::format("{}{}{}{}{}", stem, stem.empty() ? "" : ".", *first,
+                       last == first ? "" : fmt::format("-{}", *last), ending);
+  }
+
+  std::string stem;
+  std::optional<int64_t> first;
+  std::optional<int64_t> last;
+  std::string ending;
+  std::string home;
+};
+
 std::string module_table(const Plan& plan) {
-  const auto stem = [](const std::string& module) {
-    return module.substr(0, module.rfind('.') + 1);
-  };
-  const auto number = [&](const std::string& module) {
-    return parse_integer(module.substr(stem(module).size()));
-  };
+  std::vector<Line> lines;
+  for (const ModulePlacement& entry : plan.placements) {
+    Line next(entry);
+    const auto continued = std::ranges::find_if(lines, [&](const Line& line) {
+      return line.last && next.first && *next.first >= *line.last &&
+             *next.first - 1 <= *line.last && line.stem == next.stem &&
+             line.ending == next.ending && line.home == next.home;
+    });
+    if (continued == lines.end()) {
+      lines.push_back(std::move(next));
+    } else {
+      continued->last = next.first;
+    }
+  }
+  size_t width = 22;
+  for (const Line& line : lines) width = std::max(width, line.modules().size());
   std::string table;
-  for (auto first = plan.placements.begin(); first != plan.placements.end();) {
-    const auto end =
-        std::find_if(first + 1, plan.placements.end(), [&](const ModulePlacement& next) {
-          return !number(next.module) || stem(next.module) != stem(first->module) ||
-                 home_text(next) != home_text(*first);
-        });
-    std::string modules = first->module;
-    if (end - first > 1) modules += fmt::format("-{}", *number((end - 1)->module));
-    table += fmt::format("{:<22} {}\n", printable(modules), printable(home_text(*first)));
-    first = end;
+  for (const Line& line : lines) {
+    table += fmt::format("{:<{}} {}\n", printable(line.modules()), width, printable(line.home));
   }
   return table;
+}
+
+std::string caveats(const Plan& plan) {
+  if (plan.runnable) return "";
+  std::string text =
+      "shardfit cannot run this family, so the plan comes from its tensors' headers.\n";
+  for (const std::string& entry : plan.estimated) text += "Estimated: " + printable(entry) + "\n";
+  for (const std::string& entry : plan.unknown) text += "Unknown: " + printable(entry) + "\n";
+  return text;
 }
 
 std::string quantization_text(const Plan& plan) {
@@ -129,7 +162,12 @@ std::string render_plan(const Plan& plan) {
     text += fmt::format("Outside the budget of {}, the driver and other programs have {}.\n",
                         printable(device.name), format_size(device.driver_reserve_bytes));
   }
-  return text + verdict(plan);
+  for (const DevicePlan& device : plan.devices) {
+    if (device.expert_cache_bytes == 0) continue;
+    text += fmt::format("Of the scratch on {}, {} is a cache of experts.\n", printable(device.name),
+                        format_size(device.expert_cache_bytes));
+  }
+  return text + caveats(plan) + verdict(plan);
 }
 
 }  // namespace shardfit::cli

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "engine/sampler.h"
+#include "plan/cost.h"
 
 namespace shardfit {
 namespace {
@@ -69,17 +70,6 @@ class Driver {
   std::vector<BatchToken> batch_;
 };
 
-// All weights but the embedding, of which a token reads one row.
-uint64_t bytes_per_decode_step(const Description& model) {
-  uint64_t bytes = 0;
-  for (const Unit& unit : std::span(model.units).subspan(1)) {
-    for (const Step& step : unit.steps) {
-      for (const ParameterId id : step.parameters) bytes += model.parameters[id].matrix.bytes();
-    }
-  }
-  return bytes;
-}
-
 }  // namespace
 
 int64_t BenchOptions::context() const {
@@ -96,12 +86,20 @@ BenchResult bench(const Engine& engine, const BenchOptions& options) {
          sizing.context);
   }
   Driver driver(engine, options.seed);
+  double disk_bytes_per_token = 0;  // Of the last repetition.
   const auto rate = [&](int64_t rounds, int64_t tokens) {
-    if (rounds * tokens == 0) return 0.0;
-    return static_cast<double>(rounds * tokens * sizing.batch) /
-           median(sorted_seconds(options.repetitions, [&] { driver.feed(rounds, tokens); }));
+    const auto total = static_cast<double>(rounds * tokens * sizing.batch);
+    disk_bytes_per_token = 0;
+    if (total == 0) return 0.0;
+    return total / median(sorted_seconds(options.repetitions, [&] {
+             const uint64_t before = engine.executor.disk_bytes();
+             driver.feed(rounds, tokens);
+             disk_bytes_per_token =
+                 static_cast<double>(engine.executor.disk_bytes() - before) / total;
+           }));
   };
   BenchResult result{rate(1, options.prompt_tokens), rate(options.new_tokens, 1)};
+  result.disk_bytes_per_token = disk_bytes_per_token;
 
   constexpr int64_t kScans = 9;
   uint64_t scanned = 0;
@@ -111,9 +109,9 @@ BenchResult bench(const Engine& engine, const BenchOptions& options) {
   result.read_bytes_per_second = static_cast<double>(scanned) / seconds;
   const double steps_per_second =
       result.decode_tokens_per_second / static_cast<double>(sizing.batch);
-  result.bandwidth_share = steps_per_second *
-                           static_cast<double>(bytes_per_decode_step(engine.executor.model())) /
-                           result.read_bytes_per_second;
+  const double step_bytes =
+      CostModel(engine.executor.model(), Hardware()).decode_step_bytes(sizing.batch);
+  result.bandwidth_share = steps_per_second * step_bytes / result.read_bytes_per_second;
   return result;
 }
 

@@ -92,7 +92,7 @@ void Scheduler::admit(Request request) {
 SequenceId Scheduler::claim_sequence(std::span<const TokenId> prompt) {
   Sequences& sequences = engine_.executor.sequences();
   // The last token is always fed, for its logits.
-  const bool reuse = !engine_.executor.model().spec.rotary.depends_on_length(std::ssize(prompt));
+  const bool reuse = !engine_.executor.model().spec.depends_on_length(std::ssize(prompt));
   const std::span<const TokenId> reusable = prompt.first(reuse ? prompt.size() - 1 : 0);
 
   struct Match {
@@ -108,7 +108,7 @@ SequenceId Scheduler::claim_sequence(std::span<const TokenId> prompt) {
     const int64_t length = sequences.common_prefix(id, reusable);
     if (length > best.length) best = {id, length};
   }
-  if (best_busy.length / kPageTokens * kPageTokens > best_free.length) {
+  if (sequences.can_share() && best_busy.length / kPageTokens * kPageTokens > best_free.length) {
     sequences.share_prefix(best_busy.sequence, best_free.sequence, best_busy.length);
   } else {
     sequences.truncate(best_free.sequence, best_free.length);

@@ -32,15 +32,21 @@ class Cutter {
 Arena::Arena(Device& device, int index, const Description& model, const Placement& placement,
              const Footprint& footprint) {
   const DeviceUse use = placement.uses(footprint)[index];
-  const uint64_t dense_bytes = use.aligned_weights + use.ring() + use.workspace;
+  const uint64_t dense_bytes =
+      use.aligned_weights + use.ring() + use.expert_cache() + use.workspace;
   all = {device.allocate(use.total(), dense_bytes), 0, use.total()};
   Cutter sections(all);
   Cutter resident(sections.take(use.aligned_weights));
   for (int slot = 0; slot < use.ring_slots(); ++slot) slots.push_back(sections.take(use.slot));
+  expert_cache = sections.take(use.expert_cache());
+  expert_slot_bytes = use.expert_slot;
   call.workspace = sections.take(use.workspace);
   call.tokens = sections.take(footprint.inputs.tokens);
   call.outputs = sections.take(footprint.inputs.outputs);
-  call.angles = sections.take(footprint.inputs.angles);
+  for (const Rotary& rotary : model.spec.rotaries) {
+    angles.push_back(sections.take(angle_bytes(rotary, placement.sizing)));
+  }
+  expert_slots = sections.take(footprint.inputs.expert_slots);
   call.page_tables = sections.take(footprint.inputs.page_tables);
   activations = sections.take(use.activations);
   borrowed_cache = sections.take(use.borrowed_kv);
@@ -49,7 +55,10 @@ Arena::Arena(Device& device, int index, const Description& model, const Placemen
   const auto take_weights = [&](const Unit& unit) {
     for (const Step& step : unit.steps) {
       for (const ParameterId id : step.parameters) {
-        if (!weights.contains(id)) weights[id] = resident.take(model.parameters[id].matrix.bytes());
+        if (weights.contains(id)) continue;
+        const Parameter& parameter = model.parameters[id];
+        weights[id] = resident.take((parameter.count() - 1) * stride_of(parameter) +
+                                    parameter.matrix.bytes());
       }
     }
   };
@@ -60,8 +69,8 @@ Arena::Arena(Device& device, int index, const Description& model, const Placemen
     if (home.store() == index) take_weights(model.units[unit]);
     for (const Step& step : model.units[unit].steps) {
       if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
-        const KvLayout layout = kv_layout(model.states[attention->state], placement.sizing);
-        caches[attention->state] = cache.take(placement.sizing.pages() * layout.page_bytes());
+        caches[attention->state] =
+            cache.take(cache_bytes(model.states[attention->state], placement.sizing));
       }
     }
   }

@@ -18,7 +18,11 @@ struct Arena {
   Region own_weights;  ///< Those that it decodes with. The ones that it only lends follow.
   std::map<ParameterId, Region> weights;
   std::vector<Region> slots;  ///< The ring that streamed weights pass through.
+  Region expert_cache;
+  uint64_t expert_slot_bytes = 0;
   CallRegions call;
+  std::vector<Region> angles;  ///< For each rotary.
+  Region expert_slots;         ///< The table of `op::Experts`.
   Region activations;
   Region borrowed_cache;         ///< Room for one layer's.
   std::map<int, Region> caches;  ///< By state.

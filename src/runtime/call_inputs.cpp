@@ -25,10 +25,11 @@ CallInputs::CallInputs(const Spec& spec, const Sizing& sizing)
     : spec_(spec), sizing_(sizing), per_sequence_(sizing.batch) {
   records_.reserve(sizing.chunk_tokens);
   outputs_.reserve(sizing.chunk_tokens);
-  angles_.reserve(sizing.chunk_tokens * spec.head_dim);
+  for (const Rotary& rotary : spec.rotaries) {
+    angles_.emplace_back().reserve(sizing.chunk_tokens * rotary.width());
+  }
   page_tables_.reserve(sizing.pages());
-  pages_held_.reserve(sizing.pages());
-  pages_written_.reserve(sizing.chunk_tokens);
+  runs_.reserve(std::max(sizing.pages(), sizing.chunk_tokens));
 }
 
 void CallInputs::check(std::span<const BatchToken> tokens, const Sequences& sequences) {
@@ -49,39 +50,59 @@ void CallInputs::check(std::span<const BatchToken> tokens, const Sequences& sequ
 void CallInputs::set(std::span<const BatchToken> tokens, Sequences& sequences) {
   check(tokens, sequences);
   for (const BatchToken& token : tokens) {
-    sequences.append(token.sequence, token.id, !spec_.rotary.depends_on_length(token.known_length));
+    sequences.append(token.sequence, token.id, !spec_.depends_on_length(token.known_length));
   }
   records_.clear();
   outputs_.clear();
   page_tables_.clear();
-  pages_held_.clear();
-  pages_written_.clear();
-  angles_.resize(tokens.size() * spec_.head_dim);
   std::ranges::fill(per_sequence_, -1);
   for (const BatchToken& token : tokens) {
     int64_t& table = per_sequence_[token.sequence];
     if (table < 0) {
       table = std::ssize(page_tables_);
-      for (const int32_t page : sequences.pages(token.sequence)) {
-        page_tables_.push_back(page);
-        add_page(pages_held_, page);
-      }
+      const std::span<const int32_t> pages = sequences.pages(token.sequence);
+      page_tables_.insert(page_tables_.end(), pages.begin(), pages.end());
     }
-    add_page(pages_written_, page_tables_[table + token.position / kPageTokens]);
-    const size_t row = records_.size();
-    if (token.wants_logits) outputs_.push_back(static_cast<int32_t>(row));
-    records_.push_back(
-        {token.id, static_cast<int32_t>(token.position), static_cast<int32_t>(table)});
-    spec_.rotary.angles(token.position, token.known_length,
-                        std::span(angles_).subspan(row * spec_.head_dim, spec_.head_dim));
+    if (token.wants_logits) outputs_.push_back(static_cast<int32_t>(records_.size()));
+    records_.push_back({token.id, static_cast<int32_t>(token.position), static_cast<int32_t>(table),
+                        token.sequence});
+  }
+  for (size_t i = 0; i < angles_.size(); ++i) {
+    const Rotary& rotary = spec_.rotaries[i];
+    angles_[i].resize(tokens.size() * rotary.width());
+    for (size_t row = 0; row < tokens.size(); ++row) {
+      rotary.angles(tokens[row].position, tokens[row].known_length,
+                    std::span(angles_[i]).subspan(row * rotary.width(), rotary.width()));
+    }
   }
 }
 
-void CallInputs::send(Device& device, const CallRegions& regions) const {
-  upload(device, records_, regions.tokens);
-  upload(device, outputs_, regions.outputs);
-  upload(device, angles_, regions.angles);
-  upload(device, page_tables_, regions.page_tables);
+void CallInputs::send(Device& device, const Arena& arena) const {
+  upload(device, records_, arena.call.tokens);
+  upload(device, outputs_, arena.call.outputs);
+  upload(device, page_tables_, arena.call.page_tables);
+  for (size_t i = 0; i < angles_.size(); ++i) upload(device, angles_[i], arena.angles[i]);
+}
+
+std::span<const Range> CallInputs::pages_held(int32_t ring) {
+  runs_.clear();
+  if (ring == 0) {
+    for (const int32_t page : page_tables_) add_page(runs_, page);
+    return runs_;
+  }
+  for (int64_t id = 0; id < sizing_.batch; ++id) {
+    if (per_sequence_[id] >= 0) runs_.push_back({id * ring, (id + 1) * ring});
+  }
+  return runs_;
+}
+
+std::span<const Range> CallInputs::pages_written(int32_t ring) {
+  runs_.clear();
+  for (const TokenRecord& token : records_) {
+    add_page(runs_, ring > 0 ? ring_page(ring, token.sequence, token.position)
+                             : page_tables_[token.page_table + token.position / kPageTokens]);
+  }
+  return runs_;
 }
 
 }  // namespace shardfit

@@ -3,8 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "device/device.h"
-#include "plan/footprint.h"
+#include "runtime/arena.h"
 #include "runtime/sequences.h"
 
 namespace shardfit {
@@ -26,13 +25,14 @@ class CallInputs {
 
   /// Checks the tokens, and only then appends them to their sequences.
   void set(std::span<const BatchToken> tokens, Sequences& sequences);
-  void send(Device& device, const CallRegions& regions) const;
+  void send(Device& device, const Arena& arena) const;
 
   Launch launch() const { return {std::ssize(records_), std::ssize(outputs_)}; }
   std::span<const TokenRecord> records() const { return records_; }
-  /// The pages of the cache that the call's sequences hold, and those that it writes, as runs.
-  std::span<const Range> pages_held() const { return pages_held_; }
-  std::span<const Range> pages_written() const { return pages_written_; }
+  /// The pages of a layer's cache that the call's sequences hold, and those that it writes, as
+  /// runs. `ring` is as in `op::Attention`. Either call ends the life of the last result.
+  std::span<const Range> pages_held(int32_t ring);
+  std::span<const Range> pages_written(int32_t ring);
 
  private:
   void check(std::span<const BatchToken> tokens, const Sequences& sequences);
@@ -41,10 +41,9 @@ class CallInputs {
   Sizing sizing_;
   std::vector<TokenRecord> records_;
   std::vector<int32_t> outputs_;
-  std::vector<float> angles_;
+  std::vector<std::vector<float>> angles_;
   std::vector<int32_t> page_tables_;
-  std::vector<Range> pages_held_;
-  std::vector<Range> pages_written_;
+  std::vector<Range> runs_;
   std::vector<int64_t> per_sequence_;
 };
 

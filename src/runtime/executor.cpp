@@ -15,6 +15,15 @@ void download(Device& device, const Region& from, std::span<float> to) {
   device.record(Queue::compute).wait();
 }
 
+std::vector<WindowRing> window_rings(const Description& model, const Sizing& sizing) {
+  std::vector<WindowRing> rings;
+  for (const KvState& state : model.states) {
+    const int64_t pages = ring_pages(state, sizing);
+    if (pages > 0) rings.push_back({state.window, pages * kPageTokens});
+  }
+  return rings;
+}
+
 }  // namespace
 
 Executor::Executor(std::shared_ptr<const Description> model, const Placement& placement,
@@ -25,7 +34,8 @@ Executor::Executor(std::shared_ptr<const Description> model, const Placement& pl
       files_(*model_, placement.homes, std::move(shards)),
       devices_(std::move(devices)),
       arenas_(devices_.size()),
-      sequences_(sizing_.batch, sizing_.context),
+      sequences_(sizing_.batch, sizing_.context, window_rings(*model_, sizing_)),
+      experts_(*model_, placement, files_, devices_, arenas_, reporter),
       inputs_(model_->spec, sizing_),
       logits_row_(model_->spec.vocabulary) {
   const std::set<ValueId> tapped = set_taps(taps);
@@ -38,13 +48,14 @@ Executor::Executor(std::shared_ptr<const Description> model, const Placement& pl
   for (const Phase phase : {Phase::decode, Phase::prefill}) {
     if (phase == Phase::prefill && !placement.has_two_routes()) break;
     Route& route = routes_.emplace_back(
-        prepare(lower(*model_, placement, phase, footprint, arenas_, files_, tapped)));
+        prepare(lower(*model_, placement, phase, footprint, arenas_, files_, tapped),
+                placement.uses_disk()));
     route.logits =
         operand_of(model_->units.back().output(), *model_, footprint, arenas_[route.head_device()]);
   }
   route_ = &routes_.front();
   try {
-    load_weights(*model_, sizing_.threads, files_, devices_, arenas_, reporter);
+    Loader(*model_, sizing_.threads, files_, reporter).load(devices_, arenas_);
     pin_lenders(placement, reporter);
   } catch (...) {
     settle_quietly();
@@ -70,13 +81,13 @@ std::set<ValueId> Executor::set_taps(const Taps& taps) {
   return tapped;
 }
 
-Executor::Route Executor::prepare(std::vector<Stage> stages) {
+Executor::Route Executor::prepare(std::vector<Stage> stages, bool uses_disk) {
   Route route;
   std::vector<StoredRange> cycle;
   for (Stage& stage : stages) {
     const size_t first_read = cycle.size();
     for (const Stage::Read& read : stage.reads) {
-      if (stage.store == Home::kOnDisk && !stage.gathers) cycle.push_back(read.from);
+      if (stage.store == Home::kOnDisk && stage.gathers == nullptr) cycle.push_back(read.from);
     }
     std::unique_ptr<Program> program;
     if (!stage.ops.empty()) {
@@ -85,7 +96,7 @@ Executor::Route Executor::prepare(std::vector<Stage> stages) {
     auto& part = stage.rows == Rows::logits ? route.head : route.body;
     part.push_back({std::move(stage), std::move(program), first_read});
   }
-  route.read_ahead = ReadAhead(files_.files(), std::move(cycle));
+  if (uses_disk) route.read_ahead = ReadAhead(files_.files(), std::move(cycle));
   return route;
 }
 
@@ -110,12 +121,18 @@ void Executor::forward(std::span<const BatchToken> tokens) {
   settle();
   inputs_.set(tokens, sequences_);
   for (size_t i = 0; i < devices_.size(); ++i) {
-    if (devices_[i]) inputs_.send(*devices_[i], arenas_[i].call);
+    if (devices_[i]) inputs_.send(*devices_[i], arenas_[i]);
   }
   launch_ = inputs_.launch();
   route_ = sizing_.phase_of(launch_.tokens) == Phase::prefill ? &routes_.back() : &routes_.front();
   route_->read_ahead.begin_call();
-  for (PreparedStage& stage : route_->body) run(stage);
+  try {
+    for (PreparedStage& stage : route_->body) run(stage);
+  } catch (...) {
+    // Their caches lack the later layers, and must not be reused.
+    for (const BatchToken& token : tokens) sequences_.truncate(token.sequence, 0);
+    throw;
+  }
 }
 
 Region Executor::compute_logits(int64_t output) {
@@ -162,7 +179,7 @@ void Executor::run(PreparedStage& prepared) {
     device.copy(source, transfer->from.region.part(0, bytes), transfer->to.region.part(0, bytes));
   }
   if (const auto& loan = stage.cache_loan) {
-    for (const Range pages : inputs_.pages_held()) {
+    for (const Range pages : inputs_.pages_held(loan->ring_pages)) {
       device.upload(host_bytes(loan->pages_of(loan->home, pages)),
                     loan->pages_of(loan->borrowed, pages));
     }
@@ -171,11 +188,16 @@ void Executor::run(PreparedStage& prepared) {
   if (stage.transfer || !stage.reads.empty())
     device.await(Queue::compute, device.record(Queue::copy));
 
-  if (prepared.program) device.run(*prepared.program, launch_);
+  if (const auto& experts = stage.experts) {
+    experts_.run({stage.device, experts->first, experts->second, *prepared.program, launch_,
+                  route_->read_ahead});
+  } else if (prepared.program) {
+    device.run(*prepared.program, launch_);
+  }
   if (!stage.reads.empty()) slots_freed_[stage.device][stage.slot] = device.record(Queue::compute);
 
   if (const auto& loan = stage.cache_loan) {
-    for (const Range pages : inputs_.pages_written()) {
+    for (const Range pages : inputs_.pages_written(loan->ring_pages)) {
       device.download(loan->pages_of(loan->borrowed, pages),
                       host_bytes(loan->pages_of(loan->home, pages)));
     }
@@ -192,6 +214,7 @@ void Executor::queue_reads(const PreparedStage& prepared) {
   Device& device = *devices_[stage.device];
   const auto fetch = [&](const StoredRange& from, uint64_t skipped, const Region& to) {
     if (stage.store == Home::kOnDisk) {
+      disk_bytes_ += to.bytes;
       return device.read(files_.files()[from.shard], from.offset + skipped, to);
     }
     device.copy(*devices_[stage.store],
@@ -200,7 +223,7 @@ void Executor::queue_reads(const PreparedStage& prepared) {
   device.await(Queue::copy, slots_freed_[stage.device][stage.slot]);
   for (size_t i = 0; i < stage.reads.size(); ++i) {
     const auto& [from, to, ids_per_run] = stage.reads[i];
-    if (stage.store == Home::kOnDisk && !stage.gathers) {
+    if (stage.store == Home::kOnDisk && stage.gathers == nullptr) {
       route_->read_ahead.reach(prepared.first_read + i);
     }
     if (ids_per_run == 0) {
@@ -209,7 +232,7 @@ void Executor::queue_reads(const PreparedStage& prepared) {
     }
     uint64_t filled = 0;
     for (const TokenRecord& token : inputs_.records()) {
-      fetch(from, token.id / ids_per_run * from.bytes, to.part(filled, from.bytes));
+      fetch(from, token.*stage.gathers / ids_per_run * from.bytes, to.part(filled, from.bytes));
       filled += from.bytes;
     }
   }
@@ -232,7 +255,7 @@ uint64_t Executor::scan_weights() {
   launch_ = {};
   for (const auto* part : {&route_->body, &route_->head}) {
     for (const PreparedStage& prepared : *part) {
-      if (prepared.stage.reads.empty() || prepared.stage.gathers) continue;
+      if (prepared.stage.reads.empty() || prepared.stage.gathers != nullptr) continue;
       queue_reads(prepared);
       devices_[prepared.stage.device]->record(Queue::copy).wait();
       for (const Stage::Read& read : prepared.stage.reads) bytes += read.from.bytes;

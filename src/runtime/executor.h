@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "runtime/call_inputs.h"
+#include "runtime/expert_stream.h"
 #include "runtime/read_ahead.h"
 #include "runtime/stages.h"
 
@@ -45,6 +46,8 @@ class Executor {
   /// Reads the weights once, from where a decode step gets them, and returns how many bytes that
   /// was.
   uint64_t scan_weights();
+  /// What forward calls have read from files so far.
+  uint64_t disk_bytes() const { return disk_bytes_ + experts_.disk_bytes(); }
   /// Reads the files again for a weight that is NaN or infinite, and throws an InputError for it.
   void check_weights() const;
 
@@ -65,7 +68,7 @@ class Executor {
   };
 
   std::set<ValueId> set_taps(const Taps& taps);
-  Route prepare(std::vector<Stage> stages);
+  Route prepare(std::vector<Stage> stages, bool uses_disk);
   void pin_lenders(const Placement& placement, const Reporter& reporter);
   Region compute_logits(int64_t output);
   void run(PreparedStage& prepared);
@@ -83,6 +86,8 @@ class Executor {
   std::vector<Route> routes_;  // Decode's, then prefill's if that differs.
   std::map<ValueId, Taps::mapped_type> taps_;
   Sequences sequences_;
+  ExpertStream experts_;
+  uint64_t disk_bytes_ = 0;
 
   // The call in flight.
   CallInputs inputs_;

@@ -4,24 +4,20 @@
 
 #include <utility>
 
-#include "base/limits.h"
-
 namespace shardfit {
-namespace {
-
-// Enough to keep a fast disk's queue full, and little for a tight cgroup to hold as page cache.
-constexpr uint64_t kDistance = 16 * kMiB;
-
-}  // namespace
 
 ReadAhead::ReadAhead(std::span<const File> files, std::vector<StoredRange> cycle)
     : files_(files), cycle_(std::move(cycle)) {}
 
 void ReadAhead::begin_call() {
-  if (cycle_.empty()) return;
+  if (files_.empty()) return;
   rusage usage{};
   ::getrusage(RUSAGE_SELF, &usage);
   active_ = std::exchange(blocks_read_, usage.ru_inblock) != usage.ru_inblock;
+}
+
+void ReadAhead::advise(const StoredRange& range) const {
+  if (active_) files_[range.shard].read_ahead(range.offset, range.bytes);
 }
 
 void ReadAhead::reach(size_t index) {
@@ -32,7 +28,7 @@ void ReadAhead::reach(size_t index) {
   }
   for (; advised_bytes_ < kDistance && advised_reads_ < cycle_.size(); ++advised_reads_) {
     const StoredRange& range = cycle_[(next_ + advised_reads_) % cycle_.size()];
-    files_[range.shard].read_ahead(range.offset, range.bytes);
+    advise(range);
     advised_bytes_ += range.bytes;
   }
   advised_bytes_ -= cycle_[index].bytes;

@@ -6,7 +6,8 @@
 
 namespace shardfit {
 
-Sequences::Sequences(int64_t count, int64_t context) : sequences_(count) {
+Sequences::Sequences(int64_t count, int64_t context, std::vector<WindowRing> rings)
+    : sequences_(count), rings_(std::move(rings)) {
   const int64_t pages = ceil_div(context, kPageTokens);
   for (Sequence& sequence : sequences_) {
     sequence.tokens.reserve(context);
@@ -32,16 +33,25 @@ void Sequences::append(SequenceId id, TokenId token, bool reusable) {
   if (length(id) % kPageTokens == 0) sequence.pages.push_back(take_page());
   if (reusable && sequence.reusable == length(id)) ++sequence.reusable;
   sequence.tokens.push_back(token);
+  sequence.longest = std::max(sequence.longest, length(id));
+}
+
+bool Sequences::can_resume(const Sequence& sequence, int64_t length) const {
+  return std::ranges::all_of(rings_, [&](const WindowRing& ring) {
+    return std::max<int64_t>(length - ring.window + 1, 0) >= sequence.longest - ring.tokens;
+  });
 }
 
 int64_t Sequences::common_prefix(SequenceId id, std::span<const TokenId> prompt) const {
   const std::span<const TokenId> cached = tokens(id).first(sequences_[id].reusable);
-  return std::ranges::mismatch(cached, prompt).in1 - cached.begin();
+  const int64_t common = std::ranges::mismatch(cached, prompt).in1 - cached.begin();
+  return can_resume(sequences_[id], common) ? common : 0;
 }
 
 void Sequences::truncate(SequenceId id, int64_t length) {
   Sequence& sequence = sequences_[id];
   length = std::min(length, std::ssize(sequence.tokens));
+  if (length == 0 || !can_resume(sequence, length)) length = sequence.longest = 0;
   if (length % kPageTokens != 0 && references_[sequence.pages[length / kPageTokens]] > 1) {
     length -= length % kPageTokens;
   }
@@ -55,6 +65,7 @@ void Sequences::truncate(SequenceId id, int64_t length) {
 
 void Sequences::share_prefix(SequenceId from, SequenceId to, int64_t length) {
   truncate(to, 0);
+  if (!can_share()) return;
   const Sequence& source = sequences_[from];
   Sequence& target = sequences_[to];
   const int64_t pages = std::min(length, source.reusable) / kPageTokens;

@@ -10,11 +10,17 @@ namespace shardfit {
 
 using SequenceId = int;
 
+/// A layer that keeps only the last `tokens` of each sequence, for attention over `window`.
+struct WindowRing {
+  int64_t window = 0;
+  int64_t tokens = 0;
+};
+
 /// Which tokens each sequence has in the cache, and in which pages. Pages are counted by reference,
 /// so sequences can share a prefix. There are enough for every sequence to fill its context alone.
 class Sequences {
  public:
-  Sequences(int64_t count, int64_t context);
+  Sequences(int64_t count, int64_t context, std::vector<WindowRing> rings = {});
 
   int count() const { return static_cast<int>(sequences_.size()); }
   std::span<const TokenId> tokens(SequenceId id) const { return sequences_[id].tokens; }
@@ -26,8 +32,11 @@ class Sequences {
   /// How many of the first tokens of `prompt` the sequence has cached, fit for reuse.
   int64_t common_prefix(SequenceId id, std::span<const TokenId> prompt) const;
 
-  /// Keeps at most `length` tokens: fewer if the cut falls inside a page that is shared.
+  /// Keeps at most `length` tokens: fewer if the cut falls inside a page that is shared, and none
+  /// if a ring has lost the window before it.
   void truncate(SequenceId id, int64_t length);
+  /// Rings belong to one sequence each.
+  bool can_share() const { return rings_.empty(); }
   /// Makes `to` share the whole pages among the first `length` tokens of another sequence.
   void share_prefix(SequenceId from, SequenceId to, int64_t length);
 
@@ -36,11 +45,14 @@ class Sequences {
     std::vector<TokenId> tokens;
     std::vector<int32_t> pages;
     int64_t reusable = 0;
+    int64_t longest = 0;  ///< Since it was last empty.
   };
 
+  bool can_resume(const Sequence& sequence, int64_t length) const;
   int32_t take_page();
 
   std::vector<Sequence> sequences_;
+  std::vector<WindowRing> rings_;
   // Freed pages are taken again before new ones, so that memory stays untouched until it is needed.
   std::vector<int32_t> references_;
   std::vector<int32_t> freed_;

@@ -5,6 +5,7 @@
 
 #include "base/overloaded.h"
 #include "plan/lifetimes.h"
+#include "runtime/expert_stream.h"
 
 namespace shardfit {
 namespace {
@@ -30,8 +31,7 @@ class Lowering {
         if (rows != open_.rows) close();
         open_.rows = rows;
         add(step);
-        // The head's input serves every window of logits.
-        if (rows != Rows::logits) discard_inputs(step);
+        discard_inputs(step);
         if (tapped.contains(step.output)) {
           open_.tapped = {step.output, operand(step.output)};
           close();
@@ -48,20 +48,23 @@ class Lowering {
   Operand operand(ValueId value) const { return operand_of(value, model_, footprint_, arena()); }
 
   void enter(size_t unit) {
+    unit_ = static_cast<int>(unit);
     home_ = placement_.homes[unit];
     const int source = open_.device;
     const int runner = home_.runner(phase_);
-    if (runner != source || home_.store() != open_.store) close();
+    const int store = model_.units[unit].is_experts() ? runner : home_.store();
+    if (runner != source || store != open_.store) close();
     open_.device = runner;
-    open_.store = home_.store();
-    streamed_ = open_.store != runner;
-    if (unit == 0 || runner == source) return;
-    const ValueId carried = model_.units[unit - 1].output();
-    stages_.push_back(
-        {.device = runner,
-         .rows = model_.values[carried].rows,
-         .transfer = Stage::Transfer{
-             source, operand_of(carried, model_, footprint_, arenas_[source]), operand(carried)}});
+    open_.store = store;
+    streamed_ = store != runner;
+    if (runner == source) return;
+    for (const ValueId value : carried_values(model_.units[unit])) {
+      stages_.push_back(
+          {.device = runner,
+           .rows = model_.values[value].rows,
+           .transfer = Stage::Transfer{
+               source, operand_of(value, model_, footprint_, arenas_[source]), operand(value)}});
+    }
   }
 
   void close() {
@@ -79,6 +82,12 @@ class Lowering {
     if (streamed_ && slot_used_ + bytes > slot_bytes()) close();
   }
 
+  void make_room_for(const Step& step) {
+    uint64_t bytes = 0;
+    for (const ParameterId id : step.parameters) bytes += stride_of(model_.parameters[id]);
+    make_room(bytes);
+  }
+
   Region take_from_slot(uint64_t bytes) {
     open_.slot = next_slots_[open_.device];
     const Region to = arena().slots[open_.slot].part(slot_used_, bytes);
@@ -94,11 +103,11 @@ class Lowering {
     return {whole.shard, whole.offset + bytes.begin, static_cast<uint64_t>(bytes.size())};
   }
 
-  Region cache_of(int state, const KvLayout& layout) {
+  Region cache_of(int state, const KvLayout& layout, int32_t ring) {
     const Region& own = arenas_[home_.device].caches.at(state);
     if (home_.device == open_.device) return own;
     if (open_.cache_loan) close();
-    open_.cache_loan = {own, arena().borrowed_cache.part(0, own.bytes), layout.page_bytes()};
+    open_.cache_loan = {own, arena().borrowed_cache.part(0, own.bytes), layout.page_bytes(), ring};
     return open_.cache_loan->borrowed;
   }
 
@@ -123,68 +132,131 @@ class Lowering {
     return {to, matrix};
   }
 
+  std::optional<Weight> weight_if_any(const Step& step, size_t index) {
+    if (index >= step.parameters.size()) return std::nullopt;
+    return weight(step.parameters[index]);
+  }
+
   void add(const Step& step) {
     const auto in = [&](size_t index) { return operand(step.inputs[index]); };
     const Operand out = operand(step.output);
     const auto emit = [&](const Op& operation) { open_.ops.push_back(operation); };
-    std::visit(
-        Overloaded{[&](const step::Embed& /*embed*/) { add_embed(step); },
-                   [&](const step::Linear& linear) { add_linear(step, linear.epilogue); },
-                   [&](const step::Norm& norm) {
-                     make_room(aligned(model_.parameters[step.parameters[0]].matrix.bytes()));
-                     emit(op::Norm{in(0), weight(step.parameters[0]), norm.epsilon, out});
-                   },
-                   [&](const step::Round& round) { add_round(step, round.rounding); },
-                   [&](const step::Rope& /*rope*/) {
-                     emit(op::Rope{in(0), model_.spec.head_dim, out});
-                   },
-                   [&](const step::Attention& attention) {
-                     const KvState& state = model_.states[attention.state];
-                     const KvLayout layout = kv_layout(state, placement_.sizing);
-                     emit(op::Attention{in(0), in(1), in(2), cache_of(attention.state, layout),
-                                        layout, state.window, attention.scale, out});
-                   },
-                   [&](const step::SiluGate& /*gate*/) {
-                     emit(op::Combine{Epilogue::silu_gate, in(0), in(1), out});
-                   },
-                   [&](const step::Add& /*add*/) {
-                     emit(op::Combine{Epilogue::add, in(0), in(1), out});
-                   },
-                   [&](const step::Select& /*select*/) {
-                     emit(op::Select{in(0), out});
-                   }},
-        step.kind);
+    std::visit(Overloaded{[&](const step::Embed& embed) { add_embed(step, embed); },
+                          [&](const step::Linear& linear) { add_linear(step, linear.epilogue); },
+                          [&](const step::Attention& attention) { add_attention(step, attention); },
+                          [&](const step::Experts& experts) { add_experts(step, experts); },
+                          [&](const step::Norm& norm) {
+                            make_room_for(step);
+                            emit(op::Norm{in(0), weight(step.parameters[0]), norm.form, out,
+                                          weight_if_any(step, 1)});
+                          },
+                          [&](const step::Round& round) {
+                            make_room_for(step);
+                            emit(op::Round{in(0), round.rounding, weight_if_any(step, 0),
+                                           weight_if_any(step, 1), out});
+                          },
+                          [&](const step::Rope& rope) {
+                            emit(op::Rope{in(0), model_.spec.head_dim,
+                                          model_.spec.rotaries[rope.rotary].width(),
+                                          arena().angles[rope.rotary], out});
+                          },
+                          [&](const step::Gate& gate) {
+                            emit(op::Combine{gate.function, in(0), in(1), out});
+                          },
+                          [&](const step::Activate& each) {
+                            emit(op::Activate{in(0), each.activation, out});
+                          },
+                          [&](const step::Route& route) {
+                            emit(op::Route{in(0), route.routing, out});
+                          },
+                          [&](const step::Mix& /*mix*/) {
+                            emit(op::Mix{in(0), in(1), out});
+                          },
+                          [&](const step::Add& /*add*/) {
+                            emit(op::Combine{Epilogue::add, in(0), in(1), out});
+                          },
+                          [&](const step::Select& /*select*/) {
+                            emit(op::Select{in(0), out});
+                          }},
+               step.kind);
   }
 
-  void add_embed(const Step& step) {
-    if (!streamed_) {
-      open_.ops.emplace_back(op::Embed{weight(step.parameters[0]), false, operand(step.output)});
-      return;
-    }
-    const Matrix& table = model_.parameters[step.parameters[0]].matrix;
+  void add_embed(const Step& step, const step::Embed& kind) {
+    op::Embed embed{.gathered = streamed_,
+                    .out = operand(step.output),
+                    .by_position = kind.by_position,
+                    .scale = kind.scale};
+    if (streamed_) close();  // A stage that gathers reads nothing else.
+    embed.table = streamed_ ? gather(step.parameters[0]) : weight(step.parameters[0]);
+    if (streamed_) open_.gathers = kind.by_position ? &TokenRecord::position : &TokenRecord::id;
+    open_.ops.emplace_back(embed);
+  }
+
+  Weight gather(ParameterId id) {
+    const Matrix& table = model_.parameters[id].matrix;
     const Matrix rows = gathered_rows(table, placement_.sizing.chunk_tokens);
     const Region gathered = take_from_slot(rows.bytes());
     for (const Plane plane : kPlanes) {
       if (rows.bytes(plane) == 0) continue;
-      open_.reads.push_back({source_of(step.parameters[0], plane, table.extent(plane, {0, 1})),
+      open_.reads.push_back({source_of(id, plane, table.extent(plane, {0, 1})),
                              gathered.part(rows.offset(plane), rows.bytes(plane)),
                              plane == Plane::codes  ? 1
                              : plane < Plane::order ? table.scaling.block_rows
                                                     : 0});
     }
-    open_.gathers = true;
-    open_.ops.emplace_back(op::Embed{{gathered, rows}, true, operand(step.output)});
-    slot_used_ = slot_bytes();  // A stage that gathers reads nothing else.
+    slot_used_ = slot_bytes();
+    return {gathered, rows};
   }
 
-  void add_round(const Step& step, const InputRounding& rounding) {
-    const std::vector<ParameterId>& numbers = step.parameters;
-    make_room(numbers.size() * kAlignment);
-    op::Round round{
-        .in = operand(step.inputs[0]), .rounding = rounding, .out = operand(step.output)};
-    if (!numbers.empty()) round.scale = weight(numbers[0]);
-    if (numbers.size() > 1) round.zero_point = weight(numbers[1]);
-    open_.ops.emplace_back(round);
+  void add_attention(const Step& step, const step::Attention& kind) {
+    const KvState& state = model_.states[kind.state];
+    const KvLayout layout = kv_layout(state, placement_.sizing);
+    const int32_t ring = ring_pages(state, placement_.sizing);
+    make_room_for(step);
+    const Region cache = cache_of(kind.state, layout, ring);
+    open_.ops.emplace_back(op::Attention{operand(step.inputs[0]), operand(step.inputs[1]),
+                                         operand(step.inputs[2]), cache, layout, state.window,
+                                         kind.scale, operand(step.output), ring, kind.soft_cap,
+                                         weight_if_any(step, 0)});
+  }
+
+  void add_experts(const Step& step, const step::Experts& kind) {
+    const bool cached = home_.store() != open_.device;
+    const auto stack = [&](ParameterId id) -> Stack {
+      const Parameter& parameter = model_.parameters[id];
+      if (!cached) return {arena().weights.at(id), parameter.matrix, stride_of(parameter)};
+      const Region& cache = arena().expert_cache;
+      const uint64_t stride = arena().expert_slot_bytes;
+      return {cache.part(offset_in_slot(model_, step, id),
+                         cache.bytes - stride + parameter.matrix.bytes()),
+              parameter.matrix, stride};
+    };
+    const auto projection = [&](const step::Experts::Projection& given) {
+      op::Experts::Projection bound{stack(given.weight)};
+      if (given.bias) bound.bias = stack(*given.bias);
+      if (const auto& rule = model_.parameters[given.weight].input; rule && given.rounds) {
+        bound.rounding = rule->format.rounding;
+        if (!rule->parameters.empty()) bound.scale = stack(rule->parameters[0]);
+        if (rule->parameters.size() > 1) bound.zero_point = stack(rule->parameters[1]);
+      }
+      return bound;
+    };
+    op::Experts experts{.in = operand(step.inputs[0]),
+                        .choices = operand(step.inputs[1]),
+                        .experts = expert_count(model_, model_.units[unit_]),
+                        .gate = projection(kind.projections.front()),
+                        .down = projection(kind.projections.back()),
+                        .gating = kind.gating,
+                        .out = operand(step.output),
+                        .may_round = placement_.sizing.may_round};
+    if (kind.projections.size() == 3) experts.up = projection(kind.projections[1]);
+    if (cached) {
+      close();
+      experts.slots = arena().expert_slots.part(0, experts.experts * sizeof(int32_t));
+      open_.experts = {unit_, experts.choices};
+    }
+    open_.ops.emplace_back(experts);
+    if (cached) close();
   }
 
   void add_linear(const Step& step, Epilogue epilogue) {
@@ -238,6 +310,7 @@ class Lowering {
 
   std::vector<Stage> stages_;
   Stage open_;
+  int unit_ = 0;
   Home home_;
   bool streamed_ = false;  // Its weights pass through the ring.
   uint64_t slot_used_ = 0;

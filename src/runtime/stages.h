@@ -19,7 +19,7 @@ struct Stage {
   struct Read {
     StoredRange from;  ///< In a shard, or in the arena of the device that lends it.
     Region to;
-    /// If not 0, `from` is the first of a table's runs, each of which serves so many token ids. The
+    /// If not 0, `from` is the first of a table's runs, each of which serves so many entries. The
     /// run of each token is wanted.
     int64_t ids_per_run = 0;
   };
@@ -28,6 +28,7 @@ struct Stage {
     Region home;
     Region borrowed;
     uint64_t page_bytes = 0;
+    int32_t ring_pages = 0;
 
     Region pages_of(const Region& cache, Range pages) const {
       return cache.part(pages.begin * page_bytes, pages.size() * page_bytes);
@@ -41,9 +42,13 @@ struct Stage {
   // What must arrive before the operations run.
   std::optional<Transfer> transfer;
   std::vector<Read> reads;  ///< Into `slot`.
-  bool gathers = false;     ///< The reads are of a table, and depend on the tokens.
+  /// If the reads are of a table: what of each token they depend on.
+  int32_t TokenRecord::*gathers = nullptr;
   int slot = 0;
   std::optional<CacheLoan> cache_loan;
+
+  /// The one operation is of this unit's experts, which `ExpertStream` brings by these choices.
+  std::optional<std::pair<int, Operand>> experts;
 
   std::vector<Op> ops;
   /// A tapped value that the last operation completes.

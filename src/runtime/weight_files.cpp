@@ -60,20 +60,17 @@ WeightFiles::WeightFiles(const Description& model, const Assignment& homes,
   uint64_t bytes = 0;
   for (const ParameterId id : spilled_weights(model, homes)) {
     spill_offsets_[id] = bytes;
-    bytes += aligned(model.parameters[id].matrix.bytes());
+    bytes += model.parameters[id].count() * stride_of(model.parameters[id]);
   }
   if (bytes > 0) files_.push_back(open_spill_file(bytes));
 }
 
-StoredRange WeightFiles::find(ParameterId id, Plane plane) const {
+StoredRange WeightFiles::find(ParameterId id, Plane plane, int64_t expert) const {
   const Parameter& parameter = model_.parameters[id];
-  const uint64_t bytes = parameter.matrix.bytes(plane);
-  if (is_spilled(id)) {
-    return {static_cast<int>(files_.size()) - 1,
-            spill_offsets_.at(id) + parameter.matrix.offset(plane), bytes};
-  }
-  const TensorInfo& tensor = parameter.source.tensors.at(plane);
-  return {tensor.shard, tensor.offset, bytes};
+  if (!is_spilled(id)) return parameter.sources[expert].range_of(plane);
+  return {static_cast<int>(files_.size()) - 1,
+          spill_offsets_.at(id) + expert * stride_of(parameter) + parameter.matrix.offset(plane),
+          parameter.matrix.bytes(plane)};
 }
 
 void WeightFiles::spill(ParameterId id, uint64_t offset, std::span<const std::byte> bytes) {

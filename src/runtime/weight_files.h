@@ -21,9 +21,9 @@ class WeightFiles {
   std::span<const File> files() const { return files_; }
   bool is_spilled(ParameterId id) const { return spill_offsets_.contains(id); }
   /// Of a weight that is direct or spilled.
-  StoredRange find(ParameterId id, Plane plane) const;
+  StoredRange find(ParameterId id, Plane plane, int64_t expert = 0) const;
 
-  /// Writes some of a spilled weight, from `offset` of its packed form.
+  /// Writes some of a spilled weight, from `offset` of its form in memory.
   void spill(ParameterId id, uint64_t offset, std::span<const std::byte> bytes);
 
  private:

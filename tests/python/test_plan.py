@@ -176,7 +176,7 @@ def test_a_head_that_differs_where_no_sample_falls_is_found_on_download(own_llam
     assert largest_error(ours, expected) < 1e-3
 
 
-@pytest.mark.parametrize("verb", [["download"], ["plan"], ["generate", "--prompt", "Hi"]])
+@pytest.mark.parametrize("verb", [["download"], ["generate", "--prompt", "Hi"]])
 def test_an_unsupported_family_is_refused_before_any_weights(verb, own_llama, tmp_path):
     edit_json(own_llama / "config.json", model_type="mamba")
     with MockHub() as hub:

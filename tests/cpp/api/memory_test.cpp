@@ -40,18 +40,20 @@ int64_t resident_mib() {
 }
 
 TEST(Memory, ADecodeStepAllocatesNothing) {
-  const TinyModel folder;
-  Model model(ModelFiles(folder.path()),
-              {.max_memory = {{"cpu:0", 250'000}, {"cpu:1", 250'000}}, .context = 100});
-  ASSERT_GT(model.plan().offloaded_bytes, 0);
-  const auto count = [&](int64_t new_tokens) {
-    const int64_t before = allocations;
-    model.generate(Input::token_ids({1}),
-                   {.max_new_tokens = new_tokens, .repetition_penalty = 1.1, .seed = 1});
-    return allocations - before;
-  };
-  count(1);
-  EXPECT_EQ(count(90), count(2));
+  for (const int64_t experts : {0, 4}) {
+    const TinyModel folder({.experts = experts});
+    Model model(ModelFiles(folder.path()),
+                {.max_memory = {{"cpu:0", 250'000}, {"cpu:1", 250'000}}, .context = 100});
+    ASSERT_GT(model.plan().offloaded_bytes, 0);
+    const auto count = [&](int64_t new_tokens) {
+      const int64_t before = allocations;
+      model.generate(Input::token_ids({1}),
+                     {.max_new_tokens = new_tokens, .repetition_penalty = 1.1, .seed = 1});
+      return allocations - before;
+    };
+    count(90);  // Each expert is checked when it is first read.
+    EXPECT_EQ(count(90), count(2)) << experts;
+  }
 }
 
 TEST(Memory, AnUnusedCacheStaysUntouchedAndUnloadingReturnsEverything) {

@@ -76,7 +76,7 @@ TEST(Model, ARefusedPlanLeavesItLoaded) {
 TEST(Model, BatchesAndReusedPrefixesEqualColdRunsAlone) {
   const Json dynamic = Json::Object{{"type", "dynamic"}, {"factor", 4}};
   for (const Json::Object& config :
-       {Json::Object{{"model_type", "mistral"}, {"sliding_window", 8}},
+       {Json::Object{}, Json::Object{{"model_type", "mistral"}, {"sliding_window", 8}},
         Json::Object{{"max_position_embeddings", 24}, {"rope_scaling", dynamic}}}) {
     const TinyModel folder({.more_config = config});
     const ModelFiles files(folder.path());

@@ -64,6 +64,65 @@ TEST(Executor, EveryPlacementOfQuantizedWeightsEqualsOneReferenceDevice) {
   }
 }
 
+TEST(Executor, ExpertsAndWindowsInEveryPlacementEqualOneReferenceDevice) {
+  const TinyModel files({.hidden = 32,
+                         .ffn = 48,
+                         .layers = 3,
+                         .vocabulary = 90,
+                         .more_config = {{"sliding_window", 7}},
+                         .experts = 6});
+  std::mt19937 random(2);
+  for (const char* scheme : {"", "W4A16_ASYM"}) {
+    Description model = files.fused();
+    if (*scheme != 0) quantize_on_load(model, {scheme, "", 16}, {});
+    const Placement plain = one_device(model, DeviceKind::reference);
+    ASSERT_GT(ring_pages(model.states[0], plain.sizing), 0);
+    const Logits expected = run(*load(files, model, plain), kContext, 17);
+    for (int round = 2; round < 18; ++round) {
+      Placement placement = random_placement(model, round, random);
+      for (int device = 0; device < 3; ++device)
+        placement.expert_caches.push_back(random() % 99'000);
+      const auto executor = load(files, model, placement);
+      for (const char* cache : {"cold", "warm"}) {
+        EXPECT_THAT(run(*executor, kContext, 17), matches(expected))
+            << scheme << ", round " << round << ", " << cache;
+      }
+    }
+  }
+}
+
+TEST(Executor, ReadsAnExpertOnlyWhenItIsChosenAndNotCached) {
+  const TinyModel files({.layers = 1, .vocabulary = 90, .experts = 16});
+  const Description model = files.fused();
+  constexpr uint64_t kExpertBytes = sizeof(float) * 3 * 64 * 128;
+  Placement placement = one_device(model);
+  placement.homes[2].streamed = true;
+  placement.expert_caches = {5 * kExpertBytes};
+  const auto executor = load(files, model, placement);
+  EXPECT_EQ(executor->disk_bytes(), 0);
+  for (int repeat = 0; repeat < 3; ++repeat) run(*executor, 1);
+  EXPECT_EQ(executor->disk_bytes(), 2 * kExpertBytes);
+  run(*executor, 24);
+  EXPECT_LE(executor->disk_bytes(), 16 * kExpertBytes) << "a chunk reads each expert once";
+}
+
+TEST(ExpertCache, KeepsMostOfACycleThatDoesNotFitAndFollowsANewTopic) {
+  ExpertCache cache(40, 10);
+  const auto hits_in = [&](int64_t first, int64_t count) {
+    int hits = 0;
+    for (int64_t expert = first; expert < first + count; ++expert) {
+      cache.count_use(expert);
+      cache.slot_of(expert) == ExpertCache::kNone ? cache.admit(expert, ExpertCache::kNone)
+                                                  : ++hits;
+    }
+    return hits;
+  };
+  for (int token = 0; token < 500; ++token) hits_in(0, 12);
+  EXPECT_GE(hits_in(0, 12), 8);
+  for (int token = 0; token < 300; ++token) hits_in(20, 10);
+  EXPECT_EQ(hits_in(20, 10), 10);
+}
+
 TEST(Executor, MixedPrefillAndDecodeEqualEachSequenceAlone) {
   TinyShape shape = kShape;
   shape.biases = false;

@@ -35,6 +35,28 @@ TEST(Sequences, RandomUseNeverOverwritesASharedPageOrRunsOutOfPages) {
   }
 }
 
+TEST(Sequences, KeepsAPrefixOnlyWhileItsRingHoldsTheWindow) {
+  constexpr WindowRing kRing{.window = 8, .tokens = 32};
+  Sequences sequences(1, 200, {kRing});
+  std::vector<int64_t> ring(kRing.tokens);
+  std::mt19937 random(7);
+  int resumed = 0;
+  for (int round = 0; round < 500; ++round) {
+    const auto back = static_cast<int64_t>(random() % 40);
+    sequences.truncate(0, std::max<int64_t>(sequences.length(0) - back, 0));
+    const int64_t length = sequences.length(0);
+    resumed += length > kRing.tokens ? 1 : 0;
+    for (int64_t at = std::max<int64_t>(length - kRing.window + 1, 0); at < length; ++at) {
+      ASSERT_EQ(ring[at % kRing.tokens], at);
+    }
+    for (auto count = random() % 50; count > 0 && sequences.length(0) < 200; --count) {
+      ring[sequences.length(0) % kRing.tokens] = sequences.length(0);
+      sequences.append(0, 1, true);
+    }
+  }
+  EXPECT_GT(resumed, 20);
+}
+
 TEST(Sequences, OnlyReusableTokensCountAsAPrefix) {
   Sequences sequences(1, 8);
   for (const bool reusable : {true, true, false, true}) sequences.append(0, 5, reusable);
