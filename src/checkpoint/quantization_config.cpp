@@ -260,11 +260,21 @@ void read_awq(const JsonField& field, QuantizationConfig& config) {
 
 ModuleFormat QuantizationConfig::format_of(std::string_view module,
                                            std::string_view module_class) const {
+  return format_of(std::array{without_parallel_wrapper(module)}, module_class);
+}
+
+ModuleFormat QuantizationConfig::format_of(std::span<const std::string> names,
+                                           std::string_view module_class) const {
+  const auto is_named = [&](const ModulePattern& pattern) {
+    return std::ranges::any_of(names, [&](const std::string& name) {
+      return pattern.is_regex() ? pattern.matches_name(name) : pattern.text() == name;
+    });
+  };
   for (const ModulePattern& pattern : ignored) {
-    if (pattern.matches(module, module_class)) return {};
+    if (pattern.text() == module_class || is_named(pattern)) return {};
   }
   for (const Target& target : targets) {
-    if (target.pattern.matches_name(module)) return target.format;
+    if (is_named(target.pattern)) return target.format;
   }
   for (const Target& target : targets) {
     if (target.pattern.text() == module_class) return target.format;
@@ -276,7 +286,12 @@ QuantizationConfig read_quantization_config(const JsonField& config) {
   const bool is_old = !config["quantization_config"].given();
   const JsonField field = config[is_old ? "compression_config" : "quantization_config"];
   QuantizationConfig result;
-  if (!field.given()) return result;
+  if (!field.given()) {
+    if (!config["text_config"].is<Json::Object>()) return result;
+    result = read_quantization_config(config["text_config"]);
+    result.in_text_config = true;
+    return result;
+  }
   if (!is_old) field["quant_method"].string();  // It has no default.
   const std::string method =
       choice(field["quant_method"], {"compressed-tensors", "fp8", "mxfp4", "gptq", "awq"});

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,6 +33,8 @@ struct ActivationFormat {
   InputRounding rounding;
   /// Why they cannot be rounded so. It matters only to someone who asks for that.
   std::string refusal;
+
+  bool operator==(const ActivationFormat&) const = default;
 };
 
 struct ModuleFormat {
@@ -49,6 +52,8 @@ struct QuantizationConfig {
   /// Only compressed-tensors says which modules are quantized. For the other methods this is the
   /// format of those whose tensors show it, as their skip lists are often wrong.
   ModuleFormat format_of(std::string_view module, std::string_view module_class) const;
+  /// Of a module that has several names, of which a config may use any.
+  ModuleFormat format_of(std::span<const std::string> names, std::string_view module_class) const;
 
   QuantMethod method = QuantMethod::none;
   ModuleFormat common;
@@ -57,6 +62,7 @@ struct QuantizationConfig {
   std::optional<ActivationFormat> cache;
   bool whole_fields = false;  ///< By its version, compressed-tensors did not let fields straddle.
   bool gptq_v2 = false;
+  bool in_text_config = false;  ///< It names modules as if there were no wrapper around them.
 };
 
 /// From the whole of `config.json`. What cannot be read is refused by name.

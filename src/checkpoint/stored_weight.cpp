@@ -39,16 +39,21 @@ std::optional<ScaleType> scale_type_of(std::string_view dtype) {
   return std::nullopt;
 }
 
-/// Holds the tensors of one quantized weight against its format.
+std::string module_of(const std::string& name) {
+  return name.ends_with(kWeight) ? name.substr(0, name.size() - kWeight.size()) : name;
+}
+
+/// Holds the tensors of one quantized weight, or of the first of a stack, against its format.
 class Assembler {
  public:
   Assembler(const Checkpoint& checkpoint, const QuantizationConfig& config,
             const WeightFormat& format, const TensorInfo& codes, const std::string& name,
-            const Shape& shape)
+            const Shape& shape, Stacking stacking)
       : checkpoint_(checkpoint),
         config_(config),
         format_(format),
         codes_(codes),
+        stacking_(stacking),
         bits_(bits_of(format.encoding)),
         weight_{name, shape} {
     // A size of zero would let the other axes be of any size.
@@ -58,7 +63,25 @@ class Assembler {
     weight_.tensors[Plane::codes] = codes;
   }
 
-  StoredWeight compressed_tensors() {
+  StoredWeight run() && {
+    if (config_.method == QuantMethod::compressed_tensors) {
+      compressed_tensors();
+    } else if (config_.method == QuantMethod::fp8) {
+      fp8();
+    } else if (config_.method == QuantMethod::mxfp4) {
+      mxfp4();
+    } else {
+      transposed(module_of(weight_.name));
+    }
+    if (stacking_.count > 0) {
+      for (auto& entry : weight_.tensors) entry.second.bytes /= stacking_.weights();
+      if (weight_.shape_tensor) weight_.shape_tensor->bytes /= stacking_.weights();
+    }
+    return std::move(weight_);
+  }
+
+ private:
+  void compressed_tensors() {
     const bool is_integer = format_.encoding >= Encoding::uint8;
     if (is_integer && codes_.name != weight_.name) {
       take_packed_codes();
@@ -78,27 +101,30 @@ class Assembler {
       if (matrix().encoding < Encoding::uint8) reject(codes_, "is reordered, but not packed");
       take(Plane::order, groups, "I32", {matrix().columns});
     }
-    return weight_;
   }
 
-  StoredWeight fp8() {
+  void fp8() {
     set_shape(Encoding::e4m3, codes_.shape);
     expect(codes_, "F8_E4M3", weight_.shape);
     take_scales(weight_.name + "_scale_inv", scales_shape());
-    return weight_;
   }
 
-  StoredWeight mxfp4() {
+  void mxfp4() {
     constexpr int64_t kBlockBytes = 16;
-    const Shape scales(codes_.shape.begin(), codes_.shape.end() - 1);
-    set_shape(Encoding::e2m1, with_last(scales, 2 * codes_.shape.back() * scales.back()));
-    expect(codes_, "U8", with_last(codes_.shape, kBlockBytes));
+    const Shape stored(codes_.shape.begin(), codes_.shape.end() - 1);
+    set_shape(Encoding::e2m1, with_last(stored, 2 * kBlockBytes * stored.back()));
+    if (matrix().columns % (2 * kBlockBytes) != 0) {
+      reject(codes_, fmt::format("cannot hold rows of {} weights", matrix().columns));
+    }
+    const Shape scales = with_last(weight_.shape, matrix().groups());
+    Shape blocks = scales;
+    blocks.push_back(kBlockBytes);
+    expect(codes_, "U8", blocks);
     take(Plane::scales, weight_.name + "_scales", "U8", scales);
     matrix().scaling.type = ScaleType::e8m0;
-    return weight_;
   }
 
-  StoredWeight transposed(const std::string& module) {
+  void transposed(const std::string& module) {
     const bool is_awq = config_.method == QuantMethod::awq;
     weight_.layout = is_awq ? Layout::awq : config_.gptq_v2 ? Layout::gptq_v2 : Layout::gptq;
     const TensorInfo* groups = is_awq ? nullptr : checkpoint_.find(module + ".g_idx");
@@ -117,10 +143,8 @@ class Assembler {
     if (groups != nullptr || matrix().scaling.reordered) {
       take(Plane::order, module + ".g_idx", "I32", {columns});
     }
-    return weight_;
   }
 
- private:
   Matrix& matrix() { return weight_.matrix; }
 
   [[noreturn]] void reject(const TensorInfo& tensor, std::string_view problem) const {
@@ -133,11 +157,16 @@ class Assembler {
          quote(name), quote(codes_.name));
   }
 
-  void expect(const TensorInfo& tensor, std::string_view dtype, const Shape& shape) const {
+  void expect(const TensorInfo& tensor, std::string_view dtype, Shape shape) const {
     if (tensor.dtype != dtype) {
       const bool is_dense = &tensor == &codes_ && encoding_of_dtype(tensor.dtype);
       reject(tensor, fmt::format("is {}, but the config calls for {}{}", tensor.dtype, dtype,
                                  is_dense ? "; save the model compressed, or correct that" : ""));
+    }
+    if (stacking_.count > 0) {
+      shape.front() *= stacking_.joined;
+      shape.insert(shape.begin(), stacking_.count);
+      if (&tensor != &codes_ && holds(tensor, shape)) return;
     }
     // Writers spell a single number, and a single column, in several ways.
     const bool is_single = product(shape.begin(), shape.end()) == 1 &&
@@ -237,13 +266,10 @@ class Assembler {
   const QuantizationConfig& config_;
   WeightFormat format_;
   const TensorInfo& codes_;
+  Stacking stacking_;
   int bits_;
   StoredWeight weight_;
 };
-
-std::string module_of(const std::string& name) {
-  return name.ends_with(kWeight) ? name.substr(0, name.size() - kWeight.size()) : name;
-}
 
 /// The tensor that holds a weight's codes, if the tensors show it to be quantized.
 const TensorInfo* find_codes(const Checkpoint& checkpoint, const std::string& name) {
@@ -267,15 +293,29 @@ bool suits(QuantMethod method, std::string_view codes) {
          (method == QuantMethod::fp8 && !codes.ends_with("_packed"));
 }
 
-}  // namespace
-
-std::vector<const TensorInfo*> StoredWeight::all_tensors() const {
-  std::vector<const TensorInfo*> all;
-  all.reserve(tensors.size() + 1);
-  for (const auto& entry : tensors) all.push_back(&entry.second);
-  if (shape_tensor) all.push_back(&*shape_tensor);
-  return all;
+StoredWeight assemble(const Checkpoint& checkpoint, const QuantizationConfig& config,
+                      const std::string& name, const ModuleFormat& format, const TensorInfo& codes,
+                      const Shape& shape, Stacking stacking) {
+  if (!format.weight || !suits(config.method, codes.name)) {
+    fail("{}: tensor {} is {} and looks quantized, but {}", checkpoint.file_of(codes),
+         quote(codes.name), codes.dtype,
+         config.method == QuantMethod::none ? "config.json has no quantization_config"
+                                            : "quantization_config does not describe it so");
+  }
+  return Assembler(checkpoint, config, *format.weight, codes, name, shape, stacking).run();
 }
+
+/// Whether the weights that a stack joins were quantized each on its own, as llm-compressor does,
+/// rather than as one matrix, as transformers does.
+bool are_apart(const Checkpoint& checkpoint, QuantMethod method, const std::string& name,
+               const WeightFormat& format, Stacking stacking) {
+  if (format.block_rows != WeightFormat::kAll) return method == QuantMethod::compressed_tensors;
+  const TensorInfo* scales =
+      checkpoint.find(name + (method == QuantMethod::fp8 ? "_scale_inv" : "_scale"));
+  return scales != nullptr && !holds(*scales, {stacking.count});
+}
+
+}  // namespace
 
 StoredWeight plain_weight(const TensorInfo& tensor) {
   const std::optional<Encoding> encoding = encoding_of_dtype(tensor.dtype);
@@ -299,23 +339,31 @@ std::optional<StoredWeight> find_quantized_weight(const Checkpoint& checkpoint,
     codes = checkpoint.find(name);  // The config's word counts, so this will be refused.
   }
   if (codes == nullptr) return std::nullopt;
-  if (!format.weight || !suits(config.method, codes->name)) {
-    fail("{}: tensor {} is {} and looks quantized, but {}", checkpoint.file_of(*codes),
-         quote(codes->name), codes->dtype,
-         config.method == QuantMethod::none ? "config.json has no quantization_config"
-                                            : "quantization_config does not describe it so");
+  return assemble(checkpoint, config, name, format, *codes, shape, {});
+}
+
+std::vector<StoredWeight> find_quantized_stack(const Checkpoint& checkpoint,
+                                               const QuantizationConfig& config,
+                                               const std::string& name, const ModuleFormat& format,
+                                               const Shape& shape, Stacking stacking) {
+  const TensorInfo* codes = find_codes(checkpoint, name);
+  if (codes == nullptr && checkpoint.find(name + "_scale") != nullptr)
+    codes = checkpoint.find(name);
+  if (codes == nullptr) return {};
+  const bool apart =
+      format.weight && are_apart(checkpoint, config.method, name, *format.weight, stacking);
+  const int64_t slices = apart ? 1 : stacking.joined;
+  const int64_t rows = shape.front();
+  const StoredWeight first =
+      assemble(checkpoint, config, name, format, *codes, {slices * rows, shape.back()},
+               {stacking.count, stacking.joined / slices});
+  std::vector<StoredWeight> weights;
+  weights.reserve(stacking.weights());
+  for (int64_t i = 0; i < stacking.weights(); ++i) {
+    weights.push_back(
+        first.in_stack(i / slices).slice({i % slices * rows, (i % slices + 1) * rows}));
   }
-  Assembler assembler(checkpoint, config, *format.weight, *codes, name, shape);
-  switch (config.method) {
-    case QuantMethod::compressed_tensors:
-      return assembler.compressed_tensors();
-    case QuantMethod::fp8:
-      return assembler.fp8();
-    case QuantMethod::mxfp4:
-      return assembler.mxfp4();
-    default:
-      return assembler.transposed(module_of(name));
-  }
+  return weights;
 }
 
 std::vector<StoredWeight> quantized_weights(const Checkpoint& checkpoint,
@@ -352,7 +400,12 @@ bool is_activation_scale(std::string_view tensor) {
   constexpr std::array<std::string_view, 10> kNames = {
       "input_scale",      "input_zero_point", "input_global_scale", "k_scale",      "k_zero_point",
       "activation_scale", "v_scale",          "v_zero_point",       "output_scale", "q_scale"};
-  return std::ranges::count(kNames, tensor.substr(tensor.rfind('.') + 1)) > 0;
+  constexpr std::string_view kStack = "_proj_";  // As in "experts.down_proj_input_scale".
+  std::string_view leaf = tensor.substr(tensor.rfind('.') + 1);
+  if (const size_t at = leaf.find(kStack); at != std::string_view::npos) {
+    leaf.remove_prefix(at + kStack.size());
+  }
+  return std::ranges::count(kNames, leaf) > 0;
 }
 
 }  // namespace shardfit

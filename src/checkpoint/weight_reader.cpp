@@ -19,6 +19,9 @@ constexpr int64_t kWordBits = 32;
 constexpr int64_t kWordBytes = 4;
 /// Where AWQ puts each of the eight fields of a word.
 constexpr std::array kAwqShifts = {0, 16, 4, 20, 8, 24, 12, 28};
+// A transposition reads a cache line's worth of stored rows at a time, and so many items of each.
+constexpr int64_t kLineBytes = 64;
+constexpr int64_t kLongestRun = 4096;
 
 /// The field that starts at `bit`. One word of padding must follow it.
 uint32_t field_at(const Words& words, int64_t bit, int bits) {
@@ -40,10 +43,6 @@ Range words_of(Layout layout, Range fields, int bits) {
           ceil_div(first_bit(layout, fields.end - 1, bits) + bits, kWordBits)};
 }
 
-bool is_transposed(Layout layout) {
-  return layout >= Layout::gptq;
-}
-
 int8_t centred(uint32_t field, int bits) {
   return static_cast<int8_t>(static_cast<int>(field) - (1 << (bits - 1)));
 }
@@ -52,24 +51,37 @@ int8_t centred(uint32_t field, int bits) {
 
 WeightReader::WeightReader(const StoredWeight& weight, std::span<const File> shards,
                            const Reporter& reporter)
-    : weight_(weight), matrix_(weight.matrix), bits_(bits_of(matrix_.encoding)), shards_(shards) {
+    : weight_(weight), matrix_(weight.whole()), bits_(bits_of(matrix_.encoding)), shards_(shards) {
+  if (weight.coded) coded_ = std::make_unique<WeightReader>(*weight.coded, shards, reporter);
+  if (weight.layout == Layout::transposed) return;
   if (const auto& tensor = weight.shape_tensor) {
-    std::vector<int64_t> shape(weight.shape.size());
+    const std::vector<int64_t> expected = {matrix_.rows, matrix_.columns};
+    std::vector<int64_t> shape(expected.size());
     read_bytes(*tensor, 0, std::as_writable_bytes(std::span(shape)));
-    if (shape != weight.shape) {
+    if (shape != expected) {
       reject(*tensor, fmt::format("holds {}, but config.json calls for {}", shape_text(shape),
-                                  shape_text(weight.shape)));
+                                  shape_text(expected)));
     }
   }
   if (weight.tensors.contains(Plane::order)) read_order();
-  if (is_transposed(weight.layout)) inspect_zero_points(reporter);
+  if (weight.is_transposed()) inspect_zero_points(reporter);
 }
 
 uint64_t WeightReader::working_bytes(const StoredWeight& weight) {
   if (weight.is_direct()) return 0;
   const Matrix& matrix = weight.matrix;
   // Eight stored rows of AWQ's, or a few words for each column.
-  return 2 * kWordBytes * matrix.rows + 4 * kWordBytes * matrix.columns;
+  uint64_t bytes = 2 * kWordBytes * matrix.rows + 4 * kWordBytes * matrix.columns;
+  if (weight.is_transposed())
+    bytes += kLineBytes * (std::min(matrix.rows, kLongestRun) + kLineBytes);
+  if (const auto& coded = weight.coded) {
+    bytes += working_bytes(*coded) + coded->matrix.slice({0, 1}).bytes();
+  }
+  return bytes;
+}
+
+Range WeightReader::stored_rows(Range rows) const {
+  return {weight_.rows_before + rows.begin, weight_.rows_before + rows.end};
 }
 
 void WeightReader::reject(const TensorInfo& tensor, std::string_view problem) const {
@@ -111,11 +123,12 @@ void WeightReader::read_order() {
 
 void WeightReader::inspect_zero_points(const Reporter& reporter) const {
   const TensorInfo& tensor = weight_.tensors.at(Plane::zero_points);
-  std::vector<int8_t> zeros(matrix_.rows);
+  const Range rows = stored_rows({0, weight_.matrix.rows});
+  std::vector<int8_t> zeros(rows.size());
   bool wrapped = false;
   for (int64_t group = 0; group < matrix_.groups(); ++group) {
-    read_group_zero_points(group, {0, matrix_.rows}, zeros.data(), 1);
-    if (!matrix_.scaling.zero_points && std::ranges::count(zeros, 0) != matrix_.rows) {
+    read_group_zero_points(group, rows, zeros.data(), 1);
+    if (!matrix_.scaling.zero_points && std::ranges::count(zeros, 0) != rows.size()) {
       reject(tensor, "is not symmetric, as the config says; correct its sym or checkpoint_format");
     }
     wrapped |= weight_.layout == Layout::gptq && std::ranges::count(zeros, centred(0, bits_)) > 0;
@@ -128,20 +141,20 @@ void WeightReader::inspect_zero_points(const Reporter& reporter) const {
 }
 
 void WeightReader::read(Range rows, std::byte* packed) const {
-  const Matrix part = matrix_.slice(rows);
+  const Matrix part = weight_.matrix.slice(rows);
   for (const Plane plane : kPlanes) {
-    if (part.bytes(plane) > 0) read_plane(plane, rows, packed + part.offset(plane));
+    if (part.bytes(plane) > 0) read_plane(plane, stored_rows(rows), packed + part.offset(plane));
   }
   check_values(part, packed);
 }
 
 void WeightReader::check(Range rows, std::byte* scratch) const {
-  const Matrix part = matrix_.slice(rows);
+  const Matrix part = weight_.matrix.slice(rows);
   for (const Plane plane : {Plane::codes, Plane::scales, Plane::divisor}) {
     const bool always_sound =
         plane == Plane::codes && is_quantized(part.encoding) && part.encoding != Encoding::e4m3;
     if (!always_sound && part.bytes(plane) > 0)
-      read_plane(plane, rows, scratch + part.offset(plane));
+      read_plane(plane, stored_rows(rows), scratch + part.offset(plane));
   }
   check_values(part, scratch);
 }
@@ -154,11 +167,15 @@ void WeightReader::read_plane(Plane plane, Range rows, std::byte* to) const {
     std::vector<int8_t> integers(matrix_.columns);
     read_bytes(weight_.tensors.at(plane), 0, std::as_writable_bytes(std::span(integers)));
     std::ranges::copy(integers, reinterpret_cast<float*>(to));
+  } else if (coded_) {
+    expand(rows, to);
+  } else if (layout == Layout::transposed) {
+    transpose(plane, matrix_.columns, matrix_.element_bytes(), rows, to);
   } else if (plane == Plane::codes && (layout > Layout::packed || matrix_.scaling.reordered)) {
     convert_codes(rows, to);
-  } else if (plane == Plane::scales && is_transposed(layout)) {
+  } else if (plane == Plane::scales && weight_.is_transposed()) {
     transpose(plane, matrix_.groups(), bytes_of(matrix_.scaling.type), rows, to);
-  } else if (plane == Plane::zero_points && is_transposed(layout)) {
+  } else if (plane == Plane::zero_points && weight_.is_transposed()) {
     for (int64_t group = 0; group < matrix_.groups(); ++group) {
       read_group_zero_points(group, rows, reinterpret_cast<int8_t*>(to) + group, matrix_.groups());
     }
@@ -170,13 +187,48 @@ void WeightReader::read_plane(Plane plane, Range rows, std::byte* to) const {
   }
 }
 
+template <typename Item>
+void WeightReader::transpose_items(Plane plane, int64_t width, Range rows, std::byte* to) const {
+  constexpr int64_t kLines = kLineBytes / sizeof(Item);
+  const TensorInfo& tensor = weight_.tensors.at(plane);
+  // The padding keeps the lines in different sets of the cache.
+  const int64_t stride = std::min(rows.size(), kLongestRun) + kLines;
+  std::vector<Item> lines(kLines * stride);
+  for (int64_t first = rows.begin; first < rows.end; first += kLongestRun) {
+    const int64_t run = std::min(kLongestRun, rows.end - first);
+    for (int64_t column = 0; column < width; column += kLines) {
+      const int64_t count = std::min(kLines, width - column);
+      for (int64_t i = 0; i < count; ++i) {
+        read_bytes(tensor, ((column + i) * matrix_.rows + first) * sizeof(Item),
+                   std::as_writable_bytes(std::span(lines).subspan(i * stride, run)));
+      }
+      for (int64_t row = 0; row < run; ++row) {
+        std::byte* target = to + ((first - rows.begin + row) * width + column) * sizeof(Item);
+        for (int64_t i = 0; i < count; ++i) {
+          std::memcpy(target + i * sizeof(Item), &lines[i * stride + row], sizeof(Item));
+        }
+      }
+    }
+  }
+}
+
 void WeightReader::transpose(Plane plane, int64_t width, uint64_t item_bytes, Range rows,
                              std::byte* to) const {
-  std::vector<std::byte> items(rows.size() * item_bytes);
-  for (int64_t column = 0; column < width; ++column) {
-    read_bytes(weight_.tensors.at(plane), (column * matrix_.rows + rows.begin) * item_bytes, items);
+  if (item_bytes == sizeof(uint16_t)) return transpose_items<uint16_t>(plane, width, rows, to);
+  transpose_items<uint32_t>(plane, width, rows, to);
+}
+
+// Its scales run along our columns, where no kernel is fast, so it is decoded once.
+void WeightReader::expand(Range rows, std::byte* to) const {
+  const Matrix& stored = weight_.coded->matrix;
+  std::vector<std::byte> packed(stored.slice({0, 1}).bytes());
+  std::vector<float> values(rows.size());
+  for (int64_t column = 0; column < matrix_.columns; ++column) {
+    coded_->read({column, column + 1}, packed.data());
+    decode_tile(stored.slice({column, column + 1}), packed.data(), {0, 1}, rows, values.data());
     for (int64_t row = 0; row < rows.size(); ++row) {
-      std::memcpy(to + (row * width + column) * item_bytes, &items[row * item_bytes], item_bytes);
+      std::memcpy(to + (row * matrix_.columns + column) * sizeof(float), &values[row],
+                  sizeof(float));
     }
   }
 }
@@ -186,10 +238,10 @@ void WeightReader::convert_codes(Range rows, std::byte* to) const {
   const uint64_t row_bytes = matrix_.row_bytes();
   if (layout == Layout::awq) {
     transpose_awq_codes(rows, to);
-  } else if (is_transposed(layout)) {
+  } else if (weight_.is_transposed()) {
     transpose(Plane::codes, static_cast<int64_t>(row_bytes) / kWordBytes, kWordBytes, rows, to);
   }
-  if (is_transposed(layout) && !matrix_.scaling.reordered) return;
+  if (weight_.is_transposed() && !matrix_.scaling.reordered) return;
 
   const Range all = words_of(layout, {0, matrix_.columns}, bits_);
   std::vector<int32_t> starts(matrix_.columns);
@@ -200,7 +252,7 @@ void WeightReader::convert_codes(Range rows, std::byte* to) const {
   Words stored(all.size() + 1);
   Words repacked(all.size() + 1);
   for (int64_t row = rows.begin; row < rows.end; ++row, to += row_bytes) {
-    if (is_transposed(layout)) {
+    if (weight_.is_transposed()) {
       std::memcpy(stored.data(), to, row_bytes);
     } else {
       read_words(Plane::codes, row, all, stored);

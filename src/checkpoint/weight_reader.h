@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -33,11 +34,17 @@ class WeightReader {
   /// Some words of a stored row, and one of padding.
   void read_words(Plane plane, int64_t row, Range some, std::vector<uint32_t>& to) const;
 
+  /// From the rows of a view to those of its tensors, which the functions below take.
+  Range stored_rows(Range rows) const;
+
   void read_order();
   void inspect_zero_points(const Reporter& reporter) const;
 
   void read_plane(Plane plane, Range rows, std::byte* to) const;
+  template <typename Item>
+  void transpose_items(Plane plane, int64_t width, Range rows, std::byte* to) const;
   void transpose(Plane plane, int64_t width, uint64_t item_bytes, Range rows, std::byte* to) const;
+  void expand(Range rows, std::byte* to) const;
   void convert_codes(Range rows, std::byte* to) const;
   void transpose_awq_codes(Range rows, std::byte* to) const;
   void read_group_zero_points(int64_t group, Range rows, int8_t* to, int64_t stride) const;
@@ -45,10 +52,11 @@ class WeightReader {
   void check_values(const Matrix& part, const std::byte* packed) const;
 
   const StoredWeight& weight_;
-  Matrix matrix_;
+  Matrix matrix_;  ///< The whole, where the weight is a slice.
   int bits_;
   std::span<const File> shards_;
   std::vector<int32_t> order_;
+  std::unique_ptr<const WeightReader> coded_;
 };
 
 }  // namespace shardfit

@@ -1,4 +1,8 @@
 shardfit_module(model
   SOURCES decoder.cpp family.cpp fusion.cpp parameters.cpp passes.cpp rotary.cpp spec.cpp
-          families/llama.cpp families/mistral.cpp families/qwen2.cpp families/qwen3.cpp
+          tensor_finder.cpp tensor_names.cpp
+          families/gemma2.cpp families/gemma3_text.cpp families/gpt2.cpp families/gpt_oss.cpp
+          families/llama.cpp families/mistral.cpp families/mixtral.cpp families/phi3.cpp
+          families/qwen2.cpp families/qwen3.cpp families/qwen3_moe.cpp
+          sketch.cpp sketch_config.cpp sketch_names.cpp sketch_outline.cpp sketch_weights.cpp
   USES checkpoint)

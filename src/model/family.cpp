@@ -1,5 +1,7 @@
 #include "model/family.h"
 
+#include <cmath>
+
 #include "base/error.h"
 #include "base/limits.h"
 #include "encoding/cpu_workspace.h"
@@ -10,65 +12,134 @@ namespace {
 // Far above any model, and low enough that no size in bytes overflows.
 constexpr int64_t kWidest = int64_t{1} << 20;
 constexpr int64_t kMostHeads = 4096;
+constexpr int64_t kMostExperts = 4096;
 
-int64_t read_head_dim(const JsonField& config, int64_t fallback) {
-  const JsonField given = config["head_dim"];
-  const int64_t head_dim = given.integer_or(fallback, 2, cpu::kLargestHeadDim);
-  if (head_dim < 2 || head_dim > cpu::kLargestHeadDim || head_dim % 2 != 0) {
-    given.reject(fmt::format("comes to {}; it must be even, from 2 to the limit of {}", head_dim,
-                             cpu::kLargestHeadDim));
+/// A null is an error, as it is upstream.
+int64_t read_size(const JsonField& field, int64_t fallback, int64_t highest) {
+  return field.present() ? field.integer(1, highest) : fallback;
+}
+
+int64_t read_kv_heads(const JsonField& field, int64_t fallback, int64_t query_heads) {
+  const bool derived = field.present() || fallback == 0;
+  const int64_t kv_heads = field.integer_or(derived ? query_heads : fallback, 1, kMostHeads);
+  if (query_heads % kv_heads != 0) {
+    field.reject(
+        fmt::format("is {}, which does not divide the {} attention heads", kv_heads, query_heads));
   }
-  return head_dim;
+  return kv_heads;
 }
 
 }  // namespace
 
-Spec read_decoder(const JsonField& config, const Defaults& defaults) {
-  const JsonField activation = config["hidden_act"];
-  if (const std::string name = activation.string_or("silu"); name != "silu" && name != "swish") {
-    activation.reject(fmt::format("is {}, but only 'silu' is supported", quote(name)));
-  }
+Spec read_decoder(const JsonField& config, const Defaults& defaults, const Keys& keys) {
   if (!config["is_causal"].boolean_or(true)) config["is_causal"].reject("must be true");
-  if (config["rope_interleaved"].boolean_or(false))
-    config["rope_interleaved"].reject("must be false");
-
-  LayerSpec layer;
-  layer.ffn = config["intermediate_size"].integer(1, kWidest);
-  layer.query_heads = config["num_attention_heads"].integer(1, kMostHeads);
-  const JsonField kv_heads = config["num_key_value_heads"];
-  const bool derived = kv_heads.present() || defaults.kv_heads == 0;
-  layer.kv_heads =
-      kv_heads.integer_or(derived ? layer.query_heads : defaults.kv_heads, 1, kMostHeads);
-  if (layer.query_heads % layer.kv_heads != 0) {
-    kv_heads.reject(fmt::format("is {}, which does not divide the {} attention heads",
-                                layer.kv_heads, layer.query_heads));
+  require_false(config["rope_interleaved"]);
+  if (const JsonField own = config["per_layer_config"]; own.given() && !own.members().empty()) {
+    own.reject("gives layers settings of their own, which is not supported");
   }
 
   Spec spec;
-  spec.layers.assign(config["num_hidden_layers"].integer(1, limits::kLayers), layer);
-  spec.vocabulary = config["vocab_size"].integer(1, limits::kVocabulary);
-  spec.hidden = config["hidden_size"].integer(1, kWidest);
-  spec.head_dim = read_head_dim(
-      config, defaults.head_dim != 0 ? defaults.head_dim : spec.hidden / layer.query_heads);
-  const double epsilon = config["rms_norm_eps"].number_or(1e-6);
-  if (epsilon < 0 || epsilon > 1) config["rms_norm_eps"].reject("must be from 0 to 1");
-  spec.norm_epsilon = static_cast<float>(epsilon);
-  spec.tied = config["tie_word_embeddings"].boolean_or(false);
-  spec.rotary = Rotary(
-      config, spec.head_dim,
-      config["max_position_embeddings"].integer_or(defaults.max_positions, 1, limits::kContext));
+  spec.vocabulary = read_size(config["vocab_size"], defaults.vocabulary, limits::kVocabulary);
+  spec.hidden = read_width(config[keys.hidden], defaults.hidden);
+  LayerSpec layer;
+  layer.ffn = defaults.ffn != 0 ? read_width(config[keys.ffn], defaults.ffn)
+                                : config[keys.ffn].integer_or(4 * spec.hidden, 1, kWidest);
+  layer.query_heads = read_size(config[keys.heads], defaults.heads, kMostHeads);
+  layer.kv_heads = layer.query_heads;
+  spec.head_dim = defaults.head_dim != 0 ? defaults.head_dim : spec.hidden / layer.query_heads;
+  if (keys.groups_heads) {
+    layer.kv_heads =
+        read_kv_heads(config["num_key_value_heads"], defaults.kv_heads, layer.query_heads);
+    spec.head_dim = config["head_dim"].integer_or(spec.head_dim, 2, cpu::kLargestHeadDim);
+  }
+  if (spec.head_dim < 2 || spec.head_dim > cpu::kLargestHeadDim || spec.head_dim % 2 != 0) {
+    config["head_dim"].reject(fmt::format("comes to {}; it must be even, from 2 to the limit of {}",
+                                          spec.head_dim, cpu::kLargestHeadDim));
+  }
+  layer.attention_scale = 1 / std::sqrt(static_cast<float>(spec.head_dim));
+  spec.layers.assign(read_size(config[keys.layers], defaults.layers, limits::kLayers), layer);
+
+  const double epsilon = config[keys.epsilon].number_or(defaults.epsilon);
+  if (epsilon < 0 || epsilon > 1) config[keys.epsilon].reject("must be from 0 to 1");
+  spec.norm.epsilon = static_cast<float>(epsilon);
+  spec.tied = config["tie_word_embeddings"].boolean_or(defaults.tied);
+  spec.context_limit =
+      config[keys.max_positions].integer_or(defaults.max_positions, 1, limits::kContext);
   return spec;
 }
 
-int64_t read_window(const JsonField& config) {
-  const JsonField window = config["sliding_window"];
-  return window.integer_or(window.present() ? 0 : 4096, 1, INT32_MAX);
+int64_t read_width(const JsonField& field, int64_t fallback) {
+  return read_size(field, fallback, kWidest);
 }
 
-void assign_windows(const JsonField& config, int64_t window, int64_t first_layer, Spec& spec) {
+float read_positive(const JsonField& field, float fallback) {
+  if (!field.present()) return fallback;
+  const double value = field.positive_number();
+  if (value < 1e-9 || value > 1e9) field.reject("must be from 1e-9 to 1e9");
+  return static_cast<float>(value);
+}
+
+Epilogue read_gate(const JsonField& activation, const char* fallback) {
+  const std::string name = activation.string_or(fallback);
+  if (name == "silu" || name == "swish") return Epilogue::silu_gate;
+  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Epilogue::gelu_gate;
+  activation.reject(fmt::format(
+      "is {}, but only 'silu', 'gelu_pytorch_tanh' and 'gelu_new' are supported", quote(name)));
+}
+
+void require_silu(const JsonField& activation) {
+  const std::string name = activation.string_or("silu");
+  if (name == "silu" || name == "swish") return;
+  activation.reject(fmt::format("is {}, but experts support only 'silu'", quote(name)));
+}
+
+void require_false(const JsonField& field) {
+  if (field.boolean_or(false)) field.reject("must be false");
+}
+
+void read_attention_bias(const JsonField& config, bool fallback, Spec& spec) {
+  const bool bias = config["attention_bias"].boolean_or(fallback);
+  for (LayerSpec& layer : spec.layers) layer.qkv_bias = layer.output_bias = bias;
+}
+
+void add_rotary(const RotarySettings& settings, Spec& spec) {
+  spec.rotaries.emplace_back(settings, spec.head_dim, spec.context_limit);
+}
+
+void read_experts(const JsonField& config, int64_t default_experts, int64_t default_chosen,
+                  Spec& spec, int64_t fewest) {
+  const JsonField alias = config["num_experts"];
+  const int64_t aliased = alias.integer_or(default_experts, fewest, kMostExperts);
+  const int64_t experts = config["num_local_experts"].integer_or(aliased, fewest, kMostExperts);
+  if (alias.given() && aliased != experts) alias.reject("contradicts 'num_local_experts'");
+  const JsonField chosen = config["num_experts_per_tok"];
+  spec.routing.chosen = read_size(chosen, default_chosen, kMostExperts);
+  if (experts > 0 && spec.routing.chosen > experts) {
+    chosen.reject(
+        fmt::format("is {}, but there are only {} experts", spec.routing.chosen, experts));
+  }
+  for (LayerSpec& layer : spec.layers) layer.experts = experts;
+}
+
+int64_t read_window(const JsonField& config, int64_t fallback) {
+  const JsonField window = config["sliding_window"];
+  return window.integer_or(window.present() ? 0 : fallback, 1, INT32_MAX);
+}
+
+void assign_one_window(const JsonField& config, int64_t window, Spec& spec) {
+  assign_windows(config, window, {}, spec);
+  for (const LayerSpec& layer : spec.layers) {
+    if (layer.window == window) continue;
+    config["layer_types"].reject("must not differ from 'sliding_window', which is for all layers");
+  }
+}
+
+void assign_windows(const JsonField& config, int64_t window, WindowPattern pattern, Spec& spec) {
   const JsonField listed = config["layer_types"];
   if (!listed.given()) {
-    for (size_t i = first_layer; i < spec.layers.size(); ++i) spec.layers[i].window = window;
+    for (int64_t i = pattern.first; i < std::ssize(spec.layers); ++i) {
+      if (pattern.period == 0 || (i + 1) % pattern.period != 0) spec.layers[i].window = window;
+    }
     return;
   }
   const std::vector<JsonField> types = listed.items();

@@ -7,7 +7,7 @@ namespace {
 
 Epilogue as_epilogue(const step::Kind& kind) {
   if (std::holds_alternative<step::Add>(kind)) return Epilogue::add;
-  if (std::holds_alternative<step::SiluGate>(kind)) return Epilogue::silu_gate;
+  if (const auto* gate = std::get_if<step::Gate>(&kind)) return gate->function;
   return Epilogue::none;
 }
 

@@ -1,152 +1,189 @@
 #include "model/parameters.h"
 
-#include <algorithm>
 #include <array>
+#include <utility>
 
 #include "base/error.h"
-#include "base/strings.h"
 
 namespace shardfit {
 namespace {
 
-std::string module_of(const std::string& name) {
-  return name.substr(0, name.rfind('.'));
+std::string unlike(const StoredWeight& first) {
+  return fmt::format(
+      "is not stored and quantized as {} is, but the experts of a layer must be alike",
+      quote(first.name));
 }
 
-std::string axes_text(const std::vector<Dimension>& dimensions) {
-  constexpr std::array kNames = {"hidden", "query heads", "KV heads", "head", "ffn", "vocabulary"};
-  std::vector<std::string> names;
-  names.reserve(dimensions.size());
-  for (const Dimension& dimension : dimensions) {
-    names.emplace_back(kNames[static_cast<size_t>(dimension.axis)]);
-  }
-  return join(names, " by ");
+bool are_alike(const StoredLinear& first, const StoredLinear& other) {
+  if (first.bias.has_value() != other.bias.has_value() ||
+      first.input.has_value() != other.input.has_value())
+    return false;
+  return !first.input || first.input->format == other.input->format;
 }
 
 }  // namespace
 
-ParameterBinder::ParameterBinder(const Checkpoint& checkpoint, const QuantizationConfig& config,
+ParameterBinder::ParameterBinder(const Spec& spec, const Checkpoint& checkpoint,
                                  std::vector<Parameter>& parameters)
-    : checkpoint_(checkpoint),
-      config_(with_side_file(config, checkpoint)),
-      parameters_(parameters) {}
+    : spec_(spec), finder_(spec, checkpoint), parameters_(parameters) {}
 
-// A model saved without its head class has no prefix.
-std::string ParameterBinder::stored_name(const std::string& name) const {
-  constexpr std::string_view kPrefix = "model.";
-  if (is_stored(checkpoint_, name) || !name.starts_with(kPrefix)) return name;
-  return name.substr(kPrefix.size());
-}
-
-const TensorInfo& ParameterBinder::require(const std::string& name) const {
-  if (const TensorInfo* tensor = checkpoint_.find(stored_name(name))) return *tensor;
-  fail("{} lacks the tensor {}, which its config.json calls for", checkpoint_.folder(),
-       quote(name));
-}
-
-StoredWeight ParameterBinder::find_weight(const std::string& name,
-                                          const std::vector<Dimension>& dimensions,
-                                          std::string_view module_class) const {
-  std::vector<int64_t> shape(dimensions.size());
-  std::ranges::transform(dimensions, shape.begin(), &Dimension::size);
-  if (!module_class.empty()) {
-    const std::string stored = stored_name(name);
-    const ModuleFormat format = config_.format_of(module_of(stored), module_class);
-    if (auto weight = find_quantized_weight(checkpoint_, config_, stored, format, shape)) {
-      return std::move(*weight);
-    }
+ParameterId ParameterBinder::add(const std::string& name, const Dimensions& dimensions,
+                                 std::vector<StoredWeight> sources) {
+  const Matrix matrix = sources.front().matrix;
+  for (const StoredWeight& source : sources) {
+    if (source.matrix == matrix && source.is_direct() == sources.front().is_direct()) continue;
+    finder_.reject(source, unlike(sources.front()));
   }
-  const TensorInfo& tensor = require(name);
-  if (tensor.shape != shape) {
-    fail("{}: tensor {} has the shape {}, but config.json calls for {} ({})",
-         checkpoint_.file_of(tensor), quote(name), shape_text(tensor.shape), shape_text(shape),
-         axes_text(dimensions));
-  }
-  if (!encoding_of_dtype(tensor.dtype)) {
-    fail("{}: tensor {} is {}, but only BF16, F16 and F32 are supported there",
-         checkpoint_.file_of(tensor), quote(name), tensor.dtype);
-  }
-  return plain_weight(tensor);
-}
-
-ParameterId ParameterBinder::add(const std::string& name, std::vector<Dimension> dimensions,
-                                 StoredWeight weight) {
-  for (const TensorInfo* tensor : weight.all_tensors())
-    used_.insert(checkpoint_.find(tensor->name));
-  const Matrix matrix = weight.matrix;
-  parameters_.push_back({name, std::move(dimensions), matrix, std::move(weight)});
+  parameters_.push_back({name, dimensions, matrix, std::move(sources)});
   return static_cast<ParameterId>(parameters_.size()) - 1;
 }
 
-ParameterId ParameterBinder::bind(const std::string& name, std::vector<Dimension> dimensions,
-                                  std::string_view module_class) {
-  StoredWeight weight = find_weight(name, dimensions, module_class);
-  return add(name, std::move(dimensions), std::move(weight));
-}
-
-RoundingRule ParameterBinder::bind_rule(const ActivationFormat& format, const std::string& stem) {
-  RoundingRule rule{format};
-  if (!format.refusal.empty()) {
-    for (const char* ending : {"_scale", "_zero_point", "_global_scale"}) {
-      used_.insert(checkpoint_.find(stored_name(stem + ending)));
-    }
-    return rule;
-  }
-  const auto bind_number = [&](const std::string& name, bool is_integer) {
-    const TensorInfo& tensor = require(name);
-    const bool fits = encoding_of_dtype(tensor.dtype) || (is_integer && tensor.dtype == "I8");
-    if (!fits || std::ranges::count(tensor.shape, 1) != std::ssize(tensor.shape)) {
-      fail("{}: tensor {} is {} of the shape {}, but config.json calls for a single {}",
-           checkpoint_.file_of(tensor), quote(name), tensor.dtype, shape_text(tensor.shape),
-           is_integer ? "I8" : "float");
-    }
-    rule.parameters.push_back(add(name, {}, plain_weight(tensor)));
-  };
-  if (format.rounding.scope == InputRounding::Scope::fixed) {
-    bind_number(stem + "_scale", false);
-    if (!format.rounding.symmetric) bind_number(stem + "_zero_point", true);
+RoundingRule ParameterBinder::add_rule(const std::string& stem, std::vector<StoredRule> sources) {
+  constexpr std::array kEndings = {"_scale", "_zero_point"};
+  RoundingRule rule{sources.front().format};
+  for (size_t i = 0; i < sources.front().numbers.size(); ++i) {
+    std::vector<StoredWeight> numbers;
+    numbers.reserve(sources.size());
+    for (StoredRule& source : sources) numbers.push_back(std::move(source.numbers[i]));
+    rule.parameters.push_back(add(stem + kEndings.at(i), {}, std::move(numbers)));
   }
   return rule;
 }
 
-void ParameterBinder::bind_input(const std::string& module, ParameterId weight) {
-  const ModuleFormat format =
-      config_.format_of(module_of(stored_name(module + ".weight")), "Linear");
-  if (!format.input || (format.weight && !is_quantized(parameters_[weight].matrix.encoding)))
-    return;
-  const char* stem = config_.method == QuantMethod::fp8 ? ".activation" : ".input";
-  RoundingRule rule = bind_rule(*format.input, module + stem);
-  parameters_[weight].input = std::move(rule);
-}
-
-std::optional<RoundingRule> ParameterBinder::bind_cache(const std::string& attention,
-                                                        const std::string& which) {
-  if (!config_.cache) return std::nullopt;
-  return bind_rule(*config_.cache, attention + "." + which);
-}
-
-bool ParameterBinder::has_added_bias(const std::string& module) const {
-  return config_.method == QuantMethod::gptq && has(module + ".bias");
-}
-
-bool ParameterBinder::skip_copy(const std::string& name, const Parameter& table) {
-  const StoredWeight copy = find_weight(name, table.dimensions, "Linear");
-  const std::vector<const TensorInfo*> tensors = copy.all_tensors();
-  const auto equal = [&](const TensorInfo* first, const TensorInfo* second) {
-    return checkpoint_.equal(*first, *second);
-  };
-  if (!std::ranges::equal(tensors, table.source.all_tensors(), equal)) return false;
-  for (const TensorInfo* tensor : tensors) used_.insert(checkpoint_.find(tensor->name));
-  return true;
-}
-
-void ParameterBinder::check_all_used(const std::string& family) const {
-  for (const auto& [name, tensor] : checkpoint_.tensors()) {
-    // Old checkpoints store this buffer; transformers computes it anew, as we do.
-    if (used_.contains(&tensor) || name.ends_with("rotary_emb.inv_freq")) continue;
-    fail("{}: tensor {} has no place in the {} model that config.json describes",
-         checkpoint_.file_of(tensor), quote(name), family);
+LinearParameters ParameterBinder::add_linear(const std::string& module, const LinearShape& shape,
+                                             std::vector<StoredLinear> sources) {
+  for (const StoredLinear& source : sources) {
+    if (!are_alike(sources.front(), source))
+      finder_.reject(source.weight, unlike(sources.front().weight));
   }
+  std::vector<StoredWeight> weights;
+  std::vector<StoredWeight> biases;
+  std::vector<StoredRule> inputs;
+  weights.reserve(sources.size());
+  for (StoredLinear& source : sources) {
+    weights.push_back(std::move(source.weight));
+    if (source.bias) biases.push_back(std::move(*source.bias));
+    if (source.input) inputs.push_back(std::move(*source.input));
+  }
+  LinearParameters added{
+      add(module + ".weight", {shape.outputs, shape.inputs}, std::move(weights))};
+  if (!biases.empty()) added.bias = add(module + ".bias", {shape.outputs}, std::move(biases));
+  if (!inputs.empty()) {
+    RoundingRule rule = add_rule(module + ".input", std::move(inputs));
+    parameters_[added.weight].input = std::move(rule);
+  }
+  return added;
+}
+
+ParameterId ParameterBinder::plain(const std::string& name, const Dimensions& dimensions) {
+  return add(name, dimensions, {finder_.plain(name, dimensions)});
+}
+
+ParameterId ParameterBinder::table(const std::string& module, const Dimensions& dimensions) {
+  return add(module + ".weight", dimensions, {finder_.table(module, dimensions)});
+}
+
+LinearParameters ParameterBinder::linear(const std::string& module, const LinearShape& shape) {
+  return add_linear(module, shape, {finder_.linear(module, shape)});
+}
+
+std::pair<ParameterId, ParameterId> ParameterBinder::embedding_and_head(
+    const std::string& embedding, const std::string& head, const Reporter& reporter) {
+  const LinearShape shape{{Axis::vocabulary, spec_.vocabulary}, {Axis::hidden, spec_.hidden}};
+  const bool has_head = finder_.has(head + ".weight");
+  if (spec_.tied && has_head && !finder_.has(embedding + ".weight")) {
+    const ParameterId only = add_linear(head, shape, {finder_.head(head, shape)}).weight;
+    return {only, only};
+  }
+  const ParameterId first = table(embedding, {shape.outputs, shape.inputs});
+  if (!spec_.tied || has_head) {
+    const StoredLinear own = finder_.head(head, shape);
+    if (!spec_.tied || !finder_.equal(own.weight, parameters_[first].sources.front())) {
+      if (spec_.tied) {
+        reporter.warn(
+            fmt::format("config.json ties {}.weight to {}.weight, but they differ: both are used",
+                        head, embedding));
+      }
+      return {first, add_linear(head, shape, {own}).weight};
+    }
+  }
+  if (const auto input = finder_.head_input(head, parameters_[first].sources.front())) {
+    RoundingRule rule = add_rule(head + ".input", {*input});
+    parameters_[first].input = std::move(rule);
+  }
+  return {first, first};
+}
+
+std::vector<LinearParameters> ParameterBinder::fused(const std::string& module,
+                                                     const LinearShape& shape,
+                                                     const std::vector<Part>& parts) {
+  StoredLinear whole = finder_.linear(module, shape);
+  // With one rule, the parts share one rounding of their input.
+  std::optional<RoundingRule> input;
+  if (const auto stored = std::exchange(whole.input, std::nullopt))
+    input = add_rule(module + ".input", {*stored});
+  std::vector<LinearParameters> all;
+  Range rows;
+  for (const Part& part : parts) {
+    rows = {rows.end, rows.end + part.outputs.size};
+    all.push_back(add_linear(part.module, {part.outputs, shape.inputs}, {whole.slice(rows)}));
+    parameters_[all.back().weight].input = input;
+  }
+  return all;
+}
+
+std::vector<LinearParameters> ParameterBinder::experts(const std::string& module,
+                                                       const LayerSpec& layer) {
+  const LinearShape in{{Axis::ffn, layer.ffn}, {Axis::hidden, spec_.hidden}, layer.mlp_bias};
+  const LinearShape out{in.inputs, in.outputs, layer.mlp_bias};
+  if (finder_.has_any(module + ".gate_up_proj") || finder_.has_any(module + ".down_proj")) {
+    return fused_experts(module, layer.experts, in, out);
+  }
+  const bool is_numbered = finder_.has_any(module + ".0.w");  // As Mixtral was published.
+  const auto one_by_one = [&](const char* name, const char* number, const LinearShape& shape) {
+    std::vector<StoredLinear> sources;
+    sources.reserve(layer.experts);
+    for (int64_t i = 0; i < layer.experts; ++i) {
+      const std::string expert = fmt::format("{}.{}.", module, i);
+      sources.push_back(is_numbered ? finder_.linear(expert + number, shape, expert + name)
+                                    : finder_.linear(expert + name, shape));
+    }
+    return add_linear(module + "." + name, shape, std::move(sources));
+  };
+  return {one_by_one("gate_proj", "w1", in), one_by_one("up_proj", "w3", in),
+          one_by_one("down_proj", "w2", out)};
+}
+
+std::vector<LinearParameters> ParameterBinder::fused_experts(const std::string& module,
+                                                             int64_t count, const LinearShape& in,
+                                                             const LinearShape& out) {
+  // llm-compressor's config names the modules that it quantized before it fused them.
+  const std::string stack = module + ".gate_up_proj";
+  const std::string alias = module + ".0.gate_proj";
+  std::vector<LinearParameters> all;
+  if (spec_.interleaved_experts) {
+    const LinearShape both{{Axis::ffn, 2 * in.outputs.size}, in.inputs, in.bias};
+    all = {add_linear(stack, both, finder_.stacked(stack, both, {count}, alias))};
+  } else {
+    std::array<std::vector<StoredLinear>, 2> halves;
+    size_t next = 0;
+    for (StoredLinear& half : finder_.stacked(stack, in, {count, 2}, alias)) {
+      halves.at(next++ % 2).push_back(std::move(half));
+    }
+    all = {add_linear(module + ".gate_proj", in, std::move(halves[0])),
+           add_linear(module + ".up_proj", in, std::move(halves[1]))};
+  }
+  const std::string down = module + ".down_proj";
+  all.push_back(
+      add_linear(down, out, finder_.stacked(down, out, {count}, module + ".0.down_proj")));
+  return all;
+}
+
+std::optional<RoundingRule> ParameterBinder::cache_rule(const std::string& attention,
+                                                        const std::string& which) {
+  const std::optional<StoredRule> stored = finder_.cache_rule(attention, which);
+  if (!stored) return std::nullopt;
+  return add_rule(attention + "." + which, {*stored});
 }
 
 }  // namespace shardfit

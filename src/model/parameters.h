@@ -1,50 +1,70 @@
 #pragma once
 
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
 #include "model/description.h"
+#include "model/tensor_finder.h"
 
 namespace shardfit {
 
-/// Turns a checkpoint's tensors into parameters. Tensor names are interpreted here, and in what a
-/// stored weight is made of.
+struct LinearParameters {
+  ParameterId weight = 0;
+  std::optional<ParameterId> bias;
+
+  std::vector<ParameterId> ids() const {
+    return bias ? std::vector{weight, *bias} : std::vector{weight};
+  }
+};
+
+/// Turns a checkpoint's tensors into parameters. All names are those in memory.
 class ParameterBinder {
  public:
   /// It appends to `parameters`.
-  ParameterBinder(const Checkpoint& checkpoint, const QuantizationConfig& config,
+  ParameterBinder(const Spec& spec, const Checkpoint& checkpoint,
                   std::vector<Parameter>& parameters);
 
-  bool has(const std::string& name) const { return is_stored(checkpoint_, stored_name(name)); }
-  /// Only a weight with a `module_class`, "Linear" or "Embedding", may be quantized.
-  ParameterId bind(const std::string& name, std::vector<Dimension> dimensions,
-                   std::string_view module_class = {});
-  /// Notes on the weight of a linear module how the config rounds its input.
-  void bind_input(const std::string& module, ParameterId weight);
-  /// `which` is "k" or "v".
-  std::optional<RoundingRule> bind_cache(const std::string& attention, const std::string& which);
-  /// AutoGPTQ gave each layer a bias, whatever the model had.
-  bool has_added_bias(const std::string& module) const;
+  /// One that is never quantized.
+  ParameterId plain(const std::string& name, const Dimensions& dimensions);
+  ParameterId table(const std::string& module, const Dimensions& dimensions);
+  /// One parameter twice, if they are tied.
+  std::pair<ParameterId, ParameterId> embedding_and_head(const std::string& embedding,
+                                                         const std::string& head,
+                                                         const Reporter& reporter);
+  LinearParameters linear(const std::string& module, const LinearShape& shape);
 
-  /// Whether the head `name` is stored as a copy of `table`. Its tensors then count as understood.
-  bool skip_copy(const std::string& name, const Parameter& table);
-  /// A tensor left over would have changed the arithmetic.
-  void check_all_used(const std::string& family) const;
+  /// One of the modules that a fused one stands for.
+  struct Part {
+    std::string module;
+    Dimension outputs;
+  };
+  /// The outputs of `shape` are those of all parts, in their order.
+  std::vector<LinearParameters> fused(const std::string& module, const LinearShape& shape,
+                                      const std::vector<Part>& parts);
+
+  /// Gate, up and down, however they are stored; or two, where the rows of the first two alternate.
+  std::vector<LinearParameters> experts(const std::string& module, const LayerSpec& layer);
+
+  /// `which` is "k" or "v".
+  std::optional<RoundingRule> cache_rule(const std::string& attention, const std::string& which);
+
+  std::vector<IdleModule> leftovers() const { return finder_.leftovers(); }
 
  private:
-  std::string stored_name(const std::string& name) const;
-  const TensorInfo& require(const std::string& name) const;
-  StoredWeight find_weight(const std::string& name, const std::vector<Dimension>& dimensions,
-                           std::string_view module_class) const;
-  RoundingRule bind_rule(const ActivationFormat& format, const std::string& stem);
-  ParameterId add(const std::string& name, std::vector<Dimension> dimensions, StoredWeight weight);
+  std::vector<LinearParameters> fused_experts(const std::string& module, int64_t count,
+                                              const LinearShape& in, const LinearShape& out);
 
-  const Checkpoint& checkpoint_;
-  QuantizationConfig config_;
+  // These take one source, or one for each expert.
+  ParameterId add(const std::string& name, const Dimensions& dimensions,
+                  std::vector<StoredWeight> sources);
+  RoundingRule add_rule(const std::string& stem, std::vector<StoredRule> sources);
+  LinearParameters add_linear(const std::string& module, const LinearShape& shape,
+                              std::vector<StoredLinear> sources);
+
+  const Spec& spec_;
+  TensorFinder finder_;
   std::vector<Parameter>& parameters_;
-  std::set<const TensorInfo*> used_;
 };
 
 }  // namespace shardfit

@@ -15,7 +15,8 @@ std::set<ParameterId> matrices_of(const Description& model, bool in_blocks) {
     if ((unit != Description::kEmbedding && unit != model.head()) != in_blocks) continue;
     for (const Step& step : model.units[unit].steps) {
       for (const ParameterId id : step.parameters) {
-        if (model.parameters[id].dimensions.size() == 2) ids.insert(id);
+        const Parameter& parameter = model.parameters[id];
+        if (parameter.dimensions.size() == 2 && !parameter.stays_exact) ids.insert(id);
       }
     }
   }
@@ -25,7 +26,7 @@ std::set<ParameterId> matrices_of(const Description& model, bool in_blocks) {
 void quantize_all(Description& model, std::set<ParameterId> ids, const Scheme& asked,
                   std::string_view flag, const Reporter& reporter) {
   std::erase_if(ids, [&](ParameterId id) {
-    return is_quantized(model.parameters[id].source.matrix.encoding);
+    return is_quantized(model.parameters[id].sources.front().matrix.encoding);
   });
   if (ids.empty()) {
     fail("{} finds its weights quantized already; leave it out, or start from the original model",
@@ -38,7 +39,7 @@ void quantize_all(Description& model, std::set<ParameterId> ids, const Scheme& a
   std::map<int64_t, int64_t> misfits;  // From a row's length to its group; 0 if it stays as it is.
   for (const ParameterId id : ids) {
     Parameter& parameter = model.parameters[id];
-    const Matrix& matrix = parameter.matrix = scheme.matrix_for(parameter.source.matrix);
+    const Matrix& matrix = parameter.matrix = scheme.matrix_for(parameter.sources.front().matrix);
     if (!is_quantized(matrix.encoding)) {
       misfits[matrix.columns] = 0;
       continue;
@@ -76,6 +77,8 @@ class Rounder {
       } else if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
         round(step.inputs[1], model_.states[attention->state].keys);
         round(step.inputs[2], model_.states[attention->state].values);
+      } else if (auto* experts = std::get_if<step::Experts>(&step.kind)) {
+        for (step::Experts::Projection& projection : experts->projections) round(projection, step);
       }
       steps_.push_back(std::move(step));
     }
@@ -83,12 +86,29 @@ class Rounder {
   }
 
  private:
+  static void require_possible(const RoundingRule& rule) {
+    if (rule.format.refusal.empty()) return;
+    fail("{}, which --activations checkpoint cannot give; pass --activations float or auto",
+         rule.format.refusal);
+  }
+
+  void round(step::Experts::Projection& projection, Step& step) const {
+    const Parameter& weight = model_.parameters[projection.weight];
+    if (!weight.input) return;
+    RoundingRule rule = *weight.input;
+    if (rule.format.refusal.empty() &&
+        rule.format.rounding.scope == InputRounding::Scope::sequence) {
+      rule.format.refusal = fmt::format(
+          "config.json asks for dynamic scales by 'tensor' for the experts {}", quote(weight.name));
+    }
+    require_possible(rule);
+    projection.rounds = true;
+    step.parameters.insert(step.parameters.end(), rule.parameters.begin(), rule.parameters.end());
+  }
+
   void round(ValueId& value, const std::optional<RoundingRule>& rule) {
     if (!rule) return;
-    if (!rule->format.refusal.empty()) {
-      fail("{}, which --activations checkpoint cannot give; pass --activations float or auto",
-           rule->format.refusal);
-    }
+    require_possible(*rule);
     // Queries, keys and values share one rounding of their input, unless each has its own scale.
     for (const Step& earlier : steps_) {
       const auto* kind = std::get_if<step::Round>(&earlier.kind);

@@ -17,10 +17,12 @@ struct LoadSchemes {
   std::optional<Scheme> head;  ///< And the embedding.
 };
 
-/// Gives the weights their quantized shapes. Those that are stored quantized stay as they are.
+/// Gives the weights their quantized shapes. Routers, position tables and the weights that are
+/// stored quantized stay as they are.
 void quantize_on_load(Description& model, const LoadSchemes& schemes, const Reporter& reporter);
 
 /// Adds a step wherever the checkpoint's config, or a scheme, rounds activations or the cache.
+/// Experts round within their own step.
 void add_rounding(Description& model);
 
 }  // namespace shardfit

@@ -26,37 +26,66 @@ double nonzero_or(const JsonField& field, double fallback) {
   return field.number_or(0) != 0 ? field.positive_number() : fallback;
 }
 
+constexpr const char* kOriginalLength = "original_max_position_embeddings";
+
+JsonField scaling_of(const JsonField& config) {
+  const JsonField older = config["rope_scaling"];
+  return older.given() && !older.members().empty() ? older : config["rope_parameters"];
+}
+
+int64_t rotated_width(const RotarySettings& settings, int64_t head_dim) {
+  const double fraction = settings.fraction.number_or(1);
+  if (fraction == 1) return head_dim;
+  if (!settings.may_be_partial) settings.fraction.reject("is supported only as 1");
+  const auto width =
+      static_cast<int64_t>(static_cast<double>(head_dim) * std::clamp(fraction, 0.0, 1.0));
+  if (fraction > 1 || width < 2 || width % 2 != 0) {
+    settings.fraction.reject(
+        fmt::format("must leave an even number of the {} values of a head", head_dim));
+  }
+  return width;
+}
+
 }  // namespace
 
-Rotary::Rotary(const JsonField& config, int64_t head_dim, int64_t max_positions)
-    : context_limit_(max_positions) {
-  const JsonField older = config["rope_scaling"];
-  const JsonField scaling =
-      older.given() && !older.members().empty() ? older : config["rope_parameters"];
+RotarySettings::RotarySettings(const JsonField& config, double default_theta)
+    : RotarySettings(config, scaling_of(config), config["rope_theta"], default_theta) {
+  const JsonField overridden = config["rope_parameters"]["rope_theta"];
+  if (overridden.given() && !scaling["rope_theta"].given() && !config["rope_theta"].given()) {
+    overridden.reject("is lost beside 'rope_scaling'; move the scaling into 'rope_parameters'");
+  }
+}
+
+RotarySettings::RotarySettings(const JsonField& config, JsonField given,
+                               const JsonField& older_theta, double default_theta)
+    : scaling(std::move(given)),
+      type(first_given(scaling["rope_type"], scaling["type"])),
+      kind(type.string_or("default")),
+      theta(default_theta),
+      fraction(first_given(scaling["partial_rotary_factor"], config["partial_rotary_factor"])) {
   for (const char* layer_type : {"full_attention", "sliding_attention"}) {
     if (scaling[layer_type].present()) scaling[layer_type].reject("is not supported here");
   }
-  const JsonField partial =
-      first_given(scaling["partial_rotary_factor"], config["partial_rotary_factor"]);
-  if (partial.number_or(1) != 1) partial.reject("is supported only as 1");
+  const JsonField base = first_given(scaling["rope_theta"], older_theta);
+  if (base.given()) theta = base.positive_number();
+  if (kind != "default")
+    original_length = config[kOriginalLength].integer_or(0, 2, limits::kContext);
+}
 
-  const JsonField theta = first_given(scaling["rope_theta"], config["rope_theta"]);
-  const JsonField overridden = config["rope_parameters"]["rope_theta"];
-  if (!theta.given() && overridden.given()) {
-    overridden.reject("is lost beside 'rope_scaling'; move the scaling into 'rope_parameters'");
-  }
-  theta_ = theta.given() ? theta.positive_number() : 10'000;
-  const size_t pairs = head_dim / 2;
+Rotary::Rotary(const RotarySettings& settings, int64_t head_dim, int64_t max_positions)
+    : theta_(settings.theta), context_limit_(max_positions) {
+  const size_t pairs = rotated_width(settings, head_dim) / 2;
   for (size_t pair = 0; pair < pairs; ++pair)
     frequencies_.push_back(frequency(theta_, pair, pairs));
 
-  const JsonField type = first_given(scaling["rope_type"], scaling["type"]);
-  const std::string kind = type.string_or("default");
+  const std::string& kind = settings.kind;
   if (kind == "default") return;
 
-  const char* const original_key = "original_max_position_embeddings";
-  const auto original = static_cast<double>(first_given(config[original_key], scaling[original_key])
-                                                .integer_or(max_positions, 2, limits::kContext));
+  const JsonField& scaling = settings.scaling;
+  const auto original =
+      static_cast<double>(settings.original_length != 0 ? settings.original_length
+                                                        : scaling[kOriginalLength].integer_or(
+                                                              max_positions, 2, limits::kContext));
   const JsonField factor = scaling["factor"];
   const double stretch = nonzero_or(factor, static_cast<double>(max_positions) / original);
   double reach = 0;
@@ -75,7 +104,7 @@ Rotary::Rotary(const JsonField& config, int64_t head_dim, int64_t max_positions)
   } else if (kind == "longrope") {
     scale_as_longrope(scaling, original, stretch);
   } else {
-    type.reject(fmt::format(
+    settings.type.reject(fmt::format(
         "is {}, which is not supported; the kinds are default, linear, dynamic, llama3, yarn and "
         "longrope",
         quote(kind)));
@@ -97,6 +126,7 @@ void Rotary::scale_as_llama3(const JsonField& scaling, double original) {
 }
 
 void Rotary::scale_as_yarn(const JsonField& scaling, double original, double factor) {
+  if (theta_ == 1) fail("{} is 'yarn', which needs a 'rope_theta' other than 1", scaling.where());
   const auto pairs = static_cast<double>(frequencies_.size());
   const auto pair_that_turns = [&](double turns) {
     return pairs * std::log(original / (turns * kTurn)) / std::log(theta_);

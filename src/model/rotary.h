@@ -2,18 +2,34 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "base/json.h"
 
 namespace shardfit {
 
+/// What a config says of one rotary embedding. A family may amend it.
+struct RotarySettings {
+  /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
+  RotarySettings(const JsonField& config, double default_theta);
+  /// `older_theta` counts where `given` has no base.
+  RotarySettings(const JsonField& config, JsonField given, const JsonField& older_theta,
+                 double default_theta);
+
+  JsonField scaling;
+  JsonField type;
+  std::string kind;
+  double theta;
+  JsonField fraction;  ///< Of a head that is rotated.
+  bool may_be_partial = false;
+  int64_t original_length = 0;  ///< Before scaling. If not 0, it overrides that of `scaling`.
+};
+
 /// Rotary position embeddings with their scaling: default, linear, dynamic, llama3, yarn, longrope.
 class Rotary {
  public:
-  Rotary() = default;
-  /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
-  Rotary(const JsonField& config, int64_t head_dim, int64_t max_positions);
+  Rotary(const RotarySettings& settings, int64_t head_dim, int64_t max_positions);
 
   /// How many values of each head it rotates, and so how many `angles` writes.
   int64_t width() const { return 2 * std::ssize(frequencies_); }

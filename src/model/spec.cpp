@@ -7,25 +7,93 @@
 #include "model/family.h"
 
 namespace shardfit {
+namespace {
 
-Spec read_spec(const JsonField& config) {
+/// A multimodal model that hands text to its language model unchanged. PaliGemma, whose prompt
+/// attends both ways, is none; nor is Mllama, with its layers of cross attention.
+struct Wrapper {
+  std::string family;  ///< Where `text_config` names none.
+  bool tied = false;   ///< By default. Those that are not, are if their text model is.
+  std::vector<std::string> towers = {"vision_tower", "multi_modal_projector"};
+};
+
+const auto& families() {
   static const std::map<std::string, Spec (*)(const JsonField&)> kFamilies = {
-      {"llama", family::llama},
-      {"mistral", family::mistral},
-      {"qwen2", family::qwen2},
-      {"qwen3", family::qwen3},
+      {"gemma2", family::gemma2},       {"gemma3_text", family::gemma3_text},
+      {"gpt2", family::gpt2},           {"gpt_oss", family::gpt_oss},
+      {"llama", family::llama},         {"mistral", family::mistral},
+      {"mixtral", family::mixtral},     {"phi3", family::phi3},
+      {"qwen2", family::qwen2},         {"qwen3", family::qwen3},
+      {"qwen3_moe", family::qwen3_moe},
   };
-  const JsonField type = config["model_type"];
-  const auto found = kFamilies.find(type.string());
-  if (found == kFamilies.end()) {
-    std::vector<std::string> names;
-    names.reserve(kFamilies.size());
-    for (const auto& entry : kFamilies) names.push_back(entry.first);
-    type.reject(fmt::format("is {}, which is not a supported family ({})", quote(type.string()),
-                            join(names, ", ")));
+  return kFamilies;
+}
+
+const auto& wrappers() {
+  static const std::vector<std::string> kWithNewline = {"vision_tower", "multi_modal_projector",
+                                                        "image_newline"};
+  static const std::map<std::string, Wrapper> kWrappers = {
+      {"gemma3", {"gemma3_text", true}},
+      {"internvl", {"qwen2", true}},
+      {"llava", {"llama"}},
+      {"llava_next", {"llama", false, kWithNewline}},
+      {"llava_onevision", {"qwen2", false, kWithNewline}},
+      {"mistral3", {"mistral", true}},
+      {"vipllava", {"llama"}},
+  };
+  return kWrappers;
+}
+
+template <typename Map>
+std::string keys_of(const Map& map) {
+  std::vector<std::string> names;
+  names.reserve(map.size());
+  for (const auto& entry : map) names.push_back(entry.first);
+  return join(names, ", ");
+}
+
+Spec read_family(const JsonField& config, const std::string& name) {
+  const auto found = families().find(name);
+  if (found == families().end()) {
+    config["model_type"].reject(
+        fmt::format("is {}, which is not a supported family ({}) or multimodal wrapper ({})",
+                    quote(name), keys_of(families()), keys_of(wrappers())));
   }
   Spec spec = found->second(config);
-  spec.family = found->first;
+  spec.family = name;
+  if (!spec.rotaries.empty()) {
+    spec.context_limit =
+        std::ranges::min(spec.rotaries, {}, &Rotary::context_limit).context_limit();
+  }
+  return spec;
+}
+
+Spec read_wrapped(const JsonField& config, const Wrapper& wrapper) {
+  const JsonField text = config["text_config"];
+  if (!text.is<Json::Object>()) text.reject("must be an object that describes the text model");
+  Spec spec = read_family(text, text["model_type"].string_or(wrapper.family));
+  spec.tied =
+      config["tie_word_embeddings"].boolean_or(wrapper.tied) || (!wrapper.tied && spec.tied);
+  spec.logit_cap = 0;  // The head is the wrapper's own, and has none.
+  spec.names.body = "model.language_model";
+  spec.towers = wrapper.towers;
+  return spec;
+}
+
+}  // namespace
+
+bool is_runnable(const JsonField& config) {
+  const std::string type = config["model_type"].string_or("");
+  const auto wrapper = wrappers().find(type);
+  if (wrapper == wrappers().end()) return families().contains(type);
+  return families().contains(config["text_config"]["model_type"].string_or(wrapper->second.family));
+}
+
+Spec read_spec(const JsonField& config) {
+  const std::string type = config["model_type"].string();
+  const auto wrapper = wrappers().find(type);
+  Spec spec = wrapper == wrappers().end() ? read_family(config, type)
+                                          : read_wrapped(config, wrapper->second);
   spec.quantization = read_quantization_config(config);
   return spec;
 }

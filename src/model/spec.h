@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "base/json.h"
 #include "checkpoint/quantization_config.h"
+#include "encoding/operands.h"
 #include "model/rotary.h"
 
 namespace shardfit {
@@ -14,12 +16,41 @@ namespace shardfit {
 struct LayerSpec {
   int64_t query_heads = 0;
   int64_t kv_heads = 0;
-  int64_t ffn = 0;
-  int64_t window = 0;  ///< How many tokens attention sees, itself included; 0 for all.
+  int64_t ffn = 0;  ///< Of each expert, if it has them.
+  int64_t experts = 0;
+  int64_t window = 0;             ///< How many tokens attention sees, itself included; 0 for all.
+  std::optional<int> rotary = 0;  ///< Of the spec's.
+  float attention_scale = 0;
   bool qkv_bias = false;
   bool output_bias = false;
-  bool mlp_bias = false;
-  bool qk_norm = false;  ///< An RMS norm over each head of the queries and the keys.
+  bool mlp_bias = false;  ///< On the router and the experts too.
+  bool qk_norm = false;   ///< A norm over each head of the queries and the keys.
+  bool sinks = false;
+};
+
+/// What transformers calls the modules in memory, each within its parent. The defaults are Llama's.
+/// A module without a name does not exist.
+struct ModuleNames {
+  std::string body = "model";
+  std::string embedding = "embed_tokens";
+  std::string positions;
+  std::string blocks = "layers";
+  std::string attention_norm = "input_layernorm";
+  std::string attention = "self_attn";
+  std::string fused_qkv;
+  std::string attention_output = "o_proj";
+  std::string norm_after_attention;
+  std::string mlp_norm = "post_attention_layernorm";
+  std::string fused_gate_up;
+  std::string up = "up_proj";
+  std::string down = "down_proj";
+  std::string router = "gate";
+  std::string norm_after_mlp;
+  std::string final_norm = "norm";
+
+  std::string stored_mlp;  ///< What files may call "mlp".
+  /// Endings of tensors that old files hold, and that transformers computes anew, as we do.
+  std::vector<std::string> buffers = {"rotary_emb.inv_freq"};
 };
 
 /// A decoder as plain values. A family's only job is to fill it from `config.json`.
@@ -28,13 +59,29 @@ struct Spec {
   int64_t vocabulary = 0;
   int64_t hidden = 0;
   int64_t head_dim = 0;
-  float norm_epsilon = 0;
   bool tied = false;
   std::vector<Rotary> rotaries;
   int64_t context_limit = 0;       ///< The longest sequence that it is meant for.
   bool learned_positions = false;  ///< It has a table of them, so that limit is firm.
+  /// A generation computes its cache anew at the first length that `depends_on_length`.
+  bool recomputes_cache = false;
   std::vector<LayerSpec> layers;
   QuantizationConfig quantization;
+
+  NormForm norm;                        ///< One that is centred has a bias.
+  Epilogue gate = Epilogue::silu_gate;  ///< Of an MLP. With none, it is two layers and GELU.
+  float embedding_scale = 1;
+  float attention_cap = 0;  ///< A soft cap, if not 0.
+  float logit_cap = 0;      ///< Likewise.
+  Routing routing;
+  Gating gating;
+
+  ModuleNames names;
+  bool conv1d = false;  ///< The blocks store their weights as inputs by outputs.
+  /// So do fused experts, unless they are MXFP4, and the outputs of their gate and up alternate.
+  bool interleaved_experts = false;
+  /// The other children of a multimodal wrapper, if the text model lies in one.
+  std::vector<std::string> towers;
 
   /// Whether the cache of a sequence this long differs from that of its prefix alone.
   bool depends_on_length(int64_t length) const {
@@ -42,6 +89,10 @@ struct Spec {
         rotaries, [&](const Rotary& rotary) { return rotary.depends_on_length(length); });
   }
 };
+
+/// Whether the family, or that of the text model inside a multimodal wrapper, is one that can be
+/// run. `read_spec` may still refuse one of its settings.
+bool is_runnable(const JsonField& config);
 
 /// Refuses, by name, a family or a setting that cannot be run.
 Spec read_spec(const JsonField& config);

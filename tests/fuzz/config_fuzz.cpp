@@ -10,9 +10,12 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const Json json = Json::parse({reinterpret_cast<const char*>(data), size}, "config");
     const JsonField config(json, "config");
     resolve({}, read_generation_defaults(config, config, {}));
+    is_runnable(config);
     const Spec spec = read_spec(config);
     std::vector<float> angles(spec.head_dim);
-    spec.rotary.angles(spec.rotary.context_limit() - 1, spec.rotary.context_limit(), angles);
+    for (const Rotary& rotary : spec.rotaries) {
+      rotary.angles(spec.context_limit - 1, spec.context_limit, angles);
+    }
   } catch (const InputError&) {
     return 0;
   }

@@ -1,5 +1,6 @@
 """Quantized checkpoints: by upstream's writers, or packed here where those cannot be installed."""
 
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ TOKENS = some_tokens(40)
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 
 
-def by_llm_compressor(base, folder, dtype=torch.float32, **settings):
+def calibrated(base, dtype=torch.float32, **settings):
     model = load(base).to(dtype)
     rows = [{"input_ids": torch.tensor(some_tokens(32, seed))} for seed in (1, 2)]
     oneshot(
@@ -26,7 +27,11 @@ def by_llm_compressor(base, folder, dtype=torch.float32, **settings):
         processor=object(),
         pipeline="basic",
     )
-    model.save_pretrained(folder, save_compressed=True)
+    return model
+
+
+def by_llm_compressor(base, folder, **settings):
+    calibrated(base, **settings).save_pretrained(folder, save_compressed=True)
     return folder
 
 
@@ -47,22 +52,24 @@ def upstream_logits(folder, rounded=False):
     return their_logits(model, TOKENS)
 
 
-def rewrite(base, folder, encode, config):
+def rewrite(base, folder, encode, config, matching=r".*(_proj|\.w\d)\.weight"):
     """`encode` turns a weight into tensors by suffix, and what they stand for. This returns a
-    checkpoint of the first, and transformers' logits for the second."""
-    shutil.copytree(base, folder)
-    model = load(base)
+    checkpoint of the first, and transformers' model of the second."""
+    decoded = {}
 
     def change(tensors):
-        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        for name in [name for name in tensors if re.fullmatch(matching, name)]:
             stored, values = encode(tensors.pop(name))
-            model.get_parameter(name).data = values
+            decoded[name] = values.contiguous()
             module = name.removesuffix("weight")
             tensors.update({module + key: value.contiguous() for key, value in stored.items()})
 
-    edit_weights(folder, change)
+    edit_weights(shutil.copytree(base, folder), change)
     edit_json(folder / "config.json", quantization_config=config)
-    return folder, model
+    assert decoded
+    twin = shutil.copytree(base, folder.with_name(folder.name + " decoded"))
+    edit_weights(twin, lambda tensors: tensors.update(decoded))
+    return folder, load(twin)
 
 
 def fp8_blocks(block, scale_fmt="float"):

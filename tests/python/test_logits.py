@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 import torch
-from program import run, run_json, run_rows, write_rows
+from families import TOLERANCE, check_everywhere
+from program import run, run_json
 from tiny import (
     FLOAT,
     edit_json,
@@ -16,11 +17,9 @@ from tiny import (
     mean_kl,
     our_logits,
     some_tokens,
-    their_greedy,
     their_logits,
 )
 
-TOLERANCE = 1e-3
 SLIDING = {"use_sliding_window": True, "sliding_window": 8}
 FAMILIES = {
     "llama": {},
@@ -46,32 +45,9 @@ FAMILIES = {
 }
 
 
-def placements(folder):
-    size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-    return {
-        "one device": [],
-        "reference": ["--devices", "reference"],
-        "one thread": ["--threads", 1],
-        "three devices": ["--devices", "cpu:0,cpu:1,cpu:2", "--device-map", "balanced"],
-        "two and disk": ["--max-memory", f"cpu:0={size // 3 + 50000},cpu:1={size // 4}"],
-        "all on disk": ["--max-memory", "cpu=170000"],
-    }
-
-
 @pytest.mark.parametrize("name", FAMILIES)
 def test_families_match_in_every_placement(name, tmp_path):
-    folder = make_model(tmp_path / "model", name.split("-")[0], **FAMILIES[name])
-    model, tokens = load(folder), some_tokens(45)
-    expected = their_logits(model, tokens)
-    greedy = their_greedy(model, tokens[:30], 15)
-    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": tokens[:30]}])
-    for placement, flags in placements(folder).items():
-        ours = our_logits(folder, tokens, tmp_path, *FLOAT, "--prefill", 31, *flags)
-        assert largest_error(ours, expected) < TOLERANCE, placement
-        (row,) = run_rows(
-            "generate", folder, "--input", rows, "--max-new-tokens", 15, *FLOAT, *flags
-        )
-        assert row["token_ids"] == greedy, placement
+    check_everywhere(make_model(tmp_path / "model", name.split("-")[0], **FAMILIES[name]), tmp_path)
 
 
 SHORT = {"original_max_position_embeddings": 32}

@@ -5,7 +5,7 @@ import json
 import torch
 from program import run
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 # A Llama of this shape has 147,968 bytes a layer, and 65,536 each for embedding and head.
 SHAPE = {
@@ -22,22 +22,37 @@ SHAPE = {
 FLOAT = ("--activations", "float")
 
 
-def make_model(folder, family="llama", dtype=torch.float32, shard_size="1GB", seed=0, **config):
+def auto_class(config):
+    return AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
+
+
+def random_model(config, seed=0):
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **{**SHAPE, **config}))
+    model = auto_class(config).from_config(config)
     with torch.no_grad():
         # The usual ones, zeros and small weights would hide mistakes.
         for name, parameter in model.named_parameters():
-            if "norm" in name:
+            if "norm" in name or ".ln_" in name:
                 parameter.uniform_(0.5, 1.5)
             else:
-                parameter.normal_(0, 1.5 / model.config.hidden_size**0.5)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+                parameter.normal_(0, 1.5 / config.get_text_config().hidden_size ** 0.5)
+    return model
+
+
+def make_model(
+    folder, family="llama", dtype=torch.float32, shard_size="1GB", seed=0, fused=False, **config
+):
+    """`fused` saves the tensors as they are in memory, rather than as the family was published."""
+    model = random_model(AutoConfig.for_model(family, **{**SHAPE, **config}), seed).to(dtype)
+    model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not fused)
     return folder
 
 
-def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+def load(folder, **options):
+    # Only eager attention has soft caps, and only eager experts take any width.
+    options |= {"attn_implementation": "eager", "experts_implementation": "eager"}
+    loader = auto_class(AutoConfig.from_pretrained(folder))
+    return loader.from_pretrained(folder, dtype=torch.float32, **options).eval()
 
 
 def some_tokens(count, seed=0, vocabulary=256):

@@ -3,11 +3,12 @@
 namespace shardfit::family {
 
 Spec llama(const JsonField& config) {
-  Spec spec = read_decoder(config, {.max_positions = 2048});
-  for (LayerSpec& layer : spec.layers) {
-    layer.qkv_bias = layer.output_bias = config["attention_bias"].boolean_or(false);
-    layer.mlp_bias = config["mlp_bias"].boolean_or(false);
-  }
+  Spec spec = read_decoder(
+      config, {.vocabulary = 32'000, .hidden = 4096, .ffn = 11'008, .max_positions = 2048});
+  spec.gate = read_gate(config["hidden_act"]);
+  add_rotary({config, 10'000}, spec);
+  read_attention_bias(config, false, spec);
+  for (LayerSpec& layer : spec.layers) layer.mlp_bias = config["mlp_bias"].boolean_or(false);
   return spec;
 }
 

@@ -36,6 +36,7 @@ TEST(Spec, RefusesByName) {
       {R"("rope_parameters": {"rope_theta": 5}, "rope_scaling": {"type": "linear", "factor": 2})",
        "is lost"},
       {R"("rope_theta": 0)", "above zero"},
+      {R"("rope_theta": 1, "rope_scaling": {"type": "yarn", "factor": 2})", "other than 1"},
       {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
       {R"("num_key_value_heads": 3)", "does not divide"},
       {R"("head_dim": 15)", "must be even"},
@@ -52,10 +53,21 @@ TEST(Spec, RefusesByName) {
   }
 }
 
+TEST(Spec, IsRunnableGoesByTheFamilyAndTheWrapper) {
+  const auto runnable = [](const std::string& changes) {
+    const Json config = config_with(changes);
+    return is_runnable(JsonField(config, "config.json"));
+  };
+  EXPECT_TRUE(runnable(R"("model_type": "mixtral", "hidden_act": "relu")"));
+  EXPECT_TRUE(runnable(R"("model_type": "gemma3", "text_config": {})"));
+  EXPECT_FALSE(runnable(R"("model_type": "deepseek_v3")"));
+  EXPECT_FALSE(runnable(R"("model_type": "llava", "text_config": {"model_type": "cohere2"})"));
+  EXPECT_FALSE(runnable(R"("model_type": "paligemma", "text_config": {"model_type": "gemma2"})"));
+}
+
 TEST(Spec, ScalingsExtendTheContext) {
   const auto limit = [](const std::string& scaling) {
-    return spec_with(R"("max_position_embeddings": 100, "rope_scaling": )" + scaling)
-        .rotary.context_limit();
+    return spec_with(R"("max_position_embeddings": 100, "rope_scaling": )" + scaling).context_limit;
   };
   EXPECT_EQ(limit("null"), 100);
   EXPECT_EQ(limit(R"({"type": "dynamic", "factor": 2})"), 200);
@@ -65,9 +77,21 @@ TEST(Spec, ScalingsExtendTheContext) {
 }
 
 TEST(Spec, AnyValueOfAnyKeyIsRefusedOrGivesASoundSpec) {
-  const std::vector<std::string> keys = {
-      "head_dim",     "hidden_size",    "num_attention_heads", "num_key_value_heads", "rope_theta",
-      "rope_scaling", "sliding_window", "layer_types",         "rms_norm_eps"};
+  const std::vector<std::string> keys = {"head_dim",
+                                         "hidden_size",
+                                         "num_attention_heads",
+                                         "num_key_value_heads",
+                                         "rope_theta",
+                                         "rope_scaling",
+                                         "sliding_window",
+                                         "layer_types",
+                                         "rms_norm_eps",
+                                         "partial_rotary_factor",
+                                         "num_local_experts",
+                                         "num_experts_per_tok",
+                                         "query_pre_attn_scalar"};
+  const std::vector<std::string> families = {"mistral", "mixtral", "gpt_oss", "gemma3_text",
+                                             "phi3"};
   const std::vector<std::string> values = {"null",
                                            "0",
                                            "-1",
@@ -84,15 +108,19 @@ TEST(Spec, AnyValueOfAnyKeyIsRefusedOrGivesASoundSpec) {
   std::mt19937 random(2);
   int accepted = 0;
   for (int round = 0; round < 1000; ++round) {
-    std::string changes = R"("model_type": "mistral")";
+    std::string changes = R"("model_type": ")" + families[round % families.size()] + '"';
     for (int i = 0; i < 2; ++i)
       changes += ",\"" + keys[random() % keys.size()] + "\":" + values[random() % values.size()];
     try {
       const Spec spec = spec_with(changes);
       EXPECT_EQ(spec.layers[0].query_heads % spec.layers[0].kv_heads, 0);
       std::vector<float> angles(spec.head_dim);
-      spec.rotary.angles(7, 8, angles);
+      spec.rotaries.front().angles(7, 8, angles);
       EXPECT_TRUE(std::isfinite(angles.back())) << changes;
+      EXPECT_TRUE(std::isfinite(spec.layers[0].attention_scale)) << changes;
+      if (spec.family == "mixtral" || spec.family == "gpt_oss") {
+        EXPECT_GE(spec.layers[0].experts, spec.routing.chosen) << changes;
+      }
       ++accepted;
     } catch (const InputError& error) {
       EXPECT_THAT(error.what(), HasSubstr("config.json"));
@@ -113,6 +141,19 @@ TEST(Describe, NamesATensorThatIsMissingMisshapenOrUnused) {
   EXPECT_THAT(error(R"("intermediate_size": 96)"),
               HasSubstr("gate_proj.weight' has the shape [128, 64], but config.json calls for [96, "
                         "64] (ffn by hidden)"));
+}
+
+TEST(Describe, EndsABlockAtItsRouterAndGivesItsExpertsAUnit) {
+  const Description model = TinyModel({.layers = 2, .experts = 4}).fused();
+  ASSERT_EQ(model.units.size(), 7);
+  EXPECT_TRUE(std::holds_alternative<step::Route>(model.units[1].steps.back().kind));
+  const Unit& experts = model.units[2];
+  EXPECT_EQ(experts.module, "model.layers.0.mlp.experts");
+  ASSERT_EQ(experts.steps.size(), 3);
+  EXPECT_TRUE(experts.is_experts());
+  for (const ParameterId id : experts.steps.front().parameters) {
+    EXPECT_EQ(model.parameters[id].count(), 4);
+  }
 }
 
 TEST(Fusion, FoldsThreeStepsOfABlockButNoneThatIsKept) {

@@ -16,20 +16,33 @@ Shapes tensors_of(const TinyShape& shape) {
   Shapes tensors = {{"model.embed_tokens.weight", {shape.vocabulary, shape.hidden}},
                     {"model.norm.weight", {shape.hidden}}};
   if (!shape.tied) tensors.push_back({"lm_head.weight", {shape.vocabulary, shape.hidden}});
-  const Shapes linears = {{"self_attn.q_proj", {shape.hidden, shape.hidden}},
-                          {"self_attn.k_proj", {keys, shape.hidden}},
-                          {"self_attn.v_proj", {keys, shape.hidden}},
-                          {"self_attn.o_proj", {shape.hidden, shape.hidden}},
-                          {"mlp.gate_proj", {shape.ffn, shape.hidden}},
-                          {"mlp.up_proj", {shape.ffn, shape.hidden}},
-                          {"mlp.down_proj", {shape.hidden, shape.ffn}}};
+  Shapes linears = {{"self_attn.q_proj", {shape.hidden, shape.hidden}},
+                    {"self_attn.k_proj", {keys, shape.hidden}},
+                    {"self_attn.v_proj", {keys, shape.hidden}},
+                    {"self_attn.o_proj", {shape.hidden, shape.hidden}}};
+  const auto add_mlp = [&](const std::string& gate, const std::string& up,
+                           const std::string& down) {
+    linears.push_back({gate, {shape.ffn, shape.hidden}});
+    linears.push_back({up, {shape.ffn, shape.hidden}});
+    linears.push_back({down, {shape.hidden, shape.ffn}});
+  };
+  if (shape.experts == 0) {
+    add_mlp("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj");
+  } else {
+    linears.push_back({"block_sparse_moe.gate", {shape.experts, shape.hidden}});
+  }
+  for (int64_t expert = 0; expert < shape.experts; ++expert) {
+    const std::string prefix = fmt::format("block_sparse_moe.experts.{}.", expert);
+    add_mlp(prefix + "w1", prefix + "w3", prefix + "w2");
+  }
   for (int64_t layer = 0; layer < shape.layers; ++layer) {
     const std::string prefix = fmt::format("model.layers.{}.", layer);
     tensors.push_back({prefix + "input_layernorm.weight", {shape.hidden}});
     tensors.push_back({prefix + "post_attention_layernorm.weight", {shape.hidden}});
     for (const auto& [name, sizes] : linears) {
       tensors.emplace_back(prefix + name + ".weight", sizes);
-      if (shape.biases) tensors.push_back({prefix + name + ".bias", {sizes.front()}});
+      if (shape.biases && shape.experts == 0)
+        tensors.push_back({prefix + name + ".bias", {sizes.front()}});
     }
   }
   return tensors;
@@ -72,6 +85,11 @@ TinyModel::TinyModel(const TinyShape& shape)
                            {"tie_word_embeddings", shape.tied},
                            {"attention_bias", shape.biases},
                            {"mlp_bias", shape.biases}}) {
+  if (shape.experts > 0) {
+    config_.set("model_type", "mixtral");
+    config_.set("num_local_experts", shape.experts);
+    config_.set("num_experts_per_tok", shape.chosen_experts);
+  }
   for (const auto& [key, value] : shape.more_config) config_.set(key, value);
   folder_.write("config.json", config_.dump());
   write_weights(path() / "model.safetensors", shape);

@@ -21,6 +21,9 @@ struct TinyShape {
   /// Zero weights take no space on disk, so any shape will do for a plan.
   bool zeros = false;
   Json::Object more_config;
+  /// With any, it is a Mixtral whose experts are stored one by one, each `ffn` wide.
+  int64_t experts = 0;
+  int64_t chosen_experts = 2;
 };
 
 /// A checkpoint of random f32 weights, for tests that compare our paths with each other.

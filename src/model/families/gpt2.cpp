@@ -1,0 +1,59 @@
+#include "base/error.h"
+#include "model/family.h"
+
+namespace shardfit::family {
+
+Spec gpt2(const JsonField& config) {
+  // transformers also takes the usual names, and prefers them.
+  const auto key = [&](const char* usual, const char* own) {
+    return config[usual].given() ? usual : own;
+  };
+  Spec spec = read_decoder(config,
+                           {.vocabulary = 50'257,
+                            .hidden = 768,
+                            .layers = 12,
+                            .heads = 12,
+                            .max_positions = 1024,
+                            .epsilon = 1e-5,
+                            .tied = true},
+                           {.hidden = key("hidden_size", "n_embd"),
+                            .ffn = "n_inner",
+                            .layers = key("num_hidden_layers", "n_layer"),
+                            .heads = key("num_attention_heads", "n_head"),
+                            .groups_heads = false,
+                            .max_positions = key("max_position_embeddings", "n_positions"),
+                            .epsilon = "layer_norm_epsilon"});
+  require_false(config["add_cross_attention"]);
+  const JsonField activation = config["activation_function"];
+  if (read_gate(activation, "gelu_new") != Epilogue::gelu_gate) {
+    activation.reject(
+        fmt::format("is {}, but GPT-2 supports only GELU by tanh", quote(activation.string())));
+  }
+  const bool scaled = config["scale_attn_weights"].boolean_or(true);
+  const bool by_depth = config["scale_attn_by_inverse_layer_idx"].boolean_or(false);
+  for (size_t i = 0; i < spec.layers.size(); ++i) {
+    LayerSpec& layer = spec.layers[i];
+    if (!scaled) layer.attention_scale = 1;
+    if (by_depth) layer.attention_scale /= static_cast<float>(i + 1);
+    layer.qkv_bias = layer.output_bias = layer.mlp_bias = true;
+    layer.rotary.reset();
+  }
+  spec.gate = Epilogue::none;
+  spec.norm.centred = spec.learned_positions = spec.conv1d = true;
+  spec.names = {.body = "transformer",
+                .embedding = "wte",
+                .positions = "wpe",
+                .blocks = "h",
+                .attention_norm = "ln_1",
+                .attention = "attn",
+                .fused_qkv = "c_attn",
+                .attention_output = "c_proj",
+                .mlp_norm = "ln_2",
+                .up = "c_fc",
+                .down = "c_proj",
+                .final_norm = "ln_f",
+                .buffers = {".attn.bias", ".attn.masked_bias"}};
+  return spec;
+}
+
+}  // namespace shardfit::family

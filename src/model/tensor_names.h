@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "model/spec.h"
+
+namespace shardfit {
+
+/// Relates the names that transformers has in memory to those in one checkpoint's files.
+class TensorNames {
+ public:
+  TensorNames(const Spec& spec, const Checkpoint& checkpoint);
+
+  /// Of a module or a tensor.
+  std::string stored(const std::string& name) const;
+  /// Whether a stored name begins so.
+  bool has_any(const std::string& prefix) const;
+  /// All that `quantization_config` may call a module, the stored name first.
+  std::vector<std::string> spellings(const std::string& module) const;
+  /// The wrapper's child, as it is called in memory, in which a stored tensor lies idle.
+  std::optional<std::string> tower_of(std::string_view tensor) const;
+  bool is_buffer(std::string_view tensor) const;
+
+ private:
+  const Spec& spec_;
+  const Checkpoint& checkpoint_;
+  std::string body_;  ///< With its dot, as are the others.
+  std::string stored_body_;
+  std::string before_head_;
+  bool renames_mlp_ = false;
+};
+
+}  // namespace shardfit
