@@ -17,6 +17,11 @@ size_t hash_of(std::string_view header) {
   return std::hash<std::string_view>()(header);
 }
 
+/// A file that is not sound is refused later, when it is read in turn.
+uint64_t header_end(std::string_view start) {
+  return safetensors_header_end(start, UINT64_MAX, "");
+}
+
 }  // namespace
 
 Checkpoint::Checkpoint(std::shared_ptr<hub::Source> source, const Reporter& reporter)
@@ -39,6 +44,8 @@ Checkpoint::Checkpoint(std::shared_ptr<hub::Source> source, const Reporter& repo
          kSingleFile, kIndexFile, source_->absence_hint());
   }
   for (const std::string& file : index->files) {
+    // The first shard has shown that the files can be read, and how long a header is.
+    if (shards_.size() == 1) source_->read_ahead(index->files, header_end);
     if (!source_->size(file)) {
       fail("{} names {}, which is missing: {}", shown(kIndexFile), quote(file),
            source_->absence_hint());
@@ -50,9 +57,8 @@ Checkpoint::Checkpoint(std::shared_ptr<hub::Source> source, const Reporter& repo
 }
 
 void Checkpoint::add_shard(const std::string& name) {
-  constexpr uint64_t kUsualHeaderBytes = 100'000;  // One request is then enough.
   const uint64_t bytes = source_->size(name).value();
-  std::string header = source_->read(name, 0, kUsualHeaderBytes);
+  std::string header = source_->read(name, 0, 4 * kKiB);
   const uint64_t header_bytes = safetensors_header_end(header, bytes, shown(name));
   if (header.size() < header_bytes) {
     header += source_->read(name, header.size(), header_bytes - header.size());
@@ -62,13 +68,17 @@ void Checkpoint::add_shard(const std::string& name) {
   const int shard = static_cast<int>(shards_.size());
   shards_.push_back({name, bytes, header_bytes, hash_of(header)});
   for (TensorInfo& tensor : parse_safetensors_header(header, bytes, shown(name))) {
-    if (const TensorInfo* earlier = find(tensor.name)) {
-      fail("tensor {} is stored twice, in {} and in {}", quote(tensor.name), file_of(*earlier),
+    const auto [entry, is_new] = tensors_.try_emplace(tensor.name);
+    if (!is_new) {
+      fail("tensor {} is stored twice, in {} and in {}", quote(tensor.name), file_of(entry->second),
            shown(name));
     }
+    if (tensor.name.ends_with("_flat_param")) {
+      fail("{}: tensor {} is a buffer that FSDP flattened; save the full state dict instead",
+           shown(name), quote(tensor.name));
+    }
     tensor.shard = shard;
-    std::string key = tensor.name;
-    tensors_.emplace(std::move(key), std::move(tensor));
+    entry->second = std::move(tensor);
   }
   if (tensors_.size() > limits::kTensors) {
     fail("{} has more than the limit of {} tensors", folder(), limits::kTensors);
@@ -87,6 +97,8 @@ void Checkpoint::clean_names() {
   const bool parallel = std::ranges::all_of(tensors_, [](const auto& entry) {
     return without_wrappers(entry.first).starts_with("module.");
   });
+  const auto is_wrapped = [](const auto& entry) { return may_have_wrappers(entry.first); };
+  if (!parallel && std::ranges::none_of(tensors_, is_wrapped)) return;
   const auto clean = [&](const std::string& name) {
     return parallel ? without_parallel_wrapper(without_wrappers(name)) : without_wrappers(name);
   };
@@ -94,10 +106,6 @@ void Checkpoint::clean_names() {
   while (!tensors_.empty()) {
     auto node = tensors_.extract(tensors_.begin());
     const TensorInfo& tensor = node.mapped();
-    if (tensor.name.ends_with("_flat_param")) {
-      fail("{}: tensor {} is a buffer that FSDP flattened; save the full state dict instead",
-           file_of(tensor), quote(tensor.name));
-    }
     node.key() = clean(tensor.name);
     if (const auto other = cleaned.find(node.key()); other != cleaned.end()) {
       fail("{}: tensors {} and {} collide as {} without their wrappers' names; keep only one",
@@ -128,15 +136,21 @@ std::string Checkpoint::folder() const {
 
 std::string Checkpoint::fingerprint(const Json::Object& config) const {
   uint64_t hash = 0xcbf29ce484222325;  // FNV-1a
-  const auto add_line = [&](const std::string& line) {
-    for (const char c : line + "\n") hash = (hash ^ static_cast<uint8_t>(c)) * 0x100000001b3;
+  const auto add = [&](std::initializer_list<std::string_view> texts) {
+    for (const std::string_view text : texts) {
+      for (const char c : text) hash = (hash ^ static_cast<uint8_t>(c)) * 0x100000001b3;
+    }
   };
   std::map<std::string, Json> settings(config.begin(), config.end());
   settings.erase("transformers_version");
   settings.erase("_name_or_path");
-  for (const auto& [key, value] : settings) add_line(key + " " + value.dump());
+  for (const auto& [key, value] : settings) add({key, " ", value.dump(), "\n"});
   for (const auto& [name, tensor] : tensors_) {
-    add_line(name + " " + tensor.dtype + " " + Json::array_of(tensor.shape).dump());
+    add({name, " ", tensor.dtype, " ["});
+    for (size_t axis = 0; axis < tensor.shape.size(); ++axis) {
+      add({axis == 0 ? "" : ",", std::to_string(tensor.shape[axis])});
+    }
+    add({"]\n"});
   }
   return fmt::format("{:016x}", hash);
 }

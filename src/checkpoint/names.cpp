@@ -15,9 +15,10 @@ namespace {
 
 constexpr std::string_view kRegexPrefix = "re:";
 
+constexpr std::array<std::string_view, 4> kWrappers = {
+    "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod", "_forward_module"};
+
 bool is_wrapper(std::string_view segment) {
-  constexpr std::array<std::string_view, 4> kWrappers = {
-      "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod", "_forward_module"};
   return std::ranges::count(kWrappers, segment) > 0;
 }
 
@@ -44,6 +45,12 @@ std::string pcre2_message(int error) {
 }
 
 }  // namespace
+
+bool may_have_wrappers(std::string_view name) {
+  return std::ranges::any_of(kWrappers, [&](std::string_view wrapper) {
+    return name.find(wrapper) != std::string_view::npos;
+  });
+}
 
 std::string without_wrappers(std::string_view name) {
   const std::string_view start = opening(name);

@@ -9,6 +9,8 @@ namespace shardfit {
 /// Without the segments that FSDP, activation checkpointing, torch.compile and Lightning add,
 /// wherever they stand. It also cleans a regular expression that spells them out.
 std::string without_wrappers(std::string_view name);
+/// A quick test: where it is false, `without_wrappers` changes nothing.
+bool may_have_wrappers(std::string_view name);
 
 /// Without DistributedDataParallel's leading `module`. That can be a true name too, so a checkpoint
 /// loses it only if every tensor has it.

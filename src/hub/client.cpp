@@ -79,7 +79,7 @@ FileInfo Client::describe(const std::string& revision, const std::string& file, 
 }
 
 FileInfo Client::get(const std::string& commit, const std::string& file, uint64_t begin,
-                     uint64_t end, const Receiver& receiver) {
+                     uint64_t end, const Receiver& receiver, Patience patience) {
   uint64_t next = begin;          // The first byte not yet delivered.
   std::optional<uint64_t> ahead;  // Where the current reply's next byte lies in the file.
   std::optional<uint64_t> size;
@@ -129,6 +129,7 @@ FileInfo Client::get(const std::string& commit, const std::string& file, uint64_
       if (next == from) fail<NetworkError>("{} sent none of {}", answer.origin, quote(file));
     } catch (const NetworkError& error) {
       if (next == end) return {.size = size};
+      if (patience == Patience::brief) throw;
       if (next > from) retry = 0;
       pause(error, retry++);
     }

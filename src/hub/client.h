@@ -35,7 +35,7 @@ class RevisionError : public InputError {
 /// Requests to one repository, with the hub's rules on redirects, tokens, retries and errors.
 class Client {
  public:
-  /// `brief` is one short try, for a caller who can do without the answer.
+  /// `brief` is one try, for a caller who can do without the answer.
   enum class Patience { brief, full };
   /// Takes the next bytes, and the size of the whole file if the server gave it.
   using Receiver = std::function<void(std::string_view bytes, std::optional<uint64_t> file_size)>;
@@ -50,7 +50,7 @@ class Client {
   /// Delivers bytes [begin, end) of a file, or up to its end, once each and in order, however often
   /// the connection breaks. The result has no ETag.
   FileInfo get(const std::string& commit, const std::string& file, uint64_t begin, uint64_t end,
-               const Receiver& receiver);
+               const Receiver& receiver, Patience patience = Patience::full);
 
   /// Throws the error for an id that names no repository.
   [[noreturn]] void reject_repo(std::string_view why) const;

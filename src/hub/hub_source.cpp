@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <future>
 #include <map>
 #include <utility>
 
@@ -71,6 +73,32 @@ class HubSource final : public Source {
                     quote(file), repo_, remote->size, client().origin());
     }
     return text;
+  }
+
+  void read_ahead(const std::vector<std::string>& files, const HeaderEnd& end_of) override {
+    constexpr size_t kConnections = 16;
+    std::vector<std::string> wanted;
+    for (const std::string& file : files) {
+      if (!is_cached(file) && !remotes_.contains(file) && should_ask(file)) wanted.push_back(file);
+    }
+    if (wanted.size() < 2) return;  // A new connection costs more than one request.
+
+    std::vector<std::optional<Remote>> found(wanted.size());
+    std::atomic<size_t> next = 0;
+    const auto work = [&](const std::unique_ptr<Client>& own) {
+      for (size_t i = next++; i < wanted.size(); i = next++) {
+        found[i] = try_header(*own, wanted[i], end_of);
+        if (!found[i]) next = wanted.size();  // Requests in turn will retry, or say what is wrong.
+      }
+    };
+    std::vector<std::future<void>> workers;
+    while (workers.size() < std::min(kConnections, wanted.size())) {
+      workers.push_back(std::async(work, std::make_unique<Client>(settings_, repo_, Reporter())));
+    }
+    for (std::future<void>& worker : workers) worker.get();
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      if (found[i]) remotes_[wanted[i]] = std::move(*found[i]);
+    }
   }
 
   std::string absence_hint() const override {
@@ -197,6 +225,24 @@ class HubSource final : public Source {
           client().origin(), quote(file));
     }
     return &(remotes_[file] = {*info.size, std::move(start)});
+  }
+
+  std::optional<Remote> try_header(Client& own, const std::string& file,
+                                   const HeaderEnd& end_of) const {
+    constexpr uint64_t kLongestKept = 2 * kMiB;
+    std::string start;
+    const auto get_up_to = [&](uint64_t end) {
+      return own.get(commit_, file, start.size(), end, append_to(start), Patience::brief);
+    };
+    try {
+      const FileInfo info = get_up_to(start_bytes_);
+      if (info.state != FileInfo::State::present || !info.size) return std::nullopt;
+      const uint64_t end = std::min({end_of(start), *info.size, kLongestKept});
+      if (end > start.size()) get_up_to(end);
+      return Remote{*info.size, std::move(start)};
+    } catch (const Error&) {
+      return std::nullopt;
+    }
   }
 
   std::string repo_;

@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "shardfit/reporter.h"
 
@@ -31,6 +33,11 @@ class Source {
                                                      uint64_t limit = UINT64_MAX) = 0;
   /// Up to `bytes` bytes from `offset`, fewer only where the file ends, with no full download.
   virtual std::string read(const std::string& file, uint64_t offset, uint64_t bytes) = 0;
+
+  /// Where a file's header ends, from its first bytes. It may be called on any thread.
+  using HeaderEnd = std::function<uint64_t(std::string_view start)>;
+  /// A hint that these files' sizes and headers will be asked for. Failures show only then.
+  virtual void read_ahead(const std::vector<std::string>& /*files*/, const HeaderEnd& /*end_of*/) {}
 
   /// Why a required file may be missing, and the cure. It ends "MODEL has no FILE: ...".
   virtual std::string absence_hint() const = 0;

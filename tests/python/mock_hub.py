@@ -183,6 +183,8 @@ class MockHub:
 
 
 class _Server(ThreadingHTTPServer):
+    request_queue_size = 64  # Headers are asked for on many connections at once.
+
     def __init__(self, hub, at_store, tls):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.hub, self.at_store = hub, at_store

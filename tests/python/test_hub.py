@@ -12,6 +12,7 @@ import signal
 import socket
 import ssl
 import subprocess
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from types import SimpleNamespace
 import huggingface_hub as upstream
 import program
 import pytest
+from hollow import LLAMA_70B, write_hollow
 from mock_hub import MockHub, Reply, error, etag_of
 
 REPO = "org/model"
@@ -278,6 +280,54 @@ def test_headers_take_one_request_a_shard(site, mirror):
     assert len(gets) == len(shards) + 1  # The first header shows how much to ask for.
     assert site.hub.bytes_sent() < 100_000 * len(shards)
     assert not site.blob.parent.exists()
+
+
+@pytest.fixture
+def sharded(site, tmp_path):
+    """Plans a model of 33 shards on the hub, and compares it with its folder."""
+    small = {"hidden_size": 128, "intermediate_size": 8, "vocab_size": 8, "num_hidden_layers": 8}
+    folder = write_hollow(tmp_path / "model", {**LLAMA_70B, **small}, shards=33)
+    site.hub.add(REPO, folder)
+
+    def plan(**options):
+        done = program.run("plan", REPO, "--json", env=site.hub.env(site.cache), **options)
+        if done.returncode == 0:
+            expected = program.run_json("plan", folder)["fingerprint"]
+            assert json.loads(done.stdout)["fingerprint"] == expected
+        return done
+
+    return plan
+
+
+@either_server
+def test_headers_are_fetched_sixteen_at_a_time(site, sharded):
+    together = threading.Barrier(16, timeout=30)
+    carriers = []
+
+    def wait_for_the_others(request, reply):
+        if reply.status == 206 and request.file.endswith(".safetensors"):
+            carriers.append(request)
+            if len(carriers) > 1:
+                together.wait()
+
+    site.hub.tamper = wait_for_the_others
+    sharded()
+    assert not together.broken
+    assert len(carriers) == len({request.file for request in carriers}) == 33
+    assert len({request.connection for request in carriers[1:]}) == 16
+
+
+@pytest.mark.parametrize("trouble", [error(429), error(503), Reply(206, stop_after=0, body=b"x")])
+def test_a_header_that_fails_among_others_is_asked_for_again(site, sharded, trouble):
+    left = [trouble]
+    site.hub.tamper = lambda request, _: "00020-of" in request.file and left and left.pop()
+    sharded()
+    assert not left
+
+
+def test_a_shard_that_is_missing_among_others_is_named(site, sharded):
+    site.hub.tamper = lambda request, _: "00020-of" in request.file and error(404, "EntryNotFound")
+    assert "'model-00020-of-00033.safetensors', which is missing" in sharded(status=2).stderr
 
 
 @pytest.mark.parametrize("manner", ["exact", "ignores range", "breaks", "caps", "cached"])
