@@ -38,9 +38,9 @@ const Spec& ModelFiles::State::spec() {
 }
 
 const Checkpoint& ModelFiles::State::checkpoint() {
-  spec();
-  if (!checkpoint_) checkpoint_.emplace(source_, reporter_);
-  return *checkpoint_;
+  if (checkpoint_) return *checkpoint_;
+  if (!config()["model_type"].given() || is_runnable(config())) spec();  // A refusal comes first.
+  return checkpoint_.emplace(source_, reporter_);
 }
 
 std::string ModelFiles::State::fingerprint() {
@@ -50,21 +50,28 @@ std::string ModelFiles::State::fingerprint() {
 
 std::shared_ptr<const Description> ModelFiles::State::description() {
   if (!description_) {
-    Description described = describe(spec(), checkpoint(), reporter_);
+    const Spec& runnable = spec();
+    Description described = describe(runnable, checkpoint(), reporter_);
     fuse(described);
     description_ = std::make_shared<const Description>(std::move(described));
   }
   return description_;
 }
 
+std::shared_ptr<const Description> ModelFiles::State::sketched() {
+  if (!sketch_) sketch_ = std::make_shared<const Sketch>(sketch(config(), checkpoint()));
+  return {sketch_, &sketch_->model};
+}
+
 std::shared_ptr<const Description> ModelFiles::State::adapted(const LoadSchemes& schemes,
                                                               bool rounds) {
-  const bool has_rules = description()->spec.quantization.method != QuantMethod::none;
-  if (!schemes.blocks && !schemes.head && !(rounds && has_rules)) return description();
+  std::shared_ptr<const Description> stored = is_runnable(config()) ? description() : sketched();
+  const bool has_rules = stored->spec.quantization.method != QuantMethod::none;
+  if (!schemes.blocks && !schemes.head && !(rounds && has_rules)) return stored;
   const auto warn_once = [&](std::string_view text) {
     if (warnings_.emplace(text).second) reporter_.warn(text);
   };
-  Description model = *description();
+  Description model = *stored;
   quantize_on_load(model, schemes, {warn_once});
   if (rounds) add_rounding(model);
   return std::make_shared<const Description>(std::move(model));
@@ -77,7 +84,11 @@ const GenerationSettings& ModelFiles::State::generation_defaults() {
       source_->fetch("generation_config.json", limits::kConfigBytes);
   const Json given = path ? Json::read(*path, limits::kConfigBytes) : Json();
   const JsonField field = path ? JsonField(given, printable(path->string())) : config();
-  return generation_defaults_.emplace(read_generation_defaults(field, config(), reporter_));
+  // A multimodal wrapper may leave the end tokens to its text model.
+  const JsonField text = config()["text_config"];
+  const bool delegates = !config()["eos_token_id"].given() && text.is<Json::Object>();
+  return generation_defaults_.emplace(
+      read_generation_defaults(field, delegates ? text : config(), reporter_));
 }
 
 std::vector<File> ModelFiles::State::fetch_weights() {
@@ -108,6 +119,9 @@ void ModelFiles::State::complete(Plan& plan) {
   plan.model = name_;
   plan.commit = source_->commit();
   plan.fingerprint = fingerprint();
+  plan.runnable = sketch_ == nullptr;
+  plan.estimated = sketch_ ? sketch_->estimated : std::vector<std::string>();
+  plan.unknown = sketch_ ? sketch_->unknown : std::vector<std::string>();
 
   // The tokenizer is read before the weights, so its peak shows only beside very small budgets.
   const text::TokenizerFootprint tokenizer = tokenizer_memory();

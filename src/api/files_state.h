@@ -7,6 +7,7 @@
 #include "engine/generation_settings.h"
 #include "hub/source.h"
 #include "model/passes.h"
+#include "model/sketch.h"
 #include "shardfit/model_files.h"
 #include "text/codec.h"
 
@@ -28,7 +29,8 @@ class ModelFiles::State {
   std::string fingerprint();
   /// Fused, with its weights as they are stored.
   std::shared_ptr<const Description> description();
-  /// As it is planned and run. `Settings` are `PlacementOptions` or a `Plan`.
+  /// As it is planned and run; a sketch, if it cannot be run. `Settings` are `PlacementOptions` or
+  /// a `Plan`.
   template <typename Settings>
   std::shared_ptr<const Description> description(const Settings& settings) {
     return adapted({settings.quantize, settings.quantize_head, settings.group_size},
@@ -41,11 +43,13 @@ class ModelFiles::State {
 
   /// The host memory that the process takes apart from a plan's devices and bookkeeping.
   uint64_t program_bytes();
-  /// Adds the model's identity to a plan, and the peak of reading its tokenizer.
+  /// Adds the model's identity to a plan, a sketch's caveats, and the peak of reading its
+  /// tokenizer.
   void complete(Plan& plan);
 
  private:
   std::shared_ptr<const Description> adapted(const LoadSchemes& schemes, bool rounds);
+  std::shared_ptr<const Description> sketched();
   JsonField config();
   const text::TokenizerFootprint& tokenizer_memory();
 
@@ -57,6 +61,7 @@ class ModelFiles::State {
   std::optional<Spec> spec_;
   std::optional<Checkpoint> checkpoint_;
   std::shared_ptr<const Description> description_;
+  std::shared_ptr<const Sketch> sketch_;
   std::set<std::string, std::less<>> warnings_;  // Of `adapted`, which runs for every plan.
   std::optional<GenerationSettings> generation_defaults_;
   std::optional<text::TokenizerFootprint> tokenizer_memory_;

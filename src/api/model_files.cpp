@@ -16,8 +16,9 @@ namespace {
 
 constexpr int64_t kUsualBatch = 8;
 
+// The planner refuses a chosen context that is past learned positions.
 int64_t usable_context(const Spec& spec, std::optional<int64_t> chosen) {
-  return within("--context", chosen.value_or(spec.rotary.context_limit()), 1, limits::kContext);
+  return within("--context", chosen.value_or(spec.context_limit), 1, limits::kContext);
 }
 
 }  // namespace
@@ -95,6 +96,7 @@ Workload ModelFiles::prepare_scoring(std::span<const int32_t> tokens,
 }
 
 Plan ModelFiles::plan(const PlacementOptions& options, const Workload& workload) const {
+  if (workload.context) state_->spec();  // Inputs are to be run, so a sketch will not do.
   const std::shared_ptr<const Description> model = state_->description(options);
   Plan plan = make_plan(*model, options, workload, observe_machine(state_->reporter()),
                         state_->program_bytes() + workload.input_bytes, state_->reporter());
@@ -103,6 +105,7 @@ Plan ModelFiles::plan(const PlacementOptions& options, const Workload& workload)
 }
 
 Plan ModelFiles::check(const Plan& plan, const Workload& workload) const {
+  state_->spec();  // Refuses what could not be run.
   if (plan.fingerprint != state_->fingerprint()) {
     fail("the plan was made for another model, {}; make one for {}", quote(plan.model),
          quote(state_->name()));

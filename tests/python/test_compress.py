@@ -171,7 +171,7 @@ def test_fp8_equals_the_upstream_encoders(tmp_path, dtype):
     # Upstream holds MX scales in the model's type, where f16 loses those of small weights.
     for scheme in ["FP8_DYNAMIC", "FP8_BLOCK", *["MXFP8A16"] * (dtype != torch.float16)]:
         compress(base, tmp_path / scheme, "--scheme", scheme)
-        theirs = by_llm_compressor(base, tmp_path / f"their {scheme}", dtype, scheme=scheme)
+        theirs = by_llm_compressor(base, tmp_path / f"their {scheme}", dtype=dtype, scheme=scheme)
         assert_same_bits(weights_of(tmp_path / scheme), weights_of(theirs))
 
     compress(base, tmp_path / "fp8", "--format", "fp8")
@@ -283,6 +283,25 @@ def test_other_architectures(tmp_path, family, flags, settings):
     }
     assert set(changed) == layers
     assert max(changed.values()) < 1.001 * max(module["error"] for module in report["modules"])
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("qwen3_moe", "--scheme W4A16"),
+        ("qwen3_moe", "--format fp8 --group-size 64"),
+        ("mixtral", "--scheme FP8_DYNAMIC"),
+        ("mixtral", "--scheme MXFP4A16"),
+        ("gpt_oss", "--format mxfp4"),
+        ("gpt_oss", "--scheme W8A16"),
+    ],
+)
+def test_transformers_gives_our_logits_for_experts(tmp_path, family, flags):
+    settings = EXPERTS if family == "qwen3_moe" else {**SMALL, "num_local_experts": 4}
+    base = make_model(tmp_path / "base", family, **{**settings, "num_experts_per_tok": 2})
+    compress(base, tmp_path / "out", *flags.split())
+    ours = our_logits(tmp_path / "out", TOKENS, tmp_path, *FLOAT)
+    assert largest_error(ours, upstream_logits(tmp_path / "out")) < 1e-3
 
 
 def test_experts_that_transformers_cannot_load_are_warned_of(tmp_path):

@@ -1,0 +1,110 @@
+#include "checkpoint/roles.h"
+
+#include <algorithm>
+
+#include "base/strings.h"
+#include "checkpoint/stored_weight.h"
+
+namespace shardfit {
+namespace {
+
+bool is_buffer(const TensorInfo& tensor) {
+  const std::string_view leaf = leaf_of(tensor.name);
+  const bool is_float = tensor.dtype.starts_with('F') || tensor.dtype == "BF16";
+  const bool is_causal_mask = leaf == "bias" && tensor.shape.size() == 4;
+  return (!is_float && leaf != "weight") || is_causal_mask || is_activation_scale(tensor.name) ||
+         is_one_of(leaf,
+                   {"inv_freq", "cos_cached", "sin_cached", "masked_bias", "causal_mask",
+                    "running_mean", "running_var", "e_score_correction_bias", "final_logits_bias",
+                    "layer_scalar", "input_min", "input_max", "output_min", "output_max"});
+}
+
+bool names_token_table(std::string_view leaf) {
+  return is_one_of(leaf, {"embed_tokens", "wte", "word_embeddings", "tok_embeddings", "embed_in",
+                          "embeddings", "tokens_embed", "shared"});
+}
+
+/// A list whose members are themselves the matrices, such as `lm_heads.0`, holds no blocks.
+bool is_in_block(std::string_view module) {
+  return std::ranges::any_of(split(parent_of(module), '.'), [](std::string_view segment) {
+    return parse_integer(segment).has_value();
+  });
+}
+
+bool is_router(std::string_view module, const TensorInfo& tensor) {
+  // Some dense models call their MLP's gate just that. Unlike a router, it widens its input.
+  const bool is_gate = leaf_of(module) == "gate" || leaf_of(parent_of(module)) == "gate";
+  return mentions(module, {"router", "expert_gate"}) ||
+         (is_gate && tensor.shape[0] <= tensor.shape[1]);
+}
+
+}  // namespace
+
+Role role_of(const TensorInfo& tensor, std::string_view model_type) {
+  if (is_buffer(tensor)) return Role::buffer;
+  const std::string_view module = parent_of(tensor.name);
+  const std::string_view leaf = leaf_of(module);
+  const bool in_tower = !tower_of(module).empty();
+  if (tensor.shape.size() == 3 && !in_tower && mentions(module, {"expert", "moe"})) {
+    return Role::stacked_experts;
+  }
+  if (tensor.shape.size() != 2 || leaf_of(tensor.name) != "weight" || mentions(leaf, {"norm"})) {
+    return Role::other;
+  }
+  if (in_tower) return Role::tower;
+  if (!is_in_block(module)) {
+    if (is_one_of(leaf, {"lm_head", "embed_out", "output", "output_layer"})) return Role::head;
+    return names_token_table(leaf) ||
+                   is_one_of(leaf, {"wpe", "embed_positions", "position_embeddings"})
+               ? Role::embedding
+               : Role::unplaced;
+  }
+  if (mentions(leaf, {"embed", "attention_bias"}) || leaf == "head") return Role::unplaced;
+  if (is_router(module, tensor)) return Role::router;
+  const bool transposes =
+      is_one_of(model_type, {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer"});
+  return transposes ? Role::conv1d : Role::linear;
+}
+
+bool is_token_table(const TensorInfo& tensor) {
+  return names_token_table(leaf_of(parent_of(tensor.name))) &&
+         role_of(tensor, "") == Role::embedding;
+}
+
+std::string_view parent_of(std::string_view name) {
+  const size_t dot = name.rfind('.');
+  return name.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
+
+std::string_view leaf_of(std::string_view name) {
+  return name.substr(name.rfind('.') + 1);
+}
+
+std::string_view tower_of(std::string_view name) {
+  for (const std::string_view segment : split(name, '.')) {
+    if (mentions(segment, {"vision", "visual", "image", "video", "audio", "speech", "tower",
+                           "projector", "connector", "resampler", "multi_modal"}) ||
+        is_one_of(segment, {"vit", "vpm", "mtp", "talker", "token2wav", "vqmodel"})) {
+      return segment;
+    }
+  }
+  return {};
+}
+
+bool in_layer_order(std::string_view first, std::string_view second) {
+  const auto key = [](std::string_view segment) {
+    return std::pair(parse_integer(segment), segment);
+  };
+  return std::ranges::lexicographical_compare(split(first, '.'), split(second, '.'), {}, key, key);
+}
+
+bool is_one_of(std::string_view text, Words words) {
+  return std::ranges::count(words, text) > 0;
+}
+
+bool mentions(std::string_view text, Words words) {
+  return std::ranges::any_of(
+      words, [&](std::string_view word) { return text.find(word) != std::string_view::npos; });
+}
+
+}  // namespace shardfit

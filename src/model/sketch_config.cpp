@@ -1,0 +1,160 @@
+#include "model/sketch_config.h"
+
+#include "base/error.h"
+#include "base/limits.h"
+
+namespace shardfit {
+namespace {
+
+constexpr int64_t kWidest = int64_t{1} << 20;
+constexpr int64_t kMostHeads = 4096;
+
+JsonField text_config(const JsonField& config) {
+  for (const char* key : {"text_config", "llm_config", "language_config", "decoder"}) {
+    if (config[key].is<Json::Object>()) return config[key];
+  }
+  return config;
+}
+
+std::string first_architecture(const JsonField& listed) {
+  if (!listed.given()) return "";
+  const std::vector<JsonField> names = listed.items();
+  return names.empty() ? "" : names.front().string();
+}
+
+int64_t count_in(const JsonField& settings, Words keys, int64_t highest, int64_t absent) {
+  for (const std::string_view key : keys) {
+    const JsonField field = settings[key];
+    if (!field.given()) continue;
+    const bool is_positive = (field.is<int64_t>() || field.is<double>()) && field.number() > 0;
+    return is_positive ? field.integer(1, highest) : 0;
+  }
+  return absent;
+}
+
+}  // namespace
+
+AnyConfig::AnyConfig(const JsonField& config)
+    : root_(config),
+      text_(text_config(config)),
+      type_(config["model_type"].string()),
+      architecture_(first_architecture(config["architectures"])) {}
+
+bool AnyConfig::generates() const {
+  return architecture_.empty() ||
+         mentions(architecture_, {"CausalLM", "LMHead", "ConditionalGeneration", "MTModel"});
+}
+
+bool AnyConfig::may_tie() const {
+  constexpr const char* kKey = "tie_word_embeddings";
+  return root_[kKey].boolean_or(text_[kKey].boolean_or(true));
+}
+
+int64_t AnyConfig::count(Words keys, int64_t highest, int64_t absent) const {
+  return count_in(text_, keys, highest, absent);
+}
+
+int64_t AnyConfig::hidden() const {
+  return count({"hidden_size", "n_embd", "n_embed", "d_model", "dim"}, kWidest);
+}
+
+int64_t AnyConfig::layers() const {
+  return count({"num_hidden_layers"}, limits::kLayers);
+}
+
+int64_t AnyConfig::vocabulary() const {
+  return count({"vocab_size"}, limits::kVocabulary);
+}
+
+int64_t AnyConfig::context_limit() const {
+  const int64_t limit = count({"max_position_embeddings", "n_positions", "max_target_positions",
+                               "max_seq_len", "seq_length"},
+                              INT64_MAX);
+  return std::min(limit, limits::kContext);
+}
+
+int64_t AnyConfig::chosen_experts() const {
+  return count({"num_experts_per_tok", "num_experts_per_token", "experts_per_token",
+                "top_k_experts", "moe_topk", "moe_top_k", "moe_k"},
+               kMostHeads);
+}
+
+int64_t AnyConfig::latent_rank() const {
+  return count({"kv_lora_rank"}, kWidest);
+}
+
+std::string AnyConfig::layer_type(int64_t layer) const {
+  const auto* types =
+      text_["layer_types"].given() ? text_["layer_types"].json().get_if<Json::Array>() : nullptr;
+  if (types == nullptr || layer >= std::ssize(*types)) return "";
+  const auto* name = (*types)[layer].get_if<std::string>();
+  return name == nullptr ? "" : *name;
+}
+
+bool AnyConfig::may_cache(int64_t layer) const {
+  const int64_t sharing = count({"num_kv_shared_layers"}, limits::kLayers);
+  return !is_recurrent(layer) && (sharing == 0 || layer < layers() - sharing);
+}
+
+int64_t AnyConfig::window_of(int64_t layer) const {
+  const int64_t window = count({"sliding_window"}, INT64_MAX);
+  if (const std::string kind = layer_type(layer); !kind.empty()) {
+    if (kind == "chunked_attention") return count({"attention_chunk_size"}, INT64_MAX);
+    return mentions(kind, {"sliding"}) ? window : 0;
+  }
+  // Where only some layers slide and no list says which, the whole context is the safe count.
+  if (text_["use_sliding_window"].present()) return 0;
+  const int64_t period = count({"sliding_window_pattern"}, limits::kLayers, INT64_MAX);
+  return period == 0 || (layer + 1) % period == 0 ? 0 : window;
+}
+
+int64_t AnyConfig::kv_heads(int64_t query_heads) const {
+  // Falcon's first models name as many KV heads as query heads, and have one.
+  if (text_["multi_query"].boolean_or(false) &&
+      !text_["new_decoder_architecture"].boolean_or(false)) {
+    return 1;
+  }
+  return count({"num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num"},
+               kMostHeads, query_heads);
+}
+
+int64_t AnyConfig::of_layer(int64_t layer, std::string_view key, std::string_view global_key,
+                            int64_t highest, int64_t usual) const {
+  if (const JsonField layers = text_["per_layer_config"]; layers.is<Json::Object>()) {
+    for (const int digits : {1, 2, 3}) {
+      const JsonField own = layers[fmt::format("{:0{}}", layer, digits)];
+      if (own.given()) return count_in(own, {key}, highest, usual);
+    }
+  }
+  return layer_type(layer) == "full_attention" ? count({global_key}, highest, usual) : usual;
+}
+
+std::optional<KvState> AnyConfig::cache_of(int64_t layer) const {
+  // Other kinds of attention may keep less than something for each token, or more.
+  if (text_["compress_ratios"].given() ||
+      !is_one_of(layer_type(layer), {"", "attention", "full_attention", "sliding_attention",
+                                     "chunked_attention", "indexed_attention", "hybrid"})) {
+    return std::nullopt;
+  }
+  // A `KvState` has keys and values of one width, so each gets half of what the two take.
+  KvState state{.heads = 1};
+  if (has_latent_cache()) {
+    state.head_dim = ceil_div(latent_rank() + count({"qk_rope_head_dim"}, kWidest), 2);
+  } else {
+    const int64_t heads = count({"decoder_attention_heads", "num_attention_heads", "n_head",
+                                 "n_heads", "num_heads", "attention_heads"},
+                                kMostHeads);
+    if (heads == 0) return std::nullopt;
+    const int64_t usual =
+        count({"head_dim", "attention_head_dim", "d_kv", "kv_channels"}, kWidest, hidden() / heads);
+    const int64_t keys = of_layer(layer, "head_dim", "global_head_dim", kWidest, usual);
+    state.heads = of_layer(layer, "num_key_value_heads", "num_global_key_value_heads", kMostHeads,
+                           kv_heads(heads));
+    state.head_dim = ceil_div(keys + count({"v_head_dim"}, kWidest, keys), 2);
+    if (state.heads == 0 || keys == 0) return std::nullopt;
+  }
+  if (const int64_t window = window_of(layer); window < limits::kContext) state.window = window;
+  return state;
+}
+
+}  // namespace shardfit
