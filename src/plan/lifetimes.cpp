@@ -1,7 +1,6 @@
 #include "plan/lifetimes.h"
 
 #include <algorithm>
-#include <map>
 
 namespace shardfit {
 
@@ -33,18 +32,18 @@ std::vector<ValueId> carried_values(const Unit& unit) {
 std::vector<uint64_t> assign_offsets(const Description& model, const std::vector<uint64_t>& bytes) {
   const std::vector<const Step*> last = last_uses(model);
   std::vector<uint64_t> offsets(model.values.size());
-  std::map<uint64_t, uint64_t> live;  // From each live value's offset to its end.
+  std::vector<ValueId> live;  // In the order of their offsets.
   for (const Unit& unit : model.units) {
     for (const Step& step : unit.steps) {
       uint64_t offset = 0;
-      for (const auto& [begin, end] : live) {
-        if (offset + bytes[step.output] <= begin) break;
-        offset = end;
+      auto next = live.begin();
+      for (; next != live.end() && offset + bytes[step.output] > offsets[*next]; ++next) {
+        offset = offsets[*next] + bytes[*next];
       }
       offsets[step.output] = offset;
-      live[offset] = offset + bytes[step.output];
+      live.insert(next, step.output);
       for (const ValueId input : step.inputs) {
-        if (last[input] == &step) live.erase(offsets[input]);
+        if (last[input] == &step) std::erase(live, input);
       }
     }
   }
