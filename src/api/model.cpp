@@ -28,6 +28,7 @@ struct Model::State {
   }
 
   Plan accepted(const Plan& given) const {
+    files->spec();  // Refuses a family that cannot be run, whether or not it would fit.
     if (!given.fits) throw DoesNotFitError(given);
     Plan checked = model_files.check(given);
     if (!checked.fits) throw DoesNotFitError(checked);

@@ -65,7 +65,7 @@ struct Line {
       if (!first && (first = last = parse_integer(segment))) continue;
       (first ? ending : stem).append(first || !stem.empty() ? "." : "").append(segment);
     }
-    if (!ending.ends_with("experts")) ending.clear();  // The other children stand for their block.
+    if (!ending.ends_with(".experts")) ending.clear();  // The other children stand for their block.
   }
 
   std::string modules() const {

@@ -29,6 +29,9 @@ class Scheduler::Job {
     const GenerationSettings& settings = request_.settings;
     const TokenId token = sampler.pick(engine, output, settings.sampling, tokens_, random_);
     tokens_.push_back(token);
+    if (engine.executor.model().spec.recomputes_cache_at(std::ssize(tokens_))) {
+      engine.executor.sequences().truncate(sequence, 0);
+    }
     if (std::ranges::count(settings.eos, token) > 0) return finish(FinishReason::stop);
     if (decoder_) release(stops_.push(decoder_->push(token)));
     if (stops_.stopped() || std::ssize(tokens_) == end_) finish(FinishReason::length);

@@ -88,6 +88,9 @@ struct Spec {
     return std::ranges::any_of(
         rotaries, [&](const Rotary& rotary) { return rotary.depends_on_length(length); });
   }
+  bool recomputes_cache_at(int64_t length) const {
+    return recomputes_cache && depends_on_length(length) && !depends_on_length(length - 1);
+  }
 };
 
 /// Whether the family, or that of the text model inside a multimodal wrapper, is one that can be

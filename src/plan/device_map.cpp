@@ -89,6 +89,7 @@ DeviceMap read_device_map(const JsonField& document, const Description& model,
       map.emplace_back();
       continue;
     }
+    for (const std::string& child : unit.children) keys.covering(child);  // Such a key is known.
     const Store* chosen = nullptr;
     for (const std::string& name : parameter_names(model, unit)) {
       const Store* store = keys.covering(name);

@@ -242,3 +242,14 @@ def test_the_real_gpt2_matches(gpt2, tmp_path):
         assert largest_error(ours, expected) < 5e-3
     found = run_json("generate", gpt2, "--raw", "--prompt", text, "--max-new-tokens", 8, *FLOAT)
     assert found["token_ids"] == their_greedy(model, tokens, 8)
+
+
+def test_phi3_computes_its_cache_anew_when_an_answer_grows_long(tmp_path):
+    scaling = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    folder = make_family(
+        tmp_path / "model", "phi3", rope_scaling=scaling, original_max_position_embeddings=32
+    )
+    prompt = some_tokens(28)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": prompt}])
+    (row,) = run_rows("generate", folder, "--input", rows, "--max-new-tokens", 16, *FLOAT)
+    assert row["token_ids"] == their_greedy(load(folder), prompt, 16)

@@ -150,6 +150,7 @@ def test_an_exported_map_loads_in_transformers(family, saved, tmp_path):
 
     again = run("plan", folder, *ROOMY, "--device-map", tmp_path / "map.json", "--json")
     assert json.loads(again.stdout)["device_map"] == plan["device_map"]
+    assert again.stderr == ""
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,1 +1,0 @@
-../../bench/hollow.py
