@@ -1,9 +1,12 @@
 import os
 import shutil
+import socket
 from pathlib import Path
 
 import pytest
+from hub_site import Site
 from huggingface_hub import hf_hub_download
+from mock_hub import MockHub
 from program import SMOLLM2
 
 # The tests mean the same on a machine with GPUs. Those that want some ask for the shim's.
@@ -31,3 +34,22 @@ def llama(tmp_path_factory):
 @pytest.fixture
 def own_llama(llama, tmp_path):
     return shutil.copytree(llama, tmp_path / "mödel folder")
+
+
+@pytest.fixture
+def mirror():
+    """Whether `site` answers as a mirror does. `either_server` overrides it."""
+    return False
+
+
+@pytest.fixture
+def site(mirror, tmp_path):
+    with MockHub(mirror) as hub:
+        yield Site(hub, tmp_path / "cache")
+
+
+@pytest.fixture
+def refusing_url():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{reserved.getsockname()[1]}"
