@@ -51,6 +51,8 @@ struct Workload {
   bool scoring = false;
   /// Host memory that the inputs take while the model runs.
   uint64_t input_bytes = 0;
+  /// Whether transformers is to run the plan's map, which needs more of a GPU than shardfit does.
+  bool for_transformers = false;
 };
 
 struct DevicePlan {
@@ -135,7 +137,8 @@ struct Plan {
   /// `where` names the text in errors.
   static Plan from_json(std::string_view json, std::string_view where = "the plan");
   static Plan read(const std::filesystem::path& path);
-  /// The `device_map` to pass to transformers' `from_pretrained`, as JSON.
+  /// The `device_map` to pass to transformers' `from_pretrained`, as JSON. Where a GPU is used,
+  /// plan with `Workload::for_transformers`.
   std::string exported_device_map() const;
 };
 

@@ -111,9 +111,7 @@ Plan ModelFiles::check(const Plan& plan, const Workload& workload) const {
          quote(state_->name()));
   }
   const std::shared_ptr<const Description> model = state_->description(plan);
-  Plan counted = plan;
-  record_placement(*model, placement_of(plan, *model),
-                   state_->program_bytes() + workload.input_bytes, counted);
+  Plan counted = counted_again(plan, *model, state_->program_bytes() + workload.input_bytes);
   state_->complete(counted);
   if (plan.host_overhead_bytes > counted.host_overhead_bytes) {  // It allowed for its inputs.
     counted.predicted_peak_rss_bytes += plan.host_overhead_bytes - counted.host_overhead_bytes;

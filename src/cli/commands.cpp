@@ -43,6 +43,7 @@ void run_plan(const Arguments& arguments) {
     workload =
         invocation.files().prepare_generation(inputs, arguments.generation, invocation.context());
   }
+  workload.for_transformers = arguments.export_device_map.has_value();
   const Plan plan = invocation.plan(workload);
   if (plan.fits && arguments.export_device_map) {
     write_file(*arguments.export_device_map, plan.exported_device_map() + "\n");

@@ -72,6 +72,14 @@ std::vector<std::string> parameter_names(const Description& model, const Unit& u
     return {unit.module + ".weight"};
   }
   std::vector<std::string> names;
+  if (unit.is_experts()) {  // However they are stored, transformers holds them fused.
+    const auto& experts = std::get<step::Experts>(unit.steps.front().kind);
+    for (const char* weight : {".gate_up_proj", ".down_proj"}) {
+      names.push_back(unit.module + weight);
+      if (experts.projections.front().bias) names.push_back(unit.module + weight + "_bias");
+    }
+    return names;
+  }
   for (const Step& step : unit.steps) {
     for (const ParameterId id : step.parameters) names.push_back(model.parameters[id].name);
   }
@@ -98,8 +106,10 @@ DeviceMap read_device_map(const JsonField& document, const Description& model,
         fail("the device map gives no device for {}; add the key {}", name, quote(unit.module));
       }
       if (chosen != nullptr && *chosen != *store) {
-        fail("the device map splits {} between {} and {}; only a block's experts can lie apart",
-             unit.module, shown(*chosen), shown(*store));
+        fail("the device map splits {} between {} and {}; {}", unit.module, shown(*chosen),
+             shown(*store),
+             unit.is_experts() ? "the experts of a layer stay together"
+                               : "only a block's experts can lie apart");
       }
       chosen = store;
     }

@@ -17,7 +17,7 @@ class ExpertsLast {
         slow_(order.begin() + static_cast<ptrdiff_t>(fast), order.end()),
         choice_(choice) {
     for (int unit = 0; unit <= empty.footprint().head(); ++unit) {
-      if (empty.footprint().is_experts(unit)) layers_.push_back(unit);
+      if (empty.footprint().is_experts(unit) && !empty.is_pinned(unit)) layers_.push_back(unit);
     }
     for (const int device : order) {
       if (can_stream(device)) streamers_.push_back(device);
@@ -25,13 +25,14 @@ class ExpertsLast {
   }
 
   std::optional<Packing> run() {
+    if (layers_.empty()) return std::nullopt;
     // The last layer goes first, to set aside what running any of them takes.
     if (choice_.streamer && !start_.place(layers_.back(), {streamer(), true})) return std::nullopt;
     int kept = most_kept();
     std::optional<Packing> packing = fill_blocks(kept);
     if (!packing) return std::nullopt;
     const int resident = fill_slow(*packing, kept, count());
-    if (!choice_.streamer) return resident == count() ? packing : std::nullopt;
+    if (!choice_.streamer) return resident == count() ? packing : fill_tightly(kept + 1);
 
     // The streamers send as many layers again to disk, and with that memory cache half of all that
     // is there. Routing is skewed, so that serves more tokens than the layers did.
@@ -60,6 +61,21 @@ class ExpertsLast {
     choice.experts_apart_from = kept < count() ? layers_[kept] : INT32_MAX;
     if (kept > 0) choice.streamer.reset();
     return fill(start_, kept > 0 ? fast_ : order_, choice);
+  }
+
+  // Where no device has room left for a whole layer, smaller units on the fast ones make way.
+  std::optional<Packing> fill_tightly(int least_kept) const {
+    FillChoice choice = choice_;
+    choice.experts_apart_from = 0;
+    Packing with_kept = start_;
+    size_t cursor = 0;
+    for (int kept = 1; kept <= count(); ++kept) {
+      if (!with_kept.place_next(layers_[kept - 1], false, fast_, cursor)) break;
+      Packing packing = with_kept;
+      if (kept < least_kept || fill_slow(packing, kept, count()) < count()) continue;
+      if (auto found = fill(packing, order_, choice)) return found;
+    }
+    return std::nullopt;
   }
 
   int most_kept() const {

@@ -70,4 +70,18 @@ std::optional<Packing> fill(const Packing& empty, const std::vector<int>& order,
   return best;
 }
 
+Packing with_last_blocks_on(Packing packing, const std::vector<int>& order) {
+  const Footprint& footprint = packing.footprint();
+  int end = footprint.head() - 1;
+  for (auto device = order.rbegin(); device != order.rend(); ++device) {
+    while (end > 1) {
+      const int block = end - (footprint.is_experts(end - 1) ? 2 : 1);
+      if (!packing.place_block(block, {*device})) break;
+      end = block;
+    }
+  }
+  packing.pin_blocks_from(end);
+  return packing;
+}
+
 }  // namespace shardfit

@@ -14,6 +14,7 @@ class Packer {
       : packing_(packing), footprint_(packing.footprint()), order_(order) {
     units_.resize(footprint_.units.size() - (footprint_.tied ? 1 : 0));
     std::iota(units_.begin(), units_.end(), 0);
+    std::erase_if(units_, [&](int unit) { return packing.is_pinned(unit); });
     std::stable_sort(units_.begin(), units_.end(), [&](int a, int b) {
       return std::pair(size(a), needs(a).activations) > std::pair(size(b), needs(b).activations);
     });

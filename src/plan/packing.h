@@ -18,6 +18,7 @@ class Packing {
 
   /// Gives the unit this home, which is on one device, if it fits there.
   bool place(int unit, Home home) {
+    if (is_pinned(unit)) return true;
     DeviceUse grown = uses_[home.device];
     grown.add(*footprint_, unit, home, home.device);
     if (grown.total() > (*devices_)[home.device].bytes) return false;
@@ -47,6 +48,10 @@ class Packing {
     return false;
   }
 
+  /// The blocks from this unit on have their homes, and placing them again does nothing.
+  void pin_blocks_from(int unit) { first_pinned_ = unit; }
+  bool is_pinned(int unit) const { return unit >= first_pinned_ && unit < footprint_->head() - 1; }
+
   const Footprint& footprint() const { return *footprint_; }
   const std::vector<DeviceBudget>& devices() const { return *devices_; }
   const Assignment& homes() const { return homes_; }
@@ -60,6 +65,7 @@ class Packing {
   const std::vector<DeviceBudget>* devices_;
   std::vector<DeviceUse> uses_;
   Assignment homes_;
+  int first_pinned_ = INT32_MAX;
 };
 
 /// What `fill` takes as given. An end without a device goes where its neighbours leave room.
@@ -77,6 +83,9 @@ struct FillChoice {
 /// Fills the devices in turn with consecutive blocks, and streams as few of the last as it can.
 std::optional<Packing> fill(const Packing& empty, const std::vector<int>& order,
                             const FillChoice& choice);
+
+/// Gives the devices as many of the last blocks as they hold whole, and pins those.
+Packing with_last_blocks_on(Packing packing, const std::vector<int>& order);
 
 /// Gives the first `fast` devices all that every token uses before they get any experts, which
 /// take what is left, and then the disk.

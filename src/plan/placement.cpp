@@ -47,6 +47,13 @@ uint64_t gpus_started(const Placement& placement) {
   return count;
 }
 
+bool only_scratch_has_grown(const Plan& saved, const Plan& counted) {
+  return std::ranges::equal(saved.devices, counted.devices, [](const auto& was, const auto& is) {
+    return was.total_bytes() <= was.budget_bytes && is.weights_bytes <= was.weights_bytes &&
+           is.kv_cache_bytes <= was.kv_cache_bytes;
+  });
+}
+
 }  // namespace
 
 std::vector<DeviceUse> Placement::uses(const Footprint& footprint) const {
@@ -162,6 +169,24 @@ Placement placement_of(const Plan& plan, const Description& model) {
   }
   placement.homes = read_homes(model, plan.placements, placement.devices);
   return placement;
+}
+
+Plan counted_again(const Plan& saved, const Description& model, uint64_t program_bytes) {
+  Placement placement = placement_of(saved, model);
+  Plan counted = saved;
+  record_placement(model, placement, program_bytes, counted);
+  if (counted.fits || !only_scratch_has_grown(saved, counted)) return counted;
+
+  Plan leaner = counted;
+  for (Sizing& sizing = placement.sizing; !leaner.fits && sizing.chunk_tokens > 1;) {
+    sizing.chunk_tokens -= ceil_div(sizing.chunk_tokens, 8);
+    sizing.logit_rows = std::min(sizing.logit_rows, sizing.chunk_tokens);
+    record_placement(model, placement, program_bytes, leaner);
+  }
+  if (!leaner.fits) return counted;
+  leaner.notes.push_back(fmt::format("chunk_tokens is lowered from {} to {} to keep to the budgets",
+                                     saved.chunk_tokens, leaner.chunk_tokens));
+  return leaner;
 }
 
 }  // namespace shardfit

@@ -7,6 +7,7 @@
 #include "base/limits.h"
 #include "base/strings.h"
 #include "model/passes.h"
+#include "plan/for_transformers.h"
 #include "plan/shortfall.h"
 #include "plan/staging.h"
 #include "shardfit/size.h"
@@ -128,21 +129,6 @@ void note_idle_modules(const Description& model, Plan& plan) {
                                    format_size(bytes), printable(join(plan.idle_modules, ", "))));
 }
 
-void note_blocks_between_gpus(const Description& model, const Placement& placement, Plan& plan) {
-  const auto gpu_of = [&](size_t unit) {
-    const int store = placement.homes[unit].store();
-    return store >= 0 && !placement.devices[store].name.is_host() ? store : -1;
-  };
-  for (size_t unit = 1; unit < model.units.size(); ++unit) {
-    const auto [lower, higher] = std::minmax({gpu_of(unit - 1), gpu_of(unit)});
-    if (!model.units[unit].is_experts() || lower < 0 || lower == higher) continue;
-    plan.notes.emplace_back(
-        "some experts lie on another GPU than the rest of their block, which transformers cannot "
-        "run; for an exported map, pass --device-map sequential");
-    return;
-  }
-}
-
 }  // namespace
 
 Plan make_plan(const Description& model, const PlacementOptions& options, const Workload& workload,
@@ -156,6 +142,7 @@ Plan make_plan(const Description& model, const PlacementOptions& options, const 
                   .hardware = &hardware,
                   .offload = options.offload,
                   .scoring = workload.scoring,
+                  .for_transformers = workload.for_transformers,
                   .sizing = sizing_for(model.spec, options, workload, machine)};
   const std::vector<DeviceName> mapped = choose_strategy(options.device_map, reporter, problem);
   problem.devices = select_devices(options, machine, program_bytes, mapped);
@@ -182,14 +169,14 @@ Plan make_plan(const Description& model, const PlacementOptions& options, const 
                                      problem.sizing.context, limit));
   }
 
-  const std::optional<Placement> found = search(problem);
+  const std::optional<Placement> found =
+      problem.for_transformers ? search_for_transformers(problem, plan.notes) : search(problem);
   const Placement placement = found ? *found : nearest_placement(problem);
   record_placement(model, placement, program_bytes, plan);
   plan.predicted_tokens_per_second =
       CostModel(model, hardware).decoded_tokens_per_second(placement);
   note_disk_use(model, placement, options, plan);
   note_idle_modules(model, plan);
-  note_blocks_between_gpus(model, placement, plan);
   plan.fits = found.has_value();
   if (!plan.fits) plan.suggestions = suggest(problem, options, placement, workload.least_context);
   return plan;

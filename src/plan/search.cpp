@@ -59,8 +59,20 @@ class Search {
       try_balanced({primary.begin() + (primary.size() > 1 ? 1 : 0), primary.end()});
     }
     if (!best_) try_in_memory(in_order(primary));
-    if (!best_ && problem_.offload && primary != all) try_in_memory(in_order(all));
-    if (!best_ && problem_.offload) try_with_disk(in_order(all));
+    if (best_ || !problem_.offload) return;
+    std::vector<int> order = in_order(all);
+    if (!may_set_experts_apart(order) && problem_.strategy != Strategy::sequential) {
+      gpus_of_last_blocks_.assign(gpus.begin() + 1, gpus.end());
+      for (const int gpu : gpus_of_last_blocks_) std::erase(order, gpu);
+    }
+    if (primary != all) try_in_memory(order);
+    if (!best_) try_with_disk(order);
+  }
+
+  // transformers runs a block in parts only while all before it has run on the same GPU.
+  bool may_set_experts_apart(const std::vector<int>& order) const {
+    return !problem_.for_transformers || !footprints_.front().has_experts() ||
+           std::ranges::count_if(order, [&](int device) { return !name(device).is_host(); }) < 2;
   }
 
   // Whether a GPU is faster at the host's blocks, even though it must fetch their weights.
@@ -154,7 +166,10 @@ class Search {
 
   // A rule, not a rival of whole blocks: the cost model leaves out attention, which it speeds up.
   void try_experts_last(const std::vector<int>& order, std::optional<size_t> streamer) {
-    if (!footprints_.front().has_experts() || problem_.strategy == Strategy::sequential) return;
+    if (!footprints_.front().has_experts() || problem_.strategy == Strategy::sequential ||
+        !may_set_experts_apart(order)) {
+      return;
+    }
     const auto fast = static_cast<size_t>(std::ranges::count_if(order, [&](int device) {
       return name(device).kind == name(order.front()).kind &&
              (problem_.strategy != Strategy::automatic || speed(device) == speed(order.front()));
@@ -178,7 +193,7 @@ class Search {
       // One device alone may beat a split that starts on another.
       for (const size_t turn : notable(order)) try_fill({order[turn]}, {});
     }
-    if (best_ || problem_.strategy == Strategy::sequential) return;
+    if (best_ || problem_.strategy == Strategy::sequential || !may_set_experts_apart(order)) return;
     try_recipe([=](const Packing& empty) { return pack(empty, order); }, false);
   }
 
@@ -196,7 +211,10 @@ class Search {
 
   /// Tries a recipe from the largest chunks and pieces down. Smaller ones pay only by leaving room,
   /// so it stops where the smallest would place nothing differently.
-  void try_recipe(const Recipe& recipe, bool streams) {
+  void try_recipe(const Recipe& for_the_rest, bool streams) {
+    const Recipe recipe = [for_the_rest, gpus = gpus_of_last_blocks_](const Packing& empty) {
+      return for_the_rest(with_last_blocks_on(empty, gpus));
+    };
     const uint64_t largest = kPieceBytesPerThread * std::max(problem_.sizing.threads, 2);
     // The last size stands for the least that works: a row at a time.
     const std::array<uint64_t, 4> sizes = {largest, largest / 8, 16 * kKiB, kAlignment};
@@ -244,6 +262,7 @@ class Search {
   bool leanest_only_;
   CostModel cost_;
   std::vector<Footprint> footprints_;
+  std::vector<int> gpus_of_last_blocks_;
   std::optional<Placement> best_;
   Recipe best_recipe_;
   double best_seconds_ = 0;

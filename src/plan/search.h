@@ -19,6 +19,7 @@ struct Problem {
   DeviceMap map;
   bool offload = true;
   bool scoring = false;
+  bool for_transformers = false;
   Sizing sizing;  ///< Up to `threads`; the search chooses the rest.
   int64_t least_chunk_tokens = 1;
 };

@@ -1,6 +1,7 @@
 """plan, and the files that go in and out of it."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -132,12 +133,17 @@ def test_a_saved_plan_that_does_not_fit_suggests_no_flags(llama, tmp_path):
     assert run_json("plan", llama, "--plan", path, status=3)["suggestions"] == []
 
 
-def test_a_plan_of_format_1_opens(own_llama, tmp_path):
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_plan_of_format_1_opens(is_full, own_llama, tmp_path):
     llama = own_llama
     # The plan knows its model by the config, which transformers spells anew in each release.
     (llama / "config.json").write_text(json.dumps({"model_type": "llama", **SHAPE}))
+    path = shutil.copy(ROOT / "tests/python/plans/format-1.json", tmp_path / "plan.json")
+    if is_full:
+        devices = json.loads(path.read_text())["devices"]
+        edit_json(path, devices=[{**d, "budget_bytes": d["total_bytes"]} for d in devices])
     tokens = some_tokens(16)
-    ours = our_logits(llama, tokens, tmp_path, "--plan", ROOT / "tests/python/plans/format-1.json")
+    ours = our_logits(llama, tokens, tmp_path, "--plan", path)
     assert largest_error(ours, their_logits(load(llama), tokens)) < 1e-3
 
 

@@ -82,10 +82,26 @@ TEST_F(PlannerOfExperts, NoBlockLiesOnTwoEqualGpus) {
   for (const char* strategy : {"auto", "balanced", "sequential"}) {
     for (const uint64_t budget : {3 * kExperts, 5 * kExperts}) {
       const Plan found = plan({{"0", budget}, {"1", budget}, {"cpu", kGiB}}, strategy);
-      EXPECT_TRUE(found.fits);
-      EXPECT_THAT(found.notes, testing::IsEmpty()) << strategy;
+      const std::string blocks = stores_of(found, "self_attn");
+      const std::string experts = stores_of(found, "mlp.experts");
+      for (int layer = 0; layer < kLayers; ++layer) {
+        EXPECT_THAT(split(experts, ' ')[layer], testing::AnyOf("cpu", split(blocks, ' ')[layer]));
+      }
     }
   }
+}
+
+TEST_F(PlannerOfExperts, WhereMemoryBarelySufficesOnlyTheLastBlocksMakeWayForExperts) {
+  const uint64_t block = kLayer - sizeof(float) * 3 * 64 * 128;
+  const auto attending_on_gpu = [&](uint64_t budget) {
+    const Plan found = plan({{"0", budget}, {"cpu", 13 * kExperts / 2}});
+    const std::string blocks = stores_of(found, "self_attn");
+    return found.offloaded_bytes > 0 ? -1 : std::ranges::count(split(blocks, ' '), "cuda:0");
+  };
+  uint64_t enough = 3 * kExperts;
+  while (attending_on_gpu(enough - block / 4) == kLayers) enough -= block / 4;
+  EXPECT_GE(attending_on_gpu(enough - block / 2), kLayers - 1);
+  EXPECT_GE(attending_on_gpu(enough - 2 * block), kLayers - 3);
 }
 
 TEST_F(PlannerOfExperts, ExpertsOnDiskGetTheRestOfEachBudgetAsTheirCache) {
