@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "base/python_json.h"
 #include "base/strings.h"
 
 namespace shardfit {
@@ -27,7 +28,7 @@ JsonField ModelFiles::State::config() {
   if (!config_) {
     const std::optional<fs::path> path = source_->fetch(kFile, limits::kConfigBytes);
     if (!path) fail("{} has no {}: {}", printable(name_), kFile, source_->absence_hint());
-    config_ = Json::read(*path, limits::kConfigBytes);
+    config_ = read_python_json(*path, limits::kConfigBytes);
   }
   return {*config_, printable((source_->folder() / kFile).string())};
 }

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "base/python_json.h"
 #include "base/strings.h"
 #include "checkpoint/safetensors_writer.h"
 
@@ -14,7 +15,7 @@ Json read_config(hub::Source& source) {
   const std::string folder = printable(source.folder().string());
   const std::optional<fs::path> path = source.fetch("config.json", limits::kConfigBytes);
   if (!path) fail("{} has no config.json: {}", folder, source.absence_hint());
-  Json config = Json::read(*path, limits::kConfigBytes);
+  Json config = read_python_json(*path, limits::kConfigBytes);
   if (config.get_if<Json::Object>() == nullptr) fail("{}/config.json must hold an object", folder);
   return config;
 }

@@ -98,8 +98,9 @@ void check_loaders(const Conversion& conversion, CompressedFormat format, Warnin
   const Matrix matrix = conversion.quantized();
   const Scaling& scaling = matrix.scaling;
   if (conversion.role == Role::conv1d) {
-    warnings.add(conversion,
-                 "no loader runs a quantized Conv1D; transformers will expand it on loading");
+    warnings.add(
+        conversion,
+        "no loader runs a Conv1D compressed; transformers and shardfit expand it on loading");
   }
   if (conversion.role == Role::head && conversion.name != conversion.source->name) {
     warnings.add(conversion,

@@ -52,9 +52,14 @@ Spec read_decoder(const JsonField& config, const Defaults& defaults, const Keys&
         read_kv_heads(config["num_key_value_heads"], defaults.kv_heads, layer.query_heads);
     spec.head_dim = config["head_dim"].integer_or(spec.head_dim, 2, cpu::kLargestHeadDim);
   }
+  if (!keys.groups_heads && spec.hidden % layer.query_heads != 0) {
+    config[keys.heads].reject(
+        fmt::format("must divide '{}', which is {}", keys.hidden, spec.hidden));
+  }
   if (spec.head_dim < 2 || spec.head_dim > cpu::kLargestHeadDim || spec.head_dim % 2 != 0) {
-    config["head_dim"].reject(fmt::format("comes to {}; it must be even, from 2 to the limit of {}",
-                                          spec.head_dim, cpu::kLargestHeadDim));
+    config[keys.groups_heads ? "head_dim" : keys.heads].reject(
+        fmt::format("comes to heads of {} values; that must be even, from 2 to the limit of {}",
+                    spec.head_dim, cpu::kLargestHeadDim));
   }
   layer.attention_scale = 1 / std::sqrt(static_cast<float>(spec.head_dim));
   spec.layers.assign(read_size(config[keys.layers], defaults.layers, limits::kLayers), layer);

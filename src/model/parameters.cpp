@@ -101,7 +101,8 @@ std::pair<ParameterId, ParameterId> ParameterBinder::embedding_and_head(
     if (!spec_.tied || !finder_.equal(own.weight, parameters_[first].sources.front())) {
       if (spec_.tied) {
         reporter.warn(
-            fmt::format("config.json ties {}.weight to {}.weight, but they differ: both are used",
+            fmt::format("config.json, or its default, ties {}.weight to {}.weight, but they "
+                        "differ: both are used",
                         head, embedding));
       }
       return {first, add_linear(head, shape, {own}).weight};

@@ -127,7 +127,8 @@ class Sketcher {
     const int64_t layer = parse_integer(leaf_of(block.name)).value_or(INT32_MAX) % INT32_MAX;
     const bool is_linear = has_part(block, {"linear_attn"});
     const bool attends =
-        !is_linear && has_part(block, {"attn", "attention", "Attention", "k_proj", "qkv"});
+        config_.shares_attention(layer) ||
+        (!is_linear && has_part(block, {"attn", "attention", "Attention", "k_proj", "qkv"}));
     findings_.has_recurrence |=
         is_linear || has_part(block, {"conv"}) || config_.is_recurrent(layer);
     if (!attends || !decodes() || !config_.may_cache(layer)) return x;

@@ -32,6 +32,13 @@ int64_t count_in(const JsonField& settings, Words keys, int64_t highest, int64_t
   return absent;
 }
 
+std::string name_at(const JsonField& list, int64_t index) {
+  const auto* names = list.given() ? list.json().get_if<Json::Array>() : nullptr;
+  if (names == nullptr || index >= std::ssize(*names)) return "";
+  const auto* name = (*names)[index].get_if<std::string>();
+  return name == nullptr ? "" : *name;
+}
+
 }  // namespace
 
 AnyConfig::AnyConfig(const JsonField& config)
@@ -84,11 +91,11 @@ int64_t AnyConfig::latent_rank() const {
 }
 
 std::string AnyConfig::layer_type(int64_t layer) const {
-  const auto* types =
-      text_["layer_types"].given() ? text_["layer_types"].json().get_if<Json::Array>() : nullptr;
-  if (types == nullptr || layer >= std::ssize(*types)) return "";
-  const auto* name = (*types)[layer].get_if<std::string>();
-  return name == nullptr ? "" : *name;
+  return name_at(text_["layer_types"], layer);
+}
+
+bool AnyConfig::shares_attention(int64_t layer) const {
+  return name_at(text_["layers_block_type"], layer) == "hybrid";
 }
 
 bool AnyConfig::may_cache(int64_t layer) const {
@@ -102,9 +109,8 @@ int64_t AnyConfig::window_of(int64_t layer) const {
     if (kind == "chunked_attention") return count({"attention_chunk_size"}, INT64_MAX);
     return mentions(kind, {"sliding"}) ? window : 0;
   }
-  // Where only some layers slide and no list says which, the whole context is the safe count.
-  if (text_["use_sliding_window"].present()) return 0;
-  const int64_t period = count({"sliding_window_pattern"}, limits::kLayers, INT64_MAX);
+  // Each family has its own default. Unless the config says which layers slide, none is taken to.
+  const int64_t period = count({"sliding_window_pattern"}, limits::kLayers);
   return period == 0 || (layer + 1) % period == 0 ? 0 : window;
 }
 

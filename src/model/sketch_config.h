@@ -35,6 +35,8 @@ class AnyConfig {
 
   /// Whether `layer_types` gives a layer a state of a fixed size.
   bool is_recurrent(int64_t layer) const { return layer_type(layer) == "linear_attention"; }
+  /// Whether a layer attends with weights that another layer stores, as in Zamba.
+  bool shares_attention(int64_t layer) const;
   /// Whether the config lets a layer keep keys and values of its own.
   bool may_cache(int64_t layer) const;
   /// Whether attention caches one compressed vector for all heads.

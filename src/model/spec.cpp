@@ -72,6 +72,11 @@ Spec read_wrapped(const JsonField& config, const Wrapper& wrapper) {
   const JsonField text = config["text_config"];
   if (!text.is<Json::Object>()) text.reject("must be an object that describes the text model");
   Spec spec = read_family(text, text["model_type"].string_or(wrapper.family));
+  // Only on its own does a `mistral` with `layer_types` become a `ministral` in transformers.
+  if (spec.family == "mistral") family::assign_one_window(text, family::read_window(text), spec);
+  if (const JsonField scale = text["logits_scaling"]; scale.number_or(1) != 1) {
+    scale.reject("must be 1");
+  }
   spec.tied =
       config["tie_word_embeddings"].boolean_or(wrapper.tied) || (!wrapper.tied && spec.tied);
   spec.logit_cap = 0;  // The head is the wrapper's own, and has none.

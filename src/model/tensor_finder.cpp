@@ -107,10 +107,11 @@ StoredLinear TensorFinder::linear(const std::string& module, const LinearShape& 
   const std::string name = prefix + "weight";
   const bool is_conv1d = shape.module_class == LinearShape::Class::conv1d;
   ModuleFormat format = format_of(module, is_conv1d ? "Conv1D" : "Linear", alias);
-  if (shape.module_class == LinearShape::Class::router) {
-    const TensorInfo* tensor = checkpoint_.find(name);
-    if (tensor != nullptr && encoding_of_dtype(tensor->dtype)) format = {};
-  }
+  const TensorInfo* tensor = checkpoint_.find(name);
+  const bool is_plain = tensor != nullptr && encoding_of_dtype(tensor->dtype);
+  if (shape.module_class == LinearShape::Class::router && is_plain) format = {};
+  // Compressors that work on files see no classes, and call all that they quantize Linear.
+  if (is_conv1d && !is_plain && !format.weight) format = format_of(module, "Linear", alias);
   // GPTQ and AWQ turn a Conv1D into a linear layer before they pack it.
   StoredLinear found{is_conv1d && checkpoint_.find(prefix + "qweight") == nullptr
                          ? weight(name, {shape.inputs, shape.outputs}, format).transposed()

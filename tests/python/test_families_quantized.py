@@ -8,7 +8,7 @@ import re
 import pytest
 import torch
 from compressed_tensors.compressors import ModelCompressor
-from families import TOLERANCE, make_family, make_wrapped, size_of
+from families import SETTINGS, TOLERANCE, make_family, make_wrapped, size_of
 from llmcompressor.modeling import repack_moe
 from program import run, run_json
 from quantized import (
@@ -21,6 +21,7 @@ from quantized import (
     group_of,
     older_packed,
     rewrite,
+    upstream_logits,
 )
 from tiny import FLOAT, edit_json, edit_weights, largest_error, load, our_logits, their_logits
 
@@ -287,3 +288,11 @@ def test_experts_that_are_quantized_unalike_are_refused(base_of, tmp_path):
     folder, _ = rewrite(base_of("qwen3_moe"), tmp_path / "model", *FP8_BLOCKS, re.escape(odd))
     message = run("plan", folder, status=2).stderr
     assert f"'{odd}'" in message and "must be alike" in message
+
+
+@pytest.mark.parametrize("scheme", ["W8A16", "FP8_DYNAMIC"])
+@pytest.mark.parametrize("family", SETTINGS)
+def test_what_compress_writes_runs(family, scheme, base_of, tmp_path):
+    run("compress", base_of(family), "--scheme", scheme, "--output", tmp_path / "model")
+    ours = our_logits(tmp_path / "model", TOKENS, tmp_path, *FLOAT)
+    assert largest_error(ours, upstream_logits(tmp_path / "model")) < TOLERANCE

@@ -1,6 +1,7 @@
 """generate, chat and tokenize as users run them."""
 
 import json
+import shutil
 import signal
 import subprocess
 
@@ -57,6 +58,18 @@ def test_chat_remembers_until_cleared(smollm2):
         )
     (cold,) = generate(smollm2, rows[1]["prompt_token_ids"], flags=["--max-new-tokens", 12])
     assert rows[1]["token_ids"] == cold["token_ids"]
+
+
+def test_chat_past_a_sliding_window_answers_as_transformers_does(smollm2, tmp_path):
+    folder = make_model(tmp_path / "model", "mistral", sliding_window=8, vocab_size=49152)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(smollm2 / name, folder)
+    turns = "One.\nTwo.\nThree.\n/clear\nFour.\n"
+    rows = run_rows("chat", folder, "--max-new-tokens", 40, *FLOAT, stdin=turns)
+    model = load(folder)
+    assert len(rows) == 4
+    for row in rows:
+        assert row["token_ids"] == their_greedy(model, row["prompt_token_ids"], 40)
 
 
 def test_chat_forgets_the_oldest_turns_when_the_context_is_full(smollm2):

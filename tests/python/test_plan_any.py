@@ -1,6 +1,7 @@
 """plan for families that cannot be run, against what transformers and accelerate make of them."""
 
 import json
+import math
 import shutil
 
 import pytest
@@ -212,8 +213,8 @@ def test_keys_follow_what_transformers_renames_on_loading(loader, family, settin
     tensors = [Tensor(name, tensor.shape, "F32") for name, tensor in stored.items()]
     write_shard(tmp_path / "model.safetensors", tensors)
 
-    third = sum(tensor.size for tensor in tensors) // 3
-    _, device_map = plan_and_map(tmp_path, tmp_path, "--max-memory", f"0={third},cpu=1TiB")
+    most = sum(tensor.size for tensor in tensors) * 9 // 10
+    _, device_map = plan_and_map(tmp_path, tmp_path, "--max-memory", f"0={most},cpu=1TiB")
     assert_keys_fit(model, device_map)
     assert any(key.endswith(".experts") for key in device_map) == ("experts" in "".join(state))
 
@@ -287,7 +288,7 @@ def test_quantized_weights_count_as_stored(scheme, saved, tmp_path):
 
 def test_deepseek_v3_from_its_headers(tmp_path):
     folder = write_hollow(tmp_path / "model", DEEPSEEK_V3, shards=163)
-    flags = ["--max-memory", "0=24GiB,cpu=512GiB", "--context", 4096]
+    flags = ["--max-memory", "0=32GiB,cpu=512GiB", "--context", 4096]
     plan, device_map = plan_and_map(folder, tmp_path, *flags)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(
@@ -417,3 +418,33 @@ def test_experts_of_unlike_shapes_stay_with_their_block(saved, tmp_path):
     plan = run_json("plan", folder, *ROOMY)
     assert any("In 1 of the blocks" in sentence for sentence in plan["estimated"])
     assert_exact(plan, saved("qwen2_moe")[1])
+
+
+def test_layers_slide_only_where_the_config_says_which(neox):
+    def cache(**changes):
+        edit_json(neox / "config.json", **changes)
+        return total(run_json("plan", neox, *ROOMY, "--context", 512), "kv_cache_bytes")
+
+    whole = cache()
+    assert cache(sliding_window=16) == whole
+    assert whole / 2 < cache(sliding_window_pattern=2) < 0.6 * whole
+
+
+def test_layers_that_share_attention_have_a_cache_each(tmp_path):
+    types = ["mamba", "hybrid"] * 2
+    settings = {**COMMON, **TIED, "layers_block_type": types, "n_mamba_heads": 4}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("zamba2", **settings))
+    model.save_pretrained(tmp_path)
+    layers = outputs(model).past_key_values.layers
+    theirs = sum(2 * layers[i].keys.nbytes for i in (1, 3))
+    assert total(run_json("plan", tmp_path, *ROOMY, *FLOAT), "kv_cache_bytes") == theirs
+
+
+def test_pythons_constants_may_stand_in_a_config(neox, tmp_path):
+    expected = run_json("plan", neox, *ROOMY)["devices"]
+    more = {"time_step_limit": [-math.inf, math.inf], "note": 'a "NaN" \\', "gap": math.nan}
+    edit_json(neox / "config.json", **more)
+    assert run_json("plan", neox, *ROOMY)["devices"] == expected
+    run("compress", neox, "--scheme", "W8A16", "--output", tmp_path / "out")
+    config = AutoConfig.from_pretrained(tmp_path / "out")
+    assert repr({key: getattr(config, key) for key in more}) == repr(more)

@@ -161,3 +161,16 @@ def test_unicode():
     forms = [f"[c.{form}]" for form in forms] + ["c|tojson", "c|tojson(ensure_ascii=true)"]
     sources = [f"{{% for c in text %}}{{{{ {form} }}}}\n{{% endfor %}}" for form in forms]
     assert check_sources(sources, {"text": "".join(known)}) == len(sources)
+
+
+def test_a_template_that_reads_only_parts_gets_text_as_a_part(tmp_path):
+    source = (
+        "{% for message in messages %}{{ message.role }}: "
+        "{{ message.content | selectattr('type', 'eq', 'text') | map(attribute='text') | join }}"
+        "{% endfor %}"
+    )
+    (tmp_path / "chat_template.jinja").write_text(source)
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+    expected = {"text": _compile_jinja_template(source).render(messages=parts)}
+    assert "Hello" in expected["text"]
+    assert drive(chat_request(tmp_path, chat) for chat in (HELLO, parts)) == [expected] * 2

@@ -128,6 +128,31 @@ jinja::Value prepare_messages(jinja::Sandbox& box, const Json& messages) {
   return make_sequence(box, jinja::Sequence::list, keep(box, std::move(prepared)));
 }
 
+Json with_text_as_parts(const Json& messages) {
+  Json::Array changed;
+  for (const JsonField& message : JsonField(messages, "messages").items()) {
+    changed.push_back(message.json());
+    if (!message.is<Json::Object>() || !message["content"].is<std::string>()) continue;
+    const Json part = Json::Object{{"type", "text"}, {"text", message["content"].string()}};
+    changed.back().set("content", Json::Array(1, part));
+  }
+  return changed;
+}
+
+// LLaVA's templates pick the text from a list of parts, and find none in a string.
+bool reads_only_parts(const ChatTemplate& chat) {
+  constexpr const char* kProbe = "7300418256";
+  const auto shows = [&](const Json& messages) {
+    try {
+      return chat.render({.messages = messages}, true).find(kProbe) != std::string::npos;
+    } catch (const InputError&) {
+      return false;  // A real conversation reports it.
+    }
+  };
+  const Json messages = Json::Array(1, Json::Object{{"role", "user"}, {"content", kProbe}});
+  return !shows(messages) && shows(with_text_as_parts(messages));
+}
+
 }  // namespace
 
 struct ChatTemplate::Parts {
@@ -135,6 +160,7 @@ struct ChatTemplate::Parts {
   /// Parsed when it is used: a fault in it must not stop conversations without tools.
   std::optional<Source> tool_use;
   Tokens tokens;
+  bool takes_lists = false;  ///< Of parts, where others take a message's text.
 };
 
 std::vector<std::string> ChatTemplate::file_names() {
@@ -159,7 +185,8 @@ std::optional<ChatTemplate> ChatTemplate::load(const FileFinder& find_file) {
     add_tokens(parts->tokens, read_config(find_file, kTokensFile), kTokensFile);
   }
   ChatTemplate loaded;
-  loaded.parts_ = std::move(parts);
+  loaded.parts_ = parts;
+  parts->takes_lists = sources.mention("text") && reads_only_parts(loaded);
   return loaded;
 }
 
@@ -173,6 +200,7 @@ std::string ChatTemplate::render(const Conversation& conversation,
   if (!program)
     fail("the model has only a 'tool_use' chat template; give tools, or add a 'default'");
 
+  const Json listed = parts_->takes_lists ? with_text_as_parts(conversation.messages) : Json();
   jinja::Sandbox box;
   jinja::Dict variables(box);
   variables.set("documents", jinja::None());
@@ -182,7 +210,8 @@ std::string ChatTemplate::render(const Conversation& conversation,
   for (const auto& [name, value] : conversation.variables) {
     variables.set(std::string_view(name), jinja::from_json(box, value));
   }
-  variables.set("messages", prepare_messages(box, conversation.messages));
+  variables.set("messages",
+                prepare_messages(box, parts_->takes_lists ? listed : conversation.messages));
   variables.set("tools", jinja::from_json(box, conversation.tools));
   variables.set("add_generation_prompt", add_generation_prompt);
   return jinja::render(*program, box, variables);
