@@ -201,9 +201,9 @@ struct Discard {
 
 }  // namespace op
 
-using Op = std::variant<op::Embed, op::Norm, op::Linear, op::Round, op::Rope, op::Attention,
-                        op::Activate, op::Route, op::Experts, op::Mix, op::Combine, op::Select,
-                        op::Discard>;
+using Op =
+    std::variant<op::Embed, op::Norm, op::Linear, op::Round, op::Rope, op::Attention, op::Activate,
+                 op::Route, op::Experts, op::Mix, op::Combine, op::Select, op::Discard>;
 
 /// The fixed places from which a program takes what changes between calls.
 struct CallRegions {

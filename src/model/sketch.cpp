@@ -157,7 +157,7 @@ class Sketcher {
     const ValueId choices = add_step(step::Route{{chosen}}, {x}, {}, 2 * chosen);
 
     model_.units.push_back({experts.module});
-    std::ranges::stable_partition(each.matrices, [&](const StandIns::Weight& weight) {
+    std::stable_partition(each.matrices.begin(), each.matrices.end(), [&](const auto& weight) {
       return !mentions(std::string_view(weight.name).substr(experts.module.size()), {"down", "w2"});
     });
     step::Experts kind;
