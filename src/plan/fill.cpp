@@ -73,10 +73,10 @@ std::optional<Packing> fill(const Packing& empty, const std::vector<int>& order,
 Packing with_last_blocks_on(Packing packing, const std::vector<int>& order) {
   const Footprint& footprint = packing.footprint();
   int end = footprint.head() - 1;
-  for (auto device = order.rbegin(); device != order.rend(); ++device) {
+  for (size_t turn = order.size(); turn-- > 0;) {
     while (end > 1) {
       const int block = end - (footprint.is_experts(end - 1) ? 2 : 1);
-      if (!packing.place_block(block, {*device})) break;
+      if (!packing.place_block(block, {order[turn]})) break;
       end = block;
     }
   }
