@@ -213,10 +213,13 @@ def test_keys_follow_what_transformers_renames_on_loading(loader, family, settin
     tensors = [Tensor(name, tensor.shape, "F32") for name, tensor in stored.items()]
     write_shard(tmp_path / "model.safetensors", tensors)
 
-    most = sum(tensor.size for tensor in tensors) * 9 // 10
-    _, device_map = plan_and_map(tmp_path, tmp_path, "--max-memory", f"0={most},cpu=1TiB")
-    assert_keys_fit(model, device_map)
-    assert any(key.endswith(".experts") for key in device_map) == ("experts" in "".join(state))
+    size = sum(tensor.size for tensor in tensors)
+    planned = run_json("plan", tmp_path, "--max-memory", f"0={size // 3},cpu=1TiB")["device_map"]
+    # An exported map also keeps room on the GPU for a layer of experts.
+    _, exported = plan_and_map(tmp_path, tmp_path, "--max-memory", f"0={size * 9 // 10},cpu=1TiB")
+    for device_map in (planned, exported):
+        assert_keys_fit(model, device_map)
+        assert any(key.endswith(".experts") for key in device_map) == ("experts" in "".join(state))
 
 
 @pytest.mark.parametrize(
@@ -312,6 +315,11 @@ def test_deepseek_v3_from_its_headers(tmp_path):
     # What every token uses has the GPU; only experts are sent to the disk.
     assert {store for key, store in device_map.items() if key.endswith("self_attn")} == {0}
     on_disk = [key for key, store in device_map.items() if store == "disk" and "layers" in key]
+    assert on_disk and all(key.endswith(".mlp.experts") for key in on_disk)
+    # Without the room that transformers needs, 24 GiB are enough for that.
+    smaller = run_json("plan", folder, *flags, "--max-memory", "0=24GiB,cpu=512GiB")["device_map"]
+    assert {store for key, store in smaller.items() if key.endswith("self_attn")} == {"cuda:0"}
+    on_disk = [key for key, store in smaller.items() if store == "disk" and "layers" in key]
     assert on_disk and all(key.endswith(".mlp.experts") for key in on_disk)
 
 

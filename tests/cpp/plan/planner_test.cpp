@@ -82,6 +82,8 @@ TEST_F(PlannerOfExperts, NoBlockLiesOnTwoEqualGpus) {
   for (const char* strategy : {"auto", "balanced", "sequential"}) {
     for (const uint64_t budget : {3 * kExperts, 5 * kExperts}) {
       const Plan found = plan({{"0", budget}, {"1", budget}, {"cpu", kGiB}}, strategy);
+      EXPECT_TRUE(found.fits);
+      EXPECT_THAT(found.notes, testing::IsEmpty()) << strategy;
       const std::string blocks = stores_of(found, "self_attn");
       const std::string experts = stores_of(found, "mlp.experts");
       for (int layer = 0; layer < kLayers; ++layer) {
