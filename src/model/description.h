@@ -42,6 +42,7 @@ struct Parameter {
   bool stays_exact = false;           ///< No scheme applies to it, though it is a matrix.
 
   int64_t count() const { return std::ssize(sources); }
+  uint64_t bytes() const { return count() * matrix.bytes(); }
   /// Whether a device can read it straight from the checkpoint.
   bool is_direct() const { return !scheme && sources.front().is_direct(); }
 };

@@ -41,7 +41,7 @@ std::optional<Packing> fill_streaming(Packing packing, const std::vector<int>& o
   if (!place_blocks(1, first_streamed, false, order, cursor)) return std::nullopt;
   if (head_home.device < 0 && !packing.place_next(head, false, order, cursor)) return std::nullopt;
   // Beside either neighbour, the norm costs no extra copy.
-  const int last_block = final_norm - (packing.footprint().is_experts(final_norm - 1) ? 2 : 1);
+  const int last_block = packing.footprint().block_before(final_norm);
   for (const int neighbour : {last_block, head}) {
     if (packing.place(final_norm, {packing.homes()[neighbour].device})) return packing;
   }
@@ -75,7 +75,7 @@ Packing with_last_blocks_on(Packing packing, const std::vector<int>& order) {
   int end = footprint.head() - 1;
   for (size_t turn = order.size(); turn-- > 0;) {
     while (end > 1) {
-      const int block = end - (footprint.is_experts(end - 1) ? 2 : 1);
+      const int block = footprint.block_before(end);
       if (!packing.place_block(block, {order[turn]})) break;
       end = block;
     }

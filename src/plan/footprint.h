@@ -92,6 +92,8 @@ struct Footprint {
   int head() const { return static_cast<int>(units.size()) - 1; }
   bool has_experts() const { return inputs.expert_slots > 0; }
   bool is_experts(int unit) const { return unit <= head() && units[unit].experts > 0; }
+  /// The first unit of the block that ends just before `unit`.
+  int block_before(int unit) const { return unit - (is_experts(unit - 1) ? 2 : 1); }
 };
 
 KvLayout kv_layout(const KvState& state, const Sizing& sizing);

@@ -26,9 +26,7 @@ uint64_t largest_module_bytes(const Description& model, const Unit& unit) {
   uint64_t largest = 0;
   for (const Step& step : unit.steps) {
     uint64_t bytes = 0;
-    for (const ParameterId id : step.parameters) {
-      bytes += model.parameters[id].count() * model.parameters[id].matrix.bytes();
-    }
+    for (const ParameterId id : step.parameters) bytes += model.parameters[id].bytes();
     largest = std::max(largest, bytes);
   }
   return largest;

@@ -106,7 +106,7 @@ void note_disk_use(const Description& model, const Placement& placement,
                    const PlacementOptions& options, Plan& plan) {
   uint64_t spilled = 0;
   for (const ParameterId id : spilled_weights(model, placement.homes)) {
-    spilled += model.parameters[id].count() * model.parameters[id].matrix.bytes();
+    spilled += model.parameters[id].bytes();
   }
   if (spilled > 0) {
     plan.notes.push_back(fmt::format(
