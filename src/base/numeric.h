@@ -24,6 +24,18 @@ struct Range {
 
   constexpr int64_t size() const { return end - begin; }
   constexpr bool empty() const { return end <= begin; }
+  constexpr bool contains(int64_t value) const { return value >= begin && value < end; }
+  constexpr Range shifted(int64_t by) const { return {begin + by, end + by}; }
+  constexpr Range scaled(int64_t by) const { return {begin * by, end * by}; }
+  /// The part that lies in `other` too. If there is none, it is empty.
+  constexpr Range within(const Range& other) const {
+    const int64_t first = begin > other.begin ? begin : other.begin;
+    const int64_t last = end < other.end ? end : other.end;
+    return {first, last > first ? last : first};
+  }
+  /// The least range around it whose edges are multiples of `step`.
+  constexpr Range widened(int64_t step) const { return {begin / step * step, round_up(end, step)}; }
+  bool operator==(const Range&) const = default;
 };
 
 /// Part `index` of `parts` even parts of [0, total), cut at multiples of `step`.

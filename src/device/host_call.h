@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "device/held.h"
 #include "device/ops.h"
 
 namespace shardfit {
@@ -52,9 +53,11 @@ struct HostCall {
   bool same_sequence(int64_t row, int64_t other) const {
     return token(row).sequence == token(other).sequence;
   }
+  /// Negative if the table lacks the token's entry.
   int64_t table_row(const op::Embed& embed, int64_t row) const {
-    if (embed.gathered) return row;
-    return embed.by_position ? token(row).position : token(row).id;
+    const int64_t index =
+        index_among(embed.held, embed.by_position ? token(row).position : token(row).id);
+    return embed.gathered && index >= 0 ? row : index;
   }
   /// One head of the page that holds `position` in the token's sequence.
   std::byte* cached_head(const op::Attention& attention, const TokenRecord& record,

@@ -57,6 +57,9 @@ struct Embed {
   Operand out;
   bool by_position = false;  ///< Rather than by id.
   float scale = 1;
+  /// The entries that the table has, from its first row on. Any other gives zeros, and its row of a
+  /// gathered table is not read.
+  Range held{0, INT32_MAX};
 };
 
 /// A norm over each run of as many values as the weight has.
@@ -174,7 +177,8 @@ struct Experts {
   }
 };
 
-/// Sums what `Experts` gave for each token, by the weights of its choices.
+/// Sums what `Experts` gave for each token, by the weights of its choices. One that is elsewhere
+/// counts as a run of zeros, so a weight of NaN spoils the token on every rank.
 struct Mix {
   Operand in;
   Operand choices;
@@ -194,6 +198,15 @@ struct Select {
   Operand out;
 };
 
+/// Puts some columns of `in` at `first_column` of `out`, and zeros in the rest. Without any
+/// columns, `in` is not read. Both have the same kind of rows.
+struct Copy {
+  Operand in;
+  Range columns;
+  int64_t first_column = 0;
+  Operand out;
+};
+
 /// Says that nothing will read the region before writing it. A device under test poisons it.
 struct Discard {
   Region region;
@@ -203,7 +216,7 @@ struct Discard {
 
 using Op =
     std::variant<op::Embed, op::Norm, op::Linear, op::Round, op::Rope, op::Attention, op::Activate,
-                 op::Route, op::Experts, op::Mix, op::Combine, op::Select, op::Discard>;
+                 op::Route, op::Experts, op::Mix, op::Combine, op::Select, op::Copy, op::Discard>;
 
 /// The fixed places from which a program takes what changes between calls.
 struct CallRegions {

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "device/held.h"
 #include "device/random_weight.h"
 #include "device/step_case.h"
 
@@ -40,14 +41,22 @@ void StepCase::embed(Encoding encoding, int64_t width, bool gathered) {
   embed({encoding, 0, width}, gathered);
 }
 
-void StepCase::embed(Matrix table, bool gathered, bool by_position, float scale) {
+void StepCase::embed(Matrix table, bool gathered, bool by_position, float scale, Range held) {
   table.rows = kTableRows;
   for (const Run& run : runs_) {
     if (by_position) table.rows = std::max(table.rows, run.cached + run.tokens);
   }
-  if (gathered) table.rows = launch_.tokens;
-  ops_.emplace_back(op::Embed{weight(table, 1), gathered, output(Rows::tokens, table.columns),
-                              by_position, scale});
+  table.rows =
+      gathered ? launch_.tokens : std::max<int64_t>(std::min(table.rows, held.end) - held.begin, 1);
+  const Weight entries = weight(table, 1);
+  // The rows that must not be read hold NaN, where the encoding has one.
+  for (int64_t row = 0; gathered && row < table.rows; ++row) {
+    if (held.contains(by_position ? tokens_[row].position : tokens_[row].id)) continue;
+    std::fill_n(&image_[arrays_.back().first + row * table.row_bytes()], table.row_bytes(),
+                kNanByte);
+  }
+  ops_.emplace_back(
+      op::Embed{entries, gathered, output(Rows::tokens, table.columns), by_position, scale, held});
 }
 
 // Without its output.
@@ -206,8 +215,10 @@ op::Experts::Projection StepCase::projection(const Matrix& matrix, const Experts
 }
 
 std::vector<Choice> StepCase::random_choices(const ExpertsCase& given) {
-  std::vector<float> order(std::max(given.experts - 1, given.chosen));
+  std::vector<float> order(given.elsewhere > 0 ? given.experts
+                                               : std::max(given.experts - 1, given.chosen));
   std::iota(order.begin(), order.end(), 0.0F);
+  order.resize(order.size() + given.elsewhere, Choice::kElsewhere);
   std::vector<Choice> choices;
   for (int64_t row = 0; row < launch_.count(given.rows); ++row) {
     std::shuffle(order.begin(), order.end(), random_);
@@ -237,7 +248,8 @@ void StepCase::experts(const ExpertsCase& given) {
 
   std::vector<int32_t> table(given.experts, -1);
   if (given.slots == ExpertsCase::Slots::one) {
-    table[static_cast<size_t>(choices[0].expert)] = 1;
+    const auto first = std::ranges::find_if_not(choices, is_elsewhere);
+    if (first != choices.end()) table[static_cast<size_t>(first->expert)] = 1;
   } else {
     std::iota(table.begin(), table.end(), 0);
     std::shuffle(table.begin(), table.end(), random_);
@@ -248,9 +260,19 @@ void StepCase::experts(const ExpertsCase& given) {
 }
 
 void StepCase::mix(int64_t width, int64_t chosen, Rows rows) {
-  const Region choices = add(random_choices({.chosen = chosen, .rows = rows}));
-  ops_.emplace_back(
-      op::Mix{input(rows, chosen * width), {choices, rows, 2 * chosen}, output(rows, width)});
+  mix({.gate = {.columns = width}, .chosen = chosen, .rows = rows});
+}
+
+void StepCase::mix(const ExpertsCase& given) {
+  const int64_t width = given.gate.columns;
+  const std::vector<Choice> choices = random_choices(given);
+  std::vector<float> runs = random_floats(std::ssize(choices) * width, 2);
+  for (size_t i = 0; i < choices.size(); ++i) {
+    if (is_elsewhere(choices[i])) std::fill_n(&runs[i * width], width, NAN);
+  }
+  ops_.emplace_back(op::Mix{{add(runs), given.rows, given.chosen * width},
+                            {add(choices), given.rows, 2 * given.chosen},
+                            output(given.rows, width)});
 }
 
 void StepCase::combine(Epilogue epilogue, int64_t width) {
@@ -262,6 +284,26 @@ void StepCase::combine(Epilogue epilogue, int64_t width) {
 
 void StepCase::select(int64_t width) {
   ops_.emplace_back(op::Select{input(Rows::tokens, width), output(Rows::outputs, width)});
+}
+
+void StepCase::copy(int64_t in_width, Range columns, int64_t out_width, int64_t first_column,
+                    Rows rows) {
+  const Operand in = columns.empty() ? Operand() : input(rows, in_width);
+  ops_.emplace_back(op::Copy{in, columns, first_column, output(rows, out_width)});
+}
+
+void StepCase::product_between_copies(const Matrix& matrix) {
+  const int64_t wide = matrix.columns + 5;
+  op::Norm norm = norm_of(input(Rows::tokens, wide), vector_beside(matrix, wide), kRmsNorm, false);
+  norm.out = temporary(wide);
+  const op::Copy part{norm.out, {3, 3 + matrix.columns}, 0, temporary(matrix.columns)};
+  const op::Linear linear{
+      .in = part.out,
+      .weight = weight(matrix, 1 / std::sqrt(static_cast<float>(matrix.columns))),
+      .out = temporary(matrix.rows)};
+  const op::Copy padded{linear.out, {0, matrix.rows}, 2, output(Rows::tokens, matrix.rows + 9)};
+  ops_.insert(ops_.end(), {norm, part, op::Discard{norm.out.region}, linear,
+                           op::Discard{part.out.region}, padded, op::Discard{linear.out.region}});
 }
 
 void StepCase::normed_products(const Matrix& matrix, bool gated, bool may_round,

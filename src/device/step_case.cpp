@@ -13,19 +13,20 @@
 namespace shardfit {
 namespace {
 
-constexpr std::byte kNanByte{0xff};
 constexpr double kWrong = std::numeric_limits<double>::infinity();
 
 // Any experts will do for scores that are not finite, if they differ and exist, and their weights
 // are NaN. Such rows are then cleared on both sides.
 void excuse_spoilt_choices(const op::Route& route, int64_t rows, Choice* right, Choice* given) {
   const int64_t chosen = route.routing.chosen;
+  const int64_t held = std::min(route.routing.held.end, route.in.width) - route.routing.held.begin;
   for (int64_t row = 0; row < rows; ++row, right += chosen, given += chosen) {
     const auto is_sound = [&](const Choice& choice) {
       const auto same = [&](const Choice& other) { return other.expert == choice.expert; };
+      const int64_t most = is_elsewhere(choice) ? route.in.width - held : 1;
       return std::isnan(choice.weight) && choice.expert == std::floor(choice.expert) &&
-             choice.expert >= 0 && choice.expert < static_cast<float>(route.in.width) &&
-             std::count_if(given, given + chosen, same) == 1;
+             choice.expert >= Choice::kElsewhere && choice.expert < static_cast<float>(held) &&
+             std::count_if(given, given + chosen, same) <= most;
     };
     if (!std::isnan(right->weight) || !std::all_of(given, given + chosen, is_sound)) continue;
     std::fill_n(right, chosen, Choice());
@@ -37,7 +38,6 @@ void excuse_spoilt_choices(const op::Route& route, int64_t rows, Choice* right, 
 
 // Every other token is an output, and the window of logits leaves out the first of several.
 StepCase::StepCase(const Setup& setup, Placer place) : place_(std::move(place)), runs_(setup.runs) {
-  std::vector<TokenRecord> tokens;
   for (const Run& run : runs_) {
     // Sequences are not numbered in the order of the call.
     TokenRecord token{.position = static_cast<int32_t>(run.cached),
@@ -46,18 +46,18 @@ StepCase::StepCase(const Setup& setup, Placer place) : place_(std::move(place)),
     first_tokens_.push_back(token);
     for (int64_t i = 0; i < run.tokens; ++i, ++token.position) {
       token.id = static_cast<int32_t>(random_() % kTableRows);
-      tokens.push_back(token);
+      tokens_.push_back(token);
     }
     pages_.resize(pages_.size() + ceil_div(run.cached + run.tokens, kPageTokens));
   }
   std::iota(pages_.begin(), pages_.end(), 0);
   std::shuffle(pages_.begin(), pages_.end(), random_);
   std::vector<int32_t> outputs;
-  for (size_t i = 0; i < tokens.size(); i += 2) outputs.push_back(static_cast<int32_t>(i));
+  for (size_t i = 0; i < tokens_.size(); i += 2) outputs.push_back(static_cast<int32_t>(i));
 
   const int64_t output_count = std::ssize(outputs);
-  launch_ = {std::ssize(tokens), output_count, {output_count > 1 ? 1 : 0, output_count}};
-  regions_ = {.tokens = add(tokens),
+  launch_ = {std::ssize(tokens_), output_count, {output_count > 1 ? 1 : 0, output_count}};
+  regions_ = {.tokens = add(tokens_),
               .outputs = add(outputs),
               .page_tables = add(pages_),
               .workspace = reserve(setup.workspace_bytes)};

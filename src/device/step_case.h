@@ -20,12 +20,13 @@ struct ExpertsCase {
   enum class Slots {
     own,       ///< There is no table.
     shuffled,  ///< And every third expert has none.
-    one,       ///< Only the first token's first expert has one, as when it has just been read.
+    one,       ///< Only the first expert chosen has one, as when it has just been read.
   };
 
   Matrix gate;          ///< Of one expert, and not interleaved. The other two are encoded like it.
   int64_t experts = 5;  ///< No token chooses the last, unless it must choose all.
   int64_t chosen = 2;
+  int64_t elsewhere = 0;  ///< Experts of other ranks. With any, a token may choose any expert.
   bool interleaved = false;
   std::optional<Encoding> up_encoding;  ///< If it is not the gate's.
   bool biases = false;
@@ -64,8 +65,9 @@ class StepCase {
   static double error_on(Device& device, const Setup& setup);
 
   void embed(Encoding encoding, int64_t width, bool gathered);
-  /// The table's number of rows is ignored.
-  void embed(Matrix table, bool gathered, bool by_position = false, float scale = 1);
+  /// The table's number of rows is ignored. Ids are below `kTableRows`.
+  void embed(Matrix table, bool gathered, bool by_position = false, float scale = 1,
+             Range held = {0, INT32_MAX});
   void norm(Encoding encoding, int64_t width, int64_t runs_in_row, const NormForm& form = kRmsNorm,
             bool bias = false);
   void linear(const Matrix& matrix, Epilogue epilogue, bool bias, Rows rows = Rows::tokens,
@@ -79,8 +81,14 @@ class StepCase {
   void route(int64_t experts, const Routing& routing, Rows rows = Rows::tokens);
   void experts(const ExpertsCase& given);
   void mix(int64_t width, int64_t chosen, Rows rows = Rows::tokens);
+  /// The runs of the choices that are elsewhere hold NaN.
+  void mix(const ExpertsCase& given);
   void combine(Epilogue epilogue, int64_t width);
   void select(int64_t width);
+  void copy(int64_t in_width, Range columns, int64_t out_width, int64_t first_column,
+            Rows rows = Rows::tokens);
+  /// A product of some columns of a norm, padded with zeros: each step needs all of the one before.
+  void product_between_copies(const Matrix& matrix);
   /// A norm, and two products of it, the second gated by the first if `gated`. Devices may fuse
   /// these.
   void normed_products(const Matrix& matrix, bool gated, bool may_round,
@@ -94,6 +102,7 @@ class StepCase {
   using Placer = std::function<Region(uint64_t offset, uint64_t bytes)>;
 
   static constexpr int64_t kTableRows = 11;
+  static constexpr std::byte kNanByte{0xff};
 
   StepCase(const Setup& setup, Placer place);
 
@@ -121,6 +130,7 @@ class StepCase {
   std::vector<std::pair<uint64_t, Region>> arrays_;  // With their offsets in the image.
   std::vector<std::byte> image_;                     // What memory holds before the operations run.
   std::vector<Run> runs_;
+  std::vector<TokenRecord> tokens_;
   std::vector<TokenRecord> first_tokens_;  // Of each run.
   std::vector<int32_t> pages_;
   Launch launch_;

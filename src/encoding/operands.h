@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <limits>
 
+#include "base/numeric.h"
+
 // What the model's steps and the devices' operations must agree on, though neither sees the other.
 
 namespace shardfit {
@@ -41,10 +43,15 @@ struct NormForm {
 struct Routing {
   int64_t chosen = 1;
   bool renormalized = true;  ///< The chosen weights sum to 1.
+  /// The experts at hand, which are then numbered from 0. A choice of another is `kElsewhere`.
+  Range held{0, INT32_MAX};
 };
 
 /// One of a token's experts, as two floats of a value. They come in falling order of weight.
 struct Choice {
+  /// Another rank has the expert. `Experts` and `Mix` pass over such a choice.
+  static constexpr float kElsewhere = -1;
+
   float expert = 0;
   float weight = 0;
 };

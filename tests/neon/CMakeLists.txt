@@ -22,6 +22,7 @@ set(sources
 list(TRANSFORM sources PREPEND ${root}/src/)
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O2)
 add_executable(neon_test ${sources} ${root}/tests/cpp/device/step_table_test.cpp
+               ${root}/tests/cpp/device/rank_table_test.cpp
                ${root}/tests/cpp/device/cpu_steps_test.cpp
                ${root}/tests/cpp/device/quantized_steps_test.cpp only_neon.cpp)
 target_include_directories(neon_test PRIVATE ${root}/src ${root}/include ${root}/tests/cpp)

@@ -67,7 +67,9 @@ class ExpertRun {
       return ends[static_cast<int64_t>(choice.expert)];
     };
     std::fill_n(ends, experts_.experts, 0);
-    for (const Choice& choice : choices) ++end_of(choice);
+    for (const Choice& choice : choices) {
+      if (!is_elsewhere(choice)) ++end_of(choice);
+    }
 
     Group* next = groups_;
     int32_t listed = 0;
@@ -80,6 +82,7 @@ class ExpertRun {
     }
     *next = {};
     for (int32_t i = 0; i < std::ssize(choices); ++i) {
+      if (is_elsewhere(choices[i])) continue;
       if (int32_t& end = end_of(choices[i]); end >= 0) sorted_[end++] = i;
     }
     if (has_one_input_ && listed > 0) gather(*groups_, {0, 1});
@@ -263,21 +266,24 @@ class ExpertRun {
 
 void route_rows(const Kernels& kernels, const op::Route& route, Range rows) {
   const int64_t chosen = route.routing.chosen;
+  const auto number_of = [&](int64_t expert) {
+    return static_cast<float>(index_among(route.routing.held, expert));
+  };
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const std::span<const float> scores(host_row(route.in, row), route.in.width);
     const std::span best(host_choices(route.out) + row * chosen, chosen);
     if (!kernels.find_peak(scores).all_finite) {
-      for (int64_t rank = 0; rank < chosen; ++rank) best[rank] = {static_cast<float>(rank), NAN};
+      for (int64_t rank = 0; rank < chosen; ++rank) best[rank] = {number_of(rank), NAN};
       continue;
     }
     // An insertion sort, with scores in the place of weights.
     std::ranges::fill(best, Choice{0, -INFINITY});
-    for (size_t expert = 0; expert < scores.size(); ++expert) {
+    for (int64_t expert = 0; expert < route.in.width; ++expert) {
       if (scores[expert] <= best.back().weight) continue;
       int64_t rank = chosen - 1;
       for (; rank > 0 && scores[expert] > best[rank - 1].weight; --rank)
         best[rank] = best[rank - 1];
-      best[rank] = {static_cast<float>(expert), scores[expert]};
+      best[rank] = {number_of(expert), scores[expert]};
     }
     const float peak = best.front().weight;
     double total = 0;

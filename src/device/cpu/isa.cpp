@@ -32,7 +32,8 @@ void add_known_answers(StepCase& steps) {
   steps.round({}, kWidth);
   // Each encoding takes another form of the step, which costs no time.
   for (const Encoding encoding : {f32, f16, bf16}) {
-    steps.embed({encoding, 0, kWidth}, false, encoding == f32, encoding == f16 ? 2.5F : 1);
+    steps.embed({encoding, 0, kWidth}, false, encoding == f32, encoding == f16 ? 2.5F : 1,
+                {encoding == f32 ? 9 : 0, INT32_MAX});
     steps.norm(encoding, kWidth, 1, {1e-2F, encoding == f16, encoding == f32}, encoding == f32);
     steps.linear({encoding, 17, kWidth},
                  encoding == f16 ? Epilogue::gelu_gate : Epilogue::silu_gate, true);
@@ -58,7 +59,7 @@ void add_answers_for_one_token(StepCase& steps) {
   steps.activate({Activation::Kind::soft_cap, 30}, kWidth);
   steps.route(kWidth, {.chosen = 2, .renormalized = false});
   for (const ExpertsCase& experts : kExperts) steps.experts(experts);
-  steps.mix(kWidth, 2);
+  steps.mix({.gate = {.columns = kWidth}, .experts = 2, .chosen = 3, .elsewhere = 1});
 }
 
 bool gives_known_answers(const Kernels& kernels) {

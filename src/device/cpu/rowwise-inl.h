@@ -10,21 +10,20 @@ void scale_row(const Stored* in, float scale, float* out, int64_t count) {
 
 void embed(const op::Embed& embed, const HostCall& call, Range rows) {
   const int64_t width = embed.out.width;
-  if (is_quantized(embed.table.matrix.encoding)) {
-    const Planes table(embed.table);
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      float* out = host_row(embed.out, row);
-      dequantize_in_order(table, call.table_row(embed, row), out);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    float* out = host_row(embed.out, row);
+    const int64_t entry = call.table_row(embed, row);
+    if (entry < 0) {
+      std::fill_n(out, width, 0.0F);
+    } else if (is_quantized(embed.table.matrix.encoding)) {
+      dequantize_in_order(Planes(embed.table), entry, out);
       scale_row(out, embed.scale, out, width);
+    } else {
+      with_stored(embed.table, [&](const auto* table) HWY_ATTR {
+        scale_row(table + entry * width, embed.scale, out, width);
+      });
     }
-    return;
   }
-  with_stored(embed.table, [&](const auto* table) HWY_ATTR {
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      scale_row(table + call.table_row(embed, row) * width, embed.scale, host_row(embed.out, row),
-                width);
-    }
-  });
 }
 
 float sum_of_squares(const float* values, int64_t count) {
@@ -143,8 +142,9 @@ void mix(const op::Mix& mix, const HostCall& /*call*/, Range rows) {
     for_each_vector(width, [&](auto d, int64_t i) HWY_ATTR {
       auto sum = hn::Zero(d);
       for (int64_t rank = 0; rank < chosen; ++rank) {
-        sum =
-            hn::MulAdd(hn::LoadU(d, in + rank * width + i), hn::Set(d, choices[rank].weight), sum);
+        const Choice& choice = choices[rank];
+        const auto run = is_elsewhere(choice) ? hn::Zero(d) : hn::LoadU(d, in + rank * width + i);
+        sum = hn::MulAdd(run, hn::Set(d, choice.weight), sum);
       }
       hn::StoreU(sum, d, out + i);
     });

@@ -120,6 +120,18 @@ void select_rows(const op::Select& select, const HostCall& call, Range rows) {
   }
 }
 
+void copy_rows(const op::Copy& copy, Range rows) {
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    float* out = host_row(copy.out, row);
+    float* filled = out;
+    if (!copy.columns.empty()) {
+      filled = std::copy_n(host_row(copy.in, row) + copy.columns.begin, copy.columns.size(),
+                           std::fill_n(out, copy.first_column, 0.0F));
+    }
+    std::fill(filled, out + copy.out.width, 0.0F);
+  }
+}
+
 void perform(const Kernels& kernels, const Op& operation, bool rowwise, const Team& team) {
   const HostCall& call = team.call;
   const auto share = [&](int64_t rows) {
@@ -135,6 +147,7 @@ void perform(const Kernels& kernels, const Op& operation, bool rowwise, const Te
           [&](const op::Rope& rope) { kernels.rope(rope, call, mine(rope.out)); },
           [&](const op::Combine& combine) { kernels.combine(combine, call, mine(combine.out)); },
           [&](const op::Select& select) { select_rows(select, call, mine(select.out)); },
+          [&](const op::Copy& copy) { copy_rows(copy, mine(copy.out)); },
           [&](const op::Linear& linear) {
             if (call.rows(linear.out) == 0) return;
             rowwise ? kernels.stage(linear, team, mine(linear.out)) : kernels.linear(linear, team);

@@ -91,7 +91,7 @@ struct Routes {
   constexpr int slot(int row) const {
     if (choices == nullptr) return 0;
     const auto expert = static_cast<int>(choices[row].expert);
-    return slots == nullptr ? expert : slots[expert];
+    return slots == nullptr || expert < 0 ? expert : slots[expert];
   }
   constexpr int input_row(int row) const { return row / repeats; }
 };
@@ -100,7 +100,9 @@ namespace call {
 
 struct Embed {
   PackedWeight table;
-  const TokenRecord* tokens = nullptr;  ///< Null if the table holds just the call's rows.
+  const TokenRecord* tokens = nullptr;
+  Range held;
+  bool gathered = false;
   bool by_position = false;
   float scale = 1;
   int rows = 0;
@@ -156,6 +158,16 @@ struct Reorder {
 struct Select {
   const float* in = nullptr;
   const int32_t* chosen = nullptr;
+  int rows = 0;
+  int width = 0;
+  float* out = nullptr;
+};
+
+struct Copy {
+  const float* in = nullptr;
+  int in_width = 0;
+  Range columns;
+  int first_column = 0;
   int rows = 0;
   int width = 0;
   float* out = nullptr;
@@ -313,9 +325,9 @@ struct Scan {
 
 using KernelCall =
     std::variant<call::Embed, call::Norm, call::Rope, call::Round, call::Reorder, call::Select,
-                 call::Activate, call::Route, call::SortRows, call::Gate, call::Mix, call::Finish,
-                 call::Product, call::Narrow, call::DecodeTile, call::Store, call::Attend,
-                 call::Sample, call::Scan>;
+                 call::Copy, call::Activate, call::Route, call::SortRows, call::Gate, call::Mix,
+                 call::Finish, call::Product, call::Narrow, call::DecodeTile, call::Store,
+                 call::Attend, call::Sample, call::Scan>;
 
 /// For cuBLAS: out = in times the transposed weights, summed in floats.
 struct Gemm {

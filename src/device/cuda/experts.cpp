@@ -177,11 +177,10 @@ class SortedExperts {
     const auto choices =
         fetch<Choice>(experts_.choices.region, launcher_.rows(experts_.out) * shape_.chosen);
     const auto slots = fetch<int32_t>(experts_.slots, experts_.slots.bytes / sizeof(int32_t));
+    const Routes routes{choices.data(), slots.empty() ? nullptr : slots.data()};
     std::map<int32_t, std::vector<int32_t>> sorted;
     for (int32_t i = 0; i < std::ssize(choices); ++i) {
-      const auto expert = static_cast<int32_t>(choices[i].expert);
-      const int32_t slot = slots.empty() ? expert : slots[expert];
-      if (slot >= 0) sorted[slot].push_back(i);
+      if (const int slot = routes.slot(i); slot >= 0) sorted[slot].push_back(i);
     }
     return sorted;
   }

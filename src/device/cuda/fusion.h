@@ -22,7 +22,7 @@ struct RotatedAttention {
 
 using Task =
     std::variant<op::Embed, op::Norm, op::Round, op::Rope, op::Activate, op::Route, op::Experts,
-                 op::Mix, op::Combine, op::Select, Products, RotatedAttention>;
+                 op::Mix, op::Combine, op::Select, op::Copy, Products, RotatedAttention>;
 
 /// Groups operations into as few kernels as their memory allows: a decode step spends as long
 /// between small kernels as in them.

@@ -39,9 +39,9 @@ Region aligned(const Region& workspace) {
 }
 
 void Launcher::operator()(const op::Embed& embed) const {
-  launch(call::Embed{packed(embed.table),
-                     embed.gathered ? nullptr : address<TokenRecord>(regions.tokens),
-                     embed.by_position, embed.scale, rows(embed.out), floats(embed.out)});
+  launch(call::Embed{packed(embed.table), address<TokenRecord>(regions.tokens), embed.held,
+                     embed.gathered, embed.by_position, embed.scale, rows(embed.out),
+                     floats(embed.out)});
 }
 
 void Launcher::operator()(const op::Norm& norm) const {
@@ -86,6 +86,11 @@ void Launcher::operator()(const op::Combine& combine) const {
 void Launcher::operator()(const op::Select& select) const {
   launch(call::Select{floats(select.in), address<int32_t>(regions.outputs), rows(select.out),
                       as_int(select.out.width), floats(select.out)});
+}
+
+void Launcher::operator()(const op::Copy& copy) const {
+  launch(call::Copy{floats(copy.in), as_int(copy.in.width), copy.columns, as_int(copy.first_column),
+                    rows(copy.out), as_int(copy.out.width), floats(copy.out)});
 }
 
 void Launcher::operator()(const op::Round& round) const {

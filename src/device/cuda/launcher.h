@@ -36,6 +36,7 @@ struct Launcher {
   void operator()(const op::Mix& mix) const;
   void operator()(const op::Combine& combine) const;
   void operator()(const op::Select& select) const;
+  void operator()(const op::Copy& copy) const;
   void operator()(const Products& products) const;
   void operator()(const RotatedAttention& rotated) const;
 

@@ -21,7 +21,7 @@ bool multiplies(Device& device, const KernelUse& use) {
       const auto shaped = [&](int64_t rows, int64_t columns) {
         return Matrix{like.encoding, rows, columns, like.scaling};
       };
-      steps.embed(shaped(0, kWide), false, false, 2);
+      steps.embed(shaped(0, kWide), false, false, 2, {2, 9});
       if (use.embeds_positions) steps.embed(shaped(0, kWide), false, true);
       steps.normed_products(shaped(6, kWide), true, use.may_round, use.norm, use.norm_bias,
                             use.gate);
@@ -32,6 +32,7 @@ bool multiplies(Device& device, const KernelUse& use) {
     for (const Activation& activation : use.activations) steps.activate(activation, 20);
     steps.norm(Encoding::bf16, 40, 2, use.norm, use.norm_bias);
     steps.select(40);
+    steps.copy(40, {3, 20}, 50, 7);
   };
   // Each count of rows that has a kernel of its own, and one for cuBLAS.
   return std::ranges::all_of(std::array{1, 2, 4, 8, 9}, [&](int64_t tokens) {
@@ -58,17 +59,21 @@ bool attends(Device& device, const KvLayout& cache, const AttentionExtras& extra
 
 bool runs_experts(Device& device, const KernelUse& use) {
   const auto add = [&](StepCase& steps) {
-    if (use.routing) steps.route(use.routing->chosen + 40, *use.routing);
+    if (use.routing) {
+      const int64_t chosen = use.routing->chosen;
+      steps.route(chosen + 40, {chosen, use.routing->renormalized, {5, chosen + 35}});
+    }
     for (ExpertsCase small : use.experts) {
       small.gate.rows = 8;
       small.gate.columns = 16;
       small.experts = 4;
       small.chosen = 2;
+      small.elsewhere = 2;
       small.slots = ExpertsCase::Slots::shuffled;
       small.crowded = true;
       steps.experts(small);
     }
-    steps.mix(16, 2);
+    steps.mix({.gate = {.columns = 16}, .experts = 2, .chosen = 3, .elsewhere = 1});
   };
   // Routed on the GPU, then sorted, with one group for cuBLAS.
   return std::ranges::all_of(std::array{2, 9}, [&](int64_t tokens) {
@@ -110,7 +115,7 @@ void check_kernels(const Gpu& gpu, const KernelUse& use) {
     extras.ring_pages = gpu::kContextStep / kPageTokens + 1;
     require(attends(*device, cache, extras), "attention in a window");
   }
-  if (!use.experts.empty()) require(runs_experts(*device, use), "experts");
+  if (use.routing || !use.experts.empty()) require(runs_experts(*device, use), "experts");
   require(picks_known_token(*device), "sampling");
 }
 

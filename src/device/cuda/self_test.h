@@ -19,7 +19,7 @@ struct KernelUse {
   Epilogue gate = Epilogue::silu_gate;
   std::vector<Activation> activations;
   AttentionExtras attention;  ///< All that any layer has. Any number of ring pages counts alike.
-  std::optional<Routing> routing;
+  std::optional<Routing> routing;    ///< Which experts are held does not count.
   std::vector<ExpertsCase> experts;  ///< Their sizes and slots do not count.
 };
 

@@ -33,8 +33,10 @@ float combined(Epilogue epilogue, double other, double value) {
 
 void apply(const op::Embed& embed, const HostCall& call) {
   for (int64_t row = 0; row < call.rows(embed.out); ++row) {
-    std::ranges::transform(decoded_row(embed.table, call.table_row(embed, row)),
-                           host_row(embed.out, row), [&](float x) { return x * embed.scale; });
+    const int64_t entry = call.table_row(embed, row);
+    std::ranges::transform(
+        entry < 0 ? std::vector<float>(embed.out.width) : decoded_row(embed.table, entry),
+        host_row(embed.out, row), [&](float x) { return x * embed.scale; });
   }
 }
 
@@ -178,7 +180,8 @@ void apply(const op::Route& route, const HostCall& call) {
     }
     for (int64_t rank = 0; rank < chosen; ++rank) {
       host_choices(route.out)[row * chosen + rank] = {
-          static_cast<float>(order[rank]), finite ? static_cast<float>(weight(rank) / total) : NAN};
+          static_cast<float>(index_among(route.routing.held, order[rank])),
+          finite ? static_cast<float>(weight(rank) / total) : NAN};
     }
   }
 }
@@ -218,7 +221,9 @@ void apply(const op::Mix& mix, const HostCall& call) {
     for (int64_t column = 0; column < width; ++column) {
       double sum = 0;
       for (int64_t rank = 0; rank < chosen; ++rank) {
-        sum += double{choices[rank].weight} * host_row(mix.in, row)[rank * width + column];
+        const double value =
+            is_elsewhere(choices[rank]) ? 0 : host_row(mix.in, row)[rank * width + column];
+        sum += choices[rank].weight * value;
       }
       host_row(mix.out, row)[column] = static_cast<float>(sum);
     }
@@ -236,6 +241,16 @@ void apply(const op::Select& select, const HostCall& call) {
   for (int64_t row = 0; row < call.rows(select.out); ++row) {
     std::copy_n(host_row(select.in, call.output_token(row)), select.out.width,
                 host_row(select.out, row));
+  }
+}
+
+void apply(const op::Copy& copy, const HostCall& call) {
+  for (int64_t row = 0; row < call.rows(copy.out); ++row) {
+    for (int64_t column = 0; column < copy.out.width; ++column) {
+      const int64_t from = column - copy.first_column + copy.columns.begin;
+      host_row(copy.out, row)[column] =
+          copy.columns.contains(from) ? host_row(copy.in, row)[from] : 0;
+    }
   }
 }
 

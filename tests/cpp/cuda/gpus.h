@@ -2,6 +2,7 @@
 
 #include "device/cuda/cuda_device.h"
 #include "device/cuda/driver.h"
+#include "device/regions.h"
 #include "runtime/running.h"
 
 namespace shardfit::test {
@@ -20,21 +21,6 @@ inline cuda::Gpu gpu(int index = 0) {
 
 inline std::unique_ptr<Device> open_gpu(int index = 0) {
   return make_cuda_device(gpu(index), std::make_shared<ThreadPool>(1));
-}
-
-template <typename T>
-Region filled(Device& device, const std::vector<T>& values) {
-  const auto bytes = std::as_bytes(std::span(values));
-  const Region region{device.allocate(bytes.size(), 0), 0, bytes.size()};
-  device.upload(bytes, region);
-  return region;
-}
-
-inline std::vector<float> floats_in(Device& device, const Region& region) {
-  std::vector<float> values(region.bytes / sizeof(float));
-  device.download(region, std::as_writable_bytes(std::span(values)));
-  device.record(Queue::compute).wait();
-  return values;
 }
 
 /// Devices 0 and 1 are GPUs, the same one if there is no other; 2 is the CPU and 3 `reference`.

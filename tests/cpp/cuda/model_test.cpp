@@ -90,6 +90,39 @@ TEST(CudaModel, ExpertsAndWindowsEqualTheReferenceWhereverTheyAreKept) {
   }
 }
 
+TEST(CudaModel, ExpertsThatAreElsewhereAreNeitherRunNorFetched) {
+  const TinyModel files(kMixture);
+  const Description whole = files.fused();
+  const auto holding = [&](Range held) {
+    Description model = whole;
+    for (Unit& unit : model.units) {
+      for (Step& step : unit.steps) {
+        if (auto* route = std::get_if<step::Route>(&step.kind)) route->routing.held = held;
+      }
+    }
+    return model;
+  };
+  const auto loaded = [&](const Description& model, const Home& experts) {
+    Placement placement = on_gpus(model, {experts.device});
+    for (size_t unit = 0; unit < model.units.size(); ++unit) {
+      if (model.units[unit].is_experts()) placement.homes[unit] = experts;
+    }
+    placement.expert_caches.assign(placement.devices.size(), 0);
+    return load(files, model, placement);
+  };
+  const Description some = holding({0, 2});
+  const Logits expected = prompt_and_answer(*loaded(some, {3}));
+  EXPECT_THAT(prompt_and_answer(*loaded(whole, {3})), testing::Not(matches(expected)));
+  for (const Home& home : {Home{0}, Home{.device = 0, .streamed = true}, Home{2},
+                           Home{.device = 2, .streamed = true}}) {
+    EXPECT_THAT(prompt_and_answer(*loaded(some, home)), matches(expected)) << home.device;
+  }
+
+  const auto idle = loaded(holding({}), {.device = 2, .streamed = true});
+  prompt_and_answer(*idle);
+  EXPECT_EQ(idle->disk_bytes(), 0);
+}
+
 TEST(CudaModel, TheCpuGoesOnWithEveryKindOfCacheThatAGpuFilled) {
   const TinyModel files(kShape);
   const Description model = files.fused();

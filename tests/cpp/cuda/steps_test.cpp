@@ -1,6 +1,8 @@
 #include "base/limits.h"
 #include "device/cuda/fusion.h"
+#include "device/cuda/self_test.h"
 #include "device/quantized_cases.h"
+#include "device/rank_answers.h"
 #include "device/step_table.h"
 #include "encoding/gpu_workspace.h"
 #include "gpus.h"
@@ -112,6 +114,16 @@ TEST(CudaSteps, RoundIsExact) {
     }
   };
   EXPECT_EQ(error_with(0, {{0, 3}, {3, 1}, {9, 2}}, add), 0);
+}
+
+TEST(CudaSteps, ARankGivesAnswersThatWereWorkedOutByHand) {
+  expect_answers_of_a_rank(*open_gpu());
+}
+
+TEST(CudaSteps, TheKnownAnswersNeedNeitherWeightsNorACache) {
+  EXPECT_NO_THROW(cuda::check_kernels(gpu(), {.weights = {}}));
+  EXPECT_NO_THROW(
+      cuda::check_kernels(gpu(), {.weights = {}, .routing = Routing{2, true, {64, 96}}}));
 }
 
 TEST(CudaFusion, KeepsWhatIsStillNeededAndWhatWouldBeOverwritten) {

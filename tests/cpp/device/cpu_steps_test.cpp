@@ -23,7 +23,8 @@ std::vector<StepTarget> instruction_sets() {
       const uint64_t workspace =
           sizes.threads *
               cpu::thread_workspace_bytes(tokens, sizes.widest_input, sizes.head_dim, 4096) +
-          (sizes.experts ? cpu::experts_workspace_bytes(*sizes.experts, tokens) : 0);
+          (sizes.experts ? cpu::experts_workspace_bytes(*sizes.experts, tokens) : 0) +
+          (sizes.rounded ? tokens * cpu::staged_row_bytes(*sizes.rounded, true) : 0);
       return StepCase::error_on(*device, {runs, workspace, add});
     };
     targets.push_back({kernels->isa, error_of});

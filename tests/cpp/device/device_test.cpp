@@ -1,6 +1,7 @@
 #include "device/cpu/cpu_device.h"
 #include "device/cpu/isa.h"
 #include "device/reference/reference_device.h"
+#include "rank_answers.h"
 #include "support/scratch.h"
 
 namespace shardfit {
@@ -47,6 +48,10 @@ TEST_P(AnyDevice, AnErrorSurfacesAtEveryLaterWaitAndStopsWhatDependsOnIt) {
                 HasSubstr("weights was truncated"));
   }
   EXPECT_EQ(found.front(), ' ');
+}
+
+TEST_P(AnyDevice, ARankGivesAnswersThatWereWorkedOutByHand) {
+  test::expect_answers_of_a_rank(*first);
 }
 
 INSTANTIATE_TEST_SUITE_P(Devices, AnyDevice, testing::Bool());

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <gtest/gtest.h>
+
+#include <string>
 #include <vector>
 
 #include "encoding/matrix.h"
@@ -12,6 +15,12 @@ namespace shardfit::test {
 constexpr Encoding kQuantized[] = {Encoding::e4m3,  Encoding::e2m1,  Encoding::int8,
                                    Encoding::uint8, Encoding::uint4, Encoding::uint3,
                                    Encoding::uint2};
+
+inline std::string describe(const Matrix& matrix, int64_t tokens, bool may_round) {
+  return testing::PrintToString(std::tuple(static_cast<int>(matrix.encoding), matrix.rows,
+                                           matrix.columns, matrix.scaling.group, tokens,
+                                           may_round));
+}
 
 /// Every kind of geometry in one encoding: first the usual ones, then ragged ones.
 inline std::vector<Matrix> quantized_matrices(Encoding encoding) {

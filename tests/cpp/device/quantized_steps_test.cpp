@@ -18,17 +18,13 @@
 namespace shardfit {
 namespace {
 
+using test::describe;
+
 using Floats = std::vector<float>;
 using Bytes = std::vector<std::byte>;
 
 // The kernels for one token, for a few and for many.
 constexpr int64_t kTokenCounts[] = {1, 3, cpu::kDirectRows + 1};
-
-std::string describe(const Matrix& matrix, int64_t tokens, bool may_round) {
-  return testing::PrintToString(std::tuple(static_cast<int>(matrix.encoding), matrix.rows,
-                                           matrix.columns, matrix.scaling.group, tokens,
-                                           may_round));
-}
 
 /// Every byte of codes is `code`, and every scale the float `scale`.
 Bytes uniform_weight(const Matrix& matrix, uint8_t code, float scale) {

@@ -22,6 +22,7 @@ struct StepSizes {
   int64_t head_dim = 2;
   int threads = 3;  ///< Three share nothing evenly.
   std::optional<ExpertShape> experts;
+  std::optional<Matrix> rounded;  ///< The weight of a product that may round its input.
 };
 
 struct StepTarget {
@@ -34,6 +35,12 @@ class StepTable : public testing::TestWithParam<StepTarget> {
  protected:
   double error_of(const Runs& runs, const StepSizes& sizes, const AddOperations& add) {
     return GetParam().error_of(runs, sizes, add);
+  }
+  double error_of(int64_t tokens, const Matrix& weight, bool may_round) {
+    return error_of({{0, tokens}}, {.widest_input = weight.columns, .rounded = weight},
+                    [&](StepCase& steps) {
+                      steps.linear(weight, Epilogue::add, true, Rows::tokens, may_round);
+                    });
   }
   double error_of(int64_t tokens, const ExpertsCase& given, int threads = 3) {
     const StepSizes sizes{.widest_input = std::max(given.gate.rows, given.gate.columns),

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "device/cuda/plugin/activations.cuh"
+#include "device/held.h"
 
 namespace shardfit::cuda {
 namespace {
@@ -33,7 +34,9 @@ __global__ void route_tokens(const __grid_constant__ call::Route route) {
     const int expert = index_of_rank(last);
     const float weight = expf(scores[expert] - largest);
     if (route.routing.renormalized) total += weight;
-    if (lane() == choice % kLanes) choices[choice] = {static_cast<float>(expert), weight};
+    if (lane() == choice % kLanes) {
+      choices[choice] = {static_cast<float>(index_among(route.routing.held, expert)), weight};
+    }
   }
   for (int i = lane(); i < route.routing.chosen; i += kLanes) choices[i].weight /= total;
 }
@@ -57,8 +60,9 @@ __global__ void mix_runs(const __grid_constant__ call::Mix mix) {
     const int64_t first = i / mix.width * mix.chosen;
     const float* in = mix.in + first * mix.width + i % mix.width;
     float sum = 0;
-    for (int choice = 0; choice < mix.chosen; ++choice) {
-      sum += mix.choices[first + choice].weight * in[choice * mix.width];
+    for (int rank = 0; rank < mix.chosen; ++rank) {
+      const Choice choice = mix.choices[first + rank];
+      sum += choice.weight * (is_elsewhere(choice) ? 0 : in[rank * mix.width]);
     }
     mix.out[i] = sum;
   });

@@ -12,6 +12,7 @@ cudaError_t launch(const call::Rope& rope, cudaStream_t stream);
 cudaError_t launch(const call::Round& round, cudaStream_t stream);
 cudaError_t launch(const call::Reorder& reorder, cudaStream_t stream);
 cudaError_t launch(const call::Select& select, cudaStream_t stream);
+cudaError_t launch(const call::Copy& copy, cudaStream_t stream);
 cudaError_t launch(const call::Activate& activate, cudaStream_t stream);
 cudaError_t launch(const call::Route& route, cudaStream_t stream);
 cudaError_t launch(const call::SortRows& sort, cudaStream_t stream);

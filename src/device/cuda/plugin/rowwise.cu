@@ -2,19 +2,21 @@
 
 #include "device/cuda/plugin/activations.cuh"
 #include "device/cuda/plugin/weights.cuh"
+#include "device/held.h"
 
 namespace shardfit::cuda {
 namespace {
 
-__device__ int row_in_table(const call::Embed& embed, int token) {
-  if (embed.tokens == nullptr) return token;
-  return embed.by_position ? embed.tokens[token].position : embed.tokens[token].id;
-}
-
 __global__ void embed_rows(const __grid_constant__ call::Embed embed) {
-  const AnyRow row(embed.table, row_in_table(embed, static_cast<int>(blockIdx.x)));
+  const TokenRecord& token = embed.tokens[blockIdx.x];
+  const int64_t entry = index_among(embed.held, embed.by_position ? token.position : token.id);
   const auto width = static_cast<int>(embed.table.matrix.columns);
   float* out = embed.out + int64_t{blockIdx.x} * width;
+  if (entry < 0) {
+    for_each_in_block(width, [&](int i) { out[i] = 0; });
+    return;
+  }
+  const AnyRow row(embed.table, static_cast<int>(embed.gathered ? blockIdx.x : entry));
   const int32_t* order = embed.table.order;
   for_each_in_block(
       width, [&](int i) { out[order == nullptr ? i : order[i]] = row.load(i) * embed.scale; });
@@ -65,6 +67,14 @@ __global__ void select_rows(const __grid_constant__ call::Select select) {
   for_each_in_block(select.width, [&](int i) { out[i] = in[i]; });
 }
 
+// One row of logits is too long for one block.
+__global__ void copy_columns(const __grid_constant__ call::Copy copy) {
+  for_each_item(int64_t{copy.rows} * copy.width, [&](int64_t i) {
+    const int64_t from = i % copy.width - copy.first_column + copy.columns.begin;
+    copy.out[i] = copy.columns.contains(from) ? copy.in[i / copy.width * copy.in_width + from] : 0;
+  });
+}
+
 // Only keeps the loads of a scan alive.
 __device__ volatile uint32_t scan_sink;
 
@@ -105,6 +115,10 @@ cudaError_t launch(const call::Reorder& reorder, cudaStream_t stream) {
 
 cudaError_t launch(const call::Select& select, cudaStream_t stream) {
   return start(select_rows, grid_for_rows(select.rows, select.width), stream, select);
+}
+
+cudaError_t launch(const call::Copy& copy, cudaStream_t stream) {
+  return start(copy_columns, grid_for_items(int64_t{copy.rows} * copy.width), stream, copy);
 }
 
 cudaError_t launch(const call::Scan& scan, cudaStream_t stream) {

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+
+#include "regions.h"
+
+namespace shardfit::test {
+
+/// The table of step cases trusts `reference`; this pins down what is right for a rank's steps.
+inline void expect_answers_of_a_rank(Device& device) {
+  constexpr int64_t kTokens = 3;
+  const auto value = [&](const std::vector<float>& rows) {
+    return Operand{filled(device, rows), Rows::tokens, std::ssize(rows) / kTokens};
+  };
+  const auto unwritten = [&](int64_t width) { return value(std::vector(kTokens * width, NAN)); };
+  const auto one_expert = [&](float weight) {
+    return op::Experts::Projection{{filled(device, std::vector{weight}), {Encoding::f32, 1, 1}}};
+  };
+  const op::Embed embed{.table = {filled(device, std::vector{7.0F, 1.0F}), {Encoding::f32, 2, 1}},
+                        .out = unwritten(1),
+                        .held = {5, 7}};
+  // Of three experts the last is held. The first token chooses it, the second does not, and the
+  // third has no finite scores.
+  const op::Route route{value({0, 9, 9, 9, 9, 0, NAN, NAN, NAN}), {2, true, {2, 3}}, unwritten(4)};
+  // So far from zero, SiLU changes nothing.
+  const op::Experts experts{.in = embed.out,
+                            .choices = route.out,
+                            .experts = 1,
+                            .gate = one_expert(50),
+                            .up = one_expert(1),
+                            .down = one_expert(3),
+                            .out = unwritten(2)};
+  const op::Mix mix{experts.out, route.out, unwritten(1)};
+  const op::Copy copy{mix.out, {0, 1}, 1, unwritten(3)};
+  const auto program = device.prepare(
+      {embed, route, experts, mix, copy},
+      {.tokens = filled(device, std::vector<TokenRecord>{{.id = 6}, {.id = 7}, {.id = 4}}),
+       .workspace = filled(device, std::vector<char>(4096))});
+  device.run(*program, {kTokens});
+
+  using testing::ElementsAre;
+  EXPECT_THAT(floats_in(device, embed.out.region), ElementsAre(1, 0, 0));
+  EXPECT_THAT(floats_in(device, route.out.region.part(0, 4 * sizeof(Choice))),
+              ElementsAre(-1, 0.5, 0, 0.5, -1, 0.5, -1, 0.5));
+  EXPECT_THAT(floats_in(device, copy.out.region),
+              ElementsAre(0, testing::FloatEq(75), 0, 0, 0, 0, 0, testing::IsNan(), 0));
+}
+
+}  // namespace shardfit::test
