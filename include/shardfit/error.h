@@ -35,6 +35,7 @@ class DeviceLostError : public CheckError {
   DeviceLostError(const std::string& message, int gpu) : CheckError(message), gpu_(gpu) {}
   /// The one that reported it, as "cuda:N".
   std::string device() const { return "cuda:" + std::to_string(gpu_); }
+  int gpu() const { return gpu_; }
 
  private:
   int gpu_;

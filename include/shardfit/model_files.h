@@ -62,6 +62,7 @@ class ModelFiles {
 
  private:
   friend class Dataset;
+  friend class Job;
   friend class Model;
   std::shared_ptr<State> state_;
 };

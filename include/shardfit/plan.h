@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "shardfit/error.h"
@@ -36,6 +37,9 @@ struct PlacementOptions {
   std::string quantize;
   std::string quantize_head;
   std::optional<int64_t> group_size;
+  std::optional<int> tp = 1;  ///< Nothing stands for `auto`.
+  std::string tp_plan = "auto";
+  int pp = 1;
 };
 
 /// What a plan is for. It supplies the context and batch that the options leave open.
@@ -77,6 +81,35 @@ struct ModulePlacement {
   std::string stored;
   std::string prefill;
   std::string decode;
+
+  bool operator==(const ModulePlacement&) const = default;
+};
+
+/// The half-open range [from, to).
+struct IndexRange {
+  int64_t from = 0;
+  int64_t to = 0;
+
+  bool operator==(const IndexRange&) const = default;
+};
+
+/// One of several ranks. Its device is the plan's of the same number.
+struct RankPlan {
+  std::string host;  ///< Empty if it was planned as a thread.
+  int threads = 1;
+  double share = 1;  ///< How much it takes of what can be cut, in proportion to the others.
+  IndexRange layers;
+  // What it holds of its first layer, which follows from the shares.
+  IndexRange query_heads;
+  IndexRange kv_heads;
+  IndexRange ffn;
+  IndexRange experts;
+  // In place of the plan's own.
+  uint64_t piece_bytes = 0;
+  uint64_t gpu_workspace_bytes = 0;
+  std::vector<std::string> streamed;  ///< The modules of which its part stays on disk.
+
+  bool operator==(const RankPlan&) const = default;
 };
 
 /// Flags that make the same command fit.
@@ -132,6 +165,13 @@ struct Plan {
   bool runnable = true;
   std::vector<std::string> estimated;
   std::vector<std::string> unknown;
+
+  /// `pp` pipeline stages of `tp` ranks each, numbered stage by stage. A layer split has none.
+  std::vector<RankPlan> ranks;
+  int tp = 1;
+  int pp = 1;
+  std::string tp_source;  ///< "file", "config", "builtin" or "detected".
+  std::vector<std::pair<std::string, std::string>> tp_rules;  ///< Modules and their styles.
 
   std::string to_json() const;
   /// `where` names the text in errors.

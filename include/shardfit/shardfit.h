@@ -3,5 +3,6 @@
 // All of the public API.
 
 #include "shardfit/error.h"
+#include "shardfit/job.h"
 #include "shardfit/model.h"
 #include "shardfit/size.h"

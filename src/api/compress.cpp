@@ -54,7 +54,10 @@ void warn_of_idle_flags(const PlacementOptions& placement, const Reporter& repor
       {"--context", placement.context.has_value()},
       {"--device-map", placement.device_map != "auto"},
       {"--hardware", !placement.hardware.empty()},
-      {"--kv-cache", placement.kv_cache.has_value()}};
+      {"--kv-cache", placement.kv_cache.has_value()},
+      {"--pp", placement.pp != 1},
+      {"--tp", placement.tp != 1},
+      {"--tp-plan", placement.tp_plan != "auto"}};
   for (const auto& [flag, given] : flags) {
     if (given) reporter.warn(fmt::format("{} has no effect on what compress writes", flag));
   }

@@ -4,20 +4,24 @@
 #include "base/limits.h"
 #include "base/python_json.h"
 #include "base/strings.h"
+#include "base/warn_once.h"
+#include "comm/mpi/processes.h"
 
 namespace shardfit {
 namespace {
 
-// Resident code and data of the program and its libraries, and what TLS adds for a hub model.
-// Measured on Debian 12, and held to by the tests of peak memory.
+// Resident code and data of the program and its libraries, and what TLS adds for a hub model
+// and MPI for a job. Measured on Debian 12, and held to by the tests of peak memory.
 constexpr uint64_t kProgramBytes = 16 * kMiB;
 constexpr uint64_t kNetworkBytes = 4 * kMiB;
+constexpr uint64_t kMpiBytes = 32 * kMiB;
 
 }  // namespace
 
 ModelFiles::State::State(std::string name, const std::string& revision, Reporter reporter)
     : name_(std::move(name)),
       reporter_(std::move(reporter)),
+      once_(warning_once(reporter_)),
       source_(hub::open_source(name_, revision, reporter_)),
       codec_(
           [this](const std::string& file, uint64_t limit) { return source_->fetch(file, limit); },
@@ -69,11 +73,8 @@ std::shared_ptr<const Description> ModelFiles::State::adapted(const LoadSchemes&
   std::shared_ptr<const Description> stored = is_runnable(config()) ? description() : sketched();
   const bool has_rules = stored->spec.quantization.method != QuantMethod::none;
   if (!schemes.blocks && !schemes.head && !(rounds && has_rules)) return stored;
-  const auto warn_once = [&](std::string_view text) {
-    if (warnings_.emplace(text).second) reporter_.warn(text);
-  };
   Description model = *stored;
-  quantize_on_load(model, schemes, {warn_once});
+  quantize_on_load(model, schemes, once_);
   if (rounds) add_rounding(model);
   return std::make_shared<const Description>(std::move(model));
 }
@@ -113,7 +114,8 @@ const text::TokenizerFootprint& ModelFiles::State::tokenizer_memory() {
 }
 
 uint64_t ModelFiles::State::program_bytes() {
-  return kProgramBytes + (source_->commit() ? kNetworkBytes : 0) + tokenizer_memory().loaded_bytes;
+  return kProgramBytes + (source_->commit() ? kNetworkBytes : 0) +
+         (mpi::launched_processes() > 1 ? kMpiBytes : 0) + tokenizer_memory().loaded_bytes;
 }
 
 void ModelFiles::State::complete(Plan& plan) {

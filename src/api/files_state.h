@@ -2,7 +2,6 @@
 
 #include <memory>
 #include <optional>
-#include <set>
 
 #include "engine/generation_settings.h"
 #include "hub/source.h"
@@ -55,6 +54,7 @@ class ModelFiles::State {
 
   std::string name_;
   Reporter reporter_;
+  Reporter once_;  // For `adapted`, which runs for every plan.
   std::shared_ptr<hub::Source> source_;
   text::Codec codec_;
   std::optional<Json> config_;
@@ -62,7 +62,6 @@ class ModelFiles::State {
   std::optional<Checkpoint> checkpoint_;
   std::shared_ptr<const Description> description_;
   std::shared_ptr<const Sketch> sketch_;
-  std::set<std::string, std::less<>> warnings_;  // Of `adapted`, which runs for every plan.
   std::optional<GenerationSettings> generation_defaults_;
   std::optional<text::TokenizerFootprint> tokenizer_memory_;
 };

@@ -62,7 +62,8 @@ std::vector<int> usable_gpus(const Reporter& reporter) {
 Machine observe_machine(const Reporter& reporter) {
   AvailableMemory memory = available_memory();
   memory.bytes = steady("cpu", memory.bytes, [](uint64_t earlier) { return earlier / 32; });
-  return {memory, usable_cores(), [reporter] { return usable_gpus(reporter); }, observe_gpu};
+  return {memory, usable_cores(), [reporter] { return usable_gpus(reporter); }, observe_gpu,
+          [] { return cuda::driver().gpus; }};
 }
 
 }  // namespace shardfit

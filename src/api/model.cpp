@@ -4,6 +4,7 @@
 
 #include "api/dataset_state.h"
 #include "api/files_state.h"
+#include "api/job_state.h"
 #include "api/machine.h"
 #include "base/error.h"
 #include "checkpoint/safetensors_writer.h"
@@ -11,10 +12,25 @@
 #include "engine/bench.h"
 #include "engine/scheduler.h"
 #include "engine/scoring.h"
+#include "runtime/leader.h"
 #include "runtime/open_devices.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
+namespace {
+
+void check_processes(const Plan& plan) {
+  const std::shared_ptr<Job::State> job = Job::State::current();
+  const int ranks = plan.tp * plan.pp;
+  if (job && job->processes().size() != ranks) {
+    fail("the launcher has started {} processes, but the plan has {} {}", job->processes().size(),
+         ranks, ranks == 1 ? "rank" : "ranks");
+  }
+  if (job || plan.ranks.empty() || plan.ranks.front().host.empty()) return;
+  fail("the plan gives each of {0} processes a budget; start them with mpirun -n {0}", ranks);
+}
+
+}  // namespace
 
 struct Model::State {
   explicit State(const ModelFiles& opened)
@@ -23,8 +39,8 @@ struct Model::State {
         kernels(&cpu::choose_kernels(files->reporter())) {}
 
   Engine engine() const {
-    if (!executor) fail<Error>("the model is not loaded; dispatch it first");
-    return {*executor, *kernels};
+    if (!runner) fail<Error>("the model is not loaded; dispatch it first");
+    return {*runner, *kernels};
   }
 
   Plan accepted(const Plan& given) const {
@@ -32,8 +48,28 @@ struct Model::State {
     if (!given.fits) throw DoesNotFitError(given);
     Plan checked = model_files.check(given);
     if (!checked.fits) throw DoesNotFitError(checked);
-    check_devices_exist(placement_of(checked, *files->description()));
+    check_processes(checked);
+    if (Job::State::current()) return checked;  // Each rank looks for its own device.
+    Placement named;
+    for (const DevicePlan& device : checked.devices) named.devices.push_back(budget_of(device));
+    check_devices_exist(named);
     return checked;
+  }
+
+  std::unique_ptr<Runner> load(std::vector<File> shards) const {
+    warn_if_memory_is_short();
+    const std::shared_ptr<const Description> model = files->description(plan);
+    if (!plan.ranks.empty()) {
+      return lead_threads(
+          model, team_of(plan, *model), *kernels, [&] { return files->fetch_weights(); },
+          files->reporter());
+    }
+    const Placement placement = placement_of(plan, *model);
+    if (placement.uses_gpu() && placement.sizing.gpu_workspace == 0) {
+      files->reporter().warn("the plan gives its GPUs no workspace, so they are slow; plan again");
+    }
+    return std::make_unique<Executor>(model, placement, open_devices(*model, placement, *kernels),
+                                      std::move(shards), files->reporter());
   }
 
   void warn_if_memory_is_short() const {
@@ -68,7 +104,7 @@ struct Model::State {
   ModelFiles::State* files;
   Plan plan;
   const cpu::Kernels* kernels;
-  std::unique_ptr<Executor> executor;
+  std::unique_ptr<Runner> runner;
 };
 
 Model::Model(const ModelFiles& files, const PlacementOptions& options)
@@ -89,23 +125,18 @@ const Plan& Model::plan() const {
 void Model::dispatch(const Plan& plan) {
   ModelFiles::State& files = *state_->files;
   state_->accepted(plan);  // A refusal should come before a download.
-  std::vector<File> shards = files.fetch_weights();
+  const std::shared_ptr<Job::State> job = Job::State::current();
+  if (job) unload();  // The other processes hear nothing else while they run a model.
+  std::vector<File> shards = job ? job->fetch(files) : files.fetch_weights();
   state_->plan = state_->accepted(plan);
 
   unload();
-  state_->warn_if_memory_is_short();
-  const std::shared_ptr<const Description> model = files.description(state_->plan);
-  const Placement placement = placement_of(state_->plan, *model);
-  if (placement.uses_gpu() && placement.sizing.gpu_workspace == 0) {
-    files.reporter().warn("the plan gives its GPUs no workspace, so they are slow; plan again");
-  }
-  state_->executor = std::make_unique<Executor>(model, placement,
-                                                open_devices(*model, placement, *state_->kernels),
-                                                std::move(shards), files.reporter());
+  state_->runner = job ? job->load(files, state_->plan, *state_->kernels, std::move(shards))
+                       : state_->load(std::move(shards));
 }
 
 void Model::unload() {
-  state_->executor.reset();
+  state_->runner.reset();
 }
 
 Generation Model::generate(const Input& input, const GenerationOptions& options,

@@ -3,13 +3,14 @@
 #include <algorithm>
 
 #include "api/files_state.h"
+#include "api/job_state.h"
 #include "api/machine.h"
 #include "base/error.h"
 #include "base/limits.h"
 #include "engine/scheduler.h"
 #include "engine/scoring.h"
-#include "plan/placement.h"
 #include "plan/planner.h"
+#include "plan/recount.h"
 
 namespace shardfit {
 namespace {
@@ -98,7 +99,12 @@ Workload ModelFiles::prepare_scoring(std::span<const int32_t> tokens,
 Plan ModelFiles::plan(const PlacementOptions& options, const Workload& workload) const {
   if (workload.context) state_->spec();  // Inputs are to be run, so a sketch will not do.
   const std::shared_ptr<const Description> model = state_->description(options);
-  Plan plan = make_plan(*model, options, workload, observe_machine(state_->reporter()),
+  Machine machine = observe_machine(state_->reporter());
+  if (const std::shared_ptr<Job::State> job = Job::State::current()) {
+    machine.processes = job->processes().size();
+    machine.seats_of_processes = [&, job] { return job->seats(*state_, options); };
+  }
+  Plan plan = make_plan(*model, options, workload, machine,
                         state_->program_bytes() + workload.input_bytes, state_->reporter());
   state_->complete(plan);
   return plan;

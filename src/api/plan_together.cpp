@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "api/job_state.h"
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/numeric.h"
@@ -15,7 +16,8 @@ struct Needs {
   Needs(const ModelFiles& files, PlacementOptions options, const Workload& workload) {
     options.devices.clear();
     options.max_memory = {{"cpu", 0}};
-    options.device_map = "auto";
+    options.device_map = options.tp_plan = "auto";
+    options.tp = options.pp = 1;
     least = static_cast<double>(files.plan(options, workload).shortfall_bytes);
     options.offload = false;
     resident = static_cast<double>(files.plan(options, workload).shortfall_bytes);
@@ -84,6 +86,8 @@ class JointPlanner {
 
 std::pair<Plan, Plan> plan_together(const ModelFiles& first, const ModelFiles& second,
                                     const PlacementOptions& options, const Workload& workload) {
+  if (Job::State::current())
+    fail("the processes of a job run one model at a time, so not a baseline");
   const JointPlanner planner(first, second, options, workload);
   std::vector<DevicePlan> budgets = first.plan(options, workload).devices;
   auto [ours, theirs] = planner.plan(budgets);

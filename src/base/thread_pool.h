@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/numeric.h"
+#include "base/waiting.h"
 
 namespace shardfit {
 
@@ -54,7 +55,6 @@ class ThreadPool {
 
  private:
   using Call = void (*)(const void* job, const Worker& worker);
-  static constexpr size_t kCacheLine = 64;
 
   void dispatch(const void* job, Call call);
   void serve(int index);

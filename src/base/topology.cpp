@@ -1,6 +1,7 @@
 #include "base/topology.h"
 
 #include <hwloc.h>
+#include <sys/utsname.h>
 
 #include <algorithm>
 
@@ -64,6 +65,19 @@ std::vector<int> numa_node_cores() {
   std::vector<int> cores;
   for (hwloc_obj_t node : topology().nodes()) cores.push_back(topology().cores_in(node->cpuset));
   return cores;
+}
+
+std::string usable_cpus() {
+  const hwloc_const_cpuset_t cpus = hwloc_topology_get_topology_cpuset(topology().handle());
+  std::string list(hwloc_bitmap_list_snprintf(nullptr, 0, cpus), ' ');
+  hwloc_bitmap_list_snprintf(list.data(), list.size() + 1, cpus);
+  return list;
+}
+
+std::string host_name() {
+  utsname system{};
+  ::uname(&system);
+  return system.nodename;
 }
 
 void bind_thread_to_node(int node) {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <span>
+#include <string>
 #include <vector>
 
 namespace shardfit {
@@ -12,6 +13,10 @@ int usable_cores();
 
 /// The usable cores of each NUMA node that has any. Other functions name a node by its place here.
 std::vector<int> numa_node_cores();
+
+/// Which CPUs this process may use, as a list such as "0-3,8".
+std::string usable_cpus();
+std::string host_name();
 
 /// Both are hints, which a container may forbid: results are the same without them.
 void bind_thread_to_node(int node);

@@ -22,6 +22,20 @@ uint64_t header_end(std::string_view start) {
   return safetensors_header_end(start, UINT64_MAX, "");
 }
 
+/// FNV-1a.
+class Digest {
+ public:
+  void add(std::initializer_list<std::string_view> texts) {
+    for (const std::string_view text : texts) {
+      for (const char c : text) hash_ = (hash_ ^ static_cast<uint8_t>(c)) * 0x100000001b3;
+    }
+  }
+  std::string text() const { return fmt::format("{:016x}", hash_); }
+
+ private:
+  uint64_t hash_ = 0xcbf29ce484222325;
+};
+
 }  // namespace
 
 Checkpoint::Checkpoint(std::shared_ptr<hub::Source> source, const Reporter& reporter)
@@ -135,24 +149,35 @@ std::string Checkpoint::folder() const {
 }
 
 std::string Checkpoint::fingerprint(const Json::Object& config) const {
-  uint64_t hash = 0xcbf29ce484222325;  // FNV-1a
-  const auto add = [&](std::initializer_list<std::string_view> texts) {
-    for (const std::string_view text : texts) {
-      for (const char c : text) hash = (hash ^ static_cast<uint8_t>(c)) * 0x100000001b3;
-    }
-  };
+  Digest digest;
   std::map<std::string, Json> settings(config.begin(), config.end());
   settings.erase("transformers_version");
   settings.erase("_name_or_path");
-  for (const auto& [key, value] : settings) add({key, " ", value.dump(), "\n"});
+  for (const auto& [key, value] : settings) digest.add({key, " ", value.dump(), "\n"});
   for (const auto& [name, tensor] : tensors_) {
-    add({name, " ", tensor.dtype, " ["});
+    digest.add({name, " ", tensor.dtype, " ["});
     for (size_t axis = 0; axis < tensor.shape.size(); ++axis) {
-      add({axis == 0 ? "" : ",", std::to_string(tensor.shape[axis])});
+      digest.add({axis == 0 ? "" : ",", std::to_string(tensor.shape[axis])});
     }
-    add({"]\n"});
+    digest.add({"]\n"});
   }
-  return fmt::format("{:016x}", hash);
+  return digest.text();
+}
+
+std::string Checkpoint::sample_digest(std::span<const File> shards) const {
+  constexpr size_t kMostTensors = 4096;
+  constexpr uint64_t kSampleBytes = 256;
+  const size_t stride = ceil_div(tensors_.size(), kMostTensors);
+  Digest digest;
+  size_t index = 0;
+  for (const auto& [name, tensor] : tensors_) {
+    if (index++ % stride != 0) continue;
+    std::string sample(std::min(tensor.bytes, kSampleBytes), '\0');
+    shards[tensor.shard].read_at(tensor.offset + (tensor.bytes - sample.size()) / 2,
+                                 std::as_writable_bytes(std::span(sample)));
+    digest.add({sample});
+  }
+  return digest.text();
 }
 
 bool Checkpoint::equal(const TensorInfo& first, const TensorInfo& second) const {

@@ -30,6 +30,9 @@ class Checkpoint {
   /// its definition must never change.
   std::string fingerprint(const Json::Object& config) const;
 
+  /// A digest of a few bytes of each tensor, from the files that `fetch` gave.
+  std::string sample_digest(std::span<const File> shards) const;
+
   /// Whether two tensors are equal: judged by samples until `is_local`, and exactly from then on.
   bool equal(const TensorInfo& first, const TensorInfo& second) const;
 

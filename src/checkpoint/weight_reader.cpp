@@ -50,8 +50,14 @@ int8_t centred(uint32_t field, int bits) {
 }  // namespace
 
 WeightReader::WeightReader(const StoredWeight& weight, std::span<const File> shards,
-                           const Reporter& reporter)
-    : weight_(weight), matrix_(weight.whole()), bits_(bits_of(matrix_.encoding)), shards_(shards) {
+                           const Reporter& reporter, std::optional<Range> columns)
+    : weight_(weight),
+      matrix_(weight.whole()),
+      columns_(columns.value_or(Range{0, matrix_.columns})),
+      groups_(matrix_.groups_of(columns_)),
+      narrowed_(matrix_.slice_columns(columns_)),
+      bits_(bits_of(matrix_.encoding)),
+      shards_(shards) {
   if (weight.coded) coded_ = std::make_unique<WeightReader>(*weight.coded, shards, reporter);
   if (weight.layout == Layout::transposed) return;
   if (const auto& tensor = weight.shape_tensor) {
@@ -65,6 +71,13 @@ WeightReader::WeightReader(const StoredWeight& weight, std::span<const File> sha
   }
   if (weight.tensors.contains(Plane::order)) read_order();
   if (weight.is_transposed()) inspect_zero_points(reporter);
+}
+
+Range WeightReader::readable_columns(const Matrix& matrix, Range columns) {
+  if (!is_quantized(matrix.encoding)) return columns;
+  const int64_t in_words = kWordBits / std::gcd<int64_t>(kWordBits, bits_of(matrix.encoding));
+  const int64_t step = std::lcm(in_words, matrix.groups() > 1 ? matrix.scaling.group : 1);
+  return columns.widened(step).within({0, matrix.columns});
 }
 
 uint64_t WeightReader::working_bytes(const StoredWeight& weight) {
@@ -126,7 +139,7 @@ void WeightReader::inspect_zero_points(const Reporter& reporter) const {
   const Range rows = stored_rows({0, weight_.matrix.rows});
   std::vector<int8_t> zeros(rows.size());
   bool wrapped = false;
-  for (int64_t group = 0; group < matrix_.groups(); ++group) {
+  for (int64_t group = groups_.begin; group < groups_.end; ++group) {
     read_group_zero_points(group, rows, zeros.data(), 1);
     if (!matrix_.scaling.zero_points && std::ranges::count(zeros, 0) != rows.size()) {
       reject(tensor, "is not symmetric, as the config says; correct its sym or checkpoint_format");
@@ -141,7 +154,7 @@ void WeightReader::inspect_zero_points(const Reporter& reporter) const {
 }
 
 void WeightReader::read(Range rows, std::byte* packed) const {
-  const Matrix part = weight_.matrix.slice(rows);
+  const Matrix part = weight_.matrix.slice(rows).slice_columns(columns_);
   for (const Plane plane : kPlanes) {
     if (part.bytes(plane) > 0) read_plane(plane, stored_rows(rows), packed + part.offset(plane));
   }
@@ -164,58 +177,75 @@ void WeightReader::read_plane(Plane plane, Range rows, std::byte* to) const {
   if (plane == Plane::order) {
     std::memcpy(to, order_.data(), matrix_.bytes(plane));
   } else if (layout == Layout::widened) {
-    std::vector<int8_t> integers(matrix_.columns);
-    read_bytes(weight_.tensors.at(plane), 0, std::as_writable_bytes(std::span(integers)));
+    std::vector<int8_t> integers(columns_.size());
+    read_bytes(weight_.tensors.at(plane), columns_.begin,
+               std::as_writable_bytes(std::span(integers)));
     std::ranges::copy(integers, reinterpret_cast<float*>(to));
   } else if (coded_) {
     expand(rows, to);
   } else if (layout == Layout::transposed) {
-    transpose(plane, matrix_.columns, matrix_.element_bytes(), rows, to);
+    transpose(plane, columns_, matrix_.element_bytes(), rows, to);
   } else if (plane == Plane::codes && (layout > Layout::packed || matrix_.scaling.reordered)) {
     convert_codes(rows, to);
   } else if (plane == Plane::scales && weight_.is_transposed()) {
-    transpose(plane, matrix_.groups(), bytes_of(matrix_.scaling.type), rows, to);
+    transpose(plane, groups_, bytes_of(matrix_.scaling.type), rows, to);
   } else if (plane == Plane::zero_points && weight_.is_transposed()) {
-    for (int64_t group = 0; group < matrix_.groups(); ++group) {
-      read_group_zero_points(group, rows, reinterpret_cast<int8_t*>(to) + group, matrix_.groups());
+    for (int64_t i = 0; i < groups_.size(); ++i) {
+      read_group_zero_points(groups_.begin + i, rows, reinterpret_cast<int8_t*>(to) + i,
+                             groups_.size());
     }
   } else if (plane == Plane::zero_points && weight_.tensors.at(plane).dtype == "I32") {
     unpack_zero_points(rows, reinterpret_cast<int8_t*>(to));
   } else {
-    const Range bytes = matrix_.extent(plane, rows);
-    read_bytes(weight_.tensors.at(plane), bytes.begin, {to, static_cast<size_t>(bytes.size())});
+    read_as_stored(plane, rows, to);
+  }
+}
+
+void WeightReader::read_as_stored(Plane plane, Range rows, std::byte* to) const {
+  const TensorInfo& tensor = weight_.tensors.at(plane);
+  const Range bytes = matrix_.extent(plane, rows);
+  const int64_t stride = matrix_.extent(plane, {0, 1}).size();
+  const int64_t length = narrowed_.extent(plane, {0, 1}).size();
+  const int64_t skipped = plane == Plane::codes ? columns_.begin * bits_ / 8
+                                                : groups_.begin * (stride / matrix_.groups());
+  if (length == stride) {
+    return read_bytes(tensor, bytes.begin, {to, static_cast<size_t>(bytes.size())});
+  }
+  for (int64_t line = bytes.begin; line < bytes.end; line += stride, to += length) {
+    read_bytes(tensor, line + skipped, {to, static_cast<size_t>(length)});
   }
 }
 
 template <typename Item>
-void WeightReader::transpose_items(Plane plane, int64_t width, Range rows, std::byte* to) const {
+void WeightReader::transpose_items(Plane plane, Range lines, Range rows, std::byte* to) const {
   constexpr int64_t kLines = kLineBytes / sizeof(Item);
   const TensorInfo& tensor = weight_.tensors.at(plane);
+  const int64_t width = lines.size();
   // The padding keeps the lines in different sets of the cache.
   const int64_t stride = std::min(rows.size(), kLongestRun) + kLines;
-  std::vector<Item> lines(kLines * stride);
+  std::vector<Item> held(kLines * stride);
   for (int64_t first = rows.begin; first < rows.end; first += kLongestRun) {
     const int64_t run = std::min(kLongestRun, rows.end - first);
     for (int64_t column = 0; column < width; column += kLines) {
       const int64_t count = std::min(kLines, width - column);
       for (int64_t i = 0; i < count; ++i) {
-        read_bytes(tensor, ((column + i) * matrix_.rows + first) * sizeof(Item),
-                   std::as_writable_bytes(std::span(lines).subspan(i * stride, run)));
+        read_bytes(tensor, ((lines.begin + column + i) * matrix_.rows + first) * sizeof(Item),
+                   std::as_writable_bytes(std::span(held).subspan(i * stride, run)));
       }
       for (int64_t row = 0; row < run; ++row) {
         std::byte* target = to + ((first - rows.begin + row) * width + column) * sizeof(Item);
         for (int64_t i = 0; i < count; ++i) {
-          std::memcpy(target + i * sizeof(Item), &lines[i * stride + row], sizeof(Item));
+          std::memcpy(target + i * sizeof(Item), &held[i * stride + row], sizeof(Item));
         }
       }
     }
   }
 }
 
-void WeightReader::transpose(Plane plane, int64_t width, uint64_t item_bytes, Range rows,
+void WeightReader::transpose(Plane plane, Range lines, uint64_t item_bytes, Range rows,
                              std::byte* to) const {
-  if (item_bytes == sizeof(uint16_t)) return transpose_items<uint16_t>(plane, width, rows, to);
-  transpose_items<uint32_t>(plane, width, rows, to);
+  if (item_bytes == sizeof(uint16_t)) return transpose_items<uint16_t>(plane, lines, rows, to);
+  transpose_items<uint32_t>(plane, lines, rows, to);
 }
 
 // Its scales run along our columns, where no kernel is fast, so it is decoded once.
@@ -223,11 +253,12 @@ void WeightReader::expand(Range rows, std::byte* to) const {
   const Matrix& stored = weight_.coded->matrix;
   std::vector<std::byte> packed(stored.slice({0, 1}).bytes());
   std::vector<float> values(rows.size());
-  for (int64_t column = 0; column < matrix_.columns; ++column) {
-    coded_->read({column, column + 1}, packed.data());
-    decode_tile(stored.slice({column, column + 1}), packed.data(), {0, 1}, rows, values.data());
+  for (int64_t column = 0; column < columns_.size(); ++column) {
+    const Range line = Range{column, column + 1}.shifted(columns_.begin);
+    coded_->read(line, packed.data());
+    decode_tile(stored.slice(line), packed.data(), {0, 1}, rows, values.data());
     for (int64_t row = 0; row < rows.size(); ++row) {
-      std::memcpy(to + (row * matrix_.columns + column) * sizeof(float), &values[row],
+      std::memcpy(to + (row * columns_.size() + column) * sizeof(float), &values[row],
                   sizeof(float));
     }
   }
@@ -235,27 +266,28 @@ void WeightReader::expand(Range rows, std::byte* to) const {
 
 void WeightReader::convert_codes(Range rows, std::byte* to) const {
   const Layout layout = weight_.layout;
-  const uint64_t row_bytes = matrix_.row_bytes();
+  const uint64_t row_bytes = narrowed_.row_bytes();
+  const Range words = words_of(layout, columns_, bits_);
   if (layout == Layout::awq) {
     transpose_awq_codes(rows, to);
   } else if (weight_.is_transposed()) {
-    transpose(Plane::codes, static_cast<int64_t>(row_bytes) / kWordBytes, kWordBytes, rows, to);
+    transpose(Plane::codes, words, kWordBytes, rows, to);
   }
   if (weight_.is_transposed() && !matrix_.scaling.reordered) return;
 
-  const Range all = words_of(layout, {0, matrix_.columns}, bits_);
-  std::vector<int32_t> starts(matrix_.columns);
-  for (int64_t place = 0; place < matrix_.columns; ++place) {
-    const int64_t column = matrix_.scaling.reordered ? order_[place] : place;
-    starts[place] = static_cast<int32_t>(first_bit(layout, column, bits_));
+  std::vector<int32_t> starts(columns_.size());
+  for (int64_t place = 0; place < columns_.size(); ++place) {
+    const int64_t column = matrix_.scaling.reordered ? order_[place] : columns_.begin + place;
+    starts[place] =
+        static_cast<int32_t>(first_bit(layout, column, bits_) - words.begin * kWordBits);
   }
-  Words stored(all.size() + 1);
-  Words repacked(all.size() + 1);
+  Words stored(words.size() + 1);
+  Words repacked(words.size() + 1);
   for (int64_t row = rows.begin; row < rows.end; ++row, to += row_bytes) {
     if (weight_.is_transposed()) {
       std::memcpy(stored.data(), to, row_bytes);
     } else {
-      read_words(Plane::codes, row, all, stored);
+      read_words(Plane::codes, row, words, stored);
     }
     uint32_t* next = repacked.data();
     uint64_t pending = 0;
@@ -277,17 +309,18 @@ void WeightReader::convert_codes(Range rows, std::byte* to) const {
 void WeightReader::transpose_awq_codes(Range rows, std::byte* to) const {
   const Range words = words_of(Layout::awq, {rows.begin, round_up(rows.end, 8)}, bits_);
   std::array<Words, 8> stored;
-  for (int64_t first = 0; first < matrix_.columns; first += 8) {
+  for (int64_t first = columns_.begin; first < columns_.end; first += 8) {
     for (int64_t i = 0; i < 8; ++i) {
       stored[i].assign(words.size() + 1, 0);
-      if (first + i < matrix_.columns) read_words(Plane::codes, first + i, words, stored[i]);
+      if (first + i < columns_.end) read_words(Plane::codes, first + i, words, stored[i]);
     }
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       uint32_t word = 0;
       for (int i = 0; i < 8; ++i) {
         word |= ((stored[i][row / 8 - words.begin] >> kAwqShifts[row % 8]) & 0xf) << (4 * i);
       }
-      std::memcpy(to + (row - rows.begin) * matrix_.row_bytes() + first / 2, &word, kWordBytes);
+      std::memcpy(to + (row - rows.begin) * narrowed_.row_bytes() + (first - columns_.begin) / 2,
+                  &word, kWordBytes);
     }
   }
 }
@@ -313,15 +346,14 @@ void WeightReader::read_group_zero_points(int64_t group, Range rows, int8_t* to,
 
 // A field runs down a column of words, and may continue in the stored row below.
 void WeightReader::unpack_zero_points(Range rows, int8_t* to) const {
-  const int64_t groups = matrix_.groups();
   Words upper;
   Words lower;
   for (int64_t row = rows.begin, held = -1; row < rows.end; ++row) {
     const Range words = words_of(weight_.layout, {row, row + 1}, bits_);
-    if (held != words.begin) read_words(Plane::zero_points, held = words.begin, {0, groups}, upper);
-    if (words.size() > 1) read_words(Plane::zero_points, held + 1, {0, groups}, lower);
+    if (held != words.begin) read_words(Plane::zero_points, held = words.begin, groups_, upper);
+    if (words.size() > 1) read_words(Plane::zero_points, held + 1, groups_, lower);
     const int64_t shift = first_bit(weight_.layout, row, bits_) % kWordBits;
-    for (int64_t group = 0; group < groups; ++group) {
+    for (int64_t group = 0; group < groups_.size(); ++group) {
       const uint64_t pair = upper[group] | (words.size() > 1 ? uint64_t{lower[group]} << 32 : 0);
       *to++ = centred((pair >> shift) & ((1U << bits_) - 1), bits_);
     }

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -16,11 +17,15 @@ namespace shardfit {
 /// name the tensor. Any number of threads may read at once.
 class WeightReader {
  public:
-  /// `shards` are those of `Checkpoint::fetch`. They and `weight` must outlive the reader.
+  /// `shards` are those of `Checkpoint::fetch`. They and `weight` must outlive the reader. With
+  /// `columns`, which `readable_columns` gave, it reads nothing of the others.
   WeightReader(const StoredWeight& weight, std::span<const File> shards,
-               const Reporter& reporter = {});
+               const Reporter& reporter = {}, std::optional<Range> columns = std::nullopt);
 
-  /// Fills `packed` with the planes of `weight.matrix.slice(rows)`.
+  /// The fewest columns around these that share no word and no group with the rest.
+  static Range readable_columns(const Matrix& matrix, Range columns);
+
+  /// Fills `packed` with the planes of `weight.matrix.slice(rows).slice_columns(columns)`.
   void read(Range rows, std::byte* packed) const;
   /// Only looks for those errors, in a direct weight. `scratch` is as large as for `read`.
   void check(Range rows, std::byte* scratch) const;
@@ -41,9 +46,11 @@ class WeightReader {
   void inspect_zero_points(const Reporter& reporter) const;
 
   void read_plane(Plane plane, Range rows, std::byte* to) const;
+  void read_as_stored(Plane plane, Range rows, std::byte* to) const;
+  /// `lines` are stored rows, and become columns.
   template <typename Item>
-  void transpose_items(Plane plane, int64_t width, Range rows, std::byte* to) const;
-  void transpose(Plane plane, int64_t width, uint64_t item_bytes, Range rows, std::byte* to) const;
+  void transpose_items(Plane plane, Range lines, Range rows, std::byte* to) const;
+  void transpose(Plane plane, Range lines, uint64_t item_bytes, Range rows, std::byte* to) const;
   void expand(Range rows, std::byte* to) const;
   void convert_codes(Range rows, std::byte* to) const;
   void transpose_awq_codes(Range rows, std::byte* to) const;
@@ -53,6 +60,9 @@ class WeightReader {
 
   const StoredWeight& weight_;
   Matrix matrix_;  ///< The whole, where the weight is a slice.
+  Range columns_;
+  Range groups_;
+  Matrix narrowed_;  ///< `matrix_`, with only those.
   int bits_;
   std::span<const File> shards_;
   std::vector<int32_t> order_;

@@ -6,7 +6,6 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "cli/commands.h"
-#include "cli/console.h"
 
 namespace shardfit::cli {
 namespace {
@@ -114,6 +113,15 @@ void add_placement_flags(Flags& flags, Arguments& arguments) {
                  "Allow (default) or refuse the disk, and the CPU beside a GPU"),
       flags.text("--device-map", "X", options.device_map,
                  "auto (default), balanced, balanced_low_0, sequential or a JSON file"),
+      flags.value("--tp", "N|auto", "Cut each layer among N ranks; auto does if that is faster",
+                  [&](const std::string& given) {
+                    options.tp.reset();
+                    if (ascii_lower(trim(given)) != "auto")
+                      options.tp = parse_number<int>("--tp", given);
+                  }),
+      flags.text("--tp-plan", "X", options.tp_plan,
+                 "How to cut: auto (default), detect or a JSON file"),
+      flags.number<int>("--pp", options.pp, "Pipeline stages, each with --tp ranks"),
       flags.text("--hardware", "FILE", options.hardware, "Speeds for the cost model, as JSON"),
       flags.number<int64_t>("--context", options.context,
                             "Tokens per sequence, prompt and answer together"),
@@ -330,8 +338,7 @@ Arguments parse_arguments(int argc, const char* const* argv) {
   } catch (const CLI::Success& request) {
     std::ostringstream text;
     app.exit(request, text);
-    print(text.str());
-    return {};
+    return {.help = text.str()};
   } catch (const CLI::ParseError& error) {
     fail("{}; --help lists the commands and flags", printable(error.what()));
   }

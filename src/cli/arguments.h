@@ -12,6 +12,7 @@ namespace shardfit::cli {
 /// The command line, parsed. Each command reads its own part.
 struct Arguments {
   void (*command)(const Arguments&) = nullptr;
+  std::string help;  ///< What `--help` or `--version` shows. There is no command then.
   std::string model;
   std::string revision;
   bool json = false;
@@ -40,7 +41,7 @@ struct Arguments {
   CompressOptions compress;
 };
 
-/// Bad usage is an InputError. After `--help` or `--version`, which it prints, there is no command.
+/// Bad usage is an InputError.
 Arguments parse_arguments(int argc, const char* const* argv);
 
 }  // namespace shardfit::cli

@@ -4,13 +4,13 @@
 
 #include <chrono>
 #include <cstdio>
-#include <set>
 #include <string>
 #include <utility>
 
 #include "base/error.h"
 #include "base/file.h"
 #include "base/strings.h"
+#include "base/warn_once.h"
 #include "shardfit/size.h"
 
 namespace shardfit::cli {
@@ -95,12 +95,10 @@ void say(std::string_view text) {
 }
 
 Reporter console_reporter() {
-  return {.warn =
-              [](std::string_view message) {
-                static std::set<std::string> given;
-                if (given.emplace(message).second) say(fmt::format("warning: {}\n", message));
-              },
-          .progress = [](const Progress& progress) { progress_line().update(progress); }};
+  static const Reporter console =
+      warning_once({[](std::string_view message) { say(fmt::format("warning: {}\n", message)); },
+                    [](const Progress& progress) { progress_line().update(progress); }});
+  return console;
 }
 
 }  // namespace shardfit::cli

@@ -1,11 +1,15 @@
 #include <fmt/core.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <csignal>
+#include <cstdlib>
 #include <new>
 
+#include "base/error.h"
 #include "base/json.h"
 #include "cli/arguments.h"
+#include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/plan_view.h"
 
@@ -33,7 +37,7 @@ Status report(Status status, std::string_view message) {
 
 Status run(const Arguments& arguments) {
   try {
-    if (arguments.command != nullptr) arguments.command(arguments);
+    arguments.command != nullptr ? arguments.command(arguments) : print(arguments.help);
     return done;
   } catch (const DoesNotFitError& error) {
     if (arguments.json) print(Json::parse(error.plan().to_json(), "the plan").dump() + "\n");
@@ -50,6 +54,49 @@ Status run(const Arguments& arguments) {
   }
 }
 
+Status report(const std::exception_ptr& thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const InputError& error) {
+    return report(bad_input, error.what());
+  } catch (const CheckError& error) {
+    return report(failed_check, error.what());
+  } catch (const std::bad_alloc&) {
+    return report(failed, "out of memory; lower --max-memory, --context or --batch");
+  } catch (const std::exception& error) {
+    return report(failed, error.what());
+  }
+}
+
+bool has_ranks(const Arguments& arguments) {
+  const auto commands = {run_plan, run_generate, run_chat, run_logits, run_eval, run_bench};
+  return std::ranges::count(commands, arguments.command) > 0;
+}
+
+Status lead(const Job& job, int argc, char** argv) {
+  try {
+    const Arguments arguments = parse_arguments(argc, argv);
+    const bool works_alone = arguments.command == nullptr || arguments.command == run_compress;
+    if (job.size() > 1 && !works_alone && !has_ranks(arguments)) {
+      fail("this command is for one process, but the launcher has started {}", job.size());
+    }
+    return run(arguments);
+  } catch (const std::exception&) {
+    return report(std::current_exception());
+  }
+}
+
+void follow(Job& job, int argc, char** argv) {
+  try {
+    const Arguments arguments = parse_arguments(argc, argv);
+    if (has_ranks(arguments)) {
+      job.follow(ModelFiles(arguments.model, arguments.revision), arguments.placement);
+    }
+  } catch (const std::exception&) {
+    job.report(std::current_exception());
+  }
+}
+
 }  // namespace
 }  // namespace shardfit::cli
 
@@ -57,12 +104,11 @@ int main(int argc, char** argv) {
   using namespace shardfit::cli;
   prepare_process();
   try {
-    return run(parse_arguments(argc, argv));
-  } catch (const shardfit::InputError& error) {
-    return report(bad_input, error.what());
-  } catch (const std::bad_alloc&) {
-    return report(failed, "out of memory; lower --max-memory, --context or --batch");
-  } catch (const std::exception& error) {
-    return report(failed, error.what());
+    shardfit::Job job([](const std::exception_ptr& error) { std::_Exit(report(error)); });
+    if (job.rank() == 0) return job.end(lead(job, argc, argv));
+    follow(job, argc, argv);
+    return job.end();
+  } catch (const std::exception&) {
+    return report(std::current_exception());
   }
 }

@@ -105,6 +105,29 @@ std::string module_table(const Plan& plan) {
   return table;
 }
 
+std::string rank_table(const Plan& plan) {
+  const auto shown = [](const IndexRange& range) {
+    if (range.to - range.from > 1) return fmt::format("{}-{}", range.from, range.to - 1);
+    return range.to > range.from ? std::to_string(range.from) : "-";
+  };
+  const auto line = [](const auto&... cells) {
+    const std::string text =
+        fmt::format("{:<5} {:<11} {:<8} {:<12} {:<9} {:<12} {:<8} {:<8} {}", cells...);
+    return std::string(trim(text)) + "\n";
+  };
+  const RankPlan& first = plan.ranks.front();
+  std::string table = line("rank", "device", "layers", "query heads", "KV heads", "MLP width",
+                           "experts", "threads", first.host.empty() ? "" : "host");
+  for (size_t index = 0; index < plan.ranks.size(); ++index) {
+    const RankPlan& rank = plan.ranks[index];
+    table += line(index, printable(plan.devices[index].name), shown(rank.layers),
+                  shown(rank.query_heads), shown(rank.kv_heads), shown(rank.ffn),
+                  shown(rank.experts), rank.threads, printable(rank.host));
+  }
+  if (plan.tp == 1) return table;
+  return table + fmt::format("The layers are cut by the {} plan.\n", printable(plan.tp_source));
+}
+
 std::string caveats(const Plan& plan) {
   if (plan.runnable) return "";
   std::string text =
@@ -126,8 +149,9 @@ std::string quantization_text(const Plan& plan) {
 std::string verdict(const Plan& plan) {
   if (plan.fits) {
     return fmt::format(
-        "Peak host memory is at most {}, with {} for the program. Predicted decode: {:.3g} "
+        "Peak host memory {}is at most {}, with {} for the program. Predicted decode: {:.3g} "
         "tokens/s.\n",
+        plan.ranks.empty() || plan.ranks.front().host.empty() ? "" : "of a process ",
         format_size(plan.predicted_peak_rss_bytes), format_size(plan.host_overhead_bytes),
         plan.predicted_tokens_per_second);
   }
@@ -151,7 +175,8 @@ std::string render_plan(const Plan& plan) {
       fmt::format("{}{}: context {}, batch {}, {}-bit cache{}\n\n", printable(plan.model),
                   plan.commit ? " at " + printable(plan.commit->substr(0, 7)) : "", plan.context,
                   plan.batch, cache_bits, quantization_text(plan));
-  text += memory_table(plan) + "\n" + module_table(plan) + "\n";
+  text += memory_table(plan) + "\n" + (plan.ranks.empty() ? module_table(plan) : rank_table(plan)) +
+          "\n";
   std::set<std::string> sources = {"--max-memory"};
   for (const DevicePlan& device : plan.devices) {
     if (!sources.insert(device.budget_source).second) continue;

@@ -1,6 +1,8 @@
 #include "encoding/matrix.h"
 
+#include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "encoding/small_floats.h"
 
@@ -62,7 +64,47 @@ void decode_quantized(const Matrix& matrix, const std::byte* packed, int64_t row
   }
 }
 
+void copy_codes(const std::byte* row, Range columns, int bits, std::span<std::byte> to) {
+  std::ranges::fill(to, std::byte{0});
+  int64_t done = 0;
+  if (columns.begin * bits % 8 == 0) {
+    done = bits >= 8 ? columns.size() : columns.size() / 8 * 8;
+    std::memcpy(to.data(), row + columns.begin * bits / 8, done * bits / 8);
+  }
+  for (; done < columns.size(); ++done) {
+    const int shifted = field(row, columns.begin + done, bits) << (done * bits % 8);
+    to[done * bits / 8] |= static_cast<std::byte>(shifted & 0xff);
+    if (shifted > 0xff) to[done * bits / 8 + 1] |= static_cast<std::byte>(shifted >> 8);
+  }
+}
+
 }  // namespace
+
+void copy_tile(const Matrix& matrix, const std::byte* packed, Range rows, Range columns,
+               std::byte* part) {
+  const Matrix tile = matrix.slice(rows).slice_columns(columns);
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    copy_codes(packed + (rows.begin + row) * matrix.row_bytes(), columns, bits_of(matrix.encoding),
+               {part + row * tile.row_bytes(), tile.row_bytes()});
+  }
+  for (const Plane plane : {Plane::scales, Plane::zero_points}) {
+    if (tile.bytes(plane) == 0) continue;
+    const uint64_t each = plane == Plane::scales ? bytes_of(matrix.scaling.type) : 1;
+    const std::byte* from = packed + matrix.offset(plane);
+    std::byte* to = part + tile.offset(plane);
+    for (int64_t block = matrix.block_of(rows.begin); block <= matrix.block_of(rows.end - 1);
+         ++block) {
+      for (int64_t column = columns.begin; column < columns.end; column += tile.scaling.group) {
+        const int64_t index = block * matrix.groups() + column / matrix.scaling.group;
+        to = std::copy_n(from + index * each, each, to);
+      }
+    }
+  }
+  for (const Plane plane : {Plane::order, Plane::divisor}) {
+    if (tile.bytes(plane) == 0) continue;
+    std::memcpy(part + tile.offset(plane), packed + matrix.offset(plane), tile.bytes(plane));
+  }
+}
 
 void decode_tile(const Matrix& matrix, const std::byte* packed, Range rows, Range columns,
                  float* tile) {

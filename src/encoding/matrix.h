@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 
 #include "base/numeric.h"
 
@@ -106,6 +107,20 @@ struct Matrix {
     return part;
   }
 
+  /// Some columns as a weight of their own, unless they are reordered. If they start inside a
+  /// group, their groups are smaller, and neighbours repeat a scale.
+  constexpr Matrix slice_columns(Range some) const {
+    Matrix part = *this;
+    part.columns = some.size();
+    if (!is_quantized(encoding) || part.columns == columns) return part;
+    part.scaling.group =
+        groups_of(some).size() == 1 ? part.columns : std::gcd(some.begin, scaling.group);
+    return part;
+  }
+  constexpr Range groups_of(Range some_columns) const {
+    return {some_columns.begin / scaling.group, ceil_div(some_columns.end, scaling.group)};
+  }
+
   bool operator==(const Matrix&) const = default;
 };
 
@@ -113,5 +128,9 @@ struct Matrix {
 /// order. This alone gives an encoding a correct product.
 void decode_tile(const Matrix& matrix, const std::byte* packed, Range rows, Range columns,
                  float* tile);
+
+/// Fills `part` with the planes of `matrix.slice(rows).slice_columns(columns)`. No weight changes.
+void copy_tile(const Matrix& matrix, const std::byte* packed, Range rows, Range columns,
+               std::byte* part);
 
 }  // namespace shardfit

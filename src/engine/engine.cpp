@@ -5,7 +5,7 @@
 namespace shardfit {
 
 Engine::Logits Engine::logits(int64_t output) const {
-  const std::span<float> values = executor.logits(output);
+  const std::span<float> values = runner.logits(output);
   const cpu::Peak peak = kernels.find_peak(values);
   check_finite(peak.all_finite);
   return {values, static_cast<TokenId>(peak.index)};
@@ -14,7 +14,7 @@ Engine::Logits Engine::logits(int64_t output) const {
 void Engine::check_finite(bool logits_are_finite) const {
   if (logits_are_finite) return;
   try {
-    executor.check_weights();
+    runner.check_weights();
   } catch (const InputError& cause) {
     fail<CheckError>("the logits are not finite: {}", cause.what());
   }

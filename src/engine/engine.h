@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "device/cpu/kernels.h"
-#include "runtime/executor.h"
+#include "runtime/runner.h"
 
 namespace shardfit {
 
@@ -15,12 +15,12 @@ struct Engine {
     TokenId best = 0;
   };
 
-  /// `Executor::logits`, but a CheckError unless all are finite.
+  /// `Runner::logits`, but a CheckError unless all are finite.
   Logits logits(int64_t output) const;
   /// That error. It names the weight to blame, if there is one.
   void check_finite(bool logits_are_finite) const;
 
-  Executor& executor;
+  Runner& runner;
   const cpu::Kernels& kernels;
 };
 

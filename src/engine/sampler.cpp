@@ -90,11 +90,11 @@ TokenId Sampler::pick(std::span<float> scores, const Sampling& sampling,
 
 TokenId Sampler::pick(const Engine& engine, int64_t output, const Sampling& sampling,
                       std::span<const TokenId> history, std::mt19937_64& random) {
-  if (!engine.executor.can_pick()) {
+  if (!engine.runner.can_pick()) {
     return pick(engine.logits(output).values, sampling, history, random);
   }
   const Pick picked =
-      engine.executor.pick(output, sampling, penalized(sampling, history), uniform(random));
+      engine.runner.pick(output, sampling, penalized(sampling, history), uniform(random));
   engine.check_finite(picked.all_finite);
   return picked.token;
 }

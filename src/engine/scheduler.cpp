@@ -29,8 +29,8 @@ class Scheduler::Job {
     const GenerationSettings& settings = request_.settings;
     const TokenId token = sampler.pick(engine, output, settings.sampling, tokens_, random_);
     tokens_.push_back(token);
-    if (engine.executor.model().spec.recomputes_cache_at(std::ssize(tokens_))) {
-      engine.executor.sequences().truncate(sequence, 0);
+    if (engine.runner.model().spec.recomputes_cache_at(std::ssize(tokens_))) {
+      engine.runner.sequences().truncate(sequence, 0);
     }
     if (std::ranges::count(settings.eos, token) > 0) return finish(FinishReason::stop);
     if (decoder_) release(stops_.push(decoder_->push(token)));
@@ -77,25 +77,24 @@ void check_prompt(std::span<const TokenId> prompt, int64_t vocabulary, int64_t c
 Scheduler::Scheduler(const Engine& engine, const text::Tokenizer* tokenizer)
     : engine_(engine),
       tokenizer_(tokenizer),
-      sampler_(engine.kernels, engine.executor.model().spec.vocabulary) {
-  batch_.reserve(engine.executor.sizing().chunk_tokens);
-  sampling_.reserve(engine.executor.sizing().batch);
+      sampler_(engine.kernels, engine.runner.model().spec.vocabulary) {
+  batch_.reserve(engine.runner.sizing().chunk_tokens);
+  sampling_.reserve(engine.runner.sizing().batch);
 }
 
 Scheduler::~Scheduler() = default;
 
 void Scheduler::admit(Request request) {
-  auto job =
-      std::make_unique<Job>(std::move(request), engine_.executor.sizing().context, tokenizer_);
+  auto job = std::make_unique<Job>(std::move(request), engine_.runner.sizing().context, tokenizer_);
   if (job->done()) return;
   job->sequence = claim_sequence(job->tokens());
   running_.push_back(std::move(job));
 }
 
 SequenceId Scheduler::claim_sequence(std::span<const TokenId> prompt) {
-  Sequences& sequences = engine_.executor.sequences();
+  Sequences& sequences = engine_.runner.sequences();
   // The last token is always fed, for its logits.
-  const bool reuse = !engine_.executor.model().spec.depends_on_length(std::ssize(prompt));
+  const bool reuse = !engine_.runner.model().spec.depends_on_length(std::ssize(prompt));
   const std::span<const TokenId> reusable = prompt.first(reuse ? prompt.size() - 1 : 0);
 
   struct Match {
@@ -121,8 +120,8 @@ SequenceId Scheduler::claim_sequence(std::span<const TokenId> prompt) {
 
 void Scheduler::add_to_batch(Job& job) {
   const int64_t length = std::ssize(job.tokens());
-  int64_t position = engine_.executor.sequences().length(job.sequence);
-  for (; position < length && std::ssize(batch_) < engine_.executor.sizing().chunk_tokens;
+  int64_t position = engine_.runner.sequences().length(job.sequence);
+  for (; position < length && std::ssize(batch_) < engine_.runner.sizing().chunk_tokens;
        ++position) {
     batch_.push_back(
         {job.tokens()[position], job.sequence, position, length, position + 1 == length});
@@ -137,7 +136,7 @@ void Scheduler::step() {
   batch_.clear();
   sampling_.clear();
   for (const auto& job : running_) add_to_batch(*job);
-  engine_.executor.forward(batch_);
+  engine_.runner.forward(batch_);
   for (int64_t output = 0; output < std::ssize(sampling_); ++output) {
     sampling_[output]->advance(engine_, output, sampler_);
   }

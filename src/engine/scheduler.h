@@ -31,7 +31,7 @@ class Scheduler {
   Scheduler(const Engine& engine, const text::Tokenizer* tokenizer);
   ~Scheduler();
 
-  bool has_room() const { return std::ssize(running_) < engine_.executor.sizing().batch; }
+  bool has_room() const { return std::ssize(running_) < engine_.runner.sizing().batch; }
   bool idle() const { return running_.empty(); }
 
   /// Needs room, and a prompt that has passed `check_prompt`.

@@ -11,25 +11,25 @@ namespace {
 constexpr SequenceId kSequence = 0;
 
 int64_t vocabulary_of(const Engine& engine) {
-  return engine.executor.model().spec.vocabulary;
+  return engine.runner.model().spec.vocabulary;
 }
 
 }  // namespace
 
 LogitStream::LogitStream(const Engine& engine, std::span<const TokenId> tokens, int64_t prefill)
     : engine_(engine), tokens_(tokens), prefill_(prefill) {
-  engine.executor.sequences().truncate(kSequence, 0);
+  engine.runner.sequences().truncate(kSequence, 0);
 }
 
 Engine::Logits LogitStream::next() {
   if (position_ == fed_.end) {
     const int64_t known = std::max(prefill_, position_ + 1);
-    fed_ = {position_, std::min(known, position_ + engine_.executor.sizing().chunk_tokens)};
+    fed_ = {position_, std::min(known, position_ + engine_.runner.sizing().chunk_tokens)};
     batch_.clear();
     for (int64_t at = fed_.begin; at < fed_.end; ++at) {
       batch_.push_back({tokens_[at], kSequence, at, known, true});
     }
-    engine_.executor.forward(batch_);
+    engine_.runner.forward(batch_);
   }
   return engine_.logits(position_++ - fed_.begin);
 }
@@ -55,7 +55,7 @@ Evaluator::Evaluator(const Engine& model, std::optional<Engine> baseline)
 void Evaluator::add(std::span<const TokenId> sample, std::string_view where) {
   if (sample.size() < 2) return;
   const auto stream_of = [&](const Engine& engine) {
-    check_scored(sample, vocabulary_of(engine), engine.executor.sizing().context, where);
+    check_scored(sample, vocabulary_of(engine), engine.runner.sizing().context, where);
     return LogitStream(engine, sample, std::ssize(sample));
   };
   LogitStream model = stream_of(model_);

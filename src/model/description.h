@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -30,21 +31,46 @@ struct RoundingRule {
   std::vector<ParameterId> parameters;  ///< Those of `step::Round`.
 };
 
+/// The part of a parameter that one rank holds. No range is empty.
+struct Excerpt {
+  Matrix whole;  ///< As it would lie in memory.
+  Range rows;
+  Range columns;
+  Range experts;
+
+  bool operator==(const Excerpt&) const = default;
+};
+
 /// Tied weights are one parameter. So is the same weight of all the experts of a layer, and then
 /// `dimensions` and `matrix` are those of each.
 struct Parameter {
   std::string name;  ///< As transformers calls it: "model.layers.0.mlp.up_proj.weight".
-  std::vector<Dimension> dimensions;
+  std::vector<Dimension> dimensions;  ///< Of the whole.
   Matrix matrix;                      ///< As it lies in memory.
-  std::vector<StoredWeight> sources;  ///< One, or one for each expert. They are stored alike.
+  /// Of the whole: one, or one for each expert. They are stored alike.
+  std::shared_ptr<const std::vector<StoredWeight>> sources;
   std::optional<Scheme> scheme;       ///< That quantizes it while it is loaded.
   std::optional<RoundingRule> input;  ///< Of the product that it is the weight of.
   bool stays_exact = false;           ///< No scheme applies to it, though it is a matrix.
+  /// Other modules that stand for its own in a tensor-parallel plan, with `*` for any expert.
+  std::vector<std::string> aliases;
+  std::optional<Excerpt> excerpt;
 
-  int64_t count() const { return std::ssize(sources); }
+  Excerpt part() const {
+    return excerpt.value_or(
+        Excerpt{matrix, {0, matrix.rows}, {0, matrix.columns}, {0, std::ssize(*sources)}});
+  }
+  int64_t count() const { return excerpt ? excerpt->experts.size() : std::ssize(*sources); }
+  const StoredWeight& source(int64_t expert = 0) const {
+    return (*sources)[(excerpt ? excerpt->experts.begin : 0) + expert];
+  }
   uint64_t bytes() const { return count() * matrix.bytes(); }
-  /// Whether a device can read it straight from the checkpoint.
-  bool is_direct() const { return !scheme && sources.front().is_direct(); }
+  bool is_vector() const { return dimensions.size() == 1; }
+  /// Whether a device can read each plane straight from the checkpoint, in one piece.
+  bool is_direct() const {
+    return !scheme && source().is_direct() &&
+           (is_vector() || !excerpt || excerpt->whole.columns == matrix.columns);
+  }
 };
 
 /// Floats that one step assigns. Only the planner lets two values share memory.
@@ -70,6 +96,7 @@ namespace step {
 struct Embed {
   bool by_position = false;
   float scale = 1;
+  Range held{0, INT32_MAX};  ///< The entries that the table has. Others give zeros.
 };
 /// x; weight, bias if any. It is over each run of as many values as the weight has.
 struct Norm {
@@ -123,9 +150,24 @@ struct Mix {};
 struct Add {};
 /// x; Keeps the rows of the tokens whose logits are wanted.
 struct Select {};
+/// x, unless it takes no columns; Puts them at `first_column` of an output that is otherwise zeros.
+struct Copy {
+  Range columns;
+  int64_t first_column = 0;
+};
+/// x; Adds it over the ranks of a pipeline stage.
+struct Sum {};
+/// x; Its output has no width.
+struct Send {
+  int to = 0;
+};
+/// ;
+struct Receive {
+  int from = 0;
+};
 
 using Kind = std::variant<Embed, Norm, Linear, Round, Rope, Attention, Gate, Activate, Route,
-                          Experts, Mix, Add, Select>;
+                          Experts, Mix, Add, Select, Copy, Sum, Send, Receive>;
 
 }  // namespace step
 
@@ -145,8 +187,12 @@ struct Unit {
   std::vector<std::string> children;
 
   ValueId output() const { return steps.back().output; }
-  bool is_table() const { return std::holds_alternative<step::Embed>(steps.front().kind); }
-  bool is_experts() const { return std::holds_alternative<step::Experts>(steps.front().kind); }
+  bool is_table() const { return starts_with<step::Embed>(); }
+  bool is_experts() const { return starts_with<step::Experts>(); }
+  template <typename Kind>
+  bool starts_with() const {
+    return !steps.empty() && std::holds_alternative<Kind>(steps.front().kind);
+  }
 };
 
 /// A part of a checkpoint that is not run, such as a vision tower.
@@ -161,14 +207,18 @@ struct Description {
   std::vector<Parameter> parameters;
   std::vector<Value> values;
   std::vector<KvState> states;
-  std::vector<Unit> units;  ///< The embedding, the blocks, the final norm, the head.
+  /// The embedding, the blocks, the final norm, the head. A pipeline stage keeps the ends that it
+  /// lacks as units without a module.
+  std::vector<Unit> units;
   std::vector<IdleModule> idle_modules;
+  bool is_sketch = false;  ///< It has the right bytes, but can be neither run nor cut.
 
   static constexpr int kEmbedding = 0;
   int final_norm() const { return head() - 1; }
   int head() const { return static_cast<int>(units.size()) - 1; }
   bool tied() const {
-    return std::ranges::count(units.back().steps, units.front().steps.front().parameters,
+    return units.front().is_table() &&
+           std::ranges::count(units.back().steps, units.front().steps.front().parameters,
                               &Step::parameters) > 0;
   }
 };

@@ -39,6 +39,11 @@ Spec read_decoder(const JsonField& config, const Defaults& defaults, const Keys&
   }
 
   Spec spec;
+  spec.builtin_tp_plan = {
+      {"layers.*.self_attn.q_proj", "colwise"}, {"layers.*.self_attn.k_proj", "colwise"},
+      {"layers.*.self_attn.v_proj", "colwise"}, {"layers.*.self_attn.o_proj", "rowwise"},
+      {"layers.*.mlp.gate_proj", "colwise"},    {"layers.*.mlp.up_proj", "colwise"},
+      {"layers.*.mlp.down_proj", "rowwise"}};
   spec.vocabulary = read_size(config["vocab_size"], defaults.vocabulary, limits::kVocabulary);
   spec.hidden = read_width(config[keys.hidden], defaults.hidden);
   LayerSpec layer;
@@ -124,6 +129,9 @@ void read_experts(const JsonField& config, int64_t default_experts, int64_t defa
         fmt::format("is {}, but there are only {} experts", spec.routing.chosen, experts));
   }
   for (LayerSpec& layer : spec.layers) layer.experts = experts;
+  spec.builtin_tp_plan.insert(spec.builtin_tp_plan.end(),
+                              {{"layers.*.mlp.experts.gate_up_proj", "packed_colwise"},
+                               {"layers.*.mlp.experts.down_proj", "rowwise"}});
 }
 
 int64_t read_window(const JsonField& config, int64_t fallback) {

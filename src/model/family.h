@@ -41,7 +41,8 @@ struct Keys {
   const char* epsilon = "rms_norm_eps";
 };
 
-/// The sizes that all families have. The layers come out alike, and `context_limit` unscaled.
+/// The sizes that all families have, and Llama's tensor-parallel plan. The layers come out alike,
+/// and `context_limit` unscaled.
 Spec read_decoder(const JsonField& config, const Defaults& defaults, const Keys& keys = {});
 
 /// The width of a layer, or `fallback` if it is absent.

@@ -34,7 +34,8 @@ ParameterId ParameterBinder::add(const std::string& name, const Dimensions& dime
     if (source.matrix == matrix && source.is_direct() == sources.front().is_direct()) continue;
     finder_.reject(source, unlike(sources.front()));
   }
-  parameters_.push_back({name, dimensions, matrix, std::move(sources)});
+  parameters_.push_back(
+      {name, dimensions, matrix, std::make_shared<std::vector<StoredWeight>>(std::move(sources))});
   return static_cast<ParameterId>(parameters_.size()) - 1;
 }
 
@@ -98,7 +99,7 @@ std::pair<ParameterId, ParameterId> ParameterBinder::embedding_and_head(
   const ParameterId first = table(embedding, {shape.outputs, shape.inputs});
   if (!spec_.tied || has_head) {
     const StoredLinear own = finder_.head(head, shape);
-    if (!spec_.tied || !finder_.equal(own.weight, parameters_[first].sources.front())) {
+    if (!spec_.tied || !finder_.equal(own.weight, parameters_[first].source())) {
       if (spec_.tied) {
         reporter.warn(
             fmt::format("config.json, or its default, ties {}.weight to {}.weight, but they "
@@ -108,7 +109,7 @@ std::pair<ParameterId, ParameterId> ParameterBinder::embedding_and_head(
       return {first, add_linear(head, shape, {own}).weight};
     }
   }
-  if (const auto input = finder_.head_input(head, parameters_[first].sources.front())) {
+  if (const auto input = finder_.head_input(head, parameters_[first].source())) {
     RoundingRule rule = add_rule(head + ".input", {*input});
     parameters_[first].input = std::move(rule);
   }
@@ -129,12 +130,28 @@ std::vector<LinearParameters> ParameterBinder::fused(const std::string& module,
     rows = {rows.end, rows.end + part.outputs.size};
     all.push_back(add_linear(part.module, {part.outputs, shape.inputs}, {whole.slice(rows)}));
     parameters_[all.back().weight].input = input;
+    parameters_[all.back().weight].aliases = {module};
   }
   return all;
 }
 
 std::vector<LinearParameters> ParameterBinder::experts(const std::string& module,
                                                        const LayerSpec& layer) {
+  std::vector<LinearParameters> all = stored_experts(module, layer);
+  const auto name = [&](const LinearParameters& projection,
+                        const std::vector<std::string>& children) {
+    for (const std::string& child : children) {
+      parameters_[projection.weight].aliases.push_back(module + "." + child);
+    }
+  };
+  name(all.front(), {"gate_up_proj", "*.gate_proj", "*.w1"});
+  if (all.size() == 3) name(all[1], {"gate_up_proj", "*.up_proj", "*.w3"});
+  name(all.back(), {"*.down_proj", "*.w2"});
+  return all;
+}
+
+std::vector<LinearParameters> ParameterBinder::stored_experts(const std::string& module,
+                                                              const LayerSpec& layer) {
   const LinearShape in{{Axis::ffn, layer.ffn}, {Axis::hidden, spec_.hidden}, layer.mlp_bias};
   const LinearShape out{in.inputs, in.outputs, layer.mlp_bias};
   if (finder_.has_any(module + ".gate_up_proj") || finder_.has_any(module + ".down_proj")) {

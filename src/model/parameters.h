@@ -52,6 +52,7 @@ class ParameterBinder {
   std::vector<IdleModule> leftovers() const { return finder_.leftovers(); }
 
  private:
+  std::vector<LinearParameters> stored_experts(const std::string& module, const LayerSpec& layer);
   std::vector<LinearParameters> fused_experts(const std::string& module, int64_t count,
                                               const LinearShape& in, const LinearShape& out);
 

@@ -26,7 +26,7 @@ std::set<ParameterId> matrices_of(const Description& model, bool in_blocks) {
 void quantize_all(Description& model, std::set<ParameterId> ids, const Scheme& asked,
                   std::string_view flag, const Reporter& reporter) {
   std::erase_if(ids, [&](ParameterId id) {
-    return is_quantized(model.parameters[id].sources.front().matrix.encoding);
+    return is_quantized(model.parameters[id].source().matrix.encoding);
   });
   if (ids.empty()) {
     fail("{} finds its weights quantized already; leave it out, or start from the original model",
@@ -39,7 +39,7 @@ void quantize_all(Description& model, std::set<ParameterId> ids, const Scheme& a
   std::map<int64_t, int64_t> misfits;  // From a row's length to its group; 0 if it stays as it is.
   for (const ParameterId id : ids) {
     Parameter& parameter = model.parameters[id];
-    const Matrix& matrix = parameter.matrix = scheme.matrix_for(parameter.sources.front().matrix);
+    const Matrix& matrix = parameter.matrix = scheme.matrix_for(parameter.source().matrix);
     if (!is_quantized(matrix.encoding)) {
       misfits[matrix.columns] = 0;
       continue;

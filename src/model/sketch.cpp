@@ -217,7 +217,8 @@ class Sketcher {
         {.name = name,
          .dimensions = {{Axis::ffn, matrix.rows}, {Axis::hidden, matrix.columns}},
          .matrix = matrix,
-         .sources = std::vector<StoredWeight>(count, {.matrix = matrix}),
+         .sources =
+             std::make_shared<std::vector<StoredWeight>>(count, StoredWeight{.matrix = matrix}),
          .stays_exact = !may_quantize});
     return static_cast<ParameterId>(model_.parameters.size()) - 1;
   }
@@ -294,7 +295,9 @@ class Sketcher {
 }  // namespace
 
 Sketch sketch(const JsonField& config, const Checkpoint& checkpoint) {
-  return Sketcher(config, checkpoint).build();
+  Sketch made = Sketcher(config, checkpoint).build();
+  made.model.is_sketch = true;
+  return made;
 }
 
 }  // namespace shardfit

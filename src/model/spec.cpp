@@ -61,6 +61,9 @@ Spec read_family(const JsonField& config, const std::string& name) {
   }
   Spec spec = found->second(config);
   spec.family = name;
+  if (const JsonField plan = config["base_model_tp_plan"]; plan.given()) {
+    spec.config_tp_plan = plan.json();
+  }
   if (!spec.rotaries.empty()) {
     spec.context_limit =
         std::ranges::min(spec.rotaries, {}, &Rotary::context_limit).context_limit();

@@ -53,6 +53,9 @@ struct ModuleNames {
   std::vector<std::string> buffers = {"rotary_emb.inv_freq"};
 };
 
+/// Patterns of modules and their styles, as in transformers' `base_model_tp_plan`.
+using TpRules = std::vector<std::pair<std::string, std::string>>;
+
 /// A decoder as plain values. A family's only job is to fill it from `config.json`.
 struct Spec {
   std::string family;
@@ -82,6 +85,8 @@ struct Spec {
   bool interleaved_experts = false;
   /// The other children of a multimodal wrapper, if the text model lies in one.
   std::vector<std::string> towers;
+  TpRules builtin_tp_plan;  ///< For the families that have one in transformers.
+  Json config_tp_plan;      ///< Unchecked, since it matters only to ranks.
 
   /// Whether the cache of a sequence this long differs from that of its prefix alone.
   bool depends_on_length(int64_t length) const {

@@ -13,9 +13,15 @@ constexpr double kCopyLatency = 10e-6;
 constexpr int64_t kPromptTokens = 512;
 constexpr int64_t kAnswerTokens = 256;
 
+std::pair<int64_t, int64_t> usual_request(int64_t context) {
+  const int64_t answer = std::clamp<int64_t>(context / 3, 1, kAnswerTokens);
+  return {std::clamp<int64_t>(context - answer, 1, kPromptTokens), answer};
+}
+
 }  // namespace
 
-CostModel::CostModel(const Description& model, const Hardware& hardware) : hardware_(hardware) {
+CostModel::CostModel(const Description& model, const Hardware& hardware, const Wiring& wiring)
+    : hardware_(hardware), has_head_(!model.units[model.final_norm()].starts_with<step::Send>()) {
   for (const Unit& unit : model.units) {
     UnitWork& work = units_.emplace_back(UnitWork{.is_table = unit.is_table()});
     for (const ValueId value : carried_values(unit)) {
@@ -23,15 +29,31 @@ CostModel::CostModel(const Description& model, const Hardware& hardware) : hardw
       ++work.carried_values;
     }
     for (const Step& step : unit.steps) {
-      const auto uses = static_cast<double>(unit.is_experts() ? chosen_experts(model, step) : 1);
+      const auto exchange = [&](const Wire& wire, double times) {
+        const int64_t width = model.values[step.inputs.front()].width;
+        work.wire_latency += wire.latency;
+        work.wire_seconds +=
+            times * static_cast<double>(width * sizeof(float)) / wire.bytes_per_second;
+      };
+      if (std::holds_alternative<step::Send>(step.kind)) exchange(wiring.onward, 1);
+      if (std::holds_alternative<step::Sum>(step.kind)) {
+        exchange(wiring.group, 2 - 2.0 / wiring.group_size);
+      }
+      const bool chooses = std::holds_alternative<step::Experts>(step.kind);
       for (const ParameterId id : step.parameters) {
-        const Matrix& matrix = model.parameters[id].matrix;
+        const Parameter& parameter = model.parameters[id];
+        const Matrix& matrix = parameter.matrix;
+        // Of the chosen experts, a rank runs those that it holds.
+        const double uses =
+            chooses ? static_cast<double>(chosen_experts(model, step) * parameter.count()) /
+                          static_cast<double>(parameter.sources->size())
+                    : 1;
         const auto bytes = static_cast<double>(matrix.bytes());
         work.bytes += work.is_table ? bytes / static_cast<double>(matrix.rows) : uses * bytes;
         if (work.is_table) continue;
         work.parameters += uses * static_cast<double>(matrix.rows * matrix.columns);
         if (!unit.is_experts()) continue;
-        work.experts = static_cast<double>(model.parameters[id].count());
+        work.experts = static_cast<double>(parameter.count());
         work.expert_bytes += work.experts * bytes;
       }
     }
@@ -80,7 +102,9 @@ double CostModel::forward_seconds(const Placement& placement, Phase phase, int64
                                   int64_t outputs) const {
   const Sizing& sizing = placement.sizing;
   const auto piece_bytes = static_cast<double>(std::max<uint64_t>(sizing.piece_bytes, 1));
-  const size_t unit_count = units_.size() - (outputs == 0 ? 2 : 0);
+  // A stage that sends its tokens on has no head.
+  const size_t body_count = units_.size() - (has_head_ ? 2 : 0);
+  const size_t unit_count = outputs == 0 ? body_count : units_.size();
   struct Runner {
     Speed speed;
     double miss_rate = 1;
@@ -97,7 +121,7 @@ double CostModel::forward_seconds(const Placement& placement, Phase phase, int64
     const UnitWork& unit = units_[index];
     const Home home = placement.homes[index];
     const int runner = home.runner(phase);
-    const auto rows = static_cast<double>(index + 2 < units_.size() ? tokens : outputs);
+    const auto rows = static_cast<double>(index < body_count ? tokens : outputs);
     const DeviceName& device = placement.devices[runner].name;
     if (const int before = placement.homes[index == 0 ? 0 : index - 1].runner(phase);
         before != runner) {
@@ -118,6 +142,7 @@ double CostModel::forward_seconds(const Placement& placement, Phase phase, int64
       fetch = fetch_seconds(placement, home, runner, bytes,
                             unit.is_table ? rows : std::ceil(bytes / piece_bytes));
     }
+    seconds += unit.wire_latency + rows * unit.wire_seconds;
     seconds += device.is_host() ? work + fetch : std::max(work, fetch);
   }
   return seconds;
@@ -154,10 +179,15 @@ double CostModel::seconds_in_chunks(const Placement& placement, int64_t tokens,
 
 double CostModel::request_seconds(const Placement& placement) const {
   const Sizing& sizing = placement.sizing;
-  const int64_t answer = std::clamp<int64_t>(sizing.context / 3, 1, kAnswerTokens);
-  const int64_t prompt = std::clamp<int64_t>(sizing.context - answer, 1, kPromptTokens);
+  const auto [prompt, answer] = usual_request(sizing.context);
   return seconds_in_chunks(placement, prompt * sizing.batch, sizing.batch) +
          static_cast<double>(answer) * seconds_in_chunks(placement, sizing.batch, sizing.batch);
+}
+
+Timing CostModel::timing(const Placement& placement) const {
+  const auto [prompt, answer] = usual_request(placement.sizing.context);
+  const auto tokens = static_cast<double>((prompt + answer) * placement.sizing.batch);
+  return {request_seconds(placement) / tokens, 1 / decoded_tokens_per_second(placement)};
 }
 
 double CostModel::decoded_tokens_per_second(const Placement& placement) const {

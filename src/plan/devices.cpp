@@ -103,7 +103,7 @@ std::vector<DeviceBudget> select_devices(const PlacementOptions& options, const 
     const bool ruled_out = found != given.end() && found->second == 0;
     const GpuMemory gpu = name.is_host() || ruled_out ? GpuMemory() : machine.gpu(name.index);
     if (found != given.end()) {
-      budgets.push_back({name, found->second, "--max-memory", gpu.driver_reserve});
+      budgets.push_back({name, found->second, kGivenBudget, gpu.driver_reserve});
     } else if (name.is_host()) {
       budgets.push_back(
           {name, default_host_budget(machine, taken) / sharers, machine.memory.source});

@@ -16,6 +16,7 @@ namespace shardfit {
 enum class DeviceKind { cuda, cpu, reference };
 
 constexpr const char* kDisk = "disk";
+constexpr const char* kGivenBudget = "--max-memory";  ///< As the source of one.
 
 struct DeviceName {
   DeviceKind kind = DeviceKind::cpu;
@@ -33,6 +34,14 @@ struct DeviceBudget {
   uint64_t bytes = 0;
   std::string source;
   uint64_t driver_reserve = 0;
+};
+
+/// What one rank has to itself.
+struct Seat {
+  DeviceBudget device;
+  DeviceName named;  ///< What `--max-memory` calls it, or the whole that it is a share of.
+  int threads = 1;
+  std::string host;  ///< Empty for a thread of this process.
 };
 
 /// An allowance of host memory for a GPU's context, libraries and staging buffers.
@@ -54,6 +63,11 @@ struct Machine {
   std::function<GpuMemory(int index)> gpu = [](int) {
     return GpuMemory{.absence = "none is known"};
   };
+  std::function<int()> gpu_count = [] { return 0; };
+
+  /// That a launcher has started. If there are several, each says where it sits.
+  int processes = 1;
+  std::function<std::vector<Seat>()> seats_of_processes;
 };
 
 /// The devices that the options select, in order, with their budgets. `implied` stands in where the

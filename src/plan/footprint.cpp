@@ -64,7 +64,7 @@ uint64_t shared_cpu_workspace(const Description& model, const Step& step, const 
 }  // namespace
 
 uint64_t most_bytes(const Matrix& matrix, int64_t rows) {
-  const int64_t first = matrix.scaling.block_rows - 1;
+  const int64_t first = matrix.scaling.block_rows - 1 - matrix.scaling.skipped_rows;
   return matrix.slice({first, first + rows}).bytes();
 }
 
@@ -72,6 +72,7 @@ Matrix gathered_rows(const Matrix& table, int64_t tokens) {
   Matrix rows = table;
   rows.rows = tokens;
   rows.scaling.block_rows = 1;
+  rows.scaling.skipped_rows = 0;
   return rows;
 }
 

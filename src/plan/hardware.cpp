@@ -24,6 +24,9 @@ Hardware::Hardware(const JsonField& document) {
       speeds_[name_in(device["name"])] = {read, rate(device["flops"])};
     }
   }
+  if (const JsonField network = document["network_bytes_per_second"]; network.given()) {
+    network_bytes_per_second_ = rate(network);
+  }
   if (!document["links"].given()) return;
   for (const JsonField& link : document["links"].items()) {
     links_[{name_in(link["from"]), name_in(link["to"])}] = rate(link["bytes_per_second"]);
@@ -43,6 +46,20 @@ Speed Hardware::speed(const DeviceName& device, int threads) const {
 double Hardware::link_bytes_per_second(const DeviceName& from, const DeviceName& to) const {
   const auto found = links_.find({from, to});
   return found == links_.end() ? 20e9 : found->second;
+}
+
+Wire Hardware::wire(const Seat& from, const Seat& to) const {
+  if (from.host != to.host) return {100e-6, network_bytes_per_second_};
+  const bool on_host = from.device.name.is_host() && to.device.name.is_host();
+  return {on_host ? 3e-6 : 20e-6, link_bytes_per_second(from.device.name, to.device.name)};
+}
+
+Hardware Hardware::shared(const DeviceName& share, int sharers, int threads) const {
+  Hardware seen = *this;
+  const Speed whole = speed(share, threads);
+  seen.speeds_.try_emplace(share,
+                           Speed{whole.read_bytes_per_second / sharers, whole.flops / sharers});
+  return seen;
 }
 
 }  // namespace shardfit

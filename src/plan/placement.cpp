@@ -28,9 +28,8 @@ uint64_t bookkeeping_bytes(const Description& model, const Footprint& footprint)
   const Sizing& sizing = footprint.sizing;
   uint64_t tensors = 0;
   for (const Parameter& parameter : model.parameters) {
-    tensors +=
-        parameter.count() * std::max<uint64_t>(parameter.sources.front().all_tensors().size(),
-                                               parameter.scheme ? 3 : 1);
+    tensors += parameter.count() * std::max<uint64_t>(parameter.source().all_tensors().size(),
+                                                      parameter.scheme ? 3 : 1);
   }
   return kPerTensor * tensors + Staging(model, sizing.threads).total_bytes +
          kPerThread * sizing.threads + kPerVocabularyEntry * model.spec.vocabulary +
@@ -45,13 +44,6 @@ uint64_t gpus_started(const Placement& placement) {
     if (!device.name.is_host() && (device.driver_reserve > 0 || placement.uses_device(i))) ++count;
   }
   return count;
-}
-
-bool only_scratch_has_grown(const Plan& saved, const Plan& counted) {
-  return std::ranges::equal(saved.devices, counted.devices, [](const auto& was, const auto& is) {
-    return was.total_bytes() <= was.budget_bytes && is.weights_bytes <= was.weights_bytes &&
-           is.kv_cache_bytes <= was.kv_cache_bytes;
-  });
 }
 
 }  // namespace
@@ -150,43 +142,38 @@ void record_placement(const Description& model, const Placement& placement, uint
   for (const IdleModule& module : model.idle_modules) plan.idle_modules.push_back(module.name);
 }
 
-Placement placement_of(const Plan& plan, const Description& model) {
-  const Spec& spec = model.spec;
+Sizing sizing_of(const Plan& plan, const Spec& spec) {
   within("the plan's context", plan.context, 1,
          spec.learned_positions ? spec.context_limit : limits::kContext);
   within("the plan's batch", plan.batch, 1, limits::kBatch);
   within("the plan's threads", plan.threads, 1, limits::kThreads);
   within("the plan's chunk_tokens", plan.chunk_tokens, 1, limits::kChunkTokens);
   within("the plan's logit_rows", plan.logit_rows, 1, plan.chunk_tokens);
-  Placement placement{{plan.context, plan.batch, kv_encoding(plan.kv_cache), plan.threads,
-                       plan.chunk_tokens, plan.logit_rows, plan.piece_bytes,
-                       plan.activations == Activations::automatic, plan.least_prefill_tokens,
-                       plan.gpu_workspace_bytes}};
+  return {plan.context,
+          plan.batch,
+          kv_encoding(plan.kv_cache),
+          plan.threads,
+          plan.chunk_tokens,
+          plan.logit_rows,
+          plan.piece_bytes,
+          plan.activations == Activations::automatic,
+          plan.least_prefill_tokens,
+          plan.gpu_workspace_bytes};
+}
+
+DeviceBudget budget_of(const DevicePlan& device) {
+  return {DeviceName::parse(device.name, "the plan"), device.budget_bytes, device.budget_source,
+          device.driver_reserve_bytes};
+}
+
+Placement placement_of(const Plan& plan, const Description& model) {
+  Placement placement{sizing_of(plan, model.spec)};
   for (const DevicePlan& device : plan.devices) {
-    placement.devices.push_back({DeviceName::parse(device.name, "the plan"), device.budget_bytes,
-                                 device.budget_source, device.driver_reserve_bytes});
+    placement.devices.push_back(budget_of(device));
     placement.expert_caches.push_back(device.expert_cache_bytes);
   }
   placement.homes = read_homes(model, plan.placements, placement.devices);
   return placement;
-}
-
-Plan counted_again(const Plan& saved, const Description& model, uint64_t program_bytes) {
-  Placement placement = placement_of(saved, model);
-  Plan counted = saved;
-  record_placement(model, placement, program_bytes, counted);
-  if (counted.fits || !only_scratch_has_grown(saved, counted)) return counted;
-
-  Plan leaner = counted;
-  for (Sizing& sizing = placement.sizing; !leaner.fits && sizing.chunk_tokens > 1;) {
-    sizing.chunk_tokens -= ceil_div(sizing.chunk_tokens, 8);
-    sizing.logit_rows = std::min(sizing.logit_rows, sizing.chunk_tokens);
-    record_placement(model, placement, program_bytes, leaner);
-  }
-  if (!leaner.fits) return counted;
-  leaner.notes.push_back(fmt::format("chunk_tokens is lowered from {} to {} to keep to the budgets",
-                                     saved.chunk_tokens, leaner.chunk_tokens));
-  return leaner;
 }
 
 }  // namespace shardfit

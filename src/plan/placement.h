@@ -37,9 +37,7 @@ void record_placement(const Description& model, const Placement& placement, uint
 
 /// The reverse, for a plan that may come from a user's file.
 Placement placement_of(const Plan& plan, const Description& model);
-
-/// A saved plan with its bytes counted anew. Where only the scratch has outgrown a budget, as it
-/// may from one release to the next, the chunks shrink.
-Plan counted_again(const Plan& saved, const Description& model, uint64_t program_bytes);
+Sizing sizing_of(const Plan& plan, const Spec& spec);
+DeviceBudget budget_of(const DevicePlan& device);
 
 }  // namespace shardfit

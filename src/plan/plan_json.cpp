@@ -7,6 +7,7 @@
 #include "base/limits.h"
 #include "base/strings.h"
 #include "plan/devices.h"
+#include "plan/ranks_json.h"
 #include "shardfit/plan.h"
 
 namespace shardfit {
@@ -46,15 +47,17 @@ std::vector<std::string> read_strings(const JsonField& list) {
 Json devices_json(const Plan& plan) {
   Json::Array devices;
   for (const DevicePlan& device : plan.devices) {
-    devices.emplace_back(Json::Object{{"name", device.name},
-                                      {"budget_bytes", device.budget_bytes},
-                                      {"budget_source", device.budget_source},
-                                      {"weights_bytes", device.weights_bytes},
-                                      {"kv_cache_bytes", device.kv_cache_bytes},
-                                      {"scratch_bytes", device.scratch_bytes},
-                                      {"total_bytes", device.total_bytes()},
-                                      {"driver_reserve_bytes", device.driver_reserve_bytes},
-                                      {"expert_cache_bytes", device.expert_cache_bytes}});
+    Json& entry =
+        devices.emplace_back(Json::Object{{"name", device.name},
+                                          {"budget_bytes", device.budget_bytes},
+                                          {"budget_source", device.budget_source},
+                                          {"weights_bytes", device.weights_bytes},
+                                          {"kv_cache_bytes", device.kv_cache_bytes},
+                                          {"scratch_bytes", device.scratch_bytes},
+                                          {"total_bytes", device.total_bytes()},
+                                          {"driver_reserve_bytes", device.driver_reserve_bytes},
+                                          {"expert_cache_bytes", device.expert_cache_bytes}});
+    if (devices.size() <= plan.ranks.size()) add_rank_json(plan.ranks[devices.size() - 1], entry);
   }
   return devices;
 }
@@ -114,7 +117,8 @@ std::string Plan::to_json() const {
                            {"host_overhead_bytes", host_overhead_bytes},
                            {"predicted_peak_rss_bytes", predicted_peak_rss_bytes},
                            {"predicted_tokens_per_second", predicted_tokens_per_second},
-                           {"tensor_parallel", nullptr},
+                           {"tensor_parallel", tensor_parallel_json(*this)},
+                           {"pipeline_parallel", pipeline_parallel_json(*this)},
                            {"shortfall_bytes", shortfall_bytes},
                            {"suggestions", std::move(offered)},
                            {"notes", Json::array_of(notes)},
@@ -134,7 +138,6 @@ Plan Plan::from_json(std::string_view json, std::string_view where) {
     version.reject(
         fmt::format("is newer than {}, the last that this program reads", kFormatVersion));
   }
-  if (root["tensor_parallel"].given()) root["tensor_parallel"].reject("is not supported");
 
   Plan plan;
   plan.model = root["model"].string();
@@ -181,6 +184,7 @@ Plan Plan::from_json(std::string_view json, std::string_view where) {
     plan.suggestions.push_back({read_strings(entry["flags"]), entry["reason"].string()});
   }
   check_device_map(root["device_map"], plan);
+  read_ranks(root, plan);
   return plan;
 }
 
@@ -189,6 +193,7 @@ Plan Plan::read(const fs::path& path) {
 }
 
 std::string Plan::exported_device_map() const {
+  if (!ranks.empty()) fail("a plan with --tp or --pp is no device map; plan without them");
   Json::Object map;
   for (const ModulePlacement& entry : placements) {
     Json device = kDisk;

@@ -12,7 +12,6 @@
 namespace shardfit {
 namespace {
 
-constexpr int64_t kLargestChunk = 512;
 constexpr int64_t kScoredRows = 48;  // Enough that the head is bound by arithmetic, not memory.
 constexpr uint64_t kPieceBytesPerThread = 1 * kMiB;
 constexpr uint64_t kLentPieceBytes = 32 * kMiB;  // Long enough to hide the calls that queue it.
@@ -25,7 +24,7 @@ class Search {
       : problem_(problem), leanest_only_(leanest_only), cost_(*problem.model, *problem.hardware) {
     Sizing sizing = problem.sizing;
     const bool has_gpu = !problem.devices.front().name.is_host();
-    const int64_t largest = std::min(kLargestChunk, sizing.context * sizing.batch);
+    const int64_t largest = std::min(problem.most_chunk_tokens, sizing.context * sizing.batch);
     const int64_t least = std::min(largest, problem.least_chunk_tokens);
     for (int64_t chunk = leanest_only ? least : largest; chunk >= least;
          chunk = static_cast<int64_t>(std::bit_ceil<uint64_t>(chunk) / 2)) {
@@ -274,22 +273,8 @@ std::optional<Placement> search(const Problem& problem) {
   return Search(problem, false).run();
 }
 
-bool is_solvable(const Problem& problem) {
+bool has_placement(const Problem& problem) {
   return Search(problem, true).run().has_value();
-}
-
-std::optional<int64_t> longest_context(Problem problem, int64_t least) {
-  int64_t too_long = problem.sizing.context + 1;
-  const auto fits = [&](int64_t context) {
-    problem.sizing.context = context;
-    return is_solvable(problem);
-  };
-  if (least >= too_long || !fits(least)) return std::nullopt;
-  while (too_long - least > 1) {
-    const int64_t middle = (least + too_long) / 2;
-    (fits(middle) ? least : too_long) = middle;
-  }
-  return least;
 }
 
 }  // namespace shardfit

@@ -8,6 +8,8 @@
 
 namespace shardfit {
 
+struct Team;
+
 enum class Strategy { automatic, balanced, balanced_low_0, sequential, given_map };
 
 /// One question for the search, with nothing left open but the placement and its tuning.
@@ -22,16 +24,15 @@ struct Problem {
   bool for_transformers = false;
   Sizing sizing;  ///< Up to `threads`; the search chooses the rest.
   int64_t least_chunk_tokens = 1;
+  int64_t most_chunk_tokens = 512;
+  const Team* team = nullptr;  ///< Then it is a question for `search_team`.
 };
 
 /// The fastest placement that the strategy allows. It uses the host beside a GPU only if the GPUs
 /// cannot do, and the disk only if memory cannot.
 std::optional<Placement> search(const Problem& problem);
 
-/// A quick test, for when only the answer matters. Where it says yes, `search` finds a placement.
-bool is_solvable(const Problem& problem);
-
-/// The longest context, from `least` to the problem's own, that has a placement.
-std::optional<int64_t> longest_context(Problem problem, int64_t least);
+/// A quick test. Where it says yes, `search` finds a placement.
+bool has_placement(const Problem& problem);
 
 }  // namespace shardfit

@@ -7,6 +7,8 @@
 #include "base/limits.h"
 #include "base/strings.h"
 #include "model/passes.h"
+#include "plan/solvable.h"
+#include "plan/team_search.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
@@ -25,21 +27,30 @@ std::string size_flag(uint64_t bytes) {
                                         : std::to_string(bytes);
 }
 
-std::optional<Suggestion> suggest_budgets(Problem problem, const Placement& nearest) {
-  const std::vector<DeviceUse> uses = nearest.uses(Footprint(*problem.model, nearest.sizing));
-  std::vector<std::string> budgets;
+// One entry of the flag may stand for several ranks: threads divide it, and processes each get it.
+std::optional<Suggestion> suggest_budgets(Problem problem, const std::vector<uint64_t>& needed) {
+  const auto named = [&](size_t i) {
+    return problem.team != nullptr ? problem.team->seats[i].named : problem.devices[i].name;
+  };
+  std::map<DeviceName, uint64_t> each;
+  for (size_t i = 0; i < needed.size(); ++i) {
+    const uint64_t budget = problem.devices[i].bytes;
+    const uint64_t rounded = needed[i] > 16 * kMiB ? round_up(needed[i], kMiB) : needed[i];
+    each[named(i)] = std::max(each[named(i)], needed[i] > budget ? rounded : budget);
+  }
+  const bool adds_up = problem.team == nullptr || problem.team->seats.front().host.empty();
+  std::map<DeviceName, uint64_t> flagged;
   uint64_t added = 0;
-  for (size_t i = 0; i < uses.size(); ++i) {
-    DeviceBudget& device = problem.devices[i];
-    if (const uint64_t needed = uses[i].total(); needed > device.bytes) {
-      const uint64_t rounded = needed > 16 * kMiB ? round_up(needed, kMiB) : needed;
-      added += rounded - device.bytes;
-      device.bytes = rounded;
-    }
-    budgets.push_back(device.name.text() + "=" + size_flag(device.bytes));
+  for (size_t i = 0; i < needed.size(); ++i) {
+    const uint64_t bytes = each[named(i)];
+    added += bytes - std::exchange(problem.devices[i].bytes, bytes);
+    flagged[named(i)] = bytes + (adds_up ? flagged[named(i)] : 0);
   }
   if (!is_solvable(problem)) return std::nullopt;
-  return Suggestion{{"--max-memory", join(budgets, ",")},
+  std::vector<std::string> budgets;
+  budgets.reserve(flagged.size());
+  for (const auto& [name, bytes] : flagged) budgets.push_back(name.text() + "=" + size_flag(bytes));
+  return Suggestion{{kGivenBudget, join(budgets, ",")},
                     fmt::format("{} more memory, if the devices have it", format_size(added))};
 }
 
@@ -66,9 +77,7 @@ std::optional<Suggestion> suggest_quantizing(Problem problem, const PlacementOpt
   return std::nullopt;
 }
 
-}  // namespace
-
-Placement nearest_placement(const Problem& problem) {
+Problem with_just_enough_memory(const Problem& problem) {
   constexpr uint64_t kPlenty = 4 * limits::kMemoryBytes;
   const bool from_zero = !is_solvable(with_more_memory(problem, kPlenty, false));
   const auto fits = [&](uint64_t extra) {
@@ -81,7 +90,23 @@ Placement nearest_placement(const Problem& problem) {
     const uint64_t middle = (too_little + enough) / 2;
     (fits(middle) ? enough : too_little) = middle;
   }
-  std::optional<Placement> nearest = search(with_more_memory(problem, enough, from_zero));
+  return with_more_memory(problem, enough, from_zero);
+}
+
+}  // namespace
+
+TeamPlacement nearest_team_placement(const Problem& problem) {
+  std::optional<TeamPlacement> nearest = search_team(with_just_enough_memory(problem));
+  if (!nearest) fail<Error>("no budgets would hold the model's shards");
+  for (size_t rank = 0; rank < nearest->ranks.size(); ++rank) {
+    nearest->ranks[rank].placement.devices = {problem.devices[rank]};
+    nearest->ranks[rank].placement.expert_caches.clear();
+  }
+  return std::move(*nearest);
+}
+
+Placement nearest_placement(const Problem& problem) {
+  std::optional<Placement> nearest = search(with_just_enough_memory(problem));
   if (!nearest) fail("the device map offloads weights, which --no-offload forbids");
   nearest->devices = problem.devices;
   nearest->expert_caches.clear();
@@ -89,7 +114,7 @@ Placement nearest_placement(const Problem& problem) {
 }
 
 std::vector<Suggestion> suggest(const Problem& problem, const PlacementOptions& options,
-                                const Placement& nearest, int64_t least_context) {
+                                const Plan& nearest, int64_t least_context) {
   std::vector<Suggestion> suggestions;
   const auto offer = [&](Suggestion suggestion, const auto& change) {
     Problem changed = problem;
@@ -126,7 +151,16 @@ std::vector<Suggestion> suggest(const Problem& problem, const PlacementOptions& 
   }
   if (auto smaller = suggest_quantizing(problem, options))
     suggestions.push_back(std::move(*smaller));
-  if (auto budgets = suggest_budgets(problem, nearest)) suggestions.push_back(std::move(*budgets));
+  std::vector<uint64_t> needed;
+  needed.reserve(nearest.devices.size());
+  for (const DevicePlan& device : nearest.devices) needed.push_back(device.total_bytes());
+  std::optional<Suggestion> budgets = suggest_budgets(problem, needed);
+  if (!budgets && problem.team != nullptr) {  // Those budgets have moved the shares.
+    const Problem enough = with_just_enough_memory(problem);
+    for (size_t i = 0; i < needed.size(); ++i) needed[i] = enough.devices[i].bytes;
+    budgets = suggest_budgets(problem, needed);
+  }
+  if (budgets) suggestions.push_back(std::move(*budgets));
   return suggestions;
 }
 

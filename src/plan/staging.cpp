@@ -23,29 +23,49 @@ bool is_staged(const Parameter& parameter) {
   return is_scale || is_quantized(parameter.matrix.encoding) || !parameter.is_direct();
 }
 
+Cover::Cover(const Parameter& parameter) {
+  const Excerpt part = parameter.part();
+  const Matrix& whole = part.whole;
+  if (parameter.scheme) {
+    rows = part.rows.widened(whole.scaling.block_rows).within({0, whole.rows});
+    // A divisor comes from all the weights, so nothing is saved by reading fewer.
+    columns = part.columns.widened(whole.scaling.divided ? whole.columns : whole.scaling.group)
+                  .within({0, whole.columns});
+  } else {
+    rows = part.rows;
+    columns = WeightReader::readable_columns(whole, part.columns);
+  }
+  is_wider = rows != part.rows || columns != part.columns;
+}
+
 int64_t staged_rows(const Parameter& parameter) {
-  const StoredWeight& source = parameter.sources.front();
-  const Matrix& stored = source.matrix;
+  const StoredWeight& source = parameter.source();
+  const Cover cover(parameter);
   const uint64_t bytes = source.is_transposed() ? kTransposedPieceBytes : kPieceBytes;
   const int64_t step = parameter.scheme ? parameter.matrix.scaling.block_rows : 1;
-  const auto rows = static_cast<int64_t>(bytes / stored.row_bytes());
-  return std::min(std::max(step, rows / step * step), stored.rows);
+  const auto rows =
+      static_cast<int64_t>(bytes / source.matrix.slice_columns(cover.columns).row_bytes());
+  return std::min(std::max(step, rows / step * step), cover.rows.size());
 }
 
 Staging::Staging(const Description& model, int threads) {
   uint64_t working_bytes = 0;
   for (const Parameter& parameter : model.parameters) {
     if (!is_staged(parameter)) continue;
-    const StoredWeight& source = parameter.sources.front();
+    const StoredWeight& source = parameter.source();
+    const Cover cover(parameter);
+    const Matrix covered = parameter.part().whole.slice_columns(cover.columns);
     const int64_t rows = staged_rows(parameter);
-    packed_bytes = std::max(packed_bytes, most_bytes(parameter.matrix, rows));
+    packed_bytes = std::max(packed_bytes, most_bytes(covered, rows));
+    if (cover.is_wider) trimmed_bytes = std::max(trimmed_bytes, most_bytes(parameter.matrix, rows));
     working_bytes = std::max(working_bytes, WeightReader::working_bytes(source));
     if (!parameter.scheme) continue;
-    source_bytes = std::max(source_bytes, most_bytes(source.matrix, rows));
-    working_bytes = std::max(working_bytes, quantize_thread_bytes(parameter.matrix));
+    source_bytes =
+        std::max(source_bytes, most_bytes(source.matrix.slice_columns(cover.columns), rows));
+    working_bytes = std::max(working_bytes, quantize_thread_bytes(parameter.part().whole));
   }
   if (packed_bytes == 0) return;
-  const uint64_t each = source_bytes + packed_bytes + working_bytes + kThreadBytes;
+  const uint64_t each = source_bytes + packed_bytes + trimmed_bytes + working_bytes + kThreadBytes;
   workers = static_cast<int>(std::clamp<uint64_t>(kMostBytes / each, 1, threads));
   total_bytes = workers * each;
 }

@@ -1,4 +1,5 @@
 shardfit_module(runtime
-  SOURCES arena.cpp call_inputs.cpp executor.cpp expert_cache.cpp expert_stream.cpp loader.cpp
-          open_devices.cpp read_ahead.cpp sequences.cpp stages.cpp weight_files.cpp
-  USES plan device)
+  SOURCES arena.cpp call_inputs.cpp executor.cpp expert_cache.cpp expert_stream.cpp leader.cpp
+          loader.cpp open_devices.cpp rank.cpp read_ahead.cpp sequences.cpp stages.cpp
+          weight_files.cpp
+  USES plan comm)

@@ -1,6 +1,7 @@
 #include "runtime/call_inputs.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 
@@ -75,6 +76,20 @@ void CallInputs::set(std::span<const BatchToken> tokens, Sequences& sequences) {
                     std::span(angles_[i]).subspan(row * rotary.width(), rotary.width()));
     }
   }
+}
+
+void CallInputs::broadcast(Transport& transport) {
+  std::array sizes = {records_.size(), outputs_.size(), page_tables_.size()};
+  transport.broadcast(std::as_writable_bytes(std::span(sizes)));
+  const auto share = [&](auto& values, size_t size) {
+    values.resize(size);
+    transport.broadcast(std::as_writable_bytes(std::span(values)));
+  };
+  share(records_, sizes[0]);
+  share(outputs_, sizes[1]);
+  share(page_tables_, sizes[2]);
+  for (size_t i = 0; i < angles_.size(); ++i)
+    share(angles_[i], sizes[0] * spec_.rotaries[i].width());
 }
 
 void CallInputs::send(Device& device, const Arena& arena) const {

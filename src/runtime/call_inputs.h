@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "comm/transport.h"
 #include "runtime/arena.h"
 #include "runtime/sequences.h"
 
@@ -25,6 +26,8 @@ class CallInputs {
 
   /// Checks the tokens, and only then appends them to their sequences.
   void set(std::span<const BatchToken> tokens, Sequences& sequences);
+  /// Gives every rank those of rank 0.
+  void broadcast(Transport& transport);
   void send(Device& device, const Arena& arena) const;
 
   Launch launch() const { return {std::ssize(records_), std::ssize(outputs_)}; }

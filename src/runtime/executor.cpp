@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "device/held.h"
 #include "device/host_call.h"
 #include "encoding/gpu_workspace.h"
 #include "runtime/loader.h"
@@ -15,29 +16,34 @@ void download(Device& device, const Region& from, std::span<float> to) {
   device.record(Queue::compute).wait();
 }
 
-std::vector<WindowRing> window_rings(const Description& model, const Sizing& sizing) {
+}  // namespace
+
+Sequences sequences_for(const Description& model, const Sizing& sizing) {
   std::vector<WindowRing> rings;
   for (const KvState& state : model.states) {
     const int64_t pages = ring_pages(state, sizing);
     if (pages > 0) rings.push_back({state.window, pages * kPageTokens});
   }
-  return rings;
+  return {sizing.batch, sizing.context, std::move(rings)};
 }
 
-}  // namespace
+void check_output(int64_t output, int64_t outputs) {
+  if (output >= 0 && output < outputs) return;
+  fail<Error>("the last call has {} outputs, and none numbered {}", outputs, output);
+}
 
 Executor::Executor(std::shared_ptr<const Description> model, const Placement& placement,
-                   std::vector<std::unique_ptr<Device>> devices, std::vector<File> shards,
-                   const Reporter& reporter, const Taps& taps)
+                   Devices devices, std::vector<File> shards, const Reporter& reporter,
+                   const Taps& taps)
     : model_(std::move(model)),
       sizing_(placement.sizing),
       files_(*model_, placement.homes, std::move(shards)),
-      devices_(std::move(devices)),
+      devices_(std::move(devices.all)),
+      link_(std::move(devices.link)),
       arenas_(devices_.size()),
-      sequences_(sizing_.batch, sizing_.context, window_rings(*model_, sizing_)),
+      sequences_(sequences_for(*model_, sizing_)),
       experts_(*model_, placement, files_, devices_, arenas_, reporter),
-      inputs_(model_->spec, sizing_),
-      logits_row_(model_->spec.vocabulary) {
+      inputs_(model_->spec, sizing_) {
   const std::set<ValueId> tapped = set_taps(taps);
   const Footprint footprint(*model_, sizing_);
   for (size_t i = 0; i < devices_.size(); ++i) {
@@ -50,10 +56,12 @@ Executor::Executor(std::shared_ptr<const Description> model, const Placement& pl
     Route& route = routes_.emplace_back(
         prepare(lower(*model_, placement, phase, footprint, arenas_, files_, tapped),
                 placement.uses_disk()));
+    if (route.head.empty()) continue;
     route.logits =
         operand_of(model_->units.back().output(), *model_, footprint, arenas_[route.head_device()]);
   }
   route_ = &routes_.front();
+  logits_row_.resize(route_->logits.width);
   try {
     Loader(*model_, sizing_.threads, files_, reporter).load(devices_, arenas_);
     pin_lenders(placement, reporter);
@@ -118,16 +126,9 @@ void Executor::pin_lenders(const Placement& placement, const Reporter& reporter)
 }
 
 void Executor::forward(std::span<const BatchToken> tokens) {
-  settle();
-  inputs_.set(tokens, sequences_);
-  for (size_t i = 0; i < devices_.size(); ++i) {
-    if (devices_[i]) inputs_.send(*devices_[i], arenas_[i]);
-  }
-  launch_ = inputs_.launch();
-  route_ = sizing_.phase_of(launch_.tokens) == Phase::prefill ? &routes_.back() : &routes_.front();
-  route_->read_ahead.begin_call();
+  next_inputs().set(tokens, sequences_);
   try {
-    for (PreparedStage& stage : route_->body) run(stage);
+    run_inputs();
   } catch (...) {
     // Their caches lack the later layers, and must not be reused.
     for (const BatchToken& token : tokens) sequences_.truncate(token.sequence, 0);
@@ -135,10 +136,23 @@ void Executor::forward(std::span<const BatchToken> tokens) {
   }
 }
 
-Region Executor::compute_logits(int64_t output) {
-  if (output < 0 || output >= launch_.outputs) {
-    fail<Error>("the last call has {} outputs, and none numbered {}", launch_.outputs, output);
+CallInputs& Executor::next_inputs() {
+  settle();
+  return inputs_;
+}
+
+void Executor::run_inputs() {
+  for (size_t i = 0; i < devices_.size(); ++i) {
+    if (devices_[i]) inputs_.send(*devices_[i], arenas_[i]);
   }
+  launch_ = inputs_.launch();
+  route_ = sizing_.phase_of(launch_.tokens) == Phase::prefill ? &routes_.back() : &routes_.front();
+  route_->read_ahead.begin_call();
+  for (PreparedStage& stage : route_->body) run(stage);
+}
+
+Region Executor::compute_logits(int64_t output) {
+  check_output(output, launch_.outputs);
   if (output < launch_.logits.begin || output >= launch_.logits.end) {
     launch_.logits = {output, std::min(output + sizing_.logit_rows, launch_.outputs)};
     for (PreparedStage& stage : route_->head) run(stage);
@@ -148,6 +162,7 @@ Region Executor::compute_logits(int64_t output) {
 }
 
 std::span<float> Executor::logits(int64_t output) {
+  if (route_->head.empty()) return {};
   download(*devices_[route_->head_device()], compute_logits(output), logits_row_);
   return logits_row_;
 }
@@ -207,6 +222,16 @@ void Executor::run(PreparedStage& prepared) {
     download(device, stage.tapped->second.region, values);
     taps_[stage.tapped->first](values);
   }
+  if (stage.exchange) exchange(*stage.exchange, rows);
+}
+
+void Executor::exchange(const Stage::Exchange& what, int64_t rows) {
+  const auto filled = [&](const Operand& operand) {
+    return operand.region.part(0, rows * operand.width * sizeof(float));
+  };
+  if (!what.peer) return link_->sum(filled(*what.given), filled(*what.taken));
+  what.given ? link_->send(*what.peer, filled(*what.given))
+             : link_->receive(*what.peer, filled(*what.taken));
 }
 
 void Executor::queue_reads(const PreparedStage& prepared) {
@@ -222,7 +247,7 @@ void Executor::queue_reads(const PreparedStage& prepared) {
   };
   device.await(Queue::copy, slots_freed_[stage.device][stage.slot]);
   for (size_t i = 0; i < stage.reads.size(); ++i) {
-    const auto& [from, to, ids_per_run] = stage.reads[i];
+    const auto& [from, to, ids_per_run, skipped_ids] = stage.reads[i];
     if (stage.store == Home::kOnDisk && stage.gathers == nullptr) {
       route_->read_ahead.reach(prepared.first_read + i);
     }
@@ -232,7 +257,9 @@ void Executor::queue_reads(const PreparedStage& prepared) {
     }
     uint64_t filled = 0;
     for (const TokenRecord& token : inputs_.records()) {
-      fetch(from, token.*stage.gathers / ids_per_run * from.bytes, to.part(filled, from.bytes));
+      if (const int64_t row = index_among(stage.held, token.*stage.gathers); row >= 0) {
+        fetch(from, (skipped_ids + row) / ids_per_run * from.bytes, to.part(filled, from.bytes));
+      }
       filled += from.bytes;
     }
   }

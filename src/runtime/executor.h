@@ -7,9 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "runtime/call_inputs.h"
+#include "comm/link.h"
 #include "runtime/expert_stream.h"
 #include "runtime/read_ahead.h"
+#include "runtime/runner.h"
 #include "runtime/stages.h"
 
 namespace shardfit {
@@ -17,39 +18,49 @@ namespace shardfit {
 /// Callbacks by the name of a value, which must have survived `fuse`. Each gets the call's rows.
 using Taps = std::map<std::string, std::function<void(std::span<const float>)>>;
 
-/// A model loaded on its devices. All of its memory is taken here, as the placement counted it.
-class Executor {
+/// Empty sequences that suit all of the model's layers.
+Sequences sequences_for(const Description& model, const Sizing& sizing);
+/// Refuses the number of an output that the last call lacks.
+void check_output(int64_t output, int64_t outputs);
+
+/// A model, or one rank's shard, loaded on its devices. All of its memory is taken here, as the
+/// placement counted it.
+class Executor final : public Runner {
  public:
-  Executor(std::shared_ptr<const Description> model, const Placement& placement,
-           std::vector<std::unique_ptr<Device>> devices, std::vector<File> shards,
-           const Reporter& reporter, const Taps& taps = {});
+  struct Devices {
+    // NOLINTNEXTLINE(google-explicit-constructor): most have no link.
+    Devices(std::vector<std::unique_ptr<Device>> opened, std::unique_ptr<Link> to_ranks = nullptr)
+        : all(std::move(opened)), link(std::move(to_ranks)) {}
+
+    std::vector<std::unique_ptr<Device>> all;
+    std::unique_ptr<Link> link;  ///< From a rank's one device to the other ranks.
+  };
+
+  Executor(std::shared_ptr<const Description> model, const Placement& placement, Devices devices,
+           std::vector<File> shards, const Reporter& reporter, const Taps& taps = {});
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
-  ~Executor();
+  ~Executor() override;
 
-  const Description& model() const { return *model_; }
-  const Sizing& sizing() const { return sizing_; }
-  Sequences& sequences() { return sequences_; }
+  const Description& model() const override { return *model_; }
+  const Sizing& sizing() const override { return sizing_; }
+  Sequences& sequences() override { return sequences_; }
+  const WeightFiles& files() const { return files_; }
 
-  /// Feeds up to `chunk_tokens` tokens of any sequences, so prefill and decode mix.
-  void forward(std::span<const BatchToken> tokens);
-  /// The logits of the last call's `output`th wanted token, valid until the next call of either
-  /// function. The head runs a window at a time, so asking in rising order is cheapest.
-  std::span<float> logits(int64_t output);
+  void forward(std::span<const BatchToken> tokens) override;
+  // The halves of `forward`, for ranks. The first waits for the last call to end.
+  CallInputs& next_inputs();
+  void run_inputs();
 
-  /// Whether the device that has the logits can `pick` from them, so that they need not travel.
-  bool can_pick() const;
-  /// As `Picker::pick`. It uses up that output's logits.
+  /// Of a shard, those that it computes, which may be none.
+  std::span<float> logits(int64_t output) override;
+  bool can_pick() const override;
   Pick pick(int64_t output, const Sampling& sampling, std::span<const TokenId> penalized,
-            double uniform);
+            double uniform) override;
 
-  /// Reads the weights once, from where a decode step gets them, and returns how many bytes that
-  /// was.
-  uint64_t scan_weights();
-  /// What forward calls have read from files so far.
-  uint64_t disk_bytes() const { return disk_bytes_ + experts_.disk_bytes(); }
-  /// Reads the files again for a weight that is NaN or infinite, and throws an InputError for it.
-  void check_weights() const;
+  uint64_t scan_weights() override;
+  uint64_t disk_bytes() override { return disk_bytes_ + experts_.disk_bytes(); }
+  void check_weights() const override;
 
  private:
   struct PreparedStage {
@@ -73,6 +84,7 @@ class Executor {
   Region compute_logits(int64_t output);
   void run(PreparedStage& prepared);
   void queue_reads(const PreparedStage& prepared);
+  void exchange(const Stage::Exchange& what, int64_t rows);
   void settle();
   void settle_quietly() noexcept;
 
@@ -80,6 +92,7 @@ class Executor {
   Sizing sizing_;
   WeightFiles files_;
   std::vector<std::unique_ptr<Device>> devices_;
+  std::unique_ptr<Link> link_;
   std::vector<std::unique_ptr<Pin>> pins_;
   std::vector<Arena> arenas_;
   std::vector<std::vector<Event>> slots_freed_;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "device/held.h"
 
 namespace shardfit {
 namespace {
@@ -79,6 +80,7 @@ void ExpertStream::find_wanted(const Turn& turn, const Layer& layer, ExpertCache
 
   wanted_.assign(layer.experts, false);
   for (const Choice& choice : choices_) {
+    if (is_elsewhere(choice)) continue;
     if (!(choice.expert >= 0 && choice.expert < static_cast<float>(layer.experts))) {
       fail<CheckError>("a device chose expert {} of {}", choice.expert,
                        model_.units[turn.unit].module);

@@ -22,11 +22,18 @@ struct Loader::Delivery {
 /// What one worker has in hand.
 struct Loader::Piece {
   std::shared_ptr<Delivery> delivery;
-  Range rows;
+  Range rows;             ///< Of the whole.
   bool measures = false;  ///< It only looks for `largest`.
   float largest = 0;
   std::vector<std::byte> source;
   std::vector<std::byte> packed;
+  std::vector<std::byte> trimmed;
+
+  /// Which rows of the parameter they are.
+  Range kept(const Parameter& parameter) const {
+    const Range held = parameter.part().rows;
+    return rows.within(held).shifted(-held.begin);
+  }
 };
 
 Loader::Loader(const Description& model, int threads, WeightFiles& files, Reporter reporter)
@@ -42,8 +49,9 @@ Loader::~Loader() = default;
 void Loader::load(std::span<const std::unique_ptr<Device>> devices, std::span<const Arena> arenas) {
   std::set<ParameterId> of_experts;
   for (const Unit& unit : model_.units) {
+    if (!unit.is_experts()) continue;
     const std::vector<ParameterId>& ids = unit.steps.front().parameters;
-    if (unit.is_experts()) of_experts.insert(ids.begin(), ids.end());
+    of_experts.insert(ids.begin(), ids.end());
   }
   std::vector<Delivery> wanted;
   for (ParameterId id = 0; id < std::ssize(model_.parameters); ++id) {
@@ -104,22 +112,24 @@ void Loader::read_directly(const Delivery& delivery) {
 
 void Loader::stage(const std::shared_ptr<Delivery>& delivery) {
   const Parameter& parameter = model_.parameters[delivery->id];
-  delivery->reader.emplace(parameter.sources[delivery->expert], files_.files(), reporter_);
-  const auto queue_pieces = [&](bool measures) {
-    const int64_t rows = parameter.matrix.rows;
-    for (int64_t first = 0, step = staged_rows(parameter); first < rows; first += step) {
+  const Cover cover(parameter);
+  const StoredWeight& source = parameter.source(delivery->expert);
+  delivery->reader.emplace(source, files_.files(), reporter_, cover.columns);
+  const auto queue_pieces = [&](Range rows, bool measures) {
+    for (int64_t first = rows.begin, step = staged_rows(parameter); first < rows.end;
+         first += step) {
       Piece& piece = pieces_[queued_++];
       piece.delivery = delivery;
-      piece.rows = {first, std::min(first + step, rows)};
+      piece.rows = {first, std::min(first + step, rows.end)};
       piece.measures = measures;
       if (queued_ == pieces_.size()) finish_round();
     }
   };
   if (parameter.scheme && parameter.matrix.scaling.divided) {
-    queue_pieces(true);
+    queue_pieces({0, source.matrix.rows}, true);
     finish_round();
   }
-  queue_pieces(false);
+  queue_pieces(cover.rows, false);
 }
 
 void Loader::finish_round() {
@@ -138,18 +148,30 @@ void Loader::fill(Piece& piece) const {
   const WeightReader& reader = *piece.delivery->reader;
   piece.packed.resize(staging_.packed_bytes);
   if (parameter.is_direct()) return reader.check(piece.rows, piece.packed.data());
-  if (!parameter.scheme) return reader.read(piece.rows, piece.packed.data());
 
-  piece.source.resize(staging_.source_bytes);
-  reader.read(piece.rows, piece.source.data());
-  const StoredWeight& source = parameter.sources[piece.delivery->expert];
-  const PlainRows rows{source.matrix.slice(piece.rows), piece.source.data(), source.name};
-  if (piece.measures) {
-    piece.largest = largest_magnitude(rows);
-    return;
+  const Cover cover(parameter);
+  if (parameter.scheme) {
+    piece.source.resize(staging_.source_bytes);
+    reader.read(piece.rows, piece.source.data());
+    const StoredWeight& source = parameter.source(piece.delivery->expert);
+    const PlainRows rows{source.matrix.slice(piece.rows).slice_columns(cover.columns),
+                         piece.source.data(), source.name};
+    if (piece.measures) {
+      piece.largest = largest_magnitude(rows);
+      return;
+    }
+    ThreadPool alone(1);
+    quantize(*parameter.scheme, rows, piece.packed.data(), alone, piece.delivery->largest);
+  } else {
+    reader.read(piece.rows, piece.packed.data());
   }
-  ThreadPool alone(1);
-  quantize(*parameter.scheme, rows, piece.packed.data(), alone, piece.delivery->largest);
+  if (!cover.is_wider) return;
+
+  const Excerpt part = parameter.part();
+  piece.trimmed.resize(staging_.trimmed_bytes);
+  copy_tile(part.whole.slice(piece.rows).slice_columns(cover.columns), piece.packed.data(),
+            piece.rows.within(part.rows).shifted(-piece.rows.begin),
+            part.columns.shifted(-cover.columns.begin), piece.trimmed.data());
 }
 
 void Loader::send(const Piece& piece) {
@@ -160,22 +182,23 @@ void Loader::send(const Piece& piece) {
     delivery.largest = std::max(delivery.largest, piece.largest);
     return;
   }
+  const Range rows = piece.kept(parameter);
   if (!parameter.is_direct()) {
-    upload(piece, matrix);
-  } else if (piece.rows.end == matrix.rows) {
+    upload(delivery, rows, Cover(parameter).is_wider ? piece.trimmed : piece.packed);
+  } else if (rows.end == matrix.rows) {
     read_directly(delivery);
   }
-  advance(matrix.extent(Plane::codes, piece.rows).size());
+  advance(matrix.extent(Plane::codes, rows).size());
 }
 
-void Loader::upload(const Piece& piece, const Matrix& matrix) {
-  const Delivery& delivery = *piece.delivery;
-  const Matrix part = matrix.slice(piece.rows);
+void Loader::upload(const Delivery& delivery, Range rows, std::span<const std::byte> packed) {
+  const Matrix& matrix = model_.parameters[delivery.id].matrix;
+  const Matrix part = matrix.slice(rows);
   for (const Plane plane : kPlanes) {
     if (part.bytes(plane) == 0) continue;
-    const auto bytes = std::span(piece.packed).subspan(part.offset(plane), part.bytes(plane));
+    const auto bytes = packed.subspan(part.offset(plane), part.bytes(plane));
     const uint64_t offset = delivery.expert * stride_of(model_.parameters[delivery.id]) +
-                            matrix.offset(plane) + matrix.extent(plane, piece.rows).begin;
+                            matrix.offset(plane) + matrix.extent(plane, rows).begin;
     if (files_.is_spilled(delivery.id)) files_.spill(delivery.id, offset, bytes);
     for (const auto& [device, region] : delivery.targets) {
       device->upload(bytes, region.part(offset, bytes.size()));
@@ -188,7 +211,7 @@ void check_plain_weights(const Description& model, const WeightFiles& files) {
   std::vector<std::byte> piece;
   for (const Parameter& parameter : model.parameters) {
     const int64_t step = staged_rows(parameter);
-    for (const StoredWeight& source : parameter.sources) {
+    for (const StoredWeight& source : *parameter.sources) {
       if (is_quantized(source.matrix.encoding)) break;
       const WeightReader reader(source, files.files());
       piece.resize(step * source.matrix.row_bytes());

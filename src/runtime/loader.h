@@ -35,7 +35,7 @@ class Loader {
   void finish_round();
   void fill(Piece& piece) const;
   void send(const Piece& piece);
-  void upload(const Piece& piece, const Matrix& matrix);
+  void upload(const Delivery& delivery, Range rows, std::span<const std::byte> packed);
 
   const Description& model_;
   WeightFiles& files_;

@@ -16,15 +16,16 @@
 namespace shardfit {
 namespace {
 
+std::optional<int> node_of(const DeviceName& name) {
+  const auto nodes = static_cast<int>(numa_node_cores().size());
+  if (name.kind != DeviceKind::cpu || name.index < 0 || nodes < 2) return std::nullopt;
+  return name.index % nodes;
+}
+
 // The devices of a layer split take turns, so all that lie on one node have all of its cores.
 class Pools {
  public:
   explicit Pools(int threads) : threads_(threads), cores_(numa_node_cores()) {}
-
-  std::optional<int> node_of(const DeviceName& name) const {
-    if (name.index < 0 || cores_.size() < 2) return std::nullopt;
-    return name.index % static_cast<int>(cores_.size());
-  }
 
   std::shared_ptr<ThreadPool> of(std::optional<int> node) {
     std::shared_ptr<ThreadPool>& pool = pools_[node];
@@ -113,6 +114,10 @@ cuda::KernelUse kernel_use(const Description& model, const Sizing& sizing) {
 
 }  // namespace
 
+void bind_thread_to(const DeviceName& device) {
+  if (const std::optional<int> node = node_of(device)) bind_thread_to_node(*node);
+}
+
 void check_devices_exist(const Placement& placement) {
   for (const DeviceBudget& device : placement.devices) {
     if (device.name.is_host() || device.bytes == 0) continue;
@@ -130,7 +135,7 @@ std::vector<std::unique_ptr<Device>> open_devices(const Description& model,
   const auto open = [&](const DeviceName& name) {
     if (name.kind == DeviceKind::reference) return make_reference_device();
     if (name.kind == DeviceKind::cpu) {
-      return make_cpu_device(kernels, pools.of(pools.node_of(name)), pools.node_of(name));
+      return make_cpu_device(kernels, pools.of(node_of(name)), node_of(name));
     }
     const cuda::Gpu gpu{cuda::driver().runtime, name.index};
     cuda::check_kernels(gpu, kernel_use(model, placement.sizing));

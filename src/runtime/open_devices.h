@@ -9,6 +9,9 @@
 
 namespace shardfit {
 
+/// Keeps this thread on the NUMA node of a share of the host, where there are several.
+void bind_thread_to(const DeviceName& device);
+
 /// Refuses a placement on devices that this machine lacks.
 void check_devices_exist(const Placement& placement);
 

@@ -68,7 +68,7 @@ class Lowering {
   }
 
   void close() {
-    if (open_.ops.empty()) return;
+    if (open_.ops.empty() && !open_.exchange) return;
     if (!open_.reads.empty()) {
       open_.ops.emplace_back(op::Discard{arena().slots[open_.slot]});
       next_slots_[open_.device] = (open_.slot + 1) % static_cast<int>(arena().slots.size());
@@ -177,18 +177,38 @@ class Lowering {
                           },
                           [&](const step::Select& /*select*/) {
                             emit(op::Select{in(0), out});
+                          },
+                          [&](const step::Copy& copy) {
+                            emit(op::Copy{step.inputs.empty() ? Operand{.rows = out.rows} : in(0),
+                                          copy.columns, copy.first_column, out});
+                          },
+                          [&](const step::Sum& /*sum*/) {
+                            exchange({in(0), out});
+                          },
+                          [&](const step::Send& send) {
+                            exchange({in(0), std::nullopt, send.to});
+                          },
+                          [&](const step::Receive& receive) {
+                            exchange({std::nullopt, out, receive.from});
                           }},
                step.kind);
+  }
+
+  void exchange(const Stage::Exchange& what) {
+    open_.exchange = what;
+    close();
   }
 
   void add_embed(const Step& step, const step::Embed& kind) {
     op::Embed embed{.gathered = streamed_,
                     .out = operand(step.output),
                     .by_position = kind.by_position,
-                    .scale = kind.scale};
+                    .scale = kind.scale,
+                    .held = kind.held};
     if (streamed_) close();  // A stage that gathers reads nothing else.
     embed.table = streamed_ ? gather(step.parameters[0]) : weight(step.parameters[0]);
     if (streamed_) open_.gathers = kind.by_position ? &TokenRecord::position : &TokenRecord::id;
+    open_.held = kind.held;
     open_.ops.emplace_back(embed);
   }
 
@@ -202,7 +222,8 @@ class Lowering {
                              gathered.part(rows.offset(plane), rows.bytes(plane)),
                              plane == Plane::codes  ? 1
                              : plane < Plane::order ? table.scaling.block_rows
-                                                    : 0});
+                                                    : 0,
+                             plane == Plane::codes ? 0 : table.scaling.skipped_rows});
     }
     slot_used_ = slot_bytes();
     return {gathered, rows};

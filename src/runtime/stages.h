@@ -22,6 +22,13 @@ struct Stage {
     /// If not 0, `from` is the first of a table's runs, each of which serves so many entries. The
     /// run of each token is wanted.
     int64_t ids_per_run = 0;
+    int64_t skipped_ids = 0;  ///< Of the first run, since another rank holds them.
+  };
+  /// A value that goes to a peer or comes from one. Without a peer, it is summed over the group.
+  struct Exchange {
+    std::optional<Operand> given;
+    std::optional<Operand> taken;
+    std::optional<int> peer;
   };
   /// A layer's cache that comes from the host before the operations, and goes back after them.
   struct CacheLoan {
@@ -44,6 +51,7 @@ struct Stage {
   std::vector<Read> reads;  ///< Into `slot`.
   /// If the reads are of a table: what of each token they depend on.
   int32_t TokenRecord::*gathers = nullptr;
+  Range held;  ///< The entries that the table has.
   int slot = 0;
   std::optional<CacheLoan> cache_loan;
 
@@ -53,10 +61,11 @@ struct Stage {
   std::vector<Op> ops;
   /// A tapped value that the last operation completes.
   std::optional<std::pair<ValueId, Operand>> tapped;
+  std::optional<Exchange> exchange;  ///< After the operations.
 };
 
-/// Binds the steps to memory, and cuts them at changes of device, at taps, and wherever streamed
-/// weights fill a slot of the ring.
+/// Binds the steps to memory, and cuts them at changes of device, at taps and exchanges, and
+/// wherever streamed weights fill a slot of the ring.
 std::vector<Stage> lower(const Description& model, const Placement& placement, Phase phase,
                          const Footprint& footprint, const std::vector<Arena>& arenas,
                          const WeightFiles& files, const std::set<ValueId>& tapped);

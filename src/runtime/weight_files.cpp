@@ -67,10 +67,17 @@ WeightFiles::WeightFiles(const Description& model, const Assignment& homes,
 
 StoredRange WeightFiles::find(ParameterId id, Plane plane, int64_t expert) const {
   const Parameter& parameter = model_.parameters[id];
-  if (!is_spilled(id)) return parameter.sources[expert].range_of(plane);
-  return {static_cast<int>(files_.size()) - 1,
-          spill_offsets_.at(id) + expert * stride_of(parameter) + parameter.matrix.offset(plane),
-          parameter.matrix.bytes(plane)};
+  if (is_spilled(id)) {
+    return {static_cast<int>(files_.size()) - 1,
+            spill_offsets_.at(id) + expert * stride_of(parameter) + parameter.matrix.offset(plane),
+            parameter.matrix.bytes(plane)};
+  }
+  const Excerpt part = parameter.part();
+  StoredRange range = parameter.source(expert).range_of(plane);
+  range.offset +=
+      part.whole.extent(plane, part.rows).begin + part.columns.begin * part.whole.element_bytes();
+  range.bytes = parameter.matrix.bytes(plane);
+  return range;
 }
 
 void WeightFiles::spill(ParameterId id, uint64_t offset, std::span<const std::byte> bytes) {

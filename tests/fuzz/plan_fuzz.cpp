@@ -2,18 +2,17 @@
 
 #include "plan/device_map.h"
 #include "plan/hardware.h"
+#include "plan/recount.h"
 #include "support/tiny_model.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace shardfit;
-  static const Description kModel = test::TinyModel({.layers = 1, .zeros = true}).fused();
+  static const Description kModel = test::TinyModel({.layers = 2, .zeros = true}).fused();
   const std::string_view text(reinterpret_cast<const char*>(data), size);
   try {
     const Json json = Json::parse(text, "input");
     if (json.find("format_version") != nullptr) {
-      Plan plan = Plan::from_json(text);
-      record_placement(kModel, placement_of(plan, kModel), 0, plan);
-      plan.exported_device_map();
+      counted_again(Plan::from_json(text), kModel, 0).exported_device_map();
     } else if (json.find("devices") != nullptr) {
       Hardware(JsonField(json, "input")).speed({}, 1);
     } else {

@@ -8,18 +8,22 @@ from pathlib import Path
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("SHARDFIT_TEST_BIN", ROOT / "build/test/bin"))
-SHIM = {"SHARDFIT_CUDA_PLUGIN": BIN.parent / "shim/libcuda_shim.so", "CUDA_VISIBLE_DEVICES": None}
+SHIM = {
+    "SHARDFIT_CUDA_PLUGIN": BIN.parent / "shim/libcuda_shim.so",
+    "SHARDFIT_NCCL_PLUGIN": BIN.parent / "shim/libcuda_shim.so",
+    "CUDA_VISIBLE_DEVICES": None,
+}
 
 
 def command(*args, program="shardfit"):
     return [str(BIN / program), *map(str, args)]
 
 
-def run(*args, status=0, env=None, stdin="", program="shardfit", **options):
+def run(*args, status=0, env=None, stdin="", program="shardfit", launcher=(), **options):
     """Runs to the end and checks the exit status. A None in `env` unsets that variable."""
     variables = {k: str(v) for k, v in {**os.environ, **(env or {})}.items() if v is not None}
     done = subprocess.run(
-        command(*args, program=program),
+        [*launcher, *command(*args, program=program)],
         input=stdin,
         capture_output=True,
         encoding="utf-8",

@@ -173,3 +173,21 @@ def older_packed(bits, version, group=32, symmetric=False, actorder=None):
         "ignore": ["lm_head"],
         "config_groups": {"group_0": group_of(weights)},
     }
+
+
+def pack_gpt_oss(folder):
+    """Gives it random MXFP4 experts, as it is shipped, and returns transformers' model of that."""
+
+    def pack_experts(tensors):
+        for name in [name for name in tensors if re.fullmatch(r".*experts\.\w+_proj", name)]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            shape = (experts, outputs, inputs // 32)
+            tensors[name + "_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+            tensors[name + "_scales"] = torch.randint(121, 124, shape, dtype=torch.uint8)
+
+    edit_weights(folder, pack_experts)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    model = load(folder)
+    for parameter in model.parameters():  # The experts expand to bf16, which holds them exactly.
+        parameter.data = parameter.data.float()
+    return model

@@ -20,10 +20,11 @@ from quantized import (
     gptq,
     group_of,
     older_packed,
+    pack_gpt_oss,
     rewrite,
     upstream_logits,
 )
-from tiny import FLOAT, edit_json, edit_weights, largest_error, load, our_logits, their_logits
+from tiny import FLOAT, edit_weights, largest_error, load, our_logits, their_logits
 
 CHECKPOINT = ("--activations", "checkpoint")
 STREAMED = ("--max-memory", "cpu=150000")
@@ -128,19 +129,7 @@ def test_fused_fp8_experts_round_by_their_own_scales(base_of, tmp_path):
 
 def test_gpt_oss_as_it_is_shipped(tmp_path):
     folder = make_family(tmp_path / "model", "gpt_oss", num_hidden_layers=2, intermediate_size=96)
-
-    def pack_experts(tensors):
-        for name in [name for name in tensors if re.fullmatch(FUSED, name)]:
-            experts, inputs, outputs = tensors.pop(name).shape
-            shape = (experts, outputs, inputs // 32)
-            tensors[name + "_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
-            tensors[name + "_scales"] = torch.randint(121, 124, shape, dtype=torch.uint8)
-
-    edit_weights(folder, pack_experts)
-    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
-    model = load(folder)
-    for parameter in model.parameters():  # The experts expand to bf16, which holds them exactly.
-        parameter.data = parameter.data.float()
+    model = pack_gpt_oss(folder)
     check(folder, their_logits(model, TOKENS), tmp_path)
     assert weights_bytes(folder) == pytest.approx(size_of(folder), 0.03)
 

@@ -1,10 +1,15 @@
-# The CUDA plug-in's own sources, compiled for the host against a stand-in for CUDA and cuBLAS.
-# Only tests load it.
+# The CUDA and NCCL plug-ins' own sources, compiled for the host against a stand-in for NVIDIA's
+# libraries. Only tests load it.
 find_package(Boost REQUIRED COMPONENTS context)
 include(${PROJECT_SOURCE_DIR}/src/device/cuda/plugin/Sources.cmake)
 
-add_library(cuda_shim SHARED
-  blas.cpp blocks.cpp devices.cpp machine.cpp streams.cpp ${SHARDFIT_PLUGIN_SOURCES})
+set(nccl_plugin ${PROJECT_SOURCE_DIR}/src/comm/nccl/plugin.cpp)
+get_source_file_property(seam_version ${nccl_plugin} TARGET_DIRECTORY shardfit_comm
+                         COMPILE_DEFINITIONS)
+set_source_files_properties(${nccl_plugin} PROPERTIES COMPILE_DEFINITIONS ${seam_version})
+
+add_library(cuda_shim SHARED blas.cpp blocks.cpp devices.cpp machine.cpp nccl.cpp streams.cpp
+                             ${SHARDFIT_PLUGIN_SOURCES} ${nccl_plugin})
 set_source_files_properties(${SHARDFIT_PLUGIN_SOURCES} PROPERTIES LANGUAGE CXX)
 set_source_files_properties(${PROJECT_SOURCE_DIR}/src/device/cuda/plugin/runtime.cpp
                             PROPERTIES COMPILE_DEFINITIONS ${SHARDFIT_PLUGIN_VERSION})

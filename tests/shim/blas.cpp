@@ -80,6 +80,7 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t transa,
       lda < (left.transposed ? k : m) || ldb < (right.transposed ? n : k) || ldc < m) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
+  const std::lock_guard lock(shim::machine().mutex);
   ++shim::counts().gemms;
   const float scale = *static_cast<const float*>(alpha);
   const float kept = *static_cast<const float*>(beta);

@@ -15,6 +15,8 @@ struct Settings {
   int capability = 90;
   uint64_t taken_by_others = 0;
   float gemm_error = 0;  ///< Added to each result of cuBLAS.
+  float nccl_error = 0;  ///< Added to each result of NCCL.
+  bool nccl_fails = false;
   /// The call that this counts down to fails. With `sticky`, all later ones do too.
   int64_t calls_to_failure = -1;
   bool sticky = false;
@@ -27,6 +29,7 @@ struct Counts {
   int64_t replays = 0;
   int64_t gemms = 0;
   int64_t peer_copies = 0;
+  int64_t nccl_calls = 0;
   uint64_t uploaded_bytes = 0;
   uint64_t downloaded_bytes = 0;
   /// Uploads that the order of the streams allowed to run before a kernel that was queued earlier.

@@ -119,6 +119,7 @@ cudaError_t queue_copy(void* to, const void* from, size_t bytes, cudaStream_t st
 // NOLINTBEGIN(readability-identifier-naming)
 
 cudaError_t cudaGetLastError() {
+  const std::lock_guard lock(shim::machine().mutex);
   return shim::machine().sticky_error;
 }
 

@@ -13,6 +13,7 @@ cudaError_t shim::launch(const cudaLaunchConfig_t& config, const void* kernel,
       threads > kMostThreads || threads % 32 != 0 || config.dynamicSmemBytes > kSharedBytes) {
     return cudaErrorInvalidConfiguration;
   }
+  const std::lock_guard lock(shim::machine().mutex);
   ++counts().kernels;
   counts().kernel_functions.insert(kernel);
   return queue_kernel(config.stream, [config, thread = std::move(thread)] {
@@ -95,6 +96,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*
 
 // The capture ends even if this fails.
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  const std::lock_guard lock(shim::machine().mutex);
   auto kernels = std::make_shared<const std::vector<shim::Work>>(stream->line->captured.value());
   stream->line->captured.reset();
   return enter([&](Machine& state) {
@@ -113,6 +115,7 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* ready, cudaGraph_t gr
 
 // The graph goes even if this fails, so that a leak is never the shim's doing.
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  const std::lock_guard lock(shim::machine().mutex);
   shim::machine().drop(graph);
   return enter([](Machine& /*state*/) { return cudaSuccess; });
 }
@@ -123,6 +126,7 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
   if (graph->gpu != stream->line->gpu) return cudaErrorInvalidResourceHandle;
+  const std::lock_guard lock(shim::machine().mutex);
   ++shim::counts().replays;
   return shim::queue_kernel(stream, [kernels = graph->kernels] {
     for (const shim::Work& kernel : *kernels) kernel();

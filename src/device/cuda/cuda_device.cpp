@@ -122,6 +122,12 @@ class CudaDevice final : public Device, Picker {
     }
   }
 
+  StreamHandle* compute_stream() {
+    rethrow();
+    gpu_.select();
+    return compute_.handle();
+  }
+
  private:
   struct GpuQueue final : Stream, Timeline {
     GpuQueue(CudaDevice& device, uint64_t staging_bytes)
@@ -214,6 +220,11 @@ class CudaDevice final : public Device, Picker {
 };
 
 }  // namespace
+
+StreamHandle* compute_stream(Device& device) {
+  return dynamic_cast<CudaDevice&>(device).compute_stream();
+}
+
 }  // namespace cuda
 
 std::unique_ptr<Device> make_cuda_device(const cuda::Gpu& gpu,

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "base/plugin.h"
 #include "base/strings.h"
 
 namespace shardfit::cuda {
@@ -33,17 +34,13 @@ Driver find_driver() {
 }  // namespace
 
 Driver open_driver(const std::string& path) {
-  void* library = ::dlopen(path.c_str(), RTLD_NOW);
-  void* entry = library == nullptr ? nullptr : ::dlsym(library, "shardfit_cuda_runtime");
-  if (entry == nullptr) {
-    return broken(fmt::format(
-        "the CUDA plug-in does not load ({}); it needs the CUDA toolkit to build and cuBLAS to run",
-        printable(::dlerror())));
-  }
-  Driver opened{reinterpret_cast<decltype(&shardfit_cuda_runtime)>(entry)(SHARDFIT_PLUGIN_VERSION)};
-  if (opened.runtime == nullptr) {
-    return broken(fmt::format(
-        "the CUDA plug-in {} is of another version of shardfit; build it again", printable(path)));
+  Driver opened;
+  try {
+    opened.runtime =
+        &open_plugin<Runtime>("CUDA", path, "shardfit_cuda_runtime", SHARDFIT_PLUGIN_VERSION,
+                              "the CUDA toolkit to build and cuBLAS to run");
+  } catch (const IoError& error) {
+    return broken(error.what());
   }
   const Status status = opened.runtime->count_gpus(&opened.gpus);
   if (status.ok()) return opened;

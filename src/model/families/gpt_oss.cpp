@@ -38,6 +38,7 @@ Spec gpt_oss(const JsonField& config) {
                  .shift = 1};
   spec.names.router = "router";
   spec.interleaved_experts = true;
+  spec.builtin_tp_plan.clear();
   return spec;
 }
 

@@ -1,4 +1,5 @@
-set(on_shim SHARDFIT_CUDA_PLUGIN=$<TARGET_FILE:cuda_shim> CUDA_VISIBLE_DEVICES=0,1)
+set(on_shim SHARDFIT_CUDA_PLUGIN=$<TARGET_FILE:cuda_shim> SHARDFIT_NCCL_PLUGIN=$<TARGET_FILE:cuda_shim>
+            CUDA_VISIBLE_DEVICES=0,1)
 
 # These pass on any GPU. They run on the shim, and again on the real ones where there are any.
 shardfit_test(cuda SOURCES main.cpp model_test.cpp sampling_test.cpp steps_test.cpp
@@ -11,5 +12,5 @@ if(TARGET shardfit_cuda)
 endif()
 
 # These look inside the shim, or make it fail.
-shardfit_test(cuda_shim SOURCES shim_test.cpp LINKS shardfit_api tiny_model cuda_shim)
+shardfit_test(cuda_shim SOURCES nccl_test.cpp shim_test.cpp LINKS shardfit_api tiny_model cuda_shim)
 set_tests_properties(cuda cuda_shim PROPERTIES ENVIRONMENT "${on_shim}")

@@ -1,0 +1,192 @@
+#include "api/job_state.h"
+
+#include <algorithm>
+
+#include "api/machine.h"
+#include "base/error.h"
+#include "base/strings.h"
+#include "base/topology.h"
+#include "device/cpu/isa.h"
+#include "runtime/leader.h"
+
+namespace shardfit {
+namespace {
+
+constexpr const char* kSurvey = "survey";
+constexpr const char* kFetch = "fetch";
+constexpr const char* kLoad = "load";
+constexpr const char* kWhere = "a rank's message";
+
+template <typename T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(static_cast<int64_t>(*value)) : Json();
+}
+
+Json::Object identity(ModelFiles::State& files) {
+  return {{"another version of shardfit", SHARDFIT_VERSION},
+          {"another model: its config or its tensors differ", files.fingerprint()}};
+}
+
+// Rank 0 plans for all, so another value on another rank would be passed over.
+Json::Object shared_options(const PlacementOptions& options) {
+  return {{"another --tp", or_null(options.tp)},
+          {"another --pp", options.pp},
+          {"another --tp-plan", options.tp_plan},
+          {"another --context", or_null(options.context)},
+          {"another --batch", or_null(options.batch)},
+          {"another --offload", options.offload},
+          {"another --activations", static_cast<int>(options.activations)},
+          {"another --kv-cache", or_null(options.kv_cache)},
+          {"another --quantize", options.quantize},
+          {"another --quantize-head", options.quantize_head},
+          {"another --group-size", or_null(options.group_size)}};
+}
+
+// Each process cuts the model itself, and two builds might not do it alike.
+Json::Object cuts_of(const TeamPlacement& placed) {
+  Json::Array sizes;
+  for (const RankPlacement& rank : placed.ranks) {
+    uint64_t bytes = 0;
+    for (const Parameter& parameter : rank.shard->model.parameters) bytes += parameter.bytes();
+    sizes.insert(sizes.end(), {bytes, rank.shard->model.values.size()});
+  }
+  return {{"another build of shardfit, which cuts the model differently", std::move(sizes)}};
+}
+
+Neighbours neighbours_in(const JsonField& everyone, int rank) {
+  const std::vector<JsonField> ranks = everyone.items();
+  const auto turn_among = [&](const char* same) {
+    Neighbours::Turn turn{0, 0};
+    for (int other = 0; other < std::ssize(ranks); ++other) {
+      const auto agrees = [&](const char* key) {
+        return ranks[other][key].json() == ranks[rank][key].json();
+      };
+      if (!agrees("host") || !agrees(same)) continue;
+      ++turn.count;
+      if (other < rank) ++turn.index;
+    }
+    return turn;
+  };
+  return {turn_among("host"), turn_among("gpus"), turn_among("cpus").count};
+}
+
+Json seat_json(const Seat& seat) {
+  return Json::Object{{"device", seat.device.name.text()},
+                      {"bytes", seat.device.bytes},
+                      {"source", seat.device.source},
+                      {"reserve", seat.device.driver_reserve},
+                      {"named", seat.named.text()},
+                      {"threads", seat.threads},
+                      {"host", host_name()}};
+}
+
+Seat read_seat(const JsonField& seat) {
+  const auto name = [&](const char* key) { return DeviceName::parse(seat[key].string(), kWhere); };
+  const auto bytes = [&](const char* key) -> uint64_t { return seat[key].integer(0, INT64_MAX); };
+  return {{name("device"), bytes("bytes"), seat["source"].string(), bytes("reserve")},
+          name("named"),
+          static_cast<int>(seat["threads"].integer(1, limits::kThreads)),
+          seat["host"].string()};
+}
+
+Json gathered(Transport& transport, const Json& own) {
+  Json::Array all;
+  for (const std::string& text : transport.gather_text(own.dump())) {
+    all.push_back(Json::parse(text, kWhere));
+  }
+  return all;
+}
+
+}  // namespace
+
+std::shared_ptr<Job::State>& Job::State::current() {
+  static std::shared_ptr<State> job;
+  return job;
+}
+
+void Job::State::command(const char* name) {
+  if (processes_->rank() != 0)
+    fail<Error>("only rank 0 of a job plans and loads; the others follow");
+  if (!lent_.expired()) fail("the processes of a job run one model at a time; unload the other");
+  processes_->broadcast_text(name);
+}
+
+// Each key says what a rank has whose value differs.
+void Job::State::agree(const Json::Object& own) {
+  const Json all = gathered(*processes_, own);
+  const Json::Array& ranks = *all.get_if<Json::Array>();
+  for (size_t rank = 1; rank < ranks.size(); ++rank) {
+    for (const auto& [difference, value] : *ranks.front().get_if<Json::Object>()) {
+      const Json* theirs = ranks[rank].find(difference);
+      if (theirs != nullptr && *theirs == value) continue;
+      processes_->raise(
+          {Failure::Kind::input,
+           fmt::format("rank {} is at odds with rank 0, as it has {}", rank, difference)});
+      processes_->check();
+    }
+  }
+}
+
+std::vector<Seat> Job::State::survey(ModelFiles::State& files, const PlacementOptions& options) {
+  agree(identity(files));
+  agree(shared_options(options));
+  const Json place = Json::Object{{"host", host_name()},
+                                  {"cpus", usable_cpus()},
+                                  {"gpus", environment("CUDA_VISIBLE_DEVICES").value_or("")}};
+  const Json everyone =
+      Json::parse(processes_->broadcast_text(gathered(*processes_, place).dump()), kWhere);
+  const Seat own = seat_process(options, observe_machine(files.reporter()), files.program_bytes(),
+                                neighbours_in({everyone, kWhere}, processes_->rank()));
+  const Json all = gathered(*processes_, seat_json(own));
+  std::vector<Seat> seats;
+  for (const JsonField& seat : JsonField(all, kWhere).items()) seats.push_back(read_seat(seat));
+  return seats;
+}
+
+// A fine-tuned copy has the fingerprint of its original, and only other weights.
+std::vector<File> Job::State::fetch_alike(ModelFiles::State& files) {
+  agree(identity(files));
+  std::vector<File> shards = files.fetch_weights();
+  agree({{"another model: its weights differ", files.checkpoint().sample_digest(shards)}});
+  return shards;
+}
+
+std::vector<Seat> Job::State::seats(ModelFiles::State& files, const PlacementOptions& options) {
+  command(kSurvey);
+  return together(*processes_, [&] { return survey(files, options); });
+}
+
+std::vector<File> Job::State::fetch(ModelFiles::State& files) {
+  command(kFetch);
+  return together(*processes_, [&] { return fetch_alike(files); });
+}
+
+std::unique_ptr<Runner> Job::State::load(ModelFiles::State& files, const Plan& plan,
+                                         const cpu::Kernels& kernels, std::vector<File> shards) {
+  command(kLoad);
+  return together(*processes_, [&] {
+    processes_->broadcast_text(plan.to_json());
+    const std::shared_ptr<const Description> model = files.description(plan);
+    const TeamPlacement placed = team_of(plan, *model);
+    agree(cuts_of(placed));
+    const std::shared_ptr<Transport> lent(processes_.get(), [owner = processes_](Transport*) {});
+    lent_ = lent;
+    return lead(model, {placed, lent, kernels, std::move(shards)}, files.reporter());
+  });
+}
+
+void Job::State::follow(ModelFiles::State& files, const PlacementOptions& options) {
+  for (;;) {
+    const std::string name = processes_->broadcast_text("");
+    if (name == kSurvey) survey(files, options);
+    if (name == kFetch) fetch_alike(files);
+    if (name != kLoad) continue;
+    const Plan plan = Plan::from_json(processes_->broadcast_text(""));
+    const TeamPlacement placed = team_of(plan, *files.description(plan));
+    agree(cuts_of(placed));
+    follow_orders(
+        {placed, processes_, cpu::choose_kernels(files.reporter()), files.fetch_weights()});
+  }
+}
+
+}  // namespace shardfit

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <thread>
+
+namespace shardfit {
+
+constexpr size_t kCacheLine = 64;
+
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
+/// Spins, then yields, which lets a thread that shares our core catch up. Sleep comes after about
+/// two milliseconds, which outlasts the gap between two decode steps.
+inline void await_change(const std::atomic<uint32_t>& counter, uint32_t seen) {
+  constexpr int kSpins = 500;
+  constexpr int kYields = 4000;
+  for (int round = 0; round < kSpins + kYields; ++round) {
+    if (counter.load(std::memory_order_acquire) != seen) return;
+    round < kSpins ? relax() : std::this_thread::yield();
+  }
+  counter.wait(seen);
+}
+
+inline void advance(std::atomic<uint32_t>& counter) {
+  counter.fetch_add(1);
+  counter.notify_all();
+}
+
+}  // namespace shardfit

@@ -1,0 +1,220 @@
+#include "comm/nccl/link.h"
+
+#include <chrono>
+#include <future>
+#include <mutex>
+#include <thread>
+
+#include "base/plugin.h"
+#include "comm/nccl/seam.h"
+#include "device/cuda/cuda_device.h"
+#include "device/cuda/gpu.h"
+
+namespace shardfit::nccl {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+// NCCL waits for good for a peer that has given up, or that a broken peer-to-peer link hides.
+constexpr auto kTrialTime = 120s;
+
+class NcclLink final : public Link {
+ public:
+  NcclLink(Library& library, Transport& transport, Range group, Device& gpu)
+      : library_(library),
+        transport_(transport),
+        group_(group),
+        gpu_(gpu),
+        watch_([this, ended = ended_.get_future()] {
+          while (ended.wait_for(100ms) == std::future_status::timeout) watch();
+        }) {}
+
+  ~NcclLink() override {
+    ended_.set_value();
+    watch_.join();
+    abort();
+  }
+
+  /// `ids` has one for each group, and then one for all ranks.
+  void connect(std::span<const Id> ids) {
+    const auto join = [&](Communicator*& made, const Id& id, Range ranks) {
+      queue(made, [&](void* /*stream*/) {
+        return library_.connect(id, static_cast<int>(transport_.rank() - ranks.begin),
+                                static_cast<int>(ranks.size()), &made);
+      });
+    };
+    if (group_.size() > 1) join(of_group_, ids[group_.begin / group_.size()], group_);
+    if (group_.size() < transport_.size()) join(of_all_, ids.back(), {0, transport_.size()});
+  }
+
+  /// Each rank's values are its number plus one, times their place.
+  void check_known_answers() {
+    constexpr size_t kCount = 1024;
+    constexpr uint64_t kBytes = kCount * sizeof(float);
+    const Region all{gpu_.allocate(2 * kBytes, 0), 0, 2 * kBytes};
+    const Region given = all.part(0, kBytes);
+    const Region taken = all.part(kBytes, kBytes);
+    const auto times = [&](int64_t factor) {
+      std::vector<float> values(kCount);
+      for (size_t i = 0; i < kCount; ++i) values[i] = static_cast<float>(factor * (i % 16));
+      return values;
+    };
+    const auto expect = [&](int64_t factor) {
+      std::vector<float> found(kCount);
+      gpu_.download(taken, std::as_writable_bytes(std::span(found)));
+      settle();
+      if (found != times(factor)) fail<CheckError>("it gives wrong answers");
+    };
+    const int rank = transport_.rank();
+    const auto stride = static_cast<int>(group_.size());
+    const std::vector<float> own = times(rank + 1);
+    gpu_.upload(std::as_bytes(std::span(own)), given);
+    settle();
+    if (rank >= stride) receive(rank - stride, taken);
+    if (rank + stride < transport_.size()) send(rank + stride, given);
+    if (rank >= stride) expect(rank - stride + 1);
+    if (stride > 1) sum(given, taken);
+    if (stride > 1) expect((group_.begin + 1 + group_.end) * stride / 2);
+    settle();
+  }
+
+  /// From now on it waits as long as the transport does, and its trouble ends the job.
+  void trust() {
+    const std::lock_guard lock(mutex_);
+    is_trusted_ = true;
+  }
+
+  void sum(const Region& in, const Region& out) override {
+    queue(of_group_, [&](void* stream) {
+      return library_.sum(of_group_, floats(in), floats(out), in.bytes / sizeof(float), stream);
+    });
+  }
+
+  void send(int to, const Region& region) override {
+    queue(of_all_, [&](void* stream) {
+      return library_.send(of_all_, to, floats(region), region.bytes / sizeof(float), stream);
+    });
+  }
+
+  void receive(int from, const Region& region) override {
+    queue(of_all_, [&](void* stream) {
+      return library_.receive(of_all_, from, floats(region), region.bytes / sizeof(float), stream);
+    });
+  }
+
+ private:
+  static float* floats(const Region& region) { return cuda::address<float>(region); }
+
+  template <typename Call>
+  void queue(Communicator* const& communicator, const Call& call) {
+    void* stream = cuda::compute_stream(gpu_);
+    for (bool is_first = true;; is_first = false) {
+      {
+        const std::lock_guard lock(mutex_);
+        rethrow();
+        const Status status = is_first ? call(stream) : library_.poll(communicator);
+        if (status.trouble != nullptr) fail<IoError>("NCCL has failed: {}", status.trouble);
+        if (!status.in_progress) return;
+      }
+      std::this_thread::yield();
+    }
+  }
+
+  void settle() {
+    gpu_.record(Queue::compute).wait();
+    const std::lock_guard lock(mutex_);
+    rethrow();
+  }
+
+  void rethrow() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+  // A kernel that waits for a dead peer holds up its stream, and whoever waits for that.
+  void watch() {
+    const std::lock_guard lock(mutex_);
+    if (error_) return;
+    try {
+      transport_.check();
+      for (Communicator* communicator : {of_group_, of_all_}) {
+        const char* trouble =
+            communicator == nullptr ? nullptr : library_.poll(communicator).trouble;
+        if (trouble != nullptr) fail<IoError>("NCCL has failed: {}", trouble);
+      }
+      if (!is_trusted_ && Clock::now() > born_ + kTrialTime) fail<IoError>("it does not answer");
+    } catch (const Error&) {
+      error_ = std::current_exception();
+      // First, so that nobody takes what the aborted kernels leave for a result.
+      if (is_trusted_) transport_.raise(Failure::of(error_, transport_.rank()));
+      abort();
+    }
+  }
+
+  void abort() {
+    for (Communicator** communicator : {&of_group_, &of_all_}) {
+      if (*communicator != nullptr) static_cast<void>(library_.abort(*communicator));
+      *communicator = nullptr;
+    }
+  }
+
+  Library& library_;
+  Transport& transport_;
+  Range group_;
+  Device& gpu_;
+  Clock::time_point born_ = Clock::now();
+
+  std::mutex mutex_;
+  Communicator* of_group_ = nullptr;
+  Communicator* of_all_ = nullptr;
+  bool is_trusted_ = false;
+  std::exception_ptr error_;
+  std::promise<void> ended_;
+  std::thread watch_;
+};
+
+}  // namespace
+
+std::unique_ptr<Link> connect(Transport& transport, Range group, Device& gpu,
+                              const Reporter& reporter) {
+  const auto all_succeed = [&](const auto& attempt) {
+    std::string objection;
+    try {
+      attempt();
+    } catch (const DeviceLostError&) {
+      throw;
+    } catch (const Error& error) {
+      objection = fmt::format("on rank {}, {}", transport.rank(), error.what());
+    }
+    objection = transport.first_objection(objection);
+    if (objection.empty()) return true;
+    reporter.warn(
+        fmt::format("the GPUs talk through the host, which is slower than NCCL: {}", objection));
+    return false;
+  };
+
+  Library* library = nullptr;
+  std::vector<Id> ids(transport.size() / group.size() + 1);
+  const auto open = [&] {
+    library = &open_plugin<Library>(
+        "NCCL", environment("SHARDFIT_NCCL_PLUGIN").value_or("libshardfit_nccl.so"),
+        "shardfit_nccl", SHARDFIT_SEAM_VERSION, "NCCL to build and run");
+    if (transport.rank() != 0) return;
+    for (size_t i = 0; i < ids.size(); ++i) {
+      // An id that nobody uses would leave a thread of NCCL's listening.
+      const bool is_used = i + 1 < ids.size() ? group.size() > 1 : ids.size() > 2;
+      const char* trouble = is_used ? library->make_id(&ids[i]).trouble : nullptr;
+      if (trouble != nullptr) fail<IoError>("NCCL has failed: {}", trouble);
+    }
+  };
+  if (!all_succeed(open)) return nullptr;
+  transport.broadcast(std::as_writable_bytes(std::span(ids)));
+
+  auto link = std::make_unique<NcclLink>(*library, transport, group, gpu);
+  if (!all_succeed([&] { link->connect(ids); })) return nullptr;
+  if (!all_succeed([&] { link->check_known_answers(); })) return nullptr;
+  link->trust();
+  return link;
+}
+
+}  // namespace shardfit::nccl

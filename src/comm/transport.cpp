@@ -1,0 +1,81 @@
+#include "comm/transport.h"
+
+#include <algorithm>
+#include <array>
+
+namespace shardfit {
+
+void Transport::send(int to, std::span<const std::byte> bytes) {
+  in_parcels(bytes.size(), kParcelBytes,
+             [&](uint64_t first, uint64_t count) { send_parcel(to, bytes.subspan(first, count)); });
+}
+
+void Transport::receive(int from, std::span<std::byte> bytes) {
+  in_parcels(bytes.size(), kParcelBytes, [&](uint64_t first, uint64_t count) {
+    receive_parcel(from, bytes.subspan(first, count));
+  });
+}
+
+void Transport::broadcast(std::span<std::byte> bytes) {
+  if (rank_ != 0) return receive(0, bytes);
+  for (int to = 1; to < size_; ++to) send(to, bytes);
+}
+
+void Transport::add_up(Range group, std::span<const float> in, std::span<float> out) {
+  if (group.size() == 1) {
+    if (in.data() != out.data()) std::ranges::copy(in, out.begin());
+    return;
+  }
+  in_parcels(in.size(), kParcelFloats, [&](uint64_t first, uint64_t count) {
+    add_parcel(group, in.subspan(first, count), out.subspan(first, count));
+  });
+}
+
+void Transport::send_text(int to, std::string_view text) {
+  const uint64_t length = text.size();
+  send(to, std::as_bytes(std::span(&length, 1)));
+  send(to, std::as_bytes(std::span(text)));
+}
+
+std::string Transport::receive_text(int from) {
+  uint64_t length = 0;
+  receive(from, std::as_writable_bytes(std::span(&length, 1)));
+  std::string text(length, '\0');
+  receive(from, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+std::string Transport::broadcast_text(std::string_view text) {
+  if (rank_ != 0) return receive_text(0);
+  for (int to = 1; to < size_; ++to) send_text(to, text);
+  return std::string(text);
+}
+
+std::vector<std::string> Transport::gather_text(std::string_view text) {
+  if (rank_ != 0) {
+    send_text(0, text);
+    return {};
+  }
+  std::vector<std::string> texts = {std::string(text)};
+  for (int from = 1; from < size_; ++from) texts.push_back(receive_text(from));
+  return texts;
+}
+
+std::string Transport::first_objection(std::string_view text) {
+  std::vector<std::string> texts = gather_text(text);
+  std::erase(texts, "");
+  return broadcast_text(texts.empty() ? "" : texts.front());
+}
+
+void add_floats(const float* a, const float* b, std::span<float> out) {
+  // The compiler makes vectors of a fixed count that cannot overlap its result.
+  std::array<float, 16> sums{};
+  size_t first = 0;
+  for (; first + sums.size() <= out.size(); first += sums.size()) {
+    for (size_t i = 0; i < sums.size(); ++i) sums[i] = a[first + i] + b[first + i];
+    std::ranges::copy(sums, &out[first]);
+  }
+  for (; first < out.size(); ++first) out[first] = a[first] + b[first];
+}
+
+}  // namespace shardfit

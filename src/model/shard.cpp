@@ -1,0 +1,376 @@
+#include "model/shard.h"
+
+#include <map>
+
+#include "base/overloaded.h"
+#include "model/cut.h"
+#include "model/shares.h"
+
+namespace shardfit {
+namespace {
+
+constexpr ValueId kNothing = -1;
+
+/// Writes one rank's steps. It follows which columns every rank has of each value, so that all
+/// ranks gather at the same places.
+class Sharder {
+ public:
+  Sharder(const Description& whole, const std::map<int, UnitShares>& shares, int rank)
+      : whole_(whole), shares_(shares), rank_(rank), held_(whole.values.size()) {
+    model().spec = whole.spec;
+    model().idle_modules = whole.idle_modules;
+  }
+
+  void add_unit(int index) {
+    const Unit& unit = whole_.units[index];
+    unit_ = index;
+    model().units.push_back({unit.module, {}, unit.children});
+    for (size_t i = 0; i < unit.steps.size(); ++i) add(unit.steps[i], shares_.at(index).splits[i]);
+  }
+
+  /// Stands in for the embedding.
+  void receive(ValueId value, int from) {
+    model().units.emplace_back();
+    held_[value] = {emit(step::Receive{from}, {}, {}, whole_.values[value])};
+  }
+
+  /// Stands in for the final norm and the head.
+  void send(ValueId value, int to) {
+    model().units.emplace_back();
+    emit(step::Send{to}, {all_of(held_[value], value)}, {}, {"", whole_.values[value].rows, 0});
+    model().units.emplace_back();
+  }
+
+  void deliver_logits() {
+    const ValueId logits = whole_.units.back().output();
+    const bool delivers = held_[logits].division != nullptr || rank_ == 0;
+    if (delivers) shard_.logits = columns(held_[logits].division, logits);
+  }
+
+  Shard finish(const LayerSpec& first_layer) {
+    shard_.query_heads = query_heads_.value_or(Range{0, first_layer.query_heads});
+    shard_.kv_heads = kv_heads_.value_or(Range{0, first_layer.kv_heads});
+    shard_.ffn = ffn_.value_or(Range{0, first_layer.ffn});
+    shard_.experts = experts_.value_or(Range{0, first_layer.experts});
+    fuse(model());
+    return std::move(shard_);
+  }
+
+ private:
+  /// What this rank has of one of the whole model's values.
+  struct Held {
+    ValueId value = kNothing;
+    const Division* division = nullptr;  ///< Null if every rank has all of it.
+    ValueId gathered = kNothing;
+  };
+
+  Description& model() { return shard_.model; }
+  const Division* division(Axis axis) const { return &shares_.at(unit_).axes.at(axis); }
+  Range part_of(const Division* by, int64_t size) const {
+    return by == nullptr ? Range{0, size} : by->of(rank_, size);
+  }
+  Range columns(const Division* by, ValueId like) const {
+    return part_of(by, whole_.values[like].width);
+  }
+
+  ValueId emit(const step::Kind& kind, const std::vector<ValueId>& inputs,
+               const std::vector<ParameterId>& parameters, const Value& output) {
+    const auto id = static_cast<ValueId>(model().values.size());
+    model().values.push_back(output);
+    model().units.back().steps.push_back({kind, inputs, parameters, id});
+    return id;
+  }
+
+  /// A step that gives this rank's columns of `like`, unless it has none.
+  template <typename Parameters>
+  Held emit_part(const step::Kind& kind, const std::vector<ValueId>& inputs,
+                 const Parameters& parameters, ValueId like, const Division* by) {
+    Value output = whole_.values[like];
+    output.width = columns(by, like).size();
+    return {output.width == 0 ? kNothing : emit(kind, inputs, parameters(), output), by};
+  }
+
+  /// Adds what the ranks have. One that has nothing adds zeros.
+  ValueId sum(ValueId part, ValueId like) {
+    const Value& output = whole_.values[like];
+    if (part == kNothing) part = emit(step::Copy{}, {}, {}, {"", output.rows, output.width});
+    model().values[part].name = output.name + ".part";
+    return emit(step::Sum{}, {part}, {}, output);
+  }
+
+  ValueId all_of(Held& held, ValueId like) {
+    if (held.division == nullptr) return held.value;
+    if (held.gathered != kNothing) return held.gathered;
+    // Of the ranks that share a KV head, the first speaks for all.
+    const int64_t width = whole_.values[like].width;
+    const Range own = columns(held.division, like);
+    Range spoken = own;
+    for (int rank = 0; rank < rank_; ++rank) {
+      spoken = spoken.within({held.division->of(rank, width).end, width});
+    }
+    const ValueId padded = spoken.empty()
+                               ? kNothing
+                               : emit(step::Copy{spoken.shifted(-own.begin), spoken.begin},
+                                      {held.value}, {}, whole_.values[like]);
+    return held.gathered = sum(padded, like);
+  }
+
+  /// This rank's columns by `wanted`, however the ranks had the value.
+  ValueId input(Held& held, ValueId like, const Division* wanted) {
+    if (held.division == wanted) return held.value;
+    const ValueId all = all_of(held, like);
+    if (wanted == nullptr) return all;
+    return emit_part(step::Copy{columns(wanted, like)}, {all}, none, like, wanted).value;
+  }
+  ValueId input(ValueId value, const Division* wanted) {
+    return input(held_[value], value, wanted);
+  }
+
+  static std::vector<ParameterId> none() { return {}; }
+
+  /// How a parameter is cut. What is null stays whole.
+  struct Cuts {
+    const Division* rows = nullptr;
+    const Division* columns = nullptr;
+    const Division* experts = nullptr;
+  };
+
+  ParameterId take(ParameterId id, const Cuts& cuts) {
+    const Parameter& parameter = whole_.parameters[id];
+    const Matrix& matrix = parameter.matrix;
+    const Excerpt part{matrix, part_of(cuts.rows, matrix.rows),
+                       part_of(cuts.columns, matrix.columns),
+                       part_of(cuts.experts, parameter.count())};
+    for (const ParameterId earlier : taken_[id]) {
+      if (model().parameters[earlier].part() == part) return earlier;
+    }
+    // Its rule names the whole model's parameters, and only experts still need one.
+    model().parameters.emplace_back(cut(parameter, part)).input.reset();
+    return taken_[id].emplace_back(model().parameters.size() - 1);
+  }
+
+  auto taking(const Step& step, const Division* by = nullptr) {
+    return [this, &step, by] {
+      std::vector<ParameterId> ids;
+      ids.reserve(step.parameters.size());
+      for (const ParameterId id : step.parameters) ids.push_back(take(id, {.columns = by}));
+      return ids;
+    };
+  }
+
+  /// A step on each column, or run of columns, alone.
+  Held map(const Step& step, const step::Kind& kind, const Division* by) {
+    std::vector<ValueId> inputs;
+    inputs.reserve(step.inputs.size());
+    for (const ValueId value : step.inputs) inputs.push_back(input(value, by));
+    return emit_part(kind, inputs, taking(step), step.output, by);
+  }
+
+  void add(const Step& step, Split split) {
+    const Division* given = step.inputs.empty() ? nullptr : held_[step.inputs[0]].division;
+    const int64_t width = whole_.values[step.output].width;
+    const auto in_runs_of = [&](int64_t run) {
+      return map(step, step.kind,
+                 given != nullptr && given->is_aligned(width, run) ? given : nullptr);
+    };
+    held_[step.output] = std::visit(
+        Overloaded{
+            [&](const step::Embed& embed) { return add_embed(step, embed, split); },
+            [&](const step::Linear& linear) { return add_linear(step, linear.epilogue, split); },
+            [&](const step::Attention& attention) { return add_attention(step, attention); },
+            [&](const step::Route& route) { return add_route(step, route); },
+            [&](const step::Experts& experts) { return add_experts(step, experts, split); },
+            [&](const step::Mix& /*mix*/) { return add_mix(step); },
+            [&](const step::Norm& /*norm*/) {
+              return in_runs_of(whole_.parameters[step.parameters[0]].matrix.columns);
+            },
+            [&](const step::Rope& /*rope*/) { return in_runs_of(whole_.spec.head_dim); },
+            [&](const step::Round& round) {
+              const bool local = given != nullptr && rounds_locally(round.rounding, *given, width);
+              return map(step, round, local ? given : nullptr);
+            },
+            [&](const step::Gate& gate) {
+              return combine(gate.function, held_[step.inputs[0]], held_[step.inputs[1]],
+                             step.output);
+            },
+            [&](const step::Add& /*add*/) { return map(step, step.kind, nullptr); },
+            [&](const auto& /*columnwise*/) { return map(step, step.kind, given); }},
+        step.kind);
+  }
+
+  // A gate works on whatever columns either side has; the residual stream stays whole.
+  Held combine(Epilogue epilogue, Held& other, Held& x, ValueId like) {
+    const bool adds = epilogue == Epilogue::add;
+    const Division* by = adds ? nullptr : x.division != nullptr ? x.division : other.division;
+    return emit_part(adds ? step::Kind(step::Add{}) : step::Gate{epilogue},
+                     {input(other, like, by), input(x, like, by)}, none, like, by);
+  }
+
+  Held add_embed(const Step& step, step::Embed embed, Split split) {
+    const Parameter& table = whole_.parameters[step.parameters[0]];
+    if (split == Split::none || (split == Split::columns && can_cut_columns(table))) {
+      const Division* by = split == Split::none ? nullptr : division(table.dimensions[1].axis);
+      return emit_part(embed, {}, taking(step, by), step.output, by);
+    }
+    const Division* by = division(table.dimensions[0].axis);
+    embed.held = part_of(by, table.matrix.rows);
+    if (embed.held.empty()) return {sum(kNothing, step.output)};
+    return {
+        sum(emit(embed, {}, {take(step.parameters[0], {.rows = by})}, whole_.values[step.output]),
+            step.output)};
+  }
+
+  // The epilogue becomes a step of its own, and is fused again where that is still possible.
+  Held add_linear(const Step& step, Epilogue epilogue, Split split) {
+    const Parameter& weight = whole_.parameters[step.parameters[0]];
+    const bool by_columns = split == Split::columns && can_cut_columns(weight);
+    const Dimension& along = weight.dimensions[by_columns ? 1 : 0];
+    const Division* by = split == Split::none ? nullptr : division(along.axis);
+    if (along.axis == Axis::ffn && !ffn_) ffn_ = part_of(by, along.size);
+
+    Held product = by_columns ? sum_over_columns(step, by) : product_of_rows(step, by);
+    // Logits are put together on the host.
+    if (split != Split::rows && whole_.values[step.output].rows != Rows::logits) {
+      product = {all_of(product, step.output)};
+    }
+    if (epilogue == Epilogue::none) return product;
+    if (product.value != kNothing) model().values[product.value].name += ".product";
+    return combine(epilogue, held_[step.inputs[1]], product, step.output);
+  }
+
+  Held product_of_rows(const Step& step, const Division* by) {
+    const auto parameters = [&] {
+      std::vector<ParameterId> ids = {take(step.parameters[0], {.rows = by})};
+      if (step.parameters.size() > 1) ids.push_back(take(step.parameters[1], {.columns = by}));
+      return ids;
+    };
+    return emit_part(step::Linear{}, {input(step.inputs[0], nullptr)}, parameters, step.output, by);
+  }
+
+  Held sum_over_columns(const Step& step, const Division* by) {
+    ValueId part = input(step.inputs[0], by);
+    if (part != kNothing) {
+      std::vector<ParameterId> ids = {take(step.parameters[0], {.columns = by})};
+      if (step.parameters.size() > 1 && rank_ == by->first_holder()) {
+        ids.push_back(take(step.parameters[1], {}));
+      }
+      part = emit(step::Linear{}, {part}, ids, whole_.values[step.output]);
+    }
+    return {sum(part, step.output)};
+  }
+
+  // It follows its queries: whole heads if they are cut, and else all of them on every rank.
+  Held add_attention(const Step& step, step::Attention attention) {
+    const Division* queries = held_[step.inputs[0]].division;
+    const Division* keys = queries == nullptr ? nullptr : division(Axis::kv_heads);
+    const KvState& state = whole_.states[attention.state];
+    const Range heads = part_of(keys, state.heads);
+    if (!query_heads_) {
+      query_heads_ = part_of(queries, whole_.values[step.output].width / state.head_dim);
+      kv_heads_ = heads;
+    }
+    attention.state = static_cast<int>(model().states.size());
+    if (!heads.empty()) model().states.push_back({heads.size(), state.head_dim, state.window});
+    return emit_part(
+        attention,
+        {input(step.inputs[0], queries), input(step.inputs[1], keys), input(step.inputs[2], keys)},
+        taking(step, queries), step.output, queries);
+  }
+
+  Held add_route(const Step& step, step::Route route) {
+    const UnitShares& experts = shares_.at(unit_ + 1);
+    if (experts.splits.front() == Split::experts) {
+      route.routing.held = experts.axes.at(Axis::expert).parts[rank_];
+    }
+    return map(step, route, nullptr);
+  }
+
+  Held add_experts(const Step& step, step::Experts kind, Split split) {
+    const Division* width = split == Split::rows ? division(Axis::ffn) : nullptr;
+    const Division* dealt = split == Split::experts ? division(Axis::expert) : nullptr;
+    const Parameter& down = whole_.parameters[kind.projections.back().weight];
+    const Range ffn = part_of(width, down.matrix.columns);
+    const Range experts = part_of(dealt, down.count());
+    if (!ffn_) {
+      ffn_ = ffn;
+      experts_ = experts;
+    }
+    if (ffn.empty() || experts.empty()) return {};
+
+    std::vector<ParameterId> ids;
+    const auto keep = [&](ParameterId id, const Division* rows, const Division* columns) {
+      return ids.emplace_back(take(id, {rows, columns, dealt}));
+    };
+    for (step::Experts::Projection& projection : kind.projections) {
+      const bool is_down = &projection == &kind.projections.back();
+      std::optional<RoundingRule> rule = whole_.parameters[projection.weight].input;
+      projection.weight =
+          keep(projection.weight, is_down ? nullptr : width, is_down ? width : nullptr);
+      if (is_down && width != nullptr && rank_ != width->first_holder()) projection.bias.reset();
+      if (projection.bias)
+        projection.bias = keep(*projection.bias, nullptr, is_down ? nullptr : width);
+      if (!projection.rounds || !rule) continue;
+      for (ParameterId& id : rule->parameters) id = keep(id, nullptr, nullptr);
+      model().parameters[projection.weight].input = std::move(rule);
+    }
+    return {emit(kind, {held_[step.inputs[0]].value, held_[step.inputs[1]].value}, ids,
+                 whole_.values[step.output])};
+  }
+
+  // The mixture is linear, so it can come before the sum.
+  Held add_mix(const Step& step) {
+    ValueId mixed = held_[step.inputs[0]].value;
+    if (mixed != kNothing) mixed = map(step, step.kind, nullptr).value;
+    return {shares_.at(unit_).splits.front() == Split::none ? mixed : sum(mixed, step.output)};
+  }
+
+  const Description& whole_;
+  const std::map<int, UnitShares>& shares_;
+  int rank_;  // Within its stage.
+  int unit_ = 0;
+  std::vector<Held> held_;
+  std::map<ParameterId, std::vector<ParameterId>> taken_;
+  Shard shard_;
+  std::optional<Range> query_heads_;
+  std::optional<Range> kv_heads_;
+  std::optional<Range> ffn_;
+  std::optional<Range> experts_;
+};
+
+}  // namespace
+
+std::vector<int> layer_starts(const Description& model) {
+  std::vector<int> starts;
+  for (int unit = 0; unit < model.head(); ++unit) {
+    if (!model.units[unit].is_table() && !model.units[unit].is_experts()) starts.push_back(unit);
+  }
+  return starts;
+}
+
+std::vector<Shard> shard(const Description& model, const Splits& splits,
+                         const PipelineStage& stage) {
+  const std::vector<int> starts = layer_starts(model);
+  const bool is_first = stage.layers.begin == 0;
+  const bool is_last = stage.layers.end == std::ssize(model.spec.layers);
+  const int first = is_first ? 0 : starts[stage.layers.begin];
+  const int end = is_last ? model.head() + 1 : starts[stage.layers.end];
+  const std::map<int, UnitShares> shares = share_out(model, splits, {first, end}, stage.weights);
+
+  const auto size = static_cast<int>(stage.weights.size());
+  std::vector<Shard> shards;
+  for (int rank = 0; rank < size; ++rank) {
+    Sharder sharder(model, shares, rank);
+    if (!is_first)
+      sharder.receive(model.units[first - 1].output(), (stage.index - 1) * size + rank);
+    for (int unit = first; unit < end; ++unit) sharder.add_unit(unit);
+    if (is_last) {
+      sharder.deliver_logits();
+    } else {
+      sharder.send(model.units[end - 1].output(), (stage.index + 1) * size + rank);
+    }
+    shards.push_back(sharder.finish(model.spec.layers[stage.layers.begin]));
+  }
+  return shards;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,306 @@
+#include "model/tp_plan.h"
+
+#include <map>
+#include <set>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/strings.h"
+
+namespace shardfit {
+namespace {
+
+constexpr const char* kConfigKey = "base_model_tp_plan";
+
+struct Style {
+  Split product = Split::none;
+  Split table = Split::none;
+};
+
+// Ranks know which columns they hold of every value, so the styles that only say where to slice,
+// gather or sum need no cut of their own. Fused weights are always cut part by part.
+const std::map<std::string, Style>& styles() {
+  constexpr Style kColumn{Split::rows, Split::columns};
+  constexpr Style kGathered{Split::rows_gathered, Split::columns};
+  constexpr Style kRow{Split::columns, Split::rows};
+  static const std::map<std::string, Style> kStyles = {
+      {"colwise", kColumn},
+      {"local_colwise", kColumn},
+      {"packed_colwise", kColumn},
+      {"colwise_gather_output", kGathered},
+      {"colwise_rep", kGathered},
+      {"rowwise", kRow},
+      {"local_rowwise", kRow},
+      {"rowwise_rep", kRow},
+      {"rowwise_split_input", kRow},
+      {"packed_rowwise", kRow},
+      {"local_packed_rowwise", kRow},
+      {"embedding_rowwise", {Split::rows_gathered, Split::rows}},
+      {"embedding_colwise", {Split::columns, Split::columns}},
+      {"grouped_gemm", {Split::experts, Split::experts}},
+      {"all_reduce", {}},
+      {"ep_dispatch_experts", {}},
+      {"ep_router", {}},
+      {"gather", {}},
+      {"local", {}},
+      {"moe_tp_experts", {}},
+      {"replicate", {}},
+      {"replicated_with_grad_allreduce", {}},
+      {"sequence_parallel", {}},
+  };
+  return kStyles;
+}
+
+std::string_view without_suffix(std::string_view text, std::string_view suffix) {
+  return text.ends_with(suffix) ? text.substr(0, text.size() - suffix.size()) : text;
+}
+
+/// Relative to the base model, as it is in memory, and without ".weight".
+std::string relative(std::string_view name, const ModuleNames& names) {
+  name = without_suffix(trim(name), ".weight");
+  for (const std::string& body :
+       {names.body, std::string("model"), std::string("language_model")}) {
+    if (name.starts_with(body + ".")) name.remove_prefix(body.size() + 1);
+  }
+  std::vector<std::string> segments;
+  for (const std::string_view segment : split(name, '.')) {
+    segments.emplace_back(!segment.empty() && segment == names.stored_mlp ? "mlp" : segment);
+  }
+  return join(segments, ".");
+}
+
+std::string for_any_layer(std::string_view name) {
+  std::vector<std::string> segments;
+  for (const std::string_view segment : split(name, '.')) {
+    segments.emplace_back(parse_integer(segment) ? "*" : segment);
+  }
+  return join(segments, ".");
+}
+
+/// The parameters that a step's rule is about: a product's weight, a table, or experts' weights.
+std::vector<ParameterId> weights_of(const Step& step) {
+  std::vector<ParameterId> ids;
+  if (const auto* experts = std::get_if<step::Experts>(&step.kind)) {
+    for (const auto& projection : experts->projections) ids.push_back(projection.weight);
+  } else if (std::holds_alternative<step::Linear>(step.kind) ||
+             std::holds_alternative<step::Embed>(step.kind)) {
+    ids.push_back(step.parameters.front());
+  }
+  return ids;
+}
+
+/// The head goes by its own name, even if its weight is the embedding's.
+std::string module_of(const Description& model, int unit, ParameterId weight) {
+  const bool is_end = unit == Description::kEmbedding || unit == model.head();
+  return relative(is_end ? model.units[unit].module : model.parameters[weight].name,
+                  model.spec.names);
+}
+
+bool is_inner(Axis axis) {
+  return axis == Axis::query_heads || axis == Axis::kv_heads || axis == Axis::ffn;
+}
+
+// A product that leads onto an inner axis is cut along it, and so is the one that sums over it.
+const char* detected_style(const Step& step, const Dimension& rows, const Dimension& columns) {
+  if (std::holds_alternative<step::Embed>(step.kind)) {
+    return rows.axis == Axis::vocabulary ? "embedding_rowwise" : nullptr;
+  }
+  if (rows.axis == Axis::vocabulary) return "colwise_gather_output";
+  if (is_inner(rows.axis)) return "colwise";
+  return is_inner(columns.axis) ? "rowwise" : nullptr;
+}
+
+TpRules detect(const Description& model) {
+  TpRules rules;
+  for (int unit = 0; unit <= model.head(); ++unit) {
+    for (const Step& step : model.units[unit].steps) {
+      for (const ParameterId id : weights_of(step)) {
+        const std::vector<Dimension>& dimensions = model.parameters[id].dimensions;
+        const char* style = detected_style(step, dimensions.front(), dimensions.back());
+        if (style == nullptr) continue;
+        const TpRules::value_type rule{for_any_layer(module_of(model, unit, id)), style};
+        if (std::ranges::count(rules, rule) == 0) rules.push_back(rule);
+      }
+    }
+  }
+  return rules;
+}
+
+TpRules read_rules(const JsonField& object) {
+  TpRules rules;
+  for (const auto& [module, style] : object.members()) rules.emplace_back(module, style.string());
+  return rules;
+}
+
+// A base model's plan leaves the two ends to the class around it.
+TpRules with_ends(TpRules rules, const Description& model) {
+  const auto add = [&](const Unit& end, const char* style) {
+    const std::string module = relative(end.module, model.spec.names);
+    const auto names_it = [&](const auto& rule) {
+      return relative(rule.first, model.spec.names) == module;
+    };
+    if (std::ranges::none_of(rules, names_it)) rules.emplace_back(module, style);
+  };
+  add(model.units.front(), "embedding_rowwise");
+  add(model.units.back(), "colwise_gather_output");
+  return rules;
+}
+
+class Resolver {
+ public:
+  Resolver(const TpPlan& plan, const Description& model) : plan_(plan), model_(model) {
+    for (const auto& given : plan.rules) {
+      const auto style = styles().find(ascii_lower(trim(given.second)));
+      if (style == styles().end()) {
+        std::vector<std::string> known;
+        for (const auto& entry : styles()) known.push_back(entry.first);
+        reject(given, "which is not supported; the styles are " + join(known, ", "));
+      }
+      rules_[relative(given.first, model.spec.names)] = {&given, style->second};
+    }
+  }
+
+  Splits run() {
+    Splits splits(model_.units.size());
+    for (int unit = 0; unit <= model_.head(); ++unit) {
+      for (const Step& step : model_.units[unit].steps)
+        splits[unit].push_back(split_of(unit, step));
+    }
+    return splits;
+  }
+
+  /// After `run`: looks at the rules that no weight has used.
+  void check_the_rest(const Reporter& reporter) const {
+    const std::set<std::string> known = known_names();
+    std::vector<std::string> unused;
+    for (const auto& [name, rule] : rules_) {
+      if (rule.used) continue;
+      const bool follows_a_weight = name.ends_with("bias") || name.ends_with(".sinks");
+      if (!known.contains(name)) {
+        unused.push_back(quote(rule.given->first));
+      } else if (rule.style.product != Split::none && !follows_a_weight) {
+        reject(*rule.given, "but only linear layers, embeddings and experts can be cut");
+      }
+    }
+    if (unused.empty()) return;
+    if (unused.size() == rules_.size()) {
+      fail("{} names no module of this model; its rules look like '{}.*.{}.{}'", plan_.where,
+           model_.spec.names.blocks, model_.spec.names.attention,
+           model_.spec.names.attention_output);
+    }
+    reporter.warn(fmt::format("{}: the model has no {}", plan_.where, join(unused, ", ")));
+  }
+
+ private:
+  struct Rule {
+    const TpRules::value_type* given = nullptr;
+    Style style;
+    bool used = false;
+  };
+
+  [[noreturn]] void reject(const TpRules::value_type& rule, std::string_view problem) const {
+    fail("{} gives {} the style {}, {}", plan_.where, quote(rule.first), quote(rule.second),
+         problem);
+  }
+
+  // The most exact name wins.
+  const Rule* find(int unit, ParameterId weight) {
+    std::vector<std::string> names = {module_of(model_, unit, weight)};
+    for (const std::string& alias : model_.parameters[weight].aliases) {
+      names.push_back(relative(alias, model_.spec.names));
+    }
+    if (model_.units[unit].is_experts()) {
+      names.push_back(relative(model_.units[unit].module, model_.spec.names));
+    }
+    const Rule* best = nullptr;
+    for (const std::string& name : names) {
+      for (const std::string& key : {name, for_any_layer(name)}) {
+        const auto found = rules_.find(key);
+        if (found == rules_.end()) continue;
+        found->second.used = true;
+        if (best == nullptr) best = &found->second;
+      }
+    }
+    return best;
+  }
+
+  Split split_of(int unit, const Step& step) {
+    const bool is_table = std::holds_alternative<step::Embed>(step.kind);
+    const bool is_experts = std::holds_alternative<step::Experts>(step.kind);
+    std::vector<Split> splits;
+    for (const ParameterId id : weights_of(step)) {
+      const Rule* rule = find(unit, id);
+      const Style style = rule == nullptr ? Style() : rule->style;
+      if (style.product == Split::experts && !is_experts)
+        reject(*rule->given, "which is for experts");
+      splits.push_back(is_table ? style.table : style.product);
+    }
+    if (!is_experts) return splits.empty() ? Split::none : splits.front();
+
+    // An expert runs as one step, so nothing can be gathered inside it.
+    const Split first = splits.front();
+    const Split last = first == Split::rows ? Split::columns : first;
+    if (splits.end()[-2] == first && splits.back() == last && first != Split::columns &&
+        first != Split::rows_gathered) {
+      return first;
+    }
+    fail(
+        "{} must cut all the weights of {} alike: gate and up colwise with down rowwise, or all by "
+        "grouped_gemm, or none",
+        plan_.where, model_.units[unit].module);
+  }
+
+  /// Every parameter, and every module above one.
+  std::set<std::string> known_names() const {
+    std::set<std::string> known;
+    for (const Parameter& parameter : model_.parameters) {
+      std::string name = relative(parameter.name, model_.spec.names);
+      std::vector<std::string> found;
+      if (name.ends_with(".bias")) {  // That of fused experts is no child of their weight.
+        found.push_back(std::string(without_suffix(name, ".bias")) + "_bias");
+      }
+      for (size_t end = name.size(); end != std::string::npos; end = name.rfind('.')) {
+        name.resize(end);
+        found.push_back(name);
+      }
+      for (const std::string& each : found) known.insert({each, for_any_layer(each)});
+    }
+    return known;
+  }
+
+  const TpPlan& plan_;
+  const Description& model_;
+  std::map<std::string, Rule> rules_;
+};
+
+}  // namespace
+
+TpPlan choose_tp_plan(const std::string& choice, const Description& model) {
+  const Spec& spec = model.spec;
+  if (choice == "auto" && !spec.config_tp_plan.is_null()) {
+    const std::string where = fmt::format("config.json: '{}'", kConfigKey);
+    return {"config", with_ends(read_rules({spec.config_tp_plan, where}), model), where};
+  }
+  if (choice == "auto" && !spec.builtin_tp_plan.empty()) {
+    return {"builtin", with_ends(spec.builtin_tp_plan, model)};
+  }
+  if (choice == "auto" || choice == "detect") return {"detected", detect(model)};
+
+  if (std::error_code unknown; !fs::exists(choice, unknown)) {
+    fail("--tp-plan {} is neither auto, detect nor a JSON file", quote(choice));
+  }
+  const Json document = Json::read(choice, limits::kConfigBytes);
+  const JsonField root(document, printable(choice));
+  const JsonField nested = root[kConfigKey];
+  return {"file", nested.given() ? with_ends(read_rules(nested), model) : read_rules(root),
+          printable(choice)};
+}
+
+Splits resolve(const TpPlan& plan, const Description& model, const Reporter& reporter) {
+  Resolver resolver(plan, model);
+  Splits splits = resolver.run();
+  if (plan.source == "file" || plan.source == "config") resolver.check_the_rest(reporter);
+  return splits;
+}
+
+}  // namespace shardfit

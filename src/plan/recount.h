@@ -1,0 +1,12 @@
+#pragma once
+
+#include "model/description.h"
+#include "shardfit/plan.h"
+
+namespace shardfit {
+
+/// A saved plan with its bytes counted anew. Where only the scratch has outgrown a budget, as it
+/// may from one release to the next, the chunks shrink.
+Plan counted_again(const Plan& saved, const Description& model, uint64_t program_bytes);
+
+}  // namespace shardfit

@@ -1,0 +1,184 @@
+#include "plan/team.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/error.h"
+#include "plan/modules.h"
+
+namespace shardfit {
+namespace {
+
+constexpr uint64_t kTransportBytes = 1 * kMiB;  // Of each rank.
+
+IndexRange shown(Range range) {
+  return {range.begin, range.end};
+}
+
+RankPlan rank_plan(const RankPlacement& rank, const Seat& seat) {
+  const Shard& shard = *rank.shard;
+  const Sizing& sizing = rank.placement.sizing;
+  RankPlan plan{seat.host,           sizing.threads,           rank.share,
+                shown(rank.layers),  shown(shard.query_heads), shown(shard.kv_heads),
+                shown(shard.ffn),    shown(shard.experts),     sizing.piece_bytes,
+                sizing.gpu_workspace};
+  for (size_t unit = 0; unit < shard.model.units.size(); ++unit) {
+    if (rank.placement.homes[unit].streamed)
+      plan.streamed.push_back(shard.model.units[unit].module);
+  }
+  return plan;
+}
+
+// A module is shown on the first device of its stage, and on disk if any rank streams its part.
+std::vector<ModulePlacement> summarize(const Description& model, const Plan& plan) {
+  const std::vector<int> starts = layer_starts(model);
+  std::vector<DeviceBudget> devices;
+  Assignment homes(model.units.size(), Home{0});
+  for (int rank = 0; rank < std::ssize(plan.ranks); ++rank) {
+    devices.push_back({DeviceName::parse(plan.devices[rank].name, "the plan")});
+    const RankPlan& part = plan.ranks[rank];
+    const std::set<std::string> streamed(part.streamed.begin(), part.streamed.end());
+    for (int unit = rank < plan.tp ? 0 : starts[part.layers.from]; unit <= model.head(); ++unit) {
+      homes[unit].device = rank - rank % plan.tp;
+      homes[unit].streamed |= streamed.contains(model.units[unit].module);
+    }
+  }
+  return list_modules(model, homes, devices);
+}
+
+Assignment homes_of(const Description& shard, const RankPlan& plan, int rank) {
+  std::set<std::string> streamed(plan.streamed.begin(), plan.streamed.end());
+  Assignment homes;
+  homes.reserve(shard.units.size());
+  for (const Unit& unit : shard.units) homes.push_back({0, streamed.erase(unit.module) > 0});
+  if (streamed.empty()) return homes;
+  fail("the plan has rank {} stream {}, which is not among its modules", rank,
+       quote(*streamed.begin()));
+}
+
+std::vector<Range> layers_of(const Plan& plan, int64_t layers) {
+  std::vector<Range> stages;
+  for (int rank = 0; rank < std::ssize(plan.ranks); ++rank) {
+    const Range given{plan.ranks[rank].layers.from, plan.ranks[rank].layers.to};
+    if (rank % plan.tp == 0) stages.push_back({stages.empty() ? 0 : stages.back().end, given.end});
+    const bool is_last = std::ssize(stages) == plan.pp;
+    if (given == stages.back() && !given.empty() &&
+        (is_last ? given.end == layers : given.end < layers))
+      continue;
+    fail("the plan's stages must each take some of the model's {} layers, in order and all of them",
+         layers);
+  }
+  return stages;
+}
+
+}  // namespace
+
+Team::Team(const Description& model, const RankGrid& shape, TpPlan cuts, std::vector<Seat> places,
+           const Reporter& reporter)
+    : grid(shape),
+      plan(std::move(cuts)),
+      splits(resolve(plan, model, reporter)),
+      seats(std::move(places)) {
+  if (grid.pp <= std::ssize(model.spec.layers)) return;
+  fail("--pp is {}, but a stage takes at least one layer, and the model has {}", grid.pp,
+       model.spec.layers.size());
+}
+
+std::vector<RankPlacement> cut_for(const Team& team, const Description& model,
+                                   std::span<const double> shares, std::span<const Range> layers) {
+  const auto size = static_cast<size_t>(team.grid.tp);
+  std::vector<RankPlacement> ranks;
+  for (int stage = 0; stage < team.grid.pp; ++stage) {
+    for (Shard& each :
+         shard(model, team.splits, {stage, layers[stage], shares.subspan(stage * size, size)})) {
+      ranks.push_back(
+          {shares[ranks.size()], layers[stage], std::make_shared<const Shard>(std::move(each))});
+    }
+  }
+  return ranks;
+}
+
+void record_team(const Description& model, const TeamPlacement& placed, uint64_t program_bytes,
+                 Plan& plan) {
+  const Team& team = placed.team;
+  std::vector<Plan> parts(placed.ranks.size());
+  for (size_t rank = 0; rank < parts.size(); ++rank) {
+    record_placement(placed.ranks[rank].shard->model, placed.ranks[rank].placement, kTransportBytes,
+                     parts[rank]);
+  }
+  const auto total = [&](uint64_t Plan::*bytes) {
+    uint64_t sum = 0;
+    for (const Plan& part : parts) sum += part.*bytes;
+    return sum;
+  };
+  // Host memory is that of one process: of the only one, or of the largest.
+  const auto of_a_process = [&](uint64_t Plan::*bytes) {
+    const Plan& largest = *std::ranges::max_element(parts, {}, &Plan::predicted_peak_rss_bytes);
+    return program_bytes + (team.seats.front().host.empty() ? total(bytes) : largest.*bytes);
+  };
+  const Plan& first = parts.front();
+  plan.context = first.context;
+  plan.batch = first.batch;
+  plan.chunk_tokens = first.chunk_tokens;
+  plan.logit_rows = first.logit_rows;
+  plan.idle_modules = first.idle_modules;
+  plan.offloaded_bytes = total(&Plan::offloaded_bytes);
+  plan.shortfall_bytes = total(&Plan::shortfall_bytes);
+  plan.fits = plan.shortfall_bytes == 0;
+  plan.host_overhead_bytes = of_a_process(&Plan::host_overhead_bytes);
+  plan.predicted_peak_rss_bytes = of_a_process(&Plan::predicted_peak_rss_bytes);
+
+  plan.tp = team.grid.tp;
+  plan.pp = team.grid.pp;
+  plan.tp_source = team.plan.source;
+  plan.tp_rules = team.plan.rules;
+  plan.devices.clear();
+  plan.ranks.clear();
+  plan.threads = 0;
+  for (size_t rank = 0; rank < parts.size(); ++rank) {
+    plan.devices.push_back(parts[rank].devices.front());
+    plan.ranks.push_back(rank_plan(placed.ranks[rank], team.seats[rank]));
+    plan.threads = std::min(plan.threads + parts[rank].threads, limits::kThreads);
+  }
+  plan.placements = summarize(model, plan);
+}
+
+TeamPlacement team_of(const Plan& plan, const Description& model) {
+  const RankGrid grid{static_cast<int>(within("the plan's tp", plan.tp, 1, limits::kRanks)),
+                      static_cast<int>(within("the plan's pp", plan.pp, 1, limits::kRanks))};
+  if (std::ssize(plan.ranks) != grid.ranks() || std::ssize(plan.devices) != grid.ranks()) {
+    fail("the plan has {} ranks, and must have a device for each", grid.ranks());
+  }
+  std::vector<Seat> seats;
+  std::vector<double> shares;
+  for (const RankPlan& rank : plan.ranks) {
+    constexpr double kLeastShare = 1e-9;
+    if (!(rank.share >= kLeastShare && rank.share <= 1)) {
+      fail("the plan gives rank {} a share of {}, outside the limits of {} to 1", seats.size(),
+           rank.share, kLeastShare);
+    }
+    const DeviceBudget device = budget_of(plan.devices[seats.size()]);
+    const int64_t threads = within("a rank's threads", rank.threads, 1, limits::kThreads);
+    seats.push_back({device, device.name, static_cast<int>(threads), rank.host});
+    shares.push_back(rank.share);
+  }
+  TeamPlacement placed{Team(model, grid, {plan.tp_source, plan.tp_rules}, seats, {})};
+  placed.ranks =
+      cut_for(placed.team, model, shares, layers_of(plan, std::ssize(model.spec.layers)));
+  for (int index = 0; index < grid.ranks(); ++index) {
+    RankPlacement& rank = placed.ranks[index];
+    rank.placement = {sizing_of(plan, model.spec),
+                      {seats[index].device},
+                      homes_of(rank.shard->model, plan.ranks[index], index),
+                      {plan.devices[index].expert_cache_bytes}};
+    rank.placement.sizing.threads = seats[index].threads;
+    rank.placement.sizing.piece_bytes = plan.ranks[index].piece_bytes;
+    rank.placement.sizing.gpu_workspace = plan.ranks[index].gpu_workspace_bytes;
+  }
+  if (summarize(model, plan) != plan.placements) {
+    fail("the plan's placements only sum up its ranks, and cannot be changed apart from them");
+  }
+  return placed;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,149 @@
+#include "runtime/leader.h"
+
+#include <thread>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "base/warn_once.h"
+#include "comm/threads.h"
+#include "runtime/loader.h"
+
+namespace shardfit {
+namespace {
+
+/// Threads that end at the last order, or at a failure.
+struct Followers {
+  Followers() = default;
+  Followers(Followers&&) = default;
+  Followers& operator=(Followers&&) = delete;
+  ~Followers() {
+    for (std::thread& thread : threads) thread.join();
+  }
+
+  std::vector<std::thread> threads;
+};
+
+class Leader final : public Runner {
+ public:
+  Leader(std::shared_ptr<const Description> model, RankSetup setup, const Reporter& reporter,
+         Followers followers = {})
+      : followers_(std::move(followers)), model_(std::move(model)), transport_(setup.transport) {
+    together(*transport_, [&] {
+      for (const RankPlacement& rank : setup.placed.ranks) parts_.push_back(rank.shard->logits);
+      logits_.resize(model_->spec.vocabulary);
+      const Reporter once = warning_once(reporter);
+      executor_ = load_rank(std::move(setup), once);
+      sequences_.emplace(sequences_for(*model_, sizing()));
+      for (const std::string& warnings : transport_->gather_text("")) {
+        for (const std::string_view warning : split(warnings, '\n')) {
+          if (!warning.empty()) once.warn(warning);
+        }
+      }
+    });
+  }
+
+  Leader(const Leader&) = delete;
+  Leader& operator=(const Leader&) = delete;
+  ~Leader() override {
+    try {
+      give({Order::Kind::end});
+    } catch (const Error&) {
+      return;  // A failure has ended the other ranks already.
+    }
+  }
+
+  const Description& model() const override { return *model_; }
+  const Sizing& sizing() const override { return executor_->sizing(); }
+  Sequences& sequences() override { return *sequences_; }
+
+  void forward(std::span<const BatchToken> tokens) override {
+    CallInputs& inputs = *together(*transport_, [&] { return &executor_->next_inputs(); });
+    inputs.set(tokens, *sequences_);  // Bad tokens are no reason to end the ranks.
+    outputs_ = inputs.launch().outputs;
+    together(*transport_, [&] {
+      give({Order::Kind::forward});
+      inputs.broadcast(*transport_);
+      executor_->run_inputs();
+    });
+  }
+
+  std::span<float> logits(int64_t output) override {
+    check_output(output, outputs_);
+    together(*transport_, [&] {
+      give({Order::Kind::logits, output});
+      const std::span<const float> own = executor_->logits(output).first(parts_.front().size());
+      std::ranges::copy(own, logits_.begin() + parts_.front().begin);
+      for (int rank = 1; rank < transport_->size(); ++rank) {
+        const auto part = std::span(logits_).subspan(parts_[rank].begin, parts_[rank].size());
+        transport_->receive(rank, std::as_writable_bytes(part));
+      }
+      transport_->check();
+    });
+    return logits_;
+  }
+
+  bool can_pick() const override { return false; }
+  Pick pick(int64_t /*output*/, const Sampling& /*sampling*/,
+            std::span<const TokenId> /*penalized*/, double /*uniform*/) override {
+    fail<Error>("no one rank has all the logits to pick from");
+  }
+
+  uint64_t scan_weights() override {
+    return total(Order::Kind::scan_weights, &Executor::scan_weights);
+  }
+  uint64_t disk_bytes() override { return total(Order::Kind::disk_bytes, &Executor::disk_bytes); }
+  void check_weights() const override { check_plain_weights(*model_, executor_->files()); }
+
+ private:
+  void give(Order order) { transport_->broadcast(std::as_writable_bytes(std::span(&order, 1))); }
+
+  uint64_t total(Order::Kind kind, uint64_t (Executor::*own)()) {
+    return together(*transport_, [&] {
+      give({kind});
+      uint64_t sum = (*executor_.*own)();
+      for (int rank = 1; rank < transport_->size(); ++rank) {
+        uint64_t number = 0;
+        transport_->receive(rank, std::as_writable_bytes(std::span(&number, 1)));
+        sum += number;
+      }
+      return sum;
+    });
+  }
+
+  Followers followers_;
+  std::shared_ptr<const Description> model_;
+  std::shared_ptr<Transport> transport_;
+  std::vector<Range> parts_;  // Of the logits, by rank.
+  std::vector<float> logits_;
+  std::unique_ptr<Executor> executor_;
+  std::optional<Sequences> sequences_;
+  int64_t outputs_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Runner> lead(std::shared_ptr<const Description> model, RankSetup setup,
+                             const Reporter& reporter) {
+  return std::make_unique<Leader>(std::move(model), std::move(setup), reporter);
+}
+
+std::unique_ptr<Runner> lead_threads(std::shared_ptr<const Description> model, TeamPlacement placed,
+                                     const cpu::Kernels& kernels,
+                                     const std::function<std::vector<File>()>& open_shards,
+                                     const Reporter& reporter) {
+  const auto shared = std::make_shared<const TeamPlacement>(std::move(placed));
+  const auto transports = connect_threads(shared->team.grid.ranks());
+  Followers followers;
+  RankSetup own = together(*transports.front(), [&] {
+    for (const auto& transport : std::span(transports).subspan(1)) {
+      followers.threads.emplace_back(
+          [shared, transport, &kernels, shards = open_shards()]() mutable {
+            follow_orders({*shared, transport, kernels, std::move(shards)});
+          });
+    }
+    return RankSetup{*shared, transports.front(), kernels, open_shards()};
+  });
+  return std::make_unique<Leader>(std::move(model), std::move(own), reporter, std::move(followers));
+}
+
+}  // namespace shardfit

@@ -1,0 +1,1 @@
+shardfit_test(comm SOURCES threads_test.cpp LINKS shardfit_comm THREADED)
