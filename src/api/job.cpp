@@ -56,6 +56,7 @@ int Job::end(int status) {
   if (!state_) return status;
   if (!state_->status) {
     State::current().reset();
+    if (rank() != 0) state_->refuse_commands();
     state_->status = 1;
     state_->status = state_->processes().end(status);
   }

@@ -189,4 +189,13 @@ void Job::State::follow(ModelFiles::State& files, const PlacementOptions& option
   }
 }
 
+void Job::State::refuse_commands() {
+  try {
+    processes_->broadcast_text("");
+    fail("it was not asked to run a model, as rank 0 was; give all processes the same command");
+  } catch (const Error&) {
+    processes_->raise(Failure::of(std::current_exception(), processes_->rank()));
+  }
+}
+
 }  // namespace shardfit

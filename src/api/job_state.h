@@ -32,6 +32,8 @@ class Job::State {
 
   /// On the others. It ends only by an error, which the end of the job is too.
   [[noreturn]] void follow(ModelFiles::State& files, const PlacementOptions& options);
+  /// Up to the end of the job, for one that does not follow. Rank 0 must not wait for it.
+  void refuse_commands();
 
  private:
   void command(const char* name);

@@ -226,7 +226,7 @@ class Sharder {
     const bool by_columns = split == Split::columns && can_cut_columns(weight);
     const Dimension& along = weight.dimensions[by_columns ? 1 : 0];
     const Division* by = split == Split::none ? nullptr : division(along.axis);
-    if (along.axis == Axis::ffn && !ffn_) ffn_ = part_of(by, along.size);
+    if (along.axis == Axis::ffn && by != nullptr && !ffn_) ffn_ = part_of(by, along.size);
 
     Held product = by_columns ? sum_over_columns(step, by) : product_of_rows(step, by);
     // Logits are put together on the host.

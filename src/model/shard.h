@@ -10,7 +10,7 @@ namespace shardfit {
 /// What one rank runs.
 struct Shard {
   Description model;
-  // What it holds of its first block.
+  // What it holds of its first block; of the width, in the first that is cut.
   Range query_heads;
   Range kv_heads;
   Range ffn;

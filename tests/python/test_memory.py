@@ -2,12 +2,14 @@
 
 import json
 import math
+import re
 import shutil
 import subprocess
 
 import pytest
 import torch
-from program import SMOLLM2, command, run_json, write_rows
+from launchers import mpirun
+from program import SMOLLM2, command, run, run_json, write_rows
 from tiny import load, make_model, some_tokens
 
 MIB = 1 << 20
@@ -38,8 +40,17 @@ def peak_of(*args):
             "--batch",
             2,
         ],
+        ["--tp", 3],
+        ["--tp", 2, "--pp", 2, "--max-memory", "cpu=160MiB"],
     ],
-    ids=["one device", "two and disk", "mostly disk", "two with a batch"],
+    ids=[
+        "one device",
+        "two and disk",
+        "mostly disk",
+        "two with a batch",
+        "ranks",
+        "ranks and disk",
+    ],
 )
 def test_a_full_context_comes_within_a_tenth_of_the_prediction(flags, smollm2, tmp_path):
     sequences = 2 if "--batch" in flags else 1
@@ -51,6 +62,15 @@ def test_a_full_context_comes_within_a_tenth_of_the_prediction(flags, smollm2, t
     peak, _ = peak_of("generate", *ask)
     assert 0.9 * plan["predicted_peak_rss_bytes"] <= peak <= plan["predicted_peak_rss_bytes"]
     assert plan["host_overhead_bytes"] < 64 * MIB
+
+
+def test_each_process_of_a_job_stays_within_the_prediction(smollm2, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "blue " * 590}])
+    ask = [smollm2, "--context", 600, "--input", rows, "--ignore-eos", "--tp", 3]
+    predicted = run_json("plan", *ask, launcher=mpirun(3))["predicted_peak_rss_bytes"]
+    timed = [*mpirun(3), "/usr/bin/time", "-f", "peak %M"]
+    peaks = re.findall(r"peak (\d+)", run("generate", *ask, launcher=timed).stderr)
+    assert 0.9 * predicted <= max(map(int, peaks)) * 1024 <= predicted
 
 
 def test_a_context_that_is_not_used_costs_nothing(smollm2):

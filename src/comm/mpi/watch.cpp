@@ -85,7 +85,9 @@ void Watch::tick() {
   // Rank 0 speaks for all, as long as it can.
   const bool must_end = rank_ == 0 || status_ || has_lost_leader_;
   if (!must_end) failed_at_ = ticks_;
-  if (has_failed_ && ticks_ - failed_at_ == kGraceTicks) last_words_(failure_);
+  if (!has_failed_ || ticks_ - failed_at_ != kGraceTicks) return;
+  if (rank_ == 0) announce_end(1);
+  last_words_(failure_);
 }
 
 void Watch::listen() {
@@ -112,6 +114,12 @@ void Watch::tell(const Signal& signal, size_t text_bytes) {
   for (int peer = rank_ == 0 ? 1 : 0; peer < (rank_ == 0 ? size_ : 1); ++peer) {
     library_.begin_send(peer, kTag, &signal, bytes, nullptr);
   }
+}
+
+void Watch::announce_end(int status) {
+  status_ = status;
+  last_ = {Signal::Kind::ended, status};
+  tell(last_);
 }
 
 void Watch::note(const Failure& failure) {
@@ -150,9 +158,7 @@ int Watch::end(int status) {
   std::unique_lock lock(mutex_);
   if (rank_ == 0) {
     if (status == 0) check();
-    status_ = status;
-    last_ = {Signal::Kind::ended, status};
-    tell(last_);
+    announce_end(status);
     lock.unlock();
     // MPI sends only while it is called, which after a failure is up to the ticks.
     if (status != 0) std::this_thread::sleep_for(5 * kTick);

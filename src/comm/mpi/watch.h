@@ -54,6 +54,7 @@ class Watch {
   void tick();
   void listen();
   void tell(const Signal& signal, size_t text_bytes = 0);
+  void announce_end(int status);
   void note(const Failure& failure);
   void note_trouble(const char* trouble);
   void note_silence(int from);

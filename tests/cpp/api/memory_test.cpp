@@ -40,10 +40,11 @@ int64_t resident_mib() {
 }
 
 TEST(Memory, ADecodeStepAllocatesNothing) {
-  for (const int64_t experts : {0, 4}) {
+  for (const auto& [experts, ranks] : {std::pair(0, 1), {4, 1}, {0, 2}, {4, 2}}) {
     const TinyModel folder({.experts = experts});
-    Model model(ModelFiles(folder.path()),
-                {.max_memory = {{"cpu:0", 250'000}, {"cpu:1", 250'000}}, .context = 100});
+    Model model(
+        ModelFiles(folder.path()),
+        {.max_memory = {{"cpu:0", 250'000}, {"cpu:1", 250'000}}, .context = 100, .tp = ranks});
     ASSERT_GT(model.plan().offloaded_bytes, 0);
     const auto count = [&](int64_t new_tokens) {
       const int64_t before = allocations;
@@ -52,7 +53,7 @@ TEST(Memory, ADecodeStepAllocatesNothing) {
       return allocations - before;
     };
     count(90);  // Each expert is checked when it is first read.
-    EXPECT_EQ(count(90), count(2)) << experts;
+    EXPECT_EQ(count(90), count(2)) << experts << " " << ranks;
   }
 }
 
