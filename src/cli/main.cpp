@@ -105,6 +105,8 @@ int main(int argc, char** argv) {
   prepare_process();
   try {
     shardfit::Job job([](const std::exception_ptr& error) { std::_Exit(report(error)); });
+    // Open MPI installs hwloc's plug-ins, which only it has a use for. They load X11 and ICU.
+    if (job.size() == 1) ::setenv("HWLOC_PLUGINS_PATH", "", 0);
     if (job.rank() == 0) return job.end(lead(job, argc, argv));
     follow(job, argc, argv);
     return job.end();

@@ -179,7 +179,9 @@ def test_the_bundle_runs_anywhere_on_its_own_libraries(llama, tmp_path):
         for line in output("ldd", program).splitlines():
             name, *place = line.split()
             from_host = name.startswith(("libc.", "libm.", "libdl.", "librt.", "libpthread."))
-            from_host |= name.startswith(("libresolv.", "libcublas")) or "=>" not in place
+            from_host |= (
+                name.startswith(("libresolv.", "libcublas", "libnccl")) or "=>" not in place
+            )
             assert from_host or str(bundle) in line
 
     assert "lm_head" in output(bundle / "bin/shardfit", "plan", llama, env={})

@@ -165,6 +165,18 @@ TEST_F(CudaApi, ABatchSampledOnAGpuEqualsOneOnTheCpu) {
   for (size_t i = 0; i < expected.size(); ++i) EXPECT_EQ(found[i].token_ids, expected[i].token_ids);
 }
 
+TEST_F(CudaApi, RanksAnswerAsTheCpuDoes) {
+  const std::vector<Generation> expected = answers({.devices = {"cpu"}});
+  for (const char* second : {"cpu", "cuda:1"}) {
+    if (second != std::string("cpu") && cuda::driver().gpus < 2) continue;
+    for (const int tp : {1, 2}) {
+      const auto found = answers({.devices = {"cuda:0", second}, .tp = tp, .pp = 2 / tp});
+      for (size_t i = 0; i < found.size(); ++i)
+        EXPECT_EQ(found[i].token_ids, expected[i].token_ids);
+    }
+  }
+}
+
 TEST_F(CudaApi, ByDefaultEveryGpuComesBeforeTheCpuAndAnEarlierModelChangesNoPlan) {
   const Plan plan = files.plan({.context = 16});
   ASSERT_EQ(plan.devices.size(), cuda::driver().gpus + 1);
