@@ -167,15 +167,20 @@ std::string Checkpoint::fingerprint(const Json::Object& config) const {
 std::string Checkpoint::sample_digest(std::span<const File> shards) const {
   constexpr size_t kMostTensors = 4096;
   constexpr uint64_t kSampleBytes = 256;
+  constexpr uint64_t kPlaces = 5;
   const size_t stride = ceil_div(tensors_.size(), kMostTensors);
   Digest digest;
   size_t index = 0;
   for (const auto& [name, tensor] : tensors_) {
     if (index++ % stride != 0) continue;
     std::string sample(std::min(tensor.bytes, kSampleBytes), '\0');
-    shards[tensor.shard].read_at(tensor.offset + (tensor.bytes - sample.size()) / 2,
-                                 std::as_writable_bytes(std::span(sample)));
-    digest.add({sample});
+    // The last is where the rows of added tokens are.
+    for (uint64_t place = 0; place < kPlaces; ++place) {
+      shards[tensor.shard].read_at(
+          tensor.offset + (tensor.bytes - sample.size()) * place / (kPlaces - 1),
+          std::as_writable_bytes(std::span(sample)));
+      digest.add({sample});
+    }
   }
   return digest.text();
 }

@@ -15,7 +15,12 @@ constexpr const char* kConfigKey = "base_model_tp_plan";
 struct Style {
   Split product = Split::none;
   Split table = Split::none;
+  bool packs_last_axis = false;
 };
+
+Split transposed(Split split) {
+  return split == Split::rows ? Split::columns : split == Split::columns ? Split::rows : split;
+}
 
 // Ranks know which columns they hold of every value, so the styles that only say where to slice,
 // gather or sum need no cut of their own. Fused weights are always cut part by part.
@@ -23,6 +28,7 @@ const std::map<std::string, Style>& styles() {
   constexpr Style kColumn{Split::rows, Split::columns};
   constexpr Style kGathered{Split::rows_gathered, Split::columns};
   constexpr Style kRow{Split::columns, Split::rows};
+  constexpr Style kPackedRow{Split::columns, Split::rows, true};
   static const std::map<std::string, Style> kStyles = {
       {"colwise", kColumn},
       {"local_colwise", kColumn},
@@ -33,8 +39,8 @@ const std::map<std::string, Style>& styles() {
       {"local_rowwise", kRow},
       {"rowwise_rep", kRow},
       {"rowwise_split_input", kRow},
-      {"packed_rowwise", kRow},
-      {"local_packed_rowwise", kRow},
+      {"packed_rowwise", kPackedRow},
+      {"local_packed_rowwise", kPackedRow},
       {"embedding_rowwise", {Split::rows_gathered, Split::rows}},
       {"embedding_colwise", {Split::columns, Split::columns}},
       {"grouped_gemm", {Split::experts, Split::experts}},
@@ -228,12 +234,18 @@ class Resolver {
     const bool is_table = std::holds_alternative<step::Embed>(step.kind);
     const bool is_experts = std::holds_alternative<step::Experts>(step.kind);
     std::vector<Split> splits;
+    bool is_transposed = false;
     for (const ParameterId id : weights_of(step)) {
       const Rule* rule = find(unit, id);
       const Style style = rule == nullptr ? Style() : rule->style;
       if (style.product == Split::experts && !is_experts)
         reject(*rule->given, "which is for experts");
-      splits.push_back(is_table ? style.table : style.product);
+      // Gate and up are packed along their outputs. A plan that finds them along the last axis is
+      // for experts that are stored [in, out].
+      is_transposed |= is_experts && style.packs_last_axis;
+      splits.push_back(is_table        ? style.table
+                       : is_transposed ? transposed(style.product)
+                                       : style.product);
     }
     if (!is_experts) return splits.empty() ? Split::none : splits.front();
 
@@ -292,6 +304,9 @@ TpPlan choose_tp_plan(const std::string& choice, const Description& model) {
   const Json document = Json::read(choice, limits::kConfigBytes);
   const JsonField root(document, printable(choice));
   const JsonField nested = root[kConfigKey];
+  if (!nested.given() && root["model_type"].given()) {
+    fail("--tp-plan {} is a model's config that has no '{}'", quote(choice), kConfigKey);
+  }
   return {"file", nested.given() ? with_ends(read_rules(nested), model) : read_rules(root),
           printable(choice)};
 }

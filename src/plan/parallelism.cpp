@@ -86,9 +86,8 @@ class GridChooser : Question {
     }
     std::vector<RankGrid> grids;
     for (int tp = 1; tp <= ranks; ++tp) {
-      if (ranks % tp == 0 && ranks / tp <= std::ssize(model().spec.layers)) {
-        grids.push_back({tp, ranks / tp});
-      }
+      const bool has_layers = tp == ranks || ranks / tp <= std::ssize(model().spec.layers);
+      if (ranks % tp == 0 && has_layers) grids.push_back({tp, ranks / tp});
     }
     return grids;
   }

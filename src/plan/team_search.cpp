@@ -182,7 +182,8 @@ class TeamSearch {
     for (size_t rank = 0; rank < ranks_.size(); ++rank) {
       Problem own = problem_of(rank);
       const auto budget = static_cast<double>(own.devices.front().bytes);
-      own.sizing.chunk_tokens = own.least_chunk_tokens;
+      // Not the problem's least, so that what fits with large chunks is also found with small ones.
+      own.sizing.chunk_tokens = 1;
       const Placement resident{own.sizing, own.devices, Assignment(own.model->units.size(), {0})};
       const auto taken =
           static_cast<double>(resident.uses(Footprint(*own.model, own.sizing)).front().total());

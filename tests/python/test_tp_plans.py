@@ -116,6 +116,28 @@ def test_experts_are_dealt_out_whole(family, fused, tmp_path):
     check(folder, tmp_path, "--tp-plan", file, "--max-memory", "cpu=1100000")
 
 
+@pytest.mark.parametrize("prefix", ["", "local_"])
+def test_experts_that_are_stored_transposed_take_transposed_styles(prefix, tmp_path):
+    folder = make_family(tmp_path / "model", "gpt_oss")
+    styles = {"gate_up_proj": "packed_rowwise", "down_proj": "colwise"}
+    file = write(tmp_path, {f"{MLP}experts.{name}": prefix + s for name, s in styles.items()})
+    ranks = parallel(folder, "--tp-plan", file)["ranks"]
+    assert [rank["ffn"] for rank in ranks] == [[0, 32], [32, 64]]
+    check(folder, tmp_path, "--tp-plan", file)
+
+
+def test_a_config_without_rules_is_no_plan(llama):
+    said = run("plan", llama, "--tp", 2, "--tp-plan", llama / "config.json", status=2).stderr
+    assert "has no 'base_model_tp_plan'" in said
+
+
+def test_a_context_that_was_lowered_to_fit_does_fit(smollm2):
+    for least in range(64_000, 72_000, 571):
+        budgets = f"cpu:0={3 * least}KiB,cpu:1={least}KiB,cpu:2={2 * least}KiB"
+        plan = run_json("plan", smollm2, "--tp", 3, "--batch", 4, "--max-memory", budgets)
+        assert plan["context"] < 4096 and plan["offloaded_bytes"] == 0
+
+
 @pytest.mark.parametrize(
     ("rules", "cause"),
     [

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "comm/mpi/processes.h"
 
 namespace shardfit::mpi {
 namespace {
@@ -16,13 +17,17 @@ constexpr auto kTick = std::chrono::milliseconds(1000 / kTicksPerSecond);
 constexpr int64_t kTicksPerBeat = kTicksPerSecond / 4;
 // For the main thread to come upon a failure by itself.
 constexpr int64_t kGraceTicks = 3 * kTicksPerSecond;
+constexpr int64_t kUsualSeconds = 20;
+
 // Launchers start the processes of a large job far apart.
-constexpr int64_t kPatienceAtTheEnds = 5;
+int64_t patience_at_the_ends(int64_t patience) {
+  return std::max(patience, kUsualSeconds * kTicksPerSecond) *
+         std::min(1 + launched_processes() / 32, 5);
+}
 
 int64_t timeout_seconds() {
-  constexpr int64_t kUsual = 20;
   const std::optional<std::string> given = environment(kTimeoutVariable);
-  if (!given) return kUsual;
+  if (!given) return kUsualSeconds;
   const std::optional<int64_t> seconds = parse_integer(trim(*given));
   if (!seconds) fail("{} is {}, but must be whole seconds", kTimeoutVariable, quote(*given));
   return within(kTimeoutVariable, *seconds, 1, INT32_MAX);
@@ -69,11 +74,11 @@ void Watch::stop() {
 void Watch::tick() {
   ++ticks_;
   if (phase_ != Phase::running) {
-    if (ticks_ != kPatienceAtTheEnds * patience_) return;
+    if (ticks_ != patience_at_the_ends(patience_)) return;
     last_words_({Failure::Kind::io,
-                 fmt::format("not all of the job's processes have {} after {} s; {} sets a fifth "
-                             "of that time",
-                             phase_ == Phase::starting ? "started" : "ended",
+                 fmt::format("another rank has not {} the job after {} s, so it is dead, frozen or "
+                             "cut off; {} raises that time",
+                             phase_ == Phase::starting ? "joined" : "left",
                              ticks_ / kTicksPerSecond, kTimeoutVariable)});
     return;
   }
