@@ -11,8 +11,8 @@ include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Modules.cmake)
 
-set(SHARDFIT_MODULES base encoding hub text checkpoint model plan device comm runtime engine
-                     compress api cli)
+set(SHARDFIT_MODULES base encoding hub text checkpoint model plan device comm runtime drill verify
+                     engine compress api cli)
 foreach(module IN LISTS SHARDFIT_MODULES)
   add_subdirectory(src/${module})
 endforeach()

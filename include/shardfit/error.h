@@ -1,7 +1,11 @@
 #pragma once
 
+#include <memory>
 #include <stdexcept>
 #include <string>
+#include <vector>
+
+#include "shardfit/fault.h"
 
 namespace shardfit {
 
@@ -29,10 +33,25 @@ class CheckError : public Error {
   using Error::Error;
 };
 
-/// A GPU has failed for good. The process can use none of its GPUs again, so it must be restarted.
-class DeviceLostError : public CheckError {
+/// A failed check for which devices or links are to blame.
+class FaultError : public CheckError {
  public:
-  DeviceLostError(const std::string& message, int gpu) : CheckError(message), gpu_(gpu) {}
+  FaultError(const std::string& message, std::vector<Fault> faults)
+      : CheckError(message), faults_(std::make_shared<std::vector<Fault>>(std::move(faults))) {}
+  const std::vector<Fault>& faults() const { return *faults_; }
+
+ private:
+  std::shared_ptr<const std::vector<Fault>> faults_;  // Copying an exception must not throw.
+};
+
+/// A GPU has failed for good. The process can use none of its GPUs again, so it must be restarted.
+class DeviceLostError : public FaultError {
+ public:
+  DeviceLostError(const std::string& message, int gpu)
+      : DeviceLostError(message, gpu,
+                        {{Fault::Kind::lost, "cuda:" + std::to_string(gpu), {}, {}}}) {}
+  DeviceLostError(const std::string& message, int gpu, std::vector<Fault> all)
+      : FaultError(message, std::move(all)), gpu_(gpu) {}
   /// The one that reported it, as "cuda:N".
   std::string device() const { return "cuda:" + std::to_string(gpu_); }
   int gpu() const { return gpu_; }

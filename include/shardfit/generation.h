@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "shardfit/fault.h"
+
 namespace shardfit {
 
 /// What is left unset comes from the model's `generation_config.json`.
@@ -30,6 +32,7 @@ struct Generation {
   std::vector<int32_t> token_ids;  ///< With the EOS.
   std::vector<int32_t> prompt_token_ids;
   FinishReason finish_reason = FinishReason::length;
+  std::vector<Recovery> recoveries;  ///< All since the model was dispatched.
 };
 
 }  // namespace shardfit

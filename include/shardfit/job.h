@@ -25,8 +25,10 @@ class Job {
   int size() const;
 
   /// For every rank but 0: does its part until the job ends. Of the options, the devices, budgets
-  /// and threads are this rank's own, and the rest must be rank 0's. Errors go to rank 0.
-  void follow(const ModelFiles& files, const PlacementOptions& options = {});
+  /// and threads are this rank's own, and the rest must be rank 0's. So must the plan, if there is
+  /// one. Errors go to rank 0.
+  void follow(const ModelFiles& files, const PlacementOptions& options = {},
+              const std::optional<Plan>& plan = std::nullopt);
   /// Has rank 0 throw an error that this rank met outside `follow`.
   void report(const std::exception_ptr& error);
 

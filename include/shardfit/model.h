@@ -17,21 +17,29 @@
 namespace shardfit {
 
 /// A model in memory, placed by a plan. Destroying it returns all of that memory to the system.
-/// Use it from one thread at a time. A callback that throws cancels its call.
+/// Use it from one thread at a time. A callback that throws cancels its call. A call that meets a
+/// device fault recovers and goes on, or else throws a FaultError.
 class Model {
  public:
   /// Throws DoesNotFitError, before any weights are downloaded, if nothing fits.
-  explicit Model(const ModelFiles& files, const PlacementOptions& options = {});
-  Model(const ModelFiles& files, const Plan& plan);
+  explicit Model(const ModelFiles& files, const PlacementOptions& options = {},
+                 const CheckOptions& checks = {});
+  Model(const ModelFiles& files, const Plan& plan, const CheckOptions& checks = {});
   Model(Model&& other) noexcept;
   Model& operator=(Model&& other) noexcept;
   ~Model();
 
+  /// The one that was dispatched.
   const Plan& plan() const;
+  /// The one in use, which a recovery may have made. It lasts until the model is next used.
+  const Plan& current_plan() const;
+  /// All since the model was dispatched.
+  std::vector<Recovery> recoveries() const;
+
   /// Loads the model again under another plan. The old memory is freed first, so the two never add
   /// up; a plan that is refused leaves the model as it was.
   void dispatch(const Plan& plan);
-  /// Frees all memory. `dispatch` loads the model again.
+  /// Frees all memory, and forgets every fault. `dispatch` loads the model again.
   void unload();
 
   /// `on_text` gets the answer as it comes, in pieces of valid UTF-8.

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "shardfit/compress.h"
+#include "shardfit/diagnosis.h"
 #include "shardfit/generation.h"
 #include "shardfit/input.h"
 #include "shardfit/inspect.h"
@@ -51,6 +52,10 @@ class ModelFiles {
   /// release. One for another model is an InputError.
   Plan check(const Plan& plan, const Workload& workload = {}) const;
 
+  /// Runs a few tokens as the plan places the model, and compares each block with a run on the CPU
+  /// alone. It tests the devices and links too. What it finds is in the result, and not thrown.
+  Verification verify(const Plan& plan) const;
+
   /// Counts what is stored, reading every weight. This and `compress` work for any family.
   Inspection inspect(std::optional<int> threads = std::nullopt) const;
   /// Writes a quantized copy, a piece at a time. The threads and host budgets of `placement` bound
@@ -62,8 +67,8 @@ class ModelFiles {
 
  private:
   friend class Dataset;
+  friend class FilesSource;
   friend class Job;
-  friend class Model;
   std::shared_ptr<State> state_;
 };
 

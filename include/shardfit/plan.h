@@ -173,6 +173,8 @@ struct Plan {
   std::string tp_source;  ///< "file", "config", "builtin" or "detected".
   std::vector<std::pair<std::string, std::string>> tp_rules;  ///< Modules and their styles.
 
+  bool offload = true;  ///< As in `PlacementOptions`. A new plan after a fault keeps to it.
+
   std::string to_json() const;
   /// `where` names the text in errors.
   static Plan from_json(std::string_view json, std::string_view where = "the plan");

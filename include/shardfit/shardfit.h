@@ -2,6 +2,7 @@
 
 // All of the public API.
 
+#include "shardfit/doctor.h"
 #include "shardfit/error.h"
 #include "shardfit/job.h"
 #include "shardfit/model.h"

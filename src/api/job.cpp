@@ -38,10 +38,11 @@ int Job::size() const {
   return state_ ? state_->processes().size() : 1;
 }
 
-void Job::follow(const ModelFiles& files, const PlacementOptions& options) {
+void Job::follow(const ModelFiles& files, const PlacementOptions& options,
+                 const std::optional<Plan>& plan) {
   if (rank() == 0) fail<Error>("rank 0 leads its job, and cannot follow");
   try {
-    state_->follow(*files.state_, options);
+    state_->follow(*files.state_, options, plan ? &*plan : nullptr);
   } catch (...) {
     report(std::current_exception());
   }

@@ -7,6 +7,7 @@
 #include "base/strings.h"
 #include "base/topology.h"
 #include "device/cpu/isa.h"
+#include "drill/drill.h"
 #include "runtime/leader.h"
 
 namespace shardfit {
@@ -17,29 +18,55 @@ constexpr const char* kFetch = "fetch";
 constexpr const char* kLoad = "load";
 constexpr const char* kWhere = "a rank's message";
 
-template <typename T>
-Json or_null(const std::optional<T>& value) {
-  return value ? Json(static_cast<int64_t>(*value)) : Json();
-}
-
 Json::Object identity(ModelFiles::State& files) {
   return {{"another version of shardfit", SHARDFIT_VERSION},
           {"another model: its config or its tensors differ", files.fingerprint()}};
 }
 
+// Each host may keep the file under another name.
+Json rules_in(const std::string& tp_plan) {
+  std::error_code unknown;
+  const bool is_file = tp_plan != "auto" && tp_plan != "detect" && fs::exists(tp_plan, unknown);
+  return is_file ? Json::read(tp_plan, limits::kConfigBytes) : Json(tp_plan);
+}
+
 // Rank 0 plans for all, so another value on another rank would be passed over.
 Json::Object shared_options(const PlacementOptions& options) {
-  return {{"another --tp", or_null(options.tp)},
+  return {{"another --tp", Json::or_null(options.tp)},
           {"another --pp", options.pp},
-          {"another --tp-plan", options.tp_plan},
-          {"another --context", or_null(options.context)},
-          {"another --batch", or_null(options.batch)},
+          {"another --tp-plan", rules_in(options.tp_plan)},
+          {"another --context", Json::or_null(options.context)},
+          {"another --batch", Json::or_null(options.batch)},
           {"another --offload", options.offload},
           {"another --activations", static_cast<int>(options.activations)},
-          {"another --kv-cache", or_null(options.kv_cache)},
+          {"another --kv-cache", options.kv_cache ? static_cast<int>(*options.kv_cache) : -1},
           {"another --quantize", options.quantize},
           {"another --quantize-head", options.quantize_head},
-          {"another --group-size", or_null(options.group_size)}};
+          {"another --group-size", Json::or_null(options.group_size)}};
+}
+
+// Rank 0 may have been given a plan, and have asked nobody for options.
+void check_options_allow(const PlacementOptions& options, const Plan& plan) {
+  const auto require = [](bool agrees, const char* flag) {
+    if (!agrees) fail("its {} is at odds with the plan of rank 0", flag);
+  };
+  const auto is_scheme = [](const std::string& asked, const std::string& planned) {
+    return asked.empty() || LoadSchemes(asked, "", std::nullopt).blocks->name == planned;
+  };
+  require(options.tp == 1 || options.tp.value_or(plan.tp) == plan.tp, "--tp");
+  require(options.pp == 1 || options.pp == plan.pp, "--pp");
+  require(options.context.value_or(plan.context) == plan.context, "--context");
+  require(options.batch.value_or(plan.batch) == plan.batch, "--batch");
+  require(options.kv_cache.value_or(plan.kv_cache) == plan.kv_cache, "--kv-cache");
+  require(is_scheme(options.quantize, plan.quantize), "--quantize");
+  require(is_scheme(options.quantize_head, plan.quantize_head), "--quantize-head");
+}
+
+// What counting a plan afresh leaves as it is.
+auto choices_of(const Plan& plan) {
+  return std::tie(plan.fingerprint, plan.context, plan.batch, plan.activations, plan.kv_cache,
+                  plan.quantize, plan.quantize_head, plan.group_size, plan.tp, plan.pp,
+                  plan.tp_rules, plan.ranks);
 }
 
 // Each process cuts the model itself, and two builds might not do it alike.
@@ -87,6 +114,22 @@ Seat read_seat(const JsonField& seat) {
           name("named"),
           static_cast<int>(seat["threads"].integer(1, limits::kThreads)),
           seat["host"].string()};
+}
+
+// Rank 0's checks and drill hold for all, since the ranks go through both together.
+std::string rig_text(const Rig& rig) {
+  return Json(Json::Object{{"checks", rig.precautions.checks},
+                           {"traces", rig.precautions.traces},
+                           {"drill", drill::ordered_script()}})
+      .dump();
+}
+
+Rig read_rig(const std::string& text, const Reporter& reporter) {
+  const Json document = Json::parse(text, kWhere);
+  const JsonField root(document, kWhere);
+  return {&cpu::choose_kernels(reporter),
+          {root["checks"].boolean(), root["traces"].boolean()},
+          drill::stage(root["drill"].string(), {}, {})};
 }
 
 Json gathered(Transport& transport, const Json& own) {
@@ -144,11 +187,10 @@ std::vector<Seat> Job::State::survey(ModelFiles::State& files, const PlacementOp
 }
 
 // A fine-tuned copy has the fingerprint of its original, and only other weights.
-std::vector<File> Job::State::fetch_alike(ModelFiles::State& files) {
+void Job::State::fetch_alike(ModelFiles::State& files) {
   agree(identity(files));
-  std::vector<File> shards = files.fetch_weights();
+  const std::vector<File> shards = files.fetch_weights();
   agree({{"another model: its weights differ", files.checkpoint().sample_digest(shards)}});
-  return shards;
 }
 
 std::vector<Seat> Job::State::seats(ModelFiles::State& files, const PlacementOptions& options) {
@@ -156,36 +198,42 @@ std::vector<Seat> Job::State::seats(ModelFiles::State& files, const PlacementOpt
   return together(*processes_, [&] { return survey(files, options); });
 }
 
-std::vector<File> Job::State::fetch(ModelFiles::State& files) {
+void Job::State::fetch(ModelFiles::State& files) {
   command(kFetch);
-  return together(*processes_, [&] { return fetch_alike(files); });
+  together(*processes_, [&] { fetch_alike(files); });
 }
 
 std::unique_ptr<Runner> Job::State::load(ModelFiles::State& files, const Plan& plan,
-                                         const cpu::Kernels& kernels, std::vector<File> shards) {
+                                         const Rig& rig) {
   command(kLoad);
   return together(*processes_, [&] {
     processes_->broadcast_text(plan.to_json());
+    processes_->broadcast_text(rig_text(rig));
     const std::shared_ptr<const Description> model = files.description(plan);
     const TeamPlacement placed = team_of(plan, *model);
     agree(cuts_of(placed));
     const std::shared_ptr<Transport> lent(processes_.get(), [owner = processes_](Transport*) {});
     lent_ = lent;
-    return lead(model, {placed, lent, kernels, std::move(shards)}, files.reporter());
+    return lead(model, {placed, lent, rig, files.fetch_weights()}, files.reporter());
   });
 }
 
-void Job::State::follow(ModelFiles::State& files, const PlacementOptions& options) {
+void Job::State::follow(ModelFiles::State& files, const PlacementOptions& options,
+                        const Plan* given) {
   for (;;) {
     const std::string name = processes_->broadcast_text("");
     if (name == kSurvey) survey(files, options);
     if (name == kFetch) fetch_alike(files);
     if (name != kLoad) continue;
     const Plan plan = Plan::from_json(processes_->broadcast_text(""));
+    check_options_allow(options, plan);
+    if (given != nullptr && choices_of(*given) != choices_of(plan)) {
+      fail("its --plan is not that of rank 0");
+    }
+    const Rig rig = read_rig(processes_->broadcast_text(""), files.reporter());
     const TeamPlacement placed = team_of(plan, *files.description(plan));
     agree(cuts_of(placed));
-    follow_orders(
-        {placed, processes_, cpu::choose_kernels(files.reporter()), files.fetch_weights()});
+    follow_orders({placed, processes_, rig, files.fetch_weights()});
   }
 }
 

@@ -6,6 +6,7 @@
 #include "api/files_state.h"
 #include "comm/mpi/processes.h"
 #include "plan/seats.h"
+#include "runtime/rig.h"
 #include "runtime/runner.h"
 #include "shardfit/job.h"
 
@@ -26,12 +27,12 @@ class Job::State {
   /// Where each process would run, by its own options and machine.
   std::vector<Seat> seats(ModelFiles::State& files, const PlacementOptions& options);
   /// `fetch_weights` in every process.
-  std::vector<File> fetch(ModelFiles::State& files);
-  std::unique_ptr<Runner> load(ModelFiles::State& files, const Plan& plan,
-                               const cpu::Kernels& kernels, std::vector<File> shards);
+  void fetch(ModelFiles::State& files);
+  std::unique_ptr<Runner> load(ModelFiles::State& files, const Plan& plan, const Rig& rig);
 
   /// On the others. It ends only by an error, which the end of the job is too.
-  [[noreturn]] void follow(ModelFiles::State& files, const PlacementOptions& options);
+  [[noreturn]] void follow(ModelFiles::State& files, const PlacementOptions& options,
+                           const Plan* given);
   /// Up to the end of the job, for one that does not follow. Rank 0 must not wait for it.
   void refuse_commands();
 
@@ -39,7 +40,7 @@ class Job::State {
   void command(const char* name);
   void agree(const Json::Object& own);
   std::vector<Seat> survey(ModelFiles::State& files, const PlacementOptions& options);
-  std::vector<File> fetch_alike(ModelFiles::State& files);
+  void fetch_alike(ModelFiles::State& files);
 
   std::shared_ptr<mpi::Processes> processes_;
   std::weak_ptr<Transport> lent_;  // To the model that is loaded.

@@ -34,7 +34,9 @@ GpuMemory observe_gpu(int index) {
     const uint64_t usable = steady(fmt::format("cuda:{}", index), memory.usable,
                                    [](uint64_t /*earlier*/) { return kGpuMargin / 2; });
     const uint64_t budget = (usable - std::min(usable, kGpuMargin)) / kMiB * kMiB;
-    return {budget, memory.total - budget};
+    return {.budget = budget,
+            .driver_reserve = memory.total - budget,
+            .miscomputed = memory.miscomputed};
   } catch (const DeviceLostError&) {
     throw;  // No other GPU would work either.
   } catch (const Error& error) {
@@ -47,7 +49,9 @@ std::vector<int> usable_gpus(const Reporter& reporter) {
   if (driver.is_broken) reporter.warn(fmt::format("no GPU is used: {}", driver.trouble));
   std::vector<int> usable;
   for (int index = 0; index < driver.gpus; ++index) {
-    const std::string absence = observe_gpu(index).absence;
+    const GpuMemory gpu = observe_gpu(index);
+    const std::string absence =
+        gpu.miscomputed ? "it gives wrong answers in its known-answer test" : gpu.absence;
     if (absence.empty()) {
       usable.push_back(index);
     } else {

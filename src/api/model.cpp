@@ -3,82 +3,22 @@
 #include <map>
 
 #include "api/dataset_state.h"
-#include "api/files_state.h"
-#include "api/job_state.h"
-#include "api/machine.h"
+#include "api/files_source.h"
 #include "base/error.h"
 #include "checkpoint/safetensors_writer.h"
-#include "device/cpu/isa.h"
 #include "engine/bench.h"
 #include "engine/scheduler.h"
 #include "engine/scoring.h"
-#include "runtime/leader.h"
-#include "runtime/open_devices.h"
-#include "shardfit/size.h"
 
 namespace shardfit {
-namespace {
-
-void check_processes(const Plan& plan) {
-  const std::shared_ptr<Job::State> job = Job::State::current();
-  const int ranks = plan.tp * plan.pp;
-  if (job && job->processes().size() != ranks) {
-    fail("the launcher has started {} processes, but the plan has {} {}", job->processes().size(),
-         ranks, ranks == 1 ? "rank" : "ranks");
-  }
-  if (job || plan.ranks.empty() || plan.ranks.front().host.empty()) return;
-  fail("the plan gives each of {0} processes a budget; start them with mpirun -n {0}", ranks);
-}
-
-}  // namespace
 
 struct Model::State {
-  explicit State(const ModelFiles& opened)
-      : model_files(opened),
-        files(opened.state_.get()),
-        kernels(&cpu::choose_kernels(files->reporter())) {}
+  State(const ModelFiles& opened, const CheckOptions& options)
+      : source(opened), files(&source.files()), checks(options) {}
 
   Engine engine() const {
-    if (!runner) fail<Error>("the model is not loaded; dispatch it first");
-    return {*runner, *kernels};
-  }
-
-  Plan accepted(const Plan& given) const {
-    files->spec();  // Refuses a family that cannot be run, whether or not it would fit.
-    if (!given.fits) throw DoesNotFitError(given);
-    Plan checked = model_files.check(given);
-    if (!checked.fits) throw DoesNotFitError(checked);
-    check_processes(checked);
-    if (Job::State::current()) return checked;  // Each rank looks for its own device.
-    Placement named;
-    for (const DevicePlan& device : checked.devices) named.devices.push_back(budget_of(device));
-    check_devices_exist(named);
-    return checked;
-  }
-
-  std::unique_ptr<Runner> load(std::vector<File> shards) const {
-    warn_if_memory_is_short();
-    const std::shared_ptr<const Description> model = files->description(plan);
-    if (!plan.ranks.empty()) {
-      return lead_threads(
-          model, team_of(plan, *model), *kernels, [&] { return files->fetch_weights(); },
-          files->reporter());
-    }
-    const Placement placement = placement_of(plan, *model);
-    if (placement.uses_gpu() && placement.sizing.gpu_workspace == 0) {
-      files->reporter().warn("the plan gives its GPUs no workspace, so they are slow; plan again");
-    }
-    return std::make_unique<Executor>(model, placement, open_devices(*model, placement, *kernels),
-                                      std::move(shards), files->reporter());
-  }
-
-  void warn_if_memory_is_short() const {
-    const AvailableMemory memory = observe_machine(files->reporter()).memory;
-    if (plan.predicted_peak_rss_bytes - plan.host_overhead_bytes <= memory.bytes) return;
-    files->reporter().warn(fmt::format(
-        "the plan may take {}, but only {} is free ({}); a lower --max-memory streams from disk "
-        "instead",
-        format_size(plan.predicted_peak_rss_bytes), format_size(memory.bytes), memory.source));
+    if (!supervisor) fail<Error>("the model is not loaded; dispatch it first");
+    return {*supervisor};
   }
 
   /// `listen` gives each request its callbacks.
@@ -100,17 +40,18 @@ struct Model::State {
     }
   }
 
-  ModelFiles model_files;
+  FilesSource source;
   ModelFiles::State* files;
-  Plan plan;
-  const cpu::Kernels* kernels;
-  std::unique_ptr<Runner> runner;
+  CheckOptions checks;
+  Plan plan;  // As it was dispatched.
+  std::unique_ptr<Supervisor> supervisor;
 };
 
-Model::Model(const ModelFiles& files, const PlacementOptions& options)
-    : Model(files, files.plan(options)) {}
+Model::Model(const ModelFiles& files, const PlacementOptions& options, const CheckOptions& checks)
+    : Model(files, files.plan(options), checks) {}
 
-Model::Model(const ModelFiles& files, const Plan& plan) : state_(std::make_unique<State>(files)) {
+Model::Model(const ModelFiles& files, const Plan& plan, const CheckOptions& checks)
+    : state_(std::make_unique<State>(files, checks)) {
   dispatch(plan);
 }
 
@@ -122,21 +63,31 @@ const Plan& Model::plan() const {
   return state_->plan;
 }
 
+const Plan& Model::current_plan() const {
+  return state_->supervisor ? state_->supervisor->plan() : state_->plan;
+}
+
+std::vector<Recovery> Model::recoveries() const {
+  return state_->supervisor ? state_->supervisor->recoveries() : std::vector<Recovery>();
+}
+
 void Model::dispatch(const Plan& plan) {
-  ModelFiles::State& files = *state_->files;
-  state_->accepted(plan);  // A refusal should come before a download.
-  const std::shared_ptr<Job::State> job = Job::State::current();
-  if (job) unload();  // The other processes hear nothing else while they run a model.
-  std::vector<File> shards = job ? job->fetch(files) : files.fetch_weights();
-  state_->plan = state_->accepted(plan);
+  FilesSource& source = state_->source;
+  const Plan wanted = plan;  // It may be `current_plan`, which unloading frees.
+  // A refusal should come before a download.
+  Rig rig = source.rig_for(source.accepted(wanted), state_->checks.checks);
+  if (source.is_shared())
+    unload();  // The other processes hear nothing else while they run a model.
+  source.fetch();
+  state_->plan = source.accepted(wanted);
 
   unload();
-  state_->runner = job ? job->load(files, state_->plan, *state_->kernels, std::move(shards))
-                       : state_->load(std::move(shards));
+  state_->supervisor =
+      std::make_unique<Supervisor>(source, state_->plan, std::move(rig), state_->checks.strict);
 }
 
 void Model::unload() {
-  state_->runner.reset();
+  state_->supervisor.reset();
 }
 
 Generation Model::generate(const Input& input, const GenerationOptions& options,

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "api/files_state.h"
+#include "api/files_source.h"
 #include "api/job_state.h"
 #include "api/machine.h"
 #include "base/error.h"
@@ -11,6 +11,7 @@
 #include "engine/scoring.h"
 #include "plan/planner.h"
 #include "plan/recount.h"
+#include "verify/compare.h"
 
 namespace shardfit {
 namespace {
@@ -126,6 +127,13 @@ Plan ModelFiles::check(const Plan& plan, const Workload& workload) const {
   counted.fits &= plan.fits;
   counted.suggestions.clear();  // They were for the command that made the plan.
   return counted;
+}
+
+Verification ModelFiles::verify(const Plan& plan) const {
+  FilesSource source(*this);
+  const Rig rig = source.rig_for(source.accepted(plan), true);
+  source.fetch();
+  return compare(source, source.accepted(plan), rig);
 }
 
 }  // namespace shardfit

@@ -1,7 +1,7 @@
 shardfit_module(base
-  SOURCES cgroup.cpp error.cpp file.cpp json.cpp json_field.cpp python_json.cpp size.cpp
-          strings.cpp thread_pool.cpp topology.cpp
+  SOURCES cgroup.cpp error.cpp faults.cpp file.cpp json.cpp json_field.cpp python_json.cpp size.cpp
+          strings.cpp thread_pool.cpp topology.cpp unfinished.cpp
   LINKS nlohmann_json::nlohmann_json simdjson::simdjson PkgConfig::hwloc
-  EXPORTS error.h reporter.h size.h)
+  EXPORTS error.h fault.h reporter.h size.h)
 target_link_libraries(shardfit_base PUBLIC fmt::fmt Threads::Threads)
 target_compile_features(shardfit_base PUBLIC cxx_std_20)

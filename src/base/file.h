@@ -8,6 +8,8 @@
 #include <string_view>
 #include <utility>
 
+#include "base/unfinished.h"
+
 namespace shardfit {
 
 namespace fs = std::filesystem;
@@ -62,6 +64,7 @@ class AtomicFile {
 
  private:
   fs::path temporary_path_;
+  Unfinished unfinished_{temporary_path_};
   File temporary_;  // Goes by the target's path, which is the one that the user knows.
   bool committed_ = false;
 };

@@ -39,6 +39,11 @@ class Json {
     return Array(items.begin(), items.end());
   }
 
+  template <typename T>
+  static Json or_null(const std::optional<T>& value) {
+    return value ? Json(*value) : Json();
+  }
+
   /// `where` names the text in errors. A byte-order mark is skipped, a repeated key takes its last
   /// value, and an integer beyond 64 bits becomes a double.
   static Json parse(std::string_view text, std::string_view where);

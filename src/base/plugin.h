@@ -28,4 +28,15 @@ Interface& open_plugin(std::string_view kind, const std::string& path, const cha
   return *opened;
 }
 
+/// Why `open` cannot open its plug-in, or nothing.
+template <typename Open>
+std::string trouble_of(const Open& open) {
+  try {
+    open();
+    return "";
+  } catch (const IoError& error) {
+    return error.what();
+  }
+}
+
 }  // namespace shardfit

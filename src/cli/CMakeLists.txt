@@ -1,6 +1,6 @@
 shardfit_module(cli
-  SOURCES arguments.cpp chat.cpp commands.cpp console.cpp invocation.cpp plan_view.cpp
-          weight_commands.cpp
+  SOURCES arguments.cpp chat.cpp commands.cpp console.cpp diagnosis_commands.cpp interrupt.cpp
+          invocation.cpp plan_view.cpp weight_commands.cpp
   USES api
   LINKS CLI11::CLI11)
 target_compile_definitions(shardfit_cli PRIVATE SHARDFIT_VERSION="${PROJECT_VERSION}")

@@ -1,6 +1,7 @@
 #include "cli/arguments.h"
 
 #include <CLI/CLI.hpp>
+#include <array>
 #include <charconv>
 
 #include "base/error.h"
@@ -92,6 +93,25 @@ class Flags {
   CLI::App& app_;
 };
 
+void add_model_flags(Flags& flags, Arguments& arguments) {
+  flags.text("MODEL", "", arguments.model, "A folder or a hub id")
+      ->required()
+      ->multi_option_policy(CLI::MultiOptionPolicy::Throw);
+  flags.text("--revision", "NAME", arguments.revision, "A branch, tag or commit of a hub model");
+}
+
+std::array<CLI::Option*, 3> device_flags(Flags& flags, PlacementOptions& options) {
+  return {
+      flags.value("--devices", "LIST", "The devices to use, such as cpu:0,cpu:1",
+                  [&](const std::string& given) {
+                    for (const std::string_view name : split(given, ','))
+                      options.devices.emplace_back(name);
+                  }),
+      flags.value("--max-memory", "LIST", "Budgets, such as cpu=8GiB; they also select the devices",
+                  [&](const std::string& given) { options.max_memory = parse_budgets(given); }),
+      flags.number<int>("--threads", options.threads, "Default: one for each usable core")};
+}
+
 void add_placement_flags(Flags& flags, Arguments& arguments) {
   PlacementOptions& options = arguments.placement;
   const auto scheme = [&](const char* name, std::string& target, const char* help) {
@@ -101,14 +121,11 @@ void add_placement_flags(Flags& flags, Arguments& arguments) {
     });
   };
   flags.group("Placement");
+  const auto [devices, budgets, threads] = device_flags(flags, options);
   const std::vector<CLI::Option*> others = {
-      flags.value("--devices", "LIST", "The devices to use, such as cpu:0,cpu:1",
-                  [&](const std::string& given) {
-                    for (const std::string_view name : split(given, ','))
-                      options.devices.emplace_back(name);
-                  }),
-      flags.value("--max-memory", "LIST", "Budgets, such as cpu=8GiB; they also select the devices",
-                  [&](const std::string& given) { options.max_memory = parse_budgets(given); }),
+      devices,
+      budgets,
+      threads,
       flags.flag("--offload,!--no-offload", options.offload,
                  "Allow (default) or refuse the disk, and the CPU beside a GPU"),
       flags.text("--device-map", "X", options.device_map,
@@ -134,11 +151,17 @@ void add_placement_flags(Flags& flags, Arguments& arguments) {
       flags.choice<Activations>("--activations", {"auto", "float", "checkpoint"},
                                 options.activations, "Precision of activations and cache"),
       flags.choice<KvCache>("--kv-cache", {"f32", "16", "8"}, options.kv_cache,
-                            "Precision of the cache"),
-      flags.number<int>("--threads", options.threads, "Default: one for each usable core")};
+                            "Precision of the cache")};
   CLI::Option* plan =
       flags.text("--plan", "FILE", arguments.plan_file, "Run what `plan --json` printed");
   for (CLI::Option* other : others) other->excludes(plan);
+  flags.flag("--strict", arguments.checks.strict, "Fail on a device fault rather than recover");
+  flags.flag("--checks,!--no-checks", arguments.checks.checks,
+             "Test (default) or trust the devices and links, at load and for each token");
+}
+
+void add_doctor_flags(Flags& flags, Arguments& arguments) {
+  device_flags(flags, arguments.placement);
 }
 
 void add_sampling_flags(Flags& flags, Arguments& arguments) {
@@ -278,6 +301,11 @@ const std::vector<Command>& commands() {
        "Measure prefill and decode speed",
        run_bench,
        {add_bench_flags, add_placement_flags}},
+      {"verify",
+       "Compare a placement, block by block, with a run on the CPU alone",
+       run_verify,
+       {add_placement_flags}},
+      {"doctor", "Test and time the devices and their links", run_doctor, {add_doctor_flags}},
       {"inspect", "Count parameters, bytes and zeros, by module", run_inspect, {add_inspect_flags}},
       {"compress",
        "Write a quantized copy of a model",
@@ -321,10 +349,7 @@ Arguments parse_arguments(int argc, const char* const* argv) {
       }
     });
     Flags flags(subcommand);
-    flags.text("MODEL", "", arguments.model, "A folder or a hub id")
-        ->required()
-        ->multi_option_policy(CLI::MultiOptionPolicy::Throw);
-    flags.text("--revision", "NAME", arguments.revision, "A branch, tag or commit of a hub model");
+    if (command.run != run_doctor) add_model_flags(flags, arguments);
     flags.flag("--json", arguments.json, "Print the result as JSON");
     flags.number<uint64_t>("--seed", arguments.seed, "Default 0; sampling is random without it");
     for (const auto add_flags : command.flag_sets) add_flags(flags, arguments);

@@ -19,6 +19,7 @@ struct Arguments {
   std::optional<uint64_t> seed;
 
   PlacementOptions placement;
+  CheckOptions checks;
   std::optional<std::string> plan_file;
   std::optional<std::string> export_device_map;
 

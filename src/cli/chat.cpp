@@ -41,8 +41,8 @@ class Chat {
     Input input = Input::messages(trial);
     const Workload first = invocation.files().prepare_generation({&input, 1}, arguments.generation,
                                                                  invocation.context());
-    return Invocation::load(invocation.files(),
-                            invocation.plan({.least_context = first.least_context + 1}));
+    return invocation.load(invocation.files(),
+                           invocation.plan({.least_context = first.least_context + 1}));
   }
 
   // Drops the oldest turns until the answer has room, or at least a quarter of the context.

@@ -64,7 +64,7 @@ void run_generate(const Arguments& arguments) {
   std::vector<Input> inputs = all_inputs(arguments, files);
   const Workload workload =
       files.prepare_generation(inputs, arguments.generation, invocation.context());
-  Model model = Invocation::load(files, invocation.plan(workload));
+  Model model = invocation.load(files, invocation.plan(workload));
   if (arguments.prompt && !arguments.json) {
     model.generate(inputs.front(), arguments.generation, print);
     return print("\n");
@@ -92,10 +92,11 @@ void run_logits(const Arguments& arguments) {
   const Invocation invocation(arguments);
   const Workload workload =
       invocation.files().prepare_scoring(arguments.tokens, invocation.context());
-  Invocation::load(invocation.files(), invocation.plan(workload))
-      .save_logits(arguments.tokens, arguments.output, arguments.prefill);
+  Model model = invocation.load(invocation.files(), invocation.plan(workload));
+  model.save_logits(arguments.tokens, arguments.output, arguments.prefill);
   if (!arguments.json) return;
-  invocation.print_json({{"path", arguments.output}, {"tokens", arguments.tokens.size()}});
+  invocation.print_json({{"path", arguments.output}, {"tokens", arguments.tokens.size()}},
+                        model.recoveries());
 }
 
 void run_eval(const Arguments& arguments) {
@@ -114,12 +115,14 @@ void run_eval(const Arguments& arguments) {
     const auto plans =
         plan_together(invocation.files(), files, arguments.placement, dataset.workload());
     plan = plans.first;
-    if (plan.fits) baseline = Invocation::load(files, plans.second);
+    if (plan.fits) baseline = invocation.load(files, plans.second);
   } else {
     plan = invocation.plan(dataset.workload());
   }
-  const Evaluation result = Invocation::load(invocation.files(), plan)
-                                .evaluate(std::move(dataset), baseline ? &*baseline : nullptr);
+  Model model = invocation.load(invocation.files(), plan);
+  const Evaluation result = model.evaluate(std::move(dataset), baseline ? &*baseline : nullptr);
+  std::vector<Recovery> recoveries = baseline ? baseline->recoveries() : std::vector<Recovery>();
+  std::ranges::copy(model.recoveries(), std::back_inserter(recoveries));
 
   Json::Object fields = {
       {"perplexity", result.perplexity}, {"tokens", result.tokens}, {"samples", result.samples}};
@@ -134,13 +137,13 @@ void run_eval(const Arguments& arguments) {
         "top-1 agreement      {:.2f}%\n",
         compared->baseline_perplexity, compared->kl_divergence, 100 * compared->top1_agreement);
   }
-  arguments.json ? invocation.print_json(std::move(fields)) : print(text);
+  arguments.json ? invocation.print_json(std::move(fields), recoveries) : print(text);
 }
 
 void run_bench(const Arguments& arguments) {
   const Invocation invocation(arguments);
   const int64_t context = arguments.bench.context();
-  Model model = Invocation::load(invocation.files(), invocation.plan({context, context}));
+  Model model = invocation.load(invocation.files(), invocation.plan({context, context}));
   const BenchResult result = model.bench(arguments.bench);
   if (arguments.json) {
     return invocation.print_json({{"prefill_tokens_per_second", result.prefill_tokens_per_second},
@@ -148,7 +151,8 @@ void run_bench(const Arguments& arguments) {
                                   {"bandwidth_share", result.bandwidth_share},
                                   {"read_bytes_per_second", result.read_bytes_per_second},
                                   {"disk_bytes_per_token", result.disk_bytes_per_token},
-                                  {"threads", model.plan().threads}});
+                                  {"threads", model.plan().threads}},
+                                 model.recoveries());
   }
   print(fmt::format(
       "prefill  {:.1f} tokens/s\ndecode   {:.1f} tokens/s, {:.0f}% of the {:.1f} GB/s that {} "

@@ -4,6 +4,12 @@
 
 namespace shardfit::cli {
 
+/// A failed check whose result the command has printed itself.
+class ReportedCheckError : public CheckError {
+ public:
+  using CheckError::CheckError;
+};
+
 void run_plan(const Arguments& arguments);
 void run_download(const Arguments& arguments);
 void run_generate(const Arguments& arguments);
@@ -12,6 +18,8 @@ void run_tokenize(const Arguments& arguments);
 void run_logits(const Arguments& arguments);
 void run_eval(const Arguments& arguments);
 void run_bench(const Arguments& arguments);
+void run_verify(const Arguments& arguments);
+void run_doctor(const Arguments& arguments);
 void run_inspect(const Arguments& arguments);
 void run_compress(const Arguments& arguments);
 

@@ -1,6 +1,7 @@
 #include "cli/invocation.h"
 
 #include "base/error.h"
+#include "base/faults.h"
 #include "base/strings.h"
 #include "cli/console.h"
 #include "cli/plan_view.h"
@@ -23,10 +24,14 @@ Plan Invocation::plan(const Workload& workload) const {
   return chosen;
 }
 
-Model Invocation::load(const ModelFiles& files, const Plan& plan) {
+void Invocation::show(const Plan& plan) {
   if (plan.fits && (plan.devices.size() > 1 || plan.offloaded_bytes > 0))
     say(render_plan(plan) + "\n");
-  return {files, plan};
+}
+
+Model Invocation::load(const ModelFiles& files, const Plan& plan) const {
+  show(plan);
+  return {files, plan, arguments_.checks};
 }
 
 void Invocation::print_json(Json::Object fields) const {
@@ -34,12 +39,18 @@ void Invocation::print_json(Json::Object fields) const {
   print(Json(std::move(fields)).dump() + "\n");
 }
 
+void Invocation::print_json(Json::Object fields, std::span<const Recovery> recoveries) const {
+  fields.emplace_back("recoveries", recoveries_json(recoveries));
+  print_json(std::move(fields));
+}
+
 void Invocation::print_json(const Generation& generation) const {
-  print_json({{"text", generation.text},
-              {"token_ids", Json::array_of(generation.token_ids)},
-              {"prompt_token_ids", Json::array_of(generation.prompt_token_ids)},
-              {"finish_reason", generation.finish_reason == FinishReason::stop ? "stop" : "length"},
-              {"recoveries", Json::Array()}});
+  print_json(
+      {{"text", generation.text},
+       {"token_ids", Json::array_of(generation.token_ids)},
+       {"prompt_token_ids", Json::array_of(generation.prompt_token_ids)},
+       {"finish_reason", generation.finish_reason == FinishReason::stop ? "stop" : "length"}},
+      generation.recoveries);
 }
 
 }  // namespace shardfit::cli

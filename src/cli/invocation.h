@@ -18,11 +18,15 @@ class Invocation {
 
   /// The given plan, or else a new one. Its notes are announced.
   Plan plan(const Workload& workload) const;
-  /// Shows a plan that does more than put all on one device, and loads it.
-  static Model load(const ModelFiles& files, const Plan& plan);
+  /// Shows a plan that does more than put all on one device.
+  static void show(const Plan& plan);
+  /// Shows it, and loads it.
+  Model load(const ModelFiles& files, const Plan& plan) const;
 
   /// Prints one line of JSON, which records the model's commit too.
   void print_json(Json::Object fields) const;
+  /// With the recoveries of the model that gave the result.
+  void print_json(Json::Object fields, std::span<const Recovery> recoveries) const;
   void print_json(const Generation& generation) const;
 
  private:

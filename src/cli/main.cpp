@@ -7,10 +7,11 @@
 #include <new>
 
 #include "base/error.h"
-#include "base/json.h"
+#include "base/faults.h"
 #include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/interrupt.h"
 #include "cli/plan_view.h"
 
 namespace shardfit::cli {
@@ -19,6 +20,7 @@ namespace {
 enum Status { done = 0, failed = 1, bad_input = 2, does_not_fit = 3, failed_check = 4 };
 
 void prepare_process() {
+  tidy_up_on_signals();
   // A reader that has left ends us quietly, even if our parent ignores the signal.
   std::signal(SIGPIPE, SIG_DFL);
   // A limit on file sizes is then an error with a message, like a full disk.
@@ -43,12 +45,14 @@ Status run(const Arguments& arguments) {
     if (arguments.json) print(Json::parse(error.plan().to_json(), "the plan").dump() + "\n");
     say(render_plan(error.plan()));
     return report(does_not_fit, error.what());
+  } catch (const ReportedCheckError& error) {
+    return report(failed_check, error.what());
   } catch (const CheckError& error) {
-    Json::Object result{{"ok", false}, {"error", error.what()}};
-    if (const auto* lost = dynamic_cast<const DeviceLostError*>(&error)) {
-      const Json fault = Json::Object{{"kind", "lost"}, {"device", lost->device()}};
-      result.emplace_back("faults", Json::Array(1, fault));
-    }
+    const auto* faulty = dynamic_cast<const FaultError*>(&error);
+    Json::Object result{
+        {"ok", false},
+        {"error", error.what()},
+        {"faults", faulty != nullptr ? faults_json(faulty->faults()) : Json::Array()}};
     if (arguments.json) print(Json(std::move(result)).dump() + "\n");
     return report(failed_check, error.what());
   }
@@ -69,7 +73,8 @@ Status report(const std::exception_ptr& thrown) {
 }
 
 bool has_ranks(const Arguments& arguments) {
-  const auto commands = {run_plan, run_generate, run_chat, run_logits, run_eval, run_bench};
+  const auto commands = {run_plan, run_generate, run_chat,  run_logits,
+                         run_eval, run_bench,    run_verify};
   return std::ranges::count(commands, arguments.command) > 0;
 }
 
@@ -90,7 +95,9 @@ void follow(Job& job, int argc, char** argv) {
   try {
     const Arguments arguments = parse_arguments(argc, argv);
     if (has_ranks(arguments)) {
-      job.follow(ModelFiles(arguments.model, arguments.revision), arguments.placement);
+      job.follow(
+          ModelFiles(arguments.model, arguments.revision), arguments.placement,
+          arguments.plan_file ? std::optional(Plan::read(*arguments.plan_file)) : std::nullopt);
     }
   } catch (const std::exception&) {
     job.report(std::current_exception());

@@ -1,7 +1,7 @@
 #include "comm/failure.h"
 
 #include "base/error.h"
-#include "base/json.h"
+#include "base/faults.h"
 #include "base/strings.h"
 
 namespace shardfit {
@@ -10,8 +10,8 @@ Failure Failure::of(const std::exception_ptr& error, int rank) {
   const auto named = [&](std::string_view what) { return fmt::format("rank {}: {}", rank, what); };
   try {
     std::rethrow_exception(error);
-  } catch (const DeviceLostError& lost) {
-    return {Kind::lost_gpu, named(lost.what()), lost.gpu()};
+  } catch (const FaultError& fault) {
+    return {Kind::check, named(fault.what()), fault.faults()};
   } catch (const CheckError& check) {
     return {Kind::check, named(check.what())};
   } catch (const IoError& io) {
@@ -30,20 +30,20 @@ Failure Failure::of(const std::exception_ptr& error, int rank) {
 Failure Failure::from_text(std::string_view text) {
   const Json document = Json::parse(text, "a rank's error");
   const JsonField root(document, "a rank's error");
-  return {static_cast<Kind>(root["kind"].integer(0, static_cast<int>(Kind::lost_gpu))),
-          root["message"].string(), static_cast<int>(root["gpu"].integer(0, INT32_MAX))};
+  return {static_cast<Kind>(root["kind"].integer(0, static_cast<int>(Kind::check))),
+          root["message"].string(), read_faults(root["faults"])};
 }
 
 std::string Failure::to_text() const {
   constexpr size_t kLongest = 2000;
   return Json(Json::Object{{"kind", static_cast<int>(kind)},
                            {"message", excerpt(message, kLongest)},
-                           {"gpu", gpu}})
+                           {"faults", faults_json(faults)}})
       .dump();
 }
 
 void Failure::rethrow() const {
-  if (kind == Kind::lost_gpu) throw DeviceLostError(message, gpu);
+  if (!faults.empty()) fail_with(message, faults);
   if (kind == Kind::check) throw CheckError(message);
   if (kind == Kind::io) throw IoError(message);
   if (kind == Kind::input) throw InputError(message);

@@ -3,12 +3,15 @@
 #include <exception>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "shardfit/fault.h"
 
 namespace shardfit {
 
 /// One rank's error, in a form that can reach the others.
 struct Failure {
-  enum class Kind { other, input, io, check, lost_gpu };
+  enum class Kind { other, input, io, check };
 
   static Failure of(const std::exception_ptr& error, int rank);
   static Failure from_text(std::string_view text);
@@ -19,7 +22,7 @@ struct Failure {
 
   Kind kind = Kind::other;
   std::string message;  ///< It names the rank.
-  int gpu = 0;
+  std::vector<Fault> faults;
 };
 
 }  // namespace shardfit

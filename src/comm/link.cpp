@@ -1,18 +1,17 @@
 #include "comm/link.h"
 
 #include "device/host_call.h"
-#include "device/host_device.h"
 
 namespace shardfit {
 namespace {
 
 class HostLink final : public Link {
  public:
-  HostLink(Transport& transport, Range group, Device& device)
+  HostLink(Transport& transport, Range group, Device& device, bool is_staged)
       : transport_(transport),
         group_(group),
         device_(device),
-        staged_(dynamic_cast<HostDevice*>(&device) == nullptr ? Transport::kParcelFloats : 0) {}
+        staged_(is_staged ? Transport::kParcelFloats : 0) {}
 
   void sum(const Region& in, const Region& out) override {
     in_parcels(in.bytes, Transport::kParcelBytes, [&](uint64_t first, uint64_t bytes) {
@@ -68,8 +67,12 @@ class HostLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> make_host_link(Transport& transport, Range group, Device& device) {
-  return std::make_unique<HostLink>(transport, group, device);
+std::unique_ptr<Link> make_direct_link(Transport& transport, Range group, Device& device) {
+  return std::make_unique<HostLink>(transport, group, device, false);
+}
+
+std::unique_ptr<Link> make_staged_link(Transport& transport, Range group, Device& device) {
+  return std::make_unique<HostLink>(transport, group, device, true);
 }
 
 }  // namespace shardfit

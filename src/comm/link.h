@@ -19,7 +19,10 @@ class Link {
   virtual void receive(int from, const Region& region) = 0;
 };
 
-/// Through the host's memory and the transport. It suits any mix of devices.
-std::unique_ptr<Link> make_host_link(Transport& transport, Range group, Device& device);
+// Both go through the transport, and the ranks may mix them.
+/// For a device of the host, whose memory the transport reads and writes itself.
+std::unique_ptr<Link> make_direct_link(Transport& transport, Range group, Device& device);
+/// For any device. Its values pass through a buffer on the host.
+std::unique_ptr<Link> make_staged_link(Transport& transport, Range group, Device& device);
 
 }  // namespace shardfit

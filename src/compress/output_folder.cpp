@@ -101,6 +101,7 @@ OutputFolder::OutputFolder(const fs::path& target, bool overwrite, const fs::pat
       target_.parent_path() / fmt::format(".{}{}", target_.filename().string(), kStage);
   stage_ = exists_ ? target_ / kStage : beside;
   lock_stage();
+  unfinished_.emplace(stage_);
   for (const fs::path& name : names_in(stage_)) erase(stage_ / name);
 }
 
@@ -136,6 +137,7 @@ void OutputFolder::copy(const fs::path& from, const fs::path& name) const {
 }
 
 void OutputFolder::commit() {
+  const auto whole = Unfinished::hold_off();
   if (exists_) {
     replace_model();
     sync_folder(target_);
@@ -143,6 +145,7 @@ void OutputFolder::commit() {
   }
   sync_folder(stage_);
   move(stage_, target_);
+  unfinished_.reset();
   lock_.reset();
   sync_folder(target_.parent_path());
 }

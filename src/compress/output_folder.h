@@ -32,6 +32,7 @@ class OutputFolder {
   bool exists_;
   fs::path stage_;
   std::optional<File> lock_;
+  std::optional<Unfinished> unfinished_;
 };
 
 }  // namespace shardfit

@@ -70,6 +70,8 @@ class Device {
   }
   /// Null where the host reads the logits at no cost.
   virtual Picker* picker() { return nullptr; }
+  /// The device that does the work, beneath any wrapper.
+  virtual Device& backend() { return *this; }
 
   // On the compute queue.
   virtual void run(Program& program, const Launch& launch) = 0;
@@ -77,6 +79,8 @@ class Device {
   virtual void download(const Region& from, std::span<std::byte> to) = 0;
   /// Reads a region and computes nothing, which shows how fast its memory is.
   virtual void scan(const Region& region) = 0;
+  /// Adds `factor` times the region's `checksum` to the uint64 in `total`.
+  virtual void add_checksum(const Region& region, uint64_t factor, const Region& total) = 0;
 
   // On the copy queue.
   virtual void read(const File& file, uint64_t offset, const Region& to) = 0;

@@ -32,7 +32,7 @@ std::span<std::byte> HostDevice::map(uint64_t bytes, uint64_t dense_bytes) {
 }
 
 void HostDevice::copy_now(Device& source, const Region& from, const Region& to) {
-  if (dynamic_cast<HostDevice*>(&source) != nullptr) {
+  if (dynamic_cast<HostDevice*>(&source.backend()) != nullptr) {
     std::memcpy(host_address(to), host_address(from), from.bytes);
     return;
   }

@@ -33,21 +33,21 @@ class Driver {
  public:
   Driver(const Engine& engine, uint64_t seed)
       : engine_(engine),
-        sampler_(engine.kernels, engine.runner.model().spec.vocabulary),
+        sampler_(engine.kernels(), engine.runner().model().spec.vocabulary),
         random_(seed) {}
 
   /// Gives every sequence `rounds` runs of `tokens` tokens from an empty context, and picks the
   /// best token after each run.
   void feed(int64_t rounds, int64_t tokens) {
-    Sequences& sequences = engine_.runner.sequences();
-    const auto vocabulary = static_cast<uint64_t>(engine_.runner.model().spec.vocabulary);
+    Sequences& sequences = engine_.runner().sequences();
+    const auto vocabulary = static_cast<uint64_t>(engine_.runner().model().spec.vocabulary);
     for (SequenceId id = 0; id < sequences.count(); ++id) sequences.truncate(id, 0);
     for (int64_t end = tokens; end <= rounds * tokens; end += tokens) {
       for (SequenceId id = 0; id < sequences.count(); ++id) {
         for (int64_t at = end - tokens; at < end; ++at) {
           batch_.push_back(
               {static_cast<TokenId>(random_() % vocabulary), id, at, end, at + 1 == end});
-          if (std::ssize(batch_) == engine_.runner.sizing().chunk_tokens) flush();
+          if (std::ssize(batch_) == engine_.runner().sizing().chunk_tokens) flush();
         }
       }
       if (!batch_.empty()) flush();
@@ -56,11 +56,13 @@ class Driver {
 
  private:
   void flush() {
-    engine_.runner.forward(batch_);
-    const int64_t outputs = std::ranges::count_if(batch_, &BatchToken::wants_logits);
-    for (int64_t output = 0; output < outputs; ++output) {
-      sampler_.pick(engine_, output, {}, {}, random_);
+    engine_.runner().forward(batch_);
+    int64_t outputs = 0;
+    for (const BatchToken& token : batch_) {
+      if (!token.wants_logits) continue;
+      sampler_.pick(engine_, outputs++, {}, engine_.runner().sequences().tokens(token.sequence), 0);
     }
+    engine_.supervisor.release(outputs);
     batch_.clear();
   }
 
@@ -70,17 +72,8 @@ class Driver {
   std::vector<BatchToken> batch_;
 };
 
-}  // namespace
-
-int64_t BenchOptions::context() const {
-  within("--prompt-tokens", prompt_tokens, 0, limits::kContext);
-  within("--new-tokens", new_tokens, prompt_tokens == 0 ? 1 : 0, limits::kContext);
-  within("--repetitions", repetitions, 1, 1'000'000);
-  return std::max(prompt_tokens, new_tokens);
-}
-
-BenchResult bench(const Engine& engine, const BenchOptions& options) {
-  const Sizing& sizing = engine.runner.sizing();
+BenchResult measure(const Engine& engine, const BenchOptions& options) {
+  const Sizing& sizing = engine.runner().sizing();
   if (options.context() > sizing.context) {
     fail("the benchmark needs a context of {}, but --context is {}", options.context(),
          sizing.context);
@@ -92,10 +85,10 @@ BenchResult bench(const Engine& engine, const BenchOptions& options) {
     disk_bytes_per_token = 0;
     if (total == 0) return 0.0;
     return total / median(sorted_seconds(options.repetitions, [&] {
-             const uint64_t before = engine.runner.disk_bytes();
+             const uint64_t before = engine.runner().disk_bytes();
              driver.feed(rounds, tokens);
              disk_bytes_per_token =
-                 static_cast<double>(engine.runner.disk_bytes() - before) / total;
+                 static_cast<double>(engine.runner().disk_bytes() - before) / total;
            }));
   };
   BenchResult result{rate(1, options.prompt_tokens), rate(options.new_tokens, 1)};
@@ -105,13 +98,29 @@ BenchResult bench(const Engine& engine, const BenchOptions& options) {
   uint64_t scanned = 0;
   // A ceiling is the best that was seen.
   const double seconds =
-      sorted_seconds(kScans, [&] { scanned = engine.runner.scan_weights(); }).front();
+      sorted_seconds(kScans, [&] { scanned = engine.runner().scan_weights(); }).front();
   result.read_bytes_per_second = static_cast<double>(scanned) / seconds;
   const double steps_per_second =
       result.decode_tokens_per_second / static_cast<double>(sizing.batch);
   const double step_bytes =
-      CostModel(engine.runner.model(), Hardware()).decode_step_bytes(sizing.batch);
+      CostModel(engine.runner().model(), Hardware()).decode_step_bytes(sizing.batch);
   result.bandwidth_share = steps_per_second * step_bytes / result.read_bytes_per_second;
+  return result;
+}
+
+}  // namespace
+
+int64_t BenchOptions::context() const {
+  within("--prompt-tokens", prompt_tokens, 0, limits::kContext);
+  within("--new-tokens", new_tokens, prompt_tokens == 0 ? 1 : 0, limits::kContext);
+  within("--repetitions", repetitions, 1, 1'000'000);
+  return std::max(prompt_tokens, new_tokens);
+}
+
+BenchResult bench(const Engine& engine, const BenchOptions& options) {
+  BenchResult result;
+  // Figures from before a recovery are of another placement.
+  while (!engine.supervisor.attempt([&] { result = measure(engine, options); })) continue;
   return result;
 }
 

@@ -3,25 +3,23 @@
 #include <span>
 #include <string_view>
 
-#include "device/cpu/kernels.h"
-#include "runtime/runner.h"
+#include "verify/supervisor.h"
 
 namespace shardfit {
 
-/// A loaded model, with the kernels for the work that stays on the host.
+/// A loaded model, as the work that stays on the host sees it.
 struct Engine {
   struct Logits {
     std::span<float> values;
     TokenId best = 0;
   };
 
-  /// `Runner::logits`, but a CheckError unless all are finite.
-  Logits logits(int64_t output) const;
-  /// That error. It names the weight to blame, if there is one.
-  void check_finite(bool logits_are_finite) const;
+  Runner& runner() const { return supervisor.runner(); }
+  const cpu::Kernels& kernels() const { return supervisor.kernels(); }
+  /// `Runner::logits` of the output that follows `history`, or a NotFiniteError.
+  Logits logits(int64_t output, std::span<const TokenId> history) const;
 
-  Runner& runner;
-  const cpu::Kernels& kernels;
+  Supervisor& supervisor;
 };
 
 /// Refuses no tokens at all, and ids outside the vocabulary. `where` names the input.

@@ -4,13 +4,6 @@
 #include <cmath>
 
 namespace shardfit {
-namespace {
-
-double uniform(std::mt19937_64& random) {
-  return static_cast<double>(random() >> 11) * 0x1p-53;
-}
-
-}  // namespace
 
 Sampler::Sampler(const cpu::Kernels& kernels, int64_t vocabulary)
     : kernels_(kernels), weights_(vocabulary), seen_(vocabulary) {
@@ -71,7 +64,7 @@ double Sampler::filter(const Sampling& sampling, double total) {
 }
 
 TokenId Sampler::pick(std::span<float> scores, const Sampling& sampling,
-                      std::span<const TokenId> history, std::mt19937_64& random) {
+                      std::span<const TokenId> history, double uniform) {
   for (const TokenId token : penalized(sampling, history)) {
     if (!std::isinf(scores[token])) scores[token] = sampling.penalized(scores[token]);
   }
@@ -80,7 +73,7 @@ TokenId Sampler::pick(std::span<float> scores, const Sampling& sampling,
 
   const double total =
       kernels_.exponentiate(scores, scores[best], sampling.scale(), weights_.data());
-  double left = filter(sampling, total) * uniform(random);
+  double left = filter(sampling, total) * uniform;
   for (const TokenId token : candidates_) {
     left -= weights_[token];
     if (left < 0) return token;
@@ -89,13 +82,12 @@ TokenId Sampler::pick(std::span<float> scores, const Sampling& sampling,
 }
 
 TokenId Sampler::pick(const Engine& engine, int64_t output, const Sampling& sampling,
-                      std::span<const TokenId> history, std::mt19937_64& random) {
-  if (!engine.runner.can_pick()) {
-    return pick(engine.logits(output).values, sampling, history, random);
+                      std::span<const TokenId> history, double uniform) {
+  if (!engine.runner().can_pick()) {
+    return pick(engine.logits(output, history).values, sampling, history, uniform);
   }
-  const Pick picked =
-      engine.runner.pick(output, sampling, penalized(sampling, history), uniform(random));
-  engine.check_finite(picked.all_finite);
+  const Pick picked = engine.runner().pick(output, sampling, penalized(sampling, history), uniform);
+  if (!picked.all_finite) throw NotFiniteError(history);
   return picked.token;
 }
 

@@ -8,6 +8,11 @@
 
 namespace shardfit {
 
+/// A number from [0, 1), which is all the chance that picking a token takes.
+inline double draw_uniform(std::mt19937_64& random) {
+  return static_cast<double>(random() >> 11) * 0x1p-53;
+}
+
 /// Picks tokens without allocating. One serves any number of sequences.
 class Sampler {
  public:
@@ -15,10 +20,10 @@ class Sampler {
 
   /// Changes `scores`, which may be masked with -infinity. `history` is what the penalty falls on.
   TokenId pick(std::span<float> scores, const Sampling& sampling, std::span<const TokenId> history,
-               std::mt19937_64& random);
+               double uniform);
   /// From an output of the engine's last call, on the device that has its logits if that can.
   TokenId pick(const Engine& engine, int64_t output, const Sampling& sampling,
-               std::span<const TokenId> history, std::mt19937_64& random);
+               std::span<const TokenId> history, double uniform);
 
  private:
   /// Each token of the history once, or none if there is no penalty.

@@ -24,14 +24,15 @@ void check_prompt(std::span<const TokenId> prompt, int64_t vocabulary, int64_t c
                   std::string_view where);
 
 /// Continuous batching: requests join as sequences come free, and each step mixes their prefill and
-/// decode in one forward call. What is already in the cache is not computed again.
+/// decode in one forward call. What is already in the cache is not computed again. After a
+/// recovery the cache is empty, and is filled again from each request's tokens so far.
 class Scheduler {
  public:
   /// Without a tokenizer there is no text.
   Scheduler(const Engine& engine, const text::Tokenizer* tokenizer);
   ~Scheduler();
 
-  bool has_room() const { return std::ssize(running_) < engine_.runner.sizing().batch; }
+  bool has_room() const { return std::ssize(running_) < engine_.runner().sizing().batch; }
   bool idle() const { return running_.empty(); }
 
   /// Needs room, and a prompt that has passed `check_prompt`.
@@ -43,6 +44,7 @@ class Scheduler {
 
   SequenceId claim_sequence(std::span<const TokenId> prompt);
   void add_to_batch(Job& job);
+  void pick_tokens();
 
   Engine engine_;
   const text::Tokenizer* tokenizer_;

@@ -11,27 +11,40 @@ namespace {
 constexpr SequenceId kSequence = 0;
 
 int64_t vocabulary_of(const Engine& engine) {
-  return engine.runner.model().spec.vocabulary;
+  return engine.runner().model().spec.vocabulary;
 }
 
 }  // namespace
 
 LogitStream::LogitStream(const Engine& engine, std::span<const TokenId> tokens, int64_t prefill)
     : engine_(engine), tokens_(tokens), prefill_(prefill) {
-  engine.runner.sequences().truncate(kSequence, 0);
+  engine.runner().sequences().truncate(kSequence, 0);
+}
+
+// After a recovery it starts before `position_`, to fill the cache again.
+void LogitStream::feed_chunk() {
+  Runner& runner = engine_.runner();
+  const int64_t first = runner.sequences().length(kSequence);
+  const int64_t end =
+      std::min(std::max(prefill_, position_ + 1), first + runner.sizing().chunk_tokens);
+  batch_.clear();
+  for (int64_t at = first; at < end; ++at) {
+    batch_.push_back({tokens_[at], kSequence, at, std::max(prefill_, at + 1), at >= position_});
+  }
+  runner.forward(batch_);
+  ready_ = {position_, end};
 }
 
 Engine::Logits LogitStream::next() {
-  if (position_ == fed_.end) {
-    const int64_t known = std::max(prefill_, position_ + 1);
-    fed_ = {position_, std::min(known, position_ + engine_.runner.sizing().chunk_tokens)};
-    batch_.clear();
-    for (int64_t at = fed_.begin; at < fed_.end; ++at) {
-      batch_.push_back({tokens_[at], kSequence, at, known, true});
-    }
-    engine_.runner.forward(batch_);
-  }
-  return engine_.logits(position_++ - fed_.begin);
+  Engine::Logits logits;
+  const auto compute = [&] {
+    while (!ready_.contains(position_)) feed_chunk();
+    logits = engine_.logits(position_ - ready_.begin, tokens_.first(position_ + 1));
+  };
+  while (!engine_.supervisor.attempt(compute)) ready_ = {};
+  engine_.supervisor.release(1);
+  ++position_;
+  return logits;
 }
 
 void check_scored(std::span<const TokenId> tokens, int64_t vocabulary, int64_t context,
@@ -55,7 +68,7 @@ Evaluator::Evaluator(const Engine& model, std::optional<Engine> baseline)
 void Evaluator::add(std::span<const TokenId> sample, std::string_view where) {
   if (sample.size() < 2) return;
   const auto stream_of = [&](const Engine& engine) {
-    check_scored(sample, vocabulary_of(engine), engine.runner.sizing().context, where);
+    check_scored(sample, vocabulary_of(engine), engine.runner().sizing().context, where);
     return LogitStream(engine, sample, std::ssize(sample));
   };
   LogitStream model = stream_of(model_);
@@ -66,7 +79,7 @@ void Evaluator::add(std::span<const TokenId> sample, std::string_view where) {
     const Engine::Logits logits = model.next();
     const float peak = logits.values[logits.best];
     const double normalizer =
-        peak + std::log(model_.kernels.exponentiate(logits.values, peak, 1, nullptr));
+        peak + std::log(model_.kernels().exponentiate(logits.values, peak, 1, nullptr));
     surprise_ += normalizer - logits.values[target];
     if (baseline) compare(logits, normalizer, baseline->next(), target);
     ++tokens_;
@@ -77,7 +90,7 @@ void Evaluator::add(std::span<const TokenId> sample, std::string_view where) {
 void Evaluator::compare(const Engine::Logits& model, double model_normalizer,
                         const Engine::Logits& baseline, TokenId target) {
   const float peak = baseline.values[baseline.best];
-  const double total = model_.kernels.exponentiate(baseline.values, peak, 1, weights_.data());
+  const double total = model_.kernels().exponentiate(baseline.values, peak, 1, weights_.data());
   const double normalizer = peak + std::log(total);
   double weighted_gap = 0;
   for (size_t token = 0; token < weights_.size(); ++token) {

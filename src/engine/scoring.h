@@ -19,10 +19,12 @@ class LogitStream {
   Engine::Logits next();
 
  private:
+  void feed_chunk();
+
   Engine engine_;
   std::span<const TokenId> tokens_;
   int64_t prefill_;
-  Range fed_;
+  Range ready_;  // The positions whose logits the last call has.
   int64_t position_ = 0;
   std::vector<BatchToken> batch_;
 };

@@ -52,6 +52,8 @@ struct GpuMemory {
   uint64_t driver_reserve = 0;
   std::string absence;     ///< Why the GPU cannot be used, if it cannot.
   bool is_faulty = false;  ///< It is there, but failed when it was tried.
+  /// It is then no default device. If it is named, loading finds the fault and recovers.
+  bool miscomputed = false;
 };
 
 /// The machine as plain data: the planner never sees a device.

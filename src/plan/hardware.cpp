@@ -16,19 +16,27 @@ Hardware::Hardware(const JsonField& document) {
   const auto name_in = [](const JsonField& field) {
     return DeviceName::parse(field.string(), field.where());
   };
+  // `doctor` has no speed for what has failed.
+  const auto is_timed = [](const JsonField& entry, const char* speed) {
+    return entry["ok"].boolean_or(true) || entry[speed].given();
+  };
   for (const JsonField& device : document["devices"].items()) {
+    if (!is_timed(device, "read_bytes_per_second")) continue;
     const double read = rate(device["read_bytes_per_second"]);
     if (device["name"].string() == kDisk) {
       disk_bytes_per_second_ = read;
-    } else {
-      speeds_[name_in(device["name"])] = {read, rate(device["flops"])};
+      continue;
     }
+    DeviceName name = name_in(device["name"]);
+    if (device["shares_cores"].boolean_or(false)) name = {name.kind};
+    speeds_[name] = {read, rate(device["flops"])};
   }
   if (const JsonField network = document["network_bytes_per_second"]; network.given()) {
     network_bytes_per_second_ = rate(network);
   }
   if (!document["links"].given()) return;
   for (const JsonField& link : document["links"].items()) {
+    if (!is_timed(link, "bytes_per_second")) continue;
     links_[{name_in(link["from"]), name_in(link["to"])}] = rate(link["bytes_per_second"]);
   }
 }

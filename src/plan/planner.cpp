@@ -85,6 +85,7 @@ Plan make_plan(const Description& model, const PlacementOptions& options, const 
   if (schemes.blocks) plan.quantize = schemes.blocks->name;
   if (schemes.head) plan.quantize_head = schemes.head->name;
   plan.group_size = options.group_size;
+  plan.offload = options.offload;
   return plan;
 }
 

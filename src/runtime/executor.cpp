@@ -3,20 +3,13 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "device/blocking.h"
 #include "device/held.h"
 #include "device/host_call.h"
 #include "encoding/gpu_workspace.h"
 #include "runtime/loader.h"
 
 namespace shardfit {
-namespace {
-
-void download(Device& device, const Region& from, std::span<float> to) {
-  device.download(from.part(0, to.size_bytes()), std::as_writable_bytes(to));
-  device.record(Queue::compute).wait();
-}
-
-}  // namespace
 
 Sequences sequences_for(const Description& model, const Sizing& sizing) {
   std::vector<WindowRing> rings;
@@ -34,17 +27,21 @@ void check_output(int64_t output, int64_t outputs) {
 
 Executor::Executor(std::shared_ptr<const Description> model, const Placement& placement,
                    Devices devices, std::vector<File> shards, const Reporter& reporter,
-                   const Taps& taps)
+                   const Precautions& precautions, const Taps& taps)
     : model_(std::move(model)),
       sizing_(placement.sizing),
       files_(*model_, placement.homes, std::move(shards)),
       devices_(std::move(devices.all)),
       link_(std::move(devices.link)),
+      courier_(devices_, placement.devices, Courier::ways_of(placement), precautions),
       arenas_(devices_.size()),
       sequences_(sequences_for(*model_, sizing_)),
-      experts_(*model_, placement, files_, devices_, arenas_, reporter),
+      experts_(*model_, placement, files_, devices_, arenas_, courier_, reporter),
       inputs_(model_->spec, sizing_) {
-  const std::set<ValueId> tapped = set_taps(taps);
+  set_taps(taps);
+  if (precautions.traces) tap_blocks();
+  std::set<ValueId> tapped;
+  for (const auto& [value, tap] : taps_) tapped.insert(value);
   const Footprint footprint(*model_, sizing_);
   for (size_t i = 0; i < devices_.size(); ++i) {
     if (devices_[i])
@@ -63,6 +60,7 @@ Executor::Executor(std::shared_ptr<const Description> model, const Placement& pl
   route_ = &routes_.front();
   logits_row_.resize(route_->logits.width);
   try {
+    courier_.test_links();  // A fault found now costs no second load.
     Loader(*model_, sizing_.threads, files_, reporter).load(devices_, arenas_);
     pin_lenders(placement, reporter);
   } catch (...) {
@@ -75,18 +73,34 @@ Executor::~Executor() {
   settle_quietly();
 }
 
-std::set<ValueId> Executor::set_taps(const Taps& taps) {
-  std::set<ValueId> tapped;
+void Executor::set_taps(const Taps& taps) {
   for (const Unit& unit : model_->units) {
     for (const Step& step : unit.steps) {
       const auto tap = taps.find(model_->values[step.output].name);
       if (tap == taps.end()) continue;
-      tapped.insert(step.output);
-      taps_[step.output] = tap->second;
+      taps_[step.output] = [take = tap->second](int /*device*/, const std::vector<float>& values) {
+        take(values);
+      };
     }
   }
   if (taps_.size() != taps.size()) fail<Error>("a tap names no value that the model computes");
-  return tapped;
+}
+
+void Executor::tap_blocks() {
+  const std::vector<Unit>& units = model_->units;
+  for (int index = 0; index < model_->head(); ++index) {
+    const Unit& unit = units[index];
+    // A block with experts ends in its second unit, and a rank may have only part of a table.
+    if (unit.module.empty() || unit.steps.empty() || !unit.children.empty() ||
+        model_->values[unit.output()].width != model_->spec.hidden) {
+      continue;
+    }
+    const bool has_experts = index > 0 && !units[index - 1].children.empty();
+    const std::string& module = units[has_experts ? index - 1 : index].module;
+    taps_[unit.output()] = [this, &module, has_experts](int device, std::vector<float> values) {
+      trace_.push_back({module, courier_.name(device).text(), has_experts, std::move(values)});
+    };
+  }
 }
 
 Executor::Route Executor::prepare(std::vector<Stage> stages, bool uses_disk) {
@@ -155,15 +169,23 @@ Region Executor::compute_logits(int64_t output) {
   check_output(output, launch_.outputs);
   if (output < launch_.logits.begin || output >= launch_.logits.end) {
     launch_.logits = {output, std::min(output + sizing_.logit_rows, launch_.outputs)};
+    is_vouched_for_ = false;
     for (PreparedStage& stage : route_->head) run(stage);
   }
   const uint64_t row_bytes = route_->logits.width * sizeof(float);
   return route_->logits.region.part((output - launch_.logits.begin) * row_bytes, row_bytes);
 }
 
+// Once for each run of the head, and after it, since a fault may start at any time.
+void Executor::vouch() {
+  if (!is_vouched_for_) courier_.check();
+  is_vouched_for_ = true;
+}
+
 std::span<float> Executor::logits(int64_t output) {
   if (route_->head.empty()) return {};
-  download(*devices_[route_->head_device()], compute_logits(output), logits_row_);
+  download_now(*devices_[route_->head_device()], compute_logits(output), std::span(logits_row_));
+  vouch();
   return logits_row_;
 }
 
@@ -177,8 +199,10 @@ bool Executor::can_pick() const {
 Pick Executor::pick(int64_t output, const Sampling& sampling, std::span<const TokenId> penalized,
                     double uniform) {
   const int device = route_->head_device();
-  return devices_[device]->picker()->pick(compute_logits(output), arenas_[device].call.workspace,
-                                          sampling, penalized, uniform);
+  const Pick picked = devices_[device]->picker()->pick(
+      compute_logits(output), arenas_[device].call.workspace, sampling, penalized, uniform);
+  vouch();
+  return picked;
 }
 
 void Executor::run(PreparedStage& prepared) {
@@ -188,10 +212,9 @@ void Executor::run(PreparedStage& prepared) {
   Device& device = *devices_[stage.device];
 
   if (const auto& transfer = stage.transfer) {
-    Device& source = *devices_[transfer->source];
     const uint64_t bytes = rows * transfer->from.width * sizeof(float);
-    device.await(Queue::copy, source.record(Queue::compute));
-    device.copy(source, transfer->from.region.part(0, bytes), transfer->to.region.part(0, bytes));
+    courier_.transfer({transfer->source, stage.device}, transfer->from.region.part(0, bytes),
+                      transfer->to.region.part(0, bytes));
   }
   if (const auto& loan = stage.cache_loan) {
     for (const Range pages : inputs_.pages_held(loan->ring_pages)) {
@@ -200,8 +223,6 @@ void Executor::run(PreparedStage& prepared) {
     }
   }
   if (!stage.reads.empty()) queue_reads(prepared);
-  if (stage.transfer || !stage.reads.empty())
-    device.await(Queue::compute, device.record(Queue::copy));
 
   if (const auto& experts = stage.experts) {
     experts_.run({stage.device, experts->first, experts->second, *prepared.program, launch_,
@@ -217,12 +238,12 @@ void Executor::run(PreparedStage& prepared) {
                       host_bytes(loan->pages_of(loan->home, pages)));
     }
   }
+  if (stage.exchange) exchange(*stage.exchange, rows);
   if (stage.tapped) {
     std::vector<float> values(rows * stage.tapped->second.width);
-    download(device, stage.tapped->second.region, values);
-    taps_[stage.tapped->first](values);
+    download_now(device, stage.tapped->second.region, std::span(values));
+    taps_[stage.tapped->first](stage.device, std::move(values));
   }
-  if (stage.exchange) exchange(*stage.exchange, rows);
 }
 
 void Executor::exchange(const Stage::Exchange& what, int64_t rows) {
@@ -242,8 +263,8 @@ void Executor::queue_reads(const PreparedStage& prepared) {
       disk_bytes_ += to.bytes;
       return device.read(files_.files()[from.shard], from.offset + skipped, to);
     }
-    device.copy(*devices_[stage.store],
-                arenas_[stage.store].all.part(from.offset + skipped, to.bytes), to);
+    courier_.lend({stage.store, stage.device},
+                  arenas_[stage.store].all.part(from.offset + skipped, to.bytes), to);
   };
   device.await(Queue::copy, slots_freed_[stage.device][stage.slot]);
   for (size_t i = 0; i < stage.reads.size(); ++i) {
@@ -263,6 +284,7 @@ void Executor::queue_reads(const PreparedStage& prepared) {
       filled += from.bytes;
     }
   }
+  device.await(Queue::compute, device.record(Queue::copy));
 }
 
 void Executor::check_weights() const {
@@ -284,7 +306,7 @@ uint64_t Executor::scan_weights() {
     for (const PreparedStage& prepared : *part) {
       if (prepared.stage.reads.empty() || prepared.stage.gathers != nullptr) continue;
       queue_reads(prepared);
-      devices_[prepared.stage.device]->record(Queue::copy).wait();
+      devices_[prepared.stage.device]->record(Queue::compute).wait();
       for (const Stage::Read& read : prepared.stage.reads) bytes += read.from.bytes;
     }
   }

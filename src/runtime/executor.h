@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "comm/link.h"
@@ -37,7 +38,8 @@ class Executor final : public Runner {
   };
 
   Executor(std::shared_ptr<const Description> model, const Placement& placement, Devices devices,
-           std::vector<File> shards, const Reporter& reporter, const Taps& taps = {});
+           std::vector<File> shards, const Reporter& reporter, const Precautions& precautions = {},
+           const Taps& taps = {});
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   ~Executor() override;
@@ -58,6 +60,7 @@ class Executor final : public Runner {
   Pick pick(int64_t output, const Sampling& sampling, std::span<const TokenId> penalized,
             double uniform) override;
 
+  std::vector<BlockOutput> take_trace() override { return std::exchange(trace_, {}); }
   uint64_t scan_weights() override;
   uint64_t disk_bytes() override { return disk_bytes_ + experts_.disk_bytes(); }
   void check_weights() const override;
@@ -78,10 +81,12 @@ class Executor final : public Runner {
     int head_device() const { return head.back().stage.device; }
   };
 
-  std::set<ValueId> set_taps(const Taps& taps);
+  void set_taps(const Taps& taps);
+  void tap_blocks();
   Route prepare(std::vector<Stage> stages, bool uses_disk);
   void pin_lenders(const Placement& placement, const Reporter& reporter);
   Region compute_logits(int64_t output);
+  void vouch();
   void run(PreparedStage& prepared);
   void queue_reads(const PreparedStage& prepared);
   void exchange(const Stage::Exchange& what, int64_t rows);
@@ -93,11 +98,13 @@ class Executor final : public Runner {
   WeightFiles files_;
   std::vector<std::unique_ptr<Device>> devices_;
   std::unique_ptr<Link> link_;
+  Courier courier_;
   std::vector<std::unique_ptr<Pin>> pins_;
   std::vector<Arena> arenas_;
   std::vector<std::vector<Event>> slots_freed_;
   std::vector<Route> routes_;  // Decode's, then prefill's if that differs.
-  std::map<ValueId, Taps::mapped_type> taps_;
+  std::map<ValueId, std::function<void(int device, std::vector<float>)>> taps_;
+  std::vector<BlockOutput> trace_;
   Sequences sequences_;
   ExpertStream experts_;
   uint64_t disk_bytes_ = 0;
@@ -107,6 +114,7 @@ class Executor final : public Runner {
   Launch launch_;
   Route* route_ = nullptr;
   std::vector<float> logits_row_;
+  bool is_vouched_for_ = false;
 };
 
 }  // namespace shardfit

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "device/blocking.h"
 #include "device/held.h"
 
 namespace shardfit {
@@ -27,8 +28,9 @@ uint64_t offset_in_slot(const Description& model, const Step& experts, Parameter
 
 ExpertStream::ExpertStream(const Description& model, const Placement& placement, WeightFiles& files,
                            std::span<const std::unique_ptr<Device>> devices,
-                           std::span<const Arena> arenas, const Reporter& reporter)
-    : model_(model), files_(files), devices_(devices), arenas_(arenas) {
+                           std::span<const Arena> arenas, Courier& courier,
+                           const Reporter& reporter)
+    : model_(model), files_(files), devices_(devices), arenas_(arenas), courier_(courier) {
   int64_t total = 0;
   int64_t most_experts = 0;
   int64_t most_chosen = 0;
@@ -72,18 +74,17 @@ void ExpertStream::run(const Turn& turn) {
 }
 
 void ExpertStream::find_wanted(const Turn& turn, const Layer& layer, ExpertCache& cache) {
-  Device& device = *devices_[turn.device];
   choices_.resize(turn.launch.count(turn.choices.rows) * chosen_experts(model_, *layer.step));
-  const auto bytes = std::as_writable_bytes(std::span(choices_));
-  device.download(turn.choices.region.part(0, bytes.size()), bytes);
-  device.record(Queue::compute).wait();
+  download_now(*devices_[turn.device], turn.choices.region, std::span(choices_));
 
   wanted_.assign(layer.experts, false);
   for (const Choice& choice : choices_) {
     if (is_elsewhere(choice)) continue;
     if (!(choice.expert >= 0 && choice.expert < static_cast<float>(layer.experts))) {
-      fail<CheckError>("a device chose expert {} of {}", choice.expert,
-                       model_.units[turn.unit].module);
+      const std::string name = courier_.name(turn.device).text();
+      fail_with(fmt::format("{} chose expert {} of {}", name, choice.expert,
+                            model_.units[turn.unit].module),
+                {miscompute(name)});
     }
     const auto expert = static_cast<int64_t>(choice.expert);
     wanted_[expert] = true;
@@ -174,7 +175,8 @@ void ExpertStream::fetch(const Turn& turn, const Layer& layer, int64_t expert, i
       disk_bytes_ += from.bytes;
       return device.read(files_.files()[from.shard], from.offset, to);
     }
-    device.copy(*devices_[layer.store], arenas_[layer.store].all.part(from.offset, from.bytes), to);
+    courier_.lend({layer.store, turn.device},
+                  arenas_[layer.store].all.part(from.offset, from.bytes), to);
   });
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/expert_cache.h"
+#include "runtime/guard/courier.h"
 #include "runtime/loader.h"
 #include "runtime/read_ahead.h"
 
@@ -32,7 +33,7 @@ class ExpertStream {
   /// All but `placement` and `reporter` must outlive this. The arenas may be filled in later.
   ExpertStream(const Description& model, const Placement& placement, WeightFiles& files,
                std::span<const std::unique_ptr<Device>> devices, std::span<const Arena> arenas,
-               const Reporter& reporter);
+               Courier& courier, const Reporter& reporter);
 
   /// Runs the program for the chosen experts that are cached, then for each other as it arrives.
   void run(const Turn& turn);
@@ -66,6 +67,7 @@ class ExpertStream {
   const WeightFiles& files_;
   std::span<const std::unique_ptr<Device>> devices_;
   std::span<const Arena> arenas_;
+  Courier& courier_;
   std::map<int, Layer> layers_;  // By unit.
   std::map<int, Runner> runners_;
   std::vector<int32_t> no_slots_;

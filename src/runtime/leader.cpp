@@ -27,12 +27,15 @@ class Leader final : public Runner {
  public:
   Leader(std::shared_ptr<const Description> model, RankSetup setup, const Reporter& reporter,
          Followers followers = {})
-      : followers_(std::move(followers)), model_(std::move(model)), transport_(setup.transport) {
+      : followers_(std::move(followers)),
+        model_(std::move(model)),
+        transport_(setup.transport),
+        interposer_(setup.rig.interposer) {
     together(*transport_, [&] {
       for (const RankPlacement& rank : setup.placed.ranks) parts_.push_back(rank.shard->logits);
       logits_.resize(model_->spec.vocabulary);
       const Reporter once = warning_once(reporter);
-      executor_ = load_rank(std::move(setup), once);
+      own_ = Rank::load(std::move(setup), once);
       sequences_.emplace(sequences_for(*model_, sizing()));
       for (const std::string& warnings : transport_->gather_text("")) {
         for (const std::string_view warning : split(warnings, '\n')) {
@@ -53,17 +56,17 @@ class Leader final : public Runner {
   }
 
   const Description& model() const override { return *model_; }
-  const Sizing& sizing() const override { return executor_->sizing(); }
+  const Sizing& sizing() const override { return own_.executor->sizing(); }
   Sequences& sequences() override { return *sequences_; }
 
   void forward(std::span<const BatchToken> tokens) override {
-    CallInputs& inputs = *together(*transport_, [&] { return &executor_->next_inputs(); });
+    CallInputs& inputs = *together(*transport_, [&] { return &own_.executor->next_inputs(); });
     inputs.set(tokens, *sequences_);  // Bad tokens are no reason to end the ranks.
     outputs_ = inputs.launch().outputs;
     together(*transport_, [&] {
       give({Order::Kind::forward});
       inputs.broadcast(*transport_);
-      executor_->run_inputs();
+      own_.executor->run_inputs();
     });
   }
 
@@ -71,12 +74,13 @@ class Leader final : public Runner {
     check_output(output, outputs_);
     together(*transport_, [&] {
       give({Order::Kind::logits, output});
-      const std::span<const float> own = executor_->logits(output).first(parts_.front().size());
+      const std::span<const float> own = own_.executor->logits(output).first(parts_.front().size());
       std::ranges::copy(own, logits_.begin() + parts_.front().begin);
       for (int rank = 1; rank < transport_->size(); ++rank) {
         const auto part = std::span(logits_).subspan(parts_[rank].begin, parts_[rank].size());
         transport_->receive(rank, std::as_writable_bytes(part));
       }
+      own_.check();
       transport_->check();
     });
     return logits_;
@@ -88,19 +92,29 @@ class Leader final : public Runner {
     fail<Error>("no one rank has all the logits to pick from");
   }
 
+  std::vector<BlockOutput> take_trace() override {
+    return together(*transport_, [&] {
+      give({Order::Kind::trace});
+      return gather_trace(*own_.executor, *transport_);
+    });
+  }
+
   uint64_t scan_weights() override {
     return total(Order::Kind::scan_weights, &Executor::scan_weights);
   }
   uint64_t disk_bytes() override { return total(Order::Kind::disk_bytes, &Executor::disk_bytes); }
-  void check_weights() const override { check_plain_weights(*model_, executor_->files()); }
+  void check_weights() const override { check_plain_weights(*model_, own_.executor->files()); }
 
  private:
-  void give(Order order) { transport_->broadcast(std::as_writable_bytes(std::span(&order, 1))); }
+  void give(Order order) {
+    order.tokens = interposer_->tokens;
+    transport_->broadcast(std::as_writable_bytes(std::span(&order, 1)));
+  }
 
   uint64_t total(Order::Kind kind, uint64_t (Executor::*own)()) {
     return together(*transport_, [&] {
       give({kind});
-      uint64_t sum = (*executor_.*own)();
+      uint64_t sum = (*own_.executor.*own)();
       for (int rank = 1; rank < transport_->size(); ++rank) {
         uint64_t number = 0;
         transport_->receive(rank, std::as_writable_bytes(std::span(&number, 1)));
@@ -113,9 +127,10 @@ class Leader final : public Runner {
   Followers followers_;
   std::shared_ptr<const Description> model_;
   std::shared_ptr<Transport> transport_;
+  std::shared_ptr<Interposer> interposer_;
   std::vector<Range> parts_;  // Of the logits, by rank.
   std::vector<float> logits_;
-  std::unique_ptr<Executor> executor_;
+  Rank own_;
   std::optional<Sequences> sequences_;
   int64_t outputs_ = 0;
 };
@@ -128,7 +143,7 @@ std::unique_ptr<Runner> lead(std::shared_ptr<const Description> model, RankSetup
 }
 
 std::unique_ptr<Runner> lead_threads(std::shared_ptr<const Description> model, TeamPlacement placed,
-                                     const cpu::Kernels& kernels,
+                                     const Rig& rig,
                                      const std::function<std::vector<File>()>& open_shards,
                                      const Reporter& reporter) {
   const auto shared = std::make_shared<const TeamPlacement>(std::move(placed));
@@ -136,12 +151,11 @@ std::unique_ptr<Runner> lead_threads(std::shared_ptr<const Description> model, T
   Followers followers;
   RankSetup own = together(*transports.front(), [&] {
     for (const auto& transport : std::span(transports).subspan(1)) {
-      followers.threads.emplace_back(
-          [shared, transport, &kernels, shards = open_shards()]() mutable {
-            follow_orders({*shared, transport, kernels, std::move(shards)});
-          });
+      followers.threads.emplace_back([shared, transport, rig, shards = open_shards()]() mutable {
+        follow_orders({*shared, transport, rig, std::move(shards)});
+      });
     }
-    return RankSetup{*shared, transports.front(), kernels, open_shards()};
+    return RankSetup{*shared, transports.front(), rig, open_shards()};
   });
   return std::make_unique<Leader>(std::move(model), std::move(own), reporter, std::move(followers));
 }

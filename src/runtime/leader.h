@@ -15,7 +15,7 @@ std::unique_ptr<Runner> lead(std::shared_ptr<const Description> model, RankSetup
 
 /// The same, with a thread for each other rank. `open_shards` gives each rank its own files.
 std::unique_ptr<Runner> lead_threads(std::shared_ptr<const Description> model, TeamPlacement placed,
-                                     const cpu::Kernels& kernels,
+                                     const Rig& rig,
                                      const std::function<std::vector<File>()>& open_shards,
                                      const Reporter& reporter);
 

@@ -68,7 +68,7 @@ class Lowering {
   }
 
   void close() {
-    if (open_.ops.empty() && !open_.exchange) return;
+    if (open_.ops.empty() && !open_.exchange && !open_.tapped) return;
     if (!open_.reads.empty()) {
       open_.ops.emplace_back(op::Discard{arena().slots[open_.slot]});
       next_slots_[open_.device] = (open_.slot + 1) % static_cast<int>(arena().slots.size());

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from launchers import LOCAL, mpirun, two_hosts
 from program import command, run, run_json, write_rows
-from tiny import edit_weights, make_model
+from tiny import edit_json, edit_weights, make_model
 
 PROMISED_SECONDS = 30
 IMPATIENT = {"SHARDFIT_RANK_TIMEOUT": "2"}
@@ -49,7 +49,7 @@ def test_a_rank_with_another_model_is_named(llama, tmp_path):
 def test_one_changed_tensor_is_another_model(llama, own_llama, tmp_path):
     same = logits(llama, tmp_path)
     run_apart(same, logits(own_llama, tmp_path), same, status=0)
-    edit_weights(own_llama, lambda tensors: tensors["model.layers.2.mlp.up_proj.weight"].mul_(1.01))
+    edit_weights(own_llama, lambda tensors: tensors["lm_head.weight"][-2:].mul_(1.01))
     again = [logits(folder, tmp_path, "--overwrite") for folder in (llama, own_llama, llama)]
     assert "rank 1 is at odds" in run_apart(*again, status=2).stderr
 
@@ -65,6 +65,41 @@ def test_one_changed_tensor_is_another_model(llama, own_llama, tmp_path):
 def test_a_rank_with_other_flags_is_named(odd, cause, llama, tmp_path):
     same = logits(llama, tmp_path)
     assert cause in run_apart(same, logits(llama, tmp_path, *odd), same, status=2).stderr
+
+
+def test_a_rank_with_another_plan_is_named(llama, tmp_path):
+    def saved(name, text):
+        (tmp_path / name).write_text(text)
+        return tmp_path / name
+
+    ask = ("logits", llama, "--tokens", "1", "--output", tmp_path / "out", "--overwrite")
+    small = ("--tp", 2, "--quantize", "W8A16")
+    plain = ("--plan", saved("plain", run("plan", llama, "--tp", 2, "--json").stdout))
+    for odd, cause in (
+        (("--plan", saved("small", run("plan", llama, *small, "--json").stdout)), "its --plan"),
+        (("--plan", tmp_path / "absent"), "cannot"),
+        (small, "its --quantize"),
+    ):
+        assert f"rank 1: {cause}" in run_apart((*ask, *plain), (*ask, *odd), status=2).stderr
+
+    def cut(name, style):
+        rules = saved(name, json.dumps({"layers.*.mlp.up_proj": style}))
+        return (*ask, "--tp", 2, "--tp-plan", rules)
+
+    run_apart(cut("a", "colwise"), cut("b", "colwise"), status=0)
+    assert "--tp-plan" in run_apart(cut("a", "colwise"), cut("b", "rowwise"), status=2).stderr
+
+
+def test_a_rank_that_never_joins_ends_the_job(llama):
+    line = [*LOCAL, "-n", "1", *command("plan", llama, "--tp", 2), ":", "-n", "1", "sleep", "100"]
+    done = subprocess.run(line, capture_output=True, encoding="utf-8", timeout=PROMISED_SECONDS)
+    assert done.returncode == 1 and "has not joined the job" in done.stderr
+
+
+def test_a_family_that_cannot_run_gets_no_ranks(own_llama):
+    edit_json(own_llama / "config.json", model_type="olmo", architectures=["OlmoForCausalLM"])
+    said = run_apart(*[("plan", own_llama, "--tp", "auto")] * 2, status=2).stderr
+    assert "cannot run this family" in said
 
 
 def test_a_rank_with_another_command_is_named(llama, tmp_path):

@@ -10,7 +10,8 @@ constexpr uint64_t kContextBytes = 100 << 20;
 
 struct Settings {
   bool peers_reach = true;
-  bool refuses_peers = false;  ///< Though it has said that they reach each other.
+  bool refuses_peers = false;     ///< Though it has said that they reach each other.
+  bool peer_copies_fail = false;  ///< They report success, and deliver nothing.
   bool can_pin = true;
   int capability = 90;
   uint64_t taken_by_others = 0;

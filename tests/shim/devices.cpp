@@ -105,6 +105,7 @@ cudaError_t queue_copy(void* to, const void* from, size_t bytes, cudaStream_t st
                    ++state.counts.overlapped_uploads;
                  }
                  owners();
+                 if (peers && state.settings.peer_copies_fail) return;
                  state.expose(ends.first);
                  const std::string payload(static_cast<const char*>(from), bytes);
                  state.expose(ends.second);
@@ -127,6 +128,11 @@ const char* cudaGetErrorString(cudaError_t error) {
   return error == cudaErrorIllegalAddress     ? "an illegal memory access was encountered"
          : error == cudaErrorMemoryAllocation ? "out of memory"
                                               : "the shim refused";
+}
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = 12040;
+  return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {

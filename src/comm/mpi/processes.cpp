@@ -12,7 +12,17 @@ namespace {
 constexpr int kTag = 0;
 constexpr uint64_t kIncomingFloats = 2 * Transport::kParcelFloats;
 
+Library& open_library() {
+  // Open MPI's own plug-ins need to see its symbols.
+  return open_plugin<Library>("MPI", "libshardfit_mpi.so", "shardfit_mpi", SHARDFIT_SEAM_VERSION,
+                              "MPI to build and run", RTLD_GLOBAL);
+}
+
 }  // namespace
+
+std::string absence() {
+  return trouble_of(open_library);
+}
 
 int launched_processes() {
   // Open MPI's, MPICH's and Slurm's. In a batch script itself, only SLURM_NTASKS is set.
@@ -25,10 +35,7 @@ int launched_processes() {
 }
 
 std::shared_ptr<Processes> Processes::join(const LastWords& last_words) {
-  // Open MPI's own plug-ins need to see its symbols.
-  auto& library = open_plugin<Library>("MPI", "libshardfit_mpi.so", "shardfit_mpi",
-                                       SHARDFIT_SEAM_VERSION, "MPI to build and run", RTLD_GLOBAL);
-  auto watch = std::make_unique<Watch>(library, last_words);
+  auto watch = std::make_unique<Watch>(open_library(), last_words);
   if (watch->size() != launched_processes()) {
     fail<IoError>(
         "the launcher has started {} processes, but MPI sees {}; use the mpirun of the MPI that "

@@ -10,6 +10,9 @@ namespace shardfit::mpi {
 /// How many processes `mpirun` or `srun` has started beside this one, and with it.
 int launched_processes();
 
+/// Why this process could not join a job, or nothing. It starts none.
+std::string absence();
+
 /// Ranks that are the processes of a launcher. A process can join them only once.
 class Processes final : public Transport {
  public:

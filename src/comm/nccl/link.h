@@ -7,9 +7,12 @@
 
 namespace shardfit::nccl {
 
-/// All ranks call it together, each with its GPU. They all get a link that has passed a
-/// known-answer test, or all get null and a warning. A group is a pipeline stage, and its ranks
-/// send only to their places in the next one.
+/// Why the plug-in cannot be used, or nothing.
+std::string absence();
+
+/// All ranks call it together, each with its GPU. They all get a link that has answered, or all get
+/// null and a warning. A group is a pipeline stage, and its ranks send only to each other and to
+/// their places in the next one.
 std::unique_ptr<Link> connect(Transport& transport, Range group, Device& gpu,
                               const Reporter& reporter);
 

@@ -6,6 +6,7 @@
 
 #include "base/limits.h"
 #include "base/topology.h"
+#include "device/checksum.h"
 #include "device/cpu/schedule.h"
 #include "device/host_device.h"
 
@@ -52,6 +53,19 @@ class CpuDevice final : public HostDevice, Timeline {
         const Range part = worker.share(static_cast<int64_t>(region.bytes), 4 * kKiB);
         kernels_.scan({host_address(region) + part.begin, host_address(region) + part.end});
       });
+    });
+  }
+
+  void add_checksum(const Region& region, uint64_t factor, const Region& total) override {
+    const auto add = [&](Range part) {
+      const auto bytes = host_bytes(region).subspan(part.begin, part.size());
+      __atomic_fetch_add(host_address<uint64_t>(total),
+                         factor * checksum(bytes, part.begin / sizeof(uint32_t)), __ATOMIC_RELAXED);
+    };
+    const auto bytes = static_cast<int64_t>(region.bytes);
+    perform([&] {
+      if (region.bytes < 64 * kKiB) return add({0, bytes});
+      pool_->run([&](const ThreadPool::Worker& worker) { add(worker.share(bytes, 4 * kKiB)); });
     });
   }
 

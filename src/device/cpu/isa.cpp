@@ -17,6 +17,7 @@ namespace {
 // Wide enough for whole vectors and for a remainder, on every instruction set.
 constexpr int64_t kWidth = 36;
 constexpr int64_t kHeadDim = 34;
+constexpr double kTolerance = 1e-4;
 
 constexpr Matrix quantized(Encoding encoding) {
   return {encoding, 9, 48, {.type = ScaleType::bf16, .group = 32}};
@@ -62,20 +63,9 @@ void add_answers_for_one_token(StepCase& steps) {
   steps.mix({.gate = {.columns = kWidth}, .experts = 2, .chosen = 3, .elsewhere = 1});
 }
 
-bool gives_known_answers(const Kernels& kernels) {
-  constexpr double kTolerance = 1e-4;
-  const auto device = make_cpu_device(kernels, std::make_shared<ThreadPool>(1));
-  // One token, and enough for panels; the products for logits lie between.
-  for (const int64_t tokens : {int64_t{1}, kDirectRows + 1}) {
-    const Matrix widest = quantized(Encoding::int8);
-    uint64_t shared = tokens * staged_row_bytes(widest, true);
-    for (const ExpertsCase& experts : kExperts) {
-      shared = std::max(shared, experts_workspace_bytes(experts.shape(), 1));
-    }
-    const uint64_t workspace = thread_workspace_bytes(tokens, widest.columns, kHeadDim, 0) + shared;
-    const StepCase::Setup setup{
-        {{3, tokens}}, workspace, tokens == 1 ? add_answers_for_one_token : add_known_answers};
-    if (StepCase::error_on(*device, setup) >= kTolerance) return false;
+bool is_sound(const Kernels& kernels) {
+  if (!gives_known_answers(*make_cpu_device(kernels, std::make_shared<ThreadPool>(1)), 1)) {
+    return false;
   }
   std::vector<float> scores(kWidth);
   scores[17] = 1;
@@ -85,6 +75,23 @@ bool gives_known_answers(const Kernels& kernels) {
 }
 
 }  // namespace
+
+bool gives_known_answers(Device& device, int threads) {
+  // One token, and enough for panels; the products for logits lie between.
+  for (const int64_t tokens : {int64_t{1}, kDirectRows + 1}) {
+    const Matrix widest = quantized(Encoding::int8);
+    uint64_t shared = tokens * staged_row_bytes(widest, true);
+    for (const ExpertsCase& experts : kExperts) {
+      shared = std::max(shared, experts_workspace_bytes(experts.shape(), 1));
+    }
+    const uint64_t workspace =
+        threads * thread_workspace_bytes(tokens, widest.columns, kHeadDim, 0) + shared;
+    const StepCase::Setup setup{
+        {{3, tokens}}, workspace, tokens == 1 ? add_answers_for_one_token : add_known_answers};
+    if (StepCase::error_on(device, setup) >= kTolerance) return false;
+  }
+  return true;
+}
 
 std::vector<const Kernels*> runnable_kernels() {
   std::vector<const Kernels*> kernels = built_kernels();
@@ -97,7 +104,7 @@ std::vector<const Kernels*> runnable_kernels() {
 const Kernels& first_sound(const std::vector<const Kernels*>& candidates,
                            const Reporter& reporter) {
   for (const Kernels* kernels : candidates) {
-    if (gives_known_answers(*kernels)) return *kernels;
+    if (is_sound(*kernels)) return *kernels;
     reporter.warn(fmt::format("the {} kernels give wrong answers on this CPU, and are not used",
                               kernels->isa));
   }

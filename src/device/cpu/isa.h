@@ -3,9 +3,13 @@
 #include <vector>
 
 #include "device/cpu/kernels.h"
+#include "device/device.h"
 #include "shardfit/reporter.h"
 
 namespace shardfit::cpu {
+
+/// Runs small cases of every kernel on a device of the host, which keeps their memory.
+bool gives_known_answers(Device& device, int threads);
 
 /// The sets that this CPU can run, best first.
 std::vector<const Kernels*> runnable_kernels();

@@ -321,13 +321,20 @@ struct Scan {
   uint64_t bytes = 0;
 };
 
+struct Checksum {
+  const std::byte* memory = nullptr;
+  uint64_t bytes = 0;
+  uint64_t factor = 1;
+  uint64_t* total = nullptr;
+};
+
 }  // namespace call
 
 using KernelCall =
     std::variant<call::Embed, call::Norm, call::Rope, call::Round, call::Reorder, call::Select,
                  call::Copy, call::Activate, call::Route, call::SortRows, call::Gate, call::Mix,
                  call::Finish, call::Product, call::Narrow, call::DecodeTile, call::Store,
-                 call::Attend, call::Sample, call::Scan>;
+                 call::Attend, call::Sample, call::Scan, call::Checksum>;
 
 /// For cuBLAS: out = in times the transposed weights, summed in floats.
 struct Gemm {

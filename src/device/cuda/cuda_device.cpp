@@ -82,6 +82,12 @@ class CudaDevice final : public Device, Picker {
     perform([&] { launch(call::Scan{address(region), region.bytes}); });
   }
 
+  void add_checksum(const Region& region, uint64_t factor, const Region& total) override {
+    perform([&] {
+      launch(call::Checksum{address(region), region.bytes, factor, address<uint64_t>(total)});
+    });
+  }
+
   void read(const File& file, uint64_t offset, const Region& to) override {
     perform([&] {
       copy_.in_stages(to.bytes, [&](uint64_t done, std::span<std::byte> staged) {
@@ -93,7 +99,7 @@ class CudaDevice final : public Device, Picker {
 
   void copy(Device& source, const Region& from, const Region& to) override {
     perform([&] {
-      auto* peer = dynamic_cast<CudaDevice*>(&source);
+      auto* peer = dynamic_cast<CudaDevice*>(&source.backend());
       if (peer == nullptr) return copy_.send(host_bytes(from), address(to));
       if (!reaches(peer->gpu_.index)) return copy_through_host(*peer, from, to);
       gpu_.check(gpu_.runtime->copy_from_peer(address(from), peer->gpu_.index, address(to),
@@ -222,7 +228,7 @@ class CudaDevice final : public Device, Picker {
 }  // namespace
 
 StreamHandle* compute_stream(Device& device) {
-  return dynamic_cast<CudaDevice&>(device).compute_stream();
+  return dynamic_cast<CudaDevice&>(device.backend()).compute_stream();
 }
 
 }  // namespace cuda

@@ -64,4 +64,24 @@ std::string Driver::absence(int gpu) const {
                      version % 10);
 }
 
+std::string Driver::setting_without(int gpu) const {
+  const std::string visible = environment("CUDA_VISIBLE_DEVICES").value_or("");
+  const std::vector<std::string_view> names = split(visible, ',');
+  std::vector<std::string> kept;
+  for (int index = 0; index < gpus; ++index) {
+    if (index == gpu) continue;
+    const bool is_named = !visible.empty() && index < std::ssize(names);
+    kept.push_back(is_named ? printable(trim(names[index])) : std::to_string(index));
+  }
+  return "CUDA_VISIBLE_DEVICES=" + (kept.empty() ? "''" : join(kept, ","));
+}
+
+std::string Driver::summary() const {
+  if (gpus == 0) return trouble;
+  int version = 0;
+  if (const Status status = runtime->driver_version(&version); !status.ok()) return status.message;
+  return fmt::format("CUDA {}.{}, and it sees {}{}", version / 1000, version % 1000 / 10,
+                     gpus == 1 ? "one GPU" : fmt::format("{} GPUs", gpus), visibility());
+}
+
 }  // namespace shardfit::cuda

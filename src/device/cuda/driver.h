@@ -16,6 +16,10 @@ struct Driver {
 
   /// Why that GPU cannot be used, or nothing.
   std::string absence(int gpu) const;
+  /// "CUDA_VISIBLE_DEVICES=...", for a process that is to see the same GPUs but that one.
+  std::string setting_without(int gpu) const;
+  /// Its version and its GPUs, or its trouble.
+  std::string summary() const;
 };
 
 /// Opens the plug-in at `path`, which then stays for the life of the process.

@@ -1,11 +1,15 @@
 #pragma once
 
 #include <memory>
+#include <string_view>
 
 #include "device/cuda/runtime.h"
 #include "device/ops.h"
 
 namespace shardfit::cuda {
+
+/// Throws the DeviceLostError, which says how to restart.
+[[noreturn]] void fail_as_lost(int gpu, std::string_view cause);
 
 /// One GPU of a runtime: turns its statuses into errors, and its handles into owners.
 struct Gpu {

@@ -18,23 +18,30 @@ Memory ask_driver(const Gpu& gpu) {
   return {free, total};
 }
 
-uint64_t bytes_of_open_device(const Gpu& gpu) {
-  check_kernels(gpu, {});
+struct FirstRun {
+  uint64_t device_bytes = 0;
+  bool miscomputed = false;
+};
+
+FirstRun first_run(const Gpu& gpu) {
+  const bool miscomputed =
+      wrong_kernels(*make_cuda_device(gpu, std::make_shared<ThreadPool>(1)), {}) != nullptr;
   const uint64_t before = ask_driver(gpu).usable;
   const std::unique_ptr<Device> device = make_cuda_device(gpu, nullptr);
-  return before - std::min(before, ask_driver(gpu).usable);
+  return {before - std::min(before, ask_driver(gpu).usable), miscomputed};
 }
 
 }  // namespace
 
 Memory measure_memory(const Gpu& gpu) {
   static std::mutex mutex;
-  static std::map<int, uint64_t> device_bytes;
+  static std::map<int, uint64_t> of_sound_gpus;
   const std::lock_guard lock(mutex);
-  if (!device_bytes.contains(gpu.index)) device_bytes.emplace(gpu.index, bytes_of_open_device(gpu));
-  Memory memory = ask_driver(gpu);
-  memory.usable -= std::min(memory.usable, device_bytes[gpu.index]);
-  return memory;
+  const auto known = of_sound_gpus.find(gpu.index);
+  const FirstRun run = known == of_sound_gpus.end() ? first_run(gpu) : FirstRun{known->second};
+  if (!run.miscomputed) of_sound_gpus[gpu.index] = run.device_bytes;
+  const Memory memory = ask_driver(gpu);
+  return {memory.usable - std::min(memory.usable, run.device_bytes), memory.total, run.miscomputed};
 }
 
 }  // namespace shardfit::cuda

@@ -30,6 +30,8 @@ struct BlasHandle;
 /// Calls act on the GPU that their thread last selected.
 class Runtime {
  public:
+  /// The newest CUDA that the driver serves, as 1000 * major + 10 * minor.
+  virtual Status driver_version(int* version) = 0;
   /// Of those that `CUDA_VISIBLE_DEVICES` lets through, which are numbered from 0 in its order.
   virtual Status count_gpus(int* count) = 0;
   /// As 10 * major + minor.

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "base/error.h"
-#include "device/cuda/cuda_device.h"
+#include "base/limits.h"
 #include "encoding/gpu_workspace.h"
 
 namespace shardfit::cuda {
@@ -97,26 +96,18 @@ bool picks_known_token(Device& device) {
 
 }  // namespace
 
-void check_kernels(const Gpu& gpu, const KernelUse& use) {
-  const std::unique_ptr<Device> device = make_cuda_device(gpu, std::make_shared<ThreadPool>(1));
-  const auto require = [&](bool sound, const char* kernels) {
-    if (sound) return;
-    fail<CheckError>(
-        "cuda:{} gives wrong answers in its known-answer test of {}; leave it out of "
-        "CUDA_VISIBLE_DEVICES",
-        gpu.index, kernels);
-  };
-  require(multiplies(*device, use), "products");
+const char* wrong_kernels(Device& device, const KernelUse& use) {
+  if (!multiplies(device, use)) return "products";
   for (const KvLayout& cache : use.caches) {
     AttentionExtras extras = use.attention;
     extras.ring_pages = 0;
-    require(attends(*device, cache, extras), "attention");
+    if (!attends(device, cache, extras)) return "attention";
     if (use.attention.ring_pages == 0) continue;
     extras.ring_pages = gpu::kContextStep / kPageTokens + 1;
-    require(attends(*device, cache, extras), "attention in a window");
+    if (!attends(device, cache, extras)) return "attention in a window";
   }
-  if (use.routing || !use.experts.empty()) require(runs_experts(*device, use), "experts");
-  require(picks_known_token(*device), "sampling");
+  if ((use.routing || !use.experts.empty()) && !runs_experts(device, use)) return "experts";
+  return picks_known_token(device) ? nullptr : "sampling";
 }
 
 }  // namespace shardfit::cuda

@@ -2,7 +2,6 @@
 
 #include <vector>
 
-#include "device/cuda/gpu.h"
 #include "device/step_case.h"
 
 namespace shardfit::cuda {
@@ -23,8 +22,8 @@ struct KernelUse {
   std::vector<ExpertsCase> experts;  ///< Their sizes and slots do not count.
 };
 
-/// Runs those kernels on small cases, and throws a CheckError unless they agree with `reference`.
-/// It leaves nothing on the GPU but the code that it loaded.
-void check_kernels(const Gpu& gpu, const KernelUse& use);
+/// Runs those kernels on small cases. Returns what the first ones that disagree with `reference`
+/// are for, or null. The device keeps the cases' memory, so it should be one of their own.
+const char* wrong_kernels(Device& device, const KernelUse& use);
 
 }  // namespace shardfit::cuda

@@ -8,6 +8,7 @@
 #include <random>
 #include <thread>
 
+#include "device/checksum.h"
 #include "device/host_device.h"
 #include "device/reference/steps.h"
 
@@ -127,6 +128,10 @@ class ReferenceDevice final : public HostDevice {
       const volatile uint64_t* words = host_address<uint64_t>(region);
       for (size_t i = 0; i < region.bytes / sizeof(uint64_t); ++i) static_cast<void>(words[i] + 0);
     });
+  }
+
+  void add_checksum(const Region& region, uint64_t factor, const Region& total) override {
+    compute_.push([=] { *host_address<uint64_t>(total) += factor * checksum(host_bytes(region)); });
   }
 
   void read(const File& file, uint64_t offset, const Region& to) override {

@@ -12,5 +12,6 @@ if(TARGET shardfit_cuda)
 endif()
 
 # These look inside the shim, or make it fail.
-shardfit_test(cuda_shim SOURCES nccl_test.cpp shim_test.cpp LINKS shardfit_api tiny_model cuda_shim)
+shardfit_test(cuda_shim SOURCES faults_test.cpp nccl_test.cpp shim_test.cpp
+              LINKS shardfit_api tiny_model cuda_shim)
 set_tests_properties(cuda cuda_shim PROPERTIES ENVIRONMENT "${on_shim}")

@@ -31,7 +31,8 @@ TEST(CudaModel, EveryPlacementEqualsTheReference) {
       for (Home& home : placement.homes) home = tied ? homes[random() % std::size(homes)] : home;
       placement.sizing.chunk_tokens = placement.sizing.logit_rows = 9 + random() % 9;
       placement.sizing.piece_bytes = 1000 + random() % 20'000;
-      EXPECT_THAT(prompt_and_answer(*load(files, model, placement)), matches(expected))
+      EXPECT_THAT(prompt_and_answer(*load(files, model, placement, {}, {}, {.checks = tied})),
+                  matches(expected))
           << "round " << round << (tied ? ", mixed" : "");
     }
   }

@@ -19,12 +19,15 @@ class NcclOnShim : public testing::Test {
     shim::restart();
   }
 
-  Model load(std::vector<std::string> devices, int tp, int pp = 1) const {
-    return Model(files, {.devices = std::move(devices),
-                         .context = 16,
-                         .activations = Activations::float32,
-                         .tp = tp,
-                         .pp = pp});
+  Model load(std::vector<std::string> devices, int tp, int pp = 1,
+             const CheckOptions& checks = {}) const {
+    return Model(files,
+                 {.devices = std::move(devices),
+                  .context = 16,
+                  .activations = Activations::float32,
+                  .tp = tp,
+                  .pp = pp},
+                 checks);
   }
   static std::vector<float> logits_of(Model& model) {
     std::vector<float> all;
@@ -46,7 +49,7 @@ class NcclOnShim : public testing::Test {
 };
 
 TEST_F(NcclOnShim, SumsStayOnTheGpus) {
-  Model model = load(gpus, 2);
+  Model model = load(gpus, 2, 1, {.checks = false});
   shim::counts() = {};
   EXPECT_THAT(logits_of(model), is_right());
   // Two ranks make three calls, each with a sum for the embedding and two for each block.
@@ -67,15 +70,24 @@ TEST_F(NcclOnShim, AGpuAndTheCpuMeetOnTheHost) {
   EXPECT_EQ(shim::counts().nccl_calls, 0);
 }
 
-TEST_F(NcclOnShim, WrongAnswersOrARefusalSendTheSumsThroughTheHost) {
-  shim::settings().nccl_error = 0.5F;
-  EXPECT_THAT(logits_of(load(gpus, 2)), is_right());
-  EXPECT_THAT(logits_of(load(gpus, 1, 2)), is_right());
+TEST_F(NcclOnShim, ARefusalSendsTheSumsThroughTheHost) {
   shim::settings().nccl_fails = true;
   EXPECT_THAT(logits_of(load(gpus, 2)), is_right());
-  EXPECT_THAT(warnings, ElementsAre(HasSubstr("on rank 0, it gives wrong answers"),
-                                    HasSubstr("on rank 1, it gives wrong answers"),
-                                    HasSubstr("unhandled system error")));
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("unhandled system error")));
+}
+
+TEST_F(NcclOnShim, WrongAnswersAtLoadOrLaterAreABadLinkThatIsStaged) {
+  const std::vector<Recovery> staged = {
+      {{Fault::Kind::bad_link, "", "cuda:0", "cuda:1"}, Recovery::Action::stage_through_host}};
+  for (const int tp : {1, 2}) {
+    for (const bool at_load : {true, false}) {
+      shim::settings().nccl_error = at_load ? 0.5F : 0;
+      Model model = load(gpus, tp, 2 / tp);
+      shim::settings().nccl_error = 0.5F;
+      EXPECT_THAT(logits_of(model), is_right());
+      EXPECT_EQ(model.recoveries(), staged) << tp << " " << at_load;
+    }
+  }
 }
 
 TEST_F(NcclOnShim, ALaterFailureEndsEveryRank) {

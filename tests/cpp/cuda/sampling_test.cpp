@@ -48,10 +48,9 @@ TEST_F(CudaSampling, ASeedPicksTheSameTokensAsOnTheHost) {
     history = {static_cast<TokenId>(std::ranges::max_element(scores) - scores.begin())};
     for (const Sampling& sampling : settings) {
       std::vector<float> changed = scores;
-      std::mt19937_64 same = random;
-      const double uniform = static_cast<double>(random() >> 11) * 0x1p-53;
+      const double uniform = draw_uniform(random);
       EXPECT_THAT(on_gpu(scores, sampling, uniform),
-                  testing::FieldsAre(host.pick(changed, sampling, history, same), true))
+                  testing::FieldsAre(host.pick(changed, sampling, history, uniform), true))
           << "round " << round << ", settings " << &sampling - settings;
     }
   }

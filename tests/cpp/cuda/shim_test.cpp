@@ -63,7 +63,7 @@ TEST_F(OnShim, CopiesLargerThanTheStagingMemoryArriveWhole) {
 }
 
 TEST_F(OnShim, ADecodeStepIsAGraphAndOnlyItsTokenComesBack) {
-  Model loaded(ModelFiles(files.path()), {.devices = {"cuda:0"}, .context = 40});
+  Model loaded(ModelFiles(files.path()), {.devices = {"cuda:0"}, .context = 40}, {.checks = false});
   const auto counted = [&](int64_t new_tokens) {
     shim::counts() = {};
     loaded.generate(Input::token_ids({1}), {.max_new_tokens = new_tokens, .temperature = 1});
@@ -148,7 +148,8 @@ INSTANTIATE_TEST_SUITE_P(Schemes, MixtureOnShim, testing::Values("", "MXFP4A16",
 
 TEST_F(OnShim, AGpuHoldsExactlyWhatWasPlanned) {
   const Model loaded(ModelFiles(files.path()),
-                     {.devices = {"0", "1"}, .device_map = "balanced", .context = 300});
+                     {.devices = {"0", "1"}, .device_map = "balanced", .context = 300},
+                     {.checks = false});
   for (const int index : {0, 1}) {
     EXPECT_GT(loaded.plan().devices[index].weights_bytes, 0);
     EXPECT_EQ(shim::allocated_bytes(index), loaded.plan().devices[index].total_bytes());

@@ -1,4 +1,5 @@
 #include "base/limits.h"
+#include "device/checksums.h"
 #include "device/cuda/fusion.h"
 #include "device/cuda/self_test.h"
 #include "device/quantized_cases.h"
@@ -121,9 +122,14 @@ TEST(CudaSteps, ARankGivesAnswersThatWereWorkedOutByHand) {
 }
 
 TEST(CudaSteps, TheKnownAnswersNeedNeitherWeightsNorACache) {
-  EXPECT_NO_THROW(cuda::check_kernels(gpu(), {.weights = {}}));
-  EXPECT_NO_THROW(
-      cuda::check_kernels(gpu(), {.weights = {}, .routing = Routing{2, true, {64, 96}}}));
+  EXPECT_STREQ(cuda::wrong_kernels(*open_gpu(), {.weights = {}}), nullptr);
+  EXPECT_STREQ(
+      cuda::wrong_kernels(*open_gpu(), {.weights = {}, .routing = Routing{2, true, {64, 96}}}),
+      nullptr);
+}
+
+TEST(CudaSteps, ChecksumsAreThoseOfTheHost) {
+  expect_checksums_of_the_host(*open_gpu());
 }
 
 TEST(CudaFusion, KeepsWhatIsStillNeededAndWhatWouldBeOverwritten) {

@@ -1,3 +1,4 @@
+#include "checksums.h"
 #include "device/cpu/cpu_device.h"
 #include "device/cpu/isa.h"
 #include "device/reference/reference_device.h"
@@ -52,6 +53,23 @@ TEST_P(AnyDevice, AnErrorSurfacesAtEveryLaterWaitAndStopsWhatDependsOnIt) {
 
 TEST_P(AnyDevice, ARankGivesAnswersThatWereWorkedOutByHand) {
   test::expect_answers_of_a_rank(*first);
+}
+
+TEST_P(AnyDevice, ChecksumsAreThoseOfTheHost) {
+  test::expect_checksums_of_the_host(*first);
+}
+
+TEST(Checksum, ChangesWithEveryBitAndWithTheOrderOfWords) {
+  std::vector<std::byte> bytes(43);
+  for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<std::byte>(i * 37);
+  const uint64_t right = checksum(bytes);
+  for (size_t bit = 0; bit < 8 * bytes.size(); ++bit) {
+    std::vector<std::byte> flipped = bytes;
+    flipped[bit / 8] ^= std::byte{1} << bit % 8;
+    EXPECT_NE(checksum(flipped), right) << bit;
+  }
+  std::swap_ranges(&bytes[0], &bytes[4], &bytes[8]);
+  EXPECT_NE(checksum(bytes), right);
 }
 
 INSTANTIATE_TEST_SUITE_P(Devices, AnyDevice, testing::Bool());

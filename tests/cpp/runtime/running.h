@@ -22,15 +22,17 @@ inline Placement one_device(const Description& model, DeviceKind kind = DeviceKi
 /// Reference devices run with stalling queues and poisoned memory.
 inline std::unique_ptr<Executor> load(const TinyModel& files, const Description& model,
                                       const Placement& placement, const Taps& taps = {},
-                                      const Reporter& reporter = {}) {
+                                      const Reporter& reporter = {},
+                                      const Precautions& precautions = {}) {
   static uint32_t seed = 0;
-  auto devices = open_devices(model, placement, cpu::choose_kernels({}));
+  auto devices = open_devices(model, placement, {&cpu::choose_kernels({})});
   for (size_t i = 0; i < devices.size(); ++i) {
     if (devices[i] && placement.devices[i].name.kind == DeviceKind::reference)
       devices[i] = make_reference_device(++seed);
   }
   return std::make_unique<Executor>(std::make_shared<Description>(model), placement,
-                                    std::move(devices), files.checkpoint().fetch(), reporter, taps);
+                                    std::move(devices), files.checkpoint().fetch(), reporter,
+                                    precautions, taps);
 }
 
 inline BatchToken token_at(SequenceId sequence, int64_t position, bool wanted = true,

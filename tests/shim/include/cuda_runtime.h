@@ -65,7 +65,8 @@ T __ldcs(const T* address) {
   return *address;
 }
 
-inline unsigned atomicAdd(unsigned* sum, unsigned value) {
+template <typename T>
+T atomicAdd(T* sum, T value) {
   return (*sum += value) - value;
 }
 
@@ -142,6 +143,7 @@ struct cudaLaunchConfig_t {
 
 cudaError_t cudaGetLastError();
 const char* cudaGetErrorString(cudaError_t error);
+cudaError_t cudaDriverGetVersion(int* version);
 cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 cudaError_t cudaSetDevice(int device);

@@ -75,25 +75,6 @@ __global__ void copy_columns(const __grid_constant__ call::Copy copy) {
   });
 }
 
-// Only keeps the loads of a scan alive.
-__device__ volatile uint32_t scan_sink;
-
-constexpr int kScanLoads = 4;
-
-__global__ void scan_memory(const __grid_constant__ call::Scan scan) {
-  const auto* words = reinterpret_cast<const uint4*>(scan.memory);
-  const auto part = static_cast<int64_t>(scan.bytes / sizeof(uint4) / kScanLoads);
-  uint32_t mixed = 0;
-  for_each_item(part, [&](int64_t item) {
-#pragma unroll
-    for (int i = 0; i < kScanLoads; ++i) {
-      const uint4 word = __ldcs(words + i * part + item);
-      mixed ^= word.x ^ word.y ^ word.z ^ word.w;
-    }
-  });
-  if (mixed == 0x9e3779b9) scan_sink = mixed;
-}
-
 }  // namespace
 
 cudaError_t launch(const call::Embed& embed, cudaStream_t stream) {
@@ -119,11 +100,6 @@ cudaError_t launch(const call::Select& select, cudaStream_t stream) {
 
 cudaError_t launch(const call::Copy& copy, cudaStream_t stream) {
   return start(copy_columns, grid_for_items(int64_t{copy.rows} * copy.width), stream, copy);
-}
-
-cudaError_t launch(const call::Scan& scan, cudaStream_t stream) {
-  const auto items = static_cast<int64_t>(scan.bytes / sizeof(uint4) / kScanLoads);
-  return start(scan_memory, grid_for_items(items), stream, scan);
 }
 
 }  // namespace shardfit::cuda

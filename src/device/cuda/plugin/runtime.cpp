@@ -75,6 +75,7 @@ Status create_as(Handle** handle, const Create& create) {
 
 class NvidiaRuntime final : public Runtime {
  public:
+  Status driver_version(int* version) override { return CHECKED(cudaDriverGetVersion, version); }
   Status count_gpus(int* count) override { return CHECKED(cudaGetDeviceCount, count); }
 
   Status capability(int gpu, int* version) override {

@@ -1,0 +1,77 @@
+#include "shardfit/doctor.h"
+
+#include "api/machine.h"
+#include "base/error.h"
+#include "base/topology.h"
+#include "comm/mpi/processes.h"
+#include "comm/nccl/link.h"
+#include "device/cpu/isa.h"
+#include "device/cuda/driver.h"
+#include "drill/drill.h"
+#include "plan/seats.h"
+#include "runtime/open_devices.h"
+#include "verify/checkup.h"
+
+namespace shardfit {
+namespace {
+
+// A plan passes over a GPU that fails when it is measured. Here those matter most.
+Machine with_faulty_gpus(Machine machine, const Reporter& reporter) {
+  machine.usable_gpus = [reporter] {
+    std::vector<int> present;
+    for (int index = 0; index < cuda::driver().gpus; ++index) {
+      const std::string absence = cuda::driver().absence(index);
+      if (absence.empty()) {
+        present.push_back(index);
+      } else {
+        reporter.warn(fmt::format("cuda:{} is not tested: {}", index, absence));
+      }
+    }
+    return present;
+  };
+  machine.gpu = [measure = machine.gpu](int index) {
+    try {
+      GpuMemory memory = measure(index);
+      if (!memory.is_faulty) return memory;
+    } catch (const DeviceLostError&) {  // NOLINT(bugprone-empty-catch): its test meets it again.
+    }
+    return GpuMemory{.budget = kMiB};
+  };
+  return machine;
+}
+
+std::string or_available(const std::string& absence) {
+  return absence.empty() ? "available" : absence;
+}
+
+}  // namespace
+
+Checkup doctor(const PlacementOptions& options, const Reporter& reporter) {
+  const Machine machine = with_faulty_gpus(observe_machine(reporter), reporter);
+  Placement named{.devices = select_devices(options, machine, 0)};
+  check_devices_exist(named);
+  std::erase_if(named.devices, [](const DeviceBudget& device) {
+    return device.bytes == 0 && device.source == kGivenBudget;
+  });
+  std::vector<std::string> names;
+  names.reserve(named.devices.size());
+  for (const DeviceBudget& device : named.devices) names.push_back(device.name.text());
+  const Rig rig{
+      &cpu::choose_kernels(reporter), {}, drill::stage(drill::ordered_script(), names, reporter)};
+
+  Checkup checkup = check_up(named.devices, process_threads(options, machine), rig);
+  const cuda::Driver& driver = cuda::driver();
+  checkup.limits = {
+      .memory_bytes = machine.memory.bytes,
+      .memory_source = machine.memory.source,
+      .cores = machine.cores,
+      .cpu_quota = cpu_quota(),
+      .numa_nodes = static_cast<int>(numa_node_cores().size()),
+      .instruction_set = rig.kernels->isa,
+      .driver = driver.summary(),
+      .nccl = driver.gpus == 0 ? "not tried, as there is no GPU" : or_available(nccl::absence()),
+      .mpi = or_available(mpi::absence())};
+  return checkup;
+}
+
+}  // namespace shardfit

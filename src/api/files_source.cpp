@@ -1,0 +1,84 @@
+#include "api/files_source.h"
+
+#include "api/job_state.h"
+#include "api/machine.h"
+#include "base/error.h"
+#include "device/cpu/isa.h"
+#include "drill/drill.h"
+#include "runtime/leader.h"
+#include "runtime/open_devices.h"
+#include "shardfit/size.h"
+
+namespace shardfit {
+namespace {
+
+void check_processes(const Plan& plan) {
+  const std::shared_ptr<Job::State> job = Job::State::current();
+  const int ranks = plan.tp * plan.pp;
+  if (job && job->processes().size() != ranks) {
+    fail("the launcher has started {} processes, but the plan has {} {}", job->processes().size(),
+         ranks, ranks == 1 ? "rank" : "ranks");
+  }
+  if (job || plan.ranks.empty() || plan.ranks.front().host.empty()) return;
+  fail("the plan gives each of {0} processes a budget; start them with mpirun -n {0}", ranks);
+}
+
+}  // namespace
+
+FilesSource::FilesSource(const ModelFiles& files)
+    : files_(files), kernels_(cpu::choose_kernels(reporter())) {}
+
+bool FilesSource::is_shared() const {
+  return Job::State::current() != nullptr;
+}
+
+Plan FilesSource::accepted(const Plan& given) const {
+  files().spec();  // Refuses a family that cannot be run, whether or not it would fit.
+  if (!given.fits) throw DoesNotFitError(given);
+  Plan checked = files_.check(given);
+  if (!checked.fits) throw DoesNotFitError(checked);
+  check_processes(checked);
+  if (is_shared()) return checked;  // Each rank looks for its own device.
+  Placement named;
+  for (const DevicePlan& device : checked.devices) named.devices.push_back(budget_of(device));
+  check_devices_exist(named);
+  return checked;
+}
+
+void FilesSource::fetch() const {
+  if (is_shared()) return Job::State::current()->fetch(files());
+  files().fetch_weights();
+}
+
+Rig FilesSource::rig_for(const Plan& plan, bool checks) const {
+  std::vector<std::string> names(plan.devices.size());
+  std::ranges::transform(plan.devices, names.begin(), &DevicePlan::name);
+  return {&kernels_, {.checks = checks}, drill::stage(drill::ordered_script(), names, reporter())};
+}
+
+std::unique_ptr<Runner> FilesSource::load(const Plan& plan, const Rig& rig) {
+  if (is_shared()) return Job::State::current()->load(files(), plan, rig);
+  warn_if_memory_is_short(plan);
+  const std::shared_ptr<const Description> model = description(plan);
+  if (!plan.ranks.empty()) {
+    return lead_threads(
+        model, team_of(plan, *model), rig, [&] { return open_shards(); }, reporter());
+  }
+  const Placement placement = placement_of(plan, *model);
+  if (placement.uses_gpu() && placement.sizing.gpu_workspace == 0) {
+    reporter().warn("the plan gives its GPUs no workspace, so they are slow; plan again");
+  }
+  return std::make_unique<Executor>(model, placement, open_devices(*model, placement, rig),
+                                    open_shards(), reporter(), rig.precautions);
+}
+
+void FilesSource::warn_if_memory_is_short(const Plan& plan) const {
+  const AvailableMemory memory = observe_machine(reporter()).memory;
+  if (plan.predicted_peak_rss_bytes - plan.host_overhead_bytes <= memory.bytes) return;
+  reporter().warn(fmt::format(
+      "the plan may take {}, but only {} is free ({}); a lower --max-memory streams from disk "
+      "instead",
+      format_size(plan.predicted_peak_rss_bytes), format_size(memory.bytes), memory.source));
+}
+
+}  // namespace shardfit

@@ -1,0 +1,45 @@
+#include "base/unfinished.h"
+
+namespace shardfit {
+namespace {
+
+struct Registry {
+  std::recursive_mutex mutex;
+  std::list<std::filesystem::path> paths;
+};
+
+// Never destroyed, since a signal may come while the process exits.
+Registry& registry() {
+  static auto& all = *new Registry;
+  return all;
+}
+
+}  // namespace
+
+Unfinished::Unfinished(std::filesystem::path path) {
+  const auto lock = hold_off();
+  entry_ = registry().paths.insert(registry().paths.end(), std::move(path));
+}
+
+Unfinished::~Unfinished() {
+  const auto lock = hold_off();
+  registry().paths.erase(entry_);
+}
+
+std::unique_lock<std::recursive_mutex> Unfinished::hold_off() {
+  return std::unique_lock(registry().mutex);
+}
+
+void Unfinished::remove_all() {
+  registry().mutex.lock();
+  for (const std::filesystem::path& path : registry().paths) {
+    std::error_code error;
+    int attempts = 100;
+    // Its writer still runs, and may add a file to a folder that has just been emptied.
+    do {
+      std::filesystem::remove_all(path, error);
+    } while (error == std::errc::directory_not_empty && --attempts > 0);
+  }
+}
+
+}  // namespace shardfit

@@ -1,0 +1,111 @@
+#include "runtime/guard/courier.h"
+
+#include "device/blocking.h"
+#include "runtime/guard/pattern.h"
+
+namespace shardfit {
+
+std::set<Courier::Way> Courier::ways_of(const Placement& placement) {
+  std::set<Way> ways;
+  for (const Phase phase : {Phase::decode, Phase::prefill}) {
+    int before = placement.homes.front().runner(phase);
+    for (const Home& home : placement.homes) {
+      const int runner = home.runner(phase);
+      for (const int source : {before, home.store()}) {
+        if (source != runner && source != Home::kOnDisk) ways.emplace(source, runner);
+      }
+      before = runner;
+    }
+  }
+  return ways;
+}
+
+Courier::Courier(std::span<const std::unique_ptr<Device>> devices,
+                 std::span<const DeviceBudget> named, const std::set<Way>& ways,
+                 const Precautions& precautions)
+    : devices_(devices) {
+  for (const DeviceBudget& device : named) names_.push_back(device.name);
+  for (const Way& way : ways) {
+    const bool is_staged = precautions.detours.contains({name(way.first), name(way.second)});
+    lanes_.emplace(way, Lane{lanes_.size(), is_staged});
+    if (is_staged) staged_.resize(Transport::kParcelBytes);
+  }
+  if (!precautions.checks) return;
+  for (int index = 0; index < std::ssize(devices); ++index) {
+    if (devices[index]) sentinels_.try_emplace(index, *devices[index], name(index), ways.size());
+  }
+}
+
+void Courier::carry(Way way, const Region& from, const Region& to) {
+  Device& source = *devices_[way.first];
+  Device& target = *devices_[way.second];
+  if (lanes_.at(way).is_staged) {
+    return in_parcels(from.bytes, staged_.size(), [&](uint64_t first, uint64_t bytes) {
+      download_now(source, from.part(first, bytes), std::span(staged_).first(bytes));
+      upload_now(target, std::span(staged_).first(bytes), to.part(first, bytes));
+    });
+  }
+  target.await(Queue::copy, source.record(Queue::compute));
+  target.copy(source, from, to);
+  target.await(Queue::compute, target.record(Queue::copy));
+}
+
+void Courier::add_checksum(Way way, int end, const Region& region) {
+  if (sentinels_.empty()) return;
+  const Lane& lane = lanes_.at(way);
+  sentinels_.at(end).add_checksum(region, lane.copies, lane.total);
+}
+
+void Courier::transfer(Way way, const Region& from, const Region& to) {
+  ++lanes_.at(way).copies;
+  add_checksum(way, way.first, from);  // First, as what comes back later may overwrite it.
+  carry(way, from, to);
+  add_checksum(way, way.second, to);
+}
+
+void Courier::lend(Way way, const Region& from, const Region& to) {
+  ++lanes_.at(way).copies;
+  carry(way, from, to);
+  add_checksum(way, way.second, to);
+  add_checksum(way, way.first, from);
+}
+
+bool Courier::carries_patterns(Way way) {
+  uint64_t seed = lanes_.at(way).total * Sentinel::kPatternSizes.size();
+  for (const size_t size : Sentinel::kPatternSizes) {
+    const Region from = sentinels_.at(way.first).outbox(size);
+    const Region to = sentinels_.at(way.second).inbox(size);
+    std::vector<float> values(size);
+    fill_pattern(++seed, values);
+    upload_now(*devices_[way.first], std::span(values), from);
+    carry(way, from, to);
+    download_now(*devices_[way.second], to, std::span(values));
+    if (!is_pattern(seed, values)) return false;
+  }
+  return true;
+}
+
+void Courier::test_links() {
+  if (sentinels_.empty()) return;
+  Findings findings;
+  for (const auto& [way, lane] : lanes_) {
+    if (carries_patterns(way)) continue;
+    add_bad_link(findings, name(way.first), name(way.second), "a test pattern");
+  }
+  findings.throw_if_any();
+}
+
+void Courier::check() {
+  if (sentinels_.empty()) return;
+  Findings findings;
+  for (auto& [index, sentinel] : sentinels_) sentinel.inspect(findings);
+  findings.throw_if_any();  // The checksums of such a device prove nothing.
+  for (const auto& [way, lane] : lanes_) {
+    if (sentinels_.at(way.first).total(lane.total) == sentinels_.at(way.second).total(lane.total))
+      continue;
+    add_bad_link(findings, name(way.first), name(way.second), "a transfer");
+  }
+  findings.throw_if_any();
+}
+
+}  // namespace shardfit

@@ -1,0 +1,79 @@
+#include "runtime/guard/sentinel.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "device/blocking.h"
+#include "plan/footprint.h"
+#include "runtime/guard/pattern.h"
+
+namespace shardfit {
+namespace {
+
+// Exact in bf16, and so are sums of their products in floats, in any order.
+float small_integer(uint64_t seed, uint64_t index) {
+  return static_cast<float>(scrambled(seed, index) % 31) - 15;
+}
+
+}  // namespace
+
+Sentinel::Sentinel(Device& device, const DeviceName& name, size_t totals)
+    : device_(device), name_(name), found_(totals + sizeof(Row) / sizeof(uint64_t)) {
+  std::vector<uint16_t> weights(kWidth * kWidth);
+  std::vector<float> inputs(kInputs * kWidth);
+  for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = small_integer(1, i);
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const float weight = small_integer(2, i);
+    weights[i] = std::bit_cast<uint32_t>(weight) >> 16;
+    for (size_t turn = 0; turn < kInputs; ++turn) {
+      answers_[turn][i / kWidth] += weight * inputs[turn * kWidth + i % kWidth];
+    }
+  }
+
+  const Matrix matrix{Encoding::bf16, kWidth, kWidth};
+  constexpr uint64_t kInputBytes = kInputs * sizeof(Row);
+  constexpr uint64_t kBoxBytes = kPatternFloats * sizeof(float);
+  const uint64_t result_bytes = std::span(found_).size_bytes();
+  const uint64_t bytes = matrix.bytes() + kInputBytes + 2 * kBoxBytes + aligned(result_bytes);
+  const Region all{device.allocate(bytes, 0), 0, bytes};
+  const Weight weight{all.part(0, matrix.bytes()), matrix};
+  const Operand in{all.part(matrix.bytes(), kInputBytes), Rows::outputs, kWidth};
+  outbox_ = all.part(matrix.bytes() + kInputBytes, kBoxBytes);
+  inbox_ = all.part(outbox_.offset + kBoxBytes, kBoxBytes);
+  results_ = all.part(bytes - result_bytes, result_bytes);  // So that the product is aligned.
+  const Operand out{all.part(bytes - sizeof(Row), sizeof(Row)), Rows::logits, kWidth};
+
+  upload_now(device, std::span(weights), weight.region);
+  upload_now(device, std::span(inputs), in.region);
+  upload_now(device, std::span(found_), results_);
+  program_ = device.prepare({op::Linear{.in = in, .weight = weight, .out = out}}, {});
+}
+
+void Sentinel::add_checksum(const Region& region, uint64_t serial, size_t total) {
+  device_.add_checksum(region, 2 * serial + 1,
+                       results_.part(total * sizeof(uint64_t), sizeof(uint64_t)));
+}
+
+void Sentinel::inspect(Findings& findings) {
+  const int64_t turn = std::exchange(turn_, (turn_ + 1) % kInputs);
+  device_.run(*program_, {1, kInputs, {turn, turn + 1}});
+  download_now(device_, results_, std::span(found_));
+  Row product;
+  std::memcpy(product.data(), std::as_bytes(std::span(found_)).last(sizeof(Row)).data(),
+              sizeof(Row));
+  if (product == answers_[turn]) return;
+  findings.add(miscompute(name_.text()),
+               fmt::format("{} gives a wrong answer to a known product", name_.text()));
+}
+
+void add_bad_link(Findings& findings, const DeviceName& from, const DeviceName& to,
+                  std::string_view what) {
+  findings.add(
+      bad_link(from.text(), to.text()),
+      fmt::format("the link from {} to {} has corrupted {}", from.text(), to.text(), what));
+}
+
+}  // namespace shardfit

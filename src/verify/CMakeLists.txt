@@ -1,0 +1,5 @@
+shardfit_module(verify
+  SOURCES checkup.cpp compare.cpp diagnosis_json.cpp fallback.cpp probe.cpp replay.cpp
+          supervisor.cpp
+  USES runtime
+  EXPORTS diagnosis.h)

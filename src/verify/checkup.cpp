@@ -1,0 +1,168 @@
+#include "verify/checkup.h"
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cmath>
+
+#include "device/blocking.h"
+#include "device/host_call.h"
+#include "encoding/cpu_workspace.h"
+#include "encoding/gpu_workspace.h"
+#include "runtime/guard/courier.h"
+#include "runtime/guard/pattern.h"
+#include "runtime/open_devices.h"
+
+namespace shardfit {
+namespace {
+
+constexpr uint64_t kScanBytes = 512 * kMiB;  // Past the caches.
+constexpr uint64_t kCopyBytes = 32 * kMiB;
+
+/// The best of a few rounds, since anything else on the machine only slows one.
+template <typename Work>
+double rate_of(double amount, Device& device, const Work& work) {
+  using Clock = std::chrono::steady_clock;
+  double least = HUGE_VAL;
+  for (int round = 0; round < 6; ++round) {
+    const Clock::time_point start = Clock::now();
+    work();
+    device.record(Queue::compute).wait();
+    least = std::min(least, std::chrono::duration<double>(Clock::now() - start).count());
+  }
+  return amount / least;
+}
+
+/// Filled, as untouched pages are all one page, and zeros are cheaper to multiply.
+Region filled(Device& device, uint64_t bytes) {
+  const Region all{device.allocate(bytes, bytes), 0, bytes};
+  std::vector<uint16_t> piece(128 * kKiB);
+  // About 1 in size, as bf16 and as f32.
+  for (size_t i = 0; i < piece.size(); ++i) piece[i] = 0x3f00 | (scrambled(1, i) & 0x80ff);
+  const auto piece_bytes = std::as_bytes(std::span(piece));
+  in_parcels(bytes, piece_bytes.size(), [&](uint64_t first, uint64_t count) {
+    upload_now(device, piece_bytes.first(count), all.part(first, count));
+  });
+  return all;
+}
+
+uint64_t room_in(const DeviceBudget& device, uint64_t most) {
+  return std::clamp<uint64_t>(device.bytes / 2 / kMiB * kMiB, kMiB, most);
+}
+
+double measure_reads(Device& device, uint64_t bytes) {
+  const Region memory = filled(device, bytes);
+  return rate_of(static_cast<double>(bytes), device, [&] { device.scan(memory); });
+}
+
+double measure_flops(Device& device, const DeviceBudget& budget, int threads) {
+  const DeviceKind kind = budget.name.kind;
+  int64_t width = kind == DeviceKind::cuda ? 4096 : kind == DeviceKind::cpu ? 2048 : 256;
+  while (width > 128 && static_cast<uint64_t>(8 * width * width) > budget.bytes) width /= 2;
+  const int64_t tokens = width / 4;
+  const Matrix matrix{Encoding::bf16, width, width};
+  const auto operand = [&] {
+    return Operand{filled(device, tokens * width * sizeof(float)), Rows::tokens, width};
+  };
+  const uint64_t workspace = kind == DeviceKind::cuda
+                                 ? gpu::product_workspace_bytes(tokens, matrix, true)
+                                 : threads * cpu::thread_workspace_bytes(tokens, width, 0, 0);
+  const auto program =
+      device.prepare({op::Linear{.in = operand(),
+                                 .weight = {filled(device, matrix.bytes()), matrix},
+                                 .out = operand(),
+                                 .may_round = true}},
+                     {.workspace = filled(device, workspace)});
+  return rate_of(2.0 * static_cast<double>(tokens * width * width), device,
+                 [&] { device.run(*program, {tokens}); });
+}
+
+class Doctor {
+ public:
+  Doctor(int threads, const Rig& rig) : threads_(threads), opener_(rig, threads) {}
+
+  void examine(const DeviceBudget& device) {
+    DeviceReport& report = checkup_.devices.emplace_back(DeviceReport{
+        .name = device.name.text(),
+        .budget_bytes = device.bytes,
+        .shares_cores = device.name.is_host() && device.name.index >= 0 && !node_of(device.name)});
+    report.ok =
+        (device.name.is_host() || !are_gpus_lost_) && passes([&] {
+          Findings findings;
+          opener_.test_kernels(device.name, {.caches = {{KvEncoding::bf16, 1, 128}}}, findings);
+          findings.throw_if_any();
+          report.read_bytes_per_second =
+              measure_reads(*opener_.open(device.name), room_in(device, kScanBytes));
+          report.flops = measure_flops(*opener_.open(device.name), device, threads_);
+        });
+  }
+
+  void examine(const DeviceBudget& from, const DeviceBudget& to) {
+    LinkReport& report = checkup_.links.emplace_back(LinkReport{from.name.text(), to.name.text()});
+    const auto time = [&](const Precautions& precautions) {
+      report.bytes_per_second = measure_link({from, to}, precautions);
+    };
+    report.ok = passes([&] { time({.checks = true}); });
+    if (report.ok) return;
+    passes([&] { time({.checks = true, .detours = {{from.name, to.name}}}); });
+  }
+
+  const Checkup& result() const { return checkup_; }
+
+ private:
+  double measure_link(const std::array<DeviceBudget, 2>& ends, const Precautions& precautions) {
+    const std::array devices = {opener_.open(ends[0].name), opener_.open(ends[1].name)};
+    const Courier::Way way{0, 1};
+    Courier guarded(devices, ends, {way}, precautions);
+    guarded.test_links();
+    const uint64_t bytes = std::min(room_in(ends[0], kCopyBytes), room_in(ends[1], kCopyBytes));
+    const Region from = filled(*devices[0], bytes);
+    const Region to{devices[1]->allocate(bytes, bytes), 0, bytes};
+    // As lent weights are.
+    const std::unique_ptr<Pin> pin =
+        ends[0].name.is_host() ? devices[1]->pin(host_bytes(from)) : nullptr;
+    guarded.transfer(way, from, to);
+    guarded.check();
+    Courier plain(devices, ends, {way}, {.detours = precautions.detours});
+    return rate_of(static_cast<double>(bytes), *devices[1], [&] { plain.transfer(way, from, to); });
+  }
+
+  template <typename Test>
+  bool passes(const Test& test) {
+    try {
+      test();
+      return true;
+    } catch (const FaultError& error) {
+      are_gpus_lost_ |= dynamic_cast<const DeviceLostError*>(&error) != nullptr;
+      for (const Fault& fault : error.faults()) {
+        if (std::ranges::count(checkup_.faults, fault) == 0) checkup_.faults.push_back(fault);
+      }
+      checkup_.symptoms.emplace_back(error.what());
+    } catch (const Error& error) {
+      checkup_.symptoms.emplace_back(error.what());
+    }
+    return false;
+  }
+
+  int threads_;
+  DeviceOpener opener_;
+  Checkup checkup_;
+  bool are_gpus_lost_ = false;
+};
+
+}  // namespace
+
+Checkup check_up(std::span<const DeviceBudget> devices, int threads, const Rig& rig) {
+  Doctor doctor(threads, rig);
+  for (const DeviceBudget& device : devices) doctor.examine(device);
+  const std::vector<DeviceReport> reports = doctor.result().devices;
+  for (size_t from = 0; from < devices.size(); ++from) {
+    for (size_t to = 0; to < devices.size(); ++to) {
+      if (from != to && reports[from].ok && reports[to].ok)
+        doctor.examine(devices[from], devices[to]);
+    }
+  }
+  return doctor.result();
+}
+
+}  // namespace shardfit

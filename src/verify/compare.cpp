@@ -1,0 +1,143 @@
+#include "verify/compare.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "base/faults.h"
+#include "verify/probe.h"
+
+namespace shardfit {
+namespace {
+
+// Enough for the kernels of large products, on every device.
+constexpr int64_t kPrefill = 26;
+constexpr int64_t kSteps = 4;
+
+// Sums in another order differ by far less. A deep model may magnify that, but only step by step.
+constexpr double kLeastDivergence = 1e-3;
+constexpr double kSuddenGrowth = 20;
+
+/// Takes the placed run's calls in turn.
+class Comparison {
+ public:
+  explicit Comparison(std::span<const TracedCall> expected)
+      : expected_(expected), end_(expected.back().positions.end) {}
+
+  bool add(const TracedCall& call) {
+    const std::vector<BlockOutput>& blocks = expected_[calls_++].blocks;
+    for (const BlockOutput& right : blocks) {
+      const double bound = std::max(kLeastDivergence, kSuddenGrowth * worst_);
+      for (const BlockOutput& found : call.blocks) {
+        if (found.module != right.module) continue;
+        add_block(call.positions, found, right, bound);
+        if (&right == &blocks.back()) add_logits(call.positions, found, right);
+      }
+    }
+    return call.positions.end < end_;
+  }
+
+  Verification result() && {
+    result_.tokens = end_;
+    return std::move(result_);
+  }
+
+ private:
+  int64_t rows_compared(Range positions) const { return positions.within({0, end_}).size(); }
+
+  void add_block(Range positions, const BlockOutput& found, const BlockOutput& right,
+                 double bound) {
+    const size_t width = right.values.size() / positions.size();
+    std::vector<double> errors(rows_compared(positions));
+    for (size_t row = 0; row < errors.size(); ++row) {
+      errors[row] = relative_error(std::span(found.values).subspan(row * width, width),
+                                   std::span(right.values).subspan(row * width, width));
+    }
+    // Between experts that all but tie, two sound runs may choose differently. From that token on
+    // they have different inputs.
+    const auto diverges = [&](double error) { return error > bound; };
+    const auto first = std::ranges::find_if(errors, diverges);
+    const int64_t position = positions.begin + (first - errors.begin());
+    if (right.has_experts && std::ranges::count_if(errors, diverges) == 1 &&
+        std::isfinite(*first) && position > 0 && !result_.first_divergence) {
+      end_ = position;
+      errors.erase(first, errors.end());
+    }
+    if (errors.empty()) return;
+
+    const BlockError block{found.module, found.device, std::ranges::max(errors)};
+    record(block);
+    if (result_.first_divergence) return;
+    if (diverges(block.error)) result_.first_divergence = block;
+    worst_ = std::max(worst_, block.error);
+  }
+
+  void add_logits(Range positions, const BlockOutput& found, const BlockOutput& right) {
+    double largest = result_.max_logit_error.value_or(0);
+    for (size_t i = 0; i < right.values.size() / positions.size() * rows_compared(positions); ++i) {
+      const double error = std::abs(double{found.values[i]} - right.values[i]);
+      largest = std::isnan(error) ? HUGE_VAL : std::max(largest, error);
+    }
+    result_.max_logit_error = largest;
+  }
+
+  // One entry for each module, with the worst of its devices.
+  void record(const BlockError& block) {
+    const auto known = std::ranges::find(result_.blocks, block.module, &BlockError::module);
+    if (known == result_.blocks.end()) return result_.blocks.push_back(block);
+    if (block.error > known->error) *known = block;
+  }
+
+  std::span<const TracedCall> expected_;
+  int64_t end_;  // Of the positions that can be compared.
+  size_t calls_ = 0;
+  double worst_ = 0;
+  Verification result_;
+};
+
+}  // namespace
+
+Verification compare(ModelSource& source, Plan plan, const Rig& rig) {
+  plan.activations = Activations::float32;
+  plan.kv_cache = KvCache::f32;
+  const Passage passage =
+      Passage::made_up(source.description(plan)->spec, plan.context, kPrefill, kSteps);
+  plan.context = std::ssize(passage.tokens);
+  plan.batch = 1;
+
+  std::vector<TracedCall> expected;
+  const auto overflow = first_not_finite([&](const TraceReader& is_sound) {
+    replay_alone(source, plan, *rig.kernels, passage,
+                 [&](TracedCall call) { return is_sound(expected.emplace_back(std::move(call))); });
+  });
+  if (overflow) return {.symptoms = {blame_for_overflow(overflow->module)}};
+
+  const auto compared = [&](const Rig& on) {
+    Comparison comparison(expected);
+    replay_placed(source, plan, on, passage,
+                  [&](const TracedCall& call) { return comparison.add(call); });
+    return std::move(comparison).result();
+  };
+  Verification found;
+  try {
+    found = compared(rig);
+  } catch (const FaultError& error) {
+    // Unguarded, the run shows what the fault does to the model, if it can run at all.
+    try {
+      found = compared({rig.kernels, {.detours = rig.precautions.detours}, rig.interposer});
+    } catch (const FaultError&) {
+      found = {};
+    }
+    found.faults = error.faults();
+    found.symptoms = {error.what()};
+  }
+  if (const std::optional<BlockError>& block = found.first_divergence) {
+    if (found.faults.empty()) found.faults = {miscompute(block->device)};
+    found.symptoms.push_back(
+        fmt::format("the run first diverges from one on the CPU alone at {}, on {}", block->module,
+                    block->device));
+  }
+  return found;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,64 @@
+#include "base/faults.h"
+#include "base/strings.h"
+#include "shardfit/diagnosis.h"
+
+namespace shardfit {
+namespace {
+
+Json block_json(const BlockError& block) {
+  return Json::Object{{"module", block.module}, {"device", block.device}, {"error", block.error}};
+}
+
+Json verdict(const std::vector<Fault>& faults, const std::vector<std::string>& symptoms) {
+  Json fields = Json::Object{{"ok", symptoms.empty()}, {"faults", faults_json(faults)}};
+  if (!symptoms.empty()) fields.set("error", join(symptoms, "; "));
+  return fields;
+}
+
+}  // namespace
+
+std::string Verification::to_json() const {
+  Json::Array listed;
+  for (const BlockError& block : blocks) listed.push_back(block_json(block));
+  Json fields = verdict(faults, symptoms);
+  fields.set("max_logit_error", Json::or_null(max_logit_error));
+  fields.set("first_divergence", first_divergence ? block_json(*first_divergence) : Json());
+  fields.set("tokens", tokens);
+  fields.set("blocks", std::move(listed));
+  return fields.dump();
+}
+
+std::string Checkup::to_json() const {
+  Json::Array of_devices;
+  for (const DeviceReport& device : devices) {
+    of_devices.emplace_back(
+        Json::Object{{"name", device.name},
+                     {"ok", device.ok},
+                     {"budget_bytes", device.budget_bytes},
+                     {"shares_cores", device.shares_cores},
+                     {"read_bytes_per_second", Json::or_null(device.read_bytes_per_second)},
+                     {"flops", Json::or_null(device.flops)}});
+  }
+  Json::Array of_links;
+  for (const LinkReport& link : links) {
+    of_links.emplace_back(Json::Object{{"from", link.from},
+                                       {"to", link.to},
+                                       {"ok", link.ok},
+                                       {"bytes_per_second", Json::or_null(link.bytes_per_second)}});
+  }
+  Json fields = verdict(faults, symptoms);
+  fields.set("devices", std::move(of_devices));
+  fields.set("links", std::move(of_links));
+  fields.set("limits", Json::Object{{"memory_bytes", limits.memory_bytes},
+                                    {"memory_source", limits.memory_source},
+                                    {"cores", limits.cores},
+                                    {"cgroup_cpu_quota", Json::or_null(limits.cpu_quota)},
+                                    {"numa_nodes", limits.numa_nodes},
+                                    {"instruction_set", limits.instruction_set},
+                                    {"driver", limits.driver},
+                                    {"nccl", limits.nccl},
+                                    {"mpi", limits.mpi}});
+  return fields.dump();
+}
+
+}  // namespace shardfit

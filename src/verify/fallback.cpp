@@ -1,0 +1,94 @@
+#include "verify/fallback.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "shardfit/size.h"
+
+namespace shardfit {
+namespace {
+
+DeviceName name_of(const std::string& device) {
+  return DeviceName::parse(device, "the plan");
+}
+
+PlacementOptions options_like(const Plan& plan) {
+  return {.offload = plan.offload,
+          .context = plan.context,
+          .activations = plan.activations,
+          .kv_cache = plan.kv_cache,
+          .threads = plan.threads,
+          .quantize = plan.quantize,
+          .quantize_head = plan.quantize_head,
+          .group_size = plan.group_size};
+}
+
+}  // namespace
+
+std::set<DeviceName> ruled_out_by(const Fault& fault, const Plan& plan) {
+  if (fault.kind == Fault::Kind::bad_link) {
+    const DeviceName from = name_of(fault.from);
+    const DeviceName to = name_of(fault.to);
+    return {from.is_host() == to.is_host() ? std::max(from, to) : std::min(from, to)};
+  }
+  std::set<DeviceName> names = {name_of(fault.device)};
+  if (fault.kind != Fault::Kind::lost || names.begin()->is_host()) return names;
+  for (const DevicePlan& device : plan.devices) {
+    if (!name_of(device.name).is_host()) names.insert(name_of(device.name));
+  }
+  return names;
+}
+
+Plan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan, ModelSource& source) {
+  // Beside a GPU the host is offload, unless it was a rank.
+  const bool spares_host = !plan.offload && plan.ranks.empty() &&
+                           std::ranges::any_of(plan.devices, [](const DevicePlan& device) {
+                             return device.budget_bytes > 0 && !name_of(device.name).is_host();
+                           });
+  PlacementOptions options = options_like(plan);
+  bool has_spared_host = false;
+  for (const DevicePlan& device : plan.devices) {
+    const DeviceName name = name_of(device.name);
+    if (device.budget_bytes == 0 || ruled_out.contains(name)) continue;
+    has_spared_host |= spares_host && name.is_host();
+    if (!spares_host || !name.is_host()) options.max_memory[device.name] = device.budget_bytes;
+  }
+  if (options.max_memory.empty()) {
+    fail<CheckError>(
+        "{}", has_spared_host ? "--no-offload rules out the CPU" : "the plan has no other device");
+  }
+
+  const Workload workload{.batch = plan.batch, .scoring = plan.logit_rows > plan.batch};
+  Plan next;
+  next.fits = false;
+  if (plan.tp > 1 && options.max_memory.size() > 1) {
+    PlacementOptions ranks = options;
+    ranks.tp = static_cast<int>(options.max_memory.size());
+    if (plan.tp_source == "detected") ranks.tp_plan = "detect";
+    try {
+      next = source.plan(ranks, workload);
+    } catch (const InputError&) {
+      next.fits = false;  // The config's own rules are bad, and were replaced by a file's.
+    }
+  }
+  if (!next.fits) next = source.plan(options, workload);
+  if (!next.fits) {
+    fail<CheckError>("on the other devices the model does not fit{}: memory is {} short",
+                     plan.offload ? "" : " with --no-offload", format_size(next.shortfall_bytes));
+  }
+  for (DevicePlan& device : next.devices) {
+    device.budget_source =
+        std::ranges::find(plan.devices, device.name, &DevicePlan::name)->budget_source;
+  }
+  return next;
+}
+
+std::vector<std::string> devices_in_use(const Plan& plan) {
+  std::vector<std::string> names;
+  for (const DevicePlan& device : plan.devices) {
+    if (device.total_bytes() > 0) names.push_back(device.name);
+  }
+  return names;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,57 @@
+#include "verify/probe.h"
+
+#include <cmath>
+
+namespace shardfit {
+
+double relative_error(std::span<const float> found, std::span<const float> right) {
+  double difference = 0;
+  double length = 0;
+  for (size_t i = 0; i < right.size(); ++i) {
+    difference += std::pow(double{found[i]} - right[i], 2);
+    length += std::pow(double{right[i]}, 2);
+  }
+  if (!std::isfinite(difference)) return HUGE_VAL;
+  return difference == 0 ? 0 : std::sqrt(difference / length);
+}
+
+bool passes_probe(Runner& runner) {
+  constexpr int64_t kPrefill = 2;
+  constexpr int64_t kSteps = 3;
+  constexpr double kNonsense = 0.7;  // Unrelated logits are 1.4 apart.
+  const Sizing& sizing = runner.sizing();
+  Passage stepwise = Passage::made_up(runner.model().spec, sizing.context, kPrefill, kSteps);
+  stepwise.first_wanted = std::ssize(stepwise.tokens) - 1;
+  const auto last_logits = [&](const Passage& passage, int64_t kept) {
+    runner.sequences().truncate(0, kept);
+    feed(runner, passage, sizing.chunk_tokens, [](Range /*positions*/) { return true; });
+    return runner.logits(0);
+  };
+  const std::span<const float> prefilled =
+      last_logits({stepwise.tokens, std::ssize(stepwise.tokens), stepwise.first_wanted}, 0);
+  const std::vector<float> expected(prefilled.begin(), prefilled.end());
+  const double error = relative_error(
+      last_logits(stepwise, std::min(stepwise.prefill, stepwise.first_wanted)), expected);
+  runner.sequences().truncate(0, 0);
+  return error < kNonsense;
+}
+
+std::optional<BlockOutput> first_not_finite(const std::function<void(const TraceReader&)>& replay) {
+  std::optional<BlockOutput> first;
+  replay([&](TracedCall call) {
+    for (BlockOutput& block : call.blocks) {
+      if (is_finite(block.values)) continue;
+      first = std::move(block);
+      return false;
+    }
+    return true;
+  });
+  return first;
+}
+
+std::string blame_for_overflow(const std::string& module) {
+  return "the model itself leaves values that are not finite in " + module +
+         ": a run on the CPU alone does so too, so no device is to blame";
+}
+
+}  // namespace shardfit

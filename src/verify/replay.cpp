@@ -1,0 +1,98 @@
+#include "verify/replay.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "base/topology.h"
+#include "runtime/executor.h"
+#include "runtime/guard/pattern.h"
+#include "runtime/open_devices.h"
+
+namespace shardfit {
+namespace {
+
+// A trace holds every block's output for each token of a call.
+int64_t traced_chunk(const Plan& plan) {
+  return std::min<int64_t>(plan.chunk_tokens, 32);
+}
+
+// The ranks of a stage each list all of its blocks.
+void sort_by_module(std::vector<BlockOutput>& blocks) {
+  std::map<std::string, size_t> places;
+  for (const BlockOutput& block : blocks) places.emplace(block.module, places.size());
+  std::ranges::stable_sort(blocks, {},
+                           [&](const BlockOutput& block) { return places[block.module]; });
+}
+
+void replay(Runner& runner, const Plan& plan, const Passage& passage, const TraceReader& go_on) {
+  feed(runner, passage, traced_chunk(plan), [&](Range positions) {
+    BlockOutput head{plan.placements.back().module, plan.placements.back().decode};
+    const Range wanted = positions.within({passage.first_wanted, positions.end});
+    for (int64_t output = 0; output < wanted.size(); ++output) {
+      const std::span<const float> row = runner.logits(output);
+      head.values.insert(head.values.end(), row.begin(), row.end());
+    }
+    TracedCall call{positions, runner.take_trace()};
+    call.blocks.push_back(std::move(head));
+    sort_by_module(call.blocks);
+    return go_on(std::move(call));
+  });
+}
+
+}  // namespace
+
+Passage Passage::made_up(const Spec& spec, int64_t context, int64_t prefill, int64_t steps) {
+  const int64_t length = std::min(context, prefill + steps);
+  Passage passage{std::vector<TokenId>(length), std::max<int64_t>(length - steps, 1)};
+  for (int64_t at = 0; at < length; ++at) {
+    passage.tokens[at] = static_cast<TokenId>(scrambled(1, at + 1) % spec.vocabulary);
+  }
+  return passage;
+}
+
+void feed(Runner& runner, const Passage& passage, int64_t chunk_tokens,
+          const std::function<bool(Range)>& go_on) {
+  std::vector<BatchToken> batch;
+  for (int64_t first = runner.sequences().length(0); first < std::ssize(passage.tokens);) {
+    const int64_t known = std::max(passage.prefill, first + 1);
+    const Range positions{first, std::min(known, first + chunk_tokens)};
+    batch.clear();
+    for (; first < positions.end; ++first) {
+      batch.push_back({passage.tokens[first], 0, first, known, first >= passage.first_wanted});
+    }
+    runner.forward(batch);
+    if (!go_on(positions)) return;
+  }
+}
+
+void replay_placed(ModelSource& source, const Plan& plan, Rig rig, const Passage& passage,
+                   const TraceReader& go_on) {
+  rig.precautions.traces = true;
+  replay(*source.load(plan, rig), plan, passage, go_on);
+}
+
+void replay_alone(ModelSource& source, const Plan& plan, const cpu::Kernels& kernels,
+                  const Passage& passage, const TraceReader& go_on) {
+  const std::shared_ptr<const Description> model = source.description(plan);
+  Placement placement{sizing_of(plan, model->spec),
+                      {{{DeviceKind::cpu}}},
+                      Assignment(model->units.size(), Home{.device = 0, .streamed = true})};
+  Sizing& sizing = placement.sizing;
+  sizing.context = std::ssize(passage.tokens);
+  sizing.batch = 1;
+  sizing.threads = std::min(sizing.threads, usable_cores());
+  sizing.chunk_tokens = traced_chunk(plan);
+  sizing.logit_rows = std::min(sizing.chunk_tokens, sizing.context - passage.first_wanted);
+  sizing.piece_bytes = kMiB;
+  const Rig rig{&kernels, {.checks = true, .traces = true}};
+  Executor executor(model, placement, open_devices(*model, placement, rig), source.open_shards(),
+                    source.reporter(), rig.precautions);
+  replay(executor, plan, passage, go_on);
+}
+
+bool is_finite(std::span<const float> values) {
+  return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
+}
+
+}  // namespace shardfit

@@ -1,0 +1,157 @@
+#include "verify/supervisor.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "base/faults.h"
+#include "base/strings.h"
+#include "shardfit/size.h"
+#include "verify/compare.h"
+#include "verify/fallback.h"
+#include "verify/probe.h"
+
+namespace shardfit {
+namespace {
+
+std::string placement_in_words(const Plan& plan) {
+  const std::vector<std::string> names = devices_in_use(plan);
+  std::string text = names.size() == 1 ? names.front() + " alone" : join(names, ", ");
+  if (plan.tp > 1) text += fmt::format(" as {} ranks", plan.tp);
+  if (plan.offloaded_bytes > 0) {
+    text += fmt::format(", with {} on disk", format_size(plan.offloaded_bytes));
+  }
+  return text;
+}
+
+}  // namespace
+
+Supervisor::Supervisor(ModelSource& source, Plan plan, Rig rig, bool strict)
+    : source_(source), plan_(std::move(plan)), rig_(std::move(rig)), strict_(strict) {
+  runner();
+}
+
+// Each round stages one more link or has one device less, so this ends.
+Runner& Supervisor::runner() {
+  while (!runner_) {
+    try {
+      runner_ = load_and_probe();
+    } catch (const FaultError& error) {
+      check_may_recover(error);
+      avoid(error);
+    }
+  }
+  return *runner_;
+}
+
+void Supervisor::release(int64_t tokens) {
+  rig_.interposer->tokens += tokens;
+  if (tokens > 0) is_retrying_ = false;
+}
+
+std::unique_ptr<Runner> Supervisor::load_and_probe() {
+  std::unique_ptr<Runner> loaded = source_.load(plan_, rig_);
+  if (!rig_.precautions.checks || devices_in_use(plan_).size() == 1 || passes_probe(*loaded)) {
+    return loaded;
+  }
+  loaded.reset();
+  // A model that fails on made-up tokens by itself may still answer the user's.
+  const Verification found = compare(source_, plan_, rig_);
+  if (!found.faults.empty()) fail_with(join(found.symptoms, ", and "), found.faults);
+  return source_.load(plan_, rig_);
+}
+
+void Supervisor::diagnose(const std::vector<TokenId>& tokens) {
+  try {
+    runner_->check_weights();
+  } catch (const InputError& cause) {
+    fail<CheckError>("the logits are not finite: {}", cause.what());
+  }
+  runner_.reset();
+  const Passage passage{tokens, std::ssize(tokens), std::ssize(tokens) - 1};
+  const auto overflow = first_not_finite(
+      [&](const TraceReader& read) { replay_alone(source_, plan_, kernels(), passage, read); });
+  if (overflow) {
+    fail<CheckError>("the logits are not finite, though the weights are; {}",
+                     blame_for_overflow(overflow->module));
+  }
+
+  std::optional<BlockOutput> spoilt;
+  try {
+    spoilt = first_not_finite(
+        [&](const TraceReader& read) { replay_placed(source_, plan_, rig_, passage, read); });
+  } catch (const FaultError& error) {
+    return recover(error);
+  }
+  const std::string device = spoilt ? spoilt->device : plan_.placements.back().decode;
+  const std::string symptom =
+      spoilt ? fmt::format("{} leaves values that are not finite in {}, as the CPU alone does not",
+                           device, spoilt->module)
+             : fmt::format("{} gave logits that are not finite, but not when asked again", device);
+  recover({symptom, {miscompute(device)}}, spoilt.has_value());
+}
+
+void Supervisor::recover(const FaultError& error, bool is_repeatable) {
+  runner_.reset();
+  check_may_recover(error);
+  if (std::exchange(is_retrying_, false)) give_up(error, "this was the retry after a recovery");
+  if (is_repeatable) {
+    avoid(error);
+  } else {
+    recoveries_.push_back({error.faults().front(), Recovery::Action::reload});
+    source_.reporter().warn(fmt::format("{}. Recovering: the model is loaded again", error.what()));
+  }
+  runner();
+  is_retrying_ = true;
+}
+
+void Supervisor::avoid(const FaultError& error) {
+  auto detours = rig_.precautions.detours;
+  std::set<DeviceName> ruled_out;
+  std::vector<Recovery> steps;
+  for (const Fault& fault : error.faults()) {
+    const bool stages =
+        fault.kind == Fault::Kind::bad_link &&
+        detours
+            .emplace(DeviceName::parse(fault.from, "a link"), DeviceName::parse(fault.to, "a link"))
+            .second;
+    if (!stages) ruled_out.merge(ruled_out_by(fault, plan_));
+    steps.push_back(
+        {fault, stages ? Recovery::Action::stage_through_host : Recovery::Action::replan});
+  }
+
+  std::vector<std::string> cures;
+  if (detours != rig_.precautions.detours) cures.emplace_back("its copies go through the host");
+  if (!ruled_out.empty()) {
+    const auto is_ruled_out = [&](const DevicePlan& device) {
+      return ruled_out.contains(budget_of(device).name);
+    };
+    if (std::ranges::none_of(plan_.devices, is_ruled_out)) give_up(error, "no plan avoids that");
+    try {
+      plan_ = plan_without(ruled_out, plan_, source_);
+    } catch (const CheckError& obstacle) {
+      give_up(error, obstacle.what());
+    }
+    cures.push_back("the model now runs on " + placement_in_words(plan_));
+  }
+  rig_.precautions.detours = std::move(detours);
+  recoveries_.insert(recoveries_.end(), steps.begin(), steps.end());
+  source_.reporter().warn(fmt::format("{}. Recovering: {}", error.what(), join(cures, ", and ")));
+}
+
+void Supervisor::check_may_recover(const FaultError& error) const {
+  if (strict_) give_up(error, "--strict is set");
+  if (source_.is_shared()) give_up(error, "the ranks are processes of a launcher");
+}
+
+void Supervisor::give_up(const FaultError& error, std::string_view reason) const {
+  std::vector<Fault> faults;
+  const auto add = [&](const Fault& fault) {
+    if (std::ranges::count(faults, fault) == 0) faults.push_back(fault);
+  };
+  for (const Recovery& earlier : recoveries_) add(earlier.fault);
+  std::ranges::for_each(error.faults(), add);
+  fail_with(fmt::format("{}. No recovery: {}", error.what(), reason), std::move(faults));
+}
+
+}  // namespace shardfit
