@@ -21,6 +21,16 @@ EXPERTS = {
     "num_experts_per_tok": 4,
     "vocab_size": 4096,
 }
+# The width and depth of SmolLM2-135M, and so its traffic between devices, with few weights.
+THIN = {
+    "hidden_size": 576,
+    "intermediate_size": 32,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 2,
+    "head_dim": 8,
+    "vocab_size": 256,
+    "tie_word_embeddings": True,
+}
 
 
 def config_of(shape: str) -> object:
@@ -28,6 +38,8 @@ def config_of(shape: str) -> object:
 
     if shape == "experts":
         return Qwen3MoeConfig(**EXPERTS)
+    if shape == "thin":
+        return LlamaConfig(**THIN)
     hidden, ffn, layers, heads, kv_heads, vocabulary, tied = SHAPES[shape]
     return LlamaConfig(
         hidden_size=hidden,

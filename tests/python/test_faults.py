@@ -214,13 +214,12 @@ def test_a_lost_gpu_takes_all_gpus_and_says_how_to_restart(small, tmp_path):
 
 def test_weights_that_the_host_lends_are_checked_too(small, tmp_path):
     folder, expected = small
-    slow = {"name": "cpu", "read_bytes_per_second": 1e6, "flops": 1e6}
-    (tmp_path / "slow.json").write_text(json.dumps({"devices": [slow]}))
-    flags = ("--max-memory", "0=70000,cpu=4MiB", "--hardware", tmp_path / "slow.json")
-    placements = run_json("plan", *ask(folder, tmp_path)[1:], *flags, env=SHIM)["placements"]
-    assert {each["decode"] for each in placements} == {"cuda:0"}
+    plan = run_json("plan", folder, "--devices", "0,cpu", "--context", 30, *FLOAT, env=SHIM)
+    # No activation leaves the GPU.
+    plan["placements"][1]["stored"] = plan["device_map"]["model.layers.0"] = "cpu"
+    (tmp_path / "plan.json").write_text(json.dumps({**plan, "piece_bytes": 4096}))
     env = {**SHIM, "SHARDFIT_FAULT": "kind=bitflip,from=cpu,to=0,after_tokens=4"}
-    row = run_json(*ask(folder, tmp_path), *flags, env=env)
+    row = run_json(*ask(folder, tmp_path)[: -len(FLOAT)], "--plan", tmp_path / "plan.json", env=env)
     assert row["token_ids"] == expected
     assert row["recoveries"][0]["from"] == "cpu"
 
