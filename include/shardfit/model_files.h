@@ -46,6 +46,9 @@ class ModelFiles {
   Workload prepare_scoring(std::span<const int32_t> tokens,
                            std::optional<int64_t> context = std::nullopt) const;
 
+  /// The same for `verify`.
+  Workload prepare_verification(const PlacementOptions& options = {}) const;
+
   /// Plans from the files' headers alone. When nothing fits, the plan says so and why.
   Plan plan(const PlacementOptions& options = {}, const Workload& workload = {}) const;
   /// A saved plan with its bytes counted afresh, since it may be edited or come from another

@@ -174,6 +174,8 @@ struct Plan {
   std::vector<std::pair<std::string, std::string>> tp_rules;  ///< Modules and their styles.
 
   bool offload = true;  ///< As in `PlacementOptions`. A new plan after a fault keeps to it.
+  /// The budget of a host that the options allow and `devices` leaves out, for when no GPU is left.
+  uint64_t spare_host_bytes = 0;
 
   std::string to_json() const;
   /// `where` names the text in errors.

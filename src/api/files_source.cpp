@@ -8,6 +8,7 @@
 #include "runtime/leader.h"
 #include "runtime/open_devices.h"
 #include "shardfit/size.h"
+#include "verify/fallback.h"
 
 namespace shardfit {
 namespace {
@@ -51,9 +52,9 @@ void FilesSource::fetch() const {
 }
 
 Rig FilesSource::rig_for(const Plan& plan, bool checks) const {
-  std::vector<std::string> names(plan.devices.size());
-  std::ranges::transform(plan.devices, names.begin(), &DevicePlan::name);
-  return {&kernels_, {.checks = checks}, drill::stage(drill::ordered_script(), names, reporter())};
+  return {&kernels_,
+          {.checks = checks},
+          drill::stage(drill::ordered_script(), devices_in_use(plan), reporter())};
 }
 
 std::unique_ptr<Runner> FilesSource::load(const Plan& plan, const Rig& rig) {

@@ -73,9 +73,10 @@ std::vector<Recovery> Model::recoveries() const {
 
 void Model::dispatch(const Plan& plan) {
   FilesSource& source = state_->source;
-  const Plan wanted = plan;  // It may be `current_plan`, which unloading frees.
+  Plan wanted = plan;  // It may be `current_plan`, which unloading frees.
   // A refusal should come before a download.
-  Rig rig = source.rig_for(source.accepted(wanted), state_->checks.checks);
+  wanted = source.accepted(wanted);
+  Rig rig = source.rig_for(wanted, state_->checks.checks);
   if (source.is_shared())
     unload();  // The other processes hear nothing else while they run a model.
   source.fetch();

@@ -97,6 +97,12 @@ Workload ModelFiles::prepare_scoring(std::span<const int32_t> tokens,
   return {.context = tokens.size(), .least_context = std::ssize(tokens), .scoring = true};
 }
 
+Workload ModelFiles::prepare_verification(const PlacementOptions& options) const {
+  constexpr int kUsualRanks = 8;
+  const int ranks = std::clamp(options.tp.value_or(kUsualRanks), 1, limits::kRanks);
+  return {.input_bytes = comparison_bytes(*state_->description(), ranks)};
+}
+
 Plan ModelFiles::plan(const PlacementOptions& options, const Workload& workload) const {
   if (workload.context) state_->spec();  // Inputs are to be run, so a sketch will not do.
   const std::shared_ptr<const Description> model = state_->description(options);

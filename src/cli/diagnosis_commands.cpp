@@ -58,8 +58,7 @@ std::string render(const Checkup& found) {
 
 void run_verify(const Arguments& arguments) {
   const Invocation invocation(arguments);
-  invocation.files().prepare_scoring(std::vector{0});  // Refuses a family that cannot be run.
-  const Plan plan = invocation.plan({});
+  const Plan plan = invocation.plan(invocation.files().prepare_verification(arguments.placement));
   Invocation::show(plan);
   const Verification found = invocation.files().verify(plan);
   if (arguments.json) {

@@ -105,6 +105,7 @@ std::string Plan::to_json() const {
                            {"quantize_head", quantize_head.empty() ? Json() : Json(quantize_head)},
                            {"group_size", group_size ? Json(*group_size) : Json()},
                            {"offload", offload},
+                           {"spare_host_bytes", spare_host_bytes},
                            {"threads", threads},
                            {"chunk_tokens", chunk_tokens},
                            {"logit_rows", logit_rows},
@@ -151,6 +152,7 @@ Plan Plan::from_json(std::string_view json, std::string_view where) {
   plan.quantize_head = root["quantize_head"].string_or("");
   if (root["group_size"].given()) plan.group_size = root["group_size"].integer(-1, INT32_MAX);
   plan.offload = root["offload"].boolean_or(true);
+  plan.spare_host_bytes = read_optional_bytes(root["spare_host_bytes"]);
   plan.threads = static_cast<int>(root["threads"].integer(1, limits::kThreads));
   plan.chunk_tokens = root["chunk_tokens"].integer(1, limits::kChunkTokens);
   plan.logit_rows = root["logit_rows"].integer(1, limits::kChunkTokens);

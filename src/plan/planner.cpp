@@ -60,6 +60,19 @@ std::vector<DeviceName> choose_strategy(const std::string& name, const Reporter&
   return named;
 }
 
+// Ranks and hand-written maps take GPUs alone, though the options may allow the host.
+uint64_t spare_host_bytes(const Plan& plan, const PlacementOptions& options, Machine machine) {
+  const auto is_host = [](const DevicePlan& device) { return budget_of(device).name.is_host(); };
+  if (!options.offload || std::ranges::any_of(plan.devices, is_host)) return 0;
+  machine.usable_gpus = Machine().usable_gpus;
+  machine.gpu = [](int /*index*/) { return GpuMemory(); };
+  uint64_t bytes = 0;
+  for (const DeviceBudget& device : select_devices(options, machine, plan.host_overhead_bytes)) {
+    if (device.name.is_host()) bytes += device.bytes;
+  }
+  return bytes;
+}
+
 }  // namespace
 
 Plan make_plan(const Description& model, const PlacementOptions& options, const Workload& workload,
@@ -86,6 +99,7 @@ Plan make_plan(const Description& model, const PlacementOptions& options, const 
   if (schemes.head) plan.quantize_head = schemes.head->name;
   plan.group_size = options.group_size;
   plan.offload = options.offload;
+  plan.spare_host_bytes = spare_host_bytes(plan, options, machine);
   return plan;
 }
 

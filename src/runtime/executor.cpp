@@ -59,6 +59,7 @@ Executor::Executor(std::shared_ptr<const Description> model, const Placement& pl
   }
   route_ = &routes_.front();
   logits_row_.resize(route_->logits.width);
+  if (footprint.has_experts()) choices_.reserve(sizing_.chunk_tokens * model_->spec.routing.chosen);
   try {
     courier_.test_links();  // A fault found now costs no second load.
     Loader(*model_, sizing_.threads, files_, reporter).load(devices_, arenas_);
@@ -211,11 +212,7 @@ void Executor::run(PreparedStage& prepared) {
   if (rows == 0) return;
   Device& device = *devices_[stage.device];
 
-  if (const auto& transfer = stage.transfer) {
-    const uint64_t bytes = rows * transfer->from.width * sizeof(float);
-    courier_.transfer({transfer->source, stage.device}, transfer->from.region.part(0, bytes),
-                      transfer->to.region.part(0, bytes));
-  }
+  if (stage.transfer) transfer(*stage.transfer, stage.device, rows);
   if (const auto& loan = stage.cache_loan) {
     for (const Range pages : inputs_.pages_held(loan->ring_pages)) {
       device.upload(host_bytes(loan->pages_of(loan->home, pages)),
@@ -244,6 +241,22 @@ void Executor::run(PreparedStage& prepared) {
     download_now(device, stage.tapped->second.region, std::span(values));
     taps_[stage.tapped->first](stage.device, std::move(values));
   }
+}
+
+void Executor::transfer(const Stage::Transfer& what, int device, int64_t rows) {
+  const uint64_t bytes = rows * what.from.width * sizeof(float);
+  courier_.transfer({what.source, device}, what.from.region.part(0, bytes),
+                    what.to.region.part(0, bytes));
+  if (what.experts == 0) return;
+  // Kernels index by choices, so spoilt ones cannot wait for the checksums.
+  choices_.resize(bytes / sizeof(Choice));
+  download_now(*devices_[device], what.to.region, std::span(choices_));
+  if (are_possible(choices_, std::ssize(choices_) / rows, what.experts)) return;
+  courier_.check();
+  Findings findings;
+  add_bad_link(findings, courier_.name(what.source), courier_.name(device),
+               "the choices of experts");
+  findings.throw_if_any();
 }
 
 void Executor::exchange(const Stage::Exchange& what, int64_t rows) {

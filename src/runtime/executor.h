@@ -88,6 +88,7 @@ class Executor final : public Runner {
   Region compute_logits(int64_t output);
   void vouch();
   void run(PreparedStage& prepared);
+  void transfer(const Stage::Transfer& what, int device, int64_t rows);
   void queue_reads(const PreparedStage& prepared);
   void exchange(const Stage::Exchange& what, int64_t rows);
   void settle();
@@ -114,6 +115,7 @@ class Executor final : public Runner {
   Launch launch_;
   Route* route_ = nullptr;
   std::vector<float> logits_row_;
+  std::vector<Choice> choices_;
   bool is_vouched_for_ = false;
 };
 

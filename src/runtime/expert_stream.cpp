@@ -1,6 +1,7 @@
 #include "runtime/expert_stream.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "base/error.h"
@@ -16,6 +17,19 @@ void upload_slots(Device& device, std::span<const int32_t> slots, const Arena& a
 }
 
 }  // namespace
+
+bool are_possible(std::span<const Choice> choices, int64_t chosen, int64_t experts) {
+  for (int64_t i = 0; i < std::ssize(choices); ++i) {
+    const float expert = choices[i].expert;
+    if (is_elsewhere(choices[i])) continue;
+    const auto earlier = choices.subspan(i - i % chosen, i % chosen);
+    if (!(expert >= 0 && expert < static_cast<float>(experts)) || expert != std::floor(expert) ||
+        std::ranges::count(earlier, expert, &Choice::expert) > 0) {
+      return false;
+    }
+  }
+  return true;
+}
 
 uint64_t offset_in_slot(const Description& model, const Step& experts, ParameterId id) {
   uint64_t offset = 0;
@@ -77,15 +91,15 @@ void ExpertStream::find_wanted(const Turn& turn, const Layer& layer, ExpertCache
   choices_.resize(turn.launch.count(turn.choices.rows) * chosen_experts(model_, *layer.step));
   download_now(*devices_[turn.device], turn.choices.region, std::span(choices_));
 
+  if (!are_possible(choices_, chosen_experts(model_, *layer.step), layer.experts)) {
+    const std::string name = courier_.name(turn.device).text();
+    fail_with(fmt::format("{} has made an impossible choice among {}", name,
+                          model_.units[turn.unit].module),
+              {miscompute(name)});
+  }
   wanted_.assign(layer.experts, false);
   for (const Choice& choice : choices_) {
     if (is_elsewhere(choice)) continue;
-    if (!(choice.expert >= 0 && choice.expert < static_cast<float>(layer.experts))) {
-      const std::string name = courier_.name(turn.device).text();
-      fail_with(fmt::format("{} chose expert {} of {}", name, choice.expert,
-                            model_.units[turn.unit].module),
-                {miscompute(name)});
-    }
     const auto expert = static_cast<int64_t>(choice.expert);
     wanted_[expert] = true;
     cache.count_use(layer.first + expert);

@@ -16,6 +16,9 @@ namespace shardfit {
 /// Where one of an expert's parameters lies in a slot of the cache.
 uint64_t offset_in_slot(const Description& model, const Step& experts, ParameterId id);
 
+/// Whether each token's `chosen` experts exist and differ, as those of a sound router do.
+bool are_possible(std::span<const Choice> choices, int64_t chosen, int64_t experts);
+
 /// Runs experts that are stored elsewhere, on disk or on the host. Only those that tokens have
 /// chosen are fetched, and the running device keeps them in its cache.
 class ExpertStream {

@@ -58,12 +58,14 @@ class Lowering {
     open_.store = store;
     streamed_ = store != runner;
     if (runner == source) return;
-    for (const ValueId value : carried_values(model_.units[unit])) {
-      stages_.push_back(
-          {.device = runner,
-           .rows = model_.values[value].rows,
-           .transfer = Stage::Transfer{
-               source, operand_of(value, model_, footprint_, arenas_[source]), operand(value)}});
+    const Unit& entered = model_.units[unit];
+    for (const ValueId value : carried_values(entered)) {
+      const bool is_choices = entered.is_experts() && value == entered.steps.front().inputs[1];
+      stages_.push_back({.device = runner,
+                         .rows = model_.values[value].rows,
+                         .transfer = Stage::Transfer{
+                             source, operand_of(value, model_, footprint_, arenas_[source]),
+                             operand(value), is_choices ? expert_count(model_, entered) : 0}});
     }
   }
 

@@ -15,6 +15,7 @@ struct Stage {
     int source = 0;
     Operand from;
     Operand to;
+    int64_t experts = 0;  ///< If not 0, the value holds choices among so many.
   };
   struct Read {
     StoredRange from;  ///< In a shard, or in the arena of the device that lends it.

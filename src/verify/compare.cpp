@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/faults.h"
+#include "base/topology.h"
 #include "verify/probe.h"
 
 namespace shardfit {
@@ -21,17 +22,24 @@ constexpr double kSuddenGrowth = 20;
 /// Takes the placed run's calls in turn.
 class Comparison {
  public:
-  explicit Comparison(std::span<const TracedCall> expected)
-      : expected_(expected), end_(expected.back().positions.end) {}
+  /// A call of one token cannot show whether the others would differ too. `trusts_steps` gives it
+  /// the benefit of that doubt.
+  Comparison(std::span<const TracedCall> expected, bool trusts_steps)
+      : expected_(expected), trusts_steps_(trusts_steps), end_(expected.back().positions.end) {}
 
   bool add(const TracedCall& call) {
     const std::vector<BlockOutput>& blocks = expected_[calls_++].blocks;
     for (const BlockOutput& right : blocks) {
       const double bound = std::max(kLeastDivergence, kSuddenGrowth * worst_);
-      for (const BlockOutput& found : call.blocks) {
-        if (found.module != right.module) continue;
-        add_block(call.positions, found, right, bound);
-        if (&right == &blocks.back()) add_logits(call.positions, found, right);
+      const bool is_head = &right == &blocks.back();
+      const Range positions{is_head ? call.positions.end - 1 : call.positions.begin,
+                            call.positions.end};
+      if (right.values.empty()) continue;
+      // Ranks have the same sums, so none stands out. Recovery gives up the last first.
+      for (auto found = call.blocks.rbegin(); found != call.blocks.rend(); ++found) {
+        if (found->module != right.module) continue;
+        add_block(positions, *found, right, bound);
+        if (is_head && positions.end <= end_) add_logits(*found, right);
       }
     }
     return call.positions.end < end_;
@@ -58,8 +66,9 @@ class Comparison {
     const auto diverges = [&](double error) { return error > bound; };
     const auto first = std::ranges::find_if(errors, diverges);
     const int64_t position = positions.begin + (first - errors.begin());
-    if (right.has_experts && std::ranges::count_if(errors, diverges) == 1 &&
-        std::isfinite(*first) && position > 0 && !result_.first_divergence) {
+    if (right.has_experts && (trusts_steps_ || positions.size() > 1) &&
+        std::ranges::count_if(errors, diverges) == 1 && std::isfinite(*first) && position > 0 &&
+        !result_.first_divergence) {
       end_ = position;
       errors.erase(first, errors.end());
     }
@@ -72,9 +81,9 @@ class Comparison {
     worst_ = std::max(worst_, block.error);
   }
 
-  void add_logits(Range positions, const BlockOutput& found, const BlockOutput& right) {
+  void add_logits(const BlockOutput& found, const BlockOutput& right) {
     double largest = result_.max_logit_error.value_or(0);
-    for (size_t i = 0; i < right.values.size() / positions.size() * rows_compared(positions); ++i) {
+    for (size_t i = 0; i < right.values.size(); ++i) {
       const double error = std::abs(double{found.values[i]} - right.values[i]);
       largest = std::isnan(error) ? HUGE_VAL : std::max(largest, error);
     }
@@ -89,19 +98,15 @@ class Comparison {
   }
 
   std::span<const TracedCall> expected_;
+  bool trusts_steps_;
   int64_t end_;  // Of the positions that can be compared.
   size_t calls_ = 0;
   double worst_ = 0;
   Verification result_;
 };
 
-}  // namespace
-
-Verification compare(ModelSource& source, Plan plan, const Rig& rig) {
-  plan.activations = Activations::float32;
-  plan.kv_cache = KvCache::f32;
-  const Passage passage =
-      Passage::made_up(source.description(plan)->spec, plan.context, kPrefill, kSteps);
+Verification compare_passage(ModelSource& source, Plan plan, const Rig& rig, const Passage& passage,
+                             bool trusts_steps) {
   plan.context = std::ssize(passage.tokens);
   plan.batch = 1;
 
@@ -113,7 +118,7 @@ Verification compare(ModelSource& source, Plan plan, const Rig& rig) {
   if (overflow) return {.symptoms = {blame_for_overflow(overflow->module)}};
 
   const auto compared = [&](const Rig& on) {
-    Comparison comparison(expected);
+    Comparison comparison(expected, trusts_steps);
     replay_placed(source, plan, on, passage,
                   [&](const TracedCall& call) { return comparison.add(call); });
     return std::move(comparison).result();
@@ -131,13 +136,45 @@ Verification compare(ModelSource& source, Plan plan, const Rig& rig) {
     found.faults = error.faults();
     found.symptoms = {error.what()};
   }
-  if (const std::optional<BlockError>& block = found.first_divergence) {
+  if (std::optional<BlockError>& block = found.first_divergence) {
     if (found.faults.empty()) found.faults = {miscompute(block->device)};
+    const Fault& cause = found.faults.front();
+    if (plan.tp > 1) block->device = cause.kind == Fault::Kind::bad_link ? cause.to : cause.device;
     found.symptoms.push_back(
         fmt::format("the run first diverges from one on the CPU alone at {}, on {}", block->module,
                     block->device));
   }
   return found;
+}
+
+}  // namespace
+
+Verification compare(ModelSource& source, Plan plan, const Rig& rig) {
+  plan.activations = Activations::float32;
+  plan.kv_cache = KvCache::f32;
+  const std::shared_ptr<const Description> model = source.description(plan);
+  const auto passage = [&](uint64_t seed) {
+    return Passage::made_up(model->spec, plan.context, kPrefill, kSteps, seed);
+  };
+  Verification found = compare_passage(source, plan, rig, passage(1), true);
+  // A near tie belongs to its tokens, and a fault does not.
+  if (!found.ok() || found.tokens == std::ssize(passage(1).tokens)) return found;
+  return compare_passage(source, plan, rig, passage(2), plan.chunk_tokens == 1);
+}
+
+uint64_t comparison_bytes(const Description& model, int ranks) {
+  const Spec& spec = model.spec;
+  const Sizing alone{.context = kPrefill + kSteps,
+                     .threads = usable_cores(),
+                     .chunk_tokens = kPrefill,
+                     .piece_bytes = kMiB};
+  const Placement streamed{alone,
+                           {{{DeviceKind::cpu}}},
+                           Assignment(model.units.size(), Home{.device = 0, .streamed = true})};
+  const uint64_t trace =
+      alone.context * spec.hidden * model.units.size() + (kSteps + 2) * spec.vocabulary;
+  return (ranks + 1) * trace * sizeof(float) +
+         streamed.uses(Footprint(model, alone)).front().total();
 }
 
 }  // namespace shardfit

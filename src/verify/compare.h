@@ -10,4 +10,7 @@ namespace shardfit {
 /// differences. Faults that the rig's checks find are in the result, and not thrown.
 Verification compare(ModelSource& source, Plan plan, const Rig& rig);
 
+/// The host memory that this takes beside a plan of so many tensor-parallel `ranks`.
+uint64_t comparison_bytes(const Description& model, int ranks);
+
 }  // namespace shardfit

@@ -53,6 +53,8 @@ Plan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan, Model
     has_spared_host |= spares_host && name.is_host();
     if (!spares_host || !name.is_host()) options.max_memory[device.name] = device.budget_bytes;
   }
+  const bool takes_spare = options.max_memory.empty() && plan.spare_host_bytes > 0;
+  if (takes_spare) options.max_memory["cpu"] = plan.spare_host_bytes;
   if (options.max_memory.empty()) {
     fail<CheckError>(
         "{}", has_spared_host ? "--no-offload rules out the CPU" : "the plan has no other device");
@@ -76,6 +78,8 @@ Plan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan, Model
     fail<CheckError>("on the other devices the model does not fit{}: memory is {} short",
                      plan.offload ? "" : " with --no-offload", format_size(next.shortfall_bytes));
   }
+  if (takes_spare) return next;
+  next.spare_host_bytes = plan.spare_host_bytes;
   for (DevicePlan& device : next.devices) {
     device.budget_source =
         std::ranges::find(plan.devices, device.name, &DevicePlan::name)->budget_source;

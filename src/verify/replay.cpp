@@ -29,9 +29,9 @@ void replay(Runner& runner, const Plan& plan, const Passage& passage, const Trac
   feed(runner, passage, traced_chunk(plan), [&](Range positions) {
     BlockOutput head{plan.placements.back().module, plan.placements.back().decode};
     const Range wanted = positions.within({passage.first_wanted, positions.end});
-    for (int64_t output = 0; output < wanted.size(); ++output) {
-      const std::span<const float> row = runner.logits(output);
-      head.values.insert(head.values.end(), row.begin(), row.end());
+    if (!wanted.empty() && positions.end >= passage.prefill) {
+      const std::span<const float> row = runner.logits(wanted.size() - 1);
+      head.values.assign(row.begin(), row.end());
     }
     TracedCall call{positions, runner.take_trace()};
     call.blocks.push_back(std::move(head));
@@ -42,11 +42,12 @@ void replay(Runner& runner, const Plan& plan, const Passage& passage, const Trac
 
 }  // namespace
 
-Passage Passage::made_up(const Spec& spec, int64_t context, int64_t prefill, int64_t steps) {
+Passage Passage::made_up(const Spec& spec, int64_t context, int64_t prefill, int64_t steps,
+                         uint64_t seed) {
   const int64_t length = std::min(context, prefill + steps);
   Passage passage{std::vector<TokenId>(length), std::max<int64_t>(length - steps, 1)};
   for (int64_t at = 0; at < length; ++at) {
-    passage.tokens[at] = static_cast<TokenId>(scrambled(1, at + 1) % spec.vocabulary);
+    passage.tokens[at] = static_cast<TokenId>(scrambled(seed, at + 1) % spec.vocabulary);
   }
   return passage;
 }
@@ -69,7 +70,10 @@ void feed(Runner& runner, const Passage& passage, int64_t chunk_tokens,
 void replay_placed(ModelSource& source, const Plan& plan, Rig rig, const Passage& passage,
                    const TraceReader& go_on) {
   rig.precautions.traces = true;
-  replay(*source.load(plan, rig), plan, passage, go_on);
+  replay(*source.load(plan, rig), plan, passage, [&](TracedCall call) {
+    rig.interposer->tokens += call.positions.size();
+    return go_on(std::move(call));
+  });
 }
 
 void replay_alone(ModelSource& source, const Plan& plan, const cpu::Kernels& kernels,
@@ -83,7 +87,7 @@ void replay_alone(ModelSource& source, const Plan& plan, const cpu::Kernels& ker
   sizing.batch = 1;
   sizing.threads = std::min(sizing.threads, usable_cores());
   sizing.chunk_tokens = traced_chunk(plan);
-  sizing.logit_rows = std::min(sizing.chunk_tokens, sizing.context - passage.first_wanted);
+  sizing.logit_rows = 1;
   sizing.piece_bytes = kMiB;
   const Rig rig{&kernels, {.checks = true, .traces = true}};
   Executor executor(model, placement, open_devices(*model, placement, rig), source.open_shards(),

@@ -11,7 +11,8 @@ namespace shardfit {
 /// Tokens to run from an empty context: the first `prefill` in chunks, and the rest one at a time.
 struct Passage {
   /// Ids from all over the vocabulary, as many as asked for and as `context` holds.
-  static Passage made_up(const Spec& spec, int64_t context, int64_t prefill, int64_t steps);
+  static Passage made_up(const Spec& spec, int64_t context, int64_t prefill, int64_t steps,
+                         uint64_t seed = 1);
 
   std::vector<TokenId> tokens;
   int64_t prefill = 0;
@@ -22,7 +23,8 @@ struct Passage {
 void feed(Runner& runner, const Passage& passage, int64_t chunk_tokens,
           const std::function<bool(Range)>& go_on);
 
-/// What one forward call has left in every block, and then in the head.
+/// What one forward call has left in every block, and then in the head. That has the logits of the
+/// call's last token, from the last of the prefill on.
 struct TracedCall {
   Range positions;
   std::vector<BlockOutput> blocks;

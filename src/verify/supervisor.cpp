@@ -68,7 +68,8 @@ void Supervisor::diagnose(const std::vector<TokenId>& tokens) {
     fail<CheckError>("the logits are not finite: {}", cause.what());
   }
   runner_.reset();
-  const Passage passage{tokens, std::ssize(tokens), std::ssize(tokens) - 1};
+  // The last token goes alone, to take the kernels and devices of a decode step.
+  const Passage passage{tokens, std::ssize(tokens) - 1, std::ssize(tokens) - 1};
   const auto overflow = first_not_finite(
       [&](const TraceReader& read) { replay_alone(source_, plan_, kernels(), passage, read); });
   if (overflow) {
@@ -88,7 +89,9 @@ void Supervisor::diagnose(const std::vector<TokenId>& tokens) {
       spoilt ? fmt::format("{} leaves values that are not finite in {}, as the CPU alone does not",
                            device, spoilt->module)
              : fmt::format("{} gave logits that are not finite, but not when asked again", device);
-  recover({symptom, {miscompute(device)}}, spoilt.has_value());
+  recover(
+      {symptom, {miscompute(device)}},
+      spoilt || std::ranges::count(recoveries_, Recovery::Action::reload, &Recovery::action) > 0);
 }
 
 void Supervisor::recover(const FaultError& error, bool is_repeatable) {

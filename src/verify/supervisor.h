@@ -56,7 +56,7 @@ class Supervisor {
  private:
   std::unique_ptr<Runner> load_and_probe();
   void diagnose(const std::vector<TokenId>& tokens);
-  /// `is_repeatable` is false for a fault that no second look has confirmed.
+  /// `is_repeatable` is false for a fault that has been seen only once.
   void recover(const FaultError& error, bool is_repeatable = true);
   void avoid(const FaultError& error);
   void check_may_recover(const FaultError& error) const;

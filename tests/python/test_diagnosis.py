@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 
 import pytest
 import torch
@@ -54,6 +55,19 @@ def test_verify_names_the_fault_and_the_first_block_after_it(kind, llama):
     for launcher in ((), mpirun(2)):
         result = run_json("verify", llama, "--tp", 2, env=drill(kind), launcher=launcher, status=4)
         assert result["faults"] == [DRILLS[kind][1]]
+
+
+def test_verify_names_the_rank_that_is_at_fault_and_one_that_fails_later(llama):
+    for device in ("cpu:0", "cpu:1"):
+        env = {"SHARDFIT_FAULT": f"kind=miscompute,device={device},after_tokens=2"}
+        result = run_json("verify", llama, "--tp", 2, env=env, status=4)
+        assert result["first_divergence"]["device"] == result["faults"][0]["device"] == device
+
+
+def test_verify_keeps_to_the_peak_that_it_shows(smollm2):
+    done = run("verify", smollm2, "--max-memory", "cpu=8MiB", launcher=("time", "-f", "%M"))
+    shown = float(re.search(r"Peak host memory is at most ([\d.]+) MiB", done.stderr)[1])
+    assert int(done.stderr.split()[-1]) / 1024 <= shown
 
 
 def test_doctor_times_every_device_and_link_for_the_planner(llama, tmp_path):

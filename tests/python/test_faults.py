@@ -136,6 +136,19 @@ def test_every_family_recovers_past_its_window(family, tmp_path):
         assert rows[0]["recoveries"] == [recovery(kind)]
 
 
+@pytest.mark.parametrize("kind", ["zeros", "nan", "bitflip", "stale"])
+@pytest.mark.parametrize("budgets", ["cpu:0=300KB,cpu:1=1400KB", "cpu:0=450KB,cpu:1=450KB"])
+def test_spoilt_choices_of_experts_are_a_bad_link(kind, budgets, tmp_path):
+    folder, flags = make_family(tmp_path / "model", "mixtral"), ("--max-memory", budgets)
+    row = run_json(*ask(folder, tmp_path), *flags, env=drill(kind, 3))
+    assert row["token_ids"] == their_greedy(load(folder), PROMPTS[0], NEW)
+    assert row["recoveries"] == [recovery(kind)]
+    apart = {"": "cpu:0", "model.layers.1.mlp.experts": "cpu:1"}
+    (tmp_path / "map.json").write_text(json.dumps(apart))
+    asked = ("verify", folder, "--device-map", tmp_path / "map.json")
+    assert run_json(*asked, env=drill(kind), status=4)["faults"] == [LINK]
+
+
 def test_scoring_and_benchmarks_recover_too(llama, tmp_path):
     tokens, env = some_tokens(40), drill("stale", 25)
     found = our_logits(llama, tokens, tmp_path, *SPLIT, *FLOAT, "--prefill", 20, env=env)
@@ -202,11 +215,12 @@ def test_a_lost_gpu_takes_all_gpus_and_says_how_to_restart(small, tmp_path):
     folder, expected = small
     env = {**SHIM, "SHARDFIT_FAULT": "kind=lost,device=cuda:0,after_tokens=4"}
     env["CUDA_VISIBLE_DEVICES"] = "1,GPU-aaaa"
-    done = run(*ask(folder, tmp_path), "--json", env=env)
-    assert json.loads(done.stdout)["token_ids"] == expected
-    assert "restart it with CUDA_VISIBLE_DEVICES=GPU-aaaa." in done.stderr
-    assert "runs on cpu alone" in done.stderr
-    for flags in (("--devices", "0,1"), ("--no-offload",)):
+    for flags in ((), ("--tp", 2), ("--pp", 2)):
+        done = run(*ask(folder, tmp_path), *flags, "--json", env=env)
+        assert json.loads(done.stdout)["token_ids"] == expected
+        assert "restart it with CUDA_VISIBLE_DEVICES=GPU-aaaa." in done.stderr
+        assert "runs on cpu alone" in done.stderr
+    for flags in (("--devices", "0,1"), ("--devices", "0,1", "--tp", 2), ("--no-offload",)):
         result = run_json(*ask(folder, tmp_path), *flags, env=env, status=4)
         assert result["faults"] == [{"kind": "lost", "device": "cuda:0"}]
         assert "CUDA_VISIBLE_DEVICES=GPU-aaaa." in result["error"]
@@ -251,8 +265,8 @@ def test_a_token_that_only_the_probe_uses_may_be_broken(own_llama, greedy, tmp_p
 def test_a_bad_drill_is_bad_input_and_an_idle_one_a_warning(llama, tmp_path):
     asked = (*ask(llama, tmp_path), *SPLIT, "--json")
     assert "'fire'" in run(*asked, env={"SHARDFIT_FAULT": "kind=fire"}, status=2).stderr
-    done = run(*asked, env={"SHARDFIT_FAULT": "kind=lost,device=cpu:7"})
-    assert "names cpu:7" in done.stderr and json.loads(done.stdout)["recoveries"] == []
+    done = run(*asked, "--device-map", "auto", env=drill("lost"))
+    assert "names cpu:1" in done.stderr and json.loads(done.stdout)["recoveries"] == []
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])

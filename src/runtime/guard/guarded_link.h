@@ -26,7 +26,8 @@ class GuardedLink final : public Link {
   void check();
 
  private:
-  enum Total { summed, sent, received, kTotals };
+  enum Total { summed, sent, received };
+  static constexpr size_t kTotals = 3;
   struct Report {
     std::array<uint64_t, kTotals> totals{};
     uint64_t adds_rightly = 0;

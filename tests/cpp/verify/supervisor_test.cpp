@@ -157,6 +157,22 @@ TEST_F(Supervised, AFaultThatDoesNotComeAgainCostsNoDevice) {
   EXPECT_EQ(supervisor.plan().devices.size(), 2);
 }
 
+TEST_F(Supervised, OneThatComesAgainLaterDoes) {
+  Supervisor supervisor = supervise();
+  source.on_logits = [row = 0](std::span<float> logits) mutable {
+    if (++row % 3 == 0) logits[0] = NAN;
+  };
+  EXPECT_EQ(best_tokens(supervisor), right_tokens());
+  EXPECT_THAT(supervisor.recoveries(), ElementsAre(testing::_, Recovery{miscompute("cpu:1")}));
+}
+
+TEST_F(Supervised, ADivergenceOfEveryDecodeStepIsNoNearTie) {
+  source.on_block = [](BlockOutput& block) {
+    if (block.module == "model.layers.2" && block.values.size() == 16) block.values[0] += 100;
+  };
+  EXPECT_THAT(compare(source, plan, source.rig(plan)).faults, ElementsAre(miscompute("cpu:1")));
+}
+
 TEST_F(Supervised, ALinkThatIsBadThroughTheHostTooCostsItsLaterEnd) {
   source.on_logits = [](auto /*logits*/) { fail_with("bad", {bad_link("cpu:1", "cpu:0")}); };
   Supervisor supervisor = supervise();
