@@ -12,7 +12,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Modules.cmake)
 
 set(SHARDFIT_MODULES base encoding hub text checkpoint model plan device comm runtime drill verify
-                     engine compress api cli)
+                     engine compress calibrate api cli)
 foreach(module IN LISTS SHARDFIT_MODULES)
   add_subdirectory(src/${module})
 endforeach()

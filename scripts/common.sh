@@ -5,8 +5,9 @@ set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 build_packages=(g++ cmake ninja-build ccache pkg-config ca-certificates libcli11-dev libcsv-dev
-  libcurl4-openssl-dev libfmt-dev libhwloc-dev libhwy-dev libopenmpi-dev libpcre2-dev
-  libsimdjson-dev libssl-dev libutf8proc-dev nlohmann-json3-dev openmpi-bin)
+  libcurl4-openssl-dev libfmt-dev libhwloc-dev libhwy-dev libopenblas-dev libopenmpi-dev
+  libpcre2-dev libsimdjson-dev libssl-dev libutf8proc-dev libyaml-cpp-dev nlohmann-json3-dev
+  openmpi-bin)
 test_packages=(libboost-context-dev libgmock-dev libgtest-dev)
 
 # Installs those of the given Debian packages that are missing. Where it may not, it lists them and

@@ -14,6 +14,9 @@ enum class CompressedFormat {
   mxfp4,  ///< The experts of gpt-oss, for the scheme MXFP4A16.
 };
 
+enum class CompressMethod { rtn, gptq };
+enum class PruneMethod { sparsegpt, wanda };
+
 /// Each member is the command-line flag of the same name.
 struct CompressOptions {
   std::filesystem::path output;
@@ -24,6 +27,21 @@ struct CompressOptions {
   std::vector<std::string> ignore;
   uint64_t max_shard_size = 5'000'000'000;
   bool overwrite = false;
+
+  std::optional<CompressMethod> method;  ///< By default `gptq` if there is a data set.
+  std::optional<double> dampening;
+  std::optional<double> smoothing;  ///< The strength of SmoothQuant.
+  std::string sparsity;             ///< "0.5" or "2:4".
+  std::optional<PruneMethod> prune_method;
+  std::filesystem::path recipe;
+  std::optional<uint64_t> fit;
+
+  std::filesystem::path dataset;  ///< Without one, the model writes what text is needed.
+  std::optional<int64_t> num_calibration_samples;
+  std::optional<int64_t> max_seq_length;
+  bool shuffle = true;
+  uint64_t seed = 0;
+  bool resume = false;
 };
 
 struct CompressedModule {
@@ -40,6 +58,21 @@ struct KeptModule {
   std::string reason;
 };
 
+/// Where calibration had to do something other than what was asked.
+struct Fallback {
+  std::string name;
+  std::string reason;
+};
+
+struct Calibration {
+  int64_t samples = 0;
+  int64_t tokens = 0;
+  std::vector<Fallback> fallbacks;
+  /// Of the output as it was saved, from the original, in nats a token.
+  double kl_divergence = 0;
+  int64_t held_out_tokens = 0;
+};
+
 struct IgnoreMatches {
   std::string pattern;
   std::vector<std::string> modules;
@@ -52,6 +85,7 @@ struct CompressReport {
   std::vector<KeptModule> kept;
   std::vector<IgnoreMatches> ignored;
   std::vector<std::string> warnings;  ///< Each has gone to the reporter too.
+  std::optional<Calibration> calibration;
 };
 
 }  // namespace shardfit

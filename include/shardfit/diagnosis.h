@@ -60,6 +60,7 @@ struct MachineLimits {
   std::string driver;
   std::string nccl;
   std::string mpi;
+  std::string blas;
 };
 
 /// What `doctor` found.

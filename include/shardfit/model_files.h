@@ -61,10 +61,12 @@ class ModelFiles {
 
   /// Counts what is stored, reading every weight. This and `compress` work for any family.
   Inspection inspect(std::optional<int> threads = std::nullopt) const;
-  /// Writes a quantized copy, a piece at a time. The threads and host budgets of `placement` bound
-  /// the work, and never change the result.
+  /// Writes a quantized or pruned copy, a block at a time, within the budgets of `placement`.
+  /// Calibration needs a family that can be run. In a `Job`, every rank calls this.
   CompressReport compress(const CompressOptions& options,
                           const PlacementOptions& placement = {}) const;
+  /// The memory that `compress` would take.
+  Plan plan_compress(const CompressOptions& options, const PlacementOptions& placement = {}) const;
 
   class State;
 

@@ -2,14 +2,16 @@
 
 #include <algorithm>
 
-#include "api/files_state.h"
+#include "api/files_source.h"
+#include "api/job_state.h"
 #include "api/machine.h"
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
 #include "base/topology.h"
+#include "calibrate/one_shot.h"
+#include "comm/threads.h"
 #include "compress/inspect.h"
-#include "plan/devices.h"
 
 namespace shardfit {
 namespace {
@@ -18,21 +20,38 @@ std::shared_ptr<hub::Source> shared_source(const std::shared_ptr<ModelFiles::Sta
   return {state, &state->source()};
 }
 
-int thread_count(std::optional<int> threads) {
-  const int usual = std::min(usable_cores(), limits::kThreads);
-  return static_cast<int>(within("--threads", threads.value_or(usual), 1, limits::kThreads));
+/// The host's budgets as one, and the first GPU if it is of use. A budget for a GPU alone leaves
+/// the host open.
+Workplace workplace(const PlacementOptions& placement, bool uses_gpu, uint64_t program_bytes) {
+  Machine machine = observe_machine({});
+  if (!uses_gpu) machine.usable_gpus = Machine().usable_gpus;  // Not worth starting the driver for.
+  Workplace place{.host = {{DeviceKind::cpu}},
+                  .threads = process_threads(placement, machine),
+                  .offload = placement.offload};
+  for (const DeviceBudget& device : select_devices(placement, machine, program_bytes)) {
+    if (device.name.is_host()) {
+      place.host.bytes += device.bytes;
+      place.host.source = device.source;
+    } else if (uses_gpu && !place.gpu && device.bytes > 0) {
+      place.gpu = device;
+    }
+  }
+  if (place.host.source.empty())
+    place.host = {{DeviceKind::cpu}, machine.memory.bytes, machine.memory.source};
+  return place;
 }
 
-/// The encoders run on the host, whatever the devices. A budget for a GPU alone leaves it open.
-DeviceBudget host_budget(const PlacementOptions& placement) {
-  Machine machine = observe_machine({});
-  machine.usable_gpus = Machine().usable_gpus;  // Not worth starting the driver for.
-  std::vector<DeviceBudget> hosts = select_devices(placement, machine, 0);
-  std::erase_if(hosts, [](const DeviceBudget& device) { return !device.name.is_host(); });
-  if (hosts.empty()) return {{DeviceKind::cpu}, machine.memory.bytes, machine.memory.source};
-  DeviceBudget all{{DeviceKind::cpu}, 0, hosts.front().source};
-  for (const DeviceBudget& host : hosts) all.bytes += host.bytes;
-  return all;
+/// A rank has its seat's device, and beside a GPU its share of the host.
+Workplace workplace_in(Job::State& job, ModelFiles::State& files,
+                       const PlacementOptions& placement) {
+  const Neighbours neighbours = job.neighbours();
+  const Seat seat =
+      seat_process(placement, observe_machine(files.reporter()), files.program_bytes(), neighbours);
+  if (seat.device.name.is_host())
+    return {seat.device, std::nullopt, seat.threads, placement.offload};
+  DeviceBudget host = workplace(placement, false, files.program_bytes()).host;
+  if (host.source != kGivenBudget) host.bytes /= neighbours.on_host.count;
+  return {host, seat.device, seat.threads, placement.offload};
 }
 
 /// The flags that quantize while loading mean the same here.
@@ -63,41 +82,155 @@ void warn_of_idle_flags(const PlacementOptions& placement, const Reporter& repor
   }
 }
 
-Plan shortfall(const std::string& model, const DeviceBudget& budget, uint64_t needed) {
+void warn_of_idle_data(const CompressOptions& options, const Reporter& reporter) {
+  if (!options.dataset.empty() || options.num_calibration_samples || options.max_seq_length) {
+    reporter.warn("rounding to nearest uses no calibration data; --method gptq does");
+  }
+  if (options.resume)
+    reporter.warn("--resume has no effect, as rounding to nearest saves no state");
+}
+
+Plan plan_of(ModelFiles::State& files, const Workplace& place, const Needs& needs,
+             uint64_t overhead_bytes) {
   Plan plan;
-  plan.model = model;
-  plan.fits = false;
-  plan.devices = {{.name = budget.name.text(),
-                   .budget_bytes = budget.bytes,
-                   .budget_source = budget.source,
-                   .scratch_bytes = needed}};
-  plan.shortfall_bytes = needed - budget.bytes;
-  plan.suggestions = {{{"--devices", "cpu", "--max-memory", fmt::format("cpu={}", needed)},
-                       "one thread needs that much"}};
+  plan.model = files.name();
+  plan.commit = files.source().commit();
+  plan.threads = place.threads;
+  plan.offloaded_bytes = needs.spills ? needs.activation_bytes : 0;
+  plan.host_overhead_bytes = overhead_bytes + (place.gpu ? kHostBytesPerGpu : 0);
+  plan.predicted_peak_rss_bytes = plan.host_overhead_bytes + needs.host_bytes;
+  std::vector<std::string> names;
+  std::vector<std::string> budgets;
+  const auto add = [&](const DeviceBudget& budget, uint64_t bytes) {
+    plan.devices.push_back({.name = budget.name.text(),
+                            .budget_bytes = budget.bytes,
+                            .budget_source = budget.source,
+                            .scratch_bytes = bytes,
+                            .driver_reserve_bytes = budget.driver_reserve});
+    plan.shortfall_bytes += bytes - std::min(bytes, budget.bytes);
+    names.push_back(budget.name.is_host() ? "cpu" : budget.name.text());
+    budgets.push_back(fmt::format("{}={}", names.back(), std::max(bytes, budget.bytes)));
+  };
+  if (place.gpu) add(*place.gpu, needs.gpu_bytes);
+  add(place.host, needs.host_bytes);
+  plan.fits = plan.shortfall_bytes == 0;
+  if (needs.spills)
+    plan.notes.emplace_back(
+        "the activations lie in temporary files; SHARDFIT_SPILL_DIR names their folder");
+  if (plan.fits) return plan;
+  plan.suggestions = {{{"--devices", join(names, ","), "--max-memory", join(budgets, ",")},
+                       "the least that it needs"}};
   return plan;
 }
+
+/// All that is known of a job before any weight is read.
+class Compression {
+ public:
+  Compression(const std::shared_ptr<ModelFiles::State>& files, const CompressOptions& options,
+              const PlacementOptions& placement)
+      : files_(*files),
+        placement_(placement),
+        method_(merged(options, placement)),
+        model_(shared_source(files), files->reporter()) {
+    warn_of_idle_flags(placement, files_.reporter());
+    if (!method_.calibrates()) warn_of_idle_data(options, files_.reporter());
+  }
+
+  Plan plan() {
+    if (!method_.calibrates()) return plan_rounding(method_.select(model_));
+    const Workplace place = workplace(placement_, true, files_.program_bytes());
+    return plan_calibration(OneShot(order(place), nullptr), place);
+  }
+
+  CompressReport run(const FilesSource& source) {
+    const std::shared_ptr<Job::State> job = Job::State::current();
+    if (!method_.calibrates()) {
+      if (job && job->processes().rank() != 0) return {};
+      const Selection selection = method_.select(model_);
+      return round_model(model_, method_, selection, fitting(plan_rounding(selection)).threads,
+                         files_.reporter());
+    }
+    const std::shared_ptr<Transport> alone = connect_threads(1).front();
+    Transport& ranks = job ? job->processes() : *alone;
+    const auto calibrate = [&] {
+      if (job) job->begin_compress();
+      const Workplace place = job ? workplace_in(*job, files_, placement_)
+                                  : workplace(placement_, true, files_.program_bytes());
+      OneShot shot(order(place), &ranks);
+      const Plan plan = fitting(plan_calibration(shot, place));
+      if (place.gpu) check_devices_exist({.devices = {*place.gpu}});
+      return shot.run(source.rig_for(plan, true));
+    };
+    if (!job) return calibrate();
+    try {
+      return calibrate();
+    } catch (const DoesNotFitError&) {
+      ranks.raise(Failure::of(std::current_exception(), ranks.rank()));
+      throw;
+    } catch (...) {
+      return together(ranks, []() -> CompressReport { throw; });
+    }
+  }
+
+ private:
+  static Plan fitting(Plan plan) {
+    if (!plan.fits) throw DoesNotFitError(plan);
+    return plan;
+  }
+
+  OneShot::Order order(const Workplace& place) {
+    method_.select(model_);  // Its refusal of a model that is quantized already is the clearer.
+    if (!is_runnable(model_.config())) {
+      fail("calibration must run the model, and shardfit cannot run {}; --method rtn needs no data",
+           quote(model_.type()));
+    }
+    return {
+        model_,         method_, {files_.description(), [this] { return files_.fetch_weights(); }},
+        files_.codec(), place,   files_.reporter()};
+  }
+
+  Plan plan_calibration(const OneShot& shot, const Workplace& place) {
+    Plan plan =
+        plan_of(files_, place, shot.needs(), files_.program_bytes() + shot.overhead_bytes());
+    plan.context = shot.context();
+    plan.kv_cache = KvCache::f32;
+    return plan;
+  }
+
+  // A small budget costs threads.
+  Plan plan_rounding(const Selection& selection) {
+    constexpr uint64_t kPerTensor = 4 * kKiB;
+    const uint64_t each = std::max<uint64_t>(
+        1, ModelWriter(model_, selection, method_.options().max_shard_size).thread_bytes());
+    Workplace place = workplace(placement_, false, 0);
+    place.threads =
+        static_cast<int>(std::clamp<uint64_t>(place.host.bytes / each, 1, place.threads));
+    return plan_of(files_, place, {.host_bytes = place.threads * each},
+                   files_.bare_program_bytes() + kPerTensor * selection.conversions.size());
+  }
+
+  ModelFiles::State& files_;
+  const PlacementOptions& placement_;
+  Method method_;
+  AnyModel model_;
+};
 
 }  // namespace
 
 Inspection ModelFiles::inspect(std::optional<int> threads) const {
-  const int count = thread_count(threads);
+  const int count = process_threads({.threads = threads}, {.cores = usable_cores()});
   const Reporter& reporter = state_->reporter();
   return inspect_model(AnyModel(shared_source(state_), reporter), count, reporter);
 }
 
+Plan ModelFiles::plan_compress(const CompressOptions& options,
+                               const PlacementOptions& placement) const {
+  return Compression(state_, options, placement).plan();
+}
+
 CompressReport ModelFiles::compress(const CompressOptions& options,
                                     const PlacementOptions& placement) const {
-  const auto wanted = static_cast<uint64_t>(thread_count(placement.threads));
-  const DeviceBudget budget = host_budget(placement);
-  warn_of_idle_flags(placement, state_->reporter());
-  const auto allow_threads = [&](uint64_t thread_bytes) {
-    if (thread_bytes > budget.bytes) {
-      throw DoesNotFitError(shortfall(state_->name(), budget, thread_bytes));
-    }
-    return static_cast<int>(std::min(wanted, budget.bytes / thread_bytes));
-  };
-  return compress_model(shared_source(state_), merged(options, placement), allow_threads,
-                        state_->reporter());
+  return Compression(state_, options, placement).run(FilesSource(*this));
 }
 
 }  // namespace shardfit

@@ -3,6 +3,7 @@
 #include "api/machine.h"
 #include "base/error.h"
 #include "base/topology.h"
+#include "calibrate/blas.h"
 #include "comm/mpi/processes.h"
 #include "comm/nccl/link.h"
 #include "device/cpu/isa.h"
@@ -70,7 +71,8 @@ Checkup doctor(const PlacementOptions& options, const Reporter& reporter) {
       .instruction_set = rig.kernels->isa,
       .driver = driver.summary(),
       .nccl = driver.gpus == 0 ? "not tried, as there is no GPU" : or_available(nccl::absence()),
-      .mpi = or_available(mpi::absence())};
+      .mpi = or_available(mpi::absence()),
+      .blas = blas::summary()};
   return checkup;
 }
 

@@ -113,9 +113,9 @@ const text::TokenizerFootprint& ModelFiles::State::tokenizer_memory() {
   return *tokenizer_memory_;
 }
 
-uint64_t ModelFiles::State::program_bytes() {
+uint64_t ModelFiles::State::bare_program_bytes() const {
   return kProgramBytes + (source_->commit() ? kNetworkBytes : 0) +
-         (mpi::launched_processes() > 1 ? kMpiBytes : 0) + tokenizer_memory().loaded_bytes;
+         (mpi::launched_processes() > 1 ? kMpiBytes : 0);
 }
 
 void ModelFiles::State::complete(Plan& plan) {

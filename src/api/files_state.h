@@ -41,7 +41,9 @@ class ModelFiles::State {
   std::vector<File> fetch_weights();
 
   /// The host memory that the process takes apart from a plan's devices and bookkeeping.
-  uint64_t program_bytes();
+  uint64_t program_bytes() { return bare_program_bytes() + tokenizer_memory().loaded_bytes; }
+  /// Without a tokenizer.
+  uint64_t bare_program_bytes() const;
   /// Adds the model's identity to a plan, a sketch's caveats, and the peak of reading its
   /// tokenizer.
   void complete(Plan& plan);

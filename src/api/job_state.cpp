@@ -16,6 +16,9 @@ namespace {
 constexpr const char* kSurvey = "survey";
 constexpr const char* kFetch = "fetch";
 constexpr const char* kLoad = "load";
+constexpr const char* kCompress = "compress";
+constexpr const char* kOtherCommand =
+    "it was not asked to do what rank 0 was; give all processes the same command";
 constexpr const char* kWhere = "a rank's message";
 
 Json::Object identity(ModelFiles::State& files) {
@@ -170,16 +173,25 @@ void Job::State::agree(const Json::Object& own) {
   }
 }
 
-std::vector<Seat> Job::State::survey(ModelFiles::State& files, const PlacementOptions& options) {
-  agree(identity(files));
-  agree(shared_options(options));
+void Job::State::begin_compress() {
+  if (processes_->rank() == 0) return command(kCompress);
+  if (processes_->broadcast_text("") != kCompress) fail("{}", kOtherCommand);
+}
+
+Neighbours Job::State::neighbours() {
   const Json place = Json::Object{{"host", host_name()},
                                   {"cpus", usable_cpus()},
                                   {"gpus", environment("CUDA_VISIBLE_DEVICES").value_or("")}};
   const Json everyone =
       Json::parse(processes_->broadcast_text(gathered(*processes_, place).dump()), kWhere);
-  const Seat own = seat_process(options, observe_machine(files.reporter()), files.program_bytes(),
-                                neighbours_in({everyone, kWhere}, processes_->rank()));
+  return neighbours_in({everyone, kWhere}, processes_->rank());
+}
+
+std::vector<Seat> Job::State::survey(ModelFiles::State& files, const PlacementOptions& options) {
+  agree(identity(files));
+  agree(shared_options(options));
+  const Seat own =
+      seat_process(options, observe_machine(files.reporter()), files.program_bytes(), neighbours());
   const Json all = gathered(*processes_, seat_json(own));
   std::vector<Seat> seats;
   for (const JsonField& seat : JsonField(all, kWhere).items()) seats.push_back(read_seat(seat));
@@ -224,6 +236,7 @@ void Job::State::follow(ModelFiles::State& files, const PlacementOptions& option
     const std::string name = processes_->broadcast_text("");
     if (name == kSurvey) survey(files, options);
     if (name == kFetch) fetch_alike(files);
+    if (name == kCompress) fail("{}", kOtherCommand);
     if (name != kLoad) continue;
     const Plan plan = Plan::from_json(processes_->broadcast_text(""));
     check_options_allow(options, plan);
@@ -240,7 +253,7 @@ void Job::State::follow(ModelFiles::State& files, const PlacementOptions& option
 void Job::State::refuse_commands() {
   try {
     processes_->broadcast_text("");
-    fail("it was not asked to run a model, as rank 0 was; give all processes the same command");
+    fail("{}", kOtherCommand);
   } catch (const Error&) {
     processes_->raise(Failure::of(std::current_exception(), processes_->rank()));
   }

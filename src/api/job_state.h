@@ -23,6 +23,11 @@ class Job::State {
   mpi::Processes& processes() { return *processes_; }
   std::optional<int> status;  ///< Once it has ended.
 
+  // On all ranks together.
+  /// Refuses a rank that has been given something else to do.
+  void begin_compress();
+  Neighbours neighbours();
+
   // On rank 0. An InputError names a rank that has another model, or other options.
   /// Where each process would run, by its own options and machine.
   std::vector<Seat> seats(ModelFiles::State& files, const PlacementOptions& options);

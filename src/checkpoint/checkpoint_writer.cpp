@@ -8,9 +8,14 @@
 
 #include "base/error.h"
 #include "checkpoint/safetensors_writer.h"
+#include "hub/checksum.h"
 
 namespace shardfit {
 namespace {
+
+uint64_t element_bytes(const TensorInfo& tensor) {
+  return tensor.bytes == 0 ? 0 : tensor.bytes / element_count(tensor.shape);
+}
 
 std::vector<std::vector<TensorInfo>> fill_shards(const std::vector<std::vector<TensorInfo>>& groups,
                                                  uint64_t shard_bytes) {
@@ -26,11 +31,9 @@ std::vector<std::vector<TensorInfo>> fill_shards(const std::vector<std::vector<T
     shards.back().insert(shards.back().end(), group.begin(), group.end());
     filled += bytes;
   }
+  // With the widest types first, each tensor is aligned for readers that map the file.
+  for (auto& tensors : shards) std::ranges::stable_sort(tensors, std::greater(), element_bytes);
   return shards;
-}
-
-uint64_t element_bytes(const TensorInfo& tensor) {
-  return tensor.bytes == 0 ? 0 : tensor.bytes / element_count(tensor.shape);
 }
 
 }  // namespace
@@ -44,9 +47,7 @@ CheckpointWriter::CheckpointWriter(fs::path folder,
     const int shard = static_cast<int>(files_.size());
     const std::string number =
         shards.size() == 1 ? "" : fmt::format("-{:05}-of-{:05}", shard + 1, shards.size());
-    files_.emplace_back(folder_ / ("model" + number + ".safetensors"), O_WRONLY | O_CREAT | O_EXCL);
-    // With the widest types first, each tensor is aligned for readers that map the file.
-    std::ranges::stable_sort(tensors, std::greater(), element_bytes);
+    files_.emplace_back(folder_ / ("model" + number + ".safetensors"), O_RDWR | O_CREAT);
     uint64_t at = headers_.emplace_back(safetensors_header(tensors)).size();
     for (TensorInfo& tensor : tensors) {
       tensor.shard = shard;
@@ -58,6 +59,16 @@ CheckpointWriter::CheckpointWriter(fs::path folder,
            quote(tensor.name));
     }
   }
+}
+
+uint64_t CheckpointWriter::file_bytes(const std::vector<std::vector<TensorInfo>>& groups,
+                                      uint64_t shard_bytes) {
+  uint64_t bytes = 0;
+  for (const std::vector<TensorInfo>& tensors : fill_shards(groups, shard_bytes)) {
+    bytes += safetensors_header(tensors).size();
+    for (const TensorInfo& tensor : tensors) bytes += tensor.bytes;
+  }
+  return bytes;
 }
 
 void CheckpointWriter::write(const std::string& tensor, uint64_t offset,
@@ -78,11 +89,18 @@ void CheckpointWriter::write(const std::string& tensor, uint64_t offset,
   ::sync_file_range(file.descriptor(), start, std::ssize(bytes), SYNC_FILE_RANGE_WRITE);
 }
 
+std::string CheckpointWriter::digest(const std::string& tensor) const {
+  const TensorInfo& stored = tensors_.at(tensor);
+  return hub::digest_of(files_[stored.shard], stored.offset, stored.bytes);
+}
+
+void CheckpointWriter::sync() {
+  for (File& file : files_) file.sync();
+}
+
 void CheckpointWriter::finish(int64_t parameters) {
-  for (size_t shard = 0; shard < files_.size(); ++shard) {
-    files_[shard].write(headers_[shard]);
-    files_[shard].sync();
-  }
+  for (size_t shard = 0; shard < files_.size(); ++shard) files_[shard].write(headers_[shard]);
+  sync();
   if (files_.size() == 1) return;
   Json::Object homes;
   for (const auto& [name, tensor] : tensors_) {

@@ -15,12 +15,20 @@ namespace shardfit {
 class CheckpointWriter {
  public:
   /// The tensors of one group stay in one shard. A shard is larger than `shard_bytes` only if it
-  /// holds a single group.
+  /// holds a single group. What the files hold already is kept.
   CheckpointWriter(fs::path folder, const std::vector<std::vector<TensorInfo>>& groups,
                    uint64_t shard_bytes);
 
+  /// Of the files that those arguments make, with their headers.
+  static uint64_t file_bytes(const std::vector<std::vector<TensorInfo>>& groups,
+                             uint64_t shard_bytes);
+
   void write(const std::string& tensor, uint64_t offset, std::span<const std::byte> bytes) const;
-  /// Makes the files durable, and adds an index if there are several.
+  /// Of what the files now hold for a tensor.
+  std::string digest(const std::string& tensor) const;
+  /// Makes what has been written durable.
+  void sync();
+  /// Does that, and adds an index if there are several.
   void finish(int64_t parameters);
 
   uint64_t tensor_bytes() const { return tensor_bytes_; }

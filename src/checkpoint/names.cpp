@@ -60,7 +60,9 @@ std::string without_wrappers(std::string_view name) {
     // A regular expression may escape its dots, and end in an anchor.
     std::string_view bare = segments[i];
     const bool anchored = !drop_suffix(bare, '\\') && drop_suffix(bare, '$');
-    if (!is_wrapper(bare)) {
+    if (!start.empty() && bare.starts_with('*') && is_wrapper(bare.substr(1))) {  // After ".*".
+      kept.push_back("*" + std::string(i + 1 < segments.size() ? segments[++i] : ""));
+    } else if (!is_wrapper(bare)) {
       kept.emplace_back(segments[i]);
     } else if (i + 1 == segments.size() && !kept.empty()) {
       if (kept.back().ends_with('\\')) kept.back().pop_back();

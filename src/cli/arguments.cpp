@@ -191,11 +191,8 @@ void add_input_flags(Flags& flags, Arguments& arguments) {
 }
 
 void add_plan_flags(Flags& flags, Arguments& arguments) {
-  flags.value("--for", "COMMAND", "The command to plan for: generate",
-              [](const std::string& given) {
-                if (given != "generate")
-                  fail("--for: {} cannot be planned for; only generate can", quote(given));
-              });
+  flags.choice<bool>("--for", {"generate", "compress"}, arguments.plans_compress,
+                     "The command to plan for, whose flags this takes");
   flags.text("--export-device-map", "FILE", arguments.export_device_map,
              "Write a device_map for transformers");
 }
@@ -241,7 +238,8 @@ void add_inspect_flags(Flags& flags, Arguments& arguments) {
 
 void add_compress_flags(Flags& flags, Arguments& arguments) {
   CompressOptions& options = arguments.compress;
-  flags.text("--output", "DIR", options.output, "The folder to write")->required();
+  flags.group("Compression");
+  flags.text("--output", "DIR", options.output, "The folder to write");
   flags.flag("--overwrite", options.overwrite, "Replace the model in an existing folder");
   flags.text("--scheme", "NAME", options.scheme, "A preset, such as W4A16 or FP8_DYNAMIC");
   flags.choice<CompressedFormat>("--format", {"compressed-tensors", "fp8", "mxfp4"}, options.format,
@@ -250,20 +248,27 @@ void add_compress_flags(Flags& flags, Arguments& arguments) {
   flags.value("--max-shard-size", "SIZE", "Default 5GB", [&](const std::string& given) {
     options.max_shard_size = parse_size_of("--max-shard-size", given);
   });
-  flags.value("--method", "rtn", "Round to nearest", [](const std::string& given) {
-    if (ascii_lower(given) != "rtn") fail("--method {} is not supported; use rtn", quote(given));
-  });
-  flags.group("");  // Hidden from the help.
-  for (const std::string name :
-       {"--recipe", "--fit", "--sparsity", "--prune-method", "--dataset",
-        "--num-calibration-samples", "--max-seq-length", "--no-shuffle", "--resume"}) {
-    flags
-        .value(name, "", "",
-               [name](const std::string&) {
-                 fail("{} is not supported: compress takes a --scheme, and uses no data", name);
-               })
-        ->expected(0, 1);
-  }
+  flags.choice<CompressMethod>("--method", {"rtn", "gptq"}, options.method,
+                               "Default: gptq with a data set, else rtn");
+  flags.number<double>("--dampening", options.dampening,
+                       "Of the Hessians; the default follows the data");
+  flags.number<double>("--smoothing", options.smoothing,
+                       "Apply SmoothQuant with this strength, such as 0.5");
+  flags.text("--sparsity", "0.5|2:4", options.sparsity, "Prune this share of the weights");
+  flags.choice<PruneMethod>("--prune-method", {"sparsegpt", "wanda"}, options.prune_method,
+                            "The first is the default");
+  flags.text("--recipe", "FILE", options.recipe,
+             "Of llm-compressor or SparseML, in place of the flags above");
+  flags.value("--fit", "SIZE", "Choose each layer's bits for weight files of this size",
+              [&](const std::string& given) { options.fit = parse_size_of("--fit", given); });
+  flags.group("Calibration");
+  flags.text("--dataset", "FILE", options.dataset, "Without one, the model writes its own text");
+  flags.number<int64_t>("--num-calibration-samples", options.num_calibration_samples,
+                        "Default 128");
+  flags.number<int64_t>("--max-seq-length", options.max_seq_length, "Default 2048");
+  flags.flag("--shuffle,!--no-shuffle", options.shuffle,
+             "Draw samples by --seed (default), or take the first");
+  flags.flag("--resume", options.resume, "Go on from the last block that a killed run finished");
 }
 
 struct Command {
@@ -278,7 +283,8 @@ const std::vector<Command>& commands() {
       {"plan",
        "Show where a model would go, from its headers alone",
        run_plan,
-       {add_plan_flags, add_placement_flags, add_input_flags, add_sampling_flags}},
+       {add_plan_flags, add_placement_flags, add_input_flags, add_sampling_flags,
+        add_compress_flags}},
       {"download", "Fetch a model into the Hugging Face cache", run_download, {}},
       {"generate",
        "Answer a prompt, or a file of them",
@@ -308,11 +314,24 @@ const std::vector<Command>& commands() {
       {"doctor", "Test and time the devices and their links", run_doctor, {add_doctor_flags}},
       {"inspect", "Count parameters, bytes and zeros, by module", run_inspect, {add_inspect_flags}},
       {"compress",
-       "Write a quantized copy of a model",
+       "Write a quantized or pruned copy of a model",
        run_compress,
        {add_compress_flags, add_placement_flags}},
   };
   return kCommands;
+}
+
+void check_plan_flags(const CLI::App& plan, bool for_compress) {
+  for (const CLI::Option* option : plan.parse_order()) {
+    const std::string& group = option->get_group();
+    const bool is_of_compress = group == "Compression" || group == "Calibration";
+    const bool is_of_generate = group == "Input" || group.starts_with("Generation") ||
+                                option->check_name("--export-device-map") ||
+                                option->check_name("--plan");
+    if (for_compress ? is_of_generate : is_of_compress) {
+      fail("{} is for plan --for {}", option->get_name(), for_compress ? "generate" : "compress");
+    }
+  }
 }
 
 // In the reverse order that CLI11 wants. It would give "--flag=" the next word as its value.
@@ -344,6 +363,9 @@ Arguments parse_arguments(int argc, const char* const* argv) {
     CLI::App& subcommand = *app.add_subcommand(command.name, command.help);
     subcommand.callback([&] {
       arguments.command = command.run;
+      if (command.run == run_compress && subcommand.count("--output") == 0)
+        fail("--output is required");
+      if (command.run == run_plan) check_plan_flags(subcommand, arguments.plans_compress);
       if (command.run == run_eval && subcommand.count("--activations") == 0) {
         arguments.placement.activations = Activations::checkpoint;
       }
@@ -369,7 +391,7 @@ Arguments parse_arguments(int argc, const char* const* argv) {
   }
   if (arguments.command == nullptr) fail("name a command: {}; --help says more", join(names, ", "));
   arguments.generation.seed = arguments.seed;
-  arguments.bench.seed = arguments.seed.value_or(0);
+  arguments.compress.seed = arguments.bench.seed = arguments.seed.value_or(0);
   return arguments;
 }
 

@@ -22,6 +22,7 @@ struct Arguments {
   CheckOptions checks;
   std::optional<std::string> plan_file;
   std::optional<std::string> export_device_map;
+  bool plans_compress = false;
 
   std::optional<std::string> prompt;
   std::optional<std::string> system;

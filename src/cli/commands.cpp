@@ -33,10 +33,7 @@ std::string ids_text(const std::vector<int32_t>& ids) {
   return text;
 }
 
-}  // namespace
-
-void run_plan(const Arguments& arguments) {
-  const Invocation invocation(arguments);
+Plan plan_generation(const Arguments& arguments, const Invocation& invocation) {
   Workload workload;
   if (arguments.prompt || arguments.input) {
     std::vector<Input> inputs = all_inputs(arguments, invocation.files());
@@ -44,10 +41,20 @@ void run_plan(const Arguments& arguments) {
         invocation.files().prepare_generation(inputs, arguments.generation, invocation.context());
   }
   workload.for_transformers = arguments.export_device_map.has_value();
-  const Plan plan = invocation.plan(workload);
+  Plan plan = invocation.plan(workload);
   if (plan.fits && arguments.export_device_map) {
     write_file(*arguments.export_device_map, plan.exported_device_map() + "\n");
   }
+  return plan;
+}
+
+}  // namespace
+
+void run_plan(const Arguments& arguments) {
+  const Invocation invocation(arguments);
+  const Plan plan = arguments.plans_compress
+                        ? invocation.files().plan_compress(arguments.compress, arguments.placement)
+                        : plan_generation(arguments, invocation);
   if (!plan.fits) throw DoesNotFitError(plan);
   print(arguments.json ? plan.to_json() + "\n" : render_plan(plan));
 }

@@ -49,9 +49,10 @@ std::string render(const Checkup& found) {
          fmt::format(
              "\nmemory           {} ({})\ncores            {}, with {}\nNUMA nodes       {}\n"
              "instruction set  {}\nGPU driver       {}\nNCCL             {}\n"
-             "MPI              {}\n",
+             "MPI              {}\nBLAS             {}\n",
              format_size(limits.memory_bytes), printable(limits.memory_source), limits.cores, quota,
-             limits.numa_nodes, limits.instruction_set, limits.driver, limits.nccl, limits.mpi);
+             limits.numa_nodes, limits.instruction_set, limits.driver, limits.nccl, limits.mpi,
+             limits.blas);
 }
 
 }  // namespace

@@ -94,7 +94,10 @@ Status lead(const Job& job, int argc, char** argv) {
 void follow(Job& job, int argc, char** argv) {
   try {
     const Arguments arguments = parse_arguments(argc, argv);
-    if (has_ranks(arguments)) {
+    if (arguments.command == run_compress) {
+      ModelFiles(arguments.model, arguments.revision)
+          .compress(arguments.compress, arguments.placement);
+    } else if (has_ranks(arguments)) {
       job.follow(
           ModelFiles(arguments.model, arguments.revision), arguments.placement,
           arguments.plan_file ? std::optional(Plan::read(*arguments.plan_file)) : std::nullopt);

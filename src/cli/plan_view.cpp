@@ -149,11 +149,12 @@ std::string quantization_text(const Plan& plan) {
 std::string verdict(const Plan& plan) {
   if (plan.fits) {
     return fmt::format(
-        "Peak host memory {}is at most {}, with {} for the program. Predicted decode: {:.3g} "
-        "tokens/s.\n",
+        "Peak host memory {}is at most {}, with {} for the program.{}\n",
         plan.ranks.empty() || plan.ranks.front().host.empty() ? "" : "of a process ",
         format_size(plan.predicted_peak_rss_bytes), format_size(plan.host_overhead_bytes),
-        plan.predicted_tokens_per_second);
+        plan.placements.empty()
+            ? ""
+            : fmt::format(" Predicted decode: {:.3g} tokens/s.", plan.predicted_tokens_per_second));
   }
   std::string text = fmt::format("It does not fit: {} ({} bytes) short.{}\n",
                                  format_size(plan.shortfall_bytes), plan.shortfall_bytes,

@@ -51,13 +51,24 @@ Json::Object fields_of(const CompressReport& report, const std::string& path) {
     ignored.emplace_back(
         Json::Object{{"pattern", matches.pattern}, {"modules", Json::array_of(matches.modules)}});
   }
-  return {{"path", path},
-          {"bytes", report.bytes},
-          {"source_bytes", report.source_bytes},
-          {"modules", std::move(modules)},
-          {"kept", std::move(kept)},
-          {"ignored", std::move(ignored)},
-          {"warnings", Json::array_of(report.warnings)}};
+  Json::Object fields = {{"path", path},
+                         {"bytes", report.bytes},
+                         {"source_bytes", report.source_bytes},
+                         {"modules", std::move(modules)},
+                         {"kept", std::move(kept)},
+                         {"ignored", std::move(ignored)},
+                         {"warnings", Json::array_of(report.warnings)}};
+  if (!report.calibration) return fields;
+  Json::Array fallbacks;
+  for (const Fallback& fallback : report.calibration->fallbacks) {
+    fallbacks.emplace_back(Json::Object{{"name", fallback.name}, {"reason", fallback.reason}});
+  }
+  fields.insert(fields.end(), {{"calibration_samples", report.calibration->samples},
+                               {"calibration_tokens", report.calibration->tokens},
+                               {"fallbacks", std::move(fallbacks)},
+                               {"kl_divergence", report.calibration->kl_divergence},
+                               {"held_out_tokens", report.calibration->held_out_tokens}});
+  return fields;
 }
 
 /// "model.layers.*.mlp.up_proj": a table has one line for a module in all layers.
@@ -149,6 +160,13 @@ std::string render(const CompressReport& report, const std::string& path) {
     for (const auto& line : alike(modules, &KeptModule::reason)) titles.push_back(title(line));
     text += fmt::format("--ignore {} matched {}\n", quote(matches.pattern),
                         titles.empty() ? "nothing" : join(titles, ", "));
+  }
+  if (const auto& calibration = report.calibration) {
+    text += fmt::format(
+        "calibrated on {} tokens, with {} fallbacks\n"
+        "KL divergence from the original: {:.4f} nats a token, on {} held-out tokens\n",
+        calibration->tokens, calibration->fallbacks.size(), calibration->kl_divergence,
+        calibration->held_out_tokens);
   }
   return text + fmt::format("wrote {}: {}, {:.1f}% of {}\n", printable(path),
                             format_size(report.bytes), percent(report.bytes, report.source_bytes),

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -36,10 +35,6 @@ class Warnings {
   std::map<std::string, std::vector<std::string>> modules_;
 };
 
-bool is_expert(const Conversion& conversion) {
-  return conversion.role == Role::linear && conversion.name.find(".experts.") != std::string::npos;
-}
-
 void check_kept(const AnyModel& model, const Selection& selection, const Conversion& kept,
                 Warnings& warnings) {
   if (kept.role == Role::stacked_experts && kept.reason != "ignored") {
@@ -57,13 +52,14 @@ void check_kept(const AnyModel& model, const Selection& selection, const Convers
   if (is_wanted && kept.reason != "ignored" && selection.format != CompressedFormat::mxfp4) {
     warnings.add(kept, "left as it is: " + kept.reason);
   }
-  if (is_expert(kept) && selection.format == CompressedFormat::compressed_tensors) {
+  if (kept.is_expert() && selection.format == CompressedFormat::compressed_tensors) {
     warnings.add(kept, "transformers does not load plain experts beside most quantized layers");
   }
 }
 
-void check_groups(const Conversion& conversion, const Scheme& asked, CompressedFormat format,
-                  Warnings& warnings) {
+void check_groups(const Conversion& conversion, CompressedFormat format, Warnings& warnings) {
+  Scheme asked = *conversion.scheme;
+  asked.group = conversion.asked_group;
   const Matrix matrix = conversion.quantized();
   const int64_t group = matrix.scaling.group;
   const int64_t columns = matrix.columns;
@@ -111,7 +107,8 @@ void check_loaders(const Conversion& conversion, CompressedFormat format, Warnin
       !scaling.zero_points && !scaling.divided && scaling.block_rows == 1 &&
       matrix.encoding != Encoding::int8 &&
       !(matrix.encoding == Encoding::e4m3 && scaling.type == ScaleType::e8m0);
-  if (is_expert(conversion) && format == CompressedFormat::compressed_tensors && !loads_as_expert) {
+  if (conversion.is_expert() && format == CompressedFormat::compressed_tensors &&
+      !loads_as_expert) {
     warnings.add(conversion,
                  fmt::format("transformers refuses or misreads experts in {}; it loads W4A16, "
                              "W8A16, MXFP4A16, FP8_DYNAMIC and --format fp8",
@@ -123,23 +120,34 @@ void check_loaders(const Conversion& conversion, CompressedFormat format, Warnin
   }
 }
 
-/// vLLM fuses these layers, and so needs all or none of them quantized.
-void check_fused(const Selection& selection, Warnings& warnings) {
-  std::set<std::string> quantized;
+/// vLLM fuses some layers, and so needs them alike. transformers needs that of all experts.
+void check_alike(const Selection& selection, Warnings& warnings) {
+  std::map<std::string, Encoding> fused;
+  std::optional<std::string> of_experts;
   for (const Conversion& conversion : selection.conversions) {
-    if (conversion.scheme) quantized.insert(conversion.fused_name());
+    if (conversion.scheme) fused.emplace(conversion.fused_name(), conversion.scheme->encoding);
   }
   for (const Conversion& conversion : selection.conversions) {
-    if (conversion.role != Role::linear || conversion.scheme) continue;
-    if (quantized.contains(conversion.fused_name())) {
+    const auto first = fused.find(conversion.fused_name());
+    if (conversion.role != Role::linear || first == fused.end()) continue;
+    if (!conversion.scheme) {
       warnings.add(conversion, "vLLM fuses it with a layer that is quantized, and refuses the mix");
+      continue;
+    }
+    if (conversion.scheme->encoding != first->second) {
+      warnings.add(conversion, "vLLM fuses it with a layer of another scheme, and refuses the mix");
+    }
+    if (!conversion.is_expert()) continue;
+    if (!of_experts) of_experts = conversion.scheme->name;
+    if (*of_experts != conversion.scheme->name) {
+      warnings.add(conversion, "transformers misreads experts that do not all have one scheme");
     }
   }
 }
 
 }  // namespace
 
-std::vector<std::string> warnings_for(const AnyModel& model, const Schemes& schemes,
+std::vector<std::string> warnings_for(const AnyModel& model, bool asks_for_head,
                                       const Selection& selection) {
   std::vector<std::string> lines;
   for (const IgnoreMatches& matches : selection.ignored) {
@@ -150,16 +158,16 @@ std::vector<std::string> warnings_for(const AnyModel& model, const Schemes& sche
   const auto is_quantized_head = [](const Conversion& some) {
     return some.role == Role::head && some.scheme;
   };
-  if (schemes.head && std::ranges::none_of(selection.conversions, is_quantized_head)) {
+  if (asks_for_head && std::ranges::none_of(selection.conversions, is_quantized_head)) {
     lines.emplace_back(
         "--quantize-head has no effect, as the head is ignored or has no such groups");
   }
+  if (!selection.quantizes()) return lines;
   Warnings warnings;
   const bool expands = asks_to_expand(model, selection);
   for (const Conversion& conversion : selection.conversions) {
     if (conversion.scheme) {
-      check_groups(conversion, conversion.role == Role::head ? *schemes.head : schemes.blocks,
-                   selection.format, warnings);
+      check_groups(conversion, selection.format, warnings);
       check_loaders(conversion, selection.format, warnings);
       if (loads_only_expanded(model, conversion) && !expands) {
         warnings.add(
@@ -171,7 +179,7 @@ std::vector<std::string> warnings_for(const AnyModel& model, const Schemes& sche
       check_kept(model, selection, conversion, warnings);
     }
   }
-  check_fused(selection, warnings);
+  check_alike(selection, warnings);
   warnings.append_to(lines);
   return lines;
 }

@@ -8,7 +8,7 @@
 namespace shardfit {
 
 /// Where the result is not what the options asked for, and which loaders will not take it.
-std::vector<std::string> warnings_for(const AnyModel& model, const Schemes& schemes,
+std::vector<std::string> warnings_for(const AnyModel& model, bool asks_for_head,
                                       const Selection& selection);
 
 }  // namespace shardfit

@@ -1,18 +1,22 @@
 #pragma once
 
-#include <cstdint>
-#include <functional>
-#include <memory>
+#include <string>
+#include <vector>
 
-#include "hub/source.h"
-#include "shardfit/compress.h"
+#include "compress/method.h"
+#include "compress/model_writer.h"
+#include "compress/output_folder.h"
 
 namespace shardfit {
 
-/// Given the memory that each thread takes, says how many may run, or throws if none can.
-using ThreadAllowance = std::function<int(uint64_t thread_bytes)>;
+/// Announces the warnings for a selection, and returns them.
+std::vector<std::string> announce_warnings(const AnyModel& model, const Method& method,
+                                           const Selection& selection, const Reporter& reporter);
+/// Puts the tokenizer, the recipe and all else that is no weights in the folder.
+void add_side_files(const AnyModel& model, const Method& method, const OutputFolder& folder);
 
-CompressReport compress_model(std::shared_ptr<hub::Source> source, const CompressOptions& options,
-                              const ThreadAllowance& allow_threads, const Reporter& reporter);
+/// For a method that needs no data, and so takes any architecture.
+CompressReport round_model(const AnyModel& model, const Method& method, const Selection& selection,
+                           int threads, const Reporter& reporter);
 
 }  // namespace shardfit

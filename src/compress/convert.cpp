@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "checkpoint/safetensors_writer.h"
+#include "encoding/narrow.h"
 #include "encoding/small_floats.h"
 
 namespace shardfit {
@@ -105,7 +106,19 @@ void Converter::declare(CompressedFormat format) {
   add(Plane::scales, format == CompressedFormat::fp8 ? "_scale_inv" : "_scale",
       widens_scales_ ? "F32" : scale_dtype(matrix.scaling.type),
       {ceil_div(rows, matrix.scaling.block_rows), groups});
-  if (widens_scales_) planes_[Plane::scales].bytes *= 2;
+  TensorInfo& scales = planes_[Plane::scales];
+  if (conversion_.treatment.one_scale) {
+    scales.shape = {1};
+    scales.bytes = bytes_of(matrix.scaling.type);
+  }
+  if (widens_scales_) scales.bytes *= 2;
+  if (conversion_.treatment.static_inputs) {
+    input_scale_ = {conversion_.module() + ".input_scale",
+                    conversion_.source->dtype,
+                    {1},
+                    0,
+                    plain_.element_bytes()};
+  }
   if (matrix.scaling.divided) add(Plane::divisor, "_global_scale", "F32", {1});
   if (matrix.scaling.zero_points) {
     const int64_t words = ceil_div(rows * bits_of(matrix.encoding), 32);
@@ -118,6 +131,7 @@ std::vector<TensorInfo> Converter::outputs() const {
   std::vector<TensorInfo> tensors;
   for (const auto& [plane, tensor] : planes_) tensors.push_back(tensor);
   if (shape_) tensors.push_back(*shape_);
+  if (input_scale_) tensors.push_back(*input_scale_);
   return tensors;
 }
 
@@ -164,6 +178,18 @@ Distortion Converter::convert(std::span<const File> shards, Range rows, float la
   std::byte* packed = scratch + plain_piece_bytes();
   ThreadPool alone(1);
   const Distortion distortion = quantize(*conversion_.scheme, plain, packed, alone, largest);
+  write(rows, packed, writer);
+  return distortion;
+}
+
+void Converter::write_input_scale(float largest, const CheckpointWriter& writer) const {
+  const bool is_integer = conversion_.scheme->inputs == Scheme::Inputs::int8_per_token;
+  // The least normal f16 stands in for a scale of zero.
+  const float scale = std::max(largest / (is_integer ? 127.5F : 448), 0x1p-14F);
+  writer.write(input_scale_->name, 0, narrowed(plain_.encoding, std::span(&scale, 1)));
+}
+
+void Converter::write(Range rows, const std::byte* packed, const CheckpointWriter& writer) const {
   const Matrix part = quantized_.slice(rows);
   for (const auto& [plane, tensor] : planes_) {
     if (plane == Plane::zero_points) {
@@ -171,7 +197,7 @@ Distortion Converter::convert(std::span<const File> shards, Range rows, float la
       writer.write(tensor.name, rows.begin * bits_of(part.encoding) / 8 * part.groups(),
                    std::as_bytes(std::span(words)));
     } else if (plane == Plane::scales && widens_scales_) {
-      std::vector<float> scales(part.bytes(plane) / 2);
+      std::vector<float> scales(std::min(part.bytes(plane) / 2, tensor.bytes / 4));
       for (int64_t i = 0; i < std::ssize(scales); ++i) {
         scales[i] = scale_at(part.scaling.type, packed + part.offset(plane), i);
       }
@@ -179,13 +205,12 @@ Distortion Converter::convert(std::span<const File> shards, Range rows, float la
                    std::as_bytes(std::span(scales)));
     } else if (plane != Plane::divisor || rows.begin == 0) {
       writer.write(tensor.name, quantized_.extent(plane, rows).begin,
-                   {packed + part.offset(plane), part.bytes(plane)});
+                   {packed + part.offset(plane), std::min(part.bytes(plane), tensor.bytes)});
     }
   }
   if (shape_ && rows.begin == 0) {
     writer.write(shape_->name, 0, std::as_bytes(std::span(conversion_.source->shape)));
   }
-  return distortion;
 }
 
 }  // namespace shardfit

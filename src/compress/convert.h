@@ -27,6 +27,10 @@ class Converter {
   /// Any number of threads may convert pieces at once. `largest` is as for `quantize`.
   Distortion convert(std::span<const File> shards, Range rows, float largest, std::byte* scratch,
                      const CheckpointWriter& writer) const;
+  /// The planes of some rows that were quantized elsewhere.
+  void write(Range rows, const std::byte* packed, const CheckpointWriter& writer) const;
+  /// For `Treatment::static_inputs`: from the largest magnitude among the inputs.
+  void write_input_scale(float largest, const CheckpointWriter& writer) const;
 
  private:
   void declare(CompressedFormat format);
@@ -41,6 +45,7 @@ class Converter {
   Cut cut_;
   std::map<Plane, TensorInfo> planes_;
   std::optional<TensorInfo> shape_;
+  std::optional<TensorInfo> input_scale_;
 };
 
 }  // namespace shardfit

@@ -101,7 +101,9 @@ Json weight_arguments(const Conversion& conversion) {
   const Scaling& scaling = matrix.scaling;
   Json weights = arguments(bits_of(matrix.encoding), matrix.encoding <= Encoding::e2m1,
                            !scaling.zero_points, false);
-  if (conversion.scheme->square_blocks) {
+  if (conversion.treatment.one_scale) {
+    weights.set("strategy", "tensor");
+  } else if (conversion.scheme->square_blocks) {
     weights.set("strategy", "block");
     weights.set("block_structure", Json::Array{scaling.block_rows, scaling.group});
   } else if (scaling.group == matrix.columns && scaling.group != conversion.scheme->group) {
@@ -121,7 +123,12 @@ Json input_arguments(const Conversion& conversion) {
   using Inputs = Scheme::Inputs;
   const Scheme& scheme = *conversion.scheme;
   if (scheme.inputs == Inputs::exact) return nullptr;
-  Json inputs = arguments(8, scheme.inputs != Inputs::int8_per_token, true, true);
+  Json inputs = arguments(8, scheme.inputs != Inputs::int8_per_token, true,
+                          !conversion.treatment.static_inputs);
+  if (conversion.treatment.static_inputs) {
+    inputs.set("strategy", "tensor");
+    return inputs;
+  }
   const int64_t columns = conversion.plain().columns;
   const int64_t group = scheme.input_group(columns);
   const bool grouped =
@@ -136,7 +143,7 @@ struct ConfigGroup {
   std::vector<const Conversion*> members;
 };
 
-/// The one with the most members comes first.
+/// The one with experts comes first, as transformers gives them its scheme; else the largest.
 std::vector<ConfigGroup> config_groups(const Selection& selection) {
   std::vector<ConfigGroup> groups;
   for (const Conversion& conversion : selection.conversions) {
@@ -149,8 +156,10 @@ std::vector<ConfigGroup> config_groups(const Selection& selection) {
     if (group == groups.end()) group = groups.insert(group, {settings});
     group->members.push_back(&conversion);
   }
-  std::ranges::stable_sort(groups, std::greater(),
-                           [](const ConfigGroup& group) { return group.members.size(); });
+  std::ranges::stable_sort(groups, std::greater(), [](const ConfigGroup& group) {
+    return std::pair(std::ranges::any_of(group.members, &Conversion::is_expert),
+                     group.members.size());
+  });
   return groups;
 }
 
@@ -231,6 +240,7 @@ bool asks_to_expand(const AnyModel& model, const Selection& selection) {
 }
 
 Json output_config(const AnyModel& model, const Selection& selection) {
+  if (!selection.quantizes()) return model.config().json();
   Json quantization = selection.format == CompressedFormat::compressed_tensors
                           ? compressed_tensors_config(model, selection)
                           : transformers_config(selection);

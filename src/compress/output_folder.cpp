@@ -17,6 +17,7 @@ namespace shardfit {
 namespace {
 
 constexpr std::string_view kStage = ".shardfit-partial";
+constexpr const char* kWorkshop = ".workshop";
 constexpr const char* kConfig = "config.json";
 
 void check(const std::error_code& error, std::string_view action, const fs::path& path) {
@@ -93,14 +94,23 @@ void sync_folder(const fs::path& folder) {
 
 }  // namespace
 
-OutputFolder::OutputFolder(const fs::path& target, bool overwrite, const fs::path& source)
+OutputFolder::OutputFolder(const fs::path& target, bool overwrite, const fs::path& source,
+                           bool resume)
     : target_(resolved(target)), exists_(fs::exists(fs::symlink_status(target_))) {
   if (exists_) check_existing(target_, overwrite, source);
   // Inside an old folder, as that may be a mount point or the only place that can be written.
   const fs::path beside =
       target_.parent_path() / fmt::format(".{}{}", target_.filename().string(), kStage);
-  stage_ = exists_ ? target_ / kStage : beside;
+  stage_ = beside;
+  if (exists_ && !has_saved_state()) stage_ = target_ / kStage;
   lock_stage();
+  if (has_saved_state() && resume) return;
+  if (has_saved_state() && !overwrite) {
+    fail(
+        "an unfinished run has saved its state in {}; pass --resume to go on, or --overwrite to "
+        "start again",
+        printable(stage_.string()));
+  }
   unfinished_.emplace(stage_);
   for (const fs::path& name : names_in(stage_)) erase(stage_ / name);
 }
@@ -123,14 +133,29 @@ void OutputFolder::lock_stage() {
 
 OutputFolder::~OutputFolder() {
   std::error_code ignored;
-  if (lock_) fs::remove_all(stage_, ignored);
+  if (lock_ && !has_saved_state()) fs::remove_all(stage_, ignored);
+}
+
+fs::path OutputFolder::workshop() const {
+  return stage_ / kWorkshop;
+}
+
+bool OutputFolder::has_saved_state() const {
+  std::error_code unknown;
+  return fs::exists(workshop() / kSavedState, unknown);
+}
+
+void OutputFolder::save_state(std::string_view text) {
+  const auto whole = Unfinished::hold_off();
+  write_file(workshop() / kSavedState, text);
+  unfinished_.reset();
 }
 
 // Not fs::copy_file, which would pass on the read-only mode of a cached file.
 void OutputFolder::copy(const fs::path& from, const fs::path& name) const {
   fs::create_directories((stage_ / name).parent_path());
   File source = File::open_to_read(from);
-  File target(stage_ / name, O_WRONLY | O_CREAT | O_EXCL);
+  File target(stage_ / name, O_WRONLY | O_CREAT | O_TRUNC);
   std::string buffer(256 * kKiB, '\0');
   while (const size_t count = source.read_some(buffer)) target.write({buffer.data(), count});
   target.sync();
@@ -138,6 +163,7 @@ void OutputFolder::copy(const fs::path& from, const fs::path& name) const {
 
 void OutputFolder::commit() {
   const auto whole = Unfinished::hold_off();
+  erase(workshop());
   if (exists_) {
     replace_model();
     sync_folder(target_);

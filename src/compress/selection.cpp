@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -11,28 +12,6 @@ namespace shardfit {
 namespace {
 
 constexpr std::string_view kHead = "lm_head";
-
-Scheme scheme_for(const CompressOptions& options, const std::string& name, int64_t group,
-                  std::string_view flag) {
-  if (options.format == CompressedFormat::compressed_tensors) {
-    if (name.empty()) fail("give --scheme, one of {}", scheme_names());
-    return find_scheme(name, group, flag);
-  }
-  const bool is_fp8 = options.format == CompressedFormat::fp8;
-  const std::string_view format = is_fp8 ? "fp8" : "mxfp4";
-  const std::string_view only = is_fp8 ? "FP8_BLOCK" : "MXFP4A16";
-  const std::string given = ascii_lower(name);
-  if (!given.empty() && given != format && given != ascii_lower(only)) {
-    fail("--format {} holds only {}, but {} is {}; leave out one of them", format, only, flag,
-         quote(name));
-  }
-  Scheme scheme = find_scheme(only, group, flag);
-  if (is_fp8) {
-    scheme.scale_type = ScaleType::f32;
-    scheme.multiplies = true;
-  }
-  return scheme;
-}
 
 void check_source(const AnyModel& model, CompressedFormat format) {
   const JsonField config = model.config();
@@ -103,13 +82,13 @@ std::vector<IgnoreMatches> apply_ignore(const std::vector<std::string>& patterns
 }
 
 /// Empty for a role that is quantized.
-std::string_view reason_to_keep(Role role, const Schemes& schemes, CompressedFormat format) {
+std::string_view reason_to_keep(Role role, CompressedFormat format) {
   const bool only_experts = format == CompressedFormat::mxfp4;
   switch (role) {
     case Role::stacked_experts:
       return only_experts ? "" : "stacked experts";
     case Role::head:
-      return schemes.head ? "" : "head";
+      return "";
     case Role::embedding:
       return "embedding";
     case Role::router:
@@ -123,52 +102,54 @@ std::string_view reason_to_keep(Role role, const Schemes& schemes, CompressedFor
   }
 }
 
-void choose(Conversion& conversion, const Schemes& schemes, CompressedFormat format) {
+void decide(Conversion& conversion, const Chooser& choose, CompressedFormat format) {
   if (!is_matrix(conversion) || !conversion.reason.empty()) return;
-  conversion.reason = reason_to_keep(conversion.role, schemes, format);
-  if (!conversion.reason.empty()) return;
-  if (conversion.source->bytes == 0 || !encoding_of_dtype(conversion.source->dtype)) {
-    conversion.reason = "no F32, F16 or BF16 weights";
+  const bool is_candidate =
+      conversion.role <= Role::stacked_experts || conversion.role == Role::head;
+  const bool is_plain = conversion.source->bytes > 0 && encoding_of_dtype(conversion.source->dtype);
+  if (is_candidate) choose(conversion);
+  conversion.reason = [&]() -> std::string {
+    if (const auto reason = reason_to_keep(conversion.role, format); !reason.empty()) {
+      return std::string(reason);
+    }
+    if (!conversion.scheme) return conversion.role == Role::head ? "head" : "ignored";
+    if (!is_plain) return "no F32, F16 or BF16 weights";
+    if (is_quantized(conversion.quantized().encoding)) return "";
+    if (conversion.role == Role::stacked_experts) {
+      fail("--format mxfp4 needs a multiple of {} inputs, but tensor {} has {}",
+           conversion.scheme->group, quote(conversion.name), conversion.plain().columns);
+    }
+    return fmt::format("its inputs are no multiple of {}", conversion.scheme->group);
+  }();
+  if (conversion.reason.empty()) {
+    conversion.asked_group = conversion.scheme->group;
     return;
   }
-  conversion.scheme = conversion.role == Role::head ? schemes.head : schemes.blocks;
-  if (is_quantized(conversion.quantized().encoding)) return;
-  if (conversion.role == Role::stacked_experts) {
-    fail("--format mxfp4 needs a multiple of {} inputs, but tensor {} has {}", schemes.blocks.group,
-         quote(conversion.name), conversion.plain().columns);
-  }
-  conversion.reason = fmt::format("its inputs are no multiple of {}", conversion.scheme->group);
   conversion.scheme.reset();
+  conversion.treatment = {.pruning = is_plain ? conversion.treatment.pruning : std::nullopt};
 }
 
-void share_group_size(std::vector<Conversion>& conversions, Scheme blocks) {
-  const auto is_in_block = [](const Conversion& conversion) {
-    return conversion.scheme && conversion.role != Role::head;
-  };
-  for (const Conversion& conversion : conversions) {
-    if (is_in_block(conversion)) blocks = blocks.narrowed_for(conversion.plain().columns);
-  }
-  for (Conversion& conversion : conversions) {
-    if (is_in_block(conversion)) conversion.scheme = blocks;
+// Among the layers that were given the same scheme.
+void share_group_size(std::vector<Conversion>& conversions) {
+  std::map<std::pair<std::string_view, int64_t>, Scheme> shared;
+  for (const bool is_final : {false, true}) {
+    for (Conversion& conversion : conversions) {
+      if (!conversion.scheme || conversion.role == Role::head) continue;
+      Scheme& scheme = *conversion.scheme;
+      Scheme& common = shared.try_emplace({scheme.name, scheme.group}, scheme).first->second;
+      if (is_final) {
+        scheme.group = common.group;
+      } else {
+        common = common.narrowed_for(conversion.plain().columns);
+      }
+    }
   }
 }
 
 }  // namespace
 
-Schemes::Schemes(const CompressOptions& options)
-    : blocks(scheme_for(options, options.scheme, options.group_size.value_or(0), "--scheme")) {
-  if (options.group_size == 0)
-    fail("--group-size is 0, but must be positive, or -1 for whole rows");
-  if (options.quantize_head.empty()) return;
-  if (options.format == CompressedFormat::mxfp4) {
-    fail("--format mxfp4 holds only experts; leave out --quantize-head");
-  }
-  head = scheme_for(options, options.quantize_head, 0, "--quantize-head");
-  // A size that was given for the blocks does not regroup a head of whole rows or fixed groups.
-  const bool has_groups = head->encoding >= Encoding::int8 && head->group != kWholeRow;
-  if (options.group_size && (has_groups || options.format == CompressedFormat::fp8)) {
-    head = scheme_for(options, options.quantize_head, *options.group_size, "--quantize-head");
-  }
+bool Selection::quantizes() const {
+  return std::ranges::any_of(conversions, [](const Conversion& c) { return c.scheme.has_value(); });
 }
 
 std::string Conversion::fused_name() const {
@@ -192,8 +173,8 @@ Matrix Conversion::plain() const {
   return {encoding, shape[0], shape[1]};
 }
 
-Selection select_weights(const AnyModel& model, const Schemes& schemes,
-                         const CompressOptions& options) {
+Selection select_weights(const AnyModel& model, const CompressOptions& options,
+                         const Chooser& choose) {
   check_source(model, options.format);
   std::vector<Conversion> conversions;
   for (const TensorInfo* tensor : model.tensors()) {
@@ -202,24 +183,16 @@ Selection select_weights(const AnyModel& model, const Schemes& schemes,
   // It takes part in the choice, so that --ignore finds it, but is written only if quantized.
   const std::optional<Conversion> head = tied_head(model, conversions);
   if (head) conversions.insert(conversions.begin(), *head);
-  if (schemes.head && std::ranges::count(conversions, Role::head, &Conversion::role) == 0) {
+  if (!options.quantize_head.empty() &&
+      std::ranges::count(conversions, Role::head, &Conversion::role) == 0) {
     fail("--quantize-head: {} has no head that is known by its name; leave out the flag",
          model.checkpoint().folder());
   }
 
   std::vector<IgnoreMatches> ignored = apply_ignore(options.ignore, conversions);
-  for (Conversion& conversion : conversions) choose(conversion, schemes, options.format);
+  for (Conversion& conversion : conversions) decide(conversion, choose, options.format);
   if (head && !conversions.front().scheme) conversions.erase(conversions.begin());
-  share_group_size(conversions, schemes.blocks);
-
-  if (std::ranges::none_of(conversions, [](const Conversion& c) { return c.scheme.has_value(); })) {
-    const auto last = std::ranges::find_if(conversions.rbegin(), conversions.rend(), is_matrix);
-    fail("{} has no layer left for {}{}; check --scheme and --ignore", model.checkpoint().folder(),
-         schemes.blocks.name,
-         last == conversions.rend()
-             ? ""
-             : fmt::format(" ({}: {})", quote(last->module()), last->reason));
-  }
+  share_group_size(conversions);
   return {options.format, std::move(conversions), std::move(ignored)};
 }
 

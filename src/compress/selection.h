@@ -1,22 +1,14 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "compress/any_model.h"
-#include "encoding/scheme.h"
-#include "shardfit/compress.h"
+#include "compress/treatment.h"
 
 namespace shardfit {
-
-/// The schemes that the options name, checked against the format.
-struct Schemes {
-  explicit Schemes(const CompressOptions& options);
-
-  Scheme blocks;
-  std::optional<Scheme> head;
-};
 
 /// What becomes of one tensor. A tied embedding has a second one, which makes the head.
 struct Conversion {
@@ -25,8 +17,13 @@ struct Conversion {
   Role role = Role::other;
   std::optional<Scheme> scheme;  ///< Without one it is copied.
   std::string reason;            ///< Why a matrix is copied.
+  Treatment treatment;
+  int64_t asked_group = 0;  ///< The scheme's may be smaller, to divide the rows.
 
   std::string module() const { return std::string(parent_of(name)); }
+  bool is_expert() const {
+    return role == Role::linear && name.find(".experts.") != std::string::npos;
+  }
   /// The same for layers that vLLM fuses into one, such as a block's queries, keys and values.
   std::string fused_name() const;
   /// The weight as it is quantized. Stacked experts are transposed, and follow one another.
@@ -35,13 +32,18 @@ struct Conversion {
 };
 
 struct Selection {
+  bool quantizes() const;
+
   CompressedFormat format = CompressedFormat::compressed_tensors;
   std::vector<Conversion> conversions;
   std::vector<IgnoreMatches> ignored;
 };
 
-/// Decides from the headers alone. A model with nothing to quantize is an InputError.
-Selection select_weights(const AnyModel& model, const Schemes& schemes,
-                         const CompressOptions& options);
+/// Gives a linear layer, a stack of experts or the head its scheme and treatment, or leaves it be.
+using Chooser = std::function<void(Conversion&)>;
+
+/// Decides from the headers alone. Of the options it reads `format` and `ignore`.
+Selection select_weights(const AnyModel& model, const CompressOptions& options,
+                         const Chooser& choose);
 
 }  // namespace shardfit

@@ -161,7 +161,8 @@ Distortion quantize_tile(const Scheme& scheme, const PlainRows& plain, const Mat
       block_largest = hn::MaxOfLanes(Floats(), block_largest);
     }
     for_each_strip([&](const Strip& strip) {
-      const Group group = strip.group(column);
+      Group group = strip.group(column);
+      if (plain.importance != nullptr) group.importance = plain.importance + column;
       const Bounds bounds = bounds_of(group);
       sums.weights += strip.sum_over_rows(bounds.squares);
       if (std::isnan(sums.weights)) return;

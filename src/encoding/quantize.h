@@ -14,6 +14,8 @@ struct PlainRows {
   Matrix matrix;
   const std::byte* bytes = nullptr;
   std::string_view tensor;  ///< For messages.
+  /// If not null, how much each column's squared error counts in the search for a scale.
+  const float* importance = nullptr;
 };
 
 /// Sums of squares over some weights.

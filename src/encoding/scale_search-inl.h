@@ -5,7 +5,11 @@
 struct Group {
   float* values;
   int64_t columns;
+  const float* importance = nullptr;
 
+  Vector weighed(int64_t column, Vector value) const {
+    return importance == nullptr ? value : value * splat(importance[column]);
+  }
   Vector operator[](int64_t column) const { return hn::LoadU(Floats(), values + column * kLanes); }
 };
 
@@ -156,7 +160,7 @@ class Coder {
     const Vector per_step = splat(1) / step;
     const auto squared = [&](int64_t column) {
       const Vector miss = miss_of(group[column] * per_step);
-      return miss * miss;
+      return group.weighed(column, miss * miss);
     };
     Vector sum = group.columns % 2 == 1 ? squared(group.columns - 1) : splat(0);
     for (int64_t column = 1; column < group.columns; column += 2) {
@@ -217,10 +221,10 @@ class Coder {
     for (int64_t column = 0; column < group.columns; ++column) {
       const Vector steps = group[column] * per_step;
       const Vector level = level_of(steps);
-      products = products + steps * level;
-      squares = squares + level * level;
+      products = products + group.weighed(column, steps * level);
+      squares = squares + group.weighed(column, level * level);
     }
-    return {storable(products / hn::Max(squares, splat(1)) * grid.scale), grid.zero};
+    return {storable(products / hn::Max(squares, splat(0x1p-100F)) * grid.scale), grid.zero};
   }
 
   Encoding encoding_;

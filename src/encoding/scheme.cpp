@@ -53,7 +53,7 @@ constexpr std::string_view kNarrowInputs = "rounds activations in a way that is 
 constexpr std::string_view kOddWidth = "has a width that is not supported";
 constexpr std::array<Refusal, 16> kRefusals = {{
     {"FP8", kCalibrated, "FP8_DYNAMIC"},
-    {"NVFP4", kCalibrated, "NVFP4A16"},
+    {"NVFP4", kNarrowInputs, "NVFP4A16"},
     {"MXFP4", kNarrowInputs, "MXFP4A16"},
     {"MXFP4XFP8", kNarrowInputs, "MXFP4A16"},
     {"MXFP8", kNarrowInputs, "MXFP8A16"},

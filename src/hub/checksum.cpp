@@ -36,6 +36,18 @@ std::string Digest::hex() {
   return text;
 }
 
+std::string digest_of(const File& file, uint64_t offset, uint64_t bytes) {
+  constexpr uint64_t kPiece = uint64_t{1} << 16;
+  Digest digest(Digest::Kind::sha256);
+  std::string piece;
+  for (const uint64_t end = std::min(offset + bytes, file.size()); offset < end; offset += kPiece) {
+    piece.resize(std::min(kPiece, end - offset));
+    file.read_at(offset, std::as_writable_bytes(std::span(piece)));
+    digest.update(piece);
+  }
+  return digest.hex();
+}
+
 Checksum::Checksum(std::string etag, uint64_t size) : etag_(std::move(etag)) {
   if (!is_hash(etag_)) return;
   if (etag_.size() == 64) {

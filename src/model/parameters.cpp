@@ -141,7 +141,7 @@ std::vector<LinearParameters> ParameterBinder::experts(const std::string& module
   const auto name = [&](const LinearParameters& projection,
                         const std::vector<std::string>& children) {
     for (const std::string& child : children) {
-      parameters_[projection.weight].aliases.push_back(module + "." + child);
+      parameters_[projection.weight].aliases.push_back(fmt::format("{}.{}", module, child));
     }
   };
   name(all.front(), {"gate_up_proj", "*.gate_proj", "*.w1"});

@@ -57,7 +57,8 @@ std::string Checkup::to_json() const {
                                     {"instruction_set", limits.instruction_set},
                                     {"driver", limits.driver},
                                     {"nccl", limits.nccl},
-                                    {"mpi", limits.mpi}});
+                                    {"mpi", limits.mpi},
+                                    {"blas", limits.blas}});
   return fields.dump();
 }
 

@@ -1,0 +1,192 @@
+#include "calibrate/block.h"
+
+#include <malloc.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "base/error.h"
+#include "calibrate/experts.h"
+#include "checkpoint/weight_reader.h"
+
+namespace shardfit {
+namespace {
+
+bool names(std::span<const ModulePattern> patterns, const std::string& weight) {
+  return std::ranges::any_of(
+      patterns, [&](const ModulePattern& pattern) { return names_or_holds(pattern, weight); });
+}
+
+const std::string& weight_of(const Step& step, const Description& model) {
+  return model.parameters[step.parameters.front()].name;
+}
+
+bool smooths(const std::optional<Smoothing>& smoothing, const Leg& leg, const Description& model) {
+  if (!smoothing || leg.producer == nullptr || leg.producer->parameters.empty()) return false;
+  const auto is_ignored = [&](const Step* step) {
+    return names(smoothing->ignore, weight_of(*step, model));
+  };
+  if (is_ignored(leg.producer) || std::ranges::any_of(leg.layers, is_ignored)) return false;
+  const step::Kind& kind = leg.producer->kind;
+  if (smoothing->producers.empty()) return std::holds_alternative<step::Norm>(kind);
+  return !std::holds_alternative<step::Attention>(kind) &&
+         names(smoothing->producers, weight_of(*leg.producer, model));
+}
+
+// They run as one stack.
+void check_alike(const Conversion& expert, const Conversion& first) {
+  const auto held = [](const Conversion& some) {
+    return some.scheme ? some.quantized() : some.plain();
+  };
+  if (&expert == &first || held(expert) == held(first)) return;
+  fail("{} and {} would differ in their schemes, but the experts of a layer must be alike",
+       first.module(), expert.module());
+}
+
+void check_run(const Conversion& conversion, int64_t inputs) {
+  const std::optional<Pruning>& pruning = conversion.treatment.pruning;
+  if (!pruning || pruning->run == 0 || inputs % pruning->run == 0) return;
+  fail(
+      "{} has {} inputs, which runs of {} do not divide; --ignore it, or prune without a structure",
+      conversion.module(), inputs, pruning->run);
+}
+
+}  // namespace
+
+std::vector<std::vector<Leg>> schedule_legs(const Description& model, const Selection& selection,
+                                            const std::optional<Smoothing>& smoothing) {
+  const BlockWeights weights(model, selection, {});
+  std::vector<std::string> smoothed;
+  const auto stops_at = [&](const Leg& leg) {
+    bool changes = smooths(smoothing, leg, model);
+    if (changes) smoothed.push_back(weight_of(*leg.producer, model));
+    for (const ParameterId id : matrices_of(leg.layers)) {
+      for (int64_t expert = 0; expert < model.parameters[id].count(); ++expert) {
+        check_run(weights.conversion_of(id, expert), model.parameters[id].matrix.columns);
+        check_alike(weights.conversion_of(id, expert), weights.conversion_of(id));
+        changes |= Treater::changes(weights.conversion_of(id, expert));
+      }
+    }
+    return changes;
+  };
+  std::vector<std::vector<Leg>> legs;
+  for (const Range units : blocks_of(model)) legs.push_back(legs_of(model, units, stops_at));
+  for (const ModulePattern& norm :
+       smoothing ? smoothing->producers : std::vector<ModulePattern>()) {
+    if (std::ranges::any_of(smoothed,
+                            [&](const std::string& name) { return names_or_holds(norm, name); }))
+      continue;
+    fail("the recipe's mapping for {} matches no norm or up_proj that only linear layers read",
+         quote(norm.text()));
+  }
+  return legs;
+}
+
+Calibrator::Calibrator(const Settings& settings, const Samples& samples, BlockWeights& weights,
+                       const Crew& crew)
+    : settings_(settings),
+      samples_(samples),
+      tokens_(count_tokens(samples)),
+      weights_(weights),
+      crew_(crew) {}
+
+// Only the rows that are wanted are read, since a table may be larger than any block.
+Spool Calibrator::embed(std::span<const File> shards) const {
+  const Description& model = settings_.model;
+  const int64_t width = model.spec.hidden;
+  Spool hidden = new_spool(width);
+  std::vector<float> sum(width);
+  std::vector<float> row(width);
+  std::vector<std::byte> stored(width * sizeof(float));
+  int64_t token = 0;
+  for (const std::vector<TokenId>& sample : samples_) {
+    for (int64_t position = 0; position < std::ssize(sample); ++position) {
+      std::ranges::fill(sum, 0.0F);
+      for (auto unit = model.units.begin(); unit->is_table(); ++unit) {
+        const auto& kind = std::get<step::Embed>(unit->steps.front().kind);
+        const StoredWeight& table =
+            model.parameters[unit->steps.front().parameters.front()].source();
+        const Range entry = Range{0, 1}.shifted(kind.by_position ? position : sample[position]);
+        WeightReader(table, shards).read(entry, stored.data());
+        decode_tile(table.matrix.slice(entry), stored.data(), {0, 1}, {0, width}, row.data());
+        for (int64_t i = 0; i < width; ++i) sum[i] += row[i] * kind.scale;
+      }
+      hidden.write(token++, sum);
+    }
+  }
+  return hidden;
+}
+
+// A token counts by its length, and not by its square. Long inputs come with long hidden states,
+// which the next norm shrinks, and a few are hundreds of times as long as the rest.
+Statistics Calibrator::observe(const Spool& inputs, std::span<Slab* const> slabs) const {
+  constexpr int64_t kTokensAtOnce = 48;
+  const int64_t width = inputs.width();
+  Observer observer(width, Treater::wants_hessian(slabs), crew_);
+  std::vector<float> rows(kTokensAtOnce * width);
+  std::array<float, kTokensAtOnce> weights{};
+  for (int64_t first = 0; first < tokens_; first += kTokensAtOnce) {
+    const int64_t count = std::min(kTokensAtOnce, tokens_ - first);
+    crew_.share(count, 1, [&](Range some) {
+      inputs.read(first + some.begin,
+                  std::span(rows).subspan(some.begin * width, some.size() * width));
+      for (int64_t token = some.begin; token < some.end; ++token) {
+        const float* row = &rows[token * width];
+        const float square = std::transform_reduce(row, row + width, row, 0.0F);
+        weights[token] = std::isnormal(square) ? std::pow(square, -0.25F) : 0;
+      }
+    });
+    observer.add(rows, std::span(weights).first(count));
+  }
+  return observer.finish(slabs.front()->name);
+}
+
+void Calibrator::treat_linears(const Leg& leg, Spools& spools, Treater& treater) {
+  const Description& model = settings_.model;
+  const std::vector<Slab*> slabs = weights_.slabs_of(matrices_of(leg.layers));
+  Spool& inputs = spools.at(leg.layers.front()->inputs.front());
+  Statistics seen = observe(inputs, slabs);
+
+  const std::optional<Producer> producer =
+      leg.producer != nullptr ? Producer::of(*leg.producer, model, weights_) : std::nullopt;
+  std::vector<float> stretch;
+  if (smooths(settings_.smoothing, leg, model) && !producer) {
+    treater.fall_back(*slabs.front(),
+                      "it was not smoothed, as the layer before it has no scales for single rows");
+  } else if (smooths(settings_.smoothing, leg, model)) {
+    stretch = treater.smoothing(slabs, seen, settings_.smoothing->strength);
+  } else if (producer && settings_.stretches) {
+    stretch = treater.stretch(slabs, seen);
+  }
+  if (!stretch.empty()) {
+    producer->divide(stretch);
+    inputs.divide_by(stretch);
+  }
+  treater.treat(slabs, seen, std::move(stretch));
+}
+
+Spool Calibrator::compress(std::span<const Leg> legs, Spool hidden,
+                           std::vector<Fallback>& fallbacks, const std::function<void()>& on_leg) {
+  const Description& model = settings_.model;
+  Treater treater(weights_, crew_, fallbacks);
+  Spools spools;
+  spools.emplace(legs.front().inputs.front(), std::move(hidden));
+  for (const Leg& leg : legs) {
+    for (const ValueId output : leg.outputs)
+      spools.emplace(output, new_spool(model.values[output].width));
+    run_leg(model, leg, weights_, samples_, spools, settings_.sizing, crew_);
+    for (const ValueId spent : leg.spent) spools.erase(spent);
+    if (!leg.layers.empty() && std::holds_alternative<step::Experts>(leg.layers.front()->kind)) {
+      treat_experts(model, *leg.layers.front(), spools, weights_, treater, crew_);
+    } else if (!leg.layers.empty()) {
+      treat_linears(leg, spools, treater);
+    }
+    ::malloc_trim(0);  // What the allocator keeps would lie beside the next leg's memory.
+    on_leg();
+  }
+  return std::move(spools.at(legs.back().outputs.front()));
+}
+
+}  // namespace shardfit

@@ -1,0 +1,202 @@
+#include "calibrate/fit.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "calibrate/block.h"
+#include "compress/output_config.h"
+#include "shardfit/size.h"
+
+namespace shardfit {
+namespace {
+
+// The error of each width, against that of 4 bits. It grows faster than the squared step.
+constexpr std::pair<int, double> kWidths[] = {{2, 60}, {3, 5.5}, {4, 1}, {8, 0.004}};
+constexpr int64_t kFineGroup = 32;
+constexpr int64_t kMeasuredLength = 128;
+constexpr int64_t kMeasuredTokens = 384;
+
+/// The original, with some parameters taken from the other.
+Subject spliced(const Subject& original, const Subject& other, std::span<const ParameterId> ids) {
+  Description model = *original.model;
+  const auto shards = static_cast<int>(original.open_shards().size());
+  for (const ParameterId id : ids) {
+    Parameter& parameter = model.parameters[id];
+    parameter = *std::ranges::find(other.model->parameters, parameter.name, &Parameter::name);
+    const std::function<void(StoredWeight&)> renumber = [&](StoredWeight& weight) {
+      for (auto& entry : weight.tensors) entry.second.shard += shards;
+      if (weight.shape_tensor) weight.shape_tensor->shard += shards;
+      if (!weight.coded) return;
+      StoredWeight coded = *weight.coded;
+      renumber(coded);
+      weight.coded = std::make_shared<const StoredWeight>(std::move(coded));
+    };
+    std::vector<StoredWeight> sources = *parameter.sources;
+    std::ranges::for_each(sources, renumber);
+    parameter.sources = std::make_shared<const std::vector<StoredWeight>>(std::move(sources));
+  }
+  return {std::make_shared<const Description>(std::move(model)), [&original, &other] {
+            std::vector<File> files = original.open_shards();
+            std::ranges::move(other.open_shards(), std::back_inserter(files));
+            return files;
+          }};
+}
+
+}  // namespace
+
+Fitter::Fitter(const AnyModel& files, const Method& method, const Description& model)
+    : files_(files), method_(method), uniform_(method.select(files)) {
+  const BlockWeights weights(model, uniform_, {});
+  for (const std::vector<Leg>& legs : schedule_legs(model, uniform_, std::nullopt)) {
+    for (const Leg& leg : legs) {
+      Set set{matrices_of(leg.layers)};
+      for (const ParameterId id : set.parameters) {
+        for (int64_t expert = 0; expert < model.parameters[id].count(); ++expert) {
+          const Conversion& conversion = weights.conversion_of(id, expert);
+          const size_t index = &conversion - uniform_.conversions.data();
+          if (conversion.scheme && std::ranges::count(set.conversions, index) == 0)
+            set.conversions.push_back(index);
+        }
+      }
+      if (!set.conversions.empty()) add(std::move(set));
+    }
+  }
+  if (sets_.empty()) fail("--fit finds no layer of a block to quantize; check --ignore");
+
+  // transformers takes one group size for all experts.
+  const int64_t group = uniform_.conversions[sets_.front().conversions.front()].scheme->group;
+  const bool may_refine = !method.options().group_size && group > kFineGroup &&
+                          std::ranges::none_of(model.units, &Unit::is_experts);
+  for (const auto& [bits, error] : kWidths) {
+    options_.push_back({bits, group, error});
+    const double gain =
+        std::pow(static_cast<double>(kFineGroup) / static_cast<double>(group), 0.25);
+    if (may_refine && bits < 8) options_.push_back({bits, kFineGroup, error * gain});
+  }
+  for (size_t option = 0; option < options_.size(); ++option) {
+    const Selection all =
+        method.select(files, schemes_in(choices_of(std::vector(sets_.size(), option))));
+    const ModelWriter writer(files, all, method.options().max_shard_size);
+    for (Set& set : sets_) {
+      uint64_t& bytes = set.bytes.emplace_back();
+      for (const size_t conversion : set.conversions) bytes += writer.tensor_bytes(conversion);
+    }
+  }
+  const uint64_t least = file_bytes(std::vector<size_t>(sets_.size()));
+  if (least <= *method.options().fit) return;
+  fail("--fit is {}, but even with 2 bits the weight files take {} ({} bytes)",
+       format_size(*method.options().fit), format_size(least), least);
+}
+
+// transformers takes one scheme for all experts, and for all layers if it must expand them.
+void Fitter::add(Set set) {
+  const auto is_tied = [&](const Set& some) {
+    const Conversion& first = uniform_.conversions[some.conversions.front()];
+    return first.is_expert() || loads_only_expanded(files_, first);
+  };
+  const auto other = is_tied(set) ? std::ranges::find_if(sets_, is_tied) : sets_.end();
+  if (other == sets_.end()) return sets_.push_back(std::move(set));
+  other->parameters.insert(other->parameters.end(), set.parameters.begin(), set.parameters.end());
+  other->conversions.insert(other->conversions.end(), set.conversions.begin(),
+                            set.conversions.end());
+}
+
+Json Fitter::choices_of(const std::vector<size_t>& picks) const {
+  Json::Object choices;
+  for (size_t index = 0; index < sets_.size(); ++index) {
+    const Option& option = options_[picks[index]];
+    for (const size_t conversion : sets_[index].conversions) {
+      choices.emplace_back(uniform_.conversions[conversion].name,
+                           Json::Object{{"bits", option.bits}, {"group", option.group}});
+    }
+  }
+  return choices;
+}
+
+std::map<std::string, Scheme> Fitter::schemes_in(const Json& choices) {
+  std::map<std::string, Scheme> schemes;
+  if (choices.is_null()) return schemes;
+  for (const auto& [name, choice] : JsonField(choices, "the saved choices of --fit").members()) {
+    schemes.emplace(name, find_scheme(fmt::format("W{}A16", choice["bits"].integer(2, 8)),
+                                      choice["group"].integer(kWholeRow, INT32_MAX), "--fit"));
+  }
+  return schemes;
+}
+
+uint64_t Fitter::file_bytes(const std::vector<size_t>& picks) const {
+  const Selection selection = method_.select(files_, schemes_in(choices_of(picks)));
+  return ModelWriter(files_, selection, method_.options().max_shard_size).file_bytes();
+}
+
+// For each size that the sets so far can have, only the least error is kept.
+std::vector<size_t> Fitter::best_picks(const std::vector<double>& sensitivities,
+                                       uint64_t room) const {
+  struct Way {
+    uint64_t bytes = 0;
+    double error = 0;
+    uint32_t before = 0;
+    uint32_t option = 0;
+  };
+  constexpr size_t kMostWays = 2048;
+  std::vector<uint64_t> least_left(sets_.size() + 1);
+  for (size_t index = sets_.size(); index-- > 0;)
+    least_left[index] = least_left[index + 1] + sets_[index].bytes.front();
+  room = std::max(room, least_left.front());
+
+  std::vector<std::vector<Way>> ways = {{Way()}};
+  for (size_t index = 0; index < sets_.size(); ++index) {
+    std::vector<Way> all;
+    for (uint32_t before = 0; before < ways.back().size(); ++before) {
+      for (uint32_t option = 0; option < options_.size(); ++option) {
+        const Way& earlier = ways.back()[before];
+        const Way way{earlier.bytes + sets_[index].bytes[option],
+                      earlier.error + sensitivities[index] * options_[option].error, before,
+                      option};
+        if (way.bytes + least_left[index + 1] <= room) all.push_back(way);
+      }
+    }
+    std::ranges::stable_sort(all, {},
+                             [](const Way& way) { return std::pair(way.bytes, way.error); });
+    const uint64_t grain = (all.back().bytes - all.front().bytes) / kMostWays + 1;
+    std::vector<Way>& kept = ways.emplace_back();
+    for (const Way& way : all) {
+      if (!kept.empty() && way.error >= kept.back().error) continue;
+      if (kept.size() > 1 && way.bytes / grain == kept.back().bytes / grain) kept.pop_back();
+      kept.push_back(way);
+    }
+  }
+  std::vector<size_t> picks(sets_.size());
+  for (size_t index = sets_.size(), at = ways.back().size() - 1; index > 0;
+       at = ways[index--][at].before) {
+    picks[index - 1] = ways[index][at].option;
+  }
+  return picks;
+}
+
+Json Fitter::choose(const Subject& original, const Subject& trial, const Samples& samples,
+                    const Crew& crew, const Reporter& reporter) const {
+  const Yardstick yardstick(original, first_tokens(samples, kMeasuredLength, kMeasuredTokens),
+                            crew);
+  const auto tokens = static_cast<uint64_t>(yardstick.tokens());
+  std::vector<double> sensitivities;
+  sensitivities.reserve(sets_.size());
+  for (const Set& set : sets_) {
+    // The floor keeps a set that measures as nothing from being taken for free.
+    sensitivities.push_back(1e-9 + yardstick.divergence(spliced(original, trial, set.parameters)));
+    reporter.progress({"Measuring sensitivity", sensitivities.size() * tokens,
+                       sets_.size() * tokens, Progress::Unit::tokens});
+  }
+  // The headers grow with the digits in them, so the room for tensors is found by trying.
+  const uint64_t size = *method_.options().fit;
+  for (uint64_t room = size;;) {
+    const std::vector<size_t> picks = best_picks(sensitivities, room);
+    const uint64_t bytes = file_bytes(picks);
+    if (bytes <= size) return choices_of(picks);
+    room = 0;
+    for (size_t index = 0; index < sets_.size(); ++index) room += sets_[index].bytes[picks[index]];
+    room -= std::min(room, bytes - size);
+  }
+}
+
+}  // namespace shardfit

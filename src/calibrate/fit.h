@@ -1,0 +1,49 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "calibrate/whole_runs.h"
+#include "compress/method.h"
+
+namespace shardfit {
+
+/// `--fit`: the widths and groups, for each set of layers that must share them, with the least
+/// error within a size.
+class Fitter {
+ public:
+  /// Refuses a size that the narrowest widths are above. All three must outlive it.
+  Fitter(const AnyModel& files, const Method& method, const Description& model);
+
+  /// Puts each set of `trial`, which has 4 bits throughout, in the original by itself, and measures
+  /// what that does to the logits. Returns the choices as they are saved.
+  Json choose(const Subject& original, const Subject& trial, const Samples& samples,
+              const Crew& crew, const Reporter& reporter) const;
+  static std::map<std::string, Scheme> schemes_in(const Json& choices);
+
+ private:
+  struct Option {
+    int bits = 0;
+    int64_t group = 0;
+    double error = 0;  ///< Against that of the trial's.
+  };
+  struct Set {
+    std::vector<ParameterId> parameters;
+    std::vector<size_t> conversions;
+    std::vector<uint64_t> bytes;  ///< For each option.
+  };
+
+  void add(Set set);
+  Json choices_of(const std::vector<size_t>& picks) const;
+  uint64_t file_bytes(const std::vector<size_t>& picks) const;
+  std::vector<size_t> best_picks(const std::vector<double>& sensitivities, uint64_t room) const;
+
+  const AnyModel& files_;
+  const Method& method_;
+  Selection uniform_;
+  std::vector<Option> options_;  // The smallest first.
+  std::vector<Set> sets_;
+};
+
+}  // namespace shardfit

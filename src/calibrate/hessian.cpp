@@ -1,0 +1,108 @@
+#include "calibrate/hessian.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "base/error.h"
+
+namespace shardfit {
+namespace {
+
+constexpr int64_t kTile = 128;
+
+}  // namespace
+
+Hessian::Hessian(std::vector<float> square, int64_t size, int64_t tokens)
+    : square_(std::move(square)),
+      size_(size),
+      tokens_(tokens),
+      diagonal_(size),
+      order_(size),
+      pivots_(size) {
+  for (int64_t i = 0; i < size; ++i) diagonal_[i] = square_[i * size + i];
+}
+
+// In proportion to each input's own square, and to the typical one's. The mean would let one
+// massive input swamp all the others.
+void Hessian::fill_lower(double dampening, const Crew& crew) {
+  std::vector<float> sorted = diagonal_;
+  std::ranges::sort(sorted);
+  const float typical = std::max({sorted[size_ / 2], sorted.back() * 1e-9F, 1e-30F});
+  crew.for_each(size_, [&](int64_t row) {
+    const int64_t a = order_[row];
+    for (int64_t column = 0; column < row; ++column) {
+      const int64_t b = order_[column];
+      square_[row * size_ + column] = square_[std::min(a, b) * size_ + std::max(a, b)];
+    }
+    // An input that is always zero has no bearing on the others.
+    const float own = diagonal_[a] > 0 ? diagonal_[a] : typical * 1e-2F;
+    square_[row * size_ + row] = own + static_cast<float>(dampening) * (own + typical) / 2;
+  });
+}
+
+bool Hessian::factor_lower(const Crew& crew) {
+  const blas::Out all{square_.data(), size_};
+  for (int64_t row = 0; row < size_; ++row) pivots_[row] = *all.at(row, row);
+  for (int64_t first = 0; first < size_; first += kTile) {
+    const int64_t width = std::min(kTile, size_ - first);
+    const int64_t next = first + width;
+    if (!blas::factor_lower(width, all.from(first, first))) return false;
+    const int64_t tiles = ceil_div(size_ - next, kTile);
+    const auto rows_of = [&](int64_t tile) {
+      const int64_t begin = next + (tiles - 1 - tile) * kTile;  // The longest first.
+      return Range{begin, std::min(begin + kTile, size_)};
+    };
+    crew.for_each(tiles, [&](int64_t tile) {
+      const Range rows = rows_of(tile);
+      blas::divide_by_lower(rows.size(), width, all.from(first, first),
+                            all.from(rows.begin, first));
+    });
+    crew.for_each(tiles, [&](int64_t tile) {
+      const Range rows = rows_of(tile);
+      const blas::In panel = all.from(rows.begin, first);
+      blas::add_row_products({rows.size(), rows.begin - next, width}, -1, panel,
+                             all.from(next, first), all.from(rows.begin, next));
+      // The tile on the diagonal shares its square with the sum.
+      std::vector<float> corner(kTile * kTile);
+      blas::add_row_products({rows.size(), rows.size(), width}, 1, panel, panel,
+                             {corner.data(), kTile});
+      for (int64_t row = 0; row < rows.size(); ++row) {
+        float* to = all.at(rows.begin + row, rows.begin);
+        for (int64_t column = 0; column <= row; ++column)
+          to[column] -= corner[row * kTile + column];
+      }
+    });
+  }
+  for (int64_t row = 0; row < size_; ++row) {
+    // What is left of a square below this is only the rounding of floats.
+    constexpr float kLeastShare = 1e-5F;
+    const float pivot = *all.at(row, row);
+    if (!(pivot * pivot > kLeastShare * pivots_[row])) return false;
+    pivots_[row] = pivot;
+  }
+  crew.for_each(size_, [&](int64_t row) {
+    for (int64_t column = 0; column <= row; ++column) *all.at(row, column) /= pivots_[column];
+  });
+  return true;
+}
+
+std::optional<double> Hessian::factor(bool reorders, std::optional<double> dampening,
+                                      const Crew& crew) {
+  // Few tokens show correlations that are only chance.
+  const double asked = dampening.value_or(
+      0.02 + 0.6 * std::min(1.0, static_cast<double>(size_) / static_cast<double>(tokens_)));
+  if (factored_ == std::pair(reorders, asked)) return raised_;
+  std::iota(order_.begin(), order_.end(), 0);
+  if (reorders)
+    std::ranges::stable_sort(order_, {}, [&](int32_t input) { return diagonal_[input]; });
+  raised_.reset();
+  for (fill_lower(asked, crew); !factor_lower(crew); fill_lower(*raised_, crew)) {
+    raised_ = std::max(0.01, 10 * raised_.value_or(asked));
+    if (*raised_ > 1e6) fail<CheckError>("a Hessian cannot be factored, though it is finite");
+  }
+  factored_ = {reorders, asked};
+  return raised_;
+}
+
+}  // namespace shardfit

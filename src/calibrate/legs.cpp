@@ -1,0 +1,95 @@
+#include "calibrate/legs.h"
+
+#include <algorithm>
+
+#include "model/shard.h"
+
+namespace shardfit {
+namespace {
+
+using Steps = std::span<const Step* const>;
+
+bool is_linear(const Step* step) {
+  return std::holds_alternative<step::Linear>(step->kind);
+}
+
+int64_t readers_of(ValueId value, Steps steps) {
+  return std::ranges::count_if(
+      steps, [&](const Step* step) { return std::ranges::count(step->inputs, value) > 0; });
+}
+
+/// The layers at the start of `steps`.
+Steps layers_at(Steps steps) {
+  if (!is_linear(steps.front())) {
+    return steps.first(std::holds_alternative<step::Experts>(steps.front()->kind) ? 1 : 0);
+  }
+  const auto reads_another = [&](const Step* step) {
+    return !is_linear(step) || step->inputs.front() != steps.front()->inputs.front();
+  };
+  return {steps.begin(), std::ranges::find_if(steps, reads_another)};
+}
+
+void connect(Leg& leg, Steps later) {
+  for (const Step* step : leg.steps) {
+    for (const ValueId input : step->inputs) {
+      if (std::ranges::count(leg.steps, input, &Step::output) > 0 ||
+          std::ranges::count(leg.inputs, input) > 0)
+        continue;
+      leg.inputs.push_back(input);
+      if (readers_of(input, later) == 0) leg.spent.push_back(input);
+    }
+    const bool ends_block = later.empty() && step == leg.steps.back();
+    if (ends_block || readers_of(step->output, later) > 0) leg.outputs.push_back(step->output);
+  }
+}
+
+}  // namespace
+
+std::vector<Leg> legs_of(const Description& model, Range units,
+                         const std::function<bool(const Leg&)>& stops_at) {
+  std::vector<const Step*> all;
+  for (int64_t unit = units.begin; unit < units.end; ++unit) {
+    for (const Step& step : model.units[unit].steps) all.push_back(&step);
+  }
+  std::vector<Leg> legs(1);
+  for (Steps left = all; !left.empty();) {
+    const Steps layers = layers_at(left);
+    if (!layers.empty()) {
+      Leg leg{.steps = legs.back().steps, .layers = {layers.begin(), layers.end()}};
+      const ValueId input = layers.front()->inputs.front();
+      const auto producer = std::ranges::find(all, input, &Step::output);
+      if (producer != all.end() && readers_of(input, all) == std::ssize(layers))
+        leg.producer = *producer;
+      if (stops_at(leg)) {
+        connect(legs.back() = std::move(leg), left);
+        legs.emplace_back();
+      }
+    }
+    const size_t count = std::max<size_t>(layers.size(), 1);
+    legs.back().steps.insert(legs.back().steps.end(), left.begin(), left.begin() + count);
+    left = left.subspan(count);
+  }
+  connect(legs.back(), {});
+  return legs;
+}
+
+std::vector<Range> blocks_of(const Description& model) {
+  const std::vector<int> starts = layer_starts(model);
+  std::vector<Range> blocks(starts.size() - 1);
+  for (size_t i = 0; i < blocks.size(); ++i) blocks[i] = {starts[i], starts[i + 1]};
+  return blocks;
+}
+
+std::vector<ParameterId> matrices_of(Steps layers) {
+  std::vector<ParameterId> ids;
+  for (const Step* layer : layers) {
+    if (const auto* experts = std::get_if<step::Experts>(&layer->kind)) {
+      for (const auto& projection : experts->projections) ids.push_back(projection.weight);
+    } else {
+      ids.push_back(layer->parameters.front());
+    }
+  }
+  return ids;
+}
+
+}  // namespace shardfit

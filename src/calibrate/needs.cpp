@@ -1,0 +1,114 @@
+#include "calibrate/needs.h"
+
+#include <algorithm>
+
+#include "calibrate/solver.h"
+#include "calibrate/whole_runs.h"
+
+namespace shardfit {
+namespace {
+
+constexpr int64_t kLargestWritingBatch = 32;
+
+/// The most that any phase takes.
+class Peak {
+ public:
+  Peak(const Load& load, const Workplace& place, const Strides& strides)
+      : load_(load), place_(place), strides_(strides) {}
+
+  void add_block(std::span<const Leg> legs, bool spills) {
+    const Description& model = load_.model;
+    const Sizing sizing = leg_sizing(load_.context, strides_, place_.threads);
+    uint64_t results = 0;
+    int64_t live_width = model.spec.hidden;
+    const auto activations = [&] {
+      const uint64_t bytes = load_.tokens * live_width * sizeof(float);
+      needs.activation_bytes = std::max(needs.activation_bytes, bytes);
+      return results + (spills ? 0 : bytes) + load_.tokens * sizeof(float);
+    };
+    for (const Leg& leg : legs) {
+      int64_t widest = model.spec.hidden;
+      for (const ValueId value : leg.inputs) widest = std::max(widest, model.values[value].width);
+      for (const ValueId value : leg.outputs) {
+        widest = std::max(widest, model.values[value].width);
+        live_width += model.values[value].width;
+      }
+      uint64_t in_hand = sizing.chunk_tokens * widest * sizeof(float);
+      for (const Step* step : leg.steps) {
+        for (const ParameterId id : step->parameters) in_hand = std::max(in_hand, slab_bytes(id));
+      }
+      add(activations() + in_hand, leg_bytes(model, leg, sizing, place_.device()));
+      for (const ValueId value : leg.spent) live_width -= model.values[value].width;
+      for (const ParameterId id : matrices_of(leg.layers)) results += model.parameters[id].bytes();
+      for (const ParameterId id : matrices_of(leg.layers)) add_solve(id, activations());
+    }
+  }
+
+  void add_whole_run(int64_t context, int64_t batch) {
+    const auto [device, host] =
+        whole_run_bytes(load_.model, context, batch, strides_, place_.device(), place_.threads);
+    add(host, device);
+  }
+
+  void add(uint64_t host, uint64_t device) {
+    needs.host_bytes = std::max(needs.host_bytes, host + (place_.gpu ? 0 : device));
+    needs.gpu_bytes = std::max(needs.gpu_bytes, place_.gpu ? device : 0);
+  }
+
+  Needs needs;
+
+ private:
+  // As floats and as it is stored, with the cells of its grid.
+  uint64_t slab_bytes(ParameterId id) const {
+    const Matrix whole = load_.model.parameters[id].source().whole();
+    return whole.bytes() + whole.rows * whole.columns * 5;
+  }
+
+  void add_solve(ParameterId id, uint64_t held) {
+    const Parameter& parameter = load_.model.parameters[id];
+    const int64_t inputs = parameter.matrix.columns;
+    const auto [host, device] =
+        Observer::bytes_for(inputs, strides_, place_.device().kind, place_.threads);
+    const uint64_t solving = slab_bytes(id) + place_.threads * solver_thread_bytes(inputs);
+    if (parameter.count() == 1) {
+      add(held + host, device);
+      return add(held + inputs * inputs * sizeof(float) + solving, 0);
+    }
+    // One observer serves all experts, and gate and up are in hand to give down its inputs.
+    add(held + host + solving + 2 * slab_bytes(id) +
+            load_.tokens * load_.model.spec.routing.chosen * 32,
+        device);
+  }
+
+  const Load& load_;
+  const Workplace& place_;
+  Strides strides_;
+};
+
+}  // namespace
+
+Needs needs_of(const Load& load, const Workplace& place) {
+  const std::pair<Strides, bool> ways[] = {
+      {{}, false}, {{}, place.offload}, {{32, 48}, place.offload}};
+  Needs needs;
+  for (const auto& [strides, spills] : ways) {
+    Peak peak(load, place, strides);
+    for (const std::vector<Leg>& legs : load.legs) peak.add_block(legs, spills);
+    peak.add(place.threads * load.writer_thread_bytes, 0);
+    peak.add_whole_run(std::min(load.context, TextWanted::kHeldOutLength), 1);
+    int64_t batch = std::min(load.written_samples, kLargestWritingBatch);
+    for (;; batch /= 2) {
+      Peak writing = peak;
+      if (batch > 0) writing.add_whole_run(load.context, batch);
+      needs = writing.needs;
+      if (batch <= 1 || needs.fits(place)) break;
+    }
+    needs.strides = strides;
+    needs.spills = spills;
+    needs.writing_batch = std::max<int64_t>(batch, 1);
+    if (needs.fits(place)) break;
+  }
+  return needs;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,211 @@
+#include "calibrate/one_shot.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "calibrate/fit.h"
+#include "calibrate/pass.h"
+#include "compress/compress.h"
+#include "hub/checksum.h"
+#include "runtime/kernel_use.h"
+#include "runtime/spill_file.h"
+
+namespace shardfit {
+namespace {
+
+std::string digest_of(const Samples& samples) {
+  hub::Digest digest(hub::Digest::Kind::sha256);
+  for (const std::vector<TokenId>& sample : samples) digest.update(Json::array_of(sample).dump());
+  return digest.hex();
+}
+
+int64_t held_out_length(int64_t context) {
+  return std::min(context, TextWanted::kHeldOutLength);
+}
+
+// Each key says what a rank has whose value differs.
+void agree(const Json::Object& own, Transport& ranks) {
+  const Json theirs = Json::parse(ranks.broadcast_text(Json(own).dump()), "rank 0's message");
+  for (const auto& [difference, value] : own) {
+    if (*theirs.find(difference) != value)
+      fail("it is at odds with rank 0, as it has {}", difference);
+  }
+}
+
+}  // namespace
+
+OneShot::OneShot(Order order, Transport* ranks)
+    : order_(std::move(order)),
+      ranks_(ranks),
+      selection_(order_.method.select(order_.files)),
+      wanted_(order_.method.options(), order_.original.model->spec) {
+  const CompressOptions& options = order_.method.options();
+  const Description& model = *order_.original.model;
+  const auto legs = schedule_legs(model, selection_, order_.method.smoothing());
+  if (options.fit) Fitter(order_.files, order_.method, model);
+  const int rank = ranks != nullptr ? ranks->rank() : 0;
+  const int count = ranks != nullptr ? ranks->size() : 1;
+
+  Load load{model, legs, ceil_div(wanted_.count, count) * wanted_.length, wanted_.length};
+  tokens_ = wanted_.count * wanted_.length;
+  if (!options.dataset.empty()) {
+    if (rank == 0) text_ = read_text(options, model.spec, order_.codec, order_.reporter);
+    if (ranks != nullptr) broadcast(text_.calibration, *ranks);
+    tokens_ = count_tokens(text_.calibration);
+    load.tokens = count_tokens(share_of(text_.calibration, rank, count));
+    load.context = std::max(longest_of(text_.calibration), longest_of(text_.held_out));
+  }
+  if (rank == 0 && options.dataset.empty()) load.written_samples = wanted_.count;
+  load.writer_thread_bytes =
+      ModelWriter(order_.files, selection_, options.max_shard_size).thread_bytes();
+  context_ = load.context;
+  needs_ = needs_of(load, order_.place);
+}
+
+uint64_t OneShot::overhead_bytes() const {
+  constexpr uint64_t kBlasBytes = 10 * kMiB;
+  constexpr uint64_t kPerThread = 1 * kMiB;
+  constexpr uint64_t kPerTensor = 8 * kKiB;  // In the source, the selection and the output.
+  return kBlasBytes + kPerThread * order_.place.threads +
+         kPerTensor * order_.files.checkpoint().tensors().size() + 3 * tokens_ * sizeof(TokenId);
+}
+
+Calibrator::Settings OneShot::settings(bool stretches) const {
+  static const std::optional<Smoothing> kNone;
+  return {*order_.original.model, stretches ? order_.method.smoothing() : kNone,
+          leg_sizing(context_, needs_.strides, order_.place.threads), needs_.spills, stretches};
+}
+
+Json::Object OneShot::identity(std::span<const File> shards) const {
+  const Checkpoint& checkpoint = order_.files.checkpoint();
+  return {{"another model",
+           checkpoint.fingerprint(*order_.files.config().json().get_if<Json::Object>()) +
+               checkpoint.sample_digest(shards)},
+          {"another scheme, recipe or other such option", order_.method.identity()},
+          {"other calibration samples from the data set", digest_of(text_.calibration)},
+          {"another number of ranks", ranks_->size()}};
+}
+
+void OneShot::write_text(const Crew& crew) {
+  const uint64_t seed = order_.method.options().seed;
+  if (order_.method.options().dataset.empty()) {
+    if (crew.leads()) {
+      text_.calibration = generate_samples(order_.original, wanted_.count, wanted_.length,
+                                           needs_.writing_batch, seed, crew, order_.reporter);
+    }
+    broadcast(text_.calibration, *ranks_);
+  }
+}
+
+Json OneShot::fit(const Crew& crew, std::span<const File> shards,
+                  const OutputFolder* folder) const {
+  std::optional<ModelWriter> writer;
+  const fs::path place = folder != nullptr ? folder->workshop() / "trial" : fs::path();
+  if (folder != nullptr) {
+    fs::create_directories(place);
+    writer.emplace(order_.files, selection_, order_.method.options().max_shard_size).open(place);
+  }
+  PassState state;
+  Pass{settings(false),
+       selection_,
+       shards,
+       text_.calibration,
+       crew,
+       order_.reporter,
+       writer ? &*writer : nullptr}
+      .run(state);
+  if (folder == nullptr) return nullptr;
+  writer->finish(shards, order_.place.threads, state.done, order_.reporter);
+  Json choices =
+      Fitter(order_.files, order_.method, *order_.original.model)
+          .choose(order_.original, subject_in(place), text_.calibration, crew, order_.reporter);
+  fs::remove_all(place);
+  return choices;
+}
+
+CompressReport OneShot::run(const Rig& rig) {
+  const CompressOptions& options = order_.method.options();
+  const Description& model = *order_.original.model;
+  const Reporter& reporter = order_.reporter;
+  ThreadPool pool(order_.place.threads);
+  DeviceOpener opener(rig, order_.place.threads);
+  const Crew crew{*ranks_, pool, opener, rig, order_.place.device(), needs_.strides};
+  Findings findings;
+  opener.test_kernels(crew.device, kernel_use(model, settings(true).sizing), findings);
+  findings.throw_if_any();
+  blas::load();
+  if (needs_.spills) open_spill_file(needs_.activation_bytes);
+
+  std::optional<OutputFolder> folder;
+  const uint64_t state_bytes = 2 * tokens_ * model.spec.hidden * sizeof(float);
+  if (crew.leads()) {
+    folder.emplace(options.output, options.overwrite, order_.files.source().folder(),
+                   options.resume);
+    fs::create_directories(folder->workshop());
+    ModelWriter(order_.files, selection_, options.max_shard_size)
+        .check_room(folder->path(), state_bytes);
+    open_spill_file(TextWanted::kHeldOutTokens * model.spec.vocabulary * sizeof(float));
+  }
+  const std::vector<File> shards = order_.original.open_shards();
+  write_text(crew);
+  PassState state{identity(shards)};
+  agree(state.identity, *ranks_);
+  if (folder && options.resume) {
+    const std::optional<PassState> saved = PassState::saved_in(*folder, state.identity);
+    reporter.warn(saved ? fmt::format("resuming after {} of {} blocks", saved->blocks,
+                                      model.spec.layers.size())
+                        : "--resume finds no saved state, so this run starts from the first block");
+    state = saved.value_or(state);
+  }
+  if (options.fit) {
+    const auto share_choices = [&] {
+      state.fitted = Json::parse(ranks_->broadcast_text(state.fitted.dump()), "rank 0's message");
+    };
+    share_choices();
+    if (state.fitted.is_null()) state.fitted = fit(crew, shards, folder ? &*folder : nullptr);
+    share_choices();
+    selection_ = order_.method.select(order_.files, Fitter::schemes_in(state.fitted));
+  }
+
+  std::optional<ModelWriter> writer;
+  std::vector<std::string> warnings;
+  if (folder) {
+    writer.emplace(order_.files, selection_, options.max_shard_size)
+        .open(folder->path(), state_bytes);
+    warnings = announce_warnings(order_.files, order_.method, selection_, reporter);
+    add_side_files(order_.files, order_.method, *folder);
+  }
+  Pass{settings(true),
+       selection_,
+       shards,
+       text_.calibration,
+       crew,
+       reporter,
+       writer ? &*writer : nullptr,
+       folder ? &*folder : nullptr}
+      .run(state);
+  if (!folder) return {};
+
+  CompressReport report = writer->finish(shards, order_.place.threads, state.done, reporter);
+  for (const Conversion& conversion : selection_.conversions) {
+    if (conversion.role != Role::head || !conversion.scheme) continue;
+    state.fallbacks.push_back(
+        {conversion.module(), "a head is rounded to nearest, with no static scale"});
+  }
+  for (const Fallback& fallback : state.fallbacks) {
+    reporter.warn(warnings.emplace_back(printable(fallback.name) + ": " + fallback.reason));
+  }
+  report.warnings = std::move(warnings);
+  if (text_.held_out.empty()) {
+    const int64_t length = std::max<int64_t>(2, held_out_length(context_) / 4);
+    text_.held_out = generate_samples(order_.original, 4, length, 4, ~options.seed, crew, reporter);
+  }
+  const Yardstick yardstick(order_.original, text_.held_out, crew);
+  report.calibration = {std::ssize(text_.calibration), tokens_, std::move(state.fallbacks),
+                        yardstick.divergence(subject_in(folder->path())), yardstick.tokens()};
+  folder->commit();
+  return report;
+}
+
+}  // namespace shardfit

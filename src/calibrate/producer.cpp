@@ -1,0 +1,65 @@
+#include "calibrate/producer.h"
+
+#include "encoding/narrow.h"
+#include "encoding/small_floats.h"
+
+namespace shardfit {
+
+std::optional<Producer> Producer::of(const Step& step, const Description& model,
+                                     BlockWeights& weights) {
+  if (std::holds_alternative<step::Norm>(step.kind)) return Producer(step, model, weights);
+  const auto* linear = std::get_if<step::Linear>(&step.kind);
+  if (linear == nullptr || linear->epilogue < Epilogue::silu_gate || step.parameters.size() > 1) {
+    return std::nullopt;
+  }
+  // Its rows are divided through their scales, which must be their own, and fine enough.
+  const Slab& slab = weights.slab_of(step.parameters.front());
+  if (!slab.is_packed() || slab.is_across() || slab.treatment().one_scale) return std::nullopt;
+  const Scaling scaling = slab.quantized().scaling;
+  if (scaling.block_rows > 1 || slab.conversion->scheme->scale_type ||
+      slab.conversion->scheme->multiplies) {
+    return std::nullopt;
+  }
+  return Producer(step, model, weights);
+}
+
+void Producer::divide(std::span<float> divisors) const {
+  is_norm() ? divide_norm(divisors) : divide_rows(divisors);
+}
+
+void Producer::divide_norm(std::span<float> divisors) const {
+  const float one = std::get<step::Norm>(step_.kind).form.one_plus ? 1 : 0;
+  const auto change = [&](ParameterId id, float shift) {
+    std::vector<float> values = weights_.current(id, 0);
+    for (size_t i = 0; i < values.size(); ++i)
+      values[i] = (values[i] + shift) / divisors[i] - shift;
+    Slab& slab = weights_.slab_of(id);
+    slab.result = narrowed(slab.encoding, values);
+  };
+  const ParameterId gain = step_.parameters.front();
+  const std::vector<float> before = weights_.current(gain, 0);
+  change(gain, one);
+  const std::vector<float> after = weights_.current(gain, 0);
+  for (size_t i = 0; i < divisors.size(); ++i) {
+    if (const float ratio = (before[i] + one) / (after[i] + one); std::isnormal(ratio))
+      divisors[i] = ratio;
+  }
+  if (step_.parameters.size() > 1) change(step_.parameters[1], 0);
+}
+
+void Producer::divide_rows(std::span<const float> divisors) const {
+  const ParameterId id = step_.parameters.front();
+  Slab& slab = weights_.slab_of(id);
+  const Matrix matrix = slab.quantized();
+  std::byte* scales = slab.result.data() + matrix.offset(Plane::scales);
+  int64_t index = model_.parameters[id].source().rows_before * matrix.groups();
+  for (const float divisor : divisors) {
+    for (int64_t group = 0; group < matrix.groups(); ++group, ++index) {
+      const float scale = scale_at(matrix.scaling.type, scales, index) / divisor;
+      narrow(slab.encoding, std::max(scale, slab.encoding == Encoding::f16 ? 0x1p-24F : 0x1p-126F),
+             scales, index);
+    }
+  }
+}
+
+}  // namespace shardfit

@@ -1,0 +1,96 @@
+#include "calibrate/samples.h"
+
+#include <algorithm>
+#include <random>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "engine/engine.h"
+#include "text/dataset.h"
+
+namespace shardfit {
+
+int64_t count_tokens(const Samples& samples) {
+  int64_t tokens = 0;
+  for (const std::vector<TokenId>& sample : samples) tokens += std::ssize(sample);
+  return tokens;
+}
+
+int64_t longest_of(const Samples& samples) {
+  int64_t longest = 1;
+  for (const std::vector<TokenId>& sample : samples)
+    longest = std::max(longest, std::ssize(sample));
+  return longest;
+}
+
+Samples first_tokens(const Samples& samples, int64_t length, int64_t tokens) {
+  Samples first;
+  for (auto sample = samples.begin(); sample != samples.end() && tokens > 0; ++sample) {
+    const int64_t count = std::min({std::ssize(*sample), length, tokens});
+    first.emplace_back(sample->begin(), sample->begin() + count);
+    tokens -= count;
+  }
+  return first;
+}
+
+// Text that the model must write itself costs far more, so there is less of it.
+TextWanted::TextWanted(const CompressOptions& options, const Spec& spec)
+    : count(within("--num-calibration-samples",
+                   options.num_calibration_samples.value_or(options.dataset.empty() ? 64 : 128), 1,
+                   1 << 24)),
+      length(within("--max-seq-length",
+                    options.max_seq_length.value_or(std::min<int64_t>(
+                        options.dataset.empty() ? 256 : 2048, spec.context_limit)),
+                    2, spec.learned_positions ? spec.context_limit : limits::kContext)) {}
+
+Text read_text(const CompressOptions& options, const Spec& spec, text::Codec& codec,
+               const Reporter& reporter) {
+  constexpr int64_t kHeldOutSamples = 8;
+  const TextWanted wanted(options, spec);
+  const auto most = static_cast<size_t>(wanted.count + kHeldOutSamples);
+  const auto reader = text::open_dataset(options.dataset, codec, wanted.length, reporter);
+  std::mt19937_64 random(options.seed);
+  Samples drawn;
+  for (uint64_t seen = 0; options.shuffle || drawn.size() < most;) {
+    std::optional<text::Sample> sample = reader->next();
+    if (!sample) break;
+    if (sample->ids.empty()) continue;
+    check_tokens(sample->ids, spec.vocabulary, sample->where);
+    // The first places of a shuffle of all so far.
+    const uint64_t place = options.shuffle ? random() % ++seen : drawn.size();
+    drawn.push_back(std::move(sample->ids));
+    if (place < drawn.size()) std::swap(drawn[place], drawn.back());
+    drawn.resize(std::min(drawn.size(), most));
+  }
+  if (drawn.empty()) fail("{} has no sample with any token", printable(options.dataset.string()));
+  if (std::ssize(drawn) < wanted.count && options.num_calibration_samples) {
+    reporter.warn(fmt::format("the data set has only {} of the {} samples that were asked for",
+                              drawn.size(), wanted.count));
+  }
+  const auto end = drawn.begin() + std::min(wanted.count, std::ssize(drawn));
+  Samples held_out =
+      first_tokens({end, drawn.end()}, TextWanted::kHeldOutLength, TextWanted::kHeldOutTokens);
+  drawn.erase(end, drawn.end());
+  return {std::move(drawn), std::move(held_out)};
+}
+
+void broadcast(Samples& samples, Transport& ranks) {
+  const auto share_size = [&](auto& list) {
+    uint64_t size = list.size();
+    ranks.broadcast(std::as_writable_bytes(std::span(&size, 1)));
+    list.resize(size);
+  };
+  share_size(samples);
+  for (std::vector<TokenId>& sample : samples) {
+    share_size(sample);
+    ranks.broadcast(std::as_writable_bytes(std::span(sample)));
+  }
+}
+
+Samples share_of(const Samples& samples, int rank, int ranks) {
+  Samples own;
+  for (size_t index = rank; index < samples.size(); index += ranks) own.push_back(samples[index]);
+  return own;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,158 @@
+#include "calibrate/segment.h"
+
+#include "base/error.h"
+#include "calibrate/mirror.h"
+#include "runtime/executor.h"
+
+namespace shardfit {
+namespace {
+
+/// The leg as a model of its own, which receives its inputs and sends its outputs as a rank does.
+Description described(const Description& model, const Leg& leg) {
+  Description part{model.spec, model.parameters, model.values, model.states, {Unit()}};
+  for (const ValueId input : leg.inputs)
+    part.units.back().steps.push_back({step::Receive{}, {}, {}, input});
+  part.units.emplace_back();
+  for (const Step* step : leg.steps) {
+    if (std::holds_alternative<step::Experts>(step->kind)) part.units.emplace_back();
+    part.units.back().steps.push_back(*step);
+  }
+  for (const ValueId output : leg.outputs) {
+    part.units.back().steps.push_back(
+        {step::Send{}, {output}, {}, static_cast<ValueId>(part.values.size())});
+    part.values.emplace_back();
+  }
+  return part;
+}
+
+Placement placed(const Description& part, Sizing sizing, DeviceName device) {
+  if (!device.is_host()) sizing.gpu_workspace = useful_gpu_workspace(part, sizing);
+  return {sizing, {{device}}, Assignment(part.units.size(), Home{0})};
+}
+
+class Segment {
+ public:
+  Segment(const Description& model, const Leg& leg, BlockWeights& weights, const Sizing& sizing,
+          const Crew& crew)
+      : leg_(leg),
+        crew_(crew),
+        part_(described(model, leg)),
+        device_(crew.opener.open(crew.device)),
+        mirror_(*device_, crew.device.is_host()),
+        sequences_(sequences_for(part_, sizing)),
+        inputs_(part_.spec, sizing) {
+    for (const Step* step : leg.steps) {
+      for (const ParameterId id : step->parameters)
+        part_.parameters[id].matrix = weights.matrix_of(id);
+    }
+    const Placement placement = placed(part_, sizing, crew.device);
+    const Footprint footprint(part_, placement.sizing);
+    arena_ = Arena(*device_, 0, part_, placement, footprint);
+    for (const auto& [id, region] : arena_.weights) {
+      const Parameter& parameter = part_.parameters[id];
+      for (int64_t expert = 0; expert < parameter.count(); ++expert) {
+        const std::vector<std::byte> bytes = weights.bytes_of(id, expert, parameter.matrix);
+        upload_now(*device_, std::span(bytes),
+                   region.part(expert * stride_of(parameter), bytes.size()));
+      }
+    }
+    stages_ = lower(part_, placement, Phase::decode, footprint, {arena_},
+                    WeightFiles(part_, placement.homes, {}), {});
+    for (const Stage& stage : stages_)
+      programs_.push_back(device_->prepare(stage.ops, arena_.call));
+  }
+
+  /// `first` is the place of the sample's first token in the spools.
+  void run(std::span<const TokenId> sample, Range positions, int64_t first, Spools& spools) {
+    if (positions.begin == 0) sequences_.truncate(0, 0);
+    std::vector<BatchToken> batch;
+    for (int64_t at = positions.begin; at < positions.end; ++at) {
+      batch.push_back({sample[at], 0, at, std::ssize(sample), true});
+    }
+    inputs_.set(batch, sequences_);
+    inputs_.send(*device_, arena_);
+    auto input = leg_.inputs.begin();
+    auto output = leg_.outputs.begin();
+    for (size_t index = 0; index < stages_.size(); ++index) {
+      if (!stages_[index].ops.empty()) device_->run(*programs_[index], inputs_.launch());
+      const std::optional<Stage::Exchange>& exchange = stages_[index].exchange;
+      if (!exchange) continue;
+      const ValueId value = exchange->taken ? *input++ : *output++;
+      const Range tokens = positions.shifted(first);
+      exchange->taken
+          ? receive(spools.at(value), tokens, exchange->taken->region)
+          : send(exchange->given->region, tokens, spools.at(value), part_.values[value].name);
+    }
+    device_->record(Queue::compute).wait();
+  }
+
+ private:
+  void receive(const Spool& spool, Range tokens, const Region& region) {
+    const int64_t width = spool.width();
+    const std::span<float> rows = mirror_.open(region, tokens.size() * width);
+    crew_.share(tokens.size(), 1, [&](Range some) {
+      spool.read(tokens.begin + some.begin, rows.subspan(some.begin * width, some.size() * width));
+    });
+    mirror_.send(region);
+  }
+
+  void send(const Region& region, Range tokens, Spool& spool, const std::string& name) {
+    const int64_t width = spool.width();
+    const std::span<const float> rows = mirror_.fetch(region, tokens.size() * width);
+    crew_.share(tokens.size(), 1, [&](Range some) {
+      const std::span<const float> own = rows.subspan(some.begin * width, some.size() * width);
+      if (!crew_.rig.kernels->find_peak(own).all_finite) {
+        fail<CheckError>(
+            "{} gives values that are not finite: the model overflows on the calibration data",
+            name);
+      }
+      spool.write(tokens.begin + some.begin, own);
+    });
+  }
+
+  const Leg& leg_;
+  const Crew& crew_;
+  Description part_;
+  std::unique_ptr<Device> device_;
+  Mirror mirror_;
+  Arena arena_;
+  Sequences sequences_;
+  CallInputs inputs_;
+  std::vector<Stage> stages_;
+  std::vector<std::unique_ptr<Program>> programs_;
+};
+
+}  // namespace
+
+Sizing leg_sizing(int64_t context, const Strides& strides, int threads) {
+  return {.context = context,
+          .threads = threads,
+          .chunk_tokens = std::min(context, strides.call_tokens),
+          .may_round = true};
+}
+
+uint64_t leg_bytes(const Description& model, const Leg& leg, const Sizing& sizing,
+                   DeviceName device) {
+  const Description part = described(model, leg);
+  const Placement placement = placed(part, sizing, device);
+  const Footprint footprint(part, placement.sizing);
+  const DeviceUse use = placement.uses(footprint).front();
+  // Packed weights are smaller, but take room for their inputs once rounded, or decoded tiles.
+  return use.total() + use.activations / 2 + (device.is_host() ? 0 : 32 * kMiB);
+}
+
+void run_leg(const Description& model, const Leg& leg, BlockWeights& weights,
+             const Samples& samples, Spools& spools, const Sizing& sizing, const Crew& crew) {
+  Segment segment(model, leg, weights, sizing, crew);
+  int64_t first = 0;
+  for (const std::vector<TokenId>& sample : samples) {
+    for (int64_t at = 0; at < std::ssize(sample); at += sizing.chunk_tokens) {
+      segment.run(sample, {at, std::min(at + sizing.chunk_tokens, std::ssize(sample))}, first,
+                  spools);
+    }
+    first += std::ssize(sample);
+    crew.ranks.check();
+  }
+}
+
+}  // namespace shardfit

@@ -1,0 +1,152 @@
+#include "compress/method.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/strings.h"
+
+namespace shardfit {
+namespace {
+
+Scheme scheme_for(const CompressOptions& options, const std::string& name, int64_t group,
+                  std::string_view flag) {
+  if (options.format == CompressedFormat::compressed_tensors) {
+    if (name.empty()) fail("give --scheme, one of {}", scheme_names());
+    return find_scheme(name, group, flag);
+  }
+  const bool is_fp8 = options.format == CompressedFormat::fp8;
+  const std::string_view format = is_fp8 ? "fp8" : "mxfp4";
+  const std::string_view only = is_fp8 ? "FP8_BLOCK" : "MXFP4A16";
+  const std::string given = ascii_lower(name);
+  if (!given.empty() && given != format && given != ascii_lower(only)) {
+    fail("--format {} holds only {}, but {} is {}; leave out one of them", format, only, flag,
+         quote(name));
+  }
+  Scheme scheme = find_scheme(only, group, flag);
+  if (is_fp8) {
+    scheme.scale_type = ScaleType::f32;
+    scheme.multiplies = true;
+  }
+  return scheme;
+}
+
+}  // namespace
+
+Method::Method(CompressOptions options) : options_(std::move(options)) {
+  check_flags();
+  if (!options_.recipe.empty()) {
+    recipe_ = read_recipe(options_.recipe);
+    smoothing_ = recipe_->smoothing;
+    return;
+  }
+  if (options_.smoothing) smoothing_ = Smoothing{fraction("--smoothing", *options_.smoothing)};
+  if (!options_.scheme.empty() || options_.fit || options_.sparsity.empty() ||
+      options_.format != CompressedFormat::compressed_tensors) {
+    read_schemes();
+    const auto usual = options_.dataset.empty() ? CompressMethod::rtn : CompressMethod::gptq;
+    treatment_.gptq = options_.method.value_or(usual) == CompressMethod::gptq;
+  } else if (options_.method || options_.group_size || !options_.quantize_head.empty()) {
+    fail("--method, --group-size and --quantize-head need a --scheme");
+  }
+  if (options_.dampening) treatment_.dampening = fraction("--dampening", *options_.dampening);
+  if (options_.sparsity.empty()) return;
+  treatment_.pruning = Pruning::parse(options_.sparsity, "--sparsity");
+  treatment_.pruning->method = options_.prune_method.value_or(PruneMethod::sparsegpt);
+  treatment_.pruning->dampening = treatment_.dampening;
+}
+
+void Method::check_flags() const {
+  const CompressOptions& given = options_;
+  if (given.max_shard_size == 0) fail("--max-shard-size must be above 0");
+  if (given.group_size == 0) fail("--group-size is 0, but must be positive, or -1 for whole rows");
+  if (given.prune_method && given.sparsity.empty()) fail("--prune-method needs --sparsity");
+  const bool has_format = given.format != CompressedFormat::compressed_tensors;
+  if (given.fit && (!given.scheme.empty() || has_format)) {
+    fail("--fit chooses the schemes itself; leave out --scheme and --format");
+  }
+  const std::pair<const char*, bool> said_by_recipes[] = {
+      {"--scheme", !given.scheme.empty()},
+      {"--format", has_format},
+      {"--method", given.method.has_value()},
+      {"--group-size", given.group_size.has_value()},
+      {"--quantize-head", !given.quantize_head.empty()},
+      {"--fit", given.fit.has_value()},
+      {"--sparsity", !given.sparsity.empty()},
+      {"--smoothing", given.smoothing.has_value()},
+      {"--dampening", given.dampening.has_value()}};
+  for (const auto& [flag, is_given] : said_by_recipes) {
+    if (is_given && !given.recipe.empty())
+      fail("{} cannot go with --recipe, which says that", flag);
+  }
+}
+
+void Method::read_schemes() {
+  const int64_t group = options_.group_size.value_or(0);
+  const bool has_data = !options_.dataset.empty() || options_.method == CompressMethod::gptq;
+  if (has_data && options_.format == CompressedFormat::compressed_tensors &&
+      !options_.scheme.empty()) {
+    std::tie(blocks_, treatment_) = find_preset(options_.scheme, group, "--scheme");
+  } else {
+    blocks_ = scheme_for(options_, options_.fit ? "W4A16" : options_.scheme, group, "--scheme");
+  }
+  if (options_.quantize_head.empty()) return;
+  if (options_.format == CompressedFormat::mxfp4) {
+    fail("--format mxfp4 holds only experts; leave out --quantize-head");
+  }
+  head_ = scheme_for(options_, options_.quantize_head, 0, "--quantize-head");
+  // A size that was given for the blocks does not regroup a head of whole rows or fixed groups.
+  const bool has_groups = head_->encoding >= Encoding::int8 && head_->group != kWholeRow;
+  if (group != 0 && (has_groups || options_.format == CompressedFormat::fp8)) {
+    head_ = scheme_for(options_, options_.quantize_head, group, "--quantize-head");
+  }
+}
+
+bool Method::calibrates() const {
+  return smoothing_ || options_.fit || (recipe_ ? recipe_->needs_data() : treatment_.needs_data());
+}
+
+Json Method::identity() const {
+  std::vector<std::string> ignored = options_.ignore;
+  std::ranges::transform(ignored, ignored.begin(), without_wrappers);
+  return Json::Array{recipe_ ? recipe_->document : Json(),
+                     ascii_lower(options_.scheme),
+                     ascii_lower(options_.quantize_head),
+                     static_cast<int>(options_.format),
+                     Json::or_null(options_.group_size),
+                     Json::array_of(ignored),
+                     options_.max_shard_size,
+                     treatment_.gptq,
+                     Json::or_null(options_.dampening),
+                     Json::or_null(options_.smoothing),
+                     options_.sparsity,
+                     options_.prune_method == PruneMethod::wanda,
+                     Json::or_null(options_.fit)};
+}
+
+Selection Method::select(const AnyModel& model, const std::map<std::string, Scheme>& fitted) const {
+  Selection selection = select_weights(model, options_, [&](Conversion& conversion) {
+    if (recipe_) return recipe_->apply(conversion);
+    const bool is_head = conversion.role == Role::head;
+    conversion.scheme = is_head ? head_ : blocks_;
+    if (!is_head) conversion.treatment = treatment_;
+    if (const auto found = fitted.find(conversion.name); found != fitted.end()) {
+      conversion.scheme = found->second;
+    }
+  });
+  if (recipe_) recipe_->check_targets(selection);
+  const std::vector<Conversion>& all = selection.conversions;
+  const auto is_pruned = [](const Conversion& some) { return some.treatment.pruning.has_value(); };
+  if (selection.quantizes() || (!blocks_ && (smoothing_ || std::ranges::any_of(all, is_pruned)))) {
+    return selection;
+  }
+  const auto last = std::find_if(all.rbegin(), all.rend(),
+                                 [](const Conversion& some) { return !some.reason.empty(); });
+  fail("{} has no layer left for {}{}; check {} and --ignore", model.checkpoint().folder(),
+       blocks_   ? blocks_->name
+       : recipe_ ? "the recipe"
+                 : "pruning",
+       last == all.rend() ? "" : fmt::format(" ({}: {})", quote(last->module()), last->reason),
+       recipe_ ? "its targets" : "--scheme");
+}
+
+}  // namespace shardfit

@@ -1,0 +1,153 @@
+#include "compress/model_writer.h"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cmath>
+#include <mutex>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "checkpoint/safetensors_writer.h"
+#include "compress/output_config.h"
+#include "shardfit/size.h"
+
+namespace shardfit {
+namespace {
+
+int64_t count_parameters(const Selection& selection) {
+  int64_t count = 0;
+  for (const Conversion& conversion : selection.conversions) {
+    if (conversion.role != Role::buffer) count += element_count(conversion.source->shape);
+  }
+  return count;
+}
+
+// The files of a run that is resumed have holes.
+uint64_t bytes_on_disk(const fs::path& folder) {
+  constexpr uint64_t kBlock = 512;
+  uint64_t bytes = 0;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    if (struct stat file{}; ::stat(entry.path().c_str(), &file) == 0)
+      bytes += kBlock * file.st_blocks;
+  }
+  return bytes;
+}
+
+}  // namespace
+
+ModelWriter::ModelWriter(const AnyModel& model, const Selection& selection, uint64_t shard_bytes)
+    : model_(model), selection_(selection), shard_bytes_(shard_bytes) {
+  const bool wide_scales = asks_to_expand(model, selection);
+  for (const Conversion& conversion : selection.conversions) {
+    const Converter& converter =
+        converters_.emplace_back(conversion, selection.format, wide_scales);
+    outputs_.push_back(converter.outputs());
+    scratch_bytes_ = std::max(scratch_bytes_, converter.scratch_bytes());
+    thread_bytes_ = std::max(thread_bytes_, converter.working_bytes());
+  }
+}
+
+uint64_t ModelWriter::tensor_bytes(size_t conversion) const {
+  uint64_t bytes = 0;
+  for (const TensorInfo& tensor : outputs_[conversion]) bytes += tensor.bytes;
+  return bytes;
+}
+
+std::string ModelWriter::digest(size_t conversion) const {
+  constexpr size_t kEnough = 16;
+  std::string all;
+  for (const TensorInfo& tensor : outputs_.at(conversion))
+    all += files_.value().digest(tensor.name).substr(0, kEnough);
+  return all;
+}
+
+uint64_t ModelWriter::file_bytes() const {
+  return CheckpointWriter::file_bytes(outputs_, shard_bytes_);
+}
+
+void ModelWriter::check_room(const fs::path& folder, uint64_t more_bytes) const {
+  const uint64_t needed = file_bytes() + more_bytes;
+  const uint64_t room = fs::space(folder).available + bytes_on_disk(folder);
+  if (room < needed) {
+    fail<IoError>(
+        "the output needs {} of disk space in {}, where {} is free; name another --output",
+        format_size(needed), printable(folder.parent_path().string()), format_size(room));
+  }
+}
+
+void ModelWriter::open(const fs::path& folder, uint64_t more_bytes) {
+  check_room(folder, more_bytes);
+  folder_ = folder;
+  files_.emplace(folder, outputs_, shard_bytes_);
+}
+
+// For NVFP4's global scale, which layers that vLLM fuses must share.
+std::vector<float> ModelWriter::shared_largest(std::span<const File> shards, std::vector<Cut> cuts,
+                                               int threads, const Reporter& reporter) const {
+  const std::vector<Conversion>& conversions = selection_.conversions;
+  for (size_t index = 0; index < cuts.size(); ++index) {
+    const Conversion& conversion = conversions[index];
+    if (!conversion.scheme || !conversion.quantized().scaling.divided) cuts[index] = {};
+  }
+  std::map<std::string, float> by_layer;
+  std::mutex mutex;
+  for_each_piece(cuts, threads, scratch_bytes_, "measuring", reporter,
+                 [&](size_t index, Range rows, std::byte* scratch) {
+                   const float piece = converters_[index].largest(shards, rows, scratch);
+                   const std::lock_guard lock(mutex);
+                   float& largest = by_layer[conversions[index].fused_name()];
+                   largest = std::max(largest, piece);
+                 });
+  std::vector<float> largest(cuts.size());
+  for (size_t index = 0; index < cuts.size(); ++index) {
+    if (cuts[index].rows > 0) largest[index] = by_layer[conversions[index].fused_name()];
+  }
+  return largest;
+}
+
+CompressReport ModelWriter::finish(std::span<const File> shards, int threads, const Done& done,
+                                   const Reporter& reporter) {
+  std::vector<Cut> cuts(converters_.size());
+  std::ranges::transform(converters_, cuts.begin(), &Converter::cut);
+  std::vector<Distortion> sums(converters_.size());
+  for (const auto& [index, distortion] : done) {
+    cuts.at(index) = {};
+    sums[index] = distortion;
+  }
+  const std::vector<float> largest = shared_largest(shards, cuts, threads, reporter);
+  std::mutex mutex;
+  for_each_piece(cuts, threads, scratch_bytes_, "compressing", reporter,
+                 [&](size_t index, Range rows, std::byte* scratch) {
+                   const Distortion piece =
+                       converters_[index].convert(shards, rows, largest[index], scratch, *files_);
+                   const std::lock_guard lock(mutex);
+                   sums[index] += piece;
+                 });
+  files_->finish(count_parameters(selection_));
+  write_file(folder_ / "config.json", output_config(model_, selection_).dump(2) + "\n");
+  return report_of(sums);
+}
+
+CompressReport ModelWriter::report_of(const std::vector<Distortion>& sums) const {
+  CompressReport report{.bytes = files_->tensor_bytes(), .ignored = selection_.ignored};
+  for (const auto& [name, tensor] : model_.checkpoint().tensors())
+    report.source_bytes += tensor.bytes;
+  for (size_t index = 0; index < sums.size(); ++index) {
+    const Conversion& conversion = selection_.conversions[index];
+    const std::string name =
+        conversion.role == Role::stacked_experts ? conversion.name : conversion.module();
+    if (!conversion.scheme && !conversion.treatment.pruning) {
+      if (!conversion.reason.empty()) report.kept.push_back({name, conversion.reason});
+      continue;
+    }
+    const Distortion& sum = sums[index];
+    report.modules.push_back(
+        {name, encoding_name(conversion.scheme ? conversion.quantized() : conversion.plain()),
+         element_count(conversion.source->shape), tensor_bytes(index),
+         sum.weights > 0 ? static_cast<float>(std::sqrt(sum.error / sum.weights)) : 0});
+  }
+  return report;
+}
+
+}  // namespace shardfit

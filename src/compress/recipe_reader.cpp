@@ -1,0 +1,238 @@
+#include <cmath>
+
+#include "base/file.h"
+#include "base/limits.h"
+#include "base/strings.h"
+#include "compress/recipe_fields.h"
+#include "compress/yaml.h"
+
+namespace shardfit {
+namespace {
+
+// They say how llm-compressor goes about its work, and not what comes of it.
+const FieldNames kOfProcedure = {
+    "requires_calibration_data", "sequential_update",    "sequential_targets",        "block_size",
+    "offload_hessians",          "batched_quantization", "bypass_divisibility_checks"};
+const FieldNames kOfQuantizing = {"targets",         "ignore",          "scheme",
+                                  "config_groups",   "kv_cache_scheme", "observer",
+                                  "weight_observer", "input_observer",  "output_observer"};
+const FieldNames kOfPruning = {"sparsity",         "mask_structure", "targets",  "ignore",
+                               "sparsity_profile", "owl_m",          "owl_lmbda"};
+const FieldNames kOfDampening = {"dampening_frac", "percdamp"};
+
+Json cleaned(const Json& json) {
+  if (const auto* text = json.get_if<std::string>()) return without_wrappers(*text);
+  if (const auto* items = json.get_if<Json::Array>()) {
+    Json::Array list(items->size());
+    std::ranges::transform(*items, list.begin(), cleaned);
+    return list;
+  }
+  if (json.get_if<Json::Object>() == nullptr) return json;
+  Json::Object members = *json.get_if<Json::Object>();
+  for (auto& [name, value] : members) value = cleaned(value);
+  return members;
+}
+
+/// One name, or a list of them.
+std::vector<ModulePattern> patterns_in(const JsonField& field, const char* otherwise = nullptr) {
+  std::vector<ModulePattern> patterns;
+  if (field.given()) {
+    for (const JsonField& item : field.is<Json::Array>() ? field.items() : std::vector{field}) {
+      patterns.emplace_back(item.string(), item.where());
+    }
+  } else if (otherwise != nullptr) {
+    patterns.emplace_back(otherwise, field.where());
+  }
+  return patterns;
+}
+
+std::optional<double> dampening_of(const JsonField& modifier) {
+  for (const std::string_view name : kOfDampening) {
+    const JsonField field = modifier[name];
+    if (field.given()) return fraction(field.where(), field.number());
+  }
+  return std::nullopt;
+}
+
+Recipe::Scope scope_of(const JsonField& modifier) {
+  return {patterns_in(modifier["targets"], "Linear"), patterns_in(modifier["ignore"]),
+          modifier.where()};
+}
+
+class RecipeReader {
+ public:
+  Recipe read(Json document, const std::string& where) {
+    recipe_.document = std::move(document);
+    for (const auto& [name, stage] : JsonField(recipe_.document, where).members()) {
+      if (name == "version") continue;
+      if (name.find("_stage") == std::string::npos) {
+        stage.reject("is no stage, whose name must end in _stage");
+      }
+      read_stage(stage);
+    }
+    if (!recipe_.smoothing && recipe_.prunes.empty() && recipe_.quantizes.empty()) {
+      fail("{} has no modifier that compresses anything", where);
+    }
+    return std::move(recipe_);
+  }
+
+ private:
+  void read_stage(const JsonField& stage) {
+    for (const auto& [name, group] : stage.members()) {
+      if (name == "run_type") {
+        if (group.string() != "oneshot") group.reject("is not supported; it must be oneshot");
+        continue;
+      }
+      if (!name.ends_with("_modifiers")) {
+        group.reject("is no group of modifiers, whose name must end in _modifiers");
+      }
+      for (const auto& [kind, modifier] : group.members()) read_modifier(kind, modifier);
+    }
+  }
+
+  void read_modifier(const std::string& kind, const JsonField& modifier) {
+    modifier["block_size"].integer_or(1, 1, INT32_MAX);
+    if (kind == "QuantizationModifier") {
+      allow_only(modifier, {kOfProcedure, kOfQuantizing});
+      read_quantizing(modifier, false);
+    } else if (kind == "GPTQModifier") {
+      allow_only(modifier, {kOfProcedure, kOfQuantizing, kOfDampening, {"actorder", "quantize"}});
+      if (!modifier["quantize"].boolean_or(true)) modifier["quantize"].reject("must be true");
+      read_quantizing(modifier, true);
+    } else if (kind == "SparseGPTModifier") {
+      allow_only(modifier,
+                 {kOfProcedure, kOfPruning, kOfDampening, {"preserve_sparsity_mask", "quantize"}});
+      read_pruning(modifier, PruneMethod::sparsegpt);
+      if (modifier["quantize"].boolean_or(false)) solve_earlier_schemes(modifier);
+    } else if (kind == "WandaPruningModifier") {
+      allow_only(modifier, {kOfProcedure, kOfPruning});
+      read_pruning(modifier, PruneMethod::wanda);
+    } else if (kind == "SmoothQuantModifier") {
+      allow_only(modifier,
+                 {kOfProcedure, {"smoothing_strength", "algorithm", "ignore", "mappings"}});
+      read_smoothing(modifier);
+    } else if (kind == "ConstantPruningModifier") {
+      allow_only(modifier, {{"targets", "start"}});  // Zeros are always kept.
+      recipe_.mentions.push_back(scope_of(modifier));
+    } else {
+      modifier.reject(
+          "is not supported; the modifiers are QuantizationModifier, GPTQModifier, "
+          "SparseGPTModifier, WandaPruningModifier, SmoothQuantModifier and "
+          "ConstantPruningModifier");
+    }
+  }
+
+  void read_quantizing(const JsonField& modifier, bool gptq) {
+    require_idle(modifier, {"kv_cache_scheme", "output_observer"});
+    for (const char* name : {"observer", "weight_observer", "input_observer"}) {
+      check_observer(modifier[name]);
+    }
+    const JsonField scheme = modifier["scheme"];
+    const JsonField groups = modifier["config_groups"];
+    if (scheme.given() && groups.given()) scheme.reject("cannot go with config_groups");
+    if (!scheme.given() && !groups.given()) {
+      if (gptq) return solve_earlier_schemes(modifier);
+      modifier.reject("needs a scheme or config_groups");
+    }
+    const auto add = [&](const JsonField& targets, std::pair<Scheme, Treatment> chosen,
+                         bool orders) {
+      Treatment& treatment = chosen.second;
+      treatment.gptq = gptq;
+      treatment.dampening = dampening_of(modifier);
+      treatment.reorders =
+          orders || !modifier["actorder"].present() || reads_as_reordering(modifier["actorder"]);
+      recipe_.quantizes.push_back(
+          {{patterns_in(targets, "Linear"), patterns_in(modifier["ignore"]), modifier.where()},
+           chosen.first,
+           treatment});
+    };
+    const auto preset = [&](const std::string& name) {
+      return find_preset(name, 0, scheme.where());
+    };
+    if (scheme.is<std::string>()) return add(modifier["targets"], preset(scheme.string()), false);
+    for (const auto& [name, group] : (scheme.given() ? scheme : groups).members()) {
+      if (!group.is<Json::Object>()) {
+        add(group, preset(name), false);
+        continue;
+      }
+      const auto chosen = read_config_group(group);
+      add(group["targets"].given() ? group["targets"] : modifier["targets"], chosen,
+          chosen.second.reorders);
+    }
+  }
+
+  // Old recipes give the scheme in one modifier, and ask for GPTQ in the next.
+  void solve_earlier_schemes(const JsonField& modifier) {
+    if (recipe_.quantizes.empty()) {
+      modifier.reject("needs a scheme, or a QuantizationModifier before it");
+    }
+    recipe_.solves.push_back({scope_of(modifier), dampening_of(modifier)});
+  }
+
+  void read_pruning(const JsonField& modifier, PruneMethod method) {
+    require_idle(modifier, {"sparsity_profile", "owl_m", "owl_lmbda"});
+    if (!recipe_.solves.empty() ||
+        std::ranges::any_of(recipe_.quantizes, &Treatment::gptq, &Recipe::Quantize::treatment)) {
+      modifier.reject("must come before GPTQModifier, or it would undo that one's work");
+    }
+    const JsonField structure = modifier["mask_structure"];
+    const std::string mask = structure.string_or("0:0");
+    const JsonField sparsity = modifier["sparsity"];
+    Recipe::Prune step{scope_of(modifier)};
+    for (const JsonField& share :
+         sparsity.is<Json::Array>() ? sparsity.items() : std::vector{sparsity}) {
+      Pruning pruning;
+      if (mask != "0:0" && mask != "unstructured") {
+        pruning = Pruning::parse(mask, structure.where());
+        if (std::abs(share.number_or(pruning.sparsity) - pruning.sparsity) > 0.01) {
+          share.reject(fmt::format("is at odds with the mask_structure {}", quote(mask)));
+        }
+      } else {
+        pruning.sparsity = share.number();
+        if (!(pruning.sparsity >= 0 && pruning.sparsity < 1))
+          share.reject("must be from 0 to below 1");
+      }
+      pruning.method = method;
+      pruning.dampening = dampening_of(modifier);
+      step.by_block.push_back(pruning);
+    }
+    recipe_.prunes.push_back(std::move(step));
+  }
+
+  void read_smoothing(const JsonField& modifier) {
+    if (recipe_.smoothing) modifier.reject("is the second of its kind, which is not supported");
+    if (modifier["algorithm"].string_or("smoothquant") != "smoothquant") {
+      modifier["algorithm"].reject("is not supported; it must be smoothquant");
+    }
+    const JsonField strength = modifier["smoothing_strength"];
+    Smoothing smoothing{
+        fraction(strength.where(), strength.number_or(0.5)), {}, patterns_in(modifier["ignore"])};
+    if (modifier["mappings"].given()) {
+      for (const JsonField& mapping : modifier["mappings"].items()) {
+        const std::vector<JsonField> sides = mapping.items();
+        if (sides.size() != 2) mapping.reject("must be [[layers], norm]");
+        // All readers are scaled, named or not, or the model would change.
+        recipe_.mentions.push_back({patterns_in(sides[0]), {}, mapping.where()});
+        smoothing.producers.emplace_back(sides[1].string(), sides[1].where());
+      }
+    }
+    recipe_.smoothing = std::move(smoothing);
+  }
+
+  Recipe recipe_;
+};
+
+}  // namespace
+
+Recipe parse_recipe(std::string_view text, const std::string& where) {
+  return RecipeReader().read(cleaned(parse_yaml(text, where)), where);
+}
+
+Recipe read_recipe(const fs::path& path) {
+  std::string text = read_file(path, limits::kConfigBytes);
+  if (ascii_lower(path.extension().string()) == ".md")
+    text = text.substr(0, text.find("\n---", text.find("---")));
+  return parse_recipe(text, printable(path.string()));
+}
+
+}  // namespace shardfit

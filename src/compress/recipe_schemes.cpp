@@ -1,0 +1,143 @@
+#include "base/strings.h"
+#include "compress/recipe_fields.h"
+
+namespace shardfit {
+namespace {
+
+const FieldNames kArguments = {"num_bits",   "type",        "symmetric",       "strategy",
+                               "group_size", "dynamic",     "block_structure", "actorder",
+                               "observer",   "scale_dtype", "observer_kwargs", "zp_dtype"};
+
+/// compressed-tensors' `QuantizationArgs`, with its defaults.
+struct Arguments {
+  explicit Arguments(const JsonField& field)
+      : bits(field["num_bits"].integer_or(8, 1, 64)),
+        is_float(ascii_lower(field["type"].string_or("int")) == "float"),
+        symmetric(field["symmetric"].boolean_or(true)),
+        dynamic(field["dynamic"].boolean_or(false)),
+        group(field["group_size"].integer_or(0, kWholeRow, INT32_MAX)),
+        strategy(ascii_lower(field["strategy"].string_or(group == 0  ? "tensor"
+                                                         : group < 0 ? "channel"
+                                                                     : "group"))) {
+    allow_only(field, {kArguments});
+    require_idle(field, {"observer_kwargs"});
+    check_observer(field["observer"]);
+    if (!is_float && ascii_lower(field["type"].string_or("int")) != "int") {
+      field["type"].reject("must be int or float");
+    }
+    if (strategy.ends_with("group") && group <= 0) field["group_size"].reject("must be above 0");
+  }
+
+  int64_t bits;
+  bool is_float;
+  bool symmetric;
+  bool dynamic;
+  int64_t group;
+  std::string strategy;
+};
+
+int64_t block_side(const JsonField& shape) {
+  const auto side = [&](size_t index) -> int64_t {
+    if (shape.is<std::string>()) {
+      const std::vector<std::string_view> sides = split(shape.string(), 'x');
+      return sides.size() == 2 ? parse_integer(sides[index]).value_or(0) : 0;
+    }
+    return shape.items().size() == 2 ? shape.items()[index].integer(1, INT32_MAX) : 0;
+  };
+  if (side(0) <= 0 || side(0) != side(1)) shape.reject("must be square, such as [128, 128]");
+  return side(0);
+}
+
+Scheme weight_scheme(const JsonField& field, const Arguments& weights) {
+  const auto preset = [&](std::string_view name, int64_t group = 0) {
+    return find_scheme(name, group, field.where() + ":");
+  };
+  const bool by_rows = weights.strategy == "channel" || weights.strategy == "tensor";
+  if (!weights.is_float && (by_rows || weights.strategy == "group") &&
+      (weights.symmetric || weights.strategy != "tensor")) {
+    Scheme scheme =
+        preset(fmt::format("W{}A16", weights.bits), by_rows ? kWholeRow : weights.group);
+    scheme.zero_points = !weights.symmetric;
+    return scheme;
+  }
+  if (weights.is_float && weights.symmetric) {
+    const bool is_mx = weights.strategy == "group" && weights.group == 32 &&
+                       field["scale_dtype"].string_or("").ends_with("uint8");
+    if (weights.bits == 8 && by_rows) return preset("FP8_DYNAMIC");
+    if (weights.bits == 8 && weights.strategy == "block") {
+      return preset("FP8_BLOCK", block_side(field["block_structure"]));
+    }
+    if (is_mx) return preset(fmt::format("MXFP{}A16", weights.bits));
+    if (weights.bits == 4 && weights.strategy == "tensor_group" && weights.group == 16) {
+      return preset("NVFP4A16");
+    }
+  }
+  field.reject("describe a format that is not supported");
+}
+
+void check_types(const JsonField& weights, const Scheme& scheme) {
+  const std::string scales = !scheme.scale_type                     ? ""
+                             : scheme.scale_type == ScaleType::e8m0 ? "uint8"
+                                                                    : "float8_e4m3fn";
+  if (const JsonField type = weights["scale_dtype"];
+      type.given() && (scales.empty() || !type.string().ends_with(scales))) {
+    type.reject("is not supported for these weights");
+  }
+  if (const JsonField type = weights["zp_dtype"]; type.given() &&
+                                                  !type.string().ends_with("int8") &&
+                                                  !type.string().ends_with("float8_e4m3fn")) {
+    type.reject("is not supported");
+  }
+}
+
+Scheme::Inputs input_kind(const JsonField& field, const Arguments& inputs, const Scheme& scheme) {
+  const bool is_whole = inputs.strategy == (inputs.dynamic ? "token" : "tensor");
+  const bool follows_blocks = inputs.dynamic && inputs.is_float && scheme.square_blocks &&
+                              inputs.strategy == "group" && inputs.group == scheme.group;
+  if (inputs.bits != 8 || !inputs.symmetric || (!is_whole && !follows_blocks)) {
+    field.reject(
+        "are not supported; they must be symmetric, of 8 bits, and static by tensor or dynamic by "
+        "token");
+  }
+  if (follows_blocks) return Scheme::Inputs::e4m3_per_group;
+  return inputs.is_float ? Scheme::Inputs::e4m3_per_token : Scheme::Inputs::int8_per_token;
+}
+
+}  // namespace
+
+void check_observer(const JsonField& observer) {
+  const FieldNames kKnown = {"minmax",         "memoryless_minmax", "static_minmax", "mse",
+                             "memoryless_mse", "imatrix_mse",       "memoryless"};
+  if (std::ranges::count(kKnown, observer.string_or("minmax")) == 0) {
+    observer.reject("is not a supported observer");
+  }
+}
+
+bool reads_as_reordering(const JsonField& actorder) {
+  if (!actorder.given() || actorder.json() == Json(false)) return false;
+  const std::string order = actorder.is<bool>() ? "" : ascii_lower(actorder.string());
+  if (order != "static" && order != "weight") actorder.reject("must be static, weight or null");
+  return true;
+}
+
+std::pair<Scheme, Treatment> read_config_group(const JsonField& group) {
+  allow_only(group, {{"targets", "weights", "input_activations", "output_activations", "format"}});
+  require_idle(group, {"output_activations"});
+  group["format"].string_or("");  // It follows from the rest.
+  const Arguments weights(group["weights"]);
+  require_idle(group["weights"], {"dynamic"});
+  Scheme scheme = weight_scheme(group["weights"], weights);
+  Treatment treatment{.reorders = reads_as_reordering(group["weights"]["actorder"]),
+                      .one_scale = weights.strategy == "tensor"};
+  check_types(group["weights"], scheme);
+  scheme.inputs = Scheme::Inputs::exact;
+  if (const JsonField field = group["input_activations"]; field.given()) {
+    const Arguments inputs(field);
+    scheme.inputs = input_kind(field, inputs, scheme);
+    treatment.static_inputs = !inputs.dynamic;
+    if (scheme.encoding == Encoding::uint8 && !scheme.zero_points) scheme.encoding = Encoding::int8;
+  }
+  return {scheme, treatment};
+}
+
+}  // namespace shardfit

@@ -1,0 +1,95 @@
+#include "compress/yaml.h"
+
+#include <yaml-cpp/yaml.h>
+
+#include <charconv>
+#include <set>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/strings.h"
+
+namespace shardfit {
+namespace {
+
+constexpr int64_t kMostNodes = 1'000'000;
+
+Json plain_scalar(const std::string& text) {
+  const std::string lower = ascii_lower(text);
+  if (lower == "true" || lower == "false") return lower == "true";
+  if (text == "None") return nullptr;
+  if (const auto integer = parse_integer(text)) return *integer;
+  double number = 0;
+  const char* end = text.data() + text.size();
+  const bool is_number = text.find_first_of("0123456789") != std::string::npos &&
+                         std::from_chars(text.data(), end, number).ptr == end;
+  return is_number ? Json(number) : Json(text);
+}
+
+class Expander {
+ public:
+  explicit Expander(const std::string& where) : where_(where) {}
+
+  Json convert(const YAML::Node& node, int depth) {
+    if (depth > limits::kJsonDepth) fail("{} is nested deeper than {}", where_, limits::kJsonDepth);
+    if (++nodes_ > kMostNodes) {
+      fail("{} has more than the limit of {} nodes once its aliases are expanded", where_,
+           kMostNodes);
+    }
+    if (node.IsScalar()) {
+      bytes_ += node.Scalar().size();
+      if (bytes_ > limits::kConfigBytes)
+        fail("{} is above the limit of 32 MiB once its aliases are expanded", where_);
+      return node.Tag() == "?" ? plain_scalar(node.Scalar()) : Json(node.Scalar());
+    }
+    if (node.IsMap()) return convert_map(node, depth);
+    if (!node.IsSequence()) return nullptr;
+    // Python's own dump of an enumeration.
+    if (node.size() == 1 && node.Tag().find("python/object/apply") != std::string::npos) {
+      return convert(node[0], depth + 1);
+    }
+    Json::Array items;
+    for (const YAML::Node& item : node) items.push_back(convert(item, depth + 1));
+    return items;
+  }
+
+ private:
+  Json convert_map(const YAML::Node& node, int depth) {
+    Json::Object members;
+    std::set<std::string> keys;
+    for (const auto& entry : node) {
+      const std::string key = entry.first.Scalar();
+      bytes_ += key.size();
+      if (!keys.insert(key).second) {
+        fail("{}, line {}: {} is given twice", where_, entry.first.Mark().line + 1, quote(key));
+      }
+      members.emplace_back(key, convert(entry.second, depth + 1));
+    }
+    return members;
+  }
+
+  const std::string& where_;
+  int64_t nodes_ = 0;
+  uint64_t bytes_ = 0;
+};
+
+}  // namespace
+
+Json parse_yaml(std::string_view text, const std::string& where) {
+  text = without_byte_order_mark(text);
+  if (!is_utf8(text)) fail("{} is not UTF-8", where);
+  try {
+    std::vector<YAML::Node> documents = YAML::LoadAll(std::string(text));
+    while (documents.size() > 1 && documents.back().IsNull()) documents.pop_back();
+    if (documents.size() > 1)
+      fail("{} holds {} YAML documents, and must hold one", where, documents.size());
+    return documents.empty() ? Json() : Expander(where).convert(documents.front(), 0);
+  } catch (const YAML::Exception& error) {
+    // It says "bad file" at its own limit on nesting.
+    fail("{}, line {}: {}", where, error.mark.line + 1,
+         error.msg == "bad file" ? fmt::format("it is nested deeper than {}", limits::kJsonDepth)
+                                 : printable(error.msg));
+  }
+}
+
+}  // namespace shardfit

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <span>
+#include <vector>
+
+#include "encoding/half.h"
+#include "encoding/matrix.h"
+
+namespace shardfit {
+
+/// Rounds to nearest, ties to even, and no further than the largest.
+inline uint16_t to_f16(float value) {
+  const float magnitude = std::min(std::abs(value), 65504.0F);
+  // A sum with a large enough power of two has no room for the bits that must go.
+  const float large =
+      0x1p13F *
+      std::bit_cast<float>(std::bit_cast<uint32_t>(std::max(magnitude, 0x1p-14F)) & 0x7f800000);
+  const float rounded = (magnitude + large) - large;
+  return (std::bit_cast<uint32_t>(value) >> 16 & 0x8000) |
+         std::bit_cast<uint32_t>(rounded * 0x1p-112F) >> 13;
+}
+
+/// Stores one float as the element numbered `index` of an array of f32, f16 or bf16.
+inline void narrow(Encoding plain, float value, std::byte* array, size_t index) {
+  if (plain == Encoding::f32) {
+    std::memcpy(array + index * sizeof(value), &value, sizeof(value));
+    return;
+  }
+  const uint16_t bits = plain == Encoding::f16 ? to_f16(value) : to_bf16(value);
+  std::memcpy(array + index * sizeof(bits), &bits, sizeof(bits));
+}
+
+inline std::vector<std::byte> narrowed(Encoding plain, std::span<const float> values) {
+  std::vector<std::byte> array(values.size() * bits_of(plain) / 8);
+  for (size_t i = 0; i < values.size(); ++i) narrow(plain, values[i], array.data(), i);
+  return array;
+}
+
+}  // namespace shardfit

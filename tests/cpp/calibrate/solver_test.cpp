@@ -1,0 +1,168 @@
+#include "calibrate/solver.h"
+
+#include <gmock/gmock.h>
+
+#include <random>
+#include <thread>
+
+#include "comm/threads.h"
+#include "device/cpu/isa.h"
+#include "encoding/narrow.h"
+#include "encoding/quantize.h"
+
+namespace shardfit {
+namespace {
+
+using testing::FloatNear;
+using testing::Pointwise;
+
+// More than one tile of the factor, and than one panel of rows.
+constexpr int64_t kInputs = 160;
+constexpr int64_t kOutputs = 70;
+constexpr int64_t kTokens = 300;
+
+/// Neighbours are alike.
+std::vector<float> random_rows(int64_t count, uint32_t seed, float likeness) {
+  std::mt19937 random(seed);
+  std::vector<float> rows(count * kInputs);
+  float last = 0;
+  for (float& value : rows)
+    last = value = likeness * last + std::normal_distribution<float>()(random);
+  return rows;
+}
+
+const std::vector<float> kSamples = random_rows(kTokens, 1, 0.9F);
+const std::vector<float> kWeight = random_rows(kOutputs, 2, 0);
+
+/// What rank 0 makes of the statistics of some tokens, which the ranks take in turn.
+template <typename Work>
+std::vector<float> on_ranks(int count, int64_t tokens, const Work& work) {
+  const Rig rig{&cpu::choose_kernels({})};
+  const auto transports = connect_threads(count);
+  std::vector<std::vector<float>> results(count);
+  std::vector<std::thread> threads;
+  threads.reserve(count);
+  for (int rank = 0; rank < count; ++rank) {
+    threads.emplace_back([&, rank] {
+      ThreadPool pool(count == 1 ? 2 : 1);
+      DeviceOpener opener(rig, 1);
+      const Crew crew{*transports[rank], pool, opener, rig, {}, {32, 48}};
+      Observer observer(kInputs, true, crew);
+      for (int64_t token = rank; token < tokens; token += count) {
+        observer.add(std::span(kSamples).subspan(token * kInputs, kInputs), std::vector{1.0F});
+      }
+      Statistics seen = observer.finish("the layer");
+      results[rank] = work(seen, crew);
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  return results.front();
+}
+
+/// The Hessian as its factor gives it back.
+std::vector<float> from_factor(Statistics& seen, const Crew& crew) {
+  Hessian& hessian = *seen.hessian;
+  hessian.factor(true, seen.tokens < kInputs ? 0.1 : 0, crew);
+  std::vector<float> square(kInputs * kInputs);
+  for (int64_t a = 0; a < kInputs; ++a) {
+    for (int64_t b = 0; b < a; ++b) {
+      float sum = 0;
+      for (int64_t k = 0; k <= b; ++k) {
+        sum += *hessian.lower().at(a, k) * *hessian.lower().at(b, k) * hessian.pivot(k) *
+               hessian.pivot(k);
+      }
+      square[hessian.order()[a] * kInputs + hessian.order()[b]] = sum;
+      square[hessian.order()[b] * kInputs + hessian.order()[a]] = sum;
+    }
+  }
+  return square;
+}
+
+TEST(Hessian, IsTheSumOverAllTokensOnAnyNumberOfRanks) {
+  for (const auto& [ranks, tokens] : {std::pair(1, kTokens), {2, kTokens}, {3, kTokens}, {2, 1}}) {
+    std::vector<float> expected(kInputs * kInputs);
+    for (int64_t token = 0; token < tokens; ++token) {
+      const float* row = &kSamples[token * kInputs];
+      for (int64_t i = 0; i < kInputs * kInputs; ++i) {
+        if (i / kInputs != i % kInputs) expected[i] += row[i / kInputs] * row[i % kInputs];
+      }
+    }
+    EXPECT_THAT(on_ranks(ranks, tokens, from_factor), Pointwise(FloatNear(0.02F), expected))
+        << ranks;
+  }
+}
+
+double output_error(std::span<const float> weight) {
+  double sum = 0;
+  for (int64_t token = 0; token < kTokens; token += 3) {
+    for (int64_t output = 0; output < kOutputs; ++output) {
+      double change = 0;
+      for (int64_t i = 0; i < kInputs; ++i) {
+        change += (weight[output * kInputs + i] - kWeight[output * kInputs + i]) *
+                  kSamples[token * kInputs + i];
+      }
+      sum += change * change;
+    }
+  }
+  return sum;
+}
+
+TEST(Solver, PacksWhatRoundingGivesAndGptqHalvesItsError) {
+  for (const char* name : {"W3A16", "W4A16_ASYM", "W8A8", "MXFP4A16", "MXFP8A16"}) {
+    const Scheme scheme = find_scheme(name, 0, "the test");
+    const PlainRows plain{{Encoding::f32, kOutputs, kInputs},
+                          std::as_bytes(std::span(kWeight)).data()};
+    const Matrix matrix = scheme.matrix_for(plain.matrix);
+    std::vector<std::byte> rounded(matrix.bytes());
+    ThreadPool alone(1);
+    quantize(scheme, plain, rounded.data(), alone);
+    const auto decoded = [&](const std::vector<std::byte>& packed) {
+      std::vector<float> weight(kWeight.size());
+      decode_tile(matrix, packed.data(), {0, kOutputs}, {0, kInputs}, weight.data());
+      return weight;
+    };
+    const auto solved = [&](bool gptq) {
+      return on_ranks(2, kTokens, [&](Statistics& seen, const Crew& crew) {
+        seen.hessian->factor(true, 0.01, crew);
+        std::vector<std::byte> packed = rounded;
+        const Grid grid(matrix, packed.data(), false);
+        std::vector<float> levels = kWeight;
+        round_to_levels(levels, std::vector<float>(kInputs, 1), grid,
+                        gptq ? &*seen.hessian : nullptr, false, crew);
+        grid.pack(levels, packed.data());
+        return decoded(packed);
+      });
+    };
+    EXPECT_EQ(solved(false), decoded(rounded)) << name;
+    EXPECT_LT(output_error(solved(true)), output_error(decoded(rounded)) / 2) << name;
+  }
+}
+
+TEST(Solver, SparseGptHasTheZerosAskedForAndHalfOfWandasError) {
+  for (Pruning pruning : {Pruning{0.3}, Pruning{0.5, 4}, Pruning{0.4, 5}}) {
+    const auto pruned = [&](PruneMethod method) {
+      pruning.method = method;
+      const std::vector<float> found =
+          on_ranks(1, kTokens, [&](Statistics& seen, const Crew& crew) {
+            seen.hessian->factor(false, 0.01, crew);
+            std::vector<float> weight = kWeight;
+            prune(weight, pruning, seen, crew);
+            return weight;
+          });
+      EXPECT_EQ(std::ranges::count(found, 0.0F),
+                std::llround(pruning.sparsity * kInputs) * kOutputs);
+      return output_error(found);
+    };
+    EXPECT_LT(pruned(PruneMethod::sparsegpt), pruned(PruneMethod::wanda) / 2);
+  }
+}
+
+TEST(Narrow, EveryF16ComesBackAndTiesGoToEven) {
+  for (uint16_t bits = 0; bits < 0x7bff; ++bits) {
+    ASSERT_EQ(to_f16(-from_f16(bits)), bits | 0x8000);
+    ASSERT_EQ(to_f16((from_f16(bits) + from_f16(bits + 1)) / 2), bits + bits % 2);
+  }
+}
+
+}  // namespace
+}  // namespace shardfit

@@ -1,0 +1,307 @@
+"""One-shot compression within a budget, on several ranks, after a kill, and from a recipe."""
+
+import json
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+import torch
+from calibration import SAMPLES, calibrate, dataset, divergence, files_of, refusal
+from families import make_family, size_of
+from launchers import UNSHARE, mpirun
+from program import command, run, run_json
+from safetensors.torch import load_file
+from test_memory import peak_of
+from tiny import edit_weights, make_model
+
+W4 = ("--scheme", "W4A16", "--group-size", 32)
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    """52 MB, and a second or two to compress."""
+    shape = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 32}
+    return make_model(tmp_path_factory.mktemp("deep"), dtype=torch.bfloat16, **shape)
+
+
+def test_a_model_of_four_times_the_budget_gives_the_same_bytes_within_it(deep, tmp_path):
+    budget = size_of(deep) // 4
+    job = (deep, *W4, "--dataset", dataset(tmp_path, SAMPLES * 4), "--num-calibration-samples", 52)
+    plans = []
+    for name, flags in (("free", ("--threads", 1)), ("tight", ("--max-memory", f"cpu={budget}"))):
+        plans.append(run_json("plan", *job, *flags, "--for", "compress"))
+        peak, _ = peak_of("compress", *job, *flags, "--output", tmp_path / name)
+        assert 0.6 < peak / plans[-1]["predicted_peak_rss_bytes"] <= 1
+    assert plans[0]["offloaded_bytes"] == 0 < plans[1]["offloaded_bytes"]
+    assert plans[1]["devices"][0]["total_bytes"] <= budget
+    assert files_of(tmp_path / "free") == files_of(tmp_path / "tight")
+
+    small = ("compress", *job, "--output", tmp_path / "least", "--max-memory", "cpu=1MiB")
+    [suggestion] = run_json(*small, status=3)["suggestions"]
+    run(*small, *suggestion["flags"])
+
+
+def test_plan_keeps_the_flags_of_each_command_apart(llama):
+    assert "--for compress" in run("plan", llama, *W4, status=2).stderr
+    assert (
+        "--for generate"
+        in run("plan", llama, "--for", "compress", "--prompt", "a", status=2).stderr
+    )
+    assert "Peak host memory" in run("plan", llama, "--for", "compress", *W4).stdout
+
+
+@pytest.mark.parametrize(("family", "count"), [("llama", 7), ("llama", 1), ("mixtral", 7)])
+def test_ranks_give_the_same_quality_and_the_same_bytes_again(family, count, tmp_path):
+    folder, flags = (
+        make_family(tmp_path / "model", family),
+        ("--scheme", "W8A16", "--sparsity", 0.25),
+    )
+    errors = []
+    for name, ranks in (("one", 1), ("two", 2), ("three", 3), ("again", 3)):
+        report = calibrate(
+            folder, tmp_path / name, *flags, samples=SAMPLES[:count], launcher=mpirun(ranks)
+        )
+        errors.append([module["error"] for module in report["modules"]])
+    assert files_of(tmp_path / "three") == files_of(tmp_path / "again")
+    # The first layers have the same inputs, so these show the Hessians alone.
+    first = [
+        index for index, module in enumerate(report["modules"]) if ".0.self_attn" in module["name"]
+    ]
+    for found in errors[1:]:
+        assert [found[i] for i in first] == pytest.approx([errors[0][i] for i in first], rel=0.01)
+    assert divergence(folder, tmp_path / "two") == pytest.approx(
+        divergence(folder, tmp_path / "one"), rel=0.1
+    )
+
+
+def test_ranks_share_generated_text_and_fit(llama, tmp_path):
+    sizes = ("--num-calibration-samples", 5, "--max-seq-length", 32, "--fit", 250_000)
+    run("compress", llama, "--output", tmp_path / "out", *sizes, launcher=mpirun(2))
+    assert size_of(tmp_path / "out") <= 250_000
+
+
+def interrupted(line, scratch, sent):
+    """Returns the state that it has saved."""
+    state = scratch / ".out.shardfit-partial/.workshop/state.json"
+    with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while not state.exists() and process.poll() is None:
+            time.sleep(0.005)
+        process.send_signal(sent)
+    assert not (scratch / "out").exists()
+    return state
+
+
+@pytest.mark.parametrize(
+    ("ranks", "sent"), [(1, signal.SIGKILL), (1, signal.SIGTERM), (2, signal.SIGTERM)]
+)
+def test_a_killed_run_resumes_to_the_same_bytes(ranks, sent, deep, tmp_path):
+    launcher = mpirun(ranks) if ranks > 1 else ()
+    job = ("compress", deep, *W4, "--dataset", dataset(tmp_path), "--threads", 1)
+    whole = run_json(*job, "--output", tmp_path / "whole", launcher=launcher)
+    job += ("--output", tmp_path / "out")
+    interrupted([*launcher, *command(*job)], tmp_path, sent)
+    done = run(*job, "--resume", "--json", launcher=launcher)
+    assert "resuming after" in done.stderr
+    assert files_of(tmp_path / "out") == files_of(tmp_path / "whole")
+    assert json.loads(done.stdout)["modules"] == whole["modules"]
+
+
+def test_saved_state_is_kept_from_a_run_that_does_not_match_it(deep, tmp_path):
+    data = ("--dataset", dataset(tmp_path))
+    state = interrupted(
+        command("compress", deep, *W4, *data, "--output", tmp_path / "out"),
+        tmp_path,
+        signal.SIGKILL,
+    )
+    saved = state.read_bytes()
+    assert "--resume to go on" in refusal(deep, tmp_path / "out", *W4, *data)
+    assert "--resume to go on" in refusal(deep, tmp_path / "out", *W4)
+    assert "another scheme" in refusal(
+        deep, tmp_path / "out", "--scheme", "W8A16", *data, "--resume"
+    )
+    dataset(tmp_path, [[9, *SAMPLES[0][1:]], *SAMPLES[1:]])
+    assert "data set" in refusal(deep, tmp_path / "out", *W4, *data, "--resume")
+    assert state.read_bytes() == saved
+    dataset(tmp_path)
+    (tmp_path / "out").mkdir()
+    (state.parents[1] / "model.safetensors").write_bytes(b"")
+    assert "damaged" in refusal(deep, tmp_path / "out", *W4, *data, "--resume")
+    run("compress", deep, *W4, "--output", tmp_path / "out", "--overwrite")
+
+
+def test_too_little_disk_is_reported_first(llama, tmp_path):
+    if subprocess.run([*UNSHARE, "true"], capture_output=True).returncode != 0:
+        pytest.skip("this machine allows no namespaces")
+    (tmp_path / "small").mkdir()
+    mounted = [
+        *UNSHARE,
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=200k none "$0" && exec "$@"',
+        tmp_path / "small",
+    ]
+    said = refusal(
+        llama,
+        tmp_path / "small/out",
+        *W4,
+        "--dataset",
+        dataset(tmp_path),
+        status=1,
+        launcher=mounted,
+    )
+    assert "of disk space" in said
+
+
+RECIPE = """
+first_stage:
+  run_type: oneshot
+  pruning_modifiers:
+    SparseGPTModifier:
+      sparsity: 0.5
+      mask_structure: 2:4
+      sequential_update: True
+      targets: ['re:model.layers.\\d+$']
+  quant_modifiers:
+    GPTQModifier:
+      ignore: [lm_head, "model.layers.0.WRAPmlp.down_proj",]
+      config_groups:
+        narrow:
+          targets: [Linear]
+          weights: {num_bits: 4, type: int, strategy: group, group_size: 32}
+        wide:
+          targets: ["re:.*WRAPself_attn"]
+          weights: {num_bits: 8, strategy: channel}
+          input_activations: {num_bits: 8, strategy: tensor, dynamic: false}
+"""
+WRAP = "_fsdp_wrapped_module."
+
+
+def test_a_recipe_gives_the_same_files_however_it_and_the_model_were_saved(llama, tmp_path):
+    clean = RECIPE.replace("WRAP", "")
+    (tmp_path / "clean.yaml").write_text(clean)
+    report = calibrate(
+        llama, tmp_path / "clean", "--recipe", tmp_path / "clean.yaml", launcher=mpirun(2)
+    )
+    encodings = {
+        module["name"].removeprefix("model.layers."): module["encoding"]
+        for module in report["modules"]
+    }
+    assert [
+        encodings[name] for name in ("0.mlp.down_proj", "1.mlp.down_proj", "1.self_attn.o_proj")
+    ] == ["f32", "int4_g32", "int8_channel"]
+    assert divergence(llama, tmp_path / "clean", rounded=True) < 2
+
+    def wrap(tensors):
+        for name in list(tensors):
+            tensors[WRAP + name.replace(".mlp", "." + WRAP + "mlp")] = tensors.pop(name)
+
+    wrapped = shutil.copytree(llama, tmp_path / "wrapped")
+    edit_weights(wrapped, wrap)
+    (tmp_path / "fsdp.yaml").write_text(RECIPE.replace("WRAP", WRAP))
+    (tmp_path / "windows.yaml").write_text(clean, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "card.md").write_text(f"---{clean}---\n# A recipe\n\n*It prunes: [")
+    for index, recipe in enumerate(("fsdp.yaml", "windows.yaml", "card.md", "clean/recipe.yaml")):
+        calibrate(
+            wrapped, tmp_path / f"out{index}", "--recipe", tmp_path / recipe, launcher=mpirun(2)
+        )
+        assert files_of(tmp_path / f"out{index}") == files_of(tmp_path / "clean"), recipe
+
+
+@pytest.mark.parametrize(
+    ("fields", "narrow"),
+    [
+        ("scheme: {W4A16: ['re:.*down_proj'], W8A16: ['re:.*proj']}", {"down_proj"}),
+        ("scheme: W4A16, targets: ['re:(?!.*_attn)(?!.*gate)model.*']", {"up_proj", "down_proj"}),
+        ("scheme: W4A16, ignore: [LlamaAttention, lm_head, 're:.*(up|gate)_proj']", {"down_proj"}),
+    ],
+)
+def test_targets_match_as_in_compressed_tensors(fields, narrow, llama, tmp_path):
+    recipe = f"a_stage: {{a_modifiers: {{QuantizationModifier: {{{fields}}}}}}}"
+    (tmp_path / "r.yaml").write_text(recipe)
+    report = run_json(
+        "compress", llama, "--output", tmp_path / "out", "--recipe", tmp_path / "r.yaml"
+    )
+    found = [each["name"] for each in report["modules"] if each["encoding"].startswith("int4")]
+    assert {name.split(".")[-1] for name in found} == narrow
+
+
+def test_a_mapping_may_smooth_through_up_proj(llama, tmp_path):
+    mapping = "mappings: [[['re:.*down_proj'], 're:.*up_proj']], ignore: [model.layers.0]"
+    steps = f"SmoothQuantModifier: {{{mapping}}}, GPTQModifier: {{scheme: W8A8, ignore: lm_head}}"
+    (tmp_path / "r.yaml").write_text(f"a_stage: {{a_modifiers: {{{steps}}}}}")
+    calibrate(llama, tmp_path / "smooth", "--recipe", tmp_path / "r.yaml")
+    calibrate(llama, tmp_path / "plain", "--scheme", "W8A8")
+    saved = [load_file(tmp_path / name / "model.safetensors") for name in ("smooth", "plain")]
+    names = [f"model.layers.{layer}.mlp.up_proj.weight_scale" for layer in (0, 1)]
+    assert [torch.equal(saved[0][name], saved[1][name]) for name in names] == [True, False]
+    assert divergence(llama, tmp_path / "smooth") < 1e-3
+
+
+def test_the_recipes_that_llm_compressor_saves_are_read(llama, tmp_path):
+    from llmcompressor.modifiers.gptq import GPTQModifier
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+    from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
+    from llmcompressor.recipe import Recipe
+
+    spared = {"targets": "Linear", "ignore": ["lm_head"]}
+    weights = {"num_bits": 4, "group_size": 32, "observer": "imatrix_mse"}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    for index, (modifiers, flags) in enumerate(
+        [
+            (
+                [
+                    SmoothQuantModifier(smoothing_strength=0.8),
+                    GPTQModifier(scheme="W8A8", **spared),
+                ],
+                ("--scheme", "W8A8", "--smoothing", 0.8, "--dampening", 0.01),
+            ),
+            ([GPTQModifier(config_groups=groups, ignore=["lm_head"])], (*W4, "--dampening", 0.01)),
+            (
+                [QuantizationModifier(scheme="FP8_DYNAMIC", **spared)],
+                ("--scheme", "FP8_DYNAMIC", "--method", "rtn"),
+            ),
+        ]
+    ):
+        (tmp_path / "r.yaml").write_text(Recipe.from_modifiers(modifiers).yaml())
+        calibrate(llama, tmp_path / f"recipe{index}", "--recipe", tmp_path / "r.yaml")
+        calibrate(llama, tmp_path / f"flags{index}", *flags)
+        found = files_of(tmp_path / f"recipe{index}")
+        Recipe.create_instance(found.pop("recipe.yaml").decode())
+        assert found == files_of(tmp_path / f"flags{index}")
+
+
+@pytest.mark.parametrize(
+    ("modifiers", "said"),
+    [
+        ("AWQModifier: {}", "AWQModifier"),
+        ("GPTQModifier: {scheme: W4A16, speed: 3}", "speed"),
+        ("GPTQModifier: {scheme: W4A16, actorder: group}", "actorder"),
+        ("GPTQModifier: {scheme: W4A16, kv_cache_scheme: {num_bits: 8}}", "kv_cache_scheme"),
+        ("GPTQModifier: {scheme: W4A16, targets: ['re:.*nowhere']}", "'re:.*nowhere' matches no"),
+        ("GPTQModifier: {}", "needs a scheme"),
+        ("GPTQModifier: {config_groups: {a: {weights: {num_bits: 5, group_size: 32}}}}", "W5A16"),
+        ("WandaPruningModifier: {sparsity: 0.5, sparsity_profile: owl}", "sparsity_profile"),
+        ("WandaPruningModifier: {sparsity: 0.7, mask_structure: '2:4'}", "at odds"),
+        ("WandaPruningModifier: {sparsity: [0.5, 0.5]}", "lists 2 blocks"),
+        ("SmoothQuantModifier: {mappings: [[[LlamaMLP], nowhere]]}", "'nowhere'"),
+        ("SmoothQuantModifier: {mappings: [[[nothing], 're:.*norm']]}", "'nothing'"),
+        ("WandaPruningModifier: {sparsity: 0.5, targets: lm_head}", "of a block"),
+        ("QuantizationModifier: {scheme: W4A16}, GPTQModifier: {targets: nothing}", "'nothing'"),
+        ("GPTQModifier: {scheme: W4A16, block_size: many}", "block_size"),
+        ("}}\n---\nb: {c: {", "2 YAML documents"),
+        ("", "no modifier"),
+        ("a: [", "line 1"),
+        ("a: " + "[" * 200 + "]" * 200, "deeper than 128"),
+        (
+            "a0: &a0 [1, 1], "
+            + ", ".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]" for n in range(30)),
+            "1000000 nodes",
+        ),
+    ],
+)
+def test_a_bad_recipe_is_refused_by_name(modifiers, said, llama, tmp_path):
+    (tmp_path / "r.yaml").write_text(f"a_stage: {{a_modifiers: {{{modifiers}}}}}")
+    assert said in refusal(llama, tmp_path / "out", "--recipe", tmp_path / "r.yaml")
+    assert not (tmp_path / "out").exists()
