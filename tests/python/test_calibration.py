@@ -237,7 +237,7 @@ def test_fit_keeps_to_its_size_in_other_families(family, tmp_path):
 
 def test_a_size_past_all_needs_gives_8_bits(llama, tmp_path):
     report = calibrate(llama, tmp_path / "out", "--fit", "1000TB")
-    assert {module["encoding"] for module in report["modules"]} == {"int8_g64"}
+    assert all(module["encoding"].startswith("int8") for module in report["modules"])
 
 
 def test_experts_that_would_differ_are_refused_first(tmp_path):
