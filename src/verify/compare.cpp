@@ -36,11 +36,11 @@ class Comparison {
                             call.positions.end};
       if (right.values.empty()) continue;
       // Ranks have the same sums, so none stands out. Recovery gives up the last first.
-      for (auto found = call.blocks.rbegin(); found != call.blocks.rend(); ++found) {
-        if (found->module != right.module) continue;
-        add_block(positions, *found, right, bound);
-        if (is_head && positions.end <= end_) add_logits(*found, right);
-      }
+      std::for_each(call.blocks.rbegin(), call.blocks.rend(), [&](const BlockOutput& found) {
+        if (found.module != right.module) return;
+        add_block(positions, found, right, bound);
+        if (is_head && positions.end <= end_) add_logits(found, right);
+      });
     }
     return call.positions.end < end_;
   }
