@@ -1,7 +1,7 @@
 """What the tests of one-shot compression share."""
 
-import torch
 from program import run, run_json, write_rows
+from quantized import upstream
 from tiny import load, mean_kl, some_tokens, their_logits
 
 # Few different tokens make inputs alike, as real text does.
@@ -20,19 +20,6 @@ def calibrate(model, output, *flags, samples=SAMPLES, **options):
 
 def refusal(model, output, *flags, status=2, **options):
     return run("compress", model, "--output", output, *flags, status=status, **options).stderr
-
-
-def upstream(folder, rounded=False):
-    """As transformers loads it, with plain weights again."""
-    model = load(folder)
-    if hasattr(model, "ct_decompress_hook"):
-        model.hf_quantizer.compressor.decompress_model(model)
-    for module in model.modules():
-        module.quantization_enabled = rounded
-    for parameter in model.parameters():
-        if parameter.dtype in (torch.bfloat16, torch.float16):
-            parameter.data = parameter.data.float()
-    return model
 
 
 def divergence(original, folder, rounded=False):

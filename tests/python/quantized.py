@@ -39,7 +39,8 @@ def group_of(weights, inputs=None, targets=("Linear",)):
     return {"targets": list(targets), "weights": weights, "input_activations": inputs}
 
 
-def upstream_logits(folder, rounded=False):
+def upstream(folder, rounded=False):
+    """As transformers loads it, with plain weights again."""
     model = load(folder)
     if hasattr(model, "ct_decompress_hook"):
         model.hf_quantizer.compressor.decompress_model(model)
@@ -47,9 +48,13 @@ def upstream_logits(folder, rounded=False):
         module.quantization_enabled = rounded
     # The FP4 formats expand to bf16, whatever the model's type.
     for parameter in model.parameters():
-        if parameter.dtype == torch.bfloat16:
+        if parameter.dtype in (torch.bfloat16, torch.float16):
             parameter.data = parameter.data.float()
-    return their_logits(model, TOKENS)
+    return model
+
+
+def upstream_logits(folder, rounded=False):
+    return their_logits(upstream(folder, rounded), TOKENS)
 
 
 def rewrite(base, folder, encode, config, matching=r".*(_proj|\.w\d)\.weight"):

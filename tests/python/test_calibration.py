@@ -4,9 +4,10 @@ import json
 
 import pytest
 import torch
-from calibration import HELD_OUT, SAMPLES, calibrate, divergence, files_of, refusal, upstream
+from calibration import HELD_OUT, SAMPLES, calibrate, divergence, files_of, refusal
 from families import SETTINGS, make_family, size_of
 from program import SHIM, run, run_json
+from quantized import upstream
 from safetensors.torch import load_file
 from tiny import (
     FLOAT,
