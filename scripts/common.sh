@@ -43,7 +43,11 @@ build_preset() {
   mkdir -p "$folder"
   (
     flock 9
-    [[ -e $folder/build.ninja ]] || cmake -S "$root" --preset "$preset" --log-level=WARNING
+    # `test` adds to the folder of `release`, so that the program is compiled once.
+    if [[ ! -e $folder/build.ninja || ! -e $folder/.configured-$preset ]]; then
+      cmake -S "$root" --preset "$preset" --log-level=WARNING
+      touch "$folder/.configured-$preset"
+    fi
     [[ $(ninja -C "$folder" -n "$@" 2>&1) == *"no work to do"* ]] || ninja -C "$folder" "$@"
   ) 9>"$folder/.lock" >&2 </dev/null
 }

@@ -13,7 +13,7 @@
 namespace shardfit {
 namespace {
 
-using Words = std::vector<uint32_t>;
+using PackedWords = std::vector<uint32_t>;
 
 constexpr int64_t kWordBits = 32;
 constexpr int64_t kWordBytes = 4;
@@ -24,7 +24,7 @@ constexpr int64_t kLineBytes = 64;
 constexpr int64_t kLongestRun = 4096;
 
 /// The field that starts at `bit`. One word of padding must follow it.
-uint32_t field_at(const Words& words, int64_t bit, int bits) {
+uint32_t field_at(const PackedWords& words, int64_t bit, int bits) {
   uint64_t pair = 0;
   std::memcpy(&pair, &words[bit / kWordBits], sizeof(pair));
   return (pair >> (bit % kWordBits)) & ((1U << bits) - 1);
@@ -107,7 +107,7 @@ void WeightReader::read_bytes(const TensorInfo& tensor, uint64_t from,
   shards_[tensor.shard].read_at(tensor.offset + from, to);
 }
 
-void WeightReader::read_words(Plane plane, int64_t row, Range some, Words& to) const {
+void WeightReader::read_words(Plane plane, int64_t row, Range some, PackedWords& to) const {
   const TensorInfo& tensor = weight_.tensors.at(plane);
   to.resize(some.size() + 1);
   read_bytes(tensor, (row * tensor.shape.back() + some.begin) * kWordBytes,
@@ -281,8 +281,8 @@ void WeightReader::convert_codes(Range rows, std::byte* to) const {
     starts[place] =
         static_cast<int32_t>(first_bit(layout, column, bits_) - words.begin * kWordBits);
   }
-  Words stored(words.size() + 1);
-  Words repacked(words.size() + 1);
+  PackedWords stored(words.size() + 1);
+  PackedWords repacked(words.size() + 1);
   for (int64_t row = rows.begin; row < rows.end; ++row, to += row_bytes) {
     if (weight_.is_transposed()) {
       std::memcpy(stored.data(), to, row_bytes);
@@ -308,7 +308,7 @@ void WeightReader::convert_codes(Range rows, std::byte* to) const {
 // Eight stored rows make one word of each of ours.
 void WeightReader::transpose_awq_codes(Range rows, std::byte* to) const {
   const Range words = words_of(Layout::awq, {rows.begin, round_up(rows.end, 8)}, bits_);
-  std::array<Words, 8> stored;
+  std::array<PackedWords, 8> stored;
   for (int64_t first = columns_.begin; first < columns_.end; first += 8) {
     for (int64_t i = 0; i < 8; ++i) {
       stored[i].assign(words.size() + 1, 0);
@@ -330,7 +330,7 @@ void WeightReader::read_group_zero_points(int64_t group, Range rows, int8_t* to,
   const Layout layout = weight_.layout;
   const Range words = words_of(layout, rows, bits_);
   const uint32_t mask = (1U << bits_) - 1;
-  Words stored;
+  PackedWords stored;
   read_words(Plane::zero_points, group, words, stored);
   // GPTQModel takes one from all fields of a word at once, so a zero borrows from its neighbour.
   const bool straddling = kWordBits % bits_ != 0;
@@ -346,8 +346,8 @@ void WeightReader::read_group_zero_points(int64_t group, Range rows, int8_t* to,
 
 // A field runs down a column of words, and may continue in the stored row below.
 void WeightReader::unpack_zero_points(Range rows, int8_t* to) const {
-  Words upper;
-  Words lower;
+  PackedWords upper;
+  PackedWords lower;
   for (int64_t row = rows.begin, held = -1; row < rows.end; ++row) {
     const Range words = words_of(weight_.layout, {row, row + 1}, bits_);
     if (held != words.begin) read_words(Plane::zero_points, held = words.begin, groups_, upper);

@@ -7,6 +7,9 @@ shardfit_module(device
   USES encoding
   LINKS hwy::hwy)
 
+# Highway includes these again for each instruction set.
+set_source_files_properties(cpu/kernels.cpp cpu/rounded.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 # Instrumented kernels take minutes to compile for each instruction set, and no fuzzer reaches them.
 if(SHARDFIT_SANITIZE)
   set_source_files_properties(cpu/kernels.cpp cpu/rounded.cpp PROPERTIES

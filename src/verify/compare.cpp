@@ -12,8 +12,8 @@ namespace shardfit {
 namespace {
 
 // Enough for the kernels of large products, on every device.
-constexpr int64_t kPrefill = 26;
-constexpr int64_t kSteps = 4;
+constexpr int64_t kComparedPrefill = 26;
+constexpr int64_t kComparedSteps = 4;
 
 // Sums in another order differ by far less. A deep model may magnify that, but only step by step.
 constexpr double kLeastDivergence = 1e-3;
@@ -154,7 +154,7 @@ Verification compare(ModelSource& source, Plan plan, const Rig& rig) {
   plan.kv_cache = KvCache::f32;
   const std::shared_ptr<const Description> model = source.description(plan);
   const auto passage = [&](uint64_t seed) {
-    return Passage::made_up(model->spec, plan.context, kPrefill, kSteps, seed);
+    return Passage::made_up(model->spec, plan.context, kComparedPrefill, kComparedSteps, seed);
   };
   Verification found = compare_passage(source, plan, rig, passage(1), true);
   // A near tie belongs to its tokens, and a fault does not.
@@ -164,15 +164,15 @@ Verification compare(ModelSource& source, Plan plan, const Rig& rig) {
 
 uint64_t comparison_bytes(const Description& model, int ranks) {
   const Spec& spec = model.spec;
-  const Sizing alone{.context = kPrefill + kSteps,
+  const Sizing alone{.context = kComparedPrefill + kComparedSteps,
                      .threads = usable_cores(),
-                     .chunk_tokens = kPrefill,
+                     .chunk_tokens = kComparedPrefill,
                      .piece_bytes = kMiB};
   const Placement streamed{alone,
                            {{{DeviceKind::cpu}}},
                            Assignment(model.units.size(), Home{.device = 0, .streamed = true})};
   const uint64_t trace =
-      alone.context * spec.hidden * model.units.size() + (kSteps + 2) * spec.vocabulary;
+      alone.context * spec.hidden * model.units.size() + (kComparedSteps + 2) * spec.vocabulary;
   return (ranks + 1) * trace * sizeof(float) +
          streamed.uses(Footprint(model, alone)).front().total();
 }

@@ -20,14 +20,19 @@ set(sources
     device/cpu/cpu_device.cpp device/cpu/kernels.cpp device/cpu/rounded.cpp
     device/cpu/experts.cpp device/cpu/schedule.cpp)
 list(TRANSFORM sources PREPEND ${root}/src/)
-set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O2)
-add_executable(neon_test ${sources} ${root}/tests/cpp/device/step_table_test.cpp
+add_library(cpu_device OBJECT ${sources})
+target_include_directories(cpu_device PUBLIC ${root}/src ${root}/include)
+target_compile_definitions(cpu_device PUBLIC FMT_HEADER_ONLY)
+target_compile_options(cpu_device PRIVATE -O2)
+set_source_files_properties(${root}/src/device/cpu/kernels.cpp ${root}/src/device/cpu/rounded.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+add_executable(neon_test ${root}/tests/cpp/device/step_table_test.cpp
                ${root}/tests/cpp/device/rank_table_test.cpp
                ${root}/tests/cpp/device/cpu_steps_test.cpp
                ${root}/tests/cpp/device/quantized_steps_test.cpp only_neon.cpp)
-target_include_directories(neon_test PRIVATE ${root}/src ${root}/include ${root}/tests/cpp)
-target_compile_definitions(neon_test PRIVATE FMT_HEADER_ONLY)
-target_link_libraries(neon_test PRIVATE gtest)
+target_include_directories(neon_test PRIVATE ${root}/tests/cpp)
+target_link_libraries(neon_test PRIVATE cpu_device gtest)
 # The host has no Arm builds of the other libraries. The step cases never reach the code that needs
 # them (files, NUMA binding, messages), and would crash if they did.
 target_link_options(neon_test PRIVATE -static -Wl,--unresolved-symbols=ignore-all)

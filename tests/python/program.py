@@ -7,7 +7,7 @@ from pathlib import Path
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).resolve().parents[2]
-BIN = Path(os.environ.get("SHARDFIT_TEST_BIN", ROOT / "build/test/bin"))
+BIN = Path(os.environ.get("SHARDFIT_TEST_BIN", ROOT / "build/bin"))
 SHIM = {
     "SHARDFIT_CUDA_PLUGIN": BIN.parent / "shim/libcuda_shim.so",
     "SHARDFIT_NCCL_PLUGIN": BIN.parent / "shim/libcuda_shim.so",

@@ -41,7 +41,7 @@ void jump(context::fiber& to, const Stack& its_stack) {
   if (told) __sanitizer_finish_switch_fiber(saved, nullptr, nullptr);
 }
 
-const std::function<void()>* kernel = nullptr;
+const std::function<void()>* running_kernel = nullptr;
 
 /// Runs one thread of every block, for ever.
 struct Thread {
@@ -60,7 +60,7 @@ struct Thread {
     }
     scheduler = std::move(from);
     while (true) {
-      (*kernel)();
+      (*running_kernel)();
       meet(Meeting::end);
     }
   }
@@ -74,7 +74,7 @@ struct Thread {
   unsigned shuffles = 0;
 };
 
-std::array<Thread*, kMostThreads> threads{};
+std::array<Thread*, kMostThreads> all_threads{};
 std::minstd_rand order;  // NOLINT
 Stack scheduler_stack;
 
@@ -93,11 +93,11 @@ Meeting run_warp(unsigned warp) {
     const unsigned mix = order() % kLanes;
     for (unsigned lane = 0; lane < kLanes; ++lane) {
       threadIdx.x = warp * kLanes + (lane ^ mix);
-      jump(threads[threadIdx.x]->fiber, threads[threadIdx.x]->stack);
+      jump(all_threads[threadIdx.x]->fiber, all_threads[threadIdx.x]->stack);
     }
-    const Thread& first = *threads[warp * kLanes];
+    const Thread& first = *all_threads[warp * kLanes];
     for (unsigned lane = 1; lane < kLanes; ++lane) {
-      const Thread& other = *threads[warp * kLanes + lane];
+      const Thread& other = *all_threads[warp * kLanes + lane];
       if (other.waits_for == first.waits_for && other.shuffles == first.shuffles) continue;
       forbid("the lanes of a warp meet at different places");
     }
@@ -122,7 +122,7 @@ void run_grid(unsigned blocks, unsigned count, size_t shared_bytes,
   thread_local const Stack own_stack = stack_of_this_thread();
   scheduler_stack = own_stack;
   for (unsigned i = 0; i < count; ++i) {
-    if (threads[i] == nullptr) threads[i] = new Thread;  // Never freed: it never returns.
+    if (all_threads[i] == nullptr) all_threads[i] = new Thread;  // Never freed: it never returns.
   }
   std::vector<unsigned> warps(count / kLanes);
   std::iota(warps.begin(), warps.end(), 0);
@@ -130,7 +130,7 @@ void run_grid(unsigned blocks, unsigned count, size_t shared_bytes,
   ASAN_POISON_MEMORY_REGION(shared, kSharedBytes);
   ASAN_UNPOISON_MEMORY_REGION(shared, shared_bytes);
 
-  kernel = &thread;
+  running_kernel = &thread;
   gridDim = blocks;
   blockDim = count;
   const bool backwards = order() % 2 == 0;
@@ -142,17 +142,17 @@ void run_grid(unsigned blocks, unsigned count, size_t shared_bytes,
 }
 
 void meet(Meeting meeting) {
-  Thread& thread = *threads[threadIdx.x];
+  Thread& thread = *all_threads[threadIdx.x];
   thread.waits_for = meeting;
   jump(thread.scheduler, scheduler_stack);
 }
 
 uint64_t exchange_bits(uint64_t bits, unsigned from_lane) {
-  Thread& thread = *threads[threadIdx.x];
+  Thread& thread = *all_threads[threadIdx.x];
   const unsigned slot = thread.shuffles++ % 2;
   thread.offered[slot] = bits;
   meet(Meeting::warp);
-  return threads[threadIdx.x / kLanes * kLanes + from_lane]->offered[slot];
+  return all_threads[threadIdx.x / kLanes * kLanes + from_lane]->offered[slot];
 }
 
 void forbid(const char* what) {

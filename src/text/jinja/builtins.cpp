@@ -60,7 +60,7 @@ Value range(const Call& call) {
                         static_cast<uint64_t>(start), static_cast<uint64_t>(step)});
 }
 
-Value dict(const Call& call) {
+Value dict_of(const Call& call) {
   const Values& sources = call.arguments.positional;
   if (sources.size() > 1) fail("{} takes at most one unnamed argument", quote(call.builtin.name));
   auto* made = call.box.make<Dict>(call.box);
@@ -79,7 +79,7 @@ Value dict(const Call& call) {
 }
 
 Value make_namespace(const Call& call) {
-  const Dict& given = dict(call).dict();
+  const Dict& given = dict_of(call).dict();
   auto* space = call.box.make<Namespace>(Dict(call.box));
   for (int64_t i = 0; i < given.size(); ++i) {
     set_attribute(*space, given.keys()[i], given.values()[i]);
@@ -119,7 +119,7 @@ Value strftime_now(const Call& call) {
 }
 
 constexpr Builtin kFunctions[] = {
-    {"dict", dict, Builtin::kVariadic},
+    {"dict", dict_of, Builtin::kVariadic},
     {"namespace", make_namespace, Builtin::kVariadic},
     {"raise_exception", raise_exception, 1, {"message"}},
     {"range", range, 1, {"start", "stop", "step"}},

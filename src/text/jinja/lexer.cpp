@@ -10,8 +10,6 @@
 namespace shardfit::text::jinja {
 namespace {
 
-constexpr size_t kNowhere = std::string_view::npos;
-
 bool is_ascii_digit(char c) {
   return c >= '0' && c <= '9';
 }

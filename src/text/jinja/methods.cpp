@@ -6,11 +6,10 @@
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/print.h"
+#include "text/jinja/unicode.h"
 
 namespace shardfit::text::jinja {
 namespace {
-
-constexpr size_t kNowhere = std::string_view::npos;
 
 std::string_view reversed_bytes(Sandbox& box, std::string_view text) {
   auto* copy = static_cast<char*>(box.allocate(text.size(), 1));
@@ -52,7 +51,7 @@ std::string_view take_while(Sandbox& box, std::string_view& text, bool from_end,
 }
 
 template <bool kFromEnd>
-Value split(const Call& call) {
+Value split_method(const Call& call) {
   Sandbox& box = call.box;
   std::string_view text = call.self.text();
   const int64_t count = call.get(1, -1).integer();
@@ -133,7 +132,7 @@ Value replace_parts(const Call& call) {
                                      inserted(call, call.get(1)), call.get(2, -1).integer()));
 }
 
-Value join(const Call& call) {
+Value join_method(const Call& call) {
   const Items items = iterate(call.box, call.get(0));
   Writer out(call.box);
   for (int64_t i = 0; i < items.size; ++i) {
@@ -142,7 +141,7 @@ Value join(const Call& call) {
   return call.self.with_text(out.keep());
 }
 
-Value format(const Call& call) {
+Value format_method(const Call& call) {
   if (call.self.is<Markup>()) fail("the method 'format' is not supported after the filter 'safe'");
   return format_with_braces(call.box, call.self.text(), call.arguments);
 }
@@ -154,7 +153,7 @@ Value consists_of(const Call& call) {
 }
 
 template <Case kCase>
-Value to_case(const Call& call) {
+Value to_case_method(const Call& call) {
   return with_case(call.box, call.self, kCase);
 }
 
@@ -189,29 +188,29 @@ Value index_of_item(const Call& call) {
 }
 
 constexpr Builtin kStringMethods[] = {
-    {"capitalize", to_case<Case::capitalize>},
+    {"capitalize", to_case_method<Case::capitalize>},
     {"count", count_parts, 1, {"sub"}},
     {"endswith", has_any_affix<true>, 1, {"suffix"}},
     {"find", find<false>, 1, {"sub"}},
-    {"format", format, Builtin::kVariadic},
+    {"format", format_method, Builtin::kVariadic},
     {"isalpha", consists_of<is_letter>},
     {"isdigit", consists_of<is_digit>},
     {"isspace", consists_of<is_space>},
-    {"join", join, 1, {"iterable"}},
-    {"lower", to_case<Case::lower>},
+    {"join", join_method, 1, {"iterable"}},
+    {"lower", to_case_method<Case::lower>},
     {"lstrip", strip_ends<true, false>, 0, {"chars"}},
     {"removeprefix", remove_affix<false>, 1, {"prefix"}},
     {"removesuffix", remove_affix<true>, 1, {"suffix"}},
     {"replace", replace_parts, 2, {"old", "new", "count"}},
     {"rfind", find<true>, 1, {"sub"}},
-    {"rsplit", split<true>, 0, {"sep", "maxsplit"}},
+    {"rsplit", split_method<true>, 0, {"sep", "maxsplit"}},
     {"rstrip", strip_ends<false, true>, 0, {"chars"}},
-    {"split", split<false>, 0, {"sep", "maxsplit"}},
+    {"split", split_method<false>, 0, {"sep", "maxsplit"}},
     {"splitlines", splitlines, 0, {"keepends"}},
     {"startswith", has_any_affix<false>, 1, {"prefix"}},
     {"strip", strip_ends<true, true>, 0, {"chars"}},
-    {"title", to_case<Case::title>},
-    {"upper", to_case<Case::upper>},
+    {"title", to_case_method<Case::title>},
+    {"upper", to_case_method<Case::upper>},
 };
 
 constexpr Builtin kDictMethods[] = {

@@ -11,7 +11,6 @@
 namespace shardfit::text::jinja {
 namespace {
 
-constexpr size_t kNowhere = std::string_view::npos;
 /// Formatting a number takes about as long as this many steps.
 constexpr int kNumberSteps = 4;
 

@@ -215,7 +215,7 @@ Value count(const Call& call) {
   return length(call.box, call.self);
 }
 
-constexpr Builtin kFilters[] = {
+constexpr Builtin kSequenceFilters[] = {
     {"count", count},
     {"dictsort", dictsort, 0, {"case_sensitive", "by", "reverse"}},
     {"first", first},
@@ -240,7 +240,7 @@ constexpr Builtin kFilters[] = {
 }  // namespace
 
 const Builtin* find_sequence_filter(std::string_view name) {
-  return find_in(kFilters, name);
+  return find_in(kSequenceFilters, name);
 }
 
 }  // namespace shardfit::text::jinja

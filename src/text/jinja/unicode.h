@@ -7,6 +7,8 @@
 // Python's view of strings. All text here is valid UTF-8, and a character is one code point.
 namespace shardfit::text::jinja {
 
+constexpr size_t kNowhere = std::string_view::npos;
+
 int64_t count_characters(std::string_view text);
 /// The bytes of the first `count` characters, or of all that there are.
 size_t prefix_bytes(std::string_view text, int64_t count);

@@ -33,5 +33,5 @@ if(SHARDFIT_WERROR)
 endif()
 target_link_libraries(shardfit_cuda PRIVATE CUDA::cudart_static CUDA::cublas)
 set_target_properties(shardfit_cuda PROPERTIES
-  CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden
+  UNITY_BUILD OFF CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
