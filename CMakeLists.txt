@@ -16,6 +16,12 @@ set(SHARDFIT_MODULES base encoding hub text checkpoint model plan device comm ru
 foreach(module IN LISTS SHARDFIT_MODULES)
   add_subdirectory(src/${module})
 endforeach()
+if(SHARDFIT_SANITIZE)
+  # Optimizing these doubles the time of their build, and the tests spend little in them.
+  foreach(module hub text checkpoint model comm runtime drill verify engine compress calibrate api)
+    target_compile_options(shardfit_${module} PRIVATE -O0)
+  endforeach()
+endif()
 
 if(SHARDFIT_TESTS)
   enable_testing()

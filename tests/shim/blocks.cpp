@@ -11,6 +11,8 @@
 #include <numeric>
 #include <random>
 
+#pragma weak __asan_poison_memory_region
+#pragma weak __asan_unpoison_memory_region
 #pragma weak __sanitizer_start_switch_fiber
 #pragma weak __sanitizer_finish_switch_fiber
 
@@ -127,8 +129,10 @@ void run_grid(unsigned blocks, unsigned count, size_t shared_bytes,
   std::vector<unsigned> warps(count / kLanes);
   std::iota(warps.begin(), warps.end(), 0);
   auto* shared = reinterpret_cast<std::byte*>(shardfit::cuda::dynamic_shared);
-  ASAN_POISON_MEMORY_REGION(shared, kSharedBytes);
-  ASAN_UNPOISON_MEMORY_REGION(shared, shared_bytes);
+  if (__asan_poison_memory_region != nullptr) {
+    __asan_poison_memory_region(shared, kSharedBytes);
+    __asan_unpoison_memory_region(shared, shared_bytes);
+  }
 
   running_kernel = &thread;
   gridDim = blocks;

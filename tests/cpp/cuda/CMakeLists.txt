@@ -15,3 +15,5 @@ endif()
 shardfit_test(cuda_shim SOURCES faults_test.cpp nccl_test.cpp shim_test.cpp
               LINKS shardfit_api tiny_model cuda_shim)
 set_tests_properties(cuda cuda_shim PROPERTIES ENVIRONMENT "${on_shim}")
+# The longest starts first.
+set_tests_properties(cuda PROPERTIES COST 100)

@@ -15,9 +15,18 @@ double error_with(uint64_t workspace, const Runs& runs, const AddOperations& add
   return StepCase::error_on(*open_gpu(), {runs, workspace, add, true});
 }
 
+// Each of thousands of small cases copies its workspace, so none gets far more than it can use.
+uint64_t usable_workspace(const Runs& runs, const StepSizes& sizes) {
+  const int64_t tokens = runs.front().tokens;
+  if (sizes.experts) return 32 * kKiB + 2 * gpu::experts_workspace_bytes(*sizes.experts, tokens);
+  if (!sizes.rounded) return UINT64_MAX;
+  const Matrix& weight = *sizes.rounded;
+  return 32 * kKiB + 8 * (weight.rows + tokens) * (weight.columns + tokens);
+}
+
 StepTarget with_workspace(const char* name, uint64_t bytes) {
-  return {name, [=](const Runs& runs, const StepSizes& /*sizes*/, const AddOperations& add) {
-            return error_with(bytes, runs, add);
+  return {name, [=](const Runs& runs, const StepSizes& sizes, const AddOperations& add) {
+            return error_with(std::min(bytes, usable_workspace(runs, sizes)), runs, add);
           }};
 }
 
