@@ -9,7 +9,7 @@
 
 #include "base/error.h"
 #include "calibrate/experts.h"
-#include "checkpoint/weight_reader.h"
+#include "calibrate/head_metric.h"
 
 namespace shardfit {
 namespace {
@@ -93,24 +93,19 @@ Calibrator::Calibrator(const Settings& settings, const Samples& samples, BlockWe
       crew_(crew) {}
 
 // Only the rows that are wanted are read, since a table may be larger than any block.
-Spool Calibrator::embed(std::span<const File> shards) const {
+Spool Calibrator::embed() const {
   const Description& model = settings_.model;
   const int64_t width = model.spec.hidden;
   Spool hidden = new_spool(width);
   std::vector<float> sum(width);
-  std::vector<float> row(width);
-  std::vector<std::byte> stored(width * sizeof(float));
   int64_t token = 0;
   for (const std::vector<TokenId>& sample : samples_) {
     for (int64_t position = 0; position < std::ssize(sample); ++position) {
       std::ranges::fill(sum, 0.0F);
       for (auto unit = model.units.begin(); unit->is_table(); ++unit) {
         const auto& kind = std::get<step::Embed>(unit->steps.front().kind);
-        const StoredWeight& table =
-            model.parameters[unit->steps.front().parameters.front()].source();
-        const Range entry = Range{0, 1}.shifted(kind.by_position ? position : sample[position]);
-        WeightReader(table, shards).read(entry, stored.data());
-        decode_tile(table.matrix.slice(entry), stored.data(), {0, 1}, {0, width}, row.data());
+        const std::vector<float> row = weights_.original_row(
+            unit->steps.front().parameters.front(), kind.by_position ? position : sample[position]);
         for (int64_t i = 0; i < width; ++i) sum[i] += row[i] * kind.scale;
       }
       hidden.write(token++, sum);
@@ -147,7 +142,12 @@ void Calibrator::treat_linears(const Leg& leg, Spools& spools, Treater& treater)
   const Description& model = settings_.model;
   const std::vector<Slab*> slabs = weights_.slabs_of(matrices_of(leg.layers));
   Spool& inputs = spools.at(leg.layers.front()->inputs.front());
+  std::optional<Hessian> output_metric;
+  if (slabs.front()->treatment().gptq && feeds_head(leg, model)) {
+    output_metric = head_metric(model, weights_, samples_, crew_);
+  }
   Statistics seen = observe(inputs, slabs);
+  seen.output_metric = std::move(output_metric);
 
   const std::optional<Producer> producer =
       leg.producer != nullptr ? Producer::of(*leg.producer, model, weights_) : std::nullopt;

@@ -29,7 +29,7 @@ class Calibrator {
 
   Spool new_spool(int64_t width) const { return {tokens_, width, settings_.spills}; }
   /// What the first block reads.
-  Spool embed(std::span<const File> shards) const;
+  Spool embed() const;
   /// From a block's inputs to its outputs. `on_leg` is called after each of its legs.
   Spool compress(std::span<const Leg> legs, Spool hidden, std::vector<Fallback>& fallbacks,
                  const std::function<void()>& on_leg);

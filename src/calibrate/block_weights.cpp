@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "checkpoint/weight_reader.h"
 #include "encoding/narrow.h"
 
 namespace shardfit {
@@ -105,6 +106,14 @@ std::vector<Slab*> BlockWeights::slabs_of(std::span<const ParameterId> ids, int6
 
 std::vector<float> BlockWeights::original(const Slab& slab) const {
   return read(slab, {0, slab.outputs}, shards_);
+}
+
+std::vector<float> BlockWeights::original_row(ParameterId id, int64_t row) const {
+  const StoredWeight& source = model_.parameters[id].source();
+  const Matrix matrix = source.matrix.slice({row, row + 1});
+  std::vector<std::byte> bytes(matrix.bytes());
+  WeightReader(source, shards_).read({row, row + 1}, bytes.data());
+  return decoded(matrix, bytes.data(), {0, 1}, false);
 }
 
 std::vector<float> BlockWeights::current(ParameterId id, int64_t expert) {

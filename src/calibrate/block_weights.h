@@ -51,6 +51,7 @@ class BlockWeights {
 
   // As floats, with a row for each output.
   std::vector<float> original(const Slab& slab) const;
+  std::vector<float> original_row(ParameterId id, int64_t row) const;
   /// The parameter's own rows, as they now are.
   std::vector<float> current(ParameterId id, int64_t expert);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "calibrate/head_metric.h"
 #include "calibrate/solver.h"
 #include "calibrate/whole_runs.h"
 
@@ -40,7 +41,8 @@ class Peak {
       add(activations() + in_hand, leg_bytes(model, leg, sizing, place_.device()));
       for (const ValueId value : leg.spent) live_width -= model.values[value].width;
       for (const ParameterId id : matrices_of(leg.layers)) results += model.parameters[id].bytes();
-      for (const ParameterId id : matrices_of(leg.layers)) add_solve(id, activations());
+      for (const ParameterId id : matrices_of(leg.layers))
+        add_solve(id, activations(), feeds_head(leg, model));
     }
   }
 
@@ -64,12 +66,20 @@ class Peak {
     return whole.bytes() + whole.rows * whole.columns * 5;
   }
 
-  void add_solve(ParameterId id, uint64_t held) {
+  void add_solve(ParameterId id, uint64_t held, bool has_output_metric) {
     const Parameter& parameter = load_.model.parameters[id];
     const int64_t inputs = parameter.matrix.columns;
     const auto [host, device] =
         Observer::bytes_for(inputs, strides_, place_.device().kind, place_.threads);
-    const uint64_t solving = slab_bytes(id) + place_.threads * solver_thread_bytes(inputs);
+    uint64_t solving = slab_bytes(id) + place_.threads * solver_thread_bytes(inputs);
+    if (has_output_metric) {
+      const int64_t outputs = parameter.matrix.rows;
+      const auto observer =
+          Observer::bytes_for(outputs, strides_, place_.device().kind, place_.threads);
+      add(held + observer.first, observer.second);
+      held += outputs * outputs * sizeof(float);
+      solving += outputs * inputs * sizeof(float);
+    }
     if (parameter.count() == 1) {
       add(held + host, device);
       return add(held + inputs * inputs * sizeof(float) + solving, 0);

@@ -128,8 +128,8 @@ CompressReport OneShot::run(const Rig& rig) {
   const CompressOptions& options = order_.method.options();
   const Description& model = *order_.original.model;
   const Reporter& reporter = order_.reporter;
-  ThreadPool pool(order_.place.threads);
   DeviceOpener opener(rig, order_.place.threads);
+  ThreadPool& pool = *opener.pool_of(node_of(order_.place.device()));
   const Crew crew{*ranks_, pool, opener, rig, order_.place.device(), needs_.strides};
   Findings findings;
   opener.test_kernels(crew.device, kernel_use(model, settings(true).sizing), findings);
@@ -198,8 +198,8 @@ CompressReport OneShot::run(const Rig& rig) {
   }
   report.warnings = std::move(warnings);
   if (text_.held_out.empty()) {
-    const int64_t length = std::max<int64_t>(2, held_out_length(context_) / 4);
-    text_.held_out = generate_samples(order_.original, 4, length, 4, ~options.seed, crew, reporter);
+    const int64_t length = std::max<int64_t>(2, held_out_length(context_) / 8);
+    text_.held_out = generate_samples(order_.original, 8, length, 8, ~options.seed, crew, reporter);
   }
   const Yardstick yardstick(order_.original, text_.held_out, crew);
   report.calibration = {std::ssize(text_.calibration), tokens_, std::move(state.fallbacks),

@@ -144,8 +144,8 @@ void Pass::run(PassState& state) const {
   std::array<int64_t, 2> start = {state.blocks, folder != nullptr ? 1 : 0};
   ranks.broadcast(std::as_writable_bytes(std::span(start)));
   state.blocks = within("the saved count of blocks", start[0], 0, std::ssize(legs));
-  Spool hidden = state.blocks == 0 ? calibrator.embed(shards)
-                                   : calibrator.new_spool(settings.model.spec.hidden);
+  Spool hidden =
+      state.blocks == 0 ? calibrator.embed() : calibrator.new_spool(settings.model.spec.hidden);
   if (state.blocks > 0) {
     std::optional<File> file;
     if (folder != nullptr)

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
+#include <utility>
 
 namespace shardfit {
 namespace {
@@ -171,6 +173,70 @@ void prune_by_sparsegpt(Panel panel, int64_t rows, const Pruning& pruning, const
   }
 }
 
+struct Rounder {
+  float step(int64_t output, int64_t input) const {
+    return grid.cell(output, input).step / stretch[input];
+  }
+  /// Replaces `value` with its level, and returns the weight that this stands for.
+  float operator()(float& value, float target, int64_t output, int64_t input) const {
+    const float size = step(output, input);
+    value = keeps_zeros && value == 0 ? 0 : grid.level(target / size, grid.cell(output, input));
+    return value * size;
+  }
+
+  const Grid& grid;
+  std::span<const float> stretch;
+  bool keeps_zeros;
+};
+
+template <typename OutputOf>
+void round_panel(std::span<float> weight, Range rows, const Rounder& round, const Hessian& hessian,
+                 const OutputOf& output_of) {
+  Panel panel(weight, rows, hessian);
+  panel.walk({0, hessian.size()}, [&](int64_t place) {
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      panel.settle(place, row,
+                   round(panel.original(place, row), panel.target(place, row),
+                         output_of(rows.begin + row), hessian.order()[place]));
+    }
+  });
+}
+
+/// As `Panel` settles the places of a row, this settles the rows, a panel at a time. Each panel
+/// starts from what its rows would best be, given the errors of those that are done.
+void round_on_both_sides(std::span<float> weight, const Rounder& round, const Hessian& inputs,
+                         const Hessian& outputs) {
+  const int64_t width = inputs.size();
+  std::vector<float> errors(weight.size());  // By place. A panel is rounded in its own part.
+  const blas::Out by_place{errors.data(), width};
+  const auto output_of = [&](int64_t place) { return outputs.order()[place]; };
+  const auto row_of = [&](int64_t place) { return &weight[output_of(place) * width]; };
+  for (int64_t end = outputs.size(); end > 0; end -= kPanelRows) {
+    const Range places{std::max<int64_t>(end - kPanelRows, 0), end};
+    if (end < outputs.size()) {
+      blas::add_column_products({places.size(), width, outputs.size() - end},
+                                outputs.lower().from(end, places.begin), by_place.from(end, 0),
+                                by_place.from(places.begin, 0));
+    }
+    for (int64_t place = end - 1; place >= places.begin; --place) {
+      float* shift = by_place.at(place);
+      for (int64_t earlier = places.begin; earlier < place; ++earlier) {
+        const float share = *outputs.lower().at(place, earlier);
+        for (int64_t i = 0; i < width; ++i) *by_place.at(earlier, i) -= share * shift[i];
+      }
+      for (int64_t i = 0; i < width; ++i) shift[i] += row_of(place)[i];
+    }
+    round_panel(errors, places, round, inputs, output_of);
+    for (int64_t place = places.begin; place < end; ++place) {
+      for (int64_t i = 0; i < width; ++i) {
+        const float level = *by_place.at(place, i);
+        *by_place.at(place, i) =
+            std::exchange(row_of(place)[i], level) - level * round.step(output_of(place), i);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 uint64_t solver_thread_bytes(int64_t inputs) {
@@ -192,30 +258,19 @@ void prune(std::span<float> weight, const Pruning& pruning, const Statistics& in
 }
 
 void round_to_levels(std::span<float> weight, std::span<const float> stretch, const Grid& grid,
-                     const Hessian* hessian, bool keeps_zeros, const Crew& crew) {
+                     const Metrics& metrics, bool keeps_zeros, const Crew& crew) {
   const int64_t width = std::ssize(stretch);
-  // Replaces `value` with its level, and returns the weight that this stands for.
-  const auto round = [&](float& value, float target, int64_t output, int64_t input) {
-    const Grid::Cell& cell = grid.cell(output, input);
-    const float step = cell.step / stretch[input];
-    value = keeps_zeros && value == 0 ? 0 : grid.level(target / step, cell);
-    return value * step;
-  };
+  const Rounder round{grid, stretch, keeps_zeros};
+  if (metrics.inputs != nullptr && metrics.outputs != nullptr && !keeps_zeros) {
+    return round_on_both_sides(weight, round, *metrics.inputs, *metrics.outputs);
+  }
   share_rows(weight, width, crew, [&](Range rows) {
-    if (hessian == nullptr) {
-      for (int64_t at = rows.begin * width; at < rows.end * width; ++at) {
-        round(weight[at], weight[at], at / width, at % width);
-      }
-      return;
+    if (metrics.inputs != nullptr) {
+      return round_panel(weight, rows, round, *metrics.inputs, std::identity());
     }
-    Panel panel(weight, rows, *hessian);
-    panel.walk({0, width}, [&](int64_t place) {
-      for (int64_t row = 0; row < rows.size(); ++row) {
-        panel.settle(place, row,
-                     round(panel.original(place, row), panel.target(place, row), rows.begin + row,
-                           hessian->order()[place]));
-      }
-    });
+    for (int64_t at = rows.begin * width; at < rows.end * width; ++at) {
+      round(weight[at], weight[at], at / width, at % width);
+    }
   });
 }
 

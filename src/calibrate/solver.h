@@ -17,9 +17,16 @@ uint64_t solver_thread_bytes(int64_t inputs);
 void prune(std::span<float> weight, const Pruning& pruning, const Statistics& inputs,
            const Crew& crew);
 
-/// Replaces each weight, times its input's `stretch`, with a level of the grid. With a `hessian`,
-/// which has been factored, that is GPTQ: the weights still to come make up for each one's error.
+/// Both have been factored.
+struct Metrics {
+  /// With it, the rest of a row makes up for each weight's error. That is GPTQ.
+  const Hessian* inputs = nullptr;
+  /// With it too, later rows make up for earlier ones. Every rank then solves all, on one thread.
+  const Hessian* outputs = nullptr;
+};
+
+/// Replaces each weight, times its input's `stretch`, with a level of the grid.
 void round_to_levels(std::span<float> weight, std::span<const float> stretch, const Grid& grid,
-                     const Hessian* hessian, bool keeps_zeros, const Crew& crew);
+                     const Metrics& metrics, bool keeps_zeros, const Crew& crew);
 
 }  // namespace shardfit

@@ -70,17 +70,20 @@ void Observer::add(std::span<const float> rows, std::span<const float> weights) 
   while (!weights.empty()) {
     const int64_t count = std::min(std::ssize(weights), stride - waiting_tokens_);
     crew_.share(width_, kLine, [&](Range inputs) {
-      for (int64_t input = inputs.begin; input < inputs.end; ++input) {
-        float largest = sums_.largest[input];
-        float squares = 0;
-        for (int64_t token = 0; token < count; ++token) {
-          const float value = rows[token * width_ + input];
-          largest = std::max(largest, std::abs(value));
-          squares += value * value;
-          if (device_) waiting_[input * stride + waiting_tokens_ + token] = value * weights[token];
+      float* const largest = sums_.largest.data();
+      float* const squares = sums_.squares.data();
+      for (int64_t token = 0; token < count; ++token) {
+        const float* row = &rows[token * width_];
+        for (int64_t i = inputs.begin; i < inputs.end; ++i) {
+          largest[i] = std::max(largest[i], std::abs(row[i]));
+          squares[i] += row[i] * row[i];
         }
-        sums_.largest[input] = largest;
-        sums_.squares[input] += squares;
+      }
+      if (!device_) return;
+      for (int64_t i = inputs.begin; i < inputs.end; ++i) {
+        float* to = &waiting_[i * stride + waiting_tokens_];
+        for (int64_t token = 0; token < count; ++token)
+          to[token] = rows[token * width_ + i] * weights[token];
       }
     });
     sums_.tokens += count;

@@ -17,6 +17,7 @@ struct Statistics {
   std::vector<float> largest;  ///< Magnitude, of each input.
   std::vector<float> squares;  ///< Their sum, of each input.
   std::optional<Hessian> hessian;
+  std::optional<Hessian> output_metric;  ///< What errors in the outputs cost, where that is known.
 };
 
 /// Sums over this rank's tokens. The products run on its device.

@@ -161,7 +161,9 @@ void Treater::quantize(Slab& slab, std::span<float> weight, Statistics& inputs,
   for_each_weight(weight, slab.inputs,
                   [&](int64_t input, float& value) { value /= stretch[input]; });
   const Grid grid(matrix, slab.result.data(), slab.is_across());
-  round_to_levels(weight, stretch, grid, hessian, is_pruned(weight), crew_);
+  round_to_levels(weight, stretch, grid,
+                  {hessian, inputs.output_metric ? &*inputs.output_metric : nullptr},
+                  is_pruned(weight), crew_);
   grid.pack(weight, slab.result.data());
 }
 

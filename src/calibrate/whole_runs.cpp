@@ -18,7 +18,7 @@ Placement streamed(const Description& model, int64_t context, int64_t batch, con
   sizing.batch = batch;
   sizing.kv = KvEncoding::bf16;
   sizing.chunk_tokens = std::max(sizing.chunk_tokens, batch);
-  sizing.logit_rows = std::min(sizing.chunk_tokens, strides.call_tokens / 8);
+  sizing.logit_rows = std::min(sizing.chunk_tokens, strides.call_tokens / 4);
   sizing.piece_bytes = device.is_host() ? strides.call_tokens * 4 * kKiB : 32 * kMiB;
   if (!device.is_host()) sizing.gpu_workspace = useful_gpu_workspace(model, sizing);
   return {sizing, {{device}}, Assignment(model.units.size(), Home{.device = 0, .streamed = true})};

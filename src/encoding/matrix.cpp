@@ -23,7 +23,8 @@ int field(const std::byte* row, int64_t column, int bits) {
   return ((above | load<uint8_t>(row, byte)) >> shift) & ((1 << bits) - 1);
 }
 
-float decode(Encoding encoding, const std::byte* row, int64_t column) {
+[[gnu::always_inline]] inline float decode(Encoding encoding, const std::byte* row,
+                                           int64_t column) {
   switch (encoding) {
     case Encoding::f32:
       return load<float>(row, column);

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <numeric>
 #include <random>
 #include <thread>
 
@@ -128,7 +129,7 @@ TEST(Solver, PacksWhatRoundingGivesAndGptqHalvesItsError) {
         const Grid grid(matrix, packed.data(), false);
         std::vector<float> levels = kWeight;
         round_to_levels(levels, std::vector<float>(kInputs, 1), grid,
-                        gptq ? &*seen.hessian : nullptr, false, crew);
+                        {gptq ? &*seen.hessian : nullptr}, false, crew);
         grid.pack(levels, packed.data());
         return decoded(packed);
       });
@@ -136,6 +137,41 @@ TEST(Solver, PacksWhatRoundingGivesAndGptqHalvesItsError) {
     EXPECT_EQ(solved(false), decoded(rounded)) << name;
     EXPECT_LT(output_error(solved(true)), output_error(decoded(rounded)) / 2) << name;
   }
+}
+
+TEST(Solver, AMetricOfTheOutputsLowersTheErrorThatItWeighs) {
+  // A square weight of more than two panels, whose outputs are weighed as its inputs are.
+  const std::vector<float> weight = random_rows(kInputs, 3, 0);
+  const Scheme scheme = find_scheme("W8A16", 32, "the test");
+  const PlainRows plain{{Encoding::f32, kInputs, kInputs}, std::as_bytes(std::span(weight)).data()};
+  const Matrix matrix = scheme.matrix_for(plain.matrix);
+  const auto solved = [&](int ranks, bool weighs_outputs) {
+    return on_ranks(ranks, kTokens, [&](Statistics& seen, const Crew& crew) {
+      const Hessian* hessian = &*seen.hessian;
+      seen.hessian->factor(true, 0.01, crew);
+      std::vector<std::byte> packed(matrix.bytes());
+      quantize(scheme, plain, packed.data(), crew.pool);
+      const Grid grid(matrix, packed.data(), false);
+      std::vector<float> values = weight;
+      round_to_levels(values, std::vector<float>(kInputs, 1), grid,
+                      {hessian, weighs_outputs ? hessian : nullptr}, false, crew);
+      grid.pack(values, packed.data());
+      decode_tile(matrix, packed.data(), {0, kInputs}, {0, kInputs}, values.data());
+      return values;
+    });
+  };
+  const auto cost = [&](std::vector<float> errors) {
+    for (size_t i = 0; i < errors.size(); ++i) errors[i] -= weight[i];
+    std::vector<float> half(kTokens * kInputs);
+    std::vector<float> whole(kTokens * kTokens);
+    blas::add_row_products({kTokens, kInputs, kInputs}, 1, {kSamples.data(), kInputs},
+                           {errors.data(), kInputs}, {half.data(), kInputs});
+    blas::add_row_products({kTokens, kTokens, kInputs}, 1, {kSamples.data(), kInputs},
+                           {half.data(), kInputs}, {whole.data(), kTokens});
+    return std::inner_product(whole.begin(), whole.end(), whole.begin(), 0.0);
+  };
+  for (const int ranks : {1, 2})
+    EXPECT_LT(cost(solved(ranks, true)), 0.7 * cost(solved(ranks, false)));
 }
 
 TEST(Solver, SparseGptHasTheZerosAskedForAndHalfOfWandasError) {

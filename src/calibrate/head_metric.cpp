@@ -1,0 +1,62 @@
+#include "calibrate/head_metric.h"
+
+#include <array>
+#include <numeric>
+
+#include "calibrate/statistics.h"
+
+namespace shardfit {
+namespace {
+
+template <typename Kind>
+const Step& last_step(const Description& model) {
+  const Step* last = nullptr;
+  for (const Unit& unit : model.units) {
+    for (const Step& step : unit.steps)
+      last = std::holds_alternative<Kind>(step.kind) ? &step : last;
+  }
+  return *last;
+}
+
+}  // namespace
+
+bool feeds_head(const Leg& leg, const Description& model) {
+  const Step& last = model.units[blocks_of(model).back().end - 1].steps.back();
+  const auto* linear = std::get_if<step::Linear>(&last.kind);
+  return leg.layers.size() == 1 && leg.layers.front() == &last && linear != nullptr &&
+         linear->epilogue == Epilogue::add;
+}
+
+// Only differences between logits matter, so it sums those between the rows of neighbouring tokens.
+std::optional<Hessian> head_metric(const Description& model, BlockWeights& weights,
+                                   const Samples& samples, const Crew& crew) {
+  const Step& norm = last_step<step::Norm>(model);
+  const NormForm& form = std::get<step::Norm>(norm.kind).form;
+  const std::vector<float> gains = weights.current(norm.parameters.front(), 0);
+  const ParameterId head = last_step<step::Linear>(model).parameters.front();
+  const auto row_of = [&](TokenId token) {
+    std::vector<float> row = weights.original_row(head, token);
+    for (size_t i = 0; i < row.size(); ++i) row[i] *= gains[i] + (form.one_plus ? 1.0F : 0.0F);
+    const float mean = std::reduce(row.begin(), row.end()) / static_cast<float>(row.size());
+    for (float& value : row) value -= form.centred ? mean : 0;
+    return row;
+  };
+
+  Observer observer(model.spec.hidden, true, crew);
+  for (const std::vector<TokenId>& sample : samples) {
+    std::vector<float> before;
+    for (const TokenId token : sample) {
+      std::vector<float> row = row_of(token);
+      for (size_t i = 0; i < before.size(); ++i) before[i] -= row[i];
+      if (!before.empty()) observer.add(before, std::array{1.0F});
+      before = std::move(row);
+    }
+  }
+  std::optional<Hessian> metric = observer.finish(model.parameters[head].name).hessian;
+  // It only stands in for the true cost, which depends on each token's context.
+  constexpr double kDampening = 1;
+  if (metric) metric->factor(true, kDampening, crew);
+  return metric;
+}
+
+}  // namespace shardfit
