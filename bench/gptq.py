@@ -1,4 +1,5 @@
-"""One-shot compression to 4 bits against llm-compressor's GPTQ with the imatrix_mse observer.
+"""One-shot compression to 4 bits against llm-compressor's GPTQ with the imatrix_mse observer,
+with 32 samples on two ranks against plain rounding, or with --fit against uniform bits.
 
 Both get the same token ids. transformers measures the KL divergence of each saved checkpoint.
 """
@@ -6,12 +7,14 @@ Both get the same token ids. transformers measures the KL divergence of each sav
 import json
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from harness import SHARDFIT, SMOLLM2, Figures, interleave, make_parser, output_of
 
 GROUP = 64
+MPIRUN = ["mpirun", "--allow-run-as-root", "--bind-to", "none", "-n", "2"]
 
 
 def windows(model: Path, text: Path, count: int, length: int) -> list[list[int]]:
@@ -66,6 +69,7 @@ def main() -> None:
     parser.add_argument("calibration", type=Path, help="plain text")
     parser.add_argument("evaluation", type=Path, help="other plain text")
     parser.add_argument("--model", default=SMOLLM2)
+    parser.add_argument("--against", choices=["peer", "rounding", "uniform"], default="peer")
     parser.add_argument("--peer", action="store_true", help="run only llm-compressor, from rows")
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
@@ -80,22 +84,37 @@ def main() -> None:
         samples = windows(model, arguments.calibration, 64, 256)
         rows.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in samples))
 
-        def measure(*command: object) -> Figures:
+        sizes = []
+
+        def measure(*command: object, threads: int = arguments.threads) -> Figures:
             with tempfile.TemporaryDirectory(dir=work) as folder:
                 usage, output = Path(folder) / "usage", Path(folder) / "out"
                 timed = ["/usr/bin/time", "-f", "%e %M", "-o", usage]
-                output_of(*timed, *command, "--threads", arguments.threads, "--output", output)
+                output_of(*timed, *command, "--threads", threads, "--output", output)
                 seconds, kibibytes = map(float, usage.read_text().split())
+                sizes.append(sum(file.stat().st_size for file in output.glob("*.safetensors")))
                 error = divergence(original, output, held_out)
             return {"seconds": seconds, "peak MiB": kibibytes / 1024, "KL": error}
 
         ours = [SHARDFIT, "compress", model, "--scheme", "W4A16", "--group-size", GROUP]
         theirs = [sys.executable, __file__, rows, rows, "--model", model, "--peer"]
-        rivals = {
-            "shardfit": lambda: measure(*ours, "--dataset", rows, "--no-shuffle"),
-            "llm-compressor": lambda: measure(*theirs),
+        data = ["--dataset", rows, "--no-shuffle"]
+        few = [*MPIRUN, *ours, *data, "--num-calibration-samples", 32]
+        rivals: dict[str, dict[str, Callable[[], Figures]]] = {
+            "peer": {
+                "llm-compressor": lambda: measure(*theirs),
+                "shardfit": lambda: measure(*ours, *data),
+            },
+            "rounding": {
+                "rounding": lambda: measure(*ours),
+                "32 samples on two ranks": lambda: measure(*few, threads=1),
+            },
+            "uniform": {
+                "uniform": lambda: measure(*ours, *data),
+                "--fit": lambda: measure(SHARDFIT, "compress", model, "--fit", sizes[0], *data),
+            },
         }
-        found, peer = interleave(rivals, arguments.rounds).values()
+        peer, found = interleave(rivals[arguments.against], arguments.rounds).values()
     print(", ".join(f"{key} {found[key] / peer[key]:.2f}x" for key in found))
 
 

@@ -13,7 +13,8 @@ namespace {
 
 // The error of each width, against that of 4 bits. It grows faster than the squared step.
 constexpr std::pair<int, double> kWidths[] = {{2, 60}, {3, 5.5}, {4, 1}, {8, 0.004}};
-constexpr int64_t kFineGroup = 32;
+// Those that vLLM's kernels take, the largest first.
+constexpr int64_t kGroups[] = {128, 64, 32};
 constexpr int64_t kMeasuredLength = 128;
 constexpr int64_t kMeasuredTokens = 384;
 
@@ -66,27 +67,39 @@ Fitter::Fitter(const AnyModel& files, const Method& method, const Description& m
 
   // transformers takes one group size for all experts.
   const int64_t group = uniform_.conversions[sets_.front().conversions.front()].scheme->group;
-  const bool may_refine = !method.options().group_size && group > kFineGroup &&
-                          std::ranges::none_of(model.units, &Unit::is_experts);
-  for (const auto& [bits, error] : kWidths) {
-    options_.push_back({bits, group, error});
-    const double gain =
-        std::pow(static_cast<double>(kFineGroup) / static_cast<double>(group), 0.25);
-    if (may_refine && bits < 8) options_.push_back({bits, kFineGroup, error * gain});
-  }
-  for (size_t option = 0; option < options_.size(); ++option) {
+  const bool may_regroup = !method.options().group_size && group > 0 &&
+                           std::ranges::none_of(model.units, &Unit::is_experts);
+  for (Set& set : sets_) list_options(set, group, may_regroup);
+  for (size_t option = 0; option < sets_.front().options.size(); ++option) {
     const Selection all =
         method.select(files, schemes_in(choices_of(std::vector(sets_.size(), option))));
     const ModelWriter writer(files, all, method.options().max_shard_size);
     for (Set& set : sets_) {
-      uint64_t& bytes = set.bytes.emplace_back();
-      for (const size_t conversion : set.conversions) bytes += writer.tensor_bytes(conversion);
+      for (const size_t conversion : set.conversions)
+        set.options[option].bytes += writer.tensor_bytes(conversion);
     }
   }
   const uint64_t least = file_bytes(std::vector<size_t>(sets_.size()));
   if (least <= *method.options().fit) return;
   fail("--fit is {}, but even with 2 bits the weight files take {} ({} bytes)",
        format_size(*method.options().fit), format_size(least), least);
+}
+
+// A group that the set cannot have is replaced by the trial's, so that all lists are as long.
+void Fitter::list_options(Set& set, int64_t trial_group, bool may_regroup) const {
+  for (const auto& [bits, error] : kWidths) {
+    for (const int64_t wanted : kGroups) {
+      const auto divides = [&](size_t index) {
+        return uniform_.conversions[index].plain().columns % wanted == 0;
+      };
+      const bool regroups = may_regroup && std::ranges::all_of(set.conversions, divides);
+      const int64_t group = regroups ? wanted : trial_group;
+      const double ratio =
+          regroups ? static_cast<double>(group) / static_cast<double>(trial_group) : 1;
+      set.options.push_back({bits, group, error * std::pow(ratio, 0.25)});
+    }
+    set.options.push_back({bits, trial_group, error});
+  }
 }
 
 // transformers takes one scheme for all experts, and for all layers if it must expand them.
@@ -105,7 +118,7 @@ void Fitter::add(Set set) {
 Json Fitter::choices_of(const std::vector<size_t>& picks) const {
   Json::Object choices;
   for (size_t index = 0; index < sets_.size(); ++index) {
-    const Option& option = options_[picks[index]];
+    const Option& option = sets_[index].options[picks[index]];
     for (const size_t conversion : sets_[index].conversions) {
       choices.emplace_back(uniform_.conversions[conversion].name,
                            Json::Object{{"bits", option.bits}, {"group", option.group}});
@@ -141,18 +154,18 @@ std::vector<size_t> Fitter::best_picks(const std::vector<double>& sensitivities,
   constexpr size_t kMostWays = 2048;
   std::vector<uint64_t> least_left(sets_.size() + 1);
   for (size_t index = sets_.size(); index-- > 0;)
-    least_left[index] = least_left[index + 1] + sets_[index].bytes.front();
+    least_left[index] = least_left[index + 1] + sets_[index].options.front().bytes;
   room = std::max(room, least_left.front());
 
   std::vector<std::vector<Way>> ways = {{Way()}};
   for (size_t index = 0; index < sets_.size(); ++index) {
+    const std::vector<Option>& options = sets_[index].options;
     std::vector<Way> all;
     for (uint32_t before = 0; before < ways.back().size(); ++before) {
-      for (uint32_t option = 0; option < options_.size(); ++option) {
+      for (uint32_t option = 0; option < options.size(); ++option) {
         const Way& earlier = ways.back()[before];
-        const Way way{earlier.bytes + sets_[index].bytes[option],
-                      earlier.error + sensitivities[index] * options_[option].error, before,
-                      option};
+        const Way way{earlier.bytes + options[option].bytes,
+                      earlier.error + sensitivities[index] * options[option].error, before, option};
         if (way.bytes + least_left[index + 1] <= room) all.push_back(way);
       }
     }
@@ -174,10 +187,15 @@ std::vector<size_t> Fitter::best_picks(const std::vector<double>& sensitivities,
   return picks;
 }
 
+std::pair<Samples, Samples> Fitter::set_aside(const Samples& samples) {
+  Samples measured = first_tokens(samples, kMeasuredLength, kMeasuredTokens);
+  const int64_t skipped = 4 * measured.size() <= samples.size() ? std::ssize(measured) : 0;
+  return {std::move(measured), {samples.begin() + skipped, samples.end()}};
+}
+
 Json Fitter::choose(const Subject& original, const Subject& trial, const Samples& samples,
                     const Crew& crew, const Reporter& reporter) const {
-  const Yardstick yardstick(original, first_tokens(samples, kMeasuredLength, kMeasuredTokens),
-                            crew);
+  const Yardstick yardstick(original, samples, crew);
   const auto tokens = static_cast<uint64_t>(yardstick.tokens());
   std::vector<double> sensitivities;
   sensitivities.reserve(sets_.size());
@@ -187,14 +205,32 @@ Json Fitter::choose(const Subject& original, const Subject& trial, const Samples
     reporter.progress({"Measuring sensitivity", sensitivities.size() * tokens,
                        sets_.size() * tokens, Progress::Unit::tokens});
   }
+  const auto error_of = [&](const std::vector<size_t>& picks) {
+    double sum = 0;
+    for (size_t i = 0; i < picks.size(); ++i)
+      sum += sensitivities[i] * sets_[i].options[picks[i]].error;
+    return sum;
+  };
+  std::vector<size_t> trial_picks;
+  trial_picks.reserve(sets_.size());
+  for (const Set& set : sets_) {
+    trial_picks.push_back(std::ranges::find(set.options, 1.0, &Option::error) -
+                          set.options.begin());
+  }
   // The headers grow with the digits in them, so the room for tensors is found by trying.
   const uint64_t size = *method_.options().fit;
   for (uint64_t room = size;;) {
     const std::vector<size_t> picks = best_picks(sensitivities, room);
     const uint64_t bytes = file_bytes(picks);
-    if (bytes <= size) return choices_of(picks);
+    if (bytes <= size) {
+      // The search merges ways of nearly one size, and so may lose one that fits to the byte.
+      const bool trial_wins =
+          file_bytes(trial_picks) <= size && error_of(trial_picks) <= error_of(picks);
+      return choices_of(trial_wins ? trial_picks : picks);
+    }
     room = 0;
-    for (size_t index = 0; index < sets_.size(); ++index) room += sets_[index].bytes[picks[index]];
+    for (size_t index = 0; index < sets_.size(); ++index)
+      room += sets_[index].options[picks[index]].bytes;
     room -= std::min(room, bytes - size);
   }
 }

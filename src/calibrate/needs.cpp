@@ -42,7 +42,7 @@ class Peak {
       for (const ValueId value : leg.spent) live_width -= model.values[value].width;
       for (const ParameterId id : matrices_of(leg.layers)) results += model.parameters[id].bytes();
       for (const ParameterId id : matrices_of(leg.layers))
-        add_solve(id, activations(), feeds_head(leg, model));
+        add_solve(id, activations(), load_.has_gptq && feeds_head(leg, model));
     }
   }
 
@@ -106,6 +106,8 @@ Needs needs_of(const Load& load, const Workplace& place) {
     for (const std::vector<Leg>& legs : load.legs) peak.add_block(legs, spills);
     peak.add(place.threads * load.writer_thread_bytes, 0);
     peak.add_whole_run(std::min(load.context, TextWanted::kHeldOutLength), 1);
+    peak.add_whole_run(std::min(load.context, TextWanted::kWrittenHeldOutLength),
+                       TextWanted::kWrittenHeldOutCount);
     int64_t batch = std::min(load.written_samples, kLargestWritingBatch);
     for (;; batch /= 2) {
       Peak writing = peak;

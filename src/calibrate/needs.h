@@ -35,6 +35,7 @@ struct Load {
   int64_t context = 0;
   int64_t written_samples = 0;  ///< That the model must write.
   uint64_t writer_thread_bytes = 0;
+  bool has_gptq = false;
 };
 
 /// The fastest way that fits, or else the smallest.

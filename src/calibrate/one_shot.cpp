@@ -20,10 +20,6 @@ std::string digest_of(const Samples& samples) {
   return digest.hex();
 }
 
-int64_t held_out_length(int64_t context) {
-  return std::min(context, TextWanted::kHeldOutLength);
-}
-
 // Each key says what a rank has whose value differs.
 void agree(const Json::Object& own, Transport& ranks) {
   const Json theirs = Json::parse(ranks.broadcast_text(Json(own).dump()), "rank 0's message");
@@ -59,6 +55,8 @@ OneShot::OneShot(Order order, Transport* ranks)
   if (rank == 0 && options.dataset.empty()) load.written_samples = wanted_.count;
   load.writer_thread_bytes =
       ModelWriter(order_.files, selection_, options.max_shard_size).thread_bytes();
+  load.has_gptq =
+      std::ranges::any_of(selection_.conversions, &Treatment::gptq, &Conversion::treatment);
   context_ = load.context;
   needs_ = needs_of(load, order_.place);
 }
@@ -68,7 +66,7 @@ uint64_t OneShot::overhead_bytes() const {
   constexpr uint64_t kPerThread = 1 * kMiB;
   constexpr uint64_t kPerTensor = 8 * kKiB;  // In the source, the selection and the output.
   return kBlasBytes + kPerThread * order_.place.threads +
-         kPerTensor * order_.files.checkpoint().tensors().size() + 3 * tokens_ * sizeof(TokenId);
+         kPerTensor * order_.files.checkpoint().tensors().size() + 4 * tokens_ * sizeof(TokenId);
 }
 
 Calibrator::Settings OneShot::settings(bool stretches) const {
@@ -106,20 +104,15 @@ Json OneShot::fit(const Crew& crew, std::span<const File> shards,
     fs::create_directories(place);
     writer.emplace(order_.files, selection_, order_.method.options().max_shard_size).open(place);
   }
+  const auto [measured, rest] = Fitter::set_aside(text_.calibration);
   PassState state;
-  Pass{settings(false),
-       selection_,
-       shards,
-       text_.calibration,
-       crew,
-       order_.reporter,
-       writer ? &*writer : nullptr}
+  Pass{
+      settings(false), selection_, shards, rest, crew, order_.reporter, writer ? &*writer : nullptr}
       .run(state);
   if (folder == nullptr) return nullptr;
   writer->finish(shards, order_.place.threads, state.done, order_.reporter);
-  Json choices =
-      Fitter(order_.files, order_.method, *order_.original.model)
-          .choose(order_.original, subject_in(place), text_.calibration, crew, order_.reporter);
+  Json choices = Fitter(order_.files, order_.method, *order_.original.model)
+                     .choose(order_.original, subject_in(place), measured, crew, order_.reporter);
   fs::remove_all(place);
   return choices;
 }
@@ -198,8 +191,10 @@ CompressReport OneShot::run(const Rig& rig) {
   }
   report.warnings = std::move(warnings);
   if (text_.held_out.empty()) {
-    const int64_t length = std::max<int64_t>(2, held_out_length(context_) / 8);
-    text_.held_out = generate_samples(order_.original, 8, length, 8, ~options.seed, crew, reporter);
+    const int64_t length = std::clamp<int64_t>(context_, 2, TextWanted::kWrittenHeldOutLength);
+    const int64_t count = TextWanted::kWrittenHeldOutCount;
+    text_.held_out =
+        generate_samples(order_.original, count, length, count, ~options.seed, crew, reporter);
   }
   const Yardstick yardstick(order_.original, text_.held_out, crew);
   report.calibration = {std::ssize(text_.calibration), tokens_, std::move(state.fallbacks),

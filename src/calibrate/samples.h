@@ -20,6 +20,9 @@ Samples first_tokens(const Samples& samples, int64_t length, int64_t tokens);
 struct TextWanted {
   static constexpr int64_t kHeldOutLength = 256;
   static constexpr int64_t kHeldOutTokens = 768;
+  // Where the model must write it. Each of its steps reads all weights.
+  static constexpr int64_t kWrittenHeldOutLength = 32;
+  static constexpr int64_t kWrittenHeldOutCount = 8;
 
   TextWanted(const CompressOptions& options, const Spec& spec);
 

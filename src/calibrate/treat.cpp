@@ -163,7 +163,7 @@ void Treater::quantize(Slab& slab, std::span<float> weight, Statistics& inputs,
   const Grid grid(matrix, slab.result.data(), slab.is_across());
   round_to_levels(weight, stretch, grid,
                   {hessian, inputs.output_metric ? &*inputs.output_metric : nullptr},
-                  is_pruned(weight), crew_);
+                  treatment.pruning || is_pruned(weight), crew_);
   grid.pack(weight, slab.result.data());
 }
 

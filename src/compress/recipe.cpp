@@ -90,11 +90,15 @@ void Recipe::apply(Conversion& conversion) const {
     if (!step.scope.covers(conversion)) continue;
     conversion.treatment.gptq = true;
     conversion.treatment.dampening = step.dampening;
+    conversion.treatment.reorders = step.reorders;
   }
   for (const Prune& step : prunes) {
     const size_t block = step.by_block.size() == 1 ? 0 : block_of(conversion.name).value_or(0);
     if (step.scope.covers(conversion) && block < step.by_block.size() &&
         step.by_block[block].sparsity > 0) {
+      if (conversion.treatment.pruning) {
+        fail("two of the recipe's modifiers would prune {}; keep one", conversion.module());
+      }
       conversion.treatment.pruning = step.by_block[block];
     }
   }

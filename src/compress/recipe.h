@@ -33,6 +33,7 @@ struct Recipe {
   struct Solve {
     Scope scope;
     std::optional<double> dampening;
+    bool reorders = true;
   };
 
   bool needs_data() const;

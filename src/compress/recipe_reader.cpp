@@ -122,6 +122,10 @@ class RecipeReader {
     }
   }
 
+  static bool reorders(const JsonField& modifier) {
+    return !modifier["actorder"].present() || reads_as_reordering(modifier["actorder"]);
+  }
+
   void read_quantizing(const JsonField& modifier, bool gptq) {
     require_idle(modifier, {"kv_cache_scheme", "output_observer"});
     for (const char* name : {"observer", "weight_observer", "input_observer"}) {
@@ -139,8 +143,7 @@ class RecipeReader {
       Treatment& treatment = chosen.second;
       treatment.gptq = gptq;
       treatment.dampening = dampening_of(modifier);
-      treatment.reorders =
-          orders || !modifier["actorder"].present() || reads_as_reordering(modifier["actorder"]);
+      treatment.reorders = reorders(modifier) || orders;
       recipe_.quantizes.push_back(
           {{patterns_in(targets, "Linear"), patterns_in(modifier["ignore"]), modifier.where()},
            chosen.first,
@@ -166,7 +169,7 @@ class RecipeReader {
     if (recipe_.quantizes.empty()) {
       modifier.reject("needs a scheme, or a QuantizationModifier before it");
     }
-    recipe_.solves.push_back({scope_of(modifier), dampening_of(modifier)});
+    recipe_.solves.push_back({scope_of(modifier), dampening_of(modifier), reorders(modifier)});
   }
 
   void read_pruning(const JsonField& modifier, PruneMethod method) {

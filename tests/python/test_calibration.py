@@ -139,6 +139,36 @@ def test_gptq_keeps_a_mask_of_the_same_run_or_of_an_earlier_one(scheme, llama, t
         assert ((both[name].view(-1, 4) == 0).sum(1) >= 2).all()
 
 
+def test_gptq_keeps_a_thin_mask_of_the_same_run(llama, tmp_path):
+    calibrate(llama, tmp_path / "out", "--sparsity", 0.04, "--scheme", "FP8_DYNAMIC")
+    found = dict(upstream(tmp_path / "out").named_parameters())
+    for name in matrices(load(llama)):
+        assert (found[name] == 0).float().mean() > 0.03
+
+
+def test_the_last_layer_errs_where_the_head_does_not_look(tmp_path):
+    def narrow_the_head(tensors):
+        head = tensors["lm_head.weight"]
+        basis = torch.linalg.svd(head, full_matrices=False).Vh[:4]
+        tensors["lm_head.weight"] = head @ basis.T @ basis
+
+    wide = make_model(tmp_path / "wide", hidden_size=192)
+    edit_weights(wide, narrow_the_head)
+    calibrate(wide, tmp_path / "out", *W4)
+    original, found = load(wide), upstream(tmp_path / "out")
+    seen = original.lm_head.weight * original.model.norm.weight
+
+    def share_seen(layer):
+        # Stretching scales the columns, so they are scaled back.
+        before, after = (
+            each.model.layers[layer].mlp.down_proj.weight for each in (original, found)
+        )
+        error = after * (before.square().sum(0) / (after * before).sum(0)) - before
+        return (seen @ error).square().sum() / error.square().sum()
+
+    assert share_seen(-1) < 0.7 * share_seen(-2)
+
+
 def with_outliers(tensors):
     """The same function, with one input of each layer 60 times the others."""
     for name, tensor in tensors.items():
@@ -224,6 +254,13 @@ def test_fit_spends_the_bits_of_layers_that_matter_little(own_llama, tmp_path):
             .replace("up_proj", "gate_proj")
         )
         assert encodings[fused] == encoding
+
+
+def test_fit_keeps_uniform_bits_where_nothing_can_be_gained(llama, tmp_path):
+    calibrate(llama, tmp_path / "uniform", *W4)
+    size = size_of(tmp_path / "uniform")
+    calibrate(llama, tmp_path / "fit", "--fit", size, "--group-size", 32)
+    assert divergence(llama, tmp_path / "fit") <= divergence(llama, tmp_path / "uniform")
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_moe", "phi3"])
