@@ -190,7 +190,7 @@ std::vector<size_t> Fitter::best_picks(const std::vector<double>& sensitivities,
 std::pair<Samples, Samples> Fitter::set_aside(const Samples& samples) {
   Samples measured = first_tokens(samples, kMeasuredLength, kMeasuredTokens);
   const int64_t skipped = 4 * measured.size() <= samples.size() ? std::ssize(measured) : 0;
-  return {std::move(measured), {samples.begin() + skipped, samples.end()}};
+  return {std::move(measured), Samples(samples.begin() + skipped, samples.end())};
 }
 
 Json Fitter::choose(const Subject& original, const Subject& trial, const Samples& samples,
