@@ -12,13 +12,14 @@ include(cmake/Dependencies.cmake)
 include(cmake/Modules.cmake)
 
 set(SHARDFIT_MODULES base encoding hub text checkpoint model plan device comm runtime drill verify
-                     engine compress calibrate api cli)
+                     engine compress calibrate train api cli)
 foreach(module IN LISTS SHARDFIT_MODULES)
   add_subdirectory(src/${module})
 endforeach()
 if(SHARDFIT_SANITIZE)
   # Optimizing these doubles the time of their build, and the tests spend little in them.
-  foreach(module hub text checkpoint model comm runtime drill verify engine compress calibrate api)
+  foreach(module hub text checkpoint model comm runtime drill verify engine compress calibrate train
+                api)
     target_compile_options(shardfit_${module} PRIVATE -O0)
   endforeach()
 endif()

@@ -53,10 +53,10 @@ def run_peer(model: Path, rows: Path, output: Path, threads: int) -> None:
     )
 
 
-def divergence(original: Any, folder: Path, samples: list[list[int]]) -> float:
+def divergence(original: Any, model: Any, samples: list[list[int]]) -> float:
     import torch
 
-    model, total = in_floats(folder), 0.0
+    total = 0.0
     with torch.no_grad():
         for ids in torch.tensor(samples).split(1):
             right, found = (each(ids).logits[0].log_softmax(-1) for each in (original, model))
@@ -93,7 +93,7 @@ def main() -> None:
                 output_of(*timed, *command, "--threads", threads, "--output", output)
                 seconds, kibibytes = map(float, usage.read_text().split())
                 sizes.append(sum(file.stat().st_size for file in output.glob("*.safetensors")))
-                error = divergence(original, output, held_out)
+                error = divergence(original, in_floats(output), held_out)
             return {"seconds": seconds, "peak MiB": kibibytes / 1024, "KL": error}
 
         ours = [SHARDFIT, "compress", model, "--scheme", "W4A16", "--group-size", GROUP]

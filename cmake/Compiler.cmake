@@ -30,6 +30,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   # GCC 12 reports these falsely inside std::string and std::variant.
   add_compile_options(-Wno-restrict -Wno-maybe-uninitialized)
 endif()
+# What lets the compiler make vectors of loops that are marked `omp simd`. It changes no result.
+set(SHARDFIT_SIMD_LOOPS -fopenmp-simd -fno-trapping-math -fno-math-errno
+                        $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
 if(SHARDFIT_SANITIZE)
   add_compile_options(-fsanitize=${SHARDFIT_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)

@@ -11,6 +11,7 @@
 
 #include "shardfit/compress.h"
 #include "shardfit/diagnosis.h"
+#include "shardfit/finetune.h"
 #include "shardfit/generation.h"
 #include "shardfit/input.h"
 #include "shardfit/inspect.h"
@@ -68,6 +69,18 @@ class ModelFiles {
   /// The memory that `compress` would take.
   Plan plan_compress(const CompressOptions& options, const PlacementOptions& placement = {}) const;
 
+  /// Trains an adapter or the whole model, and writes it. In a `Job`, every rank calls this.
+  FinetuneReport finetune(const FinetuneOptions& options, const PlacementOptions& placement = {},
+                          const FinetuneListener& listener = {}) const;
+  /// With the plan's budgets, and each module stored where that has it. Any plan without ranks will
+  /// do.
+  FinetuneReport finetune(const FinetuneOptions& options, const Plan& plan,
+                          const FinetuneListener& listener = {}) const;
+  /// Without a data set, it is for rows of `max_seq_length`.
+  Plan plan_finetune(const FinetuneOptions& options, const PlacementOptions& placement = {}) const;
+  /// Writes a copy with an adapter added to its weights.
+  void merge(const MergeOptions& options, std::optional<int> threads = std::nullopt) const;
+
   class State;
 
  private:
@@ -78,7 +91,8 @@ class ModelFiles {
 };
 
 /// Plans two models to be loaded together, within one set of budgets. If they do not fit, the first
-/// plan says so for both. The second is a baseline, so only the first is quantized on load.
+/// plan says so for both. The second is a baseline, so only the first is quantized on load or
+/// adapted.
 std::pair<Plan, Plan> plan_together(const ModelFiles& first, const ModelFiles& second,
                                     const PlacementOptions& options, const Workload& workload);
 

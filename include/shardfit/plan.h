@@ -40,6 +40,7 @@ struct PlacementOptions {
   std::optional<int> tp = 1;  ///< Nothing stands for `auto`.
   std::string tp_plan = "auto";
   int pp = 1;
+  std::string adapter;  ///< A folder or a hub id.
 };
 
 /// What a plan is for. It supplies the context and batch that the options leave open.
@@ -71,6 +72,10 @@ struct DevicePlan {
   uint64_t driver_reserve_bytes = 0;
   /// The part of its scratch that keeps experts which are stored elsewhere.
   uint64_t expert_cache_bytes = 0;
+  /// In training, the parts of its scratch that hold gradients and the optimizer's state, and the
+  /// activations that are kept for the backward pass.
+  uint64_t optimizer_bytes = 0;
+  uint64_t kept_activation_bytes = 0;
 
   uint64_t total_bytes() const { return weights_bytes + kv_cache_bytes + scratch_bytes; }
 };
@@ -176,6 +181,10 @@ struct Plan {
   bool offload = true;  ///< As in `PlacementOptions`. A new plan after a fault keeps to it.
   /// The budget of a host that the options allow and `devices` leaves out, for when no GPU is left.
   uint64_t spare_host_bytes = 0;
+
+  std::string adapter;  ///< As in `PlacementOptions`.
+  bool trains = false;
+  bool recomputes = false;  ///< Training keeps only the input of each block.
 
   std::string to_json() const;
   /// `where` names the text in errors.

@@ -10,15 +10,10 @@
 #include "base/strings.h"
 #include "base/topology.h"
 #include "calibrate/one_shot.h"
-#include "comm/threads.h"
 #include "compress/inspect.h"
 
 namespace shardfit {
 namespace {
-
-std::shared_ptr<hub::Source> shared_source(const std::shared_ptr<ModelFiles::State>& state) {
-  return {state, &state->source()};
-}
 
 /// The host's budgets as one, and the first GPU if it is of use. A budget for a GPU alone leaves
 /// the host open.
@@ -131,7 +126,8 @@ class Compression {
       : files_(*files),
         placement_(placement),
         method_(merged(options, placement)),
-        model_(shared_source(files), files->reporter()) {
+        model_(files->shared_source(), files->reporter()) {
+    if (!placement.adapter.empty()) fail("compress takes no --adapter; merge it first");
     warn_of_idle_flags(placement, files_.reporter());
     if (!method_.calibrates()) warn_of_idle_data(options, files_.reporter());
   }
@@ -150,26 +146,14 @@ class Compression {
       return round_model(model_, method_, selection, fitting(plan_rounding(selection)).threads,
                          files_.reporter());
     }
-    const std::shared_ptr<Transport> alone = connect_threads(1).front();
-    Transport& ranks = job ? job->processes() : *alone;
-    const auto calibrate = [&] {
-      if (job) job->begin_compress();
+    return Job::State::share_work("compress", [&](Transport& ranks) {
       const Workplace place = job ? workplace_in(*job, files_, placement_)
                                   : workplace(placement_, true, files_.program_bytes());
       OneShot shot(order(place), &ranks);
       const Plan plan = fitting(plan_calibration(shot, place));
       if (place.gpu) check_devices_exist({.devices = {*place.gpu}});
       return shot.run(source.rig_for(plan, true));
-    };
-    if (!job) return calibrate();
-    try {
-      return calibrate();
-    } catch (const DoesNotFitError&) {
-      ranks.raise(Failure::of(std::current_exception(), ranks.rank()));
-      throw;
-    } catch (...) {
-      return together(ranks, []() -> CompressReport { throw; });
-    }
+    });
   }
 
  private:
@@ -220,7 +204,7 @@ class Compression {
 Inspection ModelFiles::inspect(std::optional<int> threads) const {
   const int count = process_threads({.threads = threads}, {.cores = usable_cores()});
   const Reporter& reporter = state_->reporter();
-  return inspect_model(AnyModel(shared_source(state_), reporter), count, reporter);
+  return inspect_model(AnyModel(state_->shared_source(), reporter), count, reporter);
 }
 
 Plan ModelFiles::plan_compress(const CompressOptions& options,

@@ -53,10 +53,13 @@ std::string ModelFiles::State::fingerprint() {
   return tensors.fingerprint(*config_->get_if<Json::Object>());
 }
 
+std::string ModelFiles::State::weights_identity() {
+  return fingerprint() + checkpoint().sample_digest(fetch_weights());
+}
+
 std::shared_ptr<const Description> ModelFiles::State::description() {
   if (!description_) {
-    const Spec& runnable = spec();
-    Description described = describe(runnable, checkpoint(), reporter_);
+    Description described = unfused();
     fuse(described);
     description_ = std::make_shared<const Description>(std::move(described));
   }
@@ -69,14 +72,29 @@ std::shared_ptr<const Description> ModelFiles::State::sketched() {
 }
 
 std::shared_ptr<const Description> ModelFiles::State::adapted(const LoadSchemes& schemes,
-                                                              bool rounds) {
+                                                              bool rounds,
+                                                              const std::string& adapter) {
   std::shared_ptr<const Description> stored = is_runnable(config()) ? description() : sketched();
   const bool has_rules = stored->spec.quantization.method != QuantMethod::none;
-  if (!schemes.blocks && !schemes.head && !(rounds && has_rules)) return stored;
-  Description model = *stored;
+  if (!schemes.blocks && !schemes.head && !(rounds && has_rules) && adapter.empty()) return stored;
+  Description model = adapter.empty() ? *stored : unfused();
+  if (!adapter.empty()) {
+    add_adapter(model, open_adapter(adapter), once_);
+    fuse(model);
+  }
   quantize_on_load(model, schemes, once_);
   if (rounds) add_rounding(model);
   return std::make_shared<const Description>(std::move(model));
+}
+
+AdapterFiles ModelFiles::State::open_adapter(const std::string& name) {
+  return AdapterFiles::open(*hub::open_source(name, "", once_), checkpoint().shard_count());
+}
+
+void ModelFiles::State::check_identity(const Plan& plan) {
+  spec();  // Refuses what could not be run.
+  if (plan.fingerprint == fingerprint()) return;
+  fail("the plan was made for another model, {}; make one for {}", quote(plan.model), quote(name_));
 }
 
 const GenerationSettings& ModelFiles::State::generation_defaults() {

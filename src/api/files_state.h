@@ -5,6 +5,7 @@
 
 #include "engine/generation_settings.h"
 #include "hub/source.h"
+#include "model/adapters.h"
 #include "model/passes.h"
 #include "model/sketch.h"
 #include "shardfit/model_files.h"
@@ -19,6 +20,9 @@ class ModelFiles::State {
 
   const std::string& name() const { return name_; }
   const Reporter& reporter() const { return reporter_; }
+  /// For warnings of work that is done again for every plan.
+  const Reporter& once() const { return once_; }
+  const std::shared_ptr<hub::Source>& shared_source() const { return source_; }
   hub::Source& source() const { return *source_; }
   text::Codec& codec() { return codec_; }
 
@@ -26,6 +30,8 @@ class ModelFiles::State {
   const Spec& spec();
   const Checkpoint& checkpoint();
   std::string fingerprint();
+  /// That, and samples of the weights, which it downloads.
+  std::string weights_identity();
   /// Fused, with its weights as they are stored.
   std::shared_ptr<const Description> description();
   /// As it is planned and run; a sketch, if it cannot be run. `Settings` are `PlacementOptions` or
@@ -33,8 +39,14 @@ class ModelFiles::State {
   template <typename Settings>
   std::shared_ptr<const Description> description(const Settings& settings) {
     return adapted({settings.quantize, settings.quantize_head, settings.group_size},
-                   settings.activations == Activations::checkpoint);
+                   settings.activations == Activations::checkpoint, settings.adapter);
   }
+  /// A description of its own, for passes that must come before `fuse`.
+  Description unfused() { return describe(spec(), checkpoint(), once_); }
+  /// From a folder or a hub id. It is read afresh, as training may have replaced it.
+  AdapterFiles open_adapter(const std::string& name);
+  /// Refuses a plan for another model.
+  void check_identity(const Plan& plan);
   const GenerationSettings& generation_defaults();
 
   /// Downloads and opens the weights. `description` may be more exact afterwards.
@@ -49,14 +61,15 @@ class ModelFiles::State {
   void complete(Plan& plan);
 
  private:
-  std::shared_ptr<const Description> adapted(const LoadSchemes& schemes, bool rounds);
+  std::shared_ptr<const Description> adapted(const LoadSchemes& schemes, bool rounds,
+                                             const std::string& adapter);
   std::shared_ptr<const Description> sketched();
   JsonField config();
   const text::TokenizerFootprint& tokenizer_memory();
 
   std::string name_;
   Reporter reporter_;
-  Reporter once_;  // For `adapted`, which runs for every plan.
+  Reporter once_;
   std::shared_ptr<hub::Source> source_;
   text::Codec codec_;
   std::optional<Json> config_;

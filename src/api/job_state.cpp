@@ -16,7 +16,6 @@ namespace {
 constexpr const char* kSurvey = "survey";
 constexpr const char* kFetch = "fetch";
 constexpr const char* kLoad = "load";
-constexpr const char* kCompress = "compress";
 constexpr const char* kOtherCommand =
     "it was not asked to do what rank 0 was; give all processes the same command";
 constexpr const char* kWhere = "a rank's message";
@@ -45,6 +44,7 @@ Json::Object shared_options(const PlacementOptions& options) {
           {"another --kv-cache", options.kv_cache ? static_cast<int>(*options.kv_cache) : -1},
           {"another --quantize", options.quantize},
           {"another --quantize-head", options.quantize_head},
+          {"another --adapter", options.adapter},
           {"another --group-size", Json::or_null(options.group_size)}};
 }
 
@@ -63,13 +63,14 @@ void check_options_allow(const PlacementOptions& options, const Plan& plan) {
   require(options.kv_cache.value_or(plan.kv_cache) == plan.kv_cache, "--kv-cache");
   require(is_scheme(options.quantize, plan.quantize), "--quantize");
   require(is_scheme(options.quantize_head, plan.quantize_head), "--quantize-head");
+  require(options.adapter.empty() || options.adapter == plan.adapter, "--adapter");
 }
 
 // What counting a plan afresh leaves as it is.
 auto choices_of(const Plan& plan) {
   return std::tie(plan.fingerprint, plan.context, plan.batch, plan.activations, plan.kv_cache,
                   plan.quantize, plan.quantize_head, plan.group_size, plan.tp, plan.pp,
-                  plan.tp_rules, plan.ranks);
+                  plan.tp_rules, plan.ranks, plan.adapter);
 }
 
 // Each process cuts the model itself, and two builds might not do it alike.
@@ -173,9 +174,9 @@ void Job::State::agree(const Json::Object& own) {
   }
 }
 
-void Job::State::begin_compress() {
-  if (processes_->rank() == 0) return command(kCompress);
-  if (processes_->broadcast_text("") != kCompress) fail("{}", kOtherCommand);
+void Job::State::begin_work(const char* name) {
+  if (processes_->rank() == 0) return command(name);
+  if (processes_->broadcast_text("") != name) fail("{}", kOtherCommand);
 }
 
 Neighbours Job::State::neighbours() {
@@ -236,8 +237,8 @@ void Job::State::follow(ModelFiles::State& files, const PlacementOptions& option
     const std::string name = processes_->broadcast_text("");
     if (name == kSurvey) survey(files, options);
     if (name == kFetch) fetch_alike(files);
-    if (name == kCompress) fail("{}", kOtherCommand);
-    if (name != kLoad) continue;
+    if (name == kSurvey || name == kFetch) continue;
+    if (name != kLoad) fail("{}", kOtherCommand);
     const Plan plan = Plan::from_json(processes_->broadcast_text(""));
     check_options_allow(options, plan);
     if (given != nullptr && choices_of(*given) != choices_of(plan)) {

@@ -5,6 +5,7 @@
 
 #include "api/files_state.h"
 #include "comm/mpi/processes.h"
+#include "comm/threads.h"
 #include "plan/seats.h"
 #include "runtime/rig.h"
 #include "runtime/runner.h"
@@ -24,8 +25,23 @@ class Job::State {
   std::optional<int> status;  ///< Once it has ended.
 
   // On all ranks together.
-  /// Refuses a rank that has been given something else to do.
-  void begin_compress();
+  /// Calls `work` with the job's processes, or with this one alone. It refuses a rank that has been
+  /// given something other than `name` to do.
+  template <typename Work>
+  static auto share_work(const char* name, const Work& work) {
+    const std::shared_ptr<State> job = current();
+    if (!job) return work(*connect_threads(1).front());
+    Transport& ranks = job->processes();
+    try {
+      job->begin_work(name);
+      return work(ranks);
+    } catch (const DoesNotFitError&) {
+      ranks.raise(Failure::of(std::current_exception(), ranks.rank()));
+      throw;
+    } catch (...) {
+      return together(ranks, []() -> decltype(work(ranks)) { throw; });
+    }
+  }
   Neighbours neighbours();
 
   // On rank 0. An InputError names a rank that has another model, or other options.
@@ -43,6 +59,7 @@ class Job::State {
 
  private:
   void command(const char* name);
+  void begin_work(const char* name);
   void agree(const Json::Object& own);
   std::vector<Seat> survey(ModelFiles::State& files, const PlacementOptions& options);
   void fetch_alike(ModelFiles::State& files);

@@ -118,11 +118,8 @@ Plan ModelFiles::plan(const PlacementOptions& options, const Workload& workload)
 }
 
 Plan ModelFiles::check(const Plan& plan, const Workload& workload) const {
-  state_->spec();  // Refuses what could not be run.
-  if (plan.fingerprint != state_->fingerprint()) {
-    fail("the plan was made for another model, {}; make one for {}", quote(plan.model),
-         quote(state_->name()));
-  }
+  state_->check_identity(plan);
+  if (plan.trains) fail("the plan is for finetune; make one for this command");
   const std::shared_ptr<const Description> model = state_->description(plan);
   Plan counted = counted_again(plan, *model, state_->program_bytes() + workload.input_bytes);
   state_->complete(counted);

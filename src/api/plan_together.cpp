@@ -28,7 +28,7 @@ struct Needs {
 };
 
 PlacementOptions unquantized(PlacementOptions options) {
-  options.quantize = options.quantize_head = "";
+  options.quantize = options.quantize_head = options.adapter = "";
   options.group_size.reset();
   return options;
 }

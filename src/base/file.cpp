@@ -73,6 +73,12 @@ File File::standard_input() {
   return {descriptor, name};
 }
 
+File File::duplicate() const {
+  const int descriptor = ::fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);
+  if (descriptor < 0) fail_on_file("read", path_);
+  return {descriptor, path_};
+}
+
 File::File(File&& other) noexcept
     : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
 

@@ -24,6 +24,8 @@ class File {
   File(fs::path path, int flags);
   static File open_to_read(fs::path path);
   static File standard_input();
+  /// The same open file, whatever has become of its name.
+  File duplicate() const;
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;
   ~File();

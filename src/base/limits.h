@@ -22,6 +22,8 @@ constexpr int64_t kContext = int64_t{16} << 20;
 
 constexpr int64_t kBatch = 1024;
 constexpr int64_t kChunkTokens = 65536;
+constexpr int64_t kGradAccum = 65536;
+constexpr int64_t kLoraRank = 4096;
 constexpr int kThreads = 1024;
 constexpr int kRanks = 1024;
 /// Of a budget or a cache. Sums of such sizes cannot overflow.

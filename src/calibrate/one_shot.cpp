@@ -20,15 +20,6 @@ std::string digest_of(const Samples& samples) {
   return digest.hex();
 }
 
-// Each key says what a rank has whose value differs.
-void agree(const Json::Object& own, Transport& ranks) {
-  const Json theirs = Json::parse(ranks.broadcast_text(Json(own).dump()), "rank 0's message");
-  for (const auto& [difference, value] : own) {
-    if (*theirs.find(difference) != value)
-      fail("it is at odds with rank 0, as it has {}", difference);
-  }
-}
-
 }  // namespace
 
 OneShot::OneShot(Order order, Transport* ranks)
@@ -133,8 +124,8 @@ CompressReport OneShot::run(const Rig& rig) {
   std::optional<OutputFolder> folder;
   const uint64_t state_bytes = 2 * tokens_ * model.spec.hidden * sizeof(float);
   if (crew.leads()) {
-    folder.emplace(options.output, options.overwrite, order_.files.source().folder(),
-                   options.resume);
+    folder.emplace(options.output, OutputFolder::Claim{order_.files.source().folder(),
+                                                       options.overwrite, options.resume});
     fs::create_directories(folder->workshop());
     ModelWriter(order_.files, selection_, options.max_shard_size)
         .check_room(folder->path(), state_bytes);
@@ -143,7 +134,7 @@ CompressReport OneShot::run(const Rig& rig) {
   const std::vector<File> shards = order_.original.open_shards();
   write_text(crew);
   PassState state{identity(shards)};
-  agree(state.identity, *ranks_);
+  agree_with_first(state.identity, *ranks_);
   if (folder && options.resume) {
     const std::optional<PassState> saved = PassState::saved_in(*folder, state.identity);
     reporter.warn(saved ? fmt::format("resuming after {} of {} blocks", saved->blocks,

@@ -2,8 +2,8 @@
 
 #include "calibrate/needs.h"
 #include "calibrate/whole_runs.h"
+#include "checkpoint/output_folder.h"
 #include "compress/method.h"
-#include "compress/output_folder.h"
 
 namespace shardfit {
 

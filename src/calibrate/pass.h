@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "calibrate/block.h"
-#include "compress/output_folder.h"
+#include "checkpoint/output_folder.h"
 
 namespace shardfit {
 

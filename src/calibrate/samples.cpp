@@ -75,16 +75,10 @@ Text read_text(const CompressOptions& options, const Spec& spec, text::Codec& co
 }
 
 void broadcast(Samples& samples, Transport& ranks) {
-  const auto share_size = [&](auto& list) {
-    uint64_t size = list.size();
-    ranks.broadcast(std::as_writable_bytes(std::span(&size, 1)));
-    list.resize(size);
-  };
-  share_size(samples);
-  for (std::vector<TokenId>& sample : samples) {
-    share_size(sample);
-    ranks.broadcast(std::as_writable_bytes(std::span(sample)));
-  }
+  uint64_t count = samples.size();
+  ranks.broadcast(std::as_writable_bytes(std::span(&count, 1)));
+  samples.resize(count);
+  for (std::vector<TokenId>& sample : samples) ranks.broadcast_list(sample);
 }
 
 Samples share_of(const Samples& samples, int rank, int ranks) {

@@ -43,6 +43,7 @@ class Checkpoint {
   /// A file beside the weights, for messages.
   std::string shown(const std::string& file) const;
 
+  int shard_count() const { return static_cast<int>(shards_.size()); }
   bool is_local() const;
   /// Downloads what is missing and opens every shard, as `TensorInfo::shard` numbers them.
   std::vector<File> fetch() const;

@@ -152,6 +152,17 @@ std::vector<TensorInfo> parse_safetensors_header(std::string_view header, uint64
   return tensors;
 }
 
+std::vector<TensorInfo> read_safetensors_header(const File& file) {
+  const std::string where = printable(file.path().string());
+  const auto start = [&](uint64_t bytes) {
+    std::string text(std::min(bytes, file.size()), '\0');
+    file.read_at(0, std::as_writable_bytes(std::span(text)));
+    return text;
+  };
+  const uint64_t end = safetensors_header_end(start(4 * kKiB), file.size(), where);
+  return parse_safetensors_header(start(end), file.size(), where);
+}
+
 ShardIndex parse_shard_index(std::string_view json, std::string_view where) {
   dom::parser parser;
   dom::object map;

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/file.h"
 #include "encoding/matrix.h"
 
 namespace shardfit {
@@ -32,6 +33,9 @@ uint64_t safetensors_header_end(std::string_view start, uint64_t file_bytes,
 /// fill the rest of the file exactly.
 std::vector<TensorInfo> parse_safetensors_header(std::string_view header, uint64_t file_bytes,
                                                  std::string_view where);
+
+/// Both of those, for a file at hand.
+std::vector<TensorInfo> read_safetensors_header(const File& file);
 
 /// The contents of `model.safetensors.index.json`.
 struct ShardIndex {

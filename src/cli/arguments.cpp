@@ -1,36 +1,15 @@
 #include "cli/arguments.h"
 
-#include <CLI/CLI.hpp>
 #include <array>
-#include <charconv>
 
 #include "base/error.h"
 #include "base/strings.h"
 #include "cli/commands.h"
+#include "cli/writing_flags.h"
+#include "compress/recipe_stages.h"
 
 namespace shardfit::cli {
 namespace {
-
-template <typename Number>
-Number parse_number(std::string_view flag, std::string_view given) {
-  const std::string_view text = trim(given);
-  Number value{};
-  const auto parsed = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (parsed.ec == std::errc() && parsed.ptr == text.data() + text.size()) return value;
-  fail("{}: {} is not {}", flag, quote(given),
-       parsed.ec == std::errc::result_out_of_range ? "within the limits of a number"
-       : std::is_unsigned_v<Number>                ? "a whole number from 0 up"
-       : std::is_integral_v<Number>                ? "a whole number"
-                                                   : "a number");
-}
-
-uint64_t parse_size_of(std::string_view flag, std::string_view given) {
-  try {
-    return parse_size(given);
-  } catch (const InputError& error) {
-    fail("{}: {}", flag, error.what());
-  }
-}
 
 std::map<std::string, uint64_t> parse_budgets(std::string_view text) {
   std::map<std::string, uint64_t> budgets;
@@ -43,55 +22,6 @@ std::map<std::string, uint64_t> parse_budgets(std::string_view text) {
   }
   return budgets;
 }
-
-/// Declares one command's flags. Numbers are read here: CLI11 would take 010 for eight, and an
-/// empty value for zero.
-class Flags {
- public:
-  explicit Flags(CLI::App& app) : app_(app) {}
-
-  void group(const std::string& title) { app_.option_defaults()->group(title); }
-
-  CLI::Option* value(const std::string& name, const char* type, const std::string& help,
-                     const std::function<void(const std::string&)>& take) {
-    return app_.add_option_function<std::string>(name, take, help)->type_name(type);
-  }
-  template <typename Target>
-  CLI::Option* text(const std::string& name, const char* type, Target& target,
-                    const std::string& help) {
-    return value(name, type, help, [&target](const std::string& given) { target = given; });
-  }
-  CLI::Option* texts(const std::string& name, const char* type, std::vector<std::string>& target,
-                     const std::string& help) {
-    return value(name, type, help, [](const std::string&) {})
-        ->each([&target](const std::string& given) { target.push_back(given); })
-        ->take_all();
-  }
-  template <typename Number, typename Target>
-  CLI::Option* number(const std::string& name, Target& target, const std::string& help) {
-    return value(
-        name, std::is_integral_v<Number> ? "N" : "X", help,
-        [name, &target](const std::string& given) { target = parse_number<Number>(name, given); });
-  }
-  /// The choices are in the order of the enumeration.
-  template <typename Enum, typename Target>
-  CLI::Option* choice(const std::string& name, const std::vector<std::string>& choices,
-                      Target& target, const std::string& help) {
-    return value(name, join(choices, "|").c_str(), help,
-                 [name, choices, &target](const std::string& given) {
-                   const auto found = std::ranges::find(choices, ascii_lower(given));
-                   if (found == choices.end())
-                     fail("{}: {} is not one of {}", name, quote(given), join(choices, ", "));
-                   target = static_cast<Enum>(found - choices.begin());
-                 });
-  }
-  CLI::Option* flag(const std::string& name, bool& target, const std::string& help) {
-    return app_.add_flag(name, target, help);
-  }
-
- private:
-  CLI::App& app_;
-};
 
 void add_model_flags(Flags& flags, Arguments& arguments) {
   flags.text("MODEL", "", arguments.model, "A folder or a hub id")
@@ -148,6 +78,7 @@ void add_placement_flags(Flags& flags, Arguments& arguments) {
       scheme("--quantize-head", options.quantize_head, "The same for the embedding and the head"),
       flags.number<int64_t>("--group-size", options.group_size,
                             "Weights that share a scale; -1 for whole rows"),
+      flags.name("--adapter", "DIR", options.adapter, "Apply a PEFT LoRA adapter"),
       flags.choice<Activations>("--activations", {"auto", "float", "checkpoint"},
                                 options.activations, "Precision of activations and cache"),
       flags.choice<KvCache>("--kv-cache", {"f32", "16", "8"}, options.kv_cache,
@@ -191,8 +122,8 @@ void add_input_flags(Flags& flags, Arguments& arguments) {
 }
 
 void add_plan_flags(Flags& flags, Arguments& arguments) {
-  flags.choice<bool>("--for", {"generate", "compress"}, arguments.plans_compress,
-                     "The command to plan for, whose flags this takes");
+  flags.choice<Purpose>("--for", {"generate", "compress", "finetune"}, arguments.purpose,
+                        "The command to plan for, whose flags this takes");
   flags.text("--export-device-map", "FILE", arguments.export_device_map,
              "Write a device_map for transformers");
 }
@@ -236,41 +167,6 @@ void add_inspect_flags(Flags& flags, Arguments& arguments) {
   flags.number<int>("--threads", arguments.placement.threads, "Default: one for each usable core");
 }
 
-void add_compress_flags(Flags& flags, Arguments& arguments) {
-  CompressOptions& options = arguments.compress;
-  flags.group("Compression");
-  flags.text("--output", "DIR", options.output, "The folder to write");
-  flags.flag("--overwrite", options.overwrite, "Replace the model in an existing folder");
-  flags.text("--scheme", "NAME", options.scheme, "A preset, such as W4A16 or FP8_DYNAMIC");
-  flags.choice<CompressedFormat>("--format", {"compressed-tensors", "fp8", "mxfp4"}, options.format,
-                                 "The first is the default; mxfp4 is for gpt-oss");
-  flags.texts("--ignore", "NAME", options.ignore, "A module to keep, or re:PATTERN; repeatable");
-  flags.value("--max-shard-size", "SIZE", "Default 5GB", [&](const std::string& given) {
-    options.max_shard_size = parse_size_of("--max-shard-size", given);
-  });
-  flags.choice<CompressMethod>("--method", {"rtn", "gptq"}, options.method,
-                               "Default: gptq with a data set, else rtn");
-  flags.number<double>("--dampening", options.dampening,
-                       "Of the Hessians; the default follows the data");
-  flags.number<double>("--smoothing", options.smoothing,
-                       "Apply SmoothQuant with this strength, such as 0.5");
-  flags.text("--sparsity", "0.5|2:4", options.sparsity, "Prune this share of the weights");
-  flags.choice<PruneMethod>("--prune-method", {"sparsegpt", "wanda"}, options.prune_method,
-                            "The first is the default");
-  flags.text("--recipe", "FILE", options.recipe,
-             "Of llm-compressor or SparseML, in place of the flags above");
-  flags.value("--fit", "SIZE", "Choose each layer's bits for weight files of this size",
-              [&](const std::string& given) { options.fit = parse_size_of("--fit", given); });
-  flags.group("Calibration");
-  flags.text("--dataset", "FILE", options.dataset, "Without one, the model writes its own text");
-  flags.number<int64_t>("--num-calibration-samples", options.num_calibration_samples,
-                        "Default 128");
-  flags.number<int64_t>("--max-seq-length", options.max_seq_length, "Default 2048");
-  flags.flag("--shuffle,!--no-shuffle", options.shuffle,
-             "Draw samples by --seed (default), or take the first");
-  flags.flag("--resume", options.resume, "Go on from the last block that a killed run finished");
-}
-
 struct Command {
   const char* name;
   const char* help;
@@ -283,8 +179,8 @@ const std::vector<Command>& commands() {
       {"plan",
        "Show where a model would go, from its headers alone",
        run_plan,
-       {add_plan_flags, add_placement_flags, add_input_flags, add_sampling_flags,
-        add_compress_flags}},
+       {add_plan_flags, add_placement_flags, add_input_flags, add_sampling_flags, add_output_flags,
+        add_data_flags, add_compress_flags, add_training_flags}},
       {"download", "Fetch a model into the Hugging Face cache", run_download, {}},
       {"generate",
        "Answer a prompt, or a file of them",
@@ -316,21 +212,46 @@ const std::vector<Command>& commands() {
       {"compress",
        "Write a quantized or pruned copy of a model",
        run_compress,
-       {add_compress_flags, add_placement_flags}},
+       {add_output_flags, add_compress_flags, add_data_flags, add_training_flags,
+        add_placement_flags}},
+      {"finetune",
+       "Train a LoRA adapter, or the whole model",
+       run_finetune,
+       {add_output_flags, add_data_flags, add_training_flags, add_placement_flags}},
+      {"merge",
+       "Add an adapter to a model's weights",
+       run_merge,
+       {add_merge_flags, add_inspect_flags, add_output_flags}},
   };
   return kCommands;
 }
 
-void check_plan_flags(const CLI::App& plan, bool for_compress) {
+void check_plan_flags(const CLI::App& plan, Purpose purpose) {
   for (const CLI::Option* option : plan.parse_order()) {
     const std::string& group = option->get_group();
-    const bool is_of_compress = group == "Compression" || group == "Calibration";
-    const bool is_of_generate = group == "Input" || group.starts_with("Generation") ||
-                                option->check_name("--export-device-map") ||
-                                option->check_name("--plan");
-    if (for_compress ? is_of_generate : is_of_compress) {
-      fail("{} is for plan --for {}", option->get_name(), for_compress ? "generate" : "compress");
+    const auto require = [&](bool is_for_it, const char* purposes) {
+      if (!is_for_it) fail("{} is for plan --for {}", option->get_name(), purposes);
+    };
+    if (group == kCompressionGroup) require(purpose == Purpose::compress, "compress");
+    if (group == kTrainingGroup) require(purpose == Purpose::finetune, "finetune");
+    if (group == kOutputGroup || group == kDataGroup)
+      require(purpose != Purpose::generate, "compress or finetune");
+    if (group == "Input" || group.starts_with("Generation") ||
+        option->check_name("--export-device-map") || option->check_name("--plan")) {
+      require(purpose == Purpose::generate, "generate");
     }
+  }
+}
+
+// `compress` hands a recipe that trains to `finetune`.
+void settle_compress(const CLI::App& compress, Arguments& arguments) {
+  const bool trains =
+      !arguments.compress.recipe.empty() && has_training_stage(arguments.compress.recipe);
+  if (trains) arguments.command = run_finetune;
+  for (const CLI::Option* option : compress.parse_order()) {
+    if (option->get_group() != (trains ? kCompressionGroup : kTrainingGroup)) continue;
+    fail("{} {} a --recipe with a training stage", option->get_name(),
+         trains ? "cannot go with" : "needs");
   }
 }
 
@@ -363,9 +284,11 @@ Arguments parse_arguments(int argc, const char* const* argv) {
     CLI::App& subcommand = *app.add_subcommand(command.name, command.help);
     subcommand.callback([&] {
       arguments.command = command.run;
-      if (command.run == run_compress && subcommand.count("--output") == 0)
-        fail("--output is required");
-      if (command.run == run_plan) check_plan_flags(subcommand, arguments.plans_compress);
+      const bool writes =
+          std::ranges::count(command.flag_sets, &add_output_flags) > 0 && command.run != run_plan;
+      if (writes && subcommand.count("--output") == 0) fail("--output is required");
+      if (command.run == run_compress) settle_compress(subcommand, arguments);
+      if (command.run == run_plan) check_plan_flags(subcommand, arguments.purpose);
       if (command.run == run_eval && subcommand.count("--activations") == 0) {
         arguments.placement.activations = Activations::checkpoint;
       }
@@ -390,8 +313,7 @@ Arguments parse_arguments(int argc, const char* const* argv) {
     fail("{}; --help lists the commands and flags", printable(error.what()));
   }
   if (arguments.command == nullptr) fail("name a command: {}; --help says more", join(names, ", "));
-  arguments.generation.seed = arguments.seed;
-  arguments.compress.seed = arguments.bench.seed = arguments.seed.value_or(0);
+  share_options(arguments);
   return arguments;
 }
 

@@ -9,6 +9,9 @@
 
 namespace shardfit::cli {
 
+/// Of a plan.
+enum class Purpose { generate, compress, finetune };
+
 /// The command line, parsed. Each command reads its own part.
 struct Arguments {
   void (*command)(const Arguments&) = nullptr;
@@ -22,7 +25,7 @@ struct Arguments {
   CheckOptions checks;
   std::optional<std::string> plan_file;
   std::optional<std::string> export_device_map;
-  bool plans_compress = false;
+  Purpose purpose = Purpose::generate;
 
   std::optional<std::string> prompt;
   std::optional<std::string> system;
@@ -41,6 +44,8 @@ struct Arguments {
 
   BenchOptions bench;
   CompressOptions compress;
+  FinetuneOptions finetune;
+  MergeOptions merge;
 };
 
 /// Bad usage is an InputError.

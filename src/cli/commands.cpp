@@ -52,9 +52,13 @@ Plan plan_generation(const Arguments& arguments, const Invocation& invocation) {
 
 void run_plan(const Arguments& arguments) {
   const Invocation invocation(arguments);
-  const Plan plan = arguments.plans_compress
-                        ? invocation.files().plan_compress(arguments.compress, arguments.placement)
+  const ModelFiles& files = invocation.files();
+  const Plan plan = arguments.purpose == Purpose::compress
+                        ? files.plan_compress(arguments.compress, arguments.placement)
+                    : arguments.purpose == Purpose::finetune
+                        ? files.plan_finetune(arguments.finetune, arguments.placement)
                         : plan_generation(arguments, invocation);
+  if (arguments.purpose == Purpose::finetune) Invocation::announce(plan);
   if (!plan.fits) throw DoesNotFitError(plan);
   print(arguments.json ? plan.to_json() + "\n" : render_plan(plan));
 }

@@ -22,5 +22,7 @@ void run_verify(const Arguments& arguments);
 void run_doctor(const Arguments& arguments);
 void run_inspect(const Arguments& arguments);
 void run_compress(const Arguments& arguments);
+void run_finetune(const Arguments& arguments);
+void run_merge(const Arguments& arguments);
 
 }  // namespace shardfit::cli

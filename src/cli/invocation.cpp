@@ -20,8 +20,12 @@ std::optional<int64_t> Invocation::context() const {
 Plan Invocation::plan(const Workload& workload) const {
   Plan chosen =
       given_ ? files_.check(*given_, workload) : files_.plan(arguments_.placement, workload);
-  for (const std::string& note : chosen.notes) say(fmt::format("note: {}\n", printable(note)));
+  announce(chosen);
   return chosen;
+}
+
+void Invocation::announce(const Plan& plan) {
+  for (const std::string& note : plan.notes) say(fmt::format("note: {}\n", printable(note)));
 }
 
 void Invocation::show(const Plan& plan) {

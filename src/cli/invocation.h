@@ -13,11 +13,13 @@ class Invocation {
   explicit Invocation(const Arguments& arguments);
 
   const ModelFiles& files() const { return files_; }
+  const std::optional<Plan>& given() const { return given_; }
   /// The context that the user has fixed, by `--context` or by `--plan`.
   std::optional<int64_t> context() const;
 
   /// The given plan, or else a new one. Its notes are announced.
   Plan plan(const Workload& workload) const;
+  static void announce(const Plan& plan);
   /// Shows a plan that does more than put all on one device.
   static void show(const Plan& plan);
   /// Shows it, and loads it.

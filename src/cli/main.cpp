@@ -81,7 +81,8 @@ bool has_ranks(const Arguments& arguments) {
 Status lead(const Job& job, int argc, char** argv) {
   try {
     const Arguments arguments = parse_arguments(argc, argv);
-    const bool works_alone = arguments.command == nullptr || arguments.command == run_compress;
+    const bool works_alone = arguments.command == nullptr || arguments.command == run_compress ||
+                             arguments.command == run_finetune;
     if (job.size() > 1 && !works_alone && !has_ranks(arguments)) {
       fail("this command is for one process, but the launcher has started {}", job.size());
     }
@@ -97,6 +98,9 @@ void follow(Job& job, int argc, char** argv) {
     if (arguments.command == run_compress) {
       ModelFiles(arguments.model, arguments.revision)
           .compress(arguments.compress, arguments.placement);
+    } else if (arguments.command == run_finetune) {
+      ModelFiles(arguments.model, arguments.revision)
+          .finetune(arguments.finetune, arguments.placement);
     } else if (has_ranks(arguments)) {
       job.follow(
           ModelFiles(arguments.model, arguments.revision), arguments.placement,

@@ -143,6 +143,7 @@ std::string quantization_text(const Plan& plan) {
   if (!plan.quantize_head.empty())
     text += ", embedding and head as " + printable(plan.quantize_head);
   if (plan.group_size) text += fmt::format(", group size {}", *plan.group_size);
+  if (!plan.adapter.empty()) text += ", adapter " + printable(plan.adapter);
   return text;
 }
 
@@ -154,7 +155,8 @@ std::string verdict(const Plan& plan) {
         format_size(plan.predicted_peak_rss_bytes), format_size(plan.host_overhead_bytes),
         plan.placements.empty()
             ? ""
-            : fmt::format(" Predicted decode: {:.3g} tokens/s.", plan.predicted_tokens_per_second));
+            : fmt::format(" Predicted {}: {:.3g} tokens/s.", plan.trains ? "training" : "decode",
+                          plan.predicted_tokens_per_second));
   }
   std::string text = fmt::format("It does not fit: {} ({} bytes) short.{}\n",
                                  format_size(plan.shortfall_bytes), plan.shortfall_bytes,
@@ -193,6 +195,15 @@ std::string render_plan(const Plan& plan) {
     text += fmt::format("Of the scratch on {}, {} is a cache of experts.\n", printable(device.name),
                         format_size(device.expert_cache_bytes));
   }
+  for (const DevicePlan& device : plan.devices) {
+    if (!plan.trains || device.total_bytes() == 0) continue;
+    text += fmt::format(
+        "Of the scratch on {}, {} is gradients and the optimizer's state, and {} is kept "
+        "activations.\n",
+        printable(device.name), format_size(device.optimizer_bytes),
+        format_size(device.kept_activation_bytes));
+  }
+  if (plan.recomputes) text += "Each block is computed again in the backward pass.\n";
   return text + caveats(plan) + verdict(plan);
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "base/error.h"
+
 namespace shardfit {
 
 void Transport::send(int to, std::span<const std::byte> bytes) {
@@ -65,6 +67,26 @@ std::string Transport::first_objection(std::string_view text) {
   std::vector<std::string> texts = gather_text(text);
   std::erase(texts, "");
   return broadcast_text(texts.empty() ? "" : texts.front());
+}
+
+double Transport::total(double own) {
+  const auto bytes_of = [](double& value) { return std::as_writable_bytes(std::span(&value, 1)); };
+  if (rank_ != 0) send(0, bytes_of(own));
+  for (int from = 1; rank_ == 0 && from < size_; ++from) {
+    double theirs = 0;
+    receive(from, bytes_of(theirs));
+    own += theirs;
+  }
+  broadcast(bytes_of(own));
+  return own;
+}
+
+void agree_with_first(const Json::Object& own, Transport& ranks) {
+  const Json theirs = Json::parse(ranks.broadcast_text(Json(own).dump()), "rank 0's message");
+  for (const auto& [difference, value] : own) {
+    if (*theirs.find(difference) != value)
+      fail("it is at odds with rank 0, as it has {}", difference);
+  }
 }
 
 void add_floats(const float* a, const float* b, std::span<float> out) {

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/json.h"
 #include "base/limits.h"
 #include "base/numeric.h"
 #include "comm/failure.h"
@@ -33,6 +34,15 @@ class Transport {
   void receive(int from, std::span<std::byte> bytes);
   /// From rank 0 to all.
   void broadcast(std::span<std::byte> bytes);
+  template <typename T>
+  void broadcast_list(std::vector<T>& list) {
+    uint64_t size = list.size();
+    broadcast(std::as_writable_bytes(std::span(&size, 1)));
+    list.resize(size);
+    broadcast(std::as_writable_bytes(std::span(list)));
+  }
+  /// Over all ranks, in their order.
+  double total(double own);
   /// Adds the floats of a run of ranks in their order, so that each gets the same bits, whatever
   /// the transport. `out` may be `in`. A rank is always in the same group.
   void add_up(Range group, std::span<const float> in, std::span<float> out);
@@ -59,6 +69,9 @@ class Transport {
   int rank_;
   int size_;
 };
+
+/// Refuses a rank whose values are not rank 0's. Each key says what such a rank has.
+void agree_with_first(const Json::Object& own, Transport& ranks);
 
 /// Does work that the other ranks take part in. They must not be left waiting.
 template <typename Work>

@@ -1,7 +1,7 @@
 #include "compress/compress.h"
 
+#include "checkpoint/side_files.h"
 #include "compress/compatibility.h"
-#include "compress/side_files.h"
 
 namespace shardfit {
 
@@ -14,13 +14,10 @@ std::vector<std::string> announce_warnings(const AnyModel& model, const Method& 
 }
 
 void add_side_files(const AnyModel& model, const Method& method, const OutputFolder& folder) {
-  constexpr const char* kRecipe = "recipe.yaml";  // The source's would tell of another model.
-  for (const fs::path& name : fetch_side_files(model)) {
-    if (name != kRecipe) folder.copy(model.source().folder() / name, name);
-  }
+  copy_side_files(model, folder);
   // JSON is YAML too.
   if (const auto& recipe = method.recipe()) {
-    write_file(folder.path() / kRecipe, recipe->document.dump(2) + "\n");
+    write_file(folder.path() / kRecipeFile, recipe->document.dump(2) + "\n");
   }
 }
 
@@ -29,7 +26,7 @@ CompressReport round_model(const AnyModel& model, const Method& method, const Se
   // All that can be refused is, before the weights are downloaded.
   const CompressOptions& options = method.options();
   ModelWriter writer(model, selection, options.max_shard_size);
-  OutputFolder folder(options.output, options.overwrite, model.source().folder());
+  OutputFolder folder(options.output, {model.source().folder(), options.overwrite});
   writer.open(folder.path());
   std::vector<std::string> warnings = announce_warnings(model, method, selection, reporter);
   add_side_files(model, method, folder);

@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/output_folder.h"
 #include "compress/method.h"
 #include "compress/model_writer.h"
-#include "compress/output_folder.h"
 
 namespace shardfit {
 

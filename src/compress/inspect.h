@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compress/any_model.h"
+#include "checkpoint/any_model.h"
 #include "shardfit/inspect.h"
 
 namespace shardfit {

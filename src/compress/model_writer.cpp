@@ -1,16 +1,14 @@
 #include "compress/model_writer.h"
 
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <cmath>
 #include <mutex>
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "checkpoint/output_folder.h"
 #include "checkpoint/safetensors_writer.h"
 #include "compress/output_config.h"
-#include "shardfit/size.h"
 
 namespace shardfit {
 namespace {
@@ -21,17 +19,6 @@ int64_t count_parameters(const Selection& selection) {
     if (conversion.role != Role::buffer) count += element_count(conversion.source->shape);
   }
   return count;
-}
-
-// The files of a run that is resumed have holes.
-uint64_t bytes_on_disk(const fs::path& folder) {
-  constexpr uint64_t kBlock = 512;
-  uint64_t bytes = 0;
-  for (const auto& entry : fs::directory_iterator(folder)) {
-    if (struct stat file{}; ::stat(entry.path().c_str(), &file) == 0)
-      bytes += kBlock * file.st_blocks;
-  }
-  return bytes;
 }
 
 }  // namespace
@@ -67,13 +54,7 @@ uint64_t ModelWriter::file_bytes() const {
 }
 
 void ModelWriter::check_room(const fs::path& folder, uint64_t more_bytes) const {
-  const uint64_t needed = file_bytes() + more_bytes;
-  const uint64_t room = fs::space(folder).available + bytes_on_disk(folder);
-  if (room < needed) {
-    fail<IoError>(
-        "the output needs {} of disk space in {}, where {} is free; name another --output",
-        format_size(needed), printable(folder.parent_path().string()), format_size(room));
-  }
+  require_room(folder, file_bytes() + more_bytes);
 }
 
 void ModelWriter::open(const fs::path& folder, uint64_t more_bytes) {

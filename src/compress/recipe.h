@@ -52,5 +52,8 @@ struct Recipe {
 /// YAML, JSON, or Markdown with YAML in front. What is not supported is an InputError.
 Recipe read_recipe(const std::filesystem::path& path);
 Recipe parse_recipe(std::string_view text, const std::string& where);
+// The halves of `read_recipe`.
+Json read_recipe_document(const std::filesystem::path& path);
+Recipe recipe_of(Json document, const std::string& where);
 
 }  // namespace shardfit

@@ -34,6 +34,10 @@ inline void require_idle(const JsonField& object, FieldNames names) {
   }
 }
 
+inline bool is_training_stage(const JsonField& stage) {
+  return stage.is<Json::Object>() && stage["run_type"].string_or("") == "train";
+}
+
 /// The scheme and treatment of one of `config_groups`.
 std::pair<Scheme, Treatment> read_config_group(const JsonField& group);
 /// Whether `actorder` takes the most active inputs first.

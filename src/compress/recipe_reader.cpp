@@ -80,7 +80,8 @@ class RecipeReader {
   void read_stage(const JsonField& stage) {
     for (const auto& [name, group] : stage.members()) {
       if (name == "run_type") {
-        if (group.string() != "oneshot") group.reject("is not supported; it must be oneshot");
+        if (is_training_stage(stage)) group.reject("is 'train'; finetune runs such a recipe");
+        if (group.string() != "oneshot") group.reject("must be oneshot or train");
         continue;
       }
       if (!name.ends_with("_modifiers")) {
@@ -228,14 +229,22 @@ class RecipeReader {
 }  // namespace
 
 Recipe parse_recipe(std::string_view text, const std::string& where) {
-  return RecipeReader().read(cleaned(parse_yaml(text, where)), where);
+  return recipe_of(cleaned(parse_yaml(text, where)), where);
+}
+
+Recipe recipe_of(Json document, const std::string& where) {
+  return RecipeReader().read(std::move(document), where);
 }
 
 Recipe read_recipe(const fs::path& path) {
+  return recipe_of(read_recipe_document(path), printable(path.string()));
+}
+
+Json read_recipe_document(const fs::path& path) {
   std::string text = read_file(path, limits::kConfigBytes);
   if (ascii_lower(path.extension().string()) == ".md")
     text = text.substr(0, text.find("\n---", text.find("---")));
-  return parse_recipe(text, printable(path.string()));
+  return cleaned(parse_yaml(text, printable(path.string())));
 }
 
 }  // namespace shardfit

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "compress/any_model.h"
+#include "checkpoint/any_model.h"
 #include "compress/treatment.h"
 
 namespace shardfit {

@@ -1,7 +1,7 @@
 shardfit_module(device
   SOURCES allowances.cpp host_device.cpp host_rounding.cpp random_weight.cpp step_builders.cpp
-          step_case.cpp
-          reference/reference_device.cpp reference/steps.cpp
+          step_case.cpp training_cases.cpp
+          reference/reference_device.cpp reference/steps.cpp reference/training.cpp
           cpu/cpu_device.cpp cpu/experts.cpp cpu/isa.cpp cpu/kernels.cpp cpu/rounded.cpp
           cpu/schedule.cpp
   USES encoding
@@ -9,6 +9,8 @@ shardfit_module(device
 
 # Highway includes these again for each instruction set.
 set_source_files_properties(cpu/kernels.cpp cpu/rounded.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+set_source_files_properties(cpu/kernels.cpp PROPERTIES COMPILE_OPTIONS "${SHARDFIT_SIMD_LOOPS}")
 
 # Instrumented kernels take minutes to compile for each instruction set, and no fuzzer reaches them.
 if(SHARDFIT_SANITIZE)

@@ -20,4 +20,18 @@ void download_now(Device& device, const Region& from, std::span<T> to) {
   device.record(Queue::compute).wait();
 }
 
+/// Waits for all that was queued, and throws nothing. Queued work points into its owner and into
+/// other devices, so this comes before any of them ends. A device may be null.
+inline void drain(std::span<const std::unique_ptr<Device>> devices) noexcept {
+  for (const auto& device : devices) {
+    for (const Queue queue : {Queue::copy, Queue::compute}) {
+      try {
+        if (device) device->record(queue).wait();
+      } catch (const std::exception&) {
+        continue;  // It has been reported at an earlier wait, or no longer matters.
+      }
+    }
+  }
+}
+
 }  // namespace shardfit

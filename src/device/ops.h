@@ -5,32 +5,14 @@
 #include <variant>
 
 #include "base/numeric.h"
+#include "device/region.h"
+#include "device/rules.h"
 #include "encoding/expert_shape.h"
 #include "encoding/kv_layout.h"
 #include "encoding/matrix.h"
 #include "encoding/operands.h"
 
 namespace shardfit {
-
-/// Memory of one device. Only that device knows what the handle means.
-enum class Buffer : uintptr_t {};
-
-struct Region {
-  Buffer buffer{};
-  uint64_t offset = 0;
-  uint64_t bytes = 0;
-
-  Region part(uint64_t from, uint64_t length) const { return {buffer, offset + from, length}; }
-  bool overlaps(const Region& other) const {
-    return buffer == other.buffer && offset < other.offset + other.bytes &&
-           other.offset < offset + bytes;
-  }
-};
-
-struct Weight {
-  Region region;
-  Matrix matrix;
-};
 
 /// Weights of one shape, in evenly spaced slots.
 struct Stack {
@@ -207,6 +189,34 @@ struct Copy {
   Operand out;
 };
 
+/// A batch of matrices of floats.
+struct Strided {
+  Region region;
+  int64_t stride = 0;  ///< From one stored row to the next.
+  int64_t batch_stride = 0;
+  bool transposed = false;  ///< Its columns are the stored rows.
+
+  Strided turned() const { return {region, stride, batch_stride, !transposed}; }
+  int64_t index(int64_t item, int64_t row, int64_t column) const {
+    return item * batch_stride + (transposed ? column * stride + row : row * stride + column);
+  }
+};
+
+/// For training: `out` gets `left` times `right`. Like a rule, it has sizes of its own, whatever
+/// the call's. None is zero, and `out` is not transposed.
+struct Multiply {
+  Strided left;
+  Strided right;
+  Strided out;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t depth = 0;
+  bool adds = false;
+  int64_t batch = 1;
+  std::optional<Weight> weight;  ///< In place of `right`: `depth` rows, and no batch.
+  bool may_round = false;
+};
+
 /// Says that nothing will read the region before writing it. A device under test poisons it.
 struct Discard {
   Region region;
@@ -214,9 +224,14 @@ struct Discard {
 
 }  // namespace op
 
-using Op =
-    std::variant<op::Embed, op::Norm, op::Linear, op::Round, op::Rope, op::Attention, op::Activate,
-                 op::Route, op::Experts, op::Mix, op::Combine, op::Select, op::Copy, op::Discard>;
+using Op = std::variant<op::Embed, op::Norm, op::Linear, op::Round, op::Rope, op::Attention,
+                        op::Activate, op::Route, op::Experts, op::Mix, op::Combine, op::Select,
+                        op::Copy, op::Multiply, rule::Any, op::Discard>;
+
+inline bool has_own_sizes(const Op& operation) {
+  return std::holds_alternative<op::Multiply>(operation) ||
+         std::holds_alternative<rule::Any>(operation);
+}
 
 /// The fixed places from which a program takes what changes between calls.
 struct CallRegions {

@@ -94,6 +94,11 @@ class StepCase {
   void normed_products(const Matrix& matrix, bool gated, bool may_round,
                        const NormForm& form = kRmsNorm, bool norm_bias = false,
                        Epilogue gate = Epilogue::silu_gate);
+  /// It gives the product random sides of its shape, and keeps only which of them are transposed.
+  void multiply(op::Multiply product);
+  /// Every rule of training that takes an array of any length, and every other one.
+  void flat_rules(int64_t count);
+  void row_rules(int64_t width);
   /// After the operations: makes this a call in which no logits are wanted.
   void want_no_outputs();
 
@@ -115,6 +120,9 @@ class StepCase {
   std::vector<float> random_floats(int64_t count, float spread);
   Operand input(Rows rows, int64_t width);
   Operand output(Rows rows, int64_t width);
+  /// An array that is read, written or both.
+  Region changing(int64_t count, float spread = 2);
+  op::Strided strided(int64_t rows, int64_t columns, int64_t batch, bool transposed);
   Operand temporary(int64_t width);
   Weight weight(const Matrix& matrix, float spread);
   op::Norm norm_of(const Operand& in, const Matrix& matrix, const NormForm& form, bool bias);

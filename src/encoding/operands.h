@@ -26,10 +26,10 @@ enum class Epilogue {
 
 /// A function of each value alone. GELU is everywhere the approximation by tanh.
 struct Activation {
-  enum class Kind { gelu, soft_cap };
+  enum class Kind { gelu, soft_cap, scale };
 
   Kind kind = Kind::gelu;
-  float cap = 0;  ///< A soft cap gives cap * tanh(x / cap).
+  float factor = 0;  ///< A soft cap gives factor * tanh(x / factor), and a scale factor * x.
 };
 
 /// An RMS norm, unless it is centred.

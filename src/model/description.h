@@ -18,7 +18,17 @@ namespace shardfit {
 using ParameterId = int;
 using ValueId = int;
 
-enum class Axis { hidden, query_heads, kv_heads, head_dim, ffn, vocabulary, expert, position };
+enum class Axis {
+  hidden,
+  query_heads,
+  kv_heads,
+  head_dim,
+  ffn,
+  vocabulary,
+  expert,
+  position,
+  rank
+};
 
 struct Dimension {
   Axis axis = Axis::hidden;
@@ -55,6 +65,8 @@ struct Parameter {
   /// Other modules that stand for its own in a tensor-parallel plan, with `*` for any expert.
   std::vector<std::string> aliases;
   std::optional<Excerpt> excerpt;
+  bool is_spare = false;  ///< A bias that a compressor gave to a layer that has none.
+  bool trains = false;    ///< Then `matrix` is F32, and the trainer fills it.
 
   Excerpt part() const {
     return excerpt.value_or(
@@ -65,6 +77,10 @@ struct Parameter {
     return (*sources)[(excerpt ? excerpt->experts.begin : 0) + expert];
   }
   uint64_t bytes() const { return count() * matrix.bytes(); }
+  int64_t elements() const { return count() * matrix.rows * matrix.columns; }
+  bool is_of_adapter() const {
+    return std::ranges::count(dimensions, Axis::rank, &Dimension::axis) > 0;
+  }
   bool is_vector() const { return dimensions.size() == 1; }
   /// Whether a device can read each plane straight from the checkpoint, in one piece.
   bool is_direct() const {
@@ -211,11 +227,13 @@ struct Description {
   /// lacks as units without a module.
   std::vector<Unit> units;
   std::vector<IdleModule> idle_modules;
-  bool is_sketch = false;  ///< It has the right bytes, but can be neither run nor cut.
+  std::shared_ptr<const File> adapter;  ///< Its tensors count as the shard after the last.
+  bool is_sketch = false;               ///< It has the right bytes, but can be neither run nor cut.
 
   static constexpr int kEmbedding = 0;
   int final_norm() const { return head() - 1; }
   int head() const { return static_cast<int>(units.size()) - 1; }
+  bool trains_in_full() const { return !parameters.empty() && parameters.front().trains; }
   bool tied() const {
     return units.front().is_table() &&
            std::ranges::count(units.back().steps, units.front().steps.front().parameters,

@@ -29,6 +29,13 @@ int64_t read_kv_heads(const JsonField& field, int64_t fallback, int64_t query_he
   return kv_heads;
 }
 
+// It matters only to training, so no value is refused. PyTorch counts a negative one from the end.
+int64_t read_padding(const JsonField& field, int64_t fallback, int64_t vocabulary) {
+  if (!field.is<int64_t>()) return field.present() ? -1 : fallback;
+  const int64_t id = field.integer(INT64_MIN, INT64_MAX);
+  return id < 0 ? id + vocabulary : id;
+}
+
 }  // namespace
 
 Spec read_decoder(const JsonField& config, const Defaults& defaults, const Keys& keys) {
@@ -73,6 +80,7 @@ Spec read_decoder(const JsonField& config, const Defaults& defaults, const Keys&
   if (epsilon < 0 || epsilon > 1) config[keys.epsilon].reject("must be from 0 to 1");
   spec.norm.epsilon = static_cast<float>(epsilon);
   spec.tied = config["tie_word_embeddings"].boolean_or(defaults.tied);
+  spec.padding = read_padding(config["pad_token_id"], defaults.padding, spec.vocabulary);
   spec.context_limit =
       config[keys.max_positions].integer_or(defaults.max_positions, 1, limits::kContext);
   return spec;

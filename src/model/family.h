@@ -28,6 +28,7 @@ struct Defaults {
   int64_t max_positions = 0;
   double epsilon = 1e-6;
   bool tied = false;
+  int64_t padding = -1;  ///< -1 is none.
 };
 
 /// What a family's config calls them.

@@ -68,7 +68,10 @@ LinearParameters ParameterBinder::add_linear(const std::string& module, const Li
   }
   LinearParameters added{
       add(module + ".weight", {shape.outputs, shape.inputs}, std::move(weights))};
-  if (!biases.empty()) added.bias = add(module + ".bias", {shape.outputs}, std::move(biases));
+  if (!biases.empty()) {
+    added.bias = add(module + ".bias", {shape.outputs}, std::move(biases));
+    parameters_.back().is_spare = !shape.bias;
+  }
   if (!inputs.empty()) {
     RoundingRule rule = add_rule(module + ".input", std::move(inputs));
     parameters_[added.weight].input = std::move(rule);
@@ -128,7 +131,8 @@ std::vector<LinearParameters> ParameterBinder::fused(const std::string& module,
   Range rows;
   for (const Part& part : parts) {
     rows = {rows.end, rows.end + part.outputs.size};
-    all.push_back(add_linear(part.module, {part.outputs, shape.inputs}, {whole.slice(rows)}));
+    all.push_back(
+        add_linear(part.module, {part.outputs, shape.inputs, shape.bias}, {whole.slice(rows)}));
     parameters_[all.back().weight].input = input;
     parameters_[all.back().weight].aliases = {module};
   }

@@ -19,6 +19,7 @@ class Sharder {
       : whole_(whole), shares_(shares), rank_(rank), held_(whole.values.size()) {
     model().spec = whole.spec;
     model().idle_modules = whole.idle_modules;
+    model().adapter = whole.adapter;
   }
 
   void add_unit(int index) {
@@ -198,10 +199,13 @@ class Sharder {
         step.kind);
   }
 
-  // A gate works on whatever columns either side has; the residual stream stays whole.
+  // A gate works on whatever columns either side has. The residual stream stays whole, and so
+  // does any sum, unless both sides are cut alike, as a product and its adapter's are.
   Held combine(Epilogue epilogue, Held& other, Held& x, ValueId like) {
     const bool adds = epilogue == Epilogue::add;
-    const Division* by = adds ? nullptr : x.division != nullptr ? x.division : other.division;
+    const Division* by = adds && x.division != other.division ? nullptr
+                         : x.division != nullptr              ? x.division
+                                                              : other.division;
     return emit_part(adds ? step::Kind(step::Add{}) : step::Gate{epilogue},
                      {input(other, like, by), input(x, like, by)}, none, like, by);
   }

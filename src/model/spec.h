@@ -63,6 +63,7 @@ struct Spec {
   int64_t hidden = 0;
   int64_t head_dim = 0;
   bool tied = false;
+  int64_t padding = -1;  ///< A token whose row of the embedding gets no gradient from lookups.
   std::vector<Rotary> rotaries;
   int64_t context_limit = 0;       ///< The longest sequence that it is meant for.
   bool learned_positions = false;  ///< It has a table of them, so that limit is firm.

@@ -11,8 +11,8 @@ namespace shardfit {
 namespace {
 
 std::string axes_text(const Dimensions& dimensions) {
-  constexpr std::array kNames = {"hidden", "query heads", "KV heads", "head",
-                                 "ffn",    "vocabulary",  "experts",  "positions"};
+  constexpr std::array kNames = {"hidden",     "query heads", "KV heads",  "head", "ffn",
+                                 "vocabulary", "experts",     "positions", "rank"};
   std::vector<std::string> names;
   names.reserve(dimensions.size());
   for (const Dimension& dimension : dimensions) {

@@ -106,6 +106,13 @@ bool is_inner(Axis axis) {
   return axis == Axis::query_heads || axis == Axis::kv_heads || axis == Axis::ffn;
 }
 
+// An adapter's two weights follow the rule of their layer, but are never cut along the rank.
+Split along_own_axis(const Parameter& weight, Split split) {
+  const Dimension& cut =
+      split == Split::columns ? weight.dimensions.back() : weight.dimensions.front();
+  return cut.axis == Axis::rank ? Split::none : split;
+}
+
 // A product that leads onto an inner axis is cut along it, and so is the one that sums over it.
 const char* detected_style(const Step& step, const Dimension& rows, const Dimension& columns) {
   if (std::holds_alternative<step::Embed>(step.kind)) {
@@ -123,7 +130,7 @@ TpRules detect(const Description& model) {
       for (const ParameterId id : weights_of(step)) {
         const std::vector<Dimension>& dimensions = model.parameters[id].dimensions;
         const char* style = detected_style(step, dimensions.front(), dimensions.back());
-        if (style == nullptr) continue;
+        if (style == nullptr || model.parameters[id].is_of_adapter()) continue;
         const TpRules::value_type rule{for_any_layer(module_of(model, unit, id)), style};
         if (std::ranges::count(rules, rule) == 0) rules.push_back(rule);
       }
@@ -238,6 +245,9 @@ class Resolver {
     for (const ParameterId id : weights_of(step)) {
       const Rule* rule = find(unit, id);
       const Style style = rule == nullptr ? Style() : rule->style;
+      if (const Parameter& weight = model_.parameters[id]; weight.is_of_adapter()) {
+        return along_own_axis(weight, style.product);
+      }
       if (style.product == Split::experts && !is_experts)
         reject(*rule->given, "which is for experts");
       // Gate and up are packed along their outputs. A plan that finds them along the last axis is

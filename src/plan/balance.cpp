@@ -26,7 +26,7 @@ std::optional<Packing> balance(Packing packing, const std::vector<int>& order) {
   const auto size = [&](int unit) -> uint64_t {
     if (footprint.is_experts(unit)) return 0;
     const uint64_t experts = footprint.is_experts(unit + 1) ? footprint.units[unit + 1].weights : 0;
-    return footprint.units[unit].weights + footprint.units[unit].kv + experts;
+    return footprint.units[unit].weights + footprint.units[unit].state() + experts;
   };
   uint64_t remaining = 0;
   for (int unit = 0; unit <= last; ++unit) remaining += size(unit);

@@ -21,7 +21,9 @@ std::pair<int64_t, int64_t> usual_request(int64_t context) {
 }  // namespace
 
 CostModel::CostModel(const Description& model, const Hardware& hardware, const Wiring& wiring)
-    : hardware_(hardware), has_head_(!model.units[model.final_norm()].starts_with<step::Send>()) {
+    : hardware_(hardware),
+      has_head_(!model.units[model.final_norm()].starts_with<step::Send>()),
+      trains_in_full_(model.trains_in_full()) {
   for (const Unit& unit : model.units) {
     UnitWork& work = units_.emplace_back(UnitWork{.is_table = unit.is_table()});
     for (const ValueId value : carried_values(unit)) {
@@ -177,8 +179,22 @@ double CostModel::seconds_in_chunks(const Placement& placement, int64_t tokens,
          seconds(1, last, std::min(last, wanted));
 }
 
+double CostModel::training_seconds(const Placement& placement) const {
+  const Sizing& sizing = placement.sizing;
+  const int64_t tokens = sizing.chunk_tokens;
+  const double passes =
+      2 + (sizing.training.value().recomputes ? 1 : 0) + (trains_in_full_ ? 1 : 0);
+  // The head's weight is read again for each window of logits.
+  const DeviceName& last = placement.devices[placement.homes.back().device].name;
+  const double reading =
+      units_.back().bytes / hardware_.speed(last, sizing.threads).read_bytes_per_second;
+  return passes * (forward_seconds(placement, Phase::prefill, tokens, tokens) +
+                   static_cast<double>(ceil_div(tokens, sizing.logit_rows) - 1) * reading);
+}
+
 double CostModel::request_seconds(const Placement& placement) const {
   const Sizing& sizing = placement.sizing;
+  if (sizing.training) return training_seconds(placement);
   const auto [prompt, answer] = usual_request(sizing.context);
   return seconds_in_chunks(placement, prompt * sizing.batch, sizing.batch) +
          static_cast<double>(answer) * seconds_in_chunks(placement, sizing.batch, sizing.batch);
@@ -191,6 +207,9 @@ Timing CostModel::timing(const Placement& placement) const {
 }
 
 double CostModel::decoded_tokens_per_second(const Placement& placement) const {
+  if (placement.sizing.training) {
+    return static_cast<double>(placement.sizing.chunk_tokens) / training_seconds(placement);
+  }
   const int64_t batch = placement.sizing.batch;
   return static_cast<double>(batch) / seconds_in_chunks(placement, batch, batch);
 }

@@ -30,6 +30,8 @@ class CostModel {
   /// A request that fills the context, up to 512 tokens of prompt and 256 of answer, in each
   /// sequence of the batch. This is what `auto` minimizes.
   double request_seconds(const Placement& placement) const;
+  /// Of one batch of training.
+  double training_seconds(const Placement& placement) const;
   double decoded_tokens_per_second(const Placement& placement) const;
   Timing timing(const Placement& placement) const;
   /// The weights that one step of decoding goes through, apart from a few rows of tables.
@@ -61,6 +63,7 @@ class CostModel {
 
   const Hardware& hardware_;
   bool has_head_;
+  bool trains_in_full_;
   std::vector<UnitWork> units_;
 };
 

@@ -1,12 +1,14 @@
 #include "plan/footprint.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "base/limits.h"
 #include "encoding/cpu_workspace.h"
 #include "encoding/gpu_workspace.h"
 #include "plan/lifetimes.h"
+#include "plan/training.h"
 
 namespace shardfit {
 namespace {
@@ -26,6 +28,17 @@ uint64_t least_slot(const Description& model, const Step& step, const Sizing& si
     }
   }
   return bytes;
+}
+
+// The gradient of a product decodes its weight to floats, a tile at a time.
+uint64_t gradient_workspace(const Description& model, const Step& step) {
+  uint64_t bytes = 0;
+  for (const ParameterId id : step.parameters) {
+    const Matrix& matrix = model.parameters[id].matrix;
+    if (matrix.encoding == Encoding::f32) continue;
+    bytes = std::max(bytes, Matrix{Encoding::f32, matrix.rows, matrix.columns}.bytes());
+  }
+  return gpu::kArrayAlignment + std::min(bytes, gpu::kTileBytes);
 }
 
 void check_cache_size(const Description& model, const Sizing& sizing) {
@@ -144,6 +157,9 @@ Footprint::Footprint(const Description& model, const Sizing& settings)
       sizing.threads * cpu::thread_workspace_bytes(sizing.chunk_tokens, widest_input,
                                                    model.spec.head_dim, sizing.context) +
       aligned(shared_workspace);
+  if (!sizing.training) return;
+  cpu_workspace = sizing.threads * cpu::kPanelFloats * sizeof(float) + aligned(shared_workspace);
+  count_training(model, *this);
 }
 
 uint64_t useful_gpu_workspace(const Description& model, const Sizing& sizing) {
@@ -152,6 +168,7 @@ uint64_t useful_gpu_workspace(const Description& model, const Sizing& sizing) {
     for (const Step& step : unit.steps) {
       const Value& out = model.values[step.output];
       const int64_t rows = sizing.most_rows(out.rows);
+      if (sizing.training) bytes = std::max(bytes, gradient_workspace(model, step));
       if (std::holds_alternative<step::Linear>(step.kind)) {
         const Matrix& weights = model.parameters[step.parameters.front()].matrix;
         bytes = std::max(bytes, gpu::product_workspace_bytes(rows, weights, sizing.may_round));
@@ -178,6 +195,12 @@ void DeviceUse::add(const Footprint& footprint, int unit, const Home& home, int 
   }
   if (!home.runs_on(self)) return;
 
+  if (!is_tied || !std::exchange(trains_tied, true)) {
+    trained_weights += needs.trained_weights;
+    learned += needs.learned;
+  }
+  kept += needs.kept;
+  gathered = std::max(gathered, needs.gathered);
   if (home.store() != self && needs.experts > 0) {
     streamed_experts += needs.experts;
     expert_slots = std::min<int64_t>(ring_slots(), streamed_experts);

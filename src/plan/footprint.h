@@ -21,6 +21,10 @@ constexpr uint64_t aligned(uint64_t bytes) {
 inline uint64_t stride_of(const Parameter& parameter) {
   return aligned(parameter.matrix.bytes());
 }
+/// From the first expert's start to the last one's end.
+inline uint64_t stack_bytes(const Parameter& parameter) {
+  return (parameter.count() - 1) * stride_of(parameter) + parameter.matrix.bytes();
+}
 inline int64_t expert_count(const Description& model, const Unit& experts) {
   return model.parameters[experts.steps.front().parameters.front()].count();
 }
@@ -32,6 +36,14 @@ inline int64_t chosen_experts(const Description& model, const Step& experts) {
 uint64_t most_bytes(const Matrix& matrix, int64_t rows);
 /// Of an embedding that is streamed: the row of each token, with scales of its own.
 Matrix gathered_rows(const Matrix& table, int64_t tokens);
+
+/// What sizes depend on in training, where one call takes the whole batch.
+struct Training {
+  bool recomputes = false;
+  bool has_teacher = false;
+  int sharers = 1;             ///< The ranks among which each trained weight is divided.
+  uint64_t teacher_bytes = 0;  ///< To leave free beside the head.
+};
 
 /// The settings that sizes depend on, as `Plan` describes them.
 struct Sizing {
@@ -45,6 +57,7 @@ struct Sizing {
   bool may_round = false;  ///< The inputs of products.
   int64_t least_prefill_tokens = 2;
   uint64_t gpu_workspace = 0;
+  std::optional<Training> training;
 
   Phase phase_of(int64_t tokens) const {
     return tokens < least_prefill_tokens ? Phase::decode : Phase::prefill;
@@ -62,7 +75,14 @@ struct UnitNeeds {
   uint64_t least_slot = 0;   ///< To stream it at all.
   uint64_t useful_slot = 0;  ///< To stream it in one piece.
   int64_t experts = 0;       ///< If it has any, they are streamed one at a time, through a cache.
+  // In training. The members above then count only the weights that are frozen.
+  uint64_t trained_weights = 0;  ///< This rank's part.
+  uint64_t learned = 0;          ///< That, its gradients and the optimizer's state.
+  uint64_t kept = 0;             ///< For the backward pass.
+  uint64_t gathered = 0;         ///< All ranks' parts of its weights, and their gradients.
 
+  /// What stays on its device beside the stored weights.
+  uint64_t state() const { return kv + learned + kept; }
   bool operator==(const UnitNeeds&) const = default;
 };
 
@@ -73,8 +93,11 @@ struct InputBytes {
   uint64_t angles = 0;
   uint64_t page_tables = 0;
   uint64_t expert_slots = 0;
+  uint64_t training = 0;
 
-  uint64_t total() const { return tokens + outputs + angles + page_tables + expert_slots; }
+  uint64_t total() const {
+    return tokens + outputs + angles + page_tables + expert_slots + training;
+  }
 };
 
 /// What each part of a model takes, wherever it goes. A value has the same offset on every device,
@@ -85,7 +108,7 @@ struct Footprint {
   Sizing sizing;
   bool tied = false;
   std::vector<UnitNeeds> units;
-  std::vector<uint64_t> value_offsets;
+  std::vector<uint64_t> value_offsets;  ///< In training, of the values of the `Tape`.
   InputBytes inputs;
   uint64_t cpu_workspace = 0;
 
@@ -121,12 +144,14 @@ struct DeviceUse {
   void grow_expert_cache(uint64_t bytes);
   uint64_t total() const {
     return aligned_weights + ring() + expert_cache() + workspace + inputs + activations +
-           borrowed_kv + kv;
+           borrowed_kv + kv + learned + kept + gathered;
   }
 
   DeviceKind kind;
   bool holds_tied = false;
+  bool trains_tied = false;
   uint64_t weights = 0;
+  uint64_t trained_weights = 0;
   int64_t streamed_experts = 0;
   // The sections of the arena, in order.
   uint64_t aligned_weights = 0;
@@ -138,6 +163,9 @@ struct DeviceUse {
   uint64_t activations = 0;
   uint64_t borrowed_kv = 0;
   uint64_t kv = 0;
+  uint64_t learned = 0;
+  uint64_t kept = 0;
+  uint64_t gathered = 0;
 };
 
 }  // namespace shardfit

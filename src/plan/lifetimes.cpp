@@ -29,25 +29,28 @@ std::vector<ValueId> carried_values(const Unit& unit) {
   return carried;
 }
 
+void FirstFit::place(ValueId value) {
+  uint64_t offset = 0;
+  auto next = live_.begin();
+  for (; next != live_.end() && offset + bytes_[value] > offsets_[*next]; ++next) {
+    offset = offsets_[*next] + bytes_[*next];
+  }
+  offsets_[value] = offset;
+  live_.insert(next, value);
+}
+
 std::vector<uint64_t> assign_offsets(const Description& model, const std::vector<uint64_t>& bytes) {
   const std::vector<const Step*> last = last_uses(model);
-  std::vector<uint64_t> offsets(model.values.size());
-  std::vector<ValueId> live;  // In the order of their offsets.
+  FirstFit memory(bytes);
   for (const Unit& unit : model.units) {
     for (const Step& step : unit.steps) {
-      uint64_t offset = 0;
-      auto next = live.begin();
-      for (; next != live.end() && offset + bytes[step.output] > offsets[*next]; ++next) {
-        offset = offsets[*next] + bytes[*next];
-      }
-      offsets[step.output] = offset;
-      live.insert(next, step.output);
+      memory.place(step.output);
       for (const ValueId input : step.inputs) {
-        if (last[input] == &step) std::erase(live, input);
+        if (last[input] == &step) memory.release(input);
       }
     }
   }
-  return offsets;
+  return memory.offsets();
 }
 
 }  // namespace shardfit

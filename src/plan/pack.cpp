@@ -44,7 +44,7 @@ class Packer {
 
  private:
   const UnitNeeds& needs(int unit) const { return footprint_.units[unit]; }
-  uint64_t size(int unit) const { return needs(unit).aligned_weights + needs(unit).kv; }
+  uint64_t size(int unit) const { return needs(unit).aligned_weights + needs(unit).state(); }
 
   // Whether the remaining units of this size could all fit, were nothing else in the way.
   bool has_room(size_t position) const {

@@ -118,6 +118,8 @@ void record_placement(const Description& model, const Placement& placement, uint
   plan.piece_bytes = sizing.piece_bytes;
   plan.least_prefill_tokens = sizing.least_prefill_tokens;
   plan.gpu_workspace_bytes = sizing.gpu_workspace;
+  plan.trains = sizing.training.has_value();
+  plan.recomputes = sizing.training && sizing.training->recomputes;
   plan.offloaded_bytes = offloaded_bytes(footprint, placement.homes);
   plan.host_overhead_bytes = program_bytes + bookkeeping_bytes(model, footprint) +
                              gpus_started(placement) * kHostBytesPerGpu;
@@ -129,9 +131,10 @@ void record_placement(const Description& model, const Placement& placement, uint
   for (size_t i = 0; i < uses.size(); ++i) {
     const DeviceBudget& budget = placement.devices[i];
     const DeviceUse& use = uses[i];
-    plan.devices.push_back({budget.name.text(), budget.bytes, budget.source, use.weights, use.kv,
-                            use.total() - use.weights - use.kv, budget.driver_reserve,
-                            use.expert_cache()});
+    const uint64_t weights = use.weights + use.trained_weights;
+    plan.devices.push_back({budget.name.text(), budget.bytes, budget.source, weights, use.kv,
+                            use.total() - weights - use.kv, budget.driver_reserve,
+                            use.expert_cache(), use.learned - use.trained_weights, use.kept});
     if (budget.name.is_host()) plan.predicted_peak_rss_bytes += use.total();
     plan.shortfall_bytes += use.total() - std::min(use.total(), budget.bytes);
   }

@@ -57,6 +57,10 @@ Json devices_json(const Plan& plan) {
                                           {"total_bytes", device.total_bytes()},
                                           {"driver_reserve_bytes", device.driver_reserve_bytes},
                                           {"expert_cache_bytes", device.expert_cache_bytes}});
+    if (plan.trains) {
+      entry.set("optimizer_bytes", device.optimizer_bytes);
+      entry.set("kept_activation_bytes", device.kept_activation_bytes);
+    }
     if (devices.size() <= plan.ranks.size()) add_rank_json(plan.ranks[devices.size() - 1], entry);
   }
   return devices;
@@ -104,6 +108,9 @@ std::string Plan::to_json() const {
                            {"quantize", quantize.empty() ? Json() : Json(quantize)},
                            {"quantize_head", quantize_head.empty() ? Json() : Json(quantize_head)},
                            {"group_size", group_size ? Json(*group_size) : Json()},
+                           {"adapter", adapter.empty() ? Json() : Json(adapter)},
+                           {"trains", trains},
+                           {"recomputes", recomputes},
                            {"offload", offload},
                            {"spare_host_bytes", spare_host_bytes},
                            {"threads", threads},
@@ -151,6 +158,9 @@ Plan Plan::from_json(std::string_view json, std::string_view where) {
   plan.quantize = root["quantize"].string_or("");
   plan.quantize_head = root["quantize_head"].string_or("");
   if (root["group_size"].given()) plan.group_size = root["group_size"].integer(-1, INT32_MAX);
+  plan.adapter = root["adapter"].string_or("");
+  plan.trains = root["trains"].boolean_or(false);
+  plan.recomputes = root["recomputes"].boolean_or(false);
   plan.offload = root["offload"].boolean_or(true);
   plan.spare_host_bytes = read_optional_bytes(root["spare_host_bytes"]);
   plan.threads = static_cast<int>(root["threads"].integer(1, limits::kThreads));
@@ -178,7 +188,9 @@ Plan Plan::from_json(std::string_view json, std::string_view where) {
                             read_bytes(device["kv_cache_bytes"]),
                             read_bytes(device["scratch_bytes"]),
                             read_optional_bytes(device["driver_reserve_bytes"]),
-                            read_optional_bytes(device["expert_cache_bytes"])});
+                            read_optional_bytes(device["expert_cache_bytes"]),
+                            read_optional_bytes(device["optimizer_bytes"]),
+                            read_optional_bytes(device["kept_activation_bytes"])});
   }
   for (const JsonField& entry : root["placements"].items()) {
     plan.placements.push_back({entry["module"].string(), entry["stored"].string(),

@@ -7,6 +7,7 @@
 #include "model/passes.h"
 #include "plan/parallelism.h"
 #include "plan/seats.h"
+#include "plan/solve.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
@@ -73,15 +74,27 @@ uint64_t spare_host_bytes(const Plan& plan, const PlacementOptions& options, Mac
   return bytes;
 }
 
+Hardware read_hardware(const fs::path& path) {
+  if (path.empty()) return {};
+  const Json document = Json::read(path, limits::kConfigBytes);
+  return Hardware(JsonField(document, path.string()));
+}
+
+void record_options(const PlacementOptions& options, Plan& plan) {
+  const LoadSchemes schemes(options.quantize, options.quantize_head, options.group_size);
+  plan.activations = options.activations;
+  if (schemes.blocks) plan.quantize = schemes.blocks->name;
+  if (schemes.head) plan.quantize_head = schemes.head->name;
+  plan.group_size = options.group_size;
+  plan.offload = options.offload;
+  plan.adapter = options.adapter;
+}
+
 }  // namespace
 
 Plan make_plan(const Description& model, const PlacementOptions& options, const Workload& workload,
                const Machine& machine, uint64_t program_bytes, const Reporter& reporter) {
-  Hardware hardware;
-  if (!options.hardware.empty()) {
-    const Json document = Json::read(options.hardware, limits::kConfigBytes);
-    hardware = Hardware(JsonField(document, options.hardware.string()));
-  }
+  const Hardware hardware = read_hardware(options.hardware);
   Problem problem{.model = &model,
                   .hardware = &hardware,
                   .offload = options.offload,
@@ -89,17 +102,42 @@ Plan make_plan(const Description& model, const PlacementOptions& options, const 
                   .for_transformers = workload.for_transformers,
                   .sizing = sizing_for(model.spec, options, workload, machine)};
   const std::vector<DeviceName> mapped = choose_strategy(options.device_map, reporter, problem);
-  const LoadSchemes schemes(options.quantize, options.quantize_head, options.group_size);
 
   Plan plan =
       plan_best_grid({problem, mapped, options, workload, machine, program_bytes, reporter});
-  plan.activations = options.activations;
+  record_options(options, plan);
   plan.kv_cache = cache_for(options);
-  if (schemes.blocks) plan.quantize = schemes.blocks->name;
-  if (schemes.head) plan.quantize_head = schemes.head->name;
-  plan.group_size = options.group_size;
-  plan.offload = options.offload;
   plan.spare_host_bytes = spare_host_bytes(plan, options, machine);
+  return plan;
+}
+
+Plan make_training_plan(const Description& model, const PlacementOptions& options,
+                        const Workload& workload, const Training& training, const Machine& machine,
+                        uint64_t program_bytes, const Reporter& reporter, const Plan* given) {
+  const Hardware hardware = read_hardware(options.hardware);
+  Problem problem{.model = &model,
+                  .hardware = &hardware,
+                  .offload = options.offload,
+                  .sizing = sizing_for(model.spec, options, workload, machine)};
+  problem.sizing.kv = KvEncoding::f32;
+  problem.sizing.training = training;
+  const std::vector<DeviceName> mapped = choose_strategy(options.device_map, reporter, problem);
+  problem.devices = select_devices(options, machine, program_bytes, mapped);
+  if (given != nullptr) {
+    Json::Object stores;
+    for (const ModulePlacement& entry : given->placements)
+      stores.emplace_back(entry.module, entry.stored);
+    const Json document = std::move(stores);
+    problem.strategy = Strategy::given_map;
+    problem.map = read_device_map({document, "the plan"}, model, reporter);
+  }
+  if (!problem.map.empty() && model.trains_in_full() && model.tied() &&
+      problem.map.front() != problem.map.back()) {
+    fail("--full needs the tied embedding and head on one device");
+  }
+  Plan plan = solve(problem, options, workload, program_bytes).plan;
+  record_options(options, plan);
+  plan.kv_cache = KvCache::f32;
   return plan;
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "model/description.h"
-#include "plan/devices.h"
+#include "plan/footprint.h"
 #include "shardfit/plan.h"
 
 namespace shardfit {
@@ -10,5 +10,12 @@ namespace shardfit {
 /// `program_bytes` is the host memory that the process takes apart from the model.
 Plan make_plan(const Description& model, const PlacementOptions& options, const Workload& workload,
                const Machine& machine, uint64_t program_bytes, const Reporter& reporter);
+
+/// The same for a model that `prepare_training` has made, without ranks. The workload's context
+/// and batch are firm. With `given`, its modules stay where that has them.
+Plan make_training_plan(const Description& model, const PlacementOptions& options,
+                        const Workload& workload, const Training& training, const Machine& machine,
+                        uint64_t program_bytes, const Reporter& reporter,
+                        const Plan* given = nullptr);
 
 }  // namespace shardfit

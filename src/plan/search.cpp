@@ -8,6 +8,7 @@
 
 #include "base/limits.h"
 #include "plan/lending.h"
+#include "plan/training.h"
 
 namespace shardfit {
 namespace {
@@ -16,20 +17,32 @@ constexpr int64_t kScoredRows = 48;  // Enough that the head is bound by arithme
 constexpr uint64_t kPieceBytesPerThread = 1 * kMiB;
 constexpr uint64_t kLentPieceBytes = 32 * kMiB;  // Long enough to hide the calls that queue it.
 
+/// From the fastest to the leanest.
+std::vector<Sizing> chunk_sizings(const Problem& problem) {
+  Sizing sizing = problem.sizing;
+  const int64_t largest = std::min(problem.most_chunk_tokens, sizing.context * sizing.batch);
+  const int64_t least = std::min(largest, problem.least_chunk_tokens);
+  std::vector<Sizing> sizings;
+  for (int64_t chunk = largest; chunk >= least;
+       chunk = static_cast<int64_t>(std::bit_ceil<uint64_t>(chunk) / 2)) {
+    sizing.chunk_tokens = chunk;
+    sizing.logit_rows = std::min(chunk, problem.scoring ? kScoredRows : sizing.batch);
+    sizings.push_back(sizing);
+  }
+  return sizings;
+}
+
 /// Keeps the fastest of the assignments that it is shown, over every chunk size.
 class Search {
  public:
   /// With `leanest_only`, it tries just the settings that need the least memory.
   Search(const Problem& problem, bool leanest_only)
       : problem_(problem), leanest_only_(leanest_only), cost_(*problem.model, *problem.hardware) {
-    Sizing sizing = problem.sizing;
     const bool has_gpu = !problem.devices.front().name.is_host();
-    const int64_t largest = std::min(problem.most_chunk_tokens, sizing.context * sizing.batch);
-    const int64_t least = std::min(largest, problem.least_chunk_tokens);
-    for (int64_t chunk = leanest_only ? least : largest; chunk >= least;
-         chunk = static_cast<int64_t>(std::bit_ceil<uint64_t>(chunk) / 2)) {
-      sizing.chunk_tokens = chunk;
-      sizing.logit_rows = std::min(chunk, problem.scoring ? kScoredRows : sizing.batch);
+    std::vector<Sizing> sizings =
+        problem.sizing.training ? training_sizings(problem.sizing) : chunk_sizings(problem);
+    if (leanest_only) sizings = {sizings.back()};
+    for (Sizing& sizing : sizings) {
       if (has_gpu) sizing.gpu_workspace = useful_gpu_workspace(*problem.model, sizing);
       footprints_.emplace_back(*problem.model, sizing);
     }
@@ -84,6 +97,7 @@ class Search {
         footprint.sizing.piece_bytes = piece;
         for (const size_t turn : notable(gpus)) {
           for (const bool decode_too : {false, true}) {
+            if (problem_.sizing.training && !decode_too) continue;
             keep_if_faster(footprint,
                            lend(recipe, footprint, problem_.devices, {gpus[turn], decode_too}));
           }

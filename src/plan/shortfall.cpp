@@ -59,6 +59,7 @@ std::optional<Suggestion> suggest_quantizing(Problem problem, const PlacementOpt
   constexpr std::array<std::array<const char*, 2>, 5> kSteps = {
       {{"W8A16", ""}, {"W8A16", "W8A16"}, {"W4A16", ""}, {"W4A16", "W8A16"}, {"W4A16", "W4A16"}}};
   const Description& original = *problem.model;
+  if (original.trains_in_full()) return std::nullopt;
   for (const auto& [blocks, head] : kSteps) {
     Description model = original;
     try {
@@ -126,7 +127,8 @@ std::vector<Suggestion> suggest(const Problem& problem, const PlacementOptions& 
 
   if (const auto context = longest_context(problem, least_context)) {
     suggestions.push_back(
-        {{"--context", std::to_string(*context)}, "the longest context that fits"});
+        {{problem.sizing.training ? "--max-seq-length" : "--context", std::to_string(*context)},
+         "the longest context that fits"});
   }
   for (int64_t batch = problem.sizing.batch - 1; batch > 0; batch -= ceil_div(batch, 8)) {
     const bool fits = offer({{"--batch", std::to_string(batch)}, "fewer sequences at once"},
@@ -136,7 +138,7 @@ std::vector<Suggestion> suggest(const Problem& problem, const PlacementOptions& 
   for (const KvEncoding kv : {KvEncoding::bf16, KvEncoding::int8}) {
     const Suggestion smaller{{"--kv-cache", kv == KvEncoding::bf16 ? "16" : "8"},
                              "a smaller cache"};
-    if (kv > problem.sizing.kv &&
+    if (kv > problem.sizing.kv && !problem.sizing.training &&
         offer(smaller, [&](Problem& changed) { changed.sizing.kv = kv; })) {
       break;
     }

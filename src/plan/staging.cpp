@@ -20,6 +20,7 @@ constexpr uint64_t kThreadBytes = 128 * kKiB;  // Its stack and heap.
 
 bool is_staged(const Parameter& parameter) {
   const bool is_scale = parameter.dimensions.empty();
+  if (parameter.trains) return false;
   return is_scale || is_quantized(parameter.matrix.encoding) || !parameter.is_direct();
 }
 
@@ -76,7 +77,7 @@ std::set<ParameterId> spilled_weights(const Description& model, const Assignment
     if (!homes[unit].streamed) continue;
     for (const Step& step : model.units[unit].steps) {
       for (const ParameterId id : step.parameters) {
-        if (!model.parameters[id].is_direct()) ids.insert(id);
+        if (!model.parameters[id].trains && !model.parameters[id].is_direct()) ids.insert(id);
       }
     }
   }

@@ -3,37 +3,24 @@
 #include "base/error.h"
 
 namespace shardfit {
-namespace {
 
-class Cutter {
- public:
-  explicit Cutter(const Region& whole) : whole_(whole) {}
+Region Cutter::take(uint64_t bytes) {
+  const Region region = whole_.part(taken_, bytes);
+  taken_ += aligned(bytes);
+  return region;
+}
 
-  Region take(uint64_t bytes) {
-    const Region region = whole_.part(taken_, bytes);
-    taken_ += aligned(bytes);
-    return region;
-  }
-
-  Region taken() const { return whole_.part(0, taken_); }
-
-  void check_all_taken() const {
-    if (taken_ == whole_.bytes) return;
-    fail<Error>("the plan counted {} bytes where the runtime needs {}", whole_.bytes, taken_);
-  }
-
- private:
-  Region whole_;
-  uint64_t taken_ = 0;
-};
-
-}  // namespace
+void Cutter::check_all_taken() const {
+  if (taken_ == whole_.bytes) return;
+  fail<Error>("the plan counted {} bytes where the runtime needs {}", whole_.bytes, taken_);
+}
 
 Arena::Arena(Device& device, int index, const Description& model, const Placement& placement,
              const Footprint& footprint) {
   const DeviceUse use = placement.uses(footprint)[index];
-  const uint64_t dense_bytes =
-      use.aligned_weights + use.ring() + use.expert_cache() + use.workspace;
+  const uint64_t dense_bytes = placement.sizing.training ? use.total()
+                                                         : use.aligned_weights + use.ring() +
+                                                               use.expert_cache() + use.workspace;
   all = {device.allocate(use.total(), dense_bytes), 0, use.total()};
   Cutter sections(all);
   Cutter resident(sections.take(use.aligned_weights));
@@ -50,15 +37,18 @@ Arena::Arena(Device& device, int index, const Description& model, const Placemen
   call.page_tables = sections.take(footprint.inputs.page_tables);
   activations = sections.take(use.activations);
   borrowed_cache = sections.take(use.borrowed_kv);
+  training_inputs = sections.take(footprint.inputs.training);
+  learned = sections.take(use.learned);
+  kept = sections.take(use.kept);
+  gathered = sections.take(use.gathered);
 
   // Weights lie in the order of their use, so a prefetch past the end of one finds the next.
   const auto take_weights = [&](const Unit& unit) {
     for (const Step& step : unit.steps) {
       for (const ParameterId id : step.parameters) {
-        if (weights.contains(id)) continue;
         const Parameter& parameter = model.parameters[id];
-        weights[id] = resident.take((parameter.count() - 1) * stride_of(parameter) +
-                                    parameter.matrix.bytes());
+        if (weights.contains(id) || parameter.trains) continue;
+        weights[id] = resident.take(stack_bytes(parameter));
       }
     }
   };
@@ -67,6 +57,7 @@ Arena::Arena(Device& device, int index, const Description& model, const Placemen
     const Home home = placement.homes[unit];
     if (home.device != index) continue;
     if (home.store() == index) take_weights(model.units[unit]);
+    if (placement.sizing.training) continue;
     for (const Step& step : model.units[unit].steps) {
       if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
         caches[attention->state] =

@@ -8,6 +8,20 @@
 
 namespace shardfit {
 
+/// Hands out the parts of a region in turn, each on a cache line.
+class Cutter {
+ public:
+  explicit Cutter(const Region& whole) : whole_(whole) {}
+
+  Region take(uint64_t bytes);
+  Region taken() const { return whole_.part(0, taken_); }
+  void check_all_taken() const;
+
+ private:
+  Region whole_;
+  uint64_t taken_ = 0;
+};
+
 /// One device's single allocation, cut into the sections that the plan counted.
 struct Arena {
   Arena() = default;
@@ -26,6 +40,11 @@ struct Arena {
   Region activations;
   Region borrowed_cache;         ///< Room for one layer's.
   std::map<int, Region> caches;  ///< By state.
+  // In training, as `DeviceUse` and `InputBytes` have them.
+  Region training_inputs;
+  Region learned;
+  Region kept;
+  Region gathered;
 };
 
 }  // namespace shardfit

@@ -32,6 +32,7 @@ class CallInputs {
 
   Launch launch() const { return {std::ssize(records_), std::ssize(outputs_)}; }
   std::span<const TokenRecord> records() const { return records_; }
+  std::span<const float> angles(size_t rotary) const { return angles_[rotary]; }
   /// The pages of a layer's cache that the call's sequences hold, and those that it writes, as
   /// runs. `ring` is as in `op::Attention`. Either call ends the life of the last result.
   std::span<const Range> pages_held(int32_t ring);

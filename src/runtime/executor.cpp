@@ -65,13 +65,13 @@ Executor::Executor(std::shared_ptr<const Description> model, const Placement& pl
     Loader(*model_, sizing_.threads, files_, reporter).load(devices_, arenas_);
     pin_lenders(placement, reporter);
   } catch (...) {
-    settle_quietly();
+    drain(devices_);
     throw;
   }
 }
 
 Executor::~Executor() {
-  settle_quietly();
+  drain(devices_);
 }
 
 void Executor::set_taps(const Taps& taps) {
@@ -330,19 +330,6 @@ uint64_t Executor::scan_weights() {
 void Executor::settle() {
   for (const auto& device : devices_) {
     if (device) device->record(Queue::compute).wait();
-  }
-}
-
-// Queued work points into this object and into other devices, so all of it must end first.
-void Executor::settle_quietly() noexcept {
-  for (const auto& device : devices_) {
-    for (const Queue queue : {Queue::copy, Queue::compute}) {
-      try {
-        if (device) device->record(queue).wait();
-      } catch (const std::exception&) {
-        continue;  // It has been reported at an earlier wait, or no longer matters.
-      }
-    }
   }
 }
 

@@ -92,7 +92,6 @@ class Executor final : public Runner {
   void queue_reads(const PreparedStage& prepared);
   void exchange(const Stage::Exchange& what, int64_t rows);
   void settle();
-  void settle_quietly() noexcept;
 
   std::shared_ptr<const Description> model_;
   Sizing sizing_;

@@ -97,15 +97,8 @@ void Loader::advance(uint64_t bytes) {
 }
 
 void Loader::read_directly(const Delivery& delivery) {
-  const Matrix& matrix = model_.parameters[delivery.id].matrix;
-  const uint64_t start = delivery.expert * stride_of(model_.parameters[delivery.id]);
   for (const auto& [device, region] : delivery.targets) {
-    for (const Plane plane : kPlanes) {
-      if (matrix.bytes(plane) == 0) continue;
-      const StoredRange from = files_.find(delivery.id, plane, delivery.expert);
-      device->read(files_.files()[from.shard], from.offset,
-                   region.part(start + matrix.offset(plane), from.bytes));
-    }
+    files_.read(*device, delivery.id, delivery.expert, region);
     device->record(Queue::copy).wait();
   }
 }
@@ -210,6 +203,7 @@ void Loader::upload(const Delivery& delivery, Range rows, std::span<const std::b
 void check_plain_weights(const Description& model, const WeightFiles& files) {
   std::vector<std::byte> piece;
   for (const Parameter& parameter : model.parameters) {
+    if (parameter.trains) continue;
     const int64_t step = staged_rows(parameter);
     for (const StoredWeight& source : *parameter.sources) {
       if (is_quantized(source.matrix.encoding)) break;

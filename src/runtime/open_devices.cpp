@@ -67,18 +67,42 @@ void DeviceOpener::test_kernels(const DeviceName& name, const cuda::KernelUse& u
   }
 }
 
+void DeviceOpener::test_training(const DeviceName& name, const cuda::KernelUse& use,
+                                 Findings& findings) {
+  const auto add = [&](StepCase& steps) {
+    steps.multiply(
+        {.left = {.transposed = true}, .rows = 7, .columns = 35, .depth = 9, .adds = true});
+    steps.multiply(
+        {.right = {.transposed = true}, .rows = 7, .columns = 35, .depth = 9, .batch = 2});
+    for (const Matrix& like : use.weights) {
+      steps.multiply({.rows = 3,
+                      .columns = 64,
+                      .depth = 5,
+                      .weight = Weight{.matrix = {like.encoding, 5, 64, like.scaling}}});
+    }
+    steps.flat_rules(35);
+    steps.row_rules(35);
+  };
+  if (StepCase::error_on(*open(name), {{{0, 1}}, 4 * kKiB * threads_, add}) < 1e-4) return;
+  findings.add(miscompute(name.text()),
+               name.text() + " gives wrong answers in its known-answer test of gradients");
+}
+
 std::vector<std::unique_ptr<Device>> open_devices(const Description& model,
                                                   const Placement& placement, const Rig& rig) {
   check_devices_exist(placement);
   DeviceOpener opener(rig, placement.sizing.threads);
-  const cuda::KernelUse use =
-      placement.uses_gpu() ? kernel_use(model, placement.sizing) : cuda::KernelUse();
+  const cuda::KernelUse use = placement.uses_gpu() || placement.sizing.training
+                                  ? kernel_use(model, placement.sizing)
+                                  : cuda::KernelUse();
   Findings findings;
   std::vector<std::unique_ptr<Device>> devices(placement.devices.size());
   for (int i = 0; i < std::ssize(devices); ++i) {
     if (!placement.uses_device(i)) continue;
     const DeviceName& name = placement.devices[i].name;
     if (rig.precautions.checks || !name.is_host()) opener.test_kernels(name, use, findings);
+    if (rig.precautions.checks && placement.sizing.training)
+      opener.test_training(name, use, findings);
     devices[i] = opener.open(name);
   }
   findings.throw_if_any();

@@ -27,6 +27,7 @@ class DeviceOpener {
   std::unique_ptr<Device> open(const DeviceName& name);
   /// Compares its kernels with `reference`: on a GPU those in `use`, and on the host all.
   void test_kernels(const DeviceName& name, const cuda::KernelUse& use, Findings& findings);
+  void test_training(const DeviceName& name, const cuda::KernelUse& use, Findings& findings);
   /// The threads of the devices on a node. Other threads beside them would spin on their cores.
   std::shared_ptr<ThreadPool> pool_of(std::optional<int> node);
 

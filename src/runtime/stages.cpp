@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/error.h"
 #include "base/overloaded.h"
 #include "plan/lifetimes.h"
 #include "runtime/expert_stream.h"
@@ -157,26 +158,6 @@ class Lowering {
                             emit(op::Round{in(0), round.rounding, weight_if_any(step, 0),
                                            weight_if_any(step, 1), out});
                           },
-                          [&](const step::Rope& rope) {
-                            emit(op::Rope{in(0), model_.spec.head_dim,
-                                          model_.spec.rotaries[rope.rotary].width(),
-                                          arena().angles[rope.rotary], out});
-                          },
-                          [&](const step::Gate& gate) {
-                            emit(op::Combine{gate.function, in(0), in(1), out});
-                          },
-                          [&](const step::Activate& each) {
-                            emit(op::Activate{in(0), each.activation, out});
-                          },
-                          [&](const step::Route& route) {
-                            emit(op::Route{in(0), route.routing, out});
-                          },
-                          [&](const step::Mix& /*mix*/) {
-                            emit(op::Mix{in(0), in(1), out});
-                          },
-                          [&](const step::Add& /*add*/) {
-                            emit(op::Combine{Epilogue::add, in(0), in(1), out});
-                          },
                           [&](const step::Select& /*select*/) {
                             emit(op::Select{in(0), out});
                           },
@@ -192,6 +173,10 @@ class Lowering {
                           },
                           [&](const step::Receive& receive) {
                             exchange({std::nullopt, out, receive.from});
+                          },
+                          [&](const auto& /*weightless*/) {
+                            emit(weightless_op(step.kind, in(0), in(step.inputs.size() - 1), out,
+                                               model_.spec, arena().angles));
                           }},
                step.kind);
   }
@@ -345,6 +330,23 @@ std::vector<Stage> lower(const Description& model, const Placement& placement, P
                          const Footprint& footprint, const std::vector<Arena>& arenas,
                          const WeightFiles& files, const std::set<ValueId>& tapped) {
   return Lowering(model, placement, phase, footprint, arenas, files).run(tapped);
+}
+
+Op weightless_op(const step::Kind& kind, const Operand& first, const Operand& last,
+                 const Operand& out, const Spec& spec, std::span<const Region> angles) {
+  if (const auto* rope = std::get_if<step::Rope>(&kind)) {
+    return op::Rope{first, spec.head_dim, spec.rotaries[rope->rotary].width(), angles[rope->rotary],
+                    out};
+  }
+  if (const auto* gate = std::get_if<step::Gate>(&kind))
+    return op::Combine{gate->function, first, last, out};
+  if (const auto* each = std::get_if<step::Activate>(&kind))
+    return op::Activate{first, each->activation, out};
+  if (const auto* route = std::get_if<step::Route>(&kind))
+    return op::Route{first, route->routing, out};
+  if (std::holds_alternative<step::Mix>(kind)) return op::Mix{first, last, out};
+  if (std::holds_alternative<step::Add>(kind)) return op::Combine{Epilogue::add, first, last, out};
+  fail<Error>("a step of kind {} is not one of those without weights", kind.index());
 }
 
 Operand operand_of(ValueId value, const Description& model, const Footprint& footprint,

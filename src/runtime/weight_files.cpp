@@ -9,6 +9,7 @@ namespace shardfit {
 WeightFiles::WeightFiles(const Description& model, const Assignment& homes,
                          std::vector<File> shards)
     : model_(model), files_(std::move(shards)) {
+  if (model.adapter) files_.push_back(model.adapter->duplicate());
   uint64_t bytes = 0;
   for (const ParameterId id : spilled_weights(model, homes)) {
     spill_offsets_[id] = bytes;
@@ -30,6 +31,17 @@ StoredRange WeightFiles::find(ParameterId id, Plane plane, int64_t expert) const
       part.whole.extent(plane, part.rows).begin + part.columns.begin * part.whole.element_bytes();
   range.bytes = parameter.matrix.bytes(plane);
   return range;
+}
+
+void WeightFiles::read(Device& device, ParameterId id, int64_t expert, const Region& stack) const {
+  const Matrix& matrix = model_.parameters[id].matrix;
+  const uint64_t start = expert * stride_of(model_.parameters[id]);
+  for (const Plane plane : kPlanes) {
+    if (matrix.bytes(plane) == 0) continue;
+    const StoredRange from = find(id, plane, expert);
+    device.read(files_[from.shard], from.offset,
+                stack.part(start + matrix.offset(plane), from.bytes));
+  }
 }
 
 void WeightFiles::spill(ParameterId id, uint64_t offset, std::span<const std::byte> bytes) {

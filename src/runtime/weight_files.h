@@ -5,13 +5,15 @@
 #include <vector>
 
 #include "base/file.h"
+#include "device/device.h"
 #include "model/description.h"
 #include "plan/home.h"
 
 namespace shardfit {
 
-/// The files that devices read weights from: the checkpoint's shards and, if streamed weights must
-/// be converted first, a spill file. That has no name, so nothing is left of it after a crash.
+/// The files that devices read weights from: the checkpoint's shards, an adapter's file and, if
+/// streamed weights must be converted first, a spill file. That has no name, so nothing is left of
+/// it after a crash.
 class WeightFiles {
  public:
   /// `model` must outlive this.
@@ -22,6 +24,8 @@ class WeightFiles {
   bool is_spilled(ParameterId id) const { return spill_offsets_.contains(id); }
   /// Of a weight that is direct or spilled.
   StoredRange find(ParameterId id, Plane plane, int64_t expert = 0) const;
+  /// Queues the reads of one such weight, or one expert's, to its place in `stack`.
+  void read(Device& device, ParameterId id, int64_t expert, const Region& stack) const;
 
   /// Writes some of a spilled weight, from `offset` of its form in memory.
   void spill(ParameterId id, uint64_t offset, std::span<const std::byte> bytes);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -12,8 +13,8 @@
 namespace shardfit::text {
 
 /// `generate` ends a templated row with the assistant's opening, in place of any completion;
-/// `score` takes it as it stands.
-enum class RowUse { generate, score };
+/// `score` takes it as it stands, and so does `train`.
+enum class RowUse { generate, score, train };
 
 /// A model's tokenizer and chat template together: rows in, ids out. Each loads at its first use,
 /// so rows of `input_ids` need neither. For one thread at a time.
@@ -28,6 +29,9 @@ class Codec {
 
   /// Errors name `row.where`.
   std::vector<TokenId> encode(const Row& row, RowUse use);
+  /// For each of `ids`, which are the first of those that the row trains on, whether it is part of
+  /// an answer. Empty for a row that is all text.
+  std::vector<bool> answers(const Row& row, std::span<const TokenId> ids);
 
   /// The names of all files that a codec may ask for, for `download`.
   static std::vector<std::string> file_names();

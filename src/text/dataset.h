@@ -12,8 +12,9 @@
 namespace shardfit::text {
 
 struct Sample {
-  std::vector<TokenId> ids;  ///< An empty row may give none.
-  std::string where;         ///< For errors.
+  std::vector<TokenId> ids;   ///< An empty row may give none.
+  std::string where;          ///< For errors.
+  std::vector<bool> answers;  ///< For `RowUse::train`, as `Codec::answers` has them.
 };
 
 /// The samples of a data set in file order, streamed in bounded memory.
@@ -30,6 +31,7 @@ class SampleReader {
 /// characters do, with a warning. A data set with no sample is an InputError at the first `next`.
 /// `codec` must outlive the reader.
 std::unique_ptr<SampleReader> open_dataset(const std::filesystem::path& path, Codec& codec,
-                                           int64_t max_length, const Reporter& reporter);
+                                           int64_t max_length, const Reporter& reporter,
+                                           RowUse use = RowUse::score);
 
 }  // namespace shardfit::text

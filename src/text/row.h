@@ -28,6 +28,7 @@ struct Row {
 
   std::variant<Text, Prompt, Conversation, Ids> content;
   std::string where;  ///< For errors: "rows.jsonl line 3".
+  Json labels;        ///< Beside ids, and unchecked, since only training reads them.
 };
 
 /// Reads an object with one of `text`, `messages`, `prompt` and `input_ids`. Null counts as absent

@@ -20,7 +20,8 @@ PlacementOptions options_like(const Plan& plan) {
           .threads = plan.threads,
           .quantize = plan.quantize,
           .quantize_head = plan.quantize_head,
-          .group_size = plan.group_size};
+          .group_size = plan.group_size,
+          .adapter = plan.adapter};
 }
 
 }  // namespace

@@ -17,18 +17,20 @@ set(sources
     base/error.cpp base/thread_pool.cpp encoding/kv_layout.cpp encoding/matrix.cpp
     device/host_device.cpp device/random_weight.cpp device/host_rounding.cpp device/step_case.cpp
     device/step_builders.cpp device/allowances.cpp device/reference/steps.cpp
+    device/reference/training.cpp device/training_cases.cpp
     device/cpu/cpu_device.cpp device/cpu/kernels.cpp device/cpu/rounded.cpp
     device/cpu/experts.cpp device/cpu/schedule.cpp)
 list(TRANSFORM sources PREPEND ${root}/src/)
 add_library(cpu_device OBJECT ${sources})
 target_include_directories(cpu_device PUBLIC ${root}/src ${root}/include)
 target_compile_definitions(cpu_device PUBLIC FMT_HEADER_ONLY)
-target_compile_options(cpu_device PRIVATE -O2)
+target_compile_options(cpu_device PRIVATE -O2 ${SHARDFIT_SIMD_LOOPS})
 set_source_files_properties(${root}/src/device/cpu/kernels.cpp ${root}/src/device/cpu/rounded.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_executable(neon_test ${root}/tests/cpp/device/step_table_test.cpp
                ${root}/tests/cpp/device/rank_table_test.cpp
+               ${root}/tests/cpp/device/training_table_test.cpp
                ${root}/tests/cpp/device/cpu_steps_test.cpp
                ${root}/tests/cpp/device/quantized_steps_test.cpp only_neon.cpp)
 target_include_directories(neon_test PRIVATE ${root}/tests/cpp)

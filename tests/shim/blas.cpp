@@ -96,4 +96,23 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t transa,
   }));
 }
 
+cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation_t transa,
+                                          cublasOperation_t transb, int m, int n, int k,
+                                          const void* alpha, const void* a, cudaDataType a_type,
+                                          int lda, long long a_stride, const void* b,
+                                          cudaDataType b_type, int ldb, long long b_stride,
+                                          const void* beta, void* c, cudaDataType c_type, int ldc,
+                                          long long c_stride, int batch,
+                                          cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
+  if (a_type != CUDA_R_32F) return CUBLAS_STATUS_INVALID_VALUE;
+  cublasStatus_t status = CUBLAS_STATUS_SUCCESS;
+  for (int item = 0; item < batch && status == CUBLAS_STATUS_SUCCESS; ++item) {
+    status = cublasGemmEx(
+        handle, transa, transb, m, n, k, alpha, static_cast<const float*>(a) + item * a_stride,
+        a_type, lda, static_cast<const float*>(b) + item * b_stride, b_type, ldb, beta,
+        static_cast<float*>(c) + item * c_stride, c_type, ldc, compute, algorithm);
+  }
+  return status;
+}
+
 // NOLINTEND(readability-identifier-naming)

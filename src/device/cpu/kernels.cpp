@@ -10,7 +10,9 @@
 
 #include "device/cpu/targets.h"
 #include "device/host_experts.h"
+#include "device/host_lanes.h"
 #include "device/host_rounding.h"
+#include "device/rule_formulas.h"
 #include "encoding/cpu_workspace.h"
 #include "encoding/half.h"
 
@@ -44,6 +46,8 @@ namespace {
 
 #include "device/cpu/attention-inl.h"
 #include "device/cpu/linear-inl.h"
+#include "device/cpu/multiply-inl.h"
+#include "device/cpu/rules-inl.h"
 #include "device/cpu/sampling-inl.h"
 
 constexpr const char* kIsa = HWY_TARGET == HWY_AVX3   ? "avx512"
@@ -51,9 +55,9 @@ constexpr const char* kIsa = HWY_TARGET == HWY_AVX3   ? "avx512"
                              : HWY_TARGET == HWY_SSE4 ? "sse4"
                                                       : "neon";
 
-constexpr Kernels kKernels = {kIsa,    HWY_TARGET, embed,        norm, round, rope,
-                              combine, mix,        activate,     gate, stage, linear,
-                              attend,  find_peak,  exponentiate, scan};
+constexpr Kernels kKernels = {kIsa,    HWY_TARGET, embed,    norm,      round,        rope,
+                              combine, mix,        activate, gate,      stage,        linear,
+                              attend,  multiply,   follow,   find_peak, exponentiate, scan};
 
 }  // namespace
 }  // namespace shardfit::cpu::HWY_NAMESPACE

@@ -52,6 +52,8 @@ struct Kernels {
   void (*linear)(const op::Linear&, const Team&);
   /// The keys and values of these tokens are already in the cache.
   void (*attend)(const op::Attention&, const Team&, Range tokens);
+  void (*multiply)(const op::Multiply&, const Team&);
+  void (*follow)(const rule::Any&, const ThreadPool::Worker&);
 
   // For sampling.
   Peak (*find_peak)(std::span<const float> scores);

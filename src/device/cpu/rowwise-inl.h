@@ -155,10 +155,13 @@ void activate(const op::Activate& activate, Range values) {
   const Activation activation = activate.activation;
   const float* in = host_row(activate.in, 0) + values.begin;
   float* out = host_row(activate.out, 0) + values.begin;
+  if (activation.kind == Activation::Kind::scale) {
+    return scale_row(in, activation.factor, out, values.size());
+  }
   for_each_vector(values.size(), [&](auto d, int64_t i) HWY_ATTR {
     const auto x = hn::LoadU(d, in + i);
     const bool is_gelu = activation.kind == Activation::Kind::gelu;
-    hn::StoreU(is_gelu ? gelu(d, x) : soft_capped(d, x, activation.cap), d, out + i);
+    hn::StoreU(is_gelu ? gelu(d, x) : soft_capped(d, x, activation.factor), d, out + i);
   });
 }
 

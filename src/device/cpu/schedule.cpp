@@ -16,6 +16,7 @@ constexpr int64_t kFewRows = 2;
 struct Access {
   std::vector<Region> reads;
   std::vector<Region> writes;
+  bool is_unknown = false;
 };
 
 // Stands for the part of the workspace that holds staged inputs or the scratch of experts. Its size
@@ -68,6 +69,8 @@ Access access_of(const Op& operation, bool rowwise, const Region& workspace) {
                  [](const op::Combine& c) {
                    return Access{{c.other.region, c.in.region}, {c.out.region}};
                  },
+                 [](const op::Multiply& /*product*/) { return Access{.is_unknown = true}; },
+                 [](const rule::Any& /*rule*/) { return Access{.is_unknown = true}; },
                  [](const op::Discard& /*discard*/) { return Access{}; },
                  [](const auto& unary) {
                    return Access{{unary.in.region}, {unary.out.region}};
@@ -82,7 +85,8 @@ bool overlap(const std::vector<Region>& some, const std::vector<Region>& others)
 }
 
 bool conflict(const Access& a, const Access& b) {
-  return overlap(a.writes, b.reads) || overlap(a.reads, b.writes) || overlap(a.writes, b.writes);
+  return a.is_unknown || b.is_unknown || overlap(a.writes, b.reads) || overlap(a.reads, b.writes) ||
+         overlap(a.writes, b.writes);
 }
 
 void store_rows(const op::Attention& attention, const HostCall& call, Range rows) {
@@ -168,6 +172,8 @@ void perform(const Kernels& kernels, const Op& operation, bool rowwise, const Te
             if (team.worker.index() == 0) group_by_expert(kernels, experts, team);
           },
           [&](const op::Mix& mix) { kernels.mix(mix, call, mine(mix.out)); },
+          [&](const op::Multiply& product) { kernels.multiply(product, team); },
+          [&](const rule::Any& any) { kernels.follow(any, team.worker); },
           [](const op::Discard& /*discard*/) {}},
       operation);
 }
@@ -187,14 +193,18 @@ Schedule::Schedule(const std::vector<Op>& ops, const CallRegions& regions) : reg
     }
     const auto* experts = std::get_if<op::Experts>(&operation);
     // One row of logits is long enough to share.
-    const bool rowwise = linear == nullptr && !std::holds_alternative<op::Activate>(operation);
+    const bool rowwise = linear == nullptr && !std::holds_alternative<op::Activate>(operation) &&
+                         !has_own_sizes(operation);
     tasks_.push_back({operation, rowwise});
     if (experts != nullptr || std::holds_alternative<op::Attention>(operation)) {
       tasks_.push_back({operation, false});
     }
     if (experts != nullptr) experts_.emplace_back(experts->shape(), experts->out.rows);
     const Access access = access_of(operation, false, regions_.workspace);
-    if (staged != nullptr && overlap(access.writes, {staged->in.region, kStaged})) staged = nullptr;
+    if (staged != nullptr &&
+        conflict({{}, access.writes, access.is_unknown}, {{staged->in.region, kStaged}})) {
+      staged = nullptr;
+    }
   }
   counters_ = std::vector<Counter>(tasks_.size());
   place_barriers(false);

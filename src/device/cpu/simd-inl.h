@@ -104,20 +104,25 @@ HWY_INLINE Extremes extremes_of(const float* values, int64_t count) {
           hn::AllTrue(d, hn::Eq(zero_if_finite, hn::Zero(d)))};
 }
 
+// Adding this leaves the nearest integer, plus the exponent's bias, in the lowest bits.
+constexpr float kExponentRounder = 0x1.8p23F + 127;
+constexpr float kLog2[] = {0.693359375F, -2.12194440e-4F};  // In two parts.
+constexpr float kExponentialSeries[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
+constexpr float kHighestTerm = 1.0F / 5040;
+
 /// e^x within two ulps. Unlike Highway's, it keeps a NaN, which must reach the logits to be seen,
 /// and it gives no subnormals, which are slow.
 template <class D>
 HWY_INLINE hn::Vec<D> exponential(D d, hn::Vec<D> x) {
-  // Adding this leaves the nearest integer, plus the exponent's bias, in the lowest bits.
-  const auto rounder = hn::Set(d, 0x1.8p23F + 127);
+  const auto rounder = hn::Set(d, kExponentRounder);
   const auto rounded = hn::MulAdd(x, hn::Set(d, 1.44269504F), rounder);
   const auto power = hn::Sub(rounded, rounder);
-  auto rest = hn::NegMulAdd(power, hn::Set(d, 0.693359375F), x);  // ln 2, in two parts
-  rest = hn::NegMulAdd(power, hn::Set(d, -2.12194440e-4F), rest);
+  auto rest = hn::NegMulAdd(power, hn::Set(d, kLog2[0]), x);
+  rest = hn::NegMulAdd(power, hn::Set(d, kLog2[1]), rest);
 
-  auto series = hn::Set(d, 1.0F / 5040);
+  auto series = hn::Set(d, kHighestTerm);
   SHARDFIT_UNROLLED
-  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+  for (const float term : kExponentialSeries) {
     series = hn::MulAdd(series, rest, hn::Set(d, term));
   }
   const auto scale = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<D>(), rounded));

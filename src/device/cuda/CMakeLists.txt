@@ -1,6 +1,6 @@
 target_sources(shardfit_device PRIVATE
-  cuda_device.cpp driver.cpp experts.cpp fusion.cpp gpu.cpp launcher.cpp memory.cpp program.cpp
-  self_test.cpp stream.cpp)
+  cuda_device.cpp driver.cpp experts.cpp fusion.cpp gpu.cpp launcher.cpp memory.cpp multiply.cpp
+  program.cpp self_test.cpp stream.cpp)
 target_link_libraries(shardfit_device PRIVATE ${CMAKE_DL_LIBS})
 
 include(plugin/Sources.cmake)

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <variant>
 
+#include "device/rules.h"
 #include "device/sampling.h"
 #include "encoding/kv_layout.h"
 #include "encoding/matrix.h"
@@ -277,6 +278,7 @@ struct DecodeTile {
   int rows = 0;
   Encoding encoding = Encoding::f32;
   std::byte* out = nullptr;
+  bool unscrambles = false;  ///< It gives f32, and puts reordered columns in their true order.
 };
 
 /// Rounds keys and values into the cache. With angles it rotates the keys on their way, and the
@@ -334,7 +336,7 @@ using KernelCall =
     std::variant<call::Embed, call::Norm, call::Rope, call::Round, call::Reorder, call::Select,
                  call::Copy, call::Activate, call::Route, call::SortRows, call::Gate, call::Mix,
                  call::Finish, call::Product, call::Narrow, call::DecodeTile, call::Store,
-                 call::Attend, call::Sample, call::Scan, call::Checksum>;
+                 call::Attend, call::Sample, call::Scan, call::Checksum, rule::Any>;
 
 /// For cuBLAS: out = in times the transposed weights, summed in floats.
 struct Gemm {
@@ -347,6 +349,26 @@ struct Gemm {
   int columns = 0;
   float* out = nullptr;
   int stride = 0;
+};
+
+/// An `op::Multiply` of floats.
+struct FloatGemm {
+  struct Side {
+    float* data = nullptr;
+    int stride = 0;
+    int64_t batch_stride = 0;
+    bool transposed = false;
+  };
+
+  Side left;
+  Side right;
+  Side out;
+  int rows = 0;
+  int columns = 0;
+  int depth = 0;
+  int batch = 1;
+  bool adds = false;
+  bool may_round = false;
 };
 
 }  // namespace shardfit::cuda

@@ -37,6 +37,8 @@ struct Launcher {
   void operator()(const op::Combine& combine) const;
   void operator()(const op::Select& select) const;
   void operator()(const op::Copy& copy) const;
+  void operator()(const op::Multiply& product) const;
+  void operator()(const rule::Any& any) const { launch(any); }
   void operator()(const Products& products) const;
   void operator()(const RotatedAttention& rotated) const;
 

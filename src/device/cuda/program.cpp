@@ -27,6 +27,7 @@ GpuProgram::GpuProgram(const std::vector<Op>& ops, const CallRegions& regions)
     : tasks_(fuse(ops)),
       regions_(regions),
       uses_graphs_(tasks_.size() >= kLeastTasksInGraph &&
+                   std::ranges::none_of(ops, has_own_sizes) &&
                    std::ranges::none_of(tasks_, [&](const Task& task) {
                      return waits_for_host(task, regions.workspace);
                    })) {}

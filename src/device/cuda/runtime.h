@@ -76,6 +76,7 @@ class Runtime {
   virtual Status create_blas(StreamHandle* stream, BlasHandle** blas) = 0;
   virtual Status destroy_blas(BlasHandle* blas) = 0;
   virtual Status multiply(const Gemm& gemm, BlasHandle* blas) = 0;
+  virtual Status multiply_floats(const FloatGemm& gemm, BlasHandle* blas) = 0;
 
  protected:
   ~Runtime() = default;

@@ -154,7 +154,9 @@ void apply(const op::Activate& activate, const HostCall& call) {
   for (int64_t i = 0; i < call.rows(activate.out) * activate.out.width; ++i) {
     const double x = host_row(activate.in, 0)[i];
     host_row(activate.out, 0)[i] = static_cast<float>(
-        activation.kind == Activation::Kind::gelu ? gelu(x) : capped(x, activation.cap));
+        activation.kind == Activation::Kind::gelu    ? gelu(x)
+        : activation.kind == Activation::Kind::scale ? activation.factor * x
+                                                     : capped(x, activation.factor));
   }
 }
 
@@ -252,6 +254,14 @@ void apply(const op::Copy& copy, const HostCall& call) {
           copy.columns.contains(from) ? host_row(copy.in, row)[from] : 0;
     }
   }
+}
+
+void apply(const op::Multiply& product, const HostCall& /*call*/) {
+  multiply(product);
+}
+
+void apply(const rule::Any& any, const HostCall& /*call*/) {
+  follow(any);
 }
 
 void apply(const op::Discard& /*discard*/, const HostCall& /*call*/) {}

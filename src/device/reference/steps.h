@@ -9,6 +9,9 @@ namespace shardfit::reference {
 /// Runs one operation in the most obvious way, summing in doubles.
 void run(const Op& operation, const HostCall& call);
 
+void multiply(const op::Multiply& product);
+void follow(const rule::Any& any);
+
 std::vector<float> decoded_row(const Weight& weight, int64_t row);
 
 /// What one expert makes of the tokens that chose it. Each array has a row for each of them.

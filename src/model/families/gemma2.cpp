@@ -22,7 +22,8 @@ Spec read_gemma(const JsonField& config, int64_t vocabulary, int64_t max_positio
                                     .kv_heads = 4,
                                     .head_dim = 256,
                                     .max_positions = max_positions,
-                                    .tied = true});
+                                    .tied = true,
+                                    .padding = 0});
   require_false(config["use_bidirectional_attention"]);
   spec.gate = read_gate(config["hidden_activation"], "gelu_pytorch_tanh");
   read_attention_bias(config, false, spec);

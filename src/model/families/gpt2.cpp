@@ -39,6 +39,7 @@ Spec gpt2(const JsonField& config) {
     layer.rotary.reset();
   }
   spec.gate = Epilogue::none;
+  spec.padding = -1;
   spec.builtin_tp_plan.clear();
   spec.norm.centred = spec.learned_positions = spec.conv1d = true;
   spec.names = {.body = "transformer",

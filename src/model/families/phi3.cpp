@@ -3,9 +3,12 @@
 namespace shardfit::family {
 
 Spec phi3(const JsonField& config) {
-  Spec spec = read_decoder(
-      config,
-      {.vocabulary = 32'064, .hidden = 3072, .ffn = 8192, .max_positions = 4096, .epsilon = 1e-5});
+  Spec spec = read_decoder(config, {.vocabulary = 32'064,
+                                    .hidden = 3072,
+                                    .ffn = 8192,
+                                    .max_positions = 4096,
+                                    .epsilon = 1e-5,
+                                    .padding = 32'000});
   spec.gate = read_gate(config["hidden_act"]);
   RotarySettings rotary(config, 10'000);
   rotary.may_be_partial = true;

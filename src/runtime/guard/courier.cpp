@@ -14,6 +14,7 @@ std::set<Courier::Way> Courier::ways_of(const Placement& placement) {
       for (const int source : {before, home.store()}) {
         if (source != runner && source != Home::kOnDisk) ways.emplace(source, runner);
       }
+      if (placement.sizing.training && before != runner) ways.emplace(runner, before);
       before = runner;
     }
   }

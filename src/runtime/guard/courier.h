@@ -16,7 +16,7 @@ class Courier {
   /// From one device to another, by their places in the list.
   using Way = std::pair<int, int>;
 
-  /// The ways that a placement's activations and lent weights take.
+  /// The ways that a placement's activations, gradients and lent weights take.
   static std::set<Way> ways_of(const Placement& placement);
 
   /// A device may be null. They must outlive this.

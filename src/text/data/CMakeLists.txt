@@ -1,2 +1,2 @@
 target_sources(shardfit_text PRIVATE
-  codec.cpp csv_rows.cpp dataset.cpp json_rows.cpp row.cpp text_file.cpp)
+  answers.cpp codec.cpp csv_rows.cpp dataset.cpp json_rows.cpp row.cpp text_file.cpp)

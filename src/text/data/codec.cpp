@@ -1,9 +1,11 @@
 #include "text/codec.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "text/data/answers.h"
 
 namespace shardfit::text {
 namespace {
@@ -13,10 +15,27 @@ constexpr const char* kTokenizerFile = "tokenizer.json";
 Conversation as_conversation(const Row::Prompt& row, RowUse use) {
   Json::Array messages;
   messages.emplace_back(Json::Object{{"role", "user"}, {"content", row.prompt}});
-  if (row.completion && use == RowUse::score) {
+  if (row.completion && use != RowUse::generate) {
     messages.emplace_back(Json::Object{{"role", "assistant"}, {"content", *row.completion}});
   }
   return {.messages = std::move(messages)};
+}
+
+std::vector<bool> labelled(const Row& row, std::span<const TokenId> ids) {
+  constexpr int64_t kIgnored = -100;
+  const std::string where = row.where + ": 'labels'";
+  const auto* labels = row.labels.get_if<Json::Array>();
+  if (labels == nullptr || labels->size() != std::get<Row::Ids>(row.content).size()) {
+    fail("{} must be a list as long as 'input_ids'", where);
+  }
+  std::vector<bool> answers(ids.size());
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const double label = JsonField((*labels)[i], where).number();
+    answers[i] = label == ids[i];
+    if (!answers[i] && label != kIgnored)
+      fail("{} must repeat 'input_ids', or be -100, but has {} at index {}", where, label, i);
+  }
+  return answers;
 }
 
 }  // namespace
@@ -49,7 +68,7 @@ struct Codec::State {
     if (!std::exchange(warned_of_no_template, true)) {
       reporter.warn("the model has no chat template, so prompts are fed as plain text");
     }
-    return use == RowUse::score ? row.prompt + row.completion.value_or("") : row.prompt;
+    return use != RowUse::generate ? row.prompt + row.completion.value_or("") : row.prompt;
   }
 };
 
@@ -98,6 +117,39 @@ std::vector<TokenId> Codec::encode(const Row& row, RowUse use) {
   } catch (const InputError& error) {
     fail("{}: {}", row.where, error.what());
   }
+}
+
+std::vector<bool> Codec::answers(const Row& row, std::span<const TokenId> ids) {
+  if (std::holds_alternative<Row::Text>(row.content)) return {};
+  if (std::holds_alternative<Row::Ids>(row.content))
+    return row.labels.is_null() ? std::vector<bool>() : labelled(row, ids);
+  // A token that straddles the edge of an answer counts as coming after it.
+  const auto tokens_before = [&](std::string_view start, SpecialTokens special) {
+    return std::ranges::mismatch(ids, tokenizer().encode(start, special)).in1 - ids.begin();
+  };
+  std::vector<bool> marks(ids.size());
+  const auto* prompt = std::get_if<Row::Prompt>(&row.content);
+  const ChatTemplate* chat = state_->find_template();
+  if (chat == nullptr) {
+    std::fill(marks.begin() + tokens_before(prompt->prompt, SpecialTokens::with), marks.end(),
+              true);
+    return marks;
+  }
+  try {
+    const Conversation conversation = prompt != nullptr ? as_conversation(*prompt, RowUse::train)
+                                                        : std::get<Conversation>(row.content);
+    const std::string text = chat->render(conversation, false);
+    for (const Range answer : find_answers(*chat, conversation, text)) {
+      const int64_t first = tokens_before(text.substr(0, answer.begin), SpecialTokens::without);
+      if (first == std::ssize(ids)) break;
+      const int64_t end =
+          std::max(first, tokens_before(text.substr(0, answer.end), SpecialTokens::without));
+      std::fill(marks.begin() + first, marks.begin() + end, true);
+    }
+  } catch (const InputError& error) {
+    fail("{}: {}", row.where, error.what());
+  }
+  return marks;
 }
 
 std::vector<std::string> Codec::file_names() {

@@ -14,18 +14,24 @@ namespace {
 
 class RowSamples final : public SampleReader {
  public:
-  RowSamples(std::unique_ptr<RowReader> rows, std::string name, Codec& codec, size_t max_length)
-      : rows_(std::move(rows)), name_(std::move(name)), codec_(codec), max_length_(max_length) {}
+  RowSamples(std::unique_ptr<RowReader> rows, std::string name, Codec& codec, size_t max_length,
+             RowUse use)
+      : rows_(std::move(rows)),
+        name_(std::move(name)),
+        codec_(codec),
+        max_length_(max_length),
+        use_(use) {}
 
   std::optional<Sample> next() override {
     std::optional<Row> row = rows_->next();
     if (!row && !started_) fail("{} has no rows; a data set needs at least one", name_);
     if (!row) return std::nullopt;
     started_ = true;
-    const std::vector<TokenId> ids = codec_.encode(*row, RowUse::score);
+    const std::vector<TokenId> ids = codec_.encode(*row, use_);
     // A copy, so that a sample that is kept does not hold the memory of all its row.
-    return Sample{{ids.data(), ids.data() + std::min(ids.size(), max_length_)},
-                  std::move(row->where)};
+    Sample sample{{ids.data(), ids.data() + std::min(ids.size(), max_length_)}, row->where};
+    if (use_ == RowUse::train) sample.answers = codec_.answers(*row, sample.ids);
+    return sample;
   }
 
  private:
@@ -33,6 +39,7 @@ class RowSamples final : public SampleReader {
   std::string name_;
   Codec& codec_;
   size_t max_length_;
+  RowUse use_;
   bool started_ = false;
 };
 
@@ -102,7 +109,8 @@ Format find_format(const fs::path& path, TextFile& file, const Reporter& reporte
 }  // namespace
 
 std::unique_ptr<SampleReader> open_dataset(const std::filesystem::path& path, Codec& codec,
-                                           int64_t max_length, const Reporter& reporter) {
+                                           int64_t max_length, const Reporter& reporter,
+                                           RowUse use) {
   if (max_length < 1) fail("the length of a sample must be at least 1 token, not {}", max_length);
   TextFile file(path);
   const Format format = find_format(path, file, reporter);
@@ -113,7 +121,7 @@ std::unique_ptr<SampleReader> open_dataset(const std::filesystem::path& path, Co
   auto rows = format == Format::json
                   ? read_json_rows(std::move(file))
                   : read_csv_rows(std::move(file), format == Format::tsv ? '\t' : ',');
-  return std::make_unique<RowSamples>(std::move(rows), std::move(name), codec, max_length);
+  return std::make_unique<RowSamples>(std::move(rows), std::move(name), codec, max_length, use);
 }
 
 }  // namespace shardfit::text

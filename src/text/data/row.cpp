@@ -131,7 +131,9 @@ Row parse_row(const Json& object, std::string where) {
 
   if (key == "text") return {Row::Text{row[key].string()}, std::move(where)};
   if (key == "messages") return {parse_conversation(row), std::move(where)};
-  if (key == "input_ids") return {parse_ids(row[key]), std::move(where)};
+  if (key == "input_ids")
+    return {parse_ids(row[key]), std::move(where),
+            row["labels"].given() ? row["labels"].json() : Json()};
   Row::Prompt prompt{.prompt = row[key].string()};
   if (row["completion"].given()) prompt.completion = row["completion"].string();
   return {std::move(prompt), std::move(where)};

@@ -1,4 +1,4 @@
-add_library(step_table OBJECT rank_table_test.cpp step_table_test.cpp)
+add_library(step_table OBJECT rank_table_test.cpp step_table_test.cpp training_table_test.cpp)
 target_link_libraries(step_table PUBLIC shardfit_device GTest::gtest)
 target_compile_options(step_table PRIVATE -O0)
 

@@ -137,6 +137,7 @@ TEST_P(StepTable, RowWiseStepsOfOtherForms) {
         for (const Rows rows : {Rows::tokens, Rows::outputs, Rows::logits}) {
           steps.activate({Activation::Kind::gelu}, width + 1, rows);
           steps.activate({Activation::Kind::soft_cap, 30}, width + 1, rows);
+          steps.activate({Activation::Kind::scale, 1.5F}, width + 1, rows);
         }
         steps.mix(width + 1, 1);
         steps.mix(width, 3, Rows::outputs);

@@ -2,13 +2,14 @@
 get_filename_component(shardfit_root ${CMAKE_CURRENT_LIST_DIR}/../../../.. ABSOLUTE)
 set(SHARDFIT_PLUGIN_INCLUDES ${shardfit_root}/src)
 set(SHARDFIT_PLUGIN_SOURCES
-    attention.cu experts.cu memory.cu product.cu round.cu rowwise.cu runtime.cpp sampling.cu
-    store.cu tiles.cu)
+    attention.cu experts.cu memory.cu product.cu round.cu rowwise.cu rules.cu runtime.cpp
+    sampling.cu store.cu tiles.cu)
 list(TRANSFORM SHARDFIT_PLUGIN_SOURCES PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 
 # The program and the plug-in must agree on these headers, so their digest is the version.
 set(digests "")
-foreach(header device/checksum.h device/cuda/calls.h device/cuda/runtime.h device/sampling.h
+foreach(header device/checksum.h device/cuda/calls.h device/cuda/runtime.h device/region.h
+               device/rules.h device/sampling.h encoding/training_shapes.h
                encoding/expert_shape.h encoding/gpu_workspace.h encoding/kv_layout.h
                encoding/matrix.h encoding/operands.h)
   file(SHA256 ${shardfit_root}/src/${header} digest)

@@ -27,5 +27,6 @@ cudaError_t launch(const call::Attend& attend, cudaStream_t stream);
 cudaError_t launch(const call::Sample& sample, cudaStream_t stream);
 cudaError_t launch(const call::Scan& scan, cudaStream_t stream);
 cudaError_t launch(const call::Checksum& checksum, cudaStream_t stream);
+cudaError_t launch(const rule::Any& any, cudaStream_t stream);
 
 }  // namespace shardfit::cuda

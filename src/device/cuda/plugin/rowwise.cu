@@ -56,8 +56,10 @@ __global__ void activate_values(const __grid_constant__ call::Activate activate)
   const Activation& activation = activate.activation;
   for_each_item(activate.count, [&](int64_t i) {
     const float x = activate.in[i];
-    activate.out[i] =
-        activation.kind == Activation::Kind::gelu ? gelu(x) : soft_capped(x, activation.cap);
+    activate.out[i] = activation.kind == Activation::Kind::gelu ? gelu(x)
+                      : activation.kind == Activation::Kind::scale
+                          ? activation.factor * x
+                          : soft_capped(x, activation.factor);
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <tuple>
 
 #include "device/cuda/plugin/launch.h"
 
@@ -213,6 +214,19 @@ class NvidiaRuntime final : public Runtime {
                    gemm.columns, &one, gemm.weights, type, gemm.columns, gemm.in, type,
                    gemm.columns, &zero, gemm.out, CUDA_R_32F, gemm.stride, sums,
                    CUBLAS_GEMM_DEFAULT);
+  }
+
+  Status multiply_floats(const FloatGemm& gemm, BlasHandle* blas) override {
+    const float one = 1;
+    const float kept = gemm.adds ? 1 : 0;
+    const auto& [left, right, out] = std::tie(gemm.left, gemm.right, gemm.out);
+    return CHECKED(
+        cublasGemmStridedBatchedEx, native(blas), right.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
+        left.transposed ? CUBLAS_OP_T : CUBLAS_OP_N, gemm.columns, gemm.rows, gemm.depth, &one,
+        right.data, CUDA_R_32F, right.stride, right.batch_stride, left.data, CUDA_R_32F,
+        left.stride, left.batch_stride, &kept, out.data, CUDA_R_32F, out.stride, out.batch_stride,
+        gemm.batch, gemm.may_round ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+        CUBLAS_GEMM_DEFAULT);
   }
 };
 

@@ -63,6 +63,13 @@ __global__ void decode_rows(const __grid_constant__ call::DecodeTile tile) {
   });
 }
 
+__global__ void unscramble_rows(const __grid_constant__ call::DecodeTile tile) {
+  const AnyRow row(tile.weight, tile.first_row + static_cast<int>(blockIdx.x));
+  const auto columns = static_cast<int>(tile.weight.matrix.columns);
+  float* out = reinterpret_cast<float*>(tile.out) + int64_t{blockIdx.x} * columns;
+  for_each_in_block(columns, [&](int i) { out[tile.weight.order[i]] = row.load(i); });
+}
+
 // A block takes a run of one row, so that no thread divides.
 constexpr int kFinishThreads = 256;
 constexpr int kFinishRun = 4 * kFinishThreads;
@@ -84,6 +91,10 @@ cudaError_t launch(const call::Narrow& narrow, cudaStream_t stream) {
 }
 
 cudaError_t launch(const call::DecodeTile& tile, cudaStream_t stream) {
+  if (tile.unscrambles) {
+    return start(unscramble_rows, grid_for_rows(tile.rows, tile.weight.matrix.columns), stream,
+                 tile);
+  }
   return with_reader(tile.weight, [&](auto reader) {
     using Row = typename decltype(reader)::Type;
     const Grid grid = grid_for_rows(tile.rows, tile.weight.matrix.columns / Row::kWidth);

@@ -1,4 +1,4 @@
-#include "compress/output_folder.h"
+#include "checkpoint/output_folder.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -11,7 +11,9 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
-#include "compress/side_files.h"
+#include "checkpoint/adapter_files.h"
+#include "checkpoint/side_files.h"
+#include "shardfit/size.h"
 
 namespace shardfit {
 namespace {
@@ -39,7 +41,7 @@ std::vector<fs::path> names_in(const fs::path& folder) {
   std::error_code error;
   std::vector<fs::path> names;
   for (const auto& entry : fs::directory_iterator(folder, error)) {
-    if (entry.path().filename() != kStage) names.push_back(entry.path().filename());
+    if (!entry.path().native().ends_with(kStage)) names.push_back(entry.path().filename());
   }
   check(error, "list", folder);
   return names;
@@ -54,9 +56,11 @@ bool is_within(const fs::path& path, const fs::path& folder) {
   return false;
 }
 
-void check_existing(const fs::path& target, bool overwrite, const fs::path& source) {
+void check_existing(const fs::path& target, const OutputFolder::Claim& claim) {
+  const fs::path& source = claim.source;
   const std::string shown = printable(target.string());
   if (!fs::is_directory(target)) fail("--output {} exists and is no folder; name another", shown);
+  const bool is_model = claim.contents == OutputFolder::Contents::model;
   // The source's files may be links that lead there.
   const auto lies_there = [&](const fs::path& name) {
     return !fs::is_directory(source / name) && is_within(source / name, target);
@@ -64,10 +68,15 @@ void check_existing(const fs::path& target, bool overwrite, const fs::path& sour
   if (is_within(source, target) || std::ranges::any_of(names_in(source), lies_there)) {
     fail("--output {} holds the model that is being read; name another folder", shown);
   }
-  if (!overwrite && !names_in(target).empty()) {
-    fail("{} exists; pass --overwrite to replace the model in it", shown);
+  if (!claim.overwrite && !names_in(target).empty()) {
+    fail("{} exists; pass --overwrite to replace the {} in it", shown,
+         is_model ? "model" : "adapter");
   }
-  if (fs::exists(target / "adapter_config.json")) {
+  if (!is_model && fs::exists(target / kConfig)) {
+    fail("--output {} holds a model, for which loaders would take the adapter; name another folder",
+         shown);
+  }
+  if (is_model && fs::exists(target / AdapterConfig::kFile)) {
     fail(
         "--output {} holds an adapter, which loaders would take for the model; name another folder",
         shown);
@@ -92,20 +101,41 @@ void sync_folder(const fs::path& folder) {
   }
 }
 
+// The files of a run that is resumed have holes.
+uint64_t bytes_on_disk(const fs::path& folder) {
+  constexpr uint64_t kBlock = 512;
+  uint64_t bytes = 0;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    if (struct stat file{}; ::stat(entry.path().c_str(), &file) == 0)
+      bytes += kBlock * file.st_blocks;
+  }
+  return bytes;
+}
+
 }  // namespace
 
-OutputFolder::OutputFolder(const fs::path& target, bool overwrite, const fs::path& source,
-                           bool resume)
-    : target_(resolved(target)), exists_(fs::exists(fs::symlink_status(target_))) {
-  if (exists_) check_existing(target_, overwrite, source);
+void require_room(const fs::path& folder, uint64_t needed) {
+  const uint64_t room = fs::space(folder).available + bytes_on_disk(folder);
+  if (room < needed) {
+    fail<IoError>(
+        "the output needs {} of disk space in {}, where {} is free; name another --output",
+        format_size(needed), printable(folder.parent_path().string()), format_size(room));
+  }
+}
+
+OutputFolder::OutputFolder(const fs::path& target, const Claim& claim)
+    : target_(resolved(target)), contents_(claim.contents) {
+  if (std::error_code later; claim.appears_at_once) fs::create_directories(target_, later);
+  exists_ = fs::exists(fs::symlink_status(target_));
+  if (exists_) check_existing(target_, claim);
   // Inside an old folder, as that may be a mount point or the only place that can be written.
   const fs::path beside =
       target_.parent_path() / fmt::format(".{}{}", target_.filename().string(), kStage);
   stage_ = beside;
   if (exists_ && !has_saved_state()) stage_ = target_ / kStage;
   lock_stage();
-  if (has_saved_state() && resume) return;
-  if (has_saved_state() && !overwrite) {
+  if (has_saved_state() && claim.resume) return;
+  if (has_saved_state() && !claim.overwrite) {
     fail(
         "an unfinished run has saved its state in {}; pass --resume to go on, or --overwrite to "
         "start again",
@@ -161,6 +191,10 @@ void OutputFolder::copy(const fs::path& from, const fs::path& name) const {
   target.sync();
 }
 
+void OutputFolder::adopt(const fs::path& folder) const {
+  for (const fs::path& name : names_in(folder)) move(folder / name, stage_ / name);
+}
+
 void OutputFolder::commit() {
   const auto whole = Unfinished::hold_off();
   erase(workshop());
@@ -180,24 +214,27 @@ void OutputFolder::commit() {
 void OutputFolder::replace_model() const {
   const std::vector<fs::path> old = names_in(target_);
   const std::vector<fs::path> fresh = names_in(stage_);
-  const bool held_model = std::ranges::count(old, kConfig) > 0 ||
-                          std::ranges::any_of(old, is_weight_file, &fs::path::native);
+  const fs::path config = contents_ == Contents::model ? kConfig : AdapterConfig::kFile;
+  const bool held_model =
+      contents_ == Contents::model && (std::ranges::count(old, kConfig) > 0 ||
+                                       std::ranges::any_of(old, is_weight_file, &fs::path::native));
   // A file of the same name that loaders do not read, such as a README, may be the user's own.
   const auto goes = [&](const fs::path& name) {
     if (std::ranges::count(fresh, name) == 0) return held_model && is_model_file(name.native());
-    return is_model_file(name.native()) || is_model_code(name.native());
+    return name.native().starts_with("adapter") || is_model_file(name.native()) ||
+           is_model_code(name.native());
   };
   const fs::path aside = stage_ / kStage;
   std::vector<std::pair<fs::path, fs::path>> moves;
   for (const fs::path& name : old) {
     if (!goes(name) || (is_model_code(name.native()) && fs::is_directory(target_ / name))) continue;
-    moves.emplace(name == kConfig ? moves.begin() : moves.end(), target_ / name, aside / name);
+    moves.emplace(name == config ? moves.begin() : moves.end(), target_ / name, aside / name);
   }
   for (const fs::path& name : fresh) {
     const bool is_free = goes(name) || std::ranges::count(old, name) == 0;
-    if (name != kConfig && is_free) moves.emplace_back(stage_ / name, target_ / name);
+    if (name != config && is_free) moves.emplace_back(stage_ / name, target_ / name);
   }
-  moves.emplace_back(stage_ / kConfig, target_ / kConfig);
+  moves.emplace_back(stage_ / config, target_ / config);
 
   erase(aside);
   fs::create_directory(aside);

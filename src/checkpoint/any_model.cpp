@@ -1,4 +1,4 @@
-#include "compress/any_model.h"
+#include "checkpoint/any_model.h"
 
 #include <algorithm>
 

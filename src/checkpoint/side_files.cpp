@@ -1,4 +1,4 @@
-#include "compress/side_files.h"
+#include "checkpoint/side_files.h"
 
 #include <algorithm>
 #include <array>
@@ -20,7 +20,8 @@ constexpr auto kUsualFiles = std::to_array<std::string_view>(
 bool holds_weights(std::string_view name) {
   constexpr auto kEndings = std::to_array<std::string_view>(
       {".safetensors", ".index.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack",
-       ".onnx", ".onnx_data", ".ot", ".tflite", "adapter_config.json", "quantize_config.json"});
+       ".onnx", ".onnx_data", ".ot", ".tflite", "adapter_config.json", "quantize_config.json",
+       "training_state.json"});
   return std::ranges::any_of(kEndings, [&](std::string_view end) { return name.ends_with(end); });
 }
 
@@ -59,23 +60,23 @@ bool is_model_code(std::string_view name) {
           name.starts_with("tokenization_"));
 }
 
-std::vector<fs::path> fetch_side_files(const AnyModel& model) {
+void copy_side_files(const AnyModel& model, const OutputFolder& output) {
   if (model.source().commit()) fetch_usual_files(model);
   const fs::path& folder = model.source().folder();
-  std::vector<fs::path> files;
   for (const fs::path& inside : {fs::path(), fs::path(kTemplates)}) {
     if (!fs::is_directory(folder / inside)) continue;
     for (const fs::directory_entry& entry : fs::directory_iterator(folder / inside)) {
       const std::string name = entry.path().filename();
-      if (name.starts_with('.') || name == "config.json" || holds_weights(name)) continue;
+      if (name.starts_with('.') || name == "config.json" || name == kRecipeFile ||
+          holds_weights(name))
+        continue;
       if (entry.is_regular_file()) {
-        files.push_back(inside / name);
+        output.copy(entry.path(), inside / name);
       } else if (is_model_file(name) && name != kTemplates) {
         model.source().size(name);  // Refuses a broken link.
       }
     }
   }
-  return files;
 }
 
 }  // namespace shardfit

@@ -1,4 +1,4 @@
-#include "compress/output_folder.h"
+#include "checkpoint/output_folder.h"
 
 #include "support/scratch.h"
 
@@ -23,7 +23,7 @@ class OutputFolderTest : public testing::Test {
 };
 
 TEST_F(OutputFolderTest, AppearsOnlyAtCommit) {
-  OutputFolder folder(target / "", false, source);
+  OutputFolder folder(target / "", {source});
   EXPECT_FALSE(fs::exists(target));
   finish(folder);
   EXPECT_EQ(read_file(target / "config.json", 9), "new");
@@ -31,20 +31,20 @@ TEST_F(OutputFolderTest, AppearsOnlyAtCommit) {
 }
 
 TEST_F(OutputFolderTest, LeavesNothingWithoutACommit) {
-  write_file(OutputFolder(target, false, source).path() / "part", "x");
+  write_file(OutputFolder(target, {source}).path() / "part", "x");
   EXPECT_EQ(entries(), 1);
 }
 
 TEST_F(OutputFolderTest, ASecondRunIsRefusedAndHarmsNothing) {
-  OutputFolder first(target, false, source);
+  OutputFolder first(target, {source});
   write_file(first.path() / "part", "x");
-  EXPECT_THAT(error_of([&] { OutputFolder(target, true, source); }), HasSubstr("another run"));
+  EXPECT_THAT(error_of([&] { OutputFolder(target, {source, true}); }), HasSubstr("another run"));
   finish(first);
   EXPECT_TRUE(fs::exists(target / "part"));
 }
 
 TEST_F(OutputFolderTest, KeepsAFolderThatAppearedMeanwhile) {
-  OutputFolder folder(target, false, source);
+  OutputFolder folder(target, {source});
   scratch.write("out/notes.txt", "mine");
   EXPECT_THROW(finish(folder), Error);
   EXPECT_EQ(read_file(target / "notes.txt", 9), "mine");

@@ -1,0 +1,250 @@
+#include "train/finetune.h"
+
+#include "api/files_source.h"
+#include "api/finetune.h"
+#include "api/job_state.h"
+#include "api/machine.h"
+#include "api/training_plan.h"
+#include "base/error.h"
+#include "base/strings.h"
+#include "hub/checksum.h"
+#include "model/tape.h"
+#include "runtime/executor.h"
+#include "runtime/open_devices.h"
+
+namespace shardfit {
+namespace {
+
+constexpr int64_t kUsualRank = 16;
+
+void check_placement(const FinetuneOptions& options, const PlacementOptions& placement,
+                     const Reporter& reporter) {
+  if (placement.tp != 1)
+    fail("finetune does not support --tp; ranks under mpirun share the batch instead");
+  if (placement.pp != 1)
+    fail("finetune does not support --pp; name several devices for a layer split");
+  if (placement.activations == Activations::checkpoint) {
+    fail("finetune does not support --activations checkpoint; pass float or auto");
+  }
+  if (options.full && (!placement.quantize.empty() || !placement.quantize_head.empty())) {
+    fail("--full trains weights as floats, so it cannot go with --quantize or --quantize-head");
+  }
+  if (placement.kv_cache) reporter.warn("--kv-cache has no effect on training");
+  if (placement.tp_plan != "auto") reporter.warn("--tp-plan has no effect on training");
+}
+
+PlacementOptions training_options_of(const Plan& plan) {
+  PlacementOptions options{.context = plan.trains ? std::optional(plan.context) : std::nullopt,
+                           .batch = plan.trains ? plan.batch : 1,
+                           .activations = plan.activations,
+                           .threads = plan.threads,
+                           .quantize = plan.quantize,
+                           .quantize_head = plan.quantize_head,
+                           .group_size = plan.group_size,
+                           .tp = plan.tp,
+                           .pp = plan.pp,
+                           .adapter = plan.adapter};
+  for (const DevicePlan& device : plan.devices)
+    options.max_memory[device.name] = device.budget_bytes;
+  return options;
+}
+
+/// From the options to the model that trains, its plan and its run.
+class TrainingJob {
+ public:
+  TrainingJob(const ModelFiles& files, FinetuneOptions options, PlacementOptions placement,
+              const Plan* given)
+      : source_(files),
+        files_(source_.files()),
+        options_(std::move(options)),
+        placement_(std::move(placement)),
+        given_(given) {
+    train::check_options(options_, !placement_.adapter.empty());
+    check_placement(options_, placement_, files_.reporter());
+    within("--batch", placement_.batch.value_or(1), 1, limits::kBatch);
+    if (!options_.max_seq_length) options_.max_seq_length = placement_.context;
+    placement_.context.reset();
+    if (options_.num_calibration_samples) fail("--num-calibration-samples needs --recipe");
+    describe();
+    if (options_.teacher.empty()) return;
+    teacher_.emplace(options_.teacher, "", files_.reporter());
+    if (const int64_t theirs = teacher_->spec().vocabulary; theirs != model_.spec.vocabulary) {
+      fail("--teacher has {} tokens, but the model has {}; they must share a vocabulary", theirs,
+           model_.spec.vocabulary);
+    }
+  }
+
+  Plan plan() {
+    const std::shared_ptr<Job::State> job = Job::State::current();
+    if (job) sit(job->seats(files_, placement_).front());
+    const int ranks = job ? job->processes().size() : 1;
+    if (!options_.dataset.empty()) read_examples(ranks);
+    return planned(examples_ ? examples_->longest() : train::sample_length(options_, model_.spec),
+                   ranks)
+        .plan;
+  }
+
+  FinetuneReport run(Transport& ranks, const FinetuneListener& listener) {
+    if (options_.dataset.empty()) fail("give --dataset FILE to train on");
+    if (const std::shared_ptr<Job::State> job = Job::State::current()) {
+      if (given_ != nullptr)
+        fail("under a launcher each process plans for itself; leave out --plan");
+      sit(seat_process(placement_, observe_machine(files_.reporter()), files_.program_bytes(),
+                       job->neighbours()));
+    }
+    std::vector<int64_t> sizes;
+    if (ranks.rank() == 0) {
+      read_examples(ranks.size());
+      sizes = {examples_->count(), examples_->longest()};
+    }
+    ranks.broadcast_list(sizes);
+    const auto fitting = [&] {
+      TrainingPlan found = planned(sizes[1], ranks.size());
+      if (!found.plan.fits) throw DoesNotFitError(found.plan);
+      check_devices_exist(found.placement);
+      return found;
+    };
+    fitting();  // A refusal should come before a download.
+    const AnyModel any(files_.shared_source(), {});
+    train::Finetuning run({options_, any, model_, adapter_config_,
+                           examples_ ? &*examples_ : nullptr, sizes[0],
+                           placement_.batch.value_or(1), ranks, files_.reporter()});
+    run.identify(origins());
+    describe();  // It is exact now that the weights are here.
+    const TrainingPlan placed = fitting();
+    if (listener.on_plan) listener.on_plan(placed.plan);
+    const Rig rig = source_.rig_for(placed.plan, options_.checks);
+    train::Site site(model_, placed.placement, rig, files_.fetch_weights(), files_.reporter());
+    std::optional<Executor> teacher;
+    if (teacher_) {
+      std::vector<File> shards = teacher_->fetch_weights();
+      const std::shared_ptr<const Description> model = teacher_->description();
+      teacher.emplace(model, placed.teacher.value(),
+                      open_devices(*model, placed.teacher.value(), rig), std::move(shards),
+                      files_.reporter(), rig.precautions);
+    }
+    return run.run(site, teacher ? &*teacher : nullptr, [&](const TrainingStep& step) {
+      rig.interposer->tokens += step.tokens;
+      if (listener.on_step && ranks.rank() == 0) listener.on_step(step);
+    });
+  }
+
+ private:
+  void describe() {
+    model_ = files_.unfused();
+    if (!options_.full) {
+      const AdapterFiles adapter =
+          placement_.adapter.empty() ? new_adapter_files() : given_adapter();
+      add_adapter(model_, adapter, files_.once());
+      adapter_config_ = adapter.config.document();
+    }
+    quantize_on_load(model_, {placement_.quantize, placement_.quantize_head, placement_.group_size},
+                     files_.once());
+    prepare_training(model_, options_.full);
+  }
+
+  AdapterFiles new_adapter_files() const {
+    const int64_t rank = options_.lora_rank.value_or(kUsualRank);
+    return {new_adapter(model_, rank, options_.lora_alpha.value_or(2.0 * static_cast<double>(rank)),
+                        options_.lora_targets, files_.name())};
+  }
+
+  AdapterFiles given_adapter() const {
+    AdapterFiles adapter = files_.open_adapter(placement_.adapter);
+    const auto require = [&](bool agrees, const char* flag) {
+      if (!agrees) fail("{} is not that of the --adapter, which keeps its own; leave it out", flag);
+    };
+    const double alpha = adapter.config.field("lora_alpha").number_or(8);
+    require(!options_.lora_rank || adapter.config.field("r").json() == *options_.lora_rank,
+            "--lora-rank");
+    require(options_.lora_alpha.value_or(alpha) == alpha, "--lora-alpha");
+    const JsonField targets = adapter.config.field("target_modules");
+    require(options_.lora_targets.empty() ||
+                (targets.is<Json::Array>() &&
+                 std::ranges::is_permutation(targets.items(), options_.lora_targets, {},
+                                             &JsonField::string)),
+            "--lora-targets");
+    if (adapter.config.field("lora_dropout").number_or(0) > 0) {
+      files_.once().warn("the adapter asks for lora_dropout, but training here has no dropout");
+    }
+    return adapter;
+  }
+
+  void read_examples(int ranks) {
+    examples_.emplace(options_, placement_.batch.value_or(1) * options_.grad_accum * ranks,
+                      model_.spec, files_.codec(), files_.reporter());
+  }
+
+  void sit(const Seat& seat) {
+    placement_.devices.clear();
+    placement_.max_memory = {{seat.device.name.text(), seat.device.bytes}};
+    placement_.threads = seat.threads;
+  }
+
+  TrainingPlan planned(int64_t context, int ranks) {
+    const Workload workload{.context = context,
+                            .least_context = 2,
+                            .input_bytes = (examples_ ? examples_->host_bytes() : 0) +
+                                           options_.grad_accum * placement_.batch.value_or(1) *
+                                               context * sizeof(TokenId)};
+    const Training training{options_.recompute, teacher_.has_value(), options_.full ? ranks : 1};
+    return TrainingPlan(
+        {files_, model_, teacher_ ? &*teacher_ : nullptr, placement_, given_, workload, training});
+  }
+
+  Json::Object origins() {
+    const File* adapter = model_.adapter.get();
+    const Json quantizing =
+        Json::Array{ascii_lower(placement_.quantize), ascii_lower(placement_.quantize_head),
+                    Json::or_null(placement_.group_size)};
+    return {{"another model", files_.weights_identity()},
+            {"another --quantize", quantizing},
+            {"another --adapter",
+             adapter != nullptr ? hub::digest_of(*adapter, 0, adapter->size()) : ""},
+            {"another --teacher", teacher_ ? teacher_->weights_identity() : ""}};
+  }
+
+  FilesSource source_;
+  ModelFiles::State& files_;
+  FinetuneOptions options_;
+  PlacementOptions placement_;
+  const Plan* given_;
+  Description model_;
+  Json adapter_config_;
+  std::optional<ModelFiles::State> teacher_;
+  std::optional<train::Examples> examples_;
+};
+
+}  // namespace
+
+void check_finetune(const ModelFiles& files, const FinetuneOptions& options,
+                    const PlacementOptions& placement) {
+  const TrainingJob job(files, options, placement, nullptr);
+}
+
+Plan ModelFiles::plan_finetune(const FinetuneOptions& options,
+                               const PlacementOptions& placement) const {
+  if (!options.recipe.empty())
+    fail("the stages of a --recipe cannot be planned before they run; plan each by its flags");
+  return TrainingJob(*this, options, placement, nullptr).plan();
+}
+
+FinetuneReport ModelFiles::finetune(const FinetuneOptions& options,
+                                    const PlacementOptions& placement,
+                                    const FinetuneListener& listener) const {
+  if (!options.recipe.empty()) return run_recipe(*this, options, placement, listener);
+  return Job::State::share_work("finetune", [&](Transport& ranks) {
+    return TrainingJob(*this, options, placement, nullptr).run(ranks, listener);
+  });
+}
+
+FinetuneReport ModelFiles::finetune(const FinetuneOptions& options, const Plan& plan,
+                                    const FinetuneListener& listener) const {
+  if (!options.recipe.empty()) fail("--plan is for one model, so it cannot go with --recipe");
+  state_->check_identity(plan);
+  return Job::State::share_work("finetune", [&](Transport& ranks) {
+    return TrainingJob(*this, options, training_options_of(plan), &plan).run(ranks, listener);
+  });
+}
+
+}  // namespace shardfit

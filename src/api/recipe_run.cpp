@@ -1,0 +1,235 @@
+#include "api/finetune.h"
+
+#include "api/files_source.h"
+#include "api/job_state.h"
+#include "base/error.h"
+#include "base/strings.h"
+#include "checkpoint/output_folder.h"
+#include "checkpoint/side_files.h"
+#include "compress/recipe.h"
+#include "compress/recipe_stages.h"
+#include "hub/checksum.h"
+#include "train/checkpoints.h"
+#include "train/examples.h"
+#include "train/schedule.h"
+
+namespace shardfit {
+namespace {
+
+class RecipeRun {
+ public:
+  RecipeRun(const ModelFiles& files, const FinetuneOptions& options,
+            const PlacementOptions& placement)
+      : files_(files),
+        original_(FilesSource(files).files()),
+        options_(options),
+        placement_(placement),
+        document_(read_recipe_document(options.recipe)),
+        parts_(recipe_parts(document_, printable(options.recipe.string()))),
+        job_(Job::State::current()) {
+    if (std::ranges::none_of(parts_, &RecipePart::trains)) {
+      fail("{} has no stage with run_type: train; compress runs such a recipe",
+           printable(options.recipe.string()));
+    }
+    if (!placement.adapter.empty() || !placement.quantize.empty() ||
+        !placement.quantize_head.empty()) {
+      fail("--recipe cannot go with --adapter, --quantize or --quantize-head");
+    }
+    if (options.dataset == "-" || fs::is_fifo(options.dataset))
+      fail("each stage reads --dataset, so it must be a file");
+    // A mistake in the flags or the data should not wait for the stages before it.
+    for (size_t index = 0; index < parts_.size(); ++index) {
+      if (parts_[index].trains) check_finetune(files, training(index, {}), placement);
+    }
+    if (options.dataset.empty()) fail("give --dataset FILE to train on");
+    if (leads()) train::Examples(options, 1, original_.spec(), original_.codec(), {});
+  }
+
+  FinetuneReport run(const FinetuneListener& listener) {
+    if (leads()) claim_output();
+    try {
+      return run_parts(listener);
+    } catch (const DoesNotFitError& error) {
+      drop_idle_state();
+      throw DoesNotFitError(with_resumable_suggestions(error.plan()));
+    } catch (const std::exception&) {
+      drop_idle_state();
+      throw;
+    }
+  }
+
+ private:
+  bool leads() const { return !job_ || job_->processes().rank() == 0; }
+  fs::path place_of(size_t index) const { return workshop_ / fmt::format("stage-{}", index + 1); }
+  static fs::path mark_of(const fs::path& place) { return place.string() + ".done"; }
+  std::string from_leader(const std::string& text) const {
+    return job_ ? job_->processes().broadcast_text(text) : text;
+  }
+
+  // If nothing is worth resuming, the next run should not need --overwrite.
+  void drop_idle_state() const {
+    if (!folder_) return;
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder_->workshop())) {
+      if (entry.is_directory() && !fs::is_empty(entry.path())) return;
+    }
+    fs::remove(folder_->workshop() / OutputFolder::kSavedState);
+  }
+
+  // A model that was quantized last stays so, unless --full is given.
+  FinetuneOptions training(size_t index, const fs::path& output) const {
+    FinetuneOptions options = options_;
+    options.recipe.clear();
+    options.num_calibration_samples.reset();
+    options.output = output;
+    options.overwrite = true;
+    options.resume = !train::checkpoint_steps(output).empty();
+    const bool is_last = index + 1 == parts_.size();
+    const bool asks_for_lora =
+        options.lora_rank || options.lora_alpha || !options.lora_targets.empty();
+    if (asks_for_lora && !is_last)
+      fail("an adapter can be trained only in a recipe's last stage; leave out the --lora flags");
+    const bool is_quantized =
+        index == 0 ? original_.spec().quantization.method != QuantMethod::none
+                   : !parts_[index - 1].trains &&
+                         !recipe_of(parts_[index - 1].document, "").quantizes.empty();
+    options.full |= !asks_for_lora && !(is_last && is_quantized);
+    return options;
+  }
+
+  std::string training_settings() const {
+    return Json(Json::Array{train::Schedule(options_, 0).identity(), Json::or_null(options_.steps),
+                            options_.full, Json::or_null(options_.lora_rank),
+                            Json::or_null(options_.lora_alpha),
+                            Json::array_of(options_.lora_targets), options_.teacher,
+                            placement_.batch.value_or(1) * options_.grad_accum})
+        .dump();
+  }
+
+  // Those that go with the stages that are done.
+  static Plan with_resumable_suggestions(Plan plan) {
+    std::erase_if(plan.suggestions, [](const Suggestion& some) {
+      return some.flags.front() == "--quantize" || some.flags.front() == "--max-seq-length";
+    });
+    for (Suggestion& some : plan.suggestions) some.flags.emplace_back("--resume");
+    return plan;
+  }
+
+  void compress(const ModelFiles& model, size_t index) const {
+    const fs::path recipe = place_of(index).string() + ".json";
+    if (leads()) write_file(recipe, parts_[index].document.dump());
+    from_leader("");
+    const bool needs_data = recipe_of(parts_[index].document, "").needs_data();
+    CompressOptions options{.output = place_of(index),
+                            .max_shard_size = options_.max_shard_size,
+                            .overwrite = true,
+                            .recipe = recipe};
+    if (needs_data) {
+      options.dataset = options_.dataset;
+      options.num_calibration_samples = options_.num_calibration_samples;
+      options.max_seq_length = options_.max_seq_length;
+      options.shuffle = options_.shuffle;
+      options.seed = options_.seed;
+      options.resume = is_resumed_;
+    }
+    model.compress(options, {.devices = placement_.devices,
+                             .max_memory = placement_.max_memory,
+                             .offload = placement_.offload,
+                             .threads = placement_.threads});
+  }
+
+  void claim_output() {
+    const bool writes_adapter_alone = parts_.size() == 1 && !training(0, {}).full;
+    folder_.emplace(
+        options_.output,
+        OutputFolder::Claim{original_.source().folder(), options_.overwrite, options_.resume,
+                            writes_adapter_alone ? OutputFolder::Contents::adapter
+                                                 : OutputFolder::Contents::model});
+    const File data = File::open_to_read(options_.dataset);
+    const std::string identity =
+        Json(Json::Object{{"format_version", 1},
+                          {"model", original_.weights_identity()},
+                          {"recipe", document_},
+                          {"dataset", hub::digest_of(data, 0, data.size())},
+                          {"samples", Json::Array{Json::or_null(options_.num_calibration_samples),
+                                                  Json::or_null(options_.max_seq_length),
+                                                  options_.shuffle, options_.seed}}})
+            .dump();
+    const fs::path saved = folder_->workshop() / OutputFolder::kSavedState;
+    is_resumed_ = fs::exists(saved);
+    if (is_resumed_ && read_file(saved, limits::kConfigBytes) != identity) {
+      fail(
+          "--resume: the saved stages are of another model, recipe or data set; pass --overwrite "
+          "without --resume to start again");
+    }
+    fs::create_directories(folder_->workshop());
+    folder_->save_state(identity);
+  }
+
+  FinetuneReport run_parts(const FinetuneListener& listener) {
+    workshop_ = from_leader(folder_ ? folder_->workshop().string() : "");
+    FinetuneReport report;
+    for (size_t index = 0; index < parts_.size(); ++index) {
+      const fs::path place = place_of(index);
+      const std::string settings = parts_[index].trains ? training_settings() : "";
+      const bool is_done = leads() && fs::exists(mark_of(place));
+      if (is_done && read_file(mark_of(place), limits::kConfigBytes) != settings) {
+        fail(
+            "--resume: stage {} was trained with other flags; pass --overwrite without --resume to "
+            "start again",
+            index + 1);
+      }
+      if (!from_leader(is_done ? "done" : "").empty()) continue;
+      const ModelFiles model =
+          index == 0 ? files_ : ModelFiles(place_of(index - 1), "", original_.reporter());
+      if (parts_[index].trains) {
+        report = model.finetune(training(index, place), placement_, listener);
+      } else {
+        compress(model, index);
+      }
+      if (leads()) write_file(mark_of(place), settings);
+    }
+    if (leads()) report.adapter = publish();
+    return report;
+  }
+
+  // An adapter goes into a folder of its own, inside the model that it is for.
+  fs::path publish() {
+    const size_t last = parts_.size() - 1;
+    const bool has_adapter = fs::exists(place_of(last) / AdapterConfig::kFile);
+    for (const int64_t step : train::checkpoint_steps(place_of(last)))
+      fs::remove_all(train::checkpoint_path(place_of(last), step));
+    const fs::path inner = has_adapter && last > 0 ? "adapter" : "";
+    const auto whole = Unfinished::hold_off();
+    if (!inner.empty()) {
+      const fs::path file = place_of(last) / AdapterConfig::kFile;
+      Json config = Json::read(file, limits::kConfigBytes);
+      config.set("base_model_name_or_path", options_.output.string());
+      write_file(file, config.dump(2) + "\n");
+      fs::rename(place_of(last), folder_->path() / inner);
+    }
+    folder_->adopt(place_of(inner.empty() ? last : last - 1));
+    write_file(folder_->path() / kRecipeFile, document_.dump(2) + "\n");
+    folder_->commit();
+    return has_adapter ? options_.output / inner : fs::path();
+  }
+
+  const ModelFiles& files_;
+  ModelFiles::State& original_;
+  const FinetuneOptions& options_;
+  const PlacementOptions& placement_;
+  Json document_;
+  std::vector<RecipePart> parts_;
+  std::shared_ptr<Job::State> job_;
+  std::optional<OutputFolder> folder_;
+  fs::path workshop_;
+  bool is_resumed_ = false;
+};
+
+}  // namespace
+
+FinetuneReport run_recipe(const ModelFiles& files, const FinetuneOptions& options,
+                          const PlacementOptions& placement, const FinetuneListener& listener) {
+  return RecipeRun(files, options, placement).run(listener);
+}
+
+}  // namespace shardfit

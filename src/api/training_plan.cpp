@@ -1,0 +1,92 @@
+#include "api/training_plan.h"
+
+#include "api/machine.h"
+#include "base/error.h"
+#include "plan/planner.h"
+#include "plan/seats.h"
+#include "shardfit/size.h"
+
+namespace shardfit {
+namespace {
+
+// With less, a teacher would read all of its weights for every few tokens.
+uint64_t least_teacher_bytes(const Description& teacher, const PlacementOptions& options,
+                             int64_t context, const Machine& machine) {
+  const int64_t chunk = std::min<int64_t>(context, 128);
+  Sizing sizing{.context = context,
+                .threads = process_threads(options, machine),
+                .chunk_tokens = chunk,
+                .logit_rows = std::min<int64_t>(chunk, 48),
+                .piece_bytes = 16 * kKiB,
+                .may_round = options.activations == Activations::automatic};
+  sizing.gpu_workspace = useful_gpu_workspace(teacher, sizing);
+  const Footprint footprint(teacher, sizing);
+  uint64_t bytes = 0;
+  for (const DeviceBudget& device : select_devices(options, machine, 0)) {
+    const Placement alone{
+        sizing, {device}, Assignment(teacher.units.size(), Home{0, options.offload})};
+    bytes = std::max(bytes, alone.uses(footprint).front().total());
+  }
+  return bytes;
+}
+
+Plan plan_teacher(const TrainingPlan::Question& question, const Plan& student,
+                  const Machine& machine) {
+  PlacementOptions options{.offload = student.offload,
+                           .hardware = question.options.hardware,
+                           .activations = student.activations,
+                           .threads = student.threads};
+  for (const DevicePlan& device : student.devices)
+    options.max_memory[device.name] = device.budget_bytes - device.total_bytes();
+  ModelFiles::State& files = *question.teacher;
+  return make_plan(*files.description(), options, {.context = student.context, .scoring = true},
+                   machine, 0, files.reporter());
+}
+
+void add_teacher(const Plan& teacher, Plan& plan) {
+  uint64_t bytes = 0;
+  for (size_t i = 0; i < plan.devices.size(); ++i) {
+    plan.devices[i].weights_bytes += teacher.devices[i].weights_bytes;
+    plan.devices[i].kv_cache_bytes += teacher.devices[i].kv_cache_bytes;
+    plan.devices[i].scratch_bytes += teacher.devices[i].scratch_bytes;
+    bytes += teacher.devices[i].total_bytes();
+  }
+  plan.offloaded_bytes += teacher.offloaded_bytes;
+  plan.host_overhead_bytes += teacher.host_overhead_bytes;
+  plan.predicted_peak_rss_bytes += teacher.predicted_peak_rss_bytes;
+  plan.notes.push_back(
+      fmt::format("the teacher takes {} of the budgets, and is not in the predicted speed",
+                  format_size(bytes)));
+}
+
+}  // namespace
+
+TrainingPlan::TrainingPlan(const Question& question) {
+  // The reader of the data set, pieces of weights on their way, and operations in flight.
+  constexpr uint64_t kTrainerBytes = 10 * kMiB;
+  ModelFiles::State& files = question.files;
+  const Machine machine = observe_machine(files.reporter());
+  const uint64_t program_bytes =
+      files.program_bytes() + kTrainerBytes + question.workload.input_bytes;
+  Training training = question.training;
+  if (question.teacher != nullptr) {
+    training.teacher_bytes = least_teacher_bytes(*question.teacher->description(), question.options,
+                                                 question.workload.context.value(), machine);
+  }
+  plan = make_training_plan(question.model, question.options, question.workload, training, machine,
+                            program_bytes, files.reporter(), question.given);
+  if (plan.fits) {
+    placement = placement_of(plan, question.model);
+    placement.sizing.training = Training{plan.recomputes, training.has_teacher, training.sharers};
+    record_placement(question.model, placement, program_bytes, plan);
+  }
+  if (plan.fits && question.teacher != nullptr) {
+    const Plan theirs = plan_teacher(question, plan, machine);
+    if (!theirs.fits) throw DoesNotFitError(theirs);
+    teacher = placement_of(theirs, *question.teacher->description());
+    add_teacher(theirs, plan);
+  }
+  files.complete(plan);
+}
+
+}  // namespace shardfit

@@ -1,0 +1,172 @@
+#include "checkpoint/adapter_files.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/strings.h"
+#include "checkpoint/names.h"
+
+namespace shardfit {
+namespace {
+
+// Those that are read, and those that only say how the adapter was made or trained.
+constexpr auto kKnownOptions = std::to_array<std::string_view>({"peft_type",
+                                                                "r",
+                                                                "lora_alpha",
+                                                                "use_rslora",
+                                                                "rank_pattern",
+                                                                "alpha_pattern",
+                                                                "bias",
+                                                                "target_modules",
+                                                                "exclude_modules",
+                                                                "layers_to_transform",
+                                                                "layers_pattern",
+                                                                "task_type",
+                                                                "init_lora_weights",
+                                                                "fan_in_fan_out",
+                                                                "lora_dropout",
+                                                                "base_model_name_or_path",
+                                                                "revision",
+                                                                "auto_mapping",
+                                                                "inference_mode",
+                                                                "peft_version",
+                                                                "megatron_core",
+                                                                "qalora_group_size",
+                                                                "loftq_config",
+                                                                "eva_config",
+                                                                "runtime_config",
+                                                                "ensure_weight_tying"});
+
+bool is_switched_off(const Json& value) {
+  return value.is_null() || value == false || value == Json::Array() || value == Json::Object();
+}
+
+// These leave the model's own weights as they were.
+bool starts_plainly(const JsonField& start) {
+  if (!start.is<std::string>()) return true;
+  return start.string() == "gaussian" || start.string() == "eva" || start.string() == "orthogonal";
+}
+
+bool matches_whole(const std::string& expression, const JsonField& field, std::string_view module) {
+  return ModulePattern(fmt::format("re:(?:{})$", expression), field.where()).matches_name(module);
+}
+
+/// A list of endings, or one regular expression.
+bool lists(const JsonField& field, const std::string& module) {
+  if (!field.given()) return false;
+  if (field.is<std::string>()) {
+    return ascii_lower(field.string()) == "all-linear" ||
+           matches_whole(field.string(), field, module);
+  }
+  return std::ranges::any_of(field.items(), [&](const JsonField& item) {
+    return ends_with_segments(module, item.string());
+  });
+}
+
+bool is_in_layers(const JsonField& layers, std::string_view module) {
+  if (!layers.given() || layers.json() == Json::Array()) return true;
+  for (const std::string_view segment : split(module, '.')) {
+    const std::optional<int64_t> number = parse_integer(segment);
+    if (!number) continue;
+    return std::ranges::any_of(
+        layers.is<Json::Array>() ? layers.items() : std::vector{layers},
+        [&](const JsonField& one) { return one.integer(0, INT32_MAX) == *number; });
+  }
+  return false;
+}
+
+fs::path fetch_required(hub::Source& source, const char* name, uint64_t limit) {
+  const std::optional<fs::path> path = source.fetch(name, limit);
+  if (path) return *path;
+  fail("the adapter {} has no {}: {}", printable(source.folder().string()), name,
+       source.absence_hint());
+}
+
+}  // namespace
+
+bool ends_with_segments(std::string_view module, std::string_view ending) {
+  return module == ending || module.ends_with("." + std::string(ending));
+}
+
+AdapterConfig::AdapterConfig(Json document, std::string where)
+    : document_(std::move(document)), where_(std::move(where)) {
+  const auto require = [&](const char* key, const char* only) {
+    if (field(key).string_or(only) == only) return;
+    field(key).reject(
+        fmt::format("is {}, but only '{}' is supported", quote(field(key).string()), only));
+  };
+  field("peft_type").string();
+  require("peft_type", "LORA");
+  require("task_type", "CAUSAL_LM");
+  require("bias", "none");
+  for (const auto& [key, value] : JsonField(document_, where_).members()) {
+    if (std::ranges::count(kKnownOptions, key) > 0 || is_switched_off(value.json())) continue;
+    value.reject("is set, but that option is not supported; merge this adapter with PEFT");
+  }
+  if (const JsonField start = field("init_lora_weights"); !starts_plainly(start)) {
+    start.reject(
+        fmt::format("is {}, which changes the model's own weights; have PEFT save it as plain LoRA",
+                    quote(start.string())));
+  }
+}
+
+AdapterConfig::AdapterConfig(int64_t rank, double alpha, const std::vector<std::string>& targets,
+                             bool conv1d, const std::string& base_model)
+    : AdapterConfig(
+          Json::Object{
+              {"peft_type", "LORA"},
+              {"task_type", "CAUSAL_LM"},
+              {"base_model_name_or_path", base_model},
+              {"r", rank},
+              {"lora_alpha", std::trunc(alpha) == alpha ? Json(std::llround(alpha)) : Json(alpha)},
+              {"lora_dropout", 0.0},
+              {"target_modules", Json::array_of(targets)},
+              {"bias", "none"},
+              {"fan_in_fan_out", conv1d},
+              {"inference_mode", true}},
+          "the new adapter") {}
+
+bool AdapterConfig::targets(const std::string& module) const {
+  return lists(field("target_modules"), module) && !lists(field("exclude_modules"), module) &&
+         is_in_layers(field("layers_to_transform"), module);
+}
+
+JsonField AdapterConfig::setting(const char* usual, const char* patterns,
+                                 const std::string& module) const {
+  if (field(patterns).given()) {
+    for (const auto& [pattern, value] : field(patterns).members()) {
+      if (matches_whole("(.*\\.)?(" + pattern + ")", value, module)) return value;
+    }
+  }
+  return field(usual);
+}
+
+int64_t AdapterConfig::rank(const std::string& module) const {
+  return setting("r", "rank_pattern", module).integer_or(8, 1, limits::kLoraRank);
+}
+
+float AdapterConfig::scale(const std::string& module) const {
+  const auto size = static_cast<double>(rank(module));
+  return static_cast<float>(setting("lora_alpha", "alpha_pattern", module).number_or(8) /
+                            (field("use_rslora").boolean_or(false) ? std::sqrt(size) : size));
+}
+
+AdapterFiles AdapterFiles::open(hub::Source& source, int shard) {
+  const fs::path config = fetch_required(source, AdapterConfig::kFile, limits::kConfigBytes);
+  AdapterFiles files{{Json::read(config, limits::kConfigBytes), printable(config.string())}};
+  files.file =
+      std::make_shared<File>(File::open_to_read(fetch_required(source, kWeightsFile, UINT64_MAX)));
+  for (TensorInfo& tensor : read_safetensors_header(*files.file)) {
+    std::string name = without_parallel_wrapper(without_wrappers(tensor.name));
+    if (name.starts_with(kPrefix)) name.erase(0, kPrefix.size());
+    tensor.shard = shard;
+    if (files.tensors.emplace(name, tensor).second) continue;
+    fail("{}: two tensors stand for {}", printable(files.file->path().string()), quote(name));
+  }
+  return files;
+}
+
+}  // namespace shardfit

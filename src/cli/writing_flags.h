@@ -1,0 +1,24 @@
+#pragma once
+
+#include "cli/arguments.h"
+#include "cli/flags.h"
+
+/// The flags of the commands that write a model or an adapter.
+namespace shardfit::cli {
+
+constexpr const char* kOutputGroup = "Output";
+constexpr const char* kDataGroup = "Data";
+constexpr const char* kCompressionGroup = "Compression";
+constexpr const char* kTrainingGroup = "Training";
+
+void add_output_flags(Flags& flags, Arguments& arguments);
+void add_data_flags(Flags& flags, Arguments& arguments);
+void add_compress_flags(Flags& flags, Arguments& arguments);
+void add_training_flags(Flags& flags, Arguments& arguments);
+void add_merge_flags(Flags& flags, Arguments& arguments);
+
+/// The flags that several commands share are read into the options of `compress`. This hands them
+/// on.
+void share_options(Arguments& arguments);
+
+}  // namespace shardfit::cli

@@ -1,0 +1,50 @@
+// The rules of training. The compiler makes vectors of their formulas.
+
+struct VectorLanes : HostLanes {
+  template <class Visit>
+  static void each(int64_t count, const Visit& visit) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) visit(i);
+  }
+
+  template <class Term>
+  static float sum(int64_t count, const Term& term) {
+    float total = 0;
+#pragma omp simd reduction(+ : total)
+    for (int64_t i = 0; i < count; ++i) total += term(i);
+    return total;
+  }
+
+  template <class Term>
+  static float largest(int64_t count, const Term& term) {
+    float most = -std::numeric_limits<float>::infinity();
+#pragma omp simd reduction(max : most)
+    for (int64_t i = 0; i < count; ++i) {
+      const float value = term(i);
+      most = value > most ? value : most;
+    }
+    return most;
+  }
+
+  /// `exponential`, in a form that the compiler can widen.
+  static float exp(float x) {
+    const float rounded = x * 1.44269504F + kExponentRounder;
+    const float power = rounded - kExponentRounder;
+    const float rest = x - power * kLog2[0] - power * kLog2[1];
+    float series = kHighestTerm;
+    SHARDFIT_UNROLLED
+    for (const float term : kExponentialSeries) series = series * rest + term;
+    const float result = series * std::bit_cast<float>(std::bit_cast<uint32_t>(rounded) << 23);
+    return x < -80 ? 0 : x > 88 ? std::numeric_limits<float>::infinity() : result;
+  }
+};
+
+template <class Rule>
+HWY_FLATTEN HWY_NOINLINE void follow_rows(const Rule& chosen, Range rows) {
+  for (int64_t row = rows.begin; row < rows.end; ++row) rule::compute<VectorLanes>(chosen, row);
+}
+
+void follow(const rule::Any& any, const ThreadPool::Worker& worker) {
+  std::visit([&](const auto& chosen) HWY_ATTR { follow_rows(chosen, worker.share(chosen.rows())); },
+             any);
+}

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+
+#include "encoding/matrix.h"
+
+namespace shardfit {
+
+/// Memory of one device. Only that device knows what the handle means.
+enum class Buffer : uintptr_t {};
+
+struct Region {
+  Buffer buffer{};
+  uint64_t offset = 0;
+  uint64_t bytes = 0;
+
+  Region part(uint64_t from, uint64_t length) const { return {buffer, offset + from, length}; }
+  /// Some of the 32-bit values that it holds.
+  Region words(Range some) const { return part(4 * some.begin, 4 * some.size()); }
+  Region words_from(int64_t first) const { return words({first, word_count()}); }
+  constexpr int64_t word_count() const { return static_cast<int64_t>(bytes / 4); }
+  bool overlaps(const Region& other) const {
+    return buffer == other.buffer && offset < other.offset + other.bytes &&
+           other.offset < offset + bytes;
+  }
+};
+
+struct Weight {
+  Region region;
+  Matrix matrix;
+};
+
+}  // namespace shardfit

@@ -1,0 +1,217 @@
+#include "model/tape.h"
+
+#include <map>
+
+#include "base/error.h"
+#include "base/overloaded.h"
+#include "encoding/training_shapes.h"
+
+namespace shardfit {
+namespace {
+
+using Move = Tape::Move;
+
+template <typename... Kinds>
+bool is_kind(const Step& step) {
+  return (std::holds_alternative<Kinds>(step.kind) || ...);
+}
+
+/// What the gradient of a step does with one of its inputs.
+struct InputRule {
+  bool is_read = false;
+  bool inherits = false;  ///< The output's gradient is this input's as it stands.
+  bool can_add = false;
+  bool has_gradient = true;
+};
+
+InputRule rule_for(const Step& step, size_t input, bool trains) {
+  return std::visit(
+      Overloaded{
+          [&](const step::Linear& /*linear*/) {
+            return input == 0 ? InputRule{.is_read = trains, .can_add = true}
+                              : InputRule{.inherits = true};
+          },
+          [](const step::Add& /*add*/) { return InputRule{.inherits = true}; },
+          [](const step::Norm& /*norm*/) { return InputRule{.is_read = true, .can_add = true}; },
+          [&](const step::Experts& /*experts*/) {
+            return InputRule{.is_read = true, .can_add = true, .has_gradient = input == 0};
+          },
+          [](const step::Select& /*select*/) { return InputRule{.can_add = true}; },
+          [](const step::Rope& /*rope*/) { return InputRule{}; },
+          [](const step::Activate& each) {
+            return InputRule{.is_read = each.activation.kind != Activation::Kind::scale};
+          },
+          [](const auto& /*other*/) { return InputRule{.is_read = true}; }},
+      step.kind);
+}
+
+class TapeWriter {
+ public:
+  TapeWriter(const Description& model, bool recomputes, Tape& tape)
+      : model_(model), recomputes_(recomputes), tape_(tape), varies_(model.values.size()) {
+    for (const Value& value : model.values) tape.values.push_back({value.rows, value.width});
+    tape.units.resize(model.units.size());
+    for (const Unit& unit : model.units) {
+      for (const Step& step : unit.steps) {
+        varies_[step.output] = trains(step) || std::ranges::any_of(step.inputs, [&](ValueId input) {
+                                 return varies_[input];
+                               });
+      }
+    }
+  }
+
+  void write(bool has_teacher) {
+    const ValueId logits = model_.units.back().output();
+    gradients_[logits] = logits;
+    tape_.units.back().backward.push_back({.kind = Move::Kind::loss,
+                                           .output = logits,
+                                           .scratch = has_teacher ? like(logits) : Tape::kNone});
+    for (unit_ = model_.head(); unit_ >= 0; --unit_) {
+      const Unit& unit = model_.units[unit_];
+      at_hand_.clear();
+      write_forward(unit);
+      if (!varies_[unit.output()]) continue;
+      if (unit_ != model_.head()) pass().gradient = gradients_.at(unit.output());
+      for (auto step = unit.steps.rbegin(); step != unit.steps.rend(); ++step) {
+        if (varies_[step->output]) write_gradient(*step);
+      }
+    }
+  }
+
+ private:
+  Tape::Pass& pass() { return tape_.units[unit_]; }
+  bool trains(const Step& step) const {
+    return std::ranges::any_of(step.parameters,
+                               [&](ParameterId id) { return model_.parameters[id].trains; });
+  }
+  ValueId add(Rows rows, int64_t width) {
+    tape_.values.push_back({rows, width});
+    return static_cast<ValueId>(tape_.values.size()) - 1;
+  }
+  ValueId like(ValueId value) { return add(tape_.values[value].rows, tape_.values[value].width); }
+
+  void write_forward(const Unit& unit) {
+    const ValueId carried = unit_ == 0 ? Tape::kNone : model_.units[unit_ - 1].output();
+    ValueId copy = Tape::kNone;
+    if (unit_ > 0) {
+      at_hand_[carried] = copy = like(carried);
+      tape_.values[copy].keeper = unit_;
+      pass().forward.push_back({Move::Kind::keep, nullptr, {carried}, copy});
+    }
+    for (const Step& step : unit.steps) {
+      Move& move =
+          pass().forward.emplace_back(Move{Move::Kind::forward, &step, step.inputs, step.output});
+      std::ranges::replace(move.inputs, carried, copy);
+      if (unit_ == model_.head()) at_hand_[step.output] = step.output;
+    }
+  }
+
+  /// A value of the forward pass, for the backward pass. Cheap ones are never kept.
+  ValueId recall(ValueId value) {
+    if (const auto found = at_hand_.find(value); found != at_hand_.end()) return found->second;
+    const Step& step = *std::ranges::find(model_.units[unit_].steps, value, &Step::output);
+    if (!recomputes_ && !is_kind<step::Norm, step::Gate, step::Activate, step::Route>(step)) {
+      tape_.values[value].keeper = unit_;
+      return at_hand_[value] = value;
+    }
+    Move again{Move::Kind::forward, &step};
+    for (const ValueId input : step.inputs) again.inputs.push_back(recall(input));
+    again.output = like(value);
+    pass().backward.push_back(again);
+    return at_hand_[value] = again.output;
+  }
+
+  void write_gradient(const Step& step) {
+    Move move{.kind = Move::Kind::backward, .step = &step, .output = gradients_.at(step.output)};
+    for (size_t i = 0; i < step.inputs.size(); ++i) {
+      const InputRule rule = rule_for(step, i, trains(step));
+      move.inputs.push_back(rule.is_read ? recall(step.inputs[i]) : Tape::kNone);
+      // A step that cannot add writes the gradients of all its inputs.
+      const bool is_wanted = varies_[step.inputs[i]] || (!rule.can_add && !rule.inherits);
+      move.gradients.push_back(rule.has_gradient && is_wanted
+                                   ? gradient_of(step.inputs[i], rule, move.output)
+                                   : Tape::Gradient());
+    }
+    if (is_kind<step::Route>(step)) move.inputs.push_back(recall(step.output));
+    if (const int64_t width = scratch_width(step); width > 0) {
+      move.scratch = add(tape_.values[step.output].rows, width);
+    }
+    pass().backward.push_back(std::move(move));
+  }
+
+  // An inherited gradient is shared by a residual and its branch. All of the branch is done before
+  // anything is added to it, since the branch starts from that residual.
+  Tape::Gradient gradient_of(ValueId input, const InputRule& rule, ValueId of_output) {
+    if (const auto found = gradients_.find(input); found != gradients_.end()) {
+      if (rule.can_add) return {found->second, true};
+      fail<Error>("{} has two readers whose gradients cannot be added", model_.values[input].name);
+    }
+    gradients_[input] = rule.inherits ? of_output : like(input);
+    return {rule.inherits ? Tape::kNone : gradients_[input]};
+  }
+
+  int64_t scratch_width(const Step& step) const {
+    const int64_t width = model_.values[step.output].width;
+    if (const auto* experts = std::get_if<step::Experts>(&step.kind)) {
+      return ExpertScratchWidths(model_, *experts).total();
+    }
+    if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
+      const KvState& state = model_.states[attention->state];
+      return 2 * state.heads * kGradientQueries + width / state.head_dim;
+    }
+    return is_kind<step::Norm>(step) && trains(step) ? width : 0;
+  }
+
+  const Description& model_;
+  bool recomputes_;
+  Tape& tape_;
+  std::vector<bool> varies_;  // With the weights that train.
+  std::map<ValueId, ValueId> gradients_;
+  std::map<ValueId, ValueId> at_hand_;
+  int unit_ = 0;
+};
+
+}  // namespace
+
+void prepare_training(Description& model, bool full) {
+  std::vector<std::string> gated;  // The gradient of a gate reads both of its sides.
+  std::vector<Unit> units;
+  for (Unit& unit : model.units) {
+    for (const Step& step : unit.steps) {
+      if (is_kind<step::Gate>(step)) gated.push_back(model.values[step.inputs[1]].name);
+    }
+    if (!unit.is_experts()) {
+      units.push_back({std::move(unit.module), std::move(unit.steps)});
+      continue;
+    }
+    std::ranges::move(unit.steps, std::back_inserter(units.back().steps));
+  }
+  model.units = std::move(units);
+  fuse(model, gated);
+  for (Parameter& parameter : model.parameters) {
+    parameter.trains = full ? !parameter.is_spare : parameter.is_of_adapter();
+    if (parameter.trains)
+      parameter.matrix = {Encoding::f32, parameter.matrix.rows, parameter.matrix.columns};
+  }
+}
+
+std::vector<ValueId> Tape::Move::values() const {
+  std::vector<ValueId> all = inputs;
+  all.insert(all.end(), {output, scratch});
+  for (const Gradient& gradient : gradients) all.push_back(gradient.value);
+  std::erase(all, kNone);
+  return all;
+}
+
+Tape::Tape(const Description& model, bool recomputes, bool has_teacher) {
+  TapeWriter(model, recomputes, *this).write(has_teacher);
+}
+
+// Each array must start where a GPU can load four floats at once.
+ExpertScratchWidths::ExpertScratchWidths(const Description& model, const step::Experts& experts) {
+  const Matrix& down = model.parameters[experts.projections.back().weight].matrix;
+  outer = round_up(down.rows, 4);
+  inner = round_up(down.columns, 4);
+}
+
+}  // namespace shardfit

@@ -1,0 +1,158 @@
+#include "plan/training.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "encoding/training_shapes.h"
+#include "plan/lifetimes.h"
+
+namespace shardfit {
+namespace {
+
+/// The values that each move touches, in the order of the moves. A unit also touches the gradient
+/// that it is handed.
+struct Touch {
+  int unit = 0;
+  std::vector<ValueId> values;
+};
+
+std::vector<Touch> touches_of(const Tape& tape) {
+  const int head = static_cast<int>(tape.units.size()) - 1;
+  std::vector<Touch> touches;
+  const auto add = [&](int unit, const std::vector<Tape::Move>& moves) {
+    for (const Tape::Move& move : moves) {
+      // The head's moves repeat, so all their values are live together.
+      if (unit != head || touches.back().unit != head) touches.push_back({unit});
+      std::ranges::copy(move.values(), std::back_inserter(touches.back().values));
+    }
+  };
+  for (int unit = 0; unit <= head; ++unit) add(unit, tape.units[unit].forward);
+  for (int unit = head; unit >= 0; --unit) {
+    if (tape.units[unit].gradient != Tape::kNone)
+      touches.push_back({unit, {tape.units[unit].gradient}});
+    add(unit, tape.units[unit].backward);
+  }
+  return touches;
+}
+
+void place_values(const Tape& tape, Footprint& footprint) {
+  std::vector<uint64_t> bytes;
+  bytes.reserve(tape.values.size());
+  for (const Tape::Slot& slot : tape.values)
+    bytes.push_back(aligned(bytes_of(slot, footprint.sizing)));
+  std::vector<Touch> touches = touches_of(tape);
+  std::vector<const Touch*> last(tape.values.size());
+  for (Touch& touch : touches) {
+    std::erase_if(touch.values, [&](ValueId value) { return tape.values[value].keeper >= 0; });
+    for (const ValueId value : touch.values) last[value] = &touch;
+  }
+
+  FirstFit memory(bytes);
+  std::vector<bool> is_placed(tape.values.size());
+  for (const Touch& touch : touches) {
+    uint64_t& end = footprint.units[touch.unit].activations;
+    for (const ValueId value : touch.values) {
+      if (!is_placed[value]) memory.place(value);
+      is_placed[value] = true;
+      end = std::max(end, memory.offsets()[value] + bytes[value]);
+    }
+    for (const ValueId value : touch.values) {
+      if (last[value] == &touch) memory.release(value);
+    }
+  }
+  footprint.value_offsets = memory.offsets();
+  for (size_t value = 0; value < bytes.size(); ++value) {
+    if (tape.values[value].keeper < 0) continue;
+    uint64_t& kept = footprint.units[tape.values[value].keeper].kept;
+    footprint.value_offsets[value] = kept;
+    kept += bytes[value];
+  }
+}
+
+UnitNeeds weights_needs(const Description& model, const Unit& unit, int sharers) {
+  UnitNeeds needs;
+  for (const Step& step : unit.steps) {
+    for (const ParameterId id : step.parameters) {
+      const Parameter& parameter = model.parameters[id];
+      if (!parameter.trains) {
+        needs.weights += parameter.bytes();
+        needs.aligned_weights += parameter.count() * stride_of(parameter);
+        continue;
+      }
+      const LearnedShape shape(parameter, sharers);
+      needs.trained_weights += shape.part(0).size() * sizeof(float);
+      needs.learned += shape.bytes();
+      if (sharers > 1) needs.gathered += 2 * aligned(parameter.bytes());
+    }
+  }
+  needs.least_slot = needs.useful_slot = needs.aligned_weights;
+  return needs;
+}
+
+}  // namespace
+
+std::vector<Sizing> training_sizings(Sizing sizing) {
+  sizing.chunk_tokens = sizing.context * sizing.batch;
+  if (sizing.chunk_tokens > limits::kChunkTokens) {
+    fail(
+        "a batch of {} rows of {} tokens is above the limit of {} tokens; lower --batch, and raise "
+        "--grad-accum",
+        sizing.batch, sizing.context, limits::kChunkTokens);
+  }
+  Training training = sizing.training.value();
+  const bool must_recompute = training.recomputes;
+  std::vector<Sizing> sizings;
+  for (const bool recomputes : {false, true}) {
+    if (must_recompute && !recomputes) continue;
+    training.recomputes = recomputes;
+    sizing.training = training;
+    for (const int64_t rows : {264, 48, 6}) {  // Whole tiles of the CPU's products.
+      sizing.logit_rows = std::min(rows, sizing.chunk_tokens);
+      sizings.push_back(sizing);
+    }
+  }
+  return sizings;
+}
+
+LearnedShape::LearnedShape(const Parameter& parameter, int sharers)
+    : elements(parameter.elements()),
+      floats(round_up(ceil_div(elements, sharers), kAlignment / sizeof(float))) {}
+
+uint64_t LearnedShape::sum_bytes() const {
+  return aligned(ceil_div(floats, kRuleRun) * sizeof(float));
+}
+
+TrainingInputs::TrainingInputs(const Description& model, const Sizing& sizing) {
+  const Spec& spec = model.spec;
+  const auto words = [](int64_t count) { return aligned(count * sizeof(float)); };
+  for (const KvState& state : model.states) {
+    cache = std::max(cache, aligned(sizing.pages() * kv_layout(state, sizing).page_bytes()));
+  }
+  for (const Rotary& rotary : spec.rotaries) angles += angle_bytes(rotary, sizing);
+  const int64_t heads = std::ranges::max(spec.layers, {}, &LayerSpec::query_heads).query_heads;
+  ones = words(sizing.chunk_tokens * heads);
+  vector = words(std::max({spec.hidden, spec.head_dim, heads}));
+  indices = words(sizing.chunk_tokens * spec.routing.chosen);
+  targets = words(sizing.chunk_tokens);
+}
+
+Tape tape_of(const Description& model, const Sizing& sizing) {
+  return {model, sizing.training.value().recomputes, sizing.training.value().has_teacher};
+}
+
+uint64_t bytes_of(const Tape::Slot& slot, const Sizing& sizing) {
+  return sizing.most_rows(slot.rows) * slot.width * sizeof(float);
+}
+
+void count_training(const Description& model, Footprint& footprint) {
+  const Sizing& sizing = footprint.sizing;
+  for (size_t unit = 0; unit < model.units.size(); ++unit) {
+    footprint.units[unit] =
+        weights_needs(model, model.units[unit], sizing.training.value().sharers);
+  }
+  place_values(tape_of(model, sizing), footprint);
+  footprint.units.back().kept += sizing.training.value().teacher_bytes;
+  footprint.inputs.training = TrainingInputs(model, sizing).total();
+}
+
+}  // namespace shardfit

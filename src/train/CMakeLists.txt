@@ -1,0 +1,8 @@
+shardfit_module(train
+  SOURCES attention_gradient.cpp checkpoints.cpp dense_writer.cpp examples.cpp experts_gradient.cpp
+          finetune.cpp learned.cpp merge.cpp moves.cpp schedule.cpp site.cpp stored_floats.cpp
+          teacher.cpp trainer.cpp
+  USES engine
+  EXPORTS finetune.h)
+# At -O2, GCC leaves loops of unknown length scalar.
+target_compile_options(shardfit_train PRIVATE -ftree-vectorize)

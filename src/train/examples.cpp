@@ -1,0 +1,122 @@
+#include "train/examples.h"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "engine/engine.h"
+#include "hub/checksum.h"
+#include "runtime/spill_file.h"
+#include "text/dataset.h"
+
+namespace shardfit::train {
+namespace {
+
+constexpr int64_t kUsualLength = 2048;
+
+bool is_target(TokenId marked) {
+  return marked >= 0;
+}
+
+// A run with checkpoints may be given more steps later. A small file is checked to its end.
+int64_t most_rows(const FinetuneOptions& options, int64_t rows_each) {
+  constexpr int64_t kFewRows = 1024;
+  if (options.shuffle || !options.steps || options.save_every || options.resume) return INT64_MAX;
+  return std::max(kFewRows, std::min(*options.steps, INT64_MAX / rows_each) * rows_each);
+}
+
+}  // namespace
+
+std::vector<TokenId> Example::targets() const {
+  std::vector<TokenId> ids;
+  std::ranges::copy_if(marked_, std::back_inserter(ids), is_target);
+  return ids;
+}
+
+std::vector<BatchToken> Example::inputs(SequenceId sequence) const {
+  const int64_t last =
+      marked_.rend() - std::find_if(marked_.rbegin(), marked_.rend(), is_target) - 1;
+  std::vector<BatchToken> tokens;
+  tokens.reserve(last);
+  for (int64_t at = 0; at < last; ++at) {
+    tokens.push_back({is_target(marked_[at]) ? marked_[at] : ~marked_[at], sequence, at,
+                      std::ssize(marked_), is_target(marked_[at + 1])});
+  }
+  return tokens;
+}
+
+int64_t sample_length(const FinetuneOptions& options, const Spec& spec) {
+  return within("--max-seq-length",
+                options.max_seq_length.value_or(std::min(kUsualLength, spec.context_limit)), 2,
+                spec.learned_positions ? spec.context_limit : limits::kContext);
+}
+
+Examples::Examples(const FinetuneOptions& options, int64_t rows_each, const Spec& spec,
+                   text::Codec& codec, const Reporter& reporter)
+    : file_(open_spill_file(0)),
+      seed_(options.shuffle ? std::optional(options.seed) : std::nullopt) {
+  const int64_t length = sample_length(options, spec);
+  const auto reader =
+      text::open_dataset(options.dataset, codec, length, reporter, text::RowUse::train);
+  std::string first_dropped;
+  Progress progress{.task = "Reading the data set", .unit = Progress::Unit::tokens};
+  for (const int64_t most = most_rows(options, rows_each); count() < most;) {
+    std::optional<text::Sample> sample = reader->next();
+    if (!sample) break;
+    std::vector<TokenId>& ids = sample->ids;
+    if (!ids.empty()) check_tokens(ids, spec.vocabulary, sample->where);
+    for (size_t at = 0; at < ids.size(); ++at) {
+      if (at == 0 || (!sample->answers.empty() && !sample->answers[at])) ids[at] = ~ids[at];
+    }
+    if (std::ranges::none_of(ids, is_target)) {
+      if (dropped_++ == 0) first_dropped = sample->where;
+      continue;
+    }
+    write_at(file_, progress.done * sizeof(TokenId), std::as_bytes(std::span(ids)));
+    ends_.push_back(static_cast<int64_t>(progress.done += ids.size()));
+    longest_ = std::max(longest_, std::ssize(ids));
+    reporter.progress(progress);
+  }
+  progress.total = progress.done;
+  reporter.progress(progress);
+  const std::string reason = fmt::format(
+      "a row needs an answer, or two tokens of text, within the --max-seq-length of {}", length);
+  if (ends_.empty())
+    fail("no row of {} has a token to train on: {}", printable(options.dataset.string()), reason);
+  if (dropped_ > 0) {
+    reporter.warn(fmt::format("{} of {} rows are dropped, starting with {}: {}", dropped_,
+                              dropped_ + count(), first_dropped, reason));
+  }
+  hub::Digest lengths(hub::Digest::Kind::sha256);
+  lengths.update({reinterpret_cast<const char*>(ends_.data()), ends_.size() * sizeof(int64_t)});
+  digest_ = hub::digest_of(file_, 0, file_.size()) + lengths.hex();
+}
+
+Example Examples::at(int64_t position) {
+  int64_t row = position % count();
+  if (seed_ && pass_ != position / count()) {
+    pass_ = position / count();
+    order_.resize(ends_.size());
+    std::iota(order_.begin(), order_.end(), 0);
+    // std::shuffle differs between libraries, and a checkpoint may outlive this one.
+    std::seed_seq seeds{*seed_, *seed_ >> 32, static_cast<uint64_t>(pass_)};
+    std::mt19937_64 random(seeds);
+    for (size_t i = 1; i < order_.size(); ++i) std::swap(order_[i], order_[random() % (i + 1)]);
+  }
+  if (seed_) row = order_[row];
+  const int64_t first = row == 0 ? 0 : ends_[row - 1];
+  std::vector<TokenId> marked(ends_[row] - first);
+  file_.read_at(first * sizeof(TokenId), std::as_writable_bytes(std::span(marked)));
+  return Example(std::move(marked));
+}
+
+Example shared_example(Examples* examples, int64_t position, Transport& ranks) {
+  std::vector<TokenId> marked;
+  if (examples != nullptr) marked = examples->at(position).marked();
+  ranks.broadcast_list(marked);
+  return Example(std::move(marked));
+}
+
+}  // namespace shardfit::train

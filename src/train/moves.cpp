@@ -1,0 +1,302 @@
+#include "train/moves.h"
+
+#include "base/error.h"
+#include "base/overloaded.h"
+#include "runtime/stages.h"
+
+namespace shardfit::train {
+
+Aids::Aids(const Arena& arena, const Description& model, const Sizing& sizing) {
+  const TrainingInputs bytes(model, sizing);
+  Cutter all(arena.training_inputs);
+  cache = all.take(bytes.cache);
+  for (const Rotary& rotary : model.spec.rotaries)
+    angles.push_back(all.take(angle_bytes(rotary, sizing)));
+  ones = all.take(bytes.ones);
+  vector = all.take(bytes.vector);
+  token_indices = all.take(bytes.indices);
+  choice_indices = all.take(bytes.indices);
+  targets = all.take(bytes.targets);
+  losses = all.take(bytes.targets);
+  all.check_all_taken();
+}
+
+Region room_of(const Site& site, const Tape& tape, ValueId value, int device) {
+  const Tape::Slot& slot = tape.values[value];
+  uint64_t offset = site.footprint().value_offsets[value];
+  for (int unit = 0; unit < slot.keeper; ++unit) {
+    if (site.device_of(unit) == device) offset += site.footprint().units[unit].kept;
+  }
+  const Arena& arena = site.arena(device);
+  return (slot.keeper < 0 ? arena.activations : arena.kept)
+      .part(offset, bytes_of(slot, site.sizing()));
+}
+
+Mover::Mover(Site& site, const Learned& learned, const Tape& tape, const BatchShape& batch,
+             int unit)
+    : site_(site),
+      learned_(learned),
+      model_(site.model()),
+      tape_(tape),
+      batch_(batch),
+      device_(site.device_of(unit)),
+      arena_(site.arena(device_)),
+      aids_(arena_, model_, site.sizing()),
+      frozen_(site.bring_weights(unit)) {}
+
+int64_t Mover::rows(ValueId value) const {
+  if (tape_.values[value].rows == Rows::tokens) return std::ssize(batch_.tokens);
+  return in_window_ ? batch_.window.size() : batch_.outputs;
+}
+
+Region Mover::region(ValueId value) const {
+  if (value == Tape::kNone) return {};
+  const bool is_cut = in_window_ && tape_.values[value].rows == Rows::outputs;
+  return room_of(site_, tape_, value, device_)
+      .words((is_cut ? batch_.window : Range{0, rows(value)}).scaled(width(value)));
+}
+
+Stack Mover::stack(ParameterId id) const {
+  const Matrix& matrix = parameter(id).matrix;
+  if (parameter(id).trains) return {learned_.weights(id), matrix, matrix.bytes()};
+  return {frozen_.at(id), matrix, stride_of(parameter(id))};
+}
+
+std::optional<Weight> Mover::weight_if_any(const Step& step, size_t index) const {
+  return index < step.parameters.size() ? std::optional(weight(step.parameters[index]))
+                                        : std::nullopt;
+}
+
+Region Mover::gradient_of(ParameterId id, int64_t expert) const {
+  const uint64_t bytes = parameter(id).matrix.bytes();
+  return learned_.gradients(id).part(expert * bytes, bytes);
+}
+
+Region Mover::sum_for(const Tape::Gradient& gradient) {
+  const Region sum = region(gradient.value);
+  if (!gradient.adds) site_.fill(device_, sum, 0);
+  return sum;
+}
+
+void Mover::run(const Tape::Move& move) {
+  const ValueId out = move.output;
+  in_window_ = tape_.values[out].rows == Rows::logits;
+  switch (move.kind) {
+    case Tape::Move::Kind::keep:
+      return site_.issue(
+          device_, op::Copy{operand(move.inputs[0]), {0, width(out)}, 0, operand(out)}, rows(out));
+    case Tape::Move::Kind::forward:
+      return forward(move);
+    case Tape::Move::Kind::backward:
+      return backward(move);
+    case Tape::Move::Kind::loss:
+      return issue(rule::Loss{{rows(out), width(out)},
+                              region(out),
+                              aids_.targets.words(batch_.window),
+                              region(move.scratch),
+                              batch_.loss_scale,
+                              aids_.losses.words(batch_.window)});
+  }
+}
+
+op::Experts Mover::experts_of(const step::Experts& kind, const Tape::Move& move) const {
+  const auto bound = [&](const step::Experts::Projection& given) {
+    return op::Experts::Projection{stack(given.weight),
+                                   given.bias ? std::optional(stack(*given.bias)) : std::nullopt};
+  };
+  return {
+      .in = operand(move.inputs[0]),
+      .choices = operand(move.inputs[1]),
+      .experts = parameter(kind.projections.front().weight).count(),
+      .gate = bound(kind.projections.front()),
+      .up = kind.projections.size() == 3 ? std::optional(bound(kind.projections[1])) : std::nullopt,
+      .down = bound(kind.projections.back()),
+      .gating = kind.gating,
+      .out = operand(move.output),
+      .may_round = site_.sizing().may_round};
+}
+
+void Mover::forward(const Tape::Move& move) {
+  const Step& step = *move.step;
+  const Operand out = operand(move.output);
+  const auto in = [&](size_t index) { return operand(move.inputs[index]); };
+  const auto first_weight = [&] { return weight(step.parameters.front()); };
+  const Op operation = std::visit(
+      Overloaded{[&](const step::Embed& embed) -> Op {
+                   return op::Embed{first_weight(), false, out, embed.by_position, embed.scale};
+                 },
+                 [&](const step::Norm& norm) -> Op {
+                   return op::Norm{in(0), first_weight(), norm.form, out, weight_if_any(step, 1)};
+                 },
+                 [&](const step::Linear& linear) -> Op {
+                   return op::Linear{in(0),
+                                     first_weight(),
+                                     weight_if_any(step, 1),
+                                     0,
+                                     linear.epilogue,
+                                     linear.epilogue == Epilogue::none ? Operand() : in(1),
+                                     out,
+                                     site_.sizing().may_round};
+                 },
+                 [&](const step::Attention& attention) -> Op {
+                   const KvState& state = model_.states[attention.state];
+                   return op::Attention{in(0),
+                                        in(1),
+                                        in(2),
+                                        aids_.cache,
+                                        kv_layout(state, site_.sizing()),
+                                        state.window,
+                                        attention.scale,
+                                        out,
+                                        0,
+                                        attention.soft_cap,
+                                        weight_if_any(step, 0)};
+                 },
+                 [&](const step::Experts& experts) -> Op { return experts_of(experts, move); },
+                 [&](const step::Select& /*select*/) -> Op {
+                   return rule::Gather{
+                       {batch_.outputs, out.width}, in(0).region, arena_.call.outputs, out.region};
+                 },
+                 [&](const auto& /*weightless*/) {
+                   return weightless_op(step.kind, in(0), in(move.inputs.size() - 1), out,
+                                        model_.spec, arena_.angles);
+                 }},
+      step.kind);
+  site_.issue(device_, operation, rows(move.output));
+}
+
+void Mover::backward(const Tape::Move& move) {
+  const Step& step = *move.step;
+  const int64_t count = rows(move.output);
+  const Region given = region(move.output);
+  const rule::Flat all{given.word_count()};
+  const auto in = [&](size_t index) { return region(move.inputs[index]); };
+  const auto wanted = [&](size_t index) { return region(move.gradients[index].value); };
+  // Rotating and scaling are their own gradients, the first by the opposite angles.
+  const auto run_on_gradient = [&] {
+    const Operand from = operand(move.output);
+    site_.issue(device_,
+                weightless_op(step.kind, from, from, operand(move.gradients[0].value), model_.spec,
+                              aids_.angles),
+                count);
+  };
+  std::visit(
+      Overloaded{
+          [&](const step::Embed& embed) { embed_gradient(embed, move); },
+          [&](const step::Norm& norm) { norm_gradient(norm, move); },
+          [&](const step::Attention& attention) { attention_gradient(attention, move); },
+          [&](const step::Experts& experts) { experts_gradient(experts, move); },
+          [&](const step::Linear& /*linear*/) {
+            Layer layer{step.parameters.front()};
+            if (step.parameters.size() > 1) layer.bias = step.parameters[1];
+            weight_gradient(layer, count, in(0), given);
+            if (move.gradients[0].value == Tape::kNone) return;
+            input_gradient(layer, count, given, wanted(0), move.gradients[0].adds);
+          },
+          [&](const step::Rope& /*rope*/) { run_on_gradient(); },
+          [&](const step::Activate& each) {
+            if (each.activation.kind == Activation::Kind::scale) return run_on_gradient();
+            issue(rule::ActivationGradient{all, in(0), each.activation, given, wanted(0)});
+          },
+          [&](const step::Gate& gate) {
+            issue(rule::GateGradient{
+                all, in(0), in(1), 1, gate.function, {}, given, wanted(0), wanted(1)});
+          },
+          [&](const step::Route& route) {
+            issue(rule::RouteGradient{
+                {count, width(move.inputs[0])}, in(0), in(1), route.routing, given, wanted(0)});
+          },
+          [&](const step::Mix& /*mix*/) {
+            const int64_t chosen = model_.spec.routing.chosen;
+            issue(rule::MixGradient{{count * chosen, width(move.output)},
+                                    in(0),
+                                    in(1),
+                                    chosen,
+                                    given,
+                                    wanted(0),
+                                    wanted(1)});
+          },
+          [&](const step::Select& /*select*/) {
+            issue(rule::Scatter{count, width(move.output), given, arena_.call.outputs, 1,
+                                sum_for(move.gradients[0])});
+          },
+          [](const step::Add& /*add*/) {},
+          [&](const auto& /*other*/) {
+            fail<Error>("a step of kind {} has no gradient", step.kind.index());
+          }},
+      step.kind);
+}
+
+void Mover::weight_gradient(const Layer& layer, int64_t rows, const Region& in,
+                            const Region& given) {
+  if (layer.bias) add_rows_to(*layer.bias, given, rows, layer.expert);
+  if (!parameter(layer.weight).trains) return;
+  const Matrix& matrix = parameter(layer.weight).matrix;
+  issue(op::Multiply{.left = op::Strided{given, matrix.rows}.turned(),
+                     .right = {in, matrix.columns},
+                     .out = {gradient_of(layer.weight, layer.expert), matrix.columns},
+                     .rows = matrix.rows,
+                     .columns = matrix.columns,
+                     .depth = rows,
+                     .adds = true,
+                     .may_round = site_.sizing().may_round});
+}
+
+void Mover::input_gradient(const Layer& layer, int64_t rows, const Region& given,
+                           const Region& wanted, bool adds) {
+  const Matrix& matrix = parameter(layer.weight).matrix;
+  issue(op::Multiply{.left = {given, matrix.rows},
+                     .out = {wanted, matrix.columns},
+                     .rows = rows,
+                     .columns = matrix.columns,
+                     .depth = matrix.rows,
+                     .adds = adds,
+                     .weight = stack(layer.weight).at(layer.expert),
+                     .may_round = site_.sizing().may_round});
+}
+
+void Mover::add_rows_to(ParameterId vector, const Region& terms, int64_t rows, int64_t expert) {
+  if (!parameter(vector).trains) return;
+  const int64_t length = parameter(vector).matrix.columns;
+  issue(op::Multiply{{aids_.ones, rows},
+                     {terms, length},
+                     {gradient_of(vector, expert), length},
+                     1,
+                     length,
+                     rows,
+                     true});
+}
+
+void Mover::embed_gradient(const step::Embed& kind, const Tape::Move& move) {
+  std::vector<int32_t> entries;
+  entries.reserve(batch_.tokens.size());
+  for (const TokenRecord& token : batch_.tokens) {
+    entries.push_back(kind.by_position                  ? token.position
+                      : token.id == model_.spec.padding ? -1
+                                                        : token.id);
+  }
+  site_.upload(device_, std::span(entries), aids_.token_indices);
+  issue(rule::Scatter{std::ssize(entries), width(move.output), region(move.output),
+                      aids_.token_indices, kind.scale,
+                      gradient_of(move.step->parameters.front(), 0)});
+}
+
+void Mover::norm_gradient(const step::Norm& kind, const Tape::Move& move) {
+  const std::vector<ParameterId>& ids = move.step->parameters;
+  const Region given = region(move.output);
+  const int64_t length = parameter(ids.front()).matrix.columns;
+  const int64_t runs = given.word_count() / length;
+  issue(rule::Widen{{length}, weight(ids.front()), kind.form.one_plus ? 1.0F : 0.0F, aids_.vector});
+  issue(rule::NormGradient{{runs, length},
+                           region(move.inputs[0]),
+                           aids_.vector,
+                           kind.form,
+                           given,
+                           region(move.gradients[0].value),
+                           move.gradients[0].adds,
+                           region(move.scratch)});
+  add_rows_to(ids.front(), region(move.scratch), runs);
+  if (ids.size() > 1) add_rows_to(ids[1], given, runs);
+}
+
+}  // namespace shardfit::train

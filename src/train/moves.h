@@ -1,0 +1,96 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <vector>
+
+#include "train/learned.h"
+
+namespace shardfit::train {
+
+/// One device's `TrainingInputs`.
+struct Aids {
+  Aids(const Arena& arena, const Description& model, const Sizing& sizing);
+
+  Region cache;
+  std::vector<Region> angles;
+  Region ones;
+  Region vector;
+  Region token_indices;
+  Region choice_indices;
+  Region targets;
+  Region losses;
+};
+
+/// The tokens of one batch, as far as operations depend on them.
+struct BatchShape {
+  std::vector<Range> sequences;  ///< Among the tokens.
+  std::span<const TokenRecord> tokens;
+  int64_t outputs = 0;
+  float loss_scale = 1;
+  Range window;  ///< The outputs whose logits are at hand, while the head runs.
+};
+
+/// Issues the operations of one unit's moves.
+class Mover {
+ public:
+  /// It brings the unit's frozen weights. `learned` has entered the unit.
+  Mover(Site& site, const Learned& learned, const Tape& tape, const BatchShape& batch, int unit);
+
+  void run(const Tape::Move& move);
+
+ private:
+  /// A product's weight and bias, or one expert's.
+  struct Layer {
+    ParameterId weight = 0;
+    std::optional<ParameterId> bias;
+    int64_t expert = 0;
+  };
+
+  void forward(const Tape::Move& move);
+  op::Experts experts_of(const step::Experts& kind, const Tape::Move& move) const;
+  void backward(const Tape::Move& move);
+  void embed_gradient(const step::Embed& kind, const Tape::Move& move);
+  void norm_gradient(const step::Norm& kind, const Tape::Move& move);
+  void attention_gradient(const step::Attention& kind, const Tape::Move& move);
+  void experts_gradient(const step::Experts& kind, const Tape::Move& move);
+  void expert_gradient(const step::Experts& kind, const Tape::Move& move, int64_t expert,
+                       Range sorted);
+
+  // `given` is the gradient of the layer's output.
+  void weight_gradient(const Layer& layer, int64_t rows, const Region& in, const Region& given);
+  void input_gradient(const Layer& layer, int64_t rows, const Region& given, const Region& wanted,
+                      bool adds);
+  /// Adds the rows of `terms` to the gradient of a vector, if that trains.
+  void add_rows_to(ParameterId vector, const Region& terms, int64_t rows, int64_t expert = 0);
+  /// Clears a gradient that nothing has contributed to, for a rule that can only add.
+  Region sum_for(const Tape::Gradient& gradient);
+
+  const Parameter& parameter(ParameterId id) const { return model_.parameters[id]; }
+  Stack stack(ParameterId id) const;
+  Weight weight(ParameterId id) const { return stack(id).at(0); }
+  std::optional<Weight> weight_if_any(const Step& step, size_t index) const;
+  Region gradient_of(ParameterId id, int64_t expert) const;
+  int64_t rows(ValueId value) const;
+  int64_t width(ValueId value) const { return tape_.values[value].width; }
+  /// Empty for none.
+  Region region(ValueId value) const;
+  Operand operand(ValueId value) const { return {region(value), Rows::tokens, width(value)}; }
+  void issue(const Op& operation) { site_.issue(device_, operation); }
+
+  Site& site_;
+  const Learned& learned_;
+  const Description& model_;
+  const Tape& tape_;
+  const BatchShape& batch_;
+  int device_;
+  const Arena& arena_;
+  Aids aids_;
+  std::map<ParameterId, Region> frozen_;
+  bool in_window_ = false;  // The move at hand sees only the window of the outputs.
+};
+
+/// Where a unit's device has room for a value of the tape.
+Region room_of(const Site& site, const Tape& tape, ValueId value, int device);
+
+}  // namespace shardfit::train

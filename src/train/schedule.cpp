@@ -1,0 +1,72 @@
+#include "train/schedule.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "base/error.h"
+#include "base/limits.h"
+
+namespace shardfit::train {
+
+void check_options(const FinetuneOptions& options, bool has_adapter) {
+  const bool shapes_adapter =
+      options.lora_rank || options.lora_alpha || !options.lora_targets.empty();
+  if (options.full && shapes_adapter) fail("--full trains no adapter; leave out the --lora flags");
+  if (options.full && has_adapter) fail("--full cannot go with --adapter; merge the adapter first");
+  within("--lora-rank", options.lora_rank.value_or(1), 1, limits::kLoraRank);
+  within("--steps", options.steps.value_or(1), 1, INT32_MAX);
+  within("--warmup-steps", options.warmup_steps, 0, INT32_MAX);
+  within("--grad-accum", options.grad_accum, 1, limits::kGradAccum);
+  within("--save-every", options.save_every.value_or(1), 1, INT32_MAX);
+  if (options.max_shard_size == 0) fail("--max-shard-size must be above 0");
+  for (const auto& [flag, value] : {std::pair{"--learning-rate", options.learning_rate.value_or(0)},
+                                    {"--lora-alpha", options.lora_alpha.value_or(0)},
+                                    {"--weight-decay", options.weight_decay},
+                                    {"--max-grad-norm", options.max_grad_norm}}) {
+    if (!(value >= 0 && std::isfinite(value)))
+      fail("{} is {}, but must be finite and not negative", flag, value);
+  }
+}
+
+Schedule::Schedule(const FinetuneOptions& options, int64_t steps)
+    : options_(options),
+      steps_(steps),
+      peak_(options.learning_rate.value_or(options.full ? 2e-5 : 2e-4)) {}
+
+double Schedule::learning_rate(int64_t step) const {
+  const auto done = static_cast<double>(step - 1);
+  const auto warm = static_cast<double>(options_.warmup_steps);
+  if (done < warm) return peak_ * done / warm;
+  const double progress = (done - warm) / std::max(1.0, static_cast<double>(steps_) - warm);
+  if (options_.lr_schedule == LrSchedule::constant) return peak_;
+  if (options_.lr_schedule == LrSchedule::linear) return peak_ * (1 - progress);
+  return peak_ * (1 + std::cos(std::numbers::pi * progress)) / 2;
+}
+
+rule::Adam Schedule::update(int64_t step, double gradient_norm) const {
+  const double rate = learning_rate(step);
+  const auto bias = [&](double decay) { return 1 - std::pow(decay, step); };
+  rule::Adam adam;
+  if (options_.max_grad_norm > 0) {
+    // The small term is PyTorch's.
+    adam.clipping =
+        static_cast<float>(std::min(1.0, options_.max_grad_norm / (gradient_norm + 1e-6)));
+  }
+  adam.kept = static_cast<float>(1 - rate * options_.weight_decay);
+  adam.step_size = static_cast<float>(rate / bias(rule::Adam::kMeanDecay));
+  adam.root_scale = static_cast<float>(1 / std::sqrt(bias(rule::Adam::kSquareDecay)));
+  return adam;
+}
+
+Json Schedule::identity() const {
+  const bool is_constant = options_.lr_schedule == LrSchedule::constant;
+  return Json::Array{peak_,
+                     static_cast<int>(options_.lr_schedule),
+                     options_.warmup_steps,
+                     is_constant ? 0 : steps_,
+                     options_.weight_decay,
+                     options_.max_grad_norm};
+}
+
+}  // namespace shardfit::train

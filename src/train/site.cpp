@@ -1,0 +1,131 @@
+#include "train/site.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "device/host_call.h"
+#include "runtime/loader.h"
+#include "runtime/open_devices.h"
+
+namespace shardfit::train {
+namespace {
+
+// Enough to keep a GPU's queue full, and little enough that the host's memory need not count it.
+constexpr size_t kMostPending = 128;
+constexpr size_t kMostRunning = 4;
+
+}  // namespace
+
+Site::Site(const Description& model, Placement placement, const Rig& rig, std::vector<File> shards,
+           const Reporter& reporter)
+    : model_(model),
+      placement_(std::move(placement)),
+      footprint_(model, placement_.sizing),
+      files_(model, placement_.homes, std::move(shards)),
+      devices_(open_devices(model, placement_, rig)),
+      courier_(devices_, placement_.devices, Courier::ways_of(placement_), rig.precautions),
+      arenas_(devices_.size()) {
+  for (int i = 0; i < std::ssize(devices_); ++i) {
+    if (devices_[i]) arenas_[i] = Arena(*devices_[i], i, model, placement_, footprint_);
+    if (std::ranges::count(placement_.homes, i, &Home::device) == 0) continue;
+    runners_.push_back(i);
+    rings_[i].freed.resize(arenas_[i].slots.size());
+  }
+  try {
+    courier_.test_links();
+    Loader(model, sizing().threads, files_, reporter).load(devices_, arenas_);
+    for (const Home& home : placement_.homes) {
+      if (home.lender == Home::kSame || pins_.contains(home.lender)) continue;
+      pins_[home.lender] = devices_[home.device]->pin(host_bytes(arenas_[home.lender].all));
+    }
+  } catch (...) {
+    drain(devices_);
+    throw;
+  }
+}
+
+Site::~Site() {
+  drain(devices_);
+}
+
+void Site::issue(int device, const Op& operation, int64_t rows) {
+  if (device != device_ || rows != launch_.tokens || pending_.size() == kMostPending) flush();
+  device_ = device;
+  launch_.tokens = rows;
+  pending_.push_back(operation);
+}
+
+void Site::fill(int device, const Region& region, float value) {
+  issue(device, rule::Fill{{region.word_count()}, region, value});
+}
+
+void Site::flush() {
+  if (pending_.empty()) return;
+  if (running_.size() == kMostRunning) {
+    running_.front().second.wait();
+    running_.pop_front();
+  }
+  Device& device = *devices_[device_];
+  auto& [program, done] = running_.emplace_back(
+      device.prepare(std::exchange(pending_, {}), arenas_[device_].call), Event());
+  device.run(*program, launch_);
+  done = device.record(Queue::compute);
+}
+
+Device& Site::queued(int device) {
+  flush();
+  return *devices_[device];
+}
+
+void Site::transfer(Courier::Way way, const Region& from, const Region& to) {
+  flush();
+  courier_.transfer(way, from, to);
+}
+
+std::map<ParameterId, Region> Site::bring_weights(int unit) {
+  const Home& home = placement_.homes[unit];
+  const bool travels = home.store() != home.device && footprint_.units[unit].weights > 0;
+  Device& device = queued(home.device);
+  Ring& ring = rings_.at(home.device);
+  if (travels) {
+    ring.freed[ring.slot] = device.record(Queue::compute);
+    ring.slot = (ring.slot + 1) % ring.freed.size();
+    device.await(Queue::copy, ring.freed[ring.slot]);
+  }
+  Cutter slot(arenas_[home.device].slots[ring.slot]);
+  std::map<ParameterId, Region> weights;
+  for (const Step& step : model_.units[unit].steps) {
+    for (const ParameterId id : step.parameters) {
+      const Parameter& parameter = model_.parameters[id];
+      if (parameter.trains) continue;
+      const Region& to = weights[id] =
+          travels ? slot.take(stack_bytes(parameter)) : arenas_[home.device].weights.at(id);
+      if (home.lender != Home::kSame)
+        courier_.lend({home.lender, home.device}, arenas_[home.lender].weights.at(id), to);
+      for (int64_t expert = 0; home.streamed && expert < parameter.count(); ++expert) {
+        files_.read(device, id, expert, to);
+      }
+    }
+  }
+  if (travels) device.await(Queue::compute, device.record(Queue::copy));
+  return weights;
+}
+
+void Site::settle() {
+  flush();
+  for (const auto& device : devices_) {
+    if (device) device->record(Queue::compute).wait();
+  }
+  running_.clear();
+}
+
+void Site::check_weights() const {
+  check_plain_weights(model_, files_);
+}
+
+void Site::vouch() {
+  settle();
+  courier_.check();
+}
+
+}  // namespace shardfit::train

@@ -1,0 +1,72 @@
+#include "train/stored_floats.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "verify/replay.h"
+
+namespace shardfit::train {
+
+StoredFloats::StoredFloats(const StoredWeight& weight, std::span<const File> files)
+    : weight_(weight), reader_(weight, files) {}
+
+std::span<float> StoredFloats::read(Range rows) {
+  const Matrix part = weight_.matrix.slice(rows);
+  packed_.resize(part.bytes());
+  values_.resize(part.rows * part.columns);
+  reader_.read(rows, packed_.data());
+  decode_tile(part, packed_.data(), {0, part.rows}, {0, part.columns}, values_.data());
+  if (!is_finite(values_))
+    fail("tensor {} has a value that is NaN or infinite", quote(weight_.name));
+  return values_;
+}
+
+void for_each_piece(const Matrix& matrix, Range rows, const std::function<void(Range)>& visit) {
+  const int64_t step = std::max<int64_t>(1, kPieceFloats / matrix.columns);
+  for (int64_t first = rows.begin; first < rows.end; first += step) {
+    visit(Range{first, first + step}.within(rows));
+  }
+}
+
+// Rounding makes zeros too, but fewer than it makes of the two values next to zero.
+bool is_pruned(const Parameter& parameter, std::span<const File> files) {
+  constexpr int64_t kPlaces = 8;
+  constexpr int64_t kRowsEach = 8;
+  constexpr int64_t kLeastShare = 20;  // One in so many, as calibration has it.
+  const StoredWeight& source = parameter.source();
+  const auto is_of_ends = [](const Dimension& dimension) {
+    return dimension.axis == Axis::vocabulary || dimension.axis == Axis::position;
+  };
+  if (parameter.dimensions.size() != 2 || parameter.is_of_adapter() ||
+      is_of_ends(parameter.dimensions.front())) {
+    return false;
+  }
+  const Matrix& matrix = source.matrix;
+  // A plain weight may have been expanded from the smallest groups. In those of one that was not,
+  // the least value is merely equal to itself.
+  const bool is_plain = !is_quantized(matrix.encoding);
+  const int64_t group = is_plain ? 16 : matrix.scaling.group;
+  StoredFloats stored(source, files);
+  int64_t seen = 0;
+  int64_t zeros = 0;
+  int64_t neighbours = 0;
+  for (int64_t place = 0; place < kPlaces; ++place) {
+    const Range share = even_part(matrix.rows, 1, place, kPlaces);
+    if (share.empty()) continue;
+    const std::span<float> values = stored.read(share.within({0, share.begin + kRowsEach}));
+    for (float& value : values) value = value == 0 ? INFINITY : std::abs(value);
+    for (size_t at = 0; at < values.size();) {
+      const auto run =
+          values.subspan(at, std::min<size_t>(group, matrix.columns - at % matrix.columns));
+      const float least = *std::ranges::min_element(run);
+      if (least < INFINITY) neighbours += std::ranges::count(run, least) - (is_plain ? 1 : 0);
+      at += run.size();
+    }
+    seen += std::ssize(values);
+    zeros += std::ranges::count(values, INFINITY);
+  }
+  return zeros * kLeastShare > seen && zeros > neighbours;
+}
+
+}  // namespace shardfit::train

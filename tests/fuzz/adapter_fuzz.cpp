@@ -1,0 +1,16 @@
+#include "checkpoint/adapter_files.h"
+#include "shardfit/error.h"
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  try {
+    const shardfit::AdapterConfig config(
+        shardfit::Json::parse({reinterpret_cast<const char*>(data), size}, "the config"),
+        "the config");
+    const std::string module = "model.layers.1.self_attn.q_proj";
+    config.targets(module);
+    config.scale(module);
+  } catch (const shardfit::InputError&) {
+    return 0;
+  }
+  return 0;
+}
