@@ -1,9 +1,12 @@
 #include "compress/yaml.h"
 
+#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
 #include <charconv>
 #include <set>
+#include <sstream>
+#include <utility>
 
 #include "base/error.h"
 #include "base/limits.h"
@@ -73,12 +76,46 @@ class Expander {
   uint64_t bytes_ = 0;
 };
 
+/// At a stray comma yaml-cpp finds empty documents without end, all in one place.
+class ProgressCheck final : public YAML::EventHandler {
+ public:
+  static void run(const std::string& text) {
+    std::istringstream stream(text);
+    YAML::Parser parser(stream);
+    for (ProgressCheck check; parser.HandleNextDocument(check);) {
+    }
+  }
+
+ private:
+  using Mark = const YAML::Mark&;
+  using Text = const std::string&;
+  using Style = YAML::EmitterStyle::value;
+
+  void OnDocumentStart(Mark mark) override {
+    if (std::exchange(start_, mark.pos) == mark.pos)
+      throw YAML::ParserException(mark, "no value can start with this character");
+  }
+  void OnDocumentEnd() override {}
+  void OnNull(Mark /*mark*/, YAML::anchor_t /*anchor*/) override {}
+  void OnAlias(Mark /*mark*/, YAML::anchor_t /*anchor*/) override {}
+  void OnScalar(Mark /*mark*/, Text /*tag*/, YAML::anchor_t /*anchor*/, Text /*value*/) override {}
+  void OnSequenceStart(Mark /*mark*/, Text /*tag*/, YAML::anchor_t /*anchor*/,
+                       Style /*style*/) override {}
+  void OnSequenceEnd() override {}
+  void OnMapStart(Mark /*mark*/, Text /*tag*/, YAML::anchor_t /*anchor*/,
+                  Style /*style*/) override {}
+  void OnMapEnd() override {}
+
+  int start_ = -1;
+};
+
 }  // namespace
 
 Json parse_yaml(std::string_view text, const std::string& where) {
   text = without_byte_order_mark(text);
   if (!is_utf8(text)) fail("{} is not UTF-8", where);
   try {
+    ProgressCheck::run(std::string(text));
     std::vector<YAML::Node> documents = YAML::LoadAll(std::string(text));
     while (documents.size() > 1 && documents.back().IsNull()) documents.pop_back();
     if (documents.size() > 1)

@@ -293,6 +293,7 @@ def test_the_recipes_that_llm_compressor_saves_are_read(llama, tmp_path):
         ("QuantizationModifier: {scheme: W4A16}, GPTQModifier: {targets: nothing}", "'nothing'"),
         ("GPTQModifier: {scheme: W4A16, block_size: many}", "block_size"),
         ("}}\n---\nb: {c: {", "2 YAML documents"),
+        ("}}\n---\n, {c: {", "no value can start"),
         ("", "no modifier"),
         ("a: [", "line 1"),
         ("a: " + "[" * 200 + "]" * 200, "deeper than 128"),
