@@ -97,7 +97,8 @@ bool is_content(std::string_view key) {
 }
 
 bool holds_json(std::string_view key) {
-  return key == "messages" || key == "input_ids" || key == "tools" || key == "chat_template_kwargs";
+  return key == "messages" || key == "input_ids" || key == "attention_mask" || key == "tools" ||
+         key == "chat_template_kwargs";
 }
 
 // The separator that sets a content column's title apart.

@@ -31,6 +31,31 @@ Row::Ids parse_ids(const JsonField& field) {
   return ids;
 }
 
+Json without_padding(const JsonField& list, const JsonField& mask) {
+  if (!list.given() || !mask.given()) return list.given() ? list.json() : Json();
+  const Row::Ids marks = parse_ids(mask);
+  const auto* items = list.json().get_if<Json::Array>();
+  if (items == nullptr || items->size() != marks.size() ||
+      std::ranges::any_of(marks, [](TokenId mark) { return mark > 1; })) {
+    mask.reject("must have a 0 or a 1 for each of 'input_ids' and 'labels'");
+  }
+  Json::Array kept;
+  for (size_t i = 0; i < marks.size(); ++i) {
+    if (marks[i] == 1) kept.push_back((*items)[i]);
+  }
+  return kept;
+}
+
+Row parse_ids_row(const JsonField& row, const std::string& where) {
+  const JsonField mask = row["attention_mask"];
+  Row::Ids ids = parse_ids(row["input_ids"]);
+  if (mask.given()) {
+    const Json kept = without_padding(row["input_ids"], mask);
+    ids = parse_ids(JsonField(kept, where));
+  }
+  return {std::move(ids), where, without_padding(row["labels"], mask)};
+}
+
 // Most templates of text models can only take a string.
 std::string parse_content(const JsonField& content) {
   if (!content.is<Json::Array>()) return content.string();
@@ -131,9 +156,7 @@ Row parse_row(const Json& object, std::string where) {
 
   if (key == "text") return {Row::Text{row[key].string()}, std::move(where)};
   if (key == "messages") return {parse_conversation(row), std::move(where)};
-  if (key == "input_ids")
-    return {parse_ids(row[key]), std::move(where),
-            row["labels"].given() ? row["labels"].json() : Json()};
+  if (key == "input_ids") return parse_ids_row(row, where);
   Row::Prompt prompt{.prompt = row[key].string()};
   if (row["completion"].given()) prompt.completion = row["completion"].string();
   return {std::move(prompt), std::move(where)};

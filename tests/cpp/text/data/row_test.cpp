@@ -22,6 +22,20 @@ Content parse(std::string_view json) {
   return std::get<Content>(text::parse_row(Json::parse(json, "test"), "rows line 3").content);
 }
 
+TEST(Row, LeavesOutPadding) {
+  const Json padded = Json::parse(
+      R"({"input_ids": [2, 5, 6, 2], "labels": [2, -100, 6, 2], "attention_mask": [0, 1, 1, 0]})",
+      "test");
+  const Row row = text::parse_row(padded, "test");
+  EXPECT_THAT(std::get<Row::Ids>(row.content), ElementsAre(5, 6));
+  EXPECT_EQ(row.labels.dump(), "[-100,6]");
+  for (const char* bad : {R"({"input_ids": [1], "attention_mask": [1, 1]})",
+                          R"({"input_ids": [1], "attention_mask": [2]})"}) {
+    EXPECT_THAT([&] { parse<Row::Ids>(bad); },
+                testing::ThrowsMessage<InputError>(HasSubstr("attention_mask")));
+  }
+}
+
 TEST(Row, TakesOneContentKeyAndIgnoresNullsAndOtherKeys) {
   EXPECT_EQ(parse<Row::Text>(R"({"id": 1, "text": "a", "prompt": null, "tools": null})").text, "a");
   EXPECT_EQ(parse<Row::Text>(R"({"text": ""})").text, "");
