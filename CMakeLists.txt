@@ -12,21 +12,27 @@ include(cmake/Dependencies.cmake)
 include(cmake/Modules.cmake)
 
 set(SHARDFIT_MODULES base encoding hub text checkpoint model plan device comm runtime drill verify
-                     engine compress calibrate train api cli)
+                     engine compress calibrate train server api cli)
 foreach(module IN LISTS SHARDFIT_MODULES)
   add_subdirectory(src/${module})
 endforeach()
 if(SHARDFIT_SANITIZE)
   # Optimizing these doubles the time of their build, and the tests spend little in them.
-  foreach(module hub text checkpoint model comm runtime drill verify engine compress calibrate train
-                api)
+  # Not `text`: unoptimized, its deepest template would overflow the stack under ASan.
+  foreach(module hub checkpoint model comm runtime drill verify engine compress calibrate train
+                server api)
     target_compile_options(shardfit_${module} PRIVATE -O0)
   endforeach()
+endif()
+
+if(SKBUILD)
+  add_subdirectory(src/python)
+elseif(PROJECT_IS_TOP_LEVEL)
+  include(cmake/Install.cmake)
 endif()
 
 if(SHARDFIT_TESTS)
   enable_testing()
   add_subdirectory(tests)
-  add_executable(example_generate examples/generate.cpp)
-  target_link_libraries(example_generate PRIVATE shardfit::shardfit)
+  add_subdirectory(examples)
 endif()

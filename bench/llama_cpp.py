@@ -4,6 +4,8 @@ import json
 import shutil
 import statistics
 import sys
+from argparse import Namespace
+from collections.abc import Iterator
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -83,21 +85,30 @@ def theirs(source: Path, gguf: Path, threads: int, repetitions: int, flash: int)
     }
 
 
-def main() -> None:
-    models = {"135m": (smollm2, 3), "1b": (one_billion, 1)}
-    parser = make_parser(__doc__)
+MODELS = {"135m": smollm2, "1b": one_billion}
+
+
+def cases(
+    description: str | None, program: str
+) -> Iterator[tuple[Namespace, str, int, Path, Path]]:
+    """The arguments, with each model's name, bits, folder and GGUF file that they ask for."""
+    parser = make_parser(description)
     parser.add_argument(
-        "source", type=Path, help="llama.cpp's source, with llama-bench and llama-quantize built"
+        "source", type=Path, help=f"llama.cpp's source, with {program} and llama-quantize built"
     )
-    parser.add_argument("--models", nargs="+", choices=models, default=list(models))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--bits", nargs="+", type=int, choices=WIDTHS, default=list(WIDTHS))
     arguments = parser.parse_args()
-
     for name, bits in product(arguments.models, arguments.bits):
-        make, repetitions = models[name]
+        folder = MODELS[name]()
+        dense = converted(arguments.source, name, folder)
+        yield arguments, name, bits, folder, quantized(arguments.source, dense, WIDTHS[bits][1])
+
+
+def main() -> None:
+    for arguments, name, bits, folder, gguf in cases(__doc__, "llama-bench"):
+        repetitions = 3 if name == "135m" else 1
         scheme, kind, floats = WIDTHS[bits]
-        folder = make()
-        gguf = quantized(arguments.source, converted(arguments.source, name, folder), kind)
         label = f"{name} {scheme or kind}"
         print(
             f"{label}: {our_bytes(folder, scheme):,} bytes here, {gguf.stat().st_size:,} as {kind}"

@@ -17,3 +17,13 @@ function(shardfit_module name)
   target_include_directories(shardfit_${name} PUBLIC ${visible})
   target_link_libraries(shardfit_${name} PUBLIC ${arg_USES} PRIVATE ${arg_LINKS})
 endfunction()
+
+# Installs the plug-ins that were built.
+function(shardfit_install_plugins folder)
+  foreach(plugin shardfit_cuda shardfit_mpi shardfit_nccl)
+    if(TARGET ${plugin})
+      set_target_properties(${plugin} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+      install(TARGETS ${plugin} DESTINATION ${folder})
+    endif()
+  endforeach()
+endfunction()

@@ -4,8 +4,8 @@ set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
-build_packages=(g++ cmake ninja-build ccache pkg-config ca-certificates libcli11-dev libcsv-dev
-  libcurl4-openssl-dev libfmt-dev libhwloc-dev libhwy-dev libopenblas-dev libopenmpi-dev
+build_packages=(g++ cmake ninja-build ccache pkg-config ca-certificates libboost-dev libcli11-dev
+  libcsv-dev libcurl4-openssl-dev libfmt-dev libhwloc-dev libhwy-dev libopenblas-dev libopenmpi-dev
   libpcre2-dev libsimdjson-dev libssl-dev libutf8proc-dev libyaml-cpp-dev nlohmann-json3-dev
   openmpi-bin)
 test_packages=(libboost-context-dev libgmock-dev libgtest-dev)
@@ -54,7 +54,7 @@ build_preset() {
 
 # Puts the Python tools on the PATH. They are large, so all checkouts share them.
 need_python() {
-  need_packages python3 python3-venv
+  need_packages python3 python3-dev python3-venv
   local requirements=$root/tests/requirements.txt alone=$root/tests/requirements-no-deps.txt venv
   venv=${XDG_CACHE_HOME:-$HOME/.cache}/shardfit/venv-$(cat "$requirements" "$alone" | sha256sum | cut -c1-12)
   if [[ ! -e $venv/complete ]]; then

@@ -13,6 +13,7 @@
 #include "shardfit/generation.h"
 #include "shardfit/measurement.h"
 #include "shardfit/model_files.h"
+#include "shardfit/server.h"
 
 namespace shardfit {
 
@@ -63,6 +64,9 @@ class Model {
 
   Evaluation evaluate(Dataset dataset, Model* baseline = nullptr);
   BenchResult bench(const BenchOptions& options = {});
+  /// Answers the server's clients until it is stopped. An error that is not one request's own
+  /// fails all that are waiting, and is thrown.
+  void serve(Server& server);
 
  private:
   struct State;

@@ -47,6 +47,10 @@ class ModelFiles {
   Workload prepare_scoring(std::span<const int32_t> tokens,
                            std::optional<int64_t> context = std::nullopt) const;
 
+  /// For inputs that are not yet known, as a server has them. It reads the tokenizer and the
+  /// template.
+  Workload prepare_serving() const;
+
   /// The same for `verify`.
   Workload prepare_verification(const PlacementOptions& options = {}) const;
 

@@ -17,10 +17,12 @@ struct Progress {
 };
 
 /// Where the library sends what is not a result. It never prints, and it calls these only on the
-/// caller's thread. Throwing from `progress` cancels the job.
+/// caller's thread. Throwing from `progress` or `poll` cancels the job.
 struct Reporter {
   std::function<void(std::string_view)> warn = [](std::string_view) {};
   std::function<void(const Progress&)> progress = [](const Progress&) {};
+  /// Between the forward calls of generation and scoring.
+  std::function<void()> poll = [] {};
 };
 
 }  // namespace shardfit

@@ -4,6 +4,7 @@
 
 #include "api/dataset_state.h"
 #include "api/files_source.h"
+#include "api/server_state.h"
 #include "base/error.h"
 #include "checkpoint/safetensors_writer.h"
 #include "engine/bench.h"
@@ -30,6 +31,7 @@ struct Model::State {
     const bool has_text = codec.has_tokenizer() || !settings.stop.empty();
     Scheduler scheduler(loaded, has_text ? &codec.tokenizer() : nullptr);
     for (size_t next = 0; next < inputs.size() || !scheduler.idle(); scheduler.step()) {
+      files->reporter().poll();
       for (; next < inputs.size() && scheduler.has_room(); ++next) {
         const text::Row& row = *inputs[next].row_;
         Request request{codec.encode(row, text::RowUse::generate), settings};
@@ -127,7 +129,10 @@ void Model::logits(std::span<const int32_t> tokens,
   check_scored(tokens, state_->files->spec().vocabulary, plan().context, "--tokens");
   LogitStream stream(state_->engine(), tokens,
                      within("--prefill", prefill.value_or(count), 0, count));
-  for (int64_t i = 0; i < count; ++i) take(stream.next().values);
+  for (int64_t i = 0; i < count; ++i) {
+    state_->files->reporter().poll();
+    take(stream.next().values);
+  }
 }
 
 void Model::save_logits(std::span<const int32_t> tokens, const fs::path& path,
@@ -160,6 +165,13 @@ Evaluation Model::evaluate(Dataset dataset, Model* baseline) {
 
 BenchResult Model::bench(const BenchOptions& options) {
   return shardfit::bench(state_->engine(), options);
+}
+
+void Model::serve(Server& server) {
+  const std::string& name = server.options().served_model_name;
+  server.state_->service.run({state_->engine(), state_->files->codec(),
+                              state_->files->generation_defaults(),
+                              name.empty() ? state_->files->name() : name});
 }
 
 }  // namespace shardfit

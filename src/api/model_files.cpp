@@ -97,6 +97,13 @@ Workload ModelFiles::prepare_scoring(std::span<const int32_t> tokens,
   return {.context = tokens.size(), .least_context = std::ssize(tokens), .scoring = true};
 }
 
+Workload ModelFiles::prepare_serving() const {
+  constexpr uint64_t kConnectionBytes = 4 * kMiB;  // For some requests of a usual size.
+  prepare_generation({}, {});
+  state_->codec().has_template();
+  return {.batch = kUsualBatch, .scoring = true, .input_bytes = kConnectionBytes};
+}
+
 Workload ModelFiles::prepare_verification(const PlacementOptions& options) const {
   constexpr int kUsualRanks = 8;
   const int ranks = std::clamp(options.tp.value_or(kUsualRanks), 1, limits::kRanks);

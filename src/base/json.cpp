@@ -31,7 +31,8 @@ Json::Object without_repeats(Json::Object members) {
 
 class Builder final : public nlohmann::json_sax<nlohmann::json> {
  public:
-  Builder(std::string_view text, std::string_view where) : text_(text), where_(where) {}
+  Builder(std::string_view text, std::string_view where, int64_t most_values)
+      : text_(text), where_(where), most_values_(most_values) {}
   Json take() { return std::move(root_); }
 
   bool null() override { return add(nullptr); }
@@ -86,6 +87,8 @@ class Builder final : public nlohmann::json_sax<nlohmann::json> {
   }
 
   bool add(Json value) {
+    if (++values_ > most_values_)
+      fail("{} has more than the limit of {} values", where_, most_values_);
     if (open_.empty()) {
       root_ = std::move(value);
     } else if (auto* items = std::get_if<Json::Array>(&open_.back())) {
@@ -98,6 +101,8 @@ class Builder final : public nlohmann::json_sax<nlohmann::json> {
 
   std::string_view text_;
   std::string_view where_;
+  int64_t most_values_;
+  int64_t values_ = 0;
   std::vector<Container> open_;
   Json root_;
 };
@@ -123,12 +128,12 @@ nlohmann::ordered_json to_library(const Json& json) {
 
 }  // namespace
 
-Json Json::parse(std::string_view text, std::string_view where) {
+Json Json::parse(std::string_view text, std::string_view where, int64_t most_values) {
   // The library takes a NUL for the end of the text, and would ignore what follows.
   if (text.find('\0') != std::string_view::npos) {
     fail("{} is not valid JSON: it holds NUL bytes; save it as UTF-8", where);
   }
-  Builder builder(text, where);
+  Builder builder(text, where, most_values);
   nlohmann::json::sax_parse(text, &builder);
   return builder.take();
 }

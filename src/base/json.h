@@ -46,7 +46,7 @@ class Json {
 
   /// `where` names the text in errors. A byte-order mark is skipped, a repeated key takes its last
   /// value, and an integer beyond 64 bits becomes a double.
-  static Json parse(std::string_view text, std::string_view where);
+  static Json parse(std::string_view text, std::string_view where, int64_t most_values = INT64_MAX);
   static Json read(const std::filesystem::path& path, uint64_t limit);
 
   /// On one line, unless `indent` is given. Numbers that are not finite print as null.

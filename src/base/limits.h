@@ -32,6 +32,18 @@ constexpr uint64_t kMemoryBytes = uint64_t{1} << 53;
 constexpr int kJsonDepth = 128;
 constexpr uint64_t kRowBytes = 64 * kMiB;
 
+constexpr uint64_t kBodyBytes = 64 * kMiB;
+constexpr uint64_t kUnreadBodyBytes = 256 * kMiB;  ///< Of all requests together.
+constexpr int64_t kBodyValues = int64_t{2} << 20;
+constexpr int64_t kMessages = 10'000;
+constexpr int64_t kPrompts = 2048;
+constexpr int64_t kWaitingRequests = 1024;
+constexpr int64_t kTopLogprobs = 20;
+constexpr int64_t kReplyLogprobs = int64_t{1} << 20;
+constexpr int64_t kStopStrings = 64;
+constexpr int64_t kStopBytes = 1024;
+constexpr int kStalledSeconds = 60;
+
 constexpr uint64_t kTemplateSourceBytes = 1 * kMiB;
 constexpr int kTemplateCallDepth = 128;
 constexpr int64_t kTemplateSteps = 10'000'000;

@@ -20,6 +20,6 @@ bool is_model_code(std::string_view name);
 /// Copies all that lies beside the weights and the config and is no weights: tokenizer, templates,
 /// processors, code, licence. A recipe would tell of another model, and stays. A hub is not asked
 /// for a list, so of a hub model these are the usual files and what is cached.
-void copy_side_files(const AnyModel& model, const OutputFolder& folder);
+void copy_side_files(const AnyModel& model, const OutputFolder& output);
 
 }  // namespace shardfit

@@ -126,6 +126,7 @@ void add_plan_flags(Flags& flags, Arguments& arguments) {
                         "The command to plan for, whose flags this takes");
   flags.text("--export-device-map", "FILE", arguments.export_device_map,
              "Write a device_map for transformers");
+  flags.text("--html", "FILE", arguments.html, "Also draw the plan, as a web page");
 }
 
 void add_logits_flags(Flags& flags, Arguments& arguments) {
@@ -163,6 +164,17 @@ void add_chat_flags(Flags& flags, Arguments& arguments) {
   flags.text("--system", "TEXT", arguments.system, "The system message");
 }
 
+void add_serve_flags(Flags& flags, Arguments& arguments) {
+  ServeOptions& options = arguments.serve;
+  flags.text("--host", "ADDRESS", options.host,
+             "Default 127.0.0.1, which only this machine reaches");
+  flags.number<int>("--port", options.port, "Default 8000; 0 takes any that is free");
+  flags.name("--api-key", "KEY", options.api_key,
+             "What clients must send; or set SHARDFIT_API_KEY");
+  flags.name("--served-model-name", "NAME", options.served_model_name,
+             "The model's id in answers; default: MODEL");
+}
+
 void add_inspect_flags(Flags& flags, Arguments& arguments) {
   flags.number<int>("--threads", arguments.placement.threads, "Default: one for each usable core");
 }
@@ -190,6 +202,7 @@ const std::vector<Command>& commands() {
        "Talk with a model",
        run_chat,
        {add_chat_flags, add_sampling_flags, add_placement_flags}},
+      {"serve", "Answer OpenAI's API over HTTP", run_serve, {add_serve_flags, add_placement_flags}},
       {"tokenize", "Show the token ids that generate would feed", run_tokenize, {add_input_flags}},
       {"logits",
        "Write the logits of some tokens",
@@ -256,22 +269,20 @@ void settle_compress(const CLI::App& compress, Arguments& arguments) {
 }
 
 // In the reverse order that CLI11 wants. It would give "--flag=" the next word as its value.
-std::vector<std::string> words_of(int argc, const char* const* argv) {
+std::vector<std::string> reversed_words(std::span<const std::string> given) {
   std::vector<std::string> words;
-  for (int i = argc - 1; i > 0; --i) {
-    std::string_view word = argv[i];
-    if (word.starts_with("--") && word.find('=') == word.size() - 1) {
-      words.emplace_back();
-      word.remove_suffix(1);
-    }
-    words.emplace_back(word);
+  for (const std::string& word : given) {
+    const bool is_empty_flag = word.starts_with("--") && word.find('=') == word.size() - 1;
+    words.push_back(word.substr(0, word.size() - (is_empty_flag ? 1 : 0)));
+    if (is_empty_flag) words.emplace_back();
   }
+  std::ranges::reverse(words);
   return words;
 }
 
 }  // namespace
 
-Arguments parse_arguments(int argc, const char* const* argv) {
+Arguments parse_arguments(std::span<const std::string> words) {
   Arguments arguments;
   CLI::App app("Makes a Hugging Face language model fit the devices at hand.", "shardfit");
   app.option_defaults()->take_last();
@@ -300,11 +311,11 @@ Arguments parse_arguments(int argc, const char* const* argv) {
     for (const auto add_flags : command.flag_sets) add_flags(flags, arguments);
   }
 
-  if (argc > 1 && argv[1][0] != '-' && std::ranges::count(names, argv[1]) == 0) {
-    fail("{} is not a command; they are {}", quote(argv[1]), join(names, ", "));
+  if (!words.empty() && !words[0].starts_with('-') && std::ranges::count(names, words[0]) == 0) {
+    fail("{} is not a command; they are {}", quote(words[0]), join(names, ", "));
   }
   try {
-    app.parse(words_of(argc, argv));
+    app.parse(reversed_words(words));
   } catch (const CLI::Success& request) {
     std::ostringstream text;
     app.exit(request, text);

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,7 @@ struct Arguments {
   CheckOptions checks;
   std::optional<std::string> plan_file;
   std::optional<std::string> export_device_map;
+  std::optional<std::string> html;
   Purpose purpose = Purpose::generate;
 
   std::optional<std::string> prompt;
@@ -42,13 +44,14 @@ struct Arguments {
   DatasetOptions dataset_options;
   std::optional<std::string> baseline;
 
+  ServeOptions serve;
   BenchOptions bench;
   CompressOptions compress;
   FinetuneOptions finetune;
   MergeOptions merge;
 };
 
-/// Bad usage is an InputError.
-Arguments parse_arguments(int argc, const char* const* argv);
+/// The words after the program's name. Bad usage is an InputError.
+Arguments parse_arguments(std::span<const std::string> words);
 
 }  // namespace shardfit::cli

@@ -5,6 +5,7 @@
 #include "base/strings.h"
 #include "cli/console.h"
 #include "cli/invocation.h"
+#include "cli/plan_page.h"
 #include "cli/plan_view.h"
 #include "shardfit/size.h"
 
@@ -59,6 +60,7 @@ void run_plan(const Arguments& arguments) {
                         ? files.plan_finetune(arguments.finetune, arguments.placement)
                         : plan_generation(arguments, invocation);
   if (arguments.purpose == Purpose::finetune) Invocation::announce(plan);
+  if (arguments.html) write_file(*arguments.html, render_plan_page(plan));
   if (!plan.fits) throw DoesNotFitError(plan);
   print(arguments.json ? plan.to_json() + "\n" : render_plan(plan));
 }

@@ -14,6 +14,7 @@ void run_plan(const Arguments& arguments);
 void run_download(const Arguments& arguments);
 void run_generate(const Arguments& arguments);
 void run_chat(const Arguments& arguments);
+void run_serve(const Arguments& arguments);
 void run_tokenize(const Arguments& arguments);
 void run_logits(const Arguments& arguments);
 void run_eval(const Arguments& arguments);

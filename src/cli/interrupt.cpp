@@ -1,12 +1,14 @@
 #include "cli/interrupt.h"
 
 #include <pthread.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <cstdio>
 #include <thread>
 
+#include "base/strings.h"
 #include "base/unfinished.h"
 
 namespace shardfit::cli {
@@ -21,6 +23,7 @@ void tidy_up_on_signals() {
     if (inherited.sa_handler != SIG_IGN) ::sigaddset(&signals, signal);  // As nohup has it.
   }
   ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  if (environment("SHARDFIT_END_WITH_PARENT")) ::prctl(PR_SET_PDEATHSIG, SIGTERM);
   std::thread([signals] {
     int signal = 0;
     ::sigwait(&signals, &signal);

@@ -3,13 +3,20 @@
 #include "base/error.h"
 #include "base/faults.h"
 #include "base/strings.h"
-#include "cli/console.h"
 #include "cli/plan_view.h"
 
 namespace shardfit::cli {
 
-Invocation::Invocation(const Arguments& arguments)
-    : arguments_(arguments), files_(arguments.model, arguments.revision, console_reporter()) {
+Json::Object generation_fields(const Generation& generation) {
+  return {{"text", generation.text},
+          {"token_ids", Json::array_of(generation.token_ids)},
+          {"prompt_token_ids", Json::array_of(generation.prompt_token_ids)},
+          {"finish_reason", generation.finish_reason == FinishReason::stop ? "stop" : "length"},
+          {"recoveries", recoveries_json(generation.recoveries)}};
+}
+
+Invocation::Invocation(const Arguments& arguments, Reporter reporter)
+    : arguments_(arguments), files_(arguments.model, arguments.revision, std::move(reporter)) {
   if (arguments.plan_file) given_ = Plan::read(*arguments.plan_file);
 }
 
@@ -17,9 +24,12 @@ std::optional<int64_t> Invocation::context() const {
   return given_ ? given_->context : arguments_.placement.context;
 }
 
+Plan Invocation::choose_plan(const Workload& workload) const {
+  return given_ ? files_.check(*given_, workload) : files_.plan(arguments_.placement, workload);
+}
+
 Plan Invocation::plan(const Workload& workload) const {
-  Plan chosen =
-      given_ ? files_.check(*given_, workload) : files_.plan(arguments_.placement, workload);
+  Plan chosen = choose_plan(workload);
   announce(chosen);
   return chosen;
 }
@@ -46,15 +56,6 @@ void Invocation::print_json(Json::Object fields) const {
 void Invocation::print_json(Json::Object fields, std::span<const Recovery> recoveries) const {
   fields.emplace_back("recoveries", recoveries_json(recoveries));
   print_json(std::move(fields));
-}
-
-void Invocation::print_json(const Generation& generation) const {
-  print_json(
-      {{"text", generation.text},
-       {"token_ids", Json::array_of(generation.token_ids)},
-       {"prompt_token_ids", Json::array_of(generation.prompt_token_ids)},
-       {"finish_reason", generation.finish_reason == FinishReason::stop ? "stop" : "length"}},
-      generation.recoveries);
 }
 
 }  // namespace shardfit::cli

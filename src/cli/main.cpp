@@ -4,20 +4,17 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
-#include <new>
 
 #include "base/error.h"
-#include "base/faults.h"
 #include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/failure.h"
 #include "cli/interrupt.h"
 #include "cli/plan_view.h"
 
 namespace shardfit::cli {
 namespace {
-
-enum Status { done = 0, failed = 1, bad_input = 2, does_not_fit = 3, failed_check = 4 };
 
 void prepare_process() {
   tidy_up_on_signals();
@@ -32,9 +29,11 @@ void prepare_process() {
   }
 }
 
-Status report(Status status, std::string_view message) {
-  say(fmt::format("error: {}\n", message));
-  return status;
+Status report(const std::exception_ptr& thrown, bool as_json = false) {
+  const Failure failure = failure_of(thrown);
+  if (as_json && failure.result) print(failure.result->dump() + "\n");
+  say(fmt::format("error: {}\n", failure.message));
+  return failure.status;
 }
 
 Status run(const Arguments& arguments) {
@@ -42,45 +41,22 @@ Status run(const Arguments& arguments) {
     arguments.command != nullptr ? arguments.command(arguments) : print(arguments.help);
     return done;
   } catch (const DoesNotFitError& error) {
-    if (arguments.json) print(Json::parse(error.plan().to_json(), "the plan").dump() + "\n");
     say(render_plan(error.plan()));
-    return report(does_not_fit, error.what());
-  } catch (const ReportedCheckError& error) {
-    return report(failed_check, error.what());
-  } catch (const CheckError& error) {
-    const auto* faulty = dynamic_cast<const FaultError*>(&error);
-    Json::Object result{
-        {"ok", false},
-        {"error", error.what()},
-        {"faults", faulty != nullptr ? faults_json(faulty->faults()) : Json::Array()}};
-    if (arguments.json) print(Json(std::move(result)).dump() + "\n");
-    return report(failed_check, error.what());
-  }
-}
-
-Status report(const std::exception_ptr& thrown) {
-  try {
-    std::rethrow_exception(thrown);
-  } catch (const InputError& error) {
-    return report(bad_input, error.what());
-  } catch (const CheckError& error) {
-    return report(failed_check, error.what());
-  } catch (const std::bad_alloc&) {
-    return report(failed, "out of memory; lower --max-memory, --context or --batch");
-  } catch (const std::exception& error) {
-    return report(failed, error.what());
+    return report(std::current_exception(), arguments.json);
+  } catch (const CheckError&) {
+    return report(std::current_exception(), arguments.json);
   }
 }
 
 bool has_ranks(const Arguments& arguments) {
-  const auto commands = {run_plan, run_generate, run_chat,  run_logits,
-                         run_eval, run_bench,    run_verify};
+  const auto commands = {run_plan,   run_generate, run_chat,  run_serve,
+                         run_logits, run_eval,     run_bench, run_verify};
   return std::ranges::count(commands, arguments.command) > 0;
 }
 
-Status lead(const Job& job, int argc, char** argv) {
+Status lead(const Job& job, std::span<const std::string> words) {
   try {
-    const Arguments arguments = parse_arguments(argc, argv);
+    const Arguments arguments = parse_arguments(words);
     const bool works_alone = arguments.command == nullptr || arguments.command == run_compress ||
                              arguments.command == run_finetune;
     if (job.size() > 1 && !works_alone && !has_ranks(arguments)) {
@@ -92,9 +68,9 @@ Status lead(const Job& job, int argc, char** argv) {
   }
 }
 
-void follow(Job& job, int argc, char** argv) {
+void follow(Job& job, std::span<const std::string> words) {
   try {
-    const Arguments arguments = parse_arguments(argc, argv);
+    const Arguments arguments = parse_arguments(words);
     if (arguments.command == run_compress) {
       ModelFiles(arguments.model, arguments.revision)
           .compress(arguments.compress, arguments.placement);
@@ -121,8 +97,9 @@ int main(int argc, char** argv) {
     shardfit::Job job([](const std::exception_ptr& error) { std::_Exit(report(error)); });
     // Open MPI installs hwloc's plug-ins, which only it has a use for. They load X11 and ICU.
     if (job.size() == 1) ::setenv("HWLOC_PLUGINS_PATH", "", 0);
-    if (job.rank() == 0) return job.end(lead(job, argc, argv));
-    follow(job, argc, argv);
+    const std::vector<std::string> words(argv + std::min(argc, 1), argv + argc);
+    if (job.rank() == 0) return job.end(lead(job, words));
+    follow(job, words);
     return job.end();
   } catch (const std::exception&) {
     return report(std::current_exception());

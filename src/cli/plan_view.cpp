@@ -50,14 +50,6 @@ std::string memory_table(const Plan& plan) {
   return table;
 }
 
-std::string home_text(const ModulePlacement& entry) {
-  if (entry.prefill != entry.decode) {
-    return fmt::format("{}, prefill on {}, decode on {}", entry.stored, entry.prefill,
-                       entry.decode);
-  }
-  return entry.stored == entry.decode ? entry.stored : entry.stored + ", runs on " + entry.decode;
-}
-
 /// Modules that differ only in their number, and have one home: "model.layers.0-14.mlp.experts".
 struct Line {
   explicit Line(const ModulePlacement& entry) : home(home_text(entry)) {
@@ -106,10 +98,6 @@ std::string module_table(const Plan& plan) {
 }
 
 std::string rank_table(const Plan& plan) {
-  const auto shown = [](const IndexRange& range) {
-    if (range.to - range.from > 1) return fmt::format("{}-{}", range.from, range.to - 1);
-    return range.to > range.from ? std::to_string(range.from) : "-";
-  };
   const auto line = [](const auto&... cells) {
     const std::string text =
         fmt::format("{:<5} {:<11} {:<8} {:<12} {:<9} {:<12} {:<8} {:<8} {}", cells...);
@@ -120,9 +108,9 @@ std::string rank_table(const Plan& plan) {
                            "experts", "threads", first.host.empty() ? "" : "host");
   for (size_t index = 0; index < plan.ranks.size(); ++index) {
     const RankPlan& rank = plan.ranks[index];
-    table += line(index, printable(plan.devices[index].name), shown(rank.layers),
-                  shown(rank.query_heads), shown(rank.kv_heads), shown(rank.ffn),
-                  shown(rank.experts), rank.threads, printable(rank.host));
+    table += line(index, printable(plan.devices[index].name), range_text(rank.layers),
+                  range_text(rank.query_heads), range_text(rank.kv_heads), range_text(rank.ffn),
+                  range_text(rank.experts), rank.threads, printable(rank.host));
   }
   if (plan.tp == 1) return table;
   return table + fmt::format("The layers are cut by the {} plan.\n", printable(plan.tp_source));
@@ -147,6 +135,21 @@ std::string quantization_text(const Plan& plan) {
   return text;
 }
 
+}  // namespace
+
+std::string home_text(const ModulePlacement& entry) {
+  if (entry.prefill != entry.decode) {
+    return fmt::format("{}, prefill on {}, decode on {}", entry.stored, entry.prefill,
+                       entry.decode);
+  }
+  return entry.stored == entry.decode ? entry.stored : entry.stored + ", runs on " + entry.decode;
+}
+
+std::string range_text(const IndexRange& range) {
+  if (range.to - range.from > 1) return fmt::format("{}-{}", range.from, range.to - 1);
+  return range.to > range.from ? std::to_string(range.from) : "-";
+}
+
 std::string verdict(const Plan& plan) {
   if (plan.fits) {
     return fmt::format(
@@ -168,18 +171,17 @@ std::string verdict(const Plan& plan) {
   return text;
 }
 
-}  // namespace
-
-std::string render_plan(const Plan& plan) {
+std::string settings_text(const Plan& plan) {
   const int cache_bits = plan.kv_cache == KvCache::f32      ? 32
                          : plan.kv_cache == KvCache::bits16 ? 16
                                                             : 8;
-  std::string text =
-      fmt::format("{}{}: context {}, batch {}, {}-bit cache{}\n\n", printable(plan.model),
-                  plan.commit ? " at " + printable(plan.commit->substr(0, 7)) : "", plan.context,
-                  plan.batch, cache_bits, quantization_text(plan));
-  text += memory_table(plan) + "\n" + (plan.ranks.empty() ? module_table(plan) : rank_table(plan)) +
-          "\n";
+  return fmt::format("context {}, batch {}, {}-bit cache{}", plan.context, plan.batch, cache_bits,
+                     quantization_text(plan));
+}
+
+std::string details_text(const Plan& plan) {
+  std::string text = memory_table(plan) + "\n" +
+                     (plan.ranks.empty() ? module_table(plan) : rank_table(plan)) + "\n";
   std::set<std::string> sources = {"--max-memory"};
   for (const DevicePlan& device : plan.devices) {
     if (!sources.insert(device.budget_source).second) continue;
@@ -204,7 +206,13 @@ std::string render_plan(const Plan& plan) {
         format_size(device.kept_activation_bytes));
   }
   if (plan.recomputes) text += "Each block is computed again in the backward pass.\n";
-  return text + caveats(plan) + verdict(plan);
+  return text + caveats(plan);
+}
+
+std::string render_plan(const Plan& plan) {
+  return fmt::format("{}{}: {}\n\n{}{}", printable(plan.model),
+                     plan.commit ? " at " + printable(plan.commit->substr(0, 7)) : "",
+                     settings_text(plan), details_text(plan), verdict(plan));
 }
 
 }  // namespace shardfit::cli

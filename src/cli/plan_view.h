@@ -10,4 +10,11 @@ namespace shardfit::cli {
 /// fit.
 std::string render_plan(const Plan& plan);
 
+// Its parts.
+std::string settings_text(const Plan& plan);
+std::string details_text(const Plan& plan);
+std::string verdict(const Plan& plan);
+std::string home_text(const ModulePlacement& entry);
+std::string range_text(const IndexRange& range);
+
 }  // namespace shardfit::cli

@@ -18,6 +18,14 @@ struct GenerationSettings {
   int64_t max_new_tokens = 0;
   std::optional<uint64_t> seed;
   std::vector<std::string> stop;
+  // As OpenAI has them. They change the logits before `sampling` does.
+  std::vector<std::pair<TokenId, float>> logit_bias;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+
+  bool adjusts_logits() const {
+    return !logit_bias.empty() || presence_penalty != 0 || frequency_penalty != 0;
+  }
 };
 
 /// A model's own settings. `config` supplies the EOS where `generation_config` has none.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace shardfit {
 
@@ -89,6 +90,23 @@ TokenId Sampler::pick(const Engine& engine, int64_t output, const Sampling& samp
   const Pick picked = engine.runner().pick(output, sampling, penalized(sampling, history), uniform);
   if (!picked.all_finite) throw NotFiniteError(history);
   return picked.token;
+}
+
+TokenScore Sampler::score(const Engine::Logits& logits, TokenId token, int64_t count) {
+  const std::span<const float> values = logits.values;
+  const float peak = values[logits.best];
+  const double normalizer = peak + std::log(kernels_.exponentiate(values, peak, 1, nullptr));
+  const auto logprob = [&](TokenId id) { return static_cast<float>(values[id] - normalizer); };
+  candidates_.resize(count > 1 ? values.size() : 1);
+  std::iota(candidates_.begin(), candidates_.end(), count > 1 ? 0 : logits.best);
+  const auto end = candidates_.begin() + std::min(count, std::ssize(candidates_));
+  std::partial_sort(candidates_.begin(), end, candidates_.end(), [&](TokenId a, TokenId b) {
+    return values[a] != values[b] ? values[a] > values[b] : a < b;
+  });
+  TokenScore found{token, logprob(token)};
+  for (const TokenId id : std::span(candidates_.begin(), end))
+    found.top.emplace_back(id, logprob(id));
+  return found;
 }
 
 }  // namespace shardfit

@@ -13,6 +13,13 @@ inline double draw_uniform(std::mt19937_64& random) {
   return static_cast<double>(random() >> 11) * 0x1p-53;
 }
 
+/// How likely the model found a token, before any penalty or filter.
+struct TokenScore {
+  TokenId token = 0;
+  float logprob = 0;
+  std::vector<std::pair<TokenId, float>> top;  ///< The likeliest, in falling order.
+};
+
 /// Picks tokens without allocating. One serves any number of sequences.
 class Sampler {
  public:
@@ -24,6 +31,8 @@ class Sampler {
   /// From an output of the engine's last call, on the device that has its logits if that can.
   TokenId pick(const Engine& engine, int64_t output, const Sampling& sampling,
                std::span<const TokenId> history, double uniform);
+  /// The score of `token`, with the `count` likeliest.
+  TokenScore score(const Engine::Logits& logits, TokenId token, int64_t count);
 
  private:
   /// Each token of the history once, or none if there is no penalty.

@@ -3,86 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "engine/stop_strings.h"
 
 namespace shardfit {
-
-/// One request on its way: its tokens so far, and its text.
-class Scheduler::Job {
- public:
-  Job(Request request, Supervisor& supervisor, const text::Tokenizer* tokenizer)
-      : request_(std::move(request)),
-        supervisor_(supervisor),
-        prefill_(std::ssize(request_.prompt)),
-        random_(request_.settings.seed ? *request_.settings.seed : std::random_device()()),
-        uniform_(draw_uniform(random_)),
-        stops_(request_.settings.stop) {
-    const int64_t prompt = std::ssize(request_.prompt);
-    end_ = prompt + std::min(request_.settings.max_new_tokens, supervisor.plan().context - prompt);
-    tokens_.reserve(end_);
-    tokens_ = request_.prompt;
-    if (tokenizer != nullptr) decoder_.emplace(*tokenizer, text::SpecialTokens::without);
-    if (prompt == end_) finish(FinishReason::length);
-  }
-
-  std::span<const TokenId> tokens() const { return tokens_; }
-  bool done() const { return done_; }
-
-  /// As it was when the token was first fed, so that a cache comes out the same a second time.
-  int64_t known_length(int64_t position) const { return std::max(prefill_, position + 1); }
-
-  /// Changes nothing that a second pick would see.
-  void pick(const Engine& engine, int64_t output, Sampler& sampler) {
-    picked_ = sampler.pick(engine, output, request_.settings.sampling, tokens_, uniform_);
-  }
-
-  void advance() {
-    const GenerationSettings& settings = request_.settings;
-    const TokenId token = picked_;
-    tokens_.push_back(token);
-    uniform_ = draw_uniform(random_);
-    Runner& runner = supervisor_.runner();
-    if (runner.model().spec.recomputes_cache_at(std::ssize(tokens_))) {
-      runner.sequences().truncate(sequence, 0);
-      prefill_ = std::ssize(tokens_);
-    }
-    if (std::ranges::count(settings.eos, token) > 0) return finish(FinishReason::stop);
-    if (decoder_) release(stops_.push(decoder_->push(token)));
-    if (stops_.stopped() || std::ssize(tokens_) == end_) finish(FinishReason::length);
-  }
-
-  static constexpr SequenceId kNoSequence = -1;
-  SequenceId sequence = kNoSequence;
-
- private:
-  void release(const std::string& text) {
-    text_ += text;
-    if (!text.empty() && request_.on_text) request_.on_text(text);
-  }
-
-  void finish(FinishReason unless_stopped) {
-    if (decoder_) release(stops_.push(decoder_->finish()));
-    release(stops_.finish());
-    done_ = true;
-    std::vector<TokenId> answer(tokens_.begin() + std::ssize(request_.prompt), tokens_.end());
-    request_.on_done({std::move(text_), std::move(answer), std::move(request_.prompt),
-                      stops_.stopped() ? FinishReason::stop : unless_stopped,
-                      supervisor_.recoveries()});
-  }
-
-  Request request_;
-  Supervisor& supervisor_;
-  std::vector<TokenId> tokens_;
-  int64_t prefill_;  // The tokens that are fed as one prompt.
-  int64_t end_ = 0;
-  std::mt19937_64 random_;
-  double uniform_;  // For the next token.
-  TokenId picked_ = 0;
-  std::optional<text::StreamDecoder> decoder_;
-  StopStrings stops_;
-  std::string text_;
-  bool done_ = false;
-};
 
 void check_prompt(std::span<const TokenId> prompt, int64_t vocabulary, int64_t context,
                   std::string_view where) {
@@ -99,81 +21,134 @@ Scheduler::Scheduler(const Engine& engine, const text::Tokenizer* tokenizer)
       tokenizer_(tokenizer),
       sampler_(engine.kernels(), engine.runner().model().spec.vocabulary) {
   batch_.reserve(engine.runner().sizing().chunk_tokens);
-  sampling_.reserve(engine.runner().sizing().batch);
+  wanted_.reserve(engine.runner().sizing().batch);
+  last_used_.resize(engine.runner().sizing().batch);
 }
-
-Scheduler::~Scheduler() = default;
 
 void Scheduler::admit(Request request) {
-  auto job = std::make_unique<Job>(std::move(request), engine_.supervisor, tokenizer_);
-  if (!job->done()) running_.push_back(std::move(job));
+  auto started =
+      std::make_unique<RunningRequest>(std::move(request), engine_.supervisor, tokenizer_);
+  if (!started->done()) running_.push_back(std::move(started));
 }
 
-SequenceId Scheduler::claim_sequence(std::span<const TokenId> prompt) {
-  Sequences& sequences = engine_.runner().sequences();
-  // The last token is always fed, for its logits.
-  const bool reuse = !engine_.runner().model().spec.depends_on_length(std::ssize(prompt));
-  const std::span<const TokenId> reusable = prompt.first(reuse ? prompt.size() - 1 : 0);
+std::span<const TokenId> Scheduler::reusable_part(const RunningRequest& request) const {
+  const bool reuse = !engine_.runner().model().spec.depends_on_length(std::ssize(request.tokens()));
+  return request.tokens().first(reuse ? request.first_wanted() : 0);
+}
 
+// For another request, that is about to compute much of this one's prompt.
+bool Scheduler::should_wait(const RunningRequest& request) const {
+  const Sequences& sequences = engine_.runner().sequences();
+  const std::span<const TokenId> reusable = reusable_part(request);
+  return sequences.can_share() && std::ranges::any_of(running_, [&](const auto& other) {
+           if (other->sequence == RunningRequest::kNoSequence) return false;
+           const int64_t common =
+               std::ranges::mismatch(reusable, other->tokens()).in1 - reusable.begin();
+           return common >= sequences.length(other->sequence) + 2 * kPageTokens;
+         });
+}
+
+// A cache that is mostly of no use here may yet be to its own conversation. So it only lends its
+// pages, and the sequence that has been idle longest gives way.
+void Scheduler::claim_sequence(RunningRequest& request) {
+  Sequences& sequences = engine_.runner().sequences();
+  last_used_.resize(sequences.count());
   struct Match {
     SequenceId sequence = 0;
     int64_t length = -1;
   };
-  Match best_free;
-  Match best_busy;
+  Match best;
+  Match own;
+  Match oldest;
   for (SequenceId id = 0; id < sequences.count(); ++id) {
-    const bool busy =
-        std::ranges::any_of(running_, [&](const auto& job) { return job->sequence == id; });
-    Match& best = busy ? best_busy : best_free;
-    const int64_t length = sequences.common_prefix(id, reusable);
-    if (length > best.length) best = {id, length};
+    const Match match{id, sequences.common_prefix(id, reusable_part(request))};
+    if (match.length > best.length) best = match;
+    if (std::ranges::any_of(running_, [&](const auto& other) { return other->sequence == id; }))
+      continue;
+    if (oldest.length < 0 || last_used_[id] < last_used_[oldest.sequence]) oldest = match;
+    const bool goes_on = 2 * match.length >= sequences.length(id) ||
+                         (!sequences.can_share() && match.length >= kPageTokens);
+    if (goes_on && match.length > own.length) own = match;
   }
-  if (sequences.can_share() && best_busy.length / kPageTokens * kPageTokens > best_free.length) {
-    sequences.share_prefix(best_busy.sequence, best_free.sequence, best_busy.length);
+  if (own.length < 0) own = oldest;
+  if (sequences.can_share() && best.length / kPageTokens * kPageTokens > own.length) {
+    sequences.share_prefix(best.sequence, own.sequence, best.length);
   } else {
-    sequences.truncate(best_free.sequence, best_free.length);
+    sequences.truncate(own.sequence, own.length);
   }
-  return best_free.sequence;
+  request.start(own.sequence, sequences.length(own.sequence));
 }
 
-void Scheduler::add_to_batch(Job& job) {
-  const int64_t length = std::ssize(job.tokens());
-  int64_t position = engine_.runner().sequences().length(job.sequence);
-  for (; position < length && std::ssize(batch_) < engine_.runner().sizing().chunk_tokens;
-       ++position) {
-    batch_.push_back({job.tokens()[position], job.sequence, position, job.known_length(position),
-                      position + 1 == length});
+void Scheduler::add_to_batch(RunningRequest& request) {
+  Runner& runner = engine_.runner();
+  const int64_t first = runner.sequences().length(request.sequence);
+  const int64_t end = std::min(std::ssize(request.tokens()),
+                               first + runner.sizing().chunk_tokens - std::ssize(batch_));
+  const Range wanted = Range{first, end}.within({request.first_wanted(), end});
+  for (int64_t position = first; position < end; ++position) {
+    batch_.push_back({request.tokens()[position], request.sequence, position,
+                      request.known_length(position), wanted.contains(position)});
   }
-  if (position == length) sampling_.push_back(&job);
+  if (!wanted.empty()) wanted_.push_back({&request, wanted});
+  last_used_[request.sequence] = steps_;
 }
 
-// Jobs are served in the order of their arrival. The older are decoding, so they cost a token each,
-// and the prompts of the newer fill the rest of the chunk.
-void Scheduler::pick_tokens() {
-  // A recovery may have left fewer sequences than jobs.
-  const auto served =
-      std::span(running_).first(std::min<size_t>(running_.size(), engine_.runner().sizing().batch));
-  for (const auto& job : served) {
-    if (job->sequence == Job::kNoSequence) job->sequence = claim_sequence(job->tokens());
-  }
+// Requests are served in the order of their arrival. The older are decoding, so they cost a token
+// each, and the prompts of the newer fill the rest of the chunk.
+void Scheduler::run_batch() {
+  const Sizing& sizing = engine_.runner().sizing();
   batch_.clear();
-  sampling_.clear();
-  for (const auto& job : served) add_to_batch(*job);
-  engine_.runner().forward(batch_);
-  for (int64_t output = 0; output < std::ssize(sampling_); ++output) {
-    sampling_[output]->pick(engine_, output, sampler_);
+  wanted_.clear();
+  // A recovery may have left fewer sequences than requests.
+  for (const auto& request : std::span(running_).first(std::min(running(), sizing.batch))) {
+    if (std::ssize(batch_) == sizing.chunk_tokens) break;
+    if (request->sequence == RunningRequest::kNoSequence) {
+      if (should_wait(*request)) continue;
+      claim_sequence(*request);
+    }
+    add_to_batch(*request);
   }
+  engine_.runner().forward(batch_);
+  int64_t output = 0;
+  for (const auto& [request, positions] : wanted_) {
+    reader_ = request;
+    for (int64_t at = positions.begin; at < positions.end; ++at)
+      request->read(engine_, output++, at, sampler_);
+  }
+}
+
+// The others find their caches again, and feed their last tokens once more.
+void Scheduler::drop_reader(const Error& error) {
+  engine_.runner().sequences().truncate(reader_->sequence, 0);
+  reader_->request().on_error(error);
+  std::erase_if(running_, [&](const auto& request) { return request.get() == reader_; });
 }
 
 void Scheduler::step() {
+  std::erase_if(running_, [](const auto& some) {
+    return some->request().is_cancelled && some->request().is_cancelled();
+  });
   if (idle()) return;
-  if (!engine_.supervisor.attempt([&] { pick_tokens(); })) {
-    for (const auto& job : running_) job->sequence = Job::kNoSequence;
+  ++steps_;
+  reader_ = nullptr;
+  bool is_sound = false;
+  try {
+    is_sound = engine_.supervisor.attempt([&] { run_batch(); });
+  } catch (const ModelNotFiniteError& error) {
+    if (reader_ == nullptr || !reader_->request().on_error) throw;
+    drop_reader(error);
+  }
+  if (!is_sound) {
+    for (const auto& request : running_) request->sequence = RunningRequest::kNoSequence;
     return;
   }
-  engine_.supervisor.release(std::ssize(sampling_));
-  for (Job* job : sampling_) job->advance();
-  std::erase_if(running_, [](const auto& job) { return job->done(); });
+  int64_t outputs = 0;
+  for (const Wanted& some : wanted_) outputs += some.positions.size();
+  engine_.supervisor.release(outputs);
+  for (const auto& [request, positions] : wanted_) {
+    if (positions.end == std::ssize(request->tokens())) request->advance();
+  }
+  std::erase_if(running_, [](const auto& request) { return request->done(); });
 }
 
 }  // namespace shardfit

@@ -1,23 +1,13 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <string_view>
 #include <vector>
 
 #include "engine/engine.h"
-#include "engine/generation_settings.h"
-#include "text/tokenizer.h"
+#include "engine/request.h"
 
 namespace shardfit {
-
-struct Request {
-  std::vector<TokenId> prompt;
-  GenerationSettings settings;
-  /// Each piece is valid UTF-8, and the pieces joined are the result's text.
-  std::function<void(std::string_view)> on_text;
-  std::function<void(Generation)> on_done;
-};
 
 /// Refuses a prompt that the model cannot take or that leaves no room for an answer.
 void check_prompt(std::span<const TokenId> prompt, int64_t vocabulary, int64_t context,
@@ -30,9 +20,9 @@ class Scheduler {
  public:
   /// Without a tokenizer there is no text.
   Scheduler(const Engine& engine, const text::Tokenizer* tokenizer);
-  ~Scheduler();
 
-  bool has_room() const { return std::ssize(running_) < engine_.runner().sizing().batch; }
+  int64_t running() const { return std::ssize(running_); }
+  bool has_room() const { return running() < engine_.runner().sizing().batch; }
   bool idle() const { return running_.empty(); }
 
   /// Needs room, and a prompt that has passed `check_prompt`.
@@ -40,18 +30,28 @@ class Scheduler {
   void step();
 
  private:
-  class Job;
+  /// The positions of a request whose logits the call gives.
+  struct Wanted {
+    RunningRequest* request = nullptr;
+    Range positions;
+  };
 
-  SequenceId claim_sequence(std::span<const TokenId> prompt);
-  void add_to_batch(Job& job);
-  void pick_tokens();
+  std::span<const TokenId> reusable_part(const RunningRequest& request) const;
+  bool should_wait(const RunningRequest& request) const;
+  void claim_sequence(RunningRequest& request);
+  void add_to_batch(RunningRequest& request);
+  void run_batch();
+  void drop_reader(const Error& error);
 
   Engine engine_;
   const text::Tokenizer* tokenizer_;
   Sampler sampler_;
-  std::vector<std::unique_ptr<Job>> running_;
+  std::vector<std::unique_ptr<RunningRequest>> running_;
   std::vector<BatchToken> batch_;
-  std::vector<Job*> sampling_;
+  std::vector<Wanted> wanted_;
+  RunningRequest* reader_ = nullptr;  // The one whose logits are being read.
+  std::vector<int64_t> last_used_;    // For each sequence, by the count of steps.
+  int64_t steps_ = 0;
 };
 
 }  // namespace shardfit

@@ -1,5 +1,6 @@
 #include "model/tape.h"
 
+#include <algorithm>
 #include <map>
 
 #include "base/error.h"
@@ -72,9 +73,9 @@ class TapeWriter {
       write_forward(unit);
       if (!varies_[unit.output()]) continue;
       if (unit_ != model_.head()) pass().gradient = gradients_.at(unit.output());
-      for (auto step = unit.steps.rbegin(); step != unit.steps.rend(); ++step) {
-        if (varies_[step->output]) write_gradient(*step);
-      }
+      std::for_each(unit.steps.rbegin(), unit.steps.rend(), [&](const Step& step) {
+        if (varies_[step.output]) write_gradient(step);
+      });
     }
   }
 

@@ -26,7 +26,7 @@ std::vector<Sizing> chunk_sizings(const Problem& problem) {
   for (int64_t chunk = largest; chunk >= least;
        chunk = static_cast<int64_t>(std::bit_ceil<uint64_t>(chunk) / 2)) {
     sizing.chunk_tokens = chunk;
-    sizing.logit_rows = std::min(chunk, problem.scoring ? kScoredRows : sizing.batch);
+    sizing.logit_rows = std::min(chunk, std::max(problem.scoring ? kScoredRows : 1, sizing.batch));
     sizings.push_back(sizing);
   }
   return sizings;

@@ -34,6 +34,8 @@ class ChatTemplate {
 
   /// What the template raises is an InputError with its message.
   std::string render(const Conversation& conversation, bool add_generation_prompt) const;
+  /// Whether its source has the word. It cannot know of what it never names.
+  bool mentions(std::string_view word) const;
 
  private:
   struct Parts;

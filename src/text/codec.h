@@ -24,6 +24,8 @@ class Codec {
   ~Codec();
 
   bool has_tokenizer();
+  bool has_template();
+  bool template_mentions(std::string_view word);
   /// An InputError if the model has no `tokenizer.json`.
   const Tokenizer& tokenizer();
 

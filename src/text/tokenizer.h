@@ -35,6 +35,9 @@ class Tokenizer {
   /// Always valid UTF-8. An id that the tokenizer lacks decodes to nothing.
   std::string decode(std::span<const TokenId> ids, SpecialTokens special) const;
 
+  /// What one token stands for in the middle of a text, which may be part of a character.
+  std::string bytes_of(TokenId id) const;
+
   std::optional<TokenId> find(std::string_view token) const;
 
   /// Counted from what the file held, so within a few MiB of the truth.
@@ -55,6 +58,8 @@ class StreamDecoder {
   StreamDecoder& operator=(StreamDecoder&& other) noexcept;
   ~StreamDecoder();
 
+  /// Makes it decode what follows as the rest of a text, so that a leading space stays.
+  void continue_text();
   /// The text that `id` settles, which may be none.
   std::string push(TokenId id);
   /// The rest. A new text may follow.

@@ -65,7 +65,7 @@ void Supervisor::diagnose(const std::vector<TokenId>& tokens) {
   try {
     runner_->check_weights();
   } catch (const InputError& cause) {
-    fail<CheckError>("the logits are not finite: {}", cause.what());
+    fail<ModelNotFiniteError>("the logits are not finite: {}", cause.what());
   }
   runner_.reset();
   // The last token goes alone, to take the kernels and devices of a decode step.
@@ -73,8 +73,8 @@ void Supervisor::diagnose(const std::vector<TokenId>& tokens) {
   const auto overflow = first_not_finite(
       [&](const TraceReader& read) { replay_alone(source_, plan_, kernels(), passage, read); });
   if (overflow) {
-    fail<CheckError>("the logits are not finite, though the weights are; {}",
-                     blame_for_overflow(overflow->module));
+    fail<ModelNotFiniteError>("the logits are not finite, though the weights are; {}",
+                              blame_for_overflow(overflow->module));
   }
 
   std::optional<BlockOutput> spoilt;

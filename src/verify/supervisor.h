@@ -21,6 +21,12 @@ class NotFiniteError : public CheckError {
   std::shared_ptr<const std::vector<TokenId>> tokens_;
 };
 
+/// It is known: the model gives them on any device. The same model may still answer other tokens.
+class ModelNotFiniteError : public CheckError {
+ public:
+  using CheckError::CheckError;
+};
+
 /// Keeps a model loaded on hardware that has passed its checks. After a fault that it cannot get
 /// round it holds no memory, and tries again when it is next asked.
 class Supervisor {

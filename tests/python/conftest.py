@@ -1,13 +1,15 @@
 import os
 import shutil
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from hub_site import Site
 from huggingface_hub import hf_hub_download
 from mock_hub import MockHub
-from program import SMOLLM2
+from program import ROOT, SMOLLM2
 
 # The tests mean the same on a machine with GPUs. Those that want some ask for the shim's.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -29,6 +31,17 @@ def llama(tmp_path_factory):
     from tiny import make_model  # Importing torch takes seconds, which most text tests can spare.
 
     return make_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def wheel_venv(tmp_path_factory):
+    """A new environment with the wheel in it."""
+    venv = tmp_path_factory.mktemp("venv")
+    wheel = subprocess.check_output([ROOT / "scripts/wheel"], text=True).strip()
+    subprocess.check_call([sys.executable, "-m", "venv", "--without-pip", venv])
+    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
+    subprocess.check_call([*pip, "install", "--quiet", "--only-binary", ":all:", wheel])
+    return venv
 
 
 @pytest.fixture

@@ -1,4 +1,3 @@
-#include <charconv>
 #include <optional>
 #include <utility>
 
@@ -46,13 +45,6 @@ class UnspellBytes final : public PieceStage {
 
   std::string bytes_;
 };
-
-std::optional<char> fallback_byte(std::string_view token) {
-  if (token.size() != 6 || !token.starts_with("<0x") || !token.ends_with('>')) return std::nullopt;
-  unsigned char byte = 0;
-  if (std::from_chars(&token[3], &token[5], byte, 16).ptr != &token[5]) return std::nullopt;
-  return static_cast<char>(byte);
-}
 
 // One bad byte turns every byte of its run into U+FFFD, so a run settles only when it ends.
 class ByteFallback final : public PieceStage {

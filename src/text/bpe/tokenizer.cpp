@@ -65,6 +65,22 @@ std::string Tokenizer::decode(std::span<const TokenId> ids, SpecialTokens specia
   return text += decoder.finish();
 }
 
+std::string Tokenizer::bytes_of(TokenId id) const {
+  StreamDecoder decoder(*this, SpecialTokens::with);
+  decoder.continue_text();
+  std::string text = decoder.push(id);
+  text += decoder.finish();
+  const auto token = pipeline_->model.vocabulary().token(id);
+  const auto is_broken = [](std::string_view some) {
+    return some.find(bpe::kReplacementCharacter) != std::string_view::npos;
+  };
+  if (!token || !is_broken(text) || is_broken(*token)) return text;
+  if (const std::optional<char> byte = bpe::fallback_byte(*token)) return {*byte};
+  text.clear();
+  bpe::append_unspelled(text, *token);
+  return text;
+}
+
 std::optional<TokenId> Tokenizer::find(std::string_view token) const {
   if (const auto* added = pipeline_->added_tokens.with_content(token)) return added->id;
   const TokenId id = pipeline_->model.vocabulary().find(token);
@@ -90,6 +106,10 @@ StreamDecoder::StreamDecoder(const Tokenizer& tokenizer, SpecialTokens special)
 StreamDecoder::StreamDecoder(StreamDecoder&& other) noexcept = default;
 StreamDecoder& StreamDecoder::operator=(StreamDecoder&& other) noexcept = default;
 StreamDecoder::~StreamDecoder() = default;
+
+void StreamDecoder::continue_text() {
+  for (const TokenId id : state_->tokenizer.encode("a", SpecialTokens::without)) push(id);
+}
 
 std::string StreamDecoder::push(TokenId id) {
   const Tokenizer::Pipeline& pipeline = state_->tokenizer.pipeline();

@@ -1,6 +1,7 @@
 #include "text/bpe/unicode.h"
 
 #include <utf8proc.h>
+#include <charconv>
 
 #include <algorithm>
 #include <array>
@@ -104,6 +105,13 @@ void append_unspelled(std::string& bytes, std::string_view token) {
     }
     bytes += static_cast<char>(kSpelling.byte_of[code]);
   }
+}
+
+std::optional<char> fallback_byte(std::string_view token) {
+  if (token.size() != 6 || !token.starts_with("<0x") || !token.ends_with('>')) return std::nullopt;
+  unsigned char byte = 0;
+  if (std::from_chars(&token[3], &token[5], byte, 16).ptr != &token[5]) return std::nullopt;
+  return static_cast<char>(byte);
 }
 
 }  // namespace shardfit::text::bpe

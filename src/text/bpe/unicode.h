@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -67,5 +68,8 @@ struct RecentCharacters {
 /// What Unicode 15 and 16 added, in order. The patterns of `tokenizers` know these characters, and
 /// the oldest PCRE2 that we support does not.
 std::span<const RecentCharacters> recent_characters();
+
+/// The byte that a token such as "<0x0A>" stands for.
+std::optional<char> fallback_byte(std::string_view token);
 
 }  // namespace shardfit::text::bpe

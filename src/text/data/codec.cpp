@@ -81,6 +81,14 @@ bool Codec::has_tokenizer() {
   return state_->find_tokenizer() != nullptr;
 }
 
+bool Codec::template_mentions(std::string_view word) {
+  return has_template() && state_->find_template()->mentions(word);
+}
+
+bool Codec::has_template() {
+  return state_->find_template() != nullptr;
+}
+
 const Tokenizer& Codec::tokenizer() {
   const Tokenizer* found = state_->find_tokenizer();
   if (found == nullptr) {

@@ -157,8 +157,8 @@ bool reads_only_parts(const ChatTemplate& chat) {
 
 struct ChatTemplate::Parts {
   std::shared_ptr<const jinja::Program> plain;
-  /// Parsed when it is used: a fault in it must not stop conversations without tools.
-  std::optional<Source> tool_use;
+  /// That for tools is parsed when it is used: a fault in it must not stop other conversations.
+  Sources sources;
   Tokens tokens;
   bool takes_lists = false;  ///< Of parts, where others take a message's text.
 };
@@ -178,7 +178,7 @@ std::optional<ChatTemplate> ChatTemplate::load(const FileFinder& find_file) {
 
   auto parts = std::make_shared<Parts>();
   if (sources.plain) parts->plain = jinja::parse(sources.plain->text, sources.plain->name);
-  parts->tool_use = sources.tool_use;
+  parts->sources = sources;
   add_tokens(parts->tokens, config, kConfigFile);
   // transformers reads the older file only beside a config that predates `added_tokens_decoder`.
   if (config.find("added_tokens_decoder") == nullptr && sources.mention("_token")) {
@@ -190,12 +190,17 @@ std::optional<ChatTemplate> ChatTemplate::load(const FileFinder& find_file) {
   return loaded;
 }
 
+bool ChatTemplate::mentions(std::string_view word) const {
+  return parts_->sources.mention(word);
+}
+
 std::string ChatTemplate::render(const Conversation& conversation,
                                  bool add_generation_prompt) const {
   std::shared_ptr<const jinja::Program> program = parts_->plain;
   if (!conversation.tools.is_null()) {
     check_objects(JsonField(conversation.tools, "tools"));
-    if (const auto& source = parts_->tool_use) program = jinja::parse(source->text, source->name);
+    if (const auto& source = parts_->sources.tool_use)
+      program = jinja::parse(source->text, source->name);
   }
   if (!program)
     fail("the model has only a 'tool_use' chat template; give tools, or add a 'default'");

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "server/service.h"
+#include "shardfit/server.h"
+
+namespace shardfit {
+
+struct Server::State {
+  explicit State(const ServeOptions& given)
+      : options(given), service(given.host, given.port, given.api_key) {}
+
+  ServeOptions options;
+  server::Service service;
+};
+
+}  // namespace shardfit

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <exception>
+#include <optional>
+#include <string>
+
+#include "base/json.h"
+
+namespace shardfit::cli {
+
+enum Status { done = 0, failed = 1, bad_input = 2, does_not_fit = 3, failed_check = 4 };
+
+/// An exception, as a user is told of it.
+struct Failure {
+  Status status = failed;
+  std::string message;
+  std::optional<Json> result;  ///< What `--json` prints for it.
+};
+
+Failure failure_of(const std::exception_ptr& thrown);
+
+}  // namespace shardfit::cli

@@ -1,0 +1,312 @@
+#include "server/order.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/strings.h"
+#include "checkpoint/roles.h"
+#include "engine/scheduler.h"
+#include "engine/scoring.h"
+
+namespace shardfit::server {
+namespace {
+
+constexpr const char* kBody = "the request";
+
+// They say who asks, or how the answer is billed or cached.
+const Words kWithoutEffect = {"model",
+                              "user",
+                              "metadata",
+                              "store",
+                              "service_tier",
+                              "safety_identifier",
+                              "prompt_cache_key",
+                              "prediction"};
+const Words kOfSampling = {"max_tokens",
+                           "temperature",
+                           "top_p",
+                           "top_k",
+                           "min_p",
+                           "repetition_penalty",
+                           "presence_penalty",
+                           "frequency_penalty",
+                           "logit_bias",
+                           "seed",
+                           "stop",
+                           "ignore_eos",
+                           "n",
+                           "logprobs",
+                           "stream",
+                           "stream_options",
+                           "return_token_ids"};
+const Words kOfConversation = {"messages", "tools", "tool_choice", "chat_template_kwargs"};
+
+/// Clients send many parameters at the value that asks for nothing.
+bool asks_for_nothing(const JsonField& body, std::string_view name) {
+  const Json& value = body[name].json();
+  if (value.is_null() || value == Json::Array() || value == Json::Object()) return true;
+  if (name == "suffix") return value == "";
+  if (name == "best_of") return value == (body["n"].given() ? body["n"].json() : Json(1));
+  if (name == "response_format") return value == Json::Object{{"type", "text"}};
+  if (name == "modalities") return value == Json::Array{"text"};
+  if (is_one_of(name, {"add_generation_prompt", "skip_special_tokens"})) return value == true;
+  return is_one_of(name, {"echo", "use_beam_search", "continue_final_message"}) && value == false;
+}
+
+void allow_only(const JsonField& body, std::initializer_list<Words> lists) {
+  for (const auto& [name, field] : body.members()) {
+    const auto has_it = [&key = name](Words names) { return is_one_of(key, names); };
+    if (has_it(kWithoutEffect) || std::ranges::any_of(lists, has_it) ||
+        asks_for_nothing(body, name))
+      continue;
+    field.reject("is not supported; leave it out");
+  }
+}
+
+std::vector<JsonField> items_within(const JsonField& list, int64_t limit) {
+  const auto* items = list.is<Json::Array>() ? list.json().get_if<Json::Array>() : nullptr;
+  if (items != nullptr && std::ssize(*items) > limit)
+    list.reject(fmt::format("has more than the limit of {} entries", limit));
+  return list.items();
+}
+
+std::optional<double> number_within(const JsonField& field, double lowest, double highest) {
+  if (!field.given()) return std::nullopt;
+  if (field.number() < lowest || field.number() > highest)
+    field.reject(fmt::format("must be from {} to {}", lowest, highest));
+  return field.number();
+}
+
+std::vector<std::string> read_stops(const JsonField& field) {
+  std::vector<std::string> stops;
+  if (!field.given()) return stops;
+  for (const JsonField& stop :
+       field.is<Json::Array>() ? items_within(field, limits::kStopStrings) : std::vector{field}) {
+    if (std::ssize(stop.string()) > limits::kStopBytes)
+      stop.reject(fmt::format("is longer than the limit of {} bytes", limits::kStopBytes));
+    if (!stop.string().empty()) stops.push_back(stop.string());
+  }
+  return stops;
+}
+
+GenerationSettings read_settings(const JsonField& body, const JsonField& most_tokens,
+                                 int64_t usual_tokens, const Offer& offer) {
+  constexpr double kAny = 1e9;
+  GenerationOptions options{.max_new_tokens = most_tokens.integer_or(usual_tokens, 0, INT64_MAX),
+                            .temperature = number_within(body["temperature"], 0, kAny),
+                            .top_p = number_within(body["top_p"], 0, 1),
+                            .min_p = number_within(body["min_p"], 0, 1),
+                            .stop = read_stops(body["stop"]),
+                            .ignore_eos = body["ignore_eos"].boolean_or(false)};
+  if (body["top_k"].given())
+    options.top_k = std::max<int64_t>(body["top_k"].integer(-1, INT64_MAX), 0);
+  if (body["repetition_penalty"].given())
+    options.repetition_penalty = body["repetition_penalty"].positive_number();
+  if (body["seed"].given()) options.seed = body["seed"].integer(INT64_MIN, INT64_MAX);
+  GenerationSettings settings = resolve(options, offer.defaults);
+  for (const std::string& stop : options.stop) {
+    // A special token never shows in the text.
+    const text::Tokenizer& tokenizer = offer.codec.tokenizer();
+    const std::optional<TokenId> token = tokenizer.find(stop);
+    if (token && tokenizer.decode({&*token, 1}, text::SpecialTokens::without).empty())
+      settings.eos.push_back(*token);
+  }
+  settings.presence_penalty =
+      static_cast<float>(number_within(body["presence_penalty"], -2, 2).value_or(0));
+  settings.frequency_penalty =
+      static_cast<float>(number_within(body["frequency_penalty"], -2, 2).value_or(0));
+  if (!body["logit_bias"].given()) return settings;
+  for (const auto& [key, bias] : body["logit_bias"].members()) {
+    const int64_t token = parse_integer(key).value_or(-1);
+    if (token < 0 || token >= offer.vocabulary)
+      bias.reject("names no token of the model's vocabulary");
+    settings.logit_bias.emplace_back(token, number_within(bias, -100, 100).value_or(0));
+  }
+  return settings;
+}
+
+Order read_common(const JsonField& body) {
+  Order order{.copies = body["n"].integer_or(1, 1, limits::kPrompts),
+              .streams = body["stream"].boolean_or(false),
+              .returns_token_ids = body["return_token_ids"].boolean_or(false)};
+  const JsonField options = body["stream_options"];
+  order.streams_usage = options.given() && options["include_usage"].boolean_or(false);
+  return order;
+}
+
+void check_size(const Order& order, const Offer& offer) {
+  if (order.choices() > limits::kPrompts)
+    fail("the prompts times 'n' are above the limit of {}", limits::kPrompts);
+  int64_t scored = 0;
+  for (const Order::Prompt& prompt : order.prompts) {
+    const int64_t length = std::ssize(prompt.ids);
+    scored += (order.echoes ? length : 0) +
+              std::min(order.settings.max_new_tokens, offer.context - length);
+  }
+  if (!order.top_logprobs ||
+      scored * order.copies * (1 + *order.top_logprobs) <= limits::kReplyLogprobs)
+    return;
+  fail("the answer could have more than the limit of {} logprobs; send fewer prompts at once",
+       limits::kReplyLogprobs);
+}
+
+void check_length(const Order& order, std::span<const TokenId> ids, const std::string& where,
+                  const Offer& offer) {
+  (order.settings.max_new_tokens == 0 ? check_scored : check_prompt)(ids, offer.vocabulary,
+                                                                     offer.context, where);
+}
+
+// Before the costly work on all of a prompt that is far too long.
+void check_may_fit(const JsonField& prompt, const Offer& offer) {
+  constexpr size_t kPieceBytes = 256 * kKiB;
+  int64_t tokens = prompt.is<Json::Array>() ? std::ssize(*prompt.json().get_if<Json::Array>()) : 0;
+  if (prompt.is<std::string>() && prompt.string().size() > kPieceBytes) {
+    text::StreamEncoder encoder(offer.codec.tokenizer());
+    const std::string_view text = prompt.string();
+    for (size_t at = 0; at < text.size() && tokens <= offer.context; at += kPieceBytes)
+      tokens += std::ssize(encoder.push(text.substr(at, kPieceBytes)));
+  }
+  if (tokens > offer.context)
+    prompt.reject(fmt::format(
+        "has more tokens than the context of {}; shorten it or raise --context", offer.context));
+}
+
+std::vector<TokenId> read_ids(const JsonField& list, const Offer& offer) {
+  const text::Row row = text::parse_row(Json::Object{{"input_ids", list.json()}}, list.where());
+  return offer.codec.encode(row, text::RowUse::generate);
+}
+
+// From what clients send to what templates expect, such as an object for a call's arguments.
+Json for_template(const JsonField& message, const Offer& offer) {
+  const std::string& role = message["role"].string();
+  Json parsed = message.json();
+  if (role == "developer" && !offer.codec.template_mentions(role)) parsed.set("role", "system");
+  if (role == "assistant" && !message["content"].given()) parsed.set("content", "");
+  if (!message["tool_calls"].given()) return parsed;
+  Json::Array calls;
+  for (const JsonField& call : message["tool_calls"].items()) {
+    const JsonField arguments = call["function"]["arguments"];
+    Json function = call["function"].json();
+    if (arguments.is<std::string>()) {
+      function.set("arguments", trim(arguments.string()).empty()
+                                    ? Json::Object()
+                                    : Json::parse(arguments.string(), arguments.where()));
+    }
+    calls.emplace_back(call.json()).set("function", std::move(function));
+  }
+  parsed.set("tool_calls", calls.empty() ? Json() : Json(std::move(calls)));
+  return parsed;
+}
+
+bool offers_tools(const JsonField& body) {
+  const JsonField choice = body["tool_choice"];
+  if (choice.given() && choice.json() != "auto" && choice.json() != "none") {
+    choice.reject("must be 'auto' or 'none', as a call cannot be forced");
+  }
+  return body["tools"].given() && body["tools"].json() != Json::Array() &&
+         choice.string_or("auto") == "auto";
+}
+
+std::vector<TokenId> read_conversation(const JsonField& body, const Offer& offer) {
+  Json::Array messages;
+  for (const JsonField& message : items_within(body["messages"], limits::kMessages))
+    messages.push_back(for_template(message, offer));
+  Json::Object row = {{"messages", std::move(messages)}};
+  if (offers_tools(body)) row.emplace_back("tools", body["tools"].json());
+  if (const JsonField more = body["chat_template_kwargs"]; more.given())
+    row.emplace_back("chat_template_kwargs", more.json());
+  return offer.codec.encode(text::parse_row(std::move(row), kBody), text::RowUse::generate);
+}
+
+std::vector<TokenId> read_text(const JsonField& body, const JsonField& text, const Offer& offer) {
+  const bool adds = body["add_special_tokens"].boolean_or(true);
+  return offer.codec.tokenizer().encode(
+      text.string(), adds ? text::SpecialTokens::with : text::SpecialTokens::without);
+}
+
+}  // namespace
+
+Order read_completion(const Json& document, const Offer& offer) {
+  constexpr int64_t kUsualTokens = 16;
+  const JsonField body(document, kBody);
+  allow_only(body, {kOfSampling, {"prompt", "echo", "add_special_tokens"}});
+  Order order = read_common(body);
+  order.settings = read_settings(body, body["max_tokens"], kUsualTokens, offer);
+  order.echoes = body["echo"].boolean_or(false);
+  if (body["logprobs"].given() && body["logprobs"].json() != false)
+    order.top_logprobs = body["logprobs"].integer(0, limits::kTopLogprobs);
+
+  const JsonField given = body["prompt"];
+  const auto* list = given.json().get_if<Json::Array>();
+  const bool is_batch = list != nullptr && !list->empty() &&
+                        (list->front().get_if<std::string>() != nullptr ||
+                         list->front().get_if<Json::Array>() != nullptr);
+  for (const JsonField& field :
+       is_batch ? items_within(given, limits::kPrompts) : std::vector{given}) {
+    check_may_fit(field, offer);
+    const bool is_text = !field.is<Json::Array>();
+    Order::Prompt& prompt = order.prompts.emplace_back(
+        Order::Prompt{is_text ? read_text(body, field, offer) : read_ids(field, offer)});
+    check_length(order, prompt.ids, field.where(), offer);
+    if (!order.echoes || !offer.codec.has_tokenizer()) continue;
+    prompt.echo = is_text ? field.string()
+                          : offer.codec.tokenizer().decode(prompt.ids, text::SpecialTokens::with);
+  }
+  check_size(order, offer);
+  return order;
+}
+
+Order read_chat(const Json& document, const Offer& offer) {
+  const JsonField body(document, kBody);
+  allow_only(body, {kOfSampling,
+                    kOfConversation,
+                    {"max_completion_tokens", "top_logprobs", "parallel_tool_calls"}});
+  Order order = read_common(body);
+  order.is_chat = true;
+  order.settings = read_settings(
+      body, body[body["max_completion_tokens"].given() ? "max_completion_tokens" : "max_tokens"],
+      offer.context, offer);
+  const int64_t top = body["top_logprobs"].integer_or(0, 0, limits::kTopLogprobs);
+  if (body["logprobs"].boolean_or(false)) order.top_logprobs = top;
+  if (top > 0 && !order.top_logprobs) body["top_logprobs"].reject("needs 'logprobs' to be true");
+  if (offers_tools(body)) {
+    for (const JsonField& tool : body["tools"].items())
+      order.tools.push_back(tool["function"]["name"].string());
+  }
+  order.calls_one_tool = !body["parallel_tool_calls"].boolean_or(true);
+  if (!order.tools.empty() && !offer.codec.template_mentions("tool")) {
+    body["tools"].reject(
+        "cannot be shown to the model, as its chat template has no place for them");
+  }
+  for (const JsonField& message : items_within(body["messages"], limits::kMessages)) {
+    if (message["role"].json() == "user" && message["content"].is<std::string>())
+      check_may_fit(message["content"], offer);
+  }
+  order.prompts = {{read_conversation(body, offer)}};
+  check_length(order, order.prompts.front().ids, "the conversation", offer);
+  check_size(order, offer);
+  return order;
+}
+
+Json tokenize(const Json& document, const Offer& offer) {
+  const JsonField body(document, kBody);
+  allow_only(body, {kOfConversation, {"prompt", "content", "add_special_tokens"}});
+  const std::vector<TokenId> ids =
+      body["messages"].given()
+          ? read_conversation(body, offer)
+          : read_text(body, body[body["content"].given() ? "content" : "prompt"], offer);
+  return Json::Object{
+      {"tokens", Json::array_of(ids)}, {"count", ids.size()}, {"max_model_len", offer.context}};
+}
+
+Json detokenize(const Json& document, const Offer& offer) {
+  const JsonField body(document, kBody);
+  allow_only(body, {{"tokens"}});
+  const std::vector<TokenId> ids = read_ids(body["tokens"], offer);
+  if (!ids.empty()) check_tokens(ids, offer.vocabulary, body["tokens"].where());
+  const std::string text = offer.codec.tokenizer().decode(ids, text::SpecialTokens::with);
+  return Json::Object{{"prompt", text}, {"content", text}};
+}
+
+}  // namespace shardfit::server

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardfit::server {
+
+struct ToolCall {
+  std::string name;
+  std::string arguments;  ///< A JSON object.
+};
+
+/// Parts an answer, as it comes, into text and calls of the named tools: JSON in `<tool_call>`
+/// tags, as Qwen writes them, or nothing but JSON objects, as Llama does. What is no sound call
+/// stays text.
+class ToolCallParser {
+ public:
+  explicit ToolCallParser(std::vector<std::string> tools) : tools_(std::move(tools)) {}
+
+  /// The text that is now known to be no part of a call.
+  std::string push(std::string_view text);
+  /// The rest of the text. The calls are complete after it.
+  std::string finish();
+  const std::vector<ToolCall>& calls() const { return calls_; }
+
+ private:
+  bool take_calls(std::string_view objects);
+  std::string take_tagged(std::string_view text);
+
+  std::vector<std::string> tools_;
+  std::string held_;
+  bool has_text_ = false;
+  std::vector<ToolCall> calls_;
+};
+
+}  // namespace shardfit::server

@@ -1,0 +1,51 @@
+#include "server/tool_calls.h"
+
+#include <gmock/gmock.h>
+
+namespace shardfit::server {
+namespace {
+
+/// The text, then each call, for every size of the pieces that the answer could come in.
+void expect_parsed(std::string_view answer, std::string_view expected) {
+  for (size_t piece = 1; piece <= answer.size(); ++piece) {
+    ToolCallParser parser({"add", "look"});
+    std::string found;
+    for (size_t at = 0; at < answer.size(); at += piece)
+      found += parser.push(answer.substr(at, piece));
+    found += parser.finish();
+    for (const ToolCall& call : parser.calls()) found += "|" + call.name + call.arguments;
+    ASSERT_EQ(found, expected) << "in pieces of " << piece;
+  }
+}
+
+TEST(ToolCalls, QwensAreInTags) {
+  expect_parsed(
+      "Let me see.\n<tool_call>\n{\"name\": \"add\", \"arguments\": {\"a\": 1}}\n</tool_call>\n"
+      "<tool_call>\n{\"name\": \"look\", \"arguments\": {}}\n</tool_call>",
+      R"(Let me see.|add{"a":1}|look{})");
+  expect_parsed(R"(<tool_call>{"name": "look", "arguments": {"for": "</tool_call> \"}"}})",
+                R"(|look{"for":"</tool_call> \"}"})");
+}
+
+TEST(ToolCalls, LlamasAreTheWholeAnswer) {
+  expect_parsed(R"( {"name": "add", "parameters": {"a": 1}}; {"name": "look", "parameters": "{}"})",
+                R"(|add{"a":1}|look{})");
+}
+
+TEST(ToolCalls, WhatIsNoSoundCallStaysText) {
+  for (const char* answer :
+       {"1 < 2 <tool ", R"({"name": "Ann", "age": 3})", R"({"name": "add", "parameters": {"a": )",
+        R"(<tool_call>{"name": "other"}</tool_call>)",
+        R"(<tool_call>{"name": "add", "arguments": 3}</tool_call>)",
+        R"(Write {"name": "add", "parameters": {}})"}) {
+    expect_parsed(answer, answer);
+  }
+}
+
+TEST(ToolCalls, TextIsNotHeldBack) {
+  ToolCallParser parser({"add"});
+  EXPECT_EQ(parser.push("It is <b>so</b> <tool_"), "It is <b>so</b>");
+}
+
+}  // namespace
+}  // namespace shardfit::server

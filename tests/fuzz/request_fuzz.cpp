@@ -1,0 +1,34 @@
+#include <cstdlib>
+
+#include "base/strings.h"
+#include "byte_model.h"
+#include "server/order.h"
+#include "server/tool_calls.h"
+
+using namespace shardfit;
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  static test::ByteModel model;
+  const std::string_view bytes(reinterpret_cast<const char*>(data), size);
+
+  server::ToolCallParser parser({"f"});
+  std::string text = parser.push(bytes.substr(0, size / 2));
+  text += parser.push(bytes.substr(size / 2));
+  text += parser.finish();
+  if (parser.calls().empty() && text != bytes) std::abort();
+
+  const GenerationSettings defaults;
+  const server::Offer offer{model.codec, defaults, 256, 128};
+  const auto attempt = [&](const auto& read) {
+    try {
+      read(Json::parse(bytes, "the request"), offer);
+    } catch (const InputError& error) {
+      if (!is_utf8(error.what())) std::abort();
+    }
+  };
+  attempt(server::read_completion);
+  attempt(server::read_chat);
+  attempt(server::tokenize);
+  attempt(server::detokenize);
+  return 0;
+}
