@@ -87,6 +87,11 @@ std::shared_ptr<const Description> ModelFiles::State::adapted(const LoadSchemes&
   return std::make_shared<const Description>(std::move(model));
 }
 
+Description ModelFiles::State::unfused() {
+  const Spec& runnable = spec();  // It refuses a family before any header is fetched.
+  return describe(runnable, checkpoint(), once_);
+}
+
 AdapterFiles ModelFiles::State::open_adapter(const std::string& name) {
   return AdapterFiles::open(*hub::open_source(name, "", once_), checkpoint().shard_count());
 }

@@ -42,7 +42,7 @@ class ModelFiles::State {
                    settings.activations == Activations::checkpoint, settings.adapter);
   }
   /// A description of its own, for passes that must come before `fuse`.
-  Description unfused() { return describe(spec(), checkpoint(), once_); }
+  Description unfused();
   /// From a folder or a hub id. It is read afresh, as training may have replaced it.
   AdapterFiles open_adapter(const std::string& name);
   /// Refuses a plan for another model.
