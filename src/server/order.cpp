@@ -43,8 +43,7 @@ const Words kOfSampling = {"max_tokens",
 const Words kOfConversation = {"messages", "tools", "tool_choice", "chat_template_kwargs"};
 
 /// Clients send many parameters at the value that asks for nothing.
-bool asks_for_nothing(const JsonField& body, std::string_view name) {
-  const Json& value = body[name].json();
+bool asks_for_nothing(const JsonField& body, std::string_view name, const Json& value) {
   if (value.is_null() || value == Json::Array() || value == Json::Object()) return true;
   if (name == "suffix") return value == "";
   if (name == "best_of") return value == (body["n"].given() ? body["n"].json() : Json(1));
@@ -58,7 +57,7 @@ void allow_only(const JsonField& body, std::initializer_list<Words> lists) {
   for (const auto& [name, field] : body.members()) {
     const auto has_it = [&key = name](Words names) { return is_one_of(key, names); };
     if (has_it(kWithoutEffect) || std::ranges::any_of(lists, has_it) ||
-        asks_for_nothing(body, name))
+        asks_for_nothing(body, name, field.json()))
       continue;
     field.reject("is not supported; leave it out");
   }

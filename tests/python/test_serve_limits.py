@@ -66,6 +66,10 @@ def test_a_bad_request_is_told_why_and_the_next_is_answered(tiny, llama):
     assert tiny.tokens([1, 5], 4, best_of=1, suffix=None, user="me", logit_bias={}) == expected
 
 
+def test_a_body_of_many_null_parameters_is_answered(tiny):
+    assert tiny.tokens([1], 1, **dict.fromkeys(map(str, range(500_000)))) == tiny.tokens([1], 1)
+
+
 def test_a_body_past_the_limit_is_refused_unread(tiny):
     head = b"POST /v1/completions HTTP/1.1\r\nHost: here\r\n"
     answer = tiny.exchange(head + b"Content-Length: 67108865\r\n\r\n")
