@@ -25,8 +25,8 @@ WIDTHS = {
 }
 
 
-def one_billion() -> Path:
-    folder = random_model("1b", WORK)
+def with_tokenizer(shape: str) -> Path:
+    folder = random_model(shape, WORK)
     # The converter wants a tokenizer, and pads any to the vocabulary.
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(smollm2() / name, folder / name)
@@ -85,7 +85,7 @@ def theirs(source: Path, gguf: Path, threads: int, repetitions: int, flash: int)
     }
 
 
-MODELS = {"135m": smollm2, "1b": one_billion}
+MODELS = {"135m": smollm2} | {name: partial(with_tokenizer, name) for name in ("1b", "qwen3_5")}
 
 
 def cases(
@@ -96,7 +96,7 @@ def cases(
     parser.add_argument(
         "source", type=Path, help=f"llama.cpp's source, with {program} and llama-quantize built"
     )
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["135m", "1b"])
     parser.add_argument("--bits", nargs="+", type=int, choices=WIDTHS, default=list(WIDTHS))
     arguments = parser.parse_args()
     for name, bits in product(arguments.models, arguments.bits):

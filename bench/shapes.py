@@ -31,13 +31,25 @@ THIN = {
     "vocab_size": 256,
     "tie_word_embeddings": True,
 }
+# Qwen3.5-0.8B's text model.
+HYBRID = {
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
 
 
 def config_of(shape: str) -> object:
-    from transformers import LlamaConfig, Qwen3MoeConfig
+    from transformers import LlamaConfig, Qwen3_5TextConfig, Qwen3MoeConfig
 
     if shape == "experts":
         return Qwen3MoeConfig(**EXPERTS)
+    if shape == "qwen3_5":
+        return Qwen3_5TextConfig(**HYBRID)
     if shape == "thin":
         return LlamaConfig(**THIN)
     hidden, ffn, layers, heads, kv_heads, vocabulary, tied = SHAPES[shape]

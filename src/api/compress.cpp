@@ -130,6 +130,8 @@ class Compression {
     if (!placement.adapter.empty()) fail("compress takes no --adapter; merge it first");
     warn_of_idle_flags(placement, files_.reporter());
     if (!method_.calibrates()) warn_of_idle_data(options, files_.reporter());
+    is_unstacked_ = model_.can_unstack_experts() && method_.select(model_).leaves_out_stacks();
+    if (is_unstacked_) model_.unstack_experts();
   }
 
   Plan plan() {
@@ -168,9 +170,15 @@ class Compression {
       fail("calibration must run the model, and shardfit cannot run {}; --method rtn needs no data",
            quote(model_.type()));
     }
-    return {
-        model_,         method_, {files_.description(), [this] { return files_.fetch_weights(); }},
-        files_.codec(), place,   files_.reporter()};
+    return {model_,         method_, {description(), [this] { return files_.fetch_weights(); }},
+            files_.codec(), place,   files_.reporter()};
+  }
+
+  std::shared_ptr<const Description> description() {
+    if (!is_unstacked_) return files_.description();
+    Description described = describe(files_.spec(), model_.checkpoint(), files_.once());
+    fuse(described);
+    return std::make_shared<const Description>(std::move(described));
   }
 
   Plan plan_calibration(const OneShot& shot, const Workplace& place) {
@@ -197,6 +205,7 @@ class Compression {
   const PlacementOptions& placement_;
   Method method_;
   AnyModel model_;
+  bool is_unstacked_ = false;
 };
 
 }  // namespace

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <variant>
+
 namespace shardfit {
 
 /// A visitor for `std::visit`, made of lambdas.
@@ -9,5 +11,10 @@ struct Overloaded : Cases... {
 };
 template <typename... Cases>
 Overloaded(Cases...) -> Overloaded<Cases...>;
+
+template <typename... Alternatives, typename Variant>
+constexpr bool holds_any(const Variant& variant) {
+  return (std::holds_alternative<Alternatives>(variant) || ...);
+}
 
 }  // namespace shardfit

@@ -11,6 +11,8 @@
 #include "calibrate/experts.h"
 #include "calibrate/head_metric.h"
 
+#include "model/flow.h"
+
 namespace shardfit {
 namespace {
 
@@ -72,7 +74,9 @@ std::vector<std::vector<Leg>> schedule_legs(const Description& model, const Sele
     return changes;
   };
   std::vector<std::vector<Leg>> legs;
-  for (const Range units : blocks_of(model)) legs.push_back(legs_of(model, units, stops_at));
+  const std::vector<std::vector<ValueId>> carried = carried_values(model);
+  for (const Range units : blocks_of(model))
+    legs.push_back(legs_of(model, units, carried[units.end], stops_at));
   for (const ModulePattern& norm :
        smoothing ? smoothing->producers : std::vector<ModulePattern>()) {
     if (std::ranges::any_of(smoothed,
@@ -93,25 +97,23 @@ Calibrator::Calibrator(const Settings& settings, const Samples& samples, BlockWe
       crew_(crew) {}
 
 // Only the rows that are wanted are read, since a table may be larger than any block.
-Spool Calibrator::embed() const {
-  const Description& model = settings_.model;
-  const int64_t width = model.spec.hidden;
-  Spool hidden = new_spool(width);
-  std::vector<float> sum(width);
-  int64_t token = 0;
-  for (const std::vector<TokenId>& sample : samples_) {
-    for (int64_t position = 0; position < std::ssize(sample); ++position) {
-      std::ranges::fill(sum, 0.0F);
-      for (auto unit = model.units.begin(); unit->is_table(); ++unit) {
-        const auto& kind = std::get<step::Embed>(unit->steps.front().kind);
-        const std::vector<float> row = weights_.original_row(
-            unit->steps.front().parameters.front(), kind.by_position ? position : sample[position]);
-        for (int64_t i = 0; i < width; ++i) sum[i] += row[i] * kind.scale;
+Spools Calibrator::embed() const {
+  Spools spools;
+  for (const Step* lookup : lookups_of(settings_.model)) {
+    const auto& kind = std::get<step::Embed>(lookup->kind);
+    Spool rows = new_spool(settings_.model.values[lookup->output].width);
+    int64_t token = 0;
+    for (const std::vector<TokenId>& sample : samples_) {
+      for (int64_t position = 0; position < std::ssize(sample); ++position) {
+        std::vector<float> row = weights_.original_row(
+            lookup->parameters.front(), kind.by_position ? position : sample[position]);
+        for (float& value : row) value *= kind.scale;
+        rows.write(token++, row);
       }
-      hidden.write(token++, sum);
     }
+    spools.emplace(lookup->output, std::move(rows));
   }
-  return hidden;
+  return spools;
 }
 
 // A token counts by its length, and not by its square. Long inputs come with long hidden states,
@@ -167,12 +169,10 @@ void Calibrator::treat_linears(const Leg& leg, Spools& spools, Treater& treater)
   treater.treat(slabs, seen, std::move(stretch));
 }
 
-Spool Calibrator::compress(std::span<const Leg> legs, Spool hidden,
-                           std::vector<Fallback>& fallbacks, const std::function<void()>& on_leg) {
+void Calibrator::compress(std::span<const Leg> legs, Spools& spools,
+                          std::vector<Fallback>& fallbacks, const std::function<void()>& on_leg) {
   const Description& model = settings_.model;
   Treater treater(weights_, crew_, fallbacks);
-  Spools spools;
-  spools.emplace(legs.front().inputs.front(), std::move(hidden));
   for (const Leg& leg : legs) {
     for (const ValueId output : leg.outputs)
       spools.emplace(output, new_spool(model.values[output].width));
@@ -186,7 +186,6 @@ Spool Calibrator::compress(std::span<const Leg> legs, Spool hidden,
     ::malloc_trim(0);  // What the allocator keeps would lie beside the next leg's memory.
     on_leg();
   }
-  return std::move(spools.at(legs.back().outputs.front()));
 }
 
 }  // namespace shardfit

@@ -29,10 +29,10 @@ class Calibrator {
 
   Spool new_spool(int64_t width) const { return {tokens_, width, settings_.spills}; }
   /// What the first block reads.
-  Spool embed() const;
-  /// From a block's inputs to its outputs. `on_leg` is called after each of its legs.
-  Spool compress(std::span<const Leg> legs, Spool hidden, std::vector<Fallback>& fallbacks,
-                 const std::function<void()>& on_leg);
+  Spools embed() const;
+  /// Turns what a block is handed into what it hands on. `on_leg` is called after each of its legs.
+  void compress(std::span<const Leg> legs, Spools& spools, std::vector<Fallback>& fallbacks,
+                const std::function<void()>& on_leg);
 
  private:
   void treat_linears(const Leg& leg, Spools& spools, Treater& treater);

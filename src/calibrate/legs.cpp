@@ -2,16 +2,12 @@
 
 #include <algorithm>
 
-#include "model/shard.h"
+#include "model/flow.h"
 
 namespace shardfit {
 namespace {
 
 using Steps = std::span<const Step* const>;
-
-bool is_linear(const Step* step) {
-  return std::holds_alternative<step::Linear>(step->kind);
-}
 
 int64_t readers_of(ValueId value, Steps steps) {
   return std::ranges::count_if(
@@ -20,36 +16,40 @@ int64_t readers_of(ValueId value, Steps steps) {
 
 /// The layers at the start of `steps`.
 Steps layers_at(Steps steps) {
-  if (!is_linear(steps.front())) {
+  if (!steps.front()->is_layer()) {
     return steps.first(std::holds_alternative<step::Experts>(steps.front()->kind) ? 1 : 0);
   }
   const auto reads_another = [&](const Step* step) {
-    return !is_linear(step) || step->inputs.front() != steps.front()->inputs.front();
+    return !step->is_layer() || step->inputs.front() != steps.front()->inputs.front();
   };
   return {steps.begin(), std::ranges::find_if(steps, reads_another)};
 }
 
-void connect(Leg& leg, Steps later) {
+void connect(Leg& leg, Steps later, std::span<const ValueId> passed_on) {
+  const auto is_needed = [&](ValueId value) {
+    return readers_of(value, later) > 0 || std::ranges::count(passed_on, value) > 0;
+  };
   for (const Step* step : leg.steps) {
     for (const ValueId input : step->inputs) {
       if (std::ranges::count(leg.steps, input, &Step::output) > 0 ||
           std::ranges::count(leg.inputs, input) > 0)
         continue;
       leg.inputs.push_back(input);
-      if (readers_of(input, later) == 0) leg.spent.push_back(input);
+      if (!is_needed(input)) leg.spent.push_back(input);
     }
-    const bool ends_block = later.empty() && step == leg.steps.back();
-    if (ends_block || readers_of(step->output, later) > 0) leg.outputs.push_back(step->output);
+    if (is_needed(step->output)) leg.outputs.push_back(step->output);
   }
 }
 
 }  // namespace
 
-std::vector<Leg> legs_of(const Description& model, Range units,
+std::vector<Leg> legs_of(const Description& model, Range units, std::span<const ValueId> passed_on,
                          const std::function<bool(const Leg&)>& stops_at) {
   std::vector<const Step*> all;
   for (int64_t unit = units.begin; unit < units.end; ++unit) {
-    for (const Step& step : model.units[unit].steps) all.push_back(&step);
+    for (const Step& step : model.units[unit].steps) {
+      if (!step.is<step::Embed>()) all.push_back(&step);
+    }
   }
   std::vector<Leg> legs(1);
   for (Steps left = all; !left.empty();) {
@@ -61,7 +61,7 @@ std::vector<Leg> legs_of(const Description& model, Range units,
       if (producer != all.end() && readers_of(input, all) == std::ssize(layers))
         leg.producer = *producer;
       if (stops_at(leg)) {
-        connect(legs.back() = std::move(leg), left);
+        connect(legs.back() = std::move(leg), left, passed_on);
         legs.emplace_back();
       }
     }
@@ -69,15 +69,34 @@ std::vector<Leg> legs_of(const Description& model, Range units,
     legs.back().steps.insert(legs.back().steps.end(), left.begin(), left.begin() + count);
     left = left.subspan(count);
   }
-  connect(legs.back(), {});
+  connect(legs.back(), {}, passed_on);
   return legs;
 }
 
 std::vector<Range> blocks_of(const Description& model) {
   const std::vector<int> starts = layer_starts(model);
   std::vector<Range> blocks(starts.size() - 1);
-  for (size_t i = 0; i < blocks.size(); ++i) blocks[i] = {starts[i], starts[i + 1]};
+  for (size_t i = 0; i < blocks.size(); ++i) blocks[i] = {i == 0 ? 0 : starts[i], starts[i + 1]};
   return blocks;
+}
+
+int64_t widest_handover(const Description& model) {
+  const std::vector<std::vector<ValueId>> carried = carried_values(model);
+  int64_t widest = 0;
+  for (const Range units : blocks_of(model)) {
+    int64_t width = 0;
+    for (const ValueId value : carried[units.end]) width += model.values[value].width;
+    widest = std::max(widest, width);
+  }
+  return widest;
+}
+
+std::vector<const Step*> lookups_of(const Description& model) {
+  std::vector<const Step*> lookups;
+  for (const Unit& unit : model.units) {
+    if (unit.is_table()) lookups.push_back(&unit.steps.front());
+  }
+  return lookups;
 }
 
 std::vector<ParameterId> matrices_of(Steps layers) {

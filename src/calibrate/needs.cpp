@@ -15,15 +15,17 @@ constexpr int64_t kLargestWritingBatch = 32;
 class Peak {
  public:
   Peak(const Load& load, const Workplace& place, const Strides& strides)
-      : load_(load), place_(place), strides_(strides) {}
+      : load_(load), place_(place), strides_(strides) {
+    for (const Step* lookup : lookups_of(load.model))
+      live_width_ += load.model.values[lookup->output].width;
+  }
 
   void add_block(std::span<const Leg> legs, bool spills) {
     const Description& model = load_.model;
     const Sizing sizing = leg_sizing(load_.context, strides_, place_.threads);
     uint64_t results = 0;
-    int64_t live_width = model.spec.hidden;
     const auto activations = [&] {
-      const uint64_t bytes = load_.tokens * live_width * sizeof(float);
+      const uint64_t bytes = load_.tokens * live_width_ * sizeof(float);
       needs.activation_bytes = std::max(needs.activation_bytes, bytes);
       return results + (spills ? 0 : bytes) + load_.tokens * sizeof(float);
     };
@@ -32,14 +34,14 @@ class Peak {
       for (const ValueId value : leg.inputs) widest = std::max(widest, model.values[value].width);
       for (const ValueId value : leg.outputs) {
         widest = std::max(widest, model.values[value].width);
-        live_width += model.values[value].width;
+        live_width_ += model.values[value].width;
       }
       uint64_t in_hand = sizing.chunk_tokens * widest * sizeof(float);
       for (const Step* step : leg.steps) {
         for (const ParameterId id : step->parameters) in_hand = std::max(in_hand, slab_bytes(id));
       }
       add(activations() + in_hand, leg_bytes(model, leg, sizing, place_.device()));
-      for (const ValueId value : leg.spent) live_width -= model.values[value].width;
+      for (const ValueId value : leg.spent) live_width_ -= model.values[value].width;
       for (const ParameterId id : matrices_of(leg.layers)) results += model.parameters[id].bytes();
       for (const ParameterId id : matrices_of(leg.layers))
         add_solve(id, activations(), load_.has_gptq && feeds_head(leg, model));
@@ -93,6 +95,7 @@ class Peak {
   const Load& load_;
   const Workplace& place_;
   Strides strides_;
+  int64_t live_width_ = 0;  // Of all spools.
 };
 
 }  // namespace

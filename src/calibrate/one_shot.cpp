@@ -122,7 +122,7 @@ CompressReport OneShot::run(const Rig& rig) {
   if (needs_.spills) open_spill_file(needs_.activation_bytes);
 
   std::optional<OutputFolder> folder;
-  const uint64_t state_bytes = 2 * tokens_ * model.spec.hidden * sizeof(float);
+  const uint64_t state_bytes = 2 * tokens_ * widest_handover(model) * sizeof(float);
   if (crew.leads()) {
     folder.emplace(options.output, OutputFolder::Claim{order_.files.source().folder(),
                                                        options.overwrite, options.resume});

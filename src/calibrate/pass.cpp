@@ -9,6 +9,8 @@
 #include "base/strings.h"
 #include "hub/checksum.h"
 
+#include "model/flow.h"
+
 namespace shardfit {
 namespace {
 
@@ -44,8 +46,8 @@ void save_hidden(const Spool& hidden, const Samples& samples, Transport& ranks, 
                   });
 }
 
-void load_hidden(Spool& hidden, const Samples& samples, Transport& ranks, const File* file) {
-  uint64_t offset = 0;
+void load_hidden(Spool& hidden, const Samples& samples, Transport& ranks, const File* file,
+                 uint64_t& offset) {
   for_each_parcel(samples, ranks.size(), hidden.width(),
                   [&](int rank, int64_t first, std::span<float> rows) {
                     if (file != nullptr) {
@@ -144,13 +146,19 @@ void Pass::run(PassState& state) const {
   std::array<int64_t, 2> start = {state.blocks, folder != nullptr ? 1 : 0};
   ranks.broadcast(std::as_writable_bytes(std::span(start)));
   state.blocks = within("the saved count of blocks", start[0], 0, std::ssize(legs));
-  Spool hidden =
-      state.blocks == 0 ? calibrator.embed() : calibrator.new_spool(settings.model.spec.hidden);
+  Spools spools = state.blocks == 0 ? calibrator.embed() : Spools();
   if (state.blocks > 0) {
     std::optional<File> file;
     if (folder != nullptr)
       check_files(state, file.emplace(hidden_path(*folder, state.blocks), O_RDONLY));
-    load_hidden(hidden, samples, ranks, file ? &*file : nullptr);
+    const Description& model = settings.model;
+    const std::vector<ValueId> carried = carried_values(model)[layer_starts(model)[state.blocks]];
+    uint64_t offset = 0;
+    for (const ValueId value : carried) {
+      Spool& spool =
+          spools.emplace(value, calibrator.new_spool(model.values[value].width)).first->second;
+      load_hidden(spool, samples, ranks, file ? &*file : nullptr, offset);
+    }
   }
 
   const auto tokens = static_cast<uint64_t>(count_tokens(samples));
@@ -162,7 +170,7 @@ void Pass::run(PassState& state) const {
                          legs.size() * tokens, Progress::Unit::tokens});
     };
     show_progress();
-    hidden = calibrator.compress(block, std::move(hidden), state.fallbacks, show_progress);
+    calibrator.compress(block, spools, state.fallbacks, show_progress);
     weights.flush(writer, state.done);
     ++state.blocks;
     if (start[1] == 0) continue;
@@ -170,7 +178,8 @@ void Pass::run(PassState& state) const {
     std::optional<File> file;
     if (folder != nullptr)
       file.emplace(hidden_path(*folder, state.blocks), O_RDWR | O_CREAT | O_TRUNC);
-    save_hidden(hidden, samples, ranks, file ? &*file : nullptr);
+    for (const auto& [value, spool] : spools)
+      save_hidden(spool, samples, ranks, file ? &*file : nullptr);
     if (file) save(state, *file);
   }
 }

@@ -20,16 +20,51 @@ Json read_config(hub::Source& source) {
   return config;
 }
 
+/// DeepSeek and its like store them as further layers.
+std::vector<std::string> predictors_of(const JsonField& root) {
+  const JsonField config = root["text_config"].is<Json::Object>() ? root["text_config"] : root;
+  const JsonField layers = config["num_hidden_layers"];
+  const bool has_any =
+      config["num_nextn_predict_layers"].given() || config["num_mtp_layers"].given();
+  if (!has_any || !layers.is<int64_t>()) return {};
+  std::vector<std::string> parts;
+  for (int64_t i = 0; i < count_predictors(config); ++i) {
+    parts.push_back(fmt::format(".layers.{}.", layers.integer(0, INT32_MAX) + i));
+  }
+  return parts;
+}
+
 }  // namespace
+
+int64_t count_predictors(const JsonField& config) {
+  return config["num_nextn_predict_layers"].integer_or(
+      config["num_mtp_layers"].integer_or(1, 0, limits::kLayers), 0, limits::kLayers);
+}
 
 AnyModel::AnyModel(std::shared_ptr<hub::Source> source, const Reporter& reporter)
     : source_(std::move(source)),
       config_(read_config(*source_)),
       checkpoint_(source_, reporter),
-      type_(config()["model_type"].string_or("")) {
+      type_(config()["model_type"].string_or("")),
+      predictors_(predictors_of(config())) {
   for (const auto& [name, tensor] : checkpoint_.tensors()) {
     if (embedding_ == nullptr && is_token_table(tensor)) embedding_ = &tensor;
   }
+}
+
+Role AnyModel::role_of(const TensorInfo& tensor) const {
+  const Role role = shardfit::role_of(tensor, type_);
+  const auto holds_it = [&](const std::string& part) {
+    return tensor.name.find(part) != std::string::npos;
+  };
+  return role != Role::buffer && role != Role::other && std::ranges::any_of(predictors_, holds_it)
+             ? Role::tower
+             : role;
+}
+
+bool AnyModel::can_unstack_experts() const {
+  return is_one_of(type_, {"deepseek_v3", "gemma4", "gemma4_text", "kimi_k2", "qwen3_5_moe",
+                           "qwen3_5_moe_text", "qwen3_next"});
 }
 
 std::vector<const TensorInfo*> AnyModel::tensors() const {

@@ -19,7 +19,11 @@ class AnyModel {
   JsonField config() const { return {config_, checkpoint_.shown("config.json")}; }
   const std::string& type() const { return type_; }
 
-  Role role_of(const TensorInfo& tensor) const { return shardfit::role_of(tensor, type_); }
+  /// A layer that predicts further tokens counts as a tower.
+  Role role_of(const TensorInfo& tensor) const;
+  /// Whether loaders also take this family's experts one by one, and its stacks have them so.
+  bool can_unstack_experts() const;
+  void unstack_experts() { checkpoint_.unstack_experts(); }
   /// The tensors, with layers in the order of their numbers.
   std::vector<const TensorInfo*> tensors() const;
   /// The first matrix of tokens' embeddings, or null.
@@ -32,8 +36,12 @@ class AnyModel {
   Json config_;
   Checkpoint checkpoint_;
   std::string type_;
+  std::vector<std::string> predictors_;  // Parts of their tensors' names.
   const TensorInfo* embedding_ = nullptr;
 };
+
+/// The layers after the last that predict further tokens, in a family that has them.
+int64_t count_predictors(const JsonField& config);
 
 /// "bf16", "int4_g128", "fp8_channel", "mxfp4".
 std::string encoding_name(const Matrix& matrix);

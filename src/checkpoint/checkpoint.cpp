@@ -6,6 +6,7 @@
 #include "base/limits.h"
 #include "base/strings.h"
 #include "checkpoint/names.h"
+#include "checkpoint/roles.h"
 
 namespace shardfit {
 namespace {
@@ -129,6 +130,38 @@ void Checkpoint::clean_names() {
   }
   tensors_ = std::move(cleaned);
   for (auto& [name, tensor] : tensors_) tensor.name = name;
+}
+
+void Checkpoint::unstack_experts() {
+  std::vector<TensorInfo> stacks;
+  std::erase_if(tensors_, [&](const auto& entry) {
+    const TensorInfo& tensor = entry.second;
+    const bool is_stack =
+        tensor.shape.size() == 3 && tensor.bytes > 0 && tower_of(tensor.name).empty() &&
+        (tensor.name.ends_with(".experts.down_proj") ||
+         (tensor.name.ends_with(".experts.gate_up_proj") && tensor.shape[1] % 2 == 0));
+    if (is_stack) stacks.push_back(tensor);
+    return is_stack;
+  });
+  for (const TensorInfo& stack : stacks) {
+    const auto modules = leaf_of(stack.name) == "down_proj" ? std::vector{"down_proj"}
+                                                            : std::vector{"gate_proj", "up_proj"};
+    const int64_t count = stack.shape[0] * std::ssize(modules);
+    if (tensors_.size() + count > limits::kTensors) {
+      fail("{} has more than the limit of {} tensors, once its experts lie apart", folder(),
+           limits::kTensors);
+    }
+    TensorInfo part = stack;
+    part.shape = {stack.shape[1] / std::ssize(modules), stack.shape[2]};
+    part.bytes /= count;
+    for (int64_t i = 0; i < count; ++i, part.offset += part.bytes) {
+      part.name = fmt::format("{}.{}.{}.weight", parent_of(stack.name), i / modules.size(),
+                              modules[i % modules.size()]);
+      if (tensors_.emplace(part.name, part).second) continue;
+      fail("{}: tensors {} and {} hold the same expert; keep only one", folder(), quote(stack.name),
+           quote(part.name));
+    }
+  }
 }
 
 const TensorInfo* Checkpoint::find(std::string_view name) const {

@@ -26,6 +26,10 @@ class Checkpoint {
   std::string file_of(const TensorInfo& tensor) const;
   std::string folder() const;
 
+  /// From now on, shows each plain stack `experts.gate_up_proj` of [experts, 2 * ffn, hidden] or
+  /// `experts.down_proj` outside the towers as the modules `experts.N.gate_proj` and so on.
+  void unstack_experts();
+
   /// A digest of the config and of the tensors' names, types and shapes. Saved plans hold it, so
   /// its definition must never change.
   std::string fingerprint(const Json::Object& config) const;

@@ -169,6 +169,11 @@ std::vector<std::string> warnings_for(const AnyModel& model, bool asks_for_head,
     if (conversion.scheme) {
       check_groups(conversion, selection.format, warnings);
       check_loaders(conversion, selection.format, warnings);
+      if (conversion.is_expert() && model.type().starts_with("gemma4")) {
+        warnings.add(conversion,
+                     "transformers does not load Gemma 4's experts one by one, as they are written "
+                     "here and by llm-compressor");
+      }
       if (loads_only_expanded(model, conversion) && !expands) {
         warnings.add(
             conversion,

@@ -57,7 +57,7 @@ void add_module(const Conversion& conversion, bool renamed, Names& names) {
   const std::string module = conversion.module();
   names.add(module);
   std::string_view tail = module;
-  if (conversion.role == Role::tower) {
+  if (conversion.role == Role::tower && !tower_of(module).empty()) {
     names.add(fmt::format(R"(re:(.*\.)?{}(\.|$))", escaped(tower_of(module))));
     return;
   }

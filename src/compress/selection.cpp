@@ -152,12 +152,20 @@ bool Selection::quantizes() const {
   return std::ranges::any_of(conversions, [](const Conversion& c) { return c.scheme.has_value(); });
 }
 
+bool Selection::leaves_out_stacks() const {
+  return quantizes() && std::ranges::any_of(conversions, [](const Conversion& some) {
+           return some.role == Role::stacked_experts && !some.scheme && some.reason != "ignored";
+         });
+}
+
 std::string Conversion::fused_name() const {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kFusedInto = {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kFusedInto = {
       {{"k_proj", "q_proj"},
        {"v_proj", "q_proj"},
        {"up_proj", "gate_proj"},
        {"w3", "w1"},
+       {"in_proj_z", "in_proj_qkv"},
+       {"in_proj_a", "in_proj_b"},
        {"kv_a_proj_with_mqa", "q_a_proj"}}};
   const std::string_view layer = parent_of(name);
   for (const auto& [part, first] : kFusedInto) {

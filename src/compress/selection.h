@@ -33,6 +33,8 @@ struct Conversion {
 
 struct Selection {
   bool quantizes() const;
+  /// Whether it would quantize experts too, were they not stacked.
+  bool leaves_out_stacks() const;
 
   CompressedFormat format = CompressedFormat::compressed_tensors;
   std::vector<Conversion> conversions;

@@ -40,6 +40,17 @@ inline const float* host_angles(const op::Rope& rope, int64_t row) {
   return host_address<float>(rope.angles) + row * rope.rotated;
 }
 
+/// The row of the token that came `age` before this one.
+inline float* host_history(const op::Convolve& convolution, const TokenRecord& token, int64_t age) {
+  return host_address<float>(convolution.history) +
+         convolution.history_row(token.sequence, token.position - age) * convolution.in.width;
+}
+
+inline float* host_state(const op::Delta& delta, int64_t sequence, int64_t head) {
+  return host_address<float>(delta.states) + sequence * delta.heads.floats() +
+         head * delta.heads.head_floats();
+}
+
 /// One call, as host code reads it.
 struct HostCall {
   CallRegions regions;

@@ -5,7 +5,7 @@
 
 namespace shardfit {
 
-/// What the host's devices share of the `Lanes` of `rule_formulas.h`.
+/// What the host's devices share of the `Lanes` of `lanes.h`.
 struct HostLanes {
   template <typename T>
   static T* at(const Region& region) {

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "base/numeric.h"
+#include "base/overloaded.h"
 #include "device/region.h"
 #include "device/rules.h"
 #include "encoding/expert_shape.h"
@@ -85,6 +86,7 @@ struct Rope {
 };
 
 /// Stores the keys and values, then attends to each token's own sequence up to its position.
+/// A latent cache takes no values, and the heads of `out` are as long as its own.
 struct Attention {
   Operand queries;
   Operand keys;
@@ -106,6 +108,72 @@ struct Attention {
   /// overwrite its window.
   int64_t tokens_at_once() const {
     return ring_pages == 0 ? INT32_MAX : ring_pages * kPageTokens - (window - 1);
+  }
+};
+
+/// Multiplies each head of `in` by its own rows of a weight.
+struct HeadProduct {
+  Operand in;
+  Weight weight;
+  HeadRows form;
+  Operand out;
+  bool adds = false;
+
+  int64_t inputs() const { return form.inputs(weight.matrix.columns); }
+  int64_t outputs() const { return form.outputs(weight.matrix.columns); }
+  int64_t heads() const { return in.width / inputs(); }
+};
+
+/// SiLU of a weighted sum of each column's last values, oldest first. The weight has a row of taps
+/// for each column. Each sequence has a ring of one row fewer than that in `history`, in which a
+/// position has the row of its remainder.
+struct Convolve {
+  Operand in;
+  Weight weight;
+  Region history;
+  Operand out;
+
+  int64_t taps() const { return weight.matrix.columns; }
+  int64_t history_row(int64_t sequence, int64_t position) const {
+    return sequence * (taps() - 1) + position % (taps() - 1);
+  }
+};
+
+/// The gated delta rule. With q and k scaled to unit length, and S zero at a sequence's start:
+///
+///     S *= exp(-exp(log_rate) * softplus(step + step_bias))
+///     S += k (v - S'k)' * sigmoid(strength)
+///     out = S'q / sqrt(key_dim)
+struct Delta {
+  Operand queries;
+  Operand keys;
+  Operand values;
+  Operand steps;
+  Operand strengths;
+  Weight log_rates;
+  Weight step_biases;
+  DeltaHeads heads;
+  Region states;  ///< For each sequence and value head.
+  Operand out;
+
+  int64_t sequences() const { return states.word_count() / heads.floats(); }
+};
+
+/// A rule that has the size of one row of `out`, done for each row of the call.
+struct EachRow {
+  rule::Any for_one;
+  Operand in;
+  Operand other;  ///< What else it reads, if anything.
+  Operand out;
+
+  rule::Any for_all(int64_t rows) const {
+    rule::Any all = for_one;
+    std::visit(
+        [&]<class Rule>(Rule& chosen) {
+          if constexpr (std::is_base_of_v<rule::Rowed, Rule>) chosen.row_count *= rows;
+        },
+        all);
+    return all;
   }
 };
 
@@ -225,12 +293,12 @@ struct Discard {
 }  // namespace op
 
 using Op = std::variant<op::Embed, op::Norm, op::Linear, op::Round, op::Rope, op::Attention,
-                        op::Activate, op::Route, op::Experts, op::Mix, op::Combine, op::Select,
-                        op::Copy, op::Multiply, rule::Any, op::Discard>;
+                        op::HeadProduct, op::Convolve, op::Delta, op::EachRow, op::Activate,
+                        op::Route, op::Experts, op::Mix, op::Combine, op::Select, op::Copy,
+                        op::Multiply, rule::Any, op::Discard>;
 
 inline bool has_own_sizes(const Op& operation) {
-  return std::holds_alternative<op::Multiply>(operation) ||
-         std::holds_alternative<rule::Any>(operation);
+  return holds_any<op::Multiply, rule::Any>(operation);
 }
 
 /// The fixed places from which a program takes what changes between calls.

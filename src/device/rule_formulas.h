@@ -2,39 +2,16 @@
 
 #include <cmath>
 
-#include "device/rules.h"
+#include "device/lanes.h"
 
-#ifdef __CUDACC__
-#define SHARDFIT_FORMULA __device__
-#else
-#define SHARDFIT_FORMULA
-#endif
-
-/// The arithmetic of the rules, written once. A device supplies `Lanes`, which goes through a row
-/// in its own way: in a plain loop, with vectors, or with a block of threads.
-///
-///     at<T>(region)      its address
-///     each(n, f)         calls f(i) for each i below n. An i always falls to the same lane
-///     sum(n, f)          adds up what those calls give, for every lane
-///     largest(n, f)      likewise
-///     exp(x), from_f16(bits), from_bf16(bits)
+/// The arithmetic of the rules of training.
 namespace shardfit::rule {
-
-template <class Lanes>
-SHARDFIT_FORMULA float* floats_at(const Region& region, int64_t first = 0) {
-  return Lanes::template at<float>(region) + first;
-}
-
-template <class Lanes>
-SHARDFIT_FORMULA float hyperbolic_tangent(float x) {
-  return 1 - 2 / (Lanes::exp(2 * x) + 1);
-}
 
 /// x * sigmoid(x * (slope + cubic * x * x)), which is SiLU or GELU, and its derivative.
 template <class Lanes>
 struct Opening {
-  static constexpr float kGeluSlope = 1.59576912F;  // Twice the root of 2 / pi.
-  static constexpr float kGeluCubic = kGeluSlope * 0.044715F;
+  static constexpr float kGeluSlope = kGeluGating.slope;
+  static constexpr float kGeluCubic = kGeluGating.cubic;
 
   SHARDFIT_FORMULA Opening(float x, float slope, float cubic) {
     const float sigmoid = 1 / (1 + Lanes::exp(-x * (slope + cubic * x * x)));
@@ -56,14 +33,9 @@ SHARDFIT_FORMULA void compute(const Fill& rule, int64_t row) {
 template <class Lanes>
 SHARDFIT_FORMULA void compute(const Widen& rule, int64_t row) {
   const Range run = rule.run(row);
-  const Encoding encoding = rule.in.matrix.encoding;
-  const uint16_t* halves = Lanes::template at<uint16_t>(rule.in.region);
   Lanes::each(run.size(), [&](int64_t i) {
-    const int64_t at = run.begin + i;
-    const float value = encoding == Encoding::f32   ? *floats_at<Lanes>(rule.in.region, at)
-                        : encoding == Encoding::f16 ? Lanes::from_f16(halves[at])
-                                                    : Lanes::from_bf16(halves[at]);
-    *floats_at<Lanes>(rule.out, at) = value + rule.offset;
+    *floats_at<Lanes>(rule.out, run.begin + i) =
+        element_at<Lanes>(rule.in, run.begin + i) + rule.offset;
   });
 }
 
@@ -125,7 +97,7 @@ SHARDFIT_FORMULA void gate_gradients(const GateGradient& rule, Range run) {
   float* given = floats_at<Lanes>(rule.out_gradient, run.begin);
   const bool is_gelu = rule.function == Epilogue::gelu_gate;
   const float slope = is_gelu ? Opening<Lanes>::kGeluSlope : rule.gating.slope;
-  const float cubic = is_gelu ? Opening<Lanes>::kGeluCubic : 0;
+  const float cubic = is_gelu ? Opening<Lanes>::kGeluCubic : rule.gating.cubic;
   const float limit = rule.gating.limit;
   const float shift = rule.gating.shift;
   Lanes::each(run.size(), [=](int64_t i) {
@@ -245,6 +217,45 @@ SHARDFIT_FORMULA void compute(const RouteGradient& rule, int64_t row) {
       gradient = choices[rank].weight * (given[rank].weight - mean);
     }
     out[expert] = gradient;
+  });
+}
+
+template <class Lanes>
+SHARDFIT_FORMULA void compute(const ReweighGradient& rule, int64_t row) {
+  const Reweigh& forward = rule.forward;
+  const int64_t chosen = forward.width();
+  const Choice* choices = Lanes::template at<Choice>(forward.choices) + row * chosen;
+  const Choice* given = Lanes::template at<Choice>(rule.out_gradient) + row * chosen;
+  const auto expert_of = [=](int64_t rank) { return static_cast<int64_t>(choices[rank].expert); };
+  const auto spread = [&](const auto& term) {
+    if (rule.terms.bytes == 0) return;
+    float* terms = floats_at<Lanes>(rule.terms, row * rule.width());
+    Lanes::each(rule.width(), [&](int64_t expert) {
+      terms[expert] = 0;
+      for (int64_t rank = 0; rank < chosen; ++rank) {
+        if (expert_of(rank) == expert) terms[expert] = term(rank);
+      }
+    });
+  };
+  if (forward.scores.bytes == 0) {
+    Choice* wanted = Lanes::template at<Choice>(rule.choice_gradients) + row * chosen;
+    Lanes::each(chosen, [&](int64_t rank) {
+      wanted[rank].weight = given[rank].weight * element_at<Lanes>(forward.gains, expert_of(rank));
+    });
+    return spread([&](int64_t rank) { return given[rank].weight * choices[rank].weight; });
+  }
+  const float* scores = floats_at<Lanes>(forward.scores, row * rule.width());
+  const auto opened = [&](int64_t rank) { return sigmoid<Lanes>(scores[expert_of(rank)]); };
+  float total = 1;
+  float mean = 0;
+  if (forward.form.renormalized) {
+    total = Lanes::sum(chosen, opened) + Reweigh::kLeastTotal;
+    mean =
+        Lanes::sum(chosen, [&](int64_t rank) { return given[rank].weight * opened(rank); }) / total;
+  }
+  spread([&](int64_t rank) {
+    return forward.form.scale * (given[rank].weight - mean) / total * opened(rank) *
+           (1 - opened(rank));
   });
 }
 

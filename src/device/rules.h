@@ -6,9 +6,10 @@
 #include "encoding/operands.h"
 #include "encoding/training_shapes.h"
 
-/// What training needs beside products. Each rule is `rows()` pieces of work that share nothing, of
-/// about `width()` floats each. Regions hold floats unless they are said to hold indices, which are
-/// int32. `rule_formulas.h` has the arithmetic, for every device.
+/// The small steps that need no kernel of their own, and what training needs beside products. Each
+/// rule is `rows()` pieces of work that share nothing, of about `width()` floats each. Regions hold
+/// floats unless they are said to hold indices, which are int32. `step_formulas.h` and
+/// `rule_formulas.h` have the arithmetic, for every device.
 namespace shardfit::rule {
 
 /// Of rules that treat an array as runs of `kRuleRun` floats.
@@ -63,6 +64,57 @@ struct Scatter {
 
   constexpr int64_t rows() const { return ceil_div(columns, kColumns); }
   static constexpr int64_t width() { return 4 * kColumns; }
+};
+
+/// A row is one run on each side.
+struct MoveStripes : Rowed {
+  Region in;
+  Stripes from;
+  Region out;
+  Stripes to;
+  bool adds = false;
+};
+
+/// An RMS norm without a weight.
+struct Normalize : Rowed {
+  Region in;
+  float epsilon = 0;
+  Region out;
+};
+
+/// Multiplies by a weight of one number.
+struct Scale : Rowed {
+  Region in;
+  Weight factor;
+  Region out;
+};
+
+/// Multiplies by the sigmoids of `gates`, of which a row has one for each value, or one for all.
+struct SigmoidGate : Rowed {
+  Region gates;
+  bool has_one_gate = false;
+  Region in;
+  Region out;
+};
+
+/// From a token's scores to what its experts compete with. Those of other groups get the lowest.
+struct RankExperts : Rowed {
+  Region scores;
+  Weight bias;
+  Grouping grouping;
+  Region out;
+};
+
+/// A row is one token's choices. One of `scores` and `gains` is empty.
+struct Reweigh : Rowed {
+  static constexpr float kLeastTotal = 1e-20F;
+
+  Region choices;
+  int64_t experts = 0;
+  Region scores;
+  Weight gains;
+  Reweighing form;
+  Region out;
 };
 
 /// A row is one run of the norm.
@@ -133,6 +185,15 @@ struct RouteGradient : Rowed {
   Region score_gradients;
 };
 
+/// A row has a column for each expert.
+struct ReweighGradient : Rowed {
+  Reweigh forward;
+  Region out_gradient;
+  Region choice_gradients;  ///< With gains.
+  /// The gradients of the scores, or rows that add up to that of the gains. May be empty.
+  Region terms;
+};
+
 /// Gives each row's loss, and turns its logits into `scale` times their gradient. That is the
 /// cross-entropy with an index of `targets`, or else the KL divergence from `teacher`'s logits.
 struct Loss : Rowed {
@@ -167,8 +228,13 @@ struct Adam : Flat {
   float root_scale = 1;  ///< One over the root of the bias of the squares.
 };
 
-using Any =
-    std::variant<Fill, Widen, Gather, Scatter, NormGradient, GateGradient, ActivationGradient,
-                 ScoreGradient, MixGradient, RouteGradient, Loss, SquareSums, Adam>;
+using Any = std::variant<Fill, Widen, Gather, Scatter, MoveStripes, Normalize, Scale, SigmoidGate,
+                         RankExperts, Reweigh, NormGradient, GateGradient, ActivationGradient,
+                         ScoreGradient, MixGradient, RouteGradient, ReweighGradient, Loss,
+                         SquareSums, Adam>;
+
+inline int64_t rows_of(const Any& any) {
+  return std::visit([](const auto& chosen) { return chosen.rows(); }, any);
+}
 
 }  // namespace shardfit::rule

@@ -139,7 +139,7 @@ void StepCase::attention(const KvLayout& layout, int64_t group, int64_t window, 
                           .layout = layout,
                           .window = window,
                           .scale = 2 / std::sqrt(static_cast<float>(layout.head_dim)),
-                          .out = output(Rows::tokens, width * group),
+                          .out = output(Rows::tokens, layout.heads * layout.value_dim() * group),
                           .ring_pages = extras.ring_pages,
                           .soft_cap = extras.soft_cap};
   attention.cache = filled_cache(attention);
@@ -156,6 +156,15 @@ void StepCase::attention(const KvLayout& layout, int64_t group, int64_t window, 
     *turned = rope.out;
   }
   ops_.insert(ops_.end(), {attention, op::Discard{attention.keys.region}});
+}
+
+void StepCase::head_product(Matrix matrix, int64_t heads, const HeadRows& form, bool adds,
+                            Rows rows) {
+  matrix.rows = form.of(heads - 1).end;
+  const int64_t inputs = form.inputs(matrix.columns);
+  ops_.emplace_back(op::HeadProduct{input(rows, heads * inputs),
+                                    weight(matrix, 2 / std::sqrt(static_cast<float>(inputs))), form,
+                                    output(rows, heads * form.outputs(matrix.columns)), adds});
 }
 
 void StepCase::activate(const Activation& activation, int64_t width, Rows rows) {

@@ -76,6 +76,13 @@ class StepCase {
   void rope(int64_t head_dim, int64_t heads, int64_t unrotated = 0);
   void attention(const KvLayout& layout, int64_t group, int64_t window, bool rotated = false,
                  const AttentionExtras& extras = {});
+  /// The weight's number of rows is ignored.
+  void head_product(Matrix matrix, int64_t heads, const HeadRows& form, bool adds = false,
+                    Rows rows = Rows::tokens);
+  void convolve(Encoding encoding, int64_t width, int64_t taps);
+  void delta(const DeltaHeads& heads);
+  /// Every rule of a forward pass, on rows of `runs` runs of an even `width`.
+  void forward_rules(int64_t width, int64_t runs, Rows rows = Rows::tokens);
   void activate(const Activation& activation, int64_t width, Rows rows = Rows::tokens);
   /// Every second row is full of ties, and every third has a score that is not finite.
   void route(int64_t experts, const Routing& routing, Rows rows = Rows::tokens);
@@ -130,6 +137,7 @@ class StepCase {
   Stack stack(const Matrix& matrix, int64_t slots,
               const std::function<std::vector<std::byte>()>& make);
   op::Experts::Projection projection(const Matrix& matrix, const ExpertsCase& given, int64_t slots);
+  rule::Reweigh reweighing(int64_t experts, Rows rows, bool by_scores);
   std::vector<Choice> random_choices(const ExpertsCase& given);
   std::vector<float> rounding_allowances() const;
   double compare(std::vector<std::byte> expected, std::vector<std::byte> found) const;

@@ -106,6 +106,11 @@ void StepCase::row_rules(int64_t width) {
     ops_.emplace_back(rule::RouteGradient{
         {2, width}, given(), choices, {2, renormalized}, given(2 * kRows), changing(2 * width)});
   }
+  for (const bool by_scores : {false, true}) {
+    const rule::Reweigh forward = reweighing(width + 1, Rows::tokens, by_scores);
+    ops_.emplace_back(
+        rule::ReweighGradient{{1, width + 1}, forward, given(4), changing(4), changing(width + 1)});
+  }
 }
 
 }  // namespace shardfit

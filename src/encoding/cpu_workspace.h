@@ -24,6 +24,8 @@ constexpr int64_t kQueryTile = 6;
 constexpr int64_t kSplitContext = 256;
 constexpr int64_t kPartialsPerThread = 8;
 constexpr int64_t kLargestHeadDim = 512;
+/// A latent cache's keys are longer than its values by their rotated part.
+constexpr int64_t kLargestKey = kLargestHeadDim + 128;
 
 /// Weighted sums, then each row's largest score and total weight, in whole cache lines.
 constexpr int64_t partial_floats(int64_t head_dim) {

@@ -23,7 +23,7 @@ Part key_part(const KvLayout& layout, int64_t slot) {
 
 Part value_part(const KvLayout& layout, int64_t slot) {
   return {layout.values_offset() + slot * layout.head_dim * layout.element_bytes(), 1,
-          layout.scales_offset() + (kPageTokens + slot) * sizeof(float)};
+          layout.value_scales_offset() + slot * sizeof(float)};
 }
 
 // A value that is not finite spoils the scale, so that it is never rounded out of sight.
@@ -75,13 +75,14 @@ void load(const KvLayout& layout, const std::byte* head, const Part& part, float
 void store_kv(const KvLayout& layout, std::byte* head, int64_t slot, const float* key,
               const float* value) {
   store(layout, head, key_part(layout, slot), key);
-  store(layout, head, value_part(layout, slot), value);
+  if (layout.latent == 0) store(layout, head, value_part(layout, slot), value);
 }
 
 void load_kv(const KvLayout& layout, const std::byte* head, int64_t slot, float* key,
              float* value) {
   load(layout, head, key_part(layout, slot), key);
-  load(layout, head, value_part(layout, slot), value);
+  if (layout.latent == 0) return load(layout, head, value_part(layout, slot), value);
+  std::copy_n(key, layout.latent, value);
 }
 
 }  // namespace shardfit

@@ -17,18 +17,27 @@ constexpr int64_t kPageTokens = 16;
 ///     values        [kPageTokens][head_dim]
 ///     key scales    [kPageTokens] floats      int8 only
 ///     value scales  [kPageTokens] floats      int8 only
+///
+/// A latent cache has only keys and their scales, since each key starts with its value.
 struct KvLayout {
   KvEncoding encoding = KvEncoding::f32;
   int64_t heads = 0;
   int64_t head_dim = 0;
+  int64_t latent = 0;  ///< If not 0, the length of a latent cache's values.
+
+  constexpr int64_t value_dim() const { return latent > 0 ? latent : head_dim; }
 
   constexpr uint64_t element_bytes() const {
     return encoding == KvEncoding::f32 ? 4 : encoding == KvEncoding::bf16 ? 2 : 1;
   }
   constexpr uint64_t values_offset() const { return head_dim * kPageTokens * element_bytes(); }
-  constexpr uint64_t scales_offset() const { return 2 * values_offset(); }
+  constexpr uint64_t scales_offset() const { return (latent > 0 ? 1 : 2) * values_offset(); }
+  constexpr uint64_t value_scales_offset() const {
+    return scales_offset() + (latent > 0 ? 0 : kPageTokens * sizeof(float));
+  }
   constexpr uint64_t head_bytes() const {
-    return scales_offset() + (encoding == KvEncoding::int8 ? 2 * kPageTokens * sizeof(float) : 0);
+    return encoding == KvEncoding::int8 ? value_scales_offset() + kPageTokens * sizeof(float)
+                                        : scales_offset();
   }
   constexpr uint64_t page_bytes() const { return heads * head_bytes(); }
   constexpr uint64_t head_offset(int64_t page, int64_t head) const {

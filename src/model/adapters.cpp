@@ -14,18 +14,20 @@ namespace {
 struct LinearModule {
   std::string name;
   std::vector<ParameterId> weights;
+  bool is_in_block = true;
 };
 
 std::vector<LinearModule> linear_modules(const Description& model) {
   std::vector<LinearModule> modules;
   for (int unit = 0; unit < model.head(); ++unit) {
     for (const Step& step : model.units[unit].steps) {
-      if (!std::holds_alternative<step::Linear>(step.kind)) continue;
+      if (!step.is_layer()) continue;
       const Parameter& weight = model.parameters[step.parameters.front()];
       if (weight.stays_exact) continue;
       const std::string name =
           weight.aliases.empty() ? std::string(parent_of(weight.name)) : weight.aliases.front();
-      if (modules.empty() || modules.back().name != name) modules.push_back({name});
+      if (modules.empty() || modules.back().name != name)
+        modules.push_back({name, {}, !model.units[unit].feeds_blocks});
       modules.back().weights.push_back(step.parameters.front());
     }
   }
@@ -145,7 +147,7 @@ void add_low_rank_steps(Description& model, Unit& unit,
   std::vector<Step> steps;
   std::map<ParameterId, ValueId> narrowed;  // The parts of a fused layer share it.
   for (Step& step : unit.steps) {
-    const auto found = std::holds_alternative<step::Linear>(step.kind)
+    const auto found = step.is<step::Linear, step::HeadProduct>()
                            ? pairs.find(step.parameters.front())
                            : pairs.end();
     if (found == pairs.end()) {
@@ -159,12 +161,27 @@ void add_low_rank_steps(Description& model, Unit& unit,
       model.values.push_back({whole.name + ending, whole.rows, width});
       return steps.emplace_back(std::move(next)).output;
     };
-    if (!narrowed.contains(pair.down)) {
-      const int64_t rank = model.parameters[pair.down].matrix.rows;
-      const ValueId low = emit({step::Linear{}, step.inputs, {pair.down}}, ".lora_A", rank);
-      narrowed[pair.down] =
-          emit({step::Activate{{Activation::Kind::scale, pair.scale}}, {low}}, ".scaled", rank);
+    const Matrix& down = model.parameters[pair.down].matrix;
+    const auto narrow = [&](const step::Kind& kind, ParameterId weight, int64_t width) {
+      const ValueId low = emit({kind, {step.inputs.back()}, {weight}}, ".lora_A", width);
+      return emit({step::Activate{{Activation::Kind::scale, pair.scale}}, {low}}, ".scaled", width);
+    };
+    if (const auto* own = std::get_if<step::HeadProduct>(&step.kind)) {
+      // All heads share the first weight, and a transposed product meets that one last.
+      std::array halves = {
+          std::pair(step::HeadProduct{{0, {0, down.rows}, own->form.transposed}}, pair.down),
+          std::pair(*own, pair.up)};
+      if (own->form.transposed) std::swap(halves[0], halves[1]);
+      const int64_t heads = whole.width / own->form.outputs(down.columns);
+      const ValueId low = narrow(halves[0].first, halves[0].second, heads * down.rows);
+      const ValueId change =
+          emit({halves[1].first, {low}, {halves[1].second}}, ".lora_B", whole.width);
+      const ValueId base = emit(step, ".base_layer", whole.width);
+      steps.push_back({step::Add{}, {base, change}, {}, step.output});
+      continue;
     }
+    if (!narrowed.contains(pair.down))
+      narrowed[pair.down] = narrow(step::Linear{}, pair.down, down.rows);
     const ValueId base = emit(step, ".base_layer", whole.width);
     steps.push_back(
         {step::Linear{Epilogue::add}, {narrowed[pair.down], base}, {pair.up}, step.output});
@@ -179,7 +196,7 @@ AdapterConfig new_adapter(const Description& model, int64_t rank, double alpha,
   const std::vector<LinearModule> modules = linear_modules(model);
   std::vector<std::string> leaves;
   for (const LinearModule& module : modules) {
-    if (std::ranges::count(leaves, leaf_of(module.name)) == 0)
+    if (module.is_in_block && std::ranges::count(leaves, leaf_of(module.name)) == 0)
       leaves.emplace_back(leaf_of(module.name));
   }
   if (targets.empty() || targets == std::vector<std::string>{"all-linear"}) targets = leaves;

@@ -1,219 +1,144 @@
+#include <cmath>
+#include <numbers>
+
 #include "base/error.h"
-#include "model/description.h"
-#include "model/parameters.h"
+#include "checkpoint/roles.h"
+#include "model/feed_forward.h"
+#include "model/flow.h"
+#include "model/mixers.h"
 
 namespace shardfit {
 namespace {
 
 constexpr const char* kHead = "lm_head";
 
-/// Writes out the steps of the decoder that a spec describes.
+/// Writes out the units of the decoder that a spec describes.
 class DecoderBuilder {
  public:
   DecoderBuilder(const Spec& spec, const Checkpoint& checkpoint)
-      : spec_(spec), names_(spec.names), binder_(spec, checkpoint, model_.parameters) {}
+      : spec_(spec), names_(spec.names), model_{spec}, writer_(model_, checkpoint) {}
 
   Description build(const Reporter& reporter) {
-    const std::string embedding = names_.body + "." + names_.embedding;
-    const auto [table, head] = binder_.embedding_and_head(embedding, kHead, reporter);
-    model_.units.push_back({embedding});
-    ValueId x = add_step(step::Embed{.scale = spec_.embedding_scale}, {}, {table},
-                         {unit(), Rows::tokens, spec_.hidden});
+    const std::string embedding = begin(names_.embedding);
+    const auto [table, head] = writer_.binder().embedding_and_head(embedding, kHead, reporter);
+    ValueId x = writer_.add(step::Embed{.scale = spec_.embedding_scale}, embedding, spec_.hidden,
+                            {}, {table});
     if (spec_.learned_positions) x = add_positions(x);
-    for (size_t i = 0; i < spec_.layers.size(); ++i) {
-      model_.units.push_back({fmt::format("{}.{}.{}", names_.body, names_.blocks, i)});
-      x = block(x, spec_.layers[i], i + 1 == spec_.layers.size());
-    }
-    model_.units.push_back({names_.body + "." + names_.final_norm});
-    x = norm(unit(), x, hidden());
+    if (spec_.per_layer_width > 0) per_layer_inputs_ = per_layer_inputs(x);
+    for (int index = 0; index < std::ssize(spec_.layers); ++index) x = block(x, index);
+    x = writer_.norm(begin(names_.final_norm), x);
     model_.units.push_back({kHead});
-    x = add_step(step::Linear{}, {x}, {head}, {unit(), Rows::logits, spec_.vocabulary});
+    x = writer_.add(step::Linear{}, kHead, spec_.vocabulary, {x}, {head});
+    model_.values[x].rows = Rows::logits;
     if (spec_.logit_cap != 0) {
-      elementwise(step::Activate{{Activation::Kind::soft_cap, spec_.logit_cap}}, in("capped"), {x});
+      writer_.map(step::Activate{{Activation::Kind::soft_cap, spec_.logit_cap}},
+                  fmt::format("{}.capped", kHead), {x});
     }
 
-    model_.idle_modules = binder_.leftovers();
-    model_.spec = spec_;
+    model_.idle_modules = writer_.binder().leftovers();
     return std::move(model_);
   }
 
  private:
-  using Part = ParameterBinder::Part;
+  /// Starts the unit of a child of the body, and returns its module.
+  std::string begin(const std::string& child, bool feeds_blocks = false) {
+    model_.units.push_back({.module = names_.body + "." + child, .feeds_blocks = feeds_blocks});
+    return model_.units.back().module;
+  }
 
   ValueId add_positions(ValueId x) {
-    model_.units.push_back({names_.body + "." + names_.positions});
+    const std::string module = begin(names_.positions);
     const ParameterId table =
-        binder_.table(unit(), {{Axis::position, spec_.context_limit}, hidden()});
+        writer_.binder().table(module, {{Axis::position, spec_.context_limit}, writer_.hidden()});
     model_.parameters[table].stays_exact = true;
-    const ValueId positions = add_step(step::Embed{.by_position = true}, {}, {table},
-                                       {unit(), Rows::tokens, spec_.hidden});
-    return elementwise(step::Add{}, in("added"), {x, positions});
+    const ValueId positions =
+        writer_.add(step::Embed{.by_position = true}, module, spec_.hidden, {}, {table});
+    return writer_.map(step::Add{}, module + ".added", {x, positions});
   }
 
-  ValueId block(ValueId x, const LayerSpec& layer, bool is_last) {
-    const Dimension queries{Axis::query_heads, layer.query_heads * spec_.head_dim};
-    ValueId attended = attention(norm(in(names_.attention_norm), x, hidden()), layer, queries);
-    if (is_last) {
+  /// Those of all layers, side by side.
+  ValueId per_layer_inputs(ValueId x) {
+    const Dimension each{Axis::other, spec_.per_layer_width};
+    const Dimension all{Axis::other, std::ssize(spec_.layers) * each.size};
+    std::string module = begin("embed_tokens_per_layer");
+    const ValueId looked_up = writer_.add(
+        step::Embed{.scale = std::sqrt(static_cast<float>(each.size))}, module, all.size, {},
+        {writer_.binder().table(module, {{Axis::vocabulary, spec_.per_layer_vocabulary}, all})});
+    x = writer_.linear(begin("per_layer_model_projection", true), x, all, writer_.hidden());
+    x = writer_.scale(x, 1 / std::sqrt(static_cast<float>(spec_.hidden)));
+    module = begin("per_layer_projection_norm", true);
+    x = writer_.map(step::Add{}, module + ".added", {looked_up, writer_.norm(module, x, each)});
+    return writer_.scale(x, std::numbers::sqrt2_v<float> / 2);
+  }
+
+  ValueId block(ValueId x, int index) {
+    const LayerSpec& layer = spec_.layers[index];
+    const std::string module = begin(fmt::format("{}.{}", names_.blocks, index));
+    const auto in = [&](const std::string& child) { return module + "." + child; };
+    const std::string mixer = in(layer.is_delta_net ? "linear_attn" : names_.attention);
+
+    const ValueId normed = writer_.norm(in(names_.attention_norm), x);
+    ValueId change = layer.is_delta_net ? mixer::delta_net(writer_, mixer, normed)
+                     : spec_.latent     ? mixer::latent_attention(writer_, mixer, normed, layer)
+                                        : mixer::attention(writer_, mixer, normed, index, cached_);
+    if (index + 1 == std::ssize(spec_.layers)) {
       // Nothing later looks at other tokens, so only the wanted ones go on.
-      attended = select(attended);
-      x = select(x);
+      change = writer_.select(change);
+      x = writer_.select(x);
     }
-    attended = linear(in_attention(names_.attention_output), attended,
-                      shape(hidden(), queries, layer.output_bias));
-    x = elementwise(step::Add{}, in("residual"),
-                    {x, norm_if_any(names_.norm_after_attention, attended)});
-
-    const std::string module = unit();
-    const ValueId normed = norm(in(names_.mlp_norm), x, hidden());
-    const ValueId change = layer.experts > 0
-                               ? experts(normed, layer)
-                               : norm_if_any(names_.norm_after_mlp, mlp(normed, layer));
-    return elementwise(step::Add{}, module, {x, change});
-  }
-
-  ValueId attention(ValueId x, const LayerSpec& layer, Dimension queries) {
-    const Dimension keys{Axis::kv_heads, layer.kv_heads * spec_.head_dim};
-    std::vector<ValueId> qkv = projections(
-        names_.fused_qkv.empty() ? "" : in_attention(names_.fused_qkv), x, layer.qkv_bias,
-        {{in_attention("q_proj"), queries},
-         {in_attention("k_proj"), keys},
-         {in_attention("v_proj"), keys}});
-    if (layer.qk_norm) {
-      qkv[0] = norm(in_attention("q_norm"), qkv[0], {Axis::head_dim, spec_.head_dim});
-      qkv[1] = norm(in_attention("k_norm"), qkv[1], {Axis::head_dim, spec_.head_dim});
-    }
-    if (layer.rotary) {
-      qkv[0] = elementwise(step::Rope{*layer.rotary}, in_attention("q_rotated"), {qkv[0]});
-      qkv[1] = elementwise(step::Rope{*layer.rotary}, in_attention("k_rotated"), {qkv[1]});
-    }
-    std::vector<ParameterId> sinks;
-    if (layer.sinks)
-      sinks = {binder_.plain(in_attention("sinks"), {{Axis::query_heads, layer.query_heads}})};
-    const step::Attention kind{static_cast<int>(model_.states.size()), layer.attention_scale,
-                               spec_.attention_cap};
-    model_.states.push_back({layer.kv_heads, spec_.head_dim, layer.window,
-                             binder_.cache_rule(in(names_.attention), "k"),
-                             binder_.cache_rule(in(names_.attention), "v")});
-    return add_step(kind, qkv, sinks, {in_attention("attended"), Rows::tokens, queries.size});
-  }
-
-  ValueId mlp(ValueId x, const LayerSpec& layer) {
-    const Dimension ffn{Axis::ffn, layer.ffn};
-    if (spec_.gate == Epilogue::none) {
-      x = linear(in_mlp(names_.up), x, shape(ffn, hidden(), layer.mlp_bias));
-      x = elementwise(step::Activate{{Activation::Kind::gelu}}, in_mlp("activated"), {x});
-    } else {
-      const std::vector<ValueId> gate_and_up =
-          projections(names_.fused_gate_up.empty() ? "" : in_mlp(names_.fused_gate_up), x,
-                      layer.mlp_bias, {{in_mlp("gate_proj"), ffn}, {in_mlp(names_.up), ffn}});
-      x = elementwise(step::Gate{spec_.gate}, in_mlp("gated"), gate_and_up);
-    }
-    return linear(in_mlp(names_.down), x, shape(hidden(), ffn, layer.mlp_bias));
-  }
-
-  /// Ends the block's unit with the router, and begins that of the experts.
-  ValueId experts(ValueId x, const LayerSpec& layer) {
-    const Rows rows = model_.values[x].rows;
-    const int64_t chosen = spec_.routing.chosen;
-    const std::string router = in_mlp(names_.router);
-    const ValueId scores = linear(
-        router, x,
-        {{Axis::expert, layer.experts}, hidden(), layer.mlp_bias, LinearShape::Class::router});
-    model_.parameters[model_.units.back().steps.back().parameters.front()].stays_exact = true;
-    const ValueId choices =
-        add_step(step::Route{spec_.routing}, {scores}, {}, {in_mlp("choices"), rows, 2 * chosen});
-    model_.units.back().children = {in(names_.attention), in(names_.attention_norm),
-                                    in(names_.mlp_norm), router};
+    change = writer_.linear(
+        mixer + "." + (layer.is_delta_net ? "out_proj" : names_.attention_output), change,
+        writer_.hidden(), {Axis::query_heads, writer_.width(change)}, layer.output_bias);
     if (!names_.norm_after_attention.empty())
-      model_.units.back().children.push_back(in(names_.norm_after_attention));
+      change = writer_.norm(in(names_.norm_after_attention), change);
+    x = feed_forward(writer_, module, writer_.map(step::Add{}, in("residual"), {x, change}), layer);
 
-    model_.units.push_back({in_mlp("experts")});
-    step::Experts kind{.gating = spec_.gating};
-    std::vector<ParameterId> parameters;
-    for (const LinearParameters& projection : binder_.experts(unit(), layer)) {
-      kind.projections.push_back({projection.weight, projection.bias});
-      for (const ParameterId id : projection.ids()) parameters.push_back(id);
+    if (spec_.per_layer_width > 0) x = add_own_input(module, x, index);
+    if (spec_.scales_layers) {
+      x = writer_.map(step::Scale{}, module, {x},
+                      {writer_.buffer(in("layer_scalar"), {Axis::other, 1})});
     }
-    const ValueId each =
-        add_step(kind, {x, choices}, parameters, {in("each"), rows, chosen * spec_.hidden});
-    return add_step(step::Mix{}, {each, choices}, {}, {unit(), rows, spec_.hidden});
+    model_.values[x].name = module;
+    if (layer.experts > 0) list_children(mixer);
+    return x;
   }
 
-  /// Products of one input, whose weights lie in the module `fused` if that is not empty.
-  std::vector<ValueId> projections(const std::string& fused, ValueId x, bool bias,
-                                   const std::vector<Part>& parts) {
-    std::vector<LinearParameters> parameters;
-    if (fused.empty()) {
-      for (const Part& part : parts)
-        parameters.push_back(binder_.linear(part.module, shape(part.outputs, hidden(), bias)));
-    } else {
-      Dimension all{parts.front().outputs.axis};
-      for (const Part& part : parts) all.size += part.outputs.size;
-      parameters = binder_.fused(fused, shape(all, hidden(), bias), parts);
+  ValueId add_own_input(const std::string& module, ValueId x, int index) {
+    const Dimension each{Axis::other, spec_.per_layer_width};
+    ValueId own =
+        writer_.take(module + ".per_layer_input", per_layer_inputs_,
+                     {writer_.width(per_layer_inputs_), Range{index, index + 1}.scaled(each.size)});
+    if (model_.values[x].rows == Rows::outputs) own = writer_.select(own);
+    const ValueId gates =
+        writer_.linear(module + ".per_layer_input_gate", x, each, writer_.hidden());
+    ValueId change =
+        writer_.map(step::Gate{spec_.gate}, module + ".per_layer_input.gated", {gates, own});
+    change = writer_.linear(module + ".per_layer_projection", change, writer_.hidden(), each);
+    return writer_.map(step::Add{}, module + ".with_input",
+                       {x, writer_.norm(module + ".post_per_layer_input_norm", change)});
+  }
+
+  /// Of the block whose experts are the last unit: the largest modules that do not hold those.
+  void list_children(const std::string& mixer) {
+    const Unit& experts = model_.units.back();
+    Unit& unit = model_.units.end()[-2];
+    unit.children = {mixer};  // Saved plans have it first.
+    for (const auto steps : {stored_steps(unit), steps_after_experts(experts)}) {
+      for (const ParameterId id : parameters_of(steps)) {
+        std::string_view child = model_.parameters[id].name;
+        while (!experts.module.starts_with(std::string(parent_of(child)) + "."))
+          child = parent_of(child);
+        if (std::ranges::count(unit.children, child) == 0) unit.children.emplace_back(child);
+      }
     }
-    std::vector<ValueId> outputs;
-    outputs.reserve(parts.size());
-    for (size_t i = 0; i < parts.size(); ++i)
-      outputs.push_back(product(parts[i].module, x, parameters[i]));
-    return outputs;
   }
-
-  ValueId linear(const std::string& module, ValueId x, const LinearShape& expected) {
-    return product(module, x, binder_.linear(module, expected));
-  }
-
-  ValueId product(const std::string& module, ValueId x, const LinearParameters& parameters) {
-    return add_step(
-        step::Linear{}, {x}, parameters.ids(),
-        {module, model_.values[x].rows, model_.parameters[parameters.weight].matrix.rows});
-  }
-
-  ValueId norm(const std::string& module, ValueId x, Dimension over) {
-    std::vector<ParameterId> parameters = {binder_.plain(module + ".weight", {over})};
-    if (spec_.norm.centred) parameters.push_back(binder_.plain(module + ".bias", {over}));
-    return elementwise(step::Norm{spec_.norm}, module, {x}, parameters);
-  }
-
-  ValueId norm_if_any(const std::string& child, ValueId x) {
-    return child.empty() ? x : norm(in(child), x, hidden());
-  }
-
-  ValueId select(ValueId x) {
-    const Value& all = model_.values[x];
-    return add_step(step::Select{}, {x}, {}, {all.name + ".selected", Rows::outputs, all.width});
-  }
-
-  ValueId elementwise(const step::Kind& kind, const std::string& name,
-                      const std::vector<ValueId>& inputs,
-                      const std::vector<ParameterId>& parameters = {}) {
-    const Value& like = model_.values[inputs.front()];
-    return add_step(kind, inputs, parameters, {name, like.rows, like.width});
-  }
-
-  ValueId add_step(const step::Kind& kind, const std::vector<ValueId>& inputs,
-                   const std::vector<ParameterId>& parameters, Value output) {
-    const auto id = static_cast<ValueId>(model_.values.size());
-    model_.values.push_back(std::move(output));
-    model_.units.back().steps.push_back({kind, inputs, parameters, id});
-    return id;
-  }
-
-  LinearShape shape(Dimension outputs, Dimension inputs, bool bias) const {
-    return {outputs, inputs, bias,
-            spec_.conv1d ? LinearShape::Class::conv1d : LinearShape::Class::linear};
-  }
-  Dimension hidden() const { return {Axis::hidden, spec_.hidden}; }
-  std::string unit() const { return model_.units.back().module; }
-  std::string in(const std::string& child) const { return unit() + "." + child; }
-  std::string in_attention(const std::string& child) const {
-    return in(names_.attention + "." + child);
-  }
-  std::string in_mlp(const std::string& child) const { return in("mlp." + child); }
 
   const Spec& spec_;
   const ModuleNames& names_;
   Description model_;
-  ParameterBinder binder_;
+  StepWriter writer_;
+  ValueId per_layer_inputs_ = 0;
+  std::map<int, mixer::KeysAndValues> cached_;
 };
 
 }  // namespace

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "base/overloaded.h"
 #include "checkpoint/stored_weight.h"
 #include "encoding/matrix.h"
 #include "encoding/operands.h"
@@ -18,6 +20,7 @@ namespace shardfit {
 using ParameterId = int;
 using ValueId = int;
 
+/// A delta-net's value heads count as query heads, and its key heads as KV heads.
 enum class Axis {
   hidden,
   query_heads,
@@ -27,7 +30,8 @@ enum class Axis {
   vocabulary,
   expert,
   position,
-  rank
+  rank,
+  other  ///< That ranks have no reason to cut.
 };
 
 struct Dimension {
@@ -65,8 +69,9 @@ struct Parameter {
   /// Other modules that stand for its own in a tensor-parallel plan, with `*` for any expert.
   std::vector<std::string> aliases;
   std::optional<Excerpt> excerpt;
-  bool is_spare = false;  ///< A bias that a compressor gave to a layer that has none.
-  bool trains = false;    ///< Then `matrix` is F32, and the trainer fills it.
+  bool is_spare = false;   ///< A bias that a compressor gave to a layer that has none.
+  bool is_buffer = false;  ///< It never trains.
+  bool trains = false;     ///< Then `matrix` is F32, and the trainer fills it.
 
   Excerpt part() const {
     return excerpt.value_or(
@@ -96,13 +101,20 @@ struct Value {
   int64_t width = 0;
 };
 
-/// What a layer keeps per sequence: paged keys and values.
-struct KvState {
+/// What a layer keeps per sequence: paged keys and values, or a fixed number of floats.
+struct LayerState {
   int64_t heads = 0;
   int64_t head_dim = 0;
   int64_t window = 0;
   std::optional<RoundingRule> keys;
   std::optional<RoundingRule> values;
+  int64_t latent = 0;  ///< As in `KvLayout`.
+  /// Several layers attend to the same keys and values. Each of them stores those, so every device
+  /// that runs one has a whole cache, and only one.
+  bool is_shared = false;
+  int64_t fixed_floats = 0;
+
+  int64_t value_dim() const { return latent > 0 ? latent : head_dim; }
 };
 
 /// The closed set of steps. The comments give `inputs; parameters`.
@@ -118,6 +130,11 @@ struct Embed {
 struct Norm {
   NormForm form;
 };
+/// x; An RMS norm without a weight.
+struct Normalize {
+  int64_t run = 0;
+  float epsilon = 0;
+};
 /// x, the epilogue's input if any; weight, bias if any
 struct Linear {
   Epilogue epilogue = Epilogue::none;
@@ -129,12 +146,47 @@ struct Round {
 /// x;
 struct Rope {
   int rotary = 0;  ///< Of the spec's.
+  int64_t head_dim = 0;
 };
-/// queries, keys, values; sinks if any
+/// queries, keys, values unless the cache is latent; sinks if any
 struct Attention {
   int state = 0;
   float scale = 0;
   float soft_cap = 0;
+};
+/// x; weight. Two of these stand for one linear layer of the checkpoint, which is never computed.
+/// The first has that layer's input before `x`, for the passes that round or observe it.
+struct HeadProduct {
+  HeadRows form;
+};
+/// x; a row of taps for each column
+struct Convolve {
+  int state = 0;
+};
+/// queries, keys, values, steps, strengths; log rates, step biases
+struct Delta {
+  int state = 0;
+  DeltaHeads heads;
+};
+/// x;
+struct Take {
+  Stripes stripes;
+};
+/// a, b; Follows each run of the first with one of the second.
+struct Join {
+  std::array<int64_t, 2> runs{};
+};
+/// x; a single factor
+struct Scale {};
+/// gates, x; There is a gate for each value, or one for each row.
+struct SigmoidGate {};
+/// scores; bias
+struct RankExperts {
+  Grouping grouping;
+};
+/// choices, scores; or choices; gains
+struct Reweigh {
+  Reweighing form;
 };
 /// gate, x;
 struct Gate {
@@ -182,8 +234,10 @@ struct Receive {
   int from = 0;
 };
 
-using Kind = std::variant<Embed, Norm, Linear, Round, Rope, Attention, Gate, Activate, Route,
-                          Experts, Mix, Add, Select, Copy, Sum, Send, Receive>;
+using Kind =
+    std::variant<Embed, Norm, Normalize, Linear, Round, Rope, Attention, HeadProduct, Convolve,
+                 Delta, Take, Join, Scale, SigmoidGate, RankExperts, Reweigh, Gate, Activate, Route,
+                 Experts, Mix, Add, Select, Copy, Sum, Send, Receive>;
 
 }  // namespace step
 
@@ -192,22 +246,41 @@ struct Step {
   std::vector<ValueId> inputs;
   std::vector<ParameterId> parameters;
   ValueId output = 0;
+
+  template <typename... Kinds>
+  bool is() const {
+    return holds_any<Kinds...>(kind);
+  }
+  /// Whether its first parameter and input are those of one of the checkpoint's linear layers.
+  bool is_layer() const {
+    return is<step::Linear>() || (is<step::HeadProduct>() && inputs.size() == 2);
+  }
+  std::optional<int> state() const {
+    return std::visit(
+        [](const auto& some) -> std::optional<int> {
+          if constexpr (requires { some.state; }) return some.state;
+          return std::nullopt;
+        },
+        kind);
+  }
 };
 
 /// What is placed whole: a table, a block, the final norm or the head. A block with experts is two:
-/// all else that it has, then those. A unit reads values only of the unit before it.
+/// all that comes before them, then those with the rest. The weights of that rest are small, and
+/// lie wherever the experts run.
 struct Unit {
   std::string module;
   std::vector<Step> steps;
   /// Of a block with experts: its children that have weights, apart from those.
   std::vector<std::string> children;
+  bool feeds_blocks = false;  ///< It comes before the first, and is no table.
 
   ValueId output() const { return steps.back().output; }
   bool is_table() const { return starts_with<step::Embed>(); }
   bool is_experts() const { return starts_with<step::Experts>(); }
   template <typename Kind>
   bool starts_with() const {
-    return !steps.empty() && std::holds_alternative<Kind>(steps.front().kind);
+    return !steps.empty() && steps.front().is<Kind>();
   }
 };
 
@@ -215,6 +288,7 @@ struct Unit {
 struct IdleModule {
   std::string name;
   uint64_t bytes = 0;
+  bool is_skipped = false;  ///< By transformers too, so a device map must not name it.
 };
 
 /// A model as data. Planning and running are passes over it.
@@ -222,7 +296,7 @@ struct Description {
   Spec spec;
   std::vector<Parameter> parameters;
   std::vector<Value> values;
-  std::vector<KvState> states;
+  std::vector<LayerState> states;
   /// The embedding, the blocks, the final norm, the head. A pipeline stage keeps the ends that it
   /// lacks as units without a module.
   std::vector<Unit> units;

@@ -14,8 +14,17 @@ constexpr int64_t kWidest = int64_t{1} << 20;
 constexpr int64_t kMostHeads = 4096;
 constexpr int64_t kMostExperts = 4096;
 
-/// A null is an error, as it is upstream.
-int64_t read_size(const JsonField& field, int64_t fallback, int64_t highest) {
+// It matters only to training, so no value is refused. PyTorch counts a negative one from the end.
+int64_t read_padding(const JsonField& field, int64_t fallback, int64_t vocabulary) {
+  if (!field.is<int64_t>()) return field.present() ? -1 : fallback;
+  const int64_t id = field.integer(INT64_MIN, INT64_MAX);
+  return id < 0 ? id + vocabulary : id;
+}
+
+}  // namespace
+
+// A null is an error, as it is upstream.
+int64_t read_count(const JsonField& field, int64_t fallback, int64_t highest) {
   return field.present() ? field.integer(1, highest) : fallback;
 }
 
@@ -29,52 +38,67 @@ int64_t read_kv_heads(const JsonField& field, int64_t fallback, int64_t query_he
   return kv_heads;
 }
 
-// It matters only to training, so no value is refused. PyTorch counts a negative one from the end.
-int64_t read_padding(const JsonField& field, int64_t fallback, int64_t vocabulary) {
-  if (!field.is<int64_t>()) return field.present() ? -1 : fallback;
-  const int64_t id = field.integer(INT64_MIN, INT64_MAX);
-  return id < 0 ? id + vocabulary : id;
+int64_t read_head_dim(const JsonField& field, int64_t fallback, int64_t highest) {
+  const int64_t length = field.integer_or(fallback, 2, highest);
+  if (length % 2 != 0) field.reject(fmt::format("is {}, but must be even", length));
+  return length;
 }
 
-}  // namespace
+std::vector<JsonField> read_layer_types(const JsonField& config, const Spec& spec) {
+  const JsonField listed = config["layer_types"];
+  if (!listed.given()) return {};
+  std::vector<JsonField> types = listed.items();
+  if (types.size() != spec.layers.size()) {
+    listed.reject(fmt::format("has {} entries for {} layers", types.size(), spec.layers.size()));
+  }
+  return types;
+}
+
+void add_mlp_rules(const std::string& module, Spec& spec) {
+  const std::string prefix = "layers.*." + module;
+  spec.builtin_tp_plan.insert(spec.builtin_tp_plan.end(), {{prefix + ".gate_proj", "colwise"},
+                                                           {prefix + ".up_proj", "colwise"},
+                                                           {prefix + ".down_proj", "rowwise"}});
+}
 
 Spec read_decoder(const JsonField& config, const Defaults& defaults, const Keys& keys) {
   if (!config["is_causal"].boolean_or(true)) config["is_causal"].reject("must be true");
   require_false(config["rope_interleaved"]);
-  if (const JsonField own = config["per_layer_config"]; own.given() && !own.members().empty()) {
+  if (const JsonField own = config["per_layer_config"];
+      !keys.layers_differ && own.given() && !own.members().empty()) {
     own.reject("gives layers settings of their own, which is not supported");
   }
 
   Spec spec;
-  spec.builtin_tp_plan = {
-      {"layers.*.self_attn.q_proj", "colwise"}, {"layers.*.self_attn.k_proj", "colwise"},
-      {"layers.*.self_attn.v_proj", "colwise"}, {"layers.*.self_attn.o_proj", "rowwise"},
-      {"layers.*.mlp.gate_proj", "colwise"},    {"layers.*.mlp.up_proj", "colwise"},
-      {"layers.*.mlp.down_proj", "rowwise"}};
-  spec.vocabulary = read_size(config["vocab_size"], defaults.vocabulary, limits::kVocabulary);
+  spec.builtin_tp_plan = {{"layers.*.self_attn.q_proj", "colwise"},
+                          {"layers.*.self_attn.k_proj", "colwise"},
+                          {"layers.*.self_attn.v_proj", "colwise"},
+                          {"layers.*.self_attn.o_proj", "rowwise"}};
+  add_mlp_rules("mlp", spec);
+  spec.vocabulary = read_count(config["vocab_size"], defaults.vocabulary, limits::kVocabulary);
   spec.hidden = read_width(config[keys.hidden], defaults.hidden);
   LayerSpec layer;
   layer.ffn = defaults.ffn != 0 ? read_width(config[keys.ffn], defaults.ffn)
                                 : config[keys.ffn].integer_or(4 * spec.hidden, 1, kWidest);
-  layer.query_heads = read_size(config[keys.heads], defaults.heads, kMostHeads);
+  layer.query_heads = read_count(config[keys.heads], defaults.heads, kMostHeads);
   layer.kv_heads = layer.query_heads;
-  spec.head_dim = defaults.head_dim != 0 ? defaults.head_dim : spec.hidden / layer.query_heads;
+  layer.head_dim = defaults.head_dim != 0 ? defaults.head_dim : spec.hidden / layer.query_heads;
   if (keys.groups_heads) {
     layer.kv_heads =
         read_kv_heads(config["num_key_value_heads"], defaults.kv_heads, layer.query_heads);
-    spec.head_dim = config["head_dim"].integer_or(spec.head_dim, 2, cpu::kLargestHeadDim);
+    layer.head_dim = config["head_dim"].integer_or(layer.head_dim, 2, cpu::kLargestHeadDim);
   }
   if (!keys.groups_heads && spec.hidden % layer.query_heads != 0) {
     config[keys.heads].reject(
         fmt::format("must divide '{}', which is {}", keys.hidden, spec.hidden));
   }
-  if (spec.head_dim < 2 || spec.head_dim > cpu::kLargestHeadDim || spec.head_dim % 2 != 0) {
+  if (layer.head_dim < 2 || layer.head_dim > cpu::kLargestHeadDim || layer.head_dim % 2 != 0) {
     config[keys.groups_heads ? "head_dim" : keys.heads].reject(
         fmt::format("comes to heads of {} values; that must be even, from 2 to the limit of {}",
-                    spec.head_dim, cpu::kLargestHeadDim));
+                    layer.head_dim, cpu::kLargestHeadDim));
   }
-  layer.attention_scale = 1 / std::sqrt(static_cast<float>(spec.head_dim));
-  spec.layers.assign(read_size(config[keys.layers], defaults.layers, limits::kLayers), layer);
+  layer.attention_scale = 1 / std::sqrt(static_cast<float>(layer.head_dim));
+  spec.layers.assign(read_count(config[keys.layers], defaults.layers, limits::kLayers), layer);
 
   const double epsilon = config[keys.epsilon].number_or(defaults.epsilon);
   if (epsilon < 0 || epsilon > 1) config[keys.epsilon].reject("must be from 0 to 1");
@@ -87,7 +111,7 @@ Spec read_decoder(const JsonField& config, const Defaults& defaults, const Keys&
 }
 
 int64_t read_width(const JsonField& field, int64_t fallback) {
-  return read_size(field, fallback, kWidest);
+  return read_count(field, fallback, kWidest);
 }
 
 float read_positive(const JsonField& field, float fallback) {
@@ -121,17 +145,18 @@ void read_attention_bias(const JsonField& config, bool fallback, Spec& spec) {
 }
 
 void add_rotary(const RotarySettings& settings, Spec& spec) {
-  spec.rotaries.emplace_back(settings, spec.head_dim, spec.context_limit);
+  spec.rotaries.emplace_back(settings, spec.layers.front().head_dim, spec.context_limit);
 }
 
 void read_experts(const JsonField& config, int64_t default_experts, int64_t default_chosen,
-                  Spec& spec, int64_t fewest) {
-  const JsonField alias = config["num_experts"];
+                  Spec& spec, int64_t fewest, const ExpertKeys& keys) {
+  const JsonField alias = config[keys.alias];
   const int64_t aliased = alias.integer_or(default_experts, fewest, kMostExperts);
-  const int64_t experts = config["num_local_experts"].integer_or(aliased, fewest, kMostExperts);
-  if (alias.given() && aliased != experts) alias.reject("contradicts 'num_local_experts'");
-  const JsonField chosen = config["num_experts_per_tok"];
-  spec.routing.chosen = read_size(chosen, default_chosen, kMostExperts);
+  const int64_t experts = config[keys.count].integer_or(aliased, fewest, kMostExperts);
+  if (alias.given() && aliased != experts)
+    alias.reject(fmt::format("contradicts '{}'", keys.count));
+  const JsonField chosen = config[keys.chosen];
+  spec.routing.chosen = read_count(chosen, default_chosen, kMostExperts);
   if (experts > 0 && spec.routing.chosen > experts) {
     chosen.reject(
         fmt::format("is {}, but there are only {} experts", spec.routing.chosen, experts));
@@ -156,16 +181,12 @@ void assign_one_window(const JsonField& config, int64_t window, Spec& spec) {
 }
 
 void assign_windows(const JsonField& config, int64_t window, WindowPattern pattern, Spec& spec) {
-  const JsonField listed = config["layer_types"];
-  if (!listed.given()) {
+  const std::vector<JsonField> types = read_layer_types(config, spec);
+  if (types.empty()) {
     for (int64_t i = pattern.first; i < std::ssize(spec.layers); ++i) {
       if (pattern.period == 0 || (i + 1) % pattern.period != 0) spec.layers[i].window = window;
     }
     return;
-  }
-  const std::vector<JsonField> types = listed.items();
-  if (types.size() != spec.layers.size()) {
-    listed.reject(fmt::format("has {} entries for {} layers", types.size(), spec.layers.size()));
   }
   for (size_t i = 0; i < types.size(); ++i) {
     if (types[i].string() == "full_attention") continue;

@@ -139,6 +139,22 @@ std::vector<LinearParameters> ParameterBinder::fused(const std::string& module,
   return all;
 }
 
+std::vector<ParameterId> ParameterBinder::taps(const std::string& module, int64_t count,
+                                               const std::vector<Part>& parts) {
+  Dimension all{Axis::other};
+  for (const Part& part : parts) all.size += part.outputs.size;
+  const Dimension each{Axis::other, count};
+  const StoredWeight whole = finder_.plain(module + ".weight", {all, {Axis::other, 1}, each});
+  std::vector<ParameterId> ids;
+  Range rows;
+  for (const Part& part : parts) {
+    rows = {rows.end, rows.end + part.outputs.size};
+    ids.push_back(add(module + ".weight", {part.outputs, each}, {whole.slice(rows)}));
+    parameters_.back().stays_exact = true;
+  }
+  return ids;
+}
+
 std::vector<LinearParameters> ParameterBinder::experts(const std::string& module,
                                                        const LayerSpec& layer) {
   std::vector<LinearParameters> all = stored_experts(module, layer);

@@ -43,6 +43,9 @@ class ParameterBinder {
   std::vector<LinearParameters> fused(const std::string& module, const LinearShape& shape,
                                       const std::vector<Part>& parts);
 
+  /// The taps of a depthwise convolution, for the columns of each part.
+  std::vector<ParameterId> taps(const std::string& module, int64_t count,
+                                const std::vector<Part>& parts);
   /// Gate, up and down, however they are stored; or two, where the rows of the first two alternate.
   std::vector<LinearParameters> experts(const std::string& module, const LayerSpec& layer);
 

@@ -12,7 +12,9 @@ namespace {
 std::set<ParameterId> matrices_of(const Description& model, bool in_blocks) {
   std::set<ParameterId> ids;
   for (int unit = 0; unit <= model.head(); ++unit) {
-    if ((unit != Description::kEmbedding && unit != model.head()) != in_blocks) continue;
+    const bool is_end = unit == Description::kEmbedding || unit == model.head() ||
+                        (model.units[unit].is_table() && !model.is_sketch);
+    if (is_end == in_blocks) continue;
     for (const Step& step : model.units[unit].steps) {
       for (const ParameterId id : step.parameters) {
         const Parameter& parameter = model.parameters[id];
@@ -65,24 +67,30 @@ void quantize_all(Description& model, std::set<ParameterId> ids, const Scheme& a
   }
 }
 
-/// Rewrites one unit's steps.
+/// Rewrites the steps of one unit after another.
 class Rounder {
  public:
   explicit Rounder(Description& model) : model_(model) {}
 
   std::vector<Step> run(std::vector<Step> steps) {
     for (Step& step : steps) {
-      if (std::holds_alternative<step::Linear>(step.kind)) {
+      for (ValueId& input : step.inputs) {
+        if (const auto found = cached_.find(input); found != cached_.end()) input = found->second;
+      }
+      if (step.is<step::Linear>()) {
         round(step.inputs[0], model_.parameters[step.parameters[0]].input);
-      } else if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
-        round(step.inputs[1], model_.states[attention->state].keys);
-        round(step.inputs[2], model_.states[attention->state].values);
+      } else if (step.is_layer()) {
+        round_cached(step.inputs[0], model_.parameters[step.parameters[0]].input);
+      } else if (const auto* attention = std::get_if<step::Attention>(&step.kind);
+                 attention != nullptr && states_.insert(attention->state).second) {
+        round_cached(step.inputs[1], model_.states[attention->state].keys);
+        round_cached(step.inputs.back(), model_.states[attention->state].values);
       } else if (auto* experts = std::get_if<step::Experts>(&step.kind)) {
         for (step::Experts::Projection& projection : experts->projections) round(projection, step);
       }
       steps_.push_back(std::move(step));
     }
-    return std::move(steps_);
+    return std::exchange(steps_, {});
   }
 
  private:
@@ -104,6 +112,13 @@ class Rounder {
     require_possible(rule);
     projection.rounds = true;
     step.parameters.insert(step.parameters.end(), rule.parameters.begin(), rule.parameters.end());
+  }
+
+  /// What goes into a cache stays rounded for all later readers.
+  void round_cached(ValueId& value, const std::optional<RoundingRule>& rule) {
+    const ValueId exact = value;
+    round(value, rule);
+    cached_[exact] = value;
   }
 
   void round(ValueId& value, const std::optional<RoundingRule>& rule) {
@@ -128,6 +143,8 @@ class Rounder {
 
   Description& model_;
   std::vector<Step> steps_;
+  std::map<ValueId, ValueId> cached_;
+  std::set<int> states_;  // Whose keys and values have been seen to.
 };
 
 }  // namespace
@@ -156,7 +173,8 @@ void quantize_on_load(Description& model, const LoadSchemes& schemes, const Repo
 }
 
 void add_rounding(Description& model) {
-  for (Unit& unit : model.units) unit.steps = Rounder(model).run(std::move(unit.steps));
+  Rounder rounder(model);
+  for (Unit& unit : model.units) unit.steps = rounder.run(std::move(unit.steps));
 }
 
 }  // namespace shardfit

@@ -34,8 +34,8 @@ JsonField scaling_of(const JsonField& config) {
 }
 
 int64_t rotated_width(const RotarySettings& settings, int64_t head_dim) {
-  const double fraction = settings.fraction.number_or(1);
-  if (fraction == 1) return head_dim;
+  const double fraction = settings.fraction.number_or(settings.usual_fraction);
+  if (fraction == 1 || settings.kind == "proportional") return head_dim;
   if (!settings.may_be_partial) settings.fraction.reject("is supported only as 1");
   const auto width =
       static_cast<int64_t>(static_cast<double>(head_dim) * std::clamp(fraction, 0.0, 1.0));
@@ -103,14 +103,27 @@ Rotary::Rotary(const RotarySettings& settings, int64_t head_dim, int64_t max_pos
     reach = original * stretch;
   } else if (kind == "longrope") {
     scale_as_longrope(scaling, original, stretch);
+  } else if (kind == "proportional") {
+    keep_fastest(settings);
   } else {
     settings.type.reject(fmt::format(
-        "is {}, which is not supported; the kinds are default, linear, dynamic, llama3, yarn and "
-        "longrope",
+        "is {}, which is not supported; the kinds are default, linear, dynamic, llama3, yarn, "
+        "longrope and proportional",
         quote(kind)));
   }
   context_limit_ = std::max(
       max_positions, static_cast<int64_t>(std::min(reach, static_cast<double>(limits::kContext))));
+}
+
+// Its pairs span the whole head, and those that it does not rotate stand still.
+void Rotary::keep_fastest(const RotarySettings& settings) {
+  const double fraction = settings.fraction.number_or(settings.usual_fraction);
+  if (fraction < 0 || fraction > 1) settings.fraction.reject("must be from 0 to 1");
+  const auto factor = static_cast<float>(nonzero_or(settings.scaling["factor"], 1));
+  const auto turning = static_cast<size_t>(fraction * static_cast<double>(frequencies_.size()));
+  for (size_t pair = 0; pair < frequencies_.size(); ++pair) {
+    frequencies_[pair] = pair < turning ? frequencies_[pair] / factor : 0;
+  }
 }
 
 void Rotary::scale_as_llama3(const JsonField& scaling, double original) {

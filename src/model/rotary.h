@@ -22,11 +22,13 @@ struct RotarySettings {
   std::string kind;
   double theta;
   JsonField fraction;  ///< Of a head that is rotated.
+  double usual_fraction = 1;
   bool may_be_partial = false;
   int64_t original_length = 0;  ///< Before scaling. If not 0, it overrides that of `scaling`.
 };
 
-/// Rotary position embeddings with their scaling: default, linear, dynamic, llama3, yarn, longrope.
+/// Rotary position embeddings with their scaling: default, linear, dynamic, llama3, yarn, longrope
+/// or proportional.
 class Rotary {
  public:
   Rotary(const RotarySettings& settings, int64_t head_dim, int64_t max_positions);
@@ -42,6 +44,7 @@ class Rotary {
   void angles(int64_t position, int64_t length, std::span<float> cosines_and_sines) const;
 
  private:
+  void keep_fastest(const RotarySettings& settings);
   void scale_as_llama3(const JsonField& scaling, double original);
   void scale_as_yarn(const JsonField& scaling, double original, double factor);
   void scale_as_longrope(const JsonField& scaling, double original, double factor);

@@ -30,15 +30,20 @@ class Sharder {
   }
 
   /// Stands in for the embedding.
-  void receive(ValueId value, int from) {
+  void receive(std::span<const ValueId> values, int from) {
     model().units.emplace_back();
-    held_[value] = {emit(step::Receive{from}, {}, {}, whole_.values[value])};
+    for (const ValueId value : values)
+      held_[value] = {emit(step::Receive{from}, {}, {}, whole_.values[value])};
   }
 
   /// Stands in for the final norm and the head.
-  void send(ValueId value, int to) {
+  void send(std::span<const ValueId> values, int to) {
+    // Gathering belongs to the last block, so that this unit starts with what it stands for.
+    for (const ValueId value : values) all_of(held_[value], value);
     model().units.emplace_back();
-    emit(step::Send{to}, {all_of(held_[value], value)}, {}, {"", whole_.values[value].rows, 0});
+    for (const ValueId value : values) {
+      emit(step::Send{to}, {all_of(held_[value], value)}, {}, {"", whole_.values[value].rows, 0});
+    }
     model().units.emplace_back();
   }
 
@@ -118,7 +123,10 @@ class Sharder {
 
   /// This rank's columns by `wanted`, however the ranks had the value.
   ValueId input(Held& held, ValueId like, const Division* wanted) {
-    if (held.division == wanted) return held.value;
+    if (held.division == wanted || (held.division != nullptr && wanted != nullptr &&
+                                    held.division->cuts_like(*wanted, whole_.values[like].width))) {
+      return held.value;
+    }
     const ValueId all = all_of(held, like);
     if (wanted == nullptr) return all;
     return emit_part(step::Copy{columns(wanted, like)}, {all}, none, like, wanted).value;
@@ -167,25 +175,58 @@ class Sharder {
     return emit_part(kind, inputs, taking(step), step.output, by);
   }
 
+  /// How the ranks have a value, if each has whole runs of it.
+  const Division* in_whole_runs(ValueId value, int64_t run) const {
+    const Division* by = held_[value].division;
+    return by != nullptr && by->is_aligned(whole_.values[value].width, run) ? by : nullptr;
+  }
+
+  /// The same for a step that changes the length of the runs, so that the division must count them.
+  const Division* by_runs(ValueId value, int64_t run) const {
+    const Division* by = held_[value].division;
+    return by != nullptr && whole_.values[value].width / run % by->total == 0 ? by : nullptr;
+  }
+
   void add(const Step& step, Split split) {
     const Division* given = step.inputs.empty() ? nullptr : held_[step.inputs[0]].division;
     const int64_t width = whole_.values[step.output].width;
     const auto in_runs_of = [&](int64_t run) {
-      return map(step, step.kind,
-                 given != nullptr && given->is_aligned(width, run) ? given : nullptr);
+      return map(step, step.kind, in_whole_runs(step.inputs[0], run));
     };
     held_[step.output] = std::visit(
         Overloaded{
             [&](const step::Embed& embed) { return add_embed(step, embed, split); },
             [&](const step::Linear& linear) { return add_linear(step, linear.epilogue, split); },
             [&](const step::Attention& attention) { return add_attention(step, attention); },
-            [&](const step::Route& route) { return add_route(step, route); },
+            [&](const step::HeadProduct& product) { return add_head_product(step, product); },
+            [&](const step::Convolve& /*convolution*/) { return add_convolve(step, given); },
+            [&](const step::Delta& delta) { return add_delta(step, delta); },
+            [&](const step::RankExperts& rank) { return map(step, rank, nullptr); },
+            [&](step::Route route) {
+              route.routing.held = held_experts(step);
+              return map(step, route, nullptr);
+            },
+            [&](step::Reweigh reweigh) {
+              reweigh.form.held = held_experts(step);
+              return map(step, reweigh, nullptr);
+            },
             [&](const step::Experts& experts) { return add_experts(step, experts, split); },
             [&](const step::Mix& /*mix*/) { return add_mix(step); },
             [&](const step::Norm& /*norm*/) {
               return in_runs_of(whole_.parameters[step.parameters[0]].matrix.columns);
             },
-            [&](const step::Rope& /*rope*/) { return in_runs_of(whole_.spec.head_dim); },
+            [&](const step::Normalize& norm) { return in_runs_of(norm.run); },
+            [&](const step::Rope& rope) { return in_runs_of(rope.head_dim); },
+            [&](const step::Take& some) {
+              return map(step, some, by_runs(step.inputs[0], some.stripes.period));
+            },
+            [&](const step::Join& join) {
+              return map(step, join, by_runs(step.inputs[0], join.runs[0]));
+            },
+            [&](const step::SigmoidGate& gate) {
+              const bool has_one_gate = whole_.values[step.inputs[0]].width != width;
+              return map(step, gate, has_one_gate ? nullptr : held_[step.inputs[1]].division);
+            },
             [&](const step::Round& round) {
               const bool local = given != nullptr && rounds_locally(round.rounding, *given, width);
               return map(step, round, local ? given : nullptr);
@@ -194,7 +235,10 @@ class Sharder {
               return combine(gate.function, held_[step.inputs[0]], held_[step.inputs[1]],
                              step.output);
             },
-            [&](const step::Add& /*add*/) { return map(step, step.kind, nullptr); },
+            [&](const step::Add& /*add*/) {
+              return combine(Epilogue::add, held_[step.inputs[0]], held_[step.inputs[1]],
+                             step.output);
+            },
             [&](const auto& /*columnwise*/) { return map(step, step.kind, given); }},
         step.kind);
   }
@@ -267,26 +311,77 @@ class Sharder {
   Held add_attention(const Step& step, step::Attention attention) {
     const Division* queries = held_[step.inputs[0]].division;
     const Division* keys = queries == nullptr ? nullptr : division(Axis::kv_heads);
-    const KvState& state = whole_.states[attention.state];
+    const LayerState& state = whole_.states[attention.state];
     const Range heads = part_of(keys, state.heads);
     if (!query_heads_) {
-      query_heads_ = part_of(queries, whole_.values[step.output].width / state.head_dim);
+      query_heads_ = part_of(queries, whole_.values[step.output].width / state.value_dim());
       kv_heads_ = heads;
     }
-    attention.state = static_cast<int>(model().states.size());
-    if (!heads.empty()) model().states.push_back({heads.size(), state.head_dim, state.window});
-    return emit_part(
-        attention,
-        {input(step.inputs[0], queries), input(step.inputs[1], keys), input(step.inputs[2], keys)},
-        taking(step, queries), step.output, queries);
+    std::vector<ValueId> inputs;
+    for (const ValueId value : step.inputs)
+      inputs.push_back(input(value, inputs.empty() ? queries : keys));
+    if (heads.empty()) return {kNothing, queries};
+
+    const auto [first, is_new] =
+        caches_.try_emplace(attention.state, heads, std::ssize(model().states));
+    const bool is_as_first = first->second.first == heads;
+    attention.state = !is_new && is_as_first ? first->second.second
+                                             : add_state({.heads = heads.size(),
+                                                          .head_dim = state.head_dim,
+                                                          .window = state.window,
+                                                          .latent = state.latent,
+                                                          .is_shared = state.is_shared && is_new});
+    return emit_part(attention, inputs, taking(step, queries), step.output, queries);
   }
 
-  Held add_route(const Step& step, step::Route route) {
+  int add_state(const LayerState& state) {
+    model().states.push_back(state);
+    return static_cast<int>(model().states.size()) - 1;
+  }
+
+  Held add_head_product(const Step& step, const step::HeadProduct& product) {
+    const ValueId x = step.inputs.back();
+    const ParameterId weight = step.parameters.front();
+    const Division* by = by_runs(x, product.form.inputs(whole_.parameters[weight].matrix.columns));
+    const auto rows = [&] {
+      return std::vector{take(weight, {.rows = product.form.period > 0 ? by : nullptr})};
+    };
+    return emit_part(product, {input(x, by)}, rows, step.output, by);
+  }
+
+  Held add_convolve(const Step& step, const Division* by) {
+    const int64_t width = columns(by, step.output).size();
+    if (width == 0) return {kNothing, by};
+    const ParameterId taps = take(step.parameters.front(), {.rows = by});
+    const int state =
+        add_state({.fixed_floats = width * (model().parameters[taps].matrix.columns - 1)});
+    return emit_part(
+        step::Convolve{state}, {held_[step.inputs[0]].value}, [&] { return std::vector{taps}; },
+        step.output, by);
+  }
+
+  // It follows its values, as attention follows its queries.
+  Held add_delta(const Step& step, step::Delta delta) {
+    const bool is_cut = held_[step.inputs[2]].division != nullptr;
+    const Division* values = is_cut ? division(Axis::query_heads) : nullptr;
+    const Division* keys = is_cut ? division(Axis::kv_heads) : nullptr;
+    std::vector<ValueId> inputs;
+    for (const ValueId value : step.inputs)
+      inputs.push_back(input(value, inputs.size() < 2 ? keys : values));
+    delta.heads.key_heads = part_of(keys, delta.heads.key_heads).size();
+    delta.heads.value_heads = part_of(values, delta.heads.value_heads).size();
+    if (delta.heads.value_heads > 0)
+      delta.state = add_state({.fixed_floats = delta.heads.floats()});
+    return emit_part(delta, inputs, taking(step, values), step.output, values);
+  }
+
+  /// Only the choices that the experts read are numbered anew.
+  Range held_experts(const Step& step) const {
     const UnitShares& experts = shares_.at(unit_ + 1);
-    if (experts.splits.front() == Split::experts) {
-      route.routing.held = experts.axes.at(Axis::expert).parts[rank_];
-    }
-    return map(step, route, nullptr);
+    const bool is_last = whole_.units[unit_ + 1].steps.front().inputs[1] == step.output;
+    return is_last && experts.splits.front() == Split::experts
+               ? experts.axes.at(Axis::expert).parts[rank_]
+               : Routing().held;
   }
 
   Held add_experts(const Step& step, step::Experts kind, Split split) {
@@ -334,6 +429,7 @@ class Sharder {
   int unit_ = 0;
   std::vector<Held> held_;
   std::map<ParameterId, std::vector<ParameterId>> taken_;
+  std::map<int, std::pair<Range, int>> caches_;  // The heads and state that it first took of each.
   Shard shard_;
   std::optional<Range> query_heads_;
   std::optional<Range> kv_heads_;
@@ -342,14 +438,6 @@ class Sharder {
 };
 
 }  // namespace
-
-std::vector<int> layer_starts(const Description& model) {
-  std::vector<int> starts;
-  for (int unit = 0; unit < model.head(); ++unit) {
-    if (!model.units[unit].is_table() && !model.units[unit].is_experts()) starts.push_back(unit);
-  }
-  return starts;
-}
 
 std::vector<Shard> shard(const Description& model, const Splits& splits,
                          const PipelineStage& stage) {
@@ -361,16 +449,16 @@ std::vector<Shard> shard(const Description& model, const Splits& splits,
   const std::map<int, UnitShares> shares = share_out(model, splits, {first, end}, stage.weights);
 
   const auto size = static_cast<int>(stage.weights.size());
+  const std::vector<std::vector<ValueId>> carried = carried_values(model);
   std::vector<Shard> shards;
   for (int rank = 0; rank < size; ++rank) {
     Sharder sharder(model, shares, rank);
-    if (!is_first)
-      sharder.receive(model.units[first - 1].output(), (stage.index - 1) * size + rank);
+    if (!is_first) sharder.receive(carried[first], (stage.index - 1) * size + rank);
     for (int unit = first; unit < end; ++unit) sharder.add_unit(unit);
     if (is_last) {
       sharder.deliver_logits();
     } else {
-      sharder.send(model.units[end - 1].output(), (stage.index + 1) * size + rank);
+      sharder.send(carried[end], (stage.index + 1) * size + rank);
     }
     shards.push_back(sharder.finish(model.spec.layers[stage.layers.begin]));
   }

@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "model/flow.h"
 #include "model/tp_plan.h"
 
 namespace shardfit {
@@ -24,9 +25,6 @@ struct PipelineStage {
   Range layers;
   std::span<const double> weights;  ///< How much each of its ranks should hold.
 };
-
-/// The first unit of each layer, and then the final norm.
-std::vector<int> layer_starts(const Description& model);
 
 /// The shards of a stage's ranks. All stages have as many, and ranks are numbered stage by stage.
 std::vector<Shard> shard(const Description& model, const Splits& splits,

@@ -45,8 +45,10 @@ class Sharer {
     for (size_t i = 0; i < unit.steps.size(); ++i) add_weights(unit.steps[i], splits[i]);
     for (const Step& step : unit.steps) {
       if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
-        const KvState& state = model_.states[attention->state];
-        divide_heads(model_.values[step.output].width / state.head_dim, state.heads);
+        const LayerState& state = model_.states[attention->state];
+        divide_heads(model_.values[step.output].width / state.value_dim(), state.heads);
+      } else if (const auto* delta = std::get_if<step::Delta>(&step.kind)) {
+        divide_heads(delta->heads.value_heads, delta->heads.key_heads);
       }
     }
     for (const auto& [axis, along] : cut_) {
@@ -174,7 +176,7 @@ class Sharer {
       if (!can_cut_columns(weight) || !rounds_alike) split = Split::experts;
     }
     if (split != Split::experts) return;
-    shares_.axes = {{Axis::expert, {weight.count(), apportion(weight.count(), 1, weights_)}}};
+    shares_.axes[Axis::expert] = {weight.count(), apportion(weight.count(), 1, weights_)};
   }
 
   const Description& model_;
@@ -189,6 +191,13 @@ class Sharer {
 
 int Division::first_holder() const {
   return static_cast<int>(std::ranges::find_if_not(parts, &Range::empty) - parts.begin());
+}
+
+bool Division::cuts_like(const Division& other, int64_t size) const {
+  for (int rank = 0; rank < std::ssize(parts); ++rank) {
+    if (of(rank, size) != other.of(rank, size)) return false;
+  }
+  return true;
 }
 
 bool Division::is_aligned(int64_t size, int64_t step) const {

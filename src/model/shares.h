@@ -17,6 +17,8 @@ struct Division {
   Range of(int rank, int64_t size) const { return parts[rank].scaled(size / total); }
   /// The first rank that has any.
   int first_holder() const;
+  /// Whether both give each rank the same part of something of that size.
+  bool cuts_like(const Division& other, int64_t size) const;
   /// Whether every edge of something of that size falls on a multiple of `step`, or at its end.
   bool is_aligned(int64_t size, int64_t step) const;
 };

@@ -132,10 +132,9 @@ class Sketcher {
     findings_.has_recurrence |=
         is_linear || has_part(block, {"conv"}) || config_.is_recurrent(layer);
     if (!attends || !decodes() || !config_.may_cache(layer)) return x;
-    const std::optional<KvState> state = config_.cache_of(layer);
+    const std::optional<LayerState> state = config_.cache_of(layer);
     ++(state ? findings_.cached_layers : findings_.unknown_caches);
     if (!state) return x;
-    model_.spec.head_dim = std::max(model_.spec.head_dim, state->head_dim);
     const step::Attention kind{static_cast<int>(model_.states.size())};
     model_.states.push_back(*state);
     return add_step(kind, {x, x, x}, {}, hidden());

@@ -135,15 +135,15 @@ int64_t AnyConfig::of_layer(int64_t layer, std::string_view key, std::string_vie
   return layer_type(layer) == "full_attention" ? count({global_key}, highest, usual) : usual;
 }
 
-std::optional<KvState> AnyConfig::cache_of(int64_t layer) const {
+std::optional<LayerState> AnyConfig::cache_of(int64_t layer) const {
   // Other kinds of attention may keep less than something for each token, or more.
   if (text_["compress_ratios"].given() ||
       !is_one_of(layer_type(layer), {"", "attention", "full_attention", "sliding_attention",
                                      "chunked_attention", "indexed_attention", "hybrid"})) {
     return std::nullopt;
   }
-  // A `KvState` has keys and values of one width, so each gets half of what the two take.
-  KvState state{.heads = 1};
+  // A `LayerState` has keys and values of one width, so each gets half of what the two take.
+  LayerState state{.heads = 1};
   if (has_latent_cache()) {
     state.head_dim = ceil_div(latent_rank() + count({"qk_rope_head_dim"}, kWidest), 2);
   } else {

@@ -42,7 +42,7 @@ class AnyConfig {
   /// Whether attention caches one compressed vector for all heads.
   bool has_latent_cache() const { return latent_rank() > 0; }
   /// What a layer with attention keeps, if the config tells.
-  std::optional<KvState> cache_of(int64_t layer) const;
+  std::optional<LayerState> cache_of(int64_t layer) const;
 
  private:
   int64_t latent_rank() const;

@@ -15,16 +15,28 @@ struct Wrapper {
   std::string family;  ///< Where `text_config` names none.
   bool tied = false;   ///< By default. Those that are not, are if their text model is.
   std::vector<std::string> towers = {"vision_tower", "multi_modal_projector"};
+  bool caps_logits = false;  ///< As its text model would. The head is the wrapper's own.
 };
 
 const auto& families() {
   static const std::map<std::string, Spec (*)(const JsonField&)> kFamilies = {
-      {"gemma2", family::gemma2},       {"gemma3_text", family::gemma3_text},
-      {"gpt2", family::gpt2},           {"gpt_oss", family::gpt_oss},
-      {"llama", family::llama},         {"mistral", family::mistral},
-      {"mixtral", family::mixtral},     {"phi3", family::phi3},
-      {"qwen2", family::qwen2},         {"qwen3", family::qwen3},
+      {"deepseek_v3", family::deepseek_v3},
+      {"gemma2", family::gemma2},
+      {"gemma3_text", family::gemma3_text},
+      {"gemma4_text", family::gemma4_text},
+      {"gpt2", family::gpt2},
+      {"gpt_oss", family::gpt_oss},
+      {"kimi_k2", family::deepseek_v3},
+      {"llama", family::llama},
+      {"mistral", family::mistral},
+      {"mixtral", family::mixtral},
+      {"phi3", family::phi3},
+      {"qwen2", family::qwen2},
+      {"qwen3", family::qwen3},
+      {"qwen3_5_moe_text", family::qwen3_5_moe_text},
+      {"qwen3_5_text", family::qwen3_5_text},
       {"qwen3_moe", family::qwen3_moe},
+      {"qwen3_next", family::qwen3_next},
   };
   return kFamilies;
 }
@@ -34,11 +46,15 @@ const auto& wrappers() {
                                                         "image_newline"};
   static const std::map<std::string, Wrapper> kWrappers = {
       {"gemma3", {"gemma3_text", true}},
+      {"gemma4",
+       {"gemma4_text", true, {"vision_tower", "audio_tower", "embed_vision", "embed_audio"}, true}},
       {"internvl", {"qwen2", true}},
       {"llava", {"llama"}},
       {"llava_next", {"llama", false, kWithNewline}},
       {"llava_onevision", {"qwen2", false, kWithNewline}},
       {"mistral3", {"mistral", true}},
+      {"qwen3_5", {"qwen3_5_text", false, {"visual"}}},
+      {"qwen3_5_moe", {"qwen3_5_moe_text", false, {"visual"}}},
       {"vipllava", {"llama"}},
   };
   return kWrappers;
@@ -82,7 +98,7 @@ Spec read_wrapped(const JsonField& config, const Wrapper& wrapper) {
   }
   spec.tied =
       config["tie_word_embeddings"].boolean_or(wrapper.tied) || (!wrapper.tied && spec.tied);
-  spec.logit_cap = 0;  // The head is the wrapper's own, and has none.
+  if (!wrapper.caps_logits) spec.logit_cap = 0;
   spec.names.body = "model.language_model";
   spec.towers = wrapper.towers;
   return spec;

@@ -6,16 +6,12 @@
 #include "base/error.h"
 #include "base/overloaded.h"
 #include "encoding/training_shapes.h"
+#include "model/flow.h"
 
 namespace shardfit {
 namespace {
 
 using Move = Tape::Move;
-
-template <typename... Kinds>
-bool is_kind(const Step& step) {
-  return (std::holds_alternative<Kinds>(step.kind) || ...);
-}
 
 /// What the gradient of a step does with one of its inputs.
 struct InputRule {
@@ -23,6 +19,7 @@ struct InputRule {
   bool inherits = false;  ///< The output's gradient is this input's as it stands.
   bool can_add = false;
   bool has_gradient = true;
+  bool is_optional = can_add;  ///< The step can leave its gradient out.
 };
 
 InputRule rule_for(const Step& step, size_t input, bool trains) {
@@ -37,6 +34,23 @@ InputRule rule_for(const Step& step, size_t input, bool trains) {
           [&](const step::Experts& /*experts*/) {
             return InputRule{.is_read = true, .can_add = true, .has_gradient = input == 0};
           },
+          [&](const step::Attention& /*attention*/) {
+            return InputRule{.is_read = true, .can_add = input > 0, .is_optional = false};
+          },
+          [&](const step::HeadProduct& /*product*/) {
+            const bool is_used = input + 1 == step.inputs.size();
+            return InputRule{
+                .is_read = trains && is_used, .can_add = true, .has_gradient = is_used};
+          },
+          [&](const step::Reweigh& /*reweigh*/) {
+            return InputRule{.is_read = true, .has_gradient = input + 1 == step.inputs.size()};
+          },
+          [](const step::Normalize& /*norm*/) {
+            return InputRule{.is_read = true, .can_add = true};
+          },
+          [](const step::Take& /*take*/) { return InputRule{.can_add = true}; },
+          [](const step::Join& /*join*/) { return InputRule{}; },
+          [](const step::Scale& /*scale*/) { return InputRule{}; },
           [](const step::Select& /*select*/) { return InputRule{.can_add = true}; },
           [](const step::Rope& /*rope*/) { return InputRule{}; },
           [](const step::Activate& each) {
@@ -51,7 +65,8 @@ class TapeWriter {
   TapeWriter(const Description& model, bool recomputes, Tape& tape)
       : model_(model), recomputes_(recomputes), tape_(tape), varies_(model.values.size()) {
     for (const Value& value : model.values) tape.values.push_back({value.rows, value.width});
-    tape.units.resize(model.units.size());
+    for (std::vector<ValueId>& carried : carried_values(model))
+      tape.units.push_back({.carried = std::move(carried)});
     for (const Unit& unit : model.units) {
       for (const Step& step : unit.steps) {
         varies_[step.output] = trains(step) || std::ranges::any_of(step.inputs, [&](ValueId input) {
@@ -71,16 +86,24 @@ class TapeWriter {
       const Unit& unit = model_.units[unit_];
       at_hand_.clear();
       write_forward(unit);
-      if (!varies_[unit.output()]) continue;
-      if (unit_ != model_.head()) pass().gradient = gradients_.at(unit.output());
+      for (const ValueId value : passed_on()) {
+        if (needs_gradient(value)) pass().gradients.push_back(gradients_.at(value));
+      }
       std::for_each(unit.steps.rbegin(), unit.steps.rend(), [&](const Step& step) {
-        if (varies_[step.output]) write_gradient(step);
+        if (needs_gradient(step.output)) write_gradient(step);
       });
     }
   }
 
  private:
   Tape::Pass& pass() { return tape_.units[unit_]; }
+  std::span<const ValueId> passed_on() const {
+    return unit_ == model_.head() ? std::span<const ValueId>() : tape_.units[unit_ + 1].carried;
+  }
+
+  // What only decides among experts has none.
+  bool needs_gradient(ValueId value) const { return varies_[value] && gradients_.contains(value); }
+
   bool trains(const Step& step) const {
     return std::ranges::any_of(step.parameters,
                                [&](ParameterId id) { return model_.parameters[id].trains; });
@@ -91,18 +114,27 @@ class TapeWriter {
   }
   ValueId like(ValueId value) { return add(tape_.values[value].rows, tape_.values[value].width); }
 
+  ValueId keep_copy(ValueId value) {
+    const ValueId copy = at_hand_[value] = like(value);
+    tape_.values[copy].keeper = unit_;
+    pass().forward.push_back({Move::Kind::keep, nullptr, {value}, copy});
+    return copy;
+  }
+
+  // Of a value that it only takes a part of, it keeps that part.
   void write_forward(const Unit& unit) {
-    const ValueId carried = unit_ == 0 ? Tape::kNone : model_.units[unit_ - 1].output();
-    ValueId copy = Tape::kNone;
-    if (unit_ > 0) {
-      at_hand_[carried] = copy = like(carried);
-      tape_.values[copy].keeper = unit_;
-      pass().forward.push_back({Move::Kind::keep, nullptr, {carried}, copy});
+    for (const ValueId carried : pass().carried) {
+      const auto reads_all = [&](const Step& step) {
+        return !step.is<step::Take>() && std::ranges::count(step.inputs, carried) > 0;
+      };
+      if (std::ranges::any_of(unit.steps, reads_all)) keep_copy(carried);
     }
     for (const Step& step : unit.steps) {
       Move& move =
           pass().forward.emplace_back(Move{Move::Kind::forward, &step, step.inputs, step.output});
-      std::ranges::replace(move.inputs, carried, copy);
+      for (ValueId& input : move.inputs) {
+        if (at_hand_.contains(input)) input = at_hand_[input];
+      }
       if (unit_ == model_.head()) at_hand_[step.output] = step.output;
     }
   }
@@ -111,7 +143,12 @@ class TapeWriter {
   ValueId recall(ValueId value) {
     if (const auto found = at_hand_.find(value); found != at_hand_.end()) return found->second;
     const Step& step = *std::ranges::find(model_.units[unit_].steps, value, &Step::output);
-    if (!recomputes_ && !is_kind<step::Norm, step::Gate, step::Activate, step::Route>(step)) {
+    const bool is_cheap = step.is<step::Norm, step::Normalize, step::Gate, step::Activate,
+                                  step::RankExperts, step::Route, step::Reweigh>();
+    const bool lacks_input =
+        step.is<step::Take>() && std::ranges::count(pass().carried, step.inputs[0]) > 0;
+    if (lacks_input || (!recomputes_ && !is_cheap)) {
+      if (std::ranges::count(passed_on(), value) > 0) return keep_copy(value);
       tape_.values[value].keeper = unit_;
       return at_hand_[value] = value;
     }
@@ -127,13 +164,12 @@ class TapeWriter {
     for (size_t i = 0; i < step.inputs.size(); ++i) {
       const InputRule rule = rule_for(step, i, trains(step));
       move.inputs.push_back(rule.is_read ? recall(step.inputs[i]) : Tape::kNone);
-      // A step that cannot add writes the gradients of all its inputs.
-      const bool is_wanted = varies_[step.inputs[i]] || (!rule.can_add && !rule.inherits);
+      const bool is_wanted = varies_[step.inputs[i]] || (!rule.is_optional && !rule.inherits);
       move.gradients.push_back(rule.has_gradient && is_wanted
                                    ? gradient_of(step.inputs[i], rule, move.output)
                                    : Tape::Gradient());
     }
-    if (is_kind<step::Route>(step)) move.inputs.push_back(recall(step.output));
+    if (step.is<step::Route>()) move.inputs.push_back(recall(step.output));
     if (const int64_t width = scratch_width(step); width > 0) {
       move.scratch = add(tape_.values[step.output].rows, width);
     }
@@ -157,10 +193,12 @@ class TapeWriter {
       return ExpertScratchWidths(model_, *experts).total();
     }
     if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
-      const KvState& state = model_.states[attention->state];
-      return 2 * state.heads * kGradientQueries + width / state.head_dim;
+      const LayerState& state = model_.states[attention->state];
+      return 2 * state.heads * kGradientQueries + width / state.value_dim();
     }
-    return is_kind<step::Norm>(step) && trains(step) ? width : 0;
+    if (step.is<step::Reweigh>() && trains(step))
+      return model_.parameters[step.parameters[0]].matrix.columns;
+    return step.is<step::Norm>() && trains(step) ? width : 0;
   }
 
   const Description& model_;
@@ -175,11 +213,17 @@ class TapeWriter {
 }  // namespace
 
 void prepare_training(Description& model, bool full) {
+  if (model.spec.gates_attention) {
+    fail(
+        "{} cannot be fine-tuned: its delta-net layers (linear_attn) and gated attention have no "
+        "gradients here; an adapter that was trained elsewhere runs with --adapter",
+        model.spec.family);
+  }
   std::vector<std::string> gated;  // The gradient of a gate reads both of its sides.
   std::vector<Unit> units;
   for (Unit& unit : model.units) {
     for (const Step& step : unit.steps) {
-      if (is_kind<step::Gate>(step)) gated.push_back(model.values[step.inputs[1]].name);
+      if (step.is<step::Gate>()) gated.push_back(model.values[step.inputs[1]].name);
     }
     if (!unit.is_experts()) {
       units.push_back({std::move(unit.module), std::move(unit.steps)});
@@ -190,7 +234,8 @@ void prepare_training(Description& model, bool full) {
   model.units = std::move(units);
   fuse(model, gated);
   for (Parameter& parameter : model.parameters) {
-    parameter.trains = full ? !parameter.is_spare : parameter.is_of_adapter();
+    parameter.trains =
+        full ? !parameter.is_spare && !parameter.is_buffer : parameter.is_of_adapter();
     if (parameter.trains)
       parameter.matrix = {Encoding::f32, parameter.matrix.rows, parameter.matrix.columns};
   }

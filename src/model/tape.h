@@ -7,7 +7,8 @@
 namespace shardfit {
 
 /// Readies a description that is not fused for training. A block and its experts become one unit.
-/// With `full` all of its weights train, as floats; otherwise those of its adapter do.
+/// A delta-net is refused. With `full` all of its weights train, as floats; otherwise those of its
+/// adapter do.
 void prepare_training(Description& model, bool full);
 
 /// The steps of a model, and after them those of its gradients. Each kind of step has one rule that
@@ -50,10 +51,11 @@ struct Tape {
   struct Pass {
     std::vector<Move> forward;
     std::vector<Move> backward;
-    ValueId gradient = kNone;  ///< Of its output. It comes from the next unit.
+    std::vector<ValueId> carried;    ///< What it gets from the unit before it.
+    std::vector<ValueId> gradients;  ///< What it gets from the next one.
   };
 
-  /// With `recomputes`, a unit keeps only its input. `model` must outlive this.
+  /// With `recomputes`, a unit keeps only its inputs. `model` must outlive this.
   Tape(const Description& model, bool recomputes, bool has_teacher);
 
   std::vector<Slot> values;  ///< The description's come first.

@@ -12,7 +12,7 @@ namespace {
 
 std::string axes_text(const Dimensions& dimensions) {
   constexpr std::array kNames = {"hidden",     "query heads", "KV heads",  "head", "ffn",
-                                 "vocabulary", "experts",     "positions", "rank"};
+                                 "vocabulary", "experts",     "positions", "rank", "other"};
   std::vector<std::string> names;
   names.reserve(dimensions.size());
   for (const Dimension& dimension : dimensions) {
@@ -251,21 +251,21 @@ void TensorFinder::reject(const StoredWeight& found, std::string_view problem) c
 }
 
 std::vector<IdleModule> TensorFinder::leftovers() const {
-  std::map<std::string, uint64_t> towers;
+  std::map<std::string, IdleModule> modules;
   for (const auto& [name, tensor] : checkpoint_.tensors()) {
     if (used_.contains(&tensor) || names_.is_buffer(name)) continue;
     // llm-compressor leaves this behind. It is filled only where experts were pruned.
     if (name.ends_with(".experts.novices") && tensor.bytes == 0) continue;
-    const std::optional<std::string> tower = names_.tower_of(name);
-    if (!tower) {
+    const std::optional<IdleModule> module = names_.idle_module_of(name);
+    if (!module) {
       fail("{}: tensor {} has no place in the {} model that config.json describes",
            checkpoint_.file_of(tensor), quote(name), spec_.family);
     }
-    towers[*tower] += tensor.bytes;
+    modules.try_emplace(module->name, *module).first->second.bytes += tensor.bytes;
   }
   std::vector<IdleModule> idle;
-  idle.reserve(towers.size());
-  for (const auto& [name, bytes] : towers) idle.push_back({name, bytes});
+  idle.reserve(modules.size());
+  for (const auto& [name, module] : modules) idle.push_back(module);
   return idle;
 }
 

@@ -67,8 +67,8 @@ class TensorFinder {
 
   bool equal(const StoredWeight& first, const StoredWeight& second) const;
   [[noreturn]] void reject(const StoredWeight& found, std::string_view problem) const;
-  /// What was not asked for. Outside a wrapper's towers that is an error, since it would have
-  /// changed the arithmetic.
+  /// What was not asked for. Outside a wrapper's towers and the skipped modules that is an error,
+  /// since it would have changed the arithmetic.
   std::vector<IdleModule> leftovers() const;
 
  private:

@@ -2,6 +2,8 @@
 
 #include "base/error.h"
 
+#include "checkpoint/roles.h"
+
 namespace shardfit {
 namespace {
 
@@ -11,8 +13,9 @@ constexpr std::string_view kWrapperBody = "model.";
 
 TensorNames::TensorNames(const Spec& spec, const Checkpoint& checkpoint)
     : spec_(spec), checkpoint_(checkpoint), body_(spec.names.body + "."), stored_body_(body_) {
-  // A model that is saved without its head's class lacks the first prefix.
-  std::vector<std::string> bodies = {body_, ""};
+  // A model that is saved without its head's class lacks the first prefix. One that was taken out
+  // of its wrapper may keep the wrapper's.
+  std::vector<std::string> bodies = {body_, "", "model.language_model."};
   if (!spec.towers.empty()) {
     bodies = {body_, "language_model.model.", "language_model."};
     if (has_any("language_model.lm_head.")) before_head_ = "language_model.";
@@ -51,11 +54,16 @@ std::vector<std::string> TensorNames::spellings(const std::string& module) const
   return names;
 }
 
-std::optional<std::string> TensorNames::tower_of(std::string_view tensor) const {
+std::optional<IdleModule> TensorNames::idle_module_of(std::string_view tensor) const {
+  const size_t body = tensor.starts_with(stored_body_) ? stored_body_.size() : 0;
+  for (std::string_view name = tensor.substr(body); !name.empty(); name = parent_of(name)) {
+    if (spec_.skipped.contains(name))
+      return IdleModule{std::string(tensor.substr(0, body + name.size())), 0, true};
+  }
   if (tensor.starts_with(kWrapperBody)) tensor.remove_prefix(kWrapperBody.size());
   const std::string_view child = tensor.substr(0, tensor.find('.'));
   if (std::ranges::count(spec_.towers, child) == 0) return std::nullopt;
-  return std::string(kWrapperBody).append(child);
+  return IdleModule{std::string(kWrapperBody).append(child)};
 }
 
 bool TensorNames::is_buffer(std::string_view tensor) const {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "model/spec.h"
+#include "model/description.h"
 
 namespace shardfit {
 
@@ -19,8 +19,8 @@ class TensorNames {
   bool has_any(const std::string& prefix) const;
   /// All that `quantization_config` may call a module, the stored name first.
   std::vector<std::string> spellings(const std::string& module) const;
-  /// The wrapper's child, as it is called in memory, in which a stored tensor lies idle.
-  std::optional<std::string> tower_of(std::string_view tensor) const;
+  /// The skipped module or the wrapper's child in which a stored tensor lies, without its size.
+  std::optional<IdleModule> idle_module_of(std::string_view tensor) const;
   bool is_buffer(std::string_view tensor) const;
 
  private:

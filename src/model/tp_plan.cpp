@@ -49,6 +49,7 @@ const std::map<std::string, Style>& styles() {
       {"ep_router", {}},
       {"gather", {}},
       {"local", {}},
+      {"mla_kv_a_proj", {}},
       {"moe_tp_experts", {}},
       {"replicate", {}},
       {"replicated_with_grad_allreduce", {}},
@@ -88,8 +89,7 @@ std::vector<ParameterId> weights_of(const Step& step) {
   std::vector<ParameterId> ids;
   if (const auto* experts = std::get_if<step::Experts>(&step.kind)) {
     for (const auto& projection : experts->projections) ids.push_back(projection.weight);
-  } else if (std::holds_alternative<step::Linear>(step.kind) ||
-             std::holds_alternative<step::Embed>(step.kind)) {
+  } else if (step.is<step::Linear, step::HeadProduct, step::Embed>()) {
     ids.push_back(step.parameters.front());
   }
   return ids;

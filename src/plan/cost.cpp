@@ -24,9 +24,10 @@ CostModel::CostModel(const Description& model, const Hardware& hardware, const W
     : hardware_(hardware),
       has_head_(!model.units[model.final_norm()].starts_with<step::Send>()),
       trains_in_full_(model.trains_in_full()) {
+  const std::vector<std::vector<ValueId>> carried = carried_values(model);
   for (const Unit& unit : model.units) {
     UnitWork& work = units_.emplace_back(UnitWork{.is_table = unit.is_table()});
-    for (const ValueId value : carried_values(unit)) {
+    for (const ValueId value : carried[units_.size() - 1]) {
       work.carried_bytes += static_cast<double>(model.values[value].width * sizeof(float));
       ++work.carried_values;
     }
@@ -45,16 +46,17 @@ CostModel::CostModel(const Description& model, const Hardware& hardware, const W
       for (const ParameterId id : step.parameters) {
         const Parameter& parameter = model.parameters[id];
         const Matrix& matrix = parameter.matrix;
-        // Of the chosen experts, a rank runs those that it holds.
+        // Of the chosen experts, a rank runs those that it holds. Two head products share a weight.
         const double uses =
             chooses ? static_cast<double>(chosen_experts(model, step) * parameter.count()) /
                           static_cast<double>(parameter.sources->size())
-                    : 1;
+            : step.is<step::HeadProduct>() ? 0.5
+                                           : 1;
         const auto bytes = static_cast<double>(matrix.bytes());
         work.bytes += work.is_table ? bytes / static_cast<double>(matrix.rows) : uses * bytes;
         if (work.is_table) continue;
         work.parameters += uses * static_cast<double>(matrix.rows * matrix.columns);
-        if (!unit.is_experts()) continue;
+        if (!chooses) continue;
         work.experts = static_cast<double>(parameter.count());
         work.expert_bytes += work.experts * bytes;
       }

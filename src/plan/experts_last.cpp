@@ -131,8 +131,13 @@ class ExpertsLast {
 
 std::optional<Packing> fill_experts_last(const Packing& empty, const std::vector<int>& order,
                                          size_t fast, const FillChoice& choice) {
-  if (choice.embedding.streamed || choice.head.streamed) {  // That may have made room enough.
-    auto found = ExpertsLast(empty, order, fast, {choice.embedding, choice.head}).run();
+  if (choice.embedding.streamed || choice.head.streamed ||
+      choice.second_table.streamed) {  // That may have made room enough.
+    auto found = ExpertsLast(empty, order, fast,
+                             {.embedding = choice.embedding,
+                              .head = choice.head,
+                              .second_table = choice.second_table})
+                     .run();
     if (found) return found;
   }
   return ExpertsLast(empty, order, fast, choice).run();

@@ -20,6 +20,9 @@ std::optional<Packing> fill_streaming(Packing packing, const std::vector<int>& o
   const Home head_home = tied ? packing.homes().front() : choice.head;
   if (head_home.device >= 0 && !packing.place(head, head_home)) return std::nullopt;
 
+  const int first_block = choice.second_table.device >= 0 ? 2 : 1;
+  if (first_block == 2 && !packing.place(1, choice.second_table)) return std::nullopt;
+
   const auto place_blocks = [&](int first, int end, bool streamed, const std::vector<int>& devices,
                                 size_t& at) {
     for (int unit = first; unit < end; ++unit) {
@@ -30,7 +33,7 @@ std::optional<Packing> fill_streaming(Packing packing, const std::vector<int>& o
     }
     return true;
   };
-  const int first_streamed = final_norm - streamed_units;
+  const int first_streamed = std::max(first_block, final_norm - streamed_units);
   if (streamed_units > 0) {
     // Their caches move on to the other devices once the streamer is full.
     std::vector<int> streamers = order;
@@ -38,7 +41,7 @@ std::optional<Packing> fill_streaming(Packing packing, const std::vector<int>& o
     size_t streamer = 0;
     if (!place_blocks(first_streamed, final_norm, true, streamers, streamer)) return std::nullopt;
   }
-  if (!place_blocks(1, first_streamed, false, order, cursor)) return std::nullopt;
+  if (!place_blocks(first_block, first_streamed, false, order, cursor)) return std::nullopt;
   if (head_home.device < 0 && !packing.place_next(head, false, order, cursor)) return std::nullopt;
   // Beside either neighbour, the norm costs no extra copy.
   const int last_block = packing.footprint().block_before(final_norm);

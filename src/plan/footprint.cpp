@@ -1,6 +1,7 @@
 #include "plan/footprint.h"
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "base/error.h"
@@ -30,21 +31,28 @@ uint64_t least_slot(const Description& model, const Step& step, const Sizing& si
   return bytes;
 }
 
-// The gradient of a product decodes its weight to floats, a tile at a time.
+/// To decode a weight to floats, a tile at a time.
+uint64_t decoding_workspace(const Matrix& matrix) {
+  return gpu::kArrayAlignment +
+         std::min(Matrix{Encoding::f32, matrix.rows, matrix.columns}.bytes(), gpu::kTileBytes);
+}
+
 uint64_t gradient_workspace(const Description& model, const Step& step) {
-  uint64_t bytes = 0;
+  uint64_t bytes = gpu::kArrayAlignment;
   for (const ParameterId id : step.parameters) {
     const Matrix& matrix = model.parameters[id].matrix;
-    if (matrix.encoding == Encoding::f32) continue;
-    bytes = std::max(bytes, Matrix{Encoding::f32, matrix.rows, matrix.columns}.bytes());
+    if (matrix.encoding != Encoding::f32) bytes = std::max(bytes, decoding_workspace(matrix));
   }
-  return gpu::kArrayAlignment + std::min(bytes, gpu::kTileBytes);
+  return bytes;
 }
 
 void check_cache_size(const Description& model, const Sizing& sizing) {
-  uint64_t page_bytes = 0;
-  for (const KvState& state : model.states) page_bytes += kv_layout(state, sizing).page_bytes();
-  if (page_bytes <= limits::kMemoryBytes / sizing.pages()) return;
+  double bytes = 0;
+  for (const LayerState& state : model.states) {
+    const int64_t pages = state.fixed_floats > 0 ? sizing.batch : sizing.pages();
+    bytes += static_cast<double>(pages) * static_cast<double>(page_bytes(state, sizing));
+  }
+  if (bytes <= static_cast<double>(limits::kMemoryBytes)) return;
   fail("a cache of {} sequences of {} tokens is above the limit of 8192 TiB", sizing.batch,
        sizing.context);
 }
@@ -74,6 +82,29 @@ uint64_t shared_cpu_workspace(const Description& model, const Step& step, const 
          cpu::staged_row_bytes(model.parameters[step.parameters.front()].matrix, sizing.may_round);
 }
 
+void count_weights(const Description& model, const Unit& unit, const Sizing& sizing,
+                   UnitNeeds& needs) {
+  for (const ParameterId id : parameters_of(stored_steps(unit))) {
+    const Parameter& parameter = model.parameters[id];
+    needs.weights += parameter.bytes();
+    needs.aligned_weights += parameter.count() * stride_of(parameter);
+  }
+  for (const ParameterId id : parameters_of(steps_after_experts(unit))) {
+    needs.resident += model.parameters[id].bytes();
+    needs.aligned_resident += stride_of(model.parameters[id]);
+  }
+  for (const Step& step : stored_steps(unit))
+    needs.least_slot = std::max(needs.least_slot, least_slot(model, step, sizing));
+  needs.useful_slot = unit.is_table() ? needs.least_slot : needs.aligned_weights;
+  if (unit.is_experts()) needs.experts = expert_count(model, unit);
+}
+
+uint64_t bit_of_shared(const Description& model, int state) {
+  if (!model.states[state].is_shared) return 0;
+  return uint64_t{1} << std::ranges::count_if(std::span(model.states).first(state),
+                                              &LayerState::is_shared);
+}
+
 }  // namespace
 
 uint64_t most_bytes(const Matrix& matrix, int64_t rows) {
@@ -89,21 +120,30 @@ Matrix gathered_rows(const Matrix& table, int64_t tokens) {
   return rows;
 }
 
-KvLayout kv_layout(const KvState& state, const Sizing& sizing) {
-  return {sizing.kv, state.heads, state.head_dim};
+KvLayout kv_layout(const LayerState& state, const Sizing& sizing) {
+  return {sizing.kv, state.heads, state.head_dim, state.latent};
 }
 
-int32_t ring_pages(const KvState& state, const Sizing& sizing) {
+uint64_t page_bytes(const LayerState& state, const Sizing& sizing) {
+  return state.fixed_floats > 0 ? state.fixed_floats * sizeof(float)
+                                : kv_layout(state, sizing).page_bytes();
+}
+
+int32_t ring_pages(const LayerState& state, const Sizing& sizing) {
+  if (state.fixed_floats > 0) return 1;
   if (state.window == 0) return 0;
   // Room for some new tokens beside the window, so that a prompt need not attend one by one.
-  const int64_t new_tokens = std::clamp<int64_t>(state.window / 4, kPageTokens, 128);
+  // A layer that shares the ring starts again from the window of the call's first token.
+  const int64_t new_tokens = state.is_shared
+                                 ? sizing.chunk_tokens
+                                 : std::clamp<int64_t>(state.window / 4, kPageTokens, 128);
   const int64_t pages = ceil_div(state.window - 1 + new_tokens, kPageTokens);
   return pages < sizing.pages_per_sequence() ? static_cast<int32_t>(pages) : 0;
 }
 
-uint64_t cache_bytes(const KvState& state, const Sizing& sizing) {
+uint64_t cache_bytes(const LayerState& state, const Sizing& sizing) {
   const int64_t ring = ring_pages(state, sizing);
-  return (ring > 0 ? sizing.batch * ring : sizing.pages()) * kv_layout(state, sizing).page_bytes();
+  return aligned((ring > 0 ? sizing.batch * ring : sizing.pages()) * page_bytes(state, sizing));
 }
 
 uint64_t angle_bytes(const Rotary& rotary, const Sizing& sizing) {
@@ -111,7 +151,10 @@ uint64_t angle_bytes(const Rotary& rotary, const Sizing& sizing) {
 }
 
 Footprint::Footprint(const Description& model, const Sizing& settings)
-    : sizing(settings), tied(model.tied()) {
+    : sizing(settings),
+      tied(model.tied()),
+      has_second_table(model.spec.per_layer_width > 0 && model.units.size() > 3 &&
+                       model.units[1].is_table()) {
   check_cache_size(model, sizing);
   std::vector<uint64_t> value_bytes;
   value_bytes.reserve(model.values.size());
@@ -121,31 +164,29 @@ Footprint::Footprint(const Description& model, const Sizing& settings)
   value_offsets = assign_offsets(model, value_bytes);
 
   int64_t widest_input = 0;
+  int64_t widest_value = 0;
   uint64_t shared_workspace = 0;
+  const std::vector<std::vector<ValueId>> carried = carried_values(model);
   units.reserve(model.units.size());
   for (const Unit& unit : model.units) {
     UnitNeeds& needs = units.emplace_back();
     const auto touch = [&](ValueId value) {
       needs.activations = std::max(needs.activations, value_offsets[value] + value_bytes[value]);
     };
+    std::ranges::for_each(carried[units.size() - 1], touch);
     for (const Step& step : unit.steps) {
-      std::ranges::for_each(step.inputs, touch);
       touch(step.output);
       for (const ParameterId id : step.parameters) {
-        const Parameter& parameter = model.parameters[id];
-        const uint64_t bytes = parameter.matrix.bytes();
-        needs.weights += parameter.count() * bytes;
-        needs.aligned_weights += parameter.count() * aligned(bytes);
-        widest_input = std::max(widest_input, parameter.matrix.columns);
+        widest_input = std::max(widest_input, model.parameters[id].matrix.columns);
       }
       shared_workspace = std::max(shared_workspace, shared_cpu_workspace(model, step, sizing));
-      needs.least_slot = std::max(needs.least_slot, least_slot(model, step, sizing));
-      if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
-        needs.kv += cache_bytes(model.states[attention->state], sizing);
+      if (const std::optional<int> state = step.state()) {
+        needs.kv += cache_bytes(model.states[*state], sizing);
+        needs.shared_cache = bit_of_shared(model, *state);
+        widest_value = std::max(widest_value, model.states[*state].value_dim());
       }
     }
-    needs.useful_slot = unit.is_table() ? needs.least_slot : needs.aligned_weights;
-    if (unit.is_experts()) needs.experts = expert_count(model, unit);
+    count_weights(model, unit, sizing, needs);
     inputs.expert_slots = std::max(inputs.expert_slots, aligned(needs.experts * sizeof(int32_t)));
   }
 
@@ -153,10 +194,9 @@ Footprint::Footprint(const Description& model, const Sizing& settings)
   inputs.outputs = aligned(sizing.chunk_tokens * sizeof(int32_t));
   inputs.page_tables = aligned(sizing.pages() * sizeof(int32_t));
   for (const Rotary& rotary : model.spec.rotaries) inputs.angles += angle_bytes(rotary, sizing);
-  cpu_workspace =
-      sizing.threads * cpu::thread_workspace_bytes(sizing.chunk_tokens, widest_input,
-                                                   model.spec.head_dim, sizing.context) +
-      aligned(shared_workspace);
+  cpu_workspace = sizing.threads * cpu::thread_workspace_bytes(sizing.chunk_tokens, widest_input,
+                                                               widest_value, sizing.context) +
+                  aligned(shared_workspace);
   if (!sizing.training) return;
   cpu_workspace = sizing.threads * cpu::kPanelFloats * sizeof(float) + aligned(shared_workspace);
   count_training(model, *this);
@@ -174,8 +214,11 @@ uint64_t useful_gpu_workspace(const Description& model, const Sizing& sizing) {
         bytes = std::max(bytes, gpu::product_workspace_bytes(rows, weights, sizing.may_round));
       } else if (std::holds_alternative<step::Experts>(step.kind)) {
         bytes = std::max(bytes, gpu::experts_workspace_bytes(shape_of(model, step, sizing), rows));
+      } else if (step.is<step::HeadProduct>() && rows > gpu::kDirectRows) {
+        bytes =
+            std::max(bytes, decoding_workspace(model.parameters[step.parameters.front()].matrix));
       } else if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
-        const int64_t head_dim = model.states[attention->state].head_dim;
+        const int64_t head_dim = model.states[attention->state].value_dim();
         bytes = std::max(bytes, gpu::attention_workspace_bytes(rows * out.width / head_dim,
                                                                head_dim, sizing.context));
       }
@@ -199,6 +242,8 @@ void DeviceUse::add(const Footprint& footprint, int unit, const Home& home, int 
     trained_weights += needs.trained_weights;
     learned += needs.learned;
   }
+  weights += needs.resident;
+  aligned_weights += needs.aligned_resident;
   kept += needs.kept;
   gathered = std::max(gathered, needs.gathered);
   if (home.store() != self && needs.experts > 0) {
@@ -210,7 +255,8 @@ void DeviceUse::add(const Footprint& footprint, int unit, const Home& home, int 
     slot = std::max({slot, piece, needs.least_slot});
   }
   if (home.device == self) {
-    kv += needs.kv;
+    if ((shared_caches & needs.shared_cache) == 0) kv += needs.kv;
+    shared_caches |= needs.shared_cache;
   } else {
     borrowed_kv = std::max(borrowed_kv, needs.kv);
   }

@@ -5,7 +5,7 @@
 
 #include "encoding/expert_shape.h"
 #include "encoding/kv_layout.h"
-#include "model/description.h"
+#include "model/flow.h"
 #include "plan/devices.h"
 #include "plan/home.h"
 
@@ -71,6 +71,11 @@ struct UnitNeeds {
   uint64_t weights = 0;
   uint64_t aligned_weights = 0;
   uint64_t kv = 0;
+  uint64_t shared_cache =
+      0;  ///< A bit, if `kv` is one cache for all the units with it on a device.
+  // Those of the steps after its experts. They are not among the others, and lie wherever it runs.
+  uint64_t resident = 0;
+  uint64_t aligned_resident = 0;
   uint64_t activations = 0;  ///< The end of the furthest value that it touches.
   uint64_t least_slot = 0;   ///< To stream it at all.
   uint64_t useful_slot = 0;  ///< To stream it in one piece.
@@ -107,6 +112,7 @@ struct Footprint {
 
   Sizing sizing;
   bool tied = false;
+  bool has_second_table = false;  ///< Unit 1 is one of tokens, and may be larger than many blocks.
   std::vector<UnitNeeds> units;
   std::vector<uint64_t> value_offsets;  ///< In training, of the values of the `Tape`.
   InputBytes inputs;
@@ -119,10 +125,13 @@ struct Footprint {
   int block_before(int unit) const { return unit - (is_experts(unit - 1) ? 2 : 1); }
 };
 
-KvLayout kv_layout(const KvState& state, const Sizing& sizing);
-/// The pages of each sequence's ring, for a window that is shorter than the context; else 0.
-int32_t ring_pages(const KvState& state, const Sizing& sizing);
-uint64_t cache_bytes(const KvState& state, const Sizing& sizing);
+KvLayout kv_layout(const LayerState& state, const Sizing& sizing);
+/// A fixed state is one page for each sequence.
+uint64_t page_bytes(const LayerState& state, const Sizing& sizing);
+/// The pages of each sequence's ring, for a fixed state or a window that is shorter than the
+/// context; else 0.
+int32_t ring_pages(const LayerState& state, const Sizing& sizing);
+uint64_t cache_bytes(const LayerState& state, const Sizing& sizing);
 uint64_t angle_bytes(const Rotary& rotary, const Sizing& sizing);
 
 /// What a GPU's kernels need to run at full speed.
@@ -150,6 +159,7 @@ struct DeviceUse {
   DeviceKind kind;
   bool holds_tied = false;
   bool trains_tied = false;
+  uint64_t shared_caches = 0;
   uint64_t weights = 0;
   uint64_t trained_weights = 0;
   int64_t streamed_experts = 0;

@@ -16,19 +16,6 @@ std::vector<const Step*> last_uses(const Description& model) {
   return last;
 }
 
-std::vector<ValueId> carried_values(const Unit& unit) {
-  std::vector<ValueId> carried;
-  for (const Step& step : unit.steps) {
-    for (const ValueId input : step.inputs) {
-      if (std::ranges::count(unit.steps, input, &Step::output) == 0 &&
-          std::ranges::count(carried, input) == 0) {
-        carried.push_back(input);
-      }
-    }
-  }
-  return carried;
-}
-
 void FirstFit::place(ValueId value) {
   uint64_t offset = 0;
   auto next = live_.begin();

@@ -11,9 +11,6 @@ namespace shardfit {
 /// reads has none, since that runs again for every window of logits.
 std::vector<const Step*> last_uses(const Description& model);
 
-/// The values that a unit takes from the one before it.
-std::vector<ValueId> carried_values(const Unit& unit);
-
 /// Gives each value the lowest offset at which it overlaps none that is live.
 class FirstFit {
  public:

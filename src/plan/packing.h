@@ -76,6 +76,7 @@ struct FillChoice {
   std::optional<size_t> streamer;
   /// Experts from this unit on are left for the caller to place.
   int experts_apart_from = INT32_MAX;
+  Home second_table;
 };
 
 // The strategies start from an empty packing. `order` lists the devices that they may use.

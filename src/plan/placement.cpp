@@ -142,7 +142,9 @@ void record_placement(const Description& model, const Placement& placement, uint
 
   plan.placements = list_modules(model, placement.homes, placement.devices);
   plan.idle_modules.clear();
-  for (const IdleModule& module : model.idle_modules) plan.idle_modules.push_back(module.name);
+  for (const IdleModule& module : model.idle_modules) {
+    if (!module.is_skipped) plan.idle_modules.push_back(module.name);
+  }
 }
 
 Sizing sizing_of(const Plan& plan, const Spec& spec) {

@@ -148,7 +148,7 @@ class Search {
     return turns;
   }
 
-  // Homes for the embedding or the head. Only `auto` moves them away from their neighbours.
+  // Homes for a table or the head. Only `auto` moves them away from their neighbours.
   std::vector<Home> end_homes(const std::vector<int>& order, std::optional<size_t> streamer) const {
     std::vector<Home> homes = {Home{}};
     if (problem_.strategy == Strategy::automatic) {
@@ -164,9 +164,12 @@ class Search {
     const std::vector<Home> homes = end_homes(order, streamer);
     for (const Home embedding : homes) {
       for (const Home head : homes) {
-        const FillChoice choice{embedding, head, streamer};
-        try_recipe([=](const Packing& empty) { return method(empty, order, choice); },
-                   streamer.has_value());
+        for (const Home table :
+             std::span(homes).first(footprints_.front().has_second_table ? homes.size() : 1)) {
+          const FillChoice choice{embedding, head, streamer, INT32_MAX, table};
+          try_recipe([=](const Packing& empty) { return method(empty, order, choice); },
+                     streamer.has_value());
+        }
         if (footprints_.front().tied) break;
       }
     }

@@ -96,10 +96,19 @@ void note_disk_use(uint64_t spilled, const PlacementOptions& options, Plan& plan
 
 void note_idle_modules(const Description& model, Plan& plan) {
   uint64_t bytes = 0;
-  for (const IdleModule& module : model.idle_modules) bytes += module.bytes;
+  std::vector<std::string> names;
+  for (const IdleModule& module : model.idle_modules) {
+    bytes += module.bytes;
+    names.push_back(module.name);
+  }
   if (bytes == 0) return;
+  constexpr size_t kMostNamed = 6;
+  if (names.size() > kMostNamed) {
+    names[kMostNamed - 1] = fmt::format("and {} more", names.size() - kMostNamed + 1);
+    names.resize(kMostNamed);
+  }
   plan.notes.push_back(fmt::format("only the text model is counted; {} of {} are not loaded",
-                                   format_size(bytes), printable(join(plan.idle_modules, ", "))));
+                                   format_size(bytes), printable(join(names, ", "))));
 }
 
 }  // namespace

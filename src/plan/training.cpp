@@ -9,7 +9,7 @@
 namespace shardfit {
 namespace {
 
-/// The values that each move touches, in the order of the moves. A unit also touches the gradient
+/// The values that each move touches, in the order of the moves. A unit also touches all
 /// that it is handed.
 struct Touch {
   int unit = 0;
@@ -22,14 +22,16 @@ std::vector<Touch> touches_of(const Tape& tape) {
   const auto add = [&](int unit, const std::vector<Tape::Move>& moves) {
     for (const Tape::Move& move : moves) {
       // The head's moves repeat, so all their values are live together.
-      if (unit != head || touches.back().unit != head) touches.push_back({unit});
+      if (unit != head) touches.push_back({unit});
       std::ranges::copy(move.values(), std::back_inserter(touches.back().values));
     }
   };
-  for (int unit = 0; unit <= head; ++unit) add(unit, tape.units[unit].forward);
+  for (int unit = 0; unit <= head; ++unit) {
+    touches.push_back({unit, tape.units[unit].carried});
+    add(unit, tape.units[unit].forward);
+  }
   for (int unit = head; unit >= 0; --unit) {
-    if (tape.units[unit].gradient != Tape::kNone)
-      touches.push_back({unit, {tape.units[unit].gradient}});
+    if (unit != head) touches.push_back({unit, tape.units[unit].gradients});
     add(unit, tape.units[unit].backward);
   }
   return touches;
@@ -71,19 +73,17 @@ void place_values(const Tape& tape, Footprint& footprint) {
 
 UnitNeeds weights_needs(const Description& model, const Unit& unit, int sharers) {
   UnitNeeds needs;
-  for (const Step& step : unit.steps) {
-    for (const ParameterId id : step.parameters) {
-      const Parameter& parameter = model.parameters[id];
-      if (!parameter.trains) {
-        needs.weights += parameter.bytes();
-        needs.aligned_weights += parameter.count() * stride_of(parameter);
-        continue;
-      }
-      const LearnedShape shape(parameter, sharers);
-      needs.trained_weights += shape.part(0).size() * sizeof(float);
-      needs.learned += shape.bytes();
-      if (sharers > 1) needs.gathered += 2 * aligned(parameter.bytes());
+  for (const ParameterId id : parameters_of(unit.steps)) {
+    const Parameter& parameter = model.parameters[id];
+    if (!parameter.trains) {
+      needs.weights += parameter.bytes();
+      needs.aligned_weights += parameter.count() * stride_of(parameter);
+      continue;
     }
+    const LearnedShape shape(parameter, sharers);
+    needs.trained_weights += shape.part(0).size() * sizeof(float);
+    needs.learned += shape.bytes();
+    if (sharers > 1) needs.gathered += 2 * aligned(parameter.bytes());
   }
   needs.least_slot = needs.useful_slot = needs.aligned_weights;
   return needs;
@@ -125,13 +125,23 @@ uint64_t LearnedShape::sum_bytes() const {
 TrainingInputs::TrainingInputs(const Description& model, const Sizing& sizing) {
   const Spec& spec = model.spec;
   const auto words = [](int64_t count) { return aligned(count * sizeof(float)); };
-  for (const KvState& state : model.states) {
+  for (const LayerState& state : model.states) {
     cache = std::max(cache, aligned(sizing.pages() * kv_layout(state, sizing).page_bytes()));
   }
   for (const Rotary& rotary : spec.rotaries) angles += angle_bytes(rotary, sizing);
-  const int64_t heads = std::ranges::max(spec.layers, {}, &LayerSpec::query_heads).query_heads;
-  ones = words(sizing.chunk_tokens * heads);
-  vector = words(std::max({spec.hidden, spec.head_dim, heads}));
+  // A norm is summed over its runs, and sinks are as many as the heads.
+  int64_t runs = std::ranges::max(spec.layers, {}, &LayerSpec::query_heads).query_heads;
+  int64_t longest = runs;
+  for (const Unit& unit : model.units) {
+    for (const Step& step : unit.steps) {
+      if (!step.is<step::Norm>()) continue;
+      const int64_t length = model.parameters[step.parameters.front()].matrix.columns;
+      longest = std::max(longest, length);
+      runs = std::max(runs, model.values[step.output].width / length);
+    }
+  }
+  ones = words(sizing.chunk_tokens * runs);
+  vector = words(longest);
   indices = words(sizing.chunk_tokens * spec.routing.chosen);
   targets = words(sizing.chunk_tokens);
 }

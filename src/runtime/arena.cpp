@@ -43,31 +43,30 @@ Arena::Arena(Device& device, int index, const Description& model, const Placemen
   gathered = sections.take(use.gathered);
 
   // Weights lie in the order of their use, so a prefetch past the end of one finds the next.
-  const auto take_weights = [&](const Unit& unit) {
-    for (const Step& step : unit.steps) {
-      for (const ParameterId id : step.parameters) {
-        const Parameter& parameter = model.parameters[id];
-        if (weights.contains(id) || parameter.trains) continue;
-        weights[id] = resident.take(stack_bytes(parameter));
-      }
+  const auto take_weights = [&](std::span<const Step> steps) {
+    for (const ParameterId id : parameters_of(steps)) {
+      const Parameter& parameter = model.parameters[id];
+      if (weights.contains(id) || parameter.trains) continue;
+      weights[id] = resident.take(stack_bytes(parameter));
     }
   };
   Cutter cache(sections.take(use.kv));
   for (size_t unit = 0; unit < model.units.size(); ++unit) {
     const Home home = placement.homes[unit];
+    if (home.device == index && home.store() == index)
+      take_weights(stored_steps(model.units[unit]));
+    if (home.runs_on(index)) take_weights(steps_after_experts(model.units[unit]));
     if (home.device != index) continue;
-    if (home.store() == index) take_weights(model.units[unit]);
     if (placement.sizing.training) continue;
     for (const Step& step : model.units[unit].steps) {
-      if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
-        caches[attention->state] =
-            cache.take(cache_bytes(model.states[attention->state], placement.sizing));
+      if (const std::optional<int> state = step.state(); state && !caches.contains(*state)) {
+        caches[*state] = cache.take(cache_bytes(model.states[*state], placement.sizing));
       }
     }
   }
   own_weights = resident.taken();
   for (size_t unit = 0; unit < model.units.size(); ++unit) {
-    if (placement.homes[unit].lender == index) take_weights(model.units[unit]);
+    if (placement.homes[unit].lender == index) take_weights(stored_steps(model.units[unit]));
   }
   for (const Cutter& cutter : {sections, resident, cache}) cutter.check_all_taken();
 }

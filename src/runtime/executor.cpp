@@ -13,9 +13,11 @@ namespace shardfit {
 
 Sequences sequences_for(const Description& model, const Sizing& sizing) {
   std::vector<WindowRing> rings;
-  for (const KvState& state : model.states) {
+  for (const LayerState& state : model.states) {
     const int64_t pages = ring_pages(state, sizing);
-    if (pages > 0) rings.push_back({state.window, pages * kPageTokens});
+    if (pages == 0) continue;
+    rings.push_back(state.fixed_floats > 0 ? kFixedState
+                                           : WindowRing{state.window, pages * kPageTokens});
   }
   return {sizing.batch, sizing.context, std::move(rings)};
 }
@@ -92,7 +94,7 @@ void Executor::tap_blocks() {
   for (int index = 0; index < model_->head(); ++index) {
     const Unit& unit = units[index];
     // A block with experts ends in its second unit, and a rank may have only part of a table.
-    if (unit.module.empty() || unit.steps.empty() || !unit.children.empty() ||
+    if (unit.module.empty() || unit.steps.empty() || !unit.children.empty() || unit.feeds_blocks ||
         model_->values[unit.output()].width != model_->spec.hidden) {
       continue;
     }

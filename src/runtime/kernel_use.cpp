@@ -44,7 +44,7 @@ void add_step(const Description& model, const Step& step, cuda::KernelUse& use) 
                  [&](const step::Round& round) { add_once(use.roundings, round.rounding); },
                  [&](const step::Rope& rope) {
                    use.attention.unrotated =
-                       model.spec.head_dim - model.spec.rotaries[rope.rotary].width();
+                       rope.head_dim - model.spec.rotaries[rope.rotary].width();
                  },
                  [&](const step::Attention& attention) {
                    use.attention.soft_cap = std::max(use.attention.soft_cap, attention.soft_cap);
@@ -57,7 +57,12 @@ void add_step(const Description& model, const Step& step, cuda::KernelUse& use) 
                  [&](const step::Experts& experts) {
                    add_once(use.experts, case_like(model, experts), &ExpertsCase::gate);
                  },
-                 [](const auto& /*other*/) {}},
+                 [&](const step::HeadProduct& /*product*/) { use.has_head_products = true; },
+                 [&](const step::Delta& delta) { use.delta = delta.heads; },
+                 [&](const auto& /*other*/) {
+                   use.has_rules |=
+                       step.is<step::Take, step::Normalize, step::Scale, step::SigmoidGate>();
+                 }},
       step.kind);
 }
 
@@ -71,7 +76,8 @@ cuda::KernelUse kernel_use(const Description& model, const Sizing& sizing) {
   for (const Unit& unit : model.units) {
     for (const Step& step : unit.steps) add_step(model, step, use);
   }
-  for (const KvState& state : model.states) {
+  for (const LayerState& state : model.states) {
+    if (state.fixed_floats > 0) continue;
     add_once(use.caches, kv_layout(state, sizing), &KvLayout::head_dim);
     use.attention.ring_pages = std::max(use.attention.ring_pages, ring_pages(state, sizing));
   }

@@ -16,6 +16,9 @@ struct WindowRing {
   int64_t tokens = 0;
 };
 
+/// A fixed state keeps no earlier token, so a sequence can only go on from its end.
+constexpr WindowRing kFixedState{1, 0};
+
 /// Which tokens each sequence has in the cache, and in which pages. Pages are counted by reference,
 /// so sequences can share a prefix. There are enough for every sequence to fill its context alone.
 class Sequences {

@@ -7,6 +7,7 @@
 #include "base/overloaded.h"
 #include "plan/lifetimes.h"
 #include "runtime/expert_stream.h"
+#include "runtime/simple_ops.h"
 
 namespace shardfit {
 namespace {
@@ -22,6 +23,7 @@ class Lowering {
         arenas_(arenas),
         files_(files),
         last_uses_(last_uses(model)),
+        carried_(carried_values(model)),
         next_slots_(arenas.size()) {}
 
   std::vector<Stage> run(const std::set<ValueId>& tapped) {
@@ -60,7 +62,7 @@ class Lowering {
     streamed_ = store != runner;
     if (runner == source) return;
     const Unit& entered = model_.units[unit];
-    for (const ValueId value : carried_values(entered)) {
+    for (const ValueId value : carried_[unit]) {
       const bool is_choices = entered.is_experts() && value == entered.steps.front().inputs[1];
       stages_.push_back({.device = runner,
                          .rows = model_.values[value].rows,
@@ -106,11 +108,18 @@ class Lowering {
     return {whole.shard, whole.offset + bytes.begin, static_cast<uint64_t>(bytes.size())};
   }
 
-  Region cache_of(int state, const KvLayout& layout, int32_t ring) {
-    const Region& own = arenas_[home_.device].caches.at(state);
+  // It also makes room for the step's weights, so that both fall into one stage.
+  Region cache_of(const Step& step) {
+    make_room_for(step);
+    const int index = step.state().value();
+    const LayerState& state = model_.states[index];
+    const uint64_t page = page_bytes(state, placement_.sizing);
+    Region own = arenas_[home_.device].caches.at(index);
+    if (state.fixed_floats > 0) own.bytes = placement_.sizing.batch * page;
     if (home_.device == open_.device) return own;
     if (open_.cache_loan) close();
-    open_.cache_loan = {own, arena().borrowed_cache.part(0, own.bytes), layout.page_bytes(), ring};
+    open_.cache_loan = {own, arena().borrowed_cache.part(0, own.bytes), page,
+                        ring_pages(state, placement_.sizing)};
     return open_.cache_loan->borrowed;
   }
 
@@ -144,41 +153,54 @@ class Lowering {
     const auto in = [&](size_t index) { return operand(step.inputs[index]); };
     const Operand out = operand(step.output);
     const auto emit = [&](const Op& operation) { open_.ops.push_back(operation); };
-    std::visit(Overloaded{[&](const step::Embed& embed) { add_embed(step, embed); },
-                          [&](const step::Linear& linear) { add_linear(step, linear.epilogue); },
-                          [&](const step::Attention& attention) { add_attention(step, attention); },
-                          [&](const step::Experts& experts) { add_experts(step, experts); },
-                          [&](const step::Norm& norm) {
-                            make_room_for(step);
-                            emit(op::Norm{in(0), weight(step.parameters[0]), norm.form, out,
-                                          weight_if_any(step, 1)});
-                          },
-                          [&](const step::Round& round) {
-                            make_room_for(step);
-                            emit(op::Round{in(0), round.rounding, weight_if_any(step, 0),
-                                           weight_if_any(step, 1), out});
-                          },
-                          [&](const step::Select& /*select*/) {
-                            emit(op::Select{in(0), out});
-                          },
-                          [&](const step::Copy& copy) {
-                            emit(op::Copy{step.inputs.empty() ? Operand{.rows = out.rows} : in(0),
-                                          copy.columns, copy.first_column, out});
-                          },
-                          [&](const step::Sum& /*sum*/) {
-                            exchange({in(0), out});
-                          },
-                          [&](const step::Send& send) {
-                            exchange({in(0), std::nullopt, send.to});
-                          },
-                          [&](const step::Receive& receive) {
-                            exchange({std::nullopt, out, receive.from});
-                          },
-                          [&](const auto& /*weightless*/) {
-                            emit(weightless_op(step.kind, in(0), in(step.inputs.size() - 1), out,
-                                               model_.spec, arena().angles));
-                          }},
-               step.kind);
+    std::visit(
+        Overloaded{[&](const step::Embed& embed) { add_embed(step, embed); },
+                   [&](const step::Linear& linear) { add_linear(step, linear.epilogue); },
+                   [&](const step::Attention& attention) { add_attention(step, attention); },
+                   [&](const step::Experts& experts) { add_experts(step, experts); },
+                   [&](const step::Convolve& /*convolution*/) {
+                     const Region history = cache_of(step);
+                     emit(op::Convolve{in(0), weight(step.parameters[0]), history, out});
+                   },
+                   [&](const step::Delta& delta) {
+                     const Region states = cache_of(step);
+                     emit(op::Delta{in(0), in(1), in(2), in(3), in(4), weight(step.parameters[0]),
+                                    weight(step.parameters[1]), delta.heads, states, out});
+                   },
+                   [&](const step::Norm& norm) {
+                     make_room_for(step);
+                     emit(op::Norm{in(0), weight(step.parameters[0]), norm.form, out,
+                                   weight_if_any(step, 1)});
+                   },
+                   [&](const step::Round& round) {
+                     make_room_for(step);
+                     emit(op::Round{in(0), round.rounding, weight_if_any(step, 0),
+                                    weight_if_any(step, 1), out});
+                   },
+                   [&](const step::Select& /*select*/) {
+                     emit(op::Select{in(0), out});
+                   },
+                   [&](const step::Copy& copy) {
+                     emit(op::Copy{step.inputs.empty() ? Operand{.rows = out.rows} : in(0),
+                                   copy.columns, copy.first_column, out});
+                   },
+                   [&](const step::Sum& /*sum*/) {
+                     exchange({in(0), out});
+                   },
+                   [&](const step::Send& send) {
+                     exchange({in(0), std::nullopt, send.to});
+                   },
+                   [&](const step::Receive& receive) {
+                     exchange({std::nullopt, out, receive.from});
+                   },
+                   [&](const auto& /*simple*/) {
+                     make_room_for(step);
+                     const Operands operands{in(0), in(step.inputs.size() - 1), out,
+                                             weight_if_any(step, 0)};
+                     std::ranges::for_each(
+                         simple_ops(step.kind, operands, model_.spec, arena().angles), emit);
+                   }},
+        step.kind);
   }
 
   void exchange(const Stage::Exchange& what) {
@@ -217,13 +239,12 @@ class Lowering {
   }
 
   void add_attention(const Step& step, const step::Attention& kind) {
-    const KvState& state = model_.states[kind.state];
+    const LayerState& state = model_.states[kind.state];
     const KvLayout layout = kv_layout(state, placement_.sizing);
     const int32_t ring = ring_pages(state, placement_.sizing);
-    make_room_for(step);
-    const Region cache = cache_of(kind.state, layout, ring);
+    const Region cache = cache_of(step);
     open_.ops.emplace_back(op::Attention{operand(step.inputs[0]), operand(step.inputs[1]),
-                                         operand(step.inputs[2]), cache, layout, state.window,
+                                         operand(step.inputs.back()), cache, layout, state.window,
                                          kind.scale, operand(step.output), ring, kind.soft_cap,
                                          weight_if_any(step, 0)});
   }
@@ -314,6 +335,7 @@ class Lowering {
   const std::vector<Arena>& arenas_;
   const WeightFiles& files_;
   std::vector<const Step*> last_uses_;
+  std::vector<std::vector<ValueId>> carried_;
   std::vector<int> next_slots_;
 
   std::vector<Stage> stages_;
@@ -330,23 +352,6 @@ std::vector<Stage> lower(const Description& model, const Placement& placement, P
                          const Footprint& footprint, const std::vector<Arena>& arenas,
                          const WeightFiles& files, const std::set<ValueId>& tapped) {
   return Lowering(model, placement, phase, footprint, arenas, files).run(tapped);
-}
-
-Op weightless_op(const step::Kind& kind, const Operand& first, const Operand& last,
-                 const Operand& out, const Spec& spec, std::span<const Region> angles) {
-  if (const auto* rope = std::get_if<step::Rope>(&kind)) {
-    return op::Rope{first, spec.head_dim, spec.rotaries[rope->rotary].width(), angles[rope->rotary],
-                    out};
-  }
-  if (const auto* gate = std::get_if<step::Gate>(&kind))
-    return op::Combine{gate->function, first, last, out};
-  if (const auto* each = std::get_if<step::Activate>(&kind))
-    return op::Activate{first, each->activation, out};
-  if (const auto* route = std::get_if<step::Route>(&kind))
-    return op::Route{first, route->routing, out};
-  if (std::holds_alternative<step::Mix>(kind)) return op::Mix{first, last, out};
-  if (std::holds_alternative<step::Add>(kind)) return op::Combine{Epilogue::add, first, last, out};
-  fail<Error>("a step of kind {} is not one of those without weights", kind.index());
 }
 
 Operand operand_of(ValueId value, const Description& model, const Footprint& footprint,

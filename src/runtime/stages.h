@@ -71,11 +71,6 @@ std::vector<Stage> lower(const Description& model, const Placement& placement, P
                          const Footprint& footprint, const std::vector<Arena>& arenas,
                          const WeightFiles& files, const std::set<ValueId>& tapped);
 
-/// For a rotation, a gate, an activation, routing, mixing or an addition, by its first and last
-/// input.
-Op weightless_op(const step::Kind& kind, const Operand& first, const Operand& last,
-                 const Operand& out, const Spec& spec, std::span<const Region> angles);
-
 /// Where a device holds a value.
 Operand operand_of(ValueId value, const Description& model, const Footprint& footprint,
                    const Arena& arena);

@@ -5,10 +5,10 @@ namespace shardfit::train {
 // The weights of attention are not kept, but computed again for a few queries at a time. Each
 // product takes one query head of every group, so that no two of its batch add to one KV head.
 void Mover::attention_gradient(const step::Attention& kind, const Tape::Move& move) {
-  const KvState& state = model_.states[kind.state];
+  const LayerState& state = model_.states[kind.state];
   const int64_t head_dim = state.head_dim;
-  const int64_t query_width = width(move.output);
-  const int64_t heads = query_width / head_dim;
+  const int64_t value_dim = state.value_dim();
+  const int64_t heads = width(move.output) / value_dim;
   const int64_t group = heads / state.heads;
   const int64_t tokens = rows(move.output);
   const Region scratch = region(move.scratch);
@@ -16,7 +16,7 @@ void Mover::attention_gradient(const step::Attention& kind, const Tape::Move& mo
   const Region sink_terms = scratch.words_from(2 * most_scores);
   const std::optional<Weight> sinks = weight_if_any(*move.step, 0);
   if (sinks) issue(rule::Widen{{heads}, *sinks, 0, aids_.vector});
-  for (const int input : {1, 2}) sum_for(move.gradients[input]);
+  for (size_t input = 1; input < move.gradients.size(); ++input) sum_for(move.gradients[input]);
 
   const auto multiply = [&](op::Multiply product) {
     product.batch = state.heads;
@@ -25,8 +25,9 @@ void Mover::attention_gradient(const step::Attention& kind, const Tape::Move& mo
   };
   const auto differentiate = [&](Range queries, Range keys, int64_t member) {
     const auto of_queries = [&](ValueId value) {
-      return op::Strided{region(value).words_from(queries.begin * query_width + member * head_dim),
-                         query_width, group * head_dim};
+      const int64_t each = width(value) / heads;
+      return op::Strided{region(value).words_from(queries.begin * width(value) + member * each),
+                         width(value), group * each};
     };
     const auto of_keys = [&](ValueId value) {
       return op::Strided{region(value).words_from(keys.begin * width(value)), width(value),
@@ -38,8 +39,8 @@ void Mover::attention_gradient(const step::Attention& kind, const Tape::Move& mo
     const op::Strided gradients{scratch.words_from(most_scores), seen, asking * seen};
     multiply({of_queries(move.inputs[0]), of_keys(move.inputs[1]).turned(), weights, asking, seen,
               head_dim});
-    multiply({of_queries(move.output), of_keys(move.inputs[2]).turned(), gradients, asking, seen,
-              head_dim});
+    multiply({of_queries(move.output), of_keys(move.inputs.back()).turned(), gradients, asking,
+              seen, value_dim});
     issue(rule::ScoreGradient{
         {state.heads * asking, seen},
         weights.region,
@@ -57,8 +58,8 @@ void Mover::attention_gradient(const step::Attention& kind, const Tape::Move& mo
               head_dim, seen});
     multiply({gradients.turned(), of_queries(move.inputs[0]), of_keys(move.gradients[1].value),
               seen, head_dim, asking, true});
-    multiply({weights.turned(), of_queries(move.output), of_keys(move.gradients[2].value), seen,
-              head_dim, asking, true});
+    multiply({weights.turned(), of_queries(move.output), of_keys(move.gradients.back().value), seen,
+              value_dim, asking, true});
   };
   for (const Range& sequence : batch_.sequences) {
     for (int64_t first = sequence.begin; first < sequence.end; first += kGradientQueries) {
@@ -69,6 +70,40 @@ void Mover::attention_gradient(const step::Attention& kind, const Tape::Move& mo
     }
   }
   if (sinks) add_rows_to(move.step->parameters.front(), sink_terms, tokens);
+}
+
+void Mover::head_product_gradient(const step::HeadProduct& kind, const Tape::Move& move) {
+  const ParameterId id = move.step->parameters.front();
+  const HeadRows& form = kind.form;
+  const int64_t tokens = rows(move.output);
+  if (const Tape::Gradient& wanted = move.gradients.back(); wanted.value != Tape::kNone) {
+    site_.issue(device_,
+                op::HeadProduct{operand(move.output),
+                                weight(id),
+                                {form.period, form.rows, !form.transposed},
+                                operand(wanted.value),
+                                wanted.adds},
+                tokens);
+  }
+  if (!parameter(id).trains) return;
+
+  const ValueId along_rows = form.transposed ? move.inputs.back() : move.output;
+  const ValueId along_columns = form.transposed ? move.output : move.inputs.back();
+  const int64_t columns = parameter(id).matrix.columns;
+  const int64_t heads = width(along_columns) / columns;
+  const int64_t apart =
+      form.period > 0 ? heads : 1;  // Heads that share their rows count as tokens.
+  const int64_t count = form.rows.size();
+  issue(op::Multiply{.left = op::Strided{region(along_rows), apart * count, count}.turned(),
+                     .right = {region(along_columns), apart * columns, columns},
+                     .out = {gradient_of(id, 0).words_from(form.rows.begin * columns), columns,
+                             form.period * columns},
+                     .rows = count,
+                     .columns = columns,
+                     .depth = tokens * heads / apart,
+                     .adds = true,
+                     .batch = apart,
+                     .may_round = site_.sizing().may_round});
 }
 
 }  // namespace shardfit::train

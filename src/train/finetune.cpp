@@ -8,6 +8,7 @@
 #include "base/strings.h"
 #include "train/checkpoints.h"
 #include "train/dense_writer.h"
+#include "train/stored_floats.h"
 
 namespace shardfit::train {
 
@@ -159,7 +160,14 @@ void Finetuning::write_weights(const OutputFolder& folder, Site& site, Learned& 
   std::vector<float> values;
   DenseWriter(order_.files, order_.model, options_.max_shard_size)
       .write(folder, site.files(), [&](ParameterId id, int64_t expert, Range rows) {
-        const Matrix& matrix = order_.model.parameters[id].matrix;
+        const Parameter& parameter = order_.model.parameters[id];
+        const Matrix& matrix = parameter.matrix;
+        if (parameter.is_buffer) {
+          values.clear();
+          std::ranges::copy(StoredFloats(parameter.source(), site.files()).read(rows),
+                            std::back_inserter(values));
+          return std::span<const float>(values);
+        }
         values.resize(rows.size() * matrix.columns);
         learned.read(Learned::Array::weights, id,
                      (expert * matrix.rows + rows.begin) * matrix.columns, values);

@@ -56,11 +56,8 @@ std::vector<ParameterId> Learned::ids() const {
 }
 
 std::vector<ParameterId> Learned::ids_in(int unit) const {
-  std::vector<ParameterId> all;
-  for (const Step& step : site_.model().units[unit].steps) {
-    std::ranges::copy_if(step.parameters, std::back_inserter(all),
-                         [&](ParameterId id) { return site_.model().parameters[id].trains; });
-  }
+  std::vector<ParameterId> all = parameters_of(site_.model().units[unit].steps);
+  std::erase_if(all, [&](ParameterId id) { return !site_.model().parameters[id].trains; });
   return all;
 }
 

@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/overloaded.h"
-#include "runtime/stages.h"
+#include "runtime/simple_ops.h"
 
 namespace shardfit::train {
 
@@ -121,14 +121,15 @@ void Mover::forward(const Tape::Move& move) {
   const Operand out = operand(move.output);
   const auto in = [&](size_t index) { return operand(move.inputs[index]); };
   const auto first_weight = [&] { return weight(step.parameters.front()); };
-  const Op operation = std::visit(
-      Overloaded{[&](const step::Embed& embed) -> Op {
+  using Own = std::optional<Op>;
+  const Own operation = std::visit(
+      Overloaded{[&](const step::Embed& embed) -> Own {
                    return op::Embed{first_weight(), false, out, embed.by_position, embed.scale};
                  },
-                 [&](const step::Norm& norm) -> Op {
+                 [&](const step::Norm& norm) -> Own {
                    return op::Norm{in(0), first_weight(), norm.form, out, weight_if_any(step, 1)};
                  },
-                 [&](const step::Linear& linear) -> Op {
+                 [&](const step::Linear& linear) -> Own {
                    return op::Linear{in(0),
                                      first_weight(),
                                      weight_if_any(step, 1),
@@ -138,11 +139,11 @@ void Mover::forward(const Tape::Move& move) {
                                      out,
                                      site_.sizing().may_round};
                  },
-                 [&](const step::Attention& attention) -> Op {
-                   const KvState& state = model_.states[attention.state];
+                 [&](const step::Attention& attention) -> Own {
+                   const LayerState& state = model_.states[attention.state];
                    return op::Attention{in(0),
                                         in(1),
-                                        in(2),
+                                        in(move.inputs.size() - 1),
                                         aids_.cache,
                                         kv_layout(state, site_.sizing()),
                                         state.window,
@@ -152,17 +153,23 @@ void Mover::forward(const Tape::Move& move) {
                                         attention.soft_cap,
                                         weight_if_any(step, 0)};
                  },
-                 [&](const step::Experts& experts) -> Op { return experts_of(experts, move); },
-                 [&](const step::Select& /*select*/) -> Op {
+                 [&](const step::Experts& experts) -> Own { return experts_of(experts, move); },
+                 [&](const step::Select& /*select*/) -> Own {
                    return rule::Gather{
                        {batch_.outputs, out.width}, in(0).region, arena_.call.outputs, out.region};
                  },
-                 [&](const auto& /*weightless*/) {
-                   return weightless_op(step.kind, in(0), in(move.inputs.size() - 1), out,
-                                        model_.spec, arena_.angles);
-                 }},
+                 [](const auto& /*simple*/) { return Own(); }},
       step.kind);
-  site_.issue(device_, operation, rows(move.output));
+  if (operation) return site_.issue(device_, *operation, rows(move.output));
+  issue_simple(step, move.inputs.front(), move.inputs.back(), move.output, arena_.angles);
+}
+
+void Mover::issue_simple(const Step& step, ValueId first, ValueId last, ValueId out,
+                         std::span<const Region> angles) {
+  const Operands operands{operand(first), operand(last), operand(out), weight_if_any(step, 0)};
+  for (const Op& operation : simple_ops(step.kind, operands, model_.spec, angles)) {
+    site_.issue(device_, operation, rows(out));
+  }
 }
 
 void Mover::backward(const Tape::Move& move) {
@@ -174,11 +181,13 @@ void Mover::backward(const Tape::Move& move) {
   const auto wanted = [&](size_t index) { return region(move.gradients[index].value); };
   // Rotating and scaling are their own gradients, the first by the opposite angles.
   const auto run_on_gradient = [&] {
-    const Operand from = operand(move.output);
-    site_.issue(device_,
-                weightless_op(step.kind, from, from, operand(move.gradients[0].value), model_.spec,
-                              aids_.angles),
-                count);
+    issue_simple(step, move.output, move.output, move.gradients[0].value, aids_.angles);
+  };
+  const auto move_back = [&](const Stripes& from, size_t input, const Stripes& to, bool adds) {
+    site_.issue(
+        device_,
+        move_stripes(operand(move.output), from, operand(move.gradients[input].value), to, adds),
+        count);
   };
   std::visit(
       Overloaded{
@@ -193,6 +202,21 @@ void Mover::backward(const Tape::Move& move) {
             if (move.gradients[0].value == Tape::kNone) return;
             input_gradient(layer, count, given, wanted(0), move.gradients[0].adds);
           },
+          [&](const step::HeadProduct& product) { head_product_gradient(product, move); },
+          [&](const step::Reweigh& reweigh) { reweigh_gradient(reweigh, move); },
+          [&](const step::Normalize& norm) {
+            site_.fill(device_, aids_.vector.words({0, norm.run}), 1);
+            normalizing_gradient({norm.epsilon}, norm.run, move);
+          },
+          [&](const step::Take& take) {
+            sum_for(move.gradients[0]);
+            move_back(whole_runs(take.stripes.columns.size()), 0, take.stripes, true);
+          },
+          [&](const step::Join& join) {
+            for (const int input : {0, 1})
+              move_back(stripes_of(join, input), input, whole_runs(join.runs[input]), false);
+          },
+          [&](const step::Scale& /*scale*/) { run_on_gradient(); },
           [&](const step::Rope& /*rope*/) { run_on_gradient(); },
           [&](const step::Activate& each) {
             if (each.activation.kind == Activation::Kind::scale) return run_on_gradient();
@@ -281,20 +305,39 @@ void Mover::embed_gradient(const step::Embed& kind, const Tape::Move& move) {
                       gradient_of(move.step->parameters.front(), 0)});
 }
 
+void Mover::reweigh_gradient(const step::Reweigh& kind, const Tape::Move& move) {
+  const std::optional<Weight> gains = weight_if_any(*move.step, 0);
+  const rule::Reweigh forward =
+      reweigh_rule(kind, {operand(move.inputs.front()), operand(move.inputs.back()), {}, gains});
+  const Region wanted = region(move.gradients.back().value);
+  const int64_t count = rows(move.output);
+  issue(rule::ReweighGradient{{count, forward.experts},
+                              forward,
+                              region(move.output),
+                              gains ? wanted : Region(),
+                              gains ? region(move.scratch) : wanted});
+  if (gains) add_rows_to(move.step->parameters.front(), region(move.scratch), count);
+}
+
+void Mover::normalizing_gradient(const NormForm& form, int64_t length, const Tape::Move& move) {
+  const Region given = region(move.output);
+  issue(rule::NormGradient{{given.word_count() / length, length},
+                           region(move.inputs[0]),
+                           aids_.vector,
+                           form,
+                           given,
+                           region(move.gradients[0].value),
+                           move.gradients[0].adds,
+                           region(move.scratch)});
+}
+
 void Mover::norm_gradient(const step::Norm& kind, const Tape::Move& move) {
   const std::vector<ParameterId>& ids = move.step->parameters;
   const Region given = region(move.output);
   const int64_t length = parameter(ids.front()).matrix.columns;
   const int64_t runs = given.word_count() / length;
   issue(rule::Widen{{length}, weight(ids.front()), kind.form.one_plus ? 1.0F : 0.0F, aids_.vector});
-  issue(rule::NormGradient{{runs, length},
-                           region(move.inputs[0]),
-                           aids_.vector,
-                           kind.form,
-                           given,
-                           region(move.gradients[0].value),
-                           move.gradients[0].adds,
-                           region(move.scratch)});
+  normalizing_gradient(kind.form, length, move);
   add_rows_to(ids.front(), region(move.scratch), runs);
   if (ids.size() > 1) add_rows_to(ids[1], given, runs);
 }

@@ -51,7 +51,11 @@ class Mover {
   op::Experts experts_of(const step::Experts& kind, const Tape::Move& move) const;
   void backward(const Tape::Move& move);
   void embed_gradient(const step::Embed& kind, const Tape::Move& move);
+  /// With the gains in `aids_.vector`.
+  void normalizing_gradient(const NormForm& form, int64_t length, const Tape::Move& move);
   void norm_gradient(const step::Norm& kind, const Tape::Move& move);
+  void head_product_gradient(const step::HeadProduct& kind, const Tape::Move& move);
+  void reweigh_gradient(const step::Reweigh& kind, const Tape::Move& move);
   void attention_gradient(const step::Attention& kind, const Tape::Move& move);
   void experts_gradient(const step::Experts& kind, const Tape::Move& move);
   void expert_gradient(const step::Experts& kind, const Tape::Move& move, int64_t expert,
@@ -77,6 +81,8 @@ class Mover {
   Region region(ValueId value) const;
   Operand operand(ValueId value) const { return {region(value), Rows::tokens, width(value)}; }
   void issue(const Op& operation) { site_.issue(device_, operation); }
+  void issue_simple(const Step& step, ValueId first, ValueId last, ValueId out,
+                    std::span<const Region> angles);
 
   Site& site_;
   const Learned& learned_;

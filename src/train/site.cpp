@@ -94,17 +94,15 @@ std::map<ParameterId, Region> Site::bring_weights(int unit) {
   }
   Cutter slot(arenas_[home.device].slots[ring.slot]);
   std::map<ParameterId, Region> weights;
-  for (const Step& step : model_.units[unit].steps) {
-    for (const ParameterId id : step.parameters) {
-      const Parameter& parameter = model_.parameters[id];
-      if (parameter.trains) continue;
-      const Region& to = weights[id] =
-          travels ? slot.take(stack_bytes(parameter)) : arenas_[home.device].weights.at(id);
-      if (home.lender != Home::kSame)
-        courier_.lend({home.lender, home.device}, arenas_[home.lender].weights.at(id), to);
-      for (int64_t expert = 0; home.streamed && expert < parameter.count(); ++expert) {
-        files_.read(device, id, expert, to);
-      }
+  for (const ParameterId id : parameters_of(model_.units[unit].steps)) {
+    const Parameter& parameter = model_.parameters[id];
+    if (parameter.trains) continue;
+    const Region& to = weights[id] =
+        travels ? slot.take(stack_bytes(parameter)) : arenas_[home.device].weights.at(id);
+    if (home.lender != Home::kSame)
+      courier_.lend({home.lender, home.device}, arenas_[home.lender].weights.at(id), to);
+    for (int64_t expert = 0; home.streamed && expert < parameter.count(); ++expert) {
+      files_.read(device, id, expert, to);
     }
   }
   if (travels) device.await(Queue::compute, device.record(Queue::copy));

@@ -24,11 +24,11 @@ double Trainer::accumulate(std::span<const Example> examples, float scale) {
   const int head = site_.model().head();
   for (int unit = 0; unit < head; ++unit) {
     run_unit(unit, tape_.units[unit].forward, false);
-    hand_over(site_.model().units[unit].output(), unit, unit + 1);
+    for (const ValueId value : tape_.units[unit + 1].carried) hand_over(value, unit, unit + 1);
   }
   const double loss = run_head(examples);
-  for (int unit = head - 1; unit >= 0 && tape_.units[unit].gradient != Tape::kNone; --unit) {
-    hand_over(tape_.units[unit].gradient, unit + 1, unit);
+  for (int unit = head - 1; unit >= 0 && !tape_.units[unit].gradients.empty(); --unit) {
+    for (const ValueId value : tape_.units[unit].gradients) hand_over(value, unit + 1, unit);
     run_unit(unit, tape_.units[unit].backward, true);
   }
   site_.settle();

@@ -1,5 +1,6 @@
 """Starts the program as several processes: on this host, or in two network namespaces."""
 
+import json
 import shlex
 import subprocess
 
@@ -42,3 +43,13 @@ def two_hosts(scratch, processes_each, meanwhile=":"):
         {shlex.join(job)} "$@"
     """
     return [*UNSHARE, "sh", "-c", script, "two_hosts"]
+
+
+def speeds(folder, link):
+    """Flags for a slow CPU, with this many bytes a second to the GPU."""
+    hardware = {
+        "devices": [{"name": "cpu", "read_bytes_per_second": 1e8, "flops": 1e8}],
+        "links": [{"from": "cpu", "to": "cuda:0", "bytes_per_second": link}],
+    }
+    (folder / "hardware.json").write_text(json.dumps(hardware))
+    return "--hardware", folder / "hardware.json"

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from launchers import speeds
 from program import BIN, ROOT, SHIM, run, run_json, run_rows, write_rows
 from quantized import SMALL, TOKENS, by_llm_compressor, gptq, rewrite, upstream_logits
 from tiny import (
@@ -38,16 +39,6 @@ MODELS = {
     "gpt_oss": {"head_dim": 16, "sliding_window": 8, "num_local_experts": 4},
 }
 MIB = 1 << 20
-
-
-def speeds(folder, link):
-    """Flags for a slow CPU, with this many bytes a second to the GPU."""
-    hardware = {
-        "devices": [{"name": "cpu", "read_bytes_per_second": 1e8, "flops": 1e8}],
-        "links": [{"from": "cpu", "to": "cuda:0", "bytes_per_second": link}],
-    }
-    (folder / "hardware.json").write_text(json.dumps(hardware))
-    return "--hardware", folder / "hardware.json"
 
 
 def homes_in(plan, module):

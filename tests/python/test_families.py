@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from families import TOLERANCE, check_everywhere, make_family, make_wrapped, size_of
+from families import GEMMA_EXPERTS, TOLERANCE, check_everywhere, make_family, make_wrapped, size_of
 from huggingface_hub import hf_hub_download
 from program import run, run_json, run_rows, write_rows
 from tiny import (
@@ -26,6 +26,7 @@ from transformers import AutoConfig
 
 TOKENS = some_tokens(40)
 LINEAR = {"rope_type": "linear", "factor": 8.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 MODELS = {
     "qwen3_moe": {},
     "qwen3_moe-fused-renormalized": {"fused": True, "norm_topk_prob": True, "attention_bias": True},
@@ -76,6 +77,43 @@ MODELS = {
         "dtype": torch.float16,
     },
     "gpt2-unscaled-untied": {"scale_attn_weights": False, "tie_word_embeddings": False},
+    "qwen3_5_text": {"tie_word_embeddings": True},
+    "qwen3_5_text-biased-scaled-bf16": {
+        "attention_bias": True,
+        "linear_conv_kernel_dim": 3,
+        "linear_num_key_heads": 4,
+        "linear_key_head_dim": 9,
+        "linear_value_head_dim": 7,
+        "layer_types": ["full_attention", "linear_attention"] * 2,
+        "rope_parameters": {**YARN, "partial_rotary_factor": 0.5},
+        "dtype": torch.bfloat16,
+    },
+    "qwen3_5_moe_text": {},
+    "qwen3_next": {},
+    "qwen3_next-dense-layers-unnormalized": {"mlp_only_layers": [0, 3], "norm_topk_prob": False},
+    "gemma4_text": {"tie_word_embeddings": True},
+    "gemma4_text-experts-doubled": {**GEMMA_EXPERTS, "use_double_wide_mlp": True},
+    "gemma4_text-large": {
+        **GEMMA_EXPERTS,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "num_kv_shared_layers": 0,
+        "hidden_size_per_layer_input": 0,
+        "attention_bias": True,
+        "final_logit_softcapping": 4.0,
+    },
+    "deepseek_v3": {"rope_parameters": {**YARN, "mscale": 1.0, "mscale_all_dim": 0.8}},
+    "deepseek_v3-lite-fused": {
+        "q_lora_rank": None,
+        "n_group": 1,
+        "topk_group": 1,
+        "n_shared_experts": 2,
+        "norm_topk_prob": False,
+        "rope_interleave": False,
+        "attention_bias": True,
+        "rms_norm_eps": 1e-2,
+        "fused": True,
+    },
 }
 PLAIN = [name for name in MODELS if "-" not in name]
 
@@ -152,11 +190,14 @@ def test_older_spellings_of_a_config_match(name, tmp_path):
 
 WRAPPED = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
     "internvl": "qwen3_moe",
     "llava": "llama",
     "llava_next": "mistral",
     "llava_onevision": "qwen2",
     "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
     "vipllava": "phi3",
 }
 
@@ -180,6 +221,13 @@ def test_what_a_config_omits_has_the_default_of_transformers(family, tmp_path):
     sizes = {"vocab_size": 256, "hidden_size": hidden, "num_hidden_layers": 2}
     sizes |= {"intermediate_size": 8, "moe_intermediate_size": 8, "num_local_experts": 12}
     sizes |= {"pad_token_id": None, "model_type": family}
+    if family.startswith(("qwen3_5", "qwen3_next")):
+        sizes |= {"num_hidden_layers": 4, "num_experts": sizes.pop("num_local_experts")}
+    if family == "gemma4_text":
+        sizes |= {"num_hidden_layers": 7, "vocab_size_per_layer_input": 256}
+    if family == "deepseek_v3":
+        sizes |= {"first_k_dense_replace": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+        sizes |= {"num_local_experts": 32}
     random_model(AutoConfig.for_model(**sizes)).save_pretrained(tmp_path / "model")
     (tmp_path / "model/config.json").write_text(json.dumps(sizes))
     check(tmp_path / "model", tmp_path)

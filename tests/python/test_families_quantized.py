@@ -46,8 +46,9 @@ def base_of(tmp_path_factory):
     def base(family, fused=False):
         folder = root / f"{family} {fused}"
         if not folder.exists():
+            layers = SETTINGS.get(family, {}).get("num_hidden_layers", 2)
             # llm-compressor takes gpt_oss's limit to be 7, whatever the config says.
-            make_family(folder, family, fused=fused, num_hidden_layers=2, swiglu_limit=7.0)
+            make_family(folder, family, fused=fused, num_hidden_layers=layers, swiglu_limit=7.0)
         return folder
 
     return base

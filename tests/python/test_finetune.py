@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from calibration import calibrate
-from families import make_family, make_wrapped
+from families import GEMMA_EXPERTS, make_family, make_wrapped
 from launchers import mpirun
 from program import SHIM, run, run_json, run_rows, write_rows
 from quantized import SMALL, by_llm_compressor, gptq, rewrite, upstream
@@ -36,6 +36,8 @@ FAMILIES = {
     "gemma3_text": {"sliding_window_pattern": 2},
     "phi3": {"partial_rotary_factor": 0.5},
     "gpt2": {},
+    "gemma4_text": {**GEMMA_EXPERTS, "num_hidden_layers": 5, "attention_k_eq_v": True},
+    "deepseek_v3": {},
 }
 TOKENS = ROWS[1]
 TWO = ("--devices", "cpu:0,cpu:1", "--device-map", "balanced")
@@ -56,7 +58,7 @@ def loaded(folder, output, full):
 @pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ten_steps_of_each_family_match_pytorch(family, full, tmp_path):
-    folder = make_family(tmp_path / "model", family, num_hidden_layers=2, **FAMILIES[family])
+    folder = make_family(tmp_path / "model", family, **{"num_hidden_layers": 2, **FAMILIES[family]})
     flags, model = start(folder, tmp_path, full)
     expected, output = their_steps(model), tmp_path / "out"
     ask = (folder, output, *flags, *TEN_STEPS, "--batch", 2, "--overwrite")
@@ -71,7 +73,7 @@ def test_ten_steps_of_each_family_match_pytorch(family, full, tmp_path):
 
 
 @pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
-@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen2", "mixtral", "gemma4_text"])
 def test_every_placement_gives_the_same_steps(family, full, tmp_path):
     folder = make_family(tmp_path / "model", family, **FAMILIES[family])
     flags, model = start(folder, tmp_path, full)
@@ -133,7 +135,9 @@ def test_a_new_adapter_starts_as_pefts_does(llama, tmp_path):
     check_steps(ours, their_steps(model))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "phi3", "qwen3_moe", "wrapped"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "phi3", "qwen3_moe", "gemma4_text", "deepseek_v3", "wrapped"]
+)
 def test_peft_loads_a_new_adapter_whole(family, tmp_path):
     folder = tmp_path / "model"
     if family == "wrapped":

@@ -59,7 +59,7 @@ PALIGEMMA = {
     "vision_config": {**VISION, "image_size": 8, "num_attention_heads": 2, "projection_dim": 64},
 }
 FAMILIES = {
-    "deepseek_v3": (AutoModelForCausalLM, {**COMMON, **LATENT, **EXPERTS}),
+    "deepseek_v2": (AutoModelForCausalLM, {**COMMON, **LATENT, **EXPERTS}),
     "qwen2_moe": (
         AutoModelForCausalLM,
         {**SHAPE, **EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 32},
@@ -238,7 +238,7 @@ def test_the_cache_is_as_large_as_that_of_transformers(family, saved):
 @pytest.mark.parametrize(
     ("family", "estimated", "unknown"),
     [
-        ("deepseek_v3", "one latent vector", None),
+        ("deepseek_v2", "one latent vector", None),
         ("gpt_neox", "The KV cache of 4 layers", None),
         ("bert", "Scratch", None),
         ("mamba", "Scratch", "recurrent layers"),
@@ -283,7 +283,7 @@ def test_quantizing_is_counted_as_for_a_family_that_runs(llama, own_llama):
 @pytest.mark.parametrize("scheme", ["W4A16_ASYM", "FP8_DYNAMIC", "NVFP4A16"])
 def test_quantized_weights_count_as_stored(scheme, saved, tmp_path):
     output = tmp_path / "out"
-    report = run_json("compress", saved("deepseek_v3")[0], "--scheme", scheme, "--output", output)
+    report = run_json("compress", saved("deepseek_v2")[0], "--scheme", scheme, "--output", output)
     plan = run_json("plan", output, *ROOMY)
     assert total(plan, "weights_bytes") == report["bytes"]
     assert not any("irregular" in sentence for sentence in plan["estimated"])
@@ -311,7 +311,7 @@ def test_deepseek_v3_from_its_headers(tmp_path):
     theirs = sum(stored_bytes(*entry) for entry in model.state_dict().items())
     assert total(plan, "weights_bytes") + plan["offloaded_bytes"] == theirs
     assert total(plan, "kv_cache_bytes") == 61 * 4096 * (512 + 64) * 2
-    assert any("not placed: model.layers.61 " in sentence for sentence in plan["estimated"])
+    assert any("model.layers.61 are not loaded" in note for note in plan["notes"])
     # What every token uses has the GPU; only experts are sent to the disk.
     assert {store for key, store in device_map.items() if key.endswith("self_attn")} == {0}
     on_disk = [key for key, store in device_map.items() if store == "disk" and "layers" in key]
@@ -351,7 +351,7 @@ def test_nothing_runs_it(neox, tmp_path):
 
 
 def test_a_shortfall_comes_with_flags_that_fit(saved):
-    flags = ["plan", saved("deepseek_v3")[0], "--max-memory", "cpu=500000", "--no-offload"]
+    flags = ["plan", saved("deepseek_v2")[0], "--max-memory", "cpu=500000", "--no-offload"]
     plan = run_json(*flags, status=3)
     assert plan["runnable"] is False and plan["suggestions"]
     for suggestion in plan["suggestions"]:

@@ -53,6 +53,15 @@ def test_what_a_plan_leaves_out_is_replicated(llama, tmp_path):
     check(llama, tmp_path, "--tp-plan", file)
 
 
+# What a family's plans name and its tiny model lacks.
+ABSENT = {
+    "qwen3_moe": "mlp.gate_proj",
+    "qwen3_next": "mlp.gate_proj",
+    "gemma4_text": "experts",
+    "deepseek_v3": "self_attn.q_proj",
+}
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3", *SETTINGS])
 def test_the_plans_that_transformers_has_run_as_written(family, tmp_path):
     folder, config = make_family(tmp_path / "model", family), AutoConfig.for_model(family)
@@ -60,10 +69,8 @@ def test_the_plans_that_transformers_has_run_as_written(family, tmp_path):
     assert parallel(folder)["source"] == ("builtin" if "self_attn" in str(rules) else "detected")
     for plan in filter(None, (rules, rules | (getattr(config, "base_model_ep_plan", None) or {}))):
         file = write(tmp_path, plan)
-        dense = (
-            "mlp.gate_proj" in str(plan) and family == "qwen3_moe"
-        )  # This one has no such layer.
-        assert ("warning" in run("plan", folder, "--tp", 2, "--tp-plan", file).stderr) == dense
+        warned = "warning" in run("plan", folder, "--tp", 2, "--tp-plan", file).stderr
+        assert warned == (family in ABSENT and ABSENT[family] in str(plan))
         check(folder, tmp_path, "--tp-plan", file)
 
 

@@ -32,10 +32,22 @@ def random_model(config, seed=0):
     with torch.no_grad():
         # The usual ones, zeros and small weights would hide mistakes.
         for name, parameter in model.named_parameters():
-            if "norm" in name or ".ln_" in name:
+            if "norm" in name or ".ln_" in name or name.endswith("expert_scale"):
                 parameter.uniform_(0.5, 1.5)
+                # It has no other scale on its scores. Without one, float32 strays from float64.
+                if config.model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+                    parameter *= 2 / len(parameter) ** 0.5
+            elif name.endswith(("conv1d.weight", "dt_bias", "router.scale")):
+                parameter.normal_(0, 1)
+            elif name.endswith("A_log"):
+                parameter.uniform_(-4, 1)  # Some heads remember for dozens of tokens.
             else:
                 parameter.normal_(0, 1.5 / config.get_text_config().hidden_size ** 0.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.2)
+            elif name.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.2)
     return model
 
 

@@ -30,6 +30,7 @@ class TileAttention {
         call_(call),
         tile_(tile),
         head_dim_(attention.layout.head_dim),
+        value_dim_(attention.layout.value_dim()),
         group_(attention.queries.width / attention.keys.width) {}
 
   /// Attends to one of `parts` shares of the keys that the tile can see.
@@ -53,7 +54,7 @@ class TileAttention {
   /// Merges `parts` partial results that lie one after another, and writes the output.
   void finish(float* partials, int64_t parts) const {
     const auto part = [&](int64_t index) {
-      return Partial(partials + index * partial_floats(head_dim_), head_dim_);
+      return Partial(partials + index * partial_floats(value_dim_), value_dim_);
     };
     for (int64_t row = 0; row < tile_.queries.size(); ++row) {
       float peak = sink(row);
@@ -62,12 +63,12 @@ class TileAttention {
       for (int64_t p = 0; p < parts; ++p)
         total += part(p).totals[row] * std::exp(part(p).peaks[row] - peak);
 
-      float* out = head_of(attention_.out, row);
-      std::fill_n(out, head_dim_, 0.0F);
+      float* out = host_row(attention_.out, token(row)) + head(row) * value_dim_;
+      std::fill_n(out, value_dim_, 0.0F);
       for (int64_t p = 0; p < parts; ++p) {
         const float weight = std::exp(part(p).peaks[row] - peak) / total;
-        const float* sums = part(p).sums + row * head_dim_;
-        for_each_vector(head_dim_, [&](auto d, int64_t i) HWY_ATTR {
+        const float* sums = part(p).sums + row * value_dim_;
+        for_each_vector(value_dim_, [&](auto d, int64_t i) HWY_ATTR {
           hn::StoreU(hn::MulAdd(hn::LoadU(d, sums + i), hn::Set(d, weight), hn::LoadU(d, out + i)),
                      d, out + i);
         });
@@ -85,9 +86,6 @@ class TileAttention {
   int64_t head(int64_t row) const {
     return tile_.kv_head * group_ + (tile_.queries.begin + row) % group_;
   }
-  float* head_of(const Operand& operand, int64_t row) const {
-    return host_row(operand, token(row)) + head(row) * head_dim_;
-  }
   float sink(int64_t row) const {
     return attention_.sinks ? host_value(*attention_.sinks, head(row))
                             : -std::numeric_limits<float>::infinity();
@@ -95,7 +93,7 @@ class TileAttention {
 
   template <int Rows, typename Stored>
   HWY_NOINLINE void attend_to(Range keys, const Partial& partial) const {
-    HWY_ALIGN float queries[kQueryTile * kLargestHeadDim];
+    HWY_ALIGN float queries[kQueryTile * kLargestKey];
     HWY_ALIGN Scores scores;
     const std::byte* pages[kSpan / kPageTokens];
     const int64_t head_dim = head_dim_;
@@ -116,6 +114,10 @@ class TileAttention {
       }
       weigh(span, pages, scores, partial);
 
+      if (attention_.layout.latent > 0) {
+        add_latents<Rows, Stored>(span.size(), pages, scores, partial);
+        continue;
+      }
       int64_t column = 0;
       for (; column + kPageTokens <= head_dim; column += kPageTokens) {
         add_values<Stored, RegisterTile<Rows, kPageVectors>>(column, span.size(), pages, scores,
@@ -130,26 +132,25 @@ class TileAttention {
 
   HWY_NOINLINE void begin(float* queries, const Partial& partial) const {
     for (int64_t row = 0; row < tile_.queries.size(); ++row) {
-      const float* query = head_of(attention_.queries, row);
+      const float* query = host_row(attention_.queries, token(row)) + head(row) * head_dim_;
       for_each_vector(head_dim_, [&](auto d, int64_t i) HWY_ATTR {
         const auto scaled = hn::Mul(hn::LoadU(d, query + i), hn::Set(d, attention_.scale));
         hn::StoreU(scaled, d, queries + row * head_dim_ + i);
-        hn::StoreU(hn::Zero(d), d, partial.sums + row * head_dim_ + i);
       });
+      std::fill_n(partial.sums + row * value_dim_, value_dim_, 0.0F);
       // Finite, so that a span with no visible key has weights of zero and not NaN.
       partial.peaks[row] = std::numeric_limits<float>::lowest();
       partial.totals[row] = 0;
     }
   }
 
-  /// Multiplies a row by the pages' key scales (0) or value scales (1), if they have any.
-  void rescale(float* row, int64_t keys, const std::byte* const* pages, int which) const {
+  /// Multiplies a row by the scales that lie at `offset` in the pages, if they have any.
+  void rescale(float* row, int64_t keys, const std::byte* const* pages, uint64_t offset) const {
     if (attention_.layout.encoding != KvEncoding::int8) return;
     const Floats d;
     for (int64_t key = 0; key < keys; key += kLanes) {
-      const auto* scales = reinterpret_cast<const float*>(pages[key / kPageTokens] +
-                                                          attention_.layout.scales_offset());
-      const Vector scale = hn::LoadU(d, scales + which * kPageTokens + key % kPageTokens);
+      const auto* scales = reinterpret_cast<const float*>(pages[key / kPageTokens] + offset);
+      const Vector scale = hn::LoadU(d, scales + key % kPageTokens);
       hn::Store(hn::Mul(hn::Load(d, row + key), scale), d, row + key);
     }
   }
@@ -162,7 +163,7 @@ class TileAttention {
     const int64_t keys = round_up(span.size(), kPageTokens);
     for (int64_t row = 0; row < tile_.queries.size(); ++row) {
       float* weights = scores[row];
-      rescale(weights, keys, pages, 0);
+      rescale(weights, keys, pages, attention_.layout.scales_offset());
       for (int64_t key = 0; attention_.soft_cap != 0 && key < keys; key += kLanes) {
         hn::Store(soft_capped(d, hn::Load(d, weights + key), attention_.soft_cap), d,
                   weights + key);
@@ -184,14 +185,14 @@ class TileAttention {
         hn::Store(weight, d, weights + key);
         total = hn::Add(total, weight);
       }
-      rescale(weights, keys, pages, 1);
+      rescale(weights, keys, pages, attention_.layout.value_scales_offset());
 
       const float fade =
           hn::GetLane(exponential(d, hn::Sub(hn::Set(d, partial.peaks[row]), largest)));
       partial.peaks[row] = hn::GetLane(largest);
       partial.totals[row] = partial.totals[row] * fade + sum_of(d, total);
-      float* sums = partial.sums + row * head_dim_;
-      for_each_vector(head_dim_, [&](auto part, int64_t i) HWY_ATTR {
+      float* sums = partial.sums + row * value_dim_;
+      for_each_vector(value_dim_, [&](auto part, int64_t i) HWY_ATTR {
         hn::StoreU(hn::Mul(hn::LoadU(part, sums + i), hn::Set(part, fade)), part, sums + i);
       });
     }
@@ -214,10 +215,47 @@ class TileAttention {
     tile.store(partial.sums + column, head_dim);
   }
 
+  /// The values of a latent cache lie as its keys do, so each sum is a dot product along the
+  /// tokens. It takes two columns at a time.
+  template <int Rows, typename Stored>
+  HWY_NOINLINE void add_latents(int64_t keys, const std::byte* const* pages, Scores& weights,
+                                const Partial& partial) const {
+    const Floats d;
+    const int64_t whole = keys / kLanes * kLanes;
+    const auto is_written = hn::FirstN(d, keys - whole);
+    for (int row = 0; row < Rows; ++row) {
+      std::fill(weights[row] + keys, weights[row] + round_up(keys, kLanes), 0.0F);
+    }
+    for (int64_t column = 0; column < value_dim_; column += 2) {
+      RegisterTile<Rows, 2> tile;
+      tile.clear();
+      const auto add = [&](int64_t key, auto is_last) HWY_ATTR {
+        const auto at = static_cast<uint64_t>(key);
+        const Stored* stored = reinterpret_cast<const Stored*>(pages[at / kPageTokens]) +
+                               column * kPageTokens + at % kPageTokens;
+        Vector values[] = {widen(d, stored), widen(d, stored + kPageTokens)};
+        if constexpr (is_last) {
+          for (Vector& some : values) some = hn::IfThenElseZero(is_written, some);
+        }
+        SHARDFIT_UNROLLED
+        for (int i = 0; i < 2 * Rows; ++i) {
+          tile.sums[i] = hn::MulAdd(hn::Load(d, &weights[i / 2][key]), values[i % 2], tile.sums[i]);
+        }
+      };
+      for (int64_t key = 0; key < whole; key += kLanes) add(key, std::false_type());
+      if (whole < keys) add(whole, std::true_type());
+      SHARDFIT_UNROLLED
+      for (int i = 0; i < 2 * Rows; ++i) {
+        partial.sums[i / 2 * value_dim_ + column + i % 2] += sum_of(d, tile.sums[i]);
+      }
+    }
+  }
+
   const op::Attention& attention_;
   const HostCall& call_;
   QueryTile tile_;
   int64_t head_dim_;
+  int64_t value_dim_;
   int64_t group_;
 };
 
@@ -273,7 +311,7 @@ int64_t context_parts(const op::Attention& attention, const Team& team, Range to
                       int64_t tiles) {
   const int64_t workers = team.worker.count();
   const auto room = static_cast<int64_t>(team.call.regions.workspace.bytes / sizeof(float)) /
-                    partial_floats(attention.layout.head_dim);
+                    partial_floats(attention.layout.value_dim());
   if (tiles >= 4 * workers) return 1;
   int64_t longest = 0;
   for (int64_t row = tokens.begin; row < tokens.end; ++row) {
@@ -286,7 +324,7 @@ int64_t context_parts(const op::Attention& attention, const Team& team, Range to
 
 void attend(const op::Attention& attention, const Team& team, Range tokens) {
   const HostCall& call = team.call;
-  const int64_t head_dim = attention.layout.head_dim;
+  const int64_t value_dim = attention.layout.value_dim();
   const int64_t tiles = TileFinder(attention, call, tokens).count();
   const int64_t parts = context_parts(attention, team, tokens, tiles);
   TileFinder finder(attention, call, tokens);
@@ -295,18 +333,18 @@ void attend(const op::Attention& attention, const Team& team, Range tokens) {
     HWY_ALIGN float partial[partial_floats(kLargestHeadDim)];
     while (finder.find(team.claim(), tile)) {
       const TileAttention work(attention, call, tile);
-      work.attend(0, 1, Partial(partial, head_dim));
+      work.attend(0, 1, Partial(partial, value_dim));
       work.finish(partial, 1);
     }
     return;
   }
 
   const auto partial = [&](int64_t task) {
-    return host_address<float>(call.regions.workspace) + task * partial_floats(head_dim);
+    return host_address<float>(call.regions.workspace) + task * partial_floats(value_dim);
   };
   for (int64_t task = team.claim(); finder.find(task / parts, tile); task = team.claim()) {
     TileAttention(attention, call, tile)
-        .attend(task % parts, parts, Partial(partial(task), head_dim));
+        .attend(task % parts, parts, Partial(partial(task), value_dim));
   }
   team.worker.barrier();
   TileFinder merger(attention, call, tokens);

@@ -44,6 +44,9 @@ void add_known_answers(StepCase& steps) {
   steps.attention({KvEncoding::bf16, 1, kHeadDim}, 1, 8, false, {.ring_pages = 1});
   steps.attention({KvEncoding::int8, 1, kHeadDim}, 1, 0);
   steps.rope(kHeadDim + 2, 1, 2);
+  steps.attention({KvEncoding::f32, 1, 4, 2}, 1, 0);
+  steps.convolve(Encoding::bf16, 17, 2);
+  steps.delta({1, 1, 5, 17});
 }
 
 constexpr ExpertsCase kExperts[] = {{.gate = {Encoding::f32, 17, 2}, .experts = 2},
@@ -56,6 +59,10 @@ constexpr ExpertsCase kExperts[] = {{.gate = {Encoding::f32, 17, 2}, .experts = 
 void add_answers_for_one_token(StepCase& steps) {
   add_known_answers(steps);
   steps.combine(Epilogue::add, kWidth);
+  steps.forward_rules(18, 2);
+  for (const bool transposed : {false, true}) {
+    steps.head_product({Encoding::bf16, 0, 17}, 1, {0, {0, 17}, transposed});
+  }
   steps.activate({Activation::Kind::gelu}, kWidth);
   steps.activate({Activation::Kind::soft_cap, 30}, kWidth);
   steps.route(kWidth, {.chosen = 2, .renormalized = false});

@@ -13,6 +13,7 @@
 #include "device/host_lanes.h"
 #include "device/host_rounding.h"
 #include "device/rule_formulas.h"
+#include "device/step_formulas.h"
 #include "encoding/cpu_workspace.h"
 #include "encoding/half.h"
 
@@ -47,6 +48,11 @@ namespace {
 #include "device/cpu/attention-inl.h"
 #include "device/cpu/linear-inl.h"
 #include "device/cpu/multiply-inl.h"
+
+#include "device/cpu/head_product-inl.h"
+
+#include "device/cpu/recurrence-inl.h"
+
 #include "device/cpu/rules-inl.h"
 #include "device/cpu/sampling-inl.h"
 
@@ -55,9 +61,10 @@ constexpr const char* kIsa = HWY_TARGET == HWY_AVX3   ? "avx512"
                              : HWY_TARGET == HWY_SSE4 ? "sse4"
                                                       : "neon";
 
-constexpr Kernels kKernels = {kIsa,    HWY_TARGET, embed,    norm,      round,        rope,
-                              combine, mix,        activate, gate,      stage,        linear,
-                              attend,  multiply,   follow,   find_peak, exponentiate, scan};
+constexpr Kernels kKernels = {kIsa,      HWY_TARGET,   embed,    norm,           round,    rope,
+                              combine,   mix,          activate, gate,           follow,   stage,
+                              linear,    attend,       multiply, multiply_heads, convolve, recur,
+                              find_peak, exponentiate, scan};
 
 }  // namespace
 }  // namespace shardfit::cpu::HWY_NAMESPACE

@@ -45,6 +45,7 @@ struct Kernels {
   void (*activate)(const op::Activate&, Range values);
   /// Without `ups`, they alternate with the gates. With them, `out` may be `gates`.
   void (*gate)(const Gating&, const float* gates, const float* ups, float* out, int64_t count);
+  void (*follow)(const rule::Any&, Range rows);
   /// Rounds or reorders the input of a product that has `staged_row_bytes`.
   void (*stage)(const op::Linear&, const Team&, Range rows);
 
@@ -53,7 +54,9 @@ struct Kernels {
   /// The keys and values of these tokens are already in the cache.
   void (*attend)(const op::Attention&, const Team&, Range tokens);
   void (*multiply)(const op::Multiply&, const Team&);
-  void (*follow)(const rule::Any&, const ThreadPool::Worker&);
+  void (*multiply_heads)(const op::HeadProduct&, const Team&);
+  void (*convolve)(const op::Convolve&, const Team&);
+  void (*recur)(const op::Delta&, const Team&);
 
   // For sampling.
   Peak (*find_peak)(std::span<const float> scores);

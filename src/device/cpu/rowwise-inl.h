@@ -171,7 +171,10 @@ HWY_INLINE hn::Vec<D> gated(D d, const Gating& gating, hn::Vec<D> gates, hn::Vec
   const auto limit = hn::Set(d, gating.limit);
   gates = hn::IfThenElse(hn::Gt(gates, limit), limit, gates);
   ups = hn::IfThenElse(hn::Gt(hn::Abs(ups), limit), hn::CopySignToAbs(limit, ups), ups);
-  return hn::Mul(times_sigmoid(d, gates, hn::Mul(gates, hn::Set(d, gating.slope))),
+  // In this order, a cubic of zero stays zero however large the gate.
+  const auto slope =
+      hn::MulAdd(hn::Mul(gates, hn::Set(d, gating.cubic)), gates, hn::Set(d, gating.slope));
+  return hn::Mul(times_sigmoid(d, gates, hn::Mul(gates, slope)),
                  hn::Add(ups, hn::Set(d, gating.shift)));
 }
 

@@ -1,4 +1,4 @@
-// The rules of training. The compiler makes vectors of their formulas.
+// The rules. The compiler makes vectors of their formulas.
 
 struct VectorLanes : HostLanes {
   template <class Visit>
@@ -44,7 +44,6 @@ HWY_FLATTEN HWY_NOINLINE void follow_rows(const Rule& chosen, Range rows) {
   for (int64_t row = rows.begin; row < rows.end; ++row) rule::compute<VectorLanes>(chosen, row);
 }
 
-void follow(const rule::Any& any, const ThreadPool::Worker& worker) {
-  std::visit([&](const auto& chosen) HWY_ATTR { follow_rows(chosen, worker.share(chosen.rows())); },
-             any);
+void follow(const rule::Any& any, Range rows) {
+  std::visit([&](const auto& chosen) HWY_ATTR { follow_rows(chosen, rows); }, any);
 }

@@ -63,6 +63,17 @@ Access access_of(const Op& operation, bool rowwise, const Region& workspace) {
                    if (rowwise) return Access{{e.in.region, e.choices.region}, {kStaged}};
                    return Access{{e.in.region, workspace}, {e.out.region, kStaged}};
                  },
+                 [](const op::Convolve& c) {
+                   return Access{{c.in.region}, {c.out.region, c.history}};
+                 },
+                 [](const op::Delta& d) {
+                   return Access{{d.queries.region, d.keys.region, d.values.region, d.steps.region,
+                                  d.strengths.region},
+                                 {d.out.region, d.states}};
+                 },
+                 [](const op::EachRow& each) {
+                   return Access{{each.in.region, each.other.region}, {each.out.region}};
+                 },
                  [](const op::Mix& mix) {
                    return Access{{mix.in.region, mix.choices.region}, {mix.out.region}};
                  },
@@ -76,6 +87,12 @@ Access access_of(const Op& operation, bool rowwise, const Region& workspace) {
                    return Access{{unary.in.region}, {unary.out.region}};
                  }},
       operation);
+}
+
+// Whether even one row is work for all. Of logits, it is long enough to share an activation.
+bool shares_its_rows(const Op& operation) {
+  return has_own_sizes(operation) ||
+         holds_any<op::Linear, op::Activate, op::HeadProduct, op::Convolve, op::Delta>(operation);
 }
 
 bool overlap(const std::vector<Region>& some, const std::vector<Region>& others) {
@@ -173,7 +190,13 @@ void perform(const Kernels& kernels, const Op& operation, bool rowwise, const Te
           },
           [&](const op::Mix& mix) { kernels.mix(mix, call, mine(mix.out)); },
           [&](const op::Multiply& product) { kernels.multiply(product, team); },
-          [&](const rule::Any& any) { kernels.follow(any, team.worker); },
+          [&](const op::HeadProduct& product) { kernels.multiply_heads(product, team); },
+          [&](const op::Convolve& convolution) { kernels.convolve(convolution, team); },
+          [&](const op::Delta& delta) { kernels.recur(delta, team); },
+          [&](const op::EachRow& each) {
+            kernels.follow(each.for_one, mine(each.out).scaled(rule::rows_of(each.for_one)));
+          },
+          [&](const rule::Any& any) { kernels.follow(any, team.worker.share(rule::rows_of(any))); },
           [](const op::Discard& /*discard*/) {}},
       operation);
 }
@@ -192,10 +215,7 @@ Schedule::Schedule(const std::vector<Op>& ops, const CallRegions& regions) : reg
       staged = linear;
     }
     const auto* experts = std::get_if<op::Experts>(&operation);
-    // One row of logits is long enough to share.
-    const bool rowwise = linear == nullptr && !std::holds_alternative<op::Activate>(operation) &&
-                         !has_own_sizes(operation);
-    tasks_.push_back({operation, rowwise});
+    tasks_.push_back({operation, !shares_its_rows(operation)});
     if (experts != nullptr || std::holds_alternative<op::Attention>(operation)) {
       tasks_.push_back({operation, false});
     }

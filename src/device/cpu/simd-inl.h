@@ -141,8 +141,8 @@ HWY_INLINE hn::Vec<D> times_sigmoid(D d, hn::Vec<D> x, hn::Vec<D> z) {
 /// The approximation by tanh, through (1 + tanh(y)) / 2 = sigmoid(2y).
 template <class D>
 HWY_INLINE hn::Vec<D> gelu(D d, hn::Vec<D> x) {
-  constexpr float kSlope = 1.59576912F;  // Twice the root of 2 / pi.
-  const auto slope = hn::MulAdd(hn::Mul(x, x), hn::Set(d, kSlope * 0.044715F), hn::Set(d, kSlope));
+  const auto slope =
+      hn::MulAdd(hn::Mul(x, x), hn::Set(d, kGeluGating.cubic), hn::Set(d, kGeluGating.slope));
   return times_sigmoid(d, x, hn::Mul(x, slope));
 }
 

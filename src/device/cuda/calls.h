@@ -308,6 +308,45 @@ struct Attend {
   float* out = nullptr;
 };
 
+/// Each sequence's `op::Convolve`.
+struct Convolve {
+  const float* in = nullptr;
+  PackedWeight weight;
+  const TokenRecord* tokens = nullptr;
+  int rows = 0;
+  int sequences = 0;
+  float* history = nullptr;
+  float* out = nullptr;
+};
+
+/// Each sequence's `op::Delta`.
+struct Delta {
+  const float* queries = nullptr;
+  const float* keys = nullptr;
+  const float* values = nullptr;
+  const float* steps = nullptr;
+  const float* strengths = nullptr;
+  PackedWeight log_rates;
+  PackedWeight step_biases;
+  DeltaHeads heads;
+  const TokenRecord* tokens = nullptr;
+  int rows = 0;
+  int sequences = 0;
+  float* states = nullptr;
+  float* out = nullptr;
+};
+
+/// Reads the weight in place, once for every `gpu::kDirectRows` rows.
+struct HeadProduct {
+  const float* in = nullptr;
+  PackedWeight weight;
+  HeadRows form;
+  int rows = 0;
+  int heads = 0;
+  bool adds = false;
+  float* out = nullptr;
+};
+
 struct Sample {
   float* scores = nullptr;
   int count = 0;
@@ -336,7 +375,8 @@ using KernelCall =
     std::variant<call::Embed, call::Norm, call::Rope, call::Round, call::Reorder, call::Select,
                  call::Copy, call::Activate, call::Route, call::SortRows, call::Gate, call::Mix,
                  call::Finish, call::Product, call::Narrow, call::DecodeTile, call::Store,
-                 call::Attend, call::Sample, call::Scan, call::Checksum, rule::Any>;
+                 call::Attend, call::Convolve, call::Delta, call::HeadProduct, call::Sample,
+                 call::Scan, call::Checksum, rule::Any>;
 
 /// For cuBLAS: out = in times the transposed weights, summed in floats.
 struct Gemm {

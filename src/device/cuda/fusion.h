@@ -20,9 +20,10 @@ struct RotatedAttention {
   op::Attention attention;
 };
 
-using Task = std::variant<op::Embed, op::Norm, op::Round, op::Rope, op::Activate, op::Route,
-                          op::Experts, op::Mix, op::Combine, op::Select, op::Copy, op::Multiply,
-                          rule::Any, Products, RotatedAttention>;
+using Task =
+    std::variant<op::Embed, op::Norm, op::Round, op::Rope, op::HeadProduct, op::Convolve, op::Delta,
+                 op::EachRow, op::Activate, op::Route, op::Experts, op::Mix, op::Combine,
+                 op::Select, op::Copy, op::Multiply, rule::Any, Products, RotatedAttention>;
 
 /// Groups operations into as few kernels as their memory allows: a decode step spends as long
 /// between small kernels as in them.

@@ -55,6 +55,22 @@ void Launcher::operator()(const op::Rope& rope) const {
                     as_int(rope.head_dim), floats(rope.out)});
 }
 
+void Launcher::operator()(const op::Convolve& convolution) const {
+  const int64_t each = (convolution.taps() - 1) * convolution.in.width;
+  launch(call::Convolve{floats(convolution.in), packed(convolution.weight),
+                        address<TokenRecord>(regions.tokens), rows(convolution.out),
+                        as_int(convolution.history.word_count() / each),
+                        address<float>(convolution.history), floats(convolution.out)});
+}
+
+void Launcher::operator()(const op::Delta& delta) const {
+  launch(call::Delta{floats(delta.queries), floats(delta.keys), floats(delta.values),
+                     floats(delta.steps), floats(delta.strengths), packed(delta.log_rates),
+                     packed(delta.step_biases), delta.heads, address<TokenRecord>(regions.tokens),
+                     rows(delta.out), as_int(delta.sequences()), address<float>(delta.states),
+                     floats(delta.out)});
+}
+
 void Launcher::operator()(const op::Activate& activate) const {
   launch(call::Activate{floats(activate.in), rows(activate.out) * activate.out.width,
                         activate.activation, floats(activate.out)});
@@ -191,7 +207,7 @@ int Launcher::splits_of(const op::Attention& attention, int64_t tokens) const {
                             ? attention.ring_pages
                             : static_cast<int64_t>(regions.page_tables.bytes / sizeof(int32_t));
   const auto room = static_cast<int64_t>(regions.workspace.bytes / sizeof(float)) /
-                    (query_rows * gpu::partial_floats(head_dim));
+                    (query_rows * gpu::partial_floats(attention.layout.value_dim()));
   return as_int(std::max<int64_t>(
       1, std::min({gpu::kAttentionWarps / tiles, gpu::most_splits(pages * kPageTokens), room})));
 }

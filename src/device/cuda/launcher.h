@@ -30,6 +30,10 @@ struct Launcher {
   void operator()(const op::Norm& norm) const;
   void operator()(const op::Round& round) const;
   void operator()(const op::Rope& rope) const;
+  void operator()(const op::HeadProduct& product) const;
+  void operator()(const op::Convolve& convolution) const;
+  void operator()(const op::Delta& delta) const;
+  void operator()(const op::EachRow& each) const { launch(each.for_all(rows(each.out))); }
   void operator()(const op::Activate& activate) const;
   void operator()(const op::Route& route) const;
   void operator()(const op::Experts& experts) const;

@@ -13,6 +13,37 @@ FloatGemm::Side side_of(const op::Strided& matrix) {
 
 }  // namespace
 
+// For many rows, it decodes as many heads as fit in the workspace, and cuBLAS multiplies by them.
+void Launcher::operator()(const op::HeadProduct& product) const {
+  const PackedWeight weight{address(product.weight.region), product.weight.matrix};
+  const HeadRows& form = product.form;
+  const int64_t columns = weight.matrix.columns;
+  const Region tile = aligned(regions.workspace);
+  const int64_t spare_rows = tile.word_count() / columns - form.rows.size();
+  if (rows(product.out) <= gpu::kDirectRows || spare_rows < 0) {
+    return launch(call::HeadProduct{floats(product.in), weight, form, rows(product.out),
+                                    as_int(product.heads()), product.adds, floats(product.out)});
+  }
+  const int64_t at_once = form.period == 0 ? product.heads() : 1 + spare_rows / form.period;
+  for (int64_t first = 0; first < product.heads(); first += at_once) {
+    const int64_t heads = std::min(at_once, product.heads() - first);
+    const Range decoded{form.of(first).begin, form.of(first + heads - 1).end};
+    launch(call::DecodeTile{weight, as_int(decoded.begin), as_int(decoded.size()), Encoding::f32,
+                            address(tile), weight.matrix.scaling.reordered});
+    const auto heads_of = [&](const Operand& all, int64_t each) {
+      return op::Strided{all.region.words_from(first * each), all.width, each};
+    };
+    (*this)(op::Multiply{heads_of(product.in, product.inputs()),
+                         {tile, columns, form.period * columns, !form.transposed},
+                         heads_of(product.out, product.outputs()),
+                         rows(product.out),
+                         product.outputs(),
+                         product.inputs(),
+                         product.adds,
+                         heads});
+  }
+}
+
 void Launcher::operator()(const op::Multiply& product) const {
   FloatGemm gemm{
       side_of(product.left),   side_of(product.right), side_of(product.out),  as_int(product.rows),

@@ -26,10 +26,15 @@ bool multiplies(Device& device, const KernelUse& use) {
                             use.gate);
       steps.normed_products(shaped(5, kWide), false, use.may_round, use.norm, use.norm_bias);
       steps.linear(shaped(3, 35), Epilogue::add, true);
+      if (!use.has_head_products) continue;
+      for (const bool transposed : {false, true}) {
+        steps.head_product(shaped(0, 40), 2, {5, {1, 4}, transposed});
+      }
     }
     for (const InputRounding& rounding : use.roundings) steps.round(rounding, kWide);
     for (const Activation& activation : use.activations) steps.activate(activation, 20);
     steps.norm(Encoding::bf16, 40, 2, use.norm, use.norm_bias);
+    if (use.has_rules) steps.forward_rules(34, 2);
     steps.select(40);
     steps.copy(40, {3, 20}, 50, 7);
   };
@@ -45,8 +50,8 @@ bool attends(Device& device, const KvLayout& cache, const AttentionExtras& extra
   const int64_t ring_tokens = extras.ring_pages * kPageTokens;
   const StepCase::Run run{std::max(gpu::kContextStep, ring_tokens + 3), 2};
   const auto add = [&](StepCase& steps) {
-    steps.attention({cache.encoding, 1, cache.head_dim}, 2, std::max<int64_t>(0, ring_tokens - 1),
-                    true, extras);
+    steps.attention({cache.encoding, 1, cache.head_dim, cache.latent}, 2,
+                    std::max<int64_t>(0, ring_tokens - 1), true, extras);
     steps.rope(cache.head_dim, 1, extras.unrotated);
   };
   // Whole contexts, then split ones.
@@ -80,6 +85,14 @@ bool runs_experts(Device& device, const KernelUse& use) {
   });
 }
 
+bool recurs(Device& device, const DeltaHeads& heads) {
+  const auto add = [&](StepCase& steps) {
+    steps.convolve(Encoding::bf16, 40, 4);
+    steps.delta({1, 2, heads.key_dim, 9});
+  };
+  return StepCase::error_on(device, {{{0, 3}, {5, 2}}, 0, add}) < kExact;
+}
+
 bool picks_known_token(Device& device) {
   constexpr TokenId kCount = 1500;
   std::vector<float> scores(kCount, -20);
@@ -106,6 +119,7 @@ const char* wrong_kernels(Device& device, const KernelUse& use) {
     extras.ring_pages = gpu::kContextStep / kPageTokens + 1;
     if (!attends(device, cache, extras)) return "attention in a window";
   }
+  if (use.delta && !recurs(device, *use.delta)) return "delta-net layers";
   if ((use.routing || !use.experts.empty()) && !runs_experts(device, use)) return "experts";
   return picks_known_token(device) ? nullptr : "sampling";
 }

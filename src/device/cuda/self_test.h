@@ -18,6 +18,9 @@ struct KernelUse {
   Epilogue gate = Epilogue::silu_gate;
   std::vector<Activation> activations;
   AttentionExtras attention;  ///< All that any layer has. Any number of ring pages counts alike.
+  bool has_rules = false;
+  bool has_head_products = false;
+  std::optional<DeltaHeads> delta;   ///< Only the length of its keys counts.
   std::optional<Routing> routing;    ///< Which experts are held does not count.
   std::vector<ExpertsCase> experts;  ///< Their sizes and slots do not count.
 };

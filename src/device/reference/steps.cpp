@@ -111,26 +111,27 @@ void attend(const op::Attention& attention, const HostCall& call, int64_t row, i
 
   std::vector<double> scores;
   std::vector<float> key(head_dim);
-  std::vector<float> values((token.position + 1 - first) * head_dim);
+  const int64_t value_dim = attention.layout.value_dim();
+  std::vector<float> values((token.position + 1 - first) * value_dim);
   for (int64_t position = first; position <= token.position; ++position) {
     load_kv(attention.layout, call.cached_head(attention, token, position, head / group),
-            position % kPageTokens, key.data(), &values[scores.size() * head_dim]);
+            position % kPageTokens, key.data(), &values[scores.size() * value_dim]);
     const double score = attention.scale * dot(host_row(attention.queries, row) + head * head_dim,
                                                key.data(), head_dim);
     scores.push_back(attention.soft_cap == 0 ? score : capped(score, attention.soft_cap));
   }
   if (attention.sinks) {
     scores.push_back(host_value(*attention.sinks, head));
-    values.resize(values.size() + head_dim);
+    values.resize(values.size() + value_dim);
   }
   const double largest = *std::ranges::max_element(scores);
   for (double& score : scores) score = std::exp(score - largest);
   const double total = std::reduce(scores.begin(), scores.end());
-  for (int64_t i = 0; i < head_dim; ++i) {
+  for (int64_t i = 0; i < value_dim; ++i) {
     double sum = 0;
     for (size_t seen = 0; seen < scores.size(); ++seen)
-      sum += scores[seen] * values[seen * head_dim + i];
-    host_row(attention.out, row)[head * head_dim + i] = static_cast<float>(sum / total);
+      sum += scores[seen] * values[seen * value_dim + i];
+    host_row(attention.out, row)[head * value_dim + i] = static_cast<float>(sum / total);
   }
 }
 
@@ -147,6 +148,39 @@ void apply(const op::Attention& attention, const HostCall& call) {
       attend(attention, call, row, head);
     }
   }
+}
+
+void apply(const op::HeadProduct& product, const HostCall& call) {
+  const bool transposed = product.form.transposed;
+  for (int64_t head = 0; head < product.heads(); ++head) {
+    std::vector<std::vector<float>> weights;
+    for (int64_t i = 0; i < product.form.rows.size(); ++i) {
+      weights.push_back(decoded_row(product.weight, product.form.of(head).begin + i));
+    }
+    for (int64_t row = 0; row < call.rows(product.out); ++row) {
+      const float* in = host_row(product.in, row) + head * product.inputs();
+      float* out = host_row(product.out, row) + head * product.outputs();
+      for (int64_t i = 0; i < product.outputs(); ++i) {
+        double sum = product.adds ? out[i] : 0;
+        for (int64_t k = 0; k < product.inputs(); ++k) {
+          sum += double{in[k]} * (transposed ? weights[k][i] : weights[i][k]);
+        }
+        out[i] = static_cast<float>(sum);
+      }
+    }
+  }
+}
+
+void apply(const op::Convolve& convolution, const HostCall& call) {
+  convolve(convolution, call);
+}
+
+void apply(const op::Delta& delta, const HostCall& call) {
+  recur(delta, call);
+}
+
+void apply(const op::EachRow& each, const HostCall& call) {
+  follow(each.for_all(call.rows(each.out)));
 }
 
 void apply(const op::Activate& activate, const HostCall& call) {
@@ -278,7 +312,8 @@ std::vector<float> decoded_row(const Weight& weight, int64_t row) {
 float gated(const Gating& gating, double gate, double up) {
   const double limit = gating.limit;
   gate = std::min(gate, limit);
-  return static_cast<float>(gate / (1 + std::exp(-gating.slope * gate)) *
+  return static_cast<float>(gate /
+                            (1 + std::exp(-(gating.slope + gating.cubic * gate * gate) * gate)) *
                             (std::clamp(up, -limit, limit) + gating.shift));
 }
 

@@ -29,4 +29,7 @@ ExpertPass pass_through(const op::Experts& experts, const HostCall& call, int64_
 
 float gated(const Gating& gating, double gate, double up);
 
+void convolve(const op::Convolve& convolution, const HostCall& call);
+void recur(const op::Delta& delta, const HostCall& call);
+
 }  // namespace shardfit::reference

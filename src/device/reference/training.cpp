@@ -5,6 +5,7 @@
 #include "device/host_lanes.h"
 #include "device/reference/steps.h"
 #include "device/rule_formulas.h"
+#include "device/step_formulas.h"
 
 namespace shardfit::reference {
 namespace {

@@ -4,13 +4,19 @@
 
 namespace shardfit::family {
 
-namespace {
-
 float read_cap(const JsonField& field, float fallback) {
   return field.present() && !field.given() ? 0 : read_positive(field, fallback);
 }
 
-}  // namespace
+void read_gemma_blocks(const JsonField& config, float logit_cap, Spec& spec) {
+  spec.gate = read_gate(config["hidden_activation"], "gelu_pytorch_tanh");
+  read_attention_bias(config, false, spec);
+  spec.embedding_scale = std::sqrt(static_cast<float>(spec.hidden));
+  spec.logit_cap = read_cap(config["final_logit_softcapping"], logit_cap);
+  spec.names.norm_after_attention = "post_attention_layernorm";
+  spec.names.mlp_norm = "pre_feedforward_layernorm";
+  spec.names.norm_after_mlp = "post_feedforward_layernorm";
+}
 
 Spec read_gemma(const JsonField& config, int64_t vocabulary, int64_t max_positions,
                 float logit_cap) {
@@ -25,16 +31,10 @@ Spec read_gemma(const JsonField& config, int64_t vocabulary, int64_t max_positio
                                     .tied = true,
                                     .padding = 0});
   require_false(config["use_bidirectional_attention"]);
-  spec.gate = read_gate(config["hidden_activation"], "gelu_pytorch_tanh");
-  read_attention_bias(config, false, spec);
+  read_gemma_blocks(config, logit_cap, spec);
   const float scale = 1 / std::sqrt(read_positive(config["query_pre_attn_scalar"], 256));
   for (LayerSpec& layer : spec.layers) layer.attention_scale = scale;
-  spec.embedding_scale = std::sqrt(static_cast<float>(spec.hidden));
-  spec.logit_cap = read_cap(config["final_logit_softcapping"], logit_cap);
   spec.norm.one_plus = true;
-  spec.names.norm_after_attention = "post_attention_layernorm";
-  spec.names.mlp_norm = "pre_feedforward_layernorm";
-  spec.names.norm_after_mlp = "post_feedforward_layernorm";
   return spec;
 }
 

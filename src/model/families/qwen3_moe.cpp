@@ -4,6 +4,20 @@
 
 namespace shardfit::family {
 
+void assign_qwen_experts(const JsonField& config, int64_t default_ffn, Spec& spec) {
+  std::set<int64_t> dense;
+  if (const JsonField listed = config["mlp_only_layers"]; listed.given()) {
+    for (const JsonField& index : listed.items()) dense.insert(index.integer(INT32_MIN, INT32_MAX));
+  }
+  const int64_t step = config["decoder_sparse_step"].integer_or(1, 1, INT32_MAX);
+  const int64_t expert_ffn = read_width(config["moe_intermediate_size"], default_ffn);
+  for (int64_t i = 0; i < std::ssize(spec.layers); ++i) {
+    LayerSpec& layer = spec.layers[i];
+    if (dense.contains(i) || (i + 1) % step != 0) layer.experts = 0;
+    if (layer.experts > 0) layer.ffn = expert_ffn;
+  }
+}
+
 Spec qwen3_moe(const JsonField& config) {
   Spec spec = read_decoder(config, {.vocabulary = 151'936,
                                     .hidden = 2048,
@@ -18,18 +32,8 @@ Spec qwen3_moe(const JsonField& config) {
   read_experts(config, 128, 8, spec, /*fewest=*/0);
   spec.routing.renormalized = config["norm_topk_prob"].boolean_or(false);
 
-  std::set<int64_t> dense;
-  if (const JsonField listed = config["mlp_only_layers"]; listed.given()) {
-    for (const JsonField& index : listed.items()) dense.insert(index.integer(INT32_MIN, INT32_MAX));
-  }
-  const int64_t step = config["decoder_sparse_step"].integer_or(1, 1, INT32_MAX);
-  const int64_t expert_ffn = read_width(config["moe_intermediate_size"], 768);
-  for (int64_t i = 0; i < std::ssize(spec.layers); ++i) {
-    LayerSpec& layer = spec.layers[i];
-    layer.qk_norm = true;
-    if (dense.contains(i) || (i + 1) % step != 0) layer.experts = 0;
-    if (layer.experts > 0) layer.ffn = expert_ffn;
-  }
+  assign_qwen_experts(config, 768, spec);
+  for (LayerSpec& layer : spec.layers) layer.qk_norm = true;
   return spec;
 }
 

@@ -100,6 +100,86 @@ TEST_P(StepTable, AttentionWithRingsCapsAndSinks) {
   }
 }
 
+TEST_P(StepTable, LatentAttention) {
+  struct Case {
+    Runs runs;
+    int64_t key_dim, latent, group;
+  };
+  const Case cases[] = {
+      {{{0, 1}}, 4, 2, 1},
+      {{{5, 1}, {0, 5}, {30, 11}}, 26, 18, 3},
+      {{{250, 13}}, 40, 32, 4},  // Over two spans.
+      {{{700, 1}}, 24, 16, 5},   // Split over the context.
+      {{{20, 2}}, cpu::kLargestKey, cpu::kLargestHeadDim, 7},
+  };
+  for (const Case& given : cases) {
+    for (const KvEncoding encoding : kKvEncodings) {
+      const auto add = [&](StepCase& steps) {
+        steps.attention({encoding, 1, given.key_dim, given.latent}, given.group, 0);
+      };
+      EXPECT_LT(error_of(given.runs, {.head_dim = given.latent}, add), kTolerance)
+          << "case " << &given - cases << ", encoding " << static_cast<int>(encoding);
+    }
+  }
+}
+
+TEST_P(StepTable, HeadProducts) {
+  const Matrix matrices[] = {
+      {Encoding::f32, 0, 3},
+      {Encoding::bf16, 0, 150},
+      {Encoding::e4m3, 0, 48, {.block_rows = 16, .group = 32}},
+      {Encoding::uint4, 0, 160, {.group = 32, .zero_points = true}},
+      {Encoding::uint4, 0, 64, {.group = 32, .reordered = true}},
+  };
+  const HeadRows forms[] = {{7, {0, 5}}, {140, {9, 140}}, {0, {0, 4}}};
+  for (const int64_t tokens : {1, 7, 13}) {
+    for (const Matrix& matrix : matrices) {
+      const auto add = [&](StepCase& steps) {
+        for (HeadRows form : forms) {
+          steps.head_product(matrix, 2, form, form.period == 0);
+          form.transposed = true;
+          steps.head_product(matrix, 3, form, form.period == 7, Rows::outputs);
+        }
+      };
+      EXPECT_LT(error_of({{0, tokens}}, {matrix.columns}, add), kTolerance)
+          << tokens << " tokens, matrix " << &matrix - matrices;
+    }
+  }
+}
+
+TEST_P(StepTable, FixedStates) {
+  const Runs calls[] = {{{0, 1}}, {{1, 1}, {0, 2}, {9, 1}}, {{0, 12}, {2, 27}, {40, 5}}};
+  const DeltaHeads shapes[] = {
+      {1, 1, 1, 1}, {2, 4, 9, 27}, {1, 2, 128, 72}, {1, 1, DeltaHeads::kLargestKey, 9}};
+  for (const Runs& runs : calls) {
+    const auto add = [&](StepCase& steps) {
+      steps.convolve(Encoding::f32, 1, 2);
+      steps.convolve(Encoding::bf16, 900, 4);
+      steps.convolve(Encoding::f16, 37, DeltaHeads::kMostTaps);
+      for (const DeltaHeads& heads : shapes) steps.delta(heads);
+    };
+    EXPECT_LT(error_of(runs, {}, add), kTolerance) << "call " << &runs - calls;
+  }
+}
+
+TEST_P(StepTable, RulesOfAForwardPass) {
+  for (const int64_t tokens : {1, 7}) {
+    const auto add = [&](StepCase& steps) {
+      steps.forward_rules(2, 3);
+      steps.forward_rules(70, 8, Rows::outputs);
+      steps.forward_rules(258, 1);
+    };
+    EXPECT_LT(error_of({{0, tokens}}, {}, add), kTolerance) << tokens;
+  }
+}
+
+TEST_P(StepTable, ExpertsWithGelu) {
+  for (const int64_t tokens : {1, 30}) {
+    EXPECT_LT(error_of(tokens, {.gate = {Encoding::bf16, 24, 40}, .gating = kGeluGating}),
+              kTolerance);
+  }
+}
+
 TEST_P(StepTable, RowWiseSteps) {
   for (const int64_t tokens : {1, 2, 7}) {
     for (const int64_t width : {2, 16, 70, 258}) {

@@ -60,7 +60,7 @@ TEST(Spec, IsRunnableGoesByTheFamilyAndTheWrapper) {
   };
   EXPECT_TRUE(runnable(R"("model_type": "mixtral", "hidden_act": "relu")"));
   EXPECT_TRUE(runnable(R"("model_type": "gemma3", "text_config": {})"));
-  EXPECT_FALSE(runnable(R"("model_type": "deepseek_v3")"));
+  EXPECT_FALSE(runnable(R"("model_type": "deepseek_v4")"));
   EXPECT_FALSE(runnable(R"("model_type": "llava", "text_config": {"model_type": "cohere2"})"));
   EXPECT_FALSE(runnable(R"("model_type": "paligemma", "text_config": {"model_type": "gemma2"})"));
 }
@@ -114,7 +114,7 @@ TEST(Spec, AnyValueOfAnyKeyIsRefusedOrGivesASoundSpec) {
     try {
       const Spec spec = spec_with(changes);
       EXPECT_EQ(spec.layers[0].query_heads % spec.layers[0].kv_heads, 0);
-      std::vector<float> angles(spec.head_dim);
+      std::vector<float> angles(spec.rotaries.front().width());
       spec.rotaries.front().angles(7, 8, angles);
       EXPECT_TRUE(std::isfinite(angles.back())) << changes;
       EXPECT_TRUE(std::isfinite(spec.layers[0].attention_scale)) << changes;

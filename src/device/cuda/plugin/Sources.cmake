@@ -2,8 +2,8 @@
 get_filename_component(shardfit_root ${CMAKE_CURRENT_LIST_DIR}/../../../.. ABSOLUTE)
 set(SHARDFIT_PLUGIN_INCLUDES ${shardfit_root}/src)
 set(SHARDFIT_PLUGIN_SOURCES
-    attention.cu experts.cu memory.cu product.cu round.cu rowwise.cu rules.cu runtime.cpp
-    sampling.cu store.cu tiles.cu)
+    attention.cu experts.cu heads.cu memory.cu product.cu recurrence.cu round.cu rowwise.cu
+    rules.cu runtime.cpp sampling.cu store.cu tiles.cu)
 list(TRANSFORM SHARDFIT_PLUGIN_SOURCES PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 
 # The program and the plug-in must agree on these headers, so their digest is the version.

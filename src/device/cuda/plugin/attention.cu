@@ -49,6 +49,7 @@ class Tile {
       : attend_(attend),
         head_(head),
         head_dim_(static_cast<int>(attend.cache.layout.head_dim)),
+        value_dim_(static_cast<int>(attend.cache.layout.value_dim())),
         first_row_(tile * kRows),
         count_(min(kRows, attend.rows * attend.group - first_row_)),
         queries_(shared_memory<Column>() + warp_in_block() * (head_dim_ + kStep)),
@@ -95,10 +96,8 @@ class Tile {
     for (int row = 0; row < kRows; ++row) {
       const float* query = attend_.queries + query_index(min(row, count_ - 1)) * head_dim_;
 #pragma unroll
-      for (int part = 0; part < 2 * kChunks; ++part) {
-        const int i = part * kLanes + lane();
-        if (i < head_dim_) queries_[i].of[row] = attend_.scale * query[i];
-      }
+      for (int i = lane(); i < head_dim_; i += kLanes)
+        queries_[i].of[row] = attend_.scale * query[i];
     }
     __syncwarp();
   }
@@ -152,9 +151,9 @@ class Tile {
     float2 key_scales = {1, 1};
     float2 value_scales = {1, 1};
     if constexpr (kEncoding == KvEncoding::int8) {
-      const std::byte* scales = page + attend_.cache.layout.scales_offset();
-      key_scales = load_pair<KvEncoding::f32>(scales, slot);
-      value_scales = load_pair<KvEncoding::f32>(scales, kPage + slot);
+      const KvLayout& layout = attend_.cache.layout;
+      key_scales = load_pair<KvEncoding::f32>(page + layout.scales_offset(), slot);
+      value_scales = load_pair<KvEncoding::f32>(page + layout.value_scales_offset(), slot);
     }
 
     Column weights[2];
@@ -189,8 +188,7 @@ class Tile {
   __device__ void add_values(int start) {
     const int end = min(start + kStep, last_ + 1);
     for (int position = max(start, first_); position < end;) {
-      const std::byte* page =
-          attend_.cache.head(owner_, position, head_) + attend_.cache.layout.values_offset();
+      const std::byte* page = attend_.cache.head(owner_, position, head_);
       const int page_start = position / kPage * kPage;
       const int page_end = min(page_start + kPage, end);
 #pragma unroll 8
@@ -200,12 +198,22 @@ class Tile {
     }
   }
 
+  // A latent cache has its values among the keys, each beside that of the next token.
+  __device__ float2 load_values(const std::byte* page, int slot, int i) const {
+    const KvLayout& layout = attend_.cache.layout;
+    if (layout.latent == 0)
+      return load_pair<kEncoding>(page + layout.values_offset(), slot * head_dim_ + i);
+    const float2 first = load_pair<kEncoding>(page, i * kPage + slot);
+    const float2 second = load_pair<kEncoding>(page, (i + 1) * kPage + slot);
+    return slot % 2 == 0 ? float2{first.x, second.x} : float2{first.y, second.y};
+  }
+
   // Lanes past the head's end repeat its last pair, and their sums are never written.
   __device__ void add_value(const std::byte* page, int slot, const Column weights) {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const int i = min(chunk * kStep + 2 * lane(), head_dim_ - 2);
-      const float2 values = load_pair<kEncoding>(page, slot * head_dim_ + i);
+      const int i = min(chunk * kStep + 2 * lane(), value_dim_ - 2);
+      const float2 values = load_values(page, slot, i);
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
         sums_[row][chunk].x += weights.of[row] * values.x;
@@ -219,20 +227,20 @@ class Tile {
     for (int row = 0; row < kRows; ++row) {
       if (positions_[row] < 0) continue;
       const float total = warp_reduce(totals_[row], Sum());
-      float* out = attend_.out + query_index(row) * head_dim_;
+      float* out = attend_.out + query_index(row) * value_dim_;
       float scale = 1 / total;
       if (attend_.splits > 1) {
         out = attend_.partials +
-              (query_index(row) * attend_.splits + split) * gpu::partial_floats(head_dim_);
+              (query_index(row) * attend_.splits + split) * gpu::partial_floats(value_dim_);
         scale = 1;
-        if (lane() == 0) *reinterpret_cast<float2*>(out + head_dim_) = {largest_[row], total};
+        if (lane() == 0) *reinterpret_cast<float2*>(out + value_dim_) = {largest_[row], total};
         if (total == 0) continue;
       }
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         const int i = chunk * kStep + 2 * lane();
         const float2 sum = sums_[row][chunk];
-        if (i < head_dim_) *reinterpret_cast<float2*>(out + i) = {scale * sum.x, scale * sum.y};
+        if (i < value_dim_) *reinterpret_cast<float2*>(out + i) = {scale * sum.x, scale * sum.y};
       }
     }
   }
@@ -240,6 +248,7 @@ class Tile {
   const Attend& attend_;
   int head_;
   int head_dim_;
+  int value_dim_;
   int first_row_;
   int count_;
   Column* queries_;
@@ -267,7 +276,7 @@ __global__ void __launch_bounds__(4 * kLanes) attend_tiles(const __grid_constant
 
 // A block takes one query row, and at first each thread one of its splits.
 __global__ void merge_splits(const __grid_constant__ Attend attend) {
-  const auto head_dim = static_cast<int>(attend.cache.layout.head_dim);
+  const auto head_dim = static_cast<int>(attend.cache.layout.value_dim());
   const int64_t stride = gpu::partial_floats(head_dim);
   const float* partials = attend.partials + int64_t{blockIdx.x} * attend.splits * stride;
   const int split = threadIdx.x;
@@ -304,9 +313,9 @@ auto kernel_for(int64_t head_dim) {
 cudaError_t launch(const Attend& attend, cudaStream_t stream) {
   const KvLayout& layout = attend.cache.layout;
   const auto kernel =
-      layout.encoding == KvEncoding::f32    ? kernel_for<KvEncoding::f32>(layout.head_dim)
-      : layout.encoding == KvEncoding::bf16 ? kernel_for<KvEncoding::bf16>(layout.head_dim)
-                                            : kernel_for<KvEncoding::int8>(layout.head_dim);
+      layout.encoding == KvEncoding::f32    ? kernel_for<KvEncoding::f32>(layout.value_dim())
+      : layout.encoding == KvEncoding::bf16 ? kernel_for<KvEncoding::bf16>(layout.value_dim())
+                                            : kernel_for<KvEncoding::int8>(layout.value_dim());
   // Neighbouring tiles share their keys in a block's cache; splits share nothing, and spread out.
   // Wide heads are bound by the 48 KiB of shared memory that every GPU gives a block.
   const int in_block = std::min(tiles_of(attend), layout.head_dim <= 256 ? 4 : 2);
@@ -316,7 +325,7 @@ cudaError_t launch(const Attend& attend, cudaStream_t stream) {
   if (status != cudaSuccess || attend.splits == 1) return status;
 
   const auto threads =
-      static_cast<int>(round_up(std::max<int64_t>(attend.splits, layout.head_dim), kLanes));
+      static_cast<int>(round_up(std::max<int64_t>(attend.splits, layout.value_dim()), kLanes));
   const Grid rows{attend.rows * layout.heads * attend.group, threads,
                   gpu::kMostSplits * sizeof(float)};
   return start(merge_splits, rows, stream, attend);

@@ -1,7 +1,8 @@
-// The rules of training. A block takes a row.
+// The rules. A block takes a row.
 
 #include "device/cuda/plugin/elements.cuh"
 #include "device/rule_formulas.h"
+#include "device/step_formulas.h"
 
 namespace shardfit::cuda {
 namespace {

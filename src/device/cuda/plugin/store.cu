@@ -90,7 +90,7 @@ __global__ void store_heads(const __grid_constant__ call::Store store) {
   if ((task - store.query_heads) % 2 == 0) {
     store_head(Head{store.keys + start, head_dim}.turned(store.angles, row), layout.encoding,
                page + slot * layout.element_bytes(), kPageTokens, scales + slot);
-  } else {
+  } else if (layout.latent == 0) {
     store_head({store.values + start, head_dim}, layout.encoding,
                page + layout.values_offset() + slot * head_dim * layout.element_bytes(), 1,
                scales + kPageTokens + slot);
