@@ -39,7 +39,8 @@ def converted(source: Path, name: str, folder: Path) -> Path:
         WORK.mkdir(parents=True, exist_ok=True)
         unfinished = gguf.with_suffix(".part")
         converter = source / "convert_hf_to_gguf.py"
-        output_of(sys.executable, converter, folder, "--outtype", "bf16", "--outfile", unfinished)
+        flags = ["--outtype", "bf16", *(["--no-mtp"] if name == "qwen3_5" else [])]
+        output_of(sys.executable, converter, folder, *flags, "--outfile", unfinished)
         unfinished.rename(gguf)
     return gguf
 
