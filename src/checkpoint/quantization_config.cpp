@@ -236,7 +236,14 @@ void read_gptq(const JsonField& field, QuantizationConfig& config) {
   config.gptq_v2 = choice(field[key], {"gptq", "gptq_v2"}) == "gptq_v2";
   choice(field["pack_dtype"], {"int32"});
   refuse_if_set(field["is_marlin_format"], "Marlin's layout");
-  refuse_if_set(field["dynamic"], "settings that differ by module");
+  if (field["dynamic"].is<Json::Object>()) {
+    // One that starts with `-:` leaves modules plain, which their tensors show anyway.
+    for (const auto& [pattern, settings] : field["dynamic"].members()) {
+      if (!pattern.starts_with("-:")) refuse_if_set(settings, "settings that differ by module");
+    }
+  } else {
+    refuse_if_set(field["dynamic"], "settings that differ by module");
+  }
   config.common.weight = {.encoding = integer_encoding(field["bits"], 4),
                           .group = read_group(field["group_size"], 128),
                           .zero_points = !field["sym"].boolean_or(false),

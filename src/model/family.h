@@ -9,6 +9,7 @@ Spec deepseek_v3(const JsonField& config);
 Spec gemma2(const JsonField& config);
 Spec gemma3_text(const JsonField& config);
 Spec gemma4_text(const JsonField& config);
+Spec gemma4_unified_text(const JsonField& config);
 Spec gpt2(const JsonField& config);
 Spec gpt_oss(const JsonField& config);
 Spec llama(const JsonField& config);

@@ -78,7 +78,10 @@ class Search {
       for (const int gpu : gpus_of_last_blocks_) std::erase(order, gpu);
     }
     if (primary != all) try_in_memory(order);
-    if (!best_) try_with_disk(order);
+    if (!best_) return try_with_disk(order);
+    // A token reads one row of that table, so the disk costs it less than the host costs a block.
+    if (problem_.strategy != Strategy::automatic || !footprints_.front().has_second_table) return;
+    for (const size_t streamer : notable(order)) try_each_end(order, streamer, fill);
   }
 
   // transformers runs a block in parts only while all before it has run on the same GPU.

@@ -71,7 +71,8 @@ void place_values(const Tape& tape, Footprint& footprint) {
   }
 }
 
-UnitNeeds weights_needs(const Description& model, const Unit& unit, int sharers) {
+UnitNeeds weights_needs(const Description& model, const Unit& unit, const Sizing& sizing) {
+  const int sharers = sizing.training.value().sharers;
   UnitNeeds needs;
   for (const ParameterId id : parameters_of(unit.steps)) {
     const Parameter& parameter = model.parameters[id];
@@ -85,7 +86,13 @@ UnitNeeds weights_needs(const Description& model, const Unit& unit, int sharers)
     needs.learned += shape.bytes();
     if (sharers > 1) needs.gathered += 2 * aligned(parameter.bytes());
   }
-  needs.least_slot = needs.useful_slot = needs.aligned_weights;
+  needs.least_slot = needs.aligned_weights;
+  if (const std::optional<ParameterId> id = frozen_table(model, unit)) {
+    const Parameter& table = model.parameters[*id];
+    needs.least_slot += aligned(gathered_rows(table.matrix, sizing.chunk_tokens).bytes());
+    needs.least_slot -= stride_of(table);
+  }
+  needs.useful_slot = needs.least_slot;
   return needs;
 }
 
@@ -146,6 +153,12 @@ TrainingInputs::TrainingInputs(const Description& model, const Sizing& sizing) {
   targets = words(sizing.chunk_tokens);
 }
 
+std::optional<ParameterId> frozen_table(const Description& model, const Unit& unit) {
+  if (!unit.is_table()) return std::nullopt;
+  const ParameterId id = unit.steps.front().parameters.front();
+  return model.parameters[id].trains ? std::nullopt : std::optional(id);
+}
+
 Tape tape_of(const Description& model, const Sizing& sizing) {
   return {model, sizing.training.value().recomputes, sizing.training.value().has_teacher};
 }
@@ -157,8 +170,7 @@ uint64_t bytes_of(const Tape::Slot& slot, const Sizing& sizing) {
 void count_training(const Description& model, Footprint& footprint) {
   const Sizing& sizing = footprint.sizing;
   for (size_t unit = 0; unit < model.units.size(); ++unit) {
-    footprint.units[unit] =
-        weights_needs(model, model.units[unit], sizing.training.value().sharers);
+    footprint.units[unit] = weights_needs(model, model.units[unit], sizing);
   }
   place_values(tape_of(model, sizing), footprint);
   footprint.units.back().kept += sizing.training.value().teacher_bytes;

@@ -43,6 +43,9 @@ struct TrainingInputs {
   uint64_t targets = 0;  ///< And as much for the losses.
 };
 
+/// The table of tokens that a unit starts with, unless it trains. Only a batch's rows of it travel.
+std::optional<ParameterId> frozen_table(const Description& model, const Unit& unit);
+
 Tape tape_of(const Description& model, const Sizing& sizing);
 uint64_t bytes_of(const Tape::Slot& slot, const Sizing& sizing);
 

@@ -176,6 +176,22 @@ std::vector<TokenId> read_ids(const JsonField& list, const Offer& offer) {
   return offer.codec.encode(row, text::RowUse::generate);
 }
 
+Tool read_tool(const JsonField& function) {
+  Tool tool{function["name"].string()};
+  const JsonField schema = function["parameters"];
+  if (!schema.is<Json::Object>() || !schema["properties"].is<Json::Object>()) return tool;
+  for (const auto& [name, property] : schema["properties"].members()) {
+    if (!property.is<Json::Object>()) continue;
+    const JsonField type = property["type"];
+    const auto* several = type.json().get_if<Json::Array>();
+    if (several != nullptr ? std::ranges::count(*several, Json("string")) > 0
+                           : type.json() == "string") {
+      tool.text_parameters.push_back(name);
+    }
+  }
+  return tool;
+}
+
 // From what clients send to what templates expect, such as an object for a call's arguments.
 Json for_template(const JsonField& message, const Offer& offer) {
   const std::string& role = message["role"].string();
@@ -271,12 +287,15 @@ Order read_chat(const Json& document, const Offer& offer) {
   if (top > 0 && !order.top_logprobs) body["top_logprobs"].reject("needs 'logprobs' to be true");
   if (offers_tools(body)) {
     for (const JsonField& tool : body["tools"].items())
-      order.tools.push_back(tool["function"]["name"].string());
+      order.tools.push_back(read_tool(tool["function"]));
   }
   order.calls_one_tool = !body["parallel_tool_calls"].boolean_or(true);
   if (!order.tools.empty() && !offer.codec.template_mentions("tool")) {
     body["tools"].reject(
         "cannot be shown to the model, as its chat template has no place for them");
+  }
+  if (!order.tools.empty() && offer.codec.template_mentions("<|tool_call>")) {
+    body["tools"].reject("would be called in Gemma 4's form, which is not supported");
   }
   for (const JsonField& message : items_within(body["messages"], limits::kMessages)) {
     if (message["role"].json() == "user" && message["content"].is<std::string>())

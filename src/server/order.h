@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/generation_settings.h"
+#include "server/tool_calls.h"
 #include "text/codec.h"
 
 namespace shardfit::server {
@@ -35,7 +36,7 @@ struct Order {
   bool streams = false;
   bool streams_usage = false;
   bool returns_token_ids = false;
-  std::vector<std::string> tools;  ///< Whose calls are looked for.
+  std::vector<Tool> tools;  ///< Whose calls are looked for.
   bool calls_one_tool = false;
 };
 

@@ -1,6 +1,7 @@
 #include "server/tool_calls.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "base/json.h"
@@ -12,6 +13,7 @@ namespace {
 
 constexpr std::string_view kOpen = "<tool_call>";
 constexpr std::string_view kClose = "</tool_call>";
+constexpr std::string_view kFunctionEnd = "</function>";
 constexpr std::string_view kSpace = " \t\r\n";
 
 /// Where the object at the start of the text ends, by its braces, or 0 if it does not.
@@ -46,6 +48,38 @@ ToolCall read_call(std::string_view object) {
   return {root["name"].string(), arguments.dump()};
 }
 
+struct Element {
+  std::string name;
+  std::string_view content;
+};
+
+/// Takes `<tag=name>content</tag>` off the start of the text.
+std::optional<Element> take_element(std::string_view& text, const std::string& tag) {
+  const std::string open = "<" + tag + "=";
+  const std::string close = "</" + tag + ">";
+  const size_t name_end = text.find('>');
+  const size_t end = text.find(close, name_end);
+  if (!text.starts_with(open) || end == std::string_view::npos) return std::nullopt;
+  Element element{std::string(text.substr(open.size(), name_end - open.size())),
+                  text.substr(name_end + 1, end - name_end - 1)};
+  text = skip(text.substr(end + close.size()), kSpace);
+  return element;
+}
+
+/// Values stand on lines of their own, with strings bare and constants as Python spells them.
+Json read_value(std::string_view value, bool is_text) {
+  if (value.starts_with('\n')) value.remove_prefix(1);
+  if (value.ends_with('\n')) value.remove_suffix(1);
+  if (is_text) return std::string(value);
+  if (value == "True" || value == "False") return value == "True";
+  if (value == "None") return {};
+  try {
+    return Json::parse(value, "the value");
+  } catch (const InputError&) {
+    return std::string(value);
+  }
+}
+
 }  // namespace
 
 std::string ToolCallParser::push(std::string_view text) {
@@ -78,7 +112,7 @@ bool ToolCallParser::take_calls(std::string_view objects) {
     for (objects = skip(objects, kSpace); !objects.empty(); objects = skip(objects, ";, \t\r\n")) {
       const size_t end = object_end(objects);
       found.push_back(read_call(objects.substr(0, end)));
-      if (std::ranges::count(tools_, found.back().name) == 0) return false;
+      if (std::ranges::count(tools_, found.back().name, &Tool::name) == 0) return false;
       objects.remove_prefix(end);
     }
   } catch (const InputError&) {
@@ -88,14 +122,34 @@ bool ToolCallParser::take_calls(std::string_view objects) {
   return !found.empty();
 }
 
+bool ToolCallParser::take_function(std::string_view element) {
+  const std::optional<Element> function = take_element(element, "function");
+  if (!function) return false;
+  const auto tool = std::ranges::find(tools_, function->name, &Tool::name);
+  if (tool == tools_.end()) return false;
+  Json arguments = Json::Object();
+  for (std::string_view rest = skip(function->content, kSpace); !rest.empty();) {
+    const std::optional<Element> parameter = take_element(rest, "parameter");
+    if (!parameter) return false;
+    const bool is_text = std::ranges::count(tool->text_parameters, parameter->name) > 0;
+    arguments.set(parameter->name, read_value(parameter->content, is_text));
+  }
+  calls_.push_back({function->name, arguments.dump()});
+  return true;
+}
+
 std::string ToolCallParser::take_tagged(std::string_view text) {
   std::string kept;
   for (size_t at = 0; (at = text.find(kOpen)) != std::string_view::npos;) {
     const std::string_view inside = skip(text.substr(at + kOpen.size()), kSpace);
-    const size_t end = object_end(inside);
+    const size_t last_tag = inside.starts_with('<') ? inside.find(kFunctionEnd) : std::string::npos;
+    const bool is_function = last_tag != std::string::npos;
+    const size_t end = is_function ? last_tag + kFunctionEnd.size() : object_end(inside);
+    const std::string_view call = inside.substr(0, end);
     const std::string_view after = skip(inside.substr(end), kSpace);
     // A model may end its turn without the closing tag.
-    if ((after.empty() || after.starts_with(kClose)) && take_calls(inside.substr(0, end))) {
+    if ((after.empty() || after.starts_with(kClose)) &&
+        (is_function ? take_function(call) : take_calls(call))) {
       kept += text.substr(0, text.substr(0, at).find_last_not_of(kSpace) + 1);
       text = after.substr(std::min(after.size(), kClose.size()));
     } else {

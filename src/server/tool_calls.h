@@ -11,12 +11,17 @@ struct ToolCall {
   std::string arguments;  ///< A JSON object.
 };
 
-/// Parts an answer, as it comes, into text and calls of the named tools: JSON in `<tool_call>`
-/// tags, as Qwen writes them, or nothing but JSON objects, as Llama does. What is no sound call
-/// stays text.
+struct Tool {
+  std::string name;
+  std::vector<std::string> text_parameters;  ///< Those that its schema allows to be strings.
+};
+
+/// Parts an answer, as it comes, into text and calls of the tools: JSON or `<function=...>` in
+/// `<tool_call>` tags, as Qwen writes them, or nothing but JSON objects, as Llama does. What is no
+/// sound call stays text.
 class ToolCallParser {
  public:
-  explicit ToolCallParser(std::vector<std::string> tools) : tools_(std::move(tools)) {}
+  explicit ToolCallParser(std::vector<Tool> tools) : tools_(std::move(tools)) {}
 
   /// The text that is now known to be no part of a call.
   std::string push(std::string_view text);
@@ -26,9 +31,10 @@ class ToolCallParser {
 
  private:
   bool take_calls(std::string_view objects);
+  bool take_function(std::string_view element);
   std::string take_tagged(std::string_view text);
 
-  std::vector<std::string> tools_;
+  std::vector<Tool> tools_;
   std::string held_;
   bool has_text_ = false;
   std::vector<ToolCall> calls_;

@@ -42,7 +42,7 @@ Mover::Mover(Site& site, const Learned& learned, const Tape& tape, const BatchSh
       device_(site.device_of(unit)),
       arena_(site.arena(device_)),
       aids_(arena_, model_, site.sizing()),
-      frozen_(site.bring_weights(unit)) {}
+      frozen_(site.bring_weights(unit, batch.tokens)) {}
 
 int64_t Mover::rows(ValueId value) const {
   if (tape_.values[value].rows == Rows::tokens) return std::ssize(batch_.tokens);
@@ -59,7 +59,7 @@ Region Mover::region(ValueId value) const {
 Stack Mover::stack(ParameterId id) const {
   const Matrix& matrix = parameter(id).matrix;
   if (parameter(id).trains) return {learned_.weights(id), matrix, matrix.bytes()};
-  return {frozen_.at(id), matrix, stride_of(parameter(id))};
+  return {frozen_.weights.at(id), matrix, stride_of(parameter(id))};
 }
 
 std::optional<Weight> Mover::weight_if_any(const Step& step, size_t index) const {
@@ -124,7 +124,11 @@ void Mover::forward(const Tape::Move& move) {
   using Own = std::optional<Op>;
   const Own operation = std::visit(
       Overloaded{[&](const step::Embed& embed) -> Own {
-                   return op::Embed{first_weight(), false, out, embed.by_position, embed.scale};
+                   Weight table = first_weight();
+                   const bool gathered = frozen_.is_gathered && !embed.by_position;
+                   if (gathered)
+                     table.matrix = gathered_rows(table.matrix, site_.sizing().chunk_tokens);
+                   return op::Embed{table, gathered, out, embed.by_position, embed.scale};
                  },
                  [&](const step::Norm& norm) -> Own {
                    return op::Norm{in(0), first_weight(), norm.form, out, weight_if_any(step, 1)};

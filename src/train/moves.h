@@ -92,7 +92,7 @@ class Mover {
   int device_;
   const Arena& arena_;
   Aids aids_;
-  std::map<ParameterId, Region> frozen_;
+  Site::Frozen frozen_;
   bool in_window_ = false;  // The move at hand sees only the window of the outputs.
 };
 

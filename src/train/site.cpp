@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "device/host_call.h"
+#include "plan/training.h"
 #include "runtime/loader.h"
 #include "runtime/open_devices.h"
 
@@ -82,7 +83,28 @@ void Site::transfer(Courier::Way way, const Region& from, const Region& to) {
   courier_.transfer(way, from, to);
 }
 
-std::map<ParameterId, Region> Site::bring_weights(int unit) {
+void Site::gather(const Home& home, ParameterId id, std::span<const TokenRecord> tokens,
+                  const Region& to) {
+  const Matrix& table = model_.parameters[id].matrix;
+  const Matrix rows = gathered_rows(table, sizing().chunk_tokens);
+  for (const Plane plane : kPlanes) {
+    const int64_t count = plane < Plane::order ? std::ssize(tokens) : 1;
+    for (int64_t i = 0; i < count && rows.bytes(plane) > 0; ++i) {
+      const Range row = table.extent(plane, {tokens[i].id, tokens[i].id + 1});
+      const Region place = to.part(rows.offset(plane) + i * row.size(), row.size());
+      if (home.streamed) {
+        const StoredRange from = files_.find(id, plane);
+        devices_[home.device]->read(files()[from.shard], from.offset + row.begin, place);
+      } else {
+        const Region& from = arenas_[home.lender].weights.at(id);
+        courier_.lend({home.lender, home.device},
+                      from.part(table.offset(plane) + row.begin, row.size()), place);
+      }
+    }
+  }
+}
+
+Site::Frozen Site::bring_weights(int unit, std::span<const TokenRecord> tokens) {
   const Home& home = placement_.homes[unit];
   const bool travels = home.store() != home.device && footprint_.units[unit].weights > 0;
   Device& device = queued(home.device);
@@ -93,10 +115,17 @@ std::map<ParameterId, Region> Site::bring_weights(int unit) {
     device.await(Queue::copy, ring.freed[ring.slot]);
   }
   Cutter slot(arenas_[home.device].slots[ring.slot]);
+  const std::optional<ParameterId> table =
+      travels ? frozen_table(model_, model_.units[unit]) : std::nullopt;
   std::map<ParameterId, Region> weights;
   for (const ParameterId id : parameters_of(model_.units[unit].steps)) {
     const Parameter& parameter = model_.parameters[id];
     if (parameter.trains) continue;
+    if (id == table) {
+      weights[id] = slot.take(gathered_rows(parameter.matrix, sizing().chunk_tokens).bytes());
+      gather(home, id, tokens, weights[id]);
+      continue;
+    }
     const Region& to = weights[id] =
         travels ? slot.take(stack_bytes(parameter)) : arenas_[home.device].weights.at(id);
     if (home.lender != Home::kSame)
@@ -106,7 +135,7 @@ std::map<ParameterId, Region> Site::bring_weights(int unit) {
     }
   }
   if (travels) device.await(Queue::compute, device.record(Queue::copy));
-  return weights;
+  return {std::move(weights), table.has_value()};
 }
 
 void Site::settle() {

@@ -50,8 +50,12 @@ class Site {
   }
   void transfer(Courier::Way way, const Region& from, const Region& to);
 
+  struct Frozen {
+    std::map<ParameterId, Region> weights;
+    bool is_gathered = false;  ///< The unit's table has just a row for each token.
+  };
   /// Where the unit's device has its frozen weights, until the next call for that device.
-  std::map<ParameterId, Region> bring_weights(int unit);
+  Frozen bring_weights(int unit, std::span<const TokenRecord> tokens);
 
   /// Waits for all devices.
   void settle();
@@ -67,6 +71,8 @@ class Site {
   };
 
   void flush();
+  void gather(const Home& home, ParameterId id, std::span<const TokenRecord> tokens,
+              const Region& to);
 
   const Description& model_;
   Placement placement_;

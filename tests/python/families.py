@@ -105,6 +105,7 @@ VISIONS = {
     "qwen3_5": QWEN_VISION,
     "qwen3_5_moe": QWEN_VISION,
     "gemma4": VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+    "gemma4_unified": {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 4},
 }
 
 

@@ -191,6 +191,7 @@ def test_older_spellings_of_a_config_match(name, tmp_path):
 WRAPPED = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "internvl": "qwen3_moe",
     "llava": "llama",
     "llava_next": "mistral",

@@ -170,6 +170,16 @@ def test_quantized_weights_stay_frozen_or_are_expanded(scheme, tmp_path):
     assert "quantization_config" not in json.loads((tmp_path / "outTrue/config.json").read_text())
 
 
+def test_a_quantized_table_on_disk_trains_as_it_does_in_memory(tmp_path):
+    folder = make_model(tmp_path / "model", **SMALL, tie_word_embeddings=True)
+    (tmp_path / "map.json").write_text(json.dumps({"": "disk"}))
+    flags = [*start(folder, tmp_path, False)[0], *TEN_STEPS, "--batch", 2]
+    flags += ["--quantize", "W8A16", "--quantize-head", "W4A16"]
+    on_disk = finetune(folder, tmp_path / "a", *flags, "--device-map", tmp_path / "map.json")
+    in_memory = finetune(folder, tmp_path / "b", *flags)
+    assert [step["loss"] for step in on_disk] == [step["loss"] for step in in_memory]
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_oss", "phi3", "mixtral", "gptq", "wrapped"])
 def test_every_layout_is_expanded_to_the_weights_that_it_stands_for(kind, tmp_path):
     base, folder = tmp_path / "base", tmp_path / "model"

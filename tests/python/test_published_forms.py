@@ -74,6 +74,14 @@ def test_gemma4_reads_its_first_spelling_and_skips_the_keys_that_it_shares(tmp_p
     check(folder, their_logits(load(folder), TOKENS), tmp_path)
 
 
+def test_gptq_may_name_the_modules_that_it_left(tmp_path):
+    base = make_family(tmp_path / "base", "qwen3_5_text")
+    encode, config = gptq()
+    config["dynamic"] = {"lm_head": {}, "-:.*attn.*": {}}
+    folder, twin = rewrite(base, tmp_path / "model", encode, config, r".*mlp.*_proj\.weight")
+    check(folder, their_logits(twin, TOKENS), tmp_path)
+
+
 def test_the_head_of_gemma4s_wrapper_keeps_its_cap(tmp_path):
     text = {"final_logit_softcapping": 2.0, "tie_word_embeddings": True}
     folder = make_wrapped(tmp_path / "model", "gemma4", "gemma4_text", text=text)

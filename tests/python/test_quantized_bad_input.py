@@ -134,7 +134,7 @@ def weights(**changes):
         ("fp8", {"weight_block_size": [64]}, "two positive sizes"),
         ("fp8", {"activation_scheme": "dynamic"}, "activation_scale' has no place"),
         ("gptq", {"checkpoint_format": "marlin"}, "'marlin'"),
-        ("gptq", {"dynamic": {"-:.*mlp": {}}}, "differ by module"),
+        ("gptq", {"dynamic": {"+:.*mlp": {"bits": 8}}}, "differ by module"),
         ("gptq", {"group_size": 0}, "must be positive"),
         ("awq", {"version": "gemv"}, "'gemv'"),
     ],

@@ -105,9 +105,7 @@ void add_parallel_experts(const JsonField& config, Spec& spec) {
                                {"layers.*.experts.down_proj", "rowwise"}});
 }
 
-}  // namespace
-
-Spec gemma4_text(const JsonField& config) {
+Spec read_blocks(const JsonField& config, int64_t usual_positions, int64_t usual_window) {
   Spec spec = read_decoder(config,
                            {.vocabulary = 262'144,
                             .hidden = 2304,
@@ -116,7 +114,7 @@ Spec gemma4_text(const JsonField& config) {
                             .heads = 8,
                             .kv_heads = 4,
                             .head_dim = 256,
-                            .max_positions = 131'072,
+                            .max_positions = usual_positions,
                             .tied = true,
                             .padding = 0},
                            {.layers_differ = true});
@@ -131,12 +129,23 @@ Spec gemma4_text(const JsonField& config) {
     layer.qk_norm = true;
     layer.attention_scale = 1;
   }
-  const int64_t window = read_window(config, 512);
+  const int64_t window = read_window(config, usual_window);
   if (window == 0) config["sliding_window"].reject("must be a number");
   assign_windows(config, window, {.period = 6}, spec);
   spec.layers.back().window = 0;  // As in transformers, whatever the config says.
   read_heads_by_layer(config, spec);
   link_layers(config, spec);
+  return spec;
+}
+
+}  // namespace
+
+Spec gemma4_unified_text(const JsonField& config) {
+  return read_blocks(config, 262'144, 1024);
+}
+
+Spec gemma4_text(const JsonField& config) {
+  Spec spec = read_blocks(config, 131'072, 512);
   if (config["enable_moe_block"].boolean_or(false)) add_parallel_experts(config, spec);
 
   spec.per_layer_width = config["hidden_size_per_layer_input"].integer_or(256, 0, 4096);

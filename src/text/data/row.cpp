@@ -56,6 +56,16 @@ Row parse_ids_row(const JsonField& row, const std::string& where) {
   return {std::move(ids), where, without_padding(row["labels"], mask)};
 }
 
+// Clients also put these beside the text, where a template would pass over them.
+void refuse_media(const JsonField& holder) {
+  for (const char* key : {"audio", "audio_url", "audios", "image", "image_url", "images",
+                          "input_audio", "video", "video_url", "videos"}) {
+    if (holder[key].given() && holder[key].json() != Json(Json::Array())) {
+      holder[key].reject("is not text, and only text is supported");
+    }
+  }
+}
+
 // Most templates of text models can only take a string.
 std::string parse_content(const JsonField& content) {
   if (!content.is<Json::Array>()) return content.string();
@@ -65,12 +75,14 @@ std::string parse_content(const JsonField& content) {
       part.reject(
           fmt::format("is a part of type {}; only 'text' parts are supported", quote(type)));
     }
+    refuse_media(part);
     text += part["text"].string();
   }
   return text;
 }
 
 Json parse_message(const JsonField& field) {
+  refuse_media(field);
   Json::Object members;
   for (const auto& [key, value] : field.members()) {
     // As in transformers: a template would print "None".

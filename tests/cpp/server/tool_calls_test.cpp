@@ -8,7 +8,7 @@ namespace {
 /// The text, then each call, for every size of the pieces that the answer could come in.
 void expect_parsed(std::string_view answer, std::string_view expected) {
   for (size_t piece = 1; piece <= answer.size(); ++piece) {
-    ToolCallParser parser({"add", "look"});
+    ToolCallParser parser({{"add"}, {"look", {"for"}}});
     std::string found;
     for (size_t at = 0; at < answer.size(); at += piece)
       found += parser.push(answer.substr(at, piece));
@@ -27,6 +27,15 @@ TEST(ToolCalls, QwensAreInTags) {
                 R"(|look{"for":"</tool_call> \"}"})");
 }
 
+TEST(ToolCalls, Qwen35sValuesTakeTheTypesOfTheSchema) {
+  expect_parsed(
+      "So.\n\n<tool_call>\n<function=look>\n<parameter=for>\n12\n\n</parameter>\n"
+      "<parameter=at>\n12\n</parameter>\n<parameter=all>\nTrue\n</parameter>\n"
+      "<parameter=in>\n[\"a\"]\n</parameter>\n<parameter=by>\na <b>\n</parameter>\n"
+      "</function>\n</tool_call>\n<tool_call>\n<function=add>\n</function>\n</tool_call>",
+      R"(So.|look{"for":"12\n","at":12,"all":true,"in":["a"],"by":"a <b>"}|add{})");
+}
+
 TEST(ToolCalls, LlamasAreTheWholeAnswer) {
   expect_parsed(R"( {"name": "add", "parameters": {"a": 1}}; {"name": "look", "parameters": "{}"})",
                 R"(|add{"a":1}|look{})");
@@ -37,13 +46,15 @@ TEST(ToolCalls, WhatIsNoSoundCallStaysText) {
        {"1 < 2 <tool ", R"({"name": "Ann", "age": 3})", R"({"name": "add", "parameters": {"a": )",
         R"(<tool_call>{"name": "other"}</tool_call>)",
         R"(<tool_call>{"name": "add", "arguments": 3}</tool_call>)",
+        "<tool_call><function=other></function></tool_call>",
+        "<tool_call><function=add><parameter=a>1</function></tool_call>",
         R"(Write {"name": "add", "parameters": {}})"}) {
     expect_parsed(answer, answer);
   }
 }
 
 TEST(ToolCalls, TextIsNotHeldBack) {
-  ToolCallParser parser({"add"});
+  ToolCallParser parser({{"add"}});
   EXPECT_EQ(parser.push("It is <b>so</b> <tool_"), "It is <b>so</b>");
 }
 

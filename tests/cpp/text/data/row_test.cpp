@@ -84,6 +84,10 @@ TEST(Row, AnErrorNamesThePlaceAndTheRule) {
       {R"({"messages": [{"role": "user", "value": "a"}]})", "'messages[0].content' is missing"},
       {R"({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]})",
        "'messages[0].content[0]' is a part of type 'image_url'"},
+      {R"({"messages": [{"role": "user", "content": "a", "images": ["x"]}]})",
+       "'messages[0].images' is not text"},
+      {R"({"messages": [{"role": "user", "content": [{"type": "text", "audio": {}}]}]})",
+       "'messages[0].content[0].audio' is not text"},
       {chat + R"("tools": ["f"]})", "'tools[0]' must be an object"},
       {chat + R"("chat_template_kwargs": []})", "'chat_template_kwargs' must be an object"},
       {chat + R"("chat_template_kwargs": {"messages": 1}})", "remove it"}};
