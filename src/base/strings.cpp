@@ -59,6 +59,17 @@ std::string_view without_byte_order_mark(std::string_view text) {
   return text.starts_with(kMark) ? text.substr(kMark.size()) : text;
 }
 
+std::string with_line_feeds(std::string_view text) {
+  std::string lines;
+  lines.reserve(text.size());
+  for (size_t end = 0; (end = text.find('\r')) != std::string_view::npos;) {
+    lines.append(text.substr(0, end)).push_back('\n');
+    text.remove_prefix(end + (text.substr(end).starts_with("\r\n") ? 2 : 1));
+  }
+  lines += text;
+  return lines;
+}
+
 std::string printable(std::string_view text) {
   const bool keep_high_bytes = is_utf8(text);
   std::string shown;

@@ -19,6 +19,8 @@ std::optional<int64_t> parse_integer(std::string_view text);
 
 bool is_utf8(std::string_view text);
 std::string_view without_byte_order_mark(std::string_view text);
+/// CRLF and CR become LF.
+std::string with_line_feeds(std::string_view text);
 
 /// Control characters, and the high bytes of text that is not UTF-8, become `\xNN`.
 std::string printable(std::string_view text);

@@ -3,6 +3,7 @@
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
+#include <algorithm>
 #include <charconv>
 #include <set>
 #include <sstream>
@@ -16,6 +17,11 @@ namespace shardfit {
 namespace {
 
 constexpr int64_t kMostNodes = 1'000'000;
+
+void check_node_count(int64_t nodes, const std::string& where) {
+  if (nodes <= kMostNodes) return;
+  fail("{} has more than the limit of {} nodes once its aliases are expanded", where, kMostNodes);
+}
 
 Json plain_scalar(const std::string& text) {
   const std::string lower = ascii_lower(text);
@@ -34,11 +40,9 @@ class Expander {
   explicit Expander(const std::string& where) : where_(where) {}
 
   Json convert(const YAML::Node& node, int depth) {
-    if (depth > limits::kJsonDepth) fail("{} is nested deeper than {}", where_, limits::kJsonDepth);
-    if (++nodes_ > kMostNodes) {
-      fail("{} has more than the limit of {} nodes once its aliases are expanded", where_,
-           kMostNodes);
-    }
+    if (depth == limits::kJsonDepth && (node.IsMap() || node.IsSequence()))
+      fail("{} is nested deeper than {}", where_, limits::kJsonDepth);
+    check_node_count(++nodes_, where_);
     if (node.IsScalar()) {
       bytes_ += node.Scalar().size();
       if (bytes_ > limits::kConfigBytes)
@@ -76,13 +80,17 @@ class Expander {
   uint64_t bytes_ = 0;
 };
 
-/// At a stray comma yaml-cpp finds empty documents without end, all in one place.
-class ProgressCheck final : public YAML::EventHandler {
+/// A pass that builds nothing, as yaml-cpp's tree takes 500 bytes a node. It also stops at a stray
+/// comma, where yaml-cpp finds empty documents without end, all in one place.
+class DryRun final : public YAML::EventHandler {
  public:
-  static void run(const std::string& text) {
+  static void run(const std::string& text, const std::string& where) {
+    // yaml-cpp holds all that is within brackets before it reports any of it.
+    const auto starts_node = [](char c) { return c == ',' || c == '[' || c == '{'; };
+    check_node_count(std::ranges::count_if(text, starts_node), where);
     std::istringstream stream(text);
     YAML::Parser parser(stream);
-    for (ProgressCheck check; parser.HandleNextDocument(check);) {
+    for (DryRun pass(where); parser.HandleNextDocument(pass);) {
     }
   }
 
@@ -90,42 +98,71 @@ class ProgressCheck final : public YAML::EventHandler {
   using Mark = const YAML::Mark&;
   using Text = const std::string&;
   using Style = YAML::EmitterStyle::value;
+  enum class Next { item, key, value };
+
+  explicit DryRun(const std::string& where) : where_(where) {}
+
+  void count() {
+    Next& next = open_.back();
+    if (next != Next::key) check_node_count(++nodes_, where_);
+    if (next != Next::item) next = next == Next::key ? Next::value : Next::key;
+  }
+  void open(Next first) {
+    count();
+    open_.push_back(first);
+  }
 
   void OnDocumentStart(Mark mark) override {
     if (std::exchange(start_, mark.pos) == mark.pos)
       throw YAML::ParserException(mark, "no value can start with this character");
   }
   void OnDocumentEnd() override {}
-  void OnNull(Mark /*mark*/, YAML::anchor_t /*anchor*/) override {}
-  void OnAlias(Mark /*mark*/, YAML::anchor_t /*anchor*/) override {}
-  void OnScalar(Mark /*mark*/, Text /*tag*/, YAML::anchor_t /*anchor*/, Text /*value*/) override {}
+  void OnNull(Mark /*mark*/, YAML::anchor_t /*anchor*/) override { count(); }
+  void OnAlias(Mark /*mark*/, YAML::anchor_t /*anchor*/) override { count(); }
+  void OnScalar(Mark /*mark*/, Text /*tag*/, YAML::anchor_t /*anchor*/, Text /*value*/) override {
+    count();
+  }
   void OnSequenceStart(Mark /*mark*/, Text /*tag*/, YAML::anchor_t /*anchor*/,
-                       Style /*style*/) override {}
-  void OnSequenceEnd() override {}
+                       Style /*style*/) override {
+    open(Next::item);
+  }
+  void OnSequenceEnd() override { open_.pop_back(); }
   void OnMapStart(Mark /*mark*/, Text /*tag*/, YAML::anchor_t /*anchor*/,
-                  Style /*style*/) override {}
-  void OnMapEnd() override {}
+                  Style /*style*/) override {
+    open(Next::key);
+  }
+  void OnMapEnd() override { open_.pop_back(); }
 
+  const std::string& where_;
+  std::vector<Next> open_{Next::item};
+  int64_t nodes_ = 0;
   int start_ = -1;
 };
+
+std::string reason_for(const YAML::Exception& error, std::string_view text) {
+  // It says "bad file" at its own limit on nesting.
+  if (error.msg == "bad file")
+    return fmt::format("it is nested deeper than {}", limits::kJsonDepth);
+  // Text copied from a web page has them, and no editor shows them.
+  const bool has_hard_spaces = text.find("\u00A0") != std::string_view::npos;
+  return printable(error.msg) +
+         (has_hard_spaces ? "; replace the file's no-break spaces (U+00A0) with plain ones" : "");
+}
 
 }  // namespace
 
 Json parse_yaml(std::string_view text, const std::string& where) {
-  text = without_byte_order_mark(text);
-  if (!is_utf8(text)) fail("{} is not UTF-8", where);
+  if (!is_utf8(text)) fail("{} is not UTF-8; save it in that encoding", where);
+  const std::string lines = with_line_feeds(without_byte_order_mark(text));
   try {
-    ProgressCheck::run(std::string(text));
-    std::vector<YAML::Node> documents = YAML::LoadAll(std::string(text));
+    DryRun::run(lines, where);
+    std::vector<YAML::Node> documents = YAML::LoadAll(lines);
     while (documents.size() > 1 && documents.back().IsNull()) documents.pop_back();
     if (documents.size() > 1)
       fail("{} holds {} YAML documents, and must hold one", where, documents.size());
     return documents.empty() ? Json() : Expander(where).convert(documents.front(), 0);
   } catch (const YAML::Exception& error) {
-    // It says "bad file" at its own limit on nesting.
-    fail("{}, line {}: {}", where, error.mark.line + 1,
-         error.msg == "bad file" ? fmt::format("it is nested deeper than {}", limits::kJsonDepth)
-                                 : printable(error.msg));
+    fail("{}, line {}: {}", where, error.mark.line + 1, reason_for(error, text));
   }
 }
 

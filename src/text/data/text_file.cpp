@@ -52,11 +52,7 @@ void TextFile::append(std::string_view text) {
   const char previous = std::exchange(last_byte_, text.back());
   if (previous == '\0') text = without_byte_order_mark(text);
   if (previous == '\r' && text.starts_with('\n')) text.remove_prefix(1);
-  for (size_t end = 0; (end = text.find('\r')) != std::string_view::npos;) {
-    text_.append(text.substr(0, end)).push_back('\n');
-    text.remove_prefix(end + (text.substr(end).starts_with("\r\n") ? 2 : 1));
-  }
-  text_ += text;
+  text_ += with_line_feeds(text);
 }
 
 std::string_view TextFile::peek(size_t wanted) {

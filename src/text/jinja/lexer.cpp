@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "text/jinja/unicode.h"
 
 namespace shardfit::text::jinja {
@@ -219,10 +220,7 @@ std::optional<std::string> take_escape(std::string_view& text) {
 }  // namespace
 
 std::string normalize_line_breaks(std::string_view source) {
-  std::string normal;
-  for (size_t i = 0; i < source.size(); ++i) {
-    if (!source.substr(i).starts_with("\r\n")) normal += source[i] == '\r' ? '\n' : source[i];
-  }
+  std::string normal = with_line_feeds(source);
   if (normal.ends_with('\n')) normal.pop_back();
   return normal;
 }
