@@ -157,6 +157,11 @@ void AtomicFile::commit() {
   committed_ = true;
 }
 
+void check_not_lfs_pointer(std::string_view start, std::string_view where) {
+  if (!start.starts_with("version https://git-lfs")) return;
+  fail("{} is a Git LFS pointer, not the file itself; run `git lfs pull`", where);
+}
+
 std::string read_file(const fs::path& path, uint64_t limit) {
   File file = File::open_to_read(path);
   const auto check = [&](uint64_t size) {
@@ -173,6 +178,7 @@ std::string read_file(const fs::path& path, uint64_t limit) {
     if (filled == bytes.size()) bytes.resize(2 * filled);
   }
   bytes.resize(filled);
+  check_not_lfs_pointer(bytes, printable(path.string()));
   return bytes;
 }
 

@@ -71,6 +71,9 @@ class AtomicFile {
   bool committed_ = false;
 };
 
+/// An InputError for the stand-in that a clone without Git LFS has for a large file.
+void check_not_lfs_pointer(std::string_view start, std::string_view where);
+
 /// The whole file. Past `limit` bytes it is an InputError that names the limit.
 std::string read_file(const fs::path& path, uint64_t limit);
 void write_file(const fs::path& path, std::string_view bytes);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <new>
 
 #include "base/error.h"
 #include "base/limits.h"
@@ -23,6 +24,7 @@ dom::object parse_object(dom::parser& parser, std::string_view json, std::string
   dom::object object;
   simdjson::error_code error = parser.allocate(json.size(), limits::kJsonDepth + 1);
   if (error == simdjson::SUCCESS) error = parser.parse(json.data(), json.size()).get(object);
+  if (error == simdjson::MEMALLOC) throw std::bad_alloc();
   if (error == simdjson::DEPTH_ERROR) {
     fail("{} is nested deeper than the limit of {} levels", where, limits::kJsonDepth);
   }
@@ -103,9 +105,7 @@ std::optional<Encoding> encoding_of_dtype(std::string_view dtype) {
 
 uint64_t safetensors_header_end(std::string_view start, uint64_t file_bytes,
                                 std::string_view where) {
-  if (start.starts_with("version https://git-lfs")) {
-    fail("{} is a Git LFS pointer, not the weights; run `git lfs pull`", where);
-  }
+  check_not_lfs_pointer(start, where);
   if (std::min<uint64_t>(start.size(), file_bytes) < kPrefixBytes) {
     fail("{} is truncated: it has no safetensors header; download it again", where);
   }

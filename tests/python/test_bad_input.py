@@ -131,3 +131,10 @@ def test_an_index_of_too_many_tensors_is_refused(own_llama):
     index = {"weight_map": dict.fromkeys(range(2_000_001), "model.safetensors")}
     (own_llama / "model.safetensors.index.json").write_text(json.dumps(index))
     assert "limit of 2000000 tensors" in run("plan", own_llama, status=2).stderr
+
+
+def test_a_sound_index_is_not_blamed_for_a_lack_of_memory(own_llama):
+    index = json.dumps({"weight_map": {"a": "a.safetensors"}})
+    (own_llama / "model.safetensors.index.json").write_text(index + " " * (64 << 20))
+    capped = ("prlimit", f"--as={512 << 20}")
+    assert "out of memory" in run("plan", own_llama, status=1, launcher=capped).stderr

@@ -204,6 +204,11 @@ std::string ChatTemplate::render(const Conversation& conversation,
   }
   if (!program)
     fail("the model has only a 'tool_use' chat template; give tools, or add a 'default'");
+  const Sources& sources = parts_->sources;
+  if (const Source& used = program == parts_->plain ? *sources.plain : *sources.tool_use;
+      trim(used.text).empty()) {
+    fail("{} is empty; restore it, or remove it", used.name);
+  }
 
   const Json listed = parts_->takes_lists ? with_text_as_parts(conversation.messages) : Json();
   jinja::Sandbox box;

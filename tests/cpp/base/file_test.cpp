@@ -73,6 +73,12 @@ TEST_F(FileTest, RefusesAFilePastTheLimitWithoutReadingIt) {
   EXPECT_THAT(error_of([&] { read_file(path, kMiB); }), HasSubstr("limit of 1.0 MiB"));
 }
 
+TEST_F(FileTest, APointerOfGitLfsIsNotTakenForItsFile) {
+  write_file(path, "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n");
+  EXPECT_THAT(error_of([&] { read_file(path, kMiB); }),
+              AllOf(HasSubstr(path.string()), HasSubstr("git lfs pull")));
+}
+
 TEST_F(FileTest, ReadsAPipeToItsEndOrToTheLimit) {
   ASSERT_EQ(::mkfifo(path.c_str(), 0600), 0);
   const std::string bytes(100'000, 'x');

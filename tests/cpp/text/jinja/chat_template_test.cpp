@@ -80,6 +80,8 @@ TEST_F(ChatTemplateTest, NamesTheFaultInAModelsFiles) {
   }
   folder.write("chat_template.jinja", std::string((1 << 20) + 1, 'a'));
   EXPECT_THAT(refusal(), HasSubstr("limit"));
+  folder.write("chat_template.jinja", "\xEF\xBB\xBF\r\n");
+  EXPECT_THAT(refusal(Json::parse("[{}]", "")), HasSubstr("chat_template.jinja is empty"));
 }
 
 TEST_F(ChatTemplateTest, NamesTheFaultInAConversation) {
