@@ -68,15 +68,13 @@ class AnswerFinder {
 
 }  // namespace
 
-std::vector<Range> find_answers(const ChatTemplate& chat, const Conversation& conversation,
-                                const std::string& rendered) {
+void find_answers(const ChatTemplate& chat, const Conversation& conversation,
+                  const std::string& rendered, const std::function<bool(Range)>& take) {
   const AnswerFinder finder(chat, conversation, rendered);
   const Json::Array& messages = *conversation.messages.get_if<Json::Array>();
-  std::vector<Range> answers;
   for (size_t turn = 0; turn < messages.size(); ++turn) {
-    if (*messages[turn].find("role") == "assistant") answers.push_back(finder.answer(turn));
+    if (*messages[turn].find("role") == "assistant" && !take(finder.answer(turn))) return;
   }
-  return answers;
 }
 
 }  // namespace shardfit::text

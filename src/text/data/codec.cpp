@@ -147,13 +147,14 @@ std::vector<bool> Codec::answers(const Row& row, std::span<const TokenId> ids) {
     const Conversation conversation = prompt != nullptr ? as_conversation(*prompt, RowUse::train)
                                                         : std::get<Conversation>(row.content);
     const std::string text = chat->render(conversation, false);
-    for (const Range answer : find_answers(*chat, conversation, text)) {
+    find_answers(*chat, conversation, text, [&](Range answer) {
       const int64_t first = tokens_before(text.substr(0, answer.begin), SpecialTokens::without);
-      if (first == std::ssize(ids)) break;
+      if (first == std::ssize(ids)) return false;
       const int64_t end =
           std::max(first, tokens_before(text.substr(0, answer.end), SpecialTokens::without));
       std::fill(marks.begin() + first, marks.begin() + end, true);
-    }
+      return true;
+    });
   } catch (const InputError& error) {
     fail("{}: {}", row.where, error.what());
   }

@@ -98,7 +98,15 @@ bool is_content(std::string_view key) {
 
 bool holds_json(std::string_view key) {
   return key == "messages" || key == "input_ids" || key == "attention_mask" || key == "tools" ||
-         key == "chat_template_kwargs";
+         key == "chat_template_kwargs" || key == "labels";
+}
+
+bool has_padding(std::string_view header, char separator) {
+  const std::vector<std::string_view> parts = split(header, '"');
+  for (size_t unquoted = 0; unquoted < parts.size(); unquoted += 2) {
+    if (parts[unquoted].find(std::string{separator, ' '}) != std::string_view::npos) return true;
+  }
+  return false;
 }
 
 // The separator that sets a content column's title apart.
@@ -109,12 +117,19 @@ Dialect find_dialect(std::string_view start, char usual) {
     for (const char separator : {usual, ',', ';', '\t', '|'}) {
       const std::vector<std::string_view> parts = split(titles, separator);
       if (parts.size() > 1 && std::ranges::any_of(parts, is_content, column_key)) {
-        return {separator, line.find(std::string{separator, ' '}) != std::string_view::npos};
+        return {separator, has_padding(line, separator)};
       }
     }
     if (is_content(column_key(titles))) break;
   }
   return {usual};
+}
+
+// A column of that name more often holds a text's class. `before` has the keys that sort before it.
+bool labels_tokens(std::string_view cell, const Json::Object& before) {
+  return trim(cell).starts_with('[') && std::ranges::any_of(before, [](const auto& member) {
+           return member.first == "input_ids";
+         });
 }
 
 class CsvRows final : public RowReader {
@@ -143,6 +158,7 @@ class CsvRows final : public RowReader {
     for (const auto& [key, column] : columns_) {
       std::string& cell = record.cells[column];
       if (cell.empty()) continue;  // CSV's way to write null.
+      if (key == "labels" && !labels_tokens(cell, members)) continue;
       members.emplace_back(key, holds_json(key)
                                     ? Json::parse(cell, fmt::format("{}: '{}'", record.where, key))
                                     : Json(std::move(cell)));
@@ -155,7 +171,7 @@ class CsvRows final : public RowReader {
     for (size_t column = 0; column < width_; ++column) {
       const std::string key = column_key(header.cells[column]);
       if (!is_content(key) && !holds_json(key) && key != "completion") continue;
-      if (!columns_.emplace(key, column).second) {
+      if (!columns_.emplace(key, column).second && key != "labels") {
         fail("{} has two columns named '{}'; rename or remove one", header.where, key);
       }
     }

@@ -12,6 +12,16 @@
 namespace shardfit::text {
 namespace {
 
+// For a key that goes with a content key. A misspelled content key is an error, but passing over
+// a "Completion" would change the tokens in silence.
+JsonField in_any_case(const JsonField& row, std::string_view key) {
+  if (row[key].given()) return row[key];
+  for (const auto& [name, value] : *row.json().get_if<Json::Object>()) {
+    if (!value.is_null() && ascii_lower(name) == key) return row[name];
+  }
+  return row[key];
+}
+
 // A JsonField for each item would take many times the memory of a long row.
 Row::Ids parse_ids(const JsonField& field) {
   const auto* items = field.json().get_if<Json::Array>();
@@ -47,13 +57,13 @@ Json without_padding(const JsonField& list, const JsonField& mask) {
 }
 
 Row parse_ids_row(const JsonField& row, const std::string& where) {
-  const JsonField mask = row["attention_mask"];
+  const JsonField mask = in_any_case(row, "attention_mask");
   Row::Ids ids = parse_ids(row["input_ids"]);
   if (mask.given()) {
     const Json kept = without_padding(row["input_ids"], mask);
     ids = parse_ids(JsonField(kept, where));
   }
-  return {std::move(ids), where, without_padding(row["labels"], mask)};
+  return {std::move(ids), where, without_padding(in_any_case(row, "labels"), mask)};
 }
 
 // Clients also put these beside the text, where a template would pass over them.
@@ -102,13 +112,13 @@ Conversation parse_conversation(const JsonField& row) {
   if (messages.empty()) row["messages"].reject("is empty; it needs at least one message");
   Conversation conversation{.messages = std::move(messages)};
 
-  if (const JsonField tools = row["tools"]; tools.given()) {
+  if (const JsonField tools = in_any_case(row, "tools"); tools.given()) {
     for (const JsonField& tool : tools.items()) {
       if (!tool.is<Json::Object>()) tool.reject("must be an object, the tool's JSON schema");
     }
     conversation.tools = tools.json();
   }
-  if (const JsonField variables = row["chat_template_kwargs"]; variables.given()) {
+  if (const JsonField variables = in_any_case(row, "chat_template_kwargs"); variables.given()) {
     for (const auto& [name, value] : variables.members()) {
       if (name == "messages" || name == "tools" || name == "add_generation_prompt") {
         value.reject("is set by the row and the command; remove it");
@@ -170,7 +180,8 @@ Row parse_row(const Json& object, std::string where) {
   if (key == "messages") return {parse_conversation(row), std::move(where)};
   if (key == "input_ids") return parse_ids_row(row, where);
   Row::Prompt prompt{.prompt = row[key].string()};
-  if (row["completion"].given()) prompt.completion = row["completion"].string();
+  if (const JsonField completion = in_any_case(row, "completion"); completion.given())
+    prompt.completion = completion.string();
   return {std::move(prompt), std::move(where)};
 }
 

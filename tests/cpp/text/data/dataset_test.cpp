@@ -80,6 +80,33 @@ TEST_F(DatasetTest, CsvHoldsEveryKindOfRow) {
   EXPECT_THAT(read("a.csv", "text\na;text\n"), ElementsAre("<s>a;text"));
 }
 
+TEST_F(DatasetTest, ASpaceWithinAQuotedTitleIsNoPadding) {
+  EXPECT_THAT(read("a.csv", "\"name, full\",text\nx, a \n"), ElementsAre("<s> a "));
+}
+
+TEST_F(DatasetTest, CsvHasLabelsForTokensAndIgnoresThoseOfAClass) {
+  const auto path = folder.write("a.csv",
+                                 "Labels,input_ids,text\n"
+                                 "\"[-100, 98]\",\"[97, 98]\",\n"
+                                 "1,\"[97, 98]\",\n"
+                                 "['spam'],,a\n");
+  const auto reader = text::open_dataset(path, codec, 8, reporter, text::RowUse::train);
+  EXPECT_THAT(reader->next()->answers, ElementsAre(false, true));
+  EXPECT_THAT(reader->next()->answers, IsEmpty());
+  EXPECT_EQ(spell(reader->next()->ids), "<s>a");
+}
+
+TEST_F(DatasetTest, TurnsPastTheCutAreNotRenderedOneByOne) {
+  folder.write("chat_template.jinja",
+               "{% if 4 < messages | length < 8 %}{{ raise_exception('past the cut') }}{% endif %}"
+               "{% for m in messages %}{{ m.content }}{% endfor %}");
+  const std::vector<std::string> turns(
+      4, R"({"role": "user", "content": "q"}, {"role": "assistant", "content": "a"})");
+  const auto path = folder.write("a.jsonl", R"({"messages": [)" + join(turns, ", ") + "]}");
+  const auto reader = text::open_dataset(path, codec, 3, reporter, text::RowUse::train);
+  EXPECT_THAT(reader->next()->answers, ElementsAre(false, true, false));
+}
+
 TEST_F(DatasetTest, PlainTextIsCutIntoWholeWindowsWithoutSpecialTokens) {
   EXPECT_THAT(read("a.txt", "abcdefgh", 3), ElementsAre("abc", "def"));
   EXPECT_THAT(read("a.txt", "abcdef", 3), ElementsAre("abc", "def"));

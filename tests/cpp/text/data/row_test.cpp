@@ -45,6 +45,26 @@ TEST(Row, TakesOneContentKeyAndIgnoresNullsAndOtherKeys) {
   EXPECT_THAT(parse<Row::Ids>(R"({"input_ids": []})"), IsEmpty());
 }
 
+TEST(Row, FindsTheKeysThatGoWithItsContentInAnyLetterCase) {
+  EXPECT_EQ(parse<Row::Prompt>(R"({"prompt": "a", "Completion": "b"})").completion, "b");
+  EXPECT_EQ(
+      parse<Row::Prompt>(R"({"prompt": "a", "COMPLETION": "c", "completion": "b"})").completion,
+      "b");
+  EXPECT_EQ(parse<Row::Text>(R"({"text": "a", "Completion": "b"})").text, "a");
+
+  const Row row = text::parse_row(
+      Json::parse(R"({"input_ids": [2, 5], "Labels": [2, -100], "Attention_Mask": [0, 1]})",
+                  "test"),
+      "test");
+  EXPECT_THAT(std::get<Row::Ids>(row.content), ElementsAre(5));
+  EXPECT_EQ(row.labels.dump(), "[-100]");
+
+  const auto conversation = parse<Conversation>(R"({"messages": [{"role": "user", "content": "a"}],
+    "Tools": [{"name": "f"}], "Chat_Template_Kwargs": {"x": 1}})");
+  EXPECT_EQ(conversation.tools.dump(), R"([{"name":"f"}])");
+  EXPECT_EQ(Json(conversation.variables).dump(), R"({"x":1})");
+}
+
 TEST(Row, JoinsTextPartsAndDropsNullsFromMessages) {
   const auto conversation = parse<Conversation>(R"({
     "messages": [
