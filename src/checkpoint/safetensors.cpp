@@ -29,6 +29,7 @@ dom::object parse_object(dom::parser& parser, std::string_view json, std::string
     fail("{} is nested deeper than the limit of {} levels", where, limits::kJsonDepth);
   }
   if (error != simdjson::SUCCESS) {
+    if (!is_utf8(json)) error = simdjson::UTF8_ERROR;  // UTF-16 trips other checks first.
     fail("{} is not a valid JSON object ({}); download or save it again", where,
          simdjson::error_message(error));
   }

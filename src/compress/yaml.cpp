@@ -23,6 +23,20 @@ void check_node_count(int64_t nodes, const std::string& where) {
   fail("{} has more than the limit of {} nodes once its aliases are expanded", where, kMostNodes);
 }
 
+// yaml-cpp takes 500 bytes and microseconds a node, and cannot be stopped within brackets.
+int64_t nodes_by_punctuation(std::string_view text) {
+  int64_t in_flow = 0;
+  int64_t in_blocks = 0;
+  char previous = '\0';
+  for (const char c : text) {
+    if (c == ',' || c == '[' || c == '{') ++in_flow;
+    if ((c == ' ' || c == '\n') && (previous == '-' || previous == ':' || previous == '?'))
+      ++in_blocks;
+    previous = c;
+  }
+  return std::max(in_flow, in_blocks);
+}
+
 Json plain_scalar(const std::string& text) {
   const std::string lower = ascii_lower(text);
   if (lower == "true" || lower == "false") return lower == "true";
@@ -80,17 +94,13 @@ class Expander {
   uint64_t bytes_ = 0;
 };
 
-/// A pass that builds nothing, as yaml-cpp's tree takes 500 bytes a node. It also stops at a stray
-/// comma, where yaml-cpp finds empty documents without end, all in one place.
-class DryRun final : public YAML::EventHandler {
+/// At a stray comma yaml-cpp finds empty documents without end, all in one place.
+class ProgressCheck final : public YAML::EventHandler {
  public:
-  static void run(const std::string& text, const std::string& where) {
-    // yaml-cpp holds all that is within brackets before it reports any of it.
-    const auto starts_node = [](char c) { return c == ',' || c == '[' || c == '{'; };
-    check_node_count(std::ranges::count_if(text, starts_node), where);
+  static void run(const std::string& text) {
     std::istringstream stream(text);
     YAML::Parser parser(stream);
-    for (DryRun pass(where); parser.HandleNextDocument(pass);) {
+    for (ProgressCheck check; parser.HandleNextDocument(check);) {
     }
   }
 
@@ -98,44 +108,22 @@ class DryRun final : public YAML::EventHandler {
   using Mark = const YAML::Mark&;
   using Text = const std::string&;
   using Style = YAML::EmitterStyle::value;
-  enum class Next { item, key, value };
-
-  explicit DryRun(const std::string& where) : where_(where) {}
-
-  void count() {
-    Next& next = open_.back();
-    if (next != Next::key) check_node_count(++nodes_, where_);
-    if (next != Next::item) next = next == Next::key ? Next::value : Next::key;
-  }
-  void open(Next first) {
-    count();
-    open_.push_back(first);
-  }
 
   void OnDocumentStart(Mark mark) override {
     if (std::exchange(start_, mark.pos) == mark.pos)
       throw YAML::ParserException(mark, "no value can start with this character");
   }
   void OnDocumentEnd() override {}
-  void OnNull(Mark /*mark*/, YAML::anchor_t /*anchor*/) override { count(); }
-  void OnAlias(Mark /*mark*/, YAML::anchor_t /*anchor*/) override { count(); }
-  void OnScalar(Mark /*mark*/, Text /*tag*/, YAML::anchor_t /*anchor*/, Text /*value*/) override {
-    count();
-  }
+  void OnNull(Mark /*mark*/, YAML::anchor_t /*anchor*/) override {}
+  void OnAlias(Mark /*mark*/, YAML::anchor_t /*anchor*/) override {}
+  void OnScalar(Mark /*mark*/, Text /*tag*/, YAML::anchor_t /*anchor*/, Text /*value*/) override {}
   void OnSequenceStart(Mark /*mark*/, Text /*tag*/, YAML::anchor_t /*anchor*/,
-                       Style /*style*/) override {
-    open(Next::item);
-  }
-  void OnSequenceEnd() override { open_.pop_back(); }
+                       Style /*style*/) override {}
+  void OnSequenceEnd() override {}
   void OnMapStart(Mark /*mark*/, Text /*tag*/, YAML::anchor_t /*anchor*/,
-                  Style /*style*/) override {
-    open(Next::key);
-  }
-  void OnMapEnd() override { open_.pop_back(); }
+                  Style /*style*/) override {}
+  void OnMapEnd() override {}
 
-  const std::string& where_;
-  std::vector<Next> open_{Next::item};
-  int64_t nodes_ = 0;
   int start_ = -1;
 };
 
@@ -154,8 +142,9 @@ std::string reason_for(const YAML::Exception& error, std::string_view text) {
 Json parse_yaml(std::string_view text, const std::string& where) {
   if (!is_utf8(text)) fail("{} is not UTF-8; save it in that encoding", where);
   const std::string lines = with_line_feeds(without_byte_order_mark(text));
+  check_node_count(nodes_by_punctuation(lines), where);
   try {
-    DryRun::run(lines, where);
+    ProgressCheck::run(lines);
     std::vector<YAML::Node> documents = YAML::LoadAll(lines);
     while (documents.size() > 1 && documents.back().IsNull()) documents.pop_back();
     if (documents.size() > 1)

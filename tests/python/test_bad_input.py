@@ -133,6 +133,14 @@ def test_an_index_of_too_many_tensors_is_refused(own_llama):
     assert "limit of 2000000 tensors" in run("plan", own_llama, status=2).stderr
 
 
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors.index.json"])
+def test_a_file_saved_as_utf_16_is_told_so(name, own_llama):
+    (own_llama / name).write_text('{"a": "b"}', encoding="utf-16")
+    job = ("tokenize", "--prompt", "a") if name == "tokenizer.json" else ("plan",)
+    said = run(*job, own_llama, status=2).stderr
+    assert name in said and "UTF-8" in said
+
+
 def test_a_sound_index_is_not_blamed_for_a_lack_of_memory(own_llama):
     index = json.dumps({"weight_map": {"a": "a.safetensors"}})
     (own_llama / "model.safetensors.index.json").write_text(index + " " * (64 << 20))

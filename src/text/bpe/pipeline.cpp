@@ -104,6 +104,7 @@ class TokenizerFile {
   void checked(simdjson::error_code error) const {
     if (error == simdjson::SUCCESS) return;
     if (error == simdjson::MEMALLOC) throw std::bad_alloc();
+    if (!is_utf8(json_)) fail("{} is not UTF-8; save it in that encoding", where_);
     if (error == simdjson::INCORRECT_TYPE || error == simdjson::NO_SUCH_FIELD) {
       fail("{}: {}", where_, rule_);
     }

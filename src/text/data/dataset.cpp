@@ -113,6 +113,7 @@ std::unique_ptr<SampleReader> open_dataset(const std::filesystem::path& path, Co
                                            RowUse use) {
   if (max_length < 1) fail("the length of a sample must be at least 1 token, not {}", max_length);
   TextFile file(path);
+  check_not_lfs_pointer(file.peek(), file.name());
   const Format format = find_format(path, file, reporter);
   if (format == Format::plain) {
     return std::make_unique<TextWindows>(std::move(file), codec.tokenizer(), max_length);

@@ -34,7 +34,7 @@ TEST(Yaml, NestsAsDeepAsJson) {
 
 // Reading to the end would find the quote that is never closed.
 TEST(Yaml, StopsReadingAtTheLimitOnNodes) {
-  for (const auto& [start, item] : {std::pair{"[", "x,"}, {"", "-\n"}}) {
+  for (const auto& [start, item] : {std::pair{"[", "x,"}, {"", "- x\n"}, {"", "x:\n"}}) {
     std::string text = start;
     for (int i = 0; i < 1'000'100; ++i) text += item;
     EXPECT_THAT(yaml_refusal(text + "- \"\\"), HasSubstr("limit of 1000000 nodes"));

@@ -133,6 +133,7 @@ TEST_F(DatasetTest, AnErrorNamesTheLineAndTheCause) {
       {"a.csv", "", "a.csv has no rows"},
       {"a.csv", "text\n", "a.csv has no rows"},
       {"a.txt", "", "a.txt has no text"},
+      {"a.txt", "version https://git-lfs.github.com/spec/v1\n", "a.txt is a Git LFS pointer"},
       {"a.json", "{\n \"text\": \"a\"\n}", "line 1 is not a row: JSON Lines has one whole object"},
       {"a.json", "[{\"text\": \"a\"},\n{\"text\": 1}]", "line 2 (row 2): 'text' must be a string"},
       {"a.json", "[{\"text\": \"a\"}\n{\"text\": \"b\"}]", "line 2: the JSON array needs ','"},
