@@ -131,10 +131,12 @@ std::string reason_for(const YAML::Exception& error, std::string_view text) {
   // It says "bad file" at its own limit on nesting.
   if (error.msg == "bad file")
     return fmt::format("it is nested deeper than {}", limits::kJsonDepth);
-  // Text copied from a web page has them, and no editor shows them.
-  const bool has_hard_spaces = text.find("\u00A0") != std::string_view::npos;
-  return printable(error.msg) +
-         (has_hard_spaces ? "; replace the file's no-break spaces (U+00A0) with plain ones" : "");
+  // Editors show neither of these, and yaml-cpp names neither.
+  std::string reason = printable(error.msg);
+  if (text.find("\u00A0") != std::string_view::npos)
+    reason += "; replace the file's no-break spaces (U+00A0) with plain ones";
+  if (text.find("\n\t") != std::string_view::npos) reason += "; indent with spaces, not tabs";
+  return reason;
 }
 
 }  // namespace
@@ -151,7 +153,7 @@ Json parse_yaml(std::string_view text, const std::string& where) {
       fail("{} holds {} YAML documents, and must hold one", where, documents.size());
     return documents.empty() ? Json() : Expander(where).convert(documents.front(), 0);
   } catch (const YAML::Exception& error) {
-    fail("{}, line {}: {}", where, error.mark.line + 1, reason_for(error, text));
+    fail("{}, line {}: {}", where, error.mark.line + 1, reason_for(error, lines));
   }
 }
 

@@ -23,6 +23,7 @@ TEST(Yaml, TakesEveryLineEndAndAByteOrderMark) {
 
 TEST(Yaml, NamesTheSpacesThatBreakIt) {
   EXPECT_THAT(yaml_refusal("a:\u00A01\nb: 2\n"), HasSubstr("no-break spaces"));
+  EXPECT_THAT(yaml_refusal("a:\n\tb: 1\n\tc: [\n"), HasSubstr("not tabs"));
 }
 
 TEST(Yaml, NestsAsDeepAsJson) {
