@@ -45,3 +45,19 @@ HWY_INLINE void pin(V& sum) {
   asm volatile("" : "+v"(sum.raw));
 #endif
 }
+
+/// `sum += more`, in the register that the sum has. Around its own addition GCC converts between
+/// types of vectors, and copies and spills sums that live through a loop.
+template <class V>
+HWY_INLINE void add_in_place(V& sum, V more) {
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+  if constexpr (sizeof(hn::TFromV<V>) == 2) {
+    asm volatile("vpaddw %1, %0, %0" : "+v"(sum.raw) : "v"(more.raw));
+  } else {
+    asm volatile("vpaddd %1, %0, %0" : "+v"(sum.raw) : "v"(more.raw));
+  }
+#else
+  sum = hn::Add(sum, more);
+  pin(sum);
+#endif
+}

@@ -1,8 +1,8 @@
 // Products of a few tokens in integers, straight from the stored rows.
 //
 // A 32-bit lane sums the products of a few neighbouring columns, all of one group, and is scaled as
-// a float. Past the end of a row the input is zero, so the last vector needs no care; past the last
-// row, it reads less than the line of scales that follows the codes.
+// a float. Past the end of a row the input is zero, so the last vectors need no care; past the last
+// row, they read less than the line of scales that follows the codes.
 
 /// Gives each lane the scale of its group, where a vector of codes spans `Columns`.
 template <int64_t Columns>
@@ -30,54 +30,72 @@ class LaneScales {
   hn::Vec<Ints> groups_;
 };
 
-/// `ShortGroups` says that a vector of codes spans several groups.
-template <Encoding E, bool ShortGroups, int Tokens, int Streams>
+/// The sums of the products of one vector of codes, with a token's input at `in`.
+template <int Bits>
+HWY_INLINE hn::Vec<Ints> lane_sums(hn::Vec<Ints> evens, hn::Vec<Ints> odds, const std::byte* in) {
+  const hn::Vec<Ints> even_in = load_ints(in);
+  const hn::Vec<Ints> odd_in = load_ints(in + kVectorBytes);
+  if constexpr (Bits == 8) {
+    return hn::Add(short_products(evens, even_in), short_products(odds, odd_in));
+  } else {
+    const auto shorts = hn::Add(byte_products(evens, even_in), byte_products(odds, odd_in));
+    return short_products(hn::BitCast(Ints(), shorts), load_ints(in + Lanes<4>::kMultipliers));
+  }
+}
+
+/// How many vectors of codes one scale serves.
+enum class Reach { part_of_one, one, two };
+
+template <Encoding E, Reach R, int Tokens, int Streams>
 HWY_INLINE void dot_tile(const Product& product, const Planes& planes, const RoundedInput& input,
                          int64_t token, const int64_t* columns,
                          const RowScales (&scales)[Streams]) {
   using Layout = Lanes<bits_of(E)>;
+  constexpr int kVectors = R == Reach::two ? 2 : 1;
+  static_assert(kVectors * 8 * 24 * kLargestByte * kLargestShort < 0x1p31);
   const Floats d;
   const int shift = input.group_shift;
   RegisterTile<Tokens, Streams> tile;
   tile.clear();
   const uint8_t* rows[Streams];
+  const float* row_scales[Streams];
   SHARDFIT_UNROLLED
-  for (int s = 0; s < Streams; ++s) rows[s] = planes.codes + columns[s] * planes.row_bytes;
+  for (int s = 0; s < Streams; ++s) {
+    rows[s] = planes.codes + columns[s] * planes.row_bytes;
+    row_scales[s] = scales[s].scales();
+  }
 
-  const LaneScales<Layout::kColumns> lane_scales(ShortGroups ? shift : 31);
+  const LaneScales<Layout::kColumns> lane_scales(R == Reach::part_of_one ? shift : 31);
   const std::byte* in = input.row(token);
-  for (int64_t k = 0, at = 0; k < product.depth;
-       k += Layout::kColumns, at += kVectorBytes, in += Layout::kBytes) {
-    constexpr int kParts = Layout::kBytes / kVectorBytes;
-    hn::Vec<Ints> inputs[Tokens][kParts];
-    SHARDFIT_UNROLLED
-    for (int i = 0; i < Tokens * kParts; ++i) {
-      inputs[i / kParts][i % kParts] =
-          load_ints(in + i / kParts * input.layout.bytes + i % kParts * kVectorBytes);
-      if constexpr (Tokens == 1) pin(inputs[0][i]);
-    }
+  const int64_t row_bytes = planes.row_bytes;
+  const int64_t stride = input.layout.bytes;
+  for (int64_t at = 0; at < row_bytes;
+       at += kVectors * kVectorBytes, in += kVectors * Layout::kBytes) {
+    const int64_t group = at * (8 / bits_of(E)) >> shift;
     SHARDFIT_UNROLLED
     for (int s = 0; s < Streams; ++s) {
       prefetch(rows[s], at + kReadAhead);
-      hn::Vec<Ints> codes = load_ints(rows[s] + at);
-      pin(codes);
-      hn::Vec<Ints> evens;
-      hn::Vec<Ints> odds;
-      part_codes<E>(codes, evens, odds);
-      const float* first = scales[s].scales() + (k >> shift);
-      const Vector scale = ShortGroups ? lane_scales.from(first) : hn::Set(d, *first);
+      hn::Vec<Ints> sums[Tokens];
+      SHARDFIT_UNROLLED
+      for (int v = 0; v < kVectors; ++v) {
+        hn::Vec<Ints> codes = load_ints(rows[s] + at + v * kVectorBytes);
+        pin(codes);
+        hn::Vec<Ints> evens;
+        hn::Vec<Ints> odds;
+        part_codes<E>(codes, evens, odds);
+        SHARDFIT_UNROLLED
+        for (int t = 0; t < Tokens; ++t) {
+          const auto some =
+              lane_sums<bits_of(E)>(evens, odds, in + t * stride + v * Layout::kBytes);
+          sums[t] = v == 0 ? some : hn::Add(sums[t], some);
+        }
+      }
+      const float* first = row_scales[s] + group;
+      const Vector scale = R == Reach::part_of_one ? lane_scales.from(first) : hn::Set(d, *first);
       SHARDFIT_UNROLLED
       for (int t = 0; t < Tokens; ++t) {
-        hn::Vec<Ints> sums;
-        if constexpr (bits_of(E) == 4) {
-          const auto shorts =
-              hn::Add(byte_products(evens, inputs[t][0]), byte_products(odds, inputs[t][1]));
-          sums = short_products(hn::BitCast(Ints(), shorts), inputs[t][2]);
-        } else {
-          sums = hn::Add(short_products(evens, inputs[t][0]), short_products(odds, inputs[t][1]));
-        }
         Vector& total = tile.sums[t * Streams + s];
-        total = hn::MulAdd(hn::ConvertTo(d, sums), scale, total);
+        total = hn::MulAdd(hn::ConvertTo(d, sums[t]), scale, total);
       }
     }
   }
@@ -100,7 +118,7 @@ HWY_INLINE void dot_tile(const Product& product, const Planes& planes, const Rou
   }
 }
 
-template <Encoding E, bool ShortGroups, int Streams, int MostTokens>
+template <Encoding E, Reach R, int Streams, int MostTokens>
 HWY_NOINLINE void dot_columns(const Product product, const Planes& planes, const RoundedInput input,
                               Range columns) {
   RowScales scales[Streams];
@@ -109,7 +127,7 @@ HWY_NOINLINE void dot_columns(const Product product, const Planes& planes, const
     for (int s = 0; s < Streams; ++s) scales[s].move_to(planes, column[s]);
     for (int64_t token = 0; token < product.tokens; token += MostTokens) {
       with_constant<MostTokens>(product.tokens - token, [&](auto tokens) HWY_ATTR {
-        dot_tile<E, ShortGroups, tokens()>(product, planes, input, token, column, scales);
+        dot_tile<E, R, tokens()>(product, planes, input, token, column, scales);
       });
     }
   });
@@ -118,11 +136,19 @@ HWY_NOINLINE void dot_columns(const Product product, const Planes& planes, const
 template <Encoding E>
 void multiply_directly(const Product& product, const Planes& planes, const RoundedInput& input,
                        Range columns) {
-  const auto multiply = [&](auto short_groups) HWY_ATTR {
-    product.tokens == 1
-        ? dot_columns<E, short_groups(), kStreams, 1>(product, planes, input, columns)
-        : dot_columns<E, short_groups(), 2, 4>(product, planes, input, columns);
+  // The input of 8-bit weights is larger, so more rows share each load of it.
+  constexpr int kRows = bits_of(E) == 8 ? 3 : 2;
+  constexpr int kTokens = bits_of(E) == 8 ? 3 : 4;
+  const auto multiply = [&](auto reach) HWY_ATTR {
+    product.tokens == 1 ? dot_columns<E, reach(), kStreams, 1>(product, planes, input, columns)
+                        : dot_columns<E, reach(), kRows, kTokens>(product, planes, input, columns);
   };
-  Lanes<bits_of(E)>::kColumns >> input.group_shift > 1 ? multiply(std::true_type())
-                                                       : multiply(std::false_type());
+  const int64_t group = int64_t{1} << input.group_shift;
+  constexpr int64_t kColumns = Lanes<bits_of(E)>::kColumns;
+  // Reading may pass a row's end by less than a cache line.
+  if constexpr (2 * kVectorBytes <= kCacheLine && E != Encoding::e2m1) {
+    if (group > kColumns) return multiply(std::integral_constant<Reach, Reach::two>());
+  }
+  group < kColumns ? multiply(std::integral_constant<Reach, Reach::part_of_one>())
+                   : multiply(std::integral_constant<Reach, Reach::one>());
 }

@@ -84,6 +84,25 @@ HWY_INLINE hn::Vec<Ints> broadcast_word(const std::byte* from) {
   return hn::Set(Ints(), word);
 }
 
+/// The same place in the rows of a tile's tokens. Its parts are hidden from the compiler, which
+/// would work out every offset ahead of the loop, and then reload each from the stack.
+class TokenRows {
+ public:
+  HWY_INLINE TokenRows(const std::byte* first, int64_t stride)
+      : first_(first), fourth_(first + 3 * stride), stride_(stride) {
+    asm("" : "+r"(first_), "+r"(fourth_), "+r"(stride_));
+  }
+
+  HWY_INLINE const std::byte* operator[](int token) const {
+    return token < 3 ? first_ + token * stride_ : fourth_ + (token - 3) * stride_;
+  }
+
+ private:
+  const std::byte* first_;
+  const std::byte* fourth_;
+  int64_t stride_;
+};
+
 /// Integer sums in registers: of 16 bits for 4-bit weights, else of 32.
 template <int Bits, int Tokens>
 struct IntegerTile {
@@ -92,9 +111,17 @@ struct IntegerTile {
   // Written out, because GCC compiles an implicit one without the instruction set.
   HWY_INLINE IntegerTile() {}
 
+  HWY_INLINE void clear() {
+    SHARDFIT_UNROLLED
+    for (int i = 0; i < Tokens * kTileVectors; ++i) {
+      sums[i / kTileVectors][i % kTileVectors] = hn::Zero(Sums());
+    }
+  }
+
   /// Adds the products of `Words` words of each weight row, or starts with them.
   template <int Words, bool Start>
   HWY_INLINE void add(const std::byte* in, int64_t in_stride, const float* lines) {
+    const TokenRows rows(in, in_stride);
     SHARDFIT_UNROLLED
     for (int line = 0; line < 2 * Words; ++line) {
       hn::Vec<Ints> numbers[kTileVectors];
@@ -104,8 +131,7 @@ struct IntegerTile {
       }
       SHARDFIT_UNROLLED
       for (int t = 0; t < Tokens; ++t) {
-        const auto word =
-            broadcast_word(in + t * in_stride + line % 2 * kVectorBytes + line / 2 * 4);
+        const auto word = broadcast_word(rows[t] + line % 2 * kVectorBytes + line / 2 * 4);
         SHARDFIT_UNROLLED
         for (int v = 0; v < kTileVectors; ++v) {
           hn::Vec<Sums> products;
@@ -114,8 +140,11 @@ struct IntegerTile {
           } else {
             products = short_products(numbers[v], word);
           }
-          sums[t][v] = Start && line == 0 ? products : hn::Add(sums[t][v], products);
-          pin(sums[t][v]);
+          if (Start && line == 0) {
+            sums[t][v] = products;
+          } else {
+            add_in_place(sums[t][v], products);
+          }
         }
       }
     }
@@ -162,6 +191,8 @@ HWY_NOINLINE void multiply_tile(const RoundedInput& input, int64_t token, const 
     zeros.add_outer(input.sums(token) + g, stride / 4, tile + layout.zeros(g));
   }
   zeros.store(totals, kTileColumns);
+  // They must stay in memory, or they take the registers of the sums.
+  asm volatile("" : : "r"(totals) : "memory");
 
   const std::byte* in = input.row(token);
   const float* lines = tile + layout.numbers(0);
@@ -169,14 +200,12 @@ HWY_NOINLINE void multiply_tile(const RoundedInput& input, int64_t token, const 
   for (int64_t k = layout.depth.begin; k < layout.depth.end;) {
     const int64_t first = k;
     IntegerTile<Bits, Tokens> sums;
-    sums.template add<Words, true>(in + Lanes<Bits>::at(k), stride, lines);
-    k += kStep, lines += 2 * Words * kTileColumns;
-    if constexpr (Bits == 8) {
-      for (; k < std::min(first + length, layout.depth.end); k += kStep) {
-        sums.template add<Words, false>(in + Lanes<Bits>::at(k), stride, lines);
-        lines += 2 * Words * kTileColumns;
-      }
-    }
+    if constexpr (Bits == 8) sums.clear();
+    const int64_t end = Bits == 8 ? std::min(first + length, layout.depth.end) : k + kStep;
+    do {
+      sums.template add<Words, Bits == 4>(in + Lanes<Bits>::at(k), stride, lines);
+      k += kStep, lines += 2 * Words * kTileColumns;
+    } while (k < end);
     sums.scale_into(in + Lanes<Bits>::at(first), stride, tile + layout.scales(first >> shift),
                     totals);
   }

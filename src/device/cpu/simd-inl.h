@@ -23,6 +23,7 @@ HWY_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   __builtin_prefetch(
       reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes_ahead));
+  asm volatile("");  // Or GCC deletes a loop or a function that only prefetches.
 }
 
 HWY_INLINE void prefetch(const void* address, Range bytes) {
@@ -194,6 +195,10 @@ struct RegisterTile {
     hn::Vec<D> row[Vectors];
     SHARDFIT_UNROLLED
     for (int v = 0; v < Vectors; ++v) row[v] = widen(D(), right + v * kStep);
+    add_row(left, left_stride, row);
+  }
+  HWY_INLINE void add_row(const float* left, int64_t left_stride,
+                          const hn::Vec<D> (&row)[Vectors]) {
     SHARDFIT_UNROLLED
     for (int r = 0; r < Rows; ++r) {
       const auto factor = hn::Set(D(), left[r * left_stride]);

@@ -1,0 +1,336 @@
+// Paged attention of a few queries, with an online softmax.
+//
+// The query heads that share a KV head, and neighbouring tokens of one sequence, form one small
+// matrix, so keys and values are read once for up to six queries.
+
+constexpr int kPageVectors = kPageTokens / kLanes;
+constexpr int64_t kSpanPages = 16;
+/// The keys whose scores are held at once.
+constexpr int64_t kSpan = kSpanPages * kPageTokens;
+
+struct QueryTile {
+  int64_t kv_head = 0;
+  int64_t first_token = 0;
+  Range queries;  ///< Counted from that token: token * group + head within the group.
+};
+
+/// A tile's attention over some of its keys, before the division. See `partial_floats`.
+struct Partial {
+  Partial(float* memory, int64_t head_dim)
+      : sums(memory), peaks(memory + kQueryTile * head_dim), totals(peaks + kQueryTile) {}
+
+  float* sums;
+  float* peaks;
+  float* totals;
+};
+
+/// Sums over `kPageTokens` neighbouring numbers of the cache.
+template <int Rows, typename Stored>
+struct PageTile : RegisterTile<Rows, kPageVectors> {
+  HWY_INLINE PageTile() {}
+};
+
+#if HWY_TARGET == HWY_AVX2
+/// Interleaving with zeros widens in half the instructions. It works within 128 bits, so the middle
+/// quarters of each row change places while they are in registers.
+template <int Rows>
+struct PageTile<Rows, Bf16> : RegisterTile<Rows, 2> {
+  HWY_INLINE PageTile() {}
+
+  HWY_INLINE void load(const float* from, int64_t stride) {
+    RegisterTile<Rows, 2>::load(from, stride);
+    swap_quarters();
+  }
+  HWY_INLINE void store(float* to, int64_t stride) {
+    swap_quarters();
+    RegisterTile<Rows, 2>::store(to, stride);
+  }
+  HWY_INLINE void add_outer(const float* left, int64_t left_stride, const Bf16* right) {
+    const hn::Repartition<uint16_t, Floats> d;
+    const auto bits = hn::LoadU(d, reinterpret_cast<const uint16_t*>(right));
+    this->add_row(left, left_stride,
+                  {hn::BitCast(Floats(), hn::InterleaveLower(d, hn::Zero(d), bits)),
+                   hn::BitCast(Floats(), hn::InterleaveUpper(d, hn::Zero(d), bits))});
+  }
+
+ private:
+  HWY_INLINE void swap_quarters() {
+    SHARDFIT_UNROLLED
+    for (int i = 0; i < 2 * Rows; i += 2) {
+      const Vector first = this->sums[i];
+      this->sums[i] = hn::ConcatLowerLower(Floats(), this->sums[i + 1], first);
+      this->sums[i + 1] = hn::ConcatUpperUpper(Floats(), this->sums[i + 1], first);
+    }
+  }
+};
+#endif
+
+class TileAttention {
+ public:
+  TileAttention(const op::Attention& attention, const HostCall& call, const QueryTile& tile)
+      : attention_(attention),
+        call_(call),
+        tile_(tile),
+        head_dim_(attention.layout.head_dim),
+        value_dim_(attention.layout.value_dim()),
+        group_(attention.queries.width / attention.keys.width) {}
+
+  /// Attends to one of `parts` shares of the keys that the tile can see.
+  HWY_NOINLINE void attend(int64_t part, int64_t parts, const Partial& partial) const {
+    const int64_t first = attention_.first_visible(position(0)) / kPageTokens * kPageTokens;
+    const int64_t end = position(tile_.queries.size() - 1) + 1;
+    const Range share = even_part(end - first, kPageTokens, part, parts);
+    const Range keys{first + share.begin, first + share.end};
+    with_constant<kQueryTile>(tile_.queries.size(), [&](auto rows) HWY_ATTR {
+      switch (attention_.layout.encoding) {
+        case KvEncoding::f32:
+          return attend_to<rows(), float>(keys, partial);
+        case KvEncoding::bf16:
+          return attend_to<rows(), Bf16>(keys, partial);
+        case KvEncoding::int8:
+          return attend_to<rows(), int8_t>(keys, partial);
+      }
+    });
+  }
+
+  /// Merges `parts` partial results that lie one after another, and writes the output.
+  void finish(float* partials, int64_t parts) const {
+    const auto part = [&](int64_t index) {
+      return Partial(partials + index * partial_floats(value_dim_), value_dim_);
+    };
+    for (int64_t row = 0; row < tile_.queries.size(); ++row) {
+      float peak = sink(row);
+      for (int64_t p = 0; p < parts; ++p) peak = std::max(peak, part(p).peaks[row]);
+      float total = attention_.sinks ? std::exp(sink(row) - peak) : 0;
+      for (int64_t p = 0; p < parts; ++p)
+        total += part(p).totals[row] * std::exp(part(p).peaks[row] - peak);
+
+      float* out = host_row(attention_.out, token(row)) + head(row) * value_dim_;
+      std::fill_n(out, value_dim_, 0.0F);
+      for (int64_t p = 0; p < parts; ++p) {
+        const float weight = std::exp(part(p).peaks[row] - peak) / total;
+        const float* sums = part(p).sums + row * value_dim_;
+        for_each_vector(value_dim_, [&](auto d, int64_t i) HWY_ATTR {
+          hn::StoreU(hn::MulAdd(hn::LoadU(d, sums + i), hn::Set(d, weight), hn::LoadU(d, out + i)),
+                     d, out + i);
+        });
+      }
+    }
+  }
+
+ private:
+  using Scores = float[kQueryTile][kSpan];
+
+  int64_t token(int64_t row) const {
+    return tile_.first_token + (tile_.queries.begin + row) / group_;
+  }
+  int64_t position(int64_t row) const { return call_.token(token(row)).position; }
+  int64_t head(int64_t row) const {
+    return tile_.kv_head * group_ + (tile_.queries.begin + row) % group_;
+  }
+  float sink(int64_t row) const {
+    return attention_.sinks ? host_value(*attention_.sinks, head(row))
+                            : -std::numeric_limits<float>::infinity();
+  }
+
+  template <int Rows, typename Stored>
+  HWY_NOINLINE void attend_to(Range keys, const Partial& partial) const {
+    HWY_ALIGN float queries[kQueryTile * kLargestKey];
+    HWY_ALIGN Scores scores;
+    const std::byte* pages[2 * kSpanPages];  // Of this span and the next.
+    const int64_t head_dim = head_dim_;
+    const bool is_latent = attention_.layout.latent > 0;
+    if (keys.empty()) return begin(queries, partial);
+    find_pages(keys, pages + kSpanPages);
+    begin(queries, partial);
+
+    for (int64_t start = keys.begin; start < keys.end; start += kSpan) {
+      const Range span{start, std::min(start + kSpan, keys.end)};
+      std::copy_n(pages + kSpanPages, kSpanPages, pages);
+      if (span.end < keys.end) find_pages({span.end, keys.end}, pages + kSpanPages);
+      for (int64_t page = 0; page * kPageTokens < span.size(); ++page) {
+        const auto* stored = reinterpret_cast<const Stored*>(pages[page]);
+        // Pages lie apart, so keys fetch their values, and values the keys of the next span.
+        const Stored* ahead = is_latent ? reinterpret_cast<const Stored*>(pages[page + 1])
+                                        : stored + head_dim * kPageTokens;
+        score<Rows>(queries, stored, ahead, &scores[0][page * kPageTokens]);
+      }
+      weigh(span, pages, scores, partial);
+
+      if (is_latent) {
+        add_latents<Rows, Stored>(span.size(), pages, scores, partial);
+        continue;
+      }
+      int64_t column = 0;
+      for (; column + kPageTokens <= head_dim; column += kPageTokens) {
+        add_values<Stored, PageTile<Rows, Stored>>(column, span.size(), pages, scores, partial);
+      }
+      for (; column < head_dim; ++column) {
+        add_values<Stored, RegisterTile<Rows, 1, OneFloat>>(column, span.size(), pages, scores,
+                                                            partial);
+      }
+    }
+  }
+
+  /// A span's worth of pages. Past the end of the keys, the last one repeats.
+  HWY_NOINLINE void find_pages(Range keys, const std::byte** pages) const {
+    const int64_t count = std::min(kSpanPages, ceil_div(keys.size(), kPageTokens));
+    for (int64_t page = 0; page < count; ++page) {
+      pages[page] = call_.cached_head(attention_, call_.token(tile_.first_token),
+                                      keys.begin + page * kPageTokens, tile_.kv_head);
+    }
+    std::fill(pages + count, pages + kSpanPages, pages[count - 1]);
+  }
+
+  template <int Rows, typename Stored>
+  HWY_NOINLINE void score(const float* queries, const Stored* keys, const Stored* ahead,
+                          float* scores) const {
+    const int64_t head_dim = head_dim_;
+    PageTile<Rows, Stored> tile;
+    tile.clear();
+#pragma GCC unroll 2
+    for (int64_t i = 0; i < head_dim; ++i) {
+      prefetch(ahead + i * kPageTokens, 0);
+      tile.add_outer(queries + i, kLargestKey, keys + i * kPageTokens);
+    }
+    tile.store(scores, kSpan);
+  }
+
+  HWY_NOINLINE void begin(float* queries, const Partial& partial) const {
+    for (int64_t row = 0; row < tile_.queries.size(); ++row) {
+      const float* query = host_row(attention_.queries, token(row)) + head(row) * head_dim_;
+      for_each_vector(head_dim_, [&](auto d, int64_t i) HWY_ATTR {
+        const auto scaled = hn::Mul(hn::LoadU(d, query + i), hn::Set(d, attention_.scale));
+        hn::StoreU(scaled, d, queries + row * kLargestKey + i);
+      });
+      std::fill_n(partial.sums + row * value_dim_, value_dim_, 0.0F);
+      // Finite, so that a span with no visible key has weights of zero and not NaN.
+      partial.peaks[row] = std::numeric_limits<float>::lowest();
+      partial.totals[row] = 0;
+    }
+  }
+
+  /// Multiplies a row by the scales that lie at `offset` in the pages, if they have any.
+  void rescale(float* row, int64_t keys, const std::byte* const* pages, uint64_t offset) const {
+    if (attention_.layout.encoding != KvEncoding::int8) return;
+    const Floats d;
+    for (int64_t key = 0; key < keys; key += kLanes) {
+      const auto* scales = reinterpret_cast<const float*>(pages[key / kPageTokens] + offset);
+      const Vector scale = hn::LoadU(d, scales + key % kPageTokens);
+      hn::Store(hn::Mul(hn::Load(d, row + key), scale), d, row + key);
+    }
+  }
+
+  /// Turns a span's scores into weights, and fades what earlier spans have added.
+  HWY_NOINLINE void weigh(Range span, const std::byte* const* pages, Scores& scores,
+                          const Partial& partial) const {
+    constexpr float kHidden = -std::numeric_limits<float>::infinity();
+    const Floats d;
+    const int64_t keys = round_up(span.size(), kPageTokens);
+    for (int64_t row = 0; row < tile_.queries.size(); ++row) {
+      float* weights = scores[row];
+      rescale(weights, keys, pages, attention_.layout.scales_offset());
+      for (int64_t key = 0; attention_.soft_cap != 0 && key < keys; key += kLanes) {
+        hn::Store(soft_capped(d, hn::Load(d, weights + key), attention_.soft_cap), d,
+                  weights + key);
+      }
+      // Overwritten and not offset: the end of a page may hold anything, NaN included.
+      const auto slot = [&](int64_t key) {
+        return weights + std::clamp<int64_t>(key - span.begin, 0, keys);
+      };
+      std::fill(weights, slot(attention_.first_visible(position(row))), kHidden);
+      std::fill(slot(position(row) + 1), weights + keys, kHidden);
+
+      Vector largest = hn::Set(d, partial.peaks[row]);
+      for (int64_t key = 0; key < keys; key += kLanes)
+        largest = hn::Max(largest, hn::Load(d, weights + key));
+      largest = hn::MaxOfLanes(d, largest);
+      Vector total = hn::Zero(d);
+      for (int64_t key = 0; key < keys; key += kLanes) {
+        const Vector weight = exponential(d, hn::Sub(hn::Load(d, weights + key), largest));
+        hn::Store(weight, d, weights + key);
+        total = hn::Add(total, weight);
+      }
+      rescale(weights, keys, pages, attention_.layout.value_scales_offset());
+
+      const float fade =
+          hn::GetLane(exponential(d, hn::Sub(hn::Set(d, partial.peaks[row]), largest)));
+      partial.peaks[row] = hn::GetLane(largest);
+      partial.totals[row] = partial.totals[row] * fade + sum_of(d, total);
+      float* sums = partial.sums + row * value_dim_;
+      for_each_vector(value_dim_, [&](auto part, int64_t i) HWY_ATTR {
+        hn::StoreU(hn::Mul(hn::LoadU(part, sums + i), hn::Set(part, fade)), part, sums + i);
+      });
+    }
+  }
+
+  template <typename Stored, class Tile>
+  HWY_NOINLINE void add_values(int64_t column, int64_t keys, const std::byte* const* pages,
+                               const Scores& weights, const Partial& partial) const {
+    const int64_t head_dim = head_dim_;
+    Tile tile;
+    tile.load(partial.sums + column, head_dim);
+    for (int64_t first = 0; first < keys; first += kPageTokens) {
+      const Stored* values = reinterpret_cast<const Stored*>(pages[first / kPageTokens]) +
+                             head_dim * kPageTokens + column;
+      const Stored* ahead =
+          reinterpret_cast<const Stored*>(pages[kSpanPages + first / kPageTokens]) +
+          column * kPageTokens;
+      const float* weight = &weights[0][first];
+      const auto add = [&](int64_t key) HWY_ATTR {
+        prefetch(ahead + key * kPageTokens, 0);
+        tile.add_outer(weight + key, kSpan, values + key * head_dim);
+      };
+      if (first + kPageTokens <= keys) {
+#pragma GCC unroll 4
+        for (int64_t key = 0; key < kPageTokens; ++key) add(key);
+      } else {
+        for (int64_t key = 0; key < keys - first; ++key) add(key);
+      }
+    }
+    tile.store(partial.sums + column, head_dim);
+  }
+
+  /// The values of a latent cache lie as its keys do, so each sum is a dot product along the
+  /// tokens. It takes two columns at a time.
+  template <int Rows, typename Stored>
+  HWY_NOINLINE void add_latents(int64_t keys, const std::byte* const* pages, Scores& weights,
+                                const Partial& partial) const {
+    const Floats d;
+    const int64_t whole = keys / kLanes * kLanes;
+    const auto is_written = hn::FirstN(d, keys - whole);
+    for (int row = 0; row < Rows; ++row) {
+      std::fill(weights[row] + keys, weights[row] + round_up(keys, kLanes), 0.0F);
+    }
+    for (int64_t column = 0; column < value_dim_; column += 2) {
+      RegisterTile<Rows, 2> tile;
+      tile.clear();
+      const auto add = [&](int64_t key, auto is_last) HWY_ATTR {
+        const auto at = static_cast<uint64_t>(key);
+        const Stored* stored = reinterpret_cast<const Stored*>(pages[at / kPageTokens]) +
+                               column * kPageTokens + at % kPageTokens;
+        Vector values[] = {widen(d, stored), widen(d, stored + kPageTokens)};
+        if constexpr (is_last) {
+          for (Vector& some : values) some = hn::IfThenElseZero(is_written, some);
+        }
+        SHARDFIT_UNROLLED
+        for (int i = 0; i < 2 * Rows; ++i) {
+          tile.sums[i] = hn::MulAdd(hn::Load(d, &weights[i / 2][key]), values[i % 2], tile.sums[i]);
+        }
+      };
+      for (int64_t key = 0; key < whole; key += kLanes) add(key, std::false_type());
+      if (whole < keys) add(whole, std::true_type());
+      SHARDFIT_UNROLLED
+      for (int i = 0; i < 2 * Rows; ++i) {
+        partial.sums[i / 2 * value_dim_ + column + i % 2] += sum_of(d, tile.sums[i]);
+      }
+    }
+  }
+
+  const op::Attention& attention_;
+  const HostCall& call_;
+  QueryTile tile_;
+  int64_t head_dim_;
+  int64_t value_dim_;
+  int64_t group_;
+};
