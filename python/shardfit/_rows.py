@@ -41,7 +41,7 @@ def row_json(row: Row, string_key: str, where: str = "the input") -> str:
             items = _plain(row)
             is_chat = isinstance(items, list) and items and isinstance(items[0], Mapping)
             row = {"messages" if is_chat else "input_ids": items}
-        known = {key: row[key] for key in _KEYS if key in row}
+        known = {key: row[key] for key in row if str(key).lower() in _KEYS}
         # With none of the keys, the program's error lists those that there are.
         return json.dumps(known or dict.fromkeys(row, 0), default=_plain, allow_nan=False)
     except (TypeError, ValueError) as error:

@@ -146,6 +146,10 @@ def test_any_iterable_of_rows_gives_what_a_file_does(shardfit, llama, tmp_path):
         dataset,
         dataset.with_format("torch", ["input_ids"]),
         (row["input_ids"] for row in ROWS),
+        [
+            {"input_ids": [*ids, 0], "Attention_Mask": [1] * len(ids) + [0]}
+            for ids in (row["input_ids"] for row in ROWS)
+        ],
     ):
         assert shardfit.evaluate(llama, rows).perplexity == expected
     assert shardfit.evaluate(llama, itertools.cycle(ROWS), max_samples=12).perplexity == expected
