@@ -2,9 +2,9 @@
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "base/python_json.h"
 #include "base/strings.h"
 #include "base/warn_once.h"
+#include "checkpoint/config_file.h"
 #include "comm/mpi/processes.h"
 
 namespace shardfit {
@@ -28,13 +28,8 @@ ModelFiles::State::State(std::string name, const std::string& revision, Reporter
           reporter_) {}
 
 JsonField ModelFiles::State::config() {
-  constexpr const char* kFile = "config.json";
-  if (!config_) {
-    const std::optional<fs::path> path = source_->fetch(kFile, limits::kConfigBytes);
-    if (!path) fail("{} has no {}: {}", printable(name_), kFile, source_->absence_hint());
-    config_ = read_python_json(*path, limits::kConfigBytes);
-  }
-  return {*config_, printable((source_->folder() / kFile).string())};
+  if (!config_) config_ = read_config(*source_, name_);
+  return {*config_, printable((source_->folder() / "config.json").string())};
 }
 
 const Spec& ModelFiles::State::spec() {

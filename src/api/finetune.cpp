@@ -9,6 +9,7 @@
 #include "base/strings.h"
 #include "hub/checksum.h"
 #include "model/tape.h"
+#include "plan/recount.h"
 #include "runtime/executor.h"
 #include "runtime/open_devices.h"
 
@@ -34,16 +35,11 @@ void check_placement(const FinetuneOptions& options, const PlacementOptions& pla
 }
 
 PlacementOptions training_options_of(const Plan& plan) {
-  PlacementOptions options{.context = plan.trains ? std::optional(plan.context) : std::nullopt,
-                           .batch = plan.trains ? plan.batch : 1,
-                           .activations = plan.activations,
-                           .threads = plan.threads,
-                           .quantize = plan.quantize,
-                           .quantize_head = plan.quantize_head,
-                           .group_size = plan.group_size,
-                           .tp = plan.tp,
-                           .pp = plan.pp,
-                           .adapter = plan.adapter};
+  PlacementOptions options = same_weights_as(plan);
+  if (plan.trains) options.context = plan.context;
+  options.batch = plan.trains ? plan.batch : 1;
+  options.tp = plan.tp;
+  options.pp = plan.pp;
   for (const DevicePlan& device : plan.devices)
     options.max_memory[device.name] = device.budget_bytes;
   return options;

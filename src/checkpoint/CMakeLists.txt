@@ -1,5 +1,5 @@
 shardfit_module(checkpoint
-  SOURCES adapter_files.cpp any_model.cpp checkpoint.cpp checkpoint_writer.cpp names.cpp
+  SOURCES adapter_files.cpp any_model.cpp config_file.cpp checkpoint.cpp checkpoint_writer.cpp names.cpp
           output_folder.cpp quantization_config.cpp roles.cpp safetensors.cpp side_files.cpp
           stored_weight.cpp weight_reader.cpp weight_views.cpp safetensors_writer.cpp
   USES encoding hub

@@ -4,21 +4,12 @@
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "base/python_json.h"
 #include "base/strings.h"
+#include "checkpoint/config_file.h"
 #include "checkpoint/safetensors_writer.h"
 
 namespace shardfit {
 namespace {
-
-Json read_config(hub::Source& source) {
-  const std::string folder = printable(source.folder().string());
-  const std::optional<fs::path> path = source.fetch("config.json", limits::kConfigBytes);
-  if (!path) fail("{} has no config.json: {}", folder, source.absence_hint());
-  Json config = read_python_json(*path, limits::kConfigBytes);
-  if (config.get_if<Json::Object>() == nullptr) fail("{}/config.json must hold an object", folder);
-  return config;
-}
 
 /// DeepSeek and its like store them as further layers.
 std::vector<std::string> predictors_of(const JsonField& root) {
@@ -43,7 +34,7 @@ int64_t count_predictors(const JsonField& config) {
 
 AnyModel::AnyModel(std::shared_ptr<hub::Source> source, const Reporter& reporter)
     : source_(std::move(source)),
-      config_(read_config(*source_)),
+      config_(read_config(*source_, source_->folder().string())),
       checkpoint_(source_, reporter),
       type_(config()["model_type"].string_or("")),
       predictors_(predictors_of(config())) {

@@ -42,4 +42,13 @@ Plan counted_again(const Plan& saved, const Description& model, uint64_t program
   return leaner;
 }
 
+PlacementOptions same_weights_as(const Plan& plan) {
+  return {.activations = plan.activations,
+          .threads = plan.threads,
+          .quantize = plan.quantize,
+          .quantize_head = plan.quantize_head,
+          .group_size = plan.group_size,
+          .adapter = plan.adapter};
+}
+
 }  // namespace shardfit

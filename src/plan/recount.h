@@ -9,4 +9,7 @@ namespace shardfit {
 /// may from one release to the next, the chunks shrink.
 Plan counted_again(const Plan& saved, const Description& model, uint64_t program_bytes);
 
+/// The options under which another plan holds and computes the same weights as this one.
+PlacementOptions same_weights_as(const Plan& plan);
+
 }  // namespace shardfit

@@ -13,7 +13,6 @@
 #include <cstdlib>
 
 #include "base/error.h"
-#include "base/faults.h"
 #include "base/topology.h"
 #include "base/warn_once.h"
 #include "cli/failure.h"

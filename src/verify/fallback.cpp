@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "plan/recount.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
@@ -10,18 +11,6 @@ namespace {
 
 DeviceName name_of(const std::string& device) {
   return DeviceName::parse(device, "the plan");
-}
-
-PlacementOptions options_like(const Plan& plan) {
-  return {.offload = plan.offload,
-          .context = plan.context,
-          .activations = plan.activations,
-          .kv_cache = plan.kv_cache,
-          .threads = plan.threads,
-          .quantize = plan.quantize,
-          .quantize_head = plan.quantize_head,
-          .group_size = plan.group_size,
-          .adapter = plan.adapter};
 }
 
 }  // namespace
@@ -46,7 +35,10 @@ Plan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan, Model
                            std::ranges::any_of(plan.devices, [](const DevicePlan& device) {
                              return device.budget_bytes > 0 && !name_of(device.name).is_host();
                            });
-  PlacementOptions options = options_like(plan);
+  PlacementOptions options = same_weights_as(plan);
+  options.offload = plan.offload;
+  options.context = plan.context;
+  options.kv_cache = plan.kv_cache;
   bool has_spared_host = false;
   for (const DevicePlan& device : plan.devices) {
     const DeviceName name = name_of(device.name);
