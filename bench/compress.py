@@ -4,13 +4,12 @@
 include starting Python, as ours includes starting the program.
 """
 
-import shutil
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
-from harness import SHARDFIT, Figures, interleave, make_parser, output_of
+from harness import SHARDFIT, Figures, interleave, make_parser, usage_of
 
 PEERS = ["oneshot", "model_free_ptq"]
 
@@ -30,14 +29,16 @@ def run_peer(peer: str, model: str, scheme: str, output: str, threads: int) -> N
 
 
 def measure(*command: object) -> Figures:
-    folder = Path(tempfile.mkdtemp())
-    try:
-        usage = folder / "usage"
-        output_of("/usr/bin/time", "-f", "%e %M", "-o", usage, *command, "--output", folder / "out")
-        seconds, kibibytes = map(float, usage.read_text().split())
-    finally:
-        shutil.rmtree(folder)
-    return {"seconds": seconds, "peak MiB": kibibytes / 1024}
+    with tempfile.TemporaryDirectory() as folder:
+        return usage_of(*command, "--output", Path(folder) / "out")[1]
+
+
+def compare(model: object, scheme: str, threads: int, rounds: int) -> dict[str, Figures]:
+    job = [model, "--scheme", scheme, "--threads", threads]
+    rivals = {"shardfit": partial(measure, SHARDFIT, "compress", *job)}
+    for peer in PEERS:
+        rivals[peer] = partial(measure, sys.executable, __file__, *job, "--peer", peer)
+    return interleave(rivals, rounds)
 
 
 def main() -> None:
@@ -50,13 +51,8 @@ def main() -> None:
     model, scheme, threads = arguments.model, arguments.scheme, arguments.threads
     if arguments.peer:
         run_peer(arguments.peer, model, scheme, arguments.output, threads)
-        return
-
-    job = [model, "--scheme", scheme, "--threads", threads]
-    rivals = {"shardfit": partial(measure, SHARDFIT, "compress", *job)}
-    for peer in PEERS:
-        rivals[peer] = partial(measure, sys.executable, __file__, *job, "--peer", peer)
-    interleave(rivals, arguments.rounds)
+    else:
+        compare(model, scheme, threads, arguments.rounds)
 
 
 if __name__ == "__main__":

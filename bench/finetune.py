@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from gptq import divergence, in_floats, windows
-from harness import SHARDFIT, Figures, interleave, make_parser, output_of, smollm2
+from harness import SHARDFIT, Figures, interleave, make_parser, output_of, smollm2, usage_of
 
 RANK, ROWS, LENGTH, STEPS = 16, 4, 256, 5
 DISTILLING = ["--batch", 2, "--steps", 200, "--learning-rate", 1e-3, "--lr-schedule", "linear"]
@@ -37,12 +37,10 @@ def run_peer(model: Path, text: Path, threads: int) -> None:
 def compare_speed(model: Path, text: Path, threads: int, rounds: int) -> None:
     def measure(*command: object) -> Figures:
         with tempfile.TemporaryDirectory() as work:
-            usage, output = Path(work) / "usage", Path(work) / "out"
-            timed = ["/usr/bin/time", "-f", "%M", "-o", usage]
-            lines = output_of(*timed, *command, "--threads", threads, "--output", output)
+            lines, usage = usage_of(*command, "--threads", threads, "--output", Path(work) / "out")
             steps = [json.loads(line) for line in lines.splitlines()[1:]]  # The first warms up.
             speed = statistics.median(step["tokens"] / step["seconds"] for step in steps)
-            return {"tokens/s": speed, "peak MiB": int(usage.read_text()) / 1024}
+            return {"tokens/s": speed, "peak MiB": usage["peak MiB"]}
 
     ours = [SHARDFIT, "finetune", model, "--dataset", text, "--no-shuffle", "--json"]
     ours += ["--lora-rank", RANK, "--batch", ROWS, "--max-seq-length", LENGTH, "--steps", STEPS]

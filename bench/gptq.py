@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from harness import SHARDFIT, SMOLLM2, Figures, interleave, make_parser, output_of
+from harness import SHARDFIT, SMOLLM2, Figures, interleave, make_parser, output_of, usage_of
 
 GROUP = 64
 MPIRUN = ["mpirun", "--allow-run-as-root", "--bind-to", "none", "-n", "2"]
@@ -88,13 +88,11 @@ def main() -> None:
 
         def measure(*command: object, threads: int = arguments.threads) -> Figures:
             with tempfile.TemporaryDirectory(dir=work) as folder:
-                usage, output = Path(folder) / "usage", Path(folder) / "out"
-                timed = ["/usr/bin/time", "-f", "%e %M", "-o", usage]
-                output_of(*timed, *command, "--threads", threads, "--output", output)
-                seconds, kibibytes = map(float, usage.read_text().split())
+                output = Path(folder) / "out"
+                _, usage = usage_of(*command, "--threads", threads, "--output", output)
                 sizes.append(sum(file.stat().st_size for file in output.glob("*.safetensors")))
                 error = divergence(original, in_floats(output), held_out)
-            return {"seconds": seconds, "peak MiB": kibibytes / 1024, "KL": error}
+            return usage | {"KL": error}
 
         ours = [SHARDFIT, "compress", model, "--scheme", "W4A16", "--group-size", GROUP]
         theirs = [sys.executable, __file__, rows, rows, "--model", model, "--peer"]

@@ -4,7 +4,9 @@ import argparse
 import os
 import statistics
 import subprocess
+import tempfile
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -15,6 +17,17 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Figures = dict[str, float]
 
 
+@dataclass(frozen=True)
+class Load:
+    """What a model is given to do. Prefill has logits for the last token only."""
+
+    prompt_tokens: int = 512
+    new_tokens: int = 64
+    batch: int = 1
+    after_prompt: bool = False  # Else decode starts from an empty context.
+    repetitions: int = 1
+
+
 def make_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
@@ -22,11 +35,21 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def output_of(*command: object) -> str:
-    done = subprocess.run([str(part) for part in command], capture_output=True, text=True)
+def output_of(*command: object, with_errors: bool = False) -> str:
+    done = subprocess.run(
+        [str(part) for part in command], capture_output=True, text=True, errors="replace"
+    )
     if done.returncode != 0:
         raise SystemExit(f"{command[0]} failed:\n{done.stderr}")
-    return done.stdout
+    return done.stdout + (done.stderr if with_errors else "")
+
+
+def usage_of(*command: object) -> tuple[str, Figures]:
+    """Its output, and what the whole process took."""
+    with tempfile.NamedTemporaryFile("r") as usage:
+        output = output_of("/usr/bin/time", "-f", "%e %M", "-o", usage.name, *command)
+        seconds, kibibytes = map(float, usage.read().split())
+    return output, {"seconds": seconds, "peak MiB": kibibytes / 1024}
 
 
 def smollm2() -> Path:

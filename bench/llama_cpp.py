@@ -1,20 +1,18 @@
-"""Prefill and decode at 16, 8 and 4 bits, against a llama.cpp that was built for this CPU."""
+"""The models at 16, 8 and 4 bits, and their speed in a llama.cpp that was built for this CPU."""
 
 import json
 import shutil
 import statistics
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
 from pathlib import Path
 
-from harness import SHARDFIT, WORK, Figures, interleave, make_parser, output_of, smollm2
+from harness import WORK, Figures, Load, output_of, smollm2
 from shapes import random_model
 
-PROMPT_TOKENS = 512
-NEW_TOKENS = 64
 ON_CPU = ["--devices", "cpu"]
 
 # For each width: our scheme, llama.cpp's type, and our float format of the same width.
@@ -60,76 +58,43 @@ def quantizing(scheme: str | None) -> list[str]:
     return ["--quantize", scheme, "--quantize-head", "W8A16"] if scheme else []
 
 
-def our_bytes(folder: Path, scheme: str | None) -> int:
-    plan = json.loads(output_of(SHARDFIT, "plan", folder, *ON_CPU, *quantizing(scheme), "--json"))
-    return sum(device["weights_bytes"] for device in plan["devices"])
+MODELS = {"135m": smollm2} | {name: partial(with_tokenizer, name) for name in ("1b", "qwen3_5")}
 
 
-def ours(folder: Path, threads: int, repetitions: int, scheme: str | None) -> Figures:
-    sizes = ["--prompt-tokens", PROMPT_TOKENS, "--new-tokens", NEW_TOKENS]
-    flags = [*ON_CPU, *quantizing(scheme), "--threads", threads, "--repetitions", repetitions]
-    result = json.loads(output_of(SHARDFIT, "bench", folder, *sizes, *flags, "--json"))
-    return {
-        "prefill": result["prefill_tokens_per_second"],
-        "decode": result["decode_tokens_per_second"],
-        "bandwidth share": result["bandwidth_share"],
-    }
+def add_arguments(parser: ArgumentParser, programs: str) -> None:
+    parser.add_argument("source", type=Path, help=f"llama.cpp's source, with {programs} built")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["135m", "1b"])
+    parser.add_argument("--bits", nargs="+", type=int, choices=WIDTHS, default=list(WIDTHS))
 
 
-def theirs(source: Path, gguf: Path, threads: int, repetitions: int, flash: int) -> Figures:
-    flags = ["-p", PROMPT_TOKENS, "-n", NEW_TOKENS, "-t", threads, "-r", repetitions, "-fa", flash]
-    tests = json.loads(
-        output_of(source / "build/bin/llama-bench", "-m", gguf, *flags, "-o", "json")
-    )
+def cases(arguments: Namespace) -> Iterator[tuple[str, int, Path, Path]]:
+    """Each model's name, bits, folder and GGUF file that the arguments ask for."""
+    for name, bits in product(arguments.models, arguments.bits):
+        folder = MODELS[name]()
+        dense = converted(arguments.source, name, folder)
+        yield name, bits, folder, quantized(arguments.source, dense, WIDTHS[bits][1])
+
+
+def from_empty(source: Path, gguf: Path, load: Load, threads: int, flash: bool) -> Figures:
+    sizes = ["-p", load.prompt_tokens, "-n", load.new_tokens, "-r", load.repetitions]
+    flags = [*sizes, "-t", threads, "-fa", int(flash), "-o", "json"]
+    tests = json.loads(output_of(source / "build/bin/llama-bench", "-m", gguf, *flags))
     return {
         "prefill" if t["n_prompt"] else "decode": statistics.median(t["samples_ts"]) for t in tests
     }
 
 
-MODELS = {"135m": smollm2} | {name: partial(with_tokenizer, name) for name in ("1b", "qwen3_5")}
+def after_prompt(source: Path, gguf: Path, load: Load, threads: int, flash: bool) -> Figures:
+    context = load.batch * (load.prompt_tokens + load.new_tokens) + 256
+    sizes = ["-npp", load.prompt_tokens, "-ntg", load.new_tokens, "-npl", load.batch, "-c", context]
+    flags = [*sizes, "-t", threads, "-tb", threads, "-fa", "on" if flash else "off"]
+    program = source / "build/bin/llama-batched-bench"
+    # ik_llama.cpp prints its table to standard error.
+    text = output_of(program, "-m", gguf, *flags, with_errors=True)
+    rows = [line.split("|") for line in text.splitlines() if line.count("|") == 11]
+    last = {name.strip(): value for name, value in zip(rows[0], rows[-1], strict=True)}
+    return {"prefill": float(last["S_PP t/s"]), "decode": float(last["S_TG t/s"])}
 
 
-def cases(
-    description: str | None, program: str
-) -> Iterator[tuple[Namespace, str, int, Path, Path]]:
-    """The arguments, with each model's name, bits, folder and GGUF file that they ask for."""
-    parser = make_parser(description)
-    parser.add_argument(
-        "source", type=Path, help=f"llama.cpp's source, with {program} and llama-quantize built"
-    )
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=["135m", "1b"])
-    parser.add_argument("--bits", nargs="+", type=int, choices=WIDTHS, default=list(WIDTHS))
-    arguments = parser.parse_args()
-    for name, bits in product(arguments.models, arguments.bits):
-        folder = MODELS[name]()
-        dense = converted(arguments.source, name, folder)
-        yield arguments, name, bits, folder, quantized(arguments.source, dense, WIDTHS[bits][1])
-
-
-def main() -> None:
-    for arguments, name, bits, folder, gguf in cases(__doc__, "llama-bench"):
-        repetitions = 3 if name == "135m" else 1
-        scheme, kind, floats = WIDTHS[bits]
-        label = f"{name} {scheme or kind}"
-        print(
-            f"{label}: {our_bytes(folder, scheme):,} bytes here, {gguf.stat().st_size:,} as {kind}"
-            " GGUF; tokens a second"
-        )
-        us = partial(ours, folder, arguments.threads, repetitions)
-        peer = partial(theirs, arguments.source, gguf, arguments.threads, repetitions)
-        peers = {"llama.cpp": partial(peer, 0), "llama.cpp, flash attention": partial(peer, 1)}
-        rivals = {"shardfit": partial(us, scheme), **peers}
-        if floats:
-            rivals[floats] = partial(us, floats)
-        medians = interleave(rivals, arguments.rounds)
-        found = medians["shardfit"]
-        for key in ("prefill", "decode"):
-            print(f"{label} {key}: {found[key] / max(medians[other][key] for other in peers):.2f}x")
-        if floats:
-            share = medians[floats]["decode"] / found["decode"]
-            size = our_bytes(folder, floats)
-            print(f"{name} {floats} decode: {share:.0%} of {scheme}, with {size:,} bytes")
-
-
-if __name__ == "__main__":
-    main()
+def measure(source: Path, gguf: Path, load: Load, threads: int, flash: bool) -> Figures:
+    return (after_prompt if load.after_prompt else from_empty)(source, gguf, load, threads, flash)

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from functools import partial
 from urllib.request import Request, urlopen
 
-from harness import SHARDFIT, Figures, interleave
-from llama_cpp import ON_CPU, WIDTHS, cases, quantizing
+from harness import SHARDFIT, Figures, interleave, make_parser
+from llama_cpp import ON_CPU, WIDTHS, add_arguments, cases, quantizing
 
 CLIENTS, CONTEXT = 8, 512
 PROMPT_TOKENS, NEW_TOKENS = 64, 64
@@ -63,7 +63,10 @@ def measure(command: list[object], requests: int) -> Figures:
 
 
 def main() -> None:
-    for arguments, name, bits, folder, gguf in cases(__doc__, "llama-server"):
+    parser = make_parser(__doc__)
+    add_arguments(parser, "llama-server and llama-quantize")
+    arguments = parser.parse_args()
+    for name, bits, folder, gguf in cases(arguments):
         requests = 2 * CLIENTS if name == "135m" else CLIENTS
         scheme, kind, _ = WIDTHS[bits]
         ours = [SHARDFIT, "serve", folder, *ON_CPU, *quantizing(scheme), "--context", CONTEXT]

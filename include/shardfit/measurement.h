@@ -23,6 +23,7 @@ struct BenchOptions {
   int64_t new_tokens = 64;
   int64_t repetitions = 5;
   uint64_t seed = 0;
+  bool after_prompt = false;  ///< Decoding goes on from the prompt, and not from an empty context.
 
   /// The context that these options need. Throws if they make no sense.
   int64_t context() const;
@@ -31,7 +32,7 @@ struct BenchOptions {
 /// Medians after a warm-up, summed over the batch. A part with no tokens has a speed of 0.
 struct BenchResult {
   double prefill_tokens_per_second = 0;
-  double decode_tokens_per_second = 0;  ///< From an empty context.
+  double decode_tokens_per_second = 0;
   /// How fast the same threads read the weights, at best, when they compute nothing.
   double read_bytes_per_second = 0;
   /// The weights that decoding goes through each second, as a fraction of that.

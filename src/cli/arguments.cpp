@@ -157,6 +157,8 @@ void add_eval_flags(Flags& flags, Arguments& arguments) {
 void add_bench_flags(Flags& flags, Arguments& arguments) {
   flags.number<int64_t>("--prompt-tokens", arguments.bench.prompt_tokens, "Default 512");
   flags.number<int64_t>("--new-tokens", arguments.bench.new_tokens, "Default 64");
+  flags.flag("--after-prompt", arguments.bench.after_prompt,
+             "Decode after the prompt, not from an empty context");
   flags.number<int64_t>("--repetitions", arguments.bench.repetitions, "Default 5");
 }
 

@@ -12,11 +12,12 @@
 namespace shardfit {
 namespace {
 
-template <typename Work>
-std::vector<double> sorted_seconds(int64_t repetitions, const Work& work) {
-  work();
+/// `prepare` comes before each repetition, and is not timed.
+template <typename Prepare, typename Work>
+std::vector<double> sorted_seconds(int64_t repetitions, const Prepare& prepare, const Work& work) {
   std::vector<double> seconds(repetitions);
   for (double& taken : seconds) {
+    prepare();
     const auto start = std::chrono::steady_clock::now();
     work();
     taken = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -36,31 +37,38 @@ class Driver {
         sampler_(engine.kernels(), engine.runner().model().spec.vocabulary),
         random_(seed) {}
 
-  /// Gives every sequence `rounds` runs of `tokens` tokens from an empty context, and picks the
-  /// best token after each run.
+  /// Leaves every sequence `length` tokens long.
+  void start_at(int64_t length) {
+    for (SequenceId id = 0; id < sequences().count(); ++id) sequences().truncate(id, length);
+    feed_to(length);
+  }
+
+  /// Gives every sequence `rounds` runs of `tokens` tokens, and picks the best token after each.
   void feed(int64_t rounds, int64_t tokens) {
-    Sequences& sequences = engine_.runner().sequences();
-    const auto vocabulary = static_cast<uint64_t>(engine_.runner().model().spec.vocabulary);
-    for (SequenceId id = 0; id < sequences.count(); ++id) sequences.truncate(id, 0);
-    for (int64_t end = tokens; end <= rounds * tokens; end += tokens) {
-      for (SequenceId id = 0; id < sequences.count(); ++id) {
-        for (int64_t at = end - tokens; at < end; ++at) {
-          batch_.push_back(
-              {static_cast<TokenId>(random_() % vocabulary), id, at, end, at + 1 == end});
-          if (std::ssize(batch_) == engine_.runner().sizing().chunk_tokens) flush();
-        }
-      }
-      if (!batch_.empty()) flush();
-    }
+    for (int64_t round = 0; round < rounds; ++round) feed_to(sequences().length(0) + tokens);
   }
 
  private:
+  Sequences& sequences() const { return engine_.runner().sequences(); }
+
+  void feed_to(int64_t end) {
+    const auto vocabulary = static_cast<uint64_t>(engine_.runner().model().spec.vocabulary);
+    for (SequenceId id = 0; id < sequences().count(); ++id) {
+      for (int64_t at = sequences().length(id); at < end; ++at) {
+        batch_.push_back(
+            {static_cast<TokenId>(random_() % vocabulary), id, at, end, at + 1 == end});
+        if (std::ssize(batch_) == engine_.runner().sizing().chunk_tokens) flush();
+      }
+    }
+    if (!batch_.empty()) flush();
+  }
+
   void flush() {
     engine_.runner().forward(batch_);
     int64_t outputs = 0;
     for (const BatchToken& token : batch_) {
       if (!token.wants_logits) continue;
-      sampler_.pick(engine_, outputs++, {}, engine_.runner().sequences().tokens(token.sequence), 0);
+      sampler_.pick(engine_, outputs++, {}, sequences().tokens(token.sequence), 0);
     }
     engine_.supervisor.release(outputs);
     batch_.clear();
@@ -80,25 +88,30 @@ BenchResult measure(const Engine& engine, const BenchOptions& options) {
   }
   Driver driver(engine, options.seed);
   double disk_bytes_per_token = 0;  // Of the last repetition.
-  const auto rate = [&](int64_t rounds, int64_t tokens) {
+  const auto rate = [&](int64_t start, int64_t rounds, int64_t tokens) {
     const auto total = static_cast<double>(rounds * tokens * sizing.batch);
     disk_bytes_per_token = 0;
     if (total == 0) return 0.0;
-    return total / median(sorted_seconds(options.repetitions, [&] {
+    const auto prepare = [&] { driver.start_at(start); };
+    prepare();
+    driver.feed(rounds, std::min(tokens, sizing.chunk_tokens));  // To warm up.
+    return total / median(sorted_seconds(options.repetitions, prepare, [&] {
              const uint64_t before = engine.runner().disk_bytes();
              driver.feed(rounds, tokens);
              disk_bytes_per_token =
                  static_cast<double>(engine.runner().disk_bytes() - before) / total;
            }));
   };
-  BenchResult result{rate(1, options.prompt_tokens), rate(options.new_tokens, 1)};
+  BenchResult result{rate(0, 1, options.prompt_tokens),
+                     rate(options.after_prompt ? options.prompt_tokens : 0, options.new_tokens, 1)};
   result.disk_bytes_per_token = disk_bytes_per_token;
 
-  constexpr int64_t kScans = 9;
+  constexpr int64_t kScans = 10;
   uint64_t scanned = 0;
   // A ceiling is the best that was seen.
-  const double seconds =
-      sorted_seconds(kScans, [&] { scanned = engine.runner().scan_weights(); }).front();
+  const double seconds = sorted_seconds(
+                             kScans, [] {}, [&] { scanned = engine.runner().scan_weights(); })
+                             .front();
   result.read_bytes_per_second = static_cast<double>(scanned) / seconds;
   const double steps_per_second =
       result.decode_tokens_per_second / static_cast<double>(sizing.batch);
@@ -114,7 +127,7 @@ int64_t BenchOptions::context() const {
   within("--prompt-tokens", prompt_tokens, 0, limits::kContext);
   within("--new-tokens", new_tokens, prompt_tokens == 0 ? 1 : 0, limits::kContext);
   within("--repetitions", repetitions, 1, 1'000'000);
-  return std::max(prompt_tokens, new_tokens);
+  return after_prompt ? prompt_tokens + new_tokens : std::max(prompt_tokens, new_tokens);
 }
 
 BenchResult bench(const Engine& engine, const BenchOptions& options) {

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from families import make_family
 from program import run, run_json, write_rows
 from tiny import load, make_model, mean_kl, some_tokens, their_logits
 from tokenizers import Tokenizer
@@ -70,6 +71,24 @@ def test_bench_reports_each_figure(llama):
     )
     for field in ("prefill_tokens_per_second", "decode_tokens_per_second", "bandwidth_share"):
         assert 0 < found[field] < math.inf
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_bench_can_decode_after_its_prompt(family, tmp_path):
+    folder = make_family(tmp_path / "model", family)
+    ask = (
+        "bench",
+        folder,
+        "--prompt-tokens",
+        20,
+        "--new-tokens",
+        4,
+        "--batch",
+        2,
+        "--after-prompt",
+    )
+    assert 0 < run_json(*ask, "--context", 24)["decode_tokens_per_second"] < math.inf
+    assert "a context of 24" in run(*ask, "--context", 23, status=2).stderr
 
 
 def test_bandwidth_share_counts_the_disk(smollm2):
