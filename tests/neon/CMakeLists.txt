@@ -17,7 +17,8 @@ set(sources
     base/error.cpp base/thread_pool.cpp encoding/kv_layout.cpp encoding/matrix.cpp
     device/host_device.cpp device/random_weight.cpp device/host_rounding.cpp device/step_case.cpp
     device/step_builders.cpp device/allowances.cpp device/reference/steps.cpp
-    device/reference/training.cpp device/training_cases.cpp
+    device/reference/recurrence.cpp device/reference/training.cpp device/recurrent_cases.cpp
+    device/rule_cases.cpp device/training_cases.cpp
     device/cpu/cpu_device.cpp device/cpu/kernels.cpp device/cpu/rounded.cpp
     device/cpu/experts.cpp device/cpu/schedule.cpp)
 list(TRANSFORM sources PREPEND ${root}/src/)
