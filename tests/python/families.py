@@ -133,7 +133,7 @@ def placements(folder):
         "one thread": ["--threads", 1],
         "three devices": ["--devices", "cpu:0,cpu:1,cpu:2", "--device-map", "balanced"],
         "two and disk": ["--max-memory", f"cpu:0={size // 3 + 50000},cpu:1={size // 4}"],
-        "all on disk": ["--max-memory", "cpu=170000"],
+        "all on disk": ["--max-memory", "cpu=210000"],
     }
 
 

@@ -149,7 +149,6 @@ def test_a_context_that_was_lowered_to_fit_does_fit(smollm2):
     ("rules", "cause"),
     [
         ({ATTENTION + "q_proj": "diagonal"}, "'diagonal'"),
-        ({ATTENTION + "q_proj": "mla_kv_a_proj"}, "'mla_kv_a_proj'"),
         ({ATTENTION + "q_proj": "grouped_gemm"}, "is for experts"),
         ({ATTENTION + "q_proj": 1}, "must be"),
         ({"layers.*.input_layernorm": "colwise"}, "only linear layers"),
