@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
+from matplotlib import rcParams
+from matplotlib.figure import Figure
+
 COLOURS = {"prefill": "#1f6fb2", "decode": "#e08a1e"}
 
 
 def draw(rows: dict[str, dict[str, float]], title: str, path: Path) -> None:
     """`rows` has, for each label, our speed over the peer's in prefill and in decode."""
-    from matplotlib import rcParams
-    from matplotlib.figure import Figure
-
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "shardfit"})
     figure = Figure(figsize=(7.5, 1 + 0.5 * len(rows)), layout="constrained")
     axes = figure.subplots()

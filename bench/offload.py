@@ -49,25 +49,19 @@ def measured(*command: object) -> Figures:
 
 def compare(folder: Path, share: float, threads: int, rounds: int) -> dict[str, Figures]:
     """With that share of the weights' size as the budget, or without one if it is 1."""
-    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    budget = int(size * share)
-    load = Load(prompt_tokens=512 if share == 1 else 0, new_tokens=32)
-    job = [
-        "--prompt-tokens",
-        load.prompt_tokens,
-        "--new-tokens",
-        load.new_tokens,
-        "--threads",
-        threads,
-    ]
-    ours = [SHARDFIT, "bench", folder, *job, "--repetitions", 1, "--json"]
+    budget = int(share * sum(file.stat().st_size for file in folder.glob("*.safetensors")))
+    job: list[object] = ["--new-tokens", 32, "--threads", threads]
+    prompt = ["--prompt-tokens", 512 if share == 1 else 0]
+    ours = [SHARDFIT, "bench", folder, *job, *prompt, "--repetitions", 1, "--json"]
     theirs = [sys.executable, __file__, *job, "--peer", folder]
     if share < 1:
         ours += ["--max-memory", f"cpu={budget}"]
         theirs += ["--budget", budget]
+    rivals = {"shardfit": ours, "transformers": [*theirs, *prompt]}
     # Without instructions for bf16, PyTorch's prefill is far faster in float32.
-    dtype = "float32" if share == 1 and "bf16" not in Path("/proc/cpuinfo").read_text() else "auto"
-    rivals = {"shardfit": ours, "transformers": [*theirs, "--dtype", dtype]}
+    if share == 1 and "bf16" not in Path("/proc/cpuinfo").read_text():
+        rivals["transformers"] = theirs
+        rivals["transformers, float32"] = [*theirs, *prompt, "--dtype", "float32"]
     return interleave({name: partial(measured, *words) for name, words in rivals.items()}, rounds)
 
 
@@ -76,9 +70,9 @@ def main() -> None:
     parser.add_argument("--model", choices=["smollm2", "experts"], default="smollm2")
     peer = parser.add_argument_group("to run only transformers")
     peer.add_argument("--peer", type=Path, metavar="FOLDER")
-    peer.add_argument("--dtype")
+    peer.add_argument("--dtype", default="auto")
     for flag in ("--budget", "--prompt-tokens", "--new-tokens"):
-        peer.add_argument(flag, type=int)
+        peer.add_argument(flag, type=int, default=0)
     given = parser.parse_args()
     if given.peer:
         load = Load(given.prompt_tokens, given.new_tokens)

@@ -13,7 +13,7 @@ import ceilings
 import chart
 import llama_cpp
 import offload
-from harness import ROOT, SHARDFIT, Figures, Load, interleave, make_parser, output_of
+from harness import SHARDFIT, WORK, Figures, Load, interleave, make_parser, output_of
 from llama_cpp import MODELS, ON_CPU, WIDTHS, quantizing
 
 import compress
@@ -24,6 +24,8 @@ LOADS = {
     "batch": Load(prompt_tokens=64, new_tokens=32, batch=8, after_prompt=True),
 }
 PARTS = [*LOADS, "transformers", "compress"]
+# llm-compressor refuses groups of 128 in the 576 columns of SmolLM2.
+COMPRESSED = "FP8_DYNAMIC"
 PHASES = ("prefill", "decode")
 
 
@@ -44,7 +46,10 @@ def ours(folder: Path, load: Load, threads: int, scheme: str | None) -> Figures:
 def lead(medians: dict[str, Figures], peer: str) -> Figures:
     """Over the best of the peer's settings."""
     theirs = [figures for name, figures in medians.items() if name.split(",")[0] == peer]
-    return {key: medians["shardfit"][key] / max(some[key] for some in theirs) for key in PHASES}
+    found = medians["shardfit"]
+    return {
+        key: found[key] / max(some.get(key, 0) for some in theirs) for key in PHASES if key in found
+    }
 
 
 def against_llama_cpp(arguments: Namespace, part: str, summary: list[str]) -> dict[str, Figures]:
@@ -86,25 +91,36 @@ def against_llama_cpp(arguments: Namespace, part: str, summary: list[str]) -> di
 def against_transformers(arguments: Namespace, name: str, summary: list[str]) -> None:
     for setting, share in (("in memory", 1), ("half on disk", 0.5)):
         print(f"{name.upper()} bf16, {setting}")
-        found, theirs = offload.compare(
-            MODELS[name](), share, arguments.threads, arguments.rounds
-        ).values()
-        ratios = [f"{key} {found[key] / theirs[key]:.1f}x" for key in PHASES if key in found]
-        ratios.append(f"memory {found['peak MiB'] / theirs['peak MiB']:.2f}")
+        medians = offload.compare(MODELS[name](), share, arguments.threads, arguments.rounds)
+        ratios = [f"{key} {value:.1f}x" for key, value in lead(medians, "transformers").items()]
+        memory = medians["shardfit"]["peak MiB"] / medians["transformers"]["peak MiB"]
+        ratios.append(f"memory {memory:.2f}")
         summary.append(f"{name.upper()} bf16, {setting}, over transformers: {', '.join(ratios)}")
 
 
 def against_llm_compressor(arguments: Namespace, name: str, summary: list[str]) -> None:
-    print(f"{name.upper()} to W8A16")
-    medians = compress.compare(MODELS[name](), "W8A16", arguments.threads, arguments.rounds)
+    print(f"{name.upper()} to {COMPRESSED}")
+    medians = compress.compare(MODELS[name](), COMPRESSED, arguments.threads, arguments.rounds)
     found = medians.pop("shardfit")
     seconds, memory = (
         min(some[key] for some in medians.values()) for key in ("seconds", "peak MiB")
     )
     summary.append(
-        f"{name.upper()} to W8A16, over llm-compressor: {seconds / found['seconds']:.1f}x, "
-        f"memory {found['peak MiB'] / memory:.3f}"
+        f"{name.upper()} to {COMPRESSED}, over llm-compressor: "
+        f"{seconds / found['seconds']:.1f}x, memory {found['peak MiB'] / memory:.3f}"
     )
+
+
+def run_part(arguments: Namespace, part: str, summary: list[str]) -> None:
+    if part in LOADS:
+        leads = against_llama_cpp(arguments, part, summary)
+        if part == "short":
+            title = f"Speed over llama.cpp's, on {arguments.threads} threads"
+            chart.draw(leads, title, arguments.chart)
+        return
+    compare = against_llm_compressor if part == "compress" else against_transformers
+    for name in arguments.models:
+        compare(arguments, name, summary)
 
 
 def main() -> None:
@@ -115,21 +131,15 @@ def main() -> None:
     )
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--floats", action="store_true", help="also our FP8 and MXFP4")
-    parser.add_argument("--chart", type=Path, default=ROOT / "docs/speed.svg")
+    parser.add_argument("--chart", type=Path, default=WORK / "speed.svg")
     arguments = parser.parse_args()
 
     summary: list[str] = []
-    for part in arguments.parts:
-        if part in LOADS:
-            leads = against_llama_cpp(arguments, part, summary)
-            if part == "short":
-                title = f"Speed over llama.cpp's, on {arguments.threads} threads"
-                chart.draw(leads, title, arguments.chart)
-            continue
-        for name in arguments.models:
-            compare = against_llm_compressor if part == "compress" else against_transformers
-            compare(arguments, name, summary)
-    print("", *summary, sep="\n")
+    try:
+        for part in arguments.parts:
+            run_part(arguments, part, summary)
+    finally:
+        print("", *summary, sep="\n")
 
 
 if __name__ == "__main__":
