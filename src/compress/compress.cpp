@@ -1,5 +1,8 @@
 #include "compress/compress.h"
 
+#include <algorithm>
+#include <iterator>
+
 #include "checkpoint/side_files.h"
 #include "compress/compatibility.h"
 
@@ -9,6 +12,8 @@ std::vector<std::string> announce_warnings(const AnyModel& model, const Method& 
                                            const Selection& selection, const Reporter& reporter) {
   std::vector<std::string> warnings =
       warnings_for(model, !method.options().quantize_head.empty(), selection);
+  if (const auto& recipe = method.recipe())
+    std::ranges::move(recipe->warnings(selection), std::back_inserter(warnings));
   for (const std::string& warning : warnings) reporter.warn(warning);
   return warnings;
 }

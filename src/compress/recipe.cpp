@@ -1,6 +1,7 @@
 #include "compress/recipe.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -119,6 +120,26 @@ void Recipe::check_targets(const Selection& selection) const {
   for (const Quantize& step : quantizes) check_scope(step.scope, selection, true);
   for (const Solve& step : solves) check_scope(step.scope, selection, true);
   for (const Scope& scope : mentions) check_scope(scope, selection, false);
+}
+
+std::vector<std::string> Recipe::warnings(const Selection& selection) const {
+  std::set<std::string> lines;
+  const auto check = [&](const Scope& scope) {
+    for (const ModulePattern& pattern : scope.ignore) {
+      const auto is_hit = [&](const Conversion& some) {
+        return match(pattern, some) != Match::none;
+      };
+      // A tied head has no matrix of its own.
+      if (pattern.text().ends_with("lm_head") || std::ranges::any_of(selection.conversions, is_hit))
+        continue;
+      lines.insert(fmt::format("the recipe's ignore {} matches no module with a matrix",
+                               quote(pattern.text())));
+    }
+  };
+  std::ranges::for_each(prunes, check, &Prune::scope);
+  std::ranges::for_each(quantizes, check, &Quantize::scope);
+  std::ranges::for_each(solves, check, &Solve::scope);
+  return {lines.begin(), lines.end()};
 }
 
 }  // namespace shardfit

@@ -40,6 +40,8 @@ struct Recipe {
   void apply(Conversion& conversion) const;
   /// Refuses a target that matches nothing.
   void check_targets(const Selection& selection) const;
+  /// One for each `ignore` that matches nothing.
+  std::vector<std::string> warnings(const Selection& selection) const;
 
   Json document;  ///< Without the names that wrappers add.
   std::optional<Smoothing> smoothing;
@@ -51,9 +53,9 @@ struct Recipe {
 
 /// YAML, JSON, or Markdown with YAML in front. What is not supported is an InputError.
 Recipe read_recipe(const std::filesystem::path& path);
-Recipe parse_recipe(std::string_view text, const std::string& where);
 // The halves of `read_recipe`.
 Json read_recipe_document(const std::filesystem::path& path);
 Recipe recipe_of(Json document, const std::string& where);
+Json parse_recipe_document(std::string_view text, const std::filesystem::path& path);
 
 }  // namespace shardfit

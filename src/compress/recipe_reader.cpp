@@ -228,8 +228,10 @@ class RecipeReader {
 
 }  // namespace
 
-Recipe parse_recipe(std::string_view text, const std::string& where) {
-  return recipe_of(cleaned(parse_yaml(text, where)), where);
+Json parse_recipe_document(std::string_view text, const fs::path& path) {
+  if (ascii_lower(path.extension().string()) == ".md")
+    text = text.substr(0, text.find("\n---", text.find("---")));
+  return cleaned(parse_yaml(text, printable(path.string())));
 }
 
 Recipe recipe_of(Json document, const std::string& where) {
@@ -241,10 +243,7 @@ Recipe read_recipe(const fs::path& path) {
 }
 
 Json read_recipe_document(const fs::path& path) {
-  std::string text = read_file(path, limits::kConfigBytes);
-  if (ascii_lower(path.extension().string()) == ".md")
-    text = text.substr(0, text.find("\n---", text.find("---")));
-  return cleaned(parse_yaml(text, printable(path.string())));
+  return parse_recipe_document(read_file(path, limits::kConfigBytes), path);
 }
 
 }  // namespace shardfit

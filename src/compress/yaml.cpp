@@ -17,6 +17,7 @@ namespace shardfit {
 namespace {
 
 constexpr int64_t kMostNodes = 1'000'000;
+constexpr const char* kAboutTitles = "; remove a title or a ``` fence, or start its line with '#'";
 
 void check_node_count(int64_t nodes, const std::string& where) {
   if (nodes <= kMostNodes) return;
@@ -136,6 +137,9 @@ std::string reason_for(const YAML::Exception& error, std::string_view text) {
   if (text.find("\u00A0") != std::string_view::npos)
     reason += "; replace the file's no-break spaces (U+00A0) with plain ones";
   if (text.find("\n\t") != std::string_view::npos) reason += "; indent with spaces, not tabs";
+  const std::string_view first_line = trim(text).substr(0, trim(text).find('\n'));
+  if (first_line.find_first_of(":#{[") == std::string_view::npos && !first_line.starts_with('-'))
+    reason += kAboutTitles;
   return reason;
 }
 
@@ -149,8 +153,10 @@ Json parse_yaml(std::string_view text, const std::string& where) {
     ProgressCheck::run(lines);
     std::vector<YAML::Node> documents = YAML::LoadAll(lines);
     while (documents.size() > 1 && documents.back().IsNull()) documents.pop_back();
-    if (documents.size() > 1)
-      fail("{} holds {} YAML documents, and must hold one", where, documents.size());
+    if (documents.size() > 1) {
+      fail("{} holds {} YAML documents, and must hold one{}", where, documents.size(),
+           documents.front().IsScalar() ? kAboutTitles : "");
+    }
     return documents.empty() ? Json() : Expander(where).convert(documents.front(), 0);
   } catch (const YAML::Exception& error) {
     fail("{}, line {}: {}", where, error.mark.line + 1, reason_for(error, lines));

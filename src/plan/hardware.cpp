@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/strings.h"
+
 namespace shardfit {
 namespace {
 
@@ -20,10 +22,18 @@ Hardware::Hardware(const JsonField& document) {
   const auto is_timed = [](const JsonField& entry, const char* speed) {
     return entry["ok"].boolean_or(true) || entry[speed].given();
   };
-  for (const JsonField& device : document["devices"].items()) {
+  const auto entries = [&](const char* key) {
+    return document[key].given() ? document[key].items() : std::vector<JsonField>();
+  };
+  const JsonField network = document["network_bytes_per_second"];
+  if (!document["devices"].given() && !document["links"].given() && !network.given()) {
+    document.reject("needs 'devices', 'links' or 'network_bytes_per_second'");
+  }
+  if (network.given()) network_bytes_per_second_ = rate(network);
+  for (const JsonField& device : entries("devices")) {
     if (!is_timed(device, "read_bytes_per_second")) continue;
     const double read = rate(device["read_bytes_per_second"]);
-    if (device["name"].string() == kDisk) {
+    if (ascii_lower(trim(device["name"].string())) == kDisk) {
       disk_bytes_per_second_ = read;
       continue;
     }
@@ -31,11 +41,7 @@ Hardware::Hardware(const JsonField& document) {
     if (device["shares_cores"].boolean_or(false)) name = {name.kind};
     speeds_[name] = {read, rate(device["flops"])};
   }
-  if (const JsonField network = document["network_bytes_per_second"]; network.given()) {
-    network_bytes_per_second_ = rate(network);
-  }
-  if (!document["links"].given()) return;
-  for (const JsonField& link : document["links"].items()) {
+  for (const JsonField& link : entries("links")) {
     if (!is_timed(link, "bytes_per_second")) continue;
     links_[{name_in(link["from"]), name_in(link["to"])}] = rate(link["bytes_per_second"]);
   }

@@ -194,7 +194,7 @@ Tool read_tool(const JsonField& function) {
 
 // From what clients send to what templates expect, such as an object for a call's arguments.
 Json for_template(const JsonField& message, const Offer& offer) {
-  const std::string& role = message["role"].string();
+  const std::string role = ascii_lower(trim(message["role"].string()));
   Json parsed = message.json();
   if (role == "developer" && !offer.codec.template_mentions(role)) parsed.set("role", "system");
   if (role == "assistant" && !message["content"].given()) parsed.set("content", "");

@@ -2,8 +2,10 @@
 #include "shardfit/error.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  const std::string_view text(reinterpret_cast<const char*>(data), size);
   try {
-    shardfit::parse_recipe({reinterpret_cast<const char*>(data), size}, "the recipe");
+    const char* name = size % 2 == 0 ? "recipe.yaml" : "recipe.md";
+    shardfit::recipe_of(shardfit::parse_recipe_document(text, name), name);
   } catch (const shardfit::InputError&) {
     return 0;
   }

@@ -308,3 +308,21 @@ def test_a_bad_recipe_is_refused_by_name(modifiers, said, llama, tmp_path):
     (tmp_path / "r.yaml").write_text(f"a_stage: {{a_modifiers: {{{modifiers}}}}}")
     assert said in refusal(llama, tmp_path / "out", "--recipe", tmp_path / "r.yaml")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("form", ["My recipe\n{}", "My recipe\n---\n{}", "```yaml\n{}\n```"])
+def test_a_title_above_a_recipe_is_named(form, llama, tmp_path):
+    recipe = "a_stage:\n  a_modifiers:\n    QuantizationModifier: {scheme: W4A16}"
+    (tmp_path / "r.yaml").write_text(form.format(recipe))
+    assert "remove a title" in refusal(llama, tmp_path / "out", "--recipe", tmp_path / "r.yaml")
+
+
+def test_a_recipes_ignore_that_matches_nothing_is_warned_of(llama, tmp_path):
+    modifier = "QuantizationModifier: {scheme: W8A8, ignore: [lm_head, 're:.*up_proj', 'a; b']}"
+    (tmp_path / "r.yaml").write_text(f"a_stage: {{a_modifiers: {{{modifier}}}}}")
+    report = run_json(
+        "compress", llama, "--output", tmp_path / "out", "--recipe", tmp_path / "r.yaml"
+    )
+    assert [line for line in report["warnings"] if "ignore" in line] == [
+        "the recipe's ignore 'a; b' matches no module with a matrix"
+    ]

@@ -90,9 +90,9 @@ def test_what_clients_send_is_understood(real):
     def shown(*messages):
         return real.ask("/tokenize", {"messages": [*messages, *QUESTION]})["tokens"]
 
-    assert shown({"role": "developer", "content": "Hm"}) == shown(
-        {"role": "system", "content": "Hm"}
-    )
+    system = shown({"role": "system", "content": "Hm"})
+    for role in ("developer", "Developer", "System"):
+        assert shown({"role": role, "content": "Hm"}) == system
     assert shown({"role": "assistant", "content": None}) == shown(
         {"role": "assistant", "content": ""}
     )

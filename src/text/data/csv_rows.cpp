@@ -24,6 +24,10 @@ struct Record {
   bool complete = false;
 };
 
+bool is_filled(std::string_view cell) {
+  return !trim(cell).empty();
+}
+
 class RecordReader {
  public:
   RecordReader(TextFile file, Dialect dialect) : file_(std::move(file)) {
@@ -39,9 +43,8 @@ class RecordReader {
 
   // The next record that is not blank.
   std::optional<Record> next() {
-    const auto filled = [](const std::string& cell) { return !trim(cell).empty(); };
     while (!file_.peek().empty()) {
-      if (Record record = read(); std::ranges::any_of(record.cells, filled)) return record;
+      if (Record record = read(); std::ranges::any_of(record.cells, is_filled)) return record;
     }
     return std::nullopt;
   }
@@ -96,6 +99,10 @@ bool is_content(std::string_view key) {
   return std::ranges::count(kContentKeys, key) > 0;
 }
 
+bool names_content(const Record& record) {
+  return std::ranges::any_of(record.cells, is_content, column_key);
+}
+
 bool holds_json(std::string_view key) {
   return key == "messages" || key == "input_ids" || key == "attention_mask" || key == "tools" ||
          key == "chat_template_kwargs" || key == "labels";
@@ -135,11 +142,15 @@ bool labels_tokens(std::string_view cell, const Json::Object& before) {
 class CsvRows final : public RowReader {
  public:
   CsvRows(TextFile file, Dialect dialect) : records_(std::move(file), dialect) {
-    if (const std::optional<Record> header = records_.next()) read_header(*header);
+    if (std::optional<Record> header = records_.next()) read_header(std::move(*header));
   }
 
   std::optional<Row> next() override {
     while (std::optional<Record> record = records_.next()) {
+      if (repeats_header(*record)) continue;
+      if (std::exchange(header_may_be_title_, false) && names_content(*record)) {
+        fail("{} looks like the header; remove the title above it", record->where);
+      }
       Json::Object members = members_of(*record);
       if (!members.empty()) return parse_row(std::move(members), std::move(record->where));
     }
@@ -147,12 +158,18 @@ class CsvRows final : public RowReader {
   }
 
  private:
+  // As in files joined with `cat`. A lone cell without a byte-order mark may be a text.
+  bool repeats_header(const Record& record) const {
+    return (header_.size() > 1 || record.cells != header_) &&
+           std::ranges::equal(record.cells, header_, {}, without_byte_order_mark);
+  }
+
   Json::Object members_of(Record& record) const {
-    if (record.cells.size() != width_) {
+    if (record.cells.size() != header_.size()) {
       fail(
           "{} has {} cells, but the header has {}; give every row one cell a column, and put "
           "quotes around a cell that holds a separator or a line break",
-          record.where, record.cells.size(), width_);
+          record.where, record.cells.size(), header_.size());
     }
     Json::Object members;
     for (const auto& [key, column] : columns_) {
@@ -166,25 +183,29 @@ class CsvRows final : public RowReader {
     return members;
   }
 
-  void read_header(const Record& header) {
-    width_ = header.cells.size();
-    for (size_t column = 0; column < width_; ++column) {
+  void read_header(Record header) {
+    for (size_t column = 0; column < header.cells.size(); ++column) {
       const std::string key = column_key(header.cells[column]);
       if (!is_content(key) && !holds_json(key) && key != "completion") continue;
       if (!columns_.emplace(key, column).second && key != "labels") {
         fail("{} has two columns named '{}'; rename or remove one", header.where, key);
       }
     }
-    if (std::ranges::none_of(header.cells, is_content, column_key)) {
-      fail(
-          "{} must be a header with a column named {}, not {}; name the column, and remove any "
-          "title or comment above the header",
-          header.where, kContentKeysInWords, quote(join(header.cells, ", ")));
+    if (!names_content(header)) {
+      const std::string cells = join(header.cells, ", ");
+      fail("{} must be a header with a column named {}, not {}; name the column, and remove any {}",
+           header.where, kContentKeysInWords, quote(cells),
+           cells.find("\u00A0") == std::string::npos
+               ? "title or comment above the header"
+               : "title above it and no-break space (U+00A0)");
     }
+    header_ = std::move(header.cells);
+    header_may_be_title_ = std::none_of(header_.begin() + 1, header_.end(), is_filled);
   }
 
   RecordReader records_;
-  size_t width_ = 0;
+  std::vector<std::string> header_;
+  bool header_may_be_title_ = false;
   std::map<std::string, size_t> columns_;
 };
 

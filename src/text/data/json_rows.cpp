@@ -12,24 +12,32 @@ class JsonLines final : public RowReader {
   explicit JsonLines(TextFile file) : file_(std::move(file)) {}
 
   std::optional<Row> next() override {
-    if (file_.skip_space() == '\0') return std::nullopt;
-    const std::string where = file_.where();
+    while (file_.skip_space() != '\0') {
+      const std::string where = file_.where();
+      const std::string line = read_line(where);
+      // Files joined with `cat` have a mark before each one's first line.
+      const std::string_view object = trim(without_byte_order_mark(line));
+      if (object.empty()) continue;
+      if (!object.starts_with('{') || !object.ends_with('}')) {
+        fail("{} is not a row: JSON Lines has one whole object on each line, and this is {}", where,
+             quote(object));
+      }
+      return parse_row(Json::parse(object, where), where);
+    }
+    return std::nullopt;
+  }
+
+ private:
+  std::string read_line(const std::string& where) {
     std::string line;
     for (std::string_view part;
          !line.ends_with('\n') && !(part = file_.take_line_part()).empty();) {
       check_row_size(line.size() + part.size() - (part.ends_with('\n') ? 1 : 0), where);
       line += part;
     }
-    // Files joined with `cat` have a mark before each one's first row.
-    const std::string_view object = trim(without_byte_order_mark(line));
-    if (!object.starts_with('{') || !object.ends_with('}')) {
-      fail("{} is not a row: JSON Lines has one whole object on each line, and this is {}", where,
-           quote(object));
-    }
-    return parse_row(Json::parse(object, where), where);
+    return line;
   }
 
- private:
   TextFile file_;
 };
 

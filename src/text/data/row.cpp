@@ -91,6 +91,14 @@ std::string parse_content(const JsonField& content) {
   return text;
 }
 
+// Templates and the search for answers compare these in lower case. Others are the template's own.
+std::string parse_role(const JsonField& role) {
+  for (const char* known : {"system", "developer", "user", "assistant", "tool"}) {
+    if (ascii_lower(trim(role.string())) == known) return known;
+  }
+  return role.string();
+}
+
 Json parse_message(const JsonField& field) {
   refuse_media(field);
   Json::Object members;
@@ -99,7 +107,7 @@ Json parse_message(const JsonField& field) {
     if (value.given()) members.emplace_back(key, value.json());
   }
   Json message = std::move(members);
-  message.set("role", field["role"].string());
+  message.set("role", parse_role(field["role"]));
   if (field["content"].given() || !field["tool_calls"].given()) {
     message.set("content", parse_content(field["content"]));
   }
@@ -171,8 +179,8 @@ Row parse_row(const Json& object, std::string where) {
   for (const auto& [extra, owner] : {std::pair{"completion", "prompt"},
                                      {"tools", "messages"},
                                      {"chat_template_kwargs", "messages"}}) {
-    if (key != owner && row[extra].given()) {
-      row[extra].reject(fmt::format("goes with '{}', not with '{}'", owner, key));
+    if (const JsonField field = in_any_case(row, extra); key != owner && field.given()) {
+      field.reject(fmt::format("goes with '{}', not with '{}'", owner, key));
     }
   }
 

@@ -205,6 +205,18 @@ TEST(Planner, HardwareFileChangesTheChoice) {
   EXPECT_EQ(plan_of(shaped(), options).devices[1].weights_bytes, kWhole);
 }
 
+TEST(Planner, HardwareFileMayHaveOneEntryButNotNone) {
+  const ScratchFolder folder;
+  const auto speed_with = [&](const char* hardware) {
+    PlacementOptions options{.max_memory = {{"cpu", kWhole / 2}}};
+    options.hardware = folder.write("h.json", hardware);
+    return plan_of(shaped(), options).predicted_tokens_per_second;
+  };
+  EXPECT_LT(speed_with(R"({"devices": [{"name": "Disk", "read_bytes_per_second": 1e6}]})"),
+            speed_with(R"({"network_bytes_per_second": 1e9})"));
+  EXPECT_THAT(error_of([&] { speed_with("{}"); }), HasSubstr("needs 'devices'"));
+}
+
 // Blocks of 218M weights, so that arithmetic and bytes count for more than latency.
 class GpuBesideHost : public testing::Test {
  protected:
@@ -217,7 +229,7 @@ class GpuBesideHost : public testing::Test {
     return plan.placements[4];
   }
   static std::string link(const char* rate) {
-    return R"({"devices": [], "links": [{"from": "cpu", "to": "cuda:0", "bytes_per_second": )" +
+    return R"({"links": [{"from": "cpu", "to": "cuda:0", "bytes_per_second": )" +
            std::string(rate) + "}]}";
   }
 

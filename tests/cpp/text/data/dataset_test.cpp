@@ -43,6 +43,9 @@ TEST_F(DatasetTest, FilesAsPeopleSaveThemGiveTheCleanRows) {
       {"a.jsonl", "{\"text\": \"a, b\"}\n{\"text\": \"c\\nd\"}"},
       {"lines.JSON", "\n {\"text\": \"a, b\"} \n\n\t\n{\"text\": \"c\\nd\"}\n\n"},
       {"joined.ndjson", "{\"text\": \"a, b\"}\n\xEF\xBB\xBF{\"text\": \"c\\nd\"}\n"},
+      {"gap.jsonl", "{\"text\": \"a, b\"}\n\xEF\xBB\xBF\n{\"text\": \"c\\nd\"}\n"},
+      {"joined.csv", "text\n\"a, b\"\n\xEF\xBB\xBFtext\n\"c\nd\""},
+      {"wide.csv", "id,text\n1,\"a, b\"\nid,text\n2,\"c\nd\""},
       {"a.json", "\n[\n {\n  \"text\": \"a, b\"\n },\n {\"text\": \"c\\nd\", \"x\": {}}\n]\n"},
       {"array.jsonl", R"([{"text":"a, b"},{"text":"c\nd"}])"},
       {"a.csv", "text\n\"a, b\"\n\"c\nd\""},
@@ -78,6 +81,16 @@ TEST_F(DatasetTest, CsvHoldsEveryKindOfRow) {
               ElementsAre("<s> a ", "<s>[user]a[assistant]b", "ab", "<s>[user]a"));
   EXPECT_THAT(read("a.csv", "id,text\n1,\n2,007\n"), ElementsAre("<s>007"));
   EXPECT_THAT(read("a.csv", "text\na;text\n"), ElementsAre("<s>a;text"));
+}
+
+TEST_F(DatasetTest, ATitleThatNamesAColumnIsNoHeader) {
+  for (const char* bytes : {"Text;;\nid;prompt;completion\n1;a;b\n", "Prompt\nprompt\na\n"})
+    EXPECT_THAT(refusal("a.csv", bytes), HasSubstr("remove the title above it"));
+  EXPECT_THAT(read("a.csv", "text\na\ntext\n"), ElementsAre("<s>a", "<s>text"));
+}
+
+TEST_F(DatasetTest, ANoBreakSpaceInTheHeaderIsNamed) {
+  EXPECT_THAT(refusal("a.csv", "text\u00A0\na\n"), HasSubstr("U+00A0"));
 }
 
 TEST_F(DatasetTest, ASpaceWithinAQuotedTitleIsNoPadding) {

@@ -78,6 +78,13 @@ TEST(Row, JoinsTextPartsAndDropsNullsFromMessages) {
   EXPECT_EQ(Json(conversation.variables).dump(), R"({"enable_thinking":false})");
 }
 
+TEST(Row, KnownRolesAreReadInAnyLetterCase) {
+  const auto conversation = parse<Conversation>(
+      R"({"messages": [{"role": "User", "content": ""}, {"role": "Critic", "content": ""}]})");
+  EXPECT_EQ(conversation.messages.dump(),
+            R"([{"role":"user","content":""},{"role":"Critic","content":""}])");
+}
+
 TEST(Row, AnErrorNamesThePlaceAndTheRule) {
   const std::string chat = R"({"messages": [{"role": "user", "content": "a"}], )";
   const std::pair<std::string, const char*> cases[] = {
@@ -89,6 +96,7 @@ TEST(Row, AnErrorNamesThePlaceAndTheRule) {
       {R"({"prompt": ["a"]})", "'prompt' must be a string"},
       {R"({"prompt": "a", "completion": 1})", "'completion' must be a string"},
       {R"({"text": "a", "completion": "b"})", "'completion' goes with 'prompt'"},
+      {R"({"text": "a", "Completion": "b"})", "'Completion' goes with 'prompt'"},
       {R"({"prompt": "a", "tools": []})", "'tools' goes with 'messages'"},
       {R"({"input_ids": "1,2"})", "must be a list of token ids"},
       {R"({"input_ids": [1, -100]})", "has -100 at index 1"},
