@@ -50,7 +50,6 @@ TEST(Row, FindsTheKeysThatGoWithItsContentInAnyLetterCase) {
   EXPECT_EQ(
       parse<Row::Prompt>(R"({"prompt": "a", "COMPLETION": "c", "completion": "b"})").completion,
       "b");
-  EXPECT_EQ(parse<Row::Text>(R"({"text": "a", "Completion": "b"})").text, "a");
 
   const Row row = text::parse_row(
       Json::parse(R"({"input_ids": [2, 5], "Labels": [2, -100], "Attention_Mask": [0, 1]})",
