@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -13,6 +14,9 @@ from program import ROOT, SMOLLM2
 
 # The tests mean the same on a machine with GPUs. Those that want some ask for the shim's.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+# A shell's background jobs ignore SIGINT, and so would the programs that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
