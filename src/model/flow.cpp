@@ -1,18 +1,20 @@
 #include "model/flow.h"
 
-#include <set>
+#include <algorithm>
 #include <unordered_set>
 
 namespace shardfit {
 
 std::vector<std::vector<ValueId>> carried_values(const Description& model) {
   std::vector<std::vector<ValueId>> carried(model.units.size());
-  std::set<ValueId> needed;
+  std::vector<ValueId> needed;
   for (int unit = model.head(); unit >= 0; --unit) {
     const std::vector<Step>& steps = model.units[unit].steps;
-    for (const Step& step : steps) needed.insert(step.inputs.begin(), step.inputs.end());
-    for (const Step& step : steps) needed.erase(step.output);
-    carried[unit].assign(needed.begin(), needed.end());
+    for (const Step& step : steps) std::ranges::copy(step.inputs, std::back_inserter(needed));
+    for (const Step& step : steps) std::erase(needed, step.output);
+    std::ranges::sort(needed);
+    needed.erase(std::unique(needed.begin(), needed.end()), needed.end());
+    carried[unit] = needed;
   }
   return carried;
 }

@@ -162,6 +162,8 @@ class GridChooser : Question {
       Problem posed = problem_for(team);
       posed.sizing.context = plan.context;
       posed.sizing.batch = plan.batch;
+      // Trying every chunk size on every rank would take longer than the plan itself.
+      posed.least_chunk_tokens = posed.most_chunk_tokens = plan.chunk_tokens;
       const std::optional<TeamPlacement> placed = search_team(posed);
       if (!placed) return;
       const double gain = split.timing.request / time_team(*placed, *problem.hardware).request;
