@@ -24,7 +24,7 @@ def draw(rows: dict[str, dict[str, float]], title: str, path: Path) -> None:
     axes.margins(x=0.12)
     axes.set_title(title)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper right")
+    figure.legend(frameon=False, loc="outside lower center", ncols=len(COLOURS))
     unfinished = path.with_suffix(".part")
     figure.savefig(unfinished, format="svg", metadata={"Date": None, "Creator": None})
     unfinished.rename(path)
