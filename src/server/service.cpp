@@ -99,8 +99,9 @@ void Service::read_letters(const Offer& offer, const Answer::Setting& setting) {
     if (is_stopping_) return;
     const Letter& letter = letters_.front();  // It stays in place while others are added.
     lock.unlock();
+    std::shared_ptr<Answer> answer;
     try {
-      if (!letter.reply->is_abandoned()) read_letter(letter, offer, setting);
+      answer = read_letter(letter, offer, setting);
     } catch (const InputError& error) {
       letter.reply->send(error_response(400, error.what()));
     } catch (const std::exception& error) {
@@ -109,23 +110,27 @@ void Service::read_letters(const Offer& offer, const Answer::Setting& setting) {
     lock.lock();
     letter_bytes_ -= letter.request.body.size();
     letters_.pop_front();
+    // Under the same lock, or the request would count twice against the limit of waiting ones.
+    if (answer) waiting_.push_back(std::move(answer));
     count_waiting();
     changed_.notify_all();
   }
 }
 
-void Service::read_letter(const Letter& letter, const Offer& offer,
-                          const Answer::Setting& setting) {
+std::shared_ptr<Answer> Service::read_letter(const Letter& letter, const Offer& offer,
+                                             const Answer::Setting& setting) {
+  if (letter.reply->is_abandoned()) {
+    ++metrics_.cancelled;
+    return nullptr;
+  }
   const std::string& path = letter.request.path;
   const Json body = Json::parse(letter.request.body, "the request", limits::kBodyValues);
   if (path == kTokenize || path == kDetokenize) {
-    return letter.reply->send(
-        {200, (path == kTokenize ? tokenize : detokenize)(body, offer).dump()});
+    letter.reply->send({200, (path == kTokenize ? tokenize : detokenize)(body, offer).dump()});
+    return nullptr;
   }
-  auto answer = std::make_shared<Answer>((path == kChat ? read_chat : read_completion)(body, offer),
-                                         letter.reply, letter.arrival, setting);
-  const std::lock_guard lock(mutex_);
-  waiting_.push_back(std::move(answer));
+  return std::make_shared<Answer>((path == kChat ? read_chat : read_completion)(body, offer),
+                                  letter.reply, letter.arrival, setting);
 }
 
 std::shared_ptr<Answer> Service::next_answer(bool waits) {

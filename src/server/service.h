@@ -45,7 +45,9 @@ class Service final : HttpHandler {
 
   bool is_authorized(std::string_view header) const;
   void read_letters(const Offer& offer, const Answer::Setting& setting);
-  void read_letter(const Letter& letter, const Offer& offer, const Answer::Setting& setting);
+  /// Null if nothing is left for the model to do.
+  std::shared_ptr<Answer> read_letter(const Letter& letter, const Offer& offer,
+                                      const Answer::Setting& setting);
   void answer_orders(const Served& served, const text::Tokenizer* tokenizer);
   /// The next that has a choice to start, in turn. With `waits`, null only when stopping.
   std::shared_ptr<Answer> next_answer(bool waits);

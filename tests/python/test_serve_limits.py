@@ -130,6 +130,15 @@ def test_a_disconnect_cancels_its_work(stream, wordy):
         assert len(served.tokens([1], 2)) == served.metric("generated_tokens_total") == 2
 
 
+def test_a_client_that_leaves_before_its_body_is_parsed_counts_as_cancelled(wordy):
+    slow_to_parse = {"tokens": [1], **dict.fromkeys(map(str, range(500_000)))}
+    with serve(wordy, "--context", 65_536) as served, ExitStack() as patient:
+        for _ in range(4):
+            patient.callback(served.send("/detokenize", slow_to_parse).close)
+            served.send(COMPLETIONS, ENDLESS).close()
+        served.wait_for("cancelled_requests_total", 4)
+
+
 def test_health_answers_beside_unread_streams_and_a_full_queue(wordy):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -140,6 +149,7 @@ def test_health_answers_beside_unread_streams_and_a_full_queue(wordy):
                 for _ in range(count):
                     unread = served.send(COMPLETIONS, {**ENDLESS, "stream": True})
                     clients.callback(unread.close)
+                served.wait_for("running_sequences", 2)
                 served.wait_for("waiting_requests", waiting)
                 served.ask("/health")
             assert served.metric("generated_tokens_total") == 0
