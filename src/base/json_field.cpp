@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/python_json.h"
 #include "base/strings.h"
 
 namespace shardfit {
@@ -17,7 +18,9 @@ void JsonField::reject(std::string_view problem) const {
 void JsonField::reject_as_not(std::string_view what) const {
   if (!present()) reject(fmt::format("is missing; it must be {}", what));
   constexpr size_t kShown = 60;
-  const std::string found = is<Json::Array>()    ? "a list"
+  const std::string* constant = python_constant(*json_);
+  const std::string found = constant != nullptr  ? excerpt(*constant, kShown)
+                            : is<Json::Array>()  ? "a list"
                             : is<Json::Object>() ? "an object"
                                                  : excerpt(json_->dump(), kShown);
   reject(fmt::format("must be {}, not {}", what, found));

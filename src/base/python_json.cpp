@@ -10,6 +10,8 @@
 namespace shardfit {
 namespace {
 
+constexpr std::string_view kTag = "__float__";
+
 std::string with_constants_tagged(std::string_view text) {
   constexpr std::array<std::string_view, 3> kConstants = {"Infinity", "-Infinity", "NaN"};
   std::string tagged;
@@ -18,7 +20,7 @@ std::string with_constants_tagged(std::string_view text) {
     const auto* constant = std::ranges::find_if(
         kConstants, [&](std::string_view word) { return !in_string && text.starts_with(word); });
     if (constant != kConstants.end()) {
-      tagged += fmt::format(R"({{"__float__": "{}"}})", *constant);
+      tagged += fmt::format(R"({{"{}": "{}"}})", kTag, *constant);
       text.remove_prefix(constant->size());
       continue;
     }
@@ -34,6 +36,11 @@ std::string with_constants_tagged(std::string_view text) {
 
 Json read_python_json(const std::filesystem::path& path, uint64_t limit) {
   return Json::parse(with_constants_tagged(read_file(path, limit)), printable(path.string()));
+}
+
+const std::string* python_constant(const Json& json) {
+  const Json* word = json.find(kTag);
+  return word != nullptr ? word->get_if<std::string>() : nullptr;
 }
 
 }  // namespace shardfit

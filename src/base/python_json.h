@@ -8,4 +8,7 @@ namespace shardfit {
 /// `{"__float__": "Infinity"}` and so on, as transformers 5 spells them.
 Json read_python_json(const std::filesystem::path& path, uint64_t limit);
 
+/// "NaN" and so on for one of those objects, and else null.
+const std::string* python_constant(const Json& json);
+
 }  // namespace shardfit

@@ -448,6 +448,13 @@ def test_layers_that_share_attention_have_a_cache_each(tmp_path):
     assert total(run_json("plan", tmp_path, *ROOMY, *FLOAT), "kv_cache_bytes") == theirs
 
 
+@pytest.mark.parametrize(("value", "word"), [(math.nan, "NaN"), (-math.inf, "-Infinity")])
+def test_a_constant_in_place_of_a_number_is_named(value, word, own_llama):
+    edit_json(own_llama / "config.json", rms_norm_eps=value)
+    refused = run("plan", own_llama, status=2).stderr
+    assert f"'rms_norm_eps' must be a number, not {word}" in refused
+
+
 def test_pythons_constants_may_stand_in_a_config(neox, tmp_path):
     expected = run_json("plan", neox, *ROOMY)["devices"]
     more = {"time_step_limit": [-math.inf, math.inf], "note": 'a "NaN" \\', "gap": math.nan}
