@@ -1,29 +1,12 @@
 #include "calibrate/segment.h"
 
 #include "base/error.h"
+#include "calibrate/leg_model.h"
 #include "calibrate/mirror.h"
 #include "runtime/executor.h"
 
 namespace shardfit {
 namespace {
-
-/// The leg as a model of its own, which receives its inputs and sends its outputs as a rank does.
-Description described(const Description& model, const Leg& leg) {
-  Description part{model.spec, model.parameters, model.values, model.states, {Unit()}};
-  for (const ValueId input : leg.inputs)
-    part.units.back().steps.push_back({step::Receive{}, {}, {}, input});
-  part.units.emplace_back();
-  for (const Step* step : leg.steps) {
-    if (std::holds_alternative<step::Experts>(step->kind)) part.units.emplace_back();
-    part.units.back().steps.push_back(*step);
-  }
-  for (const ValueId output : leg.outputs) {
-    part.units.back().steps.push_back(
-        {step::Send{}, {output}, {}, static_cast<ValueId>(part.values.size())});
-    part.values.emplace_back();
-  }
-  return part;
-}
 
 Placement placed(const Description& part, Sizing sizing, DeviceName device) {
   if (!device.is_host()) sizing.gpu_workspace = useful_gpu_workspace(part, sizing);
@@ -32,18 +15,21 @@ Placement placed(const Description& part, Sizing sizing, DeviceName device) {
 
 class Segment {
  public:
-  Segment(const Description& model, const Leg& leg, BlockWeights& weights, const Sizing& sizing,
-          const Crew& crew)
-      : leg_(leg),
+  Segment(const Description& model, const Leg& leg, LegModel own, BlockWeights& weights,
+          const Sizing& sizing, const Crew& crew)
+      : model_(model),
+        leg_(leg),
         crew_(crew),
-        part_(described(model, leg)),
+        part_(std::move(own.part)),
         device_(crew.opener.open(crew.device)),
         mirror_(*device_, crew.device.is_host()),
         sequences_(sequences_for(part_, sizing)),
         inputs_(part_.spec, sizing) {
-    for (const Step* step : leg.steps) {
-      for (const ParameterId id : step->parameters)
-        part_.parameters[id].matrix = weights.matrix_of(id);
+    for (const Unit& unit : part_.units) {
+      for (const Step& step : unit.steps) {
+        for (const ParameterId id : step.parameters)
+          part_.parameters[id].matrix = weights.matrix_of(own.origins[id]);
+      }
     }
     const Placement placement = placed(part_, sizing, crew.device);
     const Footprint footprint(part_, placement.sizing);
@@ -51,7 +37,8 @@ class Segment {
     for (const auto& [id, region] : arena_.weights) {
       const Parameter& parameter = part_.parameters[id];
       for (int64_t expert = 0; expert < parameter.count(); ++expert) {
-        const std::vector<std::byte> bytes = weights.bytes_of(id, expert, parameter.matrix);
+        const std::vector<std::byte> bytes =
+            weights.bytes_of(own.origins[id], expert, parameter.matrix);
         upload_now(*device_, std::span(bytes),
                    region.part(expert * stride_of(parameter), bytes.size()));
       }
@@ -81,7 +68,7 @@ class Segment {
       const Range tokens = positions.shifted(first);
       exchange->taken
           ? receive(spools.at(value), tokens, exchange->taken->region)
-          : send(exchange->given->region, tokens, spools.at(value), part_.values[value].name);
+          : send(exchange->given->region, tokens, spools.at(value), model_.values[value].name);
     }
     device_->record(Queue::compute).wait();
   }
@@ -110,6 +97,7 @@ class Segment {
     });
   }
 
+  const Description& model_;
   const Leg& leg_;
   const Crew& crew_;
   Description part_;
@@ -133,7 +121,7 @@ Sizing leg_sizing(int64_t context, const Strides& strides, int threads) {
 
 uint64_t leg_bytes(const Description& model, const Leg& leg, const Sizing& sizing,
                    DeviceName device) {
-  const Description part = described(model, leg);
+  const Description part = model_of(model, leg).part;
   const Placement placement = placed(part, sizing, device);
   const Footprint footprint(part, placement.sizing);
   const DeviceUse use = placement.uses(footprint).front();
@@ -143,7 +131,7 @@ uint64_t leg_bytes(const Description& model, const Leg& leg, const Sizing& sizin
 
 void run_leg(const Description& model, const Leg& leg, BlockWeights& weights,
              const Samples& samples, Spools& spools, const Sizing& sizing, const Crew& crew) {
-  Segment segment(model, leg, weights, sizing, crew);
+  Segment segment(model, leg, model_of(model, leg), weights, sizing, crew);
   int64_t first = 0;
   for (const std::vector<TokenId>& sample : samples) {
     for (int64_t at = 0; at < std::ssize(sample); at += sizing.chunk_tokens) {

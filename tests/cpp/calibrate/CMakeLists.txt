@@ -1,1 +1,1 @@
-shardfit_test(calibrate SOURCES solver_test.cpp LINKS shardfit_calibrate THREADED)
+shardfit_test(calibrate SOURCES leg_model_test.cpp solver_test.cpp LINKS shardfit_calibrate THREADED)
