@@ -42,6 +42,7 @@ LegModel model_of(const Description& model, const Leg& leg) {
     for (Step& step : unit.steps) renumber(step, parameters, values);
   }
   for (const ValueId id : values) part.values.push_back(model.values[id]);
+  // The list grows meanwhile, by the scales of rounding rules.
   while (part.parameters.size() < parameters.size()) {
     Parameter& kept =
         part.parameters.emplace_back(model.parameters[parameters[part.parameters.size()]]);

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "calibrate/leg_model.h"
 #include "calibrate/mirror.h"
+#include "model/flow.h"
 #include "runtime/executor.h"
 
 namespace shardfit {
@@ -26,10 +27,8 @@ class Segment {
         sequences_(sequences_for(part_, sizing)),
         inputs_(part_.spec, sizing) {
     for (const Unit& unit : part_.units) {
-      for (const Step& step : unit.steps) {
-        for (const ParameterId id : step.parameters)
-          part_.parameters[id].matrix = weights.matrix_of(own.origins[id]);
-      }
+      for (const ParameterId id : parameters_of(unit.steps))
+        part_.parameters[id].matrix = weights.matrix_of(own.origins[id]);
     }
     const Placement placement = placed(part_, sizing, crew.device);
     const Footprint footprint(part_, placement.sizing);
