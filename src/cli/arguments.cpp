@@ -243,6 +243,7 @@ const std::vector<Command>& commands() {
 
 void check_plan_flags(const CLI::App& plan, Purpose purpose) {
   for (const CLI::Option* option : plan.parse_order()) {
+    if (option->check_name("--overwrite")) continue;  // It is also for the plan's own files.
     const std::string& group = option->get_group();
     const auto require = [&](bool is_for_it, const char* purposes) {
       if (!is_for_it) fail("{} is for plan --for {}", option->get_name(), purposes);

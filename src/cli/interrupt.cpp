@@ -4,14 +4,66 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <chrono>
 #include <csignal>
 #include <cstdio>
+#include <mutex>
 #include <thread>
+#include <utility>
 
 #include "base/strings.h"
 #include "base/unfinished.h"
 
 namespace shardfit::cli {
+namespace {
+
+struct Interruption {
+  std::mutex mutex;
+  std::function<void()> ask_to_stop;
+  std::atomic<int> put_off = 0;
+};
+
+// It is never destroyed, because the signal thread outlives `main`.
+Interruption& interruption() {
+  static auto* const kState = new Interruption();
+  return *kState;
+}
+
+void end_by(int signal) {
+  Unfinished::remove_all();
+  if (signal == SIGINT && ::isatty(STDERR_FILENO) != 0) std::fputs("\n", stderr);
+  sigset_t only;
+  ::sigemptyset(&only);
+  ::sigaddset(&only, signal);
+  ::pthread_sigmask(SIG_UNBLOCK, &only, nullptr);
+  std::raise(signal);
+}
+
+bool put_off(int signal) {
+  Interruption& state = interruption();
+  const std::lock_guard lock(state.mutex);
+  if (!state.ask_to_stop) return false;
+  state.put_off = signal;
+  state.ask_to_stop();
+  return true;
+}
+
+void await_signals(sigset_t signals) {
+  int signal = 0;
+  ::sigwait(&signals, &signal);
+  if (put_off(signal)) {
+    // Wrappers such as `timeout` signal both their child and its group, which is one request.
+    const auto repeats_end = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
+    const int first = signal;
+    while (::sigwait(&signals, &signal) == 0 && signal == first &&
+           std::chrono::steady_clock::now() < repeats_end) {
+    }
+  }
+  end_by(signal);
+}
+
+}  // namespace
 
 // A thread of its own may do what a handler may not, and is never busy in a kernel or a read.
 void tidy_up_on_signals() {
@@ -24,14 +76,21 @@ void tidy_up_on_signals() {
   }
   ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   if (environment("SHARDFIT_END_WITH_PARENT")) ::prctl(PR_SET_PDEATHSIG, SIGTERM);
-  std::thread([signals] {
-    int signal = 0;
-    ::sigwait(&signals, &signal);
-    Unfinished::remove_all();
-    if (signal == SIGINT && ::isatty(STDERR_FILENO) != 0) std::fputs("\n", stderr);
-    ::pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);
-    std::raise(signal);
-  }).detach();
+  std::thread(await_signals, signals).detach();
+}
+
+GracefulStop::GracefulStop(std::function<void()> ask_to_stop) {
+  const std::lock_guard lock(interruption().mutex);
+  outer_ = std::exchange(interruption().ask_to_stop, std::move(ask_to_stop));
+}
+
+GracefulStop::~GracefulStop() {
+  const std::lock_guard lock(interruption().mutex);
+  interruption().ask_to_stop = std::move(outer_);
+}
+
+void end_if_signalled() {
+  if (const int signal = interruption().put_off; signal != 0) end_by(signal);
 }
 
 }  // namespace shardfit::cli
