@@ -27,10 +27,24 @@ ssize_t uninterrupted(Call call) {
   return result;
 }
 
-int open_descriptor(const fs::path& path, int flags, const fs::path& shown) {
-  const int descriptor = ::open(path.c_str(), flags | O_CLOEXEC, 0666);
+int open_descriptor(const fs::path& path, int flags, const fs::path& shown, unsigned mode) {
+  const int descriptor = ::open(path.c_str(), flags | O_CLOEXEC, mode);
   if (descriptor < 0) fail_on_file((flags & O_CREAT) != 0 ? "create" : "open", shown);
   return descriptor;
+}
+
+struct stat status_of(const File& file) {
+  struct stat status {};
+  if (::fstat(file.descriptor(), &status) != 0) fail_on_file("examine", file.path());
+  return status;
+}
+
+/// The permissions of group and others that a regular file lacks.
+fs::perms withheld_by(const fs::path& file) {
+  std::error_code absent;
+  const fs::file_status status = fs::status(file, absent);
+  if (!fs::is_regular_file(status)) return fs::perms::none;
+  return ~status.permissions() & (fs::perms::group_all | fs::perms::others_all);
 }
 
 fs::path temporary_beside(const fs::path& target) {
@@ -58,11 +72,13 @@ void fail_on_file(std::string_view action, const fs::path& path) {
   throw IoError(message);
 }
 
-File::File(fs::path path, int flags)
-    : path_(std::move(path)), descriptor_(open_descriptor(path_, flags, path_)) {}
+File::File(fs::path path, int flags, unsigned mode)
+    : path_(std::move(path)), descriptor_(open_descriptor(path_, flags, path_, mode)) {}
 
 File File::open_to_read(fs::path path) {
-  return {std::move(path), O_RDONLY};
+  File file(std::move(path), O_RDONLY);
+  file.opened_version_ = file.modification_time();
+  return file;
 }
 
 File File::standard_input() {
@@ -76,15 +92,20 @@ File File::standard_input() {
 File File::duplicate() const {
   const int descriptor = ::fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);
   if (descriptor < 0) fail_on_file("read", path_);
-  return {descriptor, path_};
+  File copy(descriptor, path_);
+  copy.opened_version_ = opened_version_;
+  return copy;
 }
 
 File::File(File&& other) noexcept
-    : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+    : path_(std::move(other.path_)),
+      descriptor_(std::exchange(other.descriptor_, -1)),
+      opened_version_(other.opened_version_) {}
 
 File& File::operator=(File&& other) noexcept {
   std::swap(path_, other.path_);
   std::swap(descriptor_, other.descriptor_);
+  std::swap(opened_version_, other.opened_version_);
   return *this;
 }
 
@@ -93,9 +114,12 @@ File::~File() {
 }
 
 uint64_t File::size() const {
-  struct stat status {};
-  if (::fstat(descriptor_, &status) != 0) fail_on_file("examine", path_);
-  return static_cast<uint64_t>(status.st_size);
+  return static_cast<uint64_t>(status_of(*this).st_size);
+}
+
+int64_t File::modification_time() const {
+  const timespec time = status_of(*this).st_mtim;
+  return static_cast<int64_t>(static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec);
 }
 
 void File::read_at(uint64_t offset, std::span<std::byte> target) const {
@@ -110,6 +134,11 @@ void File::read_at(uint64_t offset, std::span<std::byte> target) const {
     }
     offset += count;
     target = target.subspan(count);
+  }
+  // A writer updates the time before the bytes, so this check has to follow the read.
+  if (opened_version_ && *opened_version_ != modification_time()) {
+    fail<IoError>("{} was modified while in use; start again to read the new file",
+                  printable(path_.string()));
   }
 }
 
@@ -142,9 +171,17 @@ void File::sync() {
   if (::fsync(descriptor_) != 0) fail_on_file("write", path_);
 }
 
+void restrict_permissions(const fs::path& file, const fs::path& original) {
+  // A file system without permissions refuses the change, and has nothing to widen.
+  std::error_code ignored;
+  fs::permissions(file, withheld_by(original), fs::perm_options::remove, ignored);
+}
+
 AtomicFile::AtomicFile(const fs::path& target)
     : temporary_path_(temporary_beside(target)),
-      temporary_(open_descriptor(temporary_path_, O_WRONLY | O_CREAT | O_EXCL, target), target) {}
+      temporary_(open_descriptor(temporary_path_, O_WRONLY | O_CREAT | O_EXCL, target,
+                                 0666 & ~static_cast<unsigned>(withheld_by(target))),
+                 target) {}
 
 AtomicFile::~AtomicFile() {
   if (!committed_) ::unlink(temporary_path_.c_str());

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -20,8 +21,10 @@ namespace fs = std::filesystem;
 /// An open file. Every failure names its path. Reads at an offset are safe from many threads.
 class File {
  public:
-  /// `flags` are those of open(2); new files get the mode that the umask allows.
-  File(fs::path path, int flags);
+  /// `flags` are those of open(2). A new file gets what the umask leaves of `mode`.
+  File(fs::path path, int flags, unsigned mode = 0666);
+  /// `read_at` fails from the moment that anyone writes to the file, so old and new bytes never
+  /// mix.
   static File open_to_read(fs::path path);
   static File standard_input();
   /// The same open file, whatever has become of its name.
@@ -33,6 +36,8 @@ class File {
   const fs::path& path() const { return path_; }
   int descriptor() const { return descriptor_; }
   uint64_t size() const;
+  /// In nanoseconds since the epoch.
+  int64_t modification_time() const;
 
   /// Fills `target`, or throws IoError: the file is shorter than its reader knew it to be.
   void read_at(uint64_t offset, std::span<std::byte> target) const;
@@ -51,9 +56,13 @@ class File {
 
   fs::path path_;
   int descriptor_ = -1;
+  std::optional<int64_t> opened_version_;  // The modification time that `read_at` insists on.
 };
 
-/// A file that appears whole at `commit`, or not at all.
+/// Takes from `file` each permission of group and others that `original` lacks, if that exists.
+void restrict_permissions(const fs::path& file, const fs::path& original);
+
+/// A file that appears whole at `commit`, or not at all. It is as private as the one it replaces.
 class AtomicFile {
  public:
   explicit AtomicFile(const fs::path& target);

@@ -44,7 +44,7 @@ fs::path spill_folder() {
 File open_spill_file(uint64_t bytes) {
   const fs::path folder = spill_folder();
   File file(folder / fmt::format("shardfit-spill-{:08x}", std::random_device()()),
-            O_RDWR | O_CREAT | O_EXCL);
+            O_RDWR | O_CREAT | O_EXCL, 0600);
   fs::remove(file.path());
   if (const uint64_t room = fs::space(folder).available; room < bytes) {
     fail<IoError>(
