@@ -42,6 +42,7 @@ struct CompressOptions {
   bool shuffle = true;
   uint64_t seed = 0;
   bool resume = false;
+  bool force = false;  ///< Writes an output that would be refused as harmful.
 };
 
 struct CompressedModule {

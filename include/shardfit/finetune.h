@@ -12,6 +12,8 @@
 namespace shardfit {
 
 enum class LrSchedule { constant, linear, cosine };
+/// `automatic` is the source's type if that keeps what was learned, and float32 otherwise.
+enum class SaveDtype { automatic, float32, bfloat16, float16 };
 
 /// Each member is the command-line flag of the same name. The batch, and an adapter to train
 /// further, are among the `PlacementOptions`.
@@ -46,6 +48,8 @@ struct FinetuneOptions {
 
   std::filesystem::path recipe;
   std::optional<int64_t> num_calibration_samples;  ///< For the recipe's one-shot stages.
+  SaveDtype save_dtype = SaveDtype::automatic;     ///< With `full`.
+  bool force = false;                              ///< For the recipe's one-shot stages.
 };
 
 /// One update of the weights.
@@ -59,10 +63,14 @@ struct TrainingStep {
   double seconds = 0;
 };
 
-/// Throwing from either ends the run, which keeps its last checkpoint.
+/// Throwing from any of these ends the run, which keeps its last checkpoint.
 struct FinetuneListener {
   std::function<void(const Plan&)> on_plan;  ///< Before the model is loaded.
   std::function<void(const TrainingStep&)> on_step;
+  /// Asked after each update, on every rank. On true the run saves a checkpoint and returns.
+  std::function<bool()> should_stop;
+  /// The output is published. A recipe calls this after each stage that trains.
+  std::function<void()> on_saved;
 };
 
 struct FinetuneReport {
@@ -71,6 +79,8 @@ struct FinetuneReport {
   int64_t dropped_rows = 0;  ///< For having no token to train on.
   int64_t trained_parameters = 0;
   std::filesystem::path adapter;  ///< The folder of the one that was written, if any.
+  /// Set if `should_stop` ended the run before its last step. `resume` goes on from this folder.
+  std::filesystem::path checkpoint;
 };
 
 struct MergeOptions {
@@ -81,6 +91,9 @@ struct MergeOptions {
   std::string scheme;       ///< Rounds the result to nearest.
   std::optional<int64_t> group_size;
   uint64_t max_shard_size = 5'000'000'000;
+  SaveDtype save_dtype = SaveDtype::automatic;
+  bool force = false;   ///< Merges into other weights than the adapter's own, or at a loss.
+  bool resume = false;  ///< Finishes a merge that was killed.
 };
 
 }  // namespace shardfit

@@ -1,6 +1,14 @@
 #include "cli/writing_flags.h"
 
 namespace shardfit::cli {
+namespace {
+
+void add_save_dtype_flag(Flags& flags, SaveDtype& dtype) {
+  flags.choice<SaveDtype>("--save-dtype", {"auto", "float32", "bfloat16", "float16"}, dtype,
+                          "auto (default) is the source's if that keeps what was learned");
+}
+
+}  // namespace
 
 void add_output_flags(Flags& flags, Arguments& arguments) {
   CompressOptions& options = arguments.compress;
@@ -8,6 +16,8 @@ void add_output_flags(Flags& flags, Arguments& arguments) {
   flags.text("--output", "DIR", options.output, "The folder to write");
   flags.flag("--overwrite", options.overwrite, "Replace what an existing folder holds");
   flags.size("--max-shard-size", options.max_shard_size, "Default 5GB");
+  flags.flag("--resume", options.resume, "Finish a run that was stopped, from what it saved");
+  flags.flag("--force", options.force, "Write an output that would be refused as harmful");
 }
 
 void add_data_flags(Flags& flags, Arguments& arguments) {
@@ -20,8 +30,6 @@ void add_data_flags(Flags& flags, Arguments& arguments) {
   flags.number<int64_t>("--num-calibration-samples", options.num_calibration_samples,
                         "Default 128");
   flags.text("--recipe", "FILE", options.recipe, "Of llm-compressor or SparseML");
-  flags.flag("--resume", options.resume,
-             "Go on from the last block or checkpoint that a run saved");
 }
 
 void add_compress_flags(Flags& flags, Arguments& arguments) {
@@ -69,6 +77,7 @@ void add_training_flags(Flags& flags, Arguments& arguments) {
   flags.flag("--recompute", options.recompute,
              "Keep only each block's input, even if more would fit");
   flags.number<int64_t>("--save-every", options.save_every, "Steps between checkpoints");
+  add_save_dtype_flag(flags, options.save_dtype);
 }
 
 void add_merge_flags(Flags& flags, Arguments& arguments) {
@@ -78,6 +87,7 @@ void add_merge_flags(Flags& flags, Arguments& arguments) {
   flags.name("--scheme,--quantize", "NAME", options.scheme,
              "Quantize the result, such as to W4A16");
   flags.number<int64_t>("--group-size", options.group_size, "Weights that share a scale");
+  add_save_dtype_flag(flags, options.save_dtype);
 }
 
 void share_options(Arguments& arguments) {
@@ -91,7 +101,8 @@ void share_options(Arguments& arguments) {
   finetune.shuffle = given.shuffle;
   finetune.num_calibration_samples = given.num_calibration_samples;
   finetune.recipe = given.recipe;
-  finetune.resume = given.resume;
+  finetune.resume = arguments.merge.resume = given.resume;
+  finetune.force = arguments.merge.force = given.force;
   finetune.checks = arguments.checks.checks;
   arguments.generation.seed = arguments.seed;
   arguments.compress.seed = finetune.seed = arguments.bench.seed = arguments.seed.value_or(0);
