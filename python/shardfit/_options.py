@@ -15,6 +15,7 @@ from shardfit._plan import Plan
 
 Name: TypeAlias = str | os.PathLike[str]
 Size: TypeAlias = int | str
+SaveDtype: TypeAlias = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 class PlacementOptions(TypedDict, total=False):
@@ -61,6 +62,8 @@ class EvaluateOptions(PlacementOptions, total=False):
 
 class OutputOptions(TypedDict, total=False):
     overwrite: bool
+    resume: bool
+    force: bool
     max_shard_size: Size
 
 
@@ -69,7 +72,6 @@ class FinetuneOptions(PlacementOptions, OutputOptions, total=False):
     shuffle: bool
     num_calibration_samples: int
     recipe: Name
-    resume: bool
     seed: int
     lora_rank: int
     lora_alpha: float
@@ -85,6 +87,7 @@ class FinetuneOptions(PlacementOptions, OutputOptions, total=False):
     grad_accum: int
     recompute: bool
     save_every: int
+    save_dtype: SaveDtype
 
 
 class CompressOptions(FinetuneOptions, total=False):
@@ -104,6 +107,7 @@ class CompressOptions(FinetuneOptions, total=False):
 class MergeOptions(OutputOptions, total=False):
     revision: str
     fill_zeros: bool
+    save_dtype: SaveDtype
     scheme: str
     group_size: int
     threads: int

@@ -9,6 +9,7 @@
 #include <csignal>
 #include <cstdio>
 #include <mutex>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -53,11 +54,11 @@ void await_signals(sigset_t signals) {
   int signal = 0;
   ::sigwait(&signals, &signal);
   if (put_off(signal)) {
-    // Wrappers such as `timeout` signal both their child and its group, which is one request.
-    const auto repeats_end = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
-    const int first = signal;
-    while (::sigwait(&signals, &signal) == 0 && signal == first &&
-           std::chrono::steady_clock::now() < repeats_end) {
+    // One request may come as several signals. Ctrl-C in Python is followed by SIGTERM, and
+    // `timeout` signals both its child and the child's group.
+    const auto echoes_end = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
+    for (std::set<int> seen = {signal}; ::sigwait(&signals, &signal) == 0;) {
+      if (!seen.insert(signal).second && std::chrono::steady_clock::now() >= echoes_end) break;
     }
   }
   end_by(signal);

@@ -9,8 +9,8 @@ namespace shardfit::cli {
 /// SHARDFIT_END_WITH_PARENT. It must be called before any thread is started.
 void tidy_up_on_signals();
 
-/// While this lives, the first of those signals only calls `ask_to_stop`. A second one ends the
-/// process as usual. The call comes from another thread, and must not wait.
+/// While this lives, the first of those signals only calls `ask_to_stop`. A signal that comes
+/// a second time ends the process as usual. The call is on another thread, and must not wait.
 class GracefulStop {
  public:
   explicit GracefulStop(std::function<void()> ask_to_stop);
