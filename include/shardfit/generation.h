@@ -11,9 +11,9 @@ namespace shardfit {
 
 /// What is left unset comes from the model's `generation_config.json`.
 struct GenerationOptions {
-  int64_t max_new_tokens = 256;
-  std::optional<double> temperature;  ///< 0 is greedy.
-  std::optional<int64_t> top_k;       ///< 0 keeps all.
+  std::optional<int64_t> max_new_tokens;  ///< 256 if that file has none.
+  std::optional<double> temperature;      ///< 0 is greedy.
+  std::optional<int64_t> top_k;           ///< 0 keeps all.
   std::optional<double> top_p;
   std::optional<double> min_p;
   std::optional<double> repetition_penalty;

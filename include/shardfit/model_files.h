@@ -27,6 +27,10 @@ class ModelFiles {
   explicit ModelFiles(std::string folder_or_hub_id, const std::string& revision = "",
                       Reporter reporter = {});
 
+  /// The same model, with the tokenizer and the chat template of an adapter that has its own. Use
+  /// it to encode text for a `Model` with that adapter. An empty name gives the model's own.
+  ModelFiles with_adapter(std::string folder_or_hub_id) const;
+
   /// The commit that the revision resolved to. A folder has none.
   std::optional<std::string> commit() const;
   /// Downloads all that running the model needs, and returns the folder that holds it.
@@ -92,6 +96,7 @@ class ModelFiles {
   friend class FilesSource;
   friend class Job;
   std::shared_ptr<State> state_;
+  std::string adapter_;
 };
 
 /// Plans two models to be loaded together, within one set of budgets. If they do not fit, the first

@@ -8,12 +8,12 @@ from shardfit._errors import InputError
 
 Row: TypeAlias = str | Mapping[str, Any] | Sequence[int] | Sequence[Mapping[str, Any]]
 
-# A data set's other columns may hold anything, such as dates, images or NaN.
-_KEYS = (
+_CONTENT_KEYS = (
     "text",
     "prompt",
     "completion",
     "messages",
+    "conversations",
     "tools",
     "chat_template_kwargs",
     "input_ids",
@@ -32,6 +32,21 @@ def _plain(value: Any) -> object:
     raise TypeError(f"it holds a value of the type {type(value).__name__}")
 
 
+def _dumps(value: object) -> str:
+    return json.dumps(value, default=_plain, allow_nan=False)
+
+
+def _column(key: str, value: Any) -> str:
+    """Other columns may hold anything, such as dates or images. The program judges them by name."""
+    try:
+        return _dumps(value)
+    except (TypeError, ValueError):
+        if key.lower() in _CONTENT_KEYS:
+            raise
+        # pandas has NaN for an empty cell.
+        return _dumps(None if isinstance(value, float) else f"<{type(value).__name__}>")
+
+
 def row_json(row: Row, string_key: str, where: str = "the input") -> str:
     """A string goes under `string_key`, and a list holds messages or token ids."""
     try:
@@ -41,9 +56,8 @@ def row_json(row: Row, string_key: str, where: str = "the input") -> str:
             items = _plain(row)
             is_chat = isinstance(items, list) and items and isinstance(items[0], Mapping)
             row = {"messages" if is_chat else "input_ids": items}
-        known = {key: row[key] for key in row if str(key).lower() in _KEYS}
-        # With none of the keys, the program's error lists those that there are.
-        return json.dumps(known or dict.fromkeys(row, 0), default=_plain, allow_nan=False)
+        members = (f"{_dumps(str(key))}: {_column(str(key), row[key])}" for key in row)
+        return "{" + ", ".join(members) + "}"
     except (TypeError, ValueError) as error:
         raise InputError(f"{where} is not a row: {error}") from None
 

@@ -17,15 +17,16 @@ constexpr uint64_t kReaderBytes = 3 * kMiB;
 }  // namespace
 
 Dataset::State::State(const fs::path& path, std::shared_ptr<ModelFiles::State> model,
-                      const DatasetOptions& options)
+                      const std::string& adapter, const DatasetOptions& options)
     : model_(std::move(model)),
+      adapter_(adapter),
       samples_left_(
           within("--max-samples", options.max_samples.value_or(INT64_MAX), 1, INT64_MAX)) {
   const Spec& spec = model_->spec();
   const int64_t usual = std::min(kUsualLength, options.context.value_or(spec.context_limit));
   const int64_t length =
       within("--max-seq-length", options.max_seq_length.value_or(usual), 2, limits::kContext);
-  reader_ = text::open_dataset(path, model_->codec(), length, model_->reporter());
+  reader_ = text::open_dataset(path, model_->codec(adapter_), length, model_->reporter());
 
   // A small data set ends within this look ahead, and then needs only its longest sample's context.
   int64_t longest = 1;
@@ -43,10 +44,14 @@ Dataset::State::State(const fs::path& path, std::shared_ptr<ModelFiles::State> m
       .context = context, .least_context = context, .scoring = true, .input_bytes = kReaderBytes};
 }
 
+bool Dataset::State::suits(ModelFiles::State& model, const std::string& adapter) const {
+  return adapter == adapter_ || &model.codec(adapter) == &model.codec();
+}
+
 std::optional<text::Sample> Dataset::State::read() {
   if (samples_left_ == 0) return std::nullopt;
   std::optional<text::Sample> sample = reader_->next();
-  samples_left_ = sample ? samples_left_ - 1 : 0;
+  samples_left_ = sample ? samples_left_ - (sample->ends_row ? 1 : 0) : 0;
   return sample;
 }
 
@@ -58,7 +63,7 @@ std::optional<text::Sample> Dataset::State::next() {
 }
 
 Dataset::Dataset(const fs::path& path, const ModelFiles& model, const DatasetOptions& options)
-    : state_(std::make_unique<State>(path, model.state_, options)) {}
+    : state_(std::make_unique<State>(path, model.state_, model.adapter_, options)) {}
 Dataset::Dataset(Dataset&& other) noexcept = default;
 Dataset& Dataset::operator=(Dataset&& other) noexcept = default;
 Dataset::~Dataset() = default;

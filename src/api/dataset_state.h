@@ -3,6 +3,7 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "shardfit/dataset.h"
 #include "text/dataset.h"
@@ -12,15 +13,19 @@ namespace shardfit {
 class Dataset::State {
  public:
   State(const std::filesystem::path& path, std::shared_ptr<ModelFiles::State> model,
-        const DatasetOptions& options);
+        const std::string& adapter, const DatasetOptions& options);
 
   std::optional<text::Sample> next();
+  /// False if the model's adapter would tokenize the rows in another way.
+  bool suits(ModelFiles::State& model, const std::string& adapter) const;
+  void report_cut_rows() const { reader_->report_cut_rows(); }
   const Workload& workload() const { return workload_; }
 
  private:
   std::optional<text::Sample> read();
 
   std::shared_ptr<ModelFiles::State> model_;  // The reader uses its codec.
+  std::string adapter_;
   std::unique_ptr<text::SampleReader> reader_;
   int64_t samples_left_;
   std::deque<text::Sample> ahead_;

@@ -1,5 +1,7 @@
 #include "api/files_state.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
@@ -23,9 +25,35 @@ ModelFiles::State::State(std::string name, const std::string& revision, Reporter
       reporter_(std::move(reporter)),
       once_(warning_once(reporter_)),
       source_(hub::open_source(name_, revision, reporter_)),
-      codec_(
-          [this](const std::string& file, uint64_t limit) { return source_->fetch(file, limit); },
-          reporter_) {}
+      codec_(codec_sources(nullptr), reporter_) {}
+
+text::CodecSources ModelFiles::State::codec_sources(std::shared_ptr<hub::Source> adapter) {
+  const auto files_of = [](std::shared_ptr<hub::Source> source) -> text::FileFinder {
+    if (!source) return nullptr;
+    return [source = std::move(source)](const std::string& file, uint64_t limit) {
+      return source->fetch(file, limit);
+    };
+  };
+  return {files_of(source_), files_of(std::move(adapter)),
+          [this] { return read_declared_eos(generation_config(), text_config()); }};
+}
+
+text::Codec& ModelFiles::State::codec(const std::string& adapter) {
+  if (adapter.empty()) return codec_;
+  if (!adapter_codecs_.contains(adapter)) {
+    const std::shared_ptr<hub::Source> source = hub::open_source(adapter, "", once_);
+    const auto has = [&](const std::string& file) { return source->size(file).has_value(); };
+    std::unique_ptr<text::Codec> own;
+    if (std::ranges::any_of(text::Codec::file_names(), has)) {
+      own = std::make_unique<text::Codec>(codec_sources(source), reporter_);
+      if (own->has_tokenizer())
+        adapter_tokenizer_bytes_ += own->tokenizer().footprint().loaded_bytes;
+    }
+    adapter_codecs_[adapter] = std::move(own);
+  }
+  const std::unique_ptr<text::Codec>& own = adapter_codecs_[adapter];
+  return own ? *own : codec_;
+}
 
 JsonField ModelFiles::State::config() {
   if (!config_) config_ = read_config(*source_, name_);
@@ -75,6 +103,7 @@ std::shared_ptr<const Description> ModelFiles::State::adapted(const LoadSchemes&
   Description model = adapter.empty() ? *stored : unfused();
   if (!adapter.empty()) {
     add_adapter(model, open_adapter(adapter), once_);
+    codec(adapter);  // A plan counts its tokenizer.
     fuse(model);
   }
   quantize_on_load(model, schemes, once_);
@@ -97,18 +126,29 @@ void ModelFiles::State::check_identity(const Plan& plan) {
   fail("the plan was made for another model, {}; make one for {}", quote(plan.model), quote(name_));
 }
 
-const GenerationSettings& ModelFiles::State::generation_defaults() {
-  if (generation_defaults_) return *generation_defaults_;
-  // Without the file, transformers takes these settings from config.json.
-  const std::optional<fs::path> path =
-      source_->fetch("generation_config.json", limits::kConfigBytes);
-  const Json given = path ? Json::read(*path, limits::kConfigBytes) : Json();
-  const JsonField field = path ? JsonField(given, printable(path->string())) : config();
-  // A multimodal wrapper may leave the end tokens to its text model.
+// Without the file, transformers takes these settings from config.json.
+JsonField ModelFiles::State::generation_config() {
+  constexpr const char* kFile = "generation_config.json";
+  if (!generation_config_) {
+    const std::optional<fs::path> path = source_->fetch(kFile, limits::kConfigBytes);
+    generation_config_ = path ? Json::read(*path, limits::kConfigBytes) : Json();
+  }
+  if (generation_config_->is_null()) return config();
+  return {*generation_config_, printable((source_->folder() / kFile).string())};
+}
+
+// A multimodal wrapper may leave the end tokens to its text model.
+JsonField ModelFiles::State::text_config() {
   const JsonField text = config()["text_config"];
-  const bool delegates = !config()["eos_token_id"].given() && text.is<Json::Object>();
-  return generation_defaults_.emplace(
-      read_generation_defaults(field, delegates ? text : config(), reporter_));
+  return !config()["eos_token_id"].given() && text.is<Json::Object>() ? text : config();
+}
+
+GenerationSettings ModelFiles::State::generation_defaults(const std::string& adapter) {
+  if (!generation_defaults_)
+    generation_defaults_ = read_generation_defaults(generation_config(), text_config(), reporter_);
+  GenerationSettings defaults = *generation_defaults_;
+  defaults.eos = codec(adapter).stop_tokens();
+  return defaults;
 }
 
 std::vector<File> ModelFiles::State::fetch_weights() {
@@ -119,7 +159,7 @@ std::vector<File> ModelFiles::State::fetch_weights() {
 
 // Exact where the file is at hand. A plan does not download it, and then takes a bound.
 const text::TokenizerFootprint& ModelFiles::State::tokenizer_memory() {
-  constexpr const char* kFile = "tokenizer.json";
+  constexpr const char* kFile = text::Codec::kTokenizerFile;
   if (tokenizer_memory_) return *tokenizer_memory_;
   const std::optional<uint64_t> bytes = source_->size(kFile);
   tokenizer_memory_ = bytes ? text::tokenizer_footprint(*bytes) : text::TokenizerFootprint{};
@@ -129,6 +169,10 @@ const text::TokenizerFootprint& ModelFiles::State::tokenizer_memory() {
     reporter_.warn(error.what());  // A plan and token ids need no tokenizer.
   }
   return *tokenizer_memory_;
+}
+
+uint64_t ModelFiles::State::program_bytes() {
+  return bare_program_bytes() + tokenizer_memory().loaded_bytes + adapter_tokenizer_bytes_;
 }
 
 uint64_t ModelFiles::State::bare_program_bytes() const {

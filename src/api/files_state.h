@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 
@@ -24,7 +25,8 @@ class ModelFiles::State {
   const Reporter& once() const { return once_; }
   const std::shared_ptr<hub::Source>& shared_source() const { return source_; }
   hub::Source& source() const { return *source_; }
-  text::Codec& codec() { return codec_; }
+  /// With the tokenizer and the template of the adapter, if it has its own.
+  text::Codec& codec(const std::string& adapter = "");
 
   /// Needs only `config.json`, so an unsupported model is refused before anything large is read.
   const Spec& spec();
@@ -47,13 +49,14 @@ class ModelFiles::State {
   AdapterFiles open_adapter(const std::string& name);
   /// Refuses a plan for another model.
   void check_identity(const Plan& plan);
-  const GenerationSettings& generation_defaults();
+  /// Its end tokens are those of `codec(adapter)`.
+  GenerationSettings generation_defaults(const std::string& adapter);
 
   /// Downloads and opens the weights. `description` may be more exact afterwards.
   std::vector<File> fetch_weights();
 
   /// The host memory that the process takes apart from a plan's devices and bookkeeping.
-  uint64_t program_bytes() { return bare_program_bytes() + tokenizer_memory().loaded_bytes; }
+  uint64_t program_bytes();
   /// Without a tokenizer.
   uint64_t bare_program_bytes() const;
   /// Adds the model's identity to a plan, a sketch's caveats, and the peak of reading its
@@ -65,6 +68,9 @@ class ModelFiles::State {
                                              const std::string& adapter);
   std::shared_ptr<const Description> sketched();
   JsonField config();
+  JsonField generation_config();
+  JsonField text_config();
+  text::CodecSources codec_sources(std::shared_ptr<hub::Source> adapter);
   const text::TokenizerFootprint& tokenizer_memory();
 
   std::string name_;
@@ -72,7 +78,10 @@ class ModelFiles::State {
   Reporter once_;
   std::shared_ptr<hub::Source> source_;
   text::Codec codec_;
+  std::map<std::string, std::unique_ptr<text::Codec>> adapter_codecs_;  // Null for `codec_`.
+  uint64_t adapter_tokenizer_bytes_ = 0;
   std::optional<Json> config_;
+  std::optional<Json> generation_config_;  // Null if the model has no such file.
   std::optional<Spec> spec_;
   std::optional<Checkpoint> checkpoint_;
   std::shared_ptr<const Description> description_;

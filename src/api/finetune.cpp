@@ -168,7 +168,7 @@ class TrainingJob {
 
   void read_examples(int ranks) {
     examples_.emplace(options_, placement_.batch.value_or(1) * options_.grad_accum * ranks,
-                      model_.spec, files_.codec(), files_.reporter());
+                      model_.spec, files_.codec(placement_.adapter), files_.reporter());
   }
 
   void sit(const Seat& seat) {

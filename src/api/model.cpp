@@ -26,15 +26,15 @@ struct Model::State {
   void generate(std::span<const Input> inputs, const GenerationOptions& options,
                 const std::function<void(size_t, Request&)>& listen) const {
     const Engine loaded = engine();
-    const GenerationSettings settings = resolve(options, files->generation_defaults());
-    text::Codec& codec = files->codec();
+    const GenerationSettings settings = resolve(options, files->generation_defaults(plan.adapter));
+    text::Codec& codec = files->codec(plan.adapter);
     const bool has_text = codec.has_tokenizer() || !settings.stop.empty();
     Scheduler scheduler(loaded, has_text ? &codec.tokenizer() : nullptr);
     for (size_t next = 0; next < inputs.size() || !scheduler.idle(); scheduler.step()) {
       files->reporter().poll();
       for (; next < inputs.size() && scheduler.has_room(); ++next) {
         const text::Row& row = *inputs[next].row_;
-        Request request{codec.encode(row, text::RowUse::generate), settings};
+        Request request{codec.encode(row), settings};
         check_prompt(request.prompt, files->spec().vocabulary, plan.context, row.where);
         listen(next, request);
         scheduler.admit(std::move(request));
@@ -148,6 +148,11 @@ void Model::save_logits(std::span<const int32_t> tokens, const fs::path& path,
 
 Evaluation Model::evaluate(Dataset dataset, Model* baseline) {
   if (baseline == this) fail("a model cannot be its own baseline; load it a second time");
+  if (!dataset.state_->suits(*state_->files, plan().adapter)) {
+    fail(
+        "the adapter has its own tokenizer or template; open the Dataset with "
+        "ModelFiles::with_adapter");
+  }
   Evaluator evaluator(state_->engine(), baseline != nullptr
                                             ? std::optional(baseline->state_->engine())
                                             : std::nullopt);
@@ -157,6 +162,7 @@ Evaluation Model::evaluate(Dataset dataset, Model* baseline) {
     progress.done = evaluator.tokens();
     state_->files->reporter().progress(progress);
   }
+  dataset.state_->report_cut_rows();
   if (evaluator.tokens() == 0) fail("the data set has no sample of two tokens or more to score");
   progress.total = progress.done;
   state_->files->reporter().progress(progress);
@@ -169,8 +175,8 @@ BenchResult Model::bench(const BenchOptions& options) {
 
 void Model::serve(Server& server) {
   const std::string& name = server.options().served_model_name;
-  server.state_->service.run({state_->engine(), state_->files->codec(),
-                              state_->files->generation_defaults(),
+  const GenerationSettings defaults = state_->files->generation_defaults(plan().adapter);
+  server.state_->service.run({state_->engine(), state_->files->codec(plan().adapter), defaults,
                               name.empty() ? state_->files->name() : name});
 }
 

@@ -28,6 +28,12 @@ int64_t usable_context(const Spec& spec, std::optional<int64_t> chosen) {
 ModelFiles::ModelFiles(std::string folder_or_hub_id, const std::string& revision, Reporter reporter)
     : state_(std::make_shared<State>(std::move(folder_or_hub_id), revision, std::move(reporter))) {}
 
+ModelFiles ModelFiles::with_adapter(std::string folder_or_hub_id) const {
+  ModelFiles adapted = *this;
+  adapted.adapter_ = std::move(folder_or_hub_id);
+  return adapted;
+}
+
 std::optional<std::string> ModelFiles::commit() const {
   return state_->source().commit();
 }
@@ -44,7 +50,7 @@ fs::path ModelFiles::download() const {
 }
 
 std::vector<int32_t> ModelFiles::encode(const Input& input) const {
-  return state_->codec().encode(*input.row_, text::RowUse::generate);
+  return state_->codec(adapter_).encode(*input.row_);
 }
 
 Input ModelFiles::tokenized(const Input& input) const {
@@ -54,21 +60,22 @@ Input ModelFiles::tokenized(const Input& input) const {
 }
 
 std::string ModelFiles::decode(std::span<const int32_t> ids) const {
-  return state_->codec().tokenizer().decode(ids, text::SpecialTokens::with);
+  return state_->codec(adapter_).tokenizer().decode(ids, text::SpecialTokens::with);
 }
 
 Workload ModelFiles::prepare_generation(std::span<Input> inputs, const GenerationOptions& options,
                                         std::optional<int64_t> context) const {
   const Spec& spec = state_->spec();
   const int64_t limit = usable_context(spec, context);
-  const GenerationSettings settings = resolve(options, state_->generation_defaults());
+  const GenerationSettings settings = resolve(options, state_->generation_defaults(adapter_));
   const int64_t answer = std::min(settings.max_new_tokens, limit);
   if (settings.sampling.temperature == 0 && !options.temperature &&
       (options.top_k || options.top_p || options.min_p)) {
     state_->reporter().warn("--top-k, --top-p and --min-p act only with a --temperature above 0");
   }
-  if (state_->codec().has_tokenizer()) {
-    state_->codec().tokenizer();  // Now, so that its peak does not come on top of the weights.
+  if (state_->codec(adapter_).has_tokenizer()) {
+    state_->codec(adapter_)
+        .tokenizer();  // Now, so that its peak does not come on top of the weights.
   } else {
     state_->reporter().warn(
         "the model has no tokenizer.json, so answers have ids (--json) but no text");
@@ -100,7 +107,7 @@ Workload ModelFiles::prepare_scoring(std::span<const int32_t> tokens,
 Workload ModelFiles::prepare_serving() const {
   constexpr uint64_t kConnectionBytes = 4 * kMiB;  // For some requests of a usual size.
   prepare_generation({}, {});
-  state_->codec().has_template();
+  state_->codec(adapter_).has_template();
   return {.batch = kUsualBatch, .scoring = true, .input_bytes = kConnectionBytes};
 }
 

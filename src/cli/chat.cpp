@@ -15,10 +15,7 @@ namespace {
 class Chat {
  public:
   Chat(const Arguments& arguments, const Invocation& invocation)
-      : arguments_(arguments), invocation_(invocation), model_(load(arguments, invocation)) {
-    if (arguments.system) messages_.push_back({"system", *arguments.system});
-    opening_ = messages_.size();
-  }
+      : Chat(arguments, invocation, first_turn(arguments, invocation)) {}
 
   void clear() { messages_.resize(opening_); }
 
@@ -34,28 +31,40 @@ class Chat {
   }
 
  private:
+  Chat(const Arguments& arguments, const Invocation& invocation, const Workload& first)
+      : arguments_(arguments),
+        invocation_(invocation),
+        model_(invocation.load(invocation.files(),
+                               invocation.plan({.least_context = first.least_context + 1}))),
+        answer_tokens_(first.context.value() - first.least_context + 1) {
+    if (arguments.system) messages_.push_back({"system", *arguments.system});
+    opening_ = messages_.size();
+  }
+
   // A trial turn shows a missing template or a bad flag before the weights are loaded.
-  static Model load(const Arguments& arguments, const Invocation& invocation) {
+  static Workload first_turn(const Arguments& arguments, const Invocation& invocation) {
     std::vector<Message> trial = {{"user", "Hello"}};
     if (arguments.system) trial.insert(trial.begin(), {"system", *arguments.system});
     Input input = Input::messages(trial);
-    const Workload first = invocation.files().prepare_generation({&input, 1}, arguments.generation,
-                                                                 invocation.context());
-    return invocation.load(invocation.files(),
-                           invocation.plan({.least_context = first.least_context + 1}));
+    return invocation.files().prepare_generation({&input, 1}, arguments.generation,
+                                                 invocation.context());
   }
 
-  // Drops the oldest turns until the answer has room, or at least a quarter of the context.
+  int64_t length_of(const std::vector<Message>& messages) const {
+    return std::ssize(invocation_.files().encode(Input::messages(messages)));
+  }
+
+  // The answer needs room, or at least a quarter of the context. Dropping a turn invalidates the KV
+  // cache after the system message, so half of the history goes at once.
   void make_room(std::vector<Message>& messages) const {
     const int64_t context = model_.plan().context;
-    const int64_t longest =
-        context - std::clamp<int64_t>(arguments_.generation.max_new_tokens, 1, context / 4 + 1);
-    const size_t count = messages.size();
-    while (messages.size() > opening_ + 1 &&
-           std::ssize(invocation_.files().encode(Input::messages(messages))) > longest) {
+    const int64_t longest = context - std::min(answer_tokens_, context / 4 + 1);
+    if (messages.size() == opening_ + 1 || length_of(messages) <= longest) return;
+    std::vector<Message> alone(messages.begin(), messages.begin() + opening_);
+    alone.push_back(messages.back());
+    const int64_t wanted = (length_of(alone) + longest) / 2;
+    while (messages.size() > opening_ + 1 && length_of(messages) > wanted)
       messages.erase(messages.begin() + opening_, messages.begin() + opening_ + 2);
-    }
-    if (messages.size() == count) return;
     say(fmt::format("note: the context of {} tokens is full, so the oldest turns are forgotten\n",
                     context));
   }
@@ -63,6 +72,7 @@ class Chat {
   const Arguments& arguments_;
   const Invocation& invocation_;
   Model model_;
+  int64_t answer_tokens_;
   std::vector<Message> messages_;
   size_t opening_ = 0;
 };

@@ -18,6 +18,7 @@ Json::Object generation_fields(const Generation& generation) {
 Invocation::Invocation(const Arguments& arguments, Reporter reporter)
     : arguments_(arguments), files_(arguments.model, arguments.revision, std::move(reporter)) {
   if (arguments.plan_file) given_ = Plan::read(*arguments.plan_file);
+  files_ = files_.with_adapter(given_ ? given_->adapter : arguments.placement.adapter);
 }
 
 std::optional<int64_t> Invocation::context() const {

@@ -1,5 +1,6 @@
 #include "engine/generation_settings.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"
@@ -8,7 +9,7 @@
 namespace shardfit {
 namespace {
 
-std::vector<TokenId> read_eos(const JsonField& field) {
+std::vector<TokenId> read_token_ids(const JsonField& field) {
   std::vector<TokenId> ids;
   if (!field.given()) return ids;
   for (const JsonField& id : field.is<Json::Array>() ? field.items() : std::vector{field}) {
@@ -17,20 +18,51 @@ std::vector<TokenId> read_eos(const JsonField& field) {
   return ids;
 }
 
-void warn_of_unapplied(const JsonField& generation_config, const Reporter& reporter) {
-  const auto warn = [&](const char* key) {
-    reporter.warn(fmt::format("generation_config.json sets {}, which is not applied", key));
-  };
-  const std::pair<const char*, double> neutral[] = {
-      {"num_beams", 1},      {"typical_p", 1},  {"no_repeat_ngram_size", 0}, {"min_length", 0},
-      {"min_new_tokens", 0}, {"eta_cutoff", 0}, {"epsilon_cutoff", 0},       {"penalty_alpha", 0}};
-  for (const auto& [key, value] : neutral) {
-    if (generation_config[key].number_or(value) != value) warn(key);
+// These are the keys of transformers' GenerationConfig that change answers, each with the number at
+// which it does nothing.
+std::vector<std::string> unapplied_keys(const JsonField& generation_config,
+                                        const JsonField& config) {
+  constexpr std::pair<const char*, double> kNeutral[] = {{"num_beams", 1},
+                                                         {"num_beam_groups", 1},
+                                                         {"num_return_sequences", 1},
+                                                         {"typical_p", 1},
+                                                         {"guidance_scale", 1},
+                                                         {"encoder_repetition_penalty", 1},
+                                                         {"no_repeat_ngram_size", 0},
+                                                         {"encoder_no_repeat_ngram_size", 0},
+                                                         {"min_length", 0},
+                                                         {"min_new_tokens", 0},
+                                                         {"eta_cutoff", 0},
+                                                         {"epsilon_cutoff", 0},
+                                                         {"penalty_alpha", 0},
+                                                         {"diversity_penalty", 0}};
+  std::vector<std::string> keys;
+  for (const auto& [key, value] : kNeutral) {
+    if (generation_config[key].number_or(value) != value) keys.emplace_back(key);
   }
-  for (const char* key : {"suppress_tokens", "begin_suppress_tokens", "bad_words_ids",
-                          "sequence_bias", "forced_bos_token_id", "forced_eos_token_id"}) {
-    if (generation_config[key].given()) warn(key);
+  for (const char* key :
+       {"begin_suppress_tokens", "bad_words_ids", "force_words_ids", "constraints", "sequence_bias",
+        "logit_bias", "forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids", "top_h",
+        "exponential_decay_length_penalty", "dola_layers", "token_healing", "watermarking_config",
+        "max_time", "stop_token_ids"}) {
+    const JsonField field = generation_config[key];
+    if (field.given() && field.json() != false && field.json() != Json::Array())
+      keys.emplace_back(key);
   }
+  // Old configs have transformers' former default of 20. Others repeat the model's context.
+  constexpr double kFormerDefault = 20;
+  const double max_length = generation_config["max_length"].number_or(kFormerDefault);
+  if (max_length != kFormerDefault && !generation_config["max_new_tokens"].given() &&
+      max_length < config["max_position_embeddings"].number_or(HUGE_VAL)) {
+    keys.emplace_back("max_length");
+  }
+  return keys;
+}
+
+float read_penalty(const JsonField& field) {
+  constexpr double kLargest = 1e6;
+  if (!(std::abs(field.number_or(0)) <= kLargest)) field.reject("must be from -1e6 to 1e6");
+  return static_cast<float>(field.number_or(0));
 }
 
 void require(bool holds, const char* flag, double value, const char* rule) {
@@ -40,10 +72,17 @@ void require(bool holds, const char* flag, double value, const char* rule) {
 
 }  // namespace
 
+std::vector<TokenId> read_declared_eos(const JsonField& generation_config,
+                                       const JsonField& config) {
+  const JsonField own = generation_config["eos_token_id"];
+  return read_token_ids(own.given() ? own : config["eos_token_id"]);
+}
+
 GenerationSettings read_generation_defaults(const JsonField& generation_config,
                                             const JsonField& config, const Reporter& reporter) {
   const JsonField& given = generation_config;
-  warn_of_unapplied(given, reporter);
+  for (const std::string& key : unapplied_keys(given, config))
+    reporter.warn(fmt::format("generation_config.json sets {}, which is not applied", key));
   const bool samples = given["do_sample"].boolean_or(false);
   // A model that samples was tuned with transformers' own default.
   const int64_t usual_top_k = samples ? 50 : 0;
@@ -54,7 +93,11 @@ GenerationSettings read_generation_defaults(const JsonField& generation_config,
                        std::max<int64_t>(given["top_k"].integer_or(usual_top_k, -1, INT64_MAX), 0),
                    .top_p = given["top_p"].number_or(1),
                    .min_p = given["min_p"].number_or(0)},
-      .eos = read_eos((given["eos_token_id"].given() ? given : config)["eos_token_id"])};
+      .eos = read_declared_eos(given, config),
+      .max_new_tokens = given["max_new_tokens"].integer_or(0, 0, INT64_MAX),
+      .presence_penalty = read_penalty(given["presence_penalty"]),
+      .frequency_penalty = read_penalty(given["frequency_penalty"]),
+      .suppressed = read_token_ids(given["suppress_tokens"])};
   if (const JsonField stops = given["stop_strings"]; stops.given()) {
     for (const JsonField& stop : stops.is<Json::Array>() ? stops.items() : std::vector{stops}) {
       defaults.stop.push_back(stop.string());
@@ -63,7 +106,8 @@ GenerationSettings read_generation_defaults(const JsonField& generation_config,
   return defaults;
 }
 
-GenerationSettings resolve(const GenerationOptions& options, GenerationSettings defaults) {
+GenerationSettings resolve(const GenerationOptions& options, GenerationSettings defaults,
+                           int64_t usual_tokens) {
   GenerationSettings settings = std::move(defaults);
   Sampling& s = settings.sampling;
   s = {options.repetition_penalty.value_or(s.repetition_penalty),
@@ -75,10 +119,11 @@ GenerationSettings resolve(const GenerationOptions& options, GenerationSettings 
   require(s.top_p >= 0 && s.top_p <= 1, "--top-p", s.top_p, "from 0 to 1");
   require(s.min_p >= 0 && s.min_p <= 1, "--min-p", s.min_p, "from 0 to 1");
 
-  if (options.max_new_tokens < 0) {
-    fail("--max-new-tokens is {}, but must be 0 or more", options.max_new_tokens);
+  settings.max_new_tokens = options.max_new_tokens.value_or(
+      settings.max_new_tokens > 0 ? settings.max_new_tokens : usual_tokens);
+  if (settings.max_new_tokens < 0) {
+    fail("--max-new-tokens is {}, but must be 0 or more", settings.max_new_tokens);
   }
-  settings.max_new_tokens = options.max_new_tokens;
   settings.seed = options.seed;
   if (options.ignore_eos) settings.eos.clear();
   if (!options.stop.empty()) settings.stop = options.stop;

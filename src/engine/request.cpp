@@ -1,6 +1,7 @@
 #include "engine/request.h"
 
 #include <algorithm>
+#include <limits>
 #include <map>
 #include <utility>
 
@@ -35,6 +36,10 @@ void RunningRequest::start(SequenceId claimed, int64_t cached) {
 void RunningRequest::adjust(std::span<float> logits) const {
   const GenerationSettings& settings = request_.settings;
   for (const auto& [token, bias] : settings.logit_bias) logits[token] += bias;
+  for (const TokenId token : settings.suppressed) {
+    if (token >= 0 && token < std::ssize(logits))
+      logits[token] = -std::numeric_limits<float>::infinity();
+  }
   std::map<TokenId, float> counts;
   for (const TokenId token : tokens().subspan(request_.prompt.size())) ++counts[token];
   for (const auto& [token, count] : counts) {

@@ -92,29 +92,28 @@ std::vector<std::string> read_stops(const JsonField& field) {
 GenerationSettings read_settings(const JsonField& body, const JsonField& most_tokens,
                                  int64_t usual_tokens, const Offer& offer) {
   constexpr double kAny = 1e9;
-  GenerationOptions options{.max_new_tokens = most_tokens.integer_or(usual_tokens, 0, INT64_MAX),
-                            .temperature = number_within(body["temperature"], 0, kAny),
+  GenerationOptions options{.temperature = number_within(body["temperature"], 0, kAny),
                             .top_p = number_within(body["top_p"], 0, 1),
                             .min_p = number_within(body["min_p"], 0, 1),
                             .stop = read_stops(body["stop"]),
                             .ignore_eos = body["ignore_eos"].boolean_or(false)};
+  if (most_tokens.given()) options.max_new_tokens = most_tokens.integer(0, INT64_MAX);
   if (body["top_k"].given())
     options.top_k = std::max<int64_t>(body["top_k"].integer(-1, INT64_MAX), 0);
   if (body["repetition_penalty"].given())
     options.repetition_penalty = body["repetition_penalty"].positive_number();
   if (body["seed"].given()) options.seed = body["seed"].integer(INT64_MIN, INT64_MAX);
-  GenerationSettings settings = resolve(options, offer.defaults);
+  GenerationSettings settings = resolve(options, offer.defaults, usual_tokens);
   for (const std::string& stop : options.stop) {
     // A special token never shows in the text.
     const text::Tokenizer& tokenizer = offer.codec.tokenizer();
     const std::optional<TokenId> token = tokenizer.find(stop);
-    if (token && tokenizer.decode({&*token, 1}, text::SpecialTokens::without).empty())
-      settings.eos.push_back(*token);
+    if (token && tokenizer.is_special(*token)) settings.eos.push_back(*token);
   }
-  settings.presence_penalty =
-      static_cast<float>(number_within(body["presence_penalty"], -2, 2).value_or(0));
-  settings.frequency_penalty =
-      static_cast<float>(number_within(body["frequency_penalty"], -2, 2).value_or(0));
+  settings.presence_penalty = static_cast<float>(
+      number_within(body["presence_penalty"], -2, 2).value_or(settings.presence_penalty));
+  settings.frequency_penalty = static_cast<float>(
+      number_within(body["frequency_penalty"], -2, 2).value_or(settings.frequency_penalty));
   if (!body["logit_bias"].given()) return settings;
   for (const auto& [key, bias] : body["logit_bias"].members()) {
     const int64_t token = parse_integer(key).value_or(-1);
@@ -173,45 +172,7 @@ void check_may_fit(const JsonField& prompt, const Offer& offer) {
 
 std::vector<TokenId> read_ids(const JsonField& list, const Offer& offer) {
   const text::Row row = text::parse_row(Json::Object{{"input_ids", list.json()}}, list.where());
-  return offer.codec.encode(row, text::RowUse::generate);
-}
-
-Tool read_tool(const JsonField& function) {
-  Tool tool{function["name"].string()};
-  const JsonField schema = function["parameters"];
-  if (!schema.is<Json::Object>() || !schema["properties"].is<Json::Object>()) return tool;
-  for (const auto& [name, property] : schema["properties"].members()) {
-    if (!property.is<Json::Object>()) continue;
-    const JsonField type = property["type"];
-    const auto* several = type.json().get_if<Json::Array>();
-    if (several != nullptr ? std::ranges::count(*several, Json("string")) > 0
-                           : type.json() == "string") {
-      tool.text_parameters.push_back(name);
-    }
-  }
-  return tool;
-}
-
-// From what clients send to what templates expect, such as an object for a call's arguments.
-Json for_template(const JsonField& message, const Offer& offer) {
-  const std::string role = ascii_lower(trim(message["role"].string()));
-  Json parsed = message.json();
-  if (role == "developer" && !offer.codec.template_mentions(role)) parsed.set("role", "system");
-  if (role == "assistant" && !message["content"].given()) parsed.set("content", "");
-  if (!message["tool_calls"].given()) return parsed;
-  Json::Array calls;
-  for (const JsonField& call : message["tool_calls"].items()) {
-    const JsonField arguments = call["function"]["arguments"];
-    Json function = call["function"].json();
-    if (arguments.is<std::string>()) {
-      function.set("arguments", trim(arguments.string()).empty()
-                                    ? Json::Object()
-                                    : Json::parse(arguments.string(), arguments.where()));
-    }
-    calls.emplace_back(call.json()).set("function", std::move(function));
-  }
-  parsed.set("tool_calls", calls.empty() ? Json() : Json(std::move(calls)));
-  return parsed;
+  return offer.codec.encode(row);
 }
 
 bool offers_tools(const JsonField& body) {
@@ -224,20 +185,18 @@ bool offers_tools(const JsonField& body) {
 }
 
 std::vector<TokenId> read_conversation(const JsonField& body, const Offer& offer) {
-  Json::Array messages;
-  for (const JsonField& message : items_within(body["messages"], limits::kMessages))
-    messages.push_back(for_template(message, offer));
-  Json::Object row = {{"messages", std::move(messages)}};
+  items_within(body["messages"], limits::kMessages);
+  Json::Object row = {{"messages", body["messages"].json()}};
   if (offers_tools(body)) row.emplace_back("tools", body["tools"].json());
   if (const JsonField more = body["chat_template_kwargs"]; more.given())
     row.emplace_back("chat_template_kwargs", more.json());
-  return offer.codec.encode(text::parse_row(std::move(row), kBody), text::RowUse::generate);
+  return offer.codec.encode(text::parse_row(std::move(row), kBody));
 }
 
 std::vector<TokenId> read_text(const JsonField& body, const JsonField& text, const Offer& offer) {
-  const bool adds = body["add_special_tokens"].boolean_or(true);
-  return offer.codec.tokenizer().encode(
-      text.string(), adds ? text::SpecialTokens::with : text::SpecialTokens::without);
+  if (body["add_special_tokens"].boolean_or(true))
+    return offer.codec.encode({text::Row::Text{text.string()}, text.where()});
+  return offer.codec.tokenizer().encode(text.string(), text::SpecialTokens::without);
 }
 
 }  // namespace

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <optional>
+#include <span>
 #include <utility>
 
-#include "base/json.h"
 #include "base/strings.h"
 #include "shardfit/error.h"
 
@@ -67,9 +67,10 @@ std::optional<Element> take_element(std::string_view& text, const std::string& t
 }
 
 /// Values stand on lines of their own, with strings bare and constants as Python spells them.
-Json read_value(std::string_view value, bool is_text) {
+Json read_value(std::string_view value, bool is_text, bool is_nullable) {
   if (value.starts_with('\n')) value.remove_prefix(1);
   if (value.ends_with('\n')) value.remove_suffix(1);
+  if (is_nullable && (value == "None" || value == "null")) return {};
   if (is_text) return std::string(value);
   if (value == "True" || value == "False") return value == "True";
   if (value == "None") return {};
@@ -80,7 +81,83 @@ Json read_value(std::string_view value, bool is_text) {
   }
 }
 
+const Json::Array& list_in(const Json& schema, std::string_view key) {
+  static const Json::Array none;
+  const Json* member = schema.find(key);
+  const auto* list = member != nullptr ? member->get_if<Json::Array>() : nullptr;
+  return list != nullptr ? *list : none;
+}
+
+/// Null unless `reference` is a path within `root`, such as `#/$defs/Unit`.
+const Json* referenced(const Json& root, const Json* reference) {
+  const auto* path = reference != nullptr ? reference->get_if<std::string>() : nullptr;
+  if (path == nullptr || !path->starts_with("#/")) return nullptr;
+  const Json* found = &root;
+  for (const std::string_view key : split(std::string_view(*path).substr(2), '/')) {
+    if (found != nullptr) found = found->find(key);
+  }
+  return found;
+}
+
+/// A schema with those that it refers to or combines. References may form cycles.
+std::vector<const Json*> alternatives_of(const Json& schema, const Json& root) {
+  constexpr size_t kMostAlternatives = 64;
+  std::vector<const Json*> found = {&schema};
+  const auto add = [&](const Json* other) {
+    if (other != nullptr && found.size() < kMostAlternatives &&
+        std::ranges::count(found, other) == 0)
+      found.push_back(other);
+  };
+  for (size_t next = 0; next < found.size();) {
+    const Json& current = *found[next++];
+    add(referenced(root, current.find("$ref")));
+    for (const char* key : {"anyOf", "oneOf", "allOf"}) {
+      const Json::Array& list = list_in(current, key);
+      for (const Json& other : std::span(list).first(std::min(list.size(), kMostAlternatives)))
+        add(&other);
+    }
+  }
+  return found;
+}
+
+bool has_type(const Json& schema, const Json& name) {
+  const Json* type = schema.find("type");
+  return type != nullptr &&
+         (*type == name || std::ranges::count(list_in(schema, "type"), name) > 0);
+}
+
+bool allows_text(const Json* schema) {
+  const auto is_text = [](const Json& value) { return value.get_if<std::string>() != nullptr; };
+  const Json::Array& values = list_in(*schema, "enum");
+  const Json* only = schema->find("const");
+  return has_type(*schema, "string") || (only != nullptr && is_text(*only)) ||
+         (!values.empty() && std::ranges::all_of(values, [&](const Json& value) {
+           return is_text(value) || value.is_null();
+         }));
+}
+
+bool allows_null(const Json* schema) {
+  return has_type(*schema, "null") || std::ranges::any_of(list_in(*schema, "enum"), &Json::is_null);
+}
+
 }  // namespace
+
+Tool read_tool(const JsonField& function) {
+  Tool tool{function["name"].string()};
+  if (!function["parameters"].given()) return tool;
+  const Json& root = function["parameters"].json();
+  for (const Json* schema : alternatives_of(root, root)) {
+    const Json* properties = schema->find("properties");
+    const auto* members = properties != nullptr ? properties->get_if<Json::Object>() : nullptr;
+    if (members == nullptr) continue;
+    for (const auto& [name, property] : *members) {
+      const std::vector<const Json*> alternatives = alternatives_of(property, root);
+      if (std::ranges::any_of(alternatives, allows_text)) tool.text_parameters.push_back(name);
+      if (std::ranges::any_of(alternatives, allows_null)) tool.nullable_parameters.push_back(name);
+    }
+  }
+  return tool;
+}
 
 std::string ToolCallParser::push(std::string_view text) {
   if (tools_.empty()) return std::string(text);
@@ -132,7 +209,8 @@ bool ToolCallParser::take_function(std::string_view element) {
     const std::optional<Element> parameter = take_element(rest, "parameter");
     if (!parameter) return false;
     const bool is_text = std::ranges::count(tool->text_parameters, parameter->name) > 0;
-    arguments.set(parameter->name, read_value(parameter->content, is_text));
+    const bool is_nullable = std::ranges::count(tool->nullable_parameters, parameter->name) > 0;
+    arguments.set(parameter->name, read_value(parameter->content, is_text, is_nullable));
   }
   calls_.push_back({function->name, arguments.dump()});
   return true;

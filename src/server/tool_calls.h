@@ -4,6 +4,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/json.h"
+
 namespace shardfit::server {
 
 struct ToolCall {
@@ -13,8 +15,13 @@ struct ToolCall {
 
 struct Tool {
   std::string name;
-  std::vector<std::string> text_parameters;  ///< Those that its schema allows to be strings.
+  std::vector<std::string> text_parameters;      ///< Those that its schema allows to be strings.
+  std::vector<std::string> nullable_parameters;  ///< Those that it allows to be null.
 };
+
+/// Reads the `function` of a tool. It follows `$ref`, `anyOf`, `oneOf`, `allOf`, `enum` and
+/// `const`.
+Tool read_tool(const JsonField& function);
 
 /// Parts an answer, as it comes, into text and calls of the tools: JSON or `<function=...>` in
 /// `<tool_call>` tags, as Qwen writes them, or nothing but JSON objects, as Llama does. What is no

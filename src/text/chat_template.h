@@ -1,33 +1,30 @@
 #pragma once
 
-#include <cstdint>
-#include <filesystem>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/json.h"
+#include "text/tokenizer_config.h"
 
 namespace shardfit::text {
 
-/// Gives the local path of one of a model's files, or nothing if the model lacks it. The second
-/// argument is the most bytes that the file may have.
-using FileFinder =
-    std::function<std::optional<std::filesystem::path>(const std::string&, uint64_t)>;
-
 struct Conversation {
-  Json messages;           ///< A list of objects.
-  Json tools;              ///< Null or a list.
-  Json::Object variables;  ///< More for the template, such as `enable_thinking`.
+  Json messages;                    ///< A list of objects.
+  Json tools;                       ///< Null or a list.
+  Json::Object variables;           ///< More for the template, such as `enable_thinking`.
+  bool keeps_null_content = false;  ///< Otherwise the template sees no null member of a message.
 };
 
 /// A model's chat template with its special tokens, rendered as transformers renders it.
 class ChatTemplate {
  public:
-  /// Nothing if the model has no template.
-  static std::optional<ChatTemplate> load(const FileFinder& find_file);
+  /// Nothing if the model has no template. `config` is that of the same folder. The special tokens
+  /// are those of `tokens`, which differs where an adapter has a config but no template.
+  static std::optional<ChatTemplate> load(const FileFinder& find_file,
+                                          const TokenizerConfig& config,
+                                          const TokenizerConfig& tokens);
 
   /// Every file that `load` may ask for.
   static std::vector<std::string> file_names();

@@ -1,7 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <memory>
-#include <span>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,15 +13,35 @@
 
 namespace shardfit::text {
 
-/// `generate` ends a templated row with the assistant's opening, in place of any completion;
-/// `score` takes it as it stands, and so does `train`.
-enum class RowUse { generate, score, train };
+/// `score` takes a row as it stands. `train` also finds its targets, and ends a text with the EOS.
+enum class RowUse { score, train };
+
+/// One sequence of a data set.
+struct Sample {
+  std::vector<TokenId> ids;   ///< An empty row may give none.
+  std::string where;          ///< For errors.
+  std::vector<bool> answers;  ///< For training, whether each id is a target. Empty if all are.
+  std::vector<TokenId> end_tokens;  ///< The special tokens that end its answers.
+  bool is_cut = false;
+  bool ends_row = true;  ///< Otherwise the next sample is of the same row.
+};
+
+/// Where a codec finds what it reads.
+struct CodecSources {
+  FileFinder model;
+  /// May be empty. An adapter's tokenizer, its config and its template each replace the model's.
+  FileFinder adapter;
+  /// May be empty. It gives the `eos_token_id` of the model's configs.
+  std::function<std::vector<TokenId>()> declared_eos;
+};
 
 /// A model's tokenizer and chat template together: rows in, ids out. Each loads at its first use,
 /// so rows of `input_ids` need neither. For one thread at a time.
 class Codec {
  public:
-  Codec(FileFinder find_file, Reporter reporter);
+  static constexpr const char* kTokenizerFile = "tokenizer.json";
+
+  Codec(CodecSources sources, Reporter reporter);
   ~Codec();
 
   bool has_tokenizer();
@@ -28,14 +49,20 @@ class Codec {
   bool template_mentions(std::string_view word);
   /// An InputError if the model has no `tokenizer.json`.
   const Tokenizer& tokenizer();
+  /// The tokenizer's `eos_token`, or else the first that the configs declare.
+  std::optional<TokenId> eos_token();
+  /// The tokens that end an answer: the declared ones, the tokenizer's `eos_token`, and the special
+  /// token with which the template ends the assistant's turn.
+  std::vector<TokenId> stop_tokens();
 
-  /// Errors name `row.where`.
-  std::vector<TokenId> encode(const Row& row, RowUse use);
-  /// For each of `ids`, which are the first of those that the row trains on, whether it is part of
-  /// an answer. Empty for a row that is all text.
-  std::vector<bool> answers(const Row& row, std::span<const TokenId> ids);
+  /// The prompt to generate from. A templated row ends with the assistant's opening, in place of
+  /// any completion. Errors name `row.where`.
+  std::vector<TokenId> encode(const Row& row);
+  /// The one or more sequences of a data set's row, each cut off at `max_length` tokens. Errors
+  /// name `row.where`.
+  std::vector<Sample> samples(const Row& row, RowUse use, size_t max_length);
 
-  /// The names of all files that a codec may ask for, for `download`.
+  /// The names of all files that a codec may ask for.
   static std::vector<std::string> file_names();
 
  private:

@@ -11,22 +11,18 @@
 
 namespace shardfit::text {
 
-struct Sample {
-  std::vector<TokenId> ids;   ///< An empty row may give none.
-  std::string where;          ///< For errors.
-  std::vector<bool> answers;  ///< For `RowUse::train`, as `Codec::answers` has them.
-};
-
 /// The samples of a data set in file order, streamed in bounded memory.
 class SampleReader {
  public:
   virtual ~SampleReader() = default;
   virtual std::optional<Sample> next() = 0;
+  /// Warns of how many of the rows so far were cut off, if any.
+  virtual void report_cut_rows() const {}
 };
 
-/// Reads JSON Lines, a JSON array, CSV or plain text. A row is one sample, cut off at `max_length`
-/// tokens. Plain text is one run of tokens, without special tokens, cut into consecutive windows of
-/// `max_length`; a last partial window is dropped unless it is the only one.
+/// Reads JSON Lines, a JSON array, CSV or plain text. A row gives the samples of `Codec::samples`.
+/// Plain text is one run of tokens, cut into consecutive windows of `max_length` that each start
+/// with the tokenizer's BOS. A last partial window is dropped unless it is the only one.
 /// The extension tells the format; for an unknown one, or a pipe ("-" is standard input), the first
 /// characters do, with a warning. A data set with no sample is an InputError at the first `next`.
 /// `codec` must outlive the reader.

@@ -23,16 +23,20 @@ struct Row {
   struct Prompt {
     std::string prompt;
     std::optional<std::string> completion;
+    std::optional<std::string> system;
   };
   using Ids = std::vector<TokenId>;
 
   std::variant<Text, Prompt, Conversation, Ids> content;
   std::string where;  ///< For errors: "rows.jsonl line 3".
-  Json labels;        ///< Beside ids, and unchecked, since only training reads them.
+  /// The labels, masks and packing beside ids. They are unchecked, since only data sets use them.
+  Json::Object columns;
+  /// The error for training on this row, if it has a key that training cannot follow.
+  std::string unfollowed;
 };
 
 /// Reads an object with one of `text`, `messages`, `prompt` and `input_ids`. Null counts as absent
-/// and unknown keys are ignored. A message's list of text parts becomes one string.
+/// and unknown keys are ignored.
 Row parse_row(const Json& object, std::string where);
 
 /// Rows, read one at a time in bounded memory.

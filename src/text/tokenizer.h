@@ -13,6 +13,8 @@
 
 namespace shardfit::text {
 
+struct TokenizerConfig;
+
 /// Encoding: whether the post-processor adds its tokens. Decoding: whether special tokens show.
 enum class SpecialTokens { with, without };
 
@@ -26,9 +28,12 @@ struct TokenizerFootprint {
 /// tables, and any number of threads may use them.
 class Tokenizer {
  public:
-  static Tokenizer load(const std::filesystem::path& tokenizer_json);
+  /// `config` may add tokens, as it does in transformers.
+  static Tokenizer load(const std::filesystem::path& tokenizer_json,
+                        const TokenizerConfig* config = nullptr);
   /// `where` names the text in errors.
-  static Tokenizer parse(std::string json, std::string_view where);
+  static Tokenizer parse(std::string json, std::string_view where,
+                         const TokenizerConfig* config = nullptr);
 
   /// Text that is not UTF-8 is an InputError.
   std::vector<TokenId> encode(std::string_view text, SpecialTokens special) const;
@@ -39,6 +44,11 @@ class Tokenizer {
   std::string bytes_of(TokenId id) const;
 
   std::optional<TokenId> find(std::string_view token) const;
+  /// Whether decoding without special tokens hides it.
+  bool is_special(TokenId id) const;
+  /// The ids that the post-processor puts before a text, such as the BOS, and after it.
+  std::span<const TokenId> ids_before() const;
+  std::span<const TokenId> ids_after() const;
 
   /// Counted from what the file held, so within a few MiB of the truth.
   TokenizerFootprint footprint() const;

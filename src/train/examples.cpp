@@ -35,6 +35,16 @@ std::vector<TokenId> Example::targets() const {
   return ids;
 }
 
+std::vector<Example> Example::sequences() const {
+  std::vector<Example> found;
+  for (auto begin = marked_.begin();;) {
+    const auto end = std::find(begin, marked_.end(), kSeparator);
+    found.emplace_back(std::vector<TokenId>(begin, end));
+    if (end == marked_.end()) return found;
+    begin = end + 1;
+  }
+}
+
 std::vector<BatchToken> Example::inputs(SequenceId sequence) const {
   const int64_t last =
       marked_.rend() - std::find_if(marked_.rbegin(), marked_.rend(), is_target) - 1;
@@ -62,36 +72,56 @@ Examples::Examples(const FinetuneOptions& options, int64_t rows_each, const Spec
       text::open_dataset(options.dataset, codec, length, reporter, text::RowUse::train);
   std::string first_dropped;
   Progress progress{.task = "Reading the data set", .unit = Progress::Unit::tokens};
+  std::vector<TokenId> row;
   for (const int64_t most = most_rows(options, rows_each); count() < most;) {
     std::optional<text::Sample> sample = reader->next();
-    if (!sample) break;
-    std::vector<TokenId>& ids = sample->ids;
-    if (!ids.empty()) check_tokens(ids, spec.vocabulary, sample->where);
-    for (size_t at = 0; at < ids.size(); ++at) {
-      if (at == 0 || (!sample->answers.empty() && !sample->answers[at])) ids[at] = ~ids[at];
-    }
-    if (std::ranges::none_of(ids, is_target)) {
+    is_whole_ = !sample;
+    if (is_whole_) break;
+    if (!sample->ids.empty()) check_tokens(sample->ids, spec.vocabulary, sample->where);
+    append(*sample, row);
+    if (!sample->ends_row) continue;
+    if (row.empty()) {
       if (dropped_++ == 0) first_dropped = sample->where;
       continue;
     }
-    write_at(file_, progress.done * sizeof(TokenId), std::as_bytes(std::span(ids)));
-    ends_.push_back(static_cast<int64_t>(progress.done += ids.size()));
-    longest_ = std::max(longest_, std::ssize(ids));
+    write_at(file_, progress.done * sizeof(TokenId), std::as_bytes(std::span(row)));
+    ends_.push_back(static_cast<int64_t>(progress.done += row.size()));
+    row.clear();
     reporter.progress(progress);
   }
   progress.total = progress.done;
   reporter.progress(progress);
   const std::string reason = fmt::format(
-      "a row needs an answer, or two tokens of text, within the --max-seq-length of {}", length);
+      "a row needs an answer ('completion', or a message with the role 'assistant' and a weight "
+      "above 0), or two tokens of text, within the --max-seq-length of {}",
+      length);
   if (ends_.empty())
     fail("no row of {} has a token to train on: {}", printable(options.dataset.string()), reason);
   if (dropped_ > 0) {
     reporter.warn(fmt::format("{} of {} rows are dropped, starting with {}: {}", dropped_,
                               dropped_ + count(), first_dropped, reason));
   }
+  reader->report_cut_rows();
+}
+
+// A sample without a target adds nothing to its row.
+void Examples::append(text::Sample sample, std::vector<TokenId>& row) {
+  std::vector<TokenId>& ids = sample.ids;
+  for (size_t at = 0; at < ids.size(); ++at) {
+    if (at == 0 || (!sample.answers.empty() && !sample.answers[at])) ids[at] = ~ids[at];
+  }
+  if (std::ranges::none_of(ids, is_target)) return;
+  if (!row.empty()) row.push_back(Example::kSeparator);
+  row.insert(row.end(), ids.begin(), ids.end());
+  longest_ = std::max(longest_, std::ssize(ids));
+  end_tokens_.insert(sample.end_tokens.begin(), sample.end_tokens.end());
+}
+
+std::string Examples::digest(int64_t rows) const {
+  const int64_t taken = std::clamp<int64_t>(rows, 1, count());
   hub::Digest lengths(hub::Digest::Kind::sha256);
-  lengths.update({reinterpret_cast<const char*>(ends_.data()), ends_.size() * sizeof(int64_t)});
-  digest_ = hub::digest_of(file_, 0, file_.size()) + lengths.hex();
+  lengths.update({reinterpret_cast<const char*>(ends_.data()), taken * sizeof(int64_t)});
+  return hub::digest_of(file_, 0, ends_[taken - 1] * sizeof(TokenId)) + lengths.hex();
 }
 
 Example Examples::at(int64_t position) {

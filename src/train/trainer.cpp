@@ -1,5 +1,6 @@
 #include "train/trainer.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "train/teacher.h"
@@ -19,6 +20,19 @@ Trainer::Trainer(Site& site, Learned& learned, Runner* teacher)
 }
 
 double Trainer::accumulate(std::span<const Example> examples, float scale) {
+  std::vector<Example> sequences;
+  for (const Example& example : examples)
+    std::ranges::move(example.sequences(), std::back_inserter(sequences));
+  double loss = 0;
+  for (std::span<const Example> rest = sequences; !rest.empty();) {
+    const size_t count = std::min(rest.size(), static_cast<size_t>(site_.sizing().batch));
+    loss += run_batch(rest.first(count), scale);
+    rest = rest.subspan(count);
+  }
+  return loss;
+}
+
+double Trainer::run_batch(std::span<const Example> examples, float scale) {
   send_inputs(examples);
   batch_.loss_scale = scale;
   const int head = site_.model().head();

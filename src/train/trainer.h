@@ -18,6 +18,8 @@ class Trainer {
   double accumulate(std::span<const Example> examples, float scale);
 
  private:
+  /// Each example has one sequence, and they are at most a batch.
+  double run_batch(std::span<const Example> examples, float scale);
   void send_inputs(std::span<const Example> examples);
   void hand_over(ValueId value, int from_unit, int to_unit);
   void run_unit(int unit, const std::vector<Tape::Move>& moves, bool is_backward);

@@ -10,7 +10,12 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const auto path = model.folder.write("rows", {reinterpret_cast<const char*>(data), size});
   try {
     const auto rows = text::open_json_lines(path);
-    while (const auto row = rows->next()) model.codec.encode(*row, text::RowUse::generate);
+    while (const auto row = rows->next()) {
+      model.codec.encode(*row);
+      for (const text::Sample& sample : model.codec.samples(*row, text::RowUse::train, 256)) {
+        if (!sample.answers.empty() && sample.answers.size() != sample.ids.size()) std::abort();
+      }
+    }
   } catch (const InputError& error) {
     const std::string_view message = error.what();
     if (!is_utf8(message) || !message.starts_with(path.string() + " line ")) std::abort();

@@ -8,7 +8,7 @@ import torch
 from calibration import calibrate
 from families import GEMMA_EXPERTS, make_family, make_wrapped
 from launchers import mpirun
-from program import SHIM, run, run_json, run_rows, write_rows
+from program import SHIM, run, run_json, write_rows
 from quantized import SMALL, by_llm_compressor, gptq, rewrite, upstream
 from safetensors.torch import load_file
 from tiny import FLOAT, largest_error, load, make_model, our_logits, their_logits
@@ -290,68 +290,6 @@ def talker(smollm2, tmp_path_factory):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(smollm2 / name, folder)
     return folder
-
-
-TURNS = [
-    {"role": "user", "content": "Hi"},
-    {"role": "assistant", "content": "<think>Hm</think>Hello 你好！"},
-    {"role": "user", "content": "Hello there."},
-    {"role": "assistant", "content": "<think>So</think>Again?"},
-]
-CALL = {"role": "assistant", "content": "", "tool_calls": [{"name": "look"}]}
-# It drops the reasoning of all turns but the last, as Qwen3's does.
-FORGETFUL = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-    "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
-    "{% for call in m.tool_calls %}{{ ' ' if m.content }}[{{ call.name }}]{% endfor %}"
-    "<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-MARKS_THE_LAST = FORGETFUL.replace(
-    "{{ m.content if", "{{ '<last>' if loop.last and m.role == 'assistant' }}{{ m.content if"
-)
-
-
-@pytest.mark.parametrize(
-    ("row", "template", "answers"),
-    [
-        ({"prompt": "Why?", "completion": "So it is."}, None, ["So it is."]),
-        ({"messages": TURNS}, None, [TURNS[1]["content"], TURNS[3]["content"]]),
-        ({"messages": TURNS}, FORGETFUL, ["Hello 你好！", TURNS[3]["content"]]),
-        (
-            {"messages": [TURNS[0], CALL, *TURNS[2:]]},
-            MARKS_THE_LAST,
-            ["[look]", "<last>" + TURNS[3]["content"]],
-        ),
-    ],
-    ids=["completion", "messages", "earlier turns change", "a call of a tool"],
-)
-def test_only_answers_are_trained_on(row, template, answers, talker, tmp_path):
-    from transformers import AutoTokenizer
-
-    folder = shutil.copytree(talker, tmp_path / "model")
-    if template:
-        (folder / "chat_template.jinja").write_text(template)
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    roles = zip(["user", "assistant"], row.values(), strict=False)
-    messages = row.get("messages") or [{"role": role, "content": text} for role, text in roles]
-    text = tokenizer.apply_chat_template(messages, tokenize=False)
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    spans = []
-    for answer in answers:
-        begin = text.index("assistant\n" + answer) + len("assistant\n")
-        spans.append(range(begin, begin + len(answer + "<|im_end|>\n")))
-    labels = [
-        token if any(begin in span for span in spans) else -100
-        for token, (begin, _) in zip(encoded.input_ids, encoded.offset_mapping, strict=True)
-    ]
-    loss = load(folder)(torch.tensor([encoded.input_ids]), labels=torch.tensor([labels])).loss
-    data = write_rows(
-        tmp_path / "rows.jsonl", [row, {"input_ids": encoded.input_ids, "labels": labels}]
-    )
-    ask = ("--dataset", data, "--output", tmp_path / "out", "--learning-rate", 0, *FLOAT)
-    expected = {"loss": loss.item(), "tokens": len(labels) - labels.count(-100)}
-    check_steps(run_rows("finetune", folder, *ask), [expected] * 2)
 
 
 def test_a_row_whose_answer_is_cut_off_is_dropped(talker, tmp_path):

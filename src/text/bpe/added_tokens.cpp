@@ -128,6 +128,7 @@ AddedTokens::AddedTokens(std::vector<AddedToken> tokens, const Vocabulary& vocab
                          std::span<const Step> normalizer, std::string_view where)
     : tokens_(std::move(tokens)) {
   merge_repeats(tokens_);
+  tokens_.shrink_to_fit();
   TokenId next_id = vocabulary.size();
   for (AddedToken& token : tokens_) {
     token.id = vocabulary.find(token.content);

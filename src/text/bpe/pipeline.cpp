@@ -8,6 +8,7 @@
 #include "base/json.h"
 #include "base/limits.h"
 #include "base/strings.h"
+#include "text/tokenizer_config.h"
 
 namespace shardfit::text {
 namespace bpe {
@@ -91,7 +92,6 @@ class TokenizerFile {
       tokens.push_back(read_added_token(JsonField(json, where)));
       count_read(30, 0);
     }
-    tokens.shrink_to_fit();
     return tokens;
   }
 
@@ -187,7 +187,8 @@ class TokenizerFile {
 }  // namespace
 }  // namespace bpe
 
-Tokenizer::Pipeline::Pipeline(std::string json, std::string_view where) {
+Tokenizer::Pipeline::Pipeline(std::string json, std::string_view where,
+                              const TokenizerConfig* config) {
   bpe::TokenizerFile file(std::move(json), where);
   const Json settings = file.read_settings();
   const JsonField root(settings, std::string(where));
@@ -199,7 +200,9 @@ Tokenizer::Pipeline::Pipeline(std::string json, std::string_view where) {
   frame = bpe::read_post_processor(root["post_processor"]);
   decoder = bpe::read_decoder(root["decoder"]);
   model = file.read_model(std::move(options));
-  added_tokens = bpe::AddedTokens(file.read_added_tokens(), model.vocabulary(), normalizer, where);
+  std::vector<bpe::AddedToken> added = file.read_added_tokens();
+  if (config != nullptr) config->add_to(added);
+  added_tokens = bpe::AddedTokens(std::move(added), model.vocabulary(), normalizer, where);
 
   parser_bytes = file.bytes();
 

@@ -14,7 +14,7 @@ namespace shardfit::text {
 
 struct Tokenizer::Pipeline {
   /// Reads the text of a `tokenizer.json`.
-  Pipeline(std::string json, std::string_view where);
+  Pipeline(std::string json, std::string_view where, const TokenizerConfig* config);
 
   bpe::MergeModel model;
   bpe::AddedTokens added_tokens;

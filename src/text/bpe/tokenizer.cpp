@@ -30,17 +30,19 @@ void check_utf8(std::string_view text, uint64_t offset) {
 
 }  // namespace
 
-Tokenizer Tokenizer::load(const std::filesystem::path& tokenizer_json) {
+Tokenizer Tokenizer::load(const std::filesystem::path& tokenizer_json,
+                          const TokenizerConfig* config) {
   return parse(read_file(tokenizer_json, limits::kTokenizerBytes),
-               printable(tokenizer_json.string()));
+               printable(tokenizer_json.string()), config);
 }
 
-Tokenizer Tokenizer::parse(std::string json, std::string_view where) {
+Tokenizer Tokenizer::parse(std::string json, std::string_view where,
+                           const TokenizerConfig* config) {
   if (json.size() > limits::kTokenizerBytes) {
     fail("{} is larger than the limit of {}", where, format_size(limits::kTokenizerBytes));
   }
   Tokenizer tokenizer;
-  tokenizer.pipeline_ = std::make_shared<const Pipeline>(std::move(json), where);
+  tokenizer.pipeline_ = std::make_shared<const Pipeline>(std::move(json), where, config);
 #ifdef __GLIBC__
   malloc_trim(0);  // Or the parser's memory would stay resident, in holes between the tables.
 #endif
@@ -87,6 +89,22 @@ std::optional<TokenId> Tokenizer::find(std::string_view token) const {
   return id == bpe::kAbsent ? std::nullopt : std::optional(id);
 }
 
+bool Tokenizer::is_special(TokenId id) const {
+  const bpe::AddedToken* added = pipeline_->added_tokens.with_id(id);
+  if (added == nullptr) return false;
+  // `tokenizers` asks whether the text is special, so it shows a token that normalizing changed.
+  const bpe::AddedToken* same = pipeline_->added_tokens.with_content(added->text);
+  return same != nullptr && same->special;
+}
+
+std::span<const TokenId> Tokenizer::ids_before() const {
+  return pipeline_->frame.before;
+}
+
+std::span<const TokenId> Tokenizer::ids_after() const {
+  return pipeline_->frame.after;
+}
+
 TokenizerFootprint Tokenizer::footprint() const {
   const uint64_t loaded = kFixedBytes + pipeline_->model.bytes() + pipeline_->added_tokens.bytes();
   return {.loading_bytes = loaded + pipeline_->parser_bytes, .loaded_bytes = loaded};
@@ -114,9 +132,7 @@ void StreamDecoder::continue_text() {
 std::string StreamDecoder::push(TokenId id) {
   const Tokenizer::Pipeline& pipeline = state_->tokenizer.pipeline();
   if (const bpe::AddedToken* added = pipeline.added_tokens.with_id(id)) {
-    // `tokenizers` asks whether the text is special, so it shows a token that normalizing changed.
-    const bpe::AddedToken* same = pipeline.added_tokens.with_content(added->text);
-    if (state_->special == SpecialTokens::without && same != nullptr && same->special) return "";
+    if (state_->special == SpecialTokens::without && state_->tokenizer.is_special(id)) return "";
     state_->chain->write(added->text, true);
   } else if (const auto token = pipeline.model.vocabulary().token(id)) {
     state_->chain->write(*token, true);

@@ -3,78 +3,147 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "text/data/markup.h"
+#include "text/data/messages.h"
+#include "text/data/turns.h"
 
 namespace shardfit::text {
 namespace {
 
-constexpr std::string_view kStandIn = "\uE000answer\uE001";
-
-int64_t shared_start(std::string_view a, std::string_view b) {
-  return std::ranges::mismatch(a, b).in1 - a.begin();
+// OpenAI, Axolotl and ms-swift each have a key that takes a turn out of the loss.
+bool is_trained(const Json& message, size_t index) {
+  const bool is_answer = has_role(message, "assistant");
+  bool trained = is_answer;
+  for (const char* key : {"weight", "train", "training", "loss"}) {
+    const Json* value = message.find(key);
+    if (value == nullptr) continue;
+    if (*value == 0 || *value == 0.0 || *value == false) {
+      trained = false;
+    } else if (!is_answer || (*value != 1 && *value != 1.0 && *value != true)) {
+      fail("message {} has a '{}' of {}, but it must be 0, or 1 for the assistant", index + 1, key,
+           quote(value->dump()));
+    }
+  }
+  for (const char* key : {"function_call", "loss_mask", "loss_scale", "masked", "train_detail"}) {
+    if (message.find(key) == nullptr) continue;
+    fail(
+        "training cannot follow the '{}' of message {}; use 'tool_calls' for calls, and a 'weight' "
+        "of 0 to leave out a turn",
+        key, index + 1);
+  }
+  return trained;
 }
 
-class AnswerFinder {
- public:
-  AnswerFinder(const ChatTemplate& chat, const Conversation& conversation,
-               std::string_view rendered)
-      : chat_(chat),
-        conversation_(conversation),
-        messages_(*conversation.messages.get_if<Json::Array>()),
-        rendered_(rendered) {}
+// Gemma 4's messages may hold calls, their results and the answer. The assistant writes such a
+// message in two turns, and a tool writes between them.
+std::vector<Turn> turns_of(TurnRenderer& renderer, const ChatTemplate& chat, Json::Array before,
+                           const Json& message) {
+  const auto then = [&](const Json& last) {
+    Json::Array messages = before;
+    messages.push_back(last);
+    return messages;
+  };
+  const Json* results = message.find("tool_responses");
+  if (results == nullptr || *results == Json::Array())
+    return {renderer.render(before, then(message))};
+  if (!chat.mentions("tool_responses"))
+    return {{.fault = "the chat template has no place for its 'tool_responses'; give each as a "
+                      "'tool' message"}};
 
-  // Most templates render the start of a conversation as the start of the whole.
-  Range answer(size_t turn) const {
-    const std::string opening = turn == 0 ? "" : render(turn, std::nullopt, true);
-    const std::string closed = render(turn + 1, std::nullopt, false);
-    const bool opens = turn > 0 && rendered_.starts_with(opening);
-    const bool closes = rendered_.starts_with(closed);
-    const Range found = opens && closes ? Range() : by_stand_in(turn);
-    return {opens ? std::ssize(opening) : found.begin, closes ? std::ssize(closed) : found.end};
-  }
+  Json unanswered = message;
+  unanswered.set("content", "");
+  std::vector<Turn> turns;
+  if (!calls_of(message).empty())
+    turns.push_back(renderer.render(before, then(without_member(unanswered, "tool_responses"))));
+  if (text_of(message).empty()) return turns;
+  turns.push_back(renderer.render(then(unanswered), then(message)));
+  return turns;
+}
 
- private:
-  std::string render(size_t turns, std::optional<size_t> replaced, bool opens) const {
-    Json::Array some(messages_.begin(), messages_.begin() + static_cast<ptrdiff_t>(turns));
-    if (replaced) some[*replaced].set("content", std::string(kStandIn));
-    return chat_.render({std::move(some), conversation_.tools, conversation_.variables}, opens);
-  }
+bool starts_blank(std::string_view text) {
+  return without_leading_blanks(text).size() < text.size();
+}
 
-  // Others change a turn once more follow, say by dropping its reasoning. With a stand-in for its
-  // text, the turn ends as it would at the end, and what comes after that is the same in both.
-  Range by_stand_in(size_t turn) const {
-    const std::string whole = render(messages_.size(), turn, false);
-    const std::string closed = render(turn + 1, turn, false);
-    const size_t at = whole.find(kStandIn);
-    if (at != std::string::npos && closed.find(kStandIn) != std::string::npos) {
-      std::string_view later = std::string_view(whole).substr(at);
-      later.remove_prefix(
-          shared_start(later, std::string_view(closed).substr(closed.find(kStandIn))));
-      if (rendered_.ends_with(later)) {
-        return {shared_start(rendered_, std::string_view(whole).substr(0, at)),
-                std::ssize(rendered_) - std::ssize(later)};
+// Finds the answers of `earlier` in the text of a later turn. That may differ in white space, and
+// lack tags, such as the empty reasoning block that Qwen3's template gives to the last turn alone.
+std::optional<std::vector<Range>> answers_within(const Transcript& earlier,
+                                                 std::string_view later) {
+  std::vector<Range> answers = earlier.answers;
+  std::string_view rest = std::string_view(earlier.text).substr(0, answers.back().end);
+  for (int64_t at = 0;;) {
+    const size_t shared = shared_start(rest, later.substr(at));
+    if (shared == rest.size()) return answers;
+    rest.remove_prefix(shared);
+    at += static_cast<int64_t>(shared);
+    const bool is_blank = starts_blank(rest);
+    if (!is_blank && starts_blank(later.substr(at))) {
+      for (Range& answer : answers) {
+        answer.begin += answer.begin >= at ? 1 : 0;
+        answer.end += answer.end > at ? 1 : 0;
       }
+      ++at;
+      continue;
     }
-    fail(
-        "the chat template does not show where message {} lies; give the row as 'input_ids' and "
-        "'labels'",
-        turn + 1);
+    const int64_t skipped = is_blank ? 1 : std::ssize(leading_tag(rest));
+    const auto ends_answer = [&](Range answer) {
+      return answer.end > at && answer.end <= at + skipped;
+    };
+    if (skipped == 0 || std::ranges::any_of(answers, ends_answer)) return std::nullopt;
+    rest.remove_prefix(skipped);
+    for (Range& answer : answers) {
+      answer.begin -= std::clamp<int64_t>(answer.begin - at, 0, skipped);
+      answer.end -= std::clamp<int64_t>(answer.end - at, 0, skipped);
+    }
   }
+}
 
-  const ChatTemplate& chat_;
-  const Conversation& conversation_;
-  const Json::Array& messages_;
-  std::string_view rendered_;
-};
+void add_turn(std::vector<Transcript>& transcripts, const Turn& turn) {
+  Transcript next{turn.text + turn.trailer};
+  if (!transcripts.empty()) {
+    const std::string_view prompt = std::string_view(turn.text).substr(0, turn.begin);
+    if (auto earlier = answers_within(transcripts.back(), prompt)) {
+      next.answers = std::move(*earlier);
+      transcripts.pop_back();
+    }
+  }
+  next.answers.push_back({static_cast<int64_t>(turn.begin), std::ssize(turn.text)});
+  transcripts.push_back(std::move(next));
+}
 
 }  // namespace
 
-void find_answers(const ChatTemplate& chat, const Conversation& conversation,
-                  const std::string& rendered, const std::function<bool(Range)>& take) {
-  const AnswerFinder finder(chat, conversation, rendered);
-  const Json::Array& messages = *conversation.messages.get_if<Json::Array>();
-  for (size_t turn = 0; turn < messages.size(); ++turn) {
-    if (*messages[turn].find("role") == "assistant" && !take(finder.answer(turn))) return;
+std::vector<Transcript> find_answers(const ChatTemplate& chat, const Conversation& conversation,
+                                     const StopTokens& stops,
+                                     const std::function<bool(std::string_view)>& is_too_long) {
+  const Json::Array& messages = messages_of(conversation);
+  TurnRenderer renderer(chat, conversation, stops);
+  std::vector<Transcript> transcripts;
+  for (auto message = messages.begin(); message != messages.end(); ++message) {
+    const size_t index = message - messages.begin();
+    if (!is_trained(*message, index)) continue;
+    for (const Turn& turn : turns_of(renderer, chat, {messages.begin(), message}, *message)) {
+      if (!turn.fault.empty()) fail("message {} cannot be trained: {}", index + 1, turn.fault);
+      if (is_too_long(std::string_view(turn.text).substr(0, turn.begin))) {
+        transcripts.push_back({.is_cut = true});
+        return transcripts;
+      }
+      add_turn(transcripts, turn);
+    }
   }
+  return transcripts;
+}
+
+std::string whole_text(const ChatTemplate& chat, const Conversation& conversation,
+                       const StopTokens& stops) {
+  const Json::Array& messages = messages_of(conversation);
+  if (has_role(messages.back(), "assistant")) {
+    TurnRenderer renderer(chat, conversation, stops);
+    const std::vector<Turn> turns =
+        turns_of(renderer, chat, {messages.begin(), messages.end() - 1}, messages.back());
+    if (!turns.empty() && turns.back().fault.empty())
+      return turns.back().text + turns.back().trailer;
+  }
+  return chat.render(conversation, false);
 }
 
 }  // namespace shardfit::text

@@ -5,75 +5,209 @@
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "text/data/answers.h"
+#include "base/warn_once.h"
+#include "text/data/message_forms.h"
+#include "text/data/messages.h"
+#include "text/data/samples.h"
 
 namespace shardfit::text {
 namespace {
 
-constexpr const char* kTokenizerFile = "tokenizer.json";
-
-Conversation as_conversation(const Row::Prompt& row, RowUse use) {
+Conversation as_conversation(const Row::Prompt& row, bool with_completion) {
   Json::Array messages;
-  messages.emplace_back(Json::Object{{"role", "user"}, {"content", row.prompt}});
-  if (row.completion && use != RowUse::generate) {
-    messages.emplace_back(Json::Object{{"role", "assistant"}, {"content", *row.completion}});
-  }
+  if (row.system) messages.push_back(message_of("system", *row.system));
+  messages.push_back(message_of("user", row.prompt));
+  if (row.completion && with_completion)
+    messages.push_back(message_of("assistant", *row.completion));
   return {.messages = std::move(messages)};
 }
 
-std::vector<bool> labelled(const Row& row, std::span<const TokenId> ids) {
-  constexpr int64_t kIgnored = -100;
-  const std::string where = row.where + ": 'labels'";
-  const auto* labels = row.labels.get_if<Json::Array>();
-  if (labels == nullptr || labels->size() != std::get<Row::Ids>(row.content).size()) {
-    fail("{} must be a list as long as 'input_ids'", where);
+template <typename Work>
+auto blaming(const Row& row, const Work& work) {
+  try {
+    return work();
+  } catch (const InputError& error) {
+    fail("{}: {}", row.where, error.what());
   }
-  std::vector<bool> answers(ids.size());
-  for (size_t i = 0; i < ids.size(); ++i) {
-    const double label = JsonField((*labels)[i], where).number();
-    answers[i] = label == ids[i];
-    if (!answers[i] && label != kIgnored)
-      fail("{} must repeat 'input_ids', or be -100, but has {} at index {}", where, label, i);
-  }
-  return answers;
+}
+
+void cut(Sample& sample, size_t length) {
+  if (sample.ids.size() <= length) return;
+  sample.is_cut = true;
+  sample.ids.resize(length);
+  sample.ids.shrink_to_fit();  // A sample that is kept must not hold the memory of all its row.
+  sample.answers.resize(std::min(sample.answers.size(), length));
 }
 
 }  // namespace
 
 struct Codec::State {
-  FileFinder find_file;
+  CodecSources sources;
   Reporter reporter;
+  std::optional<TokenizerConfig> config;
   std::optional<Tokenizer> tokenizer;
   std::optional<ChatTemplate> chat_template;
+  std::optional<std::vector<TokenId>> eos_ids;
+  bool adapter_has_config = false;
   bool sought_tokenizer = false;
   bool sought_template = false;
-  bool warned_of_no_template = false;
+
+  std::optional<std::filesystem::path> in_adapter(const char* name, uint64_t limit) const {
+    return sources.adapter ? sources.adapter(name, limit) : std::nullopt;
+  }
+
+  const TokenizerConfig& find_config() {
+    if (config) return *config;
+    adapter_has_config = in_adapter(TokenizerConfig::kFile, limits::kConfigBytes).has_value();
+    return config.emplace(
+        TokenizerConfig::read(adapter_has_config ? sources.adapter : sources.model));
+  }
 
   const ChatTemplate* find_template() {
-    if (!sought_template) chat_template = ChatTemplate::load(find_file);
+    if (!sought_template) {
+      const TokenizerConfig& used = find_config();
+      const TokenizerConfig none;
+      if (sources.adapter)
+        chat_template = ChatTemplate::load(sources.adapter, adapter_has_config ? used : none, used);
+      if (!chat_template && adapter_has_config) {
+        chat_template =
+            ChatTemplate::load(sources.model, TokenizerConfig::read(sources.model), used);
+      } else if (!chat_template) {
+        chat_template = ChatTemplate::load(sources.model, used, used);
+      }
+    }
     sought_template = true;
     return chat_template ? &*chat_template : nullptr;
   }
 
   const Tokenizer* find_tokenizer() {
     if (!sought_tokenizer) {
-      const auto path = find_file(kTokenizerFile, limits::kTokenizerBytes);
-      if (path) tokenizer = Tokenizer::load(*path);
+      auto path = in_adapter(kTokenizerFile, limits::kTokenizerBytes);
+      if (!path) path = sources.model(kTokenizerFile, limits::kTokenizerBytes);
+      if (path) tokenizer = Tokenizer::load(*path, &find_config());
     }
     sought_tokenizer = true;
     return tokenizer ? &*tokenizer : nullptr;
   }
 
-  std::string without_template(const Row::Prompt& row, RowUse use) {
-    if (!std::exchange(warned_of_no_template, true)) {
-      reporter.warn("the model has no chat template, so prompts are fed as plain text");
+  // The tokenizer's `eos_token` comes first, since TRL ends a text with it.
+  const std::vector<TokenId>& find_eos_ids() {
+    if (eos_ids) return *eos_ids;
+    std::vector<TokenId> ids =
+        sources.declared_eos ? sources.declared_eos() : std::vector<TokenId>();
+    std::erase_if(ids, [](TokenId id) { return id < 0; });
+    if (const Tokenizer* found = find_tokenizer()) {
+      const auto& names = find_config().named_tokens;
+      const auto name = names.find("eos_token");
+      if (const auto id = name != names.end() ? found->find(name->second) : std::nullopt) {
+        std::erase(ids, *id);
+        ids.insert(ids.begin(), *id);
+      }
     }
-    return use != RowUse::generate ? row.prompt + row.completion.value_or("") : row.prompt;
+    return eos_ids.emplace(std::move(ids));
+  }
+
+  std::optional<TokenId> eos_token() {
+    return find_eos_ids().empty() ? std::nullopt : std::optional(find_eos_ids().front());
+  }
+
+  StopTokens stop_texts(const Tokenizer& encoder) {
+    StopTokens stops{encoder};
+    for (const TokenId id : find_eos_ids()) {
+      if (std::string text = encoder.decode({&id, 1}, SpecialTokens::with); !text.empty())
+        stops.all.push_back(std::move(text));
+    }
+    if (!stops.all.empty()) stops.eos = stops.all.front();
+    return stops;
+  }
+
+  // Loading comes before the work on a row: a fault in the model's files is not the row's.
+  const ChatTemplate* template_for(const Row& row) {
+    if (std::holds_alternative<Row::Text>(row.content)) return nullptr;
+    if (const ChatTemplate* chat = find_template()) return chat;
+    if (std::holds_alternative<Conversation>(row.content)) {
+      fail(
+          "{}: 'messages' needs a chat template, and the model has none; give 'text', or add a "
+          "chat_template.jinja to the model",
+          row.where);
+    }
+    reporter.warn("the model has no chat template, so prompts are fed as plain text");
+    return nullptr;
+  }
+
+  static Conversation conversation_of(const Row& row, const ChatTemplate& chat,
+                                      bool with_completion) {
+    if (const auto* prompt = std::get_if<Row::Prompt>(&row.content))
+      return as_conversation(*prompt, with_completion);
+    return in_template_forms(chat, std::get<Conversation>(row.content));
+  }
+
+  static std::string plain_prompt(const Row::Prompt& row) {
+    return row.system ? *row.system + "\n\n" + row.prompt : row.prompt;
+  }
+
+  static Sample untemplated_sample(const Row& row, const Tokenizer& encoder,
+                                   std::optional<TokenId> eos) {
+    if (const auto* text = std::get_if<Row::Text>(&row.content))
+      return plain_sample(encoder, "", text->text, text->text.empty() ? std::nullopt : eos);
+    const auto& pair = std::get<Row::Prompt>(row.content);
+    if (pair.completion) return plain_sample(encoder, plain_prompt(pair), *pair.completion, eos);
+    Sample sample{.ids = encode_framed(encoder, plain_prompt(pair))};
+    sample.answers.resize(sample.ids.size());
+    return sample;
+  }
+
+  std::vector<Sample> trained_samples(const Conversation& conversation, const ChatTemplate& chat,
+                                      const StopTokens& stops, size_t max_length) const {
+    const auto is_too_long = [&](std::string_view prompt) {
+      return prompt.size() >= max_length &&
+             stops.tokenizer.encode(prompt, SpecialTokens::without).size() >= max_length;
+    };
+    std::vector<Sample> samples;
+    for (const Transcript& transcript : find_answers(chat, conversation, stops, is_too_long))
+      samples.push_back(transcript_sample(stops.tokenizer, transcript));
+    if (samples.empty()) samples.emplace_back();
+    if (const std::string lost = context_left_out(chat, conversation); !lost.empty())
+      reporter.warn(fmt::format(
+          "the chat template never shows {} to the model, in training or afterwards", lost));
+    return samples;
+  }
+
+  std::vector<Sample> text_samples(const Row& row, RowUse use, size_t max_length,
+                                   const Tokenizer& encoder) {
+    const ChatTemplate* chat = template_for(row);
+    if (chat == nullptr) {
+      const std::optional<TokenId> eos = use == RowUse::train ? eos_token() : std::nullopt;
+      return {blaming(row, [&] { return untemplated_sample(row, encoder, eos); })};
+    }
+    const StopTokens stops = stop_texts(encoder);
+    return blaming(row, [&]() -> std::vector<Sample> {
+      const Conversation conversation = conversation_of(row, *chat, true);
+      if (use == RowUse::train) return trained_samples(conversation, *chat, stops, max_length);
+      return {
+          {.ids = encoder.encode(whole_text(*chat, conversation, stops), SpecialTokens::without)}};
+    });
+  }
+
+  std::optional<TokenId> template_end_token() {
+    const Tokenizer* encoder = find_tokenizer();
+    if (encoder == nullptr) return std::nullopt;
+    try {
+      if (find_template() == nullptr) return std::nullopt;
+    } catch (const InputError&) {
+      return std::nullopt;  // Plain text needs no template, and a templated row reports the fault.
+    }
+    const Conversation question{.messages = Json::Array(1, message_of("user", "Hello"))};
+    const TurnEnd end = TurnEnd::find(*find_template(), question, stop_texts(*encoder));
+    const std::vector<TokenId> ids = encoder->encode(end.closing, SpecialTokens::without);
+    if (ids.empty() || !encoder->is_special(ids.back())) return std::nullopt;
+    return ids.back();
   }
 };
 
-Codec::Codec(FileFinder find_file, Reporter reporter)
-    : state_(std::make_unique<State>(State{std::move(find_file), std::move(reporter)})) {}
+Codec::Codec(CodecSources sources, Reporter reporter)
+    : state_(
+          std::make_unique<State>(State{std::move(sources), warning_once(std::move(reporter))})) {}
 
 Codec::~Codec() = default;
 
@@ -98,71 +232,49 @@ const Tokenizer& Codec::tokenizer() {
   return *found;
 }
 
-std::vector<TokenId> Codec::encode(const Row& row, RowUse use) {
-  if (const auto* ids = std::get_if<Row::Ids>(&row.content)) return *ids;
-
-  // Loading comes first: a fault in the model's files is not this row's.
-  const Tokenizer& encoder = tokenizer();
-  const auto* text = std::get_if<Row::Text>(&row.content);
-  const ChatTemplate* chat = text == nullptr ? state_->find_template() : nullptr;
-
-  const auto templated = [&](const Conversation& conversation) {
-    if (chat == nullptr) {
-      fail(
-          "'messages' needs a chat template, and the model has none; give 'text', or add a "
-          "chat_template.jinja to the model");
-    }
-    // The template writes the special tokens itself; adding them again would double the BOS.
-    return encoder.encode(chat->render(conversation, use == RowUse::generate),
-                          SpecialTokens::without);
-  };
-  try {
-    if (text != nullptr) return encoder.encode(text->text, SpecialTokens::with);
-    const auto* prompt = std::get_if<Row::Prompt>(&row.content);
-    if (prompt == nullptr) return templated(std::get<Conversation>(row.content));
-    if (chat != nullptr) return templated(as_conversation(*prompt, use));
-    return encoder.encode(state_->without_template(*prompt, use), SpecialTokens::with);
-  } catch (const InputError& error) {
-    fail("{}: {}", row.where, error.what());
-  }
+std::optional<TokenId> Codec::eos_token() {
+  return state_->eos_token();
 }
 
-std::vector<bool> Codec::answers(const Row& row, std::span<const TokenId> ids) {
-  if (std::holds_alternative<Row::Text>(row.content)) return {};
-  if (std::holds_alternative<Row::Ids>(row.content))
-    return row.labels.is_null() ? std::vector<bool>() : labelled(row, ids);
-  // A token that straddles the edge of an answer counts as coming after it.
-  const auto tokens_before = [&](std::string_view start, SpecialTokens special) {
-    return std::ranges::mismatch(ids, tokenizer().encode(start, special)).in1 - ids.begin();
-  };
-  std::vector<bool> marks(ids.size());
-  const auto* prompt = std::get_if<Row::Prompt>(&row.content);
-  const ChatTemplate* chat = state_->find_template();
-  if (chat == nullptr) {
-    std::fill(marks.begin() + tokens_before(prompt->prompt, SpecialTokens::with), marks.end(),
-              true);
-    return marks;
+std::vector<TokenId> Codec::stop_tokens() {
+  std::vector<TokenId> ids = state_->find_eos_ids();
+  const std::optional<TokenId> end = state_->template_end_token();
+  if (end && std::ranges::count(ids, *end) == 0) ids.push_back(*end);
+  return ids;
+}
+
+std::vector<TokenId> Codec::encode(const Row& row) {
+  if (const auto* ids = std::get_if<Row::Ids>(&row.content)) return *ids;
+  const Tokenizer& encoder = tokenizer();
+  const ChatTemplate* chat = state_->template_for(row);
+  return blaming(row, [&] {
+    if (chat != nullptr) {
+      // The template writes the special tokens itself; adding them again would double the BOS.
+      return encoder.encode(chat->render(State::conversation_of(row, *chat, false), true),
+                            SpecialTokens::without);
+    }
+    if (const auto* text = std::get_if<Row::Text>(&row.content))
+      return encode_framed(encoder, text->text);
+    return encode_framed(encoder, State::plain_prompt(std::get<Row::Prompt>(row.content)));
+  });
+}
+
+std::vector<Sample> Codec::samples(const Row& row, RowUse use, size_t max_length) {
+  if (use == RowUse::train && !row.unfollowed.empty()) fail("{}: {}", row.where, row.unfollowed);
+  std::vector<Sample> samples = std::holds_alternative<Row::Ids>(row.content)
+                                    ? blaming(row, [&] { return token_samples(row, use); })
+                                    : state_->text_samples(row, use, max_length, tokenizer());
+  for (Sample& sample : samples) {
+    cut(sample, max_length);
+    sample.where = row.where;
+    sample.ends_row = &sample == &samples.back();
   }
-  try {
-    const Conversation conversation = prompt != nullptr ? as_conversation(*prompt, RowUse::train)
-                                                        : std::get<Conversation>(row.content);
-    const std::string text = chat->render(conversation, false);
-    find_answers(*chat, conversation, text, [&](Range answer) {
-      const int64_t first = tokens_before(text.substr(0, answer.begin), SpecialTokens::without);
-      if (first == std::ssize(ids)) return false;
-      const int64_t end =
-          std::max(first, tokens_before(text.substr(0, answer.end), SpecialTokens::without));
-      std::fill(marks.begin() + first, marks.begin() + end, true);
-      return true;
-    });
-  } catch (const InputError& error) {
-    fail("{}: {}", row.where, error.what());
-  }
-  return marks;
+  return samples;
 }
 
 std::vector<std::string> Codec::file_names() {
   std::vector<std::string> names = ChatTemplate::file_names();
+  std::ranges::copy(TokenizerConfig::file_names(), std::back_inserter(names));
   names.emplace_back(kTokenizerFile);
   return names;
 }

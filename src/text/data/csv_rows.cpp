@@ -9,6 +9,7 @@
 #include "base/limits.h"
 #include "base/strings.h"
 #include "text/data/formats.h"
+#include "text/data/token_rows.h"
 
 namespace shardfit::text {
 namespace {
@@ -31,7 +32,7 @@ bool is_filled(std::string_view cell) {
 class RecordReader {
  public:
   RecordReader(TextFile file, Dialect dialect) : file_(std::move(file)) {
-    csv_init(&parser_, CSV_STRICT | CSV_STRICT_FINI | CSV_REPALL_NL);
+    csv_init(&parser_, kStrict);
     csv_set_delim(&parser_, dialect.separator);
     csv_set_blk_size(&parser_, 64 * kKiB);
     // libcsv trims by default, but the spaces around a text are tokens too.
@@ -50,11 +51,35 @@ class RecordReader {
   }
 
  private:
+  static constexpr unsigned char kStrict = CSV_STRICT | CSV_STRICT_FINI | CSV_REPALL_NL;
+
   static void add_cell(void* bytes, size_t size, void* record) {
     static_cast<Record*>(record)->cells.emplace_back(static_cast<const char*>(bytes), size);
   }
   static void end_record(int /*line_end*/, void* record) {
     static_cast<Record*>(record)->complete = true;
+  }
+
+  // A quote within a cell that did not start with one is text, as in `5" long`. libcsv allows that
+  // only where it also allows the stray quotes that merge records, so it is lenient for one byte.
+  void feed(std::string_view text, Record& record) {
+    for (;;) {
+      text.remove_prefix(
+          csv_parse(&parser_, text.data(), text.size(), add_cell, end_record, &record));
+      if (text.empty()) return;
+      if (csv_error(&parser_) != CSV_EPARSE) throw std::bad_alloc();
+      if (parser_.quoted != 0 ||
+          !is_filled({reinterpret_cast<const char*>(parser_.entry_buf), parser_.entry_pos})) {
+        fail(
+            "{} has a stray quote; put the whole cell in quotes, with no space outside them, and "
+            "double each quote inside it",
+            record.where);
+      }
+      csv_set_opts(&parser_, CSV_REPALL_NL);
+      csv_parse(&parser_, text.data(), 1, add_cell, end_record, &record);
+      csv_set_opts(&parser_, kStrict);
+      text.remove_prefix(1);
+    }
   }
 
   // libcsv gets a line at a time, so it never runs into the next record.
@@ -70,14 +95,7 @@ class RecordReader {
         if (csv_fini(&parser_, add_cell, end_record, &record) == 0) break;
         fail("{} opens a quote that is never closed", record.where);
       }
-      if (csv_parse(&parser_, part.data(), part.size(), add_cell, end_record, &record) !=
-          part.size()) {
-        if (csv_error(&parser_) != CSV_EPARSE) throw std::bad_alloc();
-        fail(
-            "{} has a stray quote; put the whole cell in quotes, with no space outside them, and "
-            "double each quote inside it",
-            record.where);
-      }
+      feed(part, record);
       bytes += part.size();
       check_row_size(bytes - (record.complete ? 1 : 0), record.where);
       if (record.cells.size() > kMostColumns) {
@@ -105,7 +123,12 @@ bool names_content(const Record& record) {
 
 bool holds_json(std::string_view key) {
   return key == "messages" || key == "input_ids" || key == "attention_mask" || key == "tools" ||
-         key == "chat_template_kwargs" || key == "labels";
+         key == "chat_template_kwargs" || is_token_column(key);
+}
+
+// A record that fills none of these columns is no row, but perhaps a line of totals.
+bool makes_row(std::string_view key) {
+  return is_content(key) || holds_json(key) || key == "completion" || key == "response";
 }
 
 bool has_padding(std::string_view header, char separator) {
@@ -114,6 +137,19 @@ bool has_padding(std::string_view header, char separator) {
     if (parts[unquoted].find(std::string{separator, ' '}) != std::string_view::npos) return true;
   }
   return false;
+}
+
+// Excel reads a first line such as `sep=;` as the name of the separator.
+std::optional<char> take_separator_line(TextFile& file) {
+  constexpr std::string_view kKey = "sep=";
+  const std::string_view start = file.peek(kKiB);
+  std::string line = ascii_lower(start.substr(0, start.find('\n')));
+  std::erase(line, '"');
+  if (!line.starts_with(kKey) || line.size() == kKey.size()) return std::nullopt;
+  const char separator = line[kKey.size()];
+  if (line.find_first_not_of(separator, kKey.size()) != std::string::npos) return std::nullopt;
+  file.take_line_part();
+  return separator;
 }
 
 // The separator that sets a content column's title apart.
@@ -141,7 +177,8 @@ bool labels_tokens(std::string_view cell, const Json::Object& before) {
 
 class CsvRows final : public RowReader {
  public:
-  CsvRows(TextFile file, Dialect dialect) : records_(std::move(file), dialect) {
+  CsvRows(TextFile file, Dialect dialect)
+      : records_(std::move(file), dialect), may_lack_quoting_(dialect.separator == '\t') {
     if (std::optional<Record> header = records_.next()) read_header(std::move(*header));
   }
 
@@ -151,8 +188,10 @@ class CsvRows final : public RowReader {
       if (std::exchange(header_may_be_title_, false) && names_content(*record)) {
         fail("{} looks like the header; remove the title above it", record->where);
       }
+      if (may_lack_quoting_) check_quoting(*record);
       Json::Object members = members_of(*record);
-      if (!members.empty()) return parse_row(std::move(members), std::move(record->where));
+      if (std::ranges::any_of(members, makes_row, &Json::Object::value_type::first))
+        return parse_row(std::move(members), std::move(record->where));
     }
     return std::nullopt;
   }
@@ -162,6 +201,27 @@ class CsvRows final : public RowReader {
   bool repeats_header(const Record& record) const {
     return (header_.size() > 1 || record.cells != header_) &&
            std::ranges::equal(record.cells, header_, {}, without_byte_order_mark);
+  }
+
+  // Many TSV files have no quoting, and there a cell may start with a quote. A cell that spans
+  // lines is in doubt if each line is a whole record too, until some record proves the quoting.
+  void check_quoting(const Record& record) {
+    const auto spans_lines = [](const std::string& cell) {
+      return cell.find('\n') != std::string::npos;
+    };
+    const auto spanning = std::ranges::find_if(record.cells, spans_lines);
+    if (spanning == record.cells.end()) return;
+    const std::string text = join(record.cells, "\t");
+    const auto is_record = [&](std::string_view line) {
+      return line.empty() || std::ranges::count(line, '\t') + 1 == std::ssize(header_);
+    };
+    may_lack_quoting_ = spanning->find('"') == std::string::npos &&
+                        std::ranges::all_of(split(text, '\n'), is_record);
+    if (!may_lack_quoting_) return;
+    fail(
+        "{} has a cell that starts with a quote, so the next lines may be part of it or rows of "
+        "their own; save the file as CSV or JSON Lines, which leave no doubt",
+        record.where);
   }
 
   Json::Object members_of(Record& record) const {
@@ -186,8 +246,8 @@ class CsvRows final : public RowReader {
   void read_header(Record header) {
     for (size_t column = 0; column < header.cells.size(); ++column) {
       const std::string key = column_key(header.cells[column]);
-      if (!is_content(key) && !holds_json(key) && key != "completion") continue;
-      if (!columns_.emplace(key, column).second && key != "labels") {
+      if (!is_row_key(key)) continue;
+      if (!columns_.emplace(key, column).second && makes_row(key) && key != "labels") {
         fail("{} has two columns named '{}'; rename or remove one", header.where, key);
       }
     }
@@ -204,6 +264,7 @@ class CsvRows final : public RowReader {
   }
 
   RecordReader records_;
+  bool may_lack_quoting_;
   std::vector<std::string> header_;
   bool header_may_be_title_ = false;
   std::map<std::string, size_t> columns_;
@@ -212,7 +273,8 @@ class CsvRows final : public RowReader {
 }  // namespace
 
 std::unique_ptr<RowReader> read_csv_rows(TextFile file, char usual_separator) {
-  const Dialect dialect = find_dialect(file.peek(64 * kKiB), usual_separator);
+  const char usual = take_separator_line(file).value_or(usual_separator);
+  const Dialect dialect = find_dialect(file.peek(64 * kKiB), usual);
   return std::make_unique<CsvRows>(std::move(file), dialect);
 }
 

@@ -15,45 +15,74 @@ namespace {
 class RowSamples final : public SampleReader {
  public:
   RowSamples(std::unique_ptr<RowReader> rows, std::string name, Codec& codec, size_t max_length,
-             RowUse use)
+             RowUse use, Reporter reporter)
       : rows_(std::move(rows)),
         name_(std::move(name)),
         codec_(codec),
         max_length_(max_length),
-        use_(use) {}
+        use_(use),
+        reporter_(std::move(reporter)) {}
 
   std::optional<Sample> next() override {
-    std::optional<Row> row = rows_->next();
-    if (!row && !started_) fail("{} has no rows; a data set needs at least one", name_);
-    if (!row) return std::nullopt;
-    started_ = true;
-    const std::vector<TokenId> ids = codec_.encode(*row, use_);
-    // A copy, so that a sample that is kept does not hold the memory of all its row.
-    Sample sample{{ids.data(), ids.data() + std::min(ids.size(), max_length_)}, row->where};
-    if (use_ == RowUse::train) sample.answers = codec_.answers(*row, sample.ids);
+    if (ahead_.empty()) read_row();
+    if (ahead_.empty()) return std::nullopt;
+    Sample sample = std::move(ahead_.front());
+    ahead_.pop_front();
     return sample;
   }
 
+  void report_cut_rows() const override {
+    if (cut_rows_ == 0) return;
+    reporter_.warn(
+        fmt::format("{} of {} rows are cut off at the --max-seq-length of {}, starting with {}",
+                    cut_rows_, rows_read_, max_length_, first_cut_));
+  }
+
  private:
+  void read_row() {
+    const std::optional<Row> row = rows_->next();
+    if (!row && rows_read_ == 0) fail("{} has no rows; a data set needs at least one", name_);
+    if (!row) return;
+    ++rows_read_;
+    std::vector<Sample> samples = codec_.samples(*row, use_, max_length_);
+    if (std::ranges::any_of(samples, &Sample::is_cut) && cut_rows_++ == 0) first_cut_ = row->where;
+    std::ranges::move(samples, std::back_inserter(ahead_));
+  }
+
   std::unique_ptr<RowReader> rows_;
   std::string name_;
   Codec& codec_;
   size_t max_length_;
   RowUse use_;
-  bool started_ = false;
+  Reporter reporter_;
+  std::deque<Sample> ahead_;
+  int64_t rows_read_ = 0;
+  int64_t cut_rows_ = 0;
+  std::string first_cut_;
 };
 
 class TextWindows final : public SampleReader {
  public:
   TextWindows(TextFile file, const Tokenizer& tokenizer, size_t length)
-      : file_(std::move(file)), encoder_(tokenizer), length_(length) {}
+      : file_(std::move(file)),
+        encoder_(tokenizer),
+        start_(tokenizer.ids_before()),
+        length_(length) {
+    if (length_ <= start_.size())
+      fail("a window of {} tokens has no room for text after the BOS", length_);
+  }
 
   std::optional<Sample> next() override {
     while (ids_.size() < length_ && !ended_) encode_more();
-    if (ids_.size() < length_ && windows_ > 0) return std::nullopt;
+    Sample window;
+    if (std::ranges::mismatch(start_, ids_).in1 != start_.end())
+      window.ids.assign(start_.begin(), start_.end());
+    const size_t room = length_ - window.ids.size();
+    if (ids_.size() < room && windows_ > 0) return std::nullopt;
     if (ids_.empty()) fail("{} has no text; a data set needs some", file_.name());
-    const auto end = ids_.begin() + static_cast<ptrdiff_t>(std::min(ids_.size(), length_));
-    Sample window{{ids_.begin(), end}, fmt::format("{} window {}", file_.name(), ++windows_)};
+    const auto end = ids_.begin() + static_cast<ptrdiff_t>(std::min(ids_.size(), room));
+    window.ids.insert(window.ids.end(), ids_.begin(), end);
+    window.where = fmt::format("{} window {}", file_.name(), ++windows_);
     ids_.erase(ids_.begin(), end);
     return window;
   }
@@ -68,6 +97,7 @@ class TextWindows final : public SampleReader {
 
   TextFile file_;
   StreamEncoder encoder_;
+  std::span<const TokenId> start_;
   size_t length_;
   std::deque<TokenId> ids_;
   int64_t windows_ = 0;
@@ -122,7 +152,8 @@ std::unique_ptr<SampleReader> open_dataset(const std::filesystem::path& path, Co
   auto rows = format == Format::json
                   ? read_json_rows(std::move(file))
                   : read_csv_rows(std::move(file), format == Format::tsv ? '\t' : ',');
-  return std::make_unique<RowSamples>(std::move(rows), std::move(name), codec, max_length, use);
+  return std::make_unique<RowSamples>(std::move(rows), std::move(name), codec, max_length, use,
+                                      reporter);
 }
 
 }  // namespace shardfit::text

@@ -14,6 +14,13 @@ constexpr std::array<std::string_view, 4> kContentKeys = {"text", "messages", "p
                                                           "input_ids"};
 constexpr std::string_view kContentKeysInWords = "'text', 'messages', 'prompt' or 'input_ids'";
 
+/// Finds a key that goes with a content key. A misspelled content key is an error, but passing over
+/// a "Completion" would change the tokens in silence.
+JsonField in_any_case(const JsonField& row, std::string_view key);
+
+/// Whether a key, in lower case, can change what a row gives, and so must reach `parse_row`.
+bool is_row_key(std::string_view key);
+
 /// An InputError if a row of `bytes` is past the limit.
 void check_row_size(uint64_t bytes, std::string_view where);
 

@@ -1,131 +1,84 @@
 #include "text/row.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
 #include "shardfit/size.h"
 #include "text/data/formats.h"
+#include "text/data/messages.h"
+#include "text/data/token_rows.h"
 
 namespace shardfit::text {
 namespace {
 
-// For a key that goes with a content key. A misspelled content key is an error, but passing over
-// a "Completion" would change the tokens in silence.
-JsonField in_any_case(const JsonField& row, std::string_view key) {
-  if (row[key].given()) return row[key];
-  for (const auto& [name, value] : *row.json().get_if<Json::Object>()) {
-    if (!value.is_null() && ascii_lower(name) == key) return row[name];
-  }
-  return row[key];
+struct Companion {
+  std::string_view key;
+  std::string_view owner;
+};
+// Ignoring one of these beside another content key would change the tokens in silence.
+constexpr std::array<Companion, 3> kCompanions = {
+    {{"completion", "prompt"}, {"tools", "messages"}, {"chat_template_kwargs", "messages"}}};
+
+// Other trainers follow these keys. Training here does so only where `parse_row` reads them.
+struct TrainingKey {
+  std::string_view key;
+  std::string_view cure;
+};
+constexpr std::string_view kNeedsTurns = "give the row as 'messages', with it in its turn";
+constexpr std::string_view kNeedsVariables = "put it in 'chat_template_kwargs'";
+constexpr std::string_view kNeedsOneAnswer = "give the answer to learn as 'completion'";
+constexpr std::string_view kNeedsEqualRows = "rows count equally, so remove it or the row";
+constexpr std::array<TrainingKey, 18> kTrainingKeys = {
+    {{"system", kNeedsTurns},
+     {"system_prompt", kNeedsTurns},
+     {"response", kNeedsTurns},
+     {"history", kNeedsTurns},
+     {"reasoning", kNeedsTurns},
+     {"reasoning_content", kNeedsTurns},
+     {"thinking", kNeedsTurns},
+     {"conversations", "keep one content key"},
+     {"functions", "give them as 'tools'"},
+     {"documents", kNeedsVariables},
+     {"enable_thinking", kNeedsVariables},
+     {"chosen", kNeedsOneAnswer},
+     {"rejected", kNeedsOneAnswer},
+     {"label", "remove the rows whose answer is not to be learned"},
+     {"weight", kNeedsEqualRows},
+     {"sample_weight", kNeedsEqualRows},
+     {"loss_weight", kNeedsEqualRows},
+     {"shift_labels", "give 'labels', which are not shifted"}}};
+
+JsonField first_given(const JsonField& row, std::string_view key, std::string_view other_name) {
+  const JsonField field = in_any_case(row, key);
+  return field.given() ? field : in_any_case(row, other_name);
 }
 
-// A JsonField for each item would take many times the memory of a long row.
-Row::Ids parse_ids(const JsonField& field) {
-  const auto* items = field.json().get_if<Json::Array>();
-  if (items == nullptr) field.reject("must be a list of token ids, such as [1, 2, 3]");
-  Row::Ids ids;
-  ids.reserve(items->size());
-  for (const Json& item : *items) {
-    double id = -1;
-    if (const auto* whole = item.get_if<int64_t>()) id = static_cast<double>(*whole);
-    if (const auto* real = item.get_if<double>()) id = *real;
-    if (id < 0 || id >= limits::kVocabulary || std::trunc(id) != id) {
-      field.reject(fmt::format("has {} at index {}; a token id is a whole number from 0 to {}",
-                               excerpt(item.dump(), 60), ids.size(), limits::kVocabulary - 1));
-    }
-    ids.push_back(static_cast<TokenId>(id));
-  }
-  return ids;
+std::optional<std::string> system_of(const JsonField& row) {
+  std::string system = first_given(row, "system", "system_prompt").string_or("");
+  return system.empty() ? std::nullopt : std::optional(std::move(system));
 }
 
-Json without_padding(const JsonField& list, const JsonField& mask) {
-  if (!list.given() || !mask.given()) return list.given() ? list.json() : Json();
-  const Row::Ids marks = parse_ids(mask);
-  const auto* items = list.json().get_if<Json::Array>();
-  if (items == nullptr || items->size() != marks.size() ||
-      std::ranges::any_of(marks, [](TokenId mark) { return mark > 1; })) {
-    mask.reject("must have a 0 or a 1 for each of 'input_ids' and 'labels'");
+// Data sets often hold the tools as JSON text, because their schemas differ from row to row.
+Json parse_tools(const JsonField& given) {
+  if (!given.given() || given.json() == "") return {};
+  const bool is_text = given.is<std::string>();
+  const Json parsed = is_text ? Json::parse(given.string(), given.where()) : Json();
+  const JsonField tools = is_text ? JsonField(parsed, given.where()) : given;
+  for (const JsonField& tool : tools.items()) {
+    if (!tool.is<Json::Object>()) tool.reject("must be an object, the tool's JSON schema");
   }
-  Json::Array kept;
-  for (size_t i = 0; i < marks.size(); ++i) {
-    if (marks[i] == 1) kept.push_back((*items)[i]);
-  }
-  return kept;
+  // Llama's templates would introduce an empty list.
+  return tools.json() == Json::Array() ? Json() : tools.json();
 }
 
-Row parse_ids_row(const JsonField& row, const std::string& where) {
-  const JsonField mask = in_any_case(row, "attention_mask");
-  Row::Ids ids = parse_ids(row["input_ids"]);
-  if (mask.given()) {
-    const Json kept = without_padding(row["input_ids"], mask);
-    ids = parse_ids(JsonField(kept, where));
-  }
-  return {std::move(ids), where, without_padding(in_any_case(row, "labels"), mask)};
-}
-
-// Clients also put these beside the text, where a template would pass over them.
-void refuse_media(const JsonField& holder) {
-  for (const char* key : {"audio", "audio_url", "audios", "image", "image_url", "images",
-                          "input_audio", "video", "video_url", "videos"}) {
-    if (holder[key].given() && holder[key].json() != Json(Json::Array())) {
-      holder[key].reject("is not text, and only text is supported");
-    }
-  }
-}
-
-// Most templates of text models can only take a string.
-std::string parse_content(const JsonField& content) {
-  if (!content.is<Json::Array>()) return content.string();
-  std::string text;
-  for (const JsonField& part : content.items()) {
-    if (const std::string& type = part["type"].string(); type != "text") {
-      part.reject(
-          fmt::format("is a part of type {}; only 'text' parts are supported", quote(type)));
-    }
-    refuse_media(part);
-    text += part["text"].string();
-  }
-  return text;
-}
-
-// Templates and the search for answers compare these in lower case. Others are the template's own.
-std::string parse_role(const JsonField& role) {
-  for (const char* known : {"system", "developer", "user", "assistant", "tool"}) {
-    if (ascii_lower(trim(role.string())) == known) return known;
-  }
-  return role.string();
-}
-
-Json parse_message(const JsonField& field) {
-  refuse_media(field);
-  Json::Object members;
-  for (const auto& [key, value] : field.members()) {
-    // As in transformers: a template would print "None".
-    if (value.given()) members.emplace_back(key, value.json());
-  }
-  Json message = std::move(members);
-  message.set("role", parse_role(field["role"]));
-  if (field["content"].given() || !field["tool_calls"].given()) {
-    message.set("content", parse_content(field["content"]));
-  }
-  return message;
-}
-
-Conversation parse_conversation(const JsonField& row) {
-  Json::Array messages;
-  for (const JsonField& item : row["messages"].items()) messages.push_back(parse_message(item));
-  if (messages.empty()) row["messages"].reject("is empty; it needs at least one message");
-  Conversation conversation{.messages = std::move(messages)};
-
-  if (const JsonField tools = in_any_case(row, "tools"); tools.given()) {
-    for (const JsonField& tool : tools.items()) {
-      if (!tool.is<Json::Object>()) tool.reject("must be an object, the tool's JSON schema");
-    }
-    conversation.tools = tools.json();
-  }
+Conversation parse_conversation(const JsonField& row, std::string_view key) {
+  Json::Array messages = parse_messages(row[key]);
+  if (const auto system = system_of(row); system && !has_role(messages.front(), "system"))
+    messages.insert(messages.begin(), message_of("system", *system));
+  Conversation conversation{.messages = std::move(messages),
+                            .tools = parse_tools(in_any_case(row, "tools"))};
   if (const JsonField variables = in_any_case(row, "chat_template_kwargs"); variables.given()) {
     for (const auto& [name, value] : variables.members()) {
       if (name == "messages" || name == "tools" || name == "add_generation_prompt") {
@@ -135,6 +88,65 @@ Conversation parse_conversation(const JsonField& row) {
     }
   }
   return conversation;
+}
+
+Row::Prompt parse_prompt(const JsonField& row) {
+  Row::Prompt prompt{.prompt = row["prompt"].string(), .system = system_of(row)};
+  if (const JsonField completion = first_given(row, "completion", "response"); completion.given())
+    prompt.completion = completion.string();
+  return prompt;
+}
+
+// Data sets keep the columns from which they made their content.
+bool holds_text(const Row& row, std::string_view text) {
+  const auto has = [&](std::string_view whole) {
+    return whole.find(trim(text)) != std::string_view::npos;
+  };
+  if (const auto* plain = std::get_if<Row::Text>(&row.content)) return has(plain->text);
+  if (const auto* pair = std::get_if<Row::Prompt>(&row.content))
+    return has(pair->prompt) || has(pair->completion.value_or("")) ||
+           has(pair->system.value_or(""));
+  return std::ranges::any_of(
+      messages_of(std::get<Conversation>(row.content)),
+      [&](const Json& message) { return has(text_of(message)) || has(reasoning_of(message)); });
+}
+
+bool changes_nothing(const Row& row, std::string_view key, const Json& value) {
+  const auto* text = value.get_if<std::string>();
+  const std::string spelled = text != nullptr ? ascii_lower(trim(*text)) : value.dump();
+  if (spelled.empty() || spelled == "[]") return true;
+  // A false label marks a bad answer in TRL's unpaired preferences. Others are a text's class.
+  if (key == "label") return spelled != "false" || std::holds_alternative<Row::Text>(row.content);
+  if (key.ends_with("weight")) return spelled == "1" || spelled == "1.0";
+  // Ids were made from the other columns.
+  if (std::holds_alternative<Row::Ids>(row.content)) return key != "shift_labels" && !is_media(key);
+  return text != nullptr && !is_media(key) && holds_text(row, *text);
+}
+
+std::string find_unfollowed(const Row& row, const Json& object, std::string_view content) {
+  for (const auto& [name, value] : *object.get_if<Json::Object>()) {
+    const std::string key = ascii_lower(name);
+    if (value.is_null() || name == content) continue;
+    std::string_view cure;
+    if (const auto* known = std::ranges::find(kTrainingKeys, key, &TrainingKey::key);
+        known != kTrainingKeys.end()) {
+      cure = known->cure;
+    } else if (is_media(key)) {
+      cure = "only text is supported";
+    } else if (content != "input_ids" && key != "labels" && is_token_column(key)) {
+      cure = "it needs the 'input_ids' that it describes";
+    }
+    if (!cure.empty() && !changes_nothing(row, key, value))
+      return fmt::format("training cannot follow {} beside '{}'; {}", quote(name), content, cure);
+  }
+  return "";
+}
+
+Row parse_content(const JsonField& row, std::string_view key, std::string where) {
+  if (key == "text") return {Row::Text{row[key].string()}, std::move(where)};
+  if (key == "prompt") return {parse_prompt(row), std::move(where)};
+  if (key == "input_ids") return parse_token_row(row, std::move(where));
+  return {parse_conversation(row, key), std::move(where)};
 }
 
 std::string keys_in_words(const Json::Object& members) {
@@ -157,6 +169,7 @@ std::string_view content_key(const Json& object, const std::string& where) {
     }
     found = key;
   }
+  if (found.empty() && row["conversations"].given()) return "conversations";
   if (found.empty()) {
     fail("{}: a row needs {}, and this one has {}", where, kContentKeysInWords,
          keys_in_words(*object.get_if<Json::Object>()));
@@ -172,25 +185,32 @@ void check_row_size(uint64_t bytes, std::string_view where) {
        where, format_size(limits::kRowBytes));
 }
 
+JsonField in_any_case(const JsonField& row, std::string_view key) {
+  if (row[key].given()) return row[key];
+  for (const auto& [name, value] : *row.json().get_if<Json::Object>()) {
+    if (!value.is_null() && ascii_lower(name) == key) return row[name];
+  }
+  return row[key];
+}
+
+bool is_row_key(std::string_view key) {
+  return std::ranges::count(kContentKeys, key) > 0 || key == "attention_mask" ||
+         is_token_column(key) || is_media(key) ||
+         std::ranges::count(kCompanions, key, &Companion::key) > 0 ||
+         std::ranges::count(kTrainingKeys, key, &TrainingKey::key) > 0;
+}
+
 Row parse_row(const Json& object, std::string where) {
   const std::string_view key = content_key(object, where);
-  const JsonField row(object, where);
-  // Ignoring one of these would change the tokens in silence.
-  for (const auto& [extra, owner] : {std::pair{"completion", "prompt"},
-                                     {"tools", "messages"},
-                                     {"chat_template_kwargs", "messages"}}) {
-    if (const JsonField field = in_any_case(row, extra); key != owner && field.given()) {
+  const JsonField fields(object, where);
+  for (const auto& [extra, owner] : kCompanions) {
+    const JsonField field = in_any_case(fields, extra);
+    if (field.given() && owner != (key == "conversations" ? "messages" : key))
       field.reject(fmt::format("goes with '{}', not with '{}'", owner, key));
-    }
   }
-
-  if (key == "text") return {Row::Text{row[key].string()}, std::move(where)};
-  if (key == "messages") return {parse_conversation(row), std::move(where)};
-  if (key == "input_ids") return parse_ids_row(row, where);
-  Row::Prompt prompt{.prompt = row[key].string()};
-  if (const JsonField completion = in_any_case(row, "completion"); completion.given())
-    prompt.completion = completion.string();
-  return {std::move(prompt), std::move(where)};
+  Row row = parse_content(fields, key, std::move(where));
+  row.unfollowed = find_unfollowed(row, object, key);
+  return row;
 }
 
 }  // namespace shardfit::text

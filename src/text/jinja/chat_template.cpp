@@ -1,7 +1,5 @@
 #include "text/chat_template.h"
 
-#include <algorithm>
-#include <array>
 #include <map>
 
 #include "base/error.h"
@@ -16,11 +14,7 @@ namespace {
 
 constexpr const char* kTemplateFile = "chat_template.jinja";
 constexpr const char* kToolTemplateFile = "additional_chat_templates/tool_use.jinja";
-constexpr const char* kConfigFile = "tokenizer_config.json";
 constexpr const char* kProcessorFile = "chat_template.json";
-constexpr const char* kTokensFile = "special_tokens_map.json";
-constexpr std::array kStandardTokens = {"bos_token", "eos_token", "unk_token", "sep_token",
-                                        "pad_token", "cls_token", "mask_token"};
 
 struct Source {
   std::string text;
@@ -38,18 +32,11 @@ struct Sources {
   }
 };
 
-using Tokens = std::map<std::string, std::string>;
-
 std::optional<Source> read_template(const FileFinder& find_file, const char* name) {
   const auto path = find_file(name, limits::kTemplateSourceBytes);
   if (!path) return std::nullopt;
   const std::string text = read_file(*path, limits::kTemplateSourceBytes);
   return Source{std::string(without_byte_order_mark(text)), name};
-}
-
-Json read_config(const FileFinder& find_file, const char* name) {
-  const auto path = find_file(name, limits::kConfigBytes);
-  return path ? Json::read(*path, limits::kConfigBytes) : Json::Object();
 }
 
 Sources templates_in(const Json& config, const char* file) {
@@ -72,27 +59,6 @@ Sources templates_in(const Json& config, const char* file) {
   return sources;
 }
 
-// A token is a string or an object with `content`. Null takes an earlier one back.
-void add_token(Tokens& tokens, const std::string& name, const JsonField& token) {
-  if (!token.given()) tokens.erase(name);
-  if (token.is<std::string>()) tokens[name] = token.string();
-  if (token.is<Json::Object>()) tokens[name] = token["content"].string();
-}
-
-void add_tokens(Tokens& tokens, const Json& config, const char* file) {
-  const JsonField root(config, file);
-  for (const auto& [name, token] : root.members()) {
-    // A later file replaces the standard tokens, but not a model's own.
-    const bool standard =
-        std::find(kStandardTokens.begin(), kStandardTokens.end(), name) != kStandardTokens.end();
-    if (standard || (name.ends_with("_token") && !tokens.contains(name)))
-      add_token(tokens, name, token);
-  }
-  if (const JsonField extra = root["extra_special_tokens"]; extra.is<Json::Object>()) {
-    for (const auto& [name, token] : extra.members()) add_token(tokens, name, token);
-  }
-}
-
 void check_objects(const JsonField& list) {
   for (const JsonField& item : list.items()) {
     if (!item.is<Json::Object>()) item.reject("must be an object");
@@ -101,7 +67,7 @@ void check_objects(const JsonField& list) {
 
 // As transformers does, drops the members that are null, and copies reasoning to the names that
 // templates look for.
-jinja::Value prepare_message(jinja::Sandbox& box, const Json& message) {
+jinja::Value prepare_message(jinja::Sandbox& box, const Json& message, bool keeps_null_content) {
   const jinja::Dict& given = jinja::from_json(box, message).dict();
   const jinja::Value* reasoning = nullptr;
   for (const char* name : {"reasoning", "thinking", "reasoning_content"}) {
@@ -113,16 +79,18 @@ jinja::Value prepare_message(jinja::Sandbox& box, const Json& message) {
   for (int64_t i = 0; i < given.size(); ++i) {
     if (!given.values()[i].is<jinja::None>()) prepared->set(given.keys()[i], given.values()[i]);
   }
+  if (const jinja::Value* content = given.find("content"); keeps_null_content && content != nullptr)
+    prepared->set("content", *content);
   if (reasoning != nullptr) prepared->set("reasoning_content", *reasoning);
   return prepared;
 }
 
-jinja::Value prepare_messages(jinja::Sandbox& box, const Json& messages) {
+jinja::Value prepare_messages(jinja::Sandbox& box, const Json& messages, bool keeps_null_content) {
   const JsonField field(messages, "messages");
   check_objects(field);
   jinja::Values prepared(&box);
   for (const Json& message : *messages.get_if<Json::Array>()) {
-    prepared.push_back(prepare_message(box, message));
+    prepared.push_back(prepare_message(box, message, keeps_null_content));
   }
   if (prepared.empty()) fail("a conversation needs at least one message");
   return make_sequence(box, jinja::Sequence::list, keep(box, std::move(prepared)));
@@ -159,31 +127,30 @@ struct ChatTemplate::Parts {
   std::shared_ptr<const jinja::Program> plain;
   /// That for tools is parsed when it is used: a fault in it must not stop other conversations.
   Sources sources;
-  Tokens tokens;
+  std::map<std::string, std::string> tokens;
   bool takes_lists = false;  ///< Of parts, where others take a message's text.
 };
 
 std::vector<std::string> ChatTemplate::file_names() {
-  return {kTemplateFile, kToolTemplateFile, kConfigFile, kProcessorFile, kTokensFile};
+  return {kTemplateFile, kToolTemplateFile, kProcessorFile};
 }
 
-std::optional<ChatTemplate> ChatTemplate::load(const FileFinder& find_file) {
-  const Json config = read_config(find_file, kConfigFile);
+std::optional<ChatTemplate> ChatTemplate::load(const FileFinder& find_file,
+                                               const TokenizerConfig& config,
+                                               const TokenizerConfig& tokens) {
   Sources sources{read_template(find_file, kTemplateFile)};
   if (sources.found()) sources.tool_use = read_template(find_file, kToolTemplateFile);
-  if (!sources.found()) sources = templates_in(config, kConfigFile);
   if (!sources.found())
-    sources = templates_in(read_config(find_file, kProcessorFile), kProcessorFile);
+    sources =
+        templates_in(Json::Object{{"chat_template", config.chat_template}}, TokenizerConfig::kFile);
+  if (!sources.found())
+    sources = templates_in(read_config_file(find_file, kProcessorFile), kProcessorFile);
   if (!sources.found()) return std::nullopt;
 
   auto parts = std::make_shared<Parts>();
   if (sources.plain) parts->plain = jinja::parse(sources.plain->text, sources.plain->name);
   parts->sources = sources;
-  add_tokens(parts->tokens, config, kConfigFile);
-  // transformers reads the older file only beside a config that predates `added_tokens_decoder`.
-  if (config.find("added_tokens_decoder") == nullptr && sources.mention("_token")) {
-    add_tokens(parts->tokens, read_config(find_file, kTokensFile), kTokensFile);
-  }
+  parts->tokens = tokens.named_tokens;
   ChatTemplate loaded;
   loaded.parts_ = parts;
   parts->takes_lists = sources.mention("text") && reads_only_parts(loaded);
@@ -221,7 +188,8 @@ std::string ChatTemplate::render(const Conversation& conversation,
     variables.set(std::string_view(name), jinja::from_json(box, value));
   }
   variables.set("messages",
-                prepare_messages(box, parts_->takes_lists ? listed : conversation.messages));
+                prepare_messages(box, parts_->takes_lists ? listed : conversation.messages,
+                                 conversation.keeps_null_content));
   variables.set("tools", jinja::from_json(box, conversation.tools));
   variables.set("add_generation_prompt", add_generation_prompt);
   return jinja::render(*program, box, variables);

@@ -32,13 +32,12 @@ std::string tokenizer_json() {
 }  // namespace
 
 ByteModel::ByteModel()
-    : codec(
-          [this](const std::string& name, uint64_t /*limit*/) {
-            files_sought.push_back(name);
-            const std::filesystem::path path = folder.path() / name;
-            return exists(path) ? std::optional(path) : std::nullopt;
-          },
-          reporter) {
+    : codec({[this](const std::string& name, uint64_t /*limit*/) {
+              files_sought.push_back(name);
+              const std::filesystem::path path = folder.path() / name;
+              return exists(path) ? std::optional(path) : std::nullopt;
+            }},
+            reporter) {
   folder.write("tokenizer.json", tokenizer_json());
   folder.write("chat_template.jinja",
                "<s>{% for m in messages %}"

@@ -14,8 +14,12 @@ using text::RowUse;
 
 class CodecTest : public testing::Test, protected ByteModel {
  protected:
-  std::string encode(std::string_view row, RowUse use = RowUse::generate) {
-    return spell(codec.encode(text::parse_row(Json::parse(row, "test"), "rows line 3"), use));
+  static text::Row parse(std::string_view row) {
+    return text::parse_row(Json::parse(row, "test"), "rows line 3");
+  }
+  std::string encode(std::string_view row) { return spell(codec.encode(parse(row))); }
+  std::string encode(std::string_view row, RowUse use) {
+    return spell(codec.samples(parse(row), use, SIZE_MAX).at(0).ids);
   }
 
   static constexpr auto kMessages = R"({"messages": [{"role": "user", "content": "a"}]})";
@@ -24,6 +28,8 @@ class CodecTest : public testing::Test, protected ByteModel {
 
 TEST_F(CodecTest, EveryKindOfTextGetsExactlyOneStartToken) {
   EXPECT_EQ(encode(R"({"text": "a"})"), "<s>a");
+  EXPECT_EQ(encode(R"({"text": "<s>a"})"), "<s>a");
+  EXPECT_EQ(encode(R"({"text": "<s>a"})", RowUse::train), "<s>a");
   EXPECT_EQ(encode(kMessages), "<s>[user]a[assistant]");
   EXPECT_EQ(encode(kMessages, RowUse::score), "<s>[user]a");
   EXPECT_EQ(encode(kPair), "<s>[user]a[assistant]");
@@ -35,7 +41,7 @@ TEST_F(CodecTest, EachFileIsSoughtOnceAndOnlyWhenNeeded) {
   EXPECT_EQ(encode(R"({"input_ids": [97]})"), "a");
   EXPECT_THAT(files_sought, IsEmpty());
   encode(R"({"text": "a"})");
-  EXPECT_THAT(files_sought, ElementsAre("tokenizer.json"));
+  EXPECT_THAT(files_sought, Not(testing::Contains("chat_template.jinja")));
   encode(kMessages);
   encode(kPair);
   EXPECT_THAT(files_sought, IsSubsetOf(text::Codec::file_names()));
@@ -60,7 +66,7 @@ TEST_F(CodecTest, ARowIsBlamedForItsOwnFaults) {
   EXPECT_THAT(error_of([&] { encode(R"({"messages": [{"role": "system", "content": "a"}]})"); }),
               AllOf(StartsWith("rows line 3: "), HasSubstr("no system turns")));
   EXPECT_THAT(error_of([&] {
-                codec.encode({text::Row::Text{"\xff"}, "--prompt"}, RowUse::score);
+                codec.encode({text::Row::Text{"\xff"}, "--prompt"});
               }),
               AllOf(StartsWith("--prompt: "), HasSubstr("UTF-8")));
 }

@@ -1,6 +1,8 @@
 // Lets pytest read rows and data sets. Prints each one's ids as a line of JSON.
 //   data_driver MODEL_FOLDER rows FILE
 //   data_driver MODEL_FOLDER samples FILE MAX_LENGTH MAX_SAMPLES
+//   data_driver MODEL_FOLDER targets FILE
+// The last prints a line for each row: its error, or the ids and answers of its samples.
 // The last line of standard error is the peak resident memory in KiB.
 
 #include <iostream>
@@ -17,6 +19,22 @@ void print(const std::vector<TokenId>& ids) {
   std::cout << Json::array_of(ids).dump() << '\n';
 }
 
+Json targets_of(const Row& row, Codec& codec) {
+  Json::Array found;
+  try {
+    for (const Sample& sample : codec.samples(row, RowUse::train, SIZE_MAX)) {
+      Json::Array answers;
+      for (const bool is_answer : sample.answers) answers.emplace_back(is_answer);
+      found.emplace_back(Json::Object{{"ids", Json::array_of(sample.ids)},
+                                      {"answers", answers},
+                                      {"end_tokens", Json::array_of(sample.end_tokens)}});
+    }
+  } catch (const InputError& error) {
+    return error.what();
+  }
+  return found;
+}
+
 // The peak that getrusage gives includes that of the parent, which has loaded transformers.
 int64_t peak_resident_kib() {
   const std::string status = read_file("/proc/self/status", kMiB);
@@ -26,15 +44,17 @@ int64_t peak_resident_kib() {
 
 void drive(const std::vector<std::string>& args) {
   const Reporter reporter{.warn = [](std::string_view text) { std::cerr << text << '\n'; }};
-  Codec codec(
-      [&](const std::string& name, uint64_t /*limit*/) {
-        const fs::path path = fs::path(args.at(0)) / name;
-        return fs::exists(path) ? std::optional(path) : std::nullopt;
-      },
-      reporter);
+  Codec codec({[&](const std::string& name, uint64_t /*limit*/) {
+                const fs::path path = fs::path(args.at(0)) / name;
+                return fs::exists(path) ? std::optional(path) : std::nullopt;
+              }},
+              reporter);
   if (args.at(1) == "rows") {
     const auto rows = open_json_lines(args.at(2));
-    while (const auto row = rows->next()) print(codec.encode(*row, RowUse::generate));
+    while (const auto row = rows->next()) print(codec.encode(*row));
+  } else if (args.at(1) == "targets") {
+    const auto rows = open_json_lines(args.at(2));
+    while (const auto row = rows->next()) std::cout << targets_of(*row, codec).dump() << '\n';
   } else {
     const auto samples = open_dataset(args.at(2), codec, std::stoll(args.at(3)), reporter);
     std::optional<Sample> sample;

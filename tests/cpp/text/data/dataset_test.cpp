@@ -53,7 +53,9 @@ TEST_F(DatasetTest, FilesAsPeopleSaveThemGiveTheCleanRows) {
       {"semicolons.csv", "name, full;TEXT\nx;a, b\ny;\"c\nd\"\n"},
       {"tabs.csv", "\ttext\n0\ta, b\n1\t\"c\nd\"\n"},
       {"padded.csv", "id, text\n1, \"a, b\"\n2, \"c\nd\" \nTotal, \n"},
-      {"a.tsv", "text\na, b\n\"c\nd\"\n"}};
+      {"a.tsv", "id\ttext\n1\ta, b\n2\t\"c\nd\"\n"},
+      {"excel.csv", "sep=;\nid;text\n1;a, b\n2;\"c\nd\"\n"},
+      {"one column.csv", "\"SEP=;\"\ntext\na, b\n\"c\nd\"\n"}};
   for (const auto& [name, clean] : files) {
     for (const char* line_end : {"\n", "\r\n", "\r"}) {
       for (const char* mark : {"", "\xEF\xBB\xBF"}) {
@@ -117,22 +119,52 @@ TEST_F(DatasetTest, TurnsPastTheCutAreNotRenderedOneByOne) {
       4, R"({"role": "user", "content": "q"}, {"role": "assistant", "content": "a"})");
   const auto path = folder.write("a.jsonl", R"({"messages": [)" + join(turns, ", ") + "]}");
   const auto reader = text::open_dataset(path, codec, 3, reporter, text::RowUse::train);
-  EXPECT_THAT(reader->next()->answers, ElementsAre(false, true, false));
+  EXPECT_THAT(reader->next()->answers, ElementsAre(false, true));
 }
 
-TEST_F(DatasetTest, PlainTextIsCutIntoWholeWindowsWithoutSpecialTokens) {
-  EXPECT_THAT(read("a.txt", "abcdefgh", 3), ElementsAre("abc", "def"));
-  EXPECT_THAT(read("a.txt", "abcdef", 3), ElementsAre("abc", "def"));
-  EXPECT_THAT(read("a.txt", "ab", 3), ElementsAre("ab"));
-  EXPECT_THAT(read("a.TXT", "\xEF\xBB\xBF a\r\n\r\nb\r"), ElementsAre(" a\n\nb\n"));
+TEST_F(DatasetTest, AQuoteWithinACellIsText) {
+  EXPECT_THAT(read("a.csv", "text,id\n5\" long,1\n\"a \"\"b\"\"\",2\nsay \"c\",3"),
+              ElementsAre("<s>5\" long", "<s>a \"b\"", "<s>say \"c\""));
+  EXPECT_THAT(read("a.tsv", "id\ttext\n1\t5\" long\n2\t6\"\n"),
+              ElementsAre("<s>5\" long", "<s>6\""));
+}
+
+TEST_F(DatasetTest, AQuoteThatMayMergeTheLinesOfATsvIsRefused) {
+  for (const char* bytes : {"text\n\"a\nb\nc\"\n", "prompt\tcompletion\n\"a\tb\nc\"\td\n",
+                            "id\ttext\n1\t\"a\n\n2\tb\"\n"}) {
+    EXPECT_THAT(refusal("a.tsv", bytes), HasSubstr("line 2 has a cell that starts with a quote"));
+  }
+  EXPECT_THAT(read("a.tsv", "text\n\"a\n\"\"b\"\n\"c\nd\"\n"), ElementsAre("<s>a\n\"b", "<s>c\nd"));
+}
+
+TEST_F(DatasetTest, CsvColumnsThatChangeTrainingAreFollowedOrRefused) {
+  const auto first = [&](std::string_view bytes) {
+    return text::open_dataset(folder.write("a.csv", bytes), codec, 99, reporter,
+                              text::RowUse::train)
+        ->next()
+        .value();
+  };
+  EXPECT_EQ(spell(first("Prompt,Response\na,b\n").ids), "<s>[user]a[assistant]b");
+  EXPECT_THAT(first("input_ids,completion_mask\n\"[1,2]\",\"[0,1]\"\n").answers,
+              ElementsAre(false, true));
+  EXPECT_THAT(error_of([&] { first("system,prompt,completion\na,b,c\n"); }),
+              HasSubstr("no system turns"));
+  EXPECT_THAT(error_of([&] { first("text,weight\na,0\n"); }), HasSubstr("cannot follow 'weight'"));
+}
+
+TEST_F(DatasetTest, PlainTextIsCutIntoWholeWindowsThatStartWithTheBos) {
+  EXPECT_THAT(read("a.txt", "abcdefgh", 4), ElementsAre("<s>abc", "<s>def"));
+  EXPECT_THAT(read("a.txt", "<s>abcdef", 4), ElementsAre("<s>abc", "<s>def"));
+  EXPECT_THAT(read("a.txt", "ab", 4), ElementsAre("<s>ab"));
+  EXPECT_THAT(read("a.TXT", "\xEF\xBB\xBF a\r\n\r\nb\r"), ElementsAre("<s> a\n\nb\n"));
   EXPECT_THAT(warnings, IsEmpty());
 }
 
 TEST_F(DatasetTest, AFormatInDoubtIsAnnounced) {
   EXPECT_THAT(read("rows", R"({"text": "a"})"), ElementsAre("<s>a"));
   EXPECT_THAT(read("rows.dat", "[\n {\n \"text\": \"a\"}]"), ElementsAre("<s>a"));
-  EXPECT_THAT(read("wiki.raw", "[1] {a}"), ElementsAre("[1] {a}"));
-  EXPECT_THAT(read("rows.txt", R"({"text": "a"})"), ElementsAre(R"({"text": "a"})"));
+  EXPECT_THAT(read("wiki.raw", "[1] {a}"), ElementsAre("<s>[1] {a}"));
+  EXPECT_THAT(read("rows.txt", R"({"text": "a"})"), ElementsAre(R"(<s>{"text": "a"})"));
   EXPECT_THAT(warnings, ElementsAre(HasSubstr("rows is read as JSON rows"),
                                     HasSubstr("rows.dat is read as JSON rows"),
                                     HasSubstr("wiki.raw is read as plain text"),
@@ -161,7 +193,8 @@ TEST_F(DatasetTest, AnErrorNamesTheLineAndTheCause) {
       {"a.csv", "text,Text\na,b\n", "line 1 has two columns named 'text'"},
       {"a.csv", "text\n\"a\nb\"\nc, d\n", "line 4 has 2 cells, but the header has 1"},
       {"a.csv", "text,id\na\n", "line 2 has 1 cells"},
-      {"a.csv", "text\na 5\" nail\n", "line 2 has a stray quote"},
+      {"a.csv", "text\n\"a 5\" nail\n", "line 2 has a stray quote"},
+      {"a.csv", "id,text\n1, \"a\"\n", "line 2 has a stray quote"},
       {"a.csv", "text\n\"a\nb\n", "line 2 opens a quote that is never closed"},
       {"a.csv", "messages\n[{'role': 'user'}]\n", "line 2: 'messages' is not valid JSON"},
       {"a.csv", "text\n" + std::string(20'000, ','), "limit of 16384 columns"},
@@ -217,7 +250,9 @@ TEST_F(DatasetTest, RandomTextsSurviveEveryFormat) {
     EXPECT_TRUE(read("a.jsonl", saved(join(objects, "\n"))) == expected);
     EXPECT_TRUE(read("a.json", saved("[" + join(objects, ",\n") + "]")) == expected);
     EXPECT_TRUE(read("a.csv", saved(csv)) == expected);
-    EXPECT_TRUE(join(read("a.txt", saved(plain), 7), "") == plain.substr(0, plain.size() / 7 * 7));
+    std::string windows;
+    for (const std::string& window : read("a.txt", saved(plain), 8)) windows += window.substr(3);
+    EXPECT_TRUE(windows == plain.substr(0, plain.size() / 7 * 7));
   }
 }
 

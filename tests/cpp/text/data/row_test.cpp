@@ -28,7 +28,7 @@ TEST(Row, LeavesOutPadding) {
       "test");
   const Row row = text::parse_row(padded, "test");
   EXPECT_THAT(std::get<Row::Ids>(row.content), ElementsAre(5, 6));
-  EXPECT_EQ(row.labels.dump(), "[-100,6]");
+  EXPECT_EQ(Json(row.columns).dump(), R"({"labels":[-100,6]})");
   for (const char* bad : {R"({"input_ids": [1], "attention_mask": [1, 1]})",
                           R"({"input_ids": [1], "attention_mask": [2]})"}) {
     EXPECT_THAT([&] { parse<Row::Ids>(bad); },
@@ -56,7 +56,7 @@ TEST(Row, FindsTheKeysThatGoWithItsContentInAnyLetterCase) {
                   "test"),
       "test");
   EXPECT_THAT(std::get<Row::Ids>(row.content), ElementsAre(5));
-  EXPECT_EQ(row.labels.dump(), "[-100]");
+  EXPECT_EQ(Json(row.columns).dump(), R"({"labels":[-100]})");
 
   const auto conversation = parse<Conversation>(R"({"messages": [{"role": "user", "content": "a"}],
     "Tools": [{"name": "f"}], "Chat_Template_Kwargs": {"x": 1}})");
@@ -64,7 +64,7 @@ TEST(Row, FindsTheKeysThatGoWithItsContentInAnyLetterCase) {
   EXPECT_EQ(Json(conversation.variables).dump(), R"({"x":1})");
 }
 
-TEST(Row, JoinsTextPartsAndDropsNullsFromMessages) {
+TEST(Row, KeepsTextPartsAndDropsNullsFromMessages) {
   const auto conversation = parse<Conversation>(R"({
     "messages": [
       {"content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}], "role": "user"},
@@ -72,7 +72,8 @@ TEST(Row, JoinsTextPartsAndDropsNullsFromMessages) {
     "tools": [{"name": "f"}],
     "chat_template_kwargs": {"enable_thinking": false}})");
   EXPECT_EQ(conversation.messages.dump(),
-            R"([{"content":"ab","role":"user"},{"role":"assistant","tool_calls":[{"name":"f"}]}])");
+            R"([{"content":[{"type":"text","text":"a"},{"type":"text","text":"b"}],"role":"user"},)"
+            R"({"role":"assistant","tool_calls":[{"name":"f"}],"content":""}])");
   EXPECT_EQ(conversation.tools.dump(), R"([{"name":"f"}])");
   EXPECT_EQ(Json(conversation.variables).dump(), R"({"enable_thinking":false})");
 }
@@ -107,8 +108,8 @@ TEST(Row, AnErrorNamesThePlaceAndTheRule) {
       {R"({"input_ids": [[1]]})", "has [1]"},
       {R"({"messages": []})", "at least one message"},
       {R"({"messages": ["a"]})", "'messages[0]' must be an object"},
-      {R"({"messages": [{"from": "human"}]})", "'messages[0].role' is missing"},
-      {R"({"messages": [{"role": "user", "value": "a"}]})", "'messages[0].content' is missing"},
+      {R"({"messages": [{"speaker": "human"}]})", "'messages[0].role' is missing"},
+      {R"({"messages": [{"role": "user", "words": "a"}]})", "'messages[0].content' is missing"},
       {R"({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]})",
        "'messages[0].content[0]' is a part of type 'image_url'"},
       {R"({"messages": [{"role": "user", "content": "a", "images": ["x"]}]})",

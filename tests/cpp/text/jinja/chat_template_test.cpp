@@ -1,6 +1,7 @@
 #include "text/chat_template.h"
 
 #include "support/scratch.h"
+#include "text/codec.h"
 
 namespace shardfit::text {
 namespace {
@@ -12,12 +13,14 @@ class ChatTemplateTest : public testing::Test {
  protected:
   std::optional<ChatTemplate> load() {
     asked.clear();
-    return ChatTemplate::load([&](const std::string& name, uint64_t /*limit*/) {
-      EXPECT_THAT(ChatTemplate::file_names(), testing::Contains(name));
+    const FileFinder find_file = [&](const std::string& name, uint64_t /*limit*/) {
+      EXPECT_THAT(Codec::file_names(), testing::Contains(name));
       asked.push_back(name);
       const auto path = folder.path() / name;
       return exists(path) ? std::optional(path) : std::nullopt;
-    });
+    };
+    const TokenizerConfig config = TokenizerConfig::read(find_file);
+    return ChatTemplate::load(find_file, config, config);
   }
 
   std::string render(const Json& messages = Json::Array{Json(Json::Object())},
@@ -37,8 +40,8 @@ class ChatTemplateTest : public testing::Test {
 
 TEST_F(ChatTemplateTest, AsksOnlyForFilesThatCouldMatter) {
   EXPECT_EQ(render(), "no template");
-  EXPECT_THAT(asked,
-              ElementsAre("tokenizer_config.json", "chat_template.jinja", "chat_template.json"));
+  EXPECT_THAT(asked, ElementsAre("tokenizer_config.json", "special_tokens_map.json",
+                                 "added_tokens.json", "chat_template.jinja", "chat_template.json"));
   folder.write(
       "tokenizer_config.json",
       R"({"chat_template": "{{ eos_token }}", "eos_token": "e", "added_tokens_decoder": {}})");

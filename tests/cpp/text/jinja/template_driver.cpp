@@ -16,9 +16,11 @@ namespace {
 
 std::string render(const JsonField& request) {
   const fs::path folder = request["folder"].string();
-  const auto chat = ChatTemplate::load([&](const std::string& name, uint64_t /*limit*/) {
+  const FileFinder find_file = [&](const std::string& name, uint64_t /*limit*/) {
     return fs::exists(folder / name) ? std::optional(folder / name) : std::nullopt;
-  });
+  };
+  const TokenizerConfig config = TokenizerConfig::read(find_file);
+  const auto chat = ChatTemplate::load(find_file, config, config);
   if (!chat) throw InputError("no template");
   return chat->render({request["messages"].json(), request["tools"].json(),
                        *request["variables"].json().get_if<Json::Object>()},

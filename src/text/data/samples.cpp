@@ -1,0 +1,76 @@
+#include "text/data/samples.h"
+
+#include <algorithm>
+
+#include "text/data/token_rows.h"
+
+namespace shardfit::text {
+namespace {
+
+int64_t shared_ids(std::span<const TokenId> a, std::span<const TokenId> b) {
+  return std::ranges::mismatch(a, b).in1 - a.begin();
+}
+
+}  // namespace
+
+std::vector<TokenId> encode_framed(const Tokenizer& tokenizer, std::string_view text,
+                                   std::optional<TokenId> eos) {
+  std::vector<TokenId> ids = tokenizer.encode(text, SpecialTokens::without);
+  const auto end_with = [&](std::span<const TokenId> end) {
+    if (ids.size() < end.size() || !std::ranges::equal(std::span(ids).last(end.size()), end))
+      ids.insert(ids.end(), end.begin(), end.end());
+  };
+  const std::span<const TokenId> start = tokenizer.ids_before();
+  const bool has_start = shared_ids(ids, start) == std::ssize(start);
+  if (eos) end_with({&*eos, 1});
+  end_with(tokenizer.ids_after());
+  if (!has_start) ids.insert(ids.begin(), start.begin(), start.end());
+  return ids;
+}
+
+Sample plain_sample(const Tokenizer& tokenizer, std::string_view context, std::string_view answer,
+                    std::optional<TokenId> eos) {
+  Sample sample{.ids = encode_framed(tokenizer, std::string(context).append(answer), eos)};
+  if (eos) sample.end_tokens = {*eos};
+  if (context.empty()) return sample;
+  // The tokens that the post-processor puts after the context are not in the whole text.
+  const std::vector<TokenId> before = encode_framed(tokenizer, context);
+  const size_t own = before.size() - std::min(before.size(), tokenizer.ids_after().size());
+  sample.answers.resize(shared_ids(sample.ids, std::span(before).first(own)), false);
+  sample.answers.resize(sample.ids.size(), true);
+  return sample;
+}
+
+// The template writes the special tokens itself; adding them again would double the BOS.
+Sample transcript_sample(const Tokenizer& tokenizer, const Transcript& transcript) {
+  const std::string_view text = transcript.text;
+  Sample sample{.ids = tokenizer.encode(text, SpecialTokens::without), .is_cut = transcript.is_cut};
+  sample.answers.resize(sample.ids.size());
+  for (const Range answer : transcript.answers) {
+    // A token that straddles an edge of the answer is part of it.
+    const std::vector<TokenId> through =
+        tokenizer.encode(text.substr(0, answer.end), SpecialTokens::without);
+    int64_t end = shared_ids(sample.ids, through);
+    if (end < std::min(std::ssize(through), std::ssize(sample.ids))) ++end;
+    const int64_t first = shared_ids(
+        sample.ids, tokenizer.encode(text.substr(0, answer.begin), SpecialTokens::without));
+    if (first >= end) continue;
+    std::fill(sample.answers.begin() + first, sample.answers.begin() + end, true);
+    if (tokenizer.is_special(sample.ids[end - 1])) sample.end_tokens.push_back(sample.ids[end - 1]);
+  }
+  return sample;
+}
+
+std::vector<Sample> token_samples(const Row& row, RowUse use) {
+  const auto& ids = std::get<Row::Ids>(row.content);
+  const std::vector<bool> targets =
+      use == RowUse::train ? marked_targets(row) : std::vector<bool>();
+  std::vector<Sample> samples;
+  for (const auto [begin, end] : packed_sequences(row)) {
+    Sample& sample = samples.emplace_back(Sample{.ids = {ids.begin() + begin, ids.begin() + end}});
+    if (!targets.empty()) sample.answers.assign(targets.begin() + begin, targets.begin() + end);
+  }
+  return samples;
+}
+
+}  // namespace shardfit::text

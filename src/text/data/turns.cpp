@@ -1,0 +1,178 @@
+#include "text/data/turns.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "text/data/markup.h"
+#include "text/data/messages.h"
+#include "text/data/reasoning.h"
+
+namespace shardfit::text {
+namespace {
+
+constexpr const char* kNoOpening =
+    "the chat template does not show where it starts; give the row as 'input_ids' and 'labels'";
+
+Json::Array with_last(Json::Array messages, Json message) {
+  messages.back() = std::move(message);
+  return messages;
+}
+
+}  // namespace
+
+std::string TurnRenderer::text(Json::Array messages, bool add_generation_prompt) const {
+  return chat_.render(with_messages(conversation_, std::move(messages)), add_generation_prompt);
+}
+
+Turn TurnRenderer::render(const Json::Array& before, Json::Array after) {
+  const std::optional<Reasoning> reasoning = Reasoning::find(after.back(), chat_);
+  const Json plain = reasoning ? reasoning->removed_from(after.back()) : after.back();
+  bool drops_reasoning = false;
+  if (reasoning) {
+    // A template may drop it even from the last turn, as R1's does.
+    const Json probe = reasoning->replaced_in(after.back(), probe_text(0));
+    drops_reasoning = !reasoning->is_shown(text(with_last(after, probe), false), probe_text(0));
+  }
+  std::string fault = left_out(with_last(after, plain));
+  if (drops_reasoning) after.back() = plain;
+
+  const std::string prompt = before.empty() ? "" : text(before, true);
+  Turn turn = opened(prompt, before, after);
+  if (drops_reasoning && reasoning->can_be_inserted()) {
+    reasoning->insert(turn, prompt);
+  } else if (drops_reasoning) {
+    fault =
+        "the chat template has no place for its 'reasoning_content'; remove that, or put it in "
+        "'content'";
+  }
+  close(turn, after);
+  if (!fault.empty()) turn.fault = std::move(fault);
+  return turn;
+}
+
+// Names the text or the calls of the last message, if the template drops them.
+std::string TurnRenderer::left_out(Json::Array messages) const {
+  Json& message = messages.back();
+  const bool has_text = !trim(text_of(message)).empty();
+  if (has_text) message.set("content", probe_text(0));
+  Json::Array calls = calls_of(message);
+  for (size_t i = 0; i < calls.size(); ++i) {
+    // Kimi's template shows a call's id in place of its name.
+    const Json* given = function_of(calls[i]).find("arguments");
+    const Json arguments = Json::Object{{"a", probe_text(i + 1)}};
+    const bool as_text = given != nullptr && given->get_if<std::string>() != nullptr;
+    calls[i] = with_function_member(with_function_member(calls[i], "name", probe_text(i + 1)),
+                                    "arguments", as_text ? Json(arguments.dump()) : arguments);
+  }
+  if (!calls.empty()) message.set("tool_calls", calls);
+  const std::string shown = text(std::move(messages), false);
+  const bool shows_text = !has_text || contains(shown, probe_text(0));
+  size_t shown_calls = 0;
+  while (shown_calls < calls.size() && contains(shown, probe_text(shown_calls + 1))) ++shown_calls;
+  if (shown_calls == calls.size() && shows_text) return "";
+  if (calls.empty()) return "the chat template leaves out its 'content'";
+  if (shown_calls > 0 && shown_calls < calls.size())
+    return "the chat template shows only the first of its 'tool_calls'; give each call a message";
+  if (has_text)
+    return "the chat template cannot show both its 'content' and its 'tool_calls'; remove one";
+  return "the chat template has no place for its 'tool_calls'";
+}
+
+Turn TurnRenderer::opened(const std::string& prompt, const Json::Array& before,
+                          const Json::Array& after) const {
+  std::string closed = text(after, false);
+  if (!before.empty() && closed.starts_with(prompt)) return {std::move(closed), prompt.size()};
+
+  if (before.empty()) {
+    const std::string other = text({message_of("assistant", probe_text(0))}, false);
+    const size_t begin = shared_start(other.substr(0, other.find(probe_text(0))), closed);
+    return {std::move(closed), begin};
+  }
+
+  // The prompt may end with more than the turn's opening, such as `<think>`. Its history may differ
+  // too: Mistral's templates move the system message. So only the text after the previous message
+  // is compared, and the history is the prompt's.
+  const auto after_previous = [&](Json::Array messages, bool add_generation_prompt) {
+    if (after.size() > before.size()) messages[before.size() - 1].set("content", probe_text(1));
+    const std::string whole = text(std::move(messages), add_generation_prompt);
+    return std::string(text_after(whole, probe_text(1)).value_or(whole));
+  };
+  Json::Array reworded = after;  // The answer's first words may equal the prompt's last by chance.
+  reworded.back().set("content", probe_text(0));
+  const std::string opening = after_previous(before, true);
+  const std::string turn = after_previous(after, false);
+  const std::string other = after_previous(std::move(reworded), false);
+  const auto [in_opening, in_turn] =
+      shared_words(std::string_view(opening).substr(0, shared_words(opening, other).first), turn);
+  const std::string_view unused = std::string_view(opening).substr(in_opening);
+  const std::string_view answer = std::string_view(turn).substr(in_turn);
+  if (!prompt.ends_with(unused) || !closed.ends_with(answer))
+    return {.text = std::move(closed), .fault = kNoOpening};
+  size_t begin = prompt.size() - unused.size();
+  std::string joined = prompt.substr(0, begin).append(answer);
+  // Without a generation prompt, what differs is the end of the previous message.
+  if (!without_leading_blanks(unused).empty() && opening == after_previous(before, false)) {
+    const std::string plain =
+        after_previous(with_last(after, message_of("assistant", probe_text(0))), false);
+    const size_t template_part = shared_start(turn, plain.substr(0, plain.find(probe_text(0))));
+    begin += std::max(template_part, in_turn) - in_turn;
+  }
+  return {std::move(joined), begin};
+}
+
+void TurnRenderer::close(Turn& turn, const Json::Array& after) {
+  if (!end_) {
+    const Json::Array before(after.begin(), after.end() - 1);
+    end_ = TurnEnd::find(chat_, with_messages(conversation_, before), stops_);
+  }
+  std::string_view answer = std::string_view(turn.text).substr(turn.begin);
+  if (answer.ends_with(end_->trailer)) answer.remove_suffix(end_->trailer.size());
+  if (!end_->is_implied) answer = without_trailing_blanks(answer);
+  const bool has_end = !end_->is_implied || stops_.ends(answer);
+  turn.trailer = turn.text.substr(turn.begin + answer.size());
+  turn.text.resize(turn.begin + answer.size());
+  if (has_end) {
+    if (!calls_of(after.back()).empty() && !stops_.ends(turn.text) &&
+        !turn.text.ends_with(end_->closing))
+      turn.text += end_of_several_calls(after, std::string_view(turn.text).substr(turn.begin));
+    return;
+  }
+  const std::string opener =
+      calls_of(after.back()).empty() ? "" : token_after_calls(after, turn.trailer.size());
+  const std::string& closing = opener.empty() ? end_->closing : opener;
+  turn.text += closing;
+  if (!closing.empty()) turn.trailer.clear();
+}
+
+// R1's first template ends a turn of calls only after a second call. Empty for other templates,
+// which have a token of their own for this end.
+std::string TurnRenderer::end_of_several_calls(Json::Array messages,
+                                               std::string_view written) const {
+  const std::string one = text(messages, false);
+  Json::Array calls = calls_of(messages.back());
+  calls.push_back(calls.back());
+  messages.back().set("tool_calls", std::move(calls));
+  const std::string more =
+      try_render(chat_, with_messages(conversation_, std::move(messages)), false).value_or("");
+  const size_t last_tag = written.rfind('<');
+  if (last_tag == std::string_view::npos || !more.starts_with(without_trailing_blanks(one)))
+    return "";
+  return std::string(
+      without_trailing_blanks(text_after(more, written.substr(last_tag)).value_or("")));
+}
+
+// The token that opens a tool's result, such as GLM's `<|observation|>`.
+std::string TurnRenderer::token_after_calls(Json::Array messages, size_t trailer_size) const {
+  const std::string closed = text(messages, false);
+  Json result = message_of("tool", probe_text(0));
+  if (const Json* id = calls_of(messages.back()).back().find("id")) result.set("tool_call_id", *id);
+  messages.push_back(std::move(result));
+  const std::string whole =
+      try_render(chat_, with_messages(conversation_, std::move(messages)), false).value_or("");
+  const std::string_view written = std::string_view(closed).substr(0, closed.size() - trailer_size);
+  if (!whole.starts_with(written)) return "";
+  return leading_token(std::string_view(whole).substr(written.size()), stops_.tokenizer);
+}
+
+}  // namespace shardfit::text
