@@ -45,6 +45,10 @@ function(shardfit_fuzzer name)
                                      ${PROJECT_SOURCE_DIR}/tests/fuzz/seeds/${name})
 endfunction()
 
+# pytest preloads this into the program.
+add_library(kill_points MODULE cpp/support/kill_points.cpp)
+set_target_properties(kill_points PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
 add_subdirectory(shim)
 
 # The command line is tested from Python, against the upstream libraries.

@@ -31,10 +31,6 @@ class Plan:
     @property
     def device_map(self) -> dict[str, int | str]:
         """For transformers' `from_pretrained`."""
-        if vars(self).get("quantize") or vars(self).get("quantize_head"):
-            raise InputError(
-                "transformers does not `quantize` as it loads, so this map would not hold"
-            )
         return dict(json.loads(self._as(_core.exported_device_map)))
 
     def to_json(self) -> str:

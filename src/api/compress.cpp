@@ -81,8 +81,6 @@ void warn_of_idle_data(const CompressOptions& options, const Reporter& reporter)
   if (!options.dataset.empty() || options.num_calibration_samples || options.max_seq_length) {
     reporter.warn("rounding to nearest uses no calibration data; --method gptq does");
   }
-  if (options.resume)
-    reporter.warn("--resume has no effect, as rounding to nearest saves no state");
 }
 
 Plan plan_of(ModelFiles::State& files, const Workplace& place, const Needs& needs,

@@ -102,10 +102,10 @@ class TrainingJob {
     };
     fitting();  // A refusal should come before a download.
     const AnyModel any(files_.shared_source(), {});
-    train::Finetuning run({options_, any, model_, adapter_config_,
+    train::Finetuning run({options_, any, model_, adapter_ ? &*adapter_ : nullptr,
                            examples_ ? &*examples_ : nullptr, sizes[0],
                            placement_.batch.value_or(1), ranks, files_.reporter()});
-    run.identify(origins());
+    if (!run.identify(origins())) return run.report();
     describe();  // It is exact now that the weights are here.
     const TrainingPlan placed = fitting();
     if (listener.on_plan) listener.on_plan(placed.plan);
@@ -119,20 +119,27 @@ class TrainingJob {
                       open_devices(*model, placed.teacher.value(), rig), std::move(shards),
                       files_.reporter(), rig.precautions);
     }
-    return run.run(site, teacher ? &*teacher : nullptr, [&](const TrainingStep& step) {
+    FinetuneListener counting = listener;
+    counting.on_step = [&](const TrainingStep& step) {
       rig.interposer->tokens += step.tokens;
       if (listener.on_step && ranks.rank() == 0) listener.on_step(step);
-    });
+    };
+    FinetuneReport report = run.run(site, teacher ? &*teacher : nullptr, counting);
+    if (listener.on_saved && report.checkpoint.empty()) listener.on_saved();
+    return report;
   }
 
  private:
   void describe() {
     model_ = files_.unfused();
     if (!options_.full) {
-      const AdapterFiles adapter =
-          placement_.adapter.empty() ? new_adapter_files() : given_adapter();
-      add_adapter(model_, adapter, files_.once());
-      adapter_config_ = adapter.config.document();
+      const bool is_new = placement_.adapter.empty();
+      train::Finetuning::Adapter& adapter = adapter_.emplace(
+          train::Finetuning::Adapter{is_new ? new_adapter_files() : given_adapter()});
+      adapter.pairs = add_adapter(model_, adapter.files, files_.once());
+      adapter.base = {"", placement_.quantize, placement_.quantize_head, placement_.group_size,
+                      adapter.files.base().value_or(AdapterBase()).end_tokens};
+      if (!is_new) adapter.source = hub::open_source(placement_.adapter, "", files_.once());
     }
     quantize_on_load(model_, {placement_.quantize, placement_.quantize_head, placement_.group_size},
                      files_.once());
@@ -206,7 +213,7 @@ class TrainingJob {
   PlacementOptions placement_;
   const Plan* given_;
   Description model_;
-  Json adapter_config_;
+  std::optional<train::Finetuning::Adapter> adapter_;
   std::optional<ModelFiles::State> teacher_;
   std::optional<train::Examples> examples_;
 };

@@ -2,8 +2,71 @@
 
 #include "api/files_state.h"
 #include "base/error.h"
+#include "base/strings.h"
+#include "checkpoint/output_folder.h"
+#include "checkpoint/side_files.h"
+#include "hub/checksum.h"
+#include "train/adapter_base.h"
+#include "train/end_tokens.h"
 
 namespace shardfit {
+namespace {
+
+/// A model with an adapter, and its open files.
+struct OpenAdapted {
+  OpenAdapted(ModelFiles::State& files, const std::string& name)
+      : adapter(files.open_adapter(name)),
+        shards(files.fetch_weights()),
+        model(files.unfused()),
+        pairs(add_adapter(model, adapter, {})) {
+    shards.push_back(adapter.file->duplicate());
+  }
+
+  train::Adapted view() const { return {model, pairs, shards}; }
+
+  AdapterFiles adapter;
+  std::vector<File> shards;
+  Description model;
+  std::vector<LowRank> pairs;
+};
+
+void check_adapter(ModelFiles::State& files, const AdapterFiles& adapter) {
+  Description model = files.unfused();
+  add_adapter(model, adapter, files.once());
+}
+
+void use_recorded_base(OpenAdapted& open, const MergeOptions& options, const std::string& model) {
+  const std::optional<AdapterBase> base = open.adapter.base();
+  if (!base || train::restore_base(open.model, open.pairs, *base, open.shards) || options.force)
+    return;
+  const std::string flags = base->flags();
+  fail(
+      "the adapter was trained on {}{}, and the weights of {} differ from those; merge it into "
+      "that model, or pass --force",
+      quote(open.adapter.config.field("base_model_name_or_path").string_or("another model")),
+      flags.empty() ? "" : " with " + flags, quote(model));
+}
+
+/// The merged model must tokenize, and end its answers, as the adapter was trained to.
+void add_adapter_settings(ModelFiles::State& files, const std::string& name,
+                          const AdapterFiles& adapter, const fs::path& folder) {
+  copy_adapter_side_files(*hub::open_source(name, "", files.once()), folder);
+  if (const auto base = adapter.base()) train::add_end_tokens(folder, base->end_tokens);
+  if (text::Codec& own = files.codec(name); &own != &files.codec())
+    train::add_end_tokens(folder, own.stop_tokens());
+}
+
+Json merge_job(ModelFiles::State& files, const AdapterFiles& adapter, const MergeOptions& options) {
+  return Json::Array{files.weights_identity(),
+                     hub::digest_of(*adapter.file, 0, adapter.file->size()),
+                     adapter.config.document(),
+                     ascii_lower(options.scheme),
+                     Json::or_null(options.group_size),
+                     options.max_shard_size,
+                     static_cast<int>(options.save_dtype)};
+}
+
+}  // namespace
 
 void ModelFiles::merge(const MergeOptions& options, std::optional<int> threads) const {
   if (options.adapter.empty()) fail("give --adapter DIR to merge");
@@ -11,33 +74,40 @@ void ModelFiles::merge(const MergeOptions& options, std::optional<int> threads) 
   if (options.scheme.empty() && options.group_size) fail("--group-size needs --scheme");
   if (!options.scheme.empty())
     find_scheme(options.scheme, options.group_size.value_or(0), "--scheme");
+  // A refusal should come before a download.
   const AdapterFiles adapter = state_->open_adapter(options.adapter);
-  Description model = state_->unfused();
-  add_adapter(model, adapter, state_->once());  // A refusal should come before a download.
-  const OutputFolder::Claim claim{state_->source().folder(), options.overwrite};
-  OutputFolder output(options.output, claim);
-  state_->fetch_weights();
-  model = state_->unfused();
-  const std::vector<LowRank> pairs = add_adapter(model, adapter, state_->once());
-  const AnyModel files(state_->shared_source(), {});
-  const auto merge_into = [&](OutputFolder& folder) {
-    train::merge(files, model, pairs, options, folder, state_->reporter());
-    folder.commit();
-  };
-  if (options.scheme.empty()) return merge_into(output);
+  check_adapter(*state_, adapter);
+  const fs::path& adapter_file = adapter.file->path();
+  OutputFolder output(options.output, {.source = state_->source().folder(),
+                                       .overwrite = options.overwrite,
+                                       .resume = options.resume,
+                                       .inputs = {adapter_file, adapter_file.parent_path() /
+                                                                    AdapterConfig::kFile}});
+  if (output.begin(merge_job(*state_, adapter, options))) return;
 
-  const fs::path dense = output.workshop() / "dense";
+  OpenAdapted original(*state_, options.adapter);
+  use_recorded_base(original, options, state_->name());
+  const fs::path dense = options.scheme.empty() ? output.path() : output.workshop() / "dense";
+  fs::create_directories(dense);
+  train::merge(AnyModel(state_->shared_source(), {}), original.view(), original.adapter, options,
+               dense, state_->reporter());
+  add_adapter_settings(*state_, options.adapter, adapter, dense);
+  if (options.scheme.empty()) return output.commit({});
+
   const fs::path rounded = output.workshop() / "rounded";
-  OutputFolder merged(dense, claim);
-  merge_into(merged);
   ModelFiles(dense, "", state_->reporter())
       .compress({.output = rounded,
                  .scheme = options.scheme,
                  .group_size = options.group_size,
-                 .max_shard_size = options.max_shard_size},
+                 .max_shard_size = options.max_shard_size,
+                 .force = options.force},
                 {.threads = threads});
-  output.adopt(rounded);
-  output.commit();
+  if (!options.force) {
+    State quantized(rounded, "", {});
+    train::check_survives_rounding(original.view(), OpenAdapted(quantized, options.adapter).view(),
+                                   options.scheme);
+  }
+  output.commit({.parts = {{"", rounded}}});
 }
 
 }  // namespace shardfit

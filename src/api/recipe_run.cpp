@@ -6,10 +6,10 @@
 #include "base/strings.h"
 #include "checkpoint/output_folder.h"
 #include "checkpoint/side_files.h"
+#include "compress/compress.h"
 #include "compress/recipe.h"
 #include "compress/recipe_stages.h"
 #include "hub/checksum.h"
-#include "train/checkpoints.h"
 #include "train/examples.h"
 #include "train/schedule.h"
 
@@ -46,7 +46,9 @@ class RecipeRun {
   }
 
   FinetuneReport run(const FinetuneListener& listener) {
-    if (leads()) claim_output();
+    const std::optional<Json> finished = leads() ? claim_output() : std::nullopt;
+    if (!from_leader(finished ? "finished" : "").empty())
+      return {.adapter = finished ? adapter_path(*finished) : fs::path()};
     try {
       return run_parts(listener);
     } catch (const DoesNotFitError& error) {
@@ -61,7 +63,16 @@ class RecipeRun {
  private:
   bool leads() const { return !job_ || job_->processes().rank() == 0; }
   fs::path place_of(size_t index) const { return workshop_ / fmt::format("stage-{}", index + 1); }
-  static fs::path mark_of(const fs::path& place) { return place.string() + ".done"; }
+  /// This file holds the flags that a stage was trained with.
+  static fs::path settings_of(const fs::path& place) { return place.string() + ".done"; }
+  /// A stage's config appears only once all its other files are there.
+  static bool is_published(const fs::path& place) {
+    return fs::exists(place / kModelConfigFile) || fs::exists(place / AdapterConfig::kFile);
+  }
+  fs::path adapter_path(const Json& inside) const {
+    const auto* name = inside.get_if<std::string>();
+    return name != nullptr ? options_.output / *name : fs::path();
+  }
   std::string from_leader(const std::string& text) const {
     return job_ ? job_->processes().broadcast_text(text) : text;
   }
@@ -69,7 +80,8 @@ class RecipeRun {
   // If nothing is worth resuming, the next run should not need --overwrite.
   void drop_idle_state() const {
     if (!folder_) return;
-    for (const fs::directory_entry& entry : fs::directory_iterator(folder_->workshop())) {
+    std::error_code absent;
+    for (const auto& entry : fs::directory_iterator(folder_->workshop(), absent)) {
       if (entry.is_directory() && !fs::is_empty(entry.path())) return;
     }
     fs::remove(folder_->workshop() / OutputFolder::kSavedState);
@@ -82,7 +94,7 @@ class RecipeRun {
     options.num_calibration_samples.reset();
     options.output = output;
     options.overwrite = true;
-    options.resume = !train::checkpoint_steps(output).empty();
+    options.resume = is_resumed_;
     const bool is_last = index + 1 == parts_.size();
     const bool asks_for_lora =
         options.lora_rank || options.lora_alpha || !options.lora_targets.empty();
@@ -122,7 +134,8 @@ class RecipeRun {
     CompressOptions options{.output = place_of(index),
                             .max_shard_size = options_.max_shard_size,
                             .overwrite = true,
-                            .recipe = recipe};
+                            .recipe = recipe,
+                            .force = options_.force};
     if (needs_data) {
       options.dataset = options_.dataset;
       options.num_calibration_samples = options_.num_calibration_samples;
@@ -137,13 +150,16 @@ class RecipeRun {
                              .threads = placement_.threads});
   }
 
-  void claim_output() {
+  /// It returns what `publish` reported, if a killed run had come that far.
+  std::optional<Json> claim_output() {
     const bool writes_adapter_alone = parts_.size() == 1 && !training(0, {}).full;
-    folder_.emplace(
-        options_.output,
-        OutputFolder::Claim{original_.source().folder(), options_.overwrite, options_.resume,
-                            writes_adapter_alone ? OutputFolder::Contents::adapter
-                                                 : OutputFolder::Contents::model});
+    folder_.emplace(options_.output,
+                    OutputFolder::Claim{original_.source().folder(),
+                                        options_.overwrite,
+                                        options_.resume,
+                                        writes_adapter_alone ? OutputFolder::Contents::adapter
+                                                             : OutputFolder::Contents::model,
+                                        {options_.recipe, options_.dataset}});
     const File data = File::open_to_read(options_.dataset);
     const std::string identity =
         Json(Json::Object{{"format_version", 1},
@@ -161,8 +177,11 @@ class RecipeRun {
           "--resume: the saved stages are of another model, recipe or data set; pass --overwrite "
           "without --resume to start again");
     }
-    fs::create_directories(folder_->workshop());
-    folder_->save_state(identity);
+    std::optional<Json> finished =
+        folder_->begin(Json::Array{identity, training_settings(), options_.max_shard_size,
+                                   static_cast<int>(options_.save_dtype)});
+    if (!finished && !is_resumed_) folder_->save_state(identity);
+    return finished;
   }
 
   FinetuneReport run_parts(const FinetuneListener& listener) {
@@ -171,22 +190,24 @@ class RecipeRun {
     for (size_t index = 0; index < parts_.size(); ++index) {
       const fs::path place = place_of(index);
       const std::string settings = parts_[index].trains ? training_settings() : "";
-      const bool is_done = leads() && fs::exists(mark_of(place));
-      if (is_done && read_file(mark_of(place), limits::kConfigBytes) != settings) {
+      const bool is_done = leads() && is_published(place);
+      if (is_done && fs::exists(settings_of(place)) &&
+          read_file(settings_of(place), limits::kConfigBytes) != settings) {
         fail(
             "--resume: stage {} was trained with other flags; pass --overwrite without --resume to "
             "start again",
             index + 1);
       }
       if (!from_leader(is_done ? "done" : "").empty()) continue;
+      if (leads()) write_file(settings_of(place), settings);
       const ModelFiles model =
           index == 0 ? files_ : ModelFiles(place_of(index - 1), "", original_.reporter());
       if (parts_[index].trains) {
         report = model.finetune(training(index, place), placement_, listener);
+        if (!report.checkpoint.empty()) return report;
       } else {
         compress(model, index);
       }
-      if (leads()) write_file(mark_of(place), settings);
     }
     if (leads()) report.adapter = publish();
     return report;
@@ -196,21 +217,18 @@ class RecipeRun {
   fs::path publish() {
     const size_t last = parts_.size() - 1;
     const bool has_adapter = fs::exists(place_of(last) / AdapterConfig::kFile);
-    for (const int64_t step : train::checkpoint_steps(place_of(last)))
-      fs::remove_all(train::checkpoint_path(place_of(last), step));
-    const fs::path inner = has_adapter && last > 0 ? "adapter" : "";
-    const auto whole = Unfinished::hold_off();
+    const std::string inner = has_adapter && last > 0 ? kAdapterFolder : "";
+    OutputFolder::Result result{has_adapter ? Json(inner) : Json(), {{inner, place_of(last)}}};
     if (!inner.empty()) {
       const fs::path file = place_of(last) / AdapterConfig::kFile;
       Json config = Json::read(file, limits::kConfigBytes);
       config.set("base_model_name_or_path", options_.output.string());
       write_file(file, config.dump(2) + "\n");
-      fs::rename(place_of(last), folder_->path() / inner);
+      result.parts[""] = place_of(last - 1);
     }
-    folder_->adopt(place_of(inner.empty() ? last : last - 1));
-    write_file(folder_->path() / kRecipeFile, document_.dump(2) + "\n");
-    folder_->commit();
-    return has_adapter ? options_.output / inner : fs::path();
+    write_recipe(document_, options_.recipe, folder_->path());
+    folder_->commit(result);
+    return adapter_path(result.report);
   }
 
   const ModelFiles& files_;

@@ -169,15 +169,19 @@ void Calibrator::treat_linears(const Leg& leg, Spools& spools, Treater& treater)
   treater.treat(slabs, seen, std::move(stretch));
 }
 
+void Calibrator::forward(const Leg& leg, Spools& spools) {
+  for (const ValueId output : leg.outputs)
+    spools.emplace(output, new_spool(settings_.model.values[output].width));
+  run_leg(settings_.model, leg, weights_, samples_, spools, settings_.sizing, crew_);
+  for (const ValueId spent : leg.spent) spools.erase(spent);
+}
+
 void Calibrator::compress(std::span<const Leg> legs, Spools& spools,
                           std::vector<Fallback>& fallbacks, const std::function<void()>& on_leg) {
   const Description& model = settings_.model;
   Treater treater(weights_, crew_, fallbacks);
   for (const Leg& leg : legs) {
-    for (const ValueId output : leg.outputs)
-      spools.emplace(output, new_spool(model.values[output].width));
-    run_leg(model, leg, weights_, samples_, spools, settings_.sizing, crew_);
-    for (const ValueId spent : leg.spent) spools.erase(spent);
+    forward(leg, spools);
     if (!leg.layers.empty() && std::holds_alternative<step::Experts>(leg.layers.front()->kind)) {
       treat_experts(model, *leg.layers.front(), spools, weights_, treater, crew_);
     } else if (!leg.layers.empty()) {

@@ -30,6 +30,8 @@ class Calibrator {
   Spool new_spool(int64_t width) const { return {tokens_, width, settings_.spills}; }
   /// What the first block reads.
   Spools embed() const;
+  /// Runs one leg with the weights as they are.
+  void forward(const Leg& leg, Spools& spools);
   /// Turns what a block is handed into what it hands on. `on_leg` is called after each of its legs.
   void compress(std::span<const Leg> legs, Spools& spools, std::vector<Fallback>& fallbacks,
                 const std::function<void()>& on_leg);

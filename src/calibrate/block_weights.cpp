@@ -117,6 +117,7 @@ std::vector<float> BlockWeights::original_row(ParameterId id, int64_t row) const
 }
 
 std::vector<float> BlockWeights::current(ParameterId id, int64_t expert) {
+  if (reader_) return reader_(id, expert);
   const Slab& slab = slab_of(id, expert);
   const Range rows = rows_of(model_.parameters[id].source(expert));
   if (slab.result.empty()) return read(slab, rows, shards_);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <span>
 #include <vector>
@@ -54,6 +55,9 @@ class BlockWeights {
   std::vector<float> original_row(ParameterId id, int64_t row) const;
   /// The parameter's own rows, as they now are.
   std::vector<float> current(ParameterId id, int64_t expert);
+  /// From now on, `current` gives what this gives.
+  using Reader = std::function<std::vector<float>(ParameterId id, int64_t expert)>;
+  void read_from(Reader reader) { reader_ = std::move(reader); }
 
   /// Sets the slab's distortion, once its columns are shrunk again by `stretch`.
   void measure(Slab& slab, std::span<const float> stretch) const;
@@ -71,6 +75,7 @@ class BlockWeights {
   std::span<const File> shards_;
   std::map<std::string_view, const Conversion*> conversions_;  // By the source's name.
   std::map<std::pair<int, uint64_t>, Slab> slabs_;
+  Reader reader_;
 };
 
 }  // namespace shardfit

@@ -6,7 +6,9 @@
 #include "base/strings.h"
 #include "calibrate/fit.h"
 #include "calibrate/pass.h"
+#include "calibrate/replay.h"
 #include "compress/compress.h"
+#include "compress/report_json.h"
 #include "hub/checksum.h"
 #include "runtime/kernel_use.h"
 #include "runtime/spill_file.h"
@@ -72,7 +74,7 @@ Json::Object OneShot::identity(std::span<const File> shards) const {
            checkpoint.fingerprint(*order_.files.config().json().get_if<Json::Object>()) +
                checkpoint.sample_digest(shards)},
           {"another scheme, recipe or other such option", order_.method.identity()},
-          {"other calibration samples from the data set", digest_of(text_.calibration)},
+          {PassState::kSamplesKey, digest_of(text_.calibration)},
           {"another number of ranks", ranks_->size()}};
 }
 
@@ -92,7 +94,8 @@ Json OneShot::fit(const Crew& crew, std::span<const File> shards,
   std::optional<ModelWriter> writer;
   const fs::path place = folder != nullptr ? folder->workshop() / "trial" : fs::path();
   if (folder != nullptr) {
-    fs::create_directories(place);
+    erase_path(place);  // A killed run may have left one.
+    make_folders(place);
     writer.emplace(order_.files, selection_, order_.method.options().max_shard_size).open(place);
   }
   const auto [measured, rest] = Fitter::set_aside(text_.calibration);
@@ -124,9 +127,7 @@ CompressReport OneShot::run(const Rig& rig) {
   std::optional<OutputFolder> folder;
   const uint64_t state_bytes = 2 * tokens_ * widest_handover(model) * sizeof(float);
   if (crew.leads()) {
-    folder.emplace(options.output, OutputFolder::Claim{order_.files.source().folder(),
-                                                       options.overwrite, options.resume});
-    fs::create_directories(folder->workshop());
+    folder.emplace(options.output, claim_for(order_.files, options));
     ModelWriter(order_.files, selection_, options.max_shard_size)
         .check_room(folder->path(), state_bytes);
     open_spill_file(TextWanted::kHeldOutTokens * model.spec.vocabulary * sizeof(float));
@@ -135,8 +136,12 @@ CompressReport OneShot::run(const Rig& rig) {
   write_text(crew);
   PassState state{identity(shards)};
   agree_with_first(state.identity, *ranks_);
+  const std::optional<PassState> saved =
+      folder && options.resume ? PassState::saved_in(*folder, state.identity) : std::nullopt;
+  const std::optional<Json> finished = folder ? folder->begin(state.identity) : std::nullopt;
+  if (ranks_->total(finished ? 1 : 0) > 0)
+    return finished ? report_from(*finished) : CompressReport();
   if (folder && options.resume) {
-    const std::optional<PassState> saved = PassState::saved_in(*folder, state.identity);
     reporter.warn(saved ? fmt::format("resuming after {} of {} blocks", saved->blocks,
                                       model.spec.layers.size())
                         : "--resume finds no saved state, so this run starts from the first block");
@@ -160,15 +165,24 @@ CompressReport OneShot::run(const Rig& rig) {
     warnings = announce_warnings(order_.files, order_.method, selection_, reporter);
     add_side_files(order_.files, order_.method, *folder);
   }
-  Pass{settings(true),
-       selection_,
-       shards,
-       text_.calibration,
-       crew,
-       reporter,
-       writer ? &*writer : nullptr,
-       folder ? &*folder : nullptr}
-      .run(state);
+  const Pass pass{settings(true),
+                  selection_,
+                  shards,
+                  text_.calibration,
+                  crew,
+                  reporter,
+                  writer ? &*writer : nullptr,
+                  folder ? &*folder : nullptr};
+  if (state.has_other_tokens) {
+    reporter.warn(
+        "the saved state is from an earlier release, which made other tokens of the data set. The "
+        "finished blocks are kept, and the others calibrate on the corrected tokens");
+    ModelWriter so_far(order_.files, selection_, options.max_shard_size);
+    so_far.open(folder.value().path());
+    so_far.finish(shards, order_.place.threads, state.done, reporter);
+    replay_finished_blocks(pass, subject_in(folder.value().path()), state);
+  }
+  pass.run(state);
   if (!folder) return {};
 
   CompressReport report = writer->finish(shards, order_.place.threads, state.done, reporter);
@@ -190,7 +204,7 @@ CompressReport OneShot::run(const Rig& rig) {
   const Yardstick yardstick(order_.original, text_.held_out, crew);
   report.calibration = {std::ssize(text_.calibration), tokens_, std::move(state.fallbacks),
                         yardstick.divergence(subject_in(folder->path())), yardstick.tokens()};
-  folder->commit();
+  folder->commit({report_fields(report)});
   return report;
 }
 

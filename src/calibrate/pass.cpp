@@ -15,10 +15,8 @@ namespace shardfit {
 namespace {
 
 constexpr int64_t kFormatVersion = 1;
-
-fs::path hidden_path(const OutputFolder& folder, int64_t blocks) {
-  return folder.workshop() / fmt::format("after-{}-blocks.f32", blocks);
-}
+/// Release 0.1.0 did not write this key. It tokenized some data sets differently.
+constexpr const char* kTokensVersionKey = "tokens_version";
 
 /// Calls `move(rank, first token in its spool, rows)` for all tokens, in the order of the samples.
 template <typename Move>
@@ -71,6 +69,7 @@ Json PassState::to_json() const {
   for (const Fallback& fallback : fallbacks)
     fallen.emplace_back(Json::Array{fallback.name, fallback.reason});
   return Json::Object{{"format_version", kFormatVersion},
+                      {kTokensVersionKey, 2},
                       {"identity", identity},
                       {"blocks", blocks},
                       {"hidden_digest", hidden_digest},
@@ -88,8 +87,11 @@ std::optional<PassState> PassState::saved_in(const OutputFolder& folder,
   if (root["format_version"].integer(1, INT64_MAX) > kFormatVersion) {
     root["format_version"].reject("is newer than this program reads");
   }
+  bool has_other_tokens = false;
   for (const auto& [difference, value] : identity) {
     if (root["identity"][difference].json() == value) continue;
+    has_other_tokens = difference == kSamplesKey && !root[kTokensVersionKey].given();
+    if (has_other_tokens) continue;
     fail(
         "--resume: the saved run had {}. Its state is kept; give what it had, or replace --resume "
         "by --overwrite",
@@ -110,7 +112,12 @@ std::optional<PassState> PassState::saved_in(const OutputFolder& folder,
   }
   state.hidden_digest = root["hidden_digest"].string();
   if (root["fitted"].given()) state.fitted = root["fitted"].json();
+  state.has_other_tokens = has_other_tokens;
   return state;
+}
+
+fs::path Pass::hidden_path(int64_t blocks) const {
+  return folder->workshop() / fmt::format("after-{}-blocks.f32", blocks);
 }
 
 void Pass::check_files(const PassState& state, const File& hidden) const {
@@ -133,7 +140,7 @@ void Pass::save(PassState& state, File& hidden) const {
   hidden.sync();
   writer->files().sync();
   folder->save_state(state.to_json().dump());
-  fs::remove(hidden_path(*folder, state.blocks - 1));
+  fs::remove(hidden_path(state.blocks - 1));
 }
 
 void Pass::run(PassState& state) const {
@@ -149,8 +156,7 @@ void Pass::run(PassState& state) const {
   Spools spools = state.blocks == 0 ? calibrator.embed() : Spools();
   if (state.blocks > 0) {
     std::optional<File> file;
-    if (folder != nullptr)
-      check_files(state, file.emplace(hidden_path(*folder, state.blocks), O_RDONLY));
+    if (folder != nullptr) check_files(state, file.emplace(hidden_path(state.blocks), O_RDONLY));
     const Description& model = settings.model;
     const std::vector<ValueId> carried = carried_values(model)[layer_starts(model)[state.blocks]];
     uint64_t offset = 0;
@@ -176,8 +182,7 @@ void Pass::run(PassState& state) const {
     if (start[1] == 0) continue;
 
     std::optional<File> file;
-    if (folder != nullptr)
-      file.emplace(hidden_path(*folder, state.blocks), O_RDWR | O_CREAT | O_TRUNC);
+    if (folder != nullptr) file.emplace(hidden_path(state.blocks), O_RDWR | O_CREAT | O_TRUNC);
     for (const auto& [value, spool] : spools)
       save_hidden(spool, samples, ranks, file ? &*file : nullptr);
     if (file) save(state, *file);

@@ -15,6 +15,8 @@ struct PassState {
   static std::optional<PassState> saved_in(const OutputFolder& folder,
                                            const Json::Object& identity);
   Json to_json() const;
+  /// The key of `identity` that holds the digest of the samples.
+  static constexpr const char* kSamplesKey = "other calibration samples from the data set";
 
   Json::Object identity;
   int64_t blocks = 0;
@@ -23,6 +25,8 @@ struct PassState {
   std::string hidden_digest;
   std::vector<Fallback> fallbacks;
   Json fitted;  ///< What `--fit` chose.
+  /// The state is from a release that made other tokens of the same data set.
+  bool has_other_tokens = false;
 };
 
 /// One pass over all blocks, by all ranks together.
@@ -33,6 +37,8 @@ struct Pass {
   /// Refuses files that no longer hold what the state says.
   void check_files(const PassState& state, const File& hidden) const;
   void save(PassState& state, File& hidden) const;
+  /// The file with the outputs of that many blocks.
+  fs::path hidden_path(int64_t blocks) const;
 
   Calibrator::Settings settings;
   const Selection& selection;

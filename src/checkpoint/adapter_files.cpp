@@ -40,6 +40,8 @@ constexpr auto kKnownOptions = std::to_array<std::string_view>({"peft_type",
                                                                 "runtime_config",
                                                                 "ensure_weight_tying"});
 
+constexpr const char* kBaseKey = "shardfit_base";
+
 bool is_switched_off(const Json& value) {
   return value.is_null() || value == false || value == Json::Array() || value == Json::Object();
 }
@@ -152,6 +154,43 @@ float AdapterConfig::scale(const std::string& module) const {
   const auto size = static_cast<double>(rank(module));
   return static_cast<float>(setting("lora_alpha", "alpha_pattern", module).number_or(8) /
                             (field("use_rslora").boolean_or(false) ? std::sqrt(size) : size));
+}
+
+Json::Object AdapterBase::metadata() const {
+  const Json record = Json::Object{{"digest", digest},
+                                   {"quantize", quantize},
+                                   {"quantize_head", quantize_head},
+                                   {"group_size", Json::or_null(group_size)},
+                                   {"end_tokens", Json::array_of(end_tokens)}};
+  return {{kBaseKey, record.dump()}};
+}
+
+std::string AdapterBase::flags() const {
+  std::vector<std::string> words;
+  if (!quantize.empty()) words.push_back("--quantize " + printable(quantize));
+  if (!quantize_head.empty()) words.push_back("--quantize-head " + printable(quantize_head));
+  if (group_size) words.push_back(fmt::format("--group-size {}", *group_size));
+  return join(words, " ");
+}
+
+std::optional<AdapterBase> AdapterFiles::base() const {
+  if (tensors.empty()) return std::nullopt;
+  constexpr uint64_t kLengthBytes = 8;
+  const std::string where = printable(file->path().string());
+  const auto start = [](const auto& entry) { return entry.second.offset; };
+  std::string text(start(*std::ranges::min_element(tensors, {}, start)) - kLengthBytes, '\0');
+  file->read_at(kLengthBytes, std::as_writable_bytes(std::span(text)));
+  if (text.find(kBaseKey) == std::string::npos) return std::nullopt;
+  const Json header = Json::parse(text, where);
+  const JsonField stored = JsonField(header, where)["__metadata__"][kBaseKey];
+  const Json record = Json::parse(stored.string(), stored.where());
+  const JsonField root(record, stored.where());
+  AdapterBase base{root["digest"].string(), root["quantize"].string_or(""),
+                   root["quantize_head"].string_or("")};
+  if (root["group_size"].given()) base.group_size = root["group_size"].integer(-1, INT32_MAX);
+  for (const JsonField& token : root["end_tokens"].items())
+    base.end_tokens.push_back(static_cast<TokenId>(token.integer(0, limits::kVocabulary)));
+  return base;
 }
 
 AdapterFiles AdapterFiles::open(hub::Source& source, int shard) {

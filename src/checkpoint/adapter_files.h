@@ -8,6 +8,7 @@
 
 #include "base/file.h"
 #include "base/json.h"
+#include "base/numeric.h"
 #include "checkpoint/safetensors.h"
 #include "hub/source.h"
 
@@ -43,6 +44,21 @@ class AdapterConfig {
 /// Whether an entry of a list of targets names a module: all of it, or its last segments.
 bool ends_with_segments(std::string_view module, std::string_view ending);
 
+/// The weights that an adapter was trained on. PEFT warns of unknown keys in a config, so this lies
+/// in the metadata of the adapter's safetensors file.
+struct AdapterBase {
+  std::string digest;
+  // The flags that quantized the weights while they were loaded.
+  std::string quantize;
+  std::string quantize_head;
+  std::optional<int64_t> group_size;
+  std::vector<TokenId> end_tokens;  ///< Those that ended the answers in its data set.
+
+  Json::Object metadata() const;
+  /// Such as "--quantize W4A16". It is empty if nothing was quantized.
+  std::string flags() const;
+};
+
 /// A LoRA adapter as PEFT stores it. A new one has only a config.
 struct AdapterFiles {
   static constexpr const char* kWeightsFile = "adapter_model.safetensors";
@@ -50,6 +66,9 @@ struct AdapterFiles {
 
   /// `shard` is the number that its tensors are to give as their file's.
   static AdapterFiles open(hub::Source& source, int shard);
+
+  /// PEFT's own adapters have no such record.
+  std::optional<AdapterBase> base() const;
 
   AdapterConfig config;
   std::shared_ptr<const File> file;

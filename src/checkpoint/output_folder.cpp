@@ -12,7 +12,9 @@
 #include "base/limits.h"
 #include "base/strings.h"
 #include "checkpoint/adapter_files.h"
-#include "checkpoint/side_files.h"
+#include "checkpoint/file_names.h"
+#include "hub/checksum.h"
+#include "hub/source.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
@@ -20,85 +22,60 @@ namespace {
 
 constexpr std::string_view kStage = ".shardfit-partial";
 constexpr const char* kWorkshop = ".workshop";
-constexpr const char* kConfig = "config.json";
-
-void check(const std::error_code& error, std::string_view action, const fs::path& path) {
-  if (!error) return;
-  errno = error.value();
-  fail_on_file(action, path);
-}
+/// The record of a whole result. It moves from the stage to the target after all other files, and
+/// removing it is the job's last step.
+constexpr const char* kRecord = ".shardfit-finished";
+constexpr int64_t kRecordVersion = 1;
+/// A folder with this prefix and the job's digest shows that the job may replace the old result.
+constexpr std::string_view kOverwriteMark = ".overwrite-";
 
 /// Absolute, without links and without a slash at its end.
 fs::path resolved(const fs::path& path) {
   if (path.empty()) fail("--output must name a folder");
   std::error_code error;
   const fs::path full = fs::weakly_canonical(fs::absolute(path), error);
-  check(error, "create", path);
+  errno = error.value();
+  if (error) fail_on_file("create", path);
   return full.has_filename() ? full : full.parent_path();
 }
 
-std::vector<fs::path> names_in(const fs::path& folder) {
-  std::error_code error;
-  std::vector<fs::path> names;
-  for (const auto& entry : fs::directory_iterator(folder, error)) {
-    if (!entry.path().native().ends_with(kStage)) names.push_back(entry.path().filename());
-  }
-  check(error, "list", folder);
-  return names;
-}
-
-bool is_within(const fs::path& path, const fs::path& folder) {
+bool is_there(const fs::path& path) {
   std::error_code unknown;
-  for (fs::path above = fs::canonical(path, unknown); above.has_relative_path();
-       above = above.parent_path()) {
-    if (fs::equivalent(above, folder, unknown)) return true;
-  }
-  return false;
+  return fs::exists(fs::symlink_status(path, unknown));
 }
 
-void check_existing(const fs::path& target, const OutputFolder::Claim& claim) {
-  const fs::path& source = claim.source;
-  const std::string shown = printable(target.string());
-  if (!fs::is_directory(target)) fail("--output {} exists and is no folder; name another", shown);
-  const bool is_model = claim.contents == OutputFolder::Contents::model;
-  // The source's files may be links that lead there.
-  const auto lies_there = [&](const fs::path& name) {
-    return !fs::is_directory(source / name) && is_within(source / name, target);
-  };
-  if (is_within(source, target) || std::ranges::any_of(names_in(source), lies_there)) {
-    fail("--output {} holds the model that is being read; name another folder", shown);
-  }
-  if (!claim.overwrite && !names_in(target).empty()) {
-    fail("{} exists; pass --overwrite to replace the {} in it", shown,
-         is_model ? "model" : "adapter");
-  }
-  if (!is_model && fs::exists(target / kConfig)) {
-    fail("--output {} holds a model, for which loaders would take the adapter; name another folder",
-         shown);
-  }
-  if (is_model && fs::exists(target / AdapterConfig::kFile)) {
-    fail(
-        "--output {} holds an adapter, which loaders would take for the model; name another folder",
-        shown);
-  }
+bool has_saved_state(const fs::path& stage) {
+  return is_there(stage / kWorkshop / OutputFolder::kSavedState);
 }
 
-void move(const fs::path& from, const fs::path& to) {
-  if (::rename(from.c_str(), to.c_str()) != 0) fail_on_file("write", to);
+bool holds_work(const fs::path& stage) {
+  return has_saved_state(stage) || is_there(stage / kRecord);
 }
 
-void erase(const fs::path& path) {
-  std::error_code error;
-  fs::remove_all(path, error);
-  check(error, "remove", path);
+std::string digest_of_job(const Json& job) {
+  hub::Digest digest(hub::Digest::Kind::sha256);
+  digest.update(job.dump());
+  return digest.hex();
 }
 
-/// Some file systems cannot sync a folder, and lose nothing by that.
-void sync_folder(const fs::path& folder) {
-  try {
-    File(folder, O_RDONLY | O_DIRECTORY).sync();
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-  }
+Json read_record(const fs::path& folder) {
+  Json record = Json::read(folder / kRecord, limits::kIndexBytes);
+  const JsonField version = JsonField(record, printable((folder / kRecord).string()))["version"];
+  if (version.integer(1, INT64_MAX) > kRecordVersion)
+    version.reject("is newer than this program reads");
+  return record;
+}
+
+/// A name in a record, which must not lead out of its folder.
+std::string checked_name(const std::string& name) {
+  hub::check_file_name(name, kRecord);
+  return name;
+}
+
+std::vector<std::string> checked_names(const JsonField& list) {
+  std::vector<std::string> names;
+  for (const JsonField& item : list.items()) names.push_back(checked_name(item.string()));
+  return names;
 }
 
 // The files of a run that is resumed have holes.
@@ -123,32 +100,63 @@ void require_room(const fs::path& folder, uint64_t needed) {
   }
 }
 
-OutputFolder::OutputFolder(const fs::path& target, const Claim& claim)
-    : target_(resolved(target)), contents_(claim.contents) {
-  if (std::error_code later; claim.appears_at_once) fs::create_directories(target_, later);
-  exists_ = fs::exists(fs::symlink_status(target_));
-  if (exists_) check_existing(target_, claim);
-  // Inside an old folder, as that may be a mount point or the only place that can be written.
-  const fs::path beside =
-      target_.parent_path() / fmt::format(".{}{}", target_.filename().string(), kStage);
-  stage_ = beside;
-  if (exists_ && !has_saved_state()) stage_ = target_ / kStage;
+OutputFolder::OutputFolder(const fs::path& target, Claim claim)
+    : claim_(std::move(claim)),
+      target_{resolved(target),
+              claim_.contents == Contents::model ? kModelConfigFile : AdapterConfig::kFile,
+              claim_.inputs} {
+  target_.check(claim_.source);
   lock_stage();
-  if (has_saved_state() && claim.resume) return;
-  if (has_saved_state() && !claim.overwrite) {
+  if (is_there(stage_ / kRecord)) {
+    publish(read_record(stage_));
+    lock_stage();
+    target_.check(claim_.source);
+  }
+  if (has_saved_state(stage_) && !claim_.resume && !claim_.overwrite) {
     fail(
         "an unfinished run has saved its state in {}; pass --resume to go on, or --overwrite to "
         "start again",
         printable(stage_.string()));
   }
-  unfinished_.emplace(stage_);
-  for (const fs::path& name : names_in(stage_)) erase(stage_ / name);
+  // Otherwise only `begin` can tell whether the target's files are this job's own.
+  if (!claim_.resume && !is_there(target_.folder / kRecord)) {
+    try {
+      admit();
+    } catch (const InputError&) {
+      erase_path(stage_);
+      throw;
+    }
+  }
+  const bool keeps_state = claim_.resume && has_saved_state(stage_);
+  if (!keeps_state) unfinished_.emplace(stage_);
+  clear_stage(keeps_state);
+  make_folders(workshop());
+  std::error_code unsupported;
+  fs::permissions(stage_, fs::perms::group_all | fs::perms::others_all, fs::perm_options::remove,
+                  unsupported);
 }
 
+// The stage of a new folder lies beside it, so that the folder appears in one step. That of an old
+// folder lies inside, as that may be a mount point or the only place that can be written. The
+// folder may appear while a job runs, so every run has to look in both places.
 void OutputFolder::lock_stage() {
+  const fs::path& folder = target_.folder;
+  const fs::path beside =
+      folder.parent_path() / fmt::format(".{}{}", folder.filename().string(), kStage);
+  if (!is_there(folder) || is_there(beside)) {
+    lock(beside);
+    if (!is_there(folder) || holds_work(beside)) return;
+    erase_path(beside);
+  }
+  lock(folder / kStage);
+}
+
+void OutputFolder::lock(const fs::path& stage) {
+  stage_ = stage;
   std::error_code error;
   fs::create_directories(stage_, error);
-  check(error, "create", target_);
+  errno = error.value();
+  if (error) fail_on_file("create", target_.folder);
   const int descriptor = lock_.emplace(stage_, O_RDONLY | O_DIRECTORY | O_NOFOLLOW).descriptor();
   const bool held = ::flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
   // The run that held it may have just renamed it to the target.
@@ -157,22 +165,63 @@ void OutputFolder::lock_stage() {
   if (held || ::fstat(descriptor, &locked) != 0 || ::lstat(stage_.c_str(), &named) != 0 ||
       locked.st_ino != named.st_ino) {
     fail("another run is writing {}; wait for it, or name another --output",
-         printable(target_.string()));
+         printable(target_.folder.string()));
   }
+}
+
+// A saved state refers only to the workshop and the weights. All else is written again.
+void OutputFolder::clear_stage(bool keeps_state) const {
+  if (!keeps_state && has_saved_state(stage_)) erase_path(workshop() / kSavedState);
+  const std::vector<fs::path> entries(fs::directory_iterator(stage_), {});
+  for (const fs::path& entry : entries) {
+    const std::string name = entry.filename();
+    const bool is_state = name == kWorkshop || is_weight_file(name);
+    if (!(keeps_state && is_state) && !(claim_.resume && name.starts_with(kOverwriteMark)))
+      erase_path(entry);
+  }
+}
+
+void OutputFolder::admit() const {
+  if (claim_.overwrite || (claim_.resume ? !target_.holds_result() : target_.is_empty())) return;
+  const char* kind = claim_.contents == Contents::model ? "model" : "adapter";
+  const std::string shown = printable(target_.folder.string());
+  if (!claim_.resume) fail("{} exists; pass --overwrite to replace the {} in it", shown, kind);
+  fail("--resume: {} holds a finished {}; pass --overwrite to replace it", shown, kind);
 }
 
 OutputFolder::~OutputFolder() {
   std::error_code ignored;
-  if (lock_ && !has_saved_state()) fs::remove_all(stage_, ignored);
+  if (lock_ && !holds_work(stage_)) fs::remove_all(stage_, ignored);
+}
+
+bool OutputFolder::resumes_overwrite(const Json& job) const {
+  return is_there(stage_ / (std::string(kOverwriteMark) + digest_of_job(job)));
+}
+
+std::optional<Json> OutputFolder::begin(const Json& job, bool continues) {
+  job_ = digest_of_job(job);
+  std::optional<Json> report;
+  if (is_there(target_.folder / kRecord)) {
+    const Json record = read_record(target_.folder);
+    const JsonField root(record, kRecord);
+    if (root["job"].string() == job_ && fs::exists(target_.folder / target_.config))
+      report = root["report"].given() ? root["report"].json() : Json();
+  }
+  if (report) {
+    erase_path(stage_);
+    unfinished_.reset();
+    lock_.reset();
+  } else {
+    claim_.overwrite |= continues || resumes_overwrite(job);
+    admit();
+    if (claim_.overwrite) make_folders(stage_ / (std::string(kOverwriteMark) + job_));
+  }
+  if (is_there(target_.folder / kRecord)) erase_path(target_.folder / kRecord);
+  return report;
 }
 
 fs::path OutputFolder::workshop() const {
   return stage_ / kWorkshop;
-}
-
-bool OutputFolder::has_saved_state() const {
-  std::error_code unknown;
-  return fs::exists(workshop() / kSavedState, unknown);
 }
 
 void OutputFolder::save_state(std::string_view text) {
@@ -181,70 +230,134 @@ void OutputFolder::save_state(std::string_view text) {
   unfinished_.reset();
 }
 
-// Not fs::copy_file, which would pass on the read-only mode of a cached file.
-void OutputFolder::copy(const fs::path& from, const fs::path& name) const {
-  fs::create_directories((stage_ / name).parent_path());
-  File source = File::open_to_read(from);
-  File target(stage_ / name, O_WRONLY | O_CREAT | O_TRUNC);
-  std::string buffer(256 * kKiB, '\0');
-  while (const size_t count = source.read_some(buffer)) target.write({buffer.data(), count});
-  target.sync();
+void OutputFolder::limit_permissions(const fs::path& file, const std::string& name) const {
+  restrict_permissions(file, claim_.source / name);
+  restrict_permissions(file, target_.folder / name);
+  if (!name.ends_with(".safetensors")) return;
+  std::vector<fs::path> others = claim_.inputs;
+  for (const fs::path& folder : {claim_.source, target_.folder}) {
+    std::error_code absent;
+    others.insert(others.end(), fs::directory_iterator(folder, absent), {});
+  }
+  for (const fs::path& other : others) {
+    if (other.extension() == ".safetensors") restrict_permissions(file, other);
+  }
 }
 
-void OutputFolder::adopt(const fs::path& folder) const {
-  for (const fs::path& name : names_in(folder)) move(folder / name, stage_ / name);
-}
-
-void OutputFolder::commit() {
+void OutputFolder::deliver(const fs::path& folder, const std::string& name) const {
+  for (const std::string& file : result_files(folder)) limit_permissions(folder / file, file);
+  sync_folder(folder);
   const auto whole = Unfinished::hold_off();
-  erase(workshop());
-  if (exists_) {
-    replace_model();
-    sync_folder(target_);
-    return;
-  }
-  sync_folder(stage_);
-  move(stage_, target_);
-  unfinished_.reset();
-  lock_.reset();
-  sync_folder(target_.parent_path());
+  make_folders(target_.folder);
+  move_path(folder, target_.folder / name);
+  sync_folder(target_.folder);
 }
 
-// The old files step aside into the stage, and come back if any move fails.
-void OutputFolder::replace_model() const {
-  const std::vector<fs::path> old = names_in(target_);
-  const std::vector<fs::path> fresh = names_in(stage_);
-  const fs::path config = contents_ == Contents::model ? kConfig : AdapterConfig::kFile;
-  const bool held_model =
-      contents_ == Contents::model && (std::ranges::count(old, kConfig) > 0 ||
-                                       std::ranges::any_of(old, is_weight_file, &fs::path::native));
-  // A file of the same name that loaders do not read, such as a README, may be the user's own.
-  const auto goes = [&](const fs::path& name) {
-    if (std::ranges::count(fresh, name) == 0) return held_model && is_model_file(name.native());
-    return name.native().starts_with("adapter") || is_model_file(name.native()) ||
-           is_model_code(name.native());
-  };
-  const fs::path aside = stage_ / kStage;
-  std::vector<std::pair<fs::path, fs::path>> moves;
-  for (const fs::path& name : old) {
-    if (!goes(name) || (is_model_code(name.native()) && fs::is_directory(target_ / name))) continue;
-    moves.emplace(name == config ? moves.begin() : moves.end(), target_ / name, aside / name);
-  }
-  for (const fs::path& name : fresh) {
-    const bool is_free = goes(name) || std::ranges::count(old, name) == 0;
-    if (name != config && is_free) moves.emplace_back(stage_ / name, target_ / name);
-  }
-  moves.emplace_back(stage_ / config, target_ / config);
+void OutputFolder::discard(const std::string& name) const {
+  const fs::path bin = stage_ / ".discarded";
+  const auto whole = Unfinished::hold_off();
+  if (is_there(bin)) erase_path(bin);
+  if (!is_there(target_.folder / name)) return;
+  move_path(target_.folder / name, bin);
+  erase_path(bin);
+}
 
-  erase(aside);
-  fs::create_directory(aside);
-  size_t done = 0;
-  try {
-    for (; done < moves.size(); ++done) move(moves[done].first, moves[done].second);
-  } catch (const Error&) {
-    while (done-- > 0) ::rename(moves[done].second.c_str(), moves[done].first.c_str());
-    throw;
+void OutputFolder::commit(const Result& result) {
+  std::map<std::string, std::string> origins;
+  for (const auto& [inside, part] : result.parts) {
+    for (const std::string& file : result_files(part))
+      origins[fs::path(inside) / file] = (part / file).lexically_relative(stage_);
   }
+  for (const std::string& file : result_files(stage_)) origins[file] = file;
+  for (const auto& [name, origin] : origins) limit_permissions(stage_ / origin, name);
+  Json::Array inputs;
+  for (const fs::path& input : claim_.inputs) {
+    if (!input.empty() && is_utf8(fs::absolute(input).native()))
+      inputs.emplace_back(fs::absolute(input).native());
+  }
+  // The workshop has the mode that a new folder gets here.
+  const auto mode = static_cast<int>(fs::status(workshop()).permissions());
+  const Json record = Json::Object{{"version", kRecordVersion},
+                                   {"job", job_},
+                                   {"report", result.report},
+                                   {"config", target_.config},
+                                   {"overwrite", claim_.overwrite},
+                                   {"mode", mode},
+                                   {"inputs", std::move(inputs)},
+                                   {"files", Json::Object(origins.begin(), origins.end())},
+                                   {"discarded", Json::array_of(result.discarded)}};
+  const auto whole = Unfinished::hold_off();
+  write_file(stage_ / kRecord, record.dump());
+  unfinished_.reset();
+  sync_folder(stage_);
+  publish(record);
+  erase_path(target_.folder / kRecord);
+}
+
+// Every step here can be repeated.
+void OutputFolder::publish(Json record) {
+  const auto whole = Unfinished::hold_off();
+  const auto kept = [&](const std::exception& error) {
+    return fmt::format(
+        "{}. The finished result is kept in {}; the same command with --resume "
+        "delivers it",
+        error.what(), printable(stage_.string()));
+  };
+  try {
+    move_into_target(record);
+  } catch (const InputError& error) {
+    throw InputError(kept(error));
+  } catch (const std::exception& error) {
+    throw IoError(kept(error));
+  }
+  lock_.reset();
+}
+
+void OutputFolder::move_into_target(Json& record) const {
+  const fs::path& folder = target_.folder;
+  const JsonField root(record, printable((stage_ / kRecord).string()));
+  std::vector<std::string> files;
+  for (const auto& [name, origin] : root["files"].members()) {
+    const fs::path from = stage_ / checked_name(origin.string());
+    const fs::path to = stage_ / files.emplace_back(checked_name(name));
+    if (from != to && is_there(from)) {
+      make_folders(to.parent_path());
+      move_path(from, to);
+    }
+    // The user has removed a part of the result, so the rest is of no use.
+    if (!is_there(to) && !(root["fresh"].given() && fs::exists(folder / name))) {
+      erase_path(stage_ / kRecord);
+      return erase_path(stage_);
+    }
+  }
+  const std::vector<fs::path> entries(fs::directory_iterator(stage_), {});
+  for (const fs::path& entry : entries) {
+    const std::string name = entry.filename();
+    if (name.starts_with('.') && name != kRecord && name != FolderSwap::kLinks) erase_path(entry);
+  }
+  std::error_code unsupported;
+  fs::permissions(stage_, static_cast<fs::perms>(root["mode"].integer(0, 07777)), unsupported);
+  sync_folder(stage_);
+  if (!is_there(folder) && ::rename(stage_.c_str(), folder.c_str()) == 0)
+    return sync_folder(folder.parent_path());
+
+  // What goes and what stays is decided once, since the swap changes what the target holds.
+  const std::string config = checked_name(root["config"].string());
+  if (!root["fresh"].given()) {
+    OutputTarget target{folder, config};
+    for (const JsonField& input : root["inputs"].items())
+      target.inputs.emplace_back(input.string());
+    const FolderSwap swap =
+        target.swap_for(stage_, files, root["overwrite"].boolean() || claim_.overwrite);
+    record.set("fresh", Json::array_of(swap.fresh));
+    record.set("retired", Json::array_of(swap.retired));
+    write_file(stage_ / kRecord, record.dump());
+  }
+  FolderSwap{stage_, folder, checked_names(root["fresh"]), checked_names(root["retired"]), config}
+      .run();
+  for (const std::string& name : checked_names(root["discarded"])) discard(name);
+  move_path(stage_ / kRecord, folder / kRecord);
+  erase_path(stage_);
 }
 
 }  // namespace shardfit

@@ -1,82 +1,150 @@
 #include "checkpoint/side_files.h"
 
-#include <algorithm>
-#include <array>
+#include <fcntl.h>
 
+#include <algorithm>
+#include <set>
+
+#include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
 
 namespace shardfit {
 namespace {
 
-constexpr std::string_view kTemplates = "additional_chat_templates";
-constexpr auto kUsualFiles = std::to_array<std::string_view>(
-    {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
-     "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt",
-     "tekken.json", "spiece.model", "chat_template.jinja", "chat_template.json",
-     "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"});
-
-/// Or describes weights, and so would be untrue of the new ones.
-bool holds_weights(std::string_view name) {
-  constexpr auto kEndings = std::to_array<std::string_view>(
-      {".safetensors", ".index.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack",
-       ".onnx", ".onnx_data", ".ot", ".tflite", "adapter_config.json", "quantize_config.json",
-       "training_state.json"});
-  return std::ranges::any_of(kEndings, [&](std::string_view end) { return name.ends_with(end); });
+/// Whether a file is no link, or a link to what a model's folder commonly links to: a file of the
+/// same name, or a blob of the hub's cache.
+bool belongs_to(const fs::path& folder, const std::string& name) {
+  const fs::path real = fs::canonical(folder / name);
+  return real.filename() == fs::path(name).filename() ||
+         std::ranges::count(real, fs::path("blobs")) > 0;
 }
 
-void fetch_usual_files(const AnyModel& model) {
-  std::vector<std::string> names(kUsualFiles.begin(), kUsualFiles.end());
-  names.emplace_back("LICENSE");
-  if (const JsonField classes = model.config()["auto_map"]; classes.is<Json::Object>()) {
-    for (const auto& [key, value] : classes.members()) {
-      // "module.Class", or "repository--module.Class" for code that lies elsewhere.
-      if (!value.is<std::string>() || value.string().find("--") != std::string::npos) continue;
-      names.push_back(std::string(parent_of(value.string())) + ".py");
+/// Copies some files of one source, each at most once.
+class SideFileCopier {
+ public:
+  SideFileCopier(hub::Source& source, const fs::path& folder) : source_(source), folder_(folder) {}
+
+  void copy_all(std::span<const std::string_view> names) {
+    for (const std::string_view name : names) copy(std::string(name));
+  }
+
+  /// Copies what is at hand in a subfolder, or at the top if `inside` is empty.
+  void copy_matching(const fs::path& inside, bool (*matches)(std::string_view)) {
+    std::error_code absent;
+    for (const auto& entry : fs::directory_iterator(source_.folder() / inside, absent)) {
+      const std::string name = inside / entry.path().filename();
+      if (matches(name) && entry.is_regular_file()) copy(name);
     }
   }
-  for (const std::string& name : names) model.source().fetch(name, limits::kTokenizerBytes);
+
+  /// Copies the modules that a config's `auto_map` names.
+  void copy_code_of(const JsonField& config) {
+    if (!config.is<Json::Object>() || !config["auto_map"].is<Json::Object>()) return;
+    for (const auto& [key, value] : config["auto_map"].members()) {
+      for (const JsonField& entry : value.is<Json::Array>() ? value.items() : std::vector{value}) {
+        // An entry is "module.Class", or "repository--module.Class" for code that lies elsewhere.
+        if (entry.is<std::string>() && entry.string().find("--") == std::string::npos)
+          copy(std::string(parent_of(entry.string())) + ".py");
+      }
+    }
+  }
+
+  void copy(const std::string& name) {
+    if (!seen_.insert(name).second) return;
+    const std::optional<fs::path> from = source_.fetch(name, limits::kTokenizerBytes);
+    if (!from || !may_follow(name)) return;
+    // fs::copy_file would pass on the read-only mode of a cached file, and ignore the umask.
+    const auto mode = static_cast<unsigned>(fs::status(*from).permissions());
+    fs::create_directories((folder_ / name).parent_path());
+    if (fs::exists(folder_ / name)) fs::remove(folder_ / name);
+    File original = File::open_to_read(*from);
+    File target(folder_ / name, O_WRONLY | O_CREAT | O_EXCL, (mode & 0666) | 0600);
+    std::string buffer(256 * kKiB, '\0');
+    while (const size_t count = original.read_some(buffer)) target.write({buffer.data(), count});
+    target.sync();
+    if (name.ends_with(".py")) copy_imports_of(read_file(*from, limits::kTokenizerBytes));
+    if (name.ends_with("_config.json")) copy_code_in(*from);
+  }
+
+ private:
+  // A link under a usual name may lead to any private file.
+  bool may_follow(const std::string& name) const {
+    const fs::path& folder = source_.folder();
+    if (belongs_to(folder, name)) return true;
+    if (is_model_document(name)) return false;
+    // DVC and git-annex replace files by links to their hashes, the weights among them.
+    for (const auto& entry : fs::directory_iterator(folder)) {
+      const std::string other = entry.path().filename();
+      if (is_weight_file(other) && entry.exists() && !belongs_to(folder, other)) return true;
+    }
+    fail(
+        "{} is a link to {}, which may be no part of the model; replace the link by a copy, or "
+        "remove it",
+        printable((folder / name).string()), printable(fs::canonical(folder / name).string()));
+  }
+
+  void copy_code_in(const fs::path& file) {
+    const std::string text = read_file(file, limits::kTokenizerBytes);
+    if (text.find("auto_map") == std::string::npos) return;
+    const std::string where = printable(file.string());
+    const Json config = Json::parse(text, where);
+    copy_code_of(JsonField(config, where));
+  }
+
+  // transformers follows "from .module import" and "from . import module".
+  void copy_imports_of(const std::string& code) {
+    for (const std::string_view line : split(code, '\n')) {
+      std::vector<std::string_view> words = split(trim(line), ' ');
+      if (words.size() < 4 || words[0] != "from" || !words[1].starts_with('.')) continue;
+      if (words[1] == ".") {
+        words.erase(words.begin(), words.begin() + 3);
+      } else {
+        words = {words[1].substr(1)};
+      }
+      for (std::string_view module : words) {
+        if (module.ends_with(',')) module.remove_suffix(1);
+        if (!module.empty() && module.find_first_of("./") == std::string_view::npos)
+          copy(std::string(module) + ".py");
+      }
+    }
+  }
+
+  hub::Source& source_;
+  const fs::path& folder_;
+  std::set<std::string> seen_;
+};
+
+bool has_own_template(hub::Source& source) {
+  if (source.size("chat_template.jinja") || source.size("chat_template.json")) return true;
+  const std::optional<fs::path> config =
+      source.fetch("tokenizer_config.json", limits::kTokenizerBytes);
+  if (!config) return false;
+  const Json settings = Json::read(*config, limits::kTokenizerBytes);
+  return JsonField(settings, printable(config->string()))["chat_template"].given();
 }
 
 }  // namespace
 
-bool is_weight_file(std::string_view name) {
-  const bool is_shard = name.starts_with("model-") && name.ends_with(".safetensors") &&
-                        name.find("-of-") != std::string_view::npos;
-  const bool is_pickle = name.starts_with("pytorch_model") &&
-                         (name.ends_with(".bin") || name.ends_with(".bin.index.json"));
-  return is_shard || is_pickle || name == "model.safetensors" ||
-         name == "model.safetensors.index.json";
+void copy_side_files(const AnyModel& model, const fs::path& folder) {
+  SideFileCopier copier(model.source(), folder);
+  copier.copy_all(tokenizer_file_names());
+  copier.copy_all(settings_file_names());
+  if (model.source().commit()) copier.copy("LICENSE");
+  copier.copy_code_of(model.config());
+  copier.copy_matching("", is_side_file);
+  copier.copy_matching(kTemplatesFolder, is_model_file);
 }
 
-bool is_model_file(std::string_view name) {
-  return is_weight_file(name) || name == "config.json" || name == kTemplates ||
-         std::ranges::count(kUsualFiles, name) > 0;
-}
-
-bool is_model_code(std::string_view name) {
-  return name.ends_with(".py") &&
-         (name.starts_with("modeling_") || name.starts_with("configuration_") ||
-          name.starts_with("tokenization_"));
-}
-
-void copy_side_files(const AnyModel& model, const OutputFolder& output) {
-  if (model.source().commit()) fetch_usual_files(model);
-  const fs::path& folder = model.source().folder();
-  for (const fs::path& inside : {fs::path(), fs::path(kTemplates)}) {
-    if (!fs::is_directory(folder / inside)) continue;
-    for (const fs::directory_entry& entry : fs::directory_iterator(folder / inside)) {
-      const std::string name = entry.path().filename();
-      if (name.starts_with('.') || name == "config.json" || name == kRecipeFile ||
-          holds_weights(name))
-        continue;
-      if (entry.is_regular_file()) {
-        output.copy(entry.path(), inside / name);
-      } else if (is_model_file(name) && name != kTemplates) {
-        model.source().size(name);  // Refuses a broken link.
-      }
-    }
+void copy_adapter_side_files(hub::Source& adapter, const fs::path& folder) {
+  // A template in a file of its own would win over one in the adapter's tokenizer_config.json.
+  if (has_own_template(adapter)) {
+    for (const char* name : {"chat_template.jinja", "chat_template.json", kTemplatesFolder})
+      fs::remove_all(folder / name);
   }
+  SideFileCopier copier(adapter, folder);
+  copier.copy_all(tokenizer_file_names());
+  copier.copy_matching(kTemplatesFolder, is_model_file);
 }
 
 }  // namespace shardfit

@@ -1,25 +1,17 @@
+// Copies the files that belong beside a model's weights.
 #pragma once
 
-#include <filesystem>
-#include <string_view>
-#include <vector>
-
 #include "checkpoint/any_model.h"
-#include "checkpoint/output_folder.h"
+#include "checkpoint/file_names.h"
 
 namespace shardfit {
 
-constexpr const char* kRecipeFile = "recipe.yaml";
+/// Copies the tokenizer, templates, processor configs, code, model card and licence. No other file
+/// is copied, since users keep private ones there. A hub is not asked for a list, so a hub model
+/// gives the files with the usual names and those that are cached.
+void copy_side_files(const AnyModel& model, const fs::path& folder);
 
-/// Whether loaders would take a file of that name for the weights of the model in its folder, for
-/// any part of it, or for its code.
-bool is_weight_file(std::string_view name);
-bool is_model_file(std::string_view name);
-bool is_model_code(std::string_view name);
-
-/// Copies all that lies beside the weights and the config and is no weights: tokenizer, templates,
-/// processors, code, licence. A recipe would tell of another model, and stays. A hub is not asked
-/// for a list, so of a hub model these are the usual files and what is cached.
-void copy_side_files(const AnyModel& model, const OutputFolder& output);
+/// Copies the tokenizer and the chat templates that an adapter brings. They replace the model's.
+void copy_adapter_side_files(hub::Source& adapter, const fs::path& folder);
 
 }  // namespace shardfit

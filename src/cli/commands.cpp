@@ -5,6 +5,7 @@
 #include "base/strings.h"
 #include "cli/console.h"
 #include "cli/invocation.h"
+#include "cli/output_file.h"
 #include "cli/plan_page.h"
 #include "cli/plan_view.h"
 #include "shardfit/size.h"
@@ -49,11 +50,24 @@ Plan plan_generation(const Arguments& arguments, const Invocation& invocation) {
   return plan;
 }
 
+void check_plan_files(const Arguments& arguments, const Invocation& invocation) {
+  const auto& map = arguments.export_device_map;
+  const bool overwrite = arguments.compress.overwrite;
+  if (map) check_output_file("--export-device-map", *map, overwrite, arguments, invocation);
+  if (arguments.html)
+    check_output_file("--html", *arguments.html, overwrite, arguments, invocation);
+  if (map && arguments.html &&
+      fs::weakly_canonical(fs::absolute(*map)) ==
+          fs::weakly_canonical(fs::absolute(*arguments.html)))
+    fail("--export-device-map and --html name the same file; give each its own");
+}
+
 }  // namespace
 
 void run_plan(const Arguments& arguments) {
   const Invocation invocation(arguments);
   const ModelFiles& files = invocation.files();
+  check_plan_files(arguments, invocation);
   const Plan plan = arguments.purpose == Purpose::compress
                         ? files.plan_compress(arguments.compress, arguments.placement)
                     : arguments.purpose == Purpose::finetune
@@ -98,11 +112,9 @@ void run_tokenize(const Arguments& arguments) {
 }
 
 void run_logits(const Arguments& arguments) {
-  if (std::error_code unknown; fs::exists(arguments.output, unknown) && !arguments.overwrite) {
-    fail("{} exists; pass --overwrite to replace it", printable(arguments.output));
-  }
   within("--prefill", arguments.prefill.value_or(0), 0, std::ssize(arguments.tokens));
   const Invocation invocation(arguments);
+  check_output_file("--output", arguments.output, arguments.overwrite, arguments, invocation);
   const Workload workload =
       invocation.files().prepare_scoring(arguments.tokens, invocation.context());
   Model model = invocation.load(invocation.files(), invocation.plan(workload));

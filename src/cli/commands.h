@@ -24,6 +24,8 @@ void run_doctor(const Arguments& arguments);
 void run_inspect(const Arguments& arguments);
 void run_compress(const Arguments& arguments);
 void run_finetune(const Arguments& arguments);
+/// The same on a rank other than 0.
+void follow_finetune(const Arguments& arguments);
 void run_merge(const Arguments& arguments);
 
 }  // namespace shardfit::cli

@@ -75,8 +75,7 @@ void follow(Job& job, std::span<const std::string> words) {
       ModelFiles(arguments.model, arguments.revision)
           .compress(arguments.compress, arguments.placement);
     } else if (arguments.command == run_finetune) {
-      ModelFiles(arguments.model, arguments.revision)
-          .finetune(arguments.finetune, arguments.placement);
+      follow_finetune(arguments);
     } else if (has_ranks(arguments)) {
       job.follow(
           ModelFiles(arguments.model, arguments.revision), arguments.placement,

@@ -1,15 +1,67 @@
+#include <atomic>
+#include <csignal>
+#include <optional>
+
 #include "base/error.h"
 #include "base/strings.h"
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/interrupt.h"
 #include "cli/invocation.h"
 
 namespace shardfit::cli {
 
+namespace {
+
+/// From a run's first update until its output is published, a signal makes it save a checkpoint and
+/// stop. So does a log that can no longer be written.
+class CheckpointOnStop {
+ public:
+  void attach(FinetuneListener& listener) {
+    listener.should_stop = [this] {
+      if (!graceful_) {
+        graceful_.emplace([this] { is_asked_ = true; });
+        std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends the reader of a pipe.
+      }
+      return is_asked_.load();
+    };
+    listener.on_step = [this, show = listener.on_step](const TrainingStep& step) {
+      try {
+        if (show) show(step);
+      } catch (const IoError&) {
+        log_error_ = std::current_exception();
+        is_asked_ = true;
+      }
+    };
+    listener.on_saved = [this] { end_if_asked(); };
+  }
+
+  void end_if_asked() {
+    graceful_.reset();
+    end_if_signalled();
+    if (log_error_) std::rethrow_exception(log_error_);
+  }
+
+ private:
+  std::atomic<bool> is_asked_ = false;
+  std::exception_ptr log_error_;
+  std::optional<GracefulStop> graceful_;
+};
+
+}  // namespace
+
+void follow_finetune(const Arguments& arguments) {
+  CheckpointOnStop on_stop;
+  FinetuneListener listener;
+  on_stop.attach(listener);
+  ModelFiles(arguments.model, arguments.revision)
+      .finetune(arguments.finetune, arguments.placement, listener);
+}
+
 void run_finetune(const Arguments& arguments) {
   const Invocation invocation(arguments);
   const FinetuneOptions& options = arguments.finetune;
-  const FinetuneListener listener{
+  FinetuneListener listener{
       [](const Plan& plan) {
         Invocation::announce(plan);
         Invocation::show(plan);
@@ -30,9 +82,17 @@ void run_finetune(const Arguments& arguments) {
                         static_cast<double>(step.tokens) / step.seconds,
                         static_cast<double>(step.steps - step.step) * step.seconds));
       }};
+  CheckpointOnStop on_stop;
+  on_stop.attach(listener);
   const FinetuneReport report =
       invocation.given() ? invocation.files().finetune(options, *invocation.given(), listener)
                          : invocation.files().finetune(options, arguments.placement, listener);
+  if (!report.checkpoint.empty()) {
+    say(fmt::format("stopped after step {} and saved {}; the same command with --resume goes on\n",
+                    report.steps, printable(report.checkpoint.string())));
+    on_stop.end_if_asked();
+    fail<Error>("another rank was told to stop");
+  }
   const std::string path = printable(options.output.string());
   say(report.adapter.empty() ? fmt::format("wrote {}\n", path)
                              : fmt::format("wrote {}; run the model with --adapter {}\n", path,

@@ -6,6 +6,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/invocation.h"
+#include "compress/report_json.h"
 
 namespace shardfit::cli {
 namespace {
@@ -30,44 +31,6 @@ Json::Object fields_of(const Inspection& inspection) {
   }
   Json::Object fields = fields_of(inspection.total);
   fields.emplace_back("modules", std::move(modules));
-  return fields;
-}
-
-Json::Object fields_of(const CompressReport& report, const std::string& path) {
-  Json::Array modules;
-  for (const CompressedModule& module : report.modules) {
-    modules.emplace_back(Json::Object{{"name", module.name},
-                                      {"encoding", module.encoding},
-                                      {"parameters", module.parameters},
-                                      {"bytes", module.bytes},
-                                      {"error", static_cast<double>(module.error)}});
-  }
-  Json::Array kept;
-  for (const KeptModule& module : report.kept) {
-    kept.emplace_back(Json::Object{{"name", module.name}, {"reason", module.reason}});
-  }
-  Json::Array ignored;
-  for (const IgnoreMatches& matches : report.ignored) {
-    ignored.emplace_back(
-        Json::Object{{"pattern", matches.pattern}, {"modules", Json::array_of(matches.modules)}});
-  }
-  Json::Object fields = {{"path", path},
-                         {"bytes", report.bytes},
-                         {"source_bytes", report.source_bytes},
-                         {"modules", std::move(modules)},
-                         {"kept", std::move(kept)},
-                         {"ignored", std::move(ignored)},
-                         {"warnings", Json::array_of(report.warnings)}};
-  if (!report.calibration) return fields;
-  Json::Array fallbacks;
-  for (const Fallback& fallback : report.calibration->fallbacks) {
-    fallbacks.emplace_back(Json::Object{{"name", fallback.name}, {"reason", fallback.reason}});
-  }
-  fields.insert(fields.end(), {{"calibration_samples", report.calibration->samples},
-                               {"calibration_tokens", report.calibration->tokens},
-                               {"fallbacks", std::move(fallbacks)},
-                               {"kl_divergence", report.calibration->kl_divergence},
-                               {"held_out_tokens", report.calibration->held_out_tokens}});
   return fields;
 }
 
@@ -186,7 +149,10 @@ void run_compress(const Arguments& arguments) {
   const CompressOptions& options = arguments.compress;
   const CompressReport report = invocation.files().compress(options, arguments.placement);
   const std::string path = options.output.string();
-  arguments.json ? invocation.print_json(fields_of(report, path)) : print(render(report, path));
+  if (!arguments.json) return print(render(report, path));
+  Json::Object fields = report_fields(report);
+  fields.emplace(fields.begin(), "path", path);
+  invocation.print_json(std::move(fields));
 }
 
 }  // namespace shardfit::cli

@@ -5,6 +5,7 @@
 
 #include "checkpoint/side_files.h"
 #include "compress/compatibility.h"
+#include "compress/report_json.h"
 
 namespace shardfit {
 
@@ -18,12 +19,23 @@ std::vector<std::string> announce_warnings(const AnyModel& model, const Method& 
   return warnings;
 }
 
+OutputFolder::Claim claim_for(const AnyModel& model, const CompressOptions& options) {
+  return {.source = model.source().folder(),
+          .overwrite = options.overwrite,
+          .resume = options.resume,
+          .inputs = {options.recipe, options.dataset}};
+}
+
+// JSON is YAML too.
+void write_recipe(const Json& document, const fs::path& origin, const fs::path& folder) {
+  write_file(folder / kRecipeFile, document.dump(2) + "\n");
+  restrict_permissions(folder / kRecipeFile, origin);
+}
+
 void add_side_files(const AnyModel& model, const Method& method, const OutputFolder& folder) {
-  copy_side_files(model, folder);
-  // JSON is YAML too.
-  if (const auto& recipe = method.recipe()) {
-    write_file(folder.path() / kRecipeFile, recipe->document.dump(2) + "\n");
-  }
+  copy_side_files(model, folder.path());
+  if (const auto& recipe = method.recipe())
+    write_recipe(recipe->document, method.options().recipe, folder.path());
 }
 
 CompressReport round_model(const AnyModel& model, const Method& method, const Selection& selection,
@@ -31,13 +43,17 @@ CompressReport round_model(const AnyModel& model, const Method& method, const Se
   // All that can be refused is, before the weights are downloaded.
   const CompressOptions& options = method.options();
   ModelWriter writer(model, selection, options.max_shard_size);
-  OutputFolder folder(options.output, {model.source().folder(), options.overwrite});
+  OutputFolder folder(options.output, claim_for(model, options));
   writer.open(folder.path());
   std::vector<std::string> warnings = announce_warnings(model, method, selection, reporter);
   add_side_files(model, method, folder);
-  CompressReport report = writer.finish(model.checkpoint().fetch(), threads, {}, reporter);
-  folder.commit();
+  const std::vector<File> shards = model.checkpoint().fetch();
+  const Json job = Json::Array{model.config().json(), model.checkpoint().sample_digest(shards),
+                               method.identity()};
+  if (const std::optional<Json> finished = folder.begin(job)) return report_from(*finished);
+  CompressReport report = writer.finish(shards, threads, {}, reporter);
   report.warnings = std::move(warnings);
+  folder.commit({report_fields(report)});
   return report;
 }
 

@@ -34,6 +34,13 @@ std::vector<LinearModule> linear_modules(const Description& model) {
   return modules;
 }
 
+const IdleModule* idle_module_of(const Description& model, const std::string& tensor) {
+  const auto found = std::ranges::find_if(model.idle_modules, [&](const IdleModule& idle) {
+    return tensor.starts_with(idle.name + ".");
+  });
+  return found == model.idle_modules.end() ? nullptr : &*found;
+}
+
 class AdapterBinder {
  public:
   AdapterBinder(Description& model, const AdapterFiles& adapter)
@@ -67,14 +74,11 @@ class AdapterBinder {
     std::set<std::string> known;
     for (const LinearModule& module : modules) known.insert({down_of(module), up_of(module)});
     for (const auto& [name, tensor] : adapter_.tensors) {
-      const auto holds_it = [&, &name = name](const IdleModule& idle) {
-        return name.starts_with(idle.name + ".");
-      };
       if (known.contains(name)) continue;
-      if (const auto tower = std::ranges::find_if(model_.idle_modules, holds_it);
-          tower != model_.idle_modules.end()) {
+      if (const IdleModule* tower = idle_module_of(model_, name)) {
         reporter.warn(
-            fmt::format("the adapter's weights for {} are neither run, trained, saved nor merged",
+            fmt::format("only the text model runs or trains; the adapter's weights for {} are only "
+                        "carried along",
                         tower->name));
         continue;
       }
@@ -214,6 +218,14 @@ AdapterConfig new_adapter(const Description& model, int64_t rank, double alpha,
   const bool is_ambiguous =
       !model.idle_modules.empty() || std::ranges::any_of(model.units, &Unit::is_experts);
   return {rank, alpha, is_ambiguous ? names : targets, model.spec.conv1d, base_model};
+}
+
+std::map<std::string, TensorInfo> idle_adapter_tensors(const Description& model,
+                                                       const AdapterFiles& adapter) {
+  std::map<std::string, TensorInfo> tensors = adapter.tensors;
+  std::erase_if(tensors,
+                [&](const auto& entry) { return idle_module_of(model, entry.first) == nullptr; });
+  return tensors;
 }
 
 std::vector<LowRank> add_adapter(Description& model, const AdapterFiles& adapter,

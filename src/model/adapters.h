@@ -26,4 +26,8 @@ struct LowRank {
 std::vector<LowRank> add_adapter(Description& model, const AdapterFiles& adapter,
                                  const Reporter& reporter);
 
+/// The adapter's tensors for parts that are not run, such as a vision encoder.
+std::map<std::string, TensorInfo> idle_adapter_tensors(const Description& model,
+                                                       const AdapterFiles& adapter);
+
 }  // namespace shardfit

@@ -210,6 +210,11 @@ Plan Plan::read(const fs::path& path) {
 
 std::string Plan::exported_device_map() const {
   if (!ranks.empty()) fail("a plan with --tp or --pp is no device map; plan without them");
+  if (!quantize.empty() || !quantize_head.empty()) {
+    fail(
+        "transformers does not --quantize as it loads, so this device map would not hold; plan "
+        "what compress writes instead");
+  }
   Json::Object map;
   for (const ModulePlacement& entry : placements) {
     Json device = kDisk;

@@ -39,13 +39,24 @@ fs::path spill_folder() {
                 kFolderVariable);
 }
 
+File open_unnamed(const fs::path& folder) {
+  constexpr unsigned kPrivate = 0600;
+  try {
+    return {folder, O_RDWR | O_TMPFILE | O_EXCL, kPrivate};
+  } catch (const IoError&) {
+    // NFS has no O_TMPFILE.
+    File file(folder / fmt::format("shardfit-spill-{:08x}", std::random_device()()),
+              O_RDWR | O_CREAT | O_EXCL, kPrivate);
+    fs::remove(file.path());
+    return file;
+  }
+}
+
 }  // namespace
 
 File open_spill_file(uint64_t bytes) {
   const fs::path folder = spill_folder();
-  File file(folder / fmt::format("shardfit-spill-{:08x}", std::random_device()()),
-            O_RDWR | O_CREAT | O_EXCL, 0600);
-  fs::remove(file.path());
+  File file = open_unnamed(folder);
   if (const uint64_t room = fs::space(folder).available; room < bytes) {
     fail<IoError>(
         "what does not fit in memory needs {} in {}, where {} is free; name another folder in {}",

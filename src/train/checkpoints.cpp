@@ -4,9 +4,12 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "checkpoint/adapter_files.h"
+#include "checkpoint/file_names.h"
+#include "checkpoint/output_target.h"
 #include "checkpoint/safetensors_writer.h"
 #include "hub/checksum.h"
+#include "model/adapters.h"
+#include "train/schedule.h"
 #include "train/stored_floats.h"
 #include "verify/replay.h"
 
@@ -17,6 +20,9 @@ constexpr int64_t kStateVersion = 1;
 constexpr std::string_view kCheckpoint = "checkpoint-";
 constexpr const char* kStateIndex = "training_state.json";
 constexpr const char* kStateArrays = "training_state.safetensors";
+constexpr const char* kRowsKey = "other rows or another --max-seq-length";
+/// How many rows the digest covers, or null for all. Release 0.1.0 did not write it.
+constexpr const char* kRowsRead = "rows_read";
 constexpr std::pair<Learned::Array, const char*> kSavedArrays[] = {
     {Learned::Array::weights, "weights"},
     {Learned::Array::means, "means"},
@@ -53,17 +59,34 @@ std::string arrays_digest(const fs::path& folder) {
 
 }  // namespace
 
+std::string checkpoint_name(int64_t step) {
+  return fmt::format("{}{}", kCheckpoint, step);
+}
+
 fs::path checkpoint_path(const fs::path& output, int64_t step) {
-  return output / fmt::format("{}{}", kCheckpoint, step);
+  return output / checkpoint_name(step);
+}
+
+std::optional<int64_t> checkpoint_step(const std::string& name) {
+  return name.starts_with(kCheckpoint) ? parse_integer(name.substr(kCheckpoint.size()))
+                                       : std::nullopt;
+}
+
+bool has_foreign_files(const fs::path& folder) {
+  if (!fs::exists(folder)) return false;
+  if (!fs::exists(folder / kStateIndex)) return !fs::is_directory(folder) || !fs::is_empty(folder);
+  return std::ranges::any_of(fs::recursive_directory_iterator(folder), [&](const auto& entry) {
+    const std::string name = entry.path().lexically_relative(folder);
+    return !is_side_file(name) && !is_model_file(name) && !name.ends_with(".py") &&
+           name != kTemplatesFolder && name != kStateIndex && name != kStateArrays;
+  });
 }
 
 std::vector<int64_t> checkpoint_steps(const fs::path& output) {
   std::vector<int64_t> steps;
   std::error_code absent;
   for (const auto& entry : fs::directory_iterator(output, absent)) {
-    const std::string name = entry.path().filename();
-    const auto step = name.starts_with(kCheckpoint) ? parse_integer(name.substr(kCheckpoint.size()))
-                                                    : std::nullopt;
+    const std::optional<int64_t> step = checkpoint_step(entry.path().filename());
     if (step > 0 && fs::exists(checkpoint_path(output, *step) / kStateIndex, absent))
       steps.push_back(*step);
   }
@@ -79,7 +102,7 @@ uint64_t state_bytes(const Description& model) {
 }
 
 void write_state(const fs::path& folder, const Description& model, Learned& learned,
-                 const Json::Object& identity) {
+                 const RunIdentity& identity, bool is_temporary) {
   std::vector<SafetensorsWriter::Tensor> tensors;
   for (const ParameterId id : learned.ids()) {
     for (const auto& [array, name] : kSavedArrays) {
@@ -93,27 +116,44 @@ void write_state(const fs::path& folder, const Description& model, Learned& lear
     for (const auto& [array, name] : kSavedArrays) append(writer, model, learned, id, array);
   }
   writer.commit();
-  const Json index = Json::Object{
-      {"format_version", kStateVersion}, {"sha256", arrays_digest(folder)}, {"run", identity}};
+  const Examples& examples = identity.examples;
+  Json::Object run = identity.settings;
+  run.emplace_back(kRowsKey, examples.digest(examples.count()));
+  const Json index = Json::Object{{"format_version", kStateVersion},
+                                  {"sha256", arrays_digest(folder)},
+                                  {"run", std::move(run)},
+                                  {"temporary", is_temporary},
+                                  {kRowsRead, examples.is_whole() ? Json() : examples.count()}};
   write_file(folder / kStateIndex, index.dump(2) + "\n");
 }
 
-void check_state(const fs::path& folder, const Json::Object& identity) {
-  const std::string shown = printable(folder.string());
+StateMatch match_state(const fs::path& folder, const RunIdentity& identity) {
   const Json index = Json::read(folder / kStateIndex, limits::kConfigBytes);
-  const JsonField root(index, shown + "/" + kStateIndex);
+  const JsonField root(index, printable((folder / kStateIndex).string()));
   if (root["format_version"].integer(1, INT64_MAX) > kStateVersion) {
     root["format_version"].reject(
         fmt::format("is newer than {}, the last that this program reads", kStateVersion));
   }
-  for (const auto& [difference, value] : identity) {
-    if (root["run"][difference].json() == value) continue;
-    fail(
-        "--resume: {} is of a run with {}; give that run's flags and files, or pass --overwrite "
-        "without --resume",
-        shown, difference);
+  const int64_t rows = root[kRowsRead].integer_or(INT64_MAX, 1, INT64_MAX);
+  const bool has_same_rows = root["run"][kRowsKey].json() == identity.examples.digest(rows);
+  const bool has_other_tokens = !has_same_rows && !root[kRowsRead].present();
+  for (const auto& [difference, value] : identity.settings) {
+    const Json& saved = root["run"][difference].json();
+    // Other tokens may make another number of rows, and so of steps in one pass.
+    const bool may_differ_in_steps = has_other_tokens && identity.has_default_steps;
+    if (saved == value || (may_differ_in_steps && difference == Schedule::kDifference &&
+                           Schedule::differ_only_in_steps(saved, value)))
+      continue;
+    return {difference};
   }
-  if (root["sha256"].string() != arrays_digest(folder))
+  return {has_same_rows || has_other_tokens ? "" : kRowsKey, has_other_tokens,
+          root["temporary"].boolean_or(false)};
+}
+
+void check_state(const fs::path& folder) {
+  const std::string shown = printable(folder.string());
+  const Json index = Json::read(folder / kStateIndex, limits::kConfigBytes);
+  if (JsonField(index, shown + "/" + kStateIndex)["sha256"].string() != arrays_digest(folder))
     fail("--resume: {}/{} is damaged", shown, kStateArrays);
 }
 
@@ -145,7 +185,7 @@ void read_state(const fs::path& folder, const Description& model, Learned& learn
 }
 
 void write_adapter(const fs::path& folder, const Description& model, Learned& learned,
-                   const Json& config) {
+                   const AdapterFiles& adapter, const AdapterBase& base) {
   std::vector<SafetensorsWriter::Tensor> tensors;
   for (const ParameterId id : learned.ids()) {
     const Parameter& parameter = model.parameters[id];
@@ -156,11 +196,22 @@ void write_adapter(const fs::path& folder, const Description& model, Learned& le
                        Encoding::f32,
                        {whole.rows, whole.columns}});
   }
-  SafetensorsWriter writer(folder / AdapterFiles::kWeightsFile, tensors);
+  const std::map<std::string, TensorInfo> idle = idle_adapter_tensors(model, adapter);
+  for (const auto& [name, tensor] : idle) {
+    const std::optional<Encoding> encoding = encoding_of_dtype(tensor.dtype);
+    if (!encoding) fail("tensor {} is {}, but must be BF16, F16 or F32", quote(name), tensor.dtype);
+    tensors.push_back({std::string(AdapterFiles::kPrefix) + name, *encoding, tensor.shape});
+  }
+  SafetensorsWriter writer(folder / AdapterFiles::kWeightsFile, tensors, base.metadata());
   for (const ParameterId id : learned.ids())
     append(writer, model, learned, id, Learned::Array::weights);
+  for (const auto& [name, tensor] : idle) {
+    std::vector<std::byte> bytes(tensor.bytes);
+    adapter.file->read_at(tensor.offset, bytes);
+    writer.write(bytes);
+  }
   writer.commit();
-  write_file(folder / AdapterConfig::kFile, config.dump(2) + "\n");
+  write_file(folder / AdapterConfig::kFile, adapter.config.document().dump(2) + "\n");
 }
 
 }  // namespace shardfit::train

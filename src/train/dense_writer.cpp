@@ -8,6 +8,7 @@
 #include "checkpoint/safetensors_writer.h"
 #include "checkpoint/side_files.h"
 #include "encoding/narrow.h"
+#include "train/retention.h"
 #include "train/stored_floats.h"
 
 namespace shardfit::train {
@@ -22,21 +23,42 @@ bool is_written(const Parameter& parameter) {
   return !parameter.dimensions.empty() && !parameter.is_of_adapter() && !parameter.is_spare;
 }
 
-Encoding sixteen_bits_for(const JsonField& config) {
-  const JsonField type = config[config["dtype"].given() ? "dtype" : "torch_dtype"];
-  return type.given() && type.json() == "float16" ? Encoding::f16 : Encoding::bf16;
+constexpr std::pair<const char*, Encoding> kSaveDtypes[] = {
+    {"float32", Encoding::f32}, {"bfloat16", Encoding::bf16}, {"float16", Encoding::f16}};
+
+const std::pair<const char*, Encoding>& described(SaveDtype dtype) {
+  return kSaveDtypes[static_cast<int>(dtype) - static_cast<int>(SaveDtype::float32)];
 }
 
-Json without_quantization(const Json& config) {
+std::optional<Encoding> dtype_in(const JsonField& config) {
+  const JsonField type = config[config["dtype"].given() ? "dtype" : "torch_dtype"];
+  for (const auto& [name, encoding] : kSaveDtypes) {
+    if (type.given() && type.json() == name) return encoding;
+  }
+  return std::nullopt;
+}
+
+/// Without quantization, and with the new type wherever it or a part of it names one.
+Json dense_config(const Json& config, SaveDtype dtype) {
   Json::Object members = *config.get_if<Json::Object>();
   std::erase_if(members, [](const auto& member) {
     return member.first == "quantization_config" || member.first == "compression_config";
   });
   for (auto& [key, value] : members) {
-    if (key == "text_config" && value.get_if<Json::Object>() != nullptr)
-      value = without_quantization(value);
+    if (key.ends_with("_config") && value.get_if<Json::Object>() != nullptr)
+      value = dense_config(value, dtype);
+    if (dtype != SaveDtype::automatic && (key == "dtype" || key == "torch_dtype"))
+      value = described(dtype).first;
   }
   return members;
+}
+
+std::vector<float> rounded_to(Encoding encoding, std::span<const float> values) {
+  const auto count = std::ssize(values);
+  std::vector<float> rounded(count);
+  decode_tile({encoding, 1, count}, narrowed(encoding, values).data(), {0, 1}, {0, count},
+              rounded.data());
+  return rounded;
 }
 
 void check_fits(const TensorInfo& tensor, std::span<const float> values) {
@@ -46,22 +68,14 @@ void check_fits(const TensorInfo& tensor, std::span<const float> values) {
                    quote(tensor.name), tensor.dtype);
 }
 
-void copy_tensor(const TensorInfo& tensor, const File& file, const CheckpointWriter& writer) {
-  std::vector<std::byte> piece;
-  for (uint64_t done = 0; done < tensor.bytes; done += piece.size()) {
-    piece.resize(std::min<uint64_t>(kPieceFloats * sizeof(float), tensor.bytes - done));
-    file.read_at(tensor.offset + done, piece);
-    writer.write(tensor.name, done, piece);
-  }
-}
-
 }  // namespace
 
 DenseWriter::DenseWriter(const AnyModel& files, const Description& model, uint64_t shard_bytes)
     : files_(files),
       model_(model),
       shard_bytes_(shard_bytes),
-      expanded_(sixteen_bits_for(files.config())) {
+      loaded_(dtype_in(files.config())),
+      expanded_(loaded_ == Encoding::f16 ? Encoding::f16 : Encoding::bf16) {
   for (const Parameter& parameter : model.parameters) {
     if (parameter.is_of_adapter()) continue;
     for (const StoredWeight& source : *parameter.sources) {
@@ -123,6 +137,57 @@ DenseWriter::Place DenseWriter::place_of(const StoredWeight& source) const {
           (spec.conv1d && is_in_block) || (spec.interleaved_experts && stored.bytes > codes.bytes)};
 }
 
+Encoding DenseWriter::encoding_of(const StoredWeight& source) const {
+  return encoding_of_dtype(place_of(source).tensor->dtype).value();
+}
+
+void DenseWriter::set_dtype(SaveDtype dtype) {
+  dtype_ = dtype;
+  if (dtype == SaveDtype::automatic) return;
+  const Encoding wanted = described(dtype).second;
+  // A 16-bit model may keep a few tensors in float32 on purpose, such as a router's bias.
+  const TensorInfo* embedding = files_.embedding();
+  const bool keeps_f32 = embedding != nullptr && embedding->dtype != "F32";
+  for (auto& [name, tensor] : outputs_) {
+    const std::optional<Encoding> stored = encoding_of_dtype(tensor.dtype);
+    if (!stored || (keeps_f32 && stored == Encoding::f32)) continue;
+    tensor.dtype = plain_dtype(wanted);
+    tensor.bytes = element_count(tensor.shape) * bits_of(wanted) / 8;
+  }
+}
+
+SaveDtype DenseWriter::choose_dtype(SaveDtype asked, std::span<const ParameterId> changed,
+                                    std::span<const File> shards, const Values& values,
+                                    const Reporter& reporter) {
+  // The updates that rounding drops then hold at most 1% of the change's energy.
+  constexpr double kMostError = 0.1;
+  set_dtype(asked);
+  if (asked == SaveDtype::float32) return asked;
+  Retention retention;
+  for (const ParameterId id : changed) {
+    const Parameter& parameter = model_.parameters[id];
+    for (int64_t expert = 0; is_written(parameter) && expert < parameter.count(); ++expert) {
+      Encoding encoding = encoding_of(parameter.source(expert));
+      if (encoding == Encoding::f32 && asked == SaveDtype::automatic)
+        encoding = loaded_.value_or(encoding);
+      StoredFloats before(parameter, expert, shards);
+      for_each_sample(parameter.source(expert).matrix, [&](Range rows, double weight) {
+        const std::span<const float> after = values(id, expert, rows);
+        retention.add(before.read(rows), after, rounded_to(encoding, after), weight);
+      });
+    }
+  }
+  if (retention.error_over_change() <= kMostError) return asked;
+  if (asked != SaveDtype::automatic) {
+    reporter.warn(fmt::format(
+        "--save-dtype {} adds an error {:.0f}% as large as all that was learned; float32 does not",
+        described(asked).first, 100 * retention.error_over_change()));
+    return asked;
+  }
+  set_dtype(SaveDtype::float32);
+  return SaveDtype::float32;
+}
+
 std::vector<std::vector<TensorInfo>> DenseWriter::groups() const {
   std::vector<std::vector<TensorInfo>> all;
   all.reserve(outputs_.size());
@@ -141,7 +206,7 @@ void DenseWriter::write_weight(const CheckpointWriter& writer, const StoredWeigh
                                const std::function<std::span<const float>(Range)>& rows_of) const {
   const Place place = place_of(source);
   const Matrix whole = source.whole();
-  const Encoding encoding = encoding_of_dtype(place.tensor->dtype).value();
+  const Encoding encoding = encoding_of(source);
   const auto put = [&](int64_t element, std::span<const float> run) {
     writer.write(place.tensor->name, (place.first + element) * bits_of(encoding) / 8,
                  narrowed(encoding, run));
@@ -160,7 +225,37 @@ void DenseWriter::write_weight(const CheckpointWriter& writer, const StoredWeigh
   });
 }
 
-void DenseWriter::prepare(const OutputFolder& folder, std::span<const File> shards) const {
+void DenseWriter::change_copied(const std::string& tensor, Change change) {
+  changes_[tensor] = std::move(change);
+}
+
+void DenseWriter::copy_tensor(const TensorInfo& tensor, std::span<const File> shards,
+                              const CheckpointWriter& writer) const {
+  const TensorInfo& output = outputs_.at(tensor.name);
+  const auto change = changes_.find(tensor.name);
+  const bool is_same = output.dtype == tensor.dtype && change == changes_.end();
+  const uint64_t row_bytes = change == changes_.end() ? 4 : tensor.bytes / tensor.shape.front();
+  const uint64_t step = std::max<uint64_t>(1, kPieceFloats * 2 / row_bytes) * row_bytes;
+  std::vector<std::byte> piece;
+  for (uint64_t done = 0; done < tensor.bytes; done += piece.size()) {
+    piece.resize(std::min(step, tensor.bytes - done));
+    shards[tensor.shard].read_at(tensor.offset + done, piece);
+    if (is_same) {
+      writer.write(tensor.name, done, piece);
+      continue;
+    }
+    const Encoding from = encoding_of_dtype(tensor.dtype).value();
+    const Encoding to = encoding_of_dtype(output.dtype).value();
+    std::vector<float> values(piece.size() * 8 / bits_of(from));
+    const auto count = std::ssize(values);
+    decode_tile({from, 1, count}, piece.data(), {0, 1}, {0, count}, values.data());
+    if (change != changes_.end()) change->second(static_cast<int64_t>(done / row_bytes), values);
+    if (to == Encoding::f16) check_fits(output, values);
+    writer.write(tensor.name, done * bits_of(to) / bits_of(from), narrowed(to, values));
+  }
+}
+
+void DenseWriter::prepare(const fs::path& folder, std::span<const File> shards) const {
   for (const Parameter& parameter : model_.parameters) {
     for (int64_t expert = 0; parameter.is_spare && expert < parameter.count(); ++expert) {
       const StoredWeight& bias = parameter.source(expert);
@@ -170,14 +265,12 @@ void DenseWriter::prepare(const OutputFolder& folder, std::span<const File> shar
            model_.spec.family);
     }
   }
-  write_file(folder.path() / "config.json",
-             without_quantization(files_.config().json()).dump(2) + "\n");
   copy_side_files(files_, folder);
 }
 
-void DenseWriter::write(const OutputFolder& folder, std::span<const File> shards,
+void DenseWriter::write(const fs::path& folder, std::span<const File> shards,
                         const Values& values) const {
-  CheckpointWriter writer(folder.path(), groups(), shard_bytes_);
+  CheckpointWriter writer(folder, groups(), shard_bytes_);
   for (ParameterId id = 0; id < std::ssize(model_.parameters); ++id) {
     const Parameter& parameter = model_.parameters[id];
     for (int64_t expert = 0; is_written(parameter) && expert < parameter.count(); ++expert) {
@@ -189,10 +282,12 @@ void DenseWriter::write(const OutputFolder& folder, std::span<const File> shards
     StoredFloats stored(weight, shards);
     write_weight(writer, weight, [&](Range rows) { return stored.read(rows); });
   }
-  for (const TensorInfo* tensor : copied_) copy_tensor(*tensor, shards[tensor->shard], writer);
+  for (const TensorInfo* tensor : copied_) copy_tensor(*tensor, shards, writer);
   int64_t parameters = 0;
   for (const auto& [name, tensor] : outputs_) parameters += element_count(tensor.shape);
   writer.finish(parameters);
+  write_file(folder / kModelConfigFile,
+             dense_config(files_.config().json(), dtype_).dump(2) + "\n");
 }
 
 }  // namespace shardfit::train

@@ -7,13 +7,16 @@
 
 #include "checkpoint/any_model.h"
 #include "checkpoint/checkpoint_writer.h"
-#include "checkpoint/output_folder.h"
 #include "model/description.h"
+#include "shardfit/finetune.h"
 
 namespace shardfit::train {
 
-/// Writes a model again with other values, under its own names and in its own layout. A plain
-/// tensor keeps its type, and a quantized one is expanded to 16 bits.
+constexpr const char* kSavedInFloat32 =
+    "the model is saved in float32, since 16 bits would round away much of what was learned";
+
+/// Writes a model again with other values, under its own names and in its own layout. Until a type
+/// is chosen, a plain tensor keeps its own, and a quantized one is expanded to 16 bits.
 class DenseWriter {
  public:
   /// Gives some rows of a parameter, or of one expert's, in their order.
@@ -22,11 +25,23 @@ class DenseWriter {
   /// Both must outlive it.
   DenseWriter(const AnyModel& files, const Description& model, uint64_t shard_bytes);
 
+  /// Sets the type of the output, and returns it. For `automatic` that is `float32` if the source's
+  /// types would round away what changed. `changed` lists the parameters that may have.
+  SaveDtype choose_dtype(SaveDtype asked, std::span<const ParameterId> changed,
+                         std::span<const File> shards, const Values& values,
+                         const Reporter& reporter);
+  void set_dtype(SaveDtype dtype);
+  /// The type in which a weight is written.
+  Encoding encoding_of(const StoredWeight& source) const;
+
   uint64_t bytes() const;
-  /// Writes the config and the files beside it, and refuses what a dense model has no place for.
-  void prepare(const OutputFolder& folder, std::span<const File> shards) const;
-  /// A value that its type cannot hold is a CheckError.
-  void write(const OutputFolder& folder, std::span<const File> shards, const Values& values) const;
+  /// Copies the files beside the weights, and refuses what a dense model has no place for.
+  void prepare(const fs::path& folder, std::span<const File> shards) const;
+  /// Writes the weights and the config. A value that its type cannot hold is a CheckError.
+  void write(const fs::path& folder, std::span<const File> shards, const Values& values) const;
+  /// Gives new values to a tensor that is no parameter, such as one of a vision encoder.
+  using Change = std::function<void(int64_t first_row, std::span<float> rows)>;
+  void change_copied(const std::string& tensor, Change change);
 
  private:
   /// Where a stored weight lies in the output.
@@ -39,6 +54,8 @@ class DenseWriter {
   Place place_of(const StoredWeight& source) const;
   void declare(const StoredWeight& source, int64_t experts);
   void declare_the_rest();
+  void copy_tensor(const TensorInfo& tensor, std::span<const File> shards,
+                   const CheckpointWriter& writer) const;
   std::vector<std::vector<TensorInfo>> groups() const;
   void write_weight(const CheckpointWriter& writer, const StoredWeight& source,
                     const std::function<std::span<const float>(Range)>& rows_of) const;
@@ -46,7 +63,10 @@ class DenseWriter {
   const AnyModel& files_;
   const Description& model_;
   uint64_t shard_bytes_;
+  std::optional<Encoding> loaded_;  // The type that the config has transformers load it in.
   Encoding expanded_;
+  SaveDtype dtype_ = SaveDtype::automatic;
+  std::map<std::string, Change> changes_;
   std::map<std::string, TensorInfo> outputs_;
   std::set<std::string> accounted_;  // The source's tensors that are not copied.
   std::vector<StoredWeight> quantized_leftovers_;

@@ -53,7 +53,6 @@ class Examples {
   bool is_whole() const { return is_whole_; }
   /// Of the tokens and targets of the first rows.
   std::string digest(int64_t rows) const;
-  std::string digest() const { return digest(count()); }
   /// The special tokens that end the answers and the texts, in rising order.
   std::vector<TokenId> end_tokens() const { return {end_tokens_.begin(), end_tokens_.end()}; }
   uint64_t host_bytes() const { return 3 * sizeof(int64_t) * ends_.size(); }

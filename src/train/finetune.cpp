@@ -6,8 +6,10 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "train/checkpoints.h"
+#include "checkpoint/side_files.h"
+#include "train/adapter_base.h"
 #include "train/dense_writer.h"
+#include "train/end_tokens.h"
 #include "train/stored_floats.h"
 
 namespace shardfit::train {
@@ -23,8 +25,6 @@ Finetuning::Finetuning(Order order)
     fail("{} has a checkpoint of step {}; pass --resume to go on, or --overwrite to start again",
          printable(options_.output.string()), saved.back());
   }
-  if (options_.resume && !saved.empty()) saved_step_ = saved.back();
-  if (options_.resume && saved.size() > 1) sound_step_ = saved.end()[-2];
   for (const int64_t step : saved) {
     std::error_code unknown;
     const File* start = order_.model.adapter.get();
@@ -35,20 +35,19 @@ Finetuning::Finetuning(Order order)
         "--adapter is a checkpoint in --output, which this run would remove; name another "
         "--output");
   }
-  if (saved_step_ > schedule_.steps()) {
-    fail("--resume finds a checkpoint of step {}, which is past the {} of this run; raise --steps",
-         saved_step_, schedule_.steps());
-  }
-  // Checkpoints go into the output, so it cannot wait to appear until the end.
-  output_.emplace(options_.output,
-                  OutputFolder::Claim{.source = order_.files.source().folder(),
-                                      .overwrite = options_.overwrite || saved_step_ > 0,
-                                      .contents = contents(),
-                                      .appears_at_once = options_.save_every.has_value()});
+  output_.emplace(options_.output, OutputFolder::Claim{.source = order_.files.source().folder(),
+                                                       .overwrite = options_.overwrite,
+                                                       .resume = options_.resume,
+                                                       .contents = contents(),
+                                                       .inputs = {options_.dataset}});
   const uint64_t state = state_bytes(order_.model);
-  const uint64_t result =
-      options_.full ? DenseWriter(order_.files, order_.model, options_.max_shard_size).bytes()
-                    : state / 3;
+  uint64_t result = state / 3;
+  if (options_.full) {
+    DenseWriter writer(order_.files, order_.model, options_.max_shard_size);
+    const bool may_widen = options_.save_dtype == SaveDtype::automatic;
+    writer.set_dtype(may_widen ? SaveDtype::float32 : options_.save_dtype);
+    result = writer.bytes();
+  }
   require_room(output_->path(), options_.save_every ? 2 * (state + result) : result);
 }
 
@@ -60,16 +59,22 @@ int64_t Finetuning::rows_per_update() const {
   return order_.batch * options_.grad_accum * order_.ranks.size();
 }
 
-void Finetuning::identify(Json::Object origins) {
+RunIdentity Finetuning::identity() const {
+  return {identity_, *order_.examples, !options_.steps};
+}
+
+bool Finetuning::identify(Json::Object origins) {
   Transport& ranks = order_.ranks;
-  Json adapter = order_.adapter_config;
-  if (!adapter.is_null())
+  Json adapter;
+  if (order_.adapter != nullptr) {
+    adapter = order_.adapter->files.config.document();
     adapter.set("base_model_name_or_path", nullptr);  // The model may have moved.
+  }
   identity_ = std::move(origins);
   identity_.insert(
       identity_.end(),
       {{"other weights to train: --full, or the adapter's settings", std::move(adapter)},
-       {"other settings of the optimizer or its schedule", schedule_.identity()},
+       {Schedule::kDifference, schedule_.identity()},
        {"another number of rows in an update", rows_per_update()},
        {"another --seed or order of rows", Json::Array{options_.seed, options_.shuffle}}});
   Json::Object shared = identity_;
@@ -77,46 +82,129 @@ void Finetuning::identify(Json::Object origins) {
       "another --steps, --batch or --save-every",
       Json::Array{schedule_.steps(), order_.batch, Json::or_null(options_.save_every)});
   agree_with_first(shared, ranks);
-  if (order_.examples != nullptr)
-    identity_.emplace_back("other rows or another --max-seq-length", order_.examples->digest());
-  if (saved_step_ > 0) check_state(checkpoint_path(options_.output, saved_step_), identity_);
+  bool is_done = false;
+  if (output_) {
+    // A run that is not resumed may have read only the rows that it needs.
+    const int64_t rows = options_.shuffle ? INT64_MAX : schedule_.steps() * rows_per_update();
+    const Json job = Json::Array{shared, order_.examples->digest(rows), options_.max_shard_size,
+                                 static_cast<int>(options_.save_dtype)};
+    if (options_.resume) find_checkpoint(job);
+    is_done = output_->begin(job, saved_step_ > 0).has_value();
+    if (!is_done) check_checkpoint_names();
+  }
+  ranks.broadcast(std::as_writable_bytes(std::span(&is_done, 1)));
   ranks.broadcast(std::as_writable_bytes(std::span(&saved_step_, 1)));
-  if (!options_.resume) return;
-  order_.reporter.warn(
-      saved_step_ > 0 ? fmt::format("resuming after step {} of {}", saved_step_, schedule_.steps())
-                      : "--resume finds no checkpoint, so this run starts from the first step");
+  if (options_.resume && !is_done) {
+    order_.reporter.warn(
+        saved_step_ > 0
+            ? fmt::format("resuming after step {} of {}", saved_step_, schedule_.steps())
+            : "--resume finds no checkpoint, so this run starts from the first step");
+  }
+  return !is_done;
 }
 
-FinetuneReport Finetuning::run(Site& site, Runner* teacher,
-                               const std::function<void(const TrainingStep&)>& on_step) {
+// A run with --overwrite that was killed may have left checkpoints of the run before it.
+void Finetuning::find_checkpoint(const Json& job) {
+  const bool replaces_others = output_.value().resumes_overwrite(job);
+  std::string refusal;
+  bool has_other_tokens = false;
+  for (const int64_t step : checkpoint_steps(options_.output)) {
+    const fs::path path = checkpoint_path(options_.output, step);
+    const StateMatch match = match_state(path, identity());
+    if (!match.difference.empty()) {
+      refusal = fmt::format(
+          "--resume: {} is of a run with {}; give that run's flags and files, or pass --overwrite "
+          "without --resume",
+          printable(path.string()), match.difference);
+    } else if (!replaces_others || (step <= schedule_.steps() && !match.has_other_tokens)) {
+      sound_step_ = std::exchange(saved_step_, step);
+      is_saved_step_temporary_ = match.is_temporary;
+      has_other_tokens = match.has_other_tokens;
+    }
+  }
+  if (saved_step_ == 0 && !refusal.empty() && !replaces_others) throw InputError(refusal);
+  if (saved_step_ > schedule_.steps()) {
+    fail("--resume finds a checkpoint of step {}, which is past the {} of this run; raise --steps",
+         saved_step_, schedule_.steps());
+  }
+  if (saved_step_ > 0) check_state(checkpoint_path(options_.output, saved_step_));
+  if (!has_other_tokens) return;
+  order_.reporter.warn(
+      "the checkpoint is from an earlier release, which made other tokens of the data set. The run "
+      "goes on with the corrected tokens, and cannot check that the rows are the same");
+}
+
+void Finetuning::check_checkpoint_names() const {
+  if (!options_.save_every) return;
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(options_.output, absent)) {
+    const int64_t step = checkpoint_step(entry.path().filename()).value_or(0);
+    const bool will_be_saved = step > saved_step_ && step <= schedule_.steps() &&
+                               (step % *options_.save_every == 0 || step == schedule_.steps());
+    if (will_be_saved && has_foreign_files(entry.path())) {
+      fail("{} has files that are not shardfit's, and a checkpoint must go there; move it away",
+           printable(entry.path().string()));
+    }
+  }
+}
+
+FinetuneReport Finetuning::report() const {
+  FinetuneReport report{.steps = schedule_.steps(), .rows = order_.example_count};
+  if (order_.examples != nullptr) report.dropped_rows = order_.examples->dropped();
+  for (const Parameter& parameter : order_.model.parameters)
+    report.trained_parameters += parameter.trains ? parameter.elements() : 0;
+  if (!options_.full) report.adapter = options_.output;
+  return report;
+}
+
+FinetuneReport Finetuning::run(Site& site, Runner* teacher, const FinetuneListener& listener) {
   Learned learned(site, order_.ranks);
   if (const int64_t pruned = learned.initialize(options_.seed); pruned > 0) {
     order_.reporter.warn(fmt::format("{} matrices are pruned, and keep their zeros", pruned));
   }
-  if (output_) prepare(*output_, site);  // What can fail should not wait for the end.
+  if (output_) prepare(output_->path(), site);  // What can fail should not wait for the end.
+  if (output_ && order_.adapter != nullptr) {
+    base_ = order_.adapter->base;
+    base_.digest = base_digest(order_.model, order_.adapter->pairs, site.files());
+  }
+  if (output_) {
+    for (const TokenId token : order_.examples->end_tokens()) {
+      if (std::ranges::count(base_.end_tokens, token) == 0) base_.end_tokens.push_back(token);
+    }
+  }
   if (saved_step_ > 0)
     read_state(checkpoint_path(options_.output, saved_step_), order_.model, learned, order_.ranks);
   Trainer trainer(site, learned, teacher);
   for (int64_t step = saved_step_ + 1; step <= schedule_.steps(); ++step) {
     const TrainingStep done = update(step, site, learned, trainer);
-    if (options_.save_every && (step % *options_.save_every == 0 || step == schedule_.steps())) {
-      save_checkpoint(step, site, learned);
-    }
-    on_step(done);
+    const bool stops = should_stop(step, listener);
+    const bool is_due =
+        options_.save_every && (step % *options_.save_every == 0 || step == schedule_.steps());
+    if (stops || is_due) save_checkpoint(step, site, learned);
+    listener.on_step(done);
+    if (!stops) continue;
+    FinetuneReport stopped = report();
+    stopped.steps = step;
+    stopped.adapter.clear();
+    stopped.checkpoint = checkpoint_path(options_.output, step);
+    return stopped;
   }
-  learned.while_served([&] {
-    write_weights(output_.value(), site, learned);
-    output_.value().commit();
-  });
+  if (is_saved_step_temporary_ && !options_.save_every) saved_step_ = 0;
   sound_step_ = saved_step_;
-  remove_old_checkpoints();
+  learned.while_served([&] {
+    if (write_weights(output_.value().path(), site, learned) != options_.save_dtype)
+      order_.reporter.warn(kSavedInFloat32);
+    output_.value().commit({.discarded = old_checkpoints()});
+  });
+  return report();
+}
 
-  FinetuneReport report{.steps = schedule_.steps(), .rows = order_.example_count};
-  if (order_.examples != nullptr) report.dropped_rows = order_.examples->dropped();
-  for (const ParameterId id : learned.ids())
-    report.trained_parameters += order_.model.parameters[id].elements();
-  if (!options_.full) report.adapter = options_.output;
-  return report;
+bool Finetuning::should_stop(int64_t step, const FinetuneListener& listener) const {
+  const bool is_asked = listener.should_stop && listener.should_stop();
+  if (order_.ranks.total(is_asked ? 1 : 0) == 0 || step == schedule_.steps()) return false;
+  // If the checkpoint's name is taken, the next step will do.
+  const bool is_taken = output_ && has_foreign_files(checkpoint_path(options_.output, step));
+  return order_.ranks.total(is_taken ? 1 : 0) == 0;
 }
 
 TrainingStep Finetuning::update(int64_t step, Site& site, Learned& learned, Trainer& trainer) {
@@ -149,53 +237,72 @@ TrainingStep Finetuning::update(int64_t step, Site& site, Learned& learned, Trai
   return done;
 }
 
-void Finetuning::prepare(const OutputFolder& folder, const Site& site) const {
-  if (options_.full)
+void Finetuning::prepare(const fs::path& folder, const Site& site) const {
+  if (options_.full) {
     DenseWriter(order_.files, order_.model, options_.max_shard_size).prepare(folder, site.files());
+  } else if (order_.adapter->source) {
+    copy_adapter_side_files(*order_.adapter->source, folder);
+  }
 }
 
-void Finetuning::write_weights(const OutputFolder& folder, Site& site, Learned& learned) const {
-  if (!options_.full)
-    return write_adapter(folder.path(), order_.model, learned, order_.adapter_config);
+SaveDtype Finetuning::write_weights(const fs::path& folder, Site& site, Learned& learned) const {
+  if (!options_.full) {
+    write_adapter(folder, order_.model, learned, order_.adapter->files, base_);
+    return options_.save_dtype;
+  }
   std::vector<float> values;
-  DenseWriter(order_.files, order_.model, options_.max_shard_size)
-      .write(folder, site.files(), [&](ParameterId id, int64_t expert, Range rows) {
-        const Parameter& parameter = order_.model.parameters[id];
-        const Matrix& matrix = parameter.matrix;
-        if (parameter.is_buffer) {
-          values.clear();
-          std::ranges::copy(StoredFloats(parameter.source(), site.files()).read(rows),
-                            std::back_inserter(values));
-          return std::span<const float>(values);
-        }
-        values.resize(rows.size() * matrix.columns);
-        learned.read(Learned::Array::weights, id,
-                     (expert * matrix.rows + rows.begin) * matrix.columns, values);
-        return std::span<const float>(values);
-      });
+  const auto values_of = [&](ParameterId id, int64_t expert, Range rows) {
+    const Parameter& parameter = order_.model.parameters[id];
+    const Matrix& matrix = parameter.matrix;
+    if (parameter.is_buffer) {
+      values.clear();
+      std::ranges::copy(StoredFloats(parameter.source(), site.files()).read(rows),
+                        std::back_inserter(values));
+      return std::span<const float>(values);
+    }
+    values.resize(rows.size() * matrix.columns);
+    learned.read(Learned::Array::weights, id, (expert * matrix.rows + rows.begin) * matrix.columns,
+                 values);
+    return std::span<const float>(values);
+  };
+  DenseWriter writer(order_.files, order_.model, options_.max_shard_size);
+  const SaveDtype dtype = writer.choose_dtype(options_.save_dtype, learned.ids(), site.files(),
+                                              values_of, order_.reporter);
+  writer.write(folder, site.files(), values_of);
+  add_end_tokens(folder, base_.end_tokens);
+  return dtype;
 }
 
 void Finetuning::save_checkpoint(int64_t step, Site& site, Learned& learned) {
   learned.while_served([&] {
-    const fs::path path = checkpoint_path(options_.output, step);
-    if (std::ranges::count(checkpoint_steps(options_.output), step) > 0)
-      fs::remove_all(path);  // An overwritten run's.
-    OutputFolder folder(path, {.source = order_.files.source().folder(), .contents = contents()});
+    const OutputFolder& output = output_.value();
+    const std::string name = checkpoint_name(step);
+    const fs::path folder = output.workshop() / name;
+    make_folders(folder);
     prepare(folder, site);
     write_weights(folder, site, learned);
-    write_state(folder.path(), order_.model, learned, identity_);
-    folder.commit();
+    write_state(folder, order_.model, learned, identity(), !options_.save_every);
+    // That of an overwritten run may have the same name.
+    if (!has_foreign_files(options_.output / name)) output.discard(name);
+    output.deliver(folder, name);
   });
   saved_step_ = step;
   remove_old_checkpoints();
 }
 
+std::vector<std::string> Finetuning::old_checkpoints() const {
+  std::vector<std::string> names;
+  for (const int64_t step : checkpoint_steps(options_.output)) {
+    if (step != saved_step_ && step != sound_step_ &&
+        !has_foreign_files(checkpoint_path(options_.output, step)))
+      names.push_back(checkpoint_name(step));
+  }
+  return names;
+}
+
 void Finetuning::remove_old_checkpoints() const {
   if (!output_) return;
-  for (const int64_t step : checkpoint_steps(options_.output)) {
-    if (step != saved_step_ && step != sound_step_)
-      fs::remove_all(checkpoint_path(options_.output, step));
-  }
+  for (const std::string& name : old_checkpoints()) output_->discard(name);
 }
 
 void Finetuning::stop_at(int64_t step, const char* culprit) const {

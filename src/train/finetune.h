@@ -4,9 +4,11 @@
 
 #include "checkpoint/any_model.h"
 #include "checkpoint/output_folder.h"
+#include "model/adapters.h"
 #include "runtime/rig.h"
 #include "runtime/runner.h"
 #include "shardfit/finetune.h"
+#include "train/checkpoints.h"
 #include "train/examples.h"
 #include "train/learned.h"
 #include "train/schedule.h"
@@ -17,11 +19,17 @@ namespace shardfit::train {
 /// A run from its first update to its output. Every rank has one, and only rank 0's writes.
 class Finetuning {
  public:
+  struct Adapter {
+    AdapterFiles files;
+    std::vector<LowRank> pairs;
+    AdapterBase base;                     ///< Only its flags are given.
+    std::shared_ptr<hub::Source> source;  ///< Null for a new adapter.
+  };
   struct Order {
     const FinetuneOptions& options;
     const AnyModel& files;
     const Description& model;  ///< From `prepare_training`.
-    Json adapter_config;       ///< Null if the whole model trains.
+    const Adapter* adapter;    ///< Null if the whole model trains.
     Examples* examples;        ///< Null on the other ranks.
     int64_t example_count;
     int64_t batch;
@@ -32,19 +40,26 @@ class Finetuning {
   /// Claims the output, so that a refusal comes before any download.
   explicit Finetuning(Order order);
 
-  /// `origins` say which weights training starts from, and who teaches, as `write_state` wants.
-  /// It refuses a checkpoint of another run.
-  void identify(Json::Object origins);
-  FinetuneReport run(Site& site, Runner* teacher,
-                     const std::function<void(const TrainingStep&)>& on_step);
+  /// `origins` say which weights training starts from, and who teaches, as `RunIdentity` wants.
+  /// It refuses a checkpoint of another run. It returns false if a killed run had finished the
+  /// work, which is now published.
+  bool identify(Json::Object origins);
+  FinetuneReport run(Site& site, Runner* teacher, const FinetuneListener& listener);
+  FinetuneReport report() const;
 
  private:
   int64_t rows_per_update() const;
+  RunIdentity identity() const;
+  void find_checkpoint(const Json& job);
+  void check_checkpoint_names() const;
   TrainingStep update(int64_t step, Site& site, Learned& learned, Trainer& trainer);
-  void prepare(const OutputFolder& folder, const Site& site) const;
-  void write_weights(const OutputFolder& folder, Site& site, Learned& learned) const;
+  bool should_stop(int64_t step, const FinetuneListener& listener) const;
+  void prepare(const fs::path& folder, const Site& site) const;
+  /// It returns the type in which the whole model was saved.
+  SaveDtype write_weights(const fs::path& folder, Site& site, Learned& learned) const;
   void save_checkpoint(int64_t step, Site& site, Learned& learned);
   /// All but the last, and the last whose weights have given a finite loss.
+  std::vector<std::string> old_checkpoints() const;
   void remove_old_checkpoints() const;
   [[noreturn]] void stop_at(int64_t step, const char* culprit) const;
   OutputFolder::Contents contents() const;
@@ -54,7 +69,9 @@ class Finetuning {
   Schedule schedule_;
   Json::Object identity_;
   std::optional<OutputFolder> output_;
+  AdapterBase base_;
   int64_t saved_step_ = 0;  // Of this run's last checkpoint.
+  bool is_saved_step_temporary_ = false;
   int64_t sound_step_ = 0;
 };
 

@@ -14,6 +14,9 @@ void check_options(const FinetuneOptions& options, bool has_adapter) {
       options.lora_rank || options.lora_alpha || !options.lora_targets.empty();
   if (options.full && shapes_adapter) fail("--full trains no adapter; leave out the --lora flags");
   if (options.full && has_adapter) fail("--full cannot go with --adapter; merge the adapter first");
+  if (!options.full && options.recipe.empty() && options.save_dtype != SaveDtype::automatic &&
+      options.save_dtype != SaveDtype::float32)
+    fail("--save-dtype needs --full; an adapter is saved in float32");
   within("--lora-rank", options.lora_rank.value_or(1), 1, limits::kLoraRank);
   within("--steps", options.steps.value_or(1), 1, INT32_MAX);
   within("--warmup-steps", options.warmup_steps, 0, INT32_MAX);
@@ -67,6 +70,15 @@ Json Schedule::identity() const {
                      is_constant ? 0 : steps_,
                      options_.weight_decay,
                      options_.max_grad_norm};
+}
+
+bool Schedule::differ_only_in_steps(const Json& identity, const Json& other) {
+  constexpr size_t kSteps = 3;
+  const auto* first = identity.get_if<Json::Array>();
+  Json::Array second = *other.get_if<Json::Array>();
+  if (first == nullptr || first->size() != second.size()) return false;
+  second[kSteps] = (*first)[kSteps];
+  return *first == second;
 }
 
 }  // namespace shardfit::train

@@ -20,6 +20,9 @@ class Schedule {
   rule::Adam update(int64_t step, double gradient_norm) const;
   /// All that decides the updates. At a constant rate, the number of steps does not.
   Json identity() const;
+  /// What a run with another identity is said to have. Saved states hold these words as a key.
+  static constexpr const char* kDifference = "other settings of the optimizer or its schedule";
+  static bool differ_only_in_steps(const Json& identity, const Json& other);
 
  private:
   const FinetuneOptions& options_;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "encoding/quantize.h"
 #include "verify/replay.h"
 
 namespace shardfit::train {
@@ -11,12 +12,46 @@ namespace shardfit::train {
 StoredFloats::StoredFloats(const StoredWeight& weight, std::span<const File> files)
     : weight_(weight), reader_(weight, files) {}
 
-std::span<float> StoredFloats::read(Range rows) {
-  const Matrix part = weight_.matrix.slice(rows);
-  packed_.resize(part.bytes());
-  values_.resize(part.rows * part.columns);
+StoredFloats::StoredFloats(const Parameter& parameter, int64_t expert, std::span<const File> files)
+    : StoredFloats(parameter.source(expert), files) {
+  scheme_ = parameter.scheme;
+  if (!scheme_ || !parameter.matrix.scaling.divided) return;
+  for_each_piece(weight_.matrix, {0, weight_.matrix.rows}, [&](Range rows) {
+    const PlainRows plain{weight_.matrix.slice(rows), read_stored(rows).data(), weight_.name};
+    largest_ = std::max(largest_, largest_magnitude(plain));
+  });
+}
+
+std::span<const std::byte> StoredFloats::read_stored(Range rows) {
+  packed_.resize(weight_.matrix.slice(rows).bytes());
   reader_.read(rows, packed_.data());
-  decode_tile(part, packed_.data(), {0, part.rows}, {0, part.columns}, values_.data());
+  return packed_;
+}
+
+// Rows that share a scale are quantized together.
+void StoredFloats::quantize_around(Range rows) {
+  if (rows.begin >= quantized_rows_.begin && rows.end <= quantized_rows_.end) return;
+  const int64_t block = scheme_.value().matrix_for(weight_.matrix).scaling.block_rows;
+  quantized_rows_ = {rows.begin / block * block,
+                     std::min(ceil_div(rows.end, block) * block, weight_.matrix.rows)};
+  const PlainRows plain{weight_.matrix.slice(quantized_rows_), read_stored(quantized_rows_).data(),
+                        weight_.name};
+  quantized_.resize(scheme_.value().matrix_for(plain.matrix).bytes());
+  ThreadPool alone(1);
+  quantize(scheme_.value(), plain, quantized_.data(), alone, largest_);
+}
+
+std::span<float> StoredFloats::read(Range rows) {
+  const Range columns{0, weight_.matrix.columns};
+  values_.resize(rows.size() * columns.size());
+  if (scheme_) {
+    quantize_around(rows);
+    decode_tile(scheme_->matrix_for(weight_.matrix.slice(quantized_rows_)), quantized_.data(),
+                rows.shifted(-quantized_rows_.begin), columns, values_.data());
+  } else {
+    decode_tile(weight_.matrix.slice(rows), read_stored(rows).data(), {0, rows.size()}, columns,
+                values_.data());
+  }
   if (!is_finite(values_))
     fail("tensor {} has a value that is NaN or infinite", quote(weight_.name));
   return values_;

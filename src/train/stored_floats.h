@@ -14,15 +14,24 @@ class StoredFloats {
  public:
   /// Both must outlive it.
   StoredFloats(const StoredWeight& weight, std::span<const File> files);
+  /// A parameter that is quantized while it is loaded gives its quantized values.
+  StoredFloats(const Parameter& parameter, int64_t expert, std::span<const File> files);
 
   /// Valid until the next call.
   std::span<float> read(Range rows);
 
  private:
+  std::span<const std::byte> read_stored(Range rows);
+  void quantize_around(Range rows);
+
   const StoredWeight& weight_;
   WeightReader reader_;
   std::vector<std::byte> packed_;
   std::vector<float> values_;
+  std::optional<Scheme> scheme_;
+  float largest_ = 0;
+  Range quantized_rows_;
+  std::vector<std::byte> quantized_;
 };
 
 /// The most floats in a piece, unless one row has more.

@@ -271,7 +271,9 @@ def test_ctrl_c_ends_a_call_and_the_model_goes_on(shardfit, wordy, tmp_path):
         assert model.generate([1], max_new_tokens=4) == expected
     with interrupted():
         shardfit.finetune(wordy, ROWS, tmp_path / "out", steps=10**8)
-    assert not list(tmp_path.iterdir())
+    # The signal may have come before the first update.
+    assert {path.name[:11] for path in tmp_path.glob("*/*")} <= {"checkpoint-"}
+    assert {path.name for path in tmp_path.iterdir()} <= {"out"}
 
 
 def test_a_stream_that_is_left_ends(shardfit, smollm2):

@@ -17,7 +17,7 @@ class OutputFolderTest : public testing::Test {
 
   void finish(OutputFolder& folder) {
     write_file(folder.path() / "config.json", "new");
-    folder.commit();
+    folder.commit({});
   }
   auto entries() const { return std::distance(fs::directory_iterator(scratch.path()), {}); }
 };
@@ -46,7 +46,8 @@ TEST_F(OutputFolderTest, ASecondRunIsRefusedAndHarmsNothing) {
 TEST_F(OutputFolderTest, KeepsAFolderThatAppearedMeanwhile) {
   OutputFolder folder(target, {source});
   scratch.write("out/notes.txt", "mine");
-  EXPECT_THROW(finish(folder), Error);
+  finish(folder);
+  EXPECT_EQ(read_file(target / "config.json", 9), "new");
   EXPECT_EQ(read_file(target / "notes.txt", 9), "mine");
 }
 

@@ -1,0 +1,65 @@
+#include "checkpoint/file_names.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/strings.h"
+#include "checkpoint/adapter_files.h"
+#include "checkpoint/roles.h"
+
+namespace shardfit {
+
+std::span<const std::string_view> tokenizer_file_names() {
+  static constexpr auto kNames = std::to_array<std::string_view>(
+      {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json",
+       "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tekken.json", "spiece.model",
+       "sentencepiece.bpe.model", "tiktoken.model", "chat_template.jinja", "chat_template.json"});
+  return kNames;
+}
+
+std::span<const std::string_view> settings_file_names() {
+  static constexpr auto kNames =
+      std::to_array<std::string_view>({kGenerationConfigFile, "preprocessor_config.json",
+                                       "processor_config.json", "video_preprocessor_config.json"});
+  return kNames;
+}
+
+bool is_weight_file(std::string_view name) {
+  const bool is_shard = name.starts_with("model-") && name.ends_with(".safetensors") &&
+                        name.find("-of-") != std::string_view::npos;
+  const bool is_pickle = name.starts_with("pytorch_model") &&
+                         (name.ends_with(".bin") || name.ends_with(".bin.index.json"));
+  return is_shard || is_pickle ||
+         is_one_of(name, {"model.safetensors", "model.safetensors.index.json",
+                          AdapterFiles::kWeightsFile, "adapter_model.bin"});
+}
+
+bool is_model_file(std::string_view name) {
+  const bool is_template = name.starts_with(kTemplatesFolder) && name.ends_with(".jinja");
+  return is_weight_file(name) || is_template ||
+         is_one_of(name, {kModelConfigFile, AdapterConfig::kFile, "quantize_config.json",
+                          "quant_config.json", "hf_quant_config.json"}) ||
+         std::ranges::count(tokenizer_file_names(), name) > 0 ||
+         std::ranges::count(settings_file_names(), name) > 0;
+}
+
+bool is_model_code(std::string_view name) {
+  constexpr auto kPrefixes =
+      std::to_array<std::string_view>({"modeling_", "configuration_", "tokenization_",
+                                       "processing_", "image_processing_", "video_processing_"});
+  return name.ends_with(".py") &&
+         std::ranges::any_of(kPrefixes, [&](std::string_view at) { return name.starts_with(at); });
+}
+
+bool is_model_document(std::string_view name) {
+  if (name.ends_with(".md") || name.ends_with(".txt")) name = name.substr(0, name.rfind('.'));
+  return is_one_of(ascii_lower(name), {"readme", "license", "licence", "license-code",
+                                       "license-model", "notice", "use_policy", "usage_policy"});
+}
+
+bool is_side_file(std::string_view name) {
+  return is_model_code(name) || is_model_document(name) || name.ends_with(".tiktoken") ||
+         name.starts_with("tokenizer.model.v");
+}
+
+}  // namespace shardfit

@@ -1,0 +1,110 @@
+#include "checkpoint/folder_swap.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "base/error.h"
+
+// No system call renames several files at once, and exchanging the folder would fail on a mount
+// point or NFS, and would have to move the user's own files. So each name first becomes a symbolic
+// link through `current`, which points at the old files. One rename then points `current` at the
+// new files, and they take the links' places one by one.
+namespace shardfit {
+namespace {
+
+void check_code(const std::error_code& error, std::string_view action, const fs::path& path) {
+  if (!error) return;
+  errno = error.value();
+  fail_on_file(action, path);
+}
+
+/// Gives a file a second name. It returns false if the file system has no such links.
+bool add_name(const fs::path& file, const fs::path& name) {
+  make_folders(name.parent_path());
+  if (fs::exists(fs::symlink_status(name))) erase_path(name);
+  if (!fs::exists(file)) return true;
+  const int result = fs::is_symlink(file) ? ::symlink(fs::canonical(file).c_str(), name.c_str())
+                                          : ::link(file.c_str(), name.c_str());
+  return result == 0;
+}
+
+/// Puts a symbolic link in the place of `path` in one step. It returns false like `add_name`.
+bool put_link(const fs::path& text, const fs::path& path, const fs::path& links) {
+  const fs::path next = links / "next";
+  if (fs::is_symlink(next)) erase_path(next);
+  if (::symlink(text.c_str(), next.c_str()) != 0) return false;
+  move_path(next, path);
+  return true;
+}
+
+bool switch_links(const FolderSwap& swap) {
+  const fs::path links = swap.stage / FolderSwap::kLinks;
+  const fs::path current = links / "current";
+  std::error_code no_link;
+  if (fs::read_symlink(current, no_link) == "new") return true;
+  make_folders(links);
+  if (!put_link("old", current, links)) return false;
+  for (const std::string& name : swap.fresh) {
+    if (!add_name(swap.stage / name, links / "new" / name)) return false;
+  }
+  for (const auto* names : {&swap.fresh, &swap.retired}) {
+    for (const std::string& name : *names) {
+      const fs::path path = swap.target / name;
+      const fs::path text = fs::relative(links, path.parent_path()) / "current" / name;
+      if (fs::read_symlink(path, no_link) == text) continue;
+      if (!add_name(path, links / "old" / name) || !put_link(text, path, links)) return false;
+    }
+  }
+  sync_folder(swap.target);
+  if (!put_link("new", current, links)) return false;
+  sync_folder(links);
+  return true;
+}
+
+}  // namespace
+
+void FolderSwap::run() const {
+  if (!fs::exists(stage / config)) return;  // It moves last.
+  for (const std::string& name : fresh) make_folders((target / name).parent_path());
+  // Without links, the folder holds no model for a moment rather than a mix of two.
+  if (fs::exists(target / config) && !switch_links(*this)) erase_path(target / config);
+  for (const std::string& name : retired) {
+    const fs::path path = target / name;
+    if (::unlink(path.c_str()) != 0 && errno != ENOENT) fail_on_file("remove", path);
+    if (path.parent_path() != target) ::rmdir(path.parent_path().c_str());  // If it is empty.
+  }
+  for (const std::string& name : fresh) {
+    if (name == config || !fs::exists(stage / name)) continue;
+    make_folders((target / name).parent_path());
+    move_path(stage / name, target / name);
+  }
+  move_path(stage / config, target / config);
+  sync_folder(target);
+}
+
+void move_path(const fs::path& from, const fs::path& to) {
+  if (::rename(from.c_str(), to.c_str()) != 0) fail_on_file("write", to);
+}
+
+void erase_path(const fs::path& path) {
+  std::error_code error;
+  fs::remove_all(path, error);
+  check_code(error, "remove", path);
+}
+
+void make_folders(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  check_code(error, "create", folder);
+}
+
+void sync_folder(const fs::path& folder) {
+  try {
+    File(folder, O_RDONLY | O_DIRECTORY).sync();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
+}  // namespace shardfit

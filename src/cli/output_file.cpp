@@ -1,0 +1,56 @@
+#include "cli/output_file.h"
+
+#include "api/files_source.h"
+#include "base/error.h"
+#include "base/strings.h"
+#include "checkpoint/file_names.h"
+
+namespace shardfit::cli {
+namespace {
+
+bool is_own_name(std::string_view name) {
+  return is_model_file(name) || is_side_file(name) || name == kRecipeFile;
+}
+
+// The files of a cached model are links, so `path` may name one by way of its blob.
+bool is_file_of(const fs::path& folder, const fs::path& path) {
+  std::error_code unknown;
+  const fs::path parent = fs::absolute(path).parent_path();
+  if (is_own_name(path.filename().native()) && fs::equivalent(parent, folder, unknown)) return true;
+  for (const fs::path& inside : {fs::path(), fs::path(kTemplatesFolder)}) {
+    for (const auto& entry : fs::directory_iterator(folder / inside, unknown)) {
+      const std::string name = inside / entry.path().filename();
+      if (is_own_name(name) && fs::equivalent(entry, path, unknown)) return true;
+    }
+  }
+  return false;
+}
+
+// An index may give its shards any names.
+bool is_shard_of(ModelFiles::State& files, const fs::path& path) {
+  std::set<int> seen;
+  std::error_code unknown;
+  return std::ranges::any_of(files.checkpoint().tensors(), [&](const auto& entry) {
+    return seen.insert(entry.second.shard).second &&
+           fs::equivalent(files.checkpoint().file_of(entry.second), path, unknown);
+  });
+}
+
+}  // namespace
+
+void check_output_file(std::string_view flag, const std::string& path, bool overwrite,
+                       const Arguments& arguments, const Invocation& invocation) {
+  if (path.empty()) fail("{} is '', but must name a file", flag);
+  ModelFiles::State& files = FilesSource(invocation.files()).files();
+  const std::string& adapter =
+      invocation.given() ? invocation.given()->adapter : arguments.placement.adapter;
+  std::error_code unknown;
+  const bool exists = fs::exists(path, unknown);
+  if (is_file_of(files.source().folder(), path) || (exists && is_shard_of(files, path)) ||
+      (!adapter.empty() && is_file_of(adapter, path))) {
+    fail("{} {} is one of the model's own files; name another", flag, printable(path));
+  }
+  if (exists && !overwrite) fail("{} exists; pass --overwrite to replace it", printable(path));
+}
+
+}  // namespace shardfit::cli

@@ -1,0 +1,54 @@
+#include "train/adapter_base.h"
+
+#include <cmath>
+
+#include "encoding/half.h"
+#include "hub/checksum.h"
+#include "model/flow.h"
+#include "model/passes.h"
+#include "train/stored_floats.h"
+
+namespace shardfit::train {
+
+std::string base_digest(const Description& model, const std::vector<LowRank>& pairs,
+                        std::span<const File> shards) {
+  constexpr size_t kMostWeights = 32;
+  constexpr float kLeastNormalF16 = 0x1p-14F;
+  hub::Digest digest(hub::Digest::Kind::sha256);
+  for (size_t index = 0; index < pairs.size(); index += ceil_div(pairs.size(), kMostWeights)) {
+    StoredFloats weight(model.parameters[pairs[index].weight], 0, shards);
+    std::vector<uint16_t> row;
+    for (const float value : weight.read({0, 1}))
+      row.push_back(std::abs(value) < kLeastNormalF16 ? 0 : to_bf16(value));
+    digest.update({reinterpret_cast<const char*>(row.data()), row.size() * sizeof(uint16_t)});
+  }
+  return digest.hex();
+}
+
+bool restore_base(Description& model, const std::vector<LowRank>& pairs, const AdapterBase& base,
+                  std::span<const File> shards) {
+  const auto matches = [&](const Description& some) {
+    return base_digest(some, pairs, shards) == base.digest;
+  };
+  const auto is_plain = [&](ParameterId id) {
+    const Parameter& parameter = model.parameters[id];
+    return !parameter.is_vector() && !is_quantized(parameter.matrix.encoding);
+  };
+  LoadSchemes schemes(base.quantize, base.quantize_head, base.group_size);
+  // What `compress` wrote with the same schemes has those weights already.
+  if (matches(model) || std::ranges::none_of(pairs, is_plain, &LowRank::weight))
+    schemes.blocks.reset();
+  const auto has_plain = [&](const Unit& unit) {
+    const std::vector<ParameterId> ids = parameters_of(unit.steps);
+    return !ids.empty() && is_plain(ids.front());
+  };
+  if (!has_plain(model.units.front()) && !has_plain(model.units[model.head()]))
+    schemes.head.reset();
+  Description restored = model;
+  quantize_on_load(restored, schemes, {});
+  if (!matches(restored)) return false;
+  model = std::move(restored);
+  return true;
+}
+
+}  // namespace shardfit::train
