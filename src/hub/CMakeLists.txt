@@ -2,6 +2,6 @@ shardfit_module(hub
   SOURCES cache.cpp checksum.cpp client.cpp download.cpp folder_source.cpp http.cpp hub_source.cpp
           names.cpp reply.cpp settings.cpp source.cpp url.cpp
   USES base
-  LINKS CURL::libcurl OpenSSL::Crypto)
+  LINKS Boost::headers CURL::libcurl OpenSSL::Crypto)
 set_source_files_properties(http.cpp PROPERTIES
   COMPILE_DEFINITIONS SHARDFIT_VERSION="${PROJECT_VERSION}")

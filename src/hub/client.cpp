@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "base/strings.h"
 #include "hub/names.h"
 
@@ -21,6 +22,9 @@ constexpr int kRetriesAtFirstContact = 2;
 constexpr auto kLongestPause = 310s;
 constexpr auto kBriefTimeout = 2s;
 constexpr int kMostRedirects = 10;
+/// For a store that refuses to send all the rest of a file at once.
+constexpr uint64_t kWidestRange = kGiB;
+constexpr uint64_t kNarrowestRange = 16 * kKiB;
 
 /// A status that asks for another try.
 class BusyError : public NetworkError {
@@ -51,7 +55,7 @@ Client::Client(Settings settings, std::string repo, Reporter reporter)
       repo_(std::move(repo)),
       reporter_(std::move(reporter)),
       endpoint_(parse_endpoint(settings_.endpoint)),
-      token_(Token::from_environment()) {}
+      token_(Token::from_environment(reporter_)) {}
 
 FileInfo Client::describe(const std::string& revision, const std::string& file, Patience patience) {
   Request request{.url = locate(revision, file), .timeout = settings_.lookup_timeout};
@@ -105,17 +109,23 @@ FileInfo Client::get(const std::string& commit, const std::string& file, uint64_
     return last <= end;
   };
 
+  uint64_t width = UINT64_MAX;
   for (int retry = 0;;) {
     const uint64_t from = next;
+    const uint64_t until = end - from <= width ? end : std::min(from + width, size.value_or(end));
     ahead.reset();
     request.headers.clear();
-    if (from > 0 || end != UINT64_MAX) {
-      const std::string to = end == UINT64_MAX ? "" : std::to_string(end - 1);
+    if (from > 0 || until != UINT64_MAX) {
+      const std::string to = until == UINT64_MAX ? "" : std::to_string(until - 1);
       request.headers.push_back(fmt::format("Range: bytes={}-{}", from, to));
     }
     try {
       const Answer answer = follow(request);
       const Reply& reply = answer.reply;
+      if ((reply.status == 400 || reply.status == 413) && until - from > kNarrowestRange) {
+        width = std::min((until - from) / 4, kWidestRange);
+        continue;
+      }
       if (reply.status == 416) {  // The file ends before `from`.
         return {.size = from == 0 ? 0 : reply.extent().value_or(Extent{}).file_size};
       }
@@ -124,7 +134,7 @@ FileInfo Client::get(const std::string& commit, const std::string& file, uint64_
       if (!ahead) ahead = start(reply);
       if (!size && reply.status == 200 && *ahead <= end) size = ahead;
       info.size = size;
-      if (!size || next >= std::min(end, *size)) return info;
+      if (size ? next >= std::min(end, *size) : until == end || next < until) return info;
       // A server may send less of a range than it was asked for.
       if (next == from) fail<NetworkError>("{} sent none of {}", answer.origin, quote(file));
     } catch (const NetworkError& error) {

@@ -4,6 +4,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <boost/property_tree/ini_parser.hpp>
+#include <sstream>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -74,6 +76,38 @@ std::optional<Token> clean_token(std::string_view text, const std::string& sourc
   return Token{std::string(secret), source};
 }
 
+fs::path token_file() {
+  const std::optional<fs::path> named = path_variable("HF_TOKEN_PATH");
+  return named ? *named : hub_home() / "token";
+}
+
+// In a shared HF_HOME the file may be another user's, and public models need no token.
+std::string read_if_allowed(const fs::path& file) {
+  return ::access(file.c_str(), R_OK) == 0 ? read_file(file, kMiB) : "";
+}
+
+// A profile is one identity, so no other token stands in for it.
+std::optional<Token> profile_token(const std::string& profile, const Reporter& reporter) {
+  const fs::path file = token_file().parent_path() / "stored_tokens";
+  const std::string shown = printable(file.string());
+  std::istringstream text(read_if_allowed(file));
+  boost::property_tree::ptree sections;
+  try {
+    boost::property_tree::read_ini(text, sections);
+  } catch (const boost::property_tree::ini_parser_error& error) {
+    reporter.warn(fmt::format("line {} of {} is not valid: {}", error.line(), shown, error.message()));
+  }
+  const auto section = sections.find("oauth-" + profile);
+  std::optional<Token> token =
+      clean_token(section == sections.not_found() ? "" : section->second.get("hf_token", ""),
+                  fmt::format("the profile {} of {}", quote(profile), shown));
+  if (!token) {
+    reporter.warn(fmt::format("HF_PROFILE is {}, but {} has no such profile, so no token is sent",
+                              quote(profile), shown));
+  }
+  return token;
+}
+
 }  // namespace
 
 Settings Settings::from_environment() {
@@ -87,16 +121,14 @@ Settings Settings::from_environment() {
   return settings;
 }
 
-std::optional<Token> Token::from_environment() {
+std::optional<Token> Token::from_environment(const Reporter& reporter) {
   if (is_true("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return std::nullopt;
+  if (const auto profile = environment("HF_PROFILE")) return profile_token(*profile, reporter);
   for (const char* name : {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}) {
     if (auto token = clean_token(environment(name).value_or(""), name)) return token;
   }
-  const std::optional<fs::path> named = path_variable("HF_TOKEN_PATH");
-  const fs::path file = named ? *named : hub_home() / "token";
-  // In a shared HF_HOME the file may be another user's, and public models need no token.
-  if (::access(file.c_str(), R_OK) != 0) return std::nullopt;
-  return clean_token(read_file(file, 64 * kKiB), printable(file.string()));
+  const fs::path file = token_file();
+  return clean_token(read_if_allowed(file), printable(file.string()));
 }
 
 }  // namespace shardfit::hub

@@ -5,6 +5,8 @@
 #include <optional>
 #include <string>
 
+#include "shardfit/reporter.h"
+
 namespace shardfit::hub {
 
 /// What huggingface_hub's environment variables say.
@@ -23,7 +25,7 @@ struct Token {
   std::string source;  ///< The variable or file that gave it, which messages name in its place.
 
   /// The secret is fit for a header, or this is an InputError.
-  static std::optional<Token> from_environment();
+  static std::optional<Token> from_environment(const Reporter& reporter = {});
 };
 
 }  // namespace shardfit::hub

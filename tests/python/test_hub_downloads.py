@@ -2,6 +2,8 @@
 
 import fcntl
 import hashlib
+import os
+import re
 import resource
 import shutil
 import signal
@@ -10,6 +12,7 @@ import time
 import huggingface_hub as upstream
 import pytest
 from hub_site import CONFIG, FILES, WEIGHTS, either_server, fetch
+from mock_hub import error
 
 
 def wait_until(condition):
@@ -162,3 +165,27 @@ def test_a_disk_that_fills_leaves_the_cache_sound(site):
     site.assert_sound()
     site.assert_recovers()
     assert site.hub.bytes_sent() == 700_000
+
+
+@pytest.mark.parametrize("widest", [2**40, 100_000])
+def test_a_store_that_serves_only_bounded_ranges_delivers(site, widest):
+    def refuse_the_rest(request, _):
+        asked = re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("range", ""))
+        if request.at_store and not (asked and int(asked[2]) - int(asked[1]) < widest):
+            return error(400)
+
+    site.hub.tamper = refuse_the_rest
+    site.run(*fetch(WEIGHTS))
+    site.assert_sound(WEIGHTS)
+    assert site.hub.bytes_sent(WEIGHTS) == len(FILES[WEIGHTS])
+
+    site.blob.rename(site.partial)
+    os.truncate(site.partial, 300_000)
+    site.run(*fetch(WEIGHTS))
+    site.assert_sound(WEIGHTS)
+    assert site.hub.bytes_sent(WEIGHTS) == len(FILES[WEIGHTS]) - 300_000
+
+
+def test_a_store_that_refuses_every_range_is_an_error(site):
+    site.hub.tamper = lambda request, _: error(400) if request.at_store else None
+    assert "HTTP status 400" in site.run(*fetch(WEIGHTS), status=1).error

@@ -1,5 +1,6 @@
 """Names, redirects, proxies and certificates in the hub client, and who gets the token."""
 
+import configparser
 import ssl
 import subprocess
 from pathlib import Path
@@ -116,3 +117,26 @@ def test_certificate_variables(tmp_path):
         with_folder = {"SSL_CERT_FILE": bundle, "SSL_CERT_DIR": tmp_path}
         for env in [*({name: bundle} for name in variables), with_folder]:
             assert site.run("size", WEIGHTS, env={**unset, **env}).results == [len(FILES[WEIGHTS])]
+
+
+def test_a_profile_picks_its_token_and_no_other(site, tmp_path):
+    stored = configparser.ConfigParser(interpolation=None)  # As huggingface_hub writes the file.
+    stored["oauth-other"] = stored["a.b-ü"] = {"hf_token": "hf_OfSomeoneElse"}
+    stored["oauth-a.b-ü"] = {"hf_token": TOKEN, "refresh_token": "x%=y", "expires_at": "4102444800"}
+    with (tmp_path / "stored_tokens").open("w", encoding="utf-8") as file:
+        stored.write(file)
+    (tmp_path / "token").write_text("hf_OfTheFile")
+    others = {"HF_TOKEN": "hf_OfTheVariable", "HF_TOKEN_PATH": tmp_path / "token"}
+
+    def sent(**variables):
+        report = site.run(*fetch(CONFIG), env=others | variables)
+        return site.hub.requests[0].headers.get("authorization"), "".join(report.warnings)
+
+    assert sent(HF_PROFILE="a.b-ü") == (f"Bearer {TOKEN}", "")
+    assert sent(HF_PROFILE="") == ("Bearer hf_OfTheVariable", "")
+    assert sent(HF_PROFILE="a.b-ü", HF_HUB_DISABLE_IMPLICIT_TOKEN="1") == (None, "")
+    token, warning = sent(HF_PROFILE="nobody")
+    assert token is None and "nobody" in warning
+    (tmp_path / "stored_tokens").write_text(f"[oauth-other\n{TOKEN}")
+    token, warning = sent(HF_PROFILE="other")
+    assert token is None and "line 1" in warning

@@ -14,7 +14,7 @@ class SettingsTest : public testing::Test {
     for (const char* name :
          {"HF_HOME", "XDG_CACHE_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE",
           "TRANSFORMERS_OFFLINE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH",
-          "HF_HUB_DISABLE_IMPLICIT_TOKEN"}) {
+          "HF_HUB_DISABLE_IMPLICIT_TOKEN", "HF_PROFILE"}) {
       set(name, "");
     }
     set("HOME", home.path());
