@@ -1,12 +1,20 @@
 #include "api/machine.h"
 
+#include <malloc.h>
+#include <pthread.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
 #include <map>
 #include <mutex>
 
 #include "base/error.h"
+#include "base/file.h"
+#include "base/strings.h"
 #include "base/topology.h"
 #include "device/cuda/driver.h"
 #include "device/cuda/memory.h"
+#include "shardfit/size.h"
 
 namespace shardfit {
 namespace {
@@ -61,10 +69,45 @@ std::vector<int> usable_gpus(const Reporter& reporter) {
   return usable;
 }
 
+// Each thread reserves a stack, of which it touches little.
+uint64_t stack_bytes(int threads) {
+  pthread_attr_t defaults;
+  size_t bytes = 0;
+  ::pthread_attr_init(&defaults);
+  ::pthread_attr_getstacksize(&defaults, &bytes);
+  ::pthread_attr_destroy(&defaults);
+  return bytes * threads;
+}
+
+// `ulimit -v` and `ulimit -d` count what is mapped, whether it is touched or not.
+void apply_process_limits(AvailableMemory& memory, uint64_t untouched_bytes) {
+  struct Limit {
+    decltype(RLIMIT_AS) resource;
+    const char* name;
+    size_t statm_column;
+  };
+  constexpr int kHelperThreads = 4;
+  for (const Limit& limit : {Limit{RLIMIT_AS, "RLIMIT_AS", 0}, Limit{RLIMIT_DATA, "RLIMIT_DATA", 5}}) {
+    rlimit set{};
+    if (::getrlimit(limit.resource, &set) != 0 || set.rlim_cur == RLIM_INFINITY) continue;
+    const std::string pages = read_file("/proc/self/statm", kKiB);
+    const uint64_t used =
+        parse_integer(split(pages, ' ').at(limit.statm_column)).value_or(0) * ::getpagesize();
+    const uint64_t taken = used + untouched_bytes + stack_bytes(usable_cores() + kHelperThreads);
+    const uint64_t room = set.rlim_cur - std::min<uint64_t>(set.rlim_cur, taken);
+    // glibc would reserve another 64 MiB for each thread that allocates.
+    ::mallopt(M_ARENA_MAX, 1);
+    if (room >= memory.bytes) continue;
+    memory = {room, fmt::format("{} of {}, {} in use or reserved", limit.name,
+                                format_size(set.rlim_cur), format_size(taken))};
+  }
+}
+
 }  // namespace
 
-Machine observe_machine(const Reporter& reporter) {
+Machine observe_machine(const Reporter& reporter, uint64_t untouched_bytes) {
   AvailableMemory memory = available_memory();
+  apply_process_limits(memory, untouched_bytes);
   memory.bytes = steady("cpu", memory.bytes, [](uint64_t earlier) { return earlier / 32; });
   return {memory, usable_cores(), [reporter] { return usable_gpus(reporter); }, observe_gpu,
           [] { return cuda::driver().gpus; }};

@@ -77,6 +77,8 @@ struct MemoryFiles {
 };
 constexpr MemoryFiles kMemoryFiles[] = {
     {"memory.max", "memory.current", "active_file", "inactive_file"},
+    // Above this limit the kernel throttles the process until it all but stands still.
+    {"memory.high", "memory.current", "active_file", "inactive_file"},
     {"memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file", "total_inactive_file"},
 };
 

@@ -36,6 +36,11 @@ bool factor_lower(int64_t size, Out matrix);
 /// rows = rows * inverse(transpose(lower))
 void divide_by_lower(int64_t count, int64_t size, In lower, Out rows);
 
+/// The address space of OpenBLAS: its code, and a buffer for each thread that calls it. It touches
+/// little of a buffer, but retries for ever if it cannot map one.
+constexpr uint64_t mapped_bytes(int threads) {
+  return (40 + uint64_t{128} * threads) << 20;
+}
 /// An IoError if it does not load.
 void load();
 /// Its version and the kernels that it chose, or why it does not load.

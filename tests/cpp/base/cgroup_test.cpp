@@ -57,6 +57,10 @@ class CgroupTest : public testing::TestWithParam<Version> {
                                                    used, cached / 4, cached / 4 * 3));
   }
 
+  void throttle(std::string_view group, const std::string& limit) const {
+    root_.write(fmt::format("sys/fs/cgroup{}/memory.high", group), limit + "\n");
+  }
+
   void limit_cpu(std::string_view group, std::optional<int> percent) const {
     const std::string quota = percent ? std::to_string(*percent * 1000) : v1() ? "-1" : "max";
     if (v1()) {
@@ -93,6 +97,16 @@ TEST_P(CgroupTest, TheAncestorWithTheLeastRoomDecides) {
   limit_memory("/job", 4 * kGiB, 4 * kGiB - 100 * kMiB);
   limit_memory("/job/step", kGiB, 0);
   EXPECT_EQ(memory().bytes, 100 * kMiB);
+}
+
+TEST_P(CgroupTest, TheLimitThatThrottlesCountsToo) {
+  if (v1()) GTEST_SKIP() << "only cgroup v2 has memory.high";
+  limit_memory("/job/step", 4 * kGiB, 256 * kMiB);
+  throttle("/job/step", "max");
+  EXPECT_EQ(memory().bytes, 4 * kGiB - 256 * kMiB);
+  throttle("/job/step", std::to_string(kGiB));
+  EXPECT_EQ(memory().bytes, 768 * kMiB);
+  EXPECT_EQ(memory().source, "cgroup memory.high of 1.0 GiB, 256.0 MiB in use");
 }
 
 TEST_P(CgroupTest, PageCacheCountsAsFree) {
