@@ -17,6 +17,7 @@
 #include "shardfit/inspect.h"
 #include "shardfit/plan.h"
 #include "shardfit/reporter.h"
+#include "shardfit/server.h"
 
 namespace shardfit {
 
@@ -52,8 +53,11 @@ class ModelFiles {
                            std::optional<int64_t> context = std::nullopt) const;
 
   /// For inputs that are not yet known, as a server has them. It reads the tokenizer and the
-  /// template.
-  Workload prepare_serving() const;
+  /// template, and counts the memory of requests and answers. `context` and `batch` are those that
+  /// the user chose, if any.
+  Workload prepare_serving(const ServeOptions& options = {},
+                           std::optional<int64_t> context = std::nullopt,
+                           std::optional<int64_t> batch = std::nullopt) const;
 
   /// The same for `verify`.
   Workload prepare_verification(const PlacementOptions& options = {}) const;

@@ -87,7 +87,8 @@ void apply_process_limits(AvailableMemory& memory, uint64_t untouched_bytes) {
     size_t statm_column;
   };
   constexpr int kHelperThreads = 4;
-  for (const Limit& limit : {Limit{RLIMIT_AS, "RLIMIT_AS", 0}, Limit{RLIMIT_DATA, "RLIMIT_DATA", 5}}) {
+  for (const Limit& limit :
+       {Limit{RLIMIT_AS, "RLIMIT_AS", 0}, Limit{RLIMIT_DATA, "RLIMIT_DATA", 5}}) {
     rlimit set{};
     if (::getrlimit(limit.resource, &set) != 0 || set.rlim_cur == RLIM_INFINITY) continue;
     const std::string pages = read_file("/proc/self/statm", kKiB);

@@ -11,12 +11,14 @@
 #include "engine/scoring.h"
 #include "plan/planner.h"
 #include "plan/recount.h"
+#include "server/memory.h"
 #include "verify/compare.h"
 
 namespace shardfit {
 namespace {
 
 constexpr int64_t kUsualBatch = 8;
+constexpr int64_t kDefaultContext = 4096;  // The most that the planner chooses by itself.
 
 // The planner refuses a chosen context that is past learned positions.
 int64_t usable_context(const Spec& spec, std::optional<int64_t> chosen) {
@@ -104,11 +106,16 @@ Workload ModelFiles::prepare_scoring(std::span<const int32_t> tokens,
   return {.context = tokens.size(), .least_context = std::ssize(tokens), .scoring = true};
 }
 
-Workload ModelFiles::prepare_serving() const {
-  constexpr uint64_t kConnectionBytes = 4 * kMiB;  // For some requests of a usual size.
+Workload ModelFiles::prepare_serving(const ServeOptions& options, std::optional<int64_t> context,
+                                     std::optional<int64_t> batch) const {
   prepare_generation({}, {});
   state_->codec(adapter_).has_template();
-  return {.batch = kUsualBatch, .scoring = true, .input_bytes = kConnectionBytes};
+  const server::MemoryLimits memory(
+      options.max_body_size, context ? usable_context(state_->spec(), context) : kDefaultContext);
+  return {.batch = kUsualBatch,
+          .scoring = true,
+          .input_bytes =
+              memory.peak_bytes(within("--batch", batch.value_or(kUsualBatch), 1, limits::kBatch))};
 }
 
 Workload ModelFiles::prepare_verification(const PlacementOptions& options) const {

@@ -23,8 +23,12 @@ bool Server::is_local() const {
   return state_->service.address().is_loopback;
 }
 
+void Server::drain() {
+  state_->service.stop(std::chrono::seconds(state_->options.shutdown_timeout));
+}
+
 void Server::stop() {
-  state_->service.stop();
+  state_->service.stop({});
 }
 
 }  // namespace shardfit

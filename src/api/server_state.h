@@ -6,8 +6,7 @@
 namespace shardfit {
 
 struct Server::State {
-  explicit State(const ServeOptions& given)
-      : options(given), service(given.host, given.port, given.api_key) {}
+  explicit State(const ServeOptions& given) : options(given), service(given) {}
 
   ServeOptions options;
   server::Service service;

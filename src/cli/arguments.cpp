@@ -175,6 +175,14 @@ void add_serve_flags(Flags& flags, Arguments& arguments) {
              "What clients must send; or set SHARDFIT_API_KEY");
   flags.name("--served-model-name", "NAME", options.served_model_name,
              "The model's id in answers; default: MODEL");
+  flags.texts("--allow-origin", "ORIGIN", options.allow_origin,
+              "A web page that may use the server, or *; repeatable");
+  flags.texts("--allow-host", "NAME", options.allow_host,
+              "A name by which clients may reach the server, or *; repeatable");
+  flags.size("--max-body-size", options.max_body_size,
+             "Default 2MiB, and 16 bytes for each token of context");
+  flags.number<int>("--shutdown-timeout", options.shutdown_timeout,
+                    "Seconds that requests have after a signal; default 20");
 }
 
 void add_inspect_flags(Flags& flags, Arguments& arguments) {

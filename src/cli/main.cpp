@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
@@ -12,11 +13,16 @@
 #include "cli/failure.h"
 #include "cli/interrupt.h"
 #include "cli/plan_view.h"
+#include "comm/mpi/processes.h"
 
 namespace shardfit::cli {
 namespace {
 
+constexpr int kSecondsToEndJob = 5;
+
 void prepare_process() {
+  // OpenBLAS would start threads that we never use, and map a large buffer for each.
+  ::setenv("OPENBLAS_NUM_THREADS", "1", 1);
   tidy_up_on_signals();
   // A reader that has left ends us quietly, even if our parent ignores the signal.
   std::signal(SIGPIPE, SIG_DFL);
@@ -62,6 +68,8 @@ Status lead(const Job& job, std::span<const std::string> words) {
     if (job.size() > 1 && !works_alone && !has_ranks(arguments)) {
       fail("this command is for one process, but the launcher has started {}", job.size());
     }
+    if (job.size() == 1 && (arguments.placement.tp != 1 || arguments.placement.pp != 1))
+      mpi::check_alone();
     return run(arguments);
   } catch (const std::exception&) {
     return report(std::current_exception());
@@ -77,6 +85,10 @@ void follow(Job& job, std::span<const std::string> words) {
     } else if (arguments.command == run_finetune) {
       follow_finetune(arguments);
     } else if (has_ranks(arguments)) {
+      // A launcher signals every rank, and rank 0 needs the others to finish its requests.
+      std::optional<GracefulStop> graceful;
+      if (arguments.command == run_serve)
+        graceful.emplace([&] { ::alarm(arguments.serve.shutdown_timeout + kSecondsToEndJob); });
       job.follow(
           ModelFiles(arguments.model, arguments.revision), arguments.placement,
           arguments.plan_file ? std::optional(Plan::read(*arguments.plan_file)) : std::nullopt);
@@ -97,9 +109,10 @@ int main(int argc, char** argv) {
     // Open MPI installs hwloc's plug-ins, which only it has a use for. They load X11 and ICU.
     if (job.size() == 1) ::setenv("HWLOC_PLUGINS_PATH", "", 0);
     const std::vector<std::string> words(argv + std::min(argc, 1), argv + argc);
-    if (job.rank() == 0) return job.end(lead(job, words));
-    follow(job, words);
-    return job.end();
+    if (job.rank() != 0) follow(job, words);
+    const int status = job.end(job.rank() == 0 ? lead(job, words) : done);
+    if (status == done) end_if_signalled();
+    return status;
   } catch (const std::exception&) {
     return report(std::current_exception());
   }

@@ -30,6 +30,8 @@ struct Request {
   std::function<void(int64_t)> on_start;
   /// If it says so, the request ends with no further call.
   std::function<bool()> is_cancelled;
+  /// While it says so, the request gets no further tokens and leaves the batch to others.
+  std::function<bool()> is_paused;
   /// For logits that the model itself makes NaN or infinite. Without it, the step throws.
   std::function<void(const Error&)> on_error;
 };

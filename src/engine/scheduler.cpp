@@ -99,6 +99,7 @@ void Scheduler::run_batch() {
   const Sizing& sizing = engine_.runner().sizing();
   batch_.clear();
   wanted_.clear();
+  not_finite_.clear();
   // A recovery may have left fewer sequences than requests.
   for (const auto& request : std::span(running_).first(std::min(running(), sizing.batch))) {
     if (std::ssize(batch_) == sizing.chunk_tokens) break;
@@ -109,26 +110,55 @@ void Scheduler::run_batch() {
     add_to_batch(*request);
   }
   engine_.runner().forward(batch_);
-  int64_t output = 0;
+  int64_t first_output = 0;
   for (const auto& [request, positions] : wanted_) {
     reader_ = request;
-    for (int64_t at = positions.begin; at < positions.end; ++at)
-      request->read(engine_, output++, at, sampler_);
+    try {
+      for (int64_t at = positions.begin; at < positions.end; ++at)
+        request->read(engine_, first_output + at - positions.begin, at, sampler_);
+    } catch (const NotFiniteError&) {
+      if (!request->request().on_error || !engine_.supervisor.blames_model()) throw;
+      not_finite_.push_back(request);
+    }
+    first_output += positions.size();
   }
 }
 
-// The others find their caches again, and feed their last tokens once more.
-void Scheduler::drop_reader(const Error& error) {
-  engine_.runner().sequences().truncate(reader_->sequence, 0);
-  reader_->request().on_error(error);
-  std::erase_if(running_, [&](const auto& request) { return request.get() == reader_; });
+void Scheduler::drop(RunningRequest& request, const Error& error) {
+  engine_.runner().sequences().truncate(request.sequence, 0);
+  request.request().on_error(error);
+  std::erase_if(wanted_, [&](const Wanted& some) { return some.request == &request; });
+  std::erase_if(running_, [&](const auto& some) { return some.get() == &request; });
+}
+
+// A paused request gives up its sequence. It finds its cache again, unless another has used it.
+void Scheduler::pause_and_resume() {
+  const auto is_paused = [](const auto& some) {
+    return some->request().is_paused && some->request().is_paused();
+  };
+  for (auto& request : running_) {
+    if (!is_paused(request)) continue;
+    request->sequence = RunningRequest::kNoSequence;
+    paused_.push_back(std::move(request));
+  }
+  std::erase(running_, nullptr);
+  for (auto& request : paused_) {
+    if (has_room() && !is_paused(request)) running_.push_back(std::move(request));
+  }
+  std::erase(paused_, nullptr);
 }
 
 void Scheduler::step() {
-  std::erase_if(running_, [](const auto& some) {
-    return some->request().is_cancelled && some->request().is_cancelled();
-  });
-  if (idle()) return;
+  for (auto* requests : {&running_, &paused_}) {
+    std::erase_if(*requests, [](const auto& some) {
+      return some->request().is_cancelled && some->request().is_cancelled();
+    });
+  }
+  if (!running_.empty()) advance_batch();
+  pause_and_resume();
+}
+
+void Scheduler::advance_batch() {
   ++steps_;
   reader_ = nullptr;
   bool is_sound = false;
@@ -136,12 +166,14 @@ void Scheduler::step() {
     is_sound = engine_.supervisor.attempt([&] { run_batch(); });
   } catch (const ModelNotFiniteError& error) {
     if (reader_ == nullptr || !reader_->request().on_error) throw;
-    drop_reader(error);
+    drop(*reader_, error);
   }
   if (!is_sound) {
+    // The requests find their caches again, and feed their last tokens once more.
     for (const auto& request : running_) request->sequence = RunningRequest::kNoSequence;
     return;
   }
+  for (RunningRequest* request : not_finite_) drop(*request, engine_.supervisor.known_fault());
   int64_t outputs = 0;
   for (const Wanted& some : wanted_) outputs += some.positions.size();
   engine_.supervisor.release(outputs);

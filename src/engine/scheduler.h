@@ -21,9 +21,10 @@ class Scheduler {
   /// Without a tokenizer there is no text.
   Scheduler(const Engine& engine, const text::Tokenizer* tokenizer);
 
+  /// A paused request does not count, and leaves its place in the batch to another.
   int64_t running() const { return std::ssize(running_); }
   bool has_room() const { return running() < engine_.runner().sizing().batch; }
-  bool idle() const { return running_.empty(); }
+  bool idle() const { return running_.empty() && paused_.empty(); }
 
   /// Needs room, and a prompt that has passed `check_prompt`.
   void admit(Request request);
@@ -41,16 +42,20 @@ class Scheduler {
   void claim_sequence(RunningRequest& request);
   void add_to_batch(RunningRequest& request);
   void run_batch();
-  void drop_reader(const Error& error);
+  void advance_batch();
+  void drop(RunningRequest& request, const Error& error);
+  void pause_and_resume();
 
   Engine engine_;
   const text::Tokenizer* tokenizer_;
   Sampler sampler_;
   std::vector<std::unique_ptr<RunningRequest>> running_;
+  std::vector<std::unique_ptr<RunningRequest>> paused_;
   std::vector<BatchToken> batch_;
   std::vector<Wanted> wanted_;
-  RunningRequest* reader_ = nullptr;  // The one whose logits are being read.
-  std::vector<int64_t> last_used_;    // For each sequence, by the count of steps.
+  std::vector<RunningRequest*> not_finite_;  // In this step, through a known fault of the model.
+  RunningRequest* reader_ = nullptr;         // The one whose logits are being read.
+  std::vector<int64_t> last_used_;           // For each sequence, by the count of steps.
   int64_t steps_ = 0;
 };
 

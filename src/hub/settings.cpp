@@ -95,7 +95,8 @@ std::optional<Token> profile_token(const std::string& profile, const Reporter& r
   try {
     boost::property_tree::read_ini(text, sections);
   } catch (const boost::property_tree::ini_parser_error& error) {
-    reporter.warn(fmt::format("line {} of {} is not valid: {}", error.line(), shown, error.message()));
+    reporter.warn(
+        fmt::format("line {} of {} is not valid: {}", error.line(), shown, error.message()));
   }
   const auto section = sections.find("oauth-" + profile);
   std::optional<Token> token =

@@ -13,6 +13,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "base/topology.h"
 #include "base/warn_once.h"
 #include "cli/failure.h"
@@ -68,6 +69,13 @@ std::string plan_json(Call& call, const Command& command) {
   return plan.to_json();
 }
 
+/// As a server's workload, but the prompts come without HTTP.
+Workload unknown_prompts(const ModelFiles& files) {
+  Workload workload = files.prepare_serving();
+  workload.input_bytes = 4 * kMiB;
+  return workload;
+}
+
 using Logits = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 
 class LoadedModel {
@@ -76,7 +84,7 @@ class LoadedModel {
       : current_(&call),
         arguments_(command.parse()),
         invocation_(arguments_, reporter_for(current_)),
-        model_(files(), invocation_.choose_plan(files().prepare_serving()), arguments_.checks) {
+        model_(files(), invocation_.choose_plan(unknown_prompts(files())), arguments_.checks) {
     current_ = nullptr;
   }
 

@@ -1,6 +1,9 @@
 shardfit_module(server
-  SOURCES answer.cpp http.cpp metrics.cpp order.cpp service.cpp tool_calls.cpp wire.cpp
+  SOURCES access.cpp answer.cpp connection.cpp http.cpp lazy_text.cpp memory.cpp metrics.cpp
+          order.cpp request_reader.cpp service.cpp tool_calls.cpp wire.cpp
   USES engine
-  LINKS Boost::headers OpenSSL::Crypto)
-# Beast takes longer to compile than all the rest, and rarely changes.
-set_source_files_properties(http.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  LINKS Boost::headers OpenSSL::Crypto
+  EXPORTS server.h)
+# Asio and Beast take longer to compile than all the rest, and these files rarely change.
+set_source_files_properties(connection.cpp http.cpp request_reader.cpp
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -4,7 +4,8 @@
 #include <ctime>
 #include <utility>
 
-#include "base/strings.h"
+#include "base/error.h"
+#include "shardfit/size.h"
 
 namespace shardfit::server {
 
@@ -16,7 +17,9 @@ Answer::Answer(Order order, std::shared_ptr<Reply> reply, Clock::time_point arri
       setting_(setting),
       id_(new_id(order_.is_chat ? "chatcmpl-" : "cmpl-")),
       created_(std::time(nullptr)),
-      choices_(order_.choices()) {
+      choices_(order_.streams ? 0 : order_.choices()),
+      reserved_(setting.stages.queued) {
+  reserve_memory();
   if (order_.streams) reply_->stream("", false);
 }
 
@@ -24,11 +27,55 @@ Answer::~Answer() {
   if (!is_over_) ++setting_.metrics.cancelled;
 }
 
+int64_t Answer::most_new_tokens(const Order::Prompt& prompt) const {
+  return std::min(order_.settings.max_new_tokens, setting_.context - std::ssize(prompt.ids));
+}
+
+// A lone choice leaves as soon as it ends, and so does each choice of a stream. Any others are
+// collected. Most end long before their limit, so `finish` checks what they really take.
+void Answer::reserve_memory() {
+  constexpr uint64_t kUsualTokenBytes = 12;
+  constexpr uint64_t kChoiceBytes = 1024;
+  const GenerationSettings& settings = order_.settings;
+  held_bytes_ = sizeof(Answer) + settings.logit_bias.size() * sizeof(settings.logit_bias.front());
+  for (const std::string& stop : settings.stop) held_bytes_ += stop.size();
+  for (const Tool& tool : order_.tools) {
+    held_bytes_ += sizeof(Tool) + tool.name.size();
+    for (const std::string& name : tool.text_parameters) held_bytes_ += sizeof(name) + name.size();
+  }
+  const uint64_t logprob_bytes = order_.top_logprobs ? 8 * (1 + *order_.top_logprobs) : 0;
+  uint64_t certain = 0;
+  uint64_t possible = 0;
+  for (Order::Prompt& prompt : order_.prompts) {
+    prompt.ids.shrink_to_fit();
+    const uint64_t id_bytes = prompt.ids.size() * sizeof(TokenId);
+    held_bytes_ += sizeof(prompt) + id_bytes + prompt.echo.size();
+    if (choices_.size() <= 1) continue;
+    certain += order_.copies * (prompt.echo.size() + (order_.returns_token_ids ? id_bytes : 0) +
+                                (order_.echoes ? prompt.ids.size() * logprob_bytes : 0));
+    possible += order_.copies *
+                (kChoiceBytes + most_new_tokens(prompt) * (kUsualTokenBytes + logprob_bytes));
+  }
+  if (held_bytes_ + certain > setting_.limits.answer_bytes()) throw InputError(too_large());
+  reserved_.resize(std::min(held_bytes_ + certain + possible, setting_.limits.answer_bytes()));
+}
+
+std::string Answer::too_large() const {
+  return fmt::format(
+      "the prompts and choices take more than the limit of {}; ask for fewer at once, stream them, "
+      "or raise the server's --max-body-size",
+      format_size(setting_.limits.answer_bytes()));
+}
+
 Request Answer::start_next() {
+  constexpr uint64_t kPausedBytesPerToken = 12;
   const int64_t copy = started_ % order_.copies;
   const Order::Prompt& prompt = order_.prompts[started_ / order_.copies];
-  const auto choice = std::make_shared<Choice>(Choice{
-      started_++, ToolCallParser(order_.tools), {setting_.tokenizer, order_.is_chat}, prompt.echo});
+  const auto choice = std::make_shared<Choice>(Choice{started_++,
+                                                      ToolCallParser(order_.tools),
+                                                      {setting_.tokenizer, order_.is_chat},
+                                                      prompt.echo,
+                                                      MemoryPool::Share(setting_.stages.unsent)});
   const bool scores_prompt = order_.echoes && order_.top_logprobs;
   if (scores_prompt) choice->logprobs.add_unscored(prompt.ids.front());
   const auto self = shared_from_this();
@@ -56,6 +103,12 @@ Request Answer::start_next() {
             if (copy == 0) self->cached_tokens_ += cached;
           },
       .is_cancelled = [self] { return !self->is_wanted(); },
+      .is_paused =
+          [self, choice, tokens = prompt.ids.size() + most_new_tokens(prompt)] {
+            const bool is_paused = self->is_backed_up();
+            choice->paused.resize(is_paused ? tokens * kPausedBytesPerToken : 0);
+            return is_paused;
+          },
       .on_error = [self](const Error& error) { self->fail(500, error.what()); }};
   if (request.settings.seed) *request.settings.seed += copy;  // Or the copies would be alike.
   return request;
@@ -65,7 +118,7 @@ void Answer::add_text(Choice& choice, std::string_view text) {
   if (!std::exchange(has_output_, true)) setting_.metrics.time_first_token(arrival_);
   choice.text += text;
   if (order_.streams && !text.empty() && is_wanted())
-    reply_->stream(event({take(choice, nullptr)}), false);
+    reply_->stream(event(take(choice, nullptr)), false);
 }
 
 void Answer::finish(Choice& choice, const Generation& generation) {
@@ -73,16 +126,23 @@ void Answer::finish(Choice& choice, const Generation& generation) {
   generated_tokens_ += std::ssize(generation.token_ids);
   setting_.metrics.generated_tokens += std::ssize(generation.token_ids);
   if (!is_wanted()) return;
+  LazyText whole = take(choice, &generation);
+  if (choices_.size() > 1) held_bytes_ += whole.bytes();
+  if (held_bytes_ > setting_.limits.answer_bytes()) return fail(400, too_large());
   is_over_ = ++finished_ == order_.choices();
   if (is_over_) setting_.metrics.time_request(arrival_);
-  if (!order_.streams) {
-    choices_[choice.index] = take(choice, &generation);
-    if (is_over_) reply_->send({200, envelope(std::exchange(choices_, {}), usage())});
-    return;
+  if (order_.streams) {
+    LazyText events = event(std::move(whole));
+    if (is_over_ && order_.streams_usage) events.add(event({}, usage()));
+    if (is_over_) events.add("data: [DONE]\n\n");
+    return reply_->stream(std::move(events), is_over_);
   }
-  std::string events = event({take(choice, &generation)});
-  if (is_over_ && order_.streams_usage) events += event({}, usage());
-  reply_->stream(is_over_ ? events + "data: [DONE]\n\n" : events, is_over_);
+  choices_[choice.index] = std::move(whole);
+  reserved_.resize(std::max(reserved_.bytes(), held_bytes_));
+  if (!is_over_) return;
+  LazyText all;
+  for (LazyText& next : choices_) all.add(all.empty() ? "" : ",").add(std::move(next));
+  reply_->send({200, envelope(std::move(all), usage())});
 }
 
 void Answer::fail(int status, std::string_view message) {
@@ -91,7 +151,7 @@ void Answer::fail(int status, std::string_view message) {
   reply_->stream("data: " + error_json(status, message).dump() + "\n\ndata: [DONE]\n\n", true);
 }
 
-std::string Answer::take(Choice& choice, const Generation* end) const {
+LazyText Answer::take(Choice& choice, const Generation* end) const {
   Json::Array calls;
   for (const ToolCall& call : choice.parser.calls()) {
     if (end != nullptr && (calls.empty() || !order_.calls_one_tool))
@@ -112,29 +172,33 @@ std::string Answer::take(Choice& choice, const Generation* end) const {
   } else {
     fields.set("text", std::move(text));
   }
-  fields.set("logprobs", order_.top_logprobs ? choice.logprobs.take() : Json());
   fields.set("finish_reason", reason);
+  LazyText json = unclosed(fields);
+  json.add(R"(,"logprobs":)").add(order_.top_logprobs ? choice.logprobs.take() : "null");
   if (end != nullptr && order_.returns_token_ids) {
-    fields.set("token_ids", Json::array_of(end->token_ids));
-    fields.set("prompt_token_ids", Json::array_of(end->prompt_token_ids));
+    json.add(R"(,"token_ids":)").add(ids_json(end->token_ids));
+    json.add(R"(,"prompt_token_ids":)").add(ids_json(end->prompt_token_ids));
   }
-  return fields.dump();
+  json.add("}");
+  return json;
 }
 
-std::string Answer::event(const std::vector<std::string>& choices, Json usage) const {
-  return "data: " + envelope(choices, std::move(usage)) + "\n\n";
+LazyText Answer::event(LazyText choice, Json usage) const {
+  LazyText text("data: ");
+  text.add(envelope(std::move(choice), std::move(usage))).add("\n\n");
+  return text;
 }
 
-std::string Answer::envelope(const std::vector<std::string>& choices, Json usage) const {
+LazyText Answer::envelope(LazyText choices, Json usage) const {
   const char* kind = !order_.is_chat  ? "text_completion"
                      : order_.streams ? "chat.completion.chunk"
                                       : "chat.completion";
   Json all =
       Json::Object{{"id", id_}, {"object", kind}, {"created", created_}, {"model", setting_.model}};
   if (!usage.is_null() || order_.streams_usage) all.set("usage", std::move(usage));
-  std::string text = all.dump();
-  text.pop_back();
-  return text.append(R"(,"choices":[)").append(join(choices, ",")).append("]}");
+  LazyText text = unclosed(all);
+  text.add(R"(,"choices":[)").add(std::move(choices)).add("]}");
+  return text;
 }
 
 Json Answer::usage() const {

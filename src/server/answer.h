@@ -17,8 +17,12 @@ class Answer : public std::enable_shared_from_this<Answer> {
     const std::string& model;
     const text::Tokenizer* tokenizer;
     Metrics& metrics;
+    Stages& stages;
+    const MemoryLimits& limits;
+    int64_t context;
   };
 
+  /// An order that would hold more than the limits allow is an InputError.
   Answer(Order order, std::shared_ptr<Reply> reply, Clock::time_point arrival,
          const Setting& setting);
   Answer(const Answer&) = delete;
@@ -27,6 +31,7 @@ class Answer : public std::enable_shared_from_this<Answer> {
 
   bool is_wanted() const { return !is_over_ && !reply_->is_abandoned(); }
   bool has_unstarted() const { return started_ < order_.choices(); }
+  bool is_backed_up() const { return reply_->is_backed_up(); }
   /// Of the next choice. It keeps this alive.
   Request start_next();
   void fail(int status, std::string_view message);
@@ -36,16 +41,21 @@ class Answer : public std::enable_shared_from_this<Answer> {
     int64_t index = 0;
     ToolCallParser parser;
     Logprobs logprobs;
-    std::string text;  ///< That is not yet sent.
+    std::string text;          ///< That is not yet sent.
+    MemoryPool::Share paused;  ///< Its tokens, while it waits for the client outside the batch.
     bool has_begun = false;
   };
 
+  int64_t most_new_tokens(const Order::Prompt& prompt) const;
+  void reserve_memory();
+  std::string too_large() const;
   void add_text(Choice& choice, std::string_view text);
   void finish(Choice& choice, const Generation& generation);
   /// All of the choice that is not yet sent.
-  std::string take(Choice& choice, const Generation* end) const;
-  std::string event(const std::vector<std::string>& choices, Json usage = {}) const;
-  std::string envelope(const std::vector<std::string>& choices, Json usage) const;
+  LazyText take(Choice& choice, const Generation* end) const;
+  LazyText event(LazyText choice, Json usage = {}) const;
+  /// `choices` have commas between them.
+  LazyText envelope(LazyText choices, Json usage) const;
   Json usage() const;
 
   Order order_;
@@ -56,7 +66,9 @@ class Answer : public std::enable_shared_from_this<Answer> {
   int64_t created_;
   int64_t started_ = 0;
   int64_t finished_ = 0;
-  std::vector<std::string> choices_;  // As JSON, which is many times smaller than its values.
+  std::vector<LazyText> choices_;  // Those that have finished, unless it streams.
+  uint64_t held_bytes_ = 0;        // Of the order and those choices.
+  MemoryPool::Share reserved_;
   int64_t cached_tokens_ = 0;
   int64_t generated_tokens_ = 0;
   bool has_output_ = false;

@@ -1,10 +1,14 @@
 #pragma once
 
-#include <functional>
+#include <chrono>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+
+#include "server/lazy_text.h"
+#include "server/memory.h"
+#include "server/request_reader.h"
 
 namespace shardfit::server {
 
@@ -14,16 +18,9 @@ struct Address {
   bool is_loopback = false;
 };
 
-struct HttpRequest {
-  std::string method;
-  std::string path;  ///< Without the query.
-  std::string authorization;
-  std::string body;
-};
-
 struct HttpResponse {
   int status = 200;
-  std::string body;
+  LazyText body;
   const char* content_type = "application/json";
 };
 
@@ -34,9 +31,11 @@ class Reply {
 
   virtual void send(HttpResponse response) = 0;
   /// In place of that: the next part of a stream of server-sent events, which may be empty.
-  virtual void stream(std::string events, bool is_last) = 0;
+  virtual void stream(LazyText events, bool is_last) = 0;
   /// The client has left, or was dropped.
   virtual bool is_abandoned() const = 0;
+  /// The client is so far behind that the stream should wait for it.
+  virtual bool is_backed_up() const = 0;
 };
 
 /// It is called on the network's thread, and must not wait.
@@ -44,6 +43,8 @@ class HttpHandler {
  public:
   /// Before the body is read. A response refuses the request.
   virtual std::optional<HttpResponse> screen(const HttpRequest& request) = 0;
+  /// Lines for the head of any response to the request, each with its CRLF.
+  virtual std::string headers_for(const HttpRequest& request) = 0;
   virtual void handle(HttpRequest request, std::shared_ptr<Reply> reply) = 0;
   /// For what HTTP itself refuses.
   virtual HttpResponse refusal(int status, std::string_view message) = 0;
@@ -53,17 +54,19 @@ class HttpHandler {
   ~HttpHandler() = default;
 };
 
-/// HTTP/1.1 on one thread, for any number of connections.
+/// HTTP/1.1 on one thread. It reads from clients only as fast as the stages have room.
 class HttpServer {
  public:
-  /// Takes the port. The handler must outlive this.
-  HttpServer(const std::string& host, int port, HttpHandler& handler);
+  /// Takes the port. The handler and the stages must outlive this.
+  HttpServer(const std::string& host, int port, HttpHandler& handler, Stages& stages);
   ~HttpServer();
 
   const Address& address() const;
-  void start();
-  /// Gives what has been sent a moment to leave, and closes the port.
-  void stop();
+  void start(const MemoryLimits& limits);
+  /// From any thread. Connections that are open go on.
+  void close_port();
+  /// Waits until all output has left or the deadline has passed, and closes every connection.
+  void stop(std::chrono::steady_clock::time_point deadline);
 
  private:
   struct State;

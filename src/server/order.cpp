@@ -266,24 +266,20 @@ Order read_chat(const Json& document, const Offer& offer) {
   return order;
 }
 
-Json tokenize(const Json& document, const Offer& offer) {
+std::vector<TokenId> tokenize(const Json& document, const Offer& offer) {
   const JsonField body(document, kBody);
   allow_only(body, {kOfConversation, {"prompt", "content", "add_special_tokens"}});
-  const std::vector<TokenId> ids =
-      body["messages"].given()
-          ? read_conversation(body, offer)
-          : read_text(body, body[body["content"].given() ? "content" : "prompt"], offer);
-  return Json::Object{
-      {"tokens", Json::array_of(ids)}, {"count", ids.size()}, {"max_model_len", offer.context}};
+  return body["messages"].given()
+             ? read_conversation(body, offer)
+             : read_text(body, body[body["content"].given() ? "content" : "prompt"], offer);
 }
 
-Json detokenize(const Json& document, const Offer& offer) {
+std::string detokenize(const Json& document, const Offer& offer) {
   const JsonField body(document, kBody);
   allow_only(body, {{"tokens"}});
   const std::vector<TokenId> ids = read_ids(body["tokens"], offer);
   if (!ids.empty()) check_tokens(ids, offer.vocabulary, body["tokens"].where());
-  const std::string text = offer.codec.tokenizer().decode(ids, text::SpecialTokens::with);
-  return Json::Object{{"prompt", text}, {"content", text}};
+  return offer.codec.tokenizer().decode(ids, text::SpecialTokens::with);
 }
 
 }  // namespace shardfit::server

@@ -43,7 +43,7 @@ struct Order {
 // What is wrong with a body, or would change the result and is not supported, is an InputError.
 Order read_completion(const Json& document, const Offer& offer);
 Order read_chat(const Json& document, const Offer& offer);
-Json tokenize(const Json& document, const Offer& offer);
-Json detokenize(const Json& document, const Offer& offer);
+std::vector<TokenId> tokenize(const Json& document, const Offer& offer);
+std::string detokenize(const Json& document, const Offer& offer);
 
 }  // namespace shardfit::server

@@ -1,14 +1,13 @@
 #include "server/service.h"
 
-#include <openssl/crypto.h>
+#include <malloc.h>
 
+#include <algorithm>
 #include <ctime>
 #include <thread>
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "base/strings.h"
-#include "hub/checksum.h"
 
 namespace shardfit::server {
 namespace {
@@ -21,6 +20,8 @@ constexpr std::string_view kChat = "/v1/chat/completions";
 constexpr std::string_view kTokenize = "/tokenize";
 constexpr std::string_view kDetokenize = "/detokenize";
 constexpr const char* kStopping = "the server is stopping";
+/// How often a thread looks whether clients have made room for it.
+constexpr std::chrono::milliseconds kRoomPoll{10};
 
 /// Null for a path that is no route.
 const char* method_of(std::string_view path) {
@@ -31,30 +32,43 @@ const char* method_of(std::string_view path) {
              : nullptr;
 }
 
-// Digests have one length, so comparing them tells nothing of the key's.
-std::string digest_of_key(std::string_view key) {
-  hub::Digest digest(hub::Digest::Kind::sha256);
-  digest.update(key);
-  return digest.hex();
+/// The arguments of a tool call are JSON within a string, and are parsed too. Each of their values
+/// follows a comma or an opening bracket.
+int64_t count_values(const Json& value, std::string_view key = "") {
+  int64_t count = 1;
+  if (const auto* items = value.get_if<Json::Array>()) {
+    for (const Json& item : *items) count += count_values(item);
+  } else if (const auto* members = value.get_if<Json::Object>()) {
+    for (const auto& [name, member] : *members) count += count_values(member, name);
+  } else if (const auto* text = value.get_if<std::string>();
+             text != nullptr && key == "arguments") {
+    count += std::ranges::count_if(*text, [](char c) { return c == ',' || c == '[' || c == '{'; });
+  }
+  return count;
+}
+
+Json parse_body(std::string_view text, int64_t most_values) {
+  Json body = Json::parse(text, "the request", most_values);
+  if (count_values(body) > most_values)
+    fail("the request and its tool calls have more than the limit of {} values", most_values);
+  return body;
 }
 
 }  // namespace
 
-Service::Service(const std::string& host, int port, const std::string& api_key)
-    : key_digest_(api_key.empty() ? "" : digest_of_key(trim(api_key))), http_(host, port, *this) {
-  if (!api_key.empty() && trim(api_key).empty()) fail("--api-key is only white space");
-}
-
-bool Service::is_authorized(std::string_view header) const {
-  constexpr std::string_view kScheme = "bearer ";
-  if (key_digest_.empty()) return true;
-  if (ascii_lower(header.substr(0, kScheme.size())) != kScheme) return false;
-  const std::string given = digest_of_key(trim(header.substr(kScheme.size())));
-  return CRYPTO_memcmp(given.data(), key_digest_.data(), given.size()) == 0;
+Service::Service(const ServeOptions& options)
+    : max_body_size_(options.max_body_size),
+      http_(options.host, options.port, *this, stages_),
+      access_(options, http_.address()) {
+  constexpr int kDay = 24 * 3600;
+  within("--shutdown-timeout", options.shutdown_timeout, 0, kDay);
+  MemoryLimits::check(max_body_size_);
 }
 
 std::optional<HttpResponse> Service::screen(const HttpRequest& request) {
-  if (request.path != kHealth && !is_authorized(request.authorization)) {
+  if (const auto objection = access_.objection(request)) return error_response(403, *objection);
+  if (is_preflight(request)) return std::nullopt;
+  if (request.path != kHealth && !access_.has_key(request)) {
     return error_response(
         401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'");
   }
@@ -65,26 +79,27 @@ std::optional<HttpResponse> Service::screen(const HttpRequest& request) {
 }
 
 void Service::handle(HttpRequest request, std::shared_ptr<Reply> reply) {
-  if (request.path == kHealth) return reply->send({200, R"({"status":"ok"})"});
+  if (is_preflight(request)) return reply->send({204});
   if (request.path == kMetrics)
     return reply->send({200, metrics_.text(), "text/plain; version=0.0.4"});
   if (request.path == kModels) {
     return reply->send(
         {200, Json(Json::Object{{"object", "list"}, {"data", Json::Array{model_card_}}}).dump()});
   }
-  if (request.method != "POST") return reply->send({200, model_card_.dump()});
+  if (request.method != "POST" && request.path != kHealth)
+    return reply->send({200, model_card_.dump()});
 
   const std::lock_guard lock(mutex_);
-  if (is_stopping_) return reply->send(error_response(503, kStopping));
-  if (metrics_.waiting >= limits::kWaitingRequests ||
-      letter_bytes_ + request.body.size() > limits::kUnreadBodyBytes) {
+  if (deadline_) return reply->send(error_response(503, kStopping));
+  if (request.path == kHealth) return reply->send({200, R"({"status":"ok"})"});
+  if (metrics_.waiting >= limits::kWaitingRequests) {
     return reply->send(error_response(
-        429, fmt::format("the limit of {} waiting requests, or of {} MiB in their bodies, is "
-                         "reached; try again later",
-                         limits::kWaitingRequests, limits::kUnreadBodyBytes / kMiB)));
+        429, fmt::format("the limit of {} waiting requests is reached; try again later",
+                         limits::kWaitingRequests)));
   }
-  letter_bytes_ += request.body.size();
-  letters_.push_back({std::move(request), std::move(reply), Clock::now()});
+  MemoryPool::Share memory(stages_.unparsed, request.body.size());
+  letters_.push_back({std::move(request.path), std::move(request.body), std::move(reply),
+                      Clock::now(), std::move(memory)});
   count_waiting();
   changed_.notify_all();
 }
@@ -95,8 +110,15 @@ void Service::count_waiting() {
 
 void Service::read_letters(const Offer& offer, const Answer::Setting& setting) {
   for (std::unique_lock lock(mutex_);;) {
-    changed_.wait(lock, [&] { return is_stopping_ || !letters_.empty(); });
-    if (is_stopping_) return;
+    changed_.wait(lock, [&] { return has_stopped_ || !letters_.empty(); });
+    if (has_stopped_) return;
+    if (stages_.queued.used() + stages_.unsent.used() >= setting.limits.queued_bytes()) {
+      metrics_.cancelled +=
+          letters_.remove_if([](const Letter& some) { return some.reply->is_abandoned(); });
+      count_waiting();
+      changed_.wait_for(lock, kRoomPoll);
+      continue;
+    }
     const Letter& letter = letters_.front();  // It stays in place while others are added.
     lock.unlock();
     std::shared_ptr<Answer> answer;
@@ -107,8 +129,9 @@ void Service::read_letters(const Offer& offer, const Answer::Setting& setting) {
     } catch (const std::exception& error) {
       letter.reply->send(error_response(500, error.what()));
     }
+    // What the allocator keeps of one large body would lie beside the next one's memory.
+    if (letter.body.size() > 256 * kKiB) ::malloc_trim(0);
     lock.lock();
-    letter_bytes_ -= letter.request.body.size();
     letters_.pop_front();
     // Under the same lock, or the request would count twice against the limit of waiting ones.
     if (answer) waiting_.push_back(std::move(answer));
@@ -123,39 +146,68 @@ std::shared_ptr<Answer> Service::read_letter(const Letter& letter, const Offer& 
     ++metrics_.cancelled;
     return nullptr;
   }
-  const std::string& path = letter.request.path;
-  const Json body = Json::parse(letter.request.body, "the request", limits::kBodyValues);
-  if (path == kTokenize || path == kDetokenize) {
-    letter.reply->send({200, (path == kTokenize ? tokenize : detokenize)(body, offer).dump()});
+  const std::string& path = letter.path;
+  const Json body = parse_body(letter.body, setting.limits.body_values());
+  if (path == kTokenize) {
+    std::vector<TokenId> ids = tokenize(body, offer);
+    LazyText json = unclosed(Json::Object{{"count", ids.size()}, {"max_model_len", offer.context}});
+    json.add(R"(,"tokens":)").add(ids_json(std::move(ids))).add("}");
+    letter.reply->send({200, std::move(json)});
+    return nullptr;
+  }
+  if (path == kDetokenize) {
+    const std::string text = Json(detokenize(body, offer)).dump();
+    LazyText json(R"({"prompt":)");
+    json.add(text).add(R"(,"content":)").add(text).add("}");
+    letter.reply->send({200, std::move(json)});
     return nullptr;
   }
   return std::make_shared<Answer>((path == kChat ? read_chat : read_completion)(body, offer),
                                   letter.reply, letter.arrival, setting);
 }
 
-std::shared_ptr<Answer> Service::next_answer(bool waits) {
-  std::unique_lock lock(mutex_);
-  if (waits) changed_.wait(lock, [&] { return is_stopping_ || !waiting_.empty(); });
-  if (waiting_.empty()) return nullptr;
-  std::shared_ptr<Answer> answer = std::move(waiting_.front());
-  waiting_.pop_front();
-  return answer;
+std::deque<std::shared_ptr<Answer>>::iterator Service::next_answer(const MemoryLimits& limits) {
+  if (stages_.unsent.used() >= limits.unsent_bytes()) return waiting_.end();
+  return std::ranges::find_if_not(waiting_, &Answer::is_backed_up);
 }
 
-void Service::answer_orders(const Served& served, const text::Tokenizer* tokenizer) {
-  Scheduler scheduler(served.engine, tokenizer);
-  while (!is_stopping_) {
-    while (scheduler.has_room()) {
-      const std::shared_ptr<Answer> answer = next_answer(scheduler.idle());
-      if (!answer) break;
-      std::erase_if(started_, [](const auto& earlier) { return earlier.expired(); });
-      if (answer->is_wanted()) scheduler.admit(answer->start_next());
-      const std::lock_guard lock(mutex_);
-      // To the back, so that a request of many prompts does not keep the others waiting.
-      if (answer->is_wanted() && answer->has_unstarted()) waiting_.push_back(answer);
-      started_.push_back(answer);
-      count_waiting();
-    }
+bool Service::await_work(const Scheduler& scheduler, const MemoryLimits& limits) {
+  std::unique_lock lock(mutex_);
+  std::erase_if(waiting_, [](const auto& answer) { return !answer->is_wanted(); });
+  count_waiting();
+  const bool is_empty = scheduler.idle() && waiting_.empty() && letters_.empty();
+  if (deadline_ && (is_empty || Clock::now() >= *deadline_)) return false;
+  if (is_empty) {
+    changed_.wait(lock);
+  } else if (scheduler.running() == 0 && next_answer(limits) == waiting_.end()) {
+    changed_.wait_for(lock, kRoomPoll);
+  }
+  return true;
+}
+
+void Service::start_choices(Scheduler& scheduler, const MemoryLimits& limits) {
+  for (std::unique_lock lock(mutex_); scheduler.has_room();) {
+    const auto next = next_answer(limits);
+    if (next == waiting_.end()) return;
+    const std::shared_ptr<Answer> answer = std::move(*next);
+    waiting_.erase(next);
+    lock.unlock();
+    std::erase_if(started_, [&](const auto& earlier) {
+      return earlier.expired() || earlier.lock() == answer;
+    });
+    started_.push_back(answer);
+    if (answer->is_wanted()) scheduler.admit(answer->start_next());
+    lock.lock();
+    // To the back, so that a request of many prompts does not keep the others waiting.
+    if (answer->is_wanted() && answer->has_unstarted()) waiting_.push_back(answer);
+    count_waiting();
+  }
+}
+
+void Service::answer_orders(const Served& served, const Answer::Setting& setting) {
+  Scheduler scheduler(served.engine, setting.tokenizer);
+  while (await_work(scheduler, setting.limits)) {
+    start_choices(scheduler, setting.limits);
     metrics_.running = scheduler.running();
     try {
       scheduler.step();
@@ -165,9 +217,6 @@ void Service::answer_orders(const Served& served, const text::Tokenizer* tokeniz
     }
     metrics_.running = scheduler.running();
     metrics_.recoveries = std::ssize(served.engine.supervisor.recoveries());
-    const std::lock_guard lock(mutex_);
-    std::erase_if(waiting_, [](const auto& answer) { return !answer->is_wanted(); });
-    count_waiting();
   }
   refuse_started(503, kStopping);
 }
@@ -184,33 +233,41 @@ void Service::run(const Served& served) {
   served.codec.has_template();  // Loading may warn, which is for this thread.
   const Offer offer{served.codec, served.defaults, served.engine.runner().model().spec.vocabulary,
                     served.engine.supervisor.plan().context};
-  const Answer::Setting setting{served.name, tokenizer, metrics_};
+  const MemoryLimits limits(max_body_size_, offer.context);
+  const Answer::Setting setting{served.name, tokenizer, metrics_, stages_, limits, offer.context};
   model_card_ = Json::Object{{"id", served.name},
                              {"object", "model"},
                              {"created", std::time(nullptr)},
                              {"owned_by", "shardfit"},
                              {"max_model_len", offer.context}};
-  http_.start();
+  http_.start(limits);
   std::thread reader([&] { read_letters(offer, setting); });
   std::exception_ptr error;
   try {
-    answer_orders(served, tokenizer);
+    answer_orders(served, setting);
   } catch (const std::exception&) {
     error = std::current_exception();
   }
-  stop();
+  std::unique_lock lock(mutex_);
+  const Clock::time_point deadline = deadline_.value_or(Clock::now());
+  deadline_ = deadline;
+  has_stopped_ = true;
+  changed_.notify_all();
+  lock.unlock();
   reader.join();
   for (const Letter& letter : letters_) letter.reply->send(error_response(503, kStopping));
   for (const std::shared_ptr<Answer>& answer : waiting_) answer->fail(503, kStopping);
-  http_.stop();
+  // Even after the deadline, the errors get a moment to leave.
+  http_.stop(std::max(deadline, Clock::now() + std::chrono::seconds(1)));
   letters_.clear();
   waiting_.clear();
   if (error) std::rethrow_exception(error);
 }
 
-void Service::stop() {
+void Service::stop(std::chrono::seconds grace) {
+  http_.close_port();
   const std::lock_guard lock(mutex_);
-  is_stopping_ = true;
+  deadline_ = std::min(deadline_.value_or(Clock::time_point::max()), Clock::now() + grace);
   changed_.notify_all();
 }
 

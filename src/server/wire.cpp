@@ -1,6 +1,7 @@
 #include "server/wire.h"
 
 #include <algorithm>
+#include <memory>
 #include <random>
 #include <utility>
 
@@ -37,61 +38,110 @@ Json call_json(const ToolCall& call, int64_t index) {
       {"function", Json::Object{{"name", call.name}, {"arguments", call.arguments}}}};
 }
 
-std::string Logprobs::bytes_of(TokenId token) const {
-  return tokenizer_ != nullptr ? tokenizer_->bytes_of(token) : fmt::format("token_id:{}", token);
+LazyText unclosed(const Json& object) {
+  std::string text = object.dump();
+  text.pop_back();
+  return text;
 }
 
-std::string Logprobs::text_of(TokenId token) const {
-  const std::string bytes = bytes_of(token);
-  return is_utf8(bytes) ? bytes : "bytes:" + printable(bytes);
+LazyText ids_json(std::vector<TokenId> ids) {
+  ids.shrink_to_fit();
+  const size_t count = ids.size();
+  return LazyText::array(
+      count, [ids = std::move(ids)](size_t i) { return std::to_string(ids[i]); },
+      count * sizeof(TokenId));
 }
 
-Json::Object Logprobs::chat_entry(TokenId token, float logprob) const {
-  Json::Array bytes;
-  for (const char byte : bytes_of(token)) bytes.emplace_back(static_cast<uint8_t>(byte));
-  return {{"token", text_of(token)}, {"logprob", double{logprob}}, {"bytes", std::move(bytes)}};
-}
+/// A row for each token. An unscored token is the first row.
+struct Logprobs::Table {
+  using Score = std::pair<TokenId, float>;
 
-void Logprobs::add_token(TokenId token, Json logprob, Json top) {
-  tokens_.emplace_back(text_of(token));
-  logprobs_.push_back(std::move(logprob));
-  tops_.push_back(std::move(top));
-  offsets_.emplace_back(characters_);
-  characters_ +=
-      std::ranges::count_if(bytes_of(token), [](char byte) { return (byte & 0xc0) != 0x80; });
-}
+  size_t rows() const { return (unscored ? 1 : 0) + scores.size() / width; }
+  /// Empty for the unscored token.
+  std::span<const Score> row(size_t i) const {
+    if (unscored && i-- == 0) return {};
+    return std::span(scores).subspan(i * width, width);
+  }
+  TokenId token(size_t i) const { return unscored && i == 0 ? *unscored : row(i).front().first; }
 
-void Logprobs::add_unscored(TokenId token) {
-  add_token(token, nullptr, nullptr);
-}
+  std::string bytes_of(TokenId id) const {
+    return tokenizer != nullptr ? tokenizer->bytes_of(id) : fmt::format("token_id:{}", id);
+  }
+  std::string text_of(TokenId id) const {
+    const std::string bytes = bytes_of(id);
+    return is_utf8(bytes) ? bytes : "bytes:" + printable(bytes);
+  }
+  int64_t characters(size_t i) const {
+    return std::ranges::count_if(bytes_of(token(i)),
+                                 [](char byte) { return (byte & 0xc0) != 0x80; });
+  }
+
+  Json chat_score(const Score& score) const {
+    Json::Array bytes;
+    for (const char byte : bytes_of(score.first)) bytes.emplace_back(static_cast<uint8_t>(byte));
+    return Json::Object{{"token", text_of(score.first)},
+                        {"logprob", double{score.second}},
+                        {"bytes", std::move(bytes)}};
+  }
+  Json chat_entry(size_t i) const {
+    Json::Array top;
+    for (const Score& score : row(i).subspan(1)) top.push_back(chat_score(score));
+    Json entry = chat_score(row(i).front());
+    entry.set("top_logprobs", std::move(top));
+    return entry;
+  }
+
+  Json token_text(size_t i) const { return text_of(token(i)); }
+  Json logprob(size_t i) const { return row(i).empty() ? Json() : double{row(i).front().second}; }
+  Json likeliest(size_t i) const {
+    if (row(i).empty()) return {};
+    Json top = Json::Object();
+    // Of two tokens with one text, the likelier counts.
+    const auto list = [&](const Score& score) {
+      if (const std::string key = text_of(score.first); top.find(key) == nullptr)
+        top.set(key, double{score.second});
+    };
+    std::ranges::for_each(row(i).subspan(1), list);
+    list(row(i).front());
+    return top;
+  }
+
+  const text::Tokenizer* tokenizer;
+  std::optional<TokenId> unscored;
+  std::vector<Score> scores;
+  size_t width;
+};
 
 void Logprobs::add(std::span<const TokenScore> scores) {
   for (const TokenScore& score : scores) {
-    if (is_chat_) {
-      Json::Array top;
-      for (const auto& [token, logprob] : score.top) top.emplace_back(chat_entry(token, logprob));
-      tokens_.emplace_back(chat_entry(score.token, score.logprob))
-          .set("top_logprobs", std::move(top));
-      continue;
-    }
-    Json top = Json::Object();
-    // Of two tokens with one text, the likelier counts.
-    const auto list = [&](TokenId token, float logprob) {
-      if (const std::string text = text_of(token); top.find(text) == nullptr)
-        top.set(text, double{logprob});
-    };
-    for (const auto& [token, logprob] : score.top) list(token, logprob);
-    list(score.token, score.logprob);
-    add_token(score.token, double{score.logprob}, std::move(top));
+    width_ = 1 + score.top.size();
+    scores_.emplace_back(score.token, score.logprob);
+    scores_.insert(scores_.end(), score.top.begin(), score.top.end());
   }
 }
 
-Json Logprobs::take() {
-  if (is_chat_) return Json::Object{{"content", std::exchange(tokens_, {})}};
-  return Json::Object{{"tokens", std::exchange(tokens_, {})},
-                      {"token_logprobs", std::exchange(logprobs_, {})},
-                      {"top_logprobs", std::exchange(tops_, {})},
-                      {"text_offset", std::exchange(offsets_, {})}};
+LazyText Logprobs::take() {
+  scores_.shrink_to_fit();
+  const auto table = std::make_shared<const Table>(
+      Table{tokenizer_, std::exchange(unscored_, {}), std::exchange(scores_, {}), width_});
+  // The table's memory counts with the last column that needs it.
+  const uint64_t held = table->scores.size() * sizeof(Table::Score);
+  const auto column = [&](Json (Table::*cell)(size_t) const, uint64_t bytes) {
+    return LazyText::array(
+        table->rows(), [table, cell](size_t i) { return ((*table).*cell)(i).dump(); }, bytes);
+  };
+  LazyText json(is_chat_ ? R"({"content":)" : R"({"tokens":)");
+  if (is_chat_) return std::move(json.add(column(&Table::chat_entry, held)).add("}"));
+
+  const auto offset = [table, next = characters_](size_t i) mutable {
+    return std::to_string(std::exchange(next, next + table->characters(i)));
+  };
+  for (size_t i = 0; i < table->rows(); ++i) characters_ += table->characters(i);
+  json.add(column(&Table::token_text, 0));
+  json.add(R"(,"token_logprobs":)").add(column(&Table::logprob, 0));
+  json.add(R"(,"top_logprobs":)").add(column(&Table::likeliest, 0));
+  json.add(R"(,"text_offset":)").add(LazyText::array(table->rows(), offset, held)).add("}");
+  return json;
 }
 
 }  // namespace shardfit::server

@@ -46,7 +46,29 @@ Runner& Supervisor::runner() {
 
 void Supervisor::release(int64_t tokens) {
   rig_.interposer->tokens += tokens;
-  if (tokens > 0) is_retrying_ = false;
+  if (tokens == 0) return;
+  is_retrying_ = false;
+  failing_since_.reset();
+}
+
+// A device whose memory goes bad later spoils every answer. So when no logits have been finite for
+// a while, the devices are examined again.
+bool Supervisor::blames_model() {
+  constexpr std::chrono::seconds kTrust{60};
+  const auto now = std::chrono::steady_clock::now();
+  const auto since = failing_since_.value_or(now);
+  failing_since_ = since;
+  return !model_fault_.empty() && now - since < kTrust;
+}
+
+ModelNotFiniteError Supervisor::known_fault() const {
+  return ModelNotFiniteError(model_fault_ + " (as was found for an earlier input)");
+}
+
+void Supervisor::blame_model(std::string message) {
+  model_fault_ = std::move(message);
+  failing_since_.reset();
+  throw ModelNotFiniteError(model_fault_);
 }
 
 std::unique_ptr<Runner> Supervisor::load_and_probe() {
@@ -62,10 +84,12 @@ std::unique_ptr<Runner> Supervisor::load_and_probe() {
 }
 
 void Supervisor::diagnose(const std::vector<TokenId>& tokens) {
+  if (blames_model()) throw known_fault();
+  model_fault_.clear();
   try {
     runner_->check_weights();
   } catch (const InputError& cause) {
-    fail<ModelNotFiniteError>("the logits are not finite: {}", cause.what());
+    blame_model(fmt::format("the logits are not finite: {}", cause.what()));
   }
   runner_.reset();
   // The last token goes alone, to take the kernels and devices of a decode step.
@@ -73,8 +97,8 @@ void Supervisor::diagnose(const std::vector<TokenId>& tokens) {
   const auto overflow = first_not_finite(
       [&](const TraceReader& read) { replay_alone(source_, plan_, kernels(), passage, read); });
   if (overflow) {
-    fail<ModelNotFiniteError>("the logits are not finite, though the weights are; {}",
-                              blame_for_overflow(overflow->module));
+    blame_model("the logits are not finite, though the weights are; " +
+                blame_for_overflow(overflow->module));
   }
 
   std::optional<BlockOutput> spoilt;

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -59,9 +61,16 @@ class Supervisor {
   /// Says that the logits of so many more tokens have been put to use.
   void release(int64_t tokens);
 
+  /// Asked when logits are not finite. True if an earlier search has found that the model itself
+  /// gives such logits, so that another would only hold up the other work.
+  bool blames_model();
+  /// The error for that case.
+  ModelNotFiniteError known_fault() const;
+
  private:
   std::unique_ptr<Runner> load_and_probe();
   void diagnose(const std::vector<TokenId>& tokens);
+  [[noreturn]] void blame_model(std::string message);
   /// `is_repeatable` is false for a fault that has been seen only once.
   void recover(const FaultError& error, bool is_repeatable = true);
   void avoid(const FaultError& error);
@@ -74,6 +83,8 @@ class Supervisor {
   bool strict_;
   std::vector<Recovery> recoveries_;
   bool is_retrying_ = false;
+  std::string model_fault_;  // What the last search found, if that blamed the model.
+  std::optional<std::chrono::steady_clock::time_point> failing_since_;  // With no token since.
   std::unique_ptr<Runner> runner_;
 };
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -24,7 +25,8 @@ class Served:
         self.process, self.log = process, log
         line = process.stdout.readline()
         assert line, self.stderr()
-        self.url = json.loads(line)["url"]
+        self.plan = json.loads(line)
+        self.url = self.plan["url"]
         self.address = ("127.0.0.1", int(self.url.rpartition(":")[2]))
 
     def stderr(self):
@@ -56,9 +58,12 @@ class Served:
         body = {"prompt": prompt, "max_tokens": count, "return_token_ids": True, **more}
         return self.ask(COMPLETIONS, body)["choices"][0]["token_ids"]
 
+    def connect(self):
+        return socket.create_connection(self.address, timeout=120)
+
     def exchange(self, sent):
         """All that comes back for some bytes, until the server closes."""
-        with socket.create_connection(self.address, timeout=120) as raw:
+        with self.connect() as raw:
             raw.sendall(sent)
             return raw.makefile("rb").read()
 
@@ -72,9 +77,21 @@ class Served:
             assert time.monotonic() < deadline, f"{name} is {found}"
             time.sleep(0.01)
 
-    def resident_bytes(self):
-        pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]
-        return int(pages) * os.sysconf("SC_PAGE_SIZE")
+    def wait_for_message(self, text):
+        deadline = time.monotonic() + 60
+        while text not in self.stderr():
+            assert time.monotonic() < deadline, self.stderr()
+            time.sleep(0.01)
+
+    def status_bytes(self, name):
+        """A size that Linux gives for the process, such as VmRSS."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(rf"{name}:\s*(\d+) kB", status)[1]) << 10
+
+    def ranks(self):
+        """The process ids of the program, which are a launcher's children if there is one."""
+        pid = self.process.pid
+        return [*map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())] or [pid]
 
 
 @contextmanager

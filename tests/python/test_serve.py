@@ -101,7 +101,7 @@ def test_what_clients_send_is_understood(real):
     ended = real.ask(CHAT, {"messages": QUESTION, "logprobs": True, "logit_bias": {"2": 100}})
     assert ended["choices"][0]["logprobs"]["content"] == []
     assert "template" in real.refusal(CHAT, {"messages": QUESTION, "tools": TOOLS})
-    book = "Once more. " * 2_000_000
+    book = "Once more. " * 150_000
     assert "more tokens than" in real.refusal(COMPLETIONS, {"prompt": book})
     assert "more tokens than" in real.refusal(
         CHAT, {"messages": [{"role": "user", "content": book}]}
@@ -297,11 +297,20 @@ def test_a_request_that_goes_nan_harms_no_other(cause, llama, tmp_path):
 
     edit_weights(folder, poison)
     with serve(folder, *FLOAT) as served, ThreadPoolExecutor(2) as others:
-        for _ in range(3):
+        for turn in range(3):
             spoiled = {"prompt": [*some_tokens(20), 2, *some_tokens(20)]}
             nan = others.submit(served.refusal, COMPLETIONS, spoiled, 500)
             past = others.submit(served.refusal, COMPLETIONS, {"prompt": [1, 256]})
             ask_at_once(served, load(folder))
             assert "finite" in nan.result() and "256" in past.result()
+            assert ("earlier input" in nan.result()) == (turn > 0)
+        # The cause is known, so nothing is read or loaded again, and the other caches stay.
+        kept = {"prompt": some_tokens(40, 9), "max_tokens": 1}
+        served.ask(COMPLETIONS, kept)
+        (folder / "model.safetensors").unlink()
+        assert "finite" in served.refusal(COMPLETIONS, spoiled, 500)
+        assert (
+            served.ask(COMPLETIONS, kept)["usage"]["prompt_tokens_details"]["cached_tokens"] == 39
+        )
         with pytest.raises(openai.APIError, match="finite"):
             list(served.client().completions.create(model="any", **spoiled, stream=True))

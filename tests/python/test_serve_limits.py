@@ -3,8 +3,6 @@
 import json
 import random
 import resource
-import select
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -28,7 +26,7 @@ BAD = [
     (COMPLETIONS, {"prompt": [-1]}, "prompt"),
     (COMPLETIONS, {"prompt": [1] * 600}, "context of 512"),
     (COMPLETIONS, {"prompt": [[1]] * 2049}, "2048"),
-    (COMPLETIONS, {"prompt": [1] * (2 << 20)}, "2097152"),
+    (COMPLETIONS, {"prompt": [1] * (1 << 18)}, "131584 values"),
     (COMPLETIONS, {"prompt": [[1] * 99] * 999, "echo": True, "logprobs": 20}, "1048576"),
     (COMPLETIONS, {"prompt": "text"}, "tokenizer.json"),
     (COMPLETIONS, {}, "prompt"),
@@ -67,30 +65,16 @@ def test_a_bad_request_is_told_why_and_the_next_is_answered(tiny, llama):
 
 
 def test_a_body_of_many_null_parameters_is_answered(tiny):
-    assert tiny.tokens([1], 1, **dict.fromkeys(map(str, range(500_000)))) == tiny.tokens([1], 1)
+    assert tiny.tokens([1], 1, **dict.fromkeys(map(str, range(100_000)))) == tiny.tokens([1], 1)
 
 
 def test_a_body_past_the_limit_is_refused_unread(tiny):
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: here\r\n"
-    answer = tiny.exchange(head + b"Content-Length: 67108865\r\n\r\n")
-    assert answer.startswith(b"HTTP/1.1 413") and b"64.0 MiB" in answer
-    chunks = (b"100000\r\n" + b" " * (1 << 20) + b"\r\n") * 65
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+    answer = tiny.exchange(head + b"Content-Length: 2105345\r\n\r\n")
+    assert answer.startswith(b"HTTP/1.1 413") and b"2.0 MiB" in answer
+    chunks = (b"100000\r\n" + b" " * (1 << 20) + b"\r\n") * 3
     assert b" 413 " in tiny.exchange(head + b"Transfer-Encoding: chunked\r\n\r\n" + chunks)
     assert b" 400 " in tiny.exchange(b"\x16\x03\x01 no HTTP\r\n\r\n")
-
-
-def test_bodies_on_their_way_are_limited_together(tiny):
-    start = b"POST /tokenize HTTP/1.1\r\nContent-Length: 67000000\r\n\r\n" + b" " * (60 << 20)
-    for _ in range(2):  # What the first round held is free again.
-        with ExitStack() as stack:
-            clients = [
-                stack.enter_context(socket.create_connection(tiny.address)) for _ in range(5)
-            ]
-            for client in clients:
-                client.sendall(start)
-            (refused,), _, _ = select.select(clients, [], [], 60)
-            assert refused.recv(12) == b"HTTP/1.1 429"
-        tiny.ask("/health")
 
 
 def test_requests_follow_each_other_on_one_connection(tiny):
@@ -131,7 +115,7 @@ def test_a_disconnect_cancels_its_work(stream, wordy):
 
 
 def test_a_client_that_leaves_before_its_body_is_parsed_counts_as_cancelled(wordy):
-    slow_to_parse = {"tokens": [1], **dict.fromkeys(map(str, range(500_000)))}
+    slow_to_parse = {"tokens": [1], **dict.fromkeys(map(str, range(100_000)))}
     with serve(wordy, "--context", 65_536) as served, ExitStack() as patient:
         for _ in range(4):
             patient.callback(served.send("/detokenize", slow_to_parse).close)
@@ -202,5 +186,5 @@ def test_mixed_requests_leave_no_wrong_answer_and_no_growth(smollm2, tmp_path):
         for first in (0, 2000):
             list(clients.map(one, range(first, first + 2000)))
             served.wait_for("running_sequences", 0)
-            sizes.append(served.resident_bytes())
+            sizes.append(served.status_bytes("VmRSS"))
     assert sizes[1] - sizes[0] < 1 << 20

@@ -18,6 +18,25 @@ Library& open_library() {
                               "MPI to build and run", RTLD_GLOBAL);
 }
 
+std::optional<int> process_count(const char* name) {
+  const std::optional<int64_t> count = parse_integer(environment(name).value_or(""));
+  if (!count) return std::nullopt;
+  return static_cast<int>(within(name, *count, 1, limits::kRanks));
+}
+
+// In a batch script itself, only SLURM_NTASKS is set. The shell of `srun --pty` has the step's
+// count, but the commands that are typed there run alone.
+int slurm_tasks() {
+  return environment("SLURM_PTY_PORT") ? 1 : process_count("SLURM_STEP_NUM_TASKS").value_or(1);
+}
+
+[[noreturn]] void fail_to_join(int launched, int joined) {
+  fail<IoError>(
+      "the launcher has started {} processes, but MPI sees {}; use the mpirun of the MPI that "
+      "shardfit was built with, or srun --mpi=pmix",
+      launched, joined);
+}
+
 }  // namespace
 
 std::string absence() {
@@ -25,23 +44,21 @@ std::string absence() {
 }
 
 int launched_processes() {
-  // Open MPI's, MPICH's and Slurm's. In a batch script itself, only SLURM_NTASKS is set.
-  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (const auto count = parse_integer(environment(name).value_or(""))) {
-      return static_cast<int>(within(name, *count, 1, limits::kRanks));
-    }
+  // Open MPI's and MPICH's.
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {
+    if (const std::optional<int> count = process_count(name)) return *count;
   }
-  return 1;
+  // Slurm's tasks can find each other only through PMIx.
+  return environment("PMIX_RANK") ? slurm_tasks() : 1;
+}
+
+void check_alone() {
+  if (!environment("OMPI_COMM_WORLD_SIZE") && slurm_tasks() > 1) fail_to_join(slurm_tasks(), 1);
 }
 
 std::shared_ptr<Processes> Processes::join(const LastWords& last_words) {
   auto watch = std::make_unique<Watch>(open_library(), last_words);
-  if (watch->size() != launched_processes()) {
-    fail<IoError>(
-        "the launcher has started {} processes, but MPI sees {}; use the mpirun of the MPI that "
-        "shardfit was built with, or srun --mpi=pmix",
-        launched_processes(), watch->size());
-  }
+  if (watch->size() != launched_processes()) fail_to_join(launched_processes(), watch->size());
   return std::make_shared<Processes>(std::move(watch));
 }
 

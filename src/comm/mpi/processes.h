@@ -9,6 +9,9 @@ namespace shardfit::mpi {
 
 /// How many processes `mpirun` or `srun` has started beside this one, and with it.
 int launched_processes();
+/// An IoError if `srun` has started several tasks that MPI cannot join. Each would otherwise run
+/// all the ranks of a sharded model by itself.
+void check_alone();
 
 /// Why this process could not join a job, or nothing. It starts none.
 std::string absence();

@@ -12,24 +12,28 @@ namespace {
 
 constexpr int64_t kNewTokens = 6;
 
-/// With `leaves`, the client hangs up on the first bytes.
-std::string post(const std::string& url, const Json& request, bool leaves = false) {
+/// The client asks `stays` whenever bytes arrive, and hangs up if it says no.
+std::string post(
+    const std::string& url, const Json& request,
+    const std::function<bool()>& stays = [] { return true; }) {
   const std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> curl(curl_easy_init(),
                                                                  curl_easy_cleanup);
   const std::string body = request.dump();
   std::string answer;
+  std::function<bool(std::string_view)> keep = [&](std::string_view bytes) {
+    answer += bytes;
+    return stays();
+  };
   const curl_write_callback take = [](char* bytes, size_t /*one*/, size_t count,
-                                      void* kept) -> size_t {
-    if (kept == nullptr) return 0;
-    static_cast<std::string*>(kept)->append(bytes, count);
-    return count;
+                                      void* taker) -> size_t {
+    return (*static_cast<decltype(keep)*>(taker))({bytes, count}) ? count : 0;
   };
   curl_easy_setopt(curl.get(), CURLOPT_URL, url.c_str());
   curl_easy_setopt(curl.get(), CURLOPT_PROXY, "");
   curl_easy_setopt(curl.get(), CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(curl.get(), CURLOPT_POSTFIELDS, body.c_str());
   curl_easy_setopt(curl.get(), CURLOPT_WRITEFUNCTION, take);
-  curl_easy_setopt(curl.get(), CURLOPT_WRITEDATA, leaves ? nullptr : &answer);
+  curl_easy_setopt(curl.get(), CURLOPT_WRITEDATA, &keep);
   curl_easy_perform(curl.get());
   return answer;
 }
@@ -56,7 +60,7 @@ TEST(Serving, ClientsAtOnceGetWhatEachWouldAlone) {
     EXPECT_THAT(post(url, request),
                 testing::HasSubstr("\"token_ids\":" + Json::array_of(expected.token_ids).dump()));
     request.set("stream", true);
-    post(url, request, true);
+    post(url, request, [] { return false; });
     request.set("temperature", -1);
     EXPECT_THAT(post(url, request), testing::HasSubstr("invalid_request_error"));
   };
@@ -71,6 +75,30 @@ TEST(Serving, ClientsAtOnceGetWhatEachWouldAlone) {
       model.generate(Input::token_ids(alone[0].prompt_token_ids), {.max_new_tokens = kNewTokens})
           .token_ids,
       alone[0].token_ids);
+}
+
+TEST(Serving, DrainingAnswersWhatWasAccepted) {
+  const TinyModel tiny({.layers = 1});
+  const ModelFiles files(tiny.path());
+  Server server({.port = 0});
+  Model model(files, files.plan({.context = 64}, files.prepare_serving(server.options(), 64)));
+  auto serving = std::async(std::launch::async, [&] { model.serve(server); });
+  const std::string url = server.url() + "/v1/completions";
+  const Json request = Json::Object{{"prompt", Json::Array{7}},
+                                    {"max_tokens", 20},
+                                    {"n", 20},
+                                    {"ignore_eos", true},
+                                    {"stream", true}};
+  const auto drain = [&] {
+    server.drain();
+    return true;
+  };
+  const std::string answer = post(url, request, drain);
+  EXPECT_THAT(answer, testing::HasSubstr("\"index\":19"));
+  EXPECT_THAT(answer, testing::Not(testing::HasSubstr("error")));
+  EXPECT_THAT(answer, testing::EndsWith("[DONE]\n\n"));
+  serving.get();
+  EXPECT_EQ(post(url, request), "");
 }
 
 TEST(Serving, APortThatIsTakenIsRefusedAtOnce) {
