@@ -123,6 +123,11 @@ CASES = {
         TWO_TURNS,
         ["<user>a<end><assistant>«B<end>»<user>c<end> <assistant>«D<end>»"],
     ),
+    "an instruction within the opening": (
+        template("<{{ m.role }}>{{ m.content }}<end>", opening="<system>Answer.<assistant>"),
+        TWO_TURNS[:2],
+        ["<user>a<end><system>Answer.<assistant>«B<end>»"],
+    ),
     "an empty reasoning block": (
         LAST_REASONS,
         TWO_TURNS,
@@ -165,6 +170,11 @@ CASES = {
         TEXT_ARGUMENTS,
         TOOL_LOOP[:2],
         ['<user>a<assistant>«{"x":  1}</call><eos>»'],
+    ),
+    "a call without an end token": (
+        template("<{{ m.role }}>{{ m.content }}" + CALLS + "{{ '<end>' if m.content }}"),
+        TOOL_LOOP[:2],
+        ['<user>a<end><assistant>«[{"x": 1}]<end>»'],
     ),
     "a result within the turn": (
         ONE_TURN,
@@ -273,6 +283,7 @@ def test_what_training_cannot_follow_is_refused_by_name(tmp_path):
         "weight": {"messages": [user("a"), assistant("B", weight=0.5)]},
         "train": {"messages": [user("a", train=True), assistant("B")]},
         "function_call": {"messages": [user("a"), assistant("", function_call={"name": "f"})]},
+        "content": {"messages": [user("a"), {"role": "assistant", "text": "B"}]},
         "tool_calls": {"messages": TOOL_LOOP},
         "tool_responses": {"messages": [user("a"), assistant("B", tool_responses=["r"])]},
         "reasoning_content": {"messages": [user("a"), assistant("B", reasoning_content="R")]},

@@ -88,6 +88,17 @@ Json::Array parse_messages(const JsonField& list) {
   return messages;
 }
 
+std::optional<std::string> find_missing_answer(const JsonField& list) {
+  size_t number = 0;
+  for (const JsonField& item : list.items()) {
+    ++number;
+    const JsonField calls = item["tool_calls"];
+    if (!item["content"].given() && !item["value"].given() && (!calls.given() || calls.json() == Json::Array()))
+      return fmt::format("message {} has neither 'content' nor 'tool_calls'", number);
+  }
+  return std::nullopt;
+}
+
 bool is_media(std::string_view key) {
   constexpr std::array<std::string_view, 10> kKeys = {
       "audio",  "audio_url",   "audios", "image",     "image_url",

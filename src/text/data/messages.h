@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -17,6 +18,10 @@ constexpr std::array<const char*, 3> kReasoningKeys = {"reasoning", "thinking",
 /// Checks a list of messages, gives roles their usual names and drops null members. Each result has
 /// a `role` and a `content`, which is a string or a list of text parts.
 Json::Array parse_messages(const JsonField& list);
+
+/// Names an assistant's message in the list that has neither content nor calls. A client may send
+/// one, but training on it would teach an empty answer.
+std::optional<std::string> find_missing_answer(const JsonField& list);
 
 /// Whether a key holds images, audio or video.
 bool is_media(std::string_view key);

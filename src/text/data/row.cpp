@@ -210,6 +210,8 @@ Row parse_row(const Json& object, std::string where) {
   }
   Row row = parse_content(fields, key, std::move(where));
   row.unfollowed = find_unfollowed(row, object, key);
+  if (row.unfollowed.empty() && std::holds_alternative<Conversation>(row.content))
+    row.unfollowed = find_missing_answer(fields[key]).value_or("");
   return row;
 }
 

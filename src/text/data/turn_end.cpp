@@ -38,10 +38,11 @@ bool StopTokens::ends(std::string_view text) const {
   return std::ranges::any_of(all, [&](const std::string& stop) { return text.ends_with(stop); });
 }
 
-std::string leading_token(std::string_view text, const Tokenizer& tokenizer) {
+std::string leading_token(std::string_view text, const StopTokens& stops) {
   const std::string_view rest = without_leading_blanks(text);
   const std::string_view tag = leading_tag(rest);
-  if (tag.empty() || !tokenizer.find(tag)) return "";
+  const std::optional<TokenId> id = tag.empty() ? std::nullopt : stops.tokenizer.find(tag);
+  if (!id || (!stops.tokenizer.is_special(*id) && !stops.ends(tag))) return "";
   return std::string(text.substr(0, text.size() - rest.size() + tag.size()));
 }
 
@@ -59,7 +60,7 @@ TurnEnd TurnEnd::find(const ChatTemplate& chat, const Conversation& before,
     return {std::string(closing), last.substr(closing.size())};
   const size_t written = without_trailing_blanks(last).size();
   const std::string opener = leading_token(
-      std::string_view(between).substr(std::min(written, between.size())), stops.tokenizer);
+      std::string_view(between).substr(std::min(written, between.size())), stops);
   return {opener.empty() ? stops.eos : opener, last.substr(written), true};
 }
 

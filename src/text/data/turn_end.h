@@ -33,8 +33,8 @@ struct TurnEnd {
   bool is_implied = false;
 };
 
-/// The token with which `text` starts, with the white space before it. Empty if that is no tag that
-/// the tokenizer knows.
-std::string leading_token(std::string_view text, const Tokenizer& tokenizer);
+/// The special token or stop token with which `text` starts, with the white space before it. Empty
+/// if there is none.
+std::string leading_token(std::string_view text, const StopTokens& stops);
 
 }  // namespace shardfit::text

@@ -109,10 +109,16 @@ Turn TurnRenderer::opened(const std::string& prompt, const Json::Array& before,
   const std::string_view answer = std::string_view(turn).substr(in_turn);
   if (!prompt.ends_with(unused) || !closed.ends_with(answer))
     return {.text = std::move(closed), .fault = kNoOpening};
+  // Command R's template puts an instruction before the last tag of the opening.
+  if (const std::string_view tag = leading_tag(answer); !tag.empty() && unused.ends_with(tag) &&
+                                                        std::string_view(other).substr(in_turn).starts_with(tag)) {
+    return {prompt + std::string(answer.substr(tag.size())), prompt.size()};
+  }
   size_t begin = prompt.size() - unused.size();
   std::string joined = prompt.substr(0, begin).append(answer);
-  // Without a generation prompt, what differs is the end of the previous message.
-  if (!without_leading_blanks(unused).empty() && opening == after_previous(before, false)) {
+  // If the two share no whole tag, what differs is the end of the previous message.
+  if (opening.find_first_of(">]") >= in_opening && opening == after_previous(before, false) &&
+      !without_leading_blanks(unused).empty()) {
     const std::string plain =
         after_previous(with_last(after, message_of("assistant", probe_text(0))), false);
     const size_t template_part = shared_start(turn, plain.substr(0, plain.find(probe_text(0))));
@@ -133,9 +139,9 @@ void TurnRenderer::close(Turn& turn, const Json::Array& after) {
   turn.trailer = turn.text.substr(turn.begin + answer.size());
   turn.text.resize(turn.begin + answer.size());
   if (has_end) {
-    if (!calls_of(after.back()).empty() && !stops_.ends(turn.text) &&
-        !turn.text.ends_with(end_->closing))
-      turn.text += end_of_several_calls(after, std::string_view(turn.text).substr(turn.begin));
+    if (calls_of(after.back()).empty() || stops_.ends(turn.text) || turn.text.ends_with(end_->closing)) return;
+    const std::string_view written = std::string_view(turn.text).substr(turn.begin);
+    turn.text += written.ends_with('>') ? end_of_several_calls(after, written) : end_->closing;
     return;
   }
   const std::string opener =
@@ -172,7 +178,7 @@ std::string TurnRenderer::token_after_calls(Json::Array messages, size_t trailer
       try_render(chat_, with_messages(conversation_, std::move(messages)), false).value_or("");
   const std::string_view written = std::string_view(closed).substr(0, closed.size() - trailer_size);
   if (!whole.starts_with(written)) return "";
-  return leading_token(std::string_view(whole).substr(written.size()), stops_.tokenizer);
+  return leading_token(std::string_view(whole).substr(written.size()), stops_);
 }
 
 }  // namespace shardfit::text
