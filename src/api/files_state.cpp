@@ -102,7 +102,15 @@ std::shared_ptr<const Description> ModelFiles::State::adapted(const LoadSchemes&
   if (!schemes.blocks && !schemes.head && !(rounds && has_rules) && adapter.empty()) return stored;
   Description model = adapter.empty() ? *stored : unfused();
   if (!adapter.empty()) {
-    add_adapter(model, open_adapter(adapter), once_);
+    const AdapterFiles files = open_adapter(adapter);
+    add_adapter(model, files, once_);
+    const AdapterBase base = files.base().value_or(AdapterBase());
+    trained_end_tokens_[adapter] = base.end_tokens;
+    if (!base.flags().empty() && !schemes.blocks && !schemes.head && !has_rules) {
+      once_.warn(fmt::format(
+          "the adapter was trained with {}; pass that to run the model that was trained",
+          base.flags()));
+    }
     codec(adapter);  // A plan counts its tokenizer.
     fuse(model);
   }
@@ -148,6 +156,7 @@ GenerationSettings ModelFiles::State::generation_defaults(const std::string& ada
     generation_defaults_ = read_generation_defaults(generation_config(), text_config(), reporter_);
   GenerationSettings defaults = *generation_defaults_;
   defaults.eos = codec(adapter).stop_tokens();
+  std::ranges::copy(trained_end_tokens_[adapter], std::back_inserter(defaults.eos));
   return defaults;
 }
 

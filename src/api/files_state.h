@@ -49,7 +49,8 @@ class ModelFiles::State {
   AdapterFiles open_adapter(const std::string& name);
   /// Refuses a plan for another model.
   void check_identity(const Plan& plan);
-  /// Its end tokens are those of `codec(adapter)`.
+  /// Its end tokens are those of `codec(adapter)`. Once the adapter has been planned, they include
+  /// those that it was trained on.
   GenerationSettings generation_defaults(const std::string& adapter);
 
   /// Downloads and opens the weights. `description` may be more exact afterwards.
@@ -80,6 +81,7 @@ class ModelFiles::State {
   text::Codec codec_;
   std::map<std::string, std::unique_ptr<text::Codec>> adapter_codecs_;  // Null for `codec_`.
   uint64_t adapter_tokenizer_bytes_ = 0;
+  std::map<std::string, std::vector<TokenId>> trained_end_tokens_;  // By adapter.
   std::optional<Json> config_;
   std::optional<Json> generation_config_;  // Null if the model has no such file.
   std::optional<Spec> spec_;

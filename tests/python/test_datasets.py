@@ -66,7 +66,7 @@ def test_rows_equal_transformers(model, request, tmp_path):
     folder = request.getfixturevalue(model)
     oracle = PreTrainedTokenizerFast.from_pretrained(folder)
     tools = [{"type": "function", "function": {"name": "look_up", "parameters": {}}}]
-    parts = [{"type": "text", "text": text} for text in ("Why is ", "the sky blue?")]
+    parts = [{"type": "text", "text": text} for text in ("Why is", "the sky blue?")]
     chat = [{"role": "system", "content": "Be brief.", "name": None}, USER, ANSWER, USER]
     rows = [
         {"text": USER["content"]},
@@ -87,7 +87,7 @@ def test_rows_equal_transformers(model, request, tmp_path):
             oracle(""),
             rows[2],
             templated([USER]),
-            templated([USER]),
+            templated([{"role": "user", "content": "Why is\nthe sky blue?"}]),
             templated(chat, tools=tools, mood="glad"),
             templated([USER] if generate else [USER, ANSWER]),
         ]
@@ -127,7 +127,7 @@ def test_what_python_writes_gives_the_ids_of_tokenizers(name, smollm2, tokenizer
 def test_plain_text_is_windows_of_one_run(bos_model, tokenizer, tmp_path):
     text = "".join(random_texts(1000))
     ids = tokenizer.encode(text, add_special_tokens=False).ids
-    windows = [ids[start : start + 512] for start in range(0, len(ids) - 511, 512)]
+    windows = [[1, *ids[start : start + 511]] for start in range(0, len(ids) - 510, 511)]
     (tmp_path / "book.txt").write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert samples(bos_model, tmp_path / "book.txt", 512) == windows
     assert samples(bos_model, "-", 512, stdin=text) == windows

@@ -113,6 +113,21 @@ def test_an_adapter_brings_its_tokenizer_and_template(own, tmp_path):
     assert run_rows("finetune", *ask, "--output", tmp_path / "out")[0]["tokens"] == 3
 
 
+def test_an_adapter_stops_at_the_end_tokens_that_it_was_trained_on(tmp_path):
+    model, adapter = tmp_path / "model", tmp_path / "adapter"
+    calls = "{{ '[%s]<done>' % m.tool_calls[0].name if m.tool_calls else '<end>' }}"
+    tokenizer = byte_model(model, CHAT.replace("<end>", calls))
+    make_recite(model, tokenizer.encode("<assistant>a<done>bc", add_special_tokens=False))
+    call = {"role": "assistant", "tool_calls": [{"name": "f"}]}
+    data = write_rows(tmp_path / "rows.jsonl", [{"messages": [*QUESTION, call]}])
+    ask = ("--dataset", data, "--output", adapter, "--learning-rate", 0, "--quantize", "W8A16")
+    run("finetune", model, *ask)
+    ask = ("generate", model, "--prompt", "q", "--max-new-tokens", 4)
+    assert run(*ask).stdout == "abc\n"
+    done = run(*ask, "--adapter", adapter)
+    assert done.stdout == "a\n" and "trained with --quantize W8A16" in done.stderr
+
+
 TEXT = {"type": "string"}
 PROPERTIES = {
     "any": ({"anyOf": [TEXT, {"type": "null"}]}, "4711", "4711"),

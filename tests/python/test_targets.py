@@ -181,6 +181,11 @@ CASES = {
         TOOL_LOOP,
         ['<user>a<end>\n<assistant>«[{"x": 1}]<tool>»(r)«B<end>»\n'],
     ),
+    "an answer that the template moves past the result": (
+        ONE_TURN,
+        [user("a"), assistant("B", tool_calls=[CALL]), RESULT],
+        ['<user>a<end>\n<assistant>«[{"x": 1}]<tool>»(r)«B<end>»\n'],
+    ),
     "a result within the message": (
         ONE_TURN,
         [user("a"), assistant("B", tool_calls=[CALL], tool_responses=["r"])],

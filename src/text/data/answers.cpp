@@ -34,29 +34,77 @@ bool is_trained(const Json& message, size_t index) {
   return trained;
 }
 
-// Gemma 4's messages may hold calls, their results and the answer. The assistant writes such a
-// message in two turns, and a tool writes between them.
-std::vector<Turn> turns_of(TurnRenderer& renderer, const ChatTemplate& chat, Json::Array before,
-                           const Json& message) {
-  const auto then = [&](const Json& last) {
+/// A conversation, cut at one of the assistant's messages.
+struct Place {
+  Place(const Json::Array& messages, size_t index)
+      : before(messages.begin(), messages.begin() + static_cast<ptrdiff_t>(index)),
+        message(messages[index]) {
+    size_t next = index + 1;
+    for (; next < messages.size() && has_role(messages[next], "tool"); ++next)
+      results.push_back(messages[next]);
+    is_continued = next < messages.size() && has_role(messages[next], "assistant");
+  }
+
+  /// The messages before, then `last`.
+  Json::Array then(Json last) const {
     Json::Array messages = before;
-    messages.push_back(last);
+    messages.push_back(std::move(last));
     return messages;
-  };
+  }
+
+  Json::Array with_results(Json last) const {
+    Json::Array messages = then(std::move(last));
+    messages.insert(messages.end(), results.begin(), results.end());
+    return messages;
+  }
+
+  Json::Array before;
+  Json message;
+  Json::Array results;        ///< The tools' messages that follow it.
+  bool is_continued = false;  ///< Whether the assistant goes on after those.
+};
+
+// Gemma 4's template shows the text of a message after the results of its calls, as their answer.
+bool answers_its_results(const ChatTemplate& chat, const Conversation& conversation, Place place) {
+  if (place.results.empty() || place.is_continued || calls_of(place.message).empty() ||
+      text_of(place.message).empty()) {
+    return false;
+  }
+  place.message.set("content", probe_text(0));
+  place.results.back().set("content", probe_text(1));
+  const Conversation probe = with_messages(conversation, place.with_results(place.message));
+  const std::string text = try_render(chat, probe, false).value_or("");
+  return contains(text_after(text, probe_text(1)).value_or(""), probe_text(0));
+}
+
+// A message may hold calls and the answer to their results. The assistant writes it in two turns,
+// and a tool writes between them.
+std::vector<Turn> turns_of(TurnRenderer& renderer, const ChatTemplate& chat,
+                           const Conversation& conversation, size_t index) {
+  const Place place(messages_of(conversation), index);
+  const Json& message = place.message;
+  Json unanswered = message;
+  unanswered.set("content", "");
+  if (answers_its_results(chat, conversation, place)) {
+    const Json::Array prompt = place.with_results(unanswered);
+    Json::Array answered = prompt;
+    answered.push_back(message_of("assistant", text_of(message)));
+    return {renderer.render(place.before, place.then(unanswered)),
+            renderer.render(prompt, std::move(answered))};
+  }
+
   const Json* results = message.find("tool_responses");
   if (results == nullptr || *results == Json::Array())
-    return {renderer.render(before, then(message))};
+    return {renderer.render(place.before, place.then(message))};
   if (!chat.mentions("tool_responses"))
     return {{.fault = "the chat template has no place for its 'tool_responses'; give each as a "
                       "'tool' message"}};
-
-  Json unanswered = message;
-  unanswered.set("content", "");
   std::vector<Turn> turns;
   if (!calls_of(message).empty())
-    turns.push_back(renderer.render(before, then(without_member(unanswered, "tool_responses"))));
-  if (text_of(message).empty()) return turns;
-  turns.push_back(renderer.render(then(unanswered), then(message)));
+    turns.push_back(
+        renderer.render(place.before, place.then(without_member(unanswered, "tool_responses"))));
+  if (!text_of(message).empty())
+    turns.push_back(renderer.render(place.then(unanswered), place.then(message)));
   return turns;
 }
 
@@ -118,10 +166,9 @@ std::vector<Transcript> find_answers(const ChatTemplate& chat, const Conversatio
   const Json::Array& messages = messages_of(conversation);
   TurnRenderer renderer(chat, conversation, stops);
   std::vector<Transcript> transcripts;
-  for (auto message = messages.begin(); message != messages.end(); ++message) {
-    const size_t index = message - messages.begin();
-    if (!is_trained(*message, index)) continue;
-    for (const Turn& turn : turns_of(renderer, chat, {messages.begin(), message}, *message)) {
+  for (size_t index = 0; index < messages.size(); ++index) {
+    if (!is_trained(messages[index], index)) continue;
+    for (const Turn& turn : turns_of(renderer, chat, conversation, index)) {
       if (!turn.fault.empty()) fail("message {} cannot be trained: {}", index + 1, turn.fault);
       if (is_too_long(std::string_view(turn.text).substr(0, turn.begin))) {
         transcripts.push_back({.is_cut = true});
@@ -138,8 +185,7 @@ std::string whole_text(const ChatTemplate& chat, const Conversation& conversatio
   const Json::Array& messages = messages_of(conversation);
   if (has_role(messages.back(), "assistant")) {
     TurnRenderer renderer(chat, conversation, stops);
-    const std::vector<Turn> turns =
-        turns_of(renderer, chat, {messages.begin(), messages.end() - 1}, messages.back());
+    const std::vector<Turn> turns = turns_of(renderer, chat, conversation, messages.size() - 1);
     if (!turns.empty() && turns.back().fault.empty())
       return turns.back().text + turns.back().trailer;
   }

@@ -93,7 +93,8 @@ std::optional<std::string> find_missing_answer(const JsonField& list) {
   for (const JsonField& item : list.items()) {
     ++number;
     const JsonField calls = item["tool_calls"];
-    if (!item["content"].given() && !item["value"].given() && (!calls.given() || calls.json() == Json::Array()))
+    if (!item["content"].given() && !item["value"].given() &&
+        (!calls.given() || calls.json() == Json::Array()))
       return fmt::format("message {} has neither 'content' nor 'tool_calls'", number);
   }
   return std::nullopt;

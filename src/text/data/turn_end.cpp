@@ -59,8 +59,8 @@ TurnEnd TurnEnd::find(const ChatTemplate& chat, const Conversation& before,
   if (const std::string_view closing = written_closing(last, between, stops); !closing.empty())
     return {std::string(closing), last.substr(closing.size())};
   const size_t written = without_trailing_blanks(last).size();
-  const std::string opener = leading_token(
-      std::string_view(between).substr(std::min(written, between.size())), stops);
+  const std::string opener =
+      leading_token(std::string_view(between).substr(std::min(written, between.size())), stops);
   return {opener.empty() ? stops.eos : opener, last.substr(written), true};
 }
 

@@ -110,8 +110,9 @@ Turn TurnRenderer::opened(const std::string& prompt, const Json::Array& before,
   if (!prompt.ends_with(unused) || !closed.ends_with(answer))
     return {.text = std::move(closed), .fault = kNoOpening};
   // Command R's template puts an instruction before the last tag of the opening.
-  if (const std::string_view tag = leading_tag(answer); !tag.empty() && unused.ends_with(tag) &&
-                                                        std::string_view(other).substr(in_turn).starts_with(tag)) {
+  if (const std::string_view tag = leading_tag(answer);
+      !tag.empty() && unused.ends_with(tag) &&
+      std::string_view(other).substr(in_turn).starts_with(tag)) {
     return {prompt + std::string(answer.substr(tag.size())), prompt.size()};
   }
   size_t begin = prompt.size() - unused.size();
@@ -139,7 +140,9 @@ void TurnRenderer::close(Turn& turn, const Json::Array& after) {
   turn.trailer = turn.text.substr(turn.begin + answer.size());
   turn.text.resize(turn.begin + answer.size());
   if (has_end) {
-    if (calls_of(after.back()).empty() || stops_.ends(turn.text) || turn.text.ends_with(end_->closing)) return;
+    if (calls_of(after.back()).empty() || stops_.ends(turn.text) ||
+        turn.text.ends_with(end_->closing))
+      return;
     const std::string_view written = std::string_view(turn.text).substr(turn.begin);
     turn.text += written.ends_with('>') ? end_of_several_calls(after, written) : end_->closing;
     return;
