@@ -191,13 +191,15 @@ void check_survives_rounding(const Adapted& adapted, const Adapted& quantized,
   MergedWeights merged(adapted);
   Retention retention;
   bool has_quantized_base = false;
+  bool has_few_bits = false;
   for (size_t index = 0; index < adapted.pairs.size(); ++index) {
     const ParameterId id = adapted.pairs[index].weight;
     const Parameter& parameter = adapted.model.parameters[id];
     has_quantized_base |= is_quantized(parameter.matrix.encoding) || parameter.source().coded;
     StoredFloats before(parameter, 0, adapted.shards);
-    StoredFloats saved(quantized.model.parameters[quantized.pairs.at(index).weight], 0,
-                       quantized.shards);
+    const Parameter& rounded = quantized.model.parameters[quantized.pairs.at(index).weight];
+    has_few_bits |= bits_of(rounded.matrix.encoding) < 8;
+    StoredFloats saved(rounded, 0, quantized.shards);
     for_each_sample(parameter.matrix, [&](Range rows, double weight) {
       retention.add(before.read(rows), merged.read(id, 0, rows), saved.read(rows), weight);
     });
@@ -214,8 +216,8 @@ void check_survives_rounding(const Adapted& adapted, const Adapted& quantized,
   }
   fail(
       "rounding the merged weights to {} would {}; run the model with --adapter, merge without "
-      "--scheme or with more bits, such as W8A16, or pass --force",
-      printable(scheme), harm);
+      "--scheme{}, or pass --force",
+      printable(scheme), harm, has_few_bits ? " or with more bits, such as W8A16" : "");
 }
 
 }  // namespace shardfit::train
