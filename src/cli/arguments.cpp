@@ -98,7 +98,8 @@ void add_doctor_flags(Flags& flags, Arguments& arguments) {
 void add_sampling_flags(Flags& flags, Arguments& arguments) {
   GenerationOptions& options = arguments.generation;
   flags.group("Generation (defaults come from generation_config.json)");
-  flags.number<int64_t>("--max-new-tokens", options.max_new_tokens, "Default: the model's max_new_tokens, else 256");
+  flags.number<int64_t>("--max-new-tokens", options.max_new_tokens,
+                        "Default: the model's max_new_tokens, else 256");
   flags.number<double>("--temperature", options.temperature, "0 is greedy");
   flags.number<int64_t>("--top-k", options.top_k, "Sample among this many tokens; 0 for all");
   flags.number<double>("--top-p", options.top_p,

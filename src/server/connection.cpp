@@ -134,9 +134,10 @@ size_t Connection::readable_bytes() const {
   if (phase_ == Phase::closing) return shared_.buffer.size();
   const uint64_t limit =
       shared_.limits.input_bytes(reader_.expected_bytes() <= MemoryLimits::kSmallRequestBytes);
-  const bool is_oldest = unfinished_request_ != 0 && unfinished_request_ == shared_.oldest_request;
+  const bool is_favored =
+      unfinished_request_ != 0 && unfinished_request_ == shared_.favored_request;
   const bool has_room = shared_.stages.unparsed.used() < limit &&
-                        (shared_.stages.arriving.used() < limit || is_oldest);
+                        (shared_.stages.arriving.used() < limit || is_favored);
   const uint64_t own = MemoryLimits::kBytesPerConnection -
                        std::min(MemoryLimits::kBytesPerConnection, reader_.bytes());
   // The first read is short, because it is not yet known whether the request is small.

@@ -22,8 +22,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
     Stages& stages;
     MemoryLimits limits;
     uint64_t requests_begun = 0;
-    /// The oldest unfinished request may pass the limit of `arriving`, so that some request ends.
-    uint64_t oldest_request = 0;
+    /// One unfinished request may pass the limit of `arriving`, so that some request always ends.
+    uint64_t favored_request = 0;
     bool is_port_closed = false;
     std::array<char, 64 << 10> buffer{};
   };
@@ -36,6 +36,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void close();
 
   bool is_closed() const { return is_closed_; }
+  bool is_throttled() const { return is_throttled_; }
   bool has_output() const { return !is_closed_ && !sending_.empty(); }
   /// How long it has waited for its client to send or read a fair amount.
   std::chrono::milliseconds idle_time() const { return idle_time_; }

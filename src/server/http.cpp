@@ -47,13 +47,25 @@ struct HttpServer::State {
     std::erase_if(connections, [](const auto& connection) { return connection->is_closed(); });
   }
 
+  // The oldest and the newest take turns. So none waits for ever, and a new one need not wait until
+  // each of many stalled uploads has had its turn.
+  void choose_favored_request() {
+    std::optional<uint64_t> chosen;
+    for (const auto& connection : connections) {
+      const uint64_t place = connection->unfinished_request();
+      if (place == 0) continue;
+      if (place == shared.favored_request) return;
+      if (connection->is_throttled() && (!chosen || (place > *chosen) == favors_newest))
+        chosen = place;
+    }
+    if (!chosen) return;
+    shared.favored_request = *chosen;
+    favors_newest = !favors_newest;
+  }
+
   void tick() {
     forget_closed();
-    shared.oldest_request = UINT64_MAX;
-    for (const auto& connection : connections) {
-      if (const uint64_t place = connection->unfinished_request(); place != 0)
-        shared.oldest_request = std::min(shared.oldest_request, place);
-    }
+    choose_favored_request();
     for (const auto& connection : connections) connection->tick();
     accept();
     if (deadline && (std::chrono::steady_clock::now() >= *deadline ||
@@ -73,6 +85,7 @@ struct HttpServer::State {
   boost::asio::steady_timer timer{context};
   std::vector<std::shared_ptr<Connection>> connections;
   bool is_accepting = false;
+  bool favors_newest = false;
   std::optional<std::chrono::steady_clock::time_point> deadline;
   Address address;
   std::thread thread;

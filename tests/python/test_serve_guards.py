@@ -196,8 +196,8 @@ def test_stalled_uploads_hold_up_no_small_request_and_give_way_to_a_large_one(us
         client.sendall(head(2 * MIB) + b" " * (MIB - 100_000))
         return client.recv(12)
 
-    with ThreadPoolExecutor(4) as pool, ExitStack() as stack:
-        clients = [stack.enter_context(usual.connect()) for _ in range(4)]
+    with ThreadPoolExecutor(40) as pool, ExitStack() as stack:
+        clients = [stack.enter_context(usual.connect()) for _ in range(40)]
         uploads = [pool.submit(stall, client) for client in clients]
         for client in clients:
             stack.callback(client.shutdown, socket.SHUT_RDWR)
@@ -207,6 +207,7 @@ def test_stalled_uploads_hold_up_no_small_request_and_give_way_to_a_large_one(us
         assert not any(upload.done() for upload in uploads)
         usual.ask(COMPLETIONS, SHORT | {"user": "x" * MIB})
         assert next(as_completed(uploads)).result() == b"HTTP/1.1 408"
+        assert not all(upload.done() for upload in uploads)
 
 
 def test_many_large_uploads_at_once_are_slowed_down_and_all_answered(usual):
