@@ -159,9 +159,12 @@ struct Codec::State {
 
   std::vector<Sample> trained_samples(const Conversation& conversation, const ChatTemplate& chat,
                                       const StopTokens& stops, size_t max_length) const {
+    size_t safe_bytes = max_length;  // A shorter prompt fits, since a token has at least a byte.
     const auto is_too_long = [&](std::string_view prompt) {
-      return prompt.size() >= max_length &&
-             stops.tokenizer.encode(prompt, SpecialTokens::without).size() >= max_length;
+      if (prompt.size() < safe_bytes) return false;
+      const size_t tokens = stops.tokenizer.encode(prompt, SpecialTokens::without).size();
+      safe_bytes = prompt.size() + max_length - std::min(tokens, max_length);
+      return tokens >= max_length;
     };
     std::vector<Sample> samples;
     for (const Transcript& transcript : find_answers(chat, conversation, stops, is_too_long))

@@ -46,17 +46,33 @@ Sample transcript_sample(const Tokenizer& tokenizer, const Transcript& transcrip
   const std::string_view text = transcript.text;
   Sample sample{.ids = tokenizer.encode(text, SpecialTokens::without), .is_cut = transcript.is_cut};
   sample.answers.resize(sample.ids.size());
+  // An edge is found by encoding the text up to it. That starts at the last special token that
+  // ended an answer, since no merge crosses one.
+  int64_t start_byte = 0;
+  int64_t start_token = 0;
+  const auto tokens_up_to = [&](int64_t edge) {
+    const std::vector<TokenId> ids =
+        tokenizer.encode(text.substr(start_byte, edge - start_byte), SpecialTokens::without);
+    const int64_t whole = shared_ids(std::span(sample.ids).subspan(start_token), ids);
+    return Range{
+        start_token + whole,
+        std::min(start_token + whole + (whole < std::ssize(ids) ? 1 : 0), std::ssize(sample.ids))};
+  };
   for (const Range answer : transcript.answers) {
     // A token that straddles an edge of the answer is part of it.
-    const std::vector<TokenId> through =
-        tokenizer.encode(text.substr(0, answer.end), SpecialTokens::without);
-    int64_t end = shared_ids(sample.ids, through);
-    if (end < std::min(std::ssize(through), std::ssize(sample.ids))) ++end;
-    const int64_t first = shared_ids(
-        sample.ids, tokenizer.encode(text.substr(0, answer.begin), SpecialTokens::without));
+    const int64_t first = tokens_up_to(answer.begin).begin;
+    const int64_t end = tokens_up_to(answer.end).end;
     if (first >= end) continue;
     std::fill(sample.answers.begin() + first, sample.answers.begin() + end, true);
-    if (tokenizer.is_special(sample.ids[end - 1])) sample.end_tokens.push_back(sample.ids[end - 1]);
+    const TokenId last = sample.ids[end - 1];
+    if (!tokenizer.is_special(last)) continue;
+    sample.end_tokens.push_back(last);
+    const std::string spelled = tokenizer.decode({&last, 1}, SpecialTokens::with);
+    if (!text.substr(0, answer.end).ends_with(spelled) ||
+        tokenizer.encode(spelled, SpecialTokens::without) != std::vector{last})
+      continue;
+    start_byte = answer.end - std::ssize(spelled);
+    start_token = end - 1;
   }
   return sample;
 }
