@@ -143,6 +143,8 @@ void Treater::quantize(Slab& slab, std::span<float> weight, Statistics& inputs,
     }
     const float most = std::ranges::max(importance);
     for (float& each : importance) each = (each / most) * (each / most);
+    // A Conv1D's groups run along its outputs, which count alike.
+    if (slab.is_across()) importance.assign(slab.outputs, 1);
   } else if (treatment.gptq) {
     fall_back(slab, "no calibration token reached it, so it was rounded to nearest");
   }
@@ -154,7 +156,7 @@ void Treater::quantize(Slab& slab, std::span<float> weight, Statistics& inputs,
   shardfit::quantize(
       *slab.conversion->scheme,
       {slab.plain(), slab.narrowed(weight, slab.is_across()).data(), slab.conversion->name,
-       importance.empty() || slab.is_across() ? nullptr : importance.data()},
+       importance.empty() ? nullptr : importance.data()},
       slab.result.data(), crew_.pool, largest);
   if (hessian == nullptr && !treatment.one_scale) return;
   if (treatment.one_scale) share_one_scale(matrix, slab.result.data());

@@ -51,9 +51,9 @@ class Strip {
     }
   }
 
-  Group group(int64_t column) const {
+  Group group(int64_t column, float* importance) const {
     return {values_ + (column - columns_.begin) * kLanes,
-            std::min(matrix_.scaling.group, columns_.end - column)};
+            std::min(matrix_.scaling.group, columns_.end - column), importance};
   }
 
   void store(const Grid& grid, int64_t column) const {
@@ -140,7 +140,9 @@ class Strip {
 /// The sum of the squared weights is NaN if one of them is not finite.
 Distortion quantize_tile(const Scheme& scheme, const PlainRows& plain, const Matrix& matrix,
                          std::byte* packed, float divisor, Range rows, Range columns,
-                         float* panel) {
+                         float* scratch) {
+  float* const importance = scratch;
+  float* const panel = scratch + kLanes * columns.size();
   const Coder coder{matrix.encoding, matrix.scaling, scheme.multiplies, divisor};
   const auto for_each_strip = [&](const auto& visit) {
     for (int64_t row = rows.begin; row < rows.end; row += kLanes) {
@@ -153,21 +155,21 @@ Distortion quantize_tile(const Scheme& scheme, const PlainRows& plain, const Mat
 
   Distortion sums;
   for (int64_t column = columns.begin; column < columns.end; column += matrix.scaling.group) {
+    const float* of_columns = plain.importance == nullptr ? nullptr : plain.importance + column;
     Vector block_largest = splat(0);
     if (scheme.square_blocks) {
       for_each_strip([&](const Strip& strip) {
-        block_largest = hn::Max(block_largest, bounds_of(strip.group(column)).largest());
+        block_largest = hn::Max(block_largest, bounds_of(strip.group(column, importance)).largest());
       });
       block_largest = hn::MaxOfLanes(Floats(), block_largest);
     }
     for_each_strip([&](const Strip& strip) {
-      Group group = strip.group(column);
-      if (plain.importance != nullptr) group.importance = plain.importance + column;
+      const Group group = strip.group(column, importance);
       const Bounds bounds = bounds_of(group);
       sums.weights += strip.sum_over_rows(bounds.squares);
       if (std::isnan(sums.weights)) return;
       const Grid grid =
-          scheme.square_blocks ? coder.fp8_grid(block_largest) : coder.choose_grid(group, bounds);
+          scheme.square_blocks ? coder.fp8_grid(block_largest) : coder.choose_grid(group, bounds, of_columns);
       sums.error += strip.sum_over_rows(coder.replace_by_codes(group, grid));
       strip.store(grid, column);
     });
@@ -265,7 +267,9 @@ Distortion quantize(const Scheme& scheme, const PlainRows& rows, std::byte* pack
 }
 
 uint64_t quantize_thread_bytes(const Matrix& quantized) {
-  return round_up(tile_rows(quantized), kWidestVector) * tile_columns(quantized) * sizeof(float);
+  // The tile, and the importance of one strip's weights.
+  const int64_t rows = round_up(tile_rows(quantized), kWidestVector) + kWidestVector;
+  return rows * tile_columns(quantized) * sizeof(float);
 }
 
 float largest_magnitude(const PlainRows& rows) {

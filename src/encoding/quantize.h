@@ -15,6 +15,7 @@ struct PlainRows {
   const std::byte* bytes = nullptr;
   std::string_view tensor;  ///< For messages.
   /// If not null, how much each column's squared error counts in the search for a scale.
+  /// Otherwise a weight counts by how far it stands out from its group.
   const float* importance = nullptr;
 };
 

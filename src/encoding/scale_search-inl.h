@@ -5,10 +5,11 @@
 struct Group {
   float* values;
   int64_t columns;
-  const float* importance = nullptr;
+  /// How much each weight's squared error counts in the search. It is laid out as `values` is.
+  float* importance;
 
   Vector weighed(int64_t column, Vector value) const {
-    return importance == nullptr ? value : value * splat(importance[column]);
+    return value * hn::LoadU(Floats(), importance + column * kLanes);
   }
   Vector operator[](int64_t column) const { return hn::LoadU(Floats(), values + column * kLanes); }
 };
@@ -33,6 +34,30 @@ inline Bounds bounds_of(const Group& group) {
   }
   bounds.squares = bounds.squares + poison;
   return bounds;
+}
+
+/// Fills a group's importance from that of its columns, or from its weights if that is null.
+///
+/// Plain squared error favors clipping a group's largest weights. In a trained model those carry
+/// the outlier activations that attention depends on. Clipping shrinks them all, so their errors
+/// add up through the layers, where rounding errors cancel. A weight therefore counts by
+/// 1 + (weight / 3 RMS)^8: the bulk of a group is rounded as well as it can be, and an outlier
+/// stays nearly exact. The rule was chosen by KL divergence on real models.
+inline void set_importance(const Group& group, const Bounds& bounds, const float* of_columns) {
+  const auto fill = [&](const auto& importance_of) {
+    for (int64_t column = 0; column < group.columns; ++column) {
+      hn::StoreU(importance_of(column), Floats(), group.importance + column * kLanes);
+    }
+  };
+  if (of_columns != nullptr) return fill([&](int64_t column) { return splat(of_columns[column]); });
+  const Vector rms = hn::Sqrt(bounds.squares / splat(static_cast<float>(group.columns)));
+  const Vector per_outlier = splat(1) / hn::Max(splat(3) * rms, splat(0x1p-60F));
+  fill([&](int64_t column) {
+    const Vector ratio = group[column] * per_outlier;
+    const Vector square = ratio * ratio;
+    const Vector fourth = square * square;
+    return splat(1) + fourth * fourth;
+  });
 }
 
 /// The values that a group's codes stand for. The scale is one that its type can store.
@@ -69,8 +94,9 @@ class Coder {
         divisor_(divisor),
         half_range_(static_cast<float>(1 << (bits_of(encoding) - 1))) {}
 
-  Grid choose_grid(const Group& group, const Bounds& bounds) const {
+  Grid choose_grid(const Group& group, const Bounds& bounds, const float* column_importance) const {
     if (encoding_ == Encoding::e4m3) return fp8_grid(bounds.largest());
+    set_importance(group, bounds, column_importance);
     if (encoding_ == Encoding::e2m1) return fp4_grid(group, bounds.largest());
     return integer_grid(group, bounds);
   }

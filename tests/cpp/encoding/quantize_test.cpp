@@ -135,6 +135,35 @@ TEST(Quantize, ReportsTheErrorOfWhatItStored) {
   }
 }
 
+/// Each run of 128 weights starts with an outlier, of either sign.
+std::vector<float> weights_with_outliers(float outlier) {
+  std::vector<float> weights = random_weights(64 * 128, 1);
+  for (size_t i = 0; i < weights.size(); i += 128) weights[i] = i % 256 == 0 ? outlier : -outlier;
+  return weights;
+}
+
+double mean_outlier_ratio(const std::vector<float>& weights, const std::vector<float>& decoded) {
+  double sum = 0;
+  for (size_t i = 0; i < weights.size(); i += 128) sum += decoded[i] / weights[i];
+  return sum * 128 / static_cast<double>(weights.size());
+}
+
+TEST(Quantize, OutliersAreNotClipped) {
+  const std::vector<float> weights = weights_with_outliers(6.3F);
+  for (const char* name : {"W2A16", "W3A16", "W4A16", "W4A16_ASYM", "W8A8"}) {
+    const Quantized result(scheme_named(name), rows_of(weights, 128));
+    EXPECT_NEAR(mean_outlier_ratio(weights, result.decoded()), 1, 0.02) << name;
+  }
+}
+
+TEST(Quantize, ImportanceOfColumnsReplacesThatOfOutliers) {
+  const std::vector<float> weights = weights_with_outliers(6.3F);
+  const std::vector<float> importance(128, 1);  // This asks for the least squared error.
+  PlainRows rows = rows_of(weights, 128);
+  rows.importance = importance.data();
+  EXPECT_LT(mean_outlier_ratio(weights, Quantized(scheme_named("W4A16"), rows).decoded()), 0.95);
+}
+
 TEST(Quantize, BytesDependOnNeitherThreadsPiecesNorInstructionSet) {
   constexpr int64_t kRows = 391;
   constexpr int64_t kColumns = 192;
