@@ -1,5 +1,7 @@
 #include "checkpoint/checkpoint.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 
 #include "base/error.h"
@@ -41,6 +43,12 @@ class Digest {
 
 Checkpoint::Checkpoint(std::shared_ptr<hub::Source> source, const Reporter& reporter)
     : source_(std::move(source)) {
+  add_shards(reporter);
+  clean_names();
+  ::malloc_trim(0);  // Or the parser's memory would stay resident, in holes between the tensors.
+}
+
+void Checkpoint::add_shards(const Reporter& reporter) {
   std::optional<ShardIndex> index;
   if (const auto path = source_->fetch(kIndexFile, limits::kIndexBytes)) {
     index = parse_shard_index(read_file(*path, limits::kIndexBytes), shown(kIndexFile));
@@ -50,9 +58,7 @@ Checkpoint::Checkpoint(std::shared_ptr<hub::Source> source, const Reporter& repo
   if (!is_shard && source_->size(kSingleFile)) {
     if (index)
       reporter.warn(fmt::format("{} is used, and not the index beside it", shown(kSingleFile)));
-    add_shard(kSingleFile);
-    clean_names();
-    return;
+    return add_shard(kSingleFile);
   }
   if (!index) {
     fail("{} has neither {} nor {}, and weights are read only as safetensors: {}", folder(),
@@ -68,7 +74,6 @@ Checkpoint::Checkpoint(std::shared_ptr<hub::Source> source, const Reporter& repo
     add_shard(file);
   }
   check_against(*index);
-  clean_names();
 }
 
 void Checkpoint::add_shard(const std::string& name) {
@@ -132,12 +137,12 @@ void Checkpoint::clean_names() {
   for (auto& [name, tensor] : tensors_) tensor.name = name;
 }
 
-void Checkpoint::unstack_experts() {
+void Checkpoint::unstack_experts(const std::set<std::string>& kept) {
   std::vector<TensorInfo> stacks;
   std::erase_if(tensors_, [&](const auto& entry) {
     const TensorInfo& tensor = entry.second;
     const bool is_stack =
-        tensor.shape.size() == 3 && tensor.bytes > 0 && tower_of(tensor.name).empty() &&
+        tensor.shape.size() == 3 && tensor.bytes > 0 && tower_of(tensor.name).empty() && !kept.contains(tensor.name) &&
         (tensor.name.ends_with(".experts.down_proj") ||
          (tensor.name.ends_with(".experts.gate_up_proj") && tensor.shape[1] % 2 == 0));
     if (is_stack) stacks.push_back(tensor);
@@ -258,6 +263,14 @@ std::vector<File> Checkpoint::fetch() const {
     if (file.size() != shard.bytes || hash_of(header) != shard.header_hash) {
       fail<IoError>("{} has changed since its header was read; try again", shown(shard.name));
     }
+  }
+  std::call_once(first_fetch_, [&] {
+    for (const File& file : files) modification_times_.push_back(file.modification_time());
+  });
+  for (size_t shard = 0; shard < files.size(); ++shard) {
+    if (files[shard].modification_time() == modification_times_[shard]) continue;
+    fail<IoError>("{} was modified while in use; start again to read the new file",
+                  shown(shards_[shard].name));
   }
   return files;
 }

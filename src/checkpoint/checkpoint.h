@@ -2,7 +2,9 @@
 
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -27,8 +29,9 @@ class Checkpoint {
   std::string folder() const;
 
   /// From now on, shows each plain stack `experts.gate_up_proj` of [experts, 2 * ffn, hidden] or
-  /// `experts.down_proj` outside the towers as the modules `experts.N.gate_proj` and so on.
-  void unstack_experts();
+  /// `experts.down_proj` outside the towers as the modules `experts.N.gate_proj` and so on. The
+  /// stacks that `kept` names stay as they are.
+  void unstack_experts(const std::set<std::string>& kept = {});
 
   /// A digest of the config and of the tensors' names, types and shapes. Saved plans hold it, so
   /// its definition must never change.
@@ -49,7 +52,8 @@ class Checkpoint {
 
   int shard_count() const { return static_cast<int>(shards_.size()); }
   bool is_local() const;
-  /// Downloads what is missing and opens every shard, as `TensorInfo::shard` numbers them.
+  /// Downloads what is missing and opens every shard, as `TensorInfo::shard` numbers them. A shard
+  /// that was modified since the first call is an IoError, so that two models are never mixed.
   std::vector<File> fetch() const;
 
  private:
@@ -60,6 +64,7 @@ class Checkpoint {
     size_t header_hash = 0;
   };
 
+  void add_shards(const Reporter& reporter);
   void add_shard(const std::string& name);
   void check_against(const ShardIndex& index) const;
   void clean_names();
@@ -67,6 +72,8 @@ class Checkpoint {
   std::shared_ptr<hub::Source> source_;
   std::vector<Shard> shards_;
   std::map<std::string, TensorInfo, std::less<>> tensors_;
+  mutable std::once_flag first_fetch_;
+  mutable std::vector<int64_t> modification_times_;
 };
 
 /// Where some bytes of a checkpoint lie.

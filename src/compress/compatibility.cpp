@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -42,18 +43,11 @@ void check_kept(const AnyModel& model, const Selection& selection, const Convers
                  model.type() == "gpt_oss"
                      ? "stacked experts stay as they are; --format mxfp4 quantizes them"
                      : "stacked experts stay as they are, as this format has no place for them");
-    if (model.type().starts_with("llama4") &&
-        selection.format == CompressedFormat::compressed_tensors) {
-      warnings.add(kept, "transformers will not find Llama 4's stacked experts; use --format fp8");
-    }
   }
   const bool is_wanted =
       kept.role <= Role::conv1d || (kept.role == Role::head && kept.reason != "head");
   if (is_wanted && kept.reason != "ignored" && selection.format != CompressedFormat::mxfp4) {
     warnings.add(kept, "left as it is: " + kept.reason);
-  }
-  if (kept.is_expert() && selection.format == CompressedFormat::compressed_tensors) {
-    warnings.add(kept, "transformers does not load plain experts beside most quantized layers");
   }
 }
 
@@ -74,13 +68,10 @@ void check_groups(const Conversion& conversion, CompressedFormat format, Warning
                                                asked.group, columns, taken));
     return;
   }
-  const auto is_ragged = [&](int64_t size) { return size > group && size % group != 0; };
-  if (format == CompressedFormat::fp8 && (is_ragged(columns) || is_ragged(matrix.rows))) {
-    warnings.add(conversion,
-                 fmt::format("blocks of {} do not divide it, and transformers refuses or misreads "
-                             "that wherever it expands FP8, as on a CPU; give a --group-size that "
-                             "divides all layers, or leave out --format",
-                             group));
+  if (group != asked.group) {
+    warnings.add(conversion, fmt::format("using blocks of {}, as {} does not divide all layers; "
+                                         "vLLM's FP8 kernels expect 128",
+                                         group, asked.group));
   }
   if (format == CompressedFormat::compressed_tensors && columns % group != 0) {
     warnings.add(conversion,
@@ -88,9 +79,15 @@ void check_groups(const Conversion& conversion, CompressedFormat format, Warning
                              "and activations are rounded in groups of {}",
                              group, columns, asked.input_group(columns)));
   }
+  if (conversion.is_ragged(group)) {
+    warnings.add(conversion,
+                 fmt::format("vLLM refuses a layer that blocks of {} do not divide; it loads "
+                             "FP8_DYNAMIC",
+                             group));
+  }
 }
 
-void check_loaders(const Conversion& conversion, CompressedFormat format, Warnings& warnings) {
+void check_loaders(const Conversion& conversion, Warnings& warnings) {
   const Matrix matrix = conversion.quantized();
   const Scaling& scaling = matrix.scaling;
   if (conversion.role == Role::conv1d) {
@@ -103,27 +100,15 @@ void check_loaders(const Conversion& conversion, CompressedFormat format, Warnin
                  "untied from the embedding, which transformers cannot load quantized; the model "
                  "grows by this head");
   }
-  const bool loads_as_expert =
-      !scaling.zero_points && !scaling.divided && scaling.block_rows == 1 &&
-      matrix.encoding != Encoding::int8 &&
-      !(matrix.encoding == Encoding::e4m3 && scaling.type == ScaleType::e8m0);
-  if (conversion.is_expert() && format == CompressedFormat::compressed_tensors &&
-      !loads_as_expert) {
-    warnings.add(conversion,
-                 fmt::format("transformers refuses or misreads experts in {}; it loads W4A16, "
-                             "W8A16, MXFP4A16, FP8_DYNAMIC and --format fp8",
-                             conversion.scheme->name));
-  }
   if (matrix.encoding >= Encoding::uint8 && scaling.group != matrix.columns &&
       scaling.group != 32 && scaling.group != 64 && scaling.group != 128) {
     warnings.add(conversion, "vLLM's Marlin kernels take only group sizes 32, 64 and 128");
   }
 }
 
-/// vLLM fuses some layers, and so needs them alike. transformers needs that of all experts.
+/// vLLM fuses some layers, and so needs them alike.
 void check_alike(const Selection& selection, Warnings& warnings) {
   std::map<std::string, Encoding> fused;
-  std::optional<std::string> of_experts;
   for (const Conversion& conversion : selection.conversions) {
     if (conversion.scheme) fused.emplace(conversion.fused_name(), conversion.scheme->encoding);
   }
@@ -137,15 +122,112 @@ void check_alike(const Selection& selection, Warnings& warnings) {
     if (conversion.scheme->encoding != first->second) {
       warnings.add(conversion, "vLLM fuses it with a layer of another scheme, and refuses the mix");
     }
+  }
+}
+
+bool has_fp8_codes(const Conversion& conversion) {
+  return conversion.scheme->encoding == Encoding::e4m3;
+}
+
+/// transformers decodes compressed-tensors' experts without zero points and global scales. It
+/// takes codes that are not packed only if they are FP8, with a float scale for each whole row.
+bool decodes_as_expert(const Conversion& conversion) {
+  const Matrix matrix = conversion.quantized();
+  if (has_fp8_codes(conversion)) {
+    return !conversion.scheme->square_blocks && matrix.scaling.type != ScaleType::e8m0;
+  }
+  return !matrix.scaling.zero_points && !matrix.scaling.divided &&
+         matrix.encoding != Encoding::int8;
+}
+
+/// transformers joins the experts of each layer into stacks while it loads them.
+void check_experts(const AnyModel& model, const Selection& selection, Warnings& faults) {
+  const bool is_compressed_tensors = selection.format == CompressedFormat::compressed_tensors;
+  std::optional<Json> settings;
+  std::set<std::string> quantized_layers;
+  bool experts_are_fp8 = true;
+  bool all_is_fp8 = true;
+  for (const Conversion& conversion : selection.conversions) {
+    if (!conversion.scheme) continue;
+    all_is_fp8 &= has_fp8_codes(conversion);
     if (!conversion.is_expert()) continue;
-    if (!of_experts) of_experts = conversion.scheme->name;
-    if (*of_experts != conversion.scheme->name) {
-      warnings.add(conversion, "transformers misreads experts that do not all have one scheme");
+    experts_are_fp8 &= has_fp8_codes(conversion);
+    quantized_layers.insert(conversion.experts_module());
+    if (model.type().starts_with("gemma4")) {
+      faults.add(conversion,
+                 "transformers takes Gemma 4's experts only unquantized; --ignore experts keeps "
+                 "them so");
+    }
+    if (!is_compressed_tensors) continue;
+    if (!decodes_as_expert(conversion)) {
+      faults.add(conversion,
+                 fmt::format("transformers refuses or misreads experts in {}; it loads W4A16, "
+                             "W8A16, MXFP4A16, FP8_DYNAMIC and --format fp8",
+                             conversion.scheme->name));
+    }
+    if (!settings) settings = group_settings(conversion);
+    if (*settings != group_settings(conversion)) {
+      faults.add(conversion,
+                 "transformers decodes all experts alike; give them one scheme, and a group size "
+                 "that divides their inputs");
+    }
+  }
+  // Only its decoder of FP8 lets plain experts through.
+  const bool passes_plain = !is_compressed_tensors || (settings ? experts_are_fp8 : all_is_fp8);
+  for (const Conversion& conversion : selection.conversions) {
+    if (conversion.scheme || !conversion.is_expert()) continue;
+    if (quantized_layers.contains(conversion.experts_module())) {
+      faults.add(conversion,
+                 fmt::format("it is not quantized ({}), but transformers needs all of a layer's "
+                             "experts quantized, or none",
+                             conversion.reason));
+    } else if (!passes_plain) {
+      faults.add(conversion,
+                 fmt::format("it is not quantized ({}), and transformers loads such experts only "
+                             "beside FP8; quantize all experts, or use FP8_DYNAMIC",
+                             conversion.reason));
     }
   }
 }
 
+/// What transformers would refuse, or load with wrong weights.
+Warnings faults_of(const AnyModel& model, const Selection& selection) {
+  Warnings faults;
+  if (!selection.quantizes()) return faults;
+  check_experts(model, selection, faults);
+  const bool expands = asks_to_expand(model, selection);
+  for (const Conversion& conversion : selection.conversions) {
+    if (conversion.role == Role::stacked_experts && model.type().starts_with("llama4") &&
+        selection.format == CompressedFormat::compressed_tensors) {
+      faults.add(conversion,
+                 "transformers will not find Llama 4's stacked experts; use --format fp8");
+    }
+    if (!conversion.scheme) continue;
+    const int64_t group = conversion.scheme->group;
+    if (selection.format == CompressedFormat::fp8 && conversion.is_ragged(group)) {
+      faults.add(conversion,
+                 fmt::format("blocks of {} do not divide it, and transformers refuses or misreads "
+                             "that wherever it expands FP8, as on a CPU; give a --group-size that "
+                             "divides all layers, or use --scheme FP8_BLOCK without --format",
+                             group));
+    }
+    if (loads_only_expanded(model, conversion) && !expands) {
+      faults.add(conversion,
+                 "transformers must expand it while loading, and can only if all layers have one "
+                 "scheme and group size");
+    }
+  }
+  return faults;
+}
+
 }  // namespace
+
+void check_transformers_loads(const AnyModel& model, const Selection& selection) {
+  std::vector<std::string> lines;
+  faults_of(model, selection).append_to(lines);
+  if (lines.empty()) return;
+  fail("{}. Pass --force to write it anyway, for another loader", lines.front());
+}
 
 std::vector<std::string> warnings_for(const AnyModel& model, bool asks_for_head,
                                       const Selection& selection) {
@@ -163,23 +245,12 @@ std::vector<std::string> warnings_for(const AnyModel& model, bool asks_for_head,
         "--quantize-head has no effect, as the head is ignored or has no such groups");
   }
   if (!selection.quantizes()) return lines;
+  faults_of(model, selection).append_to(lines);
   Warnings warnings;
-  const bool expands = asks_to_expand(model, selection);
   for (const Conversion& conversion : selection.conversions) {
     if (conversion.scheme) {
       check_groups(conversion, selection.format, warnings);
-      check_loaders(conversion, selection.format, warnings);
-      if (conversion.is_expert() && model.type().starts_with("gemma4")) {
-        warnings.add(conversion,
-                     "transformers does not load Gemma 4's experts one by one, as they are written "
-                     "here and by llm-compressor");
-      }
-      if (loads_only_expanded(model, conversion) && !expands) {
-        warnings.add(
-            conversion,
-            "transformers must expand it while loading, and can only if all layers have one "
-            "scheme and group size");
-      }
+      check_loaders(conversion, warnings);
     } else if (!conversion.reason.empty()) {
       check_kept(model, selection, conversion, warnings);
     }

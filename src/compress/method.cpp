@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "compress/compatibility.h"
 
 namespace shardfit {
 namespace {
@@ -137,6 +138,7 @@ Selection Method::select(const AnyModel& model, const std::map<std::string, Sche
   const std::vector<Conversion>& all = selection.conversions;
   const auto is_pruned = [](const Conversion& some) { return some.treatment.pruning.has_value(); };
   if (selection.quantizes() || (!blocks_ && (smoothing_ || std::ranges::any_of(all, is_pruned)))) {
+    if (!options_.force) check_transformers_loads(model, selection);
     return selection;
   }
   const auto last = std::find_if(all.rbegin(), all.rend(),

@@ -22,7 +22,8 @@ class Method {
   Json identity() const;
 
   /// `fitted` replaces the scheme of the tensors that it names. A model in which nothing is left to
-  /// compress, or a target that matches nothing, is an InputError.
+  /// compress, or a target that matches nothing, is an InputError. So is a result that transformers
+  /// would not load correctly, unless it is forced.
   Selection select(const AnyModel& model, const std::map<std::string, Scheme>& fitted = {}) const;
 
  private:

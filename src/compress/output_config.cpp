@@ -67,7 +67,7 @@ void add_module(const Conversion& conversion, bool renamed, Names& names) {
   }
   if (conversion.role == Role::router) names.add(R"(re:.*\.router$)");
   if (!renamed) return;
-  while (tail.starts_with("model.") || tail.starts_with("language_model.")) {
+  while (tail.starts_with("model.") || tail.starts_with("language_model.") || tail.starts_with("backbone.")) {
     tail.remove_prefix(tail.find('.') + 1);
   }
   names.add(fmt::format(R"(re:(.*\.)?{}$)", escaped(tail)));
@@ -138,6 +138,27 @@ Json input_arguments(const Conversion& conversion) {
   return inputs;
 }
 
+bool is_mx_or_nv(const Conversion& conversion) {
+  return conversion.scheme && conversion.role != Role::stacked_experts &&
+         bytes_of(conversion.quantized().scaling.type) == 1;
+}
+
+bool quantizes_experts(const Selection& selection) {
+  return std::ranges::any_of(selection.conversions, [](const Conversion& conversion) {
+    return conversion.scheme && conversion.is_expert();
+  });
+}
+
+/// Sets a key at the top of a config, and in its `text_config` if it has one.
+void set_for_text(Json& config, std::string_view key, const Json& value) {
+  config.set(key, value);
+  const Json* text = config.find("text_config");
+  if (text == nullptr || text->get_if<Json::Object>() == nullptr) return;
+  Json changed = *text;
+  changed.set(key, value);
+  config.set("text_config", std::move(changed));
+}
+
 struct ConfigGroup {
   Json settings;
   std::vector<const Conversion*> members;
@@ -148,10 +169,7 @@ std::vector<ConfigGroup> config_groups(const Selection& selection) {
   std::vector<ConfigGroup> groups;
   for (const Conversion& conversion : selection.conversions) {
     if (!conversion.scheme) continue;
-    const Json settings = Json::Object{{"format", format_name(conversion)},
-                                       {"weights", weight_arguments(conversion)},
-                                       {"input_activations", input_arguments(conversion)},
-                                       {"output_activations", nullptr}};
+    const Json settings = group_settings(conversion);
     auto group = std::ranges::find(groups, settings, &ConfigGroup::settings);
     if (group == groups.end()) group = groups.insert(group, {settings});
     group->members.push_back(&conversion);
@@ -167,10 +185,16 @@ Json compressed_tensors_config(const AnyModel& model, const Selection& selection
   const bool renamed = may_be_renamed(model, selection);
   Json::Object groups;
   Json format;
-  for (ConfigGroup& group : config_groups(selection)) {
+  std::vector<ConfigGroup> all = config_groups(selection);
+  for (ConfigGroup& group : all) {
     Names targets;
     if (groups.empty()) {
       targets.add("Linear");
+      // transformers decodes experts by the first group that has "experts" in a pattern. Without
+      // this one, that could be the group of some `shared_experts`.
+      if (renamed && all.size() > 1 && quantizes_experts(selection)) {
+        targets.add(R"(re:.*\.experts\.\d+\.)");
+      }
       format = *group.settings.find("format");
     } else {
       for (const Conversion* member : group.members) add_module(*member, renamed, targets);
@@ -204,7 +228,10 @@ Json transformers_config(const Selection& selection) {
   int64_t block = 0;
   for (const Conversion& conversion : selection.conversions) {
     if (conversion.scheme) block = conversion.scheme->group;
-    if (!conversion.reason.empty()) kept.add(conversion.module());
+    if (conversion.reason.empty()) continue;
+    kept.add(conversion.module());
+    // On a GPU, transformers converts all the experts of a layer as one module.
+    if (conversion.is_expert()) kept.add(conversion.experts_module());
   }
   if (!quantizes(selection, Role::head)) kept.add("lm_head");
   if (selection.format == CompressedFormat::mxfp4) {
@@ -219,21 +246,31 @@ Json transformers_config(const Selection& selection) {
 
 }  // namespace
 
+Json group_settings(const Conversion& conversion) {
+  return Json::Object{{"format", format_name(conversion)},
+                      {"weights", weight_arguments(conversion)},
+                      {"input_activations", input_arguments(conversion)},
+                      {"output_activations", nullptr}};
+}
+
 bool loads_only_expanded(const AnyModel& model, const Conversion& conversion) {
   constexpr auto kWantWeights =
       std::to_array<std::string_view>({"falcon", "falcon_mamba", "gpt_bigcode", "mamba", "mamba2",
-                                       "recurrent_gemma", "rwkv", "t5"});
+                                       "modernbert-decoder", "nanochat", "recurrent_gemma", "rwkv", "t5", "xlstm"});
   if (!conversion.scheme) return false;
   const Matrix matrix = conversion.quantized();
   const bool is_packed = matrix.encoding == Encoding::e2m1 || matrix.encoding >= Encoding::uint8;
   return conversion.role == Role::conv1d || matrix.scaling.zero_points ||
-         (is_packed && std::ranges::count(kWantWeights, model.type()) > 0) ||
-         (conversion.role != Role::stacked_experts && bytes_of(matrix.scaling.type) == 1 &&
-          conversion.plain().encoding != Encoding::bf16);
+         (is_packed && std::ranges::count(kWantWeights, model.type()) > 0);
 }
 
 bool asks_to_expand(const AnyModel& model, const Selection& selection) {
-  const auto needs_it = [&](const Conversion& some) { return loads_only_expanded(model, some); };
+  // Expanding lets an MX or NV model keep its own type, except in its experts.
+  const bool keeps_type = !quantizes_experts(selection);
+  const auto needs_it = [&](const Conversion& some) {
+    return loads_only_expanded(model, some) ||
+           (keeps_type && is_mx_or_nv(some) && some.plain().encoding != Encoding::bf16);
+  };
   return std::ranges::any_of(selection.conversions, needs_it) &&
          (selection.format != CompressedFormat::compressed_tensors ||
           config_groups(selection).size() == 1);
@@ -244,16 +281,15 @@ Json output_config(const AnyModel& model, const Selection& selection) {
   Json quantization = selection.format == CompressedFormat::compressed_tensors
                           ? compressed_tensors_config(model, selection)
                           : transformers_config(selection);
-  if (asks_to_expand(model, selection)) quantization.set("dequantize", true);
+  const bool expands = asks_to_expand(model, selection);
+  if (expands) quantization.set("dequantize", true);
 
   Json config = model.config().json();
-  if (quantizes(selection, Role::head)) {
-    config.set("tie_word_embeddings", false);
-    if (const JsonField text = model.config()["text_config"]; text.is<Json::Object>()) {
-      Json untied = text.json();
-      untied.set("tie_word_embeddings", false);
-      config.set("text_config", std::move(untied));
-    }
+  if (quantizes(selection, Role::head)) set_for_text(config, "tie_word_embeddings", false);
+  // compressed-tensors decodes the MX and NV formats to bf16, whatever the model's type.
+  if (!expands && std::ranges::any_of(selection.conversions, is_mx_or_nv)) {
+    if (config.find("torch_dtype") != nullptr) set_for_text(config, "torch_dtype", "bfloat16");
+    set_for_text(config, "dtype", "bfloat16");
   }
   config.set("quantization_config", std::move(quantization));
   return config;

@@ -146,6 +146,20 @@ void share_group_size(std::vector<Conversion>& conversions) {
   }
 }
 
+// transformers' FP8 format has one block size, and is misread where that does not divide a layer.
+void share_block_size(std::vector<Conversion>& conversions) {
+  for (const int64_t block : {128, 64, 32}) {
+    const auto is_ragged = [&](const Conversion& some) {
+      return some.scheme && some.is_ragged(block);
+    };
+    if (std::ranges::any_of(conversions, is_ragged)) continue;
+    for (Conversion& conversion : conversions) {
+      if (conversion.scheme) conversion.scheme->group = block;
+    }
+    return;
+  }
+}
+
 }  // namespace
 
 bool Selection::quantizes() const {
@@ -156,6 +170,16 @@ bool Selection::leaves_out_stacks() const {
   return quantizes() && std::ranges::any_of(conversions, [](const Conversion& some) {
            return some.role == Role::stacked_experts && !some.scheme && some.reason != "ignored";
          });
+}
+
+std::set<std::string> Selection::ignored_stacks() const {
+  std::set<std::string> names;
+  for (const Conversion& conversion : conversions) {
+    if (conversion.role == Role::stacked_experts && conversion.reason == "ignored") {
+      names.insert(conversion.name);
+    }
+  }
+  return names;
 }
 
 std::string Conversion::fused_name() const {
@@ -181,6 +205,11 @@ Matrix Conversion::plain() const {
   return {encoding, shape[0], shape[1]};
 }
 
+bool Conversion::is_ragged(int64_t block) const {
+  const auto is_cut = [&](int64_t size) { return size > block && size % block != 0; };
+  return is_cut(plain().rows) || is_cut(plain().columns);
+}
+
 Selection select_weights(const AnyModel& model, const CompressOptions& options,
                          const Chooser& choose) {
   check_source(model, options.format);
@@ -201,6 +230,7 @@ Selection select_weights(const AnyModel& model, const CompressOptions& options,
   for (Conversion& conversion : conversions) decide(conversion, choose, options.format);
   if (head && !conversions.front().scheme) conversions.erase(conversions.begin());
   share_group_size(conversions);
+  if (options.format == CompressedFormat::fp8 && !options.group_size) share_block_size(conversions);
   return {options.format, std::move(conversions), std::move(ignored)};
 }
 

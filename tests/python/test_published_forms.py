@@ -129,10 +129,10 @@ def test_compress_takes_stacked_experts_apart(tmp_path):
 def test_gemma4s_experts_are_calibrated_and_pruning_keeps_them_stacked(tmp_path):
     # With every expert chosen, rounding cannot tip a token to another.
     folder = make_family(tmp_path / "model", "gemma4_text", **GEMMA_EXPERTS | {"top_k_experts": 6})
-    report = calibrate(folder, tmp_path / "gptq", *W4)
+    report = calibrate(folder, tmp_path / "gptq", *W4, "--force")
     assert any("experts.0.up_proj" in module["name"] for module in report["modules"])
     assert any("Gemma 4's experts" in warning for warning in report["warnings"])
-    run("compress", folder, "--output", tmp_path / "rtn", *W4)
+    run("compress", folder, "--output", tmp_path / "rtn", *W4, "--force")
     right = their_logits(load(folder), HELD_OUT)
     found = [our_logits(tmp_path / name, HELD_OUT, tmp_path, *FLOAT) for name in ("gptq", "rtn")]
     assert mean_kl(right, found[0]) < 0.8 * mean_kl(right, found[1])
