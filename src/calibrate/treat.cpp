@@ -153,11 +153,10 @@ void Treater::quantize(Slab& slab, std::span<float> weight, Statistics& inputs,
   slab.result.resize(matrix.bytes());
   for_each_weight(weight, slab.inputs,
                   [&](int64_t input, float& value) { value *= stretch[input]; });
-  shardfit::quantize(
-      *slab.conversion->scheme,
-      {slab.plain(), slab.narrowed(weight, slab.is_across()).data(), slab.conversion->name,
-       importance.empty() ? nullptr : importance.data()},
-      slab.result.data(), crew_.pool, largest);
+  shardfit::quantize(*slab.conversion->scheme,
+                     {slab.plain(), slab.narrowed(weight, slab.is_across()).data(),
+                      slab.conversion->name, importance.empty() ? nullptr : importance.data()},
+                     slab.result.data(), crew_.pool, largest);
   if (hessian == nullptr && !treatment.one_scale) return;
   if (treatment.one_scale) share_one_scale(matrix, slab.result.data());
   for_each_weight(weight, slab.inputs,

@@ -23,7 +23,9 @@ class AnyModel {
   Role role_of(const TensorInfo& tensor) const;
   /// Whether loaders also take this family's experts one by one, and its stacks have them so.
   bool can_unstack_experts() const;
-  void unstack_experts(const std::set<std::string>& kept = {}) { checkpoint_.unstack_experts(kept); }
+  void unstack_experts(const std::set<std::string>& kept = {}) {
+    checkpoint_.unstack_experts(kept);
+  }
   /// The tensors, with layers in the order of their numbers.
   std::vector<const TensorInfo*> tensors() const;
   /// The first matrix of tokens' embeddings, or null.

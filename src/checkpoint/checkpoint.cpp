@@ -142,7 +142,8 @@ void Checkpoint::unstack_experts(const std::set<std::string>& kept) {
   std::erase_if(tensors_, [&](const auto& entry) {
     const TensorInfo& tensor = entry.second;
     const bool is_stack =
-        tensor.shape.size() == 3 && tensor.bytes > 0 && tower_of(tensor.name).empty() && !kept.contains(tensor.name) &&
+        tensor.shape.size() == 3 && tensor.bytes > 0 && tower_of(tensor.name).empty() &&
+        !kept.contains(tensor.name) &&
         (tensor.name.ends_with(".experts.down_proj") ||
          (tensor.name.ends_with(".experts.gate_up_proj") && tensor.shape[1] % 2 == 0));
     if (is_stack) stacks.push_back(tensor);

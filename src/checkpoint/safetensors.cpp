@@ -129,6 +129,7 @@ std::vector<TensorInfo> parse_safetensors_header(std::string_view header, uint64
       parse_object(parser, header.substr(kPrefixBytes), fmt::format("the header of {}", where));
   check_tensor_count(entries.size(), where);
   std::vector<TensorInfo> tensors;
+  tensors.reserve(entries.size());
   for (const auto entry : entries) {
     if (entry.key != "__metadata__") tensors.push_back(parse_tensor(entry.key, entry.value, where));
   }

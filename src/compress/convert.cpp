@@ -129,6 +129,7 @@ void Converter::declare(CompressedFormat format) {
 
 std::vector<TensorInfo> Converter::outputs() const {
   std::vector<TensorInfo> tensors;
+  tensors.reserve(planes_.size() + (shape_ ? 1 : 0) + (input_scale_ ? 1 : 0));
   for (const auto& [plane, tensor] : planes_) tensors.push_back(tensor);
   if (shape_) tensors.push_back(*shape_);
   if (input_scale_) tensors.push_back(*input_scale_);

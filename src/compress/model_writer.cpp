@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "base/strings.h"
 #include "checkpoint/output_folder.h"
 #include "checkpoint/safetensors_writer.h"
@@ -24,33 +25,50 @@ int64_t count_parameters(const Selection& selection) {
 }  // namespace
 
 ModelWriter::ModelWriter(const AnyModel& model, const Selection& selection, uint64_t shard_bytes)
-    : model_(model), selection_(selection), shard_bytes_(shard_bytes) {
-  const bool wide_scales = asks_to_expand(model, selection);
-  for (const Conversion& conversion : selection.conversions) {
-    const Converter& converter =
-        converters_.emplace_back(conversion, selection.format, wide_scales);
-    outputs_.push_back(converter.outputs());
-    scratch_bytes_ = std::max(scratch_bytes_, converter.scratch_bytes());
-    thread_bytes_ = std::max(thread_bytes_, converter.working_bytes());
+    : model_(model),
+      selection_(selection),
+      shard_bytes_(shard_bytes),
+      wide_scales_(asks_to_expand(model, selection)) {
+  for (size_t index = 0; index < selection.conversions.size(); ++index) {
+    const Converter each = converter(index);
+    output_count_ += each.outputs().size();
+    scratch_bytes_ = std::max(scratch_bytes_, each.scratch_bytes());
+    thread_bytes_ = std::max(thread_bytes_, each.working_bytes());
   }
+}
+
+Converter ModelWriter::converter(size_t conversion) const {
+  return {selection_.conversions.at(conversion), selection_.format, wide_scales_};
+}
+
+std::vector<std::vector<TensorInfo>> ModelWriter::outputs() const {
+  std::vector<std::vector<TensorInfo>> all(selection_.conversions.size());
+  for (size_t index = 0; index < all.size(); ++index) all[index] = converter(index).outputs();
+  return all;
+}
+
+uint64_t ModelWriter::bookkeeping_bytes() const {
+  constexpr uint64_t kPerSource = 2 * kKiB;  // In the checkpoint, the selection and the report.
+  constexpr uint64_t kPerOutput = 1 * kKiB;  // In the writer, the headers and the index.
+  return kPerSource * selection_.conversions.size() + kPerOutput * output_count_;
 }
 
 uint64_t ModelWriter::tensor_bytes(size_t conversion) const {
   uint64_t bytes = 0;
-  for (const TensorInfo& tensor : outputs_[conversion]) bytes += tensor.bytes;
+  for (const TensorInfo& tensor : converter(conversion).outputs()) bytes += tensor.bytes;
   return bytes;
 }
 
 std::string ModelWriter::digest(size_t conversion) const {
   constexpr size_t kEnough = 16;
   std::string all;
-  for (const TensorInfo& tensor : outputs_.at(conversion))
+  for (const TensorInfo& tensor : converter(conversion).outputs())
     all += files_.value().digest(tensor.name).substr(0, kEnough);
   return all;
 }
 
 uint64_t ModelWriter::file_bytes() const {
-  return CheckpointWriter::file_bytes(outputs_, shard_bytes_);
+  return CheckpointWriter::file_bytes(outputs(), shard_bytes_);
 }
 
 void ModelWriter::check_room(const fs::path& folder, uint64_t more_bytes) const {
@@ -60,7 +78,7 @@ void ModelWriter::check_room(const fs::path& folder, uint64_t more_bytes) const 
 void ModelWriter::open(const fs::path& folder, uint64_t more_bytes) {
   check_room(folder, more_bytes);
   folder_ = folder;
-  files_.emplace(folder, outputs_, shard_bytes_);
+  files_.emplace(folder, outputs(), shard_bytes_);
 }
 
 // For NVFP4's global scale, which layers that vLLM fuses must share.
@@ -75,7 +93,7 @@ std::vector<float> ModelWriter::shared_largest(std::span<const File> shards, std
   std::mutex mutex;
   for_each_piece(cuts, threads, scratch_bytes_, "measuring", reporter,
                  [&](size_t index, Range rows, std::byte* scratch) {
-                   const float piece = converters_[index].largest(shards, rows, scratch);
+                   const float piece = converter(index).largest(shards, rows, scratch);
                    const std::lock_guard lock(mutex);
                    float& largest = by_layer[conversions[index].fused_name()];
                    largest = std::max(largest, piece);
@@ -89,9 +107,9 @@ std::vector<float> ModelWriter::shared_largest(std::span<const File> shards, std
 
 CompressReport ModelWriter::finish(std::span<const File> shards, int threads, const Done& done,
                                    const Reporter& reporter) {
-  std::vector<Cut> cuts(converters_.size());
-  std::ranges::transform(converters_, cuts.begin(), &Converter::cut);
-  std::vector<Distortion> sums(converters_.size());
+  std::vector<Cut> cuts(selection_.conversions.size());
+  for (size_t index = 0; index < cuts.size(); ++index) cuts[index] = converter(index).cut();
+  std::vector<Distortion> sums(cuts.size());
   for (const auto& [index, distortion] : done) {
     cuts.at(index) = {};
     sums[index] = distortion;
@@ -101,7 +119,7 @@ CompressReport ModelWriter::finish(std::span<const File> shards, int threads, co
   for_each_piece(cuts, threads, scratch_bytes_, "compressing", reporter,
                  [&](size_t index, Range rows, std::byte* scratch) {
                    const Distortion piece =
-                       converters_[index].convert(shards, rows, largest[index], scratch, *files_);
+                       converter(index).convert(shards, rows, largest[index], scratch, *files_);
                    const std::lock_guard lock(mutex);
                    sums[index] += piece;
                  });

@@ -21,6 +21,8 @@ class ModelWriter {
 
   /// What each thread of `finish` takes.
   uint64_t thread_bytes() const { return thread_bytes_; }
+  /// The host memory that grows with the number of tensors, from their headers to the report.
+  uint64_t bookkeeping_bytes() const;
   uint64_t tensor_bytes(size_t conversion) const;
   /// Of the weight files, headers and all.
   uint64_t file_bytes() const;
@@ -29,7 +31,8 @@ class ModelWriter {
   void check_room(const fs::path& folder, uint64_t more_bytes) const;
   /// Does that first.
   void open(const fs::path& folder, uint64_t more_bytes = 0);
-  const Converter& converter(size_t conversion) const { return converters_[conversion]; }
+  /// Each is made when it is wanted, since a model may have a million tensors.
+  Converter converter(size_t conversion) const;
   CheckpointWriter& files() { return *files_; }
 
   /// Of what the files now hold for a conversion.
@@ -40,6 +43,7 @@ class ModelWriter {
                         const Reporter& reporter);
 
  private:
+  std::vector<std::vector<TensorInfo>> outputs() const;
   std::vector<float> shared_largest(std::span<const File> shards, std::vector<Cut> cuts,
                                     int threads, const Reporter& reporter) const;
   CompressReport report_of(const std::vector<Distortion>& sums) const;
@@ -47,8 +51,8 @@ class ModelWriter {
   const AnyModel& model_;
   const Selection& selection_;
   uint64_t shard_bytes_;
-  std::vector<Converter> converters_;
-  std::vector<std::vector<TensorInfo>> outputs_;
+  bool wide_scales_;
+  uint64_t output_count_ = 0;
   uint64_t scratch_bytes_ = 0;
   uint64_t thread_bytes_ = 0;
   fs::path folder_;

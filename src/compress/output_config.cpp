@@ -67,7 +67,8 @@ void add_module(const Conversion& conversion, bool renamed, Names& names) {
   }
   if (conversion.role == Role::router) names.add(R"(re:.*\.router$)");
   if (!renamed) return;
-  while (tail.starts_with("model.") || tail.starts_with("language_model.") || tail.starts_with("backbone.")) {
+  while (tail.starts_with("model.") || tail.starts_with("language_model.") ||
+         tail.starts_with("backbone.")) {
     tail.remove_prefix(tail.find('.') + 1);
   }
   names.add(fmt::format(R"(re:(.*\.)?{}$)", escaped(tail)));
@@ -254,9 +255,9 @@ Json group_settings(const Conversion& conversion) {
 }
 
 bool loads_only_expanded(const AnyModel& model, const Conversion& conversion) {
-  constexpr auto kWantWeights =
-      std::to_array<std::string_view>({"falcon", "falcon_mamba", "gpt_bigcode", "mamba", "mamba2",
-                                       "modernbert-decoder", "nanochat", "recurrent_gemma", "rwkv", "t5", "xlstm"});
+  constexpr auto kWantWeights = std::to_array<std::string_view>(
+      {"falcon", "falcon_mamba", "gpt_bigcode", "mamba", "mamba2", "modernbert-decoder", "nanochat",
+       "recurrent_gemma", "rwkv", "t5", "xlstm"});
   if (!conversion.scheme) return false;
   const Matrix matrix = conversion.quantized();
   const bool is_packed = matrix.encoding == Encoding::e2m1 || matrix.encoding >= Encoding::uint8;

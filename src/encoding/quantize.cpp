@@ -159,7 +159,8 @@ Distortion quantize_tile(const Scheme& scheme, const PlainRows& plain, const Mat
     Vector block_largest = splat(0);
     if (scheme.square_blocks) {
       for_each_strip([&](const Strip& strip) {
-        block_largest = hn::Max(block_largest, bounds_of(strip.group(column, importance)).largest());
+        block_largest =
+            hn::Max(block_largest, bounds_of(strip.group(column, importance)).largest());
       });
       block_largest = hn::MaxOfLanes(Floats(), block_largest);
     }
@@ -168,8 +169,8 @@ Distortion quantize_tile(const Scheme& scheme, const PlainRows& plain, const Mat
       const Bounds bounds = bounds_of(group);
       sums.weights += strip.sum_over_rows(bounds.squares);
       if (std::isnan(sums.weights)) return;
-      const Grid grid =
-          scheme.square_blocks ? coder.fp8_grid(block_largest) : coder.choose_grid(group, bounds, of_columns);
+      const Grid grid = scheme.square_blocks ? coder.fp8_grid(block_largest)
+                                             : coder.choose_grid(group, bounds, of_columns);
       sums.error += strip.sum_over_rows(coder.replace_by_codes(group, grid));
       strip.store(grid, column);
     });

@@ -21,17 +21,11 @@ uint64_t offloaded_bytes(const Footprint& footprint, const Assignment& homes) {
 
 // What the runtime and the engine keep on the host, outside every budget.
 uint64_t bookkeeping_bytes(const Description& model, const Footprint& footprint) {
-  constexpr uint64_t kPerTensor = 2 * kKiB;     // Its header entry, steps and operations.
   constexpr uint64_t kPerThread = 96 * kKiB;    // The part of a stack that kernels touch.
   constexpr uint64_t kPerVocabularyEntry = 16;  // A row of logits, and the sampler's scratch.
   constexpr uint64_t kPerToken = 32;            // Copies of its id, and its text.
   const Sizing& sizing = footprint.sizing;
-  uint64_t tensors = 0;
-  for (const Parameter& parameter : model.parameters) {
-    tensors += parameter.count() * std::max<uint64_t>(parameter.source().all_tensors().size(),
-                                                      parameter.scheme ? 3 : 1);
-  }
-  return kPerTensor * tensors + Staging(model, sizing.threads).total_bytes +
+  return tensor_bookkeeping_bytes(model, sizing) + Staging(model, sizing.threads).total_bytes +
          kPerThread * sizing.threads + kPerVocabularyEntry * model.spec.vocabulary +
          kPerToken * sizing.batch * sizing.context + footprint.inputs.total();
 }
@@ -104,6 +98,17 @@ KvEncoding kv_encoding(KvCache cache) {
   return cache == KvCache::f32      ? KvEncoding::f32
          : cache == KvCache::bits16 ? KvEncoding::bf16
                                     : KvEncoding::int8;
+}
+
+uint64_t tensor_bookkeeping_bytes(const Description& model, const Sizing& sizing) {
+  // Its header entry, steps and operations. Training also describes the tensors that it saves.
+  const uint64_t each = (sizing.training ? 4 : 2) * kKiB;
+  uint64_t tensors = 0;
+  for (const Parameter& parameter : model.parameters) {
+    tensors += parameter.count() * std::max<uint64_t>(parameter.source().all_tensors().size(),
+                                                      parameter.scheme ? 3 : 1);
+  }
+  return each * tensors;
 }
 
 void record_placement(const Description& model, const Placement& placement, uint64_t program_bytes,

@@ -30,6 +30,9 @@ struct Placement {
 
 KvEncoding kv_encoding(KvCache cache);
 
+/// The host memory outside every budget that grows with the number of a model's tensors.
+uint64_t tensor_bookkeeping_bytes(const Description& model, const Sizing& sizing);
+
 /// Fills in what a placement determines. `program_bytes` is the host memory that the process takes
 /// apart from the model.
 void record_placement(const Description& model, const Placement& placement, uint64_t program_bytes,

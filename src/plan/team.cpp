@@ -114,7 +114,10 @@ void record_team(const Description& model, const TeamPlacement& placed, uint64_t
   // Host memory is that of one process: of the only one, or of the largest.
   const auto of_a_process = [&](uint64_t Plan::*bytes) {
     const Plan& largest = *std::ranges::max_element(parts, {}, &Plan::predicted_peak_rss_bytes);
-    return program_bytes + (team.seats.front().host.empty() ? total(bytes) : largest.*bytes);
+    if (team.seats.front().host.empty()) return program_bytes + total(bytes);
+    // Each process describes the whole model before it takes its shard.
+    return program_bytes + largest.*bytes +
+           tensor_bookkeeping_bytes(model, placed.ranks.front().placement.sizing);
   };
   const Plan& first = parts.front();
   plan.context = first.context;
