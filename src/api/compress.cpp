@@ -9,16 +9,28 @@
 #include "base/limits.h"
 #include "base/strings.h"
 #include "base/topology.h"
+#include "calibrate/blas.h"
 #include "calibrate/one_shot.h"
 #include "compress/inspect.h"
 
 namespace shardfit {
 namespace {
 
+/// A limit on the address space must leave room for OpenBLAS, which hangs otherwise.
+Machine machine_for_calibration(const PlacementOptions& placement, const Reporter& reporter) {
+  const int threads = process_threads(placement, {.cores = usable_cores()});
+  Machine machine = observe_machine(reporter, blas::mapped_bytes(threads));
+  if (machine.memory.bytes == 0) {
+    fail<IoError>("calibration has no memory left ({}); raise that limit, or lower --threads",
+                  machine.memory.source);
+  }
+  return machine;
+}
+
 /// The host's budgets as one, and the first GPU if it is of use. A budget for a GPU alone leaves
 /// the host open.
 Workplace workplace(const PlacementOptions& placement, bool uses_gpu, uint64_t program_bytes) {
-  Machine machine = observe_machine({});
+  Machine machine = uses_gpu ? machine_for_calibration(placement, {}) : observe_machine({});
   if (!uses_gpu) machine.usable_gpus = Machine().usable_gpus;  // Not worth starting the driver for.
   Workplace place{.host = {{DeviceKind::cpu}},
                   .threads = process_threads(placement, machine),
@@ -41,7 +53,7 @@ Workplace workplace_in(Job::State& job, ModelFiles::State& files,
                        const PlacementOptions& placement) {
   const Neighbours neighbours = job.neighbours();
   const Seat seat =
-      seat_process(placement, observe_machine(files.reporter()), files.program_bytes(), neighbours);
+      seat_process(placement, machine_for_calibration(placement, files.reporter()), files.program_bytes(), neighbours);
   if (seat.device.name.is_host())
     return {seat.device, std::nullopt, seat.threads, placement.offload};
   DeviceBudget host = workplace(placement, false, files.program_bytes()).host;

@@ -326,3 +326,10 @@ def test_a_recipes_ignore_that_matches_nothing_is_warned_of(llama, tmp_path):
     assert [line for line in report["warnings"] if "ignore" in line] == [
         "the recipe's ignore 'a; b' matches no module with a matrix"
     ]
+
+
+@pytest.mark.parametrize("budget", [[], ["--max-memory", "cpu=64MiB"]])
+def test_an_address_limit_without_room_for_blas_is_refused(budget, llama, tmp_path):
+    ask = (*W4, "--dataset", dataset(tmp_path), "--threads", 2, *budget)
+    limited = {"launcher": ["prlimit", f"--as={200 << 20}"], "status": 1}
+    assert "RLIMIT_AS" in refusal(llama, tmp_path / "out", *ask, **limited)
