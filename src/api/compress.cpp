@@ -52,8 +52,8 @@ Workplace workplace(const PlacementOptions& placement, bool uses_gpu, uint64_t p
 Workplace workplace_in(Job::State& job, ModelFiles::State& files,
                        const PlacementOptions& placement) {
   const Neighbours neighbours = job.neighbours();
-  const Seat seat =
-      seat_process(placement, machine_for_calibration(placement, files.reporter()), files.program_bytes(), neighbours);
+  const Seat seat = seat_process(placement, machine_for_calibration(placement, files.reporter()),
+                                 files.program_bytes(), neighbours);
   if (seat.device.name.is_host())
     return {seat.device, std::nullopt, seat.threads, placement.offload};
   DeviceBudget host = workplace(placement, false, files.program_bytes()).host;
