@@ -140,8 +140,10 @@ class Compression {
     if (!placement.adapter.empty()) fail("compress takes no --adapter; merge it first");
     warn_of_idle_flags(placement, files_.reporter());
     if (!method_.calibrates()) warn_of_idle_data(options, files_.reporter());
-    is_unstacked_ = model_.can_unstack_experts() && method_.select(model_).leaves_out_stacks();
-    if (is_unstacked_) model_.unstack_experts();
+    if (!model_.can_unstack_experts()) return;
+    const Selection stacked = method_.select(model_);
+    is_unstacked_ = stacked.leaves_out_stacks();
+    if (is_unstacked_) model_.unstack_experts(stacked.ignored_stacks());
   }
 
   Plan plan() {
@@ -201,14 +203,13 @@ class Compression {
 
   // A small budget costs threads.
   Plan plan_rounding(const Selection& selection) {
-    constexpr uint64_t kPerTensor = 4 * kKiB;
-    const uint64_t each = std::max<uint64_t>(
-        1, ModelWriter(model_, selection, method_.options().max_shard_size).thread_bytes());
+    const ModelWriter writer(model_, selection, method_.options().max_shard_size);
+    const uint64_t each = std::max<uint64_t>(1, writer.thread_bytes());
     Workplace place = workplace(placement_, false, 0);
     place.threads =
         static_cast<int>(std::clamp<uint64_t>(place.host.bytes / each, 1, place.threads));
     return plan_of(files_, place, {.host_bytes = place.threads * each},
-                   files_.bare_program_bytes() + kPerTensor * selection.conversions.size());
+                   files_.bare_program_bytes() + writer.bookkeeping_bytes());
   }
 
   ModelFiles::State& files_;

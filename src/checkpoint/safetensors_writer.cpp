@@ -18,16 +18,17 @@ const char* plain_dtype(Encoding encoding) {
 
 std::string safetensors_header(const std::vector<TensorInfo>& tensors, Json::Object metadata) {
   metadata.emplace_back("format", "pt");
-  Json::Object entries = {{"__metadata__", std::move(metadata)}};
+  // Entries are printed one by one, as a tree of all would take many times the memory of the text.
+  std::string text = R"({"__metadata__":)" + Json(std::move(metadata)).dump();
   uint64_t at = 0;
   for (const TensorInfo& tensor : tensors) {
-    entries.emplace_back(tensor.name,
-                         Json::Object{{"dtype", tensor.dtype},
-                                      {"shape", Json::array_of(tensor.shape)},
-                                      {"data_offsets", Json::Array{at, at + tensor.bytes}}});
+    const Json entry = Json::Object{{"dtype", tensor.dtype},
+                                    {"shape", Json::array_of(tensor.shape)},
+                                    {"data_offsets", Json::Array{at, at + tensor.bytes}}};
+    text += fmt::format(",{}:{}", Json(tensor.name).dump(), entry.dump());
     at += tensor.bytes;
   }
-  std::string text = Json(std::move(entries)).dump();
+  text += '}';
   text.resize(round_up(text.size(), 8), ' ');  // Readers that map the file want it aligned.
   const uint64_t length = text.size();
   return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + text;

@@ -73,6 +73,7 @@ def assert_loads(base, output, report):
         ("moe", "--scheme FP8_DYNAMIC --ignore layers.1"),
         ("moe", "--format fp8 --ignore layers.1"),
         ("moe of 48", "--scheme W4A16 --group-size 16"),
+        ("stacked moe", "--scheme W4A16 --ignore layers.1"),
         ("gemma4", "--scheme W4A16 --ignore experts"),
         ("llama4", "--format fp8"),
         ("nanochat", "--scheme W4A16"),
