@@ -32,9 +32,6 @@ constexpr uint64_t kMemoryBytes = uint64_t{1} << 53;
 constexpr int kJsonDepth = 128;
 constexpr uint64_t kRowBytes = 64 * kMiB;
 
-constexpr uint64_t kBodyBytes = 64 * kMiB;
-constexpr uint64_t kUnreadBodyBytes = 256 * kMiB;  ///< Of all requests together.
-constexpr int64_t kBodyValues = int64_t{2} << 20;
 constexpr int64_t kMessages = 10'000;
 constexpr int64_t kPrompts = 2048;
 constexpr int64_t kWaitingRequests = 1024;
