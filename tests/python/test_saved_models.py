@@ -261,3 +261,12 @@ def test_an_adapters_own_template_goes_into_what_is_made_of_it(in_a_file, base_m
         run("merge", base_model, "--adapter", source, "--output", tmp_path / "out", "--overwrite")
         assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == template
         assert load(tmp_path / "out").generation_config.eos_token_id == [3, 0]
+
+
+def test_plain_text_is_not_left_out_or_mistaken_in_silence(base_model, tmp_path):
+    text = tmp_path / "data.txt"
+    ask = ("finetune", base_model, "--dataset", text, "--output", tmp_path / "out")
+    text.write_text('{"text": "ping"}\n')
+    assert ".jsonl" in run(*ask, status=2).stderr
+    text.write_text("ping<end>" * 5)
+    assert "the last 2 tokens" in run(*ask, "--max-seq-length", 4).stderr

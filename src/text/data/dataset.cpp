@@ -63,11 +63,12 @@ class RowSamples final : public SampleReader {
 
 class TextWindows final : public SampleReader {
  public:
-  TextWindows(TextFile file, const Tokenizer& tokenizer, size_t length)
+  TextWindows(TextFile file, const Tokenizer& tokenizer, size_t length, Reporter reporter)
       : file_(std::move(file)),
         encoder_(tokenizer),
         start_(tokenizer.ids_before()),
-        length_(length) {
+        length_(length),
+        reporter_(std::move(reporter)) {
     if (length_ <= start_.size())
       fail("a window of {} tokens has no room for text after the BOS", length_);
   }
@@ -87,6 +88,12 @@ class TextWindows final : public SampleReader {
     return window;
   }
 
+  void report_cut_rows() const override {
+    if (!ended_ || ids_.empty() || ids_.size() + start_.size() >= length_) return;
+    reporter_.warn(fmt::format("the last {} tokens of {} fill no window of {}, and are left out",
+                               ids_.size(), file_.name(), length_));
+  }
+
  private:
   void encode_more() {
     const std::string_view text = file_.take(file_.peek().size());
@@ -99,6 +106,7 @@ class TextWindows final : public SampleReader {
   StreamEncoder encoder_;
   std::span<const TokenId> start_;
   size_t length_;
+  Reporter reporter_;
   std::deque<TokenId> ids_;
   int64_t windows_ = 0;
   bool ended_ = false;
@@ -113,7 +121,7 @@ bool starts_like_json(TextFile& file) {
   return text.starts_with('{') && trim(text.substr(1)).starts_with('"');
 }
 
-Format find_format(const fs::path& path, TextFile& file, const Reporter& reporter) {
+Format find_format(const fs::path& path, TextFile& file, RowUse use, const Reporter& reporter) {
   const std::string extension = ascii_lower(path.extension().string());
   if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json") return Format::json;
   if (extension == ".csv") return Format::csv;
@@ -121,6 +129,12 @@ Format find_format(const fs::path& path, TextFile& file, const Reporter& reporte
 
   const bool like_json = starts_like_json(file);
   if (extension == ".txt" || extension == ".md") {
+    if (like_json && use == RowUse::train) {
+      fail(
+          "{} starts like JSON, and training on it as plain text would teach its syntax; name it "
+          ".jsonl, or put the text into rows of 'text'",
+          file.name());
+    }
     if (like_json) {
       reporter.warn(
           fmt::format("{} starts like JSON, but is read as plain text; to read its rows, "
@@ -144,9 +158,10 @@ std::unique_ptr<SampleReader> open_dataset(const std::filesystem::path& path, Co
   if (max_length < 1) fail("the length of a sample must be at least 1 token, not {}", max_length);
   TextFile file(path);
   check_not_lfs_pointer(file.peek(), file.name());
-  const Format format = find_format(path, file, reporter);
+  const Format format = find_format(path, file, use, reporter);
   if (format == Format::plain) {
-    return std::make_unique<TextWindows>(std::move(file), codec.tokenizer(), max_length);
+    return std::make_unique<TextWindows>(std::move(file), codec.tokenizer(), max_length,
+                                         use == RowUse::train ? reporter : Reporter());
   }
   std::string name = file.name();
   auto rows = format == Format::json
