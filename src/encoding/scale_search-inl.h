@@ -98,7 +98,7 @@ class Coder {
     if (encoding_ == Encoding::e4m3) return fp8_grid(bounds.largest());
     set_importance(group, bounds, column_importance);
     if (encoding_ == Encoding::e2m1) return fp4_grid(group, bounds.largest());
-    return integer_grid(group, bounds);
+    return integer_grid(group, bounds, overhang_count(column_importance != nullptr));
   }
 
   /// Not searched: it follows the upstream encoders operation by operation.
@@ -215,7 +215,13 @@ class Coder {
     return best.grid();
   }
 
-  Grid integer_grid(const Group& group, const Bounds& bounds) const {
+  /// Wider codes gain less by clipping. Where outliers count more, the furthest seldom win.
+  size_t overhang_count(bool is_calibrated) const {
+    if (half_range_ == 128) return is_calibrated ? 3 : 2;
+    return half_range_ == 8 && !is_calibrated ? 7 : 9;
+  }
+
+  Grid integer_grid(const Group& group, const Bounds& bounds, size_t overhangs) const {
     // The steps by which the weights overhang each end of the codes. The first is the usual choice.
     constexpr std::array kOverhangs = {0.0F, -0.5F, 0.5F, -0.25F, 0.25F, 0.8F, 1.2F, 1.7F, 2.4F};
     const Vector highest = bounds.highest * splat(0.5F);
@@ -227,7 +233,7 @@ class Coder {
       best.offer(
           grid, error_of(group, grid.scale, [&](Vector steps) { return steps - level_of(steps); }));
     };
-    for (const float overhang : std::span(kOverhangs).first(half_range_ == 128 ? 3 : 9)) {
+    for (const float overhang : std::span(kOverhangs).first(overhangs)) {
       Grid grid{storable(radius / splat(half_range_ - 0.5F + overhang))};
       if (scaling_.zero_points) {
         grid.zero = integer_levels(grid)(splat(-0.5F) - (highest + lowest) / grid.scale);
