@@ -60,6 +60,8 @@ Role role_of(const TensorInfo& tensor, std::string_view model_type) {
                : Role::unplaced;
   }
   if (mentions(leaf, {"embed", "attention_bias"}) || leaf == "head") return Role::unplaced;
+  // transformers' decoders take such a layer's name for that of its tensor, and drop its scales.
+  if (leaf.ends_with("_weight")) return Role::unplaced;
   if (is_router(module, tensor)) return Role::router;
   const bool transposes =
       is_one_of(model_type, {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer"});

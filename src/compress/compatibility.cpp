@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "compress/output_config.h"
+#include "compress/transformers_quirks.h"
 
 namespace shardfit {
 namespace {
@@ -129,13 +130,15 @@ bool has_fp8_codes(const Conversion& conversion) {
   return conversion.scheme->encoding == Encoding::e4m3;
 }
 
+bool is_fp8_by_row(const Conversion& conversion) {
+  return has_fp8_codes(conversion) && conversion.scheme->group == kWholeRow;
+}
+
 /// transformers decodes compressed-tensors' experts without zero points and global scales. It
 /// takes codes that are not packed only if they are FP8, with a float scale for each whole row.
 bool decodes_as_expert(const Conversion& conversion) {
+  if (has_fp8_codes(conversion)) return is_fp8_by_row(conversion);
   const Matrix matrix = conversion.quantized();
-  if (has_fp8_codes(conversion)) {
-    return !conversion.scheme->square_blocks && matrix.scaling.type != ScaleType::e8m0;
-  }
   return !matrix.scaling.zero_points && !matrix.scaling.divided &&
          matrix.encoding != Encoding::int8;
 }
@@ -196,6 +199,7 @@ Warnings faults_of(const AnyModel& model, const Selection& selection) {
   if (!selection.quantizes()) return faults;
   check_experts(model, selection, faults);
   const bool expands = asks_to_expand(model, selection);
+  const bool is_misnamed = names_renamed_layers(model, selection);
   for (const Conversion& conversion : selection.conversions) {
     if (conversion.role == Role::stacked_experts && model.type().starts_with("llama4") &&
         selection.format == CompressedFormat::compressed_tensors) {
@@ -203,6 +207,16 @@ Warnings faults_of(const AnyModel& model, const Selection& selection) {
                  "transformers will not find Llama 4's stacked experts; use --format fp8");
     }
     if (!conversion.scheme) continue;
+    if (misreads_plain_tensors(model.type())) {
+      faults.add(conversion, fmt::format("transformers misreads a quantized {}", model.type()));
+    }
+    if (splits_layers(model.type()) &&
+        (expands || !is_fp8_by_row(conversion) || conversion.treatment.one_scale)) {
+      faults.add(conversion,
+                 fmt::format("transformers splits the fused layers of {} while it loads them, and "
+                             "can only if all layers are in FP8_DYNAMIC",
+                             model.type()));
+    }
     const int64_t group = conversion.scheme->group;
     if (selection.format == CompressedFormat::fp8 && conversion.is_ragged(group)) {
       faults.add(conversion,
@@ -211,7 +225,7 @@ Warnings faults_of(const AnyModel& model, const Selection& selection) {
                              "divides all layers, or use --scheme FP8_BLOCK without --format",
                              group));
     }
-    if (loads_only_expanded(model, conversion) && !expands) {
+    if ((is_misnamed || loads_only_expanded(model, conversion)) && !expands) {
       faults.add(conversion,
                  "transformers must expand it while loading, and can only if all layers have one "
                  "scheme and group size");

@@ -1,12 +1,12 @@
 #include "compress/output_config.h"
 
 #include <algorithm>
-#include <array>
 #include <cctype>
 #include <set>
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "compress/transformers_quirks.h"
 
 namespace shardfit {
 namespace {
@@ -45,7 +45,7 @@ std::string escaped(std::string_view name) {
 /// compressed-tensors matches the names that modules have once transformers has loaded them. It
 /// moves the parts of composite models, and prefixes the modules of bare ones.
 bool may_be_renamed(const AnyModel& model, const Selection& selection) {
-  return model.config()["text_config"].given() ||
+  return model.config()["text_config"].given() || renames_layers(model.type()) ||
          std::ranges::any_of(selection.conversions, [](const Conversion& conversion) {
            return conversion.role == Role::tower || (conversion.role == Role::linear &&
                                                      !conversion.name.starts_with("model.layers."));
@@ -255,14 +255,25 @@ Json group_settings(const Conversion& conversion) {
 }
 
 bool loads_only_expanded(const AnyModel& model, const Conversion& conversion) {
-  constexpr auto kWantWeights = std::to_array<std::string_view>(
-      {"falcon", "falcon_mamba", "gpt_bigcode", "mamba", "mamba2", "modernbert-decoder", "nanochat",
-       "recurrent_gemma", "rwkv", "t5", "xlstm"});
   if (!conversion.scheme) return false;
   const Matrix matrix = conversion.quantized();
   const bool is_packed = matrix.encoding == Encoding::e2m1 || matrix.encoding >= Encoding::uint8;
   return conversion.role == Role::conv1d || matrix.scaling.zero_points ||
-         (is_packed && std::ranges::count(kWantWeights, model.type()) > 0);
+         (is_packed && reads_layer_weights(model.type()));
+}
+
+bool names_renamed_layers(const AnyModel& model, const Selection& selection) {
+  if (selection.format != CompressedFormat::compressed_tensors || !renames_layers(model.type())) {
+    return false;
+  }
+  const auto is_layer = [](const Conversion& some) { return some.role == Role::linear; };
+  const auto has_layer = [&](const ConfigGroup& group) {
+    return std::ranges::any_of(group.members, [&](const auto* some) { return is_layer(*some); });
+  };
+  return std::ranges::count_if(config_groups(selection), has_layer) > 1 ||
+         std::ranges::any_of(selection.conversions, [&](const Conversion& some) {
+           return is_layer(some) && !some.scheme;
+         });
 }
 
 bool asks_to_expand(const AnyModel& model, const Selection& selection) {
@@ -272,7 +283,8 @@ bool asks_to_expand(const AnyModel& model, const Selection& selection) {
     return loads_only_expanded(model, some) ||
            (keeps_type && is_mx_or_nv(some) && some.plain().encoding != Encoding::bf16);
   };
-  return std::ranges::any_of(selection.conversions, needs_it) &&
+  return (std::ranges::any_of(selection.conversions, needs_it) ||
+          names_renamed_layers(model, selection)) &&
          (selection.format != CompressedFormat::compressed_tensors ||
           config_groups(selection).size() == 1);
 }

@@ -12,7 +12,10 @@ Json group_settings(const Conversion& conversion);
 /// `weight` in the layers of some families. It can still expand such a weight while it loads, if
 /// the config asks for that.
 bool loads_only_expanded(const AnyModel& model, const Conversion& conversion);
-/// Whether the config does. That needs one scheme in all layers.
+/// Whether the config must name layers that transformers knows by other names. Expanding is the
+/// cure for that too, as it goes by the tensors alone.
+bool names_renamed_layers(const AnyModel& model, const Selection& selection);
+/// Whether the config asks to expand. That needs one scheme in all layers.
 bool asks_to_expand(const AnyModel& model, const Selection& selection);
 
 /// The model's `config.json`, with a `quantization_config`. A quantized head is untied, and the

@@ -31,6 +31,7 @@ MAKERS = {
     ),
     "gpt2": lambda folder: make_family(folder, "gpt2"),
     "nanochat": lambda folder: make_model(folder, "nanochat", **SMALL),
+    "renamed": lambda folder: make_model(folder, "exaone", **SMALL),
     "f16": lambda folder: make_model(folder, dtype=torch.float16, **SMALL),
     "bf16 labelled f32": mislabelled,
     "192 wide": lambda folder: make_model(folder, **SMALL | {"hidden_size": 192}),
@@ -77,6 +78,7 @@ def assert_loads(base, output, report):
         ("gemma4", "--scheme W4A16 --ignore experts"),
         ("llama4", "--format fp8"),
         ("nanochat", "--scheme W4A16"),
+        ("renamed", "--scheme FP8_DYNAMIC --ignore q_proj"),
         ("f16", "--scheme NVFP4A16 --quantize-head W8A16"),
         ("bf16 labelled f32", "--scheme MXFP8A16"),
         ("192 wide", "--format fp8"),
@@ -107,6 +109,7 @@ def test_default_arguments_load_the_right_weights(made, tmp_path, model, flags):
         ("moe of 48", "--scheme W4A16", "decodes all experts alike"),
         ("llama4", "--scheme W4A16", "use --format fp8"),
         ("gpt2", "--scheme W4A16 --quantize-head W8A16", "all layers have one scheme"),
+        ("renamed", "--scheme W4A16 --ignore q_proj --quantize-head W8A16", "have one scheme"),
         ("192 wide", "--format fp8 --group-size 128", "blocks of 128 do not divide"),
     ],
 )
