@@ -281,7 +281,7 @@ def test_a_size_past_all_needs_gives_8_bits(llama, tmp_path):
 def test_experts_that_would_differ_are_refused_first(tmp_path):
     folder = make_family(tmp_path / "model", "mixtral")
     flags = (*W4, "--method", "gptq", "--ignore", "experts.1")
-    assert "must be alike" in refusal(folder, tmp_path / "out", *flags)
+    assert "must be alike" in refusal(folder, tmp_path / "out", *flags, "--force")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
