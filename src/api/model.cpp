@@ -1,5 +1,7 @@
 #include "shardfit/model.h"
 
+#include <malloc.h>
+
 #include <map>
 
 #include "api/dataset_state.h"
@@ -91,6 +93,7 @@ void Model::dispatch(const Plan& plan) {
 
 void Model::unload() {
   state_->supervisor.reset();
+  ::malloc_trim(0);  // Or the allocator would keep the runner's small blocks resident.
 }
 
 Generation Model::generate(const Input& input, const GenerationOptions& options,

@@ -147,7 +147,7 @@ StateMatch match_state(const fs::path& folder, const RunIdentity& identity) {
     return {difference};
   }
   return {has_same_rows || has_other_tokens ? "" : kRowsKey, has_other_tokens,
-          root["temporary"].boolean_or(false)};
+          root["temporary"].boolean_or(false), !root[kRowsRead].present()};
 }
 
 void check_state(const fs::path& folder) {

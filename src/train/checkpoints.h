@@ -35,6 +35,7 @@ struct StateMatch {
   /// compared.
   bool has_other_tokens = false;
   bool is_temporary = false;
+  bool is_of_first_release = false;
 };
 
 uint64_t state_bytes(const Description& model);

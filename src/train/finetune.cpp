@@ -107,7 +107,7 @@ bool Finetuning::identify(Json::Object origins) {
 void Finetuning::find_checkpoint(const Json& job) {
   const bool replaces_others = output_.value().resumes_overwrite(job);
   std::string refusal;
-  bool has_other_tokens = false;
+  StateMatch found;
   for (const int64_t step : checkpoint_steps(options_.output)) {
     const fs::path path = checkpoint_path(options_.output, step);
     const StateMatch match = match_state(path, identity());
@@ -118,8 +118,7 @@ void Finetuning::find_checkpoint(const Json& job) {
           printable(path.string()), match.difference);
     } else if (!replaces_others || (step <= schedule_.steps() && !match.has_other_tokens)) {
       sound_step_ = std::exchange(saved_step_, step);
-      is_saved_step_temporary_ = match.is_temporary;
-      has_other_tokens = match.has_other_tokens;
+      found = match;
     }
   }
   if (saved_step_ == 0 && !refusal.empty() && !replaces_others) throw InputError(refusal);
@@ -128,7 +127,15 @@ void Finetuning::find_checkpoint(const Json& job) {
          saved_step_, schedule_.steps());
   }
   if (saved_step_ > 0) check_state(checkpoint_path(options_.output, saved_step_));
-  if (!has_other_tokens) return;
+  is_saved_step_temporary_ = found.is_temporary;
+  if (found.is_of_first_release && order_.adapter != nullptr &&
+      !order_.adapter->base.flags().empty()) {
+    order_.reporter.warn(
+        "the checkpoint is from an earlier release, whose --quantize chose worse scales. The run "
+        "goes "
+        "on with the corrected weights, so its loss may jump");
+  }
+  if (!found.has_other_tokens) return;
   order_.reporter.warn(
       "the checkpoint is from an earlier release, which made other tokens of the data set. The run "
       "goes on with the corrected tokens, and cannot check that the rows are the same");
