@@ -1,0 +1,10 @@
+{
+  "first_stage": {
+    "first_modifiers": {
+      "QuantizationModifier": {
+        "scheme": "W8A8",
+        "ignore": "lm_head"
+      }
+    }
+  }
+}
