@@ -170,6 +170,13 @@ class TrainingJob {
     if (adapter.config.field("lora_dropout").number_or(0) > 0) {
       files_.once().warn("the adapter asks for lora_dropout, but training here has no dropout");
     }
+    const std::string flags = adapter.base().value_or(AdapterBase()).flags();
+    if (!flags.empty() && placement_.quantize.empty() && placement_.quantize_head.empty() &&
+        model_.spec.quantization.method == QuantMethod::none) {
+      files_.once().warn(fmt::format(
+          "the adapter was trained with {}, and now goes on without; pass that to keep its base",
+          flags));
+    }
     return adapter;
   }
 
@@ -202,7 +209,7 @@ class TrainingJob {
                     Json::or_null(placement_.group_size)};
     return {{"another model", files_.weights_identity()},
             {"another --quantize", quantizing},
-            {"another --adapter",
+            {train::Finetuning::kAdapterDifference,
              adapter != nullptr ? hub::digest_of(*adapter, 0, adapter->size()) : ""},
             {"another --teacher", teacher_ ? teacher_->weights_identity() : ""}};
   }

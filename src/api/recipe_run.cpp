@@ -41,6 +41,7 @@ class RecipeRun {
     for (size_t index = 0; index < parts_.size(); ++index) {
       if (parts_[index].trains) check_finetune(files, training(index, {}), placement);
     }
+    if (!options.force && !options.resume) check_keeps_training();
     if (options.dataset.empty()) fail("give --dataset FILE to train on");
     if (leads()) train::Examples(options, 1, original_.spec(), original_.codec(), {});
   }
@@ -87,6 +88,27 @@ class RecipeRun {
     fs::remove(folder_->workshop() / OutputFolder::kSavedState);
   }
 
+  bool quantizes(size_t index) const {
+    return !parts_[index].trains && !recipe_of(parts_[index].document, "").quantizes.empty();
+  }
+  bool starts_quantized(size_t index) const {
+    return index == 0 ? original_.spec().quantization.method != QuantMethod::none
+                      : quantizes(index - 1);
+  }
+
+  // The last stage would find this out too, but only after the training.
+  void check_keeps_training() const {
+    bool has_trained_codes = false;
+    for (size_t index = 0; index < parts_.size(); ++index) {
+      has_trained_codes |= parts_[index].trains && starts_quantized(index);
+      if (!has_trained_codes || !quantizes(index)) continue;
+      fail(
+          "the recipe trains quantized weights and then quantizes them again, which rounds away "
+          "much of what was learned; train before quantizing, end the recipe with the training, or "
+          "pass --force");
+    }
+  }
+
   // A model that was quantized last stays so, unless --full is given.
   FinetuneOptions training(size_t index, const fs::path& output) const {
     FinetuneOptions options = options_;
@@ -100,11 +122,7 @@ class RecipeRun {
         options.lora_rank || options.lora_alpha || !options.lora_targets.empty();
     if (asks_for_lora && !is_last)
       fail("an adapter can be trained only in a recipe's last stage; leave out the --lora flags");
-    const bool is_quantized =
-        index == 0 ? original_.spec().quantization.method != QuantMethod::none
-                   : !parts_[index - 1].trains &&
-                         !recipe_of(parts_[index - 1].document, "").quantizes.empty();
-    options.full |= !asks_for_lora && !(is_last && is_quantized);
+    options.full |= !asks_for_lora && !(is_last && starts_quantized(index));
     return options;
   }
 
@@ -159,7 +177,8 @@ class RecipeRun {
                                         options_.resume,
                                         writes_adapter_alone ? OutputFolder::Contents::adapter
                                                              : OutputFolder::Contents::model,
-                                        {options_.recipe, options_.dataset}});
+                                        {options_.recipe, options_.dataset},
+                                        options_.teacher});
     const File data = File::open_to_read(options_.dataset);
     const std::string identity =
         Json(Json::Object{{"format_version", 1},

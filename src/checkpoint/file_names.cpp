@@ -8,6 +8,13 @@
 #include "checkpoint/roles.h"
 
 namespace shardfit {
+namespace {
+
+bool is_vocabulary_file(std::string_view name) {
+  return name.ends_with(".tiktoken") || name.starts_with("tokenizer.model.v");
+}
+
+}  // namespace
 
 std::span<const std::string_view> tokenizer_file_names() {
   static constexpr auto kNames = std::to_array<std::string_view>(
@@ -36,7 +43,7 @@ bool is_weight_file(std::string_view name) {
 
 bool is_model_file(std::string_view name) {
   const bool is_template = name.starts_with(kTemplatesFolder) && name.ends_with(".jinja");
-  return is_weight_file(name) || is_template ||
+  return is_weight_file(name) || is_template || is_vocabulary_file(name) ||
          is_one_of(name, {kModelConfigFile, AdapterConfig::kFile, "quantize_config.json",
                           "quant_config.json", "hf_quant_config.json"}) ||
          std::ranges::count(tokenizer_file_names(), name) > 0 ||
@@ -58,8 +65,12 @@ bool is_model_document(std::string_view name) {
 }
 
 bool is_side_file(std::string_view name) {
-  return is_model_code(name) || is_model_document(name) || name.ends_with(".tiktoken") ||
-         name.starts_with("tokenizer.model.v");
+  return is_model_code(name) || is_model_document(name) || is_vocabulary_file(name);
+}
+
+bool is_result_file(std::string_view name) {
+  return is_model_file(name) || is_side_file(name) || name.ends_with(".py") ||
+         name == kRecipeFile || name == kTemplatesFolder || name == kAdapterFolder;
 }
 
 }  // namespace shardfit

@@ -28,5 +28,7 @@ bool is_model_code(std::string_view name);
 bool is_model_document(std::string_view name);
 /// Whether the file is copied along with a model, though it has none of the usual names.
 bool is_side_file(std::string_view name);
+/// Whether a job may have written the file. Any Python module may be one that the model imports.
+bool is_result_file(std::string_view name);
 
 }  // namespace shardfit

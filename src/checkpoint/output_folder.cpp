@@ -106,6 +106,7 @@ OutputFolder::OutputFolder(const fs::path& target, Claim claim)
               claim_.contents == Contents::model ? kModelConfigFile : AdapterConfig::kFile,
               claim_.inputs} {
   target_.check(claim_.source);
+  if (!claim_.teacher.empty()) target_.check(claim_.teacher);
   lock_stage();
   if (is_there(stage_ / kRecord)) {
     publish(read_record(stage_));
@@ -169,13 +170,13 @@ void OutputFolder::lock(const fs::path& stage) {
   }
 }
 
-// A saved state refers only to the workshop and the weights. All else is written again.
+// Release 0.1.0 copied any file into the stage, so a saved state keeps only those of a model.
 void OutputFolder::clear_stage(bool keeps_state) const {
   if (!keeps_state && has_saved_state(stage_)) erase_path(workshop() / kSavedState);
   const std::vector<fs::path> entries(fs::directory_iterator(stage_), {});
   for (const fs::path& entry : entries) {
     const std::string name = entry.filename();
-    const bool is_state = name == kWorkshop || is_weight_file(name);
+    const bool is_state = name == kWorkshop || is_result_file(name);
     if (!(keeps_state && is_state) && !(claim_.resume && name.starts_with(kOverwriteMark)))
       erase_path(entry);
   }
@@ -198,16 +199,20 @@ bool OutputFolder::resumes_overwrite(const Json& job) const {
   return is_there(stage_ / (std::string(kOverwriteMark) + digest_of_job(job)));
 }
 
+bool OutputFolder::has_finished(const Json& job) const {
+  if (!is_there(target_.folder / kRecord) || !fs::exists(target_.folder / target_.config))
+    return false;
+  const Json record = read_record(target_.folder);
+  return JsonField(record, kRecord)["job"].string() == digest_of_job(job);
+}
+
 std::optional<Json> OutputFolder::begin(const Json& job, bool continues) {
   job_ = digest_of_job(job);
   std::optional<Json> report;
-  if (is_there(target_.folder / kRecord)) {
+  if (has_finished(job)) {
     const Json record = read_record(target_.folder);
-    const JsonField root(record, kRecord);
-    if (root["job"].string() == job_ && fs::exists(target_.folder / target_.config))
-      report = root["report"].given() ? root["report"].json() : Json();
-  }
-  if (report) {
+    const JsonField saved = JsonField(record, kRecord)["report"];
+    report = saved.given() ? saved.json() : Json();
     erase_path(stage_);
     unfinished_.reset();
     lock_.reset();
@@ -265,8 +270,10 @@ void OutputFolder::discard(const std::string& name) const {
 void OutputFolder::commit(const Result& result) {
   std::map<std::string, std::string> origins;
   for (const auto& [inside, part] : result.parts) {
-    for (const std::string& file : result_files(part))
-      origins[fs::path(inside) / file] = (part / file).lexically_relative(stage_);
+    for (const std::string& file : result_files(part)) {
+      if (is_result_file(file))
+        origins[fs::path(inside) / file] = (part / file).lexically_relative(stage_);
+    }
   }
   for (const std::string& file : result_files(stage_)) origins[file] = file;
   for (const auto& [name, origin] : origins) limit_permissions(stage_ / origin, name);
@@ -275,8 +282,11 @@ void OutputFolder::commit(const Result& result) {
     if (!input.empty() && is_utf8(fs::absolute(input).native()))
       inputs.emplace_back(fs::absolute(input).native());
   }
-  // The workshop has the mode that a new folder gets here.
-  const auto mode = static_cast<int>(fs::status(workshop()).permissions());
+  // The workshop has the mode that a new folder gets here. A private folder may hold public files.
+  std::error_code unknown;
+  const fs::perms allowed = fs::status(claim_.source, unknown).permissions() | fs::perms::owner_all;
+  const auto mode =
+      static_cast<int>(fs::status(workshop()).permissions() & (allowed | fs::perms::set_gid));
   const Json record = Json::Object{{"version", kRecordVersion},
                                    {"job", job_},
                                    {"report", result.report},

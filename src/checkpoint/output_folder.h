@@ -26,6 +26,7 @@ class OutputFolder {
     /// Other files that the job reads. They are kept, and weights among them limit the
     /// permissions of the new weights, as the source's do.
     std::vector<fs::path> inputs;
+    fs::path teacher;  ///< The target must not hold this model either.
   };
   struct Result {
     Json report;  ///< What `begin` gives a run that repeats this one.
@@ -44,6 +45,8 @@ class OutputFolder {
   /// after its result was whole, the output is now complete and this returns that run's report.
   /// `continues` says that the target holds this job's own checkpoints.
   std::optional<Json> begin(const Json& job, bool continues = false);
+  /// Whether `begin` will find that.
+  bool has_finished(const Json& job) const;
   /// Whether this run resumes one of `job` that had `overwrite`.
   bool resumes_overwrite(const Json& job) const;
 

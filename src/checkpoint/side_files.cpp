@@ -8,16 +8,23 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
+#include "checkpoint/adapter_files.h"
 
 namespace shardfit {
 namespace {
 
-/// Whether a file is no link, or a link to what a model's folder commonly links to: a file of the
-/// same name, or a blob of the hub's cache.
-bool belongs_to(const fs::path& folder, const std::string& name) {
-  const fs::path real = fs::canonical(folder / name);
-  return real.filename() == fs::path(name).filename() ||
-         std::ranges::count(real, fs::path("blobs")) > 0;
+/// Whether a file is a link to one of another name.
+bool is_renaming_link(const fs::path& file) {
+  return fs::exists(file) && fs::canonical(file).filename() != file.filename();
+}
+
+/// The hub's cache, DVC and git-annex keep a model's files as links to their hashes.
+bool is_in_a_store(const fs::path& folder) {
+  return std::ranges::any_of(fs::directory_iterator(folder), [](const fs::path& file) {
+    const std::string name = file.filename();
+    return (is_weight_file(name) || name == kModelConfigFile || name == AdapterConfig::kFile) &&
+           is_renaming_link(file);
+  });
 }
 
 /// Copies some files of one source, each at most once.
@@ -54,15 +61,7 @@ class SideFileCopier {
     if (!seen_.insert(name).second) return;
     const std::optional<fs::path> from = source_.fetch(name, limits::kTokenizerBytes);
     if (!from || !may_follow(name)) return;
-    // fs::copy_file would pass on the read-only mode of a cached file, and ignore the umask.
-    const auto mode = static_cast<unsigned>(fs::status(*from).permissions());
-    fs::create_directories((folder_ / name).parent_path());
-    if (fs::exists(folder_ / name)) fs::remove(folder_ / name);
-    File original = File::open_to_read(*from);
-    File target(folder_ / name, O_WRONLY | O_CREAT | O_EXCL, (mode & 0666) | 0600);
-    std::string buffer(256 * kKiB, '\0');
-    while (const size_t count = original.read_some(buffer)) target.write({buffer.data(), count});
-    target.sync();
+    copy_model_file(*from, folder_ / name);
     if (name.ends_with(".py")) copy_imports_of(read_file(*from, limits::kTokenizerBytes));
     if (name.ends_with("_config.json")) copy_code_in(*from);
   }
@@ -71,13 +70,10 @@ class SideFileCopier {
   // A link under a usual name may lead to any private file.
   bool may_follow(const std::string& name) const {
     const fs::path& folder = source_.folder();
-    if (belongs_to(folder, name)) return true;
-    if (is_model_document(name)) return false;
-    // DVC and git-annex replace files by links to their hashes, the weights among them.
-    for (const auto& entry : fs::directory_iterator(folder)) {
-      const std::string other = entry.path().filename();
-      if (is_weight_file(other) && entry.exists() && !belongs_to(folder, other)) return true;
-    }
+    if (!is_renaming_link(folder / name)) return true;
+    const bool is_blob = std::ranges::count(fs::canonical(folder / name), fs::path("blobs")) > 0;
+    if (is_model_document(name)) return is_blob && is_in_a_store(folder);
+    if (source_.commit() || is_in_a_store(folder)) return true;
     fail(
         "{} is a link to {}, which may be no part of the model; replace the link by a copy, or "
         "remove it",
@@ -125,6 +121,18 @@ bool has_own_template(hub::Source& source) {
 }
 
 }  // namespace
+
+// fs::copy_file would pass on the read-only mode of a cached file, and ignore the umask.
+void copy_model_file(const fs::path& from, const fs::path& to) {
+  const auto mode = static_cast<unsigned>(fs::status(from).permissions());
+  fs::create_directories(to.parent_path());
+  if (fs::exists(to)) fs::remove(to);
+  File original = File::open_to_read(from);
+  File target(to, O_WRONLY | O_CREAT | O_EXCL, (mode & 0666) | 0600);
+  std::string buffer(256 * kKiB, '\0');
+  while (const size_t count = original.read_some(buffer)) target.write({buffer.data(), count});
+  target.sync();
+}
 
 void copy_side_files(const AnyModel& model, const fs::path& folder) {
   SideFileCopier copier(model.source(), folder);

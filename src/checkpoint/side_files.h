@@ -6,6 +6,9 @@
 
 namespace shardfit {
 
+/// The copy is as private as the original, and its owner can write it.
+void copy_model_file(const fs::path& from, const fs::path& to);
+
 /// Copies the tokenizer, templates, processor configs, code, model card and licence. No other file
 /// is copied, since users keep private ones there. A hub is not asked for a list, so a hub model
 /// gives the files with the usual names and those that are cached.

@@ -14,6 +14,7 @@ bool is_own_name(std::string_view name) {
 
 // The files of a cached model are links, so `path` may name one by way of its blob.
 bool is_file_of(const fs::path& folder, const fs::path& path) {
+  if (folder.empty()) return false;
   std::error_code unknown;
   const fs::path parent = fs::absolute(path).parent_path();
   if (is_own_name(path.filename().native()) && fs::equivalent(parent, folder, unknown)) return true;
@@ -47,7 +48,7 @@ void check_output_file(std::string_view flag, const std::string& path, bool over
   std::error_code unknown;
   const bool exists = fs::exists(path, unknown);
   if (is_file_of(files.source().folder(), path) || (exists && is_shard_of(files, path)) ||
-      (!adapter.empty() && is_file_of(adapter, path))) {
+      is_file_of(adapter, path) || is_file_of(arguments.finetune.teacher, path)) {
     fail("{} {} is one of the model's own files; name another", flag, printable(path));
   }
   if (exists && !overwrite) fail("{} exists; pass --overwrite to replace it", printable(path));

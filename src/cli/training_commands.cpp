@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "checkpoint/adapter_files.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/interrupt.h"
@@ -94,9 +95,13 @@ void run_finetune(const Arguments& arguments) {
     fail<Error>("another rank was told to stop");
   }
   const std::string path = printable(options.output.string());
-  say(report.adapter.empty() ? fmt::format("wrote {}\n", path)
-                             : fmt::format("wrote {}; run the model with --adapter {}\n", path,
-                                           printable(report.adapter.string())));
+  const PlacementOptions& placement = arguments.placement;
+  const std::string flags =
+      AdapterBase{"", placement.quantize, placement.quantize_head, placement.group_size}.flags();
+  say(report.adapter.empty()
+          ? fmt::format("wrote {}\n", path)
+          : fmt::format("wrote {}; run the model with {}--adapter {}\n", path,
+                        flags.empty() ? "" : flags + " ", printable(report.adapter.string())));
 }
 
 void run_merge(const Arguments& arguments) {

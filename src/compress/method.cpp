@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "checkpoint/trained_from.h"
 #include "compress/compatibility.h"
 
 namespace shardfit {
@@ -29,6 +30,20 @@ Scheme scheme_for(const CompressOptions& options, const std::string& name, int64
     scheme.multiplies = true;
   }
   return scheme;
+}
+
+void check_keeps_training(const AnyModel& model, const Selection& selection) {
+  const std::string type = model.config()[kTrainedFromKey].string_or("");
+  const auto undoes = [&](const Conversion& some) {
+    return some.scheme && some.role != Role::head &&
+           holds_codes_of(some.quantized().encoding, type);
+  };
+  if (type.empty() || std::ranges::none_of(selection.conversions, undoes)) return;
+  fail(
+      "{} was trained from {} weights, and this scheme would round much of what it learned back to "
+      "those; run the quantized model with an adapter, take a scheme with other codes, such as {}, "
+      "or pass --force",
+      model.checkpoint().folder(), printable(type), type == "fp8" ? "W8A16" : "FP8_DYNAMIC");
 }
 
 }  // namespace
@@ -138,6 +153,7 @@ Selection Method::select(const AnyModel& model, const std::map<std::string, Sche
   const std::vector<Conversion>& all = selection.conversions;
   const auto is_pruned = [](const Conversion& some) { return some.treatment.pruning.has_value(); };
   if (selection.quantizes() || (!blocks_ && (smoothing_ || std::ranges::any_of(all, is_pruned)))) {
+    if (!options_.force) check_keeps_training(model, selection);
     if (!options_.force) check_transformers_loads(model, selection);
     return selection;
   }

@@ -77,8 +77,7 @@ bool has_foreign_files(const fs::path& folder) {
   if (!fs::exists(folder / kStateIndex)) return !fs::is_directory(folder) || !fs::is_empty(folder);
   return std::ranges::any_of(fs::recursive_directory_iterator(folder), [&](const auto& entry) {
     const std::string name = entry.path().lexically_relative(folder);
-    return !is_side_file(name) && !is_model_file(name) && !name.ends_with(".py") &&
-           name != kTemplatesFolder && name != kStateIndex && name != kStateArrays;
+    return !is_result_file(name) && name != kStateIndex && name != kStateArrays;
   });
 }
 

@@ -7,8 +7,8 @@
 #include "base/strings.h"
 #include "checkpoint/safetensors_writer.h"
 #include "checkpoint/side_files.h"
+#include "checkpoint/trained_from.h"
 #include "encoding/narrow.h"
-#include "train/retention.h"
 #include "train/stored_floats.h"
 
 namespace shardfit::train {
@@ -156,19 +156,14 @@ void DenseWriter::set_dtype(SaveDtype dtype) {
   }
 }
 
-SaveDtype DenseWriter::choose_dtype(SaveDtype asked, std::span<const ParameterId> changed,
-                                    std::span<const File> shards, const Values& values,
-                                    const Reporter& reporter) {
-  // The updates that rounding drops then hold at most 1% of the change's energy.
-  constexpr double kMostError = 0.1;
-  set_dtype(asked);
-  if (asked == SaveDtype::float32) return asked;
+Retention DenseWriter::measure(std::span<const ParameterId> changed, std::span<const File> shards,
+                               const Values& values) const {
   Retention retention;
   for (const ParameterId id : changed) {
     const Parameter& parameter = model_.parameters[id];
     for (int64_t expert = 0; is_written(parameter) && expert < parameter.count(); ++expert) {
       Encoding encoding = encoding_of(parameter.source(expert));
-      if (encoding == Encoding::f32 && asked == SaveDtype::automatic)
+      if (encoding == Encoding::f32 && dtype_ == SaveDtype::automatic)
         encoding = loaded_.value_or(encoding);
       StoredFloats before(parameter, expert, shards);
       for_each_sample(parameter.source(expert).matrix, [&](Range rows, double weight) {
@@ -176,6 +171,34 @@ SaveDtype DenseWriter::choose_dtype(SaveDtype asked, std::span<const ParameterId
         retention.add(before.read(rows), after, rounded_to(encoding, after), weight);
       });
     }
+  }
+  return retention;
+}
+
+SaveDtype DenseWriter::choose_dtype(SaveDtype asked, std::span<const ParameterId> changed,
+                                    std::span<const File> shards, const Values& values,
+                                    const Reporter& reporter) {
+  // The updates that rounding drops then hold at most 1% of the change's energy.
+  constexpr double kMostError = 0.1;
+  set_dtype(asked);
+  Retention retention;
+  try {
+    retention = measure(changed, shards, values);
+  } catch (const IoError&) {
+    // The source has changed since training read it. That must not cost the result.
+    if (asked == SaveDtype::automatic) set_dtype(SaveDtype::float32);
+    return dtype_;
+  }
+  // A change as large as a step of 4 bits survives any rounding.
+  constexpr double kLargeChange = 0.3;
+  for (const ParameterId id : changed) {
+    const Parameter& parameter = model_.parameters[id];
+    const StoredWeight& source = parameter.source();
+    const Encoding encoding = parameter.scheme ? parameter.matrix.encoding
+                              : source.coded   ? source.coded->matrix.encoding
+                                               : source.matrix.encoding;
+    if (!trained_from_ && is_quantized(encoding) && retention.change_over_weights() < kLargeChange)
+      trained_from_ = encoding;
   }
   if (retention.error_over_change() <= kMostError) return asked;
   if (asked != SaveDtype::automatic) {
@@ -286,8 +309,9 @@ void DenseWriter::write(const fs::path& folder, std::span<const File> shards,
   int64_t parameters = 0;
   for (const auto& [name, tensor] : outputs_) parameters += element_count(tensor.shape);
   writer.finish(parameters);
-  write_file(folder / kModelConfigFile,
-             dense_config(files_.config().json(), dtype_).dump(2) + "\n");
+  Json config = dense_config(files_.config().json(), dtype_);
+  if (trained_from_) config.set(kTrainedFromKey, code_type(*trained_from_));
+  write_file(folder / kModelConfigFile, config.dump(2) + "\n");
 }
 
 }  // namespace shardfit::train

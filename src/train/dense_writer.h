@@ -9,6 +9,7 @@
 #include "checkpoint/checkpoint_writer.h"
 #include "model/description.h"
 #include "shardfit/finetune.h"
+#include "train/retention.h"
 
 namespace shardfit::train {
 
@@ -54,6 +55,8 @@ class DenseWriter {
   Place place_of(const StoredWeight& source) const;
   void declare(const StoredWeight& source, int64_t experts);
   void declare_the_rest();
+  Retention measure(std::span<const ParameterId> changed, std::span<const File> shards,
+                    const Values& values) const;
   void copy_tensor(const TensorInfo& tensor, std::span<const File> shards,
                    const CheckpointWriter& writer) const;
   std::vector<std::vector<TensorInfo>> groups() const;
@@ -66,6 +69,7 @@ class DenseWriter {
   std::optional<Encoding> loaded_;  // The type that the config has transformers load it in.
   Encoding expanded_;
   SaveDtype dtype_ = SaveDtype::automatic;
+  std::optional<Encoding> trained_from_;
   std::map<std::string, Change> changes_;
   std::map<std::string, TensorInfo> outputs_;
   std::set<std::string> accounted_;  // The source's tensors that are not copied.

@@ -39,7 +39,8 @@ Finetuning::Finetuning(Order order)
                                                        .overwrite = options_.overwrite,
                                                        .resume = options_.resume,
                                                        .contents = contents(),
-                                                       .inputs = {options_.dataset}});
+                                                       .inputs = {options_.dataset},
+                                                       .teacher = options_.teacher});
   const uint64_t state = state_bytes(order_.model);
   uint64_t result = state / 3;
   if (options_.full) {
@@ -86,11 +87,14 @@ bool Finetuning::identify(Json::Object origins) {
   if (output_) {
     // A run that is not resumed may have read only the rows that it needs.
     const int64_t rows = options_.shuffle ? INT64_MAX : schedule_.steps() * rows_per_update();
-    const Json job = Json::Array{shared, order_.examples->digest(rows), options_.max_shard_size,
+    Json run = shared;
+    // An adapter that is trained in its own folder is another once the result is published.
+    if (is_in_place()) run.set(kAdapterDifference, nullptr);
+    const Json job = Json::Array{run, order_.examples->digest(rows), options_.max_shard_size,
                                  static_cast<int>(options_.save_dtype)};
-    if (options_.resume) find_checkpoint(job);
+    if (options_.resume && !output_->has_finished(job)) find_checkpoint(job);
     is_done = output_->begin(job, saved_step_ > 0).has_value();
-    if (!is_done) check_checkpoint_names();
+    if (!is_done) prepare_checkpoint_names();
   }
   ranks.broadcast(std::as_writable_bytes(std::span(&is_done, 1)));
   ranks.broadcast(std::as_writable_bytes(std::span(&saved_step_, 1)));
@@ -141,12 +145,22 @@ void Finetuning::find_checkpoint(const Json& job) {
       "goes on with the corrected tokens, and cannot check that the rows are the same");
 }
 
-void Finetuning::check_checkpoint_names() const {
-  if (!options_.save_every) return;
+bool Finetuning::is_in_place() const {
+  std::error_code unknown;
+  const File* start = order_.model.adapter.get();
+  return start != nullptr && fs::equivalent(start->path().parent_path(), options_.output, unknown);
+}
+
+void Finetuning::prepare_checkpoint_names() const {
   std::error_code absent;
   for (const auto& entry : fs::directory_iterator(options_.output, absent)) {
-    const int64_t step = checkpoint_step(entry.path().filename()).value_or(0);
-    const bool will_be_saved = step > saved_step_ && step <= schedule_.steps() &&
+    const std::string name = entry.path().filename();
+    // Release 0.1.0 wrote each checkpoint in such a folder first.
+    if (name.starts_with(".checkpoint-") && name.ends_with(".shardfit-partial"))
+      output_.value().discard(name);
+    const int64_t step = checkpoint_step(name).value_or(0);
+    const bool will_be_saved = options_.save_every && step > saved_step_ &&
+                               step <= schedule_.steps() &&
                                (step % *options_.save_every == 0 || step == schedule_.steps());
     if (will_be_saved && has_foreign_files(entry.path())) {
       fail("{} has files that are not shardfit's, and a checkpoint must go there; move it away",
@@ -196,11 +210,16 @@ FinetuneReport Finetuning::run(Site& site, Runner* teacher, const FinetuneListen
     stopped.checkpoint = checkpoint_path(options_.output, step);
     return stopped;
   }
-  if (is_saved_step_temporary_ && !options_.save_every) saved_step_ = 0;
-  sound_step_ = saved_step_;
   learned.while_served([&] {
-    if (write_weights(output_.value().path(), site, learned) != options_.save_dtype)
-      order_.reporter.warn(kSavedInFloat32);
+    try {
+      if (write_weights(output_.value().path(), site, learned) != options_.save_dtype)
+        order_.reporter.warn(kSavedInFloat32);
+    } catch (const Error&) {
+      rescue(schedule_.steps(), learned);
+      throw;
+    }
+    if (is_saved_step_temporary_ && !options_.save_every) saved_step_ = 0;
+    sound_step_ = saved_step_;
     output_.value().commit({.discarded = old_checkpoints()});
   });
   return report();
@@ -280,18 +299,50 @@ SaveDtype Finetuning::write_weights(const fs::path& folder, Site& site, Learned&
   return dtype;
 }
 
+fs::path Finetuning::new_checkpoint(int64_t step) const {
+  fs::path folder = output_.value().workshop() / checkpoint_name(step);
+  erase_path(folder);
+  make_folders(folder);
+  return folder;
+}
+
+void Finetuning::deliver_checkpoint(const fs::path& folder, Learned& learned) const {
+  const std::string name = folder.filename();
+  write_state(folder, order_.model, learned, identity(), !options_.save_every);
+  // That of an overwritten run may have the same name.
+  if (!has_foreign_files(options_.output / name)) output_.value().discard(name);
+  output_.value().deliver(folder, name);
+}
+
+// The state alone needs nothing from the source's files, and no type can overflow in it.
+void Finetuning::rescue(int64_t step, Learned& learned) const {
+  if (step == saved_step_) return;
+  try {
+    for (const std::string& name : result_files(output_.value().path())) {
+      if (is_weight_file(name)) erase_path(output_.value().path() / name);
+    }
+    deliver_checkpoint(new_checkpoint(step), learned);
+    order_.reporter.warn(fmt::format(
+        "the state after step {} is saved in {}; once the error below is mended, --resume goes on",
+        step, printable(checkpoint_path(options_.output, step).string())));
+  } catch (const Error& error) {
+    order_.reporter.warn(fmt::format("no checkpoint could be saved: {}", error.what()));
+  }
+}
+
 void Finetuning::save_checkpoint(int64_t step, Site& site, Learned& learned) {
   learned.while_served([&] {
-    const OutputFolder& output = output_.value();
-    const std::string name = checkpoint_name(step);
-    const fs::path folder = output.workshop() / name;
-    make_folders(folder);
-    prepare(folder, site);
-    write_weights(folder, site, learned);
-    write_state(folder, order_.model, learned, identity(), !options_.save_every);
-    // That of an overwritten run may have the same name.
-    if (!has_foreign_files(options_.output / name)) output.discard(name);
-    output.deliver(folder, name);
+    try {
+      const fs::path folder = new_checkpoint(step);
+      // The stage has the files beside the weights, whatever has since become of the source.
+      for (const std::string& name : result_files(output_.value().path()))
+        copy_model_file(output_.value().path() / name, folder / name);
+      write_weights(folder, site, learned);
+      deliver_checkpoint(folder, learned);
+    } catch (const Error&) {
+      rescue(step, learned);
+      throw;
+    }
   });
   saved_step_ = step;
   remove_old_checkpoints();

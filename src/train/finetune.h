@@ -37,6 +37,9 @@ class Finetuning {
     const Reporter& reporter;
   };
 
+  /// The key of `origins` for the adapter that training starts from.
+  static constexpr const char* kAdapterDifference = "another --adapter";
+
   /// Claims the output, so that a refusal comes before any download.
   explicit Finetuning(Order order);
 
@@ -51,12 +54,19 @@ class Finetuning {
   int64_t rows_per_update() const;
   RunIdentity identity() const;
   void find_checkpoint(const Json& job);
-  void check_checkpoint_names() const;
+  bool is_in_place() const;
+  /// Refuses an output in which other files have taken the name of a checkpoint.
+  void prepare_checkpoint_names() const;
   TrainingStep update(int64_t step, Site& site, Learned& learned, Trainer& trainer);
   bool should_stop(int64_t step, const FinetuneListener& listener) const;
   void prepare(const fs::path& folder, const Site& site) const;
   /// It returns the type in which the whole model was saved.
   SaveDtype write_weights(const fs::path& folder, Site& site, Learned& learned) const;
+  fs::path new_checkpoint(int64_t step) const;
+  /// Adds the state to such a folder, and moves it into the output.
+  void deliver_checkpoint(const fs::path& folder, Learned& learned) const;
+  /// After an error, this tries to save a checkpoint that has only the state.
+  void rescue(int64_t step, Learned& learned) const;
   void save_checkpoint(int64_t step, Site& site, Learned& learned);
   /// All but the last, and the last whose weights have given a finite loss.
   std::vector<std::string> old_checkpoints() const;

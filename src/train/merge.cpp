@@ -191,14 +191,14 @@ void check_survives_rounding(const Adapted& adapted, const Adapted& quantized,
   MergedWeights merged(adapted);
   Retention retention;
   bool has_quantized_base = false;
-  bool has_few_bits = false;
+  bool is_float8 = false;
   for (size_t index = 0; index < adapted.pairs.size(); ++index) {
     const ParameterId id = adapted.pairs[index].weight;
     const Parameter& parameter = adapted.model.parameters[id];
     has_quantized_base |= is_quantized(parameter.matrix.encoding) || parameter.source().coded;
     StoredFloats before(parameter, 0, adapted.shards);
     const Parameter& rounded = quantized.model.parameters[quantized.pairs.at(index).weight];
-    has_few_bits |= bits_of(rounded.matrix.encoding) < 8;
+    is_float8 |= rounded.matrix.encoding == Encoding::e4m3;
     StoredFloats saved(rounded, 0, quantized.shards);
     for_each_sample(parameter.matrix, [&](Range rows, double weight) {
       retention.add(before.read(rows), merged.read(id, 0, rows), saved.read(rows), weight);
@@ -217,7 +217,7 @@ void check_survives_rounding(const Adapted& adapted, const Adapted& quantized,
   fail(
       "rounding the merged weights to {} would {}; run the model with --adapter, merge without "
       "--scheme{}, or pass --force",
-      printable(scheme), harm, has_few_bits ? " or with more bits, such as W8A16" : "");
+      printable(scheme), harm, is_float8 ? "" : " or with FP8_DYNAMIC");
 }
 
 }  // namespace shardfit::train

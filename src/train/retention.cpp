@@ -55,4 +55,8 @@ double Retention::error_over_weights() const {
   return std::sqrt(ratio_or_zero(squared_error_, squared_weights_));
 }
 
+double Retention::change_over_weights() const {
+  return std::sqrt(ratio_or_zero(squared_change_, squared_weights_));
+}
+
 }  // namespace shardfit::train

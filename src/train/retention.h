@@ -26,6 +26,7 @@ class Retention {
   /// The norm of the rounding error, over that of the change or that of the weights.
   double error_over_change() const;
   double error_over_weights() const;
+  double change_over_weights() const;
 
  private:
   // Sums over the weights.

@@ -11,7 +11,7 @@ from itertools import count
 import pytest
 from launchers import mpirun
 from program import BIN, command, run, run_json, write_rows
-from tiny import edit_json, make_model, some_tokens
+from tiny import edit_json, edit_weights, make_model, some_tokens
 from training import random_adapter, rows_file
 
 W4 = ("--scheme", "W4A16", "--group-size", 32)
@@ -111,6 +111,23 @@ def test_a_kill_before_any_rename_or_unlink_resumes_to_the_same_files(
         assert files_of(scratch) == whole and sorted(scratch.rglob("*")) == names, point
         assert not any(path.is_symlink() for path in names), point
     assert point > 3
+
+
+@pytest.mark.parametrize("more", [[], ["--save-every", 1]])
+def test_an_adapter_that_is_trained_in_its_own_folder_survives_a_kill(more, small, tmp_path):
+    before, output = random_adapter(small, tmp_path / "before"), tmp_path / "out"
+    data = ("--dataset", rows_file(tmp_path, [[1, 2, 3]]), "--steps", 1, "--threads", 1)
+    job = ("finetune", small, *data, *more, "--adapter", output, "--output", output, "--overwrite")
+    shutil.copytree(before, output)
+    run(*job)
+    whole = files_of(output)
+    for point in count(1):
+        shutil.rmtree(output)
+        shutil.copytree(before, output)
+        if not was_killed(job, point):
+            break
+        run(*job, "--resume")
+        assert files_of(output) == whole, point
 
 
 def test_a_resumed_job_does_no_finished_work_again(jobs, tmp_path):
@@ -222,6 +239,37 @@ def test_a_signal_to_one_rank_saves_a_checkpoint(training, tmp_path):
     assert [path.name[:11] for path in (tmp_path / "out").iterdir()] == ["checkpoint-"]
 
 
+def test_a_source_that_changes_during_training_costs_no_work(training, small, tmp_path):
+    source = shutil.copytree(small, tmp_path / "source")
+    job = ("finetune", source, *training[2:], "--full")
+    with started(*job) as process:
+        (source / "model.safetensors").touch()
+        said = process.communicate()[1]
+    assert process.returncode == 0, said
+    run(*job, "--output", tmp_path / "whole")
+    found, whole = (tmp_path / at / "model.safetensors" for at in ("out", "whole"))
+    assert found.read_bytes() == whole.read_bytes()
+
+
+def test_a_result_that_cannot_be_written_leaves_a_checkpoint(own_llama, tmp_path):
+    edit_weights(own_llama, lambda tensors: tensors["model.embed_tokens.weight"][0].fill_(1e6))
+    data = ("--dataset", rows_file(tmp_path), "--steps", 2, "--output", tmp_path / "out")
+    job = ("finetune", own_llama, "--full", *data)
+    assert "checkpoint-2" in run(*job, "--save-dtype", "float16", status=4).stderr
+    assert not run(*job, "--resume").stdout  # It makes no update again.
+    assert "model.safetensors" in files_of(tmp_path / "out")
+    assert not list(tmp_path.glob("out/checkpoint-*"))
+
+
+def test_the_teacher_is_never_overwritten(small, own_llama, tmp_path):
+    before = files_of(own_llama)
+    ask = (small, "--dataset", rows_file(tmp_path), "--teacher", own_llama, "--overwrite")
+    for more in (["--full"], recipe(tmp_path, TRAIN)):
+        assert "being read" in run("finetune", *ask, *more, "--output", own_llama, status=2).stderr
+    run("plan", *ask, "--for", "finetune", "--html", own_llama / "config.json", status=2)
+    assert files_of(own_llama) == before
+
+
 def test_a_checkpoint_with_the_users_files_is_never_removed(small, tmp_path):
     output = tmp_path / "out"
     job = ("finetune", small, "--dataset", rows_file(tmp_path), "--output", output)
@@ -269,6 +317,7 @@ def test_only_model_files_are_copied_and_no_mode_widens(kind, jobs, small, tmp_p
     for name in ("key", "README.md"):
         (source / name).symlink_to(tmp_path / "key")
     modes = {"LICENSE": 0o640, "model.safetensors": 0o600, "config.json": 0o644}
+    modes["."] = 0o750
     for name, mode in modes.items():
         (source / name).chmod(mode)
     job = jobs[kind][0]
@@ -276,7 +325,7 @@ def test_only_model_files_are_copied_and_no_mode_widens(kind, jobs, small, tmp_p
     run(*job, umask=0o022)
     files = files_of(output)
     assert code.items() <= files.items() and b"secret" not in files.values()
-    assert {name: mode_of(output / name) for name in modes} == modes and mode_of(output) == 0o755
+    assert {name: mode_of(output / name) for name in modes} == modes
 
     (output / "config.json").chmod(0o600)
     run(*job, "--overwrite", umask=0o022)

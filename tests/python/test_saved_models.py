@@ -98,11 +98,33 @@ def test_rounding_that_would_undo_an_adapter_is_refused(half, tmp_path):
     ask = ("merge", small, "--adapter", adapter, "--output", output, "--scheme")
     for scheme in (W4, ["MXFP4A16"]):
         said = run(*ask, *scheme, status=2).stderr
-        assert all(cure in said for cure in ("--adapter", "without --scheme", "W8A16", "--force"))
+        assert all(cure in said for cure in ("--adapter", "without --scheme", "FP8_DYNAMIC", "--force"))
         assert not output.exists()
     run(*ask, "W8A16")
     assert before - loss_of(upstream(output)) > 0.8 * (before - after) > 0
     run(*ask, *W4, "--force", "--overwrite")
+
+
+def test_a_model_trained_from_quantized_weights_is_not_rounded_back_to_them(half, tmp_path):
+    small, adapter, output = tmp_path / "small", tmp_path / "adapter", ("--output", tmp_path / "out")
+    run("compress", half, "--scheme", *W4, "--output", small)
+    train(small, adapter, "--steps", 2)
+    run("merge", small, "--adapter", adapter, "--output", tmp_path / "merged")
+    train(small, tmp_path / "full", "--full", "--steps", 2)
+    for name in ("merged", "full"):
+        for scheme in (W4, ["W8A16"]):
+            ask = ("compress", tmp_path / name, *output, "--overwrite", "--scheme")
+            assert "trained from int4" in run(*ask, *scheme, status=2).stderr
+        run(*ask, "FP8_DYNAMIC")
+        run(*ask, *W4, "--force")
+
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(
+        "a_stage: {run_type: train}\n"
+        "b_stage: {b_modifiers: {QuantizationModifier: {scheme: W4A16, ignore: lm_head}}}\n"
+    )
+    assert "quantizes them again" in refusal(small, tmp_path / "staged", "--recipe", recipe)
+    train(small, tmp_path / "staged", "--recipe", recipe, "--force")
 
 
 def test_a_small_adapter_survives_quantizing_a_dense_model(half, tmp_path):

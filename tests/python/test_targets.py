@@ -286,6 +286,9 @@ def test_what_training_cannot_follow_is_refused_by_name(tmp_path):
     pair = {"prompt": "a", "completion": "B"}
     rows = {
         "weight": {"messages": [user("a"), assistant("B", weight=0.5)]},
+        "mask": {"messages": [user("a"), assistant("B", Mask=True)]},
+        "loss": {"messages": [user("a"), assistant([{"type": "text", "text": "B", "loss": 0}])]},
+        "input": {**pair, "input": "more"},
         "train": {"messages": [user("a", train=True), assistant("B")]},
         "function_call": {"messages": [user("a"), assistant("", function_call={"name": "f"})]},
         "content": {"messages": [user("a"), {"role": "assistant", "text": "B"}]},

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "text/data/markup.h"
 #include "text/data/messages.h"
 #include "text/data/turns.h"
@@ -14,22 +15,27 @@ namespace {
 bool is_trained(const Json& message, size_t index) {
   const bool is_answer = has_role(message, "assistant");
   bool trained = is_answer;
-  for (const char* key : {"weight", "train", "training", "loss"}) {
-    const Json* value = message.find(key);
-    if (value == nullptr) continue;
-    if (*value == 0 || *value == 0.0 || *value == false) {
-      trained = false;
-    } else if (!is_answer || (*value != 1 && *value != 1.0 && *value != true)) {
-      fail("message {} has a '{}' of {}, but it must be 0, or 1 for the assistant", index + 1, key,
-           quote(value->dump()));
-    }
-  }
-  for (const char* key : {"function_call", "loss_mask", "loss_scale", "masked", "train_detail"}) {
-    if (message.find(key) == nullptr) continue;
+  if (has_role(message, "function_call") || has_role(message, "tool_call")) {
     fail(
-        "training cannot follow the '{}' of message {}; use 'tool_calls' for calls, and a 'weight' "
-        "of 0 to leave out a turn",
-        key, index + 1);
+        "training cannot follow the role of message {}; give the call in the assistant's "
+        "'tool_calls'",
+        index + 1);
+  }
+  for (const auto& [name, value] : *message.get_if<Json::Object>()) {
+    const std::string key = ascii_lower(name);
+    if (key == "function_call" || is_mask_key(key)) {
+      fail(
+          "training cannot follow the '{}' of message {}; use 'tool_calls' for calls, and a "
+          "'weight' of 0 to leave out a turn",
+          key, index + 1);
+    }
+    if (!is_weight_key(key)) continue;
+    if (value == 0 || value == 0.0 || value == false) {
+      trained = false;
+    } else if (!is_answer || (value != 1 && value != 1.0 && value != true)) {
+      fail("message {} has a '{}' of {}, but it must be 0, or 1 for the assistant", index + 1, key,
+           quote(value.dump()));
+    }
   }
   return trained;
 }

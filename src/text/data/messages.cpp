@@ -34,7 +34,7 @@ Json parse_message_content(const JsonField& content) {
 std::string parse_role(const JsonField& role) {
   std::string name = ascii_lower(trim(role.string()));
   if (name == "human") return "user";
-  for (const char* alias : {"gpt", "chatgpt", "model", "bot", "ai"}) {
+  for (const char* alias : {"gpt", "chatgpt", "model", "bot", "ai", "bard", "bing"}) {
     if (name == alias) return "assistant";
   }
   for (const char* known : {"system", "developer", "user", "assistant", "tool"}) {
@@ -88,7 +88,7 @@ Json::Array parse_messages(const JsonField& list) {
   return messages;
 }
 
-std::optional<std::string> find_missing_answer(const JsonField& list) {
+std::optional<std::string> find_untrainable_message(const JsonField& list) {
   size_t number = 0;
   for (const JsonField& item : list.items()) {
     ++number;
@@ -96,8 +96,26 @@ std::optional<std::string> find_missing_answer(const JsonField& list) {
     if (!item["content"].given() && !item["value"].given() &&
         (!calls.given() || calls.json() == Json::Array()))
       return fmt::format("message {} has neither 'content' nor 'tool_calls'", number);
+    if (!item["content"].is<Json::Array>()) continue;
+    for (const JsonField& part : item["content"].items()) {
+      for (const auto& [key, value] : part.members()) {
+        if (value.given() && (is_weight_key(ascii_lower(key)) || is_mask_key(ascii_lower(key)))) {
+          return fmt::format("training cannot follow the {} of a part of message {}", quote(key),
+                             number);
+        }
+      }
+    }
   }
   return std::nullopt;
+}
+
+bool is_weight_key(std::string_view key) {
+  return key == "weight" || key == "train" || key == "training" || key == "loss";
+}
+
+bool is_mask_key(std::string_view key) {
+  return key == "mask" || key == "masked" || key == "loss_mask" || key == "loss_scale" ||
+         key == "train_detail";
 }
 
 bool is_media(std::string_view key) {

@@ -20,8 +20,8 @@ constexpr std::array<const char*, 3> kReasoningKeys = {"reasoning", "thinking",
 Json::Array parse_messages(const JsonField& list);
 
 /// Names an assistant's message in the list that has neither content nor calls. A client may send
-/// one, but training on it would teach an empty answer.
-std::optional<std::string> find_missing_answer(const JsonField& list);
+/// one, but training on it would teach an empty answer. It also names a weight or mask on a content part.
+std::optional<std::string> find_untrainable_message(const JsonField& list);
 
 /// Whether a key holds images, audio or video.
 bool is_media(std::string_view key);
@@ -43,5 +43,9 @@ const Json::Array& calls_of(const Json& message);
 const Json& function_of(const Json& call);
 Json with_function_member(Json call, std::string_view key, Json value);
 Json without_member(const Json& object, std::string_view key);
+/// Whether a message's key, in lower case, says if the message is trained on.
+bool is_weight_key(std::string_view key);
+/// Whether it is one with which other trainers mask the loss in ways that are not supported.
+bool is_mask_key(std::string_view key);
 
 }  // namespace shardfit::text

@@ -30,10 +30,13 @@ constexpr std::string_view kNeedsTurns = "give the row as 'messages', with it in
 constexpr std::string_view kNeedsVariables = "put it in 'chat_template_kwargs'";
 constexpr std::string_view kNeedsOneAnswer = "give the answer to learn as 'completion'";
 constexpr std::string_view kNeedsEqualRows = "rows count equally, so remove it or the row";
-constexpr std::array<TrainingKey, 18> kTrainingKeys = {
+constexpr std::array<TrainingKey, 21> kTrainingKeys = {
     {{"system", kNeedsTurns},
      {"system_prompt", kNeedsTurns},
      {"response", kNeedsTurns},
+     {"instruction", kNeedsTurns},
+     {"input", kNeedsTurns},
+     {"output", kNeedsTurns},
      {"history", kNeedsTurns},
      {"reasoning", kNeedsTurns},
      {"reasoning_content", kNeedsTurns},
@@ -211,7 +214,7 @@ Row parse_row(const Json& object, std::string where) {
   Row row = parse_content(fields, key, std::move(where));
   row.unfollowed = find_unfollowed(row, object, key);
   if (row.unfollowed.empty() && std::holds_alternative<Conversation>(row.content))
-    row.unfollowed = find_missing_answer(fields[key]).value_or("");
+    row.unfollowed = find_untrainable_message(fields[key]).value_or("");
   return row;
 }
 
