@@ -219,7 +219,7 @@ std::optional<Json> OutputFolder::begin(const Json& job, bool continues) {
   } else {
     claim_.overwrite |= continues || resumes_overwrite(job);
     admit();
-    if (claim_.overwrite) make_folders(stage_ / (std::string(kOverwriteMark) + job_));
+    if (claim_.overwrite && !continues) make_folders(stage_ / (std::string(kOverwriteMark) + job_));
   }
   if (is_there(target_.folder / kRecord)) erase_path(target_.folder / kRecord);
   return report;

@@ -1,5 +1,5 @@
 shardfit_module(train
-  SOURCES adapter_base.cpp retention.cpp end_tokens.cpp
+  SOURCES adapter_base.cpp checkpoint_series.cpp end_tokens.cpp retention.cpp
           attention_gradient.cpp checkpoints.cpp dense_writer.cpp examples.cpp experts_gradient.cpp
           finetune.cpp learned.cpp merge.cpp moves.cpp schedule.cpp site.cpp stored_floats.cpp
           teacher.cpp trainer.cpp

@@ -93,6 +93,11 @@ std::vector<int64_t> checkpoint_steps(const fs::path& output) {
   return steps;
 }
 
+bool starts_from(const Description& model, const fs::path& folder) {
+  std::error_code unknown;
+  return model.adapter && fs::equivalent(model.adapter->path().parent_path(), folder, unknown);
+}
+
 uint64_t state_bytes(const Description& model) {
   uint64_t bytes = 0;
   for (const Parameter& parameter : model.parameters)

@@ -21,6 +21,9 @@ std::vector<int64_t> checkpoint_steps(const fs::path& output);
 /// Whether a checkpoint's folder holds files that no run has put there. It is then never removed.
 bool has_foreign_files(const fs::path& folder);
 
+/// Whether the adapter that a model is trained from lies in that folder.
+bool starts_from(const Description& model, const fs::path& folder);
+
 /// What a run has to share with the one that it resumes.
 struct RunIdentity {
   /// Each key says what a run has whose value differs.

@@ -20,21 +20,7 @@ Finetuning::Finetuning(Order order)
       schedule_(options_,
                 options_.steps.value_or(ceil_div(order_.example_count, rows_per_update()))) {
   if (order_.ranks.rank() != 0) return;
-  const std::vector<int64_t> saved = checkpoint_steps(options_.output);
-  if (!saved.empty() && !options_.resume && !options_.overwrite) {
-    fail("{} has a checkpoint of step {}; pass --resume to go on, or --overwrite to start again",
-         printable(options_.output.string()), saved.back());
-  }
-  for (const int64_t step : saved) {
-    std::error_code unknown;
-    const File* start = order_.model.adapter.get();
-    if (start == nullptr || !fs::equivalent(start->path().parent_path(),
-                                            checkpoint_path(options_.output, step), unknown))
-      continue;
-    fail(
-        "--adapter is a checkpoint in --output, which this run would remove; name another "
-        "--output");
-  }
+  checkpoints_.emplace(options_, order_.model, schedule_.steps());
   output_.emplace(options_.output, OutputFolder::Claim{.source = order_.files.source().folder(),
                                                        .overwrite = options_.overwrite,
                                                        .resume = options_.resume,
@@ -89,84 +75,38 @@ bool Finetuning::identify(Json::Object origins) {
     const int64_t rows = options_.shuffle ? INT64_MAX : schedule_.steps() * rows_per_update();
     Json run = shared;
     // An adapter that is trained in its own folder is another once the result is published.
-    if (is_in_place()) run.set(kAdapterDifference, nullptr);
+    if (starts_from(order_.model, options_.output)) run.set(kAdapterDifference, nullptr);
     const Json job = Json::Array{run, order_.examples->digest(rows), options_.max_shard_size,
                                  static_cast<int>(options_.save_dtype)};
-    if (options_.resume && !output_->has_finished(job)) find_checkpoint(job);
-    is_done = output_->begin(job, saved_step_ > 0).has_value();
-    if (!is_done) prepare_checkpoint_names();
+    if (options_.resume && !output_->has_finished(job)) resume(job);
+    is_done = output_->begin(job, resumed_step_ > 0).has_value();
+    if (!is_done) checkpoints_.value().check_names(*output_);
   }
   ranks.broadcast(std::as_writable_bytes(std::span(&is_done, 1)));
-  ranks.broadcast(std::as_writable_bytes(std::span(&saved_step_, 1)));
+  ranks.broadcast(std::as_writable_bytes(std::span(&resumed_step_, 1)));
   if (options_.resume && !is_done) {
     order_.reporter.warn(
-        saved_step_ > 0
-            ? fmt::format("resuming after step {} of {}", saved_step_, schedule_.steps())
+        resumed_step_ > 0
+            ? fmt::format("resuming after step {} of {}", resumed_step_, schedule_.steps())
             : "--resume finds no checkpoint, so this run starts from the first step");
   }
   return !is_done;
 }
 
-// A run with --overwrite that was killed may have left checkpoints of the run before it.
-void Finetuning::find_checkpoint(const Json& job) {
-  const bool replaces_others = output_.value().resumes_overwrite(job);
-  std::string refusal;
-  StateMatch found;
-  for (const int64_t step : checkpoint_steps(options_.output)) {
-    const fs::path path = checkpoint_path(options_.output, step);
-    const StateMatch match = match_state(path, identity());
-    if (!match.difference.empty()) {
-      refusal = fmt::format(
-          "--resume: {} is of a run with {}; give that run's flags and files, or pass --overwrite "
-          "without --resume",
-          printable(path.string()), match.difference);
-    } else if (!replaces_others || (step <= schedule_.steps() && !match.has_other_tokens)) {
-      sound_step_ = std::exchange(saved_step_, step);
-      found = match;
-    }
-  }
-  if (saved_step_ == 0 && !refusal.empty() && !replaces_others) throw InputError(refusal);
-  if (saved_step_ > schedule_.steps()) {
-    fail("--resume finds a checkpoint of step {}, which is past the {} of this run; raise --steps",
-         saved_step_, schedule_.steps());
-  }
-  if (saved_step_ > 0) check_state(checkpoint_path(options_.output, saved_step_));
-  is_saved_step_temporary_ = found.is_temporary;
-  if (found.is_of_first_release && order_.adapter != nullptr &&
-      !order_.adapter->base.flags().empty()) {
+void Finetuning::resume(const Json& job) {
+  const StateMatch found =
+      checkpoints_.value().resume(identity(), output_.value().resumes_overwrite(job));
+  resumed_step_ = checkpoints_.value().last_step();
+  const bool quantizes = order_.adapter != nullptr && !order_.adapter->base.flags().empty();
+  if (found.is_of_first_release && quantizes) {
     order_.reporter.warn(
         "the checkpoint is from an earlier release, whose --quantize chose worse scales. The run "
-        "goes "
-        "on with the corrected weights, so its loss may jump");
+        "goes on with the corrected weights, so its loss may jump");
   }
   if (!found.has_other_tokens) return;
   order_.reporter.warn(
       "the checkpoint is from an earlier release, which made other tokens of the data set. The run "
       "goes on with the corrected tokens, and cannot check that the rows are the same");
-}
-
-bool Finetuning::is_in_place() const {
-  std::error_code unknown;
-  const File* start = order_.model.adapter.get();
-  return start != nullptr && fs::equivalent(start->path().parent_path(), options_.output, unknown);
-}
-
-void Finetuning::prepare_checkpoint_names() const {
-  std::error_code absent;
-  for (const auto& entry : fs::directory_iterator(options_.output, absent)) {
-    const std::string name = entry.path().filename();
-    // Release 0.1.0 wrote each checkpoint in such a folder first.
-    if (name.starts_with(".checkpoint-") && name.ends_with(".shardfit-partial"))
-      output_.value().discard(name);
-    const int64_t step = checkpoint_step(name).value_or(0);
-    const bool will_be_saved = options_.save_every && step > saved_step_ &&
-                               step <= schedule_.steps() &&
-                               (step % *options_.save_every == 0 || step == schedule_.steps());
-    if (will_be_saved && has_foreign_files(entry.path())) {
-      fail("{} has files that are not shardfit's, and a checkpoint must go there; move it away",
-           printable(entry.path().string()));
-    }
-  }
 }
 
 FinetuneReport Finetuning::report() const {
@@ -183,24 +123,15 @@ FinetuneReport Finetuning::run(Site& site, Runner* teacher, const FinetuneListen
   if (const int64_t pruned = learned.initialize(options_.seed); pruned > 0) {
     order_.reporter.warn(fmt::format("{} matrices are pruned, and keep their zeros", pruned));
   }
-  if (output_) prepare(output_->path(), site);  // What can fail should not wait for the end.
-  if (output_ && order_.adapter != nullptr) {
-    base_ = order_.adapter->base;
-    base_.digest = base_digest(order_.model, order_.adapter->pairs, site.files());
-  }
-  if (output_) {
-    for (const TokenId token : order_.examples->end_tokens()) {
-      if (std::ranges::count(base_.end_tokens, token) == 0) base_.end_tokens.push_back(token);
-    }
-  }
-  if (saved_step_ > 0)
-    read_state(checkpoint_path(options_.output, saved_step_), order_.model, learned, order_.ranks);
+  if (output_) prepare(site);  // What can fail should not wait for the end.
+  if (resumed_step_ > 0)
+    read_state(checkpoint_path(options_.output, resumed_step_), order_.model, learned,
+               order_.ranks);
   Trainer trainer(site, learned, teacher);
-  for (int64_t step = saved_step_ + 1; step <= schedule_.steps(); ++step) {
+  for (int64_t step = resumed_step_ + 1; step <= schedule_.steps(); ++step) {
     const TrainingStep done = update(step, site, learned, trainer);
     const bool stops = should_stop(step, listener);
-    const bool is_due =
-        options_.save_every && (step % *options_.save_every == 0 || step == schedule_.steps());
+    const bool is_due = is_checkpoint_due(options_, step, schedule_.steps());
     if (stops || is_due) save_checkpoint(step, site, learned);
     listener.on_step(done);
     if (!stops) continue;
@@ -218,9 +149,7 @@ FinetuneReport Finetuning::run(Site& site, Runner* teacher, const FinetuneListen
       rescue(schedule_.steps(), learned);
       throw;
     }
-    if (is_saved_step_temporary_ && !options_.save_every) saved_step_ = 0;
-    sound_step_ = saved_step_;
-    output_.value().commit({.discarded = old_checkpoints()});
+    output_.value().commit({.discarded = checkpoints_.value().finish()});
   });
   return report();
 }
@@ -229,7 +158,7 @@ bool Finetuning::should_stop(int64_t step, const FinetuneListener& listener) con
   const bool is_asked = listener.should_stop && listener.should_stop();
   if (order_.ranks.total(is_asked ? 1 : 0) == 0 || step == schedule_.steps()) return false;
   // If the checkpoint's name is taken, the next step will do.
-  const bool is_taken = output_ && has_foreign_files(checkpoint_path(options_.output, step));
+  const bool is_taken = checkpoints_ && checkpoints_->is_taken(step);
   return order_.ranks.total(is_taken ? 1 : 0) == 0;
 }
 
@@ -255,19 +184,28 @@ TrainingStep Finetuning::update(int64_t step, Site& site, Learned& learned, Trai
   done.grad_norm = learned.reduce_gradients();
   if (!std::isfinite(done.loss) || !std::isfinite(done.grad_norm)) {
     if (step == 1) site.check_weights();
-    stop_at(step, std::isfinite(done.loss) ? "gradient" : "loss");
+    fail<CheckError>(
+        "the {} of step {} is not finite; start a new run with a lower --learning-rate. {}",
+        std::isfinite(done.loss) ? "gradient" : "loss", step,
+        checkpoints_ ? checkpoints_->describe() : "");
   }
-  if (std::exchange(sound_step_, saved_step_) != saved_step_) remove_old_checkpoints();
+  if (checkpoints_) checkpoints_->confirm_last(output_.value());
   learned.update(schedule_.update(step, done.grad_norm));
   done.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
   return done;
 }
 
-void Finetuning::prepare(const fs::path& folder, const Site& site) const {
+void Finetuning::prepare(const Site& site) {
+  const fs::path& folder = output_.value().path();
   if (options_.full) {
     DenseWriter(order_.files, order_.model, options_.max_shard_size).prepare(folder, site.files());
-  } else if (order_.adapter->source) {
-    copy_adapter_side_files(*order_.adapter->source, folder);
+  } else {
+    base_ = order_.adapter->base;
+    base_.digest = base_digest(order_.model, order_.adapter->pairs, site.files());
+    if (order_.adapter->source) copy_adapter_side_files(*order_.adapter->source, folder);
+  }
+  for (const TokenId token : order_.examples->end_tokens()) {
+    if (std::ranges::count(base_.end_tokens, token) == 0) base_.end_tokens.push_back(token);
   }
 }
 
@@ -299,81 +237,42 @@ SaveDtype Finetuning::write_weights(const fs::path& folder, Site& site, Learned&
   return dtype;
 }
 
-fs::path Finetuning::new_checkpoint(int64_t step) const {
-  fs::path folder = output_.value().workshop() / checkpoint_name(step);
-  erase_path(folder);
-  make_folders(folder);
-  return folder;
-}
-
-void Finetuning::deliver_checkpoint(const fs::path& folder, Learned& learned) const {
-  const std::string name = folder.filename();
-  write_state(folder, order_.model, learned, identity(), !options_.save_every);
-  // That of an overwritten run may have the same name.
-  if (!has_foreign_files(options_.output / name)) output_.value().discard(name);
-  output_.value().deliver(folder, name);
-}
-
-// The state alone needs nothing from the source's files, and no type can overflow in it.
-void Finetuning::rescue(int64_t step, Learned& learned) const {
-  if (step == saved_step_) return;
-  try {
-    for (const std::string& name : result_files(output_.value().path())) {
-      if (is_weight_file(name)) erase_path(output_.value().path() / name);
-    }
-    deliver_checkpoint(new_checkpoint(step), learned);
-    order_.reporter.warn(fmt::format(
-        "the state after step {} is saved in {}; once the error below is mended, --resume goes on",
-        step, printable(checkpoint_path(options_.output, step).string())));
-  } catch (const Error& error) {
-    order_.reporter.warn(fmt::format("no checkpoint could be saved: {}", error.what()));
-  }
-}
-
 void Finetuning::save_checkpoint(int64_t step, Site& site, Learned& learned) {
   learned.while_served([&] {
+    const fs::path& stage = output_.value().path();
     try {
-      const fs::path folder = new_checkpoint(step);
-      // The stage has the files beside the weights, whatever has since become of the source.
-      for (const std::string& name : result_files(output_.value().path()))
-        copy_model_file(output_.value().path() / name, folder / name);
-      write_weights(folder, site, learned);
-      deliver_checkpoint(folder, learned);
+      checkpoints_.value().save(step, output_.value(), [&](const fs::path& folder) {
+        // The stage has the files beside the weights, whatever has since become of the source.
+        for (const std::string& name : result_files(stage))
+          copy_model_file(stage / name, folder / name);
+        write_weights(folder, site, learned);
+        write_state(folder, order_.model, learned, identity(), !options_.save_every);
+      });
     } catch (const Error&) {
       rescue(step, learned);
       throw;
     }
   });
-  saved_step_ = step;
-  remove_old_checkpoints();
 }
 
-std::vector<std::string> Finetuning::old_checkpoints() const {
-  std::vector<std::string> names;
-  for (const int64_t step : checkpoint_steps(options_.output)) {
-    if (step != saved_step_ && step != sound_step_ &&
-        !has_foreign_files(checkpoint_path(options_.output, step)))
-      names.push_back(checkpoint_name(step));
+// The state alone needs nothing from the source's files, and no type can overflow in it.
+void Finetuning::rescue(int64_t step, Learned& learned) {
+  CheckpointSeries& checkpoints = checkpoints_.value();
+  const OutputFolder& output = output_.value();
+  if (step == checkpoints.last_step()) return;
+  try {
+    for (const std::string& name : result_files(output.path())) {
+      if (is_weight_file(name)) erase_path(output.path() / name);
+    }
+    checkpoints.save(step, output, [&](const fs::path& folder) {
+      write_state(folder, order_.model, learned, identity(), !options_.save_every);
+    });
+    order_.reporter.warn(fmt::format(
+        "the state after step {} is saved in {}; once the error below is mended, --resume goes on",
+        step, printable(checkpoints.last_path().string())));
+  } catch (const Error& error) {
+    order_.reporter.warn(fmt::format("no checkpoint could be saved: {}", error.what()));
   }
-  return names;
-}
-
-void Finetuning::remove_old_checkpoints() const {
-  if (!output_) return;
-  for (const std::string& name : old_checkpoints()) output_->discard(name);
-}
-
-void Finetuning::stop_at(int64_t step, const char* culprit) const {
-  const auto shown = [&](int64_t saved) {
-    return printable(checkpoint_path(options_.output, saved).string());
-  };
-  std::string kept = saved_step_ == 0 ? "Nothing was saved" : shown(saved_step_) + " is kept";
-  if (saved_step_ != sound_step_) kept += ", but has the weights that gave this";
-  if (saved_step_ != sound_step_ && sound_step_ > 0)
-    kept += "; " + shown(sound_step_) + " is sound";
-  fail<CheckError>(
-      "the {} of step {} is not finite; start a new run with a lower --learning-rate. {}", culprit,
-      step, kept);
 }
 
 }  // namespace shardfit::train

@@ -8,7 +8,7 @@
 #include "runtime/rig.h"
 #include "runtime/runner.h"
 #include "shardfit/finetune.h"
-#include "train/checkpoints.h"
+#include "train/checkpoint_series.h"
 #include "train/examples.h"
 #include "train/learned.h"
 #include "train/schedule.h"
@@ -53,25 +53,15 @@ class Finetuning {
  private:
   int64_t rows_per_update() const;
   RunIdentity identity() const;
-  void find_checkpoint(const Json& job);
-  bool is_in_place() const;
-  /// Refuses an output in which other files have taken the name of a checkpoint.
-  void prepare_checkpoint_names() const;
+  void resume(const Json& job);
   TrainingStep update(int64_t step, Site& site, Learned& learned, Trainer& trainer);
   bool should_stop(int64_t step, const FinetuneListener& listener) const;
-  void prepare(const fs::path& folder, const Site& site) const;
+  void prepare(const Site& site);
   /// It returns the type in which the whole model was saved.
   SaveDtype write_weights(const fs::path& folder, Site& site, Learned& learned) const;
-  fs::path new_checkpoint(int64_t step) const;
-  /// Adds the state to such a folder, and moves it into the output.
-  void deliver_checkpoint(const fs::path& folder, Learned& learned) const;
-  /// After an error, this tries to save a checkpoint that has only the state.
-  void rescue(int64_t step, Learned& learned) const;
   void save_checkpoint(int64_t step, Site& site, Learned& learned);
-  /// All but the last, and the last whose weights have given a finite loss.
-  std::vector<std::string> old_checkpoints() const;
-  void remove_old_checkpoints() const;
-  [[noreturn]] void stop_at(int64_t step, const char* culprit) const;
+  /// After an error, this tries to save a checkpoint that has only the state.
+  void rescue(int64_t step, Learned& learned);
   OutputFolder::Contents contents() const;
 
   Order order_;
@@ -80,9 +70,8 @@ class Finetuning {
   Json::Object identity_;
   std::optional<OutputFolder> output_;
   AdapterBase base_;
-  int64_t saved_step_ = 0;  // Of this run's last checkpoint.
-  bool is_saved_step_temporary_ = false;
-  int64_t sound_step_ = 0;
+  std::optional<CheckpointSeries> checkpoints_;
+  int64_t resumed_step_ = 0;
 };
 
 }  // namespace shardfit::train

@@ -195,6 +195,8 @@ def test_training_that_the_first_release_saved_resumes_with_a_notice(llama, tmp_
     as_the_first_release_saved(tmp_path / state, ["rows_read", "temporary"], "run", key)
     assert "--seed" in refusal(llama, tmp_path / "out", "--resume", "--seed", 1)
     ask = ("--dataset", tmp_path / "rows.jsonl", "--output", tmp_path / "out", "--steps", 4)
+    killing = {"LD_PRELOAD": BIN / "libkill_points.so", "KILL_POINT": 1}
+    run("finetune", llama, *ask, "--resume", env=killing, status=-9)
     done = run("finetune", llama, *ask, "--resume", "--json")
     assert "corrected tokens" in done.stderr
     losses = [json.loads(line)["loss"] for line in done.stdout.splitlines()]
