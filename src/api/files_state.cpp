@@ -14,7 +14,7 @@ namespace {
 
 // Resident code and data of the program and its libraries, and what TLS adds for a hub model
 // and MPI for a job. Measured on Debian 12, and held to by the tests of peak memory.
-constexpr uint64_t kProgramBytes = 18 * kMiB;
+constexpr uint64_t kProgramBytes = 19 * kMiB;
 constexpr uint64_t kNetworkBytes = 4 * kMiB;
 constexpr uint64_t kMpiBytes = 16 * kMiB;
 

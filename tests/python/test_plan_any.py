@@ -99,7 +99,8 @@ def neox(saved, tmp_path):
 
 
 def plan_and_map(folder, scratch, *flags):
-    plan = run_json("plan", folder, *flags, "--export-device-map", scratch / "map.json")
+    export = ("--export-device-map", scratch / "map.json", "--overwrite")
+    plan = run_json("plan", folder, *flags, *export)
     return plan, json.loads((scratch / "map.json").read_text())
 
 
@@ -283,7 +284,9 @@ def test_quantizing_is_counted_as_for_a_family_that_runs(llama, own_llama):
 @pytest.mark.parametrize("scheme", ["W4A16_ASYM", "FP8_DYNAMIC", "NVFP4A16"])
 def test_quantized_weights_count_as_stored(scheme, saved, tmp_path):
     output = tmp_path / "out"
-    report = run_json("compress", saved("deepseek_v2")[0], "--scheme", scheme, "--output", output)
+    # transformers cannot load experts in two of these schemes.
+    flags = ("--scheme", scheme, "--output", output, "--force")
+    report = run_json("compress", saved("deepseek_v2")[0], *flags)
     plan = run_json("plan", output, *ROOMY)
     assert total(plan, "weights_bytes") == report["bytes"]
     assert not any("irregular" in sentence for sentence in plan["estimated"])

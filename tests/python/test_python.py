@@ -225,9 +225,11 @@ def test_no_work_outlives_python(wheel_venv, smollm2, llama, tmp_path):
     options = "steps=9999, grad_accum=2000, on_step=lambda step: os._exit(0)"
     python(f"shardfit.finetune('{llama}', [[1, 2]], 'out', {options})")
     deadline = time.monotonic() + 30
-    while list(tmp_path.iterdir()):
+    # The job saves a checkpoint, and then removes its hidden folder.
+    while [path.name for path in tmp_path.iterdir()] != ["out"]:
         assert time.monotonic() < deadline
         time.sleep(0.05)
+    assert [path.name[:11] for path in (tmp_path / "out").iterdir()] == ["checkpoint-"]
 
 
 def test_a_modules_name_stays_text_on_the_page(shardfit, llama):
