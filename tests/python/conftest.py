@@ -18,6 +18,18 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # A shell's background jobs ignore SIGINT, and so would the programs that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# torch's idle threads would spin on the cores that another worker needs.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share its fixtures, so they go to one worker. So do all that use the wheel."""
+    with_wheel = {"test_docs", "test_packages", "test_python"}
+    for item in items:
+        name = item.path.stem
+        item.add_marker(pytest.mark.xdist_group("wheel" if name in with_wheel else name))
+
 
 @pytest.fixture(scope="session")
 def smollm2():

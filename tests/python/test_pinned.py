@@ -1,7 +1,7 @@
 """Results stay as they are pinned, and what release 0.1.0 stored still opens.
 
-That release wrote the folders in `stored`, from `pinned.write_model` and `pinned.write_data` and with
-the flags below. They must never be written again.
+That release wrote the folders in `stored`, from `pinned.write_model` and `pinned.write_data` and
+with the flags below. They must never be written again.
 """
 
 import json

@@ -98,7 +98,9 @@ def test_rounding_that_would_undo_an_adapter_is_refused(half, tmp_path):
     ask = ("merge", small, "--adapter", adapter, "--output", output, "--scheme")
     for scheme in (W4, ["MXFP4A16"]):
         said = run(*ask, *scheme, status=2).stderr
-        assert all(cure in said for cure in ("--adapter", "without --scheme", "FP8_DYNAMIC", "--force"))
+        assert all(
+            cure in said for cure in ("--adapter", "without --scheme", "FP8_DYNAMIC", "--force")
+        )
         assert not output.exists()
     run(*ask, "W8A16")
     assert before - loss_of(upstream(output)) > 0.8 * (before - after) > 0
@@ -106,7 +108,11 @@ def test_rounding_that_would_undo_an_adapter_is_refused(half, tmp_path):
 
 
 def test_a_model_trained_from_quantized_weights_is_not_rounded_back_to_them(half, tmp_path):
-    small, adapter, output = tmp_path / "small", tmp_path / "adapter", ("--output", tmp_path / "out")
+    small, adapter, output = (
+        tmp_path / "small",
+        tmp_path / "adapter",
+        ("--output", tmp_path / "out"),
+    )
     run("compress", half, "--scheme", *W4, "--output", small)
     train(small, adapter, "--steps", 2)
     run("merge", small, "--adapter", adapter, "--output", tmp_path / "merged")

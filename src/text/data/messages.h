@@ -20,7 +20,8 @@ constexpr std::array<const char*, 3> kReasoningKeys = {"reasoning", "thinking",
 Json::Array parse_messages(const JsonField& list);
 
 /// Names an assistant's message in the list that has neither content nor calls. A client may send
-/// one, but training on it would teach an empty answer. It also names a weight or mask on a content part.
+/// one, but training on it would teach an empty answer. It also names a weight or mask on a content
+/// part.
 std::optional<std::string> find_untrainable_message(const JsonField& list);
 
 /// Whether a key holds images, audio or video.

@@ -1,4 +1,5 @@
-// Tests the scheduler on a fake runner, whose next token is a hash of all that a sequence has cached.
+// Tests the scheduler on a fake runner, whose next token is a hash of all that a sequence has
+// cached.
 #include "engine/scheduler.h"
 
 #include <cmath>
@@ -64,8 +65,8 @@ class FakeRunner final : public Runner {
   void check_weights() const override { throw InputError("a weight is NaN"); }
 
   bool can_pick() const override { return false; }
-  Pick pick(int64_t /*output*/, const Sampling& /*sampling*/, std::span<const TokenId> /*penalized*/,
-            double /*uniform*/) override {
+  Pick pick(int64_t /*output*/, const Sampling& /*sampling*/,
+            std::span<const TokenId> /*penalized*/, double /*uniform*/) override {
     throw std::logic_error("this runner cannot pick");
   }
   std::vector<BlockOutput> take_trace() override { return {}; }
@@ -101,13 +102,14 @@ class FakeEngine final : public ModelSource {
 
   Outcome& admit(const Tokens& prompt, int64_t count, const Tokens& eos = {}) {
     Outcome& outcome = *outcomes_.emplace_back(std::make_unique<Outcome>());
-    scheduler_.admit({.prompt = prompt,
-                      .settings = {.sampling = {.temperature = 0}, .eos = eos, .max_new_tokens = count},
-                      .on_done = [&](Generation done) { outcome.generation = std::move(done); },
-                      .on_start = [&](int64_t cached) { outcome.cached = cached; },
-                      .is_cancelled = [&] { return outcome.is_cancelled; },
-                      .is_paused = [&] { return outcome.is_paused; },
-                      .on_error = [&](const Error& error) { outcome.error = error.what(); }});
+    scheduler_.admit(
+        {.prompt = prompt,
+         .settings = {.sampling = {.temperature = 0}, .eos = eos, .max_new_tokens = count},
+         .on_done = [&](Generation done) { outcome.generation = std::move(done); },
+         .on_start = [&](int64_t cached) { outcome.cached = cached; },
+         .is_cancelled = [&] { return outcome.is_cancelled; },
+         .is_paused = [&] { return outcome.is_paused; },
+         .on_error = [&](const Error& error) { outcome.error = error.what(); }});
     return outcome;
   }
   void finish() {
