@@ -41,7 +41,8 @@ void Answer::reserve_memory() {
   for (const std::string& stop : settings.stop) held_bytes_ += stop.size();
   for (const Tool& tool : order_.tools) {
     held_bytes_ += sizeof(Tool) + tool.name.size();
-    for (const std::string& name : tool.text_parameters) held_bytes_ += sizeof(name) + name.size();
+    for (const std::string& name : tool.text_parameters)
+      held_bytes_ += sizeof(std::string) + name.size();
   }
   const uint64_t logprob_bytes = order_.top_logprobs ? 8 * (1 + *order_.top_logprobs) : 0;
   uint64_t certain = 0;

@@ -14,8 +14,8 @@
 
 namespace shardfit::train {
 
-Finetuning::Finetuning(Order order)
-    : order_(std::move(order)),
+Finetuning::Finetuning(const Order& order)
+    : order_(order),
       options_(order_.options),
       schedule_(options_,
                 options_.steps.value_or(ceil_div(order_.example_count, rows_per_update()))) {

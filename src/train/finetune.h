@@ -41,7 +41,7 @@ class Finetuning {
   static constexpr const char* kAdapterDifference = "another --adapter";
 
   /// Claims the output, so that a refusal comes before any download.
-  explicit Finetuning(Order order);
+  explicit Finetuning(const Order& order);
 
   /// `origins` say which weights training starts from, and who teaches, as `RunIdentity` wants.
   /// It refuses a checkpoint of another run. It returns false if a killed run had finished the
