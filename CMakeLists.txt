@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(shardfit VERSION 0.1.0 LANGUAGES CXX)
+project(shardfit VERSION 0.2.0 LANGUAGES CXX)
 
 option(SHARDFIT_TESTS "Build the tests" OFF)
 option(SHARDFIT_FUZZ "Build the libFuzzer targets (needs Clang)" OFF)
