@@ -97,7 +97,9 @@ RequestReader::Step RequestReader::read_body() {
                                        "raise the server's --max-body-size",
                                        format_size(body_limit_)));
     }
-    if (parser_->is_done() || used == input_.size() || error) break;
+    // Boost 1.74 asserts that it sees five bytes of the last chunk, which has at least that many.
+    const size_t least = parser_->chunked() ? 5 : 1;
+    if (parser_->is_done() || input_.size() - used < least || error) break;
     used += parser_->put(boost::asio::buffer(input_) + used, error);
   }
   consume(used);
