@@ -256,6 +256,9 @@ def test_a_signal_lets_accepted_requests_finish(ranks, loud):
     body = ENDLESS | {"max_tokens": 1500, "stream": True}
     launcher = mpirun(ranks) if ranks > 1 else ()
     flags = ("--context", 2048, "--batch", 1, "--tp", ranks, "--threads", 1)
+    # Ranks that share their cores with other tests can take longer than the default.
+    seconds = 20 if ranks == 1 else 300
+    flags += () if ranks == 1 else ("--shutdown-timeout", seconds)
     with serve(loud, *flags, launcher=launcher) as served, ExitStack() as stack:
         running, waiting, idle = (
             stack.enter_context(closing(served.send(*request)))
@@ -265,7 +268,7 @@ def test_a_signal_lets_accepted_requests_finish(ranks, loud):
         streams = [running.getresponse(), waiting.getresponse()]
         for process in served.ranks():
             os.kill(process, signal.SIGTERM)
-        served.wait_for_message("up to 20 s")
+        served.wait_for_message(f"up to {seconds} s")
         idle.request("GET", "/health")
         assert idle.getresponse().status == 503
         with pytest.raises(ConnectionRefusedError):
