@@ -11,6 +11,7 @@ from itertools import count
 import pytest
 from launchers import mpirun
 from program import BIN, command, run, run_json, write_rows
+from test_compress_files import add_files, files_of
 from tiny import edit_json, edit_weights, make_model, some_tokens
 from training import random_adapter, rows_file
 
@@ -23,21 +24,10 @@ TRAIN = "b_stage: {run_type: train}\n"
 MINE = {"notes.txt": b"mine", "adapter/notes.txt": b"mine too", "README.md": b"my card"}
 
 
-def files_of(folder):
-    paths = [path for path in folder.rglob("*") if path.is_file()]
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
-
-
 def result_in(folder):
     """What a loader sees."""
     skipped = (".", "checkpoint-")
     return {name: data for name, data in files_of(folder).items() if not name.startswith(skipped)}
-
-
-def add_files(folder, files):
-    for name, data in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(data)
 
 
 def mode_of(path):
