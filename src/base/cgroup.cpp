@@ -26,7 +26,7 @@ std::optional<int64_t> read_number(const fs::path& path) {
   return parse_integer(trim(read_if_present(path)));
 }
 
-// The number on the line "`key` NUMBER ...".
+// Returns NUMBER from the line "`key` NUMBER ...".
 std::optional<int64_t> find_statistic(std::string_view table, std::string_view key) {
   for (const std::string_view line : split(table, '\n')) {
     if (line.substr(0, line.find(' ')) != key) continue;
@@ -39,7 +39,8 @@ bool lists(std::string_view commas, std::string_view name) {
   return std::ranges::count(split(commas, ','), name) > 0;
 }
 
-// The folders of this process's cgroup and its ancestors, in each hierarchy with `controller`.
+// Returns the folders of this process's cgroup and its ancestors, in every hierarchy that has
+// `controller`.
 std::vector<fs::path> cgroup_folders(const fs::path& root, std::string_view controller) {
   const std::string groups = read_if_present(root / "proc/self/cgroup");
   const std::string mounts = read_if_present(root / "proc/self/mountinfo");
@@ -77,7 +78,7 @@ struct MemoryFiles {
 };
 constexpr MemoryFiles kMemoryFiles[] = {
     {"memory.max", "memory.current", "active_file", "inactive_file"},
-    // Above this limit the kernel throttles the process until it all but stands still.
+    // Above memory.high, the kernel throttles the process almost to a standstill.
     {"memory.high", "memory.current", "active_file", "inactive_file"},
     {"memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file", "total_inactive_file"},
 };
@@ -114,7 +115,8 @@ std::optional<int> cpu_quota(const fs::path& root) {
   std::optional<int> tightest;
   const auto consider = [&](std::optional<int64_t> quota, std::optional<int64_t> period) {
     if (quota.value_or(0) <= 0 || period.value_or(0) <= 0) return;
-    // Rounding down: a thread too many has all of them throttled at every barrier.
+    // The quota is rounded down, because one thread too many gets all threads throttled at every
+    // barrier.
     const int cores = static_cast<int>(std::clamp<int64_t>(*quota / *period, 1, 1 << 20));
     tightest = std::min(cores, tightest.value_or(cores));
   };

@@ -1,3 +1,4 @@
+// Reads the memory and CPU limits that Linux cgroups put on this process.
 #pragma once
 
 #include <cstdint>
@@ -9,15 +10,15 @@ namespace shardfit {
 
 struct AvailableMemory {
   uint64_t bytes = 0;
-  std::string source;  ///< Which limit gave the figure, in words.
+  std::string source;  ///< Describes the limit that `bytes` comes from, for messages.
 };
 
-/// What this process may still take: the least of the host's available memory and the room under
-/// each cgroup limit (v1 or v2) above it. Reclaimable page cache counts as free.
-/// `root` holds `proc` and `sys`.
+/// Returns the memory that this process can still allocate. That is the minimum of the host's
+/// available memory and the headroom under each enclosing cgroup limit (v1 or v2). Reclaimable page
+/// cache counts as free. `root` is the directory that contains `proc` and `sys`.
 AvailableMemory available_memory(const std::filesystem::path& root = "/");
 
-/// The tightest cgroup CPU quota in whole cores, if there is one.
+/// Returns the tightest cgroup CPU quota in whole cores, if there is a quota.
 std::optional<int> cpu_quota(const std::filesystem::path& root = "/");
 
 }  // namespace shardfit

@@ -1,3 +1,4 @@
+// Helpers that format and throw the errors of shardfit/error.h.
 #pragma once
 
 #include <fmt/core.h>
@@ -16,10 +17,12 @@ template <typename E = InputError, typename... Args>
   throw E(fmt::format(format, std::forward<Args>(args)...));
 }
 
-/// Returns `value`, or throws an InputError that names it and its limits.
+/// Returns `value` if it is in [lowest, highest]. Otherwise throws an InputError that gives `name`
+/// and the limits.
 int64_t within(std::string_view name, int64_t value, int64_t lowest, int64_t highest);
 
-/// Users' text for a message: in quotes, cut short, and with nothing that a terminal would obey.
+/// Prepares user input for an error message: quotes it, truncates it and escapes control
+/// characters.
 std::string quote(std::string_view text);
 
 }  // namespace shardfit

@@ -8,7 +8,7 @@
 namespace shardfit {
 namespace {
 
-// In the order of their enumerations.
+// These names are in the order of Fault::Kind and Recovery::Action.
 constexpr std::array kKindNames = {"bad_link", "miscompute", "lost"};
 constexpr std::array kActionNames = {"stage_through_host", "replan", "reload"};
 

@@ -1,3 +1,4 @@
+// Creates, collects, throws and serializes faults of devices and of the links between them.
 #pragma once
 
 #include <span>
@@ -16,10 +17,10 @@ inline Fault miscompute(std::string device) {
   return {Fault::Kind::miscompute, std::move(device)};
 }
 
-/// Throws a DeviceLostError if a GPU is lost, and else a FaultError.
+/// Throws a DeviceLostError if `faults` includes a lost GPU, and a FaultError otherwise.
 [[noreturn]] void fail_with(const std::string& message, std::vector<Fault> faults);
 
-/// Collects faults, so that one error can name them all.
+/// Collects faults, so that a single error can report all of them.
 class Findings {
  public:
   void add(const Fault& fault, std::string symptom);

@@ -39,7 +39,7 @@ struct stat status_of(const File& file) {
   return status;
 }
 
-/// The permissions of group and others that a regular file lacks.
+/// Returns the group and other permissions that `file` lacks, or none if it is not a regular file.
 fs::perms withheld_by(const fs::path& file) {
   std::error_code absent;
   const fs::file_status status = fs::status(file, absent);
@@ -172,7 +172,7 @@ void File::sync() {
 }
 
 void restrict_permissions(const fs::path& file, const fs::path& original) {
-  // A file system without permissions refuses the change, and has nothing to widen.
+  // Errors are ignored, because a file system without permissions has none to restrict.
   std::error_code ignored;
   fs::permissions(file, withheld_by(original), fs::perm_options::remove, ignored);
 }

@@ -1,3 +1,4 @@
+// POSIX file I/O with errors that name the path, and atomic replacement of files.
 #pragma once
 
 #include <cstddef>
@@ -15,19 +16,20 @@ namespace shardfit {
 
 namespace fs = std::filesystem;
 
-/// Throws for the current `errno`: InputError where the user named a wrong path, else IoError.
+/// Throws an error for the current `errno`: InputError if the user gave a wrong path, and IoError
+/// otherwise.
 [[noreturn]] void fail_on_file(std::string_view action, const fs::path& path);
 
-/// An open file. Every failure names its path. Reads at an offset are safe from many threads.
+/// An open file. Every error names the path. Many threads may call `read_at` at once.
 class File {
  public:
-  /// `flags` are those of open(2). A new file gets what the umask leaves of `mode`.
+  /// `flags` and `mode` are passed to open(2), so the umask applies to a new file.
   File(fs::path path, int flags, unsigned mode = 0666);
-  /// `read_at` fails from the moment that anyone writes to the file, so old and new bytes never
-  /// mix.
+  /// Opens a file read-only. Once any process writes to the file, `read_at` throws, so that old and
+  /// new bytes are never mixed.
   static File open_to_read(fs::path path);
   static File standard_input();
-  /// The same open file, whatever has become of its name.
+  /// Duplicates the descriptor. This works even if the file has been renamed or deleted.
   File duplicate() const;
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;
@@ -36,12 +38,13 @@ class File {
   const fs::path& path() const { return path_; }
   int descriptor() const { return descriptor_; }
   uint64_t size() const;
-  /// In nanoseconds since the epoch.
+  /// Returns nanoseconds since the epoch.
   int64_t modification_time() const;
 
-  /// Fills `target`, or throws IoError: the file is shorter than its reader knew it to be.
+  /// Fills all of `target`. Throws IoError if the file ends first.
   void read_at(uint64_t offset, std::span<std::byte> target) const;
-  /// Reads on from the current position, of a pipe too. Returns 0 at the end.
+  /// Reads from the current position, and works on pipes. Returns the number of bytes read, which
+  /// is 0 at the end of the file.
   size_t read_some(std::span<char> target);
   /// Asks the kernel to start reading a range that `read_at` will want soon.
   void read_ahead(uint64_t offset, uint64_t bytes) const;
@@ -51,18 +54,21 @@ class File {
 
  private:
   friend class AtomicFile;
-  /// Takes over `descriptor`; errors name `path`.
+  /// Takes ownership of `descriptor`. Errors name `path`.
   File(int descriptor, fs::path path) : path_(std::move(path)), descriptor_(descriptor) {}
 
   fs::path path_;
   int descriptor_ = -1;
-  std::optional<int64_t> opened_version_;  // The modification time that `read_at` insists on.
+  // `read_at` throws if the modification time differs from this value.
+  std::optional<int64_t> opened_version_;
 };
 
-/// Takes from `file` each permission of group and others that `original` lacks, if that exists.
+/// Removes from `file` the group and other permissions that `original` lacks. Does nothing if
+/// `original` does not exist.
 void restrict_permissions(const fs::path& file, const fs::path& original);
 
-/// A file that appears whole at `commit`, or not at all. It is as private as the one it replaces.
+/// Writes a temporary file and renames it over the target at `commit`, so readers never see a
+/// partial file. Group and others get no permission that the replaced file denied them.
 class AtomicFile {
  public:
   explicit AtomicFile(const fs::path& target);
@@ -76,15 +82,17 @@ class AtomicFile {
  private:
   fs::path temporary_path_;
   Unfinished unfinished_{temporary_path_};
-  File temporary_;  // Goes by the target's path, which is the one that the user knows.
+  File temporary_;  // Errors name the target's path, which the user knows.
   bool committed_ = false;
 };
 
-/// An InputError for the stand-in that a clone without Git LFS has for a large file.
+/// Throws InputError if `start`, the beginning of a file, is a Git LFS pointer. A clone made
+/// without Git LFS has such pointers in place of large files.
 void check_not_lfs_pointer(std::string_view start, std::string_view where);
 
-/// The whole file. Past `limit` bytes it is an InputError that names the limit.
+/// Reads a whole file. Throws InputError if the file has more than `limit` bytes.
 std::string read_file(const fs::path& path, uint64_t limit);
+/// Writes a whole file atomically.
 void write_file(const fs::path& path, std::string_view bytes);
 
 }  // namespace shardfit

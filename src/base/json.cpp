@@ -13,11 +13,11 @@
 namespace shardfit {
 namespace {
 
-// As in Python, a repeated key keeps its first place and its last value.
+// As in Python, a duplicate key keeps its first position and its last value.
 Json::Object without_repeats(Json::Object members) {
   std::unordered_map<std::string_view, size_t> places;
   Json::Object kept;
-  kept.reserve(members.size());  // `places` points into it.
+  kept.reserve(members.size());  // `places` holds views of the keys in `kept`.
   for (auto& member : members) {
     if (const auto place = places.find(member.first); place != places.end()) {
       kept[place->second].second = std::move(member.second);
@@ -59,7 +59,7 @@ class Builder final : public nlohmann::json_sax<nlohmann::json> {
     std::string_view reason = error.what();
     reason.remove_prefix(reason.find("] ") + 2);  // The library's error number.
     std::string shown = excerpt(reason, 240);
-    // One line is often cut from a file, and then `where` has its true number.
+    // Single-line text is often one line of a file, and then `where` has the real line number.
     constexpr std::string_view kFirstLine = "line 1, ";
     if (const size_t at = shown.find(kFirstLine);
         at != std::string::npos && text_.find('\n') == std::string_view::npos) {
@@ -117,7 +117,8 @@ nlohmann::ordered_json to_library(const Json& json) {
                                [](const Json::Object& members) {
                                  Library::object_t object;
                                  for (const auto& [key, value] : members) {
-                                   // The vector's own append: keys are already distinct.
+                                   // This skips the map's search for duplicates, since the keys are
+                                   // distinct.
                                    object.emplace_back(key, to_library(value));
                                  }
                                  return Library(std::move(object));

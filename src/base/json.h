@@ -1,3 +1,4 @@
+// A JSON value type, and a typed accessor whose errors name the file and the field.
 #pragma once
 
 #include <concepts>
@@ -12,9 +13,9 @@
 
 namespace shardfit {
 
-/// A JSON value whose objects keep their key order. nlohmann/json parses and prints it, inside one
-/// source file: its header costs seconds wherever it is included, and its ordered objects take
-/// quadratic time to build.
+/// A JSON value whose objects keep their key order. Only base/json.cpp includes nlohmann/json,
+/// which parses and prints the value. That library's header adds seconds to every compilation, and
+/// its ordered objects take quadratic time to build.
 class Json {
  public:
   using Array = std::vector<Json>;
@@ -44,22 +45,22 @@ class Json {
     return value ? Json(*value) : Json();
   }
 
-  /// `where` names the text in errors. A byte-order mark is skipped, a repeated key takes its last
-  /// value, and an integer beyond 64 bits becomes a double.
+  /// Parses `text`, which errors refer to as `where`. A byte-order mark is skipped. A duplicate key
+  /// takes its last value. An integer that does not fit int64 becomes a double.
   static Json parse(std::string_view text, std::string_view where, int64_t most_values = INT64_MAX);
   static Json read(const std::filesystem::path& path, uint64_t limit);
 
-  /// On one line, unless `indent` is given. Numbers that are not finite print as null.
+  /// Serializes on one line, unless `indent` is given. NaN and infinity print as null.
   std::string dump(int indent = -1) const;
 
   const Value& value() const { return value_; }
   bool is_null() const { return value_.index() == 0; }
-  /// The value if it is a `T`, else null.
+  /// Returns a pointer to the value if it is a `T`, and null otherwise.
   template <typename T>
   const T* get_if() const {
     return std::get_if<T>(&value_);
   }
-  /// An object's member, else null.
+  /// Returns the member `key`, or null if the member is absent or this is not an object.
   const Json* find(std::string_view key) const;
   /// Replaces or appends a member of an object.
   void set(std::string_view key, Json value);
@@ -70,16 +71,17 @@ class Json {
   Value value_;
 };
 
-/// A place in a JSON document that must outlive it. Reading it as the wrong type is an InputError
-/// naming the file and the path. A member that is absent reads like one that is null.
+/// Refers to a value inside a JSON document, which must outlive the field. Reading the wrong type
+/// throws an InputError that names the file and the JSON path. An absent member reads like a null
+/// one.
 class JsonField {
  public:
   JsonField(const Json& root, std::string file) : JsonField(&root, std::move(file), "") {}
 
   JsonField operator[](std::string_view key) const;
-  /// Neither absent nor null.
+  /// Whether the field exists and is not null.
   bool given() const { return json_ != nullptr && !json_->is_null(); }
-  /// Not absent, though perhaps null.
+  /// Whether the field exists, even if it is null.
   bool present() const { return json_ != nullptr; }
   template <typename T>
   bool is() const {
@@ -88,7 +90,7 @@ class JsonField {
   const Json& json() const;
 
   bool boolean() const;
-  /// Takes 4096.0 too.
+  /// Also accepts a whole floating-point number, such as 4096.0.
   int64_t integer(int64_t lowest, int64_t highest) const;
   double number() const;
   double positive_number() const;
@@ -103,9 +105,9 @@ class JsonField {
   double number_or(double fallback) const { return given() ? number() : fallback; }
   std::string string_or(const std::string& fallback) const { return given() ? string() : fallback; }
 
-  /// "FILE: PATH", for messages.
+  /// Returns "FILE: PATH", for error messages.
   std::string where() const;
-  /// Throws "FILE: PATH `problem`".
+  /// Throws an InputError with the message "FILE: PATH `problem`".
   [[noreturn]] void reject(std::string_view problem) const;
 
  private:

@@ -1,3 +1,4 @@
+// Implements JsonField of base/json.h.
 #include <cmath>
 
 #include "base/error.h"

@@ -1,3 +1,4 @@
+// Size units, and the upper limits on all input.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,7 @@ constexpr uint64_t kKiB = uint64_t{1} << 10;
 constexpr uint64_t kMiB = uint64_t{1} << 20;
 constexpr uint64_t kGiB = uint64_t{1} << 30;
 
-/// The documented limits on input. Past one, the error names it.
+/// The documented limits on input. An error about exceeding a limit must state the limit.
 namespace limits {
 
 constexpr uint64_t kHeaderBytes = 100'000'000;
@@ -26,7 +27,7 @@ constexpr int64_t kGradAccum = 65536;
 constexpr int64_t kLoraRank = 4096;
 constexpr int kThreads = 1024;
 constexpr int kRanks = 1024;
-/// Of a budget or a cache. Sums of such sizes cannot overflow.
+/// Maximum size of a memory budget or a cache. Sums of such sizes cannot overflow.
 constexpr uint64_t kMemoryBytes = uint64_t{1} << 53;
 
 constexpr int kJsonDepth = 128;

@@ -1,3 +1,4 @@
+// Integer helpers: rounding, half-open ranges and even partitions.
 #pragma once
 
 #include <cstdint>
@@ -27,18 +28,18 @@ struct Range {
   constexpr bool contains(int64_t value) const { return value >= begin && value < end; }
   constexpr Range shifted(int64_t by) const { return {begin + by, end + by}; }
   constexpr Range scaled(int64_t by) const { return {begin * by, end * by}; }
-  /// The part that lies in `other` too. If there is none, it is empty.
+  /// Returns the overlap with `other`, which may be empty.
   constexpr Range within(const Range& other) const {
     const int64_t first = begin > other.begin ? begin : other.begin;
     const int64_t last = end < other.end ? end : other.end;
     return {first, last > first ? last : first};
   }
-  /// The least range around it whose edges are multiples of `step`.
+  /// Returns the smallest enclosing range whose ends are multiples of `step`.
   constexpr Range widened(int64_t step) const { return {begin / step * step, round_up(end, step)}; }
   bool operator==(const Range&) const = default;
 };
 
-/// Part `index` of `parts` even parts of [0, total), cut at multiples of `step`.
+/// Splits [0, total) evenly into `parts` ranges at multiples of `step`, and returns range `index`.
 constexpr Range even_part(int64_t total, int64_t step, int64_t index, int64_t parts) {
   const auto edge = [&](int64_t part) {
     const int64_t cut = ceil_div(total, step) * part / parts * step;

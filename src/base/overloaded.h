@@ -1,3 +1,4 @@
+// Helpers for std::variant.
 #pragma once
 
 #include <variant>

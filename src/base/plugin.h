@@ -1,3 +1,4 @@
+// Loads the CUDA, MPI and NCCL plug-ins with dlopen.
 #pragma once
 
 #include <dlfcn.h>
@@ -9,8 +10,9 @@
 
 namespace shardfit {
 
-/// Opens a plug-in for the life of the process. Its one entry point gives null to any `version`
-/// but its own. `needs` tells a user what else it takes.
+/// Loads a plug-in, which is never unloaded. The plug-in's entry point returns null unless
+/// `version` matches its own. If loading fails, the error lists `needs` as the plug-in's
+/// dependencies.
 template <typename Interface>
 Interface& open_plugin(std::string_view kind, const std::string& path, const char* entry_name,
                        const char* version, std::string_view needs, int flags = RTLD_LOCAL) {
@@ -28,7 +30,7 @@ Interface& open_plugin(std::string_view kind, const std::string& path, const cha
   return *opened;
 }
 
-/// Why `open` cannot open its plug-in, or nothing.
+/// Calls `open`. Returns the message of the IoError that it throws, or "" on success.
 template <typename Open>
 std::string trouble_of(const Open& open) {
   try {

@@ -1,3 +1,4 @@
+// Implements shardfit/size.h, which parses and formats byte sizes.
 #include "shardfit/size.h"
 
 #include <array>
@@ -36,7 +37,7 @@ uint64_t parse_size(std::string_view text) {
          quote(text));
   }
   if (count * *unit > kLargest) fail("the size {} is above the limit of 8192 TiB", quote(text));
-  // Rounding, since 8.2 * 1e9 falls just short of 8,200,000,000.
+  // The product is rounded, because 8.2 * 1e9 falls just short of 8,200,000,000.
   return static_cast<uint64_t>(std::llround(count * *unit));
 }
 

@@ -1,3 +1,4 @@
+// String helpers: splitting, UTF-8 checks and escaping for messages.
 #pragma once
 
 #include <cstdint>
@@ -8,26 +9,27 @@
 
 namespace shardfit {
 
-/// Without leading and trailing ASCII white space.
+/// Removes leading and trailing ASCII white space.
 std::string_view trim(std::string_view text);
 std::string ascii_lower(std::string_view text);
 std::vector<std::string_view> split(std::string_view text, char separator);
 std::string join(const std::vector<std::string>& parts, std::string_view separator);
 
-/// The whole text as a decimal integer, or nothing.
+/// Parses a decimal integer. Returns nullopt unless all of `text` is the integer.
 std::optional<int64_t> parse_integer(std::string_view text);
 
 bool is_utf8(std::string_view text);
 std::string_view without_byte_order_mark(std::string_view text);
-/// CRLF and CR become LF.
+/// Converts CRLF and CR line endings to LF.
 std::string with_line_feeds(std::string_view text);
 
-/// Control characters, and the high bytes of text that is not UTF-8, become `\xNN`.
+/// Escapes control characters as `\xNN`. If `text` is not valid UTF-8, non-ASCII bytes are escaped
+/// too.
 std::string printable(std::string_view text);
-/// Printable, and cut between characters with "..." if it has more than `bytes`.
+/// Like `printable`, but text longer than `bytes` is cut at a character boundary and ends in "...".
 std::string excerpt(std::string_view text, size_t bytes);
 
-/// An environment variable, where it is set and not empty.
+/// Returns an environment variable, or nullopt if the variable is unset or empty.
 std::optional<std::string> environment(const char* name);
 
 }  // namespace shardfit

@@ -1,3 +1,4 @@
+// A fork-join thread pool with barriers, for CPU kernels and other parallel loops.
 #pragma once
 
 #include <atomic>
@@ -13,18 +14,18 @@
 
 namespace shardfit {
 
-/// Long-lived threads that all run one job at a time. The caller is worker 0. Waits spin before
-/// they sleep, because a decode step meets hundreds of barriers and a wake-up costs more than most
-/// of the work between them.
+/// Persistent threads that all run the same job, one job at a time. The calling thread is worker 0.
+/// Waits spin before they sleep, because a decode step has hundreds of barriers and a wake-up
+/// usually costs more than the work between two barriers.
 class ThreadPool {
  public:
   class Worker {
    public:
     int index() const { return index_; }
     int count() const { return pool_.size(); }
-    /// Waits for all workers. A job that calls it must not throw.
+    /// Waits until all workers arrive. A job that uses barriers must not throw.
     void barrier() const { pool_.barrier(); }
-    /// This worker's even part of [0, total), cut at multiples of `step`.
+    /// Splits [0, total) evenly at multiples of `step`, and returns this worker's range.
     Range share(int64_t total, int64_t step = 1) const {
       return even_part(total, step, index_, count());
     }
@@ -36,7 +37,7 @@ class ThreadPool {
     int index_;
   };
 
-  /// Each new thread first calls `on_start`, to bind itself.
+  /// Each new thread first calls `on_start`, which can set the thread's CPU affinity.
   explicit ThreadPool(
       int threads, const std::function<void()>& on_start = [] {});
   ThreadPool(const ThreadPool&) = delete;
@@ -45,7 +46,8 @@ class ThreadPool {
 
   int size() const { return size_; }
 
-  /// Calls `job(const Worker&)` on every worker, without allocating, and rethrows its first error.
+  /// Calls `job(const Worker&)` on every worker and waits for all of them. Does not allocate.
+  /// Rethrows the first exception that a worker threw.
   template <typename Job>
   void run(const Job& job) {
     dispatch(&job, [](const void* erased, const Worker& worker) {
@@ -64,7 +66,7 @@ class ThreadPool {
 
   int size_;
   const void* job_ = nullptr;
-  Call call_ = nullptr;  // Null tells the threads to end.
+  Call call_ = nullptr;  // Null tells the threads to exit.
   std::mutex error_mutex_;
   std::exception_ptr error_;
   std::vector<std::thread> threads_;

@@ -8,7 +8,7 @@ struct Registry {
   std::list<std::filesystem::path> paths;
 };
 
-// Never destroyed, since a signal may come while the process exits.
+// The registry is never destroyed, because a signal may arrive while the process exits.
 Registry& registry() {
   static auto& all = *new Registry;
   return all;
@@ -35,7 +35,7 @@ void Unfinished::remove_all() {
   for (const std::filesystem::path& path : registry().paths) {
     std::error_code error;
     int attempts = 100;
-    // Its writer still runs, and may add a file to a folder that has just been emptied.
+    // The writing thread is still running, and may add a file to a folder that was just emptied.
     do {
       std::filesystem::remove_all(path, error);
     } while (error == std::errc::directory_not_empty && --attempts > 0);

@@ -1,3 +1,4 @@
+// Removes partly written files when a signal terminates the process.
 #pragma once
 
 #include <filesystem>
@@ -6,8 +7,8 @@
 
 namespace shardfit {
 
-/// Marks a file or folder as half written for as long as this lasts. A signal runs no destructors,
-/// so whoever ends the process for one asks for all such paths to be removed.
+/// Registers a file or folder as partly written for the lifetime of this object. A signal runs no
+/// destructors, so the code that handles the signal calls `remove_all`.
 class Unfinished {
  public:
   explicit Unfinished(std::filesystem::path path);
@@ -15,9 +16,11 @@ class Unfinished {
   Unfinished& operator=(const Unfinished&) = delete;
   ~Unfinished();
 
-  /// Nothing is removed while the result is held, for steps that must not be cut in two.
+  /// Blocks `remove_all` while the returned lock is held. Use it around steps that must not be
+  /// interrupted.
   static std::unique_lock<std::recursive_mutex> hold_off();
-  /// The process must end next: every other call here blocks from now on.
+  /// Removes all registered paths. The process must exit next, because other threads' calls to this
+  /// class block forever afterwards.
   static void remove_all();
 
  private:

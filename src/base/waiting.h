@@ -1,3 +1,4 @@
+// Low-latency waiting on an atomic counter.
 #pragma once
 
 #include <atomic>
@@ -16,8 +17,9 @@ inline void relax() {
 #endif
 }
 
-/// Spins, then yields, which lets a thread that shares our core catch up. Sleep comes after about
-/// two milliseconds, which outlasts the gap between two decode steps.
+/// Waits until `counter` differs from `seen`. The thread first spins. It then yields, so that
+/// another thread on the same core can run. It sleeps only after about 2 ms, which is longer than
+/// the gap between two decode steps.
 inline void await_change(const std::atomic<uint32_t>& counter, uint32_t seen) {
   constexpr int kSpins = 500;
   constexpr int kYields = 4000;

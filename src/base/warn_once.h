@@ -1,3 +1,4 @@
+// Suppresses repeated warnings.
 #pragma once
 
 #include <memory>
@@ -9,7 +10,8 @@
 
 namespace shardfit {
 
-/// A reporter that passes each warning on only once. Its copies share what they have seen.
+/// Wraps `reporter` so that each distinct warning is reported once. Copies of the result share the
+/// set of warnings seen.
 inline Reporter warning_once(Reporter reporter) {
   reporter.warn = [warn = std::move(reporter.warn),
                    given = std::make_shared<std::set<std::string>>()](std::string_view text) {

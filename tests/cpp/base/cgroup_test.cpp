@@ -1,3 +1,4 @@
+// Tests the reading of memory and CPU limits from fake cgroup v1 and v2 trees.
 #include "base/cgroup.h"
 
 #include <fmt/core.h>

@@ -1,3 +1,4 @@
+// Tests file reads, atomic writes and their error messages.
 #include "base/file.h"
 
 #include <fcntl.h>
@@ -73,7 +74,7 @@ TEST_F(FileTest, RefusesAFilePastTheLimitWithoutReadingIt) {
   EXPECT_THAT(error_of([&] { read_file(path, kMiB); }), HasSubstr("limit of 1.0 MiB"));
 }
 
-TEST_F(FileTest, APointerOfGitLfsIsNotTakenForItsFile) {
+TEST_F(FileTest, RejectsAGitLfsPointer) {
   write_file(path, "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n");
   EXPECT_THAT(error_of([&] { read_file(path, kMiB); }),
               AllOf(HasSubstr(path.string()), HasSubstr("git lfs pull")));
@@ -90,7 +91,7 @@ TEST_F(FileTest, ReadsAPipeToItsEndOrToTheLimit) {
   EXPECT_THAT(error_of([&] { through_pipe(bytes.size() - 1); }), HasSubstr("limit"));
 }
 
-TEST_F(FileTest, NoSpaceIsAnIoErrorWithACure) {
+TEST_F(FileTest, AFullDiskIsAnIoErrorWithAHint) {
   errno = ENOSPC;
   EXPECT_THAT(error_of<IoError>([&] { fail_on_file("write", path); }),
               AllOf(HasSubstr(path.string()), HasSubstr("free some disk space")));

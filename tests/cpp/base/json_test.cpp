@@ -1,3 +1,4 @@
+// Tests Json and JsonField.
 #include "base/json.h"
 
 #include <fmt/core.h>

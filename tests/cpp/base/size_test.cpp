@@ -1,3 +1,4 @@
+// Tests the parsing and formatting of byte sizes.
 #include "shardfit/size.h"
 
 #include <fmt/core.h>
@@ -88,7 +89,7 @@ TEST(Size, ReadsWhatItPrintsWithinTheRounding) {
   for (int round = 0; round < 5000; ++round) {
     const uint64_t bytes = random() >> (12 + random() % 52);
     const auto exact = static_cast<double>(bytes);
-    // One decimal of a count that is at least 1.
+    // The printed count is at least 1 and has one decimal, so the error is at most 5%.
     ASSERT_NEAR(static_cast<double>(parse_size(format_size(bytes))), exact, 0.05 * exact);
   }
 }

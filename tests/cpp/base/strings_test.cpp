@@ -1,3 +1,4 @@
+// Tests the string helpers.
 #include "base/strings.h"
 
 #include "base/error.h"
@@ -21,7 +22,7 @@ TEST(Strings, AnIntegerIsTheWholeText) {
   }
 }
 
-TEST(Strings, PrintableHidesWhatATerminalWouldObey) {
+TEST(Strings, PrintableEscapesControlCharacters) {
   EXPECT_EQ(printable("é\x1b[2J\n"), "é\\x1b[2J\\x0a");
   EXPECT_EQ(printable("caf\xe9"), "caf\\xe9");
 }

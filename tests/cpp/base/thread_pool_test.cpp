@@ -1,3 +1,4 @@
+// Tests the thread pool and the core counts.
 #include "base/thread_pool.h"
 
 #include <sched.h>
