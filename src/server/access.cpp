@@ -12,7 +12,7 @@ namespace {
 
 constexpr const char* kAnything = "*";
 
-// Digests have one length, so comparing them tells nothing of the key's.
+// Digests have a fixed length, so comparing them does not leak the key's length.
 std::string digest_of_key(std::string_view key) {
   hub::Digest digest(hub::Digest::Kind::sha256);
   digest.update(key);
@@ -20,7 +20,7 @@ std::string digest_of_key(std::string_view key) {
 }
 
 struct Authority {
-  std::string host;  ///< In lower case, without a final dot. An IPv6 address keeps its brackets.
+  std::string host;  ///< Lower case, without a trailing dot. An IPv6 address keeps its brackets.
   std::string port;
 };
 
@@ -42,7 +42,7 @@ std::optional<Authority> parse_authority(std::string_view given) {
   return authority;
 }
 
-/// As a browser writes it, which is without the scheme's usual port.
+/// Normalizes an origin to the form that browsers send, which omits the scheme's default port.
 std::optional<std::string> parse_origin(std::string_view given) {
   if (given == "null") return "null";
   if (given.ends_with('/')) given.remove_suffix(1);
@@ -84,7 +84,7 @@ Access::Access(const ServeOptions& options, const Address& address) : address_(a
       fail("--allow-host: {} must be a name such as llm.example.com, or * for any", quote(name));
     hosts_.insert(authority ? authority->host : name);
   }
-  // Other machines know a server by names that it cannot guess.
+  // The server cannot know the names under which other machines reach it.
   if (hosts_.empty() && !address.is_loopback) hosts_.insert(kAnything);
   if (const auto own = parse_authority(options.host)) hosts_.insert(own->host);
 

@@ -1,3 +1,4 @@
+// Authorizes HTTP requests: the API key, the Host and Origin checks, and CORS.
 #pragma once
 
 #include <optional>
@@ -10,18 +11,19 @@
 
 namespace shardfit::server {
 
-/// Who may use the server. Any web page can make its visitor's browser send requests to this
-/// machine, and can read the answers by pointing its own DNS name at it. The Origin header gives
-/// the first away, and the Host header the second.
+/// Decides who may use the server. Any web page can make a visitor's browser send requests to this
+/// machine, and the Origin check blocks those. A page could also read the responses through DNS
+/// rebinding, and the Host check blocks that.
 class Access {
  public:
-  /// A bad option is an InputError. `address` is where the server listens.
+  /// Throws InputError for an invalid option. `address` is where the server listens.
   Access(const ServeOptions& options, const Address& address);
 
-  /// The reason why the request's Host or Origin is not allowed.
+  /// Returns why the request's Host or Origin is rejected, or nullopt if both are allowed.
   std::optional<std::string> objection(const HttpRequest& request) const;
+  /// Whether the request has the right API key, or the server needs no key.
   bool has_key(const HttpRequest& request) const;
-  /// The CORS headers of any response to the request, each with its CRLF.
+  /// Returns the CORS header lines for any response to `request`. Each line ends in CRLF.
   std::string cors_headers(const HttpRequest& request) const;
 
  private:
@@ -29,12 +31,12 @@ class Access {
   bool allows_origin(std::string_view header) const;
 
   Address address_;
-  std::string key_digest_;  // Empty without a key.
+  std::string key_digest_;  // SHA-256 of the API key, or empty if there is no key.
   std::set<std::string> hosts_;
   std::set<std::string> origins_;
 };
 
-/// A browser's question whether a page of another origin may send a request. It has no API key.
+/// Whether this is a CORS preflight request. Browsers send those without the API key.
 inline bool is_preflight(const HttpRequest& request) {
   return request.method == "OPTIONS" && request.origin;
 }

@@ -31,8 +31,9 @@ int64_t Answer::most_new_tokens(const Order::Prompt& prompt) const {
   return std::min(order_.settings.max_new_tokens, setting_.context - std::ssize(prompt.ids));
 }
 
-// A lone choice leaves as soon as it ends, and so does each choice of a stream. Any others are
-// collected. Most end long before their limit, so `finish` checks what they really take.
+// A single choice, or a streamed choice, is sent as soon as it ends. Other choices are collected
+// until all have ended. Most choices end long before their token limit, so `finish` checks their
+// actual size.
 void Answer::reserve_memory() {
   constexpr uint64_t kUsualTokenBytes = 12;
   constexpr uint64_t kChoiceBytes = 1024;
@@ -91,7 +92,7 @@ Request Answer::start_next() {
       .scores_prompt = scores_prompt,
       .on_scores =
           [self, choice](std::span<const TokenScore> scores) {
-            // A chat's logprobs are those of its content.
+            // Chat logprobs cover only the content, so they omit the EOS token.
             if (self->order_.is_chat &&
                 std::ranges::count(self->order_.settings.eos, scores.front().token) > 0)
               return;
@@ -111,7 +112,8 @@ Request Answer::start_next() {
             return is_paused;
           },
       .on_error = [self](const Error& error) { self->fail(500, error.what()); }};
-  if (request.settings.seed) *request.settings.seed += copy;  // Or the copies would be alike.
+  // Otherwise all choices would be equal.
+  if (request.settings.seed) *request.settings.seed += copy;
   return request;
 }
 

@@ -1,3 +1,4 @@
+// Builds the HTTP response to a completion or chat request, whole or as server-sent events.
 #pragma once
 
 #include <memory>
@@ -10,7 +11,8 @@
 
 namespace shardfit::server {
 
-/// Turns an order into requests for the scheduler, and what those give into a response or a stream.
+/// Creates one scheduler request for each choice of a CompletionRequest. Sends their output as a
+/// single JSON response or as a stream of events.
 class Answer : public std::enable_shared_from_this<Answer> {
  public:
   struct Setting {
@@ -22,7 +24,7 @@ class Answer : public std::enable_shared_from_this<Answer> {
     int64_t context;
   };
 
-  /// An order that would hold more than the limits allow is an InputError.
+  /// Throws InputError if the request needs more memory than the limits allow.
   Answer(Order order, std::shared_ptr<Reply> reply, Clock::time_point arrival,
          const Setting& setting);
   Answer(const Answer&) = delete;
@@ -32,7 +34,7 @@ class Answer : public std::enable_shared_from_this<Answer> {
   bool is_wanted() const { return !is_over_ && !reply_->is_abandoned(); }
   bool has_unstarted() const { return started_ < order_.choices(); }
   bool is_backed_up() const { return reply_->is_backed_up(); }
-  /// Of the next choice. It keeps this alive.
+  /// Returns the scheduler request for the next choice. Its callbacks keep this object alive.
   Request start_next();
   void fail(int status, std::string_view message);
 
@@ -41,8 +43,9 @@ class Answer : public std::enable_shared_from_this<Answer> {
     int64_t index = 0;
     ToolCallParser parser;
     Logprobs logprobs;
-    std::string text;          ///< That is not yet sent.
-    MemoryPool::Share paused;  ///< Its tokens, while it waits for the client outside the batch.
+    std::string text;  ///< Generated text that has not been sent yet.
+    /// Accounts for the choice's tokens while a slow client keeps it out of the batch.
+    MemoryPool::Share paused;
     bool has_begun = false;
   };
 
@@ -51,10 +54,11 @@ class Answer : public std::enable_shared_from_this<Answer> {
   std::string too_large() const;
   void add_text(Choice& choice, std::string_view text);
   void finish(Choice& choice, const Generation& generation);
-  /// All of the choice that is not yet sent.
+  /// Removes the choice's unsent output and returns it as JSON. `end` is null until the choice
+  /// finishes.
   LazyText take(Choice& choice, const Generation* end) const;
   LazyText event(LazyText choice, Json usage = {}) const;
-  /// `choices` have commas between them.
+  /// Wraps `choices`, which are already separated by commas, in the top-level response object.
   LazyText envelope(LazyText choices, Json usage) const;
   Json usage() const;
 
@@ -66,8 +70,8 @@ class Answer : public std::enable_shared_from_this<Answer> {
   int64_t created_;
   int64_t started_ = 0;
   int64_t finished_ = 0;
-  std::vector<LazyText> choices_;  // Those that have finished, unless it streams.
-  uint64_t held_bytes_ = 0;        // Of the order and those choices.
+  std::vector<LazyText> choices_;  // Finished choices. Empty when streaming.
+  uint64_t held_bytes_ = 0;  // Memory held by `request_` and `choices_`.
   MemoryPool::Share reserved_;
   int64_t cached_tokens_ = 0;
   int64_t generated_tokens_ = 0;

@@ -16,14 +16,16 @@ using asio::ip::tcp;
 using boost::system::error_code;
 
 constexpr size_t kWriteBytes = 64 * kKiB;
-/// A response up to this size has a Content-Length. A longer one is written as it leaves.
+/// A response up to this size gets a Content-Length. A longer response is formatted while it is
+/// sent.
 constexpr size_t kSizedResponseBytes = 256 * kKiB;
 constexpr uint64_t kBacklogBytes = 64 * kKiB;
 /// By default the kernel would hold several MiB for each client that has stopped reading.
 constexpr int kSocketBufferBytes = 256 * kKiB;
-/// A client that moves less than this counts as stalled, so that a trickle cannot hold memory.
+/// A client that transfers less than this counts as stalled, so that a trickle of bytes cannot hold
+/// memory indefinitely.
 constexpr size_t kProgressBytes = 16 * kKiB;
-/// A stalled client has only this long when others need the memory that it holds.
+/// The shorter timeout for a stalled client whose memory is needed by other clients.
 constexpr std::chrono::seconds kStallUnderPressure{2};
 
 }  // namespace
@@ -80,7 +82,7 @@ void Connection::start() {
 
 void Connection::tick() {
   if (is_throttled_) receive();
-  // Waiting for the model, or for room, is not the client's doing.
+  // Time spent waiting for the model or for memory does not count against the client.
   if (is_closed_ || (sending_.empty() && (phase_ == Phase::answer || is_throttled_))) return;
   idle_time_ += kTick;
   const bool is_stalled = idle_time_ >= std::chrono::seconds(limits::kStalledSeconds);
@@ -112,7 +114,7 @@ void Connection::await_input() {
   });
 }
 
-// It takes all of a request that is ready, so that few requests are unfinished at any time.
+// Reads all available bytes of a request, so that few requests are partly received at any time.
 void Connection::receive() {
   do {
     const size_t most = is_closed_ ? 0 : readable_bytes();

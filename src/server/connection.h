@@ -1,3 +1,4 @@
+// One HTTP connection: reads requests, writes responses, and applies backpressure and timeouts.
 #pragma once
 
 #include <array>
@@ -10,19 +11,20 @@
 
 namespace shardfit::server {
 
-/// One client's socket. A read is pending even while the answer is computed, so that a client that
-/// leaves is noticed. Only the network's thread may use it; the others have a `Reply`.
+/// One client's socket. A read stays pending while the response is computed, so that a disconnect
+/// is noticed. Only the network thread may use this class. Other threads go through a `Reply`.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   static constexpr std::chrono::milliseconds kTick{50};
 
-  /// What all connections of a server have in common.
+  /// State shared by all connections of a server.
   struct Shared {
     HttpHandler& handler;
     Stages& stages;
     MemoryLimits limits;
     uint64_t requests_begun = 0;
-    /// One unfinished request may pass the limit of `arriving`, so that some request always ends.
+    /// Number of the one partly received request that may exceed the limit on `arriving`. This
+    /// ensures that some request always completes.
     uint64_t favored_request = 0;
     bool is_port_closed = false;
     std::array<char, 64 << 10> buffer{};
@@ -31,16 +33,17 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Connection(boost::asio::ip::tcp::socket socket, Shared& shared);
 
   void start();
-  /// Once in every `kTick`. It drops a client that stalls, and reads on if there is room again.
+  /// Called once per `kTick`. Drops a stalled client, and resumes a throttled read if memory is
+  /// available.
   void tick();
   void close();
 
   bool is_closed() const { return is_closed_; }
   bool is_throttled() const { return is_throttled_; }
   bool has_output() const { return !is_closed_ && !sending_.empty(); }
-  /// How long it has waited for its client to send or read a fair amount.
+  /// Returns the time spent waiting for the client to send or read a minimum number of bytes.
   std::chrono::milliseconds idle_time() const { return idle_time_; }
-  /// The place of the request that is partly received, in the order of arrival. Else zero.
+  /// Returns the arrival number of the partly received request, or 0 if there is none.
   uint64_t unfinished_request() const { return unfinished_request_; }
 
  private:
@@ -49,7 +52,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void await_input();
   void receive();
-  /// How many bytes the limits let it read now.
+  /// Returns how many bytes the memory limits allow this connection to read.
   size_t readable_bytes() const;
   void parse();
   void take_head();
@@ -59,7 +62,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void send(HttpResponse response);
   void stream(LazyText events, bool is_last);
-  /// Without a length, the body goes in chunks or ends with the connection.
+  /// Without `length`, the body uses chunked encoding or ends when the connection closes.
   void begin_response(int status, std::string_view type, std::optional<size_t> length);
   void write(LazyText body, bool is_last);
   std::string next_piece();
@@ -75,7 +78,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::atomic<bool> is_closed_ = false;
   Phase phase_ = Phase::request;
   std::chrono::milliseconds idle_time_{0};
-  size_t progress_ = 0;  // Since `idle_time_` was last zero.
+  size_t progress_ = 0;  // Bytes transferred since `idle_time_` was last reset.
 
   RequestReader reader_;
   MemoryPool::Share input_share_;
@@ -96,7 +99,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::string sending_;
   size_t sent_ = 0;
   MemoryPool::Share output_share_;
-  std::atomic<uint64_t> backlog_ = 0;  // With what is still on its way from other threads.
+  // Unsent bytes, including those that other threads have posted but not yet delivered.
+  std::atomic<uint64_t> backlog_ = 0;
 };
 
 }  // namespace shardfit::server

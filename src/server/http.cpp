@@ -47,8 +47,8 @@ struct HttpServer::State {
     std::erase_if(connections, [](const auto& connection) { return connection->is_closed(); });
   }
 
-  // The oldest and the newest take turns. So none waits for ever, and a new one need not wait until
-  // each of many stalled uploads has had its turn.
+  // The oldest and the newest throttled request are favored in turn. No request waits forever, and
+  // a new request does not have to wait behind many stalled uploads.
   void choose_favored_request() {
     std::optional<uint64_t> chosen;
     for (const auto& connection : connections) {

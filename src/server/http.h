@@ -1,3 +1,4 @@
+// An HTTP/1.1 server, and the interfaces through which it passes requests to a handler.
 #pragma once
 
 #include <chrono>
@@ -24,29 +25,30 @@ struct HttpResponse {
   const char* content_type = "application/json";
 };
 
-/// The way back to one client. Any thread may use it, and no call waits for the client.
+/// Sends the response to one client. Any thread may use a Reply, and no call blocks on the client.
 class Reply {
  public:
   virtual ~Reply() = default;
 
   virtual void send(HttpResponse response) = 0;
-  /// In place of that: the next part of a stream of server-sent events, which may be empty.
+  /// Sends the next part of a stream of server-sent events, instead of `send`. `events` may be
+  /// empty.
   virtual void stream(LazyText events, bool is_last) = 0;
-  /// The client has left, or was dropped.
+  /// Whether the client has disconnected or was dropped.
   virtual bool is_abandoned() const = 0;
-  /// The client is so far behind that the stream should wait for it.
+  /// Whether the client has so much unread output that generation should pause.
   virtual bool is_backed_up() const = 0;
 };
 
-/// It is called on the network's thread, and must not wait.
+/// Handles requests. All methods run on the network thread and must not block.
 class HttpHandler {
  public:
-  /// Before the body is read. A response refuses the request.
+  /// Checks a request before its body is read. Returning a response rejects the request.
   virtual std::optional<HttpResponse> screen(const HttpRequest& request) = 0;
-  /// Lines for the head of any response to the request, each with its CRLF.
+  /// Returns extra header lines for any response to `request`. Each line ends in CRLF.
   virtual std::string headers_for(const HttpRequest& request) = 0;
   virtual void handle(HttpRequest request, std::shared_ptr<Reply> reply) = 0;
-  /// For what HTTP itself refuses.
+  /// Builds the response for a protocol error, such as a malformed request or a timeout.
   virtual HttpResponse refusal(int status, std::string_view message) = 0;
   virtual void count_response(int status) = 0;
 
@@ -54,18 +56,19 @@ class HttpHandler {
   ~HttpHandler() = default;
 };
 
-/// HTTP/1.1 on one thread. It reads from clients only as fast as the stages have room.
+/// Serves HTTP/1.1 on one thread. Reading from clients pauses while the request stages are at their
+/// memory limits.
 class HttpServer {
  public:
-  /// Takes the port. The handler and the stages must outlive this.
+  /// Binds the port. `handler` and `stages` must outlive the server.
   HttpServer(const std::string& host, int port, HttpHandler& handler, Stages& stages);
   ~HttpServer();
 
   const Address& address() const;
   void start(const MemoryLimits& limits);
-  /// From any thread. Connections that are open go on.
+  /// Stops accepting connections, but keeps serving open ones. Any thread may call this.
   void close_port();
-  /// Waits until all output has left or the deadline has passed, and closes every connection.
+  /// Waits until all output is sent or `deadline` passes, then closes every connection.
   void stop(std::chrono::steady_clock::time_point deadline);
 
  private:

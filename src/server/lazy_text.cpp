@@ -28,7 +28,7 @@ LazyText LazyText::array(size_t count, Writer write, uint64_t held_bytes) {
 void LazyText::push(Part part) {
   constexpr size_t kShortText = 4096;
   if (part.next == part.end) return;
-  // Short texts are joined, since a part of its own costs more than a token's text.
+  // Short texts are merged, because a separate Part takes more memory than one token's text.
   if (!part.write && part.next == 0 && part.end < kShortText && !parts_.empty()) {
     if (Part& last = parts_.back(); !last.write && last.end < kShortText) {
       last.text += part.text;

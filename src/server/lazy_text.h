@@ -1,3 +1,4 @@
+// A response body that is formatted incrementally, as the client reads it.
 #pragma once
 
 #include <cstdint>
@@ -8,11 +9,11 @@
 
 namespace shardfit::server {
 
-/// Text that is written only as it is taken. A list of logprobs or token ids is many times larger
-/// as JSON than as numbers, so it stays numbers until its client is ready to read it.
+/// Text that is formatted only when `take` needs it. A list of logprobs or token ids is many times
+/// larger as JSON than as numbers, so the list stays numeric until the client is ready to read it.
 class LazyText {
  public:
-  /// Gives the text of an item. It is called once for each, in order, on the thread that takes.
+  /// Formats one item. `take` calls the writer once for each item, in order, on its own thread.
   using Writer = std::function<std::string(size_t index)>;
 
   LazyText() = default;
@@ -24,18 +25,19 @@ class LazyText {
   LazyText(LazyText&& other) noexcept { *this = std::move(other); }
   LazyText& operator=(LazyText&& other) noexcept;
 
-  /// A JSON array. `held_bytes` is the memory that `write` keeps alive.
+  /// Returns a JSON array of `count` items. `held_bytes` is the memory that `write` keeps alive.
   static LazyText array(size_t count, Writer write, uint64_t held_bytes);
 
   LazyText& add(LazyText more);
   bool empty() const { return parts_.empty(); }
-  /// The memory that it holds now.
+  /// Returns the memory currently held, which is not the length of the text.
   uint64_t bytes() const { return bytes_; }
-  /// Removes at least `bytes` from the front, or all. It stops at the end of an item.
+  /// Removes and returns at least `bytes` from the front, or all the text if it is shorter. An
+  /// array item is never split.
   std::string take(size_t bytes);
 
  private:
-  /// Plain text, or else items.
+  /// Either plain text or, if `write` is set, a run of array items.
   struct Part {
     std::string text;
     Writer write;

@@ -11,7 +11,8 @@ namespace {
 
 constexpr uint64_t kUsualBodyBytes = 2 * kMiB;
 constexpr uint64_t kLeastUnitBytes = 256 * kKiB;
-// JSON's escapes make a token of Chinese text this long. It is also the room for one JSON value.
+// A token of Chinese text takes this many bytes as JSON escapes. A body may also have one JSON
+// value per this many bytes.
 constexpr uint64_t kBodyBytesPerToken = 16;
 constexpr uint64_t kBytesPerLogprob = 8;
 
@@ -42,7 +43,8 @@ uint64_t MemoryLimits::answer_bytes() const {
 }
 
 uint64_t MemoryLimits::peak_bytes(int64_t batch) const {
-  // Measured. The costliest body is one word, all of whose BPE merges are pending at once.
+  // Peak memory per byte of body, as measured. The worst case is one long word, whose BPE merges
+  // are all pending at once.
   constexpr uint64_t kParsingFactor = 48;
   constexpr uint64_t kSocketBytes = 1024;
   // A running sequence has its tokens, their text, and up to 21 logprobs for each.
@@ -51,7 +53,7 @@ uint64_t MemoryLimits::peak_bytes(int64_t batch) const {
   // A stage that is just below its limit still takes one more request.
   const uint64_t bodies = 2 * input_bytes(true) + body_bytes_;
   const uint64_t answers = queued_bytes() + unsent_bytes();
-  // The parser frees its memory before the answer that it makes can grow.
+  // The parser frees its memory before the resulting response can grow.
   const uint64_t parsing = std::max(kParsingFactor * unit_, answer_bytes());
   const uint64_t running = std::min(kRunningBytesPerToken * context_, answer_bytes());
   return kConnections * (kSocketBytes + kBytesPerConnection) + bodies + parsing + answers +

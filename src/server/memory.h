@@ -1,3 +1,4 @@
+// Accounts for and limits the host memory that the server uses for requests and responses.
 #pragma once
 
 #include <atomic>
@@ -7,10 +8,10 @@
 
 namespace shardfit::server {
 
-/// Counts the bytes that one stage of the server holds. Any thread may use it.
+/// Counts the bytes that one stage of the server holds. Thread-safe.
 class MemoryPool {
  public:
-  /// One holder's part of the count.
+  /// Adds its bytes to a counter, and subtracts them on destruction.
   class Share {
    public:
     Share() = default;
@@ -35,44 +36,46 @@ class MemoryPool {
   std::atomic<uint64_t> used_ = 0;
 };
 
-/// A request passes through these stages. Each stage stops taking more at its limit, which slows
-/// down the one before it, and in the end the clients.
+/// The stages that a request passes through. A stage at its limit accepts no more input. This
+/// backpressure slows the previous stage, and ultimately the clients.
 struct Stages {
   MemoryPool arriving;  ///< Requests that are partly received.
-  MemoryPool unparsed;  ///< Whole bodies.
-  MemoryPool queued;    ///< Prompts, and room for the choices that an answer collects.
+  MemoryPool unparsed;  ///< Complete bodies that wait to be parsed.
+  MemoryPool queued;  ///< Tokenized prompts, and space for the choices that a response collects.
   MemoryPool unsent;    ///< Output that clients have not yet read.
 };
 
-/// The server's limits on memory. All follow from the size of the largest body.
+/// The server's memory limits, which all derive from the maximum body size.
 class MemoryLimits {
  public:
   static constexpr uint64_t kConnections = 2304;
-  /// A connection may always hold this much, so that `/health` answers under any load.
+  /// A connection may always buffer this much, so that `/health` responds under any load.
   static constexpr uint64_t kBytesPerConnection = 1024;
-  /// Larger requests cannot take all the room that those up to this size have.
+  /// Requests up to this size have a higher limit, so that large requests cannot starve them.
   static constexpr uint64_t kSmallRequestBytes = 32 << 10;
 
-  /// Without `max_body_size`, a body has room for any prompt that fits the context.
+  /// By default, the maximum body size is enough for any prompt that fits the context.
   MemoryLimits(std::optional<uint64_t> max_body_size, int64_t context);
   static void check(std::optional<uint64_t> max_body_size);
 
   uint64_t body_bytes() const { return body_bytes_; }
+  /// Maximum number of JSON values in a body.
   int64_t body_values() const;
-  /// For `arriving`, and again for `unparsed`.
+  /// The limit that applies separately to `arriving` and to `unparsed`.
   uint64_t input_bytes(bool is_small_request) const;
-  /// For the prompts of one request and the choices that its answer collects.
+  /// The limit on one request's prompts plus the choices that its response collects.
   uint64_t answer_bytes() const;
-  /// For `queued` and `unsent` together. One answer alone does not reach it.
+  /// The limit on `queued` plus `unsent`. A single response cannot reach it.
   uint64_t queued_bytes() const { return answer_bytes() + unit_; }
   uint64_t unsent_bytes() const { return 2 * unit_; }
 
-  /// What a plan must count for a server with these limits.
+  /// Returns the server's worst-case host memory, which the plan must include.
   uint64_t peak_bytes(int64_t batch) const;
 
  private:
   uint64_t body_bytes_;
-  uint64_t unit_;  // The stages are multiples of this. It is the largest body, unless that is tiny.
+  // The stage limits scale with this size: the maximum body size, but at least 256 KiB.
+  uint64_t unit_;
   int64_t context_;
 };
 

@@ -1,3 +1,4 @@
+// The server's Prometheus metrics.
 #pragma once
 
 #include <array>
@@ -11,13 +12,13 @@ namespace shardfit::server {
 
 using Clock = std::chrono::steady_clock;
 
-/// What `/metrics` shows. Any thread may use it.
+/// The counters, gauges and histograms that `/metrics` reports. Thread-safe.
 class Metrics {
  public:
   void count_response(int status);
   void time_first_token(Clock::time_point arrival) { add(first_token_, arrival); }
   void time_request(Clock::time_point arrival) { add(request_, arrival); }
-  /// In Prometheus' text format.
+  /// Returns all metrics in the Prometheus text format.
   std::string text() const;
 
   std::atomic<int64_t> prompt_tokens = 0;
@@ -31,7 +32,8 @@ class Metrics {
  private:
   static constexpr std::array kSeconds = {0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0};
   struct Histogram {
-    std::array<int64_t, kSeconds.size() + 1> counts{};  ///< Up to each bound, then of all.
+    /// Cumulative counts for each bound in `kSeconds`, followed by the total.
+    std::array<int64_t, kSeconds.size() + 1> counts{};
     double sum = 0;
   };
 

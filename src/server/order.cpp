@@ -14,7 +14,7 @@ namespace {
 
 constexpr const char* kBody = "the request";
 
-// They say who asks, or how the answer is billed or cached.
+// These fields only identify the caller, or affect billing or caching.
 const Words kWithoutEffect = {"model",
                               "user",
                               "metadata",
@@ -42,7 +42,7 @@ const Words kOfSampling = {"max_tokens",
                            "return_token_ids"};
 const Words kOfConversation = {"messages", "tools", "tool_choice", "chat_template_kwargs"};
 
-/// Clients send many parameters at the value that asks for nothing.
+/// Whether `value` has no effect. Clients send many unsupported parameters at such neutral values.
 bool asks_for_nothing(const JsonField& body, std::string_view name, const Json& value) {
   if (value.is_null() || value == Json::Array() || value == Json::Object()) return true;
   if (name == "suffix") return value == "";
@@ -105,7 +105,7 @@ GenerationSettings read_settings(const JsonField& body, const JsonField& most_to
   if (body["seed"].given()) options.seed = body["seed"].integer(INT64_MIN, INT64_MAX);
   GenerationSettings settings = resolve(options, offer.defaults, usual_tokens);
   for (const std::string& stop : options.stop) {
-    // A special token never shows in the text.
+    // A special token never appears in the decoded text, so it has to be matched by id.
     const text::Tokenizer& tokenizer = offer.codec.tokenizer();
     const std::optional<TokenId> token = tokenizer.find(stop);
     if (token && tokenizer.is_special(*token)) settings.eos.push_back(*token);
@@ -155,7 +155,7 @@ void check_length(const Order& order, std::span<const TokenId> ids, const std::s
                                                                      offer.context, where);
 }
 
-// Before the costly work on all of a prompt that is far too long.
+// Rejects a prompt that is far too long, without the cost of tokenizing all of it.
 void check_may_fit(const JsonField& prompt, const Offer& offer) {
   constexpr size_t kPieceBytes = 256 * kKiB;
   int64_t tokens = prompt.is<Json::Array>() ? std::ssize(*prompt.json().get_if<Json::Array>()) : 0;

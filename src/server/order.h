@@ -1,3 +1,4 @@
+// Parses and validates the JSON bodies of completion, chat, tokenize and detokenize requests.
 #pragma once
 
 #include <optional>
@@ -10,7 +11,7 @@
 
 namespace shardfit::server {
 
-/// What the bodies of requests are read against.
+/// The properties of the model that are needed to validate and tokenize a request.
 struct Offer {
   text::Codec& codec;
   const GenerationSettings& defaults;
@@ -18,7 +19,7 @@ struct Offer {
   int64_t context = 0;
 };
 
-/// A request for completions, checked and tokenized. Each prompt gets `copies` choices.
+/// A validated and tokenized completion or chat request.
 struct Order {
   struct Prompt {
     std::vector<TokenId> ids;
@@ -29,6 +30,7 @@ struct Order {
 
   bool is_chat = false;
   std::vector<Prompt> prompts;
+  /// The request's `n`.
   int64_t copies = 1;
   GenerationSettings settings;
   std::optional<int64_t> top_logprobs;
@@ -36,11 +38,12 @@ struct Order {
   bool streams = false;
   bool streams_usage = false;
   bool returns_token_ids = false;
-  std::vector<Tool> tools;  ///< Whose calls are looked for.
+  std::vector<Tool> tools;  ///< The tools whose calls are parsed out of the generated text.
   bool calls_one_tool = false;
 };
 
-// What is wrong with a body, or would change the result and is not supported, is an InputError.
+// These functions throw InputError for an invalid body, and for an unsupported parameter that would
+// change the result.
 Order read_completion(const Json& document, const Offer& offer);
 Order read_chat(const Json& document, const Offer& offer);
 std::vector<TokenId> tokenize(const Json& document, const Offer& offer);

@@ -18,7 +18,8 @@ using boost::system::error_code;
 
 constexpr uint32_t kHeadBytes = 64 * kKiB;
 
-/// Beast's own body reserves the announced length at once.
+/// A body that grows as bytes arrive. Beast's string_body reserves the whole Content-Length at
+/// once.
 struct GrowingBody : http::string_body {
   // NOLINTNEXTLINE(readability-identifier-naming): the name is Beast's.
   struct reader : http::string_body::reader {
@@ -54,12 +55,14 @@ RequestReader::Step RequestReader::next() {
   return parser_ ? read_body() : read_head();
 }
 
-// A part of a head is kept as bytes, because its parsed fields could be twenty times as large.
+// Incomplete headers are kept as raw bytes, because their parsed fields could be twenty times as
+// large.
 RequestReader::Step RequestReader::read_head() {
   if (input_.empty()) return Step::needs_more;
   auto parser = std::make_unique<Parser>();
   parser->header_limit(kHeadBytes);
-  parser->body_limit(UINT64_MAX);  // Boost 1.74 lets its own be passed.
+  // Boost 1.74 does not always enforce this limit, so `read_body` does.
+  parser->body_limit(UINT64_MAX);
   error_code error;
   const size_t used = parser->put(boost::asio::buffer(input_), error);
   if (error == http::error::need_more) {
@@ -97,13 +100,14 @@ RequestReader::Step RequestReader::read_body() {
                                        "raise the server's --max-body-size",
                                        format_size(body_limit_)));
     }
-    // Boost 1.74 asserts that it sees five bytes of the last chunk, which has at least that many.
+    // Boost 1.74 asserts that five bytes of the last chunk are available. A last chunk is never
+    // shorter than that.
     const size_t least = parser_->chunked() ? 5 : 1;
     if (parser_->is_done() || input_.size() - used < least || error) break;
     used += parser_->put(boost::asio::buffer(input_) + used, error);
   }
   consume(used);
-  // The line before a chunk, and the trailer, are limited as a head is.
+  // Chunk headers and the trailer have the same size limit as the request headers.
   if (error == http::error::need_more && input_.size() >= kHeadBytes)
     error = http::error::header_limit;
   if (error && error != http::error::need_more) throw not_http(error);

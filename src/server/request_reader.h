@@ -1,3 +1,4 @@
+// An incremental HTTP request parser, built on Boost.Beast.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,7 @@ namespace shardfit::server {
 
 struct HttpRequest {
   std::string method;
-  std::string path;  ///< Without the query.
+  std::string path;  ///< Excludes the query string.
   std::optional<std::string> host;
   std::optional<std::string> origin;
   std::string authorization;
@@ -23,7 +24,7 @@ struct HttpRequest {
   std::string body;
 };
 
-/// Bytes that are no HTTP request, or one past a limit.
+/// Thrown for a malformed HTTP request, or for a request that exceeds a limit.
 class HttpError : public InputError {
  public:
   HttpError(int code, const std::string& message) : InputError(message), status(code) {}
@@ -31,8 +32,8 @@ class HttpError : public InputError {
   int status;
 };
 
-/// Cuts one connection's bytes into requests. Its memory grows only with the bytes that it is
-/// given, whatever length a request announces.
+/// Splits one connection's bytes into requests. Memory grows only with the bytes received,
+/// regardless of the Content-Length that a request declares.
 class RequestReader {
  public:
   enum class Step { needs_more, head, whole };
@@ -41,16 +42,17 @@ class RequestReader {
   ~RequestReader();
 
   void add(std::string_view bytes) { input_ += bytes; }
-  /// Reads on, and says what `request` now has. After `whole`, `take` must come next.
+  /// Parses more input, and returns how much of `request()` is available. After `complete`, the
+  /// caller must call `take` next.
   Step next();
   const HttpRequest& request() const { return request_; }
   HttpRequest take();
-  /// Drops all that it holds.
+  /// Discards all buffered input and any partly parsed request.
   void clear();
 
-  /// The memory that it holds.
+  /// Returns the memory currently held.
   uint64_t bytes() const;
-  /// The size of the whole request, as far as it is known.
+  /// Returns the size of the whole request, as far as it is known so far.
   uint64_t expected_bytes() const;
 
  private:
@@ -63,7 +65,7 @@ class RequestReader {
   uint64_t body_limit_;
   std::string input_;
   uint64_t head_bytes_ = 0;
-  std::unique_ptr<Parser> parser_;  // From the end of the head on.
+  std::unique_ptr<Parser> parser_;  // Null until the headers have been parsed.
   HttpRequest request_;
 };
 

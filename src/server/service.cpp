@@ -20,10 +20,10 @@ constexpr std::string_view kChat = "/v1/chat/completions";
 constexpr std::string_view kTokenize = "/tokenize";
 constexpr std::string_view kDetokenize = "/detokenize";
 constexpr const char* kStopping = "the server is stopping";
-/// How often a thread looks whether clients have made room for it.
+/// How often a thread that is blocked by backpressure checks again for free memory.
 constexpr std::chrono::milliseconds kRoomPoll{10};
 
-/// Null for a path that is no route.
+/// Returns the HTTP method of a route, or null for an unknown path.
 const char* method_of(std::string_view path) {
   if (path == kHealth || path == kMetrics || path == kModels || path.starts_with("/v1/models/"))
     return "GET";
@@ -32,8 +32,8 @@ const char* method_of(std::string_view path) {
              : nullptr;
 }
 
-/// The arguments of a tool call are JSON within a string, and are parsed too. Each of their values
-/// follows a comma or an opening bracket.
+/// Counts JSON values. A tool call's arguments are JSON inside a string and are parsed later, so
+/// they count too. Each value in that string follows a comma or an opening bracket.
 int64_t count_values(const Json& value, std::string_view key = "") {
   int64_t count = 1;
   if (const auto* items = value.get_if<Json::Array>()) {
@@ -119,7 +119,7 @@ void Service::read_letters(const Offer& offer, const Answer::Setting& setting) {
       changed_.wait_for(lock, kRoomPoll);
       continue;
     }
-    const Letter& letter = letters_.front();  // It stays in place while others are added.
+    const Letter& letter = letters_.front();  // List entries stay in place while others are added.
     lock.unlock();
     std::shared_ptr<Answer> answer;
     try {
@@ -129,11 +129,11 @@ void Service::read_letters(const Offer& offer, const Answer::Setting& setting) {
     } catch (const std::exception& error) {
       letter.reply->send(error_response(500, error.what()));
     }
-    // What the allocator keeps of one large body would lie beside the next one's memory.
+    // Otherwise the allocator would keep a large body's freed memory on top of the next body's.
     if (letter.body.size() > 256 * kKiB) ::malloc_trim(0);
     lock.lock();
     letters_.pop_front();
-    // Under the same lock, or the request would count twice against the limit of waiting ones.
+    // This shares a lock with `pop_front`, so that the request never counts twice as waiting.
     if (answer) waiting_.push_back(std::move(answer));
     count_waiting();
     changed_.notify_all();
@@ -198,7 +198,7 @@ void Service::start_choices(Scheduler& scheduler, const MemoryLimits& limits) {
     started_.push_back(answer);
     if (answer->is_wanted()) scheduler.admit(answer->start_next());
     lock.lock();
-    // To the back, so that a request of many prompts does not keep the others waiting.
+    // Requests take turns, so that a request with many prompts does not starve the others.
     if (answer->is_wanted() && answer->has_unstarted()) waiting_.push_back(answer);
     count_waiting();
   }
@@ -230,7 +230,7 @@ void Service::refuse_started(int status, std::string_view message) {
 void Service::run(const Served& served) {
   const text::Tokenizer* tokenizer =
       served.codec.has_tokenizer() ? &served.codec.tokenizer() : nullptr;
-  served.codec.has_template();  // Loading may warn, which is for this thread.
+  served.codec.has_template();  // Loading may warn, and warnings must come from this thread.
   const Offer offer{served.codec, served.defaults, served.engine.runner().model().spec.vocabulary,
                     served.engine.supervisor.plan().context};
   const MemoryLimits limits(max_body_size_, offer.context);
@@ -257,7 +257,7 @@ void Service::run(const Served& served) {
   reader.join();
   for (const Letter& letter : letters_) letter.reply->send(error_response(503, kStopping));
   for (const std::shared_ptr<Answer>& answer : waiting_) answer->fail(503, kStopping);
-  // Even after the deadline, the errors get a moment to leave.
+  // Even after the deadline, the error responses get a second to be sent.
   http_.stop(std::max(deadline, Clock::now() + std::chrono::seconds(1)));
   letters_.clear();
   waiting_.clear();

@@ -1,3 +1,4 @@
+// The OpenAI-compatible routes, and the loop that feeds their requests to the scheduler.
 #pragma once
 
 #include <condition_variable>
@@ -13,8 +14,9 @@
 
 namespace shardfit::server {
 
-/// The routes, on three threads: the network's; one that parses and tokenizes bodies, so that a
-/// large one holds up neither of the others; and the caller's, which runs the model.
+/// Serves the routes with three threads. The network thread does all socket I/O. A parser thread
+/// parses and tokenizes bodies, so that a large body delays neither I/O nor generation. The thread
+/// that calls `run` runs the model.
 class Service final : HttpHandler {
  public:
   struct Served {
@@ -27,12 +29,14 @@ class Service final : HttpHandler {
   explicit Service(const ServeOptions& options);
 
   const Address& address() const { return http_.address(); }
-  /// Until `stop`.
+  /// Serves requests until `stop` is called.
   void run(const Served& served);
-  /// From any thread. Accepted requests have `grace` to finish, and then get status 503.
+  /// Begins shutdown, from any thread. Accepted requests that do not finish within `grace` get
+  /// status 503.
   void stop(std::chrono::seconds grace);
 
  private:
+  /// A request whose body has been received but not yet parsed.
   struct Letter {
     std::string path;
     std::string body;
@@ -52,14 +56,16 @@ class Service final : HttpHandler {
   void count_response(int status) override { metrics_.count_response(status); }
 
   void read_letters(const Offer& offer, const Answer::Setting& setting);
-  /// Null if nothing is left for the model to do.
+  /// Returns null if the model has nothing to do, because the request is already answered or
+  /// abandoned.
   std::shared_ptr<Answer> read_letter(const Letter& letter, const Offer& offer,
                                       const Answer::Setting& setting);
   void answer_orders(const Served& served, const Answer::Setting& setting);
   void start_choices(Scheduler& scheduler, const MemoryLimits& limits);
-  /// False once the server is to stop.
+  /// Waits until there may be work. Returns false when the server should stop.
   bool await_work(const Scheduler& scheduler, const MemoryLimits& limits);
-  /// The next in turn that may start a choice, or the end. It needs the lock.
+  /// Returns the first waiting response that may start a choice, or `waiting_.end()`. The caller
+  /// must hold `mutex_`.
   std::deque<std::shared_ptr<Answer>>::iterator next_answer(const MemoryLimits& limits);
   void refuse_started(int status, std::string_view message);
   void count_waiting();
@@ -73,11 +79,11 @@ class Service final : HttpHandler {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::optional<Clock::time_point> deadline_;  // Once it is asked to stop.
+  std::optional<Clock::time_point> deadline_;  // Set when shutdown begins.
   bool has_stopped_ = false;
   std::list<Letter> letters_;
   std::deque<std::shared_ptr<Answer>> waiting_;
-  std::vector<std::weak_ptr<Answer>> started_;  // Only for the model's thread.
+  std::vector<std::weak_ptr<Answer>> started_;  // Used only by the model thread.
 };
 
 }  // namespace shardfit::server

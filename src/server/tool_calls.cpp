@@ -16,7 +16,8 @@ constexpr std::string_view kClose = "</tool_call>";
 constexpr std::string_view kFunctionEnd = "</function>";
 constexpr std::string_view kSpace = " \t\r\n";
 
-/// Where the object at the start of the text ends, by its braces, or 0 if it does not.
+/// Returns the end of the JSON object at the start of `text` by matching braces, or 0 if there is
+/// no complete object.
 size_t object_end(std::string_view text) {
   int depth = 0;
   bool in_string = false;
@@ -53,7 +54,7 @@ struct Element {
   std::string_view content;
 };
 
-/// Takes `<tag=name>content</tag>` off the start of the text.
+/// Removes `<tag=name>content</tag>` from the start of `text`, and returns it.
 std::optional<Element> take_element(std::string_view& text, const std::string& tag) {
   const std::string open = "<" + tag + "=";
   const std::string close = "</" + tag + ">";
@@ -66,7 +67,8 @@ std::optional<Element> take_element(std::string_view& text, const std::string& t
   return element;
 }
 
-/// Values stand on lines of their own, with strings bare and constants as Python spells them.
+/// Parses a parameter value. The model writes each value on its own lines, with unquoted strings
+/// and Python's constants.
 Json read_value(std::string_view value, bool is_text, bool is_nullable) {
   if (value.starts_with('\n')) value.remove_prefix(1);
   if (value.ends_with('\n')) value.remove_suffix(1);
@@ -88,7 +90,7 @@ const Json::Array& list_in(const Json& schema, std::string_view key) {
   return list != nullptr ? *list : none;
 }
 
-/// Null unless `reference` is a path within `root`, such as `#/$defs/Unit`.
+/// Resolves a `$ref` within `root`, such as `#/$defs/Unit`. Returns null for any other reference.
 const Json* referenced(const Json& root, const Json* reference) {
   const auto* path = reference != nullptr ? reference->get_if<std::string>() : nullptr;
   if (path == nullptr || !path->starts_with("#/")) return nullptr;
@@ -99,7 +101,7 @@ const Json* referenced(const Json& root, const Json* reference) {
   return found;
 }
 
-/// A schema with those that it refers to or combines. References may form cycles.
+/// Returns `schema` and the schemas that it refers to or combines. References may form cycles.
 std::vector<const Json*> alternatives_of(const Json& schema, const Json& root) {
   constexpr size_t kMostAlternatives = 64;
   std::vector<const Json*> found = {&schema};
@@ -167,7 +169,7 @@ std::string ToolCallParser::push(std::string_view text) {
   if (const size_t tag = held_.rfind('<');
       tag < safe && kOpen.starts_with(std::string_view(held_).substr(tag)))
     safe = tag;
-  // Space before a call is no part of the text.
+  // White space before a call is not part of the content.
   safe = std::string_view(held_).substr(0, safe).find_last_not_of(kSpace) + 1;
   has_text_ |= safe > 0;
   std::string released = held_.substr(0, safe);
@@ -182,7 +184,7 @@ std::string ToolCallParser::finish() {
   return calls_.empty() ? rest : text;
 }
 
-// All of them, or none.
+// Accepts a sequence of JSON calls only if every call is valid.
 bool ToolCallParser::take_calls(std::string_view objects) {
   std::vector<ToolCall> found;
   try {

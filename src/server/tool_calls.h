@@ -1,3 +1,4 @@
+// Extracts tool calls from generated text.
 #pragma once
 
 #include <string>
@@ -15,24 +16,24 @@ struct ToolCall {
 
 struct Tool {
   std::string name;
-  std::vector<std::string> text_parameters;      ///< Those that its schema allows to be strings.
-  std::vector<std::string> nullable_parameters;  ///< Those that it allows to be null.
+  std::vector<std::string> text_parameters;  ///< Parameters that the schema allows to be strings.
+  std::vector<std::string> nullable_parameters;  ///< Parameters that the schema allows to be null.
 };
 
-/// Reads the `function` of a tool. It follows `$ref`, `anyOf`, `oneOf`, `allOf`, `enum` and
-/// `const`.
+/// Reads a tool's `function` object. Parameter types are resolved through `$ref`, `anyOf`, `oneOf`,
+/// `allOf`, `enum` and `const`.
 Tool read_tool(const JsonField& function);
 
-/// Parts an answer, as it comes, into text and calls of the tools: JSON or `<function=...>` in
-/// `<tool_call>` tags, as Qwen writes them, or nothing but JSON objects, as Llama does. What is no
-/// sound call stays text.
+/// Incrementally splits generated text into content and tool calls. Qwen writes a call as JSON or
+/// as `<function=...>` inside `<tool_call>` tags. Llama writes an answer that consists only of JSON
+/// objects. Anything that is not a valid call remains content.
 class ToolCallParser {
  public:
   explicit ToolCallParser(std::vector<Tool> tools) : tools_(std::move(tools)) {}
 
-  /// The text that is now known to be no part of a call.
+  /// Adds generated text. Returns any text that has been found not to belong to a call.
   std::string push(std::string_view text);
-  /// The rest of the text. The calls are complete after it.
+  /// Returns the remaining content. Afterwards, `calls()` is complete.
   std::string finish();
   const std::vector<ToolCall>& calls() const { return calls_; }
 

@@ -52,12 +52,12 @@ LazyText ids_json(std::vector<TokenId> ids) {
       count * sizeof(TokenId));
 }
 
-/// A row for each token. An unscored token is the first row.
+/// Logprobs with one row for each token. The unscored token, if any, is the first row.
 struct Logprobs::Table {
   using Score = std::pair<TokenId, float>;
 
   size_t rows() const { return (unscored ? 1 : 0) + scores.size() / width; }
-  /// Empty for the unscored token.
+  /// The row of the unscored token is empty.
   std::span<const Score> row(size_t i) const {
     if (unscored && i-- == 0) return {};
     return std::span(scores).subspan(i * width, width);
@@ -96,7 +96,7 @@ struct Logprobs::Table {
   Json likeliest(size_t i) const {
     if (row(i).empty()) return {};
     Json top = Json::Object();
-    // Of two tokens with one text, the likelier counts.
+    // If two tokens have the same text, the more likely token is listed.
     const auto list = [&](const Score& score) {
       if (const std::string key = text_of(score.first); top.find(key) == nullptr)
         top.set(key, double{score.second});
@@ -124,7 +124,7 @@ LazyText Logprobs::take() {
   scores_.shrink_to_fit();
   const auto table = std::make_shared<const Table>(
       Table{tokenizer_, std::exchange(unscored_, {}), std::exchange(scores_, {}), width_});
-  // The table's memory counts with the last column that needs it.
+  // The table's memory is charged to the last column that reads it.
   const uint64_t held = table->scores.size() * sizeof(Table::Score);
   const auto column = [&](Json (Table::*cell)(size_t) const, uint64_t bytes) {
     return LazyText::array(

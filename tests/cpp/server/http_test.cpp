@@ -1,3 +1,4 @@
+// Tests request parsing, the access policy and LazyText, without sockets.
 #include <gmock/gmock.h>
 
 #include <random>
@@ -60,7 +61,7 @@ TEST(RequestReader, RefusesALineThatNeverEnds) {
   }
 }
 
-TEST(Access, NoNameThatOnlyContainsAnAllowedOneIsAllowed) {
+TEST(AccessPolicy, RejectsNamesThatOnlyContainAnAllowedName) {
   const Access access({.allow_origin = {"https://good.test"}, .allow_host = {"good.test"}},
                       {"127.0.0.1", 8000, true});
   const std::vector<std::string> pieces = {"localhost", "127.0.0.1", "[::1]", "good.test", ":8000",
@@ -81,7 +82,7 @@ TEST(Access, NoNameThatOnlyContainsAnAllowedOneIsAllowed) {
   }
 }
 
-TEST(Access, AServerForOtherMachinesTakesAnyNameUntilOneIsGiven) {
+TEST(AccessPolicy, AServerForOtherMachinesTakesAnyNameUntilOneIsGiven) {
   const Address everywhere{"0.0.0.0", 8000, false};
   const Access open({}, everywhere);
   EXPECT_FALSE(open.objection({.host = "llm:8000"}));

@@ -1,3 +1,4 @@
+// Tests the server end to end, with libcurl clients and a tiny model.
 #include <curl/curl.h>
 #include <gmock/gmock.h>
 
@@ -12,7 +13,8 @@ namespace {
 
 constexpr int64_t kNewTokens = 6;
 
-/// The client asks `stays` whenever bytes arrive, and hangs up if it says no.
+/// Posts `request` and returns the response body. Calls `stay_connected` whenever bytes arrive, and
+/// disconnects if it returns false.
 std::string post(
     const std::string& url, const Json& request,
     const std::function<bool()>& stays = [] { return true; }) {
@@ -38,7 +40,7 @@ std::string post(
   return answer;
 }
 
-TEST(Serving, ClientsAtOnceGetWhatEachWouldAlone) {
+TEST(Serving, ConcurrentClientsMatchSequentialGeneration) {
   constexpr int32_t kClients = 6;
   curl_global_init(CURL_GLOBAL_DEFAULT);
   const TinyModel tiny({.layers = 1});

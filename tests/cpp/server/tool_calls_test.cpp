@@ -1,3 +1,4 @@
+// Tests the extraction of tool calls from streamed text.
 #include "server/tool_calls.h"
 
 #include <gmock/gmock.h>
@@ -5,7 +6,7 @@
 namespace shardfit::server {
 namespace {
 
-/// The text, then each call, for every size of the pieces that the answer could come in.
+/// Feeds `response` in pieces of every size. `expected` is the content, then "|" and each call.
 void expect_parsed(std::string_view answer, std::string_view expected) {
   for (size_t piece = 1; piece <= answer.size(); ++piece) {
     ToolCallParser parser({{"add"}, {"look", {"for"}}});
@@ -18,7 +19,7 @@ void expect_parsed(std::string_view answer, std::string_view expected) {
   }
 }
 
-TEST(ToolCalls, QwensAreInTags) {
+TEST(ToolCalls, ParsesQwenCallsInTags) {
   expect_parsed(
       "Let me see.\n<tool_call>\n{\"name\": \"add\", \"arguments\": {\"a\": 1}}\n</tool_call>\n"
       "<tool_call>\n{\"name\": \"look\", \"arguments\": {}}\n</tool_call>",
@@ -27,7 +28,7 @@ TEST(ToolCalls, QwensAreInTags) {
                 R"(|look{"for":"</tool_call> \"}"})");
 }
 
-TEST(ToolCalls, Qwen35sValuesTakeTheTypesOfTheSchema) {
+TEST(ToolCalls, Qwen35ValuesTakeTheTypesOfTheSchema) {
   expect_parsed(
       "So.\n\n<tool_call>\n<function=look>\n<parameter=for>\n12\n\n</parameter>\n"
       "<parameter=at>\n12\n</parameter>\n<parameter=all>\nTrue\n</parameter>\n"
@@ -36,12 +37,12 @@ TEST(ToolCalls, Qwen35sValuesTakeTheTypesOfTheSchema) {
       R"(So.|look{"for":"12\n","at":12,"all":true,"in":["a"],"by":"a <b>"}|add{})");
 }
 
-TEST(ToolCalls, LlamasAreTheWholeAnswer) {
+TEST(ToolCalls, ParsesLlamaCallsAsBareJson) {
   expect_parsed(R"( {"name": "add", "parameters": {"a": 1}}; {"name": "look", "parameters": "{}"})",
                 R"(|add{"a":1}|look{})");
 }
 
-TEST(ToolCalls, WhatIsNoSoundCallStaysText) {
+TEST(ToolCalls, AnInvalidCallStaysText) {
   for (const char* answer :
        {"1 < 2 <tool ", R"({"name": "Ann", "age": 3})", R"({"name": "add", "parameters": {"a": )",
         R"(<tool_call>{"name": "other"}</tool_call>)",
