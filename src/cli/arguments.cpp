@@ -252,7 +252,7 @@ const std::vector<Command>& commands() {
 
 void check_plan_flags(const CLI::App& plan, Purpose purpose) {
   for (const CLI::Option* option : plan.parse_order()) {
-    if (option->check_name("--overwrite")) continue;  // It is also for the plan's own files.
+    if (option->check_name("--overwrite")) continue;  // It also applies to `--html` and the map.
     const std::string& group = option->get_group();
     const auto require = [&](bool is_for_it, const char* purposes) {
       if (!is_for_it) fail("{} is for plan --for {}", option->get_name(), purposes);
@@ -268,7 +268,8 @@ void check_plan_flags(const CLI::App& plan, Purpose purpose) {
   }
 }
 
-// `compress` hands a recipe that trains to `finetune`.
+// Redirects `compress` to `finetune` if the recipe has a training stage, and rejects the flags that
+// do not apply.
 void settle_compress(const CLI::App& compress, Arguments& arguments) {
   const bool trains =
       !arguments.compress.recipe.empty() && has_training_stage(arguments.compress.recipe);
@@ -280,7 +281,8 @@ void settle_compress(const CLI::App& compress, Arguments& arguments) {
   }
 }
 
-// In the reverse order that CLI11 wants. It would give "--flag=" the next word as its value.
+// Reverses the arguments, as CLI11 expects. "--flag=" becomes "--flag" and "", because CLI11 would
+// otherwise take the next argument as the value.
 std::vector<std::string> reversed_words(std::span<const std::string> given) {
   std::vector<std::string> words;
   for (const std::string& word : given) {

@@ -1,3 +1,4 @@
+// Parses the command line into the options of every subcommand.
 #pragma once
 
 #include <filesystem>
@@ -10,13 +11,13 @@
 
 namespace shardfit::cli {
 
-/// Of a plan.
+/// The command that `plan --for` plans for.
 enum class Purpose { generate, compress, finetune };
 
-/// The command line, parsed. Each command reads its own part.
+/// The parsed command line. Each command reads only the members that apply to it.
 struct Arguments {
   void (*command)(const Arguments&) = nullptr;
-  std::string help;  ///< What `--help` or `--version` shows. There is no command then.
+  std::string help;  ///< Output of `--help` or `--version`. If it is set, `command` is null.
   std::string model;
   std::string revision;
   bool json = false;
@@ -51,7 +52,7 @@ struct Arguments {
   MergeOptions merge;
 };
 
-/// The words after the program's name. Bad usage is an InputError.
+/// Parses the arguments that follow the program name. Throws InputError for bad usage.
 Arguments parse_arguments(std::span<const std::string> words);
 
 }  // namespace shardfit::cli

@@ -1,3 +1,4 @@
+// The `chat` command, an interactive conversation in the terminal.
 #include <unistd.h>
 
 #include <algorithm>
@@ -41,7 +42,7 @@ class Chat {
     opening_ = messages_.size();
   }
 
-  // A trial turn shows a missing template or a bad flag before the weights are loaded.
+  // Tries one turn, to report a missing template or a bad flag before the weights are loaded.
   static Workload first_turn(const Arguments& arguments, const Invocation& invocation) {
     std::vector<Message> trial = {{"user", "Hello"}};
     if (arguments.system) trial.insert(trial.begin(), {"system", *arguments.system});
@@ -54,8 +55,9 @@ class Chat {
     return std::ssize(invocation_.files().encode(Input::messages(messages)));
   }
 
-  // The answer needs room, or at least a quarter of the context. Dropping a turn invalidates the KV
-  // cache after the system message, so half of the history goes at once.
+  // Drops old turns if the answer would get neither its maximum length nor a quarter of the
+  // context. Dropping a turn invalidates the KV cache after the system message, so half of the
+  // history is dropped at once.
   void make_room(std::vector<Message>& messages) const {
     const int64_t context = model_.plan().context;
     const int64_t longest = context - std::min(answer_tokens_, context / 4 + 1);

@@ -22,7 +22,7 @@ void for_each_input(const Arguments& arguments, const std::function<void(Input)>
 }
 
 std::vector<Input> all_inputs(const Arguments& arguments, const ModelFiles& files) {
-  files.prepare_generation({}, arguments.generation);  // Refuses a bad model or flag first.
+  files.prepare_generation({}, arguments.generation);  // Reports a bad model or flag first.
   std::vector<Input> inputs;
   for_each_input(arguments, [&](const Input& input) { inputs.push_back(files.tokenized(input)); });
   if (inputs.empty()) fail("{} has no rows", printable(*arguments.input));

@@ -1,10 +1,11 @@
+// The entry point of each subcommand.
 #pragma once
 
 #include "cli/arguments.h"
 
 namespace shardfit::cli {
 
-/// A failed check whose result the command has printed itself.
+/// A failed check whose result the command has already printed.
 class ReportedCheckError : public CheckError {
  public:
   using CheckError::CheckError;
@@ -24,7 +25,7 @@ void run_doctor(const Arguments& arguments);
 void run_inspect(const Arguments& arguments);
 void run_compress(const Arguments& arguments);
 void run_finetune(const Arguments& arguments);
-/// The same on a rank other than 0.
+/// Runs `finetune` on a rank other than 0.
 void follow_finetune(const Arguments& arguments);
 void run_merge(const Arguments& arguments);
 

@@ -19,7 +19,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
-/// Rewrites one line on a terminal, and adds a line now and then to a log.
+/// Shows progress. On a terminal it rewrites one line, and in a log it appends a line every 5 s.
 class ProgressLine {
  public:
   void update(const Progress& progress) {

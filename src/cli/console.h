@@ -1,3 +1,4 @@
+// Writes results, messages and progress to the terminal.
 #pragma once
 
 #include <string_view>
@@ -6,12 +7,12 @@
 
 namespace shardfit::cli {
 
-/// To standard output, at once.
+/// Writes to standard output and flushes it.
 void print(std::string_view text);
-/// To standard error.
 void say(std::string_view text);
 
-/// Warnings and progress on standard error. Jobs that end within a moment show no progress.
+/// Returns a reporter that writes warnings and progress to standard error. Tasks that finish within
+/// half a second show no progress.
 Reporter console_reporter();
 
 }  // namespace shardfit::cli

@@ -1,3 +1,4 @@
+// The `verify` and `doctor` commands.
 #include "base/error.h"
 #include "base/strings.h"
 #include "cli/commands.h"

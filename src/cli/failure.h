@@ -1,3 +1,4 @@
+// Maps exceptions to exit statuses and messages.
 #pragma once
 
 #include <exception>
@@ -10,11 +11,11 @@ namespace shardfit::cli {
 
 enum Status { done = 0, failed = 1, bad_input = 2, does_not_fit = 3, failed_check = 4 };
 
-/// An exception, as a user is told of it.
+/// An exception in the form that is shown to the user.
 struct Failure {
   Status status = failed;
   std::string message;
-  std::optional<Json> result;  ///< What `--json` prints for it.
+  std::optional<Json> result;  ///< The object that `--json` prints for this failure, if any.
 };
 
 Failure failure_of(const std::exception_ptr& thrown);

@@ -1,3 +1,4 @@
+// Declares typed command-line flags on top of CLI11.
 #pragma once
 
 #include <CLI/CLI.hpp>
@@ -30,8 +31,8 @@ inline uint64_t parse_size_of(std::string_view flag, std::string_view given) {
   }
 }
 
-/// Declares one command's flags. Numbers are read here: CLI11 would take 010 for eight, and an
-/// empty value for zero.
+/// Declares one command's flags. This class parses numbers itself, because CLI11 would read 010 as
+/// octal and an empty value as zero.
 class Flags {
  public:
   explicit Flags(CLI::App& app) : app_(app) {}
@@ -47,7 +48,8 @@ class Flags {
                     const std::string& help) {
     return value(name, type, help, [&target](const std::string& given) { target = given; });
   }
-  /// Where nothing means that the flag was not given.
+  /// Like `text`, but rejects an empty value, because an empty `target` means that the flag was not
+  /// given.
   CLI::Option* name(const std::string& flag, const char* type, std::string& target,
                     const std::string& help) {
     return value(flag, type, help, [flag, &target](const std::string& given) {
@@ -73,7 +75,7 @@ class Flags {
         name, std::is_integral_v<Number> ? "N" : "X", help,
         [name, &target](const std::string& given) { target = parse_number<Number>(name, given); });
   }
-  /// The choices are in the order of the enumeration.
+  /// `choices` must be in the order of the enumerators.
   template <typename Enum, typename Target>
   CLI::Option* choice(const std::string& name, const std::vector<std::string>& choices,
                       Target& target, const std::string& help) {

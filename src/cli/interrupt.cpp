@@ -25,7 +25,7 @@ struct Interruption {
   std::atomic<int> put_off = 0;
 };
 
-// It is never destroyed, because the signal thread outlives `main`.
+// The state is never destroyed, because the signal thread outlives `main`.
 Interruption& interruption() {
   static auto* const kState = new Interruption();
   return *kState;
@@ -66,14 +66,15 @@ void await_signals(sigset_t signals) {
 
 }  // namespace
 
-// A thread of its own may do what a handler may not, and is never busy in a kernel or a read.
+// Unlike a signal handler, a dedicated thread may call any function. It is also never busy in a
+// compute kernel or a read.
 void tidy_up_on_signals() {
   sigset_t signals;
   ::sigemptyset(&signals);
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
     struct sigaction inherited {};
     ::sigaction(signal, nullptr, &inherited);
-    if (inherited.sa_handler != SIG_IGN) ::sigaddset(&signals, signal);  // As nohup has it.
+    if (inherited.sa_handler != SIG_IGN) ::sigaddset(&signals, signal);  // Respects nohup.
   }
   ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   if (environment("SHARDFIT_END_WITH_PARENT")) ::prctl(PR_SET_PDEATHSIG, SIGTERM);

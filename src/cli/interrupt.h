@@ -1,16 +1,17 @@
+// Handles SIGINT, SIGTERM and SIGHUP: removes partial output, or lets a command stop gracefully.
 #pragma once
 
 #include <functional>
 
 namespace shardfit::cli {
 
-/// From now on Ctrl-C, SIGTERM and SIGHUP first remove what is half written, and then end the
-/// process as they would have. The Python package has its own end count as one, by
-/// SHARDFIT_END_WITH_PARENT. It must be called before any thread is started.
+/// Makes SIGINT, SIGTERM and SIGHUP remove partly written files before they terminate the process.
+/// If SHARDFIT_END_WITH_PARENT is set, as the Python package does, the parent's exit counts as
+/// SIGTERM. Call this before starting any other thread.
 void tidy_up_on_signals();
 
-/// While this lives, the first of those signals only calls `ask_to_stop`. A signal that comes
-/// a second time ends the process as usual. The call is on another thread, and must not wait.
+/// While this object exists, the first signal only calls `ask_to_stop`. A repeated signal
+/// terminates the process as usual. `ask_to_stop` runs on the signal thread and must not block.
 class GracefulStop {
  public:
   explicit GracefulStop(std::function<void()> ask_to_stop);
@@ -22,7 +23,7 @@ class GracefulStop {
   std::function<void()> outer_;
 };
 
-/// If a `GracefulStop` has put off a signal, this ends the process as that signal would have.
+/// If a `GracefulStop` has deferred a signal, terminates the process with that signal.
 void end_if_signalled();
 
 }  // namespace shardfit::cli

@@ -1,3 +1,5 @@
+// The steps that most subcommands share: opening the model's files, planning, loading and printing
+// JSON.
 #pragma once
 
 #include <optional>
@@ -8,32 +10,32 @@
 
 namespace shardfit::cli {
 
-/// One line of `generate --json`.
+/// Returns the fields of one output line of `generate --json`.
 Json::Object generation_fields(const Generation& generation);
 
-/// What all commands start from: the model's files, and the plan of `--plan` if there is one.
+/// Holds the model's files, and the saved plan from `--plan` if there is one.
 class Invocation {
  public:
   explicit Invocation(const Arguments& arguments, Reporter reporter = console_reporter());
 
   const ModelFiles& files() const { return files_; }
   const std::optional<Plan>& given() const { return given_; }
-  /// The context that the user has fixed, by `--context` or by `--plan`.
+  /// Returns the context length that the user set with `--context` or `--plan`, if any.
   std::optional<int64_t> context() const;
 
-  /// The given plan, or else a new one.
+  /// Returns the saved plan after checking it against `workload`, or else makes a new plan.
   Plan choose_plan(const Workload& workload) const;
-  /// With its notes announced.
+  /// Like `choose_plan`, but also prints the plan's notes.
   Plan plan(const Workload& workload) const;
   static void announce(const Plan& plan);
-  /// Shows a plan that does more than put all on one device.
+  /// Prints the plan to standard error if it fits and uses several devices or disk offload.
   static void show(const Plan& plan);
-  /// Shows it, and loads it.
+  /// Calls `print_if_split`, then loads the model.
   Model load(const ModelFiles& files, const Plan& plan) const;
 
-  /// Prints one line of JSON, which records the model's commit too.
+  /// Prints one line of JSON, and adds the model's commit to it.
   void print_json(Json::Object fields) const;
-  /// With the recoveries of the model that gave the result.
+  /// Also adds the fault recoveries of the model that produced the result.
   void print_json(Json::Object fields, std::span<const Recovery> recoveries) const;
   void print_json(const Generation& generation) const { print_json(generation_fields(generation)); }
 

@@ -1,3 +1,5 @@
+// The entry point of the shardfit program. Under an MPI launcher, rank 0 runs the command and the
+// other ranks follow it.
 #include <fmt/core.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -24,11 +26,11 @@ void prepare_process() {
   // OpenBLAS would start threads that we never use, and map a large buffer for each.
   ::setenv("OPENBLAS_NUM_THREADS", "1", 1);
   tidy_up_on_signals();
-  // A reader that has left ends us quietly, even if our parent ignores the signal.
+  // A closed output pipe terminates the process quietly, even if the parent ignores SIGPIPE.
   std::signal(SIGPIPE, SIG_DFL);
-  // A limit on file sizes is then an error with a message, like a full disk.
+  // Exceeding the file size limit then gives an error message, as a full disk does.
   std::signal(SIGXFSZ, SIG_IGN);
-  // Each shard stays open.
+  // Every safetensors shard stays open, so the limit on open files is raised.
   if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
     ::setrlimit(RLIMIT_NOFILE, &files);
@@ -106,7 +108,7 @@ int main(int argc, char** argv) {
   prepare_process();
   try {
     shardfit::Job job([](const std::exception_ptr& error) { std::_Exit(report(error)); });
-    // Open MPI installs hwloc's plug-ins, which only it has a use for. They load X11 and ICU.
+    // Open MPI installs hwloc plug-ins that load X11 and ICU. Only MPI needs them.
     if (job.size() == 1) ::setenv("HWLOC_PLUGINS_PATH", "", 0);
     const std::vector<std::string> words(argv + std::min(argc, 1), argv + argc);
     if (job.rank() != 0) follow(job, words);

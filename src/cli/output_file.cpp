@@ -12,7 +12,7 @@ bool is_own_name(std::string_view name) {
   return is_model_file(name) || is_side_file(name) || name == kRecipeFile;
 }
 
-// The files of a cached model are links, so `path` may name one by way of its blob.
+// The files of a cached model are symbolic links, so `path` may be the blob that one points to.
 bool is_file_of(const fs::path& folder, const fs::path& path) {
   if (folder.empty()) return false;
   std::error_code unknown;
@@ -27,7 +27,7 @@ bool is_file_of(const fs::path& folder, const fs::path& path) {
   return false;
 }
 
-// An index may give its shards any names.
+// Shards are checked separately, because a safetensors index may give them any names.
 bool is_shard_of(ModelFiles::State& files, const fs::path& path) {
   std::set<int> seen;
   std::error_code unknown;

@@ -55,7 +55,7 @@ std::string escaped_lines(std::string_view text) {
   return join(lines, "\n");
 }
 
-// The golden angle keeps neighbours apart for any number of devices.
+// Hues advance by the golden angle, so adjacent devices look different for any number of devices.
 std::string colour_of(const Plan& plan, std::string_view device) {
   const auto found = std::ranges::find(plan.devices, device, &DevicePlan::name);
   if (found == plan.devices.end()) return "#bbb";
@@ -101,7 +101,7 @@ std::string memory_section(const Plan& plan) {
       plan.fits ? "" : R"(<span class="key"><i class="over"></i>over the budget</span>)", rows);
 }
 
-/// A block goes by its number, and what lies apart from it by that and its own name.
+/// Labels a block by its number. A separately placed submodule gets the number and its own name.
 std::string short_name(std::string_view module) {
   const std::vector<std::string_view> segments = split(module, '.');
   const auto number = std::ranges::find_if(
@@ -133,7 +133,8 @@ std::string blocks_section(const Plan& plan) {
       keys, blocks);
 }
 
-// A row for each rank, since neighbours may share a head.
+// Draws each rank's range along one axis. Each rank has its own row, because adjacent ranks may
+// share an attention head.
 std::string cuts_of(const Plan& plan, std::string_view title, IndexRange RankPlan::*axis) {
   int64_t whole = 0;
   for (const RankPlan& rank : plan.ranks) whole = std::max(whole, (rank.*axis).to);

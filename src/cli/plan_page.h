@@ -1,3 +1,4 @@
+// Renders a plan as HTML, for `plan --html`.
 #pragma once
 
 #include <string>
@@ -6,7 +7,7 @@
 
 namespace shardfit::cli {
 
-/// One HTML page that draws a plan. It has no script, and loads nothing.
+/// Returns a self-contained HTML page, with no scripts or external resources.
 std::string render_plan_page(const Plan& plan);
 
 }  // namespace shardfit::cli

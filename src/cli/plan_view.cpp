@@ -50,14 +50,15 @@ std::string memory_table(const Plan& plan) {
   return table;
 }
 
-/// Modules that differ only in their number, and have one home: "model.layers.0-14.mlp.experts".
+/// Consecutively numbered modules with the same placement, such as "model.layers.0-14.mlp.experts".
 struct Line {
   explicit Line(const ModulePlacement& entry) : home(home_text(entry)) {
     for (const std::string_view segment : split(entry.module, '.')) {
       if (!first && (first = last = parse_integer(segment))) continue;
       (first ? ending : stem).append(first || !stem.empty() ? "." : "").append(segment);
     }
-    if (!ending.ends_with(".experts")) ending.clear();  // The other children stand for their block.
+    // Other submodules are listed as their block.
+    if (!ending.ends_with(".experts")) ending.clear();
   }
 
   std::string modules() const {

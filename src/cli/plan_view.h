@@ -1,3 +1,4 @@
+// Renders a plan as text for the terminal.
 #pragma once
 
 #include <string>
@@ -6,11 +7,11 @@
 
 namespace shardfit::cli {
 
-/// A table with a memory bar for each device, where the modules go, and what to do if it does not
-/// fit.
+/// Returns a memory table with a bar for each device, the placement of the modules, and suggestions
+/// if the model does not fit.
 std::string render_plan(const Plan& plan);
 
-// Its parts.
+// Parts of that text, which the HTML page also uses.
 std::string settings_text(const Plan& plan);
 std::string details_text(const Plan& plan);
 std::string verdict(const Plan& plan);

@@ -1,3 +1,4 @@
+// The `serve` command.
 #include <csignal>
 #include <cstdio>
 
@@ -13,7 +14,7 @@ namespace shardfit::cli {
 void run_serve(const Arguments& arguments) {
   ServeOptions options = arguments.serve;
   if (options.api_key.empty()) options.api_key = environment("SHARDFIT_API_KEY").value_or("");
-  Server server(options);  // A port that is taken shows before the model is loaded.
+  Server server(options);  // Binding first reports a busy port before the model is loaded.
   if (!server.is_local() && options.api_key.empty()) {
     console_reporter().warn(
         fmt::format("anyone who can reach {} can use the model; set --api-key", server.url()));

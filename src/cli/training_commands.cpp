@@ -1,3 +1,4 @@
+// The `finetune` and `merge` commands.
 #include <atomic>
 #include <csignal>
 #include <optional>
@@ -14,8 +15,8 @@ namespace shardfit::cli {
 
 namespace {
 
-/// From a run's first update until its output is published, a signal makes it save a checkpoint and
-/// stop. So does a log that can no longer be written.
+/// Makes training save a checkpoint and stop when a signal arrives or the log can no longer be
+/// written. This applies from the first optimizer step until the output is published.
 class CheckpointOnStop {
  public:
   void attach(FinetuneListener& listener) {

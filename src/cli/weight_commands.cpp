@@ -1,3 +1,4 @@
+// The `inspect` and `compress` commands, and their tables.
 #include <algorithm>
 #include <map>
 
@@ -34,7 +35,8 @@ Json::Object fields_of(const Inspection& inspection) {
   return fields;
 }
 
-/// "model.layers.*.mlp.up_proj": a table has one line for a module in all layers.
+/// Replaces layer numbers by "*", as in "model.layers.*.mlp.up_proj", so that all layers share a
+/// table row.
 std::string without_numbers(std::string_view name) {
   std::vector<std::string> segments;
   for (const std::string_view segment : split(name, '.')) {
@@ -43,7 +45,8 @@ std::string without_numbers(std::string_view name) {
   return join(segments, ".");
 }
 
-/// The modules of each line, in the order of their first members.
+/// Groups the modules that have the same `detail` and differ only in layer number. Groups are in
+/// order of first appearance.
 template <typename Module, typename Detail>
 std::vector<std::vector<const Module*>> alike(const std::vector<Module>& modules,
                                               const Detail& detail) {
@@ -64,7 +67,8 @@ std::string title(const std::vector<const Module*>& line) {
   return fmt::format("{} ({})", without_numbers(line.front()->name), line.size());
 }
 
-/// The first two columns are text, and the others numbers.
+/// Formats a table. The first two columns are left-aligned text, and the rest are right-aligned
+/// numbers.
 std::string table(const std::vector<std::vector<std::string>>& rows) {
   std::vector<size_t> widths(rows.front().size());
   for (const auto& row : rows) {

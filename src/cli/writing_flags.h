@@ -1,9 +1,9 @@
+// The flags of the commands that write a model or an adapter: compress, finetune and merge.
 #pragma once
 
 #include "cli/arguments.h"
 #include "cli/flags.h"
 
-/// The flags of the commands that write a model or an adapter.
 namespace shardfit::cli {
 
 constexpr const char* kOutputGroup = "Output";
@@ -17,8 +17,8 @@ void add_compress_flags(Flags& flags, Arguments& arguments);
 void add_training_flags(Flags& flags, Arguments& arguments);
 void add_merge_flags(Flags& flags, Arguments& arguments);
 
-/// The flags that several commands share are read into the options of `compress`. This hands them
-/// on.
+/// Flags that several commands share are parsed into `arguments.compress`. This function copies
+/// them, `--seed` and `--checks` to the options of the other commands.
 void share_options(Arguments& arguments);
 
 }  // namespace shardfit::cli
