@@ -16,7 +16,7 @@ set_target_properties(_core shardfit PROPERTIES INSTALL_RPATH $ORIGIN/lib)
 install(TARGETS _core shardfit DESTINATION shardfit)
 shardfit_install_plugins(shardfit/lib)
 
-# It is opened by name, so auditwheel would not see that it is needed.
+# OpenBLAS is loaded with dlopen, so auditwheel would not see that it is needed.
 find_library(OPENBLAS_LIBRARY openblas HINTS ${openblas_LIBRARY_DIRS} REQUIRED)
 file(REAL_PATH ${OPENBLAS_LIBRARY} openblas)
 install(PROGRAMS ${openblas} DESTINATION shardfit/lib RENAME libopenblas.so.0)

@@ -1,5 +1,5 @@
-// The extension behind the Python package. Options come as the words of a command line, so that
-// keywords and flags cannot drift apart. Rows and results go as JSON.
+// The nanobind extension behind the Python package. Options arrive as command-line arguments, so
+// that Python keywords and flags cannot drift apart. Input rows and results are passed as JSON.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
@@ -26,7 +26,7 @@ namespace {
 
 namespace nb = nanobind;
 
-/// The words of a command line, which need not be UTF-8.
+/// Command-line arguments, which need not be UTF-8.
 struct Command {
   explicit Command(const std::vector<nb::bytes>& given) {
     for (const nb::bytes& word : given) words.emplace_back(word.c_str(), word.size());
@@ -36,7 +36,7 @@ struct Command {
   std::vector<std::string> words;
 };
 
-/// One piece of work. Another thread may cancel it.
+/// One call from Python. Another thread may cancel the call.
 struct Call {
   void poll() const {
     if (is_cancelled) throw Error("the call was cancelled");
@@ -46,7 +46,8 @@ struct Call {
   std::vector<std::string> warnings;
 };
 
-/// To whichever call is in progress.
+/// Returns a reporter that passes warnings to the call in progress, and throws if that call is
+/// cancelled.
 Reporter reporter_for(Call* const& current) {
   const auto poll = [&current] {
     if (current != nullptr) current->poll();
@@ -69,7 +70,8 @@ std::string plan_json(Call& call, const Command& command) {
   return plan.to_json();
 }
 
-/// As a server's workload, but the prompts come without HTTP.
+/// Returns the workload for prompts that are not known in advance. It is the server's workload
+/// without the memory for HTTP.
 Workload unknown_prompts(const ModelFiles& files) {
   Workload workload = files.prepare_serving();
   workload.input_bytes = 4 * kMiB;
@@ -164,7 +166,7 @@ void raise_failure(const std::exception_ptr& thrown, void* type) {
   PyErr_SetObject(static_cast<PyObject*>(type), fields.ptr());
 }
 
-// The system's hwloc plug-ins are not for the copy of hwloc in a wheel, and we have no use for
+// The system's hwloc plug-ins do not match the copy of hwloc in a wheel, and shardfit does not need
 // them.
 void read_topology_without_plugins() {
   constexpr const char* kPath = "HWLOC_PLUGINS_PATH";
