@@ -1,3 +1,4 @@
+// Options and results of `ModelFiles::compress`, which writes a quantized or pruned model.
 #pragma once
 
 #include <cstdint>
@@ -17,32 +18,34 @@ enum class CompressedFormat {
 enum class CompressMethod { rtn, gptq };
 enum class PruneMethod { sparsegpt, wanda };
 
-/// Each member is the command-line flag of the same name.
+/// Each member corresponds to the command-line flag of the same name.
 struct CompressOptions {
   std::filesystem::path output;
-  std::string scheme;  ///< May be empty where the format takes only one.
+  std::string scheme;  ///< May be empty if `format` supports only one scheme.
   CompressedFormat format = CompressedFormat::compressed_tensors;
   std::string quantize_head;
-  std::optional<int64_t> group_size;  ///< -1 is a whole row.
+  std::optional<int64_t> group_size;  ///< -1 means one scale per output channel.
   std::vector<std::string> ignore;
   uint64_t max_shard_size = 5'000'000'000;
   bool overwrite = false;
 
-  std::optional<CompressMethod> method;  ///< By default `gptq` if there is a data set.
+  std::optional<CompressMethod> method;  ///< Defaults to `gptq` with a data set, else `rtn`.
   std::optional<double> dampening;
   std::optional<double> smoothing;  ///< The strength of SmoothQuant.
-  std::string sparsity;             ///< "0.5" or "2:4".
+  std::string sparsity;  ///< A fraction such as "0.5", or a pattern such as "2:4".
   std::optional<PruneMethod> prune_method;
   std::filesystem::path recipe;
+  /// Target size of the weight files in bytes. Each layer's bit width is chosen to meet it.
   std::optional<uint64_t> fit;
 
-  std::filesystem::path dataset;  ///< Without one, the model writes what text is needed.
+  /// Calibration data. If it is empty, the model generates any calibration text that is needed.
+  std::filesystem::path dataset;
   std::optional<int64_t> num_calibration_samples;
   std::optional<int64_t> max_seq_length;
   bool shuffle = true;
   uint64_t seed = 0;
   bool resume = false;
-  bool force = false;  ///< Writes an output that would be refused as harmful.
+  bool force = false;  ///< Writes the output even if a safety check would refuse it.
 };
 
 struct CompressedModule {
@@ -50,16 +53,16 @@ struct CompressedModule {
   std::string encoding;
   int64_t parameters = 0;
   uint64_t bytes = 0;
-  float error = 0;  ///< The norm of the change to its weight, over the weight's own.
+  float error = 0;  ///< Relative error of the weight: norm(new - old) / norm(old).
 };
 
-/// A module with a matrix that was copied as it is.
+/// A module whose weight matrix was copied without compression.
 struct KeptModule {
   std::string name;
   std::string reason;
 };
 
-/// Where calibration had to do something other than what was asked.
+/// A module for which calibration could not apply the requested method as specified.
 struct Fallback {
   std::string name;
   std::string reason;
@@ -69,7 +72,7 @@ struct Calibration {
   int64_t samples = 0;
   int64_t tokens = 0;
   std::vector<Fallback> fallbacks;
-  /// Of the output as it was saved, from the original, in nats a token.
+  /// KL divergence of the saved model from the original, in nats per token.
   double kl_divergence = 0;
   int64_t held_out_tokens = 0;
 };
@@ -80,12 +83,12 @@ struct IgnoreMatches {
 };
 
 struct CompressReport {
-  uint64_t source_bytes = 0;  ///< Of the tensors, without the files' headers.
-  uint64_t bytes = 0;         ///< Likewise.
+  uint64_t source_bytes = 0;  ///< Size of the source's tensors, excluding file headers.
+  uint64_t bytes = 0;  ///< Size of the output's tensors, excluding file headers.
   std::vector<CompressedModule> modules;
   std::vector<KeptModule> kept;
   std::vector<IgnoreMatches> ignored;
-  std::vector<std::string> warnings;  ///< Each has gone to the reporter too.
+  std::vector<std::string> warnings;  ///< Each warning was also sent to the `Reporter`.
   std::optional<Calibration> calibration;
 };
 

@@ -1,3 +1,4 @@
+// A tokenized, streamed data set for `Model::evaluate`.
 #pragma once
 
 #include <cstdint>
@@ -10,25 +11,25 @@
 namespace shardfit {
 
 struct DatasetOptions {
-  /// Longer rows are cut off, and plain text is cut into windows of this length. By default it is
-  /// 2048, or the context or the model's limit if that is less.
+  /// Longer rows are truncated, and plain text is split into windows of this many tokens. The
+  /// default is the smallest of 2048, `context` and the model's maximum length.
   std::optional<int64_t> max_seq_length;
   std::optional<int64_t> max_samples;
-  /// The context that the user chose, if any.
+  /// The context length that the user chose, if any.
   std::optional<int64_t> context;
 };
 
-/// One pass over JSON Lines, a JSON array, CSV or plain text, tokenized for a model and streamed.
+/// Streams a JSON Lines, JSON array, CSV or plain text file once, and tokenizes it for a model.
 class Dataset {
  public:
-  /// Reads the start of the file, so that most mistakes show before a model is loaded.
+  /// Reads the start of the file, so that most errors are reported before a model is loaded.
   Dataset(const std::filesystem::path& path, const ModelFiles& model,
           const DatasetOptions& options = {});
   Dataset(Dataset&& other) noexcept;
   Dataset& operator=(Dataset&& other) noexcept;
   ~Dataset();
 
-  /// What evaluating on it needs.
+  /// Returns the workload to plan for when evaluating on this data set.
   Workload workload() const;
 
   class State;

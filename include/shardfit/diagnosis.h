@@ -1,3 +1,4 @@
+// Results of `ModelFiles::verify` and `doctor`, which test devices and the links between them.
 #pragma once
 
 #include <cstdint>
@@ -9,35 +10,37 @@
 
 namespace shardfit {
 
-/// How far the hidden states after a module, or the logits, lie from those of a run on one device.
+/// The error of a module's output hidden states, or of the logits, against a run on a single
+/// device.
 struct BlockError {
   std::string module;
   std::string device;
-  /// Of the worst token: the length of the difference over that of the right values. It is infinite
-  /// where they are not finite.
+  /// Relative error of the worst token: norm(actual - expected) / norm(expected). It is infinite if
+  /// the values contain NaN or infinity.
   double error = 0;
 };
 
-/// What `ModelFiles::verify` found.
+/// The result of `ModelFiles::verify`.
 struct Verification {
   bool ok() const { return symptoms.empty(); }
   std::string to_json() const;
 
   std::vector<Fault> faults;
-  std::vector<std::string> symptoms;  ///< In words. A model that overflows has one, and no fault.
-  /// In the order of the model. It is empty if a fault let nothing run.
+  /// A description of each problem. A model that overflows has a symptom but no fault.
+  std::vector<std::string> symptoms;
+  /// Errors in the order of the model's layers. Empty if a fault prevented the run.
   std::vector<BlockError> blocks;
   std::optional<BlockError> first_divergence;
   std::optional<double> max_logit_error;
-  int64_t tokens = 0;  ///< That were compared.
+  int64_t tokens = 0;  ///< Number of tokens compared.
 };
 
-/// A speed is missing where a fault let nothing be timed.
+/// Test result and speeds of one device. A speed is unset if a fault prevented its measurement.
 struct DeviceReport {
   std::string name;
   bool ok = true;
   uint64_t budget_bytes = 0;
-  bool shares_cores = false;  ///< Its speeds are those of all the host's cores.
+  bool shares_cores = false;  ///< If true, the speeds are those of all the host's cores together.
   std::optional<double> read_bytes_per_second;
   std::optional<double> flops;
 };
@@ -46,15 +49,16 @@ struct LinkReport {
   std::string from;
   std::string to;
   bool ok = true;
-  std::optional<double> bytes_per_second;  ///< Of a bad link, through the host.
+  /// For a bad link, this is the speed of copies staged through host memory.
+  std::optional<double> bytes_per_second;
 };
 
-/// What bounds a run on this machine. A text says what is there, or why it is not.
+/// The machine's resources and libraries. Each string describes what was found, or why nothing was.
 struct MachineLimits {
   uint64_t memory_bytes = 0;
   std::string memory_source;
   int cores = 0;
-  std::optional<int> cpu_quota;  ///< Of a cgroup, in cores.
+  std::optional<int> cpu_quota;  ///< The cgroup CPU quota, in cores.
   int numa_nodes = 0;
   std::string instruction_set;
   std::string driver;
@@ -63,10 +67,10 @@ struct MachineLimits {
   std::string blas;
 };
 
-/// What `doctor` found.
+/// The result of `doctor`.
 struct Checkup {
   bool ok() const { return symptoms.empty(); }
-  /// As `PlacementOptions::hardware` reads it.
+  /// Returns JSON in the format that `PlacementOptions::hardware` reads.
   std::string to_json() const;
 
   std::vector<Fault> faults;

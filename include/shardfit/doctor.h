@@ -1,3 +1,4 @@
+// A health check and benchmark of the machine's devices.
 #pragma once
 
 #include "shardfit/diagnosis.h"
@@ -6,7 +7,8 @@
 
 namespace shardfit {
 
-/// Tests and times the devices that the options select, and the links between them, with no model.
+/// Tests and benchmarks the devices that `options` selects, and the links between them. Needs no
+/// model.
 Checkup doctor(const PlacementOptions& options = {}, const Reporter& reporter = {});
 
 }  // namespace shardfit

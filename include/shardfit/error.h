@@ -1,3 +1,4 @@
+// The exceptions that shardfit throws.
 #pragma once
 
 #include <memory>
@@ -9,19 +10,20 @@
 
 namespace shardfit {
 
-/// The base of all that shardfit throws. A message names the cause, the rule and the cure.
+/// The base class of shardfit's exceptions. A message states the cause, the rule that was broken
+/// and how to fix the problem.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-/// Bad usage or bad input: a flag, a file's contents, a limit.
+/// Bad usage or bad input, such as an invalid flag, a malformed file or an exceeded limit.
 class InputError : public Error {
  public:
   using Error::Error;
 };
 
-/// The system let us down: a full disk, a failed read, a network that does not answer.
+/// A system failure, such as a full disk, a failed read or an unreachable network.
 class IoError : public Error {
  public:
   using Error::Error;
@@ -33,7 +35,7 @@ class CheckError : public Error {
   using Error::Error;
 };
 
-/// A failed check for which devices or links are to blame.
+/// A failed check that was traced to specific devices or links.
 class FaultError : public CheckError {
  public:
   FaultError(const std::string& message, std::vector<Fault> faults)
@@ -44,7 +46,7 @@ class FaultError : public CheckError {
   std::shared_ptr<const std::vector<Fault>> faults_;  // Copying an exception must not throw.
 };
 
-/// A GPU has failed for good. The process can use none of its GPUs again, so it must be restarted.
+/// A GPU has failed permanently. The process cannot use any GPU again, so it must be restarted.
 class DeviceLostError : public FaultError {
  public:
   DeviceLostError(const std::string& message, int gpu)
@@ -52,7 +54,7 @@ class DeviceLostError : public FaultError {
                         {{Fault::Kind::lost, "cuda:" + std::to_string(gpu), {}, {}}}) {}
   DeviceLostError(const std::string& message, int gpu, std::vector<Fault> all)
       : FaultError(message, std::move(all)), gpu_(gpu) {}
-  /// The one that reported it, as "cuda:N".
+  /// Returns the GPU that reported the failure, as "cuda:N".
   std::string device() const { return "cuda:" + std::to_string(gpu_); }
   int gpu() const { return gpu_; }
 

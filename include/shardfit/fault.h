@@ -1,3 +1,4 @@
+// Hardware faults, the recoveries from them, and the options that control fault checking.
 #pragma once
 
 #include <string>
@@ -7,25 +8,26 @@ namespace shardfit {
 /// A device, or the link between two, that cannot be trusted.
 struct Fault {
   enum class Kind {
-    bad_link,    ///< Copies report success, and deliver other data.
-    miscompute,  ///< The device gives wrong answers.
+    bad_link,  ///< Copies report success but deliver wrong data.
+    miscompute,  ///< The device computes wrong results.
     lost,        ///< Calls on the device fail.
   };
 
   Kind kind = Kind::lost;
-  std::string device;  ///< Empty for a link, which has the next two.
+  std::string device;  ///< Empty for a bad link, which sets `from` and `to` instead.
   std::string from;
   std::string to;
 
   bool operator==(const Fault&) const = default;
 };
 
-/// A fault, and what was done to go on.
+/// A fault, and the action that allowed the run to continue.
 struct Recovery {
   enum class Action {
-    stage_through_host,  ///< The link's copies take that way from now on.
-    replan,              ///< The model is placed again, without the device.
-    reload,              ///< The fault could not be repeated, so the placement stays.
+    stage_through_host,  ///< Later copies over the link go through host memory.
+    replan,  ///< The model is placed again without the faulty device.
+    /// The fault could not be reproduced, so the model is reloaded with the same placement.
+    reload,
   };
 
   Fault fault;
@@ -34,10 +36,10 @@ struct Recovery {
   bool operator==(const Recovery&) const = default;
 };
 
-/// Each member is the command-line flag of the same name.
+/// Each member corresponds to the command-line flag of the same name.
 struct CheckOptions {
-  bool strict = false;  ///< A fault is a FaultError, and nothing is done to recover.
-  bool checks = true;   ///< Test devices and links at load, and guard every token.
+  bool strict = false;  ///< Throws FaultError on a fault instead of recovering.
+  bool checks = true;  ///< Tests devices and links at load time, and checks them for every token.
 };
 
 }  // namespace shardfit

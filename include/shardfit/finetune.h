@@ -1,3 +1,4 @@
+// Options and results of `ModelFiles::finetune` and `ModelFiles::merge`.
 #pragma once
 
 #include <cstdint>
@@ -12,30 +13,33 @@
 namespace shardfit {
 
 enum class LrSchedule { constant, linear, cosine };
-/// `automatic` is the source's type if that keeps what was learned, and float32 otherwise.
+/// `automatic` uses the source model's dtype if that preserves the trained updates, and float32
+/// otherwise.
 enum class SaveDtype { automatic, float32, bfloat16, float16 };
 
-/// Each member is the command-line flag of the same name. The batch, and an adapter to train
-/// further, are among the `PlacementOptions`.
+/// Each member corresponds to the command-line flag of the same name. The batch size, and an
+/// existing adapter to continue training, are set in `PlacementOptions`.
 struct FinetuneOptions {
   std::filesystem::path dataset;
   std::filesystem::path output;
 
-  std::optional<int64_t> lora_rank;  ///< By default 16.
-  std::optional<double> lora_alpha;  ///< By default twice the rank.
+  std::optional<int64_t> lora_rank;  ///< Defaults to 16.
+  std::optional<double> lora_alpha;  ///< Defaults to twice the rank.
   std::vector<std::string> lora_targets;
   bool full = false;
+  /// A model to distill from. Its predictions replace the data's tokens as targets.
   std::string teacher;
 
-  std::optional<int64_t> steps;         ///< By default one pass over the data.
-  std::optional<double> learning_rate;  ///< By default 2e-4, or 2e-5 with `full`.
+  std::optional<int64_t> steps;  ///< Defaults to one epoch.
+  std::optional<double> learning_rate;  ///< Defaults to 2e-4, or 2e-5 with `full`.
   LrSchedule lr_schedule = LrSchedule::constant;
   int64_t warmup_steps = 0;
   double weight_decay = 0;
-  double max_grad_norm = 1;  ///< 0 never clips.
+  double max_grad_norm = 1;  ///< 0 disables gradient clipping.
   int64_t grad_accum = 1;
-  bool recompute = false;  ///< Without it, the planner recomputes only if memory is short.
-  bool checks = true;      ///< As in `CheckOptions`.
+  /// Forces gradient checkpointing. Otherwise the planner uses it only if memory is short.
+  bool recompute = false;
+  bool checks = true;  ///< See `CheckOptions::checks`.
 
   std::optional<int64_t> max_seq_length;
   bool shuffle = true;
@@ -48,38 +52,40 @@ struct FinetuneOptions {
 
   std::filesystem::path recipe;
   std::optional<int64_t> num_calibration_samples;  ///< For the recipe's one-shot stages.
-  SaveDtype save_dtype = SaveDtype::automatic;     ///< With `full`.
+  SaveDtype save_dtype = SaveDtype::automatic;  ///< Applies only with `full`.
   bool force = false;                              ///< For the recipe's one-shot stages.
 };
 
-/// One update of the weights.
+/// Statistics of one optimizer step.
 struct TrainingStep {
-  int64_t step = 0;      ///< From 1.
-  int64_t steps = 0;     ///< Of the whole run.
-  double loss = 0;       ///< Before the update, in nats a supervised token.
-  double grad_norm = 0;  ///< Before clipping.
-  int64_t tokens = 0;    ///< The supervised ones.
+  int64_t step = 0;  ///< Counted from 1.
+  int64_t steps = 0;  ///< Total number of steps in the run.
+  double loss = 0;  ///< Loss before the update, in nats per supervised token.
+  double grad_norm = 0;  ///< Gradient norm before clipping.
+  int64_t tokens = 0;  ///< Number of supervised tokens in this step.
   double learning_rate = 0;
   double seconds = 0;
 };
 
-/// Throwing from any of these ends the run, which keeps its last checkpoint.
+/// Callbacks during training. An exception from a callback ends the run, and the last checkpoint is
+/// kept.
 struct FinetuneListener {
-  std::function<void(const Plan&)> on_plan;  ///< Before the model is loaded.
+  std::function<void(const Plan&)> on_plan;  ///< Called before the model is loaded.
   std::function<void(const TrainingStep&)> on_step;
-  /// Asked after each update, on every rank. On true the run saves a checkpoint and returns.
+  /// Called on every rank after each optimizer step. If it returns true, the run saves a checkpoint
+  /// and returns.
   std::function<bool()> should_stop;
-  /// The output is published. A recipe calls this after each stage that trains.
+  /// Called once the output is published. With a recipe, it is called after each training stage.
   std::function<void()> on_saved;
 };
 
 struct FinetuneReport {
   int64_t steps = 0;
   int64_t rows = 0;
-  int64_t dropped_rows = 0;  ///< For having no token to train on.
+  int64_t dropped_rows = 0;  ///< Rows skipped because they have no supervised token.
   int64_t trained_parameters = 0;
-  std::filesystem::path adapter;  ///< The folder of the one that was written, if any.
-  /// Set if `should_stop` ended the run before its last step. `resume` goes on from this folder.
+  std::filesystem::path adapter;  ///< The folder of the adapter that was written, if any.
+  /// Set if `should_stop` ended the run before its last step. `resume` continues from this folder.
   std::filesystem::path checkpoint;
 };
 
@@ -87,13 +93,15 @@ struct MergeOptions {
   std::string adapter;
   std::filesystem::path output;
   bool overwrite = false;
-  bool fill_zeros = false;  ///< Allows a pruned model, which comes out dense.
-  std::string scheme;       ///< Rounds the result to nearest.
+  bool fill_zeros = false;  ///< Allows merging into a pruned model, which makes it dense.
+  std::string scheme;  ///< If set, the result is quantized to this scheme by round-to-nearest.
   std::optional<int64_t> group_size;
   uint64_t max_shard_size = 5'000'000'000;
   SaveDtype save_dtype = SaveDtype::automatic;
-  bool force = false;   ///< Merges into other weights than the adapter's own, or at a loss.
-  bool resume = false;  ///< Finishes a merge that was killed.
+  /// Merges even if the adapter was trained on other base weights, or if part of its effect would
+  /// be lost.
+  bool force = false;
+  bool resume = false;  ///< Finishes an interrupted merge.
 };
 
 }  // namespace shardfit

@@ -1,3 +1,4 @@
+// Sampling options and results of `Model::generate`.
 #pragma once
 
 #include <cstdint>
@@ -9,30 +10,31 @@
 
 namespace shardfit {
 
-/// What is left unset comes from the model's `generation_config.json`.
+/// Unset options take their values from the model's `generation_config.json`.
 struct GenerationOptions {
-  std::optional<int64_t> max_new_tokens;  ///< 256 if that file has none.
-  std::optional<double> temperature;      ///< 0 is greedy.
-  std::optional<int64_t> top_k;           ///< 0 keeps all.
+  std::optional<int64_t> max_new_tokens;  ///< Defaults to 256 if that file has no value.
+  std::optional<double> temperature;  ///< 0 selects greedy decoding.
+  std::optional<int64_t> top_k;  ///< 0 disables top-k filtering.
   std::optional<double> top_p;
   std::optional<double> min_p;
   std::optional<double> repetition_penalty;
-  std::optional<uint64_t> seed;  ///< Each prompt starts from it. Without one, sampling is random.
+  /// Every prompt is sampled from this same seed. If it is unset, the seed is random.
+  std::optional<uint64_t> seed;
   std::vector<std::string> stop;
   bool ignore_eos = false;
 };
 
 enum class FinishReason {
-  stop,    ///< An EOS token or a stop string.
-  length,  ///< `max_new_tokens` or the end of the context.
+  stop,  ///< The model produced an EOS token or a stop string.
+  length,  ///< `max_new_tokens` or the end of the context was reached.
 };
 
 struct Generation {
-  std::string text;                ///< Without special tokens, and up to any stop string.
-  std::vector<int32_t> token_ids;  ///< With the EOS.
+  std::string text;  ///< Excludes special tokens, and ends before any stop string.
+  std::vector<int32_t> token_ids;  ///< Includes the EOS token, if one was generated.
   std::vector<int32_t> prompt_token_ids;
   FinishReason finish_reason = FinishReason::length;
-  std::vector<Recovery> recoveries;  ///< All since the model was dispatched.
+  std::vector<Recovery> recoveries;  ///< All fault recoveries since the model was dispatched.
 };
 
 }  // namespace shardfit

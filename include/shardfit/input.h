@@ -1,3 +1,4 @@
+// An input to a model: text, a chat prompt, messages or token ids.
 #pragma once
 
 #include <cstdint>
@@ -19,19 +20,19 @@ struct Message {
   std::string content;
 };
 
-/// What a model is given: one row of the command line's `--input`.
+/// One input to a model. It corresponds to one row of the command line's `--input` file.
 class Input {
  public:
-  /// Gets the tokenizer's special tokens, and no chat template.
+  /// Plain text. The tokenizer adds its special tokens, and no chat template is applied.
   static Input text(std::string text);
-  /// One user turn, through the chat template.
+  /// One user turn, rendered with the chat template.
   static Input prompt(std::string prompt);
   static Input messages(const std::vector<Message>& messages);
   static Input token_ids(std::vector<int32_t> ids);
-  /// Any row, tools and template variables included, as a JSON object.
+  /// Parses any kind of row from a JSON object, including tools and template variables.
   static Input from_json(std::string_view row);
 
-  /// Calls `take` with each row of a JSON Lines file; "-" is standard input.
+  /// Calls `take` with each row of a JSON Lines file. "-" is standard input.
   static void read_rows(const std::filesystem::path& path, const std::function<void(Input)>& take);
 
  private:

@@ -1,3 +1,4 @@
+// Results of `ModelFiles::inspect`, which counts a checkpoint's parameters, bytes and zeros.
 #pragma once
 
 #include <cstdint>
@@ -6,12 +7,13 @@
 
 namespace shardfit {
 
-/// Scales and buffers have bytes, but are no parameters. Tied weights are parameters once.
+/// Quantization scales and buffers count toward `bytes`, but not as parameters. The parameters of
+/// tied weights are counted once.
 struct Counts {
   int64_t parameters = 0;
   int64_t quantized_parameters = 0;
   int64_t zero_parameters = 0;
-  uint64_t bytes = 0;  ///< Of the stored tensors, without the files' headers.
+  uint64_t bytes = 0;  ///< Size of the stored tensors, excluding file headers.
 
   Counts& operator+=(const Counts& other) {
     parameters += other.parameters;
@@ -24,13 +26,14 @@ struct Counts {
 
 struct InspectedModule {
   std::string name;
-  std::string encoding;  ///< Of its largest weight: "bf16", "int4_g128", "fp8_channel", "mxfp4".
+  /// Format of the module's largest weight, such as "bf16", "int4_g128", "fp8_channel" or "mxfp4".
+  std::string encoding;
   Counts counts;
 };
 
 struct Inspection {
   Counts total;
-  std::vector<InspectedModule> modules;  ///< By name, with layers in the order of their numbers.
+  std::vector<InspectedModule> modules;  ///< Sorted by name, with layers in numeric order.
 };
 
 }  // namespace shardfit

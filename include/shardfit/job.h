@@ -1,3 +1,4 @@
+// Runs shardfit across several processes that an MPI launcher has started.
 #pragma once
 
 #include <exception>
@@ -8,32 +9,34 @@
 
 namespace shardfit {
 
-/// The processes that `mpirun` or `srun` has started together. While a `Job` of several lasts, they
-/// are the ranks of what rank 0 plans and loads, one model at a time. Rank 0 uses the library as
-/// any program does; the others call `follow`. Without a launcher, this is a job of one process.
+/// The processes that `mpirun` or `srun` started together. While a multi-process `Job` exists,
+/// these processes are the ranks of the model that rank 0 plans and loads, one model at a time.
+/// Rank 0 uses the library as usual, and the other ranks call `follow`. Without a launcher, the job
+/// has one process.
 class Job {
  public:
-  /// `last_words` is called on another thread when the job has failed, but this process is stuck
-  /// elsewhere, say on a terminal. It must end the process. By default that is aborted.
+  /// `last_words` is called on another thread if the job fails while this process is blocked
+  /// elsewhere, such as on terminal input. The callback must terminate the process. By default the
+  /// process is aborted.
   explicit Job(std::function<void(const std::exception_ptr&)> last_words = {});
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
-  /// Calls `end`, with status 1 if an exception is on its way.
+  /// Calls `end`, with status 1 if an exception is propagating.
   ~Job();
 
   int rank() const;
   int size() const;
 
-  /// For every rank but 0: does its part until the job ends. Of the options, the devices, budgets
-  /// and threads are this rank's own, and the rest must be rank 0's. So must the plan, if there is
-  /// one. Errors go to rank 0.
+  /// Runs this rank's part of the model until the job ends. Every rank except 0 calls this. The
+  /// devices, memory budgets and threads in `options` apply to this rank. All other options, and
+  /// `plan` if given, must match those of rank 0. Errors are sent to rank 0.
   void follow(const ModelFiles& files, const PlacementOptions& options = {},
               const std::optional<Plan>& plan = std::nullopt);
-  /// Has rank 0 throw an error that this rank met outside `follow`.
+  /// Sends an error that occurred outside `follow` to rank 0, which throws it.
   void report(const std::exception_ptr& error);
 
-  /// Rank 0 ends the job with an exit status. The others wait for that, and return it. Either
-  /// throws if the job has failed in a way that nobody has heard of yet.
+  /// On rank 0, ends the job with exit status `status`. On other ranks, waits for that status and
+  /// returns it. Throws on any rank if the job has a failure that has not been reported yet.
   int end(int status = 0);
 
   class State;

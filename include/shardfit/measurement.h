@@ -1,3 +1,4 @@
+// Options and results of `Model::evaluate` and `Model::bench`.
 #pragma once
 
 #include <cstdint>
@@ -8,12 +9,12 @@ namespace shardfit {
 struct Evaluation {
   struct Comparison {
     double baseline_perplexity = 0;
-    double kl_divergence = 0;  ///< Nats a token, from the baseline to the model.
+    double kl_divergence = 0;  ///< KL(baseline || model), in nats per token.
     double top1_agreement = 0;
   };
 
   double perplexity = 0;
-  int64_t tokens = 0;  ///< A sample scores its length - 1.
+  int64_t tokens = 0;  ///< Number of scored tokens. The first token of a sample is not scored.
   int64_t samples = 0;
   std::optional<Comparison> comparison;
 };
@@ -23,21 +24,21 @@ struct BenchOptions {
   int64_t new_tokens = 64;
   int64_t repetitions = 5;
   uint64_t seed = 0;
-  bool after_prompt = false;  ///< Decoding goes on from the prompt, and not from an empty context.
+  bool after_prompt = false;  ///< Decodes after the prompt instead of from an empty context.
 
-  /// The context that these options need. Throws if they make no sense.
+  /// Returns the context length that these options need. Throws if the options are invalid.
   int64_t context() const;
 };
 
-/// Medians after a warm-up, summed over the batch. A part with no tokens has a speed of 0.
+/// Median speeds after a warm-up, summed over the batch. A phase with no tokens has speed 0.
 struct BenchResult {
   double prefill_tokens_per_second = 0;
   double decode_tokens_per_second = 0;
-  /// How fast the same threads read the weights, at best, when they compute nothing.
+  /// Peak memory bandwidth of the same threads when they only read the weights.
   double read_bytes_per_second = 0;
-  /// The weights that decoding goes through each second, as a fraction of that.
+  /// Weight bytes that decoding reads per second, as a fraction of `read_bytes_per_second`.
   double bandwidth_share = 0;
-  /// What decoding reads from files for each token, whether or not the page cache holds it.
+  /// Bytes that decoding reads from files per token, including reads served by the page cache.
   double disk_bytes_per_token = 0;
 };
 

@@ -1,3 +1,4 @@
+// A loaded model, which generates text, computes logits, evaluates and serves.
 #pragma once
 
 #include <cstdint>
@@ -17,12 +18,13 @@
 
 namespace shardfit {
 
-/// A model in memory, placed by a plan. Destroying it returns all of that memory to the system.
-/// Use it from one thread at a time. A callback that throws cancels its call. A call that meets a
-/// device fault recovers and goes on, or else throws a FaultError.
+/// A model that is loaded onto devices according to a plan. Destroying the model returns all its
+/// memory to the system. Use it from one thread at a time. An exception from a callback cancels the
+/// call. After a device fault, a call either recovers and continues or throws FaultError.
 class Model {
  public:
-  /// Throws DoesNotFitError, before any weights are downloaded, if nothing fits.
+  /// Plans and loads the model. If no placement fits, throws DoesNotFitError before downloading any
+  /// weights.
   explicit Model(const ModelFiles& files, const PlacementOptions& options = {},
                  const CheckOptions& checks = {});
   Model(const ModelFiles& files, const Plan& plan, const CheckOptions& checks = {});
@@ -30,42 +32,49 @@ class Model {
   Model& operator=(Model&& other) noexcept;
   ~Model();
 
-  /// The one that was dispatched.
+  /// Returns the plan with which the model was dispatched.
   const Plan& plan() const;
-  /// The one in use, which a recovery may have made. It lasts until the model is next used.
+  /// Returns the plan in use, which differs from `plan()` if fault recovery has replanned. The
+  /// reference is valid until the model is next used.
   const Plan& current_plan() const;
-  /// All since the model was dispatched.
+  /// Returns all fault recoveries since the model was dispatched.
   std::vector<Recovery> recoveries() const;
 
-  /// Loads the model again under another plan. The old memory is freed first, so the two never add
-  /// up; a plan that is refused leaves the model as it was.
+  /// Reloads the model with another plan. The old memory is freed first, so both placements are
+  /// never held at once. If the plan is rejected, the model stays as it was.
   void dispatch(const Plan& plan);
-  /// Frees all memory, and forgets every fault. `dispatch` loads the model again.
+  /// Frees all memory and clears the record of faults. `dispatch` loads the model again.
   void unload();
 
-  /// `on_text` gets the answer as it comes, in pieces of valid UTF-8.
+  /// Generates from one input. `on_text` receives the text as it is generated, in pieces of valid
+  /// UTF-8.
   Generation generate(const Input& input, const GenerationOptions& options = {},
                       const std::function<void(std::string_view)>& on_text = {});
-  /// Runs up to the plan's batch at once. Results are in the order of the inputs.
+  /// Generates from several inputs, up to the plan's batch size at once. Results are in input
+  /// order.
   std::vector<Generation> generate_batch(std::span<const Input> inputs,
                                          const GenerationOptions& options = {});
-  /// The same, but hands each result over as soon as those before it are done.
+  /// Like `generate_batch`, but passes each result to `take` as soon as it and all earlier results
+  /// are done.
   void generate_each(std::span<const Input> inputs, const GenerationOptions& options,
                      const std::function<void(Generation)>& take);
 
-  /// Gives `take` the logits after each token in turn. The first `prefill` tokens, by default all,
-  /// are fed in chunks, and the rest one at a time through the cache.
+  /// Calls `take` with the logits [vocabulary] of each position in turn. The first `prefill` tokens
+  /// (by default all) are prefilled in chunks. The rest are decoded one at a time with the KV
+  /// cache.
   void logits(std::span<const int32_t> tokens,
               const std::function<void(std::span<const float>)>& take,
               std::optional<int64_t> prefill = std::nullopt);
-  /// Writes them as safetensors, atomically: F32 `logits` [tokens, vocabulary].
+  /// Atomically writes the logits to a safetensors file, as the F32 tensor `logits` [tokens,
+  /// vocabulary].
   void save_logits(std::span<const int32_t> tokens, const std::filesystem::path& path,
                    std::optional<int64_t> prefill = std::nullopt);
 
+  /// Measures perplexity. With a baseline, also measures KL divergence and top-1 agreement.
   Evaluation evaluate(Dataset dataset, Model* baseline = nullptr);
   BenchResult bench(const BenchOptions& options = {});
-  /// Answers the server's clients until it is stopped. An error that is not one request's own
-  /// fails all that are waiting, and is thrown.
+  /// Serves requests until `server` is stopped. An error that is not specific to one request fails
+  /// all pending requests and is rethrown.
   void serve(Server& server);
 
  private:

@@ -1,3 +1,5 @@
+// A model's files, and the operations that need no loaded `Model`: tokenizing, planning,
+// compressing, fine-tuning and merging.
 #pragma once
 
 #include <cstdint>
@@ -21,76 +23,85 @@
 
 namespace shardfit {
 
-/// A model that is not loaded: a folder, or one commit of a hub repository. Each file is read, or
-/// downloaded, when it is first needed. Copies share that work; use them from one thread at a time.
+/// A model that is not loaded: a local folder, or one commit of a Hugging Face Hub repository. Each
+/// file is downloaded and read on first use. Copies share that state, so use a ModelFiles and its
+/// copies from one thread at a time.
 class ModelFiles {
  public:
   explicit ModelFiles(std::string folder_or_hub_id, const std::string& revision = "",
                       Reporter reporter = {});
 
-  /// The same model, with the tokenizer and the chat template of an adapter that has its own. Use
-  /// it to encode text for a `Model` with that adapter. An empty name gives the model's own.
+  /// Returns the same model with the adapter's tokenizer and chat template, if the adapter has its
+  /// own. Use the result to encode text for a `Model` with that adapter. An empty name selects the
+  /// model's own tokenizer and template.
   ModelFiles with_adapter(std::string folder_or_hub_id) const;
 
-  /// The commit that the revision resolved to. A folder has none.
+  /// Returns the commit that the revision resolved to, or nullopt for a local folder.
   std::optional<std::string> commit() const;
-  /// Downloads all that running the model needs, and returns the folder that holds it.
+  /// Downloads every file needed to run the model, and returns their folder.
   std::filesystem::path download() const;
 
-  /// The ids that generation would be fed. This and `decode` work for any family.
+  /// Returns the token ids that generation would receive. `encode` and `decode` work for any
+  /// architecture.
   std::vector<int32_t> encode(const Input& input) const;
-  /// The input as those ids, which take less memory.
+  /// Returns the input converted to token ids, which take less memory.
   Input tokenized(const Input& input) const;
-  /// With special tokens.
+  /// Decodes token ids, including special tokens.
   std::string decode(std::span<const int32_t> ids) const;
 
-  /// Checks the inputs and says what generating from them needs. They become token ids on the way,
-  /// so that the work is not done twice. `context` is the one that the user chose, if any.
+  /// Validates the inputs, and returns the workload for generating from them. The inputs are
+  /// replaced by their token ids, so that they are tokenized only once. `context` is the context
+  /// length that the user chose, if any.
   Workload prepare_generation(std::span<Input> inputs, const GenerationOptions& options,
                               std::optional<int64_t> context = std::nullopt) const;
-  /// The same for the logits of `tokens`.
+  /// Validates `tokens`, and returns the workload for computing their logits.
   Workload prepare_scoring(std::span<const int32_t> tokens,
                            std::optional<int64_t> context = std::nullopt) const;
 
-  /// For inputs that are not yet known, as a server has them. It reads the tokenizer and the
-  /// template, and counts the memory of requests and answers. `context` and `batch` are those that
-  /// the user chose, if any.
+  /// Returns the workload for a server, whose inputs are not known in advance. Loads the tokenizer
+  /// and the chat template, and counts the memory for requests and responses. `context` and `batch`
+  /// are the user's choices, if any.
   Workload prepare_serving(const ServeOptions& options = {},
                            std::optional<int64_t> context = std::nullopt,
                            std::optional<int64_t> batch = std::nullopt) const;
 
-  /// The same for `verify`.
+  /// Returns the workload for `verify`.
   Workload prepare_verification(const PlacementOptions& options = {}) const;
 
-  /// Plans from the files' headers alone. When nothing fits, the plan says so and why.
+  /// Plans from the safetensors headers, without reading weights. If no placement fits, the result
+  /// has `fits == false` and gives the shortfall.
   Plan plan(const PlacementOptions& options = {}, const Workload& workload = {}) const;
-  /// A saved plan with its bytes counted afresh, since it may be edited or come from another
-  /// release. One for another model is an InputError.
+  /// Returns a saved plan with its memory use recomputed, because the plan may have been edited or
+  /// written by another release. Throws InputError if the plan is for another model.
   Plan check(const Plan& plan, const Workload& workload = {}) const;
 
-  /// Runs a few tokens as the plan places the model, and compares each block with a run on the CPU
-  /// alone. It tests the devices and links too. What it finds is in the result, and not thrown.
+  /// Runs a few tokens with the plan's placement, and compares each block's output with a CPU-only
+  /// run. Also tests the devices and links. Problems are returned in the result, not thrown.
   Verification verify(const Plan& plan) const;
 
-  /// Counts what is stored, reading every weight. This and `compress` work for any family.
+  /// Counts parameters, zeros and bytes by reading every weight. `inspect` and `compress` work for
+  /// any architecture.
   Inspection inspect(std::optional<int> threads = std::nullopt) const;
-  /// Writes a quantized or pruned copy, a block at a time, within the budgets of `placement`.
-  /// Calibration needs a family that can be run. In a `Job`, every rank calls this.
+  /// Writes a quantized or pruned copy, one block at a time, within the memory budgets of
+  /// `placement`. Calibration needs an architecture that shardfit can run. In a `Job`, every rank
+  /// calls this.
   CompressReport compress(const CompressOptions& options,
                           const PlacementOptions& placement = {}) const;
-  /// The memory that `compress` would take.
+  /// Returns a plan of the memory that `compress` would use.
   Plan plan_compress(const CompressOptions& options, const PlacementOptions& placement = {}) const;
 
-  /// Trains an adapter or the whole model, and writes it. In a `Job`, every rank calls this.
+  /// Trains a LoRA adapter or the whole model, and writes the result. In a `Job`, every rank calls
+  /// this.
   FinetuneReport finetune(const FinetuneOptions& options, const PlacementOptions& placement = {},
                           const FinetuneListener& listener = {}) const;
-  /// With the plan's budgets, and each module stored where that has it. Any plan without ranks will
-  /// do.
+  /// Trains within the plan's memory budgets, and stores each module where the plan does. Accepts
+  /// any plan without tensor or pipeline parallelism.
   FinetuneReport finetune(const FinetuneOptions& options, const Plan& plan,
                           const FinetuneListener& listener = {}) const;
-  /// Without a data set, it is for rows of `max_seq_length`.
+  /// Returns a plan for `finetune`. Without a data set, the plan assumes rows of `max_seq_length`
+  /// tokens.
   Plan plan_finetune(const FinetuneOptions& options, const PlacementOptions& placement = {}) const;
-  /// Writes a copy with an adapter added to its weights.
+  /// Writes a copy of the model with a LoRA adapter merged into its weights.
   void merge(const MergeOptions& options, std::optional<int> threads = std::nullopt) const;
 
   class State;
@@ -103,9 +114,9 @@ class ModelFiles {
   std::string adapter_;
 };
 
-/// Plans two models to be loaded together, within one set of budgets. If they do not fit, the first
-/// plan says so for both. The second is a baseline, so only the first is quantized on load or
-/// adapted.
+/// Plans two models that are loaded together and share the memory budgets. If they do not fit
+/// together, the first plan reports the combined shortfall. The second model is a baseline, so
+/// load-time quantization and the adapter apply only to the first.
 std::pair<Plan, Plan> plan_together(const ModelFiles& first, const ModelFiles& second,
                                     const PlacementOptions& options, const Workload& workload);
 

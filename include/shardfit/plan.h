@@ -1,3 +1,5 @@
+// Placement options, and the `Plan` that says where a model's weights go and how much memory each
+// device needs.
 #pragma once
 
 #include <cstdint>
@@ -15,14 +17,16 @@
 namespace shardfit {
 
 enum class Activations {
-  automatic,   ///< The fastest that keeps quality: a 16-bit cache, and rounded inputs.
-  float32,     ///< Activations and cache stay 32-bit.
-  checkpoint,  ///< As `float32`, but rounded where the checkpoint's own config says.
+  /// The fastest mode that keeps quality: a 16-bit KV cache and quantized matmul inputs.
+  automatic,
+  float32,  ///< Activations and the KV cache stay in float32.
+  checkpoint,  ///< Like `float32`, but quantized wherever the checkpoint's config specifies.
 };
 
 enum class KvCache { f32, bits16, bits8 };
 
-/// Where a model may go. Each member is the command-line flag of the same name.
+/// Controls how a model is placed. Each member corresponds to the command-line flag of the same
+/// name.
 struct PlacementOptions {
   std::vector<std::string> devices;
   std::map<std::string, uint64_t> max_memory;
@@ -37,29 +41,33 @@ struct PlacementOptions {
   std::string quantize;
   std::string quantize_head;
   std::optional<int64_t> group_size;
-  std::optional<int> tp = 1;  ///< Nothing stands for `auto`.
+  std::optional<int> tp = 1;  ///< Tensor-parallel size. nullopt means `auto`.
   std::string tp_plan = "auto";
   int pp = 1;
   std::string adapter;  ///< A folder or a hub id.
 };
 
-/// What a plan is for. It supplies the context and batch that the options leave open.
+/// Describes the work to plan for. It supplies the context length and batch size if the options
+/// leave them unset.
 struct Workload {
-  /// The context that the input needs. Without one, the model's limit up to 4096 is taken, and
-  /// lowered if that avoids offload or makes the model fit.
+  /// The context length that the input needs. If it is unset, the planner starts from the model's
+  /// maximum length, capped at 4096. The planner lowers that value if doing so avoids offload or
+  /// makes the model fit.
   std::optional<int64_t> context;
-  /// No shorter context is chosen or suggested.
+  /// The planner never chooses or suggests a shorter context.
   int64_t least_context = 1;
-  /// Sequences at once, lowered if that avoids offload.
+  /// Number of concurrent sequences. The planner lowers it if doing so avoids offload.
   int64_t batch = 1;
   /// Whether the logits of most tokens are wanted, as in `logits` and `eval`.
   bool scoring = false;
   /// Host memory that the inputs take while the model runs.
   uint64_t input_bytes = 0;
-  /// Whether transformers is to run the plan's map, which needs more of a GPU than shardfit does.
+  /// Whether transformers will run the exported device map. It needs more GPU memory than shardfit
+  /// does.
   bool for_transformers = false;
 };
 
+/// The memory budget and planned memory use of one device.
 struct DevicePlan {
   std::string name;
   uint64_t budget_bytes = 0;
@@ -67,20 +75,21 @@ struct DevicePlan {
   uint64_t weights_bytes = 0;
   uint64_t kv_cache_bytes = 0;
   uint64_t scratch_bytes = 0;
-  /// What a GPU holds outside the budget: the driver, its libraries and other programs. It is 0 for
-  /// one that was not there to measure.
+  /// GPU memory outside the budget, used by the driver, its libraries and other programs. It is 0
+  /// if the GPU was not present when the plan was made.
   uint64_t driver_reserve_bytes = 0;
-  /// The part of its scratch that keeps experts which are stored elsewhere.
+  /// The part of `scratch_bytes` that caches offloaded MoE experts.
   uint64_t expert_cache_bytes = 0;
-  /// In training, the parts of its scratch that hold gradients and the optimizer's state, and the
-  /// activations that are kept for the backward pass.
+  /// In training, the part of `scratch_bytes` that holds gradients and optimizer state.
   uint64_t optimizer_bytes = 0;
+  /// In training, the part of `scratch_bytes` that holds activations saved for the backward pass.
   uint64_t kept_activation_bytes = 0;
 
   uint64_t total_bytes() const { return weights_bytes + kv_cache_bytes + scratch_bytes; }
 };
 
-/// The device that stores a module's weights, which may be "disk", and those that run it.
+/// The device that stores a module's weights (possibly "disk"), and the devices that run its
+/// prefill and decode.
 struct ModulePlacement {
   std::string module;
   std::string stored;
@@ -98,47 +107,48 @@ struct IndexRange {
   bool operator==(const IndexRange&) const = default;
 };
 
-/// One of several ranks. Its device is the plan's of the same number.
+/// One rank of a tensor-parallel or pipeline-parallel plan. Rank i runs on `Plan::devices[i]`.
 struct RankPlan {
-  std::string host;  ///< Empty if it was planned as a thread.
+  std::string host;  ///< Empty if the rank was planned as a thread, not a process.
   int threads = 1;
-  double share = 1;  ///< How much it takes of what can be cut, in proportion to the others.
+  double share = 1;  ///< Size of this rank's shard, relative to the other ranks' shares.
   IndexRange layers;
-  // What it holds of its first layer, which follows from the shares.
+  // The rank's shard of its first layer. These ranges are derived from the shares.
   IndexRange query_heads;
   IndexRange kv_heads;
   IndexRange ffn;
   IndexRange experts;
-  // In place of the plan's own.
+  // These two override the `Plan` members of the same names.
   uint64_t piece_bytes = 0;
   uint64_t gpu_workspace_bytes = 0;
-  std::vector<std::string> streamed;  ///< The modules of which its part stays on disk.
+  std::vector<std::string> streamed;  ///< Modules whose shard this rank streams from disk.
 
   bool operator==(const RankPlan&) const = default;
 };
 
-/// Flags that make the same command fit.
+/// Extra flags with which the same command would fit in memory.
 struct Suggestion {
   std::vector<std::string> flags;
   std::string reason;
 };
 
-/// Where everything goes and what it takes. A loaded model allocates exactly this.
+/// The placement of every module, and the memory use of every device. A loaded model allocates
+/// exactly these amounts.
 struct Plan {
   Plan() = default;  // Not an aggregate, so that braces passed to `Model` always mean options.
 
   std::string model;
   std::optional<std::string> commit;
-  std::string fingerprint;  ///< Of the config, and the tensors' names, types and shapes.
+  std::string fingerprint;  ///< Hash of the config and of the tensors' names, dtypes and shapes.
 
   int64_t context = 0;
   int64_t batch = 1;
   Activations activations = Activations::automatic;
   KvCache kv_cache = KvCache::bits16;
   int threads = 1;
-  int64_t chunk_tokens = 1;  ///< The most tokens in one forward call.
-  int64_t logit_rows = 1;    ///< The most rows of logits held at once.
-  uint64_t piece_bytes = 0;  ///< How much of a streamed weight is read at once.
+  int64_t chunk_tokens = 1;  ///< Maximum number of tokens in one forward pass.
+  int64_t logit_rows = 1;  ///< Maximum number of rows of logits in memory at once.
+  uint64_t piece_bytes = 0;  ///< Size of each read of a weight that is streamed from disk.
 
   std::vector<DevicePlan> devices;
   std::vector<ModulePlacement> placements;
@@ -147,51 +157,57 @@ struct Plan {
   uint64_t predicted_peak_rss_bytes = 0;
   double predicted_tokens_per_second = 0;
 
-  /// A plan that does not fit shows the placement that comes nearest.
+  /// If false, the plan shows the placement that comes closest to fitting.
   bool fits = true;
   uint64_t shortfall_bytes = 0;
   std::vector<Suggestion> suggestions;
-  /// The choices that the planner made unasked, in words.
+  /// Messages that describe the choices which the planner made on its own.
   std::vector<std::string> notes;
 
-  /// Calls of this many tokens or more run on each module's `prefill` device.
+  /// Forward passes with at least this many tokens run on each module's `prefill` device.
   int64_t least_prefill_tokens = 2;
-  uint64_t gpu_workspace_bytes = 0;  ///< Each GPU's scratch for kernels.
+  uint64_t gpu_workspace_bytes = 0;  ///< Size of the kernel workspace on each GPU.
 
-  /// What is quantized while it is loaded, as in `PlacementOptions`.
+  /// Load-time quantization, as in `PlacementOptions`.
   std::string quantize;
   std::string quantize_head;
   std::optional<int64_t> group_size;
 
-  /// Modules that are not run, such as a vision tower. The exported map puts them on the CPU.
+  /// Modules that shardfit does not run, such as a vision encoder. The exported device map puts
+  /// them on the CPU.
   std::vector<std::string> idle_modules;
-  /// A family that cannot be run is planned from its tensors' names and shapes. Then these say, in
-  /// words, what is only estimated and what is left out.
+  /// False if shardfit cannot run the architecture, and planned it from tensor names and shapes
+  /// alone. Then `estimated` describes what was only estimated, and `unknown` describes what was
+  /// left out.
   bool runnable = true;
   std::vector<std::string> estimated;
   std::vector<std::string> unknown;
 
-  /// `pp` pipeline stages of `tp` ranks each, numbered stage by stage. A layer split has none.
+  /// `pp` pipeline stages of `tp` ranks each, ordered by stage. Empty for a plain device map that
+  /// only splits layers across devices.
   std::vector<RankPlan> ranks;
   int tp = 1;
   int pp = 1;
   std::string tp_source;  ///< "file", "config", "builtin" or "detected".
-  std::vector<std::pair<std::string, std::string>> tp_rules;  ///< Modules and their styles.
+  /// Pairs of a module and its tensor-parallel style.
+  std::vector<std::pair<std::string, std::string>> tp_rules;
 
-  bool offload = true;  ///< As in `PlacementOptions`. A new plan after a fault keeps to it.
-  /// The budget of a host that the options allow and `devices` leaves out, for when no GPU is left.
+  bool offload = true;  ///< As in `PlacementOptions`. Replanning after a fault respects it.
+  /// The host memory budget to fall back on if all GPUs fail. It is set if the options allow the
+  /// CPU but `devices` does not include it.
   uint64_t spare_host_bytes = 0;
 
   std::string adapter;  ///< As in `PlacementOptions`.
   bool trains = false;
-  bool recomputes = false;  ///< Training keeps only the input of each block.
+  /// Whether training uses gradient checkpointing, which saves only each block's input.
+  bool recomputes = false;
 
   std::string to_json() const;
-  /// `where` names the text in errors.
+  /// Errors refer to the JSON text as `where`.
   static Plan from_json(std::string_view json, std::string_view where = "the plan");
   static Plan read(const std::filesystem::path& path);
-  /// The `device_map` to pass to transformers' `from_pretrained`, as JSON. Where a GPU is used,
-  /// plan with `Workload::for_transformers`.
+  /// Returns the `device_map` for transformers' `from_pretrained`, as JSON. If the map uses a GPU,
+  /// make the plan with `Workload::for_transformers` set.
   std::string exported_device_map() const;
 };
 

@@ -1,3 +1,4 @@
+// The OpenAI-compatible HTTP server and its options.
 #pragma once
 
 #include <cstdint>
@@ -8,20 +9,20 @@
 
 namespace shardfit {
 
-/// Each member is the command-line flag of the same name.
+/// Each member corresponds to the command-line flag of the same name.
 struct ServeOptions {
   std::string host = "127.0.0.1";
-  int port = 8000;  ///< 0 takes any that is free.
+  int port = 8000;  ///< 0 picks any free port.
   std::string api_key;
-  std::string served_model_name;          ///< By default the model's folder or hub id.
-  std::vector<std::string> allow_origin;  ///< Web pages that may use the server; "*" for all.
-  std::vector<std::string> allow_host;    ///< Names by which clients may reach it; "*" for all.
-  std::optional<uint64_t> max_body_size;  ///< By default 2 MiB, and 16 bytes a token of context.
-  int shutdown_timeout = 20;              ///< The seconds that `drain` leaves requests.
+  std::string served_model_name;  ///< Defaults to the model's folder or hub id.
+  std::vector<std::string> allow_origin;  ///< Allowed CORS origins. "*" allows all.
+  std::vector<std::string> allow_host;  ///< Allowed Host header names. "*" allows all.
+  std::optional<uint64_t> max_body_size;  ///< Defaults to 2 MiB plus 16 bytes per token of context.
+  int shutdown_timeout = 20;  ///< Seconds that `drain` gives requests to finish.
 };
 
-/// An OpenAI-compatible HTTP server. It takes its port at once, and accepts connections from
-/// `Model::serve` on. It serves once.
+/// An OpenAI-compatible HTTP server. The constructor binds the port, and `Model::serve` starts
+/// accepting connections. A Server can be passed to `Model::serve` only once.
 class Server {
  public:
   explicit Server(const ServeOptions& options = {});
@@ -29,13 +30,15 @@ class Server {
   Server& operator=(const Server&) = delete;
   ~Server();
 
-  const ServeOptions& options() const;  ///< With the port that was taken.
+  /// Returns the options, with `port` set to the port that was bound.
+  const ServeOptions& options() const;
   std::string url() const;
-  bool is_local() const;  ///< Only this machine can reach it.
-  /// From any thread. It closes the port, and `Model::serve` returns once the accepted requests are
-  /// answered. Those that are not done after `shutdown_timeout` get status 503.
+  bool is_local() const;  ///< Whether the server listens only on a loopback address.
+  /// Shuts down gracefully, from any thread. The port closes, and `Model::serve` returns once the
+  /// accepted requests are answered. Requests that do not finish within `shutdown_timeout` get
+  /// status 503.
   void drain();
-  /// The same without waiting: requests that are not done get status 503.
+  /// Like `drain`, but unfinished requests get status 503 immediately.
   void stop();
 
  private:

@@ -1,6 +1,5 @@
+// Includes shardfit's whole public API.
 #pragma once
-
-// All of the public API.
 
 #include "shardfit/doctor.h"
 #include "shardfit/error.h"

@@ -1,3 +1,4 @@
+// Parses and formats byte sizes.
 #pragma once
 
 #include <cstdint>
@@ -6,11 +7,11 @@
 
 namespace shardfit {
 
-/// Reads "1000", "1.5GiB", "8 gb" or "2G". KB..TB are decimal; KiB..TiB and K..T are binary.
-/// Letter case is free and never means bits.
+/// Parses a size such as "1000", "1.5GiB", "8 gb" or "2G". KB to TB are powers of 1000. KiB to TiB,
+/// and K to T, are powers of 1024. Units are case-insensitive, so "b" never means bits.
 uint64_t parse_size(std::string_view text);
 
-/// "256.6 MiB".
+/// Formats a size in binary units, such as "256.6 MiB".
 std::string format_size(uint64_t bytes);
 
 }  // namespace shardfit
