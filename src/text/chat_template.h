@@ -1,3 +1,4 @@
+// Loads and renders a model's Jinja chat template.
 #pragma once
 
 #include <memory>
@@ -13,25 +14,28 @@ namespace shardfit::text {
 struct Conversation {
   Json messages;                    ///< A list of objects.
   Json tools;                       ///< Null or a list.
-  Json::Object variables;           ///< More for the template, such as `enable_thinking`.
-  bool keeps_null_content = false;  ///< Otherwise the template sees no null member of a message.
+  Json::Object variables;  ///< Extra template variables, such as `enable_thinking`.
+  /// Null members of a message are removed before rendering. This flag keeps a null `content`.
+  bool keeps_null_content = false;
 };
 
 /// A model's chat template with its special tokens, rendered as transformers renders it.
 class ChatTemplate {
  public:
-  /// Nothing if the model has no template. `config` is that of the same folder. The special tokens
-  /// are those of `tokens`, which differs where an adapter has a config but no template.
+  /// Returns nullopt if the model has no template. `config` is the tokenizer config in the
+  /// template's folder. `tokens` supplies the special tokens. The two differ when an adapter has a
+  /// tokenizer config but no template.
   static std::optional<ChatTemplate> load(const FileFinder& find_file,
                                           const TokenizerConfig& config,
                                           const TokenizerConfig& tokens);
 
-  /// Every file that `load` may ask for.
+  /// Returns the name of every file that `load` may request.
   static std::vector<std::string> file_names();
 
-  /// What the template raises is an InputError with its message.
+  /// Throws an InputError with the template's message if the template raises an exception.
   std::string render(const Conversation& conversation, bool add_generation_prompt) const;
-  /// Whether its source has the word. It cannot know of what it never names.
+  /// Whether the template's source contains `word`. A template cannot use a variable that it never
+  /// names.
   bool mentions(std::string_view word) const;
 
  private:

@@ -1,3 +1,4 @@
+// Turns text, prompts and conversations into token ids, for generation, evaluation and training.
 #pragma once
 
 #include <functional>
@@ -13,30 +14,33 @@
 
 namespace shardfit::text {
 
-/// `score` takes a row as it stands. `train` also finds its targets, and ends a text with the EOS.
+/// `score` tokenizes a row as it is. `train` also computes the loss mask, and appends the EOS token
+/// to plain text.
 enum class RowUse { score, train };
 
-/// One sequence of a data set.
+/// One tokenized sequence of a data set.
 struct Sample {
-  std::vector<TokenId> ids;   ///< An empty row may give none.
-  std::string where;          ///< For errors.
-  std::vector<bool> answers;  ///< For training, whether each id is a target. Empty if all are.
-  std::vector<TokenId> end_tokens;  ///< The special tokens that end its answers.
+  std::vector<TokenId> ids;  ///< May be empty if the row is empty.
+  std::string where;  ///< The row's location, for error messages.
+  /// Whether each token is a training target. Empty if all tokens are targets.
+  std::vector<bool> answers;
+  std::vector<TokenId> end_tokens;  ///< The special tokens that end the assistant's turns.
   bool is_cut = false;
-  bool ends_row = true;  ///< Otherwise the next sample is of the same row.
+  bool ends_row = true;  ///< False if the next sample comes from the same row.
 };
 
-/// Where a codec finds what it reads.
+/// Tells a PromptEncoder where to find its files.
 struct CodecSources {
   FileFinder model;
-  /// May be empty. An adapter's tokenizer, its config and its template each replace the model's.
+  /// Optional. The adapter's tokenizer, tokenizer config and chat template each override the
+  /// model's.
   FileFinder adapter;
-  /// May be empty. It gives the `eos_token_id` of the model's configs.
+  /// Optional. Returns the `eos_token_id` values of the model's configs.
   std::function<std::vector<TokenId>()> declared_eos;
 };
 
-/// A model's tokenizer and chat template together: rows in, ids out. Each loads at its first use,
-/// so rows of `input_ids` need neither. For one thread at a time.
+/// Combines a model's tokenizer and chat template to turn rows into token ids. Both are loaded on
+/// first use, so rows of `input_ids` need neither. Not thread-safe.
 class Codec {
  public:
   static constexpr const char* kTokenizerFile = "tokenizer.json";
@@ -47,22 +51,22 @@ class Codec {
   bool has_tokenizer();
   bool has_template();
   bool template_mentions(std::string_view word);
-  /// An InputError if the model has no `tokenizer.json`.
+  /// Throws InputError if the model has no `tokenizer.json`.
   const Tokenizer& tokenizer();
-  /// The tokenizer's `eos_token`, or else the first that the configs declare.
+  /// Returns the tokenizer's `eos_token`, or else the first EOS token that the configs declare.
   std::optional<TokenId> eos_token();
-  /// The tokens that end an answer: the declared ones, the tokenizer's `eos_token`, and the special
-  /// token with which the template ends the assistant's turn.
+  /// Returns the tokens that stop generation: the declared EOS tokens, the tokenizer's `eos_token`,
+  /// and the special token with which the template ends the assistant's turn.
   std::vector<TokenId> stop_tokens();
 
-  /// The prompt to generate from. A templated row ends with the assistant's opening, in place of
-  /// any completion. Errors name `row.where`.
+  /// Returns the prompt for generation. A templated row ends with the generation prompt, and any
+  /// completion is left out. Errors name `row.where`.
   std::vector<TokenId> encode(const Row& row);
-  /// The one or more sequences of a data set's row, each cut off at `max_length` tokens. Errors
-  /// name `row.where`.
+  /// Returns the one or more sequences of a data set row, each truncated to `max_length` tokens.
+  /// Errors name `row.where`.
   std::vector<Sample> samples(const Row& row, RowUse use, size_t max_length);
 
-  /// The names of all files that a codec may ask for.
+  /// Returns the name of every file that a PromptEncoder may request.
   static std::vector<std::string> file_names();
 
  private:

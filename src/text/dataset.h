@@ -1,3 +1,4 @@
+// Streams tokenized samples from a data set file.
 #pragma once
 
 #include <filesystem>
@@ -11,21 +12,22 @@
 
 namespace shardfit::text {
 
-/// The samples of a data set in file order, streamed in bounded memory.
+/// Reads the samples of a data set in file order, with bounded memory.
 class SampleReader {
  public:
   virtual ~SampleReader() = default;
   virtual std::optional<Sample> next() = 0;
-  /// Warns of how many of the rows so far were cut off, if any.
+  /// Warns how many of the rows read so far were truncated, if any were.
   virtual void report_cut_rows() const {}
 };
 
-/// Reads JSON Lines, a JSON array, CSV or plain text. A row gives the samples of `Codec::samples`.
-/// Plain text is one run of tokens, cut into consecutive windows of `max_length` that each start
-/// with the tokenizer's BOS. A last partial window is dropped unless it is the only one.
-/// The extension tells the format; for an unknown one, or a pipe ("-" is standard input), the first
-/// characters do, with a warning. A data set with no sample is an InputError at the first `next`.
-/// `codec` must outlive the reader.
+/// Opens JSON Lines, a JSON array, CSV or plain text. The file extension selects the format. For an
+/// unknown extension or a pipe ("-" is standard input), the format is guessed from the first
+/// characters, with a warning. Rows are encoded by `PromptEncoder::samples`. Plain text is
+/// tokenized as one stream and split into consecutive windows of `max_length` tokens, each starting
+/// with the tokenizer's BOS. A final partial window is dropped unless it is the only window. If the
+/// data set has no samples, the first `next` throws InputError. `prompt_encoder` must outlive the
+/// reader.
 std::unique_ptr<SampleReader> open_dataset(const std::filesystem::path& path, Codec& codec,
                                            int64_t max_length, const Reporter& reporter,
                                            RowUse use = RowUse::score);

@@ -1,3 +1,4 @@
+// A model input before tokenization, and readers that parse such rows from JSON.
 #pragma once
 
 #include <filesystem>
@@ -15,11 +16,11 @@ namespace shardfit::text {
 
 /// One input to a model, from a flag, a file or the API.
 struct Row {
-  /// Gets the tokenizer's special tokens and no template.
+  /// Plain text. The tokenizer adds its special tokens, and no chat template is applied.
   struct Text {
     std::string text;
   };
-  /// One user turn through the template; with a completion, the assistant's answer follows.
+  /// One user turn, rendered with the chat template. `completion` is the assistant's answer.
   struct Prompt {
     std::string prompt;
     std::optional<std::string> completion;
@@ -28,25 +29,27 @@ struct Row {
   using Ids = std::vector<TokenId>;
 
   std::variant<Text, Prompt, Conversation, Ids> content;
-  std::string where;  ///< For errors: "rows.jsonl line 3".
-  /// The labels, masks and packing beside ids. They are unchecked, since only data sets use them.
+  std::string where;  ///< Location for error messages, such as "rows.jsonl line 3".
+  /// The label, mask and packing columns that accompany `input_ids`. They are not validated here,
+  /// because only data sets use them.
   Json::Object columns;
-  /// The error for training on this row, if it has a key that training cannot follow.
+  /// The error to raise if this row is used for training. It is empty unless the row has a key that
+  /// training would wrongly ignore.
   std::string unfollowed;
 };
 
-/// Reads an object with one of `text`, `messages`, `prompt` and `input_ids`. Null counts as absent
-/// and unknown keys are ignored.
+/// Parses an object that has exactly one of `text`, `messages`, `prompt` and `input_ids`. A null
+/// value counts as absent, and unknown keys are ignored.
 Row parse_row(const Json& object, std::string where);
 
-/// Rows, read one at a time in bounded memory.
+/// Reads rows one at a time, with bounded memory.
 class RowReader {
  public:
   virtual ~RowReader() = default;
   virtual std::optional<Row> next() = 0;
 };
 
-/// JSON Lines, from a file or a pipe; "-" is standard input.
+/// Opens JSON Lines from a file or a pipe. "-" is standard input.
 std::unique_ptr<RowReader> open_json_lines(const std::filesystem::path& path);
 
 }  // namespace shardfit::text

@@ -1,3 +1,4 @@
+// A BPE tokenizer that reads `tokenizer.json`, with streaming encoding and decoding.
 #pragma once
 
 #include <cstdint>
@@ -15,42 +16,44 @@ namespace shardfit::text {
 
 struct TokenizerConfig;
 
-/// Encoding: whether the post-processor adds its tokens. Decoding: whether special tokens show.
+/// For encoding, whether the post-processor adds tokens such as the BOS. For decoding, whether
+/// special tokens appear in the text.
 enum class SpecialTokens { with, without };
 
 /// Upper bounds on the resident memory of a tokenizer.
 struct TokenizerFootprint {
   uint64_t loading_bytes = 0;  ///< The peak during `load`.
-  uint64_t loaded_bytes = 0;   ///< What stays afterwards.
+  uint64_t loaded_bytes = 0;  ///< The memory that stays in use after `load`.
 };
 
-/// A BPE `tokenizer.json`, id for id as the `tokenizers` library reads it. Copies share their
-/// tables, and any number of threads may use them.
+/// A BPE tokenizer that gives the same ids as Hugging Face's `tokenizers` library. Copies share
+/// their tables, and any number of threads may use them at once.
 class Tokenizer {
  public:
   /// `config` may add tokens, as it does in transformers.
   static Tokenizer load(const std::filesystem::path& tokenizer_json,
                         const TokenizerConfig* config = nullptr);
-  /// `where` names the text in errors.
+  /// Errors refer to the JSON text as `where`.
   static Tokenizer parse(std::string json, std::string_view where,
                          const TokenizerConfig* config = nullptr);
 
-  /// Text that is not UTF-8 is an InputError.
+  /// Throws InputError if `text` is not valid UTF-8.
   std::vector<TokenId> encode(std::string_view text, SpecialTokens special) const;
-  /// Always valid UTF-8. An id that the tokenizer lacks decodes to nothing.
+  /// Always returns valid UTF-8. Ids that are not in the vocabulary are skipped.
   std::string decode(std::span<const TokenId> ids, SpecialTokens special) const;
 
-  /// What one token stands for in the middle of a text, which may be part of a character.
+  /// Returns the bytes of a token in the middle of a text. They may be an incomplete UTF-8
+  /// character.
   std::string bytes_of(TokenId id) const;
 
   std::optional<TokenId> find(std::string_view token) const;
-  /// Whether decoding without special tokens hides it.
+  /// Whether decoding with `SpecialTokens::without` omits this token.
   bool is_special(TokenId id) const;
-  /// The ids that the post-processor puts before a text, such as the BOS, and after it.
+  /// The ids that the post-processor adds before a text (such as the BOS) and after a text.
   std::span<const TokenId> ids_before() const;
   std::span<const TokenId> ids_after() const;
 
-  /// Counted from what the file held, so within a few MiB of the truth.
+  /// Computes memory use from the loaded contents. The result is accurate to a few MiB.
   TokenizerFootprint footprint() const;
 
   struct Pipeline;
@@ -60,7 +63,8 @@ class Tokenizer {
   std::shared_ptr<const Pipeline> pipeline_;
 };
 
-/// Decodes ids as they come. Every chunk is valid UTF-8, and the chunks joined equal `decode`.
+/// Decodes ids incrementally. Every chunk is valid UTF-8, and the concatenated chunks equal the
+/// result of `Tokenizer::decode`.
 class StreamDecoder {
  public:
   StreamDecoder(const Tokenizer& tokenizer, SpecialTokens special);
@@ -68,11 +72,11 @@ class StreamDecoder {
   StreamDecoder& operator=(StreamDecoder&& other) noexcept;
   ~StreamDecoder();
 
-  /// Makes it decode what follows as the rest of a text, so that a leading space stays.
+  /// Treats the following ids as the continuation of a text, so that a leading space is kept.
   void continue_text();
-  /// The text that `id` settles, which may be none.
+  /// Returns the text that `id` makes final, which may be empty.
   std::string push(TokenId id);
-  /// The rest. A new text may follow.
+  /// Returns the remaining text, and resets the decoder for a new text.
   std::string finish();
 
  private:
@@ -80,8 +84,8 @@ class StreamDecoder {
   std::unique_ptr<State> state_;
 };
 
-/// Encodes one long text that arrives in pieces cut at any byte, in bounded memory. The ids joined
-/// equal `encode(whole, SpecialTokens::without)`.
+/// Encodes a long text with bounded memory. The text may be split into pieces at any byte. The
+/// concatenated ids equal `encode(whole, SpecialTokens::without)`.
 class StreamEncoder {
  public:
   explicit StreamEncoder(const Tokenizer& tokenizer);
@@ -89,9 +93,9 @@ class StreamEncoder {
   StreamEncoder& operator=(StreamEncoder&& other) noexcept;
   ~StreamEncoder();
 
-  /// The ids that `bytes` settles, which may be none.
+  /// Returns the ids that `bytes` makes final, which may be none.
   std::vector<TokenId> push(std::string_view bytes);
-  /// The rest. A new text may follow.
+  /// Returns the remaining ids, and resets the encoder for a new text.
   std::vector<TokenId> finish();
 
  private:
@@ -99,8 +103,9 @@ class StreamEncoder {
   std::unique_ptr<State> state_;
 };
 
-/// From the file's size alone, for plans that do not read it. These hold for the densest file, and
-/// indenting makes a file up to three times as large: prefer `Tokenizer::footprint`.
+/// Bounds memory use by the file size alone, for plans that do not load the tokenizer. The bounds
+/// assume minified JSON, and indentation makes a file up to three times as large, so prefer
+/// `Tokenizer::footprint`.
 TokenizerFootprint tokenizer_footprint(uint64_t file_bytes);
 
 }  // namespace shardfit::text

@@ -1,3 +1,4 @@
+// Reads `tokenizer_config.json`: the special tokens, the added tokens and the chat template.
 #pragma once
 
 #include <cstdint>
@@ -13,32 +14,35 @@
 
 namespace shardfit::text {
 
-/// Gives the local path of one of a model's files, or nothing if the model lacks it. The second
-/// argument is the most bytes that the file may have.
+/// Returns the local path of the named model file, or nullopt if the model has no such file. The
+/// second argument is the file's maximum size in bytes.
 using FileFinder =
     std::function<std::optional<std::filesystem::path>(const std::string&, uint64_t)>;
 
-/// `tokenizer_config.json`, with the two older files that transformers reads beside it.
+/// The contents of `tokenizer_config.json`, and of the two legacy files that transformers also
+/// reads.
 struct TokenizerConfig {
   static constexpr const char* kFile = "tokenizer_config.json";
 
-  /// Files that are missing count as empty.
+  /// Treats missing files as empty.
   static TokenizerConfig read(const FileFinder& find_file);
-  /// Every file that `read` may ask for.
+  /// Returns the name of every file that `read` may request.
   static std::vector<std::string> file_names();
 
   /// Appends the tokens that `AutoTokenizer` adds to those of `tokenizer.json`.
   void add_to(std::vector<bpe::AddedToken>& tokens) const;
 
-  std::map<std::string, std::string> named_tokens;  ///< Such as `eos_token`.
+  /// Special tokens by role, such as `eos_token`.
+  std::map<std::string, std::string> named_tokens;
   Json chat_template;
-  /// From `added_tokens_decoder`, in the order of their ids. Their flags win over `tokenizer.json`.
+  /// The tokens of `added_tokens_decoder`, ordered by id. Their flags override those in
+  /// `tokenizer.json`.
   std::vector<bpe::AddedToken> listed_tokens;
-  /// These are added only if nothing else lists them.
+  /// Tokens that are added only if no other list has them.
   std::vector<bpe::AddedToken> implied_tokens;
 };
 
-/// A JSON file of a model, or an empty object if the model lacks it.
+/// Reads one of a model's JSON files. Returns an empty object if the file is missing.
 Json read_config_file(const FileFinder& find_file, const char* name);
 
 }  // namespace shardfit::text
