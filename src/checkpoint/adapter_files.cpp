@@ -12,7 +12,7 @@
 namespace shardfit {
 namespace {
 
-// Those that are read, and those that only say how the adapter was made or trained.
+// The options that are read, and those that only record how the adapter was created or trained.
 constexpr auto kKnownOptions = std::to_array<std::string_view>({"peft_type",
                                                                 "r",
                                                                 "lora_alpha",
@@ -46,7 +46,7 @@ bool is_switched_off(const Json& value) {
   return value.is_null() || value == false || value == Json::Array() || value == Json::Object();
 }
 
-// These leave the model's own weights as they were.
+// Whether `init_lora_weights` names an initialization that leaves the base weights unchanged.
 bool starts_plainly(const JsonField& start) {
   if (!start.is<std::string>()) return true;
   return start.string() == "gaussian" || start.string() == "eva" || start.string() == "orthogonal";
@@ -56,7 +56,7 @@ bool matches_whole(const std::string& expression, const JsonField& field, std::s
   return ModulePattern(fmt::format("re:(?:{})$", expression), field.where()).matches_name(module);
 }
 
-/// A list of endings, or one regular expression.
+/// `field` is a list of name endings, or one regular expression.
 bool lists(const JsonField& field, const std::string& module) {
   if (!field.given()) return false;
   if (field.is<std::string>()) {

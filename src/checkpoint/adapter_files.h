@@ -1,3 +1,4 @@
+// Reads the config and the tensor headers of a LoRA adapter in PEFT's format.
 #pragma once
 
 #include <map>
@@ -14,24 +15,25 @@
 
 namespace shardfit {
 
-/// PEFT's `adapter_config.json`, for LoRA. An option that changes the arithmetic in another way is
-/// refused by name.
+/// PEFT's `adapter_config.json` for LoRA. An option that changes the arithmetic in an unsupported
+/// way is an error that names the option.
 class AdapterConfig {
  public:
   static constexpr const char* kFile = "adapter_config.json";
 
   AdapterConfig(Json document, std::string where);
-  /// Of a new adapter. `conv1d` says that the model's layers store inputs by outputs.
+  /// Creates the config of a new adapter. `conv1d` means that the model stores its weights as
+  /// [inputs, outputs], like GPT-2.
   AdapterConfig(int64_t rank, double alpha, const std::vector<std::string>& targets, bool conv1d,
                 const std::string& base_model);
 
   const Json& document() const { return document_; }
   JsonField field(std::string_view key) const { return JsonField(document_, where_)[key]; }
 
-  /// Whether PEFT would give the module an adapter.
+  /// Whether PEFT would add an adapter to the module.
   bool targets(const std::string& module) const;
   int64_t rank(const std::string& module) const;
-  /// What the product of a module's two weights is multiplied by.
+  /// Returns the factor on the module's B * A: alpha / rank, or alpha / sqrt(rank) with rsLoRA.
   float scale(const std::string& module) const;
 
  private:
@@ -41,38 +43,39 @@ class AdapterConfig {
   std::string where_;
 };
 
-/// Whether an entry of a list of targets names a module: all of it, or its last segments.
+/// Whether `ending` is the module's whole name or its last dotted segments. PEFT matches the
+/// entries of `target_modules` this way.
 bool ends_with_segments(std::string_view module, std::string_view ending);
 
-/// The weights that an adapter was trained on. PEFT warns of unknown keys in a config, so this lies
-/// in the metadata of the adapter's safetensors file.
+/// Identifies the base weights that an adapter was trained on. PEFT warns about unknown config
+/// keys, so this record is stored in the metadata of the adapter's safetensors file.
 struct AdapterBase {
   std::string digest;
-  // The flags that quantized the weights while they were loaded.
+  // The flags that quantized the base weights at load time.
   std::string quantize;
   std::string quantize_head;
   std::optional<int64_t> group_size;
-  std::vector<TokenId> end_tokens;  ///< Those that ended the answers in its data set.
+  std::vector<TokenId> end_tokens;  ///< Tokens that ended the answers in the training data.
 
   Json::Object metadata() const;
-  /// Such as "--quantize W4A16". It is empty if nothing was quantized.
+  /// Returns text such as "--quantize W4A16", or an empty string if nothing was quantized.
   std::string flags() const;
 };
 
-/// A LoRA adapter as PEFT stores it. A new one has only a config.
+/// A LoRA adapter as PEFT stores it. A new adapter has only a config.
 struct AdapterFiles {
   static constexpr const char* kWeightsFile = "adapter_model.safetensors";
   static constexpr std::string_view kPrefix = "base_model.model.";
 
-  /// `shard` is the number that its tensors are to give as their file's.
+  /// Opens an adapter, and sets `TensorInfo::shard` of its tensors to `shard`.
   static AdapterFiles open(hub::Source& source, int shard);
 
-  /// PEFT's own adapters have no such record.
+  /// Returns nothing for an adapter that PEFT wrote, because only shardfit stores this record.
   std::optional<AdapterBase> base() const;
 
   AdapterConfig config;
   std::shared_ptr<const File> file;
-  std::map<std::string, TensorInfo> tensors;  ///< By their names without `kPrefix`.
+  std::map<std::string, TensorInfo> tensors;  ///< Keyed by name, without `kPrefix`.
 };
 
 }  // namespace shardfit

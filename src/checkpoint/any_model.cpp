@@ -11,7 +11,7 @@
 namespace shardfit {
 namespace {
 
-/// DeepSeek and its like store them as further layers.
+/// DeepSeek and similar families store their MTP layers as extra decoder layers.
 std::vector<std::string> predictors_of(const JsonField& root) {
   const JsonField config = root["text_config"].is<Json::Object>() ? root["text_config"] : root;
   const JsonField layers = config["num_hidden_layers"];

@@ -1,3 +1,4 @@
+// Opens a Hugging Face model of any architecture, without loading its weights.
 #pragma once
 
 #include <memory>
@@ -9,7 +10,7 @@
 
 namespace shardfit {
 
-/// A model of any architecture, known only from its config and its tensors' headers.
+/// A model of any architecture, known only from its config and its safetensors headers.
 class AnyModel {
  public:
   AnyModel(std::shared_ptr<hub::Source> source, const Reporter& reporter);
@@ -19,18 +20,19 @@ class AnyModel {
   JsonField config() const { return {config_, checkpoint_.shown("config.json")}; }
   const std::string& type() const { return type_; }
 
-  /// A layer that predicts further tokens counts as a tower.
+  /// Classifies a tensor. The matrices of multi-token prediction (MTP) layers count as `tower`.
   Role role_of(const TensorInfo& tensor) const;
-  /// Whether loaders also take this family's experts one by one, and its stacks have them so.
+  /// Whether loaders accept this family's MoE experts as separate modules, and its stacked tensors
+  /// have the layout that `unstack_experts` expects.
   bool can_unstack_experts() const;
   void unstack_experts(const std::set<std::string>& kept = {}) {
     checkpoint_.unstack_experts(kept);
   }
-  /// The tensors, with layers in the order of their numbers.
+  /// Returns all tensors sorted by name, with layers in numeric order.
   std::vector<const TensorInfo*> tensors() const;
-  /// The first matrix of tokens' embeddings, or null.
+  /// Returns the first token embedding matrix, or null.
   const TensorInfo* embedding() const { return embedding_; }
-  /// Whether a tensor is a head that only repeats the embedding.
+  /// Whether the tensor is a tied LM head that only duplicates the embedding.
   bool is_tied_copy(const TensorInfo& tensor) const;
 
  private:
@@ -38,14 +40,15 @@ class AnyModel {
   Json config_;
   Checkpoint checkpoint_;
   std::string type_;
-  std::vector<std::string> predictors_;  // Parts of their tensors' names.
+  std::vector<std::string> predictors_;  ///< Substrings such as ".layers.61.".
   const TensorInfo* embedding_ = nullptr;
 };
 
-/// The layers after the last that predict further tokens, in a family that has them.
+/// Returns the number of MTP layers after the last decoder layer. The default is 1, so call this
+/// only for a family that has such layers.
 int64_t count_predictors(const JsonField& config);
 
-/// "bf16", "int4_g128", "fp8_channel", "mxfp4".
+/// Returns a short name such as "bf16", "int4_g128", "fp8_channel" or "mxfp4".
 std::string encoding_name(const Matrix& matrix);
 
 }  // namespace shardfit

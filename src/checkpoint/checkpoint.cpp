@@ -20,12 +20,12 @@ size_t hash_of(std::string_view header) {
   return std::hash<std::string_view>()(header);
 }
 
-/// A file that is not sound is refused later, when it is read in turn.
+/// Skips the check of the file's size. `add_shard` rejects a truncated file later.
 uint64_t header_end(std::string_view start) {
   return safetensors_header_end(start, UINT64_MAX, "");
 }
 
-/// FNV-1a.
+/// The 64-bit FNV-1a hash.
 class Digest {
  public:
   void add(std::initializer_list<std::string_view> texts) {
@@ -45,7 +45,8 @@ Checkpoint::Checkpoint(std::shared_ptr<hub::Source> source, const Reporter& repo
     : source_(std::move(source)) {
   add_shards(reporter);
   clean_names();
-  ::malloc_trim(0);  // Or the parser's memory would stay resident, in holes between the tensors.
+  // Otherwise the parser's freed memory would stay resident, in holes between the tensor entries.
+  ::malloc_trim(0);
 }
 
 void Checkpoint::add_shards(const Reporter& reporter) {
@@ -213,7 +214,7 @@ std::string Checkpoint::sample_digest(std::span<const File> shards) const {
   for (const auto& [name, tensor] : tensors_) {
     if (index++ % stride != 0) continue;
     std::string sample(std::min(tensor.bytes, kSampleBytes), '\0');
-    // The last is where the rows of added tokens are.
+    // The last sample is at the end of the tensor, where the rows of added tokens are.
     for (uint64_t place = 0; place < kPlaces; ++place) {
       shards[tensor.shard].read_at(
           tensor.offset + (tensor.bytes - sample.size()) * place / (kPlaces - 1),

@@ -1,3 +1,4 @@
+// Lists the tensors in a model's safetensors shards, and opens the shards on demand.
 #pragma once
 
 #include <map>
@@ -15,44 +16,44 @@
 
 namespace shardfit {
 
-/// The tensors of a model, known from its files' headers. No weights are downloaded until `fetch`.
-/// Their names are cleaned of what wrappers such as FSDP add.
+/// The tensors of a model, known from the safetensors headers. No shard is downloaded until
+/// `fetch`. Segments that wrappers such as FSDP add are stripped from the tensor names.
 class Checkpoint {
  public:
-  /// The files that count are `model.safetensors`, or else those that the index names.
+  /// Uses `model.safetensors` if it exists, and otherwise the shards that the index names.
   explicit Checkpoint(std::shared_ptr<hub::Source> source, const Reporter& reporter = {});
 
   const std::map<std::string, TensorInfo, std::less<>>& tensors() const { return tensors_; }
   const TensorInfo* find(std::string_view name) const;
-  /// The file that holds a tensor, for messages.
+  /// Returns the path of the tensor's shard, for messages.
   std::string file_of(const TensorInfo& tensor) const;
   std::string folder() const;
 
-  /// From now on, shows each plain stack `experts.gate_up_proj` of [experts, 2 * ffn, hidden] or
-  /// `experts.down_proj` outside the towers as the modules `experts.N.gate_proj` and so on. The
-  /// stacks that `kept` names stay as they are.
+  /// Replaces the stacked MoE tensors `experts.gate_up_proj` ([experts, 2 * ffn, hidden]) and
+  /// `experts.down_proj` with one tensor per expert, named `experts.N.gate_proj.weight` and so on.
+  /// Stacks in a vision or audio tower, and stacks named in `kept`, stay as they are.
   void unstack_experts(const std::set<std::string>& kept = {});
 
-  /// A digest of the config and of the tensors' names, types and shapes. Saved plans hold it, so
-  /// its definition must never change.
+  /// Returns a digest of the config and of the tensors' names, dtypes and shapes. Saved plans store
+  /// this digest, so its definition must never change.
   std::string fingerprint(const Json::Object& config) const;
 
-  /// A digest of a few bytes of each tensor, from the files that `fetch` gave.
+  /// Returns a digest of a few bytes sampled from the tensors. `shards` comes from `fetch`.
   std::string sample_digest(std::span<const File> shards) const;
 
-  /// Whether two tensors are equal: judged by samples until `is_local`, and exactly from then on.
+  /// Compares two tensors. The comparison is exact if `is_local`, and uses samples otherwise.
   bool equal(const TensorInfo& first, const TensorInfo& second) const;
 
-  /// The bytes of a small tensor, without a download of its file.
+  /// Returns the bytes of a small tensor without downloading its shard.
   std::string read(const TensorInfo& tensor) const;
-  /// A small JSON file beside the weights, if there is one.
+  /// Reads a small JSON file in the model's folder, if the file exists.
   std::optional<Json> read_json(const std::string& file) const;
-  /// A file beside the weights, for messages.
+  /// Returns the path of a file in the model's folder, for messages.
   std::string shown(const std::string& file) const;
 
   int shard_count() const { return static_cast<int>(shards_.size()); }
   bool is_local() const;
-  /// Downloads what is missing and opens every shard, as `TensorInfo::shard` numbers them. A shard
+  /// Downloads the missing shards and opens all shards, indexed by `TensorInfo::shard`. A shard
   /// that was modified since the first call is an IoError, so that two models are never mixed.
   std::vector<File> fetch() const;
 
@@ -76,7 +77,7 @@ class Checkpoint {
   mutable std::vector<int64_t> modification_times_;
 };
 
-/// Where some bytes of a checkpoint lie.
+/// A range of bytes in one shard of a checkpoint.
 struct StoredRange {
   int shard = 0;
   uint64_t offset = 0;

@@ -83,7 +83,8 @@ void CheckpointWriter::write(const std::string& tensor, uint64_t offset,
     if (count < 0 && errno != EINTR) fail_on_file("write", file.path());
     done += std::max<ssize_t>(count, 0);
   }
-  // The disk then works beside the encoders, and dirty pages do not pile up.
+  // Starting writeback early overlaps disk I/O with quantization, and keeps dirty pages from piling
+  // up.
   constexpr size_t kWorthStarting = size_t{1} << 17;
   if (bytes.size() < kWorthStarting) return;
   ::sync_file_range(file.descriptor(), start, std::ssize(bytes), SYNC_FILE_RANGE_WRITE);

@@ -1,3 +1,4 @@
+// Writes a model's safetensors shards and their index, from many threads at once.
 #pragma once
 
 #include <map>
@@ -10,25 +11,25 @@
 
 namespace shardfit {
 
-/// Writes the weight files of a model. The tensors are declared first; then any number of threads
-/// write their bytes, in any order. No file has a header until `finish`.
+/// The constructor declares all tensors. Any number of threads may then write their bytes, in any
+/// order. No file has a header until `finish`.
 class CheckpointWriter {
  public:
-  /// The tensors of one group stay in one shard. A shard is larger than `shard_bytes` only if it
-  /// holds a single group. What the files hold already is kept.
+  /// The tensors of one group stay in one shard. A shard exceeds `shard_bytes` only if it holds a
+  /// single group. Existing file contents are kept, so that a run can resume.
   CheckpointWriter(fs::path folder, const std::vector<std::vector<TensorInfo>>& groups,
                    uint64_t shard_bytes);
 
-  /// Of the files that those arguments make, with their headers.
+  /// Returns the total size of the files that these arguments would produce, including headers.
   static uint64_t file_bytes(const std::vector<std::vector<TensorInfo>>& groups,
                              uint64_t shard_bytes);
 
   void write(const std::string& tensor, uint64_t offset, std::span<const std::byte> bytes) const;
-  /// Of what the files now hold for a tensor.
+  /// Returns a digest of the bytes that are currently on disk for the tensor.
   std::string digest(const std::string& tensor) const;
-  /// Makes what has been written durable.
+  /// Flushes the written bytes to the disk.
   void sync();
-  /// Does that, and adds an index if there are several.
+  /// Writes the headers, flushes the files, and adds an index if there are several shards.
   void finish(int64_t parameters);
 
   uint64_t tensor_bytes() const { return tensor_bytes_; }

@@ -1,3 +1,4 @@
+// Reads a model's config.json.
 #pragma once
 
 #include <string>
@@ -7,7 +8,7 @@
 
 namespace shardfit {
 
-/// The object in a model's config.json. Errors call the model `name`.
+/// Returns the top-level object of config.json. Error messages refer to the model as `name`.
 Json read_config(hub::Source& source, const std::string& name);
 
 }  // namespace shardfit

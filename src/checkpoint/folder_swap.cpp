@@ -20,7 +20,7 @@ void check_code(const std::error_code& error, std::string_view action, const fs:
   fail_on_file(action, path);
 }
 
-/// Gives a file a second name. It returns false if the file system has no such links.
+/// Links `name` to `file`. Returns false if the file system does not support such links.
 bool add_name(const fs::path& file, const fs::path& name) {
   make_folders(name.parent_path());
   if (fs::exists(fs::symlink_status(name))) erase_path(name);
@@ -30,7 +30,7 @@ bool add_name(const fs::path& file, const fs::path& name) {
   return result == 0;
 }
 
-/// Puts a symbolic link in the place of `path` in one step. It returns false like `add_name`.
+/// Atomically replaces `path` with a symbolic link. Returns false if the file system has none.
 bool put_link(const fs::path& text, const fs::path& path, const fs::path& links) {
   const fs::path next = links / "next";
   if (fs::is_symlink(next)) erase_path(next);
@@ -66,14 +66,15 @@ bool switch_links(const FolderSwap& swap) {
 }  // namespace
 
 void FolderSwap::run() const {
-  if (!fs::exists(stage / config)) return;  // It moves last.
+  if (!fs::exists(stage / config)) return;  // The config moves last, so the swap is complete.
   for (const std::string& name : fresh) make_folders((target / name).parent_path());
   // Without links, the folder holds no model for a moment rather than a mix of two.
   if (fs::exists(target / config) && !switch_links(*this)) erase_path(target / config);
   for (const std::string& name : retired) {
     const fs::path path = target / name;
     if (::unlink(path.c_str()) != 0 && errno != ENOENT) fail_on_file("remove", path);
-    if (path.parent_path() != target) ::rmdir(path.parent_path().c_str());  // If it is empty.
+    // Removes the subfolder only if it is empty.
+    if (path.parent_path() != target) ::rmdir(path.parent_path().c_str());
   }
   for (const std::string& name : fresh) {
     if (name == config || !fs::exists(stage / name)) continue;

@@ -1,4 +1,4 @@
-// Replaces several files of a folder so that a reader sees all the old ones or all the new ones.
+// Replaces several files of a folder atomically: a reader sees either all old or all new files.
 #pragma once
 
 #include <string>
@@ -8,26 +8,29 @@
 
 namespace shardfit {
 
-/// Names are relative to both folders, and may lie in a subfolder.
+/// File names are relative to both folders, and may include a subfolder.
 struct FolderSwap {
-  /// `run` uses this folder of the stage.
+  /// Subfolder of the staging directory where `run` keeps its links.
   static constexpr const char* kLinks = ".links";
 
   fs::path stage;
   fs::path target;
-  std::vector<std::string> fresh;    ///< These files move from the stage to the target.
-  std::vector<std::string> retired;  ///< These files of the target are removed.
-  std::string config;                ///< Loaders see no model without this one of `fresh`.
+  /// Files that move from the staging directory to the target.
+  std::vector<std::string> fresh;
+  std::vector<std::string> retired;  ///< Files to remove from the target.
+  /// The one of `new_files` without which loaders see no model. It moves last.
+  std::string config;
 
-  /// No other file of the target is touched. After a kill or an error, another call finishes it.
+  /// Performs the swap, and touches no other file of the target. After a kill or an error, another
+  /// call finishes the swap.
   void run() const;
 };
 
-/// Each throws an error that names the path.
+// These three functions throw an error that names the path.
 void move_path(const fs::path& from, const fs::path& to);
 void erase_path(const fs::path& path);
 void make_folders(const fs::path& folder);
-/// Makes the names in a folder durable, where the file system can.
+/// Flushes a folder's entries to the disk, if the file system supports that.
 void sync_folder(const fs::path& folder);
 
 }  // namespace shardfit

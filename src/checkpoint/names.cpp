@@ -28,7 +28,7 @@ bool drop_suffix(std::string_view& text, char last) {
   return found;
 }
 
-/// What comes before the first segment of a regular expression.
+/// Returns the leading "re:" or "re:^" of a pattern, or an empty string.
 std::string_view opening(std::string_view name) {
   if (!name.starts_with(kRegexPrefix)) return {};
   return name.substr(0, kRegexPrefix.size() + (name.starts_with("re:^") ? 1 : 0));
@@ -107,7 +107,8 @@ bool ModulePattern::matches_name(std::string_view module) const {
   const std::unique_ptr<pcre2_match_context, void (*)(pcre2_match_context*)> context(
       pcre2_match_context_create(nullptr), pcre2_match_context_free);
   if (!match || !context) throw std::bad_alloc();
-  constexpr uint32_t kMostSteps = 100'000;  // Names are short, and every one of them is tried.
+  // Module names are short, and the pattern runs on every one of them.
+  constexpr uint32_t kMostSteps = 100'000;
   pcre2_set_match_limit(context.get(), kMostSteps);
   const int result =
       pcre2_match(regex_->code.get(), units(name), name.size(), 0, 0, match.get(), context.get());

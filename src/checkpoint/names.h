@@ -1,3 +1,4 @@
+// Strips training wrappers from module names, and matches module names against patterns.
 #pragma once
 
 #include <memory>
@@ -6,21 +7,22 @@
 
 namespace shardfit {
 
-/// Without the segments that FSDP, activation checkpointing, torch.compile and Lightning add,
-/// wherever they stand. It also cleans a regular expression that spells them out.
+/// Removes the segments that FSDP, activation checkpointing, torch.compile and Lightning add
+/// anywhere in a name. The name may also be a `re:` pattern that spells out those segments.
 std::string without_wrappers(std::string_view name);
-/// A quick test: where it is false, `without_wrappers` changes nothing.
+/// A quick test. If it returns false, `without_wrappers` would change nothing.
 bool may_have_wrappers(std::string_view name);
 
-/// Without DistributedDataParallel's leading `module`. That can be a true name too, so a checkpoint
-/// loses it only if every tensor has it.
+/// Removes the leading `module.` that DistributedDataParallel adds. A real name can start that way
+/// too, so `Checkpoint` strips the prefix only if every tensor has it.
 std::string without_parallel_wrapper(std::string_view name);
 
-/// An entry of a list of targets or of ignored modules, as compressed-tensors reads it: a module's
-/// exact name, its class, or `re:` and a regular expression that is anchored at the start only.
+/// An entry of a `targets` or `ignore` list, with the meaning it has in compressed-tensors. The
+/// entry is an exact module name, a class name, or `re:` and a regular expression that is anchored
+/// only at the start.
 class ModulePattern {
  public:
-  /// Wrappers are dropped from `text`. `where` names the entry in errors.
+  /// Strips wrapper segments from `text`. `where` names the entry in error messages.
   ModulePattern(std::string_view text, std::string where);
 
   const std::string& text() const { return text_; }

@@ -22,14 +22,14 @@ namespace {
 
 constexpr std::string_view kStage = ".shardfit-partial";
 constexpr const char* kWorkshop = ".workshop";
-/// The record of a whole result. It moves from the stage to the target after all other files, and
-/// removing it is the job's last step.
+/// The file that marks a result as complete. It moves from the staging directory to the target
+/// after all other files, and removing it is the job's last step.
 constexpr const char* kRecord = ".shardfit-finished";
 constexpr int64_t kRecordVersion = 1;
 /// A folder with this prefix and the job's digest shows that the job may replace the old result.
 constexpr std::string_view kOverwriteMark = ".overwrite-";
 
-/// Absolute, without links and without a slash at its end.
+/// Returns the absolute path, with links resolved and no trailing slash.
 fs::path resolved(const fs::path& path) {
   if (path.empty()) fail("--output must name a folder");
   std::error_code error;
@@ -66,7 +66,7 @@ Json read_record(const fs::path& folder) {
   return record;
 }
 
-/// A name in a record, which must not lead out of its folder.
+/// Checks that a file name in the commit record does not lead out of its folder.
 std::string checked_name(const std::string& name) {
   hub::check_file_name(name, kRecord);
   return name;
@@ -78,7 +78,7 @@ std::vector<std::string> checked_names(const JsonField& list) {
   return names;
 }
 
-// The files of a run that is resumed have holes.
+// Counts allocated blocks, because the files of a resumed run are sparse.
 uint64_t bytes_on_disk(const fs::path& folder) {
   constexpr uint64_t kBlock = 512;
   uint64_t bytes = 0;
@@ -137,9 +137,9 @@ OutputFolder::OutputFolder(const fs::path& target, Claim claim)
                   unsupported);
 }
 
-// The stage of a new folder lies beside it, so that the folder appears in one step. That of an old
-// folder lies inside, as that may be a mount point or the only place that can be written. The
-// folder may appear while a job runs, so every run has to look in both places.
+// The staging directory of a new folder is beside it, so that the folder appears in one rename. For
+// an existing folder it is inside, because the folder may be a mount point or the only writable
+// place. The folder may appear while a job runs, so every run has to look in both places.
 void OutputFolder::lock_stage() {
   const fs::path& folder = target_.folder;
   const fs::path beside =
@@ -160,7 +160,7 @@ void OutputFolder::lock(const fs::path& stage) {
   if (error) fail_on_file("create", target_.folder);
   const int descriptor = lock_.emplace(stage_, O_RDONLY | O_DIRECTORY | O_NOFOLLOW).descriptor();
   const bool held = ::flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-  // The run that held it may have just renamed it to the target.
+  // The run that held the lock may have just renamed the staging directory to the target.
   struct stat locked {};
   struct stat named {};
   if (held || ::fstat(descriptor, &locked) != 0 || ::lstat(stage_.c_str(), &named) != 0 ||
@@ -170,7 +170,8 @@ void OutputFolder::lock(const fs::path& stage) {
   }
 }
 
-// Release 0.1.0 copied any file into the stage, so a saved state keeps only those of a model.
+// Release 0.1.0 copied arbitrary files into the staging directory, so a resumed run keeps only the
+// files that belong to a model.
 void OutputFolder::clear_stage(bool keeps_state) const {
   if (!keeps_state && has_saved_state(stage_)) erase_path(workshop() / kSavedState);
   const std::vector<fs::path> entries(fs::directory_iterator(stage_), {});
@@ -282,7 +283,8 @@ void OutputFolder::commit(const Result& result) {
     if (!input.empty() && is_utf8(fs::absolute(input).native()))
       inputs.emplace_back(fs::absolute(input).native());
   }
-  // The workshop has the mode that a new folder gets here. A private folder may hold public files.
+  // The work directory has the mode that a new folder gets here. The source folder's mode limits
+  // it, because a private folder may hold world-readable files.
   std::error_code unknown;
   const fs::perms allowed = fs::status(claim_.source, unknown).permissions() | fs::perms::owner_all;
   const auto mode =
@@ -351,7 +353,8 @@ void OutputFolder::move_into_target(Json& record) const {
   if (!is_there(folder) && ::rename(stage_.c_str(), folder.c_str()) == 0)
     return sync_folder(folder.parent_path());
 
-  // What goes and what stays is decided once, since the swap changes what the target holds.
+  // The lists of new and removed files are saved once, because the swap changes what the target
+  // holds.
   const std::string config = checked_name(root["config"].string());
   if (!root["fresh"].given()) {
     OutputTarget target{folder, config};

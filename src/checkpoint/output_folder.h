@@ -1,4 +1,4 @@
-// Publishes a model's or an adapter's folder as one transaction that can be repeated.
+// Publishes the output folder of a model or an adapter as one transaction that survives a crash.
 #pragma once
 
 #include <map>
@@ -9,31 +9,34 @@
 
 namespace shardfit {
 
-/// Refuses a disk on which the files of a folder cannot grow to that size.
+/// Throws an IoError if the disk has no space for the folder's files to grow to `needed` bytes.
 void require_room(const fs::path& folder, uint64_t needed);
 
-/// A job writes into a hidden, private stage, which it keeps locked. `commit` records that the
-/// result is whole, and then moves it into the target. From that record on, nothing deletes the
-/// result: the next run on this target finishes the move, whatever its own job is.
+/// A job writes into a hidden, private staging directory, which it keeps locked. `commit` writes a
+/// record that the result is complete, and then moves the result into the target folder. Once that
+/// record exists, nothing deletes the result. If the job dies, the next run on the same target
+/// finishes the move, even if that run is a different job.
 class OutputFolder {
  public:
   enum class Contents { model, adapter };
   struct Claim {
-    fs::path source;         ///< The target must hold no file of the model in this folder.
-    bool overwrite = false;  ///< A target that is not empty needs this. It clears saved state.
-    bool resume = false;     ///< Keeps saved state.
+    /// Folder of the input model. The target must not hold any of its files.
+    fs::path source;
+    /// Allows a target that is not empty. Without `resume`, it also clears saved state.
+    bool overwrite = false;
+    bool resume = false;  ///< Keeps saved state.
     Contents contents = Contents::model;
-    /// Other files that the job reads. They are kept, and weights among them limit the
-    /// permissions of the new weights, as the source's do.
+    /// Other files that the job reads. They are never removed. Weight files among them limit the
+    /// permissions of the new weights, as the input model's weights do.
     std::vector<fs::path> inputs;
-    fs::path teacher;  ///< The target must not hold this model either.
+    fs::path teacher;  ///< The target must not hold the teacher model either.
   };
   struct Result {
-    Json report;  ///< What `begin` gives a run that repeats this one.
-    /// Folders of the workshop whose files join those of `path()`, by their subfolder in the
-    /// target.
+    Json report;  ///< `begin` returns this to a run that repeats a finished job.
+    /// Folders in the work directory whose files are published along with those of `path()`. The
+    /// key is their subfolder in the target.
     std::map<std::string, fs::path> parts;
-    std::vector<std::string> discarded;  ///< Folders of the target to remove afterwards.
+    std::vector<std::string> discarded;  ///< Subfolders of the target to remove afterwards.
   };
 
   OutputFolder(const fs::path& target, Claim claim);
@@ -41,26 +44,27 @@ class OutputFolder {
   OutputFolder& operator=(const OutputFolder&) = delete;
   ~OutputFolder();
 
-  /// Call it before any work. `job` is all that decides the result. If a run of this job was killed
-  /// after its result was whole, the output is now complete and this returns that run's report.
-  /// `continues` says that the target holds this job's own checkpoints.
+  /// Must be called before any work. `job` holds everything that determines the result. If a run of
+  /// the same job was killed after its commit record was written, the output is already complete,
+  /// and `begin` returns that run's report. `has_own_checkpoints` means that the target holds
+  /// training checkpoints of this job.
   std::optional<Json> begin(const Json& job, bool continues = false);
-  /// Whether `begin` will find that.
+  /// Whether `begin` will return the report of a finished run.
   bool has_finished(const Json& job) const;
-  /// Whether this run resumes one of `job` that had `overwrite`.
+  /// Whether this run resumes a run of `job` that was started with `overwrite`.
   bool resumes_overwrite(const Json& job) const;
 
-  /// Where to write.
+  /// Returns the staging directory, where the job writes its result.
   const fs::path& path() const { return stage_; }
-  /// For what is no part of the model. Once this has `kSavedState`, no error or signal clears
-  /// anything.
+  /// Returns the directory for files that are not part of the result. Once it contains
+  /// `kStateFile`, the staging directory survives errors and signals.
   fs::path workshop() const;
   static constexpr const char* kSavedState = "state.json";
   void save_state(std::string_view text);
 
-  /// Moves a folder of the workshop into the target in one step, ahead of the result.
+  /// Atomically moves a folder from the work directory into the target, before the commit.
   void deliver(const fs::path& folder, const std::string& name) const;
-  /// Removes such a folder in one step.
+  /// Atomically removes a subfolder of the target.
   void discard(const std::string& name) const;
 
   void commit(const Result& result);

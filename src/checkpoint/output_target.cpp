@@ -12,7 +12,7 @@
 namespace shardfit {
 namespace {
 
-/// All but shardfit's own hidden entries. A folder that does not exist has none.
+/// Lists a folder without shardfit's own hidden entries. A missing folder gives an empty list.
 std::vector<std::string> names_in(const fs::path& folder) {
   std::error_code error;
   std::vector<std::string> names;
@@ -36,7 +36,7 @@ bool is_within(const fs::path& path, const fs::path& folder) {
   return false;
 }
 
-/// Whether the model in a folder came from a recipe that trains, as shardfit saves one.
+/// Whether the folder holds a recipe with a training stage, in the form that shardfit saves.
 bool has_training_recipe(const fs::path& folder) {
   if (!fs::is_regular_file(folder / kRecipeFile)) return false;
   const std::string recipe = ascii_lower(read_file(folder / kRecipeFile, limits::kIndexBytes));
@@ -96,7 +96,7 @@ std::vector<std::string> result_files(const fs::path& folder) {
 
 void OutputTarget::check(const fs::path& source) const {
   if (!fs::exists(fs::symlink_status(folder))) return;
-  // The source's files may be links that lead there.
+  // The source's files may be links into the target folder.
   const auto lies_there = [&](const std::string& name) {
     return !fs::is_directory(source / name) && is_within(source / name, folder);
   };

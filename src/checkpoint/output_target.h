@@ -8,23 +8,26 @@
 
 namespace shardfit {
 
-/// The files of a folder and its subfolders, by relative name. Hidden ones and training
+/// Lists the files of a folder and its subfolders, by relative name. Hidden files and training
 /// checkpoints are left out.
 std::vector<std::string> result_files(const fs::path& folder);
 
 struct OutputTarget {
   fs::path folder;
-  std::string config;  ///< `config.json` for a model, `adapter_config.json` for an adapter.
-  std::vector<fs::path> inputs;  ///< Files that the job reads, which are never removed or replaced.
+  std::string config;  ///< `config.json`, or `adapter_config.json` for an adapter.
+  /// Files that the job reads. They are never removed or replaced.
+  std::vector<fs::path> inputs;
 
-  /// Refuses a folder that no flag makes fit: one that holds `source`, or the other kind of result.
+  /// Rejects a folder that no flag can make usable. Such a folder holds `source`, or holds an
+  /// adapter where a model is to go, or the reverse.
   void check(const fs::path& source) const;
   bool is_empty() const;
-  /// Whether it holds the config or the weights of a model or an adapter.
+  /// Whether the folder holds the config or the weights of a model or an adapter.
   bool holds_result() const;
 
-  /// The swap that puts `files` of `stage` here. The old result goes, and the user's files stay.
-  /// Without `overwrite`, it is an InputError if any file would have to go.
+  /// Returns the swap that moves `files` from `staging_dir` into the folder. The swap removes the
+  /// old result and keeps the user's files. Without `overwrite`, it is an InputError if any file
+  /// would be removed or replaced.
   FolderSwap swap_for(const fs::path& stage, const std::vector<std::string>& files,
                       bool overwrite) const;
 };

@@ -17,7 +17,7 @@ using Scope = InputRounding::Scope;
 
 constexpr int64_t kLargestBlock = int64_t{1} << 30;
 
-/// In lower case. The first of `names` is the default.
+/// Returns the field in lower case, which must be one of `names`. The first name is the default.
 std::string choice(const JsonField& field, Names names) {
   std::string name = ascii_lower(field.string_or(std::string(*names.begin())));
   if (std::ranges::count(names, name) > 0) return name;
@@ -61,7 +61,7 @@ void read_block(const JsonField& field, WeightFormat& format) {
   format.group = sizes[1];
 }
 
-/// What compressed-tensors says alike of weights and activations.
+/// The settings that compressed-tensors uses for both weights and activations.
 struct Arguments {
   explicit Arguments(const JsonField& field)
       : is_float(choice(field["type"], {"int", "float"}) == "float"),
@@ -158,7 +158,8 @@ ModuleFormat read_group_format(const JsonField& group) {
 }
 
 ModuleFormat preset_format(const std::string& name, const std::string& where) {
-  if (ascii_lower(name) == "fp8") {  // Static, so we read it but have no scheme that writes it.
+  // This preset has static input scales, so no `Scheme` describes it.
+  if (ascii_lower(name) == "fp8") {
     return {WeightFormat{.block_rows = WeightFormat::kAll, .group = WeightFormat::kAll},
             ActivationFormat{{.scope = Scope::fixed}}};
   }
@@ -205,7 +206,8 @@ void read_compressed_tensors(const JsonField& field, QuantizationConfig& config)
       config.targets.push_back({ModulePattern(entry.string(), entry.where()), format});
     }
   }
-  std::ranges::reverse(config.targets);  // Of two groups with one target, the later counts.
+  // If two groups have the same target, the later group wins.
+  std::ranges::reverse(config.targets);
   std::ranges::stable_sort(config.targets, {}, [](const QuantizationConfig::Target& target) {
     return std::tuple<bool, std::string_view>(target.pattern.is_regex(), target.pattern.text());
   });
@@ -237,7 +239,7 @@ void read_gptq(const JsonField& field, QuantizationConfig& config) {
   choice(field["pack_dtype"], {"int32"});
   refuse_if_set(field["is_marlin_format"], "Marlin's layout");
   if (field["dynamic"].is<Json::Object>()) {
-    // One that starts with `-:` leaves modules plain, which their tensors show anyway.
+    // A pattern that starts with `-:` leaves modules unquantized, which their tensors show anyway.
     for (const auto& [pattern, settings] : field["dynamic"].members()) {
       if (!pattern.starts_with("-:")) refuse_if_set(settings, "settings that differ by module");
     }
@@ -299,7 +301,7 @@ QuantizationConfig read_quantization_config(const JsonField& config) {
     result.in_text_config = true;
     return result;
   }
-  if (!is_old) field["quant_method"].string();  // It has no default.
+  if (!is_old) field["quant_method"].string();  // Throws if `quant_method` is missing.
   const std::string method =
       choice(field["quant_method"], {"compressed-tensors", "fp8", "mxfp4", "gptq", "awq"});
   if (method == "compressed-tensors") read_compressed_tensors(field, result);

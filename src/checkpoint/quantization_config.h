@@ -1,3 +1,4 @@
+// Parses the `quantization_config` of compressed-tensors, FP8, MXFP4, GPTQ and AWQ checkpoints.
 #pragma once
 
 #include <optional>
@@ -16,22 +17,25 @@ namespace shardfit {
 
 enum class QuantMethod { none, compressed_tensors, fp8, mxfp4, gptq, awq };
 
-/// What a config says of a quantized weight.
+/// How a weight is quantized, according to the config.
 struct WeightFormat {
+  /// A block or group size that spans all rows or all columns.
   static constexpr int64_t kAll = 0;
 
-  Encoding encoding = Encoding::e4m3;  ///< Integers are `uintN`, however they are stored.
-  int64_t block_rows = 1;              ///< Or `kAll`.
-  int64_t group = kAll;
+  /// Integer formats are always `uintN` here, however the checkpoint stores them.
+  Encoding encoding = Encoding::e4m3;
+  int64_t block_rows = 1;  ///< Rows that share a scale, or `kWholeAxis`.
+  int64_t group = kAll;  ///< Columns that share a scale, or `kWholeAxis`.
   bool zero_points = false;
   bool reordered = false;
   bool divided = false;
 };
 
-/// What a config says of some activations.
+/// How activations are quantized, according to the config.
 struct ActivationFormat {
   InputRounding rounding;
-  /// Why they cannot be rounded so. It matters only to someone who asks for that.
+  /// Why shardfit cannot quantize the activations this way, or empty if it can. This matters only
+  /// if the user asks for quantized activations.
   std::string refusal;
 
   bool operator==(const ActivationFormat&) const = default;
@@ -42,36 +46,41 @@ struct ModuleFormat {
   std::optional<ActivationFormat> input;
 };
 
-/// `quantization_config` of `config.json`, for every method that can be read.
+/// The `quantization_config` of `config.json`, in one form for all supported methods.
 struct QuantizationConfig {
   struct Target {
     ModulePattern pattern;
     ModuleFormat format;
   };
 
-  /// Only compressed-tensors says which modules are quantized. For the other methods this is the
-  /// format of those whose tensors show it, as their skip lists are often wrong.
+  /// Returns the format of a module. Only compressed-tensors says reliably which modules are
+  /// quantized. The skip lists of other methods are often wrong, so their format applies to each
+  /// module whose tensors look quantized.
   ModuleFormat format_of(std::string_view module, std::string_view module_class) const;
-  /// Of a module that has several names, of which a config may use any.
+  /// The same for a module with several names, any of which the config may use.
   ModuleFormat format_of(std::span<const std::string> names, std::string_view module_class) const;
 
   QuantMethod method = QuantMethod::none;
   ModuleFormat common;
-  std::vector<Target> targets;  ///< In the order in which their names are tried.
+  std::vector<Target> targets;  ///< In the order in which they are matched.
   std::vector<ModulePattern> ignored;
   std::optional<ActivationFormat> cache;
-  bool whole_fields = false;  ///< By its version, compressed-tensors did not let fields straddle.
+  /// The version is compressed-tensors before 0.18, whose 3-bit fields never cross a 32-bit word.
+  bool whole_fields = false;
   bool gptq_v2 = false;
-  bool in_text_config = false;  ///< It names modules as if there were no wrapper around them.
+  /// The config came from `text_config`, so its module names lack the multimodal wrapper's prefix.
+  bool in_text_config = false;
 };
 
-/// From the whole of `config.json`. What cannot be read is refused by name.
+/// Takes the whole of `config.json`. An unsupported setting is an error that names the setting.
 QuantizationConfig read_quantization_config(const JsonField& config);
 
-/// `config`, or else what an old GPTQ checkpoint keeps in `quantize_config.json`.
+/// Returns `config`, or the settings in `quantize_config.json` for an old GPTQ checkpoint that has
+/// none in `config.json`.
 QuantizationConfig with_side_file(QuantizationConfig config, const Checkpoint& checkpoint);
 
-/// How a preset rounds the input of a layer of that many columns, if it does.
+/// Returns how a scheme quantizes the input of a layer with `columns` inputs. A weight-only scheme
+/// gives nothing.
 std::optional<ActivationFormat> input_format(const Scheme& scheme, int64_t columns);
 
 }  // namespace shardfit

@@ -32,7 +32,8 @@ bool is_in_block(std::string_view module) {
 }
 
 bool is_router(std::string_view module, const TensorInfo& tensor) {
-  // Some dense models call their MLP's gate just that. Unlike a router, it widens its input.
+  // Some dense models name their MLP's gate projection `gate`. Unlike an MoE router, it has more
+  // outputs than inputs.
   const bool is_gate = leaf_of(module) == "gate" || leaf_of(parent_of(module)) == "gate";
   return mentions(module, {"router", "expert_gate"}) ||
          (is_gate && tensor.shape[0] <= tensor.shape[1]);
@@ -60,7 +61,7 @@ Role role_of(const TensorInfo& tensor, std::string_view model_type) {
                : Role::unplaced;
   }
   if (mentions(leaf, {"embed", "attention_bias"}) || leaf == "head") return Role::unplaced;
-  // transformers' decoders take such a layer's name for that of its tensor, and drop its scales.
+  // transformers' dequantizers mistake such a layer's name for its tensor's, and drop its scales.
   if (leaf.ends_with("_weight")) return Role::unplaced;
   if (is_router(module, tensor)) return Role::router;
   const bool transposes =

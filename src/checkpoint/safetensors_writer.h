@@ -1,3 +1,4 @@
+// Writes one safetensors file sequentially.
 #pragma once
 
 #include <span>
@@ -12,15 +13,15 @@
 namespace shardfit {
 
 int64_t element_count(const std::vector<int64_t>& shape);
-/// Of an encoding that is not quantized.
+/// Returns the safetensors dtype of f32, f16 or bf16.
 const char* plain_dtype(Encoding encoding);
 
-/// The start of a file that holds these tensors in this order. The values of `metadata` are
-/// strings.
+/// Returns the length prefix and header of a file that holds these tensors in this order. The
+/// values of `metadata` must be strings.
 std::string safetensors_header(const std::vector<TensorInfo>& tensors, Json::Object metadata = {});
 
-/// Writes a safetensors file as a stream: the tensors are declared, then their bytes follow in that
-/// order. The file appears at `commit`.
+/// The constructor declares the tensors, and their bytes must follow in the same order. The file
+/// appears only at `commit`.
 class SafetensorsWriter {
  public:
   struct Tensor {

@@ -13,7 +13,7 @@
 namespace shardfit {
 namespace {
 
-/// Whether a file is a link to one of another name.
+/// Whether a file is a link to a file with a different name.
 bool is_renaming_link(const fs::path& file) {
   return fs::exists(file) && fs::canonical(file).filename() != file.filename();
 }
@@ -36,7 +36,7 @@ class SideFileCopier {
     for (const std::string_view name : names) copy(std::string(name));
   }
 
-  /// Copies what is at hand in a subfolder, or at the top if `inside` is empty.
+  /// Copies the matching local files of a subfolder, or of the top level if `subfolder` is empty.
   void copy_matching(const fs::path& inside, bool (*matches)(std::string_view)) {
     std::error_code absent;
     for (const auto& entry : fs::directory_iterator(source_.folder() / inside, absent)) {
@@ -67,7 +67,7 @@ class SideFileCopier {
   }
 
  private:
-  // A link under a usual name may lead to any private file.
+  // A link with a standard name could point to any private file.
   bool may_follow(const std::string& name) const {
     const fs::path& folder = source_.folder();
     if (!is_renaming_link(folder / name)) return true;

@@ -1,4 +1,4 @@
-// Copies the files that belong beside a model's weights.
+// Copies the files that accompany a model's weights, such as the tokenizer and the licence.
 #pragma once
 
 #include "checkpoint/any_model.h"
@@ -6,15 +6,15 @@
 
 namespace shardfit {
 
-/// The copy is as private as the original, and its owner can write it.
+/// Copies one file. The copy is as private as the original, and is writable by its owner.
 void copy_model_file(const fs::path& from, const fs::path& to);
 
-/// Copies the tokenizer, templates, processor configs, code, model card and licence. No other file
-/// is copied, since users keep private ones there. A hub is not asked for a list, so a hub model
-/// gives the files with the usual names and those that are cached.
+/// Copies the tokenizer, chat templates, processor configs, code, model card and licence. No other
+/// file is copied, because users keep private files in model folders. The hub is not asked for a
+/// file list, so a hub model contributes the files with standard names and those already cached.
 void copy_side_files(const AnyModel& model, const fs::path& folder);
 
-/// Copies the tokenizer and the chat templates that an adapter brings. They replace the model's.
+/// Copies an adapter's own tokenizer and chat templates, which replace those of the model.
 void copy_adapter_side_files(hub::Source& adapter, const fs::path& folder);
 
 }  // namespace shardfit

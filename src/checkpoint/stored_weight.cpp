@@ -43,7 +43,8 @@ std::string module_of(const std::string& name) {
   return name.ends_with(kWeight) ? name.substr(0, name.size() - kWeight.size()) : name;
 }
 
-/// Holds the tensors of one quantized weight, or of the first of a stack, against its format.
+/// Finds the tensors of one quantized weight, or of the first weight of a stack, and checks them
+/// against the format.
 class Assembler {
  public:
   Assembler(const Checkpoint& checkpoint, const QuantizationConfig& config,
@@ -168,7 +169,7 @@ class Assembler {
       shape.insert(shape.begin(), stacking_.count);
       if (&tensor != &codes_ && holds(tensor, shape)) return;
     }
-    // Writers spell a single number, and a single column, in several ways.
+    // Quantization tools give a scalar or a single column several different shapes.
     const bool is_single = product(shape.begin(), shape.end()) == 1 &&
                            std::ranges::count(tensor.shape, 1) == std::ssize(tensor.shape);
     const bool is_column =
@@ -185,7 +186,7 @@ class Assembler {
     weight_.tensors[plane] = std::move(tensor);
   }
 
-  /// `implied` is what the tensors suggest, and counts if the caller knew no shape.
+  /// `implied` is the shape that the tensors suggest. It is used if the caller gave no shape.
   void set_shape(Encoding encoding, const Shape& implied) {
     if (weight_.shape.empty()) weight_.shape = implied;
     if (weight_.shape.size() < 2 || std::ranges::min(weight_.shape) < 1 ||
@@ -205,7 +206,7 @@ class Assembler {
     }
   }
 
-  /// Experts may be stacked.
+  /// Returns the rows of one expert if the weight is a stack, and all rows otherwise.
   int64_t rows_of_one() const { return weight_.shape.end()[-2]; }
 
   Shape scales_shape() {
@@ -240,7 +241,7 @@ class Assembler {
     }
     set_shape(format_.encoding, implied);
 
-    // The format's name stayed when 3-bit fields began to straddle words.
+    // The format kept its name when 3-bit fields began to cross word boundaries.
     weight_.layout = Layout::packed;
     const int64_t now = words(matrix().columns);
     const int64_t before = ceil_div(matrix().columns, 32 / bits_);
@@ -253,7 +254,7 @@ class Assembler {
 
   void take_zero_points() {
     const std::string name = weight_.name + "_zero_point";
-    // Early releases did not pack them.
+    // Early releases of compressed-tensors did not pack zero points.
     if (weight_.layout == Layout::planes || format_.block_rows != 1 ||
         require(name).dtype == "I8") {
       take(Plane::zero_points, name, "I8", scales_shape());
@@ -305,8 +306,8 @@ StoredWeight assemble(const Checkpoint& checkpoint, const QuantizationConfig& co
   return Assembler(checkpoint, config, *format.weight, codes, name, shape, stacking).run();
 }
 
-/// Whether the weights that a stack joins were quantized each on its own, as llm-compressor does,
-/// rather than as one matrix, as transformers does.
+/// Whether the fused weights of a stack were quantized separately, as llm-compressor does, rather
+/// than as one matrix, as transformers does.
 bool are_apart(const Checkpoint& checkpoint, QuantMethod method, const std::string& name,
                const WeightFormat& format, Stacking stacking) {
   if (format.block_rows != WeightFormat::kAll) return method == QuantMethod::compressed_tensors;
@@ -336,7 +337,8 @@ std::optional<StoredWeight> find_quantized_weight(const Checkpoint& checkpoint,
                                                   const ModuleFormat& format, const Shape& shape) {
   const TensorInfo* codes = find_codes(checkpoint, name);
   if (codes == nullptr && format.weight && config.method == QuantMethod::compressed_tensors) {
-    codes = checkpoint.find(name);  // The config's word counts, so this will be refused.
+    // The config says that the weight is quantized, so an unquantized tensor is rejected below.
+    codes = checkpoint.find(name);
   }
   if (codes == nullptr) return std::nullopt;
   return assemble(checkpoint, config, name, format, *codes, shape, {});

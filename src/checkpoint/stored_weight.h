@@ -1,3 +1,4 @@
+// Finds the tensors that make up a weight in each checkpoint format, and maps them to a `Matrix`.
 #pragma once
 
 #include <map>
@@ -14,74 +15,82 @@ namespace shardfit {
 
 /// How a checkpoint's tensors differ from the planes of a `Matrix`.
 enum class Layout {
-  planes,        ///< In nothing, unless the columns are reordered.
-  widened,       ///< An I8 vector, which becomes floats.
-  packed,        ///< compressed-tensors packs zero points along the rows.
-  whole_fields,  ///< So did its releases before 0.18, whose 3-bit fields never straddle a word.
-  gptq,          ///< Transposed; zero points are stored less one.
-  gptq_v2,       ///< Transposed.
-  awq,           ///< Transposed, and packed along the rows.
-  transposed,  ///< Inputs by outputs, as in GPT-2's Conv1D. If it is quantized, it becomes floats.
+  planes,  ///< No difference, unless `g_idx` permutes the columns.
+  widened,  ///< An I8 vector, which is converted to f32.
+  packed,  ///< compressed-tensors: several rows' zero points are packed into each word.
+  /// Like `pack_quantized`, but from a release before 0.18, whose 3-bit fields never cross a word.
+  whole_fields,
+  gptq,  ///< Transposed, and zero points are stored minus one.
+  gptq_v2,  ///< Transposed.
+  awq,  ///< Transposed, and several rows' codes are packed into each word.
+  /// Stored as [inputs, outputs], as in GPT-2's Conv1D. A quantized weight is dequantized to f32.
+  transposed,
 };
 
-/// One weight as a checkpoint stores it, known from the headers. `WeightReader` reads it.
-/// It may be a view, of one weight of a stack or of some rows, and views of views are views.
+/// One weight as a checkpoint stores it, known from the headers. `WeightReader` reads its values.
+/// It may be a view of one expert in a stack or of a range of rows, and views can be nested.
 struct StoredWeight {
-  std::string name;  ///< As if it were not quantized: "model.layers.0.mlp.up_proj.weight".
-  std::vector<int64_t> shape;  ///< Likewise. All but the last axis are the rows of `matrix`.
+  /// The name that the unquantized weight would have: "model.layers.0.mlp.up_proj.weight".
+  std::string name;
+  /// The unquantized shape. All axes but the last are flattened into the rows of `matrix`.
+  std::vector<int64_t> shape;
   Matrix matrix;
   Layout layout = Layout::planes;
-  /// What each plane is read from. The tensor of `Plane::order` holds each column's group.
+  /// The tensor that each plane is read from. The permutation plane is built from `g_idx`, which
+  /// holds each column's group.
   std::map<Plane, TensorInfo> tensors;
   std::optional<TensorInfo> shape_tensor;
-  // The rows of `tensors` that a slice leaves out. In a stack, those are narrowed to one weight.
+  // Rows of `tensors` before and after this slice. For a stack, `tensors` covers only one weight.
   int64_t rows_before = 0;
   int64_t rows_after = 0;
-  std::shared_ptr<const StoredWeight> coded;  ///< What a quantized `Layout::transposed` decodes.
+  /// The weight to dequantize, if the layout is `transposed` and the checkpoint is quantized.
+  std::shared_ptr<const StoredWeight> coded;
 
-  /// Whether each plane of `matrix` is a tensor, byte for byte.
+  /// Whether each plane of `matrix` equals a stored tensor, byte for byte.
   bool is_direct() const {
     return !matrix.scaling.reordered &&
            (layout == Layout::planes || (layout == Layout::packed && !matrix.scaling.zero_points));
   }
-  /// Where a plane of a direct weight lies.
+  /// Returns where a plane is in the checkpoint. The weight must be directly readable.
   StoredRange range_of(Plane plane) const;
-  /// Whether a few rows take a read for each column.
+  /// Whether the weight is stored transposed, so that reading rows takes one read per column.
   bool is_transposed() const;
-  /// The tensors that hold it: its codes, and the scales and such that are no parameters.
+  /// Returns all tensors of the weight: the codes, and metadata such as scales and zero points.
   std::vector<const TensorInfo*> all_tensors() const;
 
-  /// The matrix that this is a slice of.
+  /// Returns the matrix that this weight is a slice of.
   Matrix whole() const;
-  /// Some rows, or some values of a vector.
+  /// Returns a view of some rows, or of some elements of a vector.
   StoredWeight slice(Range rows) const;
-  /// The same view, `index` weights further on in its stack.
+  /// Returns the same view of the weight that comes `index` places later in the stack.
   StoredWeight in_stack(int64_t index) const;
-  /// With rows and columns exchanged. It must not be a slice.
+  /// Returns a view with rows and columns exchanged. This weight must not be a slice.
   StoredWeight transposed() const;
 };
 
-/// A tensor of F32, F16 or BF16, or a vector of I8.
+/// Wraps a tensor of F32, F16 or BF16, or a vector of I8.
 StoredWeight plain_weight(const TensorInfo& tensor);
 
-/// The first of `count` such weights, each of that shape, which fill a tensor.
+/// Returns the first of `count` unquantized weights of `shape` that together fill `stack`.
 StoredWeight first_of_stack(TensorInfo stack, int64_t count, std::vector<int64_t> shape);
 
-/// Whether a tensor has that shape, apart from axes of size 1.
+/// Whether a tensor has the given shape, ignoring axes of size 1.
 bool holds(const TensorInfo& tensor, std::vector<int64_t> shape);
 
-/// Whether a checkpoint has the weight `name`, quantized or not.
+/// Whether the checkpoint has the weight `name`, quantized or not.
 bool is_stored(const Checkpoint& checkpoint, const std::string& name);
 
-/// The weight `name` if it is stored quantized. Tensors that are missing, misshapen or at odds with
-/// the config are errors that name them. Without `shape` it is taken from the files.
+/// Returns the weight `name` if it is stored quantized. A tensor that is missing, has the wrong
+/// shape or contradicts the config is an error that names the tensor. If `shape` is empty, the
+/// shape is inferred from the checkpoint.
 std::optional<StoredWeight> find_quantized_weight(const Checkpoint& checkpoint,
                                                   const QuantizationConfig& config,
                                                   const std::string& name,
                                                   const ModuleFormat& format,
                                                   const std::vector<int64_t>& shape = {});
 
-/// Weights of one shape that share their tensors, which are then [count, joined * rows, columns].
+/// Describes weights of one shape that are stacked into tensors of [count, fused * rows, columns].
+/// `count` is the number of experts, and `fused` is 2 for `gate_up_proj`.
 struct Stacking {
   int64_t count = 0;
   int64_t joined = 1;
@@ -89,18 +98,18 @@ struct Stacking {
   int64_t weights() const { return count * joined; }
 };
 
-/// Each weight of the stack `name`, if it is stored quantized. `shape` is that of one.
+/// Returns each weight of the stack `name`, if it is stored quantized. `shape` is one weight's.
 std::vector<StoredWeight> find_quantized_stack(const Checkpoint& checkpoint,
                                                const QuantizationConfig& config,
                                                const std::string& name, const ModuleFormat& format,
                                                const std::vector<int64_t>& shape,
                                                Stacking stacking);
 
-/// Every quantized weight of any architecture, in the order of their names.
+/// Returns every quantized weight in a checkpoint of any architecture, sorted by name.
 std::vector<StoredWeight> quantized_weights(const Checkpoint& checkpoint,
                                             const QuantizationConfig& config);
 
-/// Whether a tensor is a scale or zero point of activations or of the cache, by its name.
+/// Whether the name is that of a scale or zero point for activations or for the KV cache.
 bool is_activation_scale(std::string_view tensor);
 
 }  // namespace shardfit

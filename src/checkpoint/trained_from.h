@@ -1,5 +1,5 @@
-// Marks a dense model that was trained from quantized weights, and so still lies close to their
-// codes. Quantizing it in the same way again would round what was learned back to those codes.
+// Marks an unquantized model that was fine-tuned from quantized weights. Its weights are still
+// close to the old codes, so quantizing it the same way again would round away what it learned.
 #pragma once
 
 #include <string>
@@ -8,15 +8,16 @@
 
 namespace shardfit {
 
-/// This key of `config.json` holds the `code_type` of those weights.
+/// The key of `config.json` that holds the `code_type` of the quantized weights.
 constexpr const char* kTrainedFromKey = "shardfit_trained_from";
 
-/// Such as "int4" or "fp8".
+/// Returns a name such as "int4" or "fp8".
 inline std::string code_type(Encoding quantized) {
   return (quantized <= Encoding::e2m1 ? "fp" : "int") + std::to_string(bits_of(quantized));
 }
 
-/// Whether codes of `encoding` can hold those of `earlier_type`. Wider integers hold narrower ones.
+/// Whether `encoding` can represent the codes of `earlier_type`. A wider integer type can represent
+/// a narrower one.
 inline bool holds_codes_of(Encoding encoding, const std::string& earlier_type) {
   const std::string type = code_type(encoding);
   return type == earlier_type ||

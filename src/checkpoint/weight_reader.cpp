@@ -19,11 +19,12 @@ constexpr int64_t kWordBits = 32;
 constexpr int64_t kWordBytes = 4;
 /// Where AWQ puts each of the eight fields of a word.
 constexpr std::array kAwqShifts = {0, 16, 4, 20, 8, 24, 12, 28};
-// A transposition reads a cache line's worth of stored rows at a time, and so many items of each.
+// A transpose buffers enough stored rows to fill one output cache line, and at most `kMaxRunItems`
+// items of each row.
 constexpr int64_t kLineBytes = 64;
 constexpr int64_t kLongestRun = 4096;
 
-/// The field that starts at `bit`. One word of padding must follow it.
+/// Returns the field that starts at `bit`. `words` must end with one word of padding.
 uint32_t field_at(const PackedWords& words, int64_t bit, int bits) {
   uint64_t pair = 0;
   std::memcpy(&pair, &words[bit / kWordBits], sizeof(pair));
@@ -37,7 +38,7 @@ int64_t first_bit(Layout layout, int64_t index, int bits) {
   return index / in_word * kWordBits + index % in_word * bits;
 }
 
-/// The words that hold some fields.
+/// Returns the range of words that holds a range of fields.
 Range words_of(Layout layout, Range fields, int bits) {
   return {first_bit(layout, fields.begin, bits) / kWordBits,
           ceil_div(first_bit(layout, fields.end - 1, bits) + bits, kWordBits)};
@@ -83,7 +84,7 @@ Range WeightReader::readable_columns(const Matrix& matrix, Range columns) {
 uint64_t WeightReader::working_bytes(const StoredWeight& weight) {
   if (weight.is_direct()) return 0;
   const Matrix& matrix = weight.matrix;
-  // Eight stored rows of AWQ's, or a few words for each column.
+  // This covers eight stored AWQ rows, or a few words for each column.
   uint64_t bytes = 2 * kWordBytes * matrix.rows + 4 * kWordBytes * matrix.columns;
   if (weight.is_transposed())
     bytes += kLineBytes * (std::min(matrix.rows, kLongestRun) + kLineBytes);
@@ -120,7 +121,8 @@ void WeightReader::read_order() {
   read_bytes(tensor, 0, std::as_writable_bytes(std::span(groups)));
   order_.resize(groups.size());
   std::iota(order_.begin(), order_.end(), 0);
-  if (std::ranges::count(groups, -1) > 0) return;  // compressed-tensors' mark of no order.
+  // compressed-tensors writes -1 if the columns are not permuted.
+  if (std::ranges::count(groups, -1) > 0) return;
   if (matrix_.scaling.reordered) {
     std::ranges::stable_sort(order_, {}, [&](int32_t column) { return groups[column]; });
   }
@@ -248,7 +250,8 @@ void WeightReader::transpose(Plane plane, Range lines, uint64_t item_bytes, Rang
   transpose_items<uint32_t>(plane, lines, rows, to);
 }
 
-// Its scales run along our columns, where no kernel is fast, so it is decoded once.
+// After the transpose, each quantization group runs down a column. No kernel is fast for that, so
+// the weight is dequantized once.
 void WeightReader::expand(Range rows, std::byte* to) const {
   const Matrix& stored = weight_.coded->matrix;
   std::vector<std::byte> packed(stored.slice({0, 1}).bytes());
@@ -305,7 +308,7 @@ void WeightReader::convert_codes(Range rows, std::byte* to) const {
   }
 }
 
-// Eight stored rows make one word of each of ours.
+// Eight stored rows make one word of each output row.
 void WeightReader::transpose_awq_codes(Range rows, std::byte* to) const {
   const Range words = words_of(Layout::awq, {rows.begin, round_up(rows.end, 8)}, bits_);
   std::array<PackedWords, 8> stored;
@@ -332,7 +335,8 @@ void WeightReader::read_group_zero_points(int64_t group, Range rows, int8_t* to,
   const uint32_t mask = (1U << bits_) - 1;
   PackedWords stored;
   read_words(Plane::zero_points, group, words, stored);
-  // GPTQModel takes one from all fields of a word at once, so a zero borrows from its neighbour.
+  // GPTQModel subtracts one from all fields of a word at once, so a zero borrows from its
+  // neighbour.
   const bool straddling = kWordBits % bits_ != 0;
   if (layout == Layout::gptq && !straddling) {
     for (uint32_t& word : stored) word += UINT32_MAX / mask;

@@ -1,3 +1,4 @@
+// Reads weights from any supported checkpoint format into shardfit's own `Matrix` layout.
 #pragma once
 
 #include <cstddef>
@@ -12,34 +13,35 @@
 
 namespace shardfit {
 
-/// Reads rows of a stored weight into the planes of its `Matrix`, whatever their layout on disk.
-/// NaN codes, scales that are not finite and values that contradict the config are InputErrors that
-/// name the tensor. Any number of threads may read at once.
+/// Reads rows of a stored weight into the planes of its `Matrix`. NaN codes, non-finite scales and
+/// values that contradict the config are InputErrors that name the tensor. Any number of threads
+/// may read at once.
 class WeightReader {
  public:
-  /// `shards` are those of `Checkpoint::fetch`. They and `weight` must outlive the reader. With
-  /// `columns`, which `readable_columns` gave, it reads nothing of the others.
+  /// `shards` comes from `Checkpoint::fetch`. `shards` and `weight` must outlive the reader. If
+  /// `columns` is given, it must come from `readable_columns`, and only those columns are read.
   WeightReader(const StoredWeight& weight, std::span<const File> shards,
                const Reporter& reporter = {}, std::optional<Range> columns = std::nullopt);
 
-  /// The fewest columns around these that share no word and no group with the rest.
+  /// Extends `columns` to the nearest boundaries of both packed words and quantization groups.
   static Range readable_columns(const Matrix& matrix, Range columns);
 
   /// Fills `packed` with the planes of `weight.matrix.slice(rows).slice_columns(columns)`.
   void read(Range rows, std::byte* packed) const;
-  /// Only looks for those errors, in a direct weight. `scratch` is as large as for `read`.
+  /// Validates rows of a directly readable weight, and reads only the planes that can be invalid.
+  /// `scratch` must be as large as `packed` is for `read`.
   void check(Range rows, std::byte* scratch) const;
 
-  /// The most that the reader holds, and that one `read` takes besides `packed`.
+  /// Returns an upper bound on the memory of the reader and of one `read`, excluding `packed`.
   static uint64_t working_bytes(const StoredWeight& weight);
 
  private:
   [[noreturn]] void reject(const TensorInfo& tensor, std::string_view problem) const;
   void read_bytes(const TensorInfo& tensor, uint64_t from, std::span<std::byte> to) const;
-  /// Some words of a stored row, and one of padding.
+  /// Reads a range of 32-bit words from a stored row, and appends one word of padding.
   void read_words(Plane plane, int64_t row, Range some, std::vector<uint32_t>& to) const;
 
-  /// From the rows of a view to those of its tensors, which the functions below take.
+  /// Converts rows of the view to rows of its tensors. The functions below take the latter.
   Range stored_rows(Range rows) const;
 
   void read_order();
@@ -47,7 +49,7 @@ class WeightReader {
 
   void read_plane(Plane plane, Range rows, std::byte* to) const;
   void read_as_stored(Plane plane, Range rows, std::byte* to) const;
-  /// `lines` are stored rows, and become columns.
+  /// `lines` are rows of the stored tensor, which become columns of the result.
   template <typename Item>
   void transpose_items(Plane plane, Range lines, Range rows, std::byte* to) const;
   void transpose(Plane plane, Range lines, uint64_t item_bytes, Range rows, std::byte* to) const;
@@ -59,10 +61,10 @@ class WeightReader {
   void check_values(const Matrix& part, const std::byte* packed) const;
 
   const StoredWeight& weight_;
-  Matrix matrix_;  ///< The whole, where the weight is a slice.
+  Matrix matrix_;  ///< The full matrix, even if the weight is a slice.
   Range columns_;
   Range groups_;
-  Matrix narrowed_;  ///< `matrix_`, with only those.
+  Matrix narrowed_;  ///< `matrix_` restricted to `columns_`.
   int bits_;
   std::span<const File> shards_;
   std::vector<int32_t> order_;

@@ -1,3 +1,4 @@
+// Implements the views of a `StoredWeight`: row slices, members of a stack, and transposes.
 #include "checkpoint/stored_weight.h"
 
 namespace shardfit {

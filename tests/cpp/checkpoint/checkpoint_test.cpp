@@ -1,3 +1,4 @@
+// Tests the parsing of safetensors headers and shard indexes, including damaged ones.
 #include "checkpoint/checkpoint.h"
 
 #include <random>

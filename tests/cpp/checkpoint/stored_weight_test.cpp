@@ -1,3 +1,4 @@
+// Tests the reading of each quantized checkpoint format, and the matching of module names.
 #include <numeric>
 
 #include "base/error.h"
@@ -64,7 +65,7 @@ TEST(StoredWeight, Fp8BlocksHaveTheSizeOfTheConfigThoughTheLastIsRagged) {
   EXPECT_THAT(weight.values({128, 129}), Each(2.0F));
 }
 
-TEST(StoredWeight, GptqStoresZeroPointsLessOneUntilItsSecondVersion) {
+TEST(StoredWeight, GptqV1StoresZeroPointsMinusOne) {
   for (const auto& [format, zeros] : {std::pair("gptq", 0x77777777U), {"gptq_v2", 0x88888888U}}) {
     for (const bool symmetric : {false, true}) {
       const OneWeight weight(
@@ -94,7 +95,7 @@ TEST(StoredWeight, PackedFieldsAreOffsetAndAScaleMayBeNegative) {
   EXPECT_THAT(weight.values({0, 1}), ElementsAre(4, 0.5, 0, -0.5, -1, -1.5, -2, -3.5));
 }
 
-// Large weights are read in pieces, which may start inside a word.
+// Large weights are read in row blocks, which may start inside a packed word.
 TEST(StoredWeight, AnyRunOfRowsEqualsThatPartOfTheWhole) {
   const auto noise = [](const char* name, int64_t rows, int64_t columns) {
     std::vector<uint32_t> words(rows * columns);
@@ -131,7 +132,7 @@ TEST(StoredWeight, AnyRunOfRowsEqualsThatPartOfTheWhole) {
   }
 }
 
-TEST(Names, LoseWrappersWhereverTheyStand) {
+TEST(ModuleNames, WrappersAreStrippedAnywhere) {
   for (const char* name :
        {"_fsdp_wrapped_module.model.layers.0", "model._fsdp_wrapped_module.layers.0",
         "model.layers.0._fsdp_wrapped_module",
@@ -144,7 +145,7 @@ TEST(Names, LoseWrappersWhereverTheyStand) {
   }
 }
 
-TEST(Names, APatternIsAWholeNameAClassOrAnchoredAtTheStart) {
+TEST(ModuleNames, APatternIsAWholeNameAClassOrAnchoredAtTheStart) {
   const auto matches = [](const char* pattern) {
     return ModulePattern(pattern, "ignore").matches("model.mlp.gate_proj", "Linear");
   };
