@@ -12,7 +12,7 @@
 namespace shardfit {
 namespace {
 
-/// Says each thing once, with the first module that it concerns and the number of the others.
+/// Reports each message once, with the first module that it concerns and a count of the others.
 class Warnings {
  public:
   void add(const Conversion& conversion, std::string text) {
@@ -107,7 +107,7 @@ void check_loaders(const Conversion& conversion, Warnings& warnings) {
   }
 }
 
-/// vLLM fuses some layers, and so needs them alike.
+/// vLLM fuses some layers, so they must be quantized the same way.
 void check_alike(const Selection& selection, Warnings& warnings) {
   std::map<std::string, Encoding> fused;
   for (const Conversion& conversion : selection.conversions) {
@@ -134,8 +134,8 @@ bool is_fp8_by_row(const Conversion& conversion) {
   return has_fp8_codes(conversion) && conversion.scheme->group == kWholeRow;
 }
 
-/// transformers decodes compressed-tensors' experts without zero points and global scales. It
-/// takes codes that are not packed only if they are FP8, with a float scale for each whole row.
+/// transformers dequantizes compressed-tensors experts without zero points or global scales. It
+/// accepts unpacked codes only if they are FP8 with per-channel float scales.
 bool decodes_as_expert(const Conversion& conversion) {
   if (has_fp8_codes(conversion)) return is_fp8_by_row(conversion);
   const Matrix matrix = conversion.quantized();
@@ -175,7 +175,7 @@ void check_experts(const AnyModel& model, const Selection& selection, Warnings& 
                  "that divides their inputs");
     }
   }
-  // Only its decoder of FP8 lets plain experts through.
+  // Only transformers' FP8 dequantizer accepts unquantized experts.
   const bool passes_plain = !is_compressed_tensors || (settings ? experts_are_fp8 : all_is_fp8);
   for (const Conversion& conversion : selection.conversions) {
     if (conversion.scheme || !conversion.is_expert()) continue;
@@ -193,7 +193,7 @@ void check_experts(const AnyModel& model, const Selection& selection, Warnings& 
   }
 }
 
-/// What transformers would refuse, or load with wrong weights.
+/// Lists the layers that transformers would reject, or load with wrong weights.
 Warnings faults_of(const AnyModel& model, const Selection& selection) {
   Warnings faults;
   if (!selection.quantizes()) return faults;

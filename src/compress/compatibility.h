@@ -1,3 +1,4 @@
+// Checks whether transformers and vLLM will load a compressed model correctly.
 #pragma once
 
 #include <string>
@@ -7,10 +8,11 @@
 
 namespace shardfit {
 
-/// Throws an InputError if transformers would refuse the result, or load wrong weights from it.
+/// Throws an InputError if transformers would reject the output, or load wrong weights from it.
 void check_transformers_loads(const AnyModel& model, const Selection& selection);
 
-/// Where the result is not what the options asked for, and which loaders will not take it.
+/// Returns warnings about where the output differs from what the options asked for, and about
+/// loaders that will reject it.
 std::vector<std::string> warnings_for(const AnyModel& model, bool asks_for_head,
                                       const Selection& selection);
 

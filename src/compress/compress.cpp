@@ -26,7 +26,7 @@ OutputFolder::Claim claim_for(const AnyModel& model, const CompressOptions& opti
           .inputs = {options.recipe, options.dataset}};
 }
 
-// JSON is YAML too.
+// The recipe is written as JSON, which is valid YAML.
 void write_recipe(const Json& document, const fs::path& origin, const fs::path& folder) {
   write_file(folder / kRecipeFile, document.dump(2) + "\n");
   restrict_permissions(folder / kRecipeFile, origin);
@@ -40,7 +40,7 @@ void add_side_files(const AnyModel& model, const Method& method, const OutputFol
 
 CompressReport round_model(const AnyModel& model, const Method& method, const Selection& selection,
                            int threads, const Reporter& reporter) {
-  // All that can be refused is, before the weights are downloaded.
+  // Every check that can fail without the weights runs before they are downloaded.
   const CompressOptions& options = method.options();
   ModelWriter writer(model, selection, options.max_shard_size);
   OutputFolder folder(options.output, claim_for(model, options));

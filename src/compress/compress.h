@@ -1,3 +1,4 @@
+// Compresses a model by round-to-nearest (RTN), and holds the steps that calibrated runs share.
 #pragma once
 
 #include <string>
@@ -9,17 +10,18 @@
 
 namespace shardfit {
 
-/// Announces the warnings for a selection, and returns them.
+/// Sends the warnings for a selection to the reporter, and returns them.
 std::vector<std::string> announce_warnings(const AnyModel& model, const Method& method,
                                            const Selection& selection, const Reporter& reporter);
-/// The claim of a job that compresses this model.
+/// Returns the output folder's options for a job that compresses this model.
 OutputFolder::Claim claim_for(const AnyModel& model, const CompressOptions& options);
-/// Saves a recipe that was read from `origin` in a model's folder.
+/// Saves a recipe in a model's folder, with no wider permissions than the file `origin` has.
 void write_recipe(const Json& document, const fs::path& origin, const fs::path& folder);
-/// Puts the tokenizer, the recipe and all else that is no weights in the folder.
+/// Copies the tokenizer, the recipe and the other accompanying files into the output folder.
 void add_side_files(const AnyModel& model, const Method& method, const OutputFolder& folder);
 
-/// For a method that needs no data, and so takes any architecture.
+/// Quantizes a model by RTN and publishes it. This needs no calibration data, so it works for any
+/// architecture.
 CompressReport round_model(const AnyModel& model, const Method& method, const Selection& selection,
                            int threads, const Reporter& reporter);
 

@@ -12,7 +12,7 @@
 namespace shardfit {
 namespace {
 
-// So many zero points of any width fill whole words.
+// The zero points of this many rows fill whole 32-bit words at any bit width.
 constexpr int64_t kRowsPerWords = 32;
 // Stacked experts are read in runs of this many columns, one run from each stored row.
 constexpr int64_t kTransposedRun = 256;
@@ -22,7 +22,7 @@ const char* scale_dtype(ScaleType type) {
   return kNames[static_cast<size_t>(type)];
 }
 
-/// compressed-tensors packs them as it does the codes, but down the columns.
+/// compressed-tensors packs zero points like codes, but down the columns.
 std::vector<uint32_t> packed_zero_points(const Matrix& matrix, const std::byte* packed) {
   const int bits = bits_of(matrix.encoding);
   const int64_t groups = matrix.groups();
@@ -185,7 +185,7 @@ Distortion Converter::convert(std::span<const File> shards, Range rows, float la
 
 void Converter::write_input_scale(float largest, const CheckpointWriter& writer) const {
   const bool is_integer = conversion_.scheme->inputs == Scheme::Inputs::int8_per_token;
-  // The least normal f16 stands in for a scale of zero.
+  // The smallest normal f16 replaces a scale of zero.
   const float scale = std::max(largest / (is_integer ? 127.5F : 448), 0x1p-14F);
   writer.write(input_scale_->name, 0, narrowed(plain_.encoding, std::span(&scale, 1)));
 }

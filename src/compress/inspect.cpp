@@ -70,7 +70,7 @@ std::vector<std::atomic<int64_t>> count_zeros(const std::vector<StoredWeight>& w
     const Matrix& matrix = weight.matrix;
     readers.emplace_back(weight, shards, reporter);
     const Cut& cut = cuts.emplace_back(Cut{matrix.rows, matrix.row_bytes()});
-    // A piece that starts on the last row of a block has the most scales.
+    // A row block that starts on the last row of a scale block needs the most scales.
     const int64_t first = matrix.scaling.block_rows - 1;
     scratch_bytes =
         std::max(scratch_bytes, matrix.slice({first, first + cut.piece_rows()}).bytes());
@@ -90,7 +90,7 @@ bool is_scaling(std::string_view leaf) {
          leaf == "weight_zero_point" || leaf == "qzeros";
 }
 
-/// Gathers tensors into their modules.
+/// Sums the counts of tensors by module.
 class Tally {
  public:
   void add(std::string_view tensor, const std::string& encoding, const Counts& counts) {

@@ -1,3 +1,4 @@
+// Implements `inspect`, which reports each module's encoding, size and sparsity.
 #pragma once
 
 #include "checkpoint/any_model.h"
@@ -5,7 +6,7 @@
 
 namespace shardfit {
 
-/// Reads every weight, to count its zeros.
+/// Reads every weight in order to count its zeros.
 Inspection inspect_model(const AnyModel& model, int threads, const Reporter& reporter);
 
 }  // namespace shardfit

@@ -110,7 +110,8 @@ void Method::read_schemes() {
     fail("--format mxfp4 holds only experts; leave out --quantize-head");
   }
   head_ = scheme_for(options_, options_.quantize_head, 0, "--quantize-head");
-  // A size that was given for the blocks does not regroup a head of whole rows or fixed groups.
+  // `--group-size` does not apply to an LM head whose scheme is per-channel or has a fixed group
+  // size.
   const bool has_groups = head_->encoding >= Encoding::int8 && head_->group != kWholeRow;
   if (group != 0 && (has_groups || options_.format == CompressedFormat::fp8)) {
     head_ = scheme_for(options_, options_.quantize_head, group, "--quantize-head");

@@ -1,3 +1,4 @@
+// Turns the flags or the recipe of `compress` into a decision for each tensor.
 #pragma once
 
 #include <map>
@@ -8,7 +9,8 @@
 
 namespace shardfit {
 
-/// What the options ask for, by flags or by a recipe. Flags that contradict each other are refused.
+/// The compression that the user asked for, by flags or by a recipe. The constructor rejects flags
+/// that contradict each other.
 class Method {
  public:
   explicit Method(CompressOptions options);
@@ -16,14 +18,14 @@ class Method {
   const CompressOptions& options() const { return options_; }
   const std::optional<Recipe>& recipe() const { return recipe_; }
   const std::optional<Smoothing>& smoothing() const { return smoothing_; }
-  /// Whether the model must run on data.
+  /// Whether the model must be run on calibration data.
   bool calibrates() const;
-  /// All of it that decides the output's bytes.
+  /// Returns the settings that determine the output's bytes.
   Json identity() const;
 
-  /// `fitted` replaces the scheme of the tensors that it names. A model in which nothing is left to
-  /// compress, or a target that matches nothing, is an InputError. So is a result that transformers
-  /// would not load correctly, unless it is forced.
+  /// Decides what happens to each tensor. `fitted` overrides the scheme of the tensors that it
+  /// names. It is an InputError if nothing is left to compress, or if a recipe's target matches
+  /// nothing. Without `--force`, so is an output that transformers would not load correctly.
   Selection select(const AnyModel& model, const std::map<std::string, Scheme>& fitted = {}) const;
 
  private:

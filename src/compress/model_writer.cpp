@@ -81,7 +81,7 @@ void ModelWriter::open(const fs::path& folder, uint64_t more_bytes) {
   files_.emplace(folder, outputs(), shard_bytes_);
 }
 
-// For NVFP4's global scale, which layers that vLLM fuses must share.
+// Finds the absmax for NVFP4's global scale. Layers that vLLM fuses must share that scale.
 std::vector<float> ModelWriter::shared_largest(std::span<const File> shards, std::vector<Cut> cuts,
                                                int threads, const Reporter& reporter) const {
   const std::vector<Conversion>& conversions = selection_.conversions;

@@ -1,3 +1,4 @@
+// Writes the weight shards and the config.json of a compressed model.
 #pragma once
 
 #include <map>
@@ -9,36 +10,36 @@
 
 namespace shardfit {
 
-/// Writes a selection's tensors. Each byte has its place beforehand, so the files depend on neither
-/// the order of the work nor the number of threads.
+/// Writes the tensors of a selection. Every byte's position is fixed in advance, so the files do
+/// not depend on the order of the work or on the number of threads.
 class ModelWriter {
  public:
-  /// Of the conversions that have been written already, by their places in the selection.
+  /// Quantization errors of the conversions that are already written, by index in the selection.
   using Done = std::map<size_t, Distortion>;
 
-  /// The model and the selection must outlive it. It touches no file until `open`.
+  /// The model and the selection must outlive the writer. No file is touched until `open`.
   ModelWriter(const AnyModel& model, const Selection& selection, uint64_t shard_bytes);
 
-  /// What each thread of `finish` takes.
+  /// Returns the memory that each thread of `finish` needs.
   uint64_t thread_bytes() const { return thread_bytes_; }
-  /// The host memory that grows with the number of tensors, from their headers to the report.
+  /// Estimates the host memory that grows with the number of tensors: headers, index and report.
   uint64_t bookkeeping_bytes() const;
   uint64_t tensor_bytes(size_t conversion) const;
-  /// Of the weight files, headers and all.
+  /// Returns the total size of the weight files, including headers.
   uint64_t file_bytes() const;
 
-  /// Refuses a disk that has no room for the files and `more_bytes`.
+  /// Throws an IoError if the disk has no space for the weight files plus `extra_bytes`.
   void check_room(const fs::path& folder, uint64_t more_bytes) const;
-  /// Does that first.
+  /// Checks the disk space, then creates or reopens the weight files.
   void open(const fs::path& folder, uint64_t more_bytes = 0);
-  /// Each is made when it is wanted, since a model may have a million tensors.
+  /// Builds a converter on demand, because a model may have a million tensors.
   Converter converter(size_t conversion) const;
   CheckpointWriter& files() { return *files_; }
 
-  /// Of what the files now hold for a conversion.
+  /// Returns a digest of the bytes that are currently on disk for a conversion.
   std::string digest(size_t conversion) const;
 
-  /// Copies the other tensors, or rounds them to nearest, and adds the config.
+  /// Copies or RTN-quantizes every tensor that is not in `completed`, and writes config.json.
   CompressReport finish(std::span<const File> shards, int threads, const Done& done,
                         const Reporter& reporter);
 

@@ -11,7 +11,7 @@
 namespace shardfit {
 namespace {
 
-// The release whose layouts are written. Readers tell by it that 3-bit fields straddle words.
+// The release whose layouts are written. It tells readers that 3-bit fields cross word boundaries.
 constexpr const char* kCompressedTensorsVersion = "0.20.1";
 
 bool quantizes(const Selection& selection, Role role) {
@@ -42,8 +42,9 @@ std::string escaped(std::string_view name) {
   return text;
 }
 
-/// compressed-tensors matches the names that modules have once transformers has loaded them. It
-/// moves the parts of composite models, and prefixes the modules of bare ones.
+/// compressed-tensors matches the names that modules have after transformers has loaded them.
+/// transformers moves the parts of multimodal models, and adds a prefix to the modules of base
+/// models.
 bool may_be_renamed(const AnyModel& model, const Selection& selection) {
   return model.config()["text_config"].given() || renames_layers(model.type()) ||
          std::ranges::any_of(selection.conversions, [](const Conversion& conversion) {
@@ -52,7 +53,7 @@ bool may_be_renamed(const AnyModel& model, const Selection& selection) {
          });
 }
 
-/// Names a module as the checkpoint does, and by a pattern that any renaming leaves true.
+/// Adds a module by its name in the checkpoint, and by a pattern that still matches after renaming.
 void add_module(const Conversion& conversion, bool renamed, Names& names) {
   const std::string module = conversion.module();
   names.add(module);
@@ -165,7 +166,8 @@ struct ConfigGroup {
   std::vector<const Conversion*> members;
 };
 
-/// The one with experts comes first, as transformers gives them its scheme; else the largest.
+/// The group with MoE experts comes first, because transformers uses the first group's scheme for
+/// them. Otherwise the largest group comes first.
 std::vector<ConfigGroup> config_groups(const Selection& selection) {
   std::vector<ConfigGroup> groups;
   for (const Conversion& conversion : selection.conversions) {
@@ -191,8 +193,8 @@ Json compressed_tensors_config(const AnyModel& model, const Selection& selection
     Names targets;
     if (groups.empty()) {
       targets.add("Linear");
-      // transformers decodes experts by the first group that has "experts" in a pattern. Without
-      // this one, that could be the group of some `shared_experts`.
+      // transformers dequantizes experts by the first group that has "experts" in a pattern.
+      // Without this pattern, that could be the group of some `shared_experts`.
       if (renamed && all.size() > 1 && quantizes_experts(selection)) {
         targets.add(R"(re:.*\.experts\.\d+\.)");
       }
@@ -212,7 +214,8 @@ Json compressed_tensors_config(const AnyModel& model, const Selection& selection
   }
   if (!quantizes(selection, Role::head)) {
     ignore.add("lm_head");
-    // A tied head is not stored, and may have any name: all that is in no numbered block.
+    // A tied LM head is not stored and may have any name, so ignore every module outside the
+    // numbered blocks.
     if (renamed) ignore.add(R"(re:(?!.*\.\d+\.))");
   }
   return Json::Object{{"quant_method", "compressed-tensors"},
@@ -277,7 +280,7 @@ bool names_renamed_layers(const AnyModel& model, const Selection& selection) {
 }
 
 bool asks_to_expand(const AnyModel& model, const Selection& selection) {
-  // Expanding lets an MX or NV model keep its own type, except in its experts.
+  // Dequantizing on load lets an MX or NVFP4 model keep its dtype, unless experts are quantized.
   const bool keeps_type = !quantizes_experts(selection);
   const auto needs_it = [&](const Conversion& some) {
     return loads_only_expanded(model, some) ||

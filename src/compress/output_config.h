@@ -1,3 +1,4 @@
+// Builds the config.json of a compressed model, including its `quantization_config`.
 #pragma once
 
 #include "base/json.h"
@@ -5,21 +6,22 @@
 
 namespace shardfit {
 
-/// How compressed-tensors' config describes a quantized layer. Equal ones share a config group.
+/// Returns the compressed-tensors settings of a quantized layer. Layers with equal settings share a
+/// config group.
 Json group_settings(const Conversion& conversion);
 
-/// transformers has no quantized Conv1D, expects the wrong shape of packed zero points, and wants a
-/// `weight` in the layers of some families. It can still expand such a weight while it loads, if
-/// the config asks for that.
+/// Whether transformers can load the weight only by dequantizing it, which the config must request.
+/// transformers has no quantized Conv1D, expects the wrong shape for packed zero points, and reads
+/// `weight` directly in the layers of some families.
 bool loads_only_expanded(const AnyModel& model, const Conversion& conversion);
-/// Whether the config must name layers that transformers knows by other names. Expanding is the
-/// cure for that too, as it goes by the tensors alone.
+/// Whether the config must name layers that transformers renames while loading. Dequantizing on
+/// load solves that too, because it looks only at the tensors.
 bool names_renamed_layers(const AnyModel& model, const Selection& selection);
-/// Whether the config asks to expand. That needs one scheme in all layers.
+/// Whether the config sets `dequantize`. That requires the same scheme in all layers.
 bool asks_to_expand(const AnyModel& model, const Selection& selection);
 
-/// The model's `config.json`, with a `quantization_config`. A quantized head is untied, and the
-/// `dtype` is one in which transformers can run the model.
+/// Returns the model's `config.json` with a `quantization_config` added. A quantized LM head is
+/// untied from the embedding, and `dtype` is set so that transformers can run the model.
 Json output_config(const AnyModel& model, const Selection& selection);
 
 }  // namespace shardfit

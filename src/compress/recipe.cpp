@@ -18,7 +18,7 @@ std::optional<int64_t> block_of(std::string_view name) {
 
 enum class Match { name, regex, module_class, none };
 
-// transformers' classes, by how their names end.
+// Guesses from the end of a transformers class name whether that class contains the layer.
 bool is_of_class(std::string_view name, const Conversion& conversion) {
   if (name == "Linear" || name == "__ALL_PRUNABLE__") return true;
   if (conversion.role == Role::head) return false;
@@ -36,7 +36,7 @@ Match match(const ModulePattern& pattern, const Conversion& conversion) {
                                                                         : Match::none;
 }
 
-/// As in compressed-tensors: a name, then the alphabetically first expression, then a class.
+/// As in compressed-tensors, an exact name wins, then the alphabetically first regex, then a class.
 using Rank = std::pair<Match, std::string>;
 
 Rank best_match(const std::vector<ModulePattern>& patterns, const Conversion& conversion) {
@@ -129,7 +129,7 @@ std::vector<std::string> Recipe::warnings(const Selection& selection) const {
       const auto is_hit = [&](const Conversion& some) {
         return match(pattern, some) != Match::none;
       };
-      // A tied head has no matrix of its own.
+      // A tied LM head has no matrix of its own.
       if (pattern.text().ends_with("lm_head") || std::ranges::any_of(selection.conversions, is_hit))
         continue;
       lines.insert(fmt::format("the recipe's ignore {} matches no module with a matrix",

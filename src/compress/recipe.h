@@ -1,3 +1,4 @@
+// Represents a recipe of llm-compressor or SparseML, and applies its modifiers to a model's layers.
 #pragma once
 
 #include <optional>
@@ -9,8 +10,8 @@
 
 namespace shardfit {
 
-/// A recipe of llm-compressor or SparseML. Its steps run together, a block at a time: smoothing,
-/// then pruning, then quantization.
+/// The modifiers of a recipe run together, one decoder block at a time: first smoothing, then
+/// pruning, then quantization.
 struct Recipe {
   struct Scope {
     bool covers(const Conversion& conversion) const;
@@ -21,7 +22,7 @@ struct Recipe {
   };
   struct Prune {
     Scope scope;
-    std::vector<Pruning> by_block;  ///< Or one for all.
+    std::vector<Pruning> by_block;  ///< One entry per decoder block, or one for all.
   };
   struct Quantize {
     Scope scope;
@@ -29,7 +30,7 @@ struct Recipe {
     Treatment treatment;
   };
 
-  /// GPTQ, to the schemes that other steps give.
+  /// A GPTQ modifier that has no scheme of its own, and uses the schemes of earlier modifiers.
   struct Solve {
     Scope scope;
     std::optional<double> dampening;
@@ -38,22 +39,23 @@ struct Recipe {
 
   bool needs_data() const;
   void apply(Conversion& conversion) const;
-  /// Refuses a target that matches nothing.
+  /// Rejects a target that matches no layer.
   void check_targets(const Selection& selection) const;
-  /// One for each `ignore` that matches nothing.
+  /// Returns a warning for each `ignore` pattern that matches nothing.
   std::vector<std::string> warnings(const Selection& selection) const;
 
-  Json document;  ///< Without the names that wrappers add.
+  Json document;  ///< Wrapper segments are stripped from its module names.
   std::optional<Smoothing> smoothing;
   std::vector<Prune> prunes;
   std::vector<Quantize> quantizes;
   std::vector<Solve> solves;
-  std::vector<Scope> mentions;  ///< Other targets, which must only exist.
+  /// Targets that are only checked to match some layer.
+  std::vector<Scope> mentions;
 };
 
-/// YAML, JSON, or Markdown with YAML in front. What is not supported is an InputError.
+/// Reads YAML, JSON, or Markdown with YAML front matter. Anything unsupported is an InputError.
 Recipe read_recipe(const std::filesystem::path& path);
-// The halves of `read_recipe`.
+// `read_recipe` calls the next two functions in turn.
 Json read_recipe_document(const std::filesystem::path& path);
 Recipe recipe_of(Json document, const std::string& where);
 Json parse_recipe_document(std::string_view text, const std::filesystem::path& path);

@@ -1,3 +1,4 @@
+// Helpers that the recipe parsers share to read and validate fields.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +13,7 @@ namespace shardfit {
 
 using FieldNames = std::initializer_list<std::string_view>;
 
-/// Refuses any other field.
+/// Rejects any field of `object` that is in none of the lists.
 inline void allow_only(const JsonField& object, std::initializer_list<FieldNames> lists) {
   for (const auto& [name, field] : object.members()) {
     const auto has_it = [&key = name](FieldNames names) {
@@ -23,7 +24,8 @@ inline void allow_only(const JsonField& object, std::initializer_list<FieldNames
   }
 }
 
-/// Refuses these fields unless they ask for nothing: a saved recipe lists them all the same.
+/// Rejects these fields unless they are null, false or empty. A saved recipe lists them even when
+/// they are unused.
 inline void require_idle(const JsonField& object, FieldNames names) {
   for (const std::string_view name : names) {
     const JsonField field = object[name];
@@ -38,11 +40,12 @@ inline bool is_training_stage(const JsonField& stage) {
   return stage.is<Json::Object>() && stage["run_type"].string_or("") == "train";
 }
 
-/// The scheme and treatment of one of `config_groups`.
+/// Parses one entry of `config_groups`.
 std::pair<Scheme, Treatment> read_config_group(const JsonField& group);
-/// Whether `actorder` takes the most active inputs first.
+/// Whether `actorder` asks GPTQ to quantize the columns with the largest activations first.
 bool reads_as_reordering(const JsonField& actorder);
-/// Refuses an unknown one. All the known ones give way to our own search for scales.
+/// Rejects an unknown observer. A known observer is ignored, because shardfit searches for scales
+/// in its own way.
 void check_observer(const JsonField& observer);
 
 }  // namespace shardfit

@@ -1,3 +1,4 @@
+// Parses the stages and modifiers of a recipe document into a `Recipe`.
 #include <cmath>
 
 #include "base/file.h"
@@ -9,7 +10,7 @@
 namespace shardfit {
 namespace {
 
-// They say how llm-compressor goes about its work, and not what comes of it.
+// These fields control how llm-compressor runs, and do not affect its result.
 const FieldNames kOfProcedure = {
     "requires_calibration_data", "sequential_update",    "sequential_targets",        "block_size",
     "offload_hessians",          "batched_quantization", "bypass_divisibility_checks"};
@@ -33,7 +34,7 @@ Json cleaned(const Json& json) {
   return members;
 }
 
-/// One name, or a list of them.
+/// `field` holds one name or a list of names.
 std::vector<ModulePattern> patterns_in(const JsonField& field, const char* otherwise = nullptr) {
   std::vector<ModulePattern> patterns;
   if (field.given()) {
@@ -215,7 +216,8 @@ class RecipeReader {
       for (const JsonField& mapping : modifier["mappings"].items()) {
         const std::vector<JsonField> sides = mapping.items();
         if (sides.size() != 2) mapping.reject("must be [[layers], norm]");
-        // All readers are scaled, named or not, or the model would change.
+        // Every layer that reads the norm is scaled, listed or not. Otherwise the model's output
+        // would change.
         recipe_.mentions.push_back({patterns_in(sides[0]), {}, mapping.where()});
         smoothing.producers.emplace_back(sides[1].string(), sides[1].where());
       }

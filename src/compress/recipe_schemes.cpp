@@ -1,3 +1,4 @@
+// Maps the `config_groups` of a recipe to shardfit's quantization schemes.
 #include "base/strings.h"
 #include "compress/recipe_fields.h"
 
@@ -123,7 +124,7 @@ bool reads_as_reordering(const JsonField& actorder) {
 std::pair<Scheme, Treatment> read_config_group(const JsonField& group) {
   allow_only(group, {{"targets", "weights", "input_activations", "output_activations", "format"}});
   require_idle(group, {"output_activations"});
-  group["format"].string_or("");  // It follows from the rest.
+  group["format"].string_or("");  // Only checks the type. The format follows from the other fields.
   const Arguments weights(group["weights"]);
   require_idle(group["weights"], {"dynamic"});
   Scheme scheme = weight_scheme(group["weights"], weights);

@@ -6,7 +6,7 @@
 namespace shardfit {
 namespace {
 
-// How to train is said by flags, as it was by SparseML's arguments.
+// Training settings come from flags, as they came from arguments in SparseML.
 void check_training_stage(const JsonField& stage) {
   for (const auto& [name, group] : stage.members()) {
     if (name == "run_type") continue;

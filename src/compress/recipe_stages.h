@@ -1,3 +1,4 @@
+// Splits a recipe with several stages into training parts and one-shot parts.
 #pragma once
 
 #include <filesystem>
@@ -7,16 +8,15 @@
 
 namespace shardfit {
 
-/// A stage of a recipe that trains, or the one-shot stages between two such, as a recipe of their
-/// own.
+/// One training stage, or a run of consecutive one-shot stages, as a recipe of its own.
 struct RecipePart {
   bool trains = false;
   Json document;
 };
 
-/// What is not supported, in any part, is an InputError.
+/// Splits a recipe. Anything unsupported in any part is an InputError.
 std::vector<RecipePart> recipe_parts(const Json& document, const std::string& where);
-/// False for a pipe, which can be read only once.
+/// Returns false without reading if `path` is a pipe, because a pipe can be read only once.
 bool has_training_stage(const std::filesystem::path& path);
 
 }  // namespace shardfit

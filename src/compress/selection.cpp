@@ -38,7 +38,7 @@ void check_source(const AnyModel& model, CompressedFormat format) {
   }
 }
 
-/// The head of a model that stores only its embedding.
+/// Returns the conversion that makes an LM head for a model that stores only its embedding.
 std::optional<Conversion> tied_head(const AnyModel& model, const std::vector<Conversion>& stored) {
   if (model.embedding() == nullptr ||
       std::ranges::count(stored, Role::head, &Conversion::role) > 0) {
@@ -47,13 +47,13 @@ std::optional<Conversion> tied_head(const AnyModel& model, const std::vector<Con
   const std::string& embedding = model.embedding()->name;
   if (!embedding.starts_with("model.") && !embedding.starts_with("transformer.") &&
       !embedding.starts_with("language_model.model.")) {
-    return std::nullopt;  // Its name cannot be told.
+    return std::nullopt;  // The LM head's name cannot be inferred.
   }
   const std::string prefix = embedding.starts_with("language_model.") ? "language_model." : "";
   return Conversion{model.embedding(), prefix + std::string(kHead) + ".weight", Role::head};
 }
 
-/// A name also matches where it is a run of whole segments, so a block takes all that is in it.
+/// A name matches any run of whole segments, so naming a block ignores everything in that block.
 bool ignores(const ModulePattern& pattern, const Conversion& conversion) {
   const std::string module = conversion.module();
   if (pattern.is_regex()) return pattern.matches_name(module);
@@ -81,7 +81,7 @@ std::vector<IgnoreMatches> apply_ignore(const std::vector<std::string>& patterns
   return ignored;
 }
 
-/// Empty for a role that is quantized.
+/// Returns an empty string for a role that can be quantized.
 std::string_view reason_to_keep(Role role, CompressedFormat format) {
   const bool only_experts = format == CompressedFormat::mxfp4;
   switch (role) {
@@ -129,7 +129,8 @@ void decide(Conversion& conversion, const Chooser& choose, CompressedFormat form
   conversion.treatment = {.pruning = is_plain ? conversion.treatment.pruning : std::nullopt};
 }
 
-// Among the layers that were given the same scheme.
+// Gives all layers with the same scheme a common group size, reduced where needed to divide their
+// rows.
 void share_group_size(std::vector<Conversion>& conversions) {
   std::map<std::pair<std::string_view, int64_t>, Scheme> shared;
   for (const bool is_final : {false, true}) {
@@ -217,7 +218,7 @@ Selection select_weights(const AnyModel& model, const CompressOptions& options,
   for (const TensorInfo* tensor : model.tensors()) {
     conversions.push_back({tensor, tensor->name, model.role_of(*tensor)});
   }
-  // It takes part in the choice, so that --ignore finds it, but is written only if quantized.
+  // A tied LM head is added so that --ignore can match it, but is written only if quantized.
   const std::optional<Conversion> head = tied_head(model, conversions);
   if (head) conversions.insert(conversions.begin(), *head);
   if (!options.quantize_head.empty() &&

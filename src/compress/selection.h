@@ -1,3 +1,4 @@
+// Decides which tensors of a model are quantized, with which scheme, and which are copied.
 #pragma once
 
 #include <functional>
@@ -11,36 +12,40 @@
 
 namespace shardfit {
 
-/// What becomes of one tensor. A tied embedding has a second one, which makes the head.
+/// What happens to one tensor. A tied embedding has a second conversion, which makes the LM head.
 struct Conversion {
   const TensorInfo* source = nullptr;
-  std::string name;  ///< In the output, were it not quantized.
+  std::string name;  ///< Output name, before any suffix such as `_packed`.
   Role role = Role::other;
-  std::optional<Scheme> scheme;  ///< Without one it is copied.
-  std::string reason;            ///< Why a matrix is copied.
+  std::optional<Scheme> scheme;  ///< Without a scheme, the tensor is not quantized.
+  std::string reason;  ///< Why a matrix is not quantized.
   Treatment treatment;
-  int64_t asked_group = 0;  ///< The scheme's may be smaller, to divide the rows.
+  /// The group size that the user asked for. The scheme's may be smaller, so that it divides the
+  /// row length.
+  int64_t asked_group = 0;
 
   std::string module() const { return std::string(parent_of(name)); }
   bool is_expert() const {
     return role == Role::linear && name.find(".experts.") != std::string::npos;
   }
-  /// The module that holds an expert and the others of its layer.
+  /// Returns the module that holds all MoE experts of this expert's layer.
   std::string experts_module() const { return name.substr(0, name.find(".experts.")) + ".experts"; }
-  /// The same for layers that vLLM fuses into one, such as a block's queries, keys and values.
+  /// Returns a name that is equal for layers that vLLM fuses, such as `q_proj`, `k_proj` and
+  /// `v_proj`.
   std::string fused_name() const;
-  /// The weight as it is quantized. Stacked experts are transposed, and follow one another.
+  /// Returns the weight as the quantizer sees it. Stacked experts are transposed and concatenated
+  /// by rows.
   Matrix plain() const;
   Matrix quantized() const { return scheme->matrix_for(plain()); }
-  /// Whether square blocks of that size would end in a smaller one, in either direction.
+  /// Whether square blocks of this size would leave a smaller last block along either axis.
   bool is_ragged(int64_t block) const;
 };
 
 struct Selection {
   bool quantizes() const;
-  /// Whether it would quantize experts too, were they not stacked.
+  /// Whether some MoE experts stay unquantized only because they are stacked.
   bool leaves_out_stacks() const;
-  /// The names of the stacks of experts that are not to be quantized.
+  /// Returns the names of the expert stacks that the user excluded from quantization.
   std::set<std::string> ignored_stacks() const;
 
   CompressedFormat format = CompressedFormat::compressed_tensors;
@@ -48,10 +53,12 @@ struct Selection {
   std::vector<IgnoreMatches> ignored;
 };
 
-/// Gives a linear layer, a stack of experts or the head its scheme and treatment, or leaves it be.
+/// Sets the scheme and layer recipe of a linear layer, an expert stack or the LM head. It may also
+/// leave them unset.
 using Chooser = std::function<void(Conversion&)>;
 
-/// Decides from the headers alone. Of the options it reads `format`, `group_size` and `ignore`.
+/// Makes the selection from the tensor headers alone. It reads only the options `format`,
+/// `group_size`, `ignore` and `quantize_head`.
 Selection select_weights(const AnyModel& model, const CompressOptions& options,
                          const Chooser& choose);
 

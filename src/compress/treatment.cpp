@@ -35,7 +35,7 @@ bool names_or_holds(const ModulePattern& pattern, std::string_view weight) {
   if (!pattern.is_regex()) return (std::string(weight) + ".").starts_with(pattern.text() + ".");
   if (pattern.matches_name(parent_of(weight))) return true;
   if (pattern.text().find("weight") != std::string::npos) return pattern.matches_name(weight);
-  // A look-ahead that leaves a layer out would let it in again by its parent.
+  // A look-ahead that excludes a layer could still match the layer's parent.
   if (pattern.text().find("(?") != std::string::npos) return false;
   for (size_t dot = weight.find('.'); dot != std::string_view::npos;
        dot = weight.find('.', dot + 1)) {

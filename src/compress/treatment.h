@@ -1,3 +1,4 @@
+// Settings for calibrated compression: pruning, GPTQ, static scales and SmoothQuant.
 #pragma once
 
 #include <optional>
@@ -11,11 +12,11 @@
 namespace shardfit {
 
 struct Pruning {
-  /// "0.5" or "2:4". `where` names the text in errors.
+  /// Parses a sparsity such as "0.5" or "2:4". `where` names the text in error messages.
   static Pruning parse(std::string_view text, std::string_view where);
 
   double sparsity = 0;
-  int64_t run = 0;  ///< If not 0, every run of so many inputs has that share of zeros.
+  int64_t run = 0;  ///< The M of N:M sparsity, or 0 for unstructured sparsity.
   PruneMethod method = PruneMethod::sparsegpt;
   std::optional<double> dampening;
 };
@@ -25,28 +26,33 @@ struct Treatment {
   bool needs_data() const { return gptq || pruning || one_scale || static_inputs; }
 
   bool gptq = false;
-  bool reorders = true;  ///< GPTQ takes the most active inputs first.
+  /// GPTQ quantizes the columns with the largest activations first.
+  bool reorders = true;
   std::optional<double> dampening;
   std::optional<Pruning> pruning;
-  bool one_scale = false;      ///< For the whole tensor, where the scheme has one for each row.
-  bool static_inputs = false;  ///< One scale that is stored, in place of the scheme's own.
+  /// Uses one scale for the whole tensor instead of the scheme's per-channel scales.
+  bool one_scale = false;
+  /// Stores one calibrated input scale instead of using the scheme's dynamic scales.
+  bool static_inputs = false;
 };
 
-/// SmoothQuant: it moves the range of a norm's outputs into the layers that read them.
+/// SmoothQuant, which moves the range of a norm's outputs into the weights of the layers that read
+/// them.
 struct Smoothing {
   double strength = 0.5;
-  std::vector<ModulePattern> producers;  ///< If there are none, all the norms that can be.
+  /// The modules whose outputs are smoothed. If empty, every norm that can be smoothed is.
+  std::vector<ModulePattern> producers;
   std::vector<ModulePattern> ignore;
 };
 
-/// A preset, and what it asks of calibration. `FP8` is the one that asks anything.
+/// Returns a preset's scheme and its calibration settings. Only `FP8` needs calibration.
 std::pair<Scheme, Treatment> find_preset(std::string_view name, int64_t group,
                                          std::string_view flag);
 
-/// Whether a pattern names a weight, its layer, or a module above that.
+/// Whether a pattern matches a weight, its layer, or any module that contains the layer.
 bool names_or_holds(const ModulePattern& pattern, std::string_view weight);
 
-/// Refuses a number outside [0, 1].
+/// Returns `value`, or throws an InputError if it is outside [0, 1].
 double fraction(std::string_view name, double value);
 
 }  // namespace shardfit

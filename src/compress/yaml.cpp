@@ -24,7 +24,8 @@ void check_node_count(int64_t nodes, const std::string& where) {
   fail("{} has more than the limit of {} nodes once its aliases are expanded", where, kMostNodes);
 }
 
-// yaml-cpp takes 500 bytes and microseconds a node, and cannot be stopped within brackets.
+// yaml-cpp needs 500 bytes and several microseconds per node, and cannot be stopped inside
+// brackets. So the node count is estimated from punctuation before parsing.
 int64_t nodes_by_punctuation(std::string_view text) {
   int64_t in_flow = 0;
   int64_t in_blocks = 0;
@@ -66,7 +67,7 @@ class Expander {
     }
     if (node.IsMap()) return convert_map(node, depth);
     if (!node.IsSequence()) return nullptr;
-    // Python's own dump of an enumeration.
+    // PyYAML dumps an enum value in this form.
     if (node.size() == 1 && node.Tag().find("python/object/apply") != std::string::npos) {
       return convert(node[0], depth + 1);
     }
@@ -95,7 +96,8 @@ class Expander {
   uint64_t bytes_ = 0;
 };
 
-/// At a stray comma yaml-cpp finds empty documents without end, all in one place.
+/// At a stray comma, yaml-cpp yields empty documents forever without advancing. This handler
+/// detects that.
 class ProgressCheck final : public YAML::EventHandler {
  public:
   static void run(const std::string& text) {
@@ -129,10 +131,10 @@ class ProgressCheck final : public YAML::EventHandler {
 };
 
 std::string reason_for(const YAML::Exception& error, std::string_view text) {
-  // It says "bad file" at its own limit on nesting.
+  // yaml-cpp says "bad file" when it reaches its own nesting limit.
   if (error.msg == "bad file")
     return fmt::format("it is nested deeper than {}", limits::kJsonDepth);
-  // Editors show neither of these, and yaml-cpp names neither.
+  // No-break spaces and tabs are invisible in editors, and yaml-cpp's errors do not mention them.
   std::string reason = printable(error.msg);
   if (text.find("\u00A0") != std::string_view::npos)
     reason += "; replace the file's no-break spaces (U+00A0) with plain ones";

@@ -1,3 +1,4 @@
+// Parses YAML into a `Json` value, with limits on size and depth.
 #pragma once
 
 #include <string>
@@ -7,7 +8,7 @@
 
 namespace shardfit {
 
-/// YAML 1.2, so that 2:4 is a text, and with Python's True, False and None.
+/// Follows YAML 1.2, so 2:4 is a string. Python's True, False and None are accepted too.
 Json parse_yaml(std::string_view text, const std::string& where);
 
 }  // namespace shardfit

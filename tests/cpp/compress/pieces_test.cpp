@@ -1,3 +1,4 @@
+// Tests how tensors are split into row blocks and shared among threads.
 #include "compress/pieces.h"
 
 #include <atomic>
@@ -10,7 +11,7 @@
 namespace shardfit {
 namespace {
 
-TEST(Pieces, CoverEachRowOnceAndStartOnMultiples) {
+TEST(RowBlocks, CoverEachRowOnceAndStartOnMultiples) {
   const std::vector<Cut> cuts = {{}, {1000, 10 * kKiB, 32}, {}, {3, 5 * kMiB}, {7, 1, 128}};
   std::vector<std::atomic<int64_t>> rows_seen(cuts.size());
   Progress last;
@@ -25,7 +26,7 @@ TEST(Pieces, CoverEachRowOnceAndStartOnMultiples) {
   EXPECT_EQ(last.total, last.done);
 }
 
-TEST(Pieces, AReporterThatThrowsStopsAllThreads) {
+TEST(RowBlocks, AReporterThatThrowsStopsAllThreads) {
   const std::vector<Cut> endless = {{int64_t{1} << 40, kMiB}};
   const Reporter reporter{.progress = [](const Progress&) { fail("cancelled"); }};
   EXPECT_EQ(test::error_of([&] {

@@ -1,3 +1,4 @@
+// Tests the YAML parser's line endings, error messages and limits.
 #include "compress/yaml.h"
 
 #include "base/strings.h"
