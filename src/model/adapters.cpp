@@ -10,7 +10,7 @@
 namespace shardfit {
 namespace {
 
-/// A linear layer as transformers has it. One that is fused has several weights here.
+/// A linear module of transformers. A fused module has several weights in the graph.
 struct LinearModule {
   std::string name;
   std::vector<ParameterId> weights;
@@ -149,7 +149,7 @@ class AdapterBinder {
 void add_low_rank_steps(Description& model, Unit& unit,
                         const std::map<ParameterId, LowRank>& pairs) {
   std::vector<Step> steps;
-  std::map<ParameterId, ValueId> narrowed;  // The parts of a fused layer share it.
+  std::map<ParameterId, ValueId> narrowed;  // Shared by the parts of a fused module.
   for (Step& step : unit.steps) {
     const auto found = step.is<step::Linear, step::HeadProduct>()
                            ? pairs.find(step.parameters.front())
@@ -171,7 +171,7 @@ void add_low_rank_steps(Description& model, Unit& unit,
       return emit({step::Activate{{Activation::Kind::scale, pair.scale}}, {low}}, ".scaled", width);
     };
     if (const auto* own = std::get_if<step::HeadProduct>(&step.kind)) {
-      // All heads share the first weight, and a transposed product meets that one last.
+      // All heads share `lora_a`, and a transposed matmul applies `lora_a` last.
       std::array halves = {
           std::pair(step::HeadProduct{{0, {0, down.rows}, own->form.transposed}}, pair.down),
           std::pair(*own, pair.up)};
@@ -214,7 +214,7 @@ AdapterConfig new_adapter(const Description& model, int64_t rank, double alpha,
     fail("--lora-targets: {} names no linear layer of a block; they are {}", quote(target),
          join(leaves, ", "));
   }
-  // PEFT would find a short name in a tower too, or take it for the experts'.
+  // PEFT would also match a short name in a vision encoder, or among the experts.
   const bool is_ambiguous =
       !model.idle_modules.empty() || std::ranges::any_of(model.units, &Unit::is_experts);
   return {rank, alpha, is_ambiguous ? names : targets, model.spec.conv1d, base_model};

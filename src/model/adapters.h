@@ -1,3 +1,5 @@
+// The LoRA pass, which adds an adapter's weights and nodes to a graph.
+
 #pragma once
 
 #include <string>
@@ -8,12 +10,12 @@
 
 namespace shardfit {
 
-/// The config of a new adapter. Without `targets` it is for all linear layers of the blocks, apart
-/// from routers and experts.
+/// Returns the config of a new adapter. With empty `targets`, the adapter covers all linear layers
+/// of the blocks except routers and experts.
 AdapterConfig new_adapter(const Description& model, int64_t rank, double alpha,
                           std::vector<std::string> targets, const std::string& base_model);
 
-/// What an adapter adds to one weight: `scale` times `up` times `down`.
+/// The update of one weight: `scale * lora_b * lora_a`.
 struct LowRank {
   ParameterId weight = 0;
   ParameterId down = 0;
@@ -21,12 +23,12 @@ struct LowRank {
   float scale = 1;
 };
 
-/// Adds an adapter's weights and steps to a description that is not fused. One that was made for
-/// another model is an InputError. The weights of a new one have no bytes behind their sources.
+/// Adds an adapter's weights and nodes to an unfused graph. An adapter for another model is an
+/// InputError. The weights of a new adapter have sources with no stored bytes.
 std::vector<LowRank> add_adapter(Description& model, const AdapterFiles& adapter,
                                  const Reporter& reporter);
 
-/// The adapter's tensors for parts that are not run, such as a vision encoder.
+/// Returns the adapter's tensors for modules that are not run, such as a vision encoder.
 std::map<std::string, TensorInfo> idle_adapter_tensors(const Description& model,
                                                        const AdapterFiles& adapter);
 

@@ -1,3 +1,6 @@
+// Builds the graph of a whole decoder from a `ModelConfig`: embedding, blocks, final norm and LM
+// head.
+
 #include <cmath>
 #include <numbers>
 
@@ -12,7 +15,6 @@ namespace {
 
 constexpr const char* kHead = "lm_head";
 
-/// Writes out the units of the decoder that a spec describes.
 class DecoderBuilder {
  public:
   DecoderBuilder(const Spec& spec, const Checkpoint& checkpoint)
@@ -40,7 +42,7 @@ class DecoderBuilder {
   }
 
  private:
-  /// Starts the unit of a child of the body, and returns its module.
+  /// Starts the unit for a child of the base model, and returns the child's full name.
   std::string begin(const std::string& child, bool feeds_blocks = false) {
     model_.units.push_back({.module = names_.body + "." + child, .feeds_blocks = feeds_blocks});
     return model_.units.back().module;
@@ -56,7 +58,7 @@ class DecoderBuilder {
     return writer_.map(step::Add{}, module + ".added", {x, positions});
   }
 
-  /// Those of all layers, side by side.
+  /// Returns the per-layer inputs (Gemma 4) of all layers, side by side.
   ValueId per_layer_inputs(ValueId x) {
     const Dimension each{Axis::other, spec_.per_layer_width};
     const Dimension all{Axis::other, std::ssize(spec_.layers) * each.size};
@@ -82,7 +84,7 @@ class DecoderBuilder {
                      : spec_.latent     ? mixer::latent_attention(writer_, mixer, normed, layer)
                                         : mixer::attention(writer_, mixer, normed, index, cached_);
     if (index + 1 == std::ssize(spec_.layers)) {
-      // Nothing later looks at other tokens, so only the wanted ones go on.
+      // No later node looks at other tokens, so only the tokens whose logits are wanted go on.
       change = writer_.select(change);
       x = writer_.select(x);
     }
@@ -118,11 +120,12 @@ class DecoderBuilder {
                        {x, writer_.norm(module + ".post_per_layer_input_norm", change)});
   }
 
-  /// Of the block whose experts are the last unit: the largest modules that do not hold those.
+  /// Sets `children` for the block whose experts are the last unit. The children are the largest
+  /// modules that do not contain the experts.
   void list_children(const std::string& mixer) {
     const Unit& experts = model_.units.back();
     Unit& unit = model_.units.end()[-2];
-    unit.children = {mixer};  // Saved plans have it first.
+    unit.children = {mixer};  // Saved plans list the mixer first.
     for (const auto steps : {stored_steps(unit), steps_after_experts(experts)}) {
       for (const ParameterId id : parameters_of(steps)) {
         std::string_view child = model_.parameters[id].name;

@@ -1,3 +1,6 @@
+// The model as a graph: parameters with named axes, activations, and nodes grouped into placement
+// units. Planning, sharding, inference, calibration and training are all passes over this graph.
+
 #pragma once
 
 #include <algorithm>
@@ -20,7 +23,8 @@ namespace shardfit {
 using ParameterId = int;
 using ValueId = int;
 
-/// A delta-net's value heads count as query heads, and its key heads as KV heads.
+/// The meaning of a parameter's dimension. In a gated delta-net, the value heads count as query
+/// heads, and the key heads count as KV heads.
 enum class Axis {
   hidden,
   query_heads,
@@ -31,7 +35,7 @@ enum class Axis {
   expert,
   position,
   rank,
-  other  ///< That ranks have no reason to cut.
+  other  ///< An axis that there is no reason to shard.
 };
 
 struct Dimension {
@@ -39,15 +43,16 @@ struct Dimension {
   int64_t size = 0;
 };
 
-/// How a config wants some activations rounded. It is obeyed only after `add_rounding`.
+/// How a checkpoint's config wants an activation quantized. The rule takes effect only after
+/// `insert_fake_quant`.
 struct RoundingRule {
   ActivationFormat format;
-  std::vector<ParameterId> parameters;  ///< Those of `step::Round`.
+  std::vector<ParameterId> parameters;  ///< The parameters of `node::FakeQuant`.
 };
 
-/// The part of a parameter that one rank holds. No range is empty.
+/// The slice of a parameter that one rank holds. None of the ranges is empty.
 struct Excerpt {
-  Matrix whole;  ///< As it would lie in memory.
+  Matrix whole;  ///< The in-memory layout of the unsharded parameter.
   Range rows;
   Range columns;
   Range experts;
@@ -55,28 +60,35 @@ struct Excerpt {
   bool operator==(const Excerpt&) const = default;
 };
 
-/// Tied weights are one parameter. So is the same weight of all the experts of a layer, and then
-/// `dimensions` and `matrix` are those of each.
+/// A weight, bias or buffer. Tied weights are a single parameter. The same weight of all the
+/// experts of a layer is also a single parameter, whose `dimensions` and `matrix` describe one
+/// expert.
 struct Parameter {
-  std::string name;  ///< As transformers calls it: "model.layers.0.mlp.up_proj.weight".
-  std::vector<Dimension> dimensions;  ///< Of the whole.
-  Matrix matrix;                      ///< As it lies in memory.
-  /// Of the whole: one, or one for each expert. They are stored alike.
+  /// The name in transformers, such as "model.layers.0.mlp.up_proj.weight".
+  std::string name;
+  std::vector<Dimension> dimensions;  ///< The shape before sharding.
+  Matrix matrix;  ///< The layout in memory.
+  /// The unsharded tensors in the checkpoint: one, or one for each expert. All have the same
+  /// format.
   std::shared_ptr<const std::vector<StoredWeight>> sources;
-  std::optional<Scheme> scheme;       ///< That quantizes it while it is loaded.
-  std::optional<RoundingRule> input;  ///< Of the product that it is the weight of.
-  bool stays_exact = false;           ///< No scheme applies to it, though it is a matrix.
-  /// Other modules that stand for its own in a tensor-parallel plan, with `*` for any expert.
+  std::optional<Scheme> scheme;  ///< The scheme that quantizes the weight on load.
+  /// How to quantize the input of the matmul that uses this weight.
+  std::optional<RoundingRule> input;
+  bool stays_exact = false;  ///< No scheme applies to this matrix.
+  /// Other module names under which a tensor-parallel plan may list this parameter. A `*` stands
+  /// for any expert.
   std::vector<std::string> aliases;
   std::optional<Excerpt> excerpt;
-  bool is_spare = false;   ///< A bias that a compressor gave to a layer that has none.
-  bool is_buffer = false;  ///< It never trains.
-  bool trains = false;     ///< Then `matrix` is F32, and the trainer fills it.
+  /// True for a bias that a quantization tool added to a layer that has no bias.
+  bool is_spare = false;
+  bool is_buffer = false;  ///< A buffer is never trained.
+  bool trains = false;  ///< If true, `matrix` is F32 and the trainer fills it.
 
   Excerpt part() const {
     return excerpt.value_or(
         Excerpt{matrix, {0, matrix.rows}, {0, matrix.columns}, {0, std::ssize(*sources)}});
   }
+  /// Returns the number of experts on this rank, or 1 for a parameter outside the experts.
   int64_t count() const { return excerpt ? excerpt->experts.size() : std::ssize(*sources); }
   const StoredWeight& source(int64_t expert = 0) const {
     return (*sources)[(excerpt ? excerpt->experts.begin : 0) + expert];
@@ -87,149 +99,160 @@ struct Parameter {
     return std::ranges::count(dimensions, Axis::rank, &Dimension::axis) > 0;
   }
   bool is_vector() const { return dimensions.size() == 1; }
-  /// Whether a device can read each plane straight from the checkpoint, in one piece.
+  /// Whether a device can read each plane straight from the checkpoint, as one contiguous range.
   bool is_direct() const {
     return !scheme && source().is_direct() &&
            (is_vector() || !excerpt || excerpt->whole.columns == matrix.columns);
   }
 };
 
-/// Floats that one step assigns. Only the planner lets two values share memory.
+/// A float tensor of `rows` by `width`, assigned by exactly one node. Only the planner lets two
+/// activations share memory.
 struct Value {
-  std::string name;  ///< The module that gives it: "model.layers.0.mlp.up_proj".
+  /// The module that produces the activation, such as "model.layers.0.mlp.up_proj".
+  std::string name;
   Rows rows = Rows::tokens;
   int64_t width = 0;
 };
 
-/// What a layer keeps per sequence: paged keys and values, or a fixed number of floats.
+/// What a layer keeps for each sequence: a paged KV cache, or a recurrent state of fixed size.
 struct LayerState {
   int64_t heads = 0;
   int64_t head_dim = 0;
   int64_t window = 0;
   std::optional<RoundingRule> keys;
   std::optional<RoundingRule> values;
-  int64_t latent = 0;  ///< As in `KvLayout`.
-  /// Several layers attend to the same keys and values. Each of them stores those, so every device
-  /// that runs one has a whole cache, and only one.
+  int64_t latent = 0;  ///< The width of the MLA latent, or 0. See `KvLayout`.
+  /// Several layers attend to the same keys and values. Each of those layers writes them to the
+  /// cache, so a device that runs any of the layers has exactly one complete copy.
   bool is_shared = false;
   int64_t fixed_floats = 0;
 
   int64_t value_dim() const { return latent > 0 ? latent : head_dim; }
 };
 
-/// The closed set of steps. The comments give `inputs; parameters`.
+/// The closed set of node kinds. Each comment lists the node's inputs and parameters in order.
 namespace step {
 
-/// ; table
+/// Embedding lookup. No inputs. Parameter: the embedding matrix.
 struct Embed {
   bool by_position = false;
   float scale = 1;
-  Range held{0, INT32_MAX};  ///< The entries that the table has. Others give zeros.
+  Range held{0, INT32_MAX};  ///< The rows that this rank holds. Other ids give zeros.
 };
-/// x; weight, bias if any. It is over each run of as many values as the weight has.
+/// RMSNorm or LayerNorm over each group of columns as wide as the weight. Input: x. Parameters: the
+/// weight and an optional bias.
 struct Norm {
   NormForm form;
 };
-/// x; An RMS norm without a weight.
+/// RMSNorm without a weight, over each `group_size` columns. Input: x.
 struct Normalize {
   int64_t run = 0;
   float epsilon = 0;
 };
-/// x, the epilogue's input if any; weight, bias if any
+/// Matmul. Inputs: x, then the epilogue's input if any. Parameters: the weight and an optional
+/// bias.
 struct Linear {
   Epilogue epilogue = Epilogue::none;
 };
-/// x; a fixed scale and zero point, if it has them
+/// Quantizes and dequantizes. Input: x. Parameters: the static scale and zero point, if any.
 struct Round {
   InputRounding rounding;
 };
-/// x;
+/// Rotary position embedding. Input: x.
 struct Rope {
-  int rotary = 0;  ///< Of the spec's.
+  int rotary = 0;  ///< An index into `ModelConfig::rotaries`.
   int64_t head_dim = 0;
 };
-/// queries, keys, values unless the cache is latent; sinks if any
+/// Inputs: queries, keys, and values (except in MLA). Parameter: optional attention sinks.
 struct Attention {
   int state = 0;
   float scale = 0;
   float soft_cap = 0;
 };
-/// x; weight. Two of these stand for one linear layer of the checkpoint, which is never computed.
-/// The first has that layer's input before `x`, for the passes that round or observe it.
+/// MLA weight absorption: `kv_b_proj` is applied per head, by one node to the queries and by
+/// another to the attention output, so K and V are never expanded. Input: x. Parameter: the weight.
+/// The first node also has the input of `kv_b_proj` before x, for the passes that quantize or
+/// observe it.
 struct HeadProduct {
   HeadRows form;
 };
-/// x; a row of taps for each column
+/// Depthwise causal convolution. Input: x. Parameter: one row of kernel weights for each column.
 struct Convolve {
   int state = 0;
 };
-/// queries, keys, values, steps, strengths; log rates, step biases
+/// The gated delta rule. Inputs: queries, keys, values, dt, beta. Parameters: `A_log`, `dt_bias`.
 struct Delta {
   int state = 0;
   DeltaHeads heads;
 };
-/// x;
+/// Takes a strided slice of the columns. Input: x.
 struct Take {
   Stripes stripes;
 };
-/// a, b; Follows each run of the first with one of the second.
+/// Concatenates per head: each `widths[0]` columns of a are followed by `widths[1]` columns of b.
+/// Inputs: a, b.
 struct Join {
   std::array<int64_t, 2> runs{};
 };
-/// x; a single factor
+/// Multiplies by a stored scalar. Input: x. Parameter: the scalar.
 struct Scale {};
-/// gates, x; There is a gate for each value, or one for each row.
+/// Computes sigmoid(gates) * x, with one gate per element or one per row. Inputs: gates, x.
 struct SigmoidGate {};
-/// scores; bias
+/// DeepSeek's group-limited ranking of experts. Input: router scores. Parameter: the score bias.
 struct RankExperts {
   Grouping grouping;
 };
-/// choices, scores; or choices; gains
+/// Replaces the weights of the routed experts. The inputs are the routed experts and the router
+/// scores, or else only the routed experts, with a scale for each expert as the parameter.
 struct Reweigh {
   Reweighing form;
 };
-/// gate, x;
+/// Computes function(gate) * x, as in SwiGLU and GeGLU. Inputs: gate, x.
 struct Gate {
   Epilogue function = Epilogue::silu_gate;
 };
-/// x;
+/// Elementwise function. Input: x.
 struct Activate {
   Activation activation;
 };
-/// scores; Gives each token's `Choice`s.
+/// Top-k routing, which outputs each token's `RoutedExpert`s. Input: router scores.
 struct Route {
   Routing routing;
 };
-/// x, choices; all that its projections use. Gives a run as wide as x for each choice.
+/// The expert MLPs of an MoE layer. Inputs: x, the routed experts. Parameters: everything that the
+/// projections use. The output has as many columns as x for each of a token's top-k experts.
 struct Experts {
   struct Projection {
     ParameterId weight = 0;
     std::optional<ParameterId> bias;
-    bool rounds = false;  ///< Its input, by the weight's rule.
+    /// If true, the weight's `input_quant` rule is applied to the input.
+    bool rounds = false;
   };
 
-  /// Gate, up and down; or two, where the rows of gate and up alternate in the first.
+  /// Gate, up and down. There are only two if the rows of gate and up are interleaved in the first.
   std::vector<Projection> projections;
   Gating gating;
 };
-/// what the experts gave, choices;
+/// Sums the experts' outputs, scaled by their routing weights. Inputs: outputs, routed experts.
 struct Mix {};
-/// a, b;
+/// Inputs: a, b.
 struct Add {};
-/// x; Keeps the rows of the tokens whose logits are wanted.
+/// Keeps only the rows of the tokens whose logits are wanted. Input: x.
 struct Select {};
-/// x, unless it takes no columns; Puts them at `first_column` of an output that is otherwise zeros.
+/// Copies `columns` of x to `first_column` of an output that is otherwise zero. Input: x, which is
+/// left out if `columns` is empty.
 struct Copy {
   Range columns;
   int64_t first_column = 0;
 };
-/// x; Adds it over the ranks of a pipeline stage.
+/// Sums over the ranks of a pipeline stage. Input: x.
 struct Sum {};
-/// x; Its output has no width.
+/// Sends to another rank. Input: x. The output has width 0.
 struct Send {
   int to = 0;
 };
-/// ;
+/// Receives from another rank. No inputs.
 struct Receive {
   int from = 0;
 };
@@ -239,7 +262,7 @@ using Kind =
                  Delta, Take, Join, Scale, SigmoidGate, RankExperts, Reweigh, Gate, Activate, Route,
                  Experts, Mix, Add, Select, Copy, Sum, Send, Receive>;
 
-}  // namespace step
+}  // namespace node
 
 struct Step {
   step::Kind kind;
@@ -251,7 +274,7 @@ struct Step {
   bool is() const {
     return holds_any<Kinds...>(kind);
   }
-  /// Whether its first parameter and input are those of one of the checkpoint's linear layers.
+  /// Whether the first parameter and first input belong to a linear module of the checkpoint.
   bool is_layer() const {
     return is<step::Linear>() || (is<step::HeadProduct>() && inputs.size() == 2);
   }
@@ -265,15 +288,17 @@ struct Step {
   }
 };
 
-/// What is placed whole: a table, a block, the final norm or the head. A block with experts is two:
-/// all that comes before them, then those with the rest. The weights of that rest are small, and
-/// lie wherever the experts run.
+/// The nodes that are placed together: an embedding, a block, the final norm or the LM head. An MoE
+/// block is two units. The first holds everything before the experts, and the second holds the
+/// experts and what follows them. The weights after the experts are small, and are kept wherever
+/// the experts run.
 struct Unit {
   std::string module;
   std::vector<Step> steps;
-  /// Of a block with experts: its children that have weights, apart from those.
+  /// For an MoE block, the child modules that have weights, apart from the experts.
   std::vector<std::string> children;
-  bool feeds_blocks = false;  ///< It comes before the first, and is no table.
+  /// The unit comes before the first block and is not an embedding.
+  bool feeds_blocks = false;
 
   ValueId output() const { return steps.back().output; }
   bool is_table() const { return starts_with<step::Embed>(); }
@@ -284,25 +309,28 @@ struct Unit {
   }
 };
 
-/// A part of a checkpoint that is not run, such as a vision tower.
+/// A part of a checkpoint that is not run, such as a vision encoder.
 struct IdleModule {
   std::string name;
   uint64_t bytes = 0;
-  bool is_skipped = false;  ///< By transformers too, so a device map must not name it.
+  /// transformers does not load the module either, so a device map must not name it.
+  bool is_skipped = false;
 };
 
-/// A model as data. Planning and running are passes over it.
+/// A whole model, or the part of a model that one rank runs.
 struct Description {
   Spec spec;
   std::vector<Parameter> parameters;
   std::vector<Value> values;
   std::vector<LayerState> states;
-  /// The embedding, the blocks, the final norm, the head. A pipeline stage keeps the ends that it
-  /// lacks as units without a module.
+  /// The embedding, the blocks, the final norm and the LM head. In a pipeline stage, units without
+  /// a module name take the place of a missing embedding, final norm or LM head.
   std::vector<Unit> units;
   std::vector<IdleModule> idle_modules;
-  std::shared_ptr<const File> adapter;  ///< Its tensors count as the shard after the last.
-  bool is_sketch = false;               ///< It has the right bytes, but can be neither run nor cut.
+  /// The LoRA adapter's file. Its tensors are numbered as the shard after the checkpoint's last.
+  std::shared_ptr<const File> adapter;
+  /// A generic graph has the right sizes, but cannot be run or sharded.
+  bool is_sketch = false;
 
   static constexpr int kEmbedding = 0;
   int final_norm() const { return head() - 1; }
@@ -315,10 +343,12 @@ struct Description {
   }
 };
 
-/// Matches a spec with a checkpoint. A tensor that is missing, misshapen or unused is an error.
+/// Builds the graph from a config and a checkpoint. A tensor that is missing, has the wrong shape
+/// or is unused is an error.
 Description describe(const Spec& spec, const Checkpoint& checkpoint, const Reporter& reporter);
 
-/// Folds additions and gates into the linear step before them. The values named in `kept` survive.
+/// Fuses each addition or gate into the linear node before it, as an epilogue. The activations
+/// named in `preserved` are not fused away.
 void fuse(Description& description, const std::vector<std::string>& kept = {});
 
 }  // namespace shardfit

@@ -9,12 +9,12 @@
 namespace shardfit::family {
 namespace {
 
-// Far above any model, and low enough that no size in bytes overflows.
+// These limits are far above any real model, and low enough that no size in bytes overflows.
 constexpr int64_t kWidest = int64_t{1} << 20;
 constexpr int64_t kMostHeads = 4096;
 constexpr int64_t kMostExperts = 4096;
 
-// It matters only to training, so no value is refused. PyTorch counts a negative one from the end.
+// Only training uses the id, so no value is rejected. PyTorch counts a negative id from the end.
 int64_t read_padding(const JsonField& field, int64_t fallback, int64_t vocabulary) {
   if (!field.is<int64_t>()) return field.present() ? -1 : fallback;
   const int64_t id = field.integer(INT64_MIN, INT64_MAX);
@@ -23,7 +23,7 @@ int64_t read_padding(const JsonField& field, int64_t fallback, int64_t vocabular
 
 }  // namespace
 
-// A null is an error, as it is upstream.
+// A null is an error, as it is in transformers.
 int64_t read_count(const JsonField& field, int64_t fallback, int64_t highest) {
   return field.present() ? field.integer(1, highest) : fallback;
 }

@@ -1,3 +1,5 @@
+// The model families, each a function from `config.json` to a `ModelConfig`, and their helpers.
+
 #pragma once
 
 #include "encoding/cpu_workspace.h"
@@ -23,7 +25,7 @@ Spec qwen3_5_text(const JsonField& config);
 Spec qwen3_moe(const JsonField& config);
 Spec qwen3_next(const JsonField& config);
 
-/// What a family's class in transformers assumes for keys that are absent. 0 derives the value.
+/// The defaults of the family's config class in transformers. 0 means that the value is derived.
 struct Defaults {
   int64_t vocabulary = 0;
   int64_t hidden = 0;
@@ -35,106 +37,107 @@ struct Defaults {
   int64_t max_positions = 0;
   double epsilon = 1e-6;
   bool tied = false;
-  int64_t padding = -1;  ///< -1 is none.
+  int64_t padding = -1;  ///< -1 means none.
 };
 
-/// What a family's config calls them.
+/// The key names in a family's `config.json`.
 struct Keys {
   const char* hidden = "hidden_size";
   const char* ffn = "intermediate_size";
   const char* layers = "num_hidden_layers";
   const char* heads = "num_attention_heads";
-  bool groups_heads = true;  ///< It reads `num_key_value_heads` and `head_dim`.
+  bool groups_heads = true;  ///< The family has `num_key_value_heads` and `head_dim`.
   const char* max_positions = "max_position_embeddings";
   const char* epsilon = "rms_norm_eps";
   bool layers_differ = false;  ///< The family reads `per_layer_config` itself.
 };
 
-/// The same for experts.
+/// The key names of the MoE settings.
 struct ExpertKeys {
   const char* count = "num_local_experts";
   const char* alias = "num_experts";
   const char* chosen = "num_experts_per_tok";
 };
 
-/// The sizes that all families have, and Llama's tensor-parallel plan. The layers come out alike,
-/// and `context_limit` unscaled.
+/// Reads the sizes that all families have, and sets Llama's tensor-parallel plan. All layers come
+/// out identical, and `context_limit` does not yet include RoPE scaling.
 Spec read_decoder(const JsonField& config, const Defaults& defaults, const Keys& keys = {});
 
-/// The width of a layer, or `fallback` if it is absent.
+/// Reads the width of a layer. Returns `fallback` if the field is absent.
 int64_t read_width(const JsonField& field, int64_t fallback);
 
-/// `fallback` if it is absent.
+/// Reads an integer from 1 to `maximum`. Returns `fallback` if the field is absent.
 int64_t read_count(const JsonField& field, int64_t fallback, int64_t highest);
 
-/// The even length of a head, or `fallback` if it is absent or null.
+/// Reads a head dimension, which must be even. Returns `fallback` if the field is absent or null.
 int64_t read_head_dim(const JsonField& field, int64_t fallback,
                       int64_t highest = cpu::kLargestHeadDim);
 
-/// `fallback` if it is absent and not 0, and else as many as `query_heads`, which it must divide.
+/// Reads the number of KV heads, which must divide `query_heads`. An absent field gives `fallback`.
+/// A null field, or an absent field with a `fallback` of 0, gives `query_heads`.
 int64_t read_kv_heads(const JsonField& field, int64_t fallback, int64_t query_heads);
 
-/// An entry for each layer, or none if the list is absent.
+/// Returns one entry for each layer, or nothing if `layer_types` is absent.
 std::vector<JsonField> read_layer_types(const JsonField& config, const Spec& spec);
 
-/// Cuts an MLP among ranks.
+/// Adds the tensor-parallel rules of a gated MLP to the built-in plan.
 void add_mlp_rules(const std::string& module, Spec& spec);
 
-/// A number above zero, or `fallback` if it is absent.
+/// Reads a positive number. Returns `fallback` if the field is absent.
 float read_positive(const JsonField& field, float fallback);
 
-/// The gate that an activation's name stands for.
+/// Returns the gating function for an activation name such as "silu".
 Epilogue read_gate(const JsonField& activation, const char* fallback = "silu");
 
-/// Refuses a setting that would change the arithmetic.
+/// Rejects a true value, for a setting that would change the computation.
 void require_false(const JsonField& field);
 
-/// Gives the layers `attention_bias`, on all four projections.
+/// Applies `attention_bias` to all four attention projections of every layer.
 void read_attention_bias(const JsonField& config, bool fallback, Spec& spec);
 
 void add_rotary(const RotarySettings& settings, Spec& spec);
 
-/// Gives all layers experts, and says how many a token chooses.
+/// Makes every layer an MoE layer, and reads the top-k.
 void read_experts(const JsonField& config, int64_t default_experts, int64_t default_chosen,
                   Spec& spec, int64_t fewest = 1, const ExpertKeys& keys = {});
 
-/// For experts that have no other gate than SiLU.
+/// Rejects any activation but SiLU, for experts that support no other.
 void require_silu(const JsonField& activation);
 
-/// `sliding_window`: `fallback` if absent, 0 if null.
+/// Reads `sliding_window`. Returns `fallback` if the field is absent, and 0 if it is null.
 int64_t read_window(const JsonField& config, int64_t fallback = 4096);
 
-/// The layers that slide where a config does not list them: those from `first` on, apart from the
-/// last of each `period`, if there is one.
+/// The sliding-window layers of a config that has no `layer_types`: all layers from `first` on,
+/// except the last of each `period` if `period` is not 0.
 struct WindowPattern {
   int64_t first = 0;
   int64_t period = 0;
 };
 
-/// Gives `window` to the layers that `layer_types` marks, or else to those of the pattern.
+/// Gives `window` to the layers that `layer_types` marks as sliding, or else to those in `pattern`.
 void assign_windows(const JsonField& config, int64_t window, WindowPattern pattern, Spec& spec);
 
-/// For a family that gives every layer the window, whatever `layer_types` may say.
+/// Gives `window` to every layer, and rejects a `layer_types` that disagrees.
 void assign_one_window(const JsonField& config, int64_t window, Spec& spec);
 
-/// `fallback` if it is absent, and 0 if it is null.
+/// Reads a soft cap. Returns `fallback` if the field is absent, and 0 if it is null.
 float read_cap(const JsonField& field, float fallback);
 
-/// What all Gemmas share.
+/// Reads the settings that all Gemma versions share.
 void read_gemma_blocks(const JsonField& config, float logit_cap, Spec& spec);
 
-/// What Gemma 2 and 3 share.
+/// Reads the settings that Gemma 2 and Gemma 3 share.
 Spec read_gemma(const JsonField& config, int64_t vocabulary, int64_t max_positions,
                 float logit_cap);
 
-/// Takes the experts from the layers that `mlp_only_layers` and `decoder_sparse_step` leave dense,
-/// and gives the others `moe_intermediate_size`.
+/// Removes the experts from the layers that `mlp_only_layers` and `decoder_sparse_step` leave
+/// dense, and gives the other layers `moe_intermediate_size`.
 void assign_qwen_experts(const JsonField& config, int64_t default_ffn, Spec& spec);
 
-/// Qwen's `sliding_window` counts only with `use_sliding_window`.
+/// Reads Qwen's `sliding_window`, which applies only with `use_sliding_window`.
 int64_t read_qwen_window(const JsonField& config);
 
-/// Gives that to the layers from `max_window_layers` on.
+/// Gives Qwen's window to the layers from `max_window_layers` on.
 void assign_qwen_windows(const JsonField& config, Spec& spec);
 
 }  // namespace shardfit::family

@@ -18,7 +18,7 @@ class FeedForward {
     } else if (spec_.shared_mlp == SharedMlp::parallel) {
       change = in_parallel(x, normed);
     } else {
-      // Added first, it need not travel to the experts.
+      // The shared expert is added first, so its output need not be sent to the experts' device.
       if (layer_.dense_ffn > 0)
         x = writer_.map(step::Add{}, in("mlp.with_shared"), {x, shared(normed)});
       change = experts(in("mlp.experts"), normed, choices(normed));

@@ -1,11 +1,13 @@
+// Builds the MLP or MoE half of a transformer block.
+
 #pragma once
 
 #include "model/step_writer.h"
 
 namespace shardfit {
 
-/// Writes the second half of `block`, from the hidden state `x` to the next. With experts, that
-/// ends the block's unit and begins theirs.
+/// Appends the feed-forward half of `block`, and returns the hidden state that follows `x`. In an
+/// MoE layer, this ends the block's unit and begins the experts' unit.
 ValueId feed_forward(StepWriter& writer, const std::string& block, ValueId x,
                      const LayerSpec& layer);
 

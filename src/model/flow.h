@@ -1,3 +1,6 @@
+// Queries on a graph: which activations cross between placement units, and which parameters nodes
+// use.
+
 #pragma once
 
 #include <span>
@@ -7,14 +10,15 @@
 
 namespace shardfit {
 
-/// For each unit, the values of earlier ones that it or a later one reads, oldest first. They
-/// travel with the hidden state wherever the next unit runs.
+/// Returns, for each unit, the activations of earlier units that this unit or a later unit reads,
+/// oldest first. They are transferred with the hidden state to wherever the unit runs.
 std::vector<std::vector<ValueId>> carried_values(const Description& model);
 
-/// Each once, in the order of their first use.
+/// Returns each parameter once, in order of first use.
 std::vector<ParameterId> parameters_of(std::span<const Step> steps);
 
-/// The steps whose weights lie where the unit is stored, and those whose weights lie where it runs.
+/// The weights of `stored_nodes` are kept where the unit is stored. The weights of
+/// `nodes_after_experts` are kept where the unit runs.
 inline std::span<const Step> stored_steps(const Unit& unit) {
   return std::span(unit.steps).first(unit.is_experts() ? 1 : unit.steps.size());
 }
@@ -22,7 +26,7 @@ inline std::span<const Step> steps_after_experts(const Unit& unit) {
   return std::span(unit.steps).subspan(stored_steps(unit).size());
 }
 
-/// The first unit of each layer, and then the final norm.
+/// Returns the index of the first unit of each layer, and then that of the final norm.
 std::vector<int> layer_starts(const Description& model);
 
 }  // namespace shardfit

@@ -1,3 +1,5 @@
+// The fusion pass, which turns residual additions and gates into epilogues of linear nodes.
+
 #include <algorithm>
 
 #include "model/description.h"

@@ -123,7 +123,7 @@ std::vector<LinearParameters> ParameterBinder::fused(const std::string& module,
                                                      const LinearShape& shape,
                                                      const std::vector<Part>& parts) {
   StoredLinear whole = finder_.linear(module, shape);
-  // With one rule, the parts share one rounding of their input.
+  // Giving all parts the same rule lets them share one `FakeQuant` node.
   std::optional<RoundingRule> input;
   if (const auto stored = std::exchange(whole.input, std::nullopt))
     input = add_rule(module + ".input", {*stored});

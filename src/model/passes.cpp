@@ -8,7 +8,7 @@
 namespace shardfit {
 namespace {
 
-/// The matrices that some units multiply by or look up in.
+/// Returns the quantizable matrices of the blocks, or else those of the embeddings and the LM head.
 std::set<ParameterId> matrices_of(const Description& model, bool in_blocks) {
   std::set<ParameterId> ids;
   for (int unit = 0; unit <= model.head(); ++unit) {
@@ -38,7 +38,8 @@ void quantize_all(Description& model, std::set<ParameterId> ids, const Scheme& a
   for (const ParameterId id : ids)
     scheme = scheme.narrowed_for(model.parameters[id].matrix.columns);
 
-  std::map<int64_t, int64_t> misfits;  // From a row's length to its group; 0 if it stays as it is.
+  // Maps a row length to the group size used, or to 0 if such rows are not quantized.
+  std::map<int64_t, int64_t> misfits;
   for (const ParameterId id : ids) {
     Parameter& parameter = model.parameters[id];
     const Matrix& matrix = parameter.matrix = scheme.matrix_for(parameter.source().matrix);
@@ -67,7 +68,7 @@ void quantize_all(Description& model, std::set<ParameterId> ids, const Scheme& a
   }
 }
 
-/// Rewrites the steps of one unit after another.
+/// Rewrites the nodes of one unit after another.
 class Rounder {
  public:
   explicit Rounder(Description& model) : model_(model) {}
@@ -114,7 +115,7 @@ class Rounder {
     step.parameters.insert(step.parameters.end(), rule.parameters.begin(), rule.parameters.end());
   }
 
-  /// What goes into a cache stays rounded for all later readers.
+  /// All later readers of a cached activation also see the quantized version.
   void round_cached(ValueId& value, const std::optional<RoundingRule>& rule) {
     const ValueId exact = value;
     round(value, rule);
@@ -124,7 +125,7 @@ class Rounder {
   void round(ValueId& value, const std::optional<RoundingRule>& rule) {
     if (!rule) return;
     require_possible(*rule);
-    // Queries, keys and values share one rounding of their input, unless each has its own scale.
+    // The Q, K and V projections share one `FakeQuant` node, unless each has its own scale.
     for (const Step& earlier : steps_) {
       const auto* kind = std::get_if<step::Round>(&earlier.kind);
       if (kind != nullptr && kind->rounding == rule->format.rounding &&
@@ -144,7 +145,7 @@ class Rounder {
   Description& model_;
   std::vector<Step> steps_;
   std::map<ValueId, ValueId> cached_;
-  std::set<int> states_;  // Whose keys and values have been seen to.
+  std::set<int> states_;  // States whose keys and values are already handled.
 };
 
 }  // namespace
@@ -154,7 +155,8 @@ LoadSchemes::LoadSchemes(const std::string& for_blocks, const std::string& for_h
   if (group_size == 0) fail("--group-size is 0, but must be positive, or -1 for whole rows");
   if (!for_blocks.empty()) blocks = find_scheme(for_blocks, group_size.value_or(0), "--quantize");
   if (!for_head.empty()) {
-    // A size that was given for the blocks does not regroup a head of whole rows or fixed groups.
+    // A group size that was given for the blocks does not apply to an LM head whose scheme is
+    // per-channel or has a fixed group size.
     head = find_scheme(for_head, 0, "--quantize-head");
     if (!blocks || (head->encoding >= Encoding::int8 && head->group != kWholeRow)) {
       head = find_scheme(for_head, group_size.value_or(0), "--quantize-head");

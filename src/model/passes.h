@@ -1,3 +1,5 @@
+// The quantization passes: quantizing weights on load, and fake-quantizing activations.
+
 #pragma once
 
 #include <optional>
@@ -7,22 +9,22 @@
 
 namespace shardfit {
 
-/// What is quantized while it is loaded.
+/// The schemes that quantize weights on load.
 struct LoadSchemes {
-  /// From the flags `--quantize`, `--quantize-head` and `--group-size`. A name may be empty.
+  /// Takes the values of `--quantize`, `--quantize-head` and `--group-size`. A name may be empty.
   LoadSchemes(const std::string& for_blocks, const std::string& for_head,
               std::optional<int64_t> group_size);
 
   std::optional<Scheme> blocks;
-  std::optional<Scheme> head;  ///< And the embedding.
+  std::optional<Scheme> head;  ///< Also applies to the embedding.
 };
 
-/// Gives the weights their quantized shapes. Routers, position tables and the weights that are
-/// stored quantized stay as they are.
+/// Gives the weights their quantized layouts. Routers, position embeddings and weights that are
+/// already quantized do not change.
 void quantize_on_load(Description& model, const LoadSchemes& schemes, const Reporter& reporter);
 
-/// Adds a step wherever the checkpoint's config, or a scheme, rounds activations or the cache.
-/// Experts round within their own step.
+/// Inserts a `FakeQuant` node wherever the checkpoint's config or a scheme quantizes activations or
+/// the KV cache. A `MoeFfn` node quantizes its own inputs instead.
 void add_rounding(Description& model);
 
 }  // namespace shardfit

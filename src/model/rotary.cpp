@@ -12,7 +12,8 @@ namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
 
-// Rounded to float at the same points as in transformers: far positions magnify the last bit.
+// This rounds to float at the same points as transformers, since distant positions magnify the last
+// bit.
 float frequency(double theta, size_t pair, size_t pairs) {
   const float exponent = static_cast<float>(pair) / static_cast<float>(pairs);
   return 1 / std::pow(static_cast<float>(theta), exponent);
@@ -115,7 +116,7 @@ Rotary::Rotary(const RotarySettings& settings, int64_t head_dim, int64_t max_pos
       max_positions, static_cast<int64_t>(std::min(reach, static_cast<double>(limits::kContext))));
 }
 
-// Its pairs span the whole head, and those that it does not rotate stand still.
+// The pairs span the whole head. Pairs beyond the rotated fraction get a frequency of 0.
 void Rotary::keep_fastest(const RotarySettings& settings) {
   const double fraction = settings.fraction.number_or(settings.usual_fraction);
   if (fraction < 0 || fraction > 1) settings.fraction.reject("must be from 0 to 1");

@@ -1,3 +1,5 @@
+// Rotary position embeddings (RoPE): their settings in `config.json`, scaling and angles.
+
 #pragma once
 
 #include <cstdint>
@@ -9,11 +11,11 @@
 
 namespace shardfit {
 
-/// What a config says of one rotary embedding. A family may amend it.
+/// The settings of one rotary embedding. A family may adjust them after they are read.
 struct RotarySettings {
   /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
   RotarySettings(const JsonField& config, double default_theta);
-  /// `older_theta` counts where `given` has no base.
+  /// `older_theta` applies if `given` has no `rope_theta`.
   RotarySettings(const JsonField& config, JsonField given, const JsonField& older_theta,
                  double default_theta);
 
@@ -21,10 +23,11 @@ struct RotarySettings {
   JsonField type;
   std::string kind;
   double theta;
-  JsonField fraction;  ///< Of a head that is rotated.
+  JsonField fraction;  ///< The fraction of each head that is rotated.
   double usual_fraction = 1;
   bool may_be_partial = false;
-  int64_t original_length = 0;  ///< Before scaling. If not 0, it overrides that of `scaling`.
+  /// The context length before scaling. If not 0, it overrides the length in `scaling`.
+  int64_t original_length = 0;
 };
 
 /// Rotary position embeddings with their scaling: default, linear, dynamic, llama3, yarn, longrope
@@ -33,11 +36,12 @@ class Rotary {
  public:
   Rotary(const RotarySettings& settings, int64_t head_dim, int64_t max_positions);
 
-  /// How many values of each head it rotates, and so how many `angles` writes.
+  /// Returns the number of rotated elements in a head, which is also how many floats `angles`
+  /// writes.
   int64_t width() const { return 2 * std::ssize(frequencies_); }
-  /// The longest sequence that the scaling is meant for.
+  /// Returns the longest sequence that the scaling is meant for.
   int64_t context_limit() const { return context_limit_; }
-  /// Whether the frequencies of a sequence this long differ from those of a shorter one.
+  /// Whether the frequencies for a sequence this long differ from those for a short sequence.
   bool depends_on_length(int64_t length) const { return length > stable_length_; }
 
   /// Writes the cosines, then the sines, of one position in a sequence of `length` tokens.
@@ -53,7 +57,7 @@ class Rotary {
   std::vector<float> frequencies_;
   float amplitude_ = 1;
   int64_t context_limit_ = 0;
-  // Beyond this length, longrope takes its second set and dynamic scaling raises the base.
+  // Beyond this length, longrope uses its long factors and dynamic scaling raises theta.
   int64_t stable_length_ = INT64_MAX;
   std::vector<float> long_frequencies_;
   double dynamic_factor_ = 1;

@@ -11,8 +11,8 @@ namespace {
 
 constexpr ValueId kNothing = -1;
 
-/// Writes one rank's steps. It follows which columns every rank has of each value, so that all
-/// ranks gather at the same places.
+/// Builds one rank's graph. It tracks which columns of each activation every rank holds, so that
+/// all ranks issue their collectives at the same places.
 class Sharder {
  public:
   Sharder(const Description& whole, const std::map<int, UnitShares>& shares, int rank)
@@ -29,16 +29,16 @@ class Sharder {
     for (size_t i = 0; i < unit.steps.size(); ++i) add(unit.steps[i], shares_.at(index).splits[i]);
   }
 
-  /// Stands in for the embedding.
+  /// Adds the unit that takes the place of the embedding.
   void receive(std::span<const ValueId> values, int from) {
     model().units.emplace_back();
     for (const ValueId value : values)
       held_[value] = {emit(step::Receive{from}, {}, {}, whole_.values[value])};
   }
 
-  /// Stands in for the final norm and the head.
+  /// Adds the units that take the place of the final norm and the LM head.
   void send(std::span<const ValueId> values, int to) {
-    // Gathering belongs to the last block, so that this unit starts with what it stands for.
+    // The all-gathers go into the last block, so that the new unit starts with a `Send`.
     for (const ValueId value : values) all_of(held_[value], value);
     model().units.emplace_back();
     for (const ValueId value : values) {
@@ -63,10 +63,10 @@ class Sharder {
   }
 
  private:
-  /// What this rank has of one of the whole model's values.
+  /// This rank's part of an activation of the unsharded graph.
   struct Held {
     ValueId value = kNothing;
-    const Division* division = nullptr;  ///< Null if every rank has all of it.
+    const Division* division = nullptr;  ///< Null if the activation is replicated.
     ValueId gathered = kNothing;
   };
 
@@ -87,7 +87,7 @@ class Sharder {
     return id;
   }
 
-  /// A step that gives this rank's columns of `like`, unless it has none.
+  /// Emits a node that computes this rank's columns of `like`, unless the rank has no columns.
   template <typename Parameters>
   Held emit_part(const step::Kind& kind, const std::vector<ValueId>& inputs,
                  const Parameters& parameters, ValueId like, const Division* by) {
@@ -96,7 +96,7 @@ class Sharder {
     return {output.width == 0 ? kNothing : emit(kind, inputs, parameters(), output), by};
   }
 
-  /// Adds what the ranks have. One that has nothing adds zeros.
+  /// Sums the ranks' partial results. A rank without a result contributes zeros.
   ValueId sum(ValueId part, ValueId like) {
     const Value& output = whole_.values[like];
     if (part == kNothing) part = emit(step::Copy{}, {}, {}, {"", output.rows, output.width});
@@ -107,7 +107,7 @@ class Sharder {
   ValueId all_of(Held& held, ValueId like) {
     if (held.division == nullptr) return held.value;
     if (held.gathered != kNothing) return held.gathered;
-    // Of the ranks that share a KV head, the first speaks for all.
+    // If several ranks hold the same KV head, only the first contributes it.
     const int64_t width = whole_.values[like].width;
     const Range own = columns(held.division, like);
     Range spoken = own;
@@ -121,7 +121,7 @@ class Sharder {
     return held.gathered = sum(padded, like);
   }
 
-  /// This rank's columns by `wanted`, however the ranks had the value.
+  /// Returns this rank's columns under the partition `wanted`, gathering first if necessary.
   ValueId input(Held& held, ValueId like, const Division* wanted) {
     if (held.division == wanted || (held.division != nullptr && wanted != nullptr &&
                                     held.division->cuts_like(*wanted, whole_.values[like].width))) {
@@ -137,7 +137,7 @@ class Sharder {
 
   static std::vector<ParameterId> none() { return {}; }
 
-  /// How a parameter is cut. What is null stays whole.
+  /// How a parameter is sharded. An axis with a null partition stays whole.
   struct Cuts {
     const Division* rows = nullptr;
     const Division* columns = nullptr;
@@ -153,7 +153,7 @@ class Sharder {
     for (const ParameterId earlier : taken_[id]) {
       if (model().parameters[earlier].part() == part) return earlier;
     }
-    // Its rule names the whole model's parameters, and only experts still need one.
+    // `input_quant` refers to parameters of the unsharded graph, and only experts still need it.
     model().parameters.emplace_back(cut(parameter, part)).input.reset();
     return taken_[id].emplace_back(model().parameters.size() - 1);
   }
@@ -167,7 +167,7 @@ class Sharder {
     };
   }
 
-  /// A step on each column, or run of columns, alone.
+  /// Adds a node that works on each column, or group of columns, independently.
   Held map(const Step& step, const step::Kind& kind, const Division* by) {
     std::vector<ValueId> inputs;
     inputs.reserve(step.inputs.size());
@@ -175,13 +175,14 @@ class Sharder {
     return emit_part(kind, inputs, taking(step), step.output, by);
   }
 
-  /// How the ranks have a value, if each has whole runs of it.
+  /// Returns an activation's partition if every rank holds whole groups, and otherwise null.
   const Division* in_whole_runs(ValueId value, int64_t run) const {
     const Division* by = held_[value].division;
     return by != nullptr && by->is_aligned(whole_.values[value].width, run) ? by : nullptr;
   }
 
-  /// The same for a step that changes the length of the runs, so that the division must count them.
+  /// Like `aligned_partition`, for a node that changes the group size. The partition must then
+  /// count in whole groups.
   const Division* by_runs(ValueId value, int64_t run) const {
     const Division* by = held_[value].division;
     return by != nullptr && whole_.values[value].width / run % by->total == 0 ? by : nullptr;
@@ -243,8 +244,9 @@ class Sharder {
         step.kind);
   }
 
-  // A gate works on whatever columns either side has. The residual stream stays whole, and so
-  // does any sum, unless both sides are cut alike, as a product and its adapter's are.
+  // A gate follows the partition of whichever input is sharded. The residual stream stays
+  // replicated. So does any sum, unless both inputs have the same partition, as a matmul and its
+  // LoRA update do.
   Held combine(Epilogue epilogue, Held& other, Held& x, ValueId like) {
     const bool adds = epilogue == Epilogue::add;
     const Division* by = adds && x.division != other.division ? nullptr
@@ -268,7 +270,7 @@ class Sharder {
             step.output)};
   }
 
-  // The epilogue becomes a step of its own, and is fused again where that is still possible.
+  // The epilogue becomes a separate node, and is fused again later where that is still possible.
   Held add_linear(const Step& step, Epilogue epilogue, Split split) {
     const Parameter& weight = whole_.parameters[step.parameters[0]];
     const bool by_columns = split == Split::columns && can_cut_columns(weight);
@@ -277,7 +279,7 @@ class Sharder {
     if (along.axis == Axis::ffn && by != nullptr && !ffn_) ffn_ = part_of(by, along.size);
 
     Held product = by_columns ? sum_over_columns(step, by) : product_of_rows(step, by);
-    // Logits are put together on the host.
+    // Logits are concatenated on the host.
     if (split != Split::rows && whole_.values[step.output].rows != Rows::logits) {
       product = {all_of(product, step.output)};
     }
@@ -307,7 +309,7 @@ class Sharder {
     return {sum(part, step.output)};
   }
 
-  // It follows its queries: whole heads if they are cut, and else all of them on every rank.
+  // Attention is sharded by whole heads if its queries are sharded, and is otherwise replicated.
   Held add_attention(const Step& step, step::Attention attention) {
     const Division* queries = held_[step.inputs[0]].division;
     const Division* keys = queries == nullptr ? nullptr : division(Axis::kv_heads);
@@ -360,7 +362,7 @@ class Sharder {
         step.output, by);
   }
 
-  // It follows its values, as attention follows its queries.
+  // A delta-net is sharded if its values are, just as attention follows its queries.
   Held add_delta(const Step& step, step::Delta delta) {
     const bool is_cut = held_[step.inputs[2]].division != nullptr;
     const Division* values = is_cut ? division(Axis::query_heads) : nullptr;
@@ -375,7 +377,8 @@ class Sharder {
     return emit_part(delta, inputs, taking(step, values), step.output, values);
   }
 
-  /// Only the choices that the experts read are numbered anew.
+  /// Returns this rank's experts if `MoeFfn` reads the node's output. No other node renumbers
+  /// experts.
   Range held_experts(const Step& step) const {
     const UnitShares& experts = shares_.at(unit_ + 1);
     const bool is_last = whole_.units[unit_ + 1].steps.front().inputs[1] == step.output;
@@ -416,7 +419,7 @@ class Sharder {
                  whole_.values[step.output])};
   }
 
-  // The mixture is linear, so it can come before the sum.
+  // The combination is linear, so it can come before the all-reduce.
   Held add_mix(const Step& step) {
     ValueId mixed = held_[step.inputs[0]].value;
     if (mixed != kNothing) mixed = map(step, step.kind, nullptr).value;
@@ -425,11 +428,12 @@ class Sharder {
 
   const Description& whole_;
   const std::map<int, UnitShares>& shares_;
-  int rank_;  // Within its stage.
+  int rank_;  // Within the pipeline stage.
   int unit_ = 0;
   std::vector<Held> held_;
   std::map<ParameterId, std::vector<ParameterId>> taken_;
-  std::map<int, std::pair<Range, int>> caches_;  // The heads and state that it first took of each.
+  // For each state of the unsharded graph, the heads and the local state of its first use.
+  std::map<int, std::pair<Range, int>> caches_;
   Shard shard_;
   std::optional<Range> query_heads_;
   std::optional<Range> kv_heads_;

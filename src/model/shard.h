@@ -1,3 +1,5 @@
+// The sharding pass, which derives each rank's graph for tensor and pipeline parallelism.
+
 #pragma once
 
 #include <span>
@@ -11,22 +13,24 @@ namespace shardfit {
 /// What one rank runs.
 struct Shard {
   Description model;
-  // What it holds of its first block; of the width, in the first that is cut.
+  // The rank's part of its first block. `ffn` and `experts` refer to its first sharded MLP or MoE.
   Range query_heads;
   Range kv_heads;
   Range ffn;
   Range experts;
-  Range logits;  ///< Those that it delivers. Each has one such rank.
+  /// The logits that this rank delivers. Each logit comes from exactly one rank.
+  Range logits;
 };
 
 /// Consecutive layers, and the ranks that run them together.
 struct PipelineStage {
   int index = 0;
   Range layers;
-  std::span<const double> weights;  ///< How much each of its ranks should hold.
+  std::span<const double> weights;  ///< The relative share of each of the stage's ranks.
 };
 
-/// The shards of a stage's ranks. All stages have as many, and ranks are numbered stage by stage.
+/// Returns the shards of a stage's ranks. All stages have the same number of ranks, and ranks are
+/// numbered stage by stage.
 std::vector<Shard> shard(const Description& model, const Splits& splits,
                          const PipelineStage& stage);
 

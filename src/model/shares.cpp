@@ -10,15 +10,15 @@
 namespace shardfit {
 namespace {
 
-// The ranks wait for each other after attention and after the MLP. Evening out memory with the
-// second makes both uneven, so it is done only past this.
+// The ranks synchronize after attention and after the MLP. Balancing memory through the MLP makes
+// both phases uneven, so it is done only if a rank would exceed its fair share by this factor.
 constexpr double kTolerableExcess = 1.05;
 
-/// A weight, and its axis that is cut.
+/// A weight, and the dimension along which it is sharded.
 struct CutWeight {
   const Parameter* parameter = nullptr;
   Dimension dimension;
-  int64_t block = 1;  ///< Elements along it that share a scale.
+  int64_t block = 1;  ///< Elements along `dimension` that share a scale.
 };
 
 CutWeight cut_weight(const Parameter& parameter, bool by_rows) {
@@ -38,7 +38,7 @@ class Sharer {
       : model_(model), weights_(weights), ranks_(static_cast<int>(weights.size())) {}
 
   UnitShares run(const Unit& unit, const std::vector<Split>& splits) {
-    // Experts belong to the block of the unit before.
+    // The experts belong to the same block as the previous unit.
     if (!unit.is_experts()) attention_bytes_.assign(ranks_, 0);
     shares_ = {splits};
     cut_.clear();
@@ -77,7 +77,8 @@ class Sharer {
     if (split == Split::columns && !can_cut_columns(model_.parameters[id])) add(id, true);
   }
 
-  /// The least run of an axis of `total` that ends on the edge of a block in all of its weights.
+  /// Returns the fewest items, of an axis with `total` items, that end on a scale block boundary in
+  /// all weights of the axis.
   int64_t common_block(Axis axis, int64_t total) const {
     int64_t common = 1;
     const auto found = cut_.find(axis);
@@ -119,7 +120,7 @@ class Sharer {
     }
   }
 
-  /// For each KV head a run of ranks, of about the same weight as the others.
+  /// Returns a range of ranks for each KV head. The ranges have about equal total weights.
   std::vector<Range> holders_of(int64_t kv_heads) const {
     std::vector<Range> holders;
     for (int64_t begin = 0, left = kv_heads; left > 0; --left) {
@@ -164,7 +165,7 @@ class Sharer {
     return plain;
   }
 
-  // Where a cut through experts would change their results, they are dealt out whole.
+  // If slicing the experts would change their results, each rank gets whole experts instead.
   void settle_experts(const Step& step) {
     Split& split = shares_.splits.front();
     const auto& down = std::get<step::Experts>(step.kind).projections.back();
@@ -182,7 +183,7 @@ class Sharer {
   const Description& model_;
   std::span<const double> weights_;
   int ranks_;
-  std::vector<double> attention_bytes_;  // Of each rank, in this block.
+  std::vector<double> attention_bytes_;  // For each rank, in the current block.
   std::map<Axis, std::vector<CutWeight>> cut_;
   UnitShares shares_;
 };
@@ -217,7 +218,8 @@ bool rounds_locally(const InputRounding& rounding, const Division& division, int
 std::vector<Range> apportion(int64_t total, int64_t unit, std::span<const double> weights,
                              std::span<const double> loads) {
   std::vector<int64_t> sizes(weights.size());
-  using Offer = std::pair<double, size_t>;  // What a rank would have with one more unit.
+  // A rank's relative load with one more piece, and the rank.
+  using Offer = std::pair<double, size_t>;
   std::priority_queue<Offer, std::vector<Offer>, std::greater<>> offers;
   const auto offer = [&](size_t rank) {
     const double load = loads.empty() ? 0 : loads[rank];

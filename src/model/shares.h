@@ -1,3 +1,5 @@
+// Decides which heads, columns and experts each tensor-parallel rank holds.
+
 #pragma once
 
 #include <map>
@@ -8,37 +10,37 @@
 
 namespace shardfit {
 
-/// An axis, divided among ranks. Only the parts of KV heads can overlap, and any can be empty.
+/// An axis, partitioned among ranks. Any part may be empty. Only parts of the KV heads can overlap.
 struct Division {
-  int64_t total = 0;  ///< In heads, experts or the like.
+  int64_t total = 0;  ///< The length of the axis, in heads, experts or the like.
   std::vector<Range> parts;
 
-  /// A rank's part of something that has `size` elements along the axis.
+  /// Returns a rank's part of a tensor that has `size` elements along the axis.
   Range of(int rank, int64_t size) const { return parts[rank].scaled(size / total); }
-  /// The first rank that has any.
+  /// Returns the first rank whose part is not empty.
   int first_holder() const;
-  /// Whether both give each rank the same part of something of that size.
+  /// Whether both partitions give each rank the same part of `size` elements.
   bool cuts_like(const Division& other, int64_t size) const;
-  /// Whether every edge of something of that size falls on a multiple of `step`, or at its end.
+  /// Whether, over `size` elements, every boundary is a multiple of `multiple` or is the end.
   bool is_aligned(int64_t size, int64_t step) const;
 };
 
-/// Whether each rank can round its part of a value of that width alone.
+/// Whether each rank can fake-quantize its part of an activation without seeing the other parts.
 bool rounds_locally(const InputRounding& rounding, const Division& division, int64_t width);
 
-/// Consecutive parts of [0, total) in whole `unit`s, so that the most that any has for its weight,
-/// counting `loads`, is the least.
+/// Splits [0, total) into one consecutive range per rank, in steps of `granularity`. The split
+/// minimizes the largest (load + size) / weight, where `loads` is what the ranks already hold.
 std::vector<Range> apportion(int64_t total, int64_t unit, std::span<const double> weights,
                              std::span<const double> loads = {});
 
-/// How one unit is cut.
+/// How one unit is sharded.
 struct UnitShares {
-  std::vector<Split> splits;  ///< The plan's, or the nearest that the weights allow.
+  std::vector<Split> splits;  ///< The plan's splits, or the nearest that the weights allow.
   std::map<Axis, Division> axes;
 };
 
-/// Cuts each of `units` among ranks that should hold as much as `weights` say. Cuts fall between
-/// whole heads, and between blocks of scales while there are as many blocks as ranks.
+/// Partitions each of `units` among ranks, in proportion to `weights`. Boundaries fall between
+/// whole heads. They also fall between scale blocks if there are at least as many blocks as ranks.
 std::map<int, UnitShares> share_out(const Description& model, const Splits& splits, Range units,
                                     std::span<const double> weights);
 

@@ -21,7 +21,7 @@ std::vector<TensorInfo> under_loaded_names(const std::vector<NamedTensor>& tenso
   return renamed;
 }
 
-/// Whether a tensor of two or more axes has one of the words in its name within the block.
+/// Whether a tensor with two or more axes has one of `words` in its name, relative to the block.
 bool has_part(const Module& block, Words words) {
   return std::ranges::any_of(block.tensors, [&](const NamedTensor& tensor) {
     return tensor.stored->shape.size() > 1 &&
@@ -29,7 +29,7 @@ bool has_part(const Module& block, Words words) {
   });
 }
 
-/// What could not be told of the blocks, or was told roughly.
+/// What remained unknown or approximate about the blocks.
 struct Findings {
   int64_t cached_layers = 0;
   int64_t unknown_caches = 0;
@@ -45,7 +45,8 @@ class Sketcher {
   Sketch build() {
     fill_spec();
     std::vector<NamedTensor> first = outline_.embedding.tensors;
-    // Tied ends hold the same parameters, so the head's small ones count with the table.
+    // A tied embedding and LM head share their parameters, so the LM head's small tensors are
+    // counted with the embedding.
     if (outline_.tied) std::ranges::copy(outline_.head.tensors, std::back_inserter(first));
     const std::vector<ParameterId> ends = add_parameters(first, true);
 
@@ -140,7 +141,7 @@ class Sketcher {
     return add_step(kind, {x, x, x}, {}, hidden());
   }
 
-  // An encoder sees its whole input at once, and keeps nothing.
+  // An encoder sees its whole input at once, and so has no KV cache.
   bool decodes() const {
     if (config_.architecture().ends_with("MaskedLM")) return false;
     if (outline_.table == nullptr && !config_.generates()) return false;
@@ -175,12 +176,12 @@ class Sketcher {
                     hidden());
   }
 
-  /// Each step reads the one before, so about as much is live as in a gated MLP.
+  /// Each node reads the previous node's output, so about as much memory is live as in a gated MLP.
   ValueId chain(const std::vector<ParameterId>& parameters, ValueId x, Rows rows = Rows::tokens) {
     for (const ParameterId id : parameters) {
       const Parameter& parameter = model_.parameters[id];
       const Matrix& matrix = parameter.matrix;
-      // The rows of a table or a convolution are no outputs.
+      // The rows of an embedding or a convolution are not output features.
       const bool widens = !parameter.stays_exact || is_quantized(matrix.encoding);
       const int64_t width = widens ? std::min(matrix.rows, kWidestValue) : hidden();
       x = add_step(matrix.rows > 1 ? step::Kind(step::Linear{}) : step::Norm{}, {x}, {id}, width,
@@ -189,7 +190,7 @@ class Sketcher {
     return x;
   }
 
-  /// At least one. At an end of the model, the table or the head's matrix comes first.
+  /// Returns at least one parameter. For the embedding or the LM head, the main matrix comes first.
   std::vector<ParameterId> add_parameters(const std::vector<NamedTensor>& tensors,
                                           bool is_end = false) {
     StandIns weights(under_loaded_names(tensors), config_.type(), hidden());

@@ -1,3 +1,5 @@
+// Builds a generic graph, with which a checkpoint of an unsupported architecture can be planned.
+
 #pragma once
 
 #include <string>
@@ -7,16 +9,18 @@
 
 namespace shardfit {
 
-/// A model that can be planned but not run. Its steps are stand-ins: they hold the stored bytes
-/// exactly, and give an estimate of activations and time.
+/// A model that can be planned but not run. Its nodes are placeholders that hold exactly the stored
+/// bytes, and that give an estimate of activation memory and time.
 struct Sketch {
-  /// An end that the checkpoint lacks is a unit with no module and no bytes.
+  /// If the checkpoint lacks an embedding, final norm or LM head, that unit has no name and no
+  /// bytes.
   Description model;
-  std::vector<std::string> estimated;  ///< Sentences, as `Plan` has them.
+  /// Sentences for the report, in the form that `Plan` uses.
+  std::vector<std::string> estimated;
   std::vector<std::string> unknown;
 };
 
-/// Describes a checkpoint of any architecture, from its config and its tensors' names and shapes.
+/// Builds the graph of any architecture from its config and from its tensors' names and shapes.
 Sketch sketch(const JsonField& config, const Checkpoint& checkpoint);
 
 }  // namespace shardfit

@@ -109,13 +109,14 @@ int64_t AnyConfig::window_of(int64_t layer) const {
     if (kind == "chunked_attention") return count({"attention_chunk_size"}, INT64_MAX);
     return mentions(kind, {"sliding"}) ? window : 0;
   }
-  // Each family has its own default. Unless the config says which layers slide, none is taken to.
+  // Each family has its own default. Unless the config says which layers have a sliding window,
+  // full attention is assumed.
   const int64_t period = count({"sliding_window_pattern"}, limits::kLayers);
   return period == 0 || (layer + 1) % period == 0 ? 0 : window;
 }
 
 int64_t AnyConfig::kv_heads(int64_t query_heads) const {
-  // Falcon's first models name as many KV heads as query heads, and have one.
+  // The first Falcon configs give as many KV heads as query heads, but those models have one.
   if (text_["multi_query"].boolean_or(false) &&
       !text_["new_decoder_architecture"].boolean_or(false)) {
     return 1;
@@ -136,13 +137,13 @@ int64_t AnyConfig::of_layer(int64_t layer, std::string_view key, std::string_vie
 }
 
 std::optional<LayerState> AnyConfig::cache_of(int64_t layer) const {
-  // Other kinds of attention may keep less than something for each token, or more.
+  // The cache of other kinds of attention need not grow by a fixed size for each token.
   if (text_["compress_ratios"].given() ||
       !is_one_of(layer_type(layer), {"", "attention", "full_attention", "sliding_attention",
                                      "chunked_attention", "indexed_attention", "hybrid"})) {
     return std::nullopt;
   }
-  // A `LayerState` has keys and values of one width, so each gets half of what the two take.
+  // Keys and values have the same width in a `LayerState`, so each gets half of their total.
   LayerState state{.heads = 1};
   if (has_latent_cache()) {
     state.head_dim = ceil_div(latent_rank() + count({"qk_rope_head_dim"}, kWidest), 2);

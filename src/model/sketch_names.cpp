@@ -10,8 +10,8 @@ namespace {
 
 constexpr size_t kLongestName = 1024;
 
-/// It applies at the start of a name, or anywhere if `from` begins with a dot. Of those at the
-/// start, only the first that matches does.
+/// A rename applies at the start of a name, or anywhere if `from` begins with a dot. Of the renames
+/// for the start, only the first match is applied.
 struct Rename {
   std::string_view from;
   std::string_view to;
@@ -59,7 +59,8 @@ std::vector<Rename> family_renames(std::string_view type) {
   return {};
 }
 
-/// A multimodal wrapper is saved around a whole language model, and loaded with the head outside.
+/// A multimodal wrapper is saved around a whole language model, but is loaded with the LM head
+/// outside that model.
 std::vector<Rename> wrapper_renames(const AnyConfig& config, const Checkpoint& checkpoint) {
   constexpr std::string_view kInner = "language_model.model.";
   const auto first = checkpoint.tensors().lower_bound(kInner);
@@ -85,7 +86,7 @@ void apply_renames(const std::vector<Rename>& renames, std::string& name) {
   }
 }
 
-/// What a class with a head calls its base model, if the blocks show that it was saved without.
+/// If the block names show that the base model's prefix was not saved, returns that prefix.
 std::string missing_prefix(const AnyConfig& config, std::string_view block) {
   const std::string& type = config.type();
   if (config.architecture().ends_with("Model") && !config.generates()) return "";

@@ -1,3 +1,5 @@
+// Maps the stored tensor names of any checkpoint to the names that transformers uses after loading.
+
 #pragma once
 
 #include <string>
@@ -14,17 +16,18 @@ struct NamedTensor {
   const TensorInfo* stored = nullptr;
 };
 
-/// All tensors, in the order of their stored names. A name is changed only as far down as the keys
+/// Returns all tensors, sorted by stored name. A name is translated only to the depth that the keys
 /// of a device map reach.
 std::vector<NamedTensor> loaded_names(const AnyConfig& config, const Checkpoint& checkpoint);
 
-/// The head of a checkpoint that stores nothing of it, as it is tied to `embedding`.
+/// Returns the name of an LM head that is tied to `embedding` and so has no tensors of its own.
 std::string tied_head_name(const AnyConfig& config, std::string_view embedding);
 
-/// The block that a name lies in, "model.layers.3", or empty. A list of single layers holds none.
+/// Returns the block that contains a tensor, such as "model.layers.3", or an empty string. The
+/// entries of a list of single layers are not blocks.
 std::string_view block_of(std::string_view name);
 
-/// Whether a segment is a place in a list.
+/// Whether a segment of a name is a list index.
 bool is_index(std::string_view segment);
 
 }  // namespace shardfit

@@ -20,7 +20,7 @@ bool is_below(std::string_view name, std::string_view module) {
   return name.size() > module.size() && name[module.size()] == '.' && name.starts_with(module);
 }
 
-/// The shortest start of `name` that is neither one of `opened` nor above one.
+/// Returns the shortest prefix of `name` that is neither in `opened` nor an ancestor of an entry.
 std::string_view outermost(std::string_view name,
                            const std::set<std::string, std::less<>>& opened) {
   for (size_t end = name.find('.'); end != kNowhere; end = name.find('.', end + 1)) {
@@ -33,7 +33,7 @@ void open_down_to(std::string_view module, std::set<std::string, std::less<>>& o
   for (; !module.empty(); module = parent_of(module)) opened.emplace(module);
 }
 
-/// The module of multi-token prediction that a name lies in, or empty.
+/// Returns the multi-token prediction (MTP) module that contains a name, or an empty string.
 std::string_view drafter_of(std::string_view name) {
   for (const std::string_view start : {"mtp", "model.mtp", "model.mtp_layers"}) {
     if (is_below(name, start)) return start;
@@ -77,7 +77,7 @@ class OutlineFinder {
   }
 
  private:
-  // A tower stays whole, since transformers renames much of what is inside them.
+  // A vision or audio tower stays whole, since transformers renames much of what is inside.
   void find_stacks(const std::vector<NamedTensor>& tensors) {
     std::map<std::string_view, uint64_t> stacks;
     uint64_t total = 0;
@@ -151,7 +151,7 @@ class OutlineFinder {
     }
   }
 
-  /// Removes the first of the other modules that suits, if any does.
+  /// Removes and returns the first remaining module that matches, or returns an empty module.
   template <typename Predicate>
   Module take(const Predicate& suits) {
     const auto found = std::ranges::find_if(others_, suits);
@@ -161,7 +161,7 @@ class OutlineFinder {
     return module;
   }
 
-  // Names tell best; else it is the matrix with a row for each token.
+  // Names are the best evidence. Otherwise the embedding is the matrix with a row for each token.
   void take_embedding() {
     int best = 0;
     std::string holder;
@@ -182,7 +182,7 @@ class OutlineFinder {
     outline_.embedding = take([&](const Module& module) { return module.name == holder; });
   }
 
-  /// Moves a stored copy of the table out of a module, as transformers ties the two.
+  /// Moves a stored copy of the embedding out of a module, since transformers ties the two.
   void drop_copy(Module& module) {
     const auto copy = std::ranges::find_if(module.tensors, [&](const NamedTensor& tensor) {
       return checkpoint_.equal(*tensor.stored, *outline_.table);
@@ -198,7 +198,7 @@ class OutlineFinder {
     for (const char* side : {"encoder", "decoder"}) {
       const std::string parent = shared.substr(0, shared.rfind('.') + 1) + side;
       if (!opened_.contains(parent)) continue;
-      // Marian's table of positions is computed on loading, but needs a key all the same.
+      // Marian's position embedding is computed on load, but still needs a key in the device map.
       const std::string positions = parent + ".embed_positions";
       if (config_.type() == "marian" &&
           std::ranges::count(others_, positions, &Module::name) == 0) {
@@ -223,7 +223,7 @@ class OutlineFinder {
       if (outline_.tied) head.name = tied_head_name(config_, outline_.embedding.name);
     } else if (config_.may_tie()) {
       drop_copy(head);
-      // A bias, or the small layers before the product, may be all that is stored.
+      // The checkpoint may store only a bias, or the small layers before the final matmul.
       outline_.tied = std::ranges::none_of(head.tensors, [&](const NamedTensor& tensor) {
         const std::vector<int64_t>& shape = tensor.stored->shape;
         return shape.size() > 1 && std::ranges::count(shape, outline_.table->shape[0]) > 0;
@@ -233,13 +233,13 @@ class OutlineFinder {
 
   const AnyConfig& config_;
   const Checkpoint& checkpoint_;
-  std::string stack_;                          // The list of the blocks.
+  std::string stack_;  // The module list that holds the blocks.
   std::set<std::string, std::less<>> opened_;  // Modules whose children are placed one by one.
   std::vector<Module> others_;
   Outline outline_;
 };
 
-/// What follows the expert's number.
+/// Returns the part of a tensor's name after the expert's number.
 std::string_view within_expert(const NamedTensor& tensor, std::string_view module) {
   const std::string_view name = tensor.name;
   return name.substr(std::min(name.find('.', module.size() + 1), name.size()));
@@ -250,7 +250,7 @@ std::string_view expert_of(const NamedTensor& tensor, std::string_view module) {
   return below.substr(0, below.find('.'));
 }
 
-// Each expert's tensors lie together, and in the same order.
+// Each expert's tensors must be adjacent, and in the same order.
 bool take_listed(std::span<const NamedTensor* const> tensors, RoutedExperts& experts) {
   const auto number = [&](size_t i) { return expert_of(*tensors[i], experts.module); };
   size_t each = 1;

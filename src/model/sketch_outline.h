@@ -1,3 +1,6 @@
+// Sorts the tensors of any checkpoint into an embedding, blocks, experts, a final norm and an LM
+// head.
+
 #pragma once
 
 #include <string>
@@ -7,7 +10,7 @@
 
 namespace shardfit {
 
-/// A module that is placed under one key, with all the tensors below it.
+/// A module that has one key in a device map, with all the tensors below it.
 struct Module {
   std::string name;
   std::vector<NamedTensor> tensors;
@@ -15,19 +18,22 @@ struct Module {
   uint64_t bytes() const;
 };
 
-/// A checkpoint's tensors in the modules of a language model. One that it lacks has no name.
+/// A checkpoint's tensors, grouped into the modules of a language model. A module that the
+/// checkpoint lacks has an empty name.
 struct Outline {
   Module embedding;
-  std::vector<Module> before;  ///< Tables of positions, an encoder's blocks.
-  std::vector<Module> blocks;  ///< The largest list of them, outside the towers if there is one.
-  std::vector<Module> after;   ///< Towers, projectors and all else.
+  std::vector<Module> before;  ///< Position embeddings and an encoder's blocks.
+  /// The largest list of blocks, preferring lists outside the vision and audio towers.
+  std::vector<Module> blocks;
+  std::vector<Module> after;  ///< Towers, projectors and everything else.
   Module final_norm;
   Module head;
 
-  const TensorInfo* table = nullptr;  ///< Of the embedding.
-  bool tied = false;                  ///< The head multiplies by the table, and has no copy of it.
-  std::vector<std::string> aliases;   ///< Modules that store nothing, and go with the embedding.
-  std::vector<Module> unloaded;       ///< What transformers leaves in the files.
+  const TensorInfo* table = nullptr;
+  bool tied = false;  ///< The LM head uses the embedding's weight, and has no copy of it.
+  /// Modules that store nothing and are placed with the embedding.
+  std::vector<std::string> aliases;
+  std::vector<Module> unloaded;  ///< Modules that transformers does not load.
 };
 
 Outline find_outline(const AnyConfig& config, const Checkpoint& checkpoint);
@@ -36,15 +42,17 @@ Outline find_outline(const AnyConfig& config, const Checkpoint& checkpoint);
 struct RoutedExperts {
   std::string module;
   int64_t count = 0;
-  std::vector<TensorInfo> each;  ///< One expert's tensors, or its slices, with their loaded names.
+  /// The tensors of one expert, or its slices of the fused tensors, under their loaded names.
+  std::vector<TensorInfo> each;
   std::vector<std::string> siblings;  ///< The modules that hold the rest of the block.
   std::vector<NamedTensor> rest;
 };
 
-/// Nothing, unless they are all alike and a device map can part them from the rest of the block.
+/// Returns nothing unless all experts are alike and a device map can separate them from the rest of
+/// the block.
 std::optional<RoutedExperts> find_experts(const Module& block);
 
-/// Refuses a name that could not be a key of a device map, which transformers reads as a pattern.
+/// Rejects a name that cannot be a key of a device map, since transformers reads keys as patterns.
 void check_key(const Checkpoint& checkpoint, std::string_view key);
 
 }  // namespace shardfit

@@ -5,14 +5,14 @@
 namespace shardfit {
 namespace {
 
-// With no side longer, no size in bytes overflows.
+// No size in bytes overflows while both dimensions are within this limit.
 constexpr int64_t kLongestSide = int64_t{1} << 28;
 
 bool is_scaling(std::string_view leaf) {
   return mentions(leaf, {"scale", "zero", "absmax", "bias", "mask"});
 }
 
-/// Codes of 8 bits keep their shape. All others are taken to be packed, 4 bits each.
+/// I8 and FP8 tensors keep their shape. U8 and I32 tensors are assumed to pack 4-bit codes.
 std::optional<Matrix> matrix_of(const TensorInfo& tensor, int64_t hidden) {
   if (tensor.shape.size() < 2 || tensor.bytes == 0 || is_scaling(leaf_of(tensor.name))) {
     return std::nullopt;
@@ -47,7 +47,8 @@ StandIns::StandIns(const std::vector<TensorInfo>& tensors, std::string_view mode
   }
   for (auto& [tensor, matrix] : candidates) {
     left += tensor->bytes;
-    // A quantized matrix must have a scale. It comes out of the rest, and leaves that even.
+    // A quantized matrix must have a scale. The scale's bytes are taken from the remaining bytes,
+    // and its type is chosen to leave an even number of those.
     if (is_quantized(matrix.encoding)) {
       matrix.scaling = {.type = left % 2 == 0 ? ScaleType::f16 : ScaleType::e8m0,
                         .block_rows = matrix.rows,

@@ -1,3 +1,5 @@
+// Placeholder weights for the generic graph.
+
 #pragma once
 
 #include <string>
@@ -9,7 +11,7 @@
 
 namespace shardfit {
 
-/// Stand-ins for some tensors, which take as many bytes as those do, whatever quantized them.
+/// Matrices that take as many bytes as a set of tensors, whichever format those are quantized in.
 struct StandIns {
   struct Weight {
     std::string name;
@@ -17,11 +19,11 @@ struct StandIns {
     Matrix matrix;
   };
 
-  /// `hidden` settles the shape of packed codes, whose own says little.
+  /// `hidden` determines the shape of packed weights, since their stored shape says little.
   StandIns(const std::vector<TensorInfo>& tensors, std::string_view model_type, int64_t hidden);
 
   std::vector<Weight> matrices;
-  /// One row for all else: norms, biases, scales and buffers. It may have no columns.
+  /// One row that covers all other bytes: norms, biases, scales and buffers. It may be empty.
   Matrix rest;
 };
 

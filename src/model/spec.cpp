@@ -9,13 +9,17 @@
 namespace shardfit {
 namespace {
 
-/// A multimodal model that hands text to its language model unchanged. PaliGemma, whose prompt
-/// attends both ways, is none; nor is Mllama, with its layers of cross attention.
+/// A multimodal model that passes text to its language model unchanged. PaliGemma does not qualify,
+/// because its prompt attention is bidirectional. Mllama does not either, because it has
+/// cross-attention layers.
 struct Wrapper {
-  std::string family;  ///< Where `text_config` names none.
-  bool tied = false;   ///< By default. Those that are not, are if their text model is.
+  std::string family;  ///< Used if `text_config` names no family.
+  /// The default of `tie_word_embeddings`. If false, the wrapper is still tied if its text model
+  /// is.
+  bool tied = false;
   std::vector<std::string> towers = {"vision_tower", "multi_modal_projector"};
-  bool caps_logits = false;  ///< As its text model would. The head is the wrapper's own.
+  /// Whether the wrapper's own LM head applies the text model's soft cap.
+  bool caps_logits = false;
 };
 
 const auto& families() {
@@ -94,7 +98,7 @@ Spec read_wrapped(const JsonField& config, const Wrapper& wrapper) {
   const JsonField text = config["text_config"];
   if (!text.is<Json::Object>()) text.reject("must be an object that describes the text model");
   Spec spec = read_family(text, text["model_type"].string_or(wrapper.family));
-  // Only on its own does a `mistral` with `layer_types` become a `ministral` in transformers.
+  // transformers turns a `mistral` with `layer_types` into a `ministral` only outside a wrapper.
   if (spec.family == "mistral") family::assign_one_window(text, family::read_window(text), spec);
   if (const JsonField scale = text["logits_scaling"]; scale.number_or(1) != 1) {
     scale.reject("must be 1");

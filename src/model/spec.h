@@ -1,3 +1,5 @@
+// `ModelConfig`: the architecture of a decoder as plain values, read from `config.json`.
+
 #pragma once
 
 #include <algorithm>
@@ -17,49 +19,52 @@ namespace shardfit {
 struct LayerSpec {
   int64_t query_heads = 0;
   int64_t kv_heads = 0;
-  int64_t head_dim = 0;  ///< In latent attention, the part of a key that is rotated.
-  int64_t ffn = 0;       ///< Of each expert, if it has them.
+  int64_t head_dim = 0;  ///< In MLA, only the RoPE part of a key.
+  int64_t ffn = 0;  ///< Intermediate size of the MLP, or of each expert.
   int64_t experts = 0;
-  int64_t dense_ffn = 0;          ///< Of an MLP beside the experts, if there is one.
-  int64_t window = 0;             ///< How many tokens attention sees, itself included; 0 for all.
-  std::optional<int> rotary = 0;  ///< Of the spec's.
+  int64_t dense_ffn = 0;  ///< Intermediate size of the shared expert, or 0.
+  /// Sliding window in tokens, including the current token. 0 means full attention.
+  int64_t window = 0;
+  std::optional<int> rotary = 0;  ///< An index into `ModelConfig::rotaries`.
   float attention_scale = 0;
   bool qkv_bias = false;
   bool output_bias = false;
-  bool mlp_bias = false;  ///< On the router and the experts too.
-  bool qk_norm = false;   ///< A norm over each head of the queries and the keys.
+  bool mlp_bias = false;  ///< Also applies to the router and the experts.
+  bool qk_norm = false;  ///< Each query head and key head is normalized.
   bool sinks = false;
-  bool is_delta_net = false;     ///< In place of attention.
-  bool values_are_keys = false;  ///< As they are before their norm.
-  std::optional<int> kv_source;  ///< An earlier layer, whose keys and values it attends to.
+  bool is_delta_net = false;  ///< A gated delta-net replaces attention.
+  bool values_are_keys = false;  ///< The values are the keys, taken before the key norm.
+  std::optional<int> kv_source;  ///< The earlier layer whose KV cache this layer uses.
 };
 
-/// Attention whose keys and values are all expanded from one short vector for each token.
+/// Multi-head latent attention (MLA), where all keys and values derive from one latent per token.
 struct LatentSpec {
-  int64_t query_rank = 0;  ///< 0 if the queries come straight from the hidden state.
+  int64_t query_rank = 0;  ///< `q_lora_rank`, or 0 if queries have a single projection.
   int64_t rank = 0;
-  int64_t unrotated = 0;  ///< A key is these, then the rotated values that all heads share.
+  /// Width of a key's part without RoPE. The RoPE part follows, and all heads share that part.
+  int64_t unrotated = 0;
   int64_t value_dim = 0;
-  bool interleaved = false;  ///< Neighbouring values rotate together.
+  bool interleaved = false;  ///< RoPE pairs adjacent elements.
 };
 
 struct DeltaNetSpec {
   DeltaHeads heads;
   int64_t taps = 0;
-  bool grouped = false;  ///< It has only two projections, whose outputs come key head by key head.
+  /// The layer has only two input projections, whose outputs are ordered by key head (Qwen3-Next).
+  bool grouped = false;
 };
 
-/// How the MLP beside a layer's experts joins them.
+/// How the shared expert of an MoE layer is combined with the routed experts.
 enum class SharedMlp {
   added,
-  gated,  ///< By a sigmoid for each token.
-  /// Each side has norms of its own, and so has the router, whose weights have a gain for each
-  /// expert.
+  gated,  ///< Scaled by a sigmoid gate for each token, then added.
+  /// As in Gemma 4. The MLP, the experts and the router each have their own norms, and the routing
+  /// weights have a scale for each expert.
   parallel,
 };
 
-/// What transformers calls the modules in memory, each within its parent. The defaults are Llama's.
-/// A module without a name does not exist.
+/// The module names that transformers uses in memory, each relative to its parent. The defaults are
+/// Llama's. An empty name means that the model lacks the module.
 struct ModuleNames {
   std::string body = "model";
   std::string embedding = "embed_tokens";
@@ -79,63 +84,70 @@ struct ModuleNames {
   std::string norm_after_mlp;
   std::string final_norm = "norm";
 
-  std::string stored_mlp;  ///< What files may call "mlp".
-  /// Endings of tensors that old files hold, and that transformers computes anew, as we do.
+  std::string stored_mlp;  ///< Another name that checkpoints may use for "mlp".
+  /// Name suffixes of buffers that old checkpoints store. Like transformers, we recompute them.
   std::vector<std::string> buffers = {"rotary_emb.inv_freq"};
 };
 
-/// Patterns of modules and their styles, as in transformers' `base_model_tp_plan`.
+/// Module patterns and their parallel styles, as in transformers' `base_model_tp_plan`.
 using TpRules = std::vector<std::pair<std::string, std::string>>;
 
-/// A decoder as plain values. A family's only job is to fill it from `config.json`.
+/// The architecture of a decoder. A model family's only job is to fill this from `config.json`.
 struct Spec {
   std::string family;
   int64_t vocabulary = 0;
   int64_t hidden = 0;
   bool tied = false;
-  int64_t padding = -1;  ///< A token whose row of the embedding gets no gradient from lookups.
+  /// The token whose embedding row gets no gradient from lookups, or -1.
+  int64_t padding = -1;
   std::vector<Rotary> rotaries;
-  int64_t context_limit = 0;       ///< The longest sequence that it is meant for.
-  bool learned_positions = false;  ///< It has a table of them, so that limit is firm.
-  /// A generation computes its cache anew at the first length that `depends_on_length`.
+  /// The longest sequence that the model is meant for, in tokens.
+  int64_t context_limit = 0;
+  /// Position embeddings are learned, so `context_limit` is a hard limit.
+  bool learned_positions = false;
+  /// Generation recomputes the KV cache at the first length for which `depends_on_length` is true.
   bool recomputes_cache = false;
   std::vector<LayerSpec> layers;
   QuantizationConfig quantization;
 
-  NormForm norm;                        ///< One that is centred has a bias.
-  Epilogue gate = Epilogue::silu_gate;  ///< Of an MLP. With none, it is two layers and GELU.
+  NormForm norm;  ///< A LayerNorm also has a bias.
+  /// The MLP's gating function. With `none`, the MLP is two linear layers around a GELU.
+  Epilogue gate = Epilogue::silu_gate;
   float embedding_scale = 1;
-  float attention_cap = 0;  ///< A soft cap, if not 0.
-  float logit_cap = 0;      ///< Likewise.
+  float attention_cap = 0;  ///< Soft cap of the attention scores, or 0.
+  float logit_cap = 0;  ///< Soft cap of the logits, or 0.
   Routing routing;
-  /// With it, experts are weighed by the sigmoids of their scores, as `reweighing` says.
+  /// If set, experts are weighted by the sigmoids of their scores, as `router_weights` says.
   std::optional<Grouping> grouping;
   Reweighing reweighing;
   Gating gating;
   SharedMlp shared_mlp = SharedMlp::added;
 
-  bool gates_attention = false;  ///< Each head of the queries is followed by a gate for its output.
-  bool norms_values = false;     ///< Without a weight.
-  bool scales_layers = false;    ///< Each has a factor for its output.
+  /// In `q_proj`, each query head is followed by a gate for that head's output.
+  bool gates_attention = false;
+  bool norms_values = false;  ///< The values go through an RMSNorm without a weight.
+  bool scales_layers = false;  ///< Each layer multiplies its output by a stored scalar.
   std::optional<LatentSpec> latent;
   DeltaNetSpec delta_net;
-  /// The rows of a second embedding, and the values that it has for each layer. Both may be 0.
+  /// Rows of the per-layer embedding (Gemma 4), and its width for each layer. Both may be 0.
   int64_t per_layer_vocabulary = 0;
   int64_t per_layer_width = 0;
 
   ModuleNames names;
-  bool conv1d = false;  ///< The blocks store their weights as inputs by outputs.
-  /// So do fused experts, unless they are MXFP4, and the outputs of their gate and up alternate.
+  bool conv1d = false;  ///< Block weights are stored [in, out], as in GPT-2.
+  /// The outputs of gate and up alternate in the fused experts. Unless they are MXFP4, those
+  /// experts are also stored [in, out].
   bool interleaved_experts = false;
-  /// The other children of a multimodal wrapper, if the text model lies in one.
+  /// If the text model is inside a multimodal wrapper, the wrapper's other children.
   std::vector<std::string> towers;
-  /// Modules that files may hold and transformers lacks, such as those that predict several tokens.
-  /// Any that lie in the body are named within it.
+  /// Modules that checkpoints may hold but transformers does not load, such as MTP layers. Those
+  /// inside the base model are named relative to the base model.
   std::set<std::string, std::less<>> skipped;
-  TpRules builtin_tp_plan;  ///< For the families that have one in transformers.
-  Json config_tp_plan;      ///< Unchecked, since it matters only to ranks.
+  TpRules builtin_tp_plan;  ///< Empty unless transformers has a plan for the family.
+  Json config_tp_plan;  ///< Validated only when tensor parallelism uses it.
 
-  /// Whether the cache of a sequence this long differs from that of its prefix alone.
+  /// Whether RoPE scaling makes the KV cache of a sequence this long differ from the cache that a
+  /// prefix would have alone.
   bool depends_on_length(int64_t length) const {
     return std::ranges::any_of(
         rotaries, [&](const Rotary& rotary) { return rotary.depends_on_length(length); });
@@ -145,11 +157,11 @@ struct Spec {
   }
 };
 
-/// Whether the family, or that of the text model inside a multimodal wrapper, is one that can be
-/// run. `read_spec` may still refuse one of its settings.
+/// Whether shardfit can run the family, or the family of the text model in a multimodal wrapper.
+/// `read_model_config` may still reject a setting.
 bool is_runnable(const JsonField& config);
 
-/// Refuses, by name, a family or a setting that cannot be run.
+/// Reads `config.json`. An unsupported family or setting is an error that names it.
 Spec read_spec(const JsonField& config);
 
 }  // namespace shardfit

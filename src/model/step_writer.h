@@ -1,3 +1,5 @@
+// The builder with which the layers add their nodes to a graph.
+
 #pragma once
 
 #include <string>
@@ -8,12 +10,12 @@
 
 namespace shardfit {
 
-/// Appends steps to the last unit of a description, and binds their parameters on the way.
+/// Appends nodes to the last unit of a graph, and binds their parameters to checkpoint tensors.
 class StepWriter {
  public:
   using Part = ParameterBinder::Part;
 
-  /// The description has its spec.
+  /// The graph's `config` must already be set.
   StepWriter(Description& model, const Checkpoint& checkpoint)
       : model_(model), binder_(model.spec, checkpoint, model.parameters) {}
 
@@ -23,10 +25,11 @@ class StepWriter {
   Dimension hidden() const { return {Axis::hidden, spec().hidden}; }
   int64_t width(ValueId value) const { return model_.values[value].width; }
 
-  /// The output has the rows of the first input, or else one for each token.
+  /// Appends a node. Its output has the rows of the first input, or one row per token if the node
+  /// has no inputs.
   ValueId add(const step::Kind& kind, const std::string& name, int64_t width,
               const std::vector<ValueId>& inputs, const std::vector<ParameterId>& parameters = {});
-  /// The output is as wide as the last input.
+  /// Appends a node whose output is as wide as the last input.
   ValueId map(const step::Kind& kind, const std::string& name, const std::vector<ValueId>& inputs,
               const std::vector<ParameterId>& parameters = {});
   int add_state(LayerState state);
@@ -34,9 +37,10 @@ class StepWriter {
 
   ValueId linear(const std::string& module, ValueId x, Dimension outputs, Dimension inputs,
                  bool bias = false);
-  /// A product of the hidden state that decides something, and so is never quantized.
+  /// Appends a linear node on the hidden state that routes or gates, and so is never quantized.
   ValueId router(const std::string& module, ValueId x, Dimension outputs, bool bias = false);
-  /// Products of the hidden state, whose weights lie in the module `fused` if that is not empty.
+  /// Appends one linear node on the hidden state for each part. If `fused` is not empty, the
+  /// checkpoint stores the weights of all parts in that module.
   std::vector<ValueId> projections(const std::string& fused, ValueId x, bool bias,
                                    const std::vector<Part>& parts);
   ValueId norm(const std::string& module, ValueId x, Dimension over, const NormForm& form);

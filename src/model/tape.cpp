@@ -13,13 +13,13 @@ namespace {
 
 using Move = Tape::Move;
 
-/// What the gradient of a step does with one of its inputs.
+/// What the backward pass of a node does with one of the node's inputs.
 struct InputRule {
   bool is_read = false;
-  bool inherits = false;  ///< The output's gradient is this input's as it stands.
+  bool inherits = false;  ///< The input's gradient is the output's, unchanged.
   bool can_add = false;
   bool has_gradient = true;
-  bool is_optional = can_add;  ///< The step can leave its gradient out.
+  bool is_optional = can_add;  ///< The node can skip this gradient.
 };
 
 InputRule rule_for(const Step& step, size_t input, bool trains) {
@@ -101,7 +101,7 @@ class TapeWriter {
     return unit_ == model_.head() ? std::span<const ValueId>() : tape_.units[unit_ + 1].carried;
   }
 
-  // What only decides among experts has none.
+  // An activation that only selects experts has no gradient.
   bool needs_gradient(ValueId value) const { return varies_[value] && gradients_.contains(value); }
 
   bool trains(const Step& step) const {
@@ -121,7 +121,7 @@ class TapeWriter {
     return copy;
   }
 
-  // Of a value that it only takes a part of, it keeps that part.
+  // If a unit only slices an input, it saves the slice and not the whole input.
   void write_forward(const Unit& unit) {
     for (const ValueId carried : pass().carried) {
       const auto reads_all = [&](const Step& step) {
@@ -139,7 +139,7 @@ class TapeWriter {
     }
   }
 
-  /// A value of the forward pass, for the backward pass. Cheap ones are never kept.
+  /// Makes a forward activation available to the backward pass. Cheap ones are always recomputed.
   ValueId recall(ValueId value) {
     if (const auto found = at_hand_.find(value); found != at_hand_.end()) return found->second;
     const Step& step = *std::ranges::find(model_.units[unit_].steps, value, &Step::output);
@@ -176,8 +176,8 @@ class TapeWriter {
     pass().backward.push_back(std::move(move));
   }
 
-  // An inherited gradient is shared by a residual and its branch. All of the branch is done before
-  // anything is added to it, since the branch starts from that residual.
+  // A residual and its branch share an aliased gradient. The branch starts from that residual, so
+  // the branch's backward pass ends before anything is accumulated into the gradient.
   Tape::Gradient gradient_of(ValueId input, const InputRule& rule, ValueId of_output) {
     if (const auto found = gradients_.find(input); found != gradients_.end()) {
       if (rule.can_add) return {found->second, true};
@@ -204,7 +204,7 @@ class TapeWriter {
   const Description& model_;
   bool recomputes_;
   Tape& tape_;
-  std::vector<bool> varies_;  // With the weights that train.
+  std::vector<bool> varies_;  // True if the activation depends on a trained weight.
   std::map<ValueId, ValueId> gradients_;
   std::map<ValueId, ValueId> at_hand_;
   int unit_ = 0;
@@ -219,7 +219,7 @@ void prepare_training(Description& model, bool full) {
         "gradients here; an adapter that was trained elsewhere runs with --adapter",
         model.spec.family);
   }
-  std::vector<std::string> gated;  // The gradient of a gate reads both of its sides.
+  std::vector<std::string> gated;  // The backward pass of a gate reads both inputs.
   std::vector<Unit> units;
   for (Unit& unit : model.units) {
     for (const Step& step : unit.steps) {

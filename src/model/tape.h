@@ -1,3 +1,5 @@
+// Autograd: derives the backward pass of a graph, and decides which activations are saved for it.
+
 #pragma once
 
 #include <vector>
@@ -6,70 +8,76 @@
 
 namespace shardfit {
 
-/// Readies a description that is not fused for training. A block and its experts become one unit.
-/// A delta-net is refused. With `full` all of its weights train, as floats; otherwise those of its
-/// adapter do.
+/// Prepares an unfused graph for training. A block and its experts become one unit. Models with a
+/// gated delta-net are rejected. With `full`, all weights are trained, as floats. Otherwise only
+/// the LoRA weights are trained.
 void prepare_training(Description& model, bool full);
 
-/// The steps of a model, and after them those of its gradients. Each kind of step has one rule that
-/// says what its gradient reads. A value that a rule reads is kept from the forward pass, or else
-/// computed again by the very same step.
+/// The forward and backward passes of a graph. Each kind of node has one rule that says which
+/// activations its backward pass reads. Each such activation is either saved in the forward pass or
+/// recomputed by the same node.
 struct Tape {
   static constexpr ValueId kNone = -1;
 
   struct Gradient {
-    ValueId value = kNone;  ///< None if it is not wanted, or is the output's own.
-    bool adds = false;      ///< A later step has already contributed to it.
+    /// `kNone` if the gradient is not needed, or if it aliases the gradient of the output.
+    ValueId value = kNone;
+    bool adds = false;  ///< A later node has already contributed to this gradient.
   };
 
   struct Move {
     enum class Kind {
-      keep,      ///< Copies the input of a unit.
-      forward,   ///< Runs `step`.
-      loss,      ///< Turns the logits in `output` into their gradient.
-      backward,  ///< `output` is the gradient of the step's. Inputs that it does not read are none.
+      keep,  ///< Copies an activation, such as a unit's input, for the backward pass.
+      forward,  ///< Runs `node`.
+      loss,  ///< Replaces the logits in `output` with their gradient.
+      /// Runs the backward pass of `node`. `output` is the gradient of the node's output, and the
+      /// inputs that are not read are `kNone`.
+      backward,
     };
 
     Kind kind = Kind::forward;
     const Step* step = nullptr;
     std::vector<ValueId> inputs;
     ValueId output = kNone;
-    std::vector<Gradient> gradients;  ///< For each input.
-    ValueId scratch = kNone;          ///< For the loss, the teacher's logits.
+    std::vector<Gradient> gradients;  ///< One for each input.
+    ValueId scratch = kNone;  ///< For the loss, this holds the teacher's logits.
 
-    /// All that it reads or writes.
+    /// Returns every buffer that the tape node reads or writes.
     std::vector<ValueId> values() const;
   };
 
   struct Slot {
     Rows rows = Rows::tokens;
     int64_t width = 0;
-    int keeper = -1;  ///< The unit that keeps it from its forward pass to its backward pass.
+    /// The unit that saves this buffer from its forward pass until its backward pass, or -1.
+    int keeper = -1;
   };
 
-  /// The head's moves, apart from its `keep`, run once for each window of logits.
+  /// The tape nodes of one unit. Those of the LM head, except `save`, run once per window of
+  /// logits.
   struct Pass {
     std::vector<Move> forward;
     std::vector<Move> backward;
-    std::vector<ValueId> carried;    ///< What it gets from the unit before it.
-    std::vector<ValueId> gradients;  ///< What it gets from the next one.
+    std::vector<ValueId> carried;  ///< Activations received from the previous unit.
+    std::vector<ValueId> gradients;  ///< Gradients received from the next unit.
   };
 
-  /// With `recomputes`, a unit keeps only its inputs. `model` must outlive this.
+  /// With `gradient_checkpointing`, a unit saves only its inputs. `model` must outlive the tape.
   Tape(const Description& model, bool recomputes, bool has_teacher);
 
-  std::vector<Slot> values;  ///< The description's come first.
+  std::vector<Slot> values;  ///< The graph's activations come first.
   std::vector<Pass> units;
 };
 
-/// The widths of the arrays in the scratch of the gradient of experts.
+/// The widths, in floats, of the scratch arrays for the backward pass of a `MoeFfn` node.
 struct ExpertScratchWidths {
   ExpertScratchWidths(const Description& model, const step::Experts& experts);
 
   int64_t total() const { return 2 * outer + 3 * inner; }
 
-  int64_t outer = 0;  ///< Inputs, and the gradients of outputs.
-  int64_t inner = 0;  ///< Gates, ups, and the gradients of what they give.
+  int64_t outer = 0;  ///< For the inputs and for the gradients of the outputs.
+  /// For the gate and up outputs, and for the gradient of their gated product.
+  int64_t inner = 0;
 };
 
 }  // namespace shardfit

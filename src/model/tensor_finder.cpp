@@ -31,7 +31,7 @@ bool is_coded(const StoredWeight& weight) {
   return is_quantized(weight.matrix.encoding) || weight.coded;
 }
 
-/// Where the tensors decide what is quantized, the input of a plain weight is not rounded.
+/// If the format quantizes weights, the input of a weight that is stored unquantized stays exact.
 bool rounds_input(const ModuleFormat& format, const StoredWeight& weight) {
   return format.input && (!format.weight || is_coded(weight));
 }
@@ -110,7 +110,7 @@ StoredLinear TensorFinder::linear(const std::string& module, const LinearShape& 
   const TensorInfo* tensor = checkpoint_.find(name);
   const bool is_plain = tensor != nullptr && encoding_of_dtype(tensor->dtype);
   if (shape.module_class == LinearShape::Class::router && is_plain) format = {};
-  // Compressors that work on files see no classes, and call all that they quantize Linear.
+  // Tools that quantize files directly see no classes, and call every quantized module Linear.
   if (is_conv1d && !is_plain && !format.weight) format = format_of(module, "Linear", alias);
   // GPTQ and AWQ turn a Conv1D into a linear layer before they pack it.
   StoredLinear found{is_conv1d && checkpoint_.find(prefix + "qweight") == nullptr
@@ -160,7 +160,7 @@ std::vector<StoredWeight> TensorFinder::stacked_weights(const std::string& name,
 
 std::vector<StoredLinear> TensorFinder::stacked(const std::string& stack, const LinearShape& shape,
                                                 Stacking stacking, const std::string& alias) {
-  // It is a parameter of the experts, unless llm-compressor has made a module of it.
+  // The stack is a parameter of the experts module, unless llm-compressor made it a module.
   const std::string stored = names_.stored(stack);
   const bool is_module = is_stored(checkpoint_, stored + ".weight");
   const ModuleFormat format = format_of(stack, "Linear", alias);
@@ -199,7 +199,7 @@ std::vector<StoredRule> TensorFinder::rules(const ActivationFormat& format, cons
   const auto add_number = [&](const std::string& name, bool is_integer) {
     const TensorInfo& tensor = require(name);
     const bool fits = encoding_of_dtype(tensor.dtype) || (is_integer && tensor.dtype == "I8");
-    // The weights that a stack joins may share theirs.
+    // The weights that a stack joins, such as gate and up, may share a scale and zero point.
     const bool is_shared = holds(tensor, {stacking.count});
     if (!fits || !(is_shared || holds(tensor, {stacking.count, stacking.joined}))) {
       fail("{}: tensor {} is {} of the shape {}, but config.json calls for a single {}{}",
@@ -254,7 +254,7 @@ std::vector<IdleModule> TensorFinder::leftovers() const {
   std::map<std::string, IdleModule> modules;
   for (const auto& [name, tensor] : checkpoint_.tensors()) {
     if (used_.contains(&tensor) || names_.is_buffer(name)) continue;
-    // llm-compressor leaves this behind. It is filled only where experts were pruned.
+    // llm-compressor leaves this tensor behind. It has data only where experts were pruned.
     if (name.ends_with(".experts.novices") && tensor.bytes == 0) continue;
     const std::optional<IdleModule> module = names_.idle_module_of(name);
     if (!module) {

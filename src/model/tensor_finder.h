@@ -1,3 +1,5 @@
+// Finds the tensors of a checkpoint, quantized or not, and checks them against the config.
+
 #pragma once
 
 #include <optional>
@@ -12,27 +14,28 @@ namespace shardfit {
 
 using Dimensions = std::vector<Dimension>;
 
-/// How some activations are rounded, with the fixed scale and zero point if there are any.
+/// How an activation is quantized, with the static scale and zero point if the checkpoint has them.
 struct StoredRule {
   ActivationFormat format;
   std::vector<StoredWeight> numbers;
 };
 
-/// All that a checkpoint holds of one linear module.
+/// Everything that a checkpoint stores for one linear module.
 struct StoredLinear {
   StoredWeight weight;
   std::optional<StoredWeight> bias;
   std::optional<StoredRule> input;
 
-  /// Some of its outputs.
+  /// Returns the module that computes only the outputs in `rows`.
   StoredLinear slice(Range rows) const {
     return {weight.slice(rows), bias ? std::optional(bias->slice(rows)) : std::nullopt, input};
   }
 };
 
-/// What a spec expects of a linear module.
+/// What the config expects of a linear module.
 struct LinearShape {
-  /// What compressed-tensors takes it for. A router was a Linear once, and now has its own class.
+  /// The module's class, which compressed-tensors matches targets against. A router is a Linear in
+  /// older versions of transformers, and has a class of its own in newer ones.
   enum class Class { linear, conv1d, router };
 
   Dimension outputs;
@@ -41,45 +44,44 @@ struct LinearShape {
   Class module_class = Class::linear;
 };
 
-/// Finds a model's tensors, by their names in memory, and holds them against what is expected.
-/// Errors name them as they are stored.
+/// Looks up tensors by the names that transformers uses in memory. Errors give the stored names.
 class TensorFinder {
  public:
   TensorFinder(const Spec& spec, const Checkpoint& checkpoint);
 
   bool has(const std::string& name) const { return is_stored(checkpoint_, names_.stored(name)); }
   bool has_any(const std::string& prefix) const { return names_.has_any(names_.stored(prefix)); }
-  /// A tensor that is never quantized.
+  /// Finds a tensor that checkpoints never quantize.
   StoredWeight plain(const std::string& name, const Dimensions& dimensions);
   StoredWeight table(const std::string& module, const Dimensions& dimensions);
-  /// `alias` is what the config may call it besides.
+  /// `alias` is another name that the quantization config may use for the module.
   StoredLinear linear(const std::string& module, const LinearShape& shape,
                       const std::string& alias = {});
-  /// The modules that the fused experts `stack` stand for, each of that shape.
+  /// Splits the fused experts tensor `stack` into separate modules, each of the given shape.
   std::vector<StoredLinear> stacked(const std::string& stack, const LinearShape& shape,
                                     Stacking stacking, const std::string& alias);
-  /// A head never has a bias.
+  /// Finds the LM head, which never has a bias.
   StoredLinear head(const std::string& module, const LinearShape& shape);
-  /// The rule of a head with that weight, which may be the embedding's.
+  /// Returns how the LM head's input is quantized. The weight `used` may be the embedding's.
   std::optional<StoredRule> head_input(const std::string& module, const StoredWeight& used);
-  /// `which` is "k" or "v".
+  /// Returns how the checkpoint quantizes the KV cache, if it does. `which` is "k" or "v".
   std::optional<StoredRule> cache_rule(const std::string& attention, const std::string& which);
 
   bool equal(const StoredWeight& first, const StoredWeight& second) const;
   [[noreturn]] void reject(const StoredWeight& found, std::string_view problem) const;
-  /// What was not asked for. Outside a wrapper's towers and the skipped modules that is an error,
-  /// since it would have changed the arithmetic.
+  /// Returns the modules whose tensors were never looked up. Such a tensor is an error unless it is
+  /// in a multimodal tower or a skipped module, since it would have changed the computation.
   std::vector<IdleModule> leftovers() const;
 
  private:
-  // These take stored names.
+  // These functions take stored names.
   const TensorInfo& require(const std::string& name);
   const TensorInfo& require_plain(const std::string& name, const Dimensions& dimensions);
   StoredWeight weight(const std::string& name, const Dimensions& dimensions,
                       const ModuleFormat& format);
   std::vector<StoredWeight> stacked_weights(const std::string& name, const LinearShape& shape,
                                             Stacking stacking, const ModuleFormat& format);
-  /// One for each weight of the stack. `stem` lacks the ending "_scale".
+  /// Returns one rule for each weight of the stack. `stem` is the scale's name without "_scale".
   std::vector<StoredRule> rules(const ActivationFormat& format, const std::string& stem,
                                 Stacking stacking = {1});
   std::string input_stem(std::string_view prefix) const;

@@ -13,8 +13,8 @@ constexpr std::string_view kWrapperBody = "model.";
 
 TensorNames::TensorNames(const Spec& spec, const Checkpoint& checkpoint)
     : spec_(spec), checkpoint_(checkpoint), body_(spec.names.body + "."), stored_body_(body_) {
-  // A model that is saved without its head's class lacks the first prefix. One that was taken out
-  // of its wrapper may keep the wrapper's.
+  // A base model that was saved without its LM head lacks the first prefix. A model that was taken
+  // out of its multimodal wrapper may keep the wrapper's prefix.
   std::vector<std::string> bodies = {body_, "", "model.language_model."};
   if (!spec.towers.empty()) {
     bodies = {body_, "language_model.model.", "language_model."};

@@ -1,3 +1,5 @@
+// Maps the names that transformers uses in memory to the names in a checkpoint's files.
+
 #pragma once
 
 #include <optional>
@@ -8,25 +10,24 @@
 
 namespace shardfit {
 
-/// Relates the names that transformers has in memory to those in one checkpoint's files.
 class TensorNames {
  public:
   TensorNames(const Spec& spec, const Checkpoint& checkpoint);
 
-  /// Of a module or a tensor.
+  /// Returns the stored name of a module or tensor.
   std::string stored(const std::string& name) const;
-  /// Whether a stored name begins so.
+  /// Whether any stored name begins with `prefix`.
   bool has_any(const std::string& prefix) const;
-  /// All that `quantization_config` may call a module, the stored name first.
+  /// Returns every name that `quantization_config` may use for a module, the stored name first.
   std::vector<std::string> spellings(const std::string& module) const;
-  /// The skipped module or the wrapper's child in which a stored tensor lies, without its size.
+  /// Returns the skipped module or multimodal tower that contains a stored tensor. `bytes` is 0.
   std::optional<IdleModule> idle_module_of(std::string_view tensor) const;
   bool is_buffer(std::string_view tensor) const;
 
  private:
   const Spec& spec_;
   const Checkpoint& checkpoint_;
-  std::string body_;  ///< With its dot, as are the others.
+  std::string body_;  ///< This prefix and the next two include their final dot.
   std::string stored_body_;
   std::string before_head_;
   bool renames_mlp_ = false;

@@ -22,8 +22,8 @@ Split transposed(Split split) {
   return split == Split::rows ? Split::columns : split == Split::columns ? Split::rows : split;
 }
 
-// Ranks know which columns they hold of every value, so the styles that only say where to slice,
-// gather or sum need no cut of their own. Fused weights are always cut part by part.
+// The sharding pass tracks which columns each rank holds, so the styles that only say where to
+// slice, gather or reduce need no split. Fused weights are always sharded part by part.
 const std::map<std::string, Style>& styles() {
   constexpr Style kColumn{Split::rows, Split::columns};
   constexpr Style kGathered{Split::rows_gathered, Split::columns};
@@ -62,7 +62,7 @@ std::string_view without_suffix(std::string_view text, std::string_view suffix) 
   return text.ends_with(suffix) ? text.substr(0, text.size() - suffix.size()) : text;
 }
 
-/// Relative to the base model, as it is in memory, and without ".weight".
+/// Returns the in-memory name relative to the base model, without ".weight".
 std::string relative(std::string_view name, const ModuleNames& names) {
   name = without_suffix(trim(name), ".weight");
   for (const std::string& body :
@@ -84,7 +84,7 @@ std::string for_any_layer(std::string_view name) {
   return join(segments, ".");
 }
 
-/// The parameters that a step's rule is about: a product's weight, a table, or experts' weights.
+/// Returns the weights that a node's rule applies to: those of a matmul, an embedding or experts.
 std::vector<ParameterId> weights_of(const Step& step) {
   std::vector<ParameterId> ids;
   if (const auto* experts = std::get_if<step::Experts>(&step.kind)) {
@@ -95,7 +95,7 @@ std::vector<ParameterId> weights_of(const Step& step) {
   return ids;
 }
 
-/// The head goes by its own name, even if its weight is the embedding's.
+/// The LM head is matched by its own name, even if its weight is tied to the embedding.
 std::string module_of(const Description& model, int unit, ParameterId weight) {
   const bool is_end = unit == Description::kEmbedding || unit == model.head();
   return relative(is_end ? model.units[unit].module : model.parameters[weight].name,
@@ -106,14 +106,15 @@ bool is_inner(Axis axis) {
   return axis == Axis::query_heads || axis == Axis::kv_heads || axis == Axis::ffn;
 }
 
-// An adapter's two weights follow the rule of their layer, but are never cut along the rank.
+// Both LoRA weights follow the rule of their layer, but are never sharded along the LoRA rank.
 Split along_own_axis(const Parameter& weight, Split split) {
   const Dimension& cut =
       split == Split::columns ? weight.dimensions.back() : weight.dimensions.front();
   return cut.axis == Axis::rank ? Split::none : split;
 }
 
-// A product that leads onto an inner axis is cut along it, and so is the one that sums over it.
+// A matmul whose outputs are heads or FFN columns is colwise. A matmul that sums over those is
+// rowwise.
 const char* detected_style(const Step& step, const Dimension& rows, const Dimension& columns) {
   if (std::holds_alternative<step::Embed>(step.kind)) {
     return rows.axis == Axis::vocabulary ? "embedding_rowwise" : nullptr;
@@ -145,7 +146,7 @@ TpRules read_rules(const JsonField& object) {
   return rules;
 }
 
-// A base model's plan leaves the two ends to the class around it.
+// A base model's plan leaves out the embedding and the LM head, so their usual styles are added.
 TpRules with_ends(TpRules rules, const Description& model) {
   const auto add = [&](const Unit& end, const char* style) {
     const std::string module = relative(end.module, model.spec.names);
@@ -182,7 +183,7 @@ class Resolver {
     return splits;
   }
 
-  /// After `run`: looks at the rules that no weight has used.
+  /// Checks the rules that no weight has used. Call this after `run`.
   void check_the_rest(const Reporter& reporter) const {
     const std::set<std::string> known = known_names();
     std::vector<std::string> unused;
@@ -216,7 +217,7 @@ class Resolver {
          problem);
   }
 
-  // The most exact name wins.
+  // The most specific name wins.
   const Rule* find(int unit, ParameterId weight) {
     std::vector<std::string> names = {module_of(model_, unit, weight)};
     for (const std::string& alias : model_.parameters[weight].aliases) {
@@ -250,8 +251,8 @@ class Resolver {
       }
       if (style.product == Split::experts && !is_experts)
         reject(*rule->given, "which is for experts");
-      // Gate and up are packed along their outputs. A plan that finds them along the last axis is
-      // for experts that are stored [in, out].
+      // Gate and up are packed along their outputs. A plan that packs them along the last axis is
+      // meant for experts that are stored [in, out].
       is_transposed |= is_experts && style.packs_last_axis;
       splits.push_back(is_table        ? style.table
                        : is_transposed ? transposed(style.product)
@@ -259,7 +260,7 @@ class Resolver {
     }
     if (!is_experts) return splits.empty() ? Split::none : splits.front();
 
-    // An expert runs as one step, so nothing can be gathered inside it.
+    // An expert runs as one node, so no all-gather can happen inside it.
     const Split first = splits.front();
     const Split last = first == Split::rows ? Split::columns : first;
     if (splits.end()[-2] == first && splits.back() == last && first != Split::columns &&
@@ -272,13 +273,13 @@ class Resolver {
         plan_.where, model_.units[unit].module);
   }
 
-  /// Every parameter, and every module above one.
+  /// Returns the names of all parameters and of all modules that contain a parameter.
   std::set<std::string> known_names() const {
     std::set<std::string> known;
     for (const Parameter& parameter : model_.parameters) {
       std::string name = relative(parameter.name, model_.spec.names);
       std::vector<std::string> found;
-      if (name.ends_with(".bias")) {  // That of fused experts is no child of their weight.
+      if (name.ends_with(".bias")) {  // Fused experts name their bias "<weight>_bias".
         found.push_back(std::string(without_suffix(name, ".bias")) + "_bias");
       }
       for (size_t end = name.size(); end != std::string::npos; end = name.rfind('.')) {

@@ -1,3 +1,5 @@
+// Tensor-parallel plans: choosing a plan, and resolving its rules to a split for each node.
+
 #pragma once
 
 #include <string>
@@ -7,30 +9,32 @@
 
 namespace shardfit {
 
-/// Which modules are cut among tensor-parallel ranks, and how, in the words of transformers.
+/// Which modules are sharded and how, in the styles of transformers ("colwise", "rowwise").
 struct TpPlan {
   std::string source;  ///< "file", "config", "builtin" or "detected".
   TpRules rules;
-  std::string where = "the plan";  ///< For messages.
+  std::string where = "the plan";  ///< Names the plan in messages.
 };
 
-/// `choice` is what `--tp-plan` takes: "auto", "detect" or a file.
+/// `choice` is the value of `--tp-plan`: "auto", "detect" or a file.
 TpPlan choose_tp_plan(const std::string& choice, const Description& model);
 
-/// How the weights of one step are cut.
+/// How the weights of one node are sharded.
 enum class Split {
   none,
-  rows,           ///< The outputs of a product, or the entries of a table. Of experts: their width.
-  rows_gathered,  ///< The same, and then every rank gets all outputs.
-  columns,        ///< The inputs of a product, or the width of a table.
+  /// By a matmul's outputs (column parallel), an embedding's entries, or the intermediate size of
+  /// experts.
+  rows,
+  rows_gathered,  ///< Like `rows`, followed by an all-gather of the outputs.
+  columns,  ///< By a matmul's inputs (row parallel), or by an embedding's width.
   experts,
 };
 
-/// For each step of each unit.
+/// Indexed by unit, then by node.
 using Splits = std::vector<std::vector<Split>>;
 
-/// A style that is unknown, or that a module cannot take, is an InputError. A user's rule that
-/// names nothing gets a warning.
+/// A style that is unknown or does not suit its module is an InputError. A user's rule that matches
+/// no module gives a warning.
 Splits resolve(const TpPlan& plan, const Description& model, const Reporter& reporter);
 
 }  // namespace shardfit

@@ -1,3 +1,5 @@
+// DeepSeek-V3 and Kimi K2: MLA, and an MoE with grouped routing and shared experts.
+
 #include <cmath>
 
 #include "base/error.h"
@@ -7,7 +9,7 @@
 namespace shardfit::family {
 namespace {
 
-/// A null counts as false.
+/// An absent field is true, but a null is false.
 bool is_true_unless_given(const JsonField& field) {
   return field.boolean_or(!field.present());
 }
@@ -58,7 +60,7 @@ Grouping read_grouping(const JsonField& config, int64_t experts, int64_t chosen)
   return grouping;
 }
 
-// transformers reads none of these, but the code that comes with such checkpoints does.
+// transformers ignores these keys, but the remote code of such checkpoints reads them.
 void refuse_other_routing(const JsonField& config) {
   for (const auto& [key, usual] :
        {std::pair("scoring_func", "sigmoid"), std::pair("topk_method", "noaux_tc")}) {

@@ -1,3 +1,5 @@
+// Gemma 2, and the settings that later Gemma versions share with it.
+
 #include <cmath>
 
 #include "model/family.h"

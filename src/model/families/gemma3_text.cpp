@@ -1,10 +1,12 @@
+// The text model of Gemma 3.
+
 #include "model/family.h"
 
 namespace shardfit::family {
 
 namespace {
 
-/// One for the layers that see all tokens, then one for those that slide.
+/// Adds the RoPE of the full-attention layers, then the RoPE of the sliding-window layers.
 void add_rotaries(const JsonField& config, Spec& spec) {
   const JsonField nested = config["rope_parameters"];
   if (nested.given()) {
@@ -13,14 +15,15 @@ void add_rotaries(const JsonField& config, Spec& spec) {
       member.reject("must lie within 'full_attention' or 'sliding_attention'");
     }
   }
-  // transformers merges the older spelling into the newer, where its 'type' goes unread.
+  // transformers merges `rope_scaling` into `rope_parameters`, where it ignores 'type'.
   const JsonField older = config["rope_scaling"];
   if (older.given() && nested.given()) older.reject("must be moved into 'rope_parameters'");
   if (older["type"].given() && !older["rope_type"].given())
     older["type"].reject("must be called 'rope_type'");
   const auto add = [&](const JsonField& given, const char* older_theta, double default_theta) {
     RotarySettings settings(config, given, config[older_theta], default_theta);
-    settings.original_length = 0;  // That of the whole config does not reach nested settings.
+    // The top-level length does not apply to nested settings.
+    settings.original_length = 0;
     add_rotary(settings, spec);
   };
   add(older.given() ? older : nested["full_attention"], "rope_theta", 1'000'000);

@@ -1,3 +1,5 @@
+// The text models of Gemma 4, with shared KV caches, per-layer inputs and an optional MoE.
+
 #include <map>
 
 #include "base/error.h"
@@ -8,7 +10,8 @@
 namespace shardfit::family {
 namespace {
 
-// transformers saves `per_layer_config`, and then ignores the two keys that the first files had.
+// transformers saves `per_layer_config`, and then ignores the older `global_head_dim` and
+// `num_global_key_value_heads`.
 void read_heads_by_layer(const JsonField& config, Spec& spec) {
   const bool values_are_keys = config["attention_k_eq_v"].boolean_or(false);
   const JsonField overrides = config["per_layer_config"];
@@ -53,7 +56,8 @@ Rotary read_rotary(const JsonField& config, const LayerSpec& layer, int64_t max_
   return {settings, layer.head_dim, max_positions};
 }
 
-/// Gives each type of layer its rotary, and the last layers the keys and values of their type.
+/// Gives each layer type its RoPE, and points each of the last `num_kv_shared_layers` layers at the
+/// KV cache of an earlier layer of the same type.
 void link_layers(const JsonField& config, Spec& spec) {
   const int64_t count = std::ssize(spec.layers);
   const JsonField shared = config["num_kv_shared_layers"];
@@ -118,7 +122,7 @@ Spec read_blocks(const JsonField& config, int64_t usual_positions, int64_t usual
                             .tied = true,
                             .padding = 0},
                            {.layers_differ = true});
-  // The tokens of an image may see each other, but there are none.
+  // Image tokens may attend to each other in both directions, but only text is run.
   if (const JsonField both_ways = config["use_bidirectional_attention"];
       both_ways.string_or("vision") != "vision") {
     both_ways.reject("must be null or 'vision'");

@@ -1,10 +1,12 @@
+// GPT-2: LayerNorm, learned positions and Conv1D weights.
+
 #include "base/error.h"
 #include "model/family.h"
 
 namespace shardfit::family {
 
 Spec gpt2(const JsonField& config) {
-  // transformers also takes the usual names, and prefers them.
+  // transformers also accepts the standard key names, and prefers them.
   const auto key = [&](const char* usual, const char* own) {
     return config[usual].given() ? usual : own;
   };

@@ -1,3 +1,5 @@
+// gpt-oss: attention sinks, alternating sliding windows and an MoE with clamped SwiGLU.
+
 #include "model/family.h"
 
 namespace shardfit::family {

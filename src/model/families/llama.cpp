@@ -1,3 +1,5 @@
+// Llama, whose layout is the default for all other families.
+
 #include "model/family.h"
 
 namespace shardfit::family {

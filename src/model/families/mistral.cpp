@@ -1,3 +1,5 @@
+// Mistral: Llama's layout with sliding-window attention.
+
 #include "model/family.h"
 
 namespace shardfit::family {

@@ -1,3 +1,5 @@
+// Mixtral: Mistral's layout with an MoE in every layer.
+
 #include "model/family.h"
 
 namespace shardfit::family {

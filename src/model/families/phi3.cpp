@@ -1,3 +1,5 @@
+// Phi-3: fused QKV and gate/up projections, partial RoPE and longrope.
+
 #include "model/family.h"
 
 namespace shardfit::family {
@@ -12,7 +14,8 @@ Spec phi3(const JsonField& config) {
   spec.gate = read_gate(config["hidden_act"]);
   RotarySettings rotary(config, 10'000);
   rotary.may_be_partial = true;
-  if (rotary.kind == "su" || rotary.kind == "yarn") rotary.kind = "longrope";  // Its older names.
+  // "su" and "yarn" are Phi-3's older names for longrope.
+  if (rotary.kind == "su" || rotary.kind == "yarn") rotary.kind = "longrope";
   if (rotary.original_length == 0) rotary.original_length = 4096;
   add_rotary(rotary, spec);
   spec.recomputes_cache = rotary.kind == "longrope";

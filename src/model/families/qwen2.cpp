@@ -1,3 +1,5 @@
+// Qwen2, and the sliding-window settings that Qwen3 shares with it.
+
 #include "model/family.h"
 
 namespace shardfit::family {

@@ -1,3 +1,5 @@
+// Qwen3: Llama's layout with QK norm.
+
 #include "model/family.h"
 
 namespace shardfit::family {

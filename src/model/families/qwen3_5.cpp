@@ -1,4 +1,4 @@
-// Qwen3-Next and the two kinds of Qwen3.5, which mix delta-net layers with gated attention.
+// Qwen3-Next and the dense and MoE Qwen3.5, which mix gated delta-net layers with gated attention.
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -46,7 +46,7 @@ Spec read_hybrid(const JsonField& config, Defaults defaults) {
   if (read_gate(config["hidden_act"]) != Epilogue::silu_gate) {
     config["hidden_act"].reject("must be 'silu' beside delta-net layers");
   }
-  // For text, all sections of the multimodal rotation have the same position.
+  // For text, all sections of the multimodal RoPE have the same position.
   RotarySettings rotary(config, 10'000);
   rotary.may_be_partial = true;
   rotary.usual_fraction = 0.25;
@@ -58,7 +58,7 @@ Spec read_hybrid(const JsonField& config, Defaults defaults) {
   spec.norm.one_plus = true;
   spec.skipped = {"mtp"};
 
-  // transformers gathers these on every rank. Here the heads stay apart.
+  // transformers all-gathers these outputs on every rank. Here the heads stay sharded.
   for (const char* name : {"qkv", "z", "b", "a", "qkvz", "ba"}) {
     spec.builtin_tp_plan.emplace_back(fmt::format("layers.*.linear_attn.in_proj_{}", name),
                                       "colwise");

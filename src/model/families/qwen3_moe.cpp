@@ -1,3 +1,5 @@
+// Qwen3-MoE, and the choice of MoE layers that Qwen3-Next shares with it.
+
 #include <set>
 
 #include "model/family.h"

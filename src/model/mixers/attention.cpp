@@ -1,3 +1,5 @@
+// Builds softmax attention, with GQA, QK norm, RoPE, sinks, output gates and shared KV caches.
+
 #include "model/mixers.h"
 
 namespace shardfit::mixer {
@@ -18,7 +20,8 @@ ValueId attention(StepWriter& writer, const std::string& module, ValueId x, int 
   const std::vector<ValueId> projected = writer.projections(
       spec.names.fused_qkv.empty() ? "" : in(spec.names.fused_qkv), x, layer.qkv_bias, parts);
 
-  // The queries, and the keys if they are its own. A GPU fuses neighbouring rotations.
+  // The keys are included unless an earlier layer supplies them. The RoPE nodes are kept adjacent,
+  // so that a GPU can fuse them.
   std::vector<std::pair<std::string, ValueId>> turned = {{"q", projected.front()}};
   if (!layer.kv_source) turned.emplace_back("k", projected[1]);
   ValueId& queries = turned.front().second;

@@ -1,3 +1,5 @@
+// Builds the gated delta-net, the linear attention of Qwen3-Next and Qwen3.5.
+
 #include "model/mixers.h"
 
 namespace shardfit::mixer {
@@ -5,7 +7,8 @@ namespace {
 
 using Parts = std::vector<StepWriter::Part>;
 
-/// The parts of a product whose outputs have a piece of each for one key head, then for the next.
+/// Splits a projection's output into `parts`. The output holds a piece of every part for the first
+/// key head, then for the second, and so on.
 std::vector<ValueId> ungrouped(StepWriter& writer, ValueId all, const Parts& parts,
                                int64_t key_heads) {
   std::vector<ValueId> values;

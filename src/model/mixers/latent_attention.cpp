@@ -1,9 +1,11 @@
+// Builds multi-head latent attention (MLA), as in DeepSeek-V3.
+
 #include "model/mixers.h"
 
 namespace shardfit::mixer {
 namespace {
 
-// transformers gives the two inner norms its default, whatever the config says.
+// transformers gives the two inner norms the default epsilon, whatever the config says.
 constexpr NormForm kLatentNorm{.epsilon = 1e-6F};
 
 ValueId expanded_queries(StepWriter& writer, const std::string& module, ValueId x,
@@ -29,9 +31,9 @@ int add_latent_state(StepWriter& writer, const std::string& module, int64_t rank
 
 }  // namespace
 
-// Keys and values are never expanded. The half of `kv_b_proj` that would give keys takes the
-// queries into the latent space, where all heads attend to one cache, and the other half takes the
-// results out of it.
+// Weight absorption: keys and values are never expanded. The key half of `kv_b_proj` maps the
+// queries into the latent space, where all heads attend to one cache. The value half maps the
+// results back.
 ValueId latent_attention(StepWriter& writer, const std::string& module, ValueId x,
                          const LayerSpec& layer) {
   const LatentSpec& latent = writer.spec().latent.value();
@@ -40,7 +42,7 @@ ValueId latent_attention(StepWriter& writer, const std::string& module, ValueId 
   const int64_t rotated = layer.head_dim;
   const Dimension rank{Axis::other, latent.rank};
 
-  // All products of `x` come first, so that they share what is done to their input.
+  // All matmuls on `x` come first, so that they can share the preparation of their input.
   const std::vector<ValueId> compressed =
       writer.projections(in("kv_a_proj_with_mqa"), x, layer.qkv_bias,
                          {{in("kv_a_proj_with_mqa.latent"), rank},

@@ -1,3 +1,5 @@
+// Tests reading config.json, building the graph and fusing its nodes.
+
 #include <cmath>
 #include <random>
 
@@ -24,7 +26,7 @@ Spec spec_with(const std::string& changes) {
   return read_spec(JsonField(config, "config.json"));
 }
 
-TEST(Spec, RefusesByName) {
+TEST(ModelConfig, NamesAnUnsupportedSetting) {
   const std::pair<std::string, std::string> cases[] = {
       {R"("model_type": "mamba")", "'mamba', which is not a supported family"},
       {R"("model_type": null)", "'model_type' must be a string"},
@@ -53,7 +55,7 @@ TEST(Spec, RefusesByName) {
   }
 }
 
-TEST(Spec, IsRunnableGoesByTheFamilyAndTheWrapper) {
+TEST(ModelConfig, IsRunnableGoesByTheFamilyAndTheWrapper) {
   const auto runnable = [](const std::string& changes) {
     const Json config = config_with(changes);
     return is_runnable(JsonField(config, "config.json"));
@@ -65,7 +67,7 @@ TEST(Spec, IsRunnableGoesByTheFamilyAndTheWrapper) {
   EXPECT_FALSE(runnable(R"("model_type": "paligemma", "text_config": {"model_type": "gemma2"})"));
 }
 
-TEST(Spec, ScalingsExtendTheContext) {
+TEST(ModelConfig, ScalingsExtendTheContext) {
   const auto limit = [](const std::string& scaling) {
     return spec_with(R"("max_position_embeddings": 100, "rope_scaling": )" + scaling).context_limit;
   };
@@ -76,7 +78,7 @@ TEST(Spec, ScalingsExtendTheContext) {
   EXPECT_EQ(limit(R"({"type": "yarn", "factor": 4, "original_max_position_embeddings": 25})"), 100);
 }
 
-TEST(Spec, AnyValueOfAnyKeyIsRefusedOrGivesASoundSpec) {
+TEST(ModelConfig, AnyValueOfAnyKeyIsRefusedOrGivesAValidConfig) {
   const std::vector<std::string> keys = {"head_dim",
                                          "hidden_size",
                                          "num_attention_heads",
@@ -129,7 +131,7 @@ TEST(Spec, AnyValueOfAnyKeyIsRefusedOrGivesASoundSpec) {
   EXPECT_GT(accepted, 20);
 }
 
-TEST(Describe, NamesATensorThatIsMissingMisshapenOrUnused) {
+TEST(BuildGraph, NamesATensorThatIsMissingMisshapenOrUnused) {
   const TinyModel model;
   const auto error = [&](const std::string& changes) {
     return error_of([&] { describe(spec_with(changes), model.checkpoint(), {}); });
@@ -143,7 +145,7 @@ TEST(Describe, NamesATensorThatIsMissingMisshapenOrUnused) {
                         "64] (ffn by hidden)"));
 }
 
-TEST(Describe, EndsABlockAtItsRouterAndGivesItsExpertsAUnit) {
+TEST(BuildGraph, EndsABlockAtItsRouterAndGivesItsExpertsAUnit) {
   const Description model = TinyModel({.layers = 2, .experts = 4}).fused();
   ASSERT_EQ(model.units.size(), 7);
   EXPECT_TRUE(std::holds_alternative<step::Route>(model.units[1].steps.back().kind));
@@ -156,7 +158,7 @@ TEST(Describe, EndsABlockAtItsRouterAndGivesItsExpertsAUnit) {
   }
 }
 
-TEST(Fusion, FoldsThreeStepsOfABlockButNoneThatIsKept) {
+TEST(Fusion, FusesThreeNodesPerBlockUnlessPreserved) {
   const TinyModel model;
   Description kept = model.unfused();
   const size_t steps = kept.units[1].steps.size();

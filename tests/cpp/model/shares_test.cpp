@@ -1,3 +1,5 @@
+// Tests partitioning axes among ranks and sharding a graph.
+
 #include "model/shares.h"
 
 #include <gmock/gmock.h>
@@ -10,7 +12,7 @@ namespace {
 
 using testing::ElementsAre;
 
-TEST(Apportion, GivesWholeUnitsByWeightAndAShortLastOne) {
+TEST(Apportion, SplitsByWeightInWholePiecesWithAShortLastPiece) {
   EXPECT_THAT(apportion(2880, 32, std::vector(4, 1.0)),
               ElementsAre(Range{0, 736}, Range{736, 1472}, Range{1472, 2176}, Range{2176, 2880}));
   EXPECT_THAT(apportion(100, 32, std::vector{3.0, 1.0}), ElementsAre(Range{0, 96}, Range{96, 100}));
@@ -24,7 +26,7 @@ int64_t sums_in(const Unit& unit) {
       unit.steps, [](const Step& step) { return std::holds_alternative<step::Sum>(step.kind); });
 }
 
-TEST(Shard, AnyHeadsOnAnyRanksAreEachHeldOnceWithTheirKvHeadsAndTwoSumsABlock) {
+TEST(Shard, HoldsEachQueryHeadOnceWithItsKvHeadAndAllReducesTwicePerBlock) {
   for (const auto& [heads, kv_heads] : {std::pair(28, 4), {9, 3}, {8, 8}, {6, 1}}) {
     const Description model = TinyModel({.hidden = 8L * heads,
                                          .layers = 1,
