@@ -42,7 +42,7 @@ Arena::Arena(Device& device, int index, const Description& model, const Placemen
   kept = sections.take(use.kept);
   gathered = sections.take(use.gathered);
 
-  // Weights lie in the order of their use, so a prefetch past the end of one finds the next.
+  // Weights are laid out in order of use, so a prefetch past the end of one reaches the next.
   const auto take_weights = [&](std::span<const Step> steps) {
     for (const ParameterId id : parameters_of(steps)) {
       const Parameter& parameter = model.parameters[id];

@@ -1,3 +1,4 @@
+// Divides a device's single allocation into the sections that the planner counted.
 #pragma once
 
 #include <map>
@@ -8,13 +9,14 @@
 
 namespace shardfit {
 
-/// Hands out the parts of a region in turn, each on a cache line.
+/// Allocates consecutive parts of a region. Each part is aligned to a cache line.
 class Cutter {
  public:
   explicit Cutter(const Region& whole) : whole_(whole) {}
 
   Region take(uint64_t bytes);
   Region taken() const { return whole_.part(0, taken_); }
+  /// Throws if bytes are left over, which means that the planner and the runtime disagree.
   void check_all_taken() const;
 
  private:
@@ -22,25 +24,27 @@ class Cutter {
   uint64_t taken_ = 0;
 };
 
-/// One device's single allocation, cut into the sections that the plan counted.
+/// The memory of one device. The section sizes come from the plan's `ArenaLayout`.
 struct Arena {
   Arena() = default;
   Arena(Device& device, int index, const Description& model, const Placement& placement,
         const Footprint& footprint);
 
   Region all;
-  Region own_weights;  ///< Those that it decodes with. The ones that it only lends follow.
+  /// The weights that this device decodes with. Weights that it only stores for another device
+  /// follow them in memory.
+  Region own_weights;
   std::map<ParameterId, Region> weights;
-  std::vector<Region> slots;  ///< The ring that streamed weights pass through.
+  std::vector<Region> slots;  ///< The ring buffer that streamed weights pass through.
   Region expert_cache;
   uint64_t expert_slot_bytes = 0;
   CallRegions call;
-  std::vector<Region> angles;  ///< For each rotary.
-  Region expert_slots;         ///< The table of `op::Experts`.
+  std::vector<Region> angles;  ///< One region for each RoPE configuration.
+  Region expert_slots;  ///< Maps each expert to its cache slot, for `op::MoeFfn`.
   Region activations;
-  Region borrowed_cache;         ///< Room for one layer's.
-  std::map<int, Region> caches;  ///< By state.
-  // In training, as `DeviceUse` and `InputBytes` have them.
+  Region borrowed_cache;  ///< Room for one layer's KV cache, copied in for prefill.
+  std::map<int, Region> caches;  ///< KV caches and recurrent states, by layer state index.
+  // These sections are used only in training. `ArenaLayout` and `InputBytes` give their sizes.
   Region training_inputs;
   Region learned;
   Region kept;

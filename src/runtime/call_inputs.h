@@ -1,3 +1,4 @@
+// The inputs of one forward call: tokens, positions, RoPE angles and KV cache page tables.
 #pragma once
 
 #include <span>
@@ -12,29 +13,31 @@ namespace shardfit {
 struct BatchToken {
   TokenId id = 0;
   SequenceId sequence = 0;
-  int64_t position = 0;  ///< Must be the sequence's next.
-  /// How long the sequence is known to be, which some RoPE scalings depend on: the whole prompt
-  /// while that is fed in chunks, and `position + 1` afterwards.
+  int64_t position = 0;  ///< Must be the next position of the slot's sequence.
+  /// The known length of the sequence, which some RoPE scalings depend on. It is the prompt's
+  /// length during chunked prefill, and `position + 1` afterwards.
   int64_t known_length = 0;
   bool wants_logits = false;
 };
 
-/// The call in flight, in the form that devices take. They read it until the call has settled.
+/// The current forward call, in the form that devices read. Uploads are asynchronous, so the batch
+/// must not change until the devices have been synchronized.
 class CallInputs {
  public:
   CallInputs(const Spec& spec, const Sizing& sizing);
 
-  /// Checks the tokens, and only then appends them to their sequences.
+  /// Validates all tokens, and only then appends them to their slots.
   void set(std::span<const BatchToken> tokens, Sequences& sequences);
-  /// Gives every rank those of rank 0.
+  /// Copies rank 0's batch to every other rank.
   void broadcast(Transport& transport);
   void send(Device& device, const Arena& arena) const;
 
   Launch launch() const { return {std::ssize(records_), std::ssize(outputs_)}; }
   std::span<const TokenRecord> records() const { return records_; }
   std::span<const float> angles(size_t rotary) const { return angles_[rotary]; }
-  /// The pages of a layer's cache that the call's sequences hold, and those that it writes, as
-  /// runs. `ring` is as in `op::Attention`. Either call ends the life of the last result.
+  /// Return the ranges of KV cache pages that the batch's slots hold, and that the batch writes.
+  /// `pages_per_ring` is the size of a sliding-window layer's ring, or 0 for a paged cache. A call
+  /// to either function invalidates the previous result.
   std::span<const Range> pages_held(int32_t ring);
   std::span<const Range> pages_written(int32_t ring);
 

@@ -63,7 +63,7 @@ Executor::Executor(std::shared_ptr<const Description> model, const Placement& pl
   logits_row_.resize(route_->logits.width);
   if (footprint.has_experts()) choices_.reserve(sizing_.chunk_tokens * model_->spec.routing.chosen);
   try {
-    courier_.test_links();  // A fault found now costs no second load.
+    courier_.test_links();  // A bad link found here avoids loading the weights twice.
     Loader(*model_, sizing_.threads, files_, reporter).load(devices_, arenas_);
     pin_lenders(placement, reporter);
   } catch (...) {
@@ -93,7 +93,7 @@ void Executor::tap_blocks() {
   const std::vector<Unit>& units = model_->units;
   for (int index = 0; index < model_->head(); ++index) {
     const Unit& unit = units[index];
-    // A block with experts ends in its second unit, and a rank may have only part of a table.
+    // An MoE block ends in its second unit, and a rank may have only a shard of the embedding.
     if (unit.module.empty() || unit.steps.empty() || !unit.children.empty() || unit.feeds_blocks ||
         model_->values[unit.output()].width != model_->spec.hidden) {
       continue;
@@ -126,7 +126,8 @@ Executor::Route Executor::prepare(std::vector<Stage> stages, bool uses_disk) {
 }
 
 void Executor::pin_lenders(const Placement& placement, const Reporter& reporter) {
-  std::map<int, int> borrowers;  // Pinned for one GPU is pinned for all, and GPUs come first.
+  // Memory that is pinned for one GPU is pinned for all, and GPUs have the lowest indices.
+  std::map<int, int> borrowers;
   for (const Home& home : placement.homes) {
     const int lender = home.lender != Home::kSame ? home.lender : home.device;
     const int borrower = home.runner(Phase::prefill);
@@ -147,7 +148,7 @@ void Executor::forward(std::span<const BatchToken> tokens) {
   try {
     run_inputs();
   } catch (...) {
-    // Their caches lack the later layers, and must not be reused.
+    // The KV cache of these slots lacks the later layers, so it must not be reused.
     for (const BatchToken& token : tokens) sequences_.truncate(token.sequence, 0);
     throw;
   }
@@ -179,7 +180,7 @@ Region Executor::compute_logits(int64_t output) {
   return route_->logits.region.part((output - launch_.logits.begin) * row_bytes, row_bytes);
 }
 
-// Once for each run of the head, and after it, since a fault may start at any time.
+// Verifies once after each run of the LM head, because a fault may start at any time.
 void Executor::vouch() {
   if (!is_vouched_for_) courier_.check();
   is_vouched_for_ = true;
@@ -250,7 +251,8 @@ void Executor::transfer(const Stage::Transfer& what, int device, int64_t rows) {
   courier_.transfer({what.source, device}, what.from.region.part(0, bytes),
                     what.to.region.part(0, bytes));
   if (what.experts == 0) return;
-  // Kernels index by choices, so spoilt ones cannot wait for the checksums.
+  // Kernels use the routed experts as indices, so corruption must be caught before the checksums
+  // are compared.
   choices_.resize(bytes / sizeof(Choice));
   download_now(*devices_[device], what.to.region, std::span(choices_));
   if (are_possible(choices_, std::ssize(choices_) / rows, what.experts)) return;
@@ -328,7 +330,7 @@ uint64_t Executor::scan_weights() {
   return bytes;
 }
 
-// Every copy is awaited by its device's compute queue, so that queue speaks for both.
+// The compute queue waits for every copy on its device, so waiting for that queue is enough.
 void Executor::settle() {
   for (const auto& device : devices_) {
     if (device) device->record(Queue::compute).wait();

@@ -1,3 +1,4 @@
+// Loads a model's graph onto its devices and runs forward calls on it.
 #pragma once
 
 #include <functional>
@@ -16,25 +17,26 @@
 
 namespace shardfit {
 
-/// Callbacks by the name of a value, which must have survived `fuse`. Each gets the call's rows.
+/// Callbacks that observe activations, by activation name. The activation must have survived
+/// `fuse`. Each callback receives the rows of the current forward call.
 using Taps = std::map<std::string, std::function<void(std::span<const float>)>>;
 
-/// Empty sequences that suit all of the model's layers.
+/// Returns empty KV slots that suit all of the model's layers.
 Sequences sequences_for(const Description& model, const Sizing& sizing);
-/// Refuses the number of an output that the last call lacks.
+/// Throws unless `output` is in [0, outputs).
 void check_output(int64_t output, int64_t outputs);
 
-/// A model, or one rank's shard, loaded on its devices. All of its memory is taken here, as the
-/// placement counted it.
+/// A model, or one rank's shard of it, loaded on its devices. The constructor allocates all memory,
+/// exactly as the planner counted it.
 class Executor final : public Runner {
  public:
   struct Devices {
-    // NOLINTNEXTLINE(google-explicit-constructor): most have no link.
+    // NOLINTNEXTLINE(google-explicit-constructor): most callers have no communicator.
     Devices(std::vector<std::unique_ptr<Device>> opened, std::unique_ptr<Link> to_ranks = nullptr)
         : all(std::move(opened)), link(std::move(to_ranks)) {}
 
     std::vector<std::unique_ptr<Device>> all;
-    std::unique_ptr<Link> link;  ///< From a rank's one device to the other ranks.
+    std::unique_ptr<Link> link;  ///< Null unless the executor is one of several ranks.
   };
 
   Executor(std::shared_ptr<const Description> model, const Placement& placement, Devices devices,
@@ -50,11 +52,12 @@ class Executor final : public Runner {
   const WeightFiles& files() const { return files_; }
 
   void forward(std::span<const BatchToken> tokens) override;
-  // The halves of `forward`, for ranks. The first waits for the last call to end.
+  // The two halves of `forward`, which ranks call separately. `next_batch` waits for the previous
+  // forward call to finish.
   CallInputs& next_inputs();
   void run_inputs();
 
-  /// Of a shard, those that it computes, which may be none.
+  /// A shard returns only its own part of the logits, which may be empty.
   std::span<float> logits(int64_t output) override;
   bool can_pick() const override;
   Pick pick(int64_t output, const Sampling& sampling, std::span<const TokenId> penalized,
@@ -69,9 +72,9 @@ class Executor final : public Runner {
   struct PreparedStage {
     Stage stage;
     std::unique_ptr<Program> program;
-    size_t first_read = 0;  ///< In the cycle of the read-ahead.
+    size_t first_read = 0;  ///< Index of its first read in the read-ahead cycle.
   };
-  /// The way through the devices that the calls of one phase take.
+  /// The segments that a forward call runs in one phase (prefill or decode).
   struct Route {
     std::vector<PreparedStage> body;
     std::vector<PreparedStage> head;
@@ -102,14 +105,14 @@ class Executor final : public Runner {
   std::vector<std::unique_ptr<Pin>> pins_;
   std::vector<Arena> arenas_;
   std::vector<std::vector<Event>> slots_freed_;
-  std::vector<Route> routes_;  // Decode's, then prefill's if that differs.
+  std::vector<Route> routes_;  // Decode, then prefill if that differs.
   std::map<ValueId, std::function<void(int device, std::vector<float>)>> taps_;
   std::vector<BlockOutput> trace_;
   Sequences sequences_;
   ExpertStream experts_;
   uint64_t disk_bytes_ = 0;
 
-  // The call in flight.
+  // State of the current forward call.
   CallInputs inputs_;
   Launch launch_;
   Route* route_ = nullptr;

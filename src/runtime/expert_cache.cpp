@@ -6,7 +6,8 @@
 namespace shardfit {
 namespace {
 
-// How often an average expert is used before all counts are halved, so that a new topic can win.
+// All use counts are halved after this many uses per expert on average, so that the cache can adapt
+// to a new topic.
 constexpr int64_t kUsesToHalving = 32;
 
 }  // namespace

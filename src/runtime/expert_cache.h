@@ -1,3 +1,4 @@
+// The eviction policy for MoE experts that are streamed from disk or from the host.
 #pragma once
 
 #include <cstdint>
@@ -5,24 +6,26 @@
 
 namespace shardfit {
 
-/// Which experts a device's slots hold. It keeps those that tokens have chosen most of late. Every
-/// call passes through all layers, so by recency each would leave just before it is wanted again.
+/// Tracks which expert each cache slot of a device holds, and evicts the least frequently used. LRU
+/// would not work: every forward call passes through all layers, so each expert would be evicted
+/// just before it is needed again.
 class ExpertCache {
  public:
   static constexpr int32_t kNone = -1;
 
-  /// Experts are numbered through all layers.
+  /// `experts` is the total over all layers, and expert numbers run through all layers.
   ExpertCache(int64_t experts, int64_t slots);
 
   void count_use(int64_t expert);
   int32_t slot_of(int64_t expert) const { return slots_[expert]; }
-  /// Gives the expert a slot, though not `busy` if there is another.
+  /// Assigns a slot to the expert and returns it. Evicts `busy_slot` only if there is no other
+  /// slot.
   int32_t admit(int64_t expert, int32_t busy);
 
  private:
   std::vector<int32_t> slots_;
   std::vector<uint32_t> uses_;
-  std::vector<int64_t> owners_;  // Of each slot.
+  std::vector<int64_t> owners_;  // The expert in each slot.
   int64_t uses_since_halving_ = 0;
 };
 

@@ -126,8 +126,8 @@ void ExpertStream::run_cached(const Turn& turn, const Layer& layer, Runner& runn
   }
 }
 
-// One at a time: a GPU then works while the next one comes, and a CPU finds each still in its
-// cache.
+// Runs one expert at a time. A GPU then computes while the next expert is copied, and a CPU finds
+// each expert still in its hardware cache.
 void ExpertStream::run_missing(const Turn& turn, const Layer& layer, Runner& runner) {
   Device& device = *devices_[turn.device];
   const Arena& arena = arenas_[turn.device];
@@ -162,7 +162,8 @@ void ExpertStream::prepare(const Layer& layer, int64_t expert) {
   prepared_[layer.first + expert] = true;
 }
 
-// Calls `visit(from, offset in a slot)`. A lender's ranges are of its arena.
+// Calls `visit(from, offset in a cache slot)` for each stored range of the expert. If the expert is
+// stored on a device, the ranges refer to that device's arena.
 template <typename Visit>
 void ExpertStream::for_each_range(const Layer& layer, int64_t expert, const Visit& visit) const {
   for (const ParameterId id : layer.step->parameters) {

@@ -1,3 +1,4 @@
+// Runs MoE layers whose experts are offloaded to disk or to the host.
 #pragma once
 
 #include <map>
@@ -13,14 +14,15 @@
 
 namespace shardfit {
 
-/// Where one of an expert's parameters lies in a slot of the cache.
+/// Returns the byte offset of one of an expert's parameters within a cache slot.
 uint64_t offset_in_slot(const Description& model, const Step& experts, ParameterId id);
 
-/// Whether each token's `chosen` experts exist and differ, as those of a sound router do.
+/// Returns whether each token's `top_k` experts exist and are distinct, as a working router
+/// ensures.
 bool are_possible(std::span<const Choice> choices, int64_t chosen, int64_t experts);
 
-/// Runs experts that are stored elsewhere, on disk or on the host. Only those that tokens have
-/// chosen are fetched, and the running device keeps them in its cache.
+/// Fetches only the experts that tokens are routed to, and keeps them in the expert cache of the
+/// device that runs them.
 class ExpertStream {
  public:
   /// One layer's part of a forward call.
@@ -33,12 +35,14 @@ class ExpertStream {
     const ReadAhead& read_ahead;
   };
 
-  /// All but `placement` and `reporter` must outlive this. The arenas may be filled in later.
+  /// All arguments except `placement` and `reporter` must outlive this object. The arenas may be
+  /// filled in later.
   ExpertStream(const Description& model, const Placement& placement, WeightFiles& files,
                std::span<const std::unique_ptr<Device>> devices, std::span<const Arena> arenas,
                Courier& courier, const Reporter& reporter);
 
-  /// Runs the program for the chosen experts that are cached, then for each other as it arrives.
+  /// Runs the program once for all routed experts that are cached, then once for each other routed
+  /// expert as it arrives.
   void run(const Turn& turn);
   uint64_t disk_bytes() const { return disk_bytes_; }
 
@@ -46,16 +50,16 @@ class ExpertStream {
   struct Layer {
     const Step* step = nullptr;
     int store = 0;
-    int64_t first = 0;  ///< The number of its first expert, among all that are streamed.
+    int64_t first = 0;  ///< Index of its first expert among all streamed experts.
     int64_t experts = 0;
   };
   struct Runner {
     ExpertCache cache;
     std::vector<Event> slots_freed;
-    // Uploads read these until the device has next been waited for.
+    // Asynchronous uploads read these two tables until the device is next synchronized.
     std::vector<int32_t> cached_slots;
     std::vector<int32_t> fetched_slots;
-    bool overlaps = false;  ///< Its copies and its work.
+    bool overlaps = false;  ///< Whether the device can copy while it computes.
   };
 
   void find_wanted(const Turn& turn, const Layer& layer, ExpertCache& cache);
@@ -71,14 +75,14 @@ class ExpertStream {
   std::span<const std::unique_ptr<Device>> devices_;
   std::span<const Arena> arenas_;
   Courier& courier_;
-  std::map<int, Layer> layers_;  // By unit.
+  std::map<int, Layer> layers_;  // By placement unit.
   std::map<int, Runner> runners_;
   std::vector<int32_t> no_slots_;
   std::optional<Loader> loader_;
   std::vector<bool> prepared_;
   uint64_t disk_bytes_ = 0;
 
-  // Of the turn in hand.
+  // Scratch for the current layer call.
   std::vector<Choice> choices_;
   std::vector<bool> wanted_;
   std::vector<int32_t> missing_;

@@ -1,3 +1,4 @@
+// Finds which GPU kernels a model needs, for the load-time self-test.
 #pragma once
 
 #include "device/cuda/self_test.h"
@@ -5,7 +6,7 @@
 
 namespace shardfit {
 
-/// What a GPU must be tested for before it runs the model.
+/// Returns the kernels and layouts to test on a GPU before it runs the model.
 cuda::KernelUse kernel_use(const Description& model, const Sizing& sizing);
 
 }  // namespace shardfit

@@ -11,7 +11,7 @@
 namespace shardfit {
 namespace {
 
-/// Threads that end at the last order, or at a failure.
+/// The threads of the other ranks. They exit at the `end` command or after a failure.
 struct Followers {
   Followers() = default;
   Followers(Followers&&) = default;
@@ -61,7 +61,8 @@ class Leader final : public Runner {
 
   void forward(std::span<const BatchToken> tokens) override {
     CallInputs& inputs = *together(*transport_, [&] { return &own_.executor->next_inputs(); });
-    inputs.set(tokens, *sequences_);  // Bad tokens are no reason to end the ranks.
+    // This is outside `run_collective`, so that invalid tokens do not end the other ranks.
+    inputs.set(tokens, *sequences_);
     outputs_ = inputs.launch().outputs;
     together(*transport_, [&] {
       give({Order::Kind::forward});
@@ -128,7 +129,7 @@ class Leader final : public Runner {
   std::shared_ptr<const Description> model_;
   std::shared_ptr<Transport> transport_;
   std::shared_ptr<Interposer> interposer_;
-  std::vector<Range> parts_;  // Of the logits, by rank.
+  std::vector<Range> parts_;  // The part of the vocabulary that each rank computes.
   std::vector<float> logits_;
   Rank own_;
   std::optional<Sequences> sequences_;

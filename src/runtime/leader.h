@@ -1,3 +1,4 @@
+// Rank 0 of a tensor-parallel or pipeline-parallel run, presented as one `Runner`.
 #pragma once
 
 #include <functional>
@@ -8,12 +9,13 @@
 
 namespace shardfit {
 
-/// Rank 0, which runs its own part and gives the others their orders. After an error on any rank,
-/// every call throws that error.
+/// Loads rank 0, which runs its own shard and sends commands to the other ranks. After an error on
+/// any rank, every call throws that error.
 std::unique_ptr<Runner> lead(std::shared_ptr<const Description> model, RankSetup setup,
                              const Reporter& reporter);
 
-/// The same, with a thread for each other rank. `open_shards` gives each rank its own files.
+/// Like `make_leader`, but also starts a thread for each other rank. `open_shards` opens the
+/// checkpoint's files anew for each rank.
 std::unique_ptr<Runner> lead_threads(std::shared_ptr<const Description> model, TeamPlacement placed,
                                      const Rig& rig,
                                      const std::function<std::vector<File>()>& open_shards,

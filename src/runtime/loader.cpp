@@ -10,26 +10,26 @@
 
 namespace shardfit {
 
-/// A weight on its way, or one expert's. Tied ones may go to several places.
+/// One weight to load, or one expert's part of it. A tied weight may have several targets.
 struct Loader::Delivery {
   ParameterId id = 0;
   int64_t expert = 0;
   std::vector<std::pair<Device*, Region>> targets;
   std::optional<WeightReader> reader;
-  float largest = 0;  ///< Magnitude, for the schemes that need it.
+  float largest = 0;  ///< Largest magnitude, for schemes with a global scale.
 };
 
-/// What one worker has in hand.
+/// The rows that one worker converts in a round.
 struct Loader::Piece {
   std::shared_ptr<Delivery> delivery;
-  Range rows;             ///< Of the whole.
-  bool measures = false;  ///< It only looks for `largest`.
+  Range rows;  ///< Rows of the unsharded weight.
+  bool measures = false;  ///< The worker only computes `absmax`.
   float largest = 0;
   std::vector<std::byte> source;
   std::vector<std::byte> packed;
   std::vector<std::byte> trimmed;
 
-  /// Which rows of the parameter they are.
+  /// Returns the block's rows within this rank's shard of the parameter.
   Range kept(const Parameter& parameter) const {
     const Range held = parameter.part().rows;
     return rows.within(held).shifted(-held.begin);
@@ -77,7 +77,7 @@ void Loader::load(std::span<const std::unique_ptr<Device>> devices, std::span<co
 }
 
 void Loader::prepare_expert(std::span<const ParameterId> parameters, int64_t expert) {
-  queued_ = 0;  // An error may have left some.
+  queued_ = 0;  // An earlier error may have left blocks queued.
   for (const ParameterId id : parameters) deliver({id, expert});
   finish_round();
 }

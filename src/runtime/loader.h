@@ -1,3 +1,4 @@
+// Loads weights from the checkpoint onto devices, converting or quantizing them on the way.
 #pragma once
 
 #include <memory>
@@ -11,17 +12,18 @@
 
 namespace shardfit {
 
-/// Brings weights to where the plan has them. Quantized ones are checked on the way, also those
-/// that stay in the checkpoint. It works in rounds: every worker fills a piece, then the caller's
-/// thread sends them on, so the host holds no more than `Staging` counts.
+/// Copies each weight to where the plan places it. Quantized weights are validated, including those
+/// that are later streamed from the checkpoint. Loading works in rounds: every worker converts one
+/// row block, and then the calling thread uploads the blocks. The host therefore holds no more than
+/// `Staging` counts.
 class Loader {
  public:
   Loader(const Description& model, int threads, WeightFiles& files, Reporter reporter);
   ~Loader();
 
-  /// Fills each arena's weights, and the spill file. It leaves out the experts on disk.
+  /// Fills each arena's weights and the spill file. Skips the experts that stay on disk.
   void load(std::span<const std::unique_ptr<Device>> devices, std::span<const Arena> arenas);
-  /// Checks or spills one of those.
+  /// Validates one expert that stays on disk, or converts it into the spill file.
   void prepare_expert(std::span<const ParameterId> parameters, int64_t expert);
 
  private:
@@ -47,7 +49,7 @@ class Loader {
   Progress progress_{"Loading"};
 };
 
-/// Looks for NaN and infinity in the weights that are not quantized, which loading does not check.
+/// Throws if an unquantized weight has NaN or infinity. Loading does not check those weights.
 void check_plain_weights(const Description& model, const WeightFiles& files);
 
 }  // namespace shardfit

@@ -1,3 +1,4 @@
+// Opens the devices of a placement, and runs their load-time self-tests.
 #pragma once
 
 #include <map>
@@ -11,24 +12,25 @@
 
 namespace shardfit {
 
-/// The NUMA node of a share of the host, where there are several.
+/// Returns the NUMA node of a device such as `cpu:1`, if the machine has several nodes.
 std::optional<int> node_of(const DeviceName& name);
-/// Keeps this thread there.
+/// Binds the calling thread to the device's NUMA node, if the device has one.
 void bind_thread_to(const DeviceName& device);
 
-/// Refuses a placement on devices that this machine lacks.
+/// Throws if the placement uses a GPU that this machine lacks.
 void check_devices_exist(const Placement& placement);
 
-/// For devices that take turns, so that all on one node have all of its cores.
+/// Opens devices that never run at the same time. All devices on a NUMA node therefore share one
+/// thread pool, which can use all of the node's cores.
 class DeviceOpener {
  public:
   DeviceOpener(const Rig& rig, int threads) : rig_(rig), threads_(threads) {}
 
   std::unique_ptr<Device> open(const DeviceName& name);
-  /// Compares its kernels with `reference`: on a GPU those in `use`, and on the host all.
+  /// Compares the device's kernels with `reference`: those in `use` on a GPU, and all on the host.
   void test_kernels(const DeviceName& name, const cuda::KernelUse& use, Findings& findings);
   void test_training(const DeviceName& name, const cuda::KernelUse& use, Findings& findings);
-  /// The threads of the devices on a node. Other threads beside them would spin on their cores.
+  /// Returns the thread pool of a NUMA node. A second pool would spin on the same cores.
   std::shared_ptr<ThreadPool> pool_of(std::optional<int> node);
 
  private:
@@ -37,8 +39,8 @@ class DeviceOpener {
   std::map<std::optional<int>, std::shared_ptr<ThreadPool>> pools_;
 };
 
-/// A device for each of the placement's; null where it is given nothing. Each has just passed
-/// `test_kernels`, or without `Precautions::checks` each GPU has.
+/// Returns a device for each entry of the placement, or null for an unused entry. Every GPU has
+/// passed `test_kernels`. With `CheckConfig::enabled`, every host device has passed it too.
 std::vector<std::unique_ptr<Device>> open_devices(const Description& model,
                                                   const Placement& placement, const Rig& rig);
 

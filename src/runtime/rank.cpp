@@ -9,7 +9,8 @@
 namespace shardfit {
 namespace {
 
-// A sum takes all of a stage's links at once, so one detour stages them all.
+// An all-reduce uses all links of a pipeline stage at once. If one link must be staged through the
+// host, all of them are.
 std::unique_ptr<Link> connect(const Post& post, const Rig& rig, const Reporter& reporter) {
   std::unique_ptr<Link> direct;
   if (rig.precautions.detours.empty()) {
@@ -69,10 +70,11 @@ Rank Rank::load(RankSetup setup, const Reporter& reporter) {
     auto guarded = std::make_unique<GuardedLink>(std::move(link), post);
     guard = guarded.get();
     link = std::move(guarded);
-    // Before the link goes, since the others' devices may be waiting in it.
+    // A failure is raised before the communicator is destroyed, because other ranks' devices may be
+    // waiting in it.
     together(*setup.transport, [&] { guard->test(); });
   }
-  // The loss of another rank ends a long load.
+  // Checking the transport at each progress report lets another rank's failure end a long load.
   const Reporter watchful{reporter.warn,
                           [reporter, transport = setup.transport](const Progress& progress) {
                             transport->check();
@@ -116,7 +118,7 @@ void follow_orders(RankSetup setup) noexcept {
   const RankPlacement& own = setup.placed.ranks[transport->rank()];
   const std::shared_ptr<Interposer> interposer = setup.rig.interposer;
   std::string warnings;
-  // It outlives the raising of an error, since its device may be waiting for the other ranks.
+  // The rank must outlive the `raise` below, because its device may be waiting for other ranks.
   Rank rank;
   try {
     bind_thread_to(own.placement.devices.front().name);

@@ -1,3 +1,4 @@
+// One rank of a parallel run: loading its shard, and following the commands of rank 0.
 #pragma once
 
 #include <memory>
@@ -7,16 +8,16 @@
 
 namespace shardfit {
 
-/// What rank 0 tells all ranks to do next. It alone knows the sequences, samples and prints.
+/// What rank 0 tells all ranks to do next. Only rank 0 has the KV slots, samples and prints.
 struct Order {
   enum class Kind { forward, logits, trace, scan_weights, disk_bytes, end };
 
   Kind kind = Kind::end;
   int64_t output = 0;
-  int64_t tokens = 0;  ///< For the `Interposer` of another process.
+  int64_t tokens = 0;  ///< Rank 0's token count, for another process's `FaultInjector`.
 };
 
-/// What a rank needs to load its part.
+/// What a rank needs to load its shard.
 struct RankSetup {
   const TeamPlacement& placed;
   std::shared_ptr<Transport> transport;
@@ -26,22 +27,23 @@ struct RankSetup {
 
 /// One rank's shard, loaded.
 struct Rank {
-  /// All ranks must call it together. The setup's transport must outlive the result.
+  /// All ranks must call this together. The setup's transport must outlive the result.
   static Rank load(RankSetup setup, const Reporter& reporter);
-  /// All ranks call it together, once they have delivered their logits.
+  /// All ranks must call this together, after they have sent their logits.
   void check() const {
     if (guard != nullptr) guard->check();
   }
 
   std::unique_ptr<Executor> executor;
-  GuardedLink* guard = nullptr;  ///< The executor's link, under `Precautions::checks`.
+  /// The executor's communicator if `CheckConfig::enabled` is set, and otherwise null.
+  GuardedLink* guard = nullptr;
 };
 
-/// All ranks call it together. Rank 0 gets the traces of all.
+/// Gathers every rank's trace on rank 0. All ranks must call this together.
 std::vector<BlockOutput> gather_trace(Executor& executor, Transport& transport);
 
-/// For every rank but 0: loads, sends its warnings, and obeys orders up to the last. An error is
-/// raised on the transport, and not thrown.
+/// The main loop of every rank except 0. Loads the shard, sends its warnings to rank 0, and serves
+/// commands until `end`. An error is raised on the transport instead of being thrown.
 void follow_orders(RankSetup setup) noexcept;
 
 }  // namespace shardfit

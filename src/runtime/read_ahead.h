@@ -1,3 +1,4 @@
+// Prefetches weights that are streamed from disk into the page cache.
 #pragma once
 
 #include <cstdint>
@@ -10,22 +11,25 @@
 
 namespace shardfit {
 
-/// Keeps the disk busy while devices compute, by telling the kernel what will be streamed next. The
-/// file's order is not the order of use, so the kernel cannot guess it.
+/// Keeps the disk busy while devices compute, by advising the OS of the next reads. The OS cannot
+/// predict them, because weights are not stored in their order of use.
 class ReadAhead {
  public:
-  /// Enough to keep a fast disk's queue full, and little for a tight cgroup to hold as page cache.
+  /// How many bytes to read ahead. This keeps a fast disk's queue full, and is little page cache
+  /// even for a tight cgroup.
   static constexpr uint64_t kDistance = 16 * kMiB;
 
   ReadAhead() = default;
-  /// `cycle` lists the reads that every forward call makes. Without files, nothing is streamed.
+  /// `cycle` lists the reads that every forward call makes, in order. If `files` is empty, nothing
+  /// is streamed.
   ReadAhead(std::span<const File> files, std::vector<StoredRange> cycle);
 
-  /// Advice costs a tenth of a read from the page cache, so it pauses while the disk is not needed.
+  /// Starts a forward call. Advice costs a tenth of a read from the page cache, so it pauses if the
+  /// previous call did not touch the disk.
   void begin_call();
-  /// For a read outside the cycle.
+  /// Prefetches a range that is not part of the cycle.
   void advise(const StoredRange& range) const;
-  /// Says that the read at `index` of the cycle is about to start.
+  /// Reports that the read at `index` of the cycle is about to start.
   void reach(size_t index);
 
  private:

@@ -1,3 +1,4 @@
+// The environment that a model runs in: CPU kernels, run-time checks and fault injection.
 #pragma once
 
 #include <atomic>
@@ -11,10 +12,10 @@
 
 namespace shardfit {
 
-/// One rank's place among the others.
+/// One rank's position in the device mesh, with its transport and its device.
 struct Post {
   RankGrid grid;
-  std::vector<DeviceName> names;  ///< Of each rank's device.
+  std::vector<DeviceName> names;  ///< Indexed by rank.
   Transport& transport;
   Device& device;
 
@@ -22,8 +23,8 @@ struct Post {
   Range group() const { return grid.group_of(rank()); }
 };
 
-/// Comes between the runtime and its hardware, so that faults can be staged beneath all that looks
-/// for them. This one changes nothing. Ranks call it from their own threads.
+/// Wraps devices and communicators, so that faults can be injected below all code that detects
+/// them. This base class injects nothing. Ranks call it from their own threads.
 class Interposer {
  public:
   virtual ~Interposer() = default;
@@ -32,22 +33,23 @@ class Interposer {
                                               const DeviceName& /*name*/) {
     return device;
   }
-  /// Not for a link that is staged through the host.
+  /// Is not called for a communicator that is staged through the host.
   virtual std::unique_ptr<Link> wrap_link(std::unique_ptr<Link> link, const Post& /*post*/) {
     return link;
   }
 
-  std::atomic<int64_t> tokens = 0;  ///< That the model has generated or scored.
+  std::atomic<int64_t> tokens = 0;  ///< Number of tokens generated or scored so far.
 };
 
-/// How warily a model is run.
+/// Which checks and workarounds a run uses.
 struct Precautions {
-  bool checks = false;  ///< Devices and links are tested at load, and guarded from then on.
-  bool traces = false;  ///< For `Runner::take_trace`.
-  std::set<std::pair<DeviceName, DeviceName>> detours;  ///< Links to stage through the host.
+  bool checks = false;  ///< Test devices and links at load, and keep verifying them afterwards.
+  bool traces = false;  ///< Record block outputs for `Runner::take_trace`.
+  /// Links (from, to) whose copies go through a buffer on the host.
+  std::set<std::pair<DeviceName, DeviceName>> detours;
 };
 
-/// What a model is loaded onto, apart from its plan.
+/// Everything that loading a model needs besides its plan.
 struct Rig {
   const cpu::Kernels* kernels = nullptr;
   Precautions precautions;

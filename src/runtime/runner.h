@@ -1,3 +1,4 @@
+// The interface through which the engine runs a loaded model.
 #pragma once
 
 #include <span>
@@ -9,7 +10,7 @@
 
 namespace shardfit {
 
-/// The hidden states that one device has after the embedding, a block or the final norm.
+/// The hidden states on one device after the embedding, a decoder block or the final norm.
 struct BlockOutput {
   std::string module;
   std::string device;
@@ -26,28 +27,29 @@ class Runner {
   virtual const Sizing& sizing() const = 0;
   virtual Sequences& sequences() = 0;
 
-  /// Feeds up to `chunk_tokens` tokens of any sequences, so prefill and decode mix.
+  /// Runs up to `chunk_tokens` tokens from any slots, so one call can mix prefill and decode.
   virtual void forward(std::span<const BatchToken> tokens) = 0;
-  /// The logits of the last call's `output`th wanted token, valid until the next call of either
-  /// function. The head runs a window at a time, so asking in rising order is cheapest.
-  /// Under `Precautions::checks`, this and `pick` throw a FaultError rather than vouch for a doubt.
+  /// Returns the logits of the last batch's `output`th token with `wants_logits`. They are valid
+  /// until the next call to `forward` or `logits`. The LM head runs on a window of rows at a time,
+  /// so ascending order is cheapest. With `CheckConfig::enabled`, this function and `sample` throw
+  /// a FaultError if a check fails.
   virtual std::span<float> logits(int64_t output) = 0;
 
-  /// Whether the device that has the logits can `pick` from them, so that they need not travel.
+  /// Returns whether the device that has the logits can sample, which avoids downloading them.
   virtual bool can_pick() const = 0;
-  /// As `Picker::pick`. It uses up that output's logits.
+  /// Samples on the device with its `DeviceSampler`. This overwrites that output's logits.
   virtual Pick pick(int64_t output, const Sampling& sampling, std::span<const TokenId> penalized,
                     double uniform) = 0;
 
-  /// Under `Precautions::traces`, what the calls since the last one of these have left, by rank.
+  /// Returns and clears the recorded block outputs, ordered by rank. Needs
+  /// `CheckConfig::record_traces`.
   virtual std::vector<BlockOutput> take_trace() = 0;
 
-  /// Reads the weights once, from where a decode step gets them, and returns how many bytes that
-  /// was.
+  /// Reads all weights once, from where a decode step gets them, and returns the bytes read.
   virtual uint64_t scan_weights() = 0;
-  /// What forward calls have read from files so far.
+  /// Returns the bytes that forward calls have read from files so far.
   virtual uint64_t disk_bytes() = 0;
-  /// Reads the files again for a weight that is NaN or infinite, and throws an InputError for it.
+  /// Reads the checkpoint again, and throws an InputError if a weight has NaN or infinity.
   virtual void check_weights() const = 0;
 };
 

@@ -1,3 +1,4 @@
+// Bookkeeping for the paged KV cache: which tokens and pages each slot holds.
 #pragma once
 
 #include <cstdint>
@@ -8,19 +9,21 @@
 
 namespace shardfit {
 
+/// Index of a KV cache slot. A slot holds one sequence.
 using SequenceId = int;
 
-/// A layer that keeps only the last `tokens` of each sequence, for attention over `window`.
+/// The ring buffer of a sliding-window layer. It keeps the last `tokens` tokens of each sequence,
+/// for attention over `window` tokens.
 struct WindowRing {
   int64_t window = 0;
   int64_t tokens = 0;
 };
 
-/// A fixed state keeps no earlier token, so a sequence can only go on from its end.
+/// Recurrent state cannot be rolled back, so a sequence can only continue from its end.
 constexpr WindowRing kFixedState{1, 0};
 
-/// Which tokens each sequence has in the cache, and in which pages. Pages are counted by reference,
-/// so sequences can share a prefix. There are enough for every sequence to fill its context alone.
+/// Tracks the cached tokens and the page table of each slot. Pages are reference-counted, so slots
+/// can share a prefix. There are enough pages for every slot to fill its context without sharing.
 class Sequences {
  public:
   Sequences(int64_t count, int64_t context, std::vector<WindowRing> rings = {});
@@ -30,17 +33,19 @@ class Sequences {
   std::span<const int32_t> pages(SequenceId id) const { return sequences_[id].pages; }
   int64_t length(SequenceId id) const { return std::ssize(sequences_[id].tokens); }
 
-  /// `reusable` is false where the token's cache entry depends on more than the tokens before it.
+  /// `reusable` is false if the token's cache entry depends on more than the tokens before it, as
+  /// with RoPE scalings that depend on the sequence's length.
   void append(SequenceId id, TokenId token, bool reusable);
-  /// How many of the first tokens of `prompt` the sequence has cached, fit for reuse.
+  /// Returns how many leading tokens of `prompt` the slot has cached and can reuse.
   int64_t common_prefix(SequenceId id, std::span<const TokenId> prompt) const;
 
-  /// Keeps at most `length` tokens: fewer if the cut falls inside a page that is shared, and none
-  /// if a ring has lost the window before it.
+  /// Keeps at most `length` tokens. A cut inside a shared page moves back to the start of that
+  /// page. The slot is emptied if a ring no longer holds the window before the cut.
   void truncate(SequenceId id, int64_t length);
-  /// Rings belong to one sequence each.
+  /// Prefixes cannot be shared if any layer has a ring, because each ring belongs to one slot.
   bool can_share() const { return rings_.empty(); }
-  /// Makes `to` share the whole pages among the first `length` tokens of another sequence.
+  /// Empties slot `to`, then shares with it the whole pages among the first `length` tokens of
+  /// `from`.
   void share_prefix(SequenceId from, SequenceId to, int64_t length);
 
  private:
@@ -48,7 +53,7 @@ class Sequences {
     std::vector<TokenId> tokens;
     std::vector<int32_t> pages;
     int64_t reusable = 0;
-    int64_t longest = 0;  ///< Since it was last empty.
+    int64_t longest = 0;  ///< Greatest length since the slot was last empty.
   };
 
   bool can_resume(const Sequence& sequence, int64_t length) const;
@@ -56,7 +61,7 @@ class Sequences {
 
   std::vector<Sequence> sequences_;
   std::vector<WindowRing> rings_;
-  // Freed pages are taken again before new ones, so that memory stays untouched until it is needed.
+  // Freed pages are reused before new ones, so memory stays untouched until it is needed.
   std::vector<int32_t> references_;
   std::vector<int32_t> freed_;
 };

@@ -1,3 +1,4 @@
+// Lowers the graph nodes that inference and training bind to memory in the same way.
 #pragma once
 
 #include <span>
@@ -8,7 +9,7 @@
 
 namespace shardfit {
 
-/// Where a device has what a step of at most two inputs and one parameter uses.
+/// The device memory of a node with at most two inputs and one parameter.
 struct Operands {
   Operand first;
   Operand last;
@@ -16,24 +17,24 @@ struct Operands {
   std::optional<Weight> weight;
 };
 
-/// The operations of a step that running and training bind alike: one that keeps no state, and
-/// whose weight comes whole.
+/// Returns the device ops for a node that keeps no state and whose weight is never split.
 std::vector<Op> simple_ops(const step::Kind& kind, const Operands& operands, const Spec& spec,
                            std::span<const Region> angles);
 
-/// Copies or adds some stripes of `in` to some of `out`, which has as many runs.
+/// Returns an op that copies or adds a strided slice of `in` to a strided slice of `out`. Both
+/// slices must repeat the same number of times in a row.
 op::EachRow move_stripes(const Operand& in, const Stripes& from, const Operand& out,
                          const Stripes& to, bool adds = false);
 
-/// All of each run.
+/// Returns the slice that takes every column of each group of `length` columns.
 inline Stripes whole_runs(int64_t length) {
   return {length, {0, length}};
 }
 
-/// Where a joined value has what came from one input.
+/// Returns the columns of a concatenation's output that come from one input.
 Stripes stripes_of(const step::Join& join, int input);
 
-/// Of one token. `operands.last` holds the scores, unless there is a weight.
+/// Returns the op for one token. `operands.last` holds the router scores, unless there is a weight.
 rule::Reweigh reweigh_rule(const step::Reweigh& step, const Operands& operands);
 
 }  // namespace shardfit

@@ -18,7 +18,7 @@ namespace {
 
 constexpr const char* kFolderVariable = "SHARDFIT_SPILL_DIR";
 
-// A file in memory would escape the budget that sent the weights to disk.
+// A file on tmpfs or ramfs would escape the memory budget that sent the weights to disk.
 bool is_writable_disk(const fs::path& folder) {
   struct statfs system {};
   return ::statfs(folder.c_str(), &system) == 0 && system.f_type != TMPFS_MAGIC &&

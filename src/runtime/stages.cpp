@@ -82,7 +82,7 @@ class Lowering {
     slot_used_ = 0;
   }
 
-  // Ends the stage unless its slot still has room for `bytes`.
+  // Ends the segment unless its ring slot still has room for `bytes`.
   void make_room(uint64_t bytes) {
     if (streamed_ && slot_used_ + bytes > slot_bytes()) close();
   }
@@ -108,7 +108,7 @@ class Lowering {
     return {whole.shard, whole.offset + bytes.begin, static_cast<uint64_t>(bytes.size())};
   }
 
-  // It also makes room for the step's weights, so that both fall into one stage.
+  // Also makes room for the node's weights, so that the cache and the weights share a segment.
   Region cache_of(const Step& step) {
     make_room_for(step);
     const int index = step.state().value();
@@ -123,7 +123,8 @@ class Lowering {
     return open_.cache_loan->borrowed;
   }
 
-  // Some of a parameter's rows, or some of a vector's elements. Only streamed ones come in parts.
+  // Binds a parameter. `part` selects rows of a matrix or elements of a vector, and applies only to
+  // streamed weights.
   Weight weight(ParameterId id, std::optional<Range> part = std::nullopt) {
     const Parameter& parameter = model_.parameters[id];
     const Matrix& whole = parameter.matrix;
@@ -214,7 +215,7 @@ class Lowering {
                     .by_position = kind.by_position,
                     .scale = kind.scale,
                     .held = kind.held};
-    if (streamed_) close();  // A stage that gathers reads nothing else.
+    if (streamed_) close();  // A segment that gathers reads nothing else.
     embed.table = streamed_ ? gather(step.parameters[0]) : weight(step.parameters[0]);
     if (streamed_) open_.gathers = kind.by_position ? &TokenRecord::position : &TokenRecord::id;
     open_.held = kind.held;
@@ -342,7 +343,7 @@ class Lowering {
   Stage open_;
   int unit_ = 0;
   Home home_;
-  bool streamed_ = false;  // Its weights pass through the ring.
+  bool streamed_ = false;  // The current unit's weights pass through the ring buffer.
   uint64_t slot_used_ = 0;
 };
 

@@ -1,3 +1,4 @@
+// Lowers a placed graph to segments: lists of device ops that are bound to memory.
 #pragma once
 
 #include <optional>
@@ -9,29 +10,32 @@
 
 namespace shardfit {
 
-/// What one device does between two points where queues must meet.
+/// The work of one device between two points where queues must synchronize.
 struct Stage {
+  /// A copy of an activation from the device `source`.
   struct Transfer {
     int source = 0;
     Operand from;
     Operand to;
-    int64_t experts = 0;  ///< If not 0, the value holds choices among so many.
+    /// If not 0, the activation holds routed experts, whose indices must be below this count.
+    int64_t experts = 0;
   };
+  /// A read of streamed weights into the ring buffer.
   struct Read {
-    StoredRange from;  ///< In a shard, or in the arena of the device that lends it.
+    StoredRange from;  ///< In a checkpoint file, or in the arena of the storage device.
     Region to;
-    /// If not 0, `from` is the first of a table's runs, each of which serves so many entries. The
-    /// run of each token is wanted.
+    /// If not 0, the read gathers from an embedding. `from` is then the first of many equal runs of
+    /// bytes, each of which serves this many token ids. The run of each token in the batch is read.
     int64_t ids_per_run = 0;
-    int64_t skipped_ids = 0;  ///< Of the first run, since another rank holds them.
+    int64_t skipped_ids = 0;  ///< Ids at the start of the first run that another rank holds.
   };
-  /// A value that goes to a peer or comes from one. Without a peer, it is summed over the group.
+  /// A send to `peer` or a receive from it. Without a peer, an all-reduce over the rank's group.
   struct Exchange {
     std::optional<Operand> given;
     std::optional<Operand> taken;
     std::optional<int> peer;
   };
-  /// A layer's cache that comes from the host before the operations, and goes back after them.
+  /// A layer's KV cache that is uploaded from the host before the ops, and written back after them.
   struct CacheLoan {
     Region home;
     Region borrowed;
@@ -44,34 +48,35 @@ struct Stage {
   };
 
   int device = 0;
-  Rows rows = Rows::tokens;  ///< A call without any such rows skips the stage.
-  int store = 0;             ///< Where its weights lie, as `Home::store` says.
+  Rows rows = Rows::tokens;  ///< A call with no rows of this kind skips the segment.
+  int store = 0;  ///< As returned by `UnitPlacement::stored_on`.
 
-  // What must arrive before the operations run.
+  // The data that must arrive before the ops run.
   std::optional<Transfer> transfer;
-  std::vector<Read> reads;  ///< Into `slot`.
-  /// If the reads are of a table: what of each token they depend on.
+  std::vector<Read> reads;  ///< These fill `stream_slot`.
+  /// If the reads gather from an embedding, the field that indexes it: token id or position.
   int32_t TokenRecord::*gathers = nullptr;
-  Range held;  ///< The entries that the table has.
+  Range held;  ///< The embedding rows that this rank holds.
   int slot = 0;
   std::optional<CacheLoan> cache_loan;
 
-  /// The one operation is of this unit's experts, which `ExpertStream` brings by these choices.
+  /// Set if the only op is an MoE FFN whose experts `ExpertStream` fetches. Holds the index of the
+  /// placement unit, and the operand with the routed experts.
   std::optional<std::pair<int, Operand>> experts;
 
   std::vector<Op> ops;
-  /// A tapped value that the last operation completes.
+  /// A tapped activation that the last op completes.
   std::optional<std::pair<ValueId, Operand>> tapped;
-  std::optional<Exchange> exchange;  ///< After the operations.
+  std::optional<Exchange> exchange;  ///< Runs after the ops.
 };
 
-/// Binds the steps to memory, and cuts them at changes of device, at taps and exchanges, and
-/// wherever streamed weights fill a slot of the ring.
+/// Binds the graph's nodes to memory and splits them into segments. A segment ends at a change of
+/// device, at a tap, at communication between ranks, and where streamed weights fill a ring slot.
 std::vector<Stage> lower(const Description& model, const Placement& placement, Phase phase,
                          const Footprint& footprint, const std::vector<Arena>& arenas,
                          const WeightFiles& files, const std::set<ValueId>& tapped);
 
-/// Where a device holds a value.
+/// Returns the location of an activation in a device's arena.
 Operand operand_of(ValueId value, const Description& model, const Footprint& footprint,
                    const Arena& arena);
 

@@ -1,3 +1,4 @@
+// Locates each weight in the files that devices read from.
 #pragma once
 
 #include <map>
@@ -11,23 +12,23 @@
 
 namespace shardfit {
 
-/// The files that devices read weights from: the checkpoint's shards, an adapter's file and, if
-/// streamed weights must be converted first, a spill file. That has no name, so nothing is left of
-/// it after a crash.
+/// Holds the checkpoint's shards, an adapter's file, and a spill file if streamed weights must be
+/// converted first. The spill file has no name, so a crash leaves nothing behind.
 class WeightFiles {
  public:
-  /// `model` must outlive this.
+  /// `model` must outlive this object.
   WeightFiles(const Description& model, const Assignment& homes, std::vector<File> shards);
 
-  /// As `StoredRange::shard` numbers them.
+  /// Indexed by `StoredRange::shard`.
   std::span<const File> files() const { return files_; }
   bool is_spilled(ParameterId id) const { return spill_offsets_.contains(id); }
-  /// Of a weight that is direct or spilled.
+  /// Returns where one plane of a weight is stored. The weight must be directly readable or
+  /// spilled.
   StoredRange find(ParameterId id, Plane plane, int64_t expert = 0) const;
-  /// Queues the reads of one such weight, or one expert's, to its place in `stack`.
+  /// Queues the reads of such a weight, or of one expert's part, into its place in `stack`.
   void read(Device& device, ParameterId id, int64_t expert, const Region& stack) const;
 
-  /// Writes some of a spilled weight, from `offset` of its form in memory.
+  /// Writes part of a spilled weight. `offset` is in bytes, within the weight's in-memory layout.
   void spill(ParameterId id, uint64_t offset, std::span<const std::byte> bytes);
 
  private:

@@ -59,7 +59,8 @@ void Courier::add_checksum(Way way, int end, const Region& region) {
 
 void Courier::transfer(Way way, const Region& from, const Region& to) {
   ++lanes_.at(way).copies;
-  add_checksum(way, way.first, from);  // First, as what comes back later may overwrite it.
+  // This checksum comes first, because a later copy back to the source may overwrite the region.
+  add_checksum(way, way.first, from);
   carry(way, from, to);
   add_checksum(way, way.second, to);
 }
@@ -100,7 +101,7 @@ void Courier::check() {
   if (sentinels_.empty()) return;
   Findings findings;
   for (auto& [index, sentinel] : sentinels_) sentinel.inspect(findings);
-  findings.throw_if_any();  // The checksums of such a device prove nothing.
+  findings.throw_if_any();  // The checksums of a device that miscomputes prove nothing.
   for (const auto& [way, lane] : lanes_) {
     if (sentinels_.at(way.first).total(lane.total) == sentinels_.at(way.second).total(lane.total))
       continue;

@@ -1,3 +1,4 @@
+// Copies between the devices of a layer split, with checks that detect bad links and devices.
 #pragma once
 
 #include <map>
@@ -10,36 +11,38 @@
 
 namespace shardfit {
 
-/// Makes every copy between the devices of a layer split, and vouches for them and their devices.
+/// Makes every copy between the devices of one process. With checks enabled, it takes a checksum of
+/// each copy at both ends, and keeps a `Canary` on each device.
 class Courier {
  public:
-  /// From one device to another, by their places in the list.
+  /// The source and the target, as indices into the list of devices.
   using Way = std::pair<int, int>;
 
-  /// The ways that a placement's activations, gradients and lent weights take.
+  /// Returns the pairs between which a placement copies activations, gradients or weights.
   static std::set<Way> ways_of(const Placement& placement);
 
-  /// A device may be null. They must outlive this.
+  /// The devices must outlive this object. An unused device may be null.
   Courier(std::span<const std::unique_ptr<Device>> devices, std::span<const DeviceBudget> named,
           const std::set<Way>& ways, const Precautions& precautions);
 
   const DeviceName& name(int device) const { return names_[device]; }
 
-  // Both take their turn after the work that the source has queued, and before that which the
-  // target queues next.
+  // Both kinds of copy run after the work that is already queued on the source, and before the work
+  // that is queued next on the target.
   void transfer(Way way, const Region& from, const Region& to);
-  /// For what never changes at the source, which can then read it while it travels.
+  /// Copies data that never changes at the source, so the source's checksum can overlap the copy.
   void lend(Way way, const Region& from, const Region& to);
 
-  // Without `Precautions::checks` these do nothing. They throw a FaultError.
-  /// Sends changing patterns along every way.
+  // The two checks below throw a FaultError. They do nothing unless `CheckConfig::enabled` is set.
+  /// Sends test patterns between every pair.
   void test_links();
-  /// Waits for all devices. Each must multiply rightly, and every copy so far must have been exact.
+  /// Synchronizes all devices. Checks that each computes a known matmul correctly, and that every
+  /// copy so far was exact.
   void check();
 
  private:
   struct Lane {
-    size_t total = 0;  ///< At both ends.
+    size_t total = 0;  ///< The same in the canaries of both devices.
     bool is_staged = false;
     uint64_t copies = 0;
   };

@@ -33,7 +33,8 @@ void GuardedLink::receive(int from, const Region& region) {
   count(received, region);
 }
 
-// Each place has one rank's value and the others' zeros, so the sum is exact. They take turns.
+// For each element, one rank contributes the pattern and the others contribute zeros, so the sum is
+// exact. The contributing rank rotates.
 bool GuardedLink::adds_pattern(size_t size) {
   const Range group = post_.group();
   if (group.size() == 1) return true;
@@ -67,7 +68,8 @@ void GuardedLink::test_between(int from, int to) {
 }
 
 void GuardedLink::blame(int from, int to, std::string_view what) const {
-  post_.transport.check();  // Calls that another failure has cut short leave anything.
+  // A call that another rank's failure cut short leaves garbage, so that failure is reported first.
+  post_.transport.check();
   Findings findings;
   add_bad_link(findings, post_.names[from], post_.names[to], what);
   findings.throw_if_any();
@@ -84,7 +86,8 @@ void GuardedLink::test() {
   for (const size_t size : Sentinel::kPatternSizes) adds_rightly &= adds_pattern(size);
   if (post_.transport.first_objection(adds_rightly ? "" : "a wrong sum").empty()) return;
 
-  // Only now pair by pair, since NCCL takes memory for each pair. One order cannot deadlock.
+  // Pairs are tested only after a failure, because NCCL allocates memory for each pair. All ranks
+  // use the same order, so they cannot deadlock.
   const auto first = static_cast<int>(post_.group().begin);
   for (int from = first; from < first + tp; ++from) {
     for (int to = first; to < first + tp; ++to) test_between(from, to);
@@ -93,7 +96,8 @@ void GuardedLink::test() {
   const std::string wrong =
       post_.transport.first_objection(adds_rightly ? "" : std::to_string(rank));
   if (wrong == std::to_string(rank)) blame(first + (rank + tp - 1) % tp, rank, "a test sum");
-  post_.transport.first_objection("");  // Nobody goes on before that error has come.
+  // This barrier holds every rank until that error arrives.
+  post_.transport.first_objection("");
 }
 
 std::optional<std::pair<int, int>> GuardedLink::suspects() const {
@@ -133,7 +137,8 @@ void GuardedLink::check() {
   transport.broadcast(std::as_writable_bytes(std::span(&is_amiss, 1)));
   if (!is_amiss) return;
 
-  // A spoilt sum does not show which rank's part was at fault. Patterns do, if the fault lasts.
+  // A corrupted all-reduce does not show which rank's input was damaged. Test patterns do, if the
+  // fault persists.
   test();
   if (suspected) blame(suspected->first, suspected->second, "a transfer");
 }

@@ -1,3 +1,4 @@
+// A `Communicator` wrapper that detects corrupted transfers between ranks.
 #pragma once
 
 #include <memory>
@@ -9,8 +10,8 @@
 
 namespace shardfit {
 
-/// A rank's link, with a checksum of all that passes. All ranks call `test` and `check` together,
-/// and the one that finds a fault throws the FaultError.
+/// Takes a checksum of all data that passes through a rank's communicator. All ranks must call
+/// `test_links` and `verify` together. The rank that finds a fault throws the FaultError.
 class GuardedLink final : public Link {
  public:
   GuardedLink(std::unique_ptr<Link> link, Post post);
@@ -19,10 +20,11 @@ class GuardedLink final : public Link {
   void send(int to, const Region& region) override;
   void receive(int from, const Region& region) override;
 
-  /// Sums changing patterns in each stage, and sends them to the next.
+  /// All-reduces test patterns within each pipeline stage, and sends patterns to the next stage.
   void test();
-  /// Each device must multiply rightly, and each stage add a pattern rightly. The ranks of a stage
-  /// must have had the same sums so far, and have received what was sent to them.
+  /// Checks that each device computes a known matmul and each stage all-reduces a test pattern
+  /// correctly. Also checks that the ranks of a stage have had identical all-reduce results so far,
+  /// and that each rank received what was sent to it.
   void check();
 
  private:
@@ -37,7 +39,7 @@ class GuardedLink final : public Link {
   bool adds_pattern(size_t size);
   void test_between(int from, int to);
   void blame(int from, int to, std::string_view what) const;
-  /// The link into the first rank whose report is amiss.
+  /// Returns the link (from, to) into the first rank whose report shows a mismatch.
   std::optional<std::pair<int, int>> suspects() const;
 
   std::unique_ptr<Link> link_;

@@ -1,3 +1,4 @@
+// Deterministic test patterns for checking the links between devices.
 #pragma once
 
 #include <bit>
@@ -12,8 +13,8 @@ constexpr uint64_t scrambled(uint64_t seed, uint64_t index) {
   return (bits ^ bits >> 27) * 0x94d049bb133111eb >> 32;
 }
 
-/// What links are tested with: a float that is neither zero nor NaN, and whose every bit changes
-/// from place to place and from seed to seed. Adding zeros to it is exact.
+/// Returns one element of a test pattern: a normal float (never zero, infinite or NaN) whose bits
+/// all vary with the index and the seed. Adding zeros to it is exact.
 constexpr float pattern_at(uint64_t seed, uint64_t index) {
   constexpr uint32_t kExponent = 0x7f80'0000;
   const auto bits = static_cast<uint32_t>(scrambled(seed, index));

@@ -13,7 +13,7 @@
 namespace shardfit {
 namespace {
 
-// Exact in bf16, and so are sums of their products in floats, in any order.
+// These integers are exact in bf16, and their dot products are exact in f32 in any order.
 float small_integer(uint64_t seed, uint64_t index) {
   return static_cast<float>(scrambled(seed, index) % 31) - 15;
 }
@@ -43,7 +43,8 @@ Sentinel::Sentinel(Device& device, const DeviceName& name, size_t totals)
   const Operand in{all.part(matrix.bytes(), kInputBytes), Rows::outputs, kWidth};
   outbox_ = all.part(matrix.bytes() + kInputBytes, kBoxBytes);
   inbox_ = all.part(outbox_.offset + kBoxBytes, kBoxBytes);
-  results_ = all.part(bytes - result_bytes, result_bytes);  // So that the product is aligned.
+  // The results go last, so that the matmul's output is aligned.
+  results_ = all.part(bytes - result_bytes, result_bytes);
   const Operand out{all.part(bytes - sizeof(Row), sizeof(Row)), Rows::logits, kWidth};
 
   upload_now(device, std::span(weights), weight.region);

@@ -1,3 +1,4 @@
+// The state that the run-time checks keep on each device.
 #pragma once
 
 #include <array>
@@ -10,12 +11,12 @@
 
 namespace shardfit {
 
-/// What a guard keeps on one device: a product with a known answer, totals of checksums, and room
-/// for patterns. That is about 40 KiB, beside the plan's arena.
+/// Holds a matmul with a known answer, running checksums, and buffers for test patterns on one
+/// device. These take about 40 KiB outside the planned arena.
 class Sentinel {
  public:
   static constexpr size_t kPatternFloats = 4096;
-  /// Of the patterns that test one link, in turn. A size comes twice, to show data that is stale.
+  /// Sizes, in floats, of the patterns that test one link. One size repeats, to expose stale data.
   static constexpr std::array<size_t, 4> kPatternSizes = {kPatternFloats, kPatternFloats, 67, 1};
 
   Sentinel(Device& device, const DeviceName& name, size_t totals);
@@ -23,30 +24,33 @@ class Sentinel {
   Region outbox(size_t floats) const { return outbox_.part(0, floats * sizeof(float)); }
   Region inbox(size_t floats) const { return inbox_.part(0, floats * sizeof(float)); }
 
-  /// Both ends of a transfer give the same `serial`, so transfers cannot make up for each other.
+  /// Adds the region to the running checksum at `index`. Both ends of a transfer pass the same
+  /// `serial`, which weights the checksum so that errors in two transfers cannot cancel out.
   void add_checksum(const Region& region, uint64_t serial, size_t total);
-  /// Waits for the device, has it multiply, and reads the totals. A wrong product is a finding.
+  /// Runs the known matmul, synchronizes the device and downloads the checksums. Adds a finding if
+  /// the matmul's result is wrong.
   void inspect(Findings& findings);
-  /// As the last `inspect` found it.
+  /// Returns a checksum as of the last `run_check`.
   uint64_t total(size_t index) const { return found_[index]; }
 
  private:
   static constexpr int64_t kWidth = 64;
-  static constexpr int64_t kInputs = 4;  // They take turns, so an old product is a wrong one.
+  // The inputs rotate, so a stale result counts as wrong.
+  static constexpr int64_t kInputs = 4;
   using Row = std::array<float, kWidth>;
 
   Device& device_;
   DeviceName name_;
   Region outbox_;
   Region inbox_;
-  Region results_;  // The totals, then the product.
+  Region results_;  // The checksums, then the matmul's output.
   std::unique_ptr<Program> program_;
   std::array<Row, kInputs> answers_{};
   std::vector<uint64_t> found_;
   int64_t turn_ = 0;
 };
 
-/// Adds the finding for a link that has delivered other data than it was given. `what` names that.
+/// Adds the finding for a link that corrupted data. `what` names the data, for the message.
 void add_bad_link(Findings& findings, const DeviceName& from, const DeviceName& to,
                   std::string_view what);
 

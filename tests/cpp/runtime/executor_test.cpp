@@ -1,3 +1,5 @@
+// Tests that the executor gives the same logits for every placement and batch.
+
 #include <random>
 
 #include "model/passes.h"
@@ -6,7 +8,8 @@
 namespace shardfit::test {
 namespace {
 
-/// Random homes on three devices: resident or streamed, and from round 10 on lent too.
+/// Places the units at random on three devices, resident or streamed from disk. From round 10 on,
+/// some units also store their weights or run prefill on another device.
 Placement random_placement(const Description& model, int round, std::mt19937& random) {
   Placement placement = one_device(model);
   placement.devices = {

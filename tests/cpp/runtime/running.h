@@ -1,3 +1,4 @@
+// Helpers that load a tiny model into an `Executor` and collect its logits.
 #pragma once
 
 #include "device/cpu/isa.h"
@@ -46,7 +47,7 @@ inline void append_logits(Executor& executor, int64_t output, Logits& logits) {
   logits.insert(logits.end(), row.begin(), row.end());
 }
 
-/// The logits of the tokens from `first_wanted` on.
+/// Runs `tokens` tokens in slot 0, and returns the logits from position `first_wanted` on.
 inline Logits run(Executor& executor, int64_t tokens, int64_t first_wanted = 0, int variety = 0) {
   executor.sequences().truncate(0, 0);
   Logits logits;

@@ -1,3 +1,5 @@
+// Tests page sharing, truncation and prefix reuse in `KvSlots`.
+
 #include "runtime/sequences.h"
 
 #include <gmock/gmock.h>
