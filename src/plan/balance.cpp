@@ -1,3 +1,5 @@
+// The `balanced` fill strategy, which spreads consecutive blocks evenly over the devices.
+
 #include <algorithm>
 
 #include "plan/packing.h"
@@ -5,7 +7,7 @@
 namespace shardfit {
 namespace {
 
-// The even share of `bytes`, given that devices with less room than that take only what they can.
+// Returns the even share of `bytes` per device. A device with less room takes only what it can.
 uint64_t even_share(uint64_t bytes, std::vector<uint64_t> rooms) {
   std::ranges::sort(rooms);
   size_t sharers = rooms.size();

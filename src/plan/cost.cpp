@@ -8,7 +8,8 @@
 namespace shardfit {
 namespace {
 
-constexpr double kReadLatency = 2e-6;  // A system call: read-ahead hides the disk's own.
+// The cost of a system call. Read-ahead hides the disk's latency.
+constexpr double kReadLatency = 2e-6;
 constexpr double kCopyLatency = 10e-6;
 constexpr int64_t kPromptTokens = 512;
 constexpr int64_t kAnswerTokens = 256;
@@ -46,7 +47,8 @@ CostModel::CostModel(const Description& model, const Hardware& hardware, const W
       for (const ParameterId id : step.parameters) {
         const Parameter& parameter = model.parameters[id];
         const Matrix& matrix = parameter.matrix;
-        // Of the chosen experts, a rank runs those that it holds. Two head products share a weight.
+        // A rank runs only those of the top-k experts that it holds. In MLA, two per-head matmuls
+        // share one weight.
         const double uses =
             chooses ? static_cast<double>(chosen_experts(model, step) * parameter.count()) /
                           static_cast<double>(parameter.sources->size())
@@ -64,7 +66,7 @@ CostModel::CostModel(const Description& model, const Hardware& hardware, const W
   }
 }
 
-// A table gives only the rows of its tokens. Any expert is taken to be as likely as another.
+// An embedding reads only the rows of its tokens. All experts are assumed to be equally likely.
 double CostModel::UnitWork::bytes_for(double tokens) const {
   if (is_table) return tokens * bytes;
   if (experts == 0 || tokens == 1) return bytes;
@@ -106,7 +108,7 @@ double CostModel::forward_seconds(const Placement& placement, Phase phase, int64
                                   int64_t outputs) const {
   const Sizing& sizing = placement.sizing;
   const auto piece_bytes = static_cast<double>(std::max<uint64_t>(sizing.piece_bytes, 1));
-  // A stage that sends its tokens on has no head.
+  // Only the last pipeline stage has a final norm and an LM head.
   const size_t body_count = units_.size() - (has_head_ ? 2 : 0);
   const size_t unit_count = outputs == 0 ? body_count : units_.size();
   struct Runner {
@@ -141,7 +143,8 @@ double CostModel::forward_seconds(const Placement& placement, Phase phase, int64
       const double missed = bytes * runners[runner].miss_rate;
       fetch =
           fetch_seconds(placement, home, runner, missed, missed / unit.expert_bytes * unit.experts);
-      seconds += kCopyLatency;  // The host must see the choices first.
+      // The host must first read which experts the router chose.
+      seconds += kCopyLatency;
     } else if (home.store() != runner) {
       fetch = fetch_seconds(placement, home, runner, bytes,
                             unit.is_table ? rows : std::ceil(bytes / piece_bytes));
@@ -186,7 +189,7 @@ double CostModel::training_seconds(const Placement& placement) const {
   const int64_t tokens = sizing.chunk_tokens;
   const double passes =
       2 + (sizing.training.value().recomputes ? 1 : 0) + (trains_in_full_ ? 1 : 0);
-  // The head's weight is read again for each window of logits.
+  // The LM head's weight is read again for each window of logits.
   const DeviceName& last = placement.devices[placement.homes.back().device].name;
   const double reading =
       units_.back().bytes / hardware_.speed(last, sizing.threads).read_bytes_per_second;

@@ -1,3 +1,5 @@
+// The cost model, which predicts how long a placement takes so that the search can pick the
+// fastest.
 #pragma once
 
 #include <vector>
@@ -7,49 +9,50 @@
 
 namespace shardfit {
 
-/// How a rank reaches the others.
+/// The links from one rank to the ranks that it exchanges activations with.
 struct Wiring {
   int group_size = 1;
-  Wire group;   ///< The slowest to the ranks that it sums with.
-  Wire onward;  ///< To the next pipeline stage.
+  Wire group;  ///< The slowest link within the rank's all-reduce group.
+  Wire onward;  ///< The link to the next pipeline stage.
 };
 
-/// Seconds for one sequence of the batch.
+/// Predicted seconds per token, averaged over all sequences of the batch.
 struct Timing {
-  double request = 0;  ///< For each token of the request that `auto` minimizes.
-  double token = 0;    ///< For a decoded token.
+  double request = 0;  ///< Per token of the request that `auto` minimizes.
+  double token = 0;  ///< Per decoded token.
 };
 
-/// Predicts time. A forward call takes, for each unit, its bytes over the read speed plus its
-/// arithmetic over the device's rate. Weights that come from elsewhere add their way, which a GPU
-/// overlaps with its work, and a change of device adds a copy. So does what ranks exchange.
+/// Predicts the time of forward calls. A unit takes its weight bytes divided by the device's read
+/// speed, plus its FLOPs divided by the device's FLOP rate. Offloaded weights add their transfer
+/// time, which a GPU overlaps with compute. Copies between devices and communication between ranks
+/// add time too. Attention over the KV cache is not modeled.
 class CostModel {
  public:
   CostModel(const Description& model, const Hardware& hardware, const Wiring& wiring = {});
 
-  /// A request that fills the context, up to 512 tokens of prompt and 256 of answer, in each
-  /// sequence of the batch. This is what `auto` minimizes.
+  /// Returns the time of one request in every sequence of the batch. The request fills the context,
+  /// with at most 512 prompt tokens and 256 generated tokens. `auto` minimizes this time.
   double request_seconds(const Placement& placement) const;
-  /// Of one batch of training.
+  /// Returns the time of one training batch.
   double training_seconds(const Placement& placement) const;
   double decoded_tokens_per_second(const Placement& placement) const;
   Timing timing(const Placement& placement) const;
-  /// The weights that one step of decoding goes through, apart from a few rows of tables.
+  /// Returns the weight bytes that one decode step reads, not counting embedding rows.
   double decode_step_bytes(int64_t batch) const;
-  /// The fewest tokens that are faster by the prefill devices than by the decode devices.
+  /// Returns the smallest token count at which the prefill devices beat the decode devices.
   int64_t least_prefill_tokens(const Placement& placement) const;
 
  private:
   struct UnitWork {
-    double bytes = 0;          ///< That one token goes through.
-    double parameters = 0;     ///< Likewise.
-    double carried_bytes = 0;  ///< For each token, from the unit before.
+    double bytes = 0;  ///< Weight bytes that one token reads.
+    double parameters = 0;  ///< Weights that one token is multiplied by.
+    double carried_bytes = 0;  ///< Bytes per token received from the previous unit.
     double carried_values = 0;
     bool is_table = false;
-    double expert_bytes = 0;  ///< Of all its experts.
+    double expert_bytes = 0;  ///< Weight bytes of all the unit's experts.
     double experts = 0;
     double wire_latency = 0;
-    double wire_seconds = 0;  ///< For each token.
+    double wire_seconds = 0;  ///< Communication time per token.
 
     double bytes_for(double tokens) const;
   };

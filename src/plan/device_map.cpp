@@ -33,7 +33,7 @@ class Keys {
     for (const auto& [key, field] : document.members()) stores_[key] = read_store(field);
   }
 
-  /// The store of the nearest key at or above `name`, or null.
+  /// Returns the device of the most specific key that covers `name`, or null.
   const Store* covering(std::string name) {
     const Store* nearest = nullptr;
     while (true) {
@@ -67,12 +67,13 @@ class Keys {
 };
 
 std::vector<std::string> parameter_names(const Description& model, const Unit& unit) {
-  // A tied parameter goes by a name of its own at each end.
+  // A tied weight has one name as the embedding and another as the LM head.
   if (&unit == &model.units.front() || &unit == &model.units.back()) {
     return {unit.module + ".weight"};
   }
   std::vector<std::string> names;
-  if (unit.is_experts()) {  // However they are stored, transformers holds them fused.
+  // transformers fuses the experts, however the checkpoint stores them.
+  if (unit.is_experts()) {
     const auto& experts = std::get<step::Experts>(unit.steps.front().kind);
     for (const char* weight : {".gate_up_proj", ".down_proj"}) {
       names.push_back(unit.module + weight);
@@ -93,11 +94,12 @@ DeviceMap read_device_map(const JsonField& document, const Description& model,
   Keys keys(document);
   DeviceMap map;
   for (const Unit& unit : model.units) {
-    if (unit.module.empty()) {  // It has no weights, so it takes nothing from any store.
+    if (unit.module.empty()) {  // The unit has no weights, so it needs no storage.
       map.emplace_back();
       continue;
     }
-    for (const std::string& child : unit.children) keys.covering(child);  // Such a key is known.
+    // The lookup marks the children's keys as known.
+    for (const std::string& child : unit.children) keys.covering(child);
     const Store* chosen = nullptr;
     for (const std::string& name : parameter_names(model, unit)) {
       const Store* store = keys.covering(name);

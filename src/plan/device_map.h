@@ -1,3 +1,4 @@
+// Reads an accelerate-style `device_map` and turns it into a placement.
 #pragma once
 
 #include <optional>
@@ -9,14 +10,16 @@
 
 namespace shardfit {
 
-/// The device that stores each unit; none means disk.
+/// The device that stores each unit. `nullopt` means the disk.
 using DeviceMap = std::vector<std::optional<DeviceName>>;
 
-/// Reads a map by accelerate's rule: a key covers the names under it, and the nearest key wins.
+/// Reads a device map by accelerate's rule: a key covers all modules under it, and the most
+/// specific key wins.
 DeviceMap read_device_map(const JsonField& document, const Description& model,
                           const Reporter& reporter);
 
-/// The strategy that follows a map. Units on disk run beside their neighbours where there is room.
+/// The fill strategy for a user's device map. A unit on disk runs on the previous unit's device if
+/// that device has room, and otherwise on the first device with room.
 std::optional<Packing> follow(Packing packing, const DeviceMap& map);
 
 }  // namespace shardfit

@@ -1,3 +1,4 @@
+// Device names, memory budgets and the description of the machine that the planner works from.
 #pragma once
 
 #include <compare>
@@ -12,17 +13,19 @@
 
 namespace shardfit {
 
-/// In the order in which a model passes through them.
+/// The kinds are listed in the order in which a layer split passes through them.
 enum class DeviceKind { cuda, cpu, reference };
 
 constexpr const char* kDisk = "disk";
-constexpr const char* kGivenBudget = "--max-memory";  ///< As the source of one.
+/// The `DeviceBudget::source` of a budget that the user gave.
+constexpr const char* kGivenBudget = "--max-memory";
 
 struct DeviceName {
   DeviceKind kind = DeviceKind::cpu;
-  int index = -1;  ///< -1 for all of the host: "cpu".
+  int index = -1;  ///< -1 means the whole host, written "cpu".
 
-  /// A bare number is a GPU. `where` says who gave the name.
+  /// Parses a name such as "cpu", "cpu:1" or "cuda:0". A bare number means a GPU. `where` names the
+  /// origin of the text in errors.
   static DeviceName parse(std::string_view text, std::string_view where);
   std::string text() const;
   bool is_host() const { return kind != DeviceKind::cuda; }
@@ -36,44 +39,47 @@ struct DeviceBudget {
   uint64_t driver_reserve = 0;
 };
 
-/// What one rank has to itself.
+/// The device, memory budget and threads that belong to one rank.
 struct Seat {
   DeviceBudget device;
-  DeviceName named;  ///< What `--max-memory` calls it, or the whole that it is a share of.
+  /// The device's name in `--max-memory`. For a share of the host, this is the whole host.
+  DeviceName named;
   int threads = 1;
-  std::string host;  ///< Empty for a thread of this process.
+  std::string host;  ///< Host name. Empty if the rank is a thread of this process.
 };
 
-/// An allowance of host memory for a GPU's context, libraries and staging buffers.
+/// Host memory reserved for each GPU's CUDA context, libraries and staging buffers.
 constexpr uint64_t kHostBytesPerGpu = 768 * kMiB;
 
 struct GpuMemory {
   uint64_t budget = 0;
   uint64_t driver_reserve = 0;
-  std::string absence;     ///< Why the GPU cannot be used, if it cannot.
-  bool is_faulty = false;  ///< It is there, but failed when it was tried.
-  /// It is then no default device. If it is named, loading finds the fault and recovers.
+  std::string absence;  ///< Empty if the GPU can be used.
+  bool is_faulty = false;  ///< The GPU exists, but measuring it failed.
+  /// The GPU gave wrong answers in its known-answer test, so it is not a default device. If the
+  /// user names it anyway, loading detects the fault and recovers.
   bool miscomputed = false;
 };
 
-/// The machine as plain data: the planner never sees a device.
+/// The machine, described as plain data. The planner never opens a device.
 struct Machine {
   AvailableMemory memory;
   int cores = 1;
-  // Asked only when they matter, since answering starts the driver.
+  // The GPU queries are lazy, because answering them starts the CUDA driver.
   std::function<std::vector<int>()> usable_gpus = [] { return std::vector<int>(); };
   std::function<GpuMemory(int index)> gpu = [](int) {
     return GpuMemory{.absence = "none is known"};
   };
   std::function<int()> gpu_count = [] { return 0; };
 
-  /// That a launcher has started. If there are several, each says where it sits.
+  /// Number of processes that the MPI launcher started. If there are several, the function below
+  /// collects the resources of each.
   int processes = 1;
   std::function<std::vector<Seat>()> seats_of_processes;
 };
 
-/// The devices that the options select, in order, with their budgets. `implied` stands in where the
-/// options name none.
+/// Returns the devices that the options select, in order, with their budgets. `implied` is used if
+/// the options name no device.
 std::vector<DeviceBudget> select_devices(const PlacementOptions& options, const Machine& machine,
                                          uint64_t host_overhead_bytes,
                                          const std::vector<DeviceName>& implied = {});

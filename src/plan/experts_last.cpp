@@ -1,3 +1,5 @@
+// The fill strategy for MoE models, which offloads experts before any dense weights.
+
 #include <algorithm>
 
 #include "plan/packing.h"
@@ -5,8 +7,8 @@
 namespace shardfit {
 namespace {
 
-/// Layers of experts are counted from the first: some stay with their blocks on the fast devices,
-/// the next lie on the slow ones, and the last on disk.
+/// The experts of the first layers stay with their blocks on the fast devices. Those of the next
+/// layers go to the slow devices, and those of the last layers go to disk.
 class ExpertsLast {
  public:
   ExpertsLast(const Packing& empty, const std::vector<int>& order, size_t fast,
@@ -26,7 +28,7 @@ class ExpertsLast {
 
   std::optional<Packing> run() {
     if (layers_.empty()) return std::nullopt;
-    // The last layer goes first, to set aside what running any of them takes.
+    // Place the last layer first, which reserves the memory that streaming any layer needs.
     if (choice_.streamer && !start_.place(layers_.back(), {streamer(), true})) return std::nullopt;
     int kept = most_kept();
     std::optional<Packing> packing = fill_blocks(kept);
@@ -34,8 +36,9 @@ class ExpertsLast {
     const int resident = fill_slow(*packing, kept, count());
     if (!choice_.streamer) return resident == count() ? packing : fill_tightly(kept + 1);
 
-    // The streamers send as many layers again to disk, and with that memory cache half of all that
-    // is there. Routing is skewed, so that serves more tokens than the layers did.
+    // The streaming devices send twice as many layers to disk as they must. The freed memory caches
+    // half of the experts on disk. Routing is skewed, so this cache serves more tokens than the
+    // resident layers did.
     const auto held = std::count_if(layers_.begin(), layers_.begin() + resident, [&](int unit) {
       return can_stream(packing->homes()[unit].device);
     });
@@ -63,7 +66,7 @@ class ExpertsLast {
     return fill(start_, kept > 0 ? fast_ : order_, choice);
   }
 
-  // Where no device has room left for a whole layer, smaller units on the fast ones make way.
+  // If no device has room for a whole layer's experts, move smaller units off the fast devices.
   std::optional<Packing> fill_tightly(int least_kept) const {
     FillChoice choice = choice_;
     choice.experts_apart_from = 0;
@@ -87,7 +90,8 @@ class ExpertsLast {
     return kept;
   }
 
-  /// Gives the streamers at most `quota` layers. Returns the first layer that it has not placed.
+  /// Places experts on the slow devices, with at most `quota` layers on the streaming devices.
+  /// Returns the first layer that is left unplaced.
   int fill_slow(Packing& packing, int layer, int quota) const {
     for (const int device : slow_) {
       const int first = layer;
@@ -98,7 +102,7 @@ class ExpertsLast {
     return layer;
   }
 
-  // The streamers take runs of layers, so that each layer gets about as much cache.
+  // Gives each streaming device consecutive layers, so that all layers get about the same cache.
   bool stream(Packing& packing, int layer) const {
     std::vector<uint64_t> shares(packing.devices().size());
     const auto cache_of_one_more = [&](int device) {
@@ -132,7 +136,7 @@ class ExpertsLast {
 std::optional<Packing> fill_experts_last(const Packing& empty, const std::vector<int>& order,
                                          size_t fast, const FillChoice& choice) {
   if (choice.embedding.streamed || choice.head.streamed ||
-      choice.second_table.streamed) {  // That may have made room enough.
+      choice.second_table.streamed) {  // Streaming these may have made enough room.
     auto found = ExpertsLast(empty, order, fast,
                              {.embedding = choice.embedding,
                               .head = choice.head,

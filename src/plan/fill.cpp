@@ -1,3 +1,5 @@
+// The basic fill strategy, which fills the devices in order with consecutive blocks.
+
 #include <algorithm>
 
 #include "plan/packing.h"
@@ -12,7 +14,7 @@ std::optional<Packing> fill_streaming(Packing packing, const std::vector<int>& o
   const bool tied = packing.footprint().tied;
   size_t cursor = 0;
 
-  // What has a fixed home goes first, so that the rest flows around it.
+  // Units with a fixed placement go first, so that the blocks fill the remaining space.
   const bool embedded = choice.embedding.device >= 0
                             ? packing.place(Description::kEmbedding, choice.embedding)
                             : packing.place_next(Description::kEmbedding, false, order, cursor);
@@ -35,7 +37,7 @@ std::optional<Packing> fill_streaming(Packing packing, const std::vector<int>& o
   };
   const int first_streamed = std::max(first_block, final_norm - streamed_units);
   if (streamed_units > 0) {
-    // Their caches move on to the other devices once the streamer is full.
+    // Once the first streaming device is full of KV caches, streamed blocks run on the others.
     std::vector<int> streamers = order;
     std::rotate(streamers.begin(), streamers.begin() + *choice.streamer, streamers.end());
     size_t streamer = 0;
@@ -43,7 +45,7 @@ std::optional<Packing> fill_streaming(Packing packing, const std::vector<int>& o
   }
   if (!place_blocks(first_block, first_streamed, false, order, cursor)) return std::nullopt;
   if (head_home.device < 0 && !packing.place_next(head, false, order, cursor)) return std::nullopt;
-  // Beside either neighbour, the norm costs no extra copy.
+  // The final norm costs no extra copy on the device of the last block or of the LM head.
   const int last_block = packing.footprint().block_before(final_norm);
   for (const int neighbour : {last_block, head}) {
     if (packing.place(final_norm, {packing.homes()[neighbour].device})) return packing;

@@ -14,8 +14,8 @@
 namespace shardfit {
 namespace {
 
-// A linear step is streamed by rows, each with its bias; an embedding by the rows of the call's
-// tokens; experts one at a time; any other step whole.
+// A linear node is streamed by rows, each with its bias. An embedding fetches the rows of the
+// call's tokens. Experts are streamed one at a time, and any other node is streamed whole.
 uint64_t least_slot(const Description& model, const Step& step, const Sizing& sizing) {
   uint64_t bytes = 0;
   for (const ParameterId id : step.parameters) {
@@ -31,7 +31,7 @@ uint64_t least_slot(const Description& model, const Step& step, const Sizing& si
   return bytes;
 }
 
-/// To decode a weight to floats, a tile at a time.
+/// Returns the workspace for dequantizing a weight to floats, one tile at a time.
 uint64_t decoding_workspace(const Matrix& matrix) {
   return gpu::kArrayAlignment +
          std::min(Matrix{Encoding::f32, matrix.rows, matrix.columns}.bytes(), gpu::kTileBytes);
@@ -71,7 +71,7 @@ ExpertShape shape_of(const Description& model, const Step& step, const Sizing& s
           sizing.may_round};
 }
 
-// What a step needs of a CPU's workspace, beside each thread's own.
+// Returns the CPU workspace that a node needs in addition to each thread's own.
 uint64_t shared_cpu_workspace(const Description& model, const Step& step, const Sizing& sizing) {
   const int64_t rows = sizing.most_rows(model.values[step.output].rows);
   if (std::holds_alternative<step::Experts>(step.kind)) {
@@ -132,8 +132,8 @@ uint64_t page_bytes(const LayerState& state, const Sizing& sizing) {
 int32_t ring_pages(const LayerState& state, const Sizing& sizing) {
   if (state.fixed_floats > 0) return 1;
   if (state.window == 0) return 0;
-  // Room for some new tokens beside the window, so that a prompt need not attend one by one.
-  // A layer that shares the ring starts again from the window of the call's first token.
+  // The ring has room for new tokens beyond the window, so that prefill need not go token by token.
+  // A layer that shares the ring needs the window of the call's first token again.
   const int64_t new_tokens = state.is_shared
                                  ? sizing.chunk_tokens
                                  : std::clamp<int64_t>(state.window / 4, kPageTokens, 128);

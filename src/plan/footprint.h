@@ -1,3 +1,5 @@
+// Counts the exact bytes that each unit of a model needs, and adds them up into each device's
+// arena. The search and the runtime use the same numbers.
 #pragma once
 
 #include <cstdint>
@@ -17,11 +19,11 @@ constexpr uint64_t aligned(uint64_t bytes) {
   return round_up(bytes, kAlignment);
 }
 
-/// From one expert's part of a parameter to the next one's.
+/// Returns the bytes from the start of one expert's matrix to the start of the next.
 inline uint64_t stride_of(const Parameter& parameter) {
   return aligned(parameter.matrix.bytes());
 }
-/// From the first expert's start to the last one's end.
+/// Returns the bytes from the start of the first expert's matrix to the end of the last.
 inline uint64_t stack_bytes(const Parameter& parameter) {
   return (parameter.count() - 1) * stride_of(parameter) + parameter.matrix.bytes();
 }
@@ -32,20 +34,23 @@ inline int64_t chosen_experts(const Description& model, const Step& experts) {
   return model.values[experts.output].width / model.values[experts.inputs.front()].width;
 }
 
-/// The most that any run of `rows` rows takes, wherever it starts.
+/// Returns the largest size of `rows` consecutive rows of the matrix. The size depends on the first
+/// row, because a slice can straddle blocks of scales.
 uint64_t most_bytes(const Matrix& matrix, int64_t rows);
-/// Of an embedding that is streamed: the row of each token, with scales of its own.
+/// Returns the layout of the rows fetched from a streamed embedding: one row per token, each with
+/// its own scales.
 Matrix gathered_rows(const Matrix& table, int64_t tokens);
 
-/// What sizes depend on in training, where one call takes the whole batch.
+/// The training settings that affect memory. In training, one forward call takes the whole batch.
 struct Training {
   bool recomputes = false;
   bool has_teacher = false;
-  int sharers = 1;             ///< The ranks among which each trained weight is divided.
-  uint64_t teacher_bytes = 0;  ///< To leave free beside the head.
+  int sharers = 1;  ///< Number of ranks that each trained weight is sharded over.
+  /// Bytes left free for the teacher on the LM head's device.
+  uint64_t teacher_bytes = 0;
 };
 
-/// The settings that sizes depend on, as `Plan` describes them.
+/// The run-time settings that affect memory. Most are documented in `Plan`.
 struct Sizing {
   int64_t context = 1;
   int64_t batch = 1;
@@ -54,7 +59,7 @@ struct Sizing {
   int64_t chunk_tokens = 1;
   int64_t logit_rows = 1;
   uint64_t piece_bytes = 0;
-  bool may_round = false;  ///< The inputs of products.
+  bool may_round = false;  ///< Whether matmuls may quantize their inputs.
   int64_t least_prefill_tokens = 2;
   uint64_t gpu_workspace = 0;
   std::optional<Training> training;
@@ -67,31 +72,36 @@ struct Sizing {
   int64_t most_rows(Rows rows) const { return rows == Rows::logits ? logit_rows : chunk_tokens; }
 };
 
+/// The memory that one placement unit needs, in bytes.
 struct UnitNeeds {
   uint64_t weights = 0;
   uint64_t aligned_weights = 0;
   uint64_t kv = 0;
-  uint64_t shared_cache =
-      0;  ///< A bit, if `kv` is one cache for all the units with it on a device.
-  // Those of the steps after its experts. They are not among the others, and lie wherever it runs.
+  /// Bit mask of the KV cache that this unit shares with others (Gemma 4), so that each device
+  /// counts the cache once. Zero if unshared.
+  uint64_t shared_cache = 0;
+  // Weights of the nodes that follow the experts in an MoE unit. They are not part of `weights`,
+  // and are always resident on the device that runs the unit.
   uint64_t resident = 0;
   uint64_t aligned_resident = 0;
-  uint64_t activations = 0;  ///< The end of the furthest value that it touches.
-  uint64_t least_slot = 0;   ///< To stream it at all.
-  uint64_t useful_slot = 0;  ///< To stream it in one piece.
-  int64_t experts = 0;       ///< If it has any, they are streamed one at a time, through a cache.
-  // In training. The members above then count only the weights that are frozen.
-  uint64_t trained_weights = 0;  ///< This rank's part.
-  uint64_t learned = 0;          ///< That, its gradients and the optimizer's state.
-  uint64_t kept = 0;             ///< For the backward pass.
-  uint64_t gathered = 0;         ///< All ranks' parts of its weights, and their gradients.
+  uint64_t activations = 0;  ///< End offset of the highest activation that the unit uses.
+  /// Smallest ring slot through which the unit can be streamed.
+  uint64_t least_slot = 0;
+  uint64_t useful_slot = 0;  ///< Slot size that streams the unit in one piece.
+  /// Number of experts. Experts are streamed one at a time, through a cache.
+  int64_t experts = 0;
+  // The rest is for training, in which the members above count only frozen weights.
+  uint64_t trained_weights = 0;  ///< This rank's shard of the trained weights.
+  uint64_t learned = 0;  ///< `trained_weights`, plus their gradients and AdamW's moments.
+  uint64_t kept = 0;  ///< Saved for the backward pass.
+  uint64_t gathered = 0;  ///< The unsharded weights and their gradients, under FSDP.
 
-  /// What stays on its device beside the stored weights.
+  /// Returns the bytes that stay on the unit's device, apart from the stored weights.
   uint64_t state() const { return kv + learned + kept; }
   bool operator==(const UnitNeeds&) const = default;
 };
 
-/// The aligned sizes of what each forward call sends to a device.
+/// The aligned sizes of the inputs that each forward call sends to a device.
 struct InputBytes {
   uint64_t tokens = 0;
   uint64_t outputs = 0;
@@ -105,51 +115,54 @@ struct InputBytes {
   }
 };
 
-/// What each part of a model takes, wherever it goes. A value has the same offset on every device,
-/// so one pass over the lifetimes serves every placement.
+/// The memory that each unit of a model needs, independent of its placement. An activation has the
+/// same offset on every device, so one pass over the lifetimes serves every placement.
 struct Footprint {
   Footprint(const Description& model, const Sizing& settings);
 
   Sizing sizing;
   bool tied = false;
-  bool has_second_table = false;  ///< Unit 1 is one of tokens, and may be larger than many blocks.
+  /// Whether unit 1 is a per-layer token embedding, which may be larger than many blocks.
+  bool has_second_table = false;
   std::vector<UnitNeeds> units;
-  std::vector<uint64_t> value_offsets;  ///< In training, of the values of the `Tape`.
+  /// Offset of each of the graph's activations, or in training of the `Tape`'s.
+  std::vector<uint64_t> value_offsets;
   InputBytes inputs;
   uint64_t cpu_workspace = 0;
 
   int head() const { return static_cast<int>(units.size()) - 1; }
   bool has_experts() const { return inputs.expert_slots > 0; }
   bool is_experts(int unit) const { return unit <= head() && units[unit].experts > 0; }
-  /// The first unit of the block that ends just before `unit`.
+  /// Returns the first unit of the block that ends just before `unit`.
   int block_before(int unit) const { return unit - (is_experts(unit - 1) ? 2 : 1); }
 };
 
 KvLayout kv_layout(const LayerState& state, const Sizing& sizing);
-/// A fixed state is one page for each sequence.
+/// Returns the bytes of one cache page. Recurrent state takes one page per sequence.
 uint64_t page_bytes(const LayerState& state, const Sizing& sizing);
-/// The pages of each sequence's ring, for a fixed state or a window that is shorter than the
-/// context; else 0.
+/// Returns the number of pages in each sequence's ring buffer. Only recurrent state and sliding
+/// windows that are shorter than the context use a ring; other layers get 0.
 int32_t ring_pages(const LayerState& state, const Sizing& sizing);
 uint64_t cache_bytes(const LayerState& state, const Sizing& sizing);
 uint64_t angle_bytes(const Rotary& rotary, const Sizing& sizing);
 
-/// What a GPU's kernels need to run at full speed.
+/// Returns the workspace bytes that the GPU kernels need to run at full speed.
 uint64_t useful_gpu_workspace(const Description& model, const Sizing& sizing);
 
 /// The bytes that a set of units takes on one device. The search compares them with a budget and
-/// the runtime cuts its arena by them, so the two cannot disagree.
+/// the runtime divides its arena by them, so the two cannot disagree.
 struct DeviceUse {
   explicit DeviceUse(DeviceKind device_kind) : kind(device_kind) {}
 
-  /// Adds the part of a unit's home that falls to the device numbered `self`.
+  /// Adds the memory that `unit` needs on the device with index `self`.
   void add(const Footprint& footprint, int unit, const Home& home, int self);
 
-  /// A CPU reads and multiplies on the same cores, in turn; elsewhere the two overlap.
+  /// A CPU reads and computes on the same cores, so it needs one slot. Other devices overlap the
+  /// two with double buffering.
   int ring_slots() const { return kind == DeviceKind::cpu ? 1 : 2; }
   uint64_t ring() const { return ring_slots() * slot; }
   uint64_t expert_cache() const { return expert_slots * expert_slot; }
-  /// Lets the cache hold as many of the streamed experts as fit in `bytes`, if that is more.
+  /// Grows the expert cache to as many streamed experts as fit in `bytes`. It never shrinks.
   void grow_expert_cache(uint64_t bytes);
   uint64_t total() const {
     return aligned_weights + ring() + expert_cache() + workspace + inputs + activations +

@@ -21,7 +21,7 @@ std::optional<int> first_gpu(const Placement& placement) {
   return first;
 }
 
-// What is fetched at once: a matrix, or all the experts of a layer.
+// transformers fetches one module at a time: a matrix, or all the experts of a layer.
 uint64_t largest_module_bytes(const Description& model, const Unit& unit) {
   uint64_t largest = 0;
   for (const Step& step : unit.steps) {
@@ -37,7 +37,7 @@ struct Room {
   uint64_t bytes = 0;
 };
 
-/// What the first GPU needs beside its own share, unless it has that to spare.
+/// Returns the room that the first GPU needs for offloaded modules, unless it has that to spare.
 std::optional<Room> lacking_room(const Description& model, const Placement& placement) {
   const std::optional<int> gpu = first_gpu(placement);
   if (!gpu) return std::nullopt;
@@ -56,7 +56,8 @@ std::optional<Room> lacking_room(const Description& model, const Placement& plac
   return Room{*gpu, fetched + caches};
 }
 
-// A block with several keys adds its input to its output wherever each of them lies.
+// Finds a block that transformers cannot run. If a block has several keys, transformers adds the
+// residual without moving the two tensors to one GPU.
 std::optional<size_t> block_between_gpus(const Description& model, const Placement& placement) {
   const auto runner = [&, first = first_gpu(placement).value_or(0)](size_t unit) {
     const Home& home = placement.homes[unit];
@@ -77,7 +78,7 @@ std::string words_for(const Room& room, const Problem& problem) {
                      format_size(room.bytes), problem.devices[room.gpu].name.text());
 }
 
-// Each round takes more from a budget than the one before, so it ends.
+// Each round reserves more of a budget than the round before, so the loop ends.
 std::optional<Placement> search_with_room(const Problem& problem, Room needed,
                                           std::vector<std::string>& notes) {
   Problem lowered = problem;

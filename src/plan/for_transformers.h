@@ -1,3 +1,6 @@
+// Plans a device map that transformers can run, which has limits that shardfit does not have.
+// transformers runs all CPU- and disk-offloaded modules on the lowest-numbered GPU. It also moves
+// activations only when they enter a module that has a key in the map.
 #pragma once
 
 #include <optional>
@@ -6,13 +9,10 @@
 
 #include "plan/search.h"
 
-// What a device map must respect that shardfit itself need not. transformers runs all that lies on
-// the host or the disk on the GPU with the lowest number, and moves activations only as they
-// enter a module that has a key.
-
 namespace shardfit {
 
-/// As `search`, but it leaves the first GPU room to run what is offloaded, and says so in `notes`.
+/// Works like `search`, but leaves room on the first GPU to run the offloaded modules. Explains the
+/// reserved room in `notes`.
 std::optional<Placement> search_for_transformers(const Problem& problem,
                                                  std::vector<std::string>& notes);
 

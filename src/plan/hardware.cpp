@@ -18,7 +18,7 @@ Hardware::Hardware(const JsonField& document) {
   const auto name_in = [](const JsonField& field) {
     return DeviceName::parse(field.string(), field.where());
   };
-  // `doctor` has no speed for what has failed.
+  // `doctor` reports no speed for a device or link that failed.
   const auto is_timed = [](const JsonField& entry, const char* speed) {
     return entry["ok"].boolean_or(true) || entry[speed].given();
   };

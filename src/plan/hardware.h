@@ -1,3 +1,4 @@
+// The speeds of devices, links and the disk, as the cost model assumes them.
 #pragma once
 
 #include <cmath>
@@ -13,18 +14,18 @@ struct Speed {
   double flops = 0;
 };
 
-/// The way between two ranks.
+/// The latency in seconds and the bandwidth between two ranks.
 struct Wire {
   double latency = 0;
   double bytes_per_second = HUGE_VAL;
 };
 
-/// The speeds that the cost model assumes. They come from a fixed table, so that a plan does not
-/// change with the load on the machine.
+/// The speeds come from a fixed table and not from measurement, so a plan does not change with the
+/// load on the machine.
 class Hardware {
  public:
   Hardware() = default;
-  /// Replaces the table's entries with those that the document gives.
+  /// Overrides the table with the entries of a `--hardware` file.
   explicit Hardware(const JsonField& document);
 
   Speed speed(const DeviceName& device, int threads) const;
@@ -33,7 +34,8 @@ class Hardware {
   Wire wire(const Seat& from, const Seat& to) const;
 
   bool has_speed_of(const DeviceName& device) const { return speeds_.contains(device); }
-  /// With a share of the host as one of `sharers` that work at once, on `threads` in all.
+  /// Returns a copy in which `share` gets an equal part of the host's speed. `local_ranks` ranks
+  /// run on the host at once, on `threads` threads in total.
   Hardware shared(const DeviceName& share, int sharers, int threads) const;
 
  private:

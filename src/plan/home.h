@@ -1,21 +1,25 @@
+// Says where one placement unit is stored and where it runs.
 #pragma once
 
 #include <vector>
 
 namespace shardfit {
 
-/// Forward calls of many tokens are prefill, and those of few are decode.
+/// A forward call with many tokens counts as prefill, and a call with few tokens as decode.
 enum class Phase { decode, prefill };
 
-/// Where a unit's weights lie and where it runs, as places in a list of devices.
+/// Devices are indices into `Placement::devices`.
 struct Home {
   static constexpr int kSame = -1;
   static constexpr int kOnDisk = -2;
 
-  int device = -1;        ///< It decodes there, and its cache lies there.
-  bool streamed = false;  ///< Its weights come from disk for each use.
-  int lender = kSame;     ///< A host device that holds the weights, and lends them for each use.
-  int prefill = kSame;    ///< A device that takes prefill, and borrows the cache for it.
+  int device = -1;  ///< The device that decodes the unit and holds its KV cache.
+  bool streamed = false;  ///< Whether the weights are read from disk on each use.
+  /// For CPU offload, the host device that holds the weights. They are copied to `device` on each
+  /// use.
+  int lender = kSame;
+  /// A different device that runs prefill. The unit's KV cache is copied to it for that.
+  int prefill = kSame;
 
   int store() const { return streamed ? kOnDisk : lender == kSame ? device : lender; }
   int runner(Phase phase) const {
@@ -26,7 +30,7 @@ struct Home {
   bool operator==(const Home&) const = default;
 };
 
-/// A home for each unit.
+/// One `UnitPlacement` for each unit of the graph.
 using Assignment = std::vector<Home>;
 
 }  // namespace shardfit

@@ -3,8 +3,8 @@
 namespace shardfit {
 namespace {
 
-// The embedding stays, as it only looks up rows. So do the norm and the head in prefill, where they
-// see one token of each sequence.
+// The embedding stays on the host, because it only looks up rows. If the GPU takes only prefill,
+// the final norm and the LM head stay too, because they see just one token per sequence.
 void hand_over(Placement& placement, const Footprint& footprint, Loan loan) {
   const int last = loan.decode_too ? footprint.head() : footprint.head() - 2;
   for (int unit = 1; unit <= last; ++unit) {

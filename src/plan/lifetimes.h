@@ -1,3 +1,4 @@
+// Finds the lifetime of each activation, and assigns offsets so that activations reuse memory.
 #pragma once
 
 #include <cstdint>
@@ -7,11 +8,11 @@
 
 namespace shardfit {
 
-/// For each value, the last step that reads it, or else the one that assigns it. What the head
-/// reads has none, since that runs again for every window of logits.
+/// Returns the last node that reads each activation, or its producer if no node reads it. The
+/// inputs of the LM head get null, because the LM head runs again for every window of logits.
 std::vector<const Step*> last_uses(const Description& model);
 
-/// Gives each value the lowest offset at which it overlaps none that is live.
+/// Gives each activation the lowest offset at which it overlaps no live activation.
 class FirstFit {
  public:
   explicit FirstFit(const std::vector<uint64_t>& bytes) : bytes_(bytes), offsets_(bytes.size()) {}
@@ -23,10 +24,10 @@ class FirstFit {
  private:
   const std::vector<uint64_t>& bytes_;
   std::vector<uint64_t> offsets_;
-  std::vector<ValueId> live_;  // In the order of their offsets.
+  std::vector<ValueId> live_;  // Sorted by offset.
 };
 
-/// Offsets at which values of the given sizes never overlap while both are live.
+/// Returns offsets at which no two live activations overlap. `bytes` has their sizes.
 std::vector<uint64_t> assign_offsets(const Description& model, const std::vector<uint64_t>& bytes);
 
 }  // namespace shardfit

@@ -1,3 +1,4 @@
+// Converts between unit placements and the list of named modules in the public `Plan`.
 #pragma once
 
 #include <vector>
@@ -8,12 +9,12 @@
 
 namespace shardfit {
 
-/// Homes under the names of modules, of which none lies inside another. A block is one entry, or
-/// one for each of its children where its experts lie apart.
+/// Lists the placements by module name. No listed module contains another. A block has one entry,
+/// or one entry per child module if its experts are placed separately.
 std::vector<ModulePlacement> list_modules(const Description& model, const Assignment& homes,
                                           const std::vector<DeviceBudget>& devices);
 
-/// The reverse, for a list that may come from a user's file.
+/// The inverse of `module_placements`. It validates `entries`, which may come from a user's file.
 Assignment read_homes(const Description& model, const std::vector<ModulePlacement>& entries,
                       const std::vector<DeviceBudget>& devices);
 

@@ -1,3 +1,6 @@
+// The fill strategy of last resort before the disk: bin packing, in which blocks need not be
+// consecutive.
+
 #include <algorithm>
 #include <numeric>
 
@@ -6,8 +9,8 @@
 namespace shardfit {
 namespace {
 
-/// Backtracking bin packing. Units of one size are interchangeable, so they take devices in order,
-/// and a model's few distinct sizes keep the search small.
+/// Backtracking bin packing. Units of the same size are interchangeable, so they take devices in
+/// order. A model has few distinct sizes, which keeps the search small.
 class Packer {
  public:
   Packer(Packing& packing, const std::vector<int>& order)
@@ -46,7 +49,7 @@ class Packer {
   const UnitNeeds& needs(int unit) const { return footprint_.units[unit]; }
   uint64_t size(int unit) const { return needs(unit).aligned_weights + needs(unit).state(); }
 
-  // Whether the remaining units of this size could all fit, were nothing else in the way.
+  // Whether the remaining units of this size would all fit if no other unit were placed.
   bool has_room(size_t position) const {
     uint64_t places = 0;
     const uint64_t each = std::max<uint64_t>(size(units_[position]), 1);

@@ -1,3 +1,4 @@
+// `Packing`, which assigns units to devices within their budgets, and the strategies that fill it.
 #pragma once
 
 #include <optional>
@@ -7,7 +8,7 @@
 
 namespace shardfit {
 
-/// An assignment under construction, which never exceeds a budget.
+/// An assignment under construction. It never exceeds a budget.
 class Packing {
  public:
   Packing(const Footprint& footprint, const std::vector<DeviceBudget>& devices)
@@ -16,7 +17,8 @@ class Packing {
     for (const DeviceBudget& device : devices) uses_.emplace_back(device.name.kind);
   }
 
-  /// Gives the unit this home, which is on one device, if it fits there.
+  /// Places the unit if it fits, and returns whether it did. `unit_placement` must use only one
+  /// device.
   bool place(int unit, Home home) {
     if (is_pinned(unit)) return true;
     DeviceUse grown = uses_[home.device];
@@ -27,7 +29,7 @@ class Packing {
     return true;
   }
 
-  /// As `place`, for the unit and any experts that follow it: both or neither.
+  /// Places the unit together with the experts that follow it, if any. Places both or neither.
   bool place_block(int unit, Home home) {
     const DeviceUse before = uses_[home.device];
     if (place(unit, home) && (!footprint_->is_experts(unit + 1) || place(unit + 1, home))) {
@@ -37,8 +39,8 @@ class Packing {
     return false;
   }
 
-  /// Places the unit, or with `whole` its block, on the first device from `order[cursor]` on that
-  /// has room, and leaves the cursor there.
+  /// Places the unit on the first device with room, starting at `order[cursor]`, and leaves the
+  /// cursor at that device. With `whole`, it places the unit's whole block.
   bool place_next(int unit, bool streamed, const std::vector<int>& order, size_t& cursor,
                   bool whole = false) {
     for (; cursor < order.size(); ++cursor) {
@@ -48,7 +50,7 @@ class Packing {
     return false;
   }
 
-  /// The blocks from this unit on have their homes, and placing them again does nothing.
+  /// Marks the blocks from `unit` on as placed, so that placing them again does nothing.
   void pin_blocks_from(int unit) { first_pinned_ = unit; }
   bool is_pinned(int unit) const { return unit >= first_pinned_ && unit < footprint_->head() - 1; }
 
@@ -56,7 +58,7 @@ class Packing {
   const std::vector<DeviceBudget>& devices() const { return *devices_; }
   const Assignment& homes() const { return homes_; }
   const DeviceUse& use(int device) const { return uses_[device]; }
-  /// Takes back the last `place` on a device, given what `use` was before it.
+  /// Undoes the last `place` on a device. `before` is the earlier result of `layout`.
   void restore(int device, const DeviceUse& before) { uses_[device] = before; }
   uint64_t room(int device) const { return (*devices_)[device].bytes - uses_[device].total(); }
 
@@ -68,35 +70,39 @@ class Packing {
   int first_pinned_ = INT32_MAX;
 };
 
-/// What `fill` takes as given. An end without a device goes where its neighbours leave room.
+/// The decisions that the caller makes for `fill`. An embedding or LM head without a device is
+/// placed in order with the blocks.
 struct FillChoice {
   Home embedding;
-  Home head;  ///< Ignored for tied weights, which stay together.
-  /// Where streamed blocks run, as a place in the order. Without it, no block is streamed.
+  Home head;  ///< Ignored for tied weights, which stay with the embedding.
+  /// The position in `order` of the device that runs blocks streamed from disk. If it is empty, no
+  /// block is streamed.
   std::optional<size_t> streamer;
-  /// Experts from this unit on are left for the caller to place.
+  /// The caller places the experts from this unit on.
   int experts_apart_from = INT32_MAX;
   Home second_table;
 };
 
 // The strategies start from an empty packing. `order` lists the devices that they may use.
 
-/// Fills the devices in turn with consecutive blocks, and streams as few of the last as it can.
+/// Fills the devices in order with consecutive blocks. It streams the last blocks from disk, as few
+/// as possible.
 std::optional<Packing> fill(const Packing& empty, const std::vector<int>& order,
                             const FillChoice& choice);
 
-/// Gives the devices as many of the last blocks as they hold whole, and pins those.
+/// Gives the devices as many of the last blocks as they can hold whole, and pins those blocks.
 Packing with_last_blocks_on(Packing packing, const std::vector<int>& order);
 
-/// Gives the first `fast` devices all that every token uses before they get any experts, which
-/// take what is left, and then the disk.
+/// For MoE models. The first `fast` devices get all the dense weights before they get any experts.
+/// The experts fill the remaining memory, and then go to disk.
 std::optional<Packing> fill_experts_last(const Packing& empty, const std::vector<int>& order,
                                          size_t fast, const FillChoice& choice);
 
-/// Consecutive blocks, in shares as even as the budgets allow.
+/// Gives each device consecutive blocks, in shares as even as the budgets allow.
 std::optional<Packing> balance(Packing packing, const std::vector<int>& order);
 
-/// Any assignment without the disk, consecutive or not, by a bounded search.
+/// Looks for any assignment that needs no disk, by a bounded search. A device's blocks need not be
+/// consecutive.
 std::optional<Packing> pack(Packing packing, const std::vector<int>& order);
 
 }  // namespace shardfit

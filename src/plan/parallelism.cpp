@@ -11,7 +11,7 @@
 namespace shardfit {
 namespace {
 
-// Less than this is within the cost model's error, and not worth a rank's extra memory.
+// A smaller speedup is within the cost model's error, and not worth the extra memory of ranks.
 constexpr double kNotableGain = 1.1;
 
 std::string flags_of(int tp, int pp) {
@@ -49,7 +49,7 @@ class GridChooser : Question {
  private:
   const Description& model() const { return *problem.model; }
 
-  /// Why there can be no ranks, if there is a reason.
+  /// Returns why tensor and pipeline parallelism cannot be used, or null if they can.
   const char* obstacle() const {
     if (problem.for_transformers) return "--export-device-map describes a layer split";
     if (problem.strategy != Strategy::automatic) return "--device-map describes a layer split";
@@ -69,7 +69,7 @@ class GridChooser : Question {
         machine.processes, grid.ranks(), grid.ranks() == 1 ? "rank" : "ranks");
   }
 
-  // From the least talk between devices to the most.
+  // Returns the meshes for `--tp auto`, from the least communication to the most.
   std::vector<RankGrid> candidates() const {
     const bool has_launcher = machine.processes > 1;
     const int ranks =
@@ -151,7 +151,7 @@ class GridChooser : Question {
                        join(others, ", and "));
   }
 
-  // Shares of one host are no faster together, unless `--hardware` says so.
+  // Ranks that share one CPU are no faster together, unless `--hardware` says so.
   void mention_tp(const Solution& split, Plan& plan) const {
     if (!plan.fits || obstacle() != nullptr || plan.devices.size() < 2) return;
     const std::vector<DeviceBudget> ranks = possible_ranks(devices());
@@ -171,7 +171,8 @@ class GridChooser : Question {
       plan.notes.push_back(
           fmt::format("--tp {} is predicted to be {:.1f} times as fast", ranks.size(), gain));
     } catch (const InputError&) {
-      return;  // The config's own plan is bad, which matters only with --tp.
+      // The tensor-parallel plan in the model's config is invalid, which matters only with --tp.
+      return;
     }
   }
 };

@@ -1,12 +1,13 @@
+// Chooses the device mesh (the tensor-parallel and pipeline-parallel sizes) and plans for it.
 #pragma once
 
 #include "plan/search.h"
 
 namespace shardfit {
 
-/// All that `make_plan` was asked, and the problem as far as no grid changes it.
+/// The arguments of `make_plan`, and the part of the problem that is the same for every mesh.
 struct Question {
-  const Problem& problem;  ///< Without devices.
+  const Problem& problem;  ///< Its devices are not filled in yet.
   const std::vector<DeviceName>& mapped_devices;
   const PlacementOptions& options;
   const Workload& workload;
@@ -15,7 +16,8 @@ struct Question {
   const Reporter& reporter;
 };
 
-/// Plans the grid that `--tp` and `--pp` name, or for `--tp auto` the fastest that fits.
+/// Plans for the mesh that `--tp` and `--pp` name. For `--tp auto`, picks the fastest mesh that
+/// fits.
 Plan plan_best_grid(const Question& question);
 
 }  // namespace shardfit

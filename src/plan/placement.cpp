@@ -19,18 +19,18 @@ uint64_t offloaded_bytes(const Footprint& footprint, const Assignment& homes) {
   return bytes - (counted_twice ? footprint.units.front().weights : 0);
 }
 
-// What the runtime and the engine keep on the host, outside every budget.
+// Returns the host memory that the runtime and the engine use outside every budget.
 uint64_t bookkeeping_bytes(const Description& model, const Footprint& footprint) {
   constexpr uint64_t kPerThread = 96 * kKiB;    // The part of a stack that kernels touch.
   constexpr uint64_t kPerVocabularyEntry = 16;  // A row of logits, and the sampler's scratch.
-  constexpr uint64_t kPerToken = 32;            // Copies of its id, and its text.
+  constexpr uint64_t kPerToken = 32;  // Copies of the token's id, and its text.
   const Sizing& sizing = footprint.sizing;
   return tensor_bookkeeping_bytes(model, sizing) + Staging(model, sizing.threads).total_bytes +
          kPerThread * sizing.threads + kPerVocabularyEntry * model.spec.vocabulary +
          kPerToken * sizing.batch * sizing.context + footprint.inputs.total();
 }
 
-// One whose memory was measured has a context too.
+// Counts the GPUs with a CUDA context. Measuring a GPU's memory creates a context too.
 uint64_t gpus_started(const Placement& placement) {
   uint64_t count = 0;
   for (int i = 0; i < std::ssize(placement.devices); ++i) {
@@ -101,7 +101,8 @@ KvEncoding kv_encoding(KvCache cache) {
 }
 
 uint64_t tensor_bookkeeping_bytes(const Description& model, const Sizing& sizing) {
-  // Its header entry, steps and operations. Training also describes the tensors that it saves.
+  // Each tensor has a header entry, nodes and operations. Training also describes the tensors that
+  // it saves.
   const uint64_t each = (sizing.training ? 4 : 2) * kKiB;
   uint64_t tensors = 0;
   for (const Parameter& parameter : model.parameters) {

@@ -1,3 +1,5 @@
+// Writes and reads the JSON form of the public `Plan`, and exports its device map for transformers.
+
 #include <algorithm>
 #include <array>
 
@@ -15,7 +17,7 @@ namespace {
 
 constexpr int64_t kFormatVersion = 1;
 
-// In the order of their enumerations.
+// The names are in the order of the enumerators.
 using Names = std::array<const char*, 3>;
 constexpr Names kActivationNames = {"auto", "float", "checkpoint"};
 constexpr Names kCacheNames = {"f32", "16", "8"};
@@ -32,7 +34,7 @@ uint64_t read_bytes(const JsonField& field) {
   return field.integer(0, 8 * limits::kMemoryBytes);
 }
 
-// For the fields that the first plans of this format lack.
+// Reads a field that early plans of this format version lack.
 uint64_t read_optional_bytes(const JsonField& field) {
   return field.given() ? read_bytes(field) : 0;
 }
@@ -66,7 +68,7 @@ Json devices_json(const Plan& plan) {
   return devices;
 }
 
-// `device_map` repeats `placements`. An edit of it alone must not be passed over.
+// `device_map` repeats `placements`. An edit of only one of them must not be silently ignored.
 void check_device_map(const JsonField& map, const Plan& plan) {
   const auto members = map.members();
   std::map<std::string_view, std::string_view> stored;

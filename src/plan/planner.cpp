@@ -61,7 +61,8 @@ std::vector<DeviceName> choose_strategy(const std::string& name, const Reporter&
   return named;
 }
 
-// Ranks and hand-written maps take GPUs alone, though the options may allow the host.
+// Plans with ranks or a user's device map may list only GPUs although the options allow the host.
+// Returns the host budget that recovery can then fall back on.
 uint64_t spare_host_bytes(const Plan& plan, const PlacementOptions& options, Machine machine) {
   const auto is_host = [](const DevicePlan& device) { return budget_of(device).name.is_host(); };
   if (!options.offload || std::ranges::any_of(plan.devices, is_host)) return 0;

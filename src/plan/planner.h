@@ -1,3 +1,4 @@
+// The planner's entry points. They turn a graph, the options and a machine into a `Plan`.
 #pragma once
 
 #include "model/description.h"
@@ -11,8 +12,9 @@ namespace shardfit {
 Plan make_plan(const Description& model, const PlacementOptions& options, const Workload& workload,
                const Machine& machine, uint64_t program_bytes, const Reporter& reporter);
 
-/// The same for a model that `prepare_training` has made, without ranks. The workload's context
-/// and batch are firm. With `given`, its modules stay where that has them.
+/// Plans the training of a graph from `prepare_training`, without tensor or pipeline parallelism.
+/// The workload's context and batch are never lowered. If `given` is not null, the modules are
+/// stored where that plan has them.
 Plan make_training_plan(const Description& model, const PlacementOptions& options,
                         const Workload& workload, const Training& training, const Machine& machine,
                         uint64_t program_bytes, const Reporter& reporter,

@@ -87,7 +87,7 @@ void read_ranks(const JsonField& root, Plan& plan) {
     rank.gpu_workspace_bytes = device["gpu_workspace_bytes"].integer(0, limits::kMemoryBytes);
     for (const JsonField& item : device["streamed"].items()) rank.streamed.push_back(item.string());
   }
-  // These repeat what the devices say. An edit of them alone must not be passed over.
+  // These fields repeat `devices`. An edit of only one copy must not be silently ignored.
   if (pipeline.given()) {
     size_t first = 0;
     for (const JsonField& stage : exactly(plan.pp, pipeline["stages"])) {

@@ -1,3 +1,4 @@
+// Writes and reads the tensor-parallel and pipeline-parallel parts of a plan's JSON.
 #pragma once
 
 #include "base/json.h"
@@ -5,11 +6,9 @@
 
 namespace shardfit {
 
-// The parts of a plan's JSON that are about ranks.
-
 Json tensor_parallel_json(const Plan& plan);
 Json pipeline_parallel_json(const Plan& plan);
-/// To the entry of the rank's device.
+/// Adds the rank's fields to the JSON entry of its device.
 void add_rank_json(const RankPlan& rank, Json& device);
 
 void read_ranks(const JsonField& root, Plan& plan);

@@ -1,3 +1,4 @@
+// Helpers for reusing a saved plan.
 #pragma once
 
 #include "model/description.h"
@@ -5,11 +6,11 @@
 
 namespace shardfit {
 
-/// A saved plan with its bytes counted anew. Where only the scratch has outgrown a budget, as it
-/// may from one release to the next, the chunks shrink.
+/// Recomputes the byte counts of a saved plan. If only the scratch has outgrown a budget, which can
+/// happen between releases, it lowers the chunk size to fit.
 Plan counted_again(const Plan& saved, const Description& model, uint64_t program_bytes);
 
-/// The options under which another plan holds and computes the same weights as this one.
+/// Returns options under which a new plan has the same weights and numerics as `plan`.
 PlacementOptions same_weights_as(const Plan& plan);
 
 }  // namespace shardfit

@@ -13,11 +13,13 @@
 namespace shardfit {
 namespace {
 
-constexpr int64_t kScoredRows = 48;  // Enough that the head is bound by arithmetic, not memory.
+// With this many rows, the LM head is compute-bound and not memory-bound.
+constexpr int64_t kScoredRows = 48;
 constexpr uint64_t kPieceBytesPerThread = 1 * kMiB;
-constexpr uint64_t kLentPieceBytes = 32 * kMiB;  // Long enough to hide the calls that queue it.
+// A copy of this size hides the cost of the calls that queue it.
+constexpr uint64_t kLentPieceBytes = 32 * kMiB;
 
-/// From the fastest to the leanest.
+/// Returns the configurations to try, from the largest chunk size to the smallest.
 std::vector<Sizing> chunk_sizings(const Problem& problem) {
   Sizing sizing = problem.sizing;
   const int64_t largest = std::min(problem.most_chunk_tokens, sizing.context * sizing.batch);
@@ -32,10 +34,10 @@ std::vector<Sizing> chunk_sizings(const Problem& problem) {
   return sizings;
 }
 
-/// Keeps the fastest of the assignments that it is shown, over every chunk size.
+/// Tries fill strategies at every chunk size, and keeps the fastest placement.
 class Search {
  public:
-  /// With `leanest_only`, it tries just the settings that need the least memory.
+  /// With `min_memory_only`, the search tries only the settings that need the least memory.
   Search(const Problem& problem, bool leanest_only)
       : problem_(problem), leanest_only_(leanest_only), cost_(*problem.model, *problem.hardware) {
     const bool has_gpu = !problem.devices.front().name.is_host();
@@ -79,18 +81,19 @@ class Search {
     }
     if (primary != all) try_in_memory(order);
     if (!best_) return try_with_disk(order);
-    // A token reads one row of that table, so the disk costs it less than the host costs a block.
+    // A token reads only one row of the per-layer embedding. Streaming that embedding from disk can
+    // therefore cost less than running a block on the host.
     if (problem_.strategy != Strategy::automatic || !footprints_.front().has_second_table) return;
     for (const size_t streamer : notable(order)) try_each_end(order, streamer, fill);
   }
 
-  // transformers runs a block in parts only while all before it has run on the same GPU.
+  // transformers can run a split block only if everything before it ran on the same GPU.
   bool may_set_experts_apart(const std::vector<int>& order) const {
     return !problem_.for_transformers || !footprints_.front().has_experts() ||
            std::ranges::count_if(order, [&](int device) { return !name(device).is_host(); }) < 2;
   }
 
-  // Whether a GPU is faster at the host's blocks, even though it must fetch their weights.
+  // Tests whether a GPU runs the host's blocks faster, even though it must fetch their weights.
   void try_loans() {
     const std::vector<int> gpus = usable(false);
     if (gpus.empty()) return;
@@ -128,7 +131,7 @@ class Search {
       std::stable_sort(devices.begin(), devices.end(),
                        [&](int a, int b) { return speed(a) > speed(b); });
     } else if (problem_.strategy == Strategy::balanced_low_0) {
-      // The first device takes only what the others of its kind leave over.
+      // The first device takes only what does not fit on the other devices of its kind.
       const auto others_end = std::ranges::find_if(
           devices, [&](int device) { return name(device).kind != name(devices.front()).kind; });
       std::rotate(devices.begin(), devices.begin() + 1, others_end);
@@ -136,7 +139,8 @@ class Search {
     return devices;
   }
 
-  // The places in `order` worth trying for an end or a streamer: few, however many devices.
+  // Returns the positions in `order` worth trying for an embedding, the LM head or a streaming
+  // device. There are only a few, however many devices there are.
   std::set<size_t> notable(const std::vector<int>& order) const {
     const auto device = [&](size_t turn) -> const DeviceBudget& {
       return problem_.devices[order[turn]];
@@ -151,7 +155,8 @@ class Search {
     return turns;
   }
 
-  // Homes for a table or the head. Only `auto` moves them away from their neighbours.
+  // Returns the placements to try for an embedding or the LM head. Only `auto` separates them from
+  // their neighbouring blocks.
   std::vector<Home> end_homes(const std::vector<int>& order, std::optional<size_t> streamer) const {
     std::vector<Home> homes = {Home{}};
     if (problem_.strategy == Strategy::automatic) {
@@ -183,7 +188,8 @@ class Search {
                choice.streamer.has_value());
   }
 
-  // A rule, not a rival of whole blocks: the cost model leaves out attention, which it speeds up.
+  // This strategy takes priority over whole blocks, and does not compete with them on predicted
+  // time. It speeds up attention, which the cost model leaves out.
   void try_experts_last(const std::vector<int>& order, std::optional<size_t> streamer) {
     if (!footprints_.front().has_experts() || problem_.strategy == Strategy::sequential ||
         !may_set_experts_apart(order)) {
@@ -219,7 +225,7 @@ class Search {
   void try_with_disk(const std::vector<int>& order) {
     for (const size_t streamer : notable(order)) {
       try_experts_last(order, streamer);
-      // In order, the disk gets the end of the model; the embedding goes there only if it must.
+      // `sequential` sends the end of the model to disk. The embedding goes there only if it must.
       if (problem_.strategy == Strategy::sequential) {
         try_fill(order, {Home{}, {order[streamer], true}, streamer});
       }
@@ -228,14 +234,14 @@ class Search {
     for (const size_t streamer : notable(order)) try_each_end(order, streamer, fill);
   }
 
-  /// Tries a recipe from the largest chunks and pieces down. Smaller ones pay only by leaving room,
-  /// so it stops where the smallest would place nothing differently.
+  /// Tries a fill strategy from the largest chunk and piece sizes down. Smaller sizes help only by
+  /// freeing memory, so it stops once the placement equals that of the smallest sizes.
   void try_recipe(const Recipe& for_the_rest, bool streams) {
     const Recipe recipe = [for_the_rest, gpus = gpus_of_last_blocks_](const Packing& empty) {
       return for_the_rest(with_last_blocks_on(empty, gpus));
     };
     const uint64_t largest = kPieceBytesPerThread * std::max(problem_.sizing.threads, 2);
-    // The last size stands for the least that works: a row at a time.
+    // The last size means the minimum that works, which is one row at a time.
     const std::array<uint64_t, 4> sizes = {largest, largest / 8, 16 * kKiB, kAlignment};
     const auto attempt = [&](Footprint& footprint, uint64_t piece) {
       footprint.sizing.piece_bytes = streams ? piece : 0;
@@ -250,7 +256,7 @@ class Search {
         if (!found) continue;
         consider(*found, recipe);
         if (found->homes() != leanest->homes()) continue;
-        // A cache of experts has a use for any room.
+        // An expert cache benefits from any memory that smaller sizes free.
         if (piece == largest && !(streams && footprint.has_experts())) return;
         break;
       }
@@ -270,7 +276,7 @@ class Search {
       if (placement.sizing.least_prefill_tokens > placement.sizing.chunk_tokens) return false;
     }
     const double seconds = cost_.request_seconds(placement);
-    // The margin lets the first of equals win, whatever the rounding.
+    // The margin makes the first of two equal placements win, regardless of rounding error.
     if (best_ && seconds >= best_seconds_ * (1 - 1e-9)) return false;
     best_ = std::move(placement);
     best_seconds_ = seconds;

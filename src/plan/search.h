@@ -1,3 +1,4 @@
+// The placement search for one rank. It tries fill strategies and keeps the fastest result.
 #pragma once
 
 #include <optional>
@@ -10,9 +11,10 @@ namespace shardfit {
 
 struct Team;
 
+/// The value of `--device-map`.
 enum class Strategy { automatic, balanced, balanced_low_0, sequential, given_map };
 
-/// One question for the search, with nothing left open but the placement and its tuning.
+/// The input of the search. Only the placement and the chunk and piece sizes are left open.
 struct Problem {
   const Description* model = nullptr;
   const Hardware* hardware = nullptr;
@@ -22,17 +24,19 @@ struct Problem {
   bool offload = true;
   bool scoring = false;
   bool for_transformers = false;
-  Sizing sizing;  ///< Up to `threads`; the search chooses the rest.
+  /// The search chooses the chunk, piece and workspace sizes and the prefill threshold. The caller
+  /// sets the rest.
+  Sizing sizing;
   int64_t least_chunk_tokens = 1;
   int64_t most_chunk_tokens = 512;
-  const Team* team = nullptr;  ///< Then it is a question for `search_team`.
+  const Team* team = nullptr;  ///< If set, the problem is for `search_parallel`.
 };
 
-/// The fastest placement that the strategy allows. It uses the host beside a GPU only if the GPUs
-/// cannot do, and the disk only if memory cannot.
+/// Returns the fastest placement that the strategy allows. It offloads to the host only if the GPUs
+/// are too small, and to the disk only if all memory is too small.
 std::optional<Placement> search(const Problem& problem);
 
-/// A quick test. Where it says yes, `search` finds a placement.
+/// A quick feasibility test. If it returns true, `search` finds a placement.
 bool has_placement(const Problem& problem);
 
 }  // namespace shardfit

@@ -9,7 +9,7 @@
 namespace shardfit {
 namespace {
 
-constexpr uint64_t kNcclBytes = 512 * kMiB;  // An allowance for its buffers and kernels.
+constexpr uint64_t kNcclBytes = 512 * kMiB;  // Reserved for NCCL's buffers and kernels.
 
 bool names_devices(const PlacementOptions& options) {
   return !options.devices.empty() || !options.max_memory.empty();
@@ -41,7 +41,7 @@ std::vector<DeviceBudget> named_or(const PlacementOptions& options, const Machin
   if (!names_devices(options)) implied = first_gpus(machine, gpus);
   if (implied.empty()) implied = {{DeviceKind::cpu}};
   std::vector<DeviceBudget> devices = select_devices(options, machine, program_bytes, implied);
-  // With nothing at all, the plan shows what is missing.
+  // If every budget is zero, keep the devices so that the plan can show the shortfall.
   if (!std::ranges::all_of(devices, is_empty)) std::erase_if(devices, is_empty);
   return devices;
 }
@@ -91,7 +91,7 @@ Seat seat_process(const PlacementOptions& options, const Machine& machine, uint6
   const std::vector<DeviceBudget> devices = [&] {
     const uint64_t all_programs = program_bytes * neighbours.on_host.count;
     if (names_devices(options)) return possible_ranks(named_or(options, machine, all_programs, 0));
-    // Measuring a GPU leaves a context on it, so a rank looks only at its own.
+    // Measuring a GPU leaves a CUDA context on it, so a rank measures only its own GPU.
     if (machine.gpu_count() < neighbours.on_gpus.count) {
       return select_devices(options, machine, all_programs, {{DeviceKind::cpu}});
     }

@@ -1,3 +1,4 @@
+// Decides which device, memory budget and threads each rank gets.
 #pragma once
 
 #include <string>
@@ -7,7 +8,7 @@
 
 namespace shardfit {
 
-/// Where a process stands among the ranks on its host.
+/// The position of a process among the ranks on its host.
 struct Neighbours {
   struct Turn {
     int index = 0;
@@ -15,22 +16,24 @@ struct Neighbours {
   };
 
   Turn on_host;
-  Turn on_gpus;      ///< Of those that see the same GPUs.
-  int on_cores = 1;  ///< How many are bound to the same cores.
+  Turn on_gpus;  ///< Among the ranks that see the same GPUs.
+  int on_cores = 1;  ///< Number of ranks that are bound to the same cores.
 };
 
-/// `--threads`, or one for each core that falls to this process.
+/// Returns `--threads` if it is given, and otherwise this process's share of the cores.
 int process_threads(const PlacementOptions& options, const Machine& machine, int sharers = 1);
 
-/// For ranks that are threads: the devices named, else the first GPUs, else shares of the host.
+/// Returns the resources of ranks that are threads of this process. They get the devices that the
+/// options name, else the first GPUs, else equal shares of the host.
 std::vector<Seat> seat_threads(const PlacementOptions& options, const Machine& machine,
                                uint64_t program_bytes, int ranks);
 
-/// For a rank that is a process. A budget that the options give is its own; a default is shared.
+/// Returns the resources of a rank that is a process. A budget from the options belongs to this
+/// rank alone. A default budget is divided among the local ranks that use the device.
 Seat seat_process(const PlacementOptions& options, const Machine& machine, uint64_t program_bytes,
                   const Neighbours& neighbours);
 
-/// Those that could each be a rank: the GPUs if there are any, and else all.
+/// Returns the devices that could each hold a rank: the GPUs if there are any, and otherwise all.
 std::vector<DeviceBudget> possible_ranks(std::vector<DeviceBudget> devices);
 
 }  // namespace shardfit

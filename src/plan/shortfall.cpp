@@ -14,7 +14,7 @@
 namespace shardfit {
 namespace {
 
-// A budget of zero rules its device out, and stays so unless nothing else can help.
+// A budget of zero excludes its device. It stays zero unless `even_from_zero` is set.
 Problem with_more_memory(Problem problem, uint64_t extra, bool even_from_zero) {
   for (DeviceBudget& device : problem.devices) {
     if (device.bytes > 0 || even_from_zero) device.bytes += extra;
@@ -27,7 +27,8 @@ std::string size_flag(uint64_t bytes) {
                                         : std::to_string(bytes);
 }
 
-// One entry of the flag may stand for several ranks: threads divide it, and processes each get it.
+// One entry of --max-memory may cover several ranks. Threads divide that budget, while each process
+// gets all of it.
 std::optional<Suggestion> suggest_budgets(Problem problem, const std::vector<uint64_t>& needed) {
   const auto named = [&](size_t i) {
     return problem.team != nullptr ? problem.team->seats[i].named : problem.devices[i].name;
@@ -54,7 +55,7 @@ std::optional<Suggestion> suggest_budgets(Problem problem, const std::vector<uin
                     fmt::format("{} more memory, if the devices have it", format_size(added))};
 }
 
-// The mildest that fits. An empty name leaves that part as the user has it.
+// Suggests the mildest quantization that fits. An empty scheme keeps the user's --quantize-head.
 std::optional<Suggestion> suggest_quantizing(Problem problem, const PlacementOptions& options) {
   constexpr std::array<std::array<const char*, 2>, 5> kSteps = {
       {{"W8A16", ""}, {"W8A16", "W8A16"}, {"W4A16", ""}, {"W4A16", "W8A16"}, {"W4A16", "W4A16"}}};
@@ -67,7 +68,8 @@ std::optional<Suggestion> suggest_quantizing(Problem problem, const PlacementOpt
                                 options.group_size);
       quantize_on_load(model, schemes, {});
     } catch (const InputError&) {
-      continue;  // It is stored quantized, or the user's group size does not suit.
+      // The model is already quantized, or the user's group size does not suit.
+      continue;
     }
     problem.model = &model;
     if (!is_solvable(problem)) continue;
@@ -157,7 +159,8 @@ std::vector<Suggestion> suggest(const Problem& problem, const PlacementOptions& 
   needed.reserve(nearest.devices.size());
   for (const DevicePlan& device : nearest.devices) needed.push_back(device.total_bytes());
   std::optional<Suggestion> budgets = suggest_budgets(problem, needed);
-  if (!budgets && problem.team != nullptr) {  // Those budgets have moved the shares.
+  // The new budgets have changed the ranks' shares.
+  if (!budgets && problem.team != nullptr) {
     const Problem enough = with_just_enough_memory(problem);
     for (size_t i = 0; i < needed.size(); ++i) needed[i] = enough.devices[i].bytes;
     budgets = suggest_budgets(problem, needed);

@@ -1,3 +1,4 @@
+// Explains a model that does not fit: how much memory is missing, and which flags would help.
 #pragma once
 
 #include <vector>
@@ -7,12 +8,12 @@
 
 namespace shardfit {
 
-// For a problem without a solution: the placement that the least growth of the budgets allows.
-// It keeps the problem's own budgets, and so exceeds some.
+// For a problem without a solution, these return the placement that needs the smallest increase of
+// the budgets. The result carries the problem's own budgets, and so exceeds some of them.
 Placement nearest_placement(const Problem& problem);
 TeamPlacement nearest_team_placement(const Problem& problem);
 
-/// Changes that each solve the problem, as a search has confirmed.
+/// Returns changes of flags that each make the model fit. A search has confirmed every one.
 std::vector<Suggestion> suggest(const Problem& problem, const PlacementOptions& options,
                                 const Plan& nearest, int64_t least_context);
 

@@ -1,3 +1,4 @@
+// Feasibility tests that are cheaper than a full search.
 #pragma once
 
 #include <optional>
@@ -6,10 +7,10 @@
 
 namespace shardfit {
 
-/// A quick test, with or without a team, for when only the answer matters.
+/// Returns whether the problem has a placement, on one rank or on several.
 bool is_solvable(const Problem& problem);
 
-/// The longest context, from `least` to the problem's own, that has a placement.
+/// Returns the longest context that has a placement, between `least` and the problem's own.
 std::optional<int64_t> longest_context(Problem problem, int64_t least);
 
 }  // namespace shardfit

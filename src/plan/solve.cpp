@@ -37,15 +37,15 @@ void lower_batch_to_fit(Problem& problem, Plan& plan) {
   problem.sizing.batch = 1;
 }
 
-// The longest context that avoids offload, else the longest that fits at all, else the shortest
-// that is still of use, so that a shortfall is no larger than it must be.
+// Returns the longest context that avoids offload, else the longest that fits at all. If none fits,
+// returns the shortest useful context, so that the reported shortfall is as small as possible.
 int64_t default_context(const Problem& problem, int64_t least) {
   const int64_t usual = problem.sizing.context;
   const int64_t useful = std::min(kUsefulContext, problem.model->spec.context_limit / 32);
   least = std::min(usual, std::max(least, useful));
   for (Problem attempt : {without_offload(problem), problem}) {
     if (is_solvable(attempt)) return usual;
-    // The last tokens of context are not worth a prefill that crawls.
+    // Prefer a slightly shorter context to tiny chunks, which make prefill very slow.
     for (const int64_t least_chunk : {32, 1}) {
       attempt.least_chunk_tokens = least_chunk;
       if (const auto context = longest_context(attempt, least)) return *context;

@@ -1,3 +1,4 @@
+// Turns one placement problem into a finished `Plan`, with its notes and suggestions.
 #pragma once
 
 #include "plan/search.h"
@@ -9,8 +10,8 @@ struct Solution {
   Timing timing;
 };
 
-/// Settles the context and batch that the options leave open, and plans. When nothing fits, the
-/// plan is the nearest, with suggestions. `program_bytes` is as in `make_plan`.
+/// Chooses the context and batch if the options leave them open, and then plans. If nothing fits,
+/// the result is the nearest plan, with suggestions. `program_bytes` is as in `make_plan`.
 Solution solve(Problem problem, const PlacementOptions& options, const Workload& workload,
                uint64_t program_bytes);
 

@@ -10,11 +10,12 @@
 namespace shardfit {
 namespace {
 
-constexpr uint64_t kPieceBytes = 1 * kMiB;  // It stays in a core's cache between the passes.
-// Each stored row gives a piece only a short run, and a read for each.
+// A piece stays in a core's cache between passes.
+constexpr uint64_t kPieceBytes = 1 * kMiB;
+// For a transposed weight, each stored row adds only a short run to a piece, and costs one read.
 constexpr uint64_t kTransposedPieceBytes = 4 * kMiB;
 constexpr uint64_t kMostBytes = 48 * kMiB;
-constexpr uint64_t kThreadBytes = 128 * kKiB;  // Its stack and heap.
+constexpr uint64_t kThreadBytes = 128 * kKiB;  // A worker's stack and heap.
 
 }  // namespace
 
@@ -29,7 +30,7 @@ Cover::Cover(const Parameter& parameter) {
   const Matrix& whole = part.whole;
   if (parameter.scheme) {
     rows = part.rows.widened(whole.scaling.block_rows).within({0, whole.rows});
-    // A divisor comes from all the weights, so nothing is saved by reading fewer.
+    // A global scale depends on all the weights, so reading fewer columns saves nothing.
     columns = part.columns.widened(whole.scaling.divided ? whole.columns : whole.scaling.group)
                   .within({0, whole.columns});
   } else {

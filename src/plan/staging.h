@@ -1,3 +1,4 @@
+// Sizes the host buffers that weights pass through when loading converts or quantizes them.
 #pragma once
 
 #include <cstdint>
@@ -8,11 +9,11 @@
 
 namespace shardfit {
 
-/// Whether the host must see a weight while it is loaded: to convert, quantize or check it.
+/// Whether loading must pass the weight through host memory to convert, quantize or check it.
 bool is_staged(const Parameter& parameter);
 
-/// What must be read for a parameter: its part, widened to whole words, and to the blocks that
-/// share a scale.
+/// The rows and columns that must be read for a parameter. They are its shard, extended to whole
+/// packed words and to whole blocks that share a scale.
 struct Cover {
   explicit Cover(const Parameter& parameter);
 
@@ -21,21 +22,23 @@ struct Cover {
   bool is_wider = false;
 };
 
-/// How many rows of that one thread takes at once.
+/// Returns how many rows of the `ReadExtent` one thread processes at a time.
 int64_t staged_rows(const Parameter& parameter);
 
-/// The host memory that such weights pass through. Each worker has a piece of its own.
+/// The host memory that staged weights pass through. Each worker has buffers of its own.
 struct Staging {
   Staging(const Description& model, int threads);
 
   int workers = 0;
-  uint64_t source_bytes = 0;   ///< For each worker: rows that are about to be quantized,
-  uint64_t packed_bytes = 0;   ///< rows as a device holds them,
-  uint64_t trimmed_bytes = 0;  ///< and what is left of those, where their cover is wider.
-  uint64_t total_bytes = 0;    ///< Of all workers, with what readers and encoders take.
+  uint64_t source_bytes = 0;  ///< Per worker: rows before quantization.
+  uint64_t packed_bytes = 0;  ///< Per worker: rows in the device's layout.
+  uint64_t trimmed_bytes = 0;  ///< Per worker: those rows, cut down to the shard.
+  /// All workers, including the scratch of readers and quantizers.
+  uint64_t total_bytes = 0;
 };
 
-/// The weights that are streamed, but cannot come straight from the checkpoint.
+/// Returns the disk-offloaded weights that cannot be streamed straight from the checkpoint. They
+/// are converted into a temporary file.
 std::set<ParameterId> spilled_weights(const Description& model, const Assignment& homes);
 
 }  // namespace shardfit

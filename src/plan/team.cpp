@@ -9,7 +9,7 @@
 namespace shardfit {
 namespace {
 
-constexpr uint64_t kTransportBytes = 1 * kMiB;  // Of each rank.
+constexpr uint64_t kTransportBytes = 1 * kMiB;  // Per rank.
 
 IndexRange shown(Range range) {
   return {range.begin, range.end};
@@ -111,11 +111,11 @@ void record_team(const Description& model, const TeamPlacement& placed, uint64_t
     for (const Plan& part : parts) sum += part.*bytes;
     return sum;
   };
-  // Host memory is that of one process: of the only one, or of the largest.
+  // Host memory is reported per process. With several processes, the largest counts.
   const auto of_a_process = [&](uint64_t Plan::*bytes) {
     const Plan& largest = *std::ranges::max_element(parts, {}, &Plan::predicted_peak_rss_bytes);
     if (team.seats.front().host.empty()) return program_bytes + total(bytes);
-    // Each process describes the whole model before it takes its shard.
+    // Each process builds the graph of the whole model before it takes its shard.
     return program_bytes + largest.*bytes +
            tensor_bookkeeping_bytes(model, placed.ranks.front().placement.sizing);
   };

@@ -1,3 +1,5 @@
+// The types of a tensor-parallel or pipeline-parallel plan, and their conversion to and from the
+// public `Plan`.
 #pragma once
 
 #include <memory>
@@ -9,19 +11,20 @@
 
 namespace shardfit {
 
-/// How many ranks cut each layer, and how many pipeline stages there are of those.
+/// `pp` pipeline stages with `tp` tensor-parallel ranks each.
 struct RankGrid {
   int tp = 1;
   int pp = 1;
 
   int ranks() const { return tp * pp; }
-  /// The ranks of the same stage.
+  /// Returns the tensor-parallel group of `rank`, which is all the ranks of its stage.
   Range group_of(int rank) const { return Range{0, tp}.shifted(rank - rank % tp); }
 };
 
-/// Ranks that are to run a model together. They are numbered stage by stage.
+/// The ranks that run a model together, and the rules for sharding it. Ranks are numbered stage by
+/// stage.
 struct Team {
-  /// An InputError if the plan does not suit the model, or there are more stages than layers.
+  /// Throws InputError if the rules do not suit the model, or if there are more stages than layers.
   Team(const Description& model, const RankGrid& shape, TpPlan cuts, std::vector<Seat> places,
        const Reporter& reporter);
 
@@ -31,7 +34,7 @@ struct Team {
   std::vector<Seat> seats;
 };
 
-/// What one rank holds, and how it runs that on its one device.
+/// One rank's shard of the model, and its placement on the rank's single device.
 struct RankPlacement {
   double share = 1;
   Range layers;
@@ -39,17 +42,17 @@ struct RankPlacement {
   Placement placement;
 };
 
-/// Cuts a model by the ranks' shares and each stage's layers. The placements are left open.
+/// Shards the model by each rank's share and each stage's layers. The placements are left empty.
 std::vector<RankPlacement> cut_for(const Team& team, const Description& model,
                                    std::span<const double> shares, std::span<const Range> layers);
 
-/// As `Placement`, for a team.
+/// The counterpart of `Placement` for several ranks.
 struct TeamPlacement {
   Team team;
   std::vector<RankPlacement> ranks;
 };
 
-/// As `record_placement` and `placement_of`.
+/// The counterparts of `record_placement` and `placement_of` for several ranks.
 void record_team(const Description& model, const TeamPlacement& placed, uint64_t program_bytes,
                  Plan& plan);
 TeamPlacement team_of(const Plan& plan, const Description& model);

@@ -8,7 +8,8 @@
 namespace shardfit {
 namespace {
 
-// Even shares are the fastest, and two GPUs of one kind never have quite the same free memory.
+// Budgets within this ratio get even shares. Even shares are the fastest, and two identical GPUs
+// never have exactly the same free memory.
 constexpr double kAlikeBudgets = 1.1;
 constexpr int kCorrections = 4;
 
@@ -29,7 +30,8 @@ std::vector<double> first_shares(const std::vector<DeviceBudget>& devices) {
   return shares;
 }
 
-/// Consecutive layers for each stage, so that the fullest has the least for its weight.
+/// Gives each stage consecutive layers, and minimizes the largest ratio of a stage's load to its
+/// entry in `weights`.
 std::vector<Range> divide_layers(std::span<const double> loads, std::span<const double> weights) {
   const int64_t layers = std::ssize(loads);
   std::vector<Range> stages;
@@ -56,7 +58,8 @@ std::vector<Range> divide_layers(std::span<const double> loads, std::span<const 
   return stages;
 }
 
-/// What each layer keeps in memory. The ends count with the layers beside them.
+/// Returns each layer's bytes of weights and KV cache. The embedding counts with the first layer,
+/// and the LM head with the last.
 std::vector<double> layer_loads(const Description& model, const Sizing& sizing) {
   const Footprint footprint(model, sizing);
   const std::vector<int> starts = layer_starts(model);
@@ -106,7 +109,8 @@ class TeamSearch {
     if (team_.grid.pp > 1) loads_ = layer_loads(*problem.model, problem.sizing);
   }
 
-  /// What is replicated does not shrink with a share, so shares are corrected by what they take.
+  /// Looks for shares that fit. Replicated weights do not shrink with a share, so each round
+  /// corrects the shares by the memory that the shards really take.
   bool divide() {
     std::vector<double> shares = first_shares(problem_.devices);
     cut(shares);
@@ -123,7 +127,8 @@ class TeamSearch {
     return true;
   }
 
-  /// After `divide`. All ranks take the same calls, so the smallest chunk holds for all.
+  /// Call this after `divide`. All ranks run the same forward calls, so all use the smallest chunk
+  /// size.
   TeamPlacement place() {
     int64_t chunk = limits::kChunkTokens;
     for (const bool is_final : {false, true}) {
@@ -176,13 +181,14 @@ class TeamSearch {
     return true;
   }
 
-  /// False where no shares would do, as all budgets together are too small.
+  /// Returns false if no shares can fit, because the budgets are too small in total.
   bool correct(std::vector<double>& shares) const {
     double spare = 0;
     for (size_t rank = 0; rank < ranks_.size(); ++rank) {
       Problem own = problem_of(rank);
       const auto budget = static_cast<double>(own.devices.front().bytes);
-      // Not the problem's least, so that what fits with large chunks is also found with small ones.
+      // Use 1 and not the problem's minimum, so that shares found for large chunks are also found
+      // for small ones.
       own.sizing.chunk_tokens = 1;
       const Placement resident{own.sizing, own.devices, Assignment(own.model->units.size(), {0})};
       const auto taken =

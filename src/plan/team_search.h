@@ -1,3 +1,5 @@
+// The placement search for several ranks. The problem must have a `ParallelPlan`, and its devices
+// must be those of the ranks, in rank order.
 #pragma once
 
 #include <optional>
@@ -7,15 +9,13 @@
 
 namespace shardfit {
 
-// For a problem with a team. Its devices are those of the ranks, in their order.
-
-/// Divides the model as the budgets are, and places each rank's part. The disk is used only if no
-/// division that it tries fits in memory.
+/// Shards the model in proportion to the budgets, and places each rank's shard. It uses the disk
+/// only if none of the divisions that it tries fits in memory.
 std::optional<TeamPlacement> search_team(const Problem& problem);
-/// Where it says yes, `search_team` finds a placement.
+/// A quick feasibility test. If it returns true, `search_parallel` finds a placement.
 bool team_has_placement(const Problem& problem);
 
-/// Stages take turns, and each is as slow as its slowest rank.
+/// Predicts the time. Stages run one after another, and each is as slow as its slowest rank.
 Timing time_team(const TeamPlacement& placed, const Hardware& hardware);
 
 }  // namespace shardfit

@@ -9,8 +9,8 @@
 namespace shardfit {
 namespace {
 
-/// The values that each move touches, in the order of the moves. A unit also touches all
-/// that it is handed.
+/// The activations that one tape node reads or writes. A unit also has an access for all the
+/// activations that it receives.
 struct Touch {
   int unit = 0;
   std::vector<ValueId> values;
@@ -21,7 +21,8 @@ std::vector<Touch> touches_of(const Tape& tape) {
   std::vector<Touch> touches;
   const auto add = [&](int unit, const std::vector<Tape::Move>& moves) {
     for (const Tape::Move& move : moves) {
-      // The head's moves repeat, so all their values are live together.
+      // The LM head's nodes repeat for each window of logits, so their activations are all live at
+      // once.
       if (unit != head) touches.push_back({unit});
       std::ranges::copy(move.values(), std::back_inserter(touches.back().values));
     }
@@ -113,7 +114,8 @@ std::vector<Sizing> training_sizings(Sizing sizing) {
     if (must_recompute && !recomputes) continue;
     training.recomputes = recomputes;
     sizing.training = training;
-    for (const int64_t rows : {264, 48, 6}) {  // Whole tiles of the CPU's products.
+    // Multiples of the CPU matmul's tile height.
+    for (const int64_t rows : {264, 48, 6}) {
       sizing.logit_rows = std::min(rows, sizing.chunk_tokens);
       sizings.push_back(sizing);
     }
@@ -136,7 +138,8 @@ TrainingInputs::TrainingInputs(const Description& model, const Sizing& sizing) {
     cache = std::max(cache, aligned(sizing.pages() * kv_layout(state, sizing).page_bytes()));
   }
   for (const Rotary& rotary : spec.rotaries) angles += angle_bytes(rotary, sizing);
-  // A norm is summed over its runs, and sinks are as many as the heads.
+  // A norm's gradient is summed over all the groups in a row, such as heads. There is one attention
+  // sink per query head.
   int64_t runs = std::ranges::max(spec.layers, {}, &LayerSpec::query_heads).query_heads;
   int64_t longest = runs;
   for (const Unit& unit : model.units) {

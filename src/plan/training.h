@@ -1,3 +1,5 @@
+// Counts the memory of training: optimizer state, saved activations and the backward pass's
+// buffers.
 #pragma once
 
 #include <vector>
@@ -7,17 +9,18 @@
 
 namespace shardfit {
 
-/// The ways to train a batch, from the fastest to the leanest.
+/// Returns the configurations to try for training, from the fastest to the smallest in memory.
 std::vector<Sizing> training_sizings(Sizing sizing);
 
-/// How a rank holds a weight that trains: its part of the values, then as many gradients, means and
-/// squares, then a sum for each run of `kRuleRun` gradients.
+/// The layout of one trained weight on one rank. It has four float arrays of equal length: the
+/// rank's shard of the weight, the gradients, `exp_avg` and `exp_avg_sq`. One partial sum for every
+/// `kElementwiseChunk` gradients follows them.
 struct LearnedShape {
   static constexpr int kArrays = 4;
 
   LearnedShape(const Parameter& parameter, int sharers);
 
-  /// The values that fall to one of the sharers, which may be none.
+  /// Returns the elements that belong to `rank`. The range may be empty.
   Range part(int sharer) const {
     return Range{sharer, sharer + 1}.scaled(floats).within({0, elements});
   }
@@ -26,30 +29,34 @@ struct LearnedShape {
   uint64_t bytes() const { return kArrays * array_bytes() + sum_bytes(); }
 
   int64_t elements;
-  int64_t floats;  ///< Of each array.
+  int64_t floats;  ///< Length of each array.
 };
 
-/// The bytes of what every device needs in training, beside the inputs of a forward call.
+/// The sizes in bytes of the buffers that every device needs in training, in addition to the inputs
+/// of a forward call.
 struct TrainingInputs {
   TrainingInputs(const Description& model, const Sizing& sizing);
 
   uint64_t total() const { return cache + angles + ones + vector + 2 * (indices + targets); }
 
-  uint64_t cache = 0;    ///< Of one layer. Each uses it in turn.
-  uint64_t angles = 0;   ///< That rotate back.
-  uint64_t ones = 0;     ///< To add up rows with.
-  uint64_t vector = 0;   ///< A norm's weight or the sinks, as floats.
-  uint64_t indices = 0;  ///< One for each choice of an expert. There are two such arrays.
-  uint64_t targets = 0;  ///< And as much for the losses.
+  uint64_t cache = 0;  ///< KV cache of one layer. The layers use it in turn.
+  uint64_t angles = 0;  ///< Inverse RoPE angles, for the backward pass.
+  uint64_t ones = 0;  ///< A vector of ones, to sum rows with a matmul.
+  uint64_t vector = 0;  ///< A norm's weight or the attention sinks, as floats.
+  /// One index per token and routed expert. There are two such arrays.
+  uint64_t indices = 0;
+  uint64_t targets = 0;  ///< Target tokens. The losses take as much again.
 };
 
-/// The table of tokens that a unit starts with, unless it trains. Only a batch's rows of it travel.
+/// Returns the embedding that a unit starts with, if that embedding is frozen. Streaming then
+/// fetches only the rows of the batch's tokens.
 std::optional<ParameterId> frozen_table(const Description& model, const Unit& unit);
 
 Tape tape_of(const Description& model, const Sizing& sizing);
 uint64_t bytes_of(const Tape::Slot& slot, const Sizing& sizing);
 
-/// Turns the footprint of a forward call into that of training. A streamed unit comes whole.
+/// Turns the memory profile of a forward call into that of training. In training, a streamed unit
+/// is fetched whole.
 void count_training(const Description& model, Footprint& footprint);
 
 }  // namespace shardfit

@@ -1,3 +1,5 @@
+// Tests the planner on one rank: byte counts, fill strategies, offload and device map files.
+
 #include "base/strings.h"
 #include "plan/placement.h"
 #include "planning.h"
@@ -46,12 +48,12 @@ TEST(Planner, AWindowKeepsOnlyItsTokensAndSomeNewOnes) {
 class PlannerOfExperts : public testing::Test {
  protected:
   static constexpr int kLayers = 8;
-  static constexpr uint64_t kExperts = sizeof(float) * 16 * 3 * 64 * 128;  // Of a layer.
+  static constexpr uint64_t kExperts = sizeof(float) * 16 * 3 * 64 * 128;
 
   Plan plan(const std::map<std::string, uint64_t>& budgets, const char* strategy = "auto") const {
     return plan_of(model, {.max_memory = budgets, .device_map = strategy, .context = 16});
   }
-  /// Where each layer stores a child.
+  /// Returns the device that stores the module `child` in each layer.
   static std::string stores_of(const Plan& plan, const std::string& child) {
     std::string text;
     for (const ModulePlacement& entry : plan.placements) {
@@ -217,7 +219,7 @@ TEST(Planner, HardwareFileMayHaveOneEntryButNotNone) {
   EXPECT_THAT(error_of([&] { speed_with("{}"); }), HasSubstr("needs 'devices'"));
 }
 
-// Blocks of 218M weights, so that arithmetic and bytes count for more than latency.
+// Each block has 218M weights, so that FLOPs and bytes matter more than latency.
 class GpuBesideHost : public testing::Test {
  protected:
   const ModulePlacement& last_block(const std::string& hardware) {
@@ -245,11 +247,11 @@ TEST_F(GpuBesideHost, PrefillAndDecodeEachGoWhereTheyAreFaster) {
   EXPECT_EQ(plan.devices[1].kv_cache_bytes, 0);
   EXPECT_THAT(last_block(link("2e9")), FieldsAre(_, "cpu", "cuda:0", "cpu"));
   EXPECT_GT(plan.devices[1].kv_cache_bytes, 0);
-  // 4 / 2e9 seconds a weight on the link, against 4 / 24e9 + 2 * tokens / 160e9 on two cores.
+  // A weight takes 4 / 2e9 seconds on the link, and 4 / 24e9 + 2 * tokens / 160e9 on two cores.
   EXPECT_NEAR(plan.least_prefill_tokens, 147, 2);
 }
 
-TEST_F(GpuBesideHost, AMapsHostBlocksAndThoseOnDiskAreLentToo) {
+TEST_F(GpuBesideHost, MappedHostAndDiskBlocksAreStreamedToTheGpuToo) {
   options.device_map = folder.write("map.json", R"({"": "cpu", "model.layers.0": 0})");
   EXPECT_THAT(last_block(link("12e9")), FieldsAre(_, "cpu", "cuda:0", "cpu"));
   options.device_map = "auto";
@@ -257,7 +259,7 @@ TEST_F(GpuBesideHost, AMapsHostBlocksAndThoseOnDiskAreLentToo) {
   EXPECT_THAT(last_block(link("12e9")), FieldsAre(_, "disk", "cuda:0", _));
 }
 
-TEST_F(GpuBesideHost, ASavedPlanMayLendOnlyFromTheHost) {
+TEST_F(GpuBesideHost, ASavedPlanMayStreamOnlyFromTheHost) {
   last_block(link("12e9"));
   for (const ModulePlacement& bad : {ModulePlacement{"model.layers.3", "cuda:0", "cpu", "cpu"},
                                      {"model.layers.3", "cpu", "cpu", "cuda:0"},

@@ -1,3 +1,4 @@
+// Helpers for the planner's tests, which plan for a fixed machine with 64 GiB and two cores.
 #pragma once
 
 #include "base/limits.h"
@@ -13,7 +14,7 @@ inline Plan plan_of(Description model, const PlacementOptions& options,
   return make_plan(model, options, workload, {{64 * kGiB, "the host"}, 2}, 16 * kMiB, reporter);
 }
 
-/// Where each unit is stored, as "cpu:0 cpu:0 disk ...".
+/// Returns where each module is stored, as "cpu:0 cpu:0 disk ...".
 inline std::string stores(const Plan& plan) {
   std::string text;
   for (const ModulePlacement& entry : plan.placements)

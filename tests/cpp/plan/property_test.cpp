@@ -1,3 +1,5 @@
+// Tests properties of the planner on random models and budgets.
+
 #include <random>
 
 #include "base/strings.h"
@@ -105,7 +107,7 @@ TEST(PlannerProperty, KeepsItsBudgetsOrSuggestsFlagsThatDo) {
   EXPECT_GT(refused, 10);
 }
 
-TEST(Lifetimes, LiveValuesNeverOverlap) {
+TEST(Lifetimes, LiveActivationsNeverOverlap) {
   const Description model = TinyModel({.zeros = true}).unfused();
   std::mt19937 random(5);
   std::vector<uint64_t> bytes(model.values.size());

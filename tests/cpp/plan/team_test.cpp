@@ -1,3 +1,5 @@
+// Tests tensor-parallel and pipeline-parallel plans, and the resources that each rank gets.
+
 #include <gmock/gmock.h>
 
 #include <random>
@@ -26,7 +28,7 @@ uint64_t heaviest(const Plan& plan) {
   return std::ranges::max(plan.devices, {}, &DevicePlan::weights_bytes).weights_bytes;
 }
 
-TEST(Team, NoRankHoldsATenthMoreThanItsShare) {
+TEST(Parallel, NoRankHoldsATenthMoreThanItsShare) {
   TinyShape with_experts = kLarge;
   with_experts.experts = 4;
   for (const TinyShape& shape : {kLarge, with_experts}) {
@@ -41,7 +43,7 @@ TEST(Team, NoRankHoldsATenthMoreThanItsShare) {
   }
 }
 
-TEST(Team, SharesFollowBudgetsUnlessTheyAreAlike) {
+TEST(Parallel, SharesFollowBudgetsUnlessTheyAreAlike) {
   const Description model = TinyModel(kLarge).fused();
   const auto heads = [&](uint64_t first, uint64_t second) {
     return plan_of(model, {.max_memory = {{"0", first}, {"1", second}}, .tp = 2})
@@ -52,7 +54,7 @@ TEST(Team, SharesFollowBudgetsUnlessTheyAreAlike) {
   EXPECT_EQ(heads(24 * kGiB, 8 * kGiB), (IndexRange{0, 24}));
 }
 
-TEST(Team, FitsUnequalBudgetsThatHaveLittleToSpare) {
+TEST(Parallel, FitsUnequalBudgetsThatHaveLittleToSpare) {
   const Description model = TinyModel(kLarge).fused();
   const uint64_t tenth = heaviest(plan_of(model, {})) * 108 / 1000;
   const PlacementOptions options{
@@ -63,7 +65,7 @@ TEST(Team, FitsUnequalBudgetsThatHaveLittleToSpare) {
   EXPECT_TRUE(plan_of(model, options).fits);
 }
 
-TEST(Team, StagesTakeLayersByTheirBudgets) {
+TEST(Parallel, StagesTakeLayersByTheirBudgets) {
   const Description model = TinyModel(kLarge).fused();
   const Plan plan =
       plan_of(model, {.max_memory = {{"cpu:0", 7 * kGiB}, {"cpu:1", 3 * kGiB}}, .pp = 2});
@@ -72,7 +74,7 @@ TEST(Team, StagesTakeLayersByTheirBudgets) {
   EXPECT_EQ(plan.offloaded_bytes, 0);
 }
 
-TEST(Team, AnyPlanKeepsItsBudgetsAndIsReadBackAndEachSuggestedBudgetFits) {
+TEST(Parallel, AnyPlanKeepsItsBudgetsAndIsReadBackAndEachSuggestedBudgetFits) {
   std::mt19937 random(7);
   const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
   int refused = 0;
@@ -112,7 +114,7 @@ Machine with_gpus(int count) {
           [count] { return count; }};
 }
 
-TEST(Seats, ProcessesOnAHostDivideItsDefaultsButNotWhatIsGiven) {
+TEST(RankResourcesTest, ProcessesOnAHostDivideItsDefaultsButNotWhatIsGiven) {
   const Neighbours third{{2, 4}, {2, 4}, 4};
   const Seat alone = seat_process({}, with_gpus(0), 0, {});
   const Seat shared = seat_process({}, with_gpus(3), 0, third);
