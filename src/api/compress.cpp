@@ -1,3 +1,5 @@
+// Implements `ModelFiles::compress`, `plan_compress` and `inspect`.
+
 #include "compress/compress.h"
 
 #include <algorithm>
@@ -27,11 +29,12 @@ Machine machine_for_calibration(const PlacementOptions& placement, const Reporte
   return machine;
 }
 
-/// The host's budgets as one, and the first GPU if it is of use. A budget for a GPU alone leaves
-/// the host open.
+/// Merges the host's budgets into one, and adds the first GPU if `uses_gpu` is set. If the options
+/// give no host budget, all of the host's free memory is allowed.
 Workplace workplace(const PlacementOptions& placement, bool uses_gpu, uint64_t program_bytes) {
   Machine machine = uses_gpu ? machine_for_calibration(placement, {}) : observe_machine({});
-  if (!uses_gpu) machine.usable_gpus = Machine().usable_gpus;  // Not worth starting the driver for.
+  // Avoids starting the CUDA driver.
+  if (!uses_gpu) machine.usable_gpus = Machine().usable_gpus;
   Workplace place{.host = {{DeviceKind::cpu}},
                   .threads = process_threads(placement, machine),
                   .offload = placement.offload};
@@ -48,7 +51,7 @@ Workplace workplace(const PlacementOptions& placement, bool uses_gpu, uint64_t p
   return place;
 }
 
-/// A rank has its seat's device, and beside a GPU its share of the host.
+/// A rank gets its own device. A rank on a GPU also gets a share of the host's memory.
 Workplace workplace_in(Job::State& job, ModelFiles::State& files,
                        const PlacementOptions& placement) {
   const Neighbours neighbours = job.neighbours();
@@ -61,7 +64,7 @@ Workplace workplace_in(Job::State& job, ModelFiles::State& files,
   return {host, seat.device, seat.threads, placement.offload};
 }
 
-/// The flags that quantize while loading mean the same here.
+/// The flags for quantizing on load, such as --quantize, are accepted for compression too.
 CompressOptions merged(CompressOptions options, const PlacementOptions& placement) {
   if (options.scheme.empty()) options.scheme = placement.quantize;
   if (!placement.quantize.empty() &&
@@ -128,7 +131,7 @@ Plan plan_of(ModelFiles::State& files, const Workplace& place, const Needs& need
   return plan;
 }
 
-/// All that is known of a job before any weight is read.
+/// One compression job. The constructor checks the options without reading any weights.
 class Compression {
  public:
   Compression(const std::shared_ptr<ModelFiles::State>& files, const CompressOptions& options,
@@ -177,7 +180,8 @@ class Compression {
   }
 
   OneShot::Order order(const Workplace& place) {
-    method_.select(model_);  // Its refusal of a model that is quantized already is the clearer.
+    // This comes first because its error for an already quantized model is clearer.
+    method_.select(model_);
     if (!is_runnable(model_.config())) {
       fail("calibration must run the model, and shardfit cannot run {}; --method rtn needs no data",
            quote(model_.type()));
@@ -201,7 +205,7 @@ class Compression {
     return plan;
   }
 
-  // A small budget costs threads.
+  // Each thread needs its own buffers, so a small budget lowers the thread count.
   Plan plan_rounding(const Selection& selection) {
     const ModelWriter writer(model_, selection, method_.options().max_shard_size);
     const uint64_t each = std::max<uint64_t>(1, writer.thread_bytes());

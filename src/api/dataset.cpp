@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kUsualLength = 2048;
 constexpr size_t kSamplesAhead = 64;
-// For the samples read ahead, the reader's buffers and the tokenizer's work on them.
+// Host memory for the samples read ahead, the reader's buffers and the tokenizer's scratch.
 constexpr uint64_t kReaderBytes = 3 * kMiB;
 
 }  // namespace
@@ -28,7 +28,7 @@ Dataset::State::State(const fs::path& path, std::shared_ptr<ModelFiles::State> m
       within("--max-seq-length", options.max_seq_length.value_or(usual), 2, limits::kContext);
   reader_ = text::open_dataset(path, model_->codec(adapter_), length, model_->reporter());
 
-  // A small data set ends within this look ahead, and then needs only its longest sample's context.
+  // If the data set ends within the read-ahead, the context need only fit its longest sample.
   int64_t longest = 1;
   bool ended = false;
   while (!ended && longest < length && ahead_.size() < kSamplesAhead) {

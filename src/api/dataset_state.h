@@ -1,3 +1,4 @@
+// The implementation of the public `Dataset`. It reads a few samples ahead to size the workload.
 #pragma once
 
 #include <deque>
@@ -16,7 +17,7 @@ class Dataset::State {
         const std::string& adapter, const DatasetOptions& options);
 
   std::optional<text::Sample> next();
-  /// False if the model's adapter would tokenize the rows in another way.
+  /// Returns false if the model's adapter would tokenize the rows differently.
   bool suits(ModelFiles::State& model, const std::string& adapter) const;
   void report_cut_rows() const { reader_->report_cut_rows(); }
   const Workload& workload() const { return workload_; }
@@ -24,7 +25,7 @@ class Dataset::State {
  private:
   std::optional<text::Sample> read();
 
-  std::shared_ptr<ModelFiles::State> model_;  // The reader uses its codec.
+  std::shared_ptr<ModelFiles::State> model_;  // Owns the encoder that `reader_` uses.
   std::string adapter_;
   std::unique_ptr<text::SampleReader> reader_;
   int64_t samples_left_;

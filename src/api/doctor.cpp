@@ -1,3 +1,5 @@
+// Implements `doctor`, which tests the machine's devices and links and reports its limits.
+
 #include "shardfit/doctor.h"
 
 #include "api/machine.h"
@@ -16,7 +18,7 @@
 namespace shardfit {
 namespace {
 
-// A plan passes over a GPU that fails when it is measured. Here those matter most.
+// The planner skips a GPU that fails when it is measured, but `doctor` must test exactly those.
 Machine with_faulty_gpus(Machine machine, const Reporter& reporter) {
   machine.usable_gpus = [reporter] {
     std::vector<int> present;

@@ -39,7 +39,7 @@ Plan FilesSource::accepted(const Plan& given) const {
   Plan checked = files_.check(given);
   if (!checked.fits) throw DoesNotFitError(checked);
   check_processes(checked);
-  if (is_shared()) return checked;  // Each rank looks for its own device.
+  if (is_shared()) return checked;  // Each rank checks its own device.
   Placement named;
   for (const DevicePlan& device : checked.devices) named.devices.push_back(budget_of(device));
   check_devices_exist(named);

@@ -1,3 +1,4 @@
+// The `ModelLoader` that `Model` and recovery use to load a model from its files.
 #pragma once
 
 #include "api/files_state.h"
@@ -5,18 +6,18 @@
 
 namespace shardfit {
 
-/// Loads a model from its files: in this process, or in all those of its job.
+/// Loads a model in this process, or in all the processes of its MPI job.
 class FilesSource final : public ModelSource {
  public:
   explicit FilesSource(const ModelFiles& files);
 
   ModelFiles::State& files() const { return *files_.state_; }
 
-  /// Counts a plan afresh, and refuses one that cannot run here.
+  /// Recomputes a plan's byte counts, and throws if the plan cannot run on this machine.
   Plan accepted(const Plan& given) const;
-  /// Downloads the weights. A plan may count differently afterwards.
+  /// Downloads the weights. A plan's byte counts may change afterwards.
   void fetch() const;
-  /// With the faults that a drill orders.
+  /// Returns the runtime environment, including any faults that `SHARDFIT_FAULT` injects.
   Rig rig_for(const Plan& plan, bool checks) const;
 
   const Reporter& reporter() const override { return files().reporter(); }

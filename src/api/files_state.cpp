@@ -12,8 +12,8 @@
 namespace shardfit {
 namespace {
 
-// Resident code and data of the program and its libraries, and what TLS adds for a hub model
-// and MPI for a job. Measured on Debian 12, and held to by the tests of peak memory.
+// The resident code and data of the program and its libraries. TLS adds more for a hub model, and
+// MPI for a job. The sizes were measured on Debian 12, and the tests of peak memory check them.
 constexpr uint64_t kProgramBytes = 19 * kMiB;
 constexpr uint64_t kNetworkBytes = 4 * kMiB;
 constexpr uint64_t kMpiBytes = 16 * kMiB;
@@ -67,12 +67,14 @@ const Spec& ModelFiles::State::spec() {
 
 const Checkpoint& ModelFiles::State::checkpoint() {
   if (checkpoint_) return *checkpoint_;
-  if (!config()["model_type"].given() || is_runnable(config())) spec();  // A refusal comes first.
+  // Report an unsupported config before any tensor header is fetched.
+  if (!config()["model_type"].given() || is_runnable(config())) spec();
   return checkpoint_.emplace(source_, reporter_);
 }
 
 std::string ModelFiles::State::fingerprint() {
-  const Checkpoint& tensors = checkpoint();  // It has found the config to be an object.
+  // This also checks that the config is an object.
+  const Checkpoint& tensors = checkpoint();
   return tensors.fingerprint(*config_->get_if<Json::Object>());
 }
 
@@ -111,7 +113,7 @@ std::shared_ptr<const Description> ModelFiles::State::adapted(const LoadSchemes&
           "the adapter was trained with {}; pass that to run the model that was trained",
           base.flags()));
     }
-    codec(adapter);  // A plan counts its tokenizer.
+    codec(adapter);  // Load the adapter's tokenizer, so that plans count it.
     fuse(model);
   }
   quantize_on_load(model, schemes, once_);
@@ -120,7 +122,8 @@ std::shared_ptr<const Description> ModelFiles::State::adapted(const LoadSchemes&
 }
 
 Description ModelFiles::State::unfused() {
-  const Spec& runnable = spec();  // It refuses a family before any header is fetched.
+  // This refuses an unsupported family before any header is fetched.
+  const Spec& runnable = spec();
   return describe(runnable, checkpoint(), once_);
 }
 
@@ -129,7 +132,7 @@ AdapterFiles ModelFiles::State::open_adapter(const std::string& name) {
 }
 
 void ModelFiles::State::check_identity(const Plan& plan) {
-  spec();  // Refuses what could not be run.
+  spec();  // Throws if the model cannot be run.
   if (plan.fingerprint == fingerprint()) return;
   fail("the plan was made for another model, {}; make one for {}", quote(plan.model), quote(name_));
 }
@@ -161,12 +164,13 @@ GenerationSettings ModelFiles::State::generation_defaults(const std::string& ada
 }
 
 std::vector<File> ModelFiles::State::fetch_weights() {
-  // A stored copy of a tied head was only sampled while the weights were far away.
+  // Before the download, a stored LM head could be compared with the embedding only by samples.
+  // Rebuild the graph so that the tie is decided from the local files.
   if (description()->tied() && !checkpoint().is_local()) description_.reset();
   return checkpoint().fetch();
 }
 
-// Exact where the file is at hand. A plan does not download it, and then takes a bound.
+// The size is exact if the file is local. Planning does not download it, and uses a bound instead.
 const text::TokenizerFootprint& ModelFiles::State::tokenizer_memory() {
   constexpr const char* kFile = text::Codec::kTokenizerFile;
   if (tokenizer_memory_) return *tokenizer_memory_;
@@ -197,7 +201,7 @@ void ModelFiles::State::complete(Plan& plan) {
   plan.estimated = sketch_ ? sketch_->estimated : std::vector<std::string>();
   plan.unknown = sketch_ ? sketch_->unknown : std::vector<std::string>();
 
-  // The tokenizer is read before the weights, so its peak shows only beside very small budgets.
+  // The tokenizer is loaded before the weights, so its peak matters only with very small budgets.
   const text::TokenizerFootprint tokenizer = tokenizer_memory();
   const uint64_t transient = tokenizer.loading_bytes - tokenizer.loaded_bytes;
   const uint64_t on_devices = plan.predicted_peak_rss_bytes - plan.host_overhead_bytes;

@@ -1,3 +1,4 @@
+// The implementation of the public `ModelFiles`.
 #pragma once
 
 #include <map>
@@ -14,54 +15,55 @@
 
 namespace shardfit {
 
-/// What has been read of a model's files so far.
+/// Reads a model's config, tensor headers and tokenizer on demand, and caches them.
 class ModelFiles::State {
  public:
   State(std::string name, const std::string& revision, Reporter reporter);
 
   const std::string& name() const { return name_; }
   const Reporter& reporter() const { return reporter_; }
-  /// For warnings of work that is done again for every plan.
+  /// Returns a reporter that shows each warning once, for work that every plan repeats.
   const Reporter& once() const { return once_; }
   const std::shared_ptr<hub::Source>& shared_source() const { return source_; }
   hub::Source& source() const { return *source_; }
-  /// With the tokenizer and the template of the adapter, if it has its own.
+  /// Returns the prompt encoder. It uses the adapter's tokenizer and chat template, if there are
+  /// any.
   text::Codec& codec(const std::string& adapter = "");
 
   /// Needs only `config.json`, so an unsupported model is refused before anything large is read.
   const Spec& spec();
   const Checkpoint& checkpoint();
   std::string fingerprint();
-  /// That, and samples of the weights, which it downloads.
+  /// Returns `fingerprint` plus a digest of samples of the weights. Downloads the weights.
   std::string weights_identity();
-  /// Fused, with its weights as they are stored.
+  /// Returns the fused graph, with the weights as the checkpoint stores them.
   std::shared_ptr<const Description> description();
-  /// As it is planned and run; a sketch, if it cannot be run. `Settings` are `PlacementOptions` or
-  /// a `Plan`.
+  /// Returns the graph as it is planned and run, with quantization and the adapter applied. A model
+  /// that cannot be run gets a generic graph. `Settings` is `PlacementOptions` or `Plan`.
   template <typename Settings>
   std::shared_ptr<const Description> description(const Settings& settings) {
     return adapted({settings.quantize, settings.quantize_head, settings.group_size},
                    settings.activations == Activations::checkpoint, settings.adapter);
   }
-  /// A description of its own, for passes that must come before `fuse`.
+  /// Builds a new graph, for passes that must come before `fuse`.
   Description unfused();
-  /// From a folder or a hub id. It is read afresh, as training may have replaced it.
+  /// Opens an adapter from a folder or a hub id. It is not cached, as training may replace it.
   AdapterFiles open_adapter(const std::string& name);
-  /// Refuses a plan for another model.
+  /// Throws if the plan was made for another model.
   void check_identity(const Plan& plan);
-  /// Its end tokens are those of `codec(adapter)`. Once the adapter has been planned, they include
-  /// those that it was trained on.
+  /// Returns the model's generation settings, with the stop tokens of `encoder(adapter)`. Once the
+  /// adapter has been planned, the end tokens that it was trained on are added.
   GenerationSettings generation_defaults(const std::string& adapter);
 
-  /// Downloads and opens the weights. `description` may be more exact afterwards.
+  /// Downloads and opens the weights. `graph` may be more exact afterwards.
   std::vector<File> fetch_weights();
 
-  /// The host memory that the process takes apart from a plan's devices and bookkeeping.
+  /// Returns the host memory that the process takes apart from a plan's devices and bookkeeping.
   uint64_t program_bytes();
-  /// Without a tokenizer.
+  /// Returns `program_bytes` without the tokenizers.
   uint64_t bare_program_bytes() const;
-  /// Adds the model's identity to a plan, a sketch's caveats, and the peak of reading its
-  /// tokenizer.
+  /// Adds the model's identity, a generic graph's caveats and the peak memory of loading the
+  /// tokenizer to a plan.
   void complete(Plan& plan);
 
  private:
@@ -79,7 +81,8 @@ class ModelFiles::State {
   Reporter once_;
   std::shared_ptr<hub::Source> source_;
   text::Codec codec_;
-  std::map<std::string, std::unique_ptr<text::Codec>> adapter_codecs_;  // Null for `codec_`.
+  // By adapter. An entry is null if the adapter uses `encoder_`.
+  std::map<std::string, std::unique_ptr<text::Codec>> adapter_codecs_;
   uint64_t adapter_tokenizer_bytes_ = 0;
   std::map<std::string, std::vector<TokenId>> trained_end_tokens_;  // By adapter.
   std::optional<Json> config_;

@@ -45,7 +45,7 @@ PlacementOptions training_options_of(const Plan& plan) {
   return options;
 }
 
-/// From the options to the model that trains, its plan and its run.
+/// Builds the training graph from the options, plans it and runs it.
 class TrainingJob {
  public:
   TrainingJob(const ModelFiles& files, FinetuneOptions options, PlacementOptions placement,
@@ -100,13 +100,13 @@ class TrainingJob {
       check_devices_exist(found.placement);
       return found;
     };
-    fitting();  // A refusal should come before a download.
+    fitting();  // Report a plan that does not fit before downloading anything.
     const AnyModel any(files_.shared_source(), {});
     train::Finetuning run({options_, any, model_, adapter_ ? &*adapter_ : nullptr,
                            examples_ ? &*examples_ : nullptr, sizes[0],
                            placement_.batch.value_or(1), ranks, files_.reporter()});
     if (!run.identify(origins())) return run.report();
-    describe();  // It is exact now that the weights are here.
+    describe();  // The graph is exact once the weights are local.
     const TrainingPlan placed = fitting();
     if (listener.on_plan) listener.on_plan(placed.plan);
     const Rig rig = source_.rig_for(placed.plan, options_.checks);

@@ -1,3 +1,5 @@
+// Implements the public `Input`, which holds a text, a prompt, chat messages or token ids.
+
 #include "shardfit/input.h"
 
 #include "text/row.h"

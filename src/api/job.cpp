@@ -16,7 +16,7 @@ Job::Job(std::function<void(const std::exception_ptr&)> last_words) {
       failure.rethrow();
     } catch (const Error&) {
       if (last_words) last_words(std::current_exception());
-      std::terminate();  // Its handler shows the error.
+      std::terminate();  // The terminate handler prints the error.
     }
   };
   State::current() = state_ = std::make_shared<State>(mpi::Processes::join(end_process));
@@ -26,7 +26,7 @@ Job::~Job() {
   try {
     end(std::uncaught_exceptions() > 0 ? 1 : 0);
   } catch (const Error&) {
-    return;  // The launcher sees a process that has left unfinished.
+    return;  // The launcher will see that this process exited without finishing.
   }
 }
 

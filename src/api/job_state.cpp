@@ -25,14 +25,14 @@ Json::Object identity(ModelFiles::State& files) {
           {"another model: its config or its tensors differ", files.fingerprint()}};
 }
 
-// Each host may keep the file under another name.
+// Ranks compare the file's contents, because each host may keep it under another name.
 Json rules_in(const std::string& tp_plan) {
   std::error_code unknown;
   const bool is_file = tp_plan != "auto" && tp_plan != "detect" && fs::exists(tp_plan, unknown);
   return is_file ? Json::read(tp_plan, limits::kConfigBytes) : Json(tp_plan);
 }
 
-// Rank 0 plans for all, so another value on another rank would be passed over.
+// Rank 0 plans for all ranks, so a different value on another rank would be silently ignored.
 Json::Object shared_options(const PlacementOptions& options) {
   return {{"another --tp", Json::or_null(options.tp)},
           {"another --pp", options.pp},
@@ -48,7 +48,7 @@ Json::Object shared_options(const PlacementOptions& options) {
           {"another --group-size", Json::or_null(options.group_size)}};
 }
 
-// Rank 0 may have been given a plan, and have asked nobody for options.
+// If rank 0 was given a saved plan, it has not compared the ranks' options.
 void check_options_allow(const PlacementOptions& options, const Plan& plan) {
   const auto require = [](bool agrees, const char* flag) {
     if (!agrees) fail("its {} is at odds with the plan of rank 0", flag);
@@ -66,14 +66,14 @@ void check_options_allow(const PlacementOptions& options, const Plan& plan) {
   require(options.adapter.empty() || options.adapter == plan.adapter, "--adapter");
 }
 
-// What counting a plan afresh leaves as it is.
+// Returns the fields that `recount_plan` leaves unchanged.
 auto choices_of(const Plan& plan) {
   return std::tie(plan.fingerprint, plan.context, plan.batch, plan.activations, plan.kv_cache,
                   plan.quantize, plan.quantize_head, plan.group_size, plan.tp, plan.pp,
                   plan.tp_rules, plan.ranks, plan.adapter);
 }
 
-// Each process cuts the model itself, and two builds might not do it alike.
+// Each process shards the model itself, and two builds might do it differently.
 Json::Object cuts_of(const TeamPlacement& placed) {
   Json::Array sizes;
   for (const RankPlacement& rank : placed.ranks) {
@@ -120,7 +120,7 @@ Seat read_seat(const JsonField& seat) {
           seat["host"].string()};
 }
 
-// Rank 0's checks and drill hold for all, since the ranks go through both together.
+// Rank 0's checks and injected faults apply to all ranks, since the ranks run both together.
 std::string rig_text(const Rig& rig) {
   return Json(Json::Object{{"checks", rig.precautions.checks},
                            {"traces", rig.precautions.traces},
@@ -158,7 +158,7 @@ void Job::State::command(const char* name) {
   processes_->broadcast_text(name);
 }
 
-// Each key says what a rank has whose value differs.
+// Fails if any rank's values differ from those of rank 0. Each key is the phrase for the error.
 void Job::State::agree(const Json::Object& own) {
   const Json all = gathered(*processes_, own);
   const Json::Array& ranks = *all.get_if<Json::Array>();
@@ -199,7 +199,7 @@ std::vector<Seat> Job::State::survey(ModelFiles::State& files, const PlacementOp
   return seats;
 }
 
-// A fine-tuned copy has the fingerprint of its original, and only other weights.
+// A fine-tuned copy has the same fingerprint as its original, so the weights are compared too.
 void Job::State::fetch_alike(ModelFiles::State& files) {
   agree(identity(files));
   const std::vector<File> shards = files.fetch_weights();

@@ -1,3 +1,4 @@
+// The implementation of the public `Job`, which coordinates the processes of an MPI launch.
 #pragma once
 
 #include <memory>
@@ -13,20 +14,21 @@
 
 namespace shardfit {
 
-/// What rank 0 and the other processes say to each other before a model runs.
+/// The protocol between rank 0 and the other processes before a model runs.
 class Job::State {
  public:
   explicit State(std::shared_ptr<mpi::Processes> processes) : processes_(std::move(processes)) {}
 
-  /// The job of several processes that this one is in, if any.
+  /// Returns the multi-process job that this process belongs to, or null.
   static std::shared_ptr<State>& current();
 
   mpi::Processes& processes() { return *processes_; }
-  std::optional<int> status;  ///< Once it has ended.
+  std::optional<int> status;  ///< Exit status, once the job has ended.
 
-  // On all ranks together.
-  /// Calls `work` with the job's processes, or with this one alone. It refuses a rank that has been
-  /// given something other than `name` to do.
+  // All ranks must call the next two functions together.
+
+  /// Calls `work` with the transport of the job, or with a one-rank transport if there is no job.
+  /// Fails if a rank was given a command other than `name`.
   template <typename Work>
   static auto share_work(const char* name, const Work& work) {
     const std::shared_ptr<State> job = current();
@@ -44,17 +46,21 @@ class Job::State {
   }
   Neighbours neighbours();
 
-  // On rank 0. An InputError names a rank that has another model, or other options.
-  /// Where each process would run, by its own options and machine.
+  // Only rank 0 calls the next three functions. They throw an InputError that names any rank with
+  // a different model or different options.
+
+  /// Returns the resources that each process derives from its own options and machine.
   std::vector<Seat> seats(ModelFiles::State& files, const PlacementOptions& options);
-  /// `fetch_weights` in every process.
+  /// Calls `fetch_weights` in every process.
   void fetch(ModelFiles::State& files);
   std::unique_ptr<Runner> load(ModelFiles::State& files, const Plan& plan, const Rig& rig);
 
-  /// On the others. It ends only by an error, which the end of the job is too.
+  /// Serves rank 0's commands on another rank. It exits only by throwing, even when the job ends
+  /// normally.
   [[noreturn]] void follow(ModelFiles::State& files, const PlacementOptions& options,
                            const Plan* given);
-  /// Up to the end of the job, for one that does not follow. Rank 0 must not wait for it.
+  /// Waits for the end of the job on a rank that does not call `follow`. Any command becomes an
+  /// error, so that rank 0 is not left waiting.
   void refuse_commands();
 
  private:
@@ -65,7 +71,7 @@ class Job::State {
   void fetch_alike(ModelFiles::State& files);
 
   std::shared_ptr<mpi::Processes> processes_;
-  std::weak_ptr<Transport> lent_;  // To the model that is loaded.
+  std::weak_ptr<Transport> lent_;  // Held by the loaded model, if any.
 };
 
 }  // namespace shardfit

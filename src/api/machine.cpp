@@ -19,11 +19,11 @@
 namespace shardfit {
 namespace {
 
-// For what a GPU takes only later: graphs, and the cuBLAS kernels of shapes not yet seen.
+// Reserved for what a GPU allocates later: CUDA graphs, and cuBLAS kernels for new shapes.
 constexpr uint64_t kGpuMargin = 256 * kMiB;
 
-// Free memory never reads the same twice. A reading stands until the truth is further away than the
-// margin of a default budget covers, so that asking for a plan again gives the same plan.
+// Free memory never reads the same twice, but planning twice should give the same plan. An earlier
+// reading is reused while it is within `slack`, which the margin of a default budget covers.
 uint64_t steady(const std::string& device, uint64_t now, uint64_t (*slack)(uint64_t earlier)) {
   static std::mutex mutex;
   static std::map<std::string, std::vector<uint64_t>> readings;

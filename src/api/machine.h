@@ -1,3 +1,4 @@
+// Measures this machine's free memory, cores and GPUs for the planner.
 #pragma once
 
 #include "plan/devices.h"
@@ -5,8 +6,8 @@
 
 namespace shardfit {
 
-/// This machine as the planner should see it now. `untouched_bytes` are mappings that the work will
-/// make but hardly use. Only a limit on the process's address space or data counts them.
+/// Returns the machine's current resources. `untouched_bytes` is memory that the work will map but
+/// hardly use. It counts only against the process's address-space and data limits (`ulimit`).
 Machine observe_machine(const Reporter& reporter, uint64_t untouched_bytes = 0);
 
 }  // namespace shardfit

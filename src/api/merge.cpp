@@ -1,3 +1,5 @@
+// Implements `ModelFiles::merge`, which folds a LoRA adapter into its base model.
+
 #include "train/merge.h"
 
 #include "api/files_state.h"
@@ -74,7 +76,7 @@ void ModelFiles::merge(const MergeOptions& options, std::optional<int> threads) 
   if (options.scheme.empty() && options.group_size) fail("--group-size needs --scheme");
   if (!options.scheme.empty())
     find_scheme(options.scheme, options.group_size.value_or(0), "--scheme");
-  // A refusal should come before a download.
+  // Report a bad adapter before downloading the weights.
   const AdapterFiles adapter = state_->open_adapter(options.adapter);
   check_adapter(*state_, adapter);
   const fs::path& adapter_file = adapter.file->path();

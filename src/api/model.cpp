@@ -47,7 +47,7 @@ struct Model::State {
   FilesSource source;
   ModelFiles::State* files;
   CheckOptions checks;
-  Plan plan;  // As it was dispatched.
+  Plan plan;  // The plan as it was dispatched, before any recovery.
   std::unique_ptr<Supervisor> supervisor;
 };
 
@@ -77,12 +77,12 @@ std::vector<Recovery> Model::recoveries() const {
 
 void Model::dispatch(const Plan& plan) {
   FilesSource& source = state_->source;
-  Plan wanted = plan;  // It may be `current_plan`, which unloading frees.
-  // A refusal should come before a download.
+  Plan wanted = plan;  // `plan` may be `current_plan`, which unloading frees.
+  // Report a plan that cannot run before downloading anything.
   wanted = source.accepted(wanted);
   Rig rig = source.rig_for(wanted, state_->checks.checks);
   if (source.is_shared())
-    unload();  // The other processes hear nothing else while they run a model.
+    unload();  // The other ranks accept no commands while they run a model.
   source.fetch();
   state_->plan = source.accepted(wanted);
 
@@ -93,7 +93,8 @@ void Model::dispatch(const Plan& plan) {
 
 void Model::unload() {
   state_->supervisor.reset();
-  ::malloc_trim(0);  // Or the allocator would keep the runner's small blocks resident.
+  // Otherwise glibc would keep the runner's freed small blocks resident.
+  ::malloc_trim(0);
 }
 
 Generation Model::generate(const Input& input, const GenerationOptions& options,

@@ -20,7 +20,7 @@ namespace {
 constexpr int64_t kUsualBatch = 8;
 constexpr int64_t kDefaultContext = 4096;  // The most that the planner chooses by itself.
 
-// The planner refuses a chosen context that is past learned positions.
+// The planner, not this function, refuses a context beyond the model's learned positions.
 int64_t usable_context(const Spec& spec, std::optional<int64_t> chosen) {
   return within("--context", chosen.value_or(spec.context_limit), 1, limits::kContext);
 }
@@ -41,12 +41,12 @@ std::optional<std::string> ModelFiles::commit() const {
 }
 
 fs::path ModelFiles::download() const {
-  state_->description();  // Refuses what could not be run.
+  state_->description();  // Throws if the model cannot be run.
   state_->source().fetch("generation_config.json", limits::kConfigBytes);
   for (const std::string& file : text::Codec::file_names()) {
     state_->source().fetch(file, limits::kTokenizerBytes);
   }
-  // Last, so that an interrupted download never looks like a model without those files.
+  // The weights come last, so that an interrupted download never looks like a complete model.
   state_->fetch_weights();
   return state_->source().folder();
 }
@@ -77,7 +77,7 @@ Workload ModelFiles::prepare_generation(std::span<Input> inputs, const Generatio
   }
   if (state_->codec(adapter_).has_tokenizer()) {
     state_->codec(adapter_)
-        .tokenizer();  // Now, so that its peak does not come on top of the weights.
+        .tokenizer();  // Load it before the weights, so the peaks do not add up.
   } else {
     state_->reporter().warn(
         "the model has no tokenizer.json, so answers have ids (--json) but no text");
@@ -125,7 +125,8 @@ Workload ModelFiles::prepare_verification(const PlacementOptions& options) const
 }
 
 Plan ModelFiles::plan(const PlacementOptions& options, const Workload& workload) const {
-  if (workload.context) state_->spec();  // Inputs are to be run, so a sketch will not do.
+  // The inputs will be run, so a generic graph is not enough.
+  if (workload.context) state_->spec();
   const std::shared_ptr<const Description> model = state_->description(options);
   Machine machine = observe_machine(state_->reporter());
   if (const std::shared_ptr<Job::State> job = Job::State::current()) {
@@ -144,12 +145,13 @@ Plan ModelFiles::check(const Plan& plan, const Workload& workload) const {
   const std::shared_ptr<const Description> model = state_->description(plan);
   Plan counted = counted_again(plan, *model, state_->program_bytes() + workload.input_bytes);
   state_->complete(counted);
-  if (plan.host_overhead_bytes > counted.host_overhead_bytes) {  // It allowed for its inputs.
+  // The saved plan reserved memory for its inputs.
+  if (plan.host_overhead_bytes > counted.host_overhead_bytes) {
     counted.predicted_peak_rss_bytes += plan.host_overhead_bytes - counted.host_overhead_bytes;
     counted.host_overhead_bytes = plan.host_overhead_bytes;
   }
   counted.fits &= plan.fits;
-  counted.suggestions.clear();  // They were for the command that made the plan.
+  counted.suggestions.clear();  // They applied to the command that made the plan.
   return counted;
 }
 

@@ -1,3 +1,5 @@
+// Implements `plan_together`, which divides the budgets between a model and its baseline.
+
 #include <algorithm>
 #include <cmath>
 
@@ -11,7 +13,8 @@
 namespace shardfit {
 namespace {
 
-/// The least that a model needs on one device: in memory, and with what offload the options allow.
+/// The minimum memory of a model on one device, with and without the offload that the options
+/// allow.
 struct Needs {
   Needs(const ModelFiles& files, PlacementOptions options, const Workload& workload) {
     options.devices.clear();
@@ -33,7 +36,7 @@ PlacementOptions unquantized(PlacementOptions options) {
   return options;
 }
 
-// Each model gets its least, and the rest goes by what each lacks of being resident.
+// Each model gets its minimum. The rest is divided by how much each lacks to be fully resident.
 double first_share(const Needs& first, const Needs& second, double budget) {
   const double least = first.least + second.least;
   const double resident = first.resident + second.resident;

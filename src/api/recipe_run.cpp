@@ -1,3 +1,5 @@
+// Runs a recipe that mixes one-shot compression and training, with resumable stages.
+
 #include "api/finetune.h"
 
 #include "api/files_source.h"
@@ -64,7 +66,7 @@ class RecipeRun {
  private:
   bool leads() const { return !job_ || job_->processes().rank() == 0; }
   fs::path place_of(size_t index) const { return workshop_ / fmt::format("stage-{}", index + 1); }
-  /// This file holds the flags that a stage was trained with.
+  /// Returns the file that holds the flags that a stage was trained with.
   static fs::path settings_of(const fs::path& place) { return place.string() + ".done"; }
   /// A stage's config appears only once all its other files are there.
   static bool is_published(const fs::path& place) {
@@ -96,7 +98,8 @@ class RecipeRun {
                       : quantizes(index - 1);
   }
 
-  // The last stage would find this out too, but only after the training.
+  // Refuses to quantize weights again after they were trained in quantized form. The last stage
+  // would detect this too, but only after the training.
   void check_keeps_training() const {
     bool has_trained_codes = false;
     for (size_t index = 0; index < parts_.size(); ++index) {
@@ -109,7 +112,8 @@ class RecipeRun {
     }
   }
 
-  // A model that was quantized last stays so, unless --full is given.
+  // Returns a training stage's options. If the last stage starts from a quantized model, it trains
+  // an adapter unless --full is given.
   FinetuneOptions training(size_t index, const fs::path& output) const {
     FinetuneOptions options = options_;
     options.recipe.clear();
@@ -135,7 +139,7 @@ class RecipeRun {
         .dump();
   }
 
-  // Those that go with the stages that are done.
+  // Keeps only the suggestions that are compatible with the finished stages.
   static Plan with_resumable_suggestions(Plan plan) {
     std::erase_if(plan.suggestions, [](const Suggestion& some) {
       return some.flags.front() == "--quantize" || some.flags.front() == "--max-seq-length";
@@ -168,7 +172,8 @@ class RecipeRun {
                              .threads = placement_.threads});
   }
 
-  /// It returns what `publish` reported, if a killed run had come that far.
+  /// Locks the output folder. Returns the report of `publish` if a killed run had already got that
+  /// far.
   std::optional<Json> claim_output() {
     const bool writes_adapter_alone = parts_.size() == 1 && !training(0, {}).full;
     folder_.emplace(options_.output,

@@ -1,3 +1,5 @@
+// Implements the public `Server`, a thin wrapper of `server::Service`.
+
 #include "api/server_state.h"
 #include "base/error.h"
 

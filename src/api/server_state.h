@@ -1,3 +1,4 @@
+// The private state of the public `Server`, which `Model::serve` also uses.
 #pragma once
 
 #include "server/service.h"

@@ -9,7 +9,7 @@
 namespace shardfit {
 namespace {
 
-// With less, a teacher would read all of its weights for every few tokens.
+// With less memory, the teacher would read all of its weights for every few tokens.
 uint64_t least_teacher_bytes(const Description& teacher, const PlacementOptions& options,
                              int64_t context, const Machine& machine) {
   const int64_t chunk = std::min<int64_t>(context, 128);
@@ -62,7 +62,7 @@ void add_teacher(const Plan& teacher, Plan& plan) {
 }  // namespace
 
 TrainingPlan::TrainingPlan(const Question& question) {
-  // The reader of the data set, pieces of weights on their way, and operations in flight.
+  // Host memory for the data set reader, staged weights and operations in flight.
   constexpr uint64_t kTrainerBytes = 10 * kMiB;
   ModelFiles::State& files = question.files;
   const Machine machine = observe_machine(files.reporter());

@@ -1,3 +1,4 @@
+// Plans a training run.
 #pragma once
 
 #include <optional>
@@ -7,7 +8,7 @@
 
 namespace shardfit {
 
-/// Where a model trains, and its teacher beside it in the same budgets.
+/// The placements of the model that trains and of its teacher, which share the same budgets.
 struct TrainingPlan {
   struct Question {
     ModelFiles::State& files;
@@ -21,8 +22,8 @@ struct TrainingPlan {
 
   explicit TrainingPlan(const Question& question);
 
-  Plan plan;  ///< Its devices count both.
-  // If that fits.
+  Plan plan;  ///< Its device totals include the teacher.
+  // The placements are valid only if the plan fits.
   Placement placement;
   std::optional<Placement> teacher;
 };

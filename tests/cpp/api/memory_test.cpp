@@ -1,3 +1,5 @@
+// Tests the allocations and the resident memory of a loaded `Model`.
+
 #include <atomic>
 #include <cstdlib>
 #include <fstream>

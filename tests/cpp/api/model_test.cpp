@@ -1,3 +1,5 @@
+// Tests the public `Model` class on tiny random models.
+
 #include "shardfit/shardfit.h"
 #include "support/tiny_model.h"
 

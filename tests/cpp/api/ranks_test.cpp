@@ -1,3 +1,5 @@
+// Tests tensor and pipeline parallelism through the public API, with threads as ranks.
+
 #include <gmock/gmock.h>
 
 #include "base/limits.h"
@@ -33,7 +35,7 @@ auto matches_one_rank(const ModelFiles& files) {
   return testing::Pointwise(testing::FloatNear(1e-4F), logits_of(alone));
 }
 
-TEST(Ranks, EqualOneRankOnEveryGridAndAfterEachDispatch) {
+TEST(Ranks, EqualOneRankOnEveryMeshAndAfterEachDispatch) {
   for (const int64_t experts : {0, 3}) {
     const TinyModel tiny({.hidden = 24,
                           .ffn = 70,
