@@ -2,6 +2,6 @@ shardfit_module(encoding
   SOURCES kv_layout.cpp matrix.cpp quantize.cpp scheme.cpp
   USES base
   LINKS hwy::hwy)
-# Fused products would make the codes depend on the CPU.
+# Fused multiply-adds would make the codes depend on the CPU.
 set_source_files_properties(quantize.cpp PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=off;-ftree-vectorize")

@@ -1,3 +1,6 @@
+// Workspace sizes of the CPU kernels. They are pure functions, so the planner can count them
+// without a device.
+
 #pragma once
 
 #include <algorithm>
@@ -8,26 +11,28 @@
 #include "encoding/expert_shape.h"
 #include "encoding/matrix.h"
 
-/// The scratch of the CPU kernels as pure functions, so that a plan counts it without a device.
 namespace shardfit::cpu {
 
-/// Products of up to this many rows read weights in place; larger ones decode panels of them.
+/// A matmul with up to this many input rows reads the weights in place (GEMV). A larger one decodes
+/// the weights into panels first.
 constexpr int64_t kDirectRows = 24;
-/// A panel fills half of a 512 KiB second-level cache.
+/// A panel of decoded weights fills half of a 512 KiB L2 cache.
 constexpr int64_t kPanelFloats = int64_t{64} * 1024;
 /// The most weight rows that one register tile spans, on any instruction set.
 constexpr int64_t kWidestTile = 64;
 
-/// Attention takes this many query rows together.
+/// Number of query rows that attention processes together.
 constexpr int64_t kQueryTile = 6;
-/// It shares a context among threads from this length on, leaving partial results to merge.
+/// From this context length on, attention splits the context among threads and merges their partial
+/// results.
 constexpr int64_t kSplitContext = 256;
 constexpr int64_t kPartialsPerThread = 8;
 constexpr int64_t kLargestHeadDim = 512;
-/// A latent cache's keys are longer than its values by their rotated part.
+/// In an MLA cache, a key is longer than a value by its RoPE part.
 constexpr int64_t kLargestKey = kLargestHeadDim + 128;
 
-/// Weighted sums, then each row's largest score and total weight, in whole cache lines.
+/// Size of one partial attention result, rounded up to whole cache lines. It holds the weighted
+/// sums of the values, then each row's maximum score and softmax denominator.
 constexpr int64_t partial_floats(int64_t head_dim) {
   return round_up(kQueryTile * (head_dim + 2), 16);
 }
@@ -41,10 +46,10 @@ constexpr uint64_t thread_workspace_bytes(int64_t rows, int64_t widest_input, in
   return std::max(panel, partials) * sizeof(float);
 }
 
-/// The most scales in a row of weights that the tuned kernels hold as floats.
+/// The most scales in one weight row that the tuned kernels can hold as floats.
 constexpr int64_t kMostGroups = 2048;
 
-/// Whether a product rounds its input to integers, and sums in them.
+/// Returns whether a matmul with this weight quantizes its input and accumulates in integers.
 constexpr bool rounds_input(const Matrix& matrix, bool may_round) {
   const int64_t group = matrix.scaling.group;
   return may_round && matrix.encoding >= Encoding::e2m1 && matrix.encoding <= Encoding::uint4 &&
@@ -52,8 +57,9 @@ constexpr bool rounds_input(const Matrix& matrix, bool may_round) {
          (matrix.groups() == 1 || (group >= 16 && std::has_single_bit(uint64_t(group))));
 }
 
-/// Where the parts of one token's rounded input lie, in bytes. First come its integers, padded with
-/// zeros: 16 bits for each 8-bit weight, or 8 and a share of a multiplier for each 4-bit one.
+/// Byte layout of one token's quantized input. The integers come first, padded with zeros. A column
+/// takes 16 bits with 8-bit weights. With 4-bit weights it takes 8 bits, plus its share of the
+/// 16-bit multipliers.
 struct RoundedRow {
   constexpr explicit RoundedRow(const Matrix& matrix)
       : columns(round_up(matrix.columns, 128)),
@@ -62,32 +68,34 @@ struct RoundedRow {
         bytes(unit + 64) {}
 
   int64_t columns;
-  int64_t sums;  ///< A float for each group of the weight, in units.
-  int64_t unit;  ///< One float: what an integer of 1 stands for.
+  /// Offset of the input's sum over each weight group, as floats in units of `unit`.
+  int64_t sums;
+  int64_t unit;  ///< Offset of one float: the real value of the integer 1.
   int64_t bytes;
 };
 
-/// What a product needs for each row of its input, to hold it rounded or reordered.
+/// Returns the bytes that a matmul needs to hold one input row quantized or permuted.
 constexpr uint64_t staged_row_bytes(const Matrix& matrix, bool may_round) {
   if (rounds_input(matrix, may_round)) return RoundedRow(matrix).bytes;
   return matrix.scaling.reordered ? round_up(matrix.columns, 16) * sizeof(float) : 0;
 }
 
-/// Whether an input that was staged for one weight serves another of as many columns.
+/// Returns whether an input staged for weight `a` also serves `b`. Both must have the same number
+/// of columns.
 constexpr bool stages_alike(const Matrix& a, const Matrix& b) {
   return bits_of(a.encoding) == bits_of(b.encoding) && a.scaling.group == b.scaling.group &&
          !a.scaling.reordered && !b.scaling.reordered;
 }
 
-/// Where the scratch of a layer's experts lies, in bytes. They run in waves: as many experts at
-/// once as have `rows` tokens between them.
+/// Byte layout of the scratch memory of an MoE layer. Experts run in batches. A batch holds as many
+/// experts as have at most `rows` tokens in total.
 struct ExpertScratch {
-  /// A row for each token of a wave.
+  /// An array with one row for each token of an expert batch.
   struct Array {
     uint64_t offset = 0;
     uint64_t row_bytes = 0;
   };
-  /// Of one projection.
+  /// The arrays of one projection (gate, up or down).
   struct Arrays {
     Array in;
     Array staged;
@@ -118,8 +126,8 @@ struct ExpertScratch {
 
   int64_t rows;
   uint64_t ends = 0;     ///< An int32 for each expert, for sorting.
-  uint64_t groups = 0;   ///< The experts that have work, and one that ends the list.
-  uint64_t choices = 0;  ///< An int32 for each choice, in the order of the experts.
+  uint64_t groups = 0;   ///< The experts that have tokens, and an end marker.
+  uint64_t choices = 0;  ///< An int32 for each (token, expert) pair, sorted by expert.
   Arrays gate;
   Arrays up;
   Arrays down;
@@ -133,8 +141,9 @@ struct ExpertScratch {
   }
 };
 
-/// A device's workspace is `thread_workspace_bytes` for each thread, and the most that one step
-/// needs: this, or `staged_row_bytes` for each token.
+/// Returns the scratch bytes of an MoE layer. A device's workspace is `thread_workspace_bytes` for
+/// each thread, plus the most that any one op needs. An op needs either this amount or
+/// `staged_row_bytes` for each token.
 constexpr uint64_t experts_workspace_bytes(const ExpertShape& shape, int64_t most_tokens) {
   return ExpertScratch(shape, most_tokens).bytes;
 }

@@ -1,3 +1,5 @@
+// The shape of one MoE layer, which determines how much workspace the layer needs.
+
 #pragma once
 
 #include <cstdint>
@@ -6,14 +8,14 @@
 
 namespace shardfit {
 
-/// What the scratch for one layer's experts depends on.
 struct ExpertShape {
   int64_t experts = 0;
-  int64_t chosen = 0;  ///< By each token.
+  int64_t chosen = 0;  ///< Number of experts that each token is routed to.
   Matrix gate;
-  Matrix up;  ///< It has no rows if they alternate with the gate's.
+  Matrix up;  ///< Has no rows if the up rows are interleaved with the gate rows.
   Matrix down;
-  bool rounds = false;  ///< The checkpoint rounds the input of any of the three.
+  /// The checkpoint's config quantizes the input of at least one of the three projections.
+  bool rounds = false;
   bool may_round = false;
 };
 

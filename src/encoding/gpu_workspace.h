@@ -1,3 +1,6 @@
+// Workspace sizes of the GPU kernels. They are pure functions, so the planner can count them
+// without a GPU. With less workspace the kernels run more slowly, down to the minimums noted below.
+
 #pragma once
 
 #include <algorithm>
@@ -7,34 +10,34 @@
 #include "encoding/expert_shape.h"
 #include "encoding/matrix.h"
 
-/// The scratch of the GPU kernels as pure functions, so that a plan counts it without a device.
-/// They work with less, only more slowly.
 namespace shardfit::gpu {
 
-/// Products of up to this many rows read weights in place; larger ones go to cuBLAS.
+/// A matmul with up to this many input rows reads the weights in place (GEMV). A larger one goes to
+/// cuBLAS.
 constexpr int64_t kDirectRows = 8;
-/// A decoded tile of weights should still be in the second-level cache when it is multiplied.
+/// A decoded tile of weights should still be in the L2 cache when cuBLAS reads it.
 constexpr uint64_t kTileBytes = 32 * kMiB;
 /// cuBLAS is fastest on arrays that start at a multiple of this.
 constexpr uint64_t kArrayAlignment = 256;
 
-/// The type in which cuBLAS gets both sides of a product.
+/// Returns the type in which cuBLAS gets both operands of a matmul.
 constexpr Encoding product_encoding(Encoding weights, bool may_round) {
   if (!may_round) return Encoding::f32;
   return weights == Encoding::f32 || weights == Encoding::f16 ? weights : Encoding::bf16;
 }
 
-/// Of floats or int32s.
+/// Returns the aligned size of an array of floats or int32s.
 constexpr uint64_t array_bytes(int64_t count) {
   return round_up<uint64_t>(count * sizeof(float), kArrayAlignment);
 }
 
-/// Rows of 16-bit inputs, then a scale for each.
+/// Returns the size of the input rows as 16-bit floats, followed by one scale for each row.
 constexpr uint64_t narrowed_bytes(int64_t rows, int64_t columns) {
   return round_up<uint64_t>(rows * columns * 2, kArrayAlignment) + array_bytes(rows);
 }
 
-/// The inputs, for a weight that has its columns in another order. This is a must.
+/// Returns the size of the permuted input for an `act_order` weight. The matmul cannot run without
+/// this space.
 constexpr uint64_t reordered_bytes(int64_t rows, const Matrix& weights) {
   return weights.scaling.reordered ? array_bytes(rows * weights.columns) : 0;
 }
@@ -49,7 +52,7 @@ constexpr uint64_t product_workspace_bytes(int64_t rows, const Matrix& weights, 
   return bytes == 0 ? 0 : kArrayAlignment + bytes;
 }
 
-/// The arrays for rows that are sorted by expert, with the bytes of each.
+/// Size in bytes of each buffer of an MoE layer whose rows are sorted by expert on the host.
 struct SortedArrays {
   constexpr SortedArrays(const ExpertShape& shape, int64_t rows)
       : indices(array_bytes(rows)),
@@ -60,12 +63,12 @@ struct SortedArrays {
   constexpr uint64_t bytes() const { return indices + outer + 3 * inner + rounded; }
 
   uint64_t indices;
-  uint64_t outer;  ///< The inputs, and later the outputs.
-  uint64_t inner;  ///< There are three: from the gate, from up, and for down.
+  uint64_t outer;  ///< Holds the inputs, and later the outputs.
+  uint64_t inner;  ///< One of three buffers: gate output, up output and down input.
   uint64_t rounded;
 };
 
-/// Enough for one row is a must.
+/// Returns the workspace for `rows` sorted rows. The layer needs at least that of one row.
 constexpr uint64_t sorted_workspace_bytes(const ExpertShape& shape, int64_t rows) {
   const auto product = [&](const Matrix& weights) {
     return weights.rows == 0 ? 0 : product_workspace_bytes(rows, weights, shape.may_round);
@@ -74,14 +77,15 @@ constexpr uint64_t sorted_workspace_bytes(const ExpertShape& shape, int64_t rows
          std::max({product(shape.gate), product(shape.up), product(shape.down)});
 }
 
-/// Whether one launch can multiply by both, with one input as it is.
+/// Returns whether one kernel launch can multiply the same, unpermuted input by both weights.
 constexpr bool are_read_alike(const Matrix& a, const Matrix& b) {
   return a.encoding == b.encoding && a.scaling.group == b.scaling.group &&
          a.scaling.zero_points == b.scaling.zero_points && !a.scaling.reordered &&
          !b.scaling.reordered;
 }
 
-/// The arrays that one token needs where kernels find its experts by themselves.
+/// Size in bytes of each buffer that one token needs when the kernels look up its experts on the
+/// GPU.
 struct RoutedArrays {
   constexpr explicit RoutedArrays(const ExpertShape& shape)
       : inner(array_bytes(shape.chosen * shape.down.columns)) {
@@ -96,26 +100,29 @@ struct RoutedArrays {
 
   constexpr uint64_t bytes() const { return inner + ups + rounded + reordered; }
 
-  uint64_t inner;    ///< The inputs of down.
-  uint64_t ups = 0;  ///< Only if the gate and up take a launch each.
+  uint64_t inner;    ///< The input of the down projection.
+  uint64_t ups = 0;  ///< Zero unless gate and up need separate launches.
   uint64_t rounded = 0;
   uint64_t reordered = 0;
 };
 
-/// No expert has more rows than there are tokens, so with this much each is read once.
+/// Returns the workspace with which each expert's weights are read only once. It is enough because
+/// no expert gets more rows than there are tokens.
 constexpr uint64_t experts_workspace_bytes(const ExpertShape& shape, int64_t most_tokens) {
   const uint64_t routed = std::min(most_tokens, kDirectRows) * RoutedArrays(shape).bytes();
   return kArrayAlignment + std::max(routed, sorted_workspace_bytes(shape, most_tokens));
 }
 
-/// In attention, a warp takes this many query rows through this many tokens at a time.
+/// In attention, a warp processes `kQueryTile` query rows against `kContextStep` tokens at a time.
 constexpr int64_t kQueryTile = 8;
 constexpr int64_t kContextStep = 64;
-/// A context is split until about this many warps have work, leaving partial results to merge.
+/// Attention splits the context until about this many warps have work, and then merges their
+/// partial results.
 constexpr int64_t kAttentionWarps = 2048;
 constexpr int64_t kMostSplits = 256;
 
-/// Weighted sums, then the row's largest score and total weight.
+/// Size of one partial attention result. It holds the weighted sum of the values, then the row's
+/// maximum score and softmax denominator.
 constexpr int64_t partial_floats(int64_t head_dim) {
   return head_dim + 2;
 }
@@ -131,7 +138,7 @@ constexpr uint64_t attention_workspace_bytes(int64_t query_rows, int64_t head_di
          partial_floats(head_dim) * sizeof(float);
 }
 
-/// The result, then the tokens that a repetition penalty falls on.
+/// The sampler's workspace holds the result, followed by the tokens that get a repetition penalty.
 constexpr uint64_t kPickBytes = 16;
 constexpr uint64_t sampling_workspace_bytes(int64_t penalized) {
   return kPickBytes + penalized * sizeof(TokenId);

@@ -1,3 +1,5 @@
+// Conversions between float and the 16-bit float formats, usable in both CPU and GPU code.
+
 #pragma once
 
 #include <bit>
@@ -20,7 +22,7 @@ constexpr float from_f16(uint16_t bits) {
   const uint32_t sign = uint32_t{bits & 0x8000U} << 16;
   const uint32_t shifted = uint32_t{bits & 0x7fffU} << 13;
   if ((bits & 0x7c00) == 0x7c00) return std::bit_cast<float>(sign | 0x7f800000 | shifted);
-  // The product moves the exponent from one bias to the other, and normalizes subnormals.
+  // The multiplication converts the exponent bias, and normalizes subnormals.
   return std::bit_cast<float>(sign | shifted) * 0x1p112F;
 }
 

@@ -26,7 +26,7 @@ Part value_part(const KvLayout& layout, int64_t slot) {
           layout.value_scales_offset() + slot * sizeof(float)};
 }
 
-// A value that is not finite spoils the scale, so that it is never rounded out of sight.
+// A NaN or infinity makes the scale NaN, so that quantization never hides it.
 float int8_scale(const float* values, int64_t count) {
   float largest = std::numeric_limits<float>::min() * 127;
   float zero_if_finite = 0;

@@ -1,3 +1,5 @@
+// The memory layout of the paged KV cache, which all devices share.
+
 #pragma once
 
 #include <cstddef>
@@ -5,25 +7,25 @@
 
 namespace shardfit {
 
-/// The 16-bit form is bf16, whose range no activation overflows. The 8-bit form has one scale for
-/// each token's key, and one for its value, in every head.
+/// Element type of the KV cache. The 16-bit type is bf16, because no activation overflows its
+/// range. With int8, each head has one scale for each token's key and one for its value.
 enum class KvEncoding { f32, bf16, int8 };
 
 constexpr int64_t kPageTokens = 16;
 
-/// One layer's cache is an array of pages. A page holds, for each head in turn:
+/// One layer's KV cache is an array of pages. A page holds, for each head in turn:
 ///
 ///     keys          [head_dim][kPageTokens]   so that one vector holds many tokens' scores
 ///     values        [kPageTokens][head_dim]
 ///     key scales    [kPageTokens] floats      int8 only
 ///     value scales  [kPageTokens] floats      int8 only
 ///
-/// A latent cache has only keys and their scales, since each key starts with its value.
+/// An MLA cache holds only keys and their scales, because each value is the start of its key.
 struct KvLayout {
   KvEncoding encoding = KvEncoding::f32;
   int64_t heads = 0;
   int64_t head_dim = 0;
-  int64_t latent = 0;  ///< If not 0, the length of a latent cache's values.
+  int64_t latent = 0;  ///< Length of a value in an MLA cache, or 0 without MLA.
 
   constexpr int64_t value_dim() const { return latent > 0 ? latent : head_dim; }
 
@@ -45,13 +47,14 @@ struct KvLayout {
   }
 };
 
-/// A layer with a sliding window gives each sequence a ring of pages of its own, in place of a
-/// table. This is the page that holds a position.
+/// Returns the page that holds `position` in a sliding-window layer. Such a layer has no page
+/// table: each sequence has its own ring buffer of pages.
 constexpr int32_t ring_page(int32_t ring_pages, int32_t sequence, int32_t position) {
   return sequence * ring_pages + position / int32_t{kPageTokens} % ring_pages;
 }
 
-/// Rounds one token's key and value into its `slot` of one head of a page.
+/// Converts one token's key and value to the cache's type, and stores them at `slot` in one head of
+/// a page.
 void store_kv(const KvLayout& layout, std::byte* head, int64_t slot, const float* key,
               const float* value);
 void load_kv(const KvLayout& layout, const std::byte* head, int64_t slot, float* key, float* value);

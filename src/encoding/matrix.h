@@ -1,3 +1,6 @@
+// The in-memory layout of a weight matrix, quantized or not, and the functions that dequantize and
+// slice it. Every checkpoint format is converted to this layout.
+
 #pragma once
 
 #include <array>
@@ -9,8 +12,9 @@
 
 namespace shardfit {
 
-/// How one weight is coded. Fields narrower than a byte run on from the low bits of a row's first
-/// byte. A `uintN` field holds its value plus 2^(N-1), and its rows end on a 32-bit word.
+/// The storage type of one weight. Codes narrower than a byte are packed starting at the low bits
+/// of a row's first byte. A `uintN` code holds its value plus 2^(N-1), and its rows are padded to
+/// whole 32-bit words.
 enum class Encoding { f32, f16, bf16, e4m3, e2m1, int8, uint8, uint4, uint3, uint2 };
 
 constexpr int bits_of(Encoding encoding) {
@@ -28,15 +32,17 @@ constexpr uint64_t bytes_of(ScaleType type) {
   return type == ScaleType::f32 ? 4 : type <= ScaleType::bf16 ? 2 : 1;
 }
 
-/// A quantized weight is (code - zero point) * scale / divisor. One scale and one zero point serve
-/// a block of `block_rows` by `group` weights; the last blocks may be ragged.
+/// A quantized weight equals (code - zero point) * scale / global scale. A block of `block_rows` by
+/// `group` weights shares one scale and one zero point. The last blocks may be partial.
 struct Scaling {
   ScaleType type = ScaleType::f32;
   int64_t block_rows = 1;
   int64_t group = 1;
-  int64_t skipped_rows = 0;  ///< Of the first block, where a slice starts inside it.
+  int64_t skipped_rows = 0;  ///< Rows missing from the first block, if a slice starts inside it.
   bool zero_points = false;
+  /// Columns are stored permuted, as with GPTQ's `g_idx`.
   bool reordered = false;
+  /// The tensor has one more scale for all its weights, as in NVFP4.
   bool divided = false;
 
   bool operator==(const Scaling&) const = default;
@@ -47,20 +53,21 @@ enum class Plane {
   codes,        ///< Whole rows, one after another.
   scales,       ///< [block of rows][group]
   zero_points,  ///< int8, shaped like the scales.
-  order,        ///< int32: the column of the weight that each column of codes stands for.
+  order,        ///< int32: the original column index of each stored column.
   divisor,      ///< One float.
 };
 inline constexpr std::array kPlanes = {Plane::codes, Plane::scales, Plane::zero_points,
                                        Plane::order, Plane::divisor};
 
-/// The geometry of a packed weight. A vector has one row. Each plane starts on a cache line.
+/// The shape and layout of a packed weight. A vector has one row. Each plane starts on a cache
+/// line.
 struct Matrix {
   Encoding encoding = Encoding::f32;
   int64_t rows = 0;
   int64_t columns = 0;
-  Scaling scaling;  ///< Of a quantized encoding.
+  Scaling scaling;  ///< Used only by quantized encodings.
 
-  /// Of an encoding that is not quantized.
+  /// Valid only for an unquantized encoding.
   constexpr uint64_t element_bytes() const { return bits_of(encoding) / 8; }
   constexpr uint64_t row_bytes() const {
     return ceil_div(round_up(columns * bits_of(encoding), encoding >= Encoding::uint8 ? 32 : 1), 8);
@@ -70,7 +77,7 @@ struct Matrix {
     return (scaling.skipped_rows + row) / scaling.block_rows;
   }
 
-  /// The bytes of a plane that some rows need.
+  /// Returns the byte range within `plane` that the given rows need.
   constexpr Range extent(Plane plane, Range some) const {
     const auto row_length = static_cast<int64_t>(row_bytes());
     if (plane == Plane::codes) return {some.begin * row_length, some.end * row_length};
@@ -90,7 +97,7 @@ struct Matrix {
     }
     return at;
   }
-  /// Up to the end of the last plane that it has.
+  /// Returns the total size, up to the end of the last plane that is present.
   constexpr uint64_t bytes() const {
     auto last = Plane::divisor;
     while (last != Plane::codes && bytes(last) == 0) {
@@ -99,7 +106,8 @@ struct Matrix {
     return offset(last) + bytes(last);
   }
 
-  /// Some rows as a weight of their own, whose planes hold the `extent` of each of these.
+  /// Returns the layout of the given rows as a separate weight. Each of its planes holds the
+  /// `extent` of those rows.
   constexpr Matrix slice(Range some) const {
     Matrix part = *this;
     part.rows = some.size();
@@ -107,8 +115,9 @@ struct Matrix {
     return part;
   }
 
-  /// Some columns as a weight of their own, unless they are reordered. If they start inside a
-  /// group, their groups are smaller, and neighbours repeat a scale.
+  /// Returns the layout of the given columns as a separate weight, which must not be `act_order`.
+  /// If the range starts inside a group, the slice gets smaller groups, and neighbouring groups
+  /// repeat a scale.
   constexpr Matrix slice_columns(Range some) const {
     Matrix part = *this;
     part.columns = some.size();
@@ -124,12 +133,13 @@ struct Matrix {
   bool operator==(const Matrix&) const = default;
 };
 
-/// Decodes any tile of a packed weight into `tile`, row by row, with its columns in their true
-/// order. This alone gives an encoding a correct product.
+/// Dequantizes any tile of a packed weight into `tile`, row-major and in the original column order.
+/// An encoding needs only this function to get a correct matmul.
 void decode_tile(const Matrix& matrix, const std::byte* packed, Range rows, Range columns,
                  float* tile);
 
-/// Fills `part` with the planes of `matrix.slice(rows).slice_columns(columns)`. No weight changes.
+/// Fills `part` with the planes of `matrix.slice(rows).slice_columns(columns)`. The values stay
+/// exactly the same.
 void copy_tile(const Matrix& matrix, const std::byte* packed, Range rows, Range columns,
                std::byte* part);
 

@@ -1,3 +1,5 @@
+// Converts floats to the unquantized storage types: f32, f16 and bf16.
+
 #pragma once
 
 #include <algorithm>
@@ -11,10 +13,10 @@
 
 namespace shardfit {
 
-/// Rounds to nearest, ties to even, and no further than the largest.
+/// Rounds to nearest, ties to even. Values out of range saturate at the largest finite f16.
 inline uint16_t to_f16(float value) {
   const float magnitude = std::min(std::abs(value), 65504.0F);
-  // A sum with a large enough power of two has no room for the bits that must go.
+  // Adding a large enough power of two rounds away the mantissa bits that f16 lacks.
   const float large =
       0x1p13F *
       std::bit_cast<float>(std::bit_cast<uint32_t>(std::max(magnitude, 0x1p-14F)) & 0x7f800000);
@@ -23,7 +25,7 @@ inline uint16_t to_f16(float value) {
          std::bit_cast<uint32_t>(rounded * 0x1p-112F) >> 13;
 }
 
-/// Stores one float as the element numbered `index` of an array of f32, f16 or bf16.
+/// Stores `value` as element `index` of an array of f32, f16 or bf16.
 inline void narrow(Encoding plain, float value, std::byte* array, size_t index) {
   if (plain == Encoding::f32) {
     std::memcpy(array + index * sizeof(value), &value, sizeof(value));

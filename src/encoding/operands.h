@@ -1,3 +1,6 @@
+// Parameters shared by the nodes of the model graph and the ops of the devices. They live here
+// because neither of those modules can include the other.
+
 #pragma once
 
 #include <cstdint>
@@ -5,50 +8,49 @@
 
 #include "base/numeric.h"
 
-// What the model's steps and the devices' operations must agree on, though neither sees the other.
-
 namespace shardfit {
 
-/// What a value has one row of floats for.
+/// What the rows of an activation stand for.
 enum class Rows {
-  tokens,   ///< Each token of a forward call.
-  outputs,  ///< Each token whose logits are wanted.
-  logits,   ///< Each of a window of those outputs: logits are too wide to hold for all at once.
+  tokens,   ///< One row for each token of a forward call.
+  outputs,  ///< One row for each token whose logits are wanted.
+  logits,   ///< A window of those outputs. Logits are too wide to hold for all at once.
 };
 
-/// What a linear step does with its product and a second input, once fused.
+/// An elementwise op fused into a linear layer. It combines the matmul result with a second input.
 enum class Epilogue {
   none,
-  add,        ///< input + product
-  silu_gate,  ///< silu(input) * product
-  gelu_gate,  ///< gelu(input) * product
+  add,        ///< input + matmul
+  silu_gate,  ///< silu(input) * matmul (SwiGLU)
+  gelu_gate,  ///< gelu(input) * matmul (GeGLU)
 };
 
-/// A function of each value alone. GELU is everywhere the approximation by tanh.
+/// An elementwise function. GELU always means the tanh approximation.
 struct Activation {
   enum class Kind { gelu, soft_cap, scale };
 
   Kind kind = Kind::gelu;
-  float factor = 0;  ///< A soft cap gives factor * tanh(x / factor), and a scale factor * x.
+  float factor = 0;  ///< `soft_cap` gives factor * tanh(x / factor), and `scale` gives factor * x.
 };
 
-/// An RMS norm, unless it is centred.
+/// Settings of an RMSNorm or a LayerNorm.
 struct NormForm {
   float epsilon = 0;
-  bool one_plus = false;  ///< It multiplies by 1 + the weight.
-  bool centred = false;   ///< The mean is taken off first: a layer norm.
+  bool one_plus = false;  ///< Multiplies by (1 + weight), as Gemma does.
+  bool centred = false;   ///< Subtracts the mean first.
 };
 
-/// A softmax over the experts' scores, of which the largest are chosen; of equals, the first.
+/// The MoE router: a softmax over the experts' scores, then top-k. Ties go to the lower index.
 struct Routing {
   int64_t chosen = 1;
-  bool renormalized = true;  ///< The chosen weights sum to 1.
-  /// The experts at hand, which are then numbered from 0. A choice of another is `kElsewhere`.
+  bool renormalized = true;  ///< The top-k weights are scaled to sum to 1.
+  /// The experts on this rank. The router numbers them from 0, and reports any other expert as
+  /// `RoutedExpert::kRemote`.
   Range held{0, INT32_MAX};
 };
 
-/// Experts compete by the sigmoid of their score plus a bias, within the groups whose best two come
-/// to the most.
+/// Grouped top-k routing, as in DeepSeek-V3. Experts are ranked by sigmoid(score) + bias. Only the
+/// `top_k_groups` groups whose best two experts have the highest sum take part.
 struct Grouping {
   static constexpr int64_t kMostGroups = 64;
 
@@ -56,25 +58,28 @@ struct Grouping {
   int64_t kept = 1;
 };
 
-/// Gives chosen experts other weights: the sigmoids of their scores, or their old ones times a gain
-/// for each expert.
+/// Replaces the weights of the routed experts. The new weight is either the sigmoid of the expert's
+/// score, or the old weight times a per-expert gain.
 struct Reweighing {
   bool renormalized = false;
   float scale = 1;
-  Range held{0, INT32_MAX};  ///< As in `Routing`, which must then hold all.
+  /// As in `RouterParams`. The router itself must then treat all experts as local.
+  Range held{0, INT32_MAX};
 };
 
-/// One of a token's experts, as two floats of a value. Routing gives them best first.
+/// One of a token's top-k experts, stored as two floats of an activation. The router lists them
+/// best first.
 struct Choice {
-  /// Another rank has the expert. `Experts` and `Mix` pass over such a choice.
+  /// Marks an expert on another rank. `MoeFfn` and `MoeCombine` skip such an entry.
   static constexpr float kElsewhere = -1;
 
   float expert = 0;
   float weight = 0;
 };
 
-/// Inside an expert: g * sigmoid(slope * g + cubic * g^3) * (u + shift), where g is the gate's
-/// output, at most `limit`, and u is the other's, within that of zero. The defaults give SiLU.
+/// The gated activation inside an expert: g * sigmoid(slope * g + cubic * g^3) * (u + shift). Here
+/// g is the gate projection, clamped to at most `limit`, and u is the up projection, clamped to
+/// [-limit, limit]. The defaults give SwiGLU.
 struct Gating {
   float limit = std::numeric_limits<float>::infinity();
   float slope = 1;
@@ -82,33 +87,34 @@ struct Gating {
   float cubic = 0;
 };
 
-/// GELU by tanh. The slope is twice the root of 2 / pi.
+/// GeGLU with the tanh approximation. The slope is 2 * sqrt(2 / pi).
 constexpr Gating kGeluGating{.slope = 1.59576912F, .cubic = 1.59576912F * 0.044715F};
 
-/// The same columns of each run of `period` values.
+/// Selects the same `columns` from every run of `period` values.
 struct Stripes {
   int64_t period = 0;
   Range columns;
-  bool unzipped = false;  ///< The even ones are taken first, then the odd ones.
+  bool unzipped = false;  ///< The even columns come first, then the odd ones.
 };
 
-/// The rows of a weight that each head multiplies by. With no period, all heads use the same.
+/// The rows of a weight that each head uses in a per-head matmul (MLA weight absorption). Head h
+/// uses `rows` shifted by h * `period`, so with a period of 0 all heads share them.
 struct HeadRows {
   int64_t period = 0;
   Range rows;
-  bool transposed = false;  ///< The product sums over those rows, and not over the columns.
+  bool transposed = false;  ///< The matmul reduces over those rows instead of the columns.
 
   constexpr Range of(int64_t head) const { return rows.shifted(head * period); }
   constexpr int64_t inputs(int64_t columns) const { return transposed ? rows.size() : columns; }
   constexpr int64_t outputs(int64_t columns) const { return transposed ? columns : rows.size(); }
 };
 
-/// The heads of a gated delta-net. Each value head keeps a matrix of `key_dim` by `value_dim`
-/// floats for each sequence, and neighbouring ones share a key head.
+/// The head sizes of a Gated DeltaNet layer. For each sequence, each value head keeps a recurrent
+/// state of `key_dim` by `value_dim` floats. Neighbouring value heads share a key head.
 struct DeltaHeads {
   static constexpr int64_t kLargestKey = 256;
-  static constexpr int64_t kMostTaps = 8;   ///< Of the convolution before it.
-  static constexpr float kEpsilon = 1e-6F;  ///< Beside the squared length of a query or key.
+  static constexpr int64_t kMostTaps = 8;   ///< Limit on the kernel size of the causal conv1d.
+  static constexpr float kEpsilon = 1e-6F;  ///< Added to the squared L2 norm of a query or key.
 
   int64_t key_heads = 0;
   int64_t value_heads = 0;
@@ -120,32 +126,34 @@ struct DeltaHeads {
   constexpr int64_t floats() const { return value_heads * head_floats(); }
 };
 
-/// How a checkpoint's config rounds the input of a linear layer. A value x becomes (q - z) * s,
-/// where q is the code nearest to x / s + z.
+/// How a checkpoint's config quantizes the input of a linear layer. A value x becomes (q - z) * s,
+/// where s is the scale, z the zero point, and q the code nearest to x / s + z.
 struct InputRounding {
   enum class Codes { e4m3, int8 };
-  /// The values that share s and z, and from whose extremes both are found.
+  /// Which values share s and z. Dynamic scopes compute both from those values' minimum and
+  /// maximum.
   enum class Scope {
-    group,     ///< Of a token's values. The last may be ragged.
-    token,     ///< All of one token's.
-    sequence,  ///< All that one sequence has in the call: upstream's dynamic "tensor".
-    fixed,     ///< All there are, with s and z from the checkpoint: upstream's static "tensor".
+    group,     ///< A group of one token's values. The last group may be partial.
+    token,     ///< All values of one token.
+    sequence,  ///< All of one sequence in the call: compressed-tensors' dynamic "tensor".
+    /// All values, with s and z from the checkpoint: compressed-tensors' static "tensor".
+    fixed,
   };
 
   Codes codes = Codes::e4m3;
   Scope scope = Scope::token;
   int64_t group = 0;
-  bool symmetric = true;      ///< A z that is found is zero.
-  bool power_of_two = false;  ///< An s that is found is rounded up to one (ue8m0).
+  bool symmetric = true;      ///< A dynamic z is zero.
+  bool power_of_two = false;  ///< A dynamic s is rounded up to a power of two (ue8m0).
 
   bool operator==(const InputRounding&) const = default;
 };
 
-/// One token of a forward call, as a device holds it.
+/// One token of a forward call, as stored in device memory.
 struct TokenRecord {
   int32_t id = 0;
   int32_t position = 0;
-  int32_t page_table = 0;  ///< Where its sequence's page numbers start, among all of the call's.
+  int32_t page_table = 0;  ///< Start of its sequence's page table within the call's page tables.
   int32_t sequence = 0;
 };
 

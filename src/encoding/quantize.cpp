@@ -33,8 +33,8 @@ namespace {
 
 #include "encoding/scale_search-inl.h"
 
-/// Some rows of a weight, one in each lane, over a span of columns that starts both a group and a
-/// word of codes. Lanes past the last row repeat it.
+/// A few rows of a weight, one in each SIMD lane. The column range starts at the boundary of both a
+/// group and a word of codes. Lanes past the last row repeat that row.
 class Strip {
  public:
   Strip(const Matrix& matrix, std::byte* packed, Range rows, Range columns, float* values)
@@ -71,7 +71,7 @@ class Strip {
     }
   }
 
-  /// Once every value has been replaced by its code.
+  /// Packs the codes into the weight. Every value must already have been replaced by its code.
   void store_codes() const {
     const int bits = bits_of(matrix_.encoding);
     const uint64_t row_bytes = matrix_.row_bytes();
@@ -137,7 +137,7 @@ class Strip {
   float* values_;
 };
 
-/// The sum of the squared weights is NaN if one of them is not finite.
+/// The returned `squared_weights` is NaN if any weight is not finite.
 Distortion quantize_tile(const Scheme& scheme, const PlainRows& plain, const Matrix& matrix,
                          std::byte* packed, float divisor, Range rows, Range columns,
                          float* scratch) {
@@ -207,8 +207,9 @@ int64_t tile_columns(const Matrix& matrix) {
       quote(rows.tensor));
 }
 
-/// Puts the largest scale near the top of E4M3's range. As a power of two it only moves exponents,
-/// so weights that share it decode as they would alone, and exactly even in bf16.
+/// Returns a global scale that puts the largest group scale near the top of E4M3's range. It is a
+/// power of two, so it only shifts exponents. Weights that share it therefore decode as they would
+/// alone, and exactly even in bf16.
 float divisor_for(float largest) {
   constexpr int kTop = 10;  // 2^10 / 4 is still under 448.
   return largest > 0 ? std::ldexp(1.0F, std::min(kTop - 1 - std::ilogb(largest), 100)) : 1;
@@ -268,13 +269,13 @@ Distortion quantize(const Scheme& scheme, const PlainRows& rows, std::byte* pack
 }
 
 uint64_t quantize_thread_bytes(const Matrix& quantized) {
-  // The tile, and the importance of one strip's weights.
+  // Room for the tile, and for the importance of one strip's weights.
   const int64_t rows = round_up(tile_rows(quantized), kWidestVector) + kWidestVector;
   return rows * tile_columns(quantized) * sizeof(float);
 }
 
 float largest_magnitude(const PlainRows& rows) {
-  // Without their signs, floats are ordered as their bits are, and NaN comes last.
+  // Without the sign bit, floats sort like their bit patterns, and NaN sorts last.
   const Encoding encoding = rows.matrix.encoding;
   const float largest = encoding == Encoding::f32
                             ? std::bit_cast<float>(largest_bits<int32_t>(rows))

@@ -1,3 +1,5 @@
+// Round-to-nearest weight quantization, with a search for the best scale of each group.
+
 #pragma once
 
 #include <cstddef>
@@ -9,17 +11,17 @@
 
 namespace shardfit {
 
-/// Rows of a weight as a checkpoint stores them: f32, f16 or bf16.
+/// Unquantized rows of a weight, as a checkpoint stores them: f32, f16 or bf16.
 struct PlainRows {
   Matrix matrix;
   const std::byte* bytes = nullptr;
-  std::string_view tensor;  ///< For messages.
-  /// If not null, how much each column's squared error counts in the search for a scale.
-  /// Otherwise a weight counts by how far it stands out from its group.
+  std::string_view tensor;  ///< The tensor's name, for error messages.
+  /// Optional factor on each column's squared error in the scale search. If it is null, a weight
+  /// counts more the further it stands out from its group.
   const float* importance = nullptr;
 };
 
-/// Sums of squares over some weights.
+/// Sums of the squared quantization errors and of the squared weights.
 struct Distortion {
   double error = 0;
   double weights = 0;
@@ -31,19 +33,22 @@ struct Distortion {
   }
 };
 
-/// Fills `packed` with the planes of `scheme.matrix_for(rows.matrix)`. A weight may come in pieces
-/// that start at multiples of its `block_rows`: each is the `Matrix::slice` of the whole. The bytes
-/// depend on neither the pieces, the threads nor the CPU. A weight that is NaN or infinite is an
-/// InputError.
+/// Quantizes `rows`, and fills `packed` with the planes of `scheme.matrix_for(rows.matrix)`. Throws
+/// InputError if a weight is NaN or infinite.
 ///
-/// A `divided` matrix takes `largest`: the `largest_magnitude` of all its pieces, or more.
+/// A weight may be quantized in row blocks that start at multiples of its `block_rows`. Each result
+/// is then a `Matrix::slice` of the whole. The bytes do not depend on the row blocks, the thread
+/// count or the CPU.
+///
+/// A matrix with a global scale needs `largest`, which is at least the `largest_magnitude` of all
+/// its row blocks.
 Distortion quantize(const Scheme& scheme, const PlainRows& rows, std::byte* packed,
                     ThreadPool& pool, float largest = 0);
 
-/// What `quantize` allocates on each thread.
+/// Returns the bytes that `quantize` allocates on each thread.
 uint64_t quantize_thread_bytes(const Matrix& quantized);
 
-/// A weight that is NaN or infinite is an InputError.
+/// Returns the largest absolute value. Throws InputError if a weight is NaN or infinite.
 float largest_magnitude(const PlainRows& rows);
 
 }  // namespace shardfit

@@ -1,7 +1,8 @@
-// Rounding to narrow floats. Included by quantize.cpp once for each instruction set.
+// SIMD rounding to small float formats. quantize.cpp includes this file once for each instruction
+// set.
 //
-// Each lane works on a row of its own, and no product is fused with a sum. So every instruction set
-// does the same arithmetic in the same order, and gives the same bytes.
+// Each lane works on its own row, and no fused multiply-add is used. Every instruction set
+// therefore does the same arithmetic in the same order, and gives the same bytes.
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -35,14 +36,14 @@ HWY_INLINE Vector power_of_two_below(Vector magnitude) {
   return floats_of_bits(bits_of_floats(magnitude) & splat_int(0x7f800000));
 }
 
-/// A float of few bits, with subnormals.
+/// A float format with few bits, including subnormals.
 template <int kMantissaBits, int kLowestExponent, int kLargest>
 struct NarrowFloat {
   static constexpr int kDropped = 23 - kMantissaBits;
   static constexpr float kSmallestNormal = 1.0F / (1 << -kLowestExponent);
 
-  /// To nearest, ties to even, and no further than the largest. A sum with a large enough power of
-  /// two has no room for the bits that must go.
+  /// Rounds to nearest, ties to even, and saturates at `kLargest`. Adding a large enough power of
+  /// two rounds away the mantissa bits that the format lacks.
   static HWY_INLINE Vector round(Vector magnitude) {
     magnitude = hn::Min(magnitude, splat(kLargest));
     const Vector large =
@@ -50,9 +51,9 @@ struct NarrowFloat {
     return (magnitude + large) - large;
   }
 
-  /// Of a rounded magnitude.
+  /// Returns the bit pattern of a magnitude that is already rounded.
   static HWY_INLINE IntVector bits(Vector magnitude) {
-    // Subnormals are spaced as the lowest normals are, and come one exponent before them.
+    // Subnormals have the spacing of the lowest normals, and an exponent field that is one less.
     const Vector lift =
         hn::IfThenElseZero(magnitude < splat(kSmallestNormal), splat(kSmallestNormal));
     const IntVector lowered =
@@ -65,7 +66,7 @@ using Half = NarrowFloat<10, -14, 65504>;
 using E4m3 = NarrowFloat<3, -6, 448>;
 using E2m1 = NarrowFloat<1, 0, 6>;
 
-/// The nearest magnitude of that type. E8M0 takes only powers of two.
+/// Rounds a magnitude to the scale type. For E8M0 it must already be a power of two.
 HWY_INLINE Vector round_to(ScaleType type, Vector magnitude) {
   if (type == ScaleType::f16) return Half::round(magnitude);
   if (type == ScaleType::e4m3) return E4m3::round(magnitude);

@@ -1,3 +1,5 @@
+// Fake quantization of activations. It calls no math library, so GPU kernels can use it too.
+
 #pragma once
 
 #include <algorithm>
@@ -9,14 +11,14 @@
 
 namespace shardfit {
 
-/// The values (code - zero) * scale that activations are rounded to, in the arithmetic of
-/// compressed-tensors on 32-bit floats. It calls no library, so that a GPU can run it too.
+/// The values (code - zero) * scale that activations are rounded to. The arithmetic matches
+/// compressed-tensors on 32-bit floats.
 struct RoundingGrid {
   InputRounding::Codes codes = InputRounding::Codes::e4m3;
   float scale = 1;
   float zero = 0;
 
-  /// For values with these extremes.
+  /// Returns the grid for values between `min_value` and `max_value`.
   static constexpr RoundingGrid spanning(const InputRounding& rounding, float least, float most) {
     RoundingGrid grid{rounding.codes};
     least = std::min(least, 0.0F);
@@ -35,17 +37,17 @@ struct RoundingGrid {
   constexpr float lowest() const { return codes == InputRounding::Codes::int8 ? -128 : -448; }
   constexpr float highest() const { return codes == InputRounding::Codes::int8 ? 127 : 448; }
 
-  /// Ties go to the even one.
+  /// Rounds to nearest, ties to even.
   constexpr float nearest_code(float value) const {
     value = std::min(std::max(value, lowest()), highest());
     const auto power = std::bit_cast<float>(std::bit_cast<uint32_t>(value) & 0x7f800000);
     const float step = codes == InputRounding::Codes::int8 ? 1 : std::max(power, 0x1p-6F) / 8;
-    // A sum this large has no bits left for less than a step.
+    // Adding a number this large rounds away everything below one step.
     const float large = 0x1.8p23F * step;
     return (value + large) - large;
   }
 
-  /// What is not finite becomes NaN.
+  /// Quantizes and dequantizes `value`. NaN and infinity both give NaN.
   constexpr float nearest(float value) const {
     return (nearest_code(value / scale + zero) - zero) * scale + value * 0;
   }

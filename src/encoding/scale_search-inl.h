@@ -1,11 +1,11 @@
-// Chooses the scale of a group and codes its weights. Included by quantize.cpp once for each
-// instruction set.
+// Chooses the scale of a group and quantizes its weights. quantize.cpp includes this file once for
+// each instruction set.
 
-/// The weights that share a scale: a vector for each column.
+/// The weights that share a scale, as one SIMD vector for each column.
 struct Group {
   float* values;
   int64_t columns;
-  /// How much each weight's squared error counts in the search. It is laid out as `values` is.
+  /// The factor on each weight's squared error in the search. It has the layout of `values`.
   float* importance;
 
   Vector weighed(int64_t column, Vector value) const {
@@ -36,13 +36,14 @@ inline Bounds bounds_of(const Group& group) {
   return bounds;
 }
 
-/// Fills a group's importance from that of its columns, or from its weights if that is null.
+/// Fills a group's importance from `column_importance`, or from its weights if that is null.
 ///
-/// Plain squared error favors clipping a group's largest weights. In a trained model those carry
-/// the outlier activations that attention depends on. Clipping shrinks them all, so their errors
-/// add up through the layers, where rounding errors cancel. A weight therefore counts by
-/// 1 + (weight / 3 RMS)^8: the bulk of a group is rounded as well as it can be, and an outlier
-/// stays nearly exact. The rule was chosen by KL divergence on real models.
+/// Plain squared error favors clipping a group's largest weights. In a trained model those weights
+/// carry the outlier activations that attention depends on. Clipping shrinks them all, so their
+/// errors add up through the layers, whereas rounding errors cancel. Each weight's error is
+/// therefore multiplied by 1 + (weight / (3 * RMS))^8. The bulk of a group is then rounded as well
+/// as possible, and an outlier stays nearly exact. The formula was chosen by KL divergence on real
+/// models.
 inline void set_importance(const Group& group, const Bounds& bounds, const float* of_columns) {
   const auto fill = [&](const auto& importance_of) {
     for (int64_t column = 0; column < group.columns; ++column) {
@@ -60,14 +61,14 @@ inline void set_importance(const Group& group, const Bounds& bounds, const float
   });
 }
 
-/// The values that a group's codes stand for. The scale is one that its type can store.
+/// A group's scale and zero point. The scale is exactly representable in its storage type.
 struct Grid {
   Vector scale;
   Vector zero = splat(0);
-  Vector multiplier = splat(0);  ///< Of a scheme that multiplies.
+  Vector multiplier = splat(0);  ///< 1 / scale, if `Scheme::uses_reciprocal` is set.
 };
 
-/// Keeps the grid with the least error in each lane, and of equals the first.
+/// Keeps the parameters with the least error in each lane. Ties go to the first candidate.
 class BestGrid {
  public:
   BestGrid() : grid_{splat(0)}, error_(splat(0)) {}
@@ -101,7 +102,7 @@ class Coder {
     return integer_grid(group, bounds, overhang_count(column_importance != nullptr));
   }
 
-  /// Not searched: it follows the upstream encoders operation by operation.
+  /// FP8 scales are not searched. This follows the upstream quantizers operation by operation.
   Grid fp8_grid(Vector largest) const {
     if (multiplies_) {
       const Vector factor = splat(1) / largest * splat(448);
@@ -120,7 +121,7 @@ class Coder {
     return {hn::IfThenElse(scale == splat(0), splat(epsilon), scale)};
   }
 
-  /// Leaves the bits of each code in its weight's place, and returns the squared error.
+  /// Overwrites each weight with the bits of its code, and returns the squared error.
   Vector replace_by_codes(const Group& group, const Grid& grid) const {
     const Vector step = grid.scale / splat(divisor_);
     Vector error = splat(0);
@@ -160,7 +161,7 @@ class Coder {
   }
 
  private:
-  /// Rounds weights, given in steps of the grid, to a code less the zero point.
+  /// Rounds weight / scale to the nearest level. A level is a code minus the zero point.
   struct IntegerLevels {
     Vector lowest;
     Vector highest;
@@ -172,7 +173,7 @@ class Coder {
     return {splat(-half_range_) - grid.zero, splat(half_range_ - 1) - grid.zero};
   }
 
-  /// Never 0, and with a finite reciprocal.
+  /// Rounds a scale to its storage type. The result is never 0 and has a finite reciprocal.
   Vector storable(Vector scale) const {
     const float smallest = scaling_.type == ScaleType::f16    ? 0x1p-24F
                            : scaling_.type == ScaleType::e4m3 ? 0x1p-9F
@@ -180,7 +181,7 @@ class Coder {
     return round_to(scaling_.type, hn::Max(scale, splat(smallest)));
   }
 
-  /// `miss_of` takes a weight in steps.
+  /// Returns the weighted squared error. `residual_of` takes a weight divided by `step`.
   template <typename Miss>
   static HWY_INLINE Vector error_of(const Group& group, Vector step, const Miss& miss_of) {
     const Vector per_step = splat(1) / step;
@@ -203,7 +204,7 @@ class Coder {
                  }));
     };
     if (scaling_.type == ScaleType::e8m0) {
-      // The least power that clips nothing, and its half. No other can do better.
+      // Try the smallest power of two that clips nothing, and its half. No other can do better.
       const Vector half = storable(power_of_two_below(largest / splat(6)));
       offer(half);
       offer(half + half);
@@ -215,14 +216,16 @@ class Coder {
     return best.grid();
   }
 
-  /// Wider codes gain less by clipping. Where outliers count more, the furthest seldom win.
+  /// Returns how many of `kClipMargins` to try. Wider codes gain less from clipping. Without
+  /// calibration outliers count more, so the largest margins seldom win.
   size_t overhang_count(bool is_calibrated) const {
     if (half_range_ == 128) return is_calibrated ? 3 : 2;
     return half_range_ == 8 && !is_calibrated ? 7 : 9;
   }
 
   Grid integer_grid(const Group& group, const Bounds& bounds, size_t overhangs) const {
-    // The steps by which the weights overhang each end of the codes. The first is the usual choice.
+    // How many steps the weights extend past each end of the code range. The first is the usual
+    // min-max choice.
     constexpr std::array kOverhangs = {0.0F, -0.5F, 0.5F, -0.25F, 0.25F, 0.8F, 1.2F, 1.7F, 2.4F};
     const Vector highest = bounds.highest * splat(0.5F);
     const Vector lowest = bounds.lowest * splat(0.5F);
@@ -244,7 +247,7 @@ class Coder {
     return best.grid();
   }
 
-  /// The least-squares scale for the codes that `grid` gives.
+  /// Returns the least-squares scale for the codes that `params` gives.
   Grid refitted(const Group& group, const Grid& grid) const {
     const auto level_of = integer_levels(grid);
     const Vector per_step = splat(1) / grid.scale;

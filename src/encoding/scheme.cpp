@@ -42,7 +42,7 @@ constexpr std::array kPresets = {
     Scheme{"NVFP4A16", Encoding::e2m1, 16, Inputs::exact, ScaleType::e4m3},
 };
 
-/// A preset of compressed-tensors that is not offered, and the nearest one that is.
+/// An unsupported preset of compressed-tensors, with the nearest supported one.
 struct Refusal {
   std::string_view name;
   std::string_view reason;

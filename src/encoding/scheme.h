@@ -1,3 +1,6 @@
+// The weight quantization schemes, such as W4A16 and FP8_DYNAMIC, and the layout that each gives a
+// weight.
+
 #pragma once
 
 #include <cstdint>
@@ -12,38 +15,39 @@ namespace shardfit {
 /// The group size that asks for one scale for each row.
 constexpr int64_t kWholeRow = -1;
 
-/// A way to quantize that needs no calibration data: a preset of compressed-tensors.
+/// A quantization scheme that needs no calibration data. Each is a preset of compressed-tensors.
 struct Scheme {
-  /// What the preset does to the inputs of a linear layer, always with scales found at run time.
+  /// How the preset quantizes the inputs of a linear layer. The scales are always dynamic.
   enum class Inputs { exact, int8_per_token, e4m3_per_token, e4m3_per_group };
 
   std::string_view name;
   Encoding encoding = Encoding::uint4;
   int64_t group = kWholeRow;
   Inputs inputs = Inputs::exact;
-  std::optional<ScaleType> scale_type;  ///< If not the type of the weights themselves.
+  /// By default, scales have the type of the original weights.
+  std::optional<ScaleType> scale_type;
   bool zero_points = false;
-  bool square_blocks = false;  ///< A scale serves `group` rows too.
-  /// Codes are products with the scale's reciprocal, as in transformers' own FP8 format.
+  bool square_blocks = false;  ///< One scale covers `group` rows as well as `group` columns.
+  /// Weights are multiplied by 1 / scale instead of divided, as in transformers' own FP8 format.
   bool multiplies = false;
 
-  /// With an integer group that also divides rows of that many columns, if one of 32 or more does.
-  /// A model's scheme is narrowed for each of its layers before any is quantized, since some of
-  /// transformers' loaders take one group size for all.
+  /// Returns this scheme with a group size that also divides `columns`, if there is one of at least
+  /// 32. Only integer schemes change. A model's scheme is fitted to all its layers before any is
+  /// quantized, because some of transformers' loaders take one group size for the whole model.
   Scheme narrowed_for(int64_t columns) const;
-  /// What a weight becomes. Integer groups that do not divide a row shrink to a power of two that
-  /// does, or else span the row. The MX and NV formats have fixed groups: a weight that those do
-  /// not divide stays as it is.
+  /// Returns the layout of a weight after quantization. An integer group size that does not divide
+  /// a row shrinks to a power of two that does, or else covers the whole row. The MX and NV formats
+  /// have fixed group sizes, so a weight that they do not divide stays unquantized.
   Matrix matrix_for(const Matrix& plain) const;
-  /// The inputs that share a scale in a layer of that many columns, by the same rule.
+  /// Returns how many inputs share a scale in a layer with that many columns, by the same rule.
   int64_t input_group(int64_t columns) const;
 };
 
-/// The preset of that name, in any case. `group_size` replaces its own, unless it is 0. `flag` is
-/// what errors call the name's source.
+/// Returns the preset with that name, ignoring case. A nonzero `group_size` overrides the preset's.
+/// Error messages cite `flag` as the source of the name.
 Scheme find_scheme(std::string_view name, int64_t group_size, std::string_view flag);
 
-/// All names, for messages.
+/// Returns the names of all presets, for messages.
 std::string scheme_names();
 
 }  // namespace shardfit

@@ -1,3 +1,6 @@
+// Decodes the 8-bit and 4-bit float formats (E4M3, E2M1 and E8M0), and the scales of quantized
+// weights.
+
 #pragma once
 
 #include <bit>
@@ -14,7 +17,7 @@ constexpr bool is_e4m3_nan(uint8_t code) {
   return (code & 0x7f) == 0x7f;
 }
 
-/// Its bits are those of an f16 that is 256 times smaller, subnormals included.
+/// The shifted bits form an f16 that is 256 times smaller, for subnormals too.
 constexpr float from_e4m3(uint8_t code) {
   if (is_e4m3_nan(code)) return std::numeric_limits<float>::quiet_NaN();
   return 256 * from_f16(((code & 0x80) << 8) | ((code & 0x7f) << 7));

@@ -1,15 +1,16 @@
+// Chunk sizes of the training ops, which the planner and the devices must agree on.
+
 #pragma once
 
 #include <cstdint>
 
-// What the planner and the devices must agree on in training.
-
 namespace shardfit {
 
-/// An operation on each value of a long array takes this many at a time.
+/// An elementwise op processes a long array in chunks of this many values.
 constexpr int64_t kRuleRun = 4096;
 
-/// The gradient of attention takes this many queries at a time, against the keys that they see.
+/// The backward pass of attention processes this many queries at a time, against the keys that they
+/// can see.
 constexpr int64_t kGradientQueries = 64;
 
 }  // namespace shardfit

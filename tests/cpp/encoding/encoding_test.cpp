@@ -1,3 +1,5 @@
+// Tests of the 16-bit float conversions, tile decoding and the KV cache layout.
+
 #include <gmock/gmock.h>
 
 #include <cmath>

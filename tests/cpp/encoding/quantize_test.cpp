@@ -1,3 +1,5 @@
+// Tests of the quantization schemes and of round-to-nearest weight quantization.
+
 #include "encoding/quantize.h"
 
 #include <hwy/targets.h>
@@ -128,7 +130,7 @@ TEST(Quantize, ReportsTheErrorOfWhatItStored) {
       }
       EXPECT_NEAR(result.distortion.error, sums.error, 1e-4 * sums.error + 1e-15);
       EXPECT_NEAR(result.distortion.weights, sums.weights, 1e-4 * sums.weights);
-      // Each bit halves the error. FP8 has five that count.
+      // Each bit halves the error. FP8 is held to the bound of six bits.
       const int bits = scheme.encoding == Encoding::e4m3 ? 6 : bits_of(scheme.encoding);
       EXPECT_LT(std::sqrt(sums.error / sums.weights), 2.2 / (1 << bits));
     }
@@ -164,7 +166,7 @@ TEST(Quantize, ImportanceOfColumnsReplacesThatOfOutliers) {
   EXPECT_LT(mean_outlier_ratio(weights, Quantized(scheme_named("W4A16"), rows).decoded()), 0.95);
 }
 
-TEST(Quantize, BytesDependOnNeitherThreadsPiecesNorInstructionSet) {
+TEST(Quantize, BytesDependOnNeitherThreadsRowBlocksNorInstructionSet) {
   constexpr int64_t kRows = 391;
   constexpr int64_t kColumns = 192;
   std::vector<uint16_t> weights;
