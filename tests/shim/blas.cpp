@@ -1,4 +1,4 @@
-// cuBLAS by its definition: matrices lie column by column.
+// The shim's cuBLAS: plain loops over column-major matrices.
 
 #include <cublas_v2.h>
 

@@ -45,7 +45,7 @@ void jump(context::fiber& to, const Stack& its_stack) {
 
 const std::function<void()>* running_kernel = nullptr;
 
-/// Runs one thread of every block, for ever.
+/// A fiber that runs the thread with one index in every block. It never exits.
 struct Thread {
   Thread() {
     context::protected_fixedsize_stack stacks(256 * 1024);
@@ -71,7 +71,8 @@ struct Thread {
   context::fiber fiber;
   context::fiber scheduler;
   Meeting waits_for = Meeting::end;
-  // Shuffles use two slots in turn, since a lane may reach the next before another has read.
+  // Shuffles alternate between two slots, because a lane may start the next shuffle before another
+  // lane has read the last.
   std::array<uint64_t, 2> offered{};
   unsigned shuffles = 0;
 };

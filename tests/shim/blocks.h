@@ -1,3 +1,7 @@
+// Runs a kernel on the CPU, one block after another, with a fiber for each thread. Blocks, warps
+// and lanes run in random order and each runs as far as it can, so a missing barrier gives wrong
+// results.
+
 #pragma once
 
 #include <cstddef>
@@ -5,8 +9,6 @@
 #include <cstring>
 #include <functional>
 
-/// Runs a kernel's blocks one after another, with their threads as fibers. Blocks, warps and lanes
-/// go in a changing order and each runs as far as it may, so a missing barrier gives wrong results.
 namespace shim {
 
 constexpr size_t kSharedBytes = 48 * 1024;
@@ -17,7 +19,7 @@ void run_grid(unsigned blocks, unsigned count, size_t shared_bytes,
 
 enum class Meeting { warp, block, end };
 
-/// Waits for the others of the warp or the block. All must come, and for the same kind of meeting.
+/// Waits for the other threads of the warp or block. All must arrive at the same kind of barrier.
 void meet(Meeting meeting);
 
 uint64_t exchange_bits(uint64_t bits, unsigned from_lane);
@@ -31,7 +33,7 @@ T exchange(T value, unsigned from_lane) {
   return value;
 }
 
-/// For what CUDA leaves undefined.
+/// Aborts with a message. The shim calls this wherever CUDA's behavior would be undefined.
 [[noreturn]] void forbid(const char* what);
 
 }  // namespace shim

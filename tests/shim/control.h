@@ -1,31 +1,33 @@
+// Lets tests configure the shim's simulated GPUs, inject failures and read counters.
+
 #pragma once
 
 #include <cstdint>
 #include <set>
 
-/// How tests steer the shim's GPUs, and what they can see of them.
 namespace shim {
 
 constexpr uint64_t kContextBytes = 100 << 20;
 
 struct Settings {
   bool peers_reach = true;
-  bool refuses_peers = false;     ///< Though it has said that they reach each other.
-  bool peer_copies_fail = false;  ///< They report success, and deliver nothing.
+  /// Enabling peer access fails, although it was reported as possible.
+  bool refuses_peers = false;
+  bool peer_copies_fail = false;  ///< Peer copies report success, but copy nothing.
   bool can_pin = true;
   int capability = 90;
   uint64_t taken_by_others = 0;
   float gemm_error = 0;  ///< Added to each result of cuBLAS.
   float nccl_error = 0;  ///< Added to each result of NCCL.
   bool nccl_fails = false;
-  /// The call that this counts down to fails. With `sticky`, all later ones do too.
+  /// Number of API calls that succeed before one fails. With `sticky`, all later calls fail too.
   int64_t calls_to_failure = -1;
   bool sticky = false;
 };
 
 struct Counts {
   int64_t calls = 0;
-  int64_t kernels = 0;  ///< Queued or captured by the host, so not those of a replay.
+  int64_t kernels = 0;  ///< Kernels that the host launched or captured. Graph replays do not count.
   std::set<const void*> kernel_functions;
   int64_t replays = 0;
   int64_t gemms = 0;
@@ -40,11 +42,11 @@ struct Counts {
 Settings& settings();
 Counts& counts();
 
-/// Memory, streams, events, graphs and handles that have not been given back.
+/// Returns the number of allocations, streams, events, graphs and handles not yet released.
 int64_t resources();
 uint64_t allocated_bytes(int gpu);
 
-/// What the end of a process would do, and the default settings.
+/// Releases everything, as the end of a process would, and restores the default settings.
 void restart();
 
 }  // namespace shim

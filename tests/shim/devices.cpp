@@ -1,4 +1,4 @@
-// The calls for devices and their memory.
+// The shim's CUDA calls for devices, memory and copies.
 
 #include <sanitizer/asan_interface.h>
 
@@ -22,7 +22,7 @@ struct Card {
 constexpr Card kCards[] = {{"GPU-aaaaaaaa-0000-0000-0000-000000000000", 1024 << 20},
                            {"GPU-bbbbbbbb-0000-0000-0000-000000000000", 1536 << 20}};
 
-// Indices, or the starts of UUIDs, up to the first that names no GPU.
+// Parses a list of indices or UUID prefixes, and stops at the first entry that names no GPU.
 std::vector<Card> visible_cards() {
   const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
   if (list == nullptr) return {std::begin(kCards), std::end(kCards)};

@@ -44,7 +44,7 @@ void Machine::expose(int gpu) {
   exposed = gpu;
 }
 
-// A stream that is picked runs as far as it can, or for a few items, so some get far ahead.
+// A randomly picked stream runs either as far as it can or for a few items, so some get far ahead.
 void Machine::run_until(const Mark& mark) {
   static std::minstd_rand random;  // NOLINT
   const auto can_go = [](const auto& line) {

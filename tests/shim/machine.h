@@ -1,3 +1,6 @@
+// The state of the shim's simulated GPUs. Queued work runs only when the host waits for it, and
+// then in any order that streams and events allow, so a missing wait or event gives wrong results.
+
 #pragma once
 
 #include <cuda_runtime.h>
@@ -12,8 +15,6 @@
 
 #include "control.h"
 
-/// The shim's GPUs. Queued work runs only when the host waits for it, and then in any order that
-/// streams and events allow, so a missing wait or event gives wrong results.
 namespace shim {
 
 using Work = std::function<void()>;
@@ -46,12 +47,12 @@ constexpr int kHost = -1;
 
 struct Block {
   size_t bytes = 0;
-  int gpu = kHost;  ///< Host memory is here only while it is pinned.
+  int gpu = kHost;  ///< Host memory is tracked only while it is pinned.
   bool is_ours = true;
 };
 
 struct Machine {
-  /// Whose memory all of a range is, if it is a GPU's or pinned.
+  /// Returns the GPU that owns a whole range, `kHost` if it is pinned, or nothing.
   std::optional<int> owner(const void* memory, size_t bytes) const;
   void push(cudaStream_t stream, Line::Item item);
   void run_until(const Mark& mark);
@@ -86,7 +87,7 @@ struct Machine {
 Machine& machine();
 int& current_gpu();
 
-/// Locks the machine for one call of the API, and returns the failure that is due, if any.
+/// Runs one API call under the machine's lock, unless an injected failure is due, which it returns.
 cudaError_t enter(const std::function<cudaError_t(Machine&)>& call);
 
 /// Queues a kernel, or adds it to the capture.

@@ -1,4 +1,5 @@
-// NCCL among the threads of one process. A call is in progress until its peers have made theirs.
+// The shim's NCCL, with threads of one process as ranks. A call stays in progress until its peers
+// have made theirs.
 
 #include <nccl.h>
 
@@ -10,7 +11,7 @@ using shim::Machine;
 
 namespace {
 
-/// What a rank gives, once its stream has come that far.
+/// The data that a rank sends. It is valid once that rank's stream has passed `ready`.
 struct Offer {
   std::shared_ptr<std::vector<float>> values;
   shim::Mark ready;
@@ -18,7 +19,7 @@ struct Offer {
 
 struct World {
   std::map<int, int> gpus;                                   // By rank.
-  std::map<std::pair<int, int>, std::deque<Offer>> offered;  // By giver and taker.
+  std::map<std::pair<int, int>, std::deque<Offer>> offered;  // By sender and receiver.
 };
 
 ncclResult_t call(const std::function<ncclResult_t(Machine&)>& work) {

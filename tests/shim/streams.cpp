@@ -1,4 +1,4 @@
-// The calls for streams, events, kernels and graphs.
+// The shim's CUDA calls for streams, events, kernels and graphs.
 
 #include "machine.h"
 
@@ -40,7 +40,7 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) 
   });
 }
 
-// Its work goes on.
+// Work that is already queued still runs.
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   return enter([&](Machine& state) { return state.drop(stream); });
 }
@@ -72,7 +72,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   });
 }
 
-// It waits for what the event stands for now, whatever is recorded in it later.
+// The stream waits for the event's current record, even if the event is recorded again later.
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   return enter([&](Machine& state) {
     state.push(stream, {.after = event->mark});
@@ -113,7 +113,7 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* ready, cudaGraph_t gr
   });
 }
 
-// The graph goes even if this fails, so that a leak is never the shim's doing.
+// The graph is destroyed even if this call fails, so the shim itself never causes a leak.
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
   const std::lock_guard lock(shim::machine().mutex);
   shim::machine().drop(graph);

@@ -1,3 +1,5 @@
+// The arguments of each CUDA kernel and cuBLAS call. Every pointer is to GPU memory.
+
 #pragma once
 
 #include <bit>
@@ -11,10 +13,10 @@
 #include "encoding/matrix.h"
 #include "encoding/operands.h"
 
-/// The arguments of each kernel. Every pointer is to the GPU's memory.
 namespace shardfit::cuda {
 
-/// A weight, or the first of a stack, with all worked out that would cost a kernel divisions.
+/// A weight, or the first of several stacked expert weights. Everything that would cost a kernel a
+/// division is precomputed.
 struct PackedWeight {
   PackedWeight() = default;
   PackedWeight(const std::byte* start, const Matrix& shape, uint64_t stride = 0)
@@ -30,7 +32,7 @@ struct PackedWeight {
         groups(static_cast<int>(shape.groups())),
         group_shift(groups == 1 ? 31 : std::countr_zero<uint64_t>(shape.scaling.group)) {}
 
-  /// Whether each run of eight columns is whole, and has one scale.
+  /// Returns whether kernels can load eight columns at a time, with one scale for all eight.
   bool is_read_by_eights() const {
     const bool is_small_float =
         matrix.encoding == Encoding::e4m3 || matrix.encoding == Encoding::e2m1;
@@ -40,14 +42,14 @@ struct PackedWeight {
            !(is_small_float && zero_points != nullptr);
   }
 
-  const std::byte* data = nullptr;  ///< Null for a bias or a norm that is not there.
+  const std::byte* data = nullptr;  ///< Null for an absent bias or norm weight.
   Matrix matrix;
-  // Null for a plane that it lacks.
+  // Each of these is null if the weight lacks that plane.
   const std::byte* scales = nullptr;
   const int8_t* zero_points = nullptr;
   const int32_t* order = nullptr;
   const float* divisor = nullptr;
-  uint64_t slot_bytes = 0;  ///< From each plane to the same of the stack's next weight.
+  uint64_t slot_bytes = 0;  ///< Distance from one stacked weight to the next.
   uint64_t row_bytes = 0;
   int bits = 0;
   int groups = 0;
@@ -61,7 +63,7 @@ struct PackedWeight {
   }
 };
 
-/// One layer's cache, and where the call's tokens lie in it.
+/// One layer's KV cache, with the positions and page tables of the call's tokens.
 struct PagedCache {
   std::byte* pages = nullptr;
   KvLayout layout;
@@ -69,7 +71,7 @@ struct PagedCache {
   const int32_t* page_tables = nullptr;
   int ring_pages = 0;
 
-  /// What finds the pages of a token's sequence, and so tells sequences apart.
+  /// Returns the key that locates the pages of a token's sequence. It differs between sequences.
   constexpr int owner(const TokenRecord& token) const {
     return ring_pages > 0 ? token.sequence : token.page_table;
   }
@@ -80,15 +82,16 @@ struct PagedCache {
   }
 };
 
-/// Makes a kernel work on one row for each choice of an expert, with that expert's weights. Choice
-/// i takes row i / `repeats` of the input, and gives row i of the output.
+/// Makes a kernel process one row for each (token, expert) pair, with that expert's weights. Pair i
+/// reads input row i / `outputs_per_input`, and writes output row i.
 struct Routes {
-  const Choice* choices = nullptr;  ///< Null where there are no experts.
-  const int32_t* slots = nullptr;   ///< Null if each expert has the slot of its number.
+  const Choice* choices = nullptr;  ///< Null outside MoE layers.
+  /// The weight slot of each expert. Null if expert i is in slot i.
+  const int32_t* slots = nullptr;
   int count = 1;
   int repeats = 1;
 
-  /// Negative if the row is to be left alone.
+  /// Returns the weight slot for a row, or a negative number if the row must be skipped.
   constexpr int slot(int row) const {
     if (choices == nullptr) return 0;
     const auto expert = static_cast<int>(choices[row].expert);
@@ -119,10 +122,11 @@ struct Norm {
   float* out = nullptr;
 };
 
-/// How the heads of each token turn.
+/// The RoPE cosines and sines of each token.
 struct Angles {
   const float* table = nullptr;
-  int rotated = 0;  ///< Of a head's values, and so the floats for each token. It may be 0.
+  /// Number of rotated values in a head, which is also the table's floats per token. May be 0.
+  int rotated = 0;
 };
 
 struct Rope {
@@ -142,12 +146,12 @@ struct Round {
   PackedWeight scale;
   PackedWeight zero_point;
   const TokenRecord* tokens = nullptr;
-  const int32_t* chosen = nullptr;  ///< The token of each row, unless that is its own number.
+  const int32_t* chosen = nullptr;  ///< The token of each row. Null if row i is token i.
   float* out = nullptr;
   Routes routes;
 };
 
-/// Puts the columns of rows in the order in which a weight stores its own.
+/// Permutes the columns of the input into the order in which an `act_order` weight stores its own.
 struct Reorder {
   const float* in = nullptr;
   PackedWeight weight;
@@ -189,20 +193,20 @@ struct Route {
   Choice* out = nullptr;
 };
 
-/// Moves rows between the order of the choices and that of the experts. Sorted row i belongs to row
-/// `indices[i] / repeats` of the other side.
+/// Gathers rows into expert order, or scatters them back. Sorted row i corresponds to unsorted row
+/// `indices[i] / outputs_per_input`.
 struct SortRows {
   const float* in = nullptr;
   const int32_t* indices = nullptr;
   int repeats = 1;
-  bool back = false;  ///< The sorted side is the input.
+  bool back = false;  ///< The input is sorted, and the output is not.
   int rows = 0;
   int width = 0;
   float* out = nullptr;
 };
 
-/// Joins the two products inside experts, whose values are `step` floats apart. If that is 1, the
-/// output may lie on either.
+/// Applies an expert's gated activation to its gate and up outputs, whose values are `stride`
+/// floats apart. With a stride of 1, the output may alias either input.
 struct Gate {
   const float* gates = nullptr;
   const float* ups = nullptr;
@@ -221,7 +225,8 @@ struct Mix {
   float* out = nullptr;
 };
 
-/// Where products go: out = epilogue(other, product + bias), in rows `stride` floats apart.
+/// The destination of a matmul: out = epilogue(other, matmul + bias). Rows are `stride` floats
+/// apart.
 struct Target {
   PackedWeight bias;
   Epilogue epilogue = Epilogue::none;
@@ -230,7 +235,8 @@ struct Target {
   int64_t stride = 0;
 };
 
-/// Sends values that are laid out like the target, and may lie in it, to the target.
+/// Scales the rows of `in`, applies the bias and epilogue, and writes to the target. `in` has the
+/// layout of the target and may alias it.
 struct Finish {
   const float* in = nullptr;
   const float* row_scales = nullptr;  ///< May be null.
@@ -239,7 +245,8 @@ struct Finish {
   Target target;
 };
 
-/// Up to `gpu::kDirectRows` rows times a few weights that one reader serves, read in place.
+/// Multiplies up to `gpu::kMaxGemvRows` input rows by a few weights, which it reads in place. All
+/// the weights must satisfy `gpu::can_share_launch`.
 struct Product {
   static constexpr int kMostParts = 3;
   struct Part {
@@ -249,19 +256,19 @@ struct Product {
 
   const float* in = nullptr;
   int rows = 0;
-  Routes routes;      ///< With any choices, `rows` is 1.
-  PackedWeight norm;  ///< Applied to the input first. It is not centred.
+  Routes routes;      ///< In an MoE layer, `rows` is 1.
+  PackedWeight norm;  ///< Weight of an optional RMSNorm that is applied to the input first.
   NormForm form;
-  /// Unless this is none, the first of two parts is not stored but gates the second, or the even
-  /// rows of a single part gate its odd ones.
+  /// An optional fused gated activation. With two parts, the first gates the second and is not
+  /// stored. With one part, the even rows gate the odd rows.
   Epilogue gate = Epilogue::none;
-  Gating gating;  ///< Of `silu_gate`.
+  Gating gating;  ///< Used only with `silu_gate`.
   int part_count = 0;
   Part parts[kMostParts];
 };
 
-/// Rounds rows to 16 bits for cuBLAS. Rows of f16 are scaled to fit its range, and `row_scales`
-/// gets the factors that undo that.
+/// Converts rows to 16-bit floats for cuBLAS. For f16, each row is scaled to fit the range, and
+/// `row_scales` receives the factors that undo the scaling.
 struct Narrow {
   const float* in = nullptr;
   int rows = 0;
@@ -271,18 +278,18 @@ struct Narrow {
   float* row_scales = nullptr;
 };
 
-/// Decodes rows of a weight to f32 or bf16 for cuBLAS.
+/// Dequantizes rows of a weight to f32 or bf16 for cuBLAS.
 struct DecodeTile {
   PackedWeight weight;
   int first_row = 0;
   int rows = 0;
   Encoding encoding = Encoding::f32;
   std::byte* out = nullptr;
-  bool unscrambles = false;  ///< It gives f32, and puts reordered columns in their true order.
+  bool unscrambles = false;  ///< Restores the original column order. The output is then always f32.
 };
 
-/// Rounds keys and values into the cache. With angles it rotates the keys on their way, and the
-/// queries too.
+/// Writes keys and values into the KV cache. With `angles`, it first applies RoPE to the keys, and
+/// writes the rotated queries too.
 struct Store {
   PagedCache cache;
   int rows = 0;
@@ -297,18 +304,19 @@ struct Store {
 struct Attend {
   PagedCache cache;
   int rows = 0;
-  int group = 0;  ///< The query heads for each head of the cache.
+  int group = 0;  ///< Number of query heads for each KV head (GQA).
   const float* queries = nullptr;
   int window = 0;
   float scale = 0;
   float soft_cap = 0;
   PackedWeight sinks;
-  int splits = 1;  ///< Of each context. More than one go through `partials`.
+  /// Number of parts that each context is split into. More than one needs `partials`.
+  int splits = 1;
   float* partials = nullptr;
   float* out = nullptr;
 };
 
-/// Each sequence's `op::Convolve`.
+/// Runs `op::CausalConv1d` for every sequence.
 struct Convolve {
   const float* in = nullptr;
   PackedWeight weight;
@@ -319,7 +327,7 @@ struct Convolve {
   float* out = nullptr;
 };
 
-/// Each sequence's `op::Delta`.
+/// Runs `op::GatedDeltaNet` for every sequence.
 struct Delta {
   const float* queries = nullptr;
   const float* keys = nullptr;
@@ -336,7 +344,7 @@ struct Delta {
   float* out = nullptr;
 };
 
-/// Reads the weight in place, once for every `gpu::kDirectRows` rows.
+/// Runs `op::PerHeadMatmul`. It reads the weight in place, once for every `gpu::kMaxGemvRows` rows.
 struct HeadProduct {
   const float* in = nullptr;
   PackedWeight weight;
@@ -378,9 +386,9 @@ using KernelCall =
                  call::Attend, call::Convolve, call::Delta, call::HeadProduct, call::Sample,
                  call::Scan, call::Checksum, rule::Any>;
 
-/// For cuBLAS: out = in times the transposed weights, summed in floats.
+/// A cuBLAS call for a linear layer: out = in * transpose(weights), accumulated in f32.
 struct Gemm {
-  Encoding encoding = Encoding::f32;  ///< Of both sides.
+  Encoding encoding = Encoding::f32;  ///< The type of both `in` and `weights`.
   bool may_round = false;
   const void* in = nullptr;
   const void* weights = nullptr;
@@ -391,7 +399,7 @@ struct Gemm {
   int stride = 0;
 };
 
-/// An `op::Multiply` of floats.
+/// A strided batched cuBLAS call on f32 matrices, for `op::Gemm`.
 struct FloatGemm {
   struct Side {
     float* data = nullptr;

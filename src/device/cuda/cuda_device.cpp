@@ -120,7 +120,8 @@ class CudaDevice final : public Device, Picker {
         named(queue).await(*other, event.mark);
       });
     }
-    // Outside the lock: the other device's thread may need this one before it gets there.
+    // Wait outside the lock, because the other device's thread may need this device before it
+    // reaches the event.
     try {
       event.wait();
     } catch (...) {
@@ -172,7 +173,8 @@ class CudaDevice final : public Device, Picker {
     return known->second;
   }
 
-  // The source's half of the way takes its place in this device's queue by an event at each end.
+  // The source GPU copies into this device's staging memory. An event before and after that copy
+  // orders it with this device's queue.
   void copy_through_host(CudaDevice& source, const Region& from, const Region& to) {
     copy_.in_stages(from.bytes, [&](uint64_t done, std::span<std::byte> staged) {
       uint64_t mark = copy_.record();
@@ -188,7 +190,8 @@ class CudaDevice final : public Device, Picker {
     });
   }
 
-  /// After the first error nothing more is queued, and what was has ended.
+  /// Runs `work` with the GPU selected. The first error is saved and drains both streams, and all
+  /// later work is skipped.
   template <typename Work>
   void perform(const Work& work) {
     const std::lock_guard lock(mutex_);
@@ -207,7 +210,7 @@ class CudaDevice final : public Device, Picker {
     if (error_) std::rethrow_exception(error_);
   }
 
-  // A stream that cannot be finished is lost, and runs nothing either.
+  // If a stream cannot be synchronized, its GPU is lost and runs nothing anyway.
   void drain() {
     for (const GpuQueue* queue : {&compute_, &copy_}) {
       static_cast<void>(gpu_.runtime->finish_stream(queue->handle()));

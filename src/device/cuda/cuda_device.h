@@ -1,3 +1,5 @@
+// The `Device` implementation for NVIDIA GPUs.
+
 #pragma once
 
 #include <memory>
@@ -8,14 +10,15 @@
 
 namespace shardfit {
 
-/// A GPU, with a stream for each queue. `readers` share the reading of files. A call blocks where
-/// it needs the host: to fill staging memory, or to wait for a device that is no GPU.
+/// Opens a GPU, with one CUDA stream for each queue. The `readers` threads read files in parallel.
+/// A call blocks only if it needs the host: to fill staging memory, or to wait for a non-GPU
+/// device.
 std::unique_ptr<Device> make_cuda_device(const cuda::Gpu& gpu, std::shared_ptr<ThreadPool> readers);
 
 namespace cuda {
 
-/// For another library to queue work in. The device must be a GPU, which this selects. It throws
-/// what has gone wrong there.
+/// Selects the device's GPU and returns its compute stream, so that a library such as NCCL can
+/// queue work on it. The device must be a GPU. Throws any earlier error of that device.
 StreamHandle* compute_stream(Device& device);
 
 }  // namespace cuda

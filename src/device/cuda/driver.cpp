@@ -24,7 +24,7 @@ Driver broken(std::string trouble) {
 
 Driver find_driver() {
   if (const auto path = environment("SHARDFIT_CUDA_PLUGIN")) return open_driver(*path);
-  // Asked first, because the plug-in brings in hundreds of MiB of cuBLAS.
+  // Check for the driver first, because the plug-in loads hundreds of MiB of cuBLAS.
   if (::dlopen("libcuda.so.1", RTLD_LAZY) == nullptr) {
     return {.trouble = "NVIDIA's driver is not installed"};
   }

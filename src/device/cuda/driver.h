@@ -1,3 +1,5 @@
+// Finds and loads the CUDA plug-in, and reports which GPUs are usable.
+
 #pragma once
 
 #include <string>
@@ -6,27 +8,27 @@
 
 namespace shardfit::cuda {
 
-/// The plug-in, and the GPUs that it sees.
+/// The CUDA plug-in, and the GPUs that it sees.
 struct Driver {
   Runtime* runtime = nullptr;
   int gpus = 0;
-  std::string trouble;  ///< Why there are none.
-  /// Whether NVIDIA's driver is installed but of no use, which its owner will want to hear.
+  std::string trouble;  ///< Why there are no GPUs, if there are none.
+  /// NVIDIA's driver is installed but unusable, which the user should be told.
   bool is_broken = false;
 
-  /// Why that GPU cannot be used, or nothing.
+  /// Returns why that GPU cannot be used, or an empty string if it can.
   std::string absence(int gpu) const;
-  /// "CUDA_VISIBLE_DEVICES=...", for a process that is to see the same GPUs but that one.
+  /// Returns the "CUDA_VISIBLE_DEVICES=..." setting that hides `gpu` and keeps the others.
   std::string setting_without(int gpu) const;
-  /// Its version and its GPUs, or its trouble.
+  /// Describes the CUDA version and the number of GPUs, or else the problem.
   std::string summary() const;
 };
 
-/// Opens the plug-in at `path`, which then stays for the life of the process.
+/// Loads the plug-in at `path`. It is never unloaded.
 Driver open_driver(const std::string& path);
 
-/// The one of this process, opened at the first call: `SHARDFIT_CUDA_PLUGIN`, or else the plug-in
-/// beside the program if NVIDIA's driver is installed.
+/// Returns this process's driver, which the first call opens. The plug-in comes from
+/// `SHARDFIT_CUDA_PLUGIN`, or else from beside the program if NVIDIA's driver is installed.
 const Driver& driver();
 
 }  // namespace shardfit::cuda

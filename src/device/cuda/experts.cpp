@@ -26,7 +26,8 @@ Region cut(Region& rest, uint64_t bytes) {
   return first;
 }
 
-/// Leaves the choices and slots to the kernels. Each choice reads its expert's weights.
+/// The kernels read the routed experts and their slots on the GPU. Each (token, expert) pair reads
+/// its expert's weights separately.
 class RoutedExperts {
  public:
   RoutedExperts(const Launcher& launcher, const op::Experts& experts)
@@ -74,7 +75,8 @@ class RoutedExperts {
     launcher_.launch(gate);
   }
 
-  /// Queues the rounding and reordering of the input, if any, and returns the product that follows.
+  /// Queues any fake quantization and permutation of the input, and returns the GEMV to launch
+  /// next.
   call::Product prepare(const Projection& projection, const float* in, Routes routes, float* out,
                         int64_t width) const {
     const Matrix& matrix = projection.weight.matrix;
@@ -113,7 +115,8 @@ class RoutedExperts {
   float* reordered_ = nullptr;
 };
 
-/// Sorts the choices by expert on the host, and runs each expert's rows as plain products.
+/// Sorts the (token, expert) pairs by expert on the host, and runs each expert's rows as ordinary
+/// linear layers.
 class SortedExperts {
  public:
   SortedExperts(const Launcher& launcher, const op::Experts& experts)
@@ -130,7 +133,7 @@ class SortedExperts {
     for_products_.workspace = rest;
   }
 
-  // Small groups share a batch, and so the kernels around their products.
+  // Experts with few rows share a batch, so the kernels around their matmuls launch only once.
   void launch() const {
     Batch batch;
     for (const auto& [slot, choices] : choices_by_slot()) {
@@ -153,7 +156,7 @@ class SortedExperts {
   struct Batch {
     int64_t rows() const { return std::ssize(choices); }
 
-    std::vector<int32_t> choices;  ///< For each row, its index among those of all tokens.
+    std::vector<int32_t> choices;  ///< For each row, the index of its (token, expert) pair.
     std::vector<Group> groups;
   };
 
@@ -245,10 +248,10 @@ class SortedExperts {
   const Launcher& launcher_;
   const op::Experts& experts_;
   ExpertShape shape_;
-  int64_t capacity_ = 0;  // The rows of each array.
+  int64_t capacity_ = 0;  // Rows in each buffer.
   Region indices_;
   Region outer_;
-  Region gates_;  // With those of up between them, if one weight gives both.
+  Region gates_;  // Also holds the up outputs, interleaved, if one weight gives both.
   Region ups_;
   Region inner_;
   Region rounded_;
@@ -264,7 +267,7 @@ bool can_route_on_gpu(const op::Experts& experts, const Region& workspace) {
 void launch_experts(const Launcher& launcher, const op::Experts& experts) {
   const int64_t tokens = launcher.rows(experts.out);
   if (tokens == 0) return;
-  // With no more choices than experts, sorting would save few reads.
+  // With no more (token, expert) pairs than experts, sorting would save few weight reads.
   const bool few = tokens <= gpu::kDirectRows || tokens * experts.chosen() <= experts.experts;
   if (few && can_route_on_gpu(experts, launcher.regions.workspace)) {
     return RoutedExperts(launcher, experts).launch();

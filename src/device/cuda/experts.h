@@ -1,14 +1,17 @@
+// Runs the experts of an MoE layer on a GPU.
+
 #pragma once
 
 #include "device/cuda/launcher.h"
 
 namespace shardfit::cuda {
 
-/// Whether the workspace lets the kernels find the experts of up to `gpu::kDirectRows` tokens by
-/// themselves. That of a plan does.
+/// Returns whether the workspace is large enough for the kernels to look up the experts of up to
+/// `gpu::kMaxGemvRows` tokens on the GPU. A planned workspace always is.
 bool can_route_on_gpu(const op::Experts& experts, const Region& workspace);
 
-/// Where they do not, this waits for the choices and sorts them by expert, which no graph can hold.
+/// Queues the layer's kernels. With many tokens or too little workspace, this waits for the
+/// router's output and sorts it by expert on the host. A CUDA graph cannot capture that.
 void launch_experts(const Launcher& launcher, const op::Experts& experts);
 
 }  // namespace shardfit::cuda

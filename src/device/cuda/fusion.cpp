@@ -16,7 +16,7 @@ bool same(const Region& a, const Region& b) {
   return a.buffer == b.buffer && a.offset == b.offset && a.bytes == b.bytes;
 }
 
-/// Takes the next operation, and the discards before it, if it is a `T` that `fits`.
+/// Consumes the next op, and the discards before it, if it is a `T` that `fits` accepts.
 template <typename T, typename Test>
 const T* take(Rest& rest, const Test& fits) {
   const auto next = std::ranges::find_if(
@@ -42,7 +42,7 @@ bool shares_input(const op::Linear& first, const op::Linear& next) {
          gpu::are_read_alike(first.weight.matrix, next.weight.matrix);
 }
 
-// The linears of one kernel run in no order, so none may touch what another writes.
+// The linear layers of one kernel run in any order, so none may touch what another writes.
 bool are_independent(const op::Linear& a, const op::Linear& b) {
   return !a.out.region.overlaps(b.out.region) && !a.out.region.overlaps(b.other.region) &&
          !b.out.region.overlaps(a.other.region);

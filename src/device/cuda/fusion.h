@@ -1,3 +1,5 @@
+// Kernel fusion for the CUDA device.
+
 #pragma once
 
 #include <vector>
@@ -6,14 +8,16 @@
 
 namespace shardfit::cuda {
 
-/// Products of one input, and the norm that gives it if nothing else needs that.
+/// Linear layers that share an input. The norm that produces the input is included if nothing else
+/// reads its output.
 struct Products {
   std::optional<op::Norm> norm;
   std::vector<op::Linear> linears;
-  bool gated = false;  ///< The first of two serves only to gate the second.
+  /// There are two layers, and the first only gates the second (SwiGLU or GeGLU).
+  bool gated = false;
 };
 
-/// Attention, with the rotations of its queries and keys if nothing else needs the rotated keys.
+/// Attention. RoPE on the queries and keys is included if nothing else reads the rotated keys.
 struct RotatedAttention {
   std::optional<op::Rope> queries;
   std::optional<op::Rope> keys;
@@ -25,8 +29,8 @@ using Task =
                  op::EachRow, op::Activate, op::Route, op::Experts, op::Mix, op::Combine,
                  op::Select, op::Copy, op::Multiply, rule::Any, Products, RotatedAttention>;
 
-/// Groups operations into as few kernels as their memory allows: a decode step spends as long
-/// between small kernels as in them.
+/// Groups ops into as few kernels as their memory overlaps allow. This matters because a decode
+/// step spends as long between small kernels as in them.
 std::vector<Task> fuse(const std::vector<Op>& ops);
 
 }  // namespace shardfit::cuda

@@ -1,3 +1,5 @@
+// Error handling and resource ownership on top of the CUDA plug-in's interface.
+
 #pragma once
 
 #include <memory>
@@ -8,10 +10,10 @@
 
 namespace shardfit::cuda {
 
-/// Throws the DeviceLostError, which says how to restart.
+/// Throws DeviceLostError, with a message that says how to restart without that GPU.
 [[noreturn]] void fail_as_lost(int gpu, std::string_view cause);
 
-/// One GPU of a runtime: turns its statuses into errors, and its handles into owners.
+/// One GPU of a `Runtime`. It turns statuses into exceptions, and raw handles into smart pointers.
 struct Gpu {
   template <typename T>
   struct Releaser {
@@ -19,7 +21,7 @@ struct Gpu {
     int index = 0;
     Status (Runtime::*release)(T*) = nullptr;
 
-    // A destructor has nobody to tell. An error that matters is sticky, and the next call gets it.
+    // A destructor cannot report errors. A serious one is sticky, so the next call sees it.
     void operator()(T* handle) const {
       static_cast<void>(runtime->select(index));
       static_cast<void>((runtime->*release)(handle));
@@ -31,7 +33,8 @@ struct Gpu {
   Runtime* runtime = nullptr;
   int index = 0;
 
-  /// Throws DeviceLostError for a sticky error, IoError for a lack of memory, else CheckError.
+  /// Throws DeviceLostError for a sticky error, IoError when out of memory, and otherwise
+  /// CheckError.
   void check(const Status& status) const;
   void select() const { check(runtime->select(index)); }
 
@@ -40,7 +43,7 @@ struct Gpu {
     return {handle, {runtime, index, release}};
   }
 
-  /// Calls `create` with the arguments and the place for the new handle.
+  /// Calls `create` with the arguments and an output pointer, and returns the new handle.
   template <typename T, typename Create, typename... Arguments>
   Owned<T> make(Create create, Status (Runtime::*release)(T*), Arguments... arguments) const {
     T* handle = nullptr;
@@ -51,7 +54,7 @@ struct Gpu {
   }
 };
 
-/// On a GPU, a buffer's handle is its address there.
+/// Returns the GPU address of a region. On a GPU, a buffer's handle is its address.
 template <typename T = std::byte>
 T* address(const Region& region) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)

@@ -216,7 +216,7 @@ void Launcher::operator()(const RotatedAttention& rotated) const {
   const op::Attention& attention = rotated.attention;
   const int64_t at_once = attention.tokens_at_once();
   if (rotated.queries && rotated.keys && sizes.tokens > at_once) {
-    // The output of the first tokens may lie where the others wait to be rotated.
+    // RoPE cannot stay fused: the first slice's output may overwrite the later slices' inputs.
     (*this)(*rotated.queries);
     (*this)(*rotated.keys);
     return (*this)(RotatedAttention{.attention = attention});

@@ -1,3 +1,5 @@
+// Turns each op into kernel launches and cuBLAS calls.
+
 #pragma once
 
 #include "device/cuda/fusion.h"
@@ -13,12 +15,12 @@ inline float* floats(const Operand& operand) {
   return address<float>(operand.region);
 }
 
-/// All of it from the first address that suits cuBLAS and wide loads.
+/// Returns the workspace from its first address that is aligned for cuBLAS and vector loads.
 Region aligned(const Region& workspace);
 
-/// Queues the kernels of tasks for one size of call. Nothing in them depends on the call's tokens
-/// or positions, which the kernels read from the GPU's memory, so they can be kept as a graph.
-/// The one exception is experts that are sorted on the host.
+/// Queues the kernels of fused ops for one size of forward call. The kernels read tokens and
+/// positions from GPU memory, so the launches can be captured as a CUDA graph and replayed. The one
+/// exception is an MoE layer that is sorted on the host.
 struct Launcher {
   const Gpu& gpu;
   Stream& stream;
@@ -52,7 +54,7 @@ struct Launcher {
   int rows(const Operand& operand) const { return as_int(sizes.count(operand.rows)); }
 
  private:
-  // `in` has its columns in the order of the weights'.
+  // The columns of `in` are already in the order in which the weights store theirs.
   void multiply_directly(const Products& products, const float* in) const;
   /// Returns false, with nothing queued, if the workspace is too small.
   bool multiply_with_blas(const Products& products, const float* in, const Region& workspace) const;

@@ -1,3 +1,5 @@
+// Measures how much of a GPU's memory a plan can use.
+
 #pragma once
 
 #include "device/cuda/gpu.h"
@@ -5,13 +7,13 @@
 namespace shardfit::cuda {
 
 struct Memory {
-  uint64_t usable = 0;  ///< What is free for an arena once a device is open and has run.
+  uint64_t usable = 0;  ///< Bytes left for an arena once a device is open and has run kernels.
   uint64_t total = 0;
-  bool miscomputed = false;  ///< When it ran.
+  bool miscomputed = false;  ///< The GPU failed its self-test during the measurement.
 };
 
-/// Asks the driver. The first call for a GPU starts its context, runs kernels and cuBLAS once so
-/// that they are loaded, and measures what an open device takes.
+/// Asks the driver for the free memory. The first call for a GPU creates its context, runs the
+/// kernels and cuBLAS once to load them, and measures the overhead of an open device.
 Memory measure_memory(const Gpu& gpu);
 
 }  // namespace shardfit::cuda

@@ -1,3 +1,5 @@
+// The `Launcher`'s batched f32 matmuls: the per-head matmul of MLA, and the GEMM of training.
+
 #include <algorithm>
 
 #include "base/error.h"
@@ -13,7 +15,7 @@ FloatGemm::Side side_of(const op::Strided& matrix) {
 
 }  // namespace
 
-// For many rows, it decodes as many heads as fit in the workspace, and cuBLAS multiplies by them.
+// With many rows, this dequantizes as many heads as fit in the workspace and calls cuBLAS on them.
 void Launcher::operator()(const op::HeadProduct& product) const {
   const PackedWeight weight{address(product.weight.region), product.weight.matrix};
   const HeadRows& form = product.form;

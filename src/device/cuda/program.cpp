@@ -8,7 +8,8 @@
 namespace shardfit::cuda {
 namespace {
 
-// Fewer are queued as fast one by one, and a streamed model has thousands of such runs.
+// Fewer ops launch just as fast without a graph, and a streamed model has thousands of such
+// programs.
 constexpr size_t kLeastTasksInGraph = 4;
 
 bool same(const Launch& a, const Launch& b) {

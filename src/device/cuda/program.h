@@ -1,3 +1,5 @@
+// The CUDA device's `Program`, which replays decode steps as CUDA graphs.
+
 #pragma once
 
 #include <vector>
@@ -7,8 +9,8 @@
 
 namespace shardfit::cuda {
 
-/// Fused operations. The first call of each small size is captured as a graph, and replayed for all
-/// of that size.
+/// A list of fused ops. The first call of each small size is captured as a CUDA graph, which later
+/// calls of that size replay.
 class GpuProgram final : public Program {
  public:
   GpuProgram(const std::vector<Op>& ops, const CallRegions& regions);

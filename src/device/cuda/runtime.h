@@ -1,9 +1,10 @@
+// The ABI between the program and its CUDA plug-in. The program makes all decisions. Each function
+// of the plug-in wraps one or two calls to NVIDIA's libraries, and never throws.
+
 #pragma once
 
 #include "device/cuda/calls.h"
 
-/// The seam between the program and its CUDA plug-in. All decisions are made on this side; each
-/// function of the plug-in is one or two calls of NVIDIA's libraries, and throws nothing.
 namespace shardfit::cuda {
 
 struct [[nodiscard]] Status {
@@ -27,18 +28,18 @@ struct EventHandle;
 struct GraphHandle;
 struct BlasHandle;
 
-/// Calls act on the GPU that their thread last selected.
+/// Each call acts on the GPU that the calling thread last selected.
 class Runtime {
  public:
-  /// The newest CUDA that the driver serves, as 1000 * major + 10 * minor.
+  /// The newest CUDA version that the driver supports, as 1000 * major + 10 * minor.
   virtual Status driver_version(int* version) = 0;
-  /// Of those that `CUDA_VISIBLE_DEVICES` lets through, which are numbered from 0 in its order.
+  /// Counts the GPUs that `CUDA_VISIBLE_DEVICES` allows. They are numbered from 0 in its order.
   virtual Status count_gpus(int* count) = 0;
-  /// As 10 * major + minor.
+  /// The compute capability, as 10 * major + minor.
   virtual Status capability(int gpu, int* version) = 0;
   virtual Status select(int gpu) = 0;
   virtual Status memory(size_t* free, size_t* total) = 0;
-  /// Lets copies go straight from `peer` to this GPU, unless the driver refuses.
+  /// Enables direct copies from `peer` to this GPU, unless the driver refuses.
   virtual Status enable_peer(int gpu, int peer, bool* enabled) = 0;
 
   virtual Status allocate(uint64_t bytes, std::byte** memory) = 0;
@@ -55,19 +56,20 @@ class Runtime {
   virtual Status finish_stream(StreamHandle* stream) = 0;
   virtual Status create_event(EventHandle** event) = 0;
   virtual Status destroy_event(EventHandle* event) = 0;
-  // Waits are for the event's last record before them, if any. It may be another GPU's.
+  // A wait is for the event's latest record at the time of the call, if there is one. The event may
+  // belong to another GPU.
   virtual Status record(EventHandle* event, StreamHandle* stream) = 0;
   virtual Status await(EventHandle* event, StreamHandle* stream) = 0;
   virtual Status finish_event(EventHandle* event) = 0;
 
-  /// Between this GPU and pinned memory, either way.
+  /// Copies between this GPU and pinned memory, in either direction.
   virtual Status copy(const std::byte* from, std::byte* to, uint64_t bytes,
                       StreamHandle* stream) = 0;
   virtual Status copy_from_peer(const std::byte* from, int peer, std::byte* to, int gpu,
                                 uint64_t bytes, StreamHandle* stream) = 0;
   virtual Status launch(const KernelCall& call, StreamHandle* stream) = 0;
 
-  /// Between these, launches are kept for `replay`, and not run.
+  /// Between these two calls, launches are captured into a CUDA graph for `replay`, and do not run.
   virtual Status begin_capture(StreamHandle* stream) = 0;
   virtual Status end_capture(StreamHandle* stream, GraphHandle** graph) = 0;
   virtual Status replay(GraphHandle* graph, StreamHandle* stream) = 0;
@@ -84,7 +86,7 @@ class Runtime {
 
 }  // namespace shardfit::cuda
 
-/// The plug-in's one entry point. It returns null unless `version` is the SHARDFIT_PLUGIN_VERSION
-/// that it was built with, a digest of the headers that both sides share.
+/// The plug-in's only entry point. It returns null unless `version` equals the plug-in's own
+/// SHARDFIT_PLUGIN_VERSION, which is a digest of the headers that both sides share.
 extern "C" [[gnu::visibility("default")]] shardfit::cuda::Runtime* shardfit_cuda_runtime(
     const char* version);

@@ -38,7 +38,7 @@ bool multiplies(Device& device, const KernelUse& use) {
     steps.select(40);
     steps.copy(40, {3, 20}, 50, 7);
   };
-  // Each count of rows that has a kernel of its own, and one for cuBLAS.
+  // Each row count that has its own GEMV kernel, and one that goes to cuBLAS.
   return std::ranges::all_of(std::array{1, 2, 4, 8, 9}, [&](int64_t tokens) {
     const double bound = use.may_round && tokens > gpu::kDirectRows ? kRounded : kExact;
     return StepCase::error_on(device, {{{0, tokens}}, kWorkspace, add}) < bound;
@@ -46,7 +46,7 @@ bool multiplies(Device& device, const KernelUse& use) {
 }
 
 bool attends(Device& device, const KvLayout& cache, const AttentionExtras& extras) {
-  // A ring has wrapped around, and has room for both new tokens.
+  // A sliding window's ring has wrapped around, and has room for both new tokens.
   const int64_t ring_tokens = extras.ring_pages * kPageTokens;
   const StepCase::Run run{std::max(gpu::kContextStep, ring_tokens + 3), 2};
   const auto add = [&](StepCase& steps) {
@@ -54,7 +54,7 @@ bool attends(Device& device, const KvLayout& cache, const AttentionExtras& extra
                     std::max<int64_t>(0, ring_tokens - 1), true, extras);
     steps.rope(cache.head_dim, 1, extras.unrotated);
   };
-  // Whole contexts, then split ones.
+  // Without a workspace the context stays whole. With one it is split.
   return std::ranges::all_of(std::array{uint64_t{0}, kWorkspace}, [&](uint64_t workspace) {
     return StepCase::error_on(device, {{run}, workspace, add}) <
            (cache.encoding == KvEncoding::f32 ? kExact : kRounded);
@@ -79,7 +79,7 @@ bool runs_experts(Device& device, const KernelUse& use) {
     }
     steps.mix({.gate = {.columns = 16}, .experts = 2, .chosen = 3, .elsewhere = 1});
   };
-  // Routed on the GPU, then sorted, with one group for cuBLAS.
+  // Two tokens are routed on the GPU. Nine are sorted on the host, and one expert uses cuBLAS.
   return std::ranges::all_of(std::array{2, 9}, [&](int64_t tokens) {
     return StepCase::error_on(device, {{{0, tokens}}, kWorkspace, add}) < kExact;
   });

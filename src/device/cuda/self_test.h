@@ -1,3 +1,5 @@
+// The load-time self-test of a GPU, which covers the kernels that a model will use.
+
 #pragma once
 
 #include <vector>
@@ -6,9 +8,9 @@
 
 namespace shardfit::cuda {
 
-/// What decides which kernels a model runs.
+/// The properties of a model that determine which kernels it runs.
 struct KernelUse {
-  std::vector<Matrix> weights = {{Encoding::bf16}};  ///< Only their encodings and scalings count.
+  std::vector<Matrix> weights = {{Encoding::bf16}};  ///< Only their encodings and scalings matter.
   bool may_round = true;
   std::vector<KvLayout> caches;
   std::vector<InputRounding> roundings;
@@ -17,16 +19,18 @@ struct KernelUse {
   bool norm_bias = false;
   Epilogue gate = Epilogue::silu_gate;
   std::vector<Activation> activations;
-  AttentionExtras attention;  ///< All that any layer has. Any number of ring pages counts alike.
+  /// The union over all layers. Only whether `ring_pages` is 0 matters, not its value.
+  AttentionExtras attention;
   bool has_rules = false;
   bool has_head_products = false;
-  std::optional<DeltaHeads> delta;   ///< Only the length of its keys counts.
-  std::optional<Routing> routing;    ///< Which experts are held does not count.
-  std::vector<ExpertsCase> experts;  ///< Their sizes and slots do not count.
+  std::optional<DeltaHeads> delta;   ///< Only `key_dim` matters.
+  std::optional<Routing> routing;    ///< `local_experts` is ignored.
+  std::vector<ExpertsCase> experts;  ///< Their sizes and slots are ignored.
 };
 
-/// Runs those kernels on small cases. Returns what the first ones that disagree with `reference`
-/// are for, or null. The device keeps the cases' memory, so it should be one of their own.
+/// Runs those kernels on small inputs. Returns the name of the first group of kernels that
+/// disagrees with the `reference` device, or null. The test's memory is never freed, so `device`
+/// should be a temporary one.
 const char* wrong_kernels(Device& device, const KernelUse& use);
 
 }  // namespace shardfit::cuda

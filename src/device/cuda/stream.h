@@ -1,3 +1,5 @@
+// A CUDA stream, and the staging of host memory through it.
+
 #pragma once
 
 #include <array>
@@ -7,30 +9,32 @@
 
 namespace shardfit::cuda {
 
-/// A stream with its events, and with pinned memory for what passes through it from memory that is
-/// not pinned. Its GPU must be selected for every call.
+/// A CUDA stream with a pool of events, and a pinned staging buffer for copies to and from pageable
+/// memory. The caller must select the stream's GPU before every call.
 class Stream {
  public:
   Stream(const Gpu& gpu, uint64_t staging_bytes);
 
   StreamHandle* handle() const { return stream_.get(); }
 
-  /// Marks all that has been queued so far.
+  /// Records an event after all work queued so far, and returns its mark.
   uint64_t record();
-  /// Events are reused, so an old mark may stand for a later point, which is only more careful.
+  /// Returns the event of a mark. Events are reused, so an old mark may stand for a later point.
+  /// Waiting for that is still correct.
   EventHandle* event(uint64_t mark) const { return events_[mark % events_.size()].get(); }
   void await(const Stream& other, uint64_t mark);
   void finish();
 
   /// Queues a copy between the GPU and pinned memory.
   void copy(const std::byte* from, std::byte* to, uint64_t bytes);
-  /// Queues a copy from any host memory. What is not pinned has been read when this returns.
+  /// Queues a copy from any host memory. Pageable memory has already been read when this returns.
   void send(std::span<const std::byte> from, std::byte* to);
-  /// Queues a copy to any host memory, and waits for it unless that is pinned.
+  /// Queues a copy to any host memory, and waits for the copy unless that memory is pinned.
   void receive(const std::byte* from, std::span<std::byte> to);
 
-  /// Calls `move` with the bytes done so far, and pinned memory for as many more as fit at once.
-  /// It must queue its last use of that memory on this stream.
+  /// Splits a transfer into chunks that fit the staging buffer. For each chunk it calls `move` with
+  /// the bytes done so far and the pinned memory to use. `move` must queue its last use of that
+  /// memory on this stream.
   template <typename Move>
   void in_stages(uint64_t bytes, const Move& move) {
     for (uint64_t done = 0; done < bytes;) {
@@ -49,7 +53,7 @@ class Stream {
   std::array<Gpu::Owned<EventHandle>, 64> events_;
   uint64_t marks_ = 0;
 
-  // The host fills one half while the other travels.
+  // Double buffering: the host fills one half while the other is being copied.
   uint64_t half_bytes_;
   Gpu::Owned<std::byte> staging_;
   std::array<Gpu::Owned<EventHandle>, 2> halves_left_;

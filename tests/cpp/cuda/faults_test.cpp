@@ -1,4 +1,5 @@
-// Faults of the shim itself, which lie beneath all of the CUDA code, as real ones would.
+// Tests of recovery from faults that the shim injects below all of the CUDA code, where real faults
+// occur.
 
 #include <gmock/gmock.h>
 

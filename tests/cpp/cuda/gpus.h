@@ -1,3 +1,5 @@
+// Helpers for tests that run on real GPUs or on the shim.
+
 #pragma once
 
 #include "device/cuda/cuda_device.h"
@@ -7,7 +9,7 @@
 
 namespace shardfit::test {
 
-/// Its window is short enough for a ring of pages.
+/// A tiny MoE model. Its sliding window is short enough for the KV cache to use a ring of pages.
 const TinyShape kMixture{.hidden = 32,
                          .ffn = 48,
                          .layers = 2,
@@ -23,7 +25,8 @@ inline std::unique_ptr<Device> open_gpu(int index = 0) {
   return make_cuda_device(gpu(index), std::make_shared<ThreadPool>(1));
 }
 
-/// Devices 0 and 1 are GPUs, the same one if there is no other; 2 is the CPU and 3 `reference`.
+/// Places the whole model at `everything`. Devices 0 and 1 are GPUs, or the same GPU if there is
+/// only one. Device 2 is the CPU, and device 3 is `reference`.
 inline Placement on_gpus(const Description& model, const Home& everything = {0}) {
   Placement placement = one_device(model);
   placement.devices = {{{DeviceKind::cuda, gpu(0).index}},

@@ -1,3 +1,5 @@
+// The entry point of the CUDA tests. Without a usable GPU, it reports them as skipped.
+
 #include "gpus.h"
 
 #include <iostream>

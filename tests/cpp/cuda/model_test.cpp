@@ -1,3 +1,5 @@
+// Compares whole models on GPUs with the CPU and the reference device, over many placements.
+
 #include <random>
 
 #include "base/limits.h"
@@ -70,7 +72,7 @@ TEST(CudaModel, ExpertsAndWindowsEqualTheReferenceWhereverTheyAreKept) {
   Description model = files.fused();
   for (const bool quantized : {false, true}) {
     if (quantized) quantize_on_load(model, {"MXFP4A16", "", std::nullopt}, {});
-    // The prompt goes round the ring, and its first chunk is attended to in two slices.
+    // The prompt wraps around the KV ring, and its first chunk is attended to in two slices.
     const auto logits = [&](Placement placement) {
       placement.sizing.chunk_tokens = 30;
       placement.sizing.gpu_workspace = useful_gpu_workspace(model, placement.sizing);
@@ -84,14 +86,14 @@ TEST(CudaModel, ExpertsAndWindowsEqualTheReferenceWhereverTheyAreKept) {
       for (size_t unit = 0; unit < model.units.size(); ++unit) {
         if (model.units[unit].is_experts()) placement.homes[unit] = all[i].experts;
       }
-      // On GPU 0 some experts stay cached, and on GPU 1 there is the least room that works.
+      // On GPU 0 some experts stay cached. GPU 1 has the smallest expert cache that works.
       placement.expert_caches = {quantized ? 15 * kKiB : 120 * kKiB, 0, 0, 0};
       EXPECT_THAT(logits(placement), matches(expected)) << i << (quantized ? ", quantized" : "");
     }
   }
 }
 
-TEST(CudaModel, ExpertsThatAreElsewhereAreNeitherRunNorFetched) {
+TEST(CudaModel, RemoteExpertsAreNeitherRunNorFetched) {
   const TinyModel files(kMixture);
   const Description whole = files.fused();
   const auto holding = [&](Range held) {

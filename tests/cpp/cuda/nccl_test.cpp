@@ -1,3 +1,5 @@
+// Tests of tensor and pipeline parallelism over the shim's NCCL.
+
 #include <gmock/gmock.h>
 
 #include "base/limits.h"
@@ -48,11 +50,12 @@ class NcclOnShim : public testing::Test {
       tiny.path(), "", {[this](std::string_view text) { warnings.emplace_back(text); }}};
 };
 
-TEST_F(NcclOnShim, SumsStayOnTheGpus) {
+TEST_F(NcclOnShim, AllReducesStayOnTheGpus) {
   Model model = load(gpus, 2, 1, {.checks = false});
   shim::counts() = {};
   EXPECT_THAT(logits_of(model), is_right());
-  // Two ranks make three calls, each with a sum for the embedding and two for each block.
+  // Two ranks make three forward calls. Each has one all-reduce for the embedding, and two for each
+  // block.
   EXPECT_EQ(shim::counts().nccl_calls, 2 * 3 * 5);
   EXPECT_EQ(shim::counts().downloaded_bytes, 4 * sizeof(float) * 96);
   EXPECT_THAT(warnings, ElementsAre());
@@ -65,12 +68,12 @@ TEST_F(NcclOnShim, StagesSendFromGpuToGpu) {
   EXPECT_EQ(shim::counts().nccl_calls, 2 * 3);
 }
 
-TEST_F(NcclOnShim, AGpuAndTheCpuMeetOnTheHost) {
+TEST_F(NcclOnShim, AGpuAndTheCpuAllReduceThroughTheHost) {
   EXPECT_THAT(logits_of(load({"cuda:1", "cpu"}, 2)), is_right());
   EXPECT_EQ(shim::counts().nccl_calls, 0);
 }
 
-TEST_F(NcclOnShim, ARefusalSendsTheSumsThroughTheHost) {
+TEST_F(NcclOnShim, IfNcclFailsToStartAllReducesGoThroughTheHost) {
   shim::settings().nccl_fails = true;
   EXPECT_THAT(logits_of(load(gpus, 2)), is_right());
   EXPECT_THAT(warnings, ElementsAre(HasSubstr("unhandled system error")));

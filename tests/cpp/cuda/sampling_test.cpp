@@ -1,3 +1,5 @@
+// Compares the GPU sampler with the host's.
+
 #include <cmath>
 
 #include "base/limits.h"

@@ -1,3 +1,5 @@
+// Tests of the CUDA device that inspect the shim's counters or make its calls fail.
+
 #include "base/limits.h"
 #include "gpus.h"
 #include "model/passes.h"
@@ -69,7 +71,7 @@ TEST_F(OnShim, ADecodeStepIsAGraphAndOnlyItsTokenComesBack) {
     loaded.generate(Input::token_ids({1}), {.max_new_tokens = new_tokens, .temperature = 1});
     return shim::counts();
   };
-  // Six kernels a block, the embedding, two selects, the final norm, the head and the pick.
+  // Six kernels a block, the embedding, two row gathers, the final norm, the LM head and sampling.
   EXPECT_EQ(counted(1).kernels, 6 * kShape.layers + 6);
   const shim::Counts later = counted(10);
   EXPECT_EQ(later.replays, 10 * 2);
@@ -131,7 +133,8 @@ TEST_P(MixtureOnShim, DecodesAsAGraphPrefillsWithBlasAndUsesOnlyKernelsThatWereT
 
   shim::counts().gemms = 0;
   run(*executor, 30, 30);
-  // Five are outside the experts. Of 60 choices, some expert has more than a direct product takes.
+  // Five GEMMs a layer are outside the experts. With 60 (token, expert) pairs, some expert gets too
+  // many rows for the GEMV kernel.
   EXPECT_GE(shim::counts().gemms, (5 + 3) * kMixture.layers);
   EXPECT_LE(shim::counts().gemms, (5 + 3 * kMixture.experts) * kMixture.layers);
   run(*executor, 1);
@@ -156,7 +159,7 @@ TEST_F(OnShim, AGpuHoldsExactlyWhatWasPlanned) {
   }
 }
 
-TEST_F(OnShim, LentWeightsTravelWhileTheGpuComputesAndOnlyForTheirPhase) {
+TEST_F(OnShim, OffloadedWeightsUploadWhileTheGpuComputesAndOnlyForTheirPhase) {
   const auto executor = load(files, model, split({.device = 2, .prefill = 0}));
   const uint64_t block = Footprint(model, executor->sizing()).units[2].weights;
   shim::counts() = {};
@@ -231,11 +234,11 @@ TEST_F(OnShim, AShardTruncatedInMidRunIsAnErrorThatNamesIt) {
   EXPECT_THAT(error_of<IoError>([&] { run(*executor, 2); }), HasSubstr("was truncated"));
 }
 
-// A load and two calls that use every kind of call: both GPUs, lent weights, sorted experts, cuBLAS
-// and a graph.
+// A load and two forward calls that use every kind of CUDA call: both GPUs, weights streamed from
+// the host, sorted experts, cuBLAS and a CUDA graph.
 class EveryCall : public OnShim, public testing::WithParamInterface<bool> {
  protected:
-  /// Returns how many calls were made before the tear-down, whose failures nobody can be told.
+  /// Returns the number of CUDA calls before the teardown, whose failures cannot be reported.
   int64_t load_and_run() {
     Placement placement = on_gpus(small, {0});
     placement.homes[3] = placement.homes[4] = {.device = 2, .prefill = 1};

@@ -1,3 +1,5 @@
+// Compares each op on a GPU with the reference device, and tests kernel fusion.
+
 #include "base/limits.h"
 #include "device/checksums.h"
 #include "device/cuda/fusion.h"
@@ -30,13 +32,14 @@ StepTarget with_workspace(const char* name, uint64_t bytes) {
           }};
 }
 
-// With little workspace, tiles are a few rows; with none, cuBLAS and splits are done without.
+// With little workspace, a tile has only a few rows. With none, neither cuBLAS nor split attention
+// is used.
 INSTANTIATE_TEST_SUITE_P(Cuda, StepTable,
                          testing::Values(with_workspace("ample", 2 * kMiB),
                                          with_workspace("scant", 4 * kKiB)),
                          testing::PrintToStringParamName());
 
-TEST(CudaSteps, RoundedInputsStayWithinTheirPrecision) {
+TEST(CudaSteps, DowncastInputsStayWithinTheirPrecision) {
   // Errors of half a step add up at random, over inputs of up to 2 and gates that multiply them.
   const std::pair<Encoding, double> steps_of[] = {
       {Encoding::bf16, 0x1p-8}, {Encoding::f16, 0x1p-11}, {Encoding::f32, 0x1p-10}};
@@ -74,7 +77,7 @@ TEST(CudaSteps, QuantizedWeights) {
   int variant = 0;
   for (const Encoding encoding : kQuantized) {
     for (const Matrix& matrix : quantized_matrices(encoding)) {
-      // Over the matrices, each encoding meets each kernel.
+      // Across the matrices, every encoding runs with every kernel.
       for (const int64_t tokens : {1 << ++variant % 4, 9}) {
         const auto add = [&](StepCase& steps) {
           steps.embed(matrix, variant % 2 == 0);
@@ -117,7 +120,7 @@ TEST(CudaSteps, ExpertsWorkInThePlannedWorkspaceAndInThatOfOneToken) {
   }
 }
 
-TEST(CudaSteps, RoundIsExact) {
+TEST(CudaSteps, FakeQuantIsExact) {
   const auto add = [](StepCase& steps) {
     for (const InputRounding& rounding : input_roundings()) {
       for (const int64_t width : {1, 203}) steps.round(rounding, width);
@@ -126,11 +129,11 @@ TEST(CudaSteps, RoundIsExact) {
   EXPECT_EQ(error_with(0, {{0, 3}, {3, 1}, {9, 2}}, add), 0);
 }
 
-TEST(CudaSteps, ARankGivesAnswersThatWereWorkedOutByHand) {
+TEST(CudaSteps, ShardedOpsGiveKnownAnswers) {
   expect_answers_of_a_rank(*open_gpu());
 }
 
-TEST(CudaSteps, TheKnownAnswersNeedNeitherWeightsNorACache) {
+TEST(CudaSteps, TheSelfTestNeedsNeitherWeightsNorACache) {
   EXPECT_STREQ(cuda::wrong_kernels(*open_gpu(), {.weights = {}}), nullptr);
   EXPECT_STREQ(
       cuda::wrong_kernels(*open_gpu(), {.weights = {}, .routing = Routing{2, true, {64, 96}}}),

@@ -1,3 +1,5 @@
+// The part of cuBLAS's interface that the plug-in uses.
+
 #pragma once
 
 // NOLINTBEGIN

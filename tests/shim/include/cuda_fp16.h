@@ -1,3 +1,5 @@
+// The f16 conversions of CUDA that the kernels use, implemented for the CPU.
+
 #pragma once
 
 // NOLINTBEGIN

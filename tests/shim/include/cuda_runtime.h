@@ -1,7 +1,8 @@
+// The part of CUDA that the plug-in uses, for the CPU. The plug-in's real build checks the same
+// calls against NVIDIA's headers.
+
 #pragma once
 
-// The part of CUDA that the plug-in uses, for the host. The plug-in's real build holds these names
-// and signatures to NVIDIA's headers.
 // NOLINTBEGIN
 
 #include <algorithm>

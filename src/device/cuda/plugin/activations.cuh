@@ -1,8 +1,9 @@
+// Activation functions for kernels. Each propagates NaN, which `fminf` and `fmaxf` would not.
+
 #pragma once
 
 #include "device/cuda/plugin/threads.cuh"
 
-/// Functions of single values. Each passes a NaN on, which `fminf` and `fmaxf` would not.
 namespace shardfit::cuda {
 
 /// x * sigmoid(y)
@@ -10,7 +11,7 @@ __device__ inline float times_sigmoid(float x, float y) {
   return x / (1 + expf(-y));
 }
 
-// Half of 1 + tanh(y) is sigmoid(2y), which loses no digits far below zero.
+// (1 + tanh(y)) / 2 equals sigmoid(2y), which stays precise for very negative y.
 __device__ inline float gelu(float x) {
   constexpr float kTwiceRootOfTwoOverPi = 1.5957691216F;
   return times_sigmoid(x, kTwiceRootOfTwoOverPi * (x + 0.044715F * x * x * x));

@@ -1,6 +1,7 @@
-// Paged attention by online softmax. A warp takes a tile of query rows that share a head of the
-// cache, so keys and values are read once for all of them. For scores each lane has two tokens; for
-// sums it has two of every 64 dimensions. Warps never wait for each other.
+// Paged attention with online softmax. A warp processes a tile of query rows that share a KV head,
+// so it reads the keys and values once for all of them. For the scores, each lane handles two
+// tokens. For the weighted sums, each lane handles two of every 64 dimensions. Warps never wait for
+// each other.
 
 #include <cfloat>
 #include <cmath>
@@ -55,7 +56,7 @@ class Tile {
         queries_(shared_memory<Column>() + warp_in_block() * (head_dim_ + kStep)),
         weights_(queries_ + head_dim_) {}
 
-  // Rows of different sequences take turns, so that a NaN in one never reaches another.
+  // Rows of different sequences are processed in turn, so a NaN in one never reaches another.
   __device__ void run(int split) {
     load_queries();
     for (int begin = 0, end = 0; begin < count_; begin = end) {
@@ -116,7 +117,8 @@ class Tile {
     }
   }
 
-  // A sink is a first score that has no value. Lanes keep totals apart, so only one counts it.
+  // An attention sink is an extra score with no value. Each lane keeps its own total, so only one
+  // lane counts the sink.
   __device__ void start_from_sinks() {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -132,8 +134,8 @@ class Tile {
   }
 
   __device__ void weigh_keys(int start) {
-    // A lane outside the context reads any page of it. Slots never written may hold anything, so
-    // what is not visible is replaced, never multiplied by zero.
+    // A lane outside the context reads some valid page of it. Unwritten slots may hold NaN, so
+    // masked scores are replaced, never multiplied by zero.
     const int position = start + 2 * lane();
     const int slot = position % kPage;
     const std::byte* page = attend_.cache.head(owner_, min(max(position, first_), last_), head_);
@@ -198,7 +200,7 @@ class Tile {
     }
   }
 
-  // A latent cache has its values among the keys, each beside that of the next token.
+  // An MLA cache stores the values inside the keys, so they have the keys' token-minor layout.
   __device__ float2 load_values(const std::byte* page, int slot, int i) const {
     const KvLayout& layout = attend_.cache.layout;
     if (layout.latent == 0)
@@ -254,7 +256,7 @@ class Tile {
   Column* queries_;
   Column* weights_;
 
-  // Of the sequence in turn. Rows outside it have the position -1.
+  // State of the current sequence. Rows of other sequences have position -1.
   int owner_;
   int first_;
   int last_;
@@ -274,7 +276,7 @@ __global__ void __launch_bounds__(4 * kLanes) attend_tiles(const __grid_constant
   tile.run(warp_in_grid() / tiles % attend.splits);
 }
 
-// A block takes one query row, and at first each thread one of its splits.
+// Merges partial results. A block handles one query row, and each thread first loads one split.
 __global__ void merge_splits(const __grid_constant__ Attend attend) {
   const auto head_dim = static_cast<int>(attend.cache.layout.value_dim());
   const int64_t stride = gpu::partial_floats(head_dim);
@@ -316,8 +318,9 @@ cudaError_t launch(const Attend& attend, cudaStream_t stream) {
       layout.encoding == KvEncoding::f32    ? kernel_for<KvEncoding::f32>(layout.value_dim())
       : layout.encoding == KvEncoding::bf16 ? kernel_for<KvEncoding::bf16>(layout.value_dim())
                                             : kernel_for<KvEncoding::int8>(layout.value_dim());
-  // Neighbouring tiles share their keys in a block's cache; splits share nothing, and spread out.
-  // Wide heads are bound by the 48 KiB of shared memory that every GPU gives a block.
+  // Neighbouring tiles read the same keys, so they share a block and its cache. Splits share
+  // nothing, so they spread over blocks. Wide heads are limited by the 48 KiB of shared memory that
+  // every GPU gives a block.
   const int in_block = std::min(tiles_of(attend), layout.head_dim <= 256 ? 4 : 2);
   const Grid grid = grid_for_warps(tiles_of(attend) * layout.heads * attend.splits, in_block,
                                    (layout.head_dim + kStep) * sizeof(Column));

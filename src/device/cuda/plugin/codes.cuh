@@ -1,20 +1,21 @@
+// Converts eight codes of each quantized encoding to floats, which must then be multiplied by
+// `kUnit`. Integer-to-float conversions run at a quarter of the rate of other instructions, so the
+// codes are instead placed into the bits of a float.
+
 #pragma once
 
 #include "device/cuda/plugin/elements.cuh"
 
-/// How eight codes of each quantized encoding become floats, in units of `kUnit`. Conversions from
-/// integers run at a quarter of the rate of other instructions, so codes are instead put into the
-/// bits of a float.
 namespace shardfit::cuda {
 
-/// With these upper bits, a float is 2^23 plus the integer in its lower bits.
+/// With these upper bits, a float equals 2^23 plus the integer in its lower bits.
 constexpr uint32_t kUnitsAtBottom = 0x4b000000;
 
 __device__ inline float float_above(int integer) {
   return __uint_as_float(kUnitsAtBottom + 256 + integer) - 256;
 }
 
-/// The word's bytes less `offset`, in every `kStride`th value.
+/// Writes each byte of the word, minus `offset`, to every `kStride`th element of `values`.
 template <int kStride>
 __device__ void spread_bytes(uint32_t word, int offset, float* values) {
 #pragma unroll
@@ -53,7 +54,7 @@ struct Nibbles : WholeWords<uint32_t> {
   }
 };
 
-/// Two or three bits, so eight codes are as many bytes.
+/// Codes of two or three bits. Eight codes take two or three bytes.
 struct FewBits {
   using Packed = uint32_t;
   static constexpr float kUnit = 1;
@@ -73,8 +74,9 @@ struct FewBits {
   }
 };
 
-// Small floats go by way of f16, which has room for their subnormals too. `as_halves` takes a code
-// at the top of each half of a word. Neither has zero points, or the NaN that loading refuses.
+// FP8 and FP4 are converted through f16, which can hold their subnormals too. `as_halves` expects a
+// code in the top bits of each 16-bit half. Neither format has zero points here, and neither
+// handles NaN, which the loader rejects.
 
 struct E4m3 : WholeWords<uint2> {
   static constexpr float kUnit = 0x1p8F;

@@ -1,10 +1,11 @@
+// Loads of floats and of unquantized weights, for kernels.
+
 #pragma once
 
 #include <cuda_fp16.h>
 
 #include "device/cuda/plugin/threads.cuh"
 
-/// Loads of floats, and of weights that are not quantized.
 namespace shardfit::cuda {
 
 __device__ inline float widen(Encoding encoding, uint32_t low_half) {
@@ -12,7 +13,7 @@ __device__ inline float widen(Encoding encoding, uint32_t low_half) {
   return __half2float(__ushort_as_half(static_cast<uint16_t>(low_half)));
 }
 
-/// A plane of the weight in some slot of a stack, given that of the first.
+/// Returns a plane of the stacked weight in `slot`, given the same plane of slot 0.
 template <typename T>
 __device__ const T* in_slot(const PackedWeight& weight, const T* plane, int slot) {
   return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(plane) +
@@ -53,7 +54,8 @@ __device__ inline void widen_eight(Encoding encoding, const uint4& packed, float
   }
 }
 
-/// Consecutive elements of a vector that every warp reads, and so should stay in the cache.
+/// Loads consecutive elements of a vector that every warp reads, and that should therefore stay
+/// cached.
 template <int kCount>
 __device__ void load_elements(const PackedWeight& vector, int first, float (&values)[kCount]) {
   if constexpr (kCount == 1) {

@@ -1,3 +1,5 @@
+// Applies a linear layer's bias and fused epilogue to one matmul result, and stores it.
+
 #pragma once
 
 #include "device/cuda/plugin/activations.cuh"

@@ -1,4 +1,4 @@
-// What comes before, between and after the products of experts.
+// The MoE kernels around the experts' matmuls: routing, sorting, gating and combining.
 
 #include <cmath>
 
@@ -8,7 +8,7 @@
 namespace shardfit::cuda {
 namespace {
 
-// A warp takes a token, and goes through its scores once for each choice.
+// A warp handles one token, and scans its scores once for each of the top-k experts.
 __global__ void route_tokens(const __grid_constant__ call::Route route) {
   if (warp_in_grid() >= route.rows) return;
   const float* scores = route.scores + int64_t{warp_in_grid()} * route.experts;

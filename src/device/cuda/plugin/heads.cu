@@ -1,5 +1,5 @@
-// Products of a few rows in which each head has its own rows of a weight. In both directions,
-// neighbouring threads read neighbouring columns of it.
+// The per-head matmul for a few rows (MLA weight absorption). Each head has its own rows of the
+// weight. In both kernels, neighbouring threads read neighbouring columns of the weight.
 
 #include "device/cuda/plugin/weights.cuh"
 #include "encoding/gpu_workspace.h"
@@ -65,7 +65,7 @@ class HeadSums {
   float sums_[kRows] = {};
 };
 
-// A warp takes an output.
+// A warp computes one output.
 __global__ void multiply_heads(const __grid_constant__ call::HeadProduct product) {
   if (warp_in_grid() >= HeadSums::count(product)) return;
   HeadSums sums(product, warp_in_grid());
@@ -77,7 +77,7 @@ __global__ void multiply_heads(const __grid_constant__ call::HeadProduct product
   if (lane() == 0) sums.write(sums.output());
 }
 
-// A thread takes an output.
+// A thread computes one output.
 __global__ void multiply_heads_transposed(const __grid_constant__ call::HeadProduct product) {
   for_each_item(HeadSums::count(product), [&](int64_t index) {
     HeadSums sums(product, index);

@@ -1,3 +1,5 @@
+// The host function that launches each kernel. The .cu files define them.
+
 #pragma once
 
 #include <cuda_runtime.h>

@@ -1,4 +1,4 @@
-// The kernels that read memory without knowing what it holds.
+// Kernels that read raw memory: the bandwidth scan and the checksum.
 
 #include "device/checksum.h"
 #include "device/cuda/plugin/threads.cuh"
@@ -6,7 +6,7 @@
 namespace shardfit::cuda {
 namespace {
 
-// Only keeps the loads of a scan alive.
+// Stops the compiler from removing the scan's loads.
 __device__ volatile uint32_t scan_sink;
 
 constexpr int kScanLoads = 4;
@@ -51,7 +51,7 @@ cudaError_t launch(const call::Scan& scan, cudaStream_t stream) {
 }
 
 cudaError_t launch(const call::Checksum& checksum, cudaStream_t stream) {
-  constexpr int64_t kBytesEach = 128;  // So that few warps meet at the total.
+  constexpr int64_t kBytesEach = 128;  // Large, so that few warps contend for the total.
   const auto items = ceil_div(static_cast<int64_t>(checksum.bytes), kBytesEach);
   return start(add_checksum, grid_for_items(items), stream, checksum);
 }

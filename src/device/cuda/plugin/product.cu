@@ -1,5 +1,5 @@
-// The decode kernel. It is bound by memory, so each warp streams two rows of weights once, for all
-// tokens, while the inputs come from the first-level cache.
+// The GEMV kernel for decode. It is memory-bound, so each warp reads two rows of weights once for
+// all tokens, while the inputs come from the L1 cache.
 
 #include <type_traits>
 
@@ -25,13 +25,14 @@ constexpr int warps_of(const Product& product, int part) {
 
 /// What a block works on.
 struct Share {
-  int block = 0;  ///< Among those with the same input and weights.
+  int block = 0;  ///< Index among the blocks with the same input and weights.
   int input_row = 0;
   int output_row = 0;
   int slot = 0;
 };
 
-// Choices take turns, so that two with the same expert meet in the second-level cache.
+// Consecutive blocks take different (token, expert) pairs, so two pairs with the same expert read
+// its weights together and share the L2 cache.
 template <int kTokens>
 __device__ Share share_of(const Routes& routes) {
   const auto block = static_cast<int>(blockIdx.x);
@@ -50,7 +51,8 @@ template <int kTokens, int kWidth>
 __device__ void accumulate(const Product& product, const float* in, int columns, int column,
                            float (&weights)[2][kWidth], const float (&scales)[2],
                            Sums<kTokens>& sums) {
-  // The norm's weight joins the weights, and its division waits for the sums, so it costs no pass.
+  // The RMSNorm needs no pass of its own. Its weight is multiplied into the matmul's weights, and
+  // its division is applied to the finished sums.
   const bool normed = product.norm.data != nullptr;
   if (normed) {
     float gains[kWidth];
@@ -88,7 +90,7 @@ __device__ Sums<kTokens> sum_rows(const Product& product, const float* in, int c
     typename Row::Chunk chunks[kInFlight][2];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      // Past the end it loads the last chunk again, so that no branch holds the loads apart.
+      // Past the end, the last chunk is loaded again, so that no branch separates the loads.
       const int column = min(first + i * kStride, columns - Row::kWidth);
       chunks[i][0] = rows[0].load(column);
       chunks[i][1] = rows[1].load(column);
@@ -105,8 +107,8 @@ __device__ Sums<kTokens> sum_rows(const Product& product, const float* in, int c
   return sums;
 }
 
-// Six blocks on each multiprocessor take Q, K and V of an 8B model in one wave on an H100. The
-// other readers would spill registers for it.
+// With six blocks on each SM, an H100 runs the Q, K and V projections of an 8B model in one wave.
+// The other readers would spill registers at that occupancy.
 template <typename Row, int kTokens>
 [[maybe_unused]] constexpr int kBlocksAtOnce =
     kTokens == 1 && (std::is_same_v<Row, FloatRow<Encoding::bf16>> ||
@@ -126,7 +128,7 @@ __global__ void __launch_bounds__(kWarpsInBlock* kLanes, (kBlocksAtOnce<Row, kTo
   }
   if (index == product.part_count) return;
 
-  // Two neighbouring rows, or one row of the gate and the same of what it gates.
+  // A warp takes two neighbouring rows, or the same row of the gate and of the up projection.
   const bool apart = is_gated_by_part(product);
   const Product::Part& first = product.parts[index];
   const Product::Part& second = product.parts[apart ? 1 : index];

@@ -1,5 +1,5 @@
-// The layers that keep a fixed state. A thread goes through the tokens of one sequence in turn,
-// with its part of the state in registers.
+// The kernels with recurrent state: causal conv1d and Gated DeltaNet. A thread goes through the
+// tokens of one sequence in order, and keeps its part of the state in registers.
 
 #include "device/cuda/plugin/activations.cuh"
 #include "device/cuda/plugin/elements.cuh"
@@ -44,8 +44,8 @@ __global__ void convolve_columns(const __grid_constant__ call::Convolve convolut
   });
 }
 
-// A warp takes this many columns of one head's state, which fill a sector of memory. The lanes of a
-// column take its rows in turn.
+// A warp handles this many columns of one head's state, which fill one 32-byte memory sector. The
+// rows of a column are interleaved among its lanes.
 constexpr int kStateColumns = 8;
 constexpr int kRowLanes = kLanes / kStateColumns;
 

@@ -1,4 +1,4 @@
-// Rounds activations as a checkpoint's config says.
+// Fake quantization of activations, as a checkpoint's config specifies.
 
 #include <cmath>
 
@@ -46,7 +46,7 @@ __device__ RoundingGrid find_grid(const Round& round, int slot, int row, int fir
   return RoundingGrid::spanning(round.rounding, -below, block_reduce(above, Largest()));
 }
 
-// A block takes one group of a row, or all of it.
+// A block handles one group of a row, or the whole row.
 __global__ void round_runs(const __grid_constant__ Round round) {
   const unsigned runs = ceil_div(round.width, run_of(round));
   const auto row = static_cast<int>(blockIdx.x / runs);

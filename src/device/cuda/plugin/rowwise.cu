@@ -1,4 +1,4 @@
-// The steps that only move, scale or activate rows.
+// Small kernels: embedding lookup, norms, elementwise functions, and copies of rows and columns.
 
 #include "device/cuda/plugin/activations.cuh"
 #include "device/cuda/plugin/weights.cuh"

@@ -1,4 +1,4 @@
-// The rules. A block takes a row.
+// Runs the shared formulas of the `rowwise` ops on a GPU, with one block for each row.
 
 #include "device/cuda/plugin/elements.cuh"
 #include "device/rule_formulas.h"

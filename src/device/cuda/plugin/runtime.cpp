@@ -1,3 +1,5 @@
+// Implements the CUDA plug-in's `Runtime` with the CUDA runtime API and cuBLAS.
+
 #include "device/cuda/runtime.h"
 
 #include <cublas_v2.h>
@@ -11,8 +13,8 @@
 namespace shardfit::cuda {
 namespace {
 
-// The errors after which driver_types.h says that the process must end, and two of failed hardware.
-// Newer toolkits have added the numbers 226 (contained), 721 (tensor memory leak) and 810 (MPS
+// Sticky errors: those after which driver_types.h says that the process must end, plus two hardware
+// failures. Newer toolkits add the numbers 226 (contained), 721 (tensor memory leak) and 810 (MPS
 // client terminated).
 constexpr int kSticky[] = {cudaErrorIllegalAddress,
                            cudaErrorLaunchTimeout,
@@ -32,7 +34,7 @@ constexpr int kSticky[] = {cudaErrorIllegalAddress,
 
 Status status_of(cudaError_t error, const char* call) {
   if (error == cudaSuccess) return {};
-  static_cast<void>(cudaGetLastError());  // Or cuBLAS would find it later, and take it for its own.
+  static_cast<void>(cudaGetLastError());  // Clear the error, or cuBLAS would report it as its own.
   const Status::Kind kind = std::ranges::count(kSticky, error) > 0 ? Status::Kind::lost
                             : error == cudaErrorMemoryAllocation   ? Status::Kind::out_of_memory
                             : error == cudaErrorNoDevice           ? Status::Kind::no_gpu
@@ -42,7 +44,7 @@ Status status_of(cudaError_t error, const char* call) {
 
 #define CHECKED(function, ...) status_of(function(__VA_ARGS__), #function)
 
-// cuBLAS has no word for a sticky error, but the runtime will repeat it.
+// cuBLAS has no status for a sticky error, but the CUDA runtime reports it again.
 Status status_of(cublasStatus_t status, const char* call) {
   if (status == CUBLAS_STATUS_SUCCESS) return {};
   const Status cause = status_of(cudaDeviceSynchronize(), call);
@@ -65,7 +67,8 @@ cublasHandle_t native(BlasHandle* blas) {
   return reinterpret_cast<cublasHandle_t>(blas);
 }
 
-/// Gives `create` a place for NVIDIA's kind of handle, and hands that on if it succeeds.
+/// Calls `create` with a pointer to NVIDIA's handle type, and stores the result in `handle` on
+/// success.
 template <typename Native, typename Handle, typename Create>
 Status create_as(Handle** handle, const Create& create) {
   Native made = nullptr;
@@ -173,7 +176,7 @@ class NvidiaRuntime final : public Runtime {
     return status_of(std::visit(start, call), "cudaLaunchKernelEx");
   }
 
-  // Only this thread is held to the rules of a capture, so others may go on using CUDA.
+  // Only this thread is restricted by the capture, so other threads may go on using CUDA.
   Status begin_capture(StreamHandle* stream) override {
     return CHECKED(cudaStreamBeginCapture, native(stream), cudaStreamCaptureModeThreadLocal);
   }
@@ -201,7 +204,7 @@ class NvidiaRuntime final : public Runtime {
   }
   Status destroy_blas(BlasHandle* blas) override { return CHECKED(cublasDestroy, native(blas)); }
 
-  // cuBLAS counts by columns, so to it each of our matrices is transposed.
+  // cuBLAS is column-major, so it sees each of our matrices as transposed.
   Status multiply(const Gemm& gemm, BlasHandle* blas) override {
     const float one = 1;
     const float zero = 0;

@@ -1,6 +1,7 @@
-// Picks the token that the host's sampler would, in one block and without sorting: each cut of the
-// ranking is found by a radix search over histograms. Masses are integers, so their sums do not
-// depend on the order of threads, and a seed gives the same tokens every time.
+// Samples the same token as the host's sampler, in one block and without sorting. The top-k and
+// top-p cutoffs and the draw are each found by a radix search over histograms. Probability masses
+// are integers, so their sums do not depend on the order of threads, and a seed always gives the
+// same tokens.
 
 #include <cmath>
 
@@ -20,7 +21,8 @@ constexpr int kKeyBits = 5 * kDigitBits;  // 30 of them rank a weight from 0 to 
 static_assert(limits::kVocabulary <= int64_t{kBins} * kBins);
 constexpr uint64_t kNoKey = ~uint64_t{0};
 
-/// In halves, since a GPU adds 64 bits to shared memory only by trying until it succeeds.
+/// A 64-bit counter in two halves. A 64-bit atomic add on shared memory would be a slow
+/// compare-and-swap loop.
 struct Bin {
   unsigned low;
   unsigned high;
@@ -39,10 +41,10 @@ struct Scratch {
   uint64_t for_reductions[kLanes];
   Bin bins[kBins];
   uint64_t digit;
-  uint64_t before;  // The measure of the bins before `digit`.
+  uint64_t before;  // The total mass or count of the bins before `digit`.
 };
 
-/// The rank of the first best token, or kNoKey if a score is not finite.
+/// Returns the `sort_key` of the best token, or kNoKey if any score is not finite.
 __device__ uint64_t find_peak(const Sample& sample) {
   uint64_t peak = 0;
   for_each_in_block(sample.count, [&](int token) {
@@ -58,7 +60,7 @@ __device__ void find_bin(Scratch& scratch, uint64_t target) {
   const Bin* bins = scratch.bins + lane() * kEach;
   uint64_t own = 0;
   for (int i = 0; i < kEach; ++i)
-    own += bins[(i + lane()) % kEach].sum();  // Rotated, to spread banks.
+    own += bins[(i + lane()) % kEach].sum();  // Rotated to avoid bank conflicts.
   uint64_t through = own;
   for (int distance = 1; distance < kLanes; distance *= 2) {
     const uint64_t earlier = __shfl_up_sync(kAllLanes, through, distance);
@@ -73,10 +75,10 @@ __device__ void find_bin(Scratch& scratch, uint64_t target) {
   scratch.before = before;
 }
 
-/// The tokens that are still in the draw. The scores have become weights, the best's being 1.
+/// The tokens that can still be drawn. The scores have become weights, and the best has weight 1.
 struct Candidates {
   const Sample& sample;
-  bool ranked;  // By weight, then by id; else by id alone.
+  bool ranked;  // Sorted by weight and then by id. Otherwise by id alone.
   uint64_t last_key = kNoKey;
   double least_weight = 0;
 
@@ -107,7 +109,8 @@ struct Candidates {
     return static_cast<double>(block_reduce(total, Sum()));
   }
 
-  /// The key of the first at which the mass so far, or the count, is above `target`.
+  /// Returns the key of the first candidate at which the cumulative mass, or count, exceeds
+  /// `target`.
   __device__ uint64_t first_past(uint64_t target, bool by_count) const {
     Scratch& scratch = *shared_memory<Scratch>();
     uint64_t found = 0;

@@ -1,4 +1,4 @@
-// RoPE, alone or on the way of keys into the cache.
+// The kernels for RoPE, and for writing keys and values into the KV cache with RoPE fused in.
 
 #include <cfloat>
 
@@ -8,7 +8,7 @@
 namespace shardfit::cuda {
 namespace {
 
-/// One head of one token, whose first `2 * half` values are turned.
+/// One head of one token. RoPE rotates its first `2 * half` values.
 struct Head {
   const float* values;
   int count;
@@ -37,7 +37,8 @@ __global__ void rotate_heads(const __grid_constant__ call::Rope rope) {
   write_head(Head{rope.in + start, rope.head_dim}.turned(rope.angles, row), rope.out + start);
 }
 
-// It rounds as `store_kv` does, since the CPU may go on with a cache that a GPU has filled.
+// This must round exactly as `store_kv` does, because the CPU may decode from a KV cache that a GPU
+// filled.
 __device__ void store_head(const Head& head, KvEncoding encoding, std::byte* first, int stride,
                            float* stored_scale) {
   const int count = head.count;

@@ -1,11 +1,12 @@
+// Kernel launch helpers, and warp and block reductions. Grids and blocks are one-dimensional, a
+// block is a whole number of warps, and all shared memory is dynamic.
+
 #pragma once
 
 #include <algorithm>
 
 #include "device/cuda/plugin/launch.h"
 
-/// How kernels are started, and how their threads work together. Grids and blocks have one
-/// dimension, blocks are whole warps, and all shared memory is sized at the launch.
 namespace shardfit::cuda {
 
 constexpr int kLanes = 32;
@@ -17,7 +18,7 @@ struct Grid {
   size_t shared_bytes = 0;
 };
 
-/// For a kernel that walks its items with `for_each_item`.
+/// Returns a grid for a kernel that uses `for_each_item`.
 inline Grid grid_for_items(int64_t items) {
   constexpr int kThreads = 256;
   return {std::min<int64_t>(ceil_div(items, kThreads), 4096), kThreads};
@@ -27,7 +28,7 @@ inline Grid grid_for_warps(int64_t warps, int in_block = 4, size_t shared_bytes_
   return {ceil_div(warps, in_block), in_block * kLanes, in_block * shared_bytes_each};
 }
 
-/// For a kernel that gives each row a block, and uses `block_reduce`.
+/// Returns a grid with one block for each row, and the shared memory that `block_reduce` needs.
 inline Grid grid_for_rows(int64_t rows, int64_t width) {
   const auto threads =
       static_cast<int>(std::min<int64_t>(round_up(ceil_div(width, 4), kLanes), 1024));
@@ -64,14 +65,14 @@ __device__ inline int warp_in_grid() {
   return static_cast<int>(blockIdx.x * (blockDim.x / kLanes)) + warp_in_block();
 }
 
-/// Shares the items among all threads of the grid.
+/// A grid-stride loop: divides the items among all threads of the grid.
 template <typename Visit>
 __device__ void for_each_item(int64_t count, const Visit& visit) {
   const int64_t stride = int64_t{gridDim.x} * blockDim.x;
   for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += stride) visit(i);
 }
 
-/// Shares the items among the threads of the block.
+/// Divides the items among the threads of the block.
 template <typename Visit>
 __device__ void for_each_in_block(int count, const Visit& visit) {
 #pragma unroll 8
@@ -85,13 +86,14 @@ struct Sum {
   }
 };
 
-/// Passes over a NaN.
+/// Ignores NaN.
 struct Largest {
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
   __device__ uint64_t operator()(uint64_t a, uint64_t b) const { return a < b ? b : a; }
 };
 
-/// Orders scores, and of equal ones puts the first highest. Even a NaN has a rank of its own.
+/// Returns an integer key that sorts by score. Among equal scores, the lowest index gets the
+/// highest key. Every index gets a distinct key, even with a NaN score.
 __device__ inline uint64_t rank_of(float score, int index) {
   const uint32_t bits = __float_as_uint(score + 0.0F);  // -0 becomes 0.
   const uint32_t ordered = (bits >> 31) != 0 ? ~bits : bits | 0x80000000;
@@ -112,7 +114,7 @@ __device__ T warp_reduce(T value, Join join) {
   return value;
 }
 
-/// Every thread gets the result. It takes the first `kLanes` values of shared memory.
+/// Every thread gets the result. This overwrites the first `kLanes` values of shared memory.
 template <typename T, typename Join>
 __device__ T block_reduce(T value, Join join) {
   T* of_warps = shared_memory<T>();

@@ -1,4 +1,4 @@
-// What comes before and after cuBLAS.
+// The kernels around a cuBLAS call: downcasting inputs, dequantizing weights, and the epilogue.
 
 #include "device/cuda/plugin/epilogue.cuh"
 #include "encoding/half.h"
@@ -14,7 +14,7 @@ __global__ void narrow_rows(const __grid_constant__ call::Narrow narrow) {
   }
   float largest = 0x1p-100F;
   for_each_in_block(narrow.columns, [&](int i) { largest = fmaxf(largest, fabsf(in[i])); });
-  // A power of two, which costs no precision, brings the largest to between 2^14 and 2^15.
+  // Scaling by a power of two is exact. It brings the largest value to between 2^14 and 2^15.
   const uint32_t exponent = __float_as_uint(block_reduce(largest, Largest())) & 0x7f800000;
   const float scale = __uint_as_float(exponent) * 0x1p-14F;
   const float inverse = 1 / scale;
@@ -70,7 +70,7 @@ __global__ void unscramble_rows(const __grid_constant__ call::DecodeTile tile) {
   for_each_in_block(columns, [&](int i) { out[tile.weight.order[i]] = row.load(i); });
 }
 
-// A block takes a run of one row, so that no thread divides.
+// A block handles a range of columns in one row, so no division is needed for each element.
 constexpr int kFinishThreads = 256;
 constexpr int kFinishRun = 4 * kFinishThreads;
 

@@ -1,11 +1,12 @@
+// Readers that dequantize packed weights inside kernels. A reader covers one row of one slot, and
+// gives its columns in stored order. `load` fetches `kWidth` weights at once. `decode` converts
+// them to floats, and returns a scale that the caller must still apply. The two are separate so
+// that `kInFlight` loads can overlap.
+
 #pragma once
 
 #include "device/cuda/plugin/codes.cuh"
 
-/// Readers of packed weights. A reader stands on one row of one slot, whose columns it gives in
-/// their stored order. `load` fetches `kWidth` weights at once. `decode` turns them into floats
-/// later, so that `kInFlight` loads are on their way together, and returns a scale that they still
-/// lack.
 namespace shardfit::cuda {
 
 __device__ inline const std::byte* start_of_row(const PackedWeight& weight, int row, int slot) {
@@ -41,7 +42,7 @@ class RowScales {
         weight_->zero_points == nullptr ? 0 : in_slot(*weight_, weight_->zero_points, slot_)[at]};
   }
 
-  /// Without the divisor, which a sum needs only once.
+  /// Returns the scale without the global scale, which is applied once to the finished sum.
   __device__ float scale(const Loaded& loaded) const {
     switch (weight_->matrix.scaling.type) {
       case ScaleType::f32:
@@ -66,7 +67,7 @@ class RowScales {
   float divisor_;
 };
 
-/// Any encoding and any geometry, a weight at a time.
+/// The fallback reader for any encoding and shape. It loads one weight at a time.
 class AnyRow {
  public:
   static constexpr int kWidth = 1;
@@ -114,7 +115,8 @@ class AnyRow {
   RowScales scales_;
 };
 
-/// Weights are read once, so `__ldcs` marks them as the first to leave the caches.
+/// The reader for unquantized weights. They are read only once, so `__ldcs` marks them to be
+/// evicted from the caches first.
 template <Encoding kEncoding>
 struct FloatRow {
   static constexpr int kWidth = 8;
@@ -157,7 +159,8 @@ struct FloatRow {
   const uint4* row_;
 };
 
-/// Groups that are a power of two, or whole rows, and so never end inside a chunk.
+/// The reader for quantized weights whose group is a power of two or a whole row. Such a group
+/// never ends inside a chunk.
 template <typename Codes>
 class QuantizedRow {
  public:
