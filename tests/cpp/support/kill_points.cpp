@@ -1,5 +1,5 @@
-// Preloaded into a program, this kills it just before its Nth rename or removal of a file, where N
-// is KILL_POINT. With NO_LINKS set, it also makes the file system seem to have no links.
+// A library for LD_PRELOAD that kills the program just before its Nth rename or removal of a file,
+// where N is KILL_POINT. If NO_LINKS is set, creating a hard or symbolic link fails too.
 #include <dlfcn.h>
 
 #include <atomic>

@@ -1,3 +1,5 @@
+// General test helpers: temporary folders, scoped environment variables and error messages.
+
 #pragma once
 
 #include <gmock/gmock.h>
@@ -12,7 +14,7 @@
 
 namespace shardfit::test {
 
-/// A folder that lasts as long as this object.
+/// A temporary folder that is deleted with this object.
 class ScratchFolder {
  public:
   ScratchFolder();
@@ -41,7 +43,7 @@ class ScopedVariable {
   std::optional<std::string> previous_;
 };
 
-/// The message of the `E` that `action` throws.
+/// Returns the message of the `E` that `action` throws. The test fails if nothing is thrown.
 template <typename E = InputError, typename Action>
 std::string error_of(const Action& action) {
   try {

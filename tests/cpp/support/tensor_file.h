@@ -1,3 +1,5 @@
+// Builds safetensors files from raw tensors, including malformed ones.
+
 #pragma once
 
 #include <string>
@@ -14,7 +16,7 @@ struct RawTensor {
   std::string bytes;
 };
 
-/// A safetensors file of any tensors, sound or not.
+/// Returns the bytes of a safetensors file. The tensors are not validated.
 inline std::string tensor_file(const std::vector<RawTensor>& tensors) {
   Json::Object entries;
   std::string data;

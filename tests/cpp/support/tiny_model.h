@@ -1,3 +1,5 @@
+// A tiny random model, for tests that compare shardfit's code paths with each other.
+
 #pragma once
 
 #include <memory>
@@ -8,7 +10,8 @@
 
 namespace shardfit::test {
 
-/// By default a Llama of 147,968 bytes a layer, and 65,536 each for embedding and head.
+/// The default is a Llama with 147,968 bytes a layer, and 65,536 each for the embedding and LM
+/// head.
 struct TinyShape {
   int64_t hidden = 64;
   int64_t ffn = 128;
@@ -18,15 +21,15 @@ struct TinyShape {
   int64_t vocabulary = 256;
   bool tied = false;
   bool biases = false;
-  /// Zero weights take no space on disk, so any shape will do for a plan.
+  /// Writes all-zero weights as a sparse file, so a model of any size can be planned.
   bool zeros = false;
   Json::Object more_config;
-  /// With any, it is a Mixtral whose experts are stored one by one, each `ffn` wide.
+  /// If not 0, the model is a Mixtral. Each expert is `ffn` wide and has its own tensors.
   int64_t experts = 0;
   int64_t chosen_experts = 2;
 };
 
-/// A checkpoint of random f32 weights, for tests that compare our paths with each other.
+/// A checkpoint of random f32 weights in a temporary folder.
 class TinyModel {
  public:
   explicit TinyModel(const TinyShape& shape = {});
