@@ -57,7 +57,7 @@ void add_column_products(Shape shape, In a, In b, Out out) {
 }
 
 bool factor_lower(int64_t size, Out matrix) {
-  char triangle = 'U';  // Fortran's rows are our columns.
+  char triangle = 'U';  // LAPACK is column-major, so its upper triangle is our lower one.
   blasint order = small(size);
   blasint stride = small(matrix.stride);
   blasint trouble = 0;

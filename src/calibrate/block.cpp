@@ -37,7 +37,7 @@ bool smooths(const std::optional<Smoothing>& smoothing, const Leg& leg, const De
          names(smoothing->producers, weight_of(*leg.producer, model));
 }
 
-// They run as one stack.
+// The experts of a layer run as one stacked tensor, so they need the same layout.
 void check_alike(const Conversion& expert, const Conversion& first) {
   const auto held = [](const Conversion& some) {
     return some.scheme ? some.quantized() : some.plain();
@@ -96,7 +96,7 @@ Calibrator::Calibrator(const Settings& settings, const Samples& samples, BlockWe
       weights_(weights),
       crew_(crew) {}
 
-// Only the rows that are wanted are read, since a table may be larger than any block.
+// Reads only the rows of the samples' tokens, because an embedding can be larger than any block.
 Spools Calibrator::embed() const {
   Spools spools;
   for (const Step* lookup : lookups_of(settings_.model)) {
@@ -116,8 +116,9 @@ Spools Calibrator::embed() const {
   return spools;
 }
 
-// A token counts by its length, and not by its square. Long inputs come with long hidden states,
-// which the next norm shrinks, and a few are hundreds of times as long as the rest.
+// Each token contributes to the Hessian in proportion to its norm, not its squared norm. Large
+// inputs come with large hidden states, which the next norm layer shrinks, and a few tokens are
+// hundreds of times larger than the rest.
 Statistics Calibrator::observe(const Spool& inputs, std::span<Slab* const> slabs) const {
   constexpr int64_t kTokensAtOnce = 48;
   const int64_t width = inputs.width();
@@ -187,7 +188,7 @@ void Calibrator::compress(std::span<const Leg> legs, Spools& spools,
     } else if (!leg.layers.empty()) {
       treat_linears(leg, spools, treater);
     }
-    ::malloc_trim(0);  // What the allocator keeps would lie beside the next leg's memory.
+    ::malloc_trim(0);  // Memory that malloc retains would add to the next subgraph's peak.
     on_leg();
   }
 }

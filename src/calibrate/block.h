@@ -1,3 +1,4 @@
+// Runs the calibration samples through one transformer block at a time, and compresses its layers.
 #pragma once
 
 #include <functional>
@@ -8,12 +9,13 @@
 
 namespace shardfit {
 
-/// The legs of each block, by what a selection and smoothing change in it. It refuses what could
-/// not be done: a run of zeros that does not divide a row, or a norm to smooth that is not there.
+/// Splits every block into subgraphs, with a cut before each set of layers that is compressed or
+/// smoothed. Throws if the recipe cannot be applied, for example if an N:M pattern does not divide
+/// a row or a smoothing mapping matches nothing.
 std::vector<std::vector<Leg>> schedule_legs(const Description& model, const Selection& selection,
                                             const std::optional<Smoothing>& smoothing);
 
-/// Takes this rank's samples through the model, and compresses each block on the way.
+/// Runs this rank's samples through the model, and compresses each block on the way.
 class Calibrator {
  public:
   struct Settings {
@@ -21,18 +23,21 @@ class Calibrator {
     const std::optional<Smoothing>& smoothing;
     Sizing sizing;
     bool spills = false;
-    bool stretches = true;  ///< Without it, each layer can stand in for its original alone.
+    /// Whether per-channel scales may be folded into the preceding node. If false, any compressed
+    /// layer can replace its original independently of the others, which `--fit` needs.
+    bool stretches = true;
   };
 
   Calibrator(const Settings& settings, const Samples& samples, BlockWeights& weights,
              const Crew& crew);
 
   Spool new_spool(int64_t width) const { return {tokens_, width, settings_.spills}; }
-  /// What the first block reads.
+  /// Returns the embeddings of all samples, which are the first block's inputs.
   Spools embed() const;
-  /// Runs one leg with the weights as they are.
+  /// Runs one subgraph with the current weights.
   void forward(const Leg& leg, Spools& spools);
-  /// Turns what a block is handed into what it hands on. `on_leg` is called after each of its legs.
+  /// Compresses one block. `stores` holds the block's inputs before the call and its outputs after.
+  /// Calls `on_subgraph` after each subgraph.
   void compress(std::span<const Leg> legs, Spools& spools, std::vector<Fallback>& fallbacks,
                 const std::function<void()>& on_leg);
 

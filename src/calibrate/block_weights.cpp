@@ -11,7 +11,7 @@
 namespace shardfit {
 namespace {
 
-/// Some outputs of a packed or plain matrix, as floats with a row for each.
+/// Decodes a range of output channels to float32, in [outputs, inputs] order.
 std::vector<float> decoded(const Matrix& matrix, const std::byte* bytes, Range outputs,
                            bool by_inputs) {
   const int64_t inputs = by_inputs ? matrix.rows : matrix.columns;
@@ -47,7 +47,7 @@ Range rows_of(const StoredWeight& source) {
 std::vector<float> read(const Slab& slab, Range outputs, std::span<const File> shards) {
   std::vector<std::byte> bytes(slab.stored.bytes);
   shards[slab.stored.shard].read_at(slab.stored.offset, bytes);
-  largest_magnitude({as_stored(slab), bytes.data(), slab.conversion->name});  // Refuses NaN.
+  largest_magnitude({as_stored(slab), bytes.data(), slab.conversion->name});  // Throws on NaN.
   return decoded(as_stored(slab), bytes.data(), outputs, slab.is_transposed);
 }
 
@@ -140,7 +140,7 @@ void BlockWeights::measure(Slab& slab, std::span<const float> stretch) const {
   }
 }
 
-// Packed where it can be, since those kernels are the faster.
+// Prefers the quantized layout, because its kernels are faster.
 Matrix BlockWeights::matrix_of(ParameterId id) {
   const Parameter& parameter = model_.parameters[id];
   std::optional<Matrix> common;

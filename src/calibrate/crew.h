@@ -1,3 +1,4 @@
+// The threads, device and ranks that a calibration run works with.
 #pragma once
 
 #include <atomic>
@@ -9,16 +10,17 @@
 
 namespace shardfit {
 
-/// How much is done at once. Other sizes add in another order, and so give other bytes.
+/// Tokens per forward call and per Hessian update. The sizes set the order of float additions, so
+/// changing them changes the output bytes.
 struct Strides {
   int64_t call_tokens = 256;
-  int64_t hessian_tokens = 496;  // No power of two, which would crowd rows into few cache sets.
+  int64_t hessian_tokens = 496;  // Not a power of two, which would map rows to few CPU cache sets.
 };
 
-/// Who does the work: this rank's threads and device, and the other ranks.
+/// This rank's thread pool and device, and its connection to the other ranks.
 struct Crew {
   bool leads() const { return ranks.rank() == 0; }
-  /// Gives every rank the same sums.
+  /// Sums `values` over all ranks, in place.
   void add_up(std::span<float> values) const { ranks.add_up({0, ranks.size()}, values, values); }
   /// Calls `work(index)` for each index below `count`, on this rank's threads.
   template <typename Work>
@@ -28,7 +30,7 @@ struct Crew {
       for (int64_t index = next++; index < count; index = next++) work(index);
     });
   }
-  /// Calls `work(part)` with each thread's part of [0, count).
+  /// Splits [0, count) among this rank's threads, and calls `work(range)` on each.
   template <typename Work>
   void share(int64_t count, int64_t step, const Work& work) const {
     pool.run([&](const ThreadPool::Worker& worker) {

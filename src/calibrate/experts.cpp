@@ -21,7 +21,7 @@ std::vector<std::vector<Routed>> tokens_by_expert(const Spool& choices, int64_t 
   return routed;
 }
 
-/// What one expert's gate and up, as they now are, give to its down.
+/// Computes the input of one expert's down projection from its current gate and up weights.
 class FirstHalf {
  public:
   FirstHalf(const step::Experts& kind, int64_t expert, BlockWeights& weights, const Crew& crew)
@@ -64,7 +64,7 @@ class FirstHalf {
   std::vector<Part> parts_;
 };
 
-/// Gives `observer` what `change` makes of the tokens' rows, some at a time.
+/// Feeds `transform(rows)` to `observer` for the routed tokens, one chunk at a time.
 template <typename Change>
 void observe(std::span<const Routed> routed, const Spool& inputs, Observer& observer,
              const Change& change) {
@@ -111,7 +111,7 @@ void treat_experts(const Description& model, const Step& step, const Spools& spo
       treater.treat(slabs, seen, {});
       largest = std::max(largest, std::ranges::max(seen.largest));
     }
-    // One that no token chose takes the range of the others.
+    // An expert that received no tokens takes the largest input range of the other experts.
     for (int64_t expert = 0; expert < std::ssize(routed); ++expert) {
       for (Slab* slab : weights.slabs_of(ids, expert)) {
         if (slab->largest_input == 0) slab->largest_input = largest;

@@ -1,3 +1,4 @@
+// Calibrates and compresses the experts of an MoE layer.
 #pragma once
 
 #include "calibrate/segment.h"
@@ -5,7 +6,8 @@
 
 namespace shardfit {
 
-/// Compresses each expert of a step for the tokens that chose it, each by the weight of its choice.
+/// Compresses each expert of an MoE node, calibrating it on the tokens routed to it. Each token is
+/// scaled by its router weight.
 void treat_experts(const Description& model, const Step& step, const Spools& spools,
                    BlockWeights& weights, Treater& treater, const Crew& crew);
 

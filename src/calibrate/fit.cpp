@@ -11,14 +11,14 @@
 namespace shardfit {
 namespace {
 
-// The error of each width, against that of 4 bits. It grows faster than the squared step.
+// Error of each bit width, relative to 4 bits. It grows faster than the squared quantization step.
 constexpr std::pair<int, double> kWidths[] = {{2, 60}, {3, 5.5}, {4, 1}, {8, 0.004}};
-// Those that vLLM's kernels take, the largest first.
+// Group sizes that vLLM's kernels support, largest first.
 constexpr int64_t kGroups[] = {128, 64, 32};
 constexpr int64_t kMeasuredLength = 128;
 constexpr int64_t kMeasuredTokens = 384;
 
-/// The original, with some parameters taken from the other.
+/// Returns the original model with the parameters `ids` taken from `other`.
 Subject spliced(const Subject& original, const Subject& other, std::span<const ParameterId> ids) {
   Description model = *original.model;
   const auto shards = static_cast<int>(original.open_shards().size());
@@ -65,7 +65,7 @@ Fitter::Fitter(const AnyModel& files, const Method& method, const Description& m
   }
   if (sets_.empty()) fail("--fit finds no layer of a block to quantize; check --ignore");
 
-  // transformers takes one group size for all experts.
+  // transformers needs one group size for all experts.
   const int64_t group = uniform_.conversions[sets_.front().conversions.front()].scheme->group;
   const bool may_regroup = !method.options().group_size && group > 0 &&
                            std::ranges::none_of(model.units, &Unit::is_experts);
@@ -85,7 +85,8 @@ Fitter::Fitter(const AnyModel& files, const Method& method, const Description& m
        format_size(*method.options().fit), format_size(least), least);
 }
 
-// A group that the set cannot have is replaced by the trial's, so that all lists are as long.
+// A group size that the set cannot use is replaced by the trial model's, so that every set has the
+// same number of options.
 void Fitter::list_options(Set& set, int64_t trial_group, bool may_regroup) const {
   for (const auto& [bits, error] : kWidths) {
     for (const int64_t wanted : kGroups) {
@@ -102,7 +103,8 @@ void Fitter::list_options(Set& set, int64_t trial_group, bool may_regroup) const
   }
 }
 
-// transformers takes one scheme for all experts, and for all layers if it must expand them.
+// transformers needs one scheme for all experts, and one for all layers that it has to dequantize
+// on load. Such sets are merged.
 void Fitter::add(Set set) {
   const auto is_tied = [&](const Set& some) {
     const Conversion& first = uniform_.conversions[some.conversions.front()];
@@ -142,7 +144,8 @@ uint64_t Fitter::file_bytes(const std::vector<size_t>& picks) const {
   return ModelWriter(files_, selection, method_.options().max_shard_size).file_bytes();
 }
 
-// For each size that the sets so far can have, only the least error is kept.
+// Solves a multiple-choice knapsack problem by dynamic programming. After each set, only the Pareto
+// frontier of size and error is kept.
 std::vector<size_t> Fitter::best_picks(const std::vector<double>& sensitivities,
                                        uint64_t room) const {
   struct Way {
@@ -200,7 +203,7 @@ Json Fitter::choose(const Subject& original, const Subject& trial, const Samples
   std::vector<double> sensitivities;
   sensitivities.reserve(sets_.size());
   for (const Set& set : sets_) {
-    // The floor keeps a set that measures as nothing from being taken for free.
+    // Without the floor, a set whose sensitivity measures as zero would lose bits at no cost.
     sensitivities.push_back(1e-9 + yardstick.divergence(spliced(original, trial, set.parameters)));
     reporter.progress({"Measuring sensitivity", sensitivities.size() * tokens,
                        sets_.size() * tokens, Progress::Unit::tokens});
@@ -217,13 +220,14 @@ Json Fitter::choose(const Subject& original, const Subject& trial, const Samples
     trial_picks.push_back(std::ranges::find(set.options, 1.0, &Option::error) -
                           set.options.begin());
   }
-  // The headers grow with the digits in them, so the room for tensors is found by trying.
+  // The size of the safetensors headers depends on the choices, so the budget for tensor data is
+  // found by iteration.
   const uint64_t size = *method_.options().fit;
   for (uint64_t room = size;;) {
     const std::vector<size_t> picks = best_picks(sensitivities, room);
     const uint64_t bytes = file_bytes(picks);
     if (bytes <= size) {
-      // The search merges ways of nearly one size, and so may lose one that fits to the byte.
+      // The search merges candidates of nearly equal size, so it can miss an exact fit.
       const bool trial_wins =
           file_bytes(trial_picks) <= size && error_of(trial_picks) <= error_of(picks);
       return choices_of(trial_wins ? trial_picks : picks);

@@ -1,3 +1,4 @@
+// Implements `--fit`, a mixed-precision search for the most accurate model within a file size.
 #pragma once
 
 #include <map>
@@ -9,18 +10,19 @@
 
 namespace shardfit {
 
-/// `--fit`: the widths and groups, for each set of layers that must share them, with the least
-/// error within a size.
+/// Chooses a bit width and a group size for each set of layers that must share a scheme, so that
+/// the estimated error is smallest within the size limit.
 class Fitter {
  public:
-  /// Refuses a size that the narrowest widths are above. All three must outlive it.
+  /// Throws if even the lowest bit width exceeds the size limit. The arguments must outlive this.
   Fitter(const AnyModel& files, const Method& method, const Description& model);
 
-  /// The samples to measure on, and those for the trial. GPTQ errs less on what it has seen, and
-  /// most so in the widest layers, so they overlap only where there are few.
+  /// Returns the samples for measuring sensitivity and the samples for calibrating the trial model.
+  /// GPTQ's error is lower on its calibration data, most of all in the widest layers, so the two
+  /// sets overlap only if there are few samples.
   static std::pair<Samples, Samples> set_aside(const Samples& samples);
-  /// Puts each set of `trial`, which has 4 bits throughout, in the original by itself, and measures
-  /// what that does to the logits. Returns the choices as they are saved.
+  /// Measures each set's sensitivity as the KL divergence when only that set is taken from `trial`,
+  /// a uniform 4-bit model. Returns the chosen schemes in their saved JSON form.
   Json choose(const Subject& original, const Subject& trial, const Samples& samples,
               const Crew& crew, const Reporter& reporter) const;
   static std::map<std::string, Scheme> schemes_in(const Json& choices);
@@ -29,13 +31,13 @@ class Fitter {
   struct Option {
     int bits = 0;
     int64_t group = 0;
-    double error = 0;  ///< Against that of the trial's.
+    double error = 0;  ///< Estimated error, relative to the trial model's scheme.
     uint64_t bytes = 0;
   };
   struct Set {
     std::vector<ParameterId> parameters;
     std::vector<size_t> conversions;
-    std::vector<Option> options;  ///< The smallest first.
+    std::vector<Option> options;  ///< The first option is the smallest.
   };
 
   void add(Set set);

@@ -31,7 +31,7 @@ Grid::Grid(const Matrix& matrix, const std::byte* packed, bool is_across)
 }
 
 uint32_t Grid::code(float level, const Cell& cell) const {
-  // The small floats have the bits of an f16 that is smaller by a power of two.
+  // After scaling by a power of two, an FP8 or FP4 value has the same bits as the top of an f16.
   if (matrix_.encoding == Encoding::e4m3) {
     return (level < 0 ? 0x80 : 0) | to_f16(std::abs(level) * 0x1p-8F) >> 7;
   }

@@ -1,3 +1,4 @@
+// Rounds single weights to the values that a quantized matrix can represent, and packs the codes.
 #pragma once
 
 #include <algorithm>
@@ -10,8 +11,9 @@
 
 namespace shardfit {
 
-/// The values that each weight of a packed matrix can take: its levels times its step. Weights are
-/// named by output and input, whichever way the matrix lies.
+/// The quantization grid of a matrix whose scales and zero points are already chosen. A weight can
+/// take the values `level * scale`. Weights are indexed by output and input channel, whichever way
+/// the matrix is stored.
 class Grid {
  public:
   struct Cell {
@@ -19,14 +21,14 @@ class Grid {
     float zero = 0;
   };
 
-  /// With `is_across`, the rows of `matrix` are the inputs.
+  /// With `transposed_groups`, the rows of `matrix` are the input channels.
   Grid(const Matrix& matrix, const std::byte* packed, bool is_across);
 
   const Cell& cell(int64_t output, int64_t input) const {
     return cells_[of_outputs_[output] + of_inputs_[input]];
   }
 
-  /// The level nearest to a value that is given in steps.
+  /// Returns the level nearest to `scaled`, which is a weight divided by its scale.
   float level(float steps, const Cell& cell) const {
     if (matrix_.encoding == Encoding::e4m3) return RoundingGrid().nearest_code(steps);
     float spacing = 1;
@@ -37,11 +39,11 @@ class Grid {
     } else {
       steps = std::clamp(steps, -half_range_ - cell.zero, half_range_ - 1 - cell.zero);
     }
-    const float large = 0x1.8p23F * spacing;  // A sum this large has no bits left for less.
+    const float large = 0x1.8p23F * spacing;  // Adding this rounds to a multiple of `spacing`.
     return (steps + large) - large;
   }
 
-  /// Replaces the codes with those of `levels`, which has a row for each output.
+  /// Overwrites the codes in `packed` with the codes of `levels` [outputs, inputs].
   void pack(std::span<const float> levels, std::byte* packed) const;
 
  private:
@@ -51,7 +53,7 @@ class Grid {
   bool is_across_;
   float half_range_;
   std::vector<Cell> cells_;
-  // The two parts of a cell's index.
+  // A weight's index into `params_` is the sum of its output offset and its input offset.
   std::vector<int64_t> of_outputs_;
   std::vector<int64_t> of_inputs_;
 };

@@ -27,7 +27,8 @@ bool feeds_head(const Leg& leg, const Description& model) {
          linear->epilogue == Epilogue::add;
 }
 
-// Only differences between logits matter, so it sums those between the rows of neighbouring tokens.
+// Only differences between logits matter, so the Hessian is accumulated over the differences
+// between the LM head rows of adjacent tokens.
 std::optional<Hessian> head_metric(const Description& model, BlockWeights& weights,
                                    const Samples& samples, const Crew& crew) {
   const Step& norm = last_step<step::Norm>(model);
@@ -53,7 +54,7 @@ std::optional<Hessian> head_metric(const Description& model, BlockWeights& weigh
     }
   }
   std::optional<Hessian> metric = observer.finish(model.parameters[head].name).hessian;
-  // It only stands in for the true cost, which depends on each token's context.
+  // Dampening is strong because the true cost depends on each token's context.
   constexpr double kDampening = 1;
   if (metric) metric->factor(true, kDampening, crew);
   return metric;

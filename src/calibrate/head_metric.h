@@ -1,3 +1,4 @@
+// Weights GPTQ's errors in the last linear layer by their effect on the logits.
 #pragma once
 
 #include <optional>
@@ -9,12 +10,13 @@
 
 namespace shardfit {
 
-/// Whether the leg ends at the model's last linear layer before the head, and its outputs are added
-/// to what the final norm reads.
+/// Whether the subgraph ends at the last linear layer before the LM head, and that layer's output
+/// is added to the residual stream that the final norm reads.
 bool feeds_head(const Leg& leg, const Description& model);
 
-/// What errors in the last hidden state cost, factored. A few directions tell tokens apart far
-/// more than the rest. All ranks call it together; there is none without two tokens in a row.
+/// Returns the factorized Hessian that prices errors in the last hidden state. A few directions
+/// separate tokens far more than the rest. All ranks must call this together. Returns nullopt if no
+/// sample has two tokens.
 std::optional<Hessian> head_metric(const Description& model, BlockWeights& weights,
                                    const Samples& samples, const Crew& crew);
 

@@ -23,8 +23,8 @@ Hessian::Hessian(std::vector<float> square, int64_t size, int64_t tokens)
   for (int64_t i = 0; i < size; ++i) diagonal_[i] = square_[i * size + i];
 }
 
-// In proportion to each input's own square, and to the typical one's. The mean would let one
-// massive input swamp all the others.
+// Dampening is proportional to each channel's own diagonal entry and to the median entry. With the
+// mean, one outlier channel would swamp all the others.
 void Hessian::fill_lower(double dampening, const Crew& crew) {
   std::vector<float> sorted = diagonal_;
   std::ranges::sort(sorted);
@@ -35,7 +35,7 @@ void Hessian::fill_lower(double dampening, const Crew& crew) {
       const int64_t b = order_[column];
       square_[row * size_ + column] = square_[std::min(a, b) * size_ + std::max(a, b)];
     }
-    // An input that is always zero has no bearing on the others.
+    // A channel that is always zero does not affect the others.
     const float own = diagonal_[a] > 0 ? diagonal_[a] : typical * 1e-2F;
     square_[row * size_ + row] = own + static_cast<float>(dampening) * (own + typical) / 2;
   });
@@ -50,7 +50,7 @@ bool Hessian::factor_lower(const Crew& crew) {
     if (!blas::factor_lower(width, all.from(first, first))) return false;
     const int64_t tiles = ceil_div(size_ - next, kTile);
     const auto rows_of = [&](int64_t tile) {
-      const int64_t begin = next + (tiles - 1 - tile) * kTile;  // The longest first.
+      const int64_t begin = next + (tiles - 1 - tile) * kTile;  // Longest rows first.
       return Range{begin, std::min(begin + kTile, size_)};
     };
     crew.for_each(tiles, [&](int64_t tile) {
@@ -63,7 +63,7 @@ bool Hessian::factor_lower(const Crew& crew) {
       const blas::In panel = all.from(rows.begin, first);
       blas::add_row_products({rows.size(), rows.begin - next, width}, -1, panel,
                              all.from(next, first), all.from(rows.begin, next));
-      // The tile on the diagonal shares its square with the sum.
+      // The upper half of a diagonal tile holds H, so only its lower half may be updated.
       std::vector<float> corner(kTile * kTile);
       blas::add_row_products({rows.size(), rows.size(), width}, 1, panel, panel,
                              {corner.data(), kTile});
@@ -75,7 +75,7 @@ bool Hessian::factor_lower(const Crew& crew) {
     });
   }
   for (int64_t row = 0; row < size_; ++row) {
-    // What is left of a square below this is only the rounding of floats.
+    // A squared pivot below this fraction of its diagonal entry is only rounding noise.
     constexpr float kLeastShare = 1e-5F;
     const float pivot = *all.at(row, row);
     if (!(pivot * pivot > kLeastShare * pivots_[row])) return false;
@@ -89,7 +89,7 @@ bool Hessian::factor_lower(const Crew& crew) {
 
 std::optional<double> Hessian::factor(bool reorders, std::optional<double> dampening,
                                       const Crew& crew) {
-  // Few tokens show correlations that are only chance.
+  // The default dampening is higher with few tokens, whose correlations are partly chance.
   const double asked = dampening.value_or(
       0.02 + 0.6 * std::min(1.0, static_cast<double>(size_) / static_cast<double>(tokens_)));
   if (factored_ == std::pair(reorders, asked)) return raised_;

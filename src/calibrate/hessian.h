@@ -1,3 +1,4 @@
+// The Hessian of a linear layer's inputs and its Cholesky factor, as GPTQ and SparseGPT use them.
 #pragma once
 
 #include <optional>
@@ -9,24 +10,24 @@
 
 namespace shardfit {
 
-/// The sum of x * transpose(x) over a layer's inputs, and its Cholesky factor, in one square: the
-/// sum lies above the diagonal, and the factor on and below it.
+/// Holds H, the sum of x * transpose(x) over a layer's inputs, and its Cholesky factor in one
+/// square matrix. H is above the diagonal, and the factor is on and below it.
 class Hessian {
  public:
-  /// Takes the upper triangle of `square`, with its diagonal.
+  /// Reads H from the upper triangle of `sum` [size, size], including the diagonal.
   Hessian(std::vector<float> square, int64_t size, int64_t tokens);
 
-  /// Factors it as L * transpose(L), with `dampening` times the mean of an input's own square and
-  /// the median one added to the first. With `reorders`, the inputs are in rising order of that
-  /// square. Returns the dampening that it had to be raised to, if any.
+  /// Factorizes H as L * transpose(L), after adding `dampening * (H_ii + median diagonal) / 2` to
+  /// each H_ii. With `act_order`, the input channels are first sorted by ascending H_ii. If the
+  /// dampening had to be raised for the factorization to succeed, returns the value used.
   std::optional<double> factor(bool reorders, std::optional<double> dampening, const Crew& crew);
 
   int64_t size() const { return size_; }
-  // Of the last `factor`, whose columns are each divided by their pivot.
-  /// The input at each place.
+  // These describe the last `factorize`. Each column of `lower` is divided by its pivot.
+  /// Returns the input channel at each position.
   std::span<const int32_t> order() const { return order_; }
   blas::In lower() const { return {square_.data(), size_}; }
-  /// An error at a place costs its square times that of this.
+  /// Returns L_ii. An error e at this position adds (pivot * e)^2 to the loss.
   float pivot(int64_t place) const { return pivots_[place]; }
 
  private:

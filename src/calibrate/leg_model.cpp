@@ -5,7 +5,7 @@
 namespace shardfit {
 namespace {
 
-/// Changes `id` to its place among `origins`, to which a new one is added.
+/// Replaces `id` with its index in `original_ids`, appending it first if it is new.
 void renumber(int& id, std::vector<int>& origins) {
   const auto place = std::ranges::find(origins, id) - origins.begin();
   if (place == std::ssize(origins)) origins.push_back(id);
@@ -42,7 +42,7 @@ LegModel model_of(const Description& model, const Leg& leg) {
     for (Step& step : unit.steps) renumber(step, parameters, values);
   }
   for (const ValueId id : values) part.values.push_back(model.values[id]);
-  // The list grows meanwhile, by the scales of rounding rules.
+  // `parameters` grows during the loop, because fake-quant rules refer to their scales.
   while (part.parameters.size() < parameters.size()) {
     Parameter& kept =
         part.parameters.emplace_back(model.parameters[parameters[part.parameters.size()]]);

@@ -1,3 +1,4 @@
+// Turns a subgraph into a graph of its own, which can be planned and lowered like a whole model.
 #pragma once
 
 #include <vector>
@@ -6,11 +7,12 @@
 
 namespace shardfit {
 
-/// A leg as a model of its own, which receives its inputs and sends its outputs as a rank does. It
-/// has only the leg's parameters and values, or a pass would take time by the square of the layers.
+/// A subgraph that receives its inputs and sends its outputs like a pipeline-parallel rank. It
+/// holds only the subgraph's parameters and activations. Otherwise calibration would take time
+/// quadratic in the number of layers.
 struct LegModel {
   Description part;
-  std::vector<ParameterId> origins;  ///< Of the part's parameters, in the whole model.
+  std::vector<ParameterId> origins;  ///< Each parameter's id in the full model.
 };
 
 LegModel model_of(const Description& model, const Leg& leg);

@@ -14,7 +14,7 @@ int64_t readers_of(ValueId value, Steps steps) {
       steps, [&](const Step* step) { return std::ranges::count(step->inputs, value) > 0; });
 }
 
-/// The layers at the start of `steps`.
+/// Returns the leading linear nodes that share one input, or the leading MoE node.
 Steps layers_at(Steps steps) {
   if (!steps.front()->is_layer()) {
     return steps.first(std::holds_alternative<step::Experts>(steps.front()->kind) ? 1 : 0);

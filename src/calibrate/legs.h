@@ -1,3 +1,4 @@
+// Splits a transformer block into the subgraphs that sequential calibration runs one after another.
 #pragma once
 
 #include <functional>
@@ -8,33 +9,35 @@
 
 namespace shardfit {
 
-/// Steps of a block that run over all samples, up to layers that are then compressed. So each layer
-/// sees the inputs that the compressed ones before it give, and no step runs twice.
+/// Nodes of a block that run over all samples, up to the next layers to compress. Each layer is
+/// thus calibrated on the outputs of the compressed layers before it, and no node runs twice.
 struct Leg {
   std::vector<const Step*> steps;
   std::vector<ValueId> inputs;
-  std::vector<ValueId> outputs;  ///< What later legs, or the next block, need of it.
-  std::vector<ValueId> spent;    ///< What they need no more.
-  /// The linear steps that read one value, or the step of the experts. The last leg has none.
+  std::vector<ValueId> outputs;  ///< Activations that later subgraphs or blocks read.
+  std::vector<ValueId> spent;    ///< Inputs that nothing later reads.
+  /// The layers to compress after this subgraph runs: the linear nodes that share one input, or the
+  /// MoE node. Empty for the last subgraph of a block.
   std::vector<const Step*> layers;
-  /// The step that gives that value, if nothing else reads it.
+  /// The node that produces the input of `layers`, or null if other nodes also read that input.
   const Step* producer = nullptr;
 };
 
-/// `units` are those of one block, and later ones read `passed_on`. Lookups in tables are left out.
-/// A leg ends before each run of layers for which `stops_at` holds.
+/// Splits the block made of `units`. `block_outputs` are the activations that later blocks read. A
+/// subgraph ends before each set of layers for which `splits_before` returns true. Embedding nodes
+/// are left out.
 std::vector<Leg> legs_of(const Description& model, Range units, std::span<const ValueId> passed_on,
                          const std::function<bool(const Leg&)>& stops_at);
 
-/// The units of each block. The first also has those before it.
+/// Returns the placement units of each block. The first range includes the embeddings.
 std::vector<Range> blocks_of(const Description& model);
-/// The most floats that a block hands on for each token.
+/// Returns the largest number of floats per token that any block passes to the next.
 int64_t widest_handover(const Description& model);
 
-/// The steps that look up tokens or positions, which are done before any leg.
+/// Returns the token and position embedding nodes, which run before any subgraph.
 std::vector<const Step*> lookups_of(const Description& model);
 
-/// The matrices of some linear steps, or of the experts.
+/// Returns the weight matrices of linear nodes or of an MoE node.
 std::vector<ParameterId> matrices_of(std::span<const Step* const> layers);
 
 }  // namespace shardfit

@@ -1,3 +1,4 @@
+// Gives the host access to float buffers on a device.
 #pragma once
 
 #include <span>
@@ -8,12 +9,13 @@
 
 namespace shardfit {
 
-/// The host's view of some floats of a device. On the host that is the memory itself.
+/// The host's view of a device region. For a GPU it is a staging copy, and for the CPU it is the
+/// region itself.
 class Mirror {
  public:
   Mirror(Device& device, bool is_host) : device_(device), is_host_(is_host) {}
 
-  /// To be filled, and then sent.
+  /// Returns a buffer for the caller to fill before calling `upload`.
   std::span<float> open(const Region& region, size_t count) {
     if (is_host_) return {host_address<float>(region), count};
     staged_.resize(count);

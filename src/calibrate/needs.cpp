@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kLargestWritingBatch = 32;
 
-/// The most that any phase takes.
+/// Tracks the peak memory over all phases of calibration.
 class Peak {
  public:
   Peak(const Load& load, const Workplace& place, const Strides& strides)
@@ -62,7 +62,7 @@ class Peak {
   Needs needs;
 
  private:
-  // As floats and as it is stored, with the cells of its grid.
+  // Counts the stored weight, its float32 copy and its `QuantGrid`.
   uint64_t slab_bytes(ParameterId id) const {
     const Matrix whole = load_.model.parameters[id].source().whole();
     return whole.bytes() + whole.rows * whole.columns * 5;
@@ -86,7 +86,8 @@ class Peak {
       add(held + host, device);
       return add(held + inputs * inputs * sizeof(float) + solving, 0);
     }
-    // One observer serves all experts, and gate and up are in hand to give down its inputs.
+    // One observer serves all experts. The gate and up weights stay loaded to compute the inputs of
+    // the down projection.
     add(held + host + solving + 2 * slab_bytes(id) +
             load_.tokens * load_.model.spec.routing.chosen * 32,
         device);
@@ -95,7 +96,7 @@ class Peak {
   const Load& load_;
   const Workplace& place_;
   Strides strides_;
-  int64_t live_width_ = 0;  // Of all spools.
+  int64_t live_width_ = 0;  // Total width of the live activation stores.
 };
 
 }  // namespace

@@ -1,10 +1,11 @@
+// Estimates the peak memory of calibration, and chooses batch sizes and offloading so that it fits.
 #pragma once
 
 #include "calibrate/block.h"
 
 namespace shardfit {
 
-/// Where one rank works.
+/// The memory and threads available to one rank.
 struct Workplace {
   DeviceBudget host;
   std::optional<DeviceBudget> gpu;
@@ -14,14 +15,14 @@ struct Workplace {
   DeviceName device() const { return gpu ? gpu->name : host.name; }
 };
 
-/// What a rank's calibration takes, and the choices that make it fit.
+/// The memory that one rank needs, and the settings chosen to make it fit.
 struct Needs {
   bool fits(const Workplace& place) const {
     return host_bytes <= place.host.bytes && (!place.gpu || gpu_bytes <= place.gpu->bytes);
   }
 
   Strides strides;
-  bool spills = false;  ///< The activations lie on disk.
+  bool spills = false;  ///< Whether activations are offloaded to disk.
   int64_t writing_batch = 1;
   uint64_t host_bytes = 0;
   uint64_t gpu_bytes = 0;
@@ -31,14 +32,14 @@ struct Needs {
 struct Load {
   const Description& model;
   std::span<const std::vector<Leg>> legs;
-  int64_t tokens = 0;  ///< Of this rank.
+  int64_t tokens = 0;  ///< Calibration tokens on this rank.
   int64_t context = 0;
-  int64_t written_samples = 0;  ///< That the model must write.
+  int64_t written_samples = 0;  ///< Samples that the model has to generate.
   uint64_t writer_thread_bytes = 0;
   bool has_gptq = false;
 };
 
-/// The fastest way that fits, or else the smallest.
+/// Returns the fastest plan that fits, or the smallest plan if none fits.
 Needs needs_of(const Load& load, const Workplace& place);
 
 }  // namespace shardfit

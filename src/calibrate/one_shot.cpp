@@ -57,7 +57,7 @@ OneShot::OneShot(Order order, Transport* ranks)
 uint64_t OneShot::overhead_bytes() const {
   constexpr uint64_t kBlasBytes = 10 * kMiB;
   constexpr uint64_t kPerThread = 1 * kMiB;
-  constexpr uint64_t kPerTensor = 8 * kKiB;  // In the source, the selection and the output.
+  constexpr uint64_t kPerTensor = 8 * kKiB;  // Metadata in the source, selection and output.
   return kBlasBytes + kPerThread * order_.place.threads +
          kPerTensor * order_.files.checkpoint().tensors().size() + 4 * tokens_ * sizeof(TokenId);
 }
@@ -94,7 +94,7 @@ Json OneShot::fit(const Crew& crew, std::span<const File> shards,
   std::optional<ModelWriter> writer;
   const fs::path place = folder != nullptr ? folder->workshop() / "trial" : fs::path();
   if (folder != nullptr) {
-    erase_path(place);  // A killed run may have left one.
+    erase_path(place);  // A killed run may have left this folder.
     make_folders(place);
     writer.emplace(order_.files, selection_, order_.method.options().max_shard_size).open(place);
   }

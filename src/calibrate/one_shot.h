@@ -1,3 +1,4 @@
+// The entry point of calibrated compression, comparable to `oneshot` in llm-compressor.
 #pragma once
 
 #include "calibrate/needs.h"
@@ -7,10 +8,10 @@
 
 namespace shardfit {
 
-/// Compression that runs the model on data.
+/// A compression job that runs the model on calibration data.
 class OneShot {
  public:
-  /// All must outlive the job.
+  /// The referenced objects must outlive the job.
   struct Order {
     const AnyModel& files;
     const Method& method;
@@ -20,16 +21,16 @@ class OneShot {
     const Reporter& reporter;
   };
 
-  /// Refuses, from the headers and the data set, all that can be. With `ranks`, all of them make
-  /// one together, and rank 0 reads the data. Without, it can only plan.
+  /// Validates all that the checkpoint headers and the data set allow. With `ranks`, every rank
+  /// must construct the job together, and rank 0 reads the data. With null, the job can only plan.
   OneShot(Order order, Transport* ranks);
 
   const Needs& needs() const { return needs_; }
   int64_t context() const { return context_; }
-  /// The memory for all samples, and the libraries that only this needs.
+  /// Returns host memory outside the plan: the samples' tokens, tensor metadata and OpenBLAS.
   uint64_t overhead_bytes() const;
 
-  /// The report is rank 0's alone.
+  /// Runs the job. Only rank 0 gets a filled report.
   CompressReport run(const Rig& rig);
 
  private:

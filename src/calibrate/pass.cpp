@@ -18,7 +18,8 @@ constexpr int64_t kFormatVersion = 1;
 /// Release 0.1.0 did not write this key. It tokenized some data sets differently.
 constexpr const char* kTokensVersionKey = "tokens_version";
 
-/// Calls `move(rank, first token in its spool, rows)` for all tokens, in the order of the samples.
+/// Calls `transfer(rank, first, rows)` for each chunk of tokens, in sample order. `first` is the
+/// chunk's token offset in that rank's store.
 template <typename Move>
 void for_each_parcel(const Samples& samples, int ranks, int64_t width, const Move& move) {
   constexpr uint64_t kTokensAtOnce = 16;

@@ -1,3 +1,4 @@
+// The calibration loop over all blocks, and the state that it saves for `--resume`.
 #pragma once
 
 #include <optional>
@@ -8,10 +9,10 @@
 
 namespace shardfit {
 
-/// How far a run has come. Rank 0 saves it after each block, with that block's outputs.
+/// The progress of a run. Rank 0 saves it after each block, together with the block's outputs.
 struct PassState {
-  /// Nothing if the folder has none. `identity` maps what may differ, in words, to a value; one
-  /// that is not the saved run's is an InputError.
+  /// Returns the saved state, or nullopt if there is none. Each key of `identity` is a phrase for
+  /// the error message. Throws InputError if a value differs from the saved run's.
   static std::optional<PassState> saved_in(const OutputFolder& folder,
                                            const Json::Object& identity);
   Json to_json() const;
@@ -21,32 +22,32 @@ struct PassState {
   Json::Object identity;
   int64_t blocks = 0;
   ModelWriter::Done done;
-  std::map<size_t, std::string> digests;  ///< Of those.
+  std::map<size_t, std::string> digests;  ///< Digest of each conversion in `done`.
   std::string hidden_digest;
   std::vector<Fallback> fallbacks;
-  Json fitted;  ///< What `--fit` chose.
-  /// The state is from a release that made other tokens of the same data set.
+  Json fitted;  ///< The schemes that `--fit` chose.
+  /// Whether the state comes from a release that tokenized the same data set differently.
   bool has_other_tokens = false;
 };
 
-/// One pass over all blocks, by all ranks together.
+/// One pass over all blocks. All ranks run it together.
 struct Pass {
-  /// Goes on from `state`, which counts on rank 0 only.
+  /// Runs the blocks that `state` has not finished. Only rank 0's state is used.
   void run(PassState& state) const;
 
-  /// Refuses files that no longer hold what the state says.
+  /// Throws if the output files or the saved hidden states do not match the state's digests.
   void check_files(const PassState& state, const File& hidden) const;
   void save(PassState& state, File& hidden) const;
-  /// The file with the outputs of that many blocks.
+  /// Returns the path of the file that holds the hidden states after `blocks` blocks.
   fs::path hidden_path(int64_t blocks) const;
 
   Calibrator::Settings settings;
   const Selection& selection;
   std::span<const File> shards;
-  const Samples& samples;  ///< Of all ranks.
+  const Samples& samples;  ///< The samples of all ranks.
   const Crew& crew;
   const Reporter& reporter;
-  // Only rank 0 has these. Without a folder nothing is saved.
+  // These are null except on rank 0. Without a folder, no state is saved.
   ModelWriter* writer = nullptr;
   OutputFolder* folder = nullptr;
 };

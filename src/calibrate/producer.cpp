@@ -12,7 +12,8 @@ std::optional<Producer> Producer::of(const Step& step, const Description& model,
   if (linear == nullptr || linear->epilogue < Epilogue::silu_gate || step.parameters.size() > 1) {
     return std::nullopt;
   }
-  // Its rows are divided through their scales, which must be their own, and fine enough.
+  // A row is divided by changing its quantization scales. Rows must therefore not share scales, and
+  // the scales' type must be precise enough.
   const Slab& slab = weights.slab_of(step.parameters.front());
   if (!slab.is_packed() || slab.is_across() || slab.treatment().one_scale) return std::nullopt;
   const Scaling scaling = slab.quantized().scaling;

@@ -1,3 +1,4 @@
+// Folds per-channel scales into the node before a linear layer, as SmoothQuant and AWQ do.
 #pragma once
 
 #include <optional>
@@ -7,16 +8,17 @@
 
 namespace shardfit {
 
-/// A step whose outputs can each be made smaller, so that the layers that read them may have their
-/// columns stretched and the model stays the same: a norm, or the second half of a gated MLP.
+/// A node whose output channels can be scaled down: a norm, or the up projection of a gated MLP.
+/// The layers that read it scale their input channels up, so the model's function is unchanged.
 class Producer {
  public:
-  /// If `step` is one. Its own weights must be final.
+  /// Returns nullopt if `node` cannot absorb scales. The node's own weights must be final.
   static std::optional<Producer> of(const Step& step, const Description& model,
                                     BlockWeights& weights);
 
   bool is_norm() const { return std::holds_alternative<step::Norm>(step_.kind); }
-  /// Divides its outputs, and corrects `divisors` for the rounding of a norm's weights.
+  /// Divides each output channel by its divisor. For a norm, updates `divisors` to the ratios that
+  /// remain after its weights are rounded.
   void divide(std::span<float> divisors) const;
 
  private:

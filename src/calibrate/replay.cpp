@@ -9,7 +9,7 @@ namespace shardfit {
 
 void replay_finished_blocks(const Pass& pass, const Subject& written, PassState& state) {
   Calibrator::Settings settings = pass.settings;
-  settings.spills |= pass.crew.ranks.size() > 1;  // The plan has room for one rank's samples.
+  settings.spills |= pass.crew.ranks.size() > 1;  // Only one rank's samples fit in memory.
   const std::vector<File> shards = written.open_shards();
   std::map<std::pair<std::string_view, int64_t>, const Parameter*> parameters;
   for (const Parameter& parameter : written.model->parameters)

@@ -1,4 +1,4 @@
-// Brings a state that release 0.1.0 saved up to the tokens that its samples have now.
+// Migrates a resume state saved by release 0.1.0, which tokenized some data sets differently.
 #pragma once
 
 #include "calibrate/pass.h"
@@ -6,8 +6,8 @@
 
 namespace shardfit {
 
-/// Keeps the finished blocks, and runs all samples through them again for the next block's inputs.
-/// `written` is the output so far. Rank 0 does this alone.
+/// Reruns all samples through the finished blocks to recompute the next block's inputs. `written`
+/// is the output so far. Only rank 0 calls this.
 void replay_finished_blocks(const Pass& pass, const Subject& written, PassState& state);
 
 }  // namespace shardfit

@@ -33,7 +33,7 @@ Samples first_tokens(const Samples& samples, int64_t length, int64_t tokens) {
   return first;
 }
 
-// Text that the model must write itself costs far more, so there is less of it.
+// Without a data set the model generates its own text. That is slow, so the defaults are smaller.
 TextWanted::TextWanted(const CompressOptions& options, const Spec& spec)
     : count(within("--num-calibration-samples",
                    options.num_calibration_samples.value_or(options.dataset.empty() ? 64 : 128), 1,
@@ -56,7 +56,7 @@ Text read_text(const CompressOptions& options, const Spec& spec, text::Codec& co
     if (!sample) break;
     if (sample->ids.empty()) continue;
     check_tokens(sample->ids, spec.vocabulary, sample->where);
-    // The first places of a shuffle of all so far.
+    // `drawn` is the prefix of a Fisher-Yates shuffle of all samples read so far.
     const uint64_t place = options.shuffle ? random() % ++seen : drawn.size();
     drawn.push_back(std::move(sample->ids));
     if (place < drawn.size()) std::swap(drawn[place], drawn.back());

@@ -1,3 +1,4 @@
+// Reads calibration samples from a data set, and distributes them among ranks.
 #pragma once
 
 #include <vector>
@@ -13,14 +14,14 @@ using Samples = std::vector<std::vector<TokenId>>;
 
 int64_t count_tokens(const Samples& samples);
 int64_t longest_of(const Samples& samples);
-/// The first ones, cut to `length`, until they have `tokens`.
+/// Returns the leading samples, each cut to `length`, up to a total of `tokens` tokens.
 Samples first_tokens(const Samples& samples, int64_t length, int64_t tokens);
 
-/// How much text the options ask for.
+/// The number and length of the calibration samples that the options ask for.
 struct TextWanted {
   static constexpr int64_t kHeldOutLength = 256;
   static constexpr int64_t kHeldOutTokens = 768;
-  // Where the model must write it. Each of its steps reads all weights.
+  // Generated held-out text is short, because every decode step streams all the weights.
   static constexpr int64_t kWrittenHeldOutLength = 32;
   static constexpr int64_t kWrittenHeldOutCount = 8;
 
@@ -32,16 +33,16 @@ struct TextWanted {
 
 struct Text {
   Samples calibration;
-  Samples held_out;  ///< None if the data set has no more.
+  Samples held_out;  ///< Empty if calibration uses the whole data set.
 };
 
-/// With `shuffle` it reads all of the data set, and keeps only what it has drawn.
+/// Reads the samples. With `shuffle`, it scans the whole data set with reservoir sampling.
 Text read_text(const CompressOptions& options, const Spec& spec, text::Codec& codec,
                const Reporter& reporter);
 
-/// Gives every rank those of rank 0.
+/// Copies rank 0's samples to every rank.
 void broadcast(Samples& samples, Transport& ranks);
-/// The ranks take them in turn.
+/// Returns one rank's samples. Samples are assigned round-robin.
 Samples share_of(const Samples& samples, int rank, int ranks);
 
 }  // namespace shardfit

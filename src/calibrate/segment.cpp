@@ -48,7 +48,7 @@ class Segment {
       programs_.push_back(device_->prepare(stage.ops, arena_.call));
   }
 
-  /// `first` is the place of the sample's first token in the spools.
+  /// `first` is the offset of the sample's first token in the stores.
   void run(std::span<const TokenId> sample, Range positions, int64_t first, Spools& spools) {
     if (positions.begin == 0) sequences_.truncate(0, 0);
     std::vector<BatchToken> batch;
@@ -124,7 +124,7 @@ uint64_t leg_bytes(const Description& model, const Leg& leg, const Sizing& sizin
   const Placement placement = placed(part, sizing, device);
   const Footprint footprint(part, placement.sizing);
   const DeviceUse use = placement.uses(footprint).front();
-  // Packed weights are smaller, but take room for their inputs once rounded, or decoded tiles.
+  // Quantized weights are smaller, but need scratch for quantized inputs or decoded tiles.
   return use.total() + use.activations / 2 + (device.is_host() ? 0 : 32 * kMiB);
 }
 

@@ -1,3 +1,4 @@
+// Runs one subgraph over all calibration samples on a device.
 #pragma once
 
 #include <map>
@@ -14,14 +15,14 @@ namespace shardfit {
 
 using Spools = std::map<ValueId, Spool>;
 
-/// For running legs over samples of up to `context` tokens.
+/// Returns the runtime configuration for samples of up to `context` tokens.
 Sizing leg_sizing(int64_t context, const Strides& strides, int threads);
-/// The most that a leg takes on a device, which is with its weights as they are stored.
+/// Returns the peak device memory of a subgraph, which it reaches with unquantized weights.
 uint64_t leg_bytes(const Description& model, const Leg& leg, const Sizing& sizing,
                    DeviceName device);
 
-/// Brings a leg's weights, as they now are, to the crew's device, and fills the spools of its
-/// outputs from those of its inputs. An output that is not finite is a CheckError.
+/// Uploads the subgraph's current weights to the device, and fills its output stores from its input
+/// stores. Throws CheckError if an output is not finite.
 void run_leg(const Description& model, const Leg& leg, BlockWeights& weights,
              const Samples& samples, Spools& spools, const Sizing& sizing, const Crew& crew);
 

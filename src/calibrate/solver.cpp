@@ -10,10 +10,10 @@ namespace shardfit {
 namespace {
 
 constexpr int64_t kPanelRows = 64;
-// SparseGPT chooses the zeros among so many inputs at a time.
+// SparseGPT chooses its mask for this many input channels at a time.
 constexpr int64_t kMaskColumns = 128;
 
-/// Calls `work(rows)` for this rank's panels, and then gives every rank all of them.
+/// Calls `work(rows)` for this rank's panels of rows, then all-reduces the weight.
 template <typename Work>
 void share_rows(std::span<float> weight, int64_t inputs, const Crew& crew, const Work& work) {
   const int64_t outputs = std::ssize(weight) / inputs;
@@ -25,10 +25,10 @@ void share_rows(std::span<float> weight, int64_t inputs, const Crew& crew, const
   crew.add_up(weight);
 }
 
-/// Some rows of a weight, with each place's values side by side. With H = L * transpose(L), the
-/// loss is the sum over places i of (pivot_i * (target_i - result_i))^2, where target_i is the
-/// weight plus the sum over later places j of (weight_j - result_j) * L_ji / L_ii. So places are
-/// settled from the last to the first, and no inverse is needed.
+/// A panel of weight rows, stored [position, row]. With H = L * transpose(L), the loss is the sum
+/// over positions i of (pivot_i * (target_i - result_i))^2. target_i is weight_i plus the sum over
+/// later positions j of (weight_j - result_j) * L_ji / L_ii. Positions are therefore committed from
+/// last to first, and H is never inverted.
 class Panel {
  public:
   Panel(std::span<float> weight, Range rows, const Hessian& hessian)
@@ -44,7 +44,7 @@ class Panel {
     errors_ = targets_;
   }
 
-  /// In the weight itself. A caller may replace it once its place is settled.
+  /// Returns a reference into the weight. The caller may overwrite it when it commits the position.
   float& original(int64_t place, int64_t row) {
     return *weight_.at(rows_.begin + row, hessian_.order()[place]);
   }
@@ -53,7 +53,7 @@ class Panel {
     errors_[place * kPanelRows + row] -= result;
   }
 
-  /// Calls `decide(place)` from the last of `places` to the first, which must `settle` each row.
+  /// Calls `decide(position)` from the last position to the first. `decide` must `commit` each row.
   template <typename Decide>
   void walk(Range places, const Decide& decide) {
     constexpr int64_t kFew = 8;
@@ -75,14 +75,14 @@ class Panel {
     }
   }
 
-  /// Adds the errors of places that are settled to the targets of earlier ones.
+  /// Adds the errors of committed positions to the targets of earlier positions.
   void carry(Range from, Range to) {
     blas::add_column_products(
         {to.size(), kPanelRows, from.size()}, hessian_.lower().from(from.begin, to.begin),
         {&errors_[from.begin * kPanelRows], kPanelRows}, {&target(to.begin, 0), kPanelRows});
   }
 
-  /// What the weights at these places would best be, were all of them left free.
+  /// Returns the optimal weights at these positions if none of them were pruned.
   std::vector<float> best_values(Range places) {
     const auto part = [&](std::vector<float>& all) {
       return std::span(all).subspan(places.begin * kPanelRows, places.size() * kPanelRows);
@@ -101,12 +101,12 @@ class Panel {
   const Hessian& hessian_;
   Range rows_;
   std::vector<float> targets_;
-  std::vector<float> errors_;  // The weights themselves, until they are settled.
+  std::vector<float> errors_;  // Holds the original weight until its position is committed.
   blas::Out weight_;
 };
 
-/// Calls `drop(input)` for the share of `inputs` that score least. Rounding errors do not add up
-/// over the runs of a row.
+/// Calls `drop(input)` for the lowest-scoring fraction `sparsity` of `inputs`. The count is rounded
+/// cumulatively, so a whole row has the requested sparsity.
 template <typename Score, typename Drop>
 void drop_least(Range inputs, double sparsity, const Score& score, const Drop& drop) {
   const auto zeros_before = [&](int64_t input) {
@@ -177,7 +177,7 @@ struct Rounder {
   float step(int64_t output, int64_t input) const {
     return grid.cell(output, input).step / stretch[input];
   }
-  /// Replaces `value` with its level, and returns the weight that this stands for.
+  /// Replaces `value` with its grid level, and returns the dequantized weight.
   float operator()(float& value, float target, int64_t output, int64_t input) const {
     const float size = step(output, input);
     value = keeps_zeros && value == 0 ? 0 : grid.level(target / size, grid.cell(output, input));
@@ -202,12 +202,13 @@ void round_panel(std::span<float> weight, Range rows, const Rounder& round, cons
   });
 }
 
-/// As `Panel` settles the places of a row, this settles the rows, a panel at a time. Each panel
-/// starts from what its rows would best be, given the errors of those that are done.
+/// Applies the recurrence of `Panel` to the rows too, one panel at a time. Each panel starts from
+/// the optimal values of its rows, given the errors of the finished rows.
 void round_on_both_sides(std::span<float> weight, const Rounder& round, const Hessian& inputs,
                          const Hessian& outputs) {
   const int64_t width = inputs.size();
-  std::vector<float> errors(weight.size());  // By place. A panel is rounded in its own part.
+  // Rows are in the output Hessian's order. Each panel is rounded in place in this buffer.
+  std::vector<float> errors(weight.size());
   const blas::Out by_place{errors.data(), width};
   const auto output_of = [&](int64_t place) { return outputs.order()[place]; };
   const auto row_of = [&](int64_t place) { return &weight[output_of(place) * width]; };

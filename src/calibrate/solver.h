@@ -1,3 +1,4 @@
+// The GPTQ, SparseGPT and Wanda solvers.
 #pragma once
 
 #include <span>
@@ -6,26 +7,27 @@
 #include "calibrate/statistics.h"
 #include "compress/treatment.h"
 
-/// Each of these changes a weight, which has a row for each output, in place. All ranks call them
-/// together and share the rows, and the result depends on neither their number nor the threads'.
+/// Each solver changes a weight [outputs, inputs] in place. All ranks call it together and split
+/// the rows. The result does not depend on the number of ranks or threads.
 namespace shardfit {
 
-/// What each thread allocates.
+/// Returns the scratch memory that each solver thread allocates.
 uint64_t solver_thread_bytes(int64_t inputs);
 
-/// For SparseGPT, the Hessian must have been factored with its inputs in their own order.
+/// Prunes `weight`. For SparseGPT, the Hessian must have been factorized without `act_order`.
 void prune(std::span<float> weight, const Pruning& pruning, const Statistics& inputs,
            const Crew& crew);
 
-/// Both have been factored.
+/// Factorized Hessians. Without `inputs`, weights are rounded to nearest.
 struct Metrics {
-  /// With it, the rest of a row makes up for each weight's error. That is GPTQ.
+  /// Enables GPTQ, in which the rest of a row compensates for each weight's rounding error.
   const Hessian* inputs = nullptr;
-  /// With it too, later rows make up for earlier ones. Every rank then solves all, on one thread.
+  /// Also lets later rows compensate for earlier rows. Every rank then solves the whole matrix on
+  /// one thread.
   const Hessian* outputs = nullptr;
 };
 
-/// Replaces each weight, times its input's `stretch`, with a level of the grid.
+/// Multiplies each weight by its input channel's scale, and replaces it with a level of `grid`.
 void round_to_levels(std::span<float> weight, std::span<const float> stretch, const Grid& grid,
                      const Metrics& metrics, bool keeps_zeros, const Crew& crew);
 

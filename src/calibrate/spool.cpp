@@ -15,7 +15,7 @@ Spool::Spool(int64_t tokens, int64_t width, bool is_on_disk) : tokens_(tokens), 
     file_ = open_spill_file(tokens * width * sizeof(float));
   } else {
     memory_ = std::make_unique_for_overwrite<float[]>(tokens * width);
-    // Small pages would take as long to fault in as the rows take to compute.
+    // With small pages, the page faults would take as long as computing the rows.
     constexpr uint64_t kHugePage = 2 * kMiB;
     void* start = memory_.get();
     size_t bytes = tokens * width * sizeof(float);

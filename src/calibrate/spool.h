@@ -1,3 +1,4 @@
+// Stores one activation for all calibration tokens, in memory or on disk.
 #pragma once
 
 #include <memory>
@@ -9,7 +10,7 @@
 
 namespace shardfit {
 
-/// A row of floats for each of a rank's tokens, in memory or in a temporary file.
+/// A float32 matrix [tokens, width] for this rank's tokens, in memory or in a temporary file.
 class Spool {
  public:
   Spool(int64_t tokens, int64_t width, bool is_on_disk);
@@ -17,10 +18,10 @@ class Spool {
   int64_t tokens() const { return tokens_; }
   int64_t width() const { return width_; }
 
-  // Both take whole rows, from the token `first` on. Threads may take different ones at once.
+  // Both transfer whole rows, starting at token `first`. Threads may access disjoint rows at once.
   void write(int64_t first, std::span<const float> rows);
   void read(int64_t first, std::span<float> rows) const;
-  /// From now on each column reads as that much smaller.
+  /// Makes later reads divide each column by its divisor. The stored data does not change.
   void divide_by(std::span<const float> divisors);
 
  private:

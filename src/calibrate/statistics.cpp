@@ -11,7 +11,7 @@
 namespace shardfit {
 namespace {
 
-// Only the panels' parts above the diagonal are computed.
+// The Hessian is computed in panels of columns, and each panel only down to the diagonal.
 int64_t panel_of(int64_t width) {
   return std::min(width, round_up<int64_t>(ceil_div<int64_t>(width, 16), 96));
 }
@@ -120,7 +120,7 @@ void Observer::multiply() {
 Statistics Observer::finish(const std::string& layer) {
   Statistics all =
       std::exchange(sums_, {0, std::vector<float>(width_), std::vector<float>(width_)});
-  // Each rank's largest values, and its count, have a place of their own in the sum.
+  // There is no max-reduce, so each rank puts its maxima and token count in its own slice of a sum.
   std::vector<float> apart(crew_.ranks.size() * (width_ + 1));
   const auto own = apart.begin() + crew_.ranks.rank() * (width_ + 1);
   *std::ranges::copy(all.largest, own).out = static_cast<float>(std::exchange(all.tokens, 0));

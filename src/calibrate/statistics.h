@@ -1,3 +1,4 @@
+// Collects the statistics of a linear layer's inputs: per-channel ranges and the Hessian.
 #pragma once
 
 #include <memory>
@@ -11,28 +12,28 @@
 
 namespace shardfit {
 
-/// What calibration knows of a layer's inputs. Every rank has the same.
+/// Statistics of a layer's inputs over all calibration tokens. They are the same on every rank.
 struct Statistics {
   int64_t tokens = 0;
-  std::vector<float> largest;  ///< Magnitude, of each input.
-  std::vector<float> squares;  ///< Their sum, of each input.
+  std::vector<float> largest;  ///< Largest magnitude of each input channel.
+  std::vector<float> squares;  ///< Sum of squares of each input channel.
   std::optional<Hessian> hessian;
-  std::optional<Hessian> output_metric;  ///< What errors in the outputs cost, where that is known.
+  std::optional<Hessian> output_metric;  ///< Cost of errors in the layer's outputs, if known.
 };
 
-/// Sums over this rank's tokens. The products run on its device.
+/// Accumulates statistics over this rank's tokens. The Hessian's matmuls run on the rank's device.
 class Observer {
  public:
   Observer(int64_t width, bool wants_hessian, const Crew& crew);
 
-  /// What it takes on the host, with the Hessian, and on the device.
+  /// Returns the host bytes, including the Hessian, and the device bytes that an observer needs.
   static std::pair<uint64_t, uint64_t> bytes_for(int64_t width, const Strides& strides,
                                                  DeviceKind kind, int threads);
 
-  /// Takes a row for each token. Its weight scales it in the Hessian.
+  /// Adds `rows` [tokens, width]. For the Hessian only, each row is multiplied by its weight.
   void add(std::span<const float> rows, std::span<const float> weights);
-  /// All ranks call it together. It is then ready for another layer of that width. A sum that is
-  /// not finite is a CheckError that names the `layer`.
+  /// All-reduces the statistics and resets the observer, so all ranks must call this together.
+  /// Throws a CheckError that names `layer` if a sum is not finite.
   Statistics finish(const std::string& layer);
 
  private:
@@ -42,7 +43,7 @@ class Observer {
   const Crew& crew_;
   Statistics sums_;
   std::vector<float> square_;
-  std::span<float> waiting_;  // A row for each input, and a column for each token.
+  std::span<float> waiting_;  // Inputs not yet in the Hessian, as [width, hessian_tokens].
   int64_t waiting_tokens_ = 0;
   std::unique_ptr<Device> device_;
   std::optional<Mirror> to_device_;

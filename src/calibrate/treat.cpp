@@ -11,7 +11,7 @@
 namespace shardfit {
 namespace {
 
-// Zeros are taken for a mask where there are more than chance gives.
+// A weight with more than this fraction of zeros is treated as pruned, and keeps its zeros.
 constexpr double kLeastSparsity = 0.05;
 
 bool is_pruned(std::span<const float> weight) {
@@ -19,7 +19,7 @@ bool is_pruned(std::span<const float> weight) {
          kLeastSparsity * static_cast<double>(weight.size());
 }
 
-/// Calls `take(input, value)` for every weight.
+/// Calls `visit(input, value)` for every weight.
 template <typename Float, typename Take>
 void for_each_weight(std::span<Float> weight, int64_t inputs, const Take& take) {
   for (size_t row = 0; row < weight.size(); row += inputs) {
@@ -87,7 +87,7 @@ std::vector<float> Treater::smoothing(std::span<Slab* const> slabs, const Statis
 }
 
 std::vector<float> Treater::stretch(std::span<Slab* const> slabs, Statistics& inputs) {
-  // It would widen the range of inputs that are rounded too.
+  // Scaling is skipped if activations are quantized too, because it would widen their range.
   const auto gains = [](const Slab* slab) {
     return slab->treatment().gptq && !slab->is_across() &&
            slab->conversion->scheme->inputs == Scheme::Inputs::exact &&
@@ -143,7 +143,7 @@ void Treater::quantize(Slab& slab, std::span<float> weight, Statistics& inputs,
     }
     const float most = std::ranges::max(importance);
     for (float& each : importance) each = (each / most) * (each / most);
-    // A Conv1D's groups run along its outputs, which count alike.
+    // A Conv1D's groups run along its outputs, which are equally important.
     if (slab.is_across()) importance.assign(slab.outputs, 1);
   } else if (treatment.gptq) {
     fall_back(slab, "no calibration token reached it, so it was rounded to nearest");
@@ -171,7 +171,7 @@ void Treater::quantize(Slab& slab, std::span<float> weight, Statistics& inputs,
 void Treater::treat(std::span<Slab* const> slabs, Statistics& inputs, std::vector<float> stretch) {
   const bool is_stretched = !stretch.empty();
   stretch.resize(inputs.largest.size(), 1);
-  float largest = 0;  // For NVFP4's global scale, which layers that vLLM fuses must share.
+  float largest = 0;  // Layers that vLLM fuses must share NVFP4's global scale.
   for (const Slab* slab : slabs) {
     if (!slab->conversion->scheme || !slab->quantized().scaling.divided) continue;
     const std::vector<float> weight = weights_.original(*slab);

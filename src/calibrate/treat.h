@@ -1,3 +1,4 @@
+// Smooths, prunes and quantizes linear layers, given the statistics of their inputs.
 #pragma once
 
 #include <optional>
@@ -9,7 +10,7 @@
 
 namespace shardfit {
 
-/// Compresses the matrices that read one input. All ranks do so together.
+/// Compresses the weight matrices that share one input. All ranks must make each call together.
 class Treater {
  public:
   Treater(BlockWeights& weights, const Crew& crew, std::vector<Fallback>& fallbacks)
@@ -20,14 +21,16 @@ class Treater {
   }
   static bool wants_hessian(std::span<Slab* const> slabs);
 
-  // Each gives a factor for each column, by which `Producer::divide` must make up for it.
-  /// SmoothQuant's.
+  // These two return a scale for each input channel. The caller must compensate for the scales with
+  // `SmoothingSource::divide`.
+  /// Returns the SmoothQuant scales.
   std::vector<float> smoothing(std::span<Slab* const> slabs, const Statistics& inputs,
                                double strength) const;
-  /// Gives finer steps to the columns whose errors cost most. Empty where that is of no use.
+  /// Returns scales that give a finer grid to the channels whose errors cost most. Returns an empty
+  /// vector if the layers would not benefit.
   std::vector<float> stretch(std::span<Slab* const> slabs, Statistics& inputs);
 
-  /// Prunes and quantizes. `stretch` may be empty.
+  /// Prunes and quantizes the entries. `channel_scales` may be empty.
   void treat(std::span<Slab* const> slabs, Statistics& inputs, std::vector<float> stretch);
   void fall_back(const Slab& slab, std::string reason);
 

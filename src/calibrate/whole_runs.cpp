@@ -57,7 +57,8 @@ std::pair<uint64_t, uint64_t> whole_run_bytes(const Description& model, int64_t 
                                               DeviceName device, int threads) {
   const Placement placement = streamed(model, context, batch, strides, device, threads);
   const DeviceUse use = placement.uses(Footprint(model, placement.sizing)).front();
-  // Once compressed, its inputs are rounded, and its pieces are checked or converted as they load.
+  // The margins are for the compressed model, which quantizes its activations, and checks or
+  // converts each row block as it loads.
   return {use.total() + use.activations, threads * std::min<uint64_t>(2 * kMiB, 2 * use.slot) +
                                              6 * model.spec.vocabulary * sizeof(float)};
 }
@@ -102,7 +103,7 @@ Yardstick::Yardstick(const Subject& original, Samples samples, const Crew& crew)
   score(original, [&](int64_t token, std::span<float> logits) { logits_.write(token, logits); });
 }
 
-// `take` gets logarithms of probabilities.
+// Calls `visit(token, log_probabilities)` for each token.
 void Yardstick::score(const Subject& subject,
                       const std::function<void(int64_t, std::span<float>)>& take) const {
   const cpu::Kernels& kernels = *crew_.rig.kernels;

@@ -1,3 +1,5 @@
+// Runs a whole model during calibration, to generate text or to measure KL divergence. The weights
+// are streamed from disk, so these runs need little memory.
 #pragma once
 
 #include <functional>
@@ -6,34 +8,34 @@
 #include "calibrate/segment.h"
 #include "runtime/executor.h"
 
-/// Runs of a whole model on the crew's device. Its weights are streamed, so little of it is held.
 namespace shardfit {
 
-/// A model and its files.
+/// A model's graph and a function that opens its weight files.
 struct Subject {
   std::shared_ptr<const Description> model;
   std::function<std::vector<File>()> open_shards;
 };
 
-/// Of a model that has been written, and has no tokenizer to read.
+/// Opens a model that this job has written. The folder needs no tokenizer.
 Subject subject_in(const fs::path& folder);
 
-/// What such a run of `batch` sequences takes on the device, and on the host beside it.
+/// Returns the device bytes and the additional host bytes for a run of `batch` sequences.
 std::pair<uint64_t, uint64_t> whole_run_bytes(const Description& model, int64_t context,
                                               int64_t batch, const Strides& strides,
                                               DeviceName device, int threads);
 
-/// Text that the model writes, each sample from one random token on.
+/// Samples calibration text from the model. Each sample starts with one random token.
 Samples generate_samples(const Subject& subject, int64_t count, int64_t length, int64_t batch,
                          uint64_t seed, const Crew& crew, const Reporter& reporter);
 
-/// Keeps the original's logits for some samples on disk, to measure others against them.
+/// Measures the KL divergence of other models from the original. The original's log-probabilities
+/// for the samples are kept on disk.
 class Yardstick {
  public:
   Yardstick(const Subject& original, Samples samples, const Crew& crew);
 
   int64_t tokens() const { return logits_.tokens(); }
-  /// From the original, in nats a token.
+  /// Returns KL(original || other), in nats per token.
   double divergence(const Subject& other) const;
 
  private:

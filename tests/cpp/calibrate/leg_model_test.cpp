@@ -7,7 +7,7 @@ namespace {
 
 using testing::ElementsAre;
 
-TEST(LegModel, HasOnlyWhatItsLegUses) {
+TEST(StandaloneGraph, HoldsOnlyWhatItsSubgraphUses) {
   Description model;
   for (int id = 0; id < 100; ++id) {
     model.parameters.push_back({.name = "p" + std::to_string(id)});
@@ -24,7 +24,7 @@ TEST(LegModel, HasOnlyWhatItsLegUses) {
   const auto value = [&](ValueId id) { return part.values.at(id).name; };
   EXPECT_THAT(own.origins, ElementsAre(50, 60, 70, 80, 90));
   EXPECT_EQ(part.parameters.size(), 5);
-  EXPECT_EQ(part.values.size(), 4);  // With that of the step that sends.
+  EXPECT_EQ(part.values.size(), 4);  // Includes the output of the Send node.
 
   const Step& kept = part.units.back().steps.front();
   const auto& projections = std::get<step::Experts>(kept.kind).projections;

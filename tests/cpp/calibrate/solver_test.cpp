@@ -17,12 +17,12 @@ namespace {
 using testing::FloatNear;
 using testing::Pointwise;
 
-// More than one tile of the factor, and than one panel of rows.
+// The sizes span more than one Cholesky tile and more than one panel of rows.
 constexpr int64_t kInputs = 160;
 constexpr int64_t kOutputs = 70;
 constexpr int64_t kTokens = 300;
 
-/// Neighbours are alike.
+/// Returns random rows whose adjacent values are correlated.
 std::vector<float> random_rows(int64_t count, uint32_t seed, float likeness) {
   std::mt19937 random(seed);
   std::vector<float> rows(count * kInputs);
@@ -35,7 +35,7 @@ std::vector<float> random_rows(int64_t count, uint32_t seed, float likeness) {
 const std::vector<float> kSamples = random_rows(kTokens, 1, 0.9F);
 const std::vector<float> kWeight = random_rows(kOutputs, 2, 0);
 
-/// What rank 0 makes of the statistics of some tokens, which the ranks take in turn.
+/// Distributes the tokens round-robin, runs `work` on the statistics, and returns rank 0's result.
 template <typename Work>
 std::vector<float> on_ranks(int count, int64_t tokens, const Work& work) {
   const Rig rig{&cpu::choose_kernels({})};
@@ -60,7 +60,7 @@ std::vector<float> on_ranks(int count, int64_t tokens, const Work& work) {
   return results.front();
 }
 
-/// The Hessian as its factor gives it back.
+/// Rebuilds the Hessian's off-diagonal entries from its Cholesky factor.
 std::vector<float> from_factor(Statistics& seen, const Crew& crew) {
   Hessian& hessian = *seen.hessian;
   hessian.factor(true, seen.tokens < kInputs ? 0.1 : 0, crew);
@@ -108,7 +108,7 @@ double output_error(std::span<const float> weight) {
   return sum;
 }
 
-TEST(Solver, PacksWhatRoundingGivesAndGptqHalvesItsError) {
+TEST(Solver, MatchesRoundToNearestAndGptqHalvesTheError) {
   for (const char* name : {"W3A16", "W4A16_ASYM", "W8A8", "MXFP4A16", "MXFP8A16"}) {
     const Scheme scheme = find_scheme(name, 0, "the test");
     const PlainRows plain{{Encoding::f32, kOutputs, kInputs},
@@ -139,8 +139,8 @@ TEST(Solver, PacksWhatRoundingGivesAndGptqHalvesItsError) {
   }
 }
 
-TEST(Solver, AMetricOfTheOutputsLowersTheErrorThatItWeighs) {
-  // A square weight of more than two panels, whose outputs are weighed as its inputs are.
+TEST(Solver, OutputHessianLowersTheWeightedError) {
+  // The weight is square and spans three panels. The input Hessian doubles as the output Hessian.
   const std::vector<float> weight = random_rows(kInputs, 3, 0);
   const Scheme scheme = find_scheme("W8A16", 32, "the test");
   const PlainRows plain{{Encoding::f32, kInputs, kInputs}, std::as_bytes(std::span(weight)).data()};
@@ -193,7 +193,7 @@ TEST(Solver, SparseGptHasTheZerosAskedForAndHalfOfWandasError) {
   }
 }
 
-TEST(Narrow, EveryF16ComesBackAndTiesGoToEven) {
+TEST(Downcast, EveryF16RoundTripsAndTiesGoToEven) {
   for (uint16_t bits = 0; bits < 0x7bff; ++bits) {
     ASSERT_EQ(to_f16(-from_f16(bits)), bits | 0x8000);
     ASSERT_EQ(to_f16((from_f16(bits) + from_f16(bits + 1)) / 2), bits + bits % 2);
