@@ -35,7 +35,7 @@ bool restore_base(Description& model, const std::vector<LowRank>& pairs, const A
     return !parameter.is_vector() && !is_quantized(parameter.matrix.encoding);
   };
   LoadSchemes schemes(base.quantize, base.quantize_head, base.group_size);
-  // What `compress` wrote with the same schemes has those weights already.
+  // A model that `compress` wrote with the same schemes needs no further quantization.
   if (matches(model) || std::ranges::none_of(pairs, is_plain, &LowRank::weight))
     schemes.blocks.reset();
   const auto has_plain = [&](const Unit& unit) {

@@ -1,4 +1,5 @@
-// Records in an adapter which weights it was trained on, so that it is merged into no others.
+// Identifies the base weights that a LoRA adapter was trained on, so that it is not merged into
+// different weights.
 #pragma once
 
 #include <span>
@@ -8,13 +9,13 @@
 
 namespace shardfit::train {
 
-/// A digest of the first row of some adapted weights, as the model computes with them. It follows
-/// their values, and not their files, so a copy in other shards or a wider type has the same.
+/// Returns a digest of the first row of up to 32 adapted weights, as the model computes with them.
+/// The digest depends only on the values, so resharding or upcasting the model does not change it.
 std::string base_digest(const Description& model, const std::vector<LowRank>& pairs,
                         std::span<const File> shards);
 
-/// Gives `model` the quantization that its adapter was trained with, where it lacks that. It
-/// returns whether the weights are then those that `base` records.
+/// Applies the load-time quantization that the adapter was trained with, unless `model` already has
+/// it. Returns whether the weights then match the digest in `base`. If not, `model` is unchanged.
 bool restore_base(Description& model, const std::vector<LowRank>& pairs, const AdapterBase& base,
                   std::span<const File> shards);
 

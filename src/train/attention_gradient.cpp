@@ -1,9 +1,11 @@
+// Lowers the backward passes of attention and of MLA's per-head matmuls.
 #include "train/moves.h"
 
 namespace shardfit::train {
 
-// The weights of attention are not kept, but computed again for a few queries at a time. Each
-// product takes one query head of every group, so that no two of its batch add to one KV head.
+// The attention probabilities are not saved, but recomputed for one tile of queries at a time. Each
+// batched GEMM takes one query head from every GQA group, so that no two batch entries accumulate
+// into the same KV head.
 void Mover::attention_gradient(const step::Attention& kind, const Tape::Move& move) {
   const LayerState& state = model_.states[kind.state];
   const int64_t head_dim = state.head_dim;
@@ -92,7 +94,7 @@ void Mover::head_product_gradient(const step::HeadProduct& kind, const Tape::Mov
   const int64_t columns = parameter(id).matrix.columns;
   const int64_t heads = width(along_columns) / columns;
   const int64_t apart =
-      form.period > 0 ? heads : 1;  // Heads that share their rows count as tokens.
+      form.period > 0 ? heads : 1;  // Heads that share their weight rows count as more tokens.
   const int64_t count = form.rows.size();
   issue(op::Multiply{.left = op::Strided{region(along_rows), apart * count, count}.turned(),
                      .right = {region(along_columns), apart * columns, columns},

@@ -81,7 +81,7 @@ void CheckpointSeries::save(int64_t step, const OutputFolder& output,
   erase_path(folder);
   make_folders(folder);
   write(folder);
-  if (!is_taken(step)) output.discard(name);  // An overwritten run may have left one.
+  if (!is_taken(step)) output.discard(name);  // An overwritten run may have left this folder.
   output.deliver(folder, name);
   last_step_ = step;
   for (const std::string& old : old_names()) output.discard(old);

@@ -6,36 +6,36 @@
 
 namespace shardfit::train {
 
-/// Whether `--save-every` asks for a checkpoint after that step of so many.
+/// Whether `--save-every` asks for a checkpoint after `step`, in a run of `steps` steps.
 bool is_checkpoint_due(const FinetuneOptions& options, int64_t step, int64_t steps);
 
-/// Only rank 0 has one. It keeps the last checkpoint, and the last whose weights have given a
-/// finite loss.
+/// Manages a run's checkpoints on rank 0. It keeps the latest checkpoint, and the latest one whose
+/// weights have produced a finite loss.
 class CheckpointSeries {
  public:
-  /// Refuses an output whose checkpoints this run would lose. `options` must outlive it.
+  /// Throws if this run would lose checkpoints that are in the output. `options` must outlive this.
   CheckpointSeries(const FinetuneOptions& options, const Description& model, int64_t steps);
 
-  /// The step of the last checkpoint that this run has saved or resumes from, or 0.
+  /// Returns the step of the latest checkpoint that this run saved or resumed from, or 0.
   int64_t last_step() const { return last_step_; }
   fs::path last_path() const { return checkpoint_path(options_.output, last_step_); }
-  /// Whether files that are not shardfit's have taken the name of that step's checkpoint.
+  /// Whether the checkpoint folder for `step` holds files that shardfit did not write.
   bool is_taken(int64_t step) const;
 
-  /// Finds the last checkpoint of this run. One of another run is refused, unless
-  /// `replaces_others`.
+  /// Finds this run's latest checkpoint. If there are only checkpoints of a different run, throws
+  /// unless `replaces_others` is set.
   StateMatch resume(const RunIdentity& identity, bool replaces_others);
-  /// Refuses an output in which a name that this run needs is taken.
+  /// Throws if foreign files occupy a checkpoint folder that this run will need.
   void check_names(const OutputFolder& output) const;
 
-  /// `write` fills a new folder, which then appears in the output in one step.
+  /// Calls `write` to fill a new folder, then moves the folder into the output atomically.
   void save(int64_t step, const OutputFolder& output,
             const std::function<void(const fs::path&)>& write);
-  /// Says that the weights of the last checkpoint have given a finite loss.
+  /// Records that the latest checkpoint's weights have produced a finite loss.
   void confirm_last(const OutputFolder& output);
-  /// The names of the checkpoints that a finished run leaves no use for.
+  /// Ends the run, and returns the names of the checkpoints that can be deleted.
   std::vector<std::string> finish();
-  /// Says what is kept, for the error of a loss that is not finite.
+  /// Describes the kept checkpoints, for the error message about a non-finite loss.
   std::string describe() const;
 
  private:

@@ -21,14 +21,14 @@ constexpr std::string_view kCheckpoint = "checkpoint-";
 constexpr const char* kStateIndex = "training_state.json";
 constexpr const char* kStateArrays = "training_state.safetensors";
 constexpr const char* kRowsKey = "other rows or another --max-seq-length";
-/// How many rows the digest covers, or null for all. Release 0.1.0 did not write it.
+/// Key for the number of rows that the digest covers, or null for all. Release 0.1.0 lacks it.
 constexpr const char* kRowsRead = "rows_read";
 constexpr std::pair<Learned::Array, const char*> kSavedArrays[] = {
     {Learned::Array::weights, "weights"},
     {Learned::Array::means, "means"},
     {Learned::Array::squares, "squares"}};
 
-// The parts of a fused layer's adapter share a name, and differ in their first row.
+// The slices of a fused layer's LoRA matrix share a name, so the key includes their first row.
 std::string state_name(const Parameter& parameter, const char* array) {
   return fmt::format("{}/{}/{}", parameter.name, parameter.source().rows_before, array);
 }
@@ -143,7 +143,7 @@ StateMatch match_state(const fs::path& folder, const RunIdentity& identity) {
   const bool has_other_tokens = !has_same_rows && !root[kRowsRead].present();
   for (const auto& [difference, value] : identity.settings) {
     const Json& saved = root["run"][difference].json();
-    // Other tokens may make another number of rows, and so of steps in one pass.
+    // A different tokenization can change the number of rows, and so the steps per epoch.
     const bool may_differ_in_steps = has_other_tokens && identity.has_default_steps;
     if (saved == value || (may_differ_in_steps && difference == Schedule::kDifference &&
                            Schedule::differ_only_in_steps(saved, value)))
@@ -195,7 +195,7 @@ void write_adapter(const fs::path& folder, const Description& model, Learned& le
     const Parameter& parameter = model.parameters[id];
     const Matrix whole = parameter.source().whole();
     if (parameter.source().rows_before > 0)
-      continue;  // The parts of a fused layer's follow one another.
+      continue;  // The slices of a fused layer are consecutive, and form one tensor.
     tensors.push_back({std::string(AdapterFiles::kPrefix) + parameter.name,
                        Encoding::f32,
                        {whole.rows, whole.columns}});

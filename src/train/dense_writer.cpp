@@ -18,7 +18,7 @@ bool is_expanded(const StoredWeight& weight) {
   return is_quantized(weight.matrix.encoding) || weight.coded;
 }
 
-/// A scale of activations means nothing to a dense model.
+/// Activation scales, LoRA matrices and biases added by a compressor are not written.
 bool is_written(const Parameter& parameter) {
   return !parameter.dimensions.empty() && !parameter.is_of_adapter() && !parameter.is_spare;
 }
@@ -38,7 +38,8 @@ std::optional<Encoding> dtype_in(const JsonField& config) {
   return std::nullopt;
 }
 
-/// Without quantization, and with the new type wherever it or a part of it names one.
+/// Returns the config without its quantization settings, and with `dtype` set in it and in its
+/// sub-configs.
 Json dense_config(const Json& config, SaveDtype dtype) {
   Json::Object members = *config.get_if<Json::Object>();
   std::erase_if(members, [](const auto& member) {
@@ -102,7 +103,8 @@ void DenseWriter::declare(const StoredWeight& source, int64_t experts) {
   if (place_of(source).is_transposed) std::swap(tensor.shape.end()[-2], tensor.shape.back());
 }
 
-// What is left is a tower, a buffer or a stored copy of the tied head, which would be out of date.
+// The remaining tensors are encoders of other modalities and buffers, which are copied. A stored
+// copy of a tied LM head is dropped, because it would be stale.
 void DenseWriter::declare_the_rest() {
   const Checkpoint& checkpoint = files_.checkpoint();
   if (!model_.idle_modules.empty()) {
@@ -178,18 +180,18 @@ Retention DenseWriter::measure(std::span<const ParameterId> changed, std::span<c
 SaveDtype DenseWriter::choose_dtype(SaveDtype asked, std::span<const ParameterId> changed,
                                     std::span<const File> shards, const Values& values,
                                     const Reporter& reporter) {
-  // The updates that rounding drops then hold at most 1% of the change's energy.
+  // At this limit, the rounding error has 1% of the update's squared norm.
   constexpr double kMostError = 0.1;
   set_dtype(asked);
   Retention retention;
   try {
     retention = measure(changed, shards, values);
   } catch (const IoError&) {
-    // The source has changed since training read it. That must not cost the result.
+    // The source files changed after training read them. The result must still be saved.
     if (asked == SaveDtype::automatic) set_dtype(SaveDtype::float32);
     return dtype_;
   }
-  // A change as large as a step of 4 bits survives any rounding.
+  // An update as large as a 4-bit quantization step survives any requantization.
   constexpr double kLargeChange = 0.3;
   for (const ParameterId id : changed) {
     const Parameter& parameter = model_.parameters[id];

@@ -1,3 +1,4 @@
+// Writes an unquantized checkpoint with new weight values, after full fine-tuning or a LoRA merge.
 #pragma once
 
 #include <functional>
@@ -16,39 +17,40 @@ namespace shardfit::train {
 constexpr const char* kSavedInFloat32 =
     "the model is saved in float32, since 16 bits would round away much of what was learned";
 
-/// Writes a model again with other values, under its own names and in its own layout. Until a type
-/// is chosen, a plain tensor keeps its own, and a quantized one is expanded to 16 bits.
+/// Writes a model with the source checkpoint's tensor names and layout. Unless a dtype is set, an
+/// unquantized tensor keeps its dtype, and a quantized tensor is dequantized to 16 bits.
 class DenseWriter {
  public:
-  /// Gives some rows of a parameter, or of one expert's, in their order.
+  /// Returns a range of rows of a parameter, or of one expert. Rows are requested in order.
   using Values = std::function<std::span<const float>(ParameterId id, int64_t expert, Range rows)>;
 
-  /// Both must outlive it.
+  /// `files` and `model` must outlive this.
   DenseWriter(const AnyModel& files, const Description& model, uint64_t shard_bytes);
 
-  /// Sets the type of the output, and returns it. For `automatic` that is `float32` if the source's
-  /// types would round away what changed. `changed` lists the parameters that may have.
+  /// Sets and returns the output dtype. `automatic` becomes `float32` if the source's dtypes would
+  /// round away the update. `changed` lists the parameters that may have been updated.
   SaveDtype choose_dtype(SaveDtype asked, std::span<const ParameterId> changed,
                          std::span<const File> shards, const Values& values,
                          const Reporter& reporter);
   void set_dtype(SaveDtype dtype);
-  /// The type in which a weight is written.
+  /// Returns the encoding in which a weight is written.
   Encoding encoding_of(const StoredWeight& source) const;
 
   uint64_t bytes() const;
-  /// Copies the files beside the weights, and refuses what a dense model has no place for.
+  /// Copies the tokenizer and other side files. Throws if the source has a nonzero bias that the
+  /// unquantized architecture lacks.
   void prepare(const fs::path& folder, std::span<const File> shards) const;
-  /// Writes the weights and the config. A value that its type cannot hold is a CheckError.
+  /// Writes the weights and config.json. Throws CheckError if a value overflows its dtype.
   void write(const fs::path& folder, std::span<const File> shards, const Values& values) const;
-  /// Gives new values to a tensor that is no parameter, such as one of a vision encoder.
+  /// Modifies a tensor that is not a parameter of the graph, such as a vision encoder's weight.
   using Change = std::function<void(int64_t first_row, std::span<float> rows)>;
   void change_copied(const std::string& tensor, Change change);
 
  private:
-  /// Where a stored weight lies in the output.
+  /// The location of a stored weight in the output.
   struct Place {
     const TensorInfo* tensor = nullptr;
-    int64_t first = 0;  ///< The element at which the whole matrix that it is a slice of starts.
+    int64_t first = 0;  ///< Element offset of the whole matrix of which the weight is a slice.
     bool is_transposed = false;
   };
 
@@ -66,13 +68,13 @@ class DenseWriter {
   const AnyModel& files_;
   const Description& model_;
   uint64_t shard_bytes_;
-  std::optional<Encoding> loaded_;  // The type that the config has transformers load it in.
+  std::optional<Encoding> loaded_;  // The dtype that config.json gives transformers.
   Encoding expanded_;
   SaveDtype dtype_ = SaveDtype::automatic;
   std::optional<Encoding> trained_from_;
   std::map<std::string, Change> changes_;
   std::map<std::string, TensorInfo> outputs_;
-  std::set<std::string> accounted_;  // The source's tensors that are not copied.
+  std::set<std::string> accounted_;  // Source tensors that are not simply copied.
   std::vector<StoredWeight> quantized_leftovers_;
   std::vector<const TensorInfo*> copied_;
 };

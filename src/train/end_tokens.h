@@ -8,7 +8,7 @@
 
 namespace shardfit::train {
 
-/// Adds the tokens that `eos_token_id` lacks, in the folder's config and its generation config.
+/// Adds any missing `tokens` to `eos_token_id` in config.json and generation_config.json.
 void add_end_tokens(const fs::path& folder, std::span<const TokenId> tokens);
 
 }  // namespace shardfit::train

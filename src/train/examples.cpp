@@ -20,7 +20,8 @@ bool is_target(TokenId marked) {
   return marked >= 0;
 }
 
-// A run with checkpoints may be given more steps later. A small file is checked to its end.
+// Returns how many rows to read. A run with checkpoints reads all, because it may be resumed with
+// more steps. A small file is always validated to its end.
 int64_t most_rows(const FinetuneOptions& options, int64_t rows_each) {
   constexpr int64_t kFewRows = 1024;
   if (options.shuffle || !options.steps || options.save_every || options.resume) return INT64_MAX;
@@ -130,7 +131,7 @@ Example Examples::at(int64_t position) {
     pass_ = position / count();
     order_.resize(ends_.size());
     std::iota(order_.begin(), order_.end(), 0);
-    // std::shuffle differs between libraries, and a checkpoint may outlive this one.
+    // std::shuffle differs between standard libraries, and a resumed run needs the same order.
     std::seed_seq seeds{*seed_, *seed_ >> 32, static_cast<uint64_t>(pass_)};
     std::mt19937_64 random(seeds);
     for (size_t i = 1; i < order_.size(); ++i) std::swap(order_[i], order_[random() % (i + 1)]);

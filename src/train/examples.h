@@ -1,3 +1,4 @@
+// Tokenizes a fine-tuning data set, and serves its rows as training examples.
 #pragma once
 
 #include <set>
@@ -13,36 +14,37 @@
 
 namespace shardfit::train {
 
-/// A row with at least one target: a token, after the first, that the model is to predict.
+/// A tokenized row with at least one target. A target is a token that the loss is computed on, and
+/// is never the first token.
 class Example {
  public:
-  /// Stands between the sequences of a row that has several. Each of them has a target.
+  /// Separates the sequences of a row that has several. Every sequence has a target.
   static constexpr TokenId kSeparator = INT32_MIN;
 
-  /// `marked` has each target's id, and the complement of every other token's.
+  /// `marked` holds the id of each target token, and `~id` for every other token.
   explicit Example(std::vector<TokenId> marked) : marked_(std::move(marked)) {}
 
   const std::vector<TokenId>& marked() const { return marked_; }
   std::vector<TokenId> targets() const;
-  /// Each of its sequences as an example. They must not attend to each other.
+  /// Returns each sequence as an example of its own. The sequences must not attend to each other.
   std::vector<Example> sequences() const;
-  /// For an example of one sequence: the tokens before the last target. Those before any target
-  /// want logits.
+  /// Returns the tokens before the last target. A token that precedes a target requests logits. The
+  /// example must have one sequence.
   std::vector<BatchToken> inputs(SequenceId sequence) const;
 
  private:
   std::vector<TokenId> marked_;
 };
 
-/// At which rows are cut off.
+/// Returns the length in tokens at which rows are truncated.
 int64_t sample_length(const FinetuneOptions& options, const Spec& spec);
 
-/// A data set, tokenized once into a temporary file. Memory holds two numbers for each row.
+/// A data set, tokenized once into a temporary file. Only two integers per row stay in memory.
 class Examples {
  public:
-  /// Rows without a target are dropped, and long ones cut, with a warning. None left is an
-  /// InputError. An update takes `rows_each`, and a run that will never come to the end of the file
-  /// does not read it all.
+  /// Drops rows without a target and truncates long rows, with a warning. Throws InputError if no
+  /// row is left. If the run cannot reach the end of the file at `global_batch_size` rows per step,
+  /// the rest of the file is not read.
   Examples(const FinetuneOptions& options, int64_t rows_each, const Spec& spec, text::Codec& codec,
            const Reporter& reporter);
 
@@ -51,13 +53,14 @@ class Examples {
   int64_t longest() const { return longest_; }
   /// Whether the file was read to its end.
   bool is_whole() const { return is_whole_; }
-  /// Of the tokens and targets of the first rows.
+  /// Returns a digest of the tokens and targets of the first `rows` rows.
   std::string digest(int64_t rows) const;
-  /// The special tokens that end the answers and the texts, in rising order.
+  /// Returns the special tokens that end the answers and texts, in ascending order.
   std::vector<TokenId> end_tokens() const { return {end_tokens_.begin(), end_tokens_.end()}; }
   uint64_t host_bytes() const { return 3 * sizeof(int64_t) * ends_.size(); }
 
-  /// Of an endless run of passes, each in file order or in one that the seed and its number give.
+  /// Returns the example at `position`, counted across epochs. An epoch is in file order, or is
+  /// shuffled by the seed and the epoch number.
   Example at(int64_t position);
 
  private:
@@ -65,7 +68,7 @@ class Examples {
 
   File file_;
   std::optional<uint64_t> seed_;
-  std::vector<int64_t> ends_;  // In tokens.
+  std::vector<int64_t> ends_;  // End offset of each row, in tokens.
   int64_t dropped_ = 0;
   int64_t longest_ = 0;
   bool is_whole_ = false;
@@ -74,7 +77,7 @@ class Examples {
   std::vector<int64_t> order_;
 };
 
-/// Gives every rank the example of rank 0, which alone has `examples`.
+/// Returns rank 0's example on every rank. `dataset` is null on the other ranks.
 Example shared_example(Examples* examples, int64_t position, Transport& ranks);
 
 }  // namespace shardfit::train

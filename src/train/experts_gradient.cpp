@@ -1,3 +1,4 @@
+// Lowers the backward pass of MoE layers.
 #include <algorithm>
 #include <numeric>
 
@@ -5,7 +6,7 @@
 
 namespace shardfit::train {
 
-// The host sorts the choices, and each expert's tokens go back through it as plain products.
+// The host sorts the routed tokens by expert. Each expert's backward pass is then ordinary GEMMs.
 void Mover::experts_gradient(const step::Experts& kind, const Tape::Move& move) {
   const int64_t chosen = model_.spec.routing.chosen;
   std::vector<Choice> choices(rows(move.output) * chosen);
@@ -30,7 +31,7 @@ void Mover::experts_gradient(const step::Experts& kind, const Tape::Move& move) 
   }
 }
 
-// What lies inside an expert is never kept.
+// An expert's intermediate activations are never saved, so they are recomputed here.
 void Mover::expert_gradient(const step::Experts& kind, const Tape::Move& move, int64_t expert,
                             Range sorted) {
   const int64_t count = sorted.size();

@@ -74,7 +74,8 @@ bool Finetuning::identify(Json::Object origins) {
     // A run that is not resumed may have read only the rows that it needs.
     const int64_t rows = options_.shuffle ? INT64_MAX : schedule_.steps() * rows_per_update();
     Json run = shared;
-    // An adapter that is trained in its own folder is another once the result is published.
+    // An adapter that is trained in place is overwritten by the result, so its identity is left
+    // out.
     if (starts_from(order_.model, options_.output)) run.set(kAdapterDifference, nullptr);
     const Json job = Json::Array{run, order_.examples->digest(rows), options_.max_shard_size,
                                  static_cast<int>(options_.save_dtype)};
@@ -123,7 +124,7 @@ FinetuneReport Finetuning::run(Site& site, Runner* teacher, const FinetuneListen
   if (const int64_t pruned = learned.initialize(options_.seed); pruned > 0) {
     order_.reporter.warn(fmt::format("{} matrices are pruned, and keep their zeros", pruned));
   }
-  if (output_) prepare(site);  // What can fail should not wait for the end.
+  if (output_) prepare(site);  // Errors should show before training, not after it.
   if (resumed_step_ > 0)
     read_state(checkpoint_path(options_.output, resumed_step_), order_.model, learned,
                order_.ranks);
@@ -157,7 +158,7 @@ FinetuneReport Finetuning::run(Site& site, Runner* teacher, const FinetuneListen
 bool Finetuning::should_stop(int64_t step, const FinetuneListener& listener) const {
   const bool is_asked = listener.should_stop && listener.should_stop();
   if (order_.ranks.total(is_asked ? 1 : 0) == 0 || step == schedule_.steps()) return false;
-  // If the checkpoint's name is taken, the next step will do.
+  // If foreign files occupy this step's checkpoint folder, the run stops at a later step.
   const bool is_taken = checkpoints_ && checkpoints_->is_taken(step);
   return order_.ranks.total(is_taken ? 1 : 0) == 0;
 }
@@ -242,7 +243,7 @@ void Finetuning::save_checkpoint(int64_t step, Site& site, Learned& learned) {
     const fs::path& stage = output_.value().path();
     try {
       checkpoints_.value().save(step, output_.value(), [&](const fs::path& folder) {
-        // The stage has the files beside the weights, whatever has since become of the source.
+        // The side files come from the staging folder, because the source may have changed.
         for (const std::string& name : result_files(stage))
           copy_model_file(stage / name, folder / name);
         write_weights(folder, site, learned);
@@ -255,7 +256,7 @@ void Finetuning::save_checkpoint(int64_t step, Site& site, Learned& learned) {
   });
 }
 
-// The state alone needs nothing from the source's files, and no type can overflow in it.
+// The optimizer state needs nothing from the source files, and is float32, so it cannot overflow.
 void Finetuning::rescue(int64_t step, Learned& learned) {
   CheckpointSeries& checkpoints = checkpoints_.value();
   const OutputFolder& output = output_.value();

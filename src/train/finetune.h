@@ -1,3 +1,4 @@
+// The training loop of `finetune`, with checkpointing, resuming and saving the result.
 #pragma once
 
 #include <optional>
@@ -16,36 +17,38 @@
 
 namespace shardfit::train {
 
-/// A run from its first update to its output. Every rank has one, and only rank 0's writes.
+/// One fine-tuning run, from the first optimizer step to the saved output. Every rank has an
+/// instance, and only rank 0 writes files.
 class Finetuning {
  public:
   struct Adapter {
     AdapterFiles files;
     std::vector<LowRank> pairs;
-    AdapterBase base;                     ///< Only its flags are given.
+    AdapterBase base;                     ///< Only the quantization flags are set.
     std::shared_ptr<hub::Source> source;  ///< Null for a new adapter.
   };
   struct Order {
     const FinetuneOptions& options;
     const AnyModel& files;
-    const Description& model;  ///< From `prepare_training`.
-    const Adapter* adapter;    ///< Null if the whole model trains.
-    Examples* examples;        ///< Null on the other ranks.
+    const Description& model;  ///< The graph after `prepare_training`.
+    const Adapter* adapter;    ///< Null for full fine-tuning.
+    Examples* examples;        ///< Null except on rank 0.
     int64_t example_count;
     int64_t batch;
     Transport& ranks;
     const Reporter& reporter;
   };
 
-  /// The key of `origins` for the adapter that training starts from.
+  /// The key in `source_identity` for the adapter that training starts from.
   static constexpr const char* kAdapterDifference = "another --adapter";
 
-  /// Claims the output, so that a refusal comes before any download.
+  /// Claims the output folder, so that a conflict is reported before any download.
   explicit Finetuning(const Order& order);
 
-  /// `origins` say which weights training starts from, and who teaches, as `RunIdentity` wants.
-  /// It refuses a checkpoint of another run. It returns false if a killed run had finished the
-  /// work, which is now published.
+  /// Starts the run, or finds the checkpoint to resume from. `source_identity` identifies the
+  /// initial weights and the teacher, in the form of `RunIdentity::settings`. Throws on a
+  /// checkpoint of a different run. Returns false if a killed run had already finished training, in
+  /// which case its output is published.
   bool identify(Json::Object origins);
   FinetuneReport run(Site& site, Runner* teacher, const FinetuneListener& listener);
   FinetuneReport report() const;
@@ -57,10 +60,10 @@ class Finetuning {
   TrainingStep update(int64_t step, Site& site, Learned& learned, Trainer& trainer);
   bool should_stop(int64_t step, const FinetuneListener& listener) const;
   void prepare(const Site& site);
-  /// It returns the type in which the whole model was saved.
+  /// Saves the model or the adapter, and returns the dtype that a full model was saved in.
   SaveDtype write_weights(const fs::path& folder, Site& site, Learned& learned) const;
   void save_checkpoint(int64_t step, Site& site, Learned& learned);
-  /// After an error, this tries to save a checkpoint that has only the state.
+  /// Tries to save a checkpoint that holds only the optimizer state, after saving has failed.
   void rescue(int64_t step, Learned& learned);
   OutputFolder::Contents contents() const;
 

@@ -1,3 +1,4 @@
+// Holds the trainable weights, their gradients and AdamW's moments, replicated or sharded by rank.
 #pragma once
 
 #include <array>
@@ -9,9 +10,9 @@
 
 namespace shardfit::train {
 
-/// The weights that train, with their gradients and AdamW's state. Either each rank has all of
-/// them, or each has a part of every one and a unit's are gathered for each use. All ranks make
-/// each call together, unless it says otherwise.
+/// With DDP, every rank holds all of the state. With FSDP, each rank holds a shard of every
+/// parameter, and a unit's weights are all-gathered for each use. All ranks must make each call
+/// together, unless its comment says otherwise.
 class Learned {
  public:
   enum class Array { weights, gradients, means, squares };
@@ -19,25 +20,27 @@ class Learned {
   Learned(Site& site, Transport& ranks);
 
   std::vector<ParameterId> ids() const;
-  /// From the model's files. A new adapter starts as PEFT's does. It returns how many
-  /// weights are pruned.
+  /// Loads the weights from the checkpoint, or initializes a new adapter as PEFT does. Returns the
+  /// number of pruned matrices, whose zeros are preserved.
   int64_t initialize(uint64_t seed);
 
-  // Where the device of the unit that was last entered has all of a weight, and of its gradient.
+  // `all_gather_unit` makes a unit's full weights available on its device. `weights` and
+  // `gradients` are valid only for the unit that was gathered last.
   void enter(int unit, bool with_gradients);
   Region weights(ParameterId id) const { return entries_.at(id).whole_weights; }
   Region gradients(ParameterId id) const { return entries_.at(id).whole_gradients; }
-  /// After a backward pass.
+  /// Adds a unit's gradients to the ranks' shards. Call it after the unit's backward pass.
   void leave(int unit);
 
-  /// Adds the ranks' gradients, clears those of pruned weights, and gives the norm of all.
+  /// All-reduces replicated gradients, zeroes the gradients of pruned weights, and returns the
+  /// global gradient norm.
   double reduce_gradients();
-  /// `settings` has no arrays.
+  /// Applies one AdamW step. The caller sets only the scalars of `settings`.
   void update(rule::Adam settings);
 
-  /// Takes what this rank holds of some values, and needs no other rank.
+  /// Stores the part of `values` that falls in this rank's shard. It needs no other rank.
   void write(Array array, ParameterId id, int64_t first, std::span<const float> values);
-  /// Rank 0 calls `work`, which may `read`, while the others send their parts.
+  /// Runs `work` on rank 0, where it may call `read`. The other ranks send their shards on request.
   void while_served(const std::function<void()>& work);
   void read(Array array, ParameterId id, int64_t first, std::span<float> values);
 
@@ -52,7 +55,7 @@ class Learned {
     Region whole_gradients;
     bool is_masked = false;
 
-    /// The values of `some`, which are counted in the whole weight.
+    /// Returns the local region of the elements `some`, which index the full weight.
     Region held(Array array, Range some) const {
       return arrays[static_cast<size_t>(array)].words(some.shifted(-part.begin));
     }
@@ -60,14 +63,14 @@ class Learned {
   };
   struct Request {
     Array array = Array::weights;
-    ParameterId id = -1;  ///< None ends the service.
+    ParameterId id = -1;  ///< A negative id ends `with_full_state`.
     Range values;
   };
 
   void load(ParameterId id);
   std::vector<ParameterId> ids_in(int unit) const;
-  /// With each rank in turn, this one too: sends `outgoing(rank)`, and puts or adds what comes in
-  /// `incoming(rank)`.
+  /// All-to-all exchange, including this rank. Sends `outgoing(rank)` to each rank, and stores or
+  /// adds the data from that rank in `incoming(rank)`.
   void exchange(int device, const std::function<Region(int)>& outgoing,
                 const std::function<Region(int)>& incoming, bool adds);
   void send(int device, const Region& from, int rank);

@@ -14,10 +14,10 @@
 namespace shardfit::train {
 namespace {
 
-/// What an adapter adds to one weight.
+/// The update `scale * B * A` that an adapter adds to one weight.
 class LowRankChange {
  public:
-  /// `up` must outlive it.
+  /// `lora_b` must outlive this.
   LowRankChange(const StoredWeight& down, const StoredWeight& up, float scale,
                 std::span<const File> shards)
       : columns_(down.matrix.columns), up_(up, shards) {
@@ -44,7 +44,7 @@ class LowRankChange {
   StoredFloats up_;
 };
 
-/// Reads any weight of a model, with what its adapter adds.
+/// Reads a model's weights with the LoRA updates added.
 class MergedWeights {
  public:
   explicit MergedWeights(const Adapted& adapted) : adapted_(adapted) {
@@ -53,7 +53,7 @@ class MergedWeights {
 
   bool is_adapted(ParameterId id) const { return pairs_.contains(id); }
 
-  /// Valid until the next call.
+  /// The result is valid until the next call.
   std::span<float> read(ParameterId id, int64_t expert, Range rows) {
     const std::vector<Parameter>& parameters = adapted_.model.parameters;
     if (std::exchange(open_, {id, expert}) != std::pair(id, expert)) {
@@ -88,8 +88,8 @@ void round_stochastically(std::span<float> values, Encoding encoding, std::minst
   }
 }
 
-/// The stored weight of a module outside the text model. transformers may add "model." to its name
-/// while loading, and drop "vision_model.".
+/// Finds the weight of a module outside the text model. When it loads the model, transformers may
+/// add "model." to the name and drop "vision_model.".
 const TensorInfo* find_idle_weight(const Checkpoint& checkpoint, std::string_view module) {
   const auto plain = [](std::string name) {
     constexpr std::string_view kBody = "model.";
@@ -184,8 +184,8 @@ void check_survives_rounding(const Adapted& adapted, const Adapted& quantized,
                              const std::string& scheme) {
   constexpr double kLeastShare = 0.85;
   constexpr double kDeviations = 3;
-  // An adapter has learned to make up for the errors of a quantized base. New errors undo that,
-  // unless they are small beside its change, or no larger than those of 8 bits.
+  // An adapter has learned to compensate for the errors of a quantized base model. New errors undo
+  // that, unless they are small relative to the update or no larger than 8-bit errors.
   constexpr double kMostErrorOverChange = 0.4;
   constexpr double kMostErrorOverWeights = 0.04;
   MergedWeights merged(adapted);

@@ -1,4 +1,4 @@
-// Adds a LoRA adapter to a model's weights.
+// Merges a LoRA adapter into a model's weights.
 #pragma once
 
 #include "checkpoint/any_model.h"
@@ -10,16 +10,16 @@ namespace shardfit::train {
 /// A model with its adapter.
 struct Adapted {
   const Description& model;
-  const std::vector<LowRank>& pairs;  ///< What `add_adapter` gave.
+  const std::vector<LowRank>& pairs;  ///< The result of `add_adapter`.
   std::span<const File> shards;       ///< The adapter's file is the last.
 };
 
-/// Writes a dense model with the adapter added to its weights, a piece at a time.
+/// Writes an unquantized model with the adapter merged in, one row block at a time.
 void merge(const AnyModel& files, const Adapted& adapted, const AdapterFiles& adapter,
            const MergeOptions& options, const fs::path& folder, const Reporter& reporter);
 
-/// Refuses `quantized`, which is the merged model rounded to `scheme`, if the rounding has undone
-/// what the adapter learned.
+/// Throws if quantization has undone what the adapter learned. `quantized` is the merged model
+/// after quantizing it to `scheme`.
 void check_survives_rounding(const Adapted& adapted, const Adapted& quantized,
                              const std::string& scheme);
 

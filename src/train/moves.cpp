@@ -183,7 +183,7 @@ void Mover::backward(const Tape::Move& move) {
   const rule::Flat all{given.word_count()};
   const auto in = [&](size_t index) { return region(move.inputs[index]); };
   const auto wanted = [&](size_t index) { return region(move.gradients[index].value); };
-  // Rotating and scaling are their own gradients, the first by the opposite angles.
+  // The backward pass of scaling is the same scaling. That of RoPE is RoPE with negated angles.
   const auto run_on_gradient = [&] {
     issue_simple(step, move.output, move.output, move.gradients[0].value, aids_.angles);
   };

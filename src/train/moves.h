@@ -1,3 +1,4 @@
+// Lowers the forward and backward nodes of the autograd tape to device operations.
 #pragma once
 
 #include <map>
@@ -8,7 +9,7 @@
 
 namespace shardfit::train {
 
-/// One device's `TrainingInputs`.
+/// One device's auxiliary buffers for training. plan/training.h gives their sizes.
 struct Aids {
   Aids(const Arena& arena, const Description& model, const Sizing& sizing);
 
@@ -22,25 +23,25 @@ struct Aids {
   Region losses;
 };
 
-/// The tokens of one batch, as far as operations depend on them.
+/// The layout of one micro-batch, which determines the sizes of the operations.
 struct BatchShape {
-  std::vector<Range> sequences;  ///< Among the tokens.
+  std::vector<Range> sequences;  ///< Each sequence's range in `tokens`.
   std::span<const TokenRecord> tokens;
   int64_t outputs = 0;
   float loss_scale = 1;
-  Range window;  ///< The outputs whose logits are at hand, while the head runs.
+  Range window;  ///< The output rows whose logits the LM head is computing.
 };
 
-/// Issues the operations of one unit's moves.
+/// Enqueues the operations for the tape nodes of one placement unit.
 class Mover {
  public:
-  /// It brings the unit's frozen weights. `learned` has entered the unit.
+  /// Fetches the unit's frozen weights. `optimizer` must already have gathered the unit.
   Mover(Site& site, const Learned& learned, const Tape& tape, const BatchShape& batch, int unit);
 
   void run(const Tape::Move& move);
 
  private:
-  /// A product's weight and bias, or one expert's.
+  /// The weight and bias of a linear layer, or of one expert's projection.
   struct Layer {
     ParameterId weight = 0;
     std::optional<ParameterId> bias;
@@ -51,7 +52,7 @@ class Mover {
   op::Experts experts_of(const step::Experts& kind, const Tape::Move& move) const;
   void backward(const Tape::Move& move);
   void embed_gradient(const step::Embed& kind, const Tape::Move& move);
-  /// With the gains in `aids_.vector`.
+  /// Expects the norm's weight in `buffers_.vector`, as float32.
   void normalizing_gradient(const NormForm& form, int64_t length, const Tape::Move& move);
   void norm_gradient(const step::Norm& kind, const Tape::Move& move);
   void head_product_gradient(const step::HeadProduct& kind, const Tape::Move& move);
@@ -61,13 +62,14 @@ class Mover {
   void expert_gradient(const step::Experts& kind, const Tape::Move& move, int64_t expert,
                        Range sorted);
 
-  // `given` is the gradient of the layer's output.
+  // The backward pass of a linear layer. `weight_gradient` accumulates into the gradient.
   void weight_gradient(const Layer& layer, int64_t rows, const Region& in, const Region& given);
   void input_gradient(const Layer& layer, int64_t rows, const Region& given, const Region& wanted,
                       bool adds);
-  /// Adds the rows of `terms` to the gradient of a vector, if that trains.
+  /// Adds the sum of the rows of `terms` to a 1-D parameter's gradient, if it is trainable.
   void add_rows_to(ParameterId vector, const Region& terms, int64_t rows, int64_t expert = 0);
-  /// Clears a gradient that nothing has contributed to, for a rule that can only add.
+  /// Returns a gradient's buffer for a kernel that can only accumulate. Zeroes the buffer first if
+  /// nothing has contributed to it yet.
   Region sum_for(const Tape::Gradient& gradient);
 
   const Parameter& parameter(ParameterId id) const { return model_.parameters[id]; }
@@ -77,7 +79,7 @@ class Mover {
   Region gradient_of(ParameterId id, int64_t expert) const;
   int64_t rows(ValueId value) const;
   int64_t width(ValueId value) const { return tape_.values[value].width; }
-  /// Empty for none.
+  /// Returns an empty region for `Tape::kNone`.
   Region region(ValueId value) const;
   Operand operand(ValueId value) const { return {region(value), Rows::tokens, width(value)}; }
   void issue(const Op& operation) { site_.issue(device_, operation); }
@@ -93,10 +95,10 @@ class Mover {
   const Arena& arena_;
   Aids aids_;
   Site::Frozen frozen_;
-  bool in_window_ = false;  // The move at hand sees only the window of the outputs.
+  bool in_window_ = false;  // Whether the current node sees only `logit_window`.
 };
 
-/// Where a unit's device has room for a value of the tape.
+/// Returns the region that `device` reserves for a buffer of the tape.
 Region room_of(const Site& site, const Tape& tape, ValueId value, int device);
 
 }  // namespace shardfit::train

@@ -1,4 +1,4 @@
-// Measures how much of what training changed is left once the weights are rounded.
+// Measures how much of a training update survives downcasting or quantizing the weights.
 #pragma once
 
 #include <functional>
@@ -8,22 +8,24 @@
 
 namespace shardfit::train {
 
-/// Visits runs of rows from all over a matrix. `weight` is the number of rows that each stands for.
+/// Visits row ranges sampled evenly from a matrix. `weight` is the number of rows that each sampled
+/// row represents.
 void for_each_sample(const Matrix& matrix, const std::function<void(Range, double weight)>& visit);
 
 class Retention {
  public:
-  /// The same weights before training, after it, and as they would be saved. A run that training
-  /// did not change counts for nothing.
+  /// Adds the same weights before training, after training, and as they would be saved. A range
+  /// that training did not change is ignored.
   void add(std::span<const float> before, std::span<const float> after,
            std::span<const float> saved, double weight);
 
-  /// The saved change, projected on the trained one. To first order, this is the share of the fall
-  /// in loss that is kept.
+  /// Returns the projection of the saved update onto the trained update. To first order, this is
+  /// the fraction of the loss reduction that is kept.
   double kept_share() const;
-  /// The standard deviation that chance alone gives `kept_share`.
+  /// Returns the standard deviation of `kept_share` that rounding noise alone would cause.
   double kept_share_deviation() const;
-  /// The norm of the rounding error, over that of the change or that of the weights.
+  /// These three return ratios between the L2 norms of the rounding error, the update and the
+  /// weights.
   double error_over_change() const;
   double error_over_weights() const;
   double change_over_weights() const;
@@ -33,7 +35,7 @@ class Retention {
   double squared_change_ = 0;
   double squared_error_ = 0;
   double squared_weights_ = 0;
-  double products_ = 0;  // Of the error and the change.
+  double products_ = 0;  // Sum of error times update.
   double squared_products_ = 0;
 };
 

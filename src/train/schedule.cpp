@@ -52,7 +52,7 @@ rule::Adam Schedule::update(int64_t step, double gradient_norm) const {
   const auto bias = [&](double decay) { return 1 - std::pow(decay, step); };
   rule::Adam adam;
   if (options_.max_grad_norm > 0) {
-    // The small term is PyTorch's.
+    // The epsilon matches PyTorch's clip_grad_norm_.
     adam.clipping =
         static_cast<float>(std::min(1.0, options_.max_grad_norm / (gradient_norm + 1e-6)));
   }

@@ -1,3 +1,4 @@
+// Validates the training options, and computes the learning rate and AdamW's scalars for each step.
 #pragma once
 
 #include "base/json.h"
@@ -6,21 +7,22 @@
 
 namespace shardfit::train {
 
-/// Refuses numbers out of range, and flags that contradict each other.
+/// Throws if a number is out of range or two flags conflict.
 void check_options(const FinetuneOptions& options, bool has_adapter);
 
-/// What AdamW does at each step, from 1. The rates are those of transformers' schedules.
+/// The learning rate follows the schedules of transformers. Steps are counted from 1.
 class Schedule {
  public:
   Schedule(const FinetuneOptions& options, int64_t steps);
 
   int64_t steps() const { return steps_; }
   double learning_rate(int64_t step) const;
-  /// Without its arrays.
+  /// Returns the scalars of an AdamW step, including gradient clipping. The arrays are left unset.
   rule::Adam update(int64_t step, double gradient_norm) const;
-  /// All that decides the updates. At a constant rate, the number of steps does not.
+  /// Returns every setting that affects the updates. With a constant learning rate, the number of
+  /// steps is left out.
   Json identity() const;
-  /// What a run with another identity is said to have. Saved states hold these words as a key.
+  /// The error phrase for a differing identity. Saved states use it as a key, so it cannot change.
   static constexpr const char* kDifference = "other settings of the optimizer or its schedule";
   static bool differ_only_in_steps(const Json& identity, const Json& other);
 

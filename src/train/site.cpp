@@ -11,7 +11,7 @@
 namespace shardfit::train {
 namespace {
 
-// Enough to keep a GPU's queue full, and little enough that the host's memory need not count it.
+// These limits keep a GPU's queue full, yet use too little host memory for the plan to count.
 constexpr size_t kMostPending = 128;
 constexpr size_t kMostRunning = 4;
 

@@ -1,3 +1,4 @@
+// Owns the devices, arenas and frozen weights of a training run, and runs operations on them.
 #pragma once
 
 #include <deque>
@@ -13,8 +14,7 @@
 
 namespace shardfit::train {
 
-/// The devices of a placement, with their memory and the frozen weights. The sizes of operations
-/// follow each batch, so they are issued as they come and not prepared once.
+/// Runs operations eagerly. Their sizes change with every batch, so they cannot be replayed.
 class Site {
  public:
   /// `model` must outlive this.
@@ -29,16 +29,16 @@ class Site {
   const Footprint& footprint() const { return footprint_; }
   std::span<const File> files() const { return files_.files(); }
   int device_of(int unit) const { return placement_.homes[unit].device; }
-  /// Those that run any unit.
+  /// Returns the devices that run at least one unit.
   const std::vector<int>& runners() const { return runners_; }
   const Arena& arena(int device) const { return arenas_[device]; }
 
-  /// For an operation that has sizes of its own.
+  /// Enqueues an operation that carries its own sizes.
   void issue(int device, const Op& operation) { issue(device, operation, launch_.tokens); }
-  /// All of its operands have that many `Rows::tokens`.
+  /// Enqueues an operation whose `Rows::tokens` operands have `rows` rows.
   void issue(int device, const Op& operation, int64_t rows);
   void fill(int device, const Region& region, float value);
-  /// With all that was issued in its queue.
+  /// Submits the pending operations, and returns the device.
   Device& queued(int device);
   template <typename T>
   void upload(int device, std::span<T> from, const Region& to) {
@@ -52,16 +52,16 @@ class Site {
 
   struct Frozen {
     std::map<ParameterId, Region> weights;
-    bool is_gathered = false;  ///< The unit's table has just a row for each token.
+    bool is_gathered = false;  ///< Whether only the batch's embedding rows were fetched.
   };
-  /// Where the unit's device has its frozen weights, until the next call for that device.
+  /// Makes a unit's frozen weights available on its device, until the next call for that device.
   Frozen bring_weights(int unit, std::span<const TokenRecord> tokens);
 
   /// Waits for all devices.
   void settle();
-  /// Does that, and throws a FaultError if a device or a copy cannot be trusted.
+  /// Synchronizes, and throws FaultError if the check of a device or a copy fails.
   void vouch();
-  /// Throws an InputError for a frozen weight that is not finite.
+  /// Throws InputError if a frozen weight is not finite.
   void check_weights() const;
 
  private:

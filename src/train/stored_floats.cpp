@@ -64,11 +64,11 @@ void for_each_piece(const Matrix& matrix, Range rows, const std::function<void(R
   }
 }
 
-// Rounding makes zeros too, but fewer than it makes of the two values next to zero.
+// Quantization also produces zeros, but fewer than it produces of the two levels next to zero.
 bool is_pruned(const Parameter& parameter, std::span<const File> files) {
   constexpr int64_t kPlaces = 8;
   constexpr int64_t kRowsEach = 8;
-  constexpr int64_t kLeastShare = 20;  // One in so many, as calibration has it.
+  constexpr int64_t kLeastShare = 20;  // 5% zeros, the same threshold as in calibration.
   const StoredWeight& source = parameter.source();
   const auto is_of_ends = [](const Dimension& dimension) {
     return dimension.axis == Axis::vocabulary || dimension.axis == Axis::position;
@@ -78,8 +78,8 @@ bool is_pruned(const Parameter& parameter, std::span<const File> files) {
     return false;
   }
   const Matrix& matrix = source.matrix;
-  // A plain weight may have been expanded from the smallest groups. In those of one that was not,
-  // the least value is merely equal to itself.
+  // An unquantized weight may have been dequantized, so it is checked with the smallest group size.
+  // If it never was quantized, a group's smallest magnitude occurs once and is not counted.
   const bool is_plain = !is_quantized(matrix.encoding);
   const int64_t group = is_plain ? 16 : matrix.scaling.group;
   StoredFloats stored(source, files);

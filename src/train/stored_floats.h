@@ -1,3 +1,4 @@
+// Reads checkpoint weights as float32 on the host, whatever their encoding.
 #pragma once
 
 #include <functional>
@@ -9,15 +10,15 @@
 
 namespace shardfit::train {
 
-/// Reads a stored weight as floats, whatever its encoding. One that is not finite is an InputError.
+/// Reads rows of one weight. Throws InputError if a value is not finite.
 class StoredFloats {
  public:
-  /// Both must outlive it.
+  /// `weight` and `files` must outlive this.
   StoredFloats(const StoredWeight& weight, std::span<const File> files);
-  /// A parameter that is quantized while it is loaded gives its quantized values.
+  /// If the parameter is quantized on load, `read` returns the values after quantization.
   StoredFloats(const Parameter& parameter, int64_t expert, std::span<const File> files);
 
-  /// Valid until the next call.
+  /// The result is valid until the next call.
   std::span<float> read(Range rows);
 
  private:
@@ -34,11 +35,11 @@ class StoredFloats {
   std::vector<std::byte> quantized_;
 };
 
-/// The most floats in a piece, unless one row has more.
+/// Maximum floats in a row block. A block always holds at least one row.
 constexpr int64_t kPieceFloats = int64_t{256} * 1024;
 void for_each_piece(const Matrix& matrix, Range rows, const std::function<void(Range)>& visit);
 
-/// Whether the zeros of a block's matrix come from pruning, as judged by rows from all over it.
+/// Whether a transformer block's matrix is pruned, judged by the zeros in a sample of its rows.
 bool is_pruned(const Parameter& parameter, std::span<const File> files);
 
 }  // namespace shardfit::train

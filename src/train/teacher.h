@@ -1,3 +1,4 @@
+// Computes the teacher's logits for knowledge distillation.
 #pragma once
 
 #include <span>
@@ -8,13 +9,13 @@
 
 namespace shardfit::train {
 
-/// A loaded model's logits before each target of some examples, computed as they are asked for.
+/// Yields the teacher's logits for each target of the examples in order, computing them on demand.
 class Lesson {
  public:
   Lesson(Runner& teacher, std::span<const Example> examples)
       : teacher_(teacher), examples_(examples) {}
 
-  /// Valid until the next call.
+  /// Returns the logits that predict the next target. They are valid until the next call.
   std::span<const float> next();
 
  private:
@@ -22,7 +23,7 @@ class Lesson {
   std::span<const Example> examples_;
   std::vector<BatchToken> tokens_;
   std::span<const BatchToken> unfed_;
-  Range outputs_;  // Of the last call, those not yet given.
+  Range outputs_;  // Outputs of the last forward call that `next` has not returned.
 };
 
 }  // namespace shardfit::train

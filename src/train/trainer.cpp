@@ -68,7 +68,7 @@ void Trainer::send_inputs(std::span<const Example> examples) {
     const auto width = static_cast<size_t>(model.spec.rotaries[rotary].width());
     std::vector<float> opposite(inputs_.angles(rotary).begin(), inputs_.angles(rotary).end());
     for (size_t i = 0; i < opposite.size(); ++i) {
-      if (i % width >= width / 2) opposite[i] = -opposite[i];  // A sine.
+      if (i % width >= width / 2) opposite[i] = -opposite[i];  // Negates the sines.
     }
     for (const int device : site_.runners()) {
       site_.upload(device, std::span(opposite),
@@ -93,7 +93,8 @@ void Trainer::run_unit(int unit, const std::vector<Tape::Move>& moves, bool is_b
   if (is_backward) learned_.leave(unit);
 }
 
-// The logits of a window go forward and back before those of the next are computed.
+// The LM head and loss run forward and backward on one window of rows at a time, so the full logits
+// are never held in memory.
 double Trainer::run_head(std::span<const Example> examples) {
   const int unit = site_.model().head();
   const int device = site_.device_of(unit);

@@ -1,3 +1,4 @@
+// Runs the forward and backward passes of a micro-batch, and accumulates the gradients.
 #pragma once
 
 #include <span>
@@ -8,17 +9,18 @@
 
 namespace shardfit::train {
 
-/// Takes batches forward and back through a model.
 class Trainer {
  public:
-  /// With a `teacher`, the loss is the KL divergence from it. All three must outlive this.
+  /// With a `teacher`, the loss is the KL divergence from the teacher instead of cross-entropy. The
+  /// arguments must outlive this.
   Trainer(Site& site, Learned& learned, Runner* teacher);
 
-  /// Adds `scale` times the gradient of the sum of the targets' losses, and returns that sum.
+  /// Returns the loss summed over all targets, and adds `scale` times its gradient to the
+  /// gradients.
   double accumulate(std::span<const Example> examples, float scale);
 
  private:
-  /// Each example has one sequence, and they are at most a batch.
+  /// Each example must have one sequence, and their number must not exceed the batch size.
   double run_batch(std::span<const Example> examples, float scale);
   void send_inputs(std::span<const Example> examples);
   void hand_over(ValueId value, int from_unit, int to_unit);

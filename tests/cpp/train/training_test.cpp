@@ -49,8 +49,9 @@ TEST(Training, OneProcessLoadsCompressesDispatchesTunesAndGenerates) {
   EXPECT_TRUE(sings(model));
 }
 
-// `reference` has queues of its own, so a missing wait between devices or slots shows here.
-TEST(Training, PlacementsOfAMixtureAgree) {
+// The `reference` device has asynchronous queues, so this test catches a missing wait between
+// devices or streaming slots.
+TEST(Training, MoeLossIsTheSameForEveryPlacement) {
   const TinyModel tiny(
       {.hidden = 24, .ffn = 18, .layers = 2, .vocabulary = 33, .tied = true, .experts = 3});
   const ScratchFolder scratch;
