@@ -4,7 +4,7 @@ shardfit_module(comm
   USES device
   LINKS ${CMAKE_DL_LIBS})
 
-# The program and a plug-in must agree on their seam, so its digest is the version.
+# The program and a plug-in must agree on the plug-in ABI, so its header's digest is the version.
 function(version_seam name user)
   file(SHA256 ${CMAKE_CURRENT_SOURCE_DIR}/${name}/seam.h digest)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${name}/seam.h)

@@ -1,3 +1,4 @@
+// Carries an exception from the rank that threw it to the other ranks.
 #pragma once
 
 #include <exception>
@@ -9,7 +10,7 @@
 
 namespace shardfit {
 
-/// One rank's error, in a form that can reach the others.
+/// One rank's error, in a form that can be serialized.
 struct Failure {
   enum class Kind { other, input, io, check };
 
@@ -17,11 +18,11 @@ struct Failure {
   static Failure from_text(std::string_view text);
   std::string to_text() const;
 
-  /// Throws an error of the class that the rank had.
+  /// Throws an error of the same class as the original.
   [[noreturn]] void rethrow() const;
 
   Kind kind = Kind::other;
-  std::string message;  ///< It names the rank.
+  std::string message;  ///< Includes the number of the rank that failed.
   std::vector<Fault> faults;
 };
 

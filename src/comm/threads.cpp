@@ -11,15 +11,16 @@ namespace {
 
 constexpr int kNobody = -1;
 
-/// What one rank shows to the others.
+/// The state that one rank shares with the others.
 struct Desk {
-  /// Rung by whoever changes something that the rank may be waiting for.
+  /// Incremented by any thread that changes something this rank may be waiting for.
   alignas(kCacheLine) std::atomic<uint32_t> bell = 0;
 
   alignas(kCacheLine) std::atomic<int> addressee = kNobody;
   std::vector<std::byte> outbox = std::vector<std::byte>(Transport::kParcelBytes);
 
-  // Two addends take turns. Once all have posted one, all have read the one before.
+  // All-reduce inputs are double-buffered. Once every rank has posted an input, every rank has
+  // finished reading the previous one.
   alignas(kCacheLine) std::atomic<uint64_t> posted = 0;
   std::vector<float> addends = std::vector<float>(2 * Transport::kParcelFloats);
 

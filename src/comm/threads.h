@@ -1,3 +1,4 @@
+// The transport for ranks that are threads of one process.
 #pragma once
 
 #include <memory>
@@ -7,7 +8,7 @@
 
 namespace shardfit {
 
-/// The transports of ranks that are threads of this process.
+/// Returns one connected transport for each rank.
 std::vector<std::shared_ptr<Transport>> connect_threads(int ranks);
 
 }  // namespace shardfit

@@ -90,7 +90,7 @@ void agree_with_first(const Json::Object& own, Transport& ranks) {
 }
 
 void add_floats(const float* a, const float* b, std::span<float> out) {
-  // The compiler makes vectors of a fixed count that cannot overlap its result.
+  // A fixed-size local array cannot alias the inputs, so the compiler vectorizes the loop.
   std::array<float, 16> sums{};
   size_t first = 0;
   for (; first + sums.size() <= out.size(); first += sums.size()) {

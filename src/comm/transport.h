@@ -1,3 +1,4 @@
+// Messages and collectives between ranks, on host memory.
 #pragma once
 
 #include <span>
@@ -13,13 +14,13 @@
 
 namespace shardfit {
 
-/// How one rank reaches the others. A call may block until its partner makes the matching one, but
-/// never for good: once any rank has failed, it throws that rank's error. Only `raise` and `check`
-/// may be called from a second thread. Messages of a fixed size allocate nothing.
+/// One rank's connection to the others. A call may block until its peer makes the matching call,
+/// but never forever: once any rank has failed, the call throws that rank's error. Only `raise` and
+/// `check` may be called from a second thread. Fixed-size messages allocate nothing.
 class Transport {
  public:
-  /// Messages travel in parcels, through buffers of the transport's own. So a failure leaves
-  /// nothing that points into the caller's memory.
+  /// Messages are split into fragments and pass through the transport's own buffers. A failure
+  /// therefore leaves no pending operation that points into the caller's memory.
   static constexpr uint64_t kParcelBytes = 256 * kKiB;
   static constexpr uint64_t kParcelFloats = kParcelBytes / sizeof(float);
 
@@ -32,7 +33,7 @@ class Transport {
   // Both ends pass the same size, which may be zero. Messages between two ranks keep their order.
   void send(int to, std::span<const std::byte> bytes);
   void receive(int from, std::span<std::byte> bytes);
-  /// From rank 0 to all.
+  /// Copies rank 0's bytes to every other rank.
   void broadcast(std::span<std::byte> bytes);
   template <typename T>
   void broadcast_list(std::vector<T>& list) {
@@ -41,24 +42,24 @@ class Transport {
     list.resize(size);
     broadcast(std::as_writable_bytes(std::span(list)));
   }
-  /// Over all ranks, in their order.
+  /// Returns the sum over all ranks, added in rank order.
   double total(double own);
-  /// Adds the floats of a run of ranks in their order, so that each gets the same bits, whatever
-  /// the transport. `out` may be `in`. A rank is always in the same group.
+  /// Sums floats over the ranks in `group`. They are added in rank order, so every rank gets the
+  /// same bits on any transport. `out` may alias `in`. A rank must always pass the same group.
   void add_up(Range group, std::span<const float> in, std::span<float> out);
 
-  // For texts, whose size only the sender knows.
+  // These functions send strings, whose size only the sender knows.
   void send_text(int to, std::string_view text);
   std::string receive_text(int from);
   std::string broadcast_text(std::string_view text);
-  /// Rank 0 gets every rank's, and the others nothing.
+  /// Returns every rank's text on rank 0, and an empty list on the other ranks.
   std::vector<std::string> gather_text(std::string_view text);
-  /// Gives every rank the first of their texts that is not empty.
+  /// Returns, on every rank, the text of the lowest rank that passed a non-empty one.
   std::string first_objection(std::string_view text);
 
-  /// Tells the others that this rank cannot go on. Only the first failure is kept.
+  /// Tells the other ranks that this rank cannot continue. Only the first failure is kept.
   virtual void raise(const Failure& failure) = 0;
-  /// Throws it, if there is one.
+  /// Throws the first failure that any rank has raised, if there is one.
   virtual void check() const = 0;
 
  private:
@@ -70,17 +71,19 @@ class Transport {
   int size_;
 };
 
-/// Refuses a rank whose values are not rank 0's. Each key says what such a rank has.
+/// Throws on a rank whose values differ from rank 0's. Each key is a phrase that describes the
+/// difference, for the error message.
 void agree_with_first(const Json::Object& own, Transport& ranks);
 
-/// Does work that the other ranks take part in. They must not be left waiting.
+/// Runs work that the other ranks take part in. An exception is also raised on the transport, so
+/// that no rank is left waiting.
 template <typename Work>
 auto together(Transport& transport, const Work& work) {
   try {
     return work();
   } catch (const Error&) {
     transport.raise(Failure::of(std::current_exception(), transport.rank()));
-    transport.check();  // The first error, of which this may be only an effect.
+    transport.check();  // Throws the first failure, which may have caused this one.
     throw;
   } catch (...) {
     transport.raise(Failure::of(std::current_exception(), transport.rank()));
@@ -88,13 +91,13 @@ auto together(Transport& transport, const Work& work) {
   }
 }
 
-/// Calls `take(first, count)` for each run of up to `most` in [0, total).
+/// Calls `visit(first, count)` for consecutive ranges of up to `max_size` that cover [0, total).
 template <typename Take>
 void in_parcels(uint64_t total, uint64_t most, const Take& take) {
   for (uint64_t first = 0; first < total; first += most) take(first, std::min(most, total - first));
 }
 
-/// `out` is `a` plus `b`, and may be either.
+/// Computes `out = a + b`. `out` may alias either input.
 void add_floats(const float* a, const float* b, std::span<float> out);
 
 }  // namespace shardfit

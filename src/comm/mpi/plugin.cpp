@@ -1,3 +1,5 @@
+// The MPI plug-in: implements `mpi::Library` with calls to MPI.
+
 #include <mpi.h>
 
 #include <array>

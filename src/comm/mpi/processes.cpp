@@ -24,8 +24,8 @@ std::optional<int> process_count(const char* name) {
   return static_cast<int>(within(name, *count, 1, limits::kRanks));
 }
 
-// In a batch script itself, only SLURM_NTASKS is set. The shell of `srun --pty` has the step's
-// count, but the commands that are typed there run alone.
+// A Slurm batch script sets only SLURM_NTASKS. The shell of `srun --pty` has the step's task count,
+// but the commands that are typed there run as single processes.
 int slurm_tasks() {
   return environment("SLURM_PTY_PORT") ? 1 : process_count("SLURM_STEP_NUM_TASKS").value_or(1);
 }
@@ -44,7 +44,7 @@ std::string absence() {
 }
 
 int launched_processes() {
-  // Open MPI's and MPICH's.
+  // Open MPI sets the first variable, and MPICH the second.
   for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {
     if (const std::optional<int> count = process_count(name)) return *count;
   }
@@ -86,8 +86,8 @@ void Processes::begin_receive(int64_t from, std::span<std::byte> bytes) {
   check();
 }
 
-// MPI's own waits would spin on a core for as long as a person takes to type. A pause is a small
-// share of the wait so far, so that it adds little.
+// Polls, because MPI's waits would spin on a core for as long as the user takes to type. Each sleep
+// is a small fraction of the time waited so far, so it adds little latency.
 void Processes::await_all() {
   using namespace std::chrono_literals;
   using Clock = std::chrono::steady_clock;
@@ -119,9 +119,9 @@ void Processes::receive_parcel(int from, std::span<std::byte> bytes) {
   std::memcpy(bytes.data(), incoming_.data(), bytes.size());
 }
 
-// MPI's own sums promise neither an order nor the same bits on every rank, and ranks that differ in
-// one bit may choose different experts. A short sum takes one hop, with each rank adding all of it.
-// Of a long one, each adds a part and hands that round.
+// MPI_Allreduce guarantees neither a summation order nor identical bits on every rank, and ranks
+// that differ in one bit may route to different experts. A short message takes one hop, and each
+// rank sums all of it. A long message uses reduce-scatter followed by all-gather.
 void Processes::add_parcel(Range group, std::span<const float> in, std::span<float> out) {
   check();
   const bool in_one_hop = in.size() * group.size() <= kIncomingFloats;

@@ -1,3 +1,4 @@
+// The transport for ranks that are processes started by `mpirun` or `srun`.
 #pragma once
 
 #include <memory>
@@ -7,16 +8,16 @@
 
 namespace shardfit::mpi {
 
-/// How many processes `mpirun` or `srun` has started beside this one, and with it.
+/// Returns how many processes the launcher started, including this one.
 int launched_processes();
-/// An IoError if `srun` has started several tasks that MPI cannot join. Each would otherwise run
-/// all the ranks of a sharded model by itself.
+/// Throws an IoError if `srun` started several tasks that MPI cannot join. Each task would
+/// otherwise run all ranks of a sharded model by itself.
 void check_alone();
 
-/// Why this process could not join a job, or nothing. It starts none.
+/// Returns why the MPI plug-in cannot be loaded, or an empty string. Does not initialize MPI.
 std::string absence();
 
-/// Ranks that are the processes of a launcher. A process can join them only once.
+/// A transport over MPI. A process can call `join` only once.
 class Processes final : public Transport {
  public:
   static std::shared_ptr<Processes> join(const LastWords& last_words);
@@ -24,7 +25,7 @@ class Processes final : public Transport {
 
   void raise(const Failure& failure) override { watch_->raise(failure); }
   void check() const override { watch_->check(); }
-  /// As `Watch::end`.
+  /// See `Heartbeat::end`.
   int end(int status) { return watch_->end(status); }
 
  private:
@@ -39,7 +40,8 @@ class Processes final : public Transport {
   std::vector<float> outgoing_;
   std::vector<float> incoming_;
   std::vector<Request> requests_;
-  std::unique_ptr<Watch> watch_;  // Last, since MPI may use the buffers for as long as it runs.
+  // Declared last so that it is destroyed first: MPI may use the buffers for as long as it runs.
+  std::unique_ptr<Watch> watch_;
 };
 
 }  // namespace shardfit::mpi

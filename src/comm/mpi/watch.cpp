@@ -15,11 +15,12 @@ constexpr const char* kTimeoutVariable = "SHARDFIT_RANK_TIMEOUT";
 constexpr int64_t kTicksPerSecond = 50;
 constexpr auto kTick = std::chrono::milliseconds(1000 / kTicksPerSecond);
 constexpr int64_t kTicksPerBeat = kTicksPerSecond / 4;
-// For the main thread to come upon a failure by itself.
+// How long the main thread has to notice a failure before the fatal handler runs.
 constexpr int64_t kGraceTicks = 3 * kTicksPerSecond;
 constexpr int64_t kUsualSeconds = 20;
 
-// Launchers start the processes of a large job far apart.
+// Returns the timeout for joining and leaving the job. It grows with the job's size, because
+// launchers start the processes of a large job far apart.
 int64_t patience_at_the_ends(int64_t patience) {
   return std::max(patience, kUsualSeconds * kTicksPerSecond) *
          std::min(1 + launched_processes() / 32, 5);
@@ -87,7 +88,7 @@ void Watch::tick() {
   for (int peer = rank_ == 0 ? 1 : 0; peer < (rank_ == 0 ? size_ : 1); ++peer) {
     if (!status_ && ticks_ - heard_at_[peer] == patience_) note_silence(peer);
   }
-  // Rank 0 speaks for all, as long as it can.
+  // Rank 0 reports failures for the whole job, unless it has ended or been lost.
   const bool must_end = rank_ == 0 || status_ || has_lost_leader_;
   if (!must_end) failed_at_ = ticks_;
   if (!has_failed_ || ticks_ - failed_at_ != kGraceTicks) return;
@@ -113,7 +114,7 @@ void Watch::listen() {
   }
 }
 
-// A send that fails is left to the silence that follows, which names the right rank.
+// A failed send is ignored. The timeout that follows names the right rank.
 void Watch::tell(const Signal& signal, size_t text_bytes) {
   const auto bytes = static_cast<int>(offsetof(Signal, text) + text_bytes);
   for (int peer = rank_ == 0 ? 1 : 0; peer < (rank_ == 0 ? size_ : 1); ++peer) {
@@ -165,7 +166,7 @@ int Watch::end(int status) {
     if (status == 0) check();
     announce_end(status);
     lock.unlock();
-    // MPI sends only while it is called, which after a failure is up to the ticks.
+    // MPI makes progress only inside its calls, and after a failure only the ticks call it.
     if (status != 0) std::this_thread::sleep_for(5 * kTick);
   } else {
     changed_.wait(lock, [&] { return status_ || has_lost_leader_; });
@@ -173,7 +174,7 @@ int Watch::end(int status) {
     status = *status_;
     lock.unlock();
   }
-  // Finishing takes every rank. After a failure the launcher clears up instead.
+  // MPI_Finalize needs every rank. After a failure the launcher cleans up instead.
   if (status == 0) {
     enter(Phase::ending);
     library_.cancel(&listening_);

@@ -1,3 +1,4 @@
+// Detects dead or unreachable MPI ranks, and spreads a failure to the whole job.
 #pragma once
 
 #include <atomic>
@@ -13,11 +14,12 @@
 
 namespace shardfit::mpi {
 
-/// Gets the failure of a job whose main thread is stuck elsewhere. It must end the process.
+/// Is called when the job has failed and the main thread is stuck. It must end the process.
 using LastWords = std::function<void(const Failure&)>;
 
-/// Starts and ends MPI, and in between trades signs of life with rank 0 on a thread of its own. So
-/// a rank that is busy for an hour is left alone, and one that is dead or cut off is soon named.
+/// Initializes and finalizes MPI. In between, a background thread exchanges heartbeats between rank
+/// 0 and every other rank. A rank may therefore be busy for an hour, while a rank that is dead or
+/// unreachable is soon reported.
 class Watch {
  public:
   Watch(Library& library, LastWords last_words);
@@ -28,7 +30,7 @@ class Watch {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  /// Makes a call of the library, in turn with the watch's own.
+  /// Calls the MPI library under the lock that the heartbeat thread also takes.
   template <typename Call>
   void call(const Call& function) {
     const std::lock_guard lock(mutex_);
@@ -36,9 +38,9 @@ class Watch {
   }
 
   void raise(const Failure& failure);
-  /// Throws the first failure. On the other ranks, the end of the job is one too.
+  /// Throws the first failure, if any. On ranks other than 0, the end of the job counts as one.
   void check() const;
-  /// Rank 0 ends the job with a status. The others wait for that, and return it.
+  /// On rank 0, ends the job with `status`. Other ranks wait for that, and return rank 0's status.
   int end(int status);
 
  private:
@@ -46,11 +48,11 @@ class Watch {
   struct Signal {
     enum class Kind { alive, failed, ended };
     Kind kind = Kind::alive;
-    int value = 0;  ///< The status at the end, and else the sender.
+    int value = 0;  ///< The exit status for `ended`, and otherwise the sender's rank.
     char text[16 << 10] = {};
   };
 
-  // All of these need the lock.
+  // The caller of these functions must hold the lock.
   void tick();
   void listen();
   void tell(const Signal& signal, size_t text_bytes = 0);
@@ -64,17 +66,17 @@ class Watch {
 
   Library& library_;
   LastWords last_words_;
-  int64_t patience_;  // In ticks, which stand still while the whole job is suspended.
+  int64_t patience_;  // Ticks do not advance while the whole job is suspended.
   int rank_ = 0;
   int size_ = 1;
 
   std::mutex mutex_;
   std::condition_variable changed_;
   Phase phase_ = Phase::starting;
-  int64_t ticks_ = 0;              // Of this phase.
+  int64_t ticks_ = 0;  // Since the current phase began.
   std::vector<int64_t> heard_at_;  // For each rank.
   Signal alive_;
-  Signal last_;  // The one failure or end that this rank sends.
+  Signal last_;  // The single `failed` or `ended` signal that this rank sends.
   Signal incoming_;
   Request listening_;
   std::optional<int> status_;

@@ -16,7 +16,7 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-// NCCL waits for good for a peer that has given up, or that a broken peer-to-peer link hides.
+// NCCL waits forever for a peer that has given up, or that is behind a broken peer-to-peer link.
 constexpr auto kTrialTime = 120s;
 
 class NcclLink final : public Link {
@@ -36,7 +36,7 @@ class NcclLink final : public Link {
     abort();
   }
 
-  /// `ids` has one for each group, and then one for all ranks.
+  /// `ids` has one entry for each group, and then one for all ranks.
   void connect(std::span<const Id> ids) {
     const auto join = [&](Communicator*& made, const Id& id, Range ranks) {
       queue(made, [&](void* /*stream*/) {
@@ -48,7 +48,7 @@ class NcclLink final : public Link {
     if (group_.size() < transport_.size()) join(of_all_, ids.back(), {0, transport_.size()});
   }
 
-  /// Shows that each kind of call ends. What arrives is for the link's guard to judge.
+  /// Checks that each kind of call completes. `CheckedCommunicator` checks the data later.
   void try_out() {
     constexpr uint64_t kBytes = 4 * kKiB;
     const Region all{gpu_.allocate(2 * kBytes, 0), 0, 2 * kBytes};
@@ -62,7 +62,7 @@ class NcclLink final : public Link {
     settle();
   }
 
-  /// From now on it waits as long as the transport does, and its trouble ends the job.
+  /// Lifts the startup timeout. Any later NCCL error ends the whole job.
   void trust() {
     const std::lock_guard lock(mutex_);
     is_trusted_ = true;
@@ -117,7 +117,8 @@ class NcclLink final : public Link {
     if (error_) std::rethrow_exception(error_);
   }
 
-  // A kernel that waits for a dead peer holds up its stream, and whoever waits for that.
+  // Aborts NCCL after any failure. A kernel that waits for a dead peer would block its stream, and
+  // every thread that waits for the stream.
   void watch() {
     const std::lock_guard lock(mutex_);
     if (error_) return;
@@ -131,7 +132,8 @@ class NcclLink final : public Link {
       if (!is_trusted_ && Clock::now() > born_ + kTrialTime) fail<IoError>("it does not answer");
     } catch (const Error&) {
       error_ = std::current_exception();
-      // First, so that nobody takes what the aborted kernels leave for a result.
+      // The failure is raised first, so that no rank mistakes the aborted kernels' output for a
+      // result.
       if (is_trusted_) transport_.raise(Failure::of(error_, transport_.rank()));
       abort();
     }
@@ -195,7 +197,7 @@ std::unique_ptr<Link> connect(Transport& transport, Range group, Device& gpu,
     library = &open_library();
     if (transport.rank() != 0) return;
     for (size_t i = 0; i < ids.size(); ++i) {
-      // An id that nobody uses would leave a thread of NCCL's listening.
+      // An unused id would leave an NCCL thread listening.
       const bool is_used = i + 1 < ids.size() ? group.size() > 1 : ids.size() > 2;
       const char* trouble = is_used ? library->make_id(&ids[i]).trouble : nullptr;
       if (trouble != nullptr) fail<IoError>("NCCL has failed: {}", trouble);

@@ -1,3 +1,4 @@
+// The communicator for ranks that all run on GPUs, built on the NCCL plug-in.
 #pragma once
 
 #include <memory>
@@ -7,12 +8,12 @@
 
 namespace shardfit::nccl {
 
-/// Why the plug-in cannot be used, or nothing.
+/// Returns why the NCCL plug-in cannot be loaded, or an empty string.
 std::string absence();
 
-/// All ranks call it together, each with its GPU. They all get a link that has answered, or all get
-/// null and a warning. A group is a pipeline stage, and its ranks send only to each other and to
-/// their places in the next one.
+/// All ranks must call this together, each with its GPU. Either every rank gets a communicator that
+/// has passed a smoke test, or every rank gets null and a warning. `group` is the rank's pipeline
+/// stage. A rank sends only within its stage, and to its counterpart in the next stage.
 std::unique_ptr<Link> connect(Transport& transport, Range group, Device& gpu,
                               const Reporter& reporter);
 

@@ -1,3 +1,5 @@
+// The NCCL plug-in: implements `nccl::Library` with calls to NCCL.
+
 #include <nccl.h>
 
 #include <bit>

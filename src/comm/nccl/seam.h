@@ -1,30 +1,31 @@
+// The ABI between the program and its NCCL plug-in. Each function makes one NCCL call, on the GPU
+// that its thread last selected. No function blocks or throws.
 #pragma once
 
 #include <cstddef>
 
-/// The seam between the program and its NCCL plug-in. Each function is one call of NCCL, on the GPU
-/// that its thread last selected. None blocks or throws.
 namespace shardfit::nccl {
 
 struct [[nodiscard]] Status {
   const char* trouble = nullptr;
-  bool in_progress = false;  ///< Then nothing but `poll` and `abort` may follow.
+  bool in_progress = false;  ///< If true, only `poll` and `abort` may be called next.
 };
 
-/// By it the ranks of one communicator find each other.
+/// An `ncclUniqueId`, by which the ranks of one NCCL communicator find each other.
 struct Id {
   std::byte bytes[128] = {};
 };
 
+/// Opaque. A pointer to it is an `ncclComm_t`.
 struct Communicator;
 
 class Library {
  public:
   virtual Status make_id(Id* id) = 0;
   virtual Status connect(const Id& id, int rank, int size, Communicator** made) = 0;
-  /// How the last call has fared, and the work that it queued.
+  /// Returns the status of the last call and of the work that it queued.
   virtual Status poll(Communicator* communicator) = 0;
-  /// Ends its kernels, even those that wait for a peer, and frees it.
+  /// Stops the communicator's kernels, even those that wait for a peer, and frees it.
   virtual Status abort(Communicator* communicator) = 0;
 
   // These queue their work in a CUDA stream.
@@ -41,6 +42,6 @@ class Library {
 
 }  // namespace shardfit::nccl
 
-/// Null unless `version` is the digest of this file that the plug-in was built with.
+/// Returns null unless `version` is the digest of this file that the plug-in was built with.
 extern "C" [[gnu::visibility("default")]] shardfit::nccl::Library* shardfit_nccl(
     const char* version);

@@ -1,3 +1,5 @@
+// Tests collectives and failure propagation on the thread transport.
+
 #include "comm/threads.h"
 
 #include <gmock/gmock.h>
@@ -29,7 +31,7 @@ std::vector<float> addend(int64_t rank, size_t count) {
   return values;
 }
 
-TEST(Threads, EachGroupSumsInTheOrderOfItsRanks) {
+TEST(ThreadTransport, EachGroupSumsInTheOrderOfItsRanks) {
   on_ranks(6, [](Transport& transport) {
     const Range group = Range{0, 3}.shifted(transport.rank() < 3 ? 0 : 3);
     for (const size_t count : {size_t{0}, size_t{37}, size_t{1}, Transport::kParcelFloats + 5}) {
@@ -44,7 +46,7 @@ TEST(Threads, EachGroupSumsInTheOrderOfItsRanks) {
   });
 }
 
-TEST(Threads, TextsOfAnyLengthArriveWholeAndInOrder) {
+TEST(ThreadTransport, TextsOfAnyLengthArriveWholeAndInOrder) {
   std::string large(2 * Transport::kParcelBytes + 1, ' ');
   std::iota(large.begin(), large.end(), 0);
   on_ranks(3, [&](Transport& transport) {
@@ -57,7 +59,7 @@ TEST(Threads, TextsOfAnyLengthArriveWholeAndInOrder) {
   });
 }
 
-TEST(Threads, AFailureEndsEveryWaitWithItsClassAndRank) {
+TEST(ThreadTransport, AFailureEndsEveryWaitWithItsClassAndRank) {
   on_ranks(4, [](Transport& transport) {
     float value = 1;
     const auto wait = [&] {
@@ -72,7 +74,7 @@ TEST(Threads, AFailureEndsEveryWaitWithItsClassAndRank) {
   });
 }
 
-TEST(Failure, SurvivesItsJourneyAsText) {
+TEST(Failure, RoundTripsThroughText) {
   const Failure sent = Failure::of(std::make_exception_ptr(DeviceLostError("gone", 5)), 2);
   try {
     Failure::from_text(sent.to_text()).rethrow();
