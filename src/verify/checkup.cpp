@@ -16,10 +16,10 @@
 namespace shardfit {
 namespace {
 
-constexpr uint64_t kScanBytes = 512 * kMiB;  // Past the caches.
+constexpr uint64_t kScanBytes = 512 * kMiB;  // Larger than the hardware caches.
 constexpr uint64_t kCopyBytes = 32 * kMiB;
 
-/// The best of a few rounds, since anything else on the machine only slows one.
+/// Returns `amount` per second in the fastest of a few rounds. Other load can only slow a round.
 template <typename Work>
 double rate_of(double amount, Device& device, const Work& work) {
   using Clock = std::chrono::steady_clock;
@@ -33,11 +33,12 @@ double rate_of(double amount, Device& device, const Work& work) {
   return amount / least;
 }
 
-/// Filled, as untouched pages are all one page, and zeros are cheaper to multiply.
+/// The memory is filled because untouched pages all map to one zero page, and because zeros are
+/// cheaper to multiply.
 Region filled(Device& device, uint64_t bytes) {
   const Region all{device.allocate(bytes, bytes), 0, bytes};
   std::vector<uint16_t> piece(128 * kKiB);
-  // About 1 in size, as bf16 and as f32.
+  // The values have a magnitude near 1, whether read as bf16 or as f32.
   for (size_t i = 0; i < piece.size(); ++i) piece[i] = 0x3f00 | (scrambled(1, i) & 0x80ff);
   const auto piece_bytes = std::as_bytes(std::span(piece));
   in_parcels(bytes, piece_bytes.size(), [&](uint64_t first, uint64_t count) {
@@ -118,7 +119,7 @@ class Doctor {
     const uint64_t bytes = std::min(room_in(ends[0], kCopyBytes), room_in(ends[1], kCopyBytes));
     const Region from = filled(*devices[0], bytes);
     const Region to{devices[1]->allocate(bytes, bytes), 0, bytes};
-    // As lent weights are.
+    // Host memory is pinned, as it is for weights that stream from the host.
     const std::unique_ptr<Pin> pin =
         ends[0].name.is_host() ? devices[1]->pin(host_bytes(from)) : nullptr;
     guarded.transfer(way, from, to);

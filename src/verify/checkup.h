@@ -1,3 +1,4 @@
+// Tests and benchmarks a machine's devices and links without a model.
 #pragma once
 
 #include <span>
@@ -7,8 +8,8 @@
 
 namespace shardfit {
 
-/// Tests and times each device, and the links between the sound ones. It takes up to 512 MiB of one
-/// budget at a time, and leaves `limits` empty.
+/// Tests and times each device, and then the links between the devices that passed. Uses up to 512
+/// MiB of one device's budget at a time. Leaves `Checkup::limits` empty.
 Checkup check_up(std::span<const DeviceBudget> devices, int threads, const Rig& rig);
 
 }  // namespace shardfit

@@ -11,19 +11,20 @@
 namespace shardfit {
 namespace {
 
-// Enough for the kernels of large products, on every device.
+// This many prefill tokens reach the large-batch matmul kernels of every device.
 constexpr int64_t kComparedPrefill = 26;
 constexpr int64_t kComparedSteps = 4;
 
-// Sums in another order differ by far less. A deep model may magnify that, but only step by step.
+// A different summation order causes far smaller errors. A deep model may magnify those errors, but
+// only gradually.
 constexpr double kLeastDivergence = 1e-3;
 constexpr double kSuddenGrowth = 20;
 
-/// Takes the placed run's calls in turn.
+/// Compares the placed run's forward calls, one at a time, with those of the CPU-only run.
 class Comparison {
  public:
-  /// A call of one token cannot show whether the others would differ too. `trusts_steps` gives it
-  /// the benefit of that doubt.
+  /// A call of one token cannot show whether a divergence in an MoE block is a fault or a near tie
+  /// in routing. `allows_decode_ties` treats it as a tie.
   Comparison(std::span<const TracedCall> expected, bool trusts_steps)
       : expected_(expected), trusts_steps_(trusts_steps), end_(expected.back().positions.end) {}
 
@@ -35,7 +36,8 @@ class Comparison {
       const Range positions{is_head ? call.positions.end - 1 : call.positions.begin,
                             call.positions.end};
       if (right.values.empty()) continue;
-      // Ranks have the same sums, so none stands out. Recovery gives up the last first.
+      // All ranks have the same all-reduce results, so none stands out. The last rank is blamed,
+      // because recovery drops that rank first.
       std::for_each(call.blocks.rbegin(), call.blocks.rend(), [&](const BlockOutput& found) {
         if (found.module != right.module) return;
         add_block(positions, found, right, bound);
@@ -61,8 +63,8 @@ class Comparison {
       errors[row] = relative_error(std::span(found.values).subspan(row * width, width),
                                    std::span(right.values).subspan(row * width, width));
     }
-    // Between experts that all but tie, two sound runs may choose differently. From that token on
-    // they have different inputs.
+    // Two correct runs may route a token differently when experts nearly tie. From that token on,
+    // the runs have different inputs and cannot be compared.
     const auto diverges = [&](double error) { return error > bound; };
     const auto first = std::ranges::find_if(errors, diverges);
     const int64_t position = positions.begin + (first - errors.begin());
@@ -90,7 +92,7 @@ class Comparison {
     result_.max_logit_error = largest;
   }
 
-  // One entry for each module, with the worst of its devices.
+  // Keeps one entry for each module, with the largest error among its devices.
   void record(const BlockError& block) {
     const auto known = std::ranges::find(result_.blocks, block.module, &BlockError::module);
     if (known == result_.blocks.end()) return result_.blocks.push_back(block);
@@ -99,7 +101,7 @@ class Comparison {
 
   std::span<const TracedCall> expected_;
   bool trusts_steps_;
-  int64_t end_;  // Of the positions that can be compared.
+  int64_t end_;  // End of the positions that can be compared.
   size_t calls_ = 0;
   double worst_ = 0;
   Verification result_;
@@ -127,7 +129,7 @@ Verification compare_passage(ModelSource& source, Plan plan, const Rig& rig, con
   try {
     found = compared(rig);
   } catch (const FaultError& error) {
-    // Unguarded, the run shows what the fault does to the model, if it can run at all.
+    // A run without checks shows what the fault does to the model, if the model runs at all.
     try {
       found = compared({rig.kernels, {.detours = rig.precautions.detours}, rig.interposer});
     } catch (const FaultError&) {
@@ -157,7 +159,7 @@ Verification compare(ModelSource& source, Plan plan, const Rig& rig) {
     return Passage::made_up(model->spec, plan.context, kComparedPrefill, kComparedSteps, seed);
   };
   Verification found = compare_passage(source, plan, rig, passage(1), true);
-  // A near tie belongs to its tokens, and a fault does not.
+  // A near tie depends on the tokens and a fault does not, so a second input tells them apart.
   if (!found.ok() || found.tokens == std::ssize(passage(1).tokens)) return found;
   return compare_passage(source, plan, rig, passage(2), plan.chunk_tokens == 1);
 }

@@ -1,3 +1,4 @@
+// Finds the block and the device at which a placed model diverges from a CPU-only run.
 #pragma once
 
 #include "shardfit/diagnosis.h"
@@ -5,12 +6,12 @@
 
 namespace shardfit {
 
-/// Runs a short passage as the plan places the model, and again on the CPU alone, and compares the
-/// two block by block. Both keep activations and cache in floats: rounding would magnify harmless
-/// differences. Faults that the rig's checks find are in the result, and not thrown.
+/// Runs a short input with the plan's placement and again on the CPU alone, and compares the runs
+/// block by block. Both keep activations and the KV cache in f32, because quantization would
+/// magnify harmless differences. Faults that the run-time checks find are returned, not thrown.
 Verification compare(ModelSource& source, Plan plan, const Rig& rig);
 
-/// The host memory that this takes beside a plan of so many tensor-parallel `ranks`.
+/// Returns the extra host memory that the comparison needs, for `ranks` tensor-parallel ranks.
 uint64_t comparison_bytes(const Description& model, int ranks);
 
 }  // namespace shardfit

@@ -1,3 +1,5 @@
+// Serializes `Verification` and `Checkup` to JSON.
+
 #include "base/faults.h"
 #include "base/strings.h"
 #include "shardfit/diagnosis.h"

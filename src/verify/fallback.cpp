@@ -30,7 +30,7 @@ std::set<DeviceName> ruled_out_by(const Fault& fault, const Plan& plan) {
 }
 
 Plan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan, ModelSource& source) {
-  // Beside a GPU the host is offload, unless it was a rank.
+  // Using the host alongside a GPU counts as offload, unless the host was a rank.
   const bool spares_host = !plan.offload && plan.ranks.empty() &&
                            std::ranges::any_of(plan.devices, [](const DevicePlan& device) {
                              return device.budget_bytes > 0 && !name_of(device.name).is_host();
@@ -63,7 +63,8 @@ Plan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan, Model
     try {
       next = source.plan(ranks, workload);
     } catch (const InputError&) {
-      next.fits = false;  // The config's own rules are bad, and were replaced by a file's.
+      // The config's tensor-parallel rules are invalid, and the first plan used a file's instead.
+      next.fits = false;
     }
   }
   if (!next.fits) next = source.plan(options, workload);

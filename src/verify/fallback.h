@@ -1,3 +1,4 @@
+// Plans a model again without the devices that a fault has ruled out.
 #pragma once
 
 #include <set>
@@ -6,15 +7,15 @@
 
 namespace shardfit {
 
-/// The devices that a fault rules out. Of a link's ends that is a GPU beside the host, and else the
-/// later one. A lost GPU takes all GPUs with it.
+/// Returns the devices that a fault rules out. A bad link between a GPU and the host rules out the
+/// GPU, and any other bad link rules out its later device. A lost GPU rules out all GPUs.
 std::set<DeviceName> ruled_out_by(const Fault& fault, const Plan& plan);
 
-/// A plan with the same budgets, context and arithmetic on the other devices. Ranks stay ranks if
-/// that fits. A CheckError says why there is none.
+/// Returns a plan for the remaining devices, with the same budgets, context and precision. Tensor
+/// parallelism is kept if it fits. Throws a CheckError that says why if there is no such plan.
 Plan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan, ModelSource& source);
 
-/// The devices that hold or run anything.
+/// Returns the names of the devices that store or run any part of the model.
 std::vector<std::string> devices_in_use(const Plan& plan);
 
 }  // namespace shardfit

@@ -1,3 +1,4 @@
+// The interface through which recovery plans and loads a model again.
 #pragma once
 
 #include <memory>
@@ -8,13 +9,13 @@
 
 namespace shardfit {
 
-/// A model that can be planned and loaded any number of times.
+/// Plans and loads one model, any number of times.
 class ModelSource {
  public:
   virtual ~ModelSource() = default;
 
   virtual const Reporter& reporter() const = 0;
-  /// Whether other processes run it too. They end at a fault.
+  /// Returns whether the ranks are separate processes. Those exit at a fault and cannot recover.
   virtual bool is_shared() const = 0;
 
   virtual Plan plan(const PlacementOptions& options, const Workload& workload) = 0;

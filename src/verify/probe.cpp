@@ -18,7 +18,7 @@ double relative_error(std::span<const float> found, std::span<const float> right
 bool passes_probe(Runner& runner) {
   constexpr int64_t kPrefill = 2;
   constexpr int64_t kSteps = 3;
-  constexpr double kNonsense = 0.7;  // Unrelated logits are 1.4 apart.
+  constexpr double kNonsense = 0.7;  // Unrelated logits have a relative error of about 1.4.
   const Sizing& sizing = runner.sizing();
   Passage stepwise = Passage::made_up(runner.model().spec, sizing.context, kPrefill, kSteps);
   stepwise.first_wanted = std::ssize(stepwise.tokens) - 1;

@@ -1,3 +1,4 @@
+// Quick checks that a loaded model gives plausible, finite results.
 #pragma once
 
 #include <optional>
@@ -6,17 +7,18 @@
 
 namespace shardfit {
 
-/// Runs a few tokens as a prefill, then the last of them again through the cache, and empties that.
-/// Returns whether the logits were finite and not utterly different. No size of a logit is wrong
-/// for every model, so a failure is only a reason to `compare`.
+/// Prefills a few tokens, runs the last of them again as decode steps, and empties the slot.
+/// Returns whether the two sets of logits are finite and roughly agree. No threshold is right for
+/// every model, so a failure is only a reason to call `compare_with_cpu`.
 bool passes_probe(Runner& runner);
 
-/// The first block that leaves a value that is not finite, with its device, if there is one.
+/// Returns the first block output that has NaN or infinity, if there is one.
 std::optional<BlockOutput> first_not_finite(const std::function<void(const TraceReader&)>& replay);
-/// What to say if `replay_alone` has one.
+/// Returns the message for a module whose output is not finite even in `replay_on_cpu`.
 std::string blame_for_overflow(const std::string& module);
 
-/// The length of the difference over that of `right`. It is infinite unless `found` is finite.
+/// Returns the L2 norm of `actual - expected`, divided by that of `expected`. The result is
+/// infinite if `actual` has NaN or infinity.
 double relative_error(std::span<const float> found, std::span<const float> right);
 
 }  // namespace shardfit

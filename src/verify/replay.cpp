@@ -12,12 +12,12 @@
 namespace shardfit {
 namespace {
 
-// A trace holds every block's output for each token of a call.
+// The chunk is capped because a trace holds every block's output for each token of a call.
 int64_t traced_chunk(const Plan& plan) {
   return std::min<int64_t>(plan.chunk_tokens, 32);
 }
 
-// The ranks of a stage each list all of its blocks.
+// Groups the outputs by module, because every rank of a pipeline stage lists all of its blocks.
 void sort_by_module(std::vector<BlockOutput>& blocks) {
   std::map<std::string, size_t> places;
   for (const BlockOutput& block : blocks) places.emplace(block.module, places.size());

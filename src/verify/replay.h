@@ -1,3 +1,4 @@
+// Runs tokens through a model while recording the output of every block.
 #pragma once
 
 #include <functional>
@@ -8,9 +9,10 @@
 
 namespace shardfit {
 
-/// Tokens to run from an empty context: the first `prefill` in chunks, and the rest one at a time.
+/// Tokens to run from an empty KV cache. The first `prefill` tokens run in chunks, and the rest run
+/// one at a time.
 struct Passage {
-  /// Ids from all over the vocabulary, as many as asked for and as `context` holds.
+  /// Returns `prefill + decode_steps` pseudo-random token ids, or fewer if `context` is smaller.
   static Passage made_up(const Spec& spec, int64_t context, int64_t prefill, int64_t steps,
                          uint64_t seed = 1);
 
@@ -19,23 +21,25 @@ struct Passage {
   int64_t first_wanted = 0;  ///< The logits of earlier tokens are not computed.
 };
 
-/// Feeds what sequence 0 lacks of the passage. After each call, `go_on` gets its positions.
+/// Runs the tokens of `input` that slot 0 does not have yet. After each forward call, `on_call`
+/// receives the call's positions, and may return false to stop.
 void feed(Runner& runner, const Passage& passage, int64_t chunk_tokens,
           const std::function<bool(Range)>& go_on);
 
-/// What one forward call has left in every block, and then in the head. That has the logits of the
-/// call's last token, from the last of the prefill on.
+/// The output of every block in one forward call. The last entry is the LM head. It holds the
+/// logits of the call's last token, and is empty until the prefill is complete.
 struct TracedCall {
   Range positions;
   std::vector<BlockOutput> blocks;
 };
 using TraceReader = std::function<bool(TracedCall)>;
 
-// Both load the model, run the passage in the same calls until `go_on` says no, and unload it.
+// Both functions load the model, run the input, and unload the model. They split the input into the
+// same forward calls, and stop early if `on_call` returns false.
 void replay_placed(ModelSource& source, const Plan& plan, Rig rig, const Passage& passage,
                    const TraceReader& go_on);
-/// With the plan's arithmetic, but on the CPU alone and with all weights streamed. So it has no
-/// link to go wrong, and needs little memory.
+/// Uses the plan's precision, but runs on the CPU alone with all weights streamed from disk. The
+/// run therefore has no link that could fail, and needs little memory.
 void replay_alone(ModelSource& source, const Plan& plan, const cpu::Kernels& kernels,
                   const Passage& passage, const TraceReader& go_on);
 

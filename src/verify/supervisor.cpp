@@ -31,7 +31,7 @@ Supervisor::Supervisor(ModelSource& source, Plan plan, Rig rig, bool strict)
   runner();
 }
 
-// Each round stages one more link or has one device less, so this ends.
+// Each round stages one more link through the host or drops a device, so the loop ends.
 Runner& Supervisor::runner() {
   while (!runner_) {
     try {
@@ -51,8 +51,8 @@ void Supervisor::release(int64_t tokens) {
   failing_since_.reset();
 }
 
-// A device whose memory goes bad later spoils every answer. So when no logits have been finite for
-// a while, the devices are examined again.
+// A device whose memory goes bad later corrupts every answer. The devices are therefore examined
+// again when no logits have been finite for a while.
 bool Supervisor::blames_model() {
   constexpr std::chrono::seconds kTrust{60};
   const auto now = std::chrono::steady_clock::now();
@@ -77,7 +77,7 @@ std::unique_ptr<Runner> Supervisor::load_and_probe() {
     return loaded;
   }
   loaded.reset();
-  // A model that fails on made-up tokens by itself may still answer the user's.
+  // A model that fails on synthetic tokens without any hardware fault may still work for the user.
   const Verification found = compare(source_, plan_, rig_);
   if (!found.faults.empty()) fail_with(join(found.symptoms, ", and "), found.faults);
   return source_.load(plan_, rig_);
@@ -92,7 +92,7 @@ void Supervisor::diagnose(const std::vector<TokenId>& tokens) {
     blame_model(fmt::format("the logits are not finite: {}", cause.what()));
   }
   runner_.reset();
-  // The last token goes alone, to take the kernels and devices of a decode step.
+  // The last token runs alone, so that it uses the kernels and devices of a decode step.
   const Passage passage{tokens, std::ssize(tokens) - 1, std::ssize(tokens) - 1};
   const auto overflow = first_not_finite(
       [&](const TraceReader& read) { replay_alone(source_, plan_, kernels(), passage, read); });

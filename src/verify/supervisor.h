@@ -1,3 +1,4 @@
+// Keeps a model loaded, and recovers from faulty devices and links by reloading it.
 #pragma once
 
 #include <chrono>
@@ -11,7 +12,7 @@
 
 namespace shardfit {
 
-/// The logits after these tokens are not finite, and it is not yet known who is to blame.
+/// The logits after these tokens have NaN or infinity, and the cause is not yet known.
 class NotFiniteError : public CheckError {
  public:
   explicit NotFiniteError(std::span<const TokenId> tokens)
@@ -23,28 +24,28 @@ class NotFiniteError : public CheckError {
   std::shared_ptr<const std::vector<TokenId>> tokens_;
 };
 
-/// It is known: the model gives them on any device. The same model may still answer other tokens.
+/// The model itself gives NaN or infinity, on any device. It may still work for other inputs.
 class ModelNotFiniteError : public CheckError {
  public:
   using CheckError::CheckError;
 };
 
-/// Keeps a model loaded on hardware that has passed its checks. After a fault that it cannot get
-/// round it holds no memory, and tries again when it is next asked.
+/// Owns a model that is loaded on hardware that has passed its checks. After a fault that it cannot
+/// work around, the supervisor unloads the model. It tries to load it again at the next use.
 class Supervisor {
  public:
-  /// Loads the model. The source must outlive this.
+  /// Loads the model. The loader must outlive this object.
   Supervisor(ModelSource& source, Plan plan, Rig rig, bool strict);
 
-  /// After a recovery this is another runner, whose batch and chunk may be smaller.
+  /// A recovery replaces the runner, and the new runner's batch and chunk sizes may be smaller.
   Runner& runner();
   const Plan& plan() const { return plan_; }
   const std::vector<Recovery>& recoveries() const { return recoveries_; }
   const cpu::Kernels& kernels() const { return *rig_.kernels; }
 
-  /// Does work on the runner that shows nothing to the user. Returns false if that met a fault and
-  /// the model was recovered: every sequence is then empty, and the work is to be done again. A
-  /// second fault before any token is released is an error.
+  /// Runs `work`, which must show nothing to the user. Returns false if the work hit a fault and
+  /// the model was recovered. Every KV slot is then empty, and the caller must repeat the work. A
+  /// second fault before `commit_tokens` reports any token is an error.
   template <typename Work>
   bool attempt(const Work& work) {
     runner();
@@ -58,13 +59,13 @@ class Supervisor {
     }
     return false;
   }
-  /// Says that the logits of so many more tokens have been put to use.
+  /// Reports that the logits of `tokens` more tokens have been used.
   void release(int64_t tokens);
 
-  /// Asked when logits are not finite. True if an earlier search has found that the model itself
-  /// gives such logits, so that another would only hold up the other work.
+  /// Call this when logits are not finite. Returns true if an earlier diagnosis blamed the model
+  /// itself, so that another diagnosis would only delay other requests.
   bool blames_model();
-  /// The error for that case.
+  /// Returns the error to report when `blames_model` is true.
   ModelNotFiniteError known_fault() const;
 
  private:
@@ -83,8 +84,9 @@ class Supervisor {
   bool strict_;
   std::vector<Recovery> recoveries_;
   bool is_retrying_ = false;
-  std::string model_fault_;  // What the last search found, if that blamed the model.
-  std::optional<std::chrono::steady_clock::time_point> failing_since_;  // With no token since.
+  std::string model_fault_;  // The last diagnosis, if it blamed the model.
+  // When logits stopped being finite. Reset when a token is committed.
+  std::optional<std::chrono::steady_clock::time_point> failing_since_;
   std::unique_ptr<Runner> runner_;
 };
 

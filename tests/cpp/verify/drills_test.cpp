@@ -1,3 +1,5 @@
+// Tests that recovery from the faults of `SHARDFIT_FAULT` does not change a model's output.
+
 #include <gmock/gmock.h>
 
 #include <cstdlib>

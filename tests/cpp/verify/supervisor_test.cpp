@@ -1,4 +1,5 @@
-// Faults that no drill stages: those that pass the known answers, come and go, or follow a detour.
+// Tests faults that `SHARDFIT_FAULT` cannot inject: those that pass the known-answer tests, are
+// intermittent, or persist when a link is staged through the host.
 
 #include "verify/supervisor.h"
 
@@ -18,7 +19,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 
-/// Lets a test change what a model gives, for as long as that is on several devices.
+/// Lets a test alter a model's outputs while the model is placed on several devices.
 class TamperedSource final : public ModelSource {
  public:
   explicit TamperedSource(const ModelFiles& files) : files_(files) {}
@@ -105,7 +106,7 @@ class Supervised : public testing::Test {
     return best_tokens(alone);
   }
 
-  /// From the last block on, as a broken kernel there would.
+  /// Corrupts the last block's output and the logits, as a broken kernel in that block would.
   void spoil_last_block(const std::function<void(std::span<float>)>& spoil) {
     source.on_logits = spoil;
     source.on_block = [spoil](BlockOutput& block) {
@@ -121,7 +122,7 @@ class Supervised : public testing::Test {
   Plan plan = files.plan(options());
 };
 
-TEST_F(Supervised, ASoundModelIsLoadedOnce) {
+TEST_F(Supervised, AHealthyModelIsLoadedOnce) {
   Supervisor supervisor = supervise();
   best_tokens(supervisor);
   EXPECT_EQ(source.loads, 1);
@@ -157,7 +158,7 @@ TEST_F(Supervised, AFaultThatDoesNotComeAgainCostsNoDevice) {
   EXPECT_EQ(supervisor.plan().devices.size(), 2);
 }
 
-TEST_F(Supervised, OneThatComesAgainLaterDoes) {
+TEST_F(Supervised, AFaultThatComesAgainRulesOutTheDevice) {
   Supervisor supervisor = supervise();
   source.on_logits = [row = 0](std::span<float> logits) mutable {
     if (++row % 3 == 0) logits[0] = NAN;
@@ -207,7 +208,7 @@ TEST_F(Supervised, OneTokenThatTakesOtherExpertsIsNoDivergenceButTwoAre) {
   }
 }
 
-/// Spoils one sum on rank 1, when it is told to.
+/// Corrupts one all-reduce on rank 1 after `is_armed` is set.
 struct Gremlin final : Interposer {
   struct Spoiling final : Link {
     void sum(const Region& in, const Region& out) override {
@@ -237,7 +238,7 @@ struct Gremlin final : Interposer {
   std::atomic<bool> strikes = false;
 };
 
-TEST_F(Supervised, OneSpoiltSumIsFoundThoughNoPatternShowsIt) {
+TEST_F(Supervised, OneCorruptedAllReduceIsFoundThoughPatternsPass) {
   const auto gremlin = std::make_shared<Gremlin>();
   Rig rig = source.rig(plan);
   rig.interposer = gremlin;
