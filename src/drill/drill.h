@@ -1,3 +1,4 @@
+// Builds the `FaultInjector` that the `SHARDFIT_FAULT` environment variable describes.
 #pragma once
 
 #include <memory>
@@ -9,11 +10,11 @@
 
 namespace shardfit::drill {
 
-/// What `SHARDFIT_FAULT` holds, which is mostly nothing.
+/// Returns the value of `SHARDFIT_FAULT`, or an empty string if it is unset.
 std::string ordered_script();
 
-/// Stages the script's faults on all that it wraps, which it must outlive. It warns of a device
-/// that is not among `names`.
+/// Returns an injector for the script's faults. The injector must outlive everything that it wraps.
+/// Warns if the script names a device that is not among `names`.
 std::shared_ptr<Interposer> stage(std::string_view script, std::span<const std::string> names,
                                   const Reporter& reporter);
 

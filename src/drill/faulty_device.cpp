@@ -1,3 +1,5 @@
+// A device wrapper that miscomputes, corrupts incoming copies, or acts as a lost device.
+
 #include <algorithm>
 #include <map>
 
@@ -14,7 +16,7 @@ struct Twins final : Program {
   std::unique_ptr<Program> wrong;
 };
 
-// Each product is squashed where it lies.
+// Follows each matmul with an in-place soft cap, which makes its output wrong.
 std::vector<Op> with_wrong_products(const std::vector<Op>& ops) {
   std::vector<Op> spoilt;
   const auto squash = [&](const auto* product) {
@@ -99,7 +101,7 @@ class FaultyDevice final : public Device, Picker {
   Device& alive() {
     const auto loss = std::ranges::find_if(losses_, &Cue::has_come);
     if (loss == losses_.end()) return *device_;
-    // A device that is lost touches no memory any more.
+    // Both queues are drained, because a lost device must not touch memory afterwards.
     for (const Queue queue : {Queue::copy, Queue::compute}) device_->record(queue).wait();
     const std::string cause = std::string(kVariable) + " says so";
     if (!name_.is_host()) cuda::fail_as_lost(loss->act.device.index, cause);
@@ -110,7 +112,7 @@ class FaultyDevice final : public Device, Picker {
   DeviceName name_;
   std::vector<Cue> losses_;
   std::vector<Cue> miscomputes_;
-  std::map<DeviceName, std::vector<Spoiler>> spoilers_;  // By the sender.
+  std::map<DeviceName, std::vector<Spoiler>> spoilers_;  // By source device.
 };
 
 }  // namespace

@@ -1,3 +1,5 @@
+// A communicator wrapper that corrupts the data on chosen links between ranks.
+
 #include <bit>
 
 #include "device/blocking.h"
@@ -21,8 +23,8 @@ class FaultyLink final : public Link {
     }
   }
 
-  // A sum hides its parts. So the bad wire's goes ahead by another way, and its receiver trades it
-  // for a spoilt one.
+  // An all-reduce does not expose each rank's input. The bad link's sender therefore also sends its
+  // input over the transport, and the receiver adds the error that corrupting it would cause.
   void sum(const Region& in, const Region& out) override {
     std::vector<float> errors;
     for (BadWire& wire : wires_) {

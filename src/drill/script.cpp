@@ -11,7 +11,7 @@
 namespace shardfit::drill {
 namespace {
 
-// In the order of their enumeration.
+// In the order of `FaultSpec::Kind`.
 constexpr std::array<std::string_view, 6> kKindNames = {"zeros", "nan",        "bitflip",
                                                         "stale", "miscompute", "lost"};
 
@@ -72,7 +72,7 @@ void Spoiler::pass(std::span<std::byte> payload) {
   }
   if (!cue_.has_come() || payload.empty()) return;
   if (cue_.act.kind == Act::Kind::bitflip) {
-    // Of a float, the top of the mantissa: it changes by up to a half, and stays finite.
+    // Flips a float's top mantissa bit. The value changes by up to a half and stays finite.
     payload[std::min(payload.size() / 8 * 4 + 2, payload.size() - 1)] ^= std::byte{0x40};
     return;
   }

@@ -1,3 +1,4 @@
+// Parses the fault script in `SHARDFIT_FAULT`, and applies link faults to payloads.
 #pragma once
 
 #include <atomic>
@@ -11,22 +12,22 @@ namespace shardfit::drill {
 
 constexpr const char* kVariable = "SHARDFIT_FAULT";
 
-/// One fault to stage.
+/// One fault to inject.
 struct Act {
   enum class Kind { zeros, nan, bitflip, stale, miscompute, lost };
 
   bool is_of_link() const { return kind < Kind::miscompute; }
 
   Kind kind = Kind::zeros;
-  DeviceName device;  ///< Of a link, the one that receives.
+  DeviceName device;  ///< For a link fault, the receiving device.
   DeviceName from;
   int64_t after_tokens = 0;
 };
 
-/// Acts are separated by semicolons. An InputError says what is wrong with one.
+/// Parses faults that are separated by semicolons. Throws an InputError if one is malformed.
 std::vector<Act> read_script(std::string_view text);
 
-/// An act, and the count of tokens that it waits for.
+/// A fault and the token counter that it watches. The fault fires once `after_tokens` is reached.
 struct Cue {
   bool has_come() const { return *tokens >= act.after_tokens; }
 
@@ -34,7 +35,7 @@ struct Cue {
   const std::atomic<int64_t>* tokens = nullptr;
 };
 
-/// Does to each payload of one link what its fault would.
+/// Applies a link fault to each payload that crosses the link.
 class Spoiler {
  public:
   explicit Spoiler(const Cue& cue) : cue_(cue) {}

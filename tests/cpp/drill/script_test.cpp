@@ -1,3 +1,5 @@
+// Tests the parsing of fault scripts and the corruption of payloads.
+
 #include "drill/script.h"
 
 #include "support/scratch.h"
@@ -34,7 +36,7 @@ TEST(Script, ThatIsBadNamesTheCause) {
   }
 }
 
-TEST(Spoiler, WaitsForItsCueAndThenDoesWhatItsKindSays) {
+TEST(Corruptor, WaitsForItsTriggerAndThenAppliesItsFault) {
   const auto second_payload = [](Act::Kind kind) {
     std::atomic<int64_t> tokens = 0;
     Spoiler spoiler({{.kind = kind, .after_tokens = 1}, &tokens});
