@@ -37,13 +37,13 @@ class Driver {
         sampler_(engine.kernels(), engine.runner().model().spec.vocabulary),
         random_(seed) {}
 
-  /// Leaves every sequence `length` tokens long.
+  /// Truncates or extends every slot to `length` tokens.
   void start_at(int64_t length) {
     for (SequenceId id = 0; id < sequences().count(); ++id) sequences().truncate(id, length);
     feed_to(length);
   }
 
-  /// Gives every sequence `rounds` runs of `tokens` tokens, and picks the best token after each.
+  /// Appends `tokens` tokens to every slot `rounds` times, and samples greedily after each round.
   void feed(int64_t rounds, int64_t tokens) {
     for (int64_t round = 0; round < rounds; ++round) feed_to(sequences().length(0) + tokens);
   }
@@ -108,7 +108,7 @@ BenchResult measure(const Engine& engine, const BenchOptions& options) {
 
   constexpr int64_t kScans = 10;
   uint64_t scanned = 0;
-  // A ceiling is the best that was seen.
+  // The fastest scan is used, because the result is an upper bound on bandwidth.
   const double seconds = sorted_seconds(
                              kScans, [] {}, [&] { scanned = engine.runner().scan_weights(); })
                              .front();
@@ -132,7 +132,7 @@ int64_t BenchOptions::context() const {
 
 BenchResult bench(const Engine& engine, const BenchOptions& options) {
   BenchResult result;
-  // Figures from before a recovery are of another placement.
+  // A recovery changes the placement, so the whole measurement is repeated.
   while (!engine.supervisor.attempt([&] { result = measure(engine, options); })) continue;
   return result;
 }

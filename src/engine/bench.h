@@ -1,3 +1,4 @@
+// Measures a loaded model's prefill and decode throughput.
 #pragma once
 
 #include "engine/engine.h"
@@ -5,7 +6,7 @@
 
 namespace shardfit {
 
-/// Times prefill, with logits for the last token, and greedy decode, on random tokens.
+/// Times prefill and greedy decode on random tokens. Prefill computes only the last token's logits.
 BenchResult bench(const Engine& engine, const BenchOptions& options);
 
 }  // namespace shardfit

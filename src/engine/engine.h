@@ -1,3 +1,4 @@
+// The handle through which generation, scoring and benchmarks use a loaded model.
 #pragma once
 
 #include <span>
@@ -7,7 +8,7 @@
 
 namespace shardfit {
 
-/// A loaded model, as the work that stays on the host sees it.
+/// A non-owning view of a supervised model. It stays valid across recoveries.
 struct Engine {
   struct Logits {
     std::span<float> values;
@@ -16,13 +17,14 @@ struct Engine {
 
   Runner& runner() const { return supervisor.runner(); }
   const cpu::Kernels& kernels() const { return supervisor.kernels(); }
-  /// `Runner::logits` of the output that follows `history`, or a NotFiniteError.
+  /// Returns `Runner::logits` and their argmax. If a logit is NaN or infinite, throws a
+  /// NotFiniteError that carries `history`, the tokens that led to this output.
   Logits logits(int64_t output, std::span<const TokenId> history) const;
 
   Supervisor& supervisor;
 };
 
-/// Refuses no tokens at all, and ids outside the vocabulary. `where` names the input.
+/// Throws if `tokens` is empty or has an id outside the vocabulary. `where` names the input.
 void check_tokens(std::span<const TokenId> tokens, int64_t vocabulary, std::string_view where);
 
 }  // namespace shardfit

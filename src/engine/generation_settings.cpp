@@ -18,8 +18,8 @@ std::vector<TokenId> read_token_ids(const JsonField& field) {
   return ids;
 }
 
-// These are the keys of transformers' GenerationConfig that change answers, each with the number at
-// which it does nothing.
+// Returns the keys of transformers' GenerationConfig that would change the output but are not
+// applied. A numeric key is ignored if it has its neutral value.
 std::vector<std::string> unapplied_keys(const JsonField& generation_config,
                                         const JsonField& config) {
   constexpr std::pair<const char*, double> kNeutral[] = {{"num_beams", 1},
@@ -84,7 +84,7 @@ GenerationSettings read_generation_defaults(const JsonField& generation_config,
   for (const std::string& key : unapplied_keys(given, config))
     reporter.warn(fmt::format("generation_config.json sets {}, which is not applied", key));
   const bool samples = given["do_sample"].boolean_or(false);
-  // A model that samples was tuned with transformers' own default.
+  // A model that samples was tuned with transformers' default top_k of 50.
   const int64_t usual_top_k = samples ? 50 : 0;
   GenerationSettings defaults{
       .sampling = {.repetition_penalty = given["repetition_penalty"].number_or(1),

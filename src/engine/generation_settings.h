@@ -1,3 +1,4 @@
+// Combines a model's generation_config.json with the user's generation options.
 #pragma once
 
 #include <optional>
@@ -11,18 +12,18 @@
 
 namespace shardfit {
 
-/// How to generate, with nothing left open.
+/// The fully resolved settings of one request.
 struct GenerationSettings {
   Sampling sampling;
   std::vector<TokenId> eos;
-  int64_t max_new_tokens = 0;  ///< Among a model's defaults, 0 means that it has none.
+  int64_t max_new_tokens = 0;  ///< In a model's defaults, 0 means that no limit is set.
   std::optional<uint64_t> seed;
   std::vector<std::string> stop;
-  // As OpenAI has them. They change the logits before `sampling` does.
+  // These three follow OpenAI's API. They adjust the logits before `sampling` applies.
   std::vector<std::pair<TokenId, float>> logit_bias;
   float presence_penalty = 0;
   float frequency_penalty = 0;
-  std::vector<TokenId> suppressed;  ///< These are never picked.
+  std::vector<TokenId> suppressed;  ///< Tokens that are never sampled.
 
   bool adjusts_logits() const {
     return !logit_bias.empty() || !suppressed.empty() || presence_penalty != 0 ||
@@ -30,14 +31,15 @@ struct GenerationSettings {
   }
 };
 
-/// The `eos_token_id` of `generation_config`, or else that of `config`.
+/// Returns the `eos_token_id` of `generation_config`, or else that of `config`.
 std::vector<TokenId> read_declared_eos(const JsonField& generation_config, const JsonField& config);
 
-/// A model's own settings. It warns of each that would change answers and is not applied.
+/// Reads a model's default settings. Warns about each unsupported key that would change the output.
 GenerationSettings read_generation_defaults(const JsonField& generation_config,
                                             const JsonField& config, const Reporter& reporter);
 
-/// The options, checked, over a model's defaults. `usual_tokens` limits an answer if neither does.
+/// Applies the options over a model's defaults, and validates the result. `default_max_tokens`
+/// limits the output's length if neither sets a limit.
 GenerationSettings resolve(const GenerationOptions& options, GenerationSettings defaults,
                            int64_t usual_tokens = 256);
 

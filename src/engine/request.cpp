@@ -61,7 +61,7 @@ void RunningRequest::read(const Engine& engine, int64_t output, int64_t position
     const std::span<float> values = logits().values;
     adjust(values);
     picked_.token = sampler.pick(values, settings.sampling, tokens_, uniform_);
-  } else if (request_.top_logprobs) {  // A device that picks uses up the logits.
+  } else if (request_.top_logprobs) {  // Sampling on the device would overwrite the logits.
     picked_.token = sampler.pick(logits().values, settings.sampling, tokens_, uniform_);
   } else {
     picked_.token = sampler.pick(engine, output, settings.sampling, tokens_, uniform_);

@@ -1,3 +1,4 @@
+// A generation request, and its state while the scheduler runs it.
 #pragma once
 
 #include <exception>
@@ -16,27 +17,30 @@ namespace shardfit {
 struct Request {
   std::vector<TokenId> prompt;
   GenerationSettings settings;
-  /// Each piece is valid UTF-8, and the pieces joined are the result's text.
+  /// Receives the text as it is generated. Each piece is valid UTF-8, and the pieces add up to the
+  /// result's text.
   std::function<void(std::string_view)> on_text;
   std::function<void(Generation)> on_done;
 
-  bool continues_prompt = false;  ///< The text is to be read on from the prompt's.
-  /// With this, each new token is scored beside so many of the likeliest.
+  /// The output is decoded as a continuation of the prompt's text.
+  bool continues_prompt = false;
+  /// If set, each new token gets a logprob, along with this many of the likeliest tokens.
   std::optional<int64_t> top_logprobs;
-  bool scores_prompt = false;  ///< So is each of the prompt's, but the first.
-  /// Before the tokens' text. Those of the prompt come together.
+  bool scores_prompt = false;  ///< Every prompt token except the first gets logprobs too.
+  /// Receives logprobs before the text of their tokens. The prompt's logprobs come in one call.
   std::function<void(std::span<const TokenScore>)> on_scores;
-  /// Once, with how many of the prompt's tokens were found in the cache.
+  /// Is called once, with the number of prompt tokens that were found in the prefix cache.
   std::function<void(int64_t)> on_start;
-  /// If it says so, the request ends with no further call.
+  /// If this returns true, the request ends with no further callback.
   std::function<bool()> is_cancelled;
-  /// While it says so, the request gets no further tokens and leaves the batch to others.
+  /// While this returns true, the request generates nothing and leaves the batch to other requests.
   std::function<bool()> is_paused;
-  /// For logits that the model itself makes NaN or infinite. Without it, the step throws.
+  /// Is called if the model itself gives NaN or infinite logits. If unset, `Scheduler::step`
+  /// throws.
   std::function<void(const Error&)> on_error;
 };
 
-/// One request on its way: its tokens so far, and its text.
+/// A request in progress, with its tokens and its text so far.
 class RunningRequest {
  public:
   static constexpr SequenceId kNoSequence = -1;
@@ -46,15 +50,17 @@ class RunningRequest {
   const Request& request() const { return request_; }
   std::span<const TokenId> tokens() const { return tokens_; }
   bool done() const { return done_; }
-  /// The logits of this position and all later ones are wanted.
+  /// Returns the first position whose logits are needed. All later positions need them too.
   int64_t first_wanted() const;
-  /// As it was when the token was first fed, so that a cache comes out the same a second time.
+  /// Returns the sequence's length when this position first ran, so that a recomputed KV cache is
+  /// identical.
   int64_t known_length(int64_t position) const { return std::max(prefill_, position + 1); }
 
   void start(SequenceId claimed, int64_t cached);
-  /// Reads the logits of a position. It shows nothing, and may be done again.
+  /// Scores or samples from the logits of one position. This calls no callback, so it can be
+  /// repeated after a recovery.
   void read(const Engine& engine, int64_t output, int64_t position, Sampler& sampler);
-  /// Releases the token that follows the last.
+  /// Appends the sampled token, and calls the callbacks.
   void advance();
 
   SequenceId sequence = kNoSequence;
@@ -67,10 +73,10 @@ class RunningRequest {
   Request request_;
   Supervisor& supervisor_;
   std::vector<TokenId> tokens_;
-  int64_t prefill_;  // The tokens that are fed as one prompt.
+  int64_t prefill_;  // Number of tokens that run as one prompt.
   int64_t end_ = 0;
   std::mt19937_64 random_;
-  double uniform_;  // For the next token.
+  double uniform_;  // The random number for the next token.
   TokenScore picked_;
   std::vector<TokenScore> prompt_scores_;
   std::optional<text::StreamDecoder> decoder_;

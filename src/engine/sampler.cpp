@@ -26,7 +26,7 @@ std::span<const TokenId> Sampler::penalized(const Sampling& sampling,
 double Sampler::filter(const Sampling& sampling, double total) {
   const bool by_count = sampling.top_k > 0 && sampling.top_k < std::ssize(weights_);
   const bool by_mass = sampling.top_p < 1;
-  // Tokens below this weigh less together than what top-p drops, so they need no sorting.
+  // All tokens below this weight sum to less than top-p drops, so they need no sorting.
   const double floor = by_mass && !by_count
                            ? (1 - sampling.top_p) * total / static_cast<double>(2 * weights_.size())
                            : 0;
@@ -59,7 +59,7 @@ double Sampler::filter(const Sampling& sampling, double total) {
     }
     candidates_.resize(kept);
   }
-  // The likeliest token weighs 1.
+  // The likeliest token has weight 1, so `min_p` is an absolute threshold here.
   std::erase_if(candidates_, [&](TokenId token) { return weights_[token] < sampling.min_p; });
   return weight_of_candidates();
 }

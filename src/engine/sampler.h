@@ -1,3 +1,4 @@
+// Samples tokens (repetition penalty, temperature, top-k, top-p, min-p) and computes logprobs.
 #pragma once
 
 #include <random>
@@ -8,34 +9,35 @@
 
 namespace shardfit {
 
-/// A number from [0, 1), which is all the chance that picking a token takes.
+/// Returns a number in [0, 1). Sampling one token needs no other randomness.
 inline double draw_uniform(std::mt19937_64& random) {
   return static_cast<double>(random() >> 11) * 0x1p-53;
 }
 
-/// How likely the model found a token, before any penalty or filter.
+/// A token's log-probability, before any penalty or filter.
 struct TokenScore {
   TokenId token = 0;
   float logprob = 0;
-  std::vector<std::pair<TokenId, float>> top;  ///< The likeliest, in falling order.
+  std::vector<std::pair<TokenId, float>> top;  ///< The likeliest tokens, in descending order.
 };
 
-/// Picks tokens without allocating. One serves any number of sequences.
+/// Samples without allocating. One sampler serves any number of sequences.
 class Sampler {
  public:
   Sampler(const cpu::Kernels& kernels, int64_t vocabulary);
 
-  /// Changes `scores`, which may be masked with -infinity. `history` is what the penalty falls on.
+  /// Samples from `scores`, which it modifies. Scores may be masked with -infinity. The repetition
+  /// penalty applies to the tokens in `history`.
   TokenId pick(std::span<float> scores, const Sampling& sampling, std::span<const TokenId> history,
                double uniform);
-  /// From an output of the engine's last call, on the device that has its logits if that can.
+  /// Samples from an output of the engine's last forward call, on the device if that is possible.
   TokenId pick(const Engine& engine, int64_t output, const Sampling& sampling,
                std::span<const TokenId> history, double uniform);
-  /// The score of `token`, with the `count` likeliest.
+  /// Returns the logprob of `token`, and those of the `count` likeliest tokens.
   TokenScore score(const Engine::Logits& logits, TokenId token, int64_t count);
 
  private:
-  /// Each token of the history once, or none if there is no penalty.
+  /// Returns the distinct tokens of `history`, or none if there is no repetition penalty.
   std::span<const TokenId> penalized(const Sampling& sampling, std::span<const TokenId> history);
   /// Leaves the tokens that pass the filters in `candidates_`, and returns their total weight.
   double filter(const Sampling& sampling, double total);

@@ -36,7 +36,7 @@ std::span<const TokenId> Scheduler::reusable_part(const RunningRequest& request)
   return request.tokens().first(reuse ? request.first_wanted() : 0);
 }
 
-// For another request, that is about to compute much of this one's prompt.
+// A request waits if another request is about to compute much of its prompt.
 bool Scheduler::should_wait(const RunningRequest& request) const {
   const Sequences& sequences = engine_.runner().sequences();
   const std::span<const TokenId> reusable = reusable_part(request);
@@ -48,8 +48,8 @@ bool Scheduler::should_wait(const RunningRequest& request) const {
          });
 }
 
-// A cache that is mostly of no use here may yet be to its own conversation. So it only lends its
-// pages, and the sequence that has been idle longest gives way.
+// A slot whose cache mostly does not match this request may still serve its own conversation. Such
+// a slot only shares its pages, and the least recently used slot is taken instead.
 void Scheduler::claim_sequence(RunningRequest& request) {
   Sequences& sequences = engine_.runner().sequences();
   last_used_.resize(sequences.count());
@@ -93,14 +93,14 @@ void Scheduler::add_to_batch(RunningRequest& request) {
   last_used_[request.sequence] = steps_;
 }
 
-// Requests are served in the order of their arrival. The older are decoding, so they cost a token
-// each, and the prompts of the newer fill the rest of the chunk.
+// Requests are served in order of arrival. Older requests are decoding and cost one token each, and
+// the prompts of newer requests fill the rest of the chunk.
 void Scheduler::run_batch() {
   const Sizing& sizing = engine_.runner().sizing();
   batch_.clear();
   wanted_.clear();
   not_finite_.clear();
-  // A recovery may have left fewer sequences than requests.
+  // A recovery may have left fewer slots than requests.
   for (const auto& request : std::span(running_).first(std::min(running(), sizing.batch))) {
     if (std::ssize(batch_) == sizing.chunk_tokens) break;
     if (request->sequence == RunningRequest::kNoSequence) {
@@ -131,7 +131,7 @@ void Scheduler::drop(RunningRequest& request, const Error& error) {
   std::erase_if(running_, [&](const auto& some) { return some.get() == &request; });
 }
 
-// A paused request gives up its sequence. It finds its cache again, unless another has used it.
+// A paused request gives up its slot. It finds its KV cache again unless the slot was reused.
 void Scheduler::pause_and_resume() {
   const auto is_paused = [](const auto& some) {
     return some->request().is_paused && some->request().is_paused();
@@ -169,7 +169,7 @@ void Scheduler::advance_batch() {
     drop(*reader_, error);
   }
   if (!is_sound) {
-    // The requests find their caches again, and feed their last tokens once more.
+    // Each request claims a slot again, and reruns the tokens that are no longer cached.
     for (const auto& request : running_) request->sequence = RunningRequest::kNoSequence;
     return;
   }

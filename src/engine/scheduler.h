@@ -1,3 +1,4 @@
+// Schedules generation requests with continuous batching, chunked prefill and prefix caching.
 #pragma once
 
 #include <memory>
@@ -9,29 +10,29 @@
 
 namespace shardfit {
 
-/// Refuses a prompt that the model cannot take or that leaves no room for an answer.
+/// Throws if the prompt has invalid tokens, or leaves no room in the context for an answer.
 void check_prompt(std::span<const TokenId> prompt, int64_t vocabulary, int64_t context,
                   std::string_view where);
 
-/// Continuous batching: requests join as sequences come free, and each step mixes their prefill and
-/// decode in one forward call. What is already in the cache is not computed again. After a
-/// recovery the cache is empty, and is filled again from each request's tokens so far.
+/// Requests join as KV slots become free, and each step mixes their prefill and decode in one
+/// forward call. A cached prefix is not computed again. A recovery empties the KV cache, which is
+/// then refilled from each request's tokens so far.
 class Scheduler {
  public:
-  /// Without a tokenizer there is no text.
+  /// If `tokenizer` is null, requests produce token ids but no text.
   Scheduler(const Engine& engine, const text::Tokenizer* tokenizer);
 
-  /// A paused request does not count, and leaves its place in the batch to another.
+  /// Returns the number of running requests. A paused request does not count.
   int64_t running() const { return std::ssize(running_); }
   bool has_room() const { return running() < engine_.runner().sizing().batch; }
   bool idle() const { return running_.empty() && paused_.empty(); }
 
-  /// Needs room, and a prompt that has passed `check_prompt`.
+  /// Adds a request. `has_room` must be true, and the prompt must have passed `check_prompt`.
   void admit(Request request);
   void step();
 
  private:
-  /// The positions of a request whose logits the call gives.
+  /// The positions of a request whose logits the current forward call computes.
   struct Wanted {
     RunningRequest* request = nullptr;
     Range positions;
@@ -53,9 +54,10 @@ class Scheduler {
   std::vector<std::unique_ptr<RunningRequest>> paused_;
   std::vector<BatchToken> batch_;
   std::vector<Wanted> wanted_;
-  std::vector<RunningRequest*> not_finite_;  // In this step, through a known fault of the model.
-  RunningRequest* reader_ = nullptr;         // The one whose logits are being read.
-  std::vector<int64_t> last_used_;           // For each sequence, by the count of steps.
+  // Requests whose logits were not finite in this step, through a known fault of the model.
+  std::vector<RunningRequest*> not_finite_;
+  RunningRequest* reader_ = nullptr;  // The request whose logits are being read.
+  std::vector<int64_t> last_used_;  // The step at which each slot was last used.
   int64_t steps_ = 0;
 };
 

@@ -21,7 +21,7 @@ LogitStream::LogitStream(const Engine& engine, std::span<const TokenId> tokens, 
   engine.runner().sequences().truncate(kSequence, 0);
 }
 
-// After a recovery it starts before `position_`, to fill the cache again.
+// After a recovery the chunk starts before `position_`, to refill the KV cache.
 void LogitStream::feed_chunk() {
   Runner& runner = engine_.runner();
   const int64_t first = runner.sequences().length(kSequence);

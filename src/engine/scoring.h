@@ -1,3 +1,4 @@
+// Scores given tokens: logits for each position, perplexity, and KL divergence from a baseline.
 #pragma once
 
 #include <optional>
@@ -9,11 +10,11 @@
 
 namespace shardfit {
 
-/// The logits of each token of one sequence in turn, in bounded memory.
+/// Yields the logits of each token of one sequence in order, in bounded memory.
 class LogitStream {
  public:
-  /// The first `prefill` tokens are fed in chunks and the rest one at a time. The tokens must have
-  /// passed `check_scored`.
+  /// The first `prefill` tokens run in chunks, and the rest run one at a time. The tokens must have
+  /// passed `check_scoring_input`.
   LogitStream(const Engine& engine, std::span<const TokenId> tokens, int64_t prefill);
 
   Engine::Logits next();
@@ -24,15 +25,17 @@ class LogitStream {
   Engine engine_;
   std::span<const TokenId> tokens_;
   int64_t prefill_;
-  Range ready_;  // The positions whose logits the last call has.
+  Range ready_;  // The positions whose logits the last forward call computed.
   int64_t position_ = 0;
   std::vector<BatchToken> batch_;
 };
 
+/// Throws if the tokens are invalid or exceed the context. `where` names the input.
 void check_scored(std::span<const TokenId> tokens, int64_t vocabulary, int64_t context,
                   std::string_view where);
 
-/// Sums perplexity over samples, and the differences from a baseline if there is one.
+/// Accumulates perplexity over samples. With a baseline model, it also accumulates KL divergence
+/// and top-1 agreement.
 class Evaluator {
  public:
   Evaluator(const Engine& model, std::optional<Engine> baseline);

@@ -1,3 +1,4 @@
+// Finds stop strings in text that is generated piece by piece.
 #pragma once
 
 #include <span>
@@ -6,14 +7,14 @@
 
 namespace shardfit {
 
-/// Cuts streamed text at the first stop string, holding back whatever might be the start of one.
+/// Cuts streamed text at the first stop string. Text that might begin a stop string is held back.
 class StopStrings {
  public:
   explicit StopStrings(std::span<const std::string> stops) : stops_(stops) {}
 
-  /// The text that is now known to come before any stop.
+  /// Adds text, and returns the part that is certain to come before any stop string.
   std::string push(std::string_view text);
-  /// What was held back, now that no more text will come.
+  /// Returns the text that was held back. Call this when no more text will come.
   std::string finish();
   bool stopped() const { return stopped_; }
 

@@ -1,3 +1,5 @@
+// Tests the sampler, stop strings and generation settings.
+
 #include <cmath>
 #include <limits>
 

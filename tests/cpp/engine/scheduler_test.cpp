@@ -1,5 +1,4 @@
-// Tests the scheduler on a fake runner, whose next token is a hash of all that a sequence has
-// cached.
+// Tests the scheduler on a fake runner, whose next token is a hash of the slot's cached tokens.
 #include "engine/scheduler.h"
 
 #include <cmath>
@@ -81,7 +80,7 @@ class FakeRunner final : public Runner {
   std::vector<std::vector<float>> outputs_;
 };
 
-/// A scheduler with its fake model, and what became of each request.
+/// A scheduler with its fake model, and the outcome of each request.
 class FakeEngine final : public ModelSource {
  public:
   struct Outcome {
