@@ -189,7 +189,7 @@ TEST(Executor, AShardTruncatedInMidRunIsAnErrorThatNamesIt) {
   }
 }
 
-TEST(Executor, RefusesTokensOutOfPlaceAndStaysSound) {
+TEST(Executor, RejectsInvalidTokensAndStaysUsable) {
   const TinyModel files(kShape);
   const Description model = files.fused();
   const auto executor = load(files, model, one_device(model));

@@ -11,7 +11,7 @@
 namespace shardfit {
 namespace {
 
-TEST(Sequences, RandomUseNeverOverwritesASharedPageOrRunsOutOfPages) {
+TEST(KvSlots, RandomUseNeverOverwritesASharedPageOrRunsOutOfPages) {
   constexpr int kCount = 3;
   constexpr int64_t kContext = 70;
   Sequences sequences(kCount, kContext);
@@ -37,7 +37,7 @@ TEST(Sequences, RandomUseNeverOverwritesASharedPageOrRunsOutOfPages) {
   }
 }
 
-TEST(Sequences, KeepsAPrefixOnlyWhileItsRingHoldsTheWindow) {
+TEST(KvSlots, KeepsAPrefixOnlyWhileItsRingHoldsTheWindow) {
   constexpr WindowRing kRing{.window = 8, .tokens = 32};
   Sequences sequences(1, 200, {kRing});
   std::vector<int64_t> ring(kRing.tokens);
@@ -59,7 +59,7 @@ TEST(Sequences, KeepsAPrefixOnlyWhileItsRingHoldsTheWindow) {
   EXPECT_GT(resumed, 20);
 }
 
-TEST(Sequences, OnlyReusableTokensCountAsAPrefix) {
+TEST(KvSlots, OnlyReusableTokensCountAsAPrefix) {
   Sequences sequences(1, 8);
   for (const bool reusable : {true, true, false, true}) sequences.append(0, 5, reusable);
   EXPECT_EQ(sequences.common_prefix(0, std::vector{5, 5, 5, 5}), 2);
