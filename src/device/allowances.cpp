@@ -13,9 +13,10 @@ namespace {
 
 using Floats = std::vector<float>;
 
-// Rounding moves each input by at most 1/254 of its token's largest, and these errors are
-// independent and even, so a product's has a deviation of at most that times the weight row's norm,
-// over the root of 3. This is 7 of them, for each output of `tokens` rows.
+// Returns a tolerance for each output of `tokens` rows. Quantization moves each input by at most
+// 1/254 of its token's largest magnitude. These errors are independent and uniform, so the standard
+// deviation of an output is at most that bound times the weight row's norm, over sqrt(3). The
+// tolerance is about 7 standard deviations.
 Floats product_allowances(const Weight& weight, bool may_round, const float* in, int64_t tokens) {
   const Matrix& matrix = weight.matrix;
   Floats allowances(tokens * matrix.rows);
@@ -57,8 +58,8 @@ Floats hidden_allowances(const op::Experts& experts, int64_t slot,
   return allowances;
 }
 
-// A value that lies next to halfway between two codes may get either, if only by the order in which
-// it was summed.
+// A value near the midpoint between two codes may get either code, because even the order of
+// summation can move it across.
 void allow_either_code(const op::Round& round, const Floats& values, Floats& allowances) {
   constexpr float kSumError = 4e-6F;
   for (int64_t at = 0; at < std::ssize(values);) {
@@ -73,7 +74,7 @@ void allow_either_code(const op::Round& round, const Floats& values, Floats& all
   }
 }
 
-// Of a sum of independent errors.
+// Returns the tolerance of a weighted sum of values with independent errors.
 float combined_allowance(const Floats& weights, const float* allowances) {
   float squares = 0;
   for (size_t i = 0; i < weights.size(); ++i) {

@@ -1,3 +1,6 @@
+// The checksum that detects corrupted copies between devices. It is a weighted sum of 32-bit words,
+// with the last word zero-padded. The order of summation does not matter, so threads can share the
+// work.
 #pragma once
 
 #include <cstddef>
@@ -7,14 +10,13 @@
 
 namespace shardfit {
 
-/// A checksum adds up 32-bit words, the last padded with zeros, each times this. Any order gives
-/// the same sum, so threads can share the work. An odd weight shows any change to one word, and
-/// different ones show words that have changed places.
+/// Returns the multiplier of one word. It is odd, so any change to a single word changes the sum.
+/// It differs for each word, so swapped words are detected too.
 constexpr uint32_t checksum_weight(uint64_t word_index) {
   return static_cast<uint32_t>(2 * word_index + 1) * 0x9e3779b1U;
 }
 
-/// Of the bytes from the word numbered `first` on.
+/// Returns the checksum of `bytes`, which start at word index `first` of the whole buffer.
 inline uint64_t checksum(std::span<const std::byte> bytes, uint64_t first = 0) {
   uint64_t sum = 0;
   const auto add = [&](size_t index, size_t size) {

@@ -1,3 +1,5 @@
+// The interface that every backend (reference, cpu, cuda) implements: memory, programs, queues and
+// events.
 #pragma once
 
 #include <cstddef>
@@ -17,11 +19,11 @@ enum class Queue { compute, copy };
 class Timeline {
  public:
   virtual ~Timeline() = default;
-  /// Blocks until the queue has passed `mark`, and throws what has gone wrong on it.
+  /// Blocks until the queue has passed `mark`. Throws the queue's error, if it has one.
   virtual void wait(uint64_t mark) = 0;
 };
 
-/// A point in a queue. The default one has always passed.
+/// A point in a queue. A default-constructed event has always passed.
 struct Event {
   Timeline* timeline = nullptr;
   uint64_t mark = 0;
@@ -31,63 +33,67 @@ struct Event {
   }
 };
 
-/// A run of operations, prepared once and replayed for every call.
+/// A list of ops that is prepared once and replayed for every forward call.
 class Program {
  public:
   virtual ~Program() = default;
 };
 
-/// Keeps host memory where a device can reach it without the CPU, for as long as this lasts.
+/// Keeps a range of host memory pinned (page-locked) until this object is destroyed.
 class Pin {
  public:
   virtual ~Pin() = default;
 };
 
-/// Sampling where the logits are.
+/// Samples tokens on the device, so that the logits need not be copied to the host.
 class Picker {
  public:
   virtual ~Picker() = default;
-  /// Picks from a row of scores, which it changes, and waits for the result. `penalized` has no
-  /// repeats, and `uniform` is a random number from [0, 1).
+  /// Samples a token from one row of logits and waits for the result. It overwrites `scores`.
+  /// `penalized` lists the tokens under the repetition penalty, without duplicates. `uniform` is a
+  /// random number in [0, 1).
   virtual Pick pick(const Region& scores, const Region& workspace, const Sampling& sampling,
                     std::span<const TokenId> penalized, double uniform) = 0;
 };
 
-/// Two queues, each in order, and ordered against each other and other devices only by events.
-/// Calls may return before their work is done, so whatever they were given must last until a later
-/// event has passed. A failure skips the rest of its queue and surfaces at every wait from then on.
+/// A device has a compute queue and a copy queue, like two CUDA streams. Each queue runs in order.
+/// Only events order a queue against the other queue or another device.
+///
+/// Methods may return before their work is done, so their arguments must stay alive until a later
+/// event has passed. After a failure, the queue skips its remaining work and every later wait
+/// throws the error.
 class Device {
  public:
   virtual ~Device() = default;
 
-  /// Memory that lasts as long as the device. The first `dense_bytes` will all be used soon; the
-  /// rest must cost nothing until it is touched.
+  /// Allocates memory that lives as long as the device. The first `dense_bytes` will be used soon.
+  /// The rest must not be committed until it is touched.
   virtual Buffer allocate(uint64_t bytes, uint64_t dense_bytes) = 0;
   virtual std::unique_ptr<Program> prepare(std::vector<Op> ops, const CallRegions& call) = 0;
-  /// Null if the system refuses. Copies then work all the same, only more slowly.
+  /// Pins host memory. Returns null if the system refuses; copies then still work, but more slowly.
   virtual std::unique_ptr<Pin> pin(std::span<std::byte> /*memory*/) {
     return std::make_unique<Pin>();
   }
-  /// Null where the host reads the logits at no cost.
+  /// Returns null if the host can read the logits directly.
   virtual Picker* picker() { return nullptr; }
-  /// The device that does the work, beneath any wrapper.
+  /// Returns the real device beneath any wrapper, such as a fault injector.
   virtual Device& backend() { return *this; }
 
-  // On the compute queue.
+  // These methods use the compute queue.
   virtual void run(Program& program, const Launch& launch) = 0;
   virtual void upload(std::span<const std::byte> from, const Region& to) = 0;
   virtual void download(const Region& from, std::span<std::byte> to) = 0;
-  /// Reads a region and computes nothing, which shows how fast its memory is.
+  /// Reads a region without computing anything, to measure memory bandwidth.
   virtual void scan(const Region& region) = 0;
   /// Adds `factor` times the region's `checksum` to the uint64 in `total`.
   virtual void add_checksum(const Region& region, uint64_t factor, const Region& total) = 0;
 
-  // On the copy queue.
+  // These methods use the copy queue.
   virtual void read(const File& file, uint64_t offset, const Region& to) = 0;
   virtual void copy(Device& source, const Region& from, const Region& to) = 0;
 
   virtual Event record(Queue queue) = 0;
-  /// Holds back what is queued from now on until `event`, of any device, has passed.
+  /// Makes later work on `queue` wait for `event`, which may belong to any device.
   virtual void await(Queue queue, const Event& event) = 0;
 };
 

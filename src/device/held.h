@@ -1,11 +1,12 @@
+// Helpers for embedding rows and experts that are sharded across ranks.
 #pragma once
 
 #include "encoding/operands.h"
 
 namespace shardfit {
 
-/// The number of a table's entry, or of an expert, among those that a rank holds. It is -1 for one
-/// that is elsewhere.
+/// Converts the global index of an embedding row or expert to this rank's local index. Returns -1
+/// if another rank holds it.
 constexpr int64_t index_among(const Range& held, int64_t index) {
   static_assert(Choice::kElsewhere == -1);
   return held.contains(index) ? index - held.begin : -1;

@@ -1,3 +1,5 @@
+// Accessors that let host code (the reference and cpu devices) read operands and the inputs of a
+// forward call.
 #pragma once
 
 #include <cstddef>
@@ -28,19 +30,19 @@ inline float* host_row(const Operand& operand, int64_t row) {
   return host_address<float>(operand.region) + row * operand.width;
 }
 
-/// One element of a vector.
+/// Returns one element of a vector weight as a float.
 inline float host_value(const Weight& weight, int64_t index) {
   float value = 0;
   decode_tile(weight.matrix, host_address(weight.region), {0, 1}, {index, index + 1}, &value);
   return value;
 }
 
-/// The row's cosines, then its sines.
+/// Returns the RoPE cosines of a row, which are followed by its sines.
 inline const float* host_angles(const op::Rope& rope, int64_t row) {
   return host_address<float>(rope.angles) + row * rope.rotated;
 }
 
-/// The row of the token that came `age` before this one.
+/// Returns the conv state row of the token `age` positions before this one.
 inline float* host_history(const op::Convolve& convolution, const TokenRecord& token, int64_t age) {
   return host_address<float>(convolution.history) +
          convolution.history_row(token.sequence, token.position - age) * convolution.in.width;
@@ -51,7 +53,7 @@ inline float* host_state(const op::Delta& delta, int64_t sequence, int64_t head)
          head * delta.heads.head_floats();
 }
 
-/// One call, as host code reads it.
+/// One forward call whose buffers are in host memory.
 struct HostCall {
   CallRegions regions;
   Launch launch;
@@ -64,13 +66,13 @@ struct HostCall {
   bool same_sequence(int64_t row, int64_t other) const {
     return token(row).sequence == token(other).sequence;
   }
-  /// Negative if the table lacks the token's entry.
+  /// Returns the row of the embedding weight for a token, or -1 if another rank holds it.
   int64_t table_row(const op::Embed& embed, int64_t row) const {
     const int64_t index =
         index_among(embed.held, embed.by_position ? token(row).position : token(row).id);
     return embed.gathered && index >= 0 ? row : index;
   }
-  /// One head of the page that holds `position` in the token's sequence.
+  /// Returns one KV head of the cache page that holds `position` of the token's sequence.
   std::byte* cached_head(const op::Attention& attention, const TokenRecord& record,
                          int64_t position, int64_t head) const {
     const int32_t page =

@@ -23,7 +23,8 @@ std::span<std::byte> HostDevice::map(uint64_t bytes, uint64_t dense_bytes) {
   }
   mappings_.emplace_back(static_cast<std::byte*>(mapped), padded);
 
-  // Huge pages make loading several times faster, but one would commit far more than was touched.
+  // Huge pages make loading several times faster. Only the dense part gets them, because elsewhere
+  // a huge page would commit far more memory than was touched.
   const auto address = reinterpret_cast<uintptr_t>(mapped);
   std::byte* start = mappings_.back().data() + (round_up(address, kHugePage) - address);
   ::madvise(mapped, padded, MADV_NOHUGEPAGE);

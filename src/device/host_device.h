@@ -1,3 +1,4 @@
+// The base class of the devices that use host memory.
 #pragma once
 
 #include <span>
@@ -9,8 +10,8 @@
 
 namespace shardfit {
 
-/// A device whose memory is the host's. It maps its buffers itself, so that all of them go back to
-/// the system with it.
+/// A device whose memory is the host's. It allocates with mmap, so destroying the device returns
+/// all of its memory to the operating system.
 class HostDevice : public Device {
  public:
   HostDevice() = default;
@@ -28,7 +29,7 @@ class HostDevice : public Device {
   std::vector<std::span<std::byte>> mappings_;
 };
 
-/// Fills `to` from a file, with the workers sharing a large read.
+/// Fills `to` from a file. A large read is split among the pool's workers.
 void read_together(ThreadPool& pool, const File& file, uint64_t offset, std::span<std::byte> to);
 
 }  // namespace shardfit

@@ -1,17 +1,16 @@
+// Helpers that express one MoE expert as plain linear and fake-quant ops, for the host devices.
 #pragma once
 
 #include "device/host_call.h"
 
-// One expert as plain operations, for the devices that run on the host.
-
 namespace shardfit {
 
-/// Of all tokens, one after another.
+/// Returns the routed experts of all tokens as one flat array.
 inline Choice* host_choices(const Operand& choices) {
   return host_address<Choice>(choices.region);
 }
 
-/// Negative if the expert is left out of this run.
+/// Returns the slot of an expert's weights, or a negative number if this run skips the expert.
 inline int64_t slot_of(const op::Experts& experts, int64_t expert) {
   return experts.slots.bytes == 0 ? expert : host_address<int32_t>(experts.slots)[expert];
 }
@@ -20,7 +19,8 @@ inline std::optional<Weight> weight_at(const std::optional<Stack>& stack, int64_
   return stack ? std::optional(stack->at(slot)) : std::nullopt;
 }
 
-/// Works in place, which the host's kernels allow.
+/// Returns the op that fake-quantizes a projection's input, if it has one. The op works in place,
+/// which the host kernels allow.
 inline std::optional<op::Round> rounding_of(const op::Experts::Projection& projection, int64_t slot,
                                             const Operand& in) {
   if (!projection.rounding) return std::nullopt;

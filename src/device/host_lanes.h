@@ -1,3 +1,4 @@
+// The part of the `Lanes` interface (device/lanes.h) that the host devices share.
 #pragma once
 
 #include "device/host_call.h"
@@ -5,7 +6,6 @@
 
 namespace shardfit {
 
-/// What the host's devices share of the `Lanes` of `lanes.h`.
 struct HostLanes {
   template <typename T>
   static T* at(const Region& region) {

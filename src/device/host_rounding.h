@@ -1,16 +1,16 @@
+// The scopes and quantization grids of `op::FakeQuant`, shared by the host devices.
 #pragma once
 
 #include "device/host_call.h"
 #include "encoding/rounding_grid.h"
 
-// What `op::Round` means, for the devices that run on the host.
-
 namespace shardfit {
 
-/// The input's values, counted across its rows, that share a grid with the one at `index`.
+/// Returns the range of input values that share a scale and zero point with the value at `index`.
+/// Indices count across rows.
 Range scope_of(const op::Round& round, const HostCall& call, int64_t index);
 
-/// For a scope with these extremes.
+/// Returns the quantization grid for a scope with this minimum and maximum.
 RoundingGrid grid_of(const op::Round& round, float least, float most);
 
 }  // namespace shardfit

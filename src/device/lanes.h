@@ -1,3 +1,5 @@
+// The `Lanes` interface, against which each row-wise op is written once for all devices, and
+// helpers built on it.
 #pragma once
 
 #include <cmath>
@@ -10,13 +12,13 @@
 #define SHARDFIT_FORMULA
 #endif
 
-/// The arithmetic of the rules, written once. A device supplies `Lanes`, which goes through a row
-/// in its own way: in a plain loop, with vectors, or with a block of threads.
+/// Each device supplies a `Lanes` type that iterates over a row in its own way: with a plain loop,
+/// SIMD vectors or a CUDA thread block.
 ///
-///     at<T>(region)      its address
-///     each(n, f)         calls f(i) for each i below n. An i always falls to the same lane
-///     sum(n, f)          adds up what those calls give, for every lane
-///     largest(n, f)      likewise
+///     at<T>(region)      returns the region's address
+///     each(n, f)         calls f(i) for each i below n; a given i always runs on the same lane
+///     sum(n, f)          returns the sum of those calls to every lane
+///     largest(n, f)      returns their maximum to every lane
 ///     exp(x), from_f16(bits), from_bf16(bits)
 namespace shardfit::rule {
 
@@ -35,7 +37,7 @@ SHARDFIT_FORMULA float sigmoid(float x) {
   return 1 / (1 + Lanes::exp(-x));
 }
 
-/// Of a vector that is not quantized.
+/// Returns one element of an unquantized vector as a float.
 template <class Lanes>
 SHARDFIT_FORMULA float element_at(const Weight& weight, int64_t index) {
   const Encoding encoding = weight.matrix.encoding;

@@ -1,3 +1,4 @@
+// The ops that a device runs. An op is a graph node bound to device memory.
 #pragma once
 
 #include <cstdint>
@@ -15,37 +16,39 @@
 
 namespace shardfit {
 
-/// Weights of one shape, in evenly spaced slots.
+/// Weights of one shape in evenly spaced slots, such as one projection of all experts in a layer.
 struct Stack {
-  Region region;  ///< From the first one's start to the last one's end.
+  Region region;  ///< From the start of the first weight to the end of the last.
   Matrix matrix;
   uint64_t stride = 0;
 
   Weight at(int64_t slot) const { return {region.part(slot * stride, matrix.bytes()), matrix}; }
 };
 
-/// Rows of floats, one after another.
+/// A row-major float matrix of `width` columns. The number of rows depends on the forward call.
 struct Operand {
   Region region;
   Rows rows = Rows::tokens;
   int64_t width = 0;
 };
 
-/// What a device runs: the model's steps, bound to memory. An output overlaps no input.
+/// The output of an op must not overlap any of its inputs.
 namespace op {
 
+/// Looks up each token in an embedding and multiplies the row by `scale`.
 struct Embed {
   Weight table;
-  bool gathered = false;  ///< The table holds just the call's rows, in the order of its tokens.
+  /// If true, `weight` holds only the rows that this call needs, in token order.
+  bool gathered = false;
   Operand out;
-  bool by_position = false;  ///< Rather than by id.
+  bool by_position = false;  ///< Looks up by position instead of by token id.
   float scale = 1;
-  /// The entries that the table has, from its first row on. Any other gives zeros, and its row of a
-  /// gathered table is not read.
+  /// The rows of the full embedding that this rank holds. A token outside them gives zeros, and its
+  /// row of a gathered weight is not read.
   Range held{0, INT32_MAX};
 };
 
-/// A norm over each run of as many values as the weight has.
+/// RMSNorm or LayerNorm. Each group of values as long as the weight is normalized separately.
 struct Norm {
   Operand in;
   Weight weight;
@@ -54,39 +57,43 @@ struct Norm {
   std::optional<Weight> bias;
 };
 
-/// Writes as many columns of `out` as the weight has rows, so that a weight may come in pieces.
+/// A linear layer. It writes one column of `out` per weight row, starting at `first_column`, so a
+/// large weight can be applied one row block at a time.
 struct Linear {
   Operand in;
   Weight weight;
   std::optional<Weight> bias;
   int64_t first_column = 0;
   Epilogue epilogue = Epilogue::none;
-  Operand other;  ///< The epilogue's input, shaped like `out`.
+  Operand other;  ///< The epilogue's second input, shaped like `out`.
   Operand out;
-  bool may_round = false;  ///< The input may be rounded to 8 or 16 bits, where that is faster.
+  /// Allows the device to quantize the input to 8 or 16 bits where that is faster.
+  bool may_round = false;
 };
 
-/// Rounds activations and leaves them as floats. What is not finite stays so.
+/// Quantizes activations and dequantizes them back to floats. Non-finite values stay non-finite.
 struct Round {
   Operand in;
   InputRounding rounding;
-  // For the fixed scope, one number each, in an encoding that is not quantized.
+  // Static parameters, used only with the fixed scope. Each is one unquantized number.
   std::optional<Weight> scale;
   std::optional<Weight> zero_point;
   Operand out;
 };
 
-/// Rotates element i of each head with element i + rotated / 2, and copies those past `rotated`.
+/// Rotary position embedding. It rotates element i of each head with element i + rotary_dim / 2,
+/// and copies the elements past `rotary_dim` unchanged.
 struct Rope {
   Operand in;
   int64_t head_dim = 0;
   int64_t rotated = 0;
-  Region angles;  ///< For each token, `rotated` floats: cosines, then sines.
+  Region angles;  ///< `rotary_dim` floats per token: the cosines, then the sines.
   Operand out;
 };
 
-/// Stores the keys and values, then attends to each token's own sequence up to its position.
-/// A latent cache takes no values, and the heads of `out` are as long as its own.
+/// Causal paged attention. It stores the new keys and values in the KV cache, then each token
+/// attends to its own sequence. With an MLA cache, `values` is unused and the heads of `out` have
+/// the latent size.
 struct Attention {
   Operand queries;
   Operand keys;
@@ -96,22 +103,24 @@ struct Attention {
   int64_t window = 0;
   float scale = 0;
   Operand out;
-  int32_t ring_pages = 0;  ///< If not 0, pages are found by `ring_page`, not in the call's tables.
-  float soft_cap = 0;      ///< Of the scaled scores, if not 0.
-  /// A score for each query head that joins its softmax, and has no value.
+  /// If nonzero, each sequence has a ring buffer of this many pages, addressed by `ring_page`. The
+  /// call's page tables are then unused.
+  int32_t ring_pages = 0;
+  float soft_cap = 0;  ///< Soft cap on the scaled scores, or 0 for none.
+  /// Attention sinks: one score per query head that enters the softmax but has no value vector.
   std::optional<Weight> sinks;
 
   int64_t first_visible(int64_t position) const {
     return window > 0 && position >= window ? position - window + 1 : 0;
   }
-  /// How many of the call's tokens may be stored before the first of them has attended. More would
-  /// overwrite its window.
+  /// Returns how many tokens may be stored before the first of them has attended. Storing more
+  /// would overwrite that token's sliding window in the ring buffer.
   int64_t tokens_at_once() const {
     return ring_pages == 0 ? INT32_MAX : ring_pages * kPageTokens - (window - 1);
   }
 };
 
-/// Multiplies each head of `in` by its own rows of a weight.
+/// Multiplies each head of `in` by that head's rows of the weight. MLA weight absorption uses this.
 struct HeadProduct {
   Operand in;
   Weight weight;
@@ -124,9 +133,9 @@ struct HeadProduct {
   int64_t heads() const { return in.width / inputs(); }
 };
 
-/// SiLU of a weighted sum of each column's last values, oldest first. The weight has a row of taps
-/// for each column. Each sequence has a ring of one row fewer than that in `history`, in which a
-/// position has the row of its remainder.
+/// A depthwise causal convolution followed by SiLU. The weight has one row of taps per channel,
+/// with the tap for the oldest input first. `conv_state` keeps the last kernel_size - 1 inputs of
+/// each sequence in a ring buffer indexed by position.
 struct Convolve {
   Operand in;
   Weight weight;
@@ -139,10 +148,11 @@ struct Convolve {
   }
 };
 
-/// The gated delta rule. With q and k scaled to unit length, and S zero at a sequence's start:
+/// The gated delta rule. Queries q and keys k are L2-normalized, and the state S is zero at the
+/// start of a sequence. For each token:
 ///
-///     S *= exp(-exp(log_rate) * softplus(step + step_bias))
-///     S += k (v - S'k)' * sigmoid(strength)
+///     S *= exp(-exp(a_log) * softplus(dt + dt_bias))
+///     S += k (v - S'k)' * sigmoid(beta)
 ///     out = S'q / sqrt(key_dim)
 struct Delta {
   Operand queries;
@@ -153,17 +163,17 @@ struct Delta {
   Weight log_rates;
   Weight step_biases;
   DeltaHeads heads;
-  Region states;  ///< For each sequence and value head.
+  Region states;  ///< One state matrix per sequence and value head.
   Operand out;
 
   int64_t sequences() const { return states.word_count() / heads.floats(); }
 };
 
-/// A rule that has the size of one row of `out`, done for each row of the call.
+/// Applies a row-wise op to every row of the call. `per_row` is sized for one row of `out`.
 struct EachRow {
   rule::Any for_one;
   Operand in;
-  Operand other;  ///< What else it reads, if anything.
+  Operand other;  ///< The op's second input, if it has one.
   Operand out;
 
   rule::Any for_all(int64_t rows) const {
@@ -183,20 +193,21 @@ struct Activate {
   Operand out;
 };
 
-/// From a score for each expert to `Choice`s. Scores that are not finite give weights of NaN, but
-/// still different experts that exist.
+/// The MoE router. It turns one score per expert into the top-k `RoutedExpert`s of each token.
+/// Non-finite scores give NaN weights, but the selected experts are still distinct and valid.
 struct Route {
   Operand in;
   Routing routing;
   Operand out;
 };
 
-/// Runs each token through its experts. `out` has a run as wide as `in` for each of its choices.
+/// Runs each token through the FFN of each of its routed experts. A row of `out` holds `top_k`
+/// results, each as wide as `in`.
 struct Experts {
   struct Projection {
     Stack weight;
     std::optional<Stack> bias;
-    // Of its input, as in `Round`, but never of the scope of a sequence.
+    // Fake quantization of the input, as in `FakeQuant`. The per-sequence scope is not allowed.
     std::optional<InputRounding> rounding;
     std::optional<Stack> scale;
     std::optional<Stack> zero_point;
@@ -206,11 +217,13 @@ struct Experts {
   Operand choices;
   int64_t experts = 0;
   Projection gate;
-  std::optional<Projection> up;  ///< Without it, its rows are the odd ones of `gate`.
+  /// If absent, the up projection is interleaved in the odd rows of `gate`.
+  std::optional<Projection> up;
   Projection down;
   Gating gating;
-  /// An int32 for each expert: its slot, or -1 if its runs of `out` are to stay as they are. It may
-  /// change between two runs of a program. If it is empty, each expert has the slot of its number.
+  /// One int32 per expert: the slot of its weights, or -1 to skip the expert and leave its part of
+  /// `out` unchanged. The table may change between two runs of a program. If it is empty, expert i
+  /// is in slot i.
   Region slots;
   Operand out;
   bool may_round = false;
@@ -227,15 +240,16 @@ struct Experts {
   }
 };
 
-/// Sums what `Experts` gave for each token, by the weights of its choices. One that is elsewhere
-/// counts as a run of zeros, so a weight of NaN spoils the token on every rank.
+/// Sums the results of `MoeFfn` for each token, weighted by the router weights. An expert on
+/// another rank counts as zeros and is still multiplied by its weight, so a NaN weight makes the
+/// token NaN on every rank.
 struct Mix {
   Operand in;
   Operand choices;
   Operand out;
 };
 
-/// An epilogue on its own.
+/// An epilogue (residual add or GLU gate) that is not fused into a linear op.
 struct Combine {
   Epilogue epilogue = Epilogue::add;
   Operand other;
@@ -243,13 +257,14 @@ struct Combine {
   Operand out;
 };
 
+/// Copies the rows of the tokens whose logits are wanted.
 struct Select {
   Operand in;
   Operand out;
 };
 
-/// Puts some columns of `in` at `first_column` of `out`, and zeros in the rest. Without any
-/// columns, `in` is not read. Both have the same kind of rows.
+/// Copies `columns` of `in` to `out` at `first_column`, and fills the rest of `out` with zeros. If
+/// `columns` is empty, `in` is not read. Both operands have the same kind of rows.
 struct Copy {
   Operand in;
   Range columns;
@@ -257,12 +272,12 @@ struct Copy {
   Operand out;
 };
 
-/// A batch of matrices of floats.
+/// A strided view of a batch of float matrices.
 struct Strided {
   Region region;
-  int64_t stride = 0;  ///< From one stored row to the next.
+  int64_t stride = 0;  ///< Floats from one stored row to the next.
   int64_t batch_stride = 0;
-  bool transposed = false;  ///< Its columns are the stored rows.
+  bool transposed = false;  ///< If true, the stored rows are the matrix's columns.
 
   Strided turned() const { return {region, stride, batch_stride, !transposed}; }
   int64_t index(int64_t item, int64_t row, int64_t column) const {
@@ -270,8 +285,8 @@ struct Strided {
   }
 };
 
-/// For training: `out` gets `left` times `right`. Like a rule, it has sizes of its own, whatever
-/// the call's. None is zero, and `out` is not transposed.
+/// A batched matmul for training: `out` (m x n) = `left` (m x k) times `right` (k x n). The sizes
+/// are independent of the forward call. No size may be zero, and `out` must not be transposed.
 struct Multiply {
   Strided left;
   Strided right;
@@ -281,11 +296,12 @@ struct Multiply {
   int64_t depth = 0;
   bool adds = false;
   int64_t batch = 1;
-  std::optional<Weight> weight;  ///< In place of `right`: `depth` rows, and no batch.
+  std::optional<Weight> weight;  ///< If set, replaces `right`. It has `k` rows and is not batched.
   bool may_round = false;
 };
 
-/// Says that nothing will read the region before writing it. A device under test poisons it.
+/// Declares that nothing will read the region before writing it. In stress tests, the reference
+/// device fills the region with NaN.
 struct Discard {
   Region region;
 };
@@ -297,11 +313,13 @@ using Op = std::variant<op::Embed, op::Norm, op::Linear, op::Round, op::Rope, op
                         op::Route, op::Experts, op::Mix, op::Combine, op::Select, op::Copy,
                         op::Multiply, rule::Any, op::Discard>;
 
+/// Returns whether the op carries its own sizes instead of taking them from the `Launch`.
 inline bool has_own_sizes(const Op& operation) {
   return holds_any<op::Multiply, rule::Any>(operation);
 }
 
-/// The fixed places from which a program takes what changes between calls.
+/// The fixed device buffers from which a program reads the inputs that change between forward
+/// calls.
 struct CallRegions {
   Region tokens;       ///< A TokenRecord for each token.
   Region outputs;      ///< For each output, the int32 index of its token.
@@ -309,7 +327,7 @@ struct CallRegions {
   Region workspace;
 };
 
-/// The size of one call.
+/// The size of one forward call.
 struct Launch {
   int64_t tokens = 0;
   int64_t outputs = 0;
@@ -318,7 +336,7 @@ struct Launch {
   int64_t count(Rows rows) const {
     return rows == Rows::tokens ? tokens : rows == Rows::outputs ? outputs : logits.size();
   }
-  /// The row of a linear operation's input that gives the first row of its output.
+  /// Returns the row of a linear op's input that produces the first row of its output.
   int64_t first_input_row(const op::Linear& linear) const {
     return linear.out.rows == Rows::logits ? logits.begin : 0;
   }

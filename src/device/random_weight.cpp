@@ -12,7 +12,7 @@ namespace {
 
 constexpr float kDivisor = 600;
 
-// By truncation, which is as good as rounding for making test data.
+// Converts a float to `type` by truncation, which is good enough for test data.
 uint32_t bits_near(float value, ScaleType type) {
   const auto bits = std::bit_cast<uint32_t>(value);
   const auto narrowed = [&](float rebias, int width, int dropped) {

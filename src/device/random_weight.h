@@ -1,3 +1,4 @@
+// Random floats and random packed weights for op tests.
 #pragma once
 
 #include <random>
@@ -7,11 +8,11 @@
 
 namespace shardfit {
 
-/// Evenly spread between -`spread` and `spread`.
+/// Returns values that are uniform between -`spread` and `spread`.
 std::vector<float> random_floats(int64_t count, float spread, std::minstd_rand& random);
 
-/// A packed weight of values up to about `spread`, with every finite code and scales of both signs.
-/// The gaps between its planes hold NaN.
+/// Returns a packed weight with magnitudes up to about `spread`. It draws from all finite codes and
+/// has scales of both signs. The padding between its planes holds NaN.
 std::vector<std::byte> random_weight(const Matrix& matrix, float spread, std::minstd_rand& random);
 
 }  // namespace shardfit

@@ -1,4 +1,4 @@
-// The operations of a `StepCase` that keep a fixed state.
+// The `OpTest` builders for ops that keep recurrent state.
 
 #include <algorithm>
 #include <cmath>

@@ -1,3 +1,4 @@
+// Handles to device memory: a buffer, a byte range within it, and a weight stored there.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +7,7 @@
 
 namespace shardfit {
 
-/// Memory of one device. Only that device knows what the handle means.
+/// An opaque handle to an allocation. Only the device that made it can interpret it.
 enum class Buffer : uintptr_t {};
 
 struct Region {
@@ -15,7 +16,7 @@ struct Region {
   uint64_t bytes = 0;
 
   Region part(uint64_t from, uint64_t length) const { return {buffer, offset + from, length}; }
-  /// Some of the 32-bit values that it holds.
+  /// Returns a subrange, counted in 32-bit words.
   Region words(Range some) const { return part(4 * some.begin, 4 * some.size()); }
   Region words_from(int64_t first) const { return words({first, word_count()}); }
   constexpr int64_t word_count() const { return static_cast<int64_t>(bytes / 4); }

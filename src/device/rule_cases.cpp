@@ -1,10 +1,10 @@
-// The rules of a `StepCase` that a forward pass uses.
+// The `OpTest` builders for the row-wise ops of a forward pass.
 
 #include "device/step_case.h"
 
 namespace shardfit {
 
-// Of one token, and without its output.
+// Returns an op that is sized for one token. The caller sets its output.
 rule::Reweigh StepCase::reweighing(int64_t experts, Rows rows, bool by_scores) {
   const ExpertsCase given{.experts = experts, .chosen = 2, .rows = rows};
   return {{1, given.chosen},

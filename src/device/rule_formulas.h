@@ -1,13 +1,14 @@
+// The arithmetic of the row-wise ops that training uses. Each `compute` handles one row, on any
+// device.
 #pragma once
 
 #include <cmath>
 
 #include "device/lanes.h"
 
-/// The arithmetic of the rules of training.
 namespace shardfit::rule {
 
-/// x * sigmoid(x * (slope + cubic * x * x)), which is SiLU or GELU, and its derivative.
+/// Computes x * sigmoid(x * (slope + cubic * x * x)), which is SiLU or GELU, and its derivative.
 template <class Lanes>
 struct Opening {
   static constexpr float kGeluSlope = kGeluGating.slope;
@@ -173,7 +174,8 @@ SHARDFIT_FORMULA void compute(const ScoreGradient& rule, int64_t row) {
     gradients[i] = scale * scores[i] * (gradients[i] - mean);
   });
   if (cap != 0) {
-    // The capped score is found again from its weight. Where that is zero, so is the gradient.
+    // The capped score is recovered from its attention weight. Where the weight is zero, the
+    // gradient is zero too.
     Lanes::each(seen, [=](int64_t i) {
       const float bent = scores[i] > 0 ? (logf(scores[i] / share) + peak) / cap : 0;
       gradients[i] *= 1 - bent * bent;
@@ -273,7 +275,7 @@ SHARDFIT_FORMULA void compute(const Loss& rule, int64_t row) {
   float loss = 0;
   if (rule.teacher.bytes == 0) {
     const int64_t target = Lanes::template at<int32_t>(rule.targets)[row];
-    const float wanted = logits[target];  // Before any lane has changed it.
+    const float wanted = logits[target];  // Read before any lane overwrites it.
     const float peak = peak_of(logits);
     const float total = exponentiate(logits, peak);
     loss = logf(total) + (peak - wanted);

@@ -1,3 +1,5 @@
+// Row-wise ops: the small forward ops that need no hand-written kernel, and everything that
+// training needs apart from matmuls.
 #pragma once
 
 #include <variant>
@@ -6,13 +8,12 @@
 #include "encoding/operands.h"
 #include "encoding/training_shapes.h"
 
-/// The small steps that need no kernel of their own, and what training needs beside products. Each
-/// rule is `rows()` pieces of work that share nothing, of about `width()` floats each. Regions hold
-/// floats unless they are said to hold indices, which are int32. `step_formulas.h` and
-/// `rule_formulas.h` have the arithmetic, for every device.
+/// Each op consists of `rows()` independent work items of about `width()` floats each. Regions hold
+/// floats, except that indices are int32. The arithmetic for all devices is in
+/// device/step_formulas.h and device/rule_formulas.h.
 namespace shardfit::rule {
 
-/// Of rules that treat an array as runs of `kRuleRun` floats.
+/// The shape of an elementwise op. The array is processed in chunks of `kElementwiseChunk` floats.
 struct Flat {
   int64_t count = 0;
 
@@ -23,6 +24,7 @@ struct Flat {
   }
 };
 
+/// The shape of an op on a row-major matrix.
 struct Rowed {
   int64_t row_count = 0;
   int64_t row_width = 0;
@@ -36,7 +38,7 @@ struct Fill : Flat {
   float value = 0;
 };
 
-/// A vector that is not quantized, as floats, plus `offset`.
+/// Converts an unquantized vector to floats and adds `offset`.
 struct Widen : Flat {
   Weight in;
   float offset = 0;
@@ -50,8 +52,8 @@ struct Gather : Rowed {
   Region out;
 };
 
-/// Adds `scale` times row i of `in` to row `indices[i]` of `out`, unless that is negative. An index
-/// may repeat, so the work is divided by columns.
+/// Adds `scale` times row i of `in` to row `indices[i]` of `out`. Negative indices are skipped. An
+/// index may repeat, so the work is divided by columns.
 struct Scatter {
   static constexpr int64_t kColumns = 128;
 
@@ -66,7 +68,7 @@ struct Scatter {
   static constexpr int64_t width() { return 4 * kColumns; }
 };
 
-/// A row is one run on each side.
+/// Copies a strided slice of `in` to a strided slice of `out`. A row is one period of each slice.
 struct MoveStripes : Rowed {
   Region in;
   Stripes from;
@@ -75,21 +77,21 @@ struct MoveStripes : Rowed {
   bool adds = false;
 };
 
-/// An RMS norm without a weight.
 struct Normalize : Rowed {
   Region in;
   float epsilon = 0;
   Region out;
 };
 
-/// Multiplies by a weight of one number.
+/// Multiplies `in` by a scalar weight.
 struct Scale : Rowed {
   Region in;
   Weight factor;
   Region out;
 };
 
-/// Multiplies by the sigmoids of `gates`, of which a row has one for each value, or one for all.
+/// Multiplies `in` by sigmoid(`gates`). There is one gate per value, or one per row if
+/// `has_one_gate`.
 struct SigmoidGate : Rowed {
   Region gates;
   bool has_one_gate = false;
@@ -97,7 +99,8 @@ struct SigmoidGate : Rowed {
   Region out;
 };
 
-/// From a token's scores to what its experts compete with. Those of other groups get the lowest.
+/// Computes the scores for group-limited MoE routing (DeepSeek-V3): sigmoid(score) + bias. Experts
+/// outside the best groups get a very low score, so the top-k that follows skips them.
 struct RankExperts : Rowed {
   Region scores;
   Weight bias;
@@ -105,7 +108,8 @@ struct RankExperts : Rowed {
   Region out;
 };
 
-/// A row is one token's choices. One of `scores` and `gains` is empty.
+/// Replaces the weights of the routed experts, either with the sigmoids of `scores` or with the old
+/// weights times `expert_scales`. Exactly one of those two is set. A row is one token.
 struct Reweigh : Rowed {
   static constexpr float kLeastTotal = 1e-20F;
 
@@ -117,7 +121,7 @@ struct Reweigh : Rowed {
   Region out;
 };
 
-/// A row is one run of the norm.
+/// The backward pass of RMSNorm or LayerNorm. A row is one normalized group.
 struct NormGradient : Rowed {
   Region in;
   Region gains;
@@ -125,23 +129,23 @@ struct NormGradient : Rowed {
   Region out_gradient;
   Region in_gradient;  ///< May be empty.
   bool adds = false;
-  Region gain_terms;  ///< If not empty, gets rows that add up to the gradient of the gains.
+  Region gain_terms;  ///< If not empty, receives rows whose sum is the gradient of the weight.
 };
 
-/// Of either gate of an MLP, or that of an expert. Gates and ups, and their gradients, lie `step`
-/// floats apart. A gradient may lie on its value.
+/// The backward pass of SwiGLU or GeGLU, in an MLP or an expert. Consecutive gates, ups and their
+/// gradients are `stride` floats apart. A gradient may overwrite its own value.
 struct GateGradient : Flat {
   Region gates;
   Region ups;
   int64_t step = 1;
   Epilogue function = Epilogue::silu_gate;
   Gating gating;
-  Region out_gradient;  ///< It is left holding the gate's output.
+  Region out_gradient;  ///< Overwritten with the forward output of the gate.
   Region gate_gradients;
   Region up_gradients;
 };
 
-/// Of GELU or a soft cap.
+/// The backward pass of GELU or a soft cap.
 struct ActivationGradient : Flat {
   Region in;
   Activation activation;
@@ -149,34 +153,37 @@ struct ActivationGradient : Flat {
   Region in_gradient;
 };
 
-/// A row is one query of one head, and has a column for each key. `products` of queries and keys
-/// become the attention weights, and `gradients` of those weights become those of the products.
+/// The backward pass of the attention softmax. A row is one query of one head, with one column per
+/// key. In place, the query-key dot products in `scores` become the attention weights, and the
+/// `gradients` of those weights become the gradients of the dot products.
 struct ScoreGradient : Rowed {
   Region products;
   Region gradients;
-  int64_t queries = 0;    ///< The rows of one head.
+  int64_t queries = 0;  ///< Number of rows per head.
   int64_t first_key = 0;  ///< The column of the first query's own token.
   int64_t window = 0;
   float scale = 0;
   float soft_cap = 0;
-  // Where there are sinks: those of the heads at hand, and rows of `heads` floats that add up to
-  // their gradients. In both, these heads lie `head_step` apart.
+  // Used only with attention sinks. `sinks` holds the sinks of the heads in this op. `sink_terms`
+  // receives rows of `heads` floats whose sum is the gradient of the sinks. In both, the heads of
+  // this op are `head_stride` apart.
   Region sinks;
   Region sink_terms;
   int64_t head_step = 1;
   int64_t heads = 0;
 };
 
-/// A row is one choice of one token.
+/// The backward pass of `op::MoeCombine`. A row is one routed expert of one token.
 struct MixGradient : Rowed {
   Region in;
   Region choices;
   int64_t chosen = 1;
   Region out_gradient;
   Region in_gradient;
-  Region choice_gradients;  ///< Only their weights mean anything.
+  Region choice_gradients;  ///< Only the `weight` fields are written.
 };
 
+/// The backward pass of `op::Route`. A row is one token, with one column per expert.
 struct RouteGradient : Rowed {
   Region scores;
   Region choices;
@@ -185,17 +192,19 @@ struct RouteGradient : Rowed {
   Region score_gradients;
 };
 
-/// A row has a column for each expert.
+/// The backward pass of `RouterWeights`. A row is one token, with one column per expert.
 struct ReweighGradient : Rowed {
   Reweigh forward;
   Region out_gradient;
-  Region choice_gradients;  ///< With gains.
-  /// The gradients of the scores, or rows that add up to that of the gains. May be empty.
+  Region choice_gradients;  ///< Written only if the forward op has `expert_scales`.
+  /// Receives the gradients of the scores, or rows whose sum is the gradient of `expert_scales`.
+  /// May be empty.
   Region terms;
 };
 
-/// Gives each row's loss, and turns its logits into `scale` times their gradient. That is the
-/// cross-entropy with an index of `targets`, or else the KL divergence from `teacher`'s logits.
+/// Computes the loss of each row, and overwrites its logits with `scale` times their gradient. The
+/// loss is the cross-entropy with the index in `targets`, or, if `teacher` is set, the KL
+/// divergence from the teacher's logits. The teacher's logits are overwritten too.
 struct Loss : Rowed {
   Region logits;
   Region targets;
@@ -204,15 +213,15 @@ struct Loss : Rowed {
   Region losses;
 };
 
-/// Gives the sum of squares of each run. First it clears the gradients where `mask` is zero, unless
-/// that is empty.
+/// Computes the sum of squares of each chunk, for the gradient norm. If `mask` is set, it first
+/// zeroes the gradients where the mask is zero.
 struct SquareSums : Flat {
   Region gradients;
   Region mask;
   Region sums;
 };
 
-/// One update of AdamW, after which the gradients are zero.
+/// One AdamW step. It also zeroes the gradients.
 struct Adam : Flat {
   static constexpr double kMeanDecay = 0.9;
   static constexpr double kSquareDecay = 0.999;
@@ -222,10 +231,10 @@ struct Adam : Flat {
   Region gradients;
   Region means;
   Region squares;
-  float clipping = 1;    ///< Multiplies the gradients.
-  float kept = 1;        ///< Of each weight, after decay.
-  float step_size = 0;   ///< The learning rate, over the bias of the means.
-  float root_scale = 1;  ///< One over the root of the bias of the squares.
+  float clipping = 1;  ///< Gradient clipping factor.
+  float kept = 1;  ///< Multiplies each weight, for weight decay.
+  float step_size = 0;  ///< Learning rate / (1 - beta1^t).
+  float root_scale = 1;  ///< 1 / sqrt(1 - beta2^t).
 };
 
 using Any = std::variant<Fill, Widen, Gather, Scatter, MoveStripes, Normalize, Scale, SigmoidGate,

@@ -1,3 +1,4 @@
+// The sampling parameters and result that the host and device samplers share.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +9,8 @@
 
 namespace shardfit {
 
-/// Applied in the order of transformers: the penalty, temperature, top-k, top-p, min-p.
+/// The parameters apply in the same order as in transformers: repetition penalty, temperature,
+/// top-k, top-p, min-p.
 struct Sampling {
   double repetition_penalty = 1;
   double temperature = 0;
@@ -19,8 +21,9 @@ struct Sampling {
   constexpr float penalized(float score) const {
     return saturated(score < 0 ? score * repetition_penalty : score / repetition_penalty);
   }
-  /// What multiplies a score once the best is subtracted, so no temperature is small enough to
-  /// overflow. A masked score must stay masked, so none is large enough to make it zero.
+  /// Returns 1 / temperature, which multiplies a logit after the maximum is subtracted. The result
+  /// is finite, so a tiny temperature cannot overflow. It is also nonzero, so a masked logit stays
+  /// masked at a huge temperature.
   constexpr float scale() const {
     return std::max(saturated(1 / temperature), std::numeric_limits<float>::min());
   }
@@ -34,7 +37,8 @@ struct Sampling {
 
 struct Pick {
   TokenId token = 0;
-  bool all_finite = true;  ///< Of the scores. If not, the token means nothing.
+  /// False if any logit was NaN or infinite. The token is then meaningless.
+  bool all_finite = true;
 };
 
 }  // namespace shardfit

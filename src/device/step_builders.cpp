@@ -1,4 +1,4 @@
-// The operations of a `StepCase`.
+// The `OpTest` builders for the ops of a forward pass.
 
 #include <algorithm>
 #include <cmath>
@@ -13,12 +13,12 @@ namespace {
 
 constexpr Matrix kOneFloat{Encoding::f32, 1, 1};
 
-// Such as a bias, in the encoding that goes with a weight's.
+// Returns the layout of a vector, such as a bias, whose encoding suits the weight `matrix`.
 Matrix vector_beside(const Matrix& matrix, int64_t length) {
   return {is_quantized(matrix.encoding) ? Encoding::bf16 : matrix.encoding, 1, length};
 }
 
-// Small enough that some values are clamped.
+// The static scale is small enough that some values are clamped.
 float fixed_scale(const InputRounding& rounding) {
   return rounding.codes == InputRounding::Codes::int8 ? 0.013F : 0.004F;
 }
@@ -59,7 +59,7 @@ void StepCase::embed(Matrix table, bool gathered, bool by_position, float scale,
       op::Embed{entries, gathered, output(Rows::tokens, table.columns), by_position, scale, held});
 }
 
-// Without its output.
+// The caller sets the op's output.
 op::Norm StepCase::norm_of(const Operand& in, const Matrix& matrix, const NormForm& form,
                            bool bias) {
   return {in, weight(matrix, 2), form, {}, bias ? std::optional(weight(matrix, 1)) : std::nullopt};
@@ -68,7 +68,7 @@ op::Norm StepCase::norm_of(const Operand& in, const Matrix& matrix, const NormFo
 void StepCase::norm(Encoding encoding, int64_t width, int64_t runs_in_row, const NormForm& form,
                     bool bias) {
   std::vector<float> values = random_floats(launch_.tokens * width * runs_in_row, 2);
-  // A mean that a variance from the sum of squares would not survive.
+  // A large mean exposes a kernel that computes the variance from the raw sum of squares.
   for (float& value : values) value += form.centred ? 10 : 0;
   op::Norm norm =
       norm_of({add(values), Rows::tokens, width * runs_in_row}, {encoding, 1, width}, form, bias);
@@ -179,7 +179,7 @@ void StepCase::route(int64_t experts, const Routing& routing, Rows rows) {
   std::vector<float> scores = random_floats(launch_.count(rows) * experts, 4);
   for (int64_t row = 0; row < launch_.count(rows); ++row) {
     for (float& score : std::span(&scores[row * experts], experts)) {
-      // Others lie where a softmax overflows, unless it takes off the largest.
+      // Odd rows have ties. Even rows overflow a softmax that does not subtract the maximum.
       score = row % 2 == 1 ? std::round(score) : score + 100;
     }
     if (row % 3 == 2) scores[row * experts + random_() % experts] = kNotFinite[row / 3 % 3];
@@ -188,7 +188,7 @@ void StepCase::route(int64_t experts, const Routing& routing, Rows rows) {
       op::Route{{add(scores), rows, experts}, routing, output(rows, 2 * routing.chosen)});
 }
 
-// A line of NaN parts the slots.
+// A cache line of NaN separates the slots.
 Stack StepCase::stack(const Matrix& matrix, int64_t slots,
                       const std::function<std::vector<std::byte>()>& make) {
   const uint64_t stride = round_up(matrix.bytes(), 64) + 64;
@@ -204,7 +204,8 @@ op::Experts::Projection StepCase::projection(const Matrix& matrix, const Experts
   const auto weights = [&](const Matrix& each, float spread) {
     return stack(each, slots, [&] { return random_weight(each, spread, random_); });
   };
-  // From `least` to twice that, and whole if that is.
+  // Makes one number per slot, between `low` and twice `low`. For a `low` of -16 the numbers are
+  // integers, as zero points must be.
   const auto numbers = [&](float least) {
     return stack(kOneFloat, slots, [&] {
       const float value = least * static_cast<float>(8 + random_() % 9) / 8;

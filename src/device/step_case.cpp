@@ -15,8 +15,8 @@ namespace {
 
 constexpr double kWrong = std::numeric_limits<double>::infinity();
 
-// Any experts will do for scores that are not finite, if they differ and exist, and their weights
-// are NaN. Such rows are then cleared on both sides.
+// For non-finite scores, a device may select any experts as long as they are distinct and valid and
+// their weights are NaN. This clears such rows in both results, so that they compare equal.
 void excuse_spoilt_choices(const op::Route& route, int64_t rows, Choice* right, Choice* given) {
   const int64_t chosen = route.routing.chosen;
   const int64_t held = std::min(route.routing.held.end, route.in.width) - route.routing.held.begin;
@@ -36,10 +36,10 @@ void excuse_spoilt_choices(const op::Route& route, int64_t rows, Choice* right, 
 
 }  // namespace
 
-// Every other token is an output, and the window of logits leaves out the first of several.
+// Every second token is an output. If there are several outputs, the logits window skips the first.
 StepCase::StepCase(const Setup& setup, Placer place) : place_(std::move(place)), runs_(setup.runs) {
   for (const Run& run : runs_) {
-    // Sequences are not numbered in the order of the call.
+    // The slots deliberately differ from the order of the sequences in the call.
     TokenRecord token{.position = static_cast<int32_t>(run.cached),
                       .page_table = static_cast<int32_t>(pages_.size()),
                       .sequence = static_cast<int32_t>(runs_.size() - first_tokens_.size())};
@@ -66,7 +66,7 @@ StepCase::StepCase(const Setup& setup, Placer place) : place_(std::move(place)),
 }
 
 double StepCase::error_on(Device& device, const Setup& setup) {
-  // The same seed builds the same case for each place that it must lie in.
+  // The seed is fixed, so the same case can be rebuilt for each buffer that must hold it.
   const auto in = [](Buffer buffer) -> Placer {
     return [buffer](uint64_t offset, uint64_t bytes) { return Region{buffer, offset, bytes}; };
   };
@@ -95,7 +95,7 @@ double StepCase::error_on(Device& device, const Setup& setup) {
   return on_host.compare(std::move(expected), std::move(found));
 }
 
-// One for each float of the image, once `reference` has run on it.
+// Returns one tolerance per float of the image. `reference` must already have run on the image.
 std::vector<float> StepCase::rounding_allowances() const {
   std::vector<float> allowances(image_.size() / sizeof(float));
   const auto allow = [&](const auto* operation) {
@@ -138,7 +138,7 @@ double StepCase::compare(std::vector<std::byte> expected, std::vector<std::byte>
   return expected == found ? worst : kWrong;
 }
 
-// A line of NaN follows each region, to spoil a read past its end.
+// A cache line of NaN follows each region, so that a read past the end corrupts the result.
 Region StepCase::reserve(uint64_t bytes) {
   constexpr uint64_t kLine = 64;
   const Region region = place_(image_.size(), bytes);
@@ -161,14 +161,14 @@ Operand StepCase::input(Rows rows, int64_t width) {
   return {add(random_floats(launch_.count(rows) * width, 2)), rows, width};
 }
 
-// Filled, so that columns which an operation must leave alone are compared too.
+// Outputs start with random data, so that columns which an op must leave alone are checked too.
 Operand StepCase::output(Rows rows, int64_t width) {
   const Operand operand = input(rows, width);
   outputs_.push_back(operand.region);
   return operand;
 }
 
-// What it holds in the end is the device's own business.
+// The final contents of a temporary are not checked.
 Operand StepCase::temporary(int64_t width) {
   unchecked_.push_back(reserve(launch_.tokens * width * sizeof(float)));
   return {unchecked_.back(), Rows::tokens, width};

@@ -1,3 +1,5 @@
+// Op tests, which run ops on a device and compare the results with `reference`. The load-time
+// self-tests and the unit tests both use them.
 #pragma once
 
 #include <functional>
@@ -8,40 +10,42 @@
 
 namespace shardfit {
 
-/// What only some families' attention has.
+/// Attention features that only some model families use.
 struct AttentionExtras {
   int32_t ring_pages = 0;
   float soft_cap = 0;
   bool sinks = false;
-  int64_t unrotated = 0;  ///< Elements at the end of each head, where heads are rotated.
+  int64_t unrotated = 0;  ///< Number of elements at the end of each head that RoPE leaves alone.
 };
 
 struct ExpertsCase {
   enum class Slots {
-    own,       ///< There is no table.
-    shuffled,  ///< And every third expert has none.
-    one,       ///< Only the first expert chosen has one, as when it has just been read.
+    own,  ///< There is no slot table.
+    shuffled,  ///< Slots are shuffled, and every third expert has none.
+    one,  ///< Only the first routed expert has a slot, as when it has just been streamed in.
   };
 
-  Matrix gate;          ///< Of one expert, and not interleaved. The other two are encoded like it.
-  int64_t experts = 5;  ///< No token chooses the last, unless it must choose all.
+  /// The gate projection of one expert, before interleaving. Up and down have the same encoding.
+  Matrix gate;
+  int64_t experts = 5;  ///< No token routes to the last expert, unless `top_k` needs them all.
   int64_t chosen = 2;
-  int64_t elsewhere = 0;  ///< Experts of other ranks. With any, a token may choose any expert.
+  /// Number of experts on other ranks. If nonzero, tokens may route to any expert.
+  int64_t elsewhere = 0;
   bool interleaved = false;
-  std::optional<Encoding> up_encoding;  ///< If it is not the gate's.
+  std::optional<Encoding> up_encoding;  ///< Set if it differs from the gate's encoding.
   bool biases = false;
   Gating gating;
   std::optional<InputRounding> rounding;
   bool may_round = false;
   Slots slots = Slots::own;
-  bool crowded = false;  ///< Every token chooses expert 1.
+  bool crowded = false;  ///< Every token routes to expert 1.
   Rows rows = Rows::tokens;
 
   ExpertShape shape() const;
 };
 
-/// Builds operations on seeded random data, to compare a device with `reference`. Kernels must pass
-/// a few such cases before they are used, and the tests run many.
+/// Builds ops on seeded random data, to compare a device with `reference`. Kernels must pass a few
+/// such cases at load time before they are used. The unit tests run many more.
 class StepCase {
  public:
   /// One sequence's part of the call: `tokens` new ones after `cached` earlier ones.
@@ -53,19 +57,19 @@ class StepCase {
     std::vector<Run> runs;
     uint64_t workspace_bytes = 0;
     std::function<void(StepCase&)> add_operations;
-    /// Gives each array an allocation of its own, so that a memory checker sees past its end.
+    /// Gives each array its own allocation, so that a memory checker catches overruns.
     bool apart = false;
   };
 
   static constexpr NormForm kRmsNorm{.epsilon = 1e-2F};
 
-  /// The device's largest error, relative to 1 + the size of the right value. It is infinite for a
-  /// NaN, and for a write anywhere but in the outputs, the cache and the workspace. What
-  /// `allow_for_rounding` allows does not count.
+  /// Returns the device's largest error, relative to 1 + |expected value|, after subtracting the
+  /// tolerances from `write_tolerances`. The error is infinite for a NaN, and for any write outside
+  /// the outputs, the KV cache and the workspace.
   static double error_on(Device& device, const Setup& setup);
 
   void embed(Encoding encoding, int64_t width, bool gathered);
-  /// The table's number of rows is ignored. Ids are below `kTableRows`.
+  /// The number of rows in `embedding` is ignored. Token ids are below `kVocabSize`.
   void embed(Matrix table, bool gathered, bool by_position = false, float scale = 1,
              Range held = {0, INT32_MAX});
   void norm(Encoding encoding, int64_t width, int64_t runs_in_row, const NormForm& form = kRmsNorm,
@@ -76,41 +80,45 @@ class StepCase {
   void rope(int64_t head_dim, int64_t heads, int64_t unrotated = 0);
   void attention(const KvLayout& layout, int64_t group, int64_t window, bool rotated = false,
                  const AttentionExtras& extras = {});
-  /// The weight's number of rows is ignored.
+  /// The number of rows in `matrix` is ignored.
   void head_product(Matrix matrix, int64_t heads, const HeadRows& form, bool adds = false,
                     Rows rows = Rows::tokens);
   void convolve(Encoding encoding, int64_t width, int64_t taps);
   void delta(const DeltaHeads& heads);
-  /// Every rule of a forward pass, on rows of `runs` runs of an even `width`.
+  /// Adds every row-wise op of a forward pass. A row has `groups` groups of `width` values, and
+  /// `width` must be even.
   void forward_rules(int64_t width, int64_t runs, Rows rows = Rows::tokens);
   void activate(const Activation& activation, int64_t width, Rows rows = Rows::tokens);
-  /// Every second row is full of ties, and every third has a score that is not finite.
+  /// Every second row is full of ties, and every third row has a non-finite score.
   void route(int64_t experts, const Routing& routing, Rows rows = Rows::tokens);
   void experts(const ExpertsCase& given);
   void mix(int64_t width, int64_t chosen, Rows rows = Rows::tokens);
-  /// The runs of the choices that are elsewhere hold NaN.
+  /// The inputs that belong to remote experts hold NaN.
   void mix(const ExpertsCase& given);
   void combine(Epilogue epilogue, int64_t width);
   void select(int64_t width);
   void copy(int64_t in_width, Range columns, int64_t out_width, int64_t first_column,
             Rows rows = Rows::tokens);
-  /// A product of some columns of a norm, padded with zeros: each step needs all of the one before.
+  /// Adds a norm, a column slice, a linear op and zero padding. Each op depends on the whole output
+  /// of the previous one.
   void product_between_copies(const Matrix& matrix);
-  /// A norm, and two products of it, the second gated by the first if `gated`. Devices may fuse
-  /// these.
+  /// Adds a norm and two linear ops that read it. If `gated`, the first gates the second. Devices
+  /// may fuse these ops.
   void normed_products(const Matrix& matrix, bool gated, bool may_round,
                        const NormForm& form = kRmsNorm, bool norm_bias = false,
                        Epilogue gate = Epilogue::silu_gate);
-  /// It gives the product random sides of its shape, and keeps only which of them are transposed.
+  /// Adds a GEMM with random matrices. Of the given matrices, only the `transposed` flags and the
+  /// weight's layout are used.
   void multiply(op::Multiply product);
-  /// Every rule of training that takes an array of any length, and every other one.
+  /// Adds every elementwise training op.
   void flat_rules(int64_t count);
+  /// Adds every training op that works on rows.
   void row_rules(int64_t width);
-  /// After the operations: makes this a call in which no logits are wanted.
+  /// Turns the call into one that wants no logits. Call this after adding the ops.
   void want_no_outputs();
 
  private:
-  /// Says where the device will hold some bytes of the image.
+  /// Maps a byte range of the memory image to the device region that will hold it.
   using Placer = std::function<Region(uint64_t offset, uint64_t bytes)>;
 
   static constexpr int64_t kTableRows = 11;
@@ -127,7 +135,7 @@ class StepCase {
   std::vector<float> random_floats(int64_t count, float spread);
   Operand input(Rows rows, int64_t width);
   Operand output(Rows rows, int64_t width);
-  /// An array that is read, written or both.
+  /// Adds a random array that ops may read and write. Its final contents are checked.
   Region changing(int64_t count, float spread = 2);
   op::Strided strided(int64_t rows, int64_t columns, int64_t batch, bool transposed);
   Operand temporary(int64_t width);
@@ -143,11 +151,11 @@ class StepCase {
   double compare(std::vector<std::byte> expected, std::vector<std::byte> found) const;
 
   Placer place_;
-  std::vector<std::pair<uint64_t, Region>> arrays_;  // With their offsets in the image.
-  std::vector<std::byte> image_;                     // What memory holds before the operations run.
+  std::vector<std::pair<uint64_t, Region>> arrays_;  // Each has its offset in the image.
+  std::vector<std::byte> image_;  // The contents of memory before the ops run.
   std::vector<Run> runs_;
   std::vector<TokenRecord> tokens_;
-  std::vector<TokenRecord> first_tokens_;  // Of each run.
+  std::vector<TokenRecord> first_tokens_;  // The first token of each sequence.
   std::vector<int32_t> pages_;
   Launch launch_;
   CallRegions regions_;

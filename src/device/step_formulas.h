@@ -1,9 +1,10 @@
+// The arithmetic of the row-wise ops that a forward pass uses. Each `compute` handles one row, on
+// any device.
 #pragma once
 
 #include "device/held.h"
 #include "device/lanes.h"
 
-/// The arithmetic of the rules that a forward pass uses.
 namespace shardfit::rule {
 
 template <class Lanes>
@@ -54,7 +55,7 @@ SHARDFIT_FORMULA void compute(const SigmoidGate& rule, int64_t row) {
   Lanes::each(width, [=](int64_t i) { out[i] = in[i] * sigmoid<Lanes>(gates[i]); });
 }
 
-// Zero times a number keeps what is not finite in sight.
+// The terms `x * 0` propagate NaN and infinity, so that a later check can see them.
 template <class Lanes>
 SHARDFIT_FORMULA void compute(const RankExperts& rule, int64_t row) {
   constexpr float kLowest = -1e30F;

@@ -1,10 +1,10 @@
-// The operations of a `StepCase` that only training has.
+// The `OpTest` builders for ops that only training uses.
 
 #include "device/step_case.h"
 
 namespace shardfit {
 
-// Each stored row is a little longer than it need be, and so is each matrix.
+// Rows and matrices are padded, so that a kernel which ignores a stride fails.
 op::Strided StepCase::strided(int64_t rows, int64_t columns, int64_t batch, bool transposed) {
   const int64_t stride = (transposed ? rows : columns) + 3;
   const int64_t each = (transposed ? columns : rows) * stride + 1;

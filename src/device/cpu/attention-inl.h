@@ -1,8 +1,9 @@
-// Shares a call's attention among workers, in tiles of queries and parts of the context.
+// Divides attention among workers by query tile and, for long contexts, by key range (split-KV).
 
 #include "device/cpu/attention_tile-inl.h"
 
-/// Numbers the query tiles of some tokens without storing them. They are asked for in rising order.
+/// Enumerates the query tiles of a token range without storing them. Tiles must be requested in
+/// increasing order.
 class TileFinder {
  public:
   TileFinder(const op::Attention& attention, const HostCall& call, Range tokens)
@@ -12,7 +13,7 @@ class TileFinder {
         end_(tokens.end),
         run_{tokens.begin, tokens.begin} {}
 
-  /// False past the last tile.
+  /// Sets `tile` to the tile with this index. Returns false past the last tile.
   bool find(int64_t index, QueryTile& tile) {
     while (index >= tiles_end_) {
       if (run_.end == end_) return false;
@@ -32,7 +33,7 @@ class TileFinder {
   }
 
  private:
-  // A run is as many neighbouring tokens as belong to one sequence.
+  // A run is a maximal range of consecutive tokens from one sequence.
   void next_run() {
     run_ = {run_.end, run_.end + 1};
     while (run_.end < end_ && call_.same_sequence(run_.end, run_.begin)) ++run_.end;
@@ -49,7 +50,8 @@ class TileFinder {
   int64_t tiles_end_ = 0;
 };
 
-/// Into how many parts to cut each tile's keys, so that a few long tiles load all workers evenly.
+/// Returns the number of parts into which to split each tile's keys, so that a few long tiles still
+/// load all workers evenly.
 int64_t context_parts(const op::Attention& attention, const Team& team, Range tokens,
                       int64_t tiles) {
   const int64_t workers = team.worker.count();

@@ -1,20 +1,21 @@
-// Paged attention of a few queries, with an online softmax.
+// Paged attention for one tile of queries, with an online softmax.
 //
-// The query heads that share a KV head, and neighbouring tokens of one sequence, form one small
+// The query heads that share a KV head (GQA) and consecutive tokens of one sequence form one small
 // matrix, so keys and values are read once for up to six queries.
 
 constexpr int kPageVectors = kPageTokens / kLanes;
 constexpr int64_t kSpanPages = 16;
-/// The keys whose scores are held at once.
+/// A span is the block of keys whose scores are held at once.
 constexpr int64_t kSpan = kSpanPages * kPageTokens;
 
 struct QueryTile {
   int64_t kv_head = 0;
   int64_t first_token = 0;
-  Range queries;  ///< Counted from that token: token * group + head within the group.
+  /// Query indices, relative to `first_token`: token * group size + head within the group.
+  Range queries;
 };
 
-/// A tile's attention over some of its keys, before the division. See `partial_floats`.
+/// A tile's unnormalized attention result over part of its keys. `partial_floats` gives its size.
 struct Partial {
   Partial(float* memory, int64_t head_dim)
       : sums(memory), peaks(memory + kQueryTile * head_dim), totals(peaks + kQueryTile) {}
@@ -24,15 +25,15 @@ struct Partial {
   float* totals;
 };
 
-/// Sums over `kPageTokens` neighbouring numbers of the cache.
+/// A register tile whose rows span `kPageTokens` consecutive numbers of the KV cache.
 template <int Rows, typename Stored>
 struct PageTile : RegisterTile<Rows, kPageVectors> {
   HWY_INLINE PageTile() {}
 };
 
 #if HWY_TARGET == HWY_AVX2
-/// Interleaving with zeros widens in half the instructions. It works within 128 bits, so the middle
-/// quarters of each row change places while they are in registers.
+/// Interleaving with zeros upcasts bf16 in half the instructions. It works within 128-bit blocks,
+/// so the two middle quarters of each row are swapped while they are in registers.
 template <int Rows>
 struct PageTile<Rows, Bf16> : RegisterTile<Rows, 2> {
   HWY_INLINE PageTile() {}
@@ -75,7 +76,7 @@ class TileAttention {
         value_dim_(attention.layout.value_dim()),
         group_(attention.queries.width / attention.keys.width) {}
 
-  /// Attends to one of `parts` shares of the keys that the tile can see.
+  /// Splits the keys that the tile can see into `parts`, and attends to one part.
   HWY_NOINLINE void attend(int64_t part, int64_t parts, const Partial& partial) const {
     const int64_t first = attention_.first_visible(position(0)) / kPageTokens * kPageTokens;
     const int64_t end = position(tile_.queries.size() - 1) + 1;
@@ -93,7 +94,7 @@ class TileAttention {
     });
   }
 
-  /// Merges `parts` partial results that lie one after another, and writes the output.
+  /// Merges `parts` consecutive partial results and writes the output.
   void finish(float* partials, int64_t parts) const {
     const auto part = [&](int64_t index) {
       return Partial(partials + index * partial_floats(value_dim_), value_dim_);
@@ -137,7 +138,7 @@ class TileAttention {
   HWY_NOINLINE void attend_to(Range keys, const Partial& partial) const {
     HWY_ALIGN float queries[kQueryTile * kLargestKey];
     HWY_ALIGN Scores scores;
-    const std::byte* pages[2 * kSpanPages];  // Of this span and the next.
+    const std::byte* pages[2 * kSpanPages];  // The pages of this span and the next.
     const int64_t head_dim = head_dim_;
     const bool is_latent = attention_.layout.latent > 0;
     if (keys.empty()) return begin(queries, partial);
@@ -150,7 +151,8 @@ class TileAttention {
       if (span.end < keys.end) find_pages({span.end, keys.end}, pages + kSpanPages);
       for (int64_t page = 0; page * kPageTokens < span.size(); ++page) {
         const auto* stored = reinterpret_cast<const Stored*>(pages[page]);
-        // Pages lie apart, so keys fetch their values, and values the keys of the next span.
+        // Pages are not contiguous. The pass over the keys prefetches their values, and the pass
+        // over the values prefetches the keys of the next span.
         const Stored* ahead = is_latent ? reinterpret_cast<const Stored*>(pages[page + 1])
                                         : stored + head_dim * kPageTokens;
         score<Rows>(queries, stored, ahead, &scores[0][page * kPageTokens]);
@@ -172,7 +174,7 @@ class TileAttention {
     }
   }
 
-  /// A span's worth of pages. Past the end of the keys, the last one repeats.
+  /// Finds the pages of one span. Entries past the end of the keys repeat the last page.
   HWY_NOINLINE void find_pages(Range keys, const std::byte** pages) const {
     const int64_t count = std::min(kSpanPages, ceil_div(keys.size(), kPageTokens));
     for (int64_t page = 0; page < count; ++page) {
@@ -204,13 +206,13 @@ class TileAttention {
         hn::StoreU(scaled, d, queries + row * kLargestKey + i);
       });
       std::fill_n(partial.sums + row * value_dim_, value_dim_, 0.0F);
-      // Finite, so that a span with no visible key has weights of zero and not NaN.
+      // The start is finite, so that a span with no visible key gets zero weights instead of NaN.
       partial.peaks[row] = std::numeric_limits<float>::lowest();
       partial.totals[row] = 0;
     }
   }
 
-  /// Multiplies a row by the scales that lie at `offset` in the pages, if they have any.
+  /// For an int8 KV cache, multiplies a row by the per-token scales at `offset` in the pages.
   void rescale(float* row, int64_t keys, const std::byte* const* pages, uint64_t offset) const {
     if (attention_.layout.encoding != KvEncoding::int8) return;
     const Floats d;
@@ -221,7 +223,8 @@ class TileAttention {
     }
   }
 
-  /// Turns a span's scores into weights, and fades what earlier spans have added.
+  /// Turns a span's scores into softmax weights, and rescales the sums of earlier spans to the new
+  /// maximum.
   HWY_NOINLINE void weigh(Range span, const std::byte* const* pages, Scores& scores,
                           const Partial& partial) const {
     constexpr float kHidden = -std::numeric_limits<float>::infinity();
@@ -234,7 +237,8 @@ class TileAttention {
         hn::Store(soft_capped(d, hn::Load(d, weights + key), attention_.soft_cap), d,
                   weights + key);
       }
-      // Overwritten and not offset: the end of a page may hold anything, NaN included.
+      // Masking overwrites the scores instead of adding to them, because the unused end of a page
+      // may hold anything, including NaN.
       const auto slot = [&](int64_t key) {
         return weights + std::clamp<int64_t>(key - span.begin, 0, keys);
       };
@@ -291,8 +295,8 @@ class TileAttention {
     tile.store(partial.sums + column, head_dim);
   }
 
-  /// The values of a latent cache lie as its keys do, so each sum is a dot product along the
-  /// tokens. It takes two columns at a time.
+  /// An MLA cache stores its values in the layout of keys, so each sum is a dot product along the
+  /// tokens. This computes two columns at a time.
   template <int Rows, typename Stored>
   HWY_NOINLINE void add_latents(int64_t keys, const std::byte* const* pages, Scores& weights,
                                 const Partial& partial) const {

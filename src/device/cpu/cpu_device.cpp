@@ -13,8 +13,8 @@
 namespace shardfit {
 namespace {
 
-/// Both queues do their work before the call returns. Reads and products want the same cores, so
-/// overlapping them would gain nothing; the disk itself is kept busy by read-ahead.
+/// Both queues are synchronous. Reads and matmuls compete for the same cores, so overlapping them
+/// would gain nothing. Read-ahead keeps the disk busy.
 class CpuDevice final : public HostDevice, Timeline {
  public:
   CpuDevice(const cpu::Kernels& kernels, std::shared_ptr<ThreadPool> pool, std::optional<int> node)
@@ -23,7 +23,8 @@ class CpuDevice final : public HostDevice, Timeline {
   Buffer allocate(uint64_t bytes, uint64_t dense_bytes) override {
     const std::span<std::byte> memory = map(bytes, dense_bytes);
     if (node_) bind_memory_to_node(memory, *node_);
-    // Left to the reads, workers would fault on the same huge page and each clear a copy of it.
+    // Populates the pages up front. Otherwise several workers would fault on the same huge page
+    // during a read, and each would zero its own copy.
     pool_->run([&](const ThreadPool::Worker& worker) {
       const Range part = worker.share(static_cast<int64_t>(dense_bytes), kHugePage);
       ::madvise(memory.data() + part.begin, part.size(), MADV_POPULATE_WRITE);

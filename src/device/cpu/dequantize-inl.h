@@ -1,4 +1,4 @@
-// Quantized weights as floats, with their columns in the stored order.
+// Dequantizes weights to floats. Columns stay in stored order unless a function says otherwise.
 
 template <class Body>
 HWY_INLINE void with_quantized(Encoding encoding, const Body& body) {
@@ -6,8 +6,9 @@ HWY_INLINE void with_quantized(Encoding encoding, const Body& body) {
   with_encoding<e4m3, e2m1, int8, uint8, uint4, uint3, uint2>(encoding, body);
 }
 
-/// The numbers of `kPair` codes, from a column that is a multiple of that. It may read past the end
-/// of the codes, by less than the line of scales that follows them.
+/// Loads the numbers (see device/cpu/scales-inl.h) of `kPair` codes. `column` must be a multiple of
+/// `kPair`. The load may run past the end of the codes, but stays within the cache line of scales
+/// that follows them.
 template <Encoding E>
 HWY_INLINE void load_numbers(const uint8_t* row, int64_t column, hn::Vec<Narrow> (&numbers)[2]) {
   constexpr int kBits = bits_of(E);
@@ -19,7 +20,7 @@ HWY_INLINE void load_numbers(const uint8_t* row, int64_t column, hn::Vec<Narrow>
     const hn::Rebind<int16_t, Narrow> half;
     const auto bits = e4m3_as_f16<false>(hn::Twice<decltype(half)>(), codes);
     numbers[0] = widen_f16(d, hn::LowerHalf(half, bits));
-    // On Zen 3 the way through memory is a third faster than extracting the upper half.
+    // On Zen 3, going through memory is a third faster than extracting the upper half.
     HWY_ALIGN int16_t stored[kPair];
     hn::Store(bits, hn::Twice<decltype(half)>(), stored);
     asm("" : "+m"(stored));
@@ -51,7 +52,7 @@ HWY_INLINE void load_numbers(const uint8_t* row, int64_t column, hn::Vec<Narrow>
   }
 }
 
-/// Some columns of one group.
+/// Dequantizes a range of columns within one quantization group.
 template <Encoding E>
 HWY_INLINE void dequantize_run(const uint8_t* row, Range columns, float scale, float zero,
                                float* out) {
@@ -98,7 +99,7 @@ HWY_NOINLINE void dequantize(const Planes& planes, int64_t row, Range columns, f
   });
 }
 
-/// A whole row, in its true order.
+/// Dequantizes a whole row and undoes any act-order permutation.
 void dequantize_in_order(const Planes& planes, int64_t row, float* out) {
   const int64_t columns = planes.matrix.columns;
   if (planes.order == nullptr) return dequantize(planes, row, {0, columns}, out);

@@ -14,21 +14,22 @@ using Projection = op::Experts::Projection;
 using Array = ExpertScratch::Array;
 using Arrays = ExpertScratch::Arrays;
 
-/// An expert that has work.
+/// An expert and the tokens routed to it.
 struct Group {
-  int64_t slot = -1;  ///< Negative after the last.
-  Range choices;      ///< In the sorted list.
+  int64_t slot = -1;  ///< A negative slot ends the list.
+  Range choices;  ///< The group's range in the sorted list of routed experts.
 
   int64_t tokens() const { return choices.size(); }
-  /// Of one column. Fetching its weights takes about as long as multiplying eight tokens by them.
+  /// Returns the cost of one output column. Fetching its weights takes about as long as multiplying
+  /// eight tokens by them.
   int64_t cost() const { return tokens() + 8; }
-  /// Columns are cut at cache lines of the output, or at whole tiles of a panel.
+  /// Columns are split at cache lines of the output, or at whole tiles of a panel.
   int64_t step() const { return tokens() <= kDirectRows ? 16 : kWidestTile; }
 };
 static_assert(sizeof(Group) == ExpertScratch::kGroupBytes);
 
-/// Lays the columns of all groups end to end, each as long as its cost, and calls
-/// `body(group, columns)` for those that start in `part` of that line.
+/// Lays the columns of all groups end to end on a line, each as long as its cost. Calls
+/// `body(group, columns)` for the columns that start in `part` of that line.
 template <class Body>
 void for_columns_in(Range part, std::span<const Group> groups, int64_t width, const Body& body) {
   int64_t start = 0;
@@ -45,8 +46,9 @@ void for_columns_in(Range part, std::span<const Group> groups, int64_t width, co
   }
 }
 
-/// One worker's part in one run of a layer's experts. A group is never split between waves, so the
-/// kernel that a token meets does not depend on which other experts take part.
+/// One worker's share of a layer's MoE FFN. Experts run in batches that fit the scratch. An expert
+/// is never split between batches, so the kernel that a token gets does not depend on which other
+/// experts take part.
 class ExpertRun {
  public:
   ExpertRun(const Kernels& kernels, const op::Experts& experts, const Team& team)
@@ -99,7 +101,7 @@ class ExpertRun {
   }
 
  private:
-  /// Whether all experts make the same of an input before they multiply.
+  /// Returns whether all experts preprocess the input in the same way before their matmul.
   static bool reads_alike(const Projection& projection) {
     return !projection.scale && !projection.weight.matrix.scaling.reordered;
   }
@@ -121,7 +123,7 @@ class ExpertRun {
                   [&](const Group& group, Range columns) { contract(group, columns); });
   }
 
-  /// Calls `body(group, rows of the group)` for this worker's rows, and waits for the others'.
+  /// Calls `body(group, rows of the group)` for this worker's rows, then waits for all workers.
   template <class Body>
   void share_rows(const Body& body) const {
     const Range mine = team_.worker.share(first_row(wave_.back()) + wave_.back().tokens());
@@ -133,16 +135,18 @@ class ExpertRun {
     team_.worker.barrier();
   }
 
-  /// Calls `body(group, columns)` for this worker's part of the wave.
+  /// Calls `body(group, columns)` for this worker's part of the batch.
   template <class Body>
   void share_columns(int64_t width, const Body& body) {
     int64_t total = 0;
     for (const Group& group : wave_) total += group.cost() * width;
-    // Single tokens all cost the same, and are bound by memory, which likes long streams.
+    // Single-token experts all cost the same and are memory-bound, so one long stream per worker is
+    // fastest.
     if (std::ranges::all_of(wave_, [](const Group& group) { return group.tokens() == 1; })) {
       return for_columns_in(team_.worker.share(total), wave_, width, body);
     }
-    // Each round of tasks takes half of what is left, so all finish at about the same time.
+    // Each round of tasks takes half of the remaining work, so all workers finish at about the same
+    // time.
     constexpr int64_t kRounds = 5;
     const int64_t workers = team_.worker.count();
     const auto left_before = [&](int64_t round) { return round < kRounds ? total >> round : 0; };
@@ -152,7 +156,7 @@ class ExpertRun {
           even_part(left - left_before(task / workers + 1), 1, task % workers, workers);
       for_columns_in({total - left + part.begin, total - left + part.end}, wave_, width, body);
     }
-    // Each worker has also made one claim in vain.
+    // Each worker has also made one claim that found no task.
     earlier_claims_ += (kRounds + 1) * workers;
   }
 
@@ -175,7 +179,7 @@ class ExpertRun {
     if (up.staged.offset != scratch_.gate.staged.offset) stage(*experts_.up, up, group, rows);
   }
 
-  /// From the input to some columns of the hidden values.
+  /// Computes some columns of the gate and up projections, and applies the GLU.
   void expand(const Group& group, Range columns) const {
     const int64_t spread = experts_.up ? 1 : 2;
     const Operand gates = multiply(experts_.gate, scratch_.gate, group,
@@ -190,7 +194,7 @@ class ExpertRun {
     }
   }
 
-  /// From the hidden values to some columns of the output.
+  /// Computes some columns of the down projection, and scatters them to the output.
   void contract(const Group& group, Range columns) const {
     const Operand results = multiply(experts_.down, scratch_.down, group, columns);
     for (int64_t row = 0; row < group.tokens(); ++row) {
@@ -221,7 +225,7 @@ class ExpertRun {
     return floats(arrays.out, first_row(group));
   }
 
-  /// Calls `body(linear, team)` with the group's product, as if it were a call of its own.
+  /// Calls `body(linear, ctx)` with the group's projection, set up as a forward call of its own.
   template <class Body>
   void with_product(const Projection& projection, const Arrays& arrays, const Group& group,
                     Range columns, const Body& body) const {
@@ -233,7 +237,7 @@ class ExpertRun {
          Team{call, team_.worker, claimed, address(arrays.staged, row), columns});
   }
 
-  /// In the arrays of the scratch.
+  /// Returns the group's first row in the scratch arrays.
   int64_t first_row(const Group& group) const {
     return wave_.empty() ? 0 : group.choices.begin - wave_.front().choices.begin;
   }
@@ -243,7 +247,7 @@ class ExpertRun {
   std::byte* address(const Array& array, int64_t row) const {
     return team_.staged + array.offset + row * array.row_bytes;
   }
-  /// From `row` on.
+  /// Returns a scratch array as an operand that starts at `row`.
   Operand floats(const Array& array, int64_t row) const {
     return {{host_buffer(address(array, row)), 0, (scratch_.rows - row) * array.row_bytes},
             Rows::tokens,
@@ -256,8 +260,8 @@ class ExpertRun {
   int64_t tokens_;
   ExpertScratch scratch_;
   Group* groups_;
-  int32_t* sorted_;     // Indices of choices, counted through all tokens.
-  bool has_one_input_;  // The one token is gathered and rounded once, for all of its experts.
+  int32_t* sorted_;  // Indices into the flat list of all tokens' routed experts.
+  bool has_one_input_;  // A single token is gathered and quantized once for all of its experts.
   std::span<const Group> wave_;
   int64_t earlier_claims_ = 0;
 };
@@ -276,7 +280,7 @@ void route_rows(const Kernels& kernels, const op::Route& route, Range rows) {
       for (int64_t rank = 0; rank < chosen; ++rank) best[rank] = {number_of(rank), NAN};
       continue;
     }
-    // An insertion sort, with scores in the place of weights.
+    // Finds the top k by insertion sort. The `weight` fields hold scores until the softmax.
     std::ranges::fill(best, Choice{0, -INFINITY});
     for (int64_t expert = 0; expert < route.in.width; ++expert) {
       if (scores[expert] <= best.back().weight) continue;

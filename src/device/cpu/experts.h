@@ -1,18 +1,17 @@
+// MoE routing and expert FFNs on the CPU, built on the kernels of any instruction set. They use
+// `WorkerContext::staged` as their `MoeScratch`.
 #pragma once
 
 #include "device/cpu/kernels.h"
-
-// Mixtures of experts, on top of the kernels of any instruction set. They take `Team::staged` as
-// their `ExpertScratch`.
 
 namespace shardfit::cpu {
 
 void route_rows(const Kernels& kernels, const op::Route& route, Range rows);
 
-/// Sorts the tokens by expert. One worker does this, before `run_experts`.
+/// Sorts the tokens by expert. One worker calls this before `run_moe_ffn`.
 void group_by_expert(const Kernels& kernels, const op::Experts& experts, const Team& team);
 
-/// All workers call this together.
+/// Runs the experts. All workers must call this together.
 void run_experts(const Kernels& kernels, const op::Experts& experts, const Team& team);
 
 }  // namespace shardfit::cpu

@@ -1,10 +1,10 @@
-// Products in which each head has its own rows of a weight. Those are few, so a worker takes a
-// head, and its panels fit on the stack.
+// Matmuls in which each head has its own rows of a weight (MLA). A head has few rows, so one worker
+// takes a whole head and keeps its panel on the stack.
 
 constexpr int64_t kHeadDepth = 128;
 static_assert(kHeadDepth <= kMultiplyColumns && kWidestTile <= kMultiplyColumns);
 
-/// As `decode_panel`, with reordered columns back in their true order.
+/// Like `decode_panel`, but undoes any act-order permutation.
 void decode_panel_in_order(const Weight& weight, Range rows, Range depth, float* panel) {
   if (!weight.matrix.scaling.reordered) return decode_panel(weight, rows, depth, panel);
   float piece[kLanes][kHeadDepth];

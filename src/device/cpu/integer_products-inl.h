@@ -1,11 +1,11 @@
-// The integer multiplications that Highway 1.0.3 lacks, for each instruction set.
+// Integer multiply-add instructions that Highway 1.0.3 lacks, for each instruction set.
 
 using Bytes = hn::Repartition<uint8_t, Floats>;
 using Shorts = hn::Repartition<int16_t, Floats>;
 using Ints = hn::RebindToSigned<Floats>;
 
-/// Multiplies bytes, and adds neighbouring products. Those of `small` are unsigned and below 128,
-/// so nothing saturates; those of `any` are signed.
+/// Multiplies bytes and adds adjacent products. The bytes of `any` are signed. The bytes of `small`
+/// are unsigned and below 128, so nothing saturates.
 HWY_INLINE hn::Vec<Shorts> byte_products(hn::Vec<Ints> small, hn::Vec<Ints> any) {
 #if HWY_TARGET == HWY_AVX3
   return {_mm512_maddubs_epi16(small.raw, any.raw)};
@@ -46,8 +46,8 @@ HWY_INLINE void pin(V& sum) {
 #endif
 }
 
-/// `sum += more`, in the register that the sum has. Around its own addition GCC converts between
-/// types of vectors, and copies and spills sums that live through a loop.
+/// Computes `sum += more` in the register that holds the sum. With a plain addition, GCC converts
+/// between vector types, and copies and spills the sums that live across a loop.
 template <class V>
 HWY_INLINE void add_in_place(V& sum, V more) {
 #if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2

@@ -14,7 +14,7 @@
 namespace shardfit::cpu {
 namespace {
 
-// Wide enough for whole vectors and for a remainder, on every instruction set.
+// These sizes cover whole vectors plus a remainder on every instruction set.
 constexpr int64_t kWidth = 36;
 constexpr int64_t kHeadDim = 34;
 constexpr double kTolerance = 1e-4;
@@ -31,7 +31,7 @@ void add_known_answers(StepCase& steps) {
     steps.linear(quantized(encoding), Epilogue::none, false, Rows::tokens, true);
   }
   steps.round({}, kWidth);
-  // Each encoding takes another form of the step, which costs no time.
+  // Each encoding tests a different variant of the op, which adds coverage at no cost.
   for (const Encoding encoding : {f32, f16, bf16}) {
     steps.embed({encoding, 0, kWidth}, false, encoding == f32, encoding == f16 ? 2.5F : 1,
                 {encoding == f32 ? 9 : 0, INT32_MAX});
@@ -55,7 +55,7 @@ constexpr ExpertsCase kExperts[] = {{.gate = {Encoding::f32, 17, 2}, .experts = 
                                      .interleaved = true,
                                      .gating = {1.5F, 1.702F, 1}}};
 
-// These kernels do the same for any number of tokens.
+// Adds the kernels that take the same path for any number of tokens, so one token tests them.
 void add_answers_for_one_token(StepCase& steps) {
   add_known_answers(steps);
   steps.combine(Epilogue::add, kWidth);
@@ -84,7 +84,8 @@ bool is_sound(const Kernels& kernels) {
 }  // namespace
 
 bool gives_known_answers(Device& device, int threads) {
-  // One token, and enough for panels; the products for logits lie between.
+  // Tests one token, and enough tokens for the panel kernels. The matmuls for logits have a row
+  // count between the two.
   for (const int64_t tokens : {int64_t{1}, kDirectRows + 1}) {
     const Matrix widest = quantized(Encoding::int8);
     uint64_t shared = tokens * staged_row_bytes(widest, true);

@@ -1,3 +1,4 @@
+// Chooses the CPU instruction set at load time, and checks its kernels with known-answer tests.
 #pragma once
 
 #include <vector>
@@ -8,16 +9,18 @@
 
 namespace shardfit::cpu {
 
-/// Runs small cases of every kernel on a device of the host, which keeps their memory.
+/// Runs small op tests of every kernel on a host device. The memory that they allocate stays
+/// allocated until the device is destroyed.
 bool gives_known_answers(Device& device, int threads);
 
-/// The sets that this CPU can run, best first.
+/// Returns the kernel sets that this CPU can run, best first.
 std::vector<const Kernels*> runnable_kernels();
 
-/// The first candidate that passes a known-answer test, with a warning for each that does not.
+/// Returns the first candidate that passes the known-answer tests, and warns about each one that
+/// fails. Throws `CheckError` if all fail.
 const Kernels& first_sound(const std::vector<const Kernels*>& candidates, const Reporter& reporter);
 
-/// The best sound set, or the one that `SHARDFIT_ISA` names.
+/// Returns the best kernel set that passes its tests, or the set that `SHARDFIT_ISA` names.
 const Kernels& choose_kernels(const Reporter& reporter);
 
 }  // namespace shardfit::cpu

@@ -28,7 +28,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardfit::cpu::HWY_NAMESPACE {
 
-// In rounded.cpp.
+// These are defined in device/cpu/rounded.cpp.
 void round_input(const op::Linear& linear, const Team& team, Range rows);
 void multiply_rounded(const op::Linear& linear, const Team& team);
 

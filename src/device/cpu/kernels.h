@@ -1,3 +1,4 @@
+// The table of CPU kernels. One table is built for each instruction set.
 #pragma once
 
 #include <atomic>
@@ -11,21 +12,22 @@
 
 namespace shardfit::cpu {
 
-/// What all workers bring to one operation.
+/// What one worker needs to take part in an op.
 struct Team {
   const HostCall& call;
   const ThreadPool::Worker& worker;
-  std::atomic<int64_t>& claimed;  ///< Zero at first.
-  std::byte* staged = nullptr;    ///< What `Kernels::stage` has made of a product's input.
-  /// If set, this worker does these columns of a product alone, and `claimed` is its own.
+  std::atomic<int64_t>& claimed;  ///< Number of tasks claimed so far. It starts at zero.
+  std::byte* staged = nullptr;  ///< The matmul input as prepared by `Kernels::stage`.
+  /// If set, this worker computes these output columns of a matmul alone, and `claimed` is private
+  /// to it.
   std::optional<Range> columns;
 
-  /// The next task that no worker has taken. A core that runs slower then simply takes fewer.
+  /// Claims the next free task. A slower core simply claims fewer tasks.
   int64_t claim() const { return claimed.fetch_add(1, std::memory_order_relaxed); }
 };
 
 struct Peak {
-  int64_t index = 0;  ///< Of the first largest value.
+  int64_t index = 0;  ///< Index of the first maximum.
   bool all_finite = true;
 };
 
@@ -34,24 +36,25 @@ struct Kernels {
   const char* isa;
   int64_t highway_target;
 
-  // One worker does the rows that it is given.
+  // One worker calls each of these kernels for its own rows.
   void (*embed)(const op::Embed&, const HostCall&, Range rows);
   void (*norm)(const op::Norm&, const HostCall&, Range rows);
   void (*round)(const op::Round&, const HostCall&, Range rows);
   void (*rope)(const op::Rope&, const HostCall&, Range rows);
   void (*combine)(const op::Combine&, const HostCall&, Range rows);
   void (*mix)(const op::Mix&, const HostCall&, Range rows);
-  /// `values` are counted across the rows.
+  /// `values` is a range of flat indices across the rows.
   void (*activate)(const op::Activate&, Range values);
-  /// Without `ups`, they alternate with the gates. With them, `out` may be `gates`.
+  /// Applies a GLU. If `ups` is null, the ups are interleaved in `gates`. Otherwise `out` may be
+  /// `gates`.
   void (*gate)(const Gating&, const float* gates, const float* ups, float* out, int64_t count);
   void (*follow)(const rule::Any&, Range rows);
-  /// Rounds or reorders the input of a product that has `staged_row_bytes`.
+  /// Quantizes or permutes the input of a matmul whose `staged_row_bytes` is nonzero.
   void (*stage)(const op::Linear&, const Team&, Range rows);
 
   // All workers call these together.
   void (*linear)(const op::Linear&, const Team&);
-  /// The keys and values of these tokens are already in the cache.
+  /// The keys and values of these tokens must already be in the KV cache.
   void (*attend)(const op::Attention&, const Team&, Range tokens);
   void (*multiply)(const op::Multiply&, const Team&);
   void (*multiply_heads)(const op::HeadProduct&, const Team&);
@@ -60,14 +63,16 @@ struct Kernels {
 
   // For sampling.
   Peak (*find_peak)(std::span<const float> scores);
-  /// Writes exp((score - shift) * scale), where `weights` is not null, and returns the sum.
+  /// Returns the sum of exp((score - shift) * scale), and writes the terms to `weights` unless it
+  /// is null.
   double (*exponentiate)(std::span<const float> scores, float shift, float scale, float* weights);
 
-  /// Reads memory as the products of a few tokens do. The result only keeps the loads alive.
+  /// Reads memory in the same pattern as a GEMV, to measure bandwidth. The result only stops the
+  /// compiler from removing the loads.
   uint32_t (*scan)(std::span<const std::byte> memory);
 };
 
-/// Every set that was built, best first, whether or not this CPU has it.
+/// Returns every kernel set that was built, best first, whether or not this CPU supports it.
 std::vector<const Kernels*> built_kernels();
 
 }  // namespace shardfit::cpu

@@ -1,4 +1,4 @@
-// Chooses how to multiply.
+// The entry points of the linear op. They choose between the integer, GEMV and panel kernels.
 
 #include "device/cpu/linear_direct-inl.h"
 #include "device/cpu/linear_panel-inl.h"

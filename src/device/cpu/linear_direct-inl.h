@@ -1,7 +1,7 @@
-// Products of a few tokens in floats. They are bound by memory: dot products straight from the
-// weights.
+// Float GEMV: matmuls of a few tokens. They are memory-bound, so they compute dot products straight
+// from the stored weights.
 
-// Three rows by four tokens, with the three rows and one input, fill AVX2's sixteen registers.
+// A tile of 3 rows by 4 tokens, plus 3 weight vectors and 1 input, fills AVX2's 16 registers.
 constexpr int kTileRows = 3;
 constexpr int kTileInputs = 4;
 
@@ -22,7 +22,7 @@ HWY_INLINE void dot_tile(const Stored* const (&rows)[Streams], const float* in, 
   tile.clear();
   int64_t k = 0;
   for (; k + kPerLine <= depth; k += kPerLine) {
-    // With more arithmetic between the loads, the hardware alone does not run far enough ahead.
+    // With more arithmetic between loads, the hardware prefetcher does not run far enough ahead.
     if constexpr (Tokens > 1) {
       SHARDFIT_UNROLLED
       for (int s = 0; s < Streams; ++s) prefetch(rows[s] + k, depth * sizeof(Stored));
@@ -67,7 +67,7 @@ HWY_NOINLINE void dot_columns(const Product product, const Stored* weights, Rang
   });
 }
 
-/// One token against quantized rows whose groups are whole pairs of vectors.
+/// Multiplies one token by quantized rows whose groups consist of whole pairs of vectors.
 template <Encoding E>
 HWY_NOINLINE void dot_groups(const Product product, const Planes& planes, Range columns) {
   const Narrow d;
@@ -115,7 +115,7 @@ HWY_NOINLINE void dot_groups(const Product product, const Planes& planes, Range 
   });
 }
 
-/// Any quantized rows, which become floats a piece at a time, once for all tokens.
+/// Handles any quantized layout. Each piece of a row is dequantized once for all tokens.
 HWY_NOINLINE void dot_pieces(const Product& product, const Planes& planes, Range columns) {
   constexpr int64_t kPiece = 1024;
   HWY_ALIGN float pieces[kTileRows][kPiece] = {};

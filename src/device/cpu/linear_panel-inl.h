@@ -1,9 +1,9 @@
-// Products of many tokens, in floats.
+// Float matmuls of many tokens, computed on decoded panels of the weight.
 
 constexpr int64_t kMostDepth = kPanelFloats / kWidestTile;
 
-/// Decodes a leading part of `kLanes` rows into one vector of each line of a tile. Returns its
-/// depth.
+/// Decodes the leading columns of `kLanes` rows into one vector of each line of a tile. Returns how
+/// many columns it decoded.
 template <typename Stored>
 HWY_INLINE int64_t decode_vectors(const Stored* rows, int64_t row_stride, int64_t depth,
                                   float* tile) {
@@ -11,7 +11,8 @@ HWY_INLINE int64_t decode_vectors(const Stored* rows, int64_t row_stride, int64_
   Vector lines[4];
   int64_t k = 0;
   if constexpr (std::is_same_v<Stored, Bf16>) {
-    // Two bf16 move as one float, which halves the shuffles; a shift and a mask then part them.
+    // Two bf16 values move as one float, which halves the shuffles. A shift and a mask then
+    // separate them.
     if (row_stride % 2 == 0) {
       const hn::RebindToUnsigned<Floats> bits;
       RowPrefetcher next_rows(rows, row_stride * sizeof(Bf16), depth * sizeof(Bf16));
@@ -37,7 +38,7 @@ HWY_INLINE int64_t decode_vectors(const Stored* rows, int64_t row_stride, int64_
   return k;
 }
 
-/// Fills one vector of each line of a tile from `present` rows, and with zeros past them.
+/// Fills one vector of each line of a tile from `present` rows. The remaining lanes get zeros.
 template <typename Stored>
 HWY_NOINLINE void decode_rows(const Stored* rows, int64_t row_stride, int64_t present,
                               int64_t depth, float* tile) {
@@ -51,7 +52,7 @@ HWY_NOINLINE void decode_rows(const Stored* rows, int64_t row_stride, int64_t pr
   }
 }
 
-/// Quantized rows become floats a piece at a time, which stays in the first-level cache.
+/// Dequantizes the rows in pieces that are small enough to stay in the L1 cache.
 void decode_quantized_rows(const Planes& planes, Range rows, Range depth, float* tile) {
   constexpr int64_t kPiece = 512;
   HWY_ALIGN float piece[kLanes][kPiece + 16];
@@ -66,7 +67,7 @@ void decode_quantized_rows(const Planes& planes, Range rows, Range depth, float*
   }
 }
 
-/// Fills the panel with tiles of [depth][kTileColumns].
+/// Fills the panel with tiles of shape [K][kTileColumns].
 void decode_panel(const Weight& weight, Range columns, Range depth, float* panel) {
   for (int64_t at = 0; at < round_up(columns.size(), kTileColumns); at += kLanes) {
     float* tile = panel + at / kTileColumns * kTileColumns * depth.size() + at % kTileColumns;

@@ -1,13 +1,13 @@
-// The products of training. A worker copies a panel of the right side into tiles, as the products
-// of many tokens do, and runs rows of the left side against it.
+// The GEMM used in training. A worker packs a panel of the right matrix into tiles, as the linear
+// op does for many tokens, and multiplies rows of the left matrix by that panel.
 
 constexpr int64_t kMultiplyDepth = 384;
 constexpr int64_t kMultiplyColumns = 128;
-// A transposed left side is copied by this many rows, which are whole cache lines of it.
+// A transposed left matrix is copied this many rows at a time, which makes whole cache lines.
 constexpr int64_t kCopiedRows = 8 * kTileTokens;
 static_assert(kMultiplyDepth * kMultiplyColumns <= kPanelFloats);
 
-/// One part of one product of the batch.
+/// A block of one matmul in the batch.
 struct Block {
   int64_t item = 0;
   Range rows;
@@ -19,7 +19,7 @@ inline const float* float_at(const op::Strided& matrix, int64_t item, int64_t ro
   return host_address<float>(matrix.region) + matrix.index(item, row, column);
 }
 
-/// Spreads one row of the panel over its tiles, and fills the last vector with zeros.
+/// Distributes one row of the panel over its tiles, and pads the last vector with zeros.
 template <typename Stored>
 HWY_INLINE void spread_row(const Stored* row, int64_t columns, int64_t depth, float* line) {
   const auto place = [&](int64_t at) {
@@ -43,7 +43,8 @@ void copy_plain_panel(const Stored* first, int64_t stride, const Block& block, f
   }
 }
 
-/// Any stored column may be one of those wanted, so all are decoded.
+/// Dequantizes some columns of an act-order weight. They may be stored anywhere in the row, so the
+/// whole row is decoded.
 void dequantize_reordered(const Planes& planes, int64_t row, Range columns, float* out) {
   float piece[kMultiplyColumns];
   for (int64_t first = 0; first < planes.matrix.columns; first += kMultiplyColumns) {
@@ -89,7 +90,7 @@ void copy_panel(const op::Multiply& product, const Block& block, float* panel) {
 
 struct Strip {
   const float* left = nullptr;
-  int64_t stride = 0;  ///< From row to row, or if it was copied, from one term to the next.
+  int64_t stride = 0;  ///< Floats between rows of `left`. Unused if the left matrix was copied.
   int64_t depth = 0;
   int64_t out_stride = 0;
   bool adds = false;
@@ -116,7 +117,7 @@ void multiply_across(const Strip& strip, const float* panel, int64_t columns, fl
   for (; at + kTileColumns <= columns; at += kTileColumns) {
     multiply_registers<Rows, kTileVectors, Copied>(strip, panel + at * strip.depth, out + at);
   }
-  // An adapter is only a vector or two wide.
+  // A LoRA adapter is only one or two vectors wide.
   const float* last = panel + at * strip.depth;
   for (; at + kLanes <= columns; at += kLanes, last += kLanes) {
     multiply_registers<Rows, 1, Copied>(strip, last, out + at);
@@ -132,7 +133,7 @@ void multiply_across(const Strip& strip, const float* panel, int64_t columns, fl
   }
 }
 
-/// `left` is at the block's first row and term.
+/// `left` points to the block's first row and first K index.
 template <bool Copied>
 void multiply_strips(const op::Multiply& product, const Block& block, const float* left,
                      const float* panel) {
@@ -174,7 +175,8 @@ void multiply(const op::Multiply& product, const Team& team) {
   auto* panel = reinterpret_cast<float*>(my_panel(team).data());
   const int64_t workers = team.worker.count();
   const int64_t panels = ceil_div(product.columns, kMultiplyColumns);
-  // Rows are divided only as far as the workers need, since each part copies the panel again.
+  // Rows are split only as far as needed to occupy the workers, because each part packs the panel
+  // again.
   const int64_t tasks = product.batch * panels;
   const int64_t wanted = tasks >= 8 * workers ? 1 : workers / std::gcd(tasks, workers);
   const int64_t parts = std::min(wanted, ceil_div(product.rows, kCopiedRows / 2));

@@ -1,15 +1,16 @@
-// What products of many tokens share. They are bound by arithmetic, so a worker decodes a panel of
-// weights, transposed so that a vector spans output columns, and runs every token against it.
+// Code shared by the float and integer matmuls of many tokens. These are compute-bound, so a worker
+// decodes a panel of weights once and multiplies every token by it. The panel is transposed, so
+// that a vector spans output columns.
 
 constexpr int kTileTokens = 6;
-// With the vectors of weights and a broadcast input, a tile fills 16 or 32 registers.
+// A tile, its weight vectors and one broadcast input fit in the 16 or 32 vector registers.
 constexpr int kTileVectors = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 4 : 2;
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
 // A panel narrower than this reads its input too often.
 constexpr int64_t kLeastTiles = 2;
 static_assert(kTileColumns <= kWidestTile);
 
-/// Four floats from every fourth row, one row in each 128-bit block.
+/// Loads four floats from every fourth row, with one row in each 128-bit block.
 template <class D, typename Stored>
 HWY_INLINE hn::Vec<D> load_blocks(D d, const uint8_t* first, int64_t row_bytes) {
   if constexpr (hn::MaxLanes(D()) > 4) {
@@ -24,7 +25,7 @@ HWY_INLINE hn::Vec<D> load_blocks(D d, const uint8_t* first, int64_t row_bytes) 
   }
 }
 
-/// Four neighbouring elements of `kLanes` rows, as four vectors with a row in each lane.
+/// Loads four consecutive elements of `kLanes` rows as four vectors, with one row in each lane.
 template <typename Stored>
 HWY_INLINE void load_transposed(const void* first, int64_t row_bytes, Vector (&result)[4]) {
   const Floats d;
@@ -45,8 +46,9 @@ HWY_INLINE void load_transposed(const void* first, int64_t row_bytes, Vector (&r
   result[3] = hn::BitCast(d, hn::InterleaveUpper(pairs, high01, high23));
 }
 
-/// Runs through the `kLanes` rows after those being decoded, one after another: memory serves that
-/// order far better than the side-by-side order in which they will be read.
+/// Prefetches the next `kLanes` rows while the current ones are decoded. It goes through one row
+/// after another, because memory serves that order much faster than the interleaved order in which
+/// they will be read.
 class RowPrefetcher {
  public:
   RowPrefetcher(const void* rows, int64_t row_bytes, int64_t used_bytes)
@@ -70,7 +72,7 @@ class RowPrefetcher {
   int64_t at_ = 0;
 };
 
-/// A worker's part of the workspace.
+/// Returns this worker's part of the workspace.
 inline std::span<std::byte> my_panel(const Team& team) {
   const Region& workspace = team.call.regions.workspace;
   const uint64_t each = workspace.bytes / team.worker.count() / kCacheLine * kCacheLine;
@@ -78,7 +80,7 @@ inline std::span<std::byte> my_panel(const Team& team) {
           std::min(each, kPanelFloats * sizeof(float))};
 }
 
-/// The length of even parts of the depth, none longer than `most`.
+/// Splits K into equal blocks of at most `most`, and returns their length rounded up to `multiple`.
 constexpr int64_t depth_step(int64_t depth, int64_t most, int64_t multiple) {
   return round_up(ceil_div(depth, ceil_div(depth, most)), multiple);
 }
@@ -90,7 +92,7 @@ HWY_INLINE void for_each_panel(const Product& product, const Team& team, int64_t
   const int64_t workers = team.worker.count();
   const Range all = team.columns.value_or(Range{0, product.columns});
   const int64_t tiles = ceil_div(all.size(), kTileColumns);
-  // Workers that a narrow weight cannot feed share its tokens.
+  // If the weight is too narrow to occupy all workers, they split the tokens too.
   const int64_t token_parts =
       team.columns ? 1
                    : std::min(ceil_div(kLeastTiles * workers, tiles), ceil_div(product.tokens, 48));
@@ -121,7 +123,7 @@ void prefetch_strip(const float* first, int64_t stride, int64_t width, int64_t s
   }
 }
 
-/// A few tokens against every tile of a panel. Their inputs stay in the first-level cache.
+/// Multiplies a few tokens by every tile of a panel. Their inputs stay in the L1 cache.
 template <int Tokens, class Multiply>
 HWY_INLINE void multiply_strip(const Multiply& multiply, int64_t token, int64_t columns, float* out,
                                int64_t out_stride, bool accumulate) {
@@ -139,7 +141,8 @@ HWY_INLINE void multiply_strip(const Multiply& multiply, int64_t token, int64_t 
   for (int t = 0; t < Tokens; ++t) std::memcpy(out + t * out_stride, edge[t], bytes);
 }
 
-/// `multiply(count, first token, tile, out, out_stride, accumulate)` does one register tile.
+/// Multiplies tokens by a panel. The callback `multiply(count, first token, tile, out, out_stride,
+/// accumulate)` computes one register tile.
 template <class Multiply>
 void multiply_panel(const op::Linear& linear, const Product& product, Range tokens, Range columns,
                     Range depth, const Multiply& multiply) {
@@ -147,7 +150,7 @@ void multiply_panel(const op::Linear& linear, const Product& product, Range toke
   for (int64_t token = tokens.begin; token < tokens.end; token += kTileTokens) {
     const Range strip{token, std::min(token + kTileTokens, tokens.end)};
     float* out = product.out + token * product.out_stride + columns.begin;
-    // Rows lie far apart, so the hardware does not see these coming.
+    // Output rows are far apart, so the hardware prefetcher does not predict them.
     prefetch_strip(out, product.out_stride, columns.size(), depth.begin > 0 ? 1 : 0);
     if (is_last && linear.epilogue != Epilogue::none) {
       prefetch_strip(host_row(linear.other, token) + linear.first_column + columns.begin,

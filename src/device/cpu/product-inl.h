@@ -1,10 +1,10 @@
-// What all matrix products share.
+// Code shared by all matmul kernels.
 //
-// Weights are used as they are stored, so loading is a plain read and a streamed piece runs as fast
-// as a resident one. "Tokens" are the rows of the input; "columns" are those of the output, one for
-// each row of the weight; "depth" is what is summed over.
+// Weights are used as they are stored, so loading is a plain read and a streamed weight runs as
+// fast as a resident one. "Tokens" are the rows of the input (M). "Columns" are the columns of the
+// output (N), one per weight row. K is the dimension that is summed over.
 
-/// One product, with its pointers moved to the first token and column.
+/// The sizes of one matmul, and pointers to its first token and column.
 struct Product {
   Product(const op::Linear& linear, const Team& team)
       : in(linear.weight.matrix.scaling.reordered
@@ -16,7 +16,8 @@ struct Product {
         depth(linear.weight.matrix.columns),
         out_stride(linear.out.width) {}
 
-  const float* in;  ///< In the stored order of the weight. Of no use where the input is rounded.
+  /// The input, in the weight's stored column order. Unused if the input is quantized.
+  const float* in;
   float* out;
   int64_t tokens;
   int64_t columns;
@@ -50,7 +51,7 @@ inline void add_bias(const Weight& bias, Range columns, float* out) {
   });
 }
 
-/// Applies the bias and the epilogue to sums that are still in the cache.
+/// Applies the bias and the epilogue while the sums are still in the CPU cache.
 void finish(const op::Linear& linear, Range tokens, Range columns) {
   const int64_t first = linear.first_column + columns.begin;
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
@@ -63,12 +64,12 @@ void finish(const op::Linear& linear, Range tokens, Range columns) {
   }
 }
 
-/// How far ahead of a stream of codes to prefetch, in bytes. With arithmetic between the loads, the
-/// hardware alone does not run far enough ahead.
+/// Prefetch distance for a stream of codes, in bytes. With arithmetic between the loads, the
+/// hardware prefetcher does not run far enough ahead.
 constexpr int64_t kReadAhead = 512;
 
-/// A worker's columns in a product of a few tokens. They are cut at cache lines of the output, so
-/// that no two workers write to one.
+/// Returns this worker's output columns in a GEMV. They are split at cache lines of the output, to
+/// avoid false sharing.
 inline Range my_columns(const Product& product, const Team& team) {
   if (team.columns) return *team.columns;
   return team.worker.share(product.columns, kCacheLine / sizeof(float));
@@ -76,9 +77,9 @@ inline Range my_columns(const Product& product, const Team& team) {
 
 constexpr int kStreams = 4;
 
-/// Calls `body(rows)` with `Streams` distant rows of the weight, and moves each on by one row, so
-/// the hardware prefetcher sees a few long streams. On Zen 3 that reads twice as fast as
-/// neighbouring rows do. A stream that has run past the last row repeats it.
+/// Calls `body(rows)` with `Streams` distant rows of the weight, then advances each by one row, so
+/// the hardware prefetcher sees a few long streams. On Zen 3 this reads twice as fast as using
+/// adjacent rows. A stream that passes the last row repeats that row.
 template <int Streams, class Body>
 HWY_INLINE void for_each_row_of_streams(Range columns, const Body& body) {
   const int64_t spacing = ceil_div(columns.size(), Streams);

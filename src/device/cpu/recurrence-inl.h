@@ -1,4 +1,4 @@
-// The layers that keep a fixed state: a short convolution, and the gated delta rule.
+// Kernels for the layers with recurrent state: the causal convolution and the gated delta rule.
 
 constexpr int64_t kConvolvedColumns = 256;
 
@@ -37,10 +37,10 @@ void convolve(const op::Convolve& convolution, const Team& team) {
   }
 }
 
-/// Takes one head of one sequence through a chunk of tokens at a time. All of them read the state
-/// as it was before the chunk, and then see what the earlier ones wrote through the dot products of
-/// their keys. So the state is read and written once for a chunk, in register tiles. A chunk of one
-/// token is the plain recurrence.
+/// The chunked gated delta rule for one head of one sequence. Every token of a chunk reads the
+/// state from before the chunk. It then accounts for the updates of earlier tokens in the chunk
+/// through dot products with their keys. The state is thus read and written once per chunk, in
+/// register tiles. A chunk of one token is the plain recurrence.
 class DeltaChunk {
  public:
   static constexpr int64_t kTokens = 2 * kTileTokens;
@@ -66,7 +66,7 @@ class DeltaChunk {
   }
 
  private:
-  // Padded, so that rows do not compete for the same sets of the cache.
+  // Rows are padded so that they do not map to the same CPU cache sets.
   static constexpr int64_t kStride = DeltaHeads::kLargestKey + 16;
 
   float* key(int64_t token) { return probes_[2 * token]; }
@@ -88,19 +88,20 @@ class DeltaChunk {
               key_dim_);
   }
 
-  /// The next chunk's part of an operand. Its rows lie too far apart for the hardware to see that.
+  /// Prefetches the next chunk's part of an operand. The rows are too far apart for the hardware
+  /// prefetcher.
   void fetch_ahead(const Operand& operand, int64_t token, Range columns) const {
     prefetch(host_row(operand, rows_.begin + token),
              columns.shifted(kTokens * operand.width).scaled(sizeof(float)));
   }
 
   HWY_NOINLINE void prepare() {
-    // Subnormal factors would be slow.
+    // Flushes tiny factors to zero, because subnormals are slow.
     const auto faded = [](float kept, float fade) {
       return kept * fade < 1e-18F ? 0 : kept * fade;
     };
     const int64_t key_head = delta_.heads.key_head_of(head_);
-    float kept[kTokens];  // Of what each token wrote, by the time of the one at hand.
+    float kept[kTokens];  // The fraction of each token's update that remains at token t.
     for (int64_t t = 0; t < rows_.size(); ++t) {
       if (rows_.size() == kTokens) {
         fetch_ahead(delta_.keys, t, Range{key_head, key_head + 1}.scaled(key_dim_));
@@ -186,7 +187,7 @@ class DeltaChunk {
 
   Range rows_;
   HWY_ALIGN float probes_[2 * kTokens][kStride];
-  HWY_ALIGN float faded_keys_[kTokens][kStride];  // As the end of the chunk sees them.
+  HWY_ALIGN float faded_keys_[kTokens][kStride];  // Each key, decayed to the end of the chunk.
   float strengths_[kTokens];
   float state_kept_[kTokens];
   float key_overlaps_[kTokens][kTokens];
@@ -208,7 +209,7 @@ void recur(const op::Delta& delta, const Team& team) {
       if (!is_own(row)) continue;
       if (call.token(row).position == 0) {
         std::fill_n(state, floats, 0.0F);
-      } else if (!is_cached) {  // Memory serves it far better in order than by columns.
+      } else if (!is_cached) {  // Reading the state in order is much faster than by columns.
         prefetch(state, Range{0, floats}.scaled(sizeof(float)));
       }
       is_cached = true;

@@ -1,5 +1,5 @@
-// Products that round their input and sum in integers. Highway compiles this file once for each
-// instruction set.
+// Matmuls that quantize their input and accumulate in integers. Highway compiles this file once for
+// each instruction set.
 
 #include <algorithm>
 #include <bit>

@@ -1,10 +1,12 @@
-// Products of a few tokens in integers, straight from the stored rows.
+// Integer GEMV: matmuls of a few tokens, computed straight from the stored rows.
 //
-// A 32-bit lane sums the products of a few neighbouring columns, all of one group, and is scaled as
-// a float. Past the end of a row the input is zero, so the last vectors need no care; past the last
-// row, they read less than the line of scales that follows the codes.
+// Each 32-bit lane sums the products of a few adjacent columns of one quantization group, and is
+// then scaled as a float. The input is zero-padded past the end of a row, so the last vectors need
+// no masking. After the last row, loads stay within the cache line of scales that follows the
+// codes.
 
-/// Gives each lane the scale of its group, where a vector of codes spans `Columns`.
+/// Gives each lane the scale of its quantization group. One vector of codes spans `Columns`
+/// columns.
 template <int64_t Columns>
 class LaneScales {
  public:
@@ -17,7 +19,7 @@ class LaneScales {
     if constexpr (Columns > 64) {
       return hn::TableLookupLanes(hn::LoadU(d, scales), hn::IndicesFromVec(d, groups_));
     } else {
-      // There are four at most, and a shuffle within 128 bits is cheaper.
+      // A vector spans at most four groups here, and a shuffle within 128 bits is cheaper.
       const Ints ints;
       const auto bytes =
           hn::Add(hn::Mul(groups_, hn::Set(ints, 0x04040404)), hn::Set(ints, 0x03020100));
@@ -30,7 +32,7 @@ class LaneScales {
   hn::Vec<Ints> groups_;
 };
 
-/// The sums of the products of one vector of codes, with a token's input at `in`.
+/// Multiplies one vector of codes by a token's input at `in`, and returns the sum in each lane.
 template <int Bits>
 HWY_INLINE hn::Vec<Ints> lane_sums(hn::Vec<Ints> evens, hn::Vec<Ints> odds, const std::byte* in) {
   const hn::Vec<Ints> even_in = load_ints(in);
@@ -43,7 +45,7 @@ HWY_INLINE hn::Vec<Ints> lane_sums(hn::Vec<Ints> evens, hn::Vec<Ints> odds, cons
   }
 }
 
-/// How many vectors of codes one scale serves.
+/// How many vectors of codes share one scale.
 enum class Reach { part_of_one, one, two };
 
 template <Encoding E, Reach R, int Tokens, int Streams>
@@ -100,7 +102,7 @@ HWY_INLINE void dot_tile(const Product& product, const Planes& planes, const Rou
     }
   }
 
-  // The zeros were left out: each takes its multiple of the input's sum over the group.
+  // Applies the zero points: each subtracts zero * scale times the input's sum over its group.
   for (int64_t g = 0; g < planes.groups; g += kLanes) {
     SHARDFIT_UNROLLED
     for (int i = 0; i < Tokens * Streams; ++i) {
@@ -145,7 +147,7 @@ void multiply_directly(const Product& product, const Planes& planes, const Round
   };
   const int64_t group = int64_t{1} << input.group_shift;
   constexpr int64_t kColumns = Lanes<bits_of(E)>::kColumns;
-  // Reading may pass a row's end by less than a cache line.
+  // Loads may overrun the end of a row only by less than a cache line.
   if constexpr (2 * kVectorBytes <= kCacheLine && E != Encoding::e2m1) {
     if (group > kColumns) return multiply(std::integral_constant<Reach, Reach::two>());
   }

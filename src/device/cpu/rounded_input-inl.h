@@ -1,40 +1,44 @@
-// Rounds the input of a product to integers.
+// Quantizes the input of a matmul to integers.
 //
-// For 8-bit weights a token is int16 values times one unit: without a dot-product instruction,
-// bytes would saturate or be no faster. For 4-bit weights it is int8 values, times an int16
-// multiplier for every 16 values, times the unit. An outlier then coarsens only 15 others, and
-// the multiplier is free, since the instruction that widens 16-bit sums multiplies them too.
+// For 8-bit weights, a token is int16 values times one float scale. Without a dot-product
+// instruction, int8 values would saturate or be no faster.
+//
+// For 4-bit weights, a token is int8 values, times one int16 multiplier per 16 values, times the
+// float scale. An outlier then costs precision for only 15 other values. The multiplier is free,
+// because the instruction that widens 16-bit sums also multiplies them.
 
 constexpr int64_t kVectorBytes = kLanes * sizeof(float);
 constexpr int64_t kBlock = 32;
 constexpr float kLargestByte = 127;
 constexpr float kLargestShort = 32767;
 
-/// Each vector of a row of `Bits`-bit codes meets a vector of the input's even columns, then one of
-/// its odd columns, then, for 4 bits, one of multipliers. That is how masks and shifts part codes.
+/// The layout of the quantized input for `Bits`-bit weights. For each vector of codes, the input
+/// has a vector of even columns, a vector of odd columns and, for 4 bits, a vector of multipliers.
+/// This matches how masks and shifts split the codes.
 template <int Bits>
 struct Lanes {
   static constexpr int64_t kColumns = kVectorBytes * 8 / Bits;
   static constexpr int64_t kBytes = (Bits == 4 ? 3 : 2) * kVectorBytes;
   static constexpr int64_t kMultipliers = 2 * kVectorBytes;
 
-  /// Where an even column lies.
+  /// Returns the byte offset of an even column.
   static constexpr int64_t at(uint64_t column) {
     return static_cast<int64_t>(column / kColumns * kBytes + column % kColumns * Bits / 8);
   }
 };
 
-/// The group of a column is the column shifted by this.
+/// Returns the right shift that maps a column to its quantization group.
 int group_shift(const Matrix& matrix) {
   return matrix.groups() == 1 ? 62 : std::countr_zero(static_cast<uint64_t>(matrix.scaling.group));
 }
 
-/// The least multipliers under which a block fits in bytes, for the lower and the upper vector of a
-/// pair. Each half of a 32-bit lane has its own, so a block has two: one for the first four of
-/// every eight columns, and one for the others. Returns both as such a lane.
+/// Finds the smallest multipliers with which a block fits in int8. A block has two, one per half of
+/// a 32-bit lane: one for the first four of every eight columns, and one for the other four.
+/// Returns both packed as such a lane. `found` receives them for the lower and the upper vector of
+/// a pair.
 HWY_INLINE uint32_t find_multipliers(const float* block, float per_unit,
                                      hn::Vec<Narrow> (&found)[2]) {
-  constexpr int64_t kVectors = 16 / kPair;  // In eight columns.
+  constexpr int64_t kVectors = 16 / kPair;  // Vectors per eight columns.
   const Narrow d;
   SHARDFIT_UNROLLED
   for (int64_t v = 0; v < kVectors; ++v) {
@@ -57,7 +61,7 @@ HWY_INLINE uint32_t find_multipliers(const float* block, float per_unit,
 template <int Bits>
 void round_row(const float* in, const Planes& planes, const RoundedRow& layout, std::byte* row) {
   using Value = std::conditional_t<Bits == 4, int8_t, int16_t>;
-  // Smaller tokens would need a unit whose inverse overflows.
+  // A smaller maximum would give a scale whose inverse overflows.
   constexpr float kLeastPeak = 0x1p-100F;
   const Narrow d;
   const hn::RebindToSigned<Narrow> ints;
@@ -68,7 +72,8 @@ void round_row(const float* in, const Planes& planes, const RoundedRow& layout, 
   const Extremes extremes = extremes_of(in, depth);
   const float unit = std::max({-extremes.least, extremes.most, kLeastPeak}) /
                      (Bits == 4 ? kLargestByte * kLargestShort : kLargestShort);
-  // Every sum is multiplied by the unit, so what is not finite is not rounded out of sight.
+  // Every sum is multiplied by this scale, so a NaN here propagates a non-finite input to the
+  // output.
   *reinterpret_cast<float*>(row + layout.unit) = extremes.all_finite ? unit : NAN;
   auto* sums = reinterpret_cast<float*>(row + layout.sums);
   std::fill(row + layout.sums, row + layout.unit, std::byte{0});
@@ -115,7 +120,7 @@ void round_row(const float* in, const Planes& planes, const RoundedRow& layout, 
   }
 }
 
-/// Parts a vector of codes into the numbers of its even and its odd columns.
+/// Splits a vector of codes into the numbers of its even columns and of its odd columns.
 template <Encoding E>
 HWY_INLINE void part_codes(hn::Vec<Ints> codes, hn::Vec<Ints>& evens, hn::Vec<Ints>& odds) {
   const Ints d;
@@ -135,7 +140,7 @@ HWY_INLINE hn::Vec<Ints> load_ints(const void* from) {
   return hn::BitCast(Ints(), hn::LoadU(Bytes(), static_cast<const uint8_t*>(from)));
 }
 
-/// The rounded input of a product.
+/// A view of the quantized input of a matmul.
 struct RoundedInput {
   const std::byte* row(int64_t token) const { return rows + token * layout.bytes; }
   const float* sums(int64_t token) const {

@@ -1,18 +1,19 @@
-// Products of many tokens in integers. A 32-bit lane holds a few neighbouring numbers of one weight
-// row, and meets the same columns of a token. Sums stay integers for as long as they cannot
-// overflow and one scale serves, and are then added to floats.
+// Integer matmuls of many tokens. Each 32-bit lane holds a few adjacent numbers of one weight row
+// and is multiplied by the same columns of a token. Sums stay integers while they cannot overflow
+// and share one scale. They are then added to float totals.
 
-/// The bytes that are transposed at once: four words of each row.
+/// Bytes of each row that are transposed at once: four 32-bit words.
 constexpr int64_t kRunBytes = 16;
 /// This many products of a 16-bit and an 8-bit number fit in 32 bits.
 constexpr int64_t kLongestSum = 256;
 static_assert(kLongestSum * kLargestShort * 255 < 0x1p31);
-/// For 4-bit weights, and half as much for 8-bit ones: six tokens of it stay in the first-level
-/// cache.
+/// The largest K block for 4-bit weights. It is halved for 8-bit weights. Six tokens of this length
+/// stay in the L1 cache.
 constexpr int64_t kMostDepth = 2048;
 
-/// One tile of a panel, in lines of `kTileColumns` words: for each group its scales, then minus its
-/// zeros times those; then for each word of codes the even numbers and the odd ones.
+/// The layout of one tile of a panel, in lines of `kTileColumns` words. Each quantization group has
+/// a line of scales and a line of -zero * scale. After those, each word of codes has a line of even
+/// numbers and a line of odd numbers.
 struct TileLayout {
   TileLayout(Range some, int shift, int bits)
       : depth(some),
@@ -27,11 +28,12 @@ struct TileLayout {
 
   Range depth;
   Range groups;
-  int64_t first_whole_group;  ///< An earlier part of the depth has seen to the zeros before it.
+  /// An earlier K block has applied the zero points of the groups before this one.
+  int64_t first_whole_group;
   int64_t runs;
 };
 
-/// Fills one vector of each line of a tile from up to `kLanes` rows, and with zeros past them.
+/// Fills one vector of each line of a tile from up to `kLanes` rows. The remaining lanes get zeros.
 template <Encoding E>
 HWY_NOINLINE void decode_rows(const Planes& planes, Range rows, const TileLayout& layout,
                               float* tile) {
@@ -84,8 +86,8 @@ HWY_INLINE hn::Vec<Ints> broadcast_word(const std::byte* from) {
   return hn::Set(Ints(), word);
 }
 
-/// The same place in the rows of a tile's tokens. Its parts are hidden from the compiler, which
-/// would work out every offset ahead of the loop, and then reload each from the stack.
+/// Pointers to one offset in the rows of a tile's tokens. The fields are hidden from the compiler,
+/// which would otherwise compute every offset before the loop and reload each from the stack.
 class TokenRows {
  public:
   HWY_INLINE TokenRows(const std::byte* first, int64_t stride)
@@ -103,12 +105,13 @@ class TokenRows {
   int64_t stride_;
 };
 
-/// Integer sums in registers: of 16 bits for 4-bit weights, else of 32.
+/// Integer accumulators in registers. They have 16 bits for 4-bit weights, and 32 bits otherwise.
 template <int Bits, int Tokens>
 struct IntegerTile {
   using Sums = std::conditional_t<Bits == 4, Shorts, Ints>;
 
-  // Written out, because GCC compiles an implicit one without the instruction set.
+  // The constructor is written out because GCC compiles an implicit one without the instruction
+  // set.
   HWY_INLINE IntegerTile() {}
 
   HWY_INLINE void clear() {
@@ -118,7 +121,8 @@ struct IntegerTile {
     }
   }
 
-  /// Adds the products of `Words` words of each weight row, or starts with them.
+  /// Accumulates the products of `Words` words of each weight row. With `Start`, it overwrites the
+  /// sums instead.
   template <int Words, bool Start>
   HWY_INLINE void add(const std::byte* in, int64_t in_stride, const float* lines) {
     const TokenRows rows(in, in_stride);
@@ -174,7 +178,8 @@ struct IntegerTile {
   hn::Vec<Sums> sums[Tokens][kTileVectors];
 };
 
-/// Takes `Words` words of each row at a step. For 4-bit weights, 16 bits hold the sums of one step.
+/// Processes `Words` words of each row per step. For 4-bit weights, the sums of one step fit in 16
+/// bits.
 template <int Bits, int Words, int Tokens>
 HWY_NOINLINE void multiply_tile(const RoundedInput& input, int64_t token, const TileLayout& layout,
                                 const float* tile, float* out, int64_t out_stride,
@@ -191,7 +196,7 @@ HWY_NOINLINE void multiply_tile(const RoundedInput& input, int64_t token, const 
     zeros.add_outer(input.sums(token) + g, stride / 4, tile + layout.zeros(g));
   }
   zeros.store(totals, kTileColumns);
-  // They must stay in memory, or they take the registers of the sums.
+  // The totals must stay in memory, or they take the registers that the integer sums need.
   asm volatile("" : : "r"(totals) : "memory");
 
   const std::byte* in = input.row(token);
@@ -230,7 +235,7 @@ void multiply_by_panels(const op::Linear& linear, const Product& product, const 
   const std::span<std::byte> memory = my_panel(team);
   auto* panel = reinterpret_cast<float*>(memory.data());
   const int64_t step = depth_step(product.depth, kMostDepth * 4 / Bits, kLongestSum);
-  // A later part of the depth may start inside a group, and touch one more than the first.
+  // A later K block may start inside a group, and so touch one more group than the first block.
   const int64_t tile_floats =
       TileLayout({0, std::min(step, product.depth)}, input.group_shift, Bits).size() +
       2 * kTileColumns;

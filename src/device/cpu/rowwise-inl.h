@@ -1,4 +1,5 @@
-// The kernels that treat each row alone. Included by kernels.cpp once for each instruction set.
+// The hand-vectorized kernels that process each row independently, such as embedding, norms, RoPE
+// and GLU.
 
 /// `out` may be `in`.
 template <typename Stored>
@@ -76,8 +77,8 @@ void norm(const op::Norm& norm, const HostCall& /*call*/, Range rows) {
 
 template <class D>
 HWY_INLINE hn::Vec<D> nearest_e4m3(D d, hn::Vec<D> value) {
-  // Beside 1.5 * 2^20 times a value's leading bit, a float has room for just three more of its
-  // bits.
+  // Adding 1.5 * 2^20 times the value's leading bit leaves room in the float for only three
+  // mantissa bits, so the addition rounds to e4m3.
   const auto leading = hn::And(value, hn::Set(d, std::numeric_limits<float>::infinity()));
   const auto large = hn::Mul(hn::Max(leading, hn::Set(d, 0x1p-6F)), hn::Set(d, 0x1.8p20F));
   return hn::Sub(hn::Add(value, large), large);
@@ -171,7 +172,7 @@ HWY_INLINE hn::Vec<D> gated(D d, const Gating& gating, hn::Vec<D> gates, hn::Vec
   const auto limit = hn::Set(d, gating.limit);
   gates = hn::IfThenElse(hn::Gt(gates, limit), limit, gates);
   ups = hn::IfThenElse(hn::Gt(hn::Abs(ups), limit), hn::CopySignToAbs(limit, ups), ups);
-  // In this order, a cubic of zero stays zero however large the gate.
+  // In this order of multiplication, a cubic coefficient of zero gives zero for any finite gate.
   const auto slope =
       hn::MulAdd(hn::Mul(gates, hn::Set(d, gating.cubic)), gates, hn::Set(d, gating.slope));
   return hn::Mul(times_sigmoid(d, gates, hn::Mul(gates, slope)),

@@ -1,4 +1,4 @@
-// The rules. The compiler makes vectors of their formulas.
+// Runs the ops of `namespace rowwise` on the CPU. The compiler auto-vectorizes their formulas.
 
 struct VectorLanes : HostLanes {
   template <class Visit>
@@ -26,7 +26,7 @@ struct VectorLanes : HostLanes {
     return most;
   }
 
-  /// `exponential`, in a form that the compiler can widen.
+  /// The same algorithm as `exponential`, in a scalar form that the compiler can vectorize.
   static float exp(float x) {
     const float rounded = x * 1.44269504F + kExponentRounder;
     const float power = rounded - kExponentRounder;

@@ -1,4 +1,4 @@
-// Passes over a row of logits. Included by kernels.cpp once for each instruction set.
+// Sampling kernels for one row of logits: argmax, and the exponentials of a softmax.
 
 Peak find_peak(std::span<const float> scores) {
   const Floats d;
@@ -28,7 +28,8 @@ Peak find_peak(std::span<const float> scores) {
 }
 
 double exponentiate(std::span<const float> scores, float shift, float scale, float* weights) {
-  // Short runs are summed in floats and the runs in a double, which keeps a large vocabulary exact.
+  // Short blocks are summed in floats and the blocks in a double, which keeps the sum accurate for
+  // a large vocabulary.
   constexpr int64_t kRun = 512;
   double total = 0;
   for (int64_t start = 0; start < std::ssize(scores); start += kRun) {

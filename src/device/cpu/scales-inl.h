@@ -1,21 +1,21 @@
-// The scales and zero points of quantized weights, as floats.
+// Converts the scales and zero points of quantized weights to floats.
 //
-// Kernels turn a code into a number that is cheap to reach, and leave the rest to these: a weight
-// is (number - zero) * scale. The number of an integer or e2m1 code is never negative.
+// Kernels turn a code into a "number" that is cheap to compute, and the scale and zero do the rest:
+// weight = (number - zero) * scale. The number of an integer or e2m1 code is never negative.
 
-/// An e2m1 value, doubled, is an integer from -12 to 12.
+/// Returns the number that stands for zero. Twice an e2m1 value is an integer from -12 to 12.
 constexpr float zero_of(Encoding encoding) {
   if (encoding == Encoding::e4m3) return 0;
   return encoding == Encoding::e2m1 ? 12 : static_cast<float>(1 << (bits_of(encoding) - 1));
 }
 
-/// What a number of 1 is worth.
+/// Returns the value that a difference of 1 between numbers stands for.
 constexpr float worth_of(Encoding encoding) {
   return encoding == Encoding::e4m3 ? 256 : encoding == Encoding::e2m1 ? 0.5F : 1;
 }
 
-/// The bits of the f16 numbers that are 256 times smaller than some e4m3 codes. Loading refuses
-/// NaN codes, and keeping them costs a fifth of decode's speed, so only scales ask for that.
+/// Converts e4m3 codes to the bits of f16 values that are 256 times smaller. Preserving NaN costs a
+/// fifth of the decode speed, and the loader rejects NaN codes, so only scales set `KeepsNan`.
 template <bool KeepsNan, class D>
 HWY_INLINE hn::Vec<D> e4m3_as_f16(D d, const uint8_t* codes) {
   const auto bytes = hn::LoadU(hn::Rebind<int8_t, D>(), reinterpret_cast<const int8_t*>(codes));
@@ -41,7 +41,7 @@ HWY_INLINE hn::Vec<D> widen_e8m0(D d, const uint8_t* codes) {
   return hn::BitCast(d, hn::Or(bits, hn::VecFromMask(ints, hn::Eq(exponent, hn::Set(ints, 255)))));
 }
 
-/// Finds a weight's planes once, for all that a worker reads of it.
+/// Pointers to the planes of a quantized weight, computed once per worker.
 struct Planes {
   explicit Planes(const Weight& weight)
       : matrix(weight.matrix),
@@ -58,7 +58,7 @@ struct Planes {
     return reinterpret_cast<const T*>(codes + matrix.offset(which));
   }
 
-  /// Blocks are counted along one row of them after another.
+  /// Converts the scales of a range of blocks. Blocks are numbered in row-major order.
   HWY_NOINLINE void convert_scales(Range blocks, float* out) const {
     const float worth = worth_of(matrix.encoding);
     const bool divided = divisor != nullptr;
@@ -99,7 +99,7 @@ struct Planes {
     });
   }
 
-  /// Both, for some groups of one row.
+  /// Converts the scales and zeros of some groups of one row.
   void convert(int64_t row, Range some, float* scale, float* zero) const {
     const int64_t first = matrix.block_of(row) * groups;
     convert_scales({first + some.begin, first + some.end}, scale);
@@ -123,17 +123,18 @@ struct Planes {
   int64_t row_bytes;
   const uint8_t* codes;
   const uint8_t* scales;
-  // Null where the weight has none.
+  // These are null if the weight lacks the plane.
   const int8_t* zero_points;
   const int32_t* order;
   const float* divisor;
 };
 
-/// Follows a stream of rows. Short rows have their scales converted many rows at a time. A vector
-/// may be read from any of a row's groups.
+/// Caches the float scales and zeros for a stream of consecutive rows. Short rows are converted
+/// many at a time. The arrays are padded, so a whole vector may be loaded starting at any group of
+/// a row.
 class RowScales {
  public:
-  /// To any row at first, and from then on by one row at most.
+  /// Moves to `row`. The first call may name any row. Later calls may advance by at most one row.
   HWY_INLINE void move_to(const Planes& planes, int64_t row) {
     if (row < block_end_) return;
     block_end_ += planes.matrix.scaling.block_rows;
@@ -172,7 +173,8 @@ class RowScales {
   HWY_ALIGN float zeros_[kMostGroups + kPadding];
 };
 
-/// The numbers of e2m1 codes, each in a byte of its own. A byte with its top bit set gives zero.
+/// Returns the numbers of e2m1 codes, given one code per byte. A byte with its top bit set gives
+/// zero.
 template <class D>
 HWY_INLINE hn::Vec<D> e2m1_numbers(D d, hn::Vec<D> codes) {
   alignas(16) static constexpr uint8_t kNumbers[16] = {12, 13, 14, 15, 16, 18, 20, 24,
@@ -182,7 +184,7 @@ HWY_INLINE hn::Vec<D> e2m1_numbers(D d, hn::Vec<D> codes) {
       d, hn::TableLookupBytesOr0(hn::LoadDup128(bytes, kNumbers), hn::BitCast(bytes, codes)));
 }
 
-/// Calls `body` with the encoding, which must be one of those listed, as a constant.
+/// Calls `body` with the encoding as a compile-time constant. It must be one of those listed.
 template <Encoding First, Encoding... Rest, class Body>
 HWY_INLINE void with_encoding(Encoding encoding, const Body& body) {
   if constexpr (sizeof...(Rest) > 0) {

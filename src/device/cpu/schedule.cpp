@@ -10,7 +10,7 @@
 namespace shardfit::cpu {
 namespace {
 
-// Up to here, handing a row to another core costs more than computing it.
+// With this many rows or fewer, handing a row to another core costs more than computing it.
 constexpr int64_t kFewRows = 2;
 
 struct Access {
@@ -19,15 +19,15 @@ struct Access {
   bool is_unknown = false;
 };
 
-// Stands for the part of the workspace that holds staged inputs or the scratch of experts. Its size
-// varies with the call.
+// A placeholder for the part of the workspace that holds staged inputs or the MoE scratch. The real
+// size varies with the call.
 constexpr Region kStaged{Buffer{}, 0, 1};
 
 uint64_t staged_bytes(const op::Linear& linear) {
   return staged_row_bytes(linear.weight.matrix, linear.may_round);
 }
 
-// Whether the input that was staged for one product serves the next as well.
+// Returns whether matmul `b` can reuse the input that was staged for `a`.
 bool shares_staged_input(const op::Linear& a, const op::Linear& b) {
   const auto form = [](const op::Linear& linear) {
     return std::tuple(linear.in.region.buffer, linear.in.region.offset, linear.out.rows,
@@ -36,8 +36,9 @@ bool shares_staged_input(const op::Linear& a, const op::Linear& b) {
   return form(a) == form(b) && cpu::stages_alike(a.weight.matrix, b.weight.matrix);
 }
 
-// Attention is two tasks: the row-wise one stores keys and values, the other attends. So are
-// experts, whose tokens are first grouped, and a product whose input must be staged.
+// Returns the regions that a task reads and writes. Three kinds of op are two tasks, of which the
+// first is a row pass. Attention first stores keys and values, a MoE FFN first groups its tokens,
+// and some matmuls first stage their input.
 Access access_of(const Op& operation, bool rowwise, const Region& workspace) {
   return std::visit(
       Overloaded{[](const op::Embed& embed) {
@@ -45,14 +46,14 @@ Access access_of(const Op& operation, bool rowwise, const Region& workspace) {
                  },
                  [&](const op::Linear& linear) {
                    if (rowwise) return Access{{linear.in.region}, {kStaged}};
-                   // Each worker has a panel of its own, so products conflict only with attention
-                   // there.
+                   // Each worker has its own panel, so in the workspace matmuls conflict only with
+                   // attention.
                    const Region in = staged_bytes(linear) > 0 ? kStaged : linear.in.region;
                    return Access{{in, linear.other.region, workspace}, {linear.out.region}};
                  },
                  [&](const op::Attention& a) {
                    if (rowwise) return Access{{a.keys.region, a.values.region}, {a.cache}};
-                   // It stores the slices after the first itself.
+                   // With a ring buffer, this task also stores every slice after the first.
                    if (a.ring_pages > 0) {
                      return Access{{a.queries.region, a.keys.region, a.values.region},
                                    {a.out.region, a.cache, workspace}};
@@ -89,7 +90,8 @@ Access access_of(const Op& operation, bool rowwise, const Region& workspace) {
       operation);
 }
 
-// Whether even one row is work for all. Of logits, it is long enough to share an activation.
+// Returns whether even a single row is worth splitting among all workers. That includes unary ops,
+// because a row of logits is long.
 bool shares_its_rows(const Op& operation) {
   return has_own_sizes(operation) ||
          holds_any<op::Linear, op::Activate, op::HeadProduct, op::Convolve, op::Delta>(operation);
@@ -118,7 +120,7 @@ void store_rows(const op::Attention& attention, const HostCall& call, Range rows
   }
 }
 
-// A ring holds only so many new tokens beside a window, so a long call goes a slice at a time.
+// A ring buffer has limited room beside the sliding window, so a long call is processed in slices.
 void attend_in_slices(const Kernels& kernels, const op::Attention& attention, const Team& team) {
   const int64_t tokens = team.call.launch.tokens;
   for (int64_t first = 0; first < tokens; first += attention.tokens_at_once()) {
@@ -204,7 +206,7 @@ void perform(const Kernels& kernels, const Op& operation, bool rowwise, const Te
 }  // namespace
 
 Schedule::Schedule(const std::vector<Op>& ops, const CallRegions& regions) : regions_(regions) {
-  const op::Linear* staged = nullptr;  // The product whose staged input is still good.
+  const op::Linear* staged = nullptr;  // The matmul whose staged input is still valid.
   for (const Op& operation : ops) {
     if (std::holds_alternative<op::Discard>(operation)) continue;
     const auto* linear = std::get_if<op::Linear>(&operation);
@@ -232,7 +234,8 @@ Schedule::Schedule(const std::vector<Op>& ops, const CallRegions& regions) : reg
 }
 
 void Schedule::place_barriers(bool few_rows) {
-  std::vector<std::pair<Access, bool>> unfinished;  // With whether only worker 0 runs it.
+  // The bool says that only worker 0 runs the task.
+  std::vector<std::pair<Access, bool>> unfinished;
   for (Task& task : tasks_) {
     const Access access = access_of(task.operation, task.rowwise, regions_.workspace);
     const bool alone = few_rows && task.rowwise;

@@ -1,3 +1,4 @@
+// The CPU device's program: a list of ops and the barriers between them.
 #pragma once
 
 #include <atomic>
@@ -8,8 +9,8 @@
 
 namespace shardfit::cpu {
 
-/// A run of operations as one dispatch to the pool, with a barrier only where one operation needs
-/// what another worker did in an earlier one.
+/// Runs a list of ops in one dispatch to the thread pool. Workers meet at a barrier only where an
+/// op conflicts with what another worker did in an earlier op.
 class Schedule final : public Program {
  public:
   Schedule(const std::vector<Op>& ops, const CallRegions& regions);
@@ -19,7 +20,7 @@ class Schedule final : public Program {
  private:
   struct Task {
     Op operation;
-    /// Rows are shared out evenly, or all go to worker 0 when there are few.
+    /// If true, the rows are split evenly among workers, or all go to worker 0 if there are few.
     bool rowwise = false;
     bool barrier_before = false;
     bool barrier_before_few_rows = false;

@@ -1,4 +1,5 @@
-// Vector helpers for the other kernels. Like them, it is included once for each instruction set.
+// SIMD helpers for the other kernels. Like every -inl.h file here, this file is included once for
+// each instruction set.
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -8,22 +9,24 @@ using Vector = hn::Vec<Floats>;
 constexpr int64_t kLanes = hn::MaxLanes(Floats());
 constexpr int64_t kCacheLine = 64;
 
-/// Two of these never span more than 16 columns, the shortest group of weights in common use.
+/// A vector of at most 8 floats. A pair of them spans at most 16 columns, which is the smallest
+/// quantization group in common use.
 using Narrow = hn::CappedTag<float, 8>;
 constexpr int64_t kPair = 2 * hn::MaxLanes(Narrow());
 
-// Loops over a register tile must vanish, or the tile lives in memory.
+// Loops over a register tile must be unrolled, or the tile ends up in memory.
 #define SHARDFIT_UNROLLED _Pragma("GCC unroll 16")
 
 using Bf16 = hwy::bfloat16_t;
 using F16 = hwy::float16_t;
 
-/// The sum is an integer's, since it may lie past the end of any object.
+/// Prefetches one cache line. The address is computed as an integer, because it may lie past the
+/// end of any object.
 HWY_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   __builtin_prefetch(
       reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes_ahead));
-  asm volatile("");  // Or GCC deletes a loop or a function that only prefetches.
+  asm volatile("");  // Stops GCC from deleting a loop or function that only prefetches.
 }
 
 HWY_INLINE void prefetch(const void* address, Range bytes) {
@@ -49,8 +52,7 @@ HWY_INLINE hn::Vec<D> widen(D d, const Stored* stored) {
   }
 }
 
-/// Calls `body(stored)` with the bytes of a weight that is not quantized, as an array of their
-/// type.
+/// Calls `body(stored)` with a typed pointer to an unquantized weight (f32, f16 or bf16).
 template <class Body>
 HWY_INLINE void with_stored(const Weight& weight, const Body& body) {
   const Encoding encoding = weight.matrix.encoding;
@@ -87,7 +89,7 @@ struct Extremes {
   bool all_finite = true;
 };
 
-/// Of some values and zero.
+/// Returns the minimum and maximum of the values and zero.
 HWY_INLINE Extremes extremes_of(const float* values, int64_t count) {
   const Floats d;
   Vector least = hn::Zero(d);
@@ -105,14 +107,16 @@ HWY_INLINE Extremes extremes_of(const float* values, int64_t count) {
           hn::AllTrue(d, hn::Eq(zero_if_finite, hn::Zero(d)))};
 }
 
-// Adding this leaves the nearest integer, plus the exponent's bias, in the lowest bits.
+// Adding this constant to a float leaves the nearest integer, plus the exponent bias, in its lowest
+// bits.
 constexpr float kExponentRounder = 0x1.8p23F + 127;
-constexpr float kLog2[] = {0.693359375F, -2.12194440e-4F};  // In two parts.
+// ln 2, split into a high and a low part.
+constexpr float kLog2[] = {0.693359375F, -2.12194440e-4F};
 constexpr float kExponentialSeries[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
 constexpr float kHighestTerm = 1.0F / 5040;
 
-/// e^x within two ulps. Unlike Highway's, it keeps a NaN, which must reach the logits to be seen,
-/// and it gives no subnormals, which are slow.
+/// Returns e^x within two ulps. Unlike Highway's version, it propagates NaN, which must reach the
+/// logits to be detected. It also never returns subnormals, which are slow.
 template <class D>
 HWY_INLINE hn::Vec<D> exponential(D d, hn::Vec<D> x) {
   const auto rounder = hn::Set(d, kExponentRounder);
@@ -139,7 +143,7 @@ HWY_INLINE hn::Vec<D> times_sigmoid(D d, hn::Vec<D> x, hn::Vec<D> z) {
   return hn::Div(x, hn::Add(hn::Set(d, 1.0F), exponential(d, hn::Neg(z))));
 }
 
-/// The approximation by tanh, through (1 + tanh(y)) / 2 = sigmoid(2y).
+/// The tanh approximation of GELU, computed through (1 + tanh(y)) / 2 = sigmoid(2y).
 template <class D>
 HWY_INLINE hn::Vec<D> gelu(D d, hn::Vec<D> x) {
   const auto slope =
@@ -153,7 +157,7 @@ HWY_INLINE hn::Vec<D> soft_capped(D d, hn::Vec<D> x, float cap) {
   const auto y = hn::Mul(x, hn::Set(d, 1 / cap));
   const auto one = hn::Set(d, 1.0F);
   const auto below_one = hn::Div(hn::Set(d, 2.0F), hn::Add(exponential(d, hn::Add(y, y)), one));
-  // Near zero that difference loses its digits, and a series is exact.
+  // Near zero, 1 - below_one loses precision, so a Taylor series is used there.
   const auto square = hn::Mul(y, y);
   auto series = hn::Set(d, 62.0F / 2835);
   SHARDFIT_UNROLLED
@@ -164,12 +168,13 @@ HWY_INLINE hn::Vec<D> soft_capped(D d, hn::Vec<D> x, float cap) {
                         hn::Mul(hn::Sub(one, below_one), hn::Set(d, cap)));
 }
 
-/// The accumulators of a small matrix product, which stay in registers.
+/// The accumulators of a small matmul, which stay in registers.
 template <int Rows, int Vectors, class D = Floats>
 struct RegisterTile {
   static constexpr int64_t kStep = hn::MaxLanes(D());
 
-  // Written out, because GCC compiles an implicit one without the instruction set.
+  // The constructor is written out because GCC compiles an implicit one without the instruction
+  // set.
   HWY_INLINE RegisterTile() {}
 
   HWY_INLINE void clear() {

@@ -1,6 +1,7 @@
+// The instruction sets for which Highway compiles the CPU kernels.
 #pragma once
 
-// The kernels need vectors whose length is known when they are compiled, and at least 128 bits.
+// The kernels need vectors of at least 128 bits, with a length that is known at compile time.
 #ifndef SHARDFIT_TARGETS
 #define SHARDFIT_TARGETS (HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_NEON)
 #endif

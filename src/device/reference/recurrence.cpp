@@ -1,3 +1,5 @@
+// Reference kernels for the causal convolution and the gated delta rule.
+
 #include <algorithm>
 #include <cmath>
 #include <vector>

@@ -15,7 +15,7 @@
 namespace shardfit {
 namespace {
 
-constexpr int kNanByte = 0xff;  // In f32, f16 and bf16 alike.
+constexpr int kNanByte = 0xff;  // Bytes of 0xff form a NaN in f32, f16 and bf16.
 
 class ThreadQueue final : public Timeline {
  public:
@@ -72,7 +72,7 @@ class ThreadQueue final : public Timeline {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<std::function<void()>> tasks_;  // An empty one ends the thread.
+  std::deque<std::function<void()>> tasks_;  // An empty task stops the thread.
   uint64_t pushed_ = 0;
   uint64_t finished_ = 0;
   std::exception_ptr error_;

@@ -1,3 +1,4 @@
+// The reference device, whose simple and slow kernels define the correct result of every op.
 #pragma once
 
 #include <memory>
@@ -7,9 +8,9 @@
 
 namespace shardfit {
 
-/// The device of obvious kernels. Its queues are threads, as far ahead of each other as events
-/// allow. With a `stress_seed` they stall at random, and memory that holds nothing live is filled
-/// with NaN, so that a missing event or a wrong lifetime shows in the result.
+/// Creates a reference device. Each queue is a thread that runs as far ahead as events allow. With
+/// a `stress_seed`, the queues stall at random and dead memory is filled with NaN, so that a
+/// missing event or a wrong lifetime changes the result.
 std::unique_ptr<Device> make_reference_device(std::optional<uint32_t> stress_seed = std::nullopt);
 
 }  // namespace shardfit

@@ -1,3 +1,4 @@
+// The kernels of the reference device. They use plain loops and accumulate in doubles.
 #pragma once
 
 #include <vector>
@@ -6,7 +7,7 @@
 
 namespace shardfit::reference {
 
-/// Runs one operation in the most obvious way, summing in doubles.
+/// Runs one op on the calling thread.
 void run(const Op& operation, const HostCall& call);
 
 void multiply(const op::Multiply& product);
@@ -14,9 +15,9 @@ void follow(const rule::Any& any);
 
 std::vector<float> decoded_row(const Weight& weight, int64_t row);
 
-/// What one expert makes of the tokens that chose it. Each array has a row for each of them.
+/// The intermediate values of one expert. Each array has one row per token routed to the expert.
 struct ExpertPass {
-  std::vector<int64_t> choices;  ///< Counted through all tokens.
+  std::vector<int64_t> choices;  ///< Indices into the flat list of all tokens' routed experts.
   std::vector<float> in;
   std::vector<float> gates;
   std::vector<float> ups;
@@ -24,7 +25,7 @@ struct ExpertPass {
   std::vector<float> out;
 };
 
-/// Empty if the expert has no slot.
+/// Runs one expert on its tokens. The result is empty if the expert has no slot.
 ExpertPass pass_through(const op::Experts& experts, const HostCall& call, int64_t expert);
 
 float gated(const Gating& gating, double gate, double up);

@@ -1,3 +1,5 @@
+// Reference kernels for GEMM and the row-wise ops.
+
 #include <algorithm>
 #include <cmath>
 #include <vector>

@@ -1,3 +1,4 @@
+// A check, for any device, that its checksums equal those computed on the host.
 #pragma once
 
 #include <gtest/gtest.h>

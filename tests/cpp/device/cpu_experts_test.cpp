@@ -1,4 +1,4 @@
-// A whole layer of experts on the CPU: what single steps in the table cannot show.
+// Tests a whole MoE layer on the CPU, for properties that tests of single ops cannot show.
 
 #include <gtest/gtest.h>
 
@@ -23,8 +23,8 @@ constexpr int64_t kWidth = 96;
 constexpr Matrix kSquare{Encoding::uint4, kWidth, kWidth, {.group = 32}};
 constexpr Matrix kRouter{Encoding::uint4, kExperts, kWidth, {.group = 32}};
 
-/// A router, experts and their mix, then the same product as the router's. Both products round the
-/// layer's input into the memory that the experts use in between.
+/// A router, a MoE FFN and its combine, followed by the router's matmul again. Both matmuls
+/// quantize the layer's input into the memory that the experts use in between.
 class Layer {
  public:
   Layer(const cpu::Kernels& kernels, int threads, int64_t tokens)
@@ -55,7 +55,7 @@ class Layer {
         {.workspace = allocate(workspace)});
   }
 
-  /// With these experts in the slots of their numbers, and no others. Returns the mix.
+  /// Runs the layer with only the experts in `present` loaded. Returns the combined output.
   Floats run(Range present) {
     const std::span slots(host_address<int32_t>(slots_), kExperts);
     std::ranges::fill(slots, -1);

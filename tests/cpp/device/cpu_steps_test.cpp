@@ -1,4 +1,4 @@
-// Every instruction set that can run, against `reference`.
+// Compares every instruction set that this CPU can run with `reference`.
 
 #include <cmath>
 #include <limits>
@@ -37,7 +37,7 @@ INSTANTIATE_TEST_SUITE_P(Cpu, StepTable, testing::ValuesIn(instruction_sets()),
 
 using RowOfLogits = testing::TestWithParam<const cpu::Kernels*>;
 
-TEST_P(RowOfLogits, PeakIsTheFirstLargestAndSeesWhatIsNotFinite) {
+TEST_P(RowOfLogits, ArgMaxFindsTheFirstMaximumAndDetectsNonFinite) {
   for (const int64_t count : {1, 5, 16, 67}) {
     for (int64_t at = 0; at < count; ++at) {
       std::vector<float> scores(count, -3);

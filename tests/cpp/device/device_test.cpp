@@ -1,3 +1,5 @@
+// Tests the queues, events and checksums of the host devices, and the choice of instruction set.
+
 #include "checksums.h"
 #include "device/cpu/cpu_device.h"
 #include "device/cpu/isa.h"
@@ -51,7 +53,7 @@ TEST_P(AnyDevice, AnErrorSurfacesAtEveryLaterWaitAndStopsWhatDependsOnIt) {
   EXPECT_EQ(found.front(), ' ');
 }
 
-TEST_P(AnyDevice, ARankGivesAnswersThatWereWorkedOutByHand) {
+TEST_P(AnyDevice, AShardGivesKnownAnswers) {
   test::expect_answers_of_a_rank(*first);
 }
 
@@ -94,7 +96,7 @@ void do_nothing(void (*&kernel)(Arguments...)) {
   kernel = [](Arguments... /*arguments*/) {};
 }
 
-TEST(InstructionSets, TheKnownAnswersNeedEveryKernelOfAStep) {
+TEST(InstructionSets, TheKnownAnswersNeedEveryKernelOfAnOp) {
   const auto is_missed = [](auto cpu::Kernels::*kernel) {
     cpu::Kernels idle = *cpu::runnable_kernels().front();
     do_nothing(idle.*kernel);

@@ -1,3 +1,5 @@
+// The quantized weight layouts and activation quantization settings that the op tests use on every
+// device.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -7,8 +9,6 @@
 
 #include "encoding/matrix.h"
 #include "encoding/operands.h"
-
-// The quantized part of the table of step cases, for any device.
 
 namespace shardfit::test {
 
@@ -22,7 +22,7 @@ inline std::string describe(const Matrix& matrix, int64_t tokens, bool may_round
                                            may_round));
 }
 
-/// Every kind of geometry in one encoding: first the usual ones, then ragged ones.
+/// Returns every kind of layout for one encoding: first the common ones, then ragged ones.
 inline std::vector<Matrix> quantized_matrices(Encoding encoding) {
   using enum ScaleType;
   return {
@@ -40,7 +40,7 @@ inline std::vector<Matrix> quantized_matrices(Encoding encoding) {
       {encoding, 21, 203, {.type = bf16, .group = 203, .zero_points = true, .divided = true}},
       {encoding, 18, 240, {.type = f32, .group = 48, .zero_points = true}},
       {encoding, 9, 150, {.type = e4m3, .group = 20, .divided = true}},
-      // Long enough to be summed in parts, which start inside the groups.
+      // These are long enough to be split into K blocks, which start inside a group.
       {encoding, 17, 2600, {.type = f32, .group = 1024, .zero_points = true}},
       {encoding, 5, 2112, {.type = bf16, .group = 2112}},
   };

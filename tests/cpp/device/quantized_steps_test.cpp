@@ -1,5 +1,5 @@
-// Quantized weights and rounded activations on every instruction set that can run: the table of
-// cases against `reference`, then inputs that random data never holds.
+// Tests quantized weights and activations on every instruction set that this CPU can run. Random
+// cases are compared with `reference`, followed by edge cases that random data never contains.
 
 #include <gtest/gtest.h>
 
@@ -23,10 +23,10 @@ using test::describe;
 using Floats = std::vector<float>;
 using Bytes = std::vector<std::byte>;
 
-// The kernels for one token, for a few and for many.
+// These reach the kernels for one token, for a few tokens and for many.
 constexpr int64_t kTokenCounts[] = {1, 3, cpu::kDirectRows + 1};
 
-/// Every byte of codes is `code`, and every scale the float `scale`.
+/// Returns a weight in which every byte of codes is `code` and every scale is the float `scale`.
 Bytes uniform_weight(const Matrix& matrix, uint8_t code, float scale) {
   Bytes packed(matrix.bytes(), std::byte{code});
   std::fill_n(reinterpret_cast<float*>(&packed[matrix.offset(Plane::scales)]),
@@ -112,7 +112,7 @@ TEST_P(QuantizedSteps, Linear) {
   }
 }
 
-TEST_P(QuantizedSteps, ProductsOfEveryKindShareOneWorkspace) {
+TEST_P(QuantizedSteps, MatmulsOfEveryKindShareOneWorkspace) {
   for (const int64_t tokens : {1, 5, 56}) {
     std::vector<Matrix> matrices;
     uint64_t workspace = 0;
@@ -145,7 +145,7 @@ TEST_P(QuantizedSteps, EmbedIsExact) {
   }
 }
 
-TEST_P(QuantizedSteps, RoundIsExact) {
+TEST_P(QuantizedSteps, FakeQuantIsExact) {
   const auto add = [](StepCase& steps) {
     for (const InputRounding& rounding : test::input_roundings()) {
       for (const int64_t width : {1, 128, 203}) steps.round(rounding, width);
@@ -155,7 +155,7 @@ TEST_P(QuantizedSteps, RoundIsExact) {
   EXPECT_EQ(StepCase::error_on(*device_, {{{0, 5}, {3, 1}, {9, 4}}, 0, add}), 0);
 }
 
-TEST_P(QuantizedSteps, RoundTiesToEvenAndKeepsWhatIsNotFinite) {
+TEST_P(QuantizedSteps, FakeQuantTiesToEvenAndKeepsNonFinite) {
   constexpr InputRounding kInt8{.codes = InputRounding::Codes::int8};
   EXPECT_EQ(round({}, {448, 17, 19, -1.06F, 0x1p-10F, 0x3p-10F}),
             (Floats{448, 16, 20, -1, 0, 0x1p-8F}));
@@ -201,7 +201,7 @@ TEST_P(QuantizedSteps, TheLargestCodesAndInputsDoNotSaturate) {
   }
 }
 
-TEST_P(QuantizedSteps, WhatIsNotFiniteSpoilsItsOwnTokenOnly) {
+TEST_P(QuantizedSteps, ANonFiniteInputAffectsOnlyItsOwnToken) {
   for (const Encoding encoding : test::kQuantized) {
     const Matrix matrix{encoding, 3, 80, {.group = 32}};
     const Bytes packed = random_weight(matrix, 1, random_);
@@ -229,7 +229,7 @@ TEST_P(QuantizedSteps, NanScalesReachTheOutput) {
   });
 }
 
-// The outlier meets a weight of zero, so all that is left is what it did to the other columns.
+// The outlier's weight is zero, so the only error left is the precision it costs other columns.
 TEST_P(QuantizedSteps, AnOutlierCoarsensOnlyItsNeighbours) {
   for (const Encoding encoding : {Encoding::uint4, Encoding::uint8}) {
     const Matrix matrix{encoding, 1, 256, {.group = 128}};
@@ -245,7 +245,7 @@ TEST_P(QuantizedSteps, AnOutlierCoarsensOnlyItsNeighbours) {
   }
 }
 
-TEST_P(QuantizedSteps, AnInputIsRoundedAgainOnceItHasChanged) {
+TEST_P(QuantizedSteps, AnInputIsQuantizedAgainOnceItHasChanged) {
   const Matrix matrix{Encoding::uint4, 1, 64, {.group = 32}};
   const Operand in = operand(Floats(64, 1), 64);
   const Operand twos = operand(Floats(64, 2), 64);

@@ -1,3 +1,4 @@
+// Known answers for the ops of one rank of a sharded model.
 #pragma once
 
 #include <gmock/gmock.h>
@@ -8,7 +9,7 @@
 
 namespace shardfit::test {
 
-/// The table of step cases trusts `reference`; this pins down what is right for a rank's steps.
+/// The op suite trusts `reference`. This check uses answers that were worked out independently.
 inline void expect_answers_of_a_rank(Device& device) {
   constexpr int64_t kTokens = 3;
   const auto value = [&](const std::vector<float>& rows) {
@@ -21,10 +22,10 @@ inline void expect_answers_of_a_rank(Device& device) {
   const op::Embed embed{.table = {filled(device, std::vector{7.0F, 1.0F}), {Encoding::f32, 2, 1}},
                         .out = unwritten(1),
                         .held = {5, 7}};
-  // Of three experts the last is held. The first token chooses it, the second does not, and the
-  // third has no finite scores.
+  // This rank holds the last of three experts. The first token routes to it, the second does not,
+  // and the third has no finite scores.
   const op::Route route{value({0, 9, 9, 9, 9, 0, NAN, NAN, NAN}), {2, true, {2, 3}}, unwritten(4)};
-  // So far from zero, SiLU changes nothing.
+  // The gate is so large that SiLU is the identity.
   const op::Experts experts{.in = embed.out,
                             .choices = route.out,
                             .experts = 1,

@@ -1,5 +1,5 @@
-// The part of the table of step cases that only a rank meets: what is held elsewhere, copies, and
-// the odd shapes that cuts leave.
+// Op tests for sharded models: remote embedding rows and experts, column copies, and the odd shapes
+// that sharding produces.
 
 #include "quantized_cases.h"
 #include "step_table.h"
@@ -9,11 +9,11 @@ namespace {
 
 using Slots = ExpertsCase::Slots;
 
-// Each way in which a device multiplies: one token, a few, and panels or cuBLAS.
+// These reach each matmul path: one token, a few tokens, and panels or cuBLAS.
 constexpr int64_t kTokenCounts[] = {1, 3, 25};
 constexpr int64_t kCutGroups[] = {1, 2, 8, 16, 48, 64};
 
-/// Block FP8 that starts inside a block, MXFP4, NVFP4 and integers.
+/// Returns block FP8 that starts inside a block, MXFP4, NVFP4 and integer layouts.
 std::vector<Matrix> cut_matrices(int64_t rows, int64_t columns, int64_t group) {
   using enum Encoding;
   return {
@@ -28,11 +28,11 @@ std::vector<Matrix> cut_matrices(int64_t rows, int64_t columns, int64_t group) {
   };
 }
 
-TEST_P(StepTable, EmbedGivesZerosForEntriesThatAreElsewhere) {
+TEST_P(StepTable, EmbedGivesZerosForRemoteRows) {
   std::vector<Matrix> tables = cut_matrices(0, 37, 16);
   for (const Encoding encoding : kEncodings) tables.push_back({encoding, 0, 37});
   tables.push_back({Encoding::uint4, 0, 40, {.group = 8, .reordered = true}});
-  // The last holds nothing that is asked for.
+  // The last range holds none of the requested rows.
   for (const Range held : {Range{0, 4}, Range{4, 9}, Range{7, 8}, Range{100, 101}}) {
     const auto add = [&](StepCase& steps) {
       for (const Matrix& table : tables) {
@@ -46,7 +46,7 @@ TEST_P(StepTable, EmbedGivesZerosForEntriesThatAreElsewhere) {
   }
 }
 
-TEST_P(StepTable, RouteNumbersTheExpertsThatAreHeld) {
+TEST_P(StepTable, RouteGivesLocalExpertIndices) {
   const auto add = [](StepCase& steps) {
     for (const bool renormalized : {true, false}) {
       steps.route(4, {4, renormalized, {1, 2}});
@@ -59,13 +59,14 @@ TEST_P(StepTable, RouteNumbersTheExpertsThatAreHeld) {
   EXPECT_LT(error_of({{0, 9}}, {}, add), kTolerance);
 }
 
-TEST_P(StepTable, ExpertsAndMixPassOverChoicesThatAreElsewhere) {
+TEST_P(StepTable, MoeSkipsRemoteExperts) {
   using enum Encoding;
   const InputRounding fixed{InputRounding::Codes::int8, InputRounding::Scope::fixed};
   const ExpertsCase cases[] = {
       {.gate = {bf16, 9, 16}, .elsewhere = 5},
       {.gate = {f32, 5, 7}, .experts = 1, .chosen = 4, .elsewhere = 7},
-      {.gate = {f32, 5, 7}, .experts = 1, .chosen = 1, .elsewhere = 9999},  // None has work.
+      // No local expert has work.
+      {.gate = {f32, 5, 7}, .experts = 1, .chosen = 1, .elsewhere = 9999},
       {.gate = {f16, 6, 8},
        .experts = 3,
        .chosen = 8,
@@ -105,14 +106,14 @@ TEST_P(StepTable, CopyIsExact) {
   EXPECT_EQ(error_of({{0, 3}}, {}, on_no_rows), 0);
 }
 
-TEST_P(StepTable, CopiesKeepTheirPlaceBetweenOtherSteps) {
+TEST_P(StepTable, CopiesKeepTheirPlaceBetweenOtherOps) {
   const auto add = [](StepCase& steps) { steps.product_between_copies({Encoding::bf16, 50, 72}); };
   for (const int64_t tokens : kTokenCounts) {
     EXPECT_LT(error_of({{0, tokens}}, {72}, add), kTolerance) << tokens << " tokens";
   }
 }
 
-TEST_P(StepTable, ProductsOfFewRowsAndColumns) {
+TEST_P(StepTable, MatmulsOfFewRowsAndColumns) {
   constexpr int64_t kMost = 48;
   for (int64_t rows = 1; rows <= kMost; ++rows) {
     const int64_t columns = kMost + 1 - rows;
@@ -130,9 +131,10 @@ TEST_P(StepTable, ProductsOfFewRowsAndColumns) {
   }
 }
 
-TEST_P(StepTable, ProductsWithTheGroupsThatCutsLeave) {
+TEST_P(StepTable, MatmulsWithShardedGroupSizes) {
   for (const int64_t group : kCutGroups) {
-    // Whole words of codes, then not; and more scales in a row than the tuned kernels hold.
+    // The widths give whole words of codes, a partial word, and more scales per row than the tuned
+    // kernels hold.
     for (const int64_t columns : {2 * group + 24, 3 * group + 1, group * 2049 + 7}) {
       if (columns > 5000) continue;
       for (const Matrix& matrix : cut_matrices(5, columns, group)) {
@@ -147,7 +149,7 @@ TEST_P(StepTable, ProductsWithTheGroupsThatCutsLeave) {
   }
 }
 
-TEST_P(StepTable, ExpertsWithTheGroupsThatCutsLeave) {
+TEST_P(StepTable, ExpertsWithShardedGroupSizes) {
   for (const int64_t group : kCutGroups) {
     for (const int64_t inner : {group + 8, 2 * group + 1, int64_t{1}, int64_t{3}}) {
       for (const Matrix& gate : cut_matrices(inner, group + 24, group)) {

@@ -1,3 +1,4 @@
+// Test helpers that upload a vector to a device and download it again.
 #pragma once
 
 #include <vector>

@@ -1,3 +1,4 @@
+// The fixture of the op test suite, which compares a device with `reference`.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -13,16 +14,16 @@ using AddOperations = std::function<void(StepCase&)>;
 
 constexpr Encoding kEncodings[] = {Encoding::f32, Encoding::f16, Encoding::bf16};
 constexpr KvEncoding kKvEncodings[] = {KvEncoding::f32, KvEncoding::bf16, KvEncoding::int8};
-// Sums of up to a few thousand floats, against sums in doubles.
+// This covers float sums of up to a few thousand terms, compared with sums in doubles.
 constexpr double kTolerance = 2e-5;
 
-/// What a case needs room for.
+/// The sizes that determine how much workspace a case needs.
 struct StepSizes {
   int64_t widest_input = 1;
   int64_t head_dim = 2;
-  int threads = 3;  ///< Three share nothing evenly.
+  int threads = 3;  ///< Three threads rarely divide the work evenly.
   std::optional<ExpertShape> experts;
-  std::optional<Matrix> rounded;  ///< The weight of a product that may round its input.
+  std::optional<Matrix> rounded;  ///< The weight of a matmul that may quantize its input.
 };
 
 struct StepTarget {
@@ -30,7 +31,7 @@ struct StepTarget {
   std::function<double(const Runs&, const StepSizes&, const AddOperations&)> error_of;
 };
 
-/// One table of step cases at ragged sizes. Each test program instantiates it for its devices.
+/// Op tests at ragged sizes. Each test program instantiates the suite for its own devices.
 class StepTable : public testing::TestWithParam<StepTarget> {
  protected:
   double error_of(const Runs& runs, const StepSizes& sizes, const AddOperations& add) {

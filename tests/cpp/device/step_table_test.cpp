@@ -1,3 +1,5 @@
+// Op tests for the forward pass, run on every device.
+
 #include "step_table.h"
 
 #include "encoding/cpu_workspace.h"
@@ -100,7 +102,7 @@ TEST_P(StepTable, AttentionWithRingsCapsAndSinks) {
   }
 }
 
-TEST_P(StepTable, LatentAttention) {
+TEST_P(StepTable, MlaAttention) {
   struct Case {
     Runs runs;
     int64_t key_dim, latent, group;
@@ -123,7 +125,7 @@ TEST_P(StepTable, LatentAttention) {
   }
 }
 
-TEST_P(StepTable, HeadProducts) {
+TEST_P(StepTable, PerHeadMatmuls) {
   const Matrix matrices[] = {
       {Encoding::f32, 0, 3},
       {Encoding::bf16, 0, 150},
@@ -147,7 +149,7 @@ TEST_P(StepTable, HeadProducts) {
   }
 }
 
-TEST_P(StepTable, FixedStates) {
+TEST_P(StepTable, RecurrentOps) {
   const Runs calls[] = {{{0, 1}}, {{1, 1}, {0, 2}, {9, 1}}, {{0, 12}, {2, 27}, {40, 5}}};
   const DeltaHeads shapes[] = {
       {1, 1, 1, 1}, {2, 4, 9, 27}, {1, 2, 128, 72}, {1, 1, DeltaHeads::kLargestKey, 9}};
@@ -162,7 +164,7 @@ TEST_P(StepTable, FixedStates) {
   }
 }
 
-TEST_P(StepTable, RulesOfAForwardPass) {
+TEST_P(StepTable, RowwiseForwardOps) {
   for (const int64_t tokens : {1, 7}) {
     const auto add = [&](StepCase& steps) {
       steps.forward_rules(2, 3);
@@ -180,7 +182,7 @@ TEST_P(StepTable, ExpertsWithGelu) {
   }
 }
 
-TEST_P(StepTable, RowWiseSteps) {
+TEST_P(StepTable, SmallOps) {
   for (const int64_t tokens : {1, 2, 7}) {
     for (const int64_t width : {2, 16, 70, 258}) {
       const auto add = [&](StepCase& steps) {
@@ -200,7 +202,7 @@ TEST_P(StepTable, RowWiseSteps) {
   }
 }
 
-TEST_P(StepTable, RowWiseStepsOfOtherForms) {
+TEST_P(StepTable, VariantsOfSmallOps) {
   for (const int64_t tokens : {1, 6}) {
     for (const int64_t width : {4, 70, 258}) {
       const auto add = [&](StepCase& steps) {
@@ -294,7 +296,7 @@ TEST_P(StepTable, QuantizedExperts) {
   }
 }
 
-TEST_P(StepTable, ExpertsThatRoundTheirInputs) {
+TEST_P(StepTable, ExpertsThatQuantizeTheirInputs) {
   int i = 0;
   for (const InputRounding& rounding : input_roundings()) {
     if (rounding.scope == InputRounding::Scope::sequence) continue;
@@ -313,7 +315,7 @@ TEST_P(StepTable, ExpertsThatRoundTheirInputs) {
   }
 }
 
-TEST_P(StepTable, StepsOnNoRowsWriteNothing) {
+TEST_P(StepTable, OpsOnNoRowsWriteNothing) {
   const ExpertsCase given{.gate = {Encoding::bf16, 8, 8}, .rows = Rows::outputs};
   const auto add = [&](StepCase& steps) {
     steps.route(5, {2}, Rows::outputs);

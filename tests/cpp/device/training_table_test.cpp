@@ -1,4 +1,4 @@
-// The part of the table of step cases that only training meets.
+// Op tests for the ops that only training uses.
 
 #include "quantized_cases.h"
 #include "step_table.h"
@@ -6,11 +6,11 @@
 namespace shardfit::test {
 namespace {
 
-// These ask the CPU for a whole panel.
+// These sizes give the CPU a workspace with room for a whole panel.
 const Runs kManyTokens = {{0, 25}};
 const StepSizes kWholePanel{.widest_input = 1024};
 
-TEST_P(StepTable, MultiplyTakesEitherSideTransposed) {
+TEST_P(StepTable, GemmTakesEitherSideTransposed) {
   constexpr std::array<int64_t, 4> kShapes[] = {
       {1, 1, 1, 1}, {1, 70, 401, 1}, {53, 16, 9, 1}, {7, 147, 33, 2}, {101, 5, 20, 3}};
   for (const auto& shape : kShapes) {
@@ -29,7 +29,7 @@ TEST_P(StepTable, MultiplyTakesEitherSideTransposed) {
   }
 }
 
-TEST_P(StepTable, MultiplyGoesBackThroughEveryEncoding) {
+TEST_P(StepTable, GemmReadsWeightsOfEveryEncoding) {
   std::vector<Matrix> weights;
   for (const Encoding encoding : kEncodings) weights.push_back({encoding, 390, 37});
   for (const Encoding encoding : kQuantized) {
@@ -50,7 +50,7 @@ TEST_P(StepTable, MultiplyGoesBackThroughEveryEncoding) {
   }
 }
 
-TEST_P(StepTable, RulesOfTraining) {
+TEST_P(StepTable, RowwiseTrainingOps) {
   for (const int64_t width : {3, 16, 131, 4100}) {
     const auto add = [&](StepCase& steps) {
       steps.flat_rules(width);
