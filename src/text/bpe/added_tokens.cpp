@@ -12,7 +12,7 @@
 namespace shardfit::text::bpe {
 namespace {
 
-// A search may compare this much at every byte of a text.
+// This limit bounds the search time, as a token may be compared at every byte of a text.
 constexpr size_t kTokenBytes = kKiB;
 
 bool is_word_character(std::string_view character) {
@@ -26,7 +26,7 @@ std::string normalize(std::string_view content, std::span<const Step> normalizer
   return text;
 }
 
-// Tokens sorted by their text, which serves as a trie.
+// Tokens sorted by their text. The sorted list serves as a trie.
 struct TokenSet {
   std::vector<const AddedToken*> sorted;
   std::array<bool, 256> first_bytes{};
@@ -89,7 +89,7 @@ class FindTokens final : public LookaheadStage {
   void write_token(std::string_view gap, const AddedToken& token) {
     gap = after_stripping(gap);
     next().write(token.strips_left ? without_trailing_space(gap) : gap, true);
-    // The token before has swallowed all of this one.
+    // The previous token's `rstrip` has consumed all of this token.
     if (stripping_ && token.strips_left && without_leading_space(token.text).empty()) return;
     next().token(token.id);
     stripping_ = token.strips_right;
@@ -102,11 +102,11 @@ class FindTokens final : public LookaheadStage {
   }
 
   const TokenSet& tokens_;
-  size_t searched_ = 0;     // Bytes past the settled text in which no token starts.
-  bool stripping_ = false;  // The last token still swallows white space.
+  size_t searched_ = 0;     // Bytes past the consumed text in which no token starts.
+  bool stripping_ = false;  // The last token's `rstrip` is still removing whitespace.
 };
 
-// A content that comes again keeps its place, and stays special, but takes the later flags.
+// A repeated token keeps its first position and stays special, but takes the later flags.
 void merge_repeats(std::vector<AddedToken>& tokens) {
   std::unordered_map<std::string_view, AddedToken*> firsts;
   for (AddedToken& token : tokens) {

@@ -1,3 +1,4 @@
+// Added tokens, such as `<|im_end|>`, which are matched in the text before BPE runs.
 #pragma once
 
 #include <span>
@@ -18,17 +19,18 @@ struct AddedToken {
   bool normalized = false;
   bool special = false;
 
-  // `AddedTokens` sets these.
+  // The constructor of `AddedTokens` sets the fields below.
   TokenId id = kAbsent;
-  std::string text;  ///< What is searched for and decoded: the content, normalized if so marked.
+  /// The string to match and to decode: `content`, normalized if `normalized` is set.
+  std::string text;
 };
 
-/// The tokens that are cut out of a text before the model sees it.
+/// The added vocabulary. Its tokens are split out of a text before the BPE model runs.
 class AddedTokens {
  public:
   AddedTokens() = default;
-  /// As in `tokenizers`, a token has the model's id, or else the next free one. `where` names the
-  /// file in errors.
+  /// As in `tokenizers`, a token keeps its id in the model's vocabulary, or else gets the next free
+  /// id. `where` names the file in errors.
   AddedTokens(std::vector<AddedToken> tokens, const Vocabulary& vocabulary,
               std::span<const Step> normalizer, std::string_view where);
   AddedTokens(AddedTokens&&) = default;
@@ -38,7 +40,8 @@ class AddedTokens {
   const AddedToken* with_content(std::string_view content) const;
   uint64_t bytes() const;
 
-  /// Appends the step, if any is needed, that finds the tokens in raw or in normalized text.
+  /// Appends a stage that matches the tokens whose `normalized` flag equals the argument. Appends
+  /// nothing if there are no such tokens.
   void add_step(std::vector<Step>& steps, bool normalized) const;
 
  private:

@@ -19,7 +19,7 @@ constexpr size_t kFrameIds = 1024;
 
 constexpr std::string_view kByteLevelWords =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-// Digits goes by Unicode 17, one version ahead of the patterns.
+// The Digits pre-tokenizer uses Unicode 17, one version ahead of the regexes.
 constexpr std::string_view kDigit = R"([\p{N}\x{11de0}-\x{11de9}\x{16ff4}-\x{16ff6}])";
 
 [[noreturn]] void refuse(const JsonField& name, std::string_view supported) {
@@ -37,7 +37,8 @@ T choose(const JsonField& name, std::initializer_list<std::pair<const char*, T>>
   refuse(name, join(names, ", "));
 }
 
-// The components of `field`, with every Sequence opened. A Sequence lists its own under `key`.
+// Returns the components of `field`, with every Sequence expanded. A Sequence lists its components
+// under `key`.
 std::vector<JsonField> flatten(const JsonField& field, std::string_view key) {
   if (!field.given()) return {};
   if (field["type"].string() != "Sequence") return {field};
@@ -67,7 +68,7 @@ const std::string& read_character(const JsonField& field) {
   return text;
 }
 
-// Nothing for the scheme "never".
+// Returns nullopt for the scheme "never".
 std::optional<PrefixWhen> read_prepend_scheme(const JsonField& metaspace) {
   const JsonField scheme = metaspace["prepend_scheme"];
   if (!metaspace["add_prefix_space"].boolean_or(true) && scheme.string_or("") != "never") {
@@ -79,7 +80,8 @@ std::optional<PrefixWhen> read_prepend_scheme(const JsonField& metaspace) {
                                                     {"never", std::nullopt}});
 }
 
-// Steps that lengthen text multiply, so a few of them could fill any memory.
+// Collects stages and limits how much they can lengthen a text. The growth factors multiply, so a
+// few stages could otherwise exhaust memory.
 class StepList {
  public:
   explicit StepList(const JsonField& field) : field_(field) {}
@@ -234,7 +236,7 @@ Frame read_post_processor(const JsonField& field) {
     if (type == "TemplateProcessing") {
       if (frame) component.reject("is a second TemplateProcessing; only one is supported");
       frame = read_template(component);
-    } else if (type != "ByteLevel") {  // It moves offsets and no ids.
+    } else if (type != "ByteLevel") {  // ByteLevel changes only offsets, not ids.
       refuse(component["type"], "ByteLevel, Sequence, TemplateProcessing");
     }
   }

@@ -1,3 +1,5 @@
+// Parses the small components of `tokenizer.json`: all but the vocabulary and the merges. An
+// unsupported component throws an InputError that names it.
 #pragma once
 
 #include <vector>
@@ -7,14 +9,13 @@
 #include "text/bpe/merge_model.h"
 #include "text/bpe/stage.h"
 
-// Reads the small parts of a `tokenizer.json`. What is not supported is refused by name.
 namespace shardfit::text::bpe {
 
 std::vector<Step> read_normalizer(const JsonField& field);
 std::vector<Step> read_pre_tokenizer(const JsonField& field);
 std::vector<Step> read_decoder(const JsonField& field);
 
-/// The ids that the post-processor puts around a text.
+/// The ids that the post-processor adds before and after a text, such as the BOS.
 struct Frame {
   std::vector<TokenId> before;
   std::vector<TokenId> after;

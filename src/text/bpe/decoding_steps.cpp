@@ -1,3 +1,5 @@
+// The decoder stages: ByteLevel, ByteFallback, Fuse, Strip and Metaspace.
+
 #include <optional>
 #include <utility>
 
@@ -46,7 +48,7 @@ class UnspellBytes final : public PieceStage {
   std::string bytes_;
 };
 
-// One bad byte turns every byte of its run into U+FFFD, so a run settles only when it ends.
+// One invalid byte turns every byte of its run into U+FFFD, so a run is written only when it ends.
 class ByteFallback final : public PieceStage {
  public:
   using PieceStage::PieceStage;

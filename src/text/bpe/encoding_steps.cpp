@@ -1,3 +1,5 @@
+// The normalizer and pre-tokenizer stages: Replace, Split, Prepend and ByteLevel.
+
 #include <utility>
 
 #include "text/bpe/steps.h"
@@ -6,7 +8,7 @@
 namespace shardfit::text::bpe {
 namespace {
 
-// Cuts each piece into segments: the matches of a pattern, and the gaps between them.
+// Splits each piece into segments: the matches of a pattern, and the gaps between them.
 class MatchingStage : public LookaheadStage {
  public:
   MatchingStage(Stage* next, const Pattern& pattern) : LookaheadStage(next), matcher_(pattern) {}
@@ -56,7 +58,7 @@ class Replace final : public MatchingStage {
 
  private:
   void segment(std::string_view part, bool matched, bool /*ends_segment*/) override {
-    // A replacement takes the place of the last character that it replaces.
+    // A replacement is aligned with the last character that it replaces.
     if (std::exchange(at_start_, false) && matched && !part.empty() &&
         (replacement_.empty() || part != first_character(part))) {
       next().lose_start();
@@ -88,7 +90,7 @@ class Split final : public MatchingStage {
     }
     if (is_delimiter && delimiter_ == Delimiter::removed) return;
     if (!in_segment_ && !joins_previous(is_delimiter)) end_piece();
-    // Where nothing can join it, a word goes on in one part, which spares later stages a copy.
+    // If nothing can join the word, it is written in one part, which saves later stages a copy.
     const bool ends_piece =
         ends_segment && (delimiter_ == Delimiter::isolated || delimiter_ == Delimiter::removed);
     next().write(part, ends_piece);

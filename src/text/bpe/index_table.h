@@ -1,3 +1,4 @@
+// A compact hash table for looking up tokens and merges.
 #pragma once
 
 #include <cstddef>
@@ -7,22 +8,22 @@
 namespace shardfit::text::bpe {
 
 constexpr int32_t kAbsent = -1;
-/// How many slots to prefetch before using the first.
+/// Number of slots to prefetch before the first is used.
 constexpr int32_t kLookupBatch = 32;
 
-/// A hash table of indices into an array that holds the keys. It takes 8 bytes an entry and never
-/// grows. `is_key` tells whether an index is that of the key in question.
+/// An open-addressing hash table of indices into an external array of keys. It takes 8 bytes per
+/// entry and never grows. `is_key(index)` must return whether that index holds the wanted key.
 class IndexTable {
  public:
   explicit IndexTable(size_t entries = 0) : slots_(2 * entries + 1) {}
 
-  /// The key's index, or `kAbsent`.
+  /// Returns the key's index, or `kAbsent`.
   template <typename IsKey>
   int32_t find(uint64_t hash, IsKey is_key) const {
     return index_in(slots_[probe(hash, is_key)]);
   }
 
-  /// Returns the index that the key had before, or `kAbsent`.
+  /// Inserts or replaces a key. Returns its previous index, or `kAbsent`.
   template <typename IsKey>
   int32_t put(uint64_t hash, IsKey is_key, int32_t index) {
     uint32_t& slot = slots_[probe(hash, is_key)];
@@ -31,14 +32,14 @@ class IndexTable {
     return before;
   }
 
-  /// Filling a table is mostly waiting for memory, unless the slots are asked for ahead.
+  /// Without prefetching, cache misses dominate the time to fill a table.
   void prefetch(uint64_t hash) const { __builtin_prefetch(&slots_[home(hash)]); }
 
   uint64_t bytes() const { return slots_.size() * sizeof(uint32_t); }
 
  private:
-  // A slot holds the index plus one, under a few bits of the hash that spare most looks at keys.
-  // The largest file has no room for 2^26 merges.
+  // The low 26 bits of a slot hold the index plus one. The high bits hold part of the hash, which
+  // avoids most key comparisons. The file size limit keeps the number of merges below 2^26.
   static constexpr uint32_t kIndexMask = (1U << 26) - 1;
   static int32_t index_in(uint32_t slot) { return static_cast<int32_t>(slot & kIndexMask) - 1; }
   static uint32_t tag(uint64_t hash) { return hash & ~kIndexMask; }

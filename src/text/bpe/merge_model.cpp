@@ -13,7 +13,7 @@ namespace shardfit::text::bpe {
 namespace {
 
 constexpr int kSeamBits = 20;
-// Settling the start of an endless chunk takes time by the square of the longest token.
+// The time of `encode_stable_prefix` is quadratic in the length of the longest token.
 constexpr size_t kEndlessChunkBytes = 256 * kKiB;
 constexpr size_t kEndlessChunkTokenBytes = kKiB;
 
@@ -72,7 +72,7 @@ const MergeModel::Pair* MergeModel::add_merges(std::span<const Pair> pairs) {
 }
 
 TokenId MergeModel::id_of_joined(const Pair& pair) const {
-  // Trainers number tokens as they make them, so the last merge points the way.
+  // BPE trainers assign ids in merge order, so the previous merge's result predicts this id.
   const TokenId last = merges_.empty() ? 0 : merges_.back().result;
   for (const TokenId id : {last + 1, last}) {
     const std::optional<std::string_view> token = vocabulary_.token(id);
@@ -112,12 +112,12 @@ class MergeModel::Encoder final : public LookaheadStage {
   void token(TokenId id) override { ids_.push_back(id); }
 
  private:
-  // A node of a linked list. One that was merged into its predecessor has no id.
+  // A node of a linked list. A symbol that was merged into its predecessor has the id `kAbsent`.
   struct Symbol {
     TokenId id;
     int32_t previous;
     int32_t next;
-    int32_t offset;  // In the chunk, if the symbol is a known character.
+    int32_t offset;  // Byte offset in the chunk, if the symbol is a known character.
   };
 
   size_t scan(std::string_view text, size_t from, bool ends_word) override {
@@ -142,7 +142,8 @@ class MergeModel::Encoder final : public LookaheadStage {
     return model_.merges_to_itself_[id].load(std::memory_order_relaxed);
   }
 
-  // Up to the first place that no merge can span. Without a pre-tokenizer, this finds the words.
+  // Returns the text up to the first boundary that no merge can cross. Without a pre-tokenizer,
+  // this is what splits the text into words.
   std::string_view first_chunk(std::string_view text) const {
     char32_t left = 0;
     bool may_cut = false;
@@ -150,12 +151,13 @@ class MergeModel::Encoder final : public LookaheadStage {
       const std::string_view character = first_character(text.substr(at));
       const bool known = model_.id_of_character(character) != kAbsent;
       if (!known && !model_.has_bytes_of(character)) {
-        may_cut = false;  // What an unknown character becomes is open until the next known one.
+        // An unknown character's token is undecided until the next known character.
+        may_cut = false;
         continue;
       }
       const char32_t code = code_point(character);
       if (may_cut && !model_.seams_[seam(left, known ? code : '<')]) return text.substr(0, at);
-      left = known ? code : '>';  // Byte tokens read <0xNN>.
+      left = known ? code : '>';  // Byte tokens have the form <0xNN>.
       may_cut = may_cut || known || at == 0;
     }
     return text;
@@ -176,10 +178,10 @@ class MergeModel::Encoder final : public LookaheadStage {
     }
   }
 
-  // Encodes as much of a long, unfinished chunk as nothing that follows can alter, and returns its
-  // length. The text to come will have a token boundary within one token of the present end, and
-  // tokens are right if each pair of neighbours is. So a boundary is final if the token after it
-  // stays the same wherever in that stretch the chunk ends.
+  // Encodes the prefix of a long, unfinished chunk that later text cannot change, and returns the
+  // prefix's length. The full text will have a token boundary within one token of the current end,
+  // and a tokenization is correct if every adjacent pair is. So a boundary is final if the token
+  // after it stays the same wherever in that range the chunk ends.
   size_t encode_start(std::string_view chunk) {
     const size_t reach = model_.vocabulary_.longest();
     if (chunk.size() < kEndlessChunkBytes || reach == 0 || reach > kEndlessChunkTokenBytes)
@@ -192,7 +194,7 @@ class MergeModel::Encoder final : public LookaheadStage {
     if (cut == 0 || symbols_.size() - cut > 8 * reach) return 0;
     const std::vector<Symbol> merged = std::move(symbols_);
 
-    // One end more than `reach`, as a last unknown token may yet move.
+    // Try one more end than `max_token_bytes`, because a trailing unknown token may still move.
     for (size_t shorter = 0; shorter <= reach + 1; ++shorter) {
       split_into_symbols(chunk.substr(merged[cut].offset));
       symbols_.resize(symbols_.size() - shorter);
@@ -212,7 +214,8 @@ class MergeModel::Encoder final : public LookaheadStage {
 
   void split_into_symbols(std::string_view chunk) {
     symbols_.clear();
-    // As in `tokenizers`, an unknown token waits for the next known character, even past bytes.
+    // As in `tokenizers`, the unknown token is emitted at the next known character, after any
+    // byte-fallback tokens in between.
     bool unknown_waits = false;
     for (size_t at = 0; at < chunk.size(); at += character_size(chunk[at])) {
       const std::string_view character = first_character(chunk.substr(at));
@@ -245,7 +248,7 @@ class MergeModel::Encoder final : public LookaheadStage {
     add_symbol(id);
   }
 
-  // Always the lowest rank first, and the leftmost of equals.
+  // Applies the merge with the lowest rank first, and the leftmost pair on a tie.
   void merge_symbols() {
     for (int32_t at = 0; at < std::ssize(symbols_); ++at) offer_pair(at);
     while (!offers_.empty()) {
@@ -276,7 +279,8 @@ class MergeModel::Encoder final : public LookaheadStage {
   const MergeModel& model_;
   std::vector<TokenId>& ids_;
   std::vector<Symbol> symbols_;
-  std::priority_queue<int64_t, std::vector<int64_t>, std::greater<>> offers_;  // Rank, then place.
+  // Ordered by rank, then by position.
+  std::priority_queue<int64_t, std::vector<int64_t>, std::greater<>> offers_;
 };
 
 std::unique_ptr<Stage> MergeModel::collect_ids(std::vector<TokenId>& ids) const {

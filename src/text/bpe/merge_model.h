@@ -1,3 +1,4 @@
+// The byte-pair encoding (BPE) model, which merges the characters of each word into token ids.
 #pragma once
 
 #include <array>
@@ -13,28 +14,28 @@
 
 namespace shardfit::text::bpe {
 
-/// Byte-pair encoding proper: words in, ids out.
+/// A vocabulary and its ranked merges. This is `models.BPE` in `tokenizers`.
 class MergeModel {
  public:
   struct Options {
     std::optional<std::string> unknown_token;
     bool fuse_unknown = false;
     bool byte_fallback = false;
-    bool ignore_merges = false;  ///< For a word that is a token.
+    bool ignore_merges = false;  ///< Skips merging for a word that is in the vocabulary.
   };
 
   MergeModel() = default;
-  /// With room for so many merges.
+  /// Reserves room for `merges` merges.
   MergeModel(Vocabulary vocabulary, Options options, size_t merges);
   using Pair = std::array<std::string_view, 2>;
-  /// Up to `kLookupBatch` merges, in order of rank. Returns the first of them, if any, whose tokens
-  /// or result the vocabulary lacks.
+  /// Adds up to `kLookupBatch` merges in rank order. Returns the first pair whose tokens or result
+  /// are not in the vocabulary, or null on success.
   const Pair* add_merges(std::span<const Pair> pairs);
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
   uint64_t bytes() const;
 
-  /// The last stage of an encoder, which appends to `ids`.
+  /// Returns the last stage of an encoder. That stage appends token ids to `ids`.
   std::unique_ptr<Stage> collect_ids(std::vector<TokenId>& ids) const;
 
  private:
@@ -54,16 +55,16 @@ class MergeModel {
 
   Vocabulary vocabulary_;
   Options options_;
-  std::vector<Merge> merges_;  // By rank.
+  std::vector<Merge> merges_;  // Indexed by rank.
   IndexTable ranks_;
-  // Covers the alphabet of byte-level vocabularies.
+  // Token ids of the low code points, which cover the byte-level alphabet.
   std::array<TokenId, 0x180> low_character_ids_{};
   std::array<TokenId, 256> byte_ids_{};
-  // A Bloom filter of the pairs of characters that meet where some merge joins its two tokens. No
-  // token ever spans any other pair, so text can be cut there and its chunks encoded apart.
+  // A Bloom filter of the character pairs that meet where a merge joins its two tokens. No merge
+  // crosses any other pair, so text can be split there into chunks that are encoded independently.
   std::vector<bool> seams_;
-  // The word cache, by id: this token's text was seen to merge into just this token. That is true
-  // of most words in real text, and takes neither a lock nor eviction.
+  // The word cache, indexed by id. An entry is set once the token's text has been seen to merge
+  // into exactly that token. This covers most words of real text, and needs no lock or eviction.
   mutable std::vector<std::atomic<bool>> merges_to_itself_;
 };
 

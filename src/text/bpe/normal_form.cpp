@@ -1,3 +1,5 @@
+// The Unicode normalizers NFC, NFD, NFKC and NFKD.
+
 #include <utf8proc.h>
 
 #include <algorithm>
@@ -15,8 +17,9 @@ struct CodeRange {
   char32_t last;
 };
 
-// `tokenizers` normalizes by Unicode 9, so it passes over these marks and compatibility characters
-// of Unicode 10 to 14. U+11A7 is here because utf8proc wrongly absorbs it into a Hangul syllable.
+// `tokenizers` normalizes by Unicode 9, so it leaves these marks and compatibility characters of
+// Unicode 10 to 14 unchanged. U+11A7 is listed because utf8proc wrongly composes it into a Hangul
+// syllable.
 constexpr CodeRange kPassedOver[] = {
     {0x7FD, 0x7FD},     {0x898, 0x89F},     {0x8CA, 0x8D3},     {0x9FE, 0x9FE},
     {0xC3C, 0xC3C},     {0xD3B, 0xD3C},     {0xEBA, 0xEBA},     {0x11A7, 0x11A7},
@@ -52,7 +55,7 @@ bool attaches(utf8proc_int32_t code) {
   return category == UTF8PROC_CATEGORY_MN || category == UTF8PROC_CATEGORY_MC || hangul_tail;
 }
 
-// Works on clusters: a character with all that attaches to it.
+// Normalizes one cluster at a time. A cluster is a character and everything that attaches to it.
 class Normalize final : public LookaheadStage {
  public:
   Normalize(Stage* next, NormalForm form) : LookaheadStage(next), form_(form) {}
@@ -71,7 +74,7 @@ class Normalize final : public LookaheadStage {
         from = at + character.size();
         continue;
       }
-      std::array<utf8proc_int32_t, 18> parts;  // U+FDFA has the most.
+      std::array<utf8proc_int32_t, 18> parts;  // U+FDFA has the longest decomposition.
       const auto count = utf8proc_decompose_char(static_cast<utf8proc_int32_t>(code), parts.data(),
                                                  parts.size(), options, nullptr);
       if (!attaches(parts[0])) {

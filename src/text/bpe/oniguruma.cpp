@@ -1,3 +1,5 @@
+// Translates regexes from Oniguruma's syntax, which `tokenizers` uses, to PCRE2's.
+
 #include <algorithm>
 #include <cctype>
 #include <vector>
@@ -46,7 +48,8 @@ class Translator {
   explicit Translator(std::string_view source) : rest_(source) {}
 
   std::string translate() {
-    // Further on, Oniguruma would let the option swallow the alternatives that follow it.
+    // `(?i)` is allowed only at the start. Elsewhere, Oniguruma would group the alternatives that
+    // follow it.
     if (take("(?i)")) output_ = "(?i)";
     while (!rest_.empty()) in_class_ ? class_member() : element();
     return std::move(output_);
@@ -118,7 +121,8 @@ class Translator {
     if (counts.empty() || counts == "," || commas > 1) return false;
     take_bytes(close + 1);
     output_ += fmt::format("{{{}{}}}", counts[0] == ',' ? "0" : "", counts);
-    // To Oniguruma these repeat the repeat, where PCRE2 would make it possessive or lazy.
+    // Oniguruma reads these as a second quantifier, but PCRE2 would read them as possessive or
+    // lazy.
     if (rest_.starts_with('+') || (commas == 0 && rest_.starts_with('?'))) {
       output_.insert(atom_, "(?:");
       output_ += ')';
@@ -192,8 +196,8 @@ class Translator {
   std::string_view rest_;
   std::string output_;
   bool in_class_ = false;
-  size_t atom_ = 0;             // Where in the output the thing starts that a repeat would repeat.
-  std::vector<size_t> groups_;  // Where the open groups start.
+  size_t atom_ = 0;             // Output offset of the atom to which a quantifier would apply.
+  std::vector<size_t> groups_;  // Output offsets of the open groups.
 };
 
 }  // namespace

@@ -14,7 +14,7 @@ namespace shardfit::text::bpe {
 namespace {
 
 constexpr size_t kSourceBytes = 16 * kKiB;
-// Nested lookbehinds add up, so this leaves room within the context that a stream keeps.
+// Nested lookbehinds add up, so this limit is well below `LookaheadStage::kContextBytes`.
 constexpr uint32_t kLookbehindCharacters = 16;
 
 template <typename T>
@@ -50,7 +50,7 @@ Owned<pcre2_code> compile(std::string_view pattern, uint32_t options) {
   if (lookbehind > kLookbehindCharacters) {
     fail("looks behind by more than the limit of {} characters", kLookbehindCharacters);
   }
-  // Where the system forbids generated code this fails, and matching interprets the pattern.
+  // If the system forbids JIT code, this call fails and PCRE2 interprets the pattern instead.
   pcre2_jit_compile(code, PCRE2_JIT_COMPLETE | PCRE2_JIT_PARTIAL_HARD);
   return owned;
 }
@@ -93,7 +93,8 @@ Matcher::Matcher(const Pattern& pattern)
 Matcher::~Matcher() = default;
 
 Matcher::Match Matcher::find(std::string_view text, size_t from, bool whole) {
-  // Enough for a sound pattern on a run of any length, yet one that backtracks without end stops.
+  // This limit lets a well-behaved pattern match a run of any length, but stops catastrophic
+  // backtracking.
   const uint64_t steps = 10'000'000 + 16 * uint64_t{text.size() - from};
   pcre2_set_match_limit(scratch_->context.get(), std::min<uint64_t>(steps, UINT32_MAX));
   const auto match = [&](uint32_t options) {

@@ -1,3 +1,4 @@
+// Regex and literal matching on PCRE2, with partial matches for streamed text.
 #pragma once
 
 #include <memory>
@@ -6,14 +7,14 @@
 
 namespace shardfit::text::bpe {
 
-/// An Oniguruma pattern, as `tokenizers` reads it, in PCRE2's syntax. What would not mean the same
-/// is an InputError that completes the sentence "the pattern ...".
+/// Translates a regex from Oniguruma's syntax, which `tokenizers` uses, to PCRE2's. A construct
+/// that would change its meaning throws an InputError whose message completes "the pattern ...".
 std::string translate_oniguruma(std::string_view source);
 
 /// A compiled pattern. Copies share it, and any number of threads may search with it.
 class Pattern {
  public:
-  /// Its InputError completes the sentence "the pattern ...".
+  /// Throws an InputError whose message completes "the pattern ...".
   static Pattern regex(std::string_view source);
   static Pattern literal(std::string_view text);
 
@@ -23,20 +24,21 @@ class Pattern {
   std::shared_ptr<const Code> code_;
 };
 
-/// One thread's means of searching for a pattern, which must outlive it.
+/// Holds one thread's state for searching. The pattern must outlive the matcher.
 class Matcher {
  public:
   struct Match {
     bool found;
-    size_t begin;  ///< If none was found: no match starts before this, whatever text follows.
+    /// If `found` is false, no match can start before this offset, whatever text follows.
+    size_t begin;
     size_t end;
   };
 
   explicit Matcher(const Pattern& pattern);
   ~Matcher();
 
-  /// The first match from `from` on. Unless `text` is `whole`, only one that no more text can
-  /// alter.
+  /// Returns the first match at or after `from`. If `whole` is false, more text may follow, and a
+  /// match is returned only if that text cannot change it.
   Match find(std::string_view text, size_t from, bool whole);
 
  private:

@@ -16,8 +16,8 @@ namespace {
 
 namespace ondemand = simdjson::ondemand;
 
-// Walks the three large parts of the file in place: building a tree of them would take several
-// times the time and the memory. The rest becomes a `Json`.
+// Parses the vocabulary, the merges and the added tokens in place, because a JSON tree of them
+// would take several times the time and memory. The rest of the file becomes a `Json`.
 class TokenizerFile {
  public:
   TokenizerFile(std::string json, std::string_view where) : json_(std::move(json)), where_(where) {
@@ -72,7 +72,7 @@ class TokenizerFile {
     };
     size_t index = 0;
     for (auto item : merges) {
-      // Counting does not validate, so broken JSON can hold more.
+      // `count_elements` does not validate, so invalid JSON can have more items than were counted.
       if (index == count) checked(simdjson::TAPE_ERROR);
       if (const auto pair = read_merge(checked(item), index++)) batch.push_back(*pair);
       if (batch.size() == kLookupBatch) add_batch();
@@ -95,7 +95,7 @@ class TokenizerFile {
     return tokens;
   }
 
-  // The file, the parser's index of it, and the strings of one part at a time.
+  // Returns the memory for the file, the parser's index, and the strings of the largest part.
   uint64_t bytes() const {
     return json_.size() + elements_ * sizeof(uint32_t) + most_string_bytes_;
   }
@@ -124,14 +124,15 @@ class TokenizerFile {
     most_string_bytes_ = std::max(most_string_bytes_, string_bytes_);
   }
 
-  // Starts over, at a part for which `rule` is the error if it is missing or of the wrong type.
+  // Rewinds and seeks to a part. `rule` is the error message if the part is missing or has the
+  // wrong type.
   ondemand::value part(std::string_view pointer, std::string_view rule) {
     rule_ = rule;
     string_bytes_ = 0;
     return checked(document_.at_pointer(pointer));
   }
 
-  // The text of the top level or of the model, without the large parts.
+  // Returns the JSON text of the top level or of the model, without the large parts.
   std::string small_members(ondemand::object object, bool is_top) {
     std::vector<std::string> members;
     for (auto member : object) {
@@ -152,7 +153,7 @@ class TokenizerFile {
     return "{" + join(members, ",") + "}";
   }
 
-  // Nothing for the header line of a merges.txt, which some files have kept.
+  // Returns nullopt for the header line of merges.txt, which some files have kept.
   std::optional<MergeModel::Pair> read_merge(ondemand::value item, size_t index) {
     MergeModel::Pair pair;
     size_t count = 0;
@@ -181,7 +182,7 @@ class TokenizerFile {
   uint64_t elements_ = 0;  // Values and punctuation marks read.
   uint64_t string_bytes_ = 0;
   uint64_t most_string_bytes_ = 0;
-  std::set<std::string> parts_;  // The model and the large parts, as far as the file has them.
+  std::set<std::string> parts_;  // Keys of the model and the large parts seen in the file.
 };
 
 }  // namespace

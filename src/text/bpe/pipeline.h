@@ -1,3 +1,4 @@
+// The loaded components of a tokenizer, which all copies of a Tokenizer share.
 #pragma once
 
 #include <string>
@@ -13,15 +14,16 @@
 namespace shardfit::text {
 
 struct Tokenizer::Pipeline {
-  /// Reads the text of a `tokenizer.json`.
+  /// Parses the contents of a `tokenizer.json`.
   Pipeline(std::string json, std::string_view where, const TokenizerConfig* config);
 
   bpe::MergeModel model;
   bpe::AddedTokens added_tokens;
-  std::vector<bpe::Step> encoder;  ///< All that comes before the model.
+  /// The stages before the model: added tokens, the normalizer and the pre-tokenizer.
+  std::vector<bpe::Step> encoder;
   bpe::Frame frame;
   std::vector<bpe::Step> decoder;
-  uint64_t parser_bytes = 0;  ///< What reading took besides the tables.
+  uint64_t parser_bytes = 0;  ///< Memory that parsing used in addition to the tables.
 };
 
 }  // namespace shardfit::text

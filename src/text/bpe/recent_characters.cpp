@@ -1,3 +1,5 @@
+// The table of characters that Unicode 15 and 16 added, with their general categories.
+
 #include "text/bpe/unicode.h"
 
 namespace shardfit::text::bpe {

@@ -31,7 +31,8 @@ void LookaheadStage::write(std::string_view part, bool ends_piece) {
     from_ = unsettled_ = 0;
     return;
   }
-  // Waiting until the unsettled text has doubled keeps the scans of a long word linear in all.
+  // Rescanning only after the unconsumed text has doubled keeps the total time linear in the length
+  // of a word.
   const size_t waiting = held_.size() - from_;
   if (part.empty() || (waiting < 2 * unsettled_ && waiting <= limits::kRowBytes)) return;
 

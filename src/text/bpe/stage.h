@@ -1,3 +1,4 @@
+// The streaming interface that normalizers, pre-tokenizers, the BPE model and decoders implement.
 #pragma once
 
 #include <functional>
@@ -11,11 +12,12 @@
 
 namespace shardfit::text::bpe {
 
-/// A link in a chain that text flows down, to encode or to decode. Whole texts and streams take the
-/// same path, so they cannot disagree.
+/// One stage of an encoding or decoding chain. Whole texts and streams go through the same stages,
+/// so their results cannot differ.
 ///
-/// Text travels as *pieces*, which no stage looks across: at first the runs between added tokens,
-/// later words, and tokens when decoding. A piece arrives in any number of *parts*, each UTF-8.
+/// Text travels as *pieces*, and a stage processes each piece separately. In encoding, a piece is
+/// at first the text between added tokens, and later a word. In decoding, a piece is a token. A
+/// piece arrives in any number of *parts*, each of which is valid UTF-8.
 class Stage {
  public:
   /// The last stage has no `next`.
@@ -25,13 +27,13 @@ class Stage {
   virtual ~Stage() = default;
 
   virtual void write(std::string_view part, bool ends_piece) = 0;
-  /// An added token, between two pieces.
+  /// Passes on an added token, which lies between two pieces.
   virtual void token(TokenId id) { next_->token(id); }
-  /// The first character of the input was removed, so nothing counts as its start any more.
+  /// Signals that the input's first character was removed, so no later text counts as its start.
   virtual void lose_start() {
     if (next_ != nullptr) next_->lose_start();
   }
-  /// No more pieces follow.
+  /// Signals that no more pieces follow.
   virtual void finish() {
     if (next_ != nullptr) next_->finish();
   }
@@ -43,18 +45,18 @@ class Stage {
   Stage* next_;
 };
 
-/// A stage that cannot always tell what to do with text before it has seen what follows.
+/// A stage that buffers text until it has seen enough of what follows.
 class LookaheadStage : public Stage {
  public:
-  /// How far `scan` may look back.
+  /// Number of bytes before `from` that `scan` may read.
   static constexpr size_t kContextBytes = 256;
 
   using Stage::Stage;
   void write(std::string_view part, bool ends_piece) final;
 
  private:
-  /// Handles `text` from `from` on, and returns the offset up to which it is settled. The rest
-  /// comes again, with more behind it. `from` is 0 only at the start of a piece.
+  /// Processes `text` starting at `from`, and returns the offset up to which it was consumed. The
+  /// rest is passed again with more text appended. `from` is 0 only at the start of a piece.
   virtual size_t scan(std::string_view text, size_t from, bool ends_piece) = 0;
 
   std::string held_;
@@ -62,10 +64,11 @@ class LookaheadStage : public Stage {
   size_t unsettled_ = 0;
 };
 
-/// A stage's settings, which threads share. It makes a stage for each text.
+/// Creates a new stage for each text. The factory holds the settings, and threads may share it.
 using Step = std::function<std::unique_ptr<Stage>(Stage* next)>;
 
-/// The stages may keep references to `settings`.
+/// Returns a factory for stages of type `Kind`. The stages may keep references to the factory's
+/// copy of `settings`.
 template <typename Kind, typename... Settings>
 Step make_step(Settings... settings) {
   return [... kept = std::move(settings)](Stage* next) -> std::unique_ptr<Stage> {
@@ -73,7 +76,7 @@ Step make_step(Settings... settings) {
   };
 }
 
-/// The stages of `steps`, which must outlive it, and then `last`.
+/// Links one stage from each factory, followed by `last`. The factories must outlive the chain.
 class Chain {
  public:
   Chain(std::span<const Step> steps, std::unique_ptr<Stage> last);
@@ -83,7 +86,7 @@ class Chain {
   std::vector<std::unique_ptr<Stage>> stages_;  // From last to first.
 };
 
-/// A last stage that appends all text to `output`.
+/// Returns a last stage that appends all text to `output`.
 std::unique_ptr<Stage> collect_text(std::string& output);
 
 }  // namespace shardfit::text::bpe

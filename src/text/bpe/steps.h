@@ -1,3 +1,5 @@
+// Factories for the stages that implement the normalizers, pre-tokenizers and decoders of
+// `tokenizer.json`.
 #pragma once
 
 #include <string>
@@ -5,7 +7,6 @@
 #include "text/bpe/pattern.h"
 #include "text/bpe/stage.h"
 
-// The steps that the components of a `tokenizer.json` are made of.
 namespace shardfit::text::bpe {
 
 struct NormalForm {
@@ -16,9 +17,9 @@ Step normalize_step(NormalForm form);
 
 Step replace_step(Pattern pattern, std::string replacement);
 
-/// What becomes of a delimiter.
+/// What a split does with each delimiter. This is `SplitDelimiterBehavior` in `tokenizers`.
 enum class Delimiter { removed, isolated, merged_with_previous, merged_with_next, contiguous };
-/// With `invert`, the delimiters are what lies between the matches.
+/// The delimiters are the matches, or with `invert` the text between the matches.
 Step split_step(Pattern pattern, Delimiter delimiter, bool invert);
 
 enum class PrefixWhen { always, missing, missing_at_start };
@@ -29,9 +30,9 @@ Step spell_bytes_step();
 // Decoders.
 Step unspell_bytes_step();
 Step byte_fallback_step();
-/// Makes one piece of all.
+/// Joins all pieces into one, with `separator` between them.
 Step join_step(std::string separator);
-/// Takes up to so many of `character` off each end of each piece.
+/// Strips up to `leading` and `trailing` copies of `character` from the ends of each piece.
 Step strip_step(std::string character, size_t leading, size_t trailing);
 Step restore_spaces_step(std::string marker, bool drop_from_first_piece);
 

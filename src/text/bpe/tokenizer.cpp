@@ -1,3 +1,5 @@
+// Implements Tokenizer, StreamEncoder and StreamDecoder of text/tokenizer.h.
+
 #include "text/tokenizer.h"
 
 #include <malloc.h>
@@ -15,10 +17,10 @@
 namespace shardfit::text {
 namespace {
 
-// Compiled patterns, small tables, and the pages of code that loading and encoding touch.
+// Memory for compiled patterns, small tables, and the code that loading and encoding touch.
 constexpr uint64_t kFixedBytes = 2 * kMiB;
 
-// `offset` is that of `text` in the whole input.
+// `offset` is the position of `text` in the whole input.
 void check_utf8(std::string_view text, uint64_t offset) {
   if (is_utf8(text)) return;
   while (is_utf8(bpe::first_character(text))) {
@@ -44,7 +46,7 @@ Tokenizer Tokenizer::parse(std::string json, std::string_view where,
   Tokenizer tokenizer;
   tokenizer.pipeline_ = std::make_shared<const Pipeline>(std::move(json), where, config);
 #ifdef __GLIBC__
-  malloc_trim(0);  // Or the parser's memory would stay resident, in holes between the tables.
+  malloc_trim(0);  // Otherwise the parser's freed memory stays resident between the tables.
 #endif
   return tokenizer;
 }
@@ -92,7 +94,8 @@ std::optional<TokenId> Tokenizer::find(std::string_view token) const {
 bool Tokenizer::is_special(TokenId id) const {
   const bpe::AddedToken* added = pipeline_->added_tokens.with_id(id);
   if (added == nullptr) return false;
-  // `tokenizers` asks whether the text is special, so it shows a token that normalizing changed.
+  // `tokenizers` looks up the normalized text, so it does not skip a special token that
+  // normalization changed.
   const bpe::AddedToken* same = pipeline_->added_tokens.with_content(added->text);
   return same != nullptr && same->special;
 }
@@ -151,7 +154,7 @@ struct StreamEncoder::State {
   explicit State(Tokenizer owner) : tokenizer(std::move(owner)) {}
 
   Tokenizer tokenizer;
-  std::string bytes;  // Between calls, the start of a character.
+  std::string bytes;  // Holds an incomplete character between calls.
   uint64_t offset = 0;
   std::vector<TokenId> ids;
   bpe::Chain chain{tokenizer.pipeline().encoder, tokenizer.pipeline().model.collect_ids(ids)};

@@ -1,3 +1,5 @@
+// Implements text/tokenizer_config.h by the rules of transformers' `AutoTokenizer`.
+
 #include "text/tokenizer_config.h"
 
 #include <algorithm>
@@ -57,7 +59,7 @@ class SpecialTokenNames {
     return found;
   }
 
-  // The order decides the ids of those that the vocabulary lacks.
+  // The order determines the ids of the tokens that are not in the vocabulary.
   std::vector<bpe::AddedToken> in_order() const {
     std::vector<bpe::AddedToken> tokens;
     std::map<std::string, bpe::AddedToken> rest = named_;
@@ -70,7 +72,7 @@ class SpecialTokenNames {
   }
 
  private:
-  // Null takes an earlier token back.
+  // A null value removes an earlier token.
   void set(const std::string& name, const JsonField& token) {
     if (!token.given()) named_.erase(name);
     if (is_token(token)) named_[name] = token_of(token, true);
@@ -125,7 +127,7 @@ TokenizerConfig TokenizerConfig::read(const FileFinder& find_file) {
   if (root["chat_template"].given()) config.chat_template = root["chat_template"].json();
   SpecialTokenNames names;
   names.read(root);
-  // transformers reads the older files only beside a config without `added_tokens_decoder`.
+  // transformers reads the legacy files only if the config has no `added_tokens_decoder`.
   if (const JsonField decoder = root["added_tokens_decoder"]; decoder.given()) {
     config.listed_tokens = read_decoder_tokens(decoder);
   } else {

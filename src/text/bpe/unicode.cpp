@@ -10,7 +10,8 @@
 namespace shardfit::text::bpe {
 namespace {
 
-// How many of the leading bytes are right for one character; 0 if the first starts none.
+// Returns how many leading bytes are a valid prefix of one character, or 0 if the first byte cannot
+// start a character.
 size_t valid_start(std::string_view bytes) {
   const auto lead = static_cast<unsigned char>(bytes[0]);
   if (lead < 0x80) return 1;
@@ -33,7 +34,7 @@ bool is_space(std::string_view character) {
          c == 0x3000;
 }
 
-// A printable Latin-1 byte spells itself. The 68 others take the code points from U+0100 on.
+// A printable Latin-1 byte maps to itself. The other 68 bytes map to code points from U+0100 up.
 struct Spelling {
   std::array<char16_t, 256> code_of{};
   std::array<int16_t, 256 + 68> byte_of{};

@@ -1,3 +1,4 @@
+// The BPE model's vocabulary, which maps tokens to ids and back.
 #pragma once
 
 #include <cstdint>
@@ -12,15 +13,16 @@
 
 namespace shardfit::text::bpe {
 
-/// The model's tokens, in flat tables.
+/// Stores all tokens in one string, with flat tables for lookup.
 class Vocabulary {
  public:
-  /// False if the id is taken.
+  /// Returns false if the id is already in use.
   bool add(std::string_view token, TokenId id);
-  /// Comes between the last `add` and the first `find`. Returns a token that was added twice.
+  /// Must be called after the last `add` and before the first `find`. Returns a duplicate token, if
+  /// there is one.
   std::optional<std::string_view> build_index();
 
-  /// A token whose lookup is under way.
+  /// A hashed token whose slot is being prefetched.
   struct Key {
     std::string_view token;
     uint64_t hash;
@@ -31,7 +33,7 @@ class Vocabulary {
     return key;
   }
 
-  /// The token's id, or `kAbsent`.
+  /// Returns the token's id, or `kAbsent`.
   TokenId find(const Key& key) const {
     return ids_.find(key.hash, [&](TokenId id) { return text(id) == key.token; });
   }
@@ -44,7 +46,7 @@ class Vocabulary {
   }
 
   TokenId size() const { return size_; }
-  /// Above every id. More than `size` if the ids have gaps.
+  /// Returns the largest id plus one. This exceeds `size()` if the ids have gaps.
   TokenId id_limit() const { return static_cast<TokenId>(places_.size()); }
   size_t longest() const { return longest_; }
   uint64_t bytes() const { return text_.size() + places_.size() * sizeof(Place) + ids_.bytes(); }
@@ -60,7 +62,7 @@ class Vocabulary {
   }
 
   std::string text_;
-  std::vector<Place> places_;  // By id.
+  std::vector<Place> places_;  // Indexed by id.
   IndexTable ids_;
   TokenId size_ = 0;
   size_t longest_ = 0;

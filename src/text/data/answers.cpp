@@ -40,7 +40,7 @@ bool is_trained(const Json& message, size_t index) {
   return trained;
 }
 
-/// A conversation, cut at one of the assistant's messages.
+/// One assistant message, with the messages around it.
 struct Place {
   Place(const Json::Array& messages, size_t index)
       : before(messages.begin(), messages.begin() + static_cast<ptrdiff_t>(index)),
@@ -51,7 +51,7 @@ struct Place {
     is_continued = next < messages.size() && has_role(messages[next], "assistant");
   }
 
-  /// The messages before, then `last`.
+  /// Returns the earlier messages, followed by `last`.
   Json::Array then(Json last) const {
     Json::Array messages = before;
     messages.push_back(std::move(last));
@@ -66,8 +66,8 @@ struct Place {
 
   Json::Array before;
   Json message;
-  Json::Array results;        ///< The tools' messages that follow it.
-  bool is_continued = false;  ///< Whether the assistant goes on after those.
+  Json::Array results;        ///< The tool messages that follow `message`.
+  bool is_continued = false;  ///< Whether an assistant message follows the tool results.
 };
 
 // Gemma 4's template shows the text of a message after the results of its calls, as their answer.
@@ -118,8 +118,9 @@ bool starts_blank(std::string_view text) {
   return without_leading_blanks(text).size() < text.size();
 }
 
-// Finds the answers of `earlier` in the text of a later turn. That may differ in white space, and
-// lack tags, such as the empty reasoning block that Qwen3's template gives to the last turn alone.
+// Finds the assistant spans of `earlier` in the text of a later turn. The later text may differ in
+// whitespace, and may lack tags, such as the empty reasoning block that Qwen3's template adds only
+// to the last turn.
 std::optional<std::vector<Range>> answers_within(const Transcript& earlier,
                                                  std::string_view later) {
   std::vector<Range> answers = earlier.answers;

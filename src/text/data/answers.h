@@ -1,3 +1,4 @@
+// Renders a conversation for training, and finds the spans of text that the assistant writes.
 #pragma once
 
 #include <functional>
@@ -10,22 +11,22 @@
 
 namespace shardfit::text {
 
-/// A rendered conversation, and the bytes of it that the assistant writes.
+/// A rendered conversation, with the byte ranges that the assistant writes.
 struct Transcript {
   std::string text;
-  std::vector<Range> answers;  ///< Each ends with its end token.
+  std::vector<Range> answers;  ///< Each span includes its end token.
   bool is_cut = false;         ///< Later turns were not rendered.
 };
 
-/// The texts that train each of the assistant's turns once. Most conversations need one. A template
-/// may change a turn once others follow, say by dropping its reasoning, and then the next turn
-/// starts another text. Each turn costs renderings of all before it, so it stops at the first
-/// prompt that `is_too_long`.
+/// Returns transcripts that together train each assistant turn once. Most conversations need one
+/// transcript. If the template rewrites a turn once others follow, for example by dropping its
+/// reasoning, the next turn starts a new transcript. Each turn renders all earlier messages again,
+/// so the work stops at the first prompt for which `is_too_long` is true.
 std::vector<Transcript> find_answers(const ChatTemplate& chat, const Conversation& conversation,
                                      const StopTokens& stops,
                                      const std::function<bool(std::string_view)>& is_too_long);
 
-/// The whole conversation, with a last answer as training has it.
+/// Renders the whole conversation. A final assistant turn is rendered as it is for training.
 std::string whole_text(const ChatTemplate& chat, const Conversation& conversation,
                        const StopTokens& stops);
 

@@ -35,7 +35,7 @@ void cut(Sample& sample, size_t length) {
   if (sample.ids.size() <= length) return;
   sample.is_cut = true;
   sample.ids.resize(length);
-  sample.ids.shrink_to_fit();  // A sample that is kept must not hold the memory of all its row.
+  sample.ids.shrink_to_fit();  // A stored sample must not hold the memory of its whole row.
   sample.answers.resize(std::min(sample.answers.size(), length));
 }
 
@@ -121,7 +121,8 @@ struct Codec::State {
     return stops;
   }
 
-  // Loading comes before the work on a row: a fault in the model's files is not the row's.
+  // The template is loaded before the row is processed, so that an error in the model's files does
+  // not name the row.
   const ChatTemplate* template_for(const Row& row) {
     if (std::holds_alternative<Row::Text>(row.content)) return nullptr;
     if (const ChatTemplate* chat = find_template()) return chat;
@@ -198,7 +199,7 @@ struct Codec::State {
     try {
       if (find_template() == nullptr) return std::nullopt;
     } catch (const InputError&) {
-      return std::nullopt;  // Plain text needs no template, and a templated row reports the fault.
+      return std::nullopt;  // Plain text needs no template, and a templated row reports the error.
     }
     const Conversation question{.messages = Json::Array(1, message_of("user", "Hello"))};
     const TurnEnd end = TurnEnd::find(*find_template(), question, stop_texts(*encoder));

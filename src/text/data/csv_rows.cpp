@@ -1,3 +1,5 @@
+// Reads data set rows from CSV and TSV files, and detects their separator.
+
 #include <csv.h>
 
 #include <algorithm>
@@ -42,7 +44,7 @@ class RecordReader {
   RecordReader& operator=(const RecordReader&) = delete;
   ~RecordReader() { csv_free(&parser_); }
 
-  // The next record that is not blank.
+  // Returns the next record that is not blank.
   std::optional<Record> next() {
     while (!file_.peek().empty()) {
       if (Record record = read(); std::ranges::any_of(record.cells, is_filled)) return record;
@@ -88,7 +90,8 @@ class RecordReader {
     Record record{.where = file_.where()};
     bool in_quotes = false;
     for (uint64_t bytes = 0; !record.complete;) {
-      // A line end that did not end the record is in quotes, as are all until the next quote.
+      // A newline that did not end the record is inside quotes, and so is all text up to the next
+      // quote.
       const std::string_view part = file_.take_line_part(in_quotes ? file_.peek().find('"') : 0);
       in_quotes = part.ends_with('\n');
       if (part.empty()) {
@@ -126,7 +129,7 @@ bool holds_json(std::string_view key) {
          key == "chat_template_kwargs" || is_token_column(key);
 }
 
-// A record that fills none of these columns is no row, but perhaps a line of totals.
+// A record that fills none of these columns is not a row. It may be a line of totals.
 bool makes_row(std::string_view key) {
   return is_content(key) || holds_json(key) || key == "completion" || key == "response";
 }
@@ -152,7 +155,7 @@ std::optional<char> take_separator_line(TextFile& file) {
   return separator;
 }
 
-// The separator that sets a content column's title apart.
+// Finds the separator that makes a content key a column name of its own.
 Dialect find_dialect(std::string_view start, char usual) {
   for (const std::string_view line : split(start, '\n')) {
     std::string titles(line);
@@ -168,7 +171,8 @@ Dialect find_dialect(std::string_view start, char usual) {
   return {usual};
 }
 
-// A column of that name more often holds a text's class. `before` has the keys that sort before it.
+// A `labels` column more often holds class labels than token labels. `before` holds the keys that
+// sort before "labels".
 bool labels_tokens(std::string_view cell, const Json::Object& before) {
   return trim(cell).starts_with('[') && std::ranges::any_of(before, [](const auto& member) {
            return member.first == "input_ids";
@@ -197,14 +201,15 @@ class CsvRows final : public RowReader {
   }
 
  private:
-  // As in files joined with `cat`. A lone cell without a byte-order mark may be a text.
+  // Files joined with `cat` repeat the header. A single cell without a byte-order mark may be data.
   bool repeats_header(const Record& record) const {
     return (header_.size() > 1 || record.cells != header_) &&
            std::ranges::equal(record.cells, header_, {}, without_byte_order_mark);
   }
 
-  // Many TSV files have no quoting, and there a cell may start with a quote. A cell that spans
-  // lines is in doubt if each line is a whole record too, until some record proves the quoting.
+  // Many TSV files have no quoting, so a cell may start with a literal quote. A multi-line cell is
+  // ambiguous if each of its lines is also a whole record, until a record proves that the file uses
+  // quoting.
   void check_quoting(const Record& record) {
     const auto spans_lines = [](const std::string& cell) {
       return cell.find('\n') != std::string::npos;

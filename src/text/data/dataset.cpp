@@ -1,3 +1,5 @@
+// Implements text/dataset.h: detects a file's format, and reads it as rows or as windows of text.
+
 #include "text/dataset.h"
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// Readers for JSON and CSV data sets, and the helpers for row keys that they share.
 #pragma once
 
 #include <array>
@@ -9,25 +10,25 @@
 
 namespace shardfit::text {
 
-/// A row has exactly one of these.
+/// A row has exactly one of these keys.
 constexpr std::array<std::string_view, 4> kContentKeys = {"text", "messages", "prompt",
                                                           "input_ids"};
 constexpr std::string_view kContentKeysInWords = "'text', 'messages', 'prompt' or 'input_ids'";
 
-/// Finds a key that goes with a content key. A misspelled content key is an error, but passing over
-/// a "Completion" would change the tokens in silence.
+/// Looks up an optional key, ignoring case. A misspelled content key is an error, but ignoring
+/// "Completion" would silently change the tokens.
 JsonField in_any_case(const JsonField& row, std::string_view key);
 
-/// Whether a key, in lower case, can change what a row gives, and so must reach `parse_row`.
+/// Whether a lower-case key can affect a row, and so must be passed to `parse_row`.
 bool is_row_key(std::string_view key);
 
-/// An InputError if a row of `bytes` is past the limit.
+/// Throws InputError if `bytes` exceeds the size limit for a row.
 void check_row_size(uint64_t bytes, std::string_view where);
 
-/// A JSON array if the text starts with "[", else JSON Lines.
+/// Reads a JSON array if the text starts with "[", and JSON Lines otherwise.
 std::unique_ptr<RowReader> read_json_rows(TextFile file);
 
-/// `usual_separator` holds unless the header shows another.
+/// Uses `default_separator` unless the header shows another separator.
 std::unique_ptr<RowReader> read_csv_rows(TextFile file, char usual_separator);
 
 }  // namespace shardfit::text

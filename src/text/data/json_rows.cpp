@@ -1,3 +1,5 @@
+// Reads data set rows from JSON Lines or from a JSON array, one row at a time.
+
 #include <utility>
 
 #include "base/error.h"
@@ -15,7 +17,7 @@ class JsonLines final : public RowReader {
     while (file_.skip_space() != '\0') {
       const std::string where = file_.where();
       const std::string line = read_line(where);
-      // Files joined with `cat` have a mark before each one's first line.
+      // Files joined with `cat` may have a byte-order mark before the first line of each file.
       const std::string_view object = trim(without_byte_order_mark(line));
       if (object.empty()) continue;
       if (!object.starts_with('{') || !object.ends_with('}')) {
@@ -41,12 +43,12 @@ class JsonLines final : public RowReader {
   TextFile file_;
 };
 
-// Finds where an object ends, in text that comes in parts. Its syntax is left to the parser.
+// Finds the end of a JSON object in text that arrives in parts. The parser checks the syntax.
 class ObjectScanner {
  public:
   bool closed() const { return closed_; }
 
-  // How many bytes of `text` belong to the object.
+  // Returns how many bytes of `text` belong to the object.
   size_t scan(std::string_view text) {
     size_t length = 0;
     while (length < text.size() && !closed_) step(text[length++]);

@@ -1,3 +1,5 @@
+// Helpers for probing a chat template. A template is opaque, so its layout is found by rendering
+// marker texts and comparing the results.
 #pragma once
 
 #include <optional>
@@ -7,28 +9,28 @@
 
 #include "text/chat_template.h"
 
-// A template is opaque, so its layout is found by rendering probes and comparing the texts.
 namespace shardfit::text {
 
-/// A text that no conversation has, and that templates leave as it is. Each number gives another.
+/// Returns a marker text that no conversation contains and that templates leave unchanged. Each
+/// number gives a different marker.
 std::string probe_text(size_t number);
 
-/// Nothing if the template raises an error.
+/// Returns nullopt if the template raises an error.
 std::optional<std::string> try_render(const ChatTemplate& chat, const Conversation& conversation,
                                       bool add_generation_prompt);
 
 bool contains(std::string_view text, std::string_view part);
-/// What follows the last occurrence of `part`, if there is one.
+/// Returns the text after the last occurrence of `part`, or nullopt if there is none.
 std::optional<std::string_view> text_after(std::string_view text, std::string_view part);
 std::string_view without_leading_blanks(std::string_view text);
 std::string_view without_trailing_blanks(std::string_view text);
 
-/// The tag, such as `<|user|>`, with which the text starts. Empty if there is none.
+/// Returns the tag, such as `<|user|>`, that starts the text, or an empty string.
 std::string_view leading_tag(std::string_view text);
-/// The length of the common start of two texts. Where they differ within a tag or a character, the
-/// common start ends before it.
+/// Returns the length of the common prefix of two texts. If they differ inside a tag or a
+/// character, the prefix ends before that tag or character.
 size_t shared_start(std::string_view a, std::string_view b);
-/// The same where white space may differ. It gives the lengths in `a` and in `b`.
+/// Like `common_prefix_length`, but whitespace may differ. Returns the lengths in `a` and `b`.
 std::pair<size_t, size_t> shared_words(std::string_view a, std::string_view b);
 
 }  // namespace shardfit::text

@@ -13,7 +13,8 @@ namespace {
 
 struct CallForm {
   bool text_arguments = false;
-  bool null_content = false;  // For a call without text. DeepSeek's templates ask for it.
+  // DeepSeek's templates need a null content for a tool call without text.
+  bool null_content = false;
 };
 
 Json arguments_in_form(const Json& arguments, bool as_text) {
@@ -131,7 +132,7 @@ std::string context_left_out(const ChatTemplate& chat, const Conversation& conve
   const std::optional<std::string> text = try_render(chat, probe, true);
   if (!text) return "";
   if (tools != nullptr && !contains(*text, tool_name)) return "'tools'";
-  size_t at = 0;  // Most templates keep the order, and then one pass finds all.
+  size_t at = 0;  // Most templates keep the order, so one pass finds every message.
   for (size_t i = 0; i < messages.size(); ++i) {
     if (has_role(messages[i], "assistant")) continue;
     at = text->find(probe_text(i), at);

@@ -1,3 +1,4 @@
+// Converts messages to the form that a particular chat template expects.
 #pragma once
 
 #include <string>
@@ -6,12 +7,12 @@
 
 namespace shardfit::text {
 
-/// Gives parsed messages the forms that the template reads: its name for the system role, content
-/// as parts or as a string, and a call's arguments as an object or as JSON text.
+/// Adapts parsed messages to the template. This chooses the name of the system role, content as a
+/// list of parts or a string, and tool call arguments as an object or JSON text.
 Conversation in_template_forms(const ChatTemplate& chat, const Conversation& conversation);
 
-/// Names some context that the template never shows to the model, such as "'tools'". Empty if it
-/// shows all.
+/// Describes one part of the context that the template never shows to the model, such as "'tools'".
+/// Returns an empty string if the template shows everything.
 std::string context_left_out(const ChatTemplate& chat, const Conversation& conversation);
 
 }  // namespace shardfit::text

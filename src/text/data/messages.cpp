@@ -8,7 +8,7 @@
 namespace shardfit::text {
 namespace {
 
-// Clients also put these beside the text, where a template would pass over them.
+// Clients also put media keys beside the text, where a template would ignore them.
 void refuse_media(const JsonField& holder) {
   for (const auto& [key, value] : holder.members()) {
     if (is_media(key) && value.given() && value.json() != Json::Array())
@@ -30,7 +30,8 @@ Json parse_message_content(const JsonField& content) {
   return parts.empty() ? Json("") : Json(std::move(parts));
 }
 
-// Templates and the search for answers compare these in lower case. Others are the template's own.
+// Standard roles are converted to lower case, as templates and training expect. Other roles are
+// specific to a template, and stay unchanged.
 std::string parse_role(const JsonField& role) {
   std::string name = ascii_lower(trim(role.string()));
   if (name == "human") return "user";
@@ -60,7 +61,7 @@ Json parse_message(const JsonField& field) {
       !field["content"].given() && field["value"].given() ? "value" : "content";
   Json::Object members;
   for (const auto& [key, value] : *field.json().get_if<Json::Object>()) {
-    // As in transformers: a template would print "None".
+    // Nulls are dropped as in transformers, because a template would print "None".
     if (value.is_null() || (key == "tool_calls" && value == Json::Array())) continue;
     if (key == role_key) {
       members.emplace_back("role", Json());

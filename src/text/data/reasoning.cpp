@@ -18,7 +18,7 @@ constexpr std::array<Reasoning::Tags, 7> kReasoningTags = {
      {"<mm:think>", "</mm:think>", ""},
      {"<seed:think>", "</seed:think>", ""}}};
 
-// Templates mark a turn without reasoning by an empty block, or by a half of one.
+// Templates mark a turn without reasoning by an empty block, or by only one of its two tags.
 size_t length_before_empty_block(std::string_view text, const Reasoning::Tags& tags) {
   for (const std::string_view tag : {tags.close, tags.open}) {
     const std::string_view bare = without_trailing_blanks(text);

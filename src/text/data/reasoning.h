@@ -1,3 +1,5 @@
+// Finds the reasoning (such as a `<think>` block) in an assistant message, and restores it when a
+// chat template drops it.
 #pragma once
 
 #include <optional>
@@ -9,34 +11,35 @@
 
 namespace shardfit::text {
 
-/// The reasoning of an assistant's message: in a key of its own, or at the start of its content.
+/// The reasoning of an assistant message, which is in its own key or at the start of the content.
 class Reasoning {
  public:
-  /// The markup around reasoning, as a family of models writes it.
+  /// The tags that a model family writes around reasoning.
   struct Tags {
     std::string_view open;
     std::string_view close;
-    std::string_view gap;  ///< Before the answer.
+    std::string_view gap;  ///< The text between the closing tag and the answer.
   };
 
-  /// Nothing if the message has none.
+  /// Returns nullopt if the message has no reasoning.
   static std::optional<Reasoning> find(const Json& message, const ChatTemplate& chat);
 
-  /// The message with other text in place of its reasoning.
+  /// Returns the message with its reasoning replaced by `text`.
   Json replaced_in(Json message, const std::string& text) const;
-  /// Whether a rendering of that message shows `text` as its reasoning.
+  /// Whether `rendered`, a rendering of the result of `replaced_in`, shows `text` as reasoning.
   bool is_shown(std::string_view rendered, std::string_view text) const;
   Json removed_from(Json message) const;
 
   /// False if neither the message nor the template shows how the model marks reasoning.
   bool can_be_inserted() const { return tags_ != nullptr; }
-  /// Puts it at the start of an answer that was rendered without it. `prompt` opens that answer.
+  /// Inserts the reasoning at the start of an answer that was rendered without it. `prompt` is the
+  /// generation prompt for that answer.
   void insert(Turn& turn, std::string_view prompt) const;
 
  private:
   const Tags* tags_ = nullptr;
   bool is_in_content_ = false;
-  std::string text_;  // Between the tags.
+  std::string text_;  // The text between the tags.
   std::string gap_;
   std::string answer_;
 };

@@ -1,3 +1,5 @@
+// Implements `parse_row` of text/row.h, and finds the keys that training would wrongly ignore.
+
 #include "text/row.h"
 
 #include <algorithm>
@@ -17,11 +19,11 @@ struct Companion {
   std::string_view key;
   std::string_view owner;
 };
-// Ignoring one of these beside another content key would change the tokens in silence.
+// Ignoring one of these keys beside another content key would silently change the tokens.
 constexpr std::array<Companion, 3> kCompanions = {
     {{"completion", "prompt"}, {"tools", "messages"}, {"chat_template_kwargs", "messages"}}};
 
-// Other trainers follow these keys. Training here does so only where `parse_row` reads them.
+// Other trainers use these keys. Training here uses them only where `parse_row` reads them.
 struct TrainingKey {
   std::string_view key;
   std::string_view cure;
@@ -72,7 +74,7 @@ Json parse_tools(const JsonField& given) {
   for (const JsonField& tool : tools.items()) {
     if (!tool.is<Json::Object>()) tool.reject("must be an object, the tool's JSON schema");
   }
-  // Llama's templates would introduce an empty list.
+  // Llama's templates would write their tool instructions even for an empty list.
   return tools.json() == Json::Array() ? Json() : tools.json();
 }
 
@@ -100,7 +102,7 @@ Row::Prompt parse_prompt(const JsonField& row) {
   return prompt;
 }
 
-// Data sets keep the columns from which they made their content.
+// Data sets often keep the source columns from which their content was built.
 bool holds_text(const Row& row, std::string_view text) {
   const auto has = [&](std::string_view whole) {
     return whole.find(trim(text)) != std::string_view::npos;
@@ -118,10 +120,10 @@ bool changes_nothing(const Row& row, std::string_view key, const Json& value) {
   const auto* text = value.get_if<std::string>();
   const std::string spelled = text != nullptr ? ascii_lower(trim(*text)) : value.dump();
   if (spelled.empty() || spelled == "[]") return true;
-  // A false label marks a bad answer in TRL's unpaired preferences. Others are a text's class.
+  // A false label marks a bad answer in TRL's unpaired preferences. Other labels are class labels.
   if (key == "label") return spelled != "false" || std::holds_alternative<Row::Text>(row.content);
   if (key.ends_with("weight")) return spelled == "1" || spelled == "1.0";
-  // Ids were made from the other columns.
+  // The ids were built from the other columns.
   if (std::holds_alternative<Row::Ids>(row.content)) return key != "shift_labels" && !is_media(key);
   return text != nullptr && !is_media(key) && holds_text(row, *text);
 }

@@ -46,8 +46,8 @@ Sample transcript_sample(const Tokenizer& tokenizer, const Transcript& transcrip
   const std::string_view text = transcript.text;
   Sample sample{.ids = tokenizer.encode(text, SpecialTokens::without), .is_cut = transcript.is_cut};
   sample.answers.resize(sample.ids.size());
-  // An edge is found by encoding the text up to it. That starts at the last special token that
-  // ended an answer, since no merge crosses one.
+  // The token at a span's edge is found by encoding the text up to that edge. Encoding starts at
+  // the last special token that ended an answer, since no merge crosses a special token.
   int64_t start_byte = 0;
   int64_t start_token = 0;
   const auto tokens_up_to = [&](int64_t edge) {

@@ -1,3 +1,4 @@
+// Builds samples and their loss masks from texts and token ids. The caller truncates the samples.
 #pragma once
 
 #include <optional>
@@ -7,21 +8,20 @@
 #include "text/codec.h"
 #include "text/data/answers.h"
 
-// From texts and ids to samples, which are not yet cut to their length.
 namespace shardfit::text {
 
-/// The ids of a text with the tokenizer's special tokens, less those that the text has itself.
-/// With `eos`, the text ends with that token.
+/// Encodes a text and adds the post-processor's special tokens, unless the text already has them.
+/// If `eos` is given, the text is made to end with that token.
 std::vector<TokenId> encode_framed(const Tokenizer& tokenizer, std::string_view text,
                                    std::optional<TokenId> eos = std::nullopt);
 
-/// A text without a template. The tokens after `context` are the targets.
+/// Builds a sample without a chat template. The tokens after `context` are the targets.
 Sample plain_sample(const Tokenizer& tokenizer, std::string_view context, std::string_view answer,
                     std::optional<TokenId> eos);
 
 Sample transcript_sample(const Tokenizer& tokenizer, const Transcript& transcript);
 
-/// One for each sequence that is packed into a row of `input_ids`.
+/// Returns one sample for each sequence that is packed into a row of `input_ids`.
 std::vector<Sample> token_samples(const Row& row, RowUse use);
 
 }  // namespace shardfit::text

@@ -12,8 +12,8 @@
 namespace shardfit::text {
 namespace {
 
-// The length of the whole characters that `bytes` starts with. A NUL is valid UTF-8, but in a file
-// it means UTF-16 or binary data.
+// Returns the length of the valid UTF-8 prefix of `bytes`. A NUL ends the prefix, because in a file
+// it indicates UTF-16 or binary data.
 size_t text_length(std::string_view bytes) {
   bytes = bytes.substr(0, bytes.find('\0'));
   if (is_utf8(bytes)) return bytes.size();

@@ -1,3 +1,4 @@
+// A buffered reader of UTF-8 text that tracks line numbers for error messages.
 #pragma once
 
 #include <cstdint>
@@ -8,25 +9,25 @@
 
 namespace shardfit::text {
 
-/// UTF-8 text from a file or a pipe ("-" is standard input), read as far as it is asked for. A
-/// byte-order mark is dropped and every line end becomes "\n".
+/// Reads UTF-8 text on demand from a file or a pipe ("-" is standard input). A byte-order mark is
+/// dropped, and every line ending becomes "\n".
 class TextFile {
  public:
   explicit TextFile(const fs::path& path);
 
-  /// The text ahead, in whole characters: `wanted` bytes or more if there are that many, and empty
-  /// at the end. It lasts until the next `peek`. Bytes that are not text are an InputError, but
-  /// only once all before them is taken.
+  /// Returns the unread text in whole characters: at least `wanted` bytes if that many remain, and
+  /// an empty view at the end. The view is valid until the next `peek`. Invalid bytes throw
+  /// InputError, but only after all text before them has been taken.
   std::string_view peek(size_t wanted = 1);
-  /// Moves past the first `bytes` of what `peek` gave, and returns them.
+  /// Consumes and returns the first `bytes` of the text that `peek` returned.
   std::string_view take(size_t bytes);
-  /// Takes text up to and with the first line end at or after `from`, or else all that is ahead.
+  /// Consumes text through the first newline at or after `from`, or else all buffered text.
   std::string_view take_line_part(size_t from = 0);
-  /// Takes white space, and gives the character after it, or NUL at the end.
+  /// Consumes whitespace and returns the next character, or NUL at the end.
   char skip_space();
 
   const std::string& name() const { return name_; }
-  /// "NAME line N", of the text ahead.
+  /// Returns "NAME line N" for the current position.
   std::string where() const;
 
  private:
@@ -35,7 +36,7 @@ class TextFile {
 
   File file_;
   std::string name_;
-  std::string unchecked_;  // The start of a character, or what is not text.
+  std::string unchecked_;  // An incomplete character, or invalid bytes.
   std::string text_;
   size_t taken_ = 0;
   int64_t line_ = 1;

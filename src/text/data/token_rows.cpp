@@ -136,7 +136,7 @@ Row parse_token_row(const JsonField& row, std::string where) {
   return {std::move(ids), std::move(where), std::move(columns)};
 }
 
-// As in TRL, labels stand for the masks from which they were made.
+// As in TRL, labels take precedence over the masks from which they were built.
 std::vector<bool> marked_targets(const Row& row) {
   if (const Json* labels = column_of(row, "labels")) return labelled(row, *labels);
   const size_t length = std::get<Row::Ids>(row.content).size();

@@ -8,7 +8,7 @@
 namespace shardfit::text {
 namespace {
 
-// Empty if the text has no stop token.
+// Returns an empty string if the text has no stop token.
 std::string_view through_first_stop(std::string_view text, const StopTokens& stops) {
   size_t end = std::string_view::npos;
   for (const std::string& stop : stops.all) {
@@ -21,7 +21,7 @@ std::string_view through_first_stop(std::string_view text, const StopTokens& sto
 // `last` follows the answer at the end of a conversation, and `between` follows it in the middle.
 std::string_view written_closing(std::string_view last, std::string_view between,
                                  const StopTokens& stops) {
-  // What only the last turn has may end the whole text, as Phi-3's EOS does.
+  // Text that only the last turn has may end the whole conversation, as Phi-3's EOS does.
   const std::string_view always =
       without_trailing_blanks(last.substr(0, shared_start(last, between)));
   for (const std::string_view text : {always, without_trailing_blanks(last)}) {

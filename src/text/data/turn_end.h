@@ -1,3 +1,4 @@
+// Finds the tokens with which a chat template ends an assistant turn.
 #pragma once
 
 #include <string>
@@ -8,33 +9,34 @@
 
 namespace shardfit::text {
 
-/// The tokens at which a model's files say that generation stops, as text.
+/// The text of the stop tokens that a model's files declare.
 struct StopTokens {
   const Tokenizer& tokenizer;
   std::vector<std::string> all;
   std::string eos;  ///< Empty if the model has none.
 
-  /// Whether the text ends with one of them.
+  /// Whether the text ends with a stop token.
   bool ends(std::string_view text) const;
 };
 
-/// How a template ends the last turn of a conversation, if that is the assistant's.
+/// Describes how a template ends an assistant turn that is the last of its conversation.
 struct TurnEnd {
-  /// `before` has the messages up to an answer.
+  /// `before` holds the messages that precede the assistant's turn.
   static TurnEnd find(const ChatTemplate& chat, const Conversation& before,
                       const StopTokens& stops);
 
-  /// What the assistant writes after its text, through the end token.
+  /// The text that the assistant writes after its content, through the end token.
   std::string closing;
-  /// What the template adds after that, such as a newline. The assistant does not write it.
+  /// The text that the template adds after `closing`, such as a newline. The assistant does not
+  /// write it.
   std::string trailer;
-  /// Whether the template writes no end token there. `closing` is then the token that opens the
-  /// next turn, as with GLM, or else the EOS.
+  /// True if the template writes no end token. `closing` is then the token that opens the next
+  /// turn, as with GLM, or else the EOS.
   bool is_implied = false;
 };
 
-/// The special token or stop token with which `text` starts, with the white space before it. Empty
-/// if there is none.
+/// Returns the special token or stop token that starts `text`, including any whitespace before the
+/// token. Returns an empty string if there is no such token.
 std::string leading_token(std::string_view text, const StopTokens& stops);
 
 }  // namespace shardfit::text

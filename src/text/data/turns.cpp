@@ -30,7 +30,7 @@ Turn TurnRenderer::render(const Json::Array& before, Json::Array after) {
   const Json plain = reasoning ? reasoning->removed_from(after.back()) : after.back();
   bool drops_reasoning = false;
   if (reasoning) {
-    // A template may drop it even from the last turn, as R1's does.
+    // A template may drop the reasoning even from the last turn, as DeepSeek-R1's does.
     const Json probe = reasoning->replaced_in(after.back(), probe_text(0));
     drops_reasoning = !reasoning->is_shown(text(with_last(after, probe), false), probe_text(0));
   }
@@ -51,7 +51,7 @@ Turn TurnRenderer::render(const Json::Array& before, Json::Array after) {
   return turn;
 }
 
-// Names the text or the calls of the last message, if the template drops them.
+// Returns an error text if the template drops the content or tool calls of the last message.
 std::string TurnRenderer::left_out(Json::Array messages) const {
   Json& message = messages.back();
   const bool has_text = !trim(text_of(message)).empty();
@@ -117,7 +117,7 @@ Turn TurnRenderer::opened(const std::string& prompt, const Json::Array& before,
   }
   size_t begin = prompt.size() - unused.size();
   std::string joined = prompt.substr(0, begin).append(answer);
-  // If the two share no whole tag, what differs is the end of the previous message.
+  // If the opening and the turn share no whole tag, they differ in how the previous message ends.
   if (opening.find_first_of(">]") >= in_opening && opening == after_previous(before, false) &&
       !without_leading_blanks(unused).empty()) {
     const std::string plain =
@@ -154,8 +154,8 @@ void TurnRenderer::close(Turn& turn, const Json::Array& after) {
   if (!closing.empty()) turn.trailer.clear();
 }
 
-// R1's first template ends a turn of calls only after a second call. Empty for other templates,
-// which have a token of their own for this end.
+// DeepSeek-R1's first template ends a turn of tool calls only after a second call. Returns that
+// ending, or an empty string for other templates, which have their own token for it.
 std::string TurnRenderer::end_of_several_calls(Json::Array messages,
                                                std::string_view written) const {
   const std::string one = text(messages, false);
@@ -171,7 +171,7 @@ std::string TurnRenderer::end_of_several_calls(Json::Array messages,
       without_trailing_blanks(text_after(more, written.substr(last_tag)).value_or("")));
 }
 
-// The token that opens a tool's result, such as GLM's `<|observation|>`.
+// Returns the token that opens a tool result, such as GLM's `<|observation|>`.
 std::string TurnRenderer::token_after_calls(Json::Array messages, size_t trailer_size) const {
   const std::string closed = text(messages, false);
   Json result = message_of("tool", probe_text(0));

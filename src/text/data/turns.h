@@ -1,3 +1,4 @@
+// Renders one assistant turn with a chat template, and finds where the answer starts and ends.
 #pragma once
 
 #include <optional>
@@ -8,22 +9,22 @@
 
 namespace shardfit::text {
 
-/// One answer as the model meets it: the prompt that `serve` would give it, then what it writes.
+/// One assistant turn: the prompt that `serve` would give the model, followed by the answer.
 struct Turn {
-  std::string text;     ///< Through the end token.
-  size_t begin = 0;     ///< Where the answer starts.
-  std::string trailer;  ///< What the template writes after the end token.
-  /// The error for training on this turn, if the template has no place for a part of it.
+  std::string text;     ///< The prompt and the answer, through the end token.
+  size_t begin = 0;     ///< Byte offset of the answer in `text`.
+  std::string trailer;  ///< The text that the template writes after the end token.
+  /// The error to raise in training if the template cannot show part of this turn.
   std::string fault;
 };
 
-/// Renders the answers of one conversation. Its arguments must outlive it.
+/// Renders the assistant turns of one conversation. The arguments must outlive the renderer.
 class TurnRenderer {
  public:
   TurnRenderer(const ChatTemplate& chat, const Conversation& conversation, const StopTokens& stops)
       : chat_(chat), conversation_(conversation), stops_(stops) {}
 
-  /// The turn in which the assistant goes from the messages `before` to the messages `after`.
+  /// Renders the turn in which the assistant extends the messages `before` to the messages `after`.
   Turn render(const Json::Array& before, Json::Array after);
 
  private:

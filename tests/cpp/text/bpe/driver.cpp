@@ -1,5 +1,5 @@
-// Lets pytest compare the tokenizer with the `tokenizers` library: a JSON line out for each line
-// in.
+// Lets pytest compare the tokenizer with the `tokenizers` library. Each input line is a JSON
+// request, and each output line is its JSON result.
 
 #include <fmt/core.h>
 

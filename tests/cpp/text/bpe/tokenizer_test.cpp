@@ -1,4 +1,5 @@
-// Errors, limits, streams and threads. tests/python/test_tokenizer.py compares ids with upstream.
+// Tests the tokenizer's errors, limits, streaming and thread safety. tests/python/test_tokenizer.py
+// compares its ids with the `tokenizers` library.
 
 #include "text/tokenizer.h"
 
@@ -218,7 +219,7 @@ TEST(StreamDecoder, HoldsBackARunOfFallbackBytes) {
   EXPECT_EQ(join(stream_decode(tokenizer, {0, 1, 2, 3, 3, 4}), ""), repeat("\uFFFD", 5) + "a");
 }
 
-// Merges over two letters, in any order, leave no place in a text that is plainly safe to cut.
+// Random merges over two letters leave no boundary at which a text can obviously be split.
 std::string random_model(std::mt19937& random) {
   std::vector<std::string> tokens = {"a", "b"};
   Json::Array merges;
@@ -235,7 +236,7 @@ std::string random_model(std::mt19937& random) {
   return fmt::format(R"("vocab": {}, "merges": {})", Json(vocabulary).dump(), Json(merges).dump());
 }
 
-TEST(StreamEncoder, SettlesAnEndlessWordAsItComes) {
+TEST(StreamEncoder, EncodesAVeryLongWordIncrementally) {
   std::mt19937 random(1);
   for (int round = 0; round < 4; ++round) {
     const Tokenizer tokenizer = parse(file_with("", random_model(random)));

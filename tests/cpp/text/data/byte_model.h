@@ -1,3 +1,4 @@
+// A test fixture with a tiny tokenizer and chat template.
 #pragma once
 
 #include <string>
@@ -8,13 +9,13 @@
 
 namespace shardfit::test {
 
-/// A model's text files in a scratch folder. Each byte is a token, and the tokenizer and the
-/// template both start a sequence with `<s>`.
+/// Writes a tokenizer and a chat template to a scratch folder. Each byte is a token, and both the
+/// tokenizer and the template start a sequence with `<s>`.
 class ByteModel {
  public:
   ByteModel();
 
-  /// Ids as the text that they stand for.
+  /// Returns the text that the ids stand for.
   static std::string spell(const std::vector<TokenId>& ids);
 
   ScratchFolder folder;

@@ -1,3 +1,5 @@
+// Tests how PromptEncoder adds special tokens, loads its files and reports errors.
+
 #include "byte_model.h"
 
 namespace shardfit::test {
@@ -37,7 +39,7 @@ TEST_F(CodecTest, EveryKindOfTextGetsExactlyOneStartToken) {
   EXPECT_THAT(warnings, IsEmpty());
 }
 
-TEST_F(CodecTest, EachFileIsSoughtOnceAndOnlyWhenNeeded) {
+TEST_F(CodecTest, EachFileIsRequestedOnceAndOnlyWhenNeeded) {
   EXPECT_EQ(encode(R"({"input_ids": [97]})"), "a");
   EXPECT_THAT(files_sought, IsEmpty());
   encode(R"({"text": "a"})");
@@ -62,7 +64,7 @@ TEST_F(CodecTest, WithoutATokenizerTextIsRefused) {
   EXPECT_THAT(error_of([&] { encode(kPair); }), HasSubstr("no tokenizer.json"));
 }
 
-TEST_F(CodecTest, ARowIsBlamedForItsOwnFaults) {
+TEST_F(CodecTest, AnErrorInARowNamesTheRow) {
   EXPECT_THAT(error_of([&] { encode(R"({"messages": [{"role": "system", "content": "a"}]})"); }),
               AllOf(StartsWith("rows line 3: "), HasSubstr("no system turns")));
   EXPECT_THAT(error_of([&] {
@@ -71,7 +73,7 @@ TEST_F(CodecTest, ARowIsBlamedForItsOwnFaults) {
               AllOf(StartsWith("--prompt: "), HasSubstr("UTF-8")));
 }
 
-TEST_F(CodecTest, ABrokenTokenizerIsBlamedEachTimeInPlaceOfTheRow) {
+TEST_F(CodecTest, ABrokenTokenizerIsNamedEachTimeInPlaceOfTheRow) {
   folder.write("tokenizer.json", "{");
   for (int attempt = 0; attempt < 2; ++attempt) {
     EXPECT_THAT(error_of([&] { encode(kPair); }),

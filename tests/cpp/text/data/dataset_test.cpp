@@ -1,3 +1,5 @@
+// Tests reading data sets as JSON, CSV and plain text.
+
 #include "text/dataset.h"
 
 #include <fmt/core.h>
@@ -68,7 +70,7 @@ TEST_F(DatasetTest, FilesAsPeopleSaveThemGiveTheCleanRows) {
   EXPECT_THAT(warnings, IsEmpty());
 }
 
-TEST_F(DatasetTest, ARowIsCutOffAtTheLength) {
+TEST_F(DatasetTest, ARowIsTruncatedToTheMaxLength) {
   EXPECT_THAT(read("a.csv", "text\nabcdef\na\n", 3), ElementsAre("<s>ab", "<s>a"));
   EXPECT_THAT(error_of([&] { read("a.txt", "a", 0); }), HasSubstr("at least 1 token"));
 }
@@ -111,7 +113,7 @@ TEST_F(DatasetTest, CsvHasLabelsForTokensAndIgnoresThoseOfAClass) {
   EXPECT_EQ(spell(reader->next()->ids), "<s>a");
 }
 
-TEST_F(DatasetTest, TurnsPastTheCutAreNotRenderedOneByOne) {
+TEST_F(DatasetTest, TurnsPastTheMaxLengthAreNotRenderedOneByOne) {
   folder.write("chat_template.jinja",
                "{% if 4 < messages | length < 8 %}{{ raise_exception('past the cut') }}{% endif %}"
                "{% for m in messages %}{{ m.content }}{% endfor %}");
@@ -213,7 +215,7 @@ TEST_F(DatasetTest, Utf16AndBinaryFilesAreRefusedInEveryFormat) {
   }
 }
 
-TEST_F(DatasetTest, ASampleKnowsItsPlace) {
+TEST_F(DatasetTest, ASampleKnowsItsLocation) {
   const auto second = [&](const std::string& name, std::string_view bytes) {
     const auto reader = text::open_dataset(folder.write(name, bytes), codec, 2, reporter);
     reader->next();

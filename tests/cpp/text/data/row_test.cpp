@@ -1,3 +1,5 @@
+// Tests row parsing and the JSON Lines reader.
+
 #include "text/row.h"
 
 #include <fcntl.h>
