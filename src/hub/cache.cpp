@@ -60,7 +60,7 @@ std::optional<std::string> Cache::commit_of(const std::string& revision) const {
 }
 
 void Cache::note_commit(const std::string& revision, const std::string& commit) const {
-  // huggingface_hub takes a ref without a snapshot for damage.
+  // huggingface_hub treats a ref without a snapshot as a corrupt cache.
   std::error_code failed;
   fs::create_directories(snapshot(commit), failed);
   const fs::path ref = folder_ / "refs" / revision;
@@ -115,7 +115,7 @@ void Cache::link(const std::string& commit, const std::string& file,
                  const std::string& blob_name) const {
   const fs::path pointer = snapshot(commit) / file;
   if (is_file(pointer)) return;
-  ::unlink(pointer.c_str());  // A link whose blob was deleted.
+  ::unlink(pointer.c_str());  // Removes a link whose blob was deleted.
   const fs::path target = blob(blob_name).lexically_relative(pointer.parent_path());
   if (::symlink(target.c_str(), pointer.c_str()) == 0 || errno == EEXIST) return;
   const bool has_no_links = errno == EPERM || errno == ENOSYS || errno == EOPNOTSUPP;

@@ -1,3 +1,4 @@
+// The on-disk model cache, in the layout of huggingface_hub: blobs, snapshots, refs and locks.
 #pragma once
 
 #include <cstdint>
@@ -8,11 +9,11 @@
 
 namespace shardfit::hub {
 
-/// The sizes of all files of a commit.
+/// The size in bytes of every file of a commit, by file name.
 using Listing = std::map<std::string, uint64_t>;
 
-/// One repository's part of the cache, in huggingface_hub's layout. Its callers have checked every
-/// name. Notes only save requests, so one that cannot be written or read is done without.
+/// One repository's folder in the cache. Callers must validate every name first. Refs, `.no_exist`
+/// markers and tree listings only save requests, so a failure to read or write them is ignored.
 class Cache {
  public:
   Cache(std::filesystem::path root, const std::string& repo);
@@ -20,20 +21,22 @@ class Cache {
   std::filesystem::path snapshot(const std::string& commit) const;
   std::filesystem::path blob(const std::string& name) const;
   std::filesystem::path lock(const std::string& blob_name) const;
-  /// Holds an empty file for each one that the commit lacks. What only `server` lacks lies apart,
-  /// where it misleads neither huggingface_hub nor a later run against another server.
+  /// Returns the folder that holds an empty marker for each file that the commit lacks. With
+  /// `server`, returns a separate folder for files that only this server lacks. Those markers must
+  /// not mislead huggingface_hub or a later run against another server.
   std::filesystem::path absences(const std::string& commit, const std::string& server = "") const;
 
-  /// The commit that `revision` last meant, if any of its files are here.
+  /// Returns the commit that `revision` last resolved to, if its snapshot is not empty.
   std::optional<std::string> commit_of(const std::string& revision) const;
   void note_commit(const std::string& revision, const std::string& commit) const;
   static void note_absence(const std::filesystem::path& marker);
-  /// As huggingface_hub's snapshot_download leaves it.
+  /// Reads the tree listing that huggingface_hub's `snapshot_download` saves, if there is one.
   std::optional<Listing> listing(const std::string& commit) const;
 
-  /// Makes the folders that a download of `file` writes to.
+  /// Creates the folders that a download of `file` writes to, and checks that they are writable.
   void prepare(const std::string& commit, const std::string& file) const;
-  /// Shows a finished blob as `file` in the snapshot.
+  /// Symlinks a finished blob into the snapshot as `file`. On a file system without symlinks, moves
+  /// the blob instead.
   void link(const std::string& commit, const std::string& file, const std::string& blob_name) const;
 
  private:

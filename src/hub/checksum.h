@@ -1,3 +1,4 @@
+// SHA-1 and SHA-256 digests, and verification of a download against its ETag.
 #pragma once
 
 #include <cstdint>
@@ -18,23 +19,24 @@ class Digest {
 
   explicit Digest(Kind kind);
   void update(std::string_view bytes);
-  /// Ends the digest.
+  /// Finalizes the digest and returns it in hexadecimal. Call it only once.
   std::string hex();
 
  private:
   std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;
 };
 
-/// The SHA-256 of as much of a range as the file has.
+/// Returns the hexadecimal SHA-256 of a byte range. The range is clipped to the end of the file.
 std::string digest_of(const File& file, uint64_t offset, uint64_t bytes);
 
-/// Checks a file of `size` bytes against its ETag: a SHA-256, a git SHA-1, or a plain SHA-1 as
-/// artifact proxies send. Any other ETag says nothing about the contents, and so matches.
+/// Checks a file of `size` bytes against its ETag. The ETag may be a SHA-256, a git blob SHA-1, or
+/// the plain SHA-1 that artifact proxies send. Any other ETag says nothing about the contents, so
+/// it always matches.
 class Checksum {
  public:
   Checksum(std::string etag, uint64_t size);
   void update(std::string_view bytes);
-  /// Ends the check.
+  /// Finalizes the digests and compares them with the ETag. Call it only once.
   bool matches();
 
  private:

@@ -16,17 +16,17 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::array kPauses = {100ms, 400ms, 2000ms, 8000ms, 8000ms};
-/// A hub that has never answered is more likely out of reach than busy.
+/// A hub that has never responded is more likely unreachable than busy, so it gets fewer retries.
 constexpr int kRetriesAtFirstContact = 2;
 /// The hub's rate limits reset within five minutes.
 constexpr auto kLongestPause = 310s;
 constexpr auto kBriefTimeout = 2s;
 constexpr int kMostRedirects = 10;
-/// For a store that refuses to send all the rest of a file at once.
+/// Bounds on the range size, for a server that refuses to send the rest of a file at once.
 constexpr uint64_t kWidestRange = kGiB;
 constexpr uint64_t kNarrowestRange = 16 * kKiB;
 
-/// A status that asks for another try.
+/// An HTTP status that is worth retrying, such as 429 or 503.
 class BusyError : public NetworkError {
  public:
   BusyError(const std::string& message, std::optional<std::chrono::seconds> pause)
@@ -41,8 +41,8 @@ Url parse_endpoint(const std::string& text) {
   return std::move(*url);
 }
 
-/// The hub describes a file in its redirect to the store that holds it. A redirect's ordinary ETag
-/// may be that of its own text.
+/// The hub puts a file's metadata in its redirect to the CDN. The plain ETag of any other redirect
+/// may belong to the redirect's own body.
 bool describes_file(const Reply& redirect) {
   return !redirect.header("x-linked-etag").empty() ||
          (is_hash(redirect.etag()) && !redirect.header("x-repo-commit").empty());
@@ -85,7 +85,7 @@ FileInfo Client::describe(const std::string& revision, const std::string& file, 
 FileInfo Client::get(const std::string& commit, const std::string& file, uint64_t begin,
                      uint64_t end, const Receiver& receiver, Patience patience) {
   uint64_t next = begin;          // The first byte not yet delivered.
-  std::optional<uint64_t> ahead;  // Where the current reply's next byte lies in the file.
+  std::optional<uint64_t> ahead;  // File offset of the response's next byte.
   std::optional<uint64_t> size;
   const auto start = [&](const Reply& reply) {
     const std::optional<Extent> extent = reply.extent();
@@ -173,7 +173,7 @@ Client::Answer Client::follow(Request request) {
 
     const std::string location(reply.header("location"));
     const std::optional<Url> target = Url::parse(location, &request.url);
-    // Messages name a target by its origin, so that must not spell the token.
+    // Error messages show the target's origin, so the origin must not contain the token.
     if (!target || redacted(target->origin) != target->origin) {
       fail("{} redirects to something other than an http or https URL; check HF_ENDPOINT",
            answer.origin);
@@ -266,7 +266,7 @@ std::string Client::access_cure() const {
 }
 
 std::string Client::redacted(std::string_view text) const {
-  // A placeholder such as "x" is no secret, and would be found anywhere.
+  // A dummy token such as "x" is not a secret, and would match almost any text.
   constexpr size_t kShortestSecret = 8;
   const bool echoes = token_ && token_->secret.size() >= kShortestSecret &&
                       ascii_lower(text).find(ascii_lower(token_->secret)) != text.npos;

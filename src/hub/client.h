@@ -1,3 +1,4 @@
+// The Hugging Face Hub client: file metadata and ranged downloads for one repository.
 #pragma once
 
 #include <cstdint>
@@ -12,32 +13,33 @@
 
 namespace shardfit::hub {
 
-/// What the hub says of one file.
+/// The metadata of one file on the hub, like huggingface_hub's `HfFileMetadata`.
 struct FileInfo {
   enum class State {
     present,
     absent,
-    unserved,  ///< A bare 404: this server lacks the file, though the repository may have it.
+    unserved,  ///< A 404 with no error code. The repository may still have the file.
   };
 
   State state = State::present;
-  std::string commit;  ///< A hash, or empty.
+  std::string commit;  ///< The commit hash, or empty if the server sent none.
   std::string etag;
   std::optional<uint64_t> size;
 };
 
-/// A refusal that no cached copy should hide.
+/// The hub says that the revision does not exist. Callers must not fall back to the cache.
 class RevisionError : public InputError {
  public:
   using InputError::InputError;
 };
 
-/// Requests to one repository, with the hub's rules on redirects, tokens, retries and errors.
+/// Sends requests for one repository. It applies the hub's rules for redirects, tokens, retries and
+/// errors.
 class Client {
  public:
-  /// `brief` is one try, for a caller who can do without the answer.
+  /// Use `single_attempt` when the caller can continue without the response.
   enum class Patience { brief, full };
-  /// Takes the next bytes, and the size of the whole file if the server gave it.
+  /// Receives the next bytes, and the size of the whole file if the server sent it.
   using Receiver = std::function<void(std::string_view bytes, std::optional<uint64_t> file_size)>;
 
   Client(Settings settings, std::string repo, Reporter reporter);
@@ -47,8 +49,8 @@ class Client {
   FileInfo describe(const std::string& revision, const std::string& file,
                     Patience patience = Patience::full);
 
-  /// Delivers bytes [begin, end) of a file, or up to its end, once each and in order, however often
-  /// the connection breaks. The result has no ETag.
+  /// Passes bytes [begin, end) of a file to `receiver`, stopping early at the end of the file. Each
+  /// byte arrives once and in order, even across reconnections. The result has no ETag.
   FileInfo get(const std::string& commit, const std::string& file, uint64_t begin, uint64_t end,
                const Receiver& receiver, Patience patience = Patience::full);
 
@@ -59,8 +61,8 @@ class Client {
   struct Answer {
     Reply reply;
     std::string origin;
-    std::string commit;   ///< From the first reply on the way that named one.
-    bool listed = false;  ///< A redirect on the way described the file.
+    std::string commit;   ///< From the first response that named a commit.
+    bool listed = false;  ///< A redirect carried the file's metadata.
   };
 
   Url locate(const std::string& revision, const std::string& file) const;
@@ -68,10 +70,10 @@ class Client {
   FileInfo interpret(const Answer& answer, const std::string& revision, const std::string& file);
   [[noreturn]] void refuse(const Answer& answer, const std::string& revision,
                            const std::string& file) const;
-  /// Waits before retry number `retry` (from 0), or gives up.
+  /// Sleeps before retry number `retry` (counted from 0). Throws when no retries are left.
   void pause(const NetworkError& error, int retry) const;
   std::string access_cure() const;
-  /// A server's text may echo the token.
+  /// Returns `text`, or a placeholder if the server echoed the token in it.
   std::string redacted(std::string_view text) const;
 
   Settings settings_;

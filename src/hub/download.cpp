@@ -31,7 +31,7 @@ std::optional<uint64_t> size_on_disk(const fs::path& path) {
   return missing ? std::nullopt : std::optional(size);
 }
 
-/// An ETag that is no hash may be shared by different files: web servers make it of size and time.
+/// Different files may share an ETag that is not a hash: web servers derive it from size and time.
 std::string blob_name(const std::string& file, const FileInfo& info) {
   if (is_hash(info.etag)) return info.etag;
   Digest digest(Digest::Kind::sha1);
@@ -39,7 +39,8 @@ std::string blob_name(const std::string& file, const FileInfo& info) {
   return "file-" + digest.hex();
 }
 
-/// Holds the lock until the file closes. Nothing where it cannot be had, as on some network disks.
+/// The lock is held until the returned file closes. Returns nullopt where locking is impossible, as
+/// on some network file systems.
 std::optional<File> take_lock(const fs::path& path, const std::function<void()>& while_waiting) {
   std::error_code ignored;
   fs::create_directories(path.parent_path(), ignored);
@@ -51,7 +52,7 @@ std::optional<File> take_lock(const fs::path& path, const std::function<void()>&
       return std::nullopt;
     }
     if (::flock(lock->descriptor(), LOCK_EX | LOCK_NB) == 0) {
-      // Its last holder may have deleted it since we opened it.
+      // The previous holder may have deleted the lock file since we opened it.
       struct stat status {};
       if (::fstat(lock->descriptor(), &status) != 0 || status.st_nlink > 0) return lock;
     } else if (errno == EWOULDBLOCK) {
@@ -63,7 +64,7 @@ std::optional<File> take_lock(const fs::path& path, const std::function<void()>&
   }
 }
 
-/// Reports a file's progress at a pace fit for a terminal, and its end only once it is sound.
+/// Reports progress at most every 50 ms. Only `finish`, after verification, reports 100%.
 class Meter {
  public:
   Meter(const Reporter& reporter, const std::string& file) : reporter_(reporter), file_(file) {}
@@ -82,7 +83,7 @@ class Meter {
   std::chrono::steady_clock::time_point next_report_;
 };
 
-/// A blob in the making. A `resumable` one stays behind for the next run.
+/// An `.incomplete` blob. If `resumable`, the file is left on disk for the next run.
 class PartialBlob {
  public:
   PartialBlob(const fs::path& path, bool resumable, const FileInfo& info)
@@ -98,7 +99,7 @@ class PartialBlob {
 
   uint64_t size() const { return size_; }
 
-  /// Starts the checksum, whose git form needs the final size first.
+  /// Hashes the bytes that are already on disk. A git blob hash needs the final size first.
   void expect(uint64_t total) {
     checksum_.emplace(etag_, total);
     std::string piece;
@@ -115,7 +116,7 @@ class PartialBlob {
     if (checksum_) checksum_->update(bytes);
   }
 
-  /// Becomes `blob` if it is sound. Otherwise it is thrown away.
+  /// Renames the file to `blob` if its size and checksum match. Otherwise deletes it.
   bool finish(std::optional<uint64_t> total, const fs::path& blob) {
     if (!checksum_) expect(size_);
     if (size_ != total.value_or(size_) || !checksum_ || !checksum_->matches()) {
@@ -206,7 +207,7 @@ void download(Client& client, const Cache& cache, const std::string& file, const
     if (inherited < info.size.value_or(UINT64_MAX))
       complete(partial, client, file, info, limit, meter);
     if (partial.finish(info.size, blob)) break;
-    // Inherited bytes may be to blame, and are gone now.
+    // If this was a resumed download, the old bytes may have been corrupt, so start again.
     if (inherited == 0) {
       fail<IoError>(
           "{} arrived damaged from {}: it does not match its size and checksum, and was "

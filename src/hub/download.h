@@ -1,3 +1,4 @@
+// Resumable, verified download of one file into the cache, like `hf_hub_download`.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +10,9 @@
 
 namespace shardfit::hub {
 
-/// Brings the file that `info` describes into its snapshot, where it appears whole and verified or
-/// not at all. It goes on from what an earlier run left, and waits for a run that is at it now.
+/// Downloads the file that `info` describes into its snapshot. The file appears there only when it
+/// is complete and verified. Resumes an earlier partial download, and waits if another process is
+/// downloading the same file. A file above `limit` bytes is an InputError.
 void download(Client& client, const Cache& cache, const std::string& file, const FileInfo& info,
               uint64_t limit, const Reporter& reporter);
 

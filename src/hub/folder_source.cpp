@@ -19,7 +19,7 @@ std::optional<uint64_t> FolderSource::size(const std::string& file) {
   if (::stat(path.c_str(), &status) != 0) {
     if (errno != ENOENT && errno != ENOTDIR) fail_on_file("examine", path);
     if (::lstat(path.c_str(), &status) != 0) return std::nullopt;
-    // While one model replaces another, a name that only one of them has is such a link.
+    // While `FolderSwap` replaces a model, a file that only one version has is a dangling link.
     std::error_code unreadable;
     if (fs::read_symlink(path, unreadable).string().find(".shardfit-partial/") != std::string::npos)
       return std::nullopt;

@@ -1,3 +1,4 @@
+// The `Source` for a model in a local folder.
 #pragma once
 
 #include <utility>
@@ -6,7 +7,7 @@
 
 namespace shardfit::hub {
 
-/// The files that lie in a folder now. It may hold links, as the cache's snapshots do.
+/// Reads the files that a folder currently holds. They may be symlinks, as in a cache snapshot.
 class FolderSource final : public Source {
  public:
   explicit FolderSource(std::filesystem::path folder) : folder_(std::move(folder)) {}
@@ -22,7 +23,7 @@ class FolderSource final : public Source {
   std::filesystem::path folder_;
 };
 
-/// Refuses a file of `size` bytes that is above `limit`.
+/// Throws an InputError if `size` is above `limit`. Both are in bytes.
 void check_limit(std::string_view file, uint64_t size, uint64_t limit);
 
 }  // namespace shardfit::hub

@@ -27,7 +27,7 @@ Reply read_reply(CURL* curl) {
   return reply;
 }
 
-/// One request under way. No exception may pass through libcurl, so the callbacks keep theirs here.
+/// One request in flight. Exceptions must not cross libcurl, so the callbacks store them here.
 struct Transfer {
   CURL* curl;
   const Request& request;
@@ -78,7 +78,7 @@ std::string certificate_bundle(CURL* curl) {
   return default_path(curl, CURLINFO_CAINFO);
 }
 
-/// Sets where the host's and the proxy's authorities are looked up. An empty `path` means nowhere.
+/// Sets the CA path for both the host and the proxy. An empty `path` clears it.
 void trust(CURL* curl, CURLoption host, CURLoption proxy, const std::string& path) {
   for (const CURLoption option : {host, proxy}) {
     curl_easy_setopt(curl, option, path.empty() ? nullptr : path.c_str());
@@ -105,8 +105,9 @@ Http::Http() : curl_(curl_easy_init(), curl_easy_cleanup) {
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, Transfer::on_body);
   curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, Transfer::on_tick);
 
-  // Parsing a system's whole bundle takes longer than loading a small model. The folder around it
-  // has the same certificates by hash, read one at a time, so the bundle waits until that fails.
+  // Parsing the system's whole CA bundle takes longer than loading a small model. Its folder has
+  // the same certificates by hash, read on demand. So the bundle is loaded only if verification
+  // fails.
   std::string bundle = certificate_bundle(curl);
   const auto folder = environment("SSL_CERT_DIR").value_or(default_path(curl, CURLINFO_CAPATH));
   if (std::filesystem::path(bundle).parent_path() == folder && !folder.empty()) {
@@ -133,7 +134,7 @@ Reply Http::send(const Request& request) {
   curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, detail.data());
   curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
   const CURLcode code = curl_easy_perform(curl);
-  // Closing a connection later must not reach into this frame.
+  // libcurl must not use this function's locals when it later closes the connection.
   curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 1L);
   curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, nullptr);
 

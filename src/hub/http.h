@@ -1,3 +1,4 @@
+// A small blocking HTTP client on top of libcurl.
 #pragma once
 
 #include <chrono>
@@ -13,7 +14,7 @@
 
 namespace shardfit::hub {
 
-/// A failure that may pass: no connection, a stall, a reply cut short.
+/// A failure that is worth retrying: no connection, a timeout or a truncated response.
 class NetworkError : public IoError {
  public:
   using IoError::IoError;
@@ -22,14 +23,14 @@ class NetworkError : public IoError {
 struct Request {
   Url url;
   std::vector<std::string> headers;
-  /// The longest wait for the reply, and then for each next byte of its body.
+  /// The longest wait for the response, and then between bytes of its body.
   std::chrono::seconds timeout;
-  /// Takes the pieces of a successful reply's body, and returns false to cut the rest off.
-  /// A request without it is a HEAD.
+  /// Receives each chunk of a successful response's body, and returns false to stop the transfer.
+  /// The request is a GET if this is set, and a HEAD otherwise.
   std::function<bool(const Reply&, std::string_view)> receive;
 };
 
-/// Sends one request at a time over connections that it keeps. It follows no redirect.
+/// Sends one request at a time and reuses connections. It does not follow redirects.
 class Http {
  public:
   Http();

@@ -65,7 +65,7 @@ class HubSource final : public Source {
     if (offset < remote->start.size()) text = remote->start.substr(offset, end - offset);
     if (offset + text.size() == end) return text;
 
-    // The shards of a model have headers of about one length.
+    // A model's shards have headers of similar length, so request a longer prefix next time.
     if (!text.empty()) start_bytes_ = std::max(start_bytes_, std::min(end + end / 4, 256 * kKiB));
     client().get(commit_, file, offset + text.size(), end, append_to(text));
     if (offset + text.size() < end) {
@@ -88,7 +88,7 @@ class HubSource final : public Source {
     const auto work = [&](const std::unique_ptr<Client>& own) {
       for (size_t i = next++; i < wanted.size(); i = next++) {
         found[i] = try_header(*own, wanted[i], end_of);
-        if (!found[i]) next = wanted.size();  // Requests in turn will retry, or say what is wrong.
+        if (!found[i]) next = wanted.size();  // Later serial requests retry or report it.
       }
     };
     std::vector<std::future<void>> workers;
@@ -125,7 +125,7 @@ class HubSource final : public Source {
     return [&text](std::string_view bytes, std::optional<uint64_t>) { text += bytes; };
   }
 
-  /// Made on first use, so that a run from the cache starts neither libcurl nor TLS.
+  /// Creates the client on first use, so that a cached run initializes neither libcurl nor TLS.
   Client& client() {
     if (!client_) client_ = std::make_unique<Client>(settings_, repo_, reporter_);
     return *client_;
@@ -156,7 +156,8 @@ class HubSource final : public Source {
     return *cached;
   }
 
-  /// Mirrors have no API, so the commit comes with a file that any model or tokenizer has.
+  /// Mirrors have no API, so the commit is read from the metadata of a file that every model or
+  /// tokenizer has.
   std::string ask_commit(const std::string& revision, const std::optional<std::string>& cached,
                          Patience patience) {
     std::array<std::string, 2> files = {"config.json", "tokenizer.json"};
@@ -172,7 +173,7 @@ class HubSource final : public Source {
     client().reject_repo(fmt::format("no config.json or tokenizer.json at {}", quote(revision)));
   }
 
-  /// A hub that failed one brief try gets a second when the cache turns out not to be enough.
+  /// If the hub failed at startup, tries it once more when a needed file is not cached.
   bool is_online() {
     if (std::exchange(may_recover_, false)) {
       try {
@@ -190,7 +191,7 @@ class HubSource final : public Source {
     return is_file(folder() / file);
   }
 
-  /// Whether to ask the hub for a file that is not cached. If not, it counts as absent.
+  /// Whether to request a file that is not cached. If not, the file counts as missing.
   bool should_ask(const std::string& file) {
     if (listing_) {
       if (!listing_->contains(file)) return false;
@@ -250,11 +251,11 @@ class HubSource final : public Source {
   Settings settings_;
   Cache cache_;
   std::unique_ptr<Client> client_;
-  std::string outage_;  // Why the hub is not asked, and the cure. Empty while it is.
+  std::string outage_;  // Why the hub is not used, with advice. Empty while online.
   bool may_recover_ = false;
   std::string probed_file_;
   FileInfo probed_;
-  std::string commit_;  // Resolving it uses all that is above.
+  std::string commit_;  // Its initializer uses all the members above.
   FolderSource snapshot_;
   std::optional<Listing> listing_;
   std::map<std::string, Remote> remotes_;

@@ -1,3 +1,4 @@
+// Parsing of the HTTP response headers that the hub sends: ETag, size, range and rate limit.
 #pragma once
 
 #include <chrono>
@@ -10,32 +11,32 @@
 
 namespace shardfit::hub {
 
-/// Where a reply's body lies in the file.
+/// The offset of a response's body in the file, and the size of the whole file.
 struct Extent {
   uint64_t begin = 0;
   std::optional<uint64_t> file_size;
 };
 
-/// The status and headers of an HTTP reply. None of it is trusted.
+/// The status and headers of an HTTP response. All of it is untrusted input.
 struct Reply {
   int status = 0;
   std::map<std::string, std::string, std::less<>> headers;  ///< By lower-case name.
 
-  /// Empty if there is no such header.
+  /// Returns an empty string if the header is missing.
   std::string_view header(std::string_view name) const;
 
   bool is_success() const { return status == 200 || status == 206; }
   bool is_redirect() const;
-  /// The same request may succeed later.
+  /// Whether the same request may succeed later.
   bool is_transient() const;
 
   /// The file's ETag without its quotes, or empty.
   std::string_view etag() const;
-  /// The file's size, in a reply to HEAD.
+  /// The file's size in bytes, in a response to HEAD.
   std::optional<uint64_t> file_size() const;
-  /// Nothing if a partial reply does not say what it holds.
+  /// Returns nullopt if a partial response has no valid Content-Range.
   std::optional<Extent> extent() const;
-  /// How long the server wants us to stay away.
+  /// The delay that the server asks for in its RateLimit or Retry-After header.
   std::optional<std::chrono::seconds> retry_after() const;
 };
 

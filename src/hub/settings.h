@@ -1,3 +1,5 @@
+// The cache folder, endpoint, timeouts and access token, from huggingface_hub's environment
+// variables.
 #pragma once
 
 #include <chrono>
@@ -9,22 +11,21 @@
 
 namespace shardfit::hub {
 
-/// What huggingface_hub's environment variables say.
 struct Settings {
   std::filesystem::path cache;
-  std::string endpoint;                 ///< Without a final slash.
-  std::optional<std::string> offline;   ///< The variable that forbids requests, if one does.
-  std::chrono::seconds lookup_timeout;  ///< For the whole of a HEAD request.
-  std::chrono::seconds stall_timeout;   ///< For the next byte of a download.
+  std::string endpoint;                 ///< Has no trailing slash.
+  std::optional<std::string> offline;   ///< The variable that set offline mode, if any.
+  std::chrono::seconds lookup_timeout;  ///< Limits a whole HEAD request.
+  std::chrono::seconds stall_timeout;   ///< Limits the wait for a download's next byte.
 
   static Settings from_environment();
 };
 
 struct Token {
   std::string secret;
-  std::string source;  ///< The variable or file that gave it, which messages name in its place.
+  std::string source;  ///< The variable or file it came from. Messages never show the secret.
 
-  /// The secret is fit for a header, or this is an InputError.
+  /// Throws an InputError if the token is not valid in an HTTP header.
   static std::optional<Token> from_environment(const Reporter& reporter = {});
 };
 

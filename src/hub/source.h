@@ -1,3 +1,4 @@
+// Uniform access to a model's files, whether they are in a local folder or on the hub.
 #pragma once
 
 #include <cstdint>
@@ -13,33 +14,34 @@
 
 namespace shardfit::hub {
 
-/// The files of one model: a local folder, or one commit of a hub repository behind the cache that
-/// huggingface_hub shares. File names are relative, and one that leads outside is an InputError.
-/// It serves one thread at a time.
+/// The files of one model: a local folder, or one commit of a hub repository. Downloads go to the
+/// cache that is shared with huggingface_hub. File names are relative, and a name that escapes the
+/// folder is an InputError. A source is not thread-safe.
 class Source {
  public:
   virtual ~Source() = default;
 
-  /// Where fetched files lie: the user's folder, or the commit's snapshot in the cache.
+  /// The folder of the fetched files: the user's folder, or the commit's snapshot in the cache.
   virtual const std::filesystem::path& folder() const = 0;
-  /// The commit that the revision resolved to, once. A local folder has none.
+  /// The commit that the revision resolved to when the source was opened. A local folder has none.
   virtual std::optional<std::string> commit() const = 0;
 
-  /// The file's size without downloading it, or nothing if the model has no such file.
+  /// Returns the file's size without downloading it, or nullopt if the model has no such file.
   virtual std::optional<uint64_t> size(const std::string& file) = 0;
-  /// `folder() / file`, downloaded first if need be, or nothing if the model has no such file.
-  /// A file above `limit` bytes is an InputError that names the limit, before any download.
+  /// Downloads the file if needed and returns `folder() / file`, or nullopt if it does not exist. A
+  /// file above `limit` bytes is an InputError, which is thrown before the download.
   virtual std::optional<std::filesystem::path> fetch(const std::string& file,
                                                      uint64_t limit = UINT64_MAX) = 0;
-  /// Up to `bytes` bytes from `offset`, fewer only where the file ends, with no full download.
+  /// Reads `bytes` bytes at `offset`, or fewer if the file ends. It never downloads the whole file.
   virtual std::string read(const std::string& file, uint64_t offset, uint64_t bytes) = 0;
 
-  /// Where a file's header ends, from its first bytes. It may be called on any thread.
+  /// Computes the end offset of a file's header from its first bytes. Any thread may call it.
   using HeaderEnd = std::function<uint64_t(std::string_view start)>;
-  /// A hint that these files' sizes and headers will be asked for. Failures show only then.
+  /// Fetches the sizes and headers of `files` in parallel. This is only an optimization: an error
+  /// is reported later, by `size` or `read`.
   virtual void read_ahead(const std::vector<std::string>& /*files*/, const HeaderEnd& /*end_of*/) {}
 
-  /// Why a required file may be missing, and the cure. It ends "MODEL has no FILE: ...".
+  /// Says why a required file may be missing and what to do. It completes "MODEL has no FILE: ...".
   virtual std::string absence_hint() const = 0;
 };
 
@@ -47,7 +49,7 @@ class Source {
 std::unique_ptr<Source> open_source(const std::string& model, const std::string& revision,
                                     const Reporter& reporter);
 
-/// Refuses a name that could lead outside a model's folder. `where` says who gave the name.
+/// Throws if `file` could escape the model's folder. `where` names the origin of `file`.
 void check_file_name(std::string_view file, std::string_view where);
 
 }  // namespace shardfit::hub

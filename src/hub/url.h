@@ -1,3 +1,4 @@
+// URL parsing and percent-encoding.
 #pragma once
 
 #include <optional>
@@ -6,13 +7,14 @@
 
 namespace shardfit::hub {
 
-/// An http or https URL, as read by the parser that will also connect to it.
+/// An http or https URL. libcurl parses it, so the checked host is the host that is contacted.
 struct Url {
   std::string text;
-  /// Scheme, host and port. Unlike `text`, it holds no password or signature, so it may be shown.
+  /// Scheme, host and port. Unlike `text`, it has no password or signature, so messages may show
+  /// it.
   std::string origin;
 
-  /// Nothing if it is malformed or has another scheme. It may be relative to `base`.
+  /// Returns nullopt for a malformed URL or another scheme. `reference` may be relative to `base`.
   static std::optional<Url> parse(const std::string& reference, const Url* base = nullptr);
 };
 

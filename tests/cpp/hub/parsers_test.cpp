@@ -25,7 +25,7 @@ TEST(Names, NoAcceptedPathLeavesItsFolder) {
   EXPECT_GT(accepted, 100);
 }
 
-TEST(Reply, ReadsBackAnyRange) {
+TEST(Response, ReadsBackAnyRange) {
   std::mt19937_64 random(2);
   for (int round = 0; round < 1000; ++round) {
     const uint64_t size = (random() >> (2 + round % 60)) + 1;
@@ -38,7 +38,7 @@ TEST(Reply, ReadsBackAnyRange) {
   }
 }
 
-TEST(Reply, RefusesMalformedRanges) {
+TEST(Response, RefusesMalformedRanges) {
   for (const char* range :
        {"", "bytes ", "bytes 5-9", "bytes -5-9/10", "bytes 11-12/10", "bytes */*", "bytes 0-1/x",
         "items 0-1/2", "bytes 0-1/99999999999999999999"}) {
@@ -46,7 +46,7 @@ TEST(Reply, RefusesMalformedRanges) {
   }
 }
 
-TEST(Reply, ARateLimitCountsOnlyWhenItIsUsedUp) {
+TEST(Response, ARateLimitCountsOnlyWhenItIsUsedUp) {
   const auto wait = [](const char* limit) {
     return Reply{429, {{"ratelimit", limit}, {"retry-after", "7"}}}.retry_after();
   };

@@ -62,13 +62,13 @@ TEST_F(SourceTest, WarnsThatAFolderHasNoRevisions) {
   EXPECT_THAT(warnings, ElementsAre(HasSubstr("revision is ignored")));
 }
 
-TEST_F(SourceTest, AFileIsAnsweredWithItsFolder) {
+TEST_F(SourceTest, AFilePathErrorSuggestsItsFolder) {
   const auto file = folder.write("model/model.safetensors", "");
   EXPECT_THAT(error_of([&] { open_source(file, "", {}); }),
               HasSubstr("folder, such as '" + file.parent_path().string() + "'"));
 }
 
-TEST_F(SourceTest, AMistypedPathGetsBothReadings) {
+TEST_F(SourceTest, AMistypedPathErrorMentionsFolderAndHubId) {
   for (const char* model :
        {"", "./typo", "/no/such", "a/b/c", "a b", "a--b", "x.git", "org/typo"}) {
     EXPECT_THAT(error_of([&] { open_source(model, "", {}); }),
