@@ -105,7 +105,7 @@ Value strftime_now(const Call& call) {
     const std::string field(
         rest.substr(0, size == rest.npos ? size : prefix_bytes(rest, size + 1)));
     rest.remove_prefix(call.box.decode(field).size());
-    // Python writes these three itself, and its time has no zone.
+    // Python formats %f, %z and %Z itself. The last two are empty for a naive datetime.
     if (field == "%f") {
       out << fmt::format("{:06}",
                          now.time_since_epoch() / std::chrono::microseconds(1) % 1'000'000);

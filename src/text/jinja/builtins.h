@@ -1,3 +1,4 @@
+// The built-in filters, tests, methods and global functions of templates, and how they are called.
 #pragma once
 
 #include <array>
@@ -13,7 +14,7 @@ struct Call;
 
 /// A filter, test, method or global function.
 struct Builtin {
-  /// For `required`: the builtin checks its arguments itself.
+  /// A value of `required` which means that the builtin checks its arguments itself.
   static constexpr int kVariadic = -1;
 
   std::string_view name;
@@ -25,36 +26,36 @@ struct Builtin {
 struct Call {
   Sandbox& box;
   const Builtin& builtin;
-  /// What is filtered or tested, or whose method this is.
+  /// The value that is filtered or tested, or the receiver of a method.
   const Value& self;
   const Arguments& arguments;
 
-  /// The argument for a parameter, whether given by place or by name.
+  /// Returns the argument for parameter `index`, whether it is positional or a keyword.
   Value get(size_t index, const Value& fallback = None()) const;
 };
 
 Value invoke(Sandbox& box, const Builtin& builtin, const Value& self, const Arguments& arguments);
-/// The builtin as a value that can be called.
+/// Wraps the builtin and `self` as a callable value.
 Value bind(Sandbox& box, const Builtin& builtin, const Value& self);
 
-// Each of these gives null for a name that it does not know.
+// These lookups return null for an unknown name.
 const Builtin* find_in(std::span<const Builtin> table, std::string_view name);
 const Builtin* find_function(std::string_view name);
 const Builtin* find_test(std::string_view name);
 const Builtin* find_filter(std::string_view name);
 const Builtin* find_sequence_filter(std::string_view name);
-/// A method that would change its owner has no `run`: the sandbox of transformers hides those.
+/// A mutating method has a null `run`, because the sandbox of transformers hides such methods.
 const Builtin* find_method(const Value& owner, std::string_view name);
 
-/// `*found`, or an error that refuses the `kind` (filter, test) by name.
+/// Returns `*found`. If it is null, throws an error that names the `kind` (filter or test).
 const Builtin& supported(const Builtin* found, std::string_view kind, std::string_view name);
 void set_attribute(Namespace& space, const Value& name, const Value& value);
 
-// What filters share with the methods of strings.
+// Helpers that filters and string methods share.
 Value with_case(Sandbox& box, const Value& string, Case wanted);
 Value strip(Sandbox& box, const Value& string, const Value& characters, bool left, bool right);
 Values split_lines(Sandbox& box, const Value& string, bool keep_ends);
-/// A negative `count` replaces all.
+/// A negative `count` replaces every occurrence.
 std::string_view replace(Sandbox& box, std::string_view text, std::string_view old,
                          std::string_view replacement, int64_t count);
 

@@ -1,3 +1,5 @@
+// Loads a model's chat template and renders conversations, like `apply_chat_template`.
+
 #include "text/chat_template.h"
 
 #include <map>
@@ -107,14 +109,14 @@ Json with_text_as_parts(const Json& messages) {
   return changed;
 }
 
-// LLaVA's templates pick the text from a list of parts, and find none in a string.
+// LLaVA's templates read the text from a list of content parts, and ignore a plain string.
 bool reads_only_parts(const ChatTemplate& chat) {
   constexpr const char* kProbe = "7300418256";
   const auto shows = [&](const Json& messages) {
     try {
       return chat.render({.messages = messages}, true).find(kProbe) != std::string::npos;
     } catch (const InputError&) {
-      return false;  // A real conversation reports it.
+      return false;  // Rendering a real conversation reports the error.
     }
   };
   const Json messages = Json::Array(1, Json::Object{{"role", "user"}, {"content", kProbe}});
@@ -125,10 +127,10 @@ bool reads_only_parts(const ChatTemplate& chat) {
 
 struct ChatTemplate::Parts {
   std::shared_ptr<const jinja::Program> plain;
-  /// That for tools is parsed when it is used: a fault in it must not stop other conversations.
+  /// The tool template is parsed on use, so an error in it does not break chats without tools.
   Sources sources;
   std::map<std::string, std::string> tokens;
-  bool takes_lists = false;  ///< Of parts, where others take a message's text.
+  bool takes_lists = false;  ///< The template ignores `content` that is a string.
 };
 
 std::vector<std::string> ChatTemplate::file_names() {

@@ -20,7 +20,7 @@ constexpr Sign kComparisons[] = {
     {"in", Operator::in},         {"not", Operator::not_in},
 };
 
-// All associate to the left, `**` too.
+// All operators are left-associative. In Jinja2 that includes `**`.
 constexpr Sign kArithmetic[] = {
     {"+", Operator::add, 1},      {"-", Operator::subtract, 1}, {"~", Operator::concatenate, 2},
     {"*", Operator::multiply, 3}, {"/", Operator::divide, 3},   {"//", Operator::floor_divide, 3},

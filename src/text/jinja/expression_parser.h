@@ -1,3 +1,4 @@
+// The recursive-descent parser for Jinja2 expressions. The statement parser derives from it.
 #pragma once
 
 #include <string_view>
@@ -8,13 +9,12 @@
 
 namespace shardfit::text::jinja {
 
-/// Reads tokens, and makes expressions of them with jinja2's grammar.
 class ExpressionParser {
  protected:
   explicit ExpressionParser(Program& program)
       : program_(program), tokens_(tokenize(program.source, program.name)) {}
 
-  /// Bounds the parser's recursion.
+  /// Limits the parser's recursion depth.
   class Level {
    public:
     explicit Level(ExpressionParser& parser);
@@ -36,16 +36,16 @@ class ExpressionParser {
   [[noreturn]] void reject(std::string_view problem) const;
   [[noreturn]] void reject_as_not(std::string_view wanted) const;
 
-  /// It gets the line of the last token that was taken.
+  /// Creates an expression with the line number of the last consumed token.
   Expression* make(Expression::Kind kind, std::vector<Expression*> operands = {});
   Expression* make_named(Expression::Kind kind, std::string_view name,
                          std::vector<Expression*> operands = {});
   Expression* make_constant(const Value& value);
 
   Expression* parse_expression();
-  /// An expression, or several with commas between them.
+  /// Parses one expression, or a tuple of comma-separated expressions.
   Expression* parse_tuple(bool with_choice = true);
-  /// A filter's name and arguments.
+  /// Parses a filter's name and arguments.
   Expression* parse_filter(Expression* subject);
 
   Program& program_;

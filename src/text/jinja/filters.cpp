@@ -1,4 +1,4 @@
-// The filters of strings and numbers.
+// Jinja2's filters for strings and numbers.
 
 #include <algorithm>
 #include <charconv>
@@ -50,7 +50,7 @@ Value replace_filter(const Call& call) {
                  call.get(2).is<None>() ? -1 : call.get(2).integer());
 }
 
-// A string, or that many spaces.
+// `width` is either the indentation string or a number of spaces.
 std::string_view indentation(Sandbox& box, const Value& width) {
   return (width.is_text() ? width : operate(box, Operator::multiply, " ", width)).text();
 }
@@ -95,7 +95,7 @@ Value or_default(const Call& call) {
   return missing ? call.get(0, "") : call.self;
 }
 
-// A numeral as Python reads one: with spaces around it, a plus sign or underscores between digits.
+// Strips what Python allows in a number: outer spaces, a plus sign and underscores between digits.
 std::string plain_numeral(Sandbox& box, std::string_view text) {
   text = without_trailing_space(without_leading_space(box.decode(text)));
   if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);

@@ -1,4 +1,4 @@
-// Runs a parsed template.
+// Renders a parsed template by walking its syntax tree.
 
 #include <algorithm>
 
@@ -56,8 +56,8 @@ class Interpreter {
   int call_depth_ = 0;
 };
 
-/// `loop`. As in jinja2, the loop's `if` sees an item only when that is needed, so the body can
-/// change what it reads.
+/// The `loop` variable. As in Jinja2, the loop's `if` filter is evaluated lazily, so the body can
+/// change the variables that the filter reads.
 class Interpreter::Loop final : public Object {
  public:
   Loop(Interpreter& owner, const For& statement, Frame& frame, const Items& source)
@@ -182,7 +182,7 @@ Flow Interpreter::execute(const If& statement, Frame& frame, Writer& out) {
 Flow Interpreter::execute(const For& statement, Frame& frame, Writer& out) {
   const Items source = iterate(box_, evaluate(*statement.source, frame));
   auto* loop = box_.make<Loop>(*this, statement, frame, source);
-  // jinja2 runs `else` unless some round reached the end of the body.
+  // Jinja2 runs `else` unless some iteration reached the end of the body.
   bool completed = false;
   while (const std::optional<Value> item = loop->advance()) {
     enter(*statement.block.scope, frame);

@@ -21,7 +21,7 @@ bool consume(std::string_view& text, std::string_view prefix) {
   return true;
 }
 
-// What follows the `mark` that closes a tag, if `text` starts with it.
+// If `text` starts with the closing delimiter `mark`, returns the text after it.
 std::optional<std::string_view> after_close(std::string_view text, std::string_view mark) {
   const bool block = mark != "}}";
   const bool strip = consume(text, "-");
@@ -31,7 +31,7 @@ std::optional<std::string_view> after_close(std::string_view text, std::string_v
   return strip ? without_leading_space(text) : text;
 }
 
-// What follows `word`, if the tag that starts `text` opens with it.
+// If `text` starts with a block tag whose first word is `word`, returns the text after the word.
 std::optional<std::string_view> after_word(std::string_view text, std::string_view word) {
   if (!consume(text, "{%")) return std::nullopt;
   if (!consume(text, "-")) consume(text, "+");
@@ -76,7 +76,7 @@ class Lexer {
     skip_to(rest_.substr(size));
   }
 
-  // The text before the tag that opens at `open`.
+  // Emits the text before the tag at offset `open`, with whitespace control applied.
   void read_text(size_t open) {
     std::string_view text = rest_.substr(0, open);
     if (at(open + 2) == '-') {
@@ -193,7 +193,7 @@ class Lexer {
   std::vector<Token> tokens_;
 };
 
-// Takes the escape that follows a backslash from `text`. Gives nothing for one that is broken.
+// Consumes the escape sequence after a backslash. Returns nullopt if it is invalid or unsupported.
 std::optional<std::string> take_escape(std::string_view& text) {
   if (consume(text, "\n")) return "";
   if (const size_t index = std::string_view("\\'\"abfnrtv").find(text[0]); index != kNowhere) {

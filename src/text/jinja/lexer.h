@@ -1,3 +1,4 @@
+// Splits the source of a Jinja2 template into tokens.
 #pragma once
 
 #include <string>
@@ -11,20 +12,20 @@ struct Token {
 
   Kind kind;
   int line;
-  /// Its part of the source; a string's is without the quotes.
+  /// The token's text in the source. A string literal excludes its quotes.
   std::string_view spelling;
 };
 
-/// The source as jinja2 reads it: each line break is `\n`, and a last one is dropped.
+/// Converts each line break to `\n` and drops one trailing newline, as Jinja2 does.
 std::string normalize_line_breaks(std::string_view source);
 
-/// Applies `trim_blocks`, `lstrip_blocks` and the signs in tags. The last token is `end`.
+/// Applies `trim_blocks`, `lstrip_blocks` and `-`/`+` whitespace control. The last token is `eof`.
 std::vector<Token> tokenize(std::string_view source, std::string_view template_name);
 
 /// Throws "NAME line N: `problem`".
 [[noreturn]] void fail_at(std::string_view template_name, int line, std::string_view problem);
 
-/// The value of a string token, with Python's escapes.
+/// Returns the value of a string token, with Python's escape sequences decoded.
 std::string unescape(const Token& token, std::string_view template_name);
 
 }  // namespace shardfit::text::jinja

@@ -1,4 +1,4 @@
-// The methods of strings, dicts and lists.
+// The Python methods of strings, dicts and lists that templates may call.
 
 #include <algorithm>
 
@@ -17,8 +17,8 @@ std::string_view reversed_bytes(Sandbox& box, std::string_view text) {
   return {copy, text.size()};
 }
 
-// Where `part` occurs without overlap, at most `count` times unless that is negative, in the order
-// of the search.
+// Returns the byte offsets of the non-overlapping occurrences of `part`, in search order. It finds
+// at most `count`, or all if `count` is negative.
 std::pmr::vector<size_t> occurrences(Sandbox& box, std::string_view text, std::string_view part,
                                      int64_t count, bool from_end = false) {
   if (from_end && part.empty()) return {{text.size()}, &box};
@@ -122,7 +122,7 @@ Value count_parts(const Call& call) {
   return std::ssize(occurrences(call.box, call.self.text(), call.get(0).text(), -1));
 }
 
-// Markup escapes what is put into it.
+// A string that is inserted into `Markup` gets HTML-escaped.
 std::string_view inserted(const Call& call, const Value& string) {
   return (call.self.is<Markup>() ? escape_html(call.box, string) : string).text();
 }

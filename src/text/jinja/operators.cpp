@@ -53,7 +53,7 @@ double float_arithmetic(Sandbox& box, Operator op, double a, double b) {
     }
     return result;
   }
-  box.step(100);  // `fmod` takes a round for each bit between its operands' exponents.
+  box.step(100);  // `fmod` loops once per bit of exponent difference.
   const double rest = std::fmod(a, b);
   const bool round_down = rest != 0 && (rest < 0) != (b < 0);
   if (op == Operator::modulo) return round_down ? rest + b : std::copysign(rest, b);
@@ -82,7 +82,7 @@ std::string_view join_texts(Sandbox& box, std::string_view head, std::string_vie
 }
 
 Items repeated(Sandbox& box, const Items& items, int64_t times) {
-  // Any more than this passes the limit too, and might overflow.
+  // The clamp prevents overflow. A count that large exceeds the step limit anyway.
   Values copies(items.size * std::clamp<int64_t>(times, 0, limits::kTemplateSteps * 2), &box);
   for (int64_t i = 0; i < std::ssize(copies); ++i) copies[i] = items[i % items.size];
   return keep(box, std::move(copies));
@@ -146,7 +146,7 @@ bool contains(Sandbox& box, const Value& whole, const Value& part) {
   return false;
 }
 
-// Walks only as far as it must, from the nearer end.
+// Scans from the start for a non-negative index and from the end for a negative one.
 Value character_at(Sandbox& box, const Value& owner, int64_t index) {
   std::string_view text = owner.text();
   if (index >= 0) {
@@ -293,7 +293,7 @@ size_t search(Sandbox& box, std::string_view text, std::string_view part, size_t
       memmem(text.data() + start, text.size() - start, part.data(), part.size()));
   const size_t end = found != nullptr ? found - text.data() : text.size();
   box.step();
-  // At its worst, the search for a longer part is several times as slow as a copy.
+  // In the worst case, searching for a longer substring is several times slower than a copy.
   box.scan((end - start + part.size()) * (part.size() > 3 ? 3 : 1));
   return found != nullptr ? end : std::string_view::npos;
 }

@@ -1,3 +1,4 @@
+// Python's operators, attribute access, indexing and slicing on template values.
 #pragma once
 
 #include <string_view>
@@ -29,15 +30,15 @@ Value operate(Sandbox& box, Operator op, const Value& left, const Value& right);
 Value negate(const Value& number);
 int64_t length(Sandbox& box, const Value& value);
 
-/// `owner.name`: a method comes before a key of that name.
+/// Evaluates `receiver.name`. A method takes priority over a key of the same name.
 Value get_attribute(Sandbox& box, const Value& owner, std::string_view name);
-/// `owner[key]`: a key comes before a method of that name.
+/// Evaluates `receiver[key]`. A key takes priority over a method of the same name.
 Value get_item(Sandbox& box, const Value& owner, const Value& key);
-/// `owner[start:stop:step]`, with none for a part that is left out.
+/// Evaluates `receiver[start:stop:step]`. Pass `None` for an omitted part.
 Value get_slice(Sandbox& box, const Value& owner, const Value& start, const Value& stop,
                 const Value& step);
 
-/// The offset of the first `part` in `text` from `start` on, else `npos`. It takes linear time.
+/// Returns the byte offset of the first `part` at or after `start`, or `npos`. Takes linear time.
 size_t search(Sandbox& box, std::string_view text, std::string_view part, size_t start = 0);
 
 }  // namespace shardfit::text::jinja

@@ -1,4 +1,4 @@
-// Makes statements of tokens.
+// Parses the statements of a template: `if`, `for`, `set`, `macro` and the other block tags.
 
 #include <algorithm>
 #include <initializer_list>
@@ -27,7 +27,8 @@ class Parser : ExpressionParser {
     take();
   }
 
-  // Reads up to a tag named in `ends`, the last of which closes the block, and stops at that name.
+  // Parses statements up to a tag named in `ends`, and leaves that name unconsumed. The last name
+  // in `ends` is the block's closing tag.
   Body parse_body(std::initializer_list<std::string_view> ends) {
     const Level level(*this);
     const int first_line = peek().line;
@@ -89,7 +90,7 @@ class Parser : ExpressionParser {
     return statement;
   }
 
-  // A name, `namespace.name`, or a tuple of targets.
+  // Parses an assignment target: a name, `namespace.name`, or a tuple of targets.
   Expression* parse_target() {
     const Level level(*this);
     std::vector<Expression*> parts;
@@ -147,7 +148,7 @@ class Parser : ExpressionParser {
     return loop;
   }
 
-  // The body of the scope that was opened last, which this closes.
+  // Parses the body of the current scope, then closes that scope.
   Body parse_scope(std::initializer_list<std::string_view> ends, bool in_loop) {
     const bool was_in_loop = std::exchange(in_loop_, in_loop);
     Body body = parse_body(ends);

@@ -14,8 +14,8 @@ namespace {
 /// Formatting a number takes about as long as this many steps.
 constexpr int kNumberSteps = 4;
 
-// Writes `text`, and for each character that `escape` gives a text for, that text instead. Letters
-// and most of ASCII pass in bulk.
+// Writes `text`, replacing each character for which `escape` returns a non-empty string. Runs of
+// characters that never need escaping are copied in bulk.
 template <typename Escape>
 void write_escaped(Writer& out, std::string_view text, bool keep_non_ascii, const Escape& escape) {
   const auto is_plain = [&](unsigned char c) {
@@ -207,7 +207,7 @@ class JsonPrinter {
   const JsonStyle& style_;
 };
 
-// Writes `pattern` up to the first of `marks`, removes that much, and says whether there was one.
+// Writes and consumes `pattern` up to the first of `marks`. Returns whether a mark was found.
 bool write_until(Writer& out, std::string_view& pattern, std::string_view marks) {
   const std::string_view plain = pattern.substr(0, pattern.find_first_of(marks));
   out << out.box().decode(plain);
@@ -266,7 +266,7 @@ std::string_view format_with_percent(Sandbox& box, std::string_view pattern, con
     if (field == "%r") write_repr(out, value);
     if (field == "%d") write_number(out, value.integer());
   }
-  // Python takes what has keys or indices for a mapping, whose values need not be used.
+  // Python treats anything subscriptable as a mapping, whose values may go unused.
   const bool mapping = values.is<const Dict*>() || values.is<Undefined>() ||
                        (!several && sequence != nullptr && sequence->has_indices());
   if (used < items.size && !mapping) fail("the format has fewer fields than it is given values");

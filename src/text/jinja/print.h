@@ -1,3 +1,4 @@
+// Converts template values to text as Python does: `str`, `json.dumps` and string formatting.
 #pragma once
 
 #include <optional>
@@ -7,7 +8,7 @@
 
 namespace shardfit::text::jinja {
 
-/// Python's `str`. A string is returned as it is, so markup stays markup.
+/// Python's `str`. A string is returned unchanged, so `Markup` stays `Markup`.
 Value to_string(Sandbox& box, const Value& value);
 Value escape_html(Sandbox& box, const Value& value);
 
@@ -21,9 +22,9 @@ struct JsonStyle {
 };
 std::string_view to_json(Sandbox& box, const Value& value, const JsonStyle& style);
 
-/// `pattern % values`.
+/// Python's `pattern % values`.
 std::string_view format_with_percent(Sandbox& box, std::string_view pattern, const Value& values);
-/// `pattern.format(arguments)`.
+/// Python's `pattern.format(arguments)`.
 std::string_view format_with_braces(Sandbox& box, std::string_view pattern,
                                     const Arguments& arguments);
 

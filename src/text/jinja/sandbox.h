@@ -1,3 +1,4 @@
+// The arena and the resource limits under which an untrusted template is rendered.
 #pragma once
 
 #include <cstddef>
@@ -14,18 +15,18 @@
 
 namespace shardfit::text::jinja {
 
-/// The time and memory of one rendering. All values live here and are released together, without
+/// Owns the memory and the step budget of one rendering. All values are freed together without
 /// destructors, so cycles and long chains cost nothing to free. Bytes that are allocated, copied or
-/// searched count as steps: the one limit bounds memory as well as time.
+/// searched also count as steps, so one limit bounds both memory and time.
 class Sandbox final : public std::pmr::memory_resource {
  public:
   void step(uint64_t count = 1) { scan(count * kBytesPerStep); }
-  /// Pays for bytes that are handled in bulk.
+  /// Charges for bytes that are processed in bulk.
   void scan(uint64_t bytes) {
     if (bytes > bytes_left_) fail_on_steps();
     bytes_left_ -= bytes;
   }
-  /// Pays for text that is handled one code point at a time.
+  /// Charges for text that is processed one code point at a time, and returns the text.
   std::string_view decode(std::string_view text) {
     step(text.size() / 2 + 1);
     return text;
@@ -35,13 +36,13 @@ class Sandbox final : public std::pmr::memory_resource {
   T* make(Args&&... args) {
     return new (allocate(sizeof(T), alignof(T))) T{std::forward<Args>(args)...};
   }
-  /// A copy that lasts as long as the sandbox.
+  /// Returns a copy of `text` that lives as long as the sandbox.
   std::string_view keep(std::string_view text);
-  /// Grows `head` in place where it can, so that adding to one value in a loop takes linear time.
+  /// Extends `head` in place when possible, so that appending in a loop takes linear time.
   std::span<const std::byte> concatenate(std::span<const std::byte> head,
                                          std::span<const std::byte> tail);
 
-  /// One level of recursion, and one step. Every recursive function holds one.
+  /// Counts one level of recursion and one step. Every recursive function must hold a guard.
   class Level {
    public:
     explicit Level(Sandbox& box) : box_(box) {
@@ -70,14 +71,14 @@ class Sandbox final : public std::pmr::memory_resource {
   uint64_t bytes_left_ = limits::kTemplateSteps * kBytesPerStep;
   int depth_ = 0;
   std::pmr::monotonic_buffer_resource arena_;
-  /// The room left after each result of `concatenate`, by the address of its end.
+  /// The unused capacity after each result of `concatenate`, keyed by the result's end address.
   std::unordered_map<const std::byte*, std::span<std::byte>> room_;
 };
 
-/// Refuses a text longer than the limit of the output.
+/// Throws if a string of this size would exceed the output limit.
 void check_text_size(uint64_t bytes);
 
-/// Builds a text within the limits.
+/// Builds a string, charging the sandbox and enforcing the output limit.
 class Writer {
  public:
   explicit Writer(Sandbox& box) : box_(box) {}

@@ -10,7 +10,7 @@ Slot give_slot(Scope& scope, Scope::Name& name) {
 }
 
 bool is_mentioned(const Scope* scope, std::string_view name) {
-  // The outermost scope is no part of the template.
+  // The outermost scope holds the globals and is not part of the template.
   while (scope->parent != nullptr && !scope->names.contains(name)) scope = scope->parent;
   return scope->parent != nullptr;
 }

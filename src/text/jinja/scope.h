@@ -1,3 +1,4 @@
+// Resolves a template's variable names to frame slots at parse time, by Jinja2's scoping rules.
 #pragma once
 
 #include <deque>
@@ -8,30 +9,30 @@
 
 namespace shardfit::text::jinja {
 
-/// Where a variable lives: in the frame of the template (level 0) or of an enclosing macro.
+/// A variable's location in the frame of the template (level 0) or of an enclosing macro.
 struct Slot {
   int level = 0;
   int index = 0;
 };
 
-/// The template, a macro, one round of a loop, or a block whose text is captured. What is assigned
-/// in a scope stays in it.
+/// The scope of the template, a macro, a loop iteration or a captured block. Assignments are not
+/// visible outside their scope.
 struct Scope {
   struct Name {
     bool assigned = false;
     bool parameter = false;
-    /// Its first mention is an assignment outside every `if`.
+    /// Whether the name first appears in an assignment outside every `if`.
     bool assigned_first = false;
     int index = 0;
   };
-  /// A variable that starts as a copy of an outer one, or else undefined.
+  /// A variable that starts as a copy of `outer`, or as undefined if `outer` is empty.
   struct Local {
     int index;
     std::optional<Slot> outer;
   };
 
   Scope* parent = nullptr;
-  /// The scope whose frame holds this one's variables.
+  /// The scope whose frame stores this scope's variables.
   Scope* frame = this;
   int level = 0;
   int frame_size = 0;
@@ -40,8 +41,8 @@ struct Scope {
   std::vector<Local> locals;
 };
 
-/// Gives every variable a slot, by jinja2's rules, while a template is parsed. Those rules depend
-/// on all that a scope mentions, so the slots are only written by `resolve`.
+/// Assigns a slot to every variable while a template is parsed. Jinja2's rules depend on every name
+/// that a scope mentions, so the slots of reads are only filled in by `resolve`.
 class Scopes {
  public:
   Scopes();
@@ -54,7 +55,7 @@ class Scopes {
   void assign(std::string_view name, Slot& slot, bool parameter = false);
   void resolve();
 
-  /// The outermost scope. It names the variables that the caller gives.
+  /// The outermost scope. It holds the names that the caller or the global functions must supply.
   const Scope& given() const { return scopes_.front(); }
 
  private:

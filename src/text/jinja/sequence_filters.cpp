@@ -1,4 +1,4 @@
-// The filters of lists and dicts.
+// Jinja2's filters for lists and dicts.
 
 #include <algorithm>
 
@@ -16,7 +16,7 @@ std::vector<std::string_view> split_names(Sandbox& box, const Value& names, char
   return split(names.text(), separator);
 }
 
-// What the argument `attribute` picks from an item: a key, an index, or a dotted path of those.
+// Looks up a filter's `attribute` argument in an item. It is a key, an index or a dotted path.
 Value pick(Sandbox& box, Value item, const Value& attribute, const Value& fallback = None()) {
   box.step();
   const auto descend = [&](const Value& key) {
@@ -104,7 +104,7 @@ Value unique(const Call& call) {
   return generator(call.box, std::move(kept));
 }
 
-// The filter or test that the argument at `place` names, with the arguments that follow it.
+// Calls the filter or test that is named by the argument at `position`, with the later arguments.
 class Delegate {
  public:
   Delegate(const Call& call, size_t place, const Builtin* (*find)(std::string_view),

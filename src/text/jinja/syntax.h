@@ -1,3 +1,4 @@
+// The abstract syntax tree of a template.
 #pragma once
 
 #include <deque>
@@ -27,10 +28,10 @@ struct Expression {
     variable,
     list,
     tuple,
-    dict,       ///< Keys and values in turn.
-    attribute,  ///< `owner.name`
-    item,       ///< `owner[key]`
-    slice,      ///< `owner[start:stop:step]`
+    dict,       ///< Alternating keys and values.
+    attribute,  ///< `receiver.name`
+    item,       ///< `receiver[key]`
+    slice,      ///< `receiver[start:stop:step]`
     call,       ///< The callee, then arguments.
     filter,     ///< The subject, then arguments.
     test,       ///< The subject, then arguments.
@@ -41,9 +42,9 @@ struct Expression {
     conjunction,
     disjunction,
     binary,
-    comparison,  ///< An operand, then a `link` for each further one.
+    comparison,  ///< The first operand, then a `comparison_operand` for each other.
     link,
-    choice,   ///< The value, the condition and perhaps the alternative.
+    choice,   ///< The value, the condition and an optional `else` value.
     capture,  ///< The text that `block` writes.
   };
 
@@ -54,7 +55,7 @@ struct Expression {
   Value value;
   Slot slot;
   Operator op = Operator::add;
-  /// Null for a filter or test that is not supported, which is an error only once it is reached.
+  /// Null for an unsupported filter or test, which is an error only if it is evaluated.
   const Builtin* builtin = nullptr;
   const Block* block = nullptr;
 };
@@ -78,7 +79,7 @@ struct If {
 
 struct For {
   const Expression* source = nullptr;
-  /// The `if` of a loop sees each item before the body does, so it has variables of its own.
+  /// The loop's `if` filter sees each item before the body does, so it has its own variables.
   const Expression* filter_target = nullptr;
   const Expression* filter = nullptr;
   const Expression* target = nullptr;
@@ -97,20 +98,20 @@ struct Macro {
   Block block;
 };
 
-/// How a body ends.
+/// How the execution of a body ended. As a statement, it is `break` or `continue`.
 enum class Flow { onward, next_round, leave_loop };
 
 struct Statement {
   std::variant<Print, Set, If, For, Macro, Flow> content;
 };
 
-/// A parsed template. Its parts point at each other, so it never moves.
+/// A parsed template. Its members point at each other, so it must not be moved.
 struct Program {
   std::string name;
   std::string source;
   Scopes scopes;
   Block main;
-  // Flat storage: freeing a long chain of operators does not recurse.
+  // Nodes are stored flat, so that freeing a long chain of operators does not recurse.
   std::deque<Expression> expressions;
   std::deque<Block> captures;
   std::deque<std::string> strings;

@@ -1,3 +1,4 @@
+// Parses and renders templates in the subset of Jinja2 that chat templates use.
 #pragma once
 
 #include <memory>
@@ -10,7 +11,8 @@ class Dict;
 struct Program;
 class Sandbox;
 
-// Both throw an InputError that starts "NAME line N:". A program may be rendered by many threads.
+// Both functions report a template's errors as an InputError that starts with "NAME line N:".
+// Several threads may render one program at the same time.
 std::shared_ptr<const Program> parse(std::string_view source, std::string name);
 std::string render(const Program& program, Sandbox& box, const Dict& variables);
 

@@ -44,8 +44,8 @@ bool ends_word(std::string_view before, std::string_view after) {
          (after.empty() || !is_cased(first_character(after)));
 }
 
-// utf8proc maps one letter to one. Those that become several, such as ß and the ligatures, are the
-// ones whose case folding is several.
+// utf8proc only has one-to-one case mappings. Letters that expand, such as ß and the ligatures, are
+// recognized by a case folding of several code points.
 void append_capital(std::string& out, std::string_view character, bool title) {
   constexpr int32_t kIota = 0x3B9;
   constexpr int32_t kIotaBelow = 0x345;

@@ -1,16 +1,16 @@
+// Python's string semantics on UTF-8. All text must be valid, and a character is one code point.
 #pragma once
 
 #include <cstdint>
 #include <string>
 #include <string_view>
 
-// Python's view of strings. All text here is valid UTF-8, and a character is one code point.
 namespace shardfit::text::jinja {
 
 constexpr size_t kNowhere = std::string_view::npos;
 
 int64_t count_characters(std::string_view text);
-/// The bytes of the first `count` characters, or of all that there are.
+/// Returns the length in bytes of the first `count` characters, or of all if there are fewer.
 size_t prefix_bytes(std::string_view text, int64_t count);
 std::string_view first_character(std::string_view text);
 std::string_view last_character(std::string_view text);
@@ -28,7 +28,7 @@ bool is_line_break(std::string_view character);
 std::string_view without_leading_space(std::string_view text);
 std::string_view without_trailing_space(std::string_view text);
 
-/// Named after the methods of `str`.
+/// The enumerators are named after the methods of Python's `str`.
 enum class Case { lower, upper, capitalize, title };
 std::string change_case(std::string_view text, Case wanted);
 

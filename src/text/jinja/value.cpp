@@ -10,7 +10,7 @@
 namespace shardfit::text::jinja {
 namespace {
 
-// Holds every integer and every double exactly.
+// A long double represents every int64_t and every double exactly.
 long double exact(const Value& number) {
   return number.is<double>() ? number.as<double>() : static_cast<long double>(number.integer());
 }

@@ -1,3 +1,4 @@
+// The Python values that templates work with: scalars, strings, sequences, dicts and callables.
 #pragma once
 
 #include <compare>
@@ -20,10 +21,10 @@ struct Namespace;
 class Object;
 
 struct Undefined {
-  std::string_view name;  ///< What was asked for.
+  std::string_view name;  ///< The name that was looked up.
 };
 struct None {};
-/// What the filter `safe` gives: a string that escapes HTML in the strings added to it.
+/// The result of the `safe` filter. Plain strings that are added to it get HTML-escaped.
 struct Markup {
   std::string_view text;
 };
@@ -47,7 +48,7 @@ class Value {
   T as() const {
     return std::get<T>(variant_);
   }
-  /// The pointer if the value is a `T*`, else null.
+  /// Returns the pointer if the value is a `T*`, and null otherwise.
   template <typename T>
   T* to() const {
     return is<T*>() ? as<T*>() : nullptr;
@@ -58,18 +59,18 @@ class Value {
   bool is_integer() const { return is<int64_t>() || is<bool>(); }
   bool is_number() const { return is_integer() || is<double>(); }
 
-  // These refuse a value of another type.
+  // These accessors throw an InputError if the value has another type.
   std::string_view text() const;
   int64_t integer() const;
   double number() const;
   const Dict& dict() const;
 
-  /// `text`, as markup if this is markup.
+  /// Wraps `text` as `Markup` if this value is `Markup`, and as a plain string otherwise.
   Value with_text(std::string_view text) const { return is<Markup>() ? Value(Markup{text}) : text; }
   bool truth() const;
   /// Python's `is`, for values other than numbers and strings.
   bool same_as(const Value& other) const;
-  /// For messages: "a string", "the undefined 'x'".
+  /// Describes the value for error messages, such as "a string" or "the undefined 'x'".
   std::string describe() const;
   [[noreturn]] void reject_as_not(std::string_view wanted) const;
 
@@ -79,12 +80,12 @@ class Value {
 
 using Values = std::pmr::vector<Value>;
 
-/// Every `stride`th value of an array or, without one, of the integers. So neither slices nor
-/// ranges take time to make.
+/// A strided view of `array`, or of the integers if `array` is null. Slices and ranges are
+/// therefore created in constant time.
 struct Items {
   const Value* array = nullptr;
   int64_t size = 0;
-  // Unsigned, because the ends of a range may lie further apart than an integer can say.
+  // These are unsigned because the distance between the ends of a range may overflow int64_t.
   uint64_t first = 0;
   uint64_t stride = 1;
 
@@ -99,8 +100,8 @@ struct Items {
 };
 
 struct Sequence {
-  /// A generator, which filters such as `select` give, is always true, has no length, and is empty
-  /// once it has been read.
+  /// Filters such as `select` return a generator. A generator is always truthy, has no length, and
+  /// is empty after one iteration.
   enum Kind { list, tuple, range, dict_keys, dict_values, dict_items, generator };
 
   Kind kind;
@@ -110,7 +111,7 @@ struct Sequence {
   bool has_indices() const { return is_list_or_tuple() || kind == range; }
 };
 
-/// Keeps its keys in the order in which they came.
+/// A hash map that keeps its keys in insertion order, like Python's dict.
 class Dict {
  public:
   explicit Dict(Sandbox& box) : box_(box), keys_(&box), values_(&box), table_(&box) {}
@@ -120,7 +121,7 @@ class Dict {
   int64_t size() const { return std::ssize(keys_); }
   Items keys() const { return {keys_.data(), size()}; }
   Items values() const { return {values_.data(), size()}; }
-  /// Tuples of a key and its value.
+  /// Returns (key, value) tuples, like `dict.items()`.
   Items pairs() const;
 
  private:
@@ -130,10 +131,10 @@ class Dict {
   Sandbox& box_;
   Values keys_;
   Values values_;
-  std::pmr::vector<int32_t> table_;  ///< Indices of keys, by open addressing.
+  std::pmr::vector<int32_t> table_;  ///< Open-addressing table of indices into `keys_`.
 };
 
-/// The one value that a template can change.
+/// The result of `namespace()`. It is the only value that a template can assign to.
 struct Namespace {
   Dict attributes;
 };
@@ -146,7 +147,7 @@ struct Arguments {
   std::pmr::vector<std::pair<std::string_view, Value>> named;
 };
 
-/// A function, a macro or `loop`.
+/// A callable value: a builtin, a macro or the `loop` variable.
 class Object {
  public:
   virtual std::string_view name() const = 0;
@@ -159,10 +160,10 @@ class Object {
 
 Items keep(Sandbox& box, Values&& values);
 Value make_sequence(Sandbox& box, Sequence::Kind kind, const Items& items);
-/// The value points into `json`.
+/// Converts JSON to a value. Its strings point into `json`, which must outlive the result.
 Value from_json(Sandbox& box, const Json& json);
 
-/// What a `for` goes through. It uses a generator up.
+/// Returns the items that a `for` loop visits. This exhausts a generator.
 Items iterate(Sandbox& box, const Value& value);
 bool equal(Sandbox& box, const Value& left, const Value& right);
 std::partial_ordering compare(Sandbox& box, const Value& left, const Value& right);

@@ -138,7 +138,7 @@ TEST(Template, LimitsSteps) {
   }
 }
 
-// Copying at each round would pass the limit of steps many times over.
+// Copying in each iteration would exceed the step limit many times over.
 TEST(Template, GrowsAndSlicesInLinearTime) {
   const std::string length = "{{ ns.v|length }}";
   EXPECT_EQ(rendered(looped("''", 20000, "{% set ns.v = ns.v ~ 'a' * 100 %}") + length), "2000000");
