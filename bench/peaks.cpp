@@ -1,5 +1,6 @@
-// The most operations a second that some threads reach, by the multiply-adds that the products of
-// 16-bit, 8-bit and 4-bit weights use. It is compiled for the CPU at hand, and prints JSON.
+// Measures peak operations per second on a given number of threads, for the multiply-add
+// instructions that matmuls with 16-bit, 8-bit and 4-bit weights use. It is compiled for the local
+// CPU and prints JSON.
 
 #include <algorithm>
 #include <chrono>
@@ -37,7 +38,7 @@ void pin(Vector& vector) {
 /// `add(sum, factor)` does `products` multiply-adds.
 template <typename Vector, typename Add>
 double peak(int threads, int products, Add add) {
-  constexpr int kSums = 12;  // Enough to hide the latency of each.
+  constexpr int kSums = 12;  // Enough accumulators to hide the instruction latency.
   constexpr int64_t kRounds = 20'000'000;
   const auto work = [add] {
     Vector sums[kSums] = {};

@@ -1,3 +1,5 @@
+// Fuzzes the parser of a LoRA adapter's adapter_config.json.
+
 #include "checkpoint/adapter_files.h"
 #include "shardfit/error.h"
 

@@ -1,3 +1,5 @@
+// Fuzzes the dataset readers. The input is read as JSON, as CSV and as a file with no extension.
+
 #include <cstdlib>
 
 #include "base/strings.h"

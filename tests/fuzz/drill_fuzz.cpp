@@ -1,3 +1,5 @@
+// Fuzzes the parser of the fault injection script in SHARDFIT_FAULT.
+
 #include "drill/script.h"
 #include "shardfit/error.h"
 

@@ -1,4 +1,4 @@
-// The input is what one connection sends, in two parts.
+// Fuzzes the HTTP request parser. The input is one connection's bytes, delivered in two halves.
 
 #include <cstdlib>
 

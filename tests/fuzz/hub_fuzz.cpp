@@ -1,4 +1,5 @@
-// The input is a status, and then a header on each line. Each value is also tried as a name.
+// Fuzzes the parsing of hub responses. The input is a status line and then one header per line.
+// Each header value is also validated as a name.
 
 #include <cstdlib>
 #include <filesystem>

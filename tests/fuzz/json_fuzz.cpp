@@ -1,3 +1,5 @@
+// Fuzzes the JSON parser. Any accepted input must survive a round trip through `dump`.
+
 #include <cstdlib>
 
 #include "base/json.h"

@@ -1,4 +1,4 @@
-// Reads the input as a saved plan, a table of speeds or a device map, whichever it resembles.
+// Reads the input as a saved plan, a table of hardware speeds or a device map, by its keys.
 
 #include "plan/device_map.h"
 #include "plan/hardware.h"

@@ -1,5 +1,6 @@
-// Reads the first line as config.json, and each other as a tensor: "NAME DTYPE SHAPE VALUES", the
-// last two with commas. The values repeat to fill it. Then it decodes each quantized weight.
+// Fuzzes the readers of quantized checkpoints. The first line is config.json. Each other line is a
+// tensor, "NAME DTYPE SHAPE VALUES", where SHAPE and VALUES are comma-separated. The values repeat
+// to fill the tensor. Every quantized weight is then dequantized.
 
 #include "base/strings.h"
 #include "checkpoint/weight_reader.h"

@@ -1,3 +1,5 @@
+// Fuzzes the parser of compression recipes, in YAML and in Markdown.
+
 #include "compress/recipe.h"
 #include "shardfit/error.h"
 

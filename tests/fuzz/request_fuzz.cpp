@@ -1,3 +1,5 @@
+// Fuzzes the server's parsers of request bodies and of tool calls.
+
 #include <cstdlib>
 
 #include "base/strings.h"

@@ -1,3 +1,5 @@
+// Fuzzes the JSON Lines reader and the conversion of its rows to training samples.
+
 #include <cstdlib>
 
 #include "base/strings.h"

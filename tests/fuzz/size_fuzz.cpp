@@ -1,3 +1,5 @@
+// Fuzzes the parser of byte sizes such as "128MiB".
+
 #include <cstdlib>
 
 #include "shardfit/error.h"

@@ -1,4 +1,4 @@
-// Any source either renders to valid UTF-8 or is refused with an InputError.
+// Fuzzes Jinja2 templates. Every input must render to valid UTF-8 or throw an InputError.
 
 #include <cstdint>
 #include <cstdlib>
@@ -17,7 +17,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   try {
     const auto program = jinja::parse({reinterpret_cast<const char*>(data), size}, "input");
     jinja::Sandbox box;
-    box.step(limits::kTemplateSteps - 20'000);  // Leaves few, so that no input is slow.
+    box.step(limits::kTemplateSteps - 20'000);  // A small budget keeps inputs fast.
     if (!is_utf8(jinja::render(*program, box, jinja::from_json(box, variables).dict()))) abort();
   } catch (const InputError&) {
     return 0;

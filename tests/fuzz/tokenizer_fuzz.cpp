@@ -1,4 +1,5 @@
-// An input is a tokenizer.json, a line break, and a text. Streams must agree with whole texts.
+// Fuzzes the tokenizer. The input is a tokenizer.json, a line break and a text. Encoding the text
+// as a stream must give the same tokens as encoding it at once.
 
 #include <cstdlib>
 
