@@ -32,7 +32,7 @@ struct CompressOptions {
   std::optional<CompressMethod> method;  ///< Defaults to `gptq` with a data set, else `rtn`.
   std::optional<double> dampening;
   std::optional<double> smoothing;  ///< The strength of SmoothQuant.
-  std::string sparsity;  ///< A fraction such as "0.5", or a pattern such as "2:4".
+  std::string sparsity;             ///< A fraction such as "0.5", or a pattern such as "2:4".
   std::optional<PruneMethod> prune_method;
   std::filesystem::path recipe;
   /// Target size of the weight files in bytes. Each layer's bit width is chosen to meet it.
@@ -84,7 +84,7 @@ struct IgnoreMatches {
 
 struct CompressReport {
   uint64_t source_bytes = 0;  ///< Size of the source's tensors, excluding file headers.
-  uint64_t bytes = 0;  ///< Size of the output's tensors, excluding file headers.
+  uint64_t bytes = 0;         ///< Size of the output's tensors, excluding file headers.
   std::vector<CompressedModule> modules;
   std::vector<KeptModule> kept;
   std::vector<IgnoreMatches> ignored;

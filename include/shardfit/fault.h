@@ -8,7 +8,7 @@ namespace shardfit {
 /// A device, or the link between two, that cannot be trusted.
 struct Fault {
   enum class Kind {
-    bad_link,  ///< Copies report success but deliver wrong data.
+    bad_link,    ///< Copies report success but deliver wrong data.
     miscompute,  ///< The device computes wrong results.
     lost,        ///< Calls on the device fail.
   };
@@ -25,7 +25,7 @@ struct Fault {
 struct Recovery {
   enum class Action {
     stage_through_host,  ///< Later copies over the link go through host memory.
-    replan,  ///< The model is placed again without the faulty device.
+    replan,              ///< The model is placed again without the faulty device.
     /// The fault could not be reproduced, so the model is reloaded with the same placement.
     reload,
   };
@@ -39,7 +39,7 @@ struct Recovery {
 /// Each member corresponds to the command-line flag of the same name.
 struct CheckOptions {
   bool strict = false;  ///< Throws FaultError on a fault instead of recovering.
-  bool checks = true;  ///< Tests devices and links at load time, and checks them for every token.
+  bool checks = true;   ///< Tests devices and links at load time, and checks them for every token.
 };
 
 }  // namespace shardfit

@@ -30,7 +30,7 @@ struct FinetuneOptions {
   /// A model to distill from. Its predictions replace the data's tokens as targets.
   std::string teacher;
 
-  std::optional<int64_t> steps;  ///< Defaults to one epoch.
+  std::optional<int64_t> steps;         ///< Defaults to one epoch.
   std::optional<double> learning_rate;  ///< Defaults to 2e-4, or 2e-5 with `full`.
   LrSchedule lr_schedule = LrSchedule::constant;
   int64_t warmup_steps = 0;
@@ -52,17 +52,17 @@ struct FinetuneOptions {
 
   std::filesystem::path recipe;
   std::optional<int64_t> num_calibration_samples;  ///< For the recipe's one-shot stages.
-  SaveDtype save_dtype = SaveDtype::automatic;  ///< Applies only with `full`.
+  SaveDtype save_dtype = SaveDtype::automatic;     ///< Applies only with `full`.
   bool force = false;                              ///< For the recipe's one-shot stages.
 };
 
 /// Statistics of one optimizer step.
 struct TrainingStep {
-  int64_t step = 0;  ///< Counted from 1.
-  int64_t steps = 0;  ///< Total number of steps in the run.
-  double loss = 0;  ///< Loss before the update, in nats per supervised token.
+  int64_t step = 0;      ///< Counted from 1.
+  int64_t steps = 0;     ///< Total number of steps in the run.
+  double loss = 0;       ///< Loss before the update, in nats per supervised token.
   double grad_norm = 0;  ///< Gradient norm before clipping.
-  int64_t tokens = 0;  ///< Number of supervised tokens in this step.
+  int64_t tokens = 0;    ///< Number of supervised tokens in this step.
   double learning_rate = 0;
   double seconds = 0;
 };
@@ -94,7 +94,7 @@ struct MergeOptions {
   std::filesystem::path output;
   bool overwrite = false;
   bool fill_zeros = false;  ///< Allows merging into a pruned model, which makes it dense.
-  std::string scheme;  ///< If set, the result is quantized to this scheme by round-to-nearest.
+  std::string scheme;       ///< If set, the result is quantized to this scheme by round-to-nearest.
   std::optional<int64_t> group_size;
   uint64_t max_shard_size = 5'000'000'000;
   SaveDtype save_dtype = SaveDtype::automatic;

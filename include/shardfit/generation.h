@@ -13,8 +13,8 @@ namespace shardfit {
 /// Unset options take their values from the model's `generation_config.json`.
 struct GenerationOptions {
   std::optional<int64_t> max_new_tokens;  ///< Defaults to 256 if that file has no value.
-  std::optional<double> temperature;  ///< 0 selects greedy decoding.
-  std::optional<int64_t> top_k;  ///< 0 disables top-k filtering.
+  std::optional<double> temperature;      ///< 0 selects greedy decoding.
+  std::optional<int64_t> top_k;           ///< 0 disables top-k filtering.
   std::optional<double> top_p;
   std::optional<double> min_p;
   std::optional<double> repetition_penalty;
@@ -25,12 +25,12 @@ struct GenerationOptions {
 };
 
 enum class FinishReason {
-  stop,  ///< The model produced an EOS token or a stop string.
+  stop,    ///< The model produced an EOS token or a stop string.
   length,  ///< `max_new_tokens` or the end of the context was reached.
 };
 
 struct Generation {
-  std::string text;  ///< Excludes special tokens, and ends before any stop string.
+  std::string text;                ///< Excludes special tokens, and ends before any stop string.
   std::vector<int32_t> token_ids;  ///< Includes the EOS token, if one was generated.
   std::vector<int32_t> prompt_token_ids;
   FinishReason finish_reason = FinishReason::length;

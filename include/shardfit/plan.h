@@ -19,7 +19,7 @@ namespace shardfit {
 enum class Activations {
   /// The fastest mode that keeps quality: a 16-bit KV cache and quantized matmul inputs.
   automatic,
-  float32,  ///< Activations and the KV cache stay in float32.
+  float32,     ///< Activations and the KV cache stay in float32.
   checkpoint,  ///< Like `float32`, but quantized wherever the checkpoint's config specifies.
 };
 
@@ -147,7 +147,7 @@ struct Plan {
   KvCache kv_cache = KvCache::bits16;
   int threads = 1;
   int64_t chunk_tokens = 1;  ///< Maximum number of tokens in one forward pass.
-  int64_t logit_rows = 1;  ///< Maximum number of rows of logits in memory at once.
+  int64_t logit_rows = 1;    ///< Maximum number of rows of logits in memory at once.
   uint64_t piece_bytes = 0;  ///< Size of each read of a weight that is streamed from disk.
 
   std::vector<DevicePlan> devices;

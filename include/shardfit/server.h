@@ -14,11 +14,11 @@ struct ServeOptions {
   std::string host = "127.0.0.1";
   int port = 8000;  ///< 0 picks any free port.
   std::string api_key;
-  std::string served_model_name;  ///< Defaults to the model's folder or hub id.
+  std::string served_model_name;          ///< Defaults to the model's folder or hub id.
   std::vector<std::string> allow_origin;  ///< Allowed CORS origins. "*" allows all.
-  std::vector<std::string> allow_host;  ///< Allowed Host header names. "*" allows all.
+  std::vector<std::string> allow_host;    ///< Allowed Host header names. "*" allows all.
   std::optional<uint64_t> max_body_size;  ///< Defaults to 2 MiB plus 16 bytes per token of context.
-  int shutdown_timeout = 20;  ///< Seconds that `drain` gives requests to finish.
+  int shutdown_timeout = 20;              ///< Seconds that `drain` gives requests to finish.
 };
 
 /// An OpenAI-compatible HTTP server. The constructor binds the port, and `Model::serve` starts

@@ -21,11 +21,11 @@ Dataset::State::State(const fs::path& path, std::shared_ptr<ModelFiles::State> m
     : model_(std::move(model)),
       adapter_(adapter),
       samples_left_(
-          within("--max-samples", options.max_samples.value_or(INT64_MAX), 1, INT64_MAX)) {
+          check_in_range("--max-samples", options.max_samples.value_or(INT64_MAX), 1, INT64_MAX)) {
   const Spec& spec = model_->spec();
   const int64_t usual = std::min(kUsualLength, options.context.value_or(spec.context_limit));
-  const int64_t length =
-      within("--max-seq-length", options.max_seq_length.value_or(usual), 2, limits::kContext);
+  const int64_t length = check_in_range("--max-seq-length", options.max_seq_length.value_or(usual),
+                                        2, limits::kContext);
   reader_ = text::open_dataset(path, model_->codec(adapter_), length, model_->reporter());
 
   // If the data set ends within the read-ahead, the context need only fit its longest sample.

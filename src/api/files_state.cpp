@@ -23,7 +23,7 @@ constexpr uint64_t kMpiBytes = 16 * kMiB;
 ModelFiles::State::State(std::string name, const std::string& revision, Reporter reporter)
     : name_(std::move(name)),
       reporter_(std::move(reporter)),
-      once_(warning_once(reporter_)),
+      once_(deduplicate_warnings(reporter_)),
       source_(hub::open_source(name_, revision, reporter_)),
       codec_(codec_sources(nullptr), reporter_) {}
 

@@ -57,7 +57,7 @@ class TrainingJob {
         given_(given) {
     train::check_options(options_, !placement_.adapter.empty());
     check_placement(options_, placement_, files_.reporter());
-    within("--batch", placement_.batch.value_or(1), 1, limits::kBatch);
+    check_in_range("--batch", placement_.batch.value_or(1), 1, limits::kBatch);
     if (!options_.max_seq_length) options_.max_seq_length = placement_.context;
     placement_.context.reset();
     if (options_.num_calibration_samples) fail("--num-calibration-samples needs --recipe");

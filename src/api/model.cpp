@@ -81,8 +81,7 @@ void Model::dispatch(const Plan& plan) {
   // Report a plan that cannot run before downloading anything.
   wanted = source.accepted(wanted);
   Rig rig = source.rig_for(wanted, state_->checks.checks);
-  if (source.is_shared())
-    unload();  // The other ranks accept no commands while they run a model.
+  if (source.is_shared()) unload();  // The other ranks accept no commands while they run a model.
   source.fetch();
   state_->plan = source.accepted(wanted);
 
@@ -132,7 +131,7 @@ void Model::logits(std::span<const int32_t> tokens,
   const int64_t count = std::ssize(tokens);
   check_scored(tokens, state_->files->spec().vocabulary, plan().context, "--tokens");
   LogitStream stream(state_->engine(), tokens,
-                     within("--prefill", prefill.value_or(count), 0, count));
+                     check_in_range("--prefill", prefill.value_or(count), 0, count));
   for (int64_t i = 0; i < count; ++i) {
     state_->files->reporter().poll();
     take(stream.next().values);

@@ -22,7 +22,7 @@ constexpr int64_t kDefaultContext = 4096;  // The most that the planner chooses 
 
 // The planner, not this function, refuses a context beyond the model's learned positions.
 int64_t usable_context(const Spec& spec, std::optional<int64_t> chosen) {
-  return within("--context", chosen.value_or(spec.context_limit), 1, limits::kContext);
+  return check_in_range("--context", chosen.value_or(spec.context_limit), 1, limits::kContext);
 }
 
 }  // namespace
@@ -76,8 +76,7 @@ Workload ModelFiles::prepare_generation(std::span<Input> inputs, const Generatio
     state_->reporter().warn("--top-k, --top-p and --min-p act only with a --temperature above 0");
   }
   if (state_->codec(adapter_).has_tokenizer()) {
-    state_->codec(adapter_)
-        .tokenizer();  // Load it before the weights, so the peaks do not add up.
+    state_->codec(adapter_).tokenizer();  // Load it before the weights, so the peaks do not add up.
   } else {
     state_->reporter().warn(
         "the model has no tokenizer.json, so answers have ids (--json) but no text");
@@ -114,8 +113,8 @@ Workload ModelFiles::prepare_serving(const ServeOptions& options, std::optional<
       options.max_body_size, context ? usable_context(state_->spec(), context) : kDefaultContext);
   return {.batch = kUsualBatch,
           .scoring = true,
-          .input_bytes =
-              memory.peak_bytes(within("--batch", batch.value_or(kUsualBatch), 1, limits::kBatch))};
+          .input_bytes = memory.peak_bytes(
+              check_in_range("--batch", batch.value_or(kUsualBatch), 1, limits::kBatch))};
 }
 
 Workload ModelFiles::prepare_verification(const PlacementOptions& options) const {

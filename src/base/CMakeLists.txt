@@ -1,6 +1,6 @@
 shardfit_module(base
-  SOURCES cgroup.cpp error.cpp faults.cpp file.cpp json.cpp json_field.cpp python_json.cpp size.cpp
-          strings.cpp thread_pool.cpp topology.cpp unfinished.cpp
+  SOURCES cgroup.cpp error.cpp faults.cpp file.cpp json.cpp json_field.cpp python_json.cpp
+          remove_on_signal.cpp size.cpp strings.cpp thread_pool.cpp topology.cpp
   LINKS nlohmann_json::nlohmann_json simdjson::simdjson PkgConfig::hwloc
   EXPORTS error.h fault.h reporter.h size.h)
 target_link_libraries(shardfit_base PUBLIC fmt::fmt Threads::Threads)

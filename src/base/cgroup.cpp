@@ -35,8 +35,8 @@ std::optional<int64_t> find_statistic(std::string_view table, std::string_view k
   return std::nullopt;
 }
 
-bool lists(std::string_view commas, std::string_view name) {
-  return std::ranges::count(split(commas, ','), name) > 0;
+bool list_contains(std::string_view list, std::string_view name) {
+  return std::ranges::count(split(list, ','), name) > 0;
 }
 
 // Returns the folders of this process's cgroup and its ancestors, in every hierarchy that has
@@ -49,7 +49,7 @@ std::vector<fs::path> cgroup_folders(const fs::path& root, std::string_view cont
     const auto columns = split(group, ':');
     if (columns.size() < 3) continue;
     const bool unified = columns[1].empty();
-    if (!unified && !lists(columns[1], controller)) continue;
+    if (!unified && !list_contains(columns[1], controller)) continue;
     const fs::path path = group.substr(columns[0].size() + columns[1].size() + 2);
 
     for (const std::string_view mount : split(mounts, '\n')) {
@@ -57,7 +57,8 @@ std::vector<fs::path> cgroup_folders(const fs::path& root, std::string_view cont
       const auto fields = split(mount, ' ');
       if (fields.size() < 10) continue;
       const std::string_view type = fields[fields.size() - 3];
-      if (unified ? type != "cgroup2" : type != "cgroup" || !lists(fields.back(), controller)) {
+      if (unified ? type != "cgroup2"
+                  : type != "cgroup" || !list_contains(fields.back(), controller)) {
         continue;
       }
       folders.push_back(root / fs::path(fields[4]).relative_path());

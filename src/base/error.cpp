@@ -4,7 +4,7 @@
 
 namespace shardfit {
 
-int64_t within(std::string_view name, int64_t value, int64_t lowest, int64_t highest) {
+int64_t check_in_range(std::string_view name, int64_t value, int64_t lowest, int64_t highest) {
   if (value >= lowest && value <= highest) return value;
   fail("{} is {}, outside the limits of {} to {}", name, value, lowest, highest);
 }

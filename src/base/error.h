@@ -19,7 +19,7 @@ template <typename E = InputError, typename... Args>
 
 /// Returns `value` if it is in [lowest, highest]. Otherwise throws an InputError that gives `name`
 /// and the limits.
-int64_t within(std::string_view name, int64_t value, int64_t lowest, int64_t highest);
+int64_t check_in_range(std::string_view name, int64_t value, int64_t lowest, int64_t highest);
 
 /// Prepares user input for an error message: quotes it, truncates it and escapes control
 /// characters.

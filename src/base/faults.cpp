@@ -22,7 +22,7 @@ Json fault_json(const Fault& fault) {
 
 }  // namespace
 
-void fail_with(const std::string& message, std::vector<Fault> faults) {
+void throw_fault_error(const std::string& message, std::vector<Fault> faults) {
   constexpr std::string_view kGpu = "cuda:";
   for (const Fault& fault : faults) {
     if (fault.kind != Fault::Kind::lost || !fault.device.starts_with(kGpu)) continue;
@@ -31,13 +31,13 @@ void fail_with(const std::string& message, std::vector<Fault> faults) {
   throw FaultError(message, std::move(faults));
 }
 
-void Findings::add(const Fault& fault, std::string symptom) {
+void FaultCollector::add(const Fault& fault, std::string symptom) {
   faults_.push_back(fault);
   symptoms_.push_back(std::move(symptom));
 }
 
-void Findings::throw_if_any() const {
-  if (!faults_.empty()) fail_with(join(symptoms_, ", and "), faults_);
+void FaultCollector::throw_if_any() const {
+  if (!faults_.empty()) throw_fault_error(join(symptoms_, ", and "), faults_);
 }
 
 Json faults_json(std::span<const Fault> faults) {

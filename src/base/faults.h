@@ -18,10 +18,10 @@ inline Fault miscompute(std::string device) {
 }
 
 /// Throws a DeviceLostError if `faults` includes a lost GPU, and a FaultError otherwise.
-[[noreturn]] void fail_with(const std::string& message, std::vector<Fault> faults);
+[[noreturn]] void throw_fault_error(const std::string& message, std::vector<Fault> faults);
 
 /// Collects faults, so that a single error can report all of them.
-class Findings {
+class FaultCollector {
  public:
   void add(const Fault& fault, std::string symptom);
   void throw_if_any() const;

@@ -19,7 +19,7 @@ namespace shardfit {
 namespace {
 
 template <typename Call>
-ssize_t uninterrupted(Call call) {
+ssize_t retry_on_eintr(Call call) {
   ssize_t result = 0;
   do {
     result = call();
@@ -40,7 +40,7 @@ struct stat status_of(const File& file) {
 }
 
 /// Returns the group and other permissions that `file` lacks, or none if it is not a regular file.
-fs::perms withheld_by(const fs::path& file) {
+fs::perms missing_permissions(const fs::path& file) {
   std::error_code absent;
   const fs::file_status status = fs::status(file, absent);
   if (!fs::is_regular_file(status)) return fs::perms::none;
@@ -77,7 +77,7 @@ File::File(fs::path path, int flags, unsigned mode)
 
 File File::open_to_read(fs::path path) {
   File file(std::move(path), O_RDONLY);
-  file.opened_version_ = file.modification_time();
+  file.mtime_at_open_ = file.modification_time();
   return file;
 }
 
@@ -93,19 +93,19 @@ File File::duplicate() const {
   const int descriptor = ::fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);
   if (descriptor < 0) fail_on_file("read", path_);
   File copy(descriptor, path_);
-  copy.opened_version_ = opened_version_;
+  copy.mtime_at_open_ = mtime_at_open_;
   return copy;
 }
 
 File::File(File&& other) noexcept
     : path_(std::move(other.path_)),
       descriptor_(std::exchange(other.descriptor_, -1)),
-      opened_version_(other.opened_version_) {}
+      mtime_at_open_(other.mtime_at_open_) {}
 
 File& File::operator=(File&& other) noexcept {
   std::swap(path_, other.path_);
   std::swap(descriptor_, other.descriptor_);
-  std::swap(opened_version_, other.opened_version_);
+  std::swap(mtime_at_open_, other.mtime_at_open_);
   return *this;
 }
 
@@ -124,7 +124,7 @@ int64_t File::modification_time() const {
 
 void File::read_at(uint64_t offset, std::span<std::byte> target) const {
   while (!target.empty()) {
-    const ssize_t count = uninterrupted([&] {
+    const ssize_t count = retry_on_eintr([&] {
       return ::pread(descriptor_, target.data(), target.size(), static_cast<off_t>(offset));
     });
     if (count < 0) fail_on_file("read", path_);
@@ -136,7 +136,7 @@ void File::read_at(uint64_t offset, std::span<std::byte> target) const {
     target = target.subspan(count);
   }
   // A writer updates the time before the bytes, so this check has to follow the read.
-  if (opened_version_ && *opened_version_ != modification_time()) {
+  if (mtime_at_open_ && *mtime_at_open_ != modification_time()) {
     fail<IoError>("{} was modified while in use; start again to read the new file",
                   printable(path_.string()));
   }
@@ -144,7 +144,7 @@ void File::read_at(uint64_t offset, std::span<std::byte> target) const {
 
 size_t File::read_some(std::span<char> target) {
   const ssize_t count =
-      uninterrupted([&] { return ::read(descriptor_, target.data(), target.size()); });
+      retry_on_eintr([&] { return ::read(descriptor_, target.data(), target.size()); });
   if (count < 0) fail_on_file("read", path_);
   return count;
 }
@@ -161,7 +161,7 @@ void File::read_ahead(uint64_t offset, uint64_t bytes) const {
 void File::write(std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t count =
-        uninterrupted([&] { return ::write(descriptor_, bytes.data(), bytes.size()); });
+        retry_on_eintr([&] { return ::write(descriptor_, bytes.data(), bytes.size()); });
     if (count < 0) fail_on_file("write", path_);
     bytes.remove_prefix(count);
   }
@@ -174,13 +174,13 @@ void File::sync() {
 void restrict_permissions(const fs::path& file, const fs::path& original) {
   // Errors are ignored, because a file system without permissions has none to restrict.
   std::error_code ignored;
-  fs::permissions(file, withheld_by(original), fs::perm_options::remove, ignored);
+  fs::permissions(file, missing_permissions(original), fs::perm_options::remove, ignored);
 }
 
 AtomicFile::AtomicFile(const fs::path& target)
     : temporary_path_(temporary_beside(target)),
       temporary_(open_descriptor(temporary_path_, O_WRONLY | O_CREAT | O_EXCL, target,
-                                 0666 & ~static_cast<unsigned>(withheld_by(target))),
+                                 0666 & ~static_cast<unsigned>(missing_permissions(target))),
                  target) {}
 
 AtomicFile::~AtomicFile() {

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <utility>
 
-#include "base/unfinished.h"
+#include "base/remove_on_signal.h"
 
 namespace shardfit {
 
@@ -60,7 +60,7 @@ class File {
   fs::path path_;
   int descriptor_ = -1;
   // `read_at` throws if the modification time differs from this value.
-  std::optional<int64_t> opened_version_;
+  std::optional<int64_t> mtime_at_open_;
 };
 
 /// Removes from `file` the group and other permissions that `original` lacks. Does nothing if
@@ -81,7 +81,7 @@ class AtomicFile {
 
  private:
   fs::path temporary_path_;
-  Unfinished unfinished_{temporary_path_};
+  RemoveOnSignal remove_on_signal_{temporary_path_};
   File temporary_;  // Errors name the target's path, which the user knows.
   bool committed_ = false;
 };

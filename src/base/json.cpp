@@ -14,7 +14,7 @@ namespace shardfit {
 namespace {
 
 // As in Python, a duplicate key keeps its first position and its last value.
-Json::Object without_repeats(Json::Object members) {
+Json::Object without_duplicate_keys(Json::Object members) {
   std::unordered_map<std::string_view, size_t> places;
   Json::Object kept;
   kept.reserve(members.size());  // `places` holds views of the keys in `kept`.
@@ -31,8 +31,8 @@ Json::Object without_repeats(Json::Object members) {
 
 class Builder final : public nlohmann::json_sax<nlohmann::json> {
  public:
-  Builder(std::string_view text, std::string_view where, int64_t most_values)
-      : text_(text), where_(where), most_values_(most_values) {}
+  Builder(std::string_view text, std::string_view where, int64_t max_values)
+      : text_(text), where_(where), max_values_(max_values) {}
   Json take() { return std::move(root_); }
 
   bool null() override { return add(nullptr); }
@@ -51,7 +51,7 @@ class Builder final : public nlohmann::json_sax<nlohmann::json> {
     std::get<Json::Object>(open_.back()).emplace_back(std::move(name), nullptr);
     return true;
   }
-  bool end_object() override { return add(without_repeats(close<Json::Object>())); }
+  bool end_object() override { return add(without_duplicate_keys(close<Json::Object>())); }
   bool end_array() override { return add(close<Json::Array>()); }
 
   bool parse_error(size_t /*position*/, const std::string& /*token*/,
@@ -87,8 +87,8 @@ class Builder final : public nlohmann::json_sax<nlohmann::json> {
   }
 
   bool add(Json value) {
-    if (++values_ > most_values_)
-      fail("{} has more than the limit of {} values", where_, most_values_);
+    if (++values_ > max_values_)
+      fail("{} has more than the limit of {} values", where_, max_values_);
     if (open_.empty()) {
       root_ = std::move(value);
     } else if (auto* items = std::get_if<Json::Array>(&open_.back())) {
@@ -101,7 +101,7 @@ class Builder final : public nlohmann::json_sax<nlohmann::json> {
 
   std::string_view text_;
   std::string_view where_;
-  int64_t most_values_;
+  int64_t max_values_;
   int64_t values_ = 0;
   std::vector<Container> open_;
   Json root_;
@@ -129,12 +129,12 @@ nlohmann::ordered_json to_library(const Json& json) {
 
 }  // namespace
 
-Json Json::parse(std::string_view text, std::string_view where, int64_t most_values) {
+Json Json::parse(std::string_view text, std::string_view where, int64_t max_values) {
   // The library takes a NUL for the end of the text, and would ignore what follows.
   if (text.find('\0') != std::string_view::npos) {
     fail("{} is not valid JSON: it holds NUL bytes; save it as UTF-8", where);
   }
-  Builder builder(text, where, most_values);
+  Builder builder(text, where, max_values);
   nlohmann::json::sax_parse(text, &builder);
   return builder.take();
 }

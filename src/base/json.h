@@ -47,7 +47,7 @@ class Json {
 
   /// Parses `text`, which errors refer to as `where`. A byte-order mark is skipped. A duplicate key
   /// takes its last value. An integer that does not fit int64 becomes a double.
-  static Json parse(std::string_view text, std::string_view where, int64_t most_values = INT64_MAX);
+  static Json parse(std::string_view text, std::string_view where, int64_t max_values = INT64_MAX);
   static Json read(const std::filesystem::path& path, uint64_t limit);
 
   /// Serializes on one line, unless `indent` is given. NaN and infinity print as null.

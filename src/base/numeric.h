@@ -29,13 +29,15 @@ struct Range {
   constexpr Range shifted(int64_t by) const { return {begin + by, end + by}; }
   constexpr Range scaled(int64_t by) const { return {begin * by, end * by}; }
   /// Returns the overlap with `other`, which may be empty.
-  constexpr Range within(const Range& other) const {
+  constexpr Range intersect(const Range& other) const {
     const int64_t first = begin > other.begin ? begin : other.begin;
     const int64_t last = end < other.end ? end : other.end;
     return {first, last > first ? last : first};
   }
   /// Returns the smallest enclosing range whose ends are multiples of `step`.
-  constexpr Range widened(int64_t step) const { return {begin / step * step, round_up(end, step)}; }
+  constexpr Range aligned_outward(int64_t step) const {
+    return {begin / step * step, round_up(end, step)};
+  }
   bool operator==(const Range&) const = default;
 };
 

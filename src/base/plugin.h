@@ -32,7 +32,7 @@ Interface& open_plugin(std::string_view kind, const std::string& path, const cha
 
 /// Calls `open`. Returns the message of the IoError that it throws, or "" on success.
 template <typename Open>
-std::string trouble_of(const Open& open) {
+std::string plugin_load_error(const Open& open) {
   try {
     open();
     return "";

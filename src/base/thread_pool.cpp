@@ -9,7 +9,7 @@ ThreadPool::ThreadPool(int threads, const std::function<void()>& on_start) : siz
     for (int index = 1; index < threads; ++index) {
       threads_.emplace_back([this, index, on_start] {
         on_start();
-        serve(index);
+        worker_loop(index);
       });
     }
   } catch (...) {
@@ -24,27 +24,27 @@ ThreadPool::~ThreadPool() {
 
 void ThreadPool::stop() {
   call_ = nullptr;
-  advance(jobs_started_);
+  increment_and_notify(jobs_started_);
   for (std::thread& thread : threads_) thread.join();
 }
 
 void ThreadPool::dispatch(const void* job, Call call) {
   job_ = job;
   call_ = call;
-  advance(jobs_started_);
-  work(0);
+  increment_and_notify(jobs_started_);
+  run_job(0);
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
-void ThreadPool::serve(int index) {
+void ThreadPool::worker_loop(int index) {
   for (uint32_t seen = 0;; ++seen) {
-    await_change(jobs_started_, seen);
+    wait_for_change(jobs_started_, seen);
     if (call_ == nullptr) return;
-    work(index);
+    run_job(index);
   }
 }
 
-void ThreadPool::work(int index) {
+void ThreadPool::run_job(int index) {
   try {
     call_(job_, Worker(*this, index));
   } catch (...) {
@@ -59,9 +59,9 @@ void ThreadPool::barrier() {
   const uint32_t passed = barriers_passed_.load(std::memory_order_relaxed);
   if (arrived_.fetch_add(1, std::memory_order_acq_rel) + 1 == size_) {
     arrived_.store(0, std::memory_order_relaxed);
-    advance(barriers_passed_);
+    increment_and_notify(barriers_passed_);
   } else {
-    await_change(barriers_passed_, passed);
+    wait_for_change(barriers_passed_, passed);
   }
 }
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/numeric.h"
-#include "base/waiting.h"
+#include "base/spin_wait.h"
 
 namespace shardfit {
 
@@ -59,8 +59,8 @@ class ThreadPool {
   using Call = void (*)(const void* job, const Worker& worker);
 
   void dispatch(const void* job, Call call);
-  void serve(int index);
-  void work(int index);
+  void worker_loop(int index);
+  void run_job(int index);
   void barrier();
   void stop();
 

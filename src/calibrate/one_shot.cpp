@@ -118,7 +118,7 @@ CompressReport OneShot::run(const Rig& rig) {
   DeviceOpener opener(rig, order_.place.threads);
   ThreadPool& pool = *opener.pool_of(node_of(order_.place.device()));
   const Crew crew{*ranks_, pool, opener, rig, order_.place.device(), needs_.strides};
-  Findings findings;
+  FaultCollector findings;
   opener.test_kernels(crew.device, kernel_use(model, settings(true).sizing), findings);
   findings.throw_if_any();
   blas::load();

@@ -153,7 +153,7 @@ void Pass::run(PassState& state) const {
 
   std::array<int64_t, 2> start = {state.blocks, folder != nullptr ? 1 : 0};
   ranks.broadcast(std::as_writable_bytes(std::span(start)));
-  state.blocks = within("the saved count of blocks", start[0], 0, std::ssize(legs));
+  state.blocks = check_in_range("the saved count of blocks", start[0], 0, std::ssize(legs));
   Spools spools = state.blocks == 0 ? calibrator.embed() : Spools();
   if (state.blocks > 0) {
     std::optional<File> file;

@@ -30,7 +30,7 @@ void replay_finished_blocks(const Pass& pass, const Subject& written, PassState&
   const auto legs = schedule_legs(settings.model, pass.selection, settings.smoothing);
   Calibrator calibrator(settings, pass.samples, weights, pass.crew);
   Spools spools = calibrator.embed();
-  within("the saved count of blocks", state.blocks, 0, std::ssize(legs));
+  check_in_range("the saved count of blocks", state.blocks, 0, std::ssize(legs));
   for (int64_t block = 0; block < state.blocks; ++block) {
     for (const Leg& leg : legs[block]) calibrator.forward(leg, spools);
   }

@@ -35,13 +35,14 @@ Samples first_tokens(const Samples& samples, int64_t length, int64_t tokens) {
 
 // Without a data set the model generates its own text. That is slow, so the defaults are smaller.
 TextWanted::TextWanted(const CompressOptions& options, const Spec& spec)
-    : count(within("--num-calibration-samples",
-                   options.num_calibration_samples.value_or(options.dataset.empty() ? 64 : 128), 1,
-                   1 << 24)),
-      length(within("--max-seq-length",
-                    options.max_seq_length.value_or(std::min<int64_t>(
-                        options.dataset.empty() ? 256 : 2048, spec.context_limit)),
-                    2, spec.learned_positions ? spec.context_limit : limits::kContext)) {}
+    : count(check_in_range(
+          "--num-calibration-samples",
+          options.num_calibration_samples.value_or(options.dataset.empty() ? 64 : 128), 1,
+          1 << 24)),
+      length(check_in_range("--max-seq-length",
+                            options.max_seq_length.value_or(std::min<int64_t>(
+                                options.dataset.empty() ? 256 : 2048, spec.context_limit)),
+                            2, spec.learned_positions ? spec.context_limit : limits::kContext)) {}
 
 Text read_text(const CompressOptions& options, const Spec& spec, text::Codec& codec,
                const Reporter& reporter) {

@@ -231,7 +231,7 @@ fs::path OutputFolder::workshop() const {
 }
 
 void OutputFolder::save_state(std::string_view text) {
-  const auto whole = Unfinished::hold_off();
+  const auto whole = RemoveOnSignal::defer_removal();
   write_file(workshop() / kSavedState, text);
   unfinished_.reset();
 }
@@ -253,7 +253,7 @@ void OutputFolder::limit_permissions(const fs::path& file, const std::string& na
 void OutputFolder::deliver(const fs::path& folder, const std::string& name) const {
   for (const std::string& file : result_files(folder)) limit_permissions(folder / file, file);
   sync_folder(folder);
-  const auto whole = Unfinished::hold_off();
+  const auto whole = RemoveOnSignal::defer_removal();
   make_folders(target_.folder);
   move_path(folder, target_.folder / name);
   sync_folder(target_.folder);
@@ -261,7 +261,7 @@ void OutputFolder::deliver(const fs::path& folder, const std::string& name) cons
 
 void OutputFolder::discard(const std::string& name) const {
   const fs::path bin = stage_ / ".discarded";
-  const auto whole = Unfinished::hold_off();
+  const auto whole = RemoveOnSignal::defer_removal();
   if (is_there(bin)) erase_path(bin);
   if (!is_there(target_.folder / name)) return;
   move_path(target_.folder / name, bin);
@@ -298,7 +298,7 @@ void OutputFolder::commit(const Result& result) {
                                    {"inputs", std::move(inputs)},
                                    {"files", Json::Object(origins.begin(), origins.end())},
                                    {"discarded", Json::array_of(result.discarded)}};
-  const auto whole = Unfinished::hold_off();
+  const auto whole = RemoveOnSignal::defer_removal();
   write_file(stage_ / kRecord, record.dump());
   unfinished_.reset();
   sync_folder(stage_);
@@ -308,7 +308,7 @@ void OutputFolder::commit(const Result& result) {
 
 // Every step here can be repeated.
 void OutputFolder::publish(Json record) {
-  const auto whole = Unfinished::hold_off();
+  const auto whole = RemoveOnSignal::defer_removal();
   const auto kept = [&](const std::exception& error) {
     return fmt::format(
         "{}. The finished result is kept in {}; the same command with --resume "

@@ -83,7 +83,7 @@ class OutputFolder {
   fs::path stage_;
   std::string job_;
   std::optional<File> lock_;
-  std::optional<Unfinished> unfinished_;
+  std::optional<RemoveOnSignal> unfinished_;
 };
 
 }  // namespace shardfit

@@ -25,7 +25,7 @@ struct WeightFormat {
   /// Integer formats are always `uintN` here, however the checkpoint stores them.
   Encoding encoding = Encoding::e4m3;
   int64_t block_rows = 1;  ///< Rows that share a scale, or `kWholeAxis`.
-  int64_t group = kAll;  ///< Columns that share a scale, or `kWholeAxis`.
+  int64_t group = kAll;    ///< Columns that share a scale, or `kWholeAxis`.
   bool zero_points = false;
   bool reordered = false;
   bool divided = false;

@@ -10,16 +10,16 @@ namespace shardfit {
 
 /// What a tensor is for, as far as its name, its shape and the config tell.
 enum class Role {
-  linear,  ///< Weight of a linear layer in a decoder block.
-  conv1d,  ///< Like `linear`, but stored transposed, as in GPT-2.
+  linear,           ///< Weight of a linear layer in a decoder block.
+  conv1d,           ///< Like `linear`, but stored transposed, as in GPT-2.
   stacked_experts,  ///< Weights of all MoE experts, with the expert as the first axis.
   router,
   embedding,
   head,
-  tower,  ///< A matrix of a vision or audio encoder, or of an MTP layer.
+  tower,     ///< A matrix of a vision or audio encoder, or of an MTP layer.
   unplaced,  ///< Any other matrix.
-  other,  ///< A parameter that is not a matrix: a bias, a norm or a convolution.
-  buffer,  ///< Not a parameter.
+  other,     ///< A parameter that is not a matrix: a bias, a norm or a convolution.
+  buffer,    ///< Not a parameter.
 };
 
 Role role_of(const TensorInfo& tensor, std::string_view model_type);

@@ -15,14 +15,14 @@ namespace shardfit {
 
 /// How a checkpoint's tensors differ from the planes of a `Matrix`.
 enum class Layout {
-  planes,  ///< No difference, unless `g_idx` permutes the columns.
+  planes,   ///< No difference, unless `g_idx` permutes the columns.
   widened,  ///< An I8 vector, which is converted to f32.
-  packed,  ///< compressed-tensors: several rows' zero points are packed into each word.
+  packed,   ///< compressed-tensors: several rows' zero points are packed into each word.
   /// Like `pack_quantized`, but from a release before 0.18, whose 3-bit fields never cross a word.
   whole_fields,
-  gptq,  ///< Transposed, and zero points are stored minus one.
+  gptq,     ///< Transposed, and zero points are stored minus one.
   gptq_v2,  ///< Transposed.
-  awq,  ///< Transposed, and several rows' codes are packed into each word.
+  awq,      ///< Transposed, and several rows' codes are packed into each word.
   /// Stored as [inputs, outputs], as in GPT-2's Conv1D. A quantized weight is dequantized to f32.
   transposed,
 };

@@ -78,7 +78,7 @@ Range WeightReader::readable_columns(const Matrix& matrix, Range columns) {
   if (!is_quantized(matrix.encoding)) return columns;
   const int64_t in_words = kWordBits / std::gcd<int64_t>(kWordBits, bits_of(matrix.encoding));
   const int64_t step = std::lcm(in_words, matrix.groups() > 1 ? matrix.scaling.group : 1);
-  return columns.widened(step).within({0, matrix.columns});
+  return columns.aligned_outward(step).intersect({0, matrix.columns});
 }
 
 uint64_t WeightReader::working_bytes(const StoredWeight& weight) {

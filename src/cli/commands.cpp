@@ -112,7 +112,7 @@ void run_tokenize(const Arguments& arguments) {
 }
 
 void run_logits(const Arguments& arguments) {
-  within("--prefill", arguments.prefill.value_or(0), 0, std::ssize(arguments.tokens));
+  check_in_range("--prefill", arguments.prefill.value_or(0), 0, std::ssize(arguments.tokens));
   const Invocation invocation(arguments);
   check_output_file("--output", arguments.output, arguments.overwrite, arguments, invocation);
   const Workload workload =

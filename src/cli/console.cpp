@@ -95,9 +95,9 @@ void say(std::string_view text) {
 }
 
 Reporter console_reporter() {
-  static const Reporter console =
-      warning_once({[](std::string_view message) { say(fmt::format("warning: {}\n", message)); },
-                    [](const Progress& progress) { progress_line().update(progress); }});
+  static const Reporter console = deduplicate_warnings(
+      {[](std::string_view message) { say(fmt::format("warning: {}\n", message)); },
+       [](const Progress& progress) { progress_line().update(progress); }});
   return console;
 }
 

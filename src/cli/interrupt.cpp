@@ -13,8 +13,8 @@
 #include <thread>
 #include <utility>
 
+#include "base/remove_on_signal.h"
 #include "base/strings.h"
-#include "base/unfinished.h"
 
 namespace shardfit::cli {
 namespace {
@@ -32,7 +32,7 @@ Interruption& interruption() {
 }
 
 void end_by(int signal) {
-  Unfinished::remove_all();
+  RemoveOnSignal::remove_all();
   if (signal == SIGINT && ::isatty(STDERR_FILENO) != 0) std::fputs("\n", stderr);
   sigset_t only;
   ::sigemptyset(&only);

@@ -43,7 +43,7 @@ std::string Failure::to_text() const {
 }
 
 void Failure::rethrow() const {
-  if (!faults.empty()) fail_with(message, faults);
+  if (!faults.empty()) throw_fault_error(message, faults);
   if (kind == Kind::check) throw CheckError(message);
   if (kind == Kind::io) throw IoError(message);
   if (kind == Kind::input) throw InputError(message);

@@ -4,7 +4,7 @@
 #include <array>
 #include <mutex>
 
-#include "base/waiting.h"
+#include "base/spin_wait.h"
 
 namespace shardfit {
 namespace {
@@ -49,7 +49,7 @@ class ThreadTransport final : public Transport {
       room_->failure = failure;
       room_->has_failed = true;
     });
-    for (Desk& desk : desks_) advance(desk.bell);
+    for (Desk& desk : desks_) increment_and_notify(desk.bell);
   }
 
   void check() const override {
@@ -63,7 +63,7 @@ class ThreadTransport final : public Transport {
       const uint32_t seen = own_.bell;
       check();
       if (holds()) return;
-      await_change(own_.bell, seen);
+      wait_for_change(own_.bell, seen);
     }
   }
 
@@ -71,7 +71,7 @@ class ThreadTransport final : public Transport {
     await([&] { return own_.addressee == kNobody; });
     std::ranges::copy(bytes, own_.outbox.begin());
     own_.addressee = to;
-    advance(desks_[to].bell);
+    increment_and_notify(desks_[to].bell);
   }
 
   void receive_parcel(int from, std::span<std::byte> bytes) override {
@@ -79,7 +79,7 @@ class ThreadTransport final : public Transport {
     await([&] { return sender.addressee == rank(); });
     std::copy_n(sender.outbox.begin(), bytes.size(), bytes.begin());
     sender.addressee = kNobody;
-    advance(sender.bell);
+    increment_and_notify(sender.bell);
   }
 
   void add_parcel(Range group, std::span<const float> in, std::span<float> out) override {
@@ -87,7 +87,7 @@ class ThreadTransport final : public Transport {
     const uint64_t turn = own_.posted;
     std::ranges::copy(in, own_.addend(turn));
     own_.posted = turn + 1;
-    for (Desk& desk : members) advance(desk.bell);
+    for (Desk& desk : members) increment_and_notify(desk.bell);
     await([&] {
       return std::ranges::all_of(members, [&](const Desk& desk) { return desk.posted > turn; });
     });

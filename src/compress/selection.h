@@ -18,7 +18,7 @@ struct Conversion {
   std::string name;  ///< Output name, before any suffix such as `_packed`.
   Role role = Role::other;
   std::optional<Scheme> scheme;  ///< Without a scheme, the tensor is not quantized.
-  std::string reason;  ///< Why a matrix is not quantized.
+  std::string reason;            ///< Why a matrix is not quantized.
   Treatment treatment;
   /// The group size that the user asked for. The scheme's may be smaller, so that it divides the
   /// row length.

@@ -1,10 +1,9 @@
 shardfit_module(device
-  SOURCES allowances.cpp host_device.cpp host_rounding.cpp random_weight.cpp step_builders.cpp
-          step_case.cpp recurrent_cases.cpp rule_cases.cpp training_cases.cpp
+  SOURCES allowances.cpp host_device.cpp host_rounding.cpp random_weight.cpp recurrent_cases.cpp
+          rule_cases.cpp step_builders.cpp step_case.cpp training_cases.cpp cpu/cpu_device.cpp
+          cpu/experts.cpp cpu/isa.cpp cpu/kernels.cpp cpu/rounded.cpp cpu/schedule.cpp
           reference/recurrence.cpp reference/reference_device.cpp reference/steps.cpp
           reference/training.cpp
-          cpu/cpu_device.cpp cpu/experts.cpp cpu/isa.cpp cpu/kernels.cpp cpu/rounded.cpp
-          cpu/schedule.cpp
   USES encoding
   LINKS hwy::hwy)
 

@@ -50,7 +50,8 @@ SHARDFIT_FORMULA void compute(const Gather& rule, int64_t row) {
 
 template <class Lanes>
 SHARDFIT_FORMULA void compute(const Scatter& rule, int64_t part) {
-  const Range columns = Range{part, part + 1}.scaled(Scatter::kColumns).within({0, rule.columns});
+  const Range columns =
+      Range{part, part + 1}.scaled(Scatter::kColumns).intersect({0, rule.columns});
   const float scale = rule.scale;
   for (int64_t row = 0; row < rule.count; ++row) {
     const int64_t to = Lanes::template at<int32_t>(rule.indices)[row];

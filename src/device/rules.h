@@ -20,7 +20,7 @@ struct Flat {
   constexpr int64_t rows() const { return ceil_div(count, kRuleRun); }
   constexpr int64_t width() const { return count < kRuleRun ? count : kRuleRun; }
   constexpr Range run(int64_t row) const {
-    return Range{row, row + 1}.scaled(kRuleRun).within({0, count});
+    return Range{row, row + 1}.scaled(kRuleRun).intersect({0, count});
   }
 };
 
@@ -159,7 +159,7 @@ struct ActivationGradient : Flat {
 struct ScoreGradient : Rowed {
   Region products;
   Region gradients;
-  int64_t queries = 0;  ///< Number of rows per head.
+  int64_t queries = 0;    ///< Number of rows per head.
   int64_t first_key = 0;  ///< The column of the first query's own token.
   int64_t window = 0;
   float scale = 0;
@@ -231,9 +231,9 @@ struct Adam : Flat {
   Region gradients;
   Region means;
   Region squares;
-  float clipping = 1;  ///< Gradient clipping factor.
-  float kept = 1;  ///< Multiplies each weight, for weight decay.
-  float step_size = 0;  ///< Learning rate / (1 - beta1^t).
+  float clipping = 1;    ///< Gradient clipping factor.
+  float kept = 1;        ///< Multiplies each weight, for weight decay.
+  float step_size = 0;   ///< Learning rate / (1 - beta1^t).
   float root_scale = 1;  ///< 1 / sqrt(1 - beta2^t).
 };
 

@@ -20,9 +20,9 @@ struct AttentionExtras {
 
 struct ExpertsCase {
   enum class Slots {
-    own,  ///< There is no slot table.
+    own,       ///< There is no slot table.
     shuffled,  ///< Slots are shuffled, and every third expert has none.
-    one,  ///< Only the first routed expert has a slot, as when it has just been streamed in.
+    one,       ///< Only the first routed expert has a slot, as when it has just been streamed in.
   };
 
   /// The gate projection of one expert, before interleaving. Up and down have the same encoding.
@@ -152,7 +152,7 @@ class StepCase {
 
   Placer place_;
   std::vector<std::pair<uint64_t, Region>> arrays_;  // Each has its offset in the image.
-  std::vector<std::byte> image_;  // The contents of memory before the ops run.
+  std::vector<std::byte> image_;                     // The contents of memory before the ops run.
   std::vector<Run> runs_;
   std::vector<TokenRecord> tokens_;
   std::vector<TokenRecord> first_tokens_;  // The first token of each sequence.

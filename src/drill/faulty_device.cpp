@@ -105,7 +105,7 @@ class FaultyDevice final : public Device, Picker {
     for (const Queue queue : {Queue::copy, Queue::compute}) device_->record(queue).wait();
     const std::string cause = std::string(kVariable) + " says so";
     if (!name_.is_host()) cuda::fail_as_lost(loss->act.device.index, cause);
-    fail_with(name_.text() + " is lost: " + cause, {{Fault::Kind::lost, name_.text()}});
+    throw_fault_error(name_.text() + " is lost: " + cause, {{Fault::Kind::lost, name_.text()}});
   }
 
   std::unique_ptr<Device> device_;

@@ -86,7 +86,7 @@ ScaleType scale_type_of(Encoding plain) {
 Scheme with_group(Scheme scheme, int64_t group) {
   if (group == 0 || group == scheme.group) return scheme;
   if (scheme.square_blocks) {
-    scheme.group = within("--group-size", group, kSmallestGroup, 256);
+    scheme.group = check_in_range("--group-size", group, kSmallestGroup, 256);
   } else if (scheme.encoding < Encoding::int8) {
     fail("{} has groups of a fixed size; leave out --group-size", scheme.name);
   } else if (group == kWholeRow || (group >= kSmallestGroup && group <= kLargestGroup)) {

@@ -124,9 +124,9 @@ BenchResult measure(const Engine& engine, const BenchOptions& options) {
 }  // namespace
 
 int64_t BenchOptions::context() const {
-  within("--prompt-tokens", prompt_tokens, 0, limits::kContext);
-  within("--new-tokens", new_tokens, prompt_tokens == 0 ? 1 : 0, limits::kContext);
-  within("--repetitions", repetitions, 1, 1'000'000);
+  check_in_range("--prompt-tokens", prompt_tokens, 0, limits::kContext);
+  check_in_range("--new-tokens", new_tokens, prompt_tokens == 0 ? 1 : 0, limits::kContext);
+  check_in_range("--repetitions", repetitions, 1, 1'000'000);
   return after_prompt ? prompt_tokens + new_tokens : std::max(prompt_tokens, new_tokens);
 }
 

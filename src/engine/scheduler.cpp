@@ -84,7 +84,7 @@ void Scheduler::add_to_batch(RunningRequest& request) {
   const int64_t first = runner.sequences().length(request.sequence);
   const int64_t end = std::min(std::ssize(request.tokens()),
                                first + runner.sizing().chunk_tokens - std::ssize(batch_));
-  const Range wanted = Range{first, end}.within({request.first_wanted(), end});
+  const Range wanted = Range{first, end}.intersect({request.first_wanted(), end});
   for (int64_t position = first; position < end; ++position) {
     batch_.push_back({request.tokens()[position], request.sequence, position,
                       request.known_length(position), wanted.contains(position)});

@@ -57,7 +57,7 @@ class Scheduler {
   // Requests whose logits were not finite in this step, through a known fault of the model.
   std::vector<RunningRequest*> not_finite_;
   RunningRequest* reader_ = nullptr;  // The request whose logits are being read.
-  std::vector<int64_t> last_used_;  // The step at which each slot was last used.
+  std::vector<int64_t> last_used_;    // The step at which each slot was last used.
   int64_t steps_ = 0;
 };
 

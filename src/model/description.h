@@ -67,7 +67,7 @@ struct Parameter {
   /// The name in transformers, such as "model.layers.0.mlp.up_proj.weight".
   std::string name;
   std::vector<Dimension> dimensions;  ///< The shape before sharding.
-  Matrix matrix;  ///< The layout in memory.
+  Matrix matrix;                      ///< The layout in memory.
   /// The unsharded tensors in the checkpoint: one, or one for each expert. All have the same
   /// format.
   std::shared_ptr<const std::vector<StoredWeight>> sources;
@@ -82,7 +82,7 @@ struct Parameter {
   /// True for a bias that a quantization tool added to a layer that has no bias.
   bool is_spare = false;
   bool is_buffer = false;  ///< A buffer is never trained.
-  bool trains = false;  ///< If true, `matrix` is F32 and the trainer fills it.
+  bool trains = false;     ///< If true, `matrix` is F32 and the trainer fills it.
 
   Excerpt part() const {
     return excerpt.value_or(
@@ -262,7 +262,7 @@ using Kind =
                  Delta, Take, Join, Scale, SigmoidGate, RankExperts, Reweigh, Gate, Activate, Route,
                  Experts, Mix, Add, Select, Copy, Sum, Send, Receive>;
 
-}  // namespace node
+}  // namespace step
 
 struct Step {
   step::Kind kind;

@@ -112,7 +112,7 @@ class Sharder {
     const Range own = columns(held.division, like);
     Range spoken = own;
     for (int rank = 0; rank < rank_; ++rank) {
-      spoken = spoken.within({held.division->of(rank, width).end, width});
+      spoken = spoken.intersect({held.division->of(rank, width).end, width});
     }
     const ValueId padded = spoken.empty()
                                ? kNothing

@@ -233,7 +233,7 @@ class OutlineFinder {
 
   const AnyConfig& config_;
   const Checkpoint& checkpoint_;
-  std::string stack_;  // The module list that holds the blocks.
+  std::string stack_;                          // The module list that holds the blocks.
   std::set<std::string, std::less<>> opened_;  // Modules whose children are placed one by one.
   std::vector<Module> others_;
   Outline outline_;

@@ -20,7 +20,7 @@ struct LayerSpec {
   int64_t query_heads = 0;
   int64_t kv_heads = 0;
   int64_t head_dim = 0;  ///< In MLA, only the RoPE part of a key.
-  int64_t ffn = 0;  ///< Intermediate size of the MLP, or of each expert.
+  int64_t ffn = 0;       ///< Intermediate size of the MLP, or of each expert.
   int64_t experts = 0;
   int64_t dense_ffn = 0;  ///< Intermediate size of the shared expert, or 0.
   /// Sliding window in tokens, including the current token. 0 means full attention.
@@ -30,9 +30,9 @@ struct LayerSpec {
   bool qkv_bias = false;
   bool output_bias = false;
   bool mlp_bias = false;  ///< Also applies to the router and the experts.
-  bool qk_norm = false;  ///< Each query head and key head is normalized.
+  bool qk_norm = false;   ///< Each query head and key head is normalized.
   bool sinks = false;
-  bool is_delta_net = false;  ///< A gated delta-net replaces attention.
+  bool is_delta_net = false;     ///< A gated delta-net replaces attention.
   bool values_are_keys = false;  ///< The values are the keys, taken before the key norm.
   std::optional<int> kv_source;  ///< The earlier layer whose KV cache this layer uses.
 };
@@ -115,7 +115,7 @@ struct Spec {
   Epilogue gate = Epilogue::silu_gate;
   float embedding_scale = 1;
   float attention_cap = 0;  ///< Soft cap of the attention scores, or 0.
-  float logit_cap = 0;  ///< Soft cap of the logits, or 0.
+  float logit_cap = 0;      ///< Soft cap of the logits, or 0.
   Routing routing;
   /// If set, experts are weighted by the sigmoids of their scores, as `router_weights` says.
   std::optional<Grouping> grouping;
@@ -125,7 +125,7 @@ struct Spec {
 
   /// In `q_proj`, each query head is followed by a gate for that head's output.
   bool gates_attention = false;
-  bool norms_values = false;  ///< The values go through an RMSNorm without a weight.
+  bool norms_values = false;   ///< The values go through an RMSNorm without a weight.
   bool scales_layers = false;  ///< Each layer multiplies its output by a stored scalar.
   std::optional<LatentSpec> latent;
   DeltaNetSpec delta_net;
@@ -144,7 +144,7 @@ struct Spec {
   /// inside the base model are named relative to the base model.
   std::set<std::string, std::less<>> skipped;
   TpRules builtin_tp_plan;  ///< Empty unless transformers has a plan for the family.
-  Json config_tp_plan;  ///< Validated only when tensor parallelism uses it.
+  Json config_tp_plan;      ///< Validated only when tensor parallelism uses it.
 
   /// Whether RoPE scaling makes the KV cache of a sequence this long differ from the cache that a
   /// prefix would have alone.

@@ -27,9 +27,9 @@ struct Tape {
 
   struct Move {
     enum class Kind {
-      keep,  ///< Copies an activation, such as a unit's input, for the backward pass.
+      keep,     ///< Copies an activation, such as a unit's input, for the backward pass.
       forward,  ///< Runs `node`.
-      loss,  ///< Replaces the logits in `output` with their gradient.
+      loss,     ///< Replaces the logits in `output` with their gradient.
       /// Runs the backward pass of `node`. `output` is the gradient of the node's output, and the
       /// inputs that are not read are `kNone`.
       backward,
@@ -40,7 +40,7 @@ struct Tape {
     std::vector<ValueId> inputs;
     ValueId output = kNone;
     std::vector<Gradient> gradients;  ///< One for each input.
-    ValueId scratch = kNone;  ///< For the loss, this holds the teacher's logits.
+    ValueId scratch = kNone;          ///< For the loss, this holds the teacher's logits.
 
     /// Returns every buffer that the tape node reads or writes.
     std::vector<ValueId> values() const;
@@ -58,7 +58,7 @@ struct Tape {
   struct Pass {
     std::vector<Move> forward;
     std::vector<Move> backward;
-    std::vector<ValueId> carried;  ///< Activations received from the previous unit.
+    std::vector<ValueId> carried;    ///< Activations received from the previous unit.
     std::vector<ValueId> gradients;  ///< Gradients received from the next unit.
   };
 

@@ -26,7 +26,7 @@ enum class Split {
   /// experts.
   rows,
   rows_gathered,  ///< Like `rows`, followed by an all-gather of the outputs.
-  columns,  ///< By a matmul's inputs (row parallel), or by an embedding's width.
+  columns,        ///< By a matmul's inputs (row parallel), or by an embedding's width.
   experts,
 };
 

@@ -12,14 +12,14 @@ namespace shardfit {
 /// The links from one rank to the ranks that it exchanges activations with.
 struct Wiring {
   int group_size = 1;
-  Wire group;  ///< The slowest link within the rank's all-reduce group.
+  Wire group;   ///< The slowest link within the rank's all-reduce group.
   Wire onward;  ///< The link to the next pipeline stage.
 };
 
 /// Predicted seconds per token, averaged over all sequences of the batch.
 struct Timing {
   double request = 0;  ///< Per token of the request that `auto` minimizes.
-  double token = 0;  ///< Per decoded token.
+  double token = 0;    ///< Per decoded token.
 };
 
 /// Predicts the time of forward calls. A unit takes its weight bytes divided by the device's read
@@ -44,8 +44,8 @@ class CostModel {
 
  private:
   struct UnitWork {
-    double bytes = 0;  ///< Weight bytes that one token reads.
-    double parameters = 0;  ///< Weights that one token is multiplied by.
+    double bytes = 0;          ///< Weight bytes that one token reads.
+    double parameters = 0;     ///< Weights that one token is multiplied by.
     double carried_bytes = 0;  ///< Bytes per token received from the previous unit.
     double carried_values = 0;
     bool is_table = false;

@@ -54,7 +54,7 @@ constexpr uint64_t kHostBytesPerGpu = 768 * kMiB;
 struct GpuMemory {
   uint64_t budget = 0;
   uint64_t driver_reserve = 0;
-  std::string absence;  ///< Empty if the GPU can be used.
+  std::string absence;     ///< Empty if the GPU can be used.
   bool is_faulty = false;  ///< The GPU exists, but measuring it failed.
   /// The GPU gave wrong answers in its known-answer test, so it is not a default device. If the
   /// user names it anyway, loading detects the fault and recovers.

@@ -92,9 +92,9 @@ struct UnitNeeds {
   int64_t experts = 0;
   // The rest is for training, in which the members above count only frozen weights.
   uint64_t trained_weights = 0;  ///< This rank's shard of the trained weights.
-  uint64_t learned = 0;  ///< `trained_weights`, plus their gradients and AdamW's moments.
-  uint64_t kept = 0;  ///< Saved for the backward pass.
-  uint64_t gathered = 0;  ///< The unsharded weights and their gradients, under FSDP.
+  uint64_t learned = 0;          ///< `trained_weights`, plus their gradients and AdamW's moments.
+  uint64_t kept = 0;             ///< Saved for the backward pass.
+  uint64_t gathered = 0;         ///< The unsharded weights and their gradients, under FSDP.
 
   /// Returns the bytes that stay on the unit's device, apart from the stored weights.
   uint64_t state() const { return kv + learned + kept; }

@@ -13,7 +13,7 @@ struct Home {
   static constexpr int kSame = -1;
   static constexpr int kOnDisk = -2;
 
-  int device = -1;  ///< The device that decodes the unit and holds its KV cache.
+  int device = -1;        ///< The device that decodes the unit and holds its KV cache.
   bool streamed = false;  ///< Whether the weights are read from disk on each use.
   /// For CPU offload, the host device that holds the weights. They are copied to `device` on each
   /// use.

@@ -22,9 +22,10 @@ std::string flags_of(int tp, int pp) {
 class GridChooser : Question {
  public:
   explicit GridChooser(const Question& question) : Question(question) {
-    within("--tp", options.tp.value_or(1), 1, limits::kRanks);
-    within("--pp", options.pp, 1, limits::kRanks);
-    within("--tp times --pp", int64_t{options.tp.value_or(1)} * options.pp, 1, limits::kRanks);
+    check_in_range("--tp", options.tp.value_or(1), 1, limits::kRanks);
+    check_in_range("--pp", options.pp, 1, limits::kRanks);
+    check_in_range("--tp times --pp", int64_t{options.tp.value_or(1)} * options.pp, 1,
+                   limits::kRanks);
   }
 
   Plan run() const {

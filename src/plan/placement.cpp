@@ -23,7 +23,7 @@ uint64_t offloaded_bytes(const Footprint& footprint, const Assignment& homes) {
 uint64_t bookkeeping_bytes(const Description& model, const Footprint& footprint) {
   constexpr uint64_t kPerThread = 96 * kKiB;    // The part of a stack that kernels touch.
   constexpr uint64_t kPerVocabularyEntry = 16;  // A row of logits, and the sampler's scratch.
-  constexpr uint64_t kPerToken = 32;  // Copies of the token's id, and its text.
+  constexpr uint64_t kPerToken = 32;            // Copies of the token's id, and its text.
   const Sizing& sizing = footprint.sizing;
   return tensor_bookkeeping_bytes(model, sizing) + Staging(model, sizing.threads).total_bytes +
          kPerThread * sizing.threads + kPerVocabularyEntry * model.spec.vocabulary +
@@ -154,12 +154,12 @@ void record_placement(const Description& model, const Placement& placement, uint
 }
 
 Sizing sizing_of(const Plan& plan, const Spec& spec) {
-  within("the plan's context", plan.context, 1,
-         spec.learned_positions ? spec.context_limit : limits::kContext);
-  within("the plan's batch", plan.batch, 1, limits::kBatch);
-  within("the plan's threads", plan.threads, 1, limits::kThreads);
-  within("the plan's chunk_tokens", plan.chunk_tokens, 1, limits::kChunkTokens);
-  within("the plan's logit_rows", plan.logit_rows, 1, plan.chunk_tokens);
+  check_in_range("the plan's context", plan.context, 1,
+                 spec.learned_positions ? spec.context_limit : limits::kContext);
+  check_in_range("the plan's batch", plan.batch, 1, limits::kBatch);
+  check_in_range("the plan's threads", plan.threads, 1, limits::kThreads);
+  check_in_range("the plan's chunk_tokens", plan.chunk_tokens, 1, limits::kChunkTokens);
+  check_in_range("the plan's logit_rows", plan.logit_rows, 1, plan.chunk_tokens);
   return {plan.context,
           plan.batch,
           kv_encoding(plan.kv_cache),

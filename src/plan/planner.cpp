@@ -28,11 +28,12 @@ Sizing sizing_for(const Spec& spec, const PlacementOptions& options, const Workl
     fail("the model has learned only {} positions, so it cannot take a context of {} tokens",
          spec.context_limit, context);
   }
-  return {.context = within("--context", context, 1, limits::kContext),
-          .batch = within("--batch", options.batch.value_or(workload.batch), 1, limits::kBatch),
-          .kv = kv_encoding(cache_for(options)),
-          .threads = process_threads(options, machine),
-          .may_round = options.activations == Activations::automatic};
+  return {
+      .context = check_in_range("--context", context, 1, limits::kContext),
+      .batch = check_in_range("--batch", options.batch.value_or(workload.batch), 1, limits::kBatch),
+      .kv = kv_encoding(cache_for(options)),
+      .threads = process_threads(options, machine),
+      .may_round = options.activations == Activations::automatic};
 }
 
 // Returns the devices that a map file names.

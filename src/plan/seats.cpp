@@ -51,7 +51,7 @@ std::vector<DeviceBudget> named_or(const PlacementOptions& options, const Machin
 int process_threads(const PlacementOptions& options, const Machine& machine, int sharers) {
   const int usual = std::clamp(machine.cores / sharers, 1, limits::kThreads);
   return static_cast<int>(
-      within("--threads", options.threads.value_or(usual), 1, limits::kThreads));
+      check_in_range("--threads", options.threads.value_or(usual), 1, limits::kThreads));
 }
 
 std::vector<DeviceBudget> possible_ranks(std::vector<DeviceBudget> devices) {

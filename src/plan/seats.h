@@ -16,7 +16,7 @@ struct Neighbours {
   };
 
   Turn on_host;
-  Turn on_gpus;  ///< Among the ranks that see the same GPUs.
+  Turn on_gpus;      ///< Among the ranks that see the same GPUs.
   int on_cores = 1;  ///< Number of ranks that are bound to the same cores.
 };
 

@@ -29,10 +29,11 @@ Cover::Cover(const Parameter& parameter) {
   const Excerpt part = parameter.part();
   const Matrix& whole = part.whole;
   if (parameter.scheme) {
-    rows = part.rows.widened(whole.scaling.block_rows).within({0, whole.rows});
+    rows = part.rows.aligned_outward(whole.scaling.block_rows).intersect({0, whole.rows});
     // A global scale depends on all the weights, so reading fewer columns saves nothing.
-    columns = part.columns.widened(whole.scaling.divided ? whole.columns : whole.scaling.group)
-                  .within({0, whole.columns});
+    columns =
+        part.columns.aligned_outward(whole.scaling.divided ? whole.columns : whole.scaling.group)
+            .intersect({0, whole.columns});
   } else {
     rows = part.rows;
     columns = WeightReader::readable_columns(whole, part.columns);

@@ -30,8 +30,8 @@ struct Staging {
   Staging(const Description& model, int threads);
 
   int workers = 0;
-  uint64_t source_bytes = 0;  ///< Per worker: rows before quantization.
-  uint64_t packed_bytes = 0;  ///< Per worker: rows in the device's layout.
+  uint64_t source_bytes = 0;   ///< Per worker: rows before quantization.
+  uint64_t packed_bytes = 0;   ///< Per worker: rows in the device's layout.
   uint64_t trimmed_bytes = 0;  ///< Per worker: those rows, cut down to the shard.
   /// All workers, including the scratch of readers and quantizers.
   uint64_t total_bytes = 0;

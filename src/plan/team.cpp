@@ -147,8 +147,9 @@ void record_team(const Description& model, const TeamPlacement& placed, uint64_t
 }
 
 TeamPlacement team_of(const Plan& plan, const Description& model) {
-  const RankGrid grid{static_cast<int>(within("the plan's tp", plan.tp, 1, limits::kRanks)),
-                      static_cast<int>(within("the plan's pp", plan.pp, 1, limits::kRanks))};
+  const RankGrid grid{
+      static_cast<int>(check_in_range("the plan's tp", plan.tp, 1, limits::kRanks)),
+      static_cast<int>(check_in_range("the plan's pp", plan.pp, 1, limits::kRanks))};
   if (std::ssize(plan.ranks) != grid.ranks() || std::ssize(plan.devices) != grid.ranks()) {
     fail("the plan has {} ranks, and must have a device for each", grid.ranks());
   }
@@ -161,7 +162,7 @@ TeamPlacement team_of(const Plan& plan, const Description& model) {
            rank.share, kLeastShare);
     }
     const DeviceBudget device = budget_of(plan.devices[seats.size()]);
-    const int64_t threads = within("a rank's threads", rank.threads, 1, limits::kThreads);
+    const int64_t threads = check_in_range("a rank's threads", rank.threads, 1, limits::kThreads);
     seats.push_back({device, device.name, static_cast<int>(threads), rank.host});
     shares.push_back(rank.share);
   }

@@ -22,7 +22,7 @@ struct LearnedShape {
 
   /// Returns the elements that belong to `rank`. The range may be empty.
   Range part(int sharer) const {
-    return Range{sharer, sharer + 1}.scaled(floats).within({0, elements});
+    return Range{sharer, sharer + 1}.scaled(floats).intersect({0, elements});
   }
   uint64_t array_bytes() const { return floats * sizeof(float); }
   uint64_t sum_bytes() const;
@@ -39,9 +39,9 @@ struct TrainingInputs {
 
   uint64_t total() const { return cache + angles + ones + vector + 2 * (indices + targets); }
 
-  uint64_t cache = 0;  ///< KV cache of one layer. The layers use it in turn.
+  uint64_t cache = 0;   ///< KV cache of one layer. The layers use it in turn.
   uint64_t angles = 0;  ///< Inverse RoPE angles, for the backward pass.
-  uint64_t ones = 0;  ///< A vector of ones, to sum rows with a matmul.
+  uint64_t ones = 0;    ///< A vector of ones, to sum rows with a matmul.
   uint64_t vector = 0;  ///< A norm's weight or the attention sinks, as floats.
   /// One index per token and routed expert. There are two such arrays.
   uint64_t indices = 0;

@@ -52,10 +52,11 @@ Reporter reporter_for(Call* const& current) {
   const auto poll = [&current] {
     if (current != nullptr) current->poll();
   };
-  Reporter reporter = warning_once({[&current](std::string_view text) {
-                                      if (current != nullptr) current->warnings.emplace_back(text);
-                                    },
-                                    [poll](const Progress& /*progress*/) { poll(); }});
+  Reporter reporter = deduplicate_warnings({[&current](std::string_view text) {
+                                              if (current != nullptr)
+                                                current->warnings.emplace_back(text);
+                                            },
+                                            [poll](const Progress& /*progress*/) { poll(); }});
   reporter.poll = poll;
   return reporter;
 }

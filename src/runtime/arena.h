@@ -40,9 +40,9 @@ struct Arena {
   uint64_t expert_slot_bytes = 0;
   CallRegions call;
   std::vector<Region> angles;  ///< One region for each RoPE configuration.
-  Region expert_slots;  ///< Maps each expert to its cache slot, for `op::MoeFfn`.
+  Region expert_slots;         ///< Maps each expert to its cache slot, for `op::MoeFfn`.
   Region activations;
-  Region borrowed_cache;  ///< Room for one layer's KV cache, copied in for prefill.
+  Region borrowed_cache;         ///< Room for one layer's KV cache, copied in for prefill.
   std::map<int, Region> caches;  ///< KV caches and recurrent states, by layer state index.
   // These sections are used only in training. `ArenaLayout` and `InputBytes` give their sizes.
   Region training_inputs;

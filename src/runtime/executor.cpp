@@ -257,7 +257,7 @@ void Executor::transfer(const Stage::Transfer& what, int device, int64_t rows) {
   download_now(*devices_[device], what.to.region, std::span(choices_));
   if (are_possible(choices_, std::ssize(choices_) / rows, what.experts)) return;
   courier_.check();
-  Findings findings;
+  FaultCollector findings;
   add_bad_link(findings, courier_.name(what.source), courier_.name(device),
                "the choices of experts");
   findings.throw_if_any();

@@ -93,9 +93,9 @@ void ExpertStream::find_wanted(const Turn& turn, const Layer& layer, ExpertCache
 
   if (!are_possible(choices_, chosen_experts(model_, *layer.step), layer.experts)) {
     const std::string name = courier_.name(turn.device).text();
-    fail_with(fmt::format("{} has made an impossible choice among {}", name,
-                          model_.units[turn.unit].module),
-              {miscompute(name)});
+    throw_fault_error(fmt::format("{} has made an impossible choice among {}", name,
+                                  model_.units[turn.unit].module),
+                      {miscompute(name)});
   }
   wanted_.assign(layer.experts, false);
   for (const Choice& choice : choices_) {

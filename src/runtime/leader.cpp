@@ -34,7 +34,7 @@ class Leader final : public Runner {
     together(*transport_, [&] {
       for (const RankPlacement& rank : setup.placed.ranks) parts_.push_back(rank.shard->logits);
       logits_.resize(model_->spec.vocabulary);
-      const Reporter once = warning_once(reporter);
+      const Reporter once = deduplicate_warnings(reporter);
       own_ = Rank::load(std::move(setup), once);
       sequences_.emplace(sequences_for(*model_, sizing()));
       for (const std::string& warnings : transport_->gather_text("")) {

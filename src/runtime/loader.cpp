@@ -22,7 +22,7 @@ struct Loader::Delivery {
 /// The rows that one worker converts in a round.
 struct Loader::Piece {
   std::shared_ptr<Delivery> delivery;
-  Range rows;  ///< Rows of the unsharded weight.
+  Range rows;             ///< Rows of the unsharded weight.
   bool measures = false;  ///< The worker only computes `absmax`.
   float largest = 0;
   std::vector<std::byte> source;
@@ -32,7 +32,7 @@ struct Loader::Piece {
   /// Returns the block's rows within this rank's shard of the parameter.
   Range kept(const Parameter& parameter) const {
     const Range held = parameter.part().rows;
-    return rows.within(held).shifted(-held.begin);
+    return rows.intersect(held).shifted(-held.begin);
   }
 };
 
@@ -163,7 +163,7 @@ void Loader::fill(Piece& piece) const {
   const Excerpt part = parameter.part();
   piece.trimmed.resize(staging_.trimmed_bytes);
   copy_tile(part.whole.slice(piece.rows).slice_columns(cover.columns), piece.packed.data(),
-            piece.rows.within(part.rows).shifted(-piece.rows.begin),
+            piece.rows.intersect(part.rows).shifted(-piece.rows.begin),
             part.columns.shifted(-cover.columns.begin), piece.trimmed.data());
 }
 

@@ -54,7 +54,7 @@ std::unique_ptr<Device> DeviceOpener::open(const DeviceName& name) {
 }
 
 void DeviceOpener::test_kernels(const DeviceName& name, const cuda::KernelUse& use,
-                                Findings& findings) {
+                                FaultCollector& findings) {
   const std::unique_ptr<Device> device = open(name);
   const std::string symptom = name.text() + " gives wrong answers in its known-answer test";
   if (name.is_host()) {
@@ -68,7 +68,7 @@ void DeviceOpener::test_kernels(const DeviceName& name, const cuda::KernelUse& u
 }
 
 void DeviceOpener::test_training(const DeviceName& name, const cuda::KernelUse& use,
-                                 Findings& findings) {
+                                 FaultCollector& findings) {
   const auto add = [&](StepCase& steps) {
     steps.multiply(
         {.left = {.transposed = true}, .rows = 7, .columns = 35, .depth = 9, .adds = true});
@@ -95,7 +95,7 @@ std::vector<std::unique_ptr<Device>> open_devices(const Description& model,
   const cuda::KernelUse use = placement.uses_gpu() || placement.sizing.training
                                   ? kernel_use(model, placement.sizing)
                                   : cuda::KernelUse();
-  Findings findings;
+  FaultCollector findings;
   std::vector<std::unique_ptr<Device>> devices(placement.devices.size());
   for (int i = 0; i < std::ssize(devices); ++i) {
     if (!placement.uses_device(i)) continue;

@@ -28,8 +28,8 @@ class DeviceOpener {
 
   std::unique_ptr<Device> open(const DeviceName& name);
   /// Compares the device's kernels with `reference`: those in `use` on a GPU, and all on the host.
-  void test_kernels(const DeviceName& name, const cuda::KernelUse& use, Findings& findings);
-  void test_training(const DeviceName& name, const cuda::KernelUse& use, Findings& findings);
+  void test_kernels(const DeviceName& name, const cuda::KernelUse& use, FaultCollector& findings);
+  void test_training(const DeviceName& name, const cuda::KernelUse& use, FaultCollector& findings);
   /// Returns the thread pool of a NUMA node. A second pool would spin on the same cores.
   std::shared_ptr<ThreadPool> pool_of(std::optional<int> node);
 

@@ -49,7 +49,7 @@ struct Stage {
 
   int device = 0;
   Rows rows = Rows::tokens;  ///< A call with no rows of this kind skips the segment.
-  int store = 0;  ///< As returned by `UnitPlacement::stored_on`.
+  int store = 0;             ///< As returned by `UnitPlacement::stored_on`.
 
   // The data that must arrive before the ops run.
   std::optional<Transfer> transfer;

@@ -71,7 +71,7 @@ class Answer : public std::enable_shared_from_this<Answer> {
   int64_t started_ = 0;
   int64_t finished_ = 0;
   std::vector<LazyText> choices_;  // Finished choices. Empty when streaming.
-  uint64_t held_bytes_ = 0;  // Memory held by `request_` and `choices_`.
+  uint64_t held_bytes_ = 0;        // Memory held by `request_` and `choices_`.
   MemoryPool::Share reserved_;
   int64_t cached_tokens_ = 0;
   int64_t generated_tokens_ = 0;

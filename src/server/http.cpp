@@ -93,7 +93,7 @@ struct HttpServer::State {
 
 HttpServer::HttpServer(const std::string& host, int port, HttpHandler& handler, Stages& stages)
     : state_(std::make_unique<State>(handler, stages)) {
-  within("--port", port, 0, UINT16_MAX);
+  check_in_range("--port", port, 0, UINT16_MAX);
   if (host.empty()) fail("--host is empty; 0.0.0.0 stands for every address");
   try {
     const auto found = tcp::resolver(state_->context)

@@ -39,7 +39,7 @@ uint64_t MemoryLimits::input_bytes(bool is_small_request) const {
 }
 
 uint64_t MemoryLimits::answer_bytes() const {
-  return limits::kReplyLogprobs * kBytesPerLogprob + 2 * unit_;
+  return limits::kResponseLogprobs * kBytesPerLogprob + 2 * unit_;
 }
 
 uint64_t MemoryLimits::peak_bytes(int64_t batch) const {

@@ -41,7 +41,7 @@ class MemoryPool {
 struct Stages {
   MemoryPool arriving;  ///< Requests that are partly received.
   MemoryPool unparsed;  ///< Complete bodies that wait to be parsed.
-  MemoryPool queued;  ///< Tokenized prompts, and space for the choices that a response collects.
+  MemoryPool queued;    ///< Tokenized prompts, and space for the choices that a response collects.
   MemoryPool unsent;    ///< Output that clients have not yet read.
 };
 

@@ -143,10 +143,10 @@ void check_size(const Order& order, const Offer& offer) {
               std::min(order.settings.max_new_tokens, offer.context - length);
   }
   if (!order.top_logprobs ||
-      scored * order.copies * (1 + *order.top_logprobs) <= limits::kReplyLogprobs)
+      scored * order.copies * (1 + *order.top_logprobs) <= limits::kResponseLogprobs)
     return;
   fail("the answer could have more than the limit of {} logprobs; send fewer prompts at once",
-       limits::kReplyLogprobs);
+       limits::kResponseLogprobs);
 }
 
 void check_length(const Order& order, std::span<const TokenId> ids, const std::string& where,

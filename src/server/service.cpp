@@ -61,7 +61,7 @@ Service::Service(const ServeOptions& options)
       http_(options.host, options.port, *this, stages_),
       access_(options, http_.address()) {
   constexpr int kDay = 24 * 3600;
-  within("--shutdown-timeout", options.shutdown_timeout, 0, kDay);
+  check_in_range("--shutdown-timeout", options.shutdown_timeout, 0, kDay);
   MemoryLimits::check(max_body_size_);
 }
 

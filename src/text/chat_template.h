@@ -12,8 +12,8 @@
 namespace shardfit::text {
 
 struct Conversation {
-  Json messages;                    ///< A list of objects.
-  Json tools;                       ///< Null or a list.
+  Json messages;           ///< A list of objects.
+  Json tools;              ///< Null or a list.
   Json::Object variables;  ///< Extra template variables, such as `enable_thinking`.
   /// Null members of a message are removed before rendering. This flag keeps a null `content`.
   bool keeps_null_content = false;

@@ -21,7 +21,7 @@ enum class RowUse { score, train };
 /// One tokenized sequence of a data set.
 struct Sample {
   std::vector<TokenId> ids;  ///< May be empty if the row is empty.
-  std::string where;  ///< The row's location, for error messages.
+  std::string where;         ///< The row's location, for error messages.
   /// Whether each token is a training target. Empty if all tokens are targets.
   std::vector<bool> answers;
   std::vector<TokenId> end_tokens;  ///< The special tokens that end the assistant's turns.

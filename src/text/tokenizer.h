@@ -23,7 +23,7 @@ enum class SpecialTokens { with, without };
 /// Upper bounds on the resident memory of a tokenizer.
 struct TokenizerFootprint {
   uint64_t loading_bytes = 0;  ///< The peak during `load`.
-  uint64_t loaded_bytes = 0;  ///< The memory that stays in use after `load`.
+  uint64_t loaded_bytes = 0;   ///< The memory that stays in use after `load`.
 };
 
 /// A BPE tokenizer that gives the same ids as Hugging Face's `tokenizers` library. Copies share

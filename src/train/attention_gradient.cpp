@@ -65,9 +65,9 @@ void Mover::attention_gradient(const step::Attention& kind, const Tape::Move& mo
   };
   for (const Range& sequence : batch_.sequences) {
     for (int64_t first = sequence.begin; first < sequence.end; first += kGradientQueries) {
-      const Range queries = sequence.within({first, first + kGradientQueries});
+      const Range queries = sequence.intersect({first, first + kGradientQueries});
       const Range keys =
-          sequence.within({state.window > 0 ? first - state.window + 1 : 0, queries.end});
+          sequence.intersect({state.window > 0 ? first - state.window + 1 : 0, queries.end});
       for (int64_t member = 0; member < group; ++member) differentiate(queries, keys, member);
     }
   }

@@ -59,9 +59,9 @@ std::vector<BatchToken> Example::inputs(SequenceId sequence) const {
 }
 
 int64_t sample_length(const FinetuneOptions& options, const Spec& spec) {
-  return within("--max-seq-length",
-                options.max_seq_length.value_or(std::min(kUsualLength, spec.context_limit)), 2,
-                spec.learned_positions ? spec.context_limit : limits::kContext);
+  return check_in_range("--max-seq-length",
+                        options.max_seq_length.value_or(std::min(kUsualLength, spec.context_limit)),
+                        2, spec.learned_positions ? spec.context_limit : limits::kContext);
 }
 
 Examples::Examples(const FinetuneOptions& options, int64_t rows_each, const Spec& spec,

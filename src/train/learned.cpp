@@ -87,7 +87,7 @@ void Learned::load(ParameterId id) {
   for (int64_t expert = 0; expert < parameter.count() && !part.empty(); ++expert) {
     const int64_t first = expert * matrix.rows;
     StoredFloats stored(parameter.source(expert), site_.files());
-    for_each_piece(matrix, rows.shifted(-first).within({0, matrix.rows}), [&](Range some) {
+    for_each_piece(matrix, rows.shifted(-first).intersect({0, matrix.rows}), [&](Range some) {
       write(Array::weights, id, (first + some.begin) * matrix.columns, stored.read(some));
     });
   }
@@ -95,7 +95,7 @@ void Learned::load(ParameterId id) {
 
 void Learned::write(Array array, ParameterId id, int64_t first, std::span<const float> values) {
   const Entry& entry = entries_.at(id);
-  const Range mine = entry.part.within({first, first + std::ssize(values)});
+  const Range mine = entry.part.intersect({first, first + std::ssize(values)});
   if (mine.empty()) return;
   site_.upload(entry.device, values.subspan(mine.begin - first, mine.size()),
                entry.held(array, mine));
@@ -202,7 +202,7 @@ void Learned::while_served(const std::function<void()>& work) {
   if (ranks_.rank() == 0) work();
   for (hear(); request.id >= 0; hear()) {
     const Entry& entry = entries_.at(request.id);
-    const Range mine = entry.part.within(request.values);
+    const Range mine = entry.part.intersect(request.values);
     if (!mine.empty()) send(entry.device, entry.held(request.array, mine), 0);
   }
 }
@@ -212,7 +212,7 @@ void Learned::read(Array array, ParameterId id, int64_t first, std::span<float> 
   if (sharers_ > 1) ranks_.broadcast(std::as_writable_bytes(std::span(&request, 1)));
   const Entry& entry = entries_.at(id);
   for (int rank = 0; rank < sharers_; ++rank) {
-    const Range part = entry.shape.part(rank).within(request.values);
+    const Range part = entry.shape.part(rank).intersect(request.values);
     if (part.empty()) continue;
     const std::span<float> place = values.subspan(part.begin - first, part.size());
     rank == 0 ? site_.download(entry.device, entry.held(array, part), place)

@@ -19,7 +19,7 @@ void for_each_sample(const Matrix& matrix, const std::function<void(Range, doubl
   for (int64_t run = 0; run < kRuns; ++run) {
     const Range share = even_part(matrix.rows, 1, run, kRuns);
     if (share.empty()) continue;
-    const Range rows = share.within({0, share.begin + run_rows});
+    const Range rows = share.intersect({0, share.begin + run_rows});
     visit(rows, static_cast<double>(share.size()) / static_cast<double>(rows.size()));
   }
 }

@@ -17,11 +17,11 @@ void check_options(const FinetuneOptions& options, bool has_adapter) {
   if (!options.full && options.recipe.empty() && options.save_dtype != SaveDtype::automatic &&
       options.save_dtype != SaveDtype::float32)
     fail("--save-dtype needs --full; an adapter is saved in float32");
-  within("--lora-rank", options.lora_rank.value_or(1), 1, limits::kLoraRank);
-  within("--steps", options.steps.value_or(1), 1, INT32_MAX);
-  within("--warmup-steps", options.warmup_steps, 0, INT32_MAX);
-  within("--grad-accum", options.grad_accum, 1, limits::kGradAccum);
-  within("--save-every", options.save_every.value_or(1), 1, INT32_MAX);
+  check_in_range("--lora-rank", options.lora_rank.value_or(1), 1, limits::kLoraRank);
+  check_in_range("--steps", options.steps.value_or(1), 1, INT32_MAX);
+  check_in_range("--warmup-steps", options.warmup_steps, 0, INT32_MAX);
+  check_in_range("--grad-accum", options.grad_accum, 1, limits::kGradAccum);
+  check_in_range("--save-every", options.save_every.value_or(1), 1, INT32_MAX);
   if (options.max_shard_size == 0) fail("--max-shard-size must be above 0");
   for (const auto& [flag, value] : {std::pair{"--learning-rate", options.learning_rate.value_or(0)},
                                     {"--lora-alpha", options.lora_alpha.value_or(0)},

@@ -60,7 +60,7 @@ std::span<float> StoredFloats::read(Range rows) {
 void for_each_piece(const Matrix& matrix, Range rows, const std::function<void(Range)>& visit) {
   const int64_t step = std::max<int64_t>(1, kPieceFloats / matrix.columns);
   for (int64_t first = rows.begin; first < rows.end; first += step) {
-    visit(Range{first, first + step}.within(rows));
+    visit(Range{first, first + step}.intersect(rows));
   }
 }
 
@@ -89,7 +89,7 @@ bool is_pruned(const Parameter& parameter, std::span<const File> files) {
   for (int64_t place = 0; place < kPlaces; ++place) {
     const Range share = even_part(matrix.rows, 1, place, kPlaces);
     if (share.empty()) continue;
-    const std::span<float> values = stored.read(share.within({0, share.begin + kRowsEach}));
+    const std::span<float> values = stored.read(share.intersect({0, share.begin + kRowsEach}));
     for (float& value : values) value = value == 0 ? INFINITY : std::abs(value);
     for (size_t at = 0; at < values.size();) {
       const auto run =

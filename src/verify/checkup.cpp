@@ -89,7 +89,7 @@ class Doctor {
         .shares_cores = device.name.is_host() && device.name.index >= 0 && !node_of(device.name)});
     report.ok =
         (device.name.is_host() || !are_gpus_lost_) && passes([&] {
-          Findings findings;
+          FaultCollector findings;
           opener_.test_kernels(device.name, {.caches = {{KvEncoding::bf16, 1, 128}}}, findings);
           findings.throw_if_any();
           report.read_bytes_per_second =

@@ -53,7 +53,7 @@ class Comparison {
   }
 
  private:
-  int64_t rows_compared(Range positions) const { return positions.within({0, end_}).size(); }
+  int64_t rows_compared(Range positions) const { return positions.intersect({0, end_}).size(); }
 
   void add_block(Range positions, const BlockOutput& found, const BlockOutput& right,
                  double bound) {

@@ -28,7 +28,7 @@ void sort_by_module(std::vector<BlockOutput>& blocks) {
 void replay(Runner& runner, const Plan& plan, const Passage& passage, const TraceReader& go_on) {
   feed(runner, passage, traced_chunk(plan), [&](Range positions) {
     BlockOutput head{plan.placements.back().module, plan.placements.back().decode};
-    const Range wanted = positions.within({passage.first_wanted, positions.end});
+    const Range wanted = positions.intersect({passage.first_wanted, positions.end});
     if (!wanted.empty() && positions.end >= passage.prefill) {
       const std::span<const float> row = runner.logits(wanted.size() - 1);
       head.values.assign(row.begin(), row.end());

@@ -79,7 +79,7 @@ std::unique_ptr<Runner> Supervisor::load_and_probe() {
   loaded.reset();
   // A model that fails on synthetic tokens without any hardware fault may still work for the user.
   const Verification found = compare(source_, plan_, rig_);
-  if (!found.faults.empty()) fail_with(join(found.symptoms, ", and "), found.faults);
+  if (!found.faults.empty()) throw_fault_error(join(found.symptoms, ", and "), found.faults);
   return source_.load(plan_, rig_);
 }
 
@@ -178,7 +178,7 @@ void Supervisor::give_up(const FaultError& error, std::string_view reason) const
   };
   for (const Recovery& earlier : recoveries_) add(earlier.fault);
   std::ranges::for_each(error.faults(), add);
-  fail_with(fmt::format("{}. No recovery: {}", error.what(), reason), std::move(faults));
+  throw_fault_error(fmt::format("{}. No recovery: {}", error.what(), reason), std::move(faults));
 }
 
 }  // namespace shardfit

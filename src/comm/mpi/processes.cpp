@@ -21,7 +21,7 @@ Library& open_library() {
 std::optional<int> process_count(const char* name) {
   const std::optional<int64_t> count = parse_integer(environment(name).value_or(""));
   if (!count) return std::nullopt;
-  return static_cast<int>(within(name, *count, 1, limits::kRanks));
+  return static_cast<int>(check_in_range(name, *count, 1, limits::kRanks));
 }
 
 // A Slurm batch script sets only SLURM_NTASKS. The shell of `srun --pty` has the step's task count,
@@ -40,7 +40,7 @@ int slurm_tasks() {
 }  // namespace
 
 std::string absence() {
-  return trouble_of(open_library);
+  return plugin_load_error(open_library);
 }
 
 int launched_processes() {

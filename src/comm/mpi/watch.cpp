@@ -31,7 +31,7 @@ int64_t timeout_seconds() {
   if (!given) return kUsualSeconds;
   const std::optional<int64_t> seconds = parse_integer(trim(*given));
   if (!seconds) fail("{} is {}, but must be whole seconds", kTimeoutVariable, quote(*given));
-  return within(kTimeoutVariable, *seconds, 1, INT32_MAX);
+  return check_in_range(kTimeoutVariable, *seconds, 1, INT32_MAX);
 }
 
 }  // namespace

@@ -73,7 +73,7 @@ class Watch {
   std::mutex mutex_;
   std::condition_variable changed_;
   Phase phase_ = Phase::starting;
-  int64_t ticks_ = 0;  // Since the current phase began.
+  int64_t ticks_ = 0;              // Since the current phase began.
   std::vector<int64_t> heard_at_;  // For each rank.
   Signal alive_;
   Signal last_;  // The single `failed` or `ended` signal that this rank sends.

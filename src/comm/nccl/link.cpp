@@ -170,7 +170,7 @@ Library& open_library() {
 }  // namespace
 
 std::string absence() {
-  return trouble_of(open_library);
+  return plugin_load_error(open_library);
 }
 
 std::unique_ptr<Link> connect(Transport& transport, Range group, Device& gpu,

@@ -17,7 +17,7 @@ using Arrays = ExpertScratch::Arrays;
 /// An expert and the tokens routed to it.
 struct Group {
   int64_t slot = -1;  ///< A negative slot ends the list.
-  Range choices;  ///< The group's range in the sorted list of routed experts.
+  Range choices;      ///< The group's range in the sorted list of routed experts.
 
   int64_t tokens() const { return choices.size(); }
   /// Returns the cost of one output column. Fetching its weights takes about as long as multiplying
@@ -260,7 +260,7 @@ class ExpertRun {
   int64_t tokens_;
   ExpertScratch scratch_;
   Group* groups_;
-  int32_t* sorted_;  // Indices into the flat list of all tokens' routed experts.
+  int32_t* sorted_;     // Indices into the flat list of all tokens' routed experts.
   bool has_one_input_;  // A single token is gathered and quantized once for all of its experts.
   std::span<const Group> wave_;
   int64_t earlier_claims_ = 0;

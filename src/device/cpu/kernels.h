@@ -17,7 +17,7 @@ struct Team {
   const HostCall& call;
   const ThreadPool::Worker& worker;
   std::atomic<int64_t>& claimed;  ///< Number of tasks claimed so far. It starts at zero.
-  std::byte* staged = nullptr;  ///< The matmul input as prepared by `Kernels::stage`.
+  std::byte* staged = nullptr;    ///< The matmul input as prepared by `Kernels::stage`.
   /// If set, this worker computes these output columns of a matmul alone, and `claimed` is private
   /// to it.
   std::optional<Range> columns;

@@ -159,7 +159,7 @@ void multiply_block(const op::Multiply& product, Block block, const float* panel
   }
   HWY_ALIGN float copy[kMultiplyDepth][kCopiedRows];
   for (int64_t first = rows.begin; first < rows.end; first += kCopiedRows) {
-    block.rows = Range{first, first + kCopiedRows}.within(rows);
+    block.rows = Range{first, first + kCopiedRows}.intersect(rows);
     for (int64_t k = 0; k < block.depth.size(); ++k) {
       const float* from = float_at(left, block.item, first, block.depth.begin + k);
       prefetch(from, Range{0, sizeof(copy[0])}.shifted(16 * left.stride * int64_t{sizeof(float)}));

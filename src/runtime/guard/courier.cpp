@@ -89,7 +89,7 @@ bool Courier::carries_patterns(Way way) {
 
 void Courier::test_links() {
   if (sentinels_.empty()) return;
-  Findings findings;
+  FaultCollector findings;
   for (const auto& [way, lane] : lanes_) {
     if (carries_patterns(way)) continue;
     add_bad_link(findings, name(way.first), name(way.second), "a test pattern");
@@ -99,7 +99,7 @@ void Courier::test_links() {
 
 void Courier::check() {
   if (sentinels_.empty()) return;
-  Findings findings;
+  FaultCollector findings;
   for (auto& [index, sentinel] : sentinels_) sentinel.inspect(findings);
   findings.throw_if_any();  // The checksums of a device that miscomputes prove nothing.
   for (const auto& [way, lane] : lanes_) {

@@ -70,7 +70,7 @@ void GuardedLink::test_between(int from, int to) {
 void GuardedLink::blame(int from, int to, std::string_view what) const {
   // A call that another rank's failure cut short leaves garbage, so that failure is reported first.
   post_.transport.check();
-  Findings findings;
+  FaultCollector findings;
   add_bad_link(findings, post_.names[from], post_.names[to], what);
   findings.throw_if_any();
 }
@@ -120,7 +120,7 @@ std::optional<std::pair<int, int>> GuardedLink::suspects() const {
 
 void GuardedLink::check() {
   constexpr size_t kSmallSum = 64;
-  Findings findings;
+  FaultCollector findings;
   sentinel_.inspect(findings);
   findings.throw_if_any();
   reports_.front() = {{sentinel_.total(summed), sentinel_.total(sent), sentinel_.total(received)},

@@ -58,7 +58,7 @@ void Sentinel::add_checksum(const Region& region, uint64_t serial, size_t total)
                        results_.part(total * sizeof(uint64_t), sizeof(uint64_t)));
 }
 
-void Sentinel::inspect(Findings& findings) {
+void Sentinel::inspect(FaultCollector& findings) {
   const int64_t turn = std::exchange(turn_, (turn_ + 1) % kInputs);
   device_.run(*program_, {1, kInputs, {turn, turn + 1}});
   download_now(device_, results_, std::span(found_));
@@ -70,7 +70,7 @@ void Sentinel::inspect(Findings& findings) {
                fmt::format("{} gives a wrong answer to a known product", name_.text()));
 }
 
-void add_bad_link(Findings& findings, const DeviceName& from, const DeviceName& to,
+void add_bad_link(FaultCollector& findings, const DeviceName& from, const DeviceName& to,
                   std::string_view what) {
   findings.add(
       bad_link(from.text(), to.text()),

@@ -29,7 +29,7 @@ class Sentinel {
   void add_checksum(const Region& region, uint64_t serial, size_t total);
   /// Runs the known matmul, synchronizes the device and downloads the checksums. Adds a finding if
   /// the matmul's result is wrong.
-  void inspect(Findings& findings);
+  void inspect(FaultCollector& findings);
   /// Returns a checksum as of the last `run_check`.
   uint64_t total(size_t index) const { return found_[index]; }
 
@@ -51,7 +51,7 @@ class Sentinel {
 };
 
 /// Adds the finding for a link that corrupted data. `what` names the data, for the message.
-void add_bad_link(Findings& findings, const DeviceName& from, const DeviceName& to,
+void add_bad_link(FaultCollector& findings, const DeviceName& from, const DeviceName& to,
                   std::string_view what);
 
 }  // namespace shardfit

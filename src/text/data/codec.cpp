@@ -210,8 +210,8 @@ struct Codec::State {
 };
 
 Codec::Codec(CodecSources sources, Reporter reporter)
-    : state_(
-          std::make_unique<State>(State{std::move(sources), warning_once(std::move(reporter))})) {}
+    : state_(std::make_unique<State>(
+          State{std::move(sources), deduplicate_warnings(std::move(reporter))})) {}
 
 Codec::~Codec() = default;
 

@@ -42,7 +42,7 @@ TEST(Shard, HoldsEachQueryHeadOnceWithItsKvHeadAndAllReducesTwicePerBlock) {
         if (part.query_heads.empty()) continue;
         EXPECT_EQ(std::exchange(next, part.query_heads.end), part.query_heads.begin);
         const int64_t group = heads / kv_heads;
-        EXPECT_EQ(part.kv_heads.scaled(group), part.query_heads.widened(group));
+        EXPECT_EQ(part.kv_heads.scaled(group), part.query_heads.aligned_outward(group));
       }
       EXPECT_EQ(next, heads);
     }

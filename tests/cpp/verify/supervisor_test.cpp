@@ -175,7 +175,9 @@ TEST_F(Supervised, ADivergenceOfEveryDecodeStepIsNoNearTie) {
 }
 
 TEST_F(Supervised, ALinkThatIsBadThroughTheHostTooCostsItsLaterEnd) {
-  source.on_logits = [](auto /*logits*/) { fail_with("bad", {bad_link("cpu:1", "cpu:0")}); };
+  source.on_logits = [](auto /*logits*/) {
+    throw_fault_error("bad", {bad_link("cpu:1", "cpu:0")});
+  };
   Supervisor supervisor = supervise();
   EXPECT_THAT(
       supervisor.recoveries(),
@@ -186,7 +188,9 @@ TEST_F(Supervised, ALinkThatIsBadThroughTheHostTooCostsItsLaterEnd) {
 
 TEST_F(Supervised, WorkIsRetriedOnceAndTheNextCallStartsAfresh) {
   Supervisor supervisor = supervise();
-  const auto failing = [](const Fault& fault) { return [=] { fail_with("bad", {fault}); }; };
+  const auto failing = [](const Fault& fault) {
+    return [=] { throw_fault_error("bad", {fault}); };
+  };
   EXPECT_FALSE(supervisor.attempt(failing(bad_link("cpu:0", "cpu:1"))));
   EXPECT_THAT(
       [&] { supervisor.attempt(failing(miscompute("cpu:1"))); },

@@ -9,16 +9,16 @@ namespace shardfit {
 
 /// Registers a file or folder as partly written for the lifetime of this object. A signal runs no
 /// destructors, so the code that handles the signal calls `remove_all`.
-class Unfinished {
+class RemoveOnSignal {
  public:
-  explicit Unfinished(std::filesystem::path path);
-  Unfinished(const Unfinished&) = delete;
-  Unfinished& operator=(const Unfinished&) = delete;
-  ~Unfinished();
+  explicit RemoveOnSignal(std::filesystem::path path);
+  RemoveOnSignal(const RemoveOnSignal&) = delete;
+  RemoveOnSignal& operator=(const RemoveOnSignal&) = delete;
+  ~RemoveOnSignal();
 
   /// Blocks `remove_all` while the returned lock is held. Use it around steps that must not be
   /// interrupted.
-  static std::unique_lock<std::recursive_mutex> hold_off();
+  static std::unique_lock<std::recursive_mutex> defer_removal();
   /// Removes all registered paths. The process must exit next, because other threads' calls to this
   /// class block forever afterwards.
   static void remove_all();

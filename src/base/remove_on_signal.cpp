@@ -1,4 +1,4 @@
-#include "base/unfinished.h"
+#include "base/remove_on_signal.h"
 
 namespace shardfit {
 namespace {
@@ -16,21 +16,21 @@ Registry& registry() {
 
 }  // namespace
 
-Unfinished::Unfinished(std::filesystem::path path) {
-  const auto lock = hold_off();
+RemoveOnSignal::RemoveOnSignal(std::filesystem::path path) {
+  const auto lock = defer_removal();
   entry_ = registry().paths.insert(registry().paths.end(), std::move(path));
 }
 
-Unfinished::~Unfinished() {
-  const auto lock = hold_off();
+RemoveOnSignal::~RemoveOnSignal() {
+  const auto lock = defer_removal();
   registry().paths.erase(entry_);
 }
 
-std::unique_lock<std::recursive_mutex> Unfinished::hold_off() {
+std::unique_lock<std::recursive_mutex> RemoveOnSignal::defer_removal() {
   return std::unique_lock(registry().mutex);
 }
 
-void Unfinished::remove_all() {
+void RemoveOnSignal::remove_all() {
   registry().mutex.lock();
   for (const std::filesystem::path& path : registry().paths) {
     std::error_code error;
