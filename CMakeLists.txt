@@ -11,7 +11,7 @@ include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Modules.cmake)
 
-set(SHARDFIT_MODULES base encoding hub text checkpoint model plan device comm runtime drill verify
+set(SHARDFIT_MODULES base quant hub text checkpoint model plan device comm runtime drill verify
                      engine compress calibrate train server api cli)
 foreach(module IN LISTS SHARDFIT_MODULES)
   add_subdirectory(src/${module})

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "checkpoint/weight_reader.h"
-#include "encoding/narrow.h"
+#include "quant/downcast.h"
 
 namespace shardfit {
 namespace {
@@ -54,11 +54,11 @@ std::vector<float> read(const Slab& slab, Range outputs, std::span<const File> s
 }  // namespace
 
 std::vector<std::byte> Slab::narrowed(std::span<const float> weight, bool by_inputs) const {
-  if (!by_inputs) return shardfit::narrowed(encoding, weight);
+  if (!by_inputs) return shardfit::downcast_all(encoding, weight);
   std::vector<std::byte> bytes(stored.bytes);
   for (int64_t output = 0; output < outputs; ++output) {
     for (int64_t input = 0; input < inputs; ++input) {
-      narrow(encoding, weight[output * inputs + input], bytes.data(), input * outputs + output);
+      downcast(encoding, weight[output * inputs + input], bytes.data(), input * outputs + output);
     }
   }
   return bytes;
@@ -156,7 +156,7 @@ Matrix BlockWeights::matrix_of(ParameterId id) {
 
 std::vector<std::byte> BlockWeights::bytes_of(ParameterId id, int64_t expert,
                                               const Matrix& matrix) {
-  if (!is_quantized(matrix.encoding)) return narrowed(matrix.encoding, current(id, expert));
+  if (!is_quantized(matrix.encoding)) return downcast_all(matrix.encoding, current(id, expert));
   const Slab& slab = slab_of(id, expert);
   std::vector<std::byte> bytes(matrix.bytes());
   copy_tile(slab.quantized(), slab.result.data(), rows_of(model_.parameters[id].source(expert)),

@@ -38,7 +38,7 @@ struct Slab {
   /// The changed weight, or empty if unchanged. It has the layout of `quantized()` if the weight
   /// has a scheme, and otherwise the checkpoint's layout.
   std::vector<std::byte> result;
-  Distortion distortion;
+  QuantError distortion;
   float largest_input = 0;
 };
 

@@ -59,7 +59,7 @@ class FirstHalf {
     std::vector<float> bias;
   };
 
-  Gating gating_;
+  GluParams gating_;
   const Crew& crew_;
   std::vector<Part> parts_;
 };

@@ -2,8 +2,8 @@
 
 #include <cstring>
 
-#include "encoding/narrow.h"
-#include "encoding/small_floats.h"
+#include "quant/downcast.h"
+#include "quant/small_floats.h"
 
 namespace shardfit {
 
@@ -15,7 +15,8 @@ Grid::Grid(const Matrix& matrix, const std::byte* packed, bool is_across)
       of_outputs_(matrix.rows),
       of_inputs_(matrix.columns) {
   float divisor = 1;
-  if (matrix.scaling.divided) std::memcpy(&divisor, packed + matrix.offset(Plane::divisor), 4);
+  if (matrix.scaling.has_global_scale)
+    std::memcpy(&divisor, packed + matrix.offset(Plane::global_scale), 4);
   const std::byte* scales = packed + matrix.offset(Plane::scales);
   const std::byte* zeros =
       matrix.scaling.zero_points ? packed + matrix.offset(Plane::zero_points) : nullptr;

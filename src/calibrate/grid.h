@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "encoding/matrix.h"
-#include "encoding/rounding_grid.h"
+#include "quant/fake_quant_grid.h"
+#include "quant/matrix.h"
 
 namespace shardfit {
 
@@ -30,7 +30,7 @@ class Grid {
 
   /// Returns the level nearest to `scaled`, which is a weight divided by its scale.
   float level(float steps, const Cell& cell) const {
-    if (matrix_.encoding == Encoding::e4m3) return RoundingGrid().nearest_code(steps);
+    if (matrix_.encoding == Encoding::e4m3) return FakeQuantGrid().nearest_code(steps);
     float spacing = 1;
     if (matrix_.encoding == Encoding::e2m1) {
       steps = std::clamp(steps, -6.0F, 6.0F);

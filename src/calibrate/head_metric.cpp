@@ -32,14 +32,14 @@ bool feeds_head(const Leg& leg, const Description& model) {
 std::optional<Hessian> head_metric(const Description& model, BlockWeights& weights,
                                    const Samples& samples, const Crew& crew) {
   const Step& norm = last_step<step::Norm>(model);
-  const NormForm& form = std::get<step::Norm>(norm.kind).form;
+  const NormParams& form = std::get<step::Norm>(norm.kind).form;
   const std::vector<float> gains = weights.current(norm.parameters.front(), 0);
   const ParameterId head = last_step<step::Linear>(model).parameters.front();
   const auto row_of = [&](TokenId token) {
     std::vector<float> row = weights.original_row(head, token);
-    for (size_t i = 0; i < row.size(); ++i) row[i] *= gains[i] + (form.one_plus ? 1.0F : 0.0F);
+    for (size_t i = 0; i < row.size(); ++i) row[i] *= gains[i] + (form.unit_offset ? 1.0F : 0.0F);
     const float mean = std::reduce(row.begin(), row.end()) / static_cast<float>(row.size());
-    for (float& value : row) value -= form.centred ? mean : 0;
+    for (float& value : row) value -= form.is_layer_norm ? mean : 0;
     return row;
   };
 

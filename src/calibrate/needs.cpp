@@ -89,7 +89,7 @@ class Peak {
     // One observer serves all experts. The gate and up weights stay loaded to compute the inputs of
     // the down projection.
     add(held + host + solving + 2 * slab_bytes(id) +
-            load_.tokens * load_.model.spec.routing.chosen * 32,
+            load_.tokens * load_.model.spec.routing.top_k * 32,
         device);
   }
 

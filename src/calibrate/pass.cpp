@@ -65,7 +65,8 @@ void load_hidden(Spool& hidden, const Samples& samples, Transport& ranks, const 
 Json PassState::to_json() const {
   Json::Array written;
   for (const auto& [index, sum] : done)
-    written.emplace_back(Json::Array{index, sum.error, sum.weights, digests.at(index)});
+    written.emplace_back(
+        Json::Array{index, sum.squared_error, sum.squared_weights, digests.at(index)});
   Json::Array fallen;
   for (const Fallback& fallback : fallbacks)
     fallen.emplace_back(Json::Array{fallback.name, fallback.reason});

@@ -1,7 +1,7 @@
 #include "calibrate/producer.h"
 
-#include "encoding/narrow.h"
-#include "encoding/small_floats.h"
+#include "quant/downcast.h"
+#include "quant/small_floats.h"
 
 namespace shardfit {
 
@@ -18,7 +18,7 @@ std::optional<Producer> Producer::of(const Step& step, const Description& model,
   if (!slab.is_packed() || slab.is_across() || slab.treatment().one_scale) return std::nullopt;
   const Scaling scaling = slab.quantized().scaling;
   if (scaling.block_rows > 1 || slab.conversion->scheme->scale_type ||
-      slab.conversion->scheme->multiplies) {
+      slab.conversion->scheme->uses_reciprocal) {
     return std::nullopt;
   }
   return Producer(step, model, weights);
@@ -29,13 +29,13 @@ void Producer::divide(std::span<float> divisors) const {
 }
 
 void Producer::divide_norm(std::span<float> divisors) const {
-  const float one = std::get<step::Norm>(step_.kind).form.one_plus ? 1 : 0;
+  const float one = std::get<step::Norm>(step_.kind).form.unit_offset ? 1 : 0;
   const auto change = [&](ParameterId id, float shift) {
     std::vector<float> values = weights_.current(id, 0);
     for (size_t i = 0; i < values.size(); ++i)
       values[i] = (values[i] + shift) / divisors[i] - shift;
     Slab& slab = weights_.slab_of(id);
-    slab.result = narrowed(slab.encoding, values);
+    slab.result = downcast_all(slab.encoding, values);
   };
   const ParameterId gain = step_.parameters.front();
   const std::vector<float> before = weights_.current(gain, 0);
@@ -57,8 +57,9 @@ void Producer::divide_rows(std::span<const float> divisors) const {
   for (const float divisor : divisors) {
     for (int64_t group = 0; group < matrix.groups(); ++group, ++index) {
       const float scale = scale_at(matrix.scaling.type, scales, index) / divisor;
-      narrow(slab.encoding, std::max(scale, slab.encoding == Encoding::f16 ? 0x1p-24F : 0x1p-126F),
-             scales, index);
+      downcast(slab.encoding,
+               std::max(scale, slab.encoding == Encoding::f16 ? 0x1p-24F : 0x1p-126F), scales,
+               index);
     }
   }
 }

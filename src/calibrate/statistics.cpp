@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "encoding/cpu_workspace.h"
-#include "encoding/gpu_workspace.h"
+#include "quant/cpu_workspace.h"
+#include "quant/gpu_workspace.h"
 #include "verify/replay.h"
 
 namespace shardfit {
@@ -21,8 +21,8 @@ struct Sizes {
       : inputs(aligned(width * tokens * sizeof(float))),
         products(aligned(width * panel_of(width) * sizeof(float))),
         workspace(kind == DeviceKind::cuda
-                      ? gpu::product_workspace_bytes(
-                            width, {Encoding::f32, panel_of(width), tokens}, false)
+                      ? gpu::matmul_workspace_bytes(width, {Encoding::f32, panel_of(width), tokens},
+                                                    false)
                       : threads * cpu::thread_workspace_bytes(width, tokens, 0, 0)) {}
 
   uint64_t total() const { return inputs + products + workspace; }
@@ -56,9 +56,9 @@ Observer::Observer(int64_t width, bool wants_hessian, const Crew& crew)
   for (int64_t first = 0; first < width; first += panel_of(width)) {
     const Matrix panel{Encoding::f32, std::min(panel_of(width), width - first), tokens};
     const op::Linear product{
-        .in = {inputs_, Rows::tokens, tokens},
+        .in = {inputs_, RowKind::tokens, tokens},
         .weight = {inputs_.part(first * panel.row_bytes(), panel.bytes()), panel},
-        .out = {products_, Rows::tokens, panel.rows}};
+        .out = {products_, RowKind::tokens, panel.rows}};
     panels_.push_back(device_->prepare(
         {product}, {.workspace = all.part(sizes.inputs + sizes.products, sizes.workspace)}));
   }

@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "calibrate/solver.h"
-#include "encoding/small_floats.h"
+#include "quant/small_floats.h"
 
 namespace shardfit {
 namespace {
@@ -173,7 +173,7 @@ void Treater::treat(std::span<Slab* const> slabs, Statistics& inputs, std::vecto
   stretch.resize(inputs.largest.size(), 1);
   float largest = 0;  // Layers that vLLM fuses must share NVFP4's global scale.
   for (const Slab* slab : slabs) {
-    if (!slab->conversion->scheme || !slab->quantized().scaling.divided) continue;
+    if (!slab->conversion->scheme || !slab->quantized().scaling.has_global_scale) continue;
     const std::vector<float> weight = weights_.original(*slab);
     for_each_weight(std::span(weight), slab->inputs, [&](int64_t input, float value) {
       largest = std::max(largest, std::abs(value) * stretch[input]);

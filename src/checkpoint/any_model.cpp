@@ -75,7 +75,7 @@ std::string encoding_name(const Matrix& matrix) {
   if (!is_quantized(matrix.encoding)) return ascii_lower(plain_dtype(matrix.encoding));
   const bool is_float = matrix.encoding <= Encoding::e2m1;
   std::string name = fmt::format("{}{}", is_float ? "fp" : "int", bits_of(matrix.encoding));
-  if (scaling.divided) return "nv" + name;
+  if (scaling.has_global_scale) return "nv" + name;
   if (scaling.type == ScaleType::e8m0 && scaling.block_rows == 1) return "mx" + name;
   if (scaling.zero_points) name += "_asym";
   const bool whole_rows = scaling.group == matrix.columns;

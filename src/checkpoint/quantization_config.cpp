@@ -12,8 +12,8 @@ namespace shardfit {
 namespace {
 
 using Names = std::initializer_list<std::string_view>;
-using Codes = InputRounding::Codes;
-using Scope = InputRounding::Scope;
+using Codes = ActivationQuant::Codes;
+using Scope = ActivationQuant::Scope;
 
 constexpr int64_t kLargestBlock = int64_t{1} << 30;
 
@@ -223,9 +223,10 @@ void read_fp8(const JsonField& field, QuantizationConfig& config) {
   } else if (block.present()) {
     weight.block_rows = weight.group = WeightFormat::kAll;
   }
-  InputRounding rounding{.scope = weight.group == WeightFormat::kAll ? Scope::token : Scope::group,
-                         .group = weight.group,
-                         .power_of_two = choice(field["scale_fmt"], {"float", "ue8m0"}) == "ue8m0"};
+  ActivationQuant rounding{
+      .scope = weight.group == WeightFormat::kAll ? Scope::token : Scope::group,
+      .group = weight.group,
+      .power_of_two = choice(field["scale_fmt"], {"float", "ue8m0"}) == "ue8m0"};
   if (choice(field["activation_scheme"], {"dynamic", "static"}) == "static") {
     rounding = {.scope = Scope::fixed};
   }

@@ -10,8 +10,8 @@
 #include "base/json.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/names.h"
-#include "encoding/operands.h"
-#include "encoding/scheme.h"
+#include "quant/op_params.h"
+#include "quant/scheme.h"
 
 namespace shardfit {
 
@@ -33,7 +33,7 @@ struct WeightFormat {
 
 /// How activations are quantized, according to the config.
 struct ActivationFormat {
-  InputRounding rounding;
+  ActivationQuant rounding;
   /// Why shardfit cannot quantize the activations this way, or empty if it can. This matters only
   /// if the user asks for quantized activations.
   std::string refusal;

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/file.h"
-#include "encoding/matrix.h"
+#include "quant/matrix.h"
 
 namespace shardfit {
 

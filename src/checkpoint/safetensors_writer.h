@@ -8,7 +8,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "checkpoint/safetensors.h"
-#include "encoding/matrix.h"
+#include "quant/matrix.h"
 
 namespace shardfit {
 

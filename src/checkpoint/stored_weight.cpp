@@ -95,12 +95,12 @@ class Assembler {
     }
     take_scales(weight_.name + "_scale", scales_shape());
     if (format_.zero_points) take_zero_points();
-    if (format_.divided) take(Plane::divisor, weight_.name + "_global_scale", "F32", {1});
+    if (format_.divided) take(Plane::global_scale, weight_.name + "_global_scale", "F32", {1});
     const std::string groups = weight_.name + "_g_idx";
-    matrix().scaling.reordered = format_.reordered || checkpoint_.find(groups) != nullptr;
-    if (matrix().scaling.reordered) {
+    matrix().scaling.act_order = format_.reordered || checkpoint_.find(groups) != nullptr;
+    if (matrix().scaling.act_order) {
       if (matrix().encoding < Encoding::uint8) reject(codes_, "is reordered, but not packed");
-      take(Plane::order, groups, "I32", {matrix().columns});
+      take(Plane::permutation, groups, "I32", {matrix().columns});
     }
   }
 
@@ -140,9 +140,9 @@ class Assembler {
     expect(codes_, "I32", is_awq ? Shape{columns, words(rows)} : Shape{words(columns), rows});
     take_scales(module + ".scales", {matrix().groups(), rows});
     take(Plane::zero_points, module + ".qzeros", "I32", {matrix().groups(), words(rows)});
-    matrix().scaling.reordered = format_.reordered && matrix().groups() > 1;
-    if (groups != nullptr || matrix().scaling.reordered) {
-      take(Plane::order, module + ".g_idx", "I32", {columns});
+    matrix().scaling.act_order = format_.reordered && matrix().groups() > 1;
+    if (groups != nullptr || matrix().scaling.act_order) {
+      take(Plane::permutation, module + ".g_idx", "I32", {columns});
     }
   }
 
@@ -200,7 +200,7 @@ class Assembler {
     matrix().scaling = {.block_rows = size(format_.block_rows, rows_of_one()),
                         .group = size(format_.group, matrix().columns),
                         .zero_points = format_.zero_points,
-                        .divided = format_.divided};
+                        .has_global_scale = format_.divided};
     if (rows_of_one() < matrix().rows && rows_of_one() % matrix().scaling.block_rows != 0) {
       reject(codes_, "stacks matrices whose last blocks are ragged, which is not supported");
     }

@@ -9,7 +9,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/quantization_config.h"
-#include "encoding/matrix.h"
+#include "quant/matrix.h"
 
 namespace shardfit {
 
@@ -48,7 +48,7 @@ struct StoredWeight {
 
   /// Whether each plane of `matrix` equals a stored tensor, byte for byte.
   bool is_direct() const {
-    return !matrix.scaling.reordered &&
+    return !matrix.scaling.act_order &&
            (layout == Layout::planes || (layout == Layout::packed && !matrix.scaling.zero_points));
   }
   /// Returns where a plane is in the checkpoint. The weight must be directly readable.

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "encoding/matrix.h"
+#include "quant/matrix.h"
 
 namespace shardfit {
 

@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "encoding/small_floats.h"
+#include "quant/small_floats.h"
 
 namespace shardfit {
 namespace {
@@ -70,7 +70,7 @@ WeightReader::WeightReader(const StoredWeight& weight, std::span<const File> sha
                                   shape_text(expected)));
     }
   }
-  if (weight.tensors.contains(Plane::order)) read_order();
+  if (weight.tensors.contains(Plane::permutation)) read_order();
   if (weight.is_transposed()) inspect_zero_points(reporter);
 }
 
@@ -116,19 +116,19 @@ void WeightReader::read_words(Plane plane, int64_t row, Range some, PackedWords&
 }
 
 void WeightReader::read_order() {
-  const TensorInfo& tensor = weight_.tensors.at(Plane::order);
+  const TensorInfo& tensor = weight_.tensors.at(Plane::permutation);
   std::vector<int32_t> groups(matrix_.columns);
   read_bytes(tensor, 0, std::as_writable_bytes(std::span(groups)));
   order_.resize(groups.size());
   std::iota(order_.begin(), order_.end(), 0);
   // compressed-tensors writes -1 if the columns are not permuted.
   if (std::ranges::count(groups, -1) > 0) return;
-  if (matrix_.scaling.reordered) {
+  if (matrix_.scaling.act_order) {
     std::ranges::stable_sort(order_, {}, [&](int32_t column) { return groups[column]; });
   }
   for (int64_t place = 0; place < matrix_.columns; ++place) {
     if (groups[order_[place]] == place / matrix_.scaling.group) continue;
-    if (!matrix_.scaling.reordered) {
+    if (!matrix_.scaling.act_order) {
       reject(tensor, "regroups the columns, but the config does not set desc_act");
     }
     reject(tensor, fmt::format("must put {} columns in each of the groups from 0 to {}",
@@ -165,7 +165,7 @@ void WeightReader::read(Range rows, std::byte* packed) const {
 
 void WeightReader::check(Range rows, std::byte* scratch) const {
   const Matrix part = weight_.matrix.slice(rows);
-  for (const Plane plane : {Plane::codes, Plane::scales, Plane::divisor}) {
+  for (const Plane plane : {Plane::codes, Plane::scales, Plane::global_scale}) {
     const bool always_sound =
         plane == Plane::codes && is_quantized(part.encoding) && part.encoding != Encoding::e4m3;
     if (!always_sound && part.bytes(plane) > 0)
@@ -176,7 +176,7 @@ void WeightReader::check(Range rows, std::byte* scratch) const {
 
 void WeightReader::read_plane(Plane plane, Range rows, std::byte* to) const {
   const Layout layout = weight_.layout;
-  if (plane == Plane::order) {
+  if (plane == Plane::permutation) {
     std::memcpy(to, order_.data(), matrix_.bytes(plane));
   } else if (layout == Layout::widened) {
     std::vector<int8_t> integers(columns_.size());
@@ -187,7 +187,7 @@ void WeightReader::read_plane(Plane plane, Range rows, std::byte* to) const {
     expand(rows, to);
   } else if (layout == Layout::transposed) {
     transpose(plane, columns_, matrix_.element_bytes(), rows, to);
-  } else if (plane == Plane::codes && (layout > Layout::packed || matrix_.scaling.reordered)) {
+  } else if (plane == Plane::codes && (layout > Layout::packed || matrix_.scaling.act_order)) {
     convert_codes(rows, to);
   } else if (plane == Plane::scales && weight_.is_transposed()) {
     transpose(plane, groups_, bytes_of(matrix_.scaling.type), rows, to);
@@ -276,11 +276,11 @@ void WeightReader::convert_codes(Range rows, std::byte* to) const {
   } else if (weight_.is_transposed()) {
     transpose(Plane::codes, words, kWordBytes, rows, to);
   }
-  if (weight_.is_transposed() && !matrix_.scaling.reordered) return;
+  if (weight_.is_transposed() && !matrix_.scaling.act_order) return;
 
   std::vector<int32_t> starts(columns_.size());
   for (int64_t place = 0; place < columns_.size(); ++place) {
-    const int64_t column = matrix_.scaling.reordered ? order_[place] : columns_.begin + place;
+    const int64_t column = matrix_.scaling.act_order ? order_[place] : columns_.begin + place;
     starts[place] =
         static_cast<int32_t>(first_bit(layout, column, bits_) - words.begin * kWordBits);
   }
@@ -390,9 +390,9 @@ void WeightReader::check_values(const Matrix& part, const std::byte* packed) con
     if (std::isfinite(scale)) continue;
     reject(weight_.tensors.at(Plane::scales), fmt::format("holds a scale of {}{}", scale, kCure));
   }
-  if (part.scaling.divided) {
-    check_divisor(weight_.tensors.at(Plane::divisor),
-                  scale_at(ScaleType::f32, packed + part.offset(Plane::divisor), 0));
+  if (part.scaling.has_global_scale) {
+    check_divisor(weight_.tensors.at(Plane::global_scale),
+                  scale_at(ScaleType::f32, packed + part.offset(Plane::global_scale), 0));
   }
 }
 

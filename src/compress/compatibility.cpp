@@ -139,7 +139,7 @@ bool is_fp8_by_row(const Conversion& conversion) {
 bool decodes_as_expert(const Conversion& conversion) {
   if (has_fp8_codes(conversion)) return is_fp8_by_row(conversion);
   const Matrix matrix = conversion.quantized();
-  return !matrix.scaling.zero_points && !matrix.scaling.divided &&
+  return !matrix.scaling.zero_points && !matrix.scaling.has_global_scale &&
          matrix.encoding != Encoding::int8;
 }
 

@@ -6,8 +6,8 @@
 #include <numeric>
 
 #include "checkpoint/safetensors_writer.h"
-#include "encoding/narrow.h"
-#include "encoding/small_floats.h"
+#include "quant/downcast.h"
+#include "quant/small_floats.h"
 
 namespace shardfit {
 namespace {
@@ -119,7 +119,7 @@ void Converter::declare(CompressedFormat format) {
                     0,
                     plain_.element_bytes()};
   }
-  if (matrix.scaling.divided) add(Plane::divisor, "_global_scale", "F32", {1});
+  if (matrix.scaling.has_global_scale) add(Plane::global_scale, "_global_scale", "F32", {1});
   if (matrix.scaling.zero_points) {
     const int64_t words = ceil_div(rows * bits_of(matrix.encoding), 32);
     add(Plane::zero_points, "_zero_point", "I32", {words, groups});
@@ -149,7 +149,7 @@ uint64_t Converter::working_bytes() const {
   return scratch_bytes() + (conversion_.scheme ? quantize_thread_bytes(quantized_) : 0);
 }
 
-PlainRows Converter::read(std::span<const File> shards, Range rows, std::byte* scratch) const {
+FloatRows Converter::read(std::span<const File> shards, Range rows, std::byte* scratch) const {
   const TensorInfo& source = *conversion_.source;
   const File& file = shards[source.shard];
   if (!conversion_.scheme || conversion_.role != Role::stacked_experts) {
@@ -167,9 +167,9 @@ float Converter::largest(std::span<const File> shards, Range rows, std::byte* sc
   return largest_magnitude(read(shards, rows, scratch));
 }
 
-Distortion Converter::convert(std::span<const File> shards, Range rows, float largest,
+QuantError Converter::convert(std::span<const File> shards, Range rows, float largest,
                               std::byte* scratch, const CheckpointWriter& writer) const {
-  const PlainRows plain = read(shards, rows, scratch);
+  const FloatRows plain = read(shards, rows, scratch);
   if (!conversion_.scheme) {
     if (!is_quantized(plain_.encoding)) largest_magnitude(plain);  // Refuses NaN.
     writer.write(conversion_.name, rows.begin * cut_.row_bytes,
@@ -178,7 +178,7 @@ Distortion Converter::convert(std::span<const File> shards, Range rows, float la
   }
   std::byte* packed = scratch + plain_piece_bytes();
   ThreadPool alone(1);
-  const Distortion distortion = quantize(*conversion_.scheme, plain, packed, alone, largest);
+  const QuantError distortion = quantize(*conversion_.scheme, plain, packed, alone, largest);
   write(rows, packed, writer);
   return distortion;
 }
@@ -187,7 +187,7 @@ void Converter::write_input_scale(float largest, const CheckpointWriter& writer)
   const bool is_integer = conversion_.scheme->inputs == Scheme::Inputs::int8_per_token;
   // The smallest normal f16 replaces a scale of zero.
   const float scale = std::max(largest / (is_integer ? 127.5F : 448), 0x1p-14F);
-  writer.write(input_scale_->name, 0, narrowed(plain_.encoding, std::span(&scale, 1)));
+  writer.write(input_scale_->name, 0, downcast_all(plain_.encoding, std::span(&scale, 1)));
 }
 
 void Converter::write(Range rows, const std::byte* packed, const CheckpointWriter& writer) const {
@@ -204,7 +204,7 @@ void Converter::write(Range rows, const std::byte* packed, const CheckpointWrite
       }
       writer.write(tensor.name, 2 * quantized_.extent(plane, rows).begin,
                    std::as_bytes(std::span(scales)));
-    } else if (plane != Plane::divisor || rows.begin == 0) {
+    } else if (plane != Plane::global_scale || rows.begin == 0) {
       writer.write(tensor.name, quantized_.extent(plane, rows).begin,
                    {packed + part.offset(plane), std::min(part.bytes(plane), tensor.bytes)});
     }

@@ -9,7 +9,7 @@
 #include "checkpoint/checkpoint_writer.h"
 #include "compress/pieces.h"
 #include "compress/selection.h"
-#include "encoding/quantize.h"
+#include "quant/quantize.h"
 
 namespace shardfit {
 
@@ -30,7 +30,7 @@ class Converter {
   float largest(std::span<const File> shards, Range rows, std::byte* scratch) const;
   /// Quantizes or copies one row block and writes it. Any number of threads may convert blocks at
   /// once. `tensor_absmax` is passed to `quantize`, which needs it for a global scale.
-  Distortion convert(std::span<const File> shards, Range rows, float largest, std::byte* scratch,
+  QuantError convert(std::span<const File> shards, Range rows, float largest, std::byte* scratch,
                      const CheckpointWriter& writer) const;
   /// Writes the planes of rows that were quantized elsewhere, such as by GPTQ.
   void write(Range rows, const std::byte* packed, const CheckpointWriter& writer) const;
@@ -40,7 +40,7 @@ class Converter {
  private:
   void declare(CompressedFormat format);
   /// Reads source rows into the start of `scratch`.
-  PlainRows read(std::span<const File> shards, Range rows, std::byte* scratch) const;
+  FloatRows read(std::span<const File> shards, Range rows, std::byte* scratch) const;
   uint64_t plain_piece_bytes() const;
 
   const Conversion& conversion_;

@@ -11,8 +11,8 @@
 #include "checkpoint/safetensors_writer.h"
 #include "checkpoint/weight_reader.h"
 #include "compress/pieces.h"
-#include "encoding/quantize.h"
-#include "encoding/small_floats.h"
+#include "quant/quantize.h"
+#include "quant/small_floats.h"
 
 namespace shardfit {
 namespace {

@@ -27,7 +27,7 @@ Scheme scheme_for(const CompressOptions& options, const std::string& name, int64
   Scheme scheme = find_scheme(only, group, flag);
   if (is_fp8) {
     scheme.scale_type = ScaleType::f32;
-    scheme.multiplies = true;
+    scheme.uses_reciprocal = true;
   }
   return scheme;
 }

@@ -87,7 +87,7 @@ std::vector<float> ModelWriter::shared_largest(std::span<const File> shards, std
   const std::vector<Conversion>& conversions = selection_.conversions;
   for (size_t index = 0; index < cuts.size(); ++index) {
     const Conversion& conversion = conversions[index];
-    if (!conversion.scheme || !conversion.quantized().scaling.divided) cuts[index] = {};
+    if (!conversion.scheme || !conversion.quantized().scaling.has_global_scale) cuts[index] = {};
   }
   std::map<std::string, float> by_layer;
   std::mutex mutex;
@@ -109,7 +109,7 @@ CompressReport ModelWriter::finish(std::span<const File> shards, int threads, co
                                    const Reporter& reporter) {
   std::vector<Cut> cuts(selection_.conversions.size());
   for (size_t index = 0; index < cuts.size(); ++index) cuts[index] = converter(index).cut();
-  std::vector<Distortion> sums(cuts.size());
+  std::vector<QuantError> sums(cuts.size());
   for (const auto& [index, distortion] : done) {
     cuts.at(index) = {};
     sums[index] = distortion;
@@ -118,7 +118,7 @@ CompressReport ModelWriter::finish(std::span<const File> shards, int threads, co
   std::mutex mutex;
   for_each_piece(cuts, threads, scratch_bytes_, "compressing", reporter,
                  [&](size_t index, Range rows, std::byte* scratch) {
-                   const Distortion piece =
+                   const QuantError piece =
                        converter(index).convert(shards, rows, largest[index], scratch, *files_);
                    const std::lock_guard lock(mutex);
                    sums[index] += piece;
@@ -128,7 +128,7 @@ CompressReport ModelWriter::finish(std::span<const File> shards, int threads, co
   return report_of(sums);
 }
 
-CompressReport ModelWriter::report_of(const std::vector<Distortion>& sums) const {
+CompressReport ModelWriter::report_of(const std::vector<QuantError>& sums) const {
   CompressReport report{.bytes = files_->tensor_bytes(), .ignored = selection_.ignored};
   for (const auto& [name, tensor] : model_.checkpoint().tensors())
     report.source_bytes += tensor.bytes;
@@ -140,11 +140,13 @@ CompressReport ModelWriter::report_of(const std::vector<Distortion>& sums) const
       if (!conversion.reason.empty()) report.kept.push_back({name, conversion.reason});
       continue;
     }
-    const Distortion& sum = sums[index];
+    const QuantError& sum = sums[index];
     report.modules.push_back(
         {name, encoding_name(conversion.scheme ? conversion.quantized() : conversion.plain()),
          element_count(conversion.source->shape), tensor_bytes(index),
-         sum.weights > 0 ? static_cast<float>(std::sqrt(sum.error / sum.weights)) : 0});
+         sum.squared_weights > 0
+             ? static_cast<float>(std::sqrt(sum.squared_error / sum.squared_weights))
+             : 0});
   }
   return report;
 }

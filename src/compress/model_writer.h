@@ -15,7 +15,7 @@ namespace shardfit {
 class ModelWriter {
  public:
   /// Quantization errors of the conversions that are already written, by index in the selection.
-  using Done = std::map<size_t, Distortion>;
+  using Done = std::map<size_t, QuantError>;
 
   /// The model and the selection must outlive the writer. No file is touched until `open`.
   ModelWriter(const AnyModel& model, const Selection& selection, uint64_t shard_bytes);
@@ -47,7 +47,7 @@ class ModelWriter {
   std::vector<std::vector<TensorInfo>> outputs() const;
   std::vector<float> shared_largest(std::span<const File> shards, std::vector<Cut> cuts,
                                     int threads, const Reporter& reporter) const;
-  CompressReport report_of(const std::vector<Distortion>& sums) const;
+  CompressReport report_of(const std::vector<QuantError>& sums) const;
 
   const AnyModel& model_;
   const Selection& selection_;

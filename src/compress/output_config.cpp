@@ -111,11 +111,11 @@ Json weight_arguments(const Conversion& conversion) {
   } else if (scaling.group == matrix.columns && scaling.group != conversion.scheme->group) {
     weights.set("strategy", "channel");
   } else {
-    weights.set("strategy", scaling.divided ? "tensor_group" : "group");
+    weights.set("strategy", scaling.has_global_scale ? "tensor_group" : "group");
     weights.set("group_size", scaling.group);
   }
   if (bytes_of(scaling.type) == 1) {
-    weights.set("scale_dtype", scaling.divided ? "torch.float8_e4m3fn" : "torch.uint8");
+    weights.set("scale_dtype", scaling.has_global_scale ? "torch.float8_e4m3fn" : "torch.uint8");
   }
   if (scaling.zero_points) weights.set("zp_dtype", "torch.int8");
   return weights;

@@ -141,7 +141,7 @@ void share_group_size(std::vector<Conversion>& conversions) {
       if (is_final) {
         scheme.group = common.group;
       } else {
-        common = common.narrowed_for(conversion.plain().columns);
+        common = common.fitted_to(conversion.plain().columns);
       }
     }
   }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "checkpoint/names.h"
-#include "encoding/scheme.h"
+#include "quant/scheme.h"
 #include "shardfit/compress.h"
 
 namespace shardfit {

@@ -4,7 +4,7 @@ shardfit_module(device
           cpu/experts.cpp cpu/isa.cpp cpu/kernels.cpp cpu/rounded.cpp cpu/schedule.cpp
           reference/recurrence.cpp reference/reference_device.cpp reference/steps.cpp
           reference/training.cpp
-  USES encoding
+  USES quant
   LINKS hwy::hwy)
 
 # Highway includes these again for each instruction set.

@@ -66,7 +66,7 @@ void allow_either_code(const op::Round& round, const Floats& values, Floats& all
     const Range scope = scope_of(round, {}, at);
     const auto [least, most] =
         std::minmax_element(values.begin() + scope.begin, values.begin() + scope.end);
-    const RoundingGrid grid = grid_of(round, *least, *most);
+    const FakeQuantGrid grid = grid_of(round, *least, *most);
     for (; at < scope.end; ++at) {
       const float doubt = allowances[at] + kSumError * (1 + std::abs(values[at]));
       allowances[at] += 2 * (grid.nearest(values[at] + doubt) - grid.nearest(values[at] - doubt));

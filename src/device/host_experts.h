@@ -6,8 +6,8 @@
 namespace shardfit {
 
 /// Returns the routed experts of all tokens as one flat array.
-inline Choice* host_choices(const Operand& choices) {
-  return host_address<Choice>(choices.region);
+inline RoutedExpert* host_choices(const Operand& choices) {
+  return host_address<RoutedExpert>(choices.region);
 }
 
 /// Returns the slot of an expert's weights, or a negative number if this run skips the expert.

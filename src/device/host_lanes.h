@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/host_call.h"
-#include "encoding/half.h"
+#include "quant/half.h"
 
 namespace shardfit {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/host_call.h"
-#include "encoding/rounding_grid.h"
+#include "quant/fake_quant_grid.h"
 
 namespace shardfit {
 
@@ -11,6 +11,6 @@ namespace shardfit {
 Range scope_of(const op::Round& round, const HostCall& call, int64_t index);
 
 /// Returns the quantization grid for a scope with this minimum and maximum.
-RoundingGrid grid_of(const op::Round& round, float least, float most);
+FakeQuantGrid grid_of(const op::Round& round, float least, float most);
 
 }  // namespace shardfit

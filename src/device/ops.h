@@ -9,10 +9,10 @@
 #include "base/overloaded.h"
 #include "device/region.h"
 #include "device/rules.h"
-#include "encoding/expert_shape.h"
-#include "encoding/kv_layout.h"
-#include "encoding/matrix.h"
-#include "encoding/operands.h"
+#include "quant/kv_layout.h"
+#include "quant/matrix.h"
+#include "quant/moe_shape.h"
+#include "quant/op_params.h"
 
 namespace shardfit {
 
@@ -28,7 +28,7 @@ struct Stack {
 /// A row-major float matrix of `width` columns. The number of rows depends on the forward call.
 struct Operand {
   Region region;
-  Rows rows = Rows::tokens;
+  RowKind rows = RowKind::tokens;
   int64_t width = 0;
 };
 
@@ -52,7 +52,7 @@ struct Embed {
 struct Norm {
   Operand in;
   Weight weight;
-  NormForm form;
+  NormParams form;
   Operand out;
   std::optional<Weight> bias;
 };
@@ -74,7 +74,7 @@ struct Linear {
 /// Quantizes activations and dequantizes them back to floats. Non-finite values stay non-finite.
 struct Round {
   Operand in;
-  InputRounding rounding;
+  ActivationQuant rounding;
   // Static parameters, used only with the fixed scope. Each is one unquantized number.
   std::optional<Weight> scale;
   std::optional<Weight> zero_point;
@@ -124,7 +124,7 @@ struct Attention {
 struct HeadProduct {
   Operand in;
   Weight weight;
-  HeadRows form;
+  PerHeadRows form;
   Operand out;
   bool adds = false;
 
@@ -162,7 +162,7 @@ struct Delta {
   Operand strengths;
   Weight log_rates;
   Weight step_biases;
-  DeltaHeads heads;
+  DeltaNetShape heads;
   Region states;  ///< One state matrix per sequence and value head.
   Operand out;
 
@@ -189,7 +189,7 @@ struct EachRow {
 
 struct Activate {
   Operand in;
-  Activation activation;
+  UnaryOp activation;
   Operand out;
 };
 
@@ -197,7 +197,7 @@ struct Activate {
 /// Non-finite scores give NaN weights, but the selected experts are still distinct and valid.
 struct Route {
   Operand in;
-  Routing routing;
+  RouterParams routing;
   Operand out;
 };
 
@@ -208,7 +208,7 @@ struct Experts {
     Stack weight;
     std::optional<Stack> bias;
     // Fake quantization of the input, as in `FakeQuant`. The per-sequence scope is not allowed.
-    std::optional<InputRounding> rounding;
+    std::optional<ActivationQuant> rounding;
     std::optional<Stack> scale;
     std::optional<Stack> zero_point;
   };
@@ -220,7 +220,7 @@ struct Experts {
   /// If absent, the up projection is interleaved in the odd rows of `gate`.
   std::optional<Projection> up;
   Projection down;
-  Gating gating;
+  GluParams gating;
   /// One int32 per expert: the slot of its weights, or -1 to skip the expert and leave its part of
   /// `out` unchanged. The table may change between two runs of a program. If it is empty, expert i
   /// is in slot i.
@@ -229,7 +229,7 @@ struct Experts {
   bool may_round = false;
 
   int64_t chosen() const { return out.width / in.width; }
-  ExpertShape shape() const {
+  MoeShape shape() const {
     return {experts,
             chosen(),
             gate.weight.matrix,
@@ -333,12 +333,12 @@ struct Launch {
   int64_t outputs = 0;
   Range logits;  ///< The outputs whose logits are computed.
 
-  int64_t count(Rows rows) const {
-    return rows == Rows::tokens ? tokens : rows == Rows::outputs ? outputs : logits.size();
+  int64_t count(RowKind rows) const {
+    return rows == RowKind::tokens ? tokens : rows == RowKind::outputs ? outputs : logits.size();
   }
   /// Returns the row of a linear op's input that produces the first row of its output.
   int64_t first_input_row(const op::Linear& linear) const {
-    return linear.out.rows == Rows::logits ? logits.begin : 0;
+    return linear.out.rows == RowKind::logits ? logits.begin : 0;
   }
 };
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "encoding/small_floats.h"
+#include "quant/small_floats.h"
 
 namespace shardfit {
 namespace {
@@ -69,20 +69,20 @@ std::vector<std::byte> random_weight(const Matrix& matrix, float spread, std::mi
   const int half_range = 1 << (bits_of(encoding) - 1);
   const auto largest = static_cast<float>(encoding == Encoding::e4m3 ? 448 : half_range);
   const auto blocks = static_cast<int64_t>(matrix.bytes(Plane::scales) / bytes_of(scaling.type));
-  store(random_floats(blocks, spread / largest * (scaling.divided ? kDivisor : 1), random),
+  store(random_floats(blocks, spread / largest * (scaling.has_global_scale ? kDivisor : 1), random),
         scaling.type, plane(Plane::scales));
   if (scaling.zero_points) {
     std::generate_n(plane(Plane::zero_points), blocks, [&] {
       return static_cast<std::byte>((random() >> 8) % (2UL * half_range) - half_range);
     });
   }
-  if (scaling.reordered) {
+  if (scaling.act_order) {
     std::vector<int32_t> order(matrix.columns);
     std::iota(order.begin(), order.end(), 0);
     std::shuffle(order.begin(), order.end(), random);
-    std::memcpy(plane(Plane::order), order.data(), matrix.bytes(Plane::order));
+    std::memcpy(plane(Plane::permutation), order.data(), matrix.bytes(Plane::permutation));
   }
-  if (scaling.divided) store({kDivisor}, ScaleType::f32, plane(Plane::divisor));
+  if (scaling.has_global_scale) store({kDivisor}, ScaleType::f32, plane(Plane::global_scale));
   return packed;
 }
 

@@ -4,7 +4,7 @@
 #include <random>
 #include <vector>
 
-#include "encoding/matrix.h"
+#include "quant/matrix.h"
 
 namespace shardfit {
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "encoding/matrix.h"
+#include "quant/matrix.h"
 
 namespace shardfit {
 

@@ -5,17 +5,17 @@
 namespace shardfit {
 
 // Returns an op that is sized for one token. The caller sets its output.
-rule::Reweigh StepCase::reweighing(int64_t experts, Rows rows, bool by_scores) {
+rule::Reweigh StepCase::reweighing(int64_t experts, RowKind rows, bool by_scores) {
   const ExpertsCase given{.experts = experts, .chosen = 2, .rows = rows};
   return {{1, given.chosen},
           add(random_choices(given)),
           experts,
           by_scores ? input(rows, experts).region : Region(),
           by_scores ? Weight() : weight({Encoding::f16, 1, experts}, 2),
-          by_scores ? Reweighing{true, 2.5F} : Reweighing()};
+          by_scores ? RouterWeightParams{true, 2.5F} : RouterWeightParams()};
 }
 
-void StepCase::forward_rules(int64_t width, int64_t runs, Rows rows) {
+void StepCase::forward_rules(int64_t width, int64_t runs, RowKind rows) {
   const int64_t all = width * runs;
   const Operand in = input(rows, all);
   const auto each_row = [&](int64_t out_width, const auto& rule_for) {
@@ -48,7 +48,7 @@ void StepCase::forward_rules(int64_t width, int64_t runs, Rows rows) {
   for (const bool by_scores : {false, true}) {
     each_row(4, [&](const Region& out) {
       rule::Reweigh reweigh = reweighing(all, rows, by_scores);
-      reweigh.form.held = {1, all};
+      reweigh.form.local_experts = {1, all};
       reweigh.out = out;
       return reweigh;
     });

@@ -11,8 +11,8 @@ namespace shardfit::rule {
 /// Computes x * sigmoid(x * (slope + cubic * x * x)), which is SiLU or GELU, and its derivative.
 template <class Lanes>
 struct Opening {
-  static constexpr float kGeluSlope = kGeluGating.slope;
-  static constexpr float kGeluCubic = kGeluGating.cubic;
+  static constexpr float kGeluSlope = kGeluGlu.slope;
+  static constexpr float kGeluCubic = kGeluGlu.cubic;
 
   SHARDFIT_FORMULA Opening(float x, float slope, float cubic) {
     const float sigmoid = 1 / (1 + Lanes::exp(-x * (slope + cubic * x * x)));
@@ -71,7 +71,7 @@ SHARDFIT_FORMULA void compute(const NormGradient& rule, int64_t row) {
   const auto mean_of = [=](const auto& term) {
     return Lanes::sum(width, term) / static_cast<float>(width);
   };
-  const float mean = rule.form.centred ? mean_of([=](int64_t i) { return in[i]; }) : 0;
+  const float mean = rule.form.is_layer_norm ? mean_of([=](int64_t i) { return in[i]; }) : 0;
   const float scale = 1 / sqrtf(rule.form.epsilon + mean_of([=](int64_t i) {
                                   return (in[i] - mean) * (in[i] - mean);
                                 }));
@@ -82,7 +82,7 @@ SHARDFIT_FORMULA void compute(const NormGradient& rule, int64_t row) {
   }
   if (rule.in_gradient.bytes == 0) return;
   const auto gained = [=](int64_t i) { return given[i] * gains[i]; };
-  const float shift = rule.form.centred ? mean_of(gained) : 0;
+  const float shift = rule.form.is_layer_norm ? mean_of(gained) : 0;
   const float along = mean_of([=](int64_t i) { return gained(i) * unit(i); });
   const auto gradient = [=](int64_t i) { return scale * (gained(i) - shift - unit(i) * along); };
   float* out = floats_at<Lanes>(rule.in_gradient, row * width);
@@ -126,7 +126,7 @@ SHARDFIT_FORMULA void compute(const ActivationGradient& rule, int64_t row) {
   const float* in = floats_at<Lanes>(rule.in, run.begin);
   const float* given = floats_at<Lanes>(rule.out_gradient, run.begin);
   float* out = floats_at<Lanes>(rule.in_gradient, run.begin);
-  if (rule.activation.kind == Activation::Kind::gelu) {
+  if (rule.activation.kind == UnaryOp::Kind::gelu) {
     return Lanes::each(run.size(), [=](int64_t i) {
       using Gelu = Opening<Lanes>;
       out[i] = given[i] * Gelu(in[i], Gelu::kGeluSlope, Gelu::kGeluCubic).derivative;
@@ -193,20 +193,21 @@ SHARDFIT_FORMULA void compute(const MixGradient& rule, int64_t row) {
   const float* in = floats_at<Lanes>(rule.in, row * width);
   const float* given = floats_at<Lanes>(rule.out_gradient, row / rule.chosen * width);
   float* out = floats_at<Lanes>(rule.in_gradient, row * width);
-  const float weight = Lanes::template at<Choice>(rule.choices)[row].weight;
+  const float weight = Lanes::template at<RoutedExpert>(rule.choices)[row].weight;
   const float of_weight = Lanes::sum(width, [=](int64_t i) {
     out[i] = weight * given[i];
     return in[i] * given[i];
   });
-  Choice* gradient = Lanes::template at<Choice>(rule.choice_gradients) + row;
+  RoutedExpert* gradient = Lanes::template at<RoutedExpert>(rule.choice_gradients) + row;
   Lanes::each(1, [=](int64_t /*lane*/) { gradient->weight = of_weight; });
 }
 
 template <class Lanes>
 SHARDFIT_FORMULA void compute(const RouteGradient& rule, int64_t row) {
-  const int64_t chosen = rule.routing.chosen;
-  const Choice* choices = Lanes::template at<Choice>(rule.choices) + row * chosen;
-  const Choice* given = Lanes::template at<Choice>(rule.choice_gradients) + row * chosen;
+  const int64_t chosen = rule.routing.top_k;
+  const RoutedExpert* choices = Lanes::template at<RoutedExpert>(rule.choices) + row * chosen;
+  const RoutedExpert* given =
+      Lanes::template at<RoutedExpert>(rule.choice_gradients) + row * chosen;
   const float* scores = floats_at<Lanes>(rule.scores, row * rule.width());
   float* out = floats_at<Lanes>(rule.score_gradients, row * rule.width());
   float mean = 0;
@@ -227,8 +228,8 @@ template <class Lanes>
 SHARDFIT_FORMULA void compute(const ReweighGradient& rule, int64_t row) {
   const Reweigh& forward = rule.forward;
   const int64_t chosen = forward.width();
-  const Choice* choices = Lanes::template at<Choice>(forward.choices) + row * chosen;
-  const Choice* given = Lanes::template at<Choice>(rule.out_gradient) + row * chosen;
+  const RoutedExpert* choices = Lanes::template at<RoutedExpert>(forward.choices) + row * chosen;
+  const RoutedExpert* given = Lanes::template at<RoutedExpert>(rule.out_gradient) + row * chosen;
   const auto expert_of = [=](int64_t rank) { return static_cast<int64_t>(choices[rank].expert); };
   const auto spread = [&](const auto& term) {
     if (rule.terms.bytes == 0) return;
@@ -241,7 +242,7 @@ SHARDFIT_FORMULA void compute(const ReweighGradient& rule, int64_t row) {
     });
   };
   if (forward.scores.bytes == 0) {
-    Choice* wanted = Lanes::template at<Choice>(rule.choice_gradients) + row * chosen;
+    RoutedExpert* wanted = Lanes::template at<RoutedExpert>(rule.choice_gradients) + row * chosen;
     Lanes::each(chosen, [&](int64_t rank) {
       wanted[rank].weight = given[rank].weight * element_at<Lanes>(forward.gains, expert_of(rank));
     });

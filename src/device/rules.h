@@ -5,8 +5,8 @@
 #include <variant>
 
 #include "device/region.h"
-#include "encoding/operands.h"
-#include "encoding/training_shapes.h"
+#include "quant/op_params.h"
+#include "quant/training_shapes.h"
 
 /// Each op consists of `rows()` independent work items of about `width()` floats each. Regions hold
 /// floats, except that indices are int32. The arithmetic for all devices is in
@@ -17,10 +17,10 @@ namespace shardfit::rule {
 struct Flat {
   int64_t count = 0;
 
-  constexpr int64_t rows() const { return ceil_div(count, kRuleRun); }
-  constexpr int64_t width() const { return count < kRuleRun ? count : kRuleRun; }
+  constexpr int64_t rows() const { return ceil_div(count, kElementwiseChunk); }
+  constexpr int64_t width() const { return count < kElementwiseChunk ? count : kElementwiseChunk; }
   constexpr Range run(int64_t row) const {
-    return Range{row, row + 1}.scaled(kRuleRun).intersect({0, count});
+    return Range{row, row + 1}.scaled(kElementwiseChunk).intersect({0, count});
   }
 };
 
@@ -71,9 +71,9 @@ struct Scatter {
 /// Copies a strided slice of `in` to a strided slice of `out`. A row is one period of each slice.
 struct MoveStripes : Rowed {
   Region in;
-  Stripes from;
+  StridedSlice from;
   Region out;
-  Stripes to;
+  StridedSlice to;
   bool adds = false;
 };
 
@@ -104,7 +104,7 @@ struct SigmoidGate : Rowed {
 struct RankExperts : Rowed {
   Region scores;
   Weight bias;
-  Grouping grouping;
+  ExpertGroups grouping;
   Region out;
 };
 
@@ -117,7 +117,7 @@ struct Reweigh : Rowed {
   int64_t experts = 0;
   Region scores;
   Weight gains;
-  Reweighing form;
+  RouterWeightParams form;
   Region out;
 };
 
@@ -125,7 +125,7 @@ struct Reweigh : Rowed {
 struct NormGradient : Rowed {
   Region in;
   Region gains;
-  NormForm form;
+  NormParams form;
   Region out_gradient;
   Region in_gradient;  ///< May be empty.
   bool adds = false;
@@ -139,7 +139,7 @@ struct GateGradient : Flat {
   Region ups;
   int64_t step = 1;
   Epilogue function = Epilogue::silu_gate;
-  Gating gating;
+  GluParams gating;
   Region out_gradient;  ///< Overwritten with the forward output of the gate.
   Region gate_gradients;
   Region up_gradients;
@@ -148,7 +148,7 @@ struct GateGradient : Flat {
 /// The backward pass of GELU or a soft cap.
 struct ActivationGradient : Flat {
   Region in;
-  Activation activation;
+  UnaryOp activation;
   Region out_gradient;
   Region in_gradient;
 };
@@ -187,7 +187,7 @@ struct MixGradient : Rowed {
 struct RouteGradient : Rowed {
   Region scores;
   Region choices;
-  Routing routing;
+  RouterParams routing;
   Region choice_gradients;
   Region score_gradients;
 };

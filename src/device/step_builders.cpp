@@ -19,14 +19,14 @@ Matrix vector_beside(const Matrix& matrix, int64_t length) {
 }
 
 // The static scale is small enough that some values are clamped.
-float fixed_scale(const InputRounding& rounding) {
-  return rounding.codes == InputRounding::Codes::int8 ? 0.013F : 0.004F;
+float fixed_scale(const ActivationQuant& rounding) {
+  return rounding.codes == ActivationQuant::Codes::int8 ? 0.013F : 0.004F;
 }
 
 }  // namespace
 
-ExpertShape ExpertsCase::shape() const {
-  ExpertShape all{experts, chosen, gate, gate, gate, rounding.has_value(), may_round};
+MoeShape ExpertsCase::shape() const {
+  MoeShape all{experts, chosen, gate, gate, gate, rounding.has_value(), may_round};
   std::swap(all.down.rows, all.down.columns);
   if (gate.groups() == 1) all.down.scaling.group = all.down.columns;
   all.up.encoding = up_encoding.value_or(gate.encoding);
@@ -55,32 +55,32 @@ void StepCase::embed(Matrix table, bool gathered, bool by_position, float scale,
     std::fill_n(&image_[arrays_.back().first + row * table.row_bytes()], table.row_bytes(),
                 kNanByte);
   }
-  ops_.emplace_back(
-      op::Embed{entries, gathered, output(Rows::tokens, table.columns), by_position, scale, held});
+  ops_.emplace_back(op::Embed{entries, gathered, output(RowKind::tokens, table.columns),
+                              by_position, scale, held});
 }
 
 // The caller sets the op's output.
-op::Norm StepCase::norm_of(const Operand& in, const Matrix& matrix, const NormForm& form,
+op::Norm StepCase::norm_of(const Operand& in, const Matrix& matrix, const NormParams& form,
                            bool bias) {
   return {in, weight(matrix, 2), form, {}, bias ? std::optional(weight(matrix, 1)) : std::nullopt};
 }
 
-void StepCase::norm(Encoding encoding, int64_t width, int64_t runs_in_row, const NormForm& form,
+void StepCase::norm(Encoding encoding, int64_t width, int64_t runs_in_row, const NormParams& form,
                     bool bias) {
   std::vector<float> values = random_floats(launch_.tokens * width * runs_in_row, 2);
   // A large mean exposes a kernel that computes the variance from the raw sum of squares.
-  for (float& value : values) value += form.centred ? 10 : 0;
-  op::Norm norm =
-      norm_of({add(values), Rows::tokens, width * runs_in_row}, {encoding, 1, width}, form, bias);
-  norm.out = output(Rows::tokens, norm.in.width);
+  for (float& value : values) value += form.is_layer_norm ? 10 : 0;
+  op::Norm norm = norm_of({add(values), RowKind::tokens, width * runs_in_row}, {encoding, 1, width},
+                          form, bias);
+  norm.out = output(RowKind::tokens, norm.in.width);
   ops_.emplace_back(norm);
 }
 
-void StepCase::linear(const Matrix& matrix, Epilogue epilogue, bool bias, Rows rows,
+void StepCase::linear(const Matrix& matrix, Epilogue epilogue, bool bias, RowKind rows,
                       bool may_round) {
   constexpr int64_t kMargin = 3;
   const int64_t width = matrix.rows + 2 * kMargin;
-  op::Linear linear{.in = input(rows == Rows::logits ? Rows::outputs : rows, matrix.columns),
+  op::Linear linear{.in = input(rows == RowKind::logits ? RowKind::outputs : rows, matrix.columns),
                     .weight = weight(matrix, 2 / std::sqrt(static_cast<float>(matrix.columns))),
                     .first_column = kMargin,
                     .epilogue = epilogue,
@@ -91,10 +91,11 @@ void StepCase::linear(const Matrix& matrix, Epilogue epilogue, bool bias, Rows r
   ops_.emplace_back(linear);
 }
 
-void StepCase::round(const InputRounding& rounding, int64_t width) {
-  op::Round round{
-      .in = input(Rows::tokens, width), .rounding = rounding, .out = output(Rows::tokens, width)};
-  if (rounding.scope == InputRounding::Scope::fixed) {
+void StepCase::round(const ActivationQuant& rounding, int64_t width) {
+  op::Round round{.in = input(RowKind::tokens, width),
+                  .rounding = rounding,
+                  .out = output(RowKind::tokens, width)};
+  if (rounding.scope == ActivationQuant::Scope::fixed) {
     round.scale = {add(std::vector{fixed_scale(rounding)}), kOneFloat};
     if (!rounding.symmetric) round.zero_point = {add(std::vector{-20.0F}), kOneFloat};
   }
@@ -103,9 +104,9 @@ void StepCase::round(const InputRounding& rounding, int64_t width) {
 
 void StepCase::rope(int64_t head_dim, int64_t heads, int64_t unrotated) {
   const int64_t rotated = head_dim - unrotated;
-  ops_.emplace_back(op::Rope{input(Rows::tokens, heads * head_dim), head_dim, rotated,
-                             input(Rows::tokens, rotated).region,
-                             output(Rows::tokens, heads * head_dim)});
+  ops_.emplace_back(op::Rope{input(RowKind::tokens, heads * head_dim), head_dim, rotated,
+                             input(RowKind::tokens, rotated).region,
+                             output(RowKind::tokens, heads * head_dim)});
 }
 
 // The pages before each window hold NaN.
@@ -133,13 +134,13 @@ Region StepCase::filled_cache(const op::Attention& attention) {
 void StepCase::attention(const KvLayout& layout, int64_t group, int64_t window, bool rotated,
                          const AttentionExtras& extras) {
   const int64_t width = layout.heads * layout.head_dim;
-  op::Attention attention{.queries = input(Rows::tokens, width * group),
-                          .keys = input(Rows::tokens, width),
-                          .values = input(Rows::tokens, width),
+  op::Attention attention{.queries = input(RowKind::tokens, width * group),
+                          .keys = input(RowKind::tokens, width),
+                          .values = input(RowKind::tokens, width),
                           .layout = layout,
                           .window = window,
                           .scale = 2 / std::sqrt(static_cast<float>(layout.head_dim)),
-                          .out = output(Rows::tokens, layout.heads * layout.value_dim() * group),
+                          .out = output(RowKind::tokens, layout.heads * layout.value_dim() * group),
                           .ring_pages = extras.ring_pages,
                           .soft_cap = extras.soft_cap};
   attention.cache = filled_cache(attention);
@@ -158,8 +159,8 @@ void StepCase::attention(const KvLayout& layout, int64_t group, int64_t window, 
   ops_.insert(ops_.end(), {attention, op::Discard{attention.keys.region}});
 }
 
-void StepCase::head_product(Matrix matrix, int64_t heads, const HeadRows& form, bool adds,
-                            Rows rows) {
+void StepCase::head_product(Matrix matrix, int64_t heads, const PerHeadRows& form, bool adds,
+                            RowKind rows) {
   matrix.rows = form.of(heads - 1).end;
   const int64_t inputs = form.inputs(matrix.columns);
   ops_.emplace_back(op::HeadProduct{input(rows, heads * inputs),
@@ -167,14 +168,14 @@ void StepCase::head_product(Matrix matrix, int64_t heads, const HeadRows& form, 
                                     output(rows, heads * form.outputs(matrix.columns)), adds});
 }
 
-void StepCase::activate(const Activation& activation, int64_t width, Rows rows) {
+void StepCase::activate(const UnaryOp& activation, int64_t width, RowKind rows) {
   // Cubes come near zero and reach both ends of the exponential's range.
   std::vector<float> values = random_floats(launch_.count(rows) * width, 6);
   for (float& value : values) value *= value * value;
   ops_.emplace_back(op::Activate{{add(values), rows, width}, activation, output(rows, width)});
 }
 
-void StepCase::route(int64_t experts, const Routing& routing, Rows rows) {
+void StepCase::route(int64_t experts, const RouterParams& routing, RowKind rows) {
   constexpr float kNotFinite[] = {NAN, INFINITY, -INFINITY};
   std::vector<float> scores = random_floats(launch_.count(rows) * experts, 4);
   for (int64_t row = 0; row < launch_.count(rows); ++row) {
@@ -185,7 +186,7 @@ void StepCase::route(int64_t experts, const Routing& routing, Rows rows) {
     if (row % 3 == 2) scores[row * experts + random_() % experts] = kNotFinite[row / 3 % 3];
   }
   ops_.emplace_back(
-      op::Route{{add(scores), rows, experts}, routing, output(rows, 2 * routing.chosen)});
+      op::Route{{add(scores), rows, experts}, routing, output(rows, 2 * routing.top_k)});
 }
 
 // A cache line of NaN separates the slots.
@@ -217,19 +218,19 @@ op::Experts::Projection StepCase::projection(const Matrix& matrix, const Experts
       .weight = weights(matrix, 2 / std::sqrt(static_cast<float>(matrix.columns))),
       .rounding = given.rounding};
   if (given.biases) made.bias = weights(vector_beside(matrix, matrix.rows), 1);
-  if (given.rounding && given.rounding->scope == InputRounding::Scope::fixed) {
+  if (given.rounding && given.rounding->scope == ActivationQuant::Scope::fixed) {
     made.scale = numbers(fixed_scale(*given.rounding));
     if (!given.rounding->symmetric) made.zero_point = numbers(-16);
   }
   return made;
 }
 
-std::vector<Choice> StepCase::random_choices(const ExpertsCase& given) {
+std::vector<RoutedExpert> StepCase::random_choices(const ExpertsCase& given) {
   std::vector<float> order(given.elsewhere > 0 ? given.experts
                                                : std::max(given.experts - 1, given.chosen));
   std::iota(order.begin(), order.end(), 0.0F);
-  order.resize(order.size() + given.elsewhere, Choice::kElsewhere);
-  std::vector<Choice> choices;
+  order.resize(order.size() + given.elsewhere, RoutedExpert::kRemote);
+  std::vector<RoutedExpert> choices;
   for (int64_t row = 0; row < launch_.count(given.rows); ++row) {
     std::shuffle(order.begin(), order.end(), random_);
     if (given.crowded) std::swap(*std::ranges::find(order, 1.0F), order[row % given.chosen]);
@@ -242,10 +243,10 @@ std::vector<Choice> StepCase::random_choices(const ExpertsCase& given) {
 }
 
 void StepCase::experts(const ExpertsCase& given) {
-  const ExpertShape shape = given.shape();
+  const MoeShape shape = given.shape();
   const int64_t width = shape.gate.columns;
   const int64_t slots = given.slots == ExpertsCase::Slots::one ? 2 : given.experts;
-  const std::vector<Choice> choices = random_choices(given);
+  const std::vector<RoutedExpert> choices = random_choices(given);
   op::Experts layer{.in = input(given.rows, width),
                     .choices = {add(choices), given.rows, 2 * given.chosen},
                     .experts = given.experts,
@@ -269,13 +270,13 @@ void StepCase::experts(const ExpertsCase& given) {
   ops_.emplace_back(layer);
 }
 
-void StepCase::mix(int64_t width, int64_t chosen, Rows rows) {
+void StepCase::mix(int64_t width, int64_t chosen, RowKind rows) {
   mix({.gate = {.columns = width}, .chosen = chosen, .rows = rows});
 }
 
 void StepCase::mix(const ExpertsCase& given) {
   const int64_t width = given.gate.columns;
-  const std::vector<Choice> choices = random_choices(given);
+  const std::vector<RoutedExpert> choices = random_choices(given);
   std::vector<float> runs = random_floats(std::ssize(choices) * width, 2);
   for (size_t i = 0; i < choices.size(); ++i) {
     if (is_elsewhere(choices[i])) std::fill_n(&runs[i * width], width, NAN);
@@ -287,38 +288,39 @@ void StepCase::mix(const ExpertsCase& given) {
 
 void StepCase::combine(Epilogue epilogue, int64_t width) {
   // Gates far from zero reach both ends of the exponential's range.
-  const Operand other{add(random_floats(launch_.tokens * width, 120)), Rows::tokens, width};
+  const Operand other{add(random_floats(launch_.tokens * width, 120)), RowKind::tokens, width};
   ops_.emplace_back(
-      op::Combine{epilogue, other, input(Rows::tokens, width), output(Rows::tokens, width)});
+      op::Combine{epilogue, other, input(RowKind::tokens, width), output(RowKind::tokens, width)});
 }
 
 void StepCase::select(int64_t width) {
-  ops_.emplace_back(op::Select{input(Rows::tokens, width), output(Rows::outputs, width)});
+  ops_.emplace_back(op::Select{input(RowKind::tokens, width), output(RowKind::outputs, width)});
 }
 
 void StepCase::copy(int64_t in_width, Range columns, int64_t out_width, int64_t first_column,
-                    Rows rows) {
+                    RowKind rows) {
   const Operand in = columns.empty() ? Operand() : input(rows, in_width);
   ops_.emplace_back(op::Copy{in, columns, first_column, output(rows, out_width)});
 }
 
 void StepCase::product_between_copies(const Matrix& matrix) {
   const int64_t wide = matrix.columns + 5;
-  op::Norm norm = norm_of(input(Rows::tokens, wide), vector_beside(matrix, wide), kRmsNorm, false);
+  op::Norm norm =
+      norm_of(input(RowKind::tokens, wide), vector_beside(matrix, wide), kRmsNorm, false);
   norm.out = temporary(wide);
   const op::Copy part{norm.out, {3, 3 + matrix.columns}, 0, temporary(matrix.columns)};
   const op::Linear linear{
       .in = part.out,
       .weight = weight(matrix, 1 / std::sqrt(static_cast<float>(matrix.columns))),
       .out = temporary(matrix.rows)};
-  const op::Copy padded{linear.out, {0, matrix.rows}, 2, output(Rows::tokens, matrix.rows + 9)};
+  const op::Copy padded{linear.out, {0, matrix.rows}, 2, output(RowKind::tokens, matrix.rows + 9)};
   ops_.insert(ops_.end(), {norm, part, op::Discard{norm.out.region}, linear,
                            op::Discard{part.out.region}, padded, op::Discard{linear.out.region}});
 }
 
 void StepCase::normed_products(const Matrix& matrix, bool gated, bool may_round,
-                               const NormForm& form, bool norm_bias, Epilogue gate) {
-  op::Norm norm = norm_of(input(Rows::tokens, matrix.columns),
+                               const NormParams& form, bool norm_bias, Epilogue gate) {
+  op::Norm norm = norm_of(input(RowKind::tokens, matrix.columns),
                           vector_beside(matrix, matrix.columns), form, norm_bias);
   norm.out = temporary(matrix.columns);
   const auto product = [&](const Operand& out) {
@@ -329,8 +331,8 @@ void StepCase::normed_products(const Matrix& matrix, bool gated, bool may_round,
                       .may_round = may_round};
   };
   const op::Linear first =
-      product(gated ? temporary(matrix.rows) : output(Rows::tokens, matrix.rows));
-  op::Linear second = product(output(Rows::tokens, matrix.rows));
+      product(gated ? temporary(matrix.rows) : output(RowKind::tokens, matrix.rows));
+  op::Linear second = product(output(RowKind::tokens, matrix.rows));
   second.epilogue = gated ? gate : Epilogue::none;
   second.other = gated ? first.out : Operand();
   ops_.insert(ops_.end(), {norm, first, second, op::Discard{norm.out.region}});

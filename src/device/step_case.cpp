@@ -17,20 +17,22 @@ constexpr double kWrong = std::numeric_limits<double>::infinity();
 
 // For non-finite scores, a device may select any experts as long as they are distinct and valid and
 // their weights are NaN. This clears such rows in both results, so that they compare equal.
-void excuse_spoilt_choices(const op::Route& route, int64_t rows, Choice* right, Choice* given) {
-  const int64_t chosen = route.routing.chosen;
-  const int64_t held = std::min(route.routing.held.end, route.in.width) - route.routing.held.begin;
+void excuse_spoilt_choices(const op::Route& route, int64_t rows, RoutedExpert* right,
+                           RoutedExpert* given) {
+  const int64_t chosen = route.routing.top_k;
+  const int64_t held =
+      std::min(route.routing.local_experts.end, route.in.width) - route.routing.local_experts.begin;
   for (int64_t row = 0; row < rows; ++row, right += chosen, given += chosen) {
-    const auto is_sound = [&](const Choice& choice) {
-      const auto same = [&](const Choice& other) { return other.expert == choice.expert; };
+    const auto is_sound = [&](const RoutedExpert& choice) {
+      const auto same = [&](const RoutedExpert& other) { return other.expert == choice.expert; };
       const int64_t most = is_elsewhere(choice) ? route.in.width - held : 1;
       return std::isnan(choice.weight) && choice.expert == std::floor(choice.expert) &&
-             choice.expert >= Choice::kElsewhere && choice.expert < static_cast<float>(held) &&
+             choice.expert >= RoutedExpert::kRemote && choice.expert < static_cast<float>(held) &&
              std::count_if(given, given + chosen, same) <= most;
     };
     if (!std::isnan(right->weight) || !std::all_of(given, given + chosen, is_sound)) continue;
-    std::fill_n(right, chosen, Choice());
-    std::fill_n(given, chosen, Choice());
+    std::fill_n(right, chosen, RoutedExpert());
+    std::fill_n(given, chosen, RoutedExpert());
   }
 }
 
@@ -115,8 +117,8 @@ double StepCase::compare(std::vector<std::byte> expected, std::vector<std::byte>
     if (const auto* route = std::get_if<op::Route>(&operation)) {
       const uint64_t offset = route->out.region.offset;
       excuse_spoilt_choices(*route, launch_.count(route->out.rows),
-                            reinterpret_cast<Choice*>(&expected[offset]),
-                            reinterpret_cast<Choice*>(&found[offset]));
+                            reinterpret_cast<RoutedExpert*>(&expected[offset]),
+                            reinterpret_cast<RoutedExpert*>(&found[offset]));
     }
   }
   const auto excuse = [&](const Region& region) {
@@ -157,12 +159,12 @@ std::vector<float> StepCase::random_floats(int64_t count, float spread) {
   return shardfit::random_floats(count, spread, random_);
 }
 
-Operand StepCase::input(Rows rows, int64_t width) {
+Operand StepCase::input(RowKind rows, int64_t width) {
   return {add(random_floats(launch_.count(rows) * width, 2)), rows, width};
 }
 
 // Outputs start with random data, so that columns which an op must leave alone are checked too.
-Operand StepCase::output(Rows rows, int64_t width) {
+Operand StepCase::output(RowKind rows, int64_t width) {
   const Operand operand = input(rows, width);
   outputs_.push_back(operand.region);
   return operand;
@@ -171,7 +173,7 @@ Operand StepCase::output(Rows rows, int64_t width) {
 // The final contents of a temporary are not checked.
 Operand StepCase::temporary(int64_t width) {
   unchecked_.push_back(reserve(launch_.tokens * width * sizeof(float)));
-  return {unchecked_.back(), Rows::tokens, width};
+  return {unchecked_.back(), RowKind::tokens, width};
 }
 
 Weight StepCase::weight(const Matrix& matrix, float spread) {

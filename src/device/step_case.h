@@ -34,14 +34,14 @@ struct ExpertsCase {
   bool interleaved = false;
   std::optional<Encoding> up_encoding;  ///< Set if it differs from the gate's encoding.
   bool biases = false;
-  Gating gating;
-  std::optional<InputRounding> rounding;
+  GluParams gating;
+  std::optional<ActivationQuant> rounding;
   bool may_round = false;
   Slots slots = Slots::own;
   bool crowded = false;  ///< Every token routes to expert 1.
-  Rows rows = Rows::tokens;
+  RowKind rows = RowKind::tokens;
 
-  ExpertShape shape() const;
+  MoeShape shape() const;
 };
 
 /// Builds ops on seeded random data, to compare a device with `reference`. Kernels must pass a few
@@ -61,7 +61,7 @@ class StepCase {
     bool apart = false;
   };
 
-  static constexpr NormForm kRmsNorm{.epsilon = 1e-2F};
+  static constexpr NormParams kRmsNorm{.epsilon = 1e-2F};
 
   /// Returns the device's largest error, relative to 1 + |expected value|, after subtracting the
   /// tolerances from `write_tolerances`. The error is infinite for a NaN, and for any write outside
@@ -72,40 +72,40 @@ class StepCase {
   /// The number of rows in `embedding` is ignored. Token ids are below `kVocabSize`.
   void embed(Matrix table, bool gathered, bool by_position = false, float scale = 1,
              Range held = {0, INT32_MAX});
-  void norm(Encoding encoding, int64_t width, int64_t runs_in_row, const NormForm& form = kRmsNorm,
-            bool bias = false);
-  void linear(const Matrix& matrix, Epilogue epilogue, bool bias, Rows rows = Rows::tokens,
+  void norm(Encoding encoding, int64_t width, int64_t runs_in_row,
+            const NormParams& form = kRmsNorm, bool bias = false);
+  void linear(const Matrix& matrix, Epilogue epilogue, bool bias, RowKind rows = RowKind::tokens,
               bool may_round = false);
-  void round(const InputRounding& rounding, int64_t width);
+  void round(const ActivationQuant& rounding, int64_t width);
   void rope(int64_t head_dim, int64_t heads, int64_t unrotated = 0);
   void attention(const KvLayout& layout, int64_t group, int64_t window, bool rotated = false,
                  const AttentionExtras& extras = {});
   /// The number of rows in `matrix` is ignored.
-  void head_product(Matrix matrix, int64_t heads, const HeadRows& form, bool adds = false,
-                    Rows rows = Rows::tokens);
+  void head_product(Matrix matrix, int64_t heads, const PerHeadRows& form, bool adds = false,
+                    RowKind rows = RowKind::tokens);
   void convolve(Encoding encoding, int64_t width, int64_t taps);
-  void delta(const DeltaHeads& heads);
+  void delta(const DeltaNetShape& heads);
   /// Adds every row-wise op of a forward pass. A row has `groups` groups of `width` values, and
   /// `width` must be even.
-  void forward_rules(int64_t width, int64_t runs, Rows rows = Rows::tokens);
-  void activate(const Activation& activation, int64_t width, Rows rows = Rows::tokens);
+  void forward_rules(int64_t width, int64_t runs, RowKind rows = RowKind::tokens);
+  void activate(const UnaryOp& activation, int64_t width, RowKind rows = RowKind::tokens);
   /// Every second row is full of ties, and every third row has a non-finite score.
-  void route(int64_t experts, const Routing& routing, Rows rows = Rows::tokens);
+  void route(int64_t experts, const RouterParams& routing, RowKind rows = RowKind::tokens);
   void experts(const ExpertsCase& given);
-  void mix(int64_t width, int64_t chosen, Rows rows = Rows::tokens);
+  void mix(int64_t width, int64_t chosen, RowKind rows = RowKind::tokens);
   /// The inputs that belong to remote experts hold NaN.
   void mix(const ExpertsCase& given);
   void combine(Epilogue epilogue, int64_t width);
   void select(int64_t width);
   void copy(int64_t in_width, Range columns, int64_t out_width, int64_t first_column,
-            Rows rows = Rows::tokens);
+            RowKind rows = RowKind::tokens);
   /// Adds a norm, a column slice, a linear op and zero padding. Each op depends on the whole output
   /// of the previous one.
   void product_between_copies(const Matrix& matrix);
   /// Adds a norm and two linear ops that read it. If `gated`, the first gates the second. Devices
   /// may fuse these ops.
   void normed_products(const Matrix& matrix, bool gated, bool may_round,
-                       const NormForm& form = kRmsNorm, bool norm_bias = false,
+                       const NormParams& form = kRmsNorm, bool norm_bias = false,
                        Epilogue gate = Epilogue::silu_gate);
   /// Adds a GEMM with random matrices. Of the given matrices, only the `transposed` flags and the
   /// weight's layout are used.
@@ -133,20 +133,20 @@ class StepCase {
   }
   Region add_bytes(std::span<const std::byte> bytes);
   std::vector<float> random_floats(int64_t count, float spread);
-  Operand input(Rows rows, int64_t width);
-  Operand output(Rows rows, int64_t width);
+  Operand input(RowKind rows, int64_t width);
+  Operand output(RowKind rows, int64_t width);
   /// Adds a random array that ops may read and write. Its final contents are checked.
   Region changing(int64_t count, float spread = 2);
   op::Strided strided(int64_t rows, int64_t columns, int64_t batch, bool transposed);
   Operand temporary(int64_t width);
   Weight weight(const Matrix& matrix, float spread);
-  op::Norm norm_of(const Operand& in, const Matrix& matrix, const NormForm& form, bool bias);
+  op::Norm norm_of(const Operand& in, const Matrix& matrix, const NormParams& form, bool bias);
   Region filled_cache(const op::Attention& attention);
   Stack stack(const Matrix& matrix, int64_t slots,
               const std::function<std::vector<std::byte>()>& make);
   op::Experts::Projection projection(const Matrix& matrix, const ExpertsCase& given, int64_t slots);
-  rule::Reweigh reweighing(int64_t experts, Rows rows, bool by_scores);
-  std::vector<Choice> random_choices(const ExpertsCase& given);
+  rule::Reweigh reweighing(int64_t experts, RowKind rows, bool by_scores);
+  std::vector<RoutedExpert> random_choices(const ExpertsCase& given);
   std::vector<float> rounding_allowances() const;
   double compare(std::vector<std::byte> expected, std::vector<std::byte> found) const;
 

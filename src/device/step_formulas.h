@@ -12,11 +12,11 @@ SHARDFIT_FORMULA void compute(const MoveStripes& rule, int64_t row) {
   const int64_t width = rule.width();
   const float* in = floats_at<Lanes>(rule.in, row * rule.from.period + rule.from.columns.begin);
   float* out = floats_at<Lanes>(rule.out, row * rule.to.period + rule.to.columns.begin);
-  if (!rule.adds && !rule.from.unzipped && !rule.to.unzipped) {
+  if (!rule.adds && !rule.from.deinterleaved && !rule.to.deinterleaved) {
     return Lanes::each(width, [=](int64_t i) { out[i] = in[i]; });
   }
-  const auto place = [=](const Stripes& side, int64_t i) {
-    return !side.unzipped ? i : 2 * i < width ? 2 * i : 2 * i + 1 - width;
+  const auto place = [=](const StridedSlice& side, int64_t i) {
+    return !side.deinterleaved ? i : 2 * i < width ? 2 * i : 2 * i + 1 - width;
   };
   Lanes::each(width, [&](int64_t i) {
     float& to = out[place(rule.to, i)];
@@ -61,7 +61,7 @@ SHARDFIT_FORMULA void compute(const RankExperts& rule, int64_t row) {
   constexpr float kLowest = -1e30F;
   const int64_t groups = rule.grouping.groups;
   const int64_t size = rule.width() / groups;
-  float worths[Grouping::kMostGroups];
+  float worths[ExpertGroups::kMaxGroups];
   for (int64_t group = 0; group < groups; ++group) {
     const float* scores = floats_at<Lanes>(rule.scores, row * rule.width() + group * size);
     float* out = floats_at<Lanes>(rule.out, row * rule.width() + group * size);
@@ -78,7 +78,7 @@ SHARDFIT_FORMULA void compute(const RankExperts& rule, int64_t row) {
     for (int64_t other = 0; other < groups; ++other) {
       if (other < group ? worths[other] >= worths[group] : worths[other] > worths[group]) ++better;
     }
-    if (better < rule.grouping.kept) continue;
+    if (better < rule.grouping.top_k_groups) continue;
     float* out = floats_at<Lanes>(rule.out, row * rule.width() + group * size);
     Lanes::each(size, [=](int64_t i) { out[i] = out[i] * 0 + kLowest; });
   }
@@ -86,8 +86,8 @@ SHARDFIT_FORMULA void compute(const RankExperts& rule, int64_t row) {
 
 template <class Lanes>
 SHARDFIT_FORMULA void compute(const Reweigh& rule, int64_t row) {
-  const Choice* choices = Lanes::template at<Choice>(rule.choices) + row * rule.width();
-  Choice* out = Lanes::template at<Choice>(rule.out) + row * rule.width();
+  const RoutedExpert* choices = Lanes::template at<RoutedExpert>(rule.choices) + row * rule.width();
+  RoutedExpert* out = Lanes::template at<RoutedExpert>(rule.out) + row * rule.width();
   const auto weight_of = [&](int64_t rank) {
     const auto expert = static_cast<int64_t>(choices[rank].expert);
     const float old = choices[rank].weight;
@@ -97,7 +97,8 @@ SHARDFIT_FORMULA void compute(const Reweigh& rule, int64_t row) {
   const float total =
       rule.form.renormalized ? Lanes::sum(rule.width(), weight_of) + Reweigh::kLeastTotal : 1;
   Lanes::each(rule.width(), [&](int64_t rank) {
-    const int64_t held = index_among(rule.form.held, static_cast<int64_t>(choices[rank].expert));
+    const int64_t held =
+        index_among(rule.form.local_experts, static_cast<int64_t>(choices[rank].expert));
     out[rank] = {static_cast<float>(held), weight_of(rank) / total * rule.form.scale};
   });
 }

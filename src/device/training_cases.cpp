@@ -35,7 +35,7 @@ void StepCase::flat_rules(int64_t count) {
   for (const Encoding encoding : {Encoding::f32, Encoding::f16, Encoding::bf16}) {
     ops_.emplace_back(rule::Widen{all, weight({encoding, 1, count}, 1), 1, changing(count)});
   }
-  for (const Activation::Kind kind : {Activation::Kind::gelu, Activation::Kind::soft_cap}) {
+  for (const UnaryOp::Kind kind : {UnaryOp::Kind::gelu, UnaryOp::Kind::soft_cap}) {
     ops_.emplace_back(
         rule::ActivationGradient{all, given(count), {kind, 2}, given(count), changing(count)});
   }
@@ -82,7 +82,7 @@ void StepCase::row_rules(int64_t width) {
     ops_.emplace_back(rule::NormGradient{rows,
                                          given(),
                                          given(width),
-                                         {.epsilon = 0.1F, .centred = centred},
+                                         {.epsilon = 0.1F, .is_layer_norm = centred},
                                          given(),
                                          changing(count),
                                          centred,
@@ -98,8 +98,8 @@ void StepCase::row_rules(int64_t width) {
     ops_.emplace_back(rule::Loss{rows, changing(count, 9), targets,
                                  taught ? changing(count, 9) : Region(), 0.5F, changing(kRows)});
   }
-  const Region choices = add(
-      std::vector<Choice>{{1, 0.5F}, {0, 0.25F}, {0, 0.75F}, {static_cast<float>(last), 0.125F}});
+  const Region choices = add(std::vector<RoutedExpert>{
+      {1, 0.5F}, {0, 0.25F}, {0, 0.75F}, {static_cast<float>(last), 0.125F}});
   ops_.emplace_back(
       rule::MixGradient{rows, given(), choices, 2, given(), changing(count), changing(2 * kRows)});
   for (const bool renormalized : {false, true}) {
@@ -107,7 +107,7 @@ void StepCase::row_rules(int64_t width) {
         {2, width}, given(), choices, {2, renormalized}, given(2 * kRows), changing(2 * width)});
   }
   for (const bool by_scores : {false, true}) {
-    const rule::Reweigh forward = reweighing(width + 1, Rows::tokens, by_scores);
+    const rule::Reweigh forward = reweighing(width + 1, RowKind::tokens, by_scores);
     ops_.emplace_back(
         rule::ReweighGradient{{1, width + 1}, forward, given(4), changing(4), changing(width + 1)});
   }

@@ -21,8 +21,7 @@ std::vector<Op> with_wrong_products(const std::vector<Op>& ops) {
   std::vector<Op> spoilt;
   const auto squash = [&](const auto* product) {
     if (product == nullptr) return;
-    spoilt.emplace_back(
-        op::Activate{product->out, {Activation::Kind::soft_cap, 0.5F}, product->out});
+    spoilt.emplace_back(op::Activate{product->out, {UnaryOp::Kind::soft_cap, 0.5F}, product->out});
   };
   for (const Op& operation : ops) {
     spoilt.push_back(operation);

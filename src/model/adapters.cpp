@@ -168,7 +168,7 @@ void add_low_rank_steps(Description& model, Unit& unit,
     const Matrix& down = model.parameters[pair.down].matrix;
     const auto narrow = [&](const step::Kind& kind, ParameterId weight, int64_t width) {
       const ValueId low = emit({kind, {step.inputs.back()}, {weight}}, ".lora_A", width);
-      return emit({step::Activate{{Activation::Kind::scale, pair.scale}}, {low}}, ".scaled", width);
+      return emit({step::Activate{{UnaryOp::Kind::scale, pair.scale}}, {low}}, ".scaled", width);
     };
     if (const auto* own = std::get_if<step::HeadProduct>(&step.kind)) {
       // All heads share `lora_a`, and a transposed matmul applies `lora_a` last.

@@ -20,7 +20,7 @@ inline Parameter cut(Parameter parameter, const Excerpt& part) {
 
 /// False for act-order weights, where a range of columns does not consist of regular groups.
 inline bool can_cut_columns(const Parameter& parameter) {
-  return !parameter.matrix.scaling.reordered;
+  return !parameter.matrix.scaling.act_order;
 }
 
 }  // namespace shardfit

@@ -31,9 +31,9 @@ class DecoderBuilder {
     x = writer_.norm(begin(names_.final_norm), x);
     model_.units.push_back({kHead});
     x = writer_.add(step::Linear{}, kHead, spec_.vocabulary, {x}, {head});
-    model_.values[x].rows = Rows::logits;
+    model_.values[x].rows = RowKind::logits;
     if (spec_.logit_cap != 0) {
-      writer_.map(step::Activate{{Activation::Kind::soft_cap, spec_.logit_cap}},
+      writer_.map(step::Activate{{UnaryOp::Kind::soft_cap, spec_.logit_cap}},
                   fmt::format("{}.capped", kHead), {x});
     }
 
@@ -110,7 +110,7 @@ class DecoderBuilder {
     ValueId own =
         writer_.take(module + ".per_layer_input", per_layer_inputs_,
                      {writer_.width(per_layer_inputs_), Range{index, index + 1}.scaled(each.size)});
-    if (model_.values[x].rows == Rows::outputs) own = writer_.select(own);
+    if (model_.values[x].rows == RowKind::outputs) own = writer_.select(own);
     const ValueId gates =
         writer_.linear(module + ".per_layer_input_gate", x, each, writer_.hidden());
     ValueId change =

@@ -13,9 +13,9 @@
 
 #include "base/overloaded.h"
 #include "checkpoint/stored_weight.h"
-#include "encoding/matrix.h"
-#include "encoding/operands.h"
 #include "model/spec.h"
+#include "quant/matrix.h"
+#include "quant/op_params.h"
 #include "shardfit/reporter.h"
 
 namespace shardfit {
@@ -111,7 +111,7 @@ struct Parameter {
 struct Value {
   /// The module that produces the activation, such as "model.layers.0.mlp.up_proj".
   std::string name;
-  Rows rows = Rows::tokens;
+  RowKind rows = RowKind::tokens;
   int64_t width = 0;
 };
 
@@ -143,7 +143,7 @@ struct Embed {
 /// RMSNorm or LayerNorm over each group of columns as wide as the weight. Input: x. Parameters: the
 /// weight and an optional bias.
 struct Norm {
-  NormForm form;
+  NormParams form;
 };
 /// RMSNorm without a weight, over each `group_size` columns. Input: x.
 struct Normalize {
@@ -157,7 +157,7 @@ struct Linear {
 };
 /// Quantizes and dequantizes. Input: x. Parameters: the static scale and zero point, if any.
 struct Round {
-  InputRounding rounding;
+  ActivationQuant rounding;
 };
 /// Rotary position embedding. Input: x.
 struct Rope {
@@ -175,7 +175,7 @@ struct Attention {
 /// The first node also has the input of `kv_b_proj` before x, for the passes that quantize or
 /// observe it.
 struct HeadProduct {
-  HeadRows form;
+  PerHeadRows form;
 };
 /// Depthwise causal convolution. Input: x. Parameter: one row of kernel weights for each column.
 struct Convolve {
@@ -184,11 +184,11 @@ struct Convolve {
 /// The gated delta rule. Inputs: queries, keys, values, dt, beta. Parameters: `A_log`, `dt_bias`.
 struct Delta {
   int state = 0;
-  DeltaHeads heads;
+  DeltaNetShape heads;
 };
 /// Takes a strided slice of the columns. Input: x.
 struct Take {
-  Stripes stripes;
+  StridedSlice stripes;
 };
 /// Concatenates per head: each `widths[0]` columns of a are followed by `widths[1]` columns of b.
 /// Inputs: a, b.
@@ -201,12 +201,12 @@ struct Scale {};
 struct SigmoidGate {};
 /// DeepSeek's group-limited ranking of experts. Input: router scores. Parameter: the score bias.
 struct RankExperts {
-  Grouping grouping;
+  ExpertGroups grouping;
 };
 /// Replaces the weights of the routed experts. The inputs are the routed experts and the router
 /// scores, or else only the routed experts, with a scale for each expert as the parameter.
 struct Reweigh {
-  Reweighing form;
+  RouterWeightParams form;
 };
 /// Computes function(gate) * x, as in SwiGLU and GeGLU. Inputs: gate, x.
 struct Gate {
@@ -214,11 +214,11 @@ struct Gate {
 };
 /// Elementwise function. Input: x.
 struct Activate {
-  Activation activation;
+  UnaryOp activation;
 };
 /// Top-k routing, which outputs each token's `RoutedExpert`s. Input: router scores.
 struct Route {
-  Routing routing;
+  RouterParams routing;
 };
 /// The expert MLPs of an MoE layer. Inputs: x, the routed experts. Parameters: everything that the
 /// projections use. The output has as many columns as x for each of a token's top-k experts.
@@ -232,7 +232,7 @@ struct Experts {
 
   /// Gate, up and down. There are only two if the rows of gate and up are interleaved in the first.
   std::vector<Projection> projections;
-  Gating gating;
+  GluParams gating;
 };
 /// Sums the experts' outputs, scaled by their routing weights. Inputs: outputs, routed experts.
 struct Mix {};

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "encoding/cpu_workspace.h"
+#include "quant/cpu_workspace.h"
 
 namespace shardfit::family {
 namespace {
@@ -86,16 +86,16 @@ Spec read_decoder(const JsonField& config, const Defaults& defaults, const Keys&
   if (keys.groups_heads) {
     layer.kv_heads =
         read_kv_heads(config["num_key_value_heads"], defaults.kv_heads, layer.query_heads);
-    layer.head_dim = config["head_dim"].integer_or(layer.head_dim, 2, cpu::kLargestHeadDim);
+    layer.head_dim = config["head_dim"].integer_or(layer.head_dim, 2, cpu::kMaxHeadDim);
   }
   if (!keys.groups_heads && spec.hidden % layer.query_heads != 0) {
     config[keys.heads].reject(
         fmt::format("must divide '{}', which is {}", keys.hidden, spec.hidden));
   }
-  if (layer.head_dim < 2 || layer.head_dim > cpu::kLargestHeadDim || layer.head_dim % 2 != 0) {
+  if (layer.head_dim < 2 || layer.head_dim > cpu::kMaxHeadDim || layer.head_dim % 2 != 0) {
     config[keys.groups_heads ? "head_dim" : keys.heads].reject(
         fmt::format("comes to heads of {} values; that must be even, from 2 to the limit of {}",
-                    layer.head_dim, cpu::kLargestHeadDim));
+                    layer.head_dim, cpu::kMaxHeadDim));
   }
   layer.attention_scale = 1 / std::sqrt(static_cast<float>(layer.head_dim));
   spec.layers.assign(read_count(config[keys.layers], defaults.layers, limits::kLayers), layer);
@@ -156,10 +156,9 @@ void read_experts(const JsonField& config, int64_t default_experts, int64_t defa
   if (alias.given() && aliased != experts)
     alias.reject(fmt::format("contradicts '{}'", keys.count));
   const JsonField chosen = config[keys.chosen];
-  spec.routing.chosen = read_count(chosen, default_chosen, kMostExperts);
-  if (experts > 0 && spec.routing.chosen > experts) {
-    chosen.reject(
-        fmt::format("is {}, but there are only {} experts", spec.routing.chosen, experts));
+  spec.routing.top_k = read_count(chosen, default_chosen, kMostExperts);
+  if (experts > 0 && spec.routing.top_k > experts) {
+    chosen.reject(fmt::format("is {}, but there are only {} experts", spec.routing.top_k, experts));
   }
   for (LayerSpec& layer : spec.layers) layer.experts = experts;
   spec.builtin_tp_plan.insert(spec.builtin_tp_plan.end(),

@@ -2,8 +2,8 @@
 
 #pragma once
 
-#include "encoding/cpu_workspace.h"
 #include "model/spec.h"
+#include "quant/cpu_workspace.h"
 
 namespace shardfit::family {
 
@@ -70,8 +70,7 @@ int64_t read_width(const JsonField& field, int64_t fallback);
 int64_t read_count(const JsonField& field, int64_t fallback, int64_t highest);
 
 /// Reads a head dimension, which must be even. Returns `fallback` if the field is absent or null.
-int64_t read_head_dim(const JsonField& field, int64_t fallback,
-                      int64_t highest = cpu::kLargestHeadDim);
+int64_t read_head_dim(const JsonField& field, int64_t fallback, int64_t highest = cpu::kMaxHeadDim);
 
 /// Reads the number of KV heads, which must divide `query_heads`. An absent field gives `fallback`.
 /// A null field, or an absent field with a `fallback` of 0, gives `query_heads`.

@@ -35,7 +35,7 @@ class FeedForward {
     const std::string up = module + "." + names_.up;
     if (spec_.gate == Epilogue::none) {
       x = writer_.linear(up, x, ffn, writer_.hidden(), layer_.mlp_bias);
-      x = writer_.map(step::Activate{{Activation::Kind::gelu}}, module + ".activated", {x});
+      x = writer_.map(step::Activate{{UnaryOp::Kind::gelu}}, module + ".activated", {x});
     } else {
       const std::vector<ValueId> gate_and_up = writer_.projections(
           names_.fused_gate_up.empty() ? "" : module + "." + names_.fused_gate_up, x,
@@ -54,7 +54,7 @@ class FeedForward {
   }
 
   ValueId route(const std::string& router, ValueId scores) {
-    return writer_.add(step::Route{spec_.routing}, router + ".choices", 2 * spec_.routing.chosen,
+    return writer_.add(step::Route{spec_.routing}, router + ".choices", 2 * spec_.routing.top_k,
                        {scores});
   }
 
@@ -98,7 +98,7 @@ class FeedForward {
       kind.projections.push_back({projection.weight, projection.bias});
       for (const ParameterId id : projection.ids()) parameters.push_back(id);
     }
-    const ValueId each = writer_.add(kind, module + ".each", spec_.routing.chosen * spec_.hidden,
+    const ValueId each = writer_.add(kind, module + ".each", spec_.routing.top_k * spec_.hidden,
                                      {x, chosen}, parameters);
     return writer_.add(step::Mix{}, module, spec_.hidden, {each, chosen});
   }

@@ -35,8 +35,7 @@ void quantize_all(Description& model, std::set<ParameterId> ids, const Scheme& a
          flag);
   }
   Scheme scheme = asked;
-  for (const ParameterId id : ids)
-    scheme = scheme.narrowed_for(model.parameters[id].matrix.columns);
+  for (const ParameterId id : ids) scheme = scheme.fitted_to(model.parameters[id].matrix.columns);
 
   // Maps a row length to the group size used, or to 0 if such rows are not quantized.
   std::map<int64_t, int64_t> misfits;
@@ -106,7 +105,7 @@ class Rounder {
     if (!weight.input) return;
     RoundingRule rule = *weight.input;
     if (rule.format.refusal.empty() &&
-        rule.format.rounding.scope == InputRounding::Scope::sequence) {
+        rule.format.rounding.scope == ActivationQuant::Scope::sequence) {
       rule.format.refusal = fmt::format(
           "config.json asks for dynamic scales by 'tensor' for the experts {}", quote(weight.name));
     }

@@ -4,8 +4,8 @@
 
 #include <optional>
 
-#include "encoding/scheme.h"
 #include "model/description.h"
+#include "quant/scheme.h"
 
 namespace shardfit {
 

@@ -204,11 +204,11 @@ class Sharder {
             [&](const step::Delta& delta) { return add_delta(step, delta); },
             [&](const step::RankExperts& rank) { return map(step, rank, nullptr); },
             [&](step::Route route) {
-              route.routing.held = held_experts(step);
+              route.routing.local_experts = held_experts(step);
               return map(step, route, nullptr);
             },
             [&](step::Reweigh reweigh) {
-              reweigh.form.held = held_experts(step);
+              reweigh.form.local_experts = held_experts(step);
               return map(step, reweigh, nullptr);
             },
             [&](const step::Experts& experts) { return add_experts(step, experts, split); },
@@ -280,7 +280,7 @@ class Sharder {
 
     Held product = by_columns ? sum_over_columns(step, by) : product_of_rows(step, by);
     // Logits are concatenated on the host.
-    if (split != Split::rows && whole_.values[step.output].rows != Rows::logits) {
+    if (split != Split::rows && whole_.values[step.output].rows != RowKind::logits) {
       product = {all_of(product, step.output)};
     }
     if (epilogue == Epilogue::none) return product;
@@ -384,7 +384,7 @@ class Sharder {
     const bool is_last = whole_.units[unit_ + 1].steps.front().inputs[1] == step.output;
     return is_last && experts.splits.front() == Split::experts
                ? experts.axes.at(Axis::expert).parts[rank_]
-               : Routing().held;
+               : RouterParams().local_experts;
   }
 
   Held add_experts(const Step& step, step::Experts kind, Split split) {

@@ -209,9 +209,9 @@ bool Division::is_aligned(int64_t size, int64_t step) const {
   });
 }
 
-bool rounds_locally(const InputRounding& rounding, const Division& division, int64_t width) {
-  return rounding.scope == InputRounding::Scope::fixed ||
-         (rounding.scope == InputRounding::Scope::group &&
+bool rounds_locally(const ActivationQuant& rounding, const Division& division, int64_t width) {
+  return rounding.scope == ActivationQuant::Scope::fixed ||
+         (rounding.scope == ActivationQuant::Scope::group &&
           division.is_aligned(width, rounding.group));
 }
 

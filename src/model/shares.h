@@ -26,7 +26,7 @@ struct Division {
 };
 
 /// Whether each rank can fake-quantize its part of an activation without seeing the other parts.
-bool rounds_locally(const InputRounding& rounding, const Division& division, int64_t width);
+bool rounds_locally(const ActivationQuant& rounding, const Division& division, int64_t width);
 
 /// Splits [0, total) into one consecutive range per rank, in steps of `granularity`. The split
 /// minimizes the largest (load + size) / weight, where `loads` is what the ranks already hold.

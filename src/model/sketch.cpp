@@ -55,10 +55,10 @@ class Sketcher {
     for (const Module& module : outline_.blocks) x = block(module, x);
     for (const Module& module : outline_.after) x = further(module, x);
     model_.units.push_back({outline_.final_norm.name});
-    x = add_step(step::Select{}, {x}, {}, hidden(), Rows::outputs);
-    x = chain(add_parameters(outline_.final_norm.tensors), x, Rows::outputs);
+    x = add_step(step::Select{}, {x}, {}, hidden(), RowKind::outputs);
+    x = chain(add_parameters(outline_.final_norm.tensors), x, RowKind::outputs);
     model_.units.push_back({outline_.head.name});
-    chain(outline_.tied ? ends : add_parameters(outline_.head.tensors, true), x, Rows::logits);
+    chain(outline_.tied ? ends : add_parameters(outline_.head.tensors, true), x, RowKind::logits);
     return {std::move(model_), estimated(), unknown()};
   }
 
@@ -177,7 +177,8 @@ class Sketcher {
   }
 
   /// Each node reads the previous node's output, so about as much memory is live as in a gated MLP.
-  ValueId chain(const std::vector<ParameterId>& parameters, ValueId x, Rows rows = Rows::tokens) {
+  ValueId chain(const std::vector<ParameterId>& parameters, ValueId x,
+                RowKind rows = RowKind::tokens) {
     for (const ParameterId id : parameters) {
       const Parameter& parameter = model_.parameters[id];
       const Matrix& matrix = parameter.matrix;
@@ -225,7 +226,7 @@ class Sketcher {
 
   ValueId add_step(const step::Kind& kind, const std::vector<ValueId>& inputs,
                    const std::vector<ParameterId>& parameters, int64_t width,
-                   Rows rows = Rows::tokens) {
+                   RowKind rows = RowKind::tokens) {
     const auto id = static_cast<ValueId>(model_.values.size());
     model_.values.push_back({model_.units.back().module, rows, width});
     model_.units.back().steps.push_back({kind, inputs, parameters, id});

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "checkpoint/roles.h"
-#include "encoding/matrix.h"
+#include "quant/matrix.h"
 
 namespace shardfit {
 

@@ -11,8 +11,8 @@
 
 #include "base/json.h"
 #include "checkpoint/quantization_config.h"
-#include "encoding/operands.h"
 #include "model/rotary.h"
+#include "quant/op_params.h"
 
 namespace shardfit {
 
@@ -48,7 +48,7 @@ struct LatentSpec {
 };
 
 struct DeltaNetSpec {
-  DeltaHeads heads;
+  DeltaNetShape heads;
   int64_t taps = 0;
   /// The layer has only two input projections, whose outputs are ordered by key head (Qwen3-Next).
   bool grouped = false;
@@ -110,17 +110,17 @@ struct Spec {
   std::vector<LayerSpec> layers;
   QuantizationConfig quantization;
 
-  NormForm norm;  ///< A LayerNorm also has a bias.
+  NormParams norm;  ///< A LayerNorm also has a bias.
   /// The MLP's gating function. With `none`, the MLP is two linear layers around a GELU.
   Epilogue gate = Epilogue::silu_gate;
   float embedding_scale = 1;
   float attention_cap = 0;  ///< Soft cap of the attention scores, or 0.
   float logit_cap = 0;      ///< Soft cap of the logits, or 0.
-  Routing routing;
+  RouterParams routing;
   /// If set, experts are weighted by the sigmoids of their scores, as `router_weights` says.
-  std::optional<Grouping> grouping;
-  Reweighing reweighing;
-  Gating gating;
+  std::optional<ExpertGroups> grouping;
+  RouterWeightParams reweighing;
+  GluParams gating;
   SharedMlp shared_mlp = SharedMlp::added;
 
   /// In `q_proj`, each query head is followed by a gate for that head's output.

@@ -6,7 +6,7 @@ ValueId StepWriter::add(const step::Kind& kind, const std::string& name, int64_t
                         const std::vector<ValueId>& inputs,
                         const std::vector<ParameterId>& parameters) {
   const auto id = static_cast<ValueId>(model_.values.size());
-  const Rows rows = inputs.empty() ? Rows::tokens : model_.values[inputs.front()].rows;
+  const RowKind rows = inputs.empty() ? RowKind::tokens : model_.values[inputs.front()].rows;
   model_.values.push_back({name, rows, width});
   model_.units.back().steps.push_back({kind, inputs, parameters, id});
   return id;
@@ -71,24 +71,24 @@ std::vector<ValueId> StepWriter::projections(const std::string& fused, ValueId x
 }
 
 ValueId StepWriter::norm(const std::string& module, ValueId x, Dimension over,
-                         const NormForm& form) {
+                         const NormParams& form) {
   std::vector<ParameterId> parameters = {binder_.plain(module + ".weight", {over})};
-  if (form.centred) parameters.push_back(binder_.plain(module + ".bias", {over}));
+  if (form.is_layer_norm) parameters.push_back(binder_.plain(module + ".bias", {over}));
   return map(step::Norm{form}, module, {x}, parameters);
 }
 
 ValueId StepWriter::scale(ValueId x, float factor) {
-  return map(step::Activate{{Activation::Kind::scale, factor}}, model_.values[x].name + ".scaled",
+  return map(step::Activate{{UnaryOp::Kind::scale, factor}}, model_.values[x].name + ".scaled",
              {x});
 }
 
-ValueId StepWriter::take(const std::string& name, ValueId x, const Stripes& stripes) {
+ValueId StepWriter::take(const std::string& name, ValueId x, const StridedSlice& stripes) {
   return add(step::Take{stripes}, name, width(x) / stripes.period * stripes.columns.size(), {x});
 }
 
 ValueId StepWriter::select(ValueId x) {
   const ValueId wanted = map(step::Select{}, model_.values[x].name + ".selected", {x});
-  model_.values[wanted].rows = Rows::outputs;
+  model_.values[wanted].rows = RowKind::outputs;
   return wanted;
 }
 

@@ -43,13 +43,13 @@ class StepWriter {
   /// checkpoint stores the weights of all parts in that module.
   std::vector<ValueId> projections(const std::string& fused, ValueId x, bool bias,
                                    const std::vector<Part>& parts);
-  ValueId norm(const std::string& module, ValueId x, Dimension over, const NormForm& form);
+  ValueId norm(const std::string& module, ValueId x, Dimension over, const NormParams& form);
   ValueId norm(const std::string& module, ValueId x, Dimension over) {
     return norm(module, x, over, spec().norm);
   }
   ValueId norm(const std::string& module, ValueId x) { return norm(module, x, hidden()); }
   ValueId scale(ValueId x, float factor);
-  ValueId take(const std::string& name, ValueId x, const Stripes& stripes);
+  ValueId take(const std::string& name, ValueId x, const StridedSlice& stripes);
   ValueId select(ValueId x);
 
  private:

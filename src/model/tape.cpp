@@ -5,8 +5,8 @@
 
 #include "base/error.h"
 #include "base/overloaded.h"
-#include "encoding/training_shapes.h"
 #include "model/flow.h"
+#include "quant/training_shapes.h"
 
 namespace shardfit {
 namespace {
@@ -54,7 +54,7 @@ InputRule rule_for(const Step& step, size_t input, bool trains) {
           [](const step::Select& /*select*/) { return InputRule{.can_add = true}; },
           [](const step::Rope& /*rope*/) { return InputRule{}; },
           [](const step::Activate& each) {
-            return InputRule{.is_read = each.activation.kind != Activation::Kind::scale};
+            return InputRule{.is_read = each.activation.kind != UnaryOp::Kind::scale};
           },
           [](const auto& /*other*/) { return InputRule{.is_read = true}; }},
       step.kind);
@@ -108,7 +108,7 @@ class TapeWriter {
     return std::ranges::any_of(step.parameters,
                                [&](ParameterId id) { return model_.parameters[id].trains; });
   }
-  ValueId add(Rows rows, int64_t width) {
+  ValueId add(RowKind rows, int64_t width) {
     tape_.values.push_back({rows, width});
     return static_cast<ValueId>(tape_.values.size()) - 1;
   }
@@ -194,7 +194,7 @@ class TapeWriter {
     }
     if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
       const LayerState& state = model_.states[attention->state];
-      return 2 * state.heads * kGradientQueries + width / state.value_dim();
+      return 2 * state.heads * kAttentionBackwardQueries + width / state.value_dim();
     }
     if (step.is<step::Reweigh>() && trains(step))
       return model_.parameters[step.parameters[0]].matrix.columns;

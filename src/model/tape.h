@@ -47,7 +47,7 @@ struct Tape {
   };
 
   struct Slot {
-    Rows rows = Rows::tokens;
+    RowKind rows = RowKind::tokens;
     int64_t width = 0;
     /// The unit that saves this buffer from its forward pass until its backward pass, or -1.
     int keeper = -1;

@@ -211,7 +211,7 @@ std::vector<StoredRule> TensorFinder::rules(const ActivationFormat& format, cons
     for (int64_t i = 0; i < stacking.weights(); ++i)
       all[i].numbers.push_back(first.in_stack(i / sharers));
   };
-  if (format.rounding.scope == InputRounding::Scope::fixed) {
+  if (format.rounding.scope == ActivationQuant::Scope::fixed) {
     add_number(stem + "_scale", false);
     if (!format.rounding.symmetric) add_number(stem + "_zero_point", true);
   }

@@ -6,10 +6,10 @@
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "encoding/cpu_workspace.h"
-#include "encoding/gpu_workspace.h"
 #include "plan/lifetimes.h"
 #include "plan/training.h"
+#include "quant/cpu_workspace.h"
+#include "quant/gpu_workspace.h"
 
 namespace shardfit {
 namespace {
@@ -57,7 +57,7 @@ void check_cache_size(const Description& model, const Sizing& sizing) {
        sizing.context);
 }
 
-ExpertShape shape_of(const Description& model, const Step& step, const Sizing& sizing) {
+MoeShape shape_of(const Description& model, const Step& step, const Sizing& sizing) {
   const auto& projections = std::get<step::Experts>(step.kind).projections;
   const auto weight = [&](size_t index) -> const Parameter& {
     return model.parameters[projections[index].weight];
@@ -75,7 +75,7 @@ ExpertShape shape_of(const Description& model, const Step& step, const Sizing& s
 uint64_t shared_cpu_workspace(const Description& model, const Step& step, const Sizing& sizing) {
   const int64_t rows = sizing.most_rows(model.values[step.output].rows);
   if (std::holds_alternative<step::Experts>(step.kind)) {
-    return cpu::experts_workspace_bytes(shape_of(model, step, sizing), rows);
+    return cpu::moe_workspace_bytes(shape_of(model, step, sizing), rows);
   }
   if (!std::holds_alternative<step::Linear>(step.kind)) return 0;
   return rows *
@@ -211,10 +211,10 @@ uint64_t useful_gpu_workspace(const Description& model, const Sizing& sizing) {
       if (sizing.training) bytes = std::max(bytes, gradient_workspace(model, step));
       if (std::holds_alternative<step::Linear>(step.kind)) {
         const Matrix& weights = model.parameters[step.parameters.front()].matrix;
-        bytes = std::max(bytes, gpu::product_workspace_bytes(rows, weights, sizing.may_round));
+        bytes = std::max(bytes, gpu::matmul_workspace_bytes(rows, weights, sizing.may_round));
       } else if (std::holds_alternative<step::Experts>(step.kind)) {
-        bytes = std::max(bytes, gpu::experts_workspace_bytes(shape_of(model, step, sizing), rows));
-      } else if (step.is<step::HeadProduct>() && rows > gpu::kDirectRows) {
+        bytes = std::max(bytes, gpu::moe_workspace_bytes(shape_of(model, step, sizing), rows));
+      } else if (step.is<step::HeadProduct>() && rows > gpu::kMaxGemvRows) {
         bytes =
             std::max(bytes, decoding_workspace(model.parameters[step.parameters.front()].matrix));
       } else if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {

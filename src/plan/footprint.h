@@ -5,11 +5,11 @@
 #include <cstdint>
 #include <vector>
 
-#include "encoding/expert_shape.h"
-#include "encoding/kv_layout.h"
 #include "model/flow.h"
 #include "plan/devices.h"
 #include "plan/home.h"
+#include "quant/kv_layout.h"
+#include "quant/moe_shape.h"
 
 namespace shardfit {
 
@@ -69,7 +69,9 @@ struct Sizing {
   }
   int64_t pages_per_sequence() const { return ceil_div(context, kPageTokens); }
   int64_t pages() const { return batch * pages_per_sequence(); }
-  int64_t most_rows(Rows rows) const { return rows == Rows::logits ? logit_rows : chunk_tokens; }
+  int64_t most_rows(RowKind rows) const {
+    return rows == RowKind::logits ? logit_rows : chunk_tokens;
+  }
 };
 
 /// The memory that one placement unit needs, in bytes.

@@ -9,7 +9,7 @@ std::vector<const Step*> last_uses(const Description& model) {
   for (const Unit& unit : model.units) {
     for (const Step& step : unit.steps) {
       last[step.output] = &step;
-      const bool repeats = model.values[step.output].rows == Rows::logits;
+      const bool repeats = model.values[step.output].rows == RowKind::logits;
       for (const ValueId input : step.inputs) last[input] = repeats ? nullptr : &step;
     }
   }

@@ -4,8 +4,8 @@
 
 #include "base/limits.h"
 #include "checkpoint/weight_reader.h"
-#include "encoding/quantize.h"
 #include "plan/footprint.h"
+#include "quant/quantize.h"
 
 namespace shardfit {
 namespace {
@@ -32,7 +32,8 @@ Cover::Cover(const Parameter& parameter) {
     rows = part.rows.aligned_outward(whole.scaling.block_rows).intersect({0, whole.rows});
     // A global scale depends on all the weights, so reading fewer columns saves nothing.
     columns =
-        part.columns.aligned_outward(whole.scaling.divided ? whole.columns : whole.scaling.group)
+        part.columns
+            .aligned_outward(whole.scaling.has_global_scale ? whole.columns : whole.scaling.group)
             .intersect({0, whole.columns});
   } else {
     rows = part.rows;

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "encoding/training_shapes.h"
 #include "plan/lifetimes.h"
+#include "quant/training_shapes.h"
 
 namespace shardfit {
 namespace {
@@ -128,7 +128,7 @@ LearnedShape::LearnedShape(const Parameter& parameter, int sharers)
       floats(round_up(ceil_div(elements, sharers), kAlignment / sizeof(float))) {}
 
 uint64_t LearnedShape::sum_bytes() const {
-  return aligned(ceil_div(floats, kRuleRun) * sizeof(float));
+  return aligned(ceil_div(floats, kElementwiseChunk) * sizeof(float));
 }
 
 TrainingInputs::TrainingInputs(const Description& model, const Sizing& sizing) {
@@ -152,7 +152,7 @@ TrainingInputs::TrainingInputs(const Description& model, const Sizing& sizing) {
   }
   ones = words(sizing.chunk_tokens * runs);
   vector = words(longest);
-  indices = words(sizing.chunk_tokens * spec.routing.chosen);
+  indices = words(sizing.chunk_tokens * spec.routing.top_k);
   targets = words(sizing.chunk_tokens);
 }
 

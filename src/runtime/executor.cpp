@@ -6,7 +6,7 @@
 #include "device/blocking.h"
 #include "device/held.h"
 #include "device/host_call.h"
-#include "encoding/gpu_workspace.h"
+#include "quant/gpu_workspace.h"
 #include "runtime/loader.h"
 
 namespace shardfit {
@@ -61,7 +61,7 @@ Executor::Executor(std::shared_ptr<const Description> model, const Placement& pl
   }
   route_ = &routes_.front();
   logits_row_.resize(route_->logits.width);
-  if (footprint.has_experts()) choices_.reserve(sizing_.chunk_tokens * model_->spec.routing.chosen);
+  if (footprint.has_experts()) choices_.reserve(sizing_.chunk_tokens * model_->spec.routing.top_k);
   try {
     courier_.test_links();  // A bad link found here avoids loading the weights twice.
     Loader(*model_, sizing_.threads, files_, reporter).load(devices_, arenas_);
@@ -118,7 +118,7 @@ Executor::Route Executor::prepare(std::vector<Stage> stages, bool uses_disk) {
     if (!stage.ops.empty()) {
       program = devices_[stage.device]->prepare(std::move(stage.ops), arenas_[stage.device].call);
     }
-    auto& part = stage.rows == Rows::logits ? route.head : route.body;
+    auto& part = stage.rows == RowKind::logits ? route.head : route.body;
     part.push_back({std::move(stage), std::move(program), first_read});
   }
   if (uses_disk) route.read_ahead = ReadAhead(files_.files(), std::move(cycle));
@@ -253,7 +253,7 @@ void Executor::transfer(const Stage::Transfer& what, int device, int64_t rows) {
   if (what.experts == 0) return;
   // Kernels use the routed experts as indices, so corruption must be caught before the checksums
   // are compared.
-  choices_.resize(bytes / sizeof(Choice));
+  choices_.resize(bytes / sizeof(RoutedExpert));
   download_now(*devices_[device], what.to.region, std::span(choices_));
   if (are_possible(choices_, std::ssize(choices_) / rows, what.experts)) return;
   courier_.check();

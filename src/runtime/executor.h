@@ -117,7 +117,7 @@ class Executor final : public Runner {
   Launch launch_;
   Route* route_ = nullptr;
   std::vector<float> logits_row_;
-  std::vector<Choice> choices_;
+  std::vector<RoutedExpert> choices_;
   bool is_vouched_for_ = false;
 };
 

@@ -18,13 +18,13 @@ void upload_slots(Device& device, std::span<const int32_t> slots, const Arena& a
 
 }  // namespace
 
-bool are_possible(std::span<const Choice> choices, int64_t chosen, int64_t experts) {
+bool are_possible(std::span<const RoutedExpert> choices, int64_t chosen, int64_t experts) {
   for (int64_t i = 0; i < std::ssize(choices); ++i) {
     const float expert = choices[i].expert;
     if (is_elsewhere(choices[i])) continue;
     const auto earlier = choices.subspan(i - i % chosen, i % chosen);
     if (!(expert >= 0 && expert < static_cast<float>(experts)) || expert != std::floor(expert) ||
-        std::ranges::count(earlier, expert, &Choice::expert) > 0) {
+        std::ranges::count(earlier, expert, &RoutedExpert::expert) > 0) {
       return false;
     }
   }
@@ -98,7 +98,7 @@ void ExpertStream::find_wanted(const Turn& turn, const Layer& layer, ExpertCache
                       {miscompute(name)});
   }
   wanted_.assign(layer.experts, false);
-  for (const Choice& choice : choices_) {
+  for (const RoutedExpert& choice : choices_) {
     if (is_elsewhere(choice)) continue;
     const auto expert = static_cast<int64_t>(choice.expert);
     wanted_[expert] = true;

@@ -19,7 +19,7 @@ uint64_t offset_in_slot(const Description& model, const Step& experts, Parameter
 
 /// Returns whether each token's `top_k` experts exist and are distinct, as a working router
 /// ensures.
-bool are_possible(std::span<const Choice> choices, int64_t chosen, int64_t experts);
+bool are_possible(std::span<const RoutedExpert> choices, int64_t chosen, int64_t experts);
 
 /// Fetches only the experts that tokens are routed to, and keeps them in the expert cache of the
 /// device that runs them.
@@ -83,7 +83,7 @@ class ExpertStream {
   uint64_t disk_bytes_ = 0;
 
   // Scratch for the current layer call.
-  std::vector<Choice> choices_;
+  std::vector<RoutedExpert> choices_;
   std::vector<bool> wanted_;
   std::vector<int32_t> missing_;
 };

@@ -35,8 +35,8 @@ void add_step(const Description& model, const Step& step, cuda::KernelUse& use) 
   std::visit(
       Overloaded{[&](const step::Embed& embed) { use.embeds_positions |= embed.by_position; },
                  [&](const step::Norm& norm) {
-                   use.norm.one_plus |= norm.form.one_plus;
-                   use.norm.centred |= norm.form.centred;
+                   use.norm.unit_offset |= norm.form.unit_offset;
+                   use.norm.is_layer_norm |= norm.form.is_layer_norm;
                    use.norm_bias |= step.parameters.size() > 1;
                  },
                  [&](const step::Linear& linear) { add_epilogue(linear.epilogue); },
@@ -51,7 +51,7 @@ void add_step(const Description& model, const Step& step, cuda::KernelUse& use) 
                    use.attention.sinks |= !step.parameters.empty();
                  },
                  [&](const step::Activate& activate) {
-                   add_once(use.activations, activate.activation, &Activation::kind);
+                   add_once(use.activations, activate.activation, &UnaryOp::kind);
                  },
                  [&](const step::Route& route) { use.routing = route.routing; },
                  [&](const step::Experts& experts) {

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "checkpoint/weight_reader.h"
-#include "encoding/quantize.h"
+#include "quant/quantize.h"
 
 namespace shardfit {
 
@@ -118,7 +118,7 @@ void Loader::stage(const std::shared_ptr<Delivery>& delivery) {
       if (queued_ == pieces_.size()) finish_round();
     }
   };
-  if (parameter.scheme && parameter.matrix.scaling.divided) {
+  if (parameter.scheme && parameter.matrix.scaling.has_global_scale) {
     queue_pieces({0, source.matrix.rows}, true);
     finish_round();
   }
@@ -147,7 +147,7 @@ void Loader::fill(Piece& piece) const {
     piece.source.resize(staging_.source_bytes);
     reader.read(piece.rows, piece.source.data());
     const StoredWeight& source = parameter.source(piece.delivery->expert);
-    const PlainRows rows{source.matrix.slice(piece.rows).slice_columns(cover.columns),
+    const FloatRows rows{source.matrix.slice(piece.rows).slice_columns(cover.columns),
                          piece.source.data(), source.name};
     if (piece.measures) {
       piece.largest = largest_magnitude(rows);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "encoding/kv_layout.h"
+#include "quant/kv_layout.h"
 
 namespace shardfit {
 

@@ -4,13 +4,13 @@
 
 namespace shardfit {
 
-op::EachRow move_stripes(const Operand& in, const Stripes& from, const Operand& out,
-                         const Stripes& to, bool adds) {
+op::EachRow move_stripes(const Operand& in, const StridedSlice& from, const Operand& out,
+                         const StridedSlice& to, bool adds) {
   const rule::Rowed runs{in.width / from.period, from.columns.size()};
   return {rule::MoveStripes{runs, in.region, from, out.region, to, adds}, in, {}, out};
 }
 
-Stripes stripes_of(const step::Join& join, int input) {
+StridedSlice stripes_of(const step::Join& join, int input) {
   const int64_t period = join.runs[0] + join.runs[1];
   return {period, input == 0 ? Range{0, join.runs[0]} : Range{join.runs[0], period}};
 }

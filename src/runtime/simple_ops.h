@@ -23,16 +23,16 @@ std::vector<Op> simple_ops(const step::Kind& kind, const Operands& operands, con
 
 /// Returns an op that copies or adds a strided slice of `in` to a strided slice of `out`. Both
 /// slices must repeat the same number of times in a row.
-op::EachRow move_stripes(const Operand& in, const Stripes& from, const Operand& out,
-                         const Stripes& to, bool adds = false);
+op::EachRow move_stripes(const Operand& in, const StridedSlice& from, const Operand& out,
+                         const StridedSlice& to, bool adds = false);
 
 /// Returns the slice that takes every column of each group of `length` columns.
-inline Stripes whole_runs(int64_t length) {
+inline StridedSlice whole_runs(int64_t length) {
   return {length, {0, length}};
 }
 
 /// Returns the columns of a concatenation's output that come from one input.
-Stripes stripes_of(const step::Join& join, int input);
+StridedSlice stripes_of(const step::Join& join, int input);
 
 /// Returns the op for one token. `operands.last` holds the router scores, unless there is a weight.
 rule::Reweigh reweigh_rule(const step::Reweigh& step, const Operands& operands);

@@ -30,7 +30,7 @@ class Lowering {
     for (size_t unit = 0; unit < model_.units.size(); ++unit) {
       enter(unit);
       for (const Step& step : model_.units[unit].steps) {
-        const Rows rows = model_.values[step.output].rows;
+        const RowKind rows = model_.values[step.output].rows;
         if (rows != open_.rows) close();
         open_.rows = rows;
         add(step);
@@ -230,9 +230,9 @@ class Lowering {
       if (rows.bytes(plane) == 0) continue;
       open_.reads.push_back({source_of(id, plane, table.extent(plane, {0, 1})),
                              gathered.part(rows.offset(plane), rows.bytes(plane)),
-                             plane == Plane::codes  ? 1
-                             : plane < Plane::order ? table.scaling.block_rows
-                                                    : 0,
+                             plane == Plane::codes        ? 1
+                             : plane < Plane::permutation ? table.scaling.block_rows
+                                                          : 0,
                              plane == Plane::codes ? 0 : table.scaling.skipped_rows});
     }
     slot_used_ = slot_bytes();

@@ -48,8 +48,8 @@ struct Stage {
   };
 
   int device = 0;
-  Rows rows = Rows::tokens;  ///< A call with no rows of this kind skips the segment.
-  int store = 0;             ///< As returned by `UnitPlacement::stored_on`.
+  RowKind rows = RowKind::tokens;  ///< A call with no rows of this kind skips the segment.
+  int store = 0;                   ///< As returned by `UnitPlacement::stored_on`.
 
   // The data that must arrive before the ops run.
   std::optional<Transfer> transfer;

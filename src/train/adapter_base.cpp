@@ -2,10 +2,10 @@
 
 #include <cmath>
 
-#include "encoding/half.h"
 #include "hub/checksum.h"
 #include "model/flow.h"
 #include "model/passes.h"
+#include "quant/half.h"
 #include "train/stored_floats.h"
 
 namespace shardfit::train {

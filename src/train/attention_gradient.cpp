@@ -14,7 +14,7 @@ void Mover::attention_gradient(const step::Attention& kind, const Tape::Move& mo
   const int64_t group = heads / state.heads;
   const int64_t tokens = rows(move.output);
   const Region scratch = region(move.scratch);
-  const int64_t most_scores = state.heads * kGradientQueries * tokens;
+  const int64_t most_scores = state.heads * kAttentionBackwardQueries * tokens;
   const Region sink_terms = scratch.words_from(2 * most_scores);
   const std::optional<Weight> sinks = weight_if_any(*move.step, 0);
   if (sinks) issue(rule::Widen{{heads}, *sinks, 0, aids_.vector});
@@ -64,8 +64,8 @@ void Mover::attention_gradient(const step::Attention& kind, const Tape::Move& mo
               value_dim, asking, true});
   };
   for (const Range& sequence : batch_.sequences) {
-    for (int64_t first = sequence.begin; first < sequence.end; first += kGradientQueries) {
-      const Range queries = sequence.intersect({first, first + kGradientQueries});
+    for (int64_t first = sequence.begin; first < sequence.end; first += kAttentionBackwardQueries) {
+      const Range queries = sequence.intersect({first, first + kAttentionBackwardQueries});
       const Range keys =
           sequence.intersect({state.window > 0 ? first - state.window + 1 : 0, queries.end});
       for (int64_t member = 0; member < group; ++member) differentiate(queries, keys, member);
@@ -76,7 +76,7 @@ void Mover::attention_gradient(const step::Attention& kind, const Tape::Move& mo
 
 void Mover::head_product_gradient(const step::HeadProduct& kind, const Tape::Move& move) {
   const ParameterId id = move.step->parameters.front();
-  const HeadRows& form = kind.form;
+  const PerHeadRows& form = kind.form;
   const int64_t tokens = rows(move.output);
   if (const Tape::Gradient& wanted = move.gradients.back(); wanted.value != Tape::kNone) {
     site_.issue(device_,

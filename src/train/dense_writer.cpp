@@ -8,7 +8,7 @@
 #include "checkpoint/safetensors_writer.h"
 #include "checkpoint/side_files.h"
 #include "checkpoint/trained_from.h"
-#include "encoding/narrow.h"
+#include "quant/downcast.h"
 #include "train/stored_floats.h"
 
 namespace shardfit::train {
@@ -57,7 +57,7 @@ Json dense_config(const Json& config, SaveDtype dtype) {
 std::vector<float> rounded_to(Encoding encoding, std::span<const float> values) {
   const auto count = std::ssize(values);
   std::vector<float> rounded(count);
-  decode_tile({encoding, 1, count}, narrowed(encoding, values).data(), {0, 1}, {0, count},
+  decode_tile({encoding, 1, count}, downcast_all(encoding, values).data(), {0, 1}, {0, count},
               rounded.data());
   return rounded;
 }
@@ -234,7 +234,7 @@ void DenseWriter::write_weight(const CheckpointWriter& writer, const StoredWeigh
   const Encoding encoding = encoding_of(source);
   const auto put = [&](int64_t element, std::span<const float> run) {
     writer.write(place.tensor->name, (place.first + element) * bits_of(encoding) / 8,
-                 narrowed(encoding, run));
+                 downcast_all(encoding, run));
   };
   for_each_piece(source.matrix, {0, source.matrix.rows}, [&](Range rows) {
     const std::span<const float> values = rows_of(rows);
@@ -276,7 +276,7 @@ void DenseWriter::copy_tensor(const TensorInfo& tensor, std::span<const File> sh
     decode_tile({from, 1, count}, piece.data(), {0, 1}, {0, count}, values.data());
     if (change != changes_.end()) change->second(static_cast<int64_t>(done / row_bytes), values);
     if (to == Encoding::f16) check_fits(output, values);
-    writer.write(tensor.name, done * bits_of(to) / bits_of(from), narrowed(to, values));
+    writer.write(tensor.name, done * bits_of(to) / bits_of(from), downcast_all(to, values));
   }
 }
 

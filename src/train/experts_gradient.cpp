@@ -8,8 +8,8 @@ namespace shardfit::train {
 
 // The host sorts the routed tokens by expert. Each expert's backward pass is then ordinary GEMMs.
 void Mover::experts_gradient(const step::Experts& kind, const Tape::Move& move) {
-  const int64_t chosen = model_.spec.routing.chosen;
-  std::vector<Choice> choices(rows(move.output) * chosen);
+  const int64_t chosen = model_.spec.routing.top_k;
+  std::vector<RoutedExpert> choices(rows(move.output) * chosen);
   site_.download(device_, region(move.inputs[1]), std::span(choices));
   const auto expert_of = [&](int32_t choice) {
     return static_cast<int64_t>(choices[choice].expert);
@@ -62,9 +62,9 @@ void Mover::expert_gradient(const step::Experts& kind, const Tape::Move& move, i
       {count, shape.rows}, region(move.output), aids_.choice_indices.words(sorted), given});
   for (size_t i = 0; i < products.size(); ++i) {
     const Layer first = layer(i);
-    op::Linear linear{.in = {in, Rows::tokens, shape.rows},
+    op::Linear linear{.in = {in, RowKind::tokens, shape.rows},
                       .weight = stack(first.weight).at(expert),
-                      .out = {products[i], Rows::tokens, parameter(first.weight).matrix.rows},
+                      .out = {products[i], RowKind::tokens, parameter(first.weight).matrix.rows},
                       .may_round = site_.sizing().may_round};
     if (first.bias) linear.bias = stack(*first.bias).at(expert);
     site_.issue(device_, linear, count);

@@ -45,13 +45,13 @@ Mover::Mover(Site& site, const Learned& learned, const Tape& tape, const BatchSh
       frozen_(site.bring_weights(unit, batch.tokens)) {}
 
 int64_t Mover::rows(ValueId value) const {
-  if (tape_.values[value].rows == Rows::tokens) return std::ssize(batch_.tokens);
+  if (tape_.values[value].rows == RowKind::tokens) return std::ssize(batch_.tokens);
   return in_window_ ? batch_.window.size() : batch_.outputs;
 }
 
 Region Mover::region(ValueId value) const {
   if (value == Tape::kNone) return {};
-  const bool is_cut = in_window_ && tape_.values[value].rows == Rows::outputs;
+  const bool is_cut = in_window_ && tape_.values[value].rows == RowKind::outputs;
   return room_of(site_, tape_, value, device_)
       .words((is_cut ? batch_.window : Range{0, rows(value)}).scaled(width(value)));
 }
@@ -80,7 +80,7 @@ Region Mover::sum_for(const Tape::Gradient& gradient) {
 
 void Mover::run(const Tape::Move& move) {
   const ValueId out = move.output;
-  in_window_ = tape_.values[out].rows == Rows::logits;
+  in_window_ = tape_.values[out].rows == RowKind::logits;
   switch (move.kind) {
     case Tape::Move::Kind::keep:
       return site_.issue(
@@ -187,7 +187,8 @@ void Mover::backward(const Tape::Move& move) {
   const auto run_on_gradient = [&] {
     issue_simple(step, move.output, move.output, move.gradients[0].value, aids_.angles);
   };
-  const auto move_back = [&](const Stripes& from, size_t input, const Stripes& to, bool adds) {
+  const auto move_back = [&](const StridedSlice& from, size_t input, const StridedSlice& to,
+                             bool adds) {
     site_.issue(
         device_,
         move_stripes(operand(move.output), from, operand(move.gradients[input].value), to, adds),
@@ -223,7 +224,7 @@ void Mover::backward(const Tape::Move& move) {
           [&](const step::Scale& /*scale*/) { run_on_gradient(); },
           [&](const step::Rope& /*rope*/) { run_on_gradient(); },
           [&](const step::Activate& each) {
-            if (each.activation.kind == Activation::Kind::scale) return run_on_gradient();
+            if (each.activation.kind == UnaryOp::Kind::scale) return run_on_gradient();
             issue(rule::ActivationGradient{all, in(0), each.activation, given, wanted(0)});
           },
           [&](const step::Gate& gate) {
@@ -235,7 +236,7 @@ void Mover::backward(const Tape::Move& move) {
                 {count, width(move.inputs[0])}, in(0), in(1), route.routing, given, wanted(0)});
           },
           [&](const step::Mix& /*mix*/) {
-            const int64_t chosen = model_.spec.routing.chosen;
+            const int64_t chosen = model_.spec.routing.top_k;
             issue(rule::MixGradient{{count * chosen, width(move.output)},
                                     in(0),
                                     in(1),
@@ -323,7 +324,7 @@ void Mover::reweigh_gradient(const step::Reweigh& kind, const Tape::Move& move) 
   if (gains) add_rows_to(move.step->parameters.front(), region(move.scratch), count);
 }
 
-void Mover::normalizing_gradient(const NormForm& form, int64_t length, const Tape::Move& move) {
+void Mover::normalizing_gradient(const NormParams& form, int64_t length, const Tape::Move& move) {
   const Region given = region(move.output);
   issue(rule::NormGradient{{given.word_count() / length, length},
                            region(move.inputs[0]),
@@ -340,7 +341,8 @@ void Mover::norm_gradient(const step::Norm& kind, const Tape::Move& move) {
   const Region given = region(move.output);
   const int64_t length = parameter(ids.front()).matrix.columns;
   const int64_t runs = given.word_count() / length;
-  issue(rule::Widen{{length}, weight(ids.front()), kind.form.one_plus ? 1.0F : 0.0F, aids_.vector});
+  issue(rule::Widen{
+      {length}, weight(ids.front()), kind.form.unit_offset ? 1.0F : 0.0F, aids_.vector});
   normalizing_gradient(kind.form, length, move);
   add_rows_to(ids.front(), region(move.scratch), runs);
   if (ids.size() > 1) add_rows_to(ids[1], given, runs);

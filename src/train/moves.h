@@ -53,7 +53,7 @@ class Mover {
   void backward(const Tape::Move& move);
   void embed_gradient(const step::Embed& kind, const Tape::Move& move);
   /// Expects the norm's weight in `buffers_.vector`, as float32.
-  void normalizing_gradient(const NormForm& form, int64_t length, const Tape::Move& move);
+  void normalizing_gradient(const NormParams& form, int64_t length, const Tape::Move& move);
   void norm_gradient(const step::Norm& kind, const Tape::Move& move);
   void head_product_gradient(const step::HeadProduct& kind, const Tape::Move& move);
   void reweigh_gradient(const step::Reweigh& kind, const Tape::Move& move);
@@ -81,7 +81,7 @@ class Mover {
   int64_t width(ValueId value) const { return tape_.values[value].width; }
   /// Returns an empty region for `Tape::kNone`.
   Region region(ValueId value) const;
-  Operand operand(ValueId value) const { return {region(value), Rows::tokens, width(value)}; }
+  Operand operand(ValueId value) const { return {region(value), RowKind::tokens, width(value)}; }
   void issue(const Op& operation) { site_.issue(device_, operation); }
   void issue_simple(const Step& step, ValueId first, ValueId last, ValueId out,
                     std::span<const Region> angles);

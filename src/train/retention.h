@@ -4,7 +4,7 @@
 #include <functional>
 #include <span>
 
-#include "encoding/matrix.h"
+#include "quant/matrix.h"
 
 namespace shardfit::train {
 

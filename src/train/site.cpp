@@ -88,7 +88,7 @@ void Site::gather(const Home& home, ParameterId id, std::span<const TokenRecord>
   const Matrix& table = model_.parameters[id].matrix;
   const Matrix rows = gathered_rows(table, sizing().chunk_tokens);
   for (const Plane plane : kPlanes) {
-    const int64_t count = plane < Plane::order ? std::ssize(tokens) : 1;
+    const int64_t count = plane < Plane::permutation ? std::ssize(tokens) : 1;
     for (int64_t i = 0; i < count && rows.bytes(plane) > 0; ++i) {
       const Range row = table.extent(plane, {tokens[i].id, tokens[i].id + 1});
       const Region place = to.part(rows.offset(plane) + i * row.size(), row.size());

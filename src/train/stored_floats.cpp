@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "encoding/quantize.h"
+#include "quant/quantize.h"
 #include "verify/replay.h"
 
 namespace shardfit::train {
@@ -15,9 +15,9 @@ StoredFloats::StoredFloats(const StoredWeight& weight, std::span<const File> fil
 StoredFloats::StoredFloats(const Parameter& parameter, int64_t expert, std::span<const File> files)
     : StoredFloats(parameter.source(expert), files) {
   scheme_ = parameter.scheme;
-  if (!scheme_ || !parameter.matrix.scaling.divided) return;
+  if (!scheme_ || !parameter.matrix.scaling.has_global_scale) return;
   for_each_piece(weight_.matrix, {0, weight_.matrix.rows}, [&](Range rows) {
-    const PlainRows plain{weight_.matrix.slice(rows), read_stored(rows).data(), weight_.name};
+    const FloatRows plain{weight_.matrix.slice(rows), read_stored(rows).data(), weight_.name};
     largest_ = std::max(largest_, largest_magnitude(plain));
   });
 }
@@ -34,7 +34,7 @@ void StoredFloats::quantize_around(Range rows) {
   const int64_t block = scheme_.value().matrix_for(weight_.matrix).scaling.block_rows;
   quantized_rows_ = {rows.begin / block * block,
                      std::min(ceil_div(rows.end, block) * block, weight_.matrix.rows)};
-  const PlainRows plain{weight_.matrix.slice(quantized_rows_), read_stored(quantized_rows_).data(),
+  const FloatRows plain{weight_.matrix.slice(quantized_rows_), read_stored(quantized_rows_).data(),
                         weight_.name};
   quantized_.resize(scheme_.value().matrix_for(plain.matrix).bytes());
   ThreadPool alone(1);

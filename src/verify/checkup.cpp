@@ -7,8 +7,8 @@
 
 #include "device/blocking.h"
 #include "device/host_call.h"
-#include "encoding/cpu_workspace.h"
-#include "encoding/gpu_workspace.h"
+#include "quant/cpu_workspace.h"
+#include "quant/gpu_workspace.h"
 #include "runtime/guard/courier.h"
 #include "runtime/guard/pattern.h"
 #include "runtime/open_devices.h"
@@ -63,10 +63,10 @@ double measure_flops(Device& device, const DeviceBudget& budget, int threads) {
   const int64_t tokens = width / 4;
   const Matrix matrix{Encoding::bf16, width, width};
   const auto operand = [&] {
-    return Operand{filled(device, tokens * width * sizeof(float)), Rows::tokens, width};
+    return Operand{filled(device, tokens * width * sizeof(float)), RowKind::tokens, width};
   };
   const uint64_t workspace = kind == DeviceKind::cuda
-                                 ? gpu::product_workspace_bytes(tokens, matrix, true)
+                                 ? gpu::matmul_workspace_bytes(tokens, matrix, true)
                                  : threads * cpu::thread_workspace_bytes(tokens, width, 0, 0);
   const auto program =
       device.prepare({op::Linear{.in = operand(),

@@ -1,8 +1,8 @@
 // Reads the input as config.json and as generation_config.json.
 
-#include "encoding/cpu_workspace.h"
 #include "engine/generation_settings.h"
 #include "model/spec.h"
+#include "quant/cpu_workspace.h"
 #include "shardfit/error.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
@@ -13,7 +13,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     resolve({}, read_generation_defaults(config, config, {}));
     is_runnable(config);
     const Spec spec = read_spec(config);
-    std::vector<float> angles(shardfit::cpu::kLargestHeadDim);
+    std::vector<float> angles(shardfit::cpu::kMaxHeadDim);
     for (const Rotary& rotary : spec.rotaries) {
       rotary.angles(spec.context_limit - 1, spec.context_limit, angles);
     }

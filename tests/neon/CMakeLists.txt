@@ -14,7 +14,7 @@ add_library(gtest STATIC ${googletest}/src/gtest-all.cc ${googletest}/src/gtest_
 target_include_directories(gtest SYSTEM PUBLIC ${googletest}/include PRIVATE ${googletest})
 
 set(sources
-    base/error.cpp base/thread_pool.cpp encoding/kv_layout.cpp encoding/matrix.cpp
+    base/error.cpp base/thread_pool.cpp quant/kv_layout.cpp quant/matrix.cpp
     device/host_device.cpp device/random_weight.cpp device/host_rounding.cpp device/step_case.cpp
     device/step_builders.cpp device/allowances.cpp device/reference/steps.cpp
     device/reference/recurrence.cpp device/reference/training.cpp device/recurrent_cases.cpp

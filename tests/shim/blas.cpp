@@ -2,8 +2,8 @@
 
 #include <cublas_v2.h>
 
-#include "encoding/half.h"
 #include "machine.h"
+#include "quant/half.h"
 
 // NOLINTBEGIN(readability-identifier-naming)
 

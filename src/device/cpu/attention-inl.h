@@ -75,7 +75,7 @@ void attend(const op::Attention& attention, const Team& team, Range tokens) {
   TileFinder finder(attention, call, tokens);
   QueryTile tile;
   if (parts == 1) {
-    HWY_ALIGN float partial[partial_floats(kLargestHeadDim)];
+    HWY_ALIGN float partial[partial_floats(kMaxHeadDim)];
     while (finder.find(team.claim(), tile)) {
       const TileAttention work(attention, call, tile);
       work.attend(0, 1, Partial(partial, value_dim));

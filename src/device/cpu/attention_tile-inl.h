@@ -136,11 +136,11 @@ class TileAttention {
 
   template <int Rows, typename Stored>
   HWY_NOINLINE void attend_to(Range keys, const Partial& partial) const {
-    HWY_ALIGN float queries[kQueryTile * kLargestKey];
+    HWY_ALIGN float queries[kQueryTile * kMaxKeyDim];
     HWY_ALIGN Scores scores;
     const std::byte* pages[2 * kSpanPages];  // The pages of this span and the next.
     const int64_t head_dim = head_dim_;
-    const bool is_latent = attention_.layout.latent > 0;
+    const bool is_latent = attention_.layout.latent_dim > 0;
     if (keys.empty()) return begin(queries, partial);
     find_pages(keys, pages + kSpanPages);
     begin(queries, partial);
@@ -193,7 +193,7 @@ class TileAttention {
 #pragma GCC unroll 2
     for (int64_t i = 0; i < head_dim; ++i) {
       prefetch(ahead + i * kPageTokens, 0);
-      tile.add_outer(queries + i, kLargestKey, keys + i * kPageTokens);
+      tile.add_outer(queries + i, kMaxKeyDim, keys + i * kPageTokens);
     }
     tile.store(scores, kSpan);
   }
@@ -203,7 +203,7 @@ class TileAttention {
       const float* query = host_row(attention_.queries, token(row)) + head(row) * head_dim_;
       for_each_vector(head_dim_, [&](auto d, int64_t i) HWY_ATTR {
         const auto scaled = hn::Mul(hn::LoadU(d, query + i), hn::Set(d, attention_.scale));
-        hn::StoreU(scaled, d, queries + row * kLargestKey + i);
+        hn::StoreU(scaled, d, queries + row * kMaxKeyDim + i);
       });
       std::fill_n(partial.sums + row * value_dim_, value_dim_, 0.0F);
       // The start is finite, so that a span with no visible key gets zero weights instead of NaN.

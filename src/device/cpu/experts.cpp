@@ -5,14 +5,14 @@
 #include <utility>
 
 #include "device/host_experts.h"
-#include "encoding/cpu_workspace.h"
+#include "quant/cpu_workspace.h"
 
 namespace shardfit::cpu {
 namespace {
 
 using Projection = op::Experts::Projection;
-using Array = ExpertScratch::Array;
-using Arrays = ExpertScratch::Arrays;
+using Array = MoeScratch::Array;
+using Arrays = MoeScratch::Arrays;
 
 /// An expert and the tokens routed to it.
 struct Group {
@@ -24,9 +24,9 @@ struct Group {
   /// eight tokens by them.
   int64_t cost() const { return tokens() + 8; }
   /// Columns are split at cache lines of the output, or at whole tiles of a panel.
-  int64_t step() const { return tokens() <= kDirectRows ? 16 : kWidestTile; }
+  int64_t step() const { return tokens() <= kMaxGemvRows ? 16 : kMaxTileRows; }
 };
-static_assert(sizeof(Group) == ExpertScratch::kGroupBytes);
+static_assert(sizeof(Group) == MoeScratch::kGroupBytes);
 
 /// Lays the columns of all groups end to end on a line, each as long as its cost. Calls
 /// `body(group, columns)` for the columns that start in `part` of that line.
@@ -58,18 +58,18 @@ class ExpertRun {
         tokens_(team.call.rows(experts.out)),
         scratch_(experts.shape(), tokens_),
         groups_(reinterpret_cast<Group*>(team.staged + scratch_.groups)),
-        sorted_(reinterpret_cast<int32_t*>(team.staged + scratch_.choices)),
+        sorted_(reinterpret_cast<int32_t*>(team.staged + scratch_.assignments)),
         has_one_input_(tokens_ == 1 && reads_alike(experts.gate) &&
                        (!experts.up || reads_alike(*experts.up))) {}
 
   void group_by_expert() {
     const std::span choices(host_choices(experts_.choices), tokens_ * experts_.chosen());
     auto* ends = reinterpret_cast<int32_t*>(team_.staged + scratch_.ends);
-    const auto end_of = [&](const Choice& choice) -> int32_t& {
+    const auto end_of = [&](const RoutedExpert& choice) -> int32_t& {
       return ends[static_cast<int64_t>(choice.expert)];
     };
     std::fill_n(ends, experts_.experts, 0);
-    for (const Choice& choice : choices) {
+    for (const RoutedExpert& choice : choices) {
       if (!is_elsewhere(choice)) ++end_of(choice);
     }
 
@@ -103,7 +103,7 @@ class ExpertRun {
  private:
   /// Returns whether all experts preprocess the input in the same way before their matmul.
   static bool reads_alike(const Projection& projection) {
-    return !projection.scale && !projection.weight.matrix.scaling.reordered;
+    return !projection.scale && !projection.weight.matrix.scaling.act_order;
   }
 
   void run_wave() {
@@ -250,7 +250,7 @@ class ExpertRun {
   /// Returns a scratch array as an operand that starts at `row`.
   Operand floats(const Array& array, int64_t row) const {
     return {{host_buffer(address(array, row)), 0, (scratch_.rows - row) * array.row_bytes},
-            Rows::tokens,
+            RowKind::tokens,
             static_cast<int64_t>(array.row_bytes / sizeof(float))};
   }
 
@@ -258,7 +258,7 @@ class ExpertRun {
   const op::Experts& experts_;
   const Team& team_;
   int64_t tokens_;
-  ExpertScratch scratch_;
+  MoeScratch scratch_;
   Group* groups_;
   int32_t* sorted_;     // Indices into the flat list of all tokens' routed experts.
   bool has_one_input_;  // A single token is gathered and quantized once for all of its experts.
@@ -269,9 +269,9 @@ class ExpertRun {
 }  // namespace
 
 void route_rows(const Kernels& kernels, const op::Route& route, Range rows) {
-  const int64_t chosen = route.routing.chosen;
+  const int64_t chosen = route.routing.top_k;
   const auto number_of = [&](int64_t expert) {
-    return static_cast<float>(index_among(route.routing.held, expert));
+    return static_cast<float>(index_among(route.routing.local_experts, expert));
   };
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const std::span<const float> scores(host_row(route.in, row), route.in.width);
@@ -281,7 +281,7 @@ void route_rows(const Kernels& kernels, const op::Route& route, Range rows) {
       continue;
     }
     // Finds the top k by insertion sort. The `weight` fields hold scores until the softmax.
-    std::ranges::fill(best, Choice{0, -INFINITY});
+    std::ranges::fill(best, RoutedExpert{0, -INFINITY});
     for (int64_t expert = 0; expert < route.in.width; ++expert) {
       if (scores[expert] <= best.back().weight) continue;
       int64_t rank = chosen - 1;
@@ -291,12 +291,12 @@ void route_rows(const Kernels& kernels, const op::Route& route, Range rows) {
     }
     const float peak = best.front().weight;
     double total = 0;
-    for (Choice& choice : best) {
+    for (RoutedExpert& choice : best) {
       choice.weight = std::exp(choice.weight - peak);
       total += choice.weight;
     }
     if (!route.routing.renormalized) total = kernels.exponentiate(scores, peak, 1, nullptr);
-    for (Choice& choice : best) choice.weight = static_cast<float>(choice.weight / total);
+    for (RoutedExpert& choice : best) choice.weight = static_cast<float>(choice.weight / total);
   }
 }
 

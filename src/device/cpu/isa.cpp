@@ -9,7 +9,7 @@
 #include "base/strings.h"
 #include "device/cpu/cpu_device.h"
 #include "device/step_case.h"
-#include "encoding/cpu_workspace.h"
+#include "quant/cpu_workspace.h"
 
 namespace shardfit::cpu {
 namespace {
@@ -27,8 +27,8 @@ void add_known_answers(StepCase& steps) {
   using enum Encoding;
   for (const Encoding encoding : {e4m3, e2m1, int8, uint8, uint4, uint3, uint2}) {
     steps.linear(quantized(encoding), Epilogue::none, false);
-    if (!rounds_input(quantized(encoding), true)) continue;
-    steps.linear(quantized(encoding), Epilogue::none, false, Rows::tokens, true);
+    if (!quantizes_input(quantized(encoding), true)) continue;
+    steps.linear(quantized(encoding), Epilogue::none, false, RowKind::tokens, true);
   }
   steps.round({}, kWidth);
   // Each encoding tests a different variant of the op, which adds coverage at no cost.
@@ -38,7 +38,7 @@ void add_known_answers(StepCase& steps) {
     steps.norm(encoding, kWidth, 1, {1e-2F, encoding == f16, encoding == f32}, encoding == f32);
     steps.linear({encoding, 17, kWidth},
                  encoding == f16 ? Epilogue::gelu_gate : Epilogue::silu_gate, true);
-    steps.linear({encoding, 5, kWidth}, Epilogue::add, false, Rows::logits);
+    steps.linear({encoding, 5, kWidth}, Epilogue::add, false, RowKind::logits);
   }
   steps.attention({KvEncoding::f32, 1, kHeadDim}, 1, 0, false, {.soft_cap = 3, .sinks = true});
   steps.attention({KvEncoding::bf16, 1, kHeadDim}, 1, 8, false, {.ring_pages = 1});
@@ -63,9 +63,9 @@ void add_answers_for_one_token(StepCase& steps) {
   for (const bool transposed : {false, true}) {
     steps.head_product({Encoding::bf16, 0, 17}, 1, {0, {0, 17}, transposed});
   }
-  steps.activate({Activation::Kind::gelu}, kWidth);
-  steps.activate({Activation::Kind::soft_cap, 30}, kWidth);
-  steps.route(kWidth, {.chosen = 2, .renormalized = false});
+  steps.activate({UnaryOp::Kind::gelu}, kWidth);
+  steps.activate({UnaryOp::Kind::soft_cap, 30}, kWidth);
+  steps.route(kWidth, {.top_k = 2, .renormalized = false});
   for (const ExpertsCase& experts : kExperts) steps.experts(experts);
   steps.mix({.gate = {.columns = kWidth}, .experts = 2, .chosen = 3, .elsewhere = 1});
 }
@@ -86,11 +86,11 @@ bool is_sound(const Kernels& kernels) {
 bool gives_known_answers(Device& device, int threads) {
   // Tests one token, and enough tokens for the panel kernels. The matmuls for logits have a row
   // count between the two.
-  for (const int64_t tokens : {int64_t{1}, kDirectRows + 1}) {
+  for (const int64_t tokens : {int64_t{1}, kMaxGemvRows + 1}) {
     const Matrix widest = quantized(Encoding::int8);
     uint64_t shared = tokens * staged_row_bytes(widest, true);
     for (const ExpertsCase& experts : kExperts) {
-      shared = std::max(shared, experts_workspace_bytes(experts.shape(), 1));
+      shared = std::max(shared, moe_workspace_bytes(experts.shape(), 1));
     }
     const uint64_t workspace =
         threads * thread_workspace_bytes(tokens, widest.columns, kHeadDim, 0) + shared;

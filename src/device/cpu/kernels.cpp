@@ -14,8 +14,8 @@
 #include "device/host_rounding.h"
 #include "device/rule_formulas.h"
 #include "device/step_formulas.h"
-#include "encoding/cpu_workspace.h"
-#include "encoding/half.h"
+#include "quant/cpu_workspace.h"
+#include "quant/half.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "device/cpu/kernels.cpp"

@@ -47,7 +47,7 @@ struct Kernels {
   void (*activate)(const op::Activate&, Range values);
   /// Applies a GLU. If `ups` is null, the ups are interleaved in `gates`. Otherwise `out` may be
   /// `gates`.
-  void (*gate)(const Gating&, const float* gates, const float* ups, float* out, int64_t count);
+  void (*gate)(const GluParams&, const float* gates, const float* ups, float* out, int64_t count);
   void (*follow)(const rule::Any&, Range rows);
   /// Quantizes or permutes the input of a matmul whose `staged_row_bytes` is nonzero.
   void (*stage)(const op::Linear&, const Team&, Range rows);

@@ -4,7 +4,8 @@
 #include "device/cpu/linear_panel-inl.h"
 
 void stage(const op::Linear& linear, const Team& team, Range rows) {
-  if (rounds_input(linear.weight.matrix, linear.may_round)) return round_input(linear, team, rows);
+  if (quantizes_input(linear.weight.matrix, linear.may_round))
+    return round_input(linear, team, rows);
   const Planes planes(linear.weight);
   const int64_t depth = linear.weight.matrix.columns;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -15,8 +16,9 @@ void stage(const op::Linear& linear, const Team& team, Range rows) {
 }
 
 void linear(const op::Linear& linear, const Team& team) {
-  if (rounds_input(linear.weight.matrix, linear.may_round)) return multiply_rounded(linear, team);
+  if (quantizes_input(linear.weight.matrix, linear.may_round))
+    return multiply_rounded(linear, team);
   const Product product(linear, team);
-  product.tokens <= kDirectRows ? multiply_directly(linear, product, team)
-                                : multiply_by_panels(linear, product, team);
+  product.tokens <= kMaxGemvRows ? multiply_directly(linear, product, team)
+                                 : multiply_by_panels(linear, product, team);
 }

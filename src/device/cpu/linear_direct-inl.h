@@ -122,7 +122,7 @@ HWY_NOINLINE void dot_pieces(const Product& product, const Planes& planes, Range
   const float* const rows[] = {pieces[0], pieces[1], pieces[2]};
   for (int64_t first = columns.begin; first < columns.end; first += kTileRows) {
     const int64_t present = std::min<int64_t>(kTileRows, columns.end - first);
-    float sums[kDirectRows][kTileRows] = {};
+    float sums[kMaxGemvRows][kTileRows] = {};
     for (int64_t k = 0; k < product.depth; k += kPiece) {
       const Range depth{k, std::min(k + kPiece, product.depth)};
       for (int64_t s = 0; s < present; ++s) {
@@ -145,7 +145,7 @@ HWY_NOINLINE void dot_pieces(const Product& product, const Planes& planes, Range
 
 void dot_quantized(const Product& product, const Planes& planes, Range columns) {
   const Matrix& matrix = planes.matrix;
-  const bool is_regular = product.depth % kPair == 0 && planes.groups <= kMostGroups &&
+  const bool is_regular = product.depth % kPair == 0 && planes.groups <= kMaxGroups &&
                           (planes.groups == 1 || matrix.scaling.group % kPair == 0) &&
                           !(matrix.encoding == Encoding::e4m3 && matrix.scaling.zero_points);
   if (product.tokens > 1 || !is_regular) return dot_pieces(product, planes, columns);

@@ -1,6 +1,6 @@
 // Float matmuls of many tokens, computed on decoded panels of the weight.
 
-constexpr int64_t kMostDepth = kPanelFloats / kWidestTile;
+constexpr int64_t kMostDepth = kPanelFloats / kMaxTileRows;
 
 /// Decodes the leading columns of `kLanes` rows into one vector of each line of a tile. Returns how
 /// many columns it decoded.

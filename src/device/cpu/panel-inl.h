@@ -8,7 +8,7 @@ constexpr int kTileVectors = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
 // A panel narrower than this reads its input too often.
 constexpr int64_t kLeastTiles = 2;
-static_assert(kTileColumns <= kWidestTile);
+static_assert(kTileColumns <= kMaxTileRows);
 
 /// Loads four floats from every fourth row, with one row in each 128-bit block.
 template <class D, typename Stored>

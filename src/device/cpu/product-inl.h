@@ -7,7 +7,7 @@
 /// The sizes of one matmul, and pointers to its first token and column.
 struct Product {
   Product(const op::Linear& linear, const Team& team)
-      : in(linear.weight.matrix.scaling.reordered
+      : in(linear.weight.matrix.scaling.act_order
                ? reinterpret_cast<const float*>(team.staged)
                : host_row(linear.in, team.call.launch.first_input_row(linear))),
         out(host_row(linear.out, 0) + linear.first_column),

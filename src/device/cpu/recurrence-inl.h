@@ -5,10 +5,10 @@ constexpr int64_t kConvolvedColumns = 256;
 void convolve(const op::Convolve& convolution, const Team& team) {
   const int64_t taps = convolution.taps();
   const Range mine = team.worker.share(convolution.out.width, kCacheLine / sizeof(float));
-  HWY_ALIGN float by_age[DeltaHeads::kMostTaps][kConvolvedColumns];
+  HWY_ALIGN float by_age[DeltaNetShape::kMaxConvTaps][kConvolvedColumns];
   for (int64_t first = mine.begin; first < mine.end; first += kConvolvedColumns) {
     const int64_t columns = std::min(kConvolvedColumns, mine.end - first);
-    float piece[kConvolvedColumns * DeltaHeads::kMostTaps];
+    float piece[kConvolvedColumns * DeltaNetShape::kMaxConvTaps];
     with_stored(convolution.weight, [&](const auto* stored) HWY_ATTR {
       scale_row(stored + first * taps, 1, piece, columns * taps);
       for (int64_t age = 0; age < taps; ++age) {
@@ -18,7 +18,7 @@ void convolve(const op::Convolve& convolution, const Team& team) {
     for (int64_t row = 0; row < team.call.launch.tokens; ++row) {
       const TokenRecord& token = team.call.token(row);
       const int64_t ages = std::min<int64_t>(taps, token.position + 1);
-      float* history[DeltaHeads::kMostTaps];
+      float* history[DeltaNetShape::kMaxConvTaps];
       for (int64_t age = 0; age < ages; ++age)
         history[age] = host_history(convolution, token, age) + first;
       const float* in = host_row(convolution.in, row) + first;
@@ -67,7 +67,7 @@ class DeltaChunk {
 
  private:
   // Rows are padded so that they do not map to the same CPU cache sets.
-  static constexpr int64_t kStride = DeltaHeads::kLargestKey + 16;
+  static constexpr int64_t kStride = DeltaNetShape::kMaxKeyDim + 16;
 
   float* key(int64_t token) { return probes_[2 * token]; }
   float* query(int64_t token) { return probes_[2 * token + 1]; }
@@ -84,7 +84,7 @@ class DeltaChunk {
   void normalize(const Operand& operand, int64_t token, float length, float* out) const {
     const float* in =
         host_row(operand, rows_.begin + token) + delta_.heads.key_head_of(head_) * key_dim_;
-    scale_row(in, length / std::sqrt(sum_of_squares(in, key_dim_) + DeltaHeads::kEpsilon), out,
+    scale_row(in, length / std::sqrt(sum_of_squares(in, key_dim_) + DeltaNetShape::kEpsilon), out,
               key_dim_);
   }
 

@@ -9,8 +9,8 @@
 
 #include "device/cpu/kernels.h"
 #include "device/cpu/targets.h"
-#include "encoding/cpu_workspace.h"
-#include "encoding/half.h"
+#include "quant/cpu_workspace.h"
+#include "quant/half.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "device/cpu/rounded.cpp"
@@ -41,7 +41,7 @@ namespace {
 
 void round_input(const op::Linear& linear, const Team& team, Range rows) {
   const Planes planes(linear.weight);
-  const RoundedRow layout(planes.matrix);
+  const QuantizedRow layout(planes.matrix);
   const auto round = bits_of(planes.matrix.encoding) == 4 ? round_row<4> : round_row<8>;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     round(host_row(linear.in, team.call.launch.first_input_row(linear) + row), planes, layout,
@@ -53,9 +53,9 @@ void multiply_rounded(const op::Linear& linear, const Team& team) {
   using enum Encoding;
   const Product product(linear, team);
   const Planes planes(linear.weight);
-  const RoundedInput input{team.staged, RoundedRow(planes.matrix), group_shift(planes.matrix)};
+  const RoundedInput input{team.staged, QuantizedRow(planes.matrix), group_shift(planes.matrix)};
   with_encoding<e2m1, int8, uint8, uint4>(planes.matrix.encoding, [&](auto encoding) HWY_ATTR {
-    if (product.tokens > kDirectRows) {
+    if (product.tokens > kMaxGemvRows) {
       return multiply_by_panels<encoding()>(linear, product, planes, input, team);
     }
     const Range columns = my_columns(product, team);

@@ -59,7 +59,7 @@ HWY_INLINE uint32_t find_multipliers(const float* block, float per_unit,
 }
 
 template <int Bits>
-void round_row(const float* in, const Planes& planes, const RoundedRow& layout, std::byte* row) {
+void round_row(const float* in, const Planes& planes, const QuantizedRow& layout, std::byte* row) {
   using Value = std::conditional_t<Bits == 4, int8_t, int16_t>;
   // A smaller maximum would give a scale whose inverse overflows.
   constexpr float kLeastPeak = 0x1p-100F;
@@ -151,6 +151,6 @@ struct RoundedInput {
   }
 
   const std::byte* rows;
-  RoundedRow layout;
+  QuantizedRow layout;
   int group_shift;
 };

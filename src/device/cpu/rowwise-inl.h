@@ -56,14 +56,14 @@ void take_off_mean(const float* in, float* out, int64_t count) {
 
 void norm(const op::Norm& norm, const HostCall& /*call*/, Range rows) {
   const int64_t run = norm.weight.matrix.columns;
-  const NormForm form = norm.form;
-  const float offset = form.one_plus ? 1 : 0;
+  const NormParams form = norm.form;
+  const float offset = form.unit_offset ? 1 : 0;
   with_stored(norm.weight, [&](const auto* weight) HWY_ATTR {
     const float* in = host_row(norm.in, rows.begin);
     float* const end = host_row(norm.out, rows.end);
     for (float* out = host_row(norm.out, rows.begin); out < end; in += run, out += run) {
-      if (form.centred) take_off_mean(in, out, run);
-      const float* values = form.centred ? out : in;
+      if (form.is_layer_norm) take_off_mean(in, out, run);
+      const float* values = form.is_layer_norm ? out : in;
       const float mean = sum_of_squares(values, run) / static_cast<float>(run);
       const float scale = 1 / std::sqrt(mean + form.epsilon);
       for_each_vector(run, [&](auto d, int64_t i) HWY_ATTR {
@@ -85,12 +85,12 @@ HWY_INLINE hn::Vec<D> nearest_e4m3(D d, hn::Vec<D> value) {
 }
 
 void round(const op::Round& round, const HostCall& call, Range rows) {
-  const bool is_int8 = round.rounding.codes == InputRounding::Codes::int8;
+  const bool is_int8 = round.rounding.codes == ActivationQuant::Codes::int8;
   const int64_t end = rows.end * round.out.width;
   for (int64_t at = rows.begin * round.out.width; at < end;) {
     const Range scope = scope_of(round, call, at);
     const Extremes found = extremes_of(host_row(round.in, 0) + scope.begin, scope.size());
-    const RoundingGrid grid = grid_of(round, found.least, found.most);
+    const FakeQuantGrid grid = grid_of(round, found.least, found.most);
     const float* in = host_row(round.in, 0) + at;
     float* out = host_row(round.out, 0) + at;
     for_each_vector(std::min(scope.end, end) - at, [&](auto d, int64_t i) HWY_ATTR {
@@ -137,13 +137,13 @@ void mix(const op::Mix& mix, const HostCall& /*call*/, Range rows) {
   const int64_t width = mix.out.width;
   const int64_t chosen = mix.in.width / width;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const Choice* choices = host_choices(mix.choices) + row * chosen;
+    const RoutedExpert* choices = host_choices(mix.choices) + row * chosen;
     const float* in = host_row(mix.in, row);
     float* out = host_row(mix.out, row);
     for_each_vector(width, [&](auto d, int64_t i) HWY_ATTR {
       auto sum = hn::Zero(d);
       for (int64_t rank = 0; rank < chosen; ++rank) {
-        const Choice& choice = choices[rank];
+        const RoutedExpert& choice = choices[rank];
         const auto run = is_elsewhere(choice) ? hn::Zero(d) : hn::LoadU(d, in + rank * width + i);
         sum = hn::MulAdd(run, hn::Set(d, choice.weight), sum);
       }
@@ -153,21 +153,21 @@ void mix(const op::Mix& mix, const HostCall& /*call*/, Range rows) {
 }
 
 void activate(const op::Activate& activate, Range values) {
-  const Activation activation = activate.activation;
+  const UnaryOp activation = activate.activation;
   const float* in = host_row(activate.in, 0) + values.begin;
   float* out = host_row(activate.out, 0) + values.begin;
-  if (activation.kind == Activation::Kind::scale) {
+  if (activation.kind == UnaryOp::Kind::scale) {
     return scale_row(in, activation.factor, out, values.size());
   }
   for_each_vector(values.size(), [&](auto d, int64_t i) HWY_ATTR {
     const auto x = hn::LoadU(d, in + i);
-    const bool is_gelu = activation.kind == Activation::Kind::gelu;
+    const bool is_gelu = activation.kind == UnaryOp::Kind::gelu;
     hn::StoreU(is_gelu ? gelu(d, x) : soft_capped(d, x, activation.factor), d, out + i);
   });
 }
 
 template <class D>
-HWY_INLINE hn::Vec<D> gated(D d, const Gating& gating, hn::Vec<D> gates, hn::Vec<D> ups) {
+HWY_INLINE hn::Vec<D> gated(D d, const GluParams& gating, hn::Vec<D> gates, hn::Vec<D> ups) {
   // Min and Max would lose a NaN.
   const auto limit = hn::Set(d, gating.limit);
   gates = hn::IfThenElse(hn::Gt(gates, limit), limit, gates);
@@ -179,7 +179,8 @@ HWY_INLINE hn::Vec<D> gated(D d, const Gating& gating, hn::Vec<D> gates, hn::Vec
                  hn::Add(ups, hn::Set(d, gating.shift)));
 }
 
-void gate(const Gating& gating, const float* gates, const float* ups, float* out, int64_t count) {
+void gate(const GluParams& gating, const float* gates, const float* ups, float* out,
+          int64_t count) {
   for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
     constexpr int64_t kStep = hn::MaxLanes(decltype(d)());
     auto first = hn::LoadU(d, ups == nullptr ? gates + 2 * i : gates + i);

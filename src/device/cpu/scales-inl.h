@@ -50,8 +50,8 @@ struct Planes {
         codes(host_address<const uint8_t>(weight.region)),
         scales(codes + matrix.offset(Plane::scales)),
         zero_points(matrix.scaling.zero_points ? plane<int8_t>(Plane::zero_points) : nullptr),
-        order(matrix.scaling.reordered ? plane<int32_t>(Plane::order) : nullptr),
-        divisor(matrix.scaling.divided ? plane<float>(Plane::divisor) : nullptr) {}
+        order(matrix.scaling.act_order ? plane<int32_t>(Plane::permutation) : nullptr),
+        divisor(matrix.scaling.has_global_scale ? plane<float>(Plane::global_scale) : nullptr) {}
 
   template <typename T>
   const T* plane(Plane which) const {
@@ -169,8 +169,8 @@ class RowScales {
   int64_t block_end_ = 0;  // The first row that needs other scales.
   int64_t at_ = 0;
   int64_t held_ = 0;
-  HWY_ALIGN float scales_[kMostGroups + kPadding];
-  HWY_ALIGN float zeros_[kMostGroups + kPadding];
+  HWY_ALIGN float scales_[kMaxGroups + kPadding];
+  HWY_ALIGN float zeros_[kMaxGroups + kPadding];
 };
 
 /// Returns the numbers of e2m1 codes, given one code per byte. A byte with its top bit set gives

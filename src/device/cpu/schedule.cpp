@@ -5,7 +5,7 @@
 
 #include "base/overloaded.h"
 #include "device/cpu/experts.h"
-#include "encoding/cpu_workspace.h"
+#include "quant/cpu_workspace.h"
 
 namespace shardfit::cpu {
 namespace {
@@ -33,7 +33,7 @@ bool shares_staged_input(const op::Linear& a, const op::Linear& b) {
     return std::tuple(linear.in.region.buffer, linear.in.region.offset, linear.out.rows,
                       linear.weight.matrix.columns);
   };
-  return form(a) == form(b) && cpu::stages_alike(a.weight.matrix, b.weight.matrix);
+  return form(a) == form(b) && cpu::can_share_staged_input(a.weight.matrix, b.weight.matrix);
 }
 
 // Returns the regions that a task reads and writes. Three kinds of op are two tasks, of which the
@@ -254,7 +254,7 @@ void Schedule::run(const Kernels& kernels, ThreadPool& pool, const Launch& launc
   const Region& all = regions_.workspace;
   uint64_t staged = staged_row_bytes_ * std::max(launch.tokens, launch.logits.size());
   for (const auto& [shape, rows] : experts_) {
-    staged = std::max(staged, experts_workspace_bytes(shape, launch.count(rows)));
+    staged = std::max(staged, moe_workspace_bytes(shape, launch.count(rows)));
   }
   call.regions.workspace = all.part(staged, all.bytes - staged);
   pool.run([&](const ThreadPool::Worker& worker) {

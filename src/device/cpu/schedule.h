@@ -33,7 +33,7 @@ class Schedule final : public Program {
 
   CallRegions regions_;
   uint64_t staged_row_bytes_ = 0;
-  std::vector<std::pair<ExpertShape, Rows>> experts_;
+  std::vector<std::pair<MoeShape, RowKind>> experts_;
   std::vector<Task> tasks_;
   std::vector<Counter> counters_;
 };

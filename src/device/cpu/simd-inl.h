@@ -147,7 +147,7 @@ HWY_INLINE hn::Vec<D> times_sigmoid(D d, hn::Vec<D> x, hn::Vec<D> z) {
 template <class D>
 HWY_INLINE hn::Vec<D> gelu(D d, hn::Vec<D> x) {
   const auto slope =
-      hn::MulAdd(hn::Mul(x, x), hn::Set(d, kGeluGating.cubic), hn::Set(d, kGeluGating.slope));
+      hn::MulAdd(hn::Mul(x, x), hn::Set(d, kGeluGlu.cubic), hn::Set(d, kGeluGlu.slope));
   return times_sigmoid(d, x, hn::Mul(x, slope));
 }
 

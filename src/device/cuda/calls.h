@@ -9,9 +9,9 @@
 
 #include "device/rules.h"
 #include "device/sampling.h"
-#include "encoding/kv_layout.h"
-#include "encoding/matrix.h"
-#include "encoding/operands.h"
+#include "quant/kv_layout.h"
+#include "quant/matrix.h"
+#include "quant/op_params.h"
 
 namespace shardfit::cuda {
 
@@ -24,8 +24,8 @@ struct PackedWeight {
         matrix(shape),
         scales(plane<std::byte>(Plane::scales)),
         zero_points(plane<int8_t>(Plane::zero_points)),
-        order(plane<int32_t>(Plane::order)),
-        divisor(plane<float>(Plane::divisor)),
+        order(plane<int32_t>(Plane::permutation)),
+        divisor(plane<float>(Plane::global_scale)),
         slot_bytes(stride),
         row_bytes(shape.row_bytes()),
         bits(bits_of(shape.encoding)),
@@ -85,7 +85,7 @@ struct PagedCache {
 /// Makes a kernel process one row for each (token, expert) pair, with that expert's weights. Pair i
 /// reads input row i / `outputs_per_input`, and writes output row i.
 struct Routes {
-  const Choice* choices = nullptr;  ///< Null outside MoE layers.
+  const RoutedExpert* choices = nullptr;  ///< Null outside MoE layers.
   /// The weight slot of each expert. Null if expert i is in slot i.
   const int32_t* slots = nullptr;
   int count = 1;
@@ -118,7 +118,7 @@ struct Norm {
   int runs = 0;
   PackedWeight weight;
   PackedWeight bias;
-  NormForm form;
+  NormParams form;
   float* out = nullptr;
 };
 
@@ -142,7 +142,7 @@ struct Round {
   const float* in = nullptr;
   int rows = 0;
   int width = 0;
-  InputRounding rounding;
+  ActivationQuant rounding;
   PackedWeight scale;
   PackedWeight zero_point;
   const TokenRecord* tokens = nullptr;
@@ -181,7 +181,7 @@ struct Copy {
 struct Activate {
   const float* in = nullptr;
   int64_t count = 0;
-  Activation activation;
+  UnaryOp activation;
   float* out = nullptr;
 };
 
@@ -189,8 +189,8 @@ struct Route {
   const float* scores = nullptr;
   int rows = 0;
   int experts = 0;
-  Routing routing;
-  Choice* out = nullptr;
+  RouterParams routing;
+  RoutedExpert* out = nullptr;
 };
 
 /// Gathers rows into expert order, or scatters them back. Sorted row i corresponds to unsorted row
@@ -212,13 +212,13 @@ struct Gate {
   const float* ups = nullptr;
   int step = 1;
   int64_t count = 0;
-  Gating gating;
+  GluParams gating;
   float* out = nullptr;
 };
 
 struct Mix {
   const float* in = nullptr;
-  const Choice* choices = nullptr;
+  const RoutedExpert* choices = nullptr;
   int rows = 0;
   int chosen = 0;
   int width = 0;
@@ -258,11 +258,11 @@ struct Product {
   int rows = 0;
   Routes routes;      ///< In an MoE layer, `rows` is 1.
   PackedWeight norm;  ///< Weight of an optional RMSNorm that is applied to the input first.
-  NormForm form;
+  NormParams form;
   /// An optional fused gated activation. With two parts, the first gates the second and is not
   /// stored. With one part, the even rows gate the odd rows.
   Epilogue gate = Epilogue::none;
-  Gating gating;  ///< Used only with `silu_gate`.
+  GluParams gating;  ///< Used only with `silu_gate`.
   int part_count = 0;
   Part parts[kMostParts];
 };
@@ -336,7 +336,7 @@ struct Delta {
   const float* strengths = nullptr;
   PackedWeight log_rates;
   PackedWeight step_biases;
-  DeltaHeads heads;
+  DeltaNetShape heads;
   const TokenRecord* tokens = nullptr;
   int rows = 0;
   int sequences = 0;
@@ -348,7 +348,7 @@ struct Delta {
 struct HeadProduct {
   const float* in = nullptr;
   PackedWeight weight;
-  HeadRows form;
+  PerHeadRows form;
   int rows = 0;
   int heads = 0;
   bool adds = false;

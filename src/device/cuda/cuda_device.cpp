@@ -9,7 +9,7 @@
 #include "device/cuda/stream.h"
 #include "device/host_call.h"
 #include "device/host_device.h"
-#include "encoding/gpu_workspace.h"
+#include "quant/gpu_workspace.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
@@ -150,7 +150,7 @@ class CudaDevice final : public Device, Picker {
 
   Pick pick(const Region& scores, const Region& workspace, const Sampling& sampling,
             std::span<const TokenId> penalized, double uniform) override {
-    const Region tokens = workspace.part(gpu::kPickBytes, penalized.size_bytes());
+    const Region tokens = workspace.part(gpu::kSampleResultBytes, penalized.size_bytes());
     upload(std::as_bytes(penalized), tokens);
     perform([&] {
       launch(call::Sample{address<float>(scores), static_cast<int>(scores.bytes / sizeof(float)),

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "encoding/gpu_workspace.h"
+#include "quant/gpu_workspace.h"
 
 namespace shardfit::cuda {
 namespace {
@@ -34,9 +34,9 @@ class RoutedExperts {
       : launcher_(launcher), experts_(experts), arrays_(experts.shape()) {
     Region rest = aligned(launcher.regions.workspace);
     capacity_ = static_cast<int64_t>(rest.bytes / arrays_.bytes());
-    inner_ = address<float>(cut(rest, capacity_ * arrays_.inner));
+    inner_ = address<float>(cut(rest, capacity_ * arrays_.intermediate));
     ups_ = address<float>(cut(rest, capacity_ * arrays_.ups));
-    rounded_ = address<float>(cut(rest, capacity_ * arrays_.rounded));
+    rounded_ = address<float>(cut(rest, capacity_ * arrays_.quantized));
     reordered_ = address<float>(rest);
   }
 
@@ -44,7 +44,7 @@ class RoutedExperts {
     const int64_t tokens = launcher_.rows(experts_.out);
     const int chosen = as_int(experts_.chosen());
     for (int64_t first = 0; first < tokens; first += capacity_) {
-      Routes routes{address<Choice>(experts_.choices.region) + first * chosen,
+      Routes routes{address<RoutedExpert>(experts_.choices.region) + first * chosen,
                     experts_.slots.bytes == 0 ? nullptr : address<int32_t>(experts_.slots),
                     as_int(std::min(capacity_, tokens - first) * chosen), chosen};
       fill_inner(floats(experts_.in) + first * experts_.in.width, routes);
@@ -92,7 +92,7 @@ class RoutedExperts {
       in = rounded_;
       routes.repeats = 1;
     }
-    if (matrix.scaling.reordered) {
+    if (matrix.scaling.act_order) {
       launcher_.launch(
           call::Reorder{in, packed(projection.weight), routes.count, reordered_, routes});
       in = reordered_;
@@ -107,7 +107,7 @@ class RoutedExperts {
 
   const Launcher& launcher_;
   const op::Experts& experts_;
-  gpu::RoutedArrays arrays_;
+  gpu::RoutedMoeBuffers arrays_;
   int64_t capacity_ = 0;  // In tokens.
   float* inner_ = nullptr;
   float* ups_ = nullptr;
@@ -123,13 +123,13 @@ class SortedExperts {
       : launcher_(launcher), experts_(experts), shape_(experts.shape()) {
     Region rest = aligned(launcher.regions.workspace);
     capacity_ = rows_that_fit(rest.bytes);
-    const gpu::SortedArrays arrays(shape_, capacity_);
+    const gpu::SortedMoeBuffers arrays(shape_, capacity_);
     indices_ = cut(rest, arrays.indices);
-    outer_ = cut(rest, arrays.outer);
-    gates_ = cut(rest, experts.up ? arrays.inner : 2 * arrays.inner);
-    ups_ = cut(rest, experts.up ? arrays.inner : 0);
-    inner_ = cut(rest, arrays.inner);
-    rounded_ = cut(rest, arrays.rounded);
+    outer_ = cut(rest, arrays.hidden);
+    gates_ = cut(rest, experts.up ? arrays.intermediate : 2 * arrays.intermediate);
+    ups_ = cut(rest, experts.up ? arrays.intermediate : 0);
+    inner_ = cut(rest, arrays.intermediate);
+    rounded_ = cut(rest, arrays.quantized);
     for_products_.workspace = rest;
   }
 
@@ -162,7 +162,7 @@ class SortedExperts {
 
   int64_t rows_that_fit(uint64_t bytes) const {
     const int64_t tokens = launcher_.rows(experts_.out);
-    for (int64_t rows = tokens * shape_.chosen; rows > 0;
+    for (int64_t rows = tokens * shape_.top_k; rows > 0;
          rows = std::max(rows / 2, rows > tokens ? tokens : 0)) {
       if (gpu::sorted_workspace_bytes(shape_, rows) <= bytes) return rows;
     }
@@ -178,7 +178,7 @@ class SortedExperts {
 
   std::map<int32_t, std::vector<int32_t>> choices_by_slot() const {
     const auto choices =
-        fetch<Choice>(experts_.choices.region, launcher_.rows(experts_.out) * shape_.chosen);
+        fetch<RoutedExpert>(experts_.choices.region, launcher_.rows(experts_.out) * shape_.top_k);
     const auto slots = fetch<int32_t>(experts_.slots, experts_.slots.bytes / sizeof(int32_t));
     const Routes routes{choices.data(), slots.empty() ? nullptr : slots.data()};
     std::map<int32_t, std::vector<int32_t>> sorted;
@@ -193,8 +193,8 @@ class SortedExperts {
     const auto* indices = address<int32_t>(indices_);
     const int rows = as_int(batch.rows());
     const int width = as_int(experts_.in.width);
-    launcher_.launch(call::SortRows{floats(experts_.in), indices, as_int(shape_.chosen), false,
-                                    rows, width, address<float>(outer_)});
+    launcher_.launch(call::SortRows{floats(experts_.in), indices, as_int(shape_.top_k), false, rows,
+                                    width, address<float>(outer_)});
     for (const Group& group : batch.groups) {
       std::vector<Op> ops;
       add_product(experts_.gate, group, outer_, gates_, ops);
@@ -219,7 +219,7 @@ class SortedExperts {
     const auto its_rows = [&](const Region& array, int64_t width) {
       const uint64_t row_bytes = width * sizeof(float);
       return Operand{array.part(group.rows.begin * row_bytes, group.rows.size() * row_bytes),
-                     Rows::tokens, width};
+                     RowKind::tokens, width};
     };
     const auto its_weight = [&](const std::optional<Stack>& stack) {
       return stack ? std::optional(stack->at(group.slot)) : std::nullopt;
@@ -247,7 +247,7 @@ class SortedExperts {
 
   const Launcher& launcher_;
   const op::Experts& experts_;
-  ExpertShape shape_;
+  MoeShape shape_;
   int64_t capacity_ = 0;  // Rows in each buffer.
   Region indices_;
   Region outer_;
@@ -261,14 +261,14 @@ class SortedExperts {
 }  // namespace
 
 bool can_route_on_gpu(const op::Experts& experts, const Region& workspace) {
-  return gpu::RoutedArrays(experts.shape()).bytes() <= aligned(workspace).bytes;
+  return gpu::RoutedMoeBuffers(experts.shape()).bytes() <= aligned(workspace).bytes;
 }
 
 void launch_experts(const Launcher& launcher, const op::Experts& experts) {
   const int64_t tokens = launcher.rows(experts.out);
   if (tokens == 0) return;
   // With no more (token, expert) pairs than experts, sorting would save few weight reads.
-  const bool few = tokens <= gpu::kDirectRows || tokens * experts.chosen() <= experts.experts;
+  const bool few = tokens <= gpu::kMaxGemvRows || tokens * experts.chosen() <= experts.experts;
   if (few && can_route_on_gpu(experts, launcher.regions.workspace)) {
     return RoutedExperts(launcher, experts).launch();
   }

@@ -5,7 +5,7 @@
 
 #include "base/overloaded.h"
 #include "device/cuda/calls.h"
-#include "encoding/gpu_workspace.h"
+#include "quant/gpu_workspace.h"
 
 namespace shardfit::cuda {
 namespace {
@@ -39,7 +39,7 @@ bool is_discarded_next(Rest rest, const Operand& value) {
 bool shares_input(const op::Linear& first, const op::Linear& next) {
   return same(first.in.region, next.in.region) && first.out.rows == next.out.rows &&
          first.may_round == next.may_round &&
-         gpu::are_read_alike(first.weight.matrix, next.weight.matrix);
+         gpu::can_share_launch(first.weight.matrix, next.weight.matrix);
 }
 
 // The linear layers of one kernel run in any order, so none may touch what another writes.
@@ -77,12 +77,12 @@ Products take_products(const op::Linear& first, Rest& rest) {
 }
 
 Task take_after(const op::Norm& norm, Rest& rest) {
-  if (norm.form.centred || norm.bias) return norm;
+  if (norm.form.is_layer_norm || norm.bias) return norm;
   Rest after = rest;
   const auto* first = take<op::Linear>(after, [&](const op::Linear& next) {
     return same(next.in.region, norm.out.region) && next.out.rows == norm.out.rows &&
            next.weight.matrix.columns == norm.weight.matrix.columns &&
-           !next.weight.matrix.scaling.reordered;
+           !next.weight.matrix.scaling.act_order;
   });
   if (first == nullptr) return norm;
   Products products = take_products(*first, after);

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "device/cuda/experts.h"
-#include "encoding/gpu_workspace.h"
+#include "quant/gpu_workspace.h"
 
 namespace shardfit::cuda {
 namespace {
@@ -78,7 +78,7 @@ void Launcher::operator()(const op::Activate& activate) const {
 
 void Launcher::operator()(const op::Route& route) const {
   launch(call::Route{floats(route.in), rows(route.out), as_int(route.in.width), route.routing,
-                     address<Choice>(route.out.region)});
+                     address<RoutedExpert>(route.out.region)});
 }
 
 void Launcher::operator()(const op::Experts& experts) const {
@@ -86,7 +86,7 @@ void Launcher::operator()(const op::Experts& experts) const {
 }
 
 void Launcher::operator()(const op::Mix& mix) const {
-  launch(call::Mix{floats(mix.in), address<Choice>(mix.choices.region), rows(mix.out),
+  launch(call::Mix{floats(mix.in), address<RoutedExpert>(mix.choices.region), rows(mix.out),
                    as_int(mix.in.width / mix.out.width), as_int(mix.out.width), floats(mix.out)});
 }
 
@@ -113,7 +113,7 @@ void Launcher::operator()(const op::Round& round) const {
   launch(call::Round{floats(round.in), rows(round.out), as_int(round.out.width), round.rounding,
                      packed(round.scale), packed(round.zero_point),
                      address<TokenRecord>(regions.tokens),
-                     round.in.rows == Rows::tokens ? nullptr : address<int32_t>(regions.outputs),
+                     round.in.rows == RowKind::tokens ? nullptr : address<int32_t>(regions.outputs),
                      floats(round.out)});
 }
 
@@ -121,7 +121,7 @@ void Launcher::operator()(const Products& products) const {
   const op::Linear& first = products.linears.front();
   const float* in = floats(first.in) + sizes.first_input_row(first) * first.in.width;
   const Region workspace = aligned(regions.workspace);
-  const uint64_t reordered = gpu::reordered_bytes(rows(first.out), first.weight.matrix);
+  const uint64_t reordered = gpu::permuted_bytes(rows(first.out), first.weight.matrix);
   if (reordered > workspace.bytes) {
     fail("the plan's gpu_workspace_bytes is too small for weights with a g_idx; plan again");
   }
@@ -129,7 +129,7 @@ void Launcher::operator()(const Products& products) const {
     launch(call::Reorder{in, packed(first.weight), rows(first.out), address<float>(workspace)});
     in = address<float>(workspace);
   }
-  if (rows(first.out) <= gpu::kDirectRows ||
+  if (rows(first.out) <= gpu::kMaxGemvRows ||
       !multiply_with_blas(products, in, workspace.part(reordered, workspace.bytes - reordered))) {
     multiply_directly(products, products.norm ? floats(products.norm->in) : in);
   }
@@ -137,12 +137,12 @@ void Launcher::operator()(const Products& products) const {
 
 void Launcher::multiply_directly(const Products& products, const float* in) const {
   const op::Linear& first = products.linears.front();
-  for (int64_t row = 0; row < rows(first.out); row += gpu::kDirectRows) {
+  for (int64_t row = 0; row < rows(first.out); row += gpu::kMaxGemvRows) {
     call::Product product{
         .in = in + row * first.in.width,
-        .rows = as_int(std::min(gpu::kDirectRows, rows(first.out) - row)),
+        .rows = as_int(std::min(gpu::kMaxGemvRows, rows(first.out) - row)),
         .norm = products.norm ? packed(products.norm->weight) : PackedWeight(),
-        .form = products.norm ? products.norm->form : NormForm(),
+        .form = products.norm ? products.norm->form : NormParams(),
         .gate = products.gated ? products.linears.back().epilogue : Epilogue::none};
     for (const op::Linear& linear : products.linears) {
       product.parts[product.part_count++] = {packed(linear.weight), target_of(linear, row)};
@@ -155,12 +155,12 @@ bool Launcher::multiply_with_blas(const Products& products, const float* in,
                                   const Region& workspace) const {
   const op::Linear& first = products.linears.front();
   const Matrix& stored = first.weight.matrix;
-  const Matrix one_row{gpu::product_encoding(stored.encoding, first.may_round), 1, stored.columns};
+  const Matrix one_row{gpu::gemm_encoding(stored.encoding, first.may_round), 1, stored.columns};
   const bool narrows = one_row.encoding != Encoding::f32;
   const bool decodes = one_row.encoding != stored.encoding;
   const int count = rows(first.out);
   const int columns = as_int(stored.columns);
-  const uint64_t narrowed = narrows ? gpu::narrowed_bytes(count, columns) : 0;
+  const uint64_t narrowed = narrows ? gpu::downcast_bytes(count, columns) : 0;
   if (narrowed + (decodes ? one_row.bytes() : 0) > workspace.bytes) return false;
 
   if (products.norm) (*this)(*products.norm);
@@ -209,7 +209,7 @@ int Launcher::splits_of(const op::Attention& attention, int64_t tokens) const {
   const auto room = static_cast<int64_t>(regions.workspace.bytes / sizeof(float)) /
                     (query_rows * gpu::partial_floats(attention.layout.value_dim()));
   return as_int(std::max<int64_t>(
-      1, std::min({gpu::kAttentionWarps / tiles, gpu::most_splits(pages * kPageTokens), room})));
+      1, std::min({gpu::kAttentionWarps / tiles, gpu::max_splits(pages * kPageTokens), room})));
 }
 
 void Launcher::operator()(const RotatedAttention& rotated) const {

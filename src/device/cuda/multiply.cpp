@@ -18,11 +18,11 @@ FloatGemm::Side side_of(const op::Strided& matrix) {
 // With many rows, this dequantizes as many heads as fit in the workspace and calls cuBLAS on them.
 void Launcher::operator()(const op::HeadProduct& product) const {
   const PackedWeight weight{address(product.weight.region), product.weight.matrix};
-  const HeadRows& form = product.form;
+  const PerHeadRows& form = product.form;
   const int64_t columns = weight.matrix.columns;
   const Region tile = aligned(regions.workspace);
   const int64_t spare_rows = tile.word_count() / columns - form.rows.size();
-  if (rows(product.out) <= gpu::kDirectRows || spare_rows < 0) {
+  if (rows(product.out) <= gpu::kMaxGemvRows || spare_rows < 0) {
     return launch(call::HeadProduct{floats(product.in), weight, form, rows(product.out),
                                     as_int(product.heads()), product.adds, floats(product.out)});
   }
@@ -31,7 +31,7 @@ void Launcher::operator()(const op::HeadProduct& product) const {
     const int64_t heads = std::min(at_once, product.heads() - first);
     const Range decoded{form.of(first).begin, form.of(first + heads - 1).end};
     launch(call::DecodeTile{weight, as_int(decoded.begin), as_int(decoded.size()), Encoding::f32,
-                            address(tile), weight.matrix.scaling.reordered});
+                            address(tile), weight.matrix.scaling.act_order});
     const auto heads_of = [&](const Operand& all, int64_t each) {
       return op::Strided{all.region.words_from(first * each), all.width, each};
     };
@@ -70,7 +70,7 @@ void Launcher::operator()(const op::Multiply& product) const {
                             gemm.depth,
                             Encoding::f32,
                             address(tile),
-                            weight.matrix.scaling.reordered});
+                            weight.matrix.scaling.act_order});
     gpu.check(gpu.runtime->multiply_floats(gemm, blas));
     gemm.adds = true;
   }

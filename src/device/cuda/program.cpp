@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "device/cuda/experts.h"
-#include "encoding/gpu_workspace.h"
+#include "quant/gpu_workspace.h"
 
 namespace shardfit::cuda {
 namespace {
@@ -35,7 +35,7 @@ GpuProgram::GpuProgram(const std::vector<Op>& ops, const CallRegions& regions)
 
 void GpuProgram::run(const Gpu& gpu, Stream& stream, BlasHandle* blas, const Launch& sizes) {
   const Launcher launcher{gpu, stream, blas, regions_, sizes};
-  if (sizes.tokens > gpu::kDirectRows || !uses_graphs_) return launch_all(launcher);
+  if (sizes.tokens > gpu::kMaxGemvRows || !uses_graphs_) return launch_all(launcher);
   gpu.check(gpu.runtime->replay(graph_for(launcher), stream.handle()));
 }
 

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "base/limits.h"
-#include "encoding/gpu_workspace.h"
+#include "quant/gpu_workspace.h"
 
 namespace shardfit::cuda {
 namespace {
@@ -31,8 +31,8 @@ bool multiplies(Device& device, const KernelUse& use) {
         steps.head_product(shaped(0, 40), 2, {5, {1, 4}, transposed});
       }
     }
-    for (const InputRounding& rounding : use.roundings) steps.round(rounding, kWide);
-    for (const Activation& activation : use.activations) steps.activate(activation, 20);
+    for (const ActivationQuant& rounding : use.roundings) steps.round(rounding, kWide);
+    for (const UnaryOp& activation : use.activations) steps.activate(activation, 20);
     steps.norm(Encoding::bf16, 40, 2, use.norm, use.norm_bias);
     if (use.has_rules) steps.forward_rules(34, 2);
     steps.select(40);
@@ -40,7 +40,7 @@ bool multiplies(Device& device, const KernelUse& use) {
   };
   // Each row count that has its own GEMV kernel, and one that goes to cuBLAS.
   return std::ranges::all_of(std::array{1, 2, 4, 8, 9}, [&](int64_t tokens) {
-    const double bound = use.may_round && tokens > gpu::kDirectRows ? kRounded : kExact;
+    const double bound = use.may_round && tokens > gpu::kMaxGemvRows ? kRounded : kExact;
     return StepCase::error_on(device, {{{0, tokens}}, kWorkspace, add}) < bound;
   });
 }
@@ -50,7 +50,7 @@ bool attends(Device& device, const KvLayout& cache, const AttentionExtras& extra
   const int64_t ring_tokens = extras.ring_pages * kPageTokens;
   const StepCase::Run run{std::max(gpu::kContextStep, ring_tokens + 3), 2};
   const auto add = [&](StepCase& steps) {
-    steps.attention({cache.encoding, 1, cache.head_dim, cache.latent}, 2,
+    steps.attention({cache.encoding, 1, cache.head_dim, cache.latent_dim}, 2,
                     std::max<int64_t>(0, ring_tokens - 1), true, extras);
     steps.rope(cache.head_dim, 1, extras.unrotated);
   };
@@ -64,7 +64,7 @@ bool attends(Device& device, const KvLayout& cache, const AttentionExtras& extra
 bool runs_experts(Device& device, const KernelUse& use) {
   const auto add = [&](StepCase& steps) {
     if (use.routing) {
-      const int64_t chosen = use.routing->chosen;
+      const int64_t chosen = use.routing->top_k;
       steps.route(chosen + 40, {chosen, use.routing->renormalized, {5, chosen + 35}});
     }
     for (ExpertsCase small : use.experts) {
@@ -85,7 +85,7 @@ bool runs_experts(Device& device, const KernelUse& use) {
   });
 }
 
-bool recurs(Device& device, const DeltaHeads& heads) {
+bool recurs(Device& device, const DeltaNetShape& heads) {
   const auto add = [&](StepCase& steps) {
     steps.convolve(Encoding::bf16, 40, 4);
     steps.delta({1, 2, heads.key_dim, 9});

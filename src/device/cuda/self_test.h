@@ -13,19 +13,19 @@ struct KernelUse {
   std::vector<Matrix> weights = {{Encoding::bf16}};  ///< Only their encodings and scalings matter.
   bool may_round = true;
   std::vector<KvLayout> caches;
-  std::vector<InputRounding> roundings;
+  std::vector<ActivationQuant> roundings;
   bool embeds_positions = false;
-  NormForm norm = StepCase::kRmsNorm;
+  NormParams norm = StepCase::kRmsNorm;
   bool norm_bias = false;
   Epilogue gate = Epilogue::silu_gate;
-  std::vector<Activation> activations;
+  std::vector<UnaryOp> activations;
   /// The union over all layers. Only whether `ring_pages` is 0 matters, not its value.
   AttentionExtras attention;
   bool has_rules = false;
   bool has_head_products = false;
-  std::optional<DeltaHeads> delta;   ///< Only `key_dim` matters.
-  std::optional<Routing> routing;    ///< `local_experts` is ignored.
-  std::vector<ExpertsCase> experts;  ///< Their sizes and slots are ignored.
+  std::optional<DeltaNetShape> delta;   ///< Only `key_dim` matters.
+  std::optional<RouterParams> routing;  ///< `local_experts` is ignored.
+  std::vector<ExpertsCase> experts;     ///< Their sizes and slots are ignored.
 };
 
 /// Runs those kernels on small inputs. Returns the name of the first group of kernels that

@@ -11,14 +11,14 @@ namespace {
 
 std::vector<double> of_unit_length(const float* values, int64_t count) {
   std::vector<double> scaled(values, values + count);
-  double squares = DeltaHeads::kEpsilon;
+  double squares = DeltaNetShape::kEpsilon;
   for (const double value : scaled) squares += value * value;
   for (double& value : scaled) value /= std::sqrt(squares);
   return scaled;
 }
 
 void recur_in_head(const op::Delta& delta, const TokenRecord& token, int64_t row, int64_t head) {
-  const DeltaHeads& heads = delta.heads;
+  const DeltaNetShape& heads = delta.heads;
   float* state = host_state(delta, token.sequence, head);
   if (token.position == 0) std::fill_n(state, heads.head_floats(), 0.0F);
   const int64_t first = heads.key_head_of(head) * heads.key_dim;

@@ -47,12 +47,12 @@ void apply(const op::Norm& norm, const HostCall& call) {
   const auto count = static_cast<double>(run);
   for (int64_t start = 0; start < call.rows(norm.out) * norm.out.width; start += run) {
     const float* in = host_row(norm.in, 0) + start;
-    const double mean = norm.form.centred ? std::accumulate(in, in + run, 0.0) / count : 0;
+    const double mean = norm.form.is_layer_norm ? std::accumulate(in, in + run, 0.0) / count : 0;
     double squares = 0;
     for (int64_t i = 0; i < run; ++i) squares += (in[i] - mean) * (in[i] - mean);
     const double rms = std::sqrt(squares / count + norm.form.epsilon);
     for (int64_t i = 0; i < run; ++i) {
-      const double factor = weight[i] + (norm.form.one_plus ? 1.0 : 0.0);
+      const double factor = weight[i] + (norm.form.unit_offset ? 1.0 : 0.0);
       host_row(norm.out, 0)[start + i] =
           static_cast<float>((in[i] - mean) / rms * factor + bias[i]);
     }
@@ -81,7 +81,7 @@ void apply(const op::Round& round, const HostCall& call) {
     const Range scope = scope_of(round, call, at);
     const float* in = host_row(round.in, 0);
     const auto [least, most] = std::minmax_element(in + scope.begin, in + scope.end);
-    const RoundingGrid grid = grid_of(round, *least, *most);
+    const FakeQuantGrid grid = grid_of(round, *least, *most);
     for (; at < scope.end; ++at) host_row(round.out, 0)[at] = grid.nearest(in[at]);
   }
 }
@@ -184,18 +184,18 @@ void apply(const op::EachRow& each, const HostCall& call) {
 }
 
 void apply(const op::Activate& activate, const HostCall& call) {
-  const Activation& activation = activate.activation;
+  const UnaryOp& activation = activate.activation;
   for (int64_t i = 0; i < call.rows(activate.out) * activate.out.width; ++i) {
     const double x = host_row(activate.in, 0)[i];
     host_row(activate.out, 0)[i] = static_cast<float>(
-        activation.kind == Activation::Kind::gelu    ? gelu(x)
-        : activation.kind == Activation::Kind::scale ? activation.factor * x
-                                                     : capped(x, activation.factor));
+        activation.kind == UnaryOp::Kind::gelu    ? gelu(x)
+        : activation.kind == UnaryOp::Kind::scale ? activation.factor * x
+                                                  : capped(x, activation.factor));
   }
 }
 
 void apply(const op::Route& route, const HostCall& call) {
-  const int64_t chosen = route.routing.chosen;
+  const int64_t chosen = route.routing.top_k;
   std::vector<int64_t> order(route.in.width);
   for (int64_t row = 0; row < call.rows(route.out); ++row) {
     const float* scores = host_row(route.in, row);
@@ -216,7 +216,7 @@ void apply(const op::Route& route, const HostCall& call) {
     }
     for (int64_t rank = 0; rank < chosen; ++rank) {
       host_choices(route.out)[row * chosen + rank] = {
-          static_cast<float>(index_among(route.routing.held, order[rank])),
+          static_cast<float>(index_among(route.routing.local_experts, order[rank])),
           finite ? static_cast<float>(weight(rank) / total) : NAN};
     }
   }
@@ -226,7 +226,7 @@ std::vector<float> project(const op::Experts::Projection& projection, int64_t sl
                            std::vector<float> in) {
   const auto operand = [](std::vector<float>& values, int64_t width) {
     const auto bytes = std::as_writable_bytes(std::span(values));
-    return Operand{{host_buffer(bytes.data()), 0, bytes.size()}, Rows::tokens, width};
+    return Operand{{host_buffer(bytes.data()), 0, bytes.size()}, RowKind::tokens, width};
   };
   const Matrix& matrix = projection.weight.matrix;
   const HostCall call{.launch = {.tokens = std::ssize(in) / matrix.columns}};
@@ -253,7 +253,7 @@ void apply(const op::Mix& mix, const HostCall& call) {
   const int64_t width = mix.out.width;
   const int64_t chosen = mix.in.width / width;
   for (int64_t row = 0; row < call.rows(mix.out); ++row) {
-    const Choice* choices = host_choices(mix.choices) + row * chosen;
+    const RoutedExpert* choices = host_choices(mix.choices) + row * chosen;
     for (int64_t column = 0; column < width; ++column) {
       double sum = 0;
       for (int64_t rank = 0; rank < chosen; ++rank) {
@@ -309,7 +309,7 @@ std::vector<float> decoded_row(const Weight& weight, int64_t row) {
   return values;
 }
 
-float gated(const Gating& gating, double gate, double up) {
+float gated(const GluParams& gating, double gate, double up) {
   const double limit = gating.limit;
   gate = std::min(gate, limit);
   return static_cast<float>(gate /

@@ -28,7 +28,7 @@ struct ExpertPass {
 /// Runs one expert on its tokens. The result is empty if the expert has no slot.
 ExpertPass pass_through(const op::Experts& experts, const HostCall& call, int64_t expert);
 
-float gated(const Gating& gating, double gate, double up);
+float gated(const GluParams& gating, double gate, double up);
 
 void convolve(const op::Convolve& convolution, const HostCall& call);
 void recur(const op::Delta& delta, const HostCall& call);

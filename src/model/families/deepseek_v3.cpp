@@ -19,11 +19,11 @@ void read_latent_attention(const JsonField& config, Spec& spec) {
   const LatentSpec& latent = spec.latent.emplace(LatentSpec{
       .query_rank = query_rank.present() && !query_rank.given() ? 0 : read_width(query_rank, 1536),
       .rank = read_head_dim(config["kv_lora_rank"], 512),
-      .unrotated = read_count(config["qk_nope_head_dim"], 128, cpu::kLargestHeadDim),
-      .value_dim = read_count(config["v_head_dim"], 128, cpu::kLargestHeadDim),
+      .unrotated = read_count(config["qk_nope_head_dim"], 128, cpu::kMaxHeadDim),
+      .value_dim = read_count(config["v_head_dim"], 128, cpu::kMaxHeadDim),
       .interleaved = is_true_unless_given(config["rope_interleave"])});
   const int64_t rotated =
-      read_head_dim(config["qk_rope_head_dim"], 64, cpu::kLargestKey - cpu::kLargestHeadDim);
+      read_head_dim(config["qk_rope_head_dim"], 64, cpu::kMaxKeyDim - cpu::kMaxHeadDim);
 
   const RotarySettings rotary(config, 10'000);
   double gain = 1;
@@ -44,18 +44,19 @@ void read_latent_attention(const JsonField& config, Spec& spec) {
       {{"layers.*.self_attn.q_b_proj", "colwise"}, {"layers.*.self_attn.kv_b_proj", "colwise"}});
 }
 
-Grouping read_grouping(const JsonField& config, int64_t experts, int64_t chosen) {
-  const Grouping grouping{read_count(config["n_group"], 8, Grouping::kMostGroups),
-                          read_count(config["topk_group"], 4, Grouping::kMostGroups)};
+ExpertGroups read_grouping(const JsonField& config, int64_t experts, int64_t chosen) {
+  const ExpertGroups grouping{read_count(config["n_group"], 8, ExpertGroups::kMaxGroups),
+                              read_count(config["topk_group"], 4, ExpertGroups::kMaxGroups)};
   if (experts % grouping.groups != 0 || experts < 2 * grouping.groups) {
     config["n_group"].reject(
         fmt::format("is {}, which does not divide the {} experts into groups of two or more",
                     grouping.groups, experts));
   }
-  if (grouping.kept > grouping.groups || grouping.kept * experts / grouping.groups < chosen) {
+  if (grouping.top_k_groups > grouping.groups ||
+      grouping.top_k_groups * experts / grouping.groups < chosen) {
     config["topk_group"].reject(
         fmt::format("is {}, but must be at most 'n_group' and leave {} experts to choose",
-                    grouping.kept, chosen));
+                    grouping.top_k_groups, chosen));
   }
   return grouping;
 }
@@ -94,7 +95,7 @@ Spec deepseek_v3(const JsonField& config) {
   refuse_other_routing(config);
   read_experts(config, 256, 8, spec, 1,
                {.count = "n_routed_experts", .alias = "num_local_experts"});
-  spec.grouping = read_grouping(config, spec.layers.back().experts, spec.routing.chosen);
+  spec.grouping = read_grouping(config, spec.layers.back().experts, spec.routing.top_k);
   spec.reweighing = {is_true_unless_given(config["norm_topk_prob"]),
                      read_positive(config["routed_scaling_factor"], 2.5F)};
   const int64_t ffn = read_width(config["moe_intermediate_size"], 2048);

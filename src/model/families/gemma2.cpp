@@ -36,7 +36,7 @@ Spec read_gemma(const JsonField& config, int64_t vocabulary, int64_t max_positio
   read_gemma_blocks(config, logit_cap, spec);
   const float scale = 1 / std::sqrt(read_positive(config["query_pre_attn_scalar"], 256));
   for (LayerSpec& layer : spec.layers) layer.attention_scale = scale;
-  spec.norm.one_plus = true;
+  spec.norm.unit_offset = true;
   return spec;
 }
 

@@ -102,7 +102,7 @@ void add_parallel_experts(const JsonField& config, Spec& spec) {
   const int64_t ffn = read_width(config["moe_intermediate_size"], 0);
   for (LayerSpec& layer : spec.layers) layer.dense_ffn = std::exchange(layer.ffn, ffn);
   spec.shared_mlp = SharedMlp::parallel;
-  if (spec.gate == Epilogue::gelu_gate) spec.gating = kGeluGating;
+  if (spec.gate == Epilogue::gelu_gate) spec.gating = kGeluGlu;
   spec.names.router = "router";
   spec.builtin_tp_plan.insert(spec.builtin_tp_plan.end(),
                               {{"layers.*.experts.gate_up_proj", "packed_colwise"},

@@ -43,7 +43,7 @@ Spec gpt2(const JsonField& config) {
   spec.gate = Epilogue::none;
   spec.padding = -1;
   spec.builtin_tp_plan.clear();
-  spec.norm.centred = spec.learned_positions = spec.conv1d = true;
+  spec.norm.is_layer_norm = spec.learned_positions = spec.conv1d = true;
   spec.names = {.body = "transformer",
                 .embedding = "wte",
                 .positions = "wpe",

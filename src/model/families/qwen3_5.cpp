@@ -12,15 +12,16 @@ constexpr ExpertKeys kExpertKeys{.count = "num_experts"};
 DeltaNetSpec read_delta_net(const JsonField& config) {
   constexpr int64_t kLargest = 4096;
   const JsonField key_heads = config["linear_num_key_heads"];
-  const DeltaHeads heads{read_count(key_heads, 16, kLargest),
-                         read_count(config["linear_num_value_heads"], 32, kLargest),
-                         read_count(config["linear_key_head_dim"], 128, DeltaHeads::kLargestKey),
-                         read_count(config["linear_value_head_dim"], 128, kLargest)};
+  const DeltaNetShape heads{
+      read_count(key_heads, 16, kLargest),
+      read_count(config["linear_num_value_heads"], 32, kLargest),
+      read_count(config["linear_key_head_dim"], 128, DeltaNetShape::kMaxKeyDim),
+      read_count(config["linear_value_head_dim"], 128, kLargest)};
   if (heads.value_heads % heads.key_heads != 0) {
     key_heads.reject(fmt::format("is {}, which does not divide the {} value heads", heads.key_heads,
                                  heads.value_heads));
   }
-  return {heads, config["linear_conv_kernel_dim"].integer_or(4, 2, DeltaHeads::kMostTaps)};
+  return {heads, config["linear_conv_kernel_dim"].integer_or(4, 2, DeltaNetShape::kMaxConvTaps)};
 }
 
 void assign_delta_nets(const JsonField& config, Spec& spec) {
@@ -55,7 +56,7 @@ Spec read_hybrid(const JsonField& config, Defaults defaults) {
   assign_delta_nets(config, spec);
   spec.delta_net = read_delta_net(config);
   spec.gates_attention = true;
-  spec.norm.one_plus = true;
+  spec.norm.unit_offset = true;
   spec.skipped = {"mtp"};
 
   // transformers all-gathers these outputs on every rank. Here the heads stay sharded.

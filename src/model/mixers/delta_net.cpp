@@ -12,7 +12,7 @@ using Parts = std::vector<StepWriter::Part>;
 std::vector<ValueId> ungrouped(StepWriter& writer, ValueId all, const Parts& parts,
                                int64_t key_heads) {
   std::vector<ValueId> values;
-  Stripes stripes{writer.width(all) / key_heads};
+  StridedSlice stripes{writer.width(all) / key_heads};
   for (const StepWriter::Part& part : parts) {
     stripes.columns = Range{0, part.outputs.size / key_heads}.shifted(stripes.columns.end);
     values.push_back(writer.take(part.module, all, stripes));
@@ -24,7 +24,7 @@ std::vector<ValueId> ungrouped(StepWriter& writer, ValueId all, const Parts& par
 
 ValueId delta_net(StepWriter& writer, const std::string& module, ValueId x) {
   const DeltaNetSpec& net = writer.spec().delta_net;
-  const DeltaHeads& heads = net.heads;
+  const DeltaNetShape& heads = net.heads;
   const auto in = [&](const char* child) { return module + "." + child; };
   const Dimension keys{Axis::kv_heads, heads.key_heads * heads.key_dim};
   const Dimension values{Axis::query_heads, heads.value_heads * heads.value_dim};

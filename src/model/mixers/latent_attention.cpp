@@ -6,7 +6,7 @@ namespace shardfit::mixer {
 namespace {
 
 // transformers gives the two inner norms the default epsilon, whatever the config says.
-constexpr NormForm kLatentNorm{.epsilon = 1e-6F};
+constexpr NormParams kLatentNorm{.epsilon = 1e-6F};
 
 ValueId expanded_queries(StepWriter& writer, const std::string& module, ValueId x,
                          const LayerSpec& layer, const LatentSpec& latent) {

@@ -40,12 +40,12 @@ Sentinel::Sentinel(Device& device, const DeviceName& name, size_t totals)
   const uint64_t bytes = matrix.bytes() + kInputBytes + 2 * kBoxBytes + aligned(result_bytes);
   const Region all{device.allocate(bytes, 0), 0, bytes};
   const Weight weight{all.part(0, matrix.bytes()), matrix};
-  const Operand in{all.part(matrix.bytes(), kInputBytes), Rows::outputs, kWidth};
+  const Operand in{all.part(matrix.bytes(), kInputBytes), RowKind::outputs, kWidth};
   outbox_ = all.part(matrix.bytes() + kInputBytes, kBoxBytes);
   inbox_ = all.part(outbox_.offset + kBoxBytes, kBoxBytes);
   // The results go last, so that the matmul's output is aligned.
   results_ = all.part(bytes - result_bytes, result_bytes);
-  const Operand out{all.part(bytes - sizeof(Row), sizeof(Row)), Rows::logits, kWidth};
+  const Operand out{all.part(bytes - sizeof(Row), sizeof(Row)), RowKind::logits, kWidth};
 
   upload_now(device, std::span(weights), weight.region);
   upload_now(device, std::span(inputs), in.region);

@@ -8,8 +8,8 @@
 
 #include "comm/threads.h"
 #include "device/cpu/isa.h"
-#include "encoding/narrow.h"
-#include "encoding/quantize.h"
+#include "quant/downcast.h"
+#include "quant/quantize.h"
 
 namespace shardfit {
 namespace {
@@ -111,7 +111,7 @@ double output_error(std::span<const float> weight) {
 TEST(Solver, MatchesRoundToNearestAndGptqHalvesTheError) {
   for (const char* name : {"W3A16", "W4A16_ASYM", "W8A8", "MXFP4A16", "MXFP8A16"}) {
     const Scheme scheme = find_scheme(name, 0, "the test");
-    const PlainRows plain{{Encoding::f32, kOutputs, kInputs},
+    const FloatRows plain{{Encoding::f32, kOutputs, kInputs},
                           std::as_bytes(std::span(kWeight)).data()};
     const Matrix matrix = scheme.matrix_for(plain.matrix);
     std::vector<std::byte> rounded(matrix.bytes());
@@ -143,7 +143,7 @@ TEST(Solver, OutputHessianLowersTheWeightedError) {
   // The weight is square and spans three panels. The input Hessian doubles as the output Hessian.
   const std::vector<float> weight = random_rows(kInputs, 3, 0);
   const Scheme scheme = find_scheme("W8A16", 32, "the test");
-  const PlainRows plain{{Encoding::f32, kInputs, kInputs}, std::as_bytes(std::span(weight)).data()};
+  const FloatRows plain{{Encoding::f32, kInputs, kInputs}, std::as_bytes(std::span(weight)).data()};
   const Matrix matrix = scheme.matrix_for(plain.matrix);
   const auto solved = [&](int ranks, bool weighs_outputs) {
     return on_ranks(ranks, kTokens, [&](Statistics& seen, const Crew& crew) {

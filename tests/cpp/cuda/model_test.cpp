@@ -100,7 +100,7 @@ TEST(CudaModel, RemoteExpertsAreNeitherRunNorFetched) {
     Description model = whole;
     for (Unit& unit : model.units) {
       for (Step& step : unit.steps) {
-        if (auto* route = std::get_if<step::Route>(&step.kind)) route->routing.held = held;
+        if (auto* route = std::get_if<step::Route>(&step.kind)) route->routing.local_experts = held;
       }
     }
     return model;

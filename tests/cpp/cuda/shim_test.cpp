@@ -82,7 +82,7 @@ TEST_F(OnShim, ADecodeStepIsAGraphAndOnlyItsTokenComesBack) {
 TEST_F(OnShim, AGraphReadsTheSlotsOfExpertsAtEachReplay) {
   const auto device = open_gpu();
   const auto value = [&](const std::vector<float>& row) {
-    return Operand{filled(*device, row), Rows::tokens, std::ssize(row)};
+    return Operand{filled(*device, row), RowKind::tokens, std::ssize(row)};
   };
   const auto numbers = [&](float first, float second) {
     const Region both = filled(*device, std::vector{first, second});

@@ -7,8 +7,8 @@
 #include "device/quantized_cases.h"
 #include "device/rank_answers.h"
 #include "device/step_table.h"
-#include "encoding/gpu_workspace.h"
 #include "gpus.h"
+#include "quant/gpu_workspace.h"
 
 namespace shardfit::test {
 namespace {
@@ -20,7 +20,7 @@ double error_with(uint64_t workspace, const Runs& runs, const AddOperations& add
 // Each of thousands of small cases copies its workspace, so none gets far more than it can use.
 uint64_t usable_workspace(const Runs& runs, const StepSizes& sizes) {
   const int64_t tokens = runs.front().tokens;
-  if (sizes.experts) return 32 * kKiB + 2 * gpu::experts_workspace_bytes(*sizes.experts, tokens);
+  if (sizes.experts) return 32 * kKiB + 2 * gpu::moe_workspace_bytes(*sizes.experts, tokens);
   if (!sizes.rounded) return UINT64_MAX;
   const Matrix& weight = *sizes.rounded;
   return 32 * kKiB + 8 * (weight.rows + tokens) * (weight.columns + tokens);
@@ -61,9 +61,9 @@ TEST(CudaSteps, InputsPastTheRangeOfF16Survive) {
   std::vector<float> in(kRows * 8, 3e9F);
   std::fill_n(in.begin(), 8, 2e-12F);
   const op::Linear linear{
-      .in = {filled(*device, in), Rows::tokens, 8},
+      .in = {filled(*device, in), RowKind::tokens, 8},
       .weight = {filled(*device, std::vector<uint16_t>(8, 0x3800)), {Encoding::f16, 1, 8}},
-      .out = {filled(*device, std::vector<float>(kRows)), Rows::tokens, 1},
+      .out = {filled(*device, std::vector<float>(kRows)), RowKind::tokens, 1},
       .may_round = true};
   const auto program =
       device->prepare({linear}, {.workspace = filled(*device, std::vector<char>(kKiB))});
@@ -82,8 +82,8 @@ TEST(CudaSteps, QuantizedWeights) {
         const auto add = [&](StepCase& steps) {
           steps.embed(matrix, variant % 2 == 0);
           steps.linear(matrix, static_cast<Epilogue>(variant % 3), true,
-                       static_cast<Rows>(variant % 5 % 3));
-          if (tokens == 9) steps.linear(matrix, Epilogue::none, false, Rows::tokens, true);
+                       static_cast<RowKind>(variant % 5 % 3));
+          if (tokens == 9) steps.linear(matrix, Epilogue::none, false, RowKind::tokens, true);
           if (matrix.rows < 20) steps.normed_products(matrix, variant % 2 == 0, false);
         };
         EXPECT_LT(error_with(40 * kKiB, {{0, tokens}}, add), kTolerance)
@@ -95,20 +95,21 @@ TEST(CudaSteps, QuantizedWeights) {
 
 TEST(CudaSteps, ExpertsWorkInThePlannedWorkspaceAndInThatOfOneToken) {
   using enum Encoding;
-  const InputRounding fixed{InputRounding::Codes::int8, InputRounding::Scope::fixed, 0, false};
+  const ActivationQuant fixed{ActivationQuant::Codes::int8, ActivationQuant::Scope::fixed, 0,
+                              false};
   const ExpertsCase cases[] = {
       {.gate = {bf16, 24, 40}, .biases = true},
       {.gate = {e2m1, 32, 64, {.type = ScaleType::e8m0, .group = 32}}, .interleaved = true},
       {.gate = {bf16, 16, 32, {.group = 16}}, .up_encoding = int8},
-      {.gate = {int8, 16, 40, {.group = 8, .reordered = true}}, .rounding = fixed},
+      {.gate = {int8, 16, 40, {.group = 8, .act_order = true}}, .rounding = fixed},
   };
   for (ExpertsCase given : cases) {
     given.slots = ExpertsCase::Slots::shuffled;
     given.crowded = true;
     const auto add = [&](StepCase& steps) { steps.experts(given); };
-    for (const int64_t tokens : {gpu::kDirectRows, gpu::kDirectRows + 1}) {
+    for (const int64_t tokens : {gpu::kMaxGemvRows, gpu::kMaxGemvRows + 1}) {
       for (const int64_t planned : {int64_t{1}, tokens}) {
-        const uint64_t workspace = gpu::experts_workspace_bytes(given.shape(), planned);
+        const uint64_t workspace = gpu::moe_workspace_bytes(given.shape(), planned);
         EXPECT_LT(error_with(workspace, {{0, tokens}}, add), kTolerance)
             << static_cast<int>(given.gate.encoding) << ", " << tokens << " in " << planned;
       }
@@ -122,7 +123,7 @@ TEST(CudaSteps, ExpertsWorkInThePlannedWorkspaceAndInThatOfOneToken) {
 
 TEST(CudaSteps, FakeQuantIsExact) {
   const auto add = [](StepCase& steps) {
-    for (const InputRounding& rounding : input_roundings()) {
+    for (const ActivationQuant& rounding : input_roundings()) {
       for (const int64_t width : {1, 203}) steps.round(rounding, width);
     }
   };
@@ -136,7 +137,7 @@ TEST(CudaSteps, ShardedOpsGiveKnownAnswers) {
 TEST(CudaSteps, TheSelfTestNeedsNeitherWeightsNorACache) {
   EXPECT_STREQ(cuda::wrong_kernels(*open_gpu(), {.weights = {}}), nullptr);
   EXPECT_STREQ(
-      cuda::wrong_kernels(*open_gpu(), {.weights = {}, .routing = Routing{2, true, {64, 96}}}),
+      cuda::wrong_kernels(*open_gpu(), {.weights = {}, .routing = RouterParams{2, true, {64, 96}}}),
       nullptr);
 }
 
@@ -145,7 +146,7 @@ TEST(CudaSteps, ChecksumsAreThoseOfTheHost) {
 }
 
 TEST(CudaFusion, KeepsWhatIsStillNeededAndWhatWouldBeOverwritten) {
-  const auto value = [](uint64_t slot) { return Operand{{{}, slot * 64, 64}, Rows::tokens, 8}; };
+  const auto value = [](uint64_t slot) { return Operand{{{}, slot * 64, 64}, RowKind::tokens, 8}; };
   const Weight weights{{}, {Encoding::bf16, 8, 8}};
   const op::Norm norm{value(0), {{}, {Encoding::bf16, 1, 8}}, {}, value(1)};
   const auto product = [&](uint64_t to) {

@@ -9,7 +9,7 @@
 #include "device/cpu/cpu_device.h"
 #include "device/cpu/isa.h"
 #include "device/random_weight.h"
-#include "encoding/cpu_workspace.h"
+#include "quant/cpu_workspace.h"
 
 namespace shardfit {
 namespace {
@@ -46,7 +46,7 @@ class Layer {
                               .out = operand(kChosen * kWidth),
                               .may_round = true};
     const uint64_t workspace = threads * cpu::thread_workspace_bytes(tokens, kWidth, 2, 0) +
-                               cpu::experts_workspace_bytes(experts.shape(), tokens);
+                               cpu::moe_workspace_bytes(experts.shape(), tokens);
     program_ = device_->prepare(
         {op::Linear{.in = in, .weight = router, .out = scores_, .may_round = true},
          op::Route{scores_, {kChosen}, experts.choices}, experts,
@@ -70,7 +70,7 @@ class Layer {
   Region allocate(uint64_t bytes) { return {device_->allocate(bytes, 0), 0, bytes}; }
 
   Operand operand(int64_t width) {
-    const Operand made{allocate(tokens_ * width * sizeof(float)), Rows::tokens, width};
+    const Operand made{allocate(tokens_ * width * sizeof(float)), RowKind::tokens, width};
     std::ranges::copy(random_floats(tokens_ * width, 2, random_), host_row(made, 0));
     return made;
   }

@@ -5,7 +5,7 @@
 
 #include "device/cpu/cpu_device.h"
 #include "device/cpu/isa.h"
-#include "encoding/cpu_workspace.h"
+#include "quant/cpu_workspace.h"
 #include "step_table.h"
 
 namespace shardfit::test {
@@ -23,7 +23,7 @@ std::vector<StepTarget> instruction_sets() {
       const uint64_t workspace =
           sizes.threads *
               cpu::thread_workspace_bytes(tokens, sizes.widest_input, sizes.head_dim, 4096) +
-          (sizes.experts ? cpu::experts_workspace_bytes(*sizes.experts, tokens) : 0) +
+          (sizes.experts ? cpu::moe_workspace_bytes(*sizes.experts, tokens) : 0) +
           (sizes.rounded ? tokens * cpu::staged_row_bytes(*sizes.rounded, true) : 0);
       return StepCase::error_on(*device, {runs, workspace, add});
     };

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "encoding/matrix.h"
-#include "encoding/operands.h"
+#include "quant/matrix.h"
+#include "quant/op_params.h"
 
 namespace shardfit::test {
 
@@ -28,28 +28,31 @@ inline std::vector<Matrix> quantized_matrices(Encoding encoding) {
   return {
       {encoding, 19, 576, {.type = bf16, .group = 64}},
       {encoding, 70, 256, {.type = f16, .group = 128, .zero_points = true}},
-      {encoding, 33, 384, {.type = f16, .group = 128, .zero_points = true, .reordered = true}},
+      {encoding, 33, 384, {.type = f16, .group = 128, .zero_points = true, .act_order = true}},
       {encoding, 40, 288, {.type = e8m0, .group = 32}},
-      {encoding, 35, 176, {.type = e4m3, .group = 16, .divided = true}},
+      {encoding, 35, 176, {.type = e4m3, .group = 16, .has_global_scale = true}},
       {encoding, 17, 320, {.type = bf16, .group = 320}},
       {encoding, 37, 96, {.type = f32, .block_rows = 37, .group = 96, .zero_points = true}},
       {encoding, 130, 208, {.type = f32, .block_rows = 128, .group = 128, .skipped_rows = 100}},
       {encoding, 1, 1, {}},
-      {encoding, 3, 7, {.type = f16, .group = 2, .reordered = true}},
+      {encoding, 3, 7, {.type = f16, .group = 2, .act_order = true}},
       {encoding, 37, 67, {.type = e8m0, .block_rows = 3, .group = 32, .skipped_rows = 2}},
-      {encoding, 21, 203, {.type = bf16, .group = 203, .zero_points = true, .divided = true}},
+      {encoding,
+       21,
+       203,
+       {.type = bf16, .group = 203, .zero_points = true, .has_global_scale = true}},
       {encoding, 18, 240, {.type = f32, .group = 48, .zero_points = true}},
-      {encoding, 9, 150, {.type = e4m3, .group = 20, .divided = true}},
+      {encoding, 9, 150, {.type = e4m3, .group = 20, .has_global_scale = true}},
       // These are long enough to be split into K blocks, which start inside a group.
       {encoding, 17, 2600, {.type = f32, .group = 1024, .zero_points = true}},
       {encoding, 5, 2112, {.type = bf16, .group = 2112}},
   };
 }
 
-inline std::vector<InputRounding> input_roundings() {
+inline std::vector<ActivationQuant> input_roundings() {
   using enum InputRounding::Scope;
-  std::vector<InputRounding> all;
-  for (const auto codes : {InputRounding::Codes::e4m3, InputRounding::Codes::int8}) {
+  std::vector<ActivationQuant> all;
+  for (const auto codes : {ActivationQuant::Codes::e4m3, ActivationQuant::Codes::int8}) {
     for (const auto scope : {group, token, sequence, fixed}) {
       for (const bool symmetric : {true, false}) all.push_back({codes, scope, 32, symmetric});
     }

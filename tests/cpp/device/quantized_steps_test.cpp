@@ -13,7 +13,7 @@
 #include "device/quantized_cases.h"
 #include "device/random_weight.h"
 #include "device/step_case.h"
-#include "encoding/cpu_workspace.h"
+#include "quant/cpu_workspace.h"
 
 namespace shardfit {
 namespace {
@@ -24,7 +24,7 @@ using Floats = std::vector<float>;
 using Bytes = std::vector<std::byte>;
 
 // These reach the kernels for one token, for a few tokens and for many.
-constexpr int64_t kTokenCounts[] = {1, 3, cpu::kDirectRows + 1};
+constexpr int64_t kTokenCounts[] = {1, 3, cpu::kMaxGemvRows + 1};
 
 /// Returns a weight in which every byte of codes is `code` and every scale is the float `scale`.
 Bytes uniform_weight(const Matrix& matrix, uint8_t code, float scale) {
@@ -54,7 +54,7 @@ class QuantizedSteps : public testing::TestWithParam<const cpu::Kernels*> {
   }
 
   Operand operand(const Floats& values, int64_t width) {
-    return {upload(values), Rows::tokens, width};
+    return {upload(values), RowKind::tokens, width};
   }
 
   Floats run(const std::vector<Op>& ops, const Operand& out, uint64_t workspace) {
@@ -75,7 +75,7 @@ class QuantizedSteps : public testing::TestWithParam<const cpu::Kernels*> {
     return run({linear}, linear.out, workspace_bytes(matrix, tokens, may_round));
   }
 
-  Floats round(const InputRounding& rounding, const Floats& in) {
+  Floats round(const ActivationQuant& rounding, const Floats& in) {
     const op::Round round{.in = operand(in, std::ssize(in)),
                           .rounding = rounding,
                           .out = operand(in, std::ssize(in))};
@@ -101,7 +101,8 @@ TEST_P(QuantizedSteps, Linear) {
         const int64_t tokens = least == 1 ? 1 : least + static_cast<int64_t>(random_() % 6);
         const auto i = random_();
         const auto add = [&](StepCase& steps) {
-          steps.linear(matrix, static_cast<Epilogue>(i % 3), i % 2 == 0, Rows::tokens, may_round);
+          steps.linear(matrix, static_cast<Epilogue>(i % 3), i % 2 == 0, RowKind::tokens,
+                       may_round);
         };
         EXPECT_LT(StepCase::error_on(
                       *device_, {{{0, tokens}}, workspace_bytes(matrix, tokens, may_round), add}),
@@ -125,7 +126,7 @@ TEST_P(QuantizedSteps, MatmulsOfEveryKindShareOneWorkspace) {
     const auto add = [&](StepCase& steps) {
       int i = 0;
       for (const Matrix& matrix : matrices) {
-        steps.linear(matrix, Epilogue::add, true, static_cast<Rows>(i++ % 3), true);
+        steps.linear(matrix, Epilogue::add, true, static_cast<RowKind>(i++ % 3), true);
       }
     };
     workspace += workspace_bytes(matrices.front(), tokens, false);
@@ -147,7 +148,7 @@ TEST_P(QuantizedSteps, EmbedIsExact) {
 
 TEST_P(QuantizedSteps, FakeQuantIsExact) {
   const auto add = [](StepCase& steps) {
-    for (const InputRounding& rounding : test::input_roundings()) {
+    for (const ActivationQuant& rounding : test::input_roundings()) {
       for (const int64_t width : {1, 128, 203}) steps.round(rounding, width);
     }
   };
@@ -156,11 +157,11 @@ TEST_P(QuantizedSteps, FakeQuantIsExact) {
 }
 
 TEST_P(QuantizedSteps, FakeQuantTiesToEvenAndKeepsNonFinite) {
-  constexpr InputRounding kInt8{.codes = InputRounding::Codes::int8};
+  constexpr ActivationQuant kInt8{.codes = ActivationQuant::Codes::int8};
   EXPECT_EQ(round({}, {448, 17, 19, -1.06F, 0x1p-10F, 0x3p-10F}),
             (Floats{448, 16, 20, -1, 0, 0x1p-8F}));
   EXPECT_EQ(round(kInt8, {127.5, -127.5, 0.5, 1.5, -2.5}), (Floats{127, -128, 0, 2, -2}));
-  for (const InputRounding& rounding : {InputRounding(), kInt8}) {
+  for (const ActivationQuant& rounding : {ActivationQuant(), kInt8}) {
     EXPECT_EQ(round(rounding, Floats(20)), Floats(20));
     for (const float bad : {NAN, INFINITY, -INFINITY}) {
       Floats in(20, 1);

@@ -13,7 +13,7 @@ namespace shardfit::test {
 inline void expect_answers_of_a_rank(Device& device) {
   constexpr int64_t kTokens = 3;
   const auto value = [&](const std::vector<float>& rows) {
-    return Operand{filled(device, rows), Rows::tokens, std::ssize(rows) / kTokens};
+    return Operand{filled(device, rows), RowKind::tokens, std::ssize(rows) / kTokens};
   };
   const auto unwritten = [&](int64_t width) { return value(std::vector(kTokens * width, NAN)); };
   const auto one_expert = [&](float weight) {
@@ -43,7 +43,7 @@ inline void expect_answers_of_a_rank(Device& device) {
 
   using testing::ElementsAre;
   EXPECT_THAT(floats_in(device, embed.out.region), ElementsAre(1, 0, 0));
-  EXPECT_THAT(floats_in(device, route.out.region.part(0, 4 * sizeof(Choice))),
+  EXPECT_THAT(floats_in(device, route.out.region.part(0, 4 * sizeof(RoutedExpert))),
               ElementsAre(-1, 0.5, 0, 0.5, -1, 0.5, -1, 0.5));
   EXPECT_THAT(floats_in(device, copy.out.region),
               ElementsAre(0, testing::FloatEq(75), 0, 0, 0, 0, 0, testing::IsNan(), 0));

@@ -19,7 +19,7 @@ std::vector<Matrix> cut_matrices(int64_t rows, int64_t columns, int64_t group) {
   return {
       {e4m3, rows, columns, {.block_rows = 128, .group = group, .skipped_rows = 125}},
       {e2m1, rows, columns, {.type = ScaleType::e8m0, .group = group}},
-      {e2m1, rows, columns, {.type = ScaleType::e4m3, .group = group, .divided = true}},
+      {e2m1, rows, columns, {.type = ScaleType::e4m3, .group = group, .has_global_scale = true}},
       {int8, rows, columns, {.type = ScaleType::bf16, .group = group}},
       {uint8, rows, columns, {.type = ScaleType::f16, .group = group, .zero_points = true}},
       {uint4, rows, columns, {.type = ScaleType::f16, .group = group, .zero_points = true}},
@@ -31,7 +31,7 @@ std::vector<Matrix> cut_matrices(int64_t rows, int64_t columns, int64_t group) {
 TEST_P(StepTable, EmbedGivesZerosForRemoteRows) {
   std::vector<Matrix> tables = cut_matrices(0, 37, 16);
   for (const Encoding encoding : kEncodings) tables.push_back({encoding, 0, 37});
-  tables.push_back({Encoding::uint4, 0, 40, {.group = 8, .reordered = true}});
+  tables.push_back({Encoding::uint4, 0, 40, {.group = 8, .act_order = true}});
   // The last range holds none of the requested rows.
   for (const Range held : {Range{0, 4}, Range{4, 9}, Range{7, 8}, Range{100, 101}}) {
     const auto add = [&](StepCase& steps) {
@@ -52,7 +52,7 @@ TEST_P(StepTable, RouteGivesLocalExpertIndices) {
       steps.route(4, {4, renormalized, {1, 2}});
       steps.route(8, {2, renormalized, {0, 3}});
       steps.route(67, {5, renormalized, {30, 67}});
-      steps.route(128, {40, renormalized, {43, 86}}, Rows::outputs);
+      steps.route(128, {40, renormalized, {43, 86}}, RowKind::outputs);
     }
   };
   EXPECT_LT(error_of({{0, 1}}, {}, add), kTolerance);
@@ -61,7 +61,7 @@ TEST_P(StepTable, RouteGivesLocalExpertIndices) {
 
 TEST_P(StepTable, MoeSkipsRemoteExperts) {
   using enum Encoding;
-  const InputRounding fixed{InputRounding::Codes::int8, InputRounding::Scope::fixed};
+  const ActivationQuant fixed{ActivationQuant::Codes::int8, ActivationQuant::Scope::fixed};
   const ExpertsCase cases[] = {
       {.gate = {bf16, 9, 16}, .elsewhere = 5},
       {.gate = {f32, 5, 7}, .experts = 1, .chosen = 4, .elsewhere = 7},
@@ -75,7 +75,7 @@ TEST_P(StepTable, MoeSkipsRemoteExperts) {
        .biases = true,
        .slots = Slots::shuffled},
       {.gate = {bf16, 6, 8}, .experts = 2, .chosen = 3, .elsewhere = 3, .slots = Slots::one},
-      {.gate = {uint4, 8, 32, {.group = 16, .reordered = true}}, .elsewhere = 9, .may_round = true},
+      {.gate = {uint4, 8, 32, {.group = 16, .act_order = true}}, .elsewhere = 9, .may_round = true},
       {.gate = {int8, 8, 16, {.group = 16}}, .experts = 2, .elsewhere = 2, .rounding = fixed},
   };
   for (const ExpertsCase& given : cases) {
@@ -90,7 +90,7 @@ TEST_P(StepTable, MoeSkipsRemoteExperts) {
 
 TEST_P(StepTable, CopyIsExact) {
   const auto add = [](StepCase& steps) {
-    for (const Rows rows : {Rows::tokens, Rows::outputs, Rows::logits}) {
+    for (const RowKind rows : {RowKind::tokens, RowKind::outputs, RowKind::logits}) {
       steps.copy(1, {0, 1}, 1, 0, rows);
       steps.copy(70, {13, 50}, 37, 0, rows);
       steps.copy(17, {0, 17}, 300, 283, rows);
@@ -100,7 +100,7 @@ TEST_P(StepTable, CopyIsExact) {
   };
   for (const int64_t tokens : {1, 2, 7}) EXPECT_EQ(error_of({{0, tokens}}, {}, add), 0) << tokens;
   const auto on_no_rows = [](StepCase& steps) {
-    steps.copy(4, {1, 3}, 8, 2, Rows::outputs);
+    steps.copy(4, {1, 3}, 8, 2, RowKind::outputs);
     steps.want_no_outputs();
   };
   EXPECT_EQ(error_of({{0, 3}}, {}, on_no_rows), 0);

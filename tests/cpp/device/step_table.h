@@ -22,7 +22,7 @@ struct StepSizes {
   int64_t widest_input = 1;
   int64_t head_dim = 2;
   int threads = 3;  ///< Three threads rarely divide the work evenly.
-  std::optional<ExpertShape> experts;
+  std::optional<MoeShape> experts;
   std::optional<Matrix> rounded;  ///< The weight of a matmul that may quantize its input.
 };
 
@@ -40,7 +40,7 @@ class StepTable : public testing::TestWithParam<StepTarget> {
   double error_of(int64_t tokens, const Matrix& weight, bool may_round) {
     return error_of({{0, tokens}}, {.widest_input = weight.columns, .rounded = weight},
                     [&](StepCase& steps) {
-                      steps.linear(weight, Epilogue::add, true, Rows::tokens, may_round);
+                      steps.linear(weight, Epilogue::add, true, RowKind::tokens, may_round);
                     });
   }
   double error_of(int64_t tokens, const ExpertsCase& given, int threads = 3) {

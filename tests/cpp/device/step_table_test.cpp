@@ -2,7 +2,7 @@
 
 #include "step_table.h"
 
-#include "encoding/cpu_workspace.h"
+#include "quant/cpu_workspace.h"
 #include "quantized_cases.h"
 
 namespace shardfit::test {
@@ -10,9 +10,9 @@ namespace {
 
 using Slots = ExpertsCase::Slots;
 
-constexpr NormForm kOnePlus{.epsilon = 1e-2F, .one_plus = true};
-constexpr NormForm kCentred{.epsilon = 1e-2F, .centred = true};
-constexpr Gating kClamped{.limit = 1.5F, .slope = 1.702F, .shift = 1};
+constexpr NormParams kOnePlus{.epsilon = 1e-2F, .unit_offset = true};
+constexpr NormParams kCentred{.epsilon = 1e-2F, .is_layer_norm = true};
+constexpr GluParams kClamped{.limit = 1.5F, .slope = 1.702F, .shift = 1};
 
 TEST_P(StepTable, Linear) {
   const std::pair<int64_t, int64_t> shapes[] = {{1, 1},   {3, 7},    {16, 32},
@@ -24,7 +24,7 @@ TEST_P(StepTable, Linear) {
         for (int i = 0; i < 3; ++i) {
           steps.linear({kEncodings[i], shape.first, shape.second},
                        static_cast<Epilogue>((first + i + tokens) % 4), (first + i) % 2 == 0,
-                       static_cast<Rows>((first / 2 + i) % 4 % 3));
+                       static_cast<RowKind>((first / 2 + i) % 4 % 3));
         }
       };
       EXPECT_LT(error_of({{0, tokens}}, {shape.second}, add), kTolerance)
@@ -60,7 +60,7 @@ TEST_P(StepTable, Attention) {
       {{{600, 2}, {3, 1}}, 1, 16, 2, 400},
       {{{70, 3}}, 1, 128, 4, 0},
       {{{9, 1}}, 1, 200, 9, 0},
-      {{{20, 2}}, 1, cpu::kLargestHeadDim, 3, 0},
+      {{{20, 2}}, 1, cpu::kMaxHeadDim, 3, 0},
   };
   for (const Case& given : cases) {
     for (const KvEncoding encoding : kKvEncodings) {
@@ -112,7 +112,7 @@ TEST_P(StepTable, MlaAttention) {
       {{{5, 1}, {0, 5}, {30, 11}}, 26, 18, 3},
       {{{250, 13}}, 40, 32, 4},  // Over two spans.
       {{{700, 1}}, 24, 16, 5},   // Split over the context.
-      {{{20, 2}}, cpu::kLargestKey, cpu::kLargestHeadDim, 7},
+      {{{20, 2}}, cpu::kMaxKeyDim, cpu::kMaxHeadDim, 7},
   };
   for (const Case& given : cases) {
     for (const KvEncoding encoding : kKvEncodings) {
@@ -131,16 +131,16 @@ TEST_P(StepTable, PerHeadMatmuls) {
       {Encoding::bf16, 0, 150},
       {Encoding::e4m3, 0, 48, {.block_rows = 16, .group = 32}},
       {Encoding::uint4, 0, 160, {.group = 32, .zero_points = true}},
-      {Encoding::uint4, 0, 64, {.group = 32, .reordered = true}},
+      {Encoding::uint4, 0, 64, {.group = 32, .act_order = true}},
   };
-  const HeadRows forms[] = {{7, {0, 5}}, {140, {9, 140}}, {0, {0, 4}}};
+  const PerHeadRows forms[] = {{7, {0, 5}}, {140, {9, 140}}, {0, {0, 4}}};
   for (const int64_t tokens : {1, 7, 13}) {
     for (const Matrix& matrix : matrices) {
       const auto add = [&](StepCase& steps) {
-        for (HeadRows form : forms) {
+        for (PerHeadRows form : forms) {
           steps.head_product(matrix, 2, form, form.period == 0);
           form.transposed = true;
-          steps.head_product(matrix, 3, form, form.period == 7, Rows::outputs);
+          steps.head_product(matrix, 3, form, form.period == 7, RowKind::outputs);
         }
       };
       EXPECT_LT(error_of({{0, tokens}}, {matrix.columns}, add), kTolerance)
@@ -151,14 +151,14 @@ TEST_P(StepTable, PerHeadMatmuls) {
 
 TEST_P(StepTable, RecurrentOps) {
   const Runs calls[] = {{{0, 1}}, {{1, 1}, {0, 2}, {9, 1}}, {{0, 12}, {2, 27}, {40, 5}}};
-  const DeltaHeads shapes[] = {
-      {1, 1, 1, 1}, {2, 4, 9, 27}, {1, 2, 128, 72}, {1, 1, DeltaHeads::kLargestKey, 9}};
+  const DeltaNetShape shapes[] = {
+      {1, 1, 1, 1}, {2, 4, 9, 27}, {1, 2, 128, 72}, {1, 1, DeltaNetShape::kMaxKeyDim, 9}};
   for (const Runs& runs : calls) {
     const auto add = [&](StepCase& steps) {
       steps.convolve(Encoding::f32, 1, 2);
       steps.convolve(Encoding::bf16, 900, 4);
-      steps.convolve(Encoding::f16, 37, DeltaHeads::kMostTaps);
-      for (const DeltaHeads& heads : shapes) steps.delta(heads);
+      steps.convolve(Encoding::f16, 37, DeltaNetShape::kMaxConvTaps);
+      for (const DeltaNetShape& heads : shapes) steps.delta(heads);
     };
     EXPECT_LT(error_of(runs, {}, add), kTolerance) << "call " << &runs - calls;
   }
@@ -168,7 +168,7 @@ TEST_P(StepTable, RowwiseForwardOps) {
   for (const int64_t tokens : {1, 7}) {
     const auto add = [&](StepCase& steps) {
       steps.forward_rules(2, 3);
-      steps.forward_rules(70, 8, Rows::outputs);
+      steps.forward_rules(70, 8, RowKind::outputs);
       steps.forward_rules(258, 1);
     };
     EXPECT_LT(error_of({{0, tokens}}, {}, add), kTolerance) << tokens;
@@ -177,8 +177,7 @@ TEST_P(StepTable, RowwiseForwardOps) {
 
 TEST_P(StepTable, ExpertsWithGelu) {
   for (const int64_t tokens : {1, 30}) {
-    EXPECT_LT(error_of(tokens, {.gate = {Encoding::bf16, 24, 40}, .gating = kGeluGating}),
-              kTolerance);
+    EXPECT_LT(error_of(tokens, {.gate = {Encoding::bf16, 24, 40}, .gating = kGeluGlu}), kTolerance);
   }
 }
 
@@ -216,13 +215,13 @@ TEST_P(StepTable, VariantsOfSmallOps) {
         steps.rope(width, 3, 2);
         steps.rope(width + 1, 2, width - 1);
         steps.combine(Epilogue::gelu_gate, width + 1);
-        for (const Rows rows : {Rows::tokens, Rows::outputs, Rows::logits}) {
-          steps.activate({Activation::Kind::gelu}, width + 1, rows);
-          steps.activate({Activation::Kind::soft_cap, 30}, width + 1, rows);
-          steps.activate({Activation::Kind::scale, 1.5F}, width + 1, rows);
+        for (const RowKind rows : {RowKind::tokens, RowKind::outputs, RowKind::logits}) {
+          steps.activate({UnaryOp::Kind::gelu}, width + 1, rows);
+          steps.activate({UnaryOp::Kind::soft_cap, 30}, width + 1, rows);
+          steps.activate({UnaryOp::Kind::scale, 1.5F}, width + 1, rows);
         }
         steps.mix(width + 1, 1);
-        steps.mix(width, 3, Rows::outputs);
+        steps.mix(width, 3, RowKind::outputs);
       };
       EXPECT_LT(error_of({{14, tokens}}, {}, add), kTolerance) << tokens << " by " << width;
     }
@@ -236,7 +235,7 @@ TEST_P(StepTable, Route) {
     for (const auto& size : sizes) {
       const auto add = [&](StepCase& steps) {
         steps.route(size.first, {size.second, true});
-        steps.route(size.first, {size.second, false}, Rows::outputs);
+        steps.route(size.first, {size.second, false}, RowKind::outputs);
       };
       EXPECT_LT(error_of({{0, tokens}}, {}, add), kTolerance) << tokens << " by " << size.first;
     }
@@ -256,7 +255,7 @@ TEST_P(StepTable, Experts) {
        .crowded = true},
       {.gate = {f32, 9, 67}, .experts = 3, .chosen = 3, .gating = kClamped, .slots = Slots::one},
       {.gate = {bf16, 7, 8}, .experts = 70, .chosen = 8, .slots = Slots::shuffled},
-      {.gate = {f32, 11, 6}, .interleaved = true, .rows = Rows::outputs},
+      {.gate = {f32, 11, 6}, .interleaved = true, .rows = RowKind::outputs},
       {.gate = {bf16, 16, 32, {.group = 32}}, .up_encoding = uint4, .may_round = true},
   };
   for (const ExpertsCase& given : cases) {
@@ -274,15 +273,15 @@ TEST_P(StepTable, QuantizedExperts) {
   using enum ScaleType;
   const Scaling scalings[] = {
       {.type = e8m0, .group = 32},
-      {.type = f16, .group = 16, .zero_points = true, .reordered = true},
-      {.type = f32, .block_rows = 16, .group = 20, .divided = true},
+      {.type = f16, .group = 16, .zero_points = true, .act_order = true},
+      {.type = f32, .block_rows = 16, .group = 20, .has_global_scale = true},
   };
   int variant = 0;
   for (const Encoding encoding : kQuantized) {
     for (const Scaling& scaling : scalings) {
       for (const int64_t tokens : {1, 25}) {
         const int i = variant++ / 2;
-        const ExpertsCase given{.gate = {encoding, 32, scaling.divided ? 35 : 64, scaling},
+        const ExpertsCase given{.gate = {encoding, 32, scaling.has_global_scale ? 35 : 64, scaling},
                                 .experts = 4,
                                 .interleaved = i % 2 == 0,
                                 .biases = i % 4 < 2,
@@ -298,9 +297,9 @@ TEST_P(StepTable, QuantizedExperts) {
 
 TEST_P(StepTable, ExpertsThatQuantizeTheirInputs) {
   int i = 0;
-  for (const InputRounding& rounding : input_roundings()) {
-    if (rounding.scope == InputRounding::Scope::sequence) continue;
-    const bool is_int8 = rounding.codes == InputRounding::Codes::int8;
+  for (const ActivationQuant& rounding : input_roundings()) {
+    if (rounding.scope == ActivationQuant::Scope::sequence) continue;
+    const bool is_int8 = rounding.codes == ActivationQuant::Codes::int8;
     const ExpertsCase given{
         .gate = {is_int8 ? Encoding::int8 : Encoding::e4m3, 35, 40, {.group = 40}},
         .experts = 4,
@@ -316,12 +315,12 @@ TEST_P(StepTable, ExpertsThatQuantizeTheirInputs) {
 }
 
 TEST_P(StepTable, OpsOnNoRowsWriteNothing) {
-  const ExpertsCase given{.gate = {Encoding::bf16, 8, 8}, .rows = Rows::outputs};
+  const ExpertsCase given{.gate = {Encoding::bf16, 8, 8}, .rows = RowKind::outputs};
   const auto add = [&](StepCase& steps) {
-    steps.route(5, {2}, Rows::outputs);
+    steps.route(5, {2}, RowKind::outputs);
     steps.experts(given);
-    steps.mix(8, 2, Rows::outputs);
-    steps.activate({}, 8, Rows::outputs);
+    steps.mix(8, 2, RowKind::outputs);
+    steps.activate({}, 8, RowKind::outputs);
     steps.want_no_outputs();
   };
   EXPECT_EQ(error_of({{0, 3}}, {.widest_input = 8, .experts = given.shape()}, add), 0);

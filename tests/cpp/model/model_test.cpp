@@ -121,7 +121,7 @@ TEST(ModelConfig, AnyValueOfAnyKeyIsRefusedOrGivesAValidConfig) {
       EXPECT_TRUE(std::isfinite(angles.back())) << changes;
       EXPECT_TRUE(std::isfinite(spec.layers[0].attention_scale)) << changes;
       if (spec.family == "mixtral" || spec.family == "gpt_oss") {
-        EXPECT_GE(spec.layers[0].experts, spec.routing.chosen) << changes;
+        EXPECT_GE(spec.layers[0].experts, spec.routing.top_k) << changes;
       }
       ++accepted;
     } catch (const InputError& error) {

@@ -6,7 +6,7 @@
 
 #include <random>
 
-#include "encoding/kv_layout.h"
+#include "quant/kv_layout.h"
 
 namespace shardfit {
 namespace {

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "encoding/half.h"
+#include "quant/half.h"
 
 struct __half {
   uint16_t bits;

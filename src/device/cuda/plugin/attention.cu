@@ -8,7 +8,7 @@
 
 #include "device/cuda/plugin/activations.cuh"
 #include "device/cuda/plugin/elements.cuh"
-#include "encoding/gpu_workspace.h"
+#include "quant/gpu_workspace.h"
 
 namespace shardfit::cuda {
 namespace {
@@ -203,7 +203,7 @@ class Tile {
   // An MLA cache stores the values inside the keys, so they have the keys' token-minor layout.
   __device__ float2 load_values(const std::byte* page, int slot, int i) const {
     const KvLayout& layout = attend_.cache.layout;
-    if (layout.latent == 0)
+    if (layout.latent_dim == 0)
       return load_pair<kEncoding>(page + layout.values_offset(), slot * head_dim_ + i);
     const float2 first = load_pair<kEncoding>(page, i * kPage + slot);
     const float2 second = load_pair<kEncoding>(page, (i + 1) * kPage + slot);
@@ -330,7 +330,7 @@ cudaError_t launch(const Attend& attend, cudaStream_t stream) {
   const auto threads =
       static_cast<int>(round_up(std::max<int64_t>(attend.splits, layout.value_dim()), kLanes));
   const Grid rows{attend.rows * layout.heads * attend.group, threads,
-                  gpu::kMostSplits * sizeof(float)};
+                  gpu::kMaxSplits * sizeof(float)};
   return start(merge_splits, rows, stream, attend);
 }
 

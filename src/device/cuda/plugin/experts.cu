@@ -12,7 +12,7 @@ namespace {
 __global__ void route_tokens(const __grid_constant__ call::Route route) {
   if (warp_in_grid() >= route.rows) return;
   const float* scores = route.scores + int64_t{warp_in_grid()} * route.experts;
-  Choice* choices = route.out + warp_in_grid() * route.routing.chosen;
+  RoutedExpert* choices = route.out + warp_in_grid() * route.routing.top_k;
 
   float largest = -INFINITY;
   for (int i = lane(); i < route.experts; i += kLanes) largest = fmaxf(largest, scores[i]);
@@ -24,7 +24,7 @@ __global__ void route_tokens(const __grid_constant__ call::Route route) {
   total = warp_reduce(total, Sum());
 
   uint64_t last = 0;
-  for (int choice = 0; choice < route.routing.chosen; ++choice) {
+  for (int choice = 0; choice < route.routing.top_k; ++choice) {
     uint64_t best = 0;
     for (int i = lane(); i < route.experts; i += kLanes) {
       const uint64_t rank = rank_of(scores[i], i);
@@ -35,10 +35,11 @@ __global__ void route_tokens(const __grid_constant__ call::Route route) {
     const float weight = expf(scores[expert] - largest);
     if (route.routing.renormalized) total += weight;
     if (lane() == choice % kLanes) {
-      choices[choice] = {static_cast<float>(index_among(route.routing.held, expert)), weight};
+      choices[choice] = {static_cast<float>(index_among(route.routing.local_experts, expert)),
+                         weight};
     }
   }
-  for (int i = lane(); i < route.routing.chosen; i += kLanes) choices[i].weight /= total;
+  for (int i = lane(); i < route.routing.top_k; i += kLanes) choices[i].weight /= total;
 }
 
 __global__ void sort_rows(const __grid_constant__ call::SortRows sort) {
@@ -61,7 +62,7 @@ __global__ void mix_runs(const __grid_constant__ call::Mix mix) {
     const float* in = mix.in + first * mix.width + i % mix.width;
     float sum = 0;
     for (int rank = 0; rank < mix.chosen; ++rank) {
-      const Choice choice = mix.choices[first + rank];
+      const RoutedExpert choice = mix.choices[first + rank];
       sum += choice.weight * (is_elsewhere(choice) ? 0 : in[rank * mix.width]);
     }
     mix.out[i] = sum;

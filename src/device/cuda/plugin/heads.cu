@@ -2,7 +2,7 @@
 // weight. In both kernels, neighbouring threads read neighbouring columns of the weight.
 
 #include "device/cuda/plugin/weights.cuh"
-#include "encoding/gpu_workspace.h"
+#include "quant/gpu_workspace.h"
 
 namespace shardfit::cuda {
 namespace {
@@ -10,7 +10,7 @@ namespace {
 /// One output of one head, for a few rows.
 class HeadSums {
  public:
-  static constexpr int kRows = gpu::kDirectRows;
+  static constexpr int kRows = gpu::kMaxGemvRows;
 
   static constexpr int64_t count(const call::HeadProduct& product) {
     return ceil_div(product.rows, kRows) * product.heads *

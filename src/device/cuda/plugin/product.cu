@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "device/cuda/plugin/epilogue.cuh"
-#include "encoding/gpu_workspace.h"
+#include "quant/gpu_workspace.h"
 
 namespace shardfit::cuda {
 namespace {
@@ -59,7 +59,7 @@ __device__ void accumulate(const Product& product, const float* in, int columns,
     load_elements(product.norm, column, gains);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      if (product.form.one_plus) gains[i] += 1;
+      if (product.form.unit_offset) gains[i] += 1;
       weights[0][i] *= gains[i];
       weights[1][i] *= gains[i];
     }
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(kWarpsInBlock* kLanes, (kBlocksAtOnce<Row, kTo
 
 template <typename Row>
 auto kernel_for(int rows) {
-  static_assert(gpu::kDirectRows == 8);
+  static_assert(gpu::kMaxGemvRows == 8);
   return rows == 1   ? multiply<Row, 1>
          : rows == 2 ? multiply<Row, 2>
          : rows <= 4 ? multiply<Row, 4>

@@ -9,7 +9,7 @@ namespace {
 
 // A thread takes one column.
 __global__ void convolve_columns(const __grid_constant__ call::Convolve convolution) {
-  constexpr int kTaps = DeltaHeads::kMostTaps;
+  constexpr int kTaps = DeltaNetShape::kMaxConvTaps;
   const int64_t width = convolution.weight.matrix.rows;
   const auto taps = static_cast<int>(convolution.weight.matrix.columns);
   for_each_item(convolution.sequences * width, [&](int64_t item) {
@@ -49,7 +49,7 @@ __global__ void convolve_columns(const __grid_constant__ call::Convolve convolut
 constexpr int kStateColumns = 8;
 constexpr int kRowLanes = kLanes / kStateColumns;
 
-constexpr int64_t warps_per_head(const DeltaHeads& heads) {
+constexpr int64_t warps_per_head(const DeltaNetShape& heads) {
   return ceil_div(heads.value_dim, kStateColumns);
 }
 
@@ -64,7 +64,7 @@ __device__ float sum_in_column(float value) {
 template <int kCells>
 __global__ void __launch_bounds__(4 * kLanes)
     recur_columns(const __grid_constant__ call::Delta delta) {
-  const DeltaHeads& heads = delta.heads;
+  const DeltaNetShape& heads = delta.heads;
   const int64_t task = warp_in_grid() / warps_per_head(heads);
   const int64_t sequence = task / heads.value_heads;
   if (sequence >= delta.sequences) return;
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(4 * kLanes)
       squares += key[i] * key[i];
       product += key[i] * cells[cell];
     });
-    const float key_scale = rsqrtf(sum_in_column(squares) + DeltaHeads::kEpsilon);
+    const float key_scale = rsqrtf(sum_in_column(squares) + DeltaNetShape::kEpsilon);
     const float miss =
         delta.values[at * heads.value_dim + column] - fade * key_scale * sum_in_column(product);
     const float written = key_scale * times_sigmoid(miss, delta.strengths[at]);
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(4 * kLanes)
       product += query[i] * cells[cell];
     });
     const float query_scale =
-        rsqrtf((sum_in_column(squares) + DeltaHeads::kEpsilon) * heads.key_dim);
+        rsqrtf((sum_in_column(squares) + DeltaNetShape::kEpsilon) * heads.key_dim);
     const float out = query_scale * sum_in_column(product);
     if (writes && lane() < kStateColumns) delta.out[at * heads.value_dim + column] = out;
   }
@@ -137,10 +137,10 @@ cudaError_t launch(const call::Convolve& convolution, cudaStream_t stream) {
 }
 
 cudaError_t launch(const call::Delta& delta, cudaStream_t stream) {
-  constexpr int kMostCells = DeltaHeads::kLargestKey / kRowLanes;
-  const DeltaHeads& heads = delta.heads;
-  const auto kernel = heads.key_dim <= DeltaHeads::kLargestKey / 2 ? recur_columns<kMostCells / 2>
-                                                                   : recur_columns<kMostCells>;
+  constexpr int kMostCells = DeltaNetShape::kMaxKeyDim / kRowLanes;
+  const DeltaNetShape& heads = delta.heads;
+  const auto kernel = heads.key_dim <= DeltaNetShape::kMaxKeyDim / 2 ? recur_columns<kMostCells / 2>
+                                                                     : recur_columns<kMostCells>;
   return start(kernel, grid_for_warps(delta.sequences * heads.value_heads * warps_per_head(heads)),
                stream, delta);
 }

@@ -3,13 +3,13 @@
 #include <cmath>
 
 #include "device/cuda/plugin/elements.cuh"
-#include "encoding/rounding_grid.h"
+#include "quant/fake_quant_grid.h"
 
 namespace shardfit::cuda {
 namespace {
 
 using call::Round;
-using Scope = InputRounding::Scope;
+using Scope = ActivationQuant::Scope;
 
 constexpr int run_of(const Round& round) {
   const bool grouped = round.rounding.scope == Scope::group && round.rounding.group < round.width;
@@ -26,7 +26,7 @@ __device__ Range rows_of_sequence(const Round& round, int row) {
   return rows;
 }
 
-__device__ RoundingGrid find_grid(const Round& round, int slot, int row, int first, int count) {
+__device__ FakeQuantGrid find_grid(const Round& round, int slot, int row, int first, int count) {
   if (round.scale.data != nullptr) {
     return {round.rounding.codes, element(round.scale, 0, slot),
             round.zero_point.data == nullptr ? 0 : element(round.zero_point, 0, slot)};
@@ -43,7 +43,7 @@ __device__ RoundingGrid find_grid(const Round& round, int slot, int row, int fir
     });
   }
   below = block_reduce(below, Largest());
-  return RoundingGrid::spanning(round.rounding, -below, block_reduce(above, Largest()));
+  return FakeQuantGrid::for_range(round.rounding, -below, block_reduce(above, Largest()));
 }
 
 // A block handles one group of a row, or the whole row.
@@ -55,7 +55,7 @@ __global__ void round_runs(const __grid_constant__ Round round) {
   const int slot = round.routes.slot(row);
   if (slot < 0) return;
   const int input_row = round.routes.input_row(row);
-  const RoundingGrid grid = find_grid(round, slot, input_row, first, count);
+  const FakeQuantGrid grid = find_grid(round, slot, input_row, first, count);
   const float* in = round.in + int64_t{input_row} * round.width + first;
   float* out = round.out + int64_t{row} * round.width + first;
   for_each_in_block(count, [&](int i) { out[i] = grid.nearest(in[i]); });

@@ -38,7 +38,7 @@ __global__ void norm_runs(const __grid_constant__ call::Norm norm) {
   const float* in = norm.in + int64_t{blockIdx.x} * width;
   float* out = norm.out + int64_t{blockIdx.x} * width;
   float mean = 0;
-  if (norm.form.centred) {
+  if (norm.form.is_layer_norm) {
     for_each_in_block(width, [&](int i) { mean += in[i]; });
     mean = block_reduce(mean, Sum()) / width;
   }
@@ -46,20 +46,19 @@ __global__ void norm_runs(const __grid_constant__ call::Norm norm) {
   for_each_in_block(width, [&](int i) { squares += (in[i] - mean) * (in[i] - mean); });
   const float scale = rsqrtf(block_reduce(squares, Sum()) / width + norm.form.epsilon);
   for_each_in_block(width, [&](int i) {
-    const float gain = element(norm.weight, i) + (norm.form.one_plus ? 1 : 0);
+    const float gain = element(norm.weight, i) + (norm.form.unit_offset ? 1 : 0);
     const float bias = norm.bias.data == nullptr ? 0 : element(norm.bias, i);
     out[i] = (in[i] - mean) * scale * gain + bias;
   });
 }
 
 __global__ void activate_values(const __grid_constant__ call::Activate activate) {
-  const Activation& activation = activate.activation;
+  const UnaryOp& activation = activate.activation;
   for_each_item(activate.count, [&](int64_t i) {
     const float x = activate.in[i];
-    activate.out[i] = activation.kind == Activation::Kind::gelu ? gelu(x)
-                      : activation.kind == Activation::Kind::scale
-                          ? activation.factor * x
-                          : soft_capped(x, activation.factor);
+    activate.out[i] = activation.kind == UnaryOp::Kind::gelu    ? gelu(x)
+                      : activation.kind == UnaryOp::Kind::scale ? activation.factor * x
+                                                                : soft_capped(x, activation.factor);
   });
 }
 

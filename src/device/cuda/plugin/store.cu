@@ -3,7 +3,7 @@
 #include <cfloat>
 
 #include "device/cuda/plugin/threads.cuh"
-#include "encoding/half.h"
+#include "quant/half.h"
 
 namespace shardfit::cuda {
 namespace {
@@ -91,7 +91,7 @@ __global__ void store_heads(const __grid_constant__ call::Store store) {
   if ((task - store.query_heads) % 2 == 0) {
     store_head(Head{store.keys + start, head_dim}.turned(store.angles, row), layout.encoding,
                page + slot * layout.element_bytes(), kPageTokens, scales + slot);
-  } else if (layout.latent == 0) {
+  } else if (layout.latent_dim == 0) {
     store_head({store.values + start, head_dim}, layout.encoding,
                page + layout.values_offset() + slot * head_dim * layout.element_bytes(), 1,
                scales + kPageTokens + slot);

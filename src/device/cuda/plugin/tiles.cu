@@ -1,7 +1,7 @@
 // The kernels around a cuBLAS call: downcasting inputs, dequantizing weights, and the epilogue.
 
 #include "device/cuda/plugin/epilogue.cuh"
-#include "encoding/half.h"
+#include "quant/half.h"
 
 namespace shardfit::cuda {
 namespace {

@@ -1,10 +1,10 @@
-#include "encoding/kv_layout.h"
+#include "quant/kv_layout.h"
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
-#include "encoding/half.h"
+#include "quant/half.h"
 
 namespace shardfit {
 namespace {
@@ -75,14 +75,14 @@ void load(const KvLayout& layout, const std::byte* head, const Part& part, float
 void store_kv(const KvLayout& layout, std::byte* head, int64_t slot, const float* key,
               const float* value) {
   store(layout, head, key_part(layout, slot), key);
-  if (layout.latent == 0) store(layout, head, value_part(layout, slot), value);
+  if (layout.latent_dim == 0) store(layout, head, value_part(layout, slot), value);
 }
 
 void load_kv(const KvLayout& layout, const std::byte* head, int64_t slot, float* key,
              float* value) {
   load(layout, head, key_part(layout, slot), key);
-  if (layout.latent == 0) return load(layout, head, value_part(layout, slot), value);
-  std::copy_n(key, layout.latent, value);
+  if (layout.latent_dim == 0) return load(layout, head, value_part(layout, slot), value);
+  std::copy_n(key, layout.latent_dim, value);
 }
 
 }  // namespace shardfit

@@ -1,10 +1,10 @@
-#include "encoding/matrix.h"
+#include "quant/matrix.h"
 
 #include <algorithm>
 #include <cstring>
 #include <span>
 
-#include "encoding/small_floats.h"
+#include "quant/small_floats.h"
 
 namespace shardfit {
 namespace {
@@ -50,18 +50,19 @@ void decode_quantized(const Matrix& matrix, const std::byte* packed, int64_t row
   const std::byte* codes = packed + row * matrix.row_bytes();
   const uint64_t scales = matrix.offset(Plane::scales);
   const uint64_t zero_points = matrix.offset(Plane::zero_points);
-  const uint64_t order = matrix.offset(Plane::order);
-  const float divisor =
-      scaling.divided ? load<float>(packed + matrix.offset(Plane::divisor), 0) : 1;
+  const uint64_t permutation = matrix.offset(Plane::permutation);
+  const float global_scale =
+      scaling.has_global_scale ? load<float>(packed + matrix.offset(Plane::global_scale), 0) : 1;
   const int64_t first_block = matrix.block_of(row) * matrix.groups();
-  const Range searched = scaling.reordered ? Range{0, matrix.columns} : columns;
+  const Range searched = scaling.act_order ? Range{0, matrix.columns} : columns;
   for (int64_t stored = searched.begin; stored < searched.end; ++stored) {
-    const int64_t column = scaling.reordered ? load<int32_t>(packed + order, stored) : stored;
+    const int64_t column = scaling.act_order ? load<int32_t>(packed + permutation, stored) : stored;
     if (column < columns.begin || column >= columns.end) continue;
     const int64_t block = first_block + stored / scaling.group;
     const float zero = scaling.zero_points ? load<int8_t>(packed + zero_points, block) : 0;
-    values[column - columns.begin] = (decode(matrix.encoding, codes, stored) - zero) *
-                                     (scale_at(scaling.type, packed + scales, block) / divisor);
+    values[column - columns.begin] =
+        (decode(matrix.encoding, codes, stored) - zero) *
+        (scale_at(scaling.type, packed + scales, block) / global_scale);
   }
 }
 
@@ -90,18 +91,18 @@ void copy_tile(const Matrix& matrix, const std::byte* packed, Range rows, Range 
   }
   for (const Plane plane : {Plane::scales, Plane::zero_points}) {
     if (tile.bytes(plane) == 0) continue;
-    const uint64_t each = plane == Plane::scales ? bytes_of(matrix.scaling.type) : 1;
+    const uint64_t entry_bytes = plane == Plane::scales ? bytes_of(matrix.scaling.type) : 1;
     const std::byte* from = packed + matrix.offset(plane);
     std::byte* to = part + tile.offset(plane);
     for (int64_t block = matrix.block_of(rows.begin); block <= matrix.block_of(rows.end - 1);
          ++block) {
       for (int64_t column = columns.begin; column < columns.end; column += tile.scaling.group) {
         const int64_t index = block * matrix.groups() + column / matrix.scaling.group;
-        to = std::copy_n(from + index * each, each, to);
+        to = std::copy_n(from + index * entry_bytes, entry_bytes, to);
       }
     }
   }
-  for (const Plane plane : {Plane::order, Plane::divisor}) {
+  for (const Plane plane : {Plane::permutation, Plane::global_scale}) {
     if (tile.bytes(plane) == 0) continue;
     std::memcpy(part + tile.offset(plane), packed + matrix.offset(plane), tile.bytes(plane));
   }

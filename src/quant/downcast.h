@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "encoding/half.h"
-#include "encoding/matrix.h"
+#include "quant/half.h"
+#include "quant/matrix.h"
 
 namespace shardfit {
 
@@ -26,18 +26,18 @@ inline uint16_t to_f16(float value) {
 }
 
 /// Stores `value` as element `index` of an array of f32, f16 or bf16.
-inline void narrow(Encoding plain, float value, std::byte* array, size_t index) {
-  if (plain == Encoding::f32) {
+inline void downcast(Encoding encoding, float value, std::byte* array, size_t index) {
+  if (encoding == Encoding::f32) {
     std::memcpy(array + index * sizeof(value), &value, sizeof(value));
     return;
   }
-  const uint16_t bits = plain == Encoding::f16 ? to_f16(value) : to_bf16(value);
+  const uint16_t bits = encoding == Encoding::f16 ? to_f16(value) : to_bf16(value);
   std::memcpy(array + index * sizeof(bits), &bits, sizeof(bits));
 }
 
-inline std::vector<std::byte> narrowed(Encoding plain, std::span<const float> values) {
-  std::vector<std::byte> array(values.size() * bits_of(plain) / 8);
-  for (size_t i = 0; i < values.size(); ++i) narrow(plain, values[i], array.data(), i);
+inline std::vector<std::byte> downcast_all(Encoding encoding, std::span<const float> values) {
+  std::vector<std::byte> array(values.size() * bits_of(encoding) / 8);
+  for (size_t i = 0; i < values.size(); ++i) downcast(encoding, values[i], array.data(), i);
   return array;
 }
 

@@ -38,7 +38,7 @@ HWY_INLINE Vector power_of_two_below(Vector magnitude) {
 
 /// A float format with few bits, including subnormals.
 template <int kMantissaBits, int kLowestExponent, int kLargest>
-struct NarrowFloat {
+struct SmallFloat {
   static constexpr int kDropped = 23 - kMantissaBits;
   static constexpr float kSmallestNormal = 1.0F / (1 << -kLowestExponent);
 
@@ -62,9 +62,9 @@ struct NarrowFloat {
            splat_int((126 + kLowestExponent) << kMantissaBits);
   }
 };
-using Half = NarrowFloat<10, -14, 65504>;
-using E4m3 = NarrowFloat<3, -6, 448>;
-using E2m1 = NarrowFloat<1, 0, 6>;
+using Half = SmallFloat<10, -14, 65504>;
+using E4m3 = SmallFloat<3, -6, 448>;
+using E2m1 = SmallFloat<1, 0, 6>;
 
 /// Rounds a magnitude to the scale type. For E8M0 it must already be a power of two.
 HWY_INLINE Vector round_to(ScaleType type, Vector magnitude) {

@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "encoding/matrix.h"
+#include "quant/matrix.h"
 
 namespace shardfit {
 
@@ -29,16 +29,16 @@ struct Scheme {
   bool zero_points = false;
   bool square_blocks = false;  ///< One scale covers `group` rows as well as `group` columns.
   /// Weights are multiplied by 1 / scale instead of divided, as in transformers' own FP8 format.
-  bool multiplies = false;
+  bool uses_reciprocal = false;
 
   /// Returns this scheme with a group size that also divides `columns`, if there is one of at least
   /// 32. Only integer schemes change. A model's scheme is fitted to all its layers before any is
   /// quantized, because some of transformers' loaders take one group size for the whole model.
-  Scheme narrowed_for(int64_t columns) const;
+  Scheme fitted_to(int64_t columns) const;
   /// Returns the layout of a weight after quantization. An integer group size that does not divide
   /// a row shrinks to a power of two that does, or else covers the whole row. The MX and NV formats
   /// have fixed group sizes, so a weight that they do not divide stays unquantized.
-  Matrix matrix_for(const Matrix& plain) const;
+  Matrix matrix_for(const Matrix& original) const;
   /// Returns how many inputs share a scale in a layer with that many columns, by the same rule.
   int64_t input_group(int64_t columns) const;
 };

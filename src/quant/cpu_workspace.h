@@ -8,18 +8,18 @@
 #include <cstdint>
 
 #include "base/numeric.h"
-#include "encoding/expert_shape.h"
-#include "encoding/matrix.h"
+#include "quant/matrix.h"
+#include "quant/moe_shape.h"
 
 namespace shardfit::cpu {
 
 /// A matmul with up to this many input rows reads the weights in place (GEMV). A larger one decodes
 /// the weights into panels first.
-constexpr int64_t kDirectRows = 24;
+constexpr int64_t kMaxGemvRows = 24;
 /// A panel of decoded weights fills half of a 512 KiB L2 cache.
 constexpr int64_t kPanelFloats = int64_t{64} * 1024;
 /// The most weight rows that one register tile spans, on any instruction set.
-constexpr int64_t kWidestTile = 64;
+constexpr int64_t kMaxTileRows = 64;
 
 /// Number of query rows that attention processes together.
 constexpr int64_t kQueryTile = 6;
@@ -27,9 +27,9 @@ constexpr int64_t kQueryTile = 6;
 /// results.
 constexpr int64_t kSplitContext = 256;
 constexpr int64_t kPartialsPerThread = 8;
-constexpr int64_t kLargestHeadDim = 512;
+constexpr int64_t kMaxHeadDim = 512;
 /// In an MLA cache, a key is longer than a value by its RoPE part.
-constexpr int64_t kLargestKey = kLargestHeadDim + 128;
+constexpr int64_t kMaxKeyDim = kMaxHeadDim + 128;
 
 /// Size of one partial attention result, rounded up to whole cache lines. It holds the weighted
 /// sums of the values, then each row's maximum score and softmax denominator.
@@ -40,28 +40,28 @@ constexpr int64_t partial_floats(int64_t head_dim) {
 constexpr uint64_t thread_workspace_bytes(int64_t rows, int64_t widest_input, int64_t head_dim,
                                           int64_t context) {
   const int64_t panel =
-      rows <= kDirectRows ? 0 : std::min(kPanelFloats, kWidestTile * round_up(widest_input, 16));
+      rows <= kMaxGemvRows ? 0 : std::min(kPanelFloats, kMaxTileRows * round_up(widest_input, 16));
   const int64_t partials =
       context < kSplitContext ? 0 : kPartialsPerThread * partial_floats(head_dim);
   return std::max(panel, partials) * sizeof(float);
 }
 
 /// The most scales in one weight row that the tuned kernels can hold as floats.
-constexpr int64_t kMostGroups = 2048;
+constexpr int64_t kMaxGroups = 2048;
 
 /// Returns whether a matmul with this weight quantizes its input and accumulates in integers.
-constexpr bool rounds_input(const Matrix& matrix, bool may_round) {
+constexpr bool quantizes_input(const Matrix& matrix, bool quantize_activations) {
   const int64_t group = matrix.scaling.group;
-  return may_round && matrix.encoding >= Encoding::e2m1 && matrix.encoding <= Encoding::uint4 &&
-         matrix.groups() <= kMostGroups &&
+  return quantize_activations && matrix.encoding >= Encoding::e2m1 &&
+         matrix.encoding <= Encoding::uint4 && matrix.groups() <= kMaxGroups &&
          (matrix.groups() == 1 || (group >= 16 && std::has_single_bit(uint64_t(group))));
 }
 
 /// Byte layout of one token's quantized input. The integers come first, padded with zeros. A column
 /// takes 16 bits with 8-bit weights. With 4-bit weights it takes 8 bits, plus its share of the
 /// 16-bit multipliers.
-struct RoundedRow {
-  constexpr explicit RoundedRow(const Matrix& matrix)
+struct QuantizedRow {
+  constexpr explicit QuantizedRow(const Matrix& matrix)
       : columns(round_up(matrix.columns, 128)),
         sums(columns * (bits_of(matrix.encoding) == 4 ? 3 : 4) / 2),
         unit(sums + 4 * round_up(matrix.groups(), 16)),
@@ -75,21 +75,21 @@ struct RoundedRow {
 };
 
 /// Returns the bytes that a matmul needs to hold one input row quantized or permuted.
-constexpr uint64_t staged_row_bytes(const Matrix& matrix, bool may_round) {
-  if (rounds_input(matrix, may_round)) return RoundedRow(matrix).bytes;
-  return matrix.scaling.reordered ? round_up(matrix.columns, 16) * sizeof(float) : 0;
+constexpr uint64_t staged_row_bytes(const Matrix& matrix, bool quantize_activations) {
+  if (quantizes_input(matrix, quantize_activations)) return QuantizedRow(matrix).bytes;
+  return matrix.scaling.act_order ? round_up(matrix.columns, 16) * sizeof(float) : 0;
 }
 
 /// Returns whether an input staged for weight `a` also serves `b`. Both must have the same number
 /// of columns.
-constexpr bool stages_alike(const Matrix& a, const Matrix& b) {
+constexpr bool can_share_staged_input(const Matrix& a, const Matrix& b) {
   return bits_of(a.encoding) == bits_of(b.encoding) && a.scaling.group == b.scaling.group &&
-         !a.scaling.reordered && !b.scaling.reordered;
+         !a.scaling.act_order && !b.scaling.act_order;
 }
 
 /// Byte layout of the scratch memory of an MoE layer. Experts run in batches. A batch holds as many
 /// experts as have at most `rows` tokens in total.
-struct ExpertScratch {
+struct MoeScratch {
   /// An array with one row for each token of an expert batch.
   struct Array {
     uint64_t offset = 0;
@@ -102,22 +102,23 @@ struct ExpertScratch {
     Array out;
   };
 
-  constexpr ExpertScratch(const ExpertShape& shape, int64_t tokens)
-      : rows(std::max(tokens, shape.chosen)) {
+  constexpr MoeScratch(const MoeShape& shape, int64_t tokens)
+      : rows(std::max(tokens, shape.top_k)) {
     const auto floats = [&](int64_t width) { return take(rows, width * sizeof(float)); };
     const auto staged = [&](const Matrix& matrix) {
-      return take(rows, staged_row_bytes(matrix, shape.may_round));
+      return take(rows, staged_row_bytes(matrix, shape.quantize_activations));
     };
     ends = take(shape.experts, sizeof(int32_t)).offset;
     groups = take(shape.experts + 1, kGroupBytes).offset;
-    choices = take(tokens * shape.chosen, sizeof(int32_t)).offset;
+    assignments = take(tokens * shape.top_k, sizeof(int32_t)).offset;
 
     gate = {floats(shape.gate.columns), staged(shape.gate), floats(shape.gate.rows)};
     const bool interleaved = shape.up.rows == 0;
     up = {gate.in, gate.staged, floats(shape.up.rows)};
-    if (!interleaved && shape.rounds) up.in = floats(shape.up.columns);
-    const bool alike = !shape.rounds && stages_alike(shape.gate, shape.up) &&
-                       gate.staged.row_bytes == staged_row_bytes(shape.up, shape.may_round);
+    if (!interleaved && shape.has_fake_quant) up.in = floats(shape.up.columns);
+    const bool alike =
+        !shape.has_fake_quant && can_share_staged_input(shape.gate, shape.up) &&
+        gate.staged.row_bytes == staged_row_bytes(shape.up, shape.quantize_activations);
     if (!interleaved && !alike) up.staged = staged(shape.up);
     down = {interleaved ? floats(shape.down.columns) : gate.out, staged(shape.down), gate.in};
   }
@@ -125,18 +126,18 @@ struct ExpertScratch {
   static constexpr uint64_t kGroupBytes = 3 * sizeof(int64_t);
 
   int64_t rows;
-  uint64_t ends = 0;     ///< An int32 for each expert, for sorting.
-  uint64_t groups = 0;   ///< The experts that have tokens, and an end marker.
-  uint64_t choices = 0;  ///< An int32 for each (token, expert) pair, sorted by expert.
+  uint64_t ends = 0;         ///< An int32 for each expert, for sorting.
+  uint64_t groups = 0;       ///< The experts that have tokens, and an end marker.
+  uint64_t assignments = 0;  ///< An int32 for each (token, expert) pair, sorted by expert.
   Arrays gate;
   Arrays up;
   Arrays down;
   uint64_t bytes = 0;
 
  private:
-  constexpr Array take(int64_t count, uint64_t each) {
-    const Array array{bytes, each};
-    bytes += round_up(count * each, 64);
+  constexpr Array take(int64_t count, uint64_t row_size) {
+    const Array array{bytes, row_size};
+    bytes += round_up(count * row_size, 64);
     return array;
   }
 };
@@ -144,8 +145,8 @@ struct ExpertScratch {
 /// Returns the scratch bytes of an MoE layer. A device's workspace is `thread_workspace_bytes` for
 /// each thread, plus the most that any one op needs. An op needs either this amount or
 /// `staged_row_bytes` for each token.
-constexpr uint64_t experts_workspace_bytes(const ExpertShape& shape, int64_t most_tokens) {
-  return ExpertScratch(shape, most_tokens).bytes;
+constexpr uint64_t moe_workspace_bytes(const MoeShape& shape, int64_t max_tokens) {
+  return MoeScratch(shape, max_tokens).bytes;
 }
 
 }  // namespace shardfit::cpu

@@ -4,19 +4,19 @@
 
 #include <cstdint>
 
-#include "encoding/matrix.h"
+#include "quant/matrix.h"
 
 namespace shardfit {
 
-struct ExpertShape {
+struct MoeShape {
   int64_t experts = 0;
-  int64_t chosen = 0;  ///< Number of experts that each token is routed to.
+  int64_t top_k = 0;  ///< Number of experts that each token is routed to.
   Matrix gate;
   Matrix up;  ///< Has no rows if the up rows are interleaved with the gate rows.
   Matrix down;
   /// The checkpoint's config quantizes the input of at least one of the three projections.
-  bool rounds = false;
-  bool may_round = false;
+  bool has_fake_quant = false;
+  bool quantize_activations = false;
 };
 
 }  // namespace shardfit

@@ -6,9 +6,9 @@
 #include <limits>
 #include <vector>
 
-#include "encoding/half.h"
-#include "encoding/kv_layout.h"
-#include "encoding/matrix.h"
+#include "quant/half.h"
+#include "quant/kv_layout.h"
+#include "quant/matrix.h"
 
 namespace shardfit {
 namespace {
@@ -45,7 +45,7 @@ TEST(Matrix, AnyTileDecodes) {
   EXPECT_THAT(tile, testing::ElementsAre(7, 8, 9, 12, 13, 14));
 }
 
-std::vector<float> through_cache(KvEncoding encoding, const std::vector<float>& values) {
+std::vector<float> kv_round_trip(KvEncoding encoding, const std::vector<float>& values) {
   const KvLayout layout{encoding, 1, std::ssize(values)};
   std::vector<std::byte> head(layout.head_bytes());
   const std::vector<float> other(values.size(), 5);
@@ -62,9 +62,9 @@ std::vector<float> through_cache(KvEncoding encoding, const std::vector<float>& 
 TEST(KvLayout, KeepsItsPrecisionAtAnyMagnitude) {
   for (const float size : {0.0F, 1e-20F, 1.0F, 1e30F}) {
     const std::vector<float> values = {size, -0.3F * size, 0.01F * size, 0};
-    EXPECT_EQ(through_cache(KvEncoding::f32, values), values);
+    EXPECT_EQ(kv_round_trip(KvEncoding::f32, values), values);
     for (const KvEncoding encoding : {KvEncoding::bf16, KvEncoding::int8}) {
-      EXPECT_THAT(through_cache(encoding, values),
+      EXPECT_THAT(kv_round_trip(encoding, values),
                   testing::Pointwise(testing::FloatNear(size / 254), values));
     }
   }
@@ -73,7 +73,7 @@ TEST(KvLayout, KeepsItsPrecisionAtAnyMagnitude) {
 TEST(KvLayout, NeverRoundsAwayWhatIsNotFinite) {
   for (const float bad : {std::nanf(""), std::numeric_limits<float>::infinity()}) {
     for (const KvEncoding encoding : {KvEncoding::bf16, KvEncoding::int8}) {
-      EXPECT_FALSE(std::isfinite(through_cache(encoding, {1, bad})[1]));
+      EXPECT_FALSE(std::isfinite(kv_round_trip(encoding, {1, bad})[1]));
     }
   }
 }

@@ -1,4 +1,4 @@
-#include "encoding/scheme.h"
+#include "quant/scheme.h"
 
 #include <algorithm>
 #include <array>
@@ -43,31 +43,33 @@ constexpr std::array kPresets = {
 };
 
 /// An unsupported preset of compressed-tensors, with the nearest supported one.
-struct Refusal {
+struct UnsupportedPreset {
   std::string_view name;
   std::string_view reason;
   std::string_view nearest;
 };
-constexpr std::string_view kCalibrated = "needs calibration data for the scales of its activations";
-constexpr std::string_view kNarrowInputs = "rounds activations in a way that is not supported";
-constexpr std::string_view kOddWidth = "has a width that is not supported";
-constexpr std::array<Refusal, 16> kRefusals = {{
-    {"FP8", kCalibrated, "FP8_DYNAMIC"},
-    {"NVFP4", kNarrowInputs, "NVFP4A16"},
-    {"MXFP4", kNarrowInputs, "MXFP4A16"},
-    {"MXFP4XFP8", kNarrowInputs, "MXFP4A16"},
-    {"MXFP8", kNarrowInputs, "MXFP8A16"},
-    {"W2A4", kNarrowInputs, "W2A8"},
-    {"W3A4", kNarrowInputs, "W3A8"},
-    {"W4A4", kNarrowInputs, "W4A8"},
-    {"MXFP6A16", kOddWidth, "MXFP8A16"},
-    {"MXFP6A8", kOddWidth, "MXFP8A16"},
-    {"W5A16", kOddWidth, "W4A16"},
-    {"W6A16", kOddWidth, "W8A16"},
-    {"W7A16", kOddWidth, "W8A16"},
-    {"W5A8", kOddWidth, "W4A8"},
-    {"W6A8", kOddWidth, "W8A8"},
-    {"W7A8", kOddWidth, "W8A8"},
+constexpr std::string_view kNeedsCalibration =
+    "needs calibration data for the scales of its activations";
+constexpr std::string_view kUnsupportedActivations =
+    "rounds activations in a way that is not supported";
+constexpr std::string_view kUnsupportedWidth = "has a width that is not supported";
+constexpr std::array<UnsupportedPreset, 16> kUnsupportedPresets = {{
+    {"FP8", kNeedsCalibration, "FP8_DYNAMIC"},
+    {"NVFP4", kUnsupportedActivations, "NVFP4A16"},
+    {"MXFP4", kUnsupportedActivations, "MXFP4A16"},
+    {"MXFP4XFP8", kUnsupportedActivations, "MXFP4A16"},
+    {"MXFP8", kUnsupportedActivations, "MXFP8A16"},
+    {"W2A4", kUnsupportedActivations, "W2A8"},
+    {"W3A4", kUnsupportedActivations, "W3A8"},
+    {"W4A4", kUnsupportedActivations, "W4A8"},
+    {"MXFP6A16", kUnsupportedWidth, "MXFP8A16"},
+    {"MXFP6A8", kUnsupportedWidth, "MXFP8A16"},
+    {"W5A16", kUnsupportedWidth, "W4A16"},
+    {"W6A16", kUnsupportedWidth, "W8A16"},
+    {"W7A16", kUnsupportedWidth, "W8A16"},
+    {"W5A8", kUnsupportedWidth, "W4A8"},
+    {"W6A8", kUnsupportedWidth, "W8A8"},
+    {"W7A8", kUnsupportedWidth, "W8A8"},
 }};
 
 int64_t dividing_group(int64_t wanted, int64_t columns) {
@@ -78,9 +80,9 @@ int64_t dividing_group(int64_t wanted, int64_t columns) {
   return shared >= kSmallestFallback ? shared : columns;
 }
 
-ScaleType scale_type_of(Encoding plain) {
-  if (plain == Encoding::f32) return ScaleType::f32;
-  return plain == Encoding::f16 ? ScaleType::f16 : ScaleType::bf16;
+ScaleType scale_type_of(Encoding original) {
+  if (original == Encoding::f32) return ScaleType::f32;
+  return original == Encoding::f16 ? ScaleType::f16 : ScaleType::bf16;
 }
 
 Scheme with_group(Scheme scheme, int64_t group) {
@@ -100,25 +102,25 @@ Scheme with_group(Scheme scheme, int64_t group) {
 
 }  // namespace
 
-Scheme Scheme::narrowed_for(int64_t columns) const {
-  Scheme narrowed = *this;
-  if (encoding < Encoding::int8 || group == kWholeRow) return narrowed;
+Scheme Scheme::fitted_to(int64_t columns) const {
+  Scheme result = *this;
+  if (encoding < Encoding::int8 || group == kWholeRow) return result;
   const int64_t fitted = dividing_group(group, columns);
-  if (fitted >= kSmallestShared && group % fitted == 0) narrowed.group = fitted;
-  return narrowed;
+  if (fitted >= kSmallestShared && group % fitted == 0) result.group = fitted;
+  return result;
 }
 
-Matrix Scheme::matrix_for(const Matrix& plain) const {
-  const int64_t fitted = square_blocks ? group : dividing_group(group, plain.columns);
-  if (scale_type && fitted != group) return plain;
+Matrix Scheme::matrix_for(const Matrix& original) const {
+  const int64_t fitted = square_blocks ? group : dividing_group(group, original.columns);
+  if (scale_type && fitted != group) return original;
   return {encoding,
-          plain.rows,
-          plain.columns,
-          {.type = scale_type.value_or(scale_type_of(plain.encoding)),
+          original.rows,
+          original.columns,
+          {.type = scale_type.value_or(scale_type_of(original.encoding)),
            .block_rows = square_blocks ? group : 1,
            .group = fitted,
            .zero_points = zero_points,
-           .divided = scale_type == ScaleType::e4m3}};
+           .has_global_scale = scale_type == ScaleType::e4m3}};
 }
 
 int64_t Scheme::input_group(int64_t columns) const {
@@ -132,7 +134,8 @@ Scheme find_scheme(std::string_view name, int64_t group_size, std::string_view f
   if (const auto* found = std::ranges::find_if(kPresets, is_named); found != kPresets.end()) {
     return with_group(*found, group_size);
   }
-  if (const auto* found = std::ranges::find_if(kRefusals, is_named); found != kRefusals.end()) {
+  if (const auto* found = std::ranges::find_if(kUnsupportedPresets, is_named);
+      found != kUnsupportedPresets.end()) {
     fail("{} {} {}; use {}", flag, found->name, found->reason, found->nearest);
   }
   fail("{} is {}, but must be one of {}", flag, quote(name), scheme_names());

@@ -1,4 +1,4 @@
-shardfit_module(encoding
+shardfit_module(quant
   SOURCES kv_layout.cpp matrix.cpp quantize.cpp scheme.cpp
   USES base
   LINKS hwy::hwy)

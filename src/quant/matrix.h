@@ -41,23 +41,23 @@ struct Scaling {
   int64_t skipped_rows = 0;  ///< Rows missing from the first block, if a slice starts inside it.
   bool zero_points = false;
   /// Columns are stored permuted, as with GPTQ's `g_idx`.
-  bool reordered = false;
+  bool act_order = false;
   /// The tensor has one more scale for all its weights, as in NVFP4.
-  bool divided = false;
+  bool has_global_scale = false;
 
   bool operator==(const Scaling&) const = default;
 };
 
 /// The arrays of a packed weight, in the order in which they lie in memory.
 enum class Plane {
-  codes,        ///< Whole rows, one after another.
-  scales,       ///< [block of rows][group]
-  zero_points,  ///< int8, shaped like the scales.
-  order,        ///< int32: the original column index of each stored column.
-  divisor,      ///< One float.
+  codes,         ///< Whole rows, one after another.
+  scales,        ///< [block of rows][group]
+  zero_points,   ///< int8, shaped like the scales.
+  permutation,   ///< int32: the original column index of each stored column.
+  global_scale,  ///< One float.
 };
 inline constexpr std::array kPlanes = {Plane::codes, Plane::scales, Plane::zero_points,
-                                       Plane::order, Plane::divisor};
+                                       Plane::permutation, Plane::global_scale};
 
 /// The shape and layout of a packed weight. A vector has one row. Each plane starts on a cache
 /// line.
@@ -78,16 +78,17 @@ struct Matrix {
   }
 
   /// Returns the byte range within `plane` that the given rows need.
-  constexpr Range extent(Plane plane, Range some) const {
+  constexpr Range extent(Plane plane, Range row_range) const {
     const auto row_length = static_cast<int64_t>(row_bytes());
-    if (plane == Plane::codes) return {some.begin * row_length, some.end * row_length};
+    if (plane == Plane::codes) return {row_range.begin * row_length, row_range.end * row_length};
     if (!is_quantized(encoding)) return {};
-    if (plane == Plane::order) return {0, scaling.reordered ? 4 * columns : 0};
-    if (plane == Plane::divisor) return {0, scaling.divided ? 4 : 0};
-    const auto each = static_cast<int64_t>(plane == Plane::scales ? bytes_of(scaling.type)
-                                           : scaling.zero_points  ? 1
-                                                                  : 0);
-    return {block_of(some.begin) * groups() * each, (block_of(some.end - 1) + 1) * groups() * each};
+    if (plane == Plane::permutation) return {0, scaling.act_order ? 4 * columns : 0};
+    if (plane == Plane::global_scale) return {0, scaling.has_global_scale ? 4 : 0};
+    const auto entry_bytes = static_cast<int64_t>(plane == Plane::scales ? bytes_of(scaling.type)
+                                                  : scaling.zero_points  ? 1
+                                                                         : 0);
+    return {block_of(row_range.begin) * groups() * entry_bytes,
+            (block_of(row_range.end - 1) + 1) * groups() * entry_bytes};
   }
   constexpr uint64_t bytes(Plane plane) const { return extent(plane, {0, rows}).size(); }
   constexpr uint64_t offset(Plane plane) const {
@@ -99,7 +100,7 @@ struct Matrix {
   }
   /// Returns the total size, up to the end of the last plane that is present.
   constexpr uint64_t bytes() const {
-    auto last = Plane::divisor;
+    auto last = Plane::global_scale;
     while (last != Plane::codes && bytes(last) == 0) {
       last = static_cast<Plane>(static_cast<int>(last) - 1);
     }
@@ -108,26 +109,27 @@ struct Matrix {
 
   /// Returns the layout of the given rows as a separate weight. Each of its planes holds the
   /// `extent` of those rows.
-  constexpr Matrix slice(Range some) const {
+  constexpr Matrix slice(Range row_range) const {
     Matrix part = *this;
-    part.rows = some.size();
-    part.scaling.skipped_rows = (scaling.skipped_rows + some.begin) % scaling.block_rows;
+    part.rows = row_range.size();
+    part.scaling.skipped_rows = (scaling.skipped_rows + row_range.begin) % scaling.block_rows;
     return part;
   }
 
   /// Returns the layout of the given columns as a separate weight, which must not be `act_order`.
   /// If the range starts inside a group, the slice gets smaller groups, and neighbouring groups
   /// repeat a scale.
-  constexpr Matrix slice_columns(Range some) const {
+  constexpr Matrix slice_columns(Range column_range) const {
     Matrix part = *this;
-    part.columns = some.size();
+    part.columns = column_range.size();
     if (!is_quantized(encoding) || part.columns == columns) return part;
-    part.scaling.group =
-        groups_of(some).size() == 1 ? part.columns : std::gcd(some.begin, scaling.group);
+    part.scaling.group = groups_of(column_range).size() == 1
+                             ? part.columns
+                             : std::gcd(column_range.begin, scaling.group);
     return part;
   }
-  constexpr Range groups_of(Range some_columns) const {
-    return {some_columns.begin / scaling.group, ceil_div(some_columns.end, scaling.group)};
+  constexpr Range groups_of(Range column_range) const {
+    return {column_range.begin / scaling.group, ceil_div(column_range.end, scaling.group)};
   }
 
   bool operator==(const Matrix&) const = default;

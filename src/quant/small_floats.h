@@ -8,8 +8,8 @@
 #include <cstdint>
 #include <limits>
 
-#include "encoding/half.h"
-#include "encoding/matrix.h"
+#include "quant/half.h"
+#include "quant/matrix.h"
 
 namespace shardfit {
 

@@ -11,7 +11,7 @@
 namespace shardfit {
 
 /// What the rows of an activation stand for.
-enum class Rows {
+enum class RowKind {
   tokens,   ///< One row for each token of a forward call.
   outputs,  ///< One row for each token whose logits are wanted.
   logits,   ///< A window of those outputs. Logits are too wide to hold for all at once.
@@ -26,7 +26,7 @@ enum class Epilogue {
 };
 
 /// An elementwise function. GELU always means the tanh approximation.
-struct Activation {
+struct UnaryOp {
   enum class Kind { gelu, soft_cap, scale };
 
   Kind kind = Kind::gelu;
@@ -34,44 +34,44 @@ struct Activation {
 };
 
 /// Settings of an RMSNorm or a LayerNorm.
-struct NormForm {
+struct NormParams {
   float epsilon = 0;
-  bool one_plus = false;  ///< Multiplies by (1 + weight), as Gemma does.
-  bool centred = false;   ///< Subtracts the mean first.
+  bool unit_offset = false;    ///< Multiplies by (1 + weight), as Gemma does.
+  bool is_layer_norm = false;  ///< Subtracts the mean first.
 };
 
 /// The MoE router: a softmax over the experts' scores, then top-k. Ties go to the lower index.
-struct Routing {
-  int64_t chosen = 1;
+struct RouterParams {
+  int64_t top_k = 1;
   bool renormalized = true;  ///< The top-k weights are scaled to sum to 1.
   /// The experts on this rank. The router numbers them from 0, and reports any other expert as
   /// `RoutedExpert::kRemote`.
-  Range held{0, INT32_MAX};
+  Range local_experts{0, INT32_MAX};
 };
 
 /// Grouped top-k routing, as in DeepSeek-V3. Experts are ranked by sigmoid(score) + bias. Only the
 /// `top_k_groups` groups whose best two experts have the highest sum take part.
-struct Grouping {
-  static constexpr int64_t kMostGroups = 64;
+struct ExpertGroups {
+  static constexpr int64_t kMaxGroups = 64;
 
   int64_t groups = 1;
-  int64_t kept = 1;
+  int64_t top_k_groups = 1;
 };
 
 /// Replaces the weights of the routed experts. The new weight is either the sigmoid of the expert's
 /// score, or the old weight times a per-expert gain.
-struct Reweighing {
+struct RouterWeightParams {
   bool renormalized = false;
   float scale = 1;
   /// As in `RouterParams`. The router itself must then treat all experts as local.
-  Range held{0, INT32_MAX};
+  Range local_experts{0, INT32_MAX};
 };
 
 /// One of a token's top-k experts, stored as two floats of an activation. The router lists them
 /// best first.
-struct Choice {
+struct RoutedExpert {
   /// Marks an expert on another rank. `MoeFfn` and `MoeCombine` skip such an entry.
-  static constexpr float kElsewhere = -1;
+  static constexpr float kRemote = -1;
 
   float expert = 0;
   float weight = 0;
@@ -80,7 +80,7 @@ struct Choice {
 /// The gated activation inside an expert: g * sigmoid(slope * g + cubic * g^3) * (u + shift). Here
 /// g is the gate projection, clamped to at most `limit`, and u is the up projection, clamped to
 /// [-limit, limit]. The defaults give SwiGLU.
-struct Gating {
+struct GluParams {
   float limit = std::numeric_limits<float>::infinity();
   float slope = 1;
   float shift = 0;
@@ -88,18 +88,18 @@ struct Gating {
 };
 
 /// GeGLU with the tanh approximation. The slope is 2 * sqrt(2 / pi).
-constexpr Gating kGeluGating{.slope = 1.59576912F, .cubic = 1.59576912F * 0.044715F};
+constexpr GluParams kGeluGlu{.slope = 1.59576912F, .cubic = 1.59576912F * 0.044715F};
 
 /// Selects the same `columns` from every run of `period` values.
-struct Stripes {
+struct StridedSlice {
   int64_t period = 0;
   Range columns;
-  bool unzipped = false;  ///< The even columns come first, then the odd ones.
+  bool deinterleaved = false;  ///< The even columns come first, then the odd ones.
 };
 
 /// The rows of a weight that each head uses in a per-head matmul (MLA weight absorption). Head h
 /// uses `rows` shifted by h * `period`, so with a period of 0 all heads share them.
-struct HeadRows {
+struct PerHeadRows {
   int64_t period = 0;
   Range rows;
   bool transposed = false;  ///< The matmul reduces over those rows instead of the columns.
@@ -111,10 +111,10 @@ struct HeadRows {
 
 /// The head sizes of a Gated DeltaNet layer. For each sequence, each value head keeps a recurrent
 /// state of `key_dim` by `value_dim` floats. Neighbouring value heads share a key head.
-struct DeltaHeads {
-  static constexpr int64_t kLargestKey = 256;
-  static constexpr int64_t kMostTaps = 8;   ///< Limit on the kernel size of the causal conv1d.
-  static constexpr float kEpsilon = 1e-6F;  ///< Added to the squared L2 norm of a query or key.
+struct DeltaNetShape {
+  static constexpr int64_t kMaxKeyDim = 256;
+  static constexpr int64_t kMaxConvTaps = 8;  ///< Limit on the kernel size of the causal conv1d.
+  static constexpr float kEpsilon = 1e-6F;    ///< Added to the squared L2 norm of a query or key.
 
   int64_t key_heads = 0;
   int64_t value_heads = 0;
@@ -128,7 +128,7 @@ struct DeltaHeads {
 
 /// How a checkpoint's config quantizes the input of a linear layer. A value x becomes (q - z) * s,
 /// where s is the scale, z the zero point, and q the code nearest to x / s + z.
-struct InputRounding {
+struct ActivationQuant {
   enum class Codes { e4m3, int8 };
   /// Which values share s and z. Dynamic scopes compute both from those values' minimum and
   /// maximum.
@@ -146,7 +146,7 @@ struct InputRounding {
   bool symmetric = true;      ///< A dynamic z is zero.
   bool power_of_two = false;  ///< A dynamic s is rounded up to a power of two (ue8m0).
 
-  bool operator==(const InputRounding&) const = default;
+  bool operator==(const ActivationQuant&) const = default;
 };
 
 /// One token of a forward call, as stored in device memory.

@@ -6,13 +6,13 @@
 #include <string_view>
 
 #include "base/thread_pool.h"
-#include "encoding/matrix.h"
-#include "encoding/scheme.h"
+#include "quant/matrix.h"
+#include "quant/scheme.h"
 
 namespace shardfit {
 
 /// Unquantized rows of a weight, as a checkpoint stores them: f32, f16 or bf16.
-struct PlainRows {
+struct FloatRows {
   Matrix matrix;
   const std::byte* bytes = nullptr;
   std::string_view tensor;  ///< The tensor's name, for error messages.
@@ -22,13 +22,13 @@ struct PlainRows {
 };
 
 /// Sums of the squared quantization errors and of the squared weights.
-struct Distortion {
-  double error = 0;
-  double weights = 0;
+struct QuantError {
+  double squared_error = 0;
+  double squared_weights = 0;
 
-  Distortion& operator+=(const Distortion& other) {
-    error += other.error;
-    weights += other.weights;
+  QuantError& operator+=(const QuantError& other) {
+    squared_error += other.squared_error;
+    squared_weights += other.squared_weights;
     return *this;
   }
 };
@@ -42,13 +42,13 @@ struct Distortion {
 ///
 /// A matrix with a global scale needs `largest`, which is at least the `largest_magnitude` of all
 /// its row blocks.
-Distortion quantize(const Scheme& scheme, const PlainRows& rows, std::byte* packed,
+QuantError quantize(const Scheme& scheme, const FloatRows& rows, std::byte* packed,
                     ThreadPool& pool, float largest = 0);
 
 /// Returns the bytes that `quantize` allocates on each thread.
 uint64_t quantize_thread_bytes(const Matrix& quantized);
 
 /// Returns the largest absolute value. Throws InputError if a weight is NaN or infinite.
-float largest_magnitude(const PlainRows& rows);
+float largest_magnitude(const FloatRows& rows);
 
 }  // namespace shardfit

@@ -1,6 +1,6 @@
 // Highway compiles this file once for each instruction set.
 
-#include "encoding/quantize.h"
+#include "quant/quantize.h"
 
 #include <algorithm>
 #include <array>
@@ -14,13 +14,13 @@
 #include <vector>
 
 #include "base/error.h"
-#include "encoding/small_floats.h"
+#include "quant/small_floats.h"
 
 // The encoders need vectors whose length is known when they are compiled.
 #define HWY_DISABLED_TARGETS (~(HWY_AVX2 | HWY_SSE4 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "encoding/quantize.cpp"
+#define HWY_TARGET_INCLUDE "quant/quantize.cpp"
 #include <hwy/foreach_target.h>  // NOLINT(bugprone-suspicious-include)
 
 #include <hwy/highway.h>
@@ -29,9 +29,9 @@ HWY_BEFORE_NAMESPACE();
 namespace shardfit::HWY_NAMESPACE {
 namespace {
 
-#include "encoding/rounding-inl.h"
+#include "quant/rounding-inl.h"
 
-#include "encoding/scale_search-inl.h"
+#include "quant/scale_search-inl.h"
 
 /// A few rows of a weight, one in each SIMD lane. The column range starts at the boundary of both a
 /// group and a word of codes. Lanes past the last row repeat that row.
@@ -40,14 +40,14 @@ class Strip {
   Strip(const Matrix& matrix, std::byte* packed, Range rows, Range columns, float* values)
       : matrix_(matrix), packed_(packed), rows_(rows), columns_(columns), values_(values) {}
 
-  void load(const PlainRows& plain) {
-    switch (plain.matrix.encoding) {
+  void load(const FloatRows& input) {
+    switch (input.matrix.encoding) {
       case Encoding::bf16:
-        return transpose<uint16_t>(plain, [](uint16_t bits) { return from_bf16(bits); });
+        return transpose<uint16_t>(input, [](uint16_t bits) { return from_bf16(bits); });
       case Encoding::f16:
-        return transpose<uint16_t>(plain, [](uint16_t bits) { return from_f16(bits); });
+        return transpose<uint16_t>(input, [](uint16_t bits) { return from_f16(bits); });
       default:
-        return transpose<float>(plain, [](float value) { return value; });
+        return transpose<float>(input, [](float value) { return value; });
     }
   }
 
@@ -56,10 +56,10 @@ class Strip {
             std::min(matrix_.scaling.group, columns_.end - column), importance};
   }
 
-  void store(const Grid& grid, int64_t column) const {
+  void store(const QuantParams& params, int64_t column) const {
     const Scaling& scaling = matrix_.scaling;
-    const auto scales = lanes_of(scale_bits(scaling.type, grid.scale));
-    const auto zeros = lanes_of(hn::ConvertTo(Ints(), grid.zero));
+    const auto scales = lanes_of(scale_bits(scaling.type, params.scale));
+    const auto zeros = lanes_of(hn::ConvertTo(Ints(), params.zero));
     std::byte* scale_plane = packed_ + matrix_.offset(Plane::scales);
     const uint64_t zero_plane = scaling.zero_points ? matrix_.offset(Plane::zero_points) : 0;
     const int64_t groups = matrix_.groups();
@@ -105,19 +105,19 @@ class Strip {
   }
 
  private:
-  template <typename Stored, typename Widen>
-  void transpose(const PlainRows& plain, const Widen& widen) {
+  template <typename Stored, typename Upcast>
+  void transpose(const FloatRows& input, const Upcast& upcast) {
     for (int64_t lane = 0; lane < kLanes; ++lane) {
       const int64_t row = std::min(rows_.begin + lane, rows_.end - 1);
       const std::byte* source =
-          plain.bytes + (row * matrix_.columns + columns_.begin) * sizeof(Stored);
+          input.bytes + (row * matrix_.columns + columns_.begin) * sizeof(Stored);
       const int64_t count = columns_.size();
       float* const target = values_ + lane;
 #pragma GCC unroll 8
       for (int64_t column = 0; column < count; ++column) {
         Stored stored{};
         std::memcpy(&stored, source + column * sizeof(Stored), sizeof(Stored));
-        target[column * kLanes] = widen(stored);
+        target[column * kLanes] = upcast(stored);
       }
     }
   }
@@ -138,12 +138,13 @@ class Strip {
 };
 
 /// The returned `squared_weights` is NaN if any weight is not finite.
-Distortion quantize_tile(const Scheme& scheme, const PlainRows& plain, const Matrix& matrix,
-                         std::byte* packed, float divisor, Range rows, Range columns,
+QuantError quantize_tile(const Scheme& scheme, const FloatRows& input, const Matrix& matrix,
+                         std::byte* packed, float global_scale, Range rows, Range columns,
                          float* scratch) {
   float* const importance = scratch;
   float* const panel = scratch + kLanes * columns.size();
-  const Coder coder{matrix.encoding, matrix.scaling, scheme.multiplies, divisor};
+  const GroupQuantizer quantizer{matrix.encoding, matrix.scaling, scheme.uses_reciprocal,
+                                 global_scale};
   const auto for_each_strip = [&](const auto& visit) {
     for (int64_t row = rows.begin; row < rows.end; row += kLanes) {
       Strip strip(matrix, packed, {row, std::min(row + kLanes, rows.end)}, columns,
@@ -151,11 +152,12 @@ Distortion quantize_tile(const Scheme& scheme, const PlainRows& plain, const Mat
       visit(strip);
     }
   };
-  for_each_strip([&](Strip& strip) { strip.load(plain); });
+  for_each_strip([&](Strip& strip) { strip.load(input); });
 
-  Distortion sums;
+  QuantError sums;
   for (int64_t column = columns.begin; column < columns.end; column += matrix.scaling.group) {
-    const float* of_columns = plain.importance == nullptr ? nullptr : plain.importance + column;
+    const float* column_importance =
+        input.importance == nullptr ? nullptr : input.importance + column;
     Vector block_largest = splat(0);
     if (scheme.square_blocks) {
       for_each_strip([&](const Strip& strip) {
@@ -167,12 +169,13 @@ Distortion quantize_tile(const Scheme& scheme, const PlainRows& plain, const Mat
     for_each_strip([&](const Strip& strip) {
       const Group group = strip.group(column, importance);
       const Bounds bounds = bounds_of(group);
-      sums.weights += strip.sum_over_rows(bounds.squares);
-      if (std::isnan(sums.weights)) return;
-      const Grid grid = scheme.square_blocks ? coder.fp8_grid(block_largest)
-                                             : coder.choose_grid(group, bounds, of_columns);
-      sums.error += strip.sum_over_rows(coder.replace_by_codes(group, grid));
-      strip.store(grid, column);
+      sums.squared_weights += strip.sum_over_rows(bounds.squares);
+      if (std::isnan(sums.squared_weights)) return;
+      const QuantParams params = scheme.square_blocks
+                                     ? quantizer.fp8_params(block_largest)
+                                     : quantizer.choose_params(group, bounds, column_importance);
+      sums.squared_error += strip.sum_over_rows(quantizer.replace_by_codes(group, params));
+      strip.store(params, column);
     });
   }
   for_each_strip([](const Strip& strip) { strip.store_codes(); });
@@ -190,17 +193,17 @@ namespace {
 
 HWY_EXPORT(quantize_tile);
 
-constexpr int64_t kWidestVector = 8;
+constexpr int64_t kMaxLanes = 8;
 
 int64_t tile_rows(const Matrix& matrix) {
-  return matrix.scaling.block_rows > 1 ? matrix.scaling.block_rows : kWidestVector;
+  return matrix.scaling.block_rows > 1 ? matrix.scaling.block_rows : kMaxLanes;
 }
 
 int64_t tile_columns(const Matrix& matrix) {
   return std::min(round_up<int64_t>(128, std::lcm(matrix.scaling.group, 32)), matrix.columns);
 }
 
-[[noreturn]] void reject_not_finite(const PlainRows& rows) {
+[[noreturn]] void reject_not_finite(const FloatRows& rows) {
   fail(
       "tensor {} holds a weight that is NaN or infinite; the file is damaged, or its training "
       "diverged",
@@ -210,13 +213,13 @@ int64_t tile_columns(const Matrix& matrix) {
 /// Returns a global scale that puts the largest group scale near the top of E4M3's range. It is a
 /// power of two, so it only shifts exponents. Weights that share it therefore decode as they would
 /// alone, and exactly even in bf16.
-float divisor_for(float largest) {
+float global_scale_for(float largest) {
   constexpr int kTop = 10;  // 2^10 / 4 is still under 448.
   return largest > 0 ? std::ldexp(1.0F, std::min(kTop - 1 - std::ilogb(largest), 100)) : 1;
 }
 
 template <typename Bits>
-Bits largest_bits(const PlainRows& rows) {
+Bits largest_bits(const FloatRows& rows) {
   Bits largest = 0;
   const int64_t count = rows.matrix.rows * rows.matrix.columns;
   for (int64_t i = 0; i < count; ++i) {
@@ -229,12 +232,13 @@ Bits largest_bits(const PlainRows& rows) {
 
 }  // namespace
 
-Distortion quantize(const Scheme& scheme, const PlainRows& rows, std::byte* packed,
+QuantError quantize(const Scheme& scheme, const FloatRows& rows, std::byte* packed,
                     ThreadPool& pool, float largest) {
   const Matrix matrix = scheme.matrix_for(rows.matrix);
   const Scaling& scaling = matrix.scaling;
-  const float divisor = scaling.divided ? divisor_for(largest) : 1;
-  if (scaling.divided) std::memcpy(packed + matrix.offset(Plane::divisor), &divisor, 4);
+  const float global_scale = scaling.has_global_scale ? global_scale_for(largest) : 1;
+  if (scaling.has_global_scale)
+    std::memcpy(packed + matrix.offset(Plane::global_scale), &global_scale, 4);
 
   const int64_t height = tile_rows(matrix);
   const int64_t width = tile_columns(matrix);
@@ -242,7 +246,7 @@ Distortion quantize(const Scheme& scheme, const PlainRows& rows, std::byte* pack
   const int64_t tiles = ceil_div(matrix.rows, height) * across;
   // Threads take runs of tiles as they become free. The sums are added in a fixed order.
   const int64_t run = ceil_div<int64_t>(32768, height * width);
-  std::vector<Distortion> sums(ceil_div(tiles, run));
+  std::vector<QuantError> sums(ceil_div(tiles, run));
   std::atomic<size_t> next = 0;
   const auto quantize_tile = HWY_DYNAMIC_DISPATCH(quantize_tile);
   pool.run([&](const ThreadPool::Worker&) {
@@ -250,11 +254,11 @@ Distortion quantize(const Scheme& scheme, const PlainRows& rows, std::byte* pack
     for (size_t index = next++; index < sums.size(); index = next++) {
       panel.resize(quantize_thread_bytes(matrix) / sizeof(float));
       const int64_t first = static_cast<int64_t>(index) * run;
-      Distortion sum;
+      QuantError sum;
       for (int64_t tile = first; tile < std::min(first + run, tiles); ++tile) {
         const int64_t row = tile / across * height;
         const int64_t column = tile % across * width;
-        sum += quantize_tile(scheme, rows, matrix, packed, divisor,
+        sum += quantize_tile(scheme, rows, matrix, packed, global_scale,
                              {row, std::min(row + height, matrix.rows)},
                              {column, std::min(column + width, matrix.columns)}, panel.data());
       }
@@ -262,19 +266,19 @@ Distortion quantize(const Scheme& scheme, const PlainRows& rows, std::byte* pack
     }
   });
 
-  Distortion total;
-  for (const Distortion& sum : sums) total += sum;
-  if (std::isnan(total.weights)) reject_not_finite(rows);
+  QuantError total;
+  for (const QuantError& sum : sums) total += sum;
+  if (std::isnan(total.squared_weights)) reject_not_finite(rows);
   return total;
 }
 
 uint64_t quantize_thread_bytes(const Matrix& quantized) {
   // Room for the tile, and for the importance of one strip's weights.
-  const int64_t rows = round_up(tile_rows(quantized), kWidestVector) + kWidestVector;
+  const int64_t rows = round_up(tile_rows(quantized), kMaxLanes) + kMaxLanes;
   return rows * tile_columns(quantized) * sizeof(float);
 }
 
-float largest_magnitude(const PlainRows& rows) {
+float largest_magnitude(const FloatRows& rows) {
   // Without the sign bit, floats sort like their bit patterns, and NaN sorts last.
   const Encoding encoding = rows.matrix.encoding;
   const float largest = encoding == Encoding::f32

@@ -7,10 +7,10 @@
 namespace shardfit {
 
 /// An elementwise op processes a long array in chunks of this many values.
-constexpr int64_t kRuleRun = 4096;
+constexpr int64_t kElementwiseChunk = 4096;
 
 /// The backward pass of attention processes this many queries at a time, against the keys that they
 /// can see.
-constexpr int64_t kGradientQueries = 64;
+constexpr int64_t kAttentionBackwardQueries = 64;
 
 }  // namespace shardfit

@@ -1,6 +1,6 @@
 // Tests of the quantization schemes and of round-to-nearest weight quantization.
 
-#include "encoding/quantize.h"
+#include "quant/quantize.h"
 
 #include <hwy/targets.h>
 
@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/strings.h"
-#include "encoding/small_floats.h"
+#include "quant/small_floats.h"
 #include "support/scratch.h"
 
 namespace shardfit {
@@ -41,12 +41,12 @@ std::vector<float> random_weights(int64_t count, float spread = 0.02F) {
 }
 
 struct Quantized {
-  Quantized(const Scheme& scheme, const PlainRows& rows, int threads = 1, float largest = 0)
+  Quantized(const Scheme& scheme, const FloatRows& rows, int threads = 1, float largest = 0)
       : matrix(scheme.matrix_for(rows.matrix)), packed(matrix.bytes()) {
     ThreadPool pool(threads);
-    distortion =
-        quantize(scheme, rows, packed.data(), pool,
-                 largest > 0 || !matrix.scaling.divided ? largest : largest_magnitude(rows));
+    quant_error = quantize(
+        scheme, rows, packed.data(), pool,
+        largest > 0 || !matrix.scaling.has_global_scale ? largest : largest_magnitude(rows));
   }
 
   std::vector<float> decoded() const {
@@ -63,10 +63,10 @@ struct Quantized {
 
   Matrix matrix;
   Bytes packed;
-  Distortion distortion;
+  QuantError quant_error;
 };
 
-PlainRows rows_of(const std::vector<float>& weights, int64_t columns) {
+FloatRows rows_of(const std::vector<float>& weights, int64_t columns) {
   return {{Encoding::f32, std::ssize(weights) / columns, columns},
           reinterpret_cast<const std::byte*>(weights.data()),
           "a.weight"};
@@ -81,8 +81,8 @@ TEST(Scheme, GroupsShrinkToDivideARow) {
   EXPECT_EQ(group(scheme, 576), 64);
   EXPECT_EQ(group(scheme, 48), 16);
   EXPECT_EQ(group(scheme, 200), 200);
-  EXPECT_EQ(group(scheme.narrowed_for(576), 1536), 64);
-  EXPECT_EQ(group(scheme.narrowed_for(48).narrowed_for(100), 1536), 128);
+  EXPECT_EQ(group(scheme.fitted_to(576), 1536), 64);
+  EXPECT_EQ(group(scheme.fitted_to(48).fitted_to(100), 1536), 128);
   EXPECT_EQ(group(scheme_named("FP8_BLOCK"), 576), 128);
   EXPECT_EQ(scheme_named("MXFP4A16").matrix_for({Encoding::bf16, 1, 48}).encoding, Encoding::bf16);
 }
@@ -124,15 +124,17 @@ TEST(Quantize, ReportsTheErrorOfWhatItStored) {
       if (!is_quantized(scheme.matrix_for(rows_of(weights, columns).matrix).encoding)) continue;
       const Quantized result(scheme, rows_of(weights, columns));
       const std::vector<float> decoded = result.decoded();
-      Distortion sums;
+      QuantError sums;
       for (size_t i = 0; i < weights.size(); ++i) {
         sums += {std::pow(weights[i] - decoded[i], 2), std::pow(weights[i], 2)};
       }
-      EXPECT_NEAR(result.distortion.error, sums.error, 1e-4 * sums.error + 1e-15);
-      EXPECT_NEAR(result.distortion.weights, sums.weights, 1e-4 * sums.weights);
+      EXPECT_NEAR(result.quant_error.squared_error, sums.squared_error,
+                  1e-4 * sums.squared_error + 1e-15);
+      EXPECT_NEAR(result.quant_error.squared_weights, sums.squared_weights,
+                  1e-4 * sums.squared_weights);
       // Each bit halves the error. FP8 is held to the bound of six bits.
       const int bits = scheme.encoding == Encoding::e4m3 ? 6 : bits_of(scheme.encoding);
-      EXPECT_LT(std::sqrt(sums.error / sums.weights), 2.2 / (1 << bits));
+      EXPECT_LT(std::sqrt(sums.squared_error / sums.squared_weights), 2.2 / (1 << bits));
     }
   }
 }
@@ -161,7 +163,7 @@ TEST(Quantize, OutliersAreNotClipped) {
 TEST(Quantize, ImportanceOfColumnsReplacesThatOfOutliers) {
   const std::vector<float> weights = weights_with_outliers(6.3F);
   const std::vector<float> importance(128, 1);  // This asks for the least squared error.
-  PlainRows rows = rows_of(weights, 128);
+  FloatRows rows = rows_of(weights, 128);
   rows.importance = importance.data();
   EXPECT_LT(mean_outlier_ratio(weights, Quantized(scheme_named("W4A16"), rows).decoded()), 0.95);
 }
@@ -171,7 +173,7 @@ TEST(Quantize, BytesDependOnNeitherThreadsRowBlocksNorInstructionSet) {
   constexpr int64_t kColumns = 192;
   std::vector<uint16_t> weights;
   for (const float weight : random_weights(kRows * kColumns)) weights.push_back(to_bf16(weight));
-  const PlainRows all{{Encoding::bf16, kRows, kColumns},
+  const FloatRows all{{Encoding::bf16, kRows, kColumns},
                       reinterpret_cast<const std::byte*>(weights.data())};
   for (const Scheme& scheme : all_schemes()) {
     SCOPED_TRACE(scheme.name);

@@ -25,17 +25,17 @@ struct KvLayout {
   KvEncoding encoding = KvEncoding::f32;
   int64_t heads = 0;
   int64_t head_dim = 0;
-  int64_t latent = 0;  ///< Length of a value in an MLA cache, or 0 without MLA.
+  int64_t latent_dim = 0;  ///< Length of a value in an MLA cache, or 0 without MLA.
 
-  constexpr int64_t value_dim() const { return latent > 0 ? latent : head_dim; }
+  constexpr int64_t value_dim() const { return latent_dim > 0 ? latent_dim : head_dim; }
 
   constexpr uint64_t element_bytes() const {
     return encoding == KvEncoding::f32 ? 4 : encoding == KvEncoding::bf16 ? 2 : 1;
   }
   constexpr uint64_t values_offset() const { return head_dim * kPageTokens * element_bytes(); }
-  constexpr uint64_t scales_offset() const { return (latent > 0 ? 1 : 2) * values_offset(); }
+  constexpr uint64_t scales_offset() const { return (latent_dim > 0 ? 1 : 2) * values_offset(); }
   constexpr uint64_t value_scales_offset() const {
-    return scales_offset() + (latent > 0 ? 0 : kPageTokens * sizeof(float));
+    return scales_offset() + (latent_dim > 0 ? 0 : kPageTokens * sizeof(float));
   }
   constexpr uint64_t head_bytes() const {
     return encoding == KvEncoding::int8 ? value_scales_offset() + kPageTokens * sizeof(float)
