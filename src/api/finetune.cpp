@@ -210,7 +210,7 @@ class TrainingJob {
     return {{"another model", files_.weights_identity()},
             {"another --quantize", quantizing},
             {train::Finetuning::kAdapterDifference,
-             adapter != nullptr ? hub::digest_of(*adapter, 0, adapter->size()) : ""},
+             adapter != nullptr ? hub::sha256_of(*adapter, 0, adapter->size()) : ""},
             {"another --teacher", teacher_ ? teacher_->weights_identity() : ""}};
   }
 

@@ -60,7 +60,7 @@ void add_adapter_settings(ModelFiles::State& files, const std::string& name,
 
 Json merge_job(ModelFiles::State& files, const AdapterFiles& adapter, const MergeOptions& options) {
   return Json::Array{files.weights_identity(),
-                     hub::digest_of(*adapter.file, 0, adapter.file->size()),
+                     hub::sha256_of(*adapter.file, 0, adapter.file->size()),
                      adapter.config.document(),
                      ascii_lower(options.scheme),
                      Json::or_null(options.group_size),

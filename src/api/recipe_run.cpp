@@ -189,7 +189,7 @@ class RecipeRun {
         Json(Json::Object{{"format_version", 1},
                           {"model", original_.weights_identity()},
                           {"recipe", document_},
-                          {"dataset", hub::digest_of(data, 0, data.size())},
+                          {"dataset", hub::sha256_of(data, 0, data.size())},
                           {"samples", Json::Array{Json::or_null(options_.num_calibration_samples),
                                                   Json::or_null(options_.max_seq_length),
                                                   options_.shuffle, options_.seed}}})

@@ -128,7 +128,7 @@ void Pass::check_files(const PassState& state, const File& hidden) const {
            writer->digest(entry.first) == entry.second;
   };
   if (std::ranges::all_of(state.digests, is_whole) &&
-      hub::digest_of(hidden, 0, hidden.size()) == state.hidden_digest)
+      hub::sha256_of(hidden, 0, hidden.size()) == state.hidden_digest)
     return;
   fail("--resume: the files in {} are damaged; replace --resume by --overwrite to start again",
        printable(folder->path().string()));
@@ -138,7 +138,7 @@ void Pass::save(PassState& state, File& hidden) const {
   for (const auto& [index, distortion] : state.done) {
     if (!state.digests.contains(index)) state.digests[index] = writer->digest(index);
   }
-  state.hidden_digest = hub::digest_of(hidden, 0, hidden.size());
+  state.hidden_digest = hub::sha256_of(hidden, 0, hidden.size());
   hidden.sync();
   writer->files().sync();
   folder->save_state(state.to_json().dump());

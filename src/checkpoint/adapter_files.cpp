@@ -84,7 +84,7 @@ fs::path fetch_required(hub::Source& source, const char* name, uint64_t limit) {
   const std::optional<fs::path> path = source.fetch(name, limit);
   if (path) return *path;
   fail("the adapter {} has no {}: {}", printable(source.folder().string()), name,
-       source.absence_hint());
+       source.missing_file_hint());
 }
 
 }  // namespace

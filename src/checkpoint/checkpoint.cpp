@@ -63,14 +63,14 @@ void Checkpoint::add_shards(const Reporter& reporter) {
   }
   if (!index) {
     fail("{} has neither {} nor {}, and weights are read only as safetensors: {}", folder(),
-         kSingleFile, kIndexFile, source_->absence_hint());
+         kSingleFile, kIndexFile, source_->missing_file_hint());
   }
   for (const std::string& file : index->files) {
     // The first shard has shown that the files can be read, and how long a header is.
-    if (shards_.size() == 1) source_->read_ahead(index->files, header_end);
+    if (shards_.size() == 1) source_->prefetch_headers(index->files, header_end);
     if (!source_->size(file)) {
       fail("{} names {}, which is missing: {}", shown(kIndexFile), quote(file),
-           source_->absence_hint());
+           source_->missing_file_hint());
     }
     add_shard(file);
   }

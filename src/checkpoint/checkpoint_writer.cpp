@@ -92,7 +92,7 @@ void CheckpointWriter::write(const std::string& tensor, uint64_t offset,
 
 std::string CheckpointWriter::digest(const std::string& tensor) const {
   const TensorInfo& stored = tensors_.at(tensor);
-  return hub::digest_of(files_[stored.shard], stored.offset, stored.bytes);
+  return hub::sha256_of(files_[stored.shard], stored.offset, stored.bytes);
 }
 
 void CheckpointWriter::sync() {

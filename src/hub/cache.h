@@ -10,7 +10,7 @@
 namespace shardfit::hub {
 
 /// The size in bytes of every file of a commit, by file name.
-using Listing = std::map<std::string, uint64_t>;
+using FileSizes = std::map<std::string, uint64_t>;
 
 /// One repository's folder in the cache. Callers must validate every name first. Refs, `.no_exist`
 /// markers and tree listings only save requests, so a failure to read or write them is ignored.
@@ -18,26 +18,28 @@ class Cache {
  public:
   Cache(std::filesystem::path root, const std::string& repo);
 
-  std::filesystem::path snapshot(const std::string& commit) const;
-  std::filesystem::path blob(const std::string& name) const;
-  std::filesystem::path lock(const std::string& blob_name) const;
+  std::filesystem::path snapshot_path(const std::string& commit) const;
+  std::filesystem::path blob_path(const std::string& name) const;
+  std::filesystem::path lock_path(const std::string& blob_name) const;
   /// Returns the folder that holds an empty marker for each file that the commit lacks. With
   /// `server`, returns a separate folder for files that only this server lacks. Those markers must
   /// not mislead huggingface_hub or a later run against another server.
-  std::filesystem::path absences(const std::string& commit, const std::string& server = "") const;
+  std::filesystem::path no_exist_folder(const std::string& commit,
+                                        const std::string& server = "") const;
 
   /// Returns the commit that `revision` last resolved to, if its snapshot is not empty.
-  std::optional<std::string> commit_of(const std::string& revision) const;
-  void note_commit(const std::string& revision, const std::string& commit) const;
-  static void note_absence(const std::filesystem::path& marker);
+  std::optional<std::string> cached_commit(const std::string& revision) const;
+  void save_ref(const std::string& revision, const std::string& commit) const;
+  static void mark_missing(const std::filesystem::path& marker);
   /// Reads the tree listing that huggingface_hub's `snapshot_download` saves, if there is one.
-  std::optional<Listing> listing(const std::string& commit) const;
+  std::optional<FileSizes> cached_file_sizes(const std::string& commit) const;
 
   /// Creates the folders that a download of `file` writes to, and checks that they are writable.
-  void prepare(const std::string& commit, const std::string& file) const;
+  void create_folders(const std::string& commit, const std::string& file) const;
   /// Symlinks a finished blob into the snapshot as `file`. On a file system without symlinks, moves
   /// the blob instead.
-  void link(const std::string& commit, const std::string& file, const std::string& blob_name) const;
+  void link_snapshot_file(const std::string& commit, const std::string& file,
+                          const std::string& blob_name) const;
 
  private:
   std::filesystem::path root_;

@@ -12,7 +12,7 @@
 namespace shardfit::hub {
 namespace {
 
-void check(bool succeeded) {
+void check_openssl(bool succeeded) {
   if (!succeeded) fail<IoError>("OpenSSL cannot compute a checksum; check its configuration");
 }
 
@@ -20,30 +20,31 @@ void check(bool succeeded) {
 
 Digest::Digest(Kind kind) : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
   const EVP_MD* algorithm = kind == Kind::sha1 ? EVP_sha1() : EVP_sha256();
-  check(context_ && EVP_DigestInit_ex(context_.get(), algorithm, nullptr) == 1);
+  check_openssl(context_ && EVP_DigestInit_ex(context_.get(), algorithm, nullptr) == 1);
 }
 
 void Digest::update(std::string_view bytes) {
-  check(EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size()) == 1);
+  check_openssl(EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size()) == 1);
 }
 
 std::string Digest::hex() {
   std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
   unsigned size = 0;
-  check(EVP_DigestFinal_ex(context_.get(), digest.data(), &size) == 1);
+  check_openssl(EVP_DigestFinal_ex(context_.get(), digest.data(), &size) == 1);
   std::string text;
   for (unsigned i = 0; i < size; ++i) text += fmt::format("{:02x}", digest[i]);
   return text;
 }
 
-std::string digest_of(const File& file, uint64_t offset, uint64_t bytes) {
-  constexpr uint64_t kPiece = uint64_t{1} << 16;
+std::string sha256_of(const File& file, uint64_t offset, uint64_t bytes) {
+  constexpr uint64_t kChunkBytes = uint64_t{1} << 16;
   Digest digest(Digest::Kind::sha256);
-  std::string piece;
-  for (const uint64_t end = std::min(offset + bytes, file.size()); offset < end; offset += kPiece) {
-    piece.resize(std::min(kPiece, end - offset));
-    file.read_at(offset, std::as_writable_bytes(std::span(piece)));
-    digest.update(piece);
+  std::string chunk;
+  for (const uint64_t end = std::min(offset + bytes, file.size()); offset < end;
+       offset += kChunkBytes) {
+    chunk.resize(std::min(kChunkBytes, end - offset));
+    file.read_at(offset, std::as_writable_bytes(std::span(chunk)));
+    digest.update(chunk);
   }
   return digest.hex();
 }

@@ -27,7 +27,7 @@ class Digest {
 };
 
 /// Returns the hexadecimal SHA-256 of a byte range. The range is clipped to the end of the file.
-std::string digest_of(const File& file, uint64_t offset, uint64_t bytes);
+std::string sha256_of(const File& file, uint64_t offset, uint64_t bytes);
 
 /// Checks a file of `size` bytes against its ETag. The ETag may be a SHA-256, a git blob SHA-1, or
 /// the plain SHA-1 that artifact proxies send. Any other ETag says nothing about the contents, so

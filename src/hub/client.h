@@ -14,11 +14,11 @@
 namespace shardfit::hub {
 
 /// The metadata of one file on the hub, like huggingface_hub's `HfFileMetadata`.
-struct FileInfo {
+struct FileMetadata {
   enum class State {
     present,
-    absent,
-    unserved,  ///< A 404 with no error code. The repository may still have the file.
+    entry_not_found,
+    not_on_server,  ///< A 404 with no error code. The repository may still have the file.
   };
 
   State state = State::present;
@@ -28,7 +28,7 @@ struct FileInfo {
 };
 
 /// The hub says that the revision does not exist. Callers must not fall back to the cache.
-class RevisionError : public InputError {
+class RevisionNotFoundError : public InputError {
  public:
   using InputError::InputError;
 };
@@ -38,7 +38,7 @@ class RevisionError : public InputError {
 class Client {
  public:
   /// Use `single_attempt` when the caller can continue without the response.
-  enum class Patience { brief, full };
+  enum class RetryPolicy { single_attempt, with_backoff };
   /// Receives the next bytes, and the size of the whole file if the server sent it.
   using Receiver = std::function<void(std::string_view bytes, std::optional<uint64_t> file_size)>;
 
@@ -46,33 +46,34 @@ class Client {
 
   const std::string& origin() const { return endpoint_.origin; }
 
-  FileInfo describe(const std::string& revision, const std::string& file,
-                    Patience patience = Patience::full);
+  FileMetadata get_metadata(const std::string& revision, const std::string& file,
+                            RetryPolicy policy = RetryPolicy::with_backoff);
 
   /// Passes bytes [begin, end) of a file to `receiver`, stopping early at the end of the file. Each
   /// byte arrives once and in order, even across reconnections. The result has no ETag.
-  FileInfo get(const std::string& commit, const std::string& file, uint64_t begin, uint64_t end,
-               const Receiver& receiver, Patience patience = Patience::full);
+  FileMetadata get(const std::string& commit, const std::string& file, uint64_t begin, uint64_t end,
+                   const Receiver& receiver, RetryPolicy policy = RetryPolicy::with_backoff);
 
   /// Throws the error for an id that names no repository.
-  [[noreturn]] void reject_repo(std::string_view why) const;
+  [[noreturn]] void fail_repo_not_found(std::string_view why) const;
 
  private:
-  struct Answer {
-    Reply reply;
+  struct FinalResponse {
+    Response response;
     std::string origin;
-    std::string commit;   ///< From the first response that named a commit.
-    bool listed = false;  ///< A redirect carried the file's metadata.
+    std::string commit;                  ///< From the first response that named a commit.
+    bool redirect_has_metadata = false;  ///< A redirect carried the file's metadata.
   };
 
-  Url locate(const std::string& revision, const std::string& file) const;
-  Answer follow(Request request);
-  FileInfo interpret(const Answer& answer, const std::string& revision, const std::string& file);
-  [[noreturn]] void refuse(const Answer& answer, const std::string& revision,
-                           const std::string& file) const;
+  Url resolve_url(const std::string& revision, const std::string& file) const;
+  FinalResponse send_following_redirects(Request request);
+  FileMetadata to_metadata(const FinalResponse& result, const std::string& revision,
+                           const std::string& file);
+  [[noreturn]] void raise_for_status(const FinalResponse& result, const std::string& revision,
+                                     const std::string& file) const;
   /// Sleeps before retry number `retry` (counted from 0). Throws when no retries are left.
-  void pause(const NetworkError& error, int retry) const;
-  std::string access_cure() const;
+  void back_off(const NetworkError& error, int retry) const;
+  std::string access_hint() const;
   /// Returns `text`, or a placeholder if the server echoed the token in it.
   std::string redacted(std::string_view text) const;
 
@@ -81,8 +82,8 @@ class Client {
   Reporter reporter_;
   Url endpoint_;
   std::optional<Token> token_;
-  Http http_;
-  bool has_answered_ = false;
+  HttpSession http_;
+  bool has_responded_ = false;
 };
 
 }  // namespace shardfit::hub

@@ -32,7 +32,7 @@ std::optional<uint64_t> size_on_disk(const fs::path& path) {
 }
 
 /// Different files may share an ETag that is not a hash: web servers derive it from size and time.
-std::string blob_name(const std::string& file, const FileInfo& info) {
+std::string blob_name(const std::string& file, const FileMetadata& info) {
   if (is_hash(info.etag)) return info.etag;
   Digest digest(Digest::Kind::sha1);
   digest.update(info.commit + "/" + file);
@@ -41,7 +41,7 @@ std::string blob_name(const std::string& file, const FileInfo& info) {
 
 /// The lock is held until the returned file closes. Returns nullopt where locking is impossible, as
 /// on some network file systems.
-std::optional<File> take_lock(const fs::path& path, const std::function<void()>& while_waiting) {
+std::optional<File> acquire_lock(const fs::path& path, const std::function<void()>& while_waiting) {
   std::error_code ignored;
   fs::create_directories(path.parent_path(), ignored);
   for (;;) {
@@ -65,9 +65,10 @@ std::optional<File> take_lock(const fs::path& path, const std::function<void()>&
 }
 
 /// Reports progress at most every 50 ms. Only `finish`, after verification, reports 100%.
-class Meter {
+class ProgressMeter {
  public:
-  Meter(const Reporter& reporter, const std::string& file) : reporter_(reporter), file_(file) {}
+  ProgressMeter(const Reporter& reporter, const std::string& file)
+      : reporter_(reporter), file_(file) {}
 
   void advance(uint64_t done, std::optional<uint64_t> total) {
     const auto now = std::chrono::steady_clock::now();
@@ -86,7 +87,7 @@ class Meter {
 /// An `.incomplete` blob. If `resumable`, the file is left on disk for the next run.
 class PartialBlob {
  public:
-  PartialBlob(const fs::path& path, bool resumable, const FileInfo& info)
+  PartialBlob(const fs::path& path, bool resumable, const FileMetadata& info)
       : file_(path, O_RDWR | O_CREAT | O_APPEND | O_NOFOLLOW),
         resumable_(resumable),
         etag_(info.etag),
@@ -100,13 +101,13 @@ class PartialBlob {
   uint64_t size() const { return size_; }
 
   /// Hashes the bytes that are already on disk. A git blob hash needs the final size first.
-  void expect(uint64_t total) {
+  void start_checksum(uint64_t total) {
     checksum_.emplace(etag_, total);
-    std::string piece;
-    for (uint64_t done = 0; done < size_; done += piece.size()) {
-      piece.resize(std::min(kMiB, size_ - done));
-      file_.read_at(done, std::as_writable_bytes(std::span(piece)));
-      checksum_->update(piece);
+    std::string chunk;
+    for (uint64_t done = 0; done < size_; done += chunk.size()) {
+      chunk.resize(std::min(kMiB, size_ - done));
+      file_.read_at(done, std::as_writable_bytes(std::span(chunk)));
+      checksum_->update(chunk);
     }
   }
 
@@ -118,7 +119,7 @@ class PartialBlob {
 
   /// Renames the file to `blob` if its size and checksum match. Otherwise deletes it.
   bool finish(std::optional<uint64_t> total, const fs::path& blob) {
-    if (!checksum_) expect(size_);
+    if (!checksum_) start_checksum(size_);
     if (size_ != total.value_or(size_) || !checksum_ || !checksum_->matches()) {
       if (::unlink(file_.path().c_str()) != 0) fail_on_file("delete", file_.path());
       return false;
@@ -136,7 +137,7 @@ class PartialBlob {
   std::optional<Checksum> checksum_;
 };
 
-void check_room(const std::string& file, uint64_t bytes, const fs::path& folder) {
+void check_disk_space(const std::string& file, uint64_t bytes, const fs::path& folder) {
   std::error_code unknown;
   const fs::space_info space = fs::space(folder, unknown);
   // Some FUSE mounts report no capacity at all.
@@ -148,8 +149,8 @@ void check_room(const std::string& file, uint64_t bytes, const fs::path& folder)
 }
 
 /// Appends the rest of the file, and stops a server that sends more than it announced.
-void complete(PartialBlob& partial, Client& client, const std::string& file, const FileInfo& info,
-              uint64_t limit, Meter& meter) {
+void download_remainder(PartialBlob& partial, Client& client, const std::string& file,
+                        const FileMetadata& info, uint64_t limit, ProgressMeter& meter) {
   const auto receive = [&](std::string_view bytes, std::optional<uint64_t> stated) {
     const uint64_t least = std::max(partial.size() + bytes.size(), stated.value_or(0));
     if (info.size && (least > *info.size || stated.value_or(*info.size) != *info.size)) {
@@ -158,12 +159,12 @@ void complete(PartialBlob& partial, Client& client, const std::string& file, con
           "another HF_ENDPOINT",
           client.origin(), *info.size, quote(file));
     }
-    check_limit(file, least, limit);
+    check_size_limit(file, least, limit);
     partial.append(bytes);
     meter.advance(partial.size(), info.size ? info.size : stated);
   };
-  const FileInfo sent = client.get(info.commit, file, partial.size(), UINT64_MAX, receive);
-  if (sent.state != FileInfo::State::present) {
+  const FileMetadata sent = client.get(info.commit, file, partial.size(), UINT64_MAX, receive);
+  if (sent.state != FileMetadata::State::present) {
     fail<IoError>("{} lists {} but does not deliver it; try again later, or another HF_ENDPOINT",
                   client.origin(), quote(file));
   }
@@ -171,51 +172,52 @@ void complete(PartialBlob& partial, Client& client, const std::string& file, con
 
 }  // namespace
 
-void download(Client& client, const Cache& cache, const std::string& file, const FileInfo& info,
+void download(Client& client, const Cache& cache, const std::string& file, const FileMetadata& info,
               uint64_t limit, const Reporter& reporter) {
-  check_limit(file, info.size.value_or(0), limit);
-  cache.prepare(info.commit, file);
+  check_size_limit(file, info.size.value_or(0), limit);
+  cache.create_folders(info.commit, file);
   const std::string name = blob_name(file, info);
-  const fs::path blob = cache.blob(name);
-  fs::path unfinished = cache.blob(name + ".incomplete");
+  const fs::path blob = cache.blob_path(name);
+  fs::path incomplete_path = cache.blob_path(name + ".incomplete");
 
-  Meter meter(reporter, file);
+  ProgressMeter meter(reporter, file);
   bool waited = false;
-  const std::optional<File> lock = take_lock(cache.lock(name), [&] {
+  const std::optional<File> lock = acquire_lock(cache.lock_path(name), [&] {
     if (!std::exchange(waited, true)) {
       reporter.warn(fmt::format("waiting for another process that is downloading {}", quote(file)));
     }
-    meter.advance(size_on_disk(unfinished).value_or(0), info.size);
+    meter.advance(size_on_disk(incomplete_path).value_or(0), info.size);
   });
   // Only the lock's holder may write under the name that the next run will look for.
   if (!lock)
-    unfinished = cache.blob(fmt::format("{}.{:08x}.incomplete", name, std::random_device()()));
+    incomplete_path =
+        cache.blob_path(fmt::format("{}.{:08x}.incomplete", name, std::random_device()()));
 
-  const auto is_whole = [&](const fs::path& path) {
+  const auto is_complete = [&](const fs::path& path) {
     const std::optional<uint64_t> size = size_on_disk(path);
     return size && *size == info.size.value_or(*size);
   };
-  const fs::path pointer = cache.snapshot(info.commit) / file;
-  while (!is_whole(blob) && !is_whole(pointer)) {
-    PartialBlob partial(unfinished, lock.has_value(), info);
-    const uint64_t inherited = partial.size();
-    meter.advance(inherited, info.size);
+  const fs::path pointer = cache.snapshot_path(info.commit) / file;
+  while (!is_complete(blob) && !is_complete(pointer)) {
+    PartialBlob partial(incomplete_path, lock.has_value(), info);
+    const uint64_t resume_size = partial.size();
+    meter.advance(resume_size, info.size);
     if (info.size) {
-      check_room(file, *info.size - std::min(inherited, *info.size), blob.parent_path());
-      partial.expect(*info.size);
+      check_disk_space(file, *info.size - std::min(resume_size, *info.size), blob.parent_path());
+      partial.start_checksum(*info.size);
     }
-    if (inherited < info.size.value_or(UINT64_MAX))
-      complete(partial, client, file, info, limit, meter);
+    if (resume_size < info.size.value_or(UINT64_MAX))
+      download_remainder(partial, client, file, info, limit, meter);
     if (partial.finish(info.size, blob)) break;
     // If this was a resumed download, the old bytes may have been corrupt, so start again.
-    if (inherited == 0) {
+    if (resume_size == 0) {
       fail<IoError>(
           "{} arrived damaged from {}: it does not match its size and checksum, and was "
           "deleted; run the command again, or try another HF_ENDPOINT",
           quote(file), client.origin());
     }
   }
-  cache.link(info.commit, file, name);
+  cache.link_snapshot_file(info.commit, file, name);
   meter.finish(size_on_disk(pointer).value_or(0));
 }
 

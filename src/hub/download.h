@@ -13,7 +13,7 @@ namespace shardfit::hub {
 /// Downloads the file that `info` describes into its snapshot. The file appears there only when it
 /// is complete and verified. Resumes an earlier partial download, and waits if another process is
 /// downloading the same file. A file above `limit` bytes is an InputError.
-void download(Client& client, const Cache& cache, const std::string& file, const FileInfo& info,
+void download(Client& client, const Cache& cache, const std::string& file, const FileMetadata& info,
               uint64_t limit, const Reporter& reporter);
 
 }  // namespace shardfit::hub

@@ -37,23 +37,24 @@ std::optional<fs::path> FolderSource::fetch(const std::string& file, uint64_t li
   const std::optional<uint64_t> bytes = size(file);
   if (!bytes) return std::nullopt;
   fs::path path = folder_ / file;
-  check_limit(path.string(), *bytes, limit);
+  check_size_limit(path.string(), *bytes, limit);
   return path;
 }
 
 std::string FolderSource::read(const std::string& file, uint64_t offset, uint64_t bytes) {
   const std::optional<uint64_t> total = size(file);
-  if (!total) fail("{} has no {}: {}", printable(folder_.string()), quote(file), absence_hint());
+  if (!total)
+    fail("{} has no {}: {}", printable(folder_.string()), quote(file), missing_file_hint());
   std::string text(std::min(bytes, *total - std::min(offset, *total)), '\0');
   File::open_to_read(folder_ / file).read_at(offset, std::as_writable_bytes(std::span(text)));
   return text;
 }
 
-std::string FolderSource::absence_hint() const {
+std::string FolderSource::missing_file_hint() const {
   return "check that this is the model's own folder, and that its copy is complete";
 }
 
-void check_limit(std::string_view file, uint64_t size, uint64_t limit) {
+void check_size_limit(std::string_view file, uint64_t size, uint64_t limit) {
   if (size <= limit) return;
   fail("{} is larger than the limit of {}: it has {} bytes", printable(file), format_size(limit),
        size);

@@ -17,13 +17,13 @@ class FolderSource final : public Source {
   std::optional<uint64_t> size(const std::string& file) override;
   std::optional<std::filesystem::path> fetch(const std::string& file, uint64_t limit) override;
   std::string read(const std::string& file, uint64_t offset, uint64_t bytes) override;
-  std::string absence_hint() const override;
+  std::string missing_file_hint() const override;
 
  private:
   std::filesystem::path folder_;
 };
 
 /// Throws an InputError if `size` is above `limit`. Both are in bytes.
-void check_limit(std::string_view file, uint64_t size, uint64_t limit);
+void check_size_limit(std::string_view file, uint64_t size, uint64_t limit);
 
 }  // namespace shardfit::hub

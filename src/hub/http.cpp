@@ -16,15 +16,15 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-Reply read_reply(CURL* curl) {
+Response read_response(CURL* curl) {
   long status = 0;
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
-  Reply reply{static_cast<int>(status)};
+  Response response{static_cast<int>(status)};
   for (curl_header* header = nullptr;
        (header = curl_easy_nextheader(curl, CURLH_HEADER, -1, header)) != nullptr;) {
-    reply.headers.emplace(ascii_lower(header->name), header->value);
+    response.headers.emplace(ascii_lower(header->name), header->value);
   }
-  return reply;
+  return response;
 }
 
 /// One request in flight. Exceptions must not cross libcurl, so the callbacks store them here.
@@ -32,19 +32,19 @@ struct Transfer {
   CURL* curl;
   const Request& request;
   Clock::time_point last_activity = Clock::now();
-  std::optional<Reply> reply;
-  uint64_t unwanted_bytes = 0;
-  bool cut_off = false;
+  std::optional<Response> response;
+  uint64_t error_body_bytes = 0;
+  bool stopped_early = false;
   std::exception_ptr error;
 
   bool accept(std::string_view bytes) {
-    if (!reply) reply = read_reply(curl);
-    if (!reply->is_success()) {
+    if (!response) response = read_response(curl);
+    if (!response->is_success()) {
       // Reading a short error page to its end keeps the connection usable.
-      unwanted_bytes += bytes.size();
-      return unwanted_bytes <= 64 * kKiB;
+      error_body_bytes += bytes.size();
+      return error_body_bytes <= 64 * kKiB;
     }
-    const bool wanted = request.receive(*reply, bytes);
+    const bool wanted = request.receive(*response, bytes);
     last_activity = Clock::now();
     return wanted;
   }
@@ -52,14 +52,14 @@ struct Transfer {
   static size_t on_body(char* data, size_t /*one*/, size_t size, void* self) {
     auto& transfer = *static_cast<Transfer*>(self);
     try {
-      transfer.cut_off = !transfer.accept({data, size});
+      transfer.stopped_early = !transfer.accept({data, size});
     } catch (...) {
       transfer.error = std::current_exception();
     }
-    return transfer.cut_off || transfer.error ? CURL_WRITEFUNC_ERROR : size;
+    return transfer.stopped_early || transfer.error ? CURL_WRITEFUNC_ERROR : size;
   }
 
-  static int on_tick(void* self, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
+  static int on_progress(void* self, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
     const auto& transfer = *static_cast<Transfer*>(self);
     return Clock::now() - transfer.last_activity >= transfer.request.timeout ? 1 : 0;
   }
@@ -79,7 +79,7 @@ std::string certificate_bundle(CURL* curl) {
 }
 
 /// Sets the CA path for both the host and the proxy. An empty `path` clears it.
-void trust(CURL* curl, CURLoption host, CURLoption proxy, const std::string& path) {
+void set_ca_path(CURL* curl, CURLoption host, CURLoption proxy, const std::string& path) {
   for (const CURLoption option : {host, proxy}) {
     curl_easy_setopt(curl, option, path.empty() ? nullptr : path.c_str());
   }
@@ -94,7 +94,7 @@ void choose_proxy(CURL* curl, const Url& url) {
 
 }  // namespace
 
-Http::Http() : curl_(curl_easy_init(), curl_easy_cleanup) {
+HttpSession::HttpSession() : curl_(curl_easy_init(), curl_easy_cleanup) {
   CURL* curl = curl_.get();
   if (curl == nullptr) fail<IoError>("cannot start libcurl");
   curl_easy_setopt(curl, CURLOPT_USERAGENT, "shardfit/" SHARDFIT_VERSION);
@@ -103,7 +103,7 @@ Http::Http() : curl_(curl_easy_init(), curl_easy_cleanup) {
   curl_easy_setopt(curl, CURLOPT_QUICK_EXIT, 1L);
   curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, static_cast<long>(256 * kKiB));
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, Transfer::on_body);
-  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, Transfer::on_tick);
+  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, Transfer::on_progress);
 
   // Parsing the system's whole CA bundle takes longer than loading a small model. Its folder has
   // the same certificates by hash, read on demand. So the bundle is loaded only if verification
@@ -113,11 +113,11 @@ Http::Http() : curl_(curl_easy_init(), curl_easy_cleanup) {
   if (std::filesystem::path(bundle).parent_path() == folder && !folder.empty()) {
     deferred_bundle_ = std::exchange(bundle, "");
   }
-  trust(curl, CURLOPT_CAPATH, CURLOPT_PROXY_CAPATH, folder);
-  trust(curl, CURLOPT_CAINFO, CURLOPT_PROXY_CAINFO, bundle);
+  set_ca_path(curl, CURLOPT_CAPATH, CURLOPT_PROXY_CAPATH, folder);
+  set_ca_path(curl, CURLOPT_CAINFO, CURLOPT_PROXY_CAINFO, bundle);
 }
 
-Reply Http::send(const Request& request) {
+Response HttpSession::send(const Request& request) {
   CURL* curl = curl_.get();
   std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers(nullptr, curl_slist_free_all);
   for (const std::string& header : request.headers) {
@@ -139,7 +139,7 @@ Reply Http::send(const Request& request) {
   curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, nullptr);
 
   if (transfer.error) std::rethrow_exception(transfer.error);
-  if (code == CURLE_OK || transfer.cut_off) return read_reply(curl);
+  if (code == CURLE_OK || transfer.stopped_early) return read_response(curl);
   const std::string& origin = request.url.origin;
   if (code == CURLE_ABORTED_BY_CALLBACK) {
     fail<NetworkError>("{} sent nothing for {} s", origin, request.timeout.count());
@@ -152,7 +152,7 @@ Reply Http::send(const Request& request) {
     fail<IoError>("cannot verify {} ({}); set SSL_CERT_FILE to a bundle with its authority", origin,
                   reason);
   }
-  trust(curl, CURLOPT_CAINFO, CURLOPT_PROXY_CAINFO, std::exchange(deferred_bundle_, ""));
+  set_ca_path(curl, CURLOPT_CAINFO, CURLOPT_PROXY_CAINFO, std::exchange(deferred_bundle_, ""));
   return send(request);
 }
 

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "hub/reply.h"
+#include "hub/response.h"
 #include "hub/url.h"
 #include "shardfit/error.h"
 
@@ -27,14 +27,14 @@ struct Request {
   std::chrono::seconds timeout;
   /// Receives each chunk of a successful response's body, and returns false to stop the transfer.
   /// The request is a GET if this is set, and a HEAD otherwise.
-  std::function<bool(const Reply&, std::string_view)> receive;
+  std::function<bool(const Response&, std::string_view)> receive;
 };
 
 /// Sends one request at a time and reuses connections. It does not follow redirects.
-class Http {
+class HttpSession {
  public:
-  Http();
-  Reply send(const Request& request);
+  HttpSession();
+  Response send(const Request& request);
 
  private:
   std::unique_ptr<void, void (*)(void*)> curl_;

@@ -20,7 +20,7 @@
 namespace shardfit::hub {
 namespace {
 
-using Patience = Client::Patience;
+using RetryPolicy = Client::RetryPolicy;
 
 class HubSource final : public Source {
  public:
@@ -30,26 +30,27 @@ class HubSource final : public Source {
         settings_(Settings::from_environment()),
         cache_(settings_.cache, repo_),
         commit_(resolve(revision)),
-        snapshot_(cache_.snapshot(commit_)),
-        listing_(cache_.listing(commit_)) {}
+        snapshot_(cache_.snapshot_path(commit_)),
+        file_sizes_(cache_.cached_file_sizes(commit_)) {}
 
   const fs::path& folder() const override { return snapshot_.folder(); }
   std::optional<std::string> commit() const override { return commit_; }
 
   std::optional<uint64_t> size(const std::string& file) override {
     if (is_cached(file)) return snapshot_.size(file);
-    if (listing_ && listing_->contains(file)) return listing_->at(file);
-    const Remote* remote = open_remote(file);
+    if (file_sizes_ && file_sizes_->contains(file)) return file_sizes_->at(file);
+    const RemoteFile* remote = open_remote(file);
     if (remote == nullptr) return std::nullopt;
     return remote->size;
   }
 
   std::optional<fs::path> fetch(const std::string& file, uint64_t limit) override {
     if (!is_cached(file)) {
-      if (!should_ask(file)) return std::nullopt;
+      if (!should_request(file)) return std::nullopt;
       remotes_.erase(file);
-      const FileInfo info = file == probed_file_ ? probed_ : client().describe(commit_, file);
-      if (!exists(file, info)) return std::nullopt;
+      const FileMetadata info =
+          file == probed_file_ ? probed_ : client().get_metadata(commit_, file);
+      if (!exists_or_mark_missing(file, info)) return std::nullopt;
       download(client(), cache_, file, info, limit, reporter_);
     }
     return snapshot_.fetch(file, limit);
@@ -57,16 +58,16 @@ class HubSource final : public Source {
 
   std::string read(const std::string& file, uint64_t offset, uint64_t bytes) override {
     if (is_cached(file)) return snapshot_.read(file, offset, bytes);
-    const Remote* remote = open_remote(file);
-    if (remote == nullptr) fail("{} has no {}: {}", repo_, quote(file), absence_hint());
+    const RemoteFile* remote = open_remote(file);
+    if (remote == nullptr) fail("{} has no {}: {}", repo_, quote(file), missing_file_hint());
     if (offset >= remote->size) return "";
     const uint64_t end = offset + std::min(bytes, remote->size - offset);
     std::string text;
-    if (offset < remote->start.size()) text = remote->start.substr(offset, end - offset);
+    if (offset < remote->prefix.size()) text = remote->prefix.substr(offset, end - offset);
     if (offset + text.size() == end) return text;
 
     // A model's shards have headers of similar length, so request a longer prefix next time.
-    if (!text.empty()) start_bytes_ = std::max(start_bytes_, std::min(end + end / 4, 256 * kKiB));
+    if (!text.empty()) prefix_bytes_ = std::max(prefix_bytes_, std::min(end + end / 4, 256 * kKiB));
     client().get(commit_, file, offset + text.size(), end, append_to(text));
     if (offset + text.size() < end) {
       fail<IoError>("{} of {} ends before the {} bytes that {} announced; try again later",
@@ -75,19 +76,21 @@ class HubSource final : public Source {
     return text;
   }
 
-  void read_ahead(const std::vector<std::string>& files, const HeaderEnd& end_of) override {
+  void prefetch_headers(const std::vector<std::string>& files,
+                        const HeaderEnd& header_end) override {
     constexpr size_t kConnections = 16;
     std::vector<std::string> wanted;
     for (const std::string& file : files) {
-      if (!is_cached(file) && !remotes_.contains(file) && should_ask(file)) wanted.push_back(file);
+      if (!is_cached(file) && !remotes_.contains(file) && should_request(file))
+        wanted.push_back(file);
     }
     if (wanted.size() < 2) return;  // A new connection costs more than one request.
 
-    std::vector<std::optional<Remote>> found(wanted.size());
+    std::vector<std::optional<RemoteFile>> found(wanted.size());
     std::atomic<size_t> next = 0;
-    const auto work = [&](const std::unique_ptr<Client>& own) {
+    const auto work = [&](const std::unique_ptr<Client>& worker_client) {
       for (size_t i = next++; i < wanted.size(); i = next++) {
-        found[i] = try_header(*own, wanted[i], end_of);
+        found[i] = try_fetch_header(*worker_client, wanted[i], header_end);
         if (!found[i]) next = wanted.size();  // Later serial requests retry or report it.
       }
     };
@@ -101,24 +104,25 @@ class HubSource final : public Source {
     }
   }
 
-  std::string absence_hint() const override {
-    if (!outage_.empty()) return fmt::format("it is not in the cache, and {}", outage_);
-    const fs::path notes = cache_.absences(commit_, server());
+  std::string missing_file_hint() const override {
+    if (!offline_reason_.empty())
+      return fmt::format("it is not in the cache, and {}", offline_reason_);
+    const fs::path markers = cache_.no_exist_folder(commit_, server());
     std::error_code unknown;
-    if (!fs::exists(notes, unknown)) {
+    if (!fs::exists(markers, unknown)) {
       return fmt::format("commit {} lacks it; check the id and the revision", commit_);
     }
     return fmt::format(
         "the server has none at commit {}; check the id and the revision, or delete "
         "{} to ask it again",
-        commit_, printable(notes.string()));
+        commit_, printable(markers.string()));
   }
 
  private:
   /// A file that is not cached. Its first bytes come with its size, in one request.
-  struct Remote {
+  struct RemoteFile {
     uint64_t size = 0;
-    std::string start;
+    std::string prefix;
   };
 
   static Client::Receiver append_to(std::string& text) {
@@ -134,56 +138,58 @@ class HubSource final : public Source {
   std::string server() const { return Url::parse(settings_.endpoint).value_or(Url{}).origin; }
 
   std::string resolve(const std::string& revision) {
-    const std::optional<std::string> cached = cache_.commit_of(revision);
+    const std::optional<std::string> cached = cache_.cached_commit(revision);
     if (settings_.offline) {
-      outage_ = fmt::format("{} forbids downloads; unset it, or download the model first",
-                            *settings_.offline);
+      offline_reason_ = fmt::format("{} forbids downloads; unset it, or download the model first",
+                                    *settings_.offline);
       if (cached) return *cached;
       fail("{} is neither a folder here nor a hub model with revision {} in the cache {}, and {}",
-           quote(repo_), quote(revision), printable(settings_.cache.string()), outage_);
+           quote(repo_), quote(revision), printable(settings_.cache.string()), offline_reason_);
     }
-    if (!cached) return ask_commit(revision, cached, Patience::full);
+    if (!cached) return request_commit(revision, cached, RetryPolicy::with_backoff);
     if (*cached == revision) return revision;
     try {
-      return ask_commit(revision, cached, Patience::brief);
-    } catch (const RevisionError&) {
+      return request_commit(revision, cached, RetryPolicy::single_attempt);
+    } catch (const RevisionNotFoundError&) {
       throw;
     } catch (const Error& error) {
-      outage_ = error.what();
+      offline_reason_ = error.what();
     }
-    may_recover_ = true;
-    reporter_.warn(fmt::format("using the cached commit {} of {}: {}", *cached, repo_, outage_));
+    may_reconnect_ = true;
+    reporter_.warn(
+        fmt::format("using the cached commit {} of {}: {}", *cached, repo_, offline_reason_));
     return *cached;
   }
 
   /// Mirrors have no API, so the commit is read from the metadata of a file that every model or
   /// tokenizer has.
-  std::string ask_commit(const std::string& revision, const std::optional<std::string>& cached,
-                         Patience patience) {
+  std::string request_commit(const std::string& revision, const std::optional<std::string>& cached,
+                             RetryPolicy policy) {
     std::array<std::string, 2> files = {"config.json", "tokenizer.json"};
-    if (cached && is_file(cache_.snapshot(*cached) / files[1])) std::swap(files[0], files[1]);
+    if (cached && is_file(cache_.snapshot_path(*cached) / files[1])) std::swap(files[0], files[1]);
     for (const std::string& file : files) {
-      FileInfo info = client().describe(revision, file, patience);
+      FileMetadata info = client().get_metadata(revision, file, policy);
       if (info.commit.empty()) continue;
-      cache_.note_commit(revision, info.commit);
+      cache_.save_ref(revision, info.commit);
       probed_file_ = file;
       probed_ = std::move(info);
       return probed_.commit;
     }
-    client().reject_repo(fmt::format("no config.json or tokenizer.json at {}", quote(revision)));
+    client().fail_repo_not_found(
+        fmt::format("no config.json or tokenizer.json at {}", quote(revision)));
   }
 
   /// If the hub failed at startup, tries it once more when a needed file is not cached.
   bool is_online() {
-    if (std::exchange(may_recover_, false)) {
+    if (std::exchange(may_reconnect_, false)) {
       try {
-        ask_commit(commit_, commit_, Patience::brief);
-        outage_.clear();
+        request_commit(commit_, commit_, RetryPolicy::single_attempt);
+        offline_reason_.clear();
       } catch (const Error& error) {
-        outage_ = error.what();
+        offline_reason_ = error.what();
       }
     }
-    return outage_.empty();
+    return offline_reason_.empty();
   }
 
   bool is_cached(const std::string& file) const {
@@ -192,55 +198,56 @@ class HubSource final : public Source {
   }
 
   /// Whether to request a file that is not cached. If not, the file counts as missing.
-  bool should_ask(const std::string& file) {
-    if (listing_) {
-      if (!listing_->contains(file)) return false;
+  bool should_request(const std::string& file) {
+    if (file_sizes_) {
+      if (!file_sizes_->contains(file)) return false;
       if (is_online()) return true;
       const std::string message =
-          fmt::format("{} has {}, but {}", repo_, quote(file), absence_hint());
+          fmt::format("{} has {}, but {}", repo_, quote(file), missing_file_hint());
       if (settings_.offline) throw InputError(message);
       throw IoError(message);
     }
-    return !settings_.offline && !is_file(cache_.absences(commit_) / file) &&
-           !is_file(cache_.absences(commit_, server()) / file) && is_online();
+    return !settings_.offline && !is_file(cache_.no_exist_folder(commit_) / file) &&
+           !is_file(cache_.no_exist_folder(commit_, server()) / file) && is_online();
   }
 
-  bool exists(const std::string& file, const FileInfo& info) const {
-    if (info.state == FileInfo::State::present) return true;
-    const bool certain = info.state == FileInfo::State::absent;
-    Cache::note_absence(cache_.absences(commit_, certain ? "" : server()) / file);
+  bool exists_or_mark_missing(const std::string& file, const FileMetadata& info) const {
+    if (info.state == FileMetadata::State::present) return true;
+    const bool certain = info.state == FileMetadata::State::entry_not_found;
+    Cache::mark_missing(cache_.no_exist_folder(commit_, certain ? "" : server()) / file);
     return false;
   }
 
-  const Remote* open_remote(const std::string& file) {
+  const RemoteFile* open_remote(const std::string& file) {
     if (const auto known = remotes_.find(file); known != remotes_.end()) return &known->second;
-    if (!should_ask(file)) return nullptr;
-    std::string start;
-    FileInfo info = client().get(commit_, file, 0, start_bytes_, append_to(start));
-    if (!exists(file, info)) return nullptr;
-    if (!info.size) info = client().describe(commit_, file);
+    if (!should_request(file)) return nullptr;
+    std::string prefix;
+    FileMetadata info = client().get(commit_, file, 0, prefix_bytes_, append_to(prefix));
+    if (!exists_or_mark_missing(file, info)) return nullptr;
+    if (!info.size) info = client().get_metadata(commit_, file);
     if (!info.size) {
       fail<IoError>(
           "{} does not tell the size of {}; download the model first, or try another "
           "HF_ENDPOINT",
           client().origin(), quote(file));
     }
-    return &(remotes_[file] = {*info.size, std::move(start)});
+    return &(remotes_[file] = {*info.size, std::move(prefix)});
   }
 
-  std::optional<Remote> try_header(Client& own, const std::string& file,
-                                   const HeaderEnd& end_of) const {
-    constexpr uint64_t kLongestKept = 2 * kMiB;
-    std::string start;
+  std::optional<RemoteFile> try_fetch_header(Client& worker_client, const std::string& file,
+                                             const HeaderEnd& header_end) const {
+    constexpr uint64_t kMaxPrefetchBytes = 2 * kMiB;
+    std::string prefix;
     const auto get_up_to = [&](uint64_t end) {
-      return own.get(commit_, file, start.size(), end, append_to(start), Patience::brief);
+      return worker_client.get(commit_, file, prefix.size(), end, append_to(prefix),
+                               RetryPolicy::single_attempt);
     };
     try {
-      const FileInfo info = get_up_to(start_bytes_);
-      if (info.state != FileInfo::State::present || !info.size) return std::nullopt;
-      const uint64_t end = std::min({end_of(start), *info.size, kLongestKept});
-      if (end > start.size()) get_up_to(end);
-      return Remote{*info.size, std::move(start)};
+      const FileMetadata info = get_up_to(prefix_bytes_);
+      if (info.state != FileMetadata::State::present || !info.size) return std::nullopt;
+      const uint64_t end = std::min({header_end(prefix), *info.size, kMaxPrefetchBytes});
+      if (end > prefix.size()) get_up_to(end);
+      return RemoteFile{*info.size, std::move(prefix)};
     } catch (const Error&) {
       return std::nullopt;
     }
@@ -251,15 +258,15 @@ class HubSource final : public Source {
   Settings settings_;
   Cache cache_;
   std::unique_ptr<Client> client_;
-  std::string outage_;  // Why the hub is not used, with advice. Empty while online.
-  bool may_recover_ = false;
+  std::string offline_reason_;  // Why the hub is not used, with advice. Empty while online.
+  bool may_reconnect_ = false;
   std::string probed_file_;
-  FileInfo probed_;
+  FileMetadata probed_;
   std::string commit_;  // Its initializer uses all the members above.
   FolderSource snapshot_;
-  std::optional<Listing> listing_;
-  std::map<std::string, Remote> remotes_;
-  uint64_t start_bytes_ = 32 * kKiB;
+  std::optional<FileSizes> file_sizes_;
+  std::map<std::string, RemoteFile> remotes_;
+  uint64_t prefix_bytes_ = 32 * kKiB;
 };
 
 }  // namespace

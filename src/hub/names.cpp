@@ -12,9 +12,9 @@ bool is_word_character(char c) {
 }
 
 bool is_repo_id_part(std::string_view part) {
-  constexpr size_t kLongest = 96;
+  constexpr size_t kMaxLength = 96;
   const auto allowed = [](char c) { return is_word_character(c) || c == '-' || c == '.'; };
-  return !part.empty() && part.size() <= kLongest && is_word_character(part.front()) &&
+  return !part.empty() && part.size() <= kMaxLength && is_word_character(part.front()) &&
          is_word_character(part.back()) && std::all_of(part.begin(), part.end(), allowed);
 }
 
@@ -31,7 +31,7 @@ bool is_hash(std::string_view text) {
          text.find_first_not_of("0123456789abcdef") == text.npos;
 }
 
-bool is_inner_path(std::string_view text) {
+bool is_safe_relative_path(std::string_view text) {
   // A server may take a backslash for a separator.
   const auto forbidden = [](unsigned char c) { return c < ' ' || c == '\\'; };
   const auto leaves = [](std::string_view part) {

@@ -12,6 +12,6 @@ bool is_repo_id(std::string_view text);
 bool is_hash(std::string_view text);
 
 /// Whether `text` is a relative path that cannot escape the folder that it is appended to.
-bool is_inner_path(std::string_view text);
+bool is_safe_relative_path(std::string_view text);
 
 }  // namespace shardfit::hub

@@ -40,7 +40,7 @@ std::optional<fs::path> path_variable(const char* name) {
   return join(parts, "/");
 }
 
-fs::path hub_home() {
+fs::path hf_home() {
   if (const auto home = path_variable("HF_HOME")) return *home;
   if (const auto caches = path_variable("XDG_CACHE_HOME")) return *caches / "huggingface";
   return user_home() / ".cache/huggingface";
@@ -50,7 +50,7 @@ fs::path cache_folder() {
   for (const char* name : {"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}) {
     if (const auto folder = path_variable(name)) return *folder;
   }
-  return hub_home() / "hub";
+  return hf_home() / "hub";
 }
 
 bool is_true(const char* name) {
@@ -60,11 +60,11 @@ bool is_true(const char* name) {
 
 std::chrono::seconds timeout(const char* name) {
   constexpr int64_t kDefault = 10;
-  constexpr int64_t kLongest = 24 * 3600;
+  constexpr int64_t kMaxSeconds = 24 * 3600;
   const std::string value = environment(name).value_or("0");
   const int64_t seconds = parse_integer(trim(value)).value_or(-1);
   if (seconds < 0) fail("{} is {}; it must be a whole number of seconds", name, quote(value));
-  return std::chrono::seconds(seconds == 0 ? kDefault : std::min(seconds, kLongest));
+  return std::chrono::seconds(seconds == 0 ? kDefault : std::min(seconds, kMaxSeconds));
 }
 
 std::optional<Token> clean_token(std::string_view text, const std::string& source) {
@@ -78,7 +78,7 @@ std::optional<Token> clean_token(std::string_view text, const std::string& sourc
 
 fs::path token_file() {
   const std::optional<fs::path> named = path_variable("HF_TOKEN_PATH");
-  return named ? *named : hub_home() / "token";
+  return named ? *named : hf_home() / "token";
 }
 
 // In a shared HF_HOME the file may be another user's, and public models need no token.
@@ -114,8 +114,8 @@ std::optional<Token> profile_token(const std::string& profile, const Reporter& r
 Settings Settings::from_environment() {
   Settings settings{.cache = fs::absolute(cache_folder()),
                     .endpoint = environment("HF_ENDPOINT").value_or("https://huggingface.co"),
-                    .lookup_timeout = timeout("HF_HUB_ETAG_TIMEOUT"),
-                    .stall_timeout = timeout("HF_HUB_DOWNLOAD_TIMEOUT")};
+                    .etag_timeout = timeout("HF_HUB_ETAG_TIMEOUT"),
+                    .download_timeout = timeout("HF_HUB_DOWNLOAD_TIMEOUT")};
   while (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
   const char* offline = environment("HF_HUB_OFFLINE") ? "HF_HUB_OFFLINE" : "TRANSFORMERS_OFFLINE";
   if (is_true(offline)) settings.offline = offline;

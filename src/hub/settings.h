@@ -13,10 +13,10 @@ namespace shardfit::hub {
 
 struct Settings {
   std::filesystem::path cache;
-  std::string endpoint;                 ///< Has no trailing slash.
-  std::optional<std::string> offline;   ///< The variable that set offline mode, if any.
-  std::chrono::seconds lookup_timeout;  ///< Limits a whole HEAD request.
-  std::chrono::seconds stall_timeout;   ///< Limits the wait for a download's next byte.
+  std::string endpoint;                   ///< Has no trailing slash.
+  std::optional<std::string> offline;     ///< The variable that set offline mode, if any.
+  std::chrono::seconds etag_timeout;      ///< Limits a whole HEAD request.
+  std::chrono::seconds download_timeout;  ///< Limits the wait for a download's next byte.
 
   static Settings from_environment();
 };

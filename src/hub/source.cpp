@@ -30,14 +30,14 @@ std::unique_ptr<Source> open_source(const std::string& model, const std::string&
         "spelling",
         quote(model), error.message());
   }
-  if (!revision.empty() && !is_inner_path(revision)) {
+  if (!revision.empty() && !is_safe_relative_path(revision)) {
     fail("the revision {} is not the name of a branch, tag or commit", quote(revision));
   }
   return open_hub_source(model, revision.empty() ? "main" : revision, reporter);
 }
 
 void check_file_name(std::string_view file, std::string_view where) {
-  if (is_inner_path(file)) return;
+  if (is_safe_relative_path(file)) return;
   fail(
       "{}: the file name {} could lead outside the model's folder; it must be a plain relative "
       "path, without '..'",

@@ -39,10 +39,11 @@ class Source {
   using HeaderEnd = std::function<uint64_t(std::string_view start)>;
   /// Fetches the sizes and headers of `files` in parallel. This is only an optimization: an error
   /// is reported later, by `size` or `read`.
-  virtual void read_ahead(const std::vector<std::string>& /*files*/, const HeaderEnd& /*end_of*/) {}
+  virtual void prefetch_headers(const std::vector<std::string>& /*files*/,
+                                const HeaderEnd& /*end_of*/) {}
 
   /// Says why a required file may be missing and what to do. It completes "MODEL has no FILE: ...".
-  virtual std::string absence_hint() const = 0;
+  virtual std::string missing_file_hint() const = 0;
 };
 
 /// `model` is a folder or a hub id. An empty `revision` means the main branch.

@@ -10,7 +10,7 @@
 namespace shardfit::hub {
 namespace {
 
-std::string take(char* text) {
+std::string take_curl_string(char* text) {
   const std::unique_ptr<char, decltype(&curl_free)> owned(text, curl_free);
   return text == nullptr ? "" : text;
 }
@@ -25,7 +25,7 @@ std::optional<Url> Url::parse(const std::string& reference, const Url* base) {
   const auto get = [&](CURLUPart part) {
     char* value = nullptr;
     curl_url_get(url.get(), part, &value, CURLU_NO_DEFAULT_PORT);
-    return take(value);
+    return take_curl_string(value);
   };
   if ((base != nullptr && !set(base->text)) || !set(reference)) return std::nullopt;
   const std::string scheme = get(CURLUPART_SCHEME);
@@ -37,7 +37,7 @@ std::optional<Url> Url::parse(const std::string& reference, const Url* base) {
 }
 
 std::string url_escape(std::string_view segment) {
-  return take(curl_easy_escape(nullptr, std::string(segment).c_str(), 0));
+  return take_curl_string(curl_easy_escape(nullptr, std::string(segment).c_str(), 0));
 }
 
 }  // namespace shardfit::hub

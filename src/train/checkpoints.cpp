@@ -54,7 +54,7 @@ void append(SafetensorsWriter& writer, const Description& model, Learned& learne
 
 std::string arrays_digest(const fs::path& folder) {
   const File file = File::open_to_read(folder / kStateArrays);
-  return hub::digest_of(file, 0, file.size());
+  return hub::sha256_of(file, 0, file.size());
 }
 
 }  // namespace

@@ -122,7 +122,7 @@ std::string Examples::digest(int64_t rows) const {
   const int64_t taken = std::clamp<int64_t>(rows, 1, count());
   hub::Digest lengths(hub::Digest::Kind::sha256);
   lengths.update({reinterpret_cast<const char*>(ends_.data()), taken * sizeof(int64_t)});
-  return hub::digest_of(file_, 0, ends_[taken - 1] * sizeof(TokenId)) + lengths.hex();
+  return hub::sha256_of(file_, 0, ends_[taken - 1] * sizeof(TokenId)) + lengths.hex();
 }
 
 Example Examples::at(int64_t position) {

@@ -6,7 +6,7 @@
 
 #include "base/strings.h"
 #include "hub/names.h"
-#include "hub/reply.h"
+#include "hub/response.h"
 #include "hub/url.h"
 
 namespace {
@@ -18,8 +18,8 @@ void require(bool holds) {
 }
 
 void check_name(const std::string& name) {
-  if (hub::is_hash(name) || hub::is_repo_id(name)) require(hub::is_inner_path(name));
-  if (hub::is_inner_path(name)) {
+  if (hub::is_hash(name) || hub::is_repo_id(name)) require(hub::is_safe_relative_path(name));
+  if (hub::is_safe_relative_path(name)) {
     require((std::filesystem::path("/model") / name).lexically_normal() == "/model/" + name);
   }
 }
@@ -38,7 +38,7 @@ void check_location(const std::string& location) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const auto lines = split({reinterpret_cast<const char*>(data), size}, '\n');
-  hub::Reply reply{static_cast<int>(parse_integer(lines.front()).value_or(200))};
+  hub::Response reply{static_cast<int>(parse_integer(lines.front()).value_or(200))};
   for (const std::string_view line : lines) {
     const size_t colon = line.find(':');
     if (colon == line.npos) continue;
@@ -47,7 +47,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   }
   check_name(std::string(reply.etag()));
   if (reply.is_redirect()) check_location(std::string(reply.header("location")));
-  if (const auto extent = reply.extent())
+  if (const auto extent = reply.content_range())
     require(extent->begin <= extent->file_size.value_or(INT64_MAX));
   if (const auto wait = reply.retry_after()) require(wait->count() >= 0);
   require(reply.file_size().value_or(0) <= INT64_MAX);

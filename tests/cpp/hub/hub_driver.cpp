@@ -27,7 +27,7 @@ class Driver {
       report_.set("folder", source->folder().string());
       if (const auto commit = source->commit()) report_.set("commit", *commit);
       while (!words_.empty()) results_.push_back(step(*source));
-      report_.set("hint", source->absence_hint());
+      report_.set("hint", source->missing_file_hint());
     } catch (const Error& error) {
       report_.set("error", error.what());
       fmt::print(stderr, "{}\n", error.what());

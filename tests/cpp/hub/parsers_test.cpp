@@ -3,7 +3,7 @@
 #include <random>
 
 #include "hub/names.h"
-#include "hub/reply.h"
+#include "hub/response.h"
 #include "hub/url.h"
 #include "support/scratch.h"
 
@@ -18,7 +18,7 @@ TEST(Names, NoAcceptedPathLeavesItsFolder) {
   for (int round = 0; round < 5000; ++round) {
     std::string name(random() % 8, '\0');
     for (char& c : name) c = "..//a"[random() % 5];
-    if (!is_inner_path(name)) continue;
+    if (!is_safe_relative_path(name)) continue;
     ++accepted;
     EXPECT_EQ((std::filesystem::path("/model") / name).lexically_normal(), "/model/" + name);
   }
@@ -30,11 +30,11 @@ TEST(Response, ReadsBackAnyRange) {
   for (int round = 0; round < 1000; ++round) {
     const uint64_t size = (random() >> (2 + round % 60)) + 1;
     const uint64_t begin = random() % size;
-    const Reply reply{206,
-                      {{"content-range", fmt::format("bytes {}-{}/{}", begin, size - 1, size)}}};
-    const Extent extent = reply.extent().value_or(Extent{});
-    EXPECT_EQ(extent.begin, begin);
-    EXPECT_EQ(extent.file_size, size);
+    const Response response{
+        206, {{"content-range", fmt::format("bytes {}-{}/{}", begin, size - 1, size)}}};
+    const ContentRange range = response.content_range().value_or(ContentRange{});
+    EXPECT_EQ(range.begin, begin);
+    EXPECT_EQ(range.file_size, size);
   }
 }
 
@@ -42,13 +42,13 @@ TEST(Response, RefusesMalformedRanges) {
   for (const char* range :
        {"", "bytes ", "bytes 5-9", "bytes -5-9/10", "bytes 11-12/10", "bytes */*", "bytes 0-1/x",
         "items 0-1/2", "bytes 0-1/99999999999999999999"}) {
-    EXPECT_FALSE((Reply{206, {{"content-range", range}}}.extent())) << range;
+    EXPECT_FALSE((Response{206, {{"content-range", range}}}.content_range())) << range;
   }
 }
 
 TEST(Response, ARateLimitCountsOnlyWhenItIsUsedUp) {
   const auto wait = [](const char* limit) {
-    return Reply{429, {{"ratelimit", limit}, {"retry-after", "7"}}}.retry_after();
+    return Response{429, {{"ratelimit", limit}, {"retry-after", "7"}}}.retry_after();
   };
   EXPECT_EQ(wait("\"api\"; r=0; t=55"), 55s);
   EXPECT_EQ(wait("\"api\";r=3;t=55"), 7s);

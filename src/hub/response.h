@@ -12,13 +12,13 @@
 namespace shardfit::hub {
 
 /// The offset of a response's body in the file, and the size of the whole file.
-struct Extent {
+struct ContentRange {
   uint64_t begin = 0;
   std::optional<uint64_t> file_size;
 };
 
 /// The status and headers of an HTTP response. All of it is untrusted input.
-struct Reply {
+struct Response {
   int status = 0;
   std::map<std::string, std::string, std::less<>> headers;  ///< By lower-case name.
 
@@ -35,7 +35,7 @@ struct Reply {
   /// The file's size in bytes, in a response to HEAD.
   std::optional<uint64_t> file_size() const;
   /// Returns nullopt if a partial response has no valid Content-Range.
-  std::optional<Extent> extent() const;
+  std::optional<ContentRange> content_range() const;
   /// The delay that the server asks for in its RateLimit or Retry-After header.
   std::optional<std::chrono::seconds> retry_after() const;
 };

@@ -1,4 +1,4 @@
-#include "hub/reply.h"
+#include "hub/response.h"
 
 #include "base/strings.h"
 
@@ -11,7 +11,7 @@ std::optional<uint64_t> parse_count(std::string_view text) {
 }
 
 /// The number after `key` in a header such as `"resolvers";r=0;t=55`.
-std::optional<uint64_t> parameter(std::string_view header, std::string_view key) {
+std::optional<uint64_t> header_parameter(std::string_view header, std::string_view key) {
   for (const std::string_view part : split(header, ';')) {
     if (trim(part).starts_with(key)) return parse_count(trim(part).substr(key.size()));
   }
@@ -20,22 +20,22 @@ std::optional<uint64_t> parameter(std::string_view header, std::string_view key)
 
 }  // namespace
 
-std::string_view Reply::header(std::string_view name) const {
+std::string_view Response::header(std::string_view name) const {
   const auto found = headers.find(name);
   return found == headers.end() ? std::string_view() : trim(found->second);
 }
 
-bool Reply::is_redirect() const {
+bool Response::is_redirect() const {
   return ((status >= 301 && status <= 303) || status == 307 || status == 308) &&
          !header("location").empty();
 }
 
-bool Reply::is_transient() const {
+bool Response::is_transient() const {
   return header("x-error-code") != "EgressLimitReached" &&
          (status == 408 || status == 429 || status == 500 || (status >= 502 && status <= 504));
 }
 
-std::string_view Reply::etag() const {
+std::string_view Response::etag() const {
   std::string_view tag = header("x-linked-etag");
   if (tag.empty()) tag = header("etag");
   if (tag.starts_with("W/")) tag.remove_prefix(2);
@@ -44,13 +44,13 @@ std::string_view Reply::etag() const {
   return tag;
 }
 
-std::optional<uint64_t> Reply::file_size() const {
+std::optional<uint64_t> Response::file_size() const {
   if (const auto linked = parse_count(header("x-linked-size"))) return linked;
   return status == 200 ? parse_count(header("content-length")) : std::nullopt;
 }
 
-std::optional<Extent> Reply::extent() const {
-  if (status == 200) return Extent{0, parse_count(header("content-length"))};
+std::optional<ContentRange> Response::content_range() const {
+  if (status == 200) return ContentRange{0, parse_count(header("content-length"))};
   // "bytes FIRST-LAST/SIZE". A star stands for an unknown size, or for the range in a refusal.
   constexpr std::string_view kUnit = "bytes ";
   const std::string_view range = header("content-range");
@@ -60,13 +60,14 @@ std::optional<Extent> Reply::extent() const {
   const std::optional<uint64_t> size = parse_count(parts[1]);
   const auto begin = parts[0] == "*" ? size : parse_count(split(parts[0], '-').front());
   if (!begin || (size ? *begin > *size : parts[1] != "*")) return std::nullopt;
-  return Extent{*begin, size};
+  return ContentRange{*begin, size};
 }
 
-std::optional<std::chrono::seconds> Reply::retry_after() const {
+std::optional<std::chrono::seconds> Response::retry_after() const {
   const std::string_view limit = header("ratelimit");
-  const bool exhausted = status == 429 && parameter(limit, "r=") == 0U;
-  const auto seconds = exhausted ? parameter(limit, "t=") : parse_count(header("retry-after"));
+  const bool exhausted = status == 429 && header_parameter(limit, "r=") == 0U;
+  const auto seconds =
+      exhausted ? header_parameter(limit, "t=") : parse_count(header("retry-after"));
   if (!seconds) return std::nullopt;
   return std::chrono::seconds(*seconds);
 }
