@@ -27,7 +27,7 @@ ModelFiles::State::State(std::string name, const std::string& revision, Reporter
       source_(hub::open_source(name_, revision, reporter_)),
       codec_(codec_sources(nullptr), reporter_) {}
 
-text::CodecSources ModelFiles::State::codec_sources(std::shared_ptr<hub::Source> adapter) {
+text::PromptEncoderSources ModelFiles::State::codec_sources(std::shared_ptr<hub::Source> adapter) {
   const auto files_of = [](std::shared_ptr<hub::Source> source) -> text::FileFinder {
     if (!source) return nullptr;
     return [source = std::move(source)](const std::string& file, uint64_t limit) {
@@ -38,20 +38,20 @@ text::CodecSources ModelFiles::State::codec_sources(std::shared_ptr<hub::Source>
           [this] { return read_declared_eos(generation_config(), text_config()); }};
 }
 
-text::Codec& ModelFiles::State::codec(const std::string& adapter) {
+text::PromptEncoder& ModelFiles::State::codec(const std::string& adapter) {
   if (adapter.empty()) return codec_;
   if (!adapter_codecs_.contains(adapter)) {
     const std::shared_ptr<hub::Source> source = hub::open_source(adapter, "", once_);
     const auto has = [&](const std::string& file) { return source->size(file).has_value(); };
-    std::unique_ptr<text::Codec> own;
-    if (std::ranges::any_of(text::Codec::file_names(), has)) {
-      own = std::make_unique<text::Codec>(codec_sources(source), reporter_);
+    std::unique_ptr<text::PromptEncoder> own;
+    if (std::ranges::any_of(text::PromptEncoder::file_names(), has)) {
+      own = std::make_unique<text::PromptEncoder>(codec_sources(source), reporter_);
       if (own->has_tokenizer())
         adapter_tokenizer_bytes_ += own->tokenizer().footprint().loaded_bytes;
     }
     adapter_codecs_[adapter] = std::move(own);
   }
-  const std::unique_ptr<text::Codec>& own = adapter_codecs_[adapter];
+  const std::unique_ptr<text::PromptEncoder>& own = adapter_codecs_[adapter];
   return own ? *own : codec_;
 }
 
@@ -172,7 +172,7 @@ std::vector<File> ModelFiles::State::fetch_weights() {
 
 // The size is exact if the file is local. Planning does not download it, and uses a bound instead.
 const text::TokenizerFootprint& ModelFiles::State::tokenizer_memory() {
-  constexpr const char* kFile = text::Codec::kTokenizerFile;
+  constexpr const char* kFile = text::PromptEncoder::kTokenizerFile;
   if (tokenizer_memory_) return *tokenizer_memory_;
   const std::optional<uint64_t> bytes = source_->size(kFile);
   tokenizer_memory_ = bytes ? text::tokenizer_footprint(*bytes) : text::TokenizerFootprint{};

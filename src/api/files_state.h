@@ -11,7 +11,7 @@
 #include "model/passes.h"
 #include "model/sketch.h"
 #include "shardfit/model_files.h"
-#include "text/codec.h"
+#include "text/prompt_encoder.h"
 
 namespace shardfit {
 
@@ -28,7 +28,7 @@ class ModelFiles::State {
   hub::Source& source() const { return *source_; }
   /// Returns the prompt encoder. It uses the adapter's tokenizer and chat template, if there are
   /// any.
-  text::Codec& codec(const std::string& adapter = "");
+  text::PromptEncoder& codec(const std::string& adapter = "");
 
   /// Needs only `config.json`, so an unsupported model is refused before anything large is read.
   const Spec& spec();
@@ -73,16 +73,16 @@ class ModelFiles::State {
   JsonField config();
   JsonField generation_config();
   JsonField text_config();
-  text::CodecSources codec_sources(std::shared_ptr<hub::Source> adapter);
+  text::PromptEncoderSources codec_sources(std::shared_ptr<hub::Source> adapter);
   const text::TokenizerFootprint& tokenizer_memory();
 
   std::string name_;
   Reporter reporter_;
   Reporter once_;
   std::shared_ptr<hub::Source> source_;
-  text::Codec codec_;
+  text::PromptEncoder codec_;
   // By adapter. An entry is null if the adapter uses `encoder_`.
-  std::map<std::string, std::unique_ptr<text::Codec>> adapter_codecs_;
+  std::map<std::string, std::unique_ptr<text::PromptEncoder>> adapter_codecs_;
   uint64_t adapter_tokenizer_bytes_ = 0;
   std::map<std::string, std::vector<TokenId>> trained_end_tokens_;  // By adapter.
   std::optional<Json> config_;

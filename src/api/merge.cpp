@@ -54,7 +54,7 @@ void add_adapter_settings(ModelFiles::State& files, const std::string& name,
                           const AdapterFiles& adapter, const fs::path& folder) {
   copy_adapter_side_files(*hub::open_source(name, "", files.once()), folder);
   if (const auto base = adapter.base()) train::add_end_tokens(folder, base->end_tokens);
-  if (text::Codec& own = files.codec(name); &own != &files.codec())
+  if (text::PromptEncoder& own = files.codec(name); &own != &files.codec())
     train::add_end_tokens(folder, own.stop_tokens());
 }
 

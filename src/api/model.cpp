@@ -29,7 +29,7 @@ struct Model::State {
                 const std::function<void(size_t, Request&)>& listen) const {
     const Engine loaded = engine();
     const GenerationSettings settings = resolve(options, files->generation_defaults(plan.adapter));
-    text::Codec& codec = files->codec(plan.adapter);
+    text::PromptEncoder& codec = files->codec(plan.adapter);
     const bool has_text = codec.has_tokenizer() || !settings.stop.empty();
     Scheduler scheduler(loaded, has_text ? &codec.tokenizer() : nullptr);
     for (size_t next = 0; next < inputs.size() || !scheduler.idle(); scheduler.step()) {

@@ -43,7 +43,7 @@ std::optional<std::string> ModelFiles::commit() const {
 fs::path ModelFiles::download() const {
   state_->description();  // Throws if the model cannot be run.
   state_->source().fetch("generation_config.json", limits::kConfigBytes);
-  for (const std::string& file : text::Codec::file_names()) {
+  for (const std::string& file : text::PromptEncoder::file_names()) {
     state_->source().fetch(file, limits::kTokenizerBytes);
   }
   // The weights come last, so that an interrupted download never looks like a complete model.

@@ -16,7 +16,7 @@ class OneShot {
     const AnyModel& files;
     const Method& method;
     Subject original;
-    text::Codec& codec;
+    text::PromptEncoder& codec;
     Workplace place;
     const Reporter& reporter;
   };

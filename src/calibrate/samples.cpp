@@ -44,7 +44,7 @@ TextWanted::TextWanted(const CompressOptions& options, const Spec& spec)
                                 options.dataset.empty() ? 256 : 2048, spec.context_limit)),
                             2, spec.learned_positions ? spec.context_limit : limits::kContext)) {}
 
-Text read_text(const CompressOptions& options, const Spec& spec, text::Codec& codec,
+Text read_text(const CompressOptions& options, const Spec& spec, text::PromptEncoder& codec,
                const Reporter& reporter) {
   constexpr int64_t kHeldOutSamples = 8;
   const TextWanted wanted(options, spec);

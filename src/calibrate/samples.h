@@ -6,7 +6,7 @@
 #include "comm/transport.h"
 #include "model/spec.h"
 #include "shardfit/compress.h"
-#include "text/codec.h"
+#include "text/prompt_encoder.h"
 
 namespace shardfit {
 
@@ -37,7 +37,7 @@ struct Text {
 };
 
 /// Reads the samples. With `shuffle`, it scans the whole data set with reservoir sampling.
-Text read_text(const CompressOptions& options, const Spec& spec, text::Codec& codec,
+Text read_text(const CompressOptions& options, const Spec& spec, text::PromptEncoder& codec,
                const Reporter& reporter);
 
 /// Copies rank 0's samples to every rank.

@@ -7,13 +7,13 @@
 
 #include "engine/generation_settings.h"
 #include "server/tool_calls.h"
-#include "text/codec.h"
+#include "text/prompt_encoder.h"
 
 namespace shardfit::server {
 
 /// The properties of the model that are needed to validate and tokenize a request.
 struct Offer {
-  text::Codec& codec;
+  text::PromptEncoder& codec;
   const GenerationSettings& defaults;
   int64_t vocabulary = 0;
   int64_t context = 0;

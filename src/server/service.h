@@ -21,7 +21,7 @@ class Service final : HttpHandler {
  public:
   struct Served {
     Engine engine;
-    text::Codec& codec;
+    text::PromptEncoder& codec;
     GenerationSettings defaults;
     std::string name;
   };

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "shardfit/reporter.h"
-#include "text/codec.h"
+#include "text/prompt_encoder.h"
 
 namespace shardfit::text {
 
@@ -18,7 +18,7 @@ class SampleReader {
   virtual ~SampleReader() = default;
   virtual std::optional<Sample> next() = 0;
   /// Warns how many of the rows read so far were truncated, if any were.
-  virtual void report_cut_rows() const {}
+  virtual void report_truncated_rows() const {}
 };
 
 /// Opens JSON Lines, a JSON array, CSV or plain text. The file extension selects the format. For an
@@ -28,8 +28,8 @@ class SampleReader {
 /// with the tokenizer's BOS. A final partial window is dropped unless it is the only window. If the
 /// data set has no samples, the first `next` throws InputError. `prompt_encoder` must outlive the
 /// reader.
-std::unique_ptr<SampleReader> open_dataset(const std::filesystem::path& path, Codec& codec,
-                                           int64_t max_length, const Reporter& reporter,
-                                           RowUse use = RowUse::score);
+std::unique_ptr<SampleReader> open_dataset(const std::filesystem::path& path,
+                                           PromptEncoder& prompt_encoder, int64_t max_length,
+                                           const Reporter& reporter, RowUse use = RowUse::score);
 
 }  // namespace shardfit::text

@@ -35,7 +35,7 @@ struct Row {
   Json::Object columns;
   /// The error to raise if this row is used for training. It is empty unless the row has a key that
   /// training would wrongly ignore.
-  std::string unfollowed;
+  std::string training_error;
 };
 
 /// Parses an object that has exactly one of `text`, `messages`, `prompt` and `input_ids`. A null

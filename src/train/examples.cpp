@@ -65,7 +65,7 @@ int64_t sample_length(const FinetuneOptions& options, const Spec& spec) {
 }
 
 Examples::Examples(const FinetuneOptions& options, int64_t rows_each, const Spec& spec,
-                   text::Codec& codec, const Reporter& reporter)
+                   text::PromptEncoder& codec, const Reporter& reporter)
     : file_(open_spill_file(0)),
       seed_(options.shuffle ? std::optional(options.seed) : std::nullopt) {
   const int64_t length = sample_length(options, spec);
@@ -102,14 +102,14 @@ Examples::Examples(const FinetuneOptions& options, int64_t rows_each, const Spec
     reporter.warn(fmt::format("{} of {} rows are dropped, starting with {}: {}", dropped_,
                               dropped_ + count(), first_dropped, reason));
   }
-  reader->report_cut_rows();
+  reader->report_truncated_rows();
 }
 
 // A sample without a target adds nothing to its row.
 void Examples::append(text::Sample sample, std::vector<TokenId>& row) {
   std::vector<TokenId>& ids = sample.ids;
   for (size_t at = 0; at < ids.size(); ++at) {
-    if (at == 0 || (!sample.answers.empty() && !sample.answers[at])) ids[at] = ~ids[at];
+    if (at == 0 || (!sample.loss_mask.empty() && !sample.loss_mask[at])) ids[at] = ~ids[at];
   }
   if (std::ranges::none_of(ids, is_target)) return;
   if (!row.empty()) row.push_back(Example::kSeparator);

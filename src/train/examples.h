@@ -10,7 +10,7 @@
 #include "model/spec.h"
 #include "runtime/call_inputs.h"
 #include "shardfit/finetune.h"
-#include "text/codec.h"
+#include "text/prompt_encoder.h"
 
 namespace shardfit::train {
 
@@ -45,8 +45,8 @@ class Examples {
   /// Drops rows without a target and truncates long rows, with a warning. Throws InputError if no
   /// row is left. If the run cannot reach the end of the file at `global_batch_size` rows per step,
   /// the rest of the file is not read.
-  Examples(const FinetuneOptions& options, int64_t rows_each, const Spec& spec, text::Codec& codec,
-           const Reporter& reporter);
+  Examples(const FinetuneOptions& options, int64_t rows_each, const Spec& spec,
+           text::PromptEncoder& codec, const Reporter& reporter);
 
   int64_t count() const { return std::ssize(ends_); }
   int64_t dropped() const { return dropped_; }

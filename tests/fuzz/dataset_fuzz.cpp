@@ -14,7 +14,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   for (const char* name : {"data.json", "data.csv", "data"}) {
     const auto path = model.folder.write(name, {reinterpret_cast<const char*>(data), size});
     try {
-      const auto samples = text::open_dataset(path, model.codec, kLength, {});
+      const auto samples = text::open_dataset(path, model.prompt_encoder, kLength, {});
       while (const auto sample = samples->next()) {
         if (sample->ids.size() > kLength) std::abort();
       }

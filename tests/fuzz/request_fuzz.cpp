@@ -20,7 +20,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (parser.calls().empty() && text != bytes) std::abort();
 
   const GenerationSettings defaults;
-  const server::Offer offer{model.codec, defaults, 256, 128};
+  const server::Offer offer{model.prompt_encoder, defaults, 256, 128};
   const auto attempt = [&](const auto& read) {
     try {
       read(Json::parse(bytes, "the request"), offer);

@@ -13,9 +13,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   try {
     const auto rows = text::open_json_lines(path);
     while (const auto row = rows->next()) {
-      model.codec.encode(*row);
-      for (const text::Sample& sample : model.codec.samples(*row, text::RowUse::train, 256)) {
-        if (!sample.answers.empty() && sample.answers.size() != sample.ids.size()) std::abort();
+      model.prompt_encoder.encode(*row);
+      for (const text::Sample& sample :
+           model.prompt_encoder.samples(*row, text::RowUse::train, 256)) {
+        if (!sample.loss_mask.empty() && sample.loss_mask.size() != sample.ids.size()) std::abort();
       }
     }
   } catch (const InputError& error) {

@@ -17,7 +17,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   try {
     const auto program = jinja::parse({reinterpret_cast<const char*>(data), size}, "input");
     jinja::Sandbox box;
-    box.step(limits::kTemplateSteps - 20'000);  // A small budget keeps inputs fast.
+    box.charge_steps(limits::kTemplateSteps - 20'000);  // A small budget keeps inputs fast.
     if (!is_utf8(jinja::render(*program, box, jinja::from_json(box, variables).dict()))) abort();
   } catch (const InputError&) {
     return 0;

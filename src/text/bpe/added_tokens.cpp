@@ -13,14 +13,14 @@ namespace shardfit::text::bpe {
 namespace {
 
 // This limit bounds the search time, as a token may be compared at every byte of a text.
-constexpr size_t kTokenBytes = kKiB;
+constexpr size_t kMaxTokenBytes = kKiB;
 
 bool is_word_character(std::string_view character) {
   static const Pattern word = Pattern::regex(R"([\w\u200c\u200d])");
   return Matcher(word).find(character, 0, true).found;
 }
 
-std::string normalize(std::string_view content, std::span<const Step> normalizer) {
+std::string normalize(std::string_view content, std::span<const StageFactory> normalizer) {
   std::string text;
   Chain(normalizer, collect_text(text))->write(content, true);
   return text;
@@ -31,7 +31,7 @@ struct TokenSet {
   std::vector<const AddedToken*> sorted;
   std::array<bool, 256> first_bytes{};
   size_t longest = 0;
-  bool any_strips_left = false;
+  bool any_lstrip = false;
 
   const AddedToken* longest_at_start(std::string_view text) const {
     const AddedToken* found = nullptr;
@@ -78,7 +78,7 @@ class FindTokens final : public LookaheadStage {
     }
 
     std::string_view gap = text.substr(from, at - from);
-    if (!ends_piece && tokens_.any_strips_left) gap = without_trailing_space(gap);
+    if (!ends_piece && tokens_.any_lstrip) gap = without_trailing_space(gap);
     from += gap.size();
     searched_ = at - from;
     next().write(after_stripping(gap), ends_piece);
@@ -88,11 +88,11 @@ class FindTokens final : public LookaheadStage {
 
   void write_token(std::string_view gap, const AddedToken& token) {
     gap = after_stripping(gap);
-    next().write(token.strips_left ? without_trailing_space(gap) : gap, true);
+    next().write(token.lstrip ? without_trailing_space(gap) : gap, true);
     // The previous token's `rstrip` has consumed all of this token.
-    if (stripping_ && token.strips_left && without_leading_space(token.text).empty()) return;
+    if (stripping_ && token.lstrip && without_leading_space(token.text).empty()) return;
     next().token(token.id);
-    stripping_ = token.strips_right;
+    stripping_ = token.rstrip;
   }
 
   std::string_view after_stripping(std::string_view gap) {
@@ -113,8 +113,8 @@ void merge_repeats(std::vector<AddedToken>& tokens) {
     AddedToken& first = *firsts.emplace(token.content, &token).first->second;
     if (&first == &token) continue;
     first.single_word = token.single_word;
-    first.strips_left = token.strips_left;
-    first.strips_right = token.strips_right;
+    first.lstrip = token.lstrip;
+    first.rstrip = token.rstrip;
     first.normalized = token.normalized;
     first.special = first.special || token.special;
     token.content.clear();
@@ -125,7 +125,7 @@ void merge_repeats(std::vector<AddedToken>& tokens) {
 }  // namespace
 
 AddedTokens::AddedTokens(std::vector<AddedToken> tokens, const Vocabulary& vocabulary,
-                         std::span<const Step> normalizer, std::string_view where)
+                         std::span<const StageFactory> normalizer, std::string_view where)
     : tokens_(std::move(tokens)) {
   merge_repeats(tokens_);
   tokens_.shrink_to_fit();
@@ -134,9 +134,9 @@ AddedTokens::AddedTokens(std::vector<AddedToken> tokens, const Vocabulary& vocab
     token.id = vocabulary.find(token.content);
     if (token.id == kAbsent) token.id = next_id++;
     token.text = token.normalized ? normalize(token.content, normalizer) : token.content;
-    if (token.text.empty() || token.text.size() > kTokenBytes) {
+    if (token.text.empty() || token.text.size() > kMaxTokenBytes) {
       fail("{}: the added token {} has {} bytes, outside the limits of 1 to {}", where,
-           quote(token.content), token.text.size(), kTokenBytes);
+           quote(token.content), token.text.size(), kMaxTokenBytes);
     }
   }
   if (next_id > limits::kVocabulary) {
@@ -155,13 +155,13 @@ AddedTokens::AddedTokens(std::vector<AddedToken> tokens, const Vocabulary& vocab
             [](auto* a, auto* b) { return a->content < b->content; });
 }
 
-const AddedToken* AddedTokens::with_id(TokenId id) const {
+const AddedToken* AddedTokens::find_by_id(TokenId id) const {
   const auto found = std::partition_point(tokens_.begin(), tokens_.end(),
                                           [&](auto& token) { return token.id < id; });
   return found != tokens_.end() && found->id == id ? &*found : nullptr;
 }
 
-const AddedToken* AddedTokens::with_content(std::string_view content) const {
+const AddedToken* AddedTokens::find_by_content(std::string_view content) const {
   const auto found = std::partition_point(by_content_.begin(), by_content_.end(),
                                           [&](auto* token) { return token->content < content; });
   return found != by_content_.end() && (*found)->content == content ? *found : nullptr;
@@ -176,19 +176,19 @@ uint64_t AddedTokens::bytes() const {
   return total;
 }
 
-void AddedTokens::add_step(std::vector<Step>& steps, bool normalized) const {
+void AddedTokens::add_stage(std::vector<StageFactory>& factories, bool normalized) const {
   TokenSet set;
   for (const AddedToken& token : tokens_) {
     if (token.normalized != normalized) continue;
     set.sorted.push_back(&token);
     set.first_bytes[static_cast<unsigned char>(token.text[0])] = true;
     set.longest = std::max(set.longest, token.text.size());
-    set.any_strips_left = set.any_strips_left || token.strips_left;
+    set.any_lstrip = set.any_lstrip || token.lstrip;
   }
   if (set.sorted.empty()) return;
   std::sort(set.sorted.begin(), set.sorted.end(),
             [](auto* a, auto* b) { return a->text < b->text; });
-  steps.push_back(make_step<FindTokens>(std::move(set)));
+  factories.push_back(make_stage_factory<FindTokens>(std::move(set)));
 }
 
 }  // namespace shardfit::text::bpe

@@ -14,8 +14,8 @@ namespace shardfit::text::bpe {
 struct AddedToken {
   std::string content;
   bool single_word = false;
-  bool strips_left = false;
-  bool strips_right = false;
+  bool lstrip = false;
+  bool rstrip = false;
   bool normalized = false;
   bool special = false;
 
@@ -32,17 +32,17 @@ class AddedTokens {
   /// As in `tokenizers`, a token keeps its id in the model's vocabulary, or else gets the next free
   /// id. `where` names the file in errors.
   AddedTokens(std::vector<AddedToken> tokens, const Vocabulary& vocabulary,
-              std::span<const Step> normalizer, std::string_view where);
+              std::span<const StageFactory> normalizer, std::string_view where);
   AddedTokens(AddedTokens&&) = default;
   AddedTokens& operator=(AddedTokens&&) = default;
 
-  const AddedToken* with_id(TokenId id) const;
-  const AddedToken* with_content(std::string_view content) const;
+  const AddedToken* find_by_id(TokenId id) const;
+  const AddedToken* find_by_content(std::string_view content) const;
   uint64_t bytes() const;
 
   /// Appends a stage that matches the tokens whose `normalized` flag equals the argument. Appends
   /// nothing if there are no such tokens.
-  void add_step(std::vector<Step>& steps, bool normalized) const;
+  void add_stage(std::vector<StageFactory>& factories, bool normalized) const;
 
  private:
   std::vector<AddedToken> tokens_;  // Sorted by id.

@@ -6,23 +6,23 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
-#include "text/bpe/steps.h"
+#include "text/bpe/stage_factories.h"
 #include "text/bpe/unicode.h"
 
 namespace shardfit::text::bpe {
 namespace {
 
-constexpr size_t kSequenceLength = 32;
-constexpr double kGrowth = 256;
-constexpr int64_t kStripCount = 1024;
-constexpr size_t kFrameIds = 1024;
+constexpr size_t kMaxSequenceComponents = 32;
+constexpr double kMaxGrowth = 256;
+constexpr int64_t kMaxStripCount = 1024;
+constexpr size_t kMaxPostProcessorIds = 1024;
 
-constexpr std::string_view kByteLevelWords =
+constexpr std::string_view kByteLevelRegex =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 // The Digits pre-tokenizer uses Unicode 17, one version ahead of the regexes.
 constexpr std::string_view kDigit = R"([\p{N}\x{11de0}-\x{11de9}\x{16ff4}-\x{16ff6}])";
 
-[[noreturn]] void refuse(const JsonField& name, std::string_view supported) {
+[[noreturn]] void reject_unsupported(const JsonField& name, std::string_view supported) {
   name.reject(fmt::format("is {}, which is not supported; supported are: {}", quote(name.string()),
                           supported));
 }
@@ -34,7 +34,7 @@ T choose(const JsonField& name, std::initializer_list<std::pair<const char*, T>>
     if (name.string() == spelling) return choice;
     names.emplace_back(spelling);
   }
-  refuse(name, join(names, ", "));
+  reject_unsupported(name, join(names, ", "));
 }
 
 // Returns the components of `field`, with every Sequence expanded. A Sequence lists its components
@@ -45,8 +45,8 @@ std::vector<JsonField> flatten(const JsonField& field, std::string_view key) {
   std::vector<JsonField> components;
   for (const JsonField& item : field[key].items()) {
     for (JsonField& component : flatten(item, key)) components.push_back(std::move(component));
-    if (components.size() > kSequenceLength) {
-      field.reject(fmt::format("has more components than the limit of {}", kSequenceLength));
+    if (components.size() > kMaxSequenceComponents) {
+      field.reject(fmt::format("has more components than the limit of {}", kMaxSequenceComponents));
     }
   }
   return components;
@@ -69,200 +69,206 @@ const std::string& read_character(const JsonField& field) {
 }
 
 // Returns nullopt for the scheme "never".
-std::optional<PrefixWhen> read_prepend_scheme(const JsonField& metaspace) {
+std::optional<PrependScheme> read_prepend_scheme(const JsonField& metaspace) {
   const JsonField scheme = metaspace["prepend_scheme"];
   if (!metaspace["add_prefix_space"].boolean_or(true) && scheme.string_or("") != "never") {
     scheme.reject("must be \"never\" where add_prefix_space is false");
   }
-  if (!scheme.given()) return PrefixWhen::missing;
-  return choose<std::optional<PrefixWhen>>(scheme, {{"always", PrefixWhen::missing},
-                                                    {"first", PrefixWhen::missing_at_start},
-                                                    {"never", std::nullopt}});
+  if (!scheme.given()) return PrependScheme::if_missing;
+  return choose<std::optional<PrependScheme>>(scheme,
+                                              {{"always", PrependScheme::if_missing},
+                                               {"first", PrependScheme::if_missing_at_start},
+                                               {"never", std::nullopt}});
 }
 
 // Collects stages and limits how much they can lengthen a text. The growth factors multiply, so a
 // few stages could otherwise exhaust memory.
-class StepList {
+class StageListBuilder {
  public:
-  explicit StepList(const JsonField& field) : field_(field) {}
+  explicit StageListBuilder(const JsonField& field) : field_(field) {}
 
-  void add(Step step, double growth = 1) {
+  void add(StageFactory factory, double growth = 1) {
     growth_ *= std::max(growth, 1.0);
-    if (growth_ > kGrowth) {
-      field_.reject(fmt::format("can lengthen a text by more than the limit of {} times", kGrowth));
+    if (growth_ > kMaxGrowth) {
+      field_.reject(
+          fmt::format("can lengthen a text by more than the limit of {} times", kMaxGrowth));
     }
-    steps_.push_back(std::move(step));
+    factories_.push_back(std::move(factory));
   }
 
-  void add_prefix(const std::string& prefix, PrefixWhen when) {
-    add(prefix_step(prefix, when), 1.0 + prefix.size());
+  void add_prefix(const std::string& prefix, PrependScheme scheme) {
+    add(prepend_stage(prefix, scheme), 1.0 + prefix.size());
   }
 
   void add_replace(const JsonField& replace) {
     const std::string& content = replace["content"].string();
     const double replaced = replace["pattern"]["String"].string_or("").size();
-    add(replace_step(read_pattern(replace["pattern"]), content),
+    add(replace_stage(read_pattern(replace["pattern"]), content),
         replaced > 0 ? content.size() / replaced : 1.0 + content.size());
   }
 
-  std::vector<Step> take() { return std::move(steps_); }
+  std::vector<StageFactory> take() { return std::move(factories_); }
 
  private:
   const JsonField& field_;
-  std::vector<Step> steps_;
+  std::vector<StageFactory> factories_;
   double growth_ = 1;
 };
 
-void add_split(StepList& steps, const JsonField& split) {
-  const auto delimiter =
-      choose<Delimiter>(split["behavior"], {{"Removed", Delimiter::removed},
-                                            {"Isolated", Delimiter::isolated},
-                                            {"MergedWithPrevious", Delimiter::merged_with_previous},
-                                            {"MergedWithNext", Delimiter::merged_with_next},
-                                            {"Contiguous", Delimiter::contiguous}});
-  steps.add(split_step(read_pattern(split["pattern"]), delimiter, split["invert"].boolean()));
+void add_split(StageListBuilder& factories, const JsonField& split) {
+  const auto behavior = choose<SplitBehavior>(
+      split["behavior"], {{"Removed", SplitBehavior::removed},
+                          {"Isolated", SplitBehavior::isolated},
+                          {"MergedWithPrevious", SplitBehavior::merged_with_previous},
+                          {"MergedWithNext", SplitBehavior::merged_with_next},
+                          {"Contiguous", SplitBehavior::contiguous}});
+  factories.add(split_stage(read_pattern(split["pattern"]), behavior, split["invert"].boolean()));
 }
 
-void add_byte_level(StepList& steps, const JsonField& byte_level) {
-  if (byte_level["add_prefix_space"].boolean()) steps.add_prefix(" ", PrefixWhen::missing);
+void add_byte_level(StageListBuilder& factories, const JsonField& byte_level) {
+  if (byte_level["add_prefix_space"].boolean())
+    factories.add_prefix(" ", PrependScheme::if_missing);
   if (byte_level["use_regex"].boolean_or(true)) {
-    steps.add(split_step(Pattern::regex(kByteLevelWords), Delimiter::isolated, false));
+    factories.add(split_stage(Pattern::regex(kByteLevelRegex), SplitBehavior::isolated, false));
   }
-  steps.add(spell_bytes_step(), 2);
+  factories.add(byte_level_encode_stage(), 2);
 }
 
-void add_metaspace(StepList& steps, const JsonField& metaspace) {
+void add_metaspace(StageListBuilder& factories, const JsonField& metaspace) {
   const std::string& marker = read_character(metaspace["replacement"]);
-  steps.add(replace_step(Pattern::literal(" "), marker), marker.size());
-  if (const auto when = read_prepend_scheme(metaspace)) steps.add_prefix(marker, *when);
+  factories.add(replace_stage(Pattern::literal(" "), marker), marker.size());
+  if (const auto scheme = read_prepend_scheme(metaspace)) factories.add_prefix(marker, *scheme);
   if (metaspace["split"].boolean_or(true)) {
-    steps.add(split_step(Pattern::literal(marker), Delimiter::merged_with_next, false));
+    factories.add(split_stage(Pattern::literal(marker), SplitBehavior::merged_with_next, false));
   }
 }
 
-Frame read_template(const JsonField& processor) {
-  Frame frame;
+PostProcessor read_template(const JsonField& processor) {
+  PostProcessor post_processor;
   int texts = 0;
   for (const JsonField& item : processor["single"].items()) {
     if (item["Sequence"].given()) {
-      if (item["Sequence"]["id"].string() != "A") refuse(item["Sequence"]["id"], "A");
+      if (item["Sequence"]["id"].string() != "A") reject_unsupported(item["Sequence"]["id"], "A");
       ++texts;
       continue;
     }
     const JsonField token = processor["special_tokens"][item["SpecialToken"]["id"].string()];
     for (const JsonField& id : token["ids"].items()) {
-      (texts == 0 ? frame.before : frame.after).push_back(id.integer(0, limits::kVocabulary - 1));
+      (texts == 0 ? post_processor.before : post_processor.after)
+          .push_back(id.integer(0, limits::kVocabulary - 1));
     }
-    if (frame.before.size() + frame.after.size() > kFrameIds) {
-      processor.reject(fmt::format("adds more ids than the limit of {}", kFrameIds));
+    if (post_processor.before.size() + post_processor.after.size() > kMaxPostProcessorIds) {
+      processor.reject(fmt::format("adds more ids than the limit of {}", kMaxPostProcessorIds));
     }
   }
   if (texts != 1) processor["single"].reject("must hold the text, Sequence A, exactly once");
-  return frame;
+  return post_processor;
 }
 
 }  // namespace
 
-std::vector<Step> read_normalizer(const JsonField& field) {
-  StepList steps(field);
+std::vector<StageFactory> read_normalizer(const JsonField& field) {
+  StageListBuilder factories(field);
   for (const JsonField& component : flatten(field, "normalizers")) {
     const std::string& type = component["type"].string();
     if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
-      steps.add(normalize_step({.composed = type.back() == 'C', .compatibility = type[2] == 'K'}));
+      factories.add(
+          normalize_stage({.composed = type.back() == 'C', .compatibility = type[2] == 'K'}));
     } else if (type == "Prepend") {
-      steps.add_prefix(component["prepend"].string(), PrefixWhen::always);
+      factories.add_prefix(component["prepend"].string(), PrependScheme::always);
     } else if (type == "Replace") {
-      steps.add_replace(component);
+      factories.add_replace(component);
     } else {
-      refuse(component["type"], "NFC, NFD, NFKC, NFKD, Prepend, Replace, Sequence");
+      reject_unsupported(component["type"], "NFC, NFD, NFKC, NFKD, Prepend, Replace, Sequence");
     }
   }
-  return steps.take();
+  return factories.take();
 }
 
-std::vector<Step> read_pre_tokenizer(const JsonField& field) {
-  StepList steps(field);
+std::vector<StageFactory> read_pre_tokenizer(const JsonField& field) {
+  StageListBuilder factories(field);
   for (const JsonField& component : flatten(field, "pretokenizers")) {
     const std::string& type = component["type"].string();
     if (type == "ByteLevel") {
-      add_byte_level(steps, component);
+      add_byte_level(factories, component);
     } else if (type == "Digits") {
       const bool apart = component["individual_digits"].boolean();
-      steps.add(split_step(Pattern::regex(kDigit),
-                           apart ? Delimiter::isolated : Delimiter::contiguous, false));
+      factories.add(split_stage(Pattern::regex(kDigit),
+                                apart ? SplitBehavior::isolated : SplitBehavior::contiguous,
+                                false));
     } else if (type == "Metaspace") {
-      add_metaspace(steps, component);
+      add_metaspace(factories, component);
     } else if (type == "Split") {
-      add_split(steps, component);
+      add_split(factories, component);
     } else {
-      refuse(component["type"], "ByteLevel, Digits, Metaspace, Sequence, Split");
+      reject_unsupported(component["type"], "ByteLevel, Digits, Metaspace, Sequence, Split");
     }
   }
-  return steps.take();
+  return factories.take();
 }
 
-std::vector<Step> read_decoder(const JsonField& field) {
-  StepList steps(field);
-  if (!field.given()) steps.add(join_step(" "));
+std::vector<StageFactory> read_decoder(const JsonField& field) {
+  StageListBuilder factories(field);
+  if (!field.given()) factories.add(fuse_stage(" "));
   for (const JsonField& component : flatten(field, "decoders")) {
     const std::string& type = component["type"].string();
     if (type == "ByteFallback") {
-      steps.add(byte_fallback_step());
+      factories.add(byte_fallback_stage());
     } else if (type == "ByteLevel") {
-      steps.add(unspell_bytes_step());
+      factories.add(byte_level_decode_stage());
     } else if (type == "Fuse") {
-      steps.add(join_step(""));
+      factories.add(fuse_stage(""));
     } else if (type == "Metaspace") {
-      steps.add(restore_spaces_step(read_character(component["replacement"]),
-                                    read_prepend_scheme(component).has_value()));
+      factories.add(metaspace_decode_stage(read_character(component["replacement"]),
+                                           read_prepend_scheme(component).has_value()));
     } else if (type == "Replace") {
-      steps.add_replace(component);
+      factories.add_replace(component);
     } else if (type == "Strip") {
-      steps.add(strip_step(read_character(component["content"]),
-                           component["start"].integer(0, kStripCount),
-                           component["stop"].integer(0, kStripCount)));
+      factories.add(strip_stage(read_character(component["content"]),
+                                component["start"].integer(0, kMaxStripCount),
+                                component["stop"].integer(0, kMaxStripCount)));
     } else {
-      refuse(component["type"],
-             "ByteFallback, ByteLevel, Fuse, Metaspace, Replace, Sequence, Strip");
+      reject_unsupported(component["type"],
+                         "ByteFallback, ByteLevel, Fuse, Metaspace, Replace, Sequence, Strip");
     }
   }
-  return steps.take();
+  return factories.take();
 }
 
-Frame read_post_processor(const JsonField& field) {
-  std::optional<Frame> frame;
+PostProcessor read_post_processor(const JsonField& field) {
+  std::optional<PostProcessor> post_processor;
   for (const JsonField& component : flatten(field, "processors")) {
     const std::string& type = component["type"].string();
     if (type == "TemplateProcessing") {
-      if (frame) component.reject("is a second TemplateProcessing; only one is supported");
-      frame = read_template(component);
+      if (post_processor) component.reject("is a second TemplateProcessing; only one is supported");
+      post_processor = read_template(component);
     } else if (type != "ByteLevel") {  // ByteLevel changes only offsets, not ids.
-      refuse(component["type"], "ByteLevel, Sequence, TemplateProcessing");
+      reject_unsupported(component["type"], "ByteLevel, Sequence, TemplateProcessing");
     }
   }
-  return frame.value_or(Frame());
+  return post_processor.value_or(PostProcessor());
 }
 
-MergeModel::Options read_model_options(const JsonField& model) {
-  if (model["type"].string_or("BPE") != "BPE") refuse(model["type"], "BPE");
+BpeModel::Options read_model_options(const JsonField& model) {
+  if (model["type"].string_or("BPE") != "BPE") reject_unsupported(model["type"], "BPE");
   if (model["dropout"].number_or(0) != 0) {
     model["dropout"].reject("is not supported, as it makes ids random; set it to null");
   }
   for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
-    if (!model[affix].string_or("").empty()) refuse(model[affix], "null, \"\"");
+    if (!model[affix].string_or("").empty()) reject_unsupported(model[affix], "null, \"\"");
   }
-  MergeModel::Options options{.fuse_unknown = model["fuse_unk"].boolean_or(false),
-                              .byte_fallback = model["byte_fallback"].boolean_or(false),
-                              .ignore_merges = model["ignore_merges"].boolean_or(false)};
-  if (model["unk_token"].given()) options.unknown_token = model["unk_token"].string();
+  BpeModel::Options options{.fuse_unk = model["fuse_unk"].boolean_or(false),
+                            .byte_fallback = model["byte_fallback"].boolean_or(false),
+                            .ignore_merges = model["ignore_merges"].boolean_or(false)};
+  if (model["unk_token"].given()) options.unk_token = model["unk_token"].string();
   return options;
 }
 
 AddedToken read_added_token(const JsonField& field) {
   return {.content = field["content"].string(),
           .single_word = field["single_word"].boolean(),
-          .strips_left = field["lstrip"].boolean(),
-          .strips_right = field["rstrip"].boolean(),
+          .lstrip = field["lstrip"].boolean(),
+          .rstrip = field["rstrip"].boolean(),
           .normalized = field["normalized"].boolean(),
           .special = field["special"].boolean()};
 }

@@ -6,23 +6,23 @@
 
 #include "base/json.h"
 #include "text/bpe/added_tokens.h"
-#include "text/bpe/merge_model.h"
+#include "text/bpe/bpe_model.h"
 #include "text/bpe/stage.h"
 
 namespace shardfit::text::bpe {
 
-std::vector<Step> read_normalizer(const JsonField& field);
-std::vector<Step> read_pre_tokenizer(const JsonField& field);
-std::vector<Step> read_decoder(const JsonField& field);
+std::vector<StageFactory> read_normalizer(const JsonField& field);
+std::vector<StageFactory> read_pre_tokenizer(const JsonField& field);
+std::vector<StageFactory> read_decoder(const JsonField& field);
 
 /// The ids that the post-processor adds before and after a text, such as the BOS.
-struct Frame {
+struct PostProcessor {
   std::vector<TokenId> before;
   std::vector<TokenId> after;
 };
-Frame read_post_processor(const JsonField& field);
+PostProcessor read_post_processor(const JsonField& field);
 
-MergeModel::Options read_model_options(const JsonField& model);
+BpeModel::Options read_model_options(const JsonField& model);
 AddedToken read_added_token(const JsonField& field);
 
 }  // namespace shardfit::text::bpe

@@ -33,7 +33,7 @@ class IndexTable {
   }
 
   /// Without prefetching, cache misses dominate the time to fill a table.
-  void prefetch(uint64_t hash) const { __builtin_prefetch(&slots_[home(hash)]); }
+  void prefetch(uint64_t hash) const { __builtin_prefetch(&slots_[first_slot(hash)]); }
 
   uint64_t bytes() const { return slots_.size() * sizeof(uint32_t); }
 
@@ -43,11 +43,11 @@ class IndexTable {
   static constexpr uint32_t kIndexMask = (1U << 26) - 1;
   static int32_t index_in(uint32_t slot) { return static_cast<int32_t>(slot & kIndexMask) - 1; }
   static uint32_t tag(uint64_t hash) { return hash & ~kIndexMask; }
-  size_t home(uint64_t hash) const { return (hash >> 32) * slots_.size() >> 32; }
+  size_t first_slot(uint64_t hash) const { return (hash >> 32) * slots_.size() >> 32; }
 
   template <typename IsKey>
   size_t probe(uint64_t hash, IsKey is_key) const {
-    for (size_t at = home(hash);; at = at + 1 == slots_.size() ? 0 : at + 1) {
+    for (size_t at = first_slot(hash);; at = at + 1 == slots_.size() ? 0 : at + 1) {
       const uint32_t slot = slots_[at];
       if (slot == 0 || (tag(slot) == tag(hash) && is_key(index_in(slot)))) return at;
     }

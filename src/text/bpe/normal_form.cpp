@@ -6,7 +6,7 @@
 #include <array>
 #include <vector>
 
-#include "text/bpe/steps.h"
+#include "text/bpe/stage_factories.h"
 #include "text/bpe/unicode.h"
 
 namespace shardfit::text::bpe {
@@ -20,7 +20,7 @@ struct CodeRange {
 // `tokenizers` normalizes by Unicode 9, so it leaves these marks and compatibility characters of
 // Unicode 10 to 14 unchanged. U+11A7 is listed because utf8proc wrongly composes it into a Hangul
 // syllable.
-constexpr CodeRange kPassedOver[] = {
+constexpr CodeRange kNotNormalized[] = {
     {0x7FD, 0x7FD},     {0x898, 0x89F},     {0x8CA, 0x8D3},     {0x9FE, 0x9FE},
     {0xC3C, 0xC3C},     {0xD3B, 0xD3C},     {0xEBA, 0xEBA},     {0x11A7, 0x11A7},
     {0x1715, 0x1715},   {0x1ABF, 0x1ACE},   {0x1DF6, 0x1DFA},   {0x32FF, 0x32FF},
@@ -34,14 +34,14 @@ constexpr CodeRange kPassedOver[] = {
 };
 
 template <typename Ranges>
-bool holds(const Ranges& ranges, char32_t code) {
+bool ranges_contain(const Ranges& ranges, char32_t code) {
   const auto range = std::partition_point(std::begin(ranges), std::end(ranges),
                                           [&](const auto& one) { return one.last < code; });
   return range != std::end(ranges) && range->first <= code;
 }
 
-bool is_passed_over(char32_t code) {
-  return holds(kPassedOver, code) || holds(recent_characters(), code);
+bool skips_normalization(char32_t code) {
+  return ranges_contain(kNotNormalized, code) || ranges_contain(recent_characters(), code);
 }
 
 int combining_class(utf8proc_int32_t code) {
@@ -68,7 +68,7 @@ class Normalize final : public LookaheadStage {
       const std::string_view character = first_character(text.substr(at));
       const char32_t code = code_point(character);
       const bool before_ascii = at + 1 < text.size() && (text[at + 1] & 0x80) == 0;
-      if (before_ascii || is_passed_over(code)) {
+      if (before_ascii || skips_normalization(code)) {
         end_cluster();
         output_ += character;
         from = at + character.size();
@@ -124,8 +124,8 @@ class Normalize final : public LookaheadStage {
 
 }  // namespace
 
-Step normalize_step(NormalForm form) {
-  return make_step<Normalize>(form);
+StageFactory normalize_stage(NormalForm form) {
+  return make_stage_factory<Normalize>(form);
 }
 
 }  // namespace shardfit::text::bpe

@@ -56,7 +56,7 @@ class Translator {
   }
 
  private:
-  [[noreturn]] static void refuse(std::string_view construct) {
+  [[noreturn]] static void reject_unsupported(std::string_view construct) {
     fail("uses {}, which is not supported", quote(construct));
   }
 
@@ -76,7 +76,7 @@ class Translator {
 
   std::string_view take_braced() {
     const size_t close = rest_.find('}');
-    if (!rest_.starts_with('{') || close == std::string_view::npos) refuse(rest_);
+    if (!rest_.starts_with('{') || close == std::string_view::npos) reject_unsupported(rest_);
     return take_bytes(close + 1).substr(1, close - 1);
   }
 
@@ -108,7 +108,7 @@ class Translator {
       output_ += same;
       return;
     }
-    if (rest_.starts_with("(?") || rest_.starts_with("(*")) refuse(take_bytes(4));
+    if (rest_.starts_with("(?") || rest_.starts_with("(*")) reject_unsupported(take_bytes(4));
     take("(");
     output_ += "(?:";
   }
@@ -131,8 +131,8 @@ class Translator {
   }
 
   void class_member() {
-    if (rest_[0] == '[') refuse("[ inside a class");
-    if (rest_.starts_with("&&")) refuse("&&");
+    if (rest_[0] == '[') reject_unsupported("[ inside a class");
+    if (rest_.starts_with("&&")) reject_unsupported("&&");
     if (take("\\")) return escape();
     in_class_ = rest_[0] != ']';
     output_ += take_character();
@@ -172,7 +172,7 @@ class Translator {
         letter == 'x' && !rest_.empty() && (rest_[0] == '{' || (rest_[0] >= '0' && rest_[0] < '8'));
     const bool same = same_code || std::isalnum(static_cast<unsigned char>(letter)) == 0 ||
                       std::string_view("tnrfaeAzZ").find(letter) != std::string_view::npos;
-    if (!same) refuse(fmt::format("\\{}", name));
+    if (!same) reject_unsupported(fmt::format("\\{}", name));
     add(fmt::format("\\{}", name));
     if (letter == 'x' && rest_[0] == '{') add(fmt::format("{{{}}}", take_braced()));
   }
@@ -184,9 +184,10 @@ class Translator {
   }
 
   void add_set(std::string_view members, bool negated, std::string_view name) {
-    if (in_class_ && negated) refuse(fmt::format("\\{} inside a class", name));
+    if (in_class_ && negated) reject_unsupported(fmt::format("\\{} inside a class", name));
     if (!in_class_) return add(fmt::format("[{}{}]", negated ? "^" : "", members));
-    if (rest_.starts_with('-') && !rest_.starts_with("-]")) refuse("a range that starts at a set");
+    if (rest_.starts_with('-') && !rest_.starts_with("-]"))
+      reject_unsupported("a range that starts at a set");
     add(members);
     if (take("-")) add("\\-");
   }

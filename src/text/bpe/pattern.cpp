@@ -13,9 +13,9 @@
 namespace shardfit::text::bpe {
 namespace {
 
-constexpr size_t kSourceBytes = 16 * kKiB;
+constexpr size_t kMaxPatternBytes = 16 * kKiB;
 // Nested lookbehinds add up, so this limit is well below `LookaheadStage::kContextBytes`.
-constexpr uint32_t kLookbehindCharacters = 16;
+constexpr uint32_t kMaxLookbehindCharacters = 16;
 
 template <typename T>
 using Owned = std::unique_ptr<T, void (*)(T*)>;
@@ -47,8 +47,8 @@ Owned<pcre2_code> compile(std::string_view pattern, uint32_t options) {
   auto owned = own(code, pcre2_code_free);
   uint32_t lookbehind = 0;
   pcre2_pattern_info(code, PCRE2_INFO_MAXLOOKBEHIND, &lookbehind);
-  if (lookbehind > kLookbehindCharacters) {
-    fail("looks behind by more than the limit of {} characters", kLookbehindCharacters);
+  if (lookbehind > kMaxLookbehindCharacters) {
+    fail("looks behind by more than the limit of {} characters", kMaxLookbehindCharacters);
   }
   // If the system forbids JIT code, this call fails and PCRE2 interprets the pattern instead.
   pcre2_jit_compile(code, PCRE2_JIT_COMPLETE | PCRE2_JIT_PARTIAL_HARD);
@@ -56,7 +56,8 @@ Owned<pcre2_code> compile(std::string_view pattern, uint32_t options) {
 }
 
 void check_size(std::string_view source) {
-  if (source.size() > kSourceBytes) fail("is longer than the limit of {} bytes", kSourceBytes);
+  if (source.size() > kMaxPatternBytes)
+    fail("is longer than the limit of {} bytes", kMaxPatternBytes);
 }
 
 }  // namespace
@@ -95,8 +96,8 @@ Matcher::~Matcher() = default;
 Matcher::Match Matcher::find(std::string_view text, size_t from, bool whole) {
   // This limit lets a well-behaved pattern match a run of any length, but stops catastrophic
   // backtracking.
-  const uint64_t steps = 10'000'000 + 16 * uint64_t{text.size() - from};
-  pcre2_set_match_limit(scratch_->context.get(), std::min<uint64_t>(steps, UINT32_MAX));
+  const uint64_t match_limit = 10'000'000 + 16 * uint64_t{text.size() - from};
+  pcre2_set_match_limit(scratch_->context.get(), std::min<uint64_t>(match_limit, UINT32_MAX));
   const auto match = [&](uint32_t options) {
     return pcre2_match(code_.compiled.get(), units(text), text.size(), from,
                        options | PCRE2_NO_UTF_CHECK | (whole ? 0 : PCRE2_PARTIAL_HARD),

@@ -56,15 +56,15 @@ class TokenizerFile {
     return vocabulary;
   }
 
-  MergeModel read_model(MergeModel::Options options) {
+  BpeModel read_model(BpeModel::Options options) {
     Vocabulary vocabulary = read_vocabulary();
     ondemand::array merges = checked(
         part("/model/merges", R"(model.merges must be a list of "a b" or ["a", "b"])").get_array());
     const size_t count = checked(merges.count_elements());
-    MergeModel model(std::move(vocabulary), std::move(options), count);
-    std::vector<MergeModel::Pair> batch;
+    BpeModel model(std::move(vocabulary), std::move(options), count);
+    std::vector<BpeModel::Pair> batch;
     const auto add_batch = [&] {
-      if (const MergeModel::Pair* pair = model.add_merges(batch)) {
+      if (const BpeModel::Pair* pair = model.add_merges(batch)) {
         fail("{}: model.merges joins {} and {}; both, and the result, must be in model.vocab",
              where_, quote((*pair)[0]), quote((*pair)[1]));
       }
@@ -154,8 +154,8 @@ class TokenizerFile {
   }
 
   // Returns nullopt for the header line of merges.txt, which some files have kept.
-  std::optional<MergeModel::Pair> read_merge(ondemand::value item, size_t index) {
-    MergeModel::Pair pair;
+  std::optional<BpeModel::Pair> read_merge(ondemand::value item, size_t index) {
+    BpeModel::Pair pair;
     size_t count = 0;
     if (checked(item.type()) == ondemand::json_type::string) {
       const std::string_view line = checked(item.get_string());
@@ -195,10 +195,11 @@ Tokenizer::Pipeline::Pipeline(std::string json, std::string_view where,
   const JsonField root(settings, std::string(where));
   if (root["version"].string_or("1.0") != "1.0") root["version"].reject("must be \"1.0\"");
 
-  bpe::MergeModel::Options options = bpe::read_model_options(root["model"]);
-  const std::vector<bpe::Step> normalizer = bpe::read_normalizer(root["normalizer"]);
-  const std::vector<bpe::Step> pre_tokenizer = bpe::read_pre_tokenizer(root["pre_tokenizer"]);
-  frame = bpe::read_post_processor(root["post_processor"]);
+  bpe::BpeModel::Options options = bpe::read_model_options(root["model"]);
+  const std::vector<bpe::StageFactory> normalizer = bpe::read_normalizer(root["normalizer"]);
+  const std::vector<bpe::StageFactory> pre_tokenizer =
+      bpe::read_pre_tokenizer(root["pre_tokenizer"]);
+  post_processor = bpe::read_post_processor(root["post_processor"]);
   decoder = bpe::read_decoder(root["decoder"]);
   model = file.read_model(std::move(options));
   std::vector<bpe::AddedToken> added = file.read_added_tokens();
@@ -207,9 +208,9 @@ Tokenizer::Pipeline::Pipeline(std::string json, std::string_view where,
 
   parser_bytes = file.bytes();
 
-  added_tokens.add_step(encoder, false);
+  added_tokens.add_stage(encoder, false);
   encoder.insert(encoder.end(), normalizer.begin(), normalizer.end());
-  added_tokens.add_step(encoder, true);
+  added_tokens.add_stage(encoder, true);
   encoder.insert(encoder.end(), pre_tokenizer.begin(), pre_tokenizer.end());
 }
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "text/bpe/added_tokens.h"
+#include "text/bpe/bpe_model.h"
 #include "text/bpe/components.h"
-#include "text/bpe/merge_model.h"
 #include "text/bpe/stage.h"
 #include "text/tokenizer.h"
 
@@ -17,12 +17,12 @@ struct Tokenizer::Pipeline {
   /// Parses the contents of a `tokenizer.json`.
   Pipeline(std::string json, std::string_view where, const TokenizerConfig* config);
 
-  bpe::MergeModel model;
+  bpe::BpeModel model;
   bpe::AddedTokens added_tokens;
   /// The stages before the model: added tokens, the normalizer and the pre-tokenizer.
-  std::vector<bpe::Step> encoder;
-  bpe::Frame frame;
-  std::vector<bpe::Step> decoder;
+  std::vector<bpe::StageFactory> encoder;
+  bpe::PostProcessor post_processor;
+  std::vector<bpe::StageFactory> decoder;
   uint64_t parser_bytes = 0;  ///< Memory that parsing used in addition to the tables.
 };
 

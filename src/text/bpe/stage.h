@@ -30,8 +30,8 @@ class Stage {
   /// Passes on an added token, which lies between two pieces.
   virtual void token(TokenId id) { next_->token(id); }
   /// Signals that the input's first character was removed, so no later text counts as its start.
-  virtual void lose_start() {
-    if (next_ != nullptr) next_->lose_start();
+  virtual void note_start_removed() {
+    if (next_ != nullptr) next_->note_start_removed();
   }
   /// Signals that no more pieces follow.
   virtual void finish() {
@@ -59,18 +59,18 @@ class LookaheadStage : public Stage {
   /// rest is passed again with more text appended. `from` is 0 only at the start of a piece.
   virtual size_t scan(std::string_view text, size_t from, bool ends_piece) = 0;
 
-  std::string held_;
+  std::string buffer_;
   size_t from_ = 0;
-  size_t unsettled_ = 0;
+  size_t unconsumed_ = 0;
 };
 
 /// Creates a new stage for each text. The factory holds the settings, and threads may share it.
-using Step = std::function<std::unique_ptr<Stage>(Stage* next)>;
+using StageFactory = std::function<std::unique_ptr<Stage>(Stage* next)>;
 
 /// Returns a factory for stages of type `Kind`. The stages may keep references to the factory's
 /// copy of `settings`.
 template <typename Kind, typename... Settings>
-Step make_step(Settings... settings) {
+StageFactory make_stage_factory(Settings... settings) {
   return [... kept = std::move(settings)](Stage* next) -> std::unique_ptr<Stage> {
     return std::make_unique<Kind>(next, kept...);
   };
@@ -79,7 +79,7 @@ Step make_step(Settings... settings) {
 /// Links one stage from each factory, followed by `last`. The factories must outlive the chain.
 class Chain {
  public:
-  Chain(std::span<const Step> steps, std::unique_ptr<Stage> last);
+  Chain(std::span<const StageFactory> factories, std::unique_ptr<Stage> last);
   Stage* operator->() const { return stages_.back().get(); }
 
  private:

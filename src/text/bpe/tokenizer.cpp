@@ -54,10 +54,11 @@ Tokenizer Tokenizer::parse(std::string json, std::string_view where,
 std::vector<TokenId> Tokenizer::encode(std::string_view text, SpecialTokens special) const {
   check_utf8(text, 0);
   std::vector<TokenId> ids;
-  if (special == SpecialTokens::with) ids = pipeline_->frame.before;
+  if (special == SpecialTokens::with) ids = pipeline_->post_processor.before;
   bpe::Chain(pipeline_->encoder, pipeline_->model.collect_ids(ids))->write(text, true);
   if (special == SpecialTokens::with) {
-    ids.insert(ids.end(), pipeline_->frame.after.begin(), pipeline_->frame.after.end());
+    ids.insert(ids.end(), pipeline_->post_processor.after.begin(),
+               pipeline_->post_processor.after.end());
   }
   return ids;
 }
@@ -81,31 +82,31 @@ std::string Tokenizer::bytes_of(TokenId id) const {
   if (!token || !is_broken(text) || is_broken(*token)) return text;
   if (const std::optional<char> byte = bpe::fallback_byte(*token)) return {*byte};
   text.clear();
-  bpe::append_unspelled(text, *token);
+  bpe::append_byte_level_decoded(text, *token);
   return text;
 }
 
 std::optional<TokenId> Tokenizer::find(std::string_view token) const {
-  if (const auto* added = pipeline_->added_tokens.with_content(token)) return added->id;
+  if (const auto* added = pipeline_->added_tokens.find_by_content(token)) return added->id;
   const TokenId id = pipeline_->model.vocabulary().find(token);
   return id == bpe::kAbsent ? std::nullopt : std::optional(id);
 }
 
 bool Tokenizer::is_special(TokenId id) const {
-  const bpe::AddedToken* added = pipeline_->added_tokens.with_id(id);
+  const bpe::AddedToken* added = pipeline_->added_tokens.find_by_id(id);
   if (added == nullptr) return false;
   // `tokenizers` looks up the normalized text, so it does not skip a special token that
   // normalization changed.
-  const bpe::AddedToken* same = pipeline_->added_tokens.with_content(added->text);
+  const bpe::AddedToken* same = pipeline_->added_tokens.find_by_content(added->text);
   return same != nullptr && same->special;
 }
 
 std::span<const TokenId> Tokenizer::ids_before() const {
-  return pipeline_->frame.before;
+  return pipeline_->post_processor.before;
 }
 
 std::span<const TokenId> Tokenizer::ids_after() const {
-  return pipeline_->frame.after;
+  return pipeline_->post_processor.after;
 }
 
 TokenizerFootprint Tokenizer::footprint() const {
@@ -134,7 +135,7 @@ void StreamDecoder::continue_text() {
 
 std::string StreamDecoder::push(TokenId id) {
   const Tokenizer::Pipeline& pipeline = state_->tokenizer.pipeline();
-  if (const bpe::AddedToken* added = pipeline.added_tokens.with_id(id)) {
+  if (const bpe::AddedToken* added = pipeline.added_tokens.find_by_id(id)) {
     if (state_->special == SpecialTokens::without && state_->tokenizer.is_special(id)) return "";
     state_->chain->write(added->text, true);
   } else if (const auto token = pipeline.model.vocabulary().token(id)) {

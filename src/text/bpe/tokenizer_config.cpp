@@ -28,8 +28,8 @@ bpe::AddedToken token_of(const JsonField& field, bool is_special) {
   const bool special = is_special || field["special"].boolean_or(false);
   return {.content = field["content"].string(),
           .single_word = field["single_word"].boolean_or(false),
-          .strips_left = field["lstrip"].boolean_or(false),
-          .strips_right = field["rstrip"].boolean_or(false),
+          .lstrip = field["lstrip"].boolean_or(false),
+          .rstrip = field["rstrip"].boolean_or(false),
           .normalized = field["normalized"].boolean_or(!special),
           .special = special};
 }
@@ -95,8 +95,8 @@ std::vector<bpe::AddedToken> read_decoder_tokens(const JsonField& decoder) {
   return tokens;
 }
 
-std::vector<bpe::AddedToken> read_older_tokens(const JsonField& file,
-                                               const std::vector<bpe::AddedToken>& specials) {
+std::vector<bpe::AddedToken> read_legacy_tokens(const JsonField& file,
+                                                const std::vector<bpe::AddedToken>& specials) {
   std::set<std::string_view> special_texts;
   for (const bpe::AddedToken& token : specials) special_texts.insert(token.content);
   std::map<int64_t, std::string> by_id;
@@ -134,7 +134,7 @@ TokenizerConfig TokenizerConfig::read(const FileFinder& find_file) {
     const Json specials = read_config_file(find_file, kSpecialTokensFile);
     names.read({specials, kSpecialTokensFile});
     const Json added = read_config_file(find_file, kAddedTokensFile);
-    config.implied_tokens = read_older_tokens({added, kAddedTokensFile}, names.in_order());
+    config.implied_tokens = read_legacy_tokens({added, kAddedTokensFile}, names.in_order());
   }
   config.named_tokens = names.texts();
   std::ranges::copy(names.in_order(), std::back_inserter(config.implied_tokens));

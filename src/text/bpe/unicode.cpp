@@ -12,7 +12,7 @@ namespace {
 
 // Returns how many leading bytes are a valid prefix of one character, or 0 if the first byte cannot
 // start a character.
-size_t valid_start(std::string_view bytes) {
+size_t valid_prefix_length(std::string_view bytes) {
   const auto lead = static_cast<unsigned char>(bytes[0]);
   if (lead < 0x80) return 1;
   if (lead < 0xC2 || lead > 0xF4) return 0;
@@ -35,20 +35,20 @@ bool is_space(std::string_view character) {
 }
 
 // A printable Latin-1 byte maps to itself. The other 68 bytes map to code points from U+0100 up.
-struct Spelling {
+struct ByteLevelAlphabet {
   std::array<char16_t, 256> code_of{};
   std::array<int16_t, 256 + 68> byte_of{};
 };
-constexpr Spelling kSpelling = [] {
-  Spelling spelling;
-  spelling.byte_of.fill(-1);
+constexpr ByteLevelAlphabet kByteLevelAlphabet = [] {
+  ByteLevelAlphabet alphabet;
+  alphabet.byte_of.fill(-1);
   char16_t spare = 0x100;
   for (int16_t byte = 0; byte < 256; ++byte) {
     const bool printable = (byte > ' ' && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
-    spelling.code_of[byte] = printable ? byte : spare++;
-    spelling.byte_of[spelling.code_of[byte]] = byte;
+    alphabet.code_of[byte] = printable ? byte : spare++;
+    alphabet.byte_of[alphabet.code_of[byte]] = byte;
   }
-  return spelling;
+  return alphabet;
 }();
 
 }  // namespace
@@ -62,7 +62,8 @@ void append_character(std::string& text, char32_t code) {
 size_t complete_length(std::string_view bytes) {
   for (size_t tail = 1; tail <= std::min<size_t>(3, bytes.size()); ++tail) {
     const std::string_view last = bytes.substr(bytes.size() - tail);
-    if (valid_start(last) == tail && tail < character_size(last[0])) return bytes.size() - tail;
+    if (valid_prefix_length(last) == tail && tail < character_size(last[0]))
+      return bytes.size() - tail;
   }
   return bytes.size();
 }
@@ -70,7 +71,7 @@ size_t complete_length(std::string_view bytes) {
 std::string replace_invalid(std::string_view bytes) {
   std::string text;
   while (!bytes.empty()) {
-    const size_t valid = valid_start(bytes);
+    const size_t valid = valid_prefix_length(bytes);
     text += valid == character_size(bytes[0]) ? bytes.substr(0, valid) : kReplacementCharacter;
     bytes.remove_prefix(std::max<size_t>(valid, 1));
   }
@@ -87,24 +88,24 @@ std::string_view without_trailing_space(std::string_view text) {
   return text;
 }
 
-void append_spelled(std::string& text, std::string_view bytes) {
+void append_byte_level_encoded(std::string& text, std::string_view bytes) {
   for (const char byte : bytes) {
-    const char16_t code = kSpelling.code_of[static_cast<unsigned char>(byte)];
+    const char16_t code = kByteLevelAlphabet.code_of[static_cast<unsigned char>(byte)];
     if (code >= 0x80) text += static_cast<char>(0xC0 | code >> 6);
     text += static_cast<char>(code < 0x80 ? code : 0x80 | (code & 0x3F));
   }
 }
 
-void append_unspelled(std::string& bytes, std::string_view token) {
+void append_byte_level_decoded(std::string& bytes, std::string_view token) {
   const size_t start = bytes.size();
   for (size_t at = 0; at < token.size(); at += character_size(token[at])) {
     const char32_t code = code_point(first_character(token.substr(at)));
-    if (code >= kSpelling.byte_of.size() || kSpelling.byte_of[code] < 0) {
+    if (code >= kByteLevelAlphabet.byte_of.size() || kByteLevelAlphabet.byte_of[code] < 0) {
       bytes.resize(start);
       bytes += token;
       return;
     }
-    bytes += static_cast<char>(kSpelling.byte_of[code]);
+    bytes += static_cast<char>(kByteLevelAlphabet.byte_of[code]);
   }
 }
 

@@ -57,10 +57,10 @@ std::string_view without_leading_space(std::string_view text);
 std::string_view without_trailing_space(std::string_view text);
 
 /// Appends each byte as its printable character in GPT-2's byte-level alphabet.
-void append_spelled(std::string& text, std::string_view bytes);
+void append_byte_level_encoded(std::string& text, std::string_view bytes);
 /// Maps a byte-level token back to bytes. A token with a character outside the alphabet is appended
 /// unchanged.
-void append_unspelled(std::string& bytes, std::string_view token);
+void append_byte_level_decoded(std::string& bytes, std::string_view token);
 
 struct RecentCharacters {
   char32_t first;

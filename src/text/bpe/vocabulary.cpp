@@ -7,8 +7,8 @@ namespace shardfit::text::bpe {
 
 bool Vocabulary::add(std::string_view token, TokenId id) {
   if (this->token(id)) return false;
-  while (id >= id_limit()) places_.emplace_back();
-  places_[id] = {static_cast<int32_t>(text_.size()), static_cast<int32_t>(token.size())};
+  while (id >= id_limit()) spans_.emplace_back();
+  spans_[id] = {static_cast<int32_t>(text_.size()), static_cast<int32_t>(token.size())};
   text_ += token;
   ++size_;
   longest_ = std::max(longest_, token.size());
@@ -17,7 +17,7 @@ bool Vocabulary::add(std::string_view token, TokenId id) {
 
 std::optional<std::string_view> Vocabulary::build_index() {
   text_.shrink_to_fit();
-  places_.shrink_to_fit();
+  spans_.shrink_to_fit();
   ids_ = IndexTable(size_);
   std::array<Key, kLookupBatch> keys;
   for (TokenId first = 0; first < id_limit(); first += kLookupBatch) {

@@ -41,28 +41,28 @@ class Vocabulary {
     return token.size() > longest_ ? kAbsent : find(prefetch(token));
   }
   std::optional<std::string_view> token(TokenId id) const {
-    if (id < 0 || id >= id_limit() || places_[id].offset == kAbsent) return std::nullopt;
+    if (id < 0 || id >= id_limit() || spans_[id].offset == kAbsent) return std::nullopt;
     return text(id);
   }
 
   TokenId size() const { return size_; }
   /// Returns the largest id plus one. This exceeds `size()` if the ids have gaps.
-  TokenId id_limit() const { return static_cast<TokenId>(places_.size()); }
+  TokenId id_limit() const { return static_cast<TokenId>(spans_.size()); }
   size_t longest() const { return longest_; }
-  uint64_t bytes() const { return text_.size() + places_.size() * sizeof(Place) + ids_.bytes(); }
+  uint64_t bytes() const { return text_.size() + spans_.size() * sizeof(TextSpan) + ids_.bytes(); }
 
  private:
-  struct Place {
+  struct TextSpan {
     int32_t offset = kAbsent;
     int32_t size = 0;
   };
 
   std::string_view text(TokenId id) const {
-    return {text_.data() + places_[id].offset, static_cast<size_t>(places_[id].size)};
+    return {text_.data() + spans_[id].offset, static_cast<size_t>(spans_[id].size)};
   }
 
   std::string text_;
-  std::vector<Place> places_;  // Indexed by id.
+  std::vector<TextSpan> spans_;  // Indexed by id.
   IndexTable ids_;
   TokenId size_ = 0;
   size_t longest_ = 0;

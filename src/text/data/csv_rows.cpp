@@ -86,7 +86,7 @@ class RecordReader {
 
   // libcsv gets a line at a time, so it never runs into the next record.
   Record read() {
-    constexpr size_t kMostColumns = 16384;
+    constexpr size_t kMaxColumns = 16384;
     Record record{.where = file_.where()};
     bool in_quotes = false;
     for (uint64_t bytes = 0; !record.complete;) {
@@ -101,8 +101,8 @@ class RecordReader {
       feed(part, record);
       bytes += part.size();
       check_row_size(bytes - (record.complete ? 1 : 0), record.where);
-      if (record.cells.size() > kMostColumns) {
-        fail("{} has more than the limit of {} columns", record.where, kMostColumns);
+      if (record.cells.size() > kMaxColumns) {
+        fail("{} has more than the limit of {} columns", record.where, kMaxColumns);
       }
     }
     return record;
@@ -156,11 +156,11 @@ std::optional<char> take_separator_line(TextFile& file) {
 }
 
 // Finds the separator that makes a content key a column name of its own.
-Dialect find_dialect(std::string_view start, char usual) {
+Dialect find_dialect(std::string_view start, char fallback) {
   for (const std::string_view line : split(start, '\n')) {
     std::string titles(line);
     std::erase(titles, '"');
-    for (const char separator : {usual, ',', ';', '\t', '|'}) {
+    for (const char separator : {fallback, ',', ';', '\t', '|'}) {
       const std::vector<std::string_view> parts = split(titles, separator);
       if (parts.size() > 1 && std::ranges::any_of(parts, is_content, column_key)) {
         return {separator, has_padding(line, separator)};
@@ -168,12 +168,12 @@ Dialect find_dialect(std::string_view start, char usual) {
     }
     if (is_content(column_key(titles))) break;
   }
-  return {usual};
+  return {fallback};
 }
 
 // A `labels` column more often holds class labels than token labels. `before` holds the keys that
 // sort before "labels".
-bool labels_tokens(std::string_view cell, const Json::Object& before) {
+bool is_token_labels(std::string_view cell, const Json::Object& before) {
   return trim(cell).starts_with('[') && std::ranges::any_of(before, [](const auto& member) {
            return member.first == "input_ids";
          });
@@ -240,7 +240,7 @@ class CsvRows final : public RowReader {
     for (const auto& [key, column] : columns_) {
       std::string& cell = record.cells[column];
       if (cell.empty()) continue;  // CSV's way to write null.
-      if (key == "labels" && !labels_tokens(cell, members)) continue;
+      if (key == "labels" && !is_token_labels(cell, members)) continue;
       members.emplace_back(key, holds_json(key)
                                     ? Json::parse(cell, fmt::format("{}: '{}'", record.where, key))
                                     : Json(std::move(cell)));
@@ -277,9 +277,9 @@ class CsvRows final : public RowReader {
 
 }  // namespace
 
-std::unique_ptr<RowReader> read_csv_rows(TextFile file, char usual_separator) {
-  const char usual = take_separator_line(file).value_or(usual_separator);
-  const Dialect dialect = find_dialect(file.peek(64 * kKiB), usual);
+std::unique_ptr<RowReader> read_csv_rows(TextFile file, char default_separator) {
+  const char fallback = take_separator_line(file).value_or(default_separator);
+  const Dialect dialect = find_dialect(file.peek(64 * kKiB), fallback);
   return std::make_unique<CsvRows>(std::move(file), dialect);
 }
 

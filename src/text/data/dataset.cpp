@@ -16,11 +16,11 @@ namespace {
 
 class RowSamples final : public SampleReader {
  public:
-  RowSamples(std::unique_ptr<RowReader> rows, std::string name, Codec& codec, size_t max_length,
-             RowUse use, Reporter reporter)
+  RowSamples(std::unique_ptr<RowReader> rows, std::string name, PromptEncoder& prompt_encoder,
+             size_t max_length, RowUse use, Reporter reporter)
       : rows_(std::move(rows)),
         name_(std::move(name)),
-        codec_(codec),
+        prompt_encoder_(prompt_encoder),
         max_length_(max_length),
         use_(use),
         reporter_(std::move(reporter)) {}
@@ -33,11 +33,11 @@ class RowSamples final : public SampleReader {
     return sample;
   }
 
-  void report_cut_rows() const override {
-    if (cut_rows_ == 0) return;
+  void report_truncated_rows() const override {
+    if (truncated_rows_ == 0) return;
     reporter_.warn(
         fmt::format("{} of {} rows are cut off at the --max-seq-length of {}, starting with {}",
-                    cut_rows_, rows_read_, max_length_, first_cut_));
+                    truncated_rows_, rows_read_, max_length_, first_truncated_));
   }
 
  private:
@@ -46,21 +46,22 @@ class RowSamples final : public SampleReader {
     if (!row && rows_read_ == 0) fail("{} has no rows; a data set needs at least one", name_);
     if (!row) return;
     ++rows_read_;
-    std::vector<Sample> samples = codec_.samples(*row, use_, max_length_);
-    if (std::ranges::any_of(samples, &Sample::is_cut) && cut_rows_++ == 0) first_cut_ = row->where;
+    std::vector<Sample> samples = prompt_encoder_.samples(*row, use_, max_length_);
+    if (std::ranges::any_of(samples, &Sample::is_truncated) && truncated_rows_++ == 0)
+      first_truncated_ = row->where;
     std::ranges::move(samples, std::back_inserter(ahead_));
   }
 
   std::unique_ptr<RowReader> rows_;
   std::string name_;
-  Codec& codec_;
+  PromptEncoder& prompt_encoder_;
   size_t max_length_;
   RowUse use_;
   Reporter reporter_;
   std::deque<Sample> ahead_;
   int64_t rows_read_ = 0;
-  int64_t cut_rows_ = 0;
-  std::string first_cut_;
+  int64_t truncated_rows_ = 0;
+  std::string first_truncated_;
 };
 
 class TextWindows final : public SampleReader {
@@ -90,7 +91,7 @@ class TextWindows final : public SampleReader {
     return window;
   }
 
-  void report_cut_rows() const override {
+  void report_truncated_rows() const override {
     if (!ended_ || ids_.empty() || ids_.size() + start_.size() >= length_) return;
     reporter_.warn(fmt::format("the last {} tokens of {} fill no window of {}, and are left out",
                                ids_.size(), file_.name(), length_));
@@ -154,23 +155,23 @@ Format find_format(const fs::path& path, TextFile& file, RowUse use, const Repor
 
 }  // namespace
 
-std::unique_ptr<SampleReader> open_dataset(const std::filesystem::path& path, Codec& codec,
-                                           int64_t max_length, const Reporter& reporter,
-                                           RowUse use) {
+std::unique_ptr<SampleReader> open_dataset(const std::filesystem::path& path,
+                                           PromptEncoder& prompt_encoder, int64_t max_length,
+                                           const Reporter& reporter, RowUse use) {
   if (max_length < 1) fail("the length of a sample must be at least 1 token, not {}", max_length);
   TextFile file(path);
   check_not_lfs_pointer(file.peek(), file.name());
   const Format format = find_format(path, file, use, reporter);
   if (format == Format::plain) {
-    return std::make_unique<TextWindows>(std::move(file), codec.tokenizer(), max_length,
+    return std::make_unique<TextWindows>(std::move(file), prompt_encoder.tokenizer(), max_length,
                                          use == RowUse::train ? reporter : Reporter());
   }
   std::string name = file.name();
   auto rows = format == Format::json
                   ? read_json_rows(std::move(file))
                   : read_csv_rows(std::move(file), format == Format::tsv ? '\t' : ',');
-  return std::make_unique<RowSamples>(std::move(rows), std::move(name), codec, max_length, use,
-                                      reporter);
+  return std::make_unique<RowSamples>(std::move(rows), std::move(name), prompt_encoder, max_length,
+                                      use, reporter);
 }
 
 }  // namespace shardfit::text

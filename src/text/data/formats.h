@@ -17,7 +17,7 @@ constexpr std::string_view kContentKeysInWords = "'text', 'messages', 'prompt' o
 
 /// Looks up an optional key, ignoring case. A misspelled content key is an error, but ignoring
 /// "Completion" would silently change the tokens.
-JsonField in_any_case(const JsonField& row, std::string_view key);
+JsonField find_ignoring_case(const JsonField& row, std::string_view key);
 
 /// Whether a lower-case key can affect a row, and so must be passed to `parse_row`.
 bool is_row_key(std::string_view key);
@@ -29,6 +29,6 @@ void check_row_size(uint64_t bytes, std::string_view where);
 std::unique_ptr<RowReader> read_json_rows(TextFile file);
 
 /// Uses `default_separator` unless the header shows another separator.
-std::unique_ptr<RowReader> read_csv_rows(TextFile file, char usual_separator);
+std::unique_ptr<RowReader> read_csv_rows(TextFile file, char default_separator);
 
 }  // namespace shardfit::text

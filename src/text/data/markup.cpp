@@ -15,10 +15,11 @@ std::string probe_text(size_t number) {
   return fmt::format("q7300418256n{}q", number);
 }
 
-std::optional<std::string> try_render(const ChatTemplate& chat, const Conversation& conversation,
+std::optional<std::string> try_render(const ChatTemplate& chat_template,
+                                      const Conversation& conversation,
                                       bool add_generation_prompt) {
   try {
-    return chat.render(conversation, add_generation_prompt);
+    return chat_template.render(conversation, add_generation_prompt);
   } catch (const InputError&) {
     return std::nullopt;
   }
@@ -48,7 +49,7 @@ std::string_view leading_tag(std::string_view text) {
   return end != std::string_view::npos && text[end] == '>' ? text.substr(0, end + 1) : "";
 }
 
-size_t shared_start(std::string_view a, std::string_view b) {
+size_t common_prefix_length(std::string_view a, std::string_view b) {
   size_t length = std::ranges::mismatch(a, b).in1 - a.begin();
   if (length == a.size() || length == b.size()) return length;
   const size_t open = a.substr(0, length).rfind('<');
@@ -58,13 +59,13 @@ size_t shared_start(std::string_view a, std::string_view b) {
   return length;
 }
 
-std::pair<size_t, size_t> shared_words(std::string_view a, std::string_view b) {
-  size_t in_a = shared_start(a, b);
+std::pair<size_t, size_t> common_prefix_ignoring_space(std::string_view a, std::string_view b) {
+  size_t in_a = common_prefix_length(a, b);
   size_t in_b = in_a;
   for (;;) {
     const std::string_view rest_of_a = without_leading_blanks(a.substr(in_a));
     const std::string_view rest_of_b = without_leading_blanks(b.substr(in_b));
-    const size_t more = shared_start(rest_of_a, rest_of_b);
+    const size_t more = common_prefix_length(rest_of_a, rest_of_b);
     if (more == 0) return {in_a, in_b};
     in_a = a.size() - rest_of_a.size() + more;
     in_b = b.size() - rest_of_b.size() + more;

@@ -16,8 +16,8 @@ namespace shardfit::text {
 std::string probe_text(size_t number);
 
 /// Returns nullopt if the template raises an error.
-std::optional<std::string> try_render(const ChatTemplate& chat, const Conversation& conversation,
-                                      bool add_generation_prompt);
+std::optional<std::string> try_render(const ChatTemplate& chat_template,
+                                      const Conversation& conversation, bool add_generation_prompt);
 
 bool contains(std::string_view text, std::string_view part);
 /// Returns the text after the last occurrence of `part`, or nullopt if there is none.
@@ -29,8 +29,8 @@ std::string_view without_trailing_blanks(std::string_view text);
 std::string_view leading_tag(std::string_view text);
 /// Returns the length of the common prefix of two texts. If they differ inside a tag or a
 /// character, the prefix ends before that tag or character.
-size_t shared_start(std::string_view a, std::string_view b);
+size_t common_prefix_length(std::string_view a, std::string_view b);
 /// Like `common_prefix_length`, but whitespace may differ. Returns the lengths in `a` and `b`.
-std::pair<size_t, size_t> shared_words(std::string_view a, std::string_view b);
+std::pair<size_t, size_t> common_prefix_ignoring_space(std::string_view a, std::string_view b);
 
 }  // namespace shardfit::text

@@ -25,7 +25,7 @@ Json arguments_in_form(const Json& arguments, bool as_text) {
 }
 
 void set_call_form(Json& message, CallForm form) {
-  Json::Array calls = calls_of(message);
+  Json::Array calls = tool_calls_of(message);
   if (calls.empty()) return;
   for (Json& call : calls) {
     if (const Json* arguments = function_of(call).find("arguments"))
@@ -37,13 +37,13 @@ void set_call_form(Json& message, CallForm form) {
 }
 
 // The best form shows the arguments without Python's quotes or escaped ones, in the fewest bytes.
-CallForm find_call_form(const ChatTemplate& chat, const Conversation& conversation,
+CallForm find_call_form(const ChatTemplate& chat_template, const Conversation& conversation,
                         Json::Array through_call) {
   const std::string key = probe_text(0);
   Json& message = through_call.back();
   message.set("content", "");
   message.set("tool_calls",
-              Json::Array(1, with_function_member(calls_of(message).front(), "arguments",
+              Json::Array(1, with_function_member(tool_calls_of(message).front(), "arguments",
                                                   Json::Object{{key, "a"}})));
   for (const bool text_arguments : {false, true}) {
     std::optional<std::pair<size_t, CallForm>> best;
@@ -53,7 +53,7 @@ CallForm find_call_form(const ChatTemplate& chat, const Conversation& conversati
       for (Json& each : messages) set_call_form(each, form);
       Conversation probe = with_messages(conversation, std::move(messages));
       probe.keeps_null_content = null_content;
-      const std::string text = try_render(chat, probe, false).value_or("");
+      const std::string text = try_render(chat_template, probe, false).value_or("");
       if (!contains(text, key) || contains(text, key + "'") || contains(text, key + "\\")) continue;
       if (!best || text.size() < best->first) best = {text.size(), form};
     }
@@ -63,30 +63,30 @@ CallForm find_call_form(const ChatTemplate& chat, const Conversation& conversati
 }
 
 // A template that expects a string raises an error on a list, drops it, or prints it as data.
-bool reads_parts(const ChatTemplate& chat, const Conversation& joined, size_t index) {
+bool reads_parts(const ChatTemplate& chat_template, const Conversation& joined, size_t index) {
   const auto part = [](size_t number) {
     return Json(Json::Object{{"type", "text"}, {"text", probe_text(number)}});
   };
   Json::Array messages = messages_of(joined);
   messages[index].set("content", Json::Array{part(0), part(1)});
   const std::string text =
-      try_render(chat, with_messages(joined, std::move(messages)), true).value_or("");
+      try_render(chat_template, with_messages(joined, std::move(messages)), true).value_or("");
   const size_t first = text.find(probe_text(0));
   const size_t second = text.find(probe_text(1), first);
   return second != std::string::npos && !contains(text.substr(first, second - first), "type");
 }
 
 // Templates differ by role: Gemma 4's reads the parts of all but a system message.
-Conversation with_parts_where_read(const ChatTemplate& chat, const Conversation& joined,
+Conversation with_parts_where_read(const ChatTemplate& chat_template, const Conversation& joined,
                                    const Json::Array& given) {
-  constexpr size_t kMostRoles = 8;
+  constexpr size_t kMaxRoles = 8;
   Json::Array messages = messages_of(joined);
   std::map<std::string, bool> by_role;
   for (size_t i = 0; i < given.size(); ++i) {
     const Json& content = *given[i].find("content");
     if (content.get_if<Json::Array>() == nullptr || text_of(given[i]).empty()) continue;
     const auto [role, is_new] = by_role.try_emplace(given[i].find("role")->dump());
-    if (is_new && by_role.size() <= kMostRoles) role->second = reads_parts(chat, joined, i);
+    if (is_new && by_role.size() <= kMaxRoles) role->second = reads_parts(chat_template, joined, i);
     if (role->second) messages[i].set("content", content);
   }
   return with_messages(joined, std::move(messages));
@@ -98,27 +98,29 @@ bool has_parts(const Json& message) {
 
 }  // namespace
 
-Conversation in_template_forms(const ChatTemplate& chat, const Conversation& conversation) {
+Conversation adapt_to_template(const ChatTemplate& chat_template,
+                               const Conversation& conversation) {
   const Json::Array& given = messages_of(conversation);
   Json::Array messages = given;
-  const bool knows_developer = chat.mentions("developer");
+  const bool knows_developer = chat_template.mentions("developer");
   for (Json& message : messages) {
     if (has_role(message, "developer") && !knows_developer) message.set("role", "system");
     if (has_parts(message)) message.set("content", text_of(message));
   }
   CallForm form;
   const auto call = std::ranges::find_if(
-      messages, [](const Json& message) { return !calls_of(message).empty(); });
+      messages, [](const Json& message) { return !tool_calls_of(message).empty(); });
   if (call != messages.end())
-    form = find_call_form(chat, conversation, {messages.begin(), call + 1});
+    form = find_call_form(chat_template, conversation, {messages.begin(), call + 1});
   for (Json& message : messages) set_call_form(message, form);
   Conversation joined = with_messages(conversation, std::move(messages));
   joined.keeps_null_content = form.null_content;
   if (std::ranges::none_of(given, has_parts)) return joined;
-  return with_parts_where_read(chat, joined, given);
+  return with_parts_where_read(chat_template, joined, given);
 }
 
-std::string context_left_out(const ChatTemplate& chat, const Conversation& conversation) {
+std::string find_dropped_context(const ChatTemplate& chat_template,
+                                 const Conversation& conversation) {
   Json::Array messages = messages_of(conversation);
   while (!messages.empty() && has_role(messages.back(), "assistant")) messages.pop_back();
   for (size_t i = 0; i < messages.size(); ++i) {
@@ -129,7 +131,7 @@ std::string context_left_out(const ChatTemplate& chat, const Conversation& conve
   const std::string tool_name = probe_text(messages.size());
   if (tools != nullptr)
     probe.tools = Json::Array(1, with_function_member(tools->front(), "name", tool_name));
-  const std::optional<std::string> text = try_render(chat, probe, true);
+  const std::optional<std::string> text = try_render(chat_template, probe, true);
   if (!text) return "";
   if (tools != nullptr && !contains(*text, tool_name)) return "'tools'";
   size_t at = 0;  // Most templates keep the order, so one pass finds every message.

@@ -9,10 +9,11 @@ namespace shardfit::text {
 
 /// Adapts parsed messages to the template. This chooses the name of the system role, content as a
 /// list of parts or a string, and tool call arguments as an object or JSON text.
-Conversation in_template_forms(const ChatTemplate& chat, const Conversation& conversation);
+Conversation adapt_to_template(const ChatTemplate& chat_template, const Conversation& conversation);
 
 /// Describes one part of the context that the template never shows to the model, such as "'tools'".
 /// Returns an empty string if the template shows everything.
-std::string context_left_out(const ChatTemplate& chat, const Conversation& conversation);
+std::string find_dropped_context(const ChatTemplate& chat_template,
+                                 const Conversation& conversation);
 
 }  // namespace shardfit::text

@@ -44,7 +44,7 @@ std::string parse_role(const JsonField& role) {
   return role.string();
 }
 
-void check_calls(const JsonField& calls) {
+void check_tool_calls(const JsonField& calls) {
   for (const JsonField& call : calls.items()) {
     if (!call.is<Json::Object>()) call.reject("must be an object");
     const JsonField arguments = (call["function"].given() ? call["function"] : call)["arguments"];
@@ -73,7 +73,7 @@ Json parse_message(const JsonField& field) {
   }
   Json message = std::move(members);
   message.set("role", parse_role(field[role_key]));
-  if (field["tool_calls"].given()) check_calls(field["tool_calls"]);
+  if (field["tool_calls"].given()) check_tool_calls(field["tool_calls"]);
   const bool may_be_empty = has_role(message, "assistant") || field["tool_calls"].given();
   const JsonField content = field[content_key];
   message.set("content", may_be_empty && !content.given() ? "" : parse_message_content(content));
@@ -164,7 +164,7 @@ std::string reasoning_of(const Json& message) {
   return reasoning;
 }
 
-const Json::Array& calls_of(const Json& message) {
+const Json::Array& tool_calls_of(const Json& message) {
   static const Json::Array none;
   const Json* calls = message.find("tool_calls");
   return calls != nullptr ? std::get<Json::Array>(calls->value()) : none;

@@ -38,7 +38,7 @@ std::string text_of(const Json& message);
 /// Returns an empty string if the message has no reasoning key.
 std::string reasoning_of(const Json& message);
 /// Returns an empty list if the message calls no tool.
-const Json::Array& calls_of(const Json& message);
+const Json::Array& tool_calls_of(const Json& message);
 
 /// Returns the object with the name and arguments of a tool or tool call: its `function` member, or
 /// else the argument itself.

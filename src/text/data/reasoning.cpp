@@ -37,12 +37,13 @@ std::string_view after_empty_block(std::string_view text, const Reasoning::Tags&
 
 }  // namespace
 
-std::optional<Reasoning> Reasoning::find(const Json& message, const ChatTemplate& chat) {
+std::optional<Reasoning> Reasoning::find(const Json& message, const ChatTemplate& chat_template) {
   Reasoning found;
   found.answer_ = text_of(message);
   if (const std::string given = reasoning_of(message); !trim(given).empty()) {
     for (const Tags& tags : kReasoningTags) {
-      if (chat.mentions(tags.close) || chat.mentions(tags.open)) found.tags_ = &tags;
+      if (chat_template.mentions(tags.close) || chat_template.mentions(tags.open))
+        found.tags_ = &tags;
     }
     found.text_ = "\n" + std::string(trim(given)) + "\n";
     if (found.tags_ != nullptr) found.gap_ = found.tags_->gap;

@@ -22,7 +22,7 @@ class Reasoning {
   };
 
   /// Returns nullopt if the message has no reasoning.
-  static std::optional<Reasoning> find(const Json& message, const ChatTemplate& chat);
+  static std::optional<Reasoning> find(const Json& message, const ChatTemplate& chat_template);
 
   /// Returns the message with its reasoning replaced by `text`.
   Json replaced_in(Json message, const std::string& text) const;

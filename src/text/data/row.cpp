@@ -15,18 +15,18 @@
 namespace shardfit::text {
 namespace {
 
-struct Companion {
+struct DependentKey {
   std::string_view key;
-  std::string_view owner;
+  std::string_view required_key;
 };
 // Ignoring one of these keys beside another content key would silently change the tokens.
-constexpr std::array<Companion, 3> kCompanions = {
+constexpr std::array<DependentKey, 3> kDependentKeys = {
     {{"completion", "prompt"}, {"tools", "messages"}, {"chat_template_kwargs", "messages"}}};
 
 // Other trainers use these keys. Training here uses them only where `parse_row` reads them.
 struct TrainingKey {
   std::string_view key;
-  std::string_view cure;
+  std::string_view remedy;
 };
 constexpr std::string_view kNeedsTurns = "give the row as 'messages', with it in its turn";
 constexpr std::string_view kNeedsVariables = "put it in 'chat_template_kwargs'";
@@ -56,8 +56,8 @@ constexpr std::array<TrainingKey, 21> kTrainingKeys = {
      {"shift_labels", "give 'labels', which are not shifted"}}};
 
 JsonField first_given(const JsonField& row, std::string_view key, std::string_view other_name) {
-  const JsonField field = in_any_case(row, key);
-  return field.given() ? field : in_any_case(row, other_name);
+  const JsonField field = find_ignoring_case(row, key);
+  return field.given() ? field : find_ignoring_case(row, other_name);
 }
 
 std::optional<std::string> system_of(const JsonField& row) {
@@ -83,8 +83,9 @@ Conversation parse_conversation(const JsonField& row, std::string_view key) {
   if (const auto system = system_of(row); system && !has_role(messages.front(), "system"))
     messages.insert(messages.begin(), message_of("system", *system));
   Conversation conversation{.messages = std::move(messages),
-                            .tools = parse_tools(in_any_case(row, "tools"))};
-  if (const JsonField variables = in_any_case(row, "chat_template_kwargs"); variables.given()) {
+                            .tools = parse_tools(find_ignoring_case(row, "tools"))};
+  if (const JsonField variables = find_ignoring_case(row, "chat_template_kwargs");
+      variables.given()) {
     for (const auto& [name, value] : variables.members()) {
       if (name == "messages" || name == "tools" || name == "add_generation_prompt") {
         value.reject("is set by the row and the command; remove it");
@@ -118,31 +119,32 @@ bool holds_text(const Row& row, std::string_view text) {
 
 bool changes_nothing(const Row& row, std::string_view key, const Json& value) {
   const auto* text = value.get_if<std::string>();
-  const std::string spelled = text != nullptr ? ascii_lower(trim(*text)) : value.dump();
-  if (spelled.empty() || spelled == "[]") return true;
+  const std::string value_text = text != nullptr ? ascii_lower(trim(*text)) : value.dump();
+  if (value_text.empty() || value_text == "[]") return true;
   // A false label marks a bad answer in TRL's unpaired preferences. Other labels are class labels.
-  if (key == "label") return spelled != "false" || std::holds_alternative<Row::Text>(row.content);
-  if (key.ends_with("weight")) return spelled == "1" || spelled == "1.0";
+  if (key == "label")
+    return value_text != "false" || std::holds_alternative<Row::Text>(row.content);
+  if (key.ends_with("weight")) return value_text == "1" || value_text == "1.0";
   // The ids were built from the other columns.
   if (std::holds_alternative<Row::Ids>(row.content)) return key != "shift_labels" && !is_media(key);
   return text != nullptr && !is_media(key) && holds_text(row, *text);
 }
 
-std::string find_unfollowed(const Row& row, const Json& object, std::string_view content) {
+std::string find_training_error(const Row& row, const Json& object, std::string_view content) {
   for (const auto& [name, value] : *object.get_if<Json::Object>()) {
     const std::string key = ascii_lower(name);
     if (value.is_null() || name == content) continue;
-    std::string_view cure;
+    std::string_view remedy;
     if (const auto* known = std::ranges::find(kTrainingKeys, key, &TrainingKey::key);
         known != kTrainingKeys.end()) {
-      cure = known->cure;
+      remedy = known->remedy;
     } else if (is_media(key)) {
-      cure = "only text is supported";
+      remedy = "only text is supported";
     } else if (content != "input_ids" && key != "labels" && is_token_column(key)) {
-      cure = "it needs the 'input_ids' that it describes";
+      remedy = "it needs the 'input_ids' that it describes";
     }
-    if (!cure.empty() && !changes_nothing(row, key, value))
-      return fmt::format("training cannot follow {} beside '{}'; {}", quote(name), content, cure);
+    if (!remedy.empty() && !changes_nothing(row, key, value))
+      return fmt::format("training cannot follow {} beside '{}'; {}", quote(name), content, remedy);
   }
   return "";
 }
@@ -190,7 +192,7 @@ void check_row_size(uint64_t bytes, std::string_view where) {
        where, format_size(limits::kRowBytes));
 }
 
-JsonField in_any_case(const JsonField& row, std::string_view key) {
+JsonField find_ignoring_case(const JsonField& row, std::string_view key) {
   if (row[key].given()) return row[key];
   for (const auto& [name, value] : *row.json().get_if<Json::Object>()) {
     if (!value.is_null() && ascii_lower(name) == key) return row[name];
@@ -201,22 +203,22 @@ JsonField in_any_case(const JsonField& row, std::string_view key) {
 bool is_row_key(std::string_view key) {
   return std::ranges::count(kContentKeys, key) > 0 || key == "attention_mask" ||
          is_token_column(key) || is_media(key) ||
-         std::ranges::count(kCompanions, key, &Companion::key) > 0 ||
+         std::ranges::count(kDependentKeys, key, &DependentKey::key) > 0 ||
          std::ranges::count(kTrainingKeys, key, &TrainingKey::key) > 0;
 }
 
 Row parse_row(const Json& object, std::string where) {
   const std::string_view key = content_key(object, where);
   const JsonField fields(object, where);
-  for (const auto& [extra, owner] : kCompanions) {
-    const JsonField field = in_any_case(fields, extra);
-    if (field.given() && owner != (key == "conversations" ? "messages" : key))
-      field.reject(fmt::format("goes with '{}', not with '{}'", owner, key));
+  for (const auto& [extra, required_key] : kDependentKeys) {
+    const JsonField field = find_ignoring_case(fields, extra);
+    if (field.given() && required_key != (key == "conversations" ? "messages" : key))
+      field.reject(fmt::format("goes with '{}', not with '{}'", required_key, key));
   }
   Row row = parse_content(fields, key, std::move(where));
-  row.unfollowed = find_unfollowed(row, object, key);
-  if (row.unfollowed.empty() && std::holds_alternative<Conversation>(row.content))
-    row.unfollowed = find_untrainable_message(fields[key]).value_or("");
+  row.training_error = find_training_error(row, object, key);
+  if (row.training_error.empty() && std::holds_alternative<Conversation>(row.content))
+    row.training_error = find_untrainable_message(fields[key]).value_or("");
   return row;
 }
 

@@ -5,15 +5,15 @@
 #include <string_view>
 #include <vector>
 
-#include "text/codec.h"
-#include "text/data/answers.h"
+#include "text/data/transcript.h"
+#include "text/prompt_encoder.h"
 
 namespace shardfit::text {
 
 /// Encodes a text and adds the post-processor's special tokens, unless the text already has them.
 /// If `eos` is given, the text is made to end with that token.
-std::vector<TokenId> encode_framed(const Tokenizer& tokenizer, std::string_view text,
-                                   std::optional<TokenId> eos = std::nullopt);
+std::vector<TokenId> encode_with_special_tokens(const Tokenizer& tokenizer, std::string_view text,
+                                                std::optional<TokenId> eos = std::nullopt);
 
 /// Builds a sample without a chat template. The tokens after `context` are the targets.
 Sample plain_sample(const Tokenizer& tokenizer, std::string_view context, std::string_view answer,

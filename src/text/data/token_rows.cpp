@@ -69,7 +69,7 @@ const Json::Array& one_for_each_id(const Row& row, const Json& column, std::stri
   return *items;
 }
 
-std::vector<bool> labelled(const Row& row, const Json& column) {
+std::vector<bool> mask_from_labels(const Row& row, const Json& column) {
   constexpr int64_t kIgnored = -100;
   const auto& ids = std::get<Row::Ids>(row.content);
   const Json::Array& labels = one_for_each_id(row, column, "labels");
@@ -116,12 +116,12 @@ bool is_token_column(std::string_view key) {
 
 Row parse_token_row(const JsonField& row, std::string where) {
   Row::Ids ids = parse_ids(row["input_ids"]);
-  const JsonField mask = in_any_case(row, "attention_mask");
+  const JsonField mask = find_ignoring_case(row, "attention_mask");
   const std::vector<bool> attended =
       mask.given() ? parse_mask(mask.json(), ids.size(), mask.where()) : std::vector<bool>();
   Json::Object columns;
   for (const std::string_view key : kTokenColumns) {
-    const JsonField column = in_any_case(row, key);
+    const JsonField column = find_ignoring_case(row, key);
     if (!column.given()) continue;
     if (!mask.given() || key == "seq_lengths") {
       columns.emplace_back(key, column.json());
@@ -137,8 +137,8 @@ Row parse_token_row(const JsonField& row, std::string where) {
 }
 
 // As in TRL, labels take precedence over the masks from which they were built.
-std::vector<bool> marked_targets(const Row& row) {
-  if (const Json* labels = column_of(row, "labels")) return labelled(row, *labels);
+std::vector<bool> read_loss_mask(const Row& row) {
+  if (const Json* labels = column_of(row, "labels")) return mask_from_labels(row, *labels);
   const size_t length = std::get<Row::Ids>(row.content).size();
   std::vector<bool> targets;
   for (const auto& [key, column] : row.columns) {

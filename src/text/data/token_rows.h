@@ -17,7 +17,7 @@ Row parse_token_row(const JsonField& row, std::string where);
 
 /// Returns whether each token is a training target. The result is empty if the row has neither
 /// labels nor masks.
-std::vector<bool> marked_targets(const Row& row);
+std::vector<bool> read_loss_mask(const Row& row);
 
 /// Returns the sequences that are packed into the row. They must not attend to each other.
 std::vector<Range> packed_sequences(const Row& row);

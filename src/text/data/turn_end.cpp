@@ -23,7 +23,7 @@ std::string_view written_closing(std::string_view last, std::string_view between
                                  const StopTokens& stops) {
   // Text that only the last turn has may end the whole conversation, as Phi-3's EOS does.
   const std::string_view always =
-      without_trailing_blanks(last.substr(0, shared_start(last, between)));
+      without_trailing_blanks(last.substr(0, common_prefix_length(last, between)));
   for (const std::string_view text : {always, without_trailing_blanks(last)}) {
     if (const std::string_view stopped = through_first_stop(text, stops); !stopped.empty())
       return stopped;
@@ -46,12 +46,13 @@ std::string leading_token(std::string_view text, const StopTokens& stops) {
   return std::string(text.substr(0, text.size() - rest.size() + tag.size()));
 }
 
-TurnEnd TurnEnd::find(const ChatTemplate& chat, const Conversation& before,
+TurnEnd TurnEnd::find(const ChatTemplate& chat_template, const Conversation& before,
                       const StopTokens& stops) {
   Json::Array messages = messages_of(before);
   const auto after_answer = [&](const char* role, size_t number) {
     messages.push_back(message_of(role, probe_text(number)));
-    const std::string text = try_render(chat, with_messages(before, messages), false).value_or("");
+    const std::string text =
+        try_render(chat_template, with_messages(before, messages), false).value_or("");
     return std::string(text_after(text, probe_text(0)).value_or(""));
   };
   const std::string last = after_answer("assistant", 0);

@@ -22,7 +22,7 @@ struct StopTokens {
 /// Describes how a template ends an assistant turn that is the last of its conversation.
 struct TurnEnd {
   /// `before` holds the messages that precede the assistant's turn.
-  static TurnEnd find(const ChatTemplate& chat, const Conversation& before,
+  static TurnEnd find(const ChatTemplate& chat_template, const Conversation& before,
                       const StopTokens& stops);
 
   /// The text that the assistant writes after its content, through the end token.

@@ -21,42 +21,44 @@ Json::Array with_last(Json::Array messages, Json message) {
 
 }  // namespace
 
-std::string TurnRenderer::text(Json::Array messages, bool add_generation_prompt) const {
-  return chat_.render(with_messages(conversation_, std::move(messages)), add_generation_prompt);
+std::string TurnRenderer::render_messages(Json::Array messages, bool add_generation_prompt) const {
+  return chat_template_.render(with_messages(conversation_, std::move(messages)),
+                               add_generation_prompt);
 }
 
 Turn TurnRenderer::render(const Json::Array& before, Json::Array after) {
-  const std::optional<Reasoning> reasoning = Reasoning::find(after.back(), chat_);
+  const std::optional<Reasoning> reasoning = Reasoning::find(after.back(), chat_template_);
   const Json plain = reasoning ? reasoning->removed_from(after.back()) : after.back();
   bool drops_reasoning = false;
   if (reasoning) {
     // A template may drop the reasoning even from the last turn, as DeepSeek-R1's does.
     const Json probe = reasoning->replaced_in(after.back(), probe_text(0));
-    drops_reasoning = !reasoning->is_shown(text(with_last(after, probe), false), probe_text(0));
+    drops_reasoning =
+        !reasoning->is_shown(render_messages(with_last(after, probe), false), probe_text(0));
   }
-  std::string fault = left_out(with_last(after, plain));
+  std::string error = find_dropped_part(with_last(after, plain));
   if (drops_reasoning) after.back() = plain;
 
-  const std::string prompt = before.empty() ? "" : text(before, true);
-  Turn turn = opened(prompt, before, after);
+  const std::string prompt = before.empty() ? "" : render_messages(before, true);
+  Turn turn = render_from_prompt(prompt, before, after);
   if (drops_reasoning && reasoning->can_be_inserted()) {
     reasoning->insert(turn, prompt);
   } else if (drops_reasoning) {
-    fault =
+    error =
         "the chat template has no place for its 'reasoning_content'; remove that, or put it in "
         "'content'";
   }
-  close(turn, after);
-  if (!fault.empty()) turn.fault = std::move(fault);
+  end_turn(turn, after);
+  if (!error.empty()) turn.training_error = std::move(error);
   return turn;
 }
 
 // Returns an error text if the template drops the content or tool calls of the last message.
-std::string TurnRenderer::left_out(Json::Array messages) const {
+std::string TurnRenderer::find_dropped_part(Json::Array messages) const {
   Json& message = messages.back();
   const bool has_text = !trim(text_of(message)).empty();
   if (has_text) message.set("content", probe_text(0));
-  Json::Array calls = calls_of(message);
+  Json::Array calls = tool_calls_of(message);
   for (size_t i = 0; i < calls.size(); ++i) {
     // Kimi's template shows a call's id in place of its name.
     const Json* given = function_of(calls[i]).find("arguments");
@@ -66,7 +68,7 @@ std::string TurnRenderer::left_out(Json::Array messages) const {
                                     "arguments", as_text ? Json(arguments.dump()) : arguments);
   }
   if (!calls.empty()) message.set("tool_calls", calls);
-  const std::string shown = text(std::move(messages), false);
+  const std::string shown = render_messages(std::move(messages), false);
   const bool shows_text = !has_text || contains(shown, probe_text(0));
   size_t shown_calls = 0;
   while (shown_calls < calls.size() && contains(shown, probe_text(shown_calls + 1))) ++shown_calls;
@@ -79,14 +81,14 @@ std::string TurnRenderer::left_out(Json::Array messages) const {
   return "the chat template has no place for its 'tool_calls'";
 }
 
-Turn TurnRenderer::opened(const std::string& prompt, const Json::Array& before,
-                          const Json::Array& after) const {
-  std::string closed = text(after, false);
+Turn TurnRenderer::render_from_prompt(const std::string& prompt, const Json::Array& before,
+                                      const Json::Array& after) const {
+  std::string closed = render_messages(after, false);
   if (!before.empty() && closed.starts_with(prompt)) return {std::move(closed), prompt.size()};
 
   if (before.empty()) {
-    const std::string other = text({message_of("assistant", probe_text(0))}, false);
-    const size_t begin = shared_start(other.substr(0, other.find(probe_text(0))), closed);
+    const std::string other = render_messages({message_of("assistant", probe_text(0))}, false);
+    const size_t begin = common_prefix_length(other.substr(0, other.find(probe_text(0))), closed);
     return {std::move(closed), begin};
   }
 
@@ -95,7 +97,7 @@ Turn TurnRenderer::opened(const std::string& prompt, const Json::Array& before,
   // is compared, and the history is the prompt's.
   const auto after_previous = [&](Json::Array messages, bool add_generation_prompt) {
     if (after.size() > before.size()) messages[before.size() - 1].set("content", probe_text(1));
-    const std::string whole = text(std::move(messages), add_generation_prompt);
+    const std::string whole = render_messages(std::move(messages), add_generation_prompt);
     return std::string(text_after(whole, probe_text(1)).value_or(whole));
   };
   Json::Array reworded = after;  // The answer's first words may equal the prompt's last by chance.
@@ -103,12 +105,13 @@ Turn TurnRenderer::opened(const std::string& prompt, const Json::Array& before,
   const std::string opening = after_previous(before, true);
   const std::string turn = after_previous(after, false);
   const std::string other = after_previous(std::move(reworded), false);
-  const auto [in_opening, in_turn] =
-      shared_words(std::string_view(opening).substr(0, shared_words(opening, other).first), turn);
+  const auto [in_opening, in_turn] = common_prefix_ignoring_space(
+      std::string_view(opening).substr(0, common_prefix_ignoring_space(opening, other).first),
+      turn);
   const std::string_view unused = std::string_view(opening).substr(in_opening);
   const std::string_view answer = std::string_view(turn).substr(in_turn);
   if (!prompt.ends_with(unused) || !closed.ends_with(answer))
-    return {.text = std::move(closed), .fault = kNoOpening};
+    return {.text = std::move(closed), .training_error = kNoOpening};
   // Command R's template puts an instruction before the last tag of the opening.
   if (const std::string_view tag = leading_tag(answer);
       !tag.empty() && unused.ends_with(tag) &&
@@ -122,16 +125,17 @@ Turn TurnRenderer::opened(const std::string& prompt, const Json::Array& before,
       !without_leading_blanks(unused).empty()) {
     const std::string plain =
         after_previous(with_last(after, message_of("assistant", probe_text(0))), false);
-    const size_t template_part = shared_start(turn, plain.substr(0, plain.find(probe_text(0))));
+    const size_t template_part =
+        common_prefix_length(turn, plain.substr(0, plain.find(probe_text(0))));
     begin += std::max(template_part, in_turn) - in_turn;
   }
   return {std::move(joined), begin};
 }
 
-void TurnRenderer::close(Turn& turn, const Json::Array& after) {
+void TurnRenderer::end_turn(Turn& turn, const Json::Array& after) {
   if (!end_) {
     const Json::Array before(after.begin(), after.end() - 1);
-    end_ = TurnEnd::find(chat_, with_messages(conversation_, before), stops_);
+    end_ = TurnEnd::find(chat_template_, with_messages(conversation_, before), stops_);
   }
   std::string_view answer = std::string_view(turn.text).substr(turn.begin);
   if (answer.ends_with(end_->trailer)) answer.remove_suffix(end_->trailer.size());
@@ -140,7 +144,7 @@ void TurnRenderer::close(Turn& turn, const Json::Array& after) {
   turn.trailer = turn.text.substr(turn.begin + answer.size());
   turn.text.resize(turn.begin + answer.size());
   if (has_end) {
-    if (calls_of(after.back()).empty() || stops_.ends(turn.text) ||
+    if (tool_calls_of(after.back()).empty() || stops_.ends(turn.text) ||
         turn.text.ends_with(end_->closing))
       return;
     const std::string_view written = std::string_view(turn.text).substr(turn.begin);
@@ -148,7 +152,7 @@ void TurnRenderer::close(Turn& turn, const Json::Array& after) {
     return;
   }
   const std::string opener =
-      calls_of(after.back()).empty() ? "" : token_after_calls(after, turn.trailer.size());
+      tool_calls_of(after.back()).empty() ? "" : token_after_calls(after, turn.trailer.size());
   const std::string& closing = opener.empty() ? end_->closing : opener;
   turn.text += closing;
   if (!closing.empty()) turn.trailer.clear();
@@ -158,12 +162,13 @@ void TurnRenderer::close(Turn& turn, const Json::Array& after) {
 // ending, or an empty string for other templates, which have their own token for it.
 std::string TurnRenderer::end_of_several_calls(Json::Array messages,
                                                std::string_view written) const {
-  const std::string one = text(messages, false);
-  Json::Array calls = calls_of(messages.back());
+  const std::string one = render_messages(messages, false);
+  Json::Array calls = tool_calls_of(messages.back());
   calls.push_back(calls.back());
   messages.back().set("tool_calls", std::move(calls));
   const std::string more =
-      try_render(chat_, with_messages(conversation_, std::move(messages)), false).value_or("");
+      try_render(chat_template_, with_messages(conversation_, std::move(messages)), false)
+          .value_or("");
   const size_t last_tag = written.rfind('<');
   if (last_tag == std::string_view::npos || !more.starts_with(without_trailing_blanks(one)))
     return "";
@@ -173,12 +178,14 @@ std::string TurnRenderer::end_of_several_calls(Json::Array messages,
 
 // Returns the token that opens a tool result, such as GLM's `<|observation|>`.
 std::string TurnRenderer::token_after_calls(Json::Array messages, size_t trailer_size) const {
-  const std::string closed = text(messages, false);
+  const std::string closed = render_messages(messages, false);
   Json result = message_of("tool", probe_text(0));
-  if (const Json* id = calls_of(messages.back()).back().find("id")) result.set("tool_call_id", *id);
+  if (const Json* id = tool_calls_of(messages.back()).back().find("id"))
+    result.set("tool_call_id", *id);
   messages.push_back(std::move(result));
   const std::string whole =
-      try_render(chat_, with_messages(conversation_, std::move(messages)), false).value_or("");
+      try_render(chat_template_, with_messages(conversation_, std::move(messages)), false)
+          .value_or("");
   const std::string_view written = std::string_view(closed).substr(0, closed.size() - trailer_size);
   if (!whole.starts_with(written)) return "";
   return leading_token(std::string_view(whole).substr(written.size()), stops_);

@@ -15,27 +15,29 @@ struct Turn {
   size_t begin = 0;     ///< Byte offset of the answer in `text`.
   std::string trailer;  ///< The text that the template writes after the end token.
   /// The error to raise in training if the template cannot show part of this turn.
-  std::string fault;
+  std::string training_error;
 };
 
 /// Renders the assistant turns of one conversation. The arguments must outlive the renderer.
 class TurnRenderer {
  public:
-  TurnRenderer(const ChatTemplate& chat, const Conversation& conversation, const StopTokens& stops)
-      : chat_(chat), conversation_(conversation), stops_(stops) {}
+  TurnRenderer(const ChatTemplate& chat_template, const Conversation& conversation,
+               const StopTokens& stops)
+      : chat_template_(chat_template), conversation_(conversation), stops_(stops) {}
 
   /// Renders the turn in which the assistant extends the messages `before` to the messages `after`.
   Turn render(const Json::Array& before, Json::Array after);
 
  private:
-  std::string text(Json::Array messages, bool add_generation_prompt) const;
-  std::string left_out(Json::Array messages) const;
-  Turn opened(const std::string& prompt, const Json::Array& before, const Json::Array& after) const;
-  void close(Turn& turn, const Json::Array& after);
+  std::string render_messages(Json::Array messages, bool add_generation_prompt) const;
+  std::string find_dropped_part(Json::Array messages) const;
+  Turn render_from_prompt(const std::string& prompt, const Json::Array& before,
+                          const Json::Array& after) const;
+  void end_turn(Turn& turn, const Json::Array& after);
   std::string end_of_several_calls(Json::Array messages, std::string_view written) const;
   std::string token_after_calls(Json::Array messages, size_t trailer_size) const;
 
-  const ChatTemplate& chat_;
+  const ChatTemplate& chat_template_;
   const Conversation& conversation_;
   const StopTokens& stops_;
   std::optional<TurnEnd> end_;

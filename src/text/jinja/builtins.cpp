@@ -19,7 +19,7 @@ void check_arguments(const Builtin& builtin, const Arguments& arguments) {
   if (given > end - names.begin()) {
     fail("{} takes at most {} arguments, not {}", quote(builtin.name), end - names.begin(), given);
   }
-  for (const auto& [name, value] : arguments.named) {
+  for (const auto& [name, value] : arguments.keywords) {
     if (std::find(names.begin() + given, end, name) == end) {
       fail("{} does not take the argument {} here", quote(builtin.name), quote(name));
     }
@@ -31,31 +31,31 @@ void check_arguments(const Builtin& builtin, const Arguments& arguments) {
   }
 }
 
-class Bound final : public Object {
+class BoundBuiltin final : public Object {
  public:
-  Bound(Sandbox& box, const Builtin& builtin, const Value& self)
-      : box_(box), builtin_(builtin), self_(self) {}
+  BoundBuiltin(Sandbox& sandbox, const Builtin& builtin, const Value& self)
+      : sandbox_(sandbox), builtin_(builtin), self_(self) {}
   std::string_view name() const override { return builtin_.name; }
   Value call(const Arguments& arguments) override {
-    return invoke(box_, builtin_, self_, arguments);
+    return invoke(sandbox_, builtin_, self_, arguments);
   }
 
  private:
-  Sandbox& box_;
+  Sandbox& sandbox_;
   const Builtin& builtin_;
   Value self_;
 };
 
 Value range(const Call& call) {
-  constexpr int64_t kLongest = 100'000;  // As in jinja2's sandbox.
+  constexpr int64_t kMaxRange = 100'000;  // As in jinja2's sandbox.
   const bool from_zero = call.arguments.positional.size() == 1;
-  const int64_t start = from_zero ? 0 : call.get(0).integer();
-  const int64_t stop = call.get(from_zero ? 0 : 1).integer();
-  const int64_t step = call.get(2, 1).integer();
+  const int64_t start = from_zero ? 0 : call.argument(0).integer();
+  const int64_t stop = call.argument(from_zero ? 0 : 1).integer();
+  const int64_t step = call.argument(2, 1).integer();
   if (step == 0) fail("the step of a range cannot be zero");
   const __int128_t count = (__int128_t{stop} - start + step - (step > 0 ? 1 : -1)) / step;
-  if (count > kLongest) fail("a range passes the limit of {} items", kLongest);
-  return make_sequence(call.box, Sequence::range,
+  if (count > kMaxRange) fail("a range passes the limit of {} items", kMaxRange);
+  return make_sequence(call.sandbox, Sequence::range,
                        {nullptr, count < 0 ? 0 : static_cast<int64_t>(count),
                         static_cast<uint64_t>(start), static_cast<uint64_t>(step)});
 }
@@ -63,32 +63,32 @@ Value range(const Call& call) {
 Value dict_of(const Call& call) {
   const Values& sources = call.arguments.positional;
   if (sources.size() > 1) fail("{} takes at most one unnamed argument", quote(call.builtin.name));
-  auto* made = call.box.make<Dict>(call.box);
+  auto* made = call.sandbox.make<Dict>(call.sandbox);
   for (const Value& source : sources) {
-    if (source.is<Undefined>()) source.reject_as_not("a dict");
+    if (source.is<Undefined>()) source.fail_expected("a dict");
     const Items pairs =
-        source.is<const Dict*>() ? source.dict().pairs() : iterate(call.box, source);
+        source.is<const Dict*>() ? source.dict().pairs() : iterate(call.sandbox, source);
     for (int64_t i = 0; i < pairs.size; ++i) {
-      const Items pair = iterate(call.box, pairs[i]);
-      if (pair.size != 2) pairs[i].reject_as_not("a key and a value");
+      const Items pair = iterate(call.sandbox, pairs[i]);
+      if (pair.size != 2) pairs[i].fail_expected("a key and a value");
       made->set(pair[0], pair[1]);
     }
   }
-  for (const auto& [name, value] : call.arguments.named) made->set(name, value);
+  for (const auto& [name, value] : call.arguments.keywords) made->set(name, value);
   return made;
 }
 
 Value make_namespace(const Call& call) {
   const Dict& given = dict_of(call).dict();
-  auto* space = call.box.make<Namespace>(Dict(call.box));
+  auto* ns = call.sandbox.make<Namespace>(Dict(call.sandbox));
   for (int64_t i = 0; i < given.size(); ++i) {
-    set_attribute(*space, given.keys()[i], given.values()[i]);
+    set_attribute(*ns, given.keys()[i], given.values()[i]);
   }
-  return space;
+  return ns;
 }
 
 Value raise_exception(const Call& call) {
-  const std::string_view message = to_string(call.box, call.get(0)).text();
+  const std::string_view message = to_string(call.sandbox, call.argument(0)).text();
   fail("the template refuses this conversation: {}",
        printable(message.substr(0, prefix_bytes(message, 2000))));
 }
@@ -98,13 +98,13 @@ Value strftime_now(const Call& call) {
   const std::time_t seconds = std::chrono::system_clock::to_time_t(now);
   std::tm local{};
   localtime_r(&seconds, &local);
-  Writer out(call.box);
-  for (std::string_view rest = call.get(0).text(); !rest.empty();) {
-    call.box.step(10);
+  Writer out(call.sandbox);
+  for (std::string_view rest = call.argument(0).text(); !rest.empty();) {
+    call.sandbox.charge_steps(10);
     const size_t size = rest[0] == '%' ? rest.find_first_not_of("-_0^#EO", 1) : 0;
     const std::string field(
         rest.substr(0, size == rest.npos ? size : prefix_bytes(rest, size + 1)));
-    rest.remove_prefix(call.box.decode(field).size());
+    rest.remove_prefix(call.sandbox.charge_decoding(field).size());
     // Python formats %f, %z and %Z itself. The last two are empty for a naive datetime.
     if (field == "%f") {
       out << fmt::format("{:06}",
@@ -115,7 +115,7 @@ Value strftime_now(const Call& call) {
                               strftime(text.data(), text.size(), field.c_str(), &local));
     }
   }
-  return out.keep();
+  return out.store();
 }
 
 constexpr Builtin kFunctions[] = {
@@ -134,13 +134,14 @@ Value has_type(const Call& call) {
 template <Operator kOperator>
 constexpr Builtin comparison(std::string_view name) {
   return {name,
-          [](const Call& c) { return operate(c.box, kOperator, c.self, c.get(0)); },
+          [](const Call& c) { return apply_operator(c.sandbox, kOperator, c.self, c.argument(0)); },
           1,
           {"other"}};
 }
 
 Value has_remainder(const Call& call, const Value& divisor, int64_t remainder) {
-  return equal(call.box, operate(call.box, Operator::modulo, call.self, divisor), remainder);
+  return equal(call.sandbox, apply_operator(call.sandbox, Operator::modulo, call.self, divisor),
+               remainder);
 }
 
 Value is_sequence(const Call& call) {
@@ -152,7 +153,7 @@ constexpr Builtin kTests[] = {
     {"boolean", has_type<bool>},
     {"callable", has_type<Undefined, Object*>},
     {"defined", [](const Call& c) -> Value { return !c.self.is<Undefined>(); }},
-    {"divisibleby", [](const Call& c) { return has_remainder(c, c.get(0), 0); }, 1, {"num"}},
+    {"divisibleby", [](const Call& c) { return has_remainder(c, c.argument(0), 0); }, 1, {"num"}},
     {"escaped", has_type<Markup>},
     {"even", [](const Call& c) { return has_remainder(c, 2, 0); }},
     {"false", [](const Call& c) -> Value { return c.self.same_as(false); }},
@@ -163,7 +164,7 @@ constexpr Builtin kTests[] = {
     {"none", has_type<None>},
     {"number", has_type<bool, int64_t, double>},
     {"odd", [](const Call& c) { return has_remainder(c, 2, 1); }},
-    {"sameas", [](const Call& c) -> Value { return c.self.same_as(c.get(0)); }, 1, {"other"}},
+    {"sameas", [](const Call& c) -> Value { return c.self.same_as(c.argument(0)); }, 1, {"other"}},
     {"sequence", is_sequence},
     {"string", has_type<std::string_view, Markup>},
     {"true", [](const Call& c) -> Value { return c.self.same_as(true); }},
@@ -188,21 +189,22 @@ constexpr Builtin kTests[] = {
 
 }  // namespace
 
-Value Call::get(size_t index, const Value& fallback) const {
+Value Call::argument(size_t index, const Value& fallback) const {
   if (index < arguments.positional.size()) return arguments.positional[index];
   const Value* named = arguments.find(builtin.parameters[index]);
   return named != nullptr ? *named : fallback;
 }
 
-Value invoke(Sandbox& box, const Builtin& builtin, const Value& self, const Arguments& arguments) {
-  const Sandbox::Level level(box);
-  box.step(arguments.named.size());
+Value invoke(Sandbox& sandbox, const Builtin& builtin, const Value& self,
+             const Arguments& arguments) {
+  const Sandbox::DepthGuard guard(sandbox);
+  sandbox.charge_steps(arguments.keywords.size());
   if (builtin.required != Builtin::kVariadic) check_arguments(builtin, arguments);
-  return builtin.run({box, builtin, self, arguments});
+  return builtin.run({sandbox, builtin, self, arguments});
 }
 
-Value bind(Sandbox& box, const Builtin& builtin, const Value& self) {
-  return box.make<Bound>(box, builtin, self);
+Value bind(Sandbox& sandbox, const Builtin& builtin, const Value& self) {
+  return sandbox.make<BoundBuiltin>(sandbox, builtin, self);
 }
 
 const Builtin* find_in(std::span<const Builtin> table, std::string_view name) {
@@ -220,16 +222,17 @@ const Builtin* find_test(std::string_view name) {
   return find_in(kTests, name);
 }
 
-const Builtin& supported(const Builtin* found, std::string_view kind, std::string_view name) {
+const Builtin& require_supported(const Builtin* found, std::string_view kind,
+                                 std::string_view name) {
   if (found == nullptr) fail("the {} {} is not supported", kind, quote(name));
   return *found;
 }
 
-void set_attribute(Namespace& space, const Value& name, const Value& value) {
+void set_attribute(Namespace& ns, const Value& name, const Value& value) {
   if (name.text().starts_with('_')) {
     fail("a namespace cannot hold {}; drop the leading underscore", quote(name.text()));
   }
-  space.attributes.set(name, value);
+  ns.attributes.set(name, value);
 }
 
 }  // namespace shardfit::text::jinja

@@ -24,19 +24,20 @@ struct Builtin {
 };
 
 struct Call {
-  Sandbox& box;
+  Sandbox& sandbox;
   const Builtin& builtin;
   /// The value that is filtered or tested, or the receiver of a method.
   const Value& self;
   const Arguments& arguments;
 
   /// Returns the argument for parameter `index`, whether it is positional or a keyword.
-  Value get(size_t index, const Value& fallback = None()) const;
+  Value argument(size_t index, const Value& fallback = None()) const;
 };
 
-Value invoke(Sandbox& box, const Builtin& builtin, const Value& self, const Arguments& arguments);
+Value invoke(Sandbox& sandbox, const Builtin& builtin, const Value& self,
+             const Arguments& arguments);
 /// Wraps the builtin and `self` as a callable value.
-Value bind(Sandbox& box, const Builtin& builtin, const Value& self);
+Value bind(Sandbox& sandbox, const Builtin& builtin, const Value& self);
 
 // These lookups return null for an unknown name.
 const Builtin* find_in(std::span<const Builtin> table, std::string_view name);
@@ -45,18 +46,19 @@ const Builtin* find_test(std::string_view name);
 const Builtin* find_filter(std::string_view name);
 const Builtin* find_sequence_filter(std::string_view name);
 /// A mutating method has a null `run`, because the sandbox of transformers hides such methods.
-const Builtin* find_method(const Value& owner, std::string_view name);
+const Builtin* find_method(const Value& receiver, std::string_view name);
 
 /// Returns `*found`. If it is null, throws an error that names the `kind` (filter or test).
-const Builtin& supported(const Builtin* found, std::string_view kind, std::string_view name);
-void set_attribute(Namespace& space, const Value& name, const Value& value);
+const Builtin& require_supported(const Builtin* found, std::string_view kind,
+                                 std::string_view name);
+void set_attribute(Namespace& ns, const Value& name, const Value& value);
 
 // Helpers that filters and string methods share.
-Value with_case(Sandbox& box, const Value& string, Case wanted);
-Value strip(Sandbox& box, const Value& string, const Value& characters, bool left, bool right);
-Values split_lines(Sandbox& box, const Value& string, bool keep_ends);
+Value with_case(Sandbox& sandbox, const Value& string, Case wanted);
+Value strip(Sandbox& sandbox, const Value& string, const Value& characters, bool left, bool right);
+Values split_lines(Sandbox& sandbox, const Value& string, bool keep_ends);
 /// A negative `count` replaces every occurrence.
-std::string_view replace(Sandbox& box, std::string_view text, std::string_view old,
+std::string_view replace(Sandbox& sandbox, std::string_view text, std::string_view old,
                          std::string_view replacement, int64_t count);
 
 }  // namespace shardfit::text::jinja

@@ -24,12 +24,12 @@ struct Source {
 };
 
 struct Sources {
-  std::optional<Source> plain;
+  std::optional<Source> default_template;
   std::optional<Source> tool_use;
 
-  bool found() const { return plain || tool_use; }
+  bool found() const { return default_template || tool_use; }
   bool mention(std::string_view word) const {
-    return (plain && plain->text.find(word) != std::string::npos) ||
+    return (default_template && default_template->text.find(word) != std::string::npos) ||
            (tool_use && tool_use->text.find(word) != std::string::npos);
   }
 };
@@ -46,9 +46,10 @@ Sources templates_in(const Json& config, const char* file) {
   Sources sources;
   const auto add = [&](const std::string& name, const JsonField& text) {
     if (name != "default" && name != "tool_use") return;
-    const bool plain = name == "default";
-    std::optional<Source>& source = plain ? sources.plain : sources.tool_use;
-    source = {text.string(), fmt::format("{}'s {} template", file, plain ? "chat" : "tool_use")};
+    const bool is_default = name == "default";
+    std::optional<Source>& source = is_default ? sources.default_template : sources.tool_use;
+    source = {text.string(),
+              fmt::format("{}'s {} template", file, is_default ? "chat" : "tool_use")};
   };
   if (field.is<Json::Array>()) {
     for (const JsonField& entry : field.items()) add(entry["name"].string(), entry["template"]);
@@ -69,14 +70,15 @@ void check_objects(const JsonField& list) {
 
 // As transformers does, drops the members that are null, and copies reasoning to the names that
 // templates look for.
-jinja::Value prepare_message(jinja::Sandbox& box, const Json& message, bool keeps_null_content) {
-  const jinja::Dict& given = jinja::from_json(box, message).dict();
+jinja::Value prepare_message(jinja::Sandbox& sandbox, const Json& message,
+                             bool keeps_null_content) {
+  const jinja::Dict& given = jinja::from_json(sandbox, message).dict();
   const jinja::Value* reasoning = nullptr;
   for (const char* name : {"reasoning", "thinking", "reasoning_content"}) {
     const jinja::Value* found = given.find(name);
     if (found != nullptr && !found->is<jinja::None>()) reasoning = found;
   }
-  auto* prepared = box.make<jinja::Dict>(box);
+  auto* prepared = sandbox.make<jinja::Dict>(sandbox);
   if (reasoning != nullptr) prepared->set("thinking", *reasoning);
   for (int64_t i = 0; i < given.size(); ++i) {
     if (!given.values()[i].is<jinja::None>()) prepared->set(given.keys()[i], given.values()[i]);
@@ -87,15 +89,16 @@ jinja::Value prepare_message(jinja::Sandbox& box, const Json& message, bool keep
   return prepared;
 }
 
-jinja::Value prepare_messages(jinja::Sandbox& box, const Json& messages, bool keeps_null_content) {
+jinja::Value prepare_messages(jinja::Sandbox& sandbox, const Json& messages,
+                              bool keeps_null_content) {
   const JsonField field(messages, "messages");
   check_objects(field);
-  jinja::Values prepared(&box);
+  jinja::Values prepared(&sandbox);
   for (const Json& message : *messages.get_if<Json::Array>()) {
-    prepared.push_back(prepare_message(box, message, keeps_null_content));
+    prepared.push_back(prepare_message(sandbox, message, keeps_null_content));
   }
   if (prepared.empty()) fail("a conversation needs at least one message");
-  return make_sequence(box, jinja::Sequence::list, keep(box, std::move(prepared)));
+  return make_sequence(sandbox, jinja::Sequence::list, store_items(sandbox, std::move(prepared)));
 }
 
 Json with_text_as_parts(const Json& messages) {
@@ -110,7 +113,7 @@ Json with_text_as_parts(const Json& messages) {
 }
 
 // LLaVA's templates read the text from a list of content parts, and ignore a plain string.
-bool reads_only_parts(const ChatTemplate& chat) {
+bool requires_content_parts(const ChatTemplate& chat) {
   constexpr const char* kProbe = "7300418256";
   const auto shows = [&](const Json& messages) {
     try {
@@ -126,11 +129,11 @@ bool reads_only_parts(const ChatTemplate& chat) {
 }  // namespace
 
 struct ChatTemplate::Parts {
-  std::shared_ptr<const jinja::Program> plain;
+  std::shared_ptr<const jinja::Program> default_template;
   /// The tool template is parsed on use, so an error in it does not break chats without tools.
   Sources sources;
   std::map<std::string, std::string> tokens;
-  bool takes_lists = false;  ///< The template ignores `content` that is a string.
+  bool needs_content_parts = false;  ///< The template ignores `content` that is a string.
 };
 
 std::vector<std::string> ChatTemplate::file_names() {
@@ -150,12 +153,14 @@ std::optional<ChatTemplate> ChatTemplate::load(const FileFinder& find_file,
   if (!sources.found()) return std::nullopt;
 
   auto parts = std::make_shared<Parts>();
-  if (sources.plain) parts->plain = jinja::parse(sources.plain->text, sources.plain->name);
+  if (sources.default_template)
+    parts->default_template =
+        jinja::parse(sources.default_template->text, sources.default_template->name);
   parts->sources = sources;
   parts->tokens = tokens.named_tokens;
   ChatTemplate loaded;
   loaded.parts_ = parts;
-  parts->takes_lists = sources.mention("text") && reads_only_parts(loaded);
+  parts->needs_content_parts = sources.mention("text") && requires_content_parts(loaded);
   return loaded;
 }
 
@@ -165,7 +170,7 @@ bool ChatTemplate::mentions(std::string_view word) const {
 
 std::string ChatTemplate::render(const Conversation& conversation,
                                  bool add_generation_prompt) const {
-  std::shared_ptr<const jinja::Program> program = parts_->plain;
+  std::shared_ptr<const jinja::Program> program = parts_->default_template;
   if (!conversation.tools.is_null()) {
     check_objects(JsonField(conversation.tools, "tools"));
     if (const auto& source = parts_->sources.tool_use)
@@ -174,27 +179,30 @@ std::string ChatTemplate::render(const Conversation& conversation,
   if (!program)
     fail("the model has only a 'tool_use' chat template; give tools, or add a 'default'");
   const Sources& sources = parts_->sources;
-  if (const Source& used = program == parts_->plain ? *sources.plain : *sources.tool_use;
+  if (const Source& used =
+          program == parts_->default_template ? *sources.default_template : *sources.tool_use;
       trim(used.text).empty()) {
     fail("{} is empty; restore it, or remove it", used.name);
   }
 
-  const Json listed = parts_->takes_lists ? with_text_as_parts(conversation.messages) : Json();
-  jinja::Sandbox box;
-  jinja::Dict variables(box);
+  const Json messages_as_parts =
+      parts_->needs_content_parts ? with_text_as_parts(conversation.messages) : Json();
+  jinja::Sandbox sandbox;
+  jinja::Dict variables(sandbox);
   variables.set("documents", jinja::None());
   for (const auto& [name, token] : parts_->tokens) {
     variables.set(std::string_view(name), std::string_view(token));
   }
   for (const auto& [name, value] : conversation.variables) {
-    variables.set(std::string_view(name), jinja::from_json(box, value));
+    variables.set(std::string_view(name), jinja::from_json(sandbox, value));
   }
-  variables.set("messages",
-                prepare_messages(box, parts_->takes_lists ? listed : conversation.messages,
-                                 conversation.keeps_null_content));
-  variables.set("tools", jinja::from_json(box, conversation.tools));
+  variables.set("messages", prepare_messages(sandbox,
+                                             parts_->needs_content_parts ? messages_as_parts
+                                                                         : conversation.messages,
+                                             conversation.keeps_null_content));
+  variables.set("tools", jinja::from_json(sandbox, conversation.tools));
   variables.set("add_generation_prompt", add_generation_prompt);
-  return jinja::render(*program, box, variables);
+  return jinja::render(*program, sandbox, variables);
 }
 
 }  // namespace shardfit::text

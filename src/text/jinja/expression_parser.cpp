@@ -8,40 +8,40 @@
 namespace shardfit::text::jinja {
 namespace {
 
-struct Sign {
+struct OperatorSyntax {
   std::string_view spelling;
   Operator op;
   int precedence = 0;
 };
 
-constexpr Sign kComparisons[] = {
+constexpr OperatorSyntax kComparisons[] = {
     {"==", Operator::equal},      {"!=", Operator::not_equal}, {"<", Operator::less},
     {"<=", Operator::less_equal}, {">", Operator::greater},    {">=", Operator::greater_equal},
     {"in", Operator::in},         {"not", Operator::not_in},
 };
 
 // All operators are left-associative. In Jinja2 that includes `**`.
-constexpr Sign kArithmetic[] = {
+constexpr OperatorSyntax kArithmetic[] = {
     {"+", Operator::add, 1},      {"-", Operator::subtract, 1}, {"~", Operator::concatenate, 2},
     {"*", Operator::multiply, 3}, {"/", Operator::divide, 3},   {"//", Operator::floor_divide, 3},
     {"%", Operator::modulo, 3},   {"**", Operator::power, 4},
 };
 
-const Sign* find_sign(std::span<const Sign> signs, const Token& token) {
+const OperatorSyntax* find_operator(std::span<const OperatorSyntax> table, const Token& token) {
   if (token.kind != Token::symbol && token.kind != Token::name) return nullptr;
-  for (const Sign& sign : signs) {
-    if (sign.spelling == token.spelling) return &sign;
+  for (const OperatorSyntax& syntax : table) {
+    if (syntax.spelling == token.spelling) return &syntax;
   }
   return nullptr;
 }
 
 }  // namespace
 
-ExpressionParser::Level::Level(ExpressionParser& parser) : depth_(parser.depth_) {
-  constexpr int kDeepest = 64;
-  if (depth_ == kDeepest) {
-    parser.reject(
-        fmt::format("tags and brackets are nested deeper than the limit of {} levels", kDeepest));
+ExpressionParser::DepthGuard::DepthGuard(ExpressionParser& parser) : depth_(parser.depth_) {
+  constexpr int kMaxDepth = 64;
+  if (depth_ == kMaxDepth) {
+    parser.syntax_error(
+        fmt::format("tags and brackets are nested deeper than the limit of {} levels", kMaxDepth));
   }
   ++depth_;
 }
@@ -62,20 +62,20 @@ bool ExpressionParser::accept(std::string_view spelling) {
 }
 
 void ExpressionParser::expect(std::string_view spelling) {
-  if (!accept(spelling)) reject_as_not(quote(spelling));
+  if (!accept(spelling)) fail_expected(quote(spelling));
 }
 
 std::string_view ExpressionParser::expect_name() {
-  if (peek().kind != Token::name) reject_as_not("a name");
+  if (peek().kind != Token::name) fail_expected("a name");
   return take().spelling;
 }
 
-void ExpressionParser::reject(std::string_view problem) const {
+void ExpressionParser::syntax_error(std::string_view problem) const {
   fail_at(program_.name, peek().line, problem);
 }
 
-void ExpressionParser::reject_as_not(std::string_view wanted) const {
-  reject(fmt::format("expected {}, not {}", wanted, quote(peek().spelling)));
+void ExpressionParser::fail_expected(std::string_view wanted) const {
+  syntax_error(fmt::format("expected {}, not {}", wanted, quote(peek().spelling)));
 }
 
 Expression* ExpressionParser::make(Expression::Kind kind, std::vector<Expression*> operands) {
@@ -96,73 +96,73 @@ Expression* ExpressionParser::make_constant(const Value& value) {
   return made;
 }
 
-Expression* ExpressionParser::parse_tuple(bool with_choice) {
+Expression* ExpressionParser::parse_tuple(bool with_conditional) {
   const auto parse_item = [&] {
-    return with_choice ? parse_expression() : parse_logic(Expression::disjunction);
+    return with_conditional ? parse_expression() : parse_logic(Expression::logical_or);
   };
   Expression* first = parse_item();
   if (!at(",")) return first;
   Expression* tuple = make(Expression::tuple, {first});
-  while (accept(",") && peek().kind != Token::close && !at(")")) {
+  while (accept(",") && peek().kind != Token::tag_end && !at(")")) {
     tuple->operands.push_back(parse_item());
   }
   return tuple;
 }
 
 Expression* ExpressionParser::parse_expression() {
-  const Level level(*this);
-  Expression* value = parse_logic(Expression::disjunction);
+  const DepthGuard guard(*this);
+  Expression* value = parse_logic(Expression::logical_or);
   while (accept("if")) {
-    value = make(Expression::choice, {value, parse_logic(Expression::disjunction)});
+    value = make(Expression::conditional, {value, parse_logic(Expression::logical_or)});
     if (accept("else")) value->operands.push_back(parse_expression());
   }
   return value;
 }
 
 Expression* ExpressionParser::parse_logic(Expression::Kind kind) {
-  const bool either = kind == Expression::disjunction;
+  const bool is_or = kind == Expression::logical_or;
   const auto parse_side = [&] {
-    return either ? parse_logic(Expression::conjunction) : parse_negation();
+    return is_or ? parse_logic(Expression::logical_and) : parse_not();
   };
   Expression* left = parse_side();
-  while (accept(either ? "or" : "and")) left = make(kind, {left, parse_side()});
+  while (accept(is_or ? "or" : "and")) left = make(kind, {left, parse_side()});
   return left;
 }
 
-Expression* ExpressionParser::parse_negation() {
+Expression* ExpressionParser::parse_not() {
   if (!accept("not")) return parse_comparison();
-  const Level level(*this);
-  return make(Expression::negation, {parse_negation()});
+  const DepthGuard guard(*this);
+  return make(Expression::logical_not, {parse_not()});
 }
 
 Expression* ExpressionParser::parse_comparison() {
   Expression* first = parse_binary(1);
-  if (find_sign(kComparisons, peek()) == nullptr) return first;
+  if (find_operator(kComparisons, peek()) == nullptr) return first;
   Expression* chain = make(Expression::comparison, {first});
-  while (const Sign* sign = find_sign(kComparisons, peek())) {
+  while (const OperatorSyntax* syntax = find_operator(kComparisons, peek())) {
     take();
-    if (sign->op == Operator::not_in) expect("in");
-    chain->operands.push_back(make(Expression::link, {parse_binary(1)}));
-    chain->operands.back()->op = sign->op;
+    if (syntax->op == Operator::not_in) expect("in");
+    chain->operands.push_back(make(Expression::comparison_operand, {parse_binary(1)}));
+    chain->operands.back()->op = syntax->op;
   }
   return chain;
 }
 
 Expression* ExpressionParser::parse_binary(int precedence) {
   Expression* left = parse_filters_and_tests(parse_unary());
-  while (const Sign* sign = find_sign(kArithmetic, peek())) {
-    if (sign->precedence < precedence) break;
+  while (const OperatorSyntax* syntax = find_operator(kArithmetic, peek())) {
+    if (syntax->precedence < precedence) break;
     take();
     left = make(Expression::binary, {left});
-    left->op = sign->op;
-    left->operands.push_back(parse_binary(sign->precedence + 1));
+    left->op = syntax->op;
+    left->operands.push_back(parse_binary(syntax->precedence + 1));
   }
   return left;
 }
 
 Expression* ExpressionParser::parse_unary() {
   if (!at("-") && !at("+")) return parse_postfix(parse_primary());
-  const Level level(*this);
+  const DepthGuard guard(*this);
   const auto kind = take().spelling == "-" ? Expression::negative : Expression::positive;
   return make(kind, {parse_unary()});
 }
@@ -172,8 +172,8 @@ Expression* ExpressionParser::parse_filters_and_tests(Expression* subject) {
     if (accept("|")) {
       subject = parse_filter(subject);
     } else if (accept("is")) {
-      subject =
-          accept("not") ? make(Expression::negation, {parse_test(subject)}) : parse_test(subject);
+      subject = accept("not") ? make(Expression::logical_not, {parse_test(subject)})
+                              : parse_test(subject);
     } else if (at("(")) {
       subject = parse_arguments(make(Expression::call, {subject}));
     } else {
@@ -193,56 +193,56 @@ Expression* ExpressionParser::parse_test(Expression* subject) {
   test->builtin = find_test(test->name);
   if (at("(")) return parse_arguments(test);
   // One argument needs no brackets: `is divisibleby 3`.
-  const bool operand = peek().kind != Token::close && peek().kind != Token::symbol;
+  const bool operand = peek().kind != Token::tag_end && peek().kind != Token::symbol;
   if ((operand || at("[") || at("{")) && !at("else") && !at("or") && !at("and")) {
-    if (at("is")) reject("tests cannot be chained; put the first in brackets");
+    if (at("is")) syntax_error("tests cannot be chained; put the first in brackets");
     test->operands.push_back(parse_postfix(parse_primary()));
   }
   return test;
 }
 
-Expression* ExpressionParser::parse_postfix(Expression* owner) {
+Expression* ExpressionParser::parse_postfix(Expression* receiver) {
   while (true) {
     if (accept(".")) {
-      owner = peek().kind == Token::integer
-                  ? make(Expression::item, {owner, parse_number()})
-                  : make_named(Expression::attribute, expect_name(), {owner});
+      receiver = peek().kind == Token::integer
+                     ? make(Expression::item, {receiver, parse_number()})
+                     : make_named(Expression::attribute, expect_name(), {receiver});
     } else if (accept("[")) {
-      owner = parse_subscript(owner);
+      receiver = parse_subscript(receiver);
       expect("]");
     } else if (at("(")) {
-      owner = parse_arguments(make(Expression::call, {owner}));
+      receiver = parse_arguments(make(Expression::call, {receiver}));
     } else {
-      return owner;
+      return receiver;
     }
   }
 }
 
-Expression* ExpressionParser::parse_subscript(Expression* owner) {
+Expression* ExpressionParser::parse_subscript(Expression* receiver) {
   const auto parse_bound = [&] {
     return at(":") || at("]") ? make_constant(None()) : parse_expression();
   };
   Expression* start = at(":") ? make_constant(None()) : parse_tuple();
-  if (!accept(":")) return make(Expression::item, {owner, start});
+  if (!accept(":")) return make(Expression::item, {receiver, start});
   Expression* stop = parse_bound();
   Expression* step = accept(":") ? parse_bound() : make_constant(None());
-  return make(Expression::slice, {owner, start, stop, step});
+  return make(Expression::slice, {receiver, start, stop, step});
 }
 
 Expression* ExpressionParser::parse_arguments(Expression* call) {
   expect("(");
   while (!accept(")")) {
-    if (at("*") || at("**")) reject("unpacking arguments with '*' or '**' is not supported");
+    if (at("*") || at("**")) syntax_error("unpacking arguments with '*' or '**' is not supported");
     if (peek().kind == Token::name && at("=", 1)) {
       const std::string_view name = expect_name();
       take();
       call->operands.push_back(make_named(Expression::keyword, name, {parse_expression()}));
     } else if (call->operands.back()->kind == Expression::keyword) {
-      reject("an argument without a name follows one with a name");
+      syntax_error("an argument without a name follows one with a name");
     } else {
       call->operands.push_back(parse_expression());
     }
-    if (!at(")") && !accept(",")) reject_as_not("',' or ')'");
+    if (!at(")") && !accept(",")) fail_expected("',' or ')'");
   }
   return call;
 }
@@ -257,7 +257,7 @@ Expression* ExpressionParser::parse_primary() {
   }
   if (accept("[")) return parse_items(Expression::list, "]");
   if (accept("{")) return parse_items(Expression::dict, "}");
-  if (!accept("(")) reject_as_not("an expression");
+  if (!accept("(")) fail_expected("an expression");
   Expression* inside = at(")") ? make(Expression::tuple) : parse_tuple();
   expect(")");
   return inside;
@@ -271,7 +271,7 @@ Expression* ExpressionParser::parse_name() {
   if (frame.level > 0 && (at("varargs") || at("kwargs") || at("caller"))) {
     const auto found = frame.names.find(peek().spelling);
     if (found == frame.names.end() || !found->second.assigned) {
-      reject(quote(peek().spelling) + " is not supported; name the macro's parameters");
+      syntax_error(quote(peek().spelling) + " is not supported; name the macro's parameters");
     }
   }
   Expression* variable = make_named(Expression::variable, take().spelling);
@@ -293,7 +293,7 @@ Expression* ExpressionParser::parse_number() {
   double real = 0;
   const auto parsed =
       whole ? std::from_chars(begin, end, integer, base) : std::from_chars(begin, end, real);
-  if (parsed.ec != std::errc() || parsed.ptr != end) reject_as_not("a number that fits 64 bits");
+  if (parsed.ec != std::errc() || parsed.ptr != end) fail_expected("a number that fits 64 bits");
   take();
   return make_constant(whole ? Value(integer) : Value(real));
 }
@@ -306,7 +306,7 @@ Expression* ExpressionParser::parse_items(Expression::Kind kind, std::string_vie
       expect(":");
       items->operands.push_back(parse_expression());
     }
-    if (!at(close) && !accept(",")) reject_as_not("',' or " + quote(close));
+    if (!at(close) && !accept(",")) fail_expected("',' or " + quote(close));
   }
   return items;
 }

@@ -15,12 +15,12 @@ class ExpressionParser {
       : program_(program), tokens_(tokenize(program.source, program.name)) {}
 
   /// Limits the parser's recursion depth.
-  class Level {
+  class DepthGuard {
    public:
-    explicit Level(ExpressionParser& parser);
-    Level(const Level&) = delete;
-    Level& operator=(const Level&) = delete;
-    ~Level() { --depth_; }
+    explicit DepthGuard(ExpressionParser& parser);
+    DepthGuard(const DepthGuard&) = delete;
+    DepthGuard& operator=(const DepthGuard&) = delete;
+    ~DepthGuard() { --depth_; }
 
    private:
     int& depth_;
@@ -33,8 +33,8 @@ class ExpressionParser {
   bool accept(std::string_view spelling);
   void expect(std::string_view spelling);
   std::string_view expect_name();
-  [[noreturn]] void reject(std::string_view problem) const;
-  [[noreturn]] void reject_as_not(std::string_view wanted) const;
+  [[noreturn]] void syntax_error(std::string_view problem) const;
+  [[noreturn]] void fail_expected(std::string_view wanted) const;
 
   /// Creates an expression with the line number of the last consumed token.
   Expression* make(Expression::Kind kind, std::vector<Expression*> operands = {});
@@ -44,7 +44,7 @@ class ExpressionParser {
 
   Expression* parse_expression();
   /// Parses one expression, or a tuple of comma-separated expressions.
-  Expression* parse_tuple(bool with_choice = true);
+  Expression* parse_tuple(bool with_conditional = true);
   /// Parses a filter's name and arguments.
   Expression* parse_filter(Expression* subject);
 
@@ -53,14 +53,14 @@ class ExpressionParser {
 
  private:
   Expression* parse_logic(Expression::Kind kind);
-  Expression* parse_negation();
+  Expression* parse_not();
   Expression* parse_comparison();
   Expression* parse_binary(int precedence);
   Expression* parse_unary();
   Expression* parse_filters_and_tests(Expression* subject);
   Expression* parse_test(Expression* subject);
-  Expression* parse_postfix(Expression* owner);
-  Expression* parse_subscript(Expression* owner);
+  Expression* parse_postfix(Expression* receiver);
+  Expression* parse_subscript(Expression* receiver);
   Expression* parse_arguments(Expression* call);
   Expression* parse_primary();
   Expression* parse_name();

@@ -14,17 +14,17 @@ namespace shardfit::text::jinja {
 namespace {
 
 Value string(const Call& call) {
-  return to_string(call.box, call.self);
+  return to_string(call.sandbox, call.self);
 }
 
 template <Case kCase>
 Value to_case(const Call& call) {
-  return with_case(call.box, string(call), kCase);
+  return with_case(call.sandbox, string(call), kCase);
 }
 
 // Unlike the method, the filter starts a word only after a space, a hyphen or a bracket.
 Value title(const Call& call) {
-  Writer out(call.box);
+  Writer out(call.sandbox);
   const auto ends_word = [](std::string_view character) {
     return is_space(character) || character.find_first_of("-({[<") == 0;
   };
@@ -32,72 +32,77 @@ Value title(const Call& call) {
     const std::string_view first = take_character(rest);
     const std::string_view tail = rest;
     while (!ends_word(first) && !rest.empty() && !ends_word(first_character(rest))) {
-      call.box.decode(take_character(rest));
+      call.sandbox.charge_decoding(take_character(rest));
     }
-    out << with_case(call.box, first, Case::upper).text()
-        << with_case(call.box, tail.substr(0, tail.size() - rest.size()), Case::lower).text();
+    out << with_case(call.sandbox, first, Case::upper).text()
+        << with_case(call.sandbox, tail.substr(0, tail.size() - rest.size()), Case::lower).text();
   }
-  return out.keep();
+  return out.store();
 }
 
 Value trim_filter(const Call& call) {
-  return strip(call.box, string(call), call.get(0), true, true);
+  return strip(call.sandbox, string(call), call.argument(0), true, true);
 }
 
 Value replace_filter(const Call& call) {
-  return replace(call.box, string(call).text(), to_string(call.box, call.get(0)).text(),
-                 to_string(call.box, call.get(1)).text(),
-                 call.get(2).is<None>() ? -1 : call.get(2).integer());
+  return replace(call.sandbox, string(call).text(),
+                 to_string(call.sandbox, call.argument(0)).text(),
+                 to_string(call.sandbox, call.argument(1)).text(),
+                 call.argument(2).is<None>() ? -1 : call.argument(2).integer());
 }
 
 // `width` is either the indentation string or a number of spaces.
-std::string_view indentation(Sandbox& box, const Value& width) {
-  return (width.is_text() ? width : operate(box, Operator::multiply, " ", width)).text();
+std::string_view indentation(Sandbox& sandbox, const Value& width) {
+  return (width.is_text() ? width : apply_operator(sandbox, Operator::multiply, " ", width)).text();
 }
 
 Value indent(const Call& call) {
-  const std::string_view margin = indentation(call.box, call.get(0, 4));
-  const Value ended = operate(call.box, Operator::add, call.self, "\n");
-  Writer out(call.box);
+  const std::string_view margin = indentation(call.sandbox, call.argument(0, 4));
+  const Value ended = apply_operator(call.sandbox, Operator::add, call.self, "\n");
+  Writer out(call.sandbox);
   bool first = true;
-  for (const Value& line : split_lines(call.box, ended, false)) {
-    const bool indented = first ? call.get(1).truth() : line.truth() || call.get(2).truth();
+  for (const Value& line : split_lines(call.sandbox, ended, false)) {
+    const bool indented =
+        first ? call.argument(1).is_truthy() : line.is_truthy() || call.argument(2).is_truthy();
     out << (first ? "" : "\n") << (indented ? margin : "") << line.text();
     first = false;
   }
-  return call.self.with_text(out.keep());
+  return call.self.with_text(out.store());
 }
 
 Value format(const Call& call) {
-  if (!call.arguments.named.empty()) fail("'format' with named arguments is not supported");
+  if (!call.arguments.keywords.empty()) fail("'format' with named arguments is not supported");
   const Values& values = call.arguments.positional;
-  return operate(call.box, Operator::modulo, string(call),
-                 make_sequence(call.box, Sequence::tuple, {values.data(), std::ssize(values)}));
+  return apply_operator(
+      call.sandbox, Operator::modulo, string(call),
+      make_sequence(call.sandbox, Sequence::tuple, {values.data(), std::ssize(values)}));
 }
 
 Value tojson(const Call& call) {
-  JsonStyle style{.ensure_ascii = call.get(0).truth(), .sort_keys = call.get(3).truth()};
-  if (!call.get(1).is<None>()) {
-    style.indent = indentation(call.box, call.get(1));
-    style.after_item = ",";
+  JsonOptions options{.ensure_ascii = call.argument(0).is_truthy(),
+                      .sort_keys = call.argument(3).is_truthy()};
+  if (!call.argument(1).is<None>()) {
+    options.indent = indentation(call.sandbox, call.argument(1));
+    options.item_separator = ",";
   }
-  if (!call.get(2).is<None>()) {
-    const Items separators = iterate(call.box, call.get(2));
-    if (separators.size != 2) call.get(2).reject_as_not("two separators");
-    style.after_item = separators[0].text();
-    style.after_key = separators[1].text();
+  if (!call.argument(2).is<None>()) {
+    const Items separators = iterate(call.sandbox, call.argument(2));
+    if (separators.size != 2) call.argument(2).fail_expected("two separators");
+    options.item_separator = separators[0].text();
+    options.key_separator = separators[1].text();
   }
-  return to_json(call.box, call.self, style);
+  return to_json(call.sandbox, call.self, options);
 }
 
 Value or_default(const Call& call) {
-  const bool missing = call.self.is<Undefined>() || (call.get(1).truth() && !call.self.truth());
-  return missing ? call.get(0, "") : call.self;
+  const bool missing =
+      call.self.is<Undefined>() || (call.argument(1).is_truthy() && !call.self.is_truthy());
+  return missing ? call.argument(0, "") : call.self;
 }
 
 // Strips what Python allows in a number: outer spaces, a plus sign and underscores between digits.
-std::string plain_numeral(Sandbox& box, std::string_view text) {
-  text = without_trailing_space(without_leading_space(box.decode(text)));
+std::string normalize_number(Sandbox& sandbox, std::string_view text) {
+  text = without_trailing_space(without_leading_space(sandbox.charge_decoding(text)));
   if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
   const auto digit_at = [&](size_t i) {
     return i < text.size() && text[i] >= '0' && text[i] <= '9';
@@ -109,10 +114,10 @@ std::string plain_numeral(Sandbox& box, std::string_view text) {
   return plain;
 }
 
-std::optional<double> as_float(Sandbox& box, const Value& value) {
+std::optional<double> as_float(Sandbox& sandbox, const Value& value) {
   if (value.is_number() || value.is<Undefined>()) return value.number();
   if (!value.is_text()) return std::nullopt;
-  const std::string numeral = plain_numeral(box, value.text());
+  const std::string numeral = normalize_number(sandbox, value.text());
   double number = 0;
   const auto [end, error] =
       std::from_chars(numeral.data(), numeral.data() + numeral.size(), number);
@@ -124,17 +129,18 @@ std::optional<double> as_float(Sandbox& box, const Value& value) {
 }
 
 Value to_float(const Call& call) {
-  const std::optional<double> number = as_float(call.box, call.self);
-  return number ? *number : call.get(0, 0.0);
+  const std::optional<double> number = as_float(call.sandbox, call.self);
+  return number ? *number : call.argument(0, 0.0);
 }
 
 Value to_int(const Call& call) {
   if (call.self.is_integer()) return call.self.integer();
   if (call.self.is_text()) {
-    if (const auto exact = parse_integer(plain_numeral(call.box, call.self.text()))) return *exact;
+    if (const auto exact = parse_integer(normalize_number(call.sandbox, call.self.text())))
+      return *exact;
   }
-  const std::optional<double> number = as_float(call.box, call.self);
-  if (!number || !std::isfinite(*number)) return call.get(0, 0);
+  const std::optional<double> number = as_float(call.sandbox, call.self);
+  if (!number || !std::isfinite(*number)) return call.argument(0, 0);
   if (std::abs(*number) >= 0x1p63) fail("{} passes the limit of 64 bits of an integer", *number);
   return static_cast<int64_t>(*number);
 }
@@ -145,20 +151,20 @@ Value absolute(const Call& call) {
 }
 
 Value round_filter(const Call& call) {
-  constexpr int64_t kMostDigits = 30;
-  const int64_t digits = call.get(0, 0).integer();
-  if (digits < 0 || digits > kMostDigits) {
-    fail("'round' supports 0 to {} digits, not {}", kMostDigits, digits);
+  constexpr int64_t kMaxDigits = 30;
+  const int64_t digits = call.argument(0, 0).integer();
+  if (digits < 0 || digits > kMaxDigits) {
+    fail("'round' supports 0 to {} digits, not {}", kMaxDigits, digits);
   }
   if (call.self.is_integer()) return call.self.integer();
   // Printing rounds the exact binary value, as Python does.
   const std::string rounded = fmt::format("{:.{}f}", call.self.number(), digits);
-  call.box.step(4 * rounded.size());
-  return as_float(call.box, std::string_view(rounded)).value_or(0);
+  call.sandbox.charge_steps(4 * rounded.size());
+  return as_float(call.sandbox, std::string_view(rounded)).value_or(0);
 }
 
 Value escape(const Call& call) {
-  return escape_html(call.box, call.self);
+  return escape_html(call.sandbox, call.self);
 }
 
 constexpr Builtin kFilters[] = {

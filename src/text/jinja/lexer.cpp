@@ -46,10 +46,10 @@ class Lexer {
   std::vector<Token> run() {
     while (true) {
       size_t open = rest_.find('{');
-      while (open != kNowhere && rest_.substr(open + 1, 1).find_first_of("{%#") != 0) {
+      while (open != kNotFound && rest_.substr(open + 1, 1).find_first_of("{%#") != 0) {
         open = rest_.find('{', open + 1);
       }
-      if (open == kNowhere) break;
+      if (open == kNotFound) break;
       read_text(open);
       if (rest_[1] == '#') {
         skip_comment();
@@ -58,7 +58,7 @@ class Lexer {
       }
     }
     if (!rest_.empty()) emit(Token::text, rest_.size());
-    emit(Token::end, 0);
+    emit(Token::eof, 0);
     return std::move(tokens_);
   }
 
@@ -95,7 +95,7 @@ class Lexer {
 
   void skip_comment() {
     size_t close = rest_.find("#}", opening_size());
-    if (close == kNowhere) fail_at(name_, line_, "a comment is not closed; add '#}'");
+    if (close == kNotFound) fail_at(name_, line_, "a comment is not closed; add '#}'");
     if (close > opening_size() && (at(close - 1) == '-' || at(close - 1) == '+')) --close;
     skip_to(after_close(rest_.substr(close), "#}").value_or(""));
   }
@@ -108,7 +108,7 @@ class Lexer {
       return false;
     }
     skip_to(inside);
-    for (size_t open = 0; (open = rest_.find("{%", open)) != kNowhere; ++open) {
+    for (size_t open = 0; (open = rest_.find("{%", open)) != kNotFound; ++open) {
       if (const auto after =
               after_close(after_word(rest_.substr(open), "endraw").value_or(""), "%}")) {
         read_text(open);
@@ -122,12 +122,12 @@ class Lexer {
   void read_tag() {
     const std::string_view mark = rest_[1] == '{' ? "}}" : "%}";
     const int first_line = line_;
-    emit(rest_[1] == '{' ? Token::print_begin : Token::tag_begin, opening_size());
+    emit(rest_[1] == '{' ? Token::variable_begin : Token::block_begin, opening_size());
     for (int open_dicts = 0;;) {
       skip_to(without_leading_space(rest_));
       if (rest_.empty()) fail_at(name_, first_line, "a tag is not closed with " + quote(mark));
       if (const auto after = open_dicts <= 0 ? after_close(rest_, mark) : std::nullopt) {
-        tokens_.push_back({Token::close, line_, mark});
+        tokens_.push_back({Token::tag_end, line_, mark});
         skip_to(*after);
         return;
       }
@@ -196,7 +196,7 @@ class Lexer {
 // Consumes the escape sequence after a backslash. Returns nullopt if it is invalid or unsupported.
 std::optional<std::string> take_escape(std::string_view& text) {
   if (consume(text, "\n")) return "";
-  if (const size_t index = std::string_view("\\'\"abfnrtv").find(text[0]); index != kNowhere) {
+  if (const size_t index = std::string_view("\\'\"abfnrtv").find(text[0]); index != kNotFound) {
     text.remove_prefix(1);
     return std::string(1, "\\'\"\a\b\f\n\r\t\v"[index]);
   }
@@ -236,7 +236,7 @@ void fail_at(std::string_view template_name, int line, std::string_view problem)
 std::string unescape(const Token& token, std::string_view template_name) {
   std::string value;
   std::string_view rest = token.spelling;
-  for (size_t slash = 0; (slash = rest.find('\\')) != kNowhere;) {
+  for (size_t slash = 0; (slash = rest.find('\\')) != kNotFound;) {
     const std::string_view shown = rest.substr(slash, prefix_bytes(rest.substr(slash), 10));
     value += rest.substr(0, slash);
     rest.remove_prefix(slash + 1);

@@ -8,7 +8,18 @@
 namespace shardfit::text::jinja {
 
 struct Token {
-  enum Kind { text, print_begin, tag_begin, close, name, string, integer, real, symbol, end };
+  enum Kind {
+    text,
+    variable_begin,
+    block_begin,
+    tag_end,
+    name,
+    string,
+    integer,
+    real,
+    symbol,
+    eof
+  };
 
   Kind kind;
   int line;

@@ -11,25 +11,26 @@
 namespace shardfit::text::jinja {
 namespace {
 
-std::string_view reversed_bytes(Sandbox& box, std::string_view text) {
-  auto* copy = static_cast<char*>(box.allocate(text.size(), 1));
+std::string_view reversed_bytes(Sandbox& sandbox, std::string_view text) {
+  auto* copy = static_cast<char*>(sandbox.allocate(text.size(), 1));
   std::reverse_copy(text.begin(), text.end(), copy);
   return {copy, text.size()};
 }
 
 // Returns the byte offsets of the non-overlapping occurrences of `part`, in search order. It finds
 // at most `count`, or all if `count` is negative.
-std::pmr::vector<size_t> occurrences(Sandbox& box, std::string_view text, std::string_view part,
+std::pmr::vector<size_t> occurrences(Sandbox& sandbox, std::string_view text, std::string_view part,
                                      int64_t count, bool from_end = false) {
-  if (from_end && part.empty()) return {{text.size()}, &box};
+  if (from_end && part.empty()) return {{text.size()}, &sandbox};
   if (from_end) {
-    auto found = occurrences(box, reversed_bytes(box, text), reversed_bytes(box, part), count);
+    auto found =
+        occurrences(sandbox, reversed_bytes(sandbox, text), reversed_bytes(sandbox, part), count);
     for (size_t& offset : found) offset = text.size() - part.size() - offset;
     return found;
   }
-  std::pmr::vector<size_t> found(&box);
+  std::pmr::vector<size_t> found(&sandbox);
   for (size_t at = 0;
-       std::ssize(found) != count && (at = search(box, text, part, at)) != kNowhere;) {
+       std::ssize(found) != count && (at = search(sandbox, text, part, at)) != kNotFound;) {
     found.push_back(at);
     if (at == text.size()) break;
     at += part.empty() ? first_character(text.substr(at)).size() : part.size();
@@ -39,12 +40,12 @@ std::pmr::vector<size_t> occurrences(Sandbox& box, std::string_view text, std::s
 
 // Removes characters from one end of `text` while they are `wanted`, and returns them.
 template <typename Wanted>
-std::string_view take_while(Sandbox& box, std::string_view& text, bool from_end,
+std::string_view take_while(Sandbox& sandbox, std::string_view& text, bool from_end,
                             const Wanted& wanted) {
   const std::string_view whole = text;
   while (!text.empty()) {
     const std::string_view character = from_end ? last_character(text) : first_character(text);
-    if (!wanted(box.decode(character))) break;
+    if (!wanted(sandbox.charge_decoding(character))) break;
     text = text.substr(from_end ? 0 : character.size(), text.size() - character.size());
   }
   return whole.substr(from_end ? text.size() : 0, whole.size() - text.size());
@@ -52,54 +53,55 @@ std::string_view take_while(Sandbox& box, std::string_view& text, bool from_end,
 
 template <bool kFromEnd>
 Value split_method(const Call& call) {
-  Sandbox& box = call.box;
+  Sandbox& sandbox = call.sandbox;
   std::string_view text = call.self.text();
-  const int64_t count = call.get(1, -1).integer();
-  Values parts(&box);
+  const int64_t count = call.argument(1, -1).integer();
+  Values parts(&sandbox);
   const auto add = [&](std::string_view part) { parts.push_back(call.self.with_text(part)); };
-  if (call.get(0).is<None>()) {
+  if (call.argument(0).is<None>()) {
     const auto is_not_space = [](std::string_view character) { return !is_space(character); };
-    for (take_while(box, text, kFromEnd, is_space); !text.empty() && std::ssize(parts) != count;
-         take_while(box, text, kFromEnd, is_space)) {
-      add(take_while(box, text, kFromEnd, is_not_space));
+    for (take_while(sandbox, text, kFromEnd, is_space); !text.empty() && std::ssize(parts) != count;
+         take_while(sandbox, text, kFromEnd, is_space)) {
+      add(take_while(sandbox, text, kFromEnd, is_not_space));
     }
     if (!text.empty()) add(text);
   } else {
-    const std::string_view separator = call.get(0).text();
+    const std::string_view separator = call.argument(0).text();
     if (separator.empty()) fail("cannot split at an empty separator");
     size_t begin = 0;
     size_t end = text.size();
-    for (const size_t at : occurrences(box, text, separator, count, kFromEnd)) {
+    for (const size_t at : occurrences(sandbox, text, separator, count, kFromEnd)) {
       const size_t after = at + separator.size();
       add(kFromEnd ? text.substr(after, end - after) : text.substr(begin, at - begin));
       (kFromEnd ? end : begin) = kFromEnd ? at : after;
     }
     add(text.substr(begin, end - begin));
   }
-  const Items items = keep(box, std::move(parts));
-  return make_sequence(box, Sequence::list, kFromEnd ? items.reversed() : items);
+  const Items items = store_items(sandbox, std::move(parts));
+  return make_sequence(sandbox, Sequence::list, kFromEnd ? items.reversed() : items);
 }
 
 Value splitlines(const Call& call) {
-  return make_sequence(call.box, Sequence::list,
-                       keep(call.box, split_lines(call.box, call.self, call.get(0).truth())));
+  return make_sequence(call.sandbox, Sequence::list,
+                       store_items(call.sandbox, split_lines(call.sandbox, call.self,
+                                                             call.argument(0).is_truthy())));
 }
 
 template <bool kAtEnd>
-bool has_affix(Sandbox& box, std::string_view text, std::string_view affix) {
-  box.step();
-  box.scan(std::min(text.size(), affix.size()));
+bool has_affix(Sandbox& sandbox, std::string_view text, std::string_view affix) {
+  sandbox.charge_steps();
+  sandbox.charge_bytes(std::min(text.size(), affix.size()));
   return kAtEnd ? text.ends_with(affix) : text.starts_with(affix);
 }
 
 template <bool kAtEnd>
 Value has_any_affix(const Call& call) {
-  const Value wanted = call.get(0);
+  const Value wanted = call.argument(0);
   const Sequence* several = wanted.to<Sequence>();
   const Items affixes =
       several != nullptr && several->kind == Sequence::tuple ? several->items : Items{&wanted, 1};
   for (int64_t i = 0; i < affixes.size; ++i) {
-    if (has_affix<kAtEnd>(call.box, call.self.text(), affixes[i].text())) return true;
+    if (has_affix<kAtEnd>(call.sandbox, call.self.text(), affixes[i].text())) return true;
   }
   return false;
 }
@@ -107,84 +109,87 @@ Value has_any_affix(const Call& call) {
 template <bool kAtEnd>
 Value remove_affix(const Call& call) {
   const std::string_view text = call.self.text();
-  const std::string_view affix = call.get(0).text();
-  if (!has_affix<kAtEnd>(call.box, text, affix)) return call.self;
+  const std::string_view affix = call.argument(0).text();
+  if (!has_affix<kAtEnd>(call.sandbox, text, affix)) return call.self;
   return call.self.with_text(text.substr(kAtEnd ? 0 : affix.size(), text.size() - affix.size()));
 }
 
 template <bool kFromEnd>
 Value find(const Call& call) {
-  const auto found = occurrences(call.box, call.self.text(), call.get(0).text(), 1, kFromEnd);
-  return found.empty() ? -1 : length(call.box, call.self.text().substr(0, found[0]));
+  const auto found =
+      occurrences(call.sandbox, call.self.text(), call.argument(0).text(), 1, kFromEnd);
+  return found.empty() ? -1 : length(call.sandbox, call.self.text().substr(0, found[0]));
 }
 
 Value count_parts(const Call& call) {
-  return std::ssize(occurrences(call.box, call.self.text(), call.get(0).text(), -1));
+  return std::ssize(occurrences(call.sandbox, call.self.text(), call.argument(0).text(), -1));
 }
 
 // A string that is inserted into `Markup` gets HTML-escaped.
 std::string_view inserted(const Call& call, const Value& string) {
-  return (call.self.is<Markup>() ? escape_html(call.box, string) : string).text();
+  return (call.self.is<Markup>() ? escape_html(call.sandbox, string) : string).text();
 }
 
 Value replace_parts(const Call& call) {
-  return call.self.with_text(replace(call.box, call.self.text(), call.get(0).text(),
-                                     inserted(call, call.get(1)), call.get(2, -1).integer()));
+  return call.self.with_text(replace(call.sandbox, call.self.text(), call.argument(0).text(),
+                                     inserted(call, call.argument(1)),
+                                     call.argument(2, -1).integer()));
 }
 
 Value join_method(const Call& call) {
-  const Items items = iterate(call.box, call.get(0));
-  Writer out(call.box);
+  const Items items = iterate(call.sandbox, call.argument(0));
+  Writer out(call.sandbox);
   for (int64_t i = 0; i < items.size; ++i) {
     out << (i == 0 ? "" : call.self.text()) << inserted(call, items[i]);
   }
-  return call.self.with_text(out.keep());
+  return call.self.with_text(out.store());
 }
 
 Value format_method(const Call& call) {
   if (call.self.is<Markup>()) fail("the method 'format' is not supported after the filter 'safe'");
-  return format_with_braces(call.box, call.self.text(), call.arguments);
+  return format_with_braces(call.sandbox, call.self.text(), call.arguments);
 }
 
 template <bool (*kWanted)(std::string_view)>
 Value consists_of(const Call& call) {
   std::string_view text = call.self.text();
-  return !take_while(call.box, text, false, kWanted).empty() && text.empty();
+  return !take_while(call.sandbox, text, false, kWanted).empty() && text.empty();
 }
 
 template <Case kCase>
 Value to_case_method(const Call& call) {
-  return with_case(call.box, call.self, kCase);
+  return with_case(call.sandbox, call.self, kCase);
 }
 
 template <bool kLeft, bool kRight>
 Value strip_ends(const Call& call) {
-  return strip(call.box, call.self, call.get(0), kLeft, kRight);
+  return strip(call.sandbox, call.self, call.argument(0), kLeft, kRight);
 }
 
 Value get(const Call& call) {
-  const Value* found = call.self.dict().find(call.get(0));
-  return found != nullptr ? *found : call.get(1);
+  const Value* found = call.self.dict().find(call.argument(0));
+  return found != nullptr ? *found : call.argument(1);
 }
 
 template <Sequence::Kind kKind, Items (Dict::*kPart)() const>
 Value view(const Call& call) {
-  return make_sequence(call.box, kKind, (call.self.dict().*kPart)());
+  return make_sequence(call.sandbox, kKind, (call.self.dict().*kPart)());
 }
 
 Value count_items(const Call& call) {
-  const Items items = iterate(call.box, call.self);
+  const Items items = iterate(call.sandbox, call.self);
   int64_t count = 0;
-  for (int64_t i = 0; i < items.size; ++i) count += equal(call.box, items[i], call.get(0)) ? 1 : 0;
+  for (int64_t i = 0; i < items.size; ++i)
+    count += equal(call.sandbox, items[i], call.argument(0)) ? 1 : 0;
   return count;
 }
 
 Value index_of_item(const Call& call) {
-  const Items items = iterate(call.box, call.self);
+  const Items items = iterate(call.sandbox, call.self);
   for (int64_t i = 0; i < items.size; ++i) {
-    if (equal(call.box, items[i], call.get(0))) return i;
+    if (equal(call.sandbox, items[i], call.argument(0))) return i;
   }
-  fail("'index' did not find {} in the list", call.get(0).describe());
+  fail("'index' did not find {} in the list", call.argument(0).type_description());
 }
 
 constexpr Builtin kStringMethods[] = {
@@ -233,34 +238,35 @@ constexpr Builtin kListMethods[] = {
 
 }  // namespace
 
-const Builtin* find_method(const Value& owner, std::string_view name) {
-  if (owner.is_text()) return find_in(kStringMethods, name);
-  if (owner.is<const Dict*>()) return find_in(kDictMethods, name);
-  const Sequence* sequence = owner.to<Sequence>();
+const Builtin* find_method(const Value& receiver, std::string_view name) {
+  if (receiver.is_text()) return find_in(kStringMethods, name);
+  if (receiver.is<const Dict*>()) return find_in(kDictMethods, name);
+  const Sequence* sequence = receiver.to<Sequence>();
   return sequence != nullptr && sequence->has_indices() ? find_in(kListMethods, name) : nullptr;
 }
 
-Value with_case(Sandbox& box, const Value& string, Case wanted) {
-  box.step(string.text().size() + 1);
-  return string.with_text(box.keep(change_case(string.text(), wanted)));
+Value with_case(Sandbox& sandbox, const Value& string, Case wanted) {
+  sandbox.charge_steps(string.text().size() + 1);
+  return string.with_text(sandbox.store(change_case(string.text(), wanted)));
 }
 
-Value strip(Sandbox& box, const Value& string, const Value& characters, bool left, bool right) {
+Value strip(Sandbox& sandbox, const Value& string, const Value& characters, bool left, bool right) {
   std::string_view text = string.text();
   const std::string_view set = characters.is<None>() ? "" : characters.text();
   const auto unwanted = [&](std::string_view character) {
-    return characters.is<None>() ? is_space(character) : search(box, set, character) != kNowhere;
+    return characters.is<None>() ? is_space(character)
+                                 : search(sandbox, set, character) != kNotFound;
   };
-  if (left) take_while(box, text, false, unwanted);
-  if (right) take_while(box, text, true, unwanted);
+  if (left) take_while(sandbox, text, false, unwanted);
+  if (right) take_while(sandbox, text, true, unwanted);
   return string.with_text(text);
 }
 
-Values split_lines(Sandbox& box, const Value& string, bool keep_ends) {
-  Values lines(&box);
+Values split_lines(Sandbox& sandbox, const Value& string, bool keep_ends) {
+  Values lines(&sandbox);
   for (std::string_view rest = string.text(); !rest.empty();) {
     const std::string_view line =
-        take_while(box, rest, false, [](std::string_view c) { return !is_line_break(c); });
+        take_while(sandbox, rest, false, [](std::string_view c) { return !is_line_break(c); });
     const size_t end = rest.starts_with("\r\n") ? 2 : first_character(rest).size();
     rest.remove_prefix(end);
     lines.push_back(string.with_text({line.data(), line.size() + (keep_ends ? end : 0)}));
@@ -268,15 +274,15 @@ Values split_lines(Sandbox& box, const Value& string, bool keep_ends) {
   return lines;
 }
 
-std::string_view replace(Sandbox& box, std::string_view text, std::string_view old,
+std::string_view replace(Sandbox& sandbox, std::string_view text, std::string_view old,
                          std::string_view replacement, int64_t count) {
-  Writer out(box);
+  Writer out(sandbox);
   size_t done = 0;
-  for (const size_t at : occurrences(box, text, old, count)) {
+  for (const size_t at : occurrences(sandbox, text, old, count)) {
     out << text.substr(done, at - done) << replacement;
     done = at + old.size();
   }
-  return (out << text.substr(done)).keep();
+  return (out << text.substr(done)).store();
 }
 
 }  // namespace shardfit::text::jinja

@@ -26,19 +26,19 @@ enum class Operator {
   not_in,
 };
 
-Value operate(Sandbox& box, Operator op, const Value& left, const Value& right);
+Value apply_operator(Sandbox& sandbox, Operator op, const Value& left, const Value& right);
 Value negate(const Value& number);
-int64_t length(Sandbox& box, const Value& value);
+int64_t length(Sandbox& sandbox, const Value& value);
 
 /// Evaluates `receiver.name`. A method takes priority over a key of the same name.
-Value get_attribute(Sandbox& box, const Value& owner, std::string_view name);
+Value get_attribute(Sandbox& sandbox, const Value& receiver, std::string_view name);
 /// Evaluates `receiver[key]`. A key takes priority over a method of the same name.
-Value get_item(Sandbox& box, const Value& owner, const Value& key);
+Value get_item(Sandbox& sandbox, const Value& receiver, const Value& key);
 /// Evaluates `receiver[start:stop:step]`. Pass `None` for an omitted part.
-Value get_slice(Sandbox& box, const Value& owner, const Value& start, const Value& stop,
+Value get_slice(Sandbox& sandbox, const Value& receiver, const Value& start, const Value& stop,
                 const Value& step);
 
 /// Returns the byte offset of the first `part` at or after `start`, or `npos`. Takes linear time.
-size_t search(Sandbox& box, std::string_view text, std::string_view part, size_t start = 0);
+size_t search(Sandbox& sandbox, std::string_view text, std::string_view part, size_t start = 0);
 
 }  // namespace shardfit::text::jinja

@@ -23,28 +23,28 @@ class Parser : ExpressionParser {
 
  private:
   void expect_close() {
-    if (peek().kind != Token::close) reject_as_not("the end of the tag");
+    if (peek().kind != Token::tag_end) fail_expected("the end of the tag");
     take();
   }
 
   // Parses statements up to a tag named in `ends`, and leaves that name unconsumed. The last name
   // in `ends` is the block's closing tag.
   Body parse_body(std::initializer_list<std::string_view> ends) {
-    const Level level(*this);
+    const DepthGuard guard(*this);
     const int first_line = peek().line;
     if (ends.size() != 0) {
       accept(":");
       expect_close();
     }
     Body body;
-    while (peek().kind != Token::end) {
+    while (peek().kind != Token::eof) {
       const Token& token = take();
       if (token.kind == Token::text) {
-        body.push_back({Print{make_constant(token.spelling)}});
+        body.push_back({Output{make_constant(token.spelling)}});
         continue;
       }
-      if (token.kind == Token::print_begin) {
-        body.push_back({Print{parse_tuple()}});
+      if (token.kind == Token::variable_begin) {
+        body.push_back({Output{parse_tuple()}});
       } else if (std::any_of(ends.begin(), ends.end(), [&](auto end) { return at(end); })) {
         return body;
       } else {
@@ -63,19 +63,20 @@ class Parser : ExpressionParser {
     if (accept("for")) return {parse_for()};
     if (accept("set")) return {parse_set()};
     if (accept("macro")) return {parse_macro()};
-    if (accept("filter")) return {Print{parse_capture("endfilter", true)}};
-    if (accept("generation")) return {Print{parse_capture("endgeneration")}};
+    if (accept("filter")) return {Output{parse_capture("endfilter", true)}};
+    if (accept("generation")) return {Output{parse_capture("endgeneration")}};
     if (at("break") || at("continue")) {
       if (!in_loop_) {
-        reject(quote(peek().spelling) + " is only supported directly in a 'for' or in its 'if's");
+        syntax_error(quote(peek().spelling) +
+                     " is only supported directly in a 'for' or in its 'if's");
       }
-      return {take().spelling == "break" ? Flow::leave_loop : Flow::next_round};
+      return {take().spelling == "break" ? ControlFlow::break_loop : ControlFlow::continue_loop};
     }
-    if (peek().kind != Token::name) reject_as_not("the name of a tag");
+    if (peek().kind != Token::name) fail_expected("the name of a tag");
     if (peek().spelling.starts_with("end") || at("else") || at("elif")) {
-      reject_as_not(ends.size() != 0 ? quote(ends.end()[-1]) : "a tag that opens a block");
+      fail_expected(ends.size() != 0 ? quote(ends.end()[-1]) : "a tag that opens a block");
     }
-    reject(fmt::format("the tag {} is not supported", quote(peek().spelling)));
+    syntax_error(fmt::format("the tag {} is not supported", quote(peek().spelling)));
   }
 
   If parse_if() {
@@ -92,7 +93,7 @@ class Parser : ExpressionParser {
 
   // Parses an assignment target: a name, `namespace.name`, or a tuple of targets.
   Expression* parse_target() {
-    const Level level(*this);
+    const DepthGuard guard(*this);
     std::vector<Expression*> parts;
     bool several = false;
     do {
@@ -131,19 +132,19 @@ class Parser : ExpressionParser {
     For loop;
     Expression* target = parse_target();
     expect("in");
-    loop.source = parse_tuple(false);
+    loop.iterable = parse_tuple(false);
     if (accept("if")) {
       scopes_.open();
       loop.filter_target = declare(copy_target(target), true);
       loop.filter = parse_expression();
       scopes_.close();
     }
-    if (at("recursive")) reject("'recursive' loops are not supported; use a macro");
+    if (at("recursive")) syntax_error("'recursive' loops are not supported; use a macro");
     loop.block.scope = &scopes_.open();
     loop.target = declare(target, true);
     scopes_.assign("loop", loop.loop, true);
     loop.block.body = parse_scope({"else", "endfor"}, true);
-    if (accept("else")) loop.otherwise = {&scopes_.open(), parse_scope({"endfor"}, in_loop_)};
+    if (accept("else")) loop.else_block = {&scopes_.open(), parse_scope({"endfor"}, in_loop_)};
     take();
     return loop;
   }
@@ -157,7 +158,7 @@ class Parser : ExpressionParser {
     return body;
   }
 
-  Set parse_set() {
+  Assign parse_set() {
     Expression* target = parse_target();
     const Expression* value = accept("=") ? parse_tuple() : parse_capture("endset", accept("|"));
     return {declare(target), value};
@@ -181,7 +182,7 @@ class Parser : ExpressionParser {
     while (!accept(")")) {
       macro.parameters.push_back({declare(make_named(Expression::variable, expect_name()), true),
                                   accept("=") ? parse_expression() : nullptr});
-      if (!at(")") && !accept(",")) reject_as_not("',' or ')'");
+      if (!at(")") && !accept(",")) fail_expected("',' or ')'");
     }
     macro.block.body = parse_scope({"endmacro"}, false);
     take();

@@ -24,11 +24,11 @@ void write_escaped(Writer& out, std::string_view text, bool keep_non_ascii, cons
   };
   while (true) {
     const size_t plain = std::find_if_not(text.begin(), text.end(), is_plain) - text.begin();
-    out.box().scan(plain);
+    out.sandbox().charge_bytes(plain);
     out << text.substr(0, plain);
     text.remove_prefix(plain);
     if (text.empty()) return;
-    out.box().step(2);
+    out.sandbox().charge_steps(2);
     const std::string_view character = take_character(text);
     const std::string escaped = escape(character);
     out << (escaped.empty() ? character : escaped);
@@ -37,22 +37,22 @@ void write_escaped(Writer& out, std::string_view text, bool keep_non_ascii, cons
 
 std::string backslashed(char32_t code, std::u32string_view codes, std::string_view letters) {
   const size_t index = codes.find(code);
-  return index == kNowhere ? "" : std::string{'\\', letters[index]};
+  return index == kNotFound ? "" : std::string{'\\', letters[index]};
 }
 
 void write_number(Writer& out, const Value& value) {
-  out.box().step(kNumberSteps);
+  out.sandbox().charge_steps(kNumberSteps);
   if (value.is<int64_t>()) {
     out << std::to_string(value.integer());
     return;
   }
   const std::string digits = std::isnan(value.number()) ? "nan" : fmt::format("{}", value.number());
-  out << digits << (digits.find_first_of(".en") == kNowhere ? ".0" : "");
+  out << digits << (digits.find_first_of(".en") == kNotFound ? ".0" : "");
 }
 
 void write_string_repr(Writer& out, std::string_view text) {
   const std::string_view mark =
-      text.find('\'') != kNowhere && text.find('"') == kNowhere ? "\"" : "'";
+      text.find('\'') != kNotFound && text.find('"') == kNotFound ? "\"" : "'";
   out << mark;
   write_escaped(out, text, false, [&](std::string_view character) {
     if (character == mark) return "\\" + std::string(mark);
@@ -91,12 +91,12 @@ void write_sequence_repr(Writer& out, const Sequence& sequence) {
 }
 
 void write_repr(Writer& out, const Value& value) {
-  const Sandbox::Level level(out.box());
+  const Sandbox::DepthGuard guard(out.sandbox());
   const Sequence* sequence = value.to<Sequence>();
   if (value.is<Undefined>() || value.is<None>()) {
     out << (value.is<None>() ? "None" : "Undefined");
   } else if (value.is<bool>()) {
-    out << (value.truth() ? "True" : "False");
+    out << (value.is_truthy() ? "True" : "False");
   } else if (value.is_number()) {
     write_number(out, value);
   } else if (value.is<Markup>()) {
@@ -106,23 +106,23 @@ void write_repr(Writer& out, const Value& value) {
     write_string_repr(out, value.text());
   } else if (value.is<const Dict*>()) {
     write_dict_repr(out, value.dict());
-  } else if (const auto* space = value.to<Namespace>()) {
-    write_dict_repr(out << "<Namespace ", space->attributes);
+  } else if (const auto* ns = value.to<Namespace>()) {
+    write_dict_repr(out << "<Namespace ", ns->attributes);
     out << ">";
   } else if (sequence != nullptr && sequence->kind != Sequence::range &&
              sequence->kind != Sequence::generator) {
     write_sequence_repr(out, *sequence);
   } else {
-    fail("printing {} is not supported", value.describe());
+    fail("printing {} is not supported", value.type_description());
   }
 }
 
 class JsonPrinter {
  public:
-  JsonPrinter(Writer& out, const JsonStyle& style) : out_(out), style_(style) {}
+  JsonPrinter(Writer& out, const JsonOptions& options) : out_(out), options_(options) {}
 
   void write(const Value& value, int depth) {
-    const Sandbox::Level level(out_.box());
+    const Sandbox::DepthGuard guard(out_.sandbox());
     const Sequence* sequence = value.to<Sequence>();
     if (value.is_text()) {
       write_string(value.text());
@@ -141,9 +141,9 @@ class JsonPrinter {
     if (value.is<None>()) {
       out_ << "null";
     } else if (value.is<bool>()) {
-      out_ << (value.truth() ? "true" : "false");
+      out_ << (value.is_truthy() ? "true" : "false");
     } else if (!value.is_number()) {
-      fail("{} cannot be written as JSON", value.describe());
+      fail("{} cannot be written as JSON", value.type_description());
     } else if (const double number = value.number(); !std::isfinite(number)) {
       out_ << (std::isnan(number) ? "NaN" : number < 0 ? "-Infinity" : "Infinity");
     } else {
@@ -152,7 +152,7 @@ class JsonPrinter {
   }
 
   void write_string(std::string_view text) {
-    write_escaped(out_ << "\"", text, !style_.ensure_ascii, [](std::string_view character) {
+    write_escaped(out_ << "\"", text, !options_.ensure_ascii, [](std::string_view character) {
       const uint32_t code = code_point(character);
       std::string escaped = backslashed(code, U"\"\\\n\r\t\b\f", "\"\\nrtbf");
       if (!escaped.empty() || (code >= ' ' && code <= '~')) return escaped;
@@ -164,11 +164,11 @@ class JsonPrinter {
 
   void write_object(const Dict& dict, int depth) {
     const Items keys = dict.keys();
-    std::pmr::vector<int64_t> order(keys.size, &out_.box());
+    std::pmr::vector<int64_t> order(keys.size, &out_.sandbox());
     std::iota(order.begin(), order.end(), 0);
-    if (style_.sort_keys) {
+    if (options_.sort_keys) {
       std::stable_sort(order.begin(), order.end(), [&](int64_t a, int64_t b) {
-        return std::is_lt(compare(out_.box(), keys[a], keys[b]));
+        return std::is_lt(compare(out_.sandbox(), keys[a], keys[b]));
       });
     }
     write_items("{", "}", keys.size, depth, [&](int64_t i) {
@@ -179,7 +179,7 @@ class JsonPrinter {
         write_scalar(key);
         out_ << "\"";
       }
-      out_ << style_.after_key;
+      out_ << options_.key_separator;
       write(dict.values()[order[i]], depth + 1);
     });
   }
@@ -189,7 +189,7 @@ class JsonPrinter {
                    const WriteItem& write_item) {
     out_ << open;
     for (int64_t i = 0; i < count; ++i) {
-      if (i != 0) out_ << style_.after_item;
+      if (i != 0) out_ << options_.item_separator;
       break_line(depth + 1);
       write_item(i);
     }
@@ -198,37 +198,37 @@ class JsonPrinter {
   }
 
   void break_line(int depth) {
-    if (!style_.indent) return;
+    if (!options_.indent) return;
     out_ << "\n";
-    for (int i = 0; i < depth; ++i) out_ << *style_.indent;
+    for (int i = 0; i < depth; ++i) out_ << *options_.indent;
   }
 
   Writer& out_;
-  const JsonStyle& style_;
+  const JsonOptions& options_;
 };
 
 // Writes and consumes `pattern` up to the first of `marks`. Returns whether a mark was found.
 bool write_until(Writer& out, std::string_view& pattern, std::string_view marks) {
   const std::string_view plain = pattern.substr(0, pattern.find_first_of(marks));
-  out << out.box().decode(plain);
+  out << out.sandbox().charge_decoding(plain);
   pattern.remove_prefix(plain.size());
   return !pattern.empty();
 }
 
 }  // namespace
 
-Value to_string(Sandbox& box, const Value& value) {
+Value to_string(Sandbox& sandbox, const Value& value) {
   if (value.is_text()) return value;
   if (value.is<Undefined>()) return "";
-  Writer out(box);
+  Writer out(sandbox);
   write_repr(out, value);
-  return out.keep();
+  return out.store();
 }
 
-Value escape_html(Sandbox& box, const Value& value) {
+Value escape_html(Sandbox& sandbox, const Value& value) {
   if (value.is<Markup>()) return value;
-  Writer out(box);
-  write_escaped(out, to_string(box, value).text(), true, [](std::string_view character) {
+  Writer out(sandbox);
+  write_escaped(out, to_string(sandbox, value).text(), true, [](std::string_view character) {
     return character == "&"    ? "&amp;"
            : character == "<"  ? "&lt;"
            : character == ">"  ? "&gt;"
@@ -236,21 +236,22 @@ Value escape_html(Sandbox& box, const Value& value) {
            : character == "\"" ? "&#34;"
                                : "";
   });
-  return Markup{out.keep()};
+  return Markup{out.store()};
 }
 
-std::string_view to_json(Sandbox& box, const Value& value, const JsonStyle& style) {
-  Writer out(box);
-  JsonPrinter(out, style).write(value, 0);
-  return out.keep();
+std::string_view to_json(Sandbox& sandbox, const Value& value, const JsonOptions& options) {
+  Writer out(sandbox);
+  JsonPrinter(out, options).write(value, 0);
+  return out.store();
 }
 
-std::string_view format_with_percent(Sandbox& box, std::string_view pattern, const Value& values) {
+std::string_view format_with_percent(Sandbox& sandbox, std::string_view pattern,
+                                     const Value& values) {
   const Sequence* sequence = values.to<Sequence>();
   const bool several = sequence != nullptr && sequence->kind == Sequence::tuple;
   const Items items = several ? sequence->items : Items{&values, 1};
   int64_t used = 0;
-  Writer out(box);
+  Writer out(sandbox);
   for (; write_until(out, pattern, "%"); pattern.remove_prefix(2)) {
     const std::string_view field = pattern.substr(0, 2);
     if (field == "%%") {
@@ -262,7 +263,7 @@ std::string_view format_with_percent(Sandbox& box, std::string_view pattern, con
     }
     if (used == items.size) fail("the format has more fields than it is given values");
     const Value value = items[used++];
-    if (field == "%s") out << to_string(box, value).text();
+    if (field == "%s") out << to_string(sandbox, value).text();
     if (field == "%r") write_repr(out, value);
     if (field == "%d") write_number(out, value.integer());
   }
@@ -270,13 +271,13 @@ std::string_view format_with_percent(Sandbox& box, std::string_view pattern, con
   const bool mapping = values.is<const Dict*>() || values.is<Undefined>() ||
                        (!several && sequence != nullptr && sequence->has_indices());
   if (used < items.size && !mapping) fail("the format has fewer fields than it is given values");
-  return out.keep();
+  return out.store();
 }
 
-std::string_view format_with_braces(Sandbox& box, std::string_view pattern,
+std::string_view format_with_braces(Sandbox& sandbox, std::string_view pattern,
                                     const Arguments& arguments) {
   int64_t next = 0;
-  Writer out(box);
+  Writer out(sandbox);
   while (write_until(out, pattern, "{}")) {
     if (pattern.starts_with("{{") || pattern.starts_with("}}")) {
       out << pattern.substr(0, 1);
@@ -284,9 +285,9 @@ std::string_view format_with_braces(Sandbox& box, std::string_view pattern,
       continue;
     }
     const size_t end = pattern.find('}');
-    if (end == 0 || end == kNowhere) fail("the format has a single brace at {}", quote(pattern));
-    const std::string_view field = box.decode(pattern.substr(1, end - 1));
-    box.step(arguments.named.size());
+    if (end == 0 || end == kNotFound) fail("the format has a single brace at {}", quote(pattern));
+    const std::string_view field = sandbox.charge_decoding(pattern.substr(1, end - 1));
+    sandbox.charge_steps(arguments.keywords.size());
     const uint64_t index = field.empty() ? next++ : parse_integer(field).value_or(-1);
     const Value* value =
         index < arguments.positional.size() ? &arguments.positional[index] : arguments.find(field);
@@ -294,10 +295,10 @@ std::string_view format_with_braces(Sandbox& box, std::string_view pattern,
       fail("the format field {} has no value, or is not supported; use {{}}, {{0}} or {{name}}",
            quote(pattern.substr(0, end + 1)));
     }
-    out << to_string(box, *value).text();
+    out << to_string(sandbox, *value).text();
     pattern.remove_prefix(end + 1);
   }
-  return out.keep();
+  return out.store();
 }
 
 }  // namespace shardfit::text::jinja

@@ -9,23 +9,24 @@
 namespace shardfit::text::jinja {
 
 /// Python's `str`. A string is returned unchanged, so `Markup` stays `Markup`.
-Value to_string(Sandbox& box, const Value& value);
-Value escape_html(Sandbox& box, const Value& value);
+Value to_string(Sandbox& sandbox, const Value& value);
+Value escape_html(Sandbox& sandbox, const Value& value);
 
 /// The options of Python's `json.dumps`.
-struct JsonStyle {
+struct JsonOptions {
   bool ensure_ascii = false;
   bool sort_keys = false;
   std::optional<std::string_view> indent;
-  std::string_view after_item = ", ";
-  std::string_view after_key = ": ";
+  std::string_view item_separator = ", ";
+  std::string_view key_separator = ": ";
 };
-std::string_view to_json(Sandbox& box, const Value& value, const JsonStyle& style);
+std::string_view to_json(Sandbox& sandbox, const Value& value, const JsonOptions& options);
 
 /// Python's `pattern % values`.
-std::string_view format_with_percent(Sandbox& box, std::string_view pattern, const Value& values);
+std::string_view format_with_percent(Sandbox& sandbox, std::string_view pattern,
+                                     const Value& values);
 /// Python's `pattern.format(arguments)`.
-std::string_view format_with_braces(Sandbox& box, std::string_view pattern,
+std::string_view format_with_braces(Sandbox& sandbox, std::string_view pattern,
                                     const Arguments& arguments);
 
 }  // namespace shardfit::text::jinja

@@ -20,15 +20,15 @@ namespace shardfit::text::jinja {
 /// searched also count as steps, so one limit bounds both memory and time.
 class Sandbox final : public std::pmr::memory_resource {
  public:
-  void step(uint64_t count = 1) { scan(count * kBytesPerStep); }
+  void charge_steps(uint64_t count = 1) { charge_bytes(count * kBytesPerStep); }
   /// Charges for bytes that are processed in bulk.
-  void scan(uint64_t bytes) {
+  void charge_bytes(uint64_t bytes) {
     if (bytes > bytes_left_) fail_on_steps();
     bytes_left_ -= bytes;
   }
   /// Charges for text that is processed one code point at a time, and returns the text.
-  std::string_view decode(std::string_view text) {
-    step(text.size() / 2 + 1);
+  std::string_view charge_decoding(std::string_view text) {
+    charge_steps(text.size() / 2 + 1);
     return text;
   }
 
@@ -37,30 +37,30 @@ class Sandbox final : public std::pmr::memory_resource {
     return new (allocate(sizeof(T), alignof(T))) T{std::forward<Args>(args)...};
   }
   /// Returns a copy of `text` that lives as long as the sandbox.
-  std::string_view keep(std::string_view text);
+  std::string_view store(std::string_view text);
   /// Extends `head` in place when possible, so that appending in a loop takes linear time.
   std::span<const std::byte> concatenate(std::span<const std::byte> head,
                                          std::span<const std::byte> tail);
 
   /// Counts one level of recursion and one step. Every recursive function must hold a guard.
-  class Level {
+  class DepthGuard {
    public:
-    explicit Level(Sandbox& box) : box_(box) {
-      box.step();
-      if (box.depth_ == kDeepest) fail_on_depth();
-      ++box.depth_;
+    explicit DepthGuard(Sandbox& sandbox) : sandbox_(sandbox) {
+      sandbox.charge_steps();
+      if (sandbox.depth_ == kMaxDepth) fail_on_depth();
+      ++sandbox.depth_;
     }
-    Level(const Level&) = delete;
-    Level& operator=(const Level&) = delete;
-    ~Level() { --box_.depth_; }
+    DepthGuard(const DepthGuard&) = delete;
+    DepthGuard& operator=(const DepthGuard&) = delete;
+    ~DepthGuard() { --sandbox_.depth_; }
 
    private:
-    Sandbox& box_;
+    Sandbox& sandbox_;
   };
 
  private:
   static constexpr uint64_t kBytesPerStep = 32;
-  static constexpr int kDeepest = 16 * limits::kTemplateCallDepth;
+  static constexpr int kMaxDepth = 16 * limits::kTemplateCallDepth;
 
   [[noreturn]] static void fail_on_steps();
   [[noreturn]] static void fail_on_depth();
@@ -72,7 +72,7 @@ class Sandbox final : public std::pmr::memory_resource {
   int depth_ = 0;
   std::pmr::monotonic_buffer_resource arena_;
   /// The unused capacity after each result of `concatenate`, keyed by the result's end address.
-  std::unordered_map<const std::byte*, std::span<std::byte>> room_;
+  std::unordered_map<const std::byte*, std::span<std::byte>> spare_capacity_;
 };
 
 /// Throws if a string of this size would exceed the output limit.
@@ -81,15 +81,15 @@ void check_text_size(uint64_t bytes);
 /// Builds a string, charging the sandbox and enforcing the output limit.
 class Writer {
  public:
-  explicit Writer(Sandbox& box) : box_(box) {}
+  explicit Writer(Sandbox& sandbox) : sandbox_(sandbox) {}
 
-  Sandbox& box() const { return box_; }
+  Sandbox& sandbox() const { return sandbox_; }
   Writer& operator<<(std::string_view piece);
-  std::string_view keep() const { return box_.keep(text_); }
+  std::string_view store() const { return sandbox_.store(text_); }
   std::string take() { return std::move(text_); }
 
  private:
-  Sandbox& box_;
+  Sandbox& sandbox_;
   std::string text_;
 };
 

@@ -3,7 +3,7 @@
 namespace shardfit::text::jinja {
 namespace {
 
-Slot give_slot(Scope& scope, Scope::Name& name) {
+Slot allocate_slot(Scope& scope, Scope::Symbol& name) {
   if (!name.assigned) name.index = scope.frame->frame_size++;
   name.assigned = true;
   return {scope.level, name.index};
@@ -37,7 +37,7 @@ void Scopes::assign(std::string_view name, Slot& slot, bool parameter) {
   const auto [entry, first] = current_->names.try_emplace(name);
   if (first) entry->second.assigned_first = current_->open_branches == 0;
   if (parameter) entry->second.parameter = true;
-  slot = give_slot(*current_, entry->second);
+  slot = allocate_slot(*current_, entry->second);
 }
 
 Slot Scopes::find(Scope* scope, std::string_view name) {
@@ -45,7 +45,7 @@ Slot Scopes::find(Scope* scope, std::string_view name) {
     const auto found = scope->names.find(name);
     if (found != scope->names.end() && found->second.assigned) break;
   }
-  return give_slot(*scope, scope->names[name]);
+  return allocate_slot(*scope, scope->names[name]);
 }
 
 void Scopes::resolve() {

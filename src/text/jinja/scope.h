@@ -18,7 +18,7 @@ struct Slot {
 /// The scope of the template, a macro, a loop iteration or a captured block. Assignments are not
 /// visible outside their scope.
 struct Scope {
-  struct Name {
+  struct Symbol {
     bool assigned = false;
     bool parameter = false;
     /// Whether the name first appears in an assignment outside every `if`.
@@ -37,7 +37,7 @@ struct Scope {
   int level = 0;
   int frame_size = 0;
   int open_branches = 0;
-  std::map<std::string_view, Name> names;
+  std::map<std::string_view, Symbol> names;
   std::vector<Local> locals;
 };
 
@@ -56,7 +56,7 @@ class Scopes {
   void resolve();
 
   /// The outermost scope. It holds the names that the caller or the global functions must supply.
-  const Scope& given() const { return scopes_.front(); }
+  const Scope& globals() const { return scopes_.front(); }
 
  private:
   struct Use {

@@ -38,14 +38,14 @@ struct Expression {
     keyword,    ///< The argument `name=value`.
     negative,
     positive,
-    negation,
-    conjunction,
-    disjunction,
+    logical_not,
+    logical_and,
+    logical_or,
     binary,
     comparison,  ///< The first operand, then a `comparison_operand` for each other.
-    link,
-    choice,   ///< The value, the condition and an optional `else` value.
-    capture,  ///< The text that `block` writes.
+    comparison_operand,
+    conditional,  ///< The value, the condition and an optional `else` value.
+    capture,      ///< The text that `block` writes.
   };
 
   Kind kind;
@@ -60,11 +60,11 @@ struct Expression {
   const Block* block = nullptr;
 };
 
-struct Print {
+struct Output {
   const Expression* value;
 };
 
-struct Set {
+struct Assign {
   const Expression* target;
   const Expression* value;
 };
@@ -78,20 +78,20 @@ struct If {
 };
 
 struct For {
-  const Expression* source = nullptr;
+  const Expression* iterable = nullptr;
   /// The loop's `if` filter sees each item before the body does, so it has its own variables.
   const Expression* filter_target = nullptr;
   const Expression* filter = nullptr;
   const Expression* target = nullptr;
   Slot loop;
   Block block;
-  Block otherwise;
+  Block else_block;
 };
 
 struct Macro {
   struct Parameter {
     const Expression* variable;
-    const Expression* fallback;  ///< May be null.
+    const Expression* default_value;  ///< May be null.
   };
   const Expression* target = nullptr;
   std::vector<Parameter> parameters;
@@ -99,10 +99,10 @@ struct Macro {
 };
 
 /// How the execution of a body ended. As a statement, it is `break` or `continue`.
-enum class Flow { onward, next_round, leave_loop };
+enum class ControlFlow { normal, continue_loop, break_loop };
 
 struct Statement {
-  std::variant<Print, Set, If, For, Macro, Flow> content;
+  std::variant<Output, Assign, If, For, Macro, ControlFlow> content;
 };
 
 /// A parsed template. Its members point at each other, so it must not be moved.

@@ -14,6 +14,6 @@ class Sandbox;
 // Both functions report a template's errors as an InputError that starts with "NAME line N:".
 // Several threads may render one program at the same time.
 std::shared_ptr<const Program> parse(std::string_view source, std::string name);
-std::string render(const Program& program, Sandbox& box, const Dict& variables);
+std::string render(const Program& program, Sandbox& sandbox, const Dict& variables);
 
 }  // namespace shardfit::text::jinja

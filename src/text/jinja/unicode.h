@@ -7,7 +7,7 @@
 
 namespace shardfit::text::jinja {
 
-constexpr size_t kNowhere = std::string_view::npos;
+constexpr size_t kNotFound = std::string_view::npos;
 
 int64_t count_characters(std::string_view text);
 /// Returns the length in bytes of the first `count` characters, or of all if there are fewer.

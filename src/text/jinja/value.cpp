@@ -15,37 +15,37 @@ long double exact(const Value& number) {
   return number.is<double>() ? number.as<double>() : static_cast<long double>(number.integer());
 }
 
-size_t hash(Sandbox& box, const Value& key) {
-  const Sandbox::Level level(box);
+size_t hash(Sandbox& sandbox, const Value& key) {
+  const Sandbox::DepthGuard guard(sandbox);
   if (key.is_text()) {
-    box.scan(key.text().size());
+    sandbox.charge_bytes(key.text().size());
     return std::hash<std::string_view>()(key.text());
   }
   if (key.is_number()) return std::hash<double>()(key.number());
   const Sequence* sequence = key.to<Sequence>();
   if (key.is<const Dict*>() || (sequence != nullptr && sequence->kind == Sequence::list)) {
-    fail("{} cannot be a key", key.describe());
+    fail("{} cannot be a key", key.type_description());
   }
   size_t mixed = 0;
   if (sequence != nullptr && sequence->kind == Sequence::tuple) {
     for (int64_t i = 0; i < sequence->items.size; ++i) {
-      mixed = mixed * 31 + hash(box, sequence->items[i]);
+      mixed = mixed * 31 + hash(sandbox, sequence->items[i]);
     }
   }
   return mixed;
 }
 
-int64_t common_prefix(Sandbox& box, const Items& left, const Items& right) {
+int64_t common_prefix(Sandbox& sandbox, const Items& left, const Items& right) {
   int64_t size = 0;
-  while (size < std::min(left.size, right.size) && equal(box, left[size], right[size])) ++size;
+  while (size < std::min(left.size, right.size) && equal(sandbox, left[size], right[size])) ++size;
   return size;
 }
 
-bool equal_dicts(Sandbox& box, const Dict& left, const Dict& right) {
+bool equal_dicts(Sandbox& sandbox, const Dict& left, const Dict& right) {
   if (left.size() != right.size()) return false;
   for (int64_t i = 0; i < left.size(); ++i) {
     const Value* other = right.find(left.keys()[i]);
-    if (other == nullptr || !equal(box, left.values()[i], *other)) return false;
+    if (other == nullptr || !equal(sandbox, left.values()[i], *other)) return false;
   }
   return true;
 }
@@ -58,26 +58,26 @@ Value checked_text(std::string_view text) {
 }  // namespace
 
 std::string_view Value::text() const {
-  if (!is_text()) reject_as_not("a string");
+  if (!is_text()) fail_expected("a string");
   return is<Markup>() ? as<Markup>().text : as<std::string_view>();
 }
 
 int64_t Value::integer() const {
-  if (!is_integer()) reject_as_not("an integer");
+  if (!is_integer()) fail_expected("an integer");
   return is<bool>() ? static_cast<int64_t>(as<bool>()) : as<int64_t>();
 }
 
 double Value::number() const {
-  if (!is_number()) reject_as_not("a number");
+  if (!is_number()) fail_expected("a number");
   return is<double>() ? as<double>() : static_cast<double>(integer());
 }
 
 const Dict& Value::dict() const {
-  if (!is<const Dict*>()) reject_as_not("a dict");
+  if (!is<const Dict*>()) fail_expected("a dict");
   return *as<const Dict*>();
 }
 
-bool Value::truth() const {
+bool Value::is_truthy() const {
   if (is_number()) return number() != 0;
   if (is_text()) return !text().empty();
   if (const auto* sequence = to<Sequence>()) {
@@ -97,7 +97,7 @@ bool Value::same_as(const Value& other) const {
          to<Object>() == other.to<Object>();
 }
 
-std::string Value::describe() const {
+std::string Value::type_description() const {
   static constexpr std::array kSequences = {"a list",
                                             "a tuple",
                                             "a range",
@@ -116,30 +116,30 @@ std::string Value::describe() const {
   return kTypes[variant_.index()];
 }
 
-void Value::reject_as_not(std::string_view wanted) const {
-  fail("expected {}, not {}", wanted, describe());
+void Value::fail_expected(std::string_view wanted) const {
+  fail("expected {}, not {}", wanted, type_description());
 }
 
-size_t Dict::place_of(const Value& key) const {
-  for (size_t place = hash(box_, key);; ++place) {
-    place &= table_.size() - 1;
-    if (table_.empty() || table_[place] == kEmpty || equal(box_, keys_[table_[place]], key)) {
-      return place;
+size_t Dict::find_bucket(const Value& key) const {
+  for (size_t bucket = hash(sandbox_, key);; ++bucket) {
+    bucket &= table_.size() - 1;
+    if (table_.empty() || table_[bucket] == kEmpty || equal(sandbox_, keys_[table_[bucket]], key)) {
+      return bucket;
     }
   }
 }
 
 const Value* Dict::find(const Value& key) const {
-  const size_t place = place_of(key);
-  return table_.empty() || table_[place] == kEmpty ? nullptr : &values_[table_[place]];
+  const size_t bucket = find_bucket(key);
+  return table_.empty() || table_[bucket] == kEmpty ? nullptr : &values_[table_[bucket]];
 }
 
 void Dict::set(const Value& key, const Value& value) {
   if (keys_.size() * 2 >= table_.size()) {
     table_.assign(std::max<size_t>(8, table_.size() * 4), kEmpty);
-    for (int32_t i = 0; i < size(); ++i) table_[place_of(keys_[i])] = i;
+    for (int32_t i = 0; i < size(); ++i) table_[find_bucket(keys_[i])] = i;
   }
-  int32_t& index = table_[place_of(key)];
+  int32_t& index = table_[find_bucket(key)];
   if (index != kEmpty) {
     values_[index] = value;
     return;
@@ -150,97 +150,100 @@ void Dict::set(const Value& key, const Value& value) {
 }
 
 Items Dict::pairs() const {
-  Values pairs(keys_.size(), &box_);
+  Values pairs(keys_.size(), &sandbox_);
   for (size_t i = 0; i < pairs.size(); ++i) {
-    pairs[i] = make_sequence(box_, Sequence::tuple, keep(box_, {{keys_[i], values_[i]}, &box_}));
+    pairs[i] = make_sequence(sandbox_, Sequence::tuple,
+                             store_items(sandbox_, {{keys_[i], values_[i]}, &sandbox_}));
   }
-  return keep(box_, std::move(pairs));
+  return store_items(sandbox_, std::move(pairs));
 }
 
 const Value* Arguments::find(std::string_view name) const {
-  for (const auto& [key, value] : named) {
+  for (const auto& [key, value] : keywords) {
     if (key == name) return &value;
   }
   return nullptr;
 }
 
-Items keep(Sandbox& box, Values&& values) {
-  const auto* kept = new (box.allocate(sizeof(Values), alignof(Values))) Values(std::move(values));
+Items store_items(Sandbox& sandbox, Values&& values) {
+  const auto* kept =
+      new (sandbox.allocate(sizeof(Values), alignof(Values))) Values(std::move(values));
   return {kept->data(), std::ssize(*kept)};
 }
 
-Value make_sequence(Sandbox& box, Sequence::Kind kind, const Items& items) {
-  return box.make<Sequence>(kind, items);
+Value make_sequence(Sandbox& sandbox, Sequence::Kind kind, const Items& items) {
+  return sandbox.make<Sequence>(kind, items);
 }
 
-Value from_json(Sandbox& box, const Json& json) {
-  const Sandbox::Level level(box);
+Value from_json(Sandbox& sandbox, const Json& json) {
+  const Sandbox::DepthGuard guard(sandbox);
   if (const auto* boolean = json.get_if<bool>()) return *boolean;
   if (const auto* integer = json.get_if<int64_t>()) return *integer;
   if (const auto* number = json.get_if<double>()) return *number;
   if (const auto* text = json.get_if<std::string>()) return checked_text(*text);
   if (const auto* array = json.get_if<Json::Array>()) {
-    Values items(&box);
+    Values items(&sandbox);
     items.reserve(array->size());
-    for (const Json& item : *array) items.push_back(from_json(box, item));
-    return make_sequence(box, Sequence::list, keep(box, std::move(items)));
+    for (const Json& item : *array) items.push_back(from_json(sandbox, item));
+    return make_sequence(sandbox, Sequence::list, store_items(sandbox, std::move(items)));
   }
   if (const auto* members = json.get_if<Json::Object>()) {
-    auto* dict = box.make<Dict>(box);
-    for (const auto& [key, value] : *members) dict->set(checked_text(key), from_json(box, value));
+    auto* dict = sandbox.make<Dict>(sandbox);
+    for (const auto& [key, value] : *members)
+      dict->set(checked_text(key), from_json(sandbox, value));
     return dict;
   }
   return None();
 }
 
-Items iterate(Sandbox& box, const Value& value) {
+Items iterate(Sandbox& sandbox, const Value& value) {
   if (value.is<Undefined>()) return {};
   if (value.is<const Dict*>()) return value.dict().keys();
   if (auto* sequence = value.to<Sequence>()) {
     return sequence->kind == Sequence::generator ? std::exchange(sequence->items, {})
                                                  : sequence->items;
   }
-  if (!value.is_text()) value.reject_as_not("a list, a dict or a string");
+  if (!value.is_text()) value.fail_expected("a list, a dict or a string");
   std::string_view text = value.text();
-  Values characters(count_characters(box.decode(text)), &box);
+  Values characters(count_characters(sandbox.charge_decoding(text)), &sandbox);
   for (Value& character : characters) character = take_character(text);
-  return keep(box, std::move(characters));
+  return store_items(sandbox, std::move(characters));
 }
 
-bool equal(Sandbox& box, const Value& left, const Value& right) {
-  const Sandbox::Level level(box);
+bool equal(Sandbox& sandbox, const Value& left, const Value& right) {
+  const Sandbox::DepthGuard guard(sandbox);
   if (left.is_text() && right.is_text()) {
     if (left.text().size() != right.text().size()) return false;
-    box.scan(left.text().size());
+    sandbox.charge_bytes(left.text().size());
     return left.text() == right.text();
   }
   if (left.is_number() && right.is_number()) return exact(left) == exact(right);
   if (left.same_as(right) || (left.is<Undefined>() && right.is<Undefined>())) return true;
   if (left.is<const Dict*>() && right.is<const Dict*>()) {
-    return equal_dicts(box, left.dict(), right.dict());
+    return equal_dicts(sandbox, left.dict(), right.dict());
   }
   const Sequence* a = left.to<Sequence>();
   const Sequence* b = right.to<Sequence>();
   return a != nullptr && b != nullptr && a->kind == b->kind && a->kind != Sequence::generator &&
          a->kind != Sequence::dict_values && a->items.size == b->items.size &&
-         common_prefix(box, a->items, b->items) == a->items.size;
+         common_prefix(sandbox, a->items, b->items) == a->items.size;
 }
 
-std::partial_ordering compare(Sandbox& box, const Value& left, const Value& right) {
-  const Sandbox::Level level(box);
+std::partial_ordering compare(Sandbox& sandbox, const Value& left, const Value& right) {
+  const Sandbox::DepthGuard guard(sandbox);
   if (left.is_number() && right.is_number()) return exact(left) <=> exact(right);
   if (left.is_text() && right.is_text()) {
-    box.scan(std::min(left.text().size(), right.text().size()));
+    sandbox.charge_bytes(std::min(left.text().size(), right.text().size()));
     return left.text() <=> right.text();  // UTF-8 sorts as its code points do.
   }
   const Sequence* a = left.to<Sequence>();
   const Sequence* b = right.to<Sequence>();
   if (a == nullptr || b == nullptr || a->kind != b->kind || !a->is_list_or_tuple()) {
-    fail("cannot compare {} with {}", left.describe(), right.describe());
+    fail("cannot compare {} with {}", left.type_description(), right.type_description());
   }
-  const int64_t same = common_prefix(box, a->items, b->items);
+  const int64_t same = common_prefix(sandbox, a->items, b->items);
   if (same == a->items.size || same == b->items.size) return a->items.size <=> b->items.size;
-  return compare(box, a->items[same], b->items[same]);
+  return compare(sandbox, a->items[same], b->items[same]);
 }
 
 }  // namespace shardfit::text::jinja

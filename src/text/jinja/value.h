@@ -67,12 +67,12 @@ class Value {
 
   /// Wraps `text` as `Markup` if this value is `Markup`, and as a plain string otherwise.
   Value with_text(std::string_view text) const { return is<Markup>() ? Value(Markup{text}) : text; }
-  bool truth() const;
+  bool is_truthy() const;
   /// Python's `is`, for values other than numbers and strings.
   bool same_as(const Value& other) const;
   /// Describes the value for error messages, such as "a string" or "the undefined 'x'".
-  std::string describe() const;
-  [[noreturn]] void reject_as_not(std::string_view wanted) const;
+  std::string type_description() const;
+  [[noreturn]] void fail_expected(std::string_view wanted) const;
 
  private:
   Variant variant_;
@@ -90,8 +90,8 @@ struct Items {
   uint64_t stride = 1;
 
   Value operator[](int64_t index) const {
-    const auto place = static_cast<int64_t>(first + index * stride);
-    return array != nullptr ? array[place] : place;
+    const auto position = static_cast<int64_t>(first + index * stride);
+    return array != nullptr ? array[position] : position;
   }
   Items slice(int64_t start, int64_t count, int64_t step = 1) const {
     return {array, count, first + start * stride, stride * step};
@@ -114,7 +114,8 @@ struct Sequence {
 /// A hash map that keeps its keys in insertion order, like Python's dict.
 class Dict {
  public:
-  explicit Dict(Sandbox& box) : box_(box), keys_(&box), values_(&box), table_(&box) {}
+  explicit Dict(Sandbox& sandbox)
+      : sandbox_(sandbox), keys_(&sandbox), values_(&sandbox), table_(&sandbox) {}
 
   const Value* find(const Value& key) const;
   void set(const Value& key, const Value& value);
@@ -126,9 +127,9 @@ class Dict {
 
  private:
   static constexpr int32_t kEmpty = -1;
-  size_t place_of(const Value& key) const;
+  size_t find_bucket(const Value& key) const;
 
-  Sandbox& box_;
+  Sandbox& sandbox_;
   Values keys_;
   Values values_;
   std::pmr::vector<int32_t> table_;  ///< Open-addressing table of indices into `keys_`.
@@ -140,11 +141,11 @@ struct Namespace {
 };
 
 struct Arguments {
-  explicit Arguments(Sandbox& box) : positional(&box), named(&box) {}
+  explicit Arguments(Sandbox& sandbox) : positional(&sandbox), keywords(&sandbox) {}
   const Value* find(std::string_view name) const;
 
   Values positional;
-  std::pmr::vector<std::pair<std::string_view, Value>> named;
+  std::pmr::vector<std::pair<std::string_view, Value>> keywords;
 };
 
 /// A callable value: a builtin, a macro or the `loop` variable.
@@ -158,14 +159,14 @@ class Object {
   ~Object() = default;
 };
 
-Items keep(Sandbox& box, Values&& values);
-Value make_sequence(Sandbox& box, Sequence::Kind kind, const Items& items);
+Items store_items(Sandbox& sandbox, Values&& values);
+Value make_sequence(Sandbox& sandbox, Sequence::Kind kind, const Items& items);
 /// Converts JSON to a value. Its strings point into `json`, which must outlive the result.
-Value from_json(Sandbox& box, const Json& json);
+Value from_json(Sandbox& sandbox, const Json& json);
 
 /// Returns the items that a `for` loop visits. This exhausts a generator.
-Items iterate(Sandbox& box, const Value& value);
-bool equal(Sandbox& box, const Value& left, const Value& right);
-std::partial_ordering compare(Sandbox& box, const Value& left, const Value& right);
+Items iterate(Sandbox& sandbox, const Value& value);
+bool equal(Sandbox& sandbox, const Value& left, const Value& right);
+std::partial_ordering compare(Sandbox& sandbox, const Value& left, const Value& right);
 
 }  // namespace shardfit::text::jinja

@@ -45,7 +45,7 @@ Tokenizer parse(const std::string& json) {
   return Tokenizer::parse(json, "t.json");
 }
 
-std::string refusal(const std::string& json) {
+std::string load_error(const std::string& json) {
   std::string message = error_of([&] { parse(json); });
   EXPECT_THAT(message, testing::StartsWith("t.json"));
   return message;
@@ -99,24 +99,24 @@ TEST(Tokenizer, FindsTokensAndDecodesUnknownIdsToNothing) {
 
 TEST(Tokenizer, RefusesUnsupportedComponentsByName) {
   for (const char* part : {"normalizer", "pre_tokenizer", "post_processor", "decoder"}) {
-    EXPECT_THAT(refusal(file_with(fmt::format(R"("{}": {{"type": "Exotic"}},)", part))),
+    EXPECT_THAT(load_error(file_with(fmt::format(R"("{}": {{"type": "Exotic"}},)", part))),
                 AllOf(HasSubstr(part), HasSubstr("Exotic"), HasSubstr("supported are")));
   }
-  EXPECT_THAT(refusal(file_with("", R"("type": "Unigram", "vocab": [["a", -1.5]])")),
+  EXPECT_THAT(load_error(file_with("", R"("type": "Unigram", "vocab": [["a", -1.5]])")),
               HasSubstr("Unigram"));
-  EXPECT_THAT(refusal(file_with("", R"("dropout": 0.1)")), HasSubstr("dropout"));
-  EXPECT_THAT(refusal(file_with("", R"("end_of_word_suffix": "</w>")")),
+  EXPECT_THAT(load_error(file_with("", R"("dropout": 0.1)")), HasSubstr("dropout"));
+  EXPECT_THAT(load_error(file_with("", R"("end_of_word_suffix": "</w>")")),
               HasSubstr("end_of_word_suffix"));
 }
 
 TEST(Tokenizer, RefusesPatternsThatWouldChangeTheirMeaning) {
   for (const char* construct : {"\\K", "\\1", "\\x", "(?m)", "(?i)", "(*F)"}) {
-    EXPECT_THAT(refusal(file_with(split_by(fmt::format("a{}ff", construct)))),
+    EXPECT_THAT(load_error(file_with(split_by(fmt::format("a{}ff", construct)))),
                 AllOf(HasSubstr("pre_tokenizer.pattern"), HasSubstr(construct)));
   }
-  EXPECT_THAT(refusal(file_with(split_by("[a&&b]"))), HasSubstr("&&"));
-  EXPECT_THAT(refusal(file_with(split_by("[a[b]]"))), HasSubstr("inside a class"));
-  EXPECT_THAT(refusal(file_with(split_by("(a"))), HasSubstr("cannot be compiled"));
+  EXPECT_THAT(load_error(file_with(split_by("[a&&b]"))), HasSubstr("&&"));
+  EXPECT_THAT(load_error(file_with(split_by("[a[b]]"))), HasSubstr("inside a class"));
+  EXPECT_THAT(load_error(file_with(split_by("(a"))), HasSubstr("cannot be compiled"));
 }
 
 TEST(Tokenizer, NamesWhatIsWrongWithAModel) {
@@ -134,9 +134,9 @@ TEST(Tokenizer, NamesWhatIsWrongWithAModel) {
       {R"("vocab": {"a": 0}, "merges": [], "merges": [])", "twice"},
   };
   for (const auto& [model, message] : cases) {
-    EXPECT_THAT(refusal(file_with("", model)), HasSubstr(message)) << model;
+    EXPECT_THAT(load_error(file_with("", model)), HasSubstr(message)) << model;
   }
-  EXPECT_THAT(refusal(file_with(R"("added_tokens": [{"content": "x"}],)")),
+  EXPECT_THAT(load_error(file_with(R"("added_tokens": [{"content": "x"}],)")),
               AllOf(HasSubstr("added_tokens[0]"), HasSubstr("single_word")));
   const Tokenizer tokenizer =
       parse(file_with("", R"("unk_token": "?", "vocab": {}, "merges": [])"));
@@ -145,9 +145,9 @@ TEST(Tokenizer, NamesWhatIsWrongWithAModel) {
 
 TEST(Tokenizer, RefusesEveryTruncationAndTrailingText) {
   const std::string json = file_with(added("<s>") + split_by("a"));
-  for (size_t size = 0; size < json.size(); ++size) refusal(json.substr(0, size));
-  EXPECT_THAT(refusal(json + json), HasSubstr("not valid JSON"));
-  EXPECT_THAT(refusal(file_with(R"("unused": [1, tru],)")), HasSubstr("not valid JSON"));
+  for (size_t size = 0; size < json.size(); ++size) load_error(json.substr(0, size));
+  EXPECT_THAT(load_error(json + json), HasSubstr("not valid JSON"));
+  EXPECT_THAT(load_error(file_with(R"("unused": [1, tru],)")), HasSubstr("not valid JSON"));
 }
 
 TEST(Tokenizer, NamesItsLimits) {
@@ -160,14 +160,15 @@ TEST(Tokenizer, NamesItsLimits) {
     return file_with(fmt::format(R"("x": {}{},)", repeat("[", depth), repeat("]", depth)));
   };
   EXPECT_EQ(parse(nested(127)).find("a"), 0);
-  EXPECT_THAT(refusal(nested(128)), HasSubstr("limit of 128"));
-  EXPECT_THAT(refusal(nested(100'000)), HasSubstr("limit of 128"));
-  EXPECT_THAT(refusal(file_with("", R"("vocab": {"a": 4194304})")), HasSubstr("limit of 4194304"));
-  EXPECT_THAT(refusal(file_with(added(repeat("x", 1025)))), HasSubstr("1024"));
+  EXPECT_THAT(load_error(nested(128)), HasSubstr("limit of 128"));
+  EXPECT_THAT(load_error(nested(100'000)), HasSubstr("limit of 128"));
+  EXPECT_THAT(load_error(file_with("", R"("vocab": {"a": 4194304})")),
+              HasSubstr("limit of 4194304"));
+  EXPECT_THAT(load_error(file_with(added(repeat("x", 1025)))), HasSubstr("1024"));
 
   const std::string doubling =
       R"({"type": "Replace", "pattern": {"String": "a"}, "content": "aa"})";
-  EXPECT_THAT(refusal(file_with(
+  EXPECT_THAT(load_error(file_with(
                   fmt::format(R"("normalizer": {{"type": "Sequence", "normalizers": [{}{}]}},)",
                               repeat(doubling + ",", 20), doubling))),
               HasSubstr("limit of 256 times"));

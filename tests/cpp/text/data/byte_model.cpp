@@ -5,7 +5,7 @@
 namespace shardfit::test {
 namespace {
 
-constexpr TokenId kStart = 256;
+constexpr TokenId kBos = 256;
 
 std::string tokenizer_json() {
   Json tokenizer = Json::parse(R"({
@@ -18,7 +18,7 @@ std::string tokenizer_json() {
       "special_tokens": {"<s>": {"id": "<s>", "ids": [256], "tokens": ["<s>"]}}},
     "decoder": {"type": "ByteFallback"}})",
                                "tokenizer");
-  Json::Object vocabulary{{"<s>", kStart}};
+  Json::Object vocabulary{{"<s>", kBos}};
   for (int byte = 0; byte < 256; ++byte) {
     vocabulary.emplace_back(fmt::format("<0x{:02X}>", byte), byte);
   }
@@ -32,12 +32,12 @@ std::string tokenizer_json() {
 }  // namespace
 
 ByteModel::ByteModel()
-    : codec({[this](const std::string& name, uint64_t /*limit*/) {
-              files_sought.push_back(name);
-              const std::filesystem::path path = folder.path() / name;
-              return exists(path) ? std::optional(path) : std::nullopt;
-            }},
-            reporter) {
+    : prompt_encoder({[this](const std::string& name, uint64_t /*limit*/) {
+                       files_requested.push_back(name);
+                       const std::filesystem::path path = folder.path() / name;
+                       return exists(path) ? std::optional(path) : std::nullopt;
+                     }},
+                     reporter) {
   folder.write("tokenizer.json", tokenizer_json());
   folder.write("chat_template.jinja",
                "<s>{% for m in messages %}"
@@ -46,9 +46,9 @@ ByteModel::ByteModel()
                "{% if add_generation_prompt %}[assistant]{% endif %}");
 }
 
-std::string ByteModel::spell(const std::vector<TokenId>& ids) {
+std::string ByteModel::to_text(const std::vector<TokenId>& ids) {
   std::string text;
-  for (const TokenId id : ids) text += id == kStart ? "<s>" : std::string(1, static_cast<char>(id));
+  for (const TokenId id : ids) text += id == kBos ? "<s>" : std::string(1, static_cast<char>(id));
   return text;
 }
 

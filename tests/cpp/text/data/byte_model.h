@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "support/scratch.h"
-#include "text/codec.h"
+#include "text/prompt_encoder.h"
 
 namespace shardfit::test {
 
@@ -16,13 +16,13 @@ class ByteModel {
   ByteModel();
 
   /// Returns the text that the ids stand for.
-  static std::string spell(const std::vector<TokenId>& ids);
+  static std::string to_text(const std::vector<TokenId>& ids);
 
   ScratchFolder folder;
-  std::vector<std::string> files_sought;
+  std::vector<std::string> files_requested;
   std::vector<std::string> warnings;
   Reporter reporter{.warn = [this](std::string_view message) { warnings.emplace_back(message); }};
-  text::Codec codec;
+  text::PromptEncoder prompt_encoder;
 };
 
 }  // namespace shardfit::test

@@ -19,14 +19,14 @@ void print(const std::vector<TokenId>& ids) {
   std::cout << Json::array_of(ids).dump() << '\n';
 }
 
-Json targets_of(const Row& row, Codec& codec) {
+Json targets_of(const Row& row, PromptEncoder& prompt_encoder) {
   Json::Array found;
   try {
-    for (const Sample& sample : codec.samples(row, RowUse::train, SIZE_MAX)) {
-      Json::Array answers;
-      for (const bool is_answer : sample.answers) answers.emplace_back(is_answer);
+    for (const Sample& sample : prompt_encoder.samples(row, RowUse::train, SIZE_MAX)) {
+      Json::Array loss_mask;
+      for (const bool is_target : sample.loss_mask) loss_mask.emplace_back(is_target);
       found.emplace_back(Json::Object{{"ids", Json::array_of(sample.ids)},
-                                      {"answers", answers},
+                                      {"answers", loss_mask},
                                       {"end_tokens", Json::array_of(sample.end_tokens)}});
     }
   } catch (const InputError& error) {
@@ -44,19 +44,20 @@ int64_t peak_resident_kib() {
 
 void drive(const std::vector<std::string>& args) {
   const Reporter reporter{.warn = [](std::string_view text) { std::cerr << text << '\n'; }};
-  Codec codec({[&](const std::string& name, uint64_t /*limit*/) {
-                const fs::path path = fs::path(args.at(0)) / name;
-                return fs::exists(path) ? std::optional(path) : std::nullopt;
-              }},
-              reporter);
+  PromptEncoder prompt_encoder({[&](const std::string& name, uint64_t /*limit*/) {
+                                 const fs::path path = fs::path(args.at(0)) / name;
+                                 return fs::exists(path) ? std::optional(path) : std::nullopt;
+                               }},
+                               reporter);
   if (args.at(1) == "rows") {
     const auto rows = open_json_lines(args.at(2));
-    while (const auto row = rows->next()) print(codec.encode(*row));
+    while (const auto row = rows->next()) print(prompt_encoder.encode(*row));
   } else if (args.at(1) == "targets") {
     const auto rows = open_json_lines(args.at(2));
-    while (const auto row = rows->next()) std::cout << targets_of(*row, codec).dump() << '\n';
+    while (const auto row = rows->next())
+      std::cout << targets_of(*row, prompt_encoder).dump() << '\n';
   } else {
-    const auto samples = open_dataset(args.at(2), codec, std::stoll(args.at(3)), reporter);
+    const auto samples = open_dataset(args.at(2), prompt_encoder, std::stoll(args.at(3)), reporter);
     std::optional<Sample> sample;
     for (int64_t left = std::stoll(args.at(4)); left > 0 && (sample = samples->next()); --left) {
       print(sample->ids);

@@ -28,14 +28,15 @@ class DatasetTest : public testing::Test, protected ByteModel {
  protected:
   std::vector<std::string> read(const std::string& name, std::string_view bytes,
                                 int64_t max_length = 1'000'000) {
-    const auto reader = text::open_dataset(folder.write(name, bytes), codec, max_length, reporter);
+    const auto reader =
+        text::open_dataset(folder.write(name, bytes), prompt_encoder, max_length, reporter);
     std::vector<std::string> samples;
-    while (const auto sample = reader->next()) samples.push_back(spell(sample->ids));
+    while (const auto sample = reader->next()) samples.push_back(to_text(sample->ids));
     EXPECT_FALSE(reader->next());
     return samples;
   }
 
-  std::string refusal(const std::string& name, std::string_view bytes) {
+  std::string load_error(const std::string& name, std::string_view bytes) {
     return error_of([&] { read(name, bytes); });
   }
 };
@@ -89,12 +90,12 @@ TEST_F(DatasetTest, CsvHoldsEveryKindOfRow) {
 
 TEST_F(DatasetTest, ATitleThatNamesAColumnIsNoHeader) {
   for (const char* bytes : {"Text;;\nid;prompt;completion\n1;a;b\n", "Prompt\nprompt\na\n"})
-    EXPECT_THAT(refusal("a.csv", bytes), HasSubstr("remove the title above it"));
+    EXPECT_THAT(load_error("a.csv", bytes), HasSubstr("remove the title above it"));
   EXPECT_THAT(read("a.csv", "text\na\ntext\n"), ElementsAre("<s>a", "<s>text"));
 }
 
 TEST_F(DatasetTest, ANoBreakSpaceInTheHeaderIsNamed) {
-  EXPECT_THAT(refusal("a.csv", "text\u00A0\na\n"), HasSubstr("U+00A0"));
+  EXPECT_THAT(load_error("a.csv", "text\u00A0\na\n"), HasSubstr("U+00A0"));
 }
 
 TEST_F(DatasetTest, ASpaceWithinAQuotedTitleIsNoPadding) {
@@ -107,10 +108,10 @@ TEST_F(DatasetTest, CsvHasLabelsForTokensAndIgnoresThoseOfAClass) {
                                  "\"[-100, 98]\",\"[97, 98]\",\n"
                                  "1,\"[97, 98]\",\n"
                                  "['spam'],,a\n");
-  const auto reader = text::open_dataset(path, codec, 8, reporter, text::RowUse::train);
-  EXPECT_THAT(reader->next()->answers, ElementsAre(false, true));
-  EXPECT_THAT(reader->next()->answers, IsEmpty());
-  EXPECT_EQ(spell(reader->next()->ids), "<s>a");
+  const auto reader = text::open_dataset(path, prompt_encoder, 8, reporter, text::RowUse::train);
+  EXPECT_THAT(reader->next()->loss_mask, ElementsAre(false, true));
+  EXPECT_THAT(reader->next()->loss_mask, IsEmpty());
+  EXPECT_EQ(to_text(reader->next()->ids), "<s>a");
 }
 
 TEST_F(DatasetTest, TurnsPastTheMaxLengthAreNotRenderedOneByOne) {
@@ -120,8 +121,8 @@ TEST_F(DatasetTest, TurnsPastTheMaxLengthAreNotRenderedOneByOne) {
   const std::vector<std::string> turns(
       4, R"({"role": "user", "content": "q"}, {"role": "assistant", "content": "a"})");
   const auto path = folder.write("a.jsonl", R"({"messages": [)" + join(turns, ", ") + "]}");
-  const auto reader = text::open_dataset(path, codec, 3, reporter, text::RowUse::train);
-  EXPECT_THAT(reader->next()->answers, ElementsAre(false, true));
+  const auto reader = text::open_dataset(path, prompt_encoder, 3, reporter, text::RowUse::train);
+  EXPECT_THAT(reader->next()->loss_mask, ElementsAre(false, true));
 }
 
 TEST_F(DatasetTest, AQuoteWithinACellIsText) {
@@ -134,20 +135,21 @@ TEST_F(DatasetTest, AQuoteWithinACellIsText) {
 TEST_F(DatasetTest, AQuoteThatMayMergeTheLinesOfATsvIsRefused) {
   for (const char* bytes : {"text\n\"a\nb\nc\"\n", "prompt\tcompletion\n\"a\tb\nc\"\td\n",
                             "id\ttext\n1\t\"a\n\n2\tb\"\n"}) {
-    EXPECT_THAT(refusal("a.tsv", bytes), HasSubstr("line 2 has a cell that starts with a quote"));
+    EXPECT_THAT(load_error("a.tsv", bytes),
+                HasSubstr("line 2 has a cell that starts with a quote"));
   }
   EXPECT_THAT(read("a.tsv", "text\n\"a\n\"\"b\"\n\"c\nd\"\n"), ElementsAre("<s>a\n\"b", "<s>c\nd"));
 }
 
 TEST_F(DatasetTest, CsvColumnsThatChangeTrainingAreFollowedOrRefused) {
   const auto first = [&](std::string_view bytes) {
-    return text::open_dataset(folder.write("a.csv", bytes), codec, 99, reporter,
+    return text::open_dataset(folder.write("a.csv", bytes), prompt_encoder, 99, reporter,
                               text::RowUse::train)
         ->next()
         .value();
   };
-  EXPECT_EQ(spell(first("Prompt,Response\na,b\n").ids), "<s>[user]a[assistant]b");
-  EXPECT_THAT(first("input_ids,completion_mask\n\"[1,2]\",\"[0,1]\"\n").answers,
+  EXPECT_EQ(to_text(first("Prompt,Response\na,b\n").ids), "<s>[user]a[assistant]b");
+  EXPECT_THAT(first("input_ids,completion_mask\n\"[1,2]\",\"[0,1]\"\n").loss_mask,
               ElementsAre(false, true));
   EXPECT_THAT(error_of([&] { first("system,prompt,completion\na,b,c\n"); }),
               HasSubstr("no system turns"));
@@ -203,21 +205,21 @@ TEST_F(DatasetTest, AnErrorNamesTheLineAndTheCause) {
       {"a.csv", "text\na\ncaf\xe9\n", "line 3 is not UTF-8"},
       {"a.txt", "a\n\xF0\x9F", "line 2 is not UTF-8"}};
   for (const auto& [name, bytes, message] : cases) {
-    EXPECT_THAT(refusal(name, bytes), AllOf(HasSubstr(name), HasSubstr(message)));
+    EXPECT_THAT(load_error(name, bytes), AllOf(HasSubstr(name), HasSubstr(message)));
   }
 }
 
 TEST_F(DatasetTest, Utf16AndBinaryFilesAreRefusedInEveryFormat) {
   for (const char* name : {"a.jsonl", "a.json", "a.csv", "a.txt", "a.gz"}) {
     for (const std::string& bytes : {"\xFF\xFE{\0"s, "{\0\"\0"s, "\0[\0{"s, "\x1F\x8B\x08\0"s}) {
-      EXPECT_THAT(refusal(name, bytes), HasSubstr("line 1 is not UTF-8 text")) << name;
+      EXPECT_THAT(load_error(name, bytes), HasSubstr("line 1 is not UTF-8 text")) << name;
     }
   }
 }
 
 TEST_F(DatasetTest, ASampleKnowsItsLocation) {
   const auto second = [&](const std::string& name, std::string_view bytes) {
-    const auto reader = text::open_dataset(folder.write(name, bytes), codec, 2, reporter);
+    const auto reader = text::open_dataset(folder.write(name, bytes), prompt_encoder, 2, reporter);
     reader->next();
     return reader->next().value().where.substr(folder.path().string().size() + 1);
   };

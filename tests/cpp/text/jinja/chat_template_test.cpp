@@ -1,7 +1,7 @@
 #include "text/chat_template.h"
 
 #include "support/scratch.h"
-#include "text/codec.h"
+#include "text/prompt_encoder.h"
 
 namespace shardfit::text {
 namespace {
@@ -14,7 +14,7 @@ class ChatTemplateTest : public testing::Test {
   std::optional<ChatTemplate> load() {
     asked.clear();
     const FileFinder find_file = [&](const std::string& name, uint64_t /*limit*/) {
-      EXPECT_THAT(Codec::file_names(), testing::Contains(name));
+      EXPECT_THAT(PromptEncoder::file_names(), testing::Contains(name));
       asked.push_back(name);
       const auto path = folder.path() / name;
       return exists(path) ? std::optional(path) : std::nullopt;
@@ -30,7 +30,7 @@ class ChatTemplateTest : public testing::Test {
   }
 
   template <typename... Args>
-  std::string refusal(const Args&... args) {
+  std::string render_error(const Args&... args) {
     return test::error_of([&] { render(args...); });
   }
 
@@ -64,7 +64,8 @@ TEST_F(ChatTemplateTest, ABrokenToolTemplateStopsOnlyConversationsWithTools) {
   folder.write("chat_template.jinja", "plain");
   folder.write("additional_chat_templates/tool_use.jinja", "\n{% import 'x' as y %}");
   EXPECT_EQ(render(), "plain");
-  EXPECT_THAT(refusal(Json::parse("[{}]", ""), Json::Array()), HasSubstr("tool_use.jinja line 2"));
+  EXPECT_THAT(render_error(Json::parse("[{}]", ""), Json::Array()),
+              HasSubstr("tool_use.jinja line 2"));
 }
 
 TEST_F(ChatTemplateTest, NamesTheFaultInAModelsFiles) {
@@ -79,21 +80,23 @@ TEST_F(ChatTemplateTest, NamesTheFaultInAModelsFiles) {
   };
   for (const auto& [config, message] : cases) {
     folder.write("tokenizer_config.json", config);
-    EXPECT_THAT(refusal(), HasSubstr(message));
+    EXPECT_THAT(render_error(), HasSubstr(message));
   }
   folder.write("chat_template.jinja", std::string((1 << 20) + 1, 'a'));
-  EXPECT_THAT(refusal(), HasSubstr("limit"));
+  EXPECT_THAT(render_error(), HasSubstr("limit"));
   folder.write("chat_template.jinja", "\xEF\xBB\xBF\r\n");
-  EXPECT_THAT(refusal(Json::parse("[{}]", "")), HasSubstr("chat_template.jinja is empty"));
+  EXPECT_THAT(render_error(Json::parse("[{}]", "")), HasSubstr("chat_template.jinja is empty"));
 }
 
 TEST_F(ChatTemplateTest, NamesTheFaultInAConversation) {
   folder.write("chat_template.jinja", "a");
-  EXPECT_THAT(refusal("text"), HasSubstr("must be a list"));
-  EXPECT_THAT(refusal(Json::Array()), HasSubstr("at least one message"));
-  EXPECT_THAT(refusal(Json::parse("[{}, 1]", "")), HasSubstr("messages: '[1]' must be an object"));
-  EXPECT_THAT(refusal(Json::parse("[{}]", ""), Json::parse("[1]", "")), HasSubstr("tools: '[0]'"));
-  EXPECT_THAT(refusal(Json::Array{Json(Json::Object{{"content", "\xff"}})}),
+  EXPECT_THAT(render_error("text"), HasSubstr("must be a list"));
+  EXPECT_THAT(render_error(Json::Array()), HasSubstr("at least one message"));
+  EXPECT_THAT(render_error(Json::parse("[{}, 1]", "")),
+              HasSubstr("messages: '[1]' must be an object"));
+  EXPECT_THAT(render_error(Json::parse("[{}]", ""), Json::parse("[1]", "")),
+              HasSubstr("tools: '[0]'"));
+  EXPECT_THAT(render_error(Json::Array{Json(Json::Object{{"content", "\xff"}})}),
               HasSubstr("not UTF-8"));
 }
 

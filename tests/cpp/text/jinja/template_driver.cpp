@@ -28,9 +28,9 @@ std::string render(const JsonField& request) {
 }
 
 std::string render_source(const JsonField& request) {
-  jinja::Sandbox box;
-  return jinja::render(*jinja::parse(request["template"].string(), "template"), box,
-                       jinja::from_json(box, request["variables"].json()).dict());
+  jinja::Sandbox sandbox;
+  return jinja::render(*jinja::parse(request["template"].string(), "template"), sandbox,
+                       jinja::from_json(sandbox, request["variables"].json()).dict());
 }
 
 Json answer(const std::string& line) {

@@ -14,11 +14,11 @@ namespace {
 using testing::HasSubstr;
 
 std::string rendered(const std::string& source) {
-  Sandbox box;
-  return render(*parse(source, "t"), box, Dict(box));
+  Sandbox sandbox;
+  return render(*parse(source, "t"), sandbox, Dict(sandbox));
 }
 
-std::string refusal(const std::string& source) {
+std::string render_error(const std::string& source) {
   return test::error_of([&] { rendered(source); });
 }
 
@@ -62,16 +62,16 @@ TEST(Template, RefusesWhatItLacksByNameAndLine) {
       {"{% break %}", "'break' is only supported"},
   };
   for (const auto& [source, message] : cases) {
-    EXPECT_THAT(refusal(std::string("a\r\n{# \n #}") + source),
+    EXPECT_THAT(render_error(std::string("a\r\n{# \n #}") + source),
                 testing::StartsWith(std::string("t line 3: ") + message));
   }
-  EXPECT_THAT(refusal("\xff"), HasSubstr("t is not UTF-8"));
+  EXPECT_THAT(render_error("\xff"), HasSubstr("t is not UTF-8"));
 }
 
 TEST(Template, LimitsItsSource) {
   const std::string longest(limits::kTemplateSourceBytes, 'a');
   EXPECT_EQ(rendered(longest), longest);
-  EXPECT_THAT(refusal(longest + "a"), HasSubstr("limit of 1 MiB"));
+  EXPECT_THAT(render_error(longest + "a"), HasSubstr("limit of 1 MiB"));
 }
 
 TEST(Template, LimitsCalls) {
@@ -79,19 +79,21 @@ TEST(Template, LimitsCalls) {
       "{% macro f(n) %}{% for i in [1] %}{% if n > 1 %}{{ f(n - 1)|trim ~ '' }}{% else %}end"
       "{% endif %}{% endfor %}{% endmacro %}";
   EXPECT_EQ(rendered(macro + "{{ f(128) }}"), "end");
-  EXPECT_THAT(refusal(macro + "{{ f(129) }}"), HasSubstr("limit of 128 levels"));
+  EXPECT_THAT(render_error(macro + "{{ f(129) }}"), HasSubstr("limit of 128 levels"));
 }
 
 TEST(Template, LimitsTheNestingOfSyntax) {
   for (const char* opening : {"(", "[", "-", "not ", "a(", "a[", "1 if 1 else "}) {
-    EXPECT_THAT(refusal("{{ " + times(5000, opening) + " }}"), HasSubstr("limit of 64 levels"));
+    EXPECT_THAT(render_error("{{ " + times(5000, opening) + " }}"),
+                HasSubstr("limit of 64 levels"));
   }
-  EXPECT_THAT(refusal("{{ " + times(5000, "{1:") + times(5002, "}")),
+  EXPECT_THAT(render_error("{{ " + times(5000, "{1:") + times(5002, "}")),
               HasSubstr("limit of 64 levels"));
-  EXPECT_THAT(refusal(times(5000, "{% if 1 %}")), HasSubstr("limit of 64 levels"));
-  EXPECT_THAT(refusal("{% set " + times(5000, "(") + " %}"), HasSubstr("limit of 64 levels"));
+  EXPECT_THAT(render_error(times(5000, "{% if 1 %}")), HasSubstr("limit of 64 levels"));
+  EXPECT_THAT(render_error("{% set " + times(5000, "(") + " %}"), HasSubstr("limit of 64 levels"));
   for (const char* link : {"+1", "|abs", ".a", " or 1", "()", " if 1"}) {
-    EXPECT_THAT(refusal("{{ 1" + times(5000, link) + " }}"), HasSubstr("limit of 2048 levels"));
+    EXPECT_THAT(render_error("{{ 1" + times(5000, link) + " }}"),
+                HasSubstr("limit of 2048 levels"));
   }
   EXPECT_EQ(rendered("{% if 0 %}" + times(5000, "{% elif 0 %}") + "{% else %}a{% endif %}"), "a");
 }
@@ -100,7 +102,7 @@ TEST(Template, LimitsTheNestingOfValues) {
   const std::string deep = looped("()", 5000, "{% set ns.v = (ns.v,) %}");
   for (const char* use :
        {"ns.v", "ns.v|tojson", "ns.v == ns.v[0]", "ns.v < ns.v[0]", "{ns.v: 1}"}) {
-    EXPECT_THAT(refusal(deep + "{{ " + use + " }}"), HasSubstr("limit of 2048 levels"));
+    EXPECT_THAT(render_error(deep + "{{ " + use + " }}"), HasSubstr("limit of 2048 levels"));
   }
 }
 
@@ -108,7 +110,7 @@ TEST(Template, LimitsTheNestingOfValues) {
 TEST(Template, SurvivesCycles) {
   const std::string cycle = "{% set ns = namespace() %}{% set ns.v = [ns] %}";
   EXPECT_EQ(rendered(cycle + "{{ ns.v[0].v[0] == ns }}"), "True");
-  EXPECT_THAT(refusal(cycle + "{{ ns }}"), HasSubstr("limit of 2048 levels"));
+  EXPECT_THAT(render_error(cycle + "{{ ns }}"), HasSubstr("limit of 2048 levels"));
   EXPECT_EQ(
       rendered("{% set ns = namespace() %}{% macro f(a) %}{% macro g() %}{{ a }}{% endmacro %}"
                "{% set ns.g = g %}{% endmacro %}{{ f('kept') }}{{ ns.g() }}"),
@@ -122,19 +124,19 @@ TEST(Template, LimitsTexts) {
         std::string("{{ [1]|tojson(indent=2 ** 40) }}"),
         std::string("{{ ('a' * 9999).replace('a', 'b' * 9999) }}"),
         looped("'a'", 99, "{% set ns.v = ns.v ~ ns.v %}")}) {
-    EXPECT_THAT(refusal(source), HasSubstr("output limit of 64 MiB")) << source;
+    EXPECT_THAT(render_error(source), HasSubstr("output limit of 64 MiB")) << source;
   }
 }
 
 TEST(Template, LimitsSteps) {
-  EXPECT_THAT(refusal("{{ range(100001) }}"), HasSubstr("limit of 100000 items"));
+  EXPECT_THAT(render_error("{{ range(100001) }}"), HasSubstr("limit of 100000 items"));
   for (const std::string& source :
        {looped("0", 100000, "{% for j in range(100000) %}{% endfor %}"),
         std::string("{{ [1, 2] * 2 ** 62 }}"), std::string("{{ ('a' * 2 ** 25)|list }}"),
         std::string("{{ ('a' * 2 ** 25)|upper }}"),
         looped("'a' * 2 ** 20", 100000, "{{ 'b' in ns.v }}"),
         looped("[1]", 99, "{% set ns.v = ns.v + ns.v %}")}) {
-    EXPECT_THAT(refusal(source), HasSubstr("limit of 10M steps")) << source;
+    EXPECT_THAT(render_error(source), HasSubstr("limit of 10M steps")) << source;
   }
 }
 

@@ -1,4 +1,4 @@
-#include "text/data/answers.h"
+#include "text/data/transcript.h"
 
 #include <algorithm>
 
@@ -41,8 +41,8 @@ bool is_trained(const Json& message, size_t index) {
 }
 
 /// One assistant message, with the messages around it.
-struct Place {
-  Place(const Json::Array& messages, size_t index)
+struct MessageContext {
+  MessageContext(const Json::Array& messages, size_t index)
       : before(messages.begin(), messages.begin() + static_cast<ptrdiff_t>(index)),
         message(messages[index]) {
     size_t next = index + 1;
@@ -52,14 +52,14 @@ struct Place {
   }
 
   /// Returns the earlier messages, followed by `last`.
-  Json::Array then(Json last) const {
+  Json::Array ending_with(Json last) const {
     Json::Array messages = before;
     messages.push_back(std::move(last));
     return messages;
   }
 
   Json::Array with_results(Json last) const {
-    Json::Array messages = then(std::move(last));
+    Json::Array messages = ending_with(std::move(last));
     messages.insert(messages.end(), results.begin(), results.end());
     return messages;
   }
@@ -71,46 +71,48 @@ struct Place {
 };
 
 // Gemma 4's template shows the text of a message after the results of its calls, as their answer.
-bool answers_its_results(const ChatTemplate& chat, const Conversation& conversation, Place place) {
-  if (place.results.empty() || place.is_continued || calls_of(place.message).empty() ||
-      text_of(place.message).empty()) {
+bool answers_its_results(const ChatTemplate& chat_template, const Conversation& conversation,
+                         MessageContext context) {
+  if (context.results.empty() || context.is_continued || tool_calls_of(context.message).empty() ||
+      text_of(context.message).empty()) {
     return false;
   }
-  place.message.set("content", probe_text(0));
-  place.results.back().set("content", probe_text(1));
-  const Conversation probe = with_messages(conversation, place.with_results(place.message));
-  const std::string text = try_render(chat, probe, false).value_or("");
+  context.message.set("content", probe_text(0));
+  context.results.back().set("content", probe_text(1));
+  const Conversation probe = with_messages(conversation, context.with_results(context.message));
+  const std::string text = try_render(chat_template, probe, false).value_or("");
   return contains(text_after(text, probe_text(1)).value_or(""), probe_text(0));
 }
 
 // A message may hold calls and the answer to their results. The assistant writes it in two turns,
 // and a tool writes between them.
-std::vector<Turn> turns_of(TurnRenderer& renderer, const ChatTemplate& chat,
+std::vector<Turn> turns_of(TurnRenderer& renderer, const ChatTemplate& chat_template,
                            const Conversation& conversation, size_t index) {
-  const Place place(messages_of(conversation), index);
-  const Json& message = place.message;
+  const MessageContext context(messages_of(conversation), index);
+  const Json& message = context.message;
   Json unanswered = message;
   unanswered.set("content", "");
-  if (answers_its_results(chat, conversation, place)) {
-    const Json::Array prompt = place.with_results(unanswered);
+  if (answers_its_results(chat_template, conversation, context)) {
+    const Json::Array prompt = context.with_results(unanswered);
     Json::Array answered = prompt;
     answered.push_back(message_of("assistant", text_of(message)));
-    return {renderer.render(place.before, place.then(unanswered)),
+    return {renderer.render(context.before, context.ending_with(unanswered)),
             renderer.render(prompt, std::move(answered))};
   }
 
   const Json* results = message.find("tool_responses");
   if (results == nullptr || *results == Json::Array())
-    return {renderer.render(place.before, place.then(message))};
-  if (!chat.mentions("tool_responses"))
-    return {{.fault = "the chat template has no place for its 'tool_responses'; give each as a "
-                      "'tool' message"}};
+    return {renderer.render(context.before, context.ending_with(message))};
+  if (!chat_template.mentions("tool_responses"))
+    return {{.training_error =
+                 "the chat template has no place for its 'tool_responses'; give each as a "
+                 "'tool' message"}};
   std::vector<Turn> turns;
-  if (!calls_of(message).empty())
-    turns.push_back(
-        renderer.render(place.before, place.then(without_member(unanswered, "tool_responses"))));
+  if (!tool_calls_of(message).empty())
+    turns.push_back(renderer.render(
+        context.before, context.ending_with(without_member(unanswered, "tool_responses"))));
   if (!text_of(message).empty())
-    turns.push_back(renderer.render(place.then(unanswered), place.then(message)));
+    turns.push_back(renderer.render(context.ending_with(unanswered), context.ending_with(message)));
   return turns;
 }
 
@@ -121,18 +123,18 @@ bool starts_blank(std::string_view text) {
 // Finds the assistant spans of `earlier` in the text of a later turn. The later text may differ in
 // whitespace, and may lack tags, such as the empty reasoning block that Qwen3's template adds only
 // to the last turn.
-std::optional<std::vector<Range>> answers_within(const Transcript& earlier,
-                                                 std::string_view later) {
-  std::vector<Range> answers = earlier.answers;
-  std::string_view rest = std::string_view(earlier.text).substr(0, answers.back().end);
+std::optional<std::vector<Range>> find_spans_in_later_text(const Transcript& earlier,
+                                                           std::string_view later) {
+  std::vector<Range> spans = earlier.assistant_spans;
+  std::string_view rest = std::string_view(earlier.text).substr(0, spans.back().end);
   for (int64_t at = 0;;) {
-    const size_t shared = shared_start(rest, later.substr(at));
-    if (shared == rest.size()) return answers;
+    const size_t shared = common_prefix_length(rest, later.substr(at));
+    if (shared == rest.size()) return spans;
     rest.remove_prefix(shared);
     at += static_cast<int64_t>(shared);
     const bool is_blank = starts_blank(rest);
     if (!is_blank && starts_blank(later.substr(at))) {
-      for (Range& answer : answers) {
+      for (Range& answer : spans) {
         answer.begin += answer.begin >= at ? 1 : 0;
         answer.end += answer.end > at ? 1 : 0;
       }
@@ -143,9 +145,9 @@ std::optional<std::vector<Range>> answers_within(const Transcript& earlier,
     const auto ends_answer = [&](Range answer) {
       return answer.end > at && answer.end <= at + skipped;
     };
-    if (skipped == 0 || std::ranges::any_of(answers, ends_answer)) return std::nullopt;
+    if (skipped == 0 || std::ranges::any_of(spans, ends_answer)) return std::nullopt;
     rest.remove_prefix(skipped);
-    for (Range& answer : answers) {
+    for (Range& answer : spans) {
       answer.begin -= std::clamp<int64_t>(answer.begin - at, 0, skipped);
       answer.end -= std::clamp<int64_t>(answer.end - at, 0, skipped);
     }
@@ -156,29 +158,30 @@ void add_turn(std::vector<Transcript>& transcripts, const Turn& turn) {
   Transcript next{turn.text + turn.trailer};
   if (!transcripts.empty()) {
     const std::string_view prompt = std::string_view(turn.text).substr(0, turn.begin);
-    if (auto earlier = answers_within(transcripts.back(), prompt)) {
-      next.answers = std::move(*earlier);
+    if (auto earlier = find_spans_in_later_text(transcripts.back(), prompt)) {
+      next.assistant_spans = std::move(*earlier);
       transcripts.pop_back();
     }
   }
-  next.answers.push_back({static_cast<int64_t>(turn.begin), std::ssize(turn.text)});
+  next.assistant_spans.push_back({static_cast<int64_t>(turn.begin), std::ssize(turn.text)});
   transcripts.push_back(std::move(next));
 }
 
 }  // namespace
 
-std::vector<Transcript> find_answers(const ChatTemplate& chat, const Conversation& conversation,
-                                     const StopTokens& stops,
-                                     const std::function<bool(std::string_view)>& is_too_long) {
+std::vector<Transcript> render_transcripts(
+    const ChatTemplate& chat_template, const Conversation& conversation, const StopTokens& stops,
+    const std::function<bool(std::string_view)>& is_too_long) {
   const Json::Array& messages = messages_of(conversation);
-  TurnRenderer renderer(chat, conversation, stops);
+  TurnRenderer renderer(chat_template, conversation, stops);
   std::vector<Transcript> transcripts;
   for (size_t index = 0; index < messages.size(); ++index) {
     if (!is_trained(messages[index], index)) continue;
-    for (const Turn& turn : turns_of(renderer, chat, conversation, index)) {
-      if (!turn.fault.empty()) fail("message {} cannot be trained: {}", index + 1, turn.fault);
+    for (const Turn& turn : turns_of(renderer, chat_template, conversation, index)) {
+      if (!turn.training_error.empty())
+        fail("message {} cannot be trained: {}", index + 1, turn.training_error);
       if (is_too_long(std::string_view(turn.text).substr(0, turn.begin))) {
-        transcripts.push_back({.is_cut = true});
+        transcripts.push_back({.is_truncated = true});
         return transcripts;
       }
       add_turn(transcripts, turn);
@@ -187,16 +190,17 @@ std::vector<Transcript> find_answers(const ChatTemplate& chat, const Conversatio
   return transcripts;
 }
 
-std::string whole_text(const ChatTemplate& chat, const Conversation& conversation,
-                       const StopTokens& stops) {
+std::string render_for_scoring(const ChatTemplate& chat_template, const Conversation& conversation,
+                               const StopTokens& stops) {
   const Json::Array& messages = messages_of(conversation);
   if (has_role(messages.back(), "assistant")) {
-    TurnRenderer renderer(chat, conversation, stops);
-    const std::vector<Turn> turns = turns_of(renderer, chat, conversation, messages.size() - 1);
-    if (!turns.empty() && turns.back().fault.empty())
+    TurnRenderer renderer(chat_template, conversation, stops);
+    const std::vector<Turn> turns =
+        turns_of(renderer, chat_template, conversation, messages.size() - 1);
+    if (!turns.empty() && turns.back().training_error.empty())
       return turns.back().text + turns.back().trailer;
   }
-  return chat.render(conversation, false);
+  return chat_template.render(conversation, false);
 }
 
 }  // namespace shardfit::text

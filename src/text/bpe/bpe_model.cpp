@@ -1,4 +1,4 @@
-#include "text/bpe/merge_model.h"
+#include "text/bpe/bpe_model.h"
 
 #include <algorithm>
 #include <functional>
@@ -12,26 +12,26 @@
 namespace shardfit::text::bpe {
 namespace {
 
-constexpr int kSeamBits = 20;
+constexpr int kBoundaryHashBits = 20;
 // The time of `encode_stable_prefix` is quadratic in the length of the longest token.
-constexpr size_t kEndlessChunkBytes = 256 * kKiB;
-constexpr size_t kEndlessChunkTokenBytes = kKiB;
+constexpr size_t kLongChunkBytes = 256 * kKiB;
+constexpr size_t kLongChunkMaxTokenBytes = kKiB;
 
 uint64_t hash_pair(uint32_t left, uint32_t right) {
   return (uint64_t{left} << 24 ^ right) * 0x9E3779B97F4A7C15;
 }
 
-size_t seam(char32_t left, char32_t right) {
-  return hash_pair(left, right) >> (64 - kSeamBits);
+size_t boundary_hash(char32_t left, char32_t right) {
+  return hash_pair(left, right) >> (64 - kBoundaryHashBits);
 }
 
 }  // namespace
 
-MergeModel::MergeModel(Vocabulary vocabulary, Options options, size_t merges)
+BpeModel::BpeModel(Vocabulary vocabulary, Options options, size_t merges)
     : vocabulary_(std::move(vocabulary)),
       options_(std::move(options)),
       ranks_(merges),
-      seams_(size_t{1} << kSeamBits),
+      mergeable_boundaries_(size_t{1} << kBoundaryHashBits),
       merges_to_itself_(vocabulary_.id_limit()) {
   merges_.reserve(merges);
   for (char32_t code = 0; code < low_character_ids_.size(); ++code) {
@@ -45,12 +45,12 @@ MergeModel::MergeModel(Vocabulary vocabulary, Options options, size_t merges)
   }
 }
 
-const MergeModel::Pair* MergeModel::add_merges(std::span<const Pair> pairs) {
+const BpeModel::Pair* BpeModel::add_merges(std::span<const Pair> pairs) {
   std::array<std::array<Vocabulary::Key, 2>, kLookupBatch> keys;
   for (size_t i = 0; i < pairs.size(); ++i) {
     keys[i] = {vocabulary_.prefetch(pairs[i][0]), vocabulary_.prefetch(pairs[i][1])};
-    seams_[seam(code_point(last_character(pairs[i][0])),
-                code_point(first_character(pairs[i][1])))] = true;
+    mergeable_boundaries_[boundary_hash(code_point(last_character(pairs[i][0])),
+                                        code_point(first_character(pairs[i][1])))] = true;
   }
   const auto first_rank = static_cast<int32_t>(merges_.size());
   for (size_t i = 0; i < pairs.size(); ++i) {
@@ -71,7 +71,7 @@ const MergeModel::Pair* MergeModel::add_merges(std::span<const Pair> pairs) {
   return nullptr;
 }
 
-TokenId MergeModel::id_of_joined(const Pair& pair) const {
+TokenId BpeModel::id_of_joined(const Pair& pair) const {
   // BPE trainers assign ids in merge order, so the previous merge's result predicts this id.
   const TokenId last = merges_.empty() ? 0 : merges_.back().result;
   for (const TokenId id : {last + 1, last}) {
@@ -84,29 +84,29 @@ TokenId MergeModel::id_of_joined(const Pair& pair) const {
   return vocabulary_.find(std::string(pair[0]).append(pair[1]));
 }
 
-uint64_t MergeModel::bytes() const {
-  return vocabulary_.bytes() + merges_.size() * sizeof(Merge) + ranks_.bytes() + seams_.size() / 8 +
-         merges_to_itself_.size();
+uint64_t BpeModel::bytes() const {
+  return vocabulary_.bytes() + merges_.size() * sizeof(Merge) + ranks_.bytes() +
+         mergeable_boundaries_.size() / 8 + merges_to_itself_.size();
 }
 
-int32_t MergeModel::rank_of(TokenId left, TokenId right) const {
+int32_t BpeModel::rank_of(TokenId left, TokenId right) const {
   return ranks_.find(hash_pair(left, right),
                      [&](int32_t rank) { return merges_[rank].joins(left, right); });
 }
 
-TokenId MergeModel::id_of_character(std::string_view character) const {
+TokenId BpeModel::id_of_character(std::string_view character) const {
   const char32_t code = code_point(character);
   return code < low_character_ids_.size() ? low_character_ids_[code] : vocabulary_.find(character);
 }
 
-bool MergeModel::has_bytes_of(std::string_view character) const {
+bool BpeModel::has_bytes_of(std::string_view character) const {
   return std::all_of(character.begin(), character.end(),
                      [&](unsigned char byte) { return byte_ids_[byte] != kAbsent; });
 }
 
-class MergeModel::Encoder final : public LookaheadStage {
+class BpeModel::Encoder final : public LookaheadStage {
  public:
-  Encoder(const MergeModel& model, std::vector<TokenId>& ids)
+  Encoder(const BpeModel& model, std::vector<TokenId>& ids)
       : LookaheadStage(nullptr), model_(model), ids_(ids) {}
 
   void token(TokenId id) override { ids_.push_back(id); }
@@ -131,7 +131,8 @@ class MergeModel::Encoder final : public LookaheadStage {
     }
     while (from < text.size()) {
       const std::string_view chunk = first_chunk(text.substr(from));
-      if (from + chunk.size() == text.size() && !ends_word) return from + encode_start(chunk);
+      if (from + chunk.size() == text.size() && !ends_word)
+        return from + encode_stable_prefix(chunk);
       encode_chunk(chunk);
       from += chunk.size();
     }
@@ -156,7 +157,8 @@ class MergeModel::Encoder final : public LookaheadStage {
         continue;
       }
       const char32_t code = code_point(character);
-      if (may_cut && !model_.seams_[seam(left, known ? code : '<')]) return text.substr(0, at);
+      if (may_cut && !model_.mergeable_boundaries_[boundary_hash(left, known ? code : '<')])
+        return text.substr(0, at);
       left = known ? code : '>';  // Byte tokens have the form <0xNN>.
       may_cut = may_cut || known || at == 0;
     }
@@ -182,20 +184,21 @@ class MergeModel::Encoder final : public LookaheadStage {
   // prefix's length. The full text will have a token boundary within one token of the current end,
   // and a tokenization is correct if every adjacent pair is. So a boundary is final if the token
   // after it stays the same wherever in that range the chunk ends.
-  size_t encode_start(std::string_view chunk) {
-    const size_t reach = model_.vocabulary_.longest();
-    if (chunk.size() < kEndlessChunkBytes || reach == 0 || reach > kEndlessChunkTokenBytes)
+  size_t encode_stable_prefix(std::string_view chunk) {
+    const size_t max_token_bytes = model_.vocabulary_.longest();
+    if (chunk.size() < kLongChunkBytes || max_token_bytes == 0 ||
+        max_token_bytes > kLongChunkMaxTokenBytes)
       return 0;
     split_into_symbols(chunk);
-    if (symbols_.size() < 8 * reach) return 0;
+    if (symbols_.size() < 8 * max_token_bytes) return 0;
     merge_symbols();
-    size_t cut = symbols_.size() - 4 * reach;
+    size_t cut = symbols_.size() - 4 * max_token_bytes;
     while (cut > 0 && (symbols_[cut].id == kAbsent || symbols_[cut].offset == kAbsent)) --cut;
-    if (cut == 0 || symbols_.size() - cut > 8 * reach) return 0;
+    if (cut == 0 || symbols_.size() - cut > 8 * max_token_bytes) return 0;
     const std::vector<Symbol> merged = std::move(symbols_);
 
     // Try one more end than `max_token_bytes`, because a trailing unknown token may still move.
-    for (size_t shorter = 0; shorter <= reach + 1; ++shorter) {
+    for (size_t shorter = 0; shorter <= max_token_bytes + 1; ++shorter) {
       split_into_symbols(chunk.substr(merged[cut].offset));
       symbols_.resize(symbols_.size() - shorter);
       symbols_.back().next = kAbsent;
@@ -216,19 +219,19 @@ class MergeModel::Encoder final : public LookaheadStage {
     symbols_.clear();
     // As in `tokenizers`, the unknown token is emitted at the next known character, after any
     // byte-fallback tokens in between.
-    bool unknown_waits = false;
+    bool unk_pending = false;
     for (size_t at = 0; at < chunk.size(); at += character_size(chunk[at])) {
       const std::string_view character = first_character(chunk.substr(at));
       if (const TokenId id = model_.id_of_character(character); id != kAbsent) {
-        if (std::exchange(unknown_waits, false)) add_unknown();
+        if (std::exchange(unk_pending, false)) add_unknown();
         add_symbol(id, static_cast<int32_t>(at));
       } else if (model_.has_bytes_of(character)) {
         for (const unsigned char byte : character) add_symbol(model_.byte_ids_[byte]);
-      } else if (std::exchange(unknown_waits, true) && !model_.options_.fuse_unknown) {
+      } else if (std::exchange(unk_pending, true) && !model_.options_.fuse_unk) {
         add_unknown();
       }
     }
-    if (unknown_waits) add_unknown();
+    if (unk_pending) add_unknown();
   }
 
   void add_symbol(TokenId id, int32_t offset = kAbsent) {
@@ -238,7 +241,7 @@ class MergeModel::Encoder final : public LookaheadStage {
   }
 
   void add_unknown() {
-    const std::optional<std::string>& token = model_.options_.unknown_token;
+    const std::optional<std::string>& token = model_.options_.unk_token;
     if (!token) return;
     const TokenId id = model_.vocabulary_.find(*token);
     if (id == kAbsent) {
@@ -250,11 +253,11 @@ class MergeModel::Encoder final : public LookaheadStage {
 
   // Applies the merge with the lowest rank first, and the leftmost pair on a tie.
   void merge_symbols() {
-    for (int32_t at = 0; at < std::ssize(symbols_); ++at) offer_pair(at);
-    while (!offers_.empty()) {
-      const Merge& merge = model_.merges_[offers_.top() >> 32];
-      const auto at = static_cast<int32_t>(offers_.top());
-      offers_.pop();
+    for (int32_t at = 0; at < std::ssize(symbols_); ++at) enqueue_pair(at);
+    while (!merge_queue_.empty()) {
+      const Merge& merge = model_.merges_[merge_queue_.top() >> 32];
+      const auto at = static_cast<int32_t>(merge_queue_.top());
+      merge_queue_.pop();
       Symbol& left = symbols_[at];
       if (left.next == kAbsent) continue;
       Symbol& right = symbols_[left.next];
@@ -264,26 +267,26 @@ class MergeModel::Encoder final : public LookaheadStage {
       left.next = right.next;
       right.id = kAbsent;
       if (left.next != kAbsent) symbols_[left.next].previous = at;
-      if (left.previous != kAbsent) offer_pair(left.previous);
-      offer_pair(at);
+      if (left.previous != kAbsent) enqueue_pair(left.previous);
+      enqueue_pair(at);
     }
   }
 
-  void offer_pair(int32_t at) {
+  void enqueue_pair(int32_t at) {
     const Symbol& left = symbols_[at];
     if (left.next == kAbsent) return;
     const int32_t rank = model_.rank_of(left.id, symbols_[left.next].id);
-    if (rank != kAbsent) offers_.push(int64_t{rank} << 32 | at);
+    if (rank != kAbsent) merge_queue_.push(int64_t{rank} << 32 | at);
   }
 
-  const MergeModel& model_;
+  const BpeModel& model_;
   std::vector<TokenId>& ids_;
   std::vector<Symbol> symbols_;
   // Ordered by rank, then by position.
-  std::priority_queue<int64_t, std::vector<int64_t>, std::greater<>> offers_;
+  std::priority_queue<int64_t, std::vector<int64_t>, std::greater<>> merge_queue_;
 };
 
-std::unique_ptr<Stage> MergeModel::collect_ids(std::vector<TokenId>& ids) const {
+std::unique_ptr<Stage> BpeModel::collect_ids(std::vector<TokenId>& ids) const {
   return std::make_unique<Encoder>(*this, ids);
 }
 

@@ -1,4 +1,4 @@
-#include "text/codec.h"
+#include "text/prompt_encoder.h"
 
 #include <algorithm>
 #include <utility>
@@ -23,7 +23,7 @@ Conversation as_conversation(const Row::Prompt& row, bool with_completion) {
 }
 
 template <typename Work>
-auto blaming(const Row& row, const Work& work) {
+auto with_row_location(const Row& row, const Work& work) {
   try {
     return work();
   } catch (const InputError& error) {
@@ -31,26 +31,26 @@ auto blaming(const Row& row, const Work& work) {
   }
 }
 
-void cut(Sample& sample, size_t length) {
+void truncate_sample(Sample& sample, size_t length) {
   if (sample.ids.size() <= length) return;
-  sample.is_cut = true;
+  sample.is_truncated = true;
   sample.ids.resize(length);
   sample.ids.shrink_to_fit();  // A stored sample must not hold the memory of its whole row.
-  sample.answers.resize(std::min(sample.answers.size(), length));
+  sample.loss_mask.resize(std::min(sample.loss_mask.size(), length));
 }
 
 }  // namespace
 
-struct Codec::State {
-  CodecSources sources;
+struct PromptEncoder::State {
+  PromptEncoderSources sources;
   Reporter reporter;
   std::optional<TokenizerConfig> config;
   std::optional<Tokenizer> tokenizer;
   std::optional<ChatTemplate> chat_template;
   std::optional<std::vector<TokenId>> eos_ids;
   bool adapter_has_config = false;
-  bool sought_tokenizer = false;
-  bool sought_template = false;
+  bool searched_tokenizer = false;
+  bool searched_template = false;
 
   std::optional<std::filesystem::path> in_adapter(const char* name, uint64_t limit) const {
     return sources.adapter ? sources.adapter(name, limit) : std::nullopt;
@@ -64,7 +64,7 @@ struct Codec::State {
   }
 
   const ChatTemplate* find_template() {
-    if (!sought_template) {
+    if (!searched_template) {
       const TokenizerConfig& used = find_config();
       const TokenizerConfig none;
       if (sources.adapter)
@@ -76,17 +76,17 @@ struct Codec::State {
         chat_template = ChatTemplate::load(sources.model, used, used);
       }
     }
-    sought_template = true;
+    searched_template = true;
     return chat_template ? &*chat_template : nullptr;
   }
 
   const Tokenizer* find_tokenizer() {
-    if (!sought_tokenizer) {
+    if (!searched_tokenizer) {
       auto path = in_adapter(kTokenizerFile, limits::kTokenizerBytes);
       if (!path) path = sources.model(kTokenizerFile, limits::kTokenizerBytes);
       if (path) tokenizer = Tokenizer::load(*path, &find_config());
     }
-    sought_tokenizer = true;
+    searched_tokenizer = true;
     return tokenizer ? &*tokenizer : nullptr;
   }
 
@@ -111,10 +111,10 @@ struct Codec::State {
     return find_eos_ids().empty() ? std::nullopt : std::optional(find_eos_ids().front());
   }
 
-  StopTokens stop_texts(const Tokenizer& encoder) {
-    StopTokens stops{encoder};
+  StopTokens stop_texts(const Tokenizer& text_tokenizer) {
+    StopTokens stops{text_tokenizer};
     for (const TokenId id : find_eos_ids()) {
-      if (std::string text = encoder.decode({&id, 1}, SpecialTokens::with); !text.empty())
+      if (std::string text = text_tokenizer.decode({&id, 1}, SpecialTokens::with); !text.empty())
         stops.all.push_back(std::move(text));
     }
     if (!stops.all.empty()) stops.eos = stops.all.front();
@@ -140,21 +140,22 @@ struct Codec::State {
                                       bool with_completion) {
     if (const auto* prompt = std::get_if<Row::Prompt>(&row.content))
       return as_conversation(*prompt, with_completion);
-    return in_template_forms(chat, std::get<Conversation>(row.content));
+    return adapt_to_template(chat, std::get<Conversation>(row.content));
   }
 
   static std::string plain_prompt(const Row::Prompt& row) {
     return row.system ? *row.system + "\n\n" + row.prompt : row.prompt;
   }
 
-  static Sample untemplated_sample(const Row& row, const Tokenizer& encoder,
+  static Sample untemplated_sample(const Row& row, const Tokenizer& text_tokenizer,
                                    std::optional<TokenId> eos) {
     if (const auto* text = std::get_if<Row::Text>(&row.content))
-      return plain_sample(encoder, "", text->text, text->text.empty() ? std::nullopt : eos);
+      return plain_sample(text_tokenizer, "", text->text, text->text.empty() ? std::nullopt : eos);
     const auto& pair = std::get<Row::Prompt>(row.content);
-    if (pair.completion) return plain_sample(encoder, plain_prompt(pair), *pair.completion, eos);
-    Sample sample{.ids = encode_framed(encoder, plain_prompt(pair))};
-    sample.answers.resize(sample.ids.size());
+    if (pair.completion)
+      return plain_sample(text_tokenizer, plain_prompt(pair), *pair.completion, eos);
+    Sample sample{.ids = encode_with_special_tokens(text_tokenizer, plain_prompt(pair))};
+    sample.loss_mask.resize(sample.ids.size());
     return sample;
   }
 
@@ -168,66 +169,66 @@ struct Codec::State {
       return tokens >= max_length;
     };
     std::vector<Sample> samples;
-    for (const Transcript& transcript : find_answers(chat, conversation, stops, is_too_long))
+    for (const Transcript& transcript : render_transcripts(chat, conversation, stops, is_too_long))
       samples.push_back(transcript_sample(stops.tokenizer, transcript));
     if (samples.empty()) samples.emplace_back();
-    if (const std::string lost = context_left_out(chat, conversation); !lost.empty())
+    if (const std::string lost = find_dropped_context(chat, conversation); !lost.empty())
       reporter.warn(fmt::format(
           "the chat template never shows {} to the model, in training or afterwards", lost));
     return samples;
   }
 
   std::vector<Sample> text_samples(const Row& row, RowUse use, size_t max_length,
-                                   const Tokenizer& encoder) {
+                                   const Tokenizer& text_tokenizer) {
     const ChatTemplate* chat = template_for(row);
     if (chat == nullptr) {
       const std::optional<TokenId> eos = use == RowUse::train ? eos_token() : std::nullopt;
-      return {blaming(row, [&] { return untemplated_sample(row, encoder, eos); })};
+      return {with_row_location(row, [&] { return untemplated_sample(row, text_tokenizer, eos); })};
     }
-    const StopTokens stops = stop_texts(encoder);
-    return blaming(row, [&]() -> std::vector<Sample> {
+    const StopTokens stops = stop_texts(text_tokenizer);
+    return with_row_location(row, [&]() -> std::vector<Sample> {
       const Conversation conversation = conversation_of(row, *chat, true);
       if (use == RowUse::train) return trained_samples(conversation, *chat, stops, max_length);
-      return {
-          {.ids = encoder.encode(whole_text(*chat, conversation, stops), SpecialTokens::without)}};
+      return {{.ids = text_tokenizer.encode(render_for_scoring(*chat, conversation, stops),
+                                            SpecialTokens::without)}};
     });
   }
 
   std::optional<TokenId> template_end_token() {
-    const Tokenizer* encoder = find_tokenizer();
-    if (encoder == nullptr) return std::nullopt;
+    const Tokenizer* text_tokenizer = find_tokenizer();
+    if (text_tokenizer == nullptr) return std::nullopt;
     try {
       if (find_template() == nullptr) return std::nullopt;
     } catch (const InputError&) {
       return std::nullopt;  // Plain text needs no template, and a templated row reports the error.
     }
     const Conversation question{.messages = Json::Array(1, message_of("user", "Hello"))};
-    const TurnEnd end = TurnEnd::find(*find_template(), question, stop_texts(*encoder));
-    const std::vector<TokenId> ids = encoder->encode(end.closing, SpecialTokens::without);
-    if (ids.empty() || !encoder->is_special(ids.back())) return std::nullopt;
+    const TurnEnd end = TurnEnd::find(*find_template(), question, stop_texts(*text_tokenizer));
+    const std::vector<TokenId> ids = text_tokenizer->encode(end.closing, SpecialTokens::without);
+    if (ids.empty() || !text_tokenizer->is_special(ids.back())) return std::nullopt;
     return ids.back();
   }
 };
 
-Codec::Codec(CodecSources sources, Reporter reporter)
+PromptEncoder::PromptEncoder(PromptEncoderSources sources, Reporter reporter)
     : state_(std::make_unique<State>(
           State{std::move(sources), deduplicate_warnings(std::move(reporter))})) {}
 
-Codec::~Codec() = default;
+PromptEncoder::~PromptEncoder() = default;
 
-bool Codec::has_tokenizer() {
+bool PromptEncoder::has_tokenizer() {
   return state_->find_tokenizer() != nullptr;
 }
 
-bool Codec::template_mentions(std::string_view word) {
+bool PromptEncoder::template_mentions(std::string_view word) {
   return has_template() && state_->find_template()->mentions(word);
 }
 
-bool Codec::has_template() {
+bool PromptEncoder::has_template() {
   return state_->find_template() != nullptr;
 }
 
-const Tokenizer& Codec::tokenizer() {
+const Tokenizer& PromptEncoder::tokenizer() {
   const Tokenizer* found = state_->find_tokenizer();
   if (found == nullptr) {
     fail("the model has no {}, which text needs; add that file, or give rows of 'input_ids'",
@@ -236,47 +237,50 @@ const Tokenizer& Codec::tokenizer() {
   return *found;
 }
 
-std::optional<TokenId> Codec::eos_token() {
+std::optional<TokenId> PromptEncoder::eos_token() {
   return state_->eos_token();
 }
 
-std::vector<TokenId> Codec::stop_tokens() {
+std::vector<TokenId> PromptEncoder::stop_tokens() {
   std::vector<TokenId> ids = state_->find_eos_ids();
   const std::optional<TokenId> end = state_->template_end_token();
   if (end && std::ranges::count(ids, *end) == 0) ids.push_back(*end);
   return ids;
 }
 
-std::vector<TokenId> Codec::encode(const Row& row) {
+std::vector<TokenId> PromptEncoder::encode(const Row& row) {
   if (const auto* ids = std::get_if<Row::Ids>(&row.content)) return *ids;
-  const Tokenizer& encoder = tokenizer();
+  const Tokenizer& text_tokenizer = tokenizer();
   const ChatTemplate* chat = state_->template_for(row);
-  return blaming(row, [&] {
+  return with_row_location(row, [&] {
     if (chat != nullptr) {
       // The template writes the special tokens itself; adding them again would double the BOS.
-      return encoder.encode(chat->render(State::conversation_of(row, *chat, false), true),
-                            SpecialTokens::without);
+      return text_tokenizer.encode(chat->render(State::conversation_of(row, *chat, false), true),
+                                   SpecialTokens::without);
     }
     if (const auto* text = std::get_if<Row::Text>(&row.content))
-      return encode_framed(encoder, text->text);
-    return encode_framed(encoder, State::plain_prompt(std::get<Row::Prompt>(row.content)));
+      return encode_with_special_tokens(text_tokenizer, text->text);
+    return encode_with_special_tokens(text_tokenizer,
+                                      State::plain_prompt(std::get<Row::Prompt>(row.content)));
   });
 }
 
-std::vector<Sample> Codec::samples(const Row& row, RowUse use, size_t max_length) {
-  if (use == RowUse::train && !row.unfollowed.empty()) fail("{}: {}", row.where, row.unfollowed);
-  std::vector<Sample> samples = std::holds_alternative<Row::Ids>(row.content)
-                                    ? blaming(row, [&] { return token_samples(row, use); })
-                                    : state_->text_samples(row, use, max_length, tokenizer());
+std::vector<Sample> PromptEncoder::samples(const Row& row, RowUse use, size_t max_length) {
+  if (use == RowUse::train && !row.training_error.empty())
+    fail("{}: {}", row.where, row.training_error);
+  std::vector<Sample> samples =
+      std::holds_alternative<Row::Ids>(row.content)
+          ? with_row_location(row, [&] { return token_samples(row, use); })
+          : state_->text_samples(row, use, max_length, tokenizer());
   for (Sample& sample : samples) {
-    cut(sample, max_length);
+    truncate_sample(sample, max_length);
     sample.where = row.where;
     sample.ends_row = &sample == &samples.back();
   }
   return samples;
 }
 
-std::vector<std::string> Codec::file_names() {
+std::vector<std::string> PromptEncoder::file_names() {
   std::vector<std::string> names = ChatTemplate::file_names();
   std::ranges::copy(TokenizerConfig::file_names(), std::back_inserter(names));
   names.emplace_back(kTokenizerFile);

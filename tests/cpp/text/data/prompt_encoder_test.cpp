@@ -14,21 +14,21 @@ using testing::Not;
 using testing::StartsWith;
 using text::RowUse;
 
-class CodecTest : public testing::Test, protected ByteModel {
+class PromptEncoderTest : public testing::Test, protected ByteModel {
  protected:
   static text::Row parse(std::string_view row) {
     return text::parse_row(Json::parse(row, "test"), "rows line 3");
   }
-  std::string encode(std::string_view row) { return spell(codec.encode(parse(row))); }
+  std::string encode(std::string_view row) { return to_text(prompt_encoder.encode(parse(row))); }
   std::string encode(std::string_view row, RowUse use) {
-    return spell(codec.samples(parse(row), use, SIZE_MAX).at(0).ids);
+    return to_text(prompt_encoder.samples(parse(row), use, SIZE_MAX).at(0).ids);
   }
 
   static constexpr auto kMessages = R"({"messages": [{"role": "user", "content": "a"}]})";
   static constexpr auto kPair = R"({"prompt": "a", "completion": "b"})";
 };
 
-TEST_F(CodecTest, EveryKindOfTextGetsExactlyOneStartToken) {
+TEST_F(PromptEncoderTest, EveryKindOfTextGetsExactlyOneStartToken) {
   EXPECT_EQ(encode(R"({"text": "a"})"), "<s>a");
   EXPECT_EQ(encode(R"({"text": "<s>a"})"), "<s>a");
   EXPECT_EQ(encode(R"({"text": "<s>a"})", RowUse::train), "<s>a");
@@ -39,17 +39,17 @@ TEST_F(CodecTest, EveryKindOfTextGetsExactlyOneStartToken) {
   EXPECT_THAT(warnings, IsEmpty());
 }
 
-TEST_F(CodecTest, EachFileIsRequestedOnceAndOnlyWhenNeeded) {
+TEST_F(PromptEncoderTest, EachFileIsRequestedOnceAndOnlyWhenNeeded) {
   EXPECT_EQ(encode(R"({"input_ids": [97]})"), "a");
-  EXPECT_THAT(files_sought, IsEmpty());
+  EXPECT_THAT(files_requested, IsEmpty());
   encode(R"({"text": "a"})");
-  EXPECT_THAT(files_sought, Not(testing::Contains("chat_template.jinja")));
+  EXPECT_THAT(files_requested, Not(testing::Contains("chat_template.jinja")));
   encode(kMessages);
   encode(kPair);
-  EXPECT_THAT(files_sought, IsSubsetOf(text::Codec::file_names()));
+  EXPECT_THAT(files_requested, IsSubsetOf(text::PromptEncoder::file_names()));
 }
 
-TEST_F(CodecTest, WithoutATemplateAPromptIsPlainTextAndMessagesAreRefused) {
+TEST_F(PromptEncoderTest, WithoutATemplateAPromptIsPlainTextAndMessagesAreRefused) {
   remove(folder.path() / "chat_template.jinja");
   EXPECT_EQ(encode(kPair), "<s>a");
   EXPECT_EQ(encode(kPair, RowUse::score), "<s>ab");
@@ -58,22 +58,22 @@ TEST_F(CodecTest, WithoutATemplateAPromptIsPlainTextAndMessagesAreRefused) {
               StartsWith("rows line 3: 'messages' needs a chat template"));
 }
 
-TEST_F(CodecTest, WithoutATokenizerTextIsRefused) {
+TEST_F(PromptEncoderTest, WithoutATokenizerTextIsRefused) {
   remove(folder.path() / "tokenizer.json");
-  EXPECT_FALSE(codec.has_tokenizer());
+  EXPECT_FALSE(prompt_encoder.has_tokenizer());
   EXPECT_THAT(error_of([&] { encode(kPair); }), HasSubstr("no tokenizer.json"));
 }
 
-TEST_F(CodecTest, AnErrorInARowNamesTheRow) {
+TEST_F(PromptEncoderTest, AnErrorInARowNamesTheRow) {
   EXPECT_THAT(error_of([&] { encode(R"({"messages": [{"role": "system", "content": "a"}]})"); }),
               AllOf(StartsWith("rows line 3: "), HasSubstr("no system turns")));
   EXPECT_THAT(error_of([&] {
-                codec.encode({text::Row::Text{"\xff"}, "--prompt"});
+                prompt_encoder.encode({text::Row::Text{"\xff"}, "--prompt"});
               }),
               AllOf(StartsWith("--prompt: "), HasSubstr("UTF-8")));
 }
 
-TEST_F(CodecTest, ABrokenTokenizerIsNamedEachTimeInPlaceOfTheRow) {
+TEST_F(PromptEncoderTest, ABrokenTokenizerIsNamedEachTimeInPlaceOfTheRow) {
   folder.write("tokenizer.json", "{");
   for (int attempt = 0; attempt < 2; ++attempt) {
     EXPECT_THAT(error_of([&] { encode(kPair); }),

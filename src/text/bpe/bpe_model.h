@@ -15,18 +15,18 @@
 namespace shardfit::text::bpe {
 
 /// A vocabulary and its ranked merges. This is `models.BPE` in `tokenizers`.
-class MergeModel {
+class BpeModel {
  public:
   struct Options {
-    std::optional<std::string> unknown_token;
-    bool fuse_unknown = false;
+    std::optional<std::string> unk_token;
+    bool fuse_unk = false;
     bool byte_fallback = false;
     bool ignore_merges = false;  ///< Skips merging for a word that is in the vocabulary.
   };
 
-  MergeModel() = default;
+  BpeModel() = default;
   /// Reserves room for `merges` merges.
-  MergeModel(Vocabulary vocabulary, Options options, size_t merges);
+  BpeModel(Vocabulary vocabulary, Options options, size_t merges);
   using Pair = std::array<std::string_view, 2>;
   /// Adds up to `kLookupBatch` merges in rank order. Returns the first pair whose tokens or result
   /// are not in the vocabulary, or null on success.
@@ -62,7 +62,7 @@ class MergeModel {
   std::array<TokenId, 256> byte_ids_{};
   // A Bloom filter of the character pairs that meet where a merge joins its two tokens. No merge
   // crosses any other pair, so text can be split there into chunks that are encoded independently.
-  std::vector<bool> seams_;
+  std::vector<bool> mergeable_boundaries_;
   // The word cache, indexed by id. An entry is set once the token's text has been seen to merge
   // into exactly that token. This covers most words of real text, and needs no lock or eviction.
   mutable std::vector<std::atomic<bool>> merges_to_itself_;

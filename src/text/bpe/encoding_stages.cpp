@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "text/bpe/steps.h"
+#include "text/bpe/stage_factories.h"
 #include "text/bpe/unicode.h"
 
 namespace shardfit::text::bpe {
@@ -61,7 +61,7 @@ class Replace final : public MatchingStage {
     // A replacement is aligned with the last character that it replaces.
     if (std::exchange(at_start_, false) && matched && !part.empty() &&
         (replacement_.empty() || part != first_character(part))) {
-      next().lose_start();
+      next().note_start_removed();
     }
     output_ += matched ? replacement_ : part;
   }
@@ -78,21 +78,21 @@ class Replace final : public MatchingStage {
 
 class Split final : public MatchingStage {
  public:
-  Split(Stage* next, const Pattern& pattern, Delimiter delimiter, bool invert)
-      : MatchingStage(next, pattern), delimiter_(delimiter), invert_(invert) {}
+  Split(Stage* next, const Pattern& pattern, SplitBehavior behavior, bool invert)
+      : MatchingStage(next, pattern), behavior_(behavior), invert_(invert) {}
 
  private:
   void segment(std::string_view part, bool matched, bool ends_segment) override {
     const bool is_delimiter = matched != invert_;
-    if (std::exchange(at_start_, false) && is_delimiter && delimiter_ == Delimiter::removed &&
+    if (std::exchange(at_start_, false) && is_delimiter && behavior_ == SplitBehavior::removed &&
         !part.empty()) {
-      next().lose_start();
+      next().note_start_removed();
     }
-    if (is_delimiter && delimiter_ == Delimiter::removed) return;
+    if (is_delimiter && behavior_ == SplitBehavior::removed) return;
     if (!in_segment_ && !joins_previous(is_delimiter)) end_piece();
     // If nothing can join the word, it is written in one part, which saves later stages a copy.
-    const bool ends_piece =
-        ends_segment && (delimiter_ == Delimiter::isolated || delimiter_ == Delimiter::removed);
+    const bool ends_piece = ends_segment && (behavior_ == SplitBehavior::isolated ||
+                                             behavior_ == SplitBehavior::removed);
     next().write(part, ends_piece);
     in_piece_ = !ends_piece;
     in_segment_ = !ends_segment;
@@ -104,16 +104,16 @@ class Split final : public MatchingStage {
   }
 
   bool joins_previous(bool is_delimiter) const {
-    if (is_delimiter == after_delimiter_) return delimiter_ == Delimiter::contiguous;
-    return delimiter_ ==
-           (is_delimiter ? Delimiter::merged_with_previous : Delimiter::merged_with_next);
+    if (is_delimiter == after_delimiter_) return behavior_ == SplitBehavior::contiguous;
+    return behavior_ ==
+           (is_delimiter ? SplitBehavior::merged_with_previous : SplitBehavior::merged_with_next);
   }
 
   void end_piece() {
     if (std::exchange(in_piece_, false)) next().write("", true);
   }
 
-  Delimiter delimiter_;
+  SplitBehavior behavior_;
   bool invert_;
   bool at_start_ = true;
   bool in_piece_ = false;
@@ -121,15 +121,15 @@ class Split final : public MatchingStage {
   bool after_delimiter_ = false;
 };
 
-class Prefix final : public Stage {
+class Prepend final : public Stage {
  public:
-  Prefix(Stage* next, std::string_view prefix, PrefixWhen when)
-      : Stage(next), prefix_(prefix), when_(when) {}
+  Prepend(Stage* next, std::string_view prefix, PrependScheme scheme)
+      : Stage(next), prefix_(prefix), scheme_(scheme) {}
 
   void write(std::string_view part, bool ends_piece) override {
     if (!part.empty() && !std::exchange(in_piece_, true)) {
-      const bool wanted = when_ != PrefixWhen::missing_at_start || at_start_;
-      if (when_ == PrefixWhen::always || (wanted && !part.starts_with(prefix_))) {
+      const bool wanted = scheme_ != PrependScheme::if_missing_at_start || at_start_;
+      if (scheme_ == PrependScheme::always || (wanted && !part.starts_with(prefix_))) {
         next().write(prefix_, false);
       }
       at_start_ = false;
@@ -143,48 +143,48 @@ class Prefix final : public Stage {
     Stage::token(id);
   }
 
-  void lose_start() override {
+  void note_start_removed() override {
     at_start_ = false;
-    Stage::lose_start();
+    Stage::note_start_removed();
   }
 
  private:
   std::string_view prefix_;
-  PrefixWhen when_;
+  PrependScheme scheme_;
   bool at_start_ = true;
   bool in_piece_ = false;
 };
 
-class SpellBytes final : public Stage {
+class ByteLevelEncoder final : public Stage {
  public:
   using Stage::Stage;
 
   void write(std::string_view part, bool ends_piece) override {
-    spelled_.clear();
-    append_spelled(spelled_, part);
-    next().write(spelled_, ends_piece);
+    encoded_.clear();
+    append_byte_level_encoded(encoded_, part);
+    next().write(encoded_, ends_piece);
   }
 
  private:
-  std::string spelled_;
+  std::string encoded_;
 };
 
 }  // namespace
 
-Step replace_step(Pattern pattern, std::string replacement) {
-  return make_step<Replace>(std::move(pattern), std::move(replacement));
+StageFactory replace_stage(Pattern pattern, std::string replacement) {
+  return make_stage_factory<Replace>(std::move(pattern), std::move(replacement));
 }
 
-Step split_step(Pattern pattern, Delimiter delimiter, bool invert) {
-  return make_step<Split>(std::move(pattern), delimiter, invert);
+StageFactory split_stage(Pattern pattern, SplitBehavior behavior, bool invert) {
+  return make_stage_factory<Split>(std::move(pattern), behavior, invert);
 }
 
-Step prefix_step(std::string prefix, PrefixWhen when) {
-  return make_step<Prefix>(std::move(prefix), when);
+StageFactory prepend_stage(std::string prefix, PrependScheme scheme) {
+  return make_stage_factory<Prepend>(std::move(prefix), scheme);
 }
 
-Step spell_bytes_step() {
-  return make_step<SpellBytes>();
+StageFactory byte_level_encode_stage() {
+  return make_stage_factory<ByteLevelEncoder>();
 }
 
 }  // namespace shardfit::text::bpe

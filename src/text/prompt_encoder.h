@@ -23,14 +23,14 @@ struct Sample {
   std::vector<TokenId> ids;  ///< May be empty if the row is empty.
   std::string where;         ///< The row's location, for error messages.
   /// Whether each token is a training target. Empty if all tokens are targets.
-  std::vector<bool> answers;
+  std::vector<bool> loss_mask;
   std::vector<TokenId> end_tokens;  ///< The special tokens that end the assistant's turns.
-  bool is_cut = false;
+  bool is_truncated = false;
   bool ends_row = true;  ///< False if the next sample comes from the same row.
 };
 
 /// Tells a PromptEncoder where to find its files.
-struct CodecSources {
+struct PromptEncoderSources {
   FileFinder model;
   /// Optional. The adapter's tokenizer, tokenizer config and chat template each override the
   /// model's.
@@ -41,12 +41,12 @@ struct CodecSources {
 
 /// Combines a model's tokenizer and chat template to turn rows into token ids. Both are loaded on
 /// first use, so rows of `input_ids` need neither. Not thread-safe.
-class Codec {
+class PromptEncoder {
  public:
   static constexpr const char* kTokenizerFile = "tokenizer.json";
 
-  Codec(CodecSources sources, Reporter reporter);
-  ~Codec();
+  PromptEncoder(PromptEncoderSources sources, Reporter reporter);
+  ~PromptEncoder();
 
   bool has_tokenizer();
   bool has_template();

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/strings.h"
-#include "text/bpe/steps.h"
+#include "text/bpe/stage_factories.h"
 #include "text/bpe/unicode.h"
 
 namespace shardfit::text::bpe {
@@ -28,7 +28,7 @@ class PieceStage : public Stage {
   std::string piece_;
 };
 
-class UnspellBytes final : public PieceStage {
+class ByteLevelDecoder final : public PieceStage {
  public:
   using PieceStage::PieceStage;
 
@@ -39,7 +39,7 @@ class UnspellBytes final : public PieceStage {
 
  private:
   void piece(std::string_view text) override {
-    append_unspelled(bytes_, text);
+    append_byte_level_decoded(bytes_, text);
     const size_t complete = complete_length(bytes_);
     next().write(replace_invalid(std::string_view(bytes_).substr(0, complete)), false);
     bytes_.erase(0, complete);
@@ -80,9 +80,9 @@ class ByteFallback final : public PieceStage {
   std::string run_;
 };
 
-class Join final : public Stage {
+class Fuse final : public Stage {
  public:
-  Join(Stage* next, std::string_view separator) : Stage(next), separator_(separator) {}
+  Fuse(Stage* next, std::string_view separator) : Stage(next), separator_(separator) {}
 
   void write(std::string_view part, bool ends_piece) override {
     if (std::exchange(after_piece_, ends_piece)) next().write(separator_, false);
@@ -110,13 +110,13 @@ class Strip final : public Stage {
     }
     if (!part.empty()) stripped_ = leading_;
 
-    held_ += part;
-    std::string_view settled = held_;
-    for (size_t i = 0; i < trailing_ && settled.ends_with(character_); ++i) {
-      settled.remove_suffix(character_.size());
+    buffer_ += part;
+    std::string_view final_part = buffer_;
+    for (size_t i = 0; i < trailing_ && final_part.ends_with(character_); ++i) {
+      final_part.remove_suffix(character_.size());
     }
-    next().write(settled, ends_piece);
-    held_.erase(0, ends_piece ? held_.size() : settled.size());
+    next().write(final_part, ends_piece);
+    buffer_.erase(0, ends_piece ? buffer_.size() : final_part.size());
     if (ends_piece) stripped_ = 0;
   }
 
@@ -125,12 +125,12 @@ class Strip final : public Stage {
   size_t leading_;
   size_t trailing_;
   size_t stripped_ = 0;
-  std::string held_;
+  std::string buffer_;
 };
 
-class RestoreSpaces final : public Stage {
+class MetaspaceDecoder final : public Stage {
  public:
-  RestoreSpaces(Stage* next, std::string_view marker, bool drop_from_first_piece)
+  MetaspaceDecoder(Stage* next, std::string_view marker, bool drop_from_first_piece)
       : Stage(next), marker_(marker), dropping_(drop_from_first_piece) {}
 
   void write(std::string_view part, bool ends_piece) override {
@@ -150,24 +150,24 @@ class RestoreSpaces final : public Stage {
 
 }  // namespace
 
-Step unspell_bytes_step() {
-  return make_step<UnspellBytes>();
+StageFactory byte_level_decode_stage() {
+  return make_stage_factory<ByteLevelDecoder>();
 }
 
-Step byte_fallback_step() {
-  return make_step<ByteFallback>();
+StageFactory byte_fallback_stage() {
+  return make_stage_factory<ByteFallback>();
 }
 
-Step join_step(std::string separator) {
-  return make_step<Join>(std::move(separator));
+StageFactory fuse_stage(std::string separator) {
+  return make_stage_factory<Fuse>(std::move(separator));
 }
 
-Step strip_step(std::string character, size_t leading, size_t trailing) {
-  return make_step<Strip>(std::move(character), leading, trailing);
+StageFactory strip_stage(std::string character, size_t leading, size_t trailing) {
+  return make_stage_factory<Strip>(std::move(character), leading, trailing);
 }
 
-Step restore_spaces_step(std::string marker, bool drop_from_first_piece) {
-  return make_step<RestoreSpaces>(std::move(marker), drop_from_first_piece);
+StageFactory metaspace_decode_stage(std::string marker, bool drop_from_first_piece) {
+  return make_stage_factory<MetaspaceDecoder>(std::move(marker), drop_from_first_piece);
 }
 
 }  // namespace shardfit::text::bpe
