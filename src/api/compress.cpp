@@ -184,7 +184,7 @@ class Compression {
     method_.select(model_);
     if (!is_runnable(model_.config())) {
       fail("calibration must run the model, and shardfit cannot run {}; --method rtn needs no data",
-           quote(model_.type()));
+           quote(model_.model_type()));
     }
     return {model_,         method_, {description(), [this] { return files_.fetch_weights(); }},
             files_.codec(), place,   files_.reporter()};
@@ -219,7 +219,7 @@ class Compression {
   ModelFiles::State& files_;
   const PlacementOptions& placement_;
   Method method_;
-  AnyModel model_;
+  ModelSource model_;
   bool is_unstacked_ = false;
 };
 
@@ -228,7 +228,7 @@ class Compression {
 Inspection ModelFiles::inspect(std::optional<int> threads) const {
   const int count = process_threads({.threads = threads}, {.cores = usable_cores()});
   const Reporter& reporter = state_->reporter();
-  return inspect_model(AnyModel(state_->shared_source(), reporter), count, reporter);
+  return inspect_model(ModelSource(state_->shared_source(), reporter), count, reporter);
 }
 
 Plan ModelFiles::plan_compress(const CompressOptions& options,

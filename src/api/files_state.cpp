@@ -106,7 +106,7 @@ std::shared_ptr<const Description> ModelFiles::State::adapted(const LoadSchemes&
   if (!adapter.empty()) {
     const AdapterFiles files = open_adapter(adapter);
     add_adapter(model, files, once_);
-    const AdapterBase base = files.base().value_or(AdapterBase());
+    const AdapterBaseModel base = files.base().value_or(AdapterBaseModel());
     trained_end_tokens_[adapter] = base.end_tokens;
     if (!base.flags().empty() && !schemes.blocks && !schemes.head && !has_rules) {
       once_.warn(fmt::format(

@@ -101,7 +101,7 @@ class TrainingJob {
       return found;
     };
     fitting();  // Report a plan that does not fit before downloading anything.
-    const AnyModel any(files_.shared_source(), {});
+    const ModelSource any(files_.shared_source(), {});
     train::Finetuning run({options_, any, model_, adapter_ ? &*adapter_ : nullptr,
                            examples_ ? &*examples_ : nullptr, sizes[0],
                            placement_.batch.value_or(1), ranks, files_.reporter()});
@@ -138,7 +138,7 @@ class TrainingJob {
           train::Finetuning::Adapter{is_new ? new_adapter_files() : given_adapter()});
       adapter.pairs = add_adapter(model_, adapter.files, files_.once());
       adapter.base = {"", placement_.quantize, placement_.quantize_head, placement_.group_size,
-                      adapter.files.base().value_or(AdapterBase()).end_tokens};
+                      adapter.files.base().value_or(AdapterBaseModel()).end_tokens};
       if (!is_new) adapter.source = hub::open_source(placement_.adapter, "", files_.once());
     }
     quantize_on_load(model_, {placement_.quantize, placement_.quantize_head, placement_.group_size},
@@ -170,7 +170,7 @@ class TrainingJob {
     if (adapter.config.field("lora_dropout").number_or(0) > 0) {
       files_.once().warn("the adapter asks for lora_dropout, but training here has no dropout");
     }
-    const std::string flags = adapter.base().value_or(AdapterBase()).flags();
+    const std::string flags = adapter.base().value_or(AdapterBaseModel()).flags();
     if (!flags.empty() && placement_.quantize.empty() && placement_.quantize_head.empty() &&
         model_.spec.quantization.method == QuantMethod::none) {
       files_.once().warn(fmt::format(

@@ -5,8 +5,8 @@
 #include "api/files_state.h"
 #include "base/error.h"
 #include "base/strings.h"
-#include "checkpoint/output_folder.h"
-#include "checkpoint/side_files.h"
+#include "checkpoint/writer/output_folder.h"
+#include "checkpoint/writer/side_files.h"
 #include "hub/checksum.h"
 #include "train/adapter_base.h"
 #include "train/end_tokens.h"
@@ -38,7 +38,7 @@ void check_adapter(ModelFiles::State& files, const AdapterFiles& adapter) {
 }
 
 void use_recorded_base(OpenAdapted& open, const MergeOptions& options, const std::string& model) {
-  const std::optional<AdapterBase> base = open.adapter.base();
+  const std::optional<AdapterBaseModel> base = open.adapter.base();
   if (!base || train::restore_base(open.model, open.pairs, *base, open.shards) || options.force)
     return;
   const std::string flags = base->flags();
@@ -89,14 +89,14 @@ void ModelFiles::merge(const MergeOptions& options, std::optional<int> threads) 
 
   OpenAdapted original(*state_, options.adapter);
   use_recorded_base(original, options, state_->name());
-  const fs::path dense = options.scheme.empty() ? output.path() : output.workshop() / "dense";
+  const fs::path dense = options.scheme.empty() ? output.path() : output.work_directory() / "dense";
   fs::create_directories(dense);
-  train::merge(AnyModel(state_->shared_source(), {}), original.view(), original.adapter, options,
+  train::merge(ModelSource(state_->shared_source(), {}), original.view(), original.adapter, options,
                dense, state_->reporter());
   add_adapter_settings(*state_, options.adapter, adapter, dense);
   if (options.scheme.empty()) return output.commit({});
 
-  const fs::path rounded = output.workshop() / "rounded";
+  const fs::path rounded = output.work_directory() / "rounded";
   ModelFiles(dense, "", state_->reporter())
       .compress({.output = rounded,
                  .scheme = options.scheme,

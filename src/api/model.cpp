@@ -8,7 +8,7 @@
 #include "api/files_source.h"
 #include "api/server_state.h"
 #include "base/error.h"
-#include "checkpoint/safetensors_writer.h"
+#include "checkpoint/safetensors/stream_writer.h"
 #include "engine/bench.h"
 #include "engine/scheduler.h"
 #include "engine/scoring.h"

@@ -6,8 +6,8 @@
 #include "api/job_state.h"
 #include "base/error.h"
 #include "base/strings.h"
-#include "checkpoint/output_folder.h"
-#include "checkpoint/side_files.h"
+#include "checkpoint/writer/output_folder.h"
+#include "checkpoint/writer/side_files.h"
 #include "compress/compress.h"
 #include "compress/recipe.h"
 #include "compress/recipe_stages.h"
@@ -84,10 +84,10 @@ class RecipeRun {
   void drop_idle_state() const {
     if (!folder_) return;
     std::error_code absent;
-    for (const auto& entry : fs::directory_iterator(folder_->workshop(), absent)) {
+    for (const auto& entry : fs::directory_iterator(folder_->work_directory(), absent)) {
       if (entry.is_directory() && !fs::is_empty(entry.path())) return;
     }
-    fs::remove(folder_->workshop() / OutputFolder::kSavedState);
+    fs::remove(folder_->work_directory() / OutputFolder::kStateFile);
   }
 
   bool quantizes(size_t index) const {
@@ -177,13 +177,13 @@ class RecipeRun {
   std::optional<Json> claim_output() {
     const bool writes_adapter_alone = parts_.size() == 1 && !training(0, {}).full;
     folder_.emplace(options_.output,
-                    OutputFolder::Claim{original_.source().folder(),
-                                        options_.overwrite,
-                                        options_.resume,
-                                        writes_adapter_alone ? OutputFolder::Contents::adapter
-                                                             : OutputFolder::Contents::model,
-                                        {options_.recipe, options_.dataset},
-                                        options_.teacher});
+                    OutputFolder::Options{original_.source().folder(),
+                                          options_.overwrite,
+                                          options_.resume,
+                                          writes_adapter_alone ? OutputFolder::Contents::adapter
+                                                               : OutputFolder::Contents::model,
+                                          {options_.recipe, options_.dataset},
+                                          options_.teacher});
     const File data = File::open_to_read(options_.dataset);
     const std::string identity =
         Json(Json::Object{{"format_version", 1},
@@ -194,7 +194,7 @@ class RecipeRun {
                                                   Json::or_null(options_.max_seq_length),
                                                   options_.shuffle, options_.seed}}})
             .dump();
-    const fs::path saved = folder_->workshop() / OutputFolder::kSavedState;
+    const fs::path saved = folder_->work_directory() / OutputFolder::kStateFile;
     is_resumed_ = fs::exists(saved);
     if (is_resumed_ && read_file(saved, limits::kConfigBytes) != identity) {
       fail(
@@ -209,7 +209,7 @@ class RecipeRun {
   }
 
   FinetuneReport run_parts(const FinetuneListener& listener) {
-    workshop_ = from_leader(folder_ ? folder_->workshop().string() : "");
+    workshop_ = from_leader(folder_ ? folder_->work_directory().string() : "");
     FinetuneReport report;
     for (size_t index = 0; index < parts_.size(); ++index) {
       const fs::path place = place_of(index);

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "checkpoint/weight_reader.h"
+#include "checkpoint/formats/weight_reader.h"
 #include "quant/downcast.h"
 
 namespace shardfit {
@@ -82,9 +82,9 @@ Slab& BlockWeights::slab_of(ParameterId id, int64_t expert) {
   const auto [entry, is_new] = slabs_.try_emplace({tensor.shard, tensor.offset});
   if (!is_new) return entry->second;
   const Conversion& conversion = conversion_of(id, expert);
-  const Matrix whole = source.whole();
+  const Matrix whole = source.full_matrix();
   return entry->second = {.conversion = &conversion,
-                          .name = conversion.role == Role::stacked_experts
+                          .name = conversion.role == TensorRole::stacked_experts
                                       ? fmt::format("{}.{}.{}", conversion.module(), expert,
                                                     leaf_of(conversion.name))
                                       : conversion.module(),

@@ -16,7 +16,7 @@ namespace shardfit {
 struct Slab {
   const Treatment& treatment() const { return conversion->treatment; }
   /// Whether the groups run along the outputs. A Conv1D weight is quantized as it is stored.
-  bool is_across() const { return conversion->role == Role::conv1d; }
+  bool is_across() const { return conversion->role == TensorRole::conv1d; }
   /// Returns the unquantized matrix, in the orientation in which it is quantized.
   Matrix plain() const {
     return is_across() ? Matrix{encoding, inputs, outputs} : Matrix{encoding, outputs, inputs};

@@ -28,10 +28,10 @@ Subject spliced(const Subject& original, const Subject& other, std::span<const P
     const std::function<void(StoredWeight&)> renumber = [&](StoredWeight& weight) {
       for (auto& entry : weight.tensors) entry.second.shard += shards;
       if (weight.shape_tensor) weight.shape_tensor->shard += shards;
-      if (!weight.coded) return;
-      StoredWeight coded = *weight.coded;
+      if (!weight.quantized_source) return;
+      StoredWeight coded = *weight.quantized_source;
       renumber(coded);
-      weight.coded = std::make_shared<const StoredWeight>(std::move(coded));
+      weight.quantized_source = std::make_shared<const StoredWeight>(std::move(coded));
     };
     std::vector<StoredWeight> sources = *parameter.sources;
     std::ranges::for_each(sources, renumber);
@@ -46,7 +46,7 @@ Subject spliced(const Subject& original, const Subject& other, std::span<const P
 
 }  // namespace
 
-Fitter::Fitter(const AnyModel& files, const Method& method, const Description& model)
+Fitter::Fitter(const ModelSource& files, const Method& method, const Description& model)
     : files_(files), method_(method), uniform_(method.select(files)) {
   const BlockWeights weights(model, uniform_, {});
   for (const std::vector<Leg>& legs : schedule_legs(model, uniform_, std::nullopt)) {

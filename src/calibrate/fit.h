@@ -15,7 +15,7 @@ namespace shardfit {
 class Fitter {
  public:
   /// Throws if even the lowest bit width exceeds the size limit. The arguments must outlive this.
-  Fitter(const AnyModel& files, const Method& method, const Description& model);
+  Fitter(const ModelSource& files, const Method& method, const Description& model);
 
   /// Returns the samples for measuring sensitivity and the samples for calibrating the trial model.
   /// GPTQ's error is lower on its calibration data, most of all in the widest layers, so the two
@@ -46,7 +46,7 @@ class Fitter {
   uint64_t file_bytes(const std::vector<size_t>& picks) const;
   std::vector<size_t> best_picks(const std::vector<double>& sensitivities, uint64_t room) const;
 
-  const AnyModel& files_;
+  const ModelSource& files_;
   const Method& method_;
   Selection uniform_;
   std::vector<Set> sets_;

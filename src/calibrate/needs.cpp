@@ -64,7 +64,7 @@ class Peak {
  private:
   // Counts the stored weight, its float32 copy and its `QuantGrid`.
   uint64_t slab_bytes(ParameterId id) const {
-    const Matrix whole = load_.model.parameters[id].source().whole();
+    const Matrix whole = load_.model.parameters[id].source().full_matrix();
     return whole.bytes() + whole.rows * whole.columns * 5;
   }
 

@@ -92,7 +92,7 @@ void OneShot::write_text(const Crew& crew) {
 Json OneShot::fit(const Crew& crew, std::span<const File> shards,
                   const OutputFolder* folder) const {
   std::optional<ModelWriter> writer;
-  const fs::path place = folder != nullptr ? folder->workshop() / "trial" : fs::path();
+  const fs::path place = folder != nullptr ? folder->work_directory() / "trial" : fs::path();
   if (folder != nullptr) {
     erase_path(place);  // A killed run may have left this folder.
     make_folders(place);
@@ -187,7 +187,7 @@ CompressReport OneShot::run(const Rig& rig) {
 
   CompressReport report = writer->finish(shards, order_.place.threads, state.done, reporter);
   for (const Conversion& conversion : selection_.conversions) {
-    if (conversion.role != Role::head || !conversion.scheme) continue;
+    if (conversion.role != TensorRole::lm_head || !conversion.scheme) continue;
     state.fallbacks.push_back(
         {conversion.module(), "a head is rounded to nearest, with no static scale"});
   }

@@ -3,7 +3,7 @@
 
 #include "calibrate/needs.h"
 #include "calibrate/whole_runs.h"
-#include "checkpoint/output_folder.h"
+#include "checkpoint/writer/output_folder.h"
 #include "compress/method.h"
 
 namespace shardfit {
@@ -13,7 +13,7 @@ class OneShot {
  public:
   /// The referenced objects must outlive the job.
   struct Order {
-    const AnyModel& files;
+    const ModelSource& files;
     const Method& method;
     Subject original;
     text::PromptEncoder& codec;

@@ -82,7 +82,7 @@ Json PassState::to_json() const {
 
 std::optional<PassState> PassState::saved_in(const OutputFolder& folder,
                                              const Json::Object& identity) {
-  const fs::path path = folder.workshop() / OutputFolder::kSavedState;
+  const fs::path path = folder.work_directory() / OutputFolder::kStateFile;
   if (!fs::exists(path)) return std::nullopt;
   const Json document = Json::read(path, limits::kIndexBytes);
   const JsonField root(document, printable(path.string()));
@@ -119,7 +119,7 @@ std::optional<PassState> PassState::saved_in(const OutputFolder& folder,
 }
 
 fs::path Pass::hidden_path(int64_t blocks) const {
-  return folder->workshop() / fmt::format("after-{}-blocks.f32", blocks);
+  return folder->work_directory() / fmt::format("after-{}-blocks.f32", blocks);
 }
 
 void Pass::check_files(const PassState& state, const File& hidden) const {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "calibrate/block.h"
-#include "checkpoint/output_folder.h"
+#include "checkpoint/writer/output_folder.h"
 
 namespace shardfit {
 

@@ -3,7 +3,7 @@
 #include <fcntl.h>
 
 #include "base/error.h"
-#include "checkpoint/weight_reader.h"
+#include "checkpoint/formats/weight_reader.h"
 
 namespace shardfit {
 

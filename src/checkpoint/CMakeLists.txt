@@ -1,7 +1,9 @@
 shardfit_module(checkpoint
-  SOURCES adapter_files.cpp any_model.cpp checkpoint.cpp checkpoint_writer.cpp config_file.cpp
-          file_names.cpp folder_swap.cpp names.cpp output_folder.cpp output_target.cpp
-          quantization_config.cpp roles.cpp safetensors.cpp safetensors_writer.cpp side_files.cpp
-          stored_weight.cpp weight_reader.cpp weight_views.cpp
+  SOURCES checkpoint.cpp config_file.cpp model_source.cpp module_names.cpp tensor_roles.cpp
+          formats/adapter_files.cpp formats/quantization_config.cpp formats/stored_weight.cpp
+          formats/weight_reader.cpp formats/weight_views.cpp safetensors/header.cpp
+          safetensors/stream_writer.cpp writer/checkpoint_writer.cpp writer/file_names.cpp
+          writer/folder_swap.cpp writer/output_folder.cpp writer/output_target.cpp
+          writer/side_files.cpp
   USES quant hub
   LINKS simdjson::simdjson PkgConfig::pcre2)

@@ -7,8 +7,8 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
-#include "checkpoint/names.h"
-#include "checkpoint/roles.h"
+#include "checkpoint/module_names.h"
+#include "checkpoint/tensor_roles.h"
 
 namespace shardfit {
 namespace {
@@ -26,7 +26,7 @@ uint64_t header_end(std::string_view start) {
 }
 
 /// The 64-bit FNV-1a hash.
-class Digest {
+class Fnv1aDigest {
  public:
   void add(std::initializer_list<std::string_view> texts) {
     for (const std::string_view text : texts) {
@@ -44,7 +44,7 @@ class Digest {
 Checkpoint::Checkpoint(std::shared_ptr<hub::Source> source, const Reporter& reporter)
     : source_(std::move(source)) {
   add_shards(reporter);
-  clean_names();
+  strip_wrapper_names();
   // Otherwise the parser's freed memory would stay resident, in holes between the tensor entries.
   ::malloc_trim(0);
 }
@@ -52,13 +52,14 @@ Checkpoint::Checkpoint(std::shared_ptr<hub::Source> source, const Reporter& repo
 void Checkpoint::add_shards(const Reporter& reporter) {
   std::optional<ShardIndex> index;
   if (const auto path = source_->fetch(kIndexFile, limits::kIndexBytes)) {
-    index = parse_shard_index(read_file(*path, limits::kIndexBytes), shown(kIndexFile));
+    index = parse_shard_index(read_file(*path, limits::kIndexBytes), display_path(kIndexFile));
   }
   // Saving one file over a sharded model leaves the old index behind, and transformers ignores it.
   const bool is_shard = index && std::ranges::count(index->files, kSingleFile) > 0;
   if (!is_shard && source_->size(kSingleFile)) {
     if (index)
-      reporter.warn(fmt::format("{} is used, and not the index beside it", shown(kSingleFile)));
+      reporter.warn(
+          fmt::format("{} is used, and not the index beside it", display_path(kSingleFile)));
     return add_shard(kSingleFile);
   }
   if (!index) {
@@ -69,18 +70,18 @@ void Checkpoint::add_shards(const Reporter& reporter) {
     // The first shard has shown that the files can be read, and how long a header is.
     if (shards_.size() == 1) source_->prefetch_headers(index->files, header_end);
     if (!source_->size(file)) {
-      fail("{} names {}, which is missing: {}", shown(kIndexFile), quote(file),
+      fail("{} names {}, which is missing: {}", display_path(kIndexFile), quote(file),
            source_->missing_file_hint());
     }
     add_shard(file);
   }
-  check_against(*index);
+  check_index(*index);
 }
 
 void Checkpoint::add_shard(const std::string& name) {
   const uint64_t bytes = source_->size(name).value();
   std::string header = source_->read(name, 0, 4 * kKiB);
-  const uint64_t header_bytes = safetensors_header_end(header, bytes, shown(name));
+  const uint64_t header_bytes = safetensors_header_end(header, bytes, display_path(name));
   if (header.size() < header_bytes) {
     header += source_->read(name, header.size(), header_bytes - header.size());
   }
@@ -88,15 +89,15 @@ void Checkpoint::add_shard(const std::string& name) {
 
   const int shard = static_cast<int>(shards_.size());
   shards_.push_back({name, bytes, header_bytes, hash_of(header)});
-  for (TensorInfo& tensor : parse_safetensors_header(header, bytes, shown(name))) {
+  for (TensorInfo& tensor : parse_safetensors_header(header, bytes, display_path(name))) {
     const auto [entry, is_new] = tensors_.try_emplace(tensor.name);
     if (!is_new) {
       fail("tensor {} is stored twice, in {} and in {}", quote(tensor.name), file_of(entry->second),
-           shown(name));
+           display_path(name));
     }
     if (tensor.name.ends_with("_flat_param")) {
       fail("{}: tensor {} is a buffer that FSDP flattened; save the full state dict instead",
-           shown(name), quote(tensor.name));
+           display_path(name), quote(tensor.name));
     }
     tensor.shard = shard;
     entry->second = std::move(tensor);
@@ -106,22 +107,22 @@ void Checkpoint::add_shard(const std::string& name) {
   }
 }
 
-void Checkpoint::check_against(const ShardIndex& index) const {
+void Checkpoint::check_index(const ShardIndex& index) const {
   for (const auto& [name, shard] : index.tensors) {
     if (find(name) != nullptr) continue;
-    fail("{} puts tensor {} in {}, which lacks it", shown(kIndexFile), quote(name),
+    fail("{} puts tensor {} in {}, which lacks it", display_path(kIndexFile), quote(name),
          quote(index.files[shard]));
   }
 }
 
-void Checkpoint::clean_names() {
-  const bool parallel = std::ranges::all_of(tensors_, [](const auto& entry) {
+void Checkpoint::strip_wrapper_names() {
+  const bool has_ddp_prefix = std::ranges::all_of(tensors_, [](const auto& entry) {
     return without_wrappers(entry.first).starts_with("module.");
   });
   const auto is_wrapped = [](const auto& entry) { return may_have_wrappers(entry.first); };
-  if (!parallel && std::ranges::none_of(tensors_, is_wrapped)) return;
+  if (!has_ddp_prefix && std::ranges::none_of(tensors_, is_wrapped)) return;
   const auto clean = [&](const std::string& name) {
-    return parallel ? without_parallel_wrapper(without_wrappers(name)) : without_wrappers(name);
+    return has_ddp_prefix ? without_ddp_prefix(without_wrappers(name)) : without_wrappers(name);
   };
   decltype(tensors_) cleaned;
   while (!tensors_.empty()) {
@@ -176,12 +177,12 @@ const TensorInfo* Checkpoint::find(std::string_view name) const {
   return found == tensors_.end() ? nullptr : &found->second;
 }
 
-std::string Checkpoint::shown(const std::string& file) const {
+std::string Checkpoint::display_path(const std::string& file) const {
   return printable((source_->folder() / file).string());
 }
 
 std::string Checkpoint::file_of(const TensorInfo& tensor) const {
-  return shown(shards_[tensor.shard].name);
+  return display_path(shards_[tensor.shard].name);
 }
 
 std::string Checkpoint::folder() const {
@@ -189,7 +190,7 @@ std::string Checkpoint::folder() const {
 }
 
 std::string Checkpoint::fingerprint(const Json::Object& config) const {
-  Digest digest;
+  Fnv1aDigest digest;
   std::map<std::string, Json> settings(config.begin(), config.end());
   settings.erase("transformers_version");
   settings.erase("_name_or_path");
@@ -205,19 +206,19 @@ std::string Checkpoint::fingerprint(const Json::Object& config) const {
 }
 
 std::string Checkpoint::sample_digest(std::span<const File> shards) const {
-  constexpr size_t kMostTensors = 4096;
+  constexpr size_t kMaxTensors = 4096;
   constexpr uint64_t kSampleBytes = 256;
-  constexpr uint64_t kPlaces = 5;
-  const size_t stride = ceil_div(tensors_.size(), kMostTensors);
-  Digest digest;
+  constexpr uint64_t kSamplesPerTensor = 5;
+  const size_t stride = ceil_div(tensors_.size(), kMaxTensors);
+  Fnv1aDigest digest;
   size_t index = 0;
   for (const auto& [name, tensor] : tensors_) {
     if (index++ % stride != 0) continue;
     std::string sample(std::min(tensor.bytes, kSampleBytes), '\0');
     // The last sample is at the end of the tensor, where the rows of added tokens are.
-    for (uint64_t place = 0; place < kPlaces; ++place) {
+    for (uint64_t position = 0; position < kSamplesPerTensor; ++position) {
       shards[tensor.shard].read_at(
-          tensor.offset + (tensor.bytes - sample.size()) * place / (kPlaces - 1),
+          tensor.offset + (tensor.bytes - sample.size()) * position / (kSamplesPerTensor - 1),
           std::as_writable_bytes(std::span(sample)));
       digest.add({sample});
     }
@@ -225,14 +226,14 @@ std::string Checkpoint::sample_digest(std::span<const File> shards) const {
   return digest.text();
 }
 
-bool Checkpoint::equal(const TensorInfo& first, const TensorInfo& second) const {
+bool Checkpoint::tensors_equal(const TensorInfo& first, const TensorInfo& second) const {
   if (first.dtype != second.dtype || first.shape != second.shape) return false;
   const bool exact = is_local();
-  const uint64_t piece = exact ? 256 * kKiB : 4 * kKiB;
-  const uint64_t stride = exact ? piece : std::max(piece, ceil_div(first.bytes, 3));
+  const uint64_t read_bytes = exact ? 256 * kKiB : 4 * kKiB;
+  const uint64_t stride = exact ? read_bytes : std::max(read_bytes, ceil_div(first.bytes, 3));
   const auto read = [&](const TensorInfo& tensor, uint64_t offset) {
     return source_->read(shards_[tensor.shard].name, tensor.offset + offset,
-                         std::min(piece, tensor.bytes - offset));
+                         std::min(read_bytes, tensor.bytes - offset));
   };
   for (uint64_t offset = 0; offset < first.bytes; offset += stride) {
     if (read(first, offset) != read(second, offset)) return false;
@@ -258,12 +259,13 @@ std::vector<File> Checkpoint::fetch() const {
   std::vector<File> files;
   for (const Shard& shard : shards_) {
     const std::optional<fs::path> path = source_->fetch(shard.name);
-    if (!path) fail<IoError>("{} has disappeared", shown(shard.name));
+    if (!path) fail<IoError>("{} has disappeared", display_path(shard.name));
     const File& file = files.emplace_back(File::open_to_read(*path));
     std::string header(shard.header_bytes, '\0');
     file.read_at(0, std::as_writable_bytes(std::span(header)));
     if (file.size() != shard.bytes || hash_of(header) != shard.header_hash) {
-      fail<IoError>("{} has changed since its header was read; try again", shown(shard.name));
+      fail<IoError>("{} has changed since its header was read; try again",
+                    display_path(shard.name));
     }
   }
   std::call_once(first_fetch_, [&] {
@@ -272,7 +274,7 @@ std::vector<File> Checkpoint::fetch() const {
   for (size_t shard = 0; shard < files.size(); ++shard) {
     if (files[shard].modification_time() == modification_times_[shard]) continue;
     fail<IoError>("{} was modified while in use; start again to read the new file",
-                  shown(shards_[shard].name));
+                  display_path(shards_[shard].name));
   }
   return files;
 }

@@ -11,7 +11,7 @@
 
 #include "base/file.h"
 #include "base/json.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/safetensors/header.h"
 #include "hub/source.h"
 
 namespace shardfit {
@@ -42,14 +42,14 @@ class Checkpoint {
   std::string sample_digest(std::span<const File> shards) const;
 
   /// Compares two tensors. The comparison is exact if `is_local`, and uses samples otherwise.
-  bool equal(const TensorInfo& first, const TensorInfo& second) const;
+  bool tensors_equal(const TensorInfo& first, const TensorInfo& second) const;
 
   /// Returns the bytes of a small tensor without downloading its shard.
   std::string read(const TensorInfo& tensor) const;
   /// Reads a small JSON file in the model's folder, if the file exists.
   std::optional<Json> read_json(const std::string& file) const;
   /// Returns the path of a file in the model's folder, for messages.
-  std::string shown(const std::string& file) const;
+  std::string display_path(const std::string& file) const;
 
   int shard_count() const { return static_cast<int>(shards_.size()); }
   bool is_local() const;
@@ -67,8 +67,8 @@ class Checkpoint {
 
   void add_shards(const Reporter& reporter);
   void add_shard(const std::string& name);
-  void check_against(const ShardIndex& index) const;
-  void clean_names();
+  void check_index(const ShardIndex& index) const;
+  void strip_wrapper_names();
 
   std::shared_ptr<hub::Source> source_;
   std::vector<Shard> shards_;

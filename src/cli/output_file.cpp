@@ -3,7 +3,7 @@
 #include "api/files_source.h"
 #include "base/error.h"
 #include "base/strings.h"
-#include "checkpoint/file_names.h"
+#include "checkpoint/writer/file_names.h"
 
 namespace shardfit::cli {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "checkpoint/adapter_files.h"
+#include "checkpoint/formats/adapter_files.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/interrupt.h"
@@ -98,7 +98,8 @@ void run_finetune(const Arguments& arguments) {
   const std::string path = printable(options.output.string());
   const PlacementOptions& placement = arguments.placement;
   const std::string flags =
-      AdapterBase{"", placement.quantize, placement.quantize_head, placement.group_size}.flags();
+      AdapterBaseModel{"", placement.quantize, placement.quantize_head, placement.group_size}
+          .flags();
   say(report.adapter.empty()
           ? fmt::format("wrote {}\n", path)
           : fmt::format("wrote {}; run the model with {}--adapter {}\n", path,

@@ -37,16 +37,16 @@ class Warnings {
   std::map<std::string, std::vector<std::string>> modules_;
 };
 
-void check_kept(const AnyModel& model, const Selection& selection, const Conversion& kept,
+void check_kept(const ModelSource& model, const Selection& selection, const Conversion& kept,
                 Warnings& warnings) {
-  if (kept.role == Role::stacked_experts && kept.reason != "ignored") {
+  if (kept.role == TensorRole::stacked_experts && kept.reason != "ignored") {
     warnings.add(kept,
-                 model.type() == "gpt_oss"
+                 model.model_type() == "gpt_oss"
                      ? "stacked experts stay as they are; --format mxfp4 quantizes them"
                      : "stacked experts stay as they are, as this format has no place for them");
   }
-  const bool is_wanted =
-      kept.role <= Role::conv1d || (kept.role == Role::head && kept.reason != "head");
+  const bool is_wanted = kept.role <= TensorRole::conv1d ||
+                         (kept.role == TensorRole::lm_head && kept.reason != "head");
   if (is_wanted && kept.reason != "ignored" && selection.format != CompressedFormat::mxfp4) {
     warnings.add(kept, "left as it is: " + kept.reason);
   }
@@ -91,12 +91,12 @@ void check_groups(const Conversion& conversion, CompressedFormat format, Warning
 void check_loaders(const Conversion& conversion, Warnings& warnings) {
   const Matrix matrix = conversion.quantized();
   const Scaling& scaling = matrix.scaling;
-  if (conversion.role == Role::conv1d) {
+  if (conversion.role == TensorRole::conv1d) {
     warnings.add(
         conversion,
         "no loader runs a Conv1D compressed; transformers and shardfit expand it on loading");
   }
-  if (conversion.role == Role::head && conversion.name != conversion.source->name) {
+  if (conversion.role == TensorRole::lm_head && conversion.name != conversion.source->name) {
     warnings.add(conversion,
                  "untied from the embedding, which transformers cannot load quantized; the model "
                  "grows by this head");
@@ -115,7 +115,7 @@ void check_alike(const Selection& selection, Warnings& warnings) {
   }
   for (const Conversion& conversion : selection.conversions) {
     const auto first = fused.find(conversion.fused_name());
-    if (conversion.role != Role::linear || first == fused.end()) continue;
+    if (conversion.role != TensorRole::linear || first == fused.end()) continue;
     if (!conversion.scheme) {
       warnings.add(conversion, "vLLM fuses it with a layer that is quantized, and refuses the mix");
       continue;
@@ -144,7 +144,7 @@ bool decodes_as_expert(const Conversion& conversion) {
 }
 
 /// transformers joins the experts of each layer into stacks while it loads them.
-void check_experts(const AnyModel& model, const Selection& selection, Warnings& faults) {
+void check_experts(const ModelSource& model, const Selection& selection, Warnings& faults) {
   const bool is_compressed_tensors = selection.format == CompressedFormat::compressed_tensors;
   std::optional<Json> settings;
   std::set<std::string> quantized_layers;
@@ -156,7 +156,7 @@ void check_experts(const AnyModel& model, const Selection& selection, Warnings& 
     if (!conversion.is_expert()) continue;
     experts_are_fp8 &= has_fp8_codes(conversion);
     quantized_layers.insert(conversion.experts_module());
-    if (model.type().starts_with("gemma4")) {
+    if (model.model_type().starts_with("gemma4")) {
       faults.add(conversion,
                  "transformers takes Gemma 4's experts only unquantized; --ignore experts keeps "
                  "them so");
@@ -194,28 +194,30 @@ void check_experts(const AnyModel& model, const Selection& selection, Warnings& 
 }
 
 /// Lists the layers that transformers would reject, or load with wrong weights.
-Warnings faults_of(const AnyModel& model, const Selection& selection) {
+Warnings faults_of(const ModelSource& model, const Selection& selection) {
   Warnings faults;
   if (!selection.quantizes()) return faults;
   check_experts(model, selection, faults);
   const bool expands = asks_to_expand(model, selection);
   const bool is_misnamed = names_renamed_layers(model, selection);
   for (const Conversion& conversion : selection.conversions) {
-    if (conversion.role == Role::stacked_experts && model.type().starts_with("llama4") &&
+    if (conversion.role == TensorRole::stacked_experts &&
+        model.model_type().starts_with("llama4") &&
         selection.format == CompressedFormat::compressed_tensors) {
       faults.add(conversion,
                  "transformers will not find Llama 4's stacked experts; use --format fp8");
     }
     if (!conversion.scheme) continue;
-    if (misreads_plain_tensors(model.type())) {
-      faults.add(conversion, fmt::format("transformers misreads a quantized {}", model.type()));
+    if (misreads_plain_tensors(model.model_type())) {
+      faults.add(conversion,
+                 fmt::format("transformers misreads a quantized {}", model.model_type()));
     }
-    if (splits_layers(model.type()) &&
+    if (splits_layers(model.model_type()) &&
         (expands || !is_fp8_by_row(conversion) || conversion.treatment.one_scale)) {
       faults.add(conversion,
                  fmt::format("transformers splits the fused layers of {} while it loads them, and "
                              "can only if all layers are in FP8_DYNAMIC",
-                             model.type()));
+                             model.model_type()));
     }
     const int64_t group = conversion.scheme->group;
     if (selection.format == CompressedFormat::fp8 && conversion.is_ragged(group)) {
@@ -236,14 +238,14 @@ Warnings faults_of(const AnyModel& model, const Selection& selection) {
 
 }  // namespace
 
-void check_transformers_loads(const AnyModel& model, const Selection& selection) {
+void check_transformers_loads(const ModelSource& model, const Selection& selection) {
   std::vector<std::string> lines;
   faults_of(model, selection).append_to(lines);
   if (lines.empty()) return;
   fail("{}. Pass --force to write it anyway, for another loader", lines.front());
 }
 
-std::vector<std::string> warnings_for(const AnyModel& model, bool asks_for_head,
+std::vector<std::string> warnings_for(const ModelSource& model, bool asks_for_head,
                                       const Selection& selection) {
   std::vector<std::string> lines;
   for (const IgnoreMatches& matches : selection.ignored) {
@@ -252,7 +254,7 @@ std::vector<std::string> warnings_for(const AnyModel& model, bool asks_for_head,
         fmt::format("--ignore {} matches no module with a matrix", quote(matches.pattern)));
   }
   const auto is_quantized_head = [](const Conversion& some) {
-    return some.role == Role::head && some.scheme;
+    return some.role == TensorRole::lm_head && some.scheme;
   };
   if (asks_for_head && std::ranges::none_of(selection.conversions, is_quantized_head)) {
     lines.emplace_back(

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <iterator>
 
-#include "checkpoint/side_files.h"
+#include "checkpoint/writer/side_files.h"
 #include "compress/compatibility.h"
 #include "compress/report_json.h"
 
 namespace shardfit {
 
-std::vector<std::string> announce_warnings(const AnyModel& model, const Method& method,
+std::vector<std::string> announce_warnings(const ModelSource& model, const Method& method,
                                            const Selection& selection, const Reporter& reporter) {
   std::vector<std::string> warnings =
       warnings_for(model, !method.options().quantize_head.empty(), selection);
@@ -19,7 +19,7 @@ std::vector<std::string> announce_warnings(const AnyModel& model, const Method& 
   return warnings;
 }
 
-OutputFolder::Claim claim_for(const AnyModel& model, const CompressOptions& options) {
+OutputFolder::Options claim_for(const ModelSource& model, const CompressOptions& options) {
   return {.source = model.source().folder(),
           .overwrite = options.overwrite,
           .resume = options.resume,
@@ -32,14 +32,14 @@ void write_recipe(const Json& document, const fs::path& origin, const fs::path& 
   restrict_permissions(folder / kRecipeFile, origin);
 }
 
-void add_side_files(const AnyModel& model, const Method& method, const OutputFolder& folder) {
+void add_side_files(const ModelSource& model, const Method& method, const OutputFolder& folder) {
   copy_side_files(model, folder.path());
   if (const auto& recipe = method.recipe())
     write_recipe(recipe->document, method.options().recipe, folder.path());
 }
 
-CompressReport round_model(const AnyModel& model, const Method& method, const Selection& selection,
-                           int threads, const Reporter& reporter) {
+CompressReport round_model(const ModelSource& model, const Method& method,
+                           const Selection& selection, int threads, const Reporter& reporter) {
   // Every check that can fail without the weights runs before they are downloaded.
   const CompressOptions& options = method.options();
   ModelWriter writer(model, selection, options.max_shard_size);

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "checkpoint/safetensors_writer.h"
+#include "checkpoint/safetensors/stream_writer.h"
 #include "quant/downcast.h"
 #include "quant/small_floats.h"
 
@@ -66,14 +66,15 @@ Converter::Converter(const Conversion& conversion, CompressedFormat format, bool
   if (conversion.scheme) {
     plain_ = conversion.plain();
     quantized_ = conversion.quantized();
-    const int64_t least = conversion.role == Role::stacked_experts ? kTransposedRun : kRowsPerWords;
+    const int64_t least =
+        conversion.role == TensorRole::stacked_experts ? kTransposedRun : kRowsPerWords;
     cut_ = {plain_.rows, plain_.row_bytes(), std::lcm(least, quantized_.scaling.block_rows)};
     widens_scales_ = wide_scales && bytes_of(quantized_.scaling.type) == 2;
     declare(format);
     return;
   }
   const std::optional<Encoding> encoding = encoding_of_dtype(source.dtype);
-  const bool is_checked = encoding && conversion.role != Role::buffer;
+  const bool is_checked = encoding && conversion.role != TensorRole::buffer;
   plain_ = is_checked ? Matrix{*encoding, element_count(source.shape), 1}
                       : Matrix{Encoding::int8, static_cast<int64_t>(source.bytes), 1};
   cut_ = {plain_.rows, plain_.row_bytes()};
@@ -152,7 +153,7 @@ uint64_t Converter::working_bytes() const {
 FloatRows Converter::read(std::span<const File> shards, Range rows, std::byte* scratch) const {
   const TensorInfo& source = *conversion_.source;
   const File& file = shards[source.shard];
-  if (!conversion_.scheme || conversion_.role != Role::stacked_experts) {
+  if (!conversion_.scheme || conversion_.role != TensorRole::stacked_experts) {
     file.read_at(source.offset + rows.begin * cut_.row_bytes,
                  {scratch, rows.size() * cut_.row_bytes});
   } else if (plain_.encoding == Encoding::f32) {

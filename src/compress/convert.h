@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "checkpoint/checkpoint_writer.h"
+#include "checkpoint/writer/checkpoint_writer.h"
 #include "compress/pieces.h"
 #include "compress/selection.h"
 #include "quant/quantize.h"

@@ -8,8 +8,8 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "checkpoint/safetensors_writer.h"
-#include "checkpoint/weight_reader.h"
+#include "checkpoint/formats/weight_reader.h"
+#include "checkpoint/safetensors/stream_writer.h"
 #include "compress/pieces.h"
 #include "quant/quantize.h"
 #include "quant/small_floats.h"
@@ -126,7 +126,7 @@ class Tally {
 
 }  // namespace
 
-Inspection inspect_model(const AnyModel& model, int threads, const Reporter& reporter) {
+Inspection inspect_model(const ModelSource& model, int threads, const Reporter& reporter) {
   const Checkpoint& checkpoint = model.checkpoint();
   std::vector<StoredWeight> weights =
       quantized_weights(checkpoint, read_quantization_config(model.config()));
@@ -144,9 +144,9 @@ Inspection inspect_model(const AnyModel& model, int threads, const Reporter& rep
            checkpoint.file_of(tensor), quote(name));
     }
     const bool has_parameters =
-        model.role_of(tensor) != Role::buffer && !model.is_tied_copy(tensor);
+        model.role_of(tensor) != TensorRole::buffer && !model.is_tied_lm_head(tensor);
     if (has_parameters && tensor.bytes > 0 && encoding_of_dtype(tensor.dtype)) {
-      weights.push_back(plain_weight(tensor));
+      weights.push_back(unquantized_weight(tensor));
     } else {
       tally.add(
           name, ascii_lower(tensor.dtype),

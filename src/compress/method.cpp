@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "checkpoint/trained_from.h"
+#include "checkpoint/formats/trained_from.h"
 #include "compress/compatibility.h"
 
 namespace shardfit {
@@ -32,11 +32,11 @@ Scheme scheme_for(const CompressOptions& options, const std::string& name, int64
   return scheme;
 }
 
-void check_keeps_training(const AnyModel& model, const Selection& selection) {
+void check_keeps_training(const ModelSource& model, const Selection& selection) {
   const std::string type = model.config()[kTrainedFromKey].string_or("");
   const auto undoes = [&](const Conversion& some) {
-    return some.scheme && some.role != Role::head &&
-           holds_codes_of(some.quantized().encoding, type);
+    return some.scheme && some.role != TensorRole::lm_head &&
+           can_represent_codes(some.quantized().encoding, type);
   };
   if (type.empty() || std::ranges::none_of(selection.conversions, undoes)) return;
   fail(
@@ -140,10 +140,11 @@ Json Method::identity() const {
                      Json::or_null(options_.fit)};
 }
 
-Selection Method::select(const AnyModel& model, const std::map<std::string, Scheme>& fitted) const {
+Selection Method::select(const ModelSource& model,
+                         const std::map<std::string, Scheme>& fitted) const {
   Selection selection = select_weights(model, options_, [&](Conversion& conversion) {
     if (recipe_) return recipe_->apply(conversion);
-    const bool is_head = conversion.role == Role::head;
+    const bool is_head = conversion.role == TensorRole::lm_head;
     conversion.scheme = is_head ? head_ : blocks_;
     if (!is_head) conversion.treatment = treatment_;
     if (const auto found = fitted.find(conversion.name); found != fitted.end()) {

@@ -26,7 +26,8 @@ class Method {
   /// Decides what happens to each tensor. `fitted` overrides the scheme of the tensors that it
   /// names. It is an InputError if nothing is left to compress, or if a recipe's target matches
   /// nothing. Without `--force`, so is an output that transformers would not load correctly.
-  Selection select(const AnyModel& model, const std::map<std::string, Scheme>& fitted = {}) const;
+  Selection select(const ModelSource& model,
+                   const std::map<std::string, Scheme>& fitted = {}) const;
 
  private:
   void check_flags() const;

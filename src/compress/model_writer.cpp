@@ -7,8 +7,8 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
-#include "checkpoint/output_folder.h"
-#include "checkpoint/safetensors_writer.h"
+#include "checkpoint/safetensors/stream_writer.h"
+#include "checkpoint/writer/output_folder.h"
 #include "compress/output_config.h"
 
 namespace shardfit {
@@ -17,14 +17,14 @@ namespace {
 int64_t count_parameters(const Selection& selection) {
   int64_t count = 0;
   for (const Conversion& conversion : selection.conversions) {
-    if (conversion.role != Role::buffer) count += element_count(conversion.source->shape);
+    if (conversion.role != TensorRole::buffer) count += element_count(conversion.source->shape);
   }
   return count;
 }
 
 }  // namespace
 
-ModelWriter::ModelWriter(const AnyModel& model, const Selection& selection, uint64_t shard_bytes)
+ModelWriter::ModelWriter(const ModelSource& model, const Selection& selection, uint64_t shard_bytes)
     : model_(model),
       selection_(selection),
       shard_bytes_(shard_bytes),
@@ -72,7 +72,7 @@ uint64_t ModelWriter::file_bytes() const {
 }
 
 void ModelWriter::check_room(const fs::path& folder, uint64_t more_bytes) const {
-  require_room(folder, file_bytes() + more_bytes);
+  require_disk_space(folder, file_bytes() + more_bytes);
 }
 
 void ModelWriter::open(const fs::path& folder, uint64_t more_bytes) {
@@ -135,7 +135,7 @@ CompressReport ModelWriter::report_of(const std::vector<QuantError>& sums) const
   for (size_t index = 0; index < sums.size(); ++index) {
     const Conversion& conversion = selection_.conversions[index];
     const std::string name =
-        conversion.role == Role::stacked_experts ? conversion.name : conversion.module();
+        conversion.role == TensorRole::stacked_experts ? conversion.name : conversion.module();
     if (!conversion.scheme && !conversion.treatment.pruning) {
       if (!conversion.reason.empty()) report.kept.push_back({name, conversion.reason});
       continue;

@@ -18,7 +18,7 @@ class ModelWriter {
   using Done = std::map<size_t, QuantError>;
 
   /// The model and the selection must outlive the writer. No file is touched until `open`.
-  ModelWriter(const AnyModel& model, const Selection& selection, uint64_t shard_bytes);
+  ModelWriter(const ModelSource& model, const Selection& selection, uint64_t shard_bytes);
 
   /// Returns the memory that each thread of `finish` needs.
   uint64_t thread_bytes() const { return thread_bytes_; }
@@ -49,7 +49,7 @@ class ModelWriter {
                                     int threads, const Reporter& reporter) const;
   CompressReport report_of(const std::vector<QuantError>& sums) const;
 
-  const AnyModel& model_;
+  const ModelSource& model_;
   const Selection& selection_;
   uint64_t shard_bytes_;
   bool wide_scales_;

@@ -14,7 +14,7 @@ namespace {
 // The release whose layouts are written. It tells readers that 3-bit fields cross word boundaries.
 constexpr const char* kCompressedTensorsVersion = "0.20.1";
 
-bool quantizes(const Selection& selection, Role role) {
+bool quantizes(const Selection& selection, TensorRole role) {
   return std::ranges::any_of(selection.conversions, [&](const Conversion& conversion) {
     return conversion.scheme && conversion.role == role;
   });
@@ -45,11 +45,12 @@ std::string escaped(std::string_view name) {
 /// compressed-tensors matches the names that modules have after transformers has loaded them.
 /// transformers moves the parts of multimodal models, and adds a prefix to the modules of base
 /// models.
-bool may_be_renamed(const AnyModel& model, const Selection& selection) {
-  return model.config()["text_config"].given() || renames_layers(model.type()) ||
+bool may_be_renamed(const ModelSource& model, const Selection& selection) {
+  return model.config()["text_config"].given() || renames_layers(model.model_type()) ||
          std::ranges::any_of(selection.conversions, [](const Conversion& conversion) {
-           return conversion.role == Role::tower || (conversion.role == Role::linear &&
-                                                     !conversion.name.starts_with("model.layers."));
+           return conversion.role == TensorRole::tower ||
+                  (conversion.role == TensorRole::linear &&
+                   !conversion.name.starts_with("model.layers."));
          });
 }
 
@@ -58,7 +59,7 @@ void add_module(const Conversion& conversion, bool renamed, Names& names) {
   const std::string module = conversion.module();
   names.add(module);
   std::string_view tail = module;
-  if (conversion.role == Role::tower && !tower_of(module).empty()) {
+  if (conversion.role == TensorRole::tower && !tower_of(module).empty()) {
     names.add(fmt::format(R"(re:(.*\.)?{}(\.|$))", escaped(tower_of(module))));
     return;
   }
@@ -66,7 +67,7 @@ void add_module(const Conversion& conversion, bool renamed, Names& names) {
     names.add(
         fmt::format("{}.mlp.{}", tail.substr(0, at), tail.substr(tail.find('.', at + 1) + 1)));
   }
-  if (conversion.role == Role::router) names.add(R"(re:.*\.router$)");
+  if (conversion.role == TensorRole::router) names.add(R"(re:.*\.router$)");
   if (!renamed) return;
   while (tail.starts_with("model.") || tail.starts_with("language_model.") ||
          tail.starts_with("backbone.")) {
@@ -141,7 +142,7 @@ Json input_arguments(const Conversion& conversion) {
 }
 
 bool is_mx_or_nv(const Conversion& conversion) {
-  return conversion.scheme && conversion.role != Role::stacked_experts &&
+  return conversion.scheme && conversion.role != TensorRole::stacked_experts &&
          bytes_of(conversion.quantized().scaling.type) == 1;
 }
 
@@ -184,7 +185,7 @@ std::vector<ConfigGroup> config_groups(const Selection& selection) {
   return groups;
 }
 
-Json compressed_tensors_config(const AnyModel& model, const Selection& selection) {
+Json compressed_tensors_config(const ModelSource& model, const Selection& selection) {
   const bool renamed = may_be_renamed(model, selection);
   Json::Object groups;
   Json format;
@@ -209,10 +210,10 @@ Json compressed_tensors_config(const AnyModel& model, const Selection& selection
 
   Names ignore;
   for (const Conversion& conversion : selection.conversions) {
-    if (conversion.reason.empty() || conversion.role == Role::embedding) continue;
+    if (conversion.reason.empty() || conversion.role == TensorRole::embedding) continue;
     add_module(conversion, renamed, ignore);
   }
-  if (!quantizes(selection, Role::head)) {
+  if (!quantizes(selection, TensorRole::lm_head)) {
     ignore.add("lm_head");
     // A tied LM head is not stored and may have any name, so ignore every module outside the
     // numbered blocks.
@@ -237,7 +238,7 @@ Json transformers_config(const Selection& selection) {
     // On a GPU, transformers converts all the experts of a layer as one module.
     if (conversion.is_expert()) kept.add(conversion.experts_module());
   }
-  if (!quantizes(selection, Role::head)) kept.add("lm_head");
+  if (!quantizes(selection, TensorRole::lm_head)) kept.add("lm_head");
   if (selection.format == CompressedFormat::mxfp4) {
     return Json::Object{{"quant_method", "mxfp4"}, {"modules_to_not_convert", kept.list()}};
   }
@@ -257,19 +258,20 @@ Json group_settings(const Conversion& conversion) {
                       {"output_activations", nullptr}};
 }
 
-bool loads_only_expanded(const AnyModel& model, const Conversion& conversion) {
+bool loads_only_expanded(const ModelSource& model, const Conversion& conversion) {
   if (!conversion.scheme) return false;
   const Matrix matrix = conversion.quantized();
   const bool is_packed = matrix.encoding == Encoding::e2m1 || matrix.encoding >= Encoding::uint8;
-  return conversion.role == Role::conv1d || matrix.scaling.zero_points ||
-         (is_packed && reads_layer_weights(model.type()));
+  return conversion.role == TensorRole::conv1d || matrix.scaling.zero_points ||
+         (is_packed && reads_layer_weights(model.model_type()));
 }
 
-bool names_renamed_layers(const AnyModel& model, const Selection& selection) {
-  if (selection.format != CompressedFormat::compressed_tensors || !renames_layers(model.type())) {
+bool names_renamed_layers(const ModelSource& model, const Selection& selection) {
+  if (selection.format != CompressedFormat::compressed_tensors ||
+      !renames_layers(model.model_type())) {
     return false;
   }
-  const auto is_layer = [](const Conversion& some) { return some.role == Role::linear; };
+  const auto is_layer = [](const Conversion& some) { return some.role == TensorRole::linear; };
   const auto has_layer = [&](const ConfigGroup& group) {
     return std::ranges::any_of(group.members, [&](const auto* some) { return is_layer(*some); });
   };
@@ -279,7 +281,7 @@ bool names_renamed_layers(const AnyModel& model, const Selection& selection) {
          });
 }
 
-bool asks_to_expand(const AnyModel& model, const Selection& selection) {
+bool asks_to_expand(const ModelSource& model, const Selection& selection) {
   // Dequantizing on load lets an MX or NVFP4 model keep its dtype, unless experts are quantized.
   const bool keeps_type = !quantizes_experts(selection);
   const auto needs_it = [&](const Conversion& some) {
@@ -292,7 +294,7 @@ bool asks_to_expand(const AnyModel& model, const Selection& selection) {
           config_groups(selection).size() == 1);
 }
 
-Json output_config(const AnyModel& model, const Selection& selection) {
+Json output_config(const ModelSource& model, const Selection& selection) {
   if (!selection.quantizes()) return model.config().json();
   Json quantization = selection.format == CompressedFormat::compressed_tensors
                           ? compressed_tensors_config(model, selection)
@@ -301,7 +303,7 @@ Json output_config(const AnyModel& model, const Selection& selection) {
   if (expands) quantization.set("dequantize", true);
 
   Json config = model.config().json();
-  if (quantizes(selection, Role::head)) set_for_text(config, "tie_word_embeddings", false);
+  if (quantizes(selection, TensorRole::lm_head)) set_for_text(config, "tie_word_embeddings", false);
   // compressed-tensors decodes the MX and NV formats to bf16, whatever the model's type.
   if (!expands && std::ranges::any_of(selection.conversions, is_mx_or_nv)) {
     if (config.find("torch_dtype") != nullptr) set_for_text(config, "torch_dtype", "bfloat16");

@@ -13,15 +13,15 @@ Json group_settings(const Conversion& conversion);
 /// Whether transformers can load the weight only by dequantizing it, which the config must request.
 /// transformers has no quantized Conv1D, expects the wrong shape for packed zero points, and reads
 /// `weight` directly in the layers of some families.
-bool loads_only_expanded(const AnyModel& model, const Conversion& conversion);
+bool loads_only_expanded(const ModelSource& model, const Conversion& conversion);
 /// Whether the config must name layers that transformers renames while loading. Dequantizing on
 /// load solves that too, because it looks only at the tensors.
-bool names_renamed_layers(const AnyModel& model, const Selection& selection);
+bool names_renamed_layers(const ModelSource& model, const Selection& selection);
 /// Whether the config sets `dequantize`. That requires the same scheme in all layers.
-bool asks_to_expand(const AnyModel& model, const Selection& selection);
+bool asks_to_expand(const ModelSource& model, const Selection& selection);
 
 /// Returns the model's `config.json` with a `quantization_config` added. A quantized LM head is
 /// untied from the embedding, and `dtype` is set so that transformers can run the model.
-Json output_config(const AnyModel& model, const Selection& selection);
+Json output_config(const ModelSource& model, const Selection& selection);
 
 }  // namespace shardfit

@@ -21,11 +21,11 @@ enum class Match { name, regex, module_class, none };
 // Guesses from the end of a transformers class name whether that class contains the layer.
 bool is_of_class(std::string_view name, const Conversion& conversion) {
   if (name == "Linear" || name == "__ALL_PRUNABLE__") return true;
-  if (conversion.role == Role::head) return false;
+  if (conversion.role == TensorRole::lm_head) return false;
   const bool attends = conversion.name.find("attn.") != std::string::npos;
   if (name.ends_with("Attention")) return attends;
   if (name.ends_with("MLP") || name.ends_with("MoeBlock")) return !attends;
-  if (name == "Conv1D" || name == "GPT2Block") return conversion.role == Role::conv1d;
+  if (name == "Conv1D" || name == "GPT2Block") return conversion.role == TensorRole::conv1d;
   return name == "__ALL__" || name.ends_with("DecoderLayer");
 }
 
@@ -50,8 +50,8 @@ Rank best_match(const std::vector<ModulePattern>& patterns, const Conversion& co
 void check_scope(const Recipe::Scope& scope, const Selection& selection, bool takes_head) {
   for (const ModulePattern& target : scope.targets) {
     const auto is_hit = [&](const Conversion& conversion) {
-      return (conversion.role <= Role::stacked_experts ||
-              (takes_head && conversion.role == Role::head)) &&
+      return (conversion.role <= TensorRole::stacked_experts ||
+              (takes_head && conversion.role == TensorRole::lm_head)) &&
              match(target, conversion) != Match::none;
     };
     if ((takes_head && target.text() == "lm_head") ||
@@ -83,7 +83,7 @@ void Recipe::apply(Conversion& conversion) const {
     conversion.scheme = step.scheme;
     conversion.treatment = step.treatment;
   }
-  if (conversion.role == Role::head) {
+  if (conversion.role == TensorRole::lm_head) {
     conversion.treatment = {};
     return;
   }
@@ -108,7 +108,7 @@ void Recipe::apply(Conversion& conversion) const {
 void Recipe::check_targets(const Selection& selection) const {
   int64_t blocks = 0;
   for (const Conversion& conversion : selection.conversions) {
-    if (conversion.role <= Role::stacked_experts)
+    if (conversion.role <= TensorRole::stacked_experts)
       blocks = std::max(blocks, block_of(conversion.name).value_or(0) + 1);
   }
   for (const Prune& step : prunes) {

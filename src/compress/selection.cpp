@@ -6,14 +6,14 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "checkpoint/names.h"
+#include "checkpoint/module_names.h"
 
 namespace shardfit {
 namespace {
 
 constexpr std::string_view kHead = "lm_head";
 
-void check_source(const AnyModel& model, CompressedFormat format) {
+void check_source(const ModelSource& model, CompressedFormat format) {
   const JsonField config = model.config();
   for (const char* key : {"quantization_config", "compression_config"}) {
     if (config[key].given()) {
@@ -30,18 +30,19 @@ void check_source(const AnyModel& model, CompressedFormat format) {
            model.checkpoint().file_of(tensor), quote(name));
     }
   }
-  if (format == CompressedFormat::mxfp4 && model.type() != "gpt_oss") {
+  if (format == CompressedFormat::mxfp4 && model.model_type() != "gpt_oss") {
     fail(
         "--format mxfp4 holds only the experts of gpt_oss, but model_type is {}; use --scheme "
         "MXFP4A16 without --format",
-        quote(model.type()));
+        quote(model.model_type()));
   }
 }
 
 /// Returns the conversion that makes an LM head for a model that stores only its embedding.
-std::optional<Conversion> tied_head(const AnyModel& model, const std::vector<Conversion>& stored) {
+std::optional<Conversion> tied_head(const ModelSource& model,
+                                    const std::vector<Conversion>& stored) {
   if (model.embedding() == nullptr ||
-      std::ranges::count(stored, Role::head, &Conversion::role) > 0) {
+      std::ranges::count(stored, TensorRole::lm_head, &Conversion::role) > 0) {
     return std::nullopt;
   }
   const std::string& embedding = model.embedding()->name;
@@ -50,7 +51,8 @@ std::optional<Conversion> tied_head(const AnyModel& model, const std::vector<Con
     return std::nullopt;  // The LM head's name cannot be inferred.
   }
   const std::string prefix = embedding.starts_with("language_model.") ? "language_model." : "";
-  return Conversion{model.embedding(), prefix + std::string(kHead) + ".weight", Role::head};
+  return Conversion{model.embedding(), prefix + std::string(kHead) + ".weight",
+                    TensorRole::lm_head};
 }
 
 /// A name matches any run of whole segments, so naming a block ignores everything in that block.
@@ -61,7 +63,7 @@ bool ignores(const ModulePattern& pattern, const Conversion& conversion) {
 }
 
 bool is_matrix(const Conversion& conversion) {
-  return conversion.role != Role::other && conversion.role != Role::buffer;
+  return conversion.role != TensorRole::other_parameter && conversion.role != TensorRole::buffer;
 }
 
 std::vector<IgnoreMatches> apply_ignore(const std::vector<std::string>& patterns,
@@ -82,20 +84,20 @@ std::vector<IgnoreMatches> apply_ignore(const std::vector<std::string>& patterns
 }
 
 /// Returns an empty string for a role that can be quantized.
-std::string_view reason_to_keep(Role role, CompressedFormat format) {
+std::string_view reason_to_keep(TensorRole role, CompressedFormat format) {
   const bool only_experts = format == CompressedFormat::mxfp4;
   switch (role) {
-    case Role::stacked_experts:
+    case TensorRole::stacked_experts:
       return only_experts ? "" : "stacked experts";
-    case Role::head:
+    case TensorRole::lm_head:
       return "";
-    case Role::embedding:
+    case TensorRole::embedding:
       return "embedding";
-    case Role::router:
+    case TensorRole::router:
       return "router";
-    case Role::tower:
+    case TensorRole::tower:
       return "tower";
-    case Role::unplaced:
+    case TensorRole::other_matrix:
       return "no layer of a block";
     default:
       return only_experts ? "no expert" : "";
@@ -105,17 +107,17 @@ std::string_view reason_to_keep(Role role, CompressedFormat format) {
 void decide(Conversion& conversion, const Chooser& choose, CompressedFormat format) {
   if (!is_matrix(conversion) || !conversion.reason.empty()) return;
   const bool is_candidate =
-      conversion.role <= Role::stacked_experts || conversion.role == Role::head;
+      conversion.role <= TensorRole::stacked_experts || conversion.role == TensorRole::lm_head;
   const bool is_plain = conversion.source->bytes > 0 && encoding_of_dtype(conversion.source->dtype);
   if (is_candidate) choose(conversion);
   conversion.reason = [&]() -> std::string {
     if (const auto reason = reason_to_keep(conversion.role, format); !reason.empty()) {
       return std::string(reason);
     }
-    if (!conversion.scheme) return conversion.role == Role::head ? "head" : "ignored";
+    if (!conversion.scheme) return conversion.role == TensorRole::lm_head ? "head" : "ignored";
     if (!is_plain) return "no F32, F16 or BF16 weights";
     if (is_quantized(conversion.quantized().encoding)) return "";
-    if (conversion.role == Role::stacked_experts) {
+    if (conversion.role == TensorRole::stacked_experts) {
       fail("--format mxfp4 needs a multiple of {} inputs, but tensor {} has {}",
            conversion.scheme->group, quote(conversion.name), conversion.plain().columns);
     }
@@ -135,7 +137,7 @@ void share_group_size(std::vector<Conversion>& conversions) {
   std::map<std::pair<std::string_view, int64_t>, Scheme> shared;
   for (const bool is_final : {false, true}) {
     for (Conversion& conversion : conversions) {
-      if (!conversion.scheme || conversion.role == Role::head) continue;
+      if (!conversion.scheme || conversion.role == TensorRole::lm_head) continue;
       Scheme& scheme = *conversion.scheme;
       Scheme& common = shared.try_emplace({scheme.name, scheme.group}, scheme).first->second;
       if (is_final) {
@@ -169,14 +171,15 @@ bool Selection::quantizes() const {
 
 bool Selection::leaves_out_stacks() const {
   return quantizes() && std::ranges::any_of(conversions, [](const Conversion& some) {
-           return some.role == Role::stacked_experts && !some.scheme && some.reason != "ignored";
+           return some.role == TensorRole::stacked_experts && !some.scheme &&
+                  some.reason != "ignored";
          });
 }
 
 std::set<std::string> Selection::ignored_stacks() const {
   std::set<std::string> names;
   for (const Conversion& conversion : conversions) {
-    if (conversion.role == Role::stacked_experts && conversion.reason == "ignored") {
+    if (conversion.role == TensorRole::stacked_experts && conversion.reason == "ignored") {
       names.insert(conversion.name);
     }
   }
@@ -202,7 +205,7 @@ std::string Conversion::fused_name() const {
 Matrix Conversion::plain() const {
   const Encoding encoding = encoding_of_dtype(source->dtype).value();
   const std::vector<int64_t>& shape = source->shape;
-  if (role == Role::stacked_experts) return {encoding, shape[0] * shape[2], shape[1]};
+  if (role == TensorRole::stacked_experts) return {encoding, shape[0] * shape[2], shape[1]};
   return {encoding, shape[0], shape[1]};
 }
 
@@ -211,7 +214,7 @@ bool Conversion::is_ragged(int64_t block) const {
   return is_cut(plain().rows) || is_cut(plain().columns);
 }
 
-Selection select_weights(const AnyModel& model, const CompressOptions& options,
+Selection select_weights(const ModelSource& model, const CompressOptions& options,
                          const Chooser& choose) {
   check_source(model, options.format);
   std::vector<Conversion> conversions;
@@ -222,7 +225,7 @@ Selection select_weights(const AnyModel& model, const CompressOptions& options,
   const std::optional<Conversion> head = tied_head(model, conversions);
   if (head) conversions.insert(conversions.begin(), *head);
   if (!options.quantize_head.empty() &&
-      std::ranges::count(conversions, Role::head, &Conversion::role) == 0) {
+      std::ranges::count(conversions, TensorRole::lm_head, &Conversion::role) == 0) {
     fail("--quantize-head: {} has no head that is known by its name; leave out the flag",
          model.checkpoint().folder());
   }

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/any_model.h"
+#include "checkpoint/model_source.h"
 #include "compress/treatment.h"
 
 namespace shardfit {
@@ -16,7 +16,7 @@ namespace shardfit {
 struct Conversion {
   const TensorInfo* source = nullptr;
   std::string name;  ///< Output name, before any suffix such as `_packed`.
-  Role role = Role::other;
+  TensorRole role = TensorRole::other_parameter;
   std::optional<Scheme> scheme;  ///< Without a scheme, the tensor is not quantized.
   std::string reason;            ///< Why a matrix is not quantized.
   Treatment treatment;
@@ -26,7 +26,7 @@ struct Conversion {
 
   std::string module() const { return std::string(parent_of(name)); }
   bool is_expert() const {
-    return role == Role::linear && name.find(".experts.") != std::string::npos;
+    return role == TensorRole::linear && name.find(".experts.") != std::string::npos;
   }
   /// Returns the module that holds all MoE experts of this expert's layer.
   std::string experts_module() const { return name.substr(0, name.find(".experts.")) + ".experts"; }
@@ -59,7 +59,7 @@ using Chooser = std::function<void(Conversion&)>;
 
 /// Makes the selection from the tensor headers alone. It reads only the options `format`,
 /// `group_size`, `ignore` and `quantize_head`.
-Selection select_weights(const AnyModel& model, const CompressOptions& options,
+Selection select_weights(const ModelSource& model, const CompressOptions& options,
                          const Chooser& choose);
 
 }  // namespace shardfit

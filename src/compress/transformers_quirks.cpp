@@ -1,6 +1,6 @@
 #include "compress/transformers_quirks.h"
 
-#include "checkpoint/roles.h"
+#include "checkpoint/tensor_roles.h"
 
 namespace shardfit {
 

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "checkpoint/roles.h"
+#include "checkpoint/tensor_roles.h"
 
 namespace shardfit {
 

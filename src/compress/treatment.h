@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "checkpoint/names.h"
+#include "checkpoint/module_names.h"
 #include "quant/scheme.h"
 #include "shardfit/compress.h"
 

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "checkpoint/roles.h"
+#include "checkpoint/tensor_roles.h"
 
 namespace shardfit {
 namespace {
@@ -52,7 +52,7 @@ class AdapterBinder {
     const std::vector<LinearModule> modules = linear_modules(model_);
     refuse_strangers(modules, reporter);
     for (const LinearModule& module : modules) {
-      if (adapter_.config.targets(module.name) || is_stored(module)) bind(module);
+      if (adapter_.config.targets_module(module.name) || is_stored(module)) bind(module);
     }
     if (pairs_.empty()) fail("{} has no weights for this model", where_);
     return std::move(pairs_);
@@ -91,7 +91,7 @@ class AdapterBinder {
 
   StoredWeight find(const std::string& name, const std::vector<int64_t>& shape) const {
     if (!adapter_.file)
-      return plain_weight({name, "F32", shape, 0, 4 * uint64_t(shape[0] * shape[1])});
+      return unquantized_weight({name, "F32", shape, 0, 4 * uint64_t(shape[0] * shape[1])});
     const auto found = adapter_.tensors.find(name);
     if (found == adapter_.tensors.end()) {
       fail("{} lacks {}, which its config calls for; the adapter is for another model", where_,
@@ -108,7 +108,7 @@ class AdapterBinder {
       fail("{}: tensor {} is {}, but must be BF16, F16 or F32", where_, quote(tensor.name),
            tensor.dtype);
     }
-    return plain_weight(tensor);
+    return unquantized_weight(tensor);
   }
 
   ParameterId add(const std::string& name, const std::vector<Dimension>& dimensions,

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/adapter_files.h"
+#include "checkpoint/formats/adapter_files.h"
 #include "model/description.h"
 
 namespace shardfit {

@@ -5,7 +5,7 @@
 #include <numbers>
 
 #include "base/error.h"
-#include "checkpoint/roles.h"
+#include "checkpoint/tensor_roles.h"
 #include "model/feed_forward.h"
 #include "model/flow.h"
 #include "model/mixers.h"

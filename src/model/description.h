@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "base/overloaded.h"
-#include "checkpoint/stored_weight.h"
+#include "checkpoint/formats/stored_weight.h"
 #include "model/spec.h"
 #include "quant/matrix.h"
 #include "quant/op_params.h"
@@ -101,7 +101,7 @@ struct Parameter {
   bool is_vector() const { return dimensions.size() == 1; }
   /// Whether a device can read each plane straight from the checkpoint, as one contiguous range.
   bool is_direct() const {
-    return !scheme && source().is_direct() &&
+    return !scheme && source().is_directly_readable() &&
            (is_vector() || !excerpt || excerpt->whole.columns == matrix.columns);
   }
 };

@@ -31,7 +31,9 @@ ParameterId ParameterBinder::add(const std::string& name, const Dimensions& dime
                                  std::vector<StoredWeight> sources) {
   const Matrix matrix = sources.front().matrix;
   for (const StoredWeight& source : sources) {
-    if (source.matrix == matrix && source.is_direct() == sources.front().is_direct()) continue;
+    if (source.matrix == matrix &&
+        source.is_directly_readable() == sources.front().is_directly_readable())
+      continue;
     finder_.reject(source, unlike(sources.front()));
   }
   parameters_.push_back(

@@ -95,18 +95,18 @@ class Rounder {
 
  private:
   static void require_possible(const RoundingRule& rule) {
-    if (rule.format.refusal.empty()) return;
+    if (rule.format.unsupported_reason.empty()) return;
     fail("{}, which --activations checkpoint cannot give; pass --activations float or auto",
-         rule.format.refusal);
+         rule.format.unsupported_reason);
   }
 
   void round(step::Experts::Projection& projection, Step& step) const {
     const Parameter& weight = model_.parameters[projection.weight];
     if (!weight.input) return;
     RoundingRule rule = *weight.input;
-    if (rule.format.refusal.empty() &&
-        rule.format.rounding.scope == ActivationQuant::Scope::sequence) {
-      rule.format.refusal = fmt::format(
+    if (rule.format.unsupported_reason.empty() &&
+        rule.format.quantization.scope == ActivationQuant::Scope::sequence) {
+      rule.format.unsupported_reason = fmt::format(
           "config.json asks for dynamic scales by 'tensor' for the experts {}", quote(weight.name));
     }
     require_possible(rule);
@@ -127,7 +127,7 @@ class Rounder {
     // The Q, K and V projections share one `FakeQuant` node, unless each has its own scale.
     for (const Step& earlier : steps_) {
       const auto* kind = std::get_if<step::Round>(&earlier.kind);
-      if (kind != nullptr && kind->rounding == rule->format.rounding &&
+      if (kind != nullptr && kind->rounding == rule->format.quantization &&
           earlier.inputs[0] == value && earlier.parameters == rule->parameters) {
         value = earlier.output;
         return;
@@ -137,7 +137,7 @@ class Rounder {
     rounded.name += ".rounded";
     const auto id = static_cast<ValueId>(model_.values.size());
     model_.values.push_back(std::move(rounded));
-    steps_.push_back({step::Round{rule->format.rounding}, {value}, rule->parameters, id});
+    steps_.push_back({step::Round{rule->format.quantization}, {value}, rule->parameters, id});
     value = id;
   }
 

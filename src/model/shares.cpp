@@ -172,7 +172,7 @@ class Sharer {
     const Parameter& weight = model_.parameters[down.weight];
     if (split == Split::rows) {
       const bool rounds_alike = !down.rounds || !weight.input ||
-                                rounds_locally(weight.input->format.rounding,
+                                rounds_locally(weight.input->format.quantization,
                                                shares_.axes[Axis::ffn], weight.matrix.columns);
       if (!can_cut_columns(weight) || !rounds_alike) split = Split::experts;
     }

@@ -25,7 +25,7 @@ std::vector<TensorInfo> under_loaded_names(const std::vector<NamedTensor>& tenso
 bool has_part(const Module& block, Words words) {
   return std::ranges::any_of(block.tensors, [&](const NamedTensor& tensor) {
     return tensor.stored->shape.size() > 1 &&
-           mentions(std::string_view(tensor.name).substr(block.name.size()), words);
+           contains_any(std::string_view(tensor.name).substr(block.name.size()), words);
   });
 }
 
@@ -99,7 +99,7 @@ class Sketcher {
     model_.units.push_back({module.name});
     const std::vector<ParameterId> parameters = add_parameters(module.tensors);
     const bool is_table = parameters.size() == 1 && module.tensors.size() == 1 &&
-                          mentions(leaf_of(module.name), {"embed", "wpe"}) &&
+                          contains_any(leaf_of(module.name), {"embed", "wpe"}) &&
                           module.tensors.front().stored->shape.size() == 2;
     const ValueId added =
         is_table ? add_step(step::Embed{}, {}, parameters, hidden()) : chain(parameters, x);
@@ -145,7 +145,7 @@ class Sketcher {
   bool decodes() const {
     if (config_.architecture().ends_with("MaskedLM")) return false;
     if (outline_.table == nullptr && !config_.generates()) return false;
-    return !mentions(outline_.blocks.front().name, {"encoder."}) ||
+    return !contains_any(outline_.blocks.front().name, {"encoder."}) ||
            config_.root()["is_decoder"].boolean_or(false) ||
            (!outline_.head.name.empty() && !outline_.tied && config_.root()["auto_map"].given());
   }
@@ -158,7 +158,8 @@ class Sketcher {
 
     model_.units.push_back({experts.module});
     std::stable_partition(each.matrices.begin(), each.matrices.end(), [&](const auto& weight) {
-      return !mentions(std::string_view(weight.name).substr(experts.module.size()), {"down", "w2"});
+      return !contains_any(std::string_view(weight.name).substr(experts.module.size()),
+                           {"down", "w2"});
     });
     step::Experts kind;
     std::vector<ParameterId> parameters;
@@ -201,7 +202,7 @@ class Sketcher {
     }
     std::vector<ParameterId> ids;
     for (const StandIns::Weight& weight : weights.matrices) {
-      const bool is_layer = weight.role == Role::linear || weight.role == Role::conv1d;
+      const bool is_layer = weight.role == TensorRole::linear || weight.role == TensorRole::conv1d;
       ids.push_back(add_parameter(weight.name, weight.matrix, is_end ? ids.empty() : is_layer));
     }
     if (weights.rest.columns > 0 || ids.empty()) {

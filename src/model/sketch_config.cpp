@@ -49,7 +49,7 @@ AnyConfig::AnyConfig(const JsonField& config)
 
 bool AnyConfig::generates() const {
   return architecture_.empty() ||
-         mentions(architecture_, {"CausalLM", "LMHead", "ConditionalGeneration", "MTModel"});
+         contains_any(architecture_, {"CausalLM", "LMHead", "ConditionalGeneration", "MTModel"});
 }
 
 bool AnyConfig::may_tie() const {
@@ -107,7 +107,7 @@ int64_t AnyConfig::window_of(int64_t layer) const {
   const int64_t window = count({"sliding_window"}, INT64_MAX);
   if (const std::string kind = layer_type(layer); !kind.empty()) {
     if (kind == "chunked_attention") return count({"attention_chunk_size"}, INT64_MAX);
-    return mentions(kind, {"sliding"}) ? window : 0;
+    return contains_any(kind, {"sliding"}) ? window : 0;
   }
   // Each family has its own default. Unless the config says which layers have a sliding window,
   // full attention is assumed.

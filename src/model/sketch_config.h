@@ -6,7 +6,7 @@
 #include <string>
 
 #include "base/json.h"
-#include "checkpoint/roles.h"
+#include "checkpoint/tensor_roles.h"
 #include "model/description.h"
 
 namespace shardfit {

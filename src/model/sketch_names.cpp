@@ -98,7 +98,7 @@ std::string missing_prefix(const AnyConfig& config, std::string_view block) {
   }
   if (!is_one_of(stack, {"layers", "decoder.layers", "encoder.layers"})) return "";
   if (type.starts_with("gpt_neox")) return type + ".";
-  return mentions(type, {"mamba"}) ? "backbone." : "model.";
+  return contains_any(type, {"mamba"}) ? "backbone." : "model.";
 }
 
 }  // namespace

@@ -70,7 +70,7 @@ class OutlineFinder {
     outline_.final_norm = take([&](const Module& module) { return is_final_norm(module, stack_); });
     for (Module& module : others_) {
       const bool is_early = tower_of(module.name).empty() &&
-                            mentions(module.name, {"embed", "encoder", "wpe", "project_in"});
+                            contains_any(module.name, {"embed", "encoder", "wpe", "project_in"});
       (is_early ? outline_.before : outline_.after).push_back(std::move(module));
     }
     return std::move(outline_);
@@ -98,7 +98,7 @@ class OutlineFinder {
     }
     stack_ = std::ranges::max_element(stacks, {}, [&](const auto& entry) {
                const bool decodes =
-                   config_.is_encoder_decoder() && mentions(entry.first, {"decoder"});
+                   config_.is_encoder_decoder() && contains_any(entry.first, {"decoder"});
                return std::tuple(tower_of(entry.first).empty(), decodes, entry.second);
              })->first;
     for (const auto& entry : stacks) {
@@ -171,7 +171,7 @@ class OutlineFinder {
         const TensorInfo& tensor = *named.stored;
         if (tensor.shape.size() != 2 || tensor.bytes == 0) continue;
         const int merit = (leaf_of(module.name) == "shared" ? 4 : 0) +
-                          (is_token_table(tensor) ? 2 : 0) +
+                          (is_token_embedding(tensor) ? 2 : 0) +
                           (tensor.shape[0] == config_.vocabulary() ? 1 : 0);
         if (merit <= best) continue;
         best = merit;
@@ -185,7 +185,7 @@ class OutlineFinder {
   /// Moves a stored copy of the embedding out of a module, since transformers ties the two.
   void drop_copy(Module& module) {
     const auto copy = std::ranges::find_if(module.tensors, [&](const NamedTensor& tensor) {
-      return checkpoint_.equal(*tensor.stored, *outline_.table);
+      return checkpoint_.tensors_equal(*tensor.stored, *outline_.table);
     });
     if (copy == module.tensors.end()) return;
     outline_.unloaded.push_back({copy->name, {*copy}});
@@ -325,7 +325,8 @@ std::optional<RoutedExperts> find_experts(const Module& block) {
   for (const NamedTensor& tensor : experts.rest) {
     const std::string_view sibling = outermost(tensor.name, opened);
     // accelerate cannot offload a parameter apart from its module.
-    if (sibling == tensor.name && role_of(*tensor.stored, "") != Role::buffer) return std::nullopt;
+    if (sibling == tensor.name && role_of(*tensor.stored, "") != TensorRole::buffer)
+      return std::nullopt;
     siblings.emplace(sibling);
   }
   experts.siblings.assign(siblings.begin(), siblings.end());

@@ -9,7 +9,7 @@ namespace {
 constexpr int64_t kLongestSide = int64_t{1} << 28;
 
 bool is_scaling(std::string_view leaf) {
-  return mentions(leaf, {"scale", "zero", "absmax", "bias", "mask"});
+  return contains_any(leaf, {"scale", "zero", "absmax", "bias", "mask"});
 }
 
 /// I8 and FP8 tensors keep their shape. U8 and I32 tensors are assumed to pack 4-bit codes.

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "checkpoint/roles.h"
+#include "checkpoint/tensor_roles.h"
 #include "quant/matrix.h"
 
 namespace shardfit {
@@ -15,7 +15,7 @@ namespace shardfit {
 struct StandIns {
   struct Weight {
     std::string name;
-    Role role = Role::other;
+    TensorRole role = TensorRole::other_parameter;
     Matrix matrix;
   };
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/json.h"
-#include "checkpoint/quantization_config.h"
+#include "checkpoint/formats/quantization_config.h"
 #include "model/rotary.h"
 #include "quant/op_params.h"
 

@@ -28,7 +28,7 @@ std::vector<int64_t> shape_of(const Dimensions& dimensions) {
 }
 
 bool is_coded(const StoredWeight& weight) {
-  return is_quantized(weight.matrix.encoding) || weight.coded;
+  return is_quantized(weight.matrix.encoding) || weight.quantized_source;
 }
 
 /// If the format quantizes weights, the input of a weight that is stored unquantized stays exact.
@@ -41,14 +41,14 @@ bool rounds_input(const ModuleFormat& format, const StoredWeight& weight) {
 TensorFinder::TensorFinder(const Spec& spec, const Checkpoint& checkpoint)
     : spec_(spec),
       checkpoint_(checkpoint),
-      config_(with_side_file(spec.quantization, checkpoint)),
+      config_(with_legacy_gptq_config(spec.quantization, checkpoint)),
       names_(spec, checkpoint) {
   used_.reserve(checkpoint.tensors().size());
 }
 
 ModuleFormat TensorFinder::format_of(const std::string& module, std::string_view module_class,
                                      const std::string& alias) const {
-  if (config_.method != QuantMethod::compressed_tensors) return config_.common;
+  if (config_.method != QuantMethod::compressed_tensors) return config_.default_format;
   std::vector<std::string> spellings = names_.spellings(module);
   if (!alias.empty() && alias != module) {
     for (std::string& name : names_.spellings(alias)) spellings.push_back(std::move(name));
@@ -88,13 +88,13 @@ void TensorFinder::mark_used(const StoredWeight& found) {
 StoredWeight TensorFinder::weight(const std::string& name, const Dimensions& dimensions,
                                   const ModuleFormat& format) {
   auto found = find_quantized_weight(checkpoint_, config_, name, format, shape_of(dimensions));
-  if (!found) return plain_weight(require_plain(name, dimensions));
+  if (!found) return unquantized_weight(require_plain(name, dimensions));
   mark_used(*found);
   return std::move(*found);
 }
 
 StoredWeight TensorFinder::plain(const std::string& name, const Dimensions& dimensions) {
-  return plain_weight(require_plain(names_.stored(name), dimensions));
+  return unquantized_weight(require_plain(names_.stored(name), dimensions));
 }
 
 StoredWeight TensorFinder::table(const std::string& module, const Dimensions& dimensions) {
@@ -119,7 +119,7 @@ StoredLinear TensorFinder::linear(const std::string& module, const LinearShape& 
   // AutoGPTQ gave each layer a bias, whatever the model had.
   if (shape.bias ||
       (config_.method == QuantMethod::gptq && checkpoint_.find(prefix + "bias") != nullptr)) {
-    found.bias = plain_weight(require_plain(prefix + "bias", {shape.outputs}));
+    found.bias = unquantized_weight(require_plain(prefix + "bias", {shape.outputs}));
   }
   if (rounds_input(format, found.weight))
     found.input = std::move(rules(*format.input, input_stem(prefix)).front());
@@ -127,7 +127,8 @@ StoredLinear TensorFinder::linear(const std::string& module, const LinearShape& 
 }
 
 std::vector<StoredWeight> TensorFinder::stacked_weights(const std::string& name,
-                                                        const LinearShape& shape, Stacking stacking,
+                                                        const LinearShape& shape,
+                                                        ExpertStacking stacking,
                                                         const ModuleFormat& format) {
   const std::vector<int64_t> each = {shape.outputs.size, shape.inputs.size};
   const bool is_turned = spec_.interleaved_experts;
@@ -147,7 +148,7 @@ std::vector<StoredWeight> TensorFinder::stacked_weights(const std::string& name,
     return weights;
   }
   const Dimension experts{Axis::expert, stacking.count};
-  const Dimension outputs{shape.outputs.axis, stacking.joined * shape.outputs.size};
+  const Dimension outputs{shape.outputs.axis, stacking.fused * shape.outputs.size};
   const StoredWeight first =
       is_turned ? first_of_stack(require_plain(name, {experts, shape.inputs, outputs}),
                                  stacking.count, {each.back(), each.front()})
@@ -159,7 +160,7 @@ std::vector<StoredWeight> TensorFinder::stacked_weights(const std::string& name,
 }
 
 std::vector<StoredLinear> TensorFinder::stacked(const std::string& stack, const LinearShape& shape,
-                                                Stacking stacking, const std::string& alias) {
+                                                ExpertStacking stacking, const std::string& alias) {
   // The stack is a parameter of the experts module, unless llm-compressor made it a module.
   const std::string stored = names_.stored(stack);
   const bool is_module = is_stored(checkpoint_, stored + ".weight");
@@ -171,7 +172,7 @@ std::vector<StoredLinear> TensorFinder::stacked(const std::string& stack, const 
   }
   if (shape.bias) {
     const Dimensions dimensions = {{Axis::expert, stacking.count},
-                                   {shape.outputs.axis, stacking.joined * shape.outputs.size}};
+                                   {shape.outputs.axis, stacking.fused * shape.outputs.size}};
     const StoredWeight first = first_of_stack(require_plain(stored + "_bias", dimensions),
                                               stacking.weights(), {shape.outputs.size});
     for (int64_t i = 0; i < stacking.weights(); ++i) all[i].bias = first.in_stack(i);
@@ -189,9 +190,9 @@ std::string TensorFinder::input_stem(std::string_view prefix) const {
 }
 
 std::vector<StoredRule> TensorFinder::rules(const ActivationFormat& format, const std::string& stem,
-                                            Stacking stacking) {
+                                            ExpertStacking stacking) {
   std::vector<StoredRule> all(stacking.weights(), {format});
-  if (!format.refusal.empty()) {
+  if (!format.unsupported_reason.empty()) {
     for (const char* ending : {"_scale", "_zero_point", "_global_scale"})
       used_.insert(checkpoint_.find(stem + ending));
     return all;
@@ -200,20 +201,20 @@ std::vector<StoredRule> TensorFinder::rules(const ActivationFormat& format, cons
     const TensorInfo& tensor = require(name);
     const bool fits = encoding_of_dtype(tensor.dtype) || (is_integer && tensor.dtype == "I8");
     // The weights that a stack joins, such as gate and up, may share a scale and zero point.
-    const bool is_shared = holds(tensor, {stacking.count});
-    if (!fits || !(is_shared || holds(tensor, {stacking.count, stacking.joined}))) {
+    const bool is_shared = has_squeezed_shape(tensor, {stacking.count});
+    if (!fits || !(is_shared || has_squeezed_shape(tensor, {stacking.count, stacking.fused}))) {
       fail("{}: tensor {} is {} of the shape {}, but config.json calls for a single {}{}",
            checkpoint_.file_of(tensor), quote(name), tensor.dtype, shape_text(tensor.shape),
            is_integer ? "I8" : "float", stacking.count > 1 ? " for each expert" : "");
     }
-    const int64_t sharers = is_shared ? stacking.joined : 1;
+    const int64_t sharers = is_shared ? stacking.fused : 1;
     const StoredWeight first = first_of_stack(tensor, stacking.weights() / sharers, {});
     for (int64_t i = 0; i < stacking.weights(); ++i)
       all[i].numbers.push_back(first.in_stack(i / sharers));
   };
-  if (format.rounding.scope == ActivationQuant::Scope::fixed) {
+  if (format.quantization.scope == ActivationQuant::Scope::fixed) {
     add_number(stem + "_scale", false);
-    if (!format.rounding.symmetric) add_number(stem + "_zero_point", true);
+    if (!format.quantization.symmetric) add_number(stem + "_zero_point", true);
   }
   return all;
 }
@@ -234,14 +235,14 @@ std::optional<StoredRule> TensorFinder::head_input(const std::string& module,
 
 std::optional<StoredRule> TensorFinder::cache_rule(const std::string& attention,
                                                    const std::string& which) {
-  if (!config_.cache) return std::nullopt;
-  return rules(*config_.cache, names_.stored(attention) + "." + which).front();
+  if (!config_.kv_cache) return std::nullopt;
+  return rules(*config_.kv_cache, names_.stored(attention) + "." + which).front();
 }
 
 bool TensorFinder::equal(const StoredWeight& first, const StoredWeight& second) const {
   return std::ranges::equal(first.all_tensors(), second.all_tensors(),
                             [&](const TensorInfo* one, const TensorInfo* other) {
-                              return checkpoint_.equal(*one, *other);
+                              return checkpoint_.tensors_equal(*one, *other);
                             });
 }
 

@@ -59,7 +59,7 @@ class TensorFinder {
                       const std::string& alias = {});
   /// Splits the fused experts tensor `stack` into separate modules, each of the given shape.
   std::vector<StoredLinear> stacked(const std::string& stack, const LinearShape& shape,
-                                    Stacking stacking, const std::string& alias);
+                                    ExpertStacking stacking, const std::string& alias);
   /// Finds the LM head, which never has a bias.
   StoredLinear head(const std::string& module, const LinearShape& shape);
   /// Returns how the LM head's input is quantized. The weight `used` may be the embedding's.
@@ -80,10 +80,10 @@ class TensorFinder {
   StoredWeight weight(const std::string& name, const Dimensions& dimensions,
                       const ModuleFormat& format);
   std::vector<StoredWeight> stacked_weights(const std::string& name, const LinearShape& shape,
-                                            Stacking stacking, const ModuleFormat& format);
+                                            ExpertStacking stacking, const ModuleFormat& format);
   /// Returns one rule for each weight of the stack. `stem` is the scale's name without "_scale".
   std::vector<StoredRule> rules(const ActivationFormat& format, const std::string& stem,
-                                Stacking stacking = {1});
+                                ExpertStacking stacking = {1});
   std::string input_stem(std::string_view prefix) const;
   void mark_used(const StoredWeight& found);
 

@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 
-#include "checkpoint/roles.h"
+#include "checkpoint/tensor_roles.h"
 
 namespace shardfit {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/limits.h"
-#include "checkpoint/weight_reader.h"
+#include "checkpoint/formats/weight_reader.h"
 #include "plan/footprint.h"
 #include "quant/quantize.h"
 

@@ -24,7 +24,7 @@ ExpertsCase case_like(const Description& model, const step::Experts& experts) {
           .interleaved = experts.projections.size() == 2,
           .biases = gate.bias.has_value(),
           .gating = experts.gating,
-          .rounding = gate.rounds && weight.input ? std::optional(weight.input->format.rounding)
+          .rounding = gate.rounds && weight.input ? std::optional(weight.input->format.quantization)
                                                   : std::nullopt};
 }
 

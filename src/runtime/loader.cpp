@@ -5,7 +5,7 @@
 #include <set>
 #include <utility>
 
-#include "checkpoint/weight_reader.h"
+#include "checkpoint/formats/weight_reader.h"
 #include "quant/quantize.h"
 
 namespace shardfit {

@@ -265,7 +265,7 @@ class Lowering {
       op::Experts::Projection bound{stack(given.weight)};
       if (given.bias) bound.bias = stack(*given.bias);
       if (const auto& rule = model_.parameters[given.weight].input; rule && given.rounds) {
-        bound.rounding = rule->format.rounding;
+        bound.rounding = rule->format.quantization;
         if (!rule->parameters.empty()) bound.scale = stack(rule->parameters[0]);
         if (rule->parameters.size() > 1) bound.zero_point = stack(rule->parameters[1]);
       }

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
-#include "checkpoint/roles.h"
+#include "checkpoint/tensor_roles.h"
 #include "engine/scheduler.h"
 #include "engine/scoring.h"
 

@@ -25,8 +25,8 @@ std::string base_digest(const Description& model, const std::vector<LowRank>& pa
   return digest.hex();
 }
 
-bool restore_base(Description& model, const std::vector<LowRank>& pairs, const AdapterBase& base,
-                  std::span<const File> shards) {
+bool restore_base(Description& model, const std::vector<LowRank>& pairs,
+                  const AdapterBaseModel& base, std::span<const File> shards) {
   const auto matches = [&](const Description& some) {
     return base_digest(some, pairs, shards) == base.digest;
   };

@@ -16,7 +16,7 @@ std::string base_digest(const Description& model, const std::vector<LowRank>& pa
 
 /// Applies the load-time quantization that the adapter was trained with, unless `model` already has
 /// it. Returns whether the weights then match the digest in `base`. If not, `model` is unchanged.
-bool restore_base(Description& model, const std::vector<LowRank>& pairs, const AdapterBase& base,
-                  std::span<const File> shards);
+bool restore_base(Description& model, const std::vector<LowRank>& pairs,
+                  const AdapterBaseModel& base, std::span<const File> shards);
 
 }  // namespace shardfit::train

@@ -64,7 +64,7 @@ void CheckpointSeries::check_names(const OutputFolder& output) const {
     const std::string name = entry.path().filename();
     // Release 0.1.0 wrote each checkpoint in such a folder first.
     if (name.starts_with(".checkpoint-") && name.ends_with(".shardfit-partial"))
-      output.discard(name);
+      output.remove_subfolder(name);
     const int64_t step = checkpoint_step(name).value_or(0);
     if (step > last_step_ && step <= steps_ && is_checkpoint_due(options_, step, steps_) &&
         is_taken(step)) {
@@ -77,19 +77,20 @@ void CheckpointSeries::check_names(const OutputFolder& output) const {
 void CheckpointSeries::save(int64_t step, const OutputFolder& output,
                             const std::function<void(const fs::path&)>& write) {
   const std::string name = checkpoint_name(step);
-  const fs::path folder = output.workshop() / name;
+  const fs::path folder = output.work_directory() / name;
   erase_path(folder);
   make_folders(folder);
   write(folder);
-  if (!is_taken(step)) output.discard(name);  // An overwritten run may have left this folder.
-  output.deliver(folder, name);
+  if (!is_taken(step))
+    output.remove_subfolder(name);  // An overwritten run may have left this folder.
+  output.publish_subfolder(folder, name);
   last_step_ = step;
-  for (const std::string& old : old_names()) output.discard(old);
+  for (const std::string& old : old_names()) output.remove_subfolder(old);
 }
 
 void CheckpointSeries::confirm_last(const OutputFolder& output) {
   if (std::exchange(sound_step_, last_step_) == last_step_) return;
-  for (const std::string& old : old_names()) output.discard(old);
+  for (const std::string& old : old_names()) output.remove_subfolder(old);
 }
 
 std::vector<std::string> CheckpointSeries::finish() {

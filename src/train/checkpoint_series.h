@@ -1,7 +1,7 @@
 // Decides which checkpoints in a run's output are resumed from, kept and removed.
 #pragma once
 
-#include "checkpoint/output_folder.h"
+#include "checkpoint/writer/output_folder.h"
 #include "train/checkpoints.h"
 
 namespace shardfit::train {

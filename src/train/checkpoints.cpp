@@ -4,9 +4,9 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "checkpoint/file_names.h"
-#include "checkpoint/output_target.h"
-#include "checkpoint/safetensors_writer.h"
+#include "checkpoint/safetensors/stream_writer.h"
+#include "checkpoint/writer/file_names.h"
+#include "checkpoint/writer/output_target.h"
 #include "hub/checksum.h"
 #include "model/adapters.h"
 #include "train/schedule.h"
@@ -189,11 +189,11 @@ void read_state(const fs::path& folder, const Description& model, Learned& learn
 }
 
 void write_adapter(const fs::path& folder, const Description& model, Learned& learned,
-                   const AdapterFiles& adapter, const AdapterBase& base) {
+                   const AdapterFiles& adapter, const AdapterBaseModel& base) {
   std::vector<SafetensorsWriter::Tensor> tensors;
   for (const ParameterId id : learned.ids()) {
     const Parameter& parameter = model.parameters[id];
-    const Matrix whole = parameter.source().whole();
+    const Matrix whole = parameter.source().full_matrix();
     if (parameter.source().rows_before > 0)
       continue;  // The slices of a fused layer are consecutive, and form one tensor.
     tensors.push_back({std::string(AdapterFiles::kPrefix) + parameter.name,

@@ -6,7 +6,7 @@
 
 #include "base/file.h"
 #include "base/json.h"
-#include "checkpoint/adapter_files.h"
+#include "checkpoint/formats/adapter_files.h"
 #include "train/examples.h"
 #include "train/learned.h"
 
@@ -56,6 +56,6 @@ void read_state(const fs::path& folder, const Description& model, Learned& learn
 /// Saves the LoRA adapter in PEFT's format. Call it in the same way as `write_state`. `adapter`
 /// supplies the config and the tensors that are not trained.
 void write_adapter(const fs::path& folder, const Description& model, Learned& learned,
-                   const AdapterFiles& adapter, const AdapterBase& base);
+                   const AdapterFiles& adapter, const AdapterBaseModel& base);
 
 }  // namespace shardfit::train

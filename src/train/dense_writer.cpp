@@ -5,9 +5,9 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "checkpoint/safetensors_writer.h"
-#include "checkpoint/side_files.h"
-#include "checkpoint/trained_from.h"
+#include "checkpoint/formats/trained_from.h"
+#include "checkpoint/safetensors/stream_writer.h"
+#include "checkpoint/writer/side_files.h"
 #include "quant/downcast.h"
 #include "train/stored_floats.h"
 
@@ -15,7 +15,7 @@ namespace shardfit::train {
 namespace {
 
 bool is_expanded(const StoredWeight& weight) {
-  return is_quantized(weight.matrix.encoding) || weight.coded;
+  return is_quantized(weight.matrix.encoding) || weight.quantized_source;
 }
 
 /// Activation scales, LoRA matrices and biases added by a compressor are not written.
@@ -71,7 +71,7 @@ void check_fits(const TensorInfo& tensor, std::span<const float> values) {
 
 }  // namespace
 
-DenseWriter::DenseWriter(const AnyModel& files, const Description& model, uint64_t shard_bytes)
+DenseWriter::DenseWriter(const ModelSource& files, const Description& model, uint64_t shard_bytes)
     : files_(files),
       model_(model),
       shard_bytes_(shard_bytes),
@@ -94,11 +94,11 @@ void DenseWriter::declare(const StoredWeight& source, int64_t experts) {
     outputs_.emplace(stored.name, stored);
     return;
   }
-  const Matrix whole = source.whole();
+  const Matrix whole = source.full_matrix();
   const auto stacked = static_cast<int64_t>(stored.bytes / codes.bytes);
   std::vector<int64_t> shape = {whole.rows, whole.columns};
   if (stacked > 1) shape = {experts, stacked * whole.rows / experts, whole.columns};
-  TensorInfo& tensor = outputs_[source.name] = {source.name, plain_dtype(expanded_), shape, 0,
+  TensorInfo& tensor = outputs_[source.name] = {source.name, unquantized_dtype(expanded_), shape, 0,
                                                 2 * static_cast<uint64_t>(element_count(shape))};
   if (place_of(source).is_transposed) std::swap(tensor.shape.end()[-2], tensor.shape.back());
 }
@@ -130,10 +130,10 @@ DenseWriter::Place DenseWriter::place_of(const StoredWeight& source) const {
     return {&outputs_.at(stored.name),
             static_cast<int64_t>(skipped / source.matrix.element_bytes()), source.is_transposed()};
   }
-  const Matrix whole = source.whole();
+  const Matrix whole = source.full_matrix();
   const Spec& spec = model_.spec;
   const bool is_in_block = source.name.find(spec.names.blocks + ".") != std::string::npos &&
-                           files_.role_of(stored) != Role::head;
+                           files_.role_of(stored) != TensorRole::lm_head;
   return {&outputs_.at(source.name),
           static_cast<int64_t>(skipped / codes.bytes) * whole.rows * whole.columns,
           (spec.conv1d && is_in_block) || (spec.interleaved_experts && stored.bytes > codes.bytes)};
@@ -153,7 +153,7 @@ void DenseWriter::set_dtype(SaveDtype dtype) {
   for (auto& [name, tensor] : outputs_) {
     const std::optional<Encoding> stored = encoding_of_dtype(tensor.dtype);
     if (!stored || (keeps_f32 && stored == Encoding::f32)) continue;
-    tensor.dtype = plain_dtype(wanted);
+    tensor.dtype = unquantized_dtype(wanted);
     tensor.bytes = element_count(tensor.shape) * bits_of(wanted) / 8;
   }
 }
@@ -196,9 +196,9 @@ SaveDtype DenseWriter::choose_dtype(SaveDtype asked, std::span<const ParameterId
   for (const ParameterId id : changed) {
     const Parameter& parameter = model_.parameters[id];
     const StoredWeight& source = parameter.source();
-    const Encoding encoding = parameter.scheme ? parameter.matrix.encoding
-                              : source.coded   ? source.coded->matrix.encoding
-                                               : source.matrix.encoding;
+    const Encoding encoding = parameter.scheme          ? parameter.matrix.encoding
+                              : source.quantized_source ? source.quantized_source->matrix.encoding
+                                                        : source.matrix.encoding;
     if (!trained_from_ && is_quantized(encoding) && retention.change_over_weights() < kLargeChange)
       trained_from_ = encoding;
   }
@@ -230,7 +230,7 @@ uint64_t DenseWriter::bytes() const {
 void DenseWriter::write_weight(const CheckpointWriter& writer, const StoredWeight& source,
                                const std::function<std::span<const float>(Range)>& rows_of) const {
   const Place place = place_of(source);
-  const Matrix whole = source.whole();
+  const Matrix whole = source.full_matrix();
   const Encoding encoding = encoding_of(source);
   const auto put = [&](int64_t element, std::span<const float> run) {
     writer.write(place.tensor->name, (place.first + element) * bits_of(encoding) / 8,

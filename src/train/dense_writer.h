@@ -6,8 +6,8 @@
 #include <set>
 #include <span>
 
-#include "checkpoint/any_model.h"
-#include "checkpoint/checkpoint_writer.h"
+#include "checkpoint/model_source.h"
+#include "checkpoint/writer/checkpoint_writer.h"
 #include "model/description.h"
 #include "shardfit/finetune.h"
 #include "train/retention.h"
@@ -25,7 +25,7 @@ class DenseWriter {
   using Values = std::function<std::span<const float>(ParameterId id, int64_t expert, Range rows)>;
 
   /// `files` and `model` must outlive this.
-  DenseWriter(const AnyModel& files, const Description& model, uint64_t shard_bytes);
+  DenseWriter(const ModelSource& files, const Description& model, uint64_t shard_bytes);
 
   /// Sets and returns the output dtype. `automatic` becomes `float32` if the source's dtypes would
   /// round away the update. `changed` lists the parameters that may have been updated.
@@ -65,7 +65,7 @@ class DenseWriter {
   void write_weight(const CheckpointWriter& writer, const StoredWeight& source,
                     const std::function<std::span<const float>(Range)>& rows_of) const;
 
-  const AnyModel& files_;
+  const ModelSource& files_;
   const Description& model_;
   uint64_t shard_bytes_;
   std::optional<Encoding> loaded_;  // The dtype that config.json gives transformers.

@@ -6,7 +6,7 @@
 #include "base/limits.h"
 #include "base/python_json.h"
 #include "base/strings.h"
-#include "checkpoint/file_names.h"
+#include "checkpoint/writer/file_names.h"
 
 namespace shardfit::train {
 namespace {

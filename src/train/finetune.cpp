@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "checkpoint/side_files.h"
+#include "checkpoint/writer/side_files.h"
 #include "train/adapter_base.h"
 #include "train/dense_writer.h"
 #include "train/end_tokens.h"
@@ -21,12 +21,12 @@ Finetuning::Finetuning(const Order& order)
                 options_.steps.value_or(ceil_div(order_.example_count, rows_per_update()))) {
   if (order_.ranks.rank() != 0) return;
   checkpoints_.emplace(options_, order_.model, schedule_.steps());
-  output_.emplace(options_.output, OutputFolder::Claim{.source = order_.files.source().folder(),
-                                                       .overwrite = options_.overwrite,
-                                                       .resume = options_.resume,
-                                                       .contents = contents(),
-                                                       .inputs = {options_.dataset},
-                                                       .teacher = options_.teacher});
+  output_.emplace(options_.output, OutputFolder::Options{.source = order_.files.source().folder(),
+                                                         .overwrite = options_.overwrite,
+                                                         .resume = options_.resume,
+                                                         .contents = contents(),
+                                                         .inputs = {options_.dataset},
+                                                         .teacher = options_.teacher});
   const uint64_t state = state_bytes(order_.model);
   uint64_t result = state / 3;
   if (options_.full) {
@@ -35,7 +35,7 @@ Finetuning::Finetuning(const Order& order)
     writer.set_dtype(may_widen ? SaveDtype::float32 : options_.save_dtype);
     result = writer.bytes();
   }
-  require_room(output_->path(), options_.save_every ? 2 * (state + result) : result);
+  require_disk_space(output_->path(), options_.save_every ? 2 * (state + result) : result);
 }
 
 OutputFolder::Contents Finetuning::contents() const {

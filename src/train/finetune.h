@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "checkpoint/any_model.h"
-#include "checkpoint/output_folder.h"
+#include "checkpoint/model_source.h"
+#include "checkpoint/writer/output_folder.h"
 #include "model/adapters.h"
 #include "runtime/rig.h"
 #include "runtime/runner.h"
@@ -24,12 +24,12 @@ class Finetuning {
   struct Adapter {
     AdapterFiles files;
     std::vector<LowRank> pairs;
-    AdapterBase base;                     ///< Only the quantization flags are set.
+    AdapterBaseModel base;                ///< Only the quantization flags are set.
     std::shared_ptr<hub::Source> source;  ///< Null for a new adapter.
   };
   struct Order {
     const FinetuneOptions& options;
-    const AnyModel& files;
+    const ModelSource& files;
     const Description& model;  ///< The graph after `prepare_training`.
     const Adapter* adapter;    ///< Null for full fine-tuning.
     Examples* examples;        ///< Null except on rank 0.
@@ -72,7 +72,7 @@ class Finetuning {
   Schedule schedule_;
   Json::Object identity_;
   std::optional<OutputFolder> output_;
-  AdapterBase base_;
+  AdapterBaseModel base_;
   std::optional<CheckpointSeries> checkpoints_;
   int64_t resumed_step_ = 0;
 };

@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "checkpoint/output_folder.h"
+#include "checkpoint/writer/output_folder.h"
 #include "train/dense_writer.h"
 #include "train/retention.h"
 #include "train/stored_floats.h"
@@ -106,7 +106,7 @@ const TensorInfo* find_idle_weight(const Checkpoint& checkpoint, std::string_vie
   return nullptr;
 }
 
-void merge_idle_modules(DenseWriter& writer, const AnyModel& files, const Adapted& adapted,
+void merge_idle_modules(DenseWriter& writer, const ModelSource& files, const Adapted& adapted,
                         const AdapterFiles& adapter, bool force) {
   constexpr std::string_view kDown = ".lora_A.weight";
   constexpr std::string_view kUp = ".lora_B.weight";
@@ -128,7 +128,7 @@ void merge_idle_modules(DenseWriter& writer, const AnyModel& files, const Adapte
           quote(name));
     }
     writer.change_copied(weight->name,
-                         [down = plain_weight(tensor), ups = plain_weight(up->second),
+                         [down = unquantized_weight(tensor), ups = unquantized_weight(up->second),
                           scale = adapter.config.scale(module),
                           shards = adapted.shards](int64_t first_row, std::span<float> rows) {
                            LowRankChange(down, ups, scale, shards).add_to(first_row, rows);
@@ -138,7 +138,7 @@ void merge_idle_modules(DenseWriter& writer, const AnyModel& files, const Adapte
 
 }  // namespace
 
-void merge(const AnyModel& files, const Adapted& adapted, const AdapterFiles& adapter,
+void merge(const ModelSource& files, const Adapted& adapted, const AdapterFiles& adapter,
            const MergeOptions& options, const fs::path& folder, const Reporter& reporter) {
   const Description& model = adapted.model;
   std::vector<ParameterId> changed;
@@ -163,7 +163,7 @@ void merge(const AnyModel& files, const Adapted& adapted, const AdapterFiles& ad
                                  reporter) != options.save_dtype) {
     reporter.warn(kSavedInFloat32);
   }
-  require_room(folder, writer.bytes());
+  require_disk_space(folder, writer.bytes());
   writer.prepare(folder, adapted.shards);
 
   Progress progress{"Merging", 0, writer.bytes()};
@@ -195,7 +195,8 @@ void check_survives_rounding(const Adapted& adapted, const Adapted& quantized,
   for (size_t index = 0; index < adapted.pairs.size(); ++index) {
     const ParameterId id = adapted.pairs[index].weight;
     const Parameter& parameter = adapted.model.parameters[id];
-    has_quantized_base |= is_quantized(parameter.matrix.encoding) || parameter.source().coded;
+    has_quantized_base |=
+        is_quantized(parameter.matrix.encoding) || parameter.source().quantized_source;
     StoredFloats before(parameter, 0, adapted.shards);
     const Parameter& rounded = quantized.model.parameters[quantized.pairs.at(index).weight];
     is_float8 |= rounded.matrix.encoding == Encoding::e4m3;

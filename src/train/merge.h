@@ -1,7 +1,7 @@
 // Merges a LoRA adapter into a model's weights.
 #pragma once
 
-#include "checkpoint/any_model.h"
+#include "checkpoint/model_source.h"
 #include "model/adapters.h"
 #include "shardfit/finetune.h"
 
@@ -15,7 +15,7 @@ struct Adapted {
 };
 
 /// Writes an unquantized model with the adapter merged in, one row block at a time.
-void merge(const AnyModel& files, const Adapted& adapted, const AdapterFiles& adapter,
+void merge(const ModelSource& files, const Adapted& adapted, const AdapterFiles& adapter,
            const MergeOptions& options, const fs::path& folder, const Reporter& reporter);
 
 /// Throws if quantization has undone what the adapter learned. `quantized` is the merged model

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "checkpoint/weight_reader.h"
+#include "checkpoint/formats/weight_reader.h"
 #include "model/description.h"
 
 namespace shardfit::train {

@@ -3,7 +3,7 @@
 // to fill the tensor. Every quantized weight is then dequantized.
 
 #include "base/strings.h"
-#include "checkpoint/weight_reader.h"
+#include "checkpoint/formats/weight_reader.h"
 #include "support/scratch.h"
 #include "support/tensor_file.h"
 

@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/safetensors/header.h"
 #include "shardfit/error.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

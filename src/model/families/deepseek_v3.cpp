@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "checkpoint/any_model.h"
+#include "checkpoint/model_source.h"
 #include "model/family.h"
 
 namespace shardfit::family {
@@ -86,7 +86,7 @@ Spec deepseek_v3(const JsonField& config) {
   read_latent_attention(config, spec);
 
   const int64_t count = std::ssize(spec.layers);
-  const int64_t predictors = count_predictors(config);
+  const int64_t predictors = count_mtp_layers(config);
   for (int64_t i = count; i < count + predictors; ++i)
     spec.skipped.insert(fmt::format("layers.{}", i));
 

@@ -25,7 +25,8 @@ int add_latent_state(StepWriter& writer, const std::string& module, int64_t rank
                    writer.binder().cache_rule(module, "v"),
                    rank};
   if (state.keys)
-    state.keys->format.refusal = "config.json asks for a rounded cache of latent attention";
+    state.keys->format.unsupported_reason =
+        "config.json asks for a rounded cache of latent attention";
   return writer.add_state(std::move(state));
 }
 

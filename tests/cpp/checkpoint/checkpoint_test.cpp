@@ -3,7 +3,7 @@
 
 #include <random>
 
-#include "checkpoint/safetensors_writer.h"
+#include "checkpoint/safetensors/stream_writer.h"
 #include "support/scratch.h"
 
 namespace shardfit {
@@ -86,10 +86,10 @@ TEST(Safetensors, RandomFilesReadBackAndDamagedOnesStayInBounds) {
       EXPECT_EQ(encoding_of_dtype(checkpoint.find(tensor.name)->dtype), tensor.encoding);
     }
 
-    const std::string sound = read_file(path, 1 << 20);
+    const std::string original = read_file(path, 1 << 20);
     for (int damage = 0; damage < 50; ++damage) {
-      std::string bytes = sound;
-      bytes[random() % (sound.size() - total)] = "0123456789,[]\" "[random() % 15];
+      std::string bytes = original;
+      bytes[random() % (original.size() - total)] = "0123456789,[]\" "[random() % 15];
       try {
         const uint64_t end = safetensors_header_end(bytes, bytes.size(), "x");
         for (const TensorInfo& tensor :

@@ -1,5 +1,5 @@
 // Tests that an output folder appears only at commit, and that other runs and files are unharmed.
-#include "checkpoint/output_folder.h"
+#include "checkpoint/writer/output_folder.h"
 
 #include "support/scratch.h"
 

@@ -2,8 +2,8 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "checkpoint/names.h"
-#include "checkpoint/weight_reader.h"
+#include "checkpoint/formats/weight_reader.h"
+#include "checkpoint/module_names.h"
 #include "support/scratch.h"
 #include "support/tensor_file.h"
 

@@ -1,11 +1,11 @@
-#include "checkpoint/file_names.h"
+#include "checkpoint/writer/file_names.h"
 
 #include <algorithm>
 #include <array>
 
 #include "base/strings.h"
-#include "checkpoint/adapter_files.h"
-#include "checkpoint/roles.h"
+#include "checkpoint/formats/adapter_files.h"
+#include "checkpoint/tensor_roles.h"
 
 namespace shardfit {
 namespace {
@@ -54,8 +54,9 @@ bool is_model_code(std::string_view name) {
   constexpr auto kPrefixes =
       std::to_array<std::string_view>({"modeling_", "configuration_", "tokenization_",
                                        "processing_", "image_processing_", "video_processing_"});
-  return name.ends_with(".py") &&
-         std::ranges::any_of(kPrefixes, [&](std::string_view at) { return name.starts_with(at); });
+  return name.ends_with(".py") && std::ranges::any_of(kPrefixes, [&](std::string_view prefix) {
+           return name.starts_with(prefix);
+         });
 }
 
 bool is_model_document(std::string_view name) {

@@ -1,4 +1,4 @@
-#include "checkpoint/stored_weight.h"
+#include "checkpoint/formats/stored_weight.h"
 
 #include <algorithm>
 #include <array>
@@ -45,11 +45,11 @@ std::string module_of(const std::string& name) {
 
 /// Finds the tensors of one quantized weight, or of the first weight of a stack, and checks them
 /// against the format.
-class Assembler {
+class StoredWeightBuilder {
  public:
-  Assembler(const Checkpoint& checkpoint, const QuantizationConfig& config,
-            const WeightFormat& format, const TensorInfo& codes, const std::string& name,
-            const Shape& shape, Stacking stacking)
+  StoredWeightBuilder(const Checkpoint& checkpoint, const QuantizationConfig& config,
+                      const WeightFormat& format, const TensorInfo& codes, const std::string& name,
+                      const Shape& shape, ExpertStacking stacking)
       : checkpoint_(checkpoint),
         config_(config),
         format_(format),
@@ -66,13 +66,13 @@ class Assembler {
 
   StoredWeight run() && {
     if (config_.method == QuantMethod::compressed_tensors) {
-      compressed_tensors();
+      match_compressed_tensors();
     } else if (config_.method == QuantMethod::fp8) {
-      fp8();
+      match_fp8();
     } else if (config_.method == QuantMethod::mxfp4) {
-      mxfp4();
+      match_mxfp4();
     } else {
-      transposed(module_of(weight_.name));
+      match_gptq_or_awq(module_of(weight_.name));
     }
     if (stacking_.count > 0) {
       for (auto& entry : weight_.tensors) entry.second.bytes /= stacking_.weights();
@@ -82,10 +82,10 @@ class Assembler {
   }
 
  private:
-  void compressed_tensors() {
+  void match_compressed_tensors() {
     const bool is_integer = format_.encoding >= Encoding::uint8;
     if (is_integer && codes_.name != weight_.name) {
-      take_packed_codes();
+      add_packed_codes();
     } else if (format_.encoding == Encoding::e2m1) {
       set_shape(Encoding::e2m1, with_last(codes_.shape, 2 * codes_.shape.back()));
       expect(codes_, "U8", with_last(weight_.shape, ceil_div(matrix().columns, 2)));
@@ -93,24 +93,25 @@ class Assembler {
       set_shape(is_integer ? Encoding::int8 : Encoding::e4m3, codes_.shape);
       expect(codes_, is_integer ? "I8" : "F8_E4M3", weight_.shape);
     }
-    take_scales(weight_.name + "_scale", scales_shape());
-    if (format_.zero_points) take_zero_points();
-    if (format_.divided) take(Plane::global_scale, weight_.name + "_global_scale", "F32", {1});
-    const std::string groups = weight_.name + "_g_idx";
-    matrix().scaling.act_order = format_.reordered || checkpoint_.find(groups) != nullptr;
+    add_scales(weight_.name + "_scale", scales_shape());
+    if (format_.zero_points) add_zero_points();
+    if (format_.has_global_scale)
+      add_plane(Plane::global_scale, weight_.name + "_global_scale", "F32", {1});
+    const std::string g_idx_name = weight_.name + "_g_idx";
+    matrix().scaling.act_order = format_.act_order || checkpoint_.find(g_idx_name) != nullptr;
     if (matrix().scaling.act_order) {
       if (matrix().encoding < Encoding::uint8) reject(codes_, "is reordered, but not packed");
-      take(Plane::permutation, groups, "I32", {matrix().columns});
+      add_plane(Plane::permutation, g_idx_name, "I32", {matrix().columns});
     }
   }
 
-  void fp8() {
+  void match_fp8() {
     set_shape(Encoding::e4m3, codes_.shape);
     expect(codes_, "F8_E4M3", weight_.shape);
-    take_scales(weight_.name + "_scale_inv", scales_shape());
+    add_scales(weight_.name + "_scale_inv", scales_shape());
   }
 
-  void mxfp4() {
+  void match_mxfp4() {
     constexpr int64_t kBlockBytes = 16;
     const Shape stored(codes_.shape.begin(), codes_.shape.end() - 1);
     set_shape(Encoding::e2m1, with_last(stored, 2 * kBlockBytes * stored.back()));
@@ -121,28 +122,32 @@ class Assembler {
     Shape blocks = scales;
     blocks.push_back(kBlockBytes);
     expect(codes_, "U8", blocks);
-    take(Plane::scales, weight_.name + "_scales", "U8", scales);
+    add_plane(Plane::scales, weight_.name + "_scales", "U8", scales);
     matrix().scaling.type = ScaleType::e8m0;
   }
 
-  void transposed(const std::string& module) {
+  void match_gptq_or_awq(const std::string& module) {
     const bool is_awq = config_.method == QuantMethod::awq;
-    weight_.layout = is_awq ? Layout::awq : config_.gptq_v2 ? Layout::gptq_v2 : Layout::gptq;
-    const TensorInfo* groups = is_awq ? nullptr : checkpoint_.find(module + ".g_idx");
+    weight_.layout = is_awq            ? StorageLayout::awq
+                     : config_.gptq_v2 ? StorageLayout::gptq_v2
+                                       : StorageLayout::gptq;
+    const TensorInfo* g_idx = is_awq ? nullptr : checkpoint_.find(module + ".g_idx");
     const Shape& stored = codes_.shape;
-    const int64_t inputs = groups != nullptr && groups->shape.size() == 1 && groups->bytes > 0
-                               ? groups->shape[0]
+    const int64_t inputs = g_idx != nullptr && g_idx->shape.size() == 1 && g_idx->bytes > 0
+                               ? g_idx->shape[0]
                                : stored[0] * 32 / bits_;
     set_shape(format_.encoding,
               is_awq ? Shape{stored[1] * 8, stored[0]} : Shape{stored[1], inputs});
     const int64_t rows = matrix().rows;
     const int64_t columns = matrix().columns;
-    expect(codes_, "I32", is_awq ? Shape{columns, words(rows)} : Shape{words(columns), rows});
-    take_scales(module + ".scales", {matrix().groups(), rows});
-    take(Plane::zero_points, module + ".qzeros", "I32", {matrix().groups(), words(rows)});
-    matrix().scaling.act_order = format_.reordered && matrix().groups() > 1;
-    if (groups != nullptr || matrix().scaling.act_order) {
-      take(Plane::permutation, module + ".g_idx", "I32", {columns});
+    expect(codes_, "I32",
+           is_awq ? Shape{columns, packed_words(rows)} : Shape{packed_words(columns), rows});
+    add_scales(module + ".scales", {matrix().groups(), rows});
+    add_plane(Plane::zero_points, module + ".qzeros", "I32",
+              {matrix().groups(), packed_words(rows)});
+    matrix().scaling.act_order = format_.act_order && matrix().groups() > 1;
+    if (g_idx != nullptr || matrix().scaling.act_order) {
+      add_plane(Plane::permutation, module + ".g_idx", "I32", {columns});
     }
   }
 
@@ -165,9 +170,9 @@ class Assembler {
                                  is_dense ? "; save the model compressed, or correct that" : ""));
     }
     if (stacking_.count > 0) {
-      shape.front() *= stacking_.joined;
+      shape.front() *= stacking_.fused;
       shape.insert(shape.begin(), stacking_.count);
-      if (&tensor != &codes_ && holds(tensor, shape)) return;
+      if (&tensor != &codes_ && has_squeezed_shape(tensor, shape)) return;
     }
     // Quantization tools give a scalar or a single column several different shapes.
     const bool is_single = product(shape.begin(), shape.end()) == 1 &&
@@ -179,7 +184,7 @@ class Assembler {
                                shape_text(tensor.shape), shape_text(shape)));
   }
 
-  void take(Plane plane, const std::string& name, std::string_view dtype, const Shape& shape) {
+  void add_plane(Plane plane, const std::string& name, std::string_view dtype, const Shape& shape) {
     TensorInfo tensor = require(name);
     expect(tensor, dtype, shape);
     tensor.shape = shape;
@@ -195,42 +200,42 @@ class Assembler {
     }
     matrix() = matrix_of(encoding, weight_.shape);
     const auto size = [](int64_t asked, int64_t all) {
-      return asked == WeightFormat::kAll ? all : std::min(asked, all);
+      return asked == WeightFormat::kWholeAxis ? all : std::min(asked, all);
     };
-    matrix().scaling = {.block_rows = size(format_.block_rows, rows_of_one()),
+    matrix().scaling = {.block_rows = size(format_.block_rows, rows_per_matrix()),
                         .group = size(format_.group, matrix().columns),
                         .zero_points = format_.zero_points,
-                        .has_global_scale = format_.divided};
-    if (rows_of_one() < matrix().rows && rows_of_one() % matrix().scaling.block_rows != 0) {
+                        .has_global_scale = format_.has_global_scale};
+    if (rows_per_matrix() < matrix().rows && rows_per_matrix() % matrix().scaling.block_rows != 0) {
       reject(codes_, "stacks matrices whose last blocks are ragged, which is not supported");
     }
   }
 
   /// Returns the rows of one expert if the weight is a stack, and all rows otherwise.
-  int64_t rows_of_one() const { return weight_.shape.end()[-2]; }
+  int64_t rows_per_matrix() const { return weight_.shape.end()[-2]; }
 
   Shape scales_shape() {
     Shape shape = with_last(weight_.shape, matrix().groups());
-    shape.end()[-2] = ceil_div(rows_of_one(), matrix().scaling.block_rows);
+    shape.end()[-2] = ceil_div(rows_per_matrix(), matrix().scaling.block_rows);
     return shape;
   }
 
-  int64_t words(int64_t fields) const {
-    if (weight_.layout == Layout::whole_fields) return ceil_div(fields, 32 / bits_);
+  int64_t packed_words(int64_t fields) const {
+    if (weight_.layout == StorageLayout::pack_quantized_legacy) return ceil_div(fields, 32 / bits_);
     return ceil_div(fields * bits_, 32);
   }
 
-  void take_scales(const std::string& name, const Shape& shape) {
+  void add_scales(const std::string& name, const Shape& shape) {
     const TensorInfo& tensor = require(name);
     const std::optional<ScaleType> type = scale_type_of(tensor.dtype);
     if (!type || (bytes_of(*type) == 1 && matrix().encoding >= Encoding::int8)) {
       reject(tensor, fmt::format("is {}, which is no type for scales of such codes", tensor.dtype));
     }
     matrix().scaling.type = *type;
-    take(Plane::scales, name, tensor.dtype, shape);
+    add_plane(Plane::scales, name, tensor.dtype, shape);
   }
 
-  void take_packed_codes() {
+  void add_packed_codes() {
     const TensorInfo& tensor = require(weight_.name + "_shape");
     expect(tensor, "I64", {2});
     weight_.shape_tensor = tensor;
@@ -242,24 +247,24 @@ class Assembler {
     set_shape(format_.encoding, implied);
 
     // The format kept its name when 3-bit fields began to cross word boundaries.
-    weight_.layout = Layout::packed;
-    const int64_t now = words(matrix().columns);
-    const int64_t before = ceil_div(matrix().columns, 32 / bits_);
-    if (32 % bits_ != 0 && codes_.shape.back() == before &&
-        (before != now || config_.whole_fields)) {
-      weight_.layout = Layout::whole_fields;
+    weight_.layout = StorageLayout::pack_quantized;
+    const int64_t current_words = packed_words(matrix().columns);
+    const int64_t legacy_words = ceil_div(matrix().columns, 32 / bits_);
+    if (32 % bits_ != 0 && codes_.shape.back() == legacy_words &&
+        (legacy_words != current_words || config_.legacy_packing)) {
+      weight_.layout = StorageLayout::pack_quantized_legacy;
     }
-    expect(codes_, "I32", {matrix().rows, words(matrix().columns)});
+    expect(codes_, "I32", {matrix().rows, packed_words(matrix().columns)});
   }
 
-  void take_zero_points() {
+  void add_zero_points() {
     const std::string name = weight_.name + "_zero_point";
     // Early releases of compressed-tensors did not pack zero points.
-    if (weight_.layout == Layout::planes || format_.block_rows != 1 ||
+    if (weight_.layout == StorageLayout::native || format_.block_rows != 1 ||
         require(name).dtype == "I8") {
-      take(Plane::zero_points, name, "I8", scales_shape());
+      add_plane(Plane::zero_points, name, "I8", scales_shape());
     } else {
-      take(Plane::zero_points, name, "I32", {words(matrix().rows), matrix().groups()});
+      add_plane(Plane::zero_points, name, "I32", {packed_words(matrix().rows), matrix().groups()});
     }
   }
 
@@ -267,7 +272,7 @@ class Assembler {
   const QuantizationConfig& config_;
   WeightFormat format_;
   const TensorInfo& codes_;
-  Stacking stacking_;
+  ExpertStacking stacking_;
   int bits_;
   StoredWeight weight_;
 };
@@ -280,50 +285,54 @@ const TensorInfo* find_codes(const Checkpoint& checkpoint, const std::string& na
   }
   const TensorInfo* tensor = checkpoint.find(name);
   if (tensor == nullptr) return nullptr;
-  const bool is_coded = tensor->shape.size() > 1 && name.ends_with(kWeight) &&
-                        (tensor->dtype == "I8" || tensor->dtype.starts_with("F8"));
+  const bool has_quantized_dtype = tensor->shape.size() > 1 && name.ends_with(kWeight) &&
+                                   (tensor->dtype == "I8" || tensor->dtype.starts_with("F8"));
   const bool has_scales = checkpoint.find(name + "_scale_inv") != nullptr ||
                           (name.ends_with(kWeight) && checkpoint.find(name + "_scale") != nullptr);
-  return is_coded || has_scales ? tensor : nullptr;
+  return has_quantized_dtype || has_scales ? tensor : nullptr;
 }
 
-bool suits(QuantMethod method, std::string_view codes) {
+bool method_matches_tensor(QuantMethod method, std::string_view codes) {
   if (codes.ends_with(".qweight")) return method == QuantMethod::gptq || method == QuantMethod::awq;
   if (codes.ends_with("_blocks")) return method == QuantMethod::mxfp4;
   return method == QuantMethod::compressed_tensors ||
          (method == QuantMethod::fp8 && !codes.ends_with("_packed"));
 }
 
-StoredWeight assemble(const Checkpoint& checkpoint, const QuantizationConfig& config,
-                      const std::string& name, const ModuleFormat& format, const TensorInfo& codes,
-                      const Shape& shape, Stacking stacking) {
-  if (!format.weight || !suits(config.method, codes.name)) {
+StoredWeight build_stored_weight(const Checkpoint& checkpoint, const QuantizationConfig& config,
+                                 const std::string& name, const ModuleFormat& format,
+                                 const TensorInfo& codes, const Shape& shape,
+                                 ExpertStacking stacking) {
+  if (!format.weight || !method_matches_tensor(config.method, codes.name)) {
     fail("{}: tensor {} is {} and looks quantized, but {}", checkpoint.file_of(codes),
          quote(codes.name), codes.dtype,
          config.method == QuantMethod::none ? "config.json has no quantization_config"
                                             : "quantization_config does not describe it so");
   }
-  return Assembler(checkpoint, config, *format.weight, codes, name, shape, stacking).run();
+  return StoredWeightBuilder(checkpoint, config, *format.weight, codes, name, shape, stacking)
+      .run();
 }
 
 /// Whether the fused weights of a stack were quantized separately, as llm-compressor does, rather
 /// than as one matrix, as transformers does.
-bool are_apart(const Checkpoint& checkpoint, QuantMethod method, const std::string& name,
-               const WeightFormat& format, Stacking stacking) {
-  if (format.block_rows != WeightFormat::kAll) return method == QuantMethod::compressed_tensors;
+bool are_quantized_separately(const Checkpoint& checkpoint, QuantMethod method,
+                              const std::string& name, const WeightFormat& format,
+                              ExpertStacking stacking) {
+  if (format.block_rows != WeightFormat::kWholeAxis)
+    return method == QuantMethod::compressed_tensors;
   const TensorInfo* scales =
       checkpoint.find(name + (method == QuantMethod::fp8 ? "_scale_inv" : "_scale"));
-  return scales != nullptr && !holds(*scales, {stacking.count});
+  return scales != nullptr && !has_squeezed_shape(*scales, {stacking.count});
 }
 
 }  // namespace
 
-StoredWeight plain_weight(const TensorInfo& tensor) {
+StoredWeight unquantized_weight(const TensorInfo& tensor) {
   const std::optional<Encoding> encoding = encoding_of_dtype(tensor.dtype);
   return {tensor.name,
           tensor.shape,
           matrix_of(encoding.value_or(Encoding::f32), tensor.shape),
-          encoding ? Layout::planes : Layout::widened,
+          encoding ? StorageLayout::native : StorageLayout::int8_vector,
           {{Plane::codes, tensor}}};
 }
 
@@ -341,24 +350,24 @@ std::optional<StoredWeight> find_quantized_weight(const Checkpoint& checkpoint,
     codes = checkpoint.find(name);
   }
   if (codes == nullptr) return std::nullopt;
-  return assemble(checkpoint, config, name, format, *codes, shape, {});
+  return build_stored_weight(checkpoint, config, name, format, *codes, shape, {});
 }
 
 std::vector<StoredWeight> find_quantized_stack(const Checkpoint& checkpoint,
                                                const QuantizationConfig& config,
                                                const std::string& name, const ModuleFormat& format,
-                                               const Shape& shape, Stacking stacking) {
+                                               const Shape& shape, ExpertStacking stacking) {
   const TensorInfo* codes = find_codes(checkpoint, name);
   if (codes == nullptr && checkpoint.find(name + "_scale") != nullptr)
     codes = checkpoint.find(name);
   if (codes == nullptr) return {};
-  const bool apart =
-      format.weight && are_apart(checkpoint, config.method, name, *format.weight, stacking);
-  const int64_t slices = apart ? 1 : stacking.joined;
+  const bool separately = format.weight && are_quantized_separately(checkpoint, config.method, name,
+                                                                    *format.weight, stacking);
+  const int64_t slices = separately ? 1 : stacking.fused;
   const int64_t rows = shape.front();
   const StoredWeight first =
-      assemble(checkpoint, config, name, format, *codes, {slices * rows, shape.back()},
-               {stacking.count, stacking.joined / slices});
+      build_stored_weight(checkpoint, config, name, format, *codes, {slices * rows, shape.back()},
+                          {stacking.count, stacking.fused / slices});
   std::vector<StoredWeight> weights;
   weights.reserve(stacking.weights());
   for (int64_t i = 0; i < stacking.weights(); ++i) {
@@ -370,7 +379,7 @@ std::vector<StoredWeight> find_quantized_stack(const Checkpoint& checkpoint,
 
 std::vector<StoredWeight> quantized_weights(const Checkpoint& checkpoint,
                                             const QuantizationConfig& config) {
-  const QuantizationConfig whole = with_side_file(config, checkpoint);
+  const QuantizationConfig full_config = with_legacy_gptq_config(config, checkpoint);
   std::set<std::string> names;
   for (const auto& [name, tensor] : checkpoint.tensors()) {
     const auto without = [&whole_name = name](std::string_view suffix) {
@@ -390,10 +399,11 @@ std::vector<StoredWeight> quantized_weights(const Checkpoint& checkpoint,
   for (const std::string& name : names) {
     // Without the architecture, a module's class is a guess.
     const std::string module = module_of(name);
-    const bool is_table = module.find("embed", module.rfind('.') + 1) != std::string::npos;
-    ModuleFormat format = whole.format_of(module, is_table ? "Embedding" : "Linear");
-    if (!format.weight) format = whole.format_of(module, is_table ? "Linear" : "Embedding");
-    weights.push_back(find_quantized_weight(checkpoint, whole, name, format).value());
+    const bool is_embedding = module.find("embed", module.rfind('.') + 1) != std::string::npos;
+    ModuleFormat format = full_config.format_of(module, is_embedding ? "Embedding" : "Linear");
+    if (!format.weight)
+      format = full_config.format_of(module, is_embedding ? "Linear" : "Embedding");
+    weights.push_back(find_quantized_weight(checkpoint, full_config, name, format).value());
   }
   return weights;
 }

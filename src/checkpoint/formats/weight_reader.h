@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/file.h"
-#include "checkpoint/stored_weight.h"
+#include "checkpoint/formats/stored_weight.h"
 #include "shardfit/reporter.h"
 
 namespace shardfit {
@@ -39,13 +39,13 @@ class WeightReader {
   [[noreturn]] void reject(const TensorInfo& tensor, std::string_view problem) const;
   void read_bytes(const TensorInfo& tensor, uint64_t from, std::span<std::byte> to) const;
   /// Reads a range of 32-bit words from a stored row, and appends one word of padding.
-  void read_words(Plane plane, int64_t row, Range some, std::vector<uint32_t>& to) const;
+  void read_words(Plane plane, int64_t row, Range words, std::vector<uint32_t>& to) const;
 
   /// Converts rows of the view to rows of its tensors. The functions below take the latter.
   Range stored_rows(Range rows) const;
 
-  void read_order();
-  void inspect_zero_points(const Reporter& reporter) const;
+  void read_g_idx();
+  void check_zero_points(const Reporter& reporter) const;
 
   void read_plane(Plane plane, Range rows, std::byte* to) const;
   void read_as_stored(Plane plane, Range rows, std::byte* to) const;
@@ -53,7 +53,7 @@ class WeightReader {
   template <typename Item>
   void transpose_items(Plane plane, Range lines, Range rows, std::byte* to) const;
   void transpose(Plane plane, Range lines, uint64_t item_bytes, Range rows, std::byte* to) const;
-  void expand(Range rows, std::byte* to) const;
+  void dequantize_transposed(Range rows, std::byte* to) const;
   void convert_codes(Range rows, std::byte* to) const;
   void transpose_awq_codes(Range rows, std::byte* to) const;
   void read_group_zero_points(int64_t group, Range rows, int8_t* to, int64_t stride) const;
@@ -64,11 +64,11 @@ class WeightReader {
   Matrix matrix_;  ///< The full matrix, even if the weight is a slice.
   Range columns_;
   Range groups_;
-  Matrix narrowed_;  ///< `matrix_` restricted to `columns_`.
+  Matrix column_slice_;  ///< `matrix_` restricted to `columns_`.
   int bits_;
   std::span<const File> shards_;
-  std::vector<int32_t> order_;
-  std::unique_ptr<const WeightReader> coded_;
+  std::vector<int32_t> permutation_;
+  std::unique_ptr<const WeightReader> quantized_reader_;
 };
 
 }  // namespace shardfit

@@ -1,4 +1,4 @@
-#include "checkpoint/folder_swap.h"
+#include "checkpoint/writer/folder_swap.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -14,14 +14,14 @@
 namespace shardfit {
 namespace {
 
-void check_code(const std::error_code& error, std::string_view action, const fs::path& path) {
+void check_error_code(const std::error_code& error, std::string_view action, const fs::path& path) {
   if (!error) return;
   errno = error.value();
   fail_on_file(action, path);
 }
 
 /// Links `name` to `file`. Returns false if the file system does not support such links.
-bool add_name(const fs::path& file, const fs::path& name) {
+bool link_file(const fs::path& file, const fs::path& name) {
   make_folders(name.parent_path());
   if (fs::exists(fs::symlink_status(name))) erase_path(name);
   if (!fs::exists(file)) return true;
@@ -31,34 +31,36 @@ bool add_name(const fs::path& file, const fs::path& name) {
 }
 
 /// Atomically replaces `path` with a symbolic link. Returns false if the file system has none.
-bool put_link(const fs::path& text, const fs::path& path, const fs::path& links) {
+bool replace_with_symlink(const fs::path& link_target, const fs::path& path,
+                          const fs::path& links) {
   const fs::path next = links / "next";
   if (fs::is_symlink(next)) erase_path(next);
-  if (::symlink(text.c_str(), next.c_str()) != 0) return false;
+  if (::symlink(link_target.c_str(), next.c_str()) != 0) return false;
   move_path(next, path);
   return true;
 }
 
 bool switch_links(const FolderSwap& swap) {
-  const fs::path links = swap.stage / FolderSwap::kLinks;
+  const fs::path links = swap.staging_dir / FolderSwap::kLinksFolder;
   const fs::path current = links / "current";
   std::error_code no_link;
   if (fs::read_symlink(current, no_link) == "new") return true;
   make_folders(links);
-  if (!put_link("old", current, links)) return false;
-  for (const std::string& name : swap.fresh) {
-    if (!add_name(swap.stage / name, links / "new" / name)) return false;
+  if (!replace_with_symlink("old", current, links)) return false;
+  for (const std::string& name : swap.new_files) {
+    if (!link_file(swap.staging_dir / name, links / "new" / name)) return false;
   }
-  for (const auto* names : {&swap.fresh, &swap.retired}) {
+  for (const auto* names : {&swap.new_files, &swap.removed_files}) {
     for (const std::string& name : *names) {
       const fs::path path = swap.target / name;
-      const fs::path text = fs::relative(links, path.parent_path()) / "current" / name;
-      if (fs::read_symlink(path, no_link) == text) continue;
-      if (!add_name(path, links / "old" / name) || !put_link(text, path, links)) return false;
+      const fs::path link_target = fs::relative(links, path.parent_path()) / "current" / name;
+      if (fs::read_symlink(path, no_link) == link_target) continue;
+      if (!link_file(path, links / "old" / name) || !replace_with_symlink(link_target, path, links))
+        return false;
     }
   }
   sync_folder(swap.target);
-  if (!put_link("new", current, links)) return false;
+  if (!replace_with_symlink("new", current, links)) return false;
   sync_folder(links);
   return true;
 }
@@ -66,22 +68,22 @@ bool switch_links(const FolderSwap& swap) {
 }  // namespace
 
 void FolderSwap::run() const {
-  if (!fs::exists(stage / config)) return;  // The config moves last, so the swap is complete.
-  for (const std::string& name : fresh) make_folders((target / name).parent_path());
+  if (!fs::exists(staging_dir / config)) return;  // The config moves last, so the swap is complete.
+  for (const std::string& name : new_files) make_folders((target / name).parent_path());
   // Without links, the folder holds no model for a moment rather than a mix of two.
   if (fs::exists(target / config) && !switch_links(*this)) erase_path(target / config);
-  for (const std::string& name : retired) {
+  for (const std::string& name : removed_files) {
     const fs::path path = target / name;
     if (::unlink(path.c_str()) != 0 && errno != ENOENT) fail_on_file("remove", path);
     // Removes the subfolder only if it is empty.
     if (path.parent_path() != target) ::rmdir(path.parent_path().c_str());
   }
-  for (const std::string& name : fresh) {
-    if (name == config || !fs::exists(stage / name)) continue;
+  for (const std::string& name : new_files) {
+    if (name == config || !fs::exists(staging_dir / name)) continue;
     make_folders((target / name).parent_path());
-    move_path(stage / name, target / name);
+    move_path(staging_dir / name, target / name);
   }
-  move_path(stage / config, target / config);
+  move_path(staging_dir / config, target / config);
   sync_folder(target);
 }
 
@@ -92,13 +94,13 @@ void move_path(const fs::path& from, const fs::path& to) {
 void erase_path(const fs::path& path) {
   std::error_code error;
   fs::remove_all(path, error);
-  check_code(error, "remove", path);
+  check_error_code(error, "remove", path);
 }
 
 void make_folders(const fs::path& folder) {
   std::error_code error;
   fs::create_directories(folder, error);
-  check_code(error, "create", folder);
+  check_error_code(error, "create", folder);
 }
 
 void sync_folder(const fs::path& folder) {

@@ -1,4 +1,4 @@
-#include "checkpoint/output_target.h"
+#include "checkpoint/writer/output_target.h"
 
 #include <algorithm>
 #include <cerrno>
@@ -6,8 +6,8 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
-#include "checkpoint/adapter_files.h"
-#include "checkpoint/file_names.h"
+#include "checkpoint/formats/adapter_files.h"
+#include "checkpoint/writer/file_names.h"
 
 namespace shardfit {
 namespace {
@@ -44,7 +44,7 @@ bool has_training_recipe(const fs::path& folder) {
 }
 
 /// The files that belong to the model or the adapter in a folder.
-std::vector<std::string> files_of_result(const fs::path& folder) {
+std::vector<std::string> old_result_files(const fs::path& folder) {
   std::vector<std::string> names = names_in(folder);
   for (const std::string& name : names_in(folder / kTemplatesFolder))
     names.push_back(fs::path(kTemplatesFolder) / name);
@@ -58,26 +58,26 @@ std::vector<std::string> files_of_result(const fs::path& folder) {
   return names;
 }
 
-void check_no_folder(const fs::path& path) {
+void check_not_folder(const fs::path& path) {
   if (fs::is_directory(fs::symlink_status(path)))
     fail("{} is a folder, where a file must go; move it away", printable(path.string()));
 }
 
 void check_kind(const OutputTarget& target) {
-  const std::string shown = printable(target.folder.string());
+  const std::string display_path = printable(target.folder.string());
   if (!fs::is_directory(target.folder))
-    fail("--output {} exists and is no folder; name another", shown);
+    fail("--output {} exists and is no folder; name another", display_path);
   if (target.config != kModelConfigFile && fs::exists(target.folder / kModelConfigFile)) {
     fail("--output {} holds a model, for which loaders would take the adapter; name another folder",
-         shown);
+         display_path);
   }
   if (target.config == kModelConfigFile && fs::exists(target.folder / AdapterConfig::kFile)) {
     fail(
         "--output {} holds an adapter, which loaders would take for the model; name another folder",
-        shown);
+        display_path);
   }
   for (const std::string& name : names_in(target.folder)) {
-    if (is_model_file(name) || is_model_code(name)) check_no_folder(target.folder / name);
+    if (is_model_file(name) || is_model_code(name)) check_not_folder(target.folder / name);
   }
 }
 
@@ -97,11 +97,11 @@ std::vector<std::string> result_files(const fs::path& folder) {
 void OutputTarget::check(const fs::path& source) const {
   if (!fs::exists(fs::symlink_status(folder))) return;
   // The source's files may be links into the target folder.
-  const auto lies_there = [&](const std::string& name) {
+  const auto is_in_target = [&](const std::string& name) {
     return !fs::is_directory(source / name) && is_within(source / name, folder);
   };
   if (fs::is_directory(folder) &&
-      (is_within(source, folder) || std::ranges::any_of(names_in(source), lies_there))) {
+      (is_within(source, folder) || std::ranges::any_of(names_in(source), is_in_target))) {
     fail("--output {} holds the model that is being read; name another folder",
          printable(folder.string()));
   }
@@ -116,8 +116,8 @@ bool OutputTarget::holds_result() const {
   return fs::exists(folder / config) || std::ranges::any_of(names_in(folder), is_weight_file);
 }
 
-FolderSwap OutputTarget::swap_for(const fs::path& stage, const std::vector<std::string>& files,
-                                  bool overwrite) const {
+FolderSwap OutputTarget::plan_swap(const fs::path& staging_dir,
+                                   const std::vector<std::string>& files, bool overwrite) const {
   check_kind(*this);
   const auto is_input = [&](const std::string& name) {
     std::error_code unknown;
@@ -126,23 +126,23 @@ FolderSwap OutputTarget::swap_for(const fs::path& stage, const std::vector<std::
              return fs::equivalent(input, folder / name, unknown);
            });
   };
-  FolderSwap swap{stage, folder, {}, {}, config};
-  if (holds_result()) swap.retired = files_of_result(folder);
-  std::erase_if(swap.retired, is_input);
-  std::vector<std::string> in_the_way = swap.retired;
+  FolderSwap swap{staging_dir, folder, {}, {}, config};
+  if (holds_result()) swap.removed_files = old_result_files(folder);
+  std::erase_if(swap.removed_files, is_input);
+  std::vector<std::string> conflicts = swap.removed_files;
   for (const std::string& name : files) {
-    const bool is_old = std::erase(swap.retired, name) > 0;
+    const bool is_old = std::erase(swap.removed_files, name) > 0;
     if (!is_old && fs::exists(fs::symlink_status(folder / name))) {
       // A file that loaders do not read, such as a README, may be the user's own.
       if (is_model_document(name) || name == kRecipeFile) continue;
-      check_no_folder(folder / name);
-      in_the_way.push_back(name);
+      check_not_folder(folder / name);
+      conflicts.push_back(name);
     }
-    swap.fresh.push_back(name);
+    swap.new_files.push_back(name);
   }
-  if (!overwrite && !in_the_way.empty()) {
+  if (!overwrite && !conflicts.empty()) {
     fail("{} is in the way; move it away, or pass --overwrite",
-         printable((folder / in_the_way.front()).string()));
+         printable((folder / conflicts.front()).string()));
   }
   return swap;
 }

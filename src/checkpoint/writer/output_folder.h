@@ -5,12 +5,12 @@
 #include <optional>
 
 #include "base/json.h"
-#include "checkpoint/output_target.h"
+#include "checkpoint/writer/output_target.h"
 
 namespace shardfit {
 
 /// Throws an IoError if the disk has no space for the folder's files to grow to `needed` bytes.
-void require_room(const fs::path& folder, uint64_t needed);
+void require_disk_space(const fs::path& folder, uint64_t needed);
 
 /// A job writes into a hidden, private staging directory, which it keeps locked. `commit` writes a
 /// record that the result is complete, and then moves the result into the target folder. Once that
@@ -19,7 +19,7 @@ void require_room(const fs::path& folder, uint64_t needed);
 class OutputFolder {
  public:
   enum class Contents { model, adapter };
-  struct Claim {
+  struct Options {
     /// Folder of the input model. The target must not hold any of its files.
     fs::path source;
     /// Allows a target that is not empty. Without `resume`, it also clears saved state.
@@ -39,7 +39,7 @@ class OutputFolder {
     std::vector<std::string> discarded;  ///< Subfolders of the target to remove afterwards.
   };
 
-  OutputFolder(const fs::path& target, Claim claim);
+  OutputFolder(const fs::path& target, Options options);
   OutputFolder(const OutputFolder&) = delete;
   OutputFolder& operator=(const OutputFolder&) = delete;
   ~OutputFolder();
@@ -48,40 +48,40 @@ class OutputFolder {
   /// the same job was killed after its commit record was written, the output is already complete,
   /// and `begin` returns that run's report. `has_own_checkpoints` means that the target holds
   /// training checkpoints of this job.
-  std::optional<Json> begin(const Json& job, bool continues = false);
+  std::optional<Json> begin(const Json& job, bool has_own_checkpoints = false);
   /// Whether `begin` will return the report of a finished run.
   bool has_finished(const Json& job) const;
   /// Whether this run resumes a run of `job` that was started with `overwrite`.
   bool resumes_overwrite(const Json& job) const;
 
   /// Returns the staging directory, where the job writes its result.
-  const fs::path& path() const { return stage_; }
+  const fs::path& path() const { return staging_dir_; }
   /// Returns the directory for files that are not part of the result. Once it contains
   /// `kStateFile`, the staging directory survives errors and signals.
-  fs::path workshop() const;
-  static constexpr const char* kSavedState = "state.json";
+  fs::path work_directory() const;
+  static constexpr const char* kStateFile = "state.json";
   void save_state(std::string_view text);
 
   /// Atomically moves a folder from the work directory into the target, before the commit.
-  void deliver(const fs::path& folder, const std::string& name) const;
+  void publish_subfolder(const fs::path& folder, const std::string& name) const;
   /// Atomically removes a subfolder of the target.
-  void discard(const std::string& name) const;
+  void remove_subfolder(const std::string& name) const;
 
   void commit(const Result& result);
 
  private:
-  void lock_stage();
-  void lock(const fs::path& stage);
-  void clear_stage(bool keeps_state) const;
-  void admit() const;
+  void lock_staging_dir();
+  void lock(const fs::path& staging_dir);
+  void clear_staging_dir(bool keeps_state) const;
+  void check_may_write() const;
   void limit_permissions(const fs::path& file, const std::string& name) const;
   void publish(Json record);
   void move_into_target(Json& record) const;
 
-  Claim claim_;
+  Options options_;
   OutputTarget target_;
-  fs::path stage_;
-  std::string job_;
+  fs::path staging_dir_;
+  std::string job_digest_;
   std::optional<File> lock_;
   std::optional<RemoveOnSignal> unfinished_;
 };

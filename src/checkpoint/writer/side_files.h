@@ -1,8 +1,8 @@
 // Copies the files that accompany a model's weights, such as the tokenizer and the licence.
 #pragma once
 
-#include "checkpoint/any_model.h"
-#include "checkpoint/file_names.h"
+#include "checkpoint/model_source.h"
+#include "checkpoint/writer/file_names.h"
 
 namespace shardfit {
 
@@ -12,7 +12,7 @@ void copy_model_file(const fs::path& from, const fs::path& to);
 /// Copies the tokenizer, chat templates, processor configs, code, model card and licence. No other
 /// file is copied, because users keep private files in model folders. The hub is not asked for a
 /// file list, so a hub model contributes the files with standard names and those already cached.
-void copy_side_files(const AnyModel& model, const fs::path& folder);
+void copy_side_files(const ModelSource& model, const fs::path& folder);
 
 /// Copies an adapter's own tokenizer and chat templates, which replace those of the model.
 void copy_adapter_side_files(hub::Source& adapter, const fs::path& folder);

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/folder_swap.h"
+#include "checkpoint/writer/folder_swap.h"
 
 namespace shardfit {
 
@@ -28,8 +28,8 @@ struct OutputTarget {
   /// Returns the swap that moves `files` from `staging_dir` into the folder. The swap removes the
   /// old result and keeps the user's files. Without `overwrite`, it is an InputError if any file
   /// would be removed or replaced.
-  FolderSwap swap_for(const fs::path& stage, const std::vector<std::string>& files,
-                      bool overwrite) const;
+  FolderSwap plan_swap(const fs::path& staging_dir, const std::vector<std::string>& files,
+                       bool overwrite) const;
 };
 
 }  // namespace shardfit

@@ -1,4 +1,4 @@
-#include "checkpoint/safetensors.h"
+#include "checkpoint/safetensors/header.h"
 
 #include <simdjson.h>
 
@@ -52,7 +52,7 @@ std::optional<uint64_t> dtype_bits(std::string_view dtype) {
   return found == kBits.end() ? std::nullopt : std::optional(found->second);
 }
 
-std::optional<std::vector<int64_t>> counts(dom::element entry, std::string_view key) {
+std::optional<std::vector<int64_t>> read_sizes(dom::element entry, std::string_view key) {
   dom::array items;
   if (entry[key].get(items) != simdjson::SUCCESS) return std::nullopt;
   std::vector<int64_t> values;
@@ -66,8 +66,8 @@ std::optional<std::vector<int64_t>> counts(dom::element entry, std::string_view 
 
 TensorInfo parse_tensor(std::string_view name, dom::element entry, std::string_view where) {
   std::string_view dtype;
-  auto shape = counts(entry, "shape");
-  const auto offsets = counts(entry, "data_offsets");
+  auto shape = read_sizes(entry, "shape");
+  const auto offsets = read_sizes(entry, "data_offsets");
   if (entry["dtype"].get(dtype) != simdjson::SUCCESS || !shape || !offsets ||
       offsets->size() != 2 || offsets->back() < offsets->front()) {
     fail("{}: tensor {} needs a dtype, a shape and two ascending data_offsets", where, quote(name));
@@ -89,9 +89,9 @@ TensorInfo parse_tensor(std::string_view name, dom::element entry, std::string_v
 }  // namespace
 
 std::string shape_text(const std::vector<int64_t>& shape) {
-  constexpr size_t kMostShown = 8;
+  constexpr size_t kMaxShownAxes = 8;
   std::vector<std::string> sizes;
-  for (size_t i = 0; i < std::min(shape.size(), kMostShown); ++i) {
+  for (size_t i = 0; i < std::min(shape.size(), kMaxShownAxes); ++i) {
     sizes.push_back(std::to_string(shape[i]));
   }
   return "[" + join(sizes, ", ") + "]";
@@ -174,19 +174,19 @@ ShardIndex parse_shard_index(std::string_view json, std::string_view where) {
   }
   check_tensor_count(map.size(), where);
 
-  std::map<std::string_view, int> places;
+  std::map<std::string_view, int> file_indices;
   for (const auto entry : map) {
     if (!entry.value.is_string()) fail("{}: {} must name a file", where, quote(entry.key));
-    places.emplace(entry.value.get_string().value_unsafe(), 0);
+    file_indices.emplace(entry.value.get_string().value_unsafe(), 0);
   }
   ShardIndex index;
-  for (auto& [file, place] : places) {
+  for (auto& [file, file_index] : file_indices) {
     hub::check_file_name(file, where);
-    place = static_cast<int>(index.files.size());
+    file_index = static_cast<int>(index.files.size());
     index.files.emplace_back(file);
   }
   for (const auto entry : map) {
-    index.tensors.emplace_back(entry.key, places.at(entry.value.get_string().value_unsafe()));
+    index.tensors.emplace_back(entry.key, file_indices.at(entry.value.get_string().value_unsafe()));
   }
   return index;
 }

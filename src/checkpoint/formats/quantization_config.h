@@ -9,7 +9,7 @@
 
 #include "base/json.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/names.h"
+#include "checkpoint/module_names.h"
 #include "quant/op_params.h"
 #include "quant/scheme.h"
 
@@ -20,23 +20,23 @@ enum class QuantMethod { none, compressed_tensors, fp8, mxfp4, gptq, awq };
 /// How a weight is quantized, according to the config.
 struct WeightFormat {
   /// A block or group size that spans all rows or all columns.
-  static constexpr int64_t kAll = 0;
+  static constexpr int64_t kWholeAxis = 0;
 
   /// Integer formats are always `uintN` here, however the checkpoint stores them.
   Encoding encoding = Encoding::e4m3;
-  int64_t block_rows = 1;  ///< Rows that share a scale, or `kWholeAxis`.
-  int64_t group = kAll;    ///< Columns that share a scale, or `kWholeAxis`.
+  int64_t block_rows = 1;      ///< Rows that share a scale, or `kWholeAxis`.
+  int64_t group = kWholeAxis;  ///< Columns that share a scale, or `kWholeAxis`.
   bool zero_points = false;
-  bool reordered = false;
-  bool divided = false;
+  bool act_order = false;
+  bool has_global_scale = false;
 };
 
 /// How activations are quantized, according to the config.
 struct ActivationFormat {
-  ActivationQuant rounding;
+  ActivationQuant quantization;
   /// Why shardfit cannot quantize the activations this way, or empty if it can. This matters only
   /// if the user asks for quantized activations.
-  std::string refusal;
+  std::string unsupported_reason;
 
   bool operator==(const ActivationFormat&) const = default;
 };
@@ -61,12 +61,12 @@ struct QuantizationConfig {
   ModuleFormat format_of(std::span<const std::string> names, std::string_view module_class) const;
 
   QuantMethod method = QuantMethod::none;
-  ModuleFormat common;
+  ModuleFormat default_format;
   std::vector<Target> targets;  ///< In the order in which they are matched.
   std::vector<ModulePattern> ignored;
-  std::optional<ActivationFormat> cache;
+  std::optional<ActivationFormat> kv_cache;
   /// The version is compressed-tensors before 0.18, whose 3-bit fields never cross a 32-bit word.
-  bool whole_fields = false;
+  bool legacy_packing = false;
   bool gptq_v2 = false;
   /// The config came from `text_config`, so its module names lack the multimodal wrapper's prefix.
   bool in_text_config = false;
@@ -77,7 +77,7 @@ QuantizationConfig read_quantization_config(const JsonField& config);
 
 /// Returns `config`, or the settings in `quantize_config.json` for an old GPTQ checkpoint that has
 /// none in `config.json`.
-QuantizationConfig with_side_file(QuantizationConfig config, const Checkpoint& checkpoint);
+QuantizationConfig with_legacy_gptq_config(QuantizationConfig config, const Checkpoint& checkpoint);
 
 /// Returns how a scheme quantizes the input of a layer with `columns` inputs. A weight-only scheme
 /// gives nothing.

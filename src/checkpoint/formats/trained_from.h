@@ -18,7 +18,7 @@ inline std::string code_type(Encoding quantized) {
 
 /// Whether `encoding` can represent the codes of `earlier_type`. A wider integer type can represent
 /// a narrower one.
-inline bool holds_codes_of(Encoding encoding, const std::string& earlier_type) {
+inline bool can_represent_codes(Encoding encoding, const std::string& earlier_type) {
   const std::string type = code_type(encoding);
   return type == earlier_type ||
          (type.starts_with("int") && earlier_type.starts_with("int") && type > earlier_type);

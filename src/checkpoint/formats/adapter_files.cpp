@@ -1,4 +1,4 @@
-#include "checkpoint/adapter_files.h"
+#include "checkpoint/formats/adapter_files.h"
 
 #include <algorithm>
 #include <array>
@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
-#include "checkpoint/names.h"
+#include "checkpoint/module_names.h"
 
 namespace shardfit {
 namespace {
@@ -47,21 +47,21 @@ bool is_switched_off(const Json& value) {
 }
 
 // Whether `init_lora_weights` names an initialization that leaves the base weights unchanged.
-bool starts_plainly(const JsonField& start) {
-  if (!start.is<std::string>()) return true;
-  return start.string() == "gaussian" || start.string() == "eva" || start.string() == "orthogonal";
+bool init_keeps_base_weights(const JsonField& init) {
+  if (!init.is<std::string>()) return true;
+  return init.string() == "gaussian" || init.string() == "eva" || init.string() == "orthogonal";
 }
 
-bool matches_whole(const std::string& expression, const JsonField& field, std::string_view module) {
+bool matches_fully(const std::string& expression, const JsonField& field, std::string_view module) {
   return ModulePattern(fmt::format("re:(?:{})$", expression), field.where()).matches_name(module);
 }
 
 /// `field` is a list of name endings, or one regular expression.
-bool lists(const JsonField& field, const std::string& module) {
+bool lists_module(const JsonField& field, const std::string& module) {
   if (!field.given()) return false;
   if (field.is<std::string>()) {
     return ascii_lower(field.string()) == "all-linear" ||
-           matches_whole(field.string(), field, module);
+           matches_fully(field.string(), field, module);
   }
   return std::ranges::any_of(field.items(), [&](const JsonField& item) {
     return ends_with_segments(module, item.string());
@@ -75,7 +75,7 @@ bool is_in_layers(const JsonField& layers, std::string_view module) {
     if (!number) continue;
     return std::ranges::any_of(
         layers.is<Json::Array>() ? layers.items() : std::vector{layers},
-        [&](const JsonField& one) { return one.integer(0, INT32_MAX) == *number; });
+        [&](const JsonField& layer) { return layer.integer(0, INT32_MAX) == *number; });
   }
   return false;
 }
@@ -108,15 +108,16 @@ AdapterConfig::AdapterConfig(Json document, std::string where)
     if (std::ranges::count(kKnownOptions, key) > 0 || is_switched_off(value.json())) continue;
     value.reject("is set, but that option is not supported; merge this adapter with PEFT");
   }
-  if (const JsonField start = field("init_lora_weights"); !starts_plainly(start)) {
-    start.reject(
+  if (const JsonField init = field("init_lora_weights"); !init_keeps_base_weights(init)) {
+    init.reject(
         fmt::format("is {}, which changes the model's own weights; have PEFT save it as plain LoRA",
-                    quote(start.string())));
+                    quote(init.string())));
   }
 }
 
-AdapterConfig::AdapterConfig(int64_t rank, double alpha, const std::vector<std::string>& targets,
-                             bool conv1d, const std::string& base_model)
+AdapterConfig::AdapterConfig(int64_t rank, double alpha,
+                             const std::vector<std::string>& target_modules, bool conv1d,
+                             const std::string& base_model)
     : AdapterConfig(
           Json::Object{
               {"peft_type", "LORA"},
@@ -125,38 +126,39 @@ AdapterConfig::AdapterConfig(int64_t rank, double alpha, const std::vector<std::
               {"r", rank},
               {"lora_alpha", std::trunc(alpha) == alpha ? Json(std::llround(alpha)) : Json(alpha)},
               {"lora_dropout", 0.0},
-              {"target_modules", Json::array_of(targets)},
+              {"target_modules", Json::array_of(target_modules)},
               {"bias", "none"},
               {"fan_in_fan_out", conv1d},
               {"inference_mode", true}},
           "the new adapter") {}
 
-bool AdapterConfig::targets(const std::string& module) const {
-  return lists(field("target_modules"), module) && !lists(field("exclude_modules"), module) &&
+bool AdapterConfig::targets_module(const std::string& module) const {
+  return lists_module(field("target_modules"), module) &&
+         !lists_module(field("exclude_modules"), module) &&
          is_in_layers(field("layers_to_transform"), module);
 }
 
-JsonField AdapterConfig::setting(const char* usual, const char* patterns,
-                                 const std::string& module) const {
-  if (field(patterns).given()) {
-    for (const auto& [pattern, value] : field(patterns).members()) {
-      if (matches_whole("(.*\\.)?(" + pattern + ")", value, module)) return value;
+JsonField AdapterConfig::module_setting(const char* default_key, const char* patterns_key,
+                                        const std::string& module) const {
+  if (field(patterns_key).given()) {
+    for (const auto& [pattern, value] : field(patterns_key).members()) {
+      if (matches_fully("(.*\\.)?(" + pattern + ")", value, module)) return value;
     }
   }
-  return field(usual);
+  return field(default_key);
 }
 
 int64_t AdapterConfig::rank(const std::string& module) const {
-  return setting("r", "rank_pattern", module).integer_or(8, 1, limits::kLoraRank);
+  return module_setting("r", "rank_pattern", module).integer_or(8, 1, limits::kLoraRank);
 }
 
 float AdapterConfig::scale(const std::string& module) const {
   const auto size = static_cast<double>(rank(module));
-  return static_cast<float>(setting("lora_alpha", "alpha_pattern", module).number_or(8) /
+  return static_cast<float>(module_setting("lora_alpha", "alpha_pattern", module).number_or(8) /
                             (field("use_rslora").boolean_or(false) ? std::sqrt(size) : size));
 }
 
-Json::Object AdapterBase::metadata() const {
+Json::Object AdapterBaseModel::metadata() const {
   const Json record = Json::Object{{"digest", digest},
                                    {"quantize", quantize},
                                    {"quantize_head", quantize_head},
@@ -165,7 +167,7 @@ Json::Object AdapterBase::metadata() const {
   return {{kBaseKey, record.dump()}};
 }
 
-std::string AdapterBase::flags() const {
+std::string AdapterBaseModel::flags() const {
   std::vector<std::string> words;
   if (!quantize.empty()) words.push_back("--quantize " + printable(quantize));
   if (!quantize_head.empty()) words.push_back("--quantize-head " + printable(quantize_head));
@@ -173,7 +175,7 @@ std::string AdapterBase::flags() const {
   return join(words, " ");
 }
 
-std::optional<AdapterBase> AdapterFiles::base() const {
+std::optional<AdapterBaseModel> AdapterFiles::base() const {
   if (tensors.empty()) return std::nullopt;
   constexpr uint64_t kLengthBytes = 8;
   const std::string where = printable(file->path().string());
@@ -185,8 +187,8 @@ std::optional<AdapterBase> AdapterFiles::base() const {
   const JsonField stored = JsonField(header, where)["__metadata__"][kBaseKey];
   const Json record = Json::parse(stored.string(), stored.where());
   const JsonField root(record, stored.where());
-  AdapterBase base{root["digest"].string(), root["quantize"].string_or(""),
-                   root["quantize_head"].string_or("")};
+  AdapterBaseModel base{root["digest"].string(), root["quantize"].string_or(""),
+                        root["quantize_head"].string_or("")};
   if (root["group_size"].given()) base.group_size = root["group_size"].integer(-1, INT32_MAX);
   for (const JsonField& token : root["end_tokens"].items())
     base.end_tokens.push_back(static_cast<TokenId>(token.integer(0, limits::kVocabulary)));
@@ -199,7 +201,7 @@ AdapterFiles AdapterFiles::open(hub::Source& source, int shard) {
   files.file =
       std::make_shared<File>(File::open_to_read(fetch_required(source, kWeightsFile, UINT64_MAX)));
   for (TensorInfo& tensor : read_safetensors_header(*files.file)) {
-    std::string name = without_parallel_wrapper(without_wrappers(tensor.name));
+    std::string name = without_ddp_prefix(without_wrappers(tensor.name));
     if (name.starts_with(kPrefix)) name.erase(0, kPrefix.size());
     tensor.shard = shard;
     if (files.tensors.emplace(name, tensor).second) continue;

@@ -4,27 +4,27 @@
 #include <initializer_list>
 #include <string_view>
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/safetensors/header.h"
 
 namespace shardfit {
 
 /// What a tensor is for, as far as its name, its shape and the config tell.
-enum class Role {
+enum class TensorRole {
   linear,           ///< Weight of a linear layer in a decoder block.
   conv1d,           ///< Like `linear`, but stored transposed, as in GPT-2.
   stacked_experts,  ///< Weights of all MoE experts, with the expert as the first axis.
   router,
   embedding,
-  head,
-  tower,     ///< A matrix of a vision or audio encoder, or of an MTP layer.
-  unplaced,  ///< Any other matrix.
-  other,     ///< A parameter that is not a matrix: a bias, a norm or a convolution.
-  buffer,    ///< Not a parameter.
+  lm_head,
+  tower,            ///< A matrix of a vision or audio encoder, or of an MTP layer.
+  other_matrix,     ///< Any other matrix.
+  other_parameter,  ///< A parameter that is not a matrix: a bias, a norm or a convolution.
+  buffer,           ///< Not a parameter.
 };
 
-Role role_of(const TensorInfo& tensor, std::string_view model_type);
+TensorRole role_of(const TensorInfo& tensor, std::string_view model_type);
 /// Whether the tensor is a token embedding matrix.
-bool is_token_table(const TensorInfo& tensor);
+bool is_token_embedding(const TensorInfo& tensor);
 
 /// Returns a dotted name without its last segment.
 std::string_view parent_of(std::string_view name);
@@ -38,6 +38,6 @@ bool in_layer_order(std::string_view first, std::string_view second);
 using Words = std::initializer_list<std::string_view>;
 bool is_one_of(std::string_view text, Words words);
 /// Whether any of the words is a substring of the text.
-bool mentions(std::string_view text, Words words);
+bool contains_any(std::string_view text, Words words);
 
 }  // namespace shardfit

@@ -11,13 +11,13 @@ namespace shardfit {
 /// File names are relative to both folders, and may include a subfolder.
 struct FolderSwap {
   /// Subfolder of the staging directory where `run` keeps its links.
-  static constexpr const char* kLinks = ".links";
+  static constexpr const char* kLinksFolder = ".links";
 
-  fs::path stage;
+  fs::path staging_dir;
   fs::path target;
   /// Files that move from the staging directory to the target.
-  std::vector<std::string> fresh;
-  std::vector<std::string> retired;  ///< Files to remove from the target.
+  std::vector<std::string> new_files;
+  std::vector<std::string> removed_files;  ///< Files to remove from the target.
   /// The one of `new_files` without which loaders see no model. It moves last.
   std::string config;
 

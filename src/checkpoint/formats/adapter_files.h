@@ -10,7 +10,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/numeric.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/safetensors/header.h"
 #include "hub/source.h"
 
 namespace shardfit {
@@ -24,20 +24,21 @@ class AdapterConfig {
   AdapterConfig(Json document, std::string where);
   /// Creates the config of a new adapter. `conv1d` means that the model stores its weights as
   /// [inputs, outputs], like GPT-2.
-  AdapterConfig(int64_t rank, double alpha, const std::vector<std::string>& targets, bool conv1d,
-                const std::string& base_model);
+  AdapterConfig(int64_t rank, double alpha, const std::vector<std::string>& target_modules,
+                bool conv1d, const std::string& base_model);
 
   const Json& document() const { return document_; }
   JsonField field(std::string_view key) const { return JsonField(document_, where_)[key]; }
 
   /// Whether PEFT would add an adapter to the module.
-  bool targets(const std::string& module) const;
+  bool targets_module(const std::string& module) const;
   int64_t rank(const std::string& module) const;
   /// Returns the factor on the module's B * A: alpha / rank, or alpha / sqrt(rank) with rsLoRA.
   float scale(const std::string& module) const;
 
  private:
-  JsonField setting(const char* usual, const char* patterns, const std::string& module) const;
+  JsonField module_setting(const char* default_key, const char* patterns_key,
+                           const std::string& module) const;
 
   Json document_;
   std::string where_;
@@ -49,7 +50,7 @@ bool ends_with_segments(std::string_view module, std::string_view ending);
 
 /// Identifies the base weights that an adapter was trained on. PEFT warns about unknown config
 /// keys, so this record is stored in the metadata of the adapter's safetensors file.
-struct AdapterBase {
+struct AdapterBaseModel {
   std::string digest;
   // The flags that quantized the base weights at load time.
   std::string quantize;
@@ -71,7 +72,7 @@ struct AdapterFiles {
   static AdapterFiles open(hub::Source& source, int shard);
 
   /// Returns nothing for an adapter that PEFT wrote, because only shardfit stores this record.
-  std::optional<AdapterBase> base() const;
+  std::optional<AdapterBaseModel> base() const;
 
   AdapterConfig config;
   std::shared_ptr<const File> file;

@@ -1,4 +1,4 @@
-#include "checkpoint/safetensors_writer.h"
+#include "checkpoint/safetensors/stream_writer.h"
 
 #include <functional>
 #include <numeric>
@@ -12,7 +12,7 @@ int64_t element_count(const std::vector<int64_t>& shape) {
   return std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies<>());
 }
 
-const char* plain_dtype(Encoding encoding) {
+const char* unquantized_dtype(Encoding encoding) {
   return encoding == Encoding::f32 ? "F32" : encoding == Encoding::f16 ? "F16" : "BF16";
 }
 
@@ -40,7 +40,7 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& path, const std::vector<Ten
   std::vector<TensorInfo> declared;
   for (const Tensor& tensor : tensors) {
     const uint64_t bytes = Matrix{tensor.encoding, 1, element_count(tensor.shape)}.bytes();
-    declared.push_back({tensor.name, plain_dtype(tensor.encoding), tensor.shape, 0, bytes});
+    declared.push_back({tensor.name, unquantized_dtype(tensor.encoding), tensor.shape, 0, bytes});
     declared_bytes_ += bytes;
   }
   file_.write(safetensors_header(declared, std::move(metadata)));

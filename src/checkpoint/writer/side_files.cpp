@@ -1,4 +1,4 @@
-#include "checkpoint/side_files.h"
+#include "checkpoint/writer/side_files.h"
 
 #include <fcntl.h>
 
@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
-#include "checkpoint/adapter_files.h"
+#include "checkpoint/formats/adapter_files.h"
 
 namespace shardfit {
 namespace {
@@ -19,7 +19,7 @@ bool is_renaming_link(const fs::path& file) {
 }
 
 /// The hub's cache, DVC and git-annex keep a model's files as links to their hashes.
-bool is_in_a_store(const fs::path& folder) {
+bool is_content_addressed(const fs::path& folder) {
   return std::ranges::any_of(fs::directory_iterator(folder), [](const fs::path& file) {
     const std::string name = file.filename();
     return (is_weight_file(name) || name == kModelConfigFile || name == AdapterConfig::kFile) &&
@@ -37,16 +37,16 @@ class SideFileCopier {
   }
 
   /// Copies the matching local files of a subfolder, or of the top level if `subfolder` is empty.
-  void copy_matching(const fs::path& inside, bool (*matches)(std::string_view)) {
+  void copy_matching(const fs::path& subfolder, bool (*matches)(std::string_view)) {
     std::error_code absent;
-    for (const auto& entry : fs::directory_iterator(source_.folder() / inside, absent)) {
-      const std::string name = inside / entry.path().filename();
+    for (const auto& entry : fs::directory_iterator(source_.folder() / subfolder, absent)) {
+      const std::string name = subfolder / entry.path().filename();
       if (matches(name) && entry.is_regular_file()) copy(name);
     }
   }
 
   /// Copies the modules that a config's `auto_map` names.
-  void copy_code_of(const JsonField& config) {
+  void copy_auto_map_code(const JsonField& config) {
     if (!config.is<Json::Object>() || !config["auto_map"].is<Json::Object>()) return;
     for (const auto& [key, value] : config["auto_map"].members()) {
       for (const JsonField& entry : value.is<Json::Array>() ? value.items() : std::vector{value}) {
@@ -60,32 +60,32 @@ class SideFileCopier {
   void copy(const std::string& name) {
     if (!seen_.insert(name).second) return;
     const std::optional<fs::path> from = source_.fetch(name, limits::kTokenizerBytes);
-    if (!from || !may_follow(name)) return;
+    if (!from || !may_follow_link(name)) return;
     copy_model_file(*from, folder_ / name);
     if (name.ends_with(".py")) copy_imports_of(read_file(*from, limits::kTokenizerBytes));
-    if (name.ends_with("_config.json")) copy_code_in(*from);
+    if (name.ends_with("_config.json")) copy_auto_map_code_in_file(*from);
   }
 
  private:
   // A link with a standard name could point to any private file.
-  bool may_follow(const std::string& name) const {
+  bool may_follow_link(const std::string& name) const {
     const fs::path& folder = source_.folder();
     if (!is_renaming_link(folder / name)) return true;
     const bool is_blob = std::ranges::count(fs::canonical(folder / name), fs::path("blobs")) > 0;
-    if (is_model_document(name)) return is_blob && is_in_a_store(folder);
-    if (source_.commit() || is_in_a_store(folder)) return true;
+    if (is_model_document(name)) return is_blob && is_content_addressed(folder);
+    if (source_.commit() || is_content_addressed(folder)) return true;
     fail(
         "{} is a link to {}, which may be no part of the model; replace the link by a copy, or "
         "remove it",
         printable((folder / name).string()), printable(fs::canonical(folder / name).string()));
   }
 
-  void copy_code_in(const fs::path& file) {
+  void copy_auto_map_code_in_file(const fs::path& file) {
     const std::string text = read_file(file, limits::kTokenizerBytes);
     if (text.find("auto_map") == std::string::npos) return;
     const std::string where = printable(file.string());
     const Json config = Json::parse(text, where);
-    copy_code_of(JsonField(config, where));
+    copy_auto_map_code(JsonField(config, where));
   }
 
   // transformers follows "from .module import" and "from . import module".
@@ -134,12 +134,12 @@ void copy_model_file(const fs::path& from, const fs::path& to) {
   target.sync();
 }
 
-void copy_side_files(const AnyModel& model, const fs::path& folder) {
+void copy_side_files(const ModelSource& model, const fs::path& folder) {
   SideFileCopier copier(model.source(), folder);
   copier.copy_all(tokenizer_file_names());
   copier.copy_all(settings_file_names());
   if (model.source().commit()) copier.copy("LICENSE");
-  copier.copy_code_of(model.config());
+  copier.copy_auto_map_code(model.config());
   copier.copy_matching("", is_side_file);
   copier.copy_matching(kTemplatesFolder, is_model_file);
 }

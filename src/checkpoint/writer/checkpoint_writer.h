@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/file.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/safetensors/header.h"
 
 namespace shardfit {
 

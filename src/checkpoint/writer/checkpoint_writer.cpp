@@ -1,4 +1,4 @@
-#include "checkpoint/checkpoint_writer.h"
+#include "checkpoint/writer/checkpoint_writer.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -7,7 +7,7 @@
 #include <cerrno>
 
 #include "base/error.h"
-#include "checkpoint/safetensors_writer.h"
+#include "checkpoint/safetensors/stream_writer.h"
 #include "hub/checksum.h"
 
 namespace shardfit {
@@ -17,8 +17,8 @@ uint64_t element_bytes(const TensorInfo& tensor) {
   return tensor.bytes == 0 ? 0 : tensor.bytes / element_count(tensor.shape);
 }
 
-std::vector<std::vector<TensorInfo>> fill_shards(const std::vector<std::vector<TensorInfo>>& groups,
-                                                 uint64_t shard_bytes) {
+std::vector<std::vector<TensorInfo>> assign_shards(
+    const std::vector<std::vector<TensorInfo>>& groups, uint64_t shard_bytes) {
   std::vector<std::vector<TensorInfo>> shards(1);
   uint64_t filled = 0;
   for (const std::vector<TensorInfo>& group : groups) {
@@ -42,7 +42,7 @@ CheckpointWriter::CheckpointWriter(fs::path folder,
                                    const std::vector<std::vector<TensorInfo>>& groups,
                                    uint64_t shard_bytes)
     : folder_(std::move(folder)) {
-  std::vector<std::vector<TensorInfo>> shards = fill_shards(groups, shard_bytes);
+  std::vector<std::vector<TensorInfo>> shards = assign_shards(groups, shard_bytes);
   for (std::vector<TensorInfo>& tensors : shards) {
     const int shard = static_cast<int>(files_.size());
     const std::string number =
@@ -64,7 +64,7 @@ CheckpointWriter::CheckpointWriter(fs::path folder,
 uint64_t CheckpointWriter::file_bytes(const std::vector<std::vector<TensorInfo>>& groups,
                                       uint64_t shard_bytes) {
   uint64_t bytes = 0;
-  for (const std::vector<TensorInfo>& tensors : fill_shards(groups, shard_bytes)) {
+  for (const std::vector<TensorInfo>& tensors : assign_shards(groups, shard_bytes)) {
     bytes += safetensors_header(tensors).size();
     for (const TensorInfo& tensor : tensors) bytes += tensor.bytes;
   }
@@ -85,8 +85,8 @@ void CheckpointWriter::write(const std::string& tensor, uint64_t offset,
   }
   // Starting writeback early overlaps disk I/O with quantization, and keeps dirty pages from piling
   // up.
-  constexpr size_t kWorthStarting = size_t{1} << 17;
-  if (bytes.size() < kWorthStarting) return;
+  constexpr size_t kMinWritebackBytes = size_t{1} << 17;
+  if (bytes.size() < kMinWritebackBytes) return;
   ::sync_file_range(file.descriptor(), start, std::ssize(bytes), SYNC_FILE_RANGE_WRITE);
 }
 
@@ -103,13 +103,13 @@ void CheckpointWriter::finish(int64_t parameters) {
   for (size_t shard = 0; shard < files_.size(); ++shard) files_[shard].write(headers_[shard]);
   sync();
   if (files_.size() == 1) return;
-  Json::Object homes;
+  Json::Object weight_map;
   for (const auto& [name, tensor] : tensors_) {
-    homes.emplace_back(name, files_[tensor.shard].path().filename().string());
+    weight_map.emplace_back(name, files_[tensor.shard].path().filename().string());
   }
   const Json index = Json::Object{
       {"metadata", Json::Object{{"total_parameters", parameters}, {"total_size", tensor_bytes_}}},
-      {"weight_map", std::move(homes)}};
+      {"weight_map", std::move(weight_map)}};
   write_file(folder_ / "model.safetensors.index.json", index.dump(2) + "\n");
 }
 

@@ -8,18 +8,18 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/quantization_config.h"
+#include "checkpoint/formats/quantization_config.h"
 #include "quant/matrix.h"
 
 namespace shardfit {
 
 /// How a checkpoint's tensors differ from the planes of a `Matrix`.
-enum class Layout {
-  planes,   ///< No difference, unless `g_idx` permutes the columns.
-  widened,  ///< An I8 vector, which is converted to f32.
-  packed,   ///< compressed-tensors: several rows' zero points are packed into each word.
+enum class StorageLayout {
+  native,          ///< No difference, unless `g_idx` permutes the columns.
+  int8_vector,     ///< An I8 vector, which is converted to f32.
+  pack_quantized,  ///< compressed-tensors: several rows' zero points are packed into each word.
   /// Like `pack_quantized`, but from a release before 0.18, whose 3-bit fields never cross a word.
-  whole_fields,
+  pack_quantized_legacy,
   gptq,     ///< Transposed, and zero points are stored minus one.
   gptq_v2,  ///< Transposed.
   awq,      ///< Transposed, and several rows' codes are packed into each word.
@@ -35,7 +35,7 @@ struct StoredWeight {
   /// The unquantized shape. All axes but the last are flattened into the rows of `matrix`.
   std::vector<int64_t> shape;
   Matrix matrix;
-  Layout layout = Layout::planes;
+  StorageLayout layout = StorageLayout::native;
   /// The tensor that each plane is read from. The permutation plane is built from `g_idx`, which
   /// holds each column's group.
   std::map<Plane, TensorInfo> tensors;
@@ -44,12 +44,13 @@ struct StoredWeight {
   int64_t rows_before = 0;
   int64_t rows_after = 0;
   /// The weight to dequantize, if the layout is `transposed` and the checkpoint is quantized.
-  std::shared_ptr<const StoredWeight> coded;
+  std::shared_ptr<const StoredWeight> quantized_source;
 
   /// Whether each plane of `matrix` equals a stored tensor, byte for byte.
-  bool is_direct() const {
+  bool is_directly_readable() const {
     return !matrix.scaling.act_order &&
-           (layout == Layout::planes || (layout == Layout::packed && !matrix.scaling.zero_points));
+           (layout == StorageLayout::native ||
+            (layout == StorageLayout::pack_quantized && !matrix.scaling.zero_points));
   }
   /// Returns where a plane is in the checkpoint. The weight must be directly readable.
   StoredRange range_of(Plane plane) const;
@@ -59,7 +60,7 @@ struct StoredWeight {
   std::vector<const TensorInfo*> all_tensors() const;
 
   /// Returns the matrix that this weight is a slice of.
-  Matrix whole() const;
+  Matrix full_matrix() const;
   /// Returns a view of some rows, or of some elements of a vector.
   StoredWeight slice(Range rows) const;
   /// Returns the same view of the weight that comes `index` places later in the stack.
@@ -69,13 +70,13 @@ struct StoredWeight {
 };
 
 /// Wraps a tensor of F32, F16 or BF16, or a vector of I8.
-StoredWeight plain_weight(const TensorInfo& tensor);
+StoredWeight unquantized_weight(const TensorInfo& tensor);
 
 /// Returns the first of `count` unquantized weights of `shape` that together fill `stack`.
 StoredWeight first_of_stack(TensorInfo stack, int64_t count, std::vector<int64_t> shape);
 
 /// Whether a tensor has the given shape, ignoring axes of size 1.
-bool holds(const TensorInfo& tensor, std::vector<int64_t> shape);
+bool has_squeezed_shape(const TensorInfo& tensor, std::vector<int64_t> shape);
 
 /// Whether the checkpoint has the weight `name`, quantized or not.
 bool is_stored(const Checkpoint& checkpoint, const std::string& name);
@@ -91,11 +92,11 @@ std::optional<StoredWeight> find_quantized_weight(const Checkpoint& checkpoint,
 
 /// Describes weights of one shape that are stacked into tensors of [count, fused * rows, columns].
 /// `count` is the number of experts, and `fused` is 2 for `gate_up_proj`.
-struct Stacking {
+struct ExpertStacking {
   int64_t count = 0;
-  int64_t joined = 1;
+  int64_t fused = 1;
 
-  int64_t weights() const { return count * joined; }
+  int64_t weights() const { return count * fused; }
 };
 
 /// Returns each weight of the stack `name`, if it is stored quantized. `shape` is one weight's.
@@ -103,7 +104,7 @@ std::vector<StoredWeight> find_quantized_stack(const Checkpoint& checkpoint,
                                                const QuantizationConfig& config,
                                                const std::string& name, const ModuleFormat& format,
                                                const std::vector<int64_t>& shape,
-                                               Stacking stacking);
+                                               ExpertStacking stacking);
 
 /// Returns every quantized weight in a checkpoint of any architecture, sorted by name.
 std::vector<StoredWeight> quantized_weights(const Checkpoint& checkpoint,

@@ -15,7 +15,7 @@ bool may_have_wrappers(std::string_view name);
 
 /// Removes the leading `module.` that DistributedDataParallel adds. A real name can start that way
 /// too, so `Checkpoint` strips the prefix only if every tensor has it.
-std::string without_parallel_wrapper(std::string_view name);
+std::string without_ddp_prefix(std::string_view name);
 
 /// An entry of a `targets` or `ignore` list, with the meaning it has in compressed-tensors. The
 /// entry is an exact module name, a class name, or `re:` and a regular expression that is anchored

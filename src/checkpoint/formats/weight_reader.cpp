@@ -1,4 +1,4 @@
-#include "checkpoint/weight_reader.h"
+#include "checkpoint/formats/weight_reader.h"
 
 #include <algorithm>
 #include <array>
@@ -21,8 +21,8 @@ constexpr int64_t kWordBytes = 4;
 constexpr std::array kAwqShifts = {0, 16, 4, 20, 8, 24, 12, 28};
 // A transpose buffers enough stored rows to fill one output cache line, and at most `kMaxRunItems`
 // items of each row.
-constexpr int64_t kLineBytes = 64;
-constexpr int64_t kLongestRun = 4096;
+constexpr int64_t kCacheLineBytes = 64;
+constexpr int64_t kMaxRunItems = 4096;
 
 /// Returns the field that starts at `bit`. `words` must end with one word of padding.
 uint32_t field_at(const PackedWords& words, int64_t bit, int bits) {
@@ -31,20 +31,20 @@ uint32_t field_at(const PackedWords& words, int64_t bit, int bits) {
   return (pair >> (bit % kWordBits)) & ((1U << bits) - 1);
 }
 
-int64_t first_bit(Layout layout, int64_t index, int bits) {
-  if (layout == Layout::awq) return index / 8 * kWordBits + kAwqShifts[index % 8];
-  if (layout != Layout::whole_fields) return index * bits;
-  const int64_t in_word = kWordBits / bits;
-  return index / in_word * kWordBits + index % in_word * bits;
+int64_t first_bit(StorageLayout layout, int64_t index, int bits) {
+  if (layout == StorageLayout::awq) return index / 8 * kWordBits + kAwqShifts[index % 8];
+  if (layout != StorageLayout::pack_quantized_legacy) return index * bits;
+  const int64_t fields_per_word = kWordBits / bits;
+  return index / fields_per_word * kWordBits + index % fields_per_word * bits;
 }
 
 /// Returns the range of words that holds a range of fields.
-Range words_of(Layout layout, Range fields, int bits) {
+Range words_of(StorageLayout layout, Range fields, int bits) {
   return {first_bit(layout, fields.begin, bits) / kWordBits,
           ceil_div(first_bit(layout, fields.end - 1, bits) + bits, kWordBits)};
 }
 
-int8_t centred(uint32_t field, int bits) {
+int8_t to_signed(uint32_t field, int bits) {
   return static_cast<int8_t>(static_cast<int>(field) - (1 << (bits - 1)));
 }
 
@@ -53,14 +53,15 @@ int8_t centred(uint32_t field, int bits) {
 WeightReader::WeightReader(const StoredWeight& weight, std::span<const File> shards,
                            const Reporter& reporter, std::optional<Range> columns)
     : weight_(weight),
-      matrix_(weight.whole()),
+      matrix_(weight.full_matrix()),
       columns_(columns.value_or(Range{0, matrix_.columns})),
       groups_(matrix_.groups_of(columns_)),
-      narrowed_(matrix_.slice_columns(columns_)),
+      column_slice_(matrix_.slice_columns(columns_)),
       bits_(bits_of(matrix_.encoding)),
       shards_(shards) {
-  if (weight.coded) coded_ = std::make_unique<WeightReader>(*weight.coded, shards, reporter);
-  if (weight.layout == Layout::transposed) return;
+  if (weight.quantized_source)
+    quantized_reader_ = std::make_unique<WeightReader>(*weight.quantized_source, shards, reporter);
+  if (weight.layout == StorageLayout::transposed) return;
   if (const auto& tensor = weight.shape_tensor) {
     const std::vector<int64_t> expected = {matrix_.rows, matrix_.columns};
     std::vector<int64_t> shape(expected.size());
@@ -70,26 +71,28 @@ WeightReader::WeightReader(const StoredWeight& weight, std::span<const File> sha
                                   shape_text(expected)));
     }
   }
-  if (weight.tensors.contains(Plane::permutation)) read_order();
-  if (weight.is_transposed()) inspect_zero_points(reporter);
+  if (weight.tensors.contains(Plane::permutation)) read_g_idx();
+  if (weight.is_transposed()) check_zero_points(reporter);
 }
 
 Range WeightReader::readable_columns(const Matrix& matrix, Range columns) {
   if (!is_quantized(matrix.encoding)) return columns;
-  const int64_t in_words = kWordBits / std::gcd<int64_t>(kWordBits, bits_of(matrix.encoding));
-  const int64_t step = std::lcm(in_words, matrix.groups() > 1 ? matrix.scaling.group : 1);
+  const int64_t word_aligned_columns =
+      kWordBits / std::gcd<int64_t>(kWordBits, bits_of(matrix.encoding));
+  const int64_t step =
+      std::lcm(word_aligned_columns, matrix.groups() > 1 ? matrix.scaling.group : 1);
   return columns.aligned_outward(step).intersect({0, matrix.columns});
 }
 
 uint64_t WeightReader::working_bytes(const StoredWeight& weight) {
-  if (weight.is_direct()) return 0;
+  if (weight.is_directly_readable()) return 0;
   const Matrix& matrix = weight.matrix;
   // This covers eight stored AWQ rows, or a few words for each column.
   uint64_t bytes = 2 * kWordBytes * matrix.rows + 4 * kWordBytes * matrix.columns;
   if (weight.is_transposed())
-    bytes += kLineBytes * (std::min(matrix.rows, kLongestRun) + kLineBytes);
-  if (const auto& coded = weight.coded) {
-    bytes += working_bytes(*coded) + coded->matrix.slice({0, 1}).bytes();
+    bytes += kCacheLineBytes * (std::min(matrix.rows, kMaxRunItems) + kCacheLineBytes);
+  if (const auto& quantized = weight.quantized_source) {
+    bytes += working_bytes(*quantized) + quantized->matrix.slice({0, 1}).bytes();
   }
   return bytes;
 }
@@ -108,26 +111,26 @@ void WeightReader::read_bytes(const TensorInfo& tensor, uint64_t from,
   shards_[tensor.shard].read_at(tensor.offset + from, to);
 }
 
-void WeightReader::read_words(Plane plane, int64_t row, Range some, PackedWords& to) const {
+void WeightReader::read_words(Plane plane, int64_t row, Range words, PackedWords& to) const {
   const TensorInfo& tensor = weight_.tensors.at(plane);
-  to.resize(some.size() + 1);
-  read_bytes(tensor, (row * tensor.shape.back() + some.begin) * kWordBytes,
-             std::as_writable_bytes(std::span(to).first(some.size())));
+  to.resize(words.size() + 1);
+  read_bytes(tensor, (row * tensor.shape.back() + words.begin) * kWordBytes,
+             std::as_writable_bytes(std::span(to).first(words.size())));
 }
 
-void WeightReader::read_order() {
+void WeightReader::read_g_idx() {
   const TensorInfo& tensor = weight_.tensors.at(Plane::permutation);
   std::vector<int32_t> groups(matrix_.columns);
   read_bytes(tensor, 0, std::as_writable_bytes(std::span(groups)));
-  order_.resize(groups.size());
-  std::iota(order_.begin(), order_.end(), 0);
+  permutation_.resize(groups.size());
+  std::iota(permutation_.begin(), permutation_.end(), 0);
   // compressed-tensors writes -1 if the columns are not permuted.
   if (std::ranges::count(groups, -1) > 0) return;
   if (matrix_.scaling.act_order) {
-    std::ranges::stable_sort(order_, {}, [&](int32_t column) { return groups[column]; });
+    std::ranges::stable_sort(permutation_, {}, [&](int32_t column) { return groups[column]; });
   }
-  for (int64_t place = 0; place < matrix_.columns; ++place) {
-    if (groups[order_[place]] == place / matrix_.scaling.group) continue;
+  for (int64_t position = 0; position < matrix_.columns; ++position) {
+    if (groups[permutation_[position]] == position / matrix_.scaling.group) continue;
     if (!matrix_.scaling.act_order) {
       reject(tensor, "regroups the columns, but the config does not set desc_act");
     }
@@ -136,7 +139,7 @@ void WeightReader::read_order() {
   }
 }
 
-void WeightReader::inspect_zero_points(const Reporter& reporter) const {
+void WeightReader::check_zero_points(const Reporter& reporter) const {
   const TensorInfo& tensor = weight_.tensors.at(Plane::zero_points);
   const Range rows = stored_rows({0, weight_.matrix.rows});
   std::vector<int8_t> zeros(rows.size());
@@ -146,7 +149,8 @@ void WeightReader::inspect_zero_points(const Reporter& reporter) const {
     if (!matrix_.scaling.zero_points && std::ranges::count(zeros, 0) != rows.size()) {
       reject(tensor, "is not symmetric, as the config says; correct its sym or checkpoint_format");
     }
-    wrapped |= weight_.layout == Layout::gptq && std::ranges::count(zeros, centred(0, bits_)) > 0;
+    wrapped |=
+        weight_.layout == StorageLayout::gptq && std::ranges::count(zeros, to_signed(0, bits_)) > 0;
   }
   if (!wrapped) return;
   reporter.warn(
@@ -166,28 +170,29 @@ void WeightReader::read(Range rows, std::byte* packed) const {
 void WeightReader::check(Range rows, std::byte* scratch) const {
   const Matrix part = weight_.matrix.slice(rows);
   for (const Plane plane : {Plane::codes, Plane::scales, Plane::global_scale}) {
-    const bool always_sound =
+    const bool always_valid =
         plane == Plane::codes && is_quantized(part.encoding) && part.encoding != Encoding::e4m3;
-    if (!always_sound && part.bytes(plane) > 0)
+    if (!always_valid && part.bytes(plane) > 0)
       read_plane(plane, stored_rows(rows), scratch + part.offset(plane));
   }
   check_values(part, scratch);
 }
 
 void WeightReader::read_plane(Plane plane, Range rows, std::byte* to) const {
-  const Layout layout = weight_.layout;
+  const StorageLayout layout = weight_.layout;
   if (plane == Plane::permutation) {
-    std::memcpy(to, order_.data(), matrix_.bytes(plane));
-  } else if (layout == Layout::widened) {
+    std::memcpy(to, permutation_.data(), matrix_.bytes(plane));
+  } else if (layout == StorageLayout::int8_vector) {
     std::vector<int8_t> integers(columns_.size());
     read_bytes(weight_.tensors.at(plane), columns_.begin,
                std::as_writable_bytes(std::span(integers)));
     std::ranges::copy(integers, reinterpret_cast<float*>(to));
-  } else if (coded_) {
-    expand(rows, to);
-  } else if (layout == Layout::transposed) {
+  } else if (quantized_reader_) {
+    dequantize_transposed(rows, to);
+  } else if (layout == StorageLayout::transposed) {
     transpose(plane, columns_, matrix_.element_bytes(), rows, to);
-  } else if (plane == Plane::codes && (layout > Layout::packed || matrix_.scaling.act_order)) {
+  } else if (plane == Plane::codes &&
+             (layout > StorageLayout::pack_quantized || matrix_.scaling.act_order)) {
     convert_codes(rows, to);
   } else if (plane == Plane::scales && weight_.is_transposed()) {
     transpose(plane, groups_, bytes_of(matrix_.scaling.type), rows, to);
@@ -207,7 +212,7 @@ void WeightReader::read_as_stored(Plane plane, Range rows, std::byte* to) const 
   const TensorInfo& tensor = weight_.tensors.at(plane);
   const Range bytes = matrix_.extent(plane, rows);
   const int64_t stride = matrix_.extent(plane, {0, 1}).size();
-  const int64_t length = narrowed_.extent(plane, {0, 1}).size();
+  const int64_t length = column_slice_.extent(plane, {0, 1}).size();
   const int64_t skipped = plane == Plane::codes ? columns_.begin * bits_ / 8
                                                 : groups_.begin * (stride / matrix_.groups());
   if (length == stride) {
@@ -220,24 +225,24 @@ void WeightReader::read_as_stored(Plane plane, Range rows, std::byte* to) const 
 
 template <typename Item>
 void WeightReader::transpose_items(Plane plane, Range lines, Range rows, std::byte* to) const {
-  constexpr int64_t kLines = kLineBytes / sizeof(Item);
+  constexpr int64_t kLines = kCacheLineBytes / sizeof(Item);
   const TensorInfo& tensor = weight_.tensors.at(plane);
   const int64_t width = lines.size();
   // The padding keeps the lines in different sets of the cache.
-  const int64_t stride = std::min(rows.size(), kLongestRun) + kLines;
-  std::vector<Item> held(kLines * stride);
-  for (int64_t first = rows.begin; first < rows.end; first += kLongestRun) {
-    const int64_t run = std::min(kLongestRun, rows.end - first);
+  const int64_t stride = std::min(rows.size(), kMaxRunItems) + kLines;
+  std::vector<Item> buffer(kLines * stride);
+  for (int64_t first = rows.begin; first < rows.end; first += kMaxRunItems) {
+    const int64_t run = std::min(kMaxRunItems, rows.end - first);
     for (int64_t column = 0; column < width; column += kLines) {
       const int64_t count = std::min(kLines, width - column);
       for (int64_t i = 0; i < count; ++i) {
         read_bytes(tensor, ((lines.begin + column + i) * matrix_.rows + first) * sizeof(Item),
-                   std::as_writable_bytes(std::span(held).subspan(i * stride, run)));
+                   std::as_writable_bytes(std::span(buffer).subspan(i * stride, run)));
       }
       for (int64_t row = 0; row < run; ++row) {
         std::byte* target = to + ((first - rows.begin + row) * width + column) * sizeof(Item);
         for (int64_t i = 0; i < count; ++i) {
-          std::memcpy(target + i * sizeof(Item), &held[i * stride + row], sizeof(Item));
+          std::memcpy(target + i * sizeof(Item), &buffer[i * stride + row], sizeof(Item));
         }
       }
     }
@@ -252,13 +257,13 @@ void WeightReader::transpose(Plane plane, Range lines, uint64_t item_bytes, Rang
 
 // After the transpose, each quantization group runs down a column. No kernel is fast for that, so
 // the weight is dequantized once.
-void WeightReader::expand(Range rows, std::byte* to) const {
-  const Matrix& stored = weight_.coded->matrix;
+void WeightReader::dequantize_transposed(Range rows, std::byte* to) const {
+  const Matrix& stored = weight_.quantized_source->matrix;
   std::vector<std::byte> packed(stored.slice({0, 1}).bytes());
   std::vector<float> values(rows.size());
   for (int64_t column = 0; column < columns_.size(); ++column) {
     const Range line = Range{column, column + 1}.shifted(columns_.begin);
-    coded_->read(line, packed.data());
+    quantized_reader_->read(line, packed.data());
     decode_tile(stored.slice(line), packed.data(), {0, 1}, rows, values.data());
     for (int64_t row = 0; row < rows.size(); ++row) {
       std::memcpy(to + (row * columns_.size() + column) * sizeof(float), &values[row],
@@ -268,10 +273,10 @@ void WeightReader::expand(Range rows, std::byte* to) const {
 }
 
 void WeightReader::convert_codes(Range rows, std::byte* to) const {
-  const Layout layout = weight_.layout;
-  const uint64_t row_bytes = narrowed_.row_bytes();
+  const StorageLayout layout = weight_.layout;
+  const uint64_t row_bytes = column_slice_.row_bytes();
   const Range words = words_of(layout, columns_, bits_);
-  if (layout == Layout::awq) {
+  if (layout == StorageLayout::awq) {
     transpose_awq_codes(rows, to);
   } else if (weight_.is_transposed()) {
     transpose(Plane::codes, words, kWordBytes, rows, to);
@@ -279,9 +284,10 @@ void WeightReader::convert_codes(Range rows, std::byte* to) const {
   if (weight_.is_transposed() && !matrix_.scaling.act_order) return;
 
   std::vector<int32_t> starts(columns_.size());
-  for (int64_t place = 0; place < columns_.size(); ++place) {
-    const int64_t column = matrix_.scaling.act_order ? order_[place] : columns_.begin + place;
-    starts[place] =
+  for (int64_t position = 0; position < columns_.size(); ++position) {
+    const int64_t column =
+        matrix_.scaling.act_order ? permutation_[position] : columns_.begin + position;
+    starts[position] =
         static_cast<int32_t>(first_bit(layout, column, bits_) - words.begin * kWordBits);
   }
   PackedWords stored(words.size() + 1);
@@ -310,7 +316,7 @@ void WeightReader::convert_codes(Range rows, std::byte* to) const {
 
 // Eight stored rows make one word of each output row.
 void WeightReader::transpose_awq_codes(Range rows, std::byte* to) const {
-  const Range words = words_of(Layout::awq, {rows.begin, round_up(rows.end, 8)}, bits_);
+  const Range words = words_of(StorageLayout::awq, {rows.begin, round_up(rows.end, 8)}, bits_);
   std::array<PackedWords, 8> stored;
   for (int64_t first = columns_.begin; first < columns_.end; first += 8) {
     for (int64_t i = 0; i < 8; ++i) {
@@ -322,15 +328,16 @@ void WeightReader::transpose_awq_codes(Range rows, std::byte* to) const {
       for (int i = 0; i < 8; ++i) {
         word |= ((stored[i][row / 8 - words.begin] >> kAwqShifts[row % 8]) & 0xf) << (4 * i);
       }
-      std::memcpy(to + (row - rows.begin) * narrowed_.row_bytes() + (first - columns_.begin) / 2,
-                  &word, kWordBytes);
+      std::memcpy(
+          to + (row - rows.begin) * column_slice_.row_bytes() + (first - columns_.begin) / 2, &word,
+          kWordBytes);
     }
   }
 }
 
 void WeightReader::read_group_zero_points(int64_t group, Range rows, int8_t* to,
                                           int64_t stride) const {
-  const Layout layout = weight_.layout;
+  const StorageLayout layout = weight_.layout;
   const Range words = words_of(layout, rows, bits_);
   const uint32_t mask = (1U << bits_) - 1;
   PackedWords stored;
@@ -338,13 +345,13 @@ void WeightReader::read_group_zero_points(int64_t group, Range rows, int8_t* to,
   // GPTQModel subtracts one from all fields of a word at once, so a zero borrows from its
   // neighbour.
   const bool straddling = kWordBits % bits_ != 0;
-  if (layout == Layout::gptq && !straddling) {
+  if (layout == StorageLayout::gptq && !straddling) {
     for (uint32_t& word : stored) word += UINT32_MAX / mask;
   }
-  const uint32_t added = layout == Layout::gptq && straddling ? 1 : 0;
+  const uint32_t added = layout == StorageLayout::gptq && straddling ? 1 : 0;
   for (int64_t row = rows.begin; row < rows.end; ++row, to += stride) {
     const int64_t bit = first_bit(layout, row, bits_) - words.begin * kWordBits;
-    *to = centred((field_at(stored, bit, bits_) + added) & mask, bits_);
+    *to = to_signed((field_at(stored, bit, bits_) + added) & mask, bits_);
   }
 }
 
@@ -352,47 +359,48 @@ void WeightReader::read_group_zero_points(int64_t group, Range rows, int8_t* to,
 void WeightReader::unpack_zero_points(Range rows, int8_t* to) const {
   PackedWords upper;
   PackedWords lower;
-  for (int64_t row = rows.begin, held = -1; row < rows.end; ++row) {
+  for (int64_t row = rows.begin, loaded_row = -1; row < rows.end; ++row) {
     const Range words = words_of(weight_.layout, {row, row + 1}, bits_);
-    if (held != words.begin) read_words(Plane::zero_points, held = words.begin, groups_, upper);
-    if (words.size() > 1) read_words(Plane::zero_points, held + 1, groups_, lower);
+    if (loaded_row != words.begin)
+      read_words(Plane::zero_points, loaded_row = words.begin, groups_, upper);
+    if (words.size() > 1) read_words(Plane::zero_points, loaded_row + 1, groups_, lower);
     const int64_t shift = first_bit(weight_.layout, row, bits_) % kWordBits;
     for (int64_t group = 0; group < groups_.size(); ++group) {
       const uint64_t pair = upper[group] | (words.size() > 1 ? uint64_t{lower[group]} << 32 : 0);
-      *to++ = centred((pair >> shift) & ((1U << bits_) - 1), bits_);
+      *to++ = to_signed((pair >> shift) & ((1U << bits_) - 1), bits_);
     }
   }
 }
 
 void WeightReader::check_values(const Matrix& part, const std::byte* packed) const {
-  constexpr const char* kCure = "; the file is damaged, or its quantization failed";
-  const auto check_divisor = [&](const TensorInfo& tensor, float value) {
-    if (!std::isfinite(value) || value == 0) reject(tensor, fmt::format("is {}{}", value, kCure));
+  constexpr const char* kHint = "; the file is damaged, or its quantization failed";
+  const auto check_finite_nonzero = [&](const TensorInfo& tensor, float value) {
+    if (!std::isfinite(value) || value == 0) reject(tensor, fmt::format("is {}{}", value, kHint));
   };
   const TensorInfo& codes = weight_.tensors.at(Plane::codes);
   if (!is_quantized(part.encoding)) {
     if (!is_activation_scale(weight_.name) || !weight_.name.ends_with("_scale")) return;
     float scale = 0;
     decode_tile(part, packed, {0, 1}, {0, 1}, &scale);
-    return check_divisor(codes, scale);
+    return check_finite_nonzero(codes, scale);
   }
   if (part.encoding == Encoding::e4m3) {
     uint8_t largest = 0;  // A reduction, so that it is vectorized.
     for (const std::byte code : std::span(packed, part.bytes(Plane::codes))) {
       largest = std::max<uint8_t>(largest, static_cast<uint8_t>(code) & 0x7f);
     }
-    if (is_e4m3_nan(largest)) reject(codes, fmt::format("holds a code that means NaN{}", kCure));
+    if (is_e4m3_nan(largest)) reject(codes, fmt::format("holds a code that means NaN{}", kHint));
   }
   const std::byte* scales = packed + part.offset(Plane::scales);
   const auto count = static_cast<int64_t>(part.bytes(Plane::scales) / bytes_of(part.scaling.type));
   for (int64_t i = 0; i < count; ++i) {
     const float scale = scale_at(part.scaling.type, scales, i);
     if (std::isfinite(scale)) continue;
-    reject(weight_.tensors.at(Plane::scales), fmt::format("holds a scale of {}{}", scale, kCure));
+    reject(weight_.tensors.at(Plane::scales), fmt::format("holds a scale of {}{}", scale, kHint));
   }
   if (part.scaling.has_global_scale) {
-    check_divisor(weight_.tensors.at(Plane::global_scale),
-                  scale_at(ScaleType::f32, packed + part.offset(Plane::global_scale), 0));
+    check_finite_nonzero(weight_.tensors.at(Plane::global_scale),
+                         scale_at(ScaleType::f32, packed + part.offset(Plane::global_scale), 0));
   }
 }
 

@@ -1,4 +1,4 @@
-#include "checkpoint/names.h"
+#include "checkpoint/module_names.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
@@ -29,12 +29,12 @@ bool drop_suffix(std::string_view& text, char last) {
 }
 
 /// Returns the leading "re:" or "re:^" of a pattern, or an empty string.
-std::string_view opening(std::string_view name) {
+std::string_view regex_prefix_of(std::string_view name) {
   if (!name.starts_with(kRegexPrefix)) return {};
   return name.substr(0, kRegexPrefix.size() + (name.starts_with("re:^") ? 1 : 0));
 }
 
-PCRE2_SPTR units(std::string_view text) {
+PCRE2_SPTR pcre2_text(std::string_view text) {
   return reinterpret_cast<PCRE2_SPTR>(text.empty() ? "" : text.data());
 }
 
@@ -53,7 +53,7 @@ bool may_have_wrappers(std::string_view name) {
 }
 
 std::string without_wrappers(std::string_view name) {
-  const std::string_view start = opening(name);
+  const std::string_view start = regex_prefix_of(name);
   const std::vector<std::string_view> segments = split(name.substr(start.size()), '.');
   std::vector<std::string> kept;
   for (size_t i = 0; i < segments.size(); ++i) {
@@ -72,8 +72,8 @@ std::string without_wrappers(std::string_view name) {
   return std::string(start) + join(kept, ".");
 }
 
-std::string without_parallel_wrapper(std::string_view name) {
-  const std::string_view start = opening(name);
+std::string without_ddp_prefix(std::string_view name) {
+  const std::string_view start = regex_prefix_of(name);
   const std::string_view rest = name.substr(start.size());
   for (const std::string_view wrapper : {"module.", "module\\."}) {
     if (rest.starts_with(wrapper)) return std::string(start).append(rest.substr(wrapper.size()));
@@ -86,13 +86,13 @@ struct ModulePattern::Regex {
 };
 
 ModulePattern::ModulePattern(std::string_view text, std::string where)
-    : text_(without_parallel_wrapper(without_wrappers(text))), where_(std::move(where)) {
+    : text_(without_ddp_prefix(without_wrappers(text))), where_(std::move(where)) {
   if (!text_.starts_with(kRegexPrefix)) return;
   const std::string_view source = std::string_view(text_).substr(kRegexPrefix.size());
   int error = 0;
   size_t offset = 0;
   pcre2_code* code =
-      pcre2_compile(units(source), source.size(), PCRE2_ANCHORED, &error, &offset, nullptr);
+      pcre2_compile(pcre2_text(source), source.size(), PCRE2_ANCHORED, &error, &offset, nullptr);
   if (code == nullptr) {
     fail("{} is {}, which is no regular expression: {}", where_, quote(text), pcre2_message(error));
   }
@@ -100,7 +100,7 @@ ModulePattern::ModulePattern(std::string_view text, std::string where)
 }
 
 bool ModulePattern::matches_name(std::string_view module) const {
-  const std::string name = without_parallel_wrapper(module);
+  const std::string name = without_ddp_prefix(module);
   if (!regex_) return text_ == name;
   const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> match(
       pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
@@ -108,10 +108,10 @@ bool ModulePattern::matches_name(std::string_view module) const {
       pcre2_match_context_create(nullptr), pcre2_match_context_free);
   if (!match || !context) throw std::bad_alloc();
   // Module names are short, and the pattern runs on every one of them.
-  constexpr uint32_t kMostSteps = 100'000;
-  pcre2_set_match_limit(context.get(), kMostSteps);
-  const int result =
-      pcre2_match(regex_->code.get(), units(name), name.size(), 0, 0, match.get(), context.get());
+  constexpr uint32_t kMatchLimit = 100'000;
+  pcre2_set_match_limit(context.get(), kMatchLimit);
+  const int result = pcre2_match(regex_->code.get(), pcre2_text(name), name.size(), 0, 0,
+                                 match.get(), context.get());
   if (result >= 0 || result == PCRE2_ERROR_NOMATCH) return result >= 0;
   fail("{} is {}, which gives up on {} ({}); simplify it", where_, quote(text_), quote(module),
        pcre2_message(result));

@@ -1,16 +1,16 @@
 // Implements the views of a `StoredWeight`: row slices, members of a stack, and transposes.
-#include "checkpoint/stored_weight.h"
+#include "checkpoint/formats/stored_weight.h"
 
 namespace shardfit {
 
 StoredRange StoredWeight::range_of(Plane plane) const {
   const TensorInfo& tensor = tensors.at(plane);
-  const Range bytes = whole().extent(plane, {rows_before, rows_before + matrix.rows});
+  const Range bytes = full_matrix().extent(plane, {rows_before, rows_before + matrix.rows});
   return {tensor.shard, tensor.offset + bytes.begin, static_cast<uint64_t>(bytes.size())};
 }
 
 bool StoredWeight::is_transposed() const {
-  return layout >= Layout::gptq;
+  return layout >= StorageLayout::gptq;
 }
 
 std::vector<const TensorInfo*> StoredWeight::all_tensors() const {
@@ -21,7 +21,7 @@ std::vector<const TensorInfo*> StoredWeight::all_tensors() const {
   return all;
 }
 
-Matrix StoredWeight::whole() const {
+Matrix StoredWeight::full_matrix() const {
   Matrix all = matrix;
   all.rows += rows_before + rows_after;
   all.scaling.skipped_rows = 0;
@@ -31,11 +31,11 @@ Matrix StoredWeight::whole() const {
 StoredWeight StoredWeight::slice(Range rows) const {
   if (shape.size() == 1) {
     TensorInfo tensor = tensors.at(Plane::codes);
-    const uint64_t each = tensor.bytes / shape.front();
+    const uint64_t element_bytes = tensor.bytes / shape.front();
     tensor.shape = {rows.size()};
-    tensor.offset += rows.begin * each;
-    tensor.bytes = rows.size() * each;
-    return plain_weight(tensor);
+    tensor.offset += rows.begin * element_bytes;
+    tensor.bytes = rows.size() * element_bytes;
+    return unquantized_weight(tensor);
   }
   StoredWeight part = *this;
   part.shape = {rows.size(), matrix.columns};
@@ -53,24 +53,24 @@ StoredWeight StoredWeight::in_stack(int64_t index) const {
 }
 
 StoredWeight StoredWeight::transposed() const {
-  StoredWeight turned = *this;
-  turned.shape = {matrix.columns, matrix.rows};
-  turned.matrix = {matrix.encoding, matrix.columns, matrix.rows};
-  turned.layout = Layout::transposed;
+  StoredWeight result = *this;
+  result.shape = {matrix.columns, matrix.rows};
+  result.matrix = {matrix.encoding, matrix.columns, matrix.rows};
+  result.layout = StorageLayout::transposed;
   if (is_quantized(matrix.encoding)) {
-    turned.matrix.encoding = Encoding::f32;
-    turned.coded = std::make_shared<const StoredWeight>(*this);
+    result.matrix.encoding = Encoding::f32;
+    result.quantized_source = std::make_shared<const StoredWeight>(*this);
   }
-  return turned;
+  return result;
 }
 
 StoredWeight first_of_stack(TensorInfo stack, int64_t count, std::vector<int64_t> shape) {
   stack.shape = std::move(shape);
   stack.bytes /= count;
-  return plain_weight(stack);
+  return unquantized_weight(stack);
 }
 
-bool holds(const TensorInfo& tensor, std::vector<int64_t> shape) {
+bool has_squeezed_shape(const TensorInfo& tensor, std::vector<int64_t> shape) {
   std::vector<int64_t> stored = tensor.shape;
   std::erase(stored, 1);
   std::erase(shape, 1);

@@ -1,9 +1,9 @@
-#include "checkpoint/roles.h"
+#include "checkpoint/tensor_roles.h"
 
 #include <algorithm>
 
 #include "base/strings.h"
-#include "checkpoint/stored_weight.h"
+#include "checkpoint/formats/stored_weight.h"
 
 namespace shardfit {
 namespace {
@@ -19,7 +19,7 @@ bool is_buffer(const TensorInfo& tensor) {
                     "layer_scalar", "input_min", "input_max", "output_min", "output_max"});
 }
 
-bool names_token_table(std::string_view leaf) {
+bool is_token_embedding_name(std::string_view leaf) {
   return is_one_of(leaf, {"embed_tokens", "wte", "word_embeddings", "tok_embeddings", "embed_in",
                           "embeddings", "tokens_embed", "shared"});
 }
@@ -35,43 +35,46 @@ bool is_router(std::string_view module, const TensorInfo& tensor) {
   // Some dense models name their MLP's gate projection `gate`. Unlike an MoE router, it has more
   // outputs than inputs.
   const bool is_gate = leaf_of(module) == "gate" || leaf_of(parent_of(module)) == "gate";
-  return mentions(module, {"router", "expert_gate"}) ||
+  return contains_any(module, {"router", "expert_gate"}) ||
          (is_gate && tensor.shape[0] <= tensor.shape[1]);
 }
 
 }  // namespace
 
-Role role_of(const TensorInfo& tensor, std::string_view model_type) {
-  if (is_buffer(tensor)) return Role::buffer;
+TensorRole role_of(const TensorInfo& tensor, std::string_view model_type) {
+  if (is_buffer(tensor)) return TensorRole::buffer;
   const std::string_view module = parent_of(tensor.name);
   const std::string_view leaf = leaf_of(module);
   const bool in_tower = !tower_of(module).empty();
-  if (tensor.shape.size() == 3 && !in_tower && mentions(module, {"expert", "moe"})) {
-    return Role::stacked_experts;
+  if (tensor.shape.size() == 3 && !in_tower && contains_any(module, {"expert", "moe"})) {
+    return TensorRole::stacked_experts;
   }
-  if (tensor.shape.size() != 2 || leaf_of(tensor.name) != "weight" || mentions(leaf, {"norm"})) {
-    return Role::other;
+  if (tensor.shape.size() != 2 || leaf_of(tensor.name) != "weight" ||
+      contains_any(leaf, {"norm"})) {
+    return TensorRole::other_parameter;
   }
-  if (in_tower) return Role::tower;
+  if (in_tower) return TensorRole::tower;
   if (!is_in_block(module)) {
-    if (is_one_of(leaf, {"lm_head", "embed_out", "output", "output_layer"})) return Role::head;
-    return names_token_table(leaf) ||
+    if (is_one_of(leaf, {"lm_head", "embed_out", "output", "output_layer"}))
+      return TensorRole::lm_head;
+    return is_token_embedding_name(leaf) ||
                    is_one_of(leaf, {"wpe", "embed_positions", "position_embeddings"})
-               ? Role::embedding
-               : Role::unplaced;
+               ? TensorRole::embedding
+               : TensorRole::other_matrix;
   }
-  if (mentions(leaf, {"embed", "attention_bias"}) || leaf == "head") return Role::unplaced;
+  if (contains_any(leaf, {"embed", "attention_bias"}) || leaf == "head")
+    return TensorRole::other_matrix;
   // transformers' dequantizers mistake such a layer's name for its tensor's, and drop its scales.
-  if (leaf.ends_with("_weight")) return Role::unplaced;
-  if (is_router(module, tensor)) return Role::router;
-  const bool transposes =
+  if (leaf.ends_with("_weight")) return TensorRole::other_matrix;
+  if (is_router(module, tensor)) return TensorRole::router;
+  const bool uses_conv1d =
       is_one_of(model_type, {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer"});
-  return transposes ? Role::conv1d : Role::linear;
+  return uses_conv1d ? TensorRole::conv1d : TensorRole::linear;
 }
 
-bool is_token_table(const TensorInfo& tensor) {
-  return names_token_table(leaf_of(parent_of(tensor.name))) &&
-         role_of(tensor, "") == Role::embedding;
+bool is_token_embedding(const TensorInfo& tensor) {
+  return is_token_embedding_name(leaf_of(parent_of(tensor.name))) &&
+         role_of(tensor, "") == TensorRole::embedding;
 }
 
 std::string_view parent_of(std::string_view name) {
@@ -85,8 +88,8 @@ std::string_view leaf_of(std::string_view name) {
 
 std::string_view tower_of(std::string_view name) {
   for (const std::string_view segment : split(name, '.')) {
-    if (mentions(segment, {"vision", "visual", "image", "video", "audio", "speech", "tower",
-                           "projector", "connector", "resampler", "multi_modal"}) ||
+    if (contains_any(segment, {"vision", "visual", "image", "video", "audio", "speech", "tower",
+                               "projector", "connector", "resampler", "multi_modal"}) ||
         is_one_of(segment, {"vit", "vpm", "mtp", "talker", "token2wav", "vqmodel"})) {
       return segment;
     }
@@ -105,7 +108,7 @@ bool is_one_of(std::string_view text, Words words) {
   return std::ranges::count(words, text) > 0;
 }
 
-bool mentions(std::string_view text, Words words) {
+bool contains_any(std::string_view text, Words words) {
   return std::ranges::any_of(
       words, [&](std::string_view word) { return text.find(word) != std::string_view::npos; });
 }
