@@ -190,11 +190,11 @@ class Compression {
             files_.codec(), place,   files_.reporter()};
   }
 
-  std::shared_ptr<const Description> description() {
+  std::shared_ptr<const Graph> description() {
     if (!is_unstacked_) return files_.description();
-    Description described = describe(files_.spec(), model_.checkpoint(), files_.once());
+    Graph described = build_graph(files_.spec(), model_.checkpoint(), files_.once());
     fuse(described);
-    return std::make_shared<const Description>(std::move(described));
+    return std::make_shared<const Graph>(std::move(described));
   }
 
   Plan plan_calibration(const OneShot& shot, const Workplace& place) {

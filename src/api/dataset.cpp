@@ -22,7 +22,7 @@ Dataset::State::State(const fs::path& path, std::shared_ptr<ModelFiles::State> m
       adapter_(adapter),
       samples_left_(
           check_in_range("--max-samples", options.max_samples.value_or(INT64_MAX), 1, INT64_MAX)) {
-  const Spec& spec = model_->spec();
+  const ModelConfig& spec = model_->spec();
   const int64_t usual = std::min(kUsualLength, options.context.value_or(spec.context_limit));
   const int64_t length = check_in_range("--max-seq-length", options.max_seq_length.value_or(usual),
                                         2, limits::kContext);

@@ -60,7 +60,7 @@ Rig FilesSource::rig_for(const Plan& plan, bool checks) const {
 std::unique_ptr<Runner> FilesSource::load(const Plan& plan, const Rig& rig) {
   if (is_shared()) return Job::State::current()->load(files(), plan, rig);
   warn_if_memory_is_short(plan);
-  const std::shared_ptr<const Description> model = description(plan);
+  const std::shared_ptr<const Graph> model = description(plan);
   if (!plan.ranks.empty()) {
     return lead_threads(
         model, team_of(plan, *model), rig, [&] { return open_shards(); }, reporter());

@@ -25,7 +25,7 @@ class FilesSource final : public ModelSource {
   Plan plan(const PlacementOptions& options, const Workload& workload) override {
     return files_.plan(options, workload);
   }
-  std::shared_ptr<const Description> description(const Plan& plan) override {
+  std::shared_ptr<const Graph> description(const Plan& plan) override {
     return files().description(plan);
   }
   std::vector<File> open_shards() override { return files().fetch_weights(); }

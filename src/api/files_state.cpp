@@ -60,8 +60,8 @@ JsonField ModelFiles::State::config() {
   return {*config_, printable((source_->folder() / "config.json").string())};
 }
 
-const Spec& ModelFiles::State::spec() {
-  if (!spec_) spec_ = read_spec(config());
+const ModelConfig& ModelFiles::State::spec() {
+  if (!spec_) spec_ = read_model_config(config());
   return *spec_;
 }
 
@@ -82,33 +82,34 @@ std::string ModelFiles::State::weights_identity() {
   return fingerprint() + checkpoint().sample_digest(fetch_weights());
 }
 
-std::shared_ptr<const Description> ModelFiles::State::description() {
+std::shared_ptr<const Graph> ModelFiles::State::description() {
   if (!description_) {
-    Description described = unfused();
+    Graph described = unfused();
     fuse(described);
-    description_ = std::make_shared<const Description>(std::move(described));
+    description_ = std::make_shared<const Graph>(std::move(described));
   }
   return description_;
 }
 
-std::shared_ptr<const Description> ModelFiles::State::sketched() {
-  if (!sketch_) sketch_ = std::make_shared<const Sketch>(sketch(config(), checkpoint()));
+std::shared_ptr<const Graph> ModelFiles::State::sketched() {
+  if (!sketch_)
+    sketch_ = std::make_shared<const GenericGraph>(build_generic_graph(config(), checkpoint()));
   return {sketch_, &sketch_->model};
 }
 
-std::shared_ptr<const Description> ModelFiles::State::adapted(const LoadSchemes& schemes,
-                                                              bool rounds,
-                                                              const std::string& adapter) {
-  std::shared_ptr<const Description> stored = is_runnable(config()) ? description() : sketched();
-  const bool has_rules = stored->spec.quantization.method != QuantMethod::none;
-  if (!schemes.blocks && !schemes.head && !(rounds && has_rules) && adapter.empty()) return stored;
-  Description model = adapter.empty() ? *stored : unfused();
+std::shared_ptr<const Graph> ModelFiles::State::adapted(const LoadSchemes& schemes, bool rounds,
+                                                        const std::string& adapter) {
+  std::shared_ptr<const Graph> stored = is_runnable(config()) ? description() : sketched();
+  const bool has_rules = stored->config.quantization.method != QuantMethod::none;
+  if (!schemes.blocks && !schemes.lm_head && !(rounds && has_rules) && adapter.empty())
+    return stored;
+  Graph model = adapter.empty() ? *stored : unfused();
   if (!adapter.empty()) {
     const AdapterFiles files = open_adapter(adapter);
     add_adapter(model, files, once_);
     const AdapterBaseModel base = files.base().value_or(AdapterBaseModel());
     trained_end_tokens_[adapter] = base.end_tokens;
-    if (!base.flags().empty() && !schemes.blocks && !schemes.head && !has_rules) {
+    if (!base.flags().empty() && !schemes.blocks && !schemes.lm_head && !has_rules) {
       once_.warn(fmt::format(
           "the adapter was trained with {}; pass that to run the model that was trained",
           base.flags()));
@@ -117,14 +118,14 @@ std::shared_ptr<const Description> ModelFiles::State::adapted(const LoadSchemes&
     fuse(model);
   }
   quantize_on_load(model, schemes, once_);
-  if (rounds) add_rounding(model);
-  return std::make_shared<const Description>(std::move(model));
+  if (rounds) insert_fake_quant(model);
+  return std::make_shared<const Graph>(std::move(model));
 }
 
-Description ModelFiles::State::unfused() {
+Graph ModelFiles::State::unfused() {
   // This refuses an unsupported family before any header is fetched.
-  const Spec& runnable = spec();
-  return describe(runnable, checkpoint(), once_);
+  const ModelConfig& runnable = spec();
+  return build_graph(runnable, checkpoint(), once_);
 }
 
 AdapterFiles ModelFiles::State::open_adapter(const std::string& name) {

@@ -7,9 +7,9 @@
 
 #include "engine/generation_settings.h"
 #include "hub/source.h"
-#include "model/adapters.h"
-#include "model/passes.h"
-#include "model/sketch.h"
+#include "model/generic/generic_graph.h"
+#include "model/passes/lora.h"
+#include "model/passes/quantize.h"
 #include "shardfit/model_files.h"
 #include "text/prompt_encoder.h"
 
@@ -31,22 +31,22 @@ class ModelFiles::State {
   text::PromptEncoder& codec(const std::string& adapter = "");
 
   /// Needs only `config.json`, so an unsupported model is refused before anything large is read.
-  const Spec& spec();
+  const ModelConfig& spec();
   const Checkpoint& checkpoint();
   std::string fingerprint();
   /// Returns `fingerprint` plus a digest of samples of the weights. Downloads the weights.
   std::string weights_identity();
   /// Returns the fused graph, with the weights as the checkpoint stores them.
-  std::shared_ptr<const Description> description();
+  std::shared_ptr<const Graph> description();
   /// Returns the graph as it is planned and run, with quantization and the adapter applied. A model
   /// that cannot be run gets a generic graph. `Settings` is `PlacementOptions` or `Plan`.
   template <typename Settings>
-  std::shared_ptr<const Description> description(const Settings& settings) {
+  std::shared_ptr<const Graph> description(const Settings& settings) {
     return adapted({settings.quantize, settings.quantize_head, settings.group_size},
                    settings.activations == Activations::checkpoint, settings.adapter);
   }
   /// Builds a new graph, for passes that must come before `fuse`.
-  Description unfused();
+  Graph unfused();
   /// Opens an adapter from a folder or a hub id. It is not cached, as training may replace it.
   AdapterFiles open_adapter(const std::string& name);
   /// Throws if the plan was made for another model.
@@ -67,9 +67,9 @@ class ModelFiles::State {
   void complete(Plan& plan);
 
  private:
-  std::shared_ptr<const Description> adapted(const LoadSchemes& schemes, bool rounds,
-                                             const std::string& adapter);
-  std::shared_ptr<const Description> sketched();
+  std::shared_ptr<const Graph> adapted(const LoadSchemes& schemes, bool rounds,
+                                       const std::string& adapter);
+  std::shared_ptr<const Graph> sketched();
   JsonField config();
   JsonField generation_config();
   JsonField text_config();
@@ -87,10 +87,10 @@ class ModelFiles::State {
   std::map<std::string, std::vector<TokenId>> trained_end_tokens_;  // By adapter.
   std::optional<Json> config_;
   std::optional<Json> generation_config_;  // Null if the model has no such file.
-  std::optional<Spec> spec_;
+  std::optional<ModelConfig> spec_;
   std::optional<Checkpoint> checkpoint_;
-  std::shared_ptr<const Description> description_;
-  std::shared_ptr<const Sketch> sketch_;
+  std::shared_ptr<const Graph> description_;
+  std::shared_ptr<const GenericGraph> sketch_;
   std::optional<GenerationSettings> generation_defaults_;
   std::optional<text::TokenizerFootprint> tokenizer_memory_;
 };

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "hub/checksum.h"
-#include "model/tape.h"
+#include "model/passes/autograd.h"
 #include "plan/recount.h"
 #include "runtime/executor.h"
 #include "runtime/open_devices.h"
@@ -64,9 +64,9 @@ class TrainingJob {
     describe();
     if (options_.teacher.empty()) return;
     teacher_.emplace(options_.teacher, "", files_.reporter());
-    if (const int64_t theirs = teacher_->spec().vocabulary; theirs != model_.spec.vocabulary) {
+    if (const int64_t theirs = teacher_->spec().vocabulary; theirs != model_.config.vocabulary) {
       fail("--teacher has {} tokens, but the model has {}; they must share a vocabulary", theirs,
-           model_.spec.vocabulary);
+           model_.config.vocabulary);
     }
   }
 
@@ -75,7 +75,7 @@ class TrainingJob {
     if (job) sit(job->seats(files_, placement_).front());
     const int ranks = job ? job->processes().size() : 1;
     if (!options_.dataset.empty()) read_examples(ranks);
-    return planned(examples_ ? examples_->longest() : train::sample_length(options_, model_.spec),
+    return planned(examples_ ? examples_->longest() : train::sample_length(options_, model_.config),
                    ranks)
         .plan;
   }
@@ -114,7 +114,7 @@ class TrainingJob {
     std::optional<Executor> teacher;
     if (teacher_) {
       std::vector<File> shards = teacher_->fetch_weights();
-      const std::shared_ptr<const Description> model = teacher_->description();
+      const std::shared_ptr<const Graph> model = teacher_->description();
       teacher.emplace(model, placed.teacher.value(),
                       open_devices(*model, placed.teacher.value(), rig), std::move(shards),
                       files_.reporter(), rig.precautions);
@@ -172,7 +172,7 @@ class TrainingJob {
     }
     const std::string flags = adapter.base().value_or(AdapterBaseModel()).flags();
     if (!flags.empty() && placement_.quantize.empty() && placement_.quantize_head.empty() &&
-        model_.spec.quantization.method == QuantMethod::none) {
+        model_.config.quantization.method == QuantMethod::none) {
       files_.once().warn(fmt::format(
           "the adapter was trained with {}, and now goes on without; pass that to keep its base",
           flags));
@@ -182,7 +182,7 @@ class TrainingJob {
 
   void read_examples(int ranks) {
     examples_.emplace(options_, placement_.batch.value_or(1) * options_.grad_accum * ranks,
-                      model_.spec, files_.codec(placement_.adapter), files_.reporter());
+                      model_.config, files_.codec(placement_.adapter), files_.reporter());
   }
 
   void sit(const Seat& seat) {
@@ -219,7 +219,7 @@ class TrainingJob {
   FinetuneOptions options_;
   PlacementOptions placement_;
   const Plan* given_;
-  Description model_;
+  Graph model_;
   std::optional<train::Finetuning::Adapter> adapter_;
   std::optional<ModelFiles::State> teacher_;
   std::optional<train::Examples> examples_;

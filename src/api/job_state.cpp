@@ -79,7 +79,7 @@ Json::Object cuts_of(const TeamPlacement& placed) {
   for (const RankPlacement& rank : placed.ranks) {
     uint64_t bytes = 0;
     for (const Parameter& parameter : rank.shard->model.parameters) bytes += parameter.bytes();
-    sizes.insert(sizes.end(), {bytes, rank.shard->model.values.size()});
+    sizes.insert(sizes.end(), {bytes, rank.shard->model.activations.size()});
   }
   return {{"another build of shardfit, which cuts the model differently", std::move(sizes)}};
 }
@@ -222,7 +222,7 @@ std::unique_ptr<Runner> Job::State::load(ModelFiles::State& files, const Plan& p
   return together(*processes_, [&] {
     processes_->broadcast_text(plan.to_json());
     processes_->broadcast_text(rig_text(rig));
-    const std::shared_ptr<const Description> model = files.description(plan);
+    const std::shared_ptr<const Graph> model = files.description(plan);
     const TeamPlacement placed = team_of(plan, *model);
     agree(cuts_of(placed));
     const std::shared_ptr<Transport> lent(processes_.get(), [owner = processes_](Transport*) {});

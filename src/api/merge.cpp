@@ -28,12 +28,12 @@ struct OpenAdapted {
 
   AdapterFiles adapter;
   std::vector<File> shards;
-  Description model;
-  std::vector<LowRank> pairs;
+  Graph model;
+  std::vector<LoraPair> pairs;
 };
 
 void check_adapter(ModelFiles::State& files, const AdapterFiles& adapter) {
-  Description model = files.unfused();
+  Graph model = files.unfused();
   add_adapter(model, adapter, files.once());
 }
 

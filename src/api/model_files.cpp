@@ -21,7 +21,7 @@ constexpr int64_t kUsualBatch = 8;
 constexpr int64_t kDefaultContext = 4096;  // The most that the planner chooses by itself.
 
 // The planner, not this function, refuses a context beyond the model's learned positions.
-int64_t usable_context(const Spec& spec, std::optional<int64_t> chosen) {
+int64_t usable_context(const ModelConfig& spec, std::optional<int64_t> chosen) {
   return check_in_range("--context", chosen.value_or(spec.context_limit), 1, limits::kContext);
 }
 
@@ -67,7 +67,7 @@ std::string ModelFiles::decode(std::span<const int32_t> ids) const {
 
 Workload ModelFiles::prepare_generation(std::span<Input> inputs, const GenerationOptions& options,
                                         std::optional<int64_t> context) const {
-  const Spec& spec = state_->spec();
+  const ModelConfig& spec = state_->spec();
   const int64_t limit = usable_context(spec, context);
   const GenerationSettings settings = resolve(options, state_->generation_defaults(adapter_));
   const int64_t answer = std::min(settings.max_new_tokens, limit);
@@ -100,7 +100,7 @@ Workload ModelFiles::prepare_generation(std::span<Input> inputs, const Generatio
 
 Workload ModelFiles::prepare_scoring(std::span<const int32_t> tokens,
                                      std::optional<int64_t> context) const {
-  const Spec& spec = state_->spec();
+  const ModelConfig& spec = state_->spec();
   check_scored(tokens, spec.vocabulary, usable_context(spec, context), "--tokens");
   return {.context = tokens.size(), .least_context = std::ssize(tokens), .scoring = true};
 }
@@ -126,7 +126,7 @@ Workload ModelFiles::prepare_verification(const PlacementOptions& options) const
 Plan ModelFiles::plan(const PlacementOptions& options, const Workload& workload) const {
   // The inputs will be run, so a generic graph is not enough.
   if (workload.context) state_->spec();
-  const std::shared_ptr<const Description> model = state_->description(options);
+  const std::shared_ptr<const Graph> model = state_->description(options);
   Machine machine = observe_machine(state_->reporter());
   if (const std::shared_ptr<Job::State> job = Job::State::current()) {
     machine.processes = job->processes().size();
@@ -141,7 +141,7 @@ Plan ModelFiles::plan(const PlacementOptions& options, const Workload& workload)
 Plan ModelFiles::check(const Plan& plan, const Workload& workload) const {
   state_->check_identity(plan);
   if (plan.trains) fail("the plan is for finetune; make one for this command");
-  const std::shared_ptr<const Description> model = state_->description(plan);
+  const std::shared_ptr<const Graph> model = state_->description(plan);
   Plan counted = counted_again(plan, *model, state_->program_bytes() + workload.input_bytes);
   state_->complete(counted);
   // The saved plan reserved memory for its inputs.

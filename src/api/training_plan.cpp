@@ -10,8 +10,8 @@ namespace shardfit {
 namespace {
 
 // With less memory, the teacher would read all of its weights for every few tokens.
-uint64_t least_teacher_bytes(const Description& teacher, const PlacementOptions& options,
-                             int64_t context, const Machine& machine) {
+uint64_t least_teacher_bytes(const Graph& teacher, const PlacementOptions& options, int64_t context,
+                             const Machine& machine) {
   const int64_t chunk = std::min<int64_t>(context, 128);
   Sizing sizing{.context = context,
                 .threads = process_threads(options, machine),

@@ -12,7 +12,7 @@ namespace shardfit {
 struct TrainingPlan {
   struct Question {
     ModelFiles::State& files;
-    const Description& model;
+    const Graph& model;
     ModelFiles::State* teacher;
     const PlacementOptions& options;
     const Plan* given;

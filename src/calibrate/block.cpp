@@ -11,7 +11,7 @@
 #include "calibrate/experts.h"
 #include "calibrate/head_metric.h"
 
-#include "model/flow.h"
+#include "model/graph/dataflow.h"
 
 namespace shardfit {
 namespace {
@@ -21,19 +21,19 @@ bool names(std::span<const ModulePattern> patterns, const std::string& weight) {
       patterns, [&](const ModulePattern& pattern) { return names_or_holds(pattern, weight); });
 }
 
-const std::string& weight_of(const Step& step, const Description& model) {
+const std::string& weight_of(const Node& step, const Graph& model) {
   return model.parameters[step.parameters.front()].name;
 }
 
-bool smooths(const std::optional<Smoothing>& smoothing, const Leg& leg, const Description& model) {
+bool smooths(const std::optional<Smoothing>& smoothing, const Leg& leg, const Graph& model) {
   if (!smoothing || leg.producer == nullptr || leg.producer->parameters.empty()) return false;
-  const auto is_ignored = [&](const Step* step) {
+  const auto is_ignored = [&](const Node* step) {
     return names(smoothing->ignore, weight_of(*step, model));
   };
   if (is_ignored(leg.producer) || std::ranges::any_of(leg.layers, is_ignored)) return false;
-  const step::Kind& kind = leg.producer->kind;
-  if (smoothing->producers.empty()) return std::holds_alternative<step::Norm>(kind);
-  return !std::holds_alternative<step::Attention>(kind) &&
+  const node::Kind& kind = leg.producer->kind;
+  if (smoothing->producers.empty()) return std::holds_alternative<node::Norm>(kind);
+  return !std::holds_alternative<node::Attention>(kind) &&
          names(smoothing->producers, weight_of(*leg.producer, model));
 }
 
@@ -57,7 +57,7 @@ void check_run(const Conversion& conversion, int64_t inputs) {
 
 }  // namespace
 
-std::vector<std::vector<Leg>> schedule_legs(const Description& model, const Selection& selection,
+std::vector<std::vector<Leg>> schedule_legs(const Graph& model, const Selection& selection,
                                             const std::optional<Smoothing>& smoothing) {
   const BlockWeights weights(model, selection, {});
   std::vector<std::string> smoothed;
@@ -74,7 +74,7 @@ std::vector<std::vector<Leg>> schedule_legs(const Description& model, const Sele
     return changes;
   };
   std::vector<std::vector<Leg>> legs;
-  const std::vector<std::vector<ValueId>> carried = carried_values(model);
+  const std::vector<std::vector<ActivationId>> carried = live_in_activations(model);
   for (const Range units : blocks_of(model))
     legs.push_back(legs_of(model, units, carried[units.end], stops_at));
   for (const ModulePattern& norm :
@@ -99,9 +99,9 @@ Calibrator::Calibrator(const Settings& settings, const Samples& samples, BlockWe
 // Reads only the rows of the samples' tokens, because an embedding can be larger than any block.
 Spools Calibrator::embed() const {
   Spools spools;
-  for (const Step* lookup : lookups_of(settings_.model)) {
-    const auto& kind = std::get<step::Embed>(lookup->kind);
-    Spool rows = new_spool(settings_.model.values[lookup->output].width);
+  for (const Node* lookup : lookups_of(settings_.model)) {
+    const auto& kind = std::get<node::Embedding>(lookup->kind);
+    Spool rows = new_spool(settings_.model.activations[lookup->output].width);
     int64_t token = 0;
     for (const std::vector<TokenId>& sample : samples_) {
       for (int64_t position = 0; position < std::ssize(sample); ++position) {
@@ -142,7 +142,7 @@ Statistics Calibrator::observe(const Spool& inputs, std::span<Slab* const> slabs
 }
 
 void Calibrator::treat_linears(const Leg& leg, Spools& spools, Treater& treater) {
-  const Description& model = settings_.model;
+  const Graph& model = settings_.model;
   const std::vector<Slab*> slabs = weights_.slabs_of(matrices_of(leg.layers));
   Spool& inputs = spools.at(leg.layers.front()->inputs.front());
   std::optional<Hessian> output_metric;
@@ -171,19 +171,19 @@ void Calibrator::treat_linears(const Leg& leg, Spools& spools, Treater& treater)
 }
 
 void Calibrator::forward(const Leg& leg, Spools& spools) {
-  for (const ValueId output : leg.outputs)
-    spools.emplace(output, new_spool(settings_.model.values[output].width));
+  for (const ActivationId output : leg.outputs)
+    spools.emplace(output, new_spool(settings_.model.activations[output].width));
   run_leg(settings_.model, leg, weights_, samples_, spools, settings_.sizing, crew_);
-  for (const ValueId spent : leg.spent) spools.erase(spent);
+  for (const ActivationId spent : leg.spent) spools.erase(spent);
 }
 
 void Calibrator::compress(std::span<const Leg> legs, Spools& spools,
                           std::vector<Fallback>& fallbacks, const std::function<void()>& on_leg) {
-  const Description& model = settings_.model;
+  const Graph& model = settings_.model;
   Treater treater(weights_, crew_, fallbacks);
   for (const Leg& leg : legs) {
     forward(leg, spools);
-    if (!leg.layers.empty() && std::holds_alternative<step::Experts>(leg.layers.front()->kind)) {
+    if (!leg.layers.empty() && std::holds_alternative<node::MoeFfn>(leg.layers.front()->kind)) {
       treat_experts(model, *leg.layers.front(), spools, weights_, treater, crew_);
     } else if (!leg.layers.empty()) {
       treat_linears(leg, spools, treater);

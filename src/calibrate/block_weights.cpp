@@ -64,7 +64,7 @@ std::vector<std::byte> Slab::narrowed(std::span<const float> weight, bool by_inp
   return bytes;
 }
 
-BlockWeights::BlockWeights(const Description& model, const Selection& selection,
+BlockWeights::BlockWeights(const Graph& model, const Selection& selection,
                            std::span<const File> shards)
     : model_(model), selection_(selection), shards_(shards) {
   for (const Conversion& conversion : selection.conversions) {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "compress/model_writer.h"
-#include "model/description.h"
+#include "model/graph/graph.h"
 
 namespace shardfit {
 
@@ -45,7 +45,7 @@ struct Slab {
 /// The weights of the current block. Unchanged weights are read from the checkpoint on demand.
 class BlockWeights {
  public:
-  BlockWeights(const Description& model, const Selection& selection, std::span<const File> shards);
+  BlockWeights(const Graph& model, const Selection& selection, std::span<const File> shards);
 
   const Conversion& conversion_of(ParameterId id, int64_t expert = 0) const;
   Slab& slab_of(ParameterId id, int64_t expert = 0);
@@ -72,7 +72,7 @@ class BlockWeights {
   void flush(ModelWriter* writer, ModelWriter::Done& done);
 
  private:
-  const Description& model_;
+  const Graph& model_;
   const Selection& selection_;
   std::span<const File> shards_;
   std::map<std::string_view, const Conversion*> conversions_;  // Keyed by source tensor name.

@@ -24,7 +24,7 @@ std::vector<std::vector<Routed>> tokens_by_expert(const Spool& choices, int64_t 
 /// Computes the input of one expert's down projection from its current gate and up weights.
 class FirstHalf {
  public:
-  FirstHalf(const step::Experts& kind, int64_t expert, BlockWeights& weights, const Crew& crew)
+  FirstHalf(const node::MoeFfn& kind, int64_t expert, BlockWeights& weights, const Crew& crew)
       : gating_(kind.gating), crew_(crew) {
     for (const auto& projection : std::span(kind.projections).first(kind.projections.size() - 1)) {
       parts_.push_back(
@@ -82,10 +82,10 @@ void observe(std::span<const Routed> routed, const Spool& inputs, Observer& obse
 
 }  // namespace
 
-void treat_experts(const Description& model, const Step& step, const Spools& spools,
+void treat_experts(const Graph& model, const Node& step, const Spools& spools,
                    BlockWeights& weights, Treater& treater, const Crew& crew) {
-  const auto& kind = std::get<step::Experts>(step.kind);
-  const Step* const layers[] = {&step};
+  const auto& kind = std::get<node::MoeFfn>(step.kind);
+  const Node* const layers[] = {&step};
   std::vector<ParameterId> first_half = matrices_of(layers);
   const ParameterId down[] = {first_half.back()};
   first_half.pop_back();

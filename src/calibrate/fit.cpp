@@ -20,7 +20,7 @@ constexpr int64_t kMeasuredTokens = 384;
 
 /// Returns the original model with the parameters `ids` taken from `other`.
 Subject spliced(const Subject& original, const Subject& other, std::span<const ParameterId> ids) {
-  Description model = *original.model;
+  Graph model = *original.model;
   const auto shards = static_cast<int>(original.open_shards().size());
   for (const ParameterId id : ids) {
     Parameter& parameter = model.parameters[id];
@@ -37,7 +37,7 @@ Subject spliced(const Subject& original, const Subject& other, std::span<const P
     std::ranges::for_each(sources, renumber);
     parameter.sources = std::make_shared<const std::vector<StoredWeight>>(std::move(sources));
   }
-  return {std::make_shared<const Description>(std::move(model)), [&original, &other] {
+  return {std::make_shared<const Graph>(std::move(model)), [&original, &other] {
             std::vector<File> files = original.open_shards();
             std::ranges::move(other.open_shards(), std::back_inserter(files));
             return files;
@@ -46,7 +46,7 @@ Subject spliced(const Subject& original, const Subject& other, std::span<const P
 
 }  // namespace
 
-Fitter::Fitter(const ModelSource& files, const Method& method, const Description& model)
+Fitter::Fitter(const ModelSource& files, const Method& method, const Graph& model)
     : files_(files), method_(method), uniform_(method.select(files)) {
   const BlockWeights weights(model, uniform_, {});
   for (const std::vector<Leg>& legs : schedule_legs(model, uniform_, std::nullopt)) {
@@ -68,7 +68,7 @@ Fitter::Fitter(const ModelSource& files, const Method& method, const Description
   // transformers needs one group size for all experts.
   const int64_t group = uniform_.conversions[sets_.front().conversions.front()].scheme->group;
   const bool may_regroup = !method.options().group_size && group > 0 &&
-                           std::ranges::none_of(model.units, &Unit::is_experts);
+                           std::ranges::none_of(model.units, &PlacementUnit::is_experts);
   for (Set& set : sets_) list_options(set, group, may_regroup);
   for (size_t option = 0; option < sets_.front().options.size(); ++option) {
     const Selection all =

@@ -15,7 +15,7 @@ namespace shardfit {
 class Fitter {
  public:
   /// Throws if even the lowest bit width exceeds the size limit. The arguments must outlive this.
-  Fitter(const ModelSource& files, const Method& method, const Description& model);
+  Fitter(const ModelSource& files, const Method& method, const Graph& model);
 
   /// Returns the samples for measuring sensitivity and the samples for calibrating the trial model.
   /// GPTQ's error is lower on its calibration data, most of all in the widest layers, so the two

@@ -9,10 +9,10 @@ namespace shardfit {
 namespace {
 
 template <typename Kind>
-const Step& last_step(const Description& model) {
-  const Step* last = nullptr;
-  for (const Unit& unit : model.units) {
-    for (const Step& step : unit.steps)
+const Node& last_step(const Graph& model) {
+  const Node* last = nullptr;
+  for (const PlacementUnit& unit : model.units) {
+    for (const Node& step : unit.nodes)
       last = std::holds_alternative<Kind>(step.kind) ? &step : last;
   }
   return *last;
@@ -20,21 +20,21 @@ const Step& last_step(const Description& model) {
 
 }  // namespace
 
-bool feeds_head(const Leg& leg, const Description& model) {
-  const Step& last = model.units[blocks_of(model).back().end - 1].steps.back();
-  const auto* linear = std::get_if<step::Linear>(&last.kind);
+bool feeds_head(const Leg& leg, const Graph& model) {
+  const Node& last = model.units[blocks_of(model).back().end - 1].nodes.back();
+  const auto* linear = std::get_if<node::Linear>(&last.kind);
   return leg.layers.size() == 1 && leg.layers.front() == &last && linear != nullptr &&
          linear->epilogue == Epilogue::add;
 }
 
 // Only differences between logits matter, so the Hessian is accumulated over the differences
 // between the LM head rows of adjacent tokens.
-std::optional<Hessian> head_metric(const Description& model, BlockWeights& weights,
+std::optional<Hessian> head_metric(const Graph& model, BlockWeights& weights,
                                    const Samples& samples, const Crew& crew) {
-  const Step& norm = last_step<step::Norm>(model);
-  const NormParams& form = std::get<step::Norm>(norm.kind).form;
+  const Node& norm = last_step<node::Norm>(model);
+  const NormParams& form = std::get<node::Norm>(norm.kind).params;
   const std::vector<float> gains = weights.current(norm.parameters.front(), 0);
-  const ParameterId head = last_step<step::Linear>(model).parameters.front();
+  const ParameterId head = last_step<node::Linear>(model).parameters.front();
   const auto row_of = [&](TokenId token) {
     std::vector<float> row = weights.original_row(head, token);
     for (size_t i = 0; i < row.size(); ++i) row[i] *= gains[i] + (form.unit_offset ? 1.0F : 0.0F);
@@ -43,7 +43,7 @@ std::optional<Hessian> head_metric(const Description& model, BlockWeights& weigh
     return row;
   };
 
-  Observer observer(model.spec.hidden, true, crew);
+  Observer observer(model.config.hidden, true, crew);
   for (const std::vector<TokenId>& sample : samples) {
     std::vector<float> before;
     for (const TokenId token : sample) {

@@ -12,12 +12,12 @@ namespace shardfit {
 
 /// Whether the subgraph ends at the last linear layer before the LM head, and that layer's output
 /// is added to the residual stream that the final norm reads.
-bool feeds_head(const Leg& leg, const Description& model);
+bool feeds_head(const Leg& leg, const Graph& model);
 
 /// Returns the factorized Hessian that prices errors in the last hidden state. A few directions
 /// separate tokens far more than the rest. All ranks must call this together. Returns nullopt if no
 /// sample has two tokens.
-std::optional<Hessian> head_metric(const Description& model, BlockWeights& weights,
+std::optional<Hessian> head_metric(const Graph& model, BlockWeights& weights,
                                    const Samples& samples, const Crew& crew);
 
 }  // namespace shardfit

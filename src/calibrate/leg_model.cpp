@@ -12,12 +12,12 @@ void renumber(int& id, std::vector<int>& origins) {
   id = static_cast<int>(place);
 }
 
-void renumber(Step& step, std::vector<ParameterId>& parameters, std::vector<ValueId>& values) {
-  for (ValueId& input : step.inputs) renumber(input, values);
+void renumber(Node& step, std::vector<ParameterId>& parameters, std::vector<ActivationId>& values) {
+  for (ActivationId& input : step.inputs) renumber(input, values);
   renumber(step.output, values);
   for (ParameterId& id : step.parameters) renumber(id, parameters);
-  if (auto* experts = std::get_if<step::Experts>(&step.kind)) {
-    for (step::Experts::Projection& projection : experts->projections) {
+  if (auto* experts = std::get_if<node::MoeFfn>(&step.kind)) {
+    for (node::MoeFfn::Projection& projection : experts->projections) {
       renumber(projection.weight, parameters);
       if (projection.bias) renumber(*projection.bias, parameters);
     }
@@ -26,35 +26,35 @@ void renumber(Step& step, std::vector<ParameterId>& parameters, std::vector<Valu
 
 }  // namespace
 
-LegModel model_of(const Description& model, const Leg& leg) {
-  Description part{model.spec, {}, {}, model.states, {Unit()}};
-  for (const ValueId input : leg.inputs)
-    part.units.back().steps.push_back({step::Receive{}, {}, {}, input});
+LegModel model_of(const Graph& model, const Leg& leg) {
+  Graph part{model.config, {}, {}, model.states, {PlacementUnit()}};
+  for (const ActivationId input : leg.inputs)
+    part.units.back().nodes.push_back({node::Receive{}, {}, {}, input});
   part.units.emplace_back();
-  for (const Step* step : leg.steps) {
-    if (step->is<step::Experts>()) part.units.emplace_back();
-    part.units.back().steps.push_back(*step);
+  for (const Node* step : leg.steps) {
+    if (step->is<node::MoeFfn>()) part.units.emplace_back();
+    part.units.back().nodes.push_back(*step);
   }
 
   std::vector<ParameterId> parameters;
-  std::vector<ValueId> values;
-  for (Unit& unit : part.units) {
-    for (Step& step : unit.steps) renumber(step, parameters, values);
+  std::vector<ActivationId> values;
+  for (PlacementUnit& unit : part.units) {
+    for (Node& step : unit.nodes) renumber(step, parameters, values);
   }
-  for (const ValueId id : values) part.values.push_back(model.values[id]);
+  for (const ActivationId id : values) part.activations.push_back(model.activations[id]);
   // `parameters` grows during the loop, because fake-quant rules refer to their scales.
   while (part.parameters.size() < parameters.size()) {
     Parameter& kept =
         part.parameters.emplace_back(model.parameters[parameters[part.parameters.size()]]);
-    if (!kept.input) continue;
-    for (ParameterId& id : kept.input->parameters) renumber(id, parameters);
+    if (!kept.input_quant) continue;
+    for (ParameterId& id : kept.input_quant->parameters) renumber(id, parameters);
   }
 
-  for (ValueId output : leg.outputs) {
+  for (ActivationId output : leg.outputs) {
     renumber(output, values);
-    part.units.back().steps.push_back(
-        {step::Send{}, {output}, {}, static_cast<ValueId>(part.values.size())});
-    part.values.emplace_back();
+    part.units.back().nodes.push_back(
+        {node::Send{}, {output}, {}, static_cast<ActivationId>(part.activations.size())});
+    part.activations.emplace_back();
   }
   return {std::move(part), std::move(parameters)};
 }

@@ -11,10 +11,10 @@ namespace shardfit {
 /// holds only the subgraph's parameters and activations. Otherwise calibration would take time
 /// quadratic in the number of layers.
 struct LegModel {
-  Description part;
+  Graph part;
   std::vector<ParameterId> origins;  ///< Each parameter's id in the full model.
 };
 
-LegModel model_of(const Description& model, const Leg& leg);
+LegModel model_of(const Graph& model, const Leg& leg);
 
 }  // namespace shardfit

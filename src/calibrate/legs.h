@@ -5,39 +5,39 @@
 #include <span>
 #include <vector>
 
-#include "model/description.h"
+#include "model/graph/graph.h"
 
 namespace shardfit {
 
 /// Nodes of a block that run over all samples, up to the next layers to compress. Each layer is
 /// thus calibrated on the outputs of the compressed layers before it, and no node runs twice.
 struct Leg {
-  std::vector<const Step*> steps;
-  std::vector<ValueId> inputs;
-  std::vector<ValueId> outputs;  ///< Activations that later subgraphs or blocks read.
-  std::vector<ValueId> spent;    ///< Inputs that nothing later reads.
+  std::vector<const Node*> steps;
+  std::vector<ActivationId> inputs;
+  std::vector<ActivationId> outputs;  ///< Activations that later subgraphs or blocks read.
+  std::vector<ActivationId> spent;    ///< Inputs that nothing later reads.
   /// The layers to compress after this subgraph runs: the linear nodes that share one input, or the
   /// MoE node. Empty for the last subgraph of a block.
-  std::vector<const Step*> layers;
+  std::vector<const Node*> layers;
   /// The node that produces the input of `layers`, or null if other nodes also read that input.
-  const Step* producer = nullptr;
+  const Node* producer = nullptr;
 };
 
 /// Splits the block made of `units`. `block_outputs` are the activations that later blocks read. A
 /// subgraph ends before each set of layers for which `splits_before` returns true. Embedding nodes
 /// are left out.
-std::vector<Leg> legs_of(const Description& model, Range units, std::span<const ValueId> passed_on,
+std::vector<Leg> legs_of(const Graph& model, Range units, std::span<const ActivationId> passed_on,
                          const std::function<bool(const Leg&)>& stops_at);
 
 /// Returns the placement units of each block. The first range includes the embeddings.
-std::vector<Range> blocks_of(const Description& model);
+std::vector<Range> blocks_of(const Graph& model);
 /// Returns the largest number of floats per token that any block passes to the next.
-int64_t widest_handover(const Description& model);
+int64_t widest_handover(const Graph& model);
 
 /// Returns the token and position embedding nodes, which run before any subgraph.
-std::vector<const Step*> lookups_of(const Description& model);
+std::vector<const Node*> lookups_of(const Graph& model);
 
 /// Returns the weight matrices of linear nodes or of an MoE node.
-std::vector<ParameterId> matrices_of(std::span<const Step* const> layers);
+std::vector<ParameterId> matrices_of(std::span<const Node* const> layers);
 
 }  // namespace shardfit

@@ -16,12 +16,12 @@ class Peak {
  public:
   Peak(const Load& load, const Workplace& place, const Strides& strides)
       : load_(load), place_(place), strides_(strides) {
-    for (const Step* lookup : lookups_of(load.model))
-      live_width_ += load.model.values[lookup->output].width;
+    for (const Node* lookup : lookups_of(load.model))
+      live_width_ += load.model.activations[lookup->output].width;
   }
 
   void add_block(std::span<const Leg> legs, bool spills) {
-    const Description& model = load_.model;
+    const Graph& model = load_.model;
     const Sizing sizing = leg_sizing(load_.context, strides_, place_.threads);
     uint64_t results = 0;
     const auto activations = [&] {
@@ -30,18 +30,19 @@ class Peak {
       return results + (spills ? 0 : bytes) + load_.tokens * sizeof(float);
     };
     for (const Leg& leg : legs) {
-      int64_t widest = model.spec.hidden;
-      for (const ValueId value : leg.inputs) widest = std::max(widest, model.values[value].width);
-      for (const ValueId value : leg.outputs) {
-        widest = std::max(widest, model.values[value].width);
-        live_width_ += model.values[value].width;
+      int64_t widest = model.config.hidden;
+      for (const ActivationId value : leg.inputs)
+        widest = std::max(widest, model.activations[value].width);
+      for (const ActivationId value : leg.outputs) {
+        widest = std::max(widest, model.activations[value].width);
+        live_width_ += model.activations[value].width;
       }
       uint64_t in_hand = sizing.chunk_tokens * widest * sizeof(float);
-      for (const Step* step : leg.steps) {
+      for (const Node* step : leg.steps) {
         for (const ParameterId id : step->parameters) in_hand = std::max(in_hand, slab_bytes(id));
       }
       add(activations() + in_hand, leg_bytes(model, leg, sizing, place_.device()));
-      for (const ValueId value : leg.spent) live_width_ -= model.values[value].width;
+      for (const ActivationId value : leg.spent) live_width_ -= model.activations[value].width;
       for (const ParameterId id : matrices_of(leg.layers)) results += model.parameters[id].bytes();
       for (const ParameterId id : matrices_of(leg.layers))
         add_solve(id, activations(), load_.has_gptq && feeds_head(leg, model));
@@ -89,7 +90,7 @@ class Peak {
     // One observer serves all experts. The gate and up weights stay loaded to compute the inputs of
     // the down projection.
     add(held + host + solving + 2 * slab_bytes(id) +
-            load_.tokens * load_.model.spec.routing.top_k * 32,
+            load_.tokens * load_.model.config.routing.top_k * 32,
         device);
   }
 

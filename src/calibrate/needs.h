@@ -30,7 +30,7 @@ struct Needs {
 };
 
 struct Load {
-  const Description& model;
+  const Graph& model;
   std::span<const std::vector<Leg>> legs;
   int64_t tokens = 0;  ///< Calibration tokens on this rank.
   int64_t context = 0;

@@ -28,9 +28,9 @@ OneShot::OneShot(Order order, Transport* ranks)
     : order_(std::move(order)),
       ranks_(ranks),
       selection_(order_.method.select(order_.files)),
-      wanted_(order_.method.options(), order_.original.model->spec) {
+      wanted_(order_.method.options(), order_.original.model->config) {
   const CompressOptions& options = order_.method.options();
-  const Description& model = *order_.original.model;
+  const Graph& model = *order_.original.model;
   const auto legs = schedule_legs(model, selection_, order_.method.smoothing());
   if (options.fit) Fitter(order_.files, order_.method, model);
   const int rank = ranks != nullptr ? ranks->rank() : 0;
@@ -39,7 +39,7 @@ OneShot::OneShot(Order order, Transport* ranks)
   Load load{model, legs, ceil_div(wanted_.count, count) * wanted_.length, wanted_.length};
   tokens_ = wanted_.count * wanted_.length;
   if (!options.dataset.empty()) {
-    if (rank == 0) text_ = read_text(options, model.spec, order_.codec, order_.reporter);
+    if (rank == 0) text_ = read_text(options, model.config, order_.codec, order_.reporter);
     if (ranks != nullptr) broadcast(text_.calibration, *ranks);
     tokens_ = count_tokens(text_.calibration);
     load.tokens = count_tokens(share_of(text_.calibration, rank, count));
@@ -113,7 +113,7 @@ Json OneShot::fit(const Crew& crew, std::span<const File> shards,
 
 CompressReport OneShot::run(const Rig& rig) {
   const CompressOptions& options = order_.method.options();
-  const Description& model = *order_.original.model;
+  const Graph& model = *order_.original.model;
   const Reporter& reporter = order_.reporter;
   DeviceOpener opener(rig, order_.place.threads);
   ThreadPool& pool = *opener.pool_of(node_of(order_.place.device()));
@@ -130,7 +130,7 @@ CompressReport OneShot::run(const Rig& rig) {
     folder.emplace(options.output, claim_for(order_.files, options));
     ModelWriter(order_.files, selection_, options.max_shard_size)
         .check_room(folder->path(), state_bytes);
-    open_spill_file(TextWanted::kHeldOutTokens * model.spec.vocabulary * sizeof(float));
+    open_spill_file(TextWanted::kHeldOutTokens * model.config.vocabulary * sizeof(float));
   }
   const std::vector<File> shards = order_.original.open_shards();
   write_text(crew);
@@ -143,7 +143,7 @@ CompressReport OneShot::run(const Rig& rig) {
     return finished ? report_from(*finished) : CompressReport();
   if (folder && options.resume) {
     reporter.warn(saved ? fmt::format("resuming after {} of {} blocks", saved->blocks,
-                                      model.spec.layers.size())
+                                      model.config.layers.size())
                         : "--resume finds no saved state, so this run starts from the first block");
     state = saved.value_or(state);
   }

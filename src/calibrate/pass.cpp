@@ -9,7 +9,7 @@
 #include "base/strings.h"
 #include "hub/checksum.h"
 
-#include "model/flow.h"
+#include "model/graph/dataflow.h"
 
 namespace shardfit {
 namespace {
@@ -159,12 +159,13 @@ void Pass::run(PassState& state) const {
   if (state.blocks > 0) {
     std::optional<File> file;
     if (folder != nullptr) check_files(state, file.emplace(hidden_path(state.blocks), O_RDONLY));
-    const Description& model = settings.model;
-    const std::vector<ValueId> carried = carried_values(model)[layer_starts(model)[state.blocks]];
+    const Graph& model = settings.model;
+    const std::vector<ActivationId> carried =
+        live_in_activations(model)[layer_starts(model)[state.blocks]];
     uint64_t offset = 0;
-    for (const ValueId value : carried) {
+    for (const ActivationId value : carried) {
       Spool& spool =
-          spools.emplace(value, calibrator.new_spool(model.values[value].width)).first->second;
+          spools.emplace(value, calibrator.new_spool(model.activations[value].width)).first->second;
       load_hidden(spool, samples, ranks, file ? &*file : nullptr, offset);
     }
   }

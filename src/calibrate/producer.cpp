@@ -5,10 +5,9 @@
 
 namespace shardfit {
 
-std::optional<Producer> Producer::of(const Step& step, const Description& model,
-                                     BlockWeights& weights) {
-  if (std::holds_alternative<step::Norm>(step.kind)) return Producer(step, model, weights);
-  const auto* linear = std::get_if<step::Linear>(&step.kind);
+std::optional<Producer> Producer::of(const Node& step, const Graph& model, BlockWeights& weights) {
+  if (std::holds_alternative<node::Norm>(step.kind)) return Producer(step, model, weights);
+  const auto* linear = std::get_if<node::Linear>(&step.kind);
   if (linear == nullptr || linear->epilogue < Epilogue::silu_gate || step.parameters.size() > 1) {
     return std::nullopt;
   }
@@ -29,7 +28,7 @@ void Producer::divide(std::span<float> divisors) const {
 }
 
 void Producer::divide_norm(std::span<float> divisors) const {
-  const float one = std::get<step::Norm>(step_.kind).form.unit_offset ? 1 : 0;
+  const float one = std::get<node::Norm>(step_.kind).params.unit_offset ? 1 : 0;
   const auto change = [&](ParameterId id, float shift) {
     std::vector<float> values = weights_.current(id, 0);
     for (size_t i = 0; i < values.size(); ++i)

@@ -13,23 +13,22 @@ namespace shardfit {
 class Producer {
  public:
   /// Returns nullopt if `node` cannot absorb scales. The node's own weights must be final.
-  static std::optional<Producer> of(const Step& step, const Description& model,
-                                    BlockWeights& weights);
+  static std::optional<Producer> of(const Node& step, const Graph& model, BlockWeights& weights);
 
-  bool is_norm() const { return std::holds_alternative<step::Norm>(step_.kind); }
+  bool is_norm() const { return std::holds_alternative<node::Norm>(step_.kind); }
   /// Divides each output channel by its divisor. For a norm, updates `divisors` to the ratios that
   /// remain after its weights are rounded.
   void divide(std::span<float> divisors) const;
 
  private:
-  Producer(const Step& step, const Description& model, BlockWeights& weights)
+  Producer(const Node& step, const Graph& model, BlockWeights& weights)
       : step_(step), model_(model), weights_(weights) {}
 
   void divide_norm(std::span<float> divisors) const;
   void divide_rows(std::span<const float> divisors) const;
 
-  const Step& step_;
-  const Description& model_;
+  const Node& step_;
+  const Graph& model_;
   BlockWeights& weights_;
 };
 

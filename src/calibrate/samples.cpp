@@ -34,7 +34,7 @@ Samples first_tokens(const Samples& samples, int64_t length, int64_t tokens) {
 }
 
 // Without a data set the model generates its own text. That is slow, so the defaults are smaller.
-TextWanted::TextWanted(const CompressOptions& options, const Spec& spec)
+TextWanted::TextWanted(const CompressOptions& options, const ModelConfig& spec)
     : count(check_in_range(
           "--num-calibration-samples",
           options.num_calibration_samples.value_or(options.dataset.empty() ? 64 : 128), 1,
@@ -44,7 +44,7 @@ TextWanted::TextWanted(const CompressOptions& options, const Spec& spec)
                                 options.dataset.empty() ? 256 : 2048, spec.context_limit)),
                             2, spec.learned_positions ? spec.context_limit : limits::kContext)) {}
 
-Text read_text(const CompressOptions& options, const Spec& spec, text::PromptEncoder& codec,
+Text read_text(const CompressOptions& options, const ModelConfig& spec, text::PromptEncoder& codec,
                const Reporter& reporter) {
   constexpr int64_t kHeldOutSamples = 8;
   const TextWanted wanted(options, spec);

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "comm/transport.h"
-#include "model/spec.h"
+#include "model/families/model_config.h"
 #include "shardfit/compress.h"
 #include "text/prompt_encoder.h"
 
@@ -25,7 +25,7 @@ struct TextWanted {
   static constexpr int64_t kWrittenHeldOutLength = 32;
   static constexpr int64_t kWrittenHeldOutCount = 8;
 
-  TextWanted(const CompressOptions& options, const Spec& spec);
+  TextWanted(const CompressOptions& options, const ModelConfig& spec);
 
   int64_t count;
   int64_t length;
@@ -37,7 +37,7 @@ struct Text {
 };
 
 /// Reads the samples. With `shuffle`, it scans the whole data set with reservoir sampling.
-Text read_text(const CompressOptions& options, const Spec& spec, text::PromptEncoder& codec,
+Text read_text(const CompressOptions& options, const ModelConfig& spec, text::PromptEncoder& codec,
                const Reporter& reporter);
 
 /// Copies rank 0's samples to every rank.

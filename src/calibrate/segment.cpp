@@ -3,20 +3,20 @@
 #include "base/error.h"
 #include "calibrate/leg_model.h"
 #include "calibrate/mirror.h"
-#include "model/flow.h"
+#include "model/graph/dataflow.h"
 #include "runtime/executor.h"
 
 namespace shardfit {
 namespace {
 
-Placement placed(const Description& part, Sizing sizing, DeviceName device) {
+Placement placed(const Graph& part, Sizing sizing, DeviceName device) {
   if (!device.is_host()) sizing.gpu_workspace = useful_gpu_workspace(part, sizing);
   return {sizing, {{device}}, Assignment(part.units.size(), Home{0})};
 }
 
 class Segment {
  public:
-  Segment(const Description& model, const Leg& leg, LegModel own, BlockWeights& weights,
+  Segment(const Graph& model, const Leg& leg, LegModel own, BlockWeights& weights,
           const Sizing& sizing, const Crew& crew)
       : model_(model),
         leg_(leg),
@@ -25,9 +25,9 @@ class Segment {
         device_(crew.opener.open(crew.device)),
         mirror_(*device_, crew.device.is_host()),
         sequences_(sequences_for(part_, sizing)),
-        inputs_(part_.spec, sizing) {
-    for (const Unit& unit : part_.units) {
-      for (const ParameterId id : parameters_of(unit.steps))
+        inputs_(part_.config, sizing) {
+    for (const PlacementUnit& unit : part_.units) {
+      for (const ParameterId id : parameters_of(unit.nodes))
         part_.parameters[id].matrix = weights.matrix_of(own.origins[id]);
     }
     const Placement placement = placed(part_, sizing, crew.device);
@@ -63,11 +63,11 @@ class Segment {
       if (!stages_[index].ops.empty()) device_->run(*programs_[index], inputs_.launch());
       const std::optional<Stage::Exchange>& exchange = stages_[index].exchange;
       if (!exchange) continue;
-      const ValueId value = exchange->taken ? *input++ : *output++;
+      const ActivationId value = exchange->taken ? *input++ : *output++;
       const Range tokens = positions.shifted(first);
       exchange->taken
           ? receive(spools.at(value), tokens, exchange->taken->region)
-          : send(exchange->given->region, tokens, spools.at(value), model_.values[value].name);
+          : send(exchange->given->region, tokens, spools.at(value), model_.activations[value].name);
     }
     device_->record(Queue::compute).wait();
   }
@@ -96,10 +96,10 @@ class Segment {
     });
   }
 
-  const Description& model_;
+  const Graph& model_;
   const Leg& leg_;
   const Crew& crew_;
-  Description part_;
+  Graph part_;
   std::unique_ptr<Device> device_;
   Mirror mirror_;
   Arena arena_;
@@ -118,9 +118,8 @@ Sizing leg_sizing(int64_t context, const Strides& strides, int threads) {
           .may_round = true};
 }
 
-uint64_t leg_bytes(const Description& model, const Leg& leg, const Sizing& sizing,
-                   DeviceName device) {
-  const Description part = model_of(model, leg).part;
+uint64_t leg_bytes(const Graph& model, const Leg& leg, const Sizing& sizing, DeviceName device) {
+  const Graph part = model_of(model, leg).part;
   const Placement placement = placed(part, sizing, device);
   const Footprint footprint(part, placement.sizing);
   const DeviceUse use = placement.uses(footprint).front();
@@ -128,8 +127,8 @@ uint64_t leg_bytes(const Description& model, const Leg& leg, const Sizing& sizin
   return use.total() + use.activations / 2 + (device.is_host() ? 0 : 32 * kMiB);
 }
 
-void run_leg(const Description& model, const Leg& leg, BlockWeights& weights,
-             const Samples& samples, Spools& spools, const Sizing& sizing, const Crew& crew) {
+void run_leg(const Graph& model, const Leg& leg, BlockWeights& weights, const Samples& samples,
+             Spools& spools, const Sizing& sizing, const Crew& crew) {
   Segment segment(model, leg, model_of(model, leg), weights, sizing, crew);
   int64_t first = 0;
   for (const std::vector<TokenId>& sample : samples) {

@@ -6,13 +6,13 @@
 #include "base/error.h"
 #include "base/python_json.h"
 #include "engine/sampler.h"
-#include "model/passes.h"
+#include "model/passes/quantize.h"
 #include "verify/replay.h"
 
 namespace shardfit {
 namespace {
 
-Placement streamed(const Description& model, int64_t context, int64_t batch, const Strides& strides,
+Placement streamed(const Graph& model, int64_t context, int64_t batch, const Strides& strides,
                    DeviceName device, int threads) {
   Sizing sizing = leg_sizing(context, strides, threads);
   sizing.batch = batch;
@@ -45,27 +45,27 @@ Subject subject_in(const fs::path& folder) {
   const auto checkpoint =
       std::make_shared<const Checkpoint>(hub::open_source(folder.string(), "", {}));
   const Json config = read_python_json(folder / "config.json", limits::kConfigBytes);
-  Description model = describe(read_spec({config, "config.json"}), *checkpoint, {});
+  Graph model = build_graph(read_model_config({config, "config.json"}), *checkpoint, {});
   fuse(model);
-  add_rounding(model);
-  return {std::make_shared<const Description>(std::move(model)),
+  insert_fake_quant(model);
+  return {std::make_shared<const Graph>(std::move(model)),
           [checkpoint] { return checkpoint->fetch(); }};
 }
 
-std::pair<uint64_t, uint64_t> whole_run_bytes(const Description& model, int64_t context,
-                                              int64_t batch, const Strides& strides,
-                                              DeviceName device, int threads) {
+std::pair<uint64_t, uint64_t> whole_run_bytes(const Graph& model, int64_t context, int64_t batch,
+                                              const Strides& strides, DeviceName device,
+                                              int threads) {
   const Placement placement = streamed(model, context, batch, strides, device, threads);
   const DeviceUse use = placement.uses(Footprint(model, placement.sizing)).front();
   // The margins are for the compressed model, which quantizes its activations, and checks or
   // converts each row block as it loads.
   return {use.total() + use.activations, threads * std::min<uint64_t>(2 * kMiB, 2 * use.slot) +
-                                             6 * model.spec.vocabulary * sizeof(float)};
+                                             6 * model.config.vocabulary * sizeof(float)};
 }
 
 Samples generate_samples(const Subject& subject, int64_t count, int64_t length, int64_t batch,
                          uint64_t seed, const Crew& crew, const Reporter& reporter) {
-  const int64_t vocabulary = subject.model->spec.vocabulary;
+  const int64_t vocabulary = subject.model->config.vocabulary;
   Executor executor = load(subject, length, batch, crew);
   Sampler sampler(*crew.rig.kernels, vocabulary);
   Samples samples(count);
@@ -99,7 +99,7 @@ Samples generate_samples(const Subject& subject, int64_t count, int64_t length, 
 Yardstick::Yardstick(const Subject& original, Samples samples, const Crew& crew)
     : samples_(std::move(samples)),
       crew_(crew),
-      logits_(count_tokens(samples_), original.model->spec.vocabulary, true) {
+      logits_(count_tokens(samples_), original.model->config.vocabulary, true) {
   score(original, [&](int64_t token, std::span<float> logits) { logits_.write(token, logits); });
 }
 

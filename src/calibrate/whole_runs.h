@@ -12,7 +12,7 @@ namespace shardfit {
 
 /// A model's graph and a function that opens its weight files.
 struct Subject {
-  std::shared_ptr<const Description> model;
+  std::shared_ptr<const Graph> model;
   std::function<std::vector<File>()> open_shards;
 };
 
@@ -20,9 +20,9 @@ struct Subject {
 Subject subject_in(const fs::path& folder);
 
 /// Returns the device bytes and the additional host bytes for a run of `batch` sequences.
-std::pair<uint64_t, uint64_t> whole_run_bytes(const Description& model, int64_t context,
-                                              int64_t batch, const Strides& strides,
-                                              DeviceName device, int threads);
+std::pair<uint64_t, uint64_t> whole_run_bytes(const Graph& model, int64_t context, int64_t batch,
+                                              const Strides& strides, DeviceName device,
+                                              int threads);
 
 /// Samples calibration text from the model. Each sample starts with one random token.
 Samples generate_samples(const Subject& subject, int64_t count, int64_t length, int64_t batch,

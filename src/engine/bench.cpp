@@ -34,7 +34,7 @@ class Driver {
  public:
   Driver(const Engine& engine, uint64_t seed)
       : engine_(engine),
-        sampler_(engine.kernels(), engine.runner().model().spec.vocabulary),
+        sampler_(engine.kernels(), engine.runner().model().config.vocabulary),
         random_(seed) {}
 
   /// Truncates or extends every slot to `length` tokens.
@@ -52,7 +52,7 @@ class Driver {
   Sequences& sequences() const { return engine_.runner().sequences(); }
 
   void feed_to(int64_t end) {
-    const auto vocabulary = static_cast<uint64_t>(engine_.runner().model().spec.vocabulary);
+    const auto vocabulary = static_cast<uint64_t>(engine_.runner().model().config.vocabulary);
     for (SequenceId id = 0; id < sequences().count(); ++id) {
       for (int64_t at = sequences().length(id); at < end; ++at) {
         batch_.push_back(

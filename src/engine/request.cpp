@@ -78,7 +78,7 @@ void RunningRequest::advance() {
   tokens_.push_back(token);
   uniform_ = draw_uniform(random_);
   Runner& runner = supervisor_.runner();
-  if (runner.model().spec.recomputes_cache_at(std::ssize(tokens_))) {
+  if (runner.model().config.recomputes_cache_at(std::ssize(tokens_))) {
     runner.sequences().truncate(sequence, 0);
     prefill_ = std::ssize(tokens_);
   }

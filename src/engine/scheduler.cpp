@@ -19,7 +19,7 @@ void check_prompt(std::span<const TokenId> prompt, int64_t vocabulary, int64_t c
 Scheduler::Scheduler(const Engine& engine, const text::Tokenizer* tokenizer)
     : engine_(engine),
       tokenizer_(tokenizer),
-      sampler_(engine.kernels(), engine.runner().model().spec.vocabulary) {
+      sampler_(engine.kernels(), engine.runner().model().config.vocabulary) {
   batch_.reserve(engine.runner().sizing().chunk_tokens);
   wanted_.reserve(engine.runner().sizing().batch);
   last_used_.resize(engine.runner().sizing().batch);
@@ -32,7 +32,8 @@ void Scheduler::admit(Request request) {
 }
 
 std::span<const TokenId> Scheduler::reusable_part(const RunningRequest& request) const {
-  const bool reuse = !engine_.runner().model().spec.depends_on_length(std::ssize(request.tokens()));
+  const bool reuse =
+      !engine_.runner().model().config.depends_on_length(std::ssize(request.tokens()));
   return request.tokens().first(reuse ? request.first_wanted() : 0);
 }
 

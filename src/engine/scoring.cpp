@@ -11,7 +11,7 @@ namespace {
 constexpr SequenceId kSequence = 0;
 
 int64_t vocabulary_of(const Engine& engine) {
-  return engine.runner().model().spec.vocabulary;
+  return engine.runner().model().config.vocabulary;
 }
 
 }  // namespace

@@ -21,29 +21,29 @@ std::pair<int64_t, int64_t> usual_request(int64_t context) {
 
 }  // namespace
 
-CostModel::CostModel(const Description& model, const Hardware& hardware, const Wiring& wiring)
+CostModel::CostModel(const Graph& model, const Hardware& hardware, const Wiring& wiring)
     : hardware_(hardware),
-      has_head_(!model.units[model.final_norm()].starts_with<step::Send>()),
-      trains_in_full_(model.trains_in_full()) {
-  const std::vector<std::vector<ValueId>> carried = carried_values(model);
-  for (const Unit& unit : model.units) {
-    UnitWork& work = units_.emplace_back(UnitWork{.is_table = unit.is_table()});
-    for (const ValueId value : carried[units_.size() - 1]) {
-      work.carried_bytes += static_cast<double>(model.values[value].width * sizeof(float));
+      has_head_(!model.units[model.final_norm()].starts_with<node::Send>()),
+      trains_in_full_(model.is_full_finetune()) {
+  const std::vector<std::vector<ActivationId>> carried = live_in_activations(model);
+  for (const PlacementUnit& unit : model.units) {
+    UnitWork& work = units_.emplace_back(UnitWork{.is_table = unit.is_embedding()});
+    for (const ActivationId value : carried[units_.size() - 1]) {
+      work.carried_bytes += static_cast<double>(model.activations[value].width * sizeof(float));
       ++work.carried_values;
     }
-    for (const Step& step : unit.steps) {
+    for (const Node& step : unit.nodes) {
       const auto exchange = [&](const Wire& wire, double times) {
-        const int64_t width = model.values[step.inputs.front()].width;
+        const int64_t width = model.activations[step.inputs.front()].width;
         work.wire_latency += wire.latency;
         work.wire_seconds +=
             times * static_cast<double>(width * sizeof(float)) / wire.bytes_per_second;
       };
-      if (std::holds_alternative<step::Send>(step.kind)) exchange(wiring.onward, 1);
-      if (std::holds_alternative<step::Sum>(step.kind)) {
+      if (std::holds_alternative<node::Send>(step.kind)) exchange(wiring.onward, 1);
+      if (std::holds_alternative<node::AllReduce>(step.kind)) {
         exchange(wiring.group, 2 - 2.0 / wiring.group_size);
       }
-      const bool chooses = std::holds_alternative<step::Experts>(step.kind);
+      const bool chooses = std::holds_alternative<node::MoeFfn>(step.kind);
       for (const ParameterId id : step.parameters) {
         const Parameter& parameter = model.parameters[id];
         const Matrix& matrix = parameter.matrix;
@@ -52,8 +52,8 @@ CostModel::CostModel(const Description& model, const Hardware& hardware, const W
         const double uses =
             chooses ? static_cast<double>(chosen_experts(model, step) * parameter.count()) /
                           static_cast<double>(parameter.sources->size())
-            : step.is<step::HeadProduct>() ? 0.5
-                                           : 1;
+            : step.is<node::PerHeadMatmul>() ? 0.5
+                                             : 1;
         const auto bytes = static_cast<double>(matrix.bytes());
         work.bytes += work.is_table ? bytes / static_cast<double>(matrix.rows) : uses * bytes;
         if (work.is_table) continue;

@@ -28,7 +28,7 @@ struct Timing {
 /// add time too. Attention over the KV cache is not modeled.
 class CostModel {
  public:
-  CostModel(const Description& model, const Hardware& hardware, const Wiring& wiring = {});
+  CostModel(const Graph& model, const Hardware& hardware, const Wiring& wiring = {});
 
   /// Returns the time of one request in every sequence of the batch. The request fills the context,
   /// with at most 512 prompt tokens and 256 generated tokens. `auto` minimizes this time.

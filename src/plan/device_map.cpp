@@ -47,13 +47,13 @@ class Keys {
     }
   }
 
-  void warn_of_unknown(const Description& model, const Reporter& reporter) const {
+  void warn_of_unknown(const Graph& model, const Reporter& reporter) const {
     // These modules have no weights, but the maps that accelerate makes name them.
     constexpr std::array kWeightless = {".rotary_emb", ".rotary_emb_local", ".act_fn", ".drop"};
     for (const auto& entry : stores_) {
       const std::string& key = entry.first;
-      const auto is_in = [&](const IdleModule& idle) { return key.starts_with(idle.name); };
-      if (known_.contains(key) || std::ranges::any_of(model.idle_modules, is_in) ||
+      const auto is_in = [&](const UnusedModule& idle) { return key.starts_with(idle.name); };
+      if (known_.contains(key) || std::ranges::any_of(model.unused_modules, is_in) ||
           std::ranges::any_of(kWeightless, [&](const char* end) { return key.ends_with(end); })) {
         continue;
       }
@@ -66,7 +66,7 @@ class Keys {
   std::set<std::string> known_;
 };
 
-std::vector<std::string> parameter_names(const Description& model, const Unit& unit) {
+std::vector<std::string> parameter_names(const Graph& model, const PlacementUnit& unit) {
   // A tied weight has one name as the embedding and another as the LM head.
   if (&unit == &model.units.front() || &unit == &model.units.back()) {
     return {unit.module + ".weight"};
@@ -74,14 +74,14 @@ std::vector<std::string> parameter_names(const Description& model, const Unit& u
   std::vector<std::string> names;
   // transformers fuses the experts, however the checkpoint stores them.
   if (unit.is_experts()) {
-    const auto& experts = std::get<step::Experts>(unit.steps.front().kind);
+    const auto& experts = std::get<node::MoeFfn>(unit.nodes.front().kind);
     for (const char* weight : {".gate_up_proj", ".down_proj"}) {
       names.push_back(unit.module + weight);
       if (experts.projections.front().bias) names.push_back(unit.module + weight + "_bias");
     }
     return names;
   }
-  for (const Step& step : unit.steps) {
+  for (const Node& step : unit.nodes) {
     for (const ParameterId id : step.parameters) names.push_back(model.parameters[id].name);
   }
   return names;
@@ -89,11 +89,10 @@ std::vector<std::string> parameter_names(const Description& model, const Unit& u
 
 }  // namespace
 
-DeviceMap read_device_map(const JsonField& document, const Description& model,
-                          const Reporter& reporter) {
+DeviceMap read_device_map(const JsonField& document, const Graph& model, const Reporter& reporter) {
   Keys keys(document);
   DeviceMap map;
-  for (const Unit& unit : model.units) {
+  for (const PlacementUnit& unit : model.units) {
     if (unit.module.empty()) {  // The unit has no weights, so it needs no storage.
       map.emplace_back();
       continue;

@@ -15,8 +15,7 @@ using DeviceMap = std::vector<std::optional<DeviceName>>;
 
 /// Reads a device map by accelerate's rule: a key covers all modules under it, and the most
 /// specific key wins.
-DeviceMap read_device_map(const JsonField& document, const Description& model,
-                          const Reporter& reporter);
+DeviceMap read_device_map(const JsonField& document, const Graph& model, const Reporter& reporter);
 
 /// The fill strategy for a user's device map. A unit on disk runs on the previous unit's device if
 /// that device has room, and otherwise on the first device with room.

@@ -16,8 +16,8 @@ std::optional<Packing> fill_streaming(Packing packing, const std::vector<int>& o
 
   // Units with a fixed placement go first, so that the blocks fill the remaining space.
   const bool embedded = choice.embedding.device >= 0
-                            ? packing.place(Description::kEmbedding, choice.embedding)
-                            : packing.place_next(Description::kEmbedding, false, order, cursor);
+                            ? packing.place(Graph::kEmbedding, choice.embedding)
+                            : packing.place_next(Graph::kEmbedding, false, order, cursor);
   if (!embedded) return std::nullopt;
   const Home head_home = tied ? packing.homes().front() : choice.head;
   if (head_home.device >= 0 && !packing.place(head, head_home)) return std::nullopt;

@@ -16,13 +16,13 @@ namespace {
 
 // A linear node is streamed by rows, each with its bias. An embedding fetches the rows of the
 // call's tokens. Experts are streamed one at a time, and any other node is streamed whole.
-uint64_t least_slot(const Description& model, const Step& step, const Sizing& sizing) {
+uint64_t least_slot(const Graph& model, const Node& step, const Sizing& sizing) {
   uint64_t bytes = 0;
   for (const ParameterId id : step.parameters) {
     const Matrix& matrix = model.parameters[id].matrix;
-    if (std::holds_alternative<step::Embed>(step.kind)) {
+    if (std::holds_alternative<node::Embedding>(step.kind)) {
       bytes += aligned(gathered_rows(matrix, sizing.chunk_tokens).bytes());
-    } else if (std::holds_alternative<step::Linear>(step.kind)) {
+    } else if (std::holds_alternative<node::Linear>(step.kind)) {
       bytes += id == step.parameters.front() ? aligned(most_bytes(matrix, 1)) : kAlignment;
     } else {
       bytes += aligned(matrix.bytes());
@@ -37,7 +37,7 @@ uint64_t decoding_workspace(const Matrix& matrix) {
          std::min(Matrix{Encoding::f32, matrix.rows, matrix.columns}.bytes(), gpu::kTileBytes);
 }
 
-uint64_t gradient_workspace(const Description& model, const Step& step) {
+uint64_t gradient_workspace(const Graph& model, const Node& step) {
   uint64_t bytes = gpu::kArrayAlignment;
   for (const ParameterId id : step.parameters) {
     const Matrix& matrix = model.parameters[id].matrix;
@@ -46,10 +46,10 @@ uint64_t gradient_workspace(const Description& model, const Step& step) {
   return bytes;
 }
 
-void check_cache_size(const Description& model, const Sizing& sizing) {
+void check_cache_size(const Graph& model, const Sizing& sizing) {
   double bytes = 0;
   for (const LayerState& state : model.states) {
-    const int64_t pages = state.fixed_floats > 0 ? sizing.batch : sizing.pages();
+    const int64_t pages = state.recurrent_floats > 0 ? sizing.batch : sizing.pages();
     bytes += static_cast<double>(pages) * static_cast<double>(page_bytes(state, sizing));
   }
   if (bytes <= static_cast<double>(limits::kMemoryBytes)) return;
@@ -57,8 +57,8 @@ void check_cache_size(const Description& model, const Sizing& sizing) {
        sizing.context);
 }
 
-MoeShape shape_of(const Description& model, const Step& step, const Sizing& sizing) {
-  const auto& projections = std::get<step::Experts>(step.kind).projections;
+MoeShape shape_of(const Graph& model, const Node& step, const Sizing& sizing) {
+  const auto& projections = std::get<node::MoeFfn>(step.kind).projections;
   const auto weight = [&](size_t index) -> const Parameter& {
     return model.parameters[projections[index].weight];
   };
@@ -67,39 +67,39 @@ MoeShape shape_of(const Description& model, const Step& step, const Sizing& sizi
           weight(0).matrix,
           projections.size() == 3 ? weight(1).matrix : Matrix{},
           weight(projections.size() - 1).matrix,
-          std::ranges::any_of(projections, &step::Experts::Projection::rounds),
+          std::ranges::any_of(projections, &node::MoeFfn::Projection::quantizes_input),
           sizing.may_round};
 }
 
 // Returns the CPU workspace that a node needs in addition to each thread's own.
-uint64_t shared_cpu_workspace(const Description& model, const Step& step, const Sizing& sizing) {
-  const int64_t rows = sizing.most_rows(model.values[step.output].rows);
-  if (std::holds_alternative<step::Experts>(step.kind)) {
+uint64_t shared_cpu_workspace(const Graph& model, const Node& step, const Sizing& sizing) {
+  const int64_t rows = sizing.most_rows(model.activations[step.output].rows);
+  if (std::holds_alternative<node::MoeFfn>(step.kind)) {
     return cpu::moe_workspace_bytes(shape_of(model, step, sizing), rows);
   }
-  if (!std::holds_alternative<step::Linear>(step.kind)) return 0;
+  if (!std::holds_alternative<node::Linear>(step.kind)) return 0;
   return rows *
          cpu::staged_row_bytes(model.parameters[step.parameters.front()].matrix, sizing.may_round);
 }
 
-void count_weights(const Description& model, const Unit& unit, const Sizing& sizing,
+void count_weights(const Graph& model, const PlacementUnit& unit, const Sizing& sizing,
                    UnitNeeds& needs) {
-  for (const ParameterId id : parameters_of(stored_steps(unit))) {
+  for (const ParameterId id : parameters_of(stored_nodes(unit))) {
     const Parameter& parameter = model.parameters[id];
     needs.weights += parameter.bytes();
     needs.aligned_weights += parameter.count() * stride_of(parameter);
   }
-  for (const ParameterId id : parameters_of(steps_after_experts(unit))) {
+  for (const ParameterId id : parameters_of(nodes_after_experts(unit))) {
     needs.resident += model.parameters[id].bytes();
     needs.aligned_resident += stride_of(model.parameters[id]);
   }
-  for (const Step& step : stored_steps(unit))
+  for (const Node& step : stored_nodes(unit))
     needs.least_slot = std::max(needs.least_slot, least_slot(model, step, sizing));
-  needs.useful_slot = unit.is_table() ? needs.least_slot : needs.aligned_weights;
+  needs.useful_slot = unit.is_embedding() ? needs.least_slot : needs.aligned_weights;
   if (unit.is_experts()) needs.experts = expert_count(model, unit);
 }
 
-uint64_t bit_of_shared(const Description& model, int state) {
+uint64_t bit_of_shared(const Graph& model, int state) {
   if (!model.states[state].is_shared) return 0;
   return uint64_t{1} << std::ranges::count_if(std::span(model.states).first(state),
                                               &LayerState::is_shared);
@@ -121,16 +121,16 @@ Matrix gathered_rows(const Matrix& table, int64_t tokens) {
 }
 
 KvLayout kv_layout(const LayerState& state, const Sizing& sizing) {
-  return {sizing.kv, state.heads, state.head_dim, state.latent};
+  return {sizing.kv, state.heads, state.head_dim, state.latent_dim};
 }
 
 uint64_t page_bytes(const LayerState& state, const Sizing& sizing) {
-  return state.fixed_floats > 0 ? state.fixed_floats * sizeof(float)
-                                : kv_layout(state, sizing).page_bytes();
+  return state.recurrent_floats > 0 ? state.recurrent_floats * sizeof(float)
+                                    : kv_layout(state, sizing).page_bytes();
 }
 
 int32_t ring_pages(const LayerState& state, const Sizing& sizing) {
-  if (state.fixed_floats > 0) return 1;
+  if (state.recurrent_floats > 0) return 1;
   if (state.window == 0) return 0;
   // The ring has room for new tokens beyond the window, so that prefill need not go token by token.
   // A layer that shares the ring needs the window of the call's first token again.
@@ -150,15 +150,15 @@ uint64_t angle_bytes(const Rotary& rotary, const Sizing& sizing) {
   return aligned(sizing.chunk_tokens * rotary.width() * sizeof(float));
 }
 
-Footprint::Footprint(const Description& model, const Sizing& settings)
+Footprint::Footprint(const Graph& model, const Sizing& settings)
     : sizing(settings),
       tied(model.tied()),
-      has_second_table(model.spec.per_layer_width > 0 && model.units.size() > 3 &&
-                       model.units[1].is_table()) {
+      has_second_table(model.config.per_layer_width > 0 && model.units.size() > 3 &&
+                       model.units[1].is_embedding()) {
   check_cache_size(model, sizing);
   std::vector<uint64_t> value_bytes;
-  value_bytes.reserve(model.values.size());
-  for (const Value& value : model.values) {
+  value_bytes.reserve(model.activations.size());
+  for (const Activation& value : model.activations) {
     value_bytes.push_back(aligned(sizing.most_rows(value.rows) * value.width * sizeof(float)));
   }
   value_offsets = assign_offsets(model, value_bytes);
@@ -166,15 +166,15 @@ Footprint::Footprint(const Description& model, const Sizing& settings)
   int64_t widest_input = 0;
   int64_t widest_value = 0;
   uint64_t shared_workspace = 0;
-  const std::vector<std::vector<ValueId>> carried = carried_values(model);
+  const std::vector<std::vector<ActivationId>> carried = live_in_activations(model);
   units.reserve(model.units.size());
-  for (const Unit& unit : model.units) {
+  for (const PlacementUnit& unit : model.units) {
     UnitNeeds& needs = units.emplace_back();
-    const auto touch = [&](ValueId value) {
+    const auto touch = [&](ActivationId value) {
       needs.activations = std::max(needs.activations, value_offsets[value] + value_bytes[value]);
     };
     std::ranges::for_each(carried[units.size() - 1], touch);
-    for (const Step& step : unit.steps) {
+    for (const Node& step : unit.nodes) {
       touch(step.output);
       for (const ParameterId id : step.parameters) {
         widest_input = std::max(widest_input, model.parameters[id].matrix.columns);
@@ -193,7 +193,7 @@ Footprint::Footprint(const Description& model, const Sizing& settings)
   inputs.tokens = aligned(sizing.chunk_tokens * sizeof(TokenRecord));
   inputs.outputs = aligned(sizing.chunk_tokens * sizeof(int32_t));
   inputs.page_tables = aligned(sizing.pages() * sizeof(int32_t));
-  for (const Rotary& rotary : model.spec.rotaries) inputs.angles += angle_bytes(rotary, sizing);
+  for (const Rotary& rotary : model.config.rotaries) inputs.angles += angle_bytes(rotary, sizing);
   cpu_workspace = sizing.threads * cpu::thread_workspace_bytes(sizing.chunk_tokens, widest_input,
                                                                widest_value, sizing.context) +
                   aligned(shared_workspace);
@@ -202,22 +202,22 @@ Footprint::Footprint(const Description& model, const Sizing& settings)
   count_training(model, *this);
 }
 
-uint64_t useful_gpu_workspace(const Description& model, const Sizing& sizing) {
-  uint64_t bytes = gpu::sampling_workspace_bytes(std::min(sizing.context, model.spec.vocabulary));
-  for (const Unit& unit : model.units) {
-    for (const Step& step : unit.steps) {
-      const Value& out = model.values[step.output];
+uint64_t useful_gpu_workspace(const Graph& model, const Sizing& sizing) {
+  uint64_t bytes = gpu::sampling_workspace_bytes(std::min(sizing.context, model.config.vocabulary));
+  for (const PlacementUnit& unit : model.units) {
+    for (const Node& step : unit.nodes) {
+      const Activation& out = model.activations[step.output];
       const int64_t rows = sizing.most_rows(out.rows);
       if (sizing.training) bytes = std::max(bytes, gradient_workspace(model, step));
-      if (std::holds_alternative<step::Linear>(step.kind)) {
+      if (std::holds_alternative<node::Linear>(step.kind)) {
         const Matrix& weights = model.parameters[step.parameters.front()].matrix;
         bytes = std::max(bytes, gpu::matmul_workspace_bytes(rows, weights, sizing.may_round));
-      } else if (std::holds_alternative<step::Experts>(step.kind)) {
+      } else if (std::holds_alternative<node::MoeFfn>(step.kind)) {
         bytes = std::max(bytes, gpu::moe_workspace_bytes(shape_of(model, step, sizing), rows));
-      } else if (step.is<step::HeadProduct>() && rows > gpu::kMaxGemvRows) {
+      } else if (step.is<node::PerHeadMatmul>() && rows > gpu::kMaxGemvRows) {
         bytes =
             std::max(bytes, decoding_workspace(model.parameters[step.parameters.front()].matrix));
-      } else if (const auto* attention = std::get_if<step::Attention>(&step.kind)) {
+      } else if (const auto* attention = std::get_if<node::Attention>(&step.kind)) {
         const int64_t head_dim = model.states[attention->state].value_dim();
         bytes = std::max(bytes, gpu::attention_workspace_bytes(rows * out.width / head_dim,
                                                                head_dim, sizing.context));

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "model/flow.h"
+#include "model/graph/dataflow.h"
 #include "plan/devices.h"
 #include "plan/home.h"
 #include "quant/kv_layout.h"
@@ -27,11 +27,11 @@ inline uint64_t stride_of(const Parameter& parameter) {
 inline uint64_t stack_bytes(const Parameter& parameter) {
   return (parameter.count() - 1) * stride_of(parameter) + parameter.matrix.bytes();
 }
-inline int64_t expert_count(const Description& model, const Unit& experts) {
-  return model.parameters[experts.steps.front().parameters.front()].count();
+inline int64_t expert_count(const Graph& model, const PlacementUnit& experts) {
+  return model.parameters[experts.nodes.front().parameters.front()].count();
 }
-inline int64_t chosen_experts(const Description& model, const Step& experts) {
-  return model.values[experts.output].width / model.values[experts.inputs.front()].width;
+inline int64_t chosen_experts(const Graph& model, const Node& experts) {
+  return model.activations[experts.output].width / model.activations[experts.inputs.front()].width;
 }
 
 /// Returns the largest size of `rows` consecutive rows of the matrix. The size depends on the first
@@ -120,7 +120,7 @@ struct InputBytes {
 /// The memory that each unit of a model needs, independent of its placement. An activation has the
 /// same offset on every device, so one pass over the lifetimes serves every placement.
 struct Footprint {
-  Footprint(const Description& model, const Sizing& settings);
+  Footprint(const Graph& model, const Sizing& settings);
 
   Sizing sizing;
   bool tied = false;
@@ -149,7 +149,7 @@ uint64_t cache_bytes(const LayerState& state, const Sizing& sizing);
 uint64_t angle_bytes(const Rotary& rotary, const Sizing& sizing);
 
 /// Returns the workspace bytes that the GPU kernels need to run at full speed.
-uint64_t useful_gpu_workspace(const Description& model, const Sizing& sizing);
+uint64_t useful_gpu_workspace(const Graph& model, const Sizing& sizing);
 
 /// The bytes that a set of units takes on one device. The search compares them with a budget and
 /// the runtime divides its arena by them, so the two cannot disagree.

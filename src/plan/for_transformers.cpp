@@ -22,9 +22,9 @@ std::optional<int> first_gpu(const Placement& placement) {
 }
 
 // transformers fetches one module at a time: a matrix, or all the experts of a layer.
-uint64_t largest_module_bytes(const Description& model, const Unit& unit) {
+uint64_t largest_module_bytes(const Graph& model, const PlacementUnit& unit) {
   uint64_t largest = 0;
-  for (const Step& step : unit.steps) {
+  for (const Node& step : unit.nodes) {
     uint64_t bytes = 0;
     for (const ParameterId id : step.parameters) bytes += model.parameters[id].bytes();
     largest = std::max(largest, bytes);
@@ -38,7 +38,7 @@ struct Room {
 };
 
 /// Returns the room that the first GPU needs for offloaded modules, unless it has that to spare.
-std::optional<Room> lacking_room(const Description& model, const Placement& placement) {
+std::optional<Room> lacking_room(const Graph& model, const Placement& placement) {
   const std::optional<int> gpu = first_gpu(placement);
   if (!gpu) return std::nullopt;
   const Footprint footprint(model, placement.sizing);
@@ -58,7 +58,7 @@ std::optional<Room> lacking_room(const Description& model, const Placement& plac
 
 // Finds a block that transformers cannot run. If a block has several keys, transformers adds the
 // residual without moving the two tensors to one GPU.
-std::optional<size_t> block_between_gpus(const Description& model, const Placement& placement) {
+std::optional<size_t> block_between_gpus(const Graph& model, const Placement& placement) {
   const auto runner = [&, first = first_gpu(placement).value_or(0)](size_t unit) {
     const Home& home = placement.homes[unit];
     return is_on_gpu(placement, home) ? home.store() : first;
@@ -104,7 +104,7 @@ std::optional<Placement> search_with_room(const Problem& problem, Room needed,
 
 std::optional<Placement> search_for_transformers(const Problem& problem,
                                                  std::vector<std::string>& notes) {
-  const Description& model = *problem.model;
+  const Graph& model = *problem.model;
   std::optional<Placement> found = search(problem);
   if (!found) return std::nullopt;
   if (const std::optional<Room> room = lacking_room(model, *found)) {

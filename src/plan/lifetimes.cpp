@@ -4,19 +4,19 @@
 
 namespace shardfit {
 
-std::vector<const Step*> last_uses(const Description& model) {
-  std::vector<const Step*> last(model.values.size());
-  for (const Unit& unit : model.units) {
-    for (const Step& step : unit.steps) {
+std::vector<const Node*> last_uses(const Graph& model) {
+  std::vector<const Node*> last(model.activations.size());
+  for (const PlacementUnit& unit : model.units) {
+    for (const Node& step : unit.nodes) {
       last[step.output] = &step;
-      const bool repeats = model.values[step.output].rows == RowKind::logits;
-      for (const ValueId input : step.inputs) last[input] = repeats ? nullptr : &step;
+      const bool repeats = model.activations[step.output].rows == RowKind::logits;
+      for (const ActivationId input : step.inputs) last[input] = repeats ? nullptr : &step;
     }
   }
   return last;
 }
 
-void FirstFit::place(ValueId value) {
+void FirstFit::place(ActivationId value) {
   uint64_t offset = 0;
   auto next = live_.begin();
   for (; next != live_.end() && offset + bytes_[value] > offsets_[*next]; ++next) {
@@ -26,13 +26,13 @@ void FirstFit::place(ValueId value) {
   live_.insert(next, value);
 }
 
-std::vector<uint64_t> assign_offsets(const Description& model, const std::vector<uint64_t>& bytes) {
-  const std::vector<const Step*> last = last_uses(model);
+std::vector<uint64_t> assign_offsets(const Graph& model, const std::vector<uint64_t>& bytes) {
+  const std::vector<const Node*> last = last_uses(model);
   FirstFit memory(bytes);
-  for (const Unit& unit : model.units) {
-    for (const Step& step : unit.steps) {
+  for (const PlacementUnit& unit : model.units) {
+    for (const Node& step : unit.nodes) {
       memory.place(step.output);
-      for (const ValueId input : step.inputs) {
+      for (const ActivationId input : step.inputs) {
         if (last[input] == &step) memory.release(input);
       }
     }

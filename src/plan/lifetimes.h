@@ -4,30 +4,30 @@
 #include <cstdint>
 #include <vector>
 
-#include "model/description.h"
+#include "model/graph/graph.h"
 
 namespace shardfit {
 
 /// Returns the last node that reads each activation, or its producer if no node reads it. The
 /// inputs of the LM head get null, because the LM head runs again for every window of logits.
-std::vector<const Step*> last_uses(const Description& model);
+std::vector<const Node*> last_uses(const Graph& model);
 
 /// Gives each activation the lowest offset at which it overlaps no live activation.
 class FirstFit {
  public:
   explicit FirstFit(const std::vector<uint64_t>& bytes) : bytes_(bytes), offsets_(bytes.size()) {}
 
-  void place(ValueId value);
-  void release(ValueId value) { std::erase(live_, value); }
+  void place(ActivationId value);
+  void release(ActivationId value) { std::erase(live_, value); }
   const std::vector<uint64_t>& offsets() const { return offsets_; }
 
  private:
   const std::vector<uint64_t>& bytes_;
   std::vector<uint64_t> offsets_;
-  std::vector<ValueId> live_;  // Sorted by offset.
+  std::vector<ActivationId> live_;  // Sorted by offset.
 };
 
 /// Returns offsets at which no two live activations overlap. `bytes` has their sizes.
-std::vector<uint64_t> assign_offsets(const Description& model, const std::vector<uint64_t>& bytes);
+std::vector<uint64_t> assign_offsets(const Graph& model, const std::vector<uint64_t>& bytes);
 
 }  // namespace shardfit

@@ -33,13 +33,13 @@ Home home_of(const ModulePlacement& entry, const std::vector<DeviceBudget>& devi
   return home;
 }
 
-bool has_experts(const Description& model, size_t unit) {
+bool has_experts(const Graph& model, size_t unit) {
   return unit + 1 < model.units.size() && model.units[unit + 1].is_experts();
 }
 
 }  // namespace
 
-std::vector<ModulePlacement> list_modules(const Description& model, const Assignment& homes,
+std::vector<ModulePlacement> list_modules(const Graph& model, const Assignment& homes,
                                           const std::vector<DeviceBudget>& devices) {
   std::vector<ModulePlacement> entries;
   for (size_t unit = 0; unit < homes.size(); ++unit) {
@@ -59,7 +59,7 @@ std::vector<ModulePlacement> list_modules(const Description& model, const Assign
   return entries;
 }
 
-Assignment read_homes(const Description& model, const std::vector<ModulePlacement>& entries,
+Assignment read_homes(const Graph& model, const std::vector<ModulePlacement>& entries,
                       const std::vector<DeviceBudget>& devices) {
   auto next = entries.begin();
   const auto take = [&](const std::string& module) {
@@ -69,7 +69,7 @@ Assignment read_homes(const Description& model, const std::vector<ModulePlacemen
   };
   Assignment homes;
   while (homes.size() < model.units.size()) {
-    const Unit& unit = model.units[homes.size()];
+    const PlacementUnit& unit = model.units[homes.size()];
     if (unit.children.empty() || next == entries.end() || next->module == unit.module) {
       homes.insert(homes.end(), has_experts(model, homes.size()) ? 2 : 1, take(unit.module));
       continue;

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "model/description.h"
+#include "model/graph/graph.h"
 #include "plan/devices.h"
 #include "plan/home.h"
 
@@ -11,11 +11,11 @@ namespace shardfit {
 
 /// Lists the placements by module name. No listed module contains another. A block has one entry,
 /// or one entry per child module if its experts are placed separately.
-std::vector<ModulePlacement> list_modules(const Description& model, const Assignment& homes,
+std::vector<ModulePlacement> list_modules(const Graph& model, const Assignment& homes,
                                           const std::vector<DeviceBudget>& devices);
 
 /// The inverse of `module_placements`. It validates `entries`, which may come from a user's file.
-Assignment read_homes(const Description& model, const std::vector<ModulePlacement>& entries,
+Assignment read_homes(const Graph& model, const std::vector<ModulePlacement>& entries,
                       const std::vector<DeviceBudget>& devices);
 
 }  // namespace shardfit

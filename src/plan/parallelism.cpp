@@ -41,20 +41,20 @@ class GridChooser : Question {
     if (!options.tp) plan.notes.push_back(reason(solutions, *best));
     if (options.tp && plan.ranks.empty()) mention_tp(*best, plan);
     if (options.tp == 1 && options.tp_plan != "auto") {
-      resolve(choose_tp_plan(options.tp_plan, model()), model(), reporter);
+      resolve_tp_plan(choose_tp_plan(options.tp_plan, model()), model(), reporter);
       plan.notes.emplace_back("--tp-plan has no effect without --tp");
     }
     return plan;
   }
 
  private:
-  const Description& model() const { return *problem.model; }
+  const Graph& model() const { return *problem.model; }
 
   /// Returns why tensor and pipeline parallelism cannot be used, or null if they can.
   const char* obstacle() const {
     if (problem.for_transformers) return "--export-device-map describes a layer split";
     if (problem.strategy != Strategy::automatic) return "--device-map describes a layer split";
-    return model().is_sketch ? "shardfit cannot run this family" : nullptr;
+    return model().is_generic ? "shardfit cannot run this family" : nullptr;
   }
 
   std::vector<DeviceBudget> devices() const {
@@ -87,7 +87,7 @@ class GridChooser : Question {
     }
     std::vector<RankGrid> grids;
     for (int tp = 1; tp <= ranks; ++tp) {
-      const bool has_layers = tp == ranks || ranks / tp <= std::ssize(model().spec.layers);
+      const bool has_layers = tp == ranks || ranks / tp <= std::ssize(model().config.layers);
       if (ranks % tp == 0 && has_layers) grids.push_back({tp, ranks / tp});
     }
     return grids;

@@ -20,13 +20,13 @@ uint64_t offloaded_bytes(const Footprint& footprint, const Assignment& homes) {
 }
 
 // Returns the host memory that the runtime and the engine use outside every budget.
-uint64_t bookkeeping_bytes(const Description& model, const Footprint& footprint) {
+uint64_t bookkeeping_bytes(const Graph& model, const Footprint& footprint) {
   constexpr uint64_t kPerThread = 96 * kKiB;    // The part of a stack that kernels touch.
   constexpr uint64_t kPerVocabularyEntry = 16;  // A row of logits, and the sampler's scratch.
   constexpr uint64_t kPerToken = 32;            // Copies of the token's id, and its text.
   const Sizing& sizing = footprint.sizing;
   return tensor_bookkeeping_bytes(model, sizing) + Staging(model, sizing.threads).total_bytes +
-         kPerThread * sizing.threads + kPerVocabularyEntry * model.spec.vocabulary +
+         kPerThread * sizing.threads + kPerVocabularyEntry * model.config.vocabulary +
          kPerToken * sizing.batch * sizing.context + footprint.inputs.total();
 }
 
@@ -100,7 +100,7 @@ KvEncoding kv_encoding(KvCache cache) {
                                     : KvEncoding::int8;
 }
 
-uint64_t tensor_bookkeeping_bytes(const Description& model, const Sizing& sizing) {
+uint64_t tensor_bookkeeping_bytes(const Graph& model, const Sizing& sizing) {
   // Each tensor has a header entry, nodes and operations. Training also describes the tensors that
   // it saves.
   const uint64_t each = (sizing.training ? 4 : 2) * kKiB;
@@ -112,7 +112,7 @@ uint64_t tensor_bookkeeping_bytes(const Description& model, const Sizing& sizing
   return each * tensors;
 }
 
-void record_placement(const Description& model, const Placement& placement, uint64_t program_bytes,
+void record_placement(const Graph& model, const Placement& placement, uint64_t program_bytes,
                       Plan& plan) {
   const Sizing& sizing = placement.sizing;
   const Footprint footprint(model, sizing);
@@ -148,12 +148,12 @@ void record_placement(const Description& model, const Placement& placement, uint
 
   plan.placements = list_modules(model, placement.homes, placement.devices);
   plan.idle_modules.clear();
-  for (const IdleModule& module : model.idle_modules) {
+  for (const UnusedModule& module : model.unused_modules) {
     if (!module.is_skipped) plan.idle_modules.push_back(module.name);
   }
 }
 
-Sizing sizing_of(const Plan& plan, const Spec& spec) {
+Sizing sizing_of(const Plan& plan, const ModelConfig& spec) {
   check_in_range("the plan's context", plan.context, 1,
                  spec.learned_positions ? spec.context_limit : limits::kContext);
   check_in_range("the plan's batch", plan.batch, 1, limits::kBatch);
@@ -177,8 +177,8 @@ DeviceBudget budget_of(const DevicePlan& device) {
           device.driver_reserve_bytes};
 }
 
-Placement placement_of(const Plan& plan, const Description& model) {
-  Placement placement{sizing_of(plan, model.spec)};
+Placement placement_of(const Plan& plan, const Graph& model) {
+  Placement placement{sizing_of(plan, model.config)};
   for (const DevicePlan& device : plan.devices) {
     placement.devices.push_back(budget_of(device));
     placement.expert_caches.push_back(device.expert_cache_bytes);

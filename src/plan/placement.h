@@ -33,16 +33,16 @@ KvEncoding kv_encoding(KvCache cache);
 
 /// Returns the host memory, outside every budget, that grows with the number of the model's
 /// tensors.
-uint64_t tensor_bookkeeping_bytes(const Description& model, const Sizing& sizing);
+uint64_t tensor_bookkeeping_bytes(const Graph& model, const Sizing& sizing);
 
 /// Fills in the fields of `plan` that follow from the placement. `program_bytes` is the host memory
 /// that the process takes apart from the model.
-void record_placement(const Description& model, const Placement& placement, uint64_t program_bytes,
+void record_placement(const Graph& model, const Placement& placement, uint64_t program_bytes,
                       Plan& plan);
 
 /// The inverse of `record_placement`. It validates `plan`, which may come from a user's file.
-Placement placement_of(const Plan& plan, const Description& model);
-Sizing sizing_of(const Plan& plan, const Spec& spec);
+Placement placement_of(const Plan& plan, const Graph& model);
+Sizing sizing_of(const Plan& plan, const ModelConfig& spec);
 DeviceBudget budget_of(const DevicePlan& device);
 
 }  // namespace shardfit

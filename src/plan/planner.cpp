@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "model/passes.h"
+#include "model/passes/quantize.h"
 #include "plan/parallelism.h"
 #include "plan/seats.h"
 #include "plan/solve.h"
@@ -20,8 +20,8 @@ KvCache cache_for(const PlacementOptions& options) {
   return options.kv_cache.value_or(rounded ? KvCache::bits16 : KvCache::f32);
 }
 
-Sizing sizing_for(const Spec& spec, const PlacementOptions& options, const Workload& workload,
-                  const Machine& machine) {
+Sizing sizing_for(const ModelConfig& spec, const PlacementOptions& options,
+                  const Workload& workload, const Machine& machine) {
   const int64_t usual = std::min(kDefaultContext, spec.context_limit);
   const int64_t context = options.context.value_or(workload.context.value_or(usual));
   if (spec.learned_positions && context > spec.context_limit) {
@@ -86,7 +86,7 @@ void record_options(const PlacementOptions& options, Plan& plan) {
   const LoadSchemes schemes(options.quantize, options.quantize_head, options.group_size);
   plan.activations = options.activations;
   if (schemes.blocks) plan.quantize = schemes.blocks->name;
-  if (schemes.head) plan.quantize_head = schemes.head->name;
+  if (schemes.lm_head) plan.quantize_head = schemes.lm_head->name;
   plan.group_size = options.group_size;
   plan.offload = options.offload;
   plan.adapter = options.adapter;
@@ -94,7 +94,7 @@ void record_options(const PlacementOptions& options, Plan& plan) {
 
 }  // namespace
 
-Plan make_plan(const Description& model, const PlacementOptions& options, const Workload& workload,
+Plan make_plan(const Graph& model, const PlacementOptions& options, const Workload& workload,
                const Machine& machine, uint64_t program_bytes, const Reporter& reporter) {
   const Hardware hardware = read_hardware(options.hardware);
   Problem problem{.model = &model,
@@ -102,7 +102,7 @@ Plan make_plan(const Description& model, const PlacementOptions& options, const 
                   .offload = options.offload,
                   .scoring = workload.scoring,
                   .for_transformers = workload.for_transformers,
-                  .sizing = sizing_for(model.spec, options, workload, machine)};
+                  .sizing = sizing_for(model.config, options, workload, machine)};
   const std::vector<DeviceName> mapped = choose_strategy(options.device_map, reporter, problem);
 
   Plan plan =
@@ -113,14 +113,14 @@ Plan make_plan(const Description& model, const PlacementOptions& options, const 
   return plan;
 }
 
-Plan make_training_plan(const Description& model, const PlacementOptions& options,
+Plan make_training_plan(const Graph& model, const PlacementOptions& options,
                         const Workload& workload, const Training& training, const Machine& machine,
                         uint64_t program_bytes, const Reporter& reporter, const Plan* given) {
   const Hardware hardware = read_hardware(options.hardware);
   Problem problem{.model = &model,
                   .hardware = &hardware,
                   .offload = options.offload,
-                  .sizing = sizing_for(model.spec, options, workload, machine)};
+                  .sizing = sizing_for(model.config, options, workload, machine)};
   problem.sizing.kv = KvEncoding::f32;
   problem.sizing.training = training;
   const std::vector<DeviceName> mapped = choose_strategy(options.device_map, reporter, problem);
@@ -133,7 +133,7 @@ Plan make_training_plan(const Description& model, const PlacementOptions& option
     problem.strategy = Strategy::given_map;
     problem.map = read_device_map({document, "the plan"}, model, reporter);
   }
-  if (!problem.map.empty() && model.trains_in_full() && model.tied() &&
+  if (!problem.map.empty() && model.is_full_finetune() && model.tied() &&
       problem.map.front() != problem.map.back()) {
     fail("--full needs the tied embedding and head on one device");
   }

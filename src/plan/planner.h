@@ -1,7 +1,7 @@
 // The planner's entry points. They turn a graph, the options and a machine into a `Plan`.
 #pragma once
 
-#include "model/description.h"
+#include "model/graph/graph.h"
 #include "plan/footprint.h"
 #include "shardfit/plan.h"
 
@@ -9,13 +9,13 @@ namespace shardfit {
 
 /// Plans a model. When nothing fits, the plan says so, with the shortfall and suggestions.
 /// `program_bytes` is the host memory that the process takes apart from the model.
-Plan make_plan(const Description& model, const PlacementOptions& options, const Workload& workload,
+Plan make_plan(const Graph& model, const PlacementOptions& options, const Workload& workload,
                const Machine& machine, uint64_t program_bytes, const Reporter& reporter);
 
 /// Plans the training of a graph from `prepare_training`, without tensor or pipeline parallelism.
 /// The workload's context and batch are never lowered. If `given` is not null, the modules are
 /// stored where that plan has them.
-Plan make_training_plan(const Description& model, const PlacementOptions& options,
+Plan make_training_plan(const Graph& model, const PlacementOptions& options,
                         const Workload& workload, const Training& training, const Machine& machine,
                         uint64_t program_bytes, const Reporter& reporter,
                         const Plan* given = nullptr);

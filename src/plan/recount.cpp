@@ -18,7 +18,7 @@ bool only_scratch_has_grown(const Plan& saved, const Plan& counted) {
 
 }  // namespace
 
-Plan counted_again(const Plan& saved, const Description& model, uint64_t program_bytes) {
+Plan counted_again(const Plan& saved, const Graph& model, uint64_t program_bytes) {
   const auto count = [&](Plan plan) {
     if (plan.tp == 1 && plan.pp == 1 && plan.ranks.empty()) {
       record_placement(model, placement_of(plan, model), program_bytes, plan);

@@ -16,7 +16,7 @@ enum class Strategy { automatic, balanced, balanced_low_0, sequential, given_map
 
 /// The input of the search. Only the placement and the chunk and piece sizes are left open.
 struct Problem {
-  const Description* model = nullptr;
+  const Graph* model = nullptr;
   const Hardware* hardware = nullptr;
   std::vector<DeviceBudget> devices;
   Strategy strategy = Strategy::automatic;

@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
-#include "model/passes.h"
+#include "model/passes/quantize.h"
 #include "plan/solvable.h"
 #include "plan/team_search.h"
 #include "shardfit/size.h"
@@ -59,10 +59,10 @@ std::optional<Suggestion> suggest_budgets(Problem problem, const std::vector<uin
 std::optional<Suggestion> suggest_quantizing(Problem problem, const PlacementOptions& options) {
   constexpr std::array<std::array<const char*, 2>, 5> kSteps = {
       {{"W8A16", ""}, {"W8A16", "W8A16"}, {"W4A16", ""}, {"W4A16", "W8A16"}, {"W4A16", "W4A16"}}};
-  const Description& original = *problem.model;
-  if (original.trains_in_full()) return std::nullopt;
+  const Graph& original = *problem.model;
+  if (original.is_full_finetune()) return std::nullopt;
   for (const auto& [blocks, head] : kSteps) {
-    Description model = original;
+    Graph model = original;
     try {
       const LoadSchemes schemes(blocks, *head == 0 ? options.quantize_head : head,
                                 options.group_size);

@@ -41,7 +41,7 @@ void lower_batch_to_fit(Problem& problem, Plan& plan) {
 // returns the shortest useful context, so that the reported shortfall is as small as possible.
 int64_t default_context(const Problem& problem, int64_t least) {
   const int64_t usual = problem.sizing.context;
-  const int64_t useful = std::min(kUsefulContext, problem.model->spec.context_limit / 32);
+  const int64_t useful = std::min(kUsefulContext, problem.model->config.context_limit / 32);
   least = std::min(usual, std::max(least, useful));
   for (Problem attempt : {without_offload(problem), problem}) {
     if (is_solvable(attempt)) return usual;
@@ -66,13 +66,13 @@ void settle_sizes(Problem& problem, const PlacementOptions& options, const Workl
           problem.sizing.context));
     }
   }
-  if (const int64_t limit = problem.model->spec.context_limit; problem.sizing.context > limit) {
+  if (const int64_t limit = problem.model->config.context_limit; problem.sizing.context > limit) {
     plan.notes.push_back(fmt::format("the context of {} tokens is past the model's limit of {}",
                                      problem.sizing.context, limit));
   }
 }
 
-uint64_t spilled_bytes(const Description& model, const Placement& placement) {
+uint64_t spilled_bytes(const Graph& model, const Placement& placement) {
   uint64_t bytes = 0;
   for (const ParameterId id : spilled_weights(model, placement.homes)) {
     bytes += model.parameters[id].bytes();
@@ -94,10 +94,10 @@ void note_disk_use(uint64_t spilled, const PlacementOptions& options, Plan& plan
                   spilled > 0 ? "" : ", as weights stay in the model's own files"));
 }
 
-void note_idle_modules(const Description& model, Plan& plan) {
+void note_idle_modules(const Graph& model, Plan& plan) {
   uint64_t bytes = 0;
   std::vector<std::string> names;
-  for (const IdleModule& module : model.idle_modules) {
+  for (const UnusedModule& module : model.unused_modules) {
     bytes += module.bytes;
     names.push_back(module.name);
   }
@@ -115,7 +115,7 @@ void note_idle_modules(const Description& model, Plan& plan) {
 
 Solution solve(Problem problem, const PlacementOptions& options, const Workload& workload,
                uint64_t program_bytes) {
-  const Description& model = *problem.model;
+  const Graph& model = *problem.model;
   Solution solution;
   Plan& plan = solution.plan;
   settle_sizes(problem, options, workload, plan);

@@ -21,13 +21,13 @@ constexpr uint64_t kThreadBytes = 128 * kKiB;  // A worker's stack and heap.
 
 bool is_staged(const Parameter& parameter) {
   const bool is_scale = parameter.dimensions.empty();
-  if (parameter.trains) return false;
-  return is_scale || is_quantized(parameter.matrix.encoding) || !parameter.is_direct();
+  if (parameter.requires_grad) return false;
+  return is_scale || is_quantized(parameter.matrix.encoding) || !parameter.is_directly_readable();
 }
 
 Cover::Cover(const Parameter& parameter) {
-  const Excerpt part = parameter.part();
-  const Matrix& whole = part.whole;
+  const ShardSlice part = parameter.local_slice();
+  const Matrix& whole = part.full;
   if (parameter.scheme) {
     rows = part.rows.aligned_outward(whole.scaling.block_rows).intersect({0, whole.rows});
     // A global scale depends on all the weights, so reading fewer columns saves nothing.
@@ -52,13 +52,13 @@ int64_t staged_rows(const Parameter& parameter) {
   return std::min(std::max(step, rows / step * step), cover.rows.size());
 }
 
-Staging::Staging(const Description& model, int threads) {
+Staging::Staging(const Graph& model, int threads) {
   uint64_t working_bytes = 0;
   for (const Parameter& parameter : model.parameters) {
     if (!is_staged(parameter)) continue;
     const StoredWeight& source = parameter.source();
     const Cover cover(parameter);
-    const Matrix covered = parameter.part().whole.slice_columns(cover.columns);
+    const Matrix covered = parameter.local_slice().full.slice_columns(cover.columns);
     const int64_t rows = staged_rows(parameter);
     packed_bytes = std::max(packed_bytes, most_bytes(covered, rows));
     if (cover.is_wider) trimmed_bytes = std::max(trimmed_bytes, most_bytes(parameter.matrix, rows));
@@ -66,7 +66,7 @@ Staging::Staging(const Description& model, int threads) {
     if (!parameter.scheme) continue;
     source_bytes =
         std::max(source_bytes, most_bytes(source.matrix.slice_columns(cover.columns), rows));
-    working_bytes = std::max(working_bytes, quantize_thread_bytes(parameter.part().whole));
+    working_bytes = std::max(working_bytes, quantize_thread_bytes(parameter.local_slice().full));
   }
   if (packed_bytes == 0) return;
   const uint64_t each = source_bytes + packed_bytes + trimmed_bytes + working_bytes + kThreadBytes;
@@ -74,13 +74,14 @@ Staging::Staging(const Description& model, int threads) {
   total_bytes = workers * each;
 }
 
-std::set<ParameterId> spilled_weights(const Description& model, const Assignment& homes) {
+std::set<ParameterId> spilled_weights(const Graph& model, const Assignment& homes) {
   std::set<ParameterId> ids;
   for (size_t unit = 0; unit < homes.size(); ++unit) {
     if (!homes[unit].streamed) continue;
-    for (const Step& step : model.units[unit].steps) {
+    for (const Node& step : model.units[unit].nodes) {
       for (const ParameterId id : step.parameters) {
-        if (!model.parameters[id].trains && !model.parameters[id].is_direct()) ids.insert(id);
+        if (!model.parameters[id].requires_grad && !model.parameters[id].is_directly_readable())
+          ids.insert(id);
       }
     }
   }

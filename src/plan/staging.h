@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <set>
 
-#include "model/description.h"
+#include "model/graph/graph.h"
 #include "plan/home.h"
 
 namespace shardfit {
@@ -27,7 +27,7 @@ int64_t staged_rows(const Parameter& parameter);
 
 /// The host memory that staged weights pass through. Each worker has buffers of its own.
 struct Staging {
-  Staging(const Description& model, int threads);
+  Staging(const Graph& model, int threads);
 
   int workers = 0;
   uint64_t source_bytes = 0;   ///< Per worker: rows before quantization.
@@ -39,6 +39,6 @@ struct Staging {
 
 /// Returns the disk-offloaded weights that cannot be streamed straight from the checkpoint. They
 /// are converted into a temporary file.
-std::set<ParameterId> spilled_weights(const Description& model, const Assignment& homes);
+std::set<ParameterId> spilled_weights(const Graph& model, const Assignment& homes);
 
 }  // namespace shardfit

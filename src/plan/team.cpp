@@ -30,7 +30,7 @@ RankPlan rank_plan(const RankPlacement& rank, const Seat& seat) {
 }
 
 // A module is shown on the first device of its stage, and on disk if any rank streams its part.
-std::vector<ModulePlacement> summarize(const Description& model, const Plan& plan) {
+std::vector<ModulePlacement> summarize(const Graph& model, const Plan& plan) {
   const std::vector<int> starts = layer_starts(model);
   std::vector<DeviceBudget> devices;
   Assignment homes(model.units.size(), Home{0});
@@ -38,7 +38,8 @@ std::vector<ModulePlacement> summarize(const Description& model, const Plan& pla
     devices.push_back({DeviceName::parse(plan.devices[rank].name, "the plan")});
     const RankPlan& part = plan.ranks[rank];
     const std::set<std::string> streamed(part.streamed.begin(), part.streamed.end());
-    for (int unit = rank < plan.tp ? 0 : starts[part.layers.from]; unit <= model.head(); ++unit) {
+    for (int unit = rank < plan.tp ? 0 : starts[part.layers.from]; unit <= model.lm_head();
+         ++unit) {
       homes[unit].device = rank - rank % plan.tp;
       homes[unit].streamed |= streamed.contains(model.units[unit].module);
     }
@@ -46,11 +47,12 @@ std::vector<ModulePlacement> summarize(const Description& model, const Plan& pla
   return list_modules(model, homes, devices);
 }
 
-Assignment homes_of(const Description& shard, const RankPlan& plan, int rank) {
+Assignment homes_of(const Graph& shard, const RankPlan& plan, int rank) {
   std::set<std::string> streamed(plan.streamed.begin(), plan.streamed.end());
   Assignment homes;
   homes.reserve(shard.units.size());
-  for (const Unit& unit : shard.units) homes.push_back({0, streamed.erase(unit.module) > 0});
+  for (const PlacementUnit& unit : shard.units)
+    homes.push_back({0, streamed.erase(unit.module) > 0});
   if (streamed.empty()) return homes;
   fail("the plan has rank {} stream {}, which is not among its modules", rank,
        quote(*streamed.begin()));
@@ -73,18 +75,18 @@ std::vector<Range> layers_of(const Plan& plan, int64_t layers) {
 
 }  // namespace
 
-Team::Team(const Description& model, const RankGrid& shape, TpPlan cuts, std::vector<Seat> places,
+Team::Team(const Graph& model, const RankGrid& shape, TpPlan cuts, std::vector<Seat> places,
            const Reporter& reporter)
     : grid(shape),
       plan(std::move(cuts)),
-      splits(resolve(plan, model, reporter)),
+      splits(resolve_tp_plan(plan, model, reporter)),
       seats(std::move(places)) {
-  if (grid.pp <= std::ssize(model.spec.layers)) return;
+  if (grid.pp <= std::ssize(model.config.layers)) return;
   fail("--pp is {}, but a stage takes at least one layer, and the model has {}", grid.pp,
-       model.spec.layers.size());
+       model.config.layers.size());
 }
 
-std::vector<RankPlacement> cut_for(const Team& team, const Description& model,
+std::vector<RankPlacement> cut_for(const Team& team, const Graph& model,
                                    std::span<const double> shares, std::span<const Range> layers) {
   const auto size = static_cast<size_t>(team.grid.tp);
   std::vector<RankPlacement> ranks;
@@ -98,7 +100,7 @@ std::vector<RankPlacement> cut_for(const Team& team, const Description& model,
   return ranks;
 }
 
-void record_team(const Description& model, const TeamPlacement& placed, uint64_t program_bytes,
+void record_team(const Graph& model, const TeamPlacement& placed, uint64_t program_bytes,
                  Plan& plan) {
   const Team& team = placed.team;
   std::vector<Plan> parts(placed.ranks.size());
@@ -146,7 +148,7 @@ void record_team(const Description& model, const TeamPlacement& placed, uint64_t
   plan.placements = summarize(model, plan);
 }
 
-TeamPlacement team_of(const Plan& plan, const Description& model) {
+TeamPlacement team_of(const Plan& plan, const Graph& model) {
   const RankGrid grid{
       static_cast<int>(check_in_range("the plan's tp", plan.tp, 1, limits::kRanks)),
       static_cast<int>(check_in_range("the plan's pp", plan.pp, 1, limits::kRanks))};
@@ -168,10 +170,10 @@ TeamPlacement team_of(const Plan& plan, const Description& model) {
   }
   TeamPlacement placed{Team(model, grid, {plan.tp_source, plan.tp_rules}, seats, {})};
   placed.ranks =
-      cut_for(placed.team, model, shares, layers_of(plan, std::ssize(model.spec.layers)));
+      cut_for(placed.team, model, shares, layers_of(plan, std::ssize(model.config.layers)));
   for (int index = 0; index < grid.ranks(); ++index) {
     RankPlacement& rank = placed.ranks[index];
-    rank.placement = {sizing_of(plan, model.spec),
+    rank.placement = {sizing_of(plan, model.config),
                       {seats[index].device},
                       homes_of(rank.shard->model, plan.ranks[index], index),
                       {plan.devices[index].expert_cache_bytes}};

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "model/shard.h"
+#include "model/passes/shard.h"
 #include "plan/placement.h"
 
 namespace shardfit {
@@ -25,7 +25,7 @@ struct RankGrid {
 /// stage.
 struct Team {
   /// Throws InputError if the rules do not suit the model, or if there are more stages than layers.
-  Team(const Description& model, const RankGrid& shape, TpPlan cuts, std::vector<Seat> places,
+  Team(const Graph& model, const RankGrid& shape, TpPlan cuts, std::vector<Seat> places,
        const Reporter& reporter);
 
   RankGrid grid;
@@ -43,7 +43,7 @@ struct RankPlacement {
 };
 
 /// Shards the model by each rank's share and each stage's layers. The placements are left empty.
-std::vector<RankPlacement> cut_for(const Team& team, const Description& model,
+std::vector<RankPlacement> cut_for(const Team& team, const Graph& model,
                                    std::span<const double> shares, std::span<const Range> layers);
 
 /// The counterpart of `Placement` for several ranks.
@@ -53,8 +53,8 @@ struct TeamPlacement {
 };
 
 /// The counterparts of `record_placement` and `placement_of` for several ranks.
-void record_team(const Description& model, const TeamPlacement& placed, uint64_t program_bytes,
+void record_team(const Graph& model, const TeamPlacement& placed, uint64_t program_bytes,
                  Plan& plan);
-TeamPlacement team_of(const Plan& plan, const Description& model);
+TeamPlacement team_of(const Plan& plan, const Graph& model);
 
 }  // namespace shardfit

@@ -60,11 +60,11 @@ std::vector<Range> divide_layers(std::span<const double> loads, std::span<const 
 
 /// Returns each layer's bytes of weights and KV cache. The embedding counts with the first layer,
 /// and the LM head with the last.
-std::vector<double> layer_loads(const Description& model, const Sizing& sizing) {
+std::vector<double> layer_loads(const Graph& model, const Sizing& sizing) {
   const Footprint footprint(model, sizing);
   const std::vector<int> starts = layer_starts(model);
-  std::vector<double> loads(model.spec.layers.size());
-  for (int unit = 0, layer = 0; unit <= model.head(); ++unit) {
+  std::vector<double> loads(model.config.layers.size());
+  for (int unit = 0, layer = 0; unit <= model.lm_head(); ++unit) {
     if (layer + 1 < std::ssize(loads) && unit == starts[layer + 1]) ++layer;
     loads[layer] += static_cast<double>(footprint.units[unit].weights + footprint.units[unit].kv);
   }
@@ -144,10 +144,10 @@ class TeamSearch {
       }
     }
     for (RankPlacement& rank : ranks_) {
-      const std::vector<Unit>& units = rank.shard->model.units;
+      const std::vector<PlacementUnit>& units = rank.shard->model.units;
       for (size_t unit = 0; unit < units.size(); ++unit) {
         rank.placement.homes[unit].streamed &= std::ranges::any_of(
-            units[unit].steps, [](const Step& step) { return !step.parameters.empty(); });
+            units[unit].nodes, [](const Node& step) { return !step.parameters.empty(); });
       }
     }
     return {team_, std::move(ranks_)};
@@ -158,7 +158,7 @@ class TeamSearch {
     std::vector<double> of_stages(team_.grid.pp);
     for (size_t rank = 0; rank < shares.size(); ++rank)
       of_stages[rank / team_.grid.tp] += shares[rank];
-    const std::vector<Range> all = {{0, std::ssize(problem_.model->spec.layers)}};
+    const std::vector<Range> all = {{0, std::ssize(problem_.model->config.layers)}};
     ranks_ = cut_for(team_, *problem_.model, shares,
                      loads_.empty() ? all : divide_layers(loads_, of_stages));
   }

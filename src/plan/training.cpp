@@ -13,22 +13,22 @@ namespace {
 /// activations that it receives.
 struct Touch {
   int unit = 0;
-  std::vector<ValueId> values;
+  std::vector<ActivationId> values;
 };
 
 std::vector<Touch> touches_of(const Tape& tape) {
   const int head = static_cast<int>(tape.units.size()) - 1;
   std::vector<Touch> touches;
-  const auto add = [&](int unit, const std::vector<Tape::Move>& moves) {
-    for (const Tape::Move& move : moves) {
+  const auto add = [&](int unit, const std::vector<Tape::TapeNode>& moves) {
+    for (const Tape::TapeNode& move : moves) {
       // The LM head's nodes repeat for each window of logits, so their activations are all live at
       // once.
       if (unit != head) touches.push_back({unit});
-      std::ranges::copy(move.values(), std::back_inserter(touches.back().values));
+      std::ranges::copy(move.buffers(), std::back_inserter(touches.back().values));
     }
   };
   for (int unit = 0; unit <= head; ++unit) {
-    touches.push_back({unit, tape.units[unit].carried});
+    touches.push_back({unit, tape.units[unit].live_in});
     add(unit, tape.units[unit].forward);
   }
   for (int unit = head; unit >= 0; --unit) {
@@ -40,44 +40,45 @@ std::vector<Touch> touches_of(const Tape& tape) {
 
 void place_values(const Tape& tape, Footprint& footprint) {
   std::vector<uint64_t> bytes;
-  bytes.reserve(tape.values.size());
-  for (const Tape::Slot& slot : tape.values)
+  bytes.reserve(tape.buffers.size());
+  for (const Tape::BufferInfo& slot : tape.buffers)
     bytes.push_back(aligned(bytes_of(slot, footprint.sizing)));
   std::vector<Touch> touches = touches_of(tape);
-  std::vector<const Touch*> last(tape.values.size());
+  std::vector<const Touch*> last(tape.buffers.size());
   for (Touch& touch : touches) {
-    std::erase_if(touch.values, [&](ValueId value) { return tape.values[value].keeper >= 0; });
-    for (const ValueId value : touch.values) last[value] = &touch;
+    std::erase_if(touch.values,
+                  [&](ActivationId value) { return tape.buffers[value].saved_by >= 0; });
+    for (const ActivationId value : touch.values) last[value] = &touch;
   }
 
   FirstFit memory(bytes);
-  std::vector<bool> is_placed(tape.values.size());
+  std::vector<bool> is_placed(tape.buffers.size());
   for (const Touch& touch : touches) {
     uint64_t& end = footprint.units[touch.unit].activations;
-    for (const ValueId value : touch.values) {
+    for (const ActivationId value : touch.values) {
       if (!is_placed[value]) memory.place(value);
       is_placed[value] = true;
       end = std::max(end, memory.offsets()[value] + bytes[value]);
     }
-    for (const ValueId value : touch.values) {
+    for (const ActivationId value : touch.values) {
       if (last[value] == &touch) memory.release(value);
     }
   }
   footprint.value_offsets = memory.offsets();
   for (size_t value = 0; value < bytes.size(); ++value) {
-    if (tape.values[value].keeper < 0) continue;
-    uint64_t& kept = footprint.units[tape.values[value].keeper].kept;
+    if (tape.buffers[value].saved_by < 0) continue;
+    uint64_t& kept = footprint.units[tape.buffers[value].saved_by].kept;
     footprint.value_offsets[value] = kept;
     kept += bytes[value];
   }
 }
 
-UnitNeeds weights_needs(const Description& model, const Unit& unit, const Sizing& sizing) {
+UnitNeeds weights_needs(const Graph& model, const PlacementUnit& unit, const Sizing& sizing) {
   const int sharers = sizing.training.value().sharers;
   UnitNeeds needs;
-  for (const ParameterId id : parameters_of(unit.steps)) {
+  for (const ParameterId id : parameters_of(unit.nodes)) {
     const Parameter& parameter = model.parameters[id];
-    if (!parameter.trains) {
+    if (!parameter.requires_grad) {
       needs.weights += parameter.bytes();
       needs.aligned_weights += parameter.count() * stride_of(parameter);
       continue;
@@ -131,8 +132,8 @@ uint64_t LearnedShape::sum_bytes() const {
   return aligned(ceil_div(floats, kElementwiseChunk) * sizeof(float));
 }
 
-TrainingInputs::TrainingInputs(const Description& model, const Sizing& sizing) {
-  const Spec& spec = model.spec;
+TrainingInputs::TrainingInputs(const Graph& model, const Sizing& sizing) {
+  const ModelConfig& spec = model.config;
   const auto words = [](int64_t count) { return aligned(count * sizeof(float)); };
   for (const LayerState& state : model.states) {
     cache = std::max(cache, aligned(sizing.pages() * kv_layout(state, sizing).page_bytes()));
@@ -140,14 +141,14 @@ TrainingInputs::TrainingInputs(const Description& model, const Sizing& sizing) {
   for (const Rotary& rotary : spec.rotaries) angles += angle_bytes(rotary, sizing);
   // A norm's gradient is summed over all the groups in a row, such as heads. There is one attention
   // sink per query head.
-  int64_t runs = std::ranges::max(spec.layers, {}, &LayerSpec::query_heads).query_heads;
+  int64_t runs = std::ranges::max(spec.layers, {}, &LayerConfig::query_heads).query_heads;
   int64_t longest = runs;
-  for (const Unit& unit : model.units) {
-    for (const Step& step : unit.steps) {
-      if (!step.is<step::Norm>()) continue;
+  for (const PlacementUnit& unit : model.units) {
+    for (const Node& step : unit.nodes) {
+      if (!step.is<node::Norm>()) continue;
       const int64_t length = model.parameters[step.parameters.front()].matrix.columns;
       longest = std::max(longest, length);
-      runs = std::max(runs, model.values[step.output].width / length);
+      runs = std::max(runs, model.activations[step.output].width / length);
     }
   }
   ones = words(sizing.chunk_tokens * runs);
@@ -156,21 +157,21 @@ TrainingInputs::TrainingInputs(const Description& model, const Sizing& sizing) {
   targets = words(sizing.chunk_tokens);
 }
 
-std::optional<ParameterId> frozen_table(const Description& model, const Unit& unit) {
-  if (!unit.is_table()) return std::nullopt;
-  const ParameterId id = unit.steps.front().parameters.front();
-  return model.parameters[id].trains ? std::nullopt : std::optional(id);
+std::optional<ParameterId> frozen_table(const Graph& model, const PlacementUnit& unit) {
+  if (!unit.is_embedding()) return std::nullopt;
+  const ParameterId id = unit.nodes.front().parameters.front();
+  return model.parameters[id].requires_grad ? std::nullopt : std::optional(id);
 }
 
-Tape tape_of(const Description& model, const Sizing& sizing) {
+Tape tape_of(const Graph& model, const Sizing& sizing) {
   return {model, sizing.training.value().recomputes, sizing.training.value().has_teacher};
 }
 
-uint64_t bytes_of(const Tape::Slot& slot, const Sizing& sizing) {
+uint64_t bytes_of(const Tape::BufferInfo& slot, const Sizing& sizing) {
   return sizing.most_rows(slot.rows) * slot.width * sizeof(float);
 }
 
-void count_training(const Description& model, Footprint& footprint) {
+void count_training(const Graph& model, Footprint& footprint) {
   const Sizing& sizing = footprint.sizing;
   for (size_t unit = 0; unit < model.units.size(); ++unit) {
     footprint.units[unit] = weights_needs(model, model.units[unit], sizing);

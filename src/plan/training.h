@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "model/tape.h"
+#include "model/passes/autograd.h"
 #include "plan/footprint.h"
 
 namespace shardfit {
@@ -35,7 +35,7 @@ struct LearnedShape {
 /// The sizes in bytes of the buffers that every device needs in training, in addition to the inputs
 /// of a forward call.
 struct TrainingInputs {
-  TrainingInputs(const Description& model, const Sizing& sizing);
+  TrainingInputs(const Graph& model, const Sizing& sizing);
 
   uint64_t total() const { return cache + angles + ones + vector + 2 * (indices + targets); }
 
@@ -50,13 +50,13 @@ struct TrainingInputs {
 
 /// Returns the embedding that a unit starts with, if that embedding is frozen. Streaming then
 /// fetches only the rows of the batch's tokens.
-std::optional<ParameterId> frozen_table(const Description& model, const Unit& unit);
+std::optional<ParameterId> frozen_table(const Graph& model, const PlacementUnit& unit);
 
-Tape tape_of(const Description& model, const Sizing& sizing);
-uint64_t bytes_of(const Tape::Slot& slot, const Sizing& sizing);
+Tape tape_of(const Graph& model, const Sizing& sizing);
+uint64_t bytes_of(const Tape::BufferInfo& slot, const Sizing& sizing);
 
 /// Turns the memory profile of a forward call into that of training. In training, a streamed unit
 /// is fetched whole.
-void count_training(const Description& model, Footprint& footprint);
+void count_training(const Graph& model, Footprint& footprint);
 
 }  // namespace shardfit

@@ -15,7 +15,7 @@ void Cutter::check_all_taken() const {
   fail<Error>("the plan counted {} bytes where the runtime needs {}", whole_.bytes, taken_);
 }
 
-Arena::Arena(Device& device, int index, const Description& model, const Placement& placement,
+Arena::Arena(Device& device, int index, const Graph& model, const Placement& placement,
              const Footprint& footprint) {
   const DeviceUse use = placement.uses(footprint)[index];
   const uint64_t dense_bytes = placement.sizing.training ? use.total()
@@ -30,7 +30,7 @@ Arena::Arena(Device& device, int index, const Description& model, const Placemen
   call.workspace = sections.take(use.workspace);
   call.tokens = sections.take(footprint.inputs.tokens);
   call.outputs = sections.take(footprint.inputs.outputs);
-  for (const Rotary& rotary : model.spec.rotaries) {
+  for (const Rotary& rotary : model.config.rotaries) {
     angles.push_back(sections.take(angle_bytes(rotary, placement.sizing)));
   }
   expert_slots = sections.take(footprint.inputs.expert_slots);
@@ -43,10 +43,10 @@ Arena::Arena(Device& device, int index, const Description& model, const Placemen
   gathered = sections.take(use.gathered);
 
   // Weights are laid out in order of use, so a prefetch past the end of one reaches the next.
-  const auto take_weights = [&](std::span<const Step> steps) {
+  const auto take_weights = [&](std::span<const Node> steps) {
     for (const ParameterId id : parameters_of(steps)) {
       const Parameter& parameter = model.parameters[id];
-      if (weights.contains(id) || parameter.trains) continue;
+      if (weights.contains(id) || parameter.requires_grad) continue;
       weights[id] = resident.take(stack_bytes(parameter));
     }
   };
@@ -54,11 +54,11 @@ Arena::Arena(Device& device, int index, const Description& model, const Placemen
   for (size_t unit = 0; unit < model.units.size(); ++unit) {
     const Home home = placement.homes[unit];
     if (home.device == index && home.store() == index)
-      take_weights(stored_steps(model.units[unit]));
-    if (home.runs_on(index)) take_weights(steps_after_experts(model.units[unit]));
+      take_weights(stored_nodes(model.units[unit]));
+    if (home.runs_on(index)) take_weights(nodes_after_experts(model.units[unit]));
     if (home.device != index) continue;
     if (placement.sizing.training) continue;
-    for (const Step& step : model.units[unit].steps) {
+    for (const Node& step : model.units[unit].nodes) {
       if (const std::optional<int> state = step.state(); state && !caches.contains(*state)) {
         caches[*state] = cache.take(cache_bytes(model.states[*state], placement.sizing));
       }
@@ -66,7 +66,7 @@ Arena::Arena(Device& device, int index, const Description& model, const Placemen
   }
   own_weights = resident.taken();
   for (size_t unit = 0; unit < model.units.size(); ++unit) {
-    if (placement.homes[unit].lender == index) take_weights(stored_steps(model.units[unit]));
+    if (placement.homes[unit].lender == index) take_weights(stored_nodes(model.units[unit]));
   }
   for (const Cutter& cutter : {sections, resident, cache}) cutter.check_all_taken();
 }

@@ -27,7 +27,7 @@ class Cutter {
 /// The memory of one device. The section sizes come from the plan's `ArenaLayout`.
 struct Arena {
   Arena() = default;
-  Arena(Device& device, int index, const Description& model, const Placement& placement,
+  Arena(Device& device, int index, const Graph& model, const Placement& placement,
         const Footprint& footprint);
 
   Region all;

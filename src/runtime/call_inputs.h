@@ -24,7 +24,7 @@ struct BatchToken {
 /// must not change until the devices have been synchronized.
 class CallInputs {
  public:
-  CallInputs(const Spec& spec, const Sizing& sizing);
+  CallInputs(const ModelConfig& spec, const Sizing& sizing);
 
   /// Validates all tokens, and only then appends them to their slots.
   void set(std::span<const BatchToken> tokens, Sequences& sequences);
@@ -44,7 +44,7 @@ class CallInputs {
  private:
   void check(std::span<const BatchToken> tokens, const Sequences& sequences);
 
-  const Spec& spec_;
+  const ModelConfig& spec_;
   Sizing sizing_;
   std::vector<TokenRecord> records_;
   std::vector<int32_t> outputs_;

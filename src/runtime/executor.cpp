@@ -11,13 +11,13 @@
 
 namespace shardfit {
 
-Sequences sequences_for(const Description& model, const Sizing& sizing) {
+Sequences sequences_for(const Graph& model, const Sizing& sizing) {
   std::vector<WindowRing> rings;
   for (const LayerState& state : model.states) {
     const int64_t pages = ring_pages(state, sizing);
     if (pages == 0) continue;
-    rings.push_back(state.fixed_floats > 0 ? kFixedState
-                                           : WindowRing{state.window, pages * kPageTokens});
+    rings.push_back(state.recurrent_floats > 0 ? kFixedState
+                                               : WindowRing{state.window, pages * kPageTokens});
   }
   return {sizing.batch, sizing.context, std::move(rings)};
 }
@@ -27,8 +27,8 @@ void check_output(int64_t output, int64_t outputs) {
   fail<Error>("the last call has {} outputs, and none numbered {}", outputs, output);
 }
 
-Executor::Executor(std::shared_ptr<const Description> model, const Placement& placement,
-                   Devices devices, std::vector<File> shards, const Reporter& reporter,
+Executor::Executor(std::shared_ptr<const Graph> model, const Placement& placement, Devices devices,
+                   std::vector<File> shards, const Reporter& reporter,
                    const Precautions& precautions, const Taps& taps)
     : model_(std::move(model)),
       sizing_(placement.sizing),
@@ -39,10 +39,10 @@ Executor::Executor(std::shared_ptr<const Description> model, const Placement& pl
       arenas_(devices_.size()),
       sequences_(sequences_for(*model_, sizing_)),
       experts_(*model_, placement, files_, devices_, arenas_, courier_, reporter),
-      inputs_(model_->spec, sizing_) {
+      inputs_(model_->config, sizing_) {
   set_taps(taps);
   if (precautions.traces) tap_blocks();
-  std::set<ValueId> tapped;
+  std::set<ActivationId> tapped;
   for (const auto& [value, tap] : taps_) tapped.insert(value);
   const Footprint footprint(*model_, sizing_);
   for (size_t i = 0; i < devices_.size(); ++i) {
@@ -61,7 +61,8 @@ Executor::Executor(std::shared_ptr<const Description> model, const Placement& pl
   }
   route_ = &routes_.front();
   logits_row_.resize(route_->logits.width);
-  if (footprint.has_experts()) choices_.reserve(sizing_.chunk_tokens * model_->spec.routing.top_k);
+  if (footprint.has_experts())
+    choices_.reserve(sizing_.chunk_tokens * model_->config.routing.top_k);
   try {
     courier_.test_links();  // A bad link found here avoids loading the weights twice.
     Loader(*model_, sizing_.threads, files_, reporter).load(devices_, arenas_);
@@ -77,9 +78,9 @@ Executor::~Executor() {
 }
 
 void Executor::set_taps(const Taps& taps) {
-  for (const Unit& unit : model_->units) {
-    for (const Step& step : unit.steps) {
-      const auto tap = taps.find(model_->values[step.output].name);
+  for (const PlacementUnit& unit : model_->units) {
+    for (const Node& step : unit.nodes) {
+      const auto tap = taps.find(model_->activations[step.output].name);
       if (tap == taps.end()) continue;
       taps_[step.output] = [take = tap->second](int /*device*/, const std::vector<float>& values) {
         take(values);
@@ -90,12 +91,12 @@ void Executor::set_taps(const Taps& taps) {
 }
 
 void Executor::tap_blocks() {
-  const std::vector<Unit>& units = model_->units;
-  for (int index = 0; index < model_->head(); ++index) {
-    const Unit& unit = units[index];
+  const std::vector<PlacementUnit>& units = model_->units;
+  for (int index = 0; index < model_->lm_head(); ++index) {
+    const PlacementUnit& unit = units[index];
     // An MoE block ends in its second unit, and a rank may have only a shard of the embedding.
-    if (unit.module.empty() || unit.steps.empty() || !unit.children.empty() || unit.feeds_blocks ||
-        model_->values[unit.output()].width != model_->spec.hidden) {
+    if (unit.module.empty() || unit.nodes.empty() || !unit.children.empty() ||
+        unit.precedes_blocks || model_->activations[unit.output()].width != model_->config.hidden) {
       continue;
     }
     const bool has_experts = index > 0 && !units[index - 1].children.empty();
@@ -197,7 +198,7 @@ bool Executor::can_pick() const {
   const int device = route_->head_device();
   return devices_[device]->picker() != nullptr &&
          arenas_[device].call.workspace.bytes >=
-             gpu::sampling_workspace_bytes(std::min(sizing_.context, model_->spec.vocabulary));
+             gpu::sampling_workspace_bytes(std::min(sizing_.context, model_->config.vocabulary));
 }
 
 Pick Executor::pick(int64_t output, const Sampling& sampling, std::span<const TokenId> penalized,

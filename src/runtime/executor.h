@@ -22,7 +22,7 @@ namespace shardfit {
 using Taps = std::map<std::string, std::function<void(std::span<const float>)>>;
 
 /// Returns empty KV slots that suit all of the model's layers.
-Sequences sequences_for(const Description& model, const Sizing& sizing);
+Sequences sequences_for(const Graph& model, const Sizing& sizing);
 /// Throws unless `output` is in [0, outputs).
 void check_output(int64_t output, int64_t outputs);
 
@@ -39,14 +39,14 @@ class Executor final : public Runner {
     std::unique_ptr<Link> link;  ///< Null unless the executor is one of several ranks.
   };
 
-  Executor(std::shared_ptr<const Description> model, const Placement& placement, Devices devices,
+  Executor(std::shared_ptr<const Graph> model, const Placement& placement, Devices devices,
            std::vector<File> shards, const Reporter& reporter, const Precautions& precautions = {},
            const Taps& taps = {});
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   ~Executor() override;
 
-  const Description& model() const override { return *model_; }
+  const Graph& model() const override { return *model_; }
   const Sizing& sizing() const override { return sizing_; }
   Sequences& sequences() override { return sequences_; }
   const WeightFiles& files() const { return files_; }
@@ -96,7 +96,7 @@ class Executor final : public Runner {
   void exchange(const Stage::Exchange& what, int64_t rows);
   void settle();
 
-  std::shared_ptr<const Description> model_;
+  std::shared_ptr<const Graph> model_;
   Sizing sizing_;
   WeightFiles files_;
   std::vector<std::unique_ptr<Device>> devices_;
@@ -106,7 +106,7 @@ class Executor final : public Runner {
   std::vector<Arena> arenas_;
   std::vector<std::vector<Event>> slots_freed_;
   std::vector<Route> routes_;  // Decode, then prefill if that differs.
-  std::map<ValueId, std::function<void(int device, std::vector<float>)>> taps_;
+  std::map<ActivationId, std::function<void(int device, std::vector<float>)>> taps_;
   std::vector<BlockOutput> trace_;
   Sequences sequences_;
   ExpertStream experts_;

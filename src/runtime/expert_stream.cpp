@@ -31,7 +31,7 @@ bool are_possible(std::span<const RoutedExpert> choices, int64_t chosen, int64_t
   return true;
 }
 
-uint64_t offset_in_slot(const Description& model, const Step& experts, ParameterId id) {
+uint64_t offset_in_slot(const Graph& model, const Node& experts, ParameterId id) {
   uint64_t offset = 0;
   for (const ParameterId before : experts.parameters) {
     if (before == id) break;
@@ -40,7 +40,7 @@ uint64_t offset_in_slot(const Description& model, const Step& experts, Parameter
   return offset;
 }
 
-ExpertStream::ExpertStream(const Description& model, const Placement& placement, WeightFiles& files,
+ExpertStream::ExpertStream(const Graph& model, const Placement& placement, WeightFiles& files,
                            std::span<const std::unique_ptr<Device>> devices,
                            std::span<const Arena> arenas, Courier& courier,
                            const Reporter& reporter)
@@ -48,10 +48,10 @@ ExpertStream::ExpertStream(const Description& model, const Placement& placement,
   int64_t total = 0;
   int64_t most_experts = 0;
   int64_t most_chosen = 0;
-  for (int unit = 0; unit <= model.head(); ++unit) {
+  for (int unit = 0; unit <= model.lm_head(); ++unit) {
     const Home& home = placement.homes[unit];
     if (!model.units[unit].is_experts() || home.store() == home.runner(Phase::prefill)) continue;
-    const Step& step = model.units[unit].steps.front();
+    const Node& step = model.units[unit].nodes.front();
     const int64_t experts = expert_count(model, model.units[unit]);
     layers_[unit] = {&step, home.store(), std::exchange(total, total + experts), experts};
     most_experts = std::max(most_experts, experts);

@@ -15,7 +15,7 @@
 namespace shardfit {
 
 /// Returns the byte offset of one of an expert's parameters within a cache slot.
-uint64_t offset_in_slot(const Description& model, const Step& experts, ParameterId id);
+uint64_t offset_in_slot(const Graph& model, const Node& experts, ParameterId id);
 
 /// Returns whether each token's `top_k` experts exist and are distinct, as a working router
 /// ensures.
@@ -37,7 +37,7 @@ class ExpertStream {
 
   /// All arguments except `placement` and `reporter` must outlive this object. The arenas may be
   /// filled in later.
-  ExpertStream(const Description& model, const Placement& placement, WeightFiles& files,
+  ExpertStream(const Graph& model, const Placement& placement, WeightFiles& files,
                std::span<const std::unique_ptr<Device>> devices, std::span<const Arena> arenas,
                Courier& courier, const Reporter& reporter);
 
@@ -48,7 +48,7 @@ class ExpertStream {
 
  private:
   struct Layer {
-    const Step* step = nullptr;
+    const Node* step = nullptr;
     int store = 0;
     int64_t first = 0;  ///< Index of its first expert among all streamed experts.
     int64_t experts = 0;
@@ -70,7 +70,7 @@ class ExpertStream {
   template <typename Visit>
   void for_each_range(const Layer& layer, int64_t expert, const Visit& visit) const;
 
-  const Description& model_;
+  const Graph& model_;
   const WeightFiles& files_;
   std::span<const std::unique_ptr<Device>> devices_;
   std::span<const Arena> arenas_;

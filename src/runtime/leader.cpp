@@ -25,7 +25,7 @@ struct Followers {
 
 class Leader final : public Runner {
  public:
-  Leader(std::shared_ptr<const Description> model, RankSetup setup, const Reporter& reporter,
+  Leader(std::shared_ptr<const Graph> model, RankSetup setup, const Reporter& reporter,
          Followers followers = {})
       : followers_(std::move(followers)),
         model_(std::move(model)),
@@ -33,7 +33,7 @@ class Leader final : public Runner {
         interposer_(setup.rig.interposer) {
     together(*transport_, [&] {
       for (const RankPlacement& rank : setup.placed.ranks) parts_.push_back(rank.shard->logits);
-      logits_.resize(model_->spec.vocabulary);
+      logits_.resize(model_->config.vocabulary);
       const Reporter once = deduplicate_warnings(reporter);
       own_ = Rank::load(std::move(setup), once);
       sequences_.emplace(sequences_for(*model_, sizing()));
@@ -55,7 +55,7 @@ class Leader final : public Runner {
     }
   }
 
-  const Description& model() const override { return *model_; }
+  const Graph& model() const override { return *model_; }
   const Sizing& sizing() const override { return own_.executor->sizing(); }
   Sequences& sequences() override { return *sequences_; }
 
@@ -126,7 +126,7 @@ class Leader final : public Runner {
   }
 
   Followers followers_;
-  std::shared_ptr<const Description> model_;
+  std::shared_ptr<const Graph> model_;
   std::shared_ptr<Transport> transport_;
   std::shared_ptr<Interposer> interposer_;
   std::vector<Range> parts_;  // The part of the vocabulary that each rank computes.
@@ -138,12 +138,12 @@ class Leader final : public Runner {
 
 }  // namespace
 
-std::unique_ptr<Runner> lead(std::shared_ptr<const Description> model, RankSetup setup,
+std::unique_ptr<Runner> lead(std::shared_ptr<const Graph> model, RankSetup setup,
                              const Reporter& reporter) {
   return std::make_unique<Leader>(std::move(model), std::move(setup), reporter);
 }
 
-std::unique_ptr<Runner> lead_threads(std::shared_ptr<const Description> model, TeamPlacement placed,
+std::unique_ptr<Runner> lead_threads(std::shared_ptr<const Graph> model, TeamPlacement placed,
                                      const Rig& rig,
                                      const std::function<std::vector<File>()>& open_shards,
                                      const Reporter& reporter) {

@@ -11,12 +11,12 @@ namespace shardfit {
 
 /// Loads rank 0, which runs its own shard and sends commands to the other ranks. After an error on
 /// any rank, every call throws that error.
-std::unique_ptr<Runner> lead(std::shared_ptr<const Description> model, RankSetup setup,
+std::unique_ptr<Runner> lead(std::shared_ptr<const Graph> model, RankSetup setup,
                              const Reporter& reporter);
 
 /// Like `make_leader`, but also starts a thread for each other rank. `open_shards` opens the
 /// checkpoint's files anew for each rank.
-std::unique_ptr<Runner> lead_threads(std::shared_ptr<const Description> model, TeamPlacement placed,
+std::unique_ptr<Runner> lead_threads(std::shared_ptr<const Graph> model, TeamPlacement placed,
                                      const Rig& rig,
                                      const std::function<std::vector<File>()>& open_shards,
                                      const Reporter& reporter);

@@ -31,12 +31,12 @@ struct Loader::Piece {
 
   /// Returns the block's rows within this rank's shard of the parameter.
   Range kept(const Parameter& parameter) const {
-    const Range held = parameter.part().rows;
+    const Range held = parameter.local_slice().rows;
     return rows.intersect(held).shifted(-held.begin);
   }
 };
 
-Loader::Loader(const Description& model, int threads, WeightFiles& files, Reporter reporter)
+Loader::Loader(const Graph& model, int threads, WeightFiles& files, Reporter reporter)
     : model_(model),
       files_(files),
       reporter_(std::move(reporter)),
@@ -48,9 +48,9 @@ Loader::~Loader() = default;
 
 void Loader::load(std::span<const std::unique_ptr<Device>> devices, std::span<const Arena> arenas) {
   std::set<ParameterId> of_experts;
-  for (const Unit& unit : model_.units) {
+  for (const PlacementUnit& unit : model_.units) {
     if (!unit.is_experts()) continue;
-    const std::vector<ParameterId>& ids = unit.steps.front().parameters;
+    const std::vector<ParameterId>& ids = unit.nodes.front().parameters;
     of_experts.insert(ids.begin(), ids.end());
   }
   std::vector<Delivery> wanted;
@@ -140,7 +140,7 @@ void Loader::fill(Piece& piece) const {
   const Parameter& parameter = model_.parameters[piece.delivery->id];
   const WeightReader& reader = *piece.delivery->reader;
   piece.packed.resize(staging_.packed_bytes);
-  if (parameter.is_direct()) return reader.check(piece.rows, piece.packed.data());
+  if (parameter.is_directly_readable()) return reader.check(piece.rows, piece.packed.data());
 
   const Cover cover(parameter);
   if (parameter.scheme) {
@@ -160,9 +160,9 @@ void Loader::fill(Piece& piece) const {
   }
   if (!cover.is_wider) return;
 
-  const Excerpt part = parameter.part();
+  const ShardSlice part = parameter.local_slice();
   piece.trimmed.resize(staging_.trimmed_bytes);
-  copy_tile(part.whole.slice(piece.rows).slice_columns(cover.columns), piece.packed.data(),
+  copy_tile(part.full.slice(piece.rows).slice_columns(cover.columns), piece.packed.data(),
             piece.rows.intersect(part.rows).shifted(-piece.rows.begin),
             part.columns.shifted(-cover.columns.begin), piece.trimmed.data());
 }
@@ -176,7 +176,7 @@ void Loader::send(const Piece& piece) {
     return;
   }
   const Range rows = piece.kept(parameter);
-  if (!parameter.is_direct()) {
+  if (!parameter.is_directly_readable()) {
     upload(delivery, rows, Cover(parameter).is_wider ? piece.trimmed : piece.packed);
   } else if (rows.end == matrix.rows) {
     read_directly(delivery);
@@ -200,10 +200,10 @@ void Loader::upload(const Delivery& delivery, Range rows, std::span<const std::b
   }
 }
 
-void check_plain_weights(const Description& model, const WeightFiles& files) {
+void check_plain_weights(const Graph& model, const WeightFiles& files) {
   std::vector<std::byte> piece;
   for (const Parameter& parameter : model.parameters) {
-    if (parameter.trains) continue;
+    if (parameter.requires_grad) continue;
     const int64_t step = staged_rows(parameter);
     for (const StoredWeight& source : *parameter.sources) {
       if (is_quantized(source.matrix.encoding)) break;

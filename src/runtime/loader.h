@@ -18,7 +18,7 @@ namespace shardfit {
 /// `Staging` counts.
 class Loader {
  public:
-  Loader(const Description& model, int threads, WeightFiles& files, Reporter reporter);
+  Loader(const Graph& model, int threads, WeightFiles& files, Reporter reporter);
   ~Loader();
 
   /// Fills each arena's weights and the spill file. Skips the experts that stay on disk.
@@ -39,7 +39,7 @@ class Loader {
   void send(const Piece& piece);
   void upload(const Delivery& delivery, Range rows, std::span<const std::byte> packed);
 
-  const Description& model_;
+  const Graph& model_;
   WeightFiles& files_;
   Reporter reporter_;
   Staging staging_;
@@ -50,6 +50,6 @@ class Loader {
 };
 
 /// Throws if an unquantized weight has NaN or infinity. Loading does not check those weights.
-void check_plain_weights(const Description& model, const WeightFiles& files);
+void check_plain_weights(const Graph& model, const WeightFiles& files);
 
 }  // namespace shardfit

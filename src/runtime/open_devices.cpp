@@ -88,8 +88,8 @@ void DeviceOpener::test_training(const DeviceName& name, const cuda::KernelUse& 
                name.text() + " gives wrong answers in its known-answer test of gradients");
 }
 
-std::vector<std::unique_ptr<Device>> open_devices(const Description& model,
-                                                  const Placement& placement, const Rig& rig) {
+std::vector<std::unique_ptr<Device>> open_devices(const Graph& model, const Placement& placement,
+                                                  const Rig& rig) {
   check_devices_exist(placement);
   DeviceOpener opener(rig, placement.sizing.threads);
   const cuda::KernelUse use = placement.uses_gpu() || placement.sizing.training

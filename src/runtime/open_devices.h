@@ -41,7 +41,7 @@ class DeviceOpener {
 
 /// Returns a device for each entry of the placement, or null for an unused entry. Every GPU has
 /// passed `test_kernels`. With `CheckConfig::enabled`, every host device has passed it too.
-std::vector<std::unique_ptr<Device>> open_devices(const Description& model,
-                                                  const Placement& placement, const Rig& rig);
+std::vector<std::unique_ptr<Device>> open_devices(const Graph& model, const Placement& placement,
+                                                  const Rig& rig);
 
 }  // namespace shardfit

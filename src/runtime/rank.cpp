@@ -60,7 +60,7 @@ void obey(const Rank& rank, const Shard& shard, Transport& transport, Interposer
 
 Rank Rank::load(RankSetup setup, const Reporter& reporter) {
   const RankPlacement& own = setup.placed.ranks[setup.transport->rank()];
-  const std::shared_ptr<const Description> model(own.shard, &own.shard->model);
+  const std::shared_ptr<const Graph> model(own.shard, &own.shard->model);
   std::vector<std::unique_ptr<Device>> devices = open_devices(*model, own.placement, setup.rig);
   Post post{setup.placed.team.grid, {}, *setup.transport, *devices.front()};
   for (const Seat& seat : setup.placed.team.seats) post.names.push_back(seat.device.name);

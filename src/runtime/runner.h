@@ -23,7 +23,7 @@ class Runner {
  public:
   virtual ~Runner() = default;
 
-  virtual const Description& model() const = 0;
+  virtual const Graph& model() const = 0;
   virtual const Sizing& sizing() const = 0;
   virtual Sequences& sequences() = 0;
 

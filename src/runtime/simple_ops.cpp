@@ -10,24 +10,24 @@ op::EachRow move_stripes(const Operand& in, const StridedSlice& from, const Oper
   return {rule::MoveStripes{runs, in.region, from, out.region, to, adds}, in, {}, out};
 }
 
-StridedSlice stripes_of(const step::Join& join, int input) {
-  const int64_t period = join.runs[0] + join.runs[1];
-  return {period, input == 0 ? Range{0, join.runs[0]} : Range{join.runs[0], period}};
+StridedSlice stripes_of(const node::Concat& join, int input) {
+  const int64_t period = join.widths[0] + join.widths[1];
+  return {period, input == 0 ? Range{0, join.widths[0]} : Range{join.widths[0], period}};
 }
 
-rule::Reweigh reweigh_rule(const step::Reweigh& step, const Operands& operands) {
+rule::Reweigh reweigh_rule(const node::RouterWeights& step, const Operands& operands) {
   const std::optional<Weight>& gains = operands.weight;
   return {{1, operands.first.width / 2},
           operands.first.region,
           gains ? gains->matrix.columns : operands.last.width,
           gains ? Region() : operands.last.region,
           gains.value_or(Weight()),
-          step.form,
+          step.params,
           operands.out.region};
 }
 
-std::vector<Op> simple_ops(const step::Kind& kind, const Operands& operands, const Spec& spec,
-                           std::span<const Region> angles) {
+std::vector<Op> simple_ops(const node::Kind& kind, const Operands& operands,
+                           const ModelConfig& spec, std::span<const Region> angles) {
   const Operand& first = operands.first;
   const Operand& last = operands.last;
   const Operand& out = operands.out;
@@ -38,53 +38,56 @@ std::vector<Op> simple_ops(const step::Kind& kind, const Operands& operands, con
   };
   return std::visit(
       Overloaded{
-          [&](const step::Rope& rope) {
+          [&](const node::Rope& rope) {
             return one(op::Rope{first, rope.head_dim, spec.rotaries[rope.rotary].width(),
                                 angles[rope.rotary], out});
           },
-          [&](const step::Gate& gate) {
+          [&](const node::Gate& gate) {
             return one(op::Combine{gate.function, first, last, out});
           },
-          [&](const step::Add& /*add*/) {
+          [&](const node::Add& /*add*/) {
             return one(op::Combine{Epilogue::add, first, last, out});
           },
-          [&](const step::Activate& each) {
-            return one(op::Activate{first, each.activation, out});
+          [&](const node::Unary& each) {
+            return one(op::Activate{first, each.function, out});
           },
-          [&](const step::Route& route) {
+          [&](const node::Route& route) {
             return one(op::Route{first, route.routing, out});
           },
-          [&](const step::Mix& /*mix*/) {
+          [&](const node::MoeCombine& /*mix*/) {
             return one(op::Mix{first, last, out});
           },
-          [&](const step::HeadProduct& product) {
-            return one(op::HeadProduct{last, operands.weight.value(), product.form, out});
+          [&](const node::PerHeadMatmul& product) {
+            return one(op::HeadProduct{last, operands.weight.value(), product.head_rows, out});
           },
-          [&](const step::Take& take) {
-            return one(
-                move_stripes(first, take.stripes, out, whole_runs(take.stripes.columns.size())));
+          [&](const node::Slice& take) {
+            return one(move_stripes(first, take.slice, out, whole_runs(take.slice.columns.size())));
           },
-          [&](const step::Join& join) {
+          [&](const node::Concat& join) {
             return std::vector<Op>{
-                move_stripes(first, whole_runs(join.runs[0]), out, stripes_of(join, 0)),
-                move_stripes(last, whole_runs(join.runs[1]), out, stripes_of(join, 1))};
+                move_stripes(first, whole_runs(join.widths[0]), out, stripes_of(join, 0)),
+                move_stripes(last, whole_runs(join.widths[1]), out, stripes_of(join, 1))};
           },
-          [&](const step::Normalize& norm) {
-            return each_row(rule::Normalize{
-                {out.width / norm.run, norm.run}, first.region, norm.epsilon, out.region});
+          [&](const node::WeightlessRmsNorm& norm) {
+            return each_row(rule::Normalize{{out.width / norm.group_size, norm.group_size},
+                                            first.region,
+                                            norm.epsilon,
+                                            out.region});
           },
-          [&](const step::Scale& /*scale*/) {
+          [&](const node::Scale& /*scale*/) {
             return each_row(rule::Scale{row, first.region, operands.weight.value(), out.region});
           },
-          [&](const step::SigmoidGate& /*gate*/) {
+          [&](const node::SigmoidGate& /*gate*/) {
             return each_row(
                 rule::SigmoidGate{row, first.region, first.width == 1, last.region, out.region});
           },
-          [&](const step::RankExperts& rank) {
+          [&](const node::GroupedTopK& rank) {
             return each_row(rule::RankExperts{row, first.region, operands.weight.value(),
                                               rank.grouping, out.region});
           },
-          [&](const step::Reweigh& reweigh) { return each_row(reweigh_rule(reweigh, operands)); },
+          [&](const node::RouterWeights& reweigh) {
+            return each_row(reweigh_rule(reweigh, operands));
+          },
           [&](const auto& /*other*/) -> std::vector<Op> {
             fail<Error>("a step of kind {} is not a simple one", kind.index());
           }},

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "device/ops.h"
-#include "model/description.h"
+#include "model/graph/graph.h"
 
 namespace shardfit {
 
@@ -18,8 +18,8 @@ struct Operands {
 };
 
 /// Returns the device ops for a node that keeps no state and whose weight is never split.
-std::vector<Op> simple_ops(const step::Kind& kind, const Operands& operands, const Spec& spec,
-                           std::span<const Region> angles);
+std::vector<Op> simple_ops(const node::Kind& kind, const Operands& operands,
+                           const ModelConfig& spec, std::span<const Region> angles);
 
 /// Returns an op that copies or adds a strided slice of `in` to a strided slice of `out`. Both
 /// slices must repeat the same number of times in a row.
@@ -32,9 +32,9 @@ inline StridedSlice whole_runs(int64_t length) {
 }
 
 /// Returns the columns of a concatenation's output that come from one input.
-StridedSlice stripes_of(const step::Join& join, int input);
+StridedSlice stripes_of(const node::Concat& join, int input);
 
 /// Returns the op for one token. `operands.last` holds the router scores, unless there is a weight.
-rule::Reweigh reweigh_rule(const step::Reweigh& step, const Operands& operands);
+rule::Reweigh reweigh_rule(const node::RouterWeights& step, const Operands& operands);
 
 }  // namespace shardfit

@@ -14,8 +14,8 @@ namespace {
 
 class Lowering {
  public:
-  Lowering(const Description& model, const Placement& placement, Phase phase,
-           const Footprint& footprint, const std::vector<Arena>& arenas, const WeightFiles& files)
+  Lowering(const Graph& model, const Placement& placement, Phase phase, const Footprint& footprint,
+           const std::vector<Arena>& arenas, const WeightFiles& files)
       : model_(model),
         placement_(placement),
         phase_(phase),
@@ -23,14 +23,14 @@ class Lowering {
         arenas_(arenas),
         files_(files),
         last_uses_(last_uses(model)),
-        carried_(carried_values(model)),
+        carried_(live_in_activations(model)),
         next_slots_(arenas.size()) {}
 
-  std::vector<Stage> run(const std::set<ValueId>& tapped) {
+  std::vector<Stage> run(const std::set<ActivationId>& tapped) {
     for (size_t unit = 0; unit < model_.units.size(); ++unit) {
       enter(unit);
-      for (const Step& step : model_.units[unit].steps) {
-        const RowKind rows = model_.values[step.output].rows;
+      for (const Node& step : model_.units[unit].nodes) {
+        const RowKind rows = model_.activations[step.output].rows;
         if (rows != open_.rows) close();
         open_.rows = rows;
         add(step);
@@ -48,7 +48,9 @@ class Lowering {
  private:
   const Arena& arena() const { return arenas_[open_.device]; }
   uint64_t slot_bytes() const { return arena().slots.front().bytes; }
-  Operand operand(ValueId value) const { return operand_of(value, model_, footprint_, arena()); }
+  Operand operand(ActivationId value) const {
+    return operand_of(value, model_, footprint_, arena());
+  }
 
   void enter(size_t unit) {
     unit_ = static_cast<int>(unit);
@@ -61,11 +63,11 @@ class Lowering {
     open_.store = store;
     streamed_ = store != runner;
     if (runner == source) return;
-    const Unit& entered = model_.units[unit];
-    for (const ValueId value : carried_[unit]) {
-      const bool is_choices = entered.is_experts() && value == entered.steps.front().inputs[1];
+    const PlacementUnit& entered = model_.units[unit];
+    for (const ActivationId value : carried_[unit]) {
+      const bool is_choices = entered.is_experts() && value == entered.nodes.front().inputs[1];
       stages_.push_back({.device = runner,
-                         .rows = model_.values[value].rows,
+                         .rows = model_.activations[value].rows,
                          .transfer = Stage::Transfer{
                              source, operand_of(value, model_, footprint_, arenas_[source]),
                              operand(value), is_choices ? expert_count(model_, entered) : 0}});
@@ -87,7 +89,7 @@ class Lowering {
     if (streamed_ && slot_used_ + bytes > slot_bytes()) close();
   }
 
-  void make_room_for(const Step& step) {
+  void make_room_for(const Node& step) {
     uint64_t bytes = 0;
     for (const ParameterId id : step.parameters) bytes += stride_of(model_.parameters[id]);
     make_room(bytes);
@@ -109,13 +111,13 @@ class Lowering {
   }
 
   // Also makes room for the node's weights, so that the cache and the weights share a segment.
-  Region cache_of(const Step& step) {
+  Region cache_of(const Node& step) {
     make_room_for(step);
     const int index = step.state().value();
     const LayerState& state = model_.states[index];
     const uint64_t page = page_bytes(state, placement_.sizing);
     Region own = arenas_[home_.device].caches.at(index);
-    if (state.fixed_floats > 0) own.bytes = placement_.sizing.batch * page;
+    if (state.recurrent_floats > 0) own.bytes = placement_.sizing.batch * page;
     if (home_.device == open_.device) return own;
     if (open_.cache_loan) close();
     open_.cache_loan = {own, arena().borrowed_cache.part(0, own.bytes), page,
@@ -145,53 +147,53 @@ class Lowering {
     return {to, matrix};
   }
 
-  std::optional<Weight> weight_if_any(const Step& step, size_t index) {
+  std::optional<Weight> weight_if_any(const Node& step, size_t index) {
     if (index >= step.parameters.size()) return std::nullopt;
     return weight(step.parameters[index]);
   }
 
-  void add(const Step& step) {
+  void add(const Node& step) {
     const auto in = [&](size_t index) { return operand(step.inputs[index]); };
     const Operand out = operand(step.output);
     const auto emit = [&](const Op& operation) { open_.ops.push_back(operation); };
     std::visit(
-        Overloaded{[&](const step::Embed& embed) { add_embed(step, embed); },
-                   [&](const step::Linear& linear) { add_linear(step, linear.epilogue); },
-                   [&](const step::Attention& attention) { add_attention(step, attention); },
-                   [&](const step::Experts& experts) { add_experts(step, experts); },
-                   [&](const step::Convolve& /*convolution*/) {
+        Overloaded{[&](const node::Embedding& embed) { add_embed(step, embed); },
+                   [&](const node::Linear& linear) { add_linear(step, linear.epilogue); },
+                   [&](const node::Attention& attention) { add_attention(step, attention); },
+                   [&](const node::MoeFfn& experts) { add_experts(step, experts); },
+                   [&](const node::CausalConv1d& /*convolution*/) {
                      const Region history = cache_of(step);
                      emit(op::Convolve{in(0), weight(step.parameters[0]), history, out});
                    },
-                   [&](const step::Delta& delta) {
+                   [&](const node::GatedDeltaNet& delta) {
                      const Region states = cache_of(step);
                      emit(op::Delta{in(0), in(1), in(2), in(3), in(4), weight(step.parameters[0]),
                                     weight(step.parameters[1]), delta.heads, states, out});
                    },
-                   [&](const step::Norm& norm) {
+                   [&](const node::Norm& norm) {
                      make_room_for(step);
-                     emit(op::Norm{in(0), weight(step.parameters[0]), norm.form, out,
+                     emit(op::Norm{in(0), weight(step.parameters[0]), norm.params, out,
                                    weight_if_any(step, 1)});
                    },
-                   [&](const step::Round& round) {
+                   [&](const node::FakeQuant& round) {
                      make_room_for(step);
-                     emit(op::Round{in(0), round.rounding, weight_if_any(step, 0),
+                     emit(op::Round{in(0), round.params, weight_if_any(step, 0),
                                     weight_if_any(step, 1), out});
                    },
-                   [&](const step::Select& /*select*/) {
+                   [&](const node::GatherRows& /*select*/) {
                      emit(op::Select{in(0), out});
                    },
-                   [&](const step::Copy& copy) {
+                   [&](const node::Copy& copy) {
                      emit(op::Copy{step.inputs.empty() ? Operand{.rows = out.rows} : in(0),
                                    copy.columns, copy.first_column, out});
                    },
-                   [&](const step::Sum& /*sum*/) {
+                   [&](const node::AllReduce& /*sum*/) {
                      exchange({in(0), out});
                    },
-                   [&](const step::Send& send) {
+                   [&](const node::Send& send) {
                      exchange({in(0), std::nullopt, send.to});
                    },
-                   [&](const step::Receive& receive) {
+                   [&](const node::Receive& receive) {
                      exchange({std::nullopt, out, receive.from});
                    },
                    [&](const auto& /*simple*/) {
@@ -199,7 +201,7 @@ class Lowering {
                      const Operands operands{in(0), in(step.inputs.size() - 1), out,
                                              weight_if_any(step, 0)};
                      std::ranges::for_each(
-                         simple_ops(step.kind, operands, model_.spec, arena().angles), emit);
+                         simple_ops(step.kind, operands, model_.config, arena().angles), emit);
                    }},
         step.kind);
   }
@@ -209,16 +211,16 @@ class Lowering {
     close();
   }
 
-  void add_embed(const Step& step, const step::Embed& kind) {
+  void add_embed(const Node& step, const node::Embedding& kind) {
     op::Embed embed{.gathered = streamed_,
                     .out = operand(step.output),
                     .by_position = kind.by_position,
                     .scale = kind.scale,
-                    .held = kind.held};
+                    .held = kind.local_rows};
     if (streamed_) close();  // A segment that gathers reads nothing else.
     embed.table = streamed_ ? gather(step.parameters[0]) : weight(step.parameters[0]);
     if (streamed_) open_.gathers = kind.by_position ? &TokenRecord::position : &TokenRecord::id;
-    open_.held = kind.held;
+    open_.held = kind.local_rows;
     open_.ops.emplace_back(embed);
   }
 
@@ -239,7 +241,7 @@ class Lowering {
     return {gathered, rows};
   }
 
-  void add_attention(const Step& step, const step::Attention& kind) {
+  void add_attention(const Node& step, const node::Attention& kind) {
     const LayerState& state = model_.states[kind.state];
     const KvLayout layout = kv_layout(state, placement_.sizing);
     const int32_t ring = ring_pages(state, placement_.sizing);
@@ -250,7 +252,7 @@ class Lowering {
                                          weight_if_any(step, 0)});
   }
 
-  void add_experts(const Step& step, const step::Experts& kind) {
+  void add_experts(const Node& step, const node::MoeFfn& kind) {
     const bool cached = home_.store() != open_.device;
     const auto stack = [&](ParameterId id) -> Stack {
       const Parameter& parameter = model_.parameters[id];
@@ -261,10 +263,11 @@ class Lowering {
                          cache.bytes - stride + parameter.matrix.bytes()),
               parameter.matrix, stride};
     };
-    const auto projection = [&](const step::Experts::Projection& given) {
+    const auto projection = [&](const node::MoeFfn::Projection& given) {
       op::Experts::Projection bound{stack(given.weight)};
       if (given.bias) bound.bias = stack(*given.bias);
-      if (const auto& rule = model_.parameters[given.weight].input; rule && given.rounds) {
+      if (const auto& rule = model_.parameters[given.weight].input_quant;
+          rule && given.quantizes_input) {
         bound.rounding = rule->format.quantization;
         if (!rule->parameters.empty()) bound.scale = stack(rule->parameters[0]);
         if (rule->parameters.size() > 1) bound.zero_point = stack(rule->parameters[1]);
@@ -289,7 +292,7 @@ class Lowering {
     if (cached) close();
   }
 
-  void add_linear(const Step& step, Epilogue epilogue) {
+  void add_linear(const Node& step, Epilogue epilogue) {
     const Matrix& matrix = model_.parameters[step.parameters[0]].matrix;
     const bool biased = step.parameters.size() > 1;
     const uint64_t bias_bytes =
@@ -323,20 +326,20 @@ class Lowering {
     }
   }
 
-  void discard_inputs(const Step& step) {
-    for (const ValueId input : step.inputs) {
+  void discard_inputs(const Node& step) {
+    for (const ActivationId input : step.inputs) {
       if (last_uses_[input] == &step) open_.ops.emplace_back(op::Discard{operand(input).region});
     }
   }
 
-  const Description& model_;
+  const Graph& model_;
   const Placement& placement_;
   Phase phase_;
   const Footprint& footprint_;
   const std::vector<Arena>& arenas_;
   const WeightFiles& files_;
-  std::vector<const Step*> last_uses_;
-  std::vector<std::vector<ValueId>> carried_;
+  std::vector<const Node*> last_uses_;
+  std::vector<std::vector<ActivationId>> carried_;
   std::vector<int> next_slots_;
 
   std::vector<Stage> stages_;
@@ -349,15 +352,15 @@ class Lowering {
 
 }  // namespace
 
-std::vector<Stage> lower(const Description& model, const Placement& placement, Phase phase,
+std::vector<Stage> lower(const Graph& model, const Placement& placement, Phase phase,
                          const Footprint& footprint, const std::vector<Arena>& arenas,
-                         const WeightFiles& files, const std::set<ValueId>& tapped) {
+                         const WeightFiles& files, const std::set<ActivationId>& tapped) {
   return Lowering(model, placement, phase, footprint, arenas, files).run(tapped);
 }
 
-Operand operand_of(ValueId value, const Description& model, const Footprint& footprint,
+Operand operand_of(ActivationId value, const Graph& model, const Footprint& footprint,
                    const Arena& arena) {
-  const Value& shape = model.values[value];
+  const Activation& shape = model.activations[value];
   const uint64_t bytes = footprint.sizing.most_rows(shape.rows) * shape.width * sizeof(float);
   return {arena.activations.part(footprint.value_offsets[value], bytes), shape.rows, shape.width};
 }

@@ -66,18 +66,18 @@ struct Stage {
 
   std::vector<Op> ops;
   /// A tapped activation that the last op completes.
-  std::optional<std::pair<ValueId, Operand>> tapped;
+  std::optional<std::pair<ActivationId, Operand>> tapped;
   std::optional<Exchange> exchange;  ///< Runs after the ops.
 };
 
 /// Binds the graph's nodes to memory and splits them into segments. A segment ends at a change of
 /// device, at a tap, at communication between ranks, and where streamed weights fill a ring slot.
-std::vector<Stage> lower(const Description& model, const Placement& placement, Phase phase,
+std::vector<Stage> lower(const Graph& model, const Placement& placement, Phase phase,
                          const Footprint& footprint, const std::vector<Arena>& arenas,
-                         const WeightFiles& files, const std::set<ValueId>& tapped);
+                         const WeightFiles& files, const std::set<ActivationId>& tapped);
 
 /// Returns the location of an activation in a device's arena.
-Operand operand_of(ValueId value, const Description& model, const Footprint& footprint,
+Operand operand_of(ActivationId value, const Graph& model, const Footprint& footprint,
                    const Arena& arena);
 
 }  // namespace shardfit

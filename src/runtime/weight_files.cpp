@@ -6,8 +6,7 @@
 
 namespace shardfit {
 
-WeightFiles::WeightFiles(const Description& model, const Assignment& homes,
-                         std::vector<File> shards)
+WeightFiles::WeightFiles(const Graph& model, const Assignment& homes, std::vector<File> shards)
     : model_(model), files_(std::move(shards)) {
   if (model.adapter) files_.push_back(model.adapter->duplicate());
   uint64_t bytes = 0;
@@ -25,10 +24,10 @@ StoredRange WeightFiles::find(ParameterId id, Plane plane, int64_t expert) const
             spill_offsets_.at(id) + expert * stride_of(parameter) + parameter.matrix.offset(plane),
             parameter.matrix.bytes(plane)};
   }
-  const Excerpt part = parameter.part();
+  const ShardSlice part = parameter.local_slice();
   StoredRange range = parameter.source(expert).range_of(plane);
   range.offset +=
-      part.whole.extent(plane, part.rows).begin + part.columns.begin * part.whole.element_bytes();
+      part.full.extent(plane, part.rows).begin + part.columns.begin * part.full.element_bytes();
   range.bytes = parameter.matrix.bytes(plane);
   return range;
 }

@@ -7,7 +7,7 @@
 
 #include "base/file.h"
 #include "device/device.h"
-#include "model/description.h"
+#include "model/graph/graph.h"
 #include "plan/home.h"
 
 namespace shardfit {
@@ -17,7 +17,7 @@ namespace shardfit {
 class WeightFiles {
  public:
   /// `model` must outlive this object.
-  WeightFiles(const Description& model, const Assignment& homes, std::vector<File> shards);
+  WeightFiles(const Graph& model, const Assignment& homes, std::vector<File> shards);
 
   /// Indexed by `StoredRange::shard`.
   std::span<const File> files() const { return files_; }
@@ -32,7 +32,7 @@ class WeightFiles {
   void spill(ParameterId id, uint64_t offset, std::span<const std::byte> bytes);
 
  private:
-  const Description& model_;
+  const Graph& model_;
   std::vector<File> files_;
   std::map<ParameterId, uint64_t> spill_offsets_;
 };

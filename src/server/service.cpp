@@ -231,7 +231,7 @@ void Service::run(const Served& served) {
   const text::Tokenizer* tokenizer =
       served.codec.has_tokenizer() ? &served.codec.tokenizer() : nullptr;
   served.codec.has_template();  // Loading may warn, and warnings must come from this thread.
-  const Offer offer{served.codec, served.defaults, served.engine.runner().model().spec.vocabulary,
+  const Offer offer{served.codec, served.defaults, served.engine.runner().model().config.vocabulary,
                     served.engine.supervisor.plan().context};
   const MemoryLimits limits(max_body_size_, offer.context);
   const Answer::Setting setting{served.name, tokenizer, metrics_, stages_, limits, offer.context};

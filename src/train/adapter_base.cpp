@@ -3,14 +3,14 @@
 #include <cmath>
 
 #include "hub/checksum.h"
-#include "model/flow.h"
-#include "model/passes.h"
+#include "model/graph/dataflow.h"
+#include "model/passes/quantize.h"
 #include "quant/half.h"
 #include "train/stored_floats.h"
 
 namespace shardfit::train {
 
-std::string base_digest(const Description& model, const std::vector<LowRank>& pairs,
+std::string base_digest(const Graph& model, const std::vector<LoraPair>& pairs,
                         std::span<const File> shards) {
   constexpr size_t kMostWeights = 32;
   constexpr float kLeastNormalF16 = 0x1p-14F;
@@ -25,9 +25,9 @@ std::string base_digest(const Description& model, const std::vector<LowRank>& pa
   return digest.hex();
 }
 
-bool restore_base(Description& model, const std::vector<LowRank>& pairs,
-                  const AdapterBaseModel& base, std::span<const File> shards) {
-  const auto matches = [&](const Description& some) {
+bool restore_base(Graph& model, const std::vector<LoraPair>& pairs, const AdapterBaseModel& base,
+                  std::span<const File> shards) {
+  const auto matches = [&](const Graph& some) {
     return base_digest(some, pairs, shards) == base.digest;
   };
   const auto is_plain = [&](ParameterId id) {
@@ -36,15 +36,15 @@ bool restore_base(Description& model, const std::vector<LowRank>& pairs,
   };
   LoadSchemes schemes(base.quantize, base.quantize_head, base.group_size);
   // A model that `compress` wrote with the same schemes needs no further quantization.
-  if (matches(model) || std::ranges::none_of(pairs, is_plain, &LowRank::weight))
+  if (matches(model) || std::ranges::none_of(pairs, is_plain, &LoraPair::weight))
     schemes.blocks.reset();
-  const auto has_plain = [&](const Unit& unit) {
-    const std::vector<ParameterId> ids = parameters_of(unit.steps);
+  const auto has_plain = [&](const PlacementUnit& unit) {
+    const std::vector<ParameterId> ids = parameters_of(unit.nodes);
     return !ids.empty() && is_plain(ids.front());
   };
-  if (!has_plain(model.units.front()) && !has_plain(model.units[model.head()]))
-    schemes.head.reset();
-  Description restored = model;
+  if (!has_plain(model.units.front()) && !has_plain(model.units[model.lm_head()]))
+    schemes.lm_head.reset();
+  Graph restored = model;
   quantize_on_load(restored, schemes, {});
   if (!matches(restored)) return false;
   model = std::move(restored);

@@ -6,7 +6,7 @@ namespace shardfit::train {
 // The attention probabilities are not saved, but recomputed for one tile of queries at a time. Each
 // batched GEMM takes one query head from every GQA group, so that no two batch entries accumulate
 // into the same KV head.
-void Mover::attention_gradient(const step::Attention& kind, const Tape::Move& move) {
+void Mover::attention_gradient(const node::Attention& kind, const Tape::TapeNode& move) {
   const LayerState& state = model_.states[kind.state];
   const int64_t head_dim = state.head_dim;
   const int64_t value_dim = state.value_dim();
@@ -16,7 +16,7 @@ void Mover::attention_gradient(const step::Attention& kind, const Tape::Move& mo
   const Region scratch = region(move.scratch);
   const int64_t most_scores = state.heads * kAttentionBackwardQueries * tokens;
   const Region sink_terms = scratch.words_from(2 * most_scores);
-  const std::optional<Weight> sinks = weight_if_any(*move.step, 0);
+  const std::optional<Weight> sinks = weight_if_any(*move.node, 0);
   if (sinks) issue(rule::Widen{{heads}, *sinks, 0, aids_.vector});
   for (size_t input = 1; input < move.gradients.size(); ++input) sum_for(move.gradients[input]);
 
@@ -26,12 +26,12 @@ void Mover::attention_gradient(const step::Attention& kind, const Tape::Move& mo
     issue(product);
   };
   const auto differentiate = [&](Range queries, Range keys, int64_t member) {
-    const auto of_queries = [&](ValueId value) {
+    const auto of_queries = [&](ActivationId value) {
       const int64_t each = width(value) / heads;
       return op::Strided{region(value).words_from(queries.begin * width(value) + member * each),
                          width(value), group * each};
     };
-    const auto of_keys = [&](ValueId value) {
+    const auto of_keys = [&](ActivationId value) {
       return op::Strided{region(value).words_from(keys.begin * width(value)), width(value),
                          head_dim};
     };
@@ -56,12 +56,12 @@ void Mover::attention_gradient(const step::Attention& kind, const Tape::Move& mo
         sinks ? sink_terms.words_from(queries.begin * heads + member) : Region(),
         group,
         heads});
-    multiply({gradients, of_keys(move.inputs[1]), of_queries(move.gradients[0].value), asking,
+    multiply({gradients, of_keys(move.inputs[1]), of_queries(move.gradients[0].buffer), asking,
               head_dim, seen});
-    multiply({gradients.turned(), of_queries(move.inputs[0]), of_keys(move.gradients[1].value),
+    multiply({gradients.turned(), of_queries(move.inputs[0]), of_keys(move.gradients[1].buffer),
               seen, head_dim, asking, true});
-    multiply({weights.turned(), of_queries(move.output), of_keys(move.gradients.back().value), seen,
-              value_dim, asking, true});
+    multiply({weights.turned(), of_queries(move.output), of_keys(move.gradients.back().buffer),
+              seen, value_dim, asking, true});
   };
   for (const Range& sequence : batch_.sequences) {
     for (int64_t first = sequence.begin; first < sequence.end; first += kAttentionBackwardQueries) {
@@ -71,26 +71,26 @@ void Mover::attention_gradient(const step::Attention& kind, const Tape::Move& mo
       for (int64_t member = 0; member < group; ++member) differentiate(queries, keys, member);
     }
   }
-  if (sinks) add_rows_to(move.step->parameters.front(), sink_terms, tokens);
+  if (sinks) add_rows_to(move.node->parameters.front(), sink_terms, tokens);
 }
 
-void Mover::head_product_gradient(const step::HeadProduct& kind, const Tape::Move& move) {
-  const ParameterId id = move.step->parameters.front();
-  const PerHeadRows& form = kind.form;
+void Mover::head_product_gradient(const node::PerHeadMatmul& kind, const Tape::TapeNode& move) {
+  const ParameterId id = move.node->parameters.front();
+  const PerHeadRows& form = kind.head_rows;
   const int64_t tokens = rows(move.output);
-  if (const Tape::Gradient& wanted = move.gradients.back(); wanted.value != Tape::kNone) {
+  if (const Tape::Gradient& wanted = move.gradients.back(); wanted.buffer != Tape::kNone) {
     site_.issue(device_,
                 op::HeadProduct{operand(move.output),
                                 weight(id),
                                 {form.period, form.rows, !form.transposed},
-                                operand(wanted.value),
-                                wanted.adds},
+                                operand(wanted.buffer),
+                                wanted.accumulates},
                 tokens);
   }
-  if (!parameter(id).trains) return;
+  if (!parameter(id).requires_grad) return;
 
-  const ValueId along_rows = form.transposed ? move.inputs.back() : move.output;
-  const ValueId along_columns = form.transposed ? move.output : move.inputs.back();
+  const ActivationId along_rows = form.transposed ? move.inputs.back() : move.output;
+  const ActivationId along_columns = form.transposed ? move.output : move.inputs.back();
   const int64_t columns = parameter(id).matrix.columns;
   const int64_t heads = width(along_columns) / columns;
   const int64_t apart =

@@ -11,7 +11,7 @@ bool is_checkpoint_due(const FinetuneOptions& options, int64_t step, int64_t ste
   return options.save_every && (step % *options.save_every == 0 || step == steps);
 }
 
-CheckpointSeries::CheckpointSeries(const FinetuneOptions& options, const Description& model,
+CheckpointSeries::CheckpointSeries(const FinetuneOptions& options, const Graph& model,
                                    int64_t steps)
     : options_(options), steps_(steps) {
   const std::vector<int64_t> saved = checkpoint_steps(options.output);

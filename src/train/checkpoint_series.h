@@ -14,7 +14,7 @@ bool is_checkpoint_due(const FinetuneOptions& options, int64_t step, int64_t ste
 class CheckpointSeries {
  public:
   /// Throws if this run would lose checkpoints that are in the output. `options` must outlive this.
-  CheckpointSeries(const FinetuneOptions& options, const Description& model, int64_t steps);
+  CheckpointSeries(const FinetuneOptions& options, const Graph& model, int64_t steps);
 
   /// Returns the step of the latest checkpoint that this run saved or resumed from, or 0.
   int64_t last_step() const { return last_step_; }

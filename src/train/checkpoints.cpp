@@ -8,7 +8,7 @@
 #include "checkpoint/writer/file_names.h"
 #include "checkpoint/writer/output_target.h"
 #include "hub/checksum.h"
-#include "model/adapters.h"
+#include "model/passes/lora.h"
 #include "train/schedule.h"
 #include "train/stored_floats.h"
 #include "verify/replay.h"
@@ -42,7 +42,7 @@ void for_each_run(const Parameter& parameter,
   }
 }
 
-void append(SafetensorsWriter& writer, const Description& model, Learned& learned, ParameterId id,
+void append(SafetensorsWriter& writer, const Graph& model, Learned& learned, ParameterId id,
             Learned::Array array) {
   for_each_run(model.parameters[id], [&](int64_t first, std::span<float> values) {
     learned.read(array, id, first, values);
@@ -93,19 +93,19 @@ std::vector<int64_t> checkpoint_steps(const fs::path& output) {
   return steps;
 }
 
-bool starts_from(const Description& model, const fs::path& folder) {
+bool starts_from(const Graph& model, const fs::path& folder) {
   std::error_code unknown;
   return model.adapter && fs::equivalent(model.adapter->path().parent_path(), folder, unknown);
 }
 
-uint64_t state_bytes(const Description& model) {
+uint64_t state_bytes(const Graph& model) {
   uint64_t bytes = 0;
   for (const Parameter& parameter : model.parameters)
-    bytes += parameter.trains ? parameter.bytes() : 0;
+    bytes += parameter.requires_grad ? parameter.bytes() : 0;
   return std::size(kSavedArrays) * bytes;
 }
 
-void write_state(const fs::path& folder, const Description& model, Learned& learned,
+void write_state(const fs::path& folder, const Graph& model, Learned& learned,
                  const RunIdentity& identity, bool is_temporary) {
   std::vector<SafetensorsWriter::Tensor> tensors;
   for (const ParameterId id : learned.ids()) {
@@ -161,8 +161,7 @@ void check_state(const fs::path& folder) {
     fail("--resume: {}/{} is damaged", shown, kStateArrays);
 }
 
-void read_state(const fs::path& folder, const Description& model, Learned& learned,
-                Transport& ranks) {
+void read_state(const fs::path& folder, const Graph& model, Learned& learned, Transport& ranks) {
   std::optional<File> file;
   std::map<std::string, TensorInfo> tensors;
   if (ranks.rank() == 0) {
@@ -188,7 +187,7 @@ void read_state(const fs::path& folder, const Description& model, Learned& learn
   }
 }
 
-void write_adapter(const fs::path& folder, const Description& model, Learned& learned,
+void write_adapter(const fs::path& folder, const Graph& model, Learned& learned,
                    const AdapterFiles& adapter, const AdapterBaseModel& base) {
   std::vector<SafetensorsWriter::Tensor> tensors;
   for (const ParameterId id : learned.ids()) {
@@ -200,7 +199,7 @@ void write_adapter(const fs::path& folder, const Description& model, Learned& le
                        Encoding::f32,
                        {whole.rows, whole.columns}});
   }
-  const std::map<std::string, TensorInfo> idle = idle_adapter_tensors(model, adapter);
+  const std::map<std::string, TensorInfo> idle = unused_adapter_tensors(model, adapter);
   for (const auto& [name, tensor] : idle) {
     const std::optional<Encoding> encoding = encoding_of_dtype(tensor.dtype);
     if (!encoding) fail("tensor {} is {}, but must be BF16, F16 or F32", quote(name), tensor.dtype);

@@ -22,7 +22,7 @@ std::vector<int64_t> checkpoint_steps(const fs::path& output);
 bool has_foreign_files(const fs::path& folder);
 
 /// Whether the adapter from which `model` starts training is in `folder`.
-bool starts_from(const Description& model, const fs::path& folder);
+bool starts_from(const Graph& model, const fs::path& folder);
 
 /// The settings and data that must match for a run to resume from a checkpoint.
 struct RunIdentity {
@@ -41,21 +41,20 @@ struct StateMatch {
   bool is_of_first_release = false;
 };
 
-uint64_t state_bytes(const Description& model);
+uint64_t state_bytes(const Graph& model);
 /// Saves the optimizer state. Call it on rank 0, inside `OptimizerState::with_full_state`. A
 /// temporary state is one that the user did not ask for, and is deleted when the run finishes.
-void write_state(const fs::path& folder, const Description& model, Learned& learned,
+void write_state(const fs::path& folder, const Graph& model, Learned& learned,
                  const RunIdentity& identity, bool is_temporary);
 StateMatch match_state(const fs::path& folder, const RunIdentity& identity);
 /// Throws if the saved arrays do not match their checksum.
 void check_state(const fs::path& folder);
 /// Restores the optimizer state. All ranks must call this, but only rank 0 reads the folder.
-void read_state(const fs::path& folder, const Description& model, Learned& learned,
-                Transport& ranks);
+void read_state(const fs::path& folder, const Graph& model, Learned& learned, Transport& ranks);
 
 /// Saves the LoRA adapter in PEFT's format. Call it in the same way as `write_state`. `adapter`
 /// supplies the config and the tensors that are not trained.
-void write_adapter(const fs::path& folder, const Description& model, Learned& learned,
+void write_adapter(const fs::path& folder, const Graph& model, Learned& learned,
                    const AdapterFiles& adapter, const AdapterBaseModel& base);
 
 }  // namespace shardfit::train

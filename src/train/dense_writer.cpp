@@ -20,7 +20,7 @@ bool is_expanded(const StoredWeight& weight) {
 
 /// Activation scales, LoRA matrices and biases added by a compressor are not written.
 bool is_written(const Parameter& parameter) {
-  return !parameter.dimensions.empty() && !parameter.is_of_adapter() && !parameter.is_spare;
+  return !parameter.dimensions.empty() && !parameter.is_lora() && !parameter.is_added_bias;
 }
 
 constexpr std::pair<const char*, Encoding> kSaveDtypes[] = {
@@ -71,14 +71,14 @@ void check_fits(const TensorInfo& tensor, std::span<const float> values) {
 
 }  // namespace
 
-DenseWriter::DenseWriter(const ModelSource& files, const Description& model, uint64_t shard_bytes)
+DenseWriter::DenseWriter(const ModelSource& files, const Graph& model, uint64_t shard_bytes)
     : files_(files),
       model_(model),
       shard_bytes_(shard_bytes),
       loaded_(dtype_in(files.config())),
       expanded_(loaded_ == Encoding::f16 ? Encoding::f16 : Encoding::bf16) {
   for (const Parameter& parameter : model.parameters) {
-    if (parameter.is_of_adapter()) continue;
+    if (parameter.is_lora()) continue;
     for (const StoredWeight& source : *parameter.sources) {
       for (const TensorInfo* tensor : source.all_tensors()) accounted_.insert(tensor->name);
       if (is_written(parameter)) declare(source, parameter.count());
@@ -107,8 +107,8 @@ void DenseWriter::declare(const StoredWeight& source, int64_t experts) {
 // copy of a tied LM head is dropped, because it would be stale.
 void DenseWriter::declare_the_rest() {
   const Checkpoint& checkpoint = files_.checkpoint();
-  if (!model_.idle_modules.empty()) {
-    for (StoredWeight& weight : quantized_weights(checkpoint, model_.spec.quantization)) {
+  if (!model_.unused_modules.empty()) {
+    for (StoredWeight& weight : quantized_weights(checkpoint, model_.config.quantization)) {
       if (accounted_.contains(weight.tensors.at(Plane::codes).name)) continue;
       for (const TensorInfo* tensor : weight.all_tensors()) accounted_.insert(tensor->name);
       declare(quantized_leftovers_.emplace_back(std::move(weight)), 1);
@@ -131,7 +131,7 @@ DenseWriter::Place DenseWriter::place_of(const StoredWeight& source) const {
             static_cast<int64_t>(skipped / source.matrix.element_bytes()), source.is_transposed()};
   }
   const Matrix whole = source.full_matrix();
-  const Spec& spec = model_.spec;
+  const ModelConfig& spec = model_.config;
   const bool is_in_block = source.name.find(spec.names.blocks + ".") != std::string::npos &&
                            files_.role_of(stored) != TensorRole::lm_head;
   return {&outputs_.at(source.name),
@@ -282,12 +282,12 @@ void DenseWriter::copy_tensor(const TensorInfo& tensor, std::span<const File> sh
 
 void DenseWriter::prepare(const fs::path& folder, std::span<const File> shards) const {
   for (const Parameter& parameter : model_.parameters) {
-    for (int64_t expert = 0; parameter.is_spare && expert < parameter.count(); ++expert) {
+    for (int64_t expert = 0; parameter.is_added_bias && expert < parameter.count(); ++expert) {
       const StoredWeight& bias = parameter.source(expert);
       if (std::ranges::count(StoredFloats(bias, shards).read({0, 1}), 0) == bias.matrix.columns)
         continue;
       fail("tensor {} is not zero, but a dense {} has no such bias", quote(bias.name),
-           model_.spec.family);
+           model_.config.family);
     }
   }
   copy_side_files(files_, folder);

@@ -8,7 +8,7 @@
 
 #include "checkpoint/model_source.h"
 #include "checkpoint/writer/checkpoint_writer.h"
-#include "model/description.h"
+#include "model/graph/graph.h"
 #include "shardfit/finetune.h"
 #include "train/retention.h"
 
@@ -25,7 +25,7 @@ class DenseWriter {
   using Values = std::function<std::span<const float>(ParameterId id, int64_t expert, Range rows)>;
 
   /// `files` and `model` must outlive this.
-  DenseWriter(const ModelSource& files, const Description& model, uint64_t shard_bytes);
+  DenseWriter(const ModelSource& files, const Graph& model, uint64_t shard_bytes);
 
   /// Sets and returns the output dtype. `automatic` becomes `float32` if the source's dtypes would
   /// round away the update. `changed` lists the parameters that may have been updated.
@@ -66,7 +66,7 @@ class DenseWriter {
                     const std::function<std::span<const float>(Range)>& rows_of) const;
 
   const ModelSource& files_;
-  const Description& model_;
+  const Graph& model_;
   uint64_t shard_bytes_;
   std::optional<Encoding> loaded_;  // The dtype that config.json gives transformers.
   Encoding expanded_;

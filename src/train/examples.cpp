@@ -58,13 +58,13 @@ std::vector<BatchToken> Example::inputs(SequenceId sequence) const {
   return tokens;
 }
 
-int64_t sample_length(const FinetuneOptions& options, const Spec& spec) {
+int64_t sample_length(const FinetuneOptions& options, const ModelConfig& spec) {
   return check_in_range("--max-seq-length",
                         options.max_seq_length.value_or(std::min(kUsualLength, spec.context_limit)),
                         2, spec.learned_positions ? spec.context_limit : limits::kContext);
 }
 
-Examples::Examples(const FinetuneOptions& options, int64_t rows_each, const Spec& spec,
+Examples::Examples(const FinetuneOptions& options, int64_t rows_each, const ModelConfig& spec,
                    text::PromptEncoder& codec, const Reporter& reporter)
     : file_(open_spill_file(0)),
       seed_(options.shuffle ? std::optional(options.seed) : std::nullopt) {

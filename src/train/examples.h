@@ -7,7 +7,7 @@
 
 #include "base/file.h"
 #include "comm/transport.h"
-#include "model/spec.h"
+#include "model/families/model_config.h"
 #include "runtime/call_inputs.h"
 #include "shardfit/finetune.h"
 #include "text/prompt_encoder.h"
@@ -37,7 +37,7 @@ class Example {
 };
 
 /// Returns the length in tokens at which rows are truncated.
-int64_t sample_length(const FinetuneOptions& options, const Spec& spec);
+int64_t sample_length(const FinetuneOptions& options, const ModelConfig& spec);
 
 /// A data set, tokenized once into a temporary file. Only two integers per row stay in memory.
 class Examples {
@@ -45,7 +45,7 @@ class Examples {
   /// Drops rows without a target and truncates long rows, with a warning. Throws InputError if no
   /// row is left. If the run cannot reach the end of the file at `global_batch_size` rows per step,
   /// the rest of the file is not read.
-  Examples(const FinetuneOptions& options, int64_t rows_each, const Spec& spec,
+  Examples(const FinetuneOptions& options, int64_t rows_each, const ModelConfig& spec,
            text::PromptEncoder& codec, const Reporter& reporter);
 
   int64_t count() const { return std::ssize(ends_); }

@@ -7,8 +7,8 @@
 namespace shardfit::train {
 
 // The host sorts the routed tokens by expert. Each expert's backward pass is then ordinary GEMMs.
-void Mover::experts_gradient(const step::Experts& kind, const Tape::Move& move) {
-  const int64_t chosen = model_.spec.routing.top_k;
+void Mover::experts_gradient(const node::MoeFfn& kind, const Tape::TapeNode& move) {
+  const int64_t chosen = model_.config.routing.top_k;
   std::vector<RoutedExpert> choices(rows(move.output) * chosen);
   site_.download(device_, region(move.inputs[1]), std::span(choices));
   const auto expert_of = [&](int32_t choice) {
@@ -32,7 +32,7 @@ void Mover::experts_gradient(const step::Experts& kind, const Tape::Move& move) 
 }
 
 // An expert's intermediate activations are never saved, so they are recomputed here.
-void Mover::expert_gradient(const step::Experts& kind, const Tape::Move& move, int64_t expert,
+void Mover::expert_gradient(const node::MoeFfn& kind, const Tape::TapeNode& move, int64_t expert,
                             Range sorted) {
   const int64_t count = sorted.size();
   const ExpertScratchWidths widths(model_, kind);
@@ -81,10 +81,10 @@ void Mover::expert_gradient(const step::Experts& kind, const Tape::Move& move, i
                            ups});
   weight_gradient(down, count, inner, given);
   for (size_t i = 0; i < products.size(); ++i) weight_gradient(layer(i), count, in, products[i]);
-  if (move.gradients[0].value == Tape::kNone) return;
+  if (move.gradients[0].buffer == Tape::kNone) return;
   for (size_t i = 0; i < products.size(); ++i)
     input_gradient(layer(i), count, products[i], in, i > 0);
-  issue(rule::Scatter{count, shape.rows, in, tokens, 1, region(move.gradients[0].value)});
+  issue(rule::Scatter{count, shape.rows, in, tokens, 1, region(move.gradients[0].buffer)});
 }
 
 }  // namespace shardfit::train

@@ -114,7 +114,7 @@ FinetuneReport Finetuning::report() const {
   FinetuneReport report{.steps = schedule_.steps(), .rows = order_.example_count};
   if (order_.examples != nullptr) report.dropped_rows = order_.examples->dropped();
   for (const Parameter& parameter : order_.model.parameters)
-    report.trained_parameters += parameter.trains ? parameter.elements() : 0;
+    report.trained_parameters += parameter.requires_grad ? parameter.elements() : 0;
   if (!options_.full) report.adapter = options_.output;
   return report;
 }

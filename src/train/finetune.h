@@ -5,7 +5,7 @@
 
 #include "checkpoint/model_source.h"
 #include "checkpoint/writer/output_folder.h"
-#include "model/adapters.h"
+#include "model/passes/lora.h"
 #include "runtime/rig.h"
 #include "runtime/runner.h"
 #include "shardfit/finetune.h"
@@ -23,16 +23,16 @@ class Finetuning {
  public:
   struct Adapter {
     AdapterFiles files;
-    std::vector<LowRank> pairs;
+    std::vector<LoraPair> pairs;
     AdapterBaseModel base;                ///< Only the quantization flags are set.
     std::shared_ptr<hub::Source> source;  ///< Null for a new adapter.
   };
   struct Order {
     const FinetuneOptions& options;
     const ModelSource& files;
-    const Description& model;  ///< The graph after `prepare_training`.
-    const Adapter* adapter;    ///< Null for full fine-tuning.
-    Examples* examples;        ///< Null except on rank 0.
+    const Graph& model;      ///< The graph after `prepare_training`.
+    const Adapter* adapter;  ///< Null for full fine-tuning.
+    Examples* examples;      ///< Null except on rank 0.
     int64_t example_count;
     int64_t batch;
     Transport& ranks;

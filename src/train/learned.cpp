@@ -30,7 +30,7 @@ Learned::Learned(Site& site, Transport& ranks)
     memory.emplace(device, site.arena(device).learned);
     site.fill(device, site.arena(device).learned, 0);
   }
-  for (int unit = 0; unit <= site.model().head(); ++unit) {
+  for (int unit = 0; unit <= site.model().lm_head(); ++unit) {
     const int device = site.device_of(unit);
     for (const ParameterId id : ids_in(unit)) {
       const LearnedShape shape(site.model().parameters[id], sharers_);
@@ -56,8 +56,8 @@ std::vector<ParameterId> Learned::ids() const {
 }
 
 std::vector<ParameterId> Learned::ids_in(int unit) const {
-  std::vector<ParameterId> all = parameters_of(site_.model().units[unit].steps);
-  std::erase_if(all, [&](ParameterId id) { return !site_.model().parameters[id].trains; });
+  std::vector<ParameterId> all = parameters_of(site_.model().units[unit].nodes);
+  std::erase_if(all, [&](ParameterId id) { return !site_.model().parameters[id].requires_grad; });
   return all;
 }
 
@@ -65,10 +65,10 @@ int64_t Learned::initialize(uint64_t seed) {
   std::mt19937_64 random(seed);
   for (auto& [id, entry] : entries_) {
     const Parameter& parameter = site_.model().parameters[id];
-    if (!parameter.is_of_adapter() || site_.model().adapter) {
+    if (!parameter.is_lora() || site_.model().adapter) {
       entry.is_masked = is_pruned(parameter, site_.files());
       load(id);
-    } else if (parameter.dimensions.front().axis == Axis::rank) {
+    } else if (parameter.dimensions.front().axis == Axis::lora_rank) {
       std::vector<float> values(parameter.elements());
       const double bound = 1 / std::sqrt(static_cast<double>(parameter.matrix.columns));
       for (float& value : values)

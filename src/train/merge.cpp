@@ -48,7 +48,7 @@ class LowRankChange {
 class MergedWeights {
  public:
   explicit MergedWeights(const Adapted& adapted) : adapted_(adapted) {
-    for (const LowRank& pair : adapted.pairs) pairs_[pair.weight] = &pair;
+    for (const LoraPair& pair : adapted.pairs) pairs_[pair.weight] = &pair;
   }
 
   bool is_adapted(ParameterId id) const { return pairs_.contains(id); }
@@ -60,9 +60,9 @@ class MergedWeights {
       stored_.emplace(parameters[id], expert, adapted_.shards);
       change_.reset();
       if (is_adapted(id)) {
-        const LowRank& pair = *pairs_.at(id);
-        change_.emplace(parameters[pair.down].source(), parameters[pair.up].source(), pair.scale,
-                        adapted_.shards);
+        const LoraPair& pair = *pairs_.at(id);
+        change_.emplace(parameters[pair.lora_a].source(), parameters[pair.lora_b].source(),
+                        pair.scale, adapted_.shards);
       }
     }
     const std::span<float> values = stored_.value().read(rows);
@@ -72,7 +72,7 @@ class MergedWeights {
 
  private:
   const Adapted& adapted_;
-  std::map<ParameterId, const LowRank*> pairs_;
+  std::map<ParameterId, const LoraPair*> pairs_;
   std::pair<ParameterId, int64_t> open_{-1, 0};
   std::optional<StoredFloats> stored_;
   std::optional<LowRankChange> change_;
@@ -110,7 +110,7 @@ void merge_idle_modules(DenseWriter& writer, const ModelSource& files, const Ada
                         const AdapterFiles& adapter, bool force) {
   constexpr std::string_view kDown = ".lora_A.weight";
   constexpr std::string_view kUp = ".lora_B.weight";
-  for (const auto& [name, tensor] : idle_adapter_tensors(adapted.model, adapter)) {
+  for (const auto& [name, tensor] : unused_adapter_tensors(adapted.model, adapter)) {
     if (name.ends_with(kUp)) continue;
     const std::string module = name.substr(0, name.rfind(kDown));
     const TensorInfo* weight = find_idle_weight(files.checkpoint(), module);
@@ -140,9 +140,9 @@ void merge_idle_modules(DenseWriter& writer, const ModelSource& files, const Ada
 
 void merge(const ModelSource& files, const Adapted& adapted, const AdapterFiles& adapter,
            const MergeOptions& options, const fs::path& folder, const Reporter& reporter) {
-  const Description& model = adapted.model;
+  const Graph& model = adapted.model;
   std::vector<ParameterId> changed;
-  for (const LowRank& pair : adapted.pairs) {
+  for (const LoraPair& pair : adapted.pairs) {
     changed.push_back(pair.weight);
     if (options.fill_zeros || !is_pruned(model.parameters[pair.weight], adapted.shards)) continue;
     fail(

@@ -2,16 +2,16 @@
 #pragma once
 
 #include "checkpoint/model_source.h"
-#include "model/adapters.h"
+#include "model/passes/lora.h"
 #include "shardfit/finetune.h"
 
 namespace shardfit::train {
 
 /// A model with its adapter.
 struct Adapted {
-  const Description& model;
-  const std::vector<LowRank>& pairs;  ///< The result of `add_adapter`.
-  std::span<const File> shards;       ///< The adapter's file is the last.
+  const Graph& model;
+  const std::vector<LoraPair>& pairs;  ///< The result of `add_adapter`.
+  std::span<const File> shards;        ///< The adapter's file is the last.
 };
 
 /// Writes an unquantized model with the adapter merged in, one row block at a time.

@@ -6,11 +6,11 @@
 
 namespace shardfit::train {
 
-Aids::Aids(const Arena& arena, const Description& model, const Sizing& sizing) {
+Aids::Aids(const Arena& arena, const Graph& model, const Sizing& sizing) {
   const TrainingInputs bytes(model, sizing);
   Cutter all(arena.training_inputs);
   cache = all.take(bytes.cache);
-  for (const Rotary& rotary : model.spec.rotaries)
+  for (const Rotary& rotary : model.config.rotaries)
     angles.push_back(all.take(angle_bytes(rotary, sizing)));
   ones = all.take(bytes.ones);
   vector = all.take(bytes.vector);
@@ -21,14 +21,14 @@ Aids::Aids(const Arena& arena, const Description& model, const Sizing& sizing) {
   all.check_all_taken();
 }
 
-Region room_of(const Site& site, const Tape& tape, ValueId value, int device) {
-  const Tape::Slot& slot = tape.values[value];
+Region room_of(const Site& site, const Tape& tape, ActivationId value, int device) {
+  const Tape::BufferInfo& slot = tape.buffers[value];
   uint64_t offset = site.footprint().value_offsets[value];
-  for (int unit = 0; unit < slot.keeper; ++unit) {
+  for (int unit = 0; unit < slot.saved_by; ++unit) {
     if (site.device_of(unit) == device) offset += site.footprint().units[unit].kept;
   }
   const Arena& arena = site.arena(device);
-  return (slot.keeper < 0 ? arena.activations : arena.kept)
+  return (slot.saved_by < 0 ? arena.activations : arena.kept)
       .part(offset, bytes_of(slot, site.sizing()));
 }
 
@@ -44,25 +44,25 @@ Mover::Mover(Site& site, const Learned& learned, const Tape& tape, const BatchSh
       aids_(arena_, model_, site.sizing()),
       frozen_(site.bring_weights(unit, batch.tokens)) {}
 
-int64_t Mover::rows(ValueId value) const {
-  if (tape_.values[value].rows == RowKind::tokens) return std::ssize(batch_.tokens);
+int64_t Mover::rows(ActivationId value) const {
+  if (tape_.buffers[value].rows == RowKind::tokens) return std::ssize(batch_.tokens);
   return in_window_ ? batch_.window.size() : batch_.outputs;
 }
 
-Region Mover::region(ValueId value) const {
+Region Mover::region(ActivationId value) const {
   if (value == Tape::kNone) return {};
-  const bool is_cut = in_window_ && tape_.values[value].rows == RowKind::outputs;
+  const bool is_cut = in_window_ && tape_.buffers[value].rows == RowKind::outputs;
   return room_of(site_, tape_, value, device_)
       .words((is_cut ? batch_.window : Range{0, rows(value)}).scaled(width(value)));
 }
 
 Stack Mover::stack(ParameterId id) const {
   const Matrix& matrix = parameter(id).matrix;
-  if (parameter(id).trains) return {learned_.weights(id), matrix, matrix.bytes()};
+  if (parameter(id).requires_grad) return {learned_.weights(id), matrix, matrix.bytes()};
   return {frozen_.weights.at(id), matrix, stride_of(parameter(id))};
 }
 
-std::optional<Weight> Mover::weight_if_any(const Step& step, size_t index) const {
+std::optional<Weight> Mover::weight_if_any(const Node& step, size_t index) const {
   return index < step.parameters.size() ? std::optional(weight(step.parameters[index]))
                                         : std::nullopt;
 }
@@ -73,23 +73,23 @@ Region Mover::gradient_of(ParameterId id, int64_t expert) const {
 }
 
 Region Mover::sum_for(const Tape::Gradient& gradient) {
-  const Region sum = region(gradient.value);
-  if (!gradient.adds) site_.fill(device_, sum, 0);
+  const Region sum = region(gradient.buffer);
+  if (!gradient.accumulates) site_.fill(device_, sum, 0);
   return sum;
 }
 
-void Mover::run(const Tape::Move& move) {
-  const ValueId out = move.output;
-  in_window_ = tape_.values[out].rows == RowKind::logits;
+void Mover::run(const Tape::TapeNode& move) {
+  const ActivationId out = move.output;
+  in_window_ = tape_.buffers[out].rows == RowKind::logits;
   switch (move.kind) {
-    case Tape::Move::Kind::keep:
+    case Tape::TapeNode::Kind::save:
       return site_.issue(
           device_, op::Copy{operand(move.inputs[0]), {0, width(out)}, 0, operand(out)}, rows(out));
-    case Tape::Move::Kind::forward:
+    case Tape::TapeNode::Kind::forward:
       return forward(move);
-    case Tape::Move::Kind::backward:
+    case Tape::TapeNode::Kind::backward:
       return backward(move);
-    case Tape::Move::Kind::loss:
+    case Tape::TapeNode::Kind::loss:
       return issue(rule::Loss{{rows(out), width(out)},
                               region(out),
                               aids_.targets.words(batch_.window),
@@ -99,8 +99,8 @@ void Mover::run(const Tape::Move& move) {
   }
 }
 
-op::Experts Mover::experts_of(const step::Experts& kind, const Tape::Move& move) const {
-  const auto bound = [&](const step::Experts::Projection& given) {
+op::Experts Mover::experts_of(const node::MoeFfn& kind, const Tape::TapeNode& move) const {
+  const auto bound = [&](const node::MoeFfn::Projection& given) {
     return op::Experts::Projection{stack(given.weight),
                                    given.bias ? std::optional(stack(*given.bias)) : std::nullopt};
   };
@@ -116,24 +116,24 @@ op::Experts Mover::experts_of(const step::Experts& kind, const Tape::Move& move)
       .may_round = site_.sizing().may_round};
 }
 
-void Mover::forward(const Tape::Move& move) {
-  const Step& step = *move.step;
+void Mover::forward(const Tape::TapeNode& move) {
+  const Node& step = *move.node;
   const Operand out = operand(move.output);
   const auto in = [&](size_t index) { return operand(move.inputs[index]); };
   const auto first_weight = [&] { return weight(step.parameters.front()); };
   using Own = std::optional<Op>;
   const Own operation = std::visit(
-      Overloaded{[&](const step::Embed& embed) -> Own {
+      Overloaded{[&](const node::Embedding& embed) -> Own {
                    Weight table = first_weight();
                    const bool gathered = frozen_.is_gathered && !embed.by_position;
                    if (gathered)
                      table.matrix = gathered_rows(table.matrix, site_.sizing().chunk_tokens);
                    return op::Embed{table, gathered, out, embed.by_position, embed.scale};
                  },
-                 [&](const step::Norm& norm) -> Own {
-                   return op::Norm{in(0), first_weight(), norm.form, out, weight_if_any(step, 1)};
+                 [&](const node::Norm& norm) -> Own {
+                   return op::Norm{in(0), first_weight(), norm.params, out, weight_if_any(step, 1)};
                  },
-                 [&](const step::Linear& linear) -> Own {
+                 [&](const node::Linear& linear) -> Own {
                    return op::Linear{in(0),
                                      first_weight(),
                                      weight_if_any(step, 1),
@@ -143,7 +143,7 @@ void Mover::forward(const Tape::Move& move) {
                                      out,
                                      site_.sizing().may_round};
                  },
-                 [&](const step::Attention& attention) -> Own {
+                 [&](const node::Attention& attention) -> Own {
                    const LayerState& state = model_.states[attention.state];
                    return op::Attention{in(0),
                                         in(1),
@@ -157,8 +157,8 @@ void Mover::forward(const Tape::Move& move) {
                                         attention.soft_cap,
                                         weight_if_any(step, 0)};
                  },
-                 [&](const step::Experts& experts) -> Own { return experts_of(experts, move); },
-                 [&](const step::Select& /*select*/) -> Own {
+                 [&](const node::MoeFfn& experts) -> Own { return experts_of(experts, move); },
+                 [&](const node::GatherRows& /*select*/) -> Own {
                    return rule::Gather{
                        {batch_.outputs, out.width}, in(0).region, arena_.call.outputs, out.region};
                  },
@@ -168,75 +168,75 @@ void Mover::forward(const Tape::Move& move) {
   issue_simple(step, move.inputs.front(), move.inputs.back(), move.output, arena_.angles);
 }
 
-void Mover::issue_simple(const Step& step, ValueId first, ValueId last, ValueId out,
+void Mover::issue_simple(const Node& step, ActivationId first, ActivationId last, ActivationId out,
                          std::span<const Region> angles) {
   const Operands operands{operand(first), operand(last), operand(out), weight_if_any(step, 0)};
-  for (const Op& operation : simple_ops(step.kind, operands, model_.spec, angles)) {
+  for (const Op& operation : simple_ops(step.kind, operands, model_.config, angles)) {
     site_.issue(device_, operation, rows(out));
   }
 }
 
-void Mover::backward(const Tape::Move& move) {
-  const Step& step = *move.step;
+void Mover::backward(const Tape::TapeNode& move) {
+  const Node& step = *move.node;
   const int64_t count = rows(move.output);
   const Region given = region(move.output);
   const rule::Flat all{given.word_count()};
   const auto in = [&](size_t index) { return region(move.inputs[index]); };
-  const auto wanted = [&](size_t index) { return region(move.gradients[index].value); };
+  const auto wanted = [&](size_t index) { return region(move.gradients[index].buffer); };
   // The backward pass of scaling is the same scaling. That of RoPE is RoPE with negated angles.
   const auto run_on_gradient = [&] {
-    issue_simple(step, move.output, move.output, move.gradients[0].value, aids_.angles);
+    issue_simple(step, move.output, move.output, move.gradients[0].buffer, aids_.angles);
   };
   const auto move_back = [&](const StridedSlice& from, size_t input, const StridedSlice& to,
                              bool adds) {
     site_.issue(
         device_,
-        move_stripes(operand(move.output), from, operand(move.gradients[input].value), to, adds),
+        move_stripes(operand(move.output), from, operand(move.gradients[input].buffer), to, adds),
         count);
   };
   std::visit(
       Overloaded{
-          [&](const step::Embed& embed) { embed_gradient(embed, move); },
-          [&](const step::Norm& norm) { norm_gradient(norm, move); },
-          [&](const step::Attention& attention) { attention_gradient(attention, move); },
-          [&](const step::Experts& experts) { experts_gradient(experts, move); },
-          [&](const step::Linear& /*linear*/) {
+          [&](const node::Embedding& embed) { embed_gradient(embed, move); },
+          [&](const node::Norm& norm) { norm_gradient(norm, move); },
+          [&](const node::Attention& attention) { attention_gradient(attention, move); },
+          [&](const node::MoeFfn& experts) { experts_gradient(experts, move); },
+          [&](const node::Linear& /*linear*/) {
             Layer layer{step.parameters.front()};
             if (step.parameters.size() > 1) layer.bias = step.parameters[1];
             weight_gradient(layer, count, in(0), given);
-            if (move.gradients[0].value == Tape::kNone) return;
-            input_gradient(layer, count, given, wanted(0), move.gradients[0].adds);
+            if (move.gradients[0].buffer == Tape::kNone) return;
+            input_gradient(layer, count, given, wanted(0), move.gradients[0].accumulates);
           },
-          [&](const step::HeadProduct& product) { head_product_gradient(product, move); },
-          [&](const step::Reweigh& reweigh) { reweigh_gradient(reweigh, move); },
-          [&](const step::Normalize& norm) {
-            site_.fill(device_, aids_.vector.words({0, norm.run}), 1);
-            normalizing_gradient({norm.epsilon}, norm.run, move);
+          [&](const node::PerHeadMatmul& product) { head_product_gradient(product, move); },
+          [&](const node::RouterWeights& reweigh) { reweigh_gradient(reweigh, move); },
+          [&](const node::WeightlessRmsNorm& norm) {
+            site_.fill(device_, aids_.vector.words({0, norm.group_size}), 1);
+            normalizing_gradient({norm.epsilon}, norm.group_size, move);
           },
-          [&](const step::Take& take) {
+          [&](const node::Slice& take) {
             sum_for(move.gradients[0]);
-            move_back(whole_runs(take.stripes.columns.size()), 0, take.stripes, true);
+            move_back(whole_runs(take.slice.columns.size()), 0, take.slice, true);
           },
-          [&](const step::Join& join) {
+          [&](const node::Concat& join) {
             for (const int input : {0, 1})
-              move_back(stripes_of(join, input), input, whole_runs(join.runs[input]), false);
+              move_back(stripes_of(join, input), input, whole_runs(join.widths[input]), false);
           },
-          [&](const step::Scale& /*scale*/) { run_on_gradient(); },
-          [&](const step::Rope& /*rope*/) { run_on_gradient(); },
-          [&](const step::Activate& each) {
-            if (each.activation.kind == UnaryOp::Kind::scale) return run_on_gradient();
-            issue(rule::ActivationGradient{all, in(0), each.activation, given, wanted(0)});
+          [&](const node::Scale& /*scale*/) { run_on_gradient(); },
+          [&](const node::Rope& /*rope*/) { run_on_gradient(); },
+          [&](const node::Unary& each) {
+            if (each.function.kind == UnaryOp::Kind::scale) return run_on_gradient();
+            issue(rule::ActivationGradient{all, in(0), each.function, given, wanted(0)});
           },
-          [&](const step::Gate& gate) {
+          [&](const node::Gate& gate) {
             issue(rule::GateGradient{
                 all, in(0), in(1), 1, gate.function, {}, given, wanted(0), wanted(1)});
           },
-          [&](const step::Route& route) {
+          [&](const node::Route& route) {
             issue(rule::RouteGradient{
                 {count, width(move.inputs[0])}, in(0), in(1), route.routing, given, wanted(0)});
           },
-          [&](const step::Mix& /*mix*/) {
-            const int64_t chosen = model_.spec.routing.top_k;
+          [&](const node::MoeCombine& /*mix*/) {
+            const int64_t chosen = model_.config.routing.top_k;
             issue(rule::MixGradient{{count * chosen, width(move.output)},
                                     in(0),
                                     in(1),
@@ -245,11 +245,11 @@ void Mover::backward(const Tape::Move& move) {
                                     wanted(0),
                                     wanted(1)});
           },
-          [&](const step::Select& /*select*/) {
+          [&](const node::GatherRows& /*select*/) {
             issue(rule::Scatter{count, width(move.output), given, arena_.call.outputs, 1,
                                 sum_for(move.gradients[0])});
           },
-          [](const step::Add& /*add*/) {},
+          [](const node::Add& /*add*/) {},
           [&](const auto& /*other*/) {
             fail<Error>("a step of kind {} has no gradient", step.kind.index());
           }},
@@ -259,7 +259,7 @@ void Mover::backward(const Tape::Move& move) {
 void Mover::weight_gradient(const Layer& layer, int64_t rows, const Region& in,
                             const Region& given) {
   if (layer.bias) add_rows_to(*layer.bias, given, rows, layer.expert);
-  if (!parameter(layer.weight).trains) return;
+  if (!parameter(layer.weight).requires_grad) return;
   const Matrix& matrix = parameter(layer.weight).matrix;
   issue(op::Multiply{.left = op::Strided{given, matrix.rows}.turned(),
                      .right = {in, matrix.columns},
@@ -285,7 +285,7 @@ void Mover::input_gradient(const Layer& layer, int64_t rows, const Region& given
 }
 
 void Mover::add_rows_to(ParameterId vector, const Region& terms, int64_t rows, int64_t expert) {
-  if (!parameter(vector).trains) return;
+  if (!parameter(vector).requires_grad) return;
   const int64_t length = parameter(vector).matrix.columns;
   issue(op::Multiply{{aids_.ones, rows},
                      {terms, length},
@@ -296,54 +296,55 @@ void Mover::add_rows_to(ParameterId vector, const Region& terms, int64_t rows, i
                      true});
 }
 
-void Mover::embed_gradient(const step::Embed& kind, const Tape::Move& move) {
+void Mover::embed_gradient(const node::Embedding& kind, const Tape::TapeNode& move) {
   std::vector<int32_t> entries;
   entries.reserve(batch_.tokens.size());
   for (const TokenRecord& token : batch_.tokens) {
-    entries.push_back(kind.by_position                  ? token.position
-                      : token.id == model_.spec.padding ? -1
-                                                        : token.id);
+    entries.push_back(kind.by_position                         ? token.position
+                      : token.id == model_.config.pad_token_id ? -1
+                                                               : token.id);
   }
   site_.upload(device_, std::span(entries), aids_.token_indices);
   issue(rule::Scatter{std::ssize(entries), width(move.output), region(move.output),
                       aids_.token_indices, kind.scale,
-                      gradient_of(move.step->parameters.front(), 0)});
+                      gradient_of(move.node->parameters.front(), 0)});
 }
 
-void Mover::reweigh_gradient(const step::Reweigh& kind, const Tape::Move& move) {
-  const std::optional<Weight> gains = weight_if_any(*move.step, 0);
+void Mover::reweigh_gradient(const node::RouterWeights& kind, const Tape::TapeNode& move) {
+  const std::optional<Weight> gains = weight_if_any(*move.node, 0);
   const rule::Reweigh forward =
       reweigh_rule(kind, {operand(move.inputs.front()), operand(move.inputs.back()), {}, gains});
-  const Region wanted = region(move.gradients.back().value);
+  const Region wanted = region(move.gradients.back().buffer);
   const int64_t count = rows(move.output);
   issue(rule::ReweighGradient{{count, forward.experts},
                               forward,
                               region(move.output),
                               gains ? wanted : Region(),
                               gains ? region(move.scratch) : wanted});
-  if (gains) add_rows_to(move.step->parameters.front(), region(move.scratch), count);
+  if (gains) add_rows_to(move.node->parameters.front(), region(move.scratch), count);
 }
 
-void Mover::normalizing_gradient(const NormParams& form, int64_t length, const Tape::Move& move) {
+void Mover::normalizing_gradient(const NormParams& form, int64_t length,
+                                 const Tape::TapeNode& move) {
   const Region given = region(move.output);
   issue(rule::NormGradient{{given.word_count() / length, length},
                            region(move.inputs[0]),
                            aids_.vector,
                            form,
                            given,
-                           region(move.gradients[0].value),
-                           move.gradients[0].adds,
+                           region(move.gradients[0].buffer),
+                           move.gradients[0].accumulates,
                            region(move.scratch)});
 }
 
-void Mover::norm_gradient(const step::Norm& kind, const Tape::Move& move) {
-  const std::vector<ParameterId>& ids = move.step->parameters;
+void Mover::norm_gradient(const node::Norm& kind, const Tape::TapeNode& move) {
+  const std::vector<ParameterId>& ids = move.node->parameters;
   const Region given = region(move.output);
   const int64_t length = parameter(ids.front()).matrix.columns;
   const int64_t runs = given.word_count() / length;
   issue(rule::Widen{
-      {length}, weight(ids.front()), kind.form.unit_offset ? 1.0F : 0.0F, aids_.vector});
-  normalizing_gradient(kind.form, length, move);
+      {length}, weight(ids.front()), kind.params.unit_offset ? 1.0F : 0.0F, aids_.vector});
+  normalizing_gradient(kind.params, length, move);
   add_rows_to(ids.front(), region(move.scratch), runs);
   if (ids.size() > 1) add_rows_to(ids[1], given, runs);
 }

@@ -11,7 +11,7 @@ namespace shardfit::train {
 
 /// One device's auxiliary buffers for training. plan/training.h gives their sizes.
 struct Aids {
-  Aids(const Arena& arena, const Description& model, const Sizing& sizing);
+  Aids(const Arena& arena, const Graph& model, const Sizing& sizing);
 
   Region cache;
   std::vector<Region> angles;
@@ -38,7 +38,7 @@ class Mover {
   /// Fetches the unit's frozen weights. `optimizer` must already have gathered the unit.
   Mover(Site& site, const Learned& learned, const Tape& tape, const BatchShape& batch, int unit);
 
-  void run(const Tape::Move& move);
+  void run(const Tape::TapeNode& move);
 
  private:
   /// The weight and bias of a linear layer, or of one expert's projection.
@@ -48,18 +48,18 @@ class Mover {
     int64_t expert = 0;
   };
 
-  void forward(const Tape::Move& move);
-  op::Experts experts_of(const step::Experts& kind, const Tape::Move& move) const;
-  void backward(const Tape::Move& move);
-  void embed_gradient(const step::Embed& kind, const Tape::Move& move);
+  void forward(const Tape::TapeNode& move);
+  op::Experts experts_of(const node::MoeFfn& kind, const Tape::TapeNode& move) const;
+  void backward(const Tape::TapeNode& move);
+  void embed_gradient(const node::Embedding& kind, const Tape::TapeNode& move);
   /// Expects the norm's weight in `buffers_.vector`, as float32.
-  void normalizing_gradient(const NormParams& form, int64_t length, const Tape::Move& move);
-  void norm_gradient(const step::Norm& kind, const Tape::Move& move);
-  void head_product_gradient(const step::HeadProduct& kind, const Tape::Move& move);
-  void reweigh_gradient(const step::Reweigh& kind, const Tape::Move& move);
-  void attention_gradient(const step::Attention& kind, const Tape::Move& move);
-  void experts_gradient(const step::Experts& kind, const Tape::Move& move);
-  void expert_gradient(const step::Experts& kind, const Tape::Move& move, int64_t expert,
+  void normalizing_gradient(const NormParams& form, int64_t length, const Tape::TapeNode& move);
+  void norm_gradient(const node::Norm& kind, const Tape::TapeNode& move);
+  void head_product_gradient(const node::PerHeadMatmul& kind, const Tape::TapeNode& move);
+  void reweigh_gradient(const node::RouterWeights& kind, const Tape::TapeNode& move);
+  void attention_gradient(const node::Attention& kind, const Tape::TapeNode& move);
+  void experts_gradient(const node::MoeFfn& kind, const Tape::TapeNode& move);
+  void expert_gradient(const node::MoeFfn& kind, const Tape::TapeNode& move, int64_t expert,
                        Range sorted);
 
   // The backward pass of a linear layer. `weight_gradient` accumulates into the gradient.
@@ -75,20 +75,22 @@ class Mover {
   const Parameter& parameter(ParameterId id) const { return model_.parameters[id]; }
   Stack stack(ParameterId id) const;
   Weight weight(ParameterId id) const { return stack(id).at(0); }
-  std::optional<Weight> weight_if_any(const Step& step, size_t index) const;
+  std::optional<Weight> weight_if_any(const Node& step, size_t index) const;
   Region gradient_of(ParameterId id, int64_t expert) const;
-  int64_t rows(ValueId value) const;
-  int64_t width(ValueId value) const { return tape_.values[value].width; }
+  int64_t rows(ActivationId value) const;
+  int64_t width(ActivationId value) const { return tape_.buffers[value].width; }
   /// Returns an empty region for `Tape::kNone`.
-  Region region(ValueId value) const;
-  Operand operand(ValueId value) const { return {region(value), RowKind::tokens, width(value)}; }
+  Region region(ActivationId value) const;
+  Operand operand(ActivationId value) const {
+    return {region(value), RowKind::tokens, width(value)};
+  }
   void issue(const Op& operation) { site_.issue(device_, operation); }
-  void issue_simple(const Step& step, ValueId first, ValueId last, ValueId out,
+  void issue_simple(const Node& step, ActivationId first, ActivationId last, ActivationId out,
                     std::span<const Region> angles);
 
   Site& site_;
   const Learned& learned_;
-  const Description& model_;
+  const Graph& model_;
   const Tape& tape_;
   const BatchShape& batch_;
   int device_;
@@ -99,6 +101,6 @@ class Mover {
 };
 
 /// Returns the region that `device` reserves for a buffer of the tape.
-Region room_of(const Site& site, const Tape& tape, ValueId value, int device);
+Region room_of(const Site& site, const Tape& tape, ActivationId value, int device);
 
 }  // namespace shardfit::train

@@ -17,7 +17,7 @@ constexpr size_t kMostRunning = 4;
 
 }  // namespace
 
-Site::Site(const Description& model, Placement placement, const Rig& rig, std::vector<File> shards,
+Site::Site(const Graph& model, Placement placement, const Rig& rig, std::vector<File> shards,
            const Reporter& reporter)
     : model_(model),
       placement_(std::move(placement)),
@@ -118,9 +118,9 @@ Site::Frozen Site::bring_weights(int unit, std::span<const TokenRecord> tokens) 
   const std::optional<ParameterId> table =
       travels ? frozen_table(model_, model_.units[unit]) : std::nullopt;
   std::map<ParameterId, Region> weights;
-  for (const ParameterId id : parameters_of(model_.units[unit].steps)) {
+  for (const ParameterId id : parameters_of(model_.units[unit].nodes)) {
     const Parameter& parameter = model_.parameters[id];
-    if (parameter.trains) continue;
+    if (parameter.requires_grad) continue;
     if (id == table) {
       weights[id] = slot.take(gathered_rows(parameter.matrix, sizing().chunk_tokens).bytes());
       gather(home, id, tokens, weights[id]);

@@ -18,13 +18,13 @@ namespace shardfit::train {
 class Site {
  public:
   /// `model` must outlive this.
-  Site(const Description& model, Placement placement, const Rig& rig, std::vector<File> shards,
+  Site(const Graph& model, Placement placement, const Rig& rig, std::vector<File> shards,
        const Reporter& reporter);
   Site(const Site&) = delete;
   Site& operator=(const Site&) = delete;
   ~Site();
 
-  const Description& model() const { return model_; }
+  const Graph& model() const { return model_; }
   const Sizing& sizing() const { return placement_.sizing; }
   const Footprint& footprint() const { return footprint_; }
   std::span<const File> files() const { return files_.files(); }
@@ -74,7 +74,7 @@ class Site {
   void gather(const Home& home, ParameterId id, std::span<const TokenRecord> tokens,
               const Region& to);
 
-  const Description& model_;
+  const Graph& model_;
   Placement placement_;
   Footprint footprint_;
   WeightFiles files_;

@@ -73,7 +73,7 @@ bool is_pruned(const Parameter& parameter, std::span<const File> files) {
   const auto is_of_ends = [](const Dimension& dimension) {
     return dimension.axis == Axis::vocabulary || dimension.axis == Axis::position;
   };
-  if (parameter.dimensions.size() != 2 || parameter.is_of_adapter() ||
+  if (parameter.dimensions.size() != 2 || parameter.is_lora() ||
       is_of_ends(parameter.dimensions.front())) {
     return false;
   }

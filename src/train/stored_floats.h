@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "checkpoint/formats/weight_reader.h"
-#include "model/description.h"
+#include "model/graph/graph.h"
 
 namespace shardfit::train {
 

@@ -13,7 +13,7 @@ Trainer::Trainer(Site& site, Learned& learned, Runner* teacher)
       teacher_(teacher),
       tape_(tape_of(site.model(), site.sizing())),
       sequences_(site.sizing().batch, site.sizing().context),
-      inputs_(site.model().spec, site.sizing()) {
+      inputs_(site.model().config, site.sizing()) {
   for (const int device : site.runners()) {
     site.fill(device, Aids(site.arena(device), site.model(), site.sizing()).ones, 1);
   }
@@ -35,14 +35,14 @@ double Trainer::accumulate(std::span<const Example> examples, float scale) {
 double Trainer::run_batch(std::span<const Example> examples, float scale) {
   send_inputs(examples);
   batch_.loss_scale = scale;
-  const int head = site_.model().head();
+  const int head = site_.model().lm_head();
   for (int unit = 0; unit < head; ++unit) {
     run_unit(unit, tape_.units[unit].forward, false);
-    for (const ValueId value : tape_.units[unit + 1].carried) hand_over(value, unit, unit + 1);
+    for (const ActivationId value : tape_.units[unit + 1].live_in) hand_over(value, unit, unit + 1);
   }
   const double loss = run_head(examples);
   for (int unit = head - 1; unit >= 0 && !tape_.units[unit].gradients.empty(); --unit) {
-    for (const ValueId value : tape_.units[unit].gradients) hand_over(value, unit + 1, unit);
+    for (const ActivationId value : tape_.units[unit].gradients) hand_over(value, unit + 1, unit);
     run_unit(unit, tape_.units[unit].backward, true);
   }
   site_.settle();
@@ -50,7 +50,7 @@ double Trainer::run_batch(std::span<const Example> examples, float scale) {
 }
 
 void Trainer::send_inputs(std::span<const Example> examples) {
-  const Description& model = site_.model();
+  const Graph& model = site_.model();
   std::vector<BatchToken> tokens;
   batch_.sequences.clear();
   for (SequenceId id = 0; id < std::ssize(examples); ++id) {
@@ -64,8 +64,8 @@ void Trainer::send_inputs(std::span<const Example> examples) {
   batch_.outputs = inputs_.launch().outputs;
   for (const int device : site_.runners()) inputs_.send(site_.queued(device), site_.arena(device));
 
-  for (size_t rotary = 0; rotary < model.spec.rotaries.size(); ++rotary) {
-    const auto width = static_cast<size_t>(model.spec.rotaries[rotary].width());
+  for (size_t rotary = 0; rotary < model.config.rotaries.size(); ++rotary) {
+    const auto width = static_cast<size_t>(model.config.rotaries[rotary].width());
     std::vector<float> opposite(inputs_.angles(rotary).begin(), inputs_.angles(rotary).end());
     for (size_t i = 0; i < opposite.size(); ++i) {
       if (i % width >= width / 2) opposite[i] = -opposite[i];  // Negates the sines.
@@ -77,29 +77,29 @@ void Trainer::send_inputs(std::span<const Example> examples) {
   }
 }
 
-void Trainer::hand_over(ValueId value, int from_unit, int to_unit) {
+void Trainer::hand_over(ActivationId value, int from_unit, int to_unit) {
   const Courier::Way way{site_.device_of(from_unit), site_.device_of(to_unit)};
   if (way.first == way.second) return;
-  const Tape::Slot& slot = tape_.values[value];
+  const Tape::BufferInfo& slot = tape_.buffers[value];
   const Range filled{0, inputs_.launch().count(slot.rows) * slot.width};
   site_.transfer(way, room_of(site_, tape_, value, way.first).words(filled),
                  room_of(site_, tape_, value, way.second).words(filled));
 }
 
-void Trainer::run_unit(int unit, const std::vector<Tape::Move>& moves, bool is_backward) {
+void Trainer::run_unit(int unit, const std::vector<Tape::TapeNode>& moves, bool is_backward) {
   learned_.enter(unit, is_backward);
   Mover mover(site_, learned_, tape_, batch_, unit);
-  for (const Tape::Move& move : moves) mover.run(move);
+  for (const Tape::TapeNode& move : moves) mover.run(move);
   if (is_backward) learned_.leave(unit);
 }
 
 // The LM head and loss run forward and backward on one window of rows at a time, so the full logits
 // are never held in memory.
 double Trainer::run_head(std::span<const Example> examples) {
-  const int unit = site_.model().head();
+  const int unit = site_.model().lm_head();
   const int device = site_.device_of(unit);
   const Aids aids(site_.arena(device), site_.model(), site_.sizing());
-  const Tape::Pass& pass = tape_.units[unit];
+  const Tape::UnitPasses& pass = tape_.units[unit];
   std::vector<TokenId> targets;
   for (const Example& example : examples)
     std::ranges::copy(example.targets(), std::back_inserter(targets));
@@ -119,8 +119,8 @@ double Trainer::run_head(std::span<const Example> examples) {
                    room_of(site_, tape_, pass.backward.front().scratch, device)
                        .words_from(row * std::ssize(logits)));
     }
-    for (const Tape::Move& move : std::span(pass.forward).subspan(1)) mover.run(move);
-    for (const Tape::Move& move : pass.backward) mover.run(move);
+    for (const Tape::TapeNode& move : std::span(pass.forward).subspan(1)) mover.run(move);
+    for (const Tape::TapeNode& move : pass.backward) mover.run(move);
   }
   learned_.leave(unit);
   std::vector<float> losses(batch_.outputs);

@@ -23,8 +23,8 @@ class Trainer {
   /// Each example must have one sequence, and their number must not exceed the batch size.
   double run_batch(std::span<const Example> examples, float scale);
   void send_inputs(std::span<const Example> examples);
-  void hand_over(ValueId value, int from_unit, int to_unit);
-  void run_unit(int unit, const std::vector<Tape::Move>& moves, bool is_backward);
+  void hand_over(ActivationId value, int from_unit, int to_unit);
+  void run_unit(int unit, const std::vector<Tape::TapeNode>& moves, bool is_backward);
   double run_head(std::span<const Example> examples);
 
   Site& site_;

@@ -154,9 +154,9 @@ Verification compare_passage(ModelSource& source, Plan plan, const Rig& rig, con
 Verification compare(ModelSource& source, Plan plan, const Rig& rig) {
   plan.activations = Activations::float32;
   plan.kv_cache = KvCache::f32;
-  const std::shared_ptr<const Description> model = source.description(plan);
+  const std::shared_ptr<const Graph> model = source.description(plan);
   const auto passage = [&](uint64_t seed) {
-    return Passage::made_up(model->spec, plan.context, kComparedPrefill, kComparedSteps, seed);
+    return Passage::made_up(model->config, plan.context, kComparedPrefill, kComparedSteps, seed);
   };
   Verification found = compare_passage(source, plan, rig, passage(1), true);
   // A near tie depends on the tokens and a fault does not, so a second input tells them apart.
@@ -164,8 +164,8 @@ Verification compare(ModelSource& source, Plan plan, const Rig& rig) {
   return compare_passage(source, plan, rig, passage(2), plan.chunk_tokens == 1);
 }
 
-uint64_t comparison_bytes(const Description& model, int ranks) {
-  const Spec& spec = model.spec;
+uint64_t comparison_bytes(const Graph& model, int ranks) {
+  const ModelConfig& spec = model.config;
   const Sizing alone{.context = kComparedPrefill + kComparedSteps,
                      .threads = usable_cores(),
                      .chunk_tokens = kComparedPrefill,

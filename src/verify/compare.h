@@ -12,6 +12,6 @@ namespace shardfit {
 Verification compare(ModelSource& source, Plan plan, const Rig& rig);
 
 /// Returns the extra host memory that the comparison needs, for `ranks` tensor-parallel ranks.
-uint64_t comparison_bytes(const Description& model, int ranks);
+uint64_t comparison_bytes(const Graph& model, int ranks);
 
 }  // namespace shardfit

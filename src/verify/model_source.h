@@ -19,7 +19,7 @@ class ModelSource {
   virtual bool is_shared() const = 0;
 
   virtual Plan plan(const PlacementOptions& options, const Workload& workload) = 0;
-  virtual std::shared_ptr<const Description> description(const Plan& plan) = 0;
+  virtual std::shared_ptr<const Graph> description(const Plan& plan) = 0;
   virtual std::vector<File> open_shards() = 0;
   virtual std::unique_ptr<Runner> load(const Plan& plan, const Rig& rig) = 0;
 };

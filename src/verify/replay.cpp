@@ -42,7 +42,7 @@ void replay(Runner& runner, const Plan& plan, const Passage& passage, const Trac
 
 }  // namespace
 
-Passage Passage::made_up(const Spec& spec, int64_t context, int64_t prefill, int64_t steps,
+Passage Passage::made_up(const ModelConfig& spec, int64_t context, int64_t prefill, int64_t steps,
                          uint64_t seed) {
   const int64_t length = std::min(context, prefill + steps);
   Passage passage{std::vector<TokenId>(length), std::max<int64_t>(length - steps, 1)};
@@ -78,8 +78,8 @@ void replay_placed(ModelSource& source, const Plan& plan, Rig rig, const Passage
 
 void replay_alone(ModelSource& source, const Plan& plan, const cpu::Kernels& kernels,
                   const Passage& passage, const TraceReader& go_on) {
-  const std::shared_ptr<const Description> model = source.description(plan);
-  Placement placement{sizing_of(plan, model->spec),
+  const std::shared_ptr<const Graph> model = source.description(plan);
+  Placement placement{sizing_of(plan, model->config),
                       {{{DeviceKind::cpu}}},
                       Assignment(model->units.size(), Home{.device = 0, .streamed = true})};
   Sizing& sizing = placement.sizing;

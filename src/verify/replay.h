@@ -13,7 +13,7 @@ namespace shardfit {
 /// one at a time.
 struct Passage {
   /// Returns `prefill + decode_steps` pseudo-random token ids, or fewer if `context` is smaller.
-  static Passage made_up(const Spec& spec, int64_t context, int64_t prefill, int64_t steps,
+  static Passage made_up(const ModelConfig& spec, int64_t context, int64_t prefill, int64_t steps,
                          uint64_t seed = 1);
 
   std::vector<TokenId> tokens;

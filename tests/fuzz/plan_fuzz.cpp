@@ -7,7 +7,7 @@
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace shardfit;
-  static const Description kModel = test::TinyModel({.layers = 2, .zeros = true}).fused();
+  static const Graph kModel = test::TinyModel({.layers = 2, .zeros = true}).fused();
   const std::string_view text(reinterpret_cast<const char*>(data), size);
   try {
     const Json json = Json::parse(text, "input");

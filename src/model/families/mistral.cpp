@@ -1,19 +1,19 @@
 // Mistral: Llama's layout with sliding-window attention.
 
-#include "model/family.h"
+#include "model/families/family.h"
 
 namespace shardfit::family {
 
-Spec mistral(const JsonField& config) {
-  Spec spec = read_decoder(config, {.vocabulary = 32'000,
-                                    .hidden = 4096,
-                                    .ffn = 14'336,
-                                    .kv_heads = 8,
-                                    .max_positions = 131'072});
-  spec.gate = read_gate(config["hidden_act"]);
-  add_rotary({config, 10'000}, spec);
-  assign_windows(config, read_window(config), {}, spec);
-  return spec;
+ModelConfig mistral(const JsonField& json) {
+  ModelConfig config = read_decoder(json, {.vocabulary = 32'000,
+                                           .hidden = 4096,
+                                           .ffn = 14'336,
+                                           .kv_heads = 8,
+                                           .max_positions = 131'072});
+  config.gate = read_gate(json["hidden_act"]);
+  add_rotary({json, 10'000}, config);
+  assign_windows(json, read_window(json), {}, config);
+  return config;
 }
 
 }  // namespace shardfit::family

@@ -1,22 +1,22 @@
 // Mixtral: Mistral's layout with an MoE in every layer.
 
-#include "model/family.h"
+#include "model/families/family.h"
 
 namespace shardfit::family {
 
-Spec mixtral(const JsonField& config) {
-  Spec spec = read_decoder(config, {.vocabulary = 32'000,
-                                    .hidden = 4096,
-                                    .ffn = 14'336,
-                                    .kv_heads = 8,
-                                    .max_positions = 131'072,
-                                    .epsilon = 1e-5});
-  require_silu(config["hidden_act"]);
-  add_rotary({config, 1'000'000}, spec);
-  assign_one_window(config, read_window(config, 0), spec);
-  read_experts(config, 8, 2, spec);
-  spec.names.stored_mlp = "block_sparse_moe";
-  return spec;
+ModelConfig mixtral(const JsonField& json) {
+  ModelConfig config = read_decoder(json, {.vocabulary = 32'000,
+                                           .hidden = 4096,
+                                           .ffn = 14'336,
+                                           .kv_heads = 8,
+                                           .max_positions = 131'072,
+                                           .epsilon = 1e-5});
+  require_silu(json["hidden_act"]);
+  add_rotary({json, 1'000'000}, config);
+  assign_uniform_window(json, read_window(json, 0), config);
+  read_experts(json, 8, 2, config);
+  config.names.stored_mlp = "block_sparse_moe";
+  return config;
 }
 
 }  // namespace shardfit::family

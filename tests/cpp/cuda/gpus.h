@@ -27,7 +27,7 @@ inline std::unique_ptr<Device> open_gpu(int index = 0) {
 
 /// Places the whole model at `everything`. Devices 0 and 1 are GPUs, or the same GPU if there is
 /// only one. Device 2 is the CPU, and device 3 is `reference`.
-inline Placement on_gpus(const Description& model, const Home& everything = {0}) {
+inline Placement on_gpus(const Graph& model, const Home& everything = {0}) {
   Placement placement = one_device(model);
   placement.devices = {{{DeviceKind::cuda, gpu(0).index}},
                        {{DeviceKind::cuda, gpu(1).index}},

@@ -4,7 +4,7 @@
 
 #include "base/limits.h"
 #include "gpus.h"
-#include "model/passes.h"
+#include "model/passes/quantize.h"
 #include "shardfit/shardfit.h"
 
 namespace shardfit::test {
@@ -25,10 +25,10 @@ TEST(CudaModel, EveryPlacementEqualsTheReference) {
     TinyShape shape = kShape;
     shape.tied = tied;
     const TinyModel files(shape);
-    const Description models[] = {files.fused(), files.unfused()};
+    const Graph models[] = {files.fused(), files.unfused()};
     const Logits expected = prompt_and_answer(*load(files, models[0], on_gpus(models[0], {3})));
     for (size_t round = 0; round < std::size(homes); ++round) {
-      const Description& model = models[round % 3 / 2];
+      const Graph& model = models[round % 3 / 2];
       Placement placement = on_gpus(model, homes[round]);
       for (Home& home : placement.homes) home = tied ? homes[random() % std::size(homes)] : home;
       placement.sizing.chunk_tokens = placement.sizing.logit_rows = 9 + random() % 9;
@@ -43,7 +43,7 @@ TEST(CudaModel, EveryPlacementEqualsTheReference) {
 TEST(CudaModel, QuantizedOnLoadEqualsTheReferenceWhereverItIsKept) {
   const TinyModel files({.hidden = 32, .ffn = 64, .layers = 3, .vocabulary = 90, .tied = true});
   for (const char* scheme : {"W4A16_ASYM", "FP8_BLOCK", "MXFP4A16"}) {
-    Description model = files.unfused();
+    Graph model = files.unfused();
     quantize_on_load(model, {scheme, "W8A16", std::nullopt}, {});
     fuse(model);
     Placement placement = on_gpus(model);
@@ -69,7 +69,7 @@ TEST(CudaModel, ExpertsAndWindowsEqualTheReferenceWhereverTheyAreKept) {
                        {{.device = 2, .prefill = 0}, {.device = 2, .prefill = 0}},
                        {{0}, {.device = 2, .streamed = true, .prefill = 0}}};
   const TinyModel files(kMixture);
-  Description model = files.fused();
+  Graph model = files.fused();
   for (const bool quantized : {false, true}) {
     if (quantized) quantize_on_load(model, {"MXFP4A16", "", std::nullopt}, {});
     // The prompt wraps around the KV ring, and its first chunk is attended to in two slices.
@@ -95,17 +95,17 @@ TEST(CudaModel, ExpertsAndWindowsEqualTheReferenceWhereverTheyAreKept) {
 
 TEST(CudaModel, RemoteExpertsAreNeitherRunNorFetched) {
   const TinyModel files(kMixture);
-  const Description whole = files.fused();
+  const Graph whole = files.fused();
   const auto holding = [&](Range held) {
-    Description model = whole;
-    for (Unit& unit : model.units) {
-      for (Step& step : unit.steps) {
-        if (auto* route = std::get_if<step::Route>(&step.kind)) route->routing.local_experts = held;
+    Graph model = whole;
+    for (PlacementUnit& unit : model.units) {
+      for (Node& step : unit.nodes) {
+        if (auto* route = std::get_if<node::Route>(&step.kind)) route->routing.local_experts = held;
       }
     }
     return model;
   };
-  const auto loaded = [&](const Description& model, const Home& experts) {
+  const auto loaded = [&](const Graph& model, const Home& experts) {
     Placement placement = on_gpus(model, {experts.device});
     for (size_t unit = 0; unit < model.units.size(); ++unit) {
       if (model.units[unit].is_experts()) placement.homes[unit] = experts;
@@ -113,7 +113,7 @@ TEST(CudaModel, RemoteExpertsAreNeitherRunNorFetched) {
     placement.expert_caches.assign(placement.devices.size(), 0);
     return load(files, model, placement);
   };
-  const Description some = holding({0, 2});
+  const Graph some = holding({0, 2});
   const Logits expected = prompt_and_answer(*loaded(some, {3}));
   EXPECT_THAT(prompt_and_answer(*loaded(whole, {3})), testing::Not(matches(expected)));
   for (const Home& home : {Home{0}, Home{.device = 0, .streamed = true}, Home{2},
@@ -128,7 +128,7 @@ TEST(CudaModel, RemoteExpertsAreNeitherRunNorFetched) {
 
 TEST(CudaModel, TheCpuGoesOnWithEveryKindOfCacheThatAGpuFilled) {
   const TinyModel files(kShape);
-  const Description model = files.fused();
+  const Graph model = files.fused();
   for (const KvEncoding encoding : {KvEncoding::bf16, KvEncoding::int8}) {
     const auto logits = [&](const Home& home) {
       Placement placement = on_gpus(model, home);

@@ -2,7 +2,7 @@
 
 #include "base/limits.h"
 #include "gpus.h"
-#include "model/passes.h"
+#include "model/passes/quantize.h"
 #include "shardfit/shardfit.h"
 #include "shim/control.h"
 
@@ -28,7 +28,7 @@ class OnShim : public testing::Test {
   Logits expected() const { return prompt_and_answer(*load(files, model, on_gpus(model, {2}))); }
 
   TinyModel files{kShape};
-  Description model = files.fused();
+  Graph model = files.fused();
 };
 
 TEST_F(OnShim, GpusCopyDirectlyOrThroughTheHost) {
@@ -119,9 +119,9 @@ class MixtureOnShim : public OnShim, public testing::WithParamInterface<const ch
 
 TEST_P(MixtureOnShim, DecodesAsAGraphPrefillsWithBlasAndUsesOnlyKernelsThatWereTested) {
   const TinyModel mixture(kMixture);
-  Description sparse = mixture.unfused();
+  Graph sparse = mixture.unfused();
   if (*GetParam() != 0) quantize_on_load(sparse, {GetParam(), "", std::nullopt}, {});
-  add_rounding(sparse);
+  insert_fake_quant(sparse);
   fuse(sparse);
   Placement placement = on_gpus(sparse);
   placement.sizing.chunk_tokens = 30;
@@ -247,7 +247,7 @@ class EveryCall : public OnShim, public testing::WithParamInterface<bool> {
     for (const int index : {0, 1}) devices[index] = open_gpu(index);
     devices[2] = make_reference_device();
     placement.devices[2].name.kind = DeviceKind::reference;
-    Executor executor(std::make_shared<Description>(small), placement, std::move(devices),
+    Executor executor(std::make_shared<Graph>(small), placement, std::move(devices),
                       tiny.checkpoint().fetch(),
                       {.warn = [](std::string_view text) { throw CheckError(std::string(text)); }});
     prompt_and_answer(executor, 9, 1);
@@ -264,7 +264,7 @@ class EveryCall : public OnShim, public testing::WithParamInterface<bool> {
                   .vocabulary = 90,
                   .experts = 2,
                   .chosen_experts = 1}};
-  Description small = tiny.fused();
+  Graph small = tiny.fused();
 };
 
 TEST_P(EveryCall, ThatFailsIsAnError) {

@@ -42,10 +42,10 @@ class FakeRunner final : public Runner {
   /// `calls` gets the number of tokens of each forward call.
   FakeRunner(const Sizing& sizing, std::vector<int64_t>& calls)
       : sizing_(sizing), sequences_(sizing.batch, sizing.context), calls_(calls) {
-    model_.spec.vocabulary = kFakeVocabulary;
+    model_.config.vocabulary = kFakeVocabulary;
   }
 
-  const Description& model() const override { return model_; }
+  const Graph& model() const override { return model_; }
   const Sizing& sizing() const override { return sizing_; }
   Sequences& sequences() override { return sequences_; }
 
@@ -73,7 +73,7 @@ class FakeRunner final : public Runner {
   uint64_t disk_bytes() override { return 0; }
 
  private:
-  Description model_;
+  Graph model_;
   Sizing sizing_;
   Sequences sequences_;
   std::vector<int64_t>& calls_;
@@ -122,7 +122,7 @@ class FakeEngine final : public ModelSource {
     fixed.context = kFakeContext;
     return fixed;
   }
-  std::shared_ptr<const Description> description(const Plan& /*plan*/) override { return nullptr; }
+  std::shared_ptr<const Graph> description(const Plan& /*plan*/) override { return nullptr; }
   std::vector<File> open_shards() override { return {}; }
   std::unique_ptr<Runner> load(const Plan& /*plan*/, const Rig& /*rig*/) override {
     return std::make_unique<FakeRunner>(sizing_, calls_);

@@ -1,1 +1,1 @@
-shardfit_test(model SOURCES model_test.cpp shares_test.cpp LINKS tiny_model)
+shardfit_test(model SOURCES model_test.cpp shard_test.cpp LINKS tiny_model)

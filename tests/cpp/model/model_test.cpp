@@ -12,18 +12,18 @@ using test::error_of;
 using test::TinyModel;
 using testing::HasSubstr;
 
-Json config_with(const std::string& changes) {
-  Json config = Json::parse(R"({"model_type": "llama", "hidden_size": 64, "intermediate_size": 128,
+Json json_with(const std::string& changes) {
+  Json json = Json::parse(R"({"model_type": "llama", "hidden_size": 64, "intermediate_size": 128,
       "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 256})",
-                            "");
+                          "");
   const Json changed = Json::parse("{" + changes + "}", "");
-  for (const auto& [key, value] : *changed.get_if<Json::Object>()) config.set(key, value);
-  return config;
+  for (const auto& [key, value] : *changed.get_if<Json::Object>()) json.set(key, value);
+  return json;
 }
 
-Spec spec_with(const std::string& changes) {
-  const Json config = config_with(changes);
-  return read_spec(JsonField(config, "config.json"));
+ModelConfig config_with(const std::string& changes) {
+  const Json json = json_with(changes);
+  return read_model_config(JsonField(json, "config.json"));
 }
 
 TEST(ModelConfig, NamesAnUnsupportedSetting) {
@@ -51,14 +51,14 @@ TEST(ModelConfig, NamesAnUnsupportedSetting) {
        "'linear_attention'"},
   };
   for (const auto& pair : cases) {
-    EXPECT_THAT(error_of([&] { spec_with(pair.first); }), HasSubstr(pair.second));
+    EXPECT_THAT(error_of([&] { config_with(pair.first); }), HasSubstr(pair.second));
   }
 }
 
 TEST(ModelConfig, IsRunnableGoesByTheFamilyAndTheWrapper) {
   const auto runnable = [](const std::string& changes) {
-    const Json config = config_with(changes);
-    return is_runnable(JsonField(config, "config.json"));
+    const Json json = json_with(changes);
+    return is_runnable(JsonField(json, "config.json"));
   };
   EXPECT_TRUE(runnable(R"("model_type": "mixtral", "hidden_act": "relu")"));
   EXPECT_TRUE(runnable(R"("model_type": "gemma3", "text_config": {})"));
@@ -69,7 +69,8 @@ TEST(ModelConfig, IsRunnableGoesByTheFamilyAndTheWrapper) {
 
 TEST(ModelConfig, ScalingsExtendTheContext) {
   const auto limit = [](const std::string& scaling) {
-    return spec_with(R"("max_position_embeddings": 100, "rope_scaling": )" + scaling).context_limit;
+    return config_with(R"("max_position_embeddings": 100, "rope_scaling": )" + scaling)
+        .context_limit;
   };
   EXPECT_EQ(limit("null"), 100);
   EXPECT_EQ(limit(R"({"type": "dynamic", "factor": 2})"), 200);
@@ -114,14 +115,14 @@ TEST(ModelConfig, AnyValueOfAnyKeyIsRefusedOrGivesAValidConfig) {
     for (int i = 0; i < 2; ++i)
       changes += ",\"" + keys[random() % keys.size()] + "\":" + values[random() % values.size()];
     try {
-      const Spec spec = spec_with(changes);
-      EXPECT_EQ(spec.layers[0].query_heads % spec.layers[0].kv_heads, 0);
-      std::vector<float> angles(spec.rotaries.front().width());
-      spec.rotaries.front().angles(7, 8, angles);
+      const ModelConfig config = config_with(changes);
+      EXPECT_EQ(config.layers[0].query_heads % config.layers[0].kv_heads, 0);
+      std::vector<float> angles(config.rotaries.front().width());
+      config.rotaries.front().angles(7, 8, angles);
       EXPECT_TRUE(std::isfinite(angles.back())) << changes;
-      EXPECT_TRUE(std::isfinite(spec.layers[0].attention_scale)) << changes;
-      if (spec.family == "mixtral" || spec.family == "gpt_oss") {
-        EXPECT_GE(spec.layers[0].experts, spec.routing.top_k) << changes;
+      EXPECT_TRUE(std::isfinite(config.layers[0].attention_scale)) << changes;
+      if (config.family == "mixtral" || config.family == "gpt_oss") {
+        EXPECT_GE(config.layers[0].experts, config.routing.top_k) << changes;
       }
       ++accepted;
     } catch (const InputError& error) {
@@ -134,7 +135,7 @@ TEST(ModelConfig, AnyValueOfAnyKeyIsRefusedOrGivesAValidConfig) {
 TEST(BuildGraph, NamesATensorThatIsMissingMisshapenOrUnused) {
   const TinyModel model;
   const auto error = [&](const std::string& changes) {
-    return error_of([&] { describe(spec_with(changes), model.checkpoint(), {}); });
+    return error_of([&] { build_graph(config_with(changes), model.checkpoint(), {}); });
   };
   EXPECT_THAT(error(R"("num_hidden_layers": 5)"),
               HasSubstr("lacks the tensor 'model.layers.4.input_layernorm.weight'"));
@@ -146,25 +147,25 @@ TEST(BuildGraph, NamesATensorThatIsMissingMisshapenOrUnused) {
 }
 
 TEST(BuildGraph, EndsABlockAtItsRouterAndGivesItsExpertsAUnit) {
-  const Description model = TinyModel({.layers = 2, .experts = 4}).fused();
+  const Graph model = TinyModel({.layers = 2, .experts = 4}).fused();
   ASSERT_EQ(model.units.size(), 7);
-  EXPECT_TRUE(std::holds_alternative<step::Route>(model.units[1].steps.back().kind));
-  const Unit& experts = model.units[2];
+  EXPECT_TRUE(std::holds_alternative<node::Route>(model.units[1].nodes.back().kind));
+  const PlacementUnit& experts = model.units[2];
   EXPECT_EQ(experts.module, "model.layers.0.mlp.experts");
-  ASSERT_EQ(experts.steps.size(), 3);
+  ASSERT_EQ(experts.nodes.size(), 3);
   EXPECT_TRUE(experts.is_experts());
-  for (const ParameterId id : experts.steps.front().parameters) {
+  for (const ParameterId id : experts.nodes.front().parameters) {
     EXPECT_EQ(model.parameters[id].count(), 4);
   }
 }
 
 TEST(Fusion, FusesThreeNodesPerBlockUnlessPreserved) {
   const TinyModel model;
-  Description kept = model.unfused();
-  const size_t steps = kept.units[1].steps.size();
+  Graph kept = model.unfused();
+  const size_t nodes = kept.units[1].nodes.size();
   fuse(kept, {"model.layers.0.mlp.up_proj"});
-  EXPECT_EQ(kept.units[1].steps.size(), steps - 2);
-  EXPECT_EQ(kept.units[2].steps.size(), steps - 3);
+  EXPECT_EQ(kept.units[1].nodes.size(), nodes - 2);
+  EXPECT_EQ(kept.units[2].nodes.size(), nodes - 3);
 }
 
 }  // namespace

@@ -17,13 +17,13 @@ constexpr uint64_t kLayer = 147'968;
 constexpr uint64_t kTable = 65'536;
 constexpr uint64_t kWhole = 4 * kLayer + 2 * kTable + 256;
 
-Description shaped(TinyShape shape = {}) {
+Graph shaped(TinyShape shape = {}) {
   shape.zeros = true;
   return TinyModel(shape).fused();
 }
 
 TEST(Planner, CountsWeightsAndCacheExactly) {
-  const Description model = shaped();
+  const Graph model = shaped();
   const auto device = [&](KvCache cache) {
     return plan_of(model, {.context = 64, .batch = 3, .kv_cache = cache}).devices.at(0);
   };
@@ -34,8 +34,7 @@ TEST(Planner, CountsWeightsAndCacheExactly) {
 }
 
 TEST(Planner, AWindowKeepsOnlyItsTokensAndSomeNewOnes) {
-  const Description model =
-      shaped({.more_config = {{"model_type", "mistral"}, {"sliding_window", 128}}});
+  const Graph model = shaped({.more_config = {{"model_type", "mistral"}, {"sliding_window", 128}}});
   const auto tokens = [&](int64_t context) {
     const Plan plan = plan_of(model, {.context = context, .batch = 3, .kv_cache = KvCache::f32});
     return plan.devices.at(0).kv_cache_bytes / 3 / 1024;
@@ -70,7 +69,7 @@ class PlannerOfExperts : public testing::Test {
     return text;
   }
 
-  Description model = shaped({.layers = kLayers, .experts = 16});
+  Graph model = shaped({.layers = kLayers, .experts = 16});
 };
 
 TEST_F(PlannerOfExperts, TheGpuGetsAllAttentionAndThenExperts) {
@@ -235,7 +234,7 @@ class GpuBesideHost : public testing::Test {
            std::string(rate) + "}]}";
   }
 
-  Description model = shaped({.hidden = 4096, .ffn = 14336, .heads = 32, .kv_heads = 8});
+  Graph model = shaped({.hidden = 4096, .ffn = 14336, .heads = 32, .kv_heads = 8});
   ScratchFolder folder;
   PlacementOptions options{.max_memory = {{"0", 2 * kGiB}, {"cpu", 8 * kGiB}}, .context = 1024};
   Plan plan;
@@ -272,7 +271,7 @@ TEST_F(GpuBesideHost, ASavedPlanMayStreamOnlyFromTheHost) {
 
 TEST(Planner, UsesEachLayersTrueSize) {
   // Layer 0 keeps its size; the others grow as expert layers would.
-  Description model = shaped();
+  Graph model = shaped();
   for (Parameter& parameter : model.parameters) {
     if (parameter.name.ends_with("up_proj.weight") &&
         !parameter.name.starts_with("model.layers.0")) {
@@ -288,7 +287,7 @@ TEST(Planner, UsesEachLayersTrueSize) {
 }
 
 TEST(Planner, GivesTheShortfallAndTheLongestContextThatFits) {
-  const Description model = shaped();
+  const Graph model = shaped();
   PlacementOptions options{.max_memory = {{"cpu", kWhole + 110'000}},
                            .offload = false,
                            .context = 2048,
@@ -303,7 +302,7 @@ TEST(Planner, GivesTheShortfallAndTheLongestContextThatFits) {
 }
 
 TEST(Planner, LowersOnlyADefaultContextOrBatchToAvoidOffload) {
-  const Description model = shaped();
+  const Graph model = shaped();
   PlacementOptions options{.max_memory = {{"cpu", kWhole + 400'000}}};
   const Plan lowered = plan_of(model, options);
   EXPECT_LT(lowered.context, 2048);
@@ -315,7 +314,7 @@ TEST(Planner, LowersOnlyADefaultContextOrBatchToAvoidOffload) {
 }
 
 TEST(Planner, ADefaultContextIsLoweredToFitButStaysUseful) {
-  const Description model = shaped({.more_config = {{"max_position_embeddings", 8192}}});
+  const Graph model = shaped({.more_config = {{"max_position_embeddings", 8192}}});
   const auto planned = [&](uint64_t budget, bool offload) {
     return plan_of(model, {.max_memory = {{"cpu", budget}}, .offload = offload});
   };
@@ -339,7 +338,7 @@ TEST(Planner, ADefaultBudgetStaysWithinTheCgroupAndShowsItsSource) {
 }
 
 TEST(Planner, RefusesBadOptions) {
-  const Description model = shaped();
+  const Graph model = shaped();
   const std::pair<PlacementOptions, std::string> cases[] = {
       {{.devices = {"cpu", "cpu:1"}}, "do not mix"},
       {{.devices = {"tpu"}}, "'tpu' is not a device"},

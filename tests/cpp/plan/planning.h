@@ -2,14 +2,14 @@
 #pragma once
 
 #include "base/limits.h"
-#include "model/passes.h"
+#include "model/passes/quantize.h"
 #include "plan/planner.h"
 #include "support/tiny_model.h"
 
 namespace shardfit::test {
 
-inline Plan plan_of(Description model, const PlacementOptions& options,
-                    const Workload& workload = {}, const Reporter& reporter = {}) {
+inline Plan plan_of(Graph model, const PlacementOptions& options, const Workload& workload = {},
+                    const Reporter& reporter = {}) {
   quantize_on_load(model, {options.quantize, options.quantize_head, options.group_size}, reporter);
   return make_plan(model, options, workload, {{64 * kGiB, "the host"}, 2}, 16 * kMiB, reporter);
 }

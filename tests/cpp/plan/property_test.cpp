@@ -12,7 +12,7 @@ namespace shardfit::test {
 namespace {
 
 // Tries every assignment of units to devices, at the smallest chunk.
-bool any_fit_in_memory(const Description& model, const Plan& plan) {
+bool any_fit_in_memory(const Graph& model, const Plan& plan) {
   Placement placement = placement_of(plan, model);
   placement.sizing.chunk_tokens = placement.sizing.logit_rows = 1;
   const Footprint footprint(model, placement.sizing);
@@ -51,7 +51,7 @@ TEST(PlannerProperty, NeverSpillsWhenAFitExists) {
   std::mt19937 random(3);
   int spilled = 0;
   for (int round = 0; round < 120; ++round) {
-    Description model = TinyModel({.layers = 3, .tied = round % 2 == 0, .zeros = true}).fused();
+    Graph model = TinyModel({.layers = 3, .tied = round % 2 == 0, .zeros = true}).fused();
     uint64_t total = 0;
     for (Parameter& parameter : model.parameters) {
       if (parameter.name.ends_with("up_proj.weight")) parameter.matrix.rows *= 1 + random() % 3 * 4;
@@ -70,13 +70,13 @@ TEST(PlannerProperty, NeverSpillsWhenAFitExists) {
 
 TEST(PlannerProperty, KeepsItsBudgetsOrSuggestsFlagsThatDo) {
   std::mt19937 random(4);
-  const Description models[] = {TinyModel({.zeros = true}).fused(),
-                                TinyModel({.tied = true, .biases = true, .zeros = true}).fused(),
-                                TinyModel({.ffn = 32, .zeros = true, .experts = 6}).fused()};
+  const Graph models[] = {TinyModel({.zeros = true}).fused(),
+                          TinyModel({.tied = true, .biases = true, .zeros = true}).fused(),
+                          TinyModel({.ffn = 32, .zeros = true, .experts = 6}).fused()};
   const char* strategies[] = {"auto", "balanced", "balanced_low_0", "sequential"};
   int refused = 0;
   for (int round = 0; round < 96; ++round) {
-    const Description& model = models[round % 3];
+    const Graph& model = models[round % 3];
     PlacementOptions options{.offload = random() % 2 == 0,
                              .device_map = strategies[round % 4],
                              .context = 1 + random() % 200,
@@ -108,17 +108,17 @@ TEST(PlannerProperty, KeepsItsBudgetsOrSuggestsFlagsThatDo) {
 }
 
 TEST(Lifetimes, LiveActivationsNeverOverlap) {
-  const Description model = TinyModel({.zeros = true}).unfused();
+  const Graph model = TinyModel({.zeros = true}).unfused();
   std::mt19937 random(5);
-  std::vector<uint64_t> bytes(model.values.size());
+  std::vector<uint64_t> bytes(model.activations.size());
   for (uint64_t& size : bytes) size = 1 + random() % 100;
   const std::vector<uint64_t> offsets = assign_offsets(model, bytes);
 
-  std::vector<ValueId> owners(10'000, -1);
-  for (const Unit& unit : model.units) {
-    for (const Step& step : unit.steps) {
+  std::vector<ActivationId> owners(10'000, -1);
+  for (const PlacementUnit& unit : model.units) {
+    for (const Node& step : unit.nodes) {
       std::fill_n(&owners.at(offsets[step.output]), bytes[step.output], step.output);
-      for (const ValueId input : step.inputs) {
+      for (const ActivationId input : step.inputs) {
         EXPECT_THAT(std::vector(&owners[offsets[input]], &owners[offsets[input] + bytes[input]]),
                     testing::Each(input));
       }

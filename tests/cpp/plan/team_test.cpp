@@ -32,7 +32,7 @@ TEST(Parallel, NoRankHoldsATenthMoreThanItsShare) {
   TinyShape with_experts = kLarge;
   with_experts.experts = 4;
   for (const TinyShape& shape : {kLarge, with_experts}) {
-    const Description model = TinyModel(shape).fused();
+    const Graph model = TinyModel(shape).fused();
     for (const char* scheme : {"", "W4A16", "FP8_BLOCK", "MXFP4A16"}) {
       const auto whole = static_cast<double>(heaviest(plan_of(model, {.quantize = scheme})));
       for (const int ranks : {2, 3, 4, 5, 6, 7, 8, 12, 16}) {
@@ -44,7 +44,7 @@ TEST(Parallel, NoRankHoldsATenthMoreThanItsShare) {
 }
 
 TEST(Parallel, SharesFollowBudgetsUnlessTheyAreAlike) {
-  const Description model = TinyModel(kLarge).fused();
+  const Graph model = TinyModel(kLarge).fused();
   const auto heads = [&](uint64_t first, uint64_t second) {
     return plan_of(model, {.max_memory = {{"0", first}, {"1", second}}, .tp = 2})
         .ranks[0]
@@ -55,7 +55,7 @@ TEST(Parallel, SharesFollowBudgetsUnlessTheyAreAlike) {
 }
 
 TEST(Parallel, FitsUnequalBudgetsThatHaveLittleToSpare) {
-  const Description model = TinyModel(kLarge).fused();
+  const Graph model = TinyModel(kLarge).fused();
   const uint64_t tenth = heaviest(plan_of(model, {})) * 108 / 1000;
   const PlacementOptions options{
       .max_memory = {{"cpu:0", 5 * tenth}, {"cpu:1", 2 * tenth}, {"cpu:2", 3 * tenth}},
@@ -66,7 +66,7 @@ TEST(Parallel, FitsUnequalBudgetsThatHaveLittleToSpare) {
 }
 
 TEST(Parallel, StagesTakeLayersByTheirBudgets) {
-  const Description model = TinyModel(kLarge).fused();
+  const Graph model = TinyModel(kLarge).fused();
   const Plan plan =
       plan_of(model, {.max_memory = {{"cpu:0", 7 * kGiB}, {"cpu:1", 3 * kGiB}}, .pp = 2});
   EXPECT_EQ(plan.ranks[0].layers, (IndexRange{0, 6}));
@@ -79,11 +79,11 @@ TEST(Parallel, AnyPlanKeepsItsBudgetsAndIsReadBackAndEachSuggestedBudgetFits) {
   const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
   int refused = 0;
   for (int round = 0; round < 60; ++round) {
-    const Description model = TinyModel({.layers = 1 + up_to(3),
-                                         .tied = round % 2 == 0,
-                                         .zeros = true,
-                                         .experts = round % 3 * 2})
-                                  .fused();
+    const Graph model = TinyModel({.layers = 1 + up_to(3),
+                                   .tied = round % 2 == 0,
+                                   .zeros = true,
+                                   .experts = round % 3 * 2})
+                            .fused();
     PlacementOptions options{
         .offload = round % 4 > 0, .context = 32, .tp = 1 + up_to(3), .pp = up_to(2)};
     for (int rank = 0; rank < *options.tp * options.pp; ++rank) {

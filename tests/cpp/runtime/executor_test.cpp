@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "model/passes.h"
+#include "model/passes/quantize.h"
 #include "runtime/running.h"
 
 namespace shardfit::test {
@@ -10,7 +10,7 @@ namespace {
 
 /// Places the units at random on three devices, resident or streamed from disk. From round 10 on,
 /// some units also store their weights or run prefill on another device.
-Placement random_placement(const Description& model, int round, std::mt19937& random) {
+Placement random_placement(const Graph& model, int round, std::mt19937& random) {
   Placement placement = one_device(model);
   placement.devices = {
       {{DeviceKind::reference, 0}}, {{DeviceKind::reference, 1}}, {{DeviceKind::cpu}}};
@@ -32,11 +32,11 @@ TEST(Executor, EveryPlacementEqualsOneReferenceDevice) {
     TinyShape shape = kShape;
     shape.tied = tied;
     const TinyModel files(shape);
-    const Description models[] = {files.unfused(), files.fused()};
+    const Graph models[] = {files.unfused(), files.fused()};
     const Logits expected =
         run(*load(files, models[0], one_device(models[0], DeviceKind::reference)), 30, 17);
     for (int round = 0; round < 20; ++round) {
-      const Description& model = models[round % 2];
+      const Graph& model = models[round % 2];
       EXPECT_THAT(run(*load(files, model, random_placement(model, round, random)), 30, 17),
                   matches(expected))
           << "round " << round;
@@ -54,7 +54,7 @@ TEST(Executor, EveryPlacementOfQuantizedWeightsEqualsOneReferenceDevice) {
                            .vocabulary = 90,
                            .tied = group == 20,
                            .biases = true});
-    Description model = files.fused();
+    Graph model = files.fused();
     quantize_on_load(model, {scheme, scheme, group}, {});
     const Logits expected =
         run(*load(files, model, one_device(model, DeviceKind::reference)), 30, 17);
@@ -76,7 +76,7 @@ TEST(Executor, ExpertsAndWindowsInEveryPlacementEqualOneReferenceDevice) {
                          .experts = 6});
   std::mt19937 random(2);
   for (const char* scheme : {"", "W4A16_ASYM"}) {
-    Description model = files.fused();
+    Graph model = files.fused();
     if (*scheme != 0) quantize_on_load(model, {scheme, "", 16}, {});
     const Placement plain = one_device(model, DeviceKind::reference);
     ASSERT_GT(ring_pages(model.states[0], plain.sizing), 0);
@@ -96,7 +96,7 @@ TEST(Executor, ExpertsAndWindowsInEveryPlacementEqualOneReferenceDevice) {
 
 TEST(Executor, ReadsAnExpertOnlyWhenItIsChosenAndNotCached) {
   const TinyModel files({.layers = 1, .vocabulary = 90, .experts = 16});
-  const Description model = files.fused();
+  const Graph model = files.fused();
   constexpr uint64_t kExpertBytes = sizeof(float) * 3 * 64 * 128;
   Placement placement = one_device(model);
   placement.homes[2].streamed = true;
@@ -131,7 +131,7 @@ TEST(Executor, MixedPrefillAndDecodeEqualEachSequenceAlone) {
   shape.biases = false;
   shape.more_config = {{"model_type", "mistral"}, {"sliding_window", 8}};
   const TinyModel files(shape);
-  const Description model = files.fused();
+  const Graph model = files.fused();
   for (const DeviceKind kind : {DeviceKind::cpu, DeviceKind::reference}) {
     const auto executor = load(files, model, one_device(model, kind));
     std::vector<Logits> together(3);
@@ -157,7 +157,7 @@ TEST(Executor, MixedPrefillAndDecodeEqualEachSequenceAlone) {
 TEST(Executor, ATapSeesItsValueInAnyPlacement) {
   const TinyModel files(kShape);
   const std::string name = "model.layers.1.mlp.down_proj";
-  const auto tapped = [&](const Description& model, const Placement& placement) {
+  const auto tapped = [&](const Graph& model, const Placement& placement) {
     std::vector<float> seen;
     run(*load(
             files, model, placement,
@@ -165,7 +165,7 @@ TEST(Executor, ATapSeesItsValueInAnyPlacement) {
         5);
     return seen;
   };
-  Description model = files.unfused();
+  Graph model = files.unfused();
   const std::vector<float> expected = tapped(model, one_device(model, DeviceKind::reference));
   EXPECT_EQ(expected.size(), 5 * kShape.hidden);
   fuse(model, {name});
@@ -178,7 +178,7 @@ TEST(Executor, ATapSeesItsValueInAnyPlacement) {
 TEST(Executor, AShardTruncatedInMidRunIsAnErrorThatNamesIt) {
   for (const DeviceKind kind : {DeviceKind::cpu, DeviceKind::reference}) {
     const TinyModel files(kShape);
-    const Description model = files.fused();
+    const Graph model = files.fused();
     Placement placement = one_device(model, kind);
     placement.homes[3].streamed = true;
     const auto executor = load(files, model, placement);
@@ -191,7 +191,7 @@ TEST(Executor, AShardTruncatedInMidRunIsAnErrorThatNamesIt) {
 
 TEST(Executor, RejectsInvalidTokensAndStaysUsable) {
   const TinyModel files(kShape);
-  const Description model = files.fused();
+  const Graph model = files.fused();
   const auto executor = load(files, model, one_device(model));
   for (const BatchToken& bad : {token_at(0, 2), token_at(3, 0), BatchToken{90, 0, 1}}) {
     EXPECT_THROW(executor->forward(std::vector{token_at(0, 0), bad}), Error);

@@ -14,14 +14,14 @@ using Logits = std::vector<float>;
 const TinyShape kShape{.hidden = 24, .ffn = 70, .layers = 3, .vocabulary = 90, .biases = true};
 constexpr int64_t kContext = 40;
 
-inline Placement one_device(const Description& model, DeviceKind kind = DeviceKind::cpu) {
+inline Placement one_device(const Graph& model, DeviceKind kind = DeviceKind::cpu) {
   return {{.context = kContext, .batch = 3, .threads = 2, .chunk_tokens = 24, .logit_rows = 24},
           {{{kind}}},
           Assignment(model.units.size(), Home{0})};
 }
 
 /// Reference devices run with stalling queues and poisoned memory.
-inline std::unique_ptr<Executor> load(const TinyModel& files, const Description& model,
+inline std::unique_ptr<Executor> load(const TinyModel& files, const Graph& model,
                                       const Placement& placement, const Taps& taps = {},
                                       const Reporter& reporter = {},
                                       const Precautions& precautions = {}) {
@@ -31,9 +31,8 @@ inline std::unique_ptr<Executor> load(const TinyModel& files, const Description&
     if (devices[i] && placement.devices[i].name.kind == DeviceKind::reference)
       devices[i] = make_reference_device(++seed);
   }
-  return std::make_unique<Executor>(std::make_shared<Description>(model), placement,
-                                    std::move(devices), files.checkpoint().fetch(), reporter,
-                                    precautions, taps);
+  return std::make_unique<Executor>(std::make_shared<Graph>(model), placement, std::move(devices),
+                                    files.checkpoint().fetch(), reporter, precautions, taps);
 }
 
 inline BatchToken token_at(SequenceId sequence, int64_t position, bool wanted = true,

@@ -96,12 +96,12 @@ TinyModel::TinyModel(const TinyShape& shape)
   checkpoint_ = std::make_unique<Checkpoint>(hub::open_source(path(), "", {}));
 }
 
-Description TinyModel::unfused() const {
-  return describe(read_spec(JsonField(config_, "config.json")), *checkpoint_, {});
+Graph TinyModel::unfused() const {
+  return build_graph(read_model_config(JsonField(config_, "config.json")), *checkpoint_, {});
 }
 
-Description TinyModel::fused() const {
-  Description description = unfused();
+Graph TinyModel::fused() const {
+  Graph description = unfused();
   fuse(description);
   return description;
 }

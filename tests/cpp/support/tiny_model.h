@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "model/description.h"
+#include "model/graph/graph.h"
 #include "support/scratch.h"
 
 namespace shardfit::test {
@@ -36,8 +36,8 @@ class TinyModel {
 
   const fs::path& path() const { return folder_.path(); }
   const Checkpoint& checkpoint() const { return *checkpoint_; }
-  Description unfused() const;
-  Description fused() const;
+  Graph unfused() const;
+  Graph fused() const;
 
  private:
   ScratchFolder folder_;

@@ -29,7 +29,7 @@ class TamperedSource final : public ModelSource {
   Plan plan(const PlacementOptions& options, const Workload& workload) override {
     return files_.plan(options, workload);
   }
-  std::shared_ptr<const Description> description(const Plan& plan) override {
+  std::shared_ptr<const Graph> description(const Plan& plan) override {
     return files_.description(plan);
   }
   std::vector<File> open_shards() override { return files_.open_shards(); }
@@ -61,7 +61,7 @@ class TamperedSource final : public ModelSource {
       std::ranges::for_each(trace, source.on_block);
       return trace;
     }
-    const Description& model() const override { return real->model(); }
+    const Graph& model() const override { return real->model(); }
     const Sizing& sizing() const override { return real->sizing(); }
     Sequences& sequences() override { return real->sequences(); }
     void forward(std::span<const BatchToken> tokens) override { real->forward(tokens); }

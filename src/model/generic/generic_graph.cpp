@@ -1,0 +1,317 @@
+#include "model/generic/generic_graph.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/strings.h"
+#include "model/generic/outline.h"
+#include "model/generic/placeholder_weights.h"
+#include "shardfit/size.h"
+
+namespace shardfit {
+namespace {
+
+constexpr int64_t kMaxActivationWidth = int64_t{1} << 20;
+
+std::vector<TensorInfo> under_loaded_names(const std::vector<NamedTensor>& tensors) {
+  std::vector<TensorInfo> renamed;
+  renamed.reserve(tensors.size());
+  for (const NamedTensor& tensor : tensors) renamed.emplace_back(*tensor.stored).name = tensor.name;
+  return renamed;
+}
+
+/// Whether a tensor with two or more axes has one of `words` in its name, relative to the block.
+bool has_part(const Module& block, Words words) {
+  return std::ranges::any_of(block.tensors, [&](const NamedTensor& tensor) {
+    return tensor.stored->shape.size() > 1 &&
+           contains_any(std::string_view(tensor.name).substr(block.name.size()), words);
+  });
+}
+
+/// What remained unknown or approximate about the blocks.
+struct Findings {
+  int64_t cached_layers = 0;
+  int64_t unknown_caches = 0;
+  int64_t unsplit_moe_blocks = 0;
+  bool has_recurrence = false;
+};
+
+class GenericGraphBuilder {
+ public:
+  GenericGraphBuilder(const JsonField& config, const Checkpoint& checkpoint)
+      : hf_config_(config),
+        checkpoint_(checkpoint),
+        outline_(find_outline(hf_config_, checkpoint)) {}
+
+  GenericGraph build() {
+    fill_config();
+    std::vector<NamedTensor> first = outline_.embedding.tensors;
+    // A tied embedding and LM head share their parameters, so the LM head's small tensors are
+    // counted with the embedding.
+    if (outline_.tied) std::ranges::copy(outline_.lm_head.tensors, std::back_inserter(first));
+    const std::vector<ParameterId> embedding_parameters = add_parameters(first, true);
+
+    ActivationId x = embedding(embedding_parameters);
+    for (const Module& module : outline_.before) x = other_module(module, x);
+    for (const Module& module : outline_.blocks) x = block(module, x);
+    for (const Module& module : outline_.after) x = other_module(module, x);
+    graph_.units.push_back({outline_.final_norm.name});
+    x = add_node(node::GatherRows{}, {x}, {}, hidden(), RowKind::outputs);
+    x = chain(add_parameters(outline_.final_norm.tensors), x, RowKind::outputs);
+    graph_.units.push_back({outline_.lm_head.name});
+    chain(outline_.tied ? embedding_parameters : add_parameters(outline_.lm_head.tensors, true), x,
+          RowKind::logits);
+    return {std::move(graph_), estimated(), unknown()};
+  }
+
+ private:
+  void fill_config() {
+    ModelConfig& config = graph_.config;
+    const TensorInfo* embedding_weight = outline_.embedding_weight;
+    config.family = hf_config_.type();
+    config.tied = outline_.tied;
+    config.hidden = hf_config_.hidden() > 0 ? hf_config_.hidden() : guess_hidden_size();
+    config.vocabulary = std::clamp<int64_t>(
+        embedding_weight != nullptr ? embedding_weight->shape[0] : hf_config_.vocabulary(), 1,
+        limits::kVocabulary);
+    config.context_limit =
+        hf_config_.context_limit() > 0 ? hf_config_.context_limit() : limits::kContext;
+  }
+
+  int64_t guess_hidden_size() const {
+    for (const NamedTensor& tensor : outline_.blocks.front().tensors) {
+      const std::vector<int64_t>& shape = tensor.stored->shape;
+      if (shape.size() == 2)
+        return std::clamp<int64_t>(std::ranges::min(shape), 1, kMaxActivationWidth);
+    }
+    return 1;
+  }
+
+  ActivationId embedding(const std::vector<ParameterId>& parameters) {
+    PlacementUnit& unit = graph_.units.emplace_back(PlacementUnit{outline_.embedding.name});
+    if (!outline_.aliases.empty()) {
+      unit.children = outline_.aliases;
+      unit.children.insert(unit.children.begin(), unit.module);
+    }
+    ActivationId x = add_node(node::Embedding{}, {}, {parameters.front()}, hidden());
+    for (size_t i = 1; i < parameters.size(); ++i) {
+      x = add_node(node::Norm{}, {x}, {parameters[i]}, hidden());
+    }
+    return x;
+  }
+
+  ActivationId other_module(const Module& module, ActivationId x) {
+    graph_.units.push_back({module.name});
+    const std::vector<ParameterId> parameters = add_parameters(module.tensors);
+    const bool is_embedding = parameters.size() == 1 && module.tensors.size() == 1 &&
+                              contains_any(leaf_of(module.name), {"embed", "wpe"}) &&
+                              module.tensors.front().stored->shape.size() == 2;
+    const ActivationId added =
+        is_embedding ? add_node(node::Embedding{}, {}, parameters, hidden()) : chain(parameters, x);
+    return add_node(node::Add{}, {x, added}, {}, hidden());
+  }
+
+  ActivationId block(const Module& module, ActivationId x) {
+    graph_.units.push_back({module.name});
+    std::optional<MoeTensors> experts = find_experts(module);
+    std::optional<PlaceholderWeights> per_expert;
+    if (experts) per_expert.emplace(experts->per_expert, hf_config_.type(), hidden());
+    const int64_t top_k = hf_config_.top_k();
+    if (experts && (top_k == 0 || top_k > experts->count || per_expert->matrices.size() < 2 ||
+                    per_expert->matrices.size() > 3)) {
+      experts.reset();
+    }
+    if (!experts && has_part(module, {".experts."})) ++findings_.unsplit_moe_blocks;
+
+    const Module dense = experts ? Module{module.name, experts->rest} : module;
+    const ActivationId added = chain(add_parameters(dense.tensors), attention(dense, x));
+    x = add_node(node::Add{}, {x, added}, {}, hidden());
+    return experts ? moe(*experts, std::move(*per_expert), top_k, x) : x;
+  }
+
+  ActivationId attention(const Module& block, ActivationId x) {
+    const int64_t layer = parse_integer(leaf_of(block.name)).value_or(INT32_MAX) % INT32_MAX;
+    const bool is_linear = has_part(block, {"linear_attn"});
+    const bool attends =
+        hf_config_.shares_attention(layer) ||
+        (!is_linear && has_part(block, {"attn", "attention", "Attention", "k_proj", "qkv"}));
+    findings_.has_recurrence |=
+        is_linear || has_part(block, {"conv"}) || hf_config_.is_recurrent(layer);
+    if (!attends || !decodes() || !hf_config_.may_cache(layer)) return x;
+    const std::optional<LayerState> state = hf_config_.cache_of(layer);
+    ++(state ? findings_.cached_layers : findings_.unknown_caches);
+    if (!state) return x;
+    const node::Attention kind{static_cast<int>(graph_.states.size())};
+    graph_.states.push_back(*state);
+    return add_node(kind, {x, x, x}, {}, hidden());
+  }
+
+  // An encoder sees its whole input at once, and so has no KV cache.
+  bool decodes() const {
+    if (hf_config_.architecture().ends_with("MaskedLM")) return false;
+    if (outline_.embedding_weight == nullptr && !hf_config_.generates()) return false;
+    return !contains_any(outline_.blocks.front().name, {"encoder."}) ||
+           hf_config_.root()["is_decoder"].boolean_or(false) ||
+           (!outline_.lm_head.name.empty() && !outline_.tied &&
+            hf_config_.root()["auto_map"].given());
+  }
+
+  ActivationId moe(const MoeTensors& experts, PlaceholderWeights per_expert, int64_t top_k,
+                   ActivationId x) {
+    check_device_map_key(checkpoint_, experts.module);
+    for (const std::string& sibling : experts.siblings) check_device_map_key(checkpoint_, sibling);
+    graph_.units.back().children = experts.siblings;
+    const ActivationId routed = add_node(node::Route{{top_k}}, {x}, {}, 2 * top_k);
+
+    graph_.units.push_back({experts.module});
+    std::stable_partition(
+        per_expert.matrices.begin(), per_expert.matrices.end(), [&](const auto& weight) {
+          return !contains_any(std::string_view(weight.name).substr(experts.module.size()),
+                               {"down", "w2"});
+        });
+    node::MoeFfn kind;
+    std::vector<ParameterId> parameters;
+    for (const PlaceholderWeights::Weight& weight : per_expert.matrices) {
+      parameters.push_back(add_parameter(weight.name, weight.matrix, true, experts.count));
+      kind.projections.push_back({parameters.back()});
+    }
+    if (per_expert.rest.columns > 0) {
+      parameters.push_back(
+          add_parameter(experts.per_expert.front().name, per_expert.rest, false, experts.count));
+      kind.projections.back().bias = parameters.back();
+    }
+    const ActivationId expert_outputs = add_node(kind, {x, routed}, parameters, top_k * hidden());
+    return add_node(node::Add{},
+                    {x, add_node(node::MoeCombine{}, {expert_outputs, routed}, {}, hidden())}, {},
+                    hidden());
+  }
+
+  /// Each node reads the previous node's output, so about as much memory is live as in a gated MLP.
+  ActivationId chain(const std::vector<ParameterId>& parameters, ActivationId x,
+                     RowKind rows = RowKind::tokens) {
+    for (const ParameterId id : parameters) {
+      const Parameter& parameter = graph_.parameters[id];
+      const Matrix& matrix = parameter.matrix;
+      // The rows of an embedding or a convolution are not output features.
+      const bool widens = !parameter.never_quantized || is_quantized(matrix.encoding);
+      const int64_t width = widens ? std::min(matrix.rows, kMaxActivationWidth) : hidden();
+      x = add_node(matrix.rows > 1 ? node::Kind(node::Linear{}) : node::Norm{}, {x}, {id}, width,
+                   rows);
+    }
+    return x;
+  }
+
+  /// Returns at least one parameter. For the embedding or the LM head, the main matrix comes first.
+  std::vector<ParameterId> add_parameters(const std::vector<NamedTensor>& tensors,
+                                          bool is_embedding_or_head = false) {
+    PlaceholderWeights weights(under_loaded_names(tensors), hf_config_.type(), hidden());
+    if (is_embedding_or_head) {
+      std::ranges::stable_sort(
+          weights.matrices, std::greater(),
+          [](const PlaceholderWeights::Weight& weight) { return weight.matrix.rows; });
+    }
+    std::vector<ParameterId> ids;
+    for (const PlaceholderWeights::Weight& weight : weights.matrices) {
+      const bool is_layer = weight.role == TensorRole::linear || weight.role == TensorRole::conv1d;
+      ids.push_back(
+          add_parameter(weight.name, weight.matrix, is_embedding_or_head ? ids.empty() : is_layer));
+    }
+    if (weights.rest.columns > 0 || ids.empty()) {
+      ids.push_back(
+          add_parameter(tensors.empty() ? "" : tensors.front().name, weights.rest, false));
+    }
+    return ids;
+  }
+
+  ParameterId add_parameter(const std::string& name, const Matrix& matrix, bool may_quantize,
+                            int64_t count = 1) {
+    // Nothing is read, so a source needs no tensors.
+    graph_.parameters.push_back(
+        {.name = name,
+         .dimensions = {{Axis::ffn, matrix.rows}, {Axis::hidden, matrix.columns}},
+         .matrix = matrix,
+         .sources =
+             std::make_shared<std::vector<StoredWeight>>(count, StoredWeight{.matrix = matrix}),
+         .never_quantized = !may_quantize});
+    return static_cast<ParameterId>(graph_.parameters.size()) - 1;
+  }
+
+  ActivationId add_node(const node::Kind& kind, const std::vector<ActivationId>& inputs,
+                        const std::vector<ParameterId>& parameters, int64_t width,
+                        RowKind rows = RowKind::tokens) {
+    const auto id = static_cast<ActivationId>(graph_.activations.size());
+    graph_.activations.push_back({graph_.units.back().module, rows, width});
+    graph_.units.back().nodes.push_back({kind, inputs, parameters, id});
+    return id;
+  }
+
+  int64_t hidden() const { return graph_.config.hidden; }
+
+  std::vector<std::string> estimated() const {
+    std::vector<std::string> left_out;
+    for (const Module& module : outline_.unloaded) {
+      left_out.push_back(
+          fmt::format("{} ({})", printable(module.name), format_size(module.bytes())));
+    }
+    std::vector<std::string> sentences = {
+        "Weights count as they are stored; a loader that converts them needs more or less.",
+        "Scratch, host overhead and speed are estimated from the shapes of the weights.",
+        "Modules are named after their tensors; a loader may call them otherwise."};
+    if (!left_out.empty()) {
+      sentences.push_back(fmt::format("What transformers does not load is not placed: {}.",
+                                      excerpt(join(left_out, ", "), 400)));
+    }
+    if (findings_.cached_layers > 0) {
+      sentences.push_back(fmt::format(
+          "The KV cache of {} layers is estimated from config.json{}.", findings_.cached_layers,
+          hf_config_.uses_mla()
+              ? ", as one latent vector for each token; transformers itself may cache far more"
+              : ""));
+    }
+    if (findings_.unsplit_moe_blocks > 0) {
+      sentences.push_back(
+          fmt::format("In {} of the blocks, experts are irregular, or config.json does not say how "
+                      "many a token takes. Those stay with their block, and all count as used.",
+                      findings_.unsplit_moe_blocks));
+    }
+    return sentences;
+  }
+
+  std::vector<std::string> unknown() const {
+    std::vector<std::string> sentences;
+    if (findings_.unknown_caches > 0 ||
+        (findings_.cached_layers == 0 && !findings_.has_recurrence && decodes())) {
+      sentences.emplace_back(
+          "The KV cache cannot be told from config.json and the tensors' names, and counts as 0.");
+    }
+    if (findings_.has_recurrence && decodes()) {
+      sentences.emplace_back("The state of recurrent layers is unknown, and counts as 0.");
+    }
+    if (hf_config_.is_encoder_decoder()) {
+      sentences.emplace_back("The cache of attention to the encoder is unknown, and counts as 0.");
+    }
+    const auto is_tower = [](const Module& module) { return !tower_of(module.name).empty(); };
+    if (std::ranges::any_of(outline_.after, is_tower)) {
+      sentences.emplace_back(
+          "What images or sound need beside the weights is unknown, and counts as 0.");
+    }
+    return sentences;
+  }
+
+  HfConfig hf_config_;
+  const Checkpoint& checkpoint_;
+  Outline outline_;
+  Graph graph_;
+  Findings findings_;
+};
+
+}  // namespace
+
+GenericGraph build_generic_graph(const JsonField& config, const Checkpoint& checkpoint) {
+  GenericGraph made = GenericGraphBuilder(config, checkpoint).build();
+  made.model.is_generic = true;
+  return made;
+}
+
+}  // namespace shardfit

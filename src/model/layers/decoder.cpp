@@ -1,0 +1,161 @@
+// Builds the graph of a whole decoder from a `ModelConfig`: embedding, blocks, final norm and LM
+// head.
+
+#include <cmath>
+#include <numbers>
+
+#include "base/error.h"
+#include "checkpoint/tensor_roles.h"
+#include "model/graph/dataflow.h"
+#include "model/layers/feed_forward.h"
+#include "model/layers/token_mixers.h"
+
+namespace shardfit {
+namespace {
+
+constexpr const char* kLmHead = "lm_head";
+
+class DecoderBuilder {
+ public:
+  DecoderBuilder(const ModelConfig& config, const Checkpoint& checkpoint)
+      : config_(config), names_(config.names), graph_{config}, builder_(graph_, checkpoint) {}
+
+  Graph build(const Reporter& reporter) {
+    const std::string embedding = begin_unit(names_.embedding);
+    const auto [embedding_weight, lm_head_weight] =
+        builder_.binder().embedding_and_lm_head(embedding, kLmHead, reporter);
+    ActivationId x = builder_.add(node::Embedding{.scale = config_.embedding_scale}, embedding,
+                                  config_.hidden, {}, {embedding_weight});
+    if (config_.learned_positions) x = add_positions(x);
+    if (config_.per_layer_width > 0) per_layer_inputs_ = per_layer_inputs(x);
+    for (int index = 0; index < std::ssize(config_.layers); ++index) x = block(x, index);
+    x = builder_.norm(begin_unit(names_.final_norm), x);
+    graph_.units.push_back({kLmHead});
+    x = builder_.add(node::Linear{}, kLmHead, config_.vocabulary, {x}, {lm_head_weight});
+    graph_.activations[x].rows = RowKind::logits;
+    if (config_.logit_cap != 0) {
+      builder_.add_same_width(node::Unary{{UnaryOp::Kind::soft_cap, config_.logit_cap}},
+                              fmt::format("{}.capped", kLmHead), {x});
+    }
+
+    graph_.unused_modules = builder_.binder().unused_modules();
+    return std::move(graph_);
+  }
+
+ private:
+  /// Starts the unit for a child of the base model, and returns the child's full name.
+  std::string begin_unit(const std::string& child, bool precedes_blocks = false) {
+    graph_.units.push_back(
+        {.module = names_.base_model + "." + child, .precedes_blocks = precedes_blocks});
+    return graph_.units.back().module;
+  }
+
+  ActivationId add_positions(ActivationId x) {
+    const std::string module = begin_unit(names_.positions);
+    const ParameterId embedding_weight = builder_.binder().embedding_weight(
+        module, {{Axis::position, config_.context_limit}, builder_.hidden()});
+    graph_.parameters[embedding_weight].never_quantized = true;
+    const ActivationId positions = builder_.add(node::Embedding{.by_position = true}, module,
+                                                config_.hidden, {}, {embedding_weight});
+    return builder_.add_same_width(node::Add{}, module + ".added", {x, positions});
+  }
+
+  /// Returns the per-layer inputs (Gemma 4) of all layers, side by side.
+  ActivationId per_layer_inputs(ActivationId x) {
+    const Dimension each{Axis::other, config_.per_layer_width};
+    const Dimension all{Axis::other, std::ssize(config_.layers) * each.size};
+    std::string module = begin_unit("embed_tokens_per_layer");
+    const ActivationId looked_up = builder_.add(
+        node::Embedding{.scale = std::sqrt(static_cast<float>(each.size))}, module, all.size, {},
+        {builder_.binder().embedding_weight(
+            module, {{Axis::vocabulary, config_.per_layer_vocabulary}, all})});
+    x = builder_.linear(begin_unit("per_layer_model_projection", true), x, all, builder_.hidden());
+    x = builder_.scale(x, 1 / std::sqrt(static_cast<float>(config_.hidden)));
+    module = begin_unit("per_layer_projection_norm", true);
+    x = builder_.add_same_width(node::Add{}, module + ".added",
+                                {looked_up, builder_.norm(module, x, each)});
+    return builder_.scale(x, std::numbers::sqrt2_v<float> / 2);
+  }
+
+  ActivationId block(ActivationId x, int index) {
+    const LayerConfig& layer = config_.layers[index];
+    const std::string module = begin_unit(fmt::format("{}.{}", names_.blocks, index));
+    const auto in = [&](const std::string& child) { return module + "." + child; };
+    const std::string mixer = in(layer.is_delta_net ? "linear_attn" : names_.attention);
+
+    const ActivationId normed = builder_.norm(in(names_.attention_norm), x);
+    ActivationId branch = layer.is_delta_net ? mixer::gated_delta_net(builder_, mixer, normed)
+                          : config_.mla      ? mixer::mla_attention(builder_, mixer, normed, layer)
+                                        : mixer::attention(builder_, mixer, normed, index, cached_);
+    if (index + 1 == std::ssize(config_.layers)) {
+      // No later node looks at other tokens, so only the tokens whose logits are wanted go on.
+      branch = builder_.gather_rows(branch);
+      x = builder_.gather_rows(x);
+    }
+    branch = builder_.linear(
+        mixer + "." + (layer.is_delta_net ? "out_proj" : names_.attention_output), branch,
+        builder_.hidden(), {Axis::query_heads, builder_.width(branch)}, layer.output_bias);
+    if (!names_.norm_after_attention.empty())
+      branch = builder_.norm(in(names_.norm_after_attention), branch);
+    x = feed_forward(builder_, module,
+                     builder_.add_same_width(node::Add{}, in("residual"), {x, branch}), layer);
+
+    if (config_.per_layer_width > 0) x = add_per_layer_input(module, x, index);
+    if (config_.has_layer_scalar) {
+      x = builder_.add_same_width(node::Scale{}, module, {x},
+                                  {builder_.buffer(in("layer_scalar"), {Axis::other, 1})});
+    }
+    graph_.activations[x].name = module;
+    if (layer.experts > 0) list_children(mixer);
+    return x;
+  }
+
+  ActivationId add_per_layer_input(const std::string& module, ActivationId x, int index) {
+    const Dimension each{Axis::other, config_.per_layer_width};
+    ActivationId layer_input = builder_.slice(
+        module + ".per_layer_input", per_layer_inputs_,
+        {builder_.width(per_layer_inputs_), Range{index, index + 1}.scaled(each.size)});
+    if (graph_.activations[x].rows == RowKind::outputs)
+      layer_input = builder_.gather_rows(layer_input);
+    const ActivationId gates =
+        builder_.linear(module + ".per_layer_input_gate", x, each, builder_.hidden());
+    ActivationId branch = builder_.add_same_width(
+        node::Gate{config_.gate}, module + ".per_layer_input.gated", {gates, layer_input});
+    branch = builder_.linear(module + ".per_layer_projection", branch, builder_.hidden(), each);
+    return builder_.add_same_width(
+        node::Add{}, module + ".with_input",
+        {x, builder_.norm(module + ".post_per_layer_input_norm", branch)});
+  }
+
+  /// Sets `children` for the block whose experts are the last unit. The children are the largest
+  /// modules that do not contain the experts.
+  void list_children(const std::string& mixer) {
+    const PlacementUnit& experts = graph_.units.back();
+    PlacementUnit& unit = graph_.units.end()[-2];
+    unit.children = {mixer};  // Saved plans list the mixer first.
+    for (const auto nodes : {stored_nodes(unit), nodes_after_experts(experts)}) {
+      for (const ParameterId id : parameters_of(nodes)) {
+        std::string_view child = graph_.parameters[id].name;
+        while (!experts.module.starts_with(std::string(parent_of(child)) + "."))
+          child = parent_of(child);
+        if (std::ranges::count(unit.children, child) == 0) unit.children.emplace_back(child);
+      }
+    }
+  }
+
+  const ModelConfig& config_;
+  const ModuleNames& names_;
+  Graph graph_;
+  GraphBuilder builder_;
+  ActivationId per_layer_inputs_ = 0;
+  std::map<int, mixer::KeysAndValues> cached_;
+};
+
+}  // namespace
+
+Graph build_graph(const ModelConfig& config, const Checkpoint& checkpoint,
+                  const Reporter& reporter) {
+  return DecoderBuilder(config, checkpoint).build(reporter);
+}
+
+}  // namespace shardfit

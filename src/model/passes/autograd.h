@@ -1,0 +1,83 @@
+// Autograd: derives the backward pass of a graph, and decides which activations are saved for it.
+
+#pragma once
+
+#include <vector>
+
+#include "model/graph/graph.h"
+
+namespace shardfit {
+
+/// Prepares an unfused graph for training. A block and its experts become one unit. Models with a
+/// gated delta-net are rejected. With `full`, all weights are trained, as floats. Otherwise only
+/// the LoRA weights are trained.
+void prepare_training(Graph& model, bool full);
+
+/// The forward and backward passes of a graph. Each kind of node has one rule that says which
+/// activations its backward pass reads. Each such activation is either saved in the forward pass or
+/// recomputed by the same node.
+struct Tape {
+  static constexpr ActivationId kNone = -1;
+
+  struct Gradient {
+    /// `kNone` if the gradient is not needed, or if it aliases the gradient of the output.
+    ActivationId buffer = kNone;
+    bool accumulates = false;  ///< A later node has already contributed to this gradient.
+  };
+
+  struct TapeNode {
+    enum class Kind {
+      save,     ///< Copies an activation, such as a unit's input, for the backward pass.
+      forward,  ///< Runs `node`.
+      loss,     ///< Replaces the logits in `output` with their gradient.
+      /// Runs the backward pass of `node`. `output` is the gradient of the node's output, and the
+      /// inputs that are not read are `kNone`.
+      backward,
+    };
+
+    Kind kind = Kind::forward;
+    const Node* node = nullptr;
+    std::vector<ActivationId> inputs;
+    ActivationId output = kNone;
+    std::vector<Gradient> gradients;  ///< One for each input.
+    ActivationId scratch = kNone;     ///< For the loss, this holds the teacher's logits.
+
+    /// Returns every buffer that the tape node reads or writes.
+    std::vector<ActivationId> buffers() const;
+  };
+
+  struct BufferInfo {
+    RowKind rows = RowKind::tokens;
+    int64_t width = 0;
+    /// The unit that saves this buffer from its forward pass until its backward pass, or -1.
+    int saved_by = -1;
+  };
+
+  /// The tape nodes of one unit. Those of the LM head, except `save`, run once per window of
+  /// logits.
+  struct UnitPasses {
+    std::vector<TapeNode> forward;
+    std::vector<TapeNode> backward;
+    std::vector<ActivationId> live_in;    ///< Activations received from the previous unit.
+    std::vector<ActivationId> gradients;  ///< Gradients received from the next unit.
+  };
+
+  /// With `gradient_checkpointing`, a unit saves only its inputs. `model` must outlive the tape.
+  Tape(const Graph& model, bool gradient_checkpointing, bool has_teacher);
+
+  std::vector<BufferInfo> buffers;  ///< The graph's activations come first.
+  std::vector<UnitPasses> units;
+};
+
+/// The widths, in floats, of the scratch arrays for the backward pass of a `MoeFfn` node.
+struct ExpertScratchWidths {
+  ExpertScratchWidths(const Graph& model, const node::MoeFfn& experts);
+
+  int64_t total() const { return 2 * outer + 3 * inner; }
+
+  int64_t outer = 0;  ///< For the inputs and for the gradients of the outputs.
+  /// For the gate and up outputs, and for the gradient of their gated product.
+  int64_t inner = 0;
+};
+
+}  // namespace shardfit
