@@ -54,9 +54,10 @@ Workplace workplace(const PlacementOptions& placement, bool uses_gpu, uint64_t p
 /// A rank gets its own device. A rank on a GPU also gets a share of the host's memory.
 Workplace workplace_in(Job::State& job, ModelFiles::State& files,
                        const PlacementOptions& placement) {
-  const Neighbours neighbours = job.neighbours();
-  const Seat seat = seat_process(placement, machine_for_calibration(placement, files.reporter()),
-                                 files.program_bytes(), neighbours);
+  const LocalRanks neighbours = job.neighbours();
+  const RankResources seat =
+      process_rank_resources(placement, machine_for_calibration(placement, files.reporter()),
+                             files.program_bytes(), neighbours);
   if (seat.device.name.is_host())
     return {seat.device, std::nullopt, seat.threads, placement.offload};
   DeviceBudget host = workplace(placement, false, files.program_bytes()).host;

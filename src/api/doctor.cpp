@@ -11,7 +11,7 @@
 #include "device/cpu/isa.h"
 #include "device/cuda/driver.h"
 #include "drill/drill.h"
-#include "plan/seats.h"
+#include "plan/parallel/rank_resources.h"
 #include "runtime/open_devices.h"
 #include "verify/checkup.h"
 

@@ -63,10 +63,10 @@ std::unique_ptr<Runner> FilesSource::load(const Plan& plan, const Rig& rig) {
   const std::shared_ptr<const Graph> model = description(plan);
   if (!plan.ranks.empty()) {
     return lead_threads(
-        model, team_of(plan, *model), rig, [&] { return open_shards(); }, reporter());
+        model, parallel_placement_of(plan, *model), rig, [&] { return open_shards(); }, reporter());
   }
   const Placement placement = placement_of(plan, *model);
-  if (placement.uses_gpu() && placement.sizing.gpu_workspace == 0) {
+  if (placement.uses_gpu() && placement.config.gpu_workspace == 0) {
     reporter().warn("the plan gives its GPUs no workspace, so they are slow; plan again");
   }
   return std::make_unique<Executor>(model, placement, open_devices(*model, placement, rig),

@@ -9,7 +9,7 @@
 #include "base/strings.h"
 #include "hub/checksum.h"
 #include "model/passes/autograd.h"
-#include "plan/recount.h"
+#include "plan/report/recount.h"
 #include "runtime/executor.h"
 #include "runtime/open_devices.h"
 
@@ -85,8 +85,8 @@ class TrainingJob {
     if (const std::shared_ptr<Job::State> job = Job::State::current()) {
       if (given_ != nullptr)
         fail("under a launcher each process plans for itself; leave out --plan");
-      sit(seat_process(placement_, observe_machine(files_.reporter()), files_.program_bytes(),
-                       job->neighbours()));
+      sit(process_rank_resources(placement_, observe_machine(files_.reporter()),
+                                 files_.program_bytes(), job->neighbours()));
     }
     std::vector<int64_t> sizes;
     if (ranks.rank() == 0) {
@@ -185,7 +185,7 @@ class TrainingJob {
                       model_.config, files_.codec(placement_.adapter), files_.reporter());
   }
 
-  void sit(const Seat& seat) {
+  void sit(const RankResources& seat) {
     placement_.devices.clear();
     placement_.max_memory = {{seat.device.name.text(), seat.device.bytes}};
     placement_.threads = seat.threads;
@@ -197,7 +197,8 @@ class TrainingJob {
                             .input_bytes = (examples_ ? examples_->host_bytes() : 0) +
                                            options_.grad_accum * placement_.batch.value_or(1) *
                                                context * sizeof(TokenId)};
-    const Training training{options_.recompute, teacher_.has_value(), options_.full ? ranks : 1};
+    const TrainingConfig training{options_.recompute, teacher_.has_value(),
+                                  options_.full ? ranks : 1};
     return TrainingPlan(
         {files_, model_, teacher_ ? &*teacher_ : nullptr, placement_, given_, workload, training});
   }

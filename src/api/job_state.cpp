@@ -74,7 +74,7 @@ auto choices_of(const Plan& plan) {
 }
 
 // Each process shards the model itself, and two builds might do it differently.
-Json::Object cuts_of(const TeamPlacement& placed) {
+Json::Object cuts_of(const ParallelPlacement& placed) {
   Json::Array sizes;
   for (const RankPlacement& rank : placed.ranks) {
     uint64_t bytes = 0;
@@ -84,10 +84,10 @@ Json::Object cuts_of(const TeamPlacement& placed) {
   return {{"another build of shardfit, which cuts the model differently", std::move(sizes)}};
 }
 
-Neighbours neighbours_in(const JsonField& everyone, int rank) {
+LocalRanks neighbours_in(const JsonField& everyone, int rank) {
   const std::vector<JsonField> ranks = everyone.items();
   const auto turn_among = [&](const char* same) {
-    Neighbours::Turn turn{0, 0};
+    LocalRanks::Position turn{0, 0};
     for (int other = 0; other < std::ssize(ranks); ++other) {
       const auto agrees = [&](const char* key) {
         return ranks[other][key].json() == ranks[rank][key].json();
@@ -101,17 +101,17 @@ Neighbours neighbours_in(const JsonField& everyone, int rank) {
   return {turn_among("host"), turn_among("gpus"), turn_among("cpus").count};
 }
 
-Json seat_json(const Seat& seat) {
+Json seat_json(const RankResources& seat) {
   return Json::Object{{"device", seat.device.name.text()},
                       {"bytes", seat.device.bytes},
                       {"source", seat.device.source},
                       {"reserve", seat.device.driver_reserve},
-                      {"named", seat.named.text()},
+                      {"named", seat.flag_name.text()},
                       {"threads", seat.threads},
                       {"host", host_name()}};
 }
 
-Seat read_seat(const JsonField& seat) {
+RankResources read_seat(const JsonField& seat) {
   const auto name = [&](const char* key) { return DeviceName::parse(seat[key].string(), kWhere); };
   const auto bytes = [&](const char* key) -> uint64_t { return seat[key].integer(0, INT64_MAX); };
   return {{name("device"), bytes("bytes"), seat["source"].string(), bytes("reserve")},
@@ -179,7 +179,7 @@ void Job::State::begin_work(const char* name) {
   if (processes_->broadcast_text("") != name) fail("{}", kOtherCommand);
 }
 
-Neighbours Job::State::neighbours() {
+LocalRanks Job::State::neighbours() {
   const Json place = Json::Object{{"host", host_name()},
                                   {"cpus", usable_cpus()},
                                   {"gpus", environment("CUDA_VISIBLE_DEVICES").value_or("")}};
@@ -188,13 +188,14 @@ Neighbours Job::State::neighbours() {
   return neighbours_in({everyone, kWhere}, processes_->rank());
 }
 
-std::vector<Seat> Job::State::survey(ModelFiles::State& files, const PlacementOptions& options) {
+std::vector<RankResources> Job::State::survey(ModelFiles::State& files,
+                                              const PlacementOptions& options) {
   agree(identity(files));
   agree(shared_options(options));
-  const Seat own =
-      seat_process(options, observe_machine(files.reporter()), files.program_bytes(), neighbours());
+  const RankResources own = process_rank_resources(options, observe_machine(files.reporter()),
+                                                   files.program_bytes(), neighbours());
   const Json all = gathered(*processes_, seat_json(own));
-  std::vector<Seat> seats;
+  std::vector<RankResources> seats;
   for (const JsonField& seat : JsonField(all, kWhere).items()) seats.push_back(read_seat(seat));
   return seats;
 }
@@ -206,7 +207,8 @@ void Job::State::fetch_alike(ModelFiles::State& files) {
   agree({{"another model: its weights differ", files.checkpoint().sample_digest(shards)}});
 }
 
-std::vector<Seat> Job::State::seats(ModelFiles::State& files, const PlacementOptions& options) {
+std::vector<RankResources> Job::State::seats(ModelFiles::State& files,
+                                             const PlacementOptions& options) {
   command(kSurvey);
   return together(*processes_, [&] { return survey(files, options); });
 }
@@ -223,7 +225,7 @@ std::unique_ptr<Runner> Job::State::load(ModelFiles::State& files, const Plan& p
     processes_->broadcast_text(plan.to_json());
     processes_->broadcast_text(rig_text(rig));
     const std::shared_ptr<const Graph> model = files.description(plan);
-    const TeamPlacement placed = team_of(plan, *model);
+    const ParallelPlacement placed = parallel_placement_of(plan, *model);
     agree(cuts_of(placed));
     const std::shared_ptr<Transport> lent(processes_.get(), [owner = processes_](Transport*) {});
     lent_ = lent;
@@ -245,7 +247,7 @@ void Job::State::follow(ModelFiles::State& files, const PlacementOptions& option
       fail("its --plan is not that of rank 0");
     }
     const Rig rig = read_rig(processes_->broadcast_text(""), files.reporter());
-    const TeamPlacement placed = team_of(plan, *files.description(plan));
+    const ParallelPlacement placed = parallel_placement_of(plan, *files.description(plan));
     agree(cuts_of(placed));
     follow_orders({placed, processes_, rig, files.fetch_weights()});
   }

@@ -7,7 +7,7 @@
 #include "api/files_state.h"
 #include "comm/mpi/processes.h"
 #include "comm/threads.h"
-#include "plan/seats.h"
+#include "plan/parallel/rank_resources.h"
 #include "runtime/rig.h"
 #include "runtime/runner.h"
 #include "shardfit/job.h"
@@ -44,13 +44,13 @@ class Job::State {
       return together(ranks, []() -> decltype(work(ranks)) { throw; });
     }
   }
-  Neighbours neighbours();
+  LocalRanks neighbours();
 
   // Only rank 0 calls the next three functions. They throw an InputError that names any rank with
   // a different model or different options.
 
   /// Returns the resources that each process derives from its own options and machine.
-  std::vector<Seat> seats(ModelFiles::State& files, const PlacementOptions& options);
+  std::vector<RankResources> seats(ModelFiles::State& files, const PlacementOptions& options);
   /// Calls `fetch_weights` in every process.
   void fetch(ModelFiles::State& files);
   std::unique_ptr<Runner> load(ModelFiles::State& files, const Plan& plan, const Rig& rig);
@@ -67,7 +67,7 @@ class Job::State {
   void command(const char* name);
   void begin_work(const char* name);
   void agree(const Json::Object& own);
-  std::vector<Seat> survey(ModelFiles::State& files, const PlacementOptions& options);
+  std::vector<RankResources> survey(ModelFiles::State& files, const PlacementOptions& options);
   void fetch_alike(ModelFiles::State& files);
 
   std::shared_ptr<mpi::Processes> processes_;

@@ -36,7 +36,8 @@ uint64_t steady(const std::string& device, uint64_t now, uint64_t (*slack)(uint6
 
 GpuMemory observe_gpu(int index) {
   const cuda::Driver& driver = cuda::driver();
-  if (std::string absence = driver.absence(index); !absence.empty()) return {.absence = absence};
+  if (std::string absence = driver.absence(index); !absence.empty())
+    return {.why_unavailable = absence};
   try {
     const cuda::Memory memory = cuda::measure_memory({driver.runtime, index});
     const uint64_t usable = steady(fmt::format("cuda:{}", index), memory.usable,
@@ -44,11 +45,11 @@ GpuMemory observe_gpu(int index) {
     const uint64_t budget = (usable - std::min(usable, kGpuMargin)) / kMiB * kMiB;
     return {.budget = budget,
             .driver_reserve = memory.total - budget,
-            .miscomputed = memory.miscomputed};
+            .failed_self_test = memory.miscomputed};
   } catch (const DeviceLostError&) {
     throw;  // No other GPU would work either.
   } catch (const Error& error) {
-    return {.absence = error.what(), .is_faulty = true};
+    return {.why_unavailable = error.what(), .is_faulty = true};
   }
 }
 
@@ -58,8 +59,9 @@ std::vector<int> usable_gpus(const Reporter& reporter) {
   std::vector<int> usable;
   for (int index = 0; index < driver.gpus; ++index) {
     const GpuMemory gpu = observe_gpu(index);
-    const std::string absence =
-        gpu.miscomputed ? "it gives wrong answers in its known-answer test" : gpu.absence;
+    const std::string absence = gpu.failed_self_test
+                                    ? "it gives wrong answers in its known-answer test"
+                                    : gpu.why_unavailable;
     if (absence.empty()) {
       usable.push_back(index);
     } else {

@@ -10,7 +10,7 @@
 #include "engine/scheduler.h"
 #include "engine/scoring.h"
 #include "plan/planner.h"
-#include "plan/recount.h"
+#include "plan/report/recount.h"
 #include "server/memory.h"
 #include "verify/compare.h"
 
@@ -130,7 +130,7 @@ Plan ModelFiles::plan(const PlacementOptions& options, const Workload& workload)
   Machine machine = observe_machine(state_->reporter());
   if (const std::shared_ptr<Job::State> job = Job::State::current()) {
     machine.processes = job->processes().size();
-    machine.seats_of_processes = [&, job] { return job->seats(*state_, options); };
+    machine.gather_rank_resources = [&, job] { return job->seats(*state_, options); };
   }
   Plan plan = make_plan(*model, options, workload, machine,
                         state_->program_bytes() + workload.input_bytes, state_->reporter());
@@ -142,7 +142,7 @@ Plan ModelFiles::check(const Plan& plan, const Workload& workload) const {
   state_->check_identity(plan);
   if (plan.trains) fail("the plan is for finetune; make one for this command");
   const std::shared_ptr<const Graph> model = state_->description(plan);
-  Plan counted = counted_again(plan, *model, state_->program_bytes() + workload.input_bytes);
+  Plan counted = recount_plan(plan, *model, state_->program_bytes() + workload.input_bytes);
   state_->complete(counted);
   // The saved plan reserved memory for its inputs.
   if (plan.host_overhead_bytes > counted.host_overhead_bytes) {

@@ -2,8 +2,8 @@
 
 #include "api/machine.h"
 #include "base/error.h"
+#include "plan/parallel/rank_resources.h"
 #include "plan/planner.h"
-#include "plan/seats.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
@@ -13,19 +13,19 @@ namespace {
 uint64_t least_teacher_bytes(const Graph& teacher, const PlacementOptions& options, int64_t context,
                              const Machine& machine) {
   const int64_t chunk = std::min<int64_t>(context, 128);
-  Sizing sizing{.context = context,
-                .threads = process_threads(options, machine),
-                .chunk_tokens = chunk,
-                .logit_rows = std::min<int64_t>(chunk, 48),
-                .piece_bytes = 16 * kKiB,
-                .may_round = options.activations == Activations::automatic};
-  sizing.gpu_workspace = useful_gpu_workspace(teacher, sizing);
-  const Footprint footprint(teacher, sizing);
+  RuntimeConfig sizing{.context = context,
+                       .threads = process_threads(options, machine),
+                       .chunk_tokens = chunk,
+                       .logit_rows = std::min<int64_t>(chunk, 48),
+                       .piece_bytes = 16 * kKiB,
+                       .quantize_activations = options.activations == Activations::automatic};
+  sizing.gpu_workspace = full_speed_gpu_workspace(teacher, sizing);
+  const MemoryProfile footprint(teacher, sizing);
   uint64_t bytes = 0;
   for (const DeviceBudget& device : select_devices(options, machine, 0)) {
     const Placement alone{
-        sizing, {device}, Assignment(teacher.units.size(), Home{0, options.offload})};
-    bytes = std::max(bytes, alone.uses(footprint).front().total());
+        sizing, {device}, Assignment(teacher.units.size(), UnitPlacement{0, options.offload})};
+    bytes = std::max(bytes, alone.arena_layouts(footprint).front().total());
   }
   return bytes;
 }
@@ -68,7 +68,7 @@ TrainingPlan::TrainingPlan(const Question& question) {
   const Machine machine = observe_machine(files.reporter());
   const uint64_t program_bytes =
       files.program_bytes() + kTrainerBytes + question.workload.input_bytes;
-  Training training = question.training;
+  TrainingConfig training = question.training;
   if (question.teacher != nullptr) {
     training.teacher_bytes = least_teacher_bytes(*question.teacher->description(), question.options,
                                                  question.workload.context.value(), machine);
@@ -77,7 +77,8 @@ TrainingPlan::TrainingPlan(const Question& question) {
                             program_bytes, files.reporter(), question.given);
   if (plan.fits) {
     placement = placement_of(plan, question.model);
-    placement.sizing.training = Training{plan.recomputes, training.has_teacher, training.sharers};
+    placement.config.training =
+        TrainingConfig{plan.recomputes, training.has_teacher, training.fsdp_world_size};
     record_placement(question.model, placement, program_bytes, plan);
   }
   if (plan.fits && question.teacher != nullptr) {

@@ -17,7 +17,7 @@ struct TrainingPlan {
     const PlacementOptions& options;
     const Plan* given;
     Workload workload;
-    Training training;
+    TrainingConfig training;
   };
 
   explicit TrainingPlan(const Question& question);

@@ -21,7 +21,7 @@ class Calibrator {
   struct Settings {
     const Graph& model;
     const std::optional<Smoothing>& smoothing;
-    Sizing sizing;
+    RuntimeConfig sizing;
     bool spills = false;
     /// Whether per-channel scales may be folded into the preceding node. If false, any compressed
     /// layer can replace its original independently of the others, which `--fit` needs.

@@ -22,7 +22,7 @@ class Peak {
 
   void add_block(std::span<const Leg> legs, bool spills) {
     const Graph& model = load_.model;
-    const Sizing sizing = leg_sizing(load_.context, strides_, place_.threads);
+    const RuntimeConfig sizing = leg_sizing(load_.context, strides_, place_.threads);
     uint64_t results = 0;
     const auto activations = [&] {
       const uint64_t bytes = load_.tokens * live_width_ * sizeof(float);

@@ -9,15 +9,15 @@
 namespace shardfit {
 namespace {
 
-Placement placed(const Graph& part, Sizing sizing, DeviceName device) {
-  if (!device.is_host()) sizing.gpu_workspace = useful_gpu_workspace(part, sizing);
-  return {sizing, {{device}}, Assignment(part.units.size(), Home{0})};
+Placement placed(const Graph& part, RuntimeConfig sizing, DeviceName device) {
+  if (!device.is_host()) sizing.gpu_workspace = full_speed_gpu_workspace(part, sizing);
+  return {sizing, {{device}}, Assignment(part.units.size(), UnitPlacement{0})};
 }
 
 class Segment {
  public:
   Segment(const Graph& model, const Leg& leg, LegModel own, BlockWeights& weights,
-          const Sizing& sizing, const Crew& crew)
+          const RuntimeConfig& sizing, const Crew& crew)
       : model_(model),
         leg_(leg),
         crew_(crew),
@@ -31,7 +31,7 @@ class Segment {
         part_.parameters[id].matrix = weights.matrix_of(own.origins[id]);
     }
     const Placement placement = placed(part_, sizing, crew.device);
-    const Footprint footprint(part_, placement.sizing);
+    const MemoryProfile footprint(part_, placement.config);
     arena_ = Arena(*device_, 0, part_, placement, footprint);
     for (const auto& [id, region] : arena_.weights) {
       const Parameter& parameter = part_.parameters[id];
@@ -43,7 +43,7 @@ class Segment {
       }
     }
     stages_ = lower(part_, placement, Phase::decode, footprint, {arena_},
-                    WeightFiles(part_, placement.homes, {}), {});
+                    WeightFiles(part_, placement.units, {}), {});
     for (const Stage& stage : stages_)
       programs_.push_back(device_->prepare(stage.ops, arena_.call));
   }
@@ -111,24 +111,25 @@ class Segment {
 
 }  // namespace
 
-Sizing leg_sizing(int64_t context, const Strides& strides, int threads) {
+RuntimeConfig leg_sizing(int64_t context, const Strides& strides, int threads) {
   return {.context = context,
           .threads = threads,
           .chunk_tokens = std::min(context, strides.call_tokens),
-          .may_round = true};
+          .quantize_activations = true};
 }
 
-uint64_t leg_bytes(const Graph& model, const Leg& leg, const Sizing& sizing, DeviceName device) {
+uint64_t leg_bytes(const Graph& model, const Leg& leg, const RuntimeConfig& sizing,
+                   DeviceName device) {
   const Graph part = model_of(model, leg).part;
   const Placement placement = placed(part, sizing, device);
-  const Footprint footprint(part, placement.sizing);
-  const DeviceUse use = placement.uses(footprint).front();
+  const MemoryProfile footprint(part, placement.config);
+  const ArenaLayout use = placement.arena_layouts(footprint).front();
   // Quantized weights are smaller, but need scratch for quantized inputs or decoded tiles.
   return use.total() + use.activations / 2 + (device.is_host() ? 0 : 32 * kMiB);
 }
 
 void run_leg(const Graph& model, const Leg& leg, BlockWeights& weights, const Samples& samples,
-             Spools& spools, const Sizing& sizing, const Crew& crew) {
+             Spools& spools, const RuntimeConfig& sizing, const Crew& crew) {
   Segment segment(model, leg, model_of(model, leg), weights, sizing, crew);
   int64_t first = 0;
   for (const std::vector<TokenId>& sample : samples) {

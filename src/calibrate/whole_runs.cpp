@@ -14,14 +14,16 @@ namespace {
 
 Placement streamed(const Graph& model, int64_t context, int64_t batch, const Strides& strides,
                    DeviceName device, int threads) {
-  Sizing sizing = leg_sizing(context, strides, threads);
+  RuntimeConfig sizing = leg_sizing(context, strides, threads);
   sizing.batch = batch;
   sizing.kv = KvEncoding::bf16;
   sizing.chunk_tokens = std::max(sizing.chunk_tokens, batch);
   sizing.logit_rows = std::min(sizing.chunk_tokens, strides.call_tokens / 4);
   sizing.piece_bytes = device.is_host() ? strides.call_tokens * 4 * kKiB : 32 * kMiB;
-  if (!device.is_host()) sizing.gpu_workspace = useful_gpu_workspace(model, sizing);
-  return {sizing, {{device}}, Assignment(model.units.size(), Home{.device = 0, .streamed = true})};
+  if (!device.is_host()) sizing.gpu_workspace = full_speed_gpu_workspace(model, sizing);
+  return {sizing,
+          {{device}},
+          Assignment(model.units.size(), UnitPlacement{.device = 0, .streamed = true})};
 }
 
 Executor load(const Subject& subject, int64_t context, int64_t batch, const Crew& crew) {
@@ -56,7 +58,7 @@ std::pair<uint64_t, uint64_t> whole_run_bytes(const Graph& model, int64_t contex
                                               const Strides& strides, DeviceName device,
                                               int threads) {
   const Placement placement = streamed(model, context, batch, strides, device, threads);
-  const DeviceUse use = placement.uses(Footprint(model, placement.sizing)).front();
+  const ArenaLayout use = placement.arena_layouts(MemoryProfile(model, placement.config)).front();
   // The margins are for the compressed model, which quantizes its activations, and checks or
   // converts each row block as it loads.
   return {use.total() + use.activations, threads * std::min<uint64_t>(2 * kMiB, 2 * use.slot) +

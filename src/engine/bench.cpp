@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "engine/sampler.h"
-#include "plan/cost.h"
+#include "plan/search/cost_model.h"
 
 namespace shardfit {
 namespace {
@@ -81,7 +81,7 @@ class Driver {
 };
 
 BenchResult measure(const Engine& engine, const BenchOptions& options) {
-  const Sizing& sizing = engine.runner().sizing();
+  const RuntimeConfig& sizing = engine.runner().sizing();
   if (options.context() > sizing.context) {
     fail("the benchmark needs a context of {}, but --context is {}", options.context(),
          sizing.context);

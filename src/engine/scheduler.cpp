@@ -97,7 +97,7 @@ void Scheduler::add_to_batch(RunningRequest& request) {
 // Requests are served in order of arrival. Older requests are decoding and cost one token each, and
 // the prompts of newer requests fill the rest of the chunk.
 void Scheduler::run_batch() {
-  const Sizing& sizing = engine_.runner().sizing();
+  const RuntimeConfig& sizing = engine_.runner().sizing();
   batch_.clear();
   wanted_.clear();
   not_finite_.clear();

@@ -1,8 +1,11 @@
 shardfit_module(plan
-  SOURCES balance.cpp cost.cpp device_map.cpp devices.cpp experts_last.cpp fill.cpp footprint.cpp
-          for_transformers.cpp hardware.cpp lending.cpp lifetimes.cpp modules.cpp pack.cpp
-          parallelism.cpp placement.cpp plan_json.cpp planner.cpp ranks_json.cpp recount.cpp
-          search.cpp seats.cpp shortfall.cpp solvable.cpp solve.cpp staging.cpp team.cpp
-          team_search.cpp training.cpp
+  SOURCES devices.cpp hardware.cpp placement.cpp planner.cpp memory/lifetimes.cpp
+          memory/memory_profile.cpp memory/staging.cpp memory/training.cpp parallel/mesh_choice.cpp
+          parallel/parallel_plan.cpp parallel/parallel_search.cpp parallel/rank_resources.cpp
+          report/module_placements.cpp report/plan_json.cpp report/ranks_json.cpp report/recount.cpp
+          report/shortfall.cpp search/balance.cpp search/cost_model.cpp search/device_map.cpp
+          search/experts_last.cpp search/fill.cpp search/for_transformers.cpp
+          search/host_streaming.cpp search/pack.cpp search/search.cpp search/solvable.cpp
+          search/solve.cpp
   USES model
   EXPORTS plan.h)

@@ -12,7 +12,7 @@ namespace shardfit {
 namespace {
 
 constexpr std::array<std::string_view, 3> kKindNames = {"cuda", "cpu", "reference"};
-constexpr int64_t kMostDevices = 1024;
+constexpr int64_t kMaxDevices = 1024;
 
 bool is_disk(std::string_view text) {
   return ascii_lower(trim(text)) == kDisk;
@@ -54,9 +54,9 @@ DeviceName DeviceName::parse(std::string_view text, std::string_view where) {
   if (parts.size() == 1 && parse_integer(lower)) parts.insert(parts.begin(), "cuda");
   const auto* kind = std::ranges::find(kKindNames, parts.front());
   const int64_t index = parts.size() == 2 ? parse_integer(parts.back()).value_or(-1) : 0;
-  if (kind == kKindNames.end() || parts.size() > 2 || index < 0 || index >= kMostDevices) {
+  if (kind == kKindNames.end() || parts.size() > 2 || index < 0 || index >= kMaxDevices) {
     fail("{}: {} is not a device; write cpu, cpu:N, cuda:N or N, with N below {}", where,
-         quote(text), kMostDevices);
+         quote(text), kMaxDevices);
   }
   DeviceName name{static_cast<DeviceKind>(kind - kKindNames.begin()), static_cast<int>(index)};
   if (parts.size() == 1 && name.is_host()) name.index = -1;
@@ -95,7 +95,7 @@ std::vector<DeviceBudget> select_devices(const PlacementOptions& options, const 
   check_no_overlap(names);
   taken += kHostBytesPerGpu * std::ranges::count(names, DeviceKind::cuda, &DeviceName::kind);
 
-  const auto sharers = std::ranges::count_if(
+  const auto unbudgeted_hosts = std::ranges::count_if(
       names, [&](const DeviceName& name) { return name.is_host() && !given.contains(name); });
   std::vector<DeviceBudget> budgets;
   for (const DeviceName& name : names) {
@@ -106,16 +106,16 @@ std::vector<DeviceBudget> select_devices(const PlacementOptions& options, const 
       budgets.push_back({name, found->second, kGivenBudget, gpu.driver_reserve});
     } else if (name.is_host()) {
       budgets.push_back(
-          {name, default_host_budget(machine, taken) / sharers, machine.memory.source});
-    } else if (gpu.absence.empty()) {
+          {name, default_host_budget(machine, taken) / unbudgeted_hosts, machine.memory.source});
+    } else if (gpu.why_unavailable.empty()) {
       budgets.push_back({name, gpu.budget, "the GPU's free memory", gpu.driver_reserve});
     } else if (gpu.is_faulty) {
-      throw CheckError(gpu.absence);
+      throw CheckError(gpu.why_unavailable);
     } else {
       fail(
           "there is no GPU {0} to use: {1}. To plan for one, give its budget: --max-memory "
           "{0}=22GiB",
-          name.text(), gpu.absence);
+          name.text(), gpu.why_unavailable);
     }
   }
   return budgets;

@@ -40,10 +40,10 @@ struct DeviceBudget {
 };
 
 /// The device, memory budget and threads that belong to one rank.
-struct Seat {
+struct RankResources {
   DeviceBudget device;
   /// The device's name in `--max-memory`. For a share of the host, this is the whole host.
-  DeviceName named;
+  DeviceName flag_name;
   int threads = 1;
   std::string host;  ///< Host name. Empty if the rank is a thread of this process.
 };
@@ -54,11 +54,11 @@ constexpr uint64_t kHostBytesPerGpu = 768 * kMiB;
 struct GpuMemory {
   uint64_t budget = 0;
   uint64_t driver_reserve = 0;
-  std::string absence;     ///< Empty if the GPU can be used.
-  bool is_faulty = false;  ///< The GPU exists, but measuring it failed.
+  std::string why_unavailable;  ///< Empty if the GPU can be used.
+  bool is_faulty = false;       ///< The GPU exists, but measuring it failed.
   /// The GPU gave wrong answers in its known-answer test, so it is not a default device. If the
   /// user names it anyway, loading detects the fault and recovers.
-  bool miscomputed = false;
+  bool failed_self_test = false;
 };
 
 /// The machine, described as plain data. The planner never opens a device.
@@ -68,14 +68,14 @@ struct Machine {
   // The GPU queries are lazy, because answering them starts the CUDA driver.
   std::function<std::vector<int>()> usable_gpus = [] { return std::vector<int>(); };
   std::function<GpuMemory(int index)> gpu = [](int) {
-    return GpuMemory{.absence = "none is known"};
+    return GpuMemory{.why_unavailable = "none is known"};
   };
   std::function<int()> gpu_count = [] { return 0; };
 
   /// Number of processes that the MPI launcher started. If there are several, the function below
   /// collects the resources of each.
   int processes = 1;
-  std::function<std::vector<Seat>()> seats_of_processes;
+  std::function<std::vector<RankResources>()> gather_rank_resources;
 };
 
 /// Returns the devices that the options select, in order, with their budgets. `implied` is used if

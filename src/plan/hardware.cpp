@@ -47,7 +47,7 @@ Hardware::Hardware(const JsonField& document) {
   }
 }
 
-Speed Hardware::speed(const DeviceName& device, int threads) const {
+DeviceSpeed Hardware::speed(const DeviceName& device, int threads) const {
   // Shares of the host take turns on all of its cores, so each is as fast as the whole.
   for (const DeviceName& name : {device, DeviceName{device.kind}}) {
     if (const auto found = speeds_.find(name); found != speeds_.end()) return found->second;
@@ -62,17 +62,17 @@ double Hardware::link_bytes_per_second(const DeviceName& from, const DeviceName&
   return found == links_.end() ? 20e9 : found->second;
 }
 
-Wire Hardware::wire(const Seat& from, const Seat& to) const {
+LinkSpeed Hardware::link_between(const RankResources& from, const RankResources& to) const {
   if (from.host != to.host) return {100e-6, network_bytes_per_second_};
   const bool on_host = from.device.name.is_host() && to.device.name.is_host();
   return {on_host ? 3e-6 : 20e-6, link_bytes_per_second(from.device.name, to.device.name)};
 }
 
-Hardware Hardware::shared(const DeviceName& share, int sharers, int threads) const {
+Hardware Hardware::with_host_share(const DeviceName& share, int local_ranks, int threads) const {
   Hardware seen = *this;
-  const Speed whole = speed(share, threads);
-  seen.speeds_.try_emplace(share,
-                           Speed{whole.read_bytes_per_second / sharers, whole.flops / sharers});
+  const DeviceSpeed whole = speed(share, threads);
+  seen.speeds_.try_emplace(
+      share, DeviceSpeed{whole.read_bytes_per_second / local_ranks, whole.flops / local_ranks});
   return seen;
 }
 

@@ -9,13 +9,13 @@
 
 namespace shardfit {
 
-struct Speed {
+struct DeviceSpeed {
   double read_bytes_per_second = 0;
   double flops = 0;
 };
 
 /// The latency in seconds and the bandwidth between two ranks.
-struct Wire {
+struct LinkSpeed {
   double latency = 0;
   double bytes_per_second = HUGE_VAL;
 };
@@ -28,18 +28,18 @@ class Hardware {
   /// Overrides the table with the entries of a `--hardware` file.
   explicit Hardware(const JsonField& document);
 
-  Speed speed(const DeviceName& device, int threads) const;
+  DeviceSpeed speed(const DeviceName& device, int threads) const;
   double link_bytes_per_second(const DeviceName& from, const DeviceName& to) const;
   double disk_bytes_per_second() const { return disk_bytes_per_second_; }
-  Wire wire(const Seat& from, const Seat& to) const;
+  LinkSpeed link_between(const RankResources& from, const RankResources& to) const;
 
   bool has_speed_of(const DeviceName& device) const { return speeds_.contains(device); }
   /// Returns a copy in which `share` gets an equal part of the host's speed. `local_ranks` ranks
   /// run on the host at once, on `threads` threads in total.
-  Hardware shared(const DeviceName& share, int sharers, int threads) const;
+  Hardware with_host_share(const DeviceName& share, int local_ranks, int threads) const;
 
  private:
-  std::map<DeviceName, Speed> speeds_;
+  std::map<DeviceName, DeviceSpeed> speeds_;
   std::map<std::pair<DeviceName, DeviceName>, double> links_;
   double disk_bytes_per_second_ = 3e9;
   double network_bytes_per_second_ = 1.25e9;

@@ -4,27 +4,27 @@
 #include <vector>
 
 #include "plan/devices.h"
-#include "plan/footprint.h"
+#include "plan/memory/memory_profile.h"
 #include "shardfit/plan.h"
 
 namespace shardfit {
 
 /// A plan in terms of the graph's units. The search produces it and the runtime loads it.
 struct Placement {
-  Sizing sizing;
+  RuntimeConfig config;
   std::vector<DeviceBudget> devices;
-  Assignment homes;
+  Assignment units;
   /// Bytes of each device's cache for streamed experts. If empty, every cache has its minimum size.
   std::vector<uint64_t> expert_caches;
 
-  std::vector<DeviceUse> uses(const Footprint& footprint) const;
+  std::vector<ArenaLayout> arena_layouts(const MemoryProfile& profile) const;
   /// Gives the unused part of each device's budget to its expert cache.
-  void size_expert_caches(const Footprint& footprint);
+  void size_expert_caches(const MemoryProfile& profile);
   bool uses_device(int device) const;
   bool uses_gpu() const;
   bool uses_disk() const;
   /// Whether any unit runs prefill and decode on different devices.
-  bool has_two_routes() const;
+  bool has_separate_prefill() const;
   /// Whether any weights are on disk, or in host memory although a GPU has a budget.
   bool offloads() const;
 };
@@ -33,7 +33,7 @@ KvEncoding kv_encoding(KvCache cache);
 
 /// Returns the host memory, outside every budget, that grows with the number of the model's
 /// tensors.
-uint64_t tensor_bookkeeping_bytes(const Graph& model, const Sizing& sizing);
+uint64_t tensor_bookkeeping_bytes(const Graph& model, const RuntimeConfig& config);
 
 /// Fills in the fields of `plan` that follow from the placement. `program_bytes` is the host memory
 /// that the process takes apart from the model.
@@ -42,7 +42,7 @@ void record_placement(const Graph& model, const Placement& placement, uint64_t p
 
 /// The inverse of `record_placement`. It validates `plan`, which may come from a user's file.
 Placement placement_of(const Plan& plan, const Graph& model);
-Sizing sizing_of(const Plan& plan, const ModelConfig& spec);
+RuntimeConfig runtime_config_of(const Plan& plan, const ModelConfig& model_config);
 DeviceBudget budget_of(const DevicePlan& device);
 
 }  // namespace shardfit

@@ -5,9 +5,9 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "model/passes/quantize.h"
-#include "plan/parallelism.h"
-#include "plan/seats.h"
-#include "plan/solve.h"
+#include "plan/parallel/mesh_choice.h"
+#include "plan/parallel/rank_resources.h"
+#include "plan/search/solve.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
@@ -16,29 +16,30 @@ namespace {
 constexpr int64_t kDefaultContext = 4096;
 
 KvCache cache_for(const PlacementOptions& options) {
-  const bool rounded = options.activations == Activations::automatic;
-  return options.kv_cache.value_or(rounded ? KvCache::bits16 : KvCache::f32);
+  const bool is_auto = options.activations == Activations::automatic;
+  return options.kv_cache.value_or(is_auto ? KvCache::bits16 : KvCache::f32);
 }
 
-Sizing sizing_for(const ModelConfig& spec, const PlacementOptions& options,
-                  const Workload& workload, const Machine& machine) {
-  const int64_t usual = std::min(kDefaultContext, spec.context_limit);
-  const int64_t context = options.context.value_or(workload.context.value_or(usual));
-  if (spec.learned_positions && context > spec.context_limit) {
+RuntimeConfig initial_runtime_config(const ModelConfig& model_config,
+                                     const PlacementOptions& options, const Workload& workload,
+                                     const Machine& machine) {
+  const int64_t default_tokens = std::min(kDefaultContext, model_config.context_limit);
+  const int64_t context = options.context.value_or(workload.context.value_or(default_tokens));
+  if (model_config.learned_positions && context > model_config.context_limit) {
     fail("the model has learned only {} positions, so it cannot take a context of {} tokens",
-         spec.context_limit, context);
+         model_config.context_limit, context);
   }
   return {
       .context = check_in_range("--context", context, 1, limits::kContext),
       .batch = check_in_range("--batch", options.batch.value_or(workload.batch), 1, limits::kBatch),
       .kv = kv_encoding(cache_for(options)),
       .threads = process_threads(options, machine),
-      .may_round = options.activations == Activations::automatic};
+      .quantize_activations = options.activations == Activations::automatic};
 }
 
 // Returns the devices that a map file names.
 std::vector<DeviceName> choose_strategy(const std::string& name, const Reporter& reporter,
-                                        Problem& problem) {
+                                        PlacementProblem& problem) {
   static const std::map<std::string, Strategy> kStrategies = {
       {"auto", Strategy::automatic},
       {"balanced", Strategy::balanced},
@@ -97,16 +98,17 @@ void record_options(const PlacementOptions& options, Plan& plan) {
 Plan make_plan(const Graph& model, const PlacementOptions& options, const Workload& workload,
                const Machine& machine, uint64_t program_bytes, const Reporter& reporter) {
   const Hardware hardware = read_hardware(options.hardware);
-  Problem problem{.model = &model,
-                  .hardware = &hardware,
-                  .offload = options.offload,
-                  .scoring = workload.scoring,
-                  .for_transformers = workload.for_transformers,
-                  .sizing = sizing_for(model.config, options, workload, machine)};
+  PlacementProblem problem{
+      .model = &model,
+      .hardware = &hardware,
+      .offload = options.offload,
+      .scoring = workload.scoring,
+      .for_transformers = workload.for_transformers,
+      .config = initial_runtime_config(model.config, options, workload, machine)};
   const std::vector<DeviceName> mapped = choose_strategy(options.device_map, reporter, problem);
 
   Plan plan =
-      plan_best_grid({problem, mapped, options, workload, machine, program_bytes, reporter});
+      plan_best_mesh({problem, mapped, options, workload, machine, program_bytes, reporter});
   record_options(options, plan);
   plan.kv_cache = cache_for(options);
   plan.spare_host_bytes = spare_host_bytes(plan, options, machine);
@@ -114,15 +116,17 @@ Plan make_plan(const Graph& model, const PlacementOptions& options, const Worklo
 }
 
 Plan make_training_plan(const Graph& model, const PlacementOptions& options,
-                        const Workload& workload, const Training& training, const Machine& machine,
-                        uint64_t program_bytes, const Reporter& reporter, const Plan* given) {
+                        const Workload& workload, const TrainingConfig& training,
+                        const Machine& machine, uint64_t program_bytes, const Reporter& reporter,
+                        const Plan* given) {
   const Hardware hardware = read_hardware(options.hardware);
-  Problem problem{.model = &model,
-                  .hardware = &hardware,
-                  .offload = options.offload,
-                  .sizing = sizing_for(model.config, options, workload, machine)};
-  problem.sizing.kv = KvEncoding::f32;
-  problem.sizing.training = training;
+  PlacementProblem problem{
+      .model = &model,
+      .hardware = &hardware,
+      .offload = options.offload,
+      .config = initial_runtime_config(model.config, options, workload, machine)};
+  problem.config.kv = KvEncoding::f32;
+  problem.config.training = training;
   const std::vector<DeviceName> mapped = choose_strategy(options.device_map, reporter, problem);
   problem.devices = select_devices(options, machine, program_bytes, mapped);
   if (given != nullptr) {

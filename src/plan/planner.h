@@ -2,7 +2,7 @@
 #pragma once
 
 #include "model/graph/graph.h"
-#include "plan/footprint.h"
+#include "plan/memory/memory_profile.h"
 #include "shardfit/plan.h"
 
 namespace shardfit {
@@ -16,8 +16,8 @@ Plan make_plan(const Graph& model, const PlacementOptions& options, const Worklo
 /// The workload's context and batch are never lowered. If `given` is not null, the modules are
 /// stored where that plan has them.
 Plan make_training_plan(const Graph& model, const PlacementOptions& options,
-                        const Workload& workload, const Training& training, const Machine& machine,
-                        uint64_t program_bytes, const Reporter& reporter,
+                        const Workload& workload, const TrainingConfig& training,
+                        const Machine& machine, uint64_t program_bytes, const Reporter& reporter,
                         const Plan* given = nullptr);
 
 }  // namespace shardfit

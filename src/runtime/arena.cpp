@@ -16,9 +16,9 @@ void Cutter::check_all_taken() const {
 }
 
 Arena::Arena(Device& device, int index, const Graph& model, const Placement& placement,
-             const Footprint& footprint) {
-  const DeviceUse use = placement.uses(footprint)[index];
-  const uint64_t dense_bytes = placement.sizing.training ? use.total()
+             const MemoryProfile& footprint) {
+  const ArenaLayout use = placement.arena_layouts(footprint)[index];
+  const uint64_t dense_bytes = placement.config.training ? use.total()
                                                          : use.aligned_weights + use.ring() +
                                                                use.expert_cache() + use.workspace;
   all = {device.allocate(use.total(), dense_bytes), 0, use.total()};
@@ -31,16 +31,16 @@ Arena::Arena(Device& device, int index, const Graph& model, const Placement& pla
   call.tokens = sections.take(footprint.inputs.tokens);
   call.outputs = sections.take(footprint.inputs.outputs);
   for (const Rotary& rotary : model.config.rotaries) {
-    angles.push_back(sections.take(angle_bytes(rotary, placement.sizing)));
+    angles.push_back(sections.take(angle_bytes(rotary, placement.config)));
   }
   expert_slots = sections.take(footprint.inputs.expert_slots);
   call.page_tables = sections.take(footprint.inputs.page_tables);
   activations = sections.take(use.activations);
-  borrowed_cache = sections.take(use.borrowed_kv);
+  borrowed_cache = sections.take(use.streamed_kv);
   training_inputs = sections.take(footprint.inputs.training);
-  learned = sections.take(use.learned);
-  kept = sections.take(use.kept);
-  gathered = sections.take(use.gathered);
+  learned = sections.take(use.optimizer_state);
+  kept = sections.take(use.saved_activations);
+  gathered = sections.take(use.all_gathered);
 
   // Weights are laid out in order of use, so a prefetch past the end of one reaches the next.
   const auto take_weights = [&](std::span<const Node> steps) {
@@ -52,21 +52,22 @@ Arena::Arena(Device& device, int index, const Graph& model, const Placement& pla
   };
   Cutter cache(sections.take(use.kv));
   for (size_t unit = 0; unit < model.units.size(); ++unit) {
-    const Home home = placement.homes[unit];
-    if (home.device == index && home.store() == index)
+    const UnitPlacement home = placement.units[unit];
+    if (home.device == index && home.stored_on() == index)
       take_weights(stored_nodes(model.units[unit]));
     if (home.runs_on(index)) take_weights(nodes_after_experts(model.units[unit]));
     if (home.device != index) continue;
-    if (placement.sizing.training) continue;
+    if (placement.config.training) continue;
     for (const Node& step : model.units[unit].nodes) {
       if (const std::optional<int> state = step.state(); state && !caches.contains(*state)) {
-        caches[*state] = cache.take(cache_bytes(model.states[*state], placement.sizing));
+        caches[*state] = cache.take(cache_bytes(model.states[*state], placement.config));
       }
     }
   }
   own_weights = resident.taken();
   for (size_t unit = 0; unit < model.units.size(); ++unit) {
-    if (placement.homes[unit].lender == index) take_weights(stored_nodes(model.units[unit]));
+    if (placement.units[unit].storage_device == index)
+      take_weights(stored_nodes(model.units[unit]));
   }
   for (const Cutter& cutter : {sections, resident, cache}) cutter.check_all_taken();
 }

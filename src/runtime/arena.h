@@ -28,7 +28,7 @@ class Cutter {
 struct Arena {
   Arena() = default;
   Arena(Device& device, int index, const Graph& model, const Placement& placement,
-        const Footprint& footprint);
+        const MemoryProfile& footprint);
 
   Region all;
   /// The weights that this device decodes with. Weights that it only stores for another device

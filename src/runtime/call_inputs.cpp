@@ -22,7 +22,7 @@ void add_page(std::vector<Range>& runs, int64_t page) {
 
 }  // namespace
 
-CallInputs::CallInputs(const ModelConfig& spec, const Sizing& sizing)
+CallInputs::CallInputs(const ModelConfig& spec, const RuntimeConfig& sizing)
     : spec_(spec), sizing_(sizing), per_sequence_(sizing.batch) {
   records_.reserve(sizing.chunk_tokens);
   outputs_.reserve(sizing.chunk_tokens);

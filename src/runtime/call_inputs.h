@@ -24,7 +24,7 @@ struct BatchToken {
 /// must not change until the devices have been synchronized.
 class CallInputs {
  public:
-  CallInputs(const ModelConfig& spec, const Sizing& sizing);
+  CallInputs(const ModelConfig& spec, const RuntimeConfig& sizing);
 
   /// Validates all tokens, and only then appends them to their slots.
   void set(std::span<const BatchToken> tokens, Sequences& sequences);
@@ -45,7 +45,7 @@ class CallInputs {
   void check(std::span<const BatchToken> tokens, const Sequences& sequences);
 
   const ModelConfig& spec_;
-  Sizing sizing_;
+  RuntimeConfig sizing_;
   std::vector<TokenRecord> records_;
   std::vector<int32_t> outputs_;
   std::vector<std::vector<float>> angles_;

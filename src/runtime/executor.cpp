@@ -11,7 +11,7 @@
 
 namespace shardfit {
 
-Sequences sequences_for(const Graph& model, const Sizing& sizing) {
+Sequences sequences_for(const Graph& model, const RuntimeConfig& sizing) {
   std::vector<WindowRing> rings;
   for (const LayerState& state : model.states) {
     const int64_t pages = ring_pages(state, sizing);
@@ -31,8 +31,8 @@ Executor::Executor(std::shared_ptr<const Graph> model, const Placement& placemen
                    std::vector<File> shards, const Reporter& reporter,
                    const Precautions& precautions, const Taps& taps)
     : model_(std::move(model)),
-      sizing_(placement.sizing),
-      files_(*model_, placement.homes, std::move(shards)),
+      sizing_(placement.config),
+      files_(*model_, placement.units, std::move(shards)),
       devices_(std::move(devices.all)),
       link_(std::move(devices.link)),
       courier_(devices_, placement.devices, Courier::ways_of(placement), precautions),
@@ -44,14 +44,14 @@ Executor::Executor(std::shared_ptr<const Graph> model, const Placement& placemen
   if (precautions.traces) tap_blocks();
   std::set<ActivationId> tapped;
   for (const auto& [value, tap] : taps_) tapped.insert(value);
-  const Footprint footprint(*model_, sizing_);
+  const MemoryProfile footprint(*model_, sizing_);
   for (size_t i = 0; i < devices_.size(); ++i) {
     if (devices_[i])
       arenas_[i] = Arena(*devices_[i], static_cast<int>(i), *model_, placement, footprint);
     slots_freed_.emplace_back(arenas_[i].slots.size());
   }
   for (const Phase phase : {Phase::decode, Phase::prefill}) {
-    if (phase == Phase::prefill && !placement.has_two_routes()) break;
+    if (phase == Phase::prefill && !placement.has_separate_prefill()) break;
     Route& route = routes_.emplace_back(
         prepare(lower(*model_, placement, phase, footprint, arenas_, files_, tapped),
                 placement.uses_disk()));
@@ -113,7 +113,8 @@ Executor::Route Executor::prepare(std::vector<Stage> stages, bool uses_disk) {
   for (Stage& stage : stages) {
     const size_t first_read = cycle.size();
     for (const Stage::Read& read : stage.reads) {
-      if (stage.store == Home::kOnDisk && stage.gathers == nullptr) cycle.push_back(read.from);
+      if (stage.store == UnitPlacement::kOnDisk && stage.gathers == nullptr)
+        cycle.push_back(read.from);
     }
     std::unique_ptr<Program> program;
     if (!stage.ops.empty()) {
@@ -129,9 +130,10 @@ Executor::Route Executor::prepare(std::vector<Stage> stages, bool uses_disk) {
 void Executor::pin_lenders(const Placement& placement, const Reporter& reporter) {
   // Memory that is pinned for one GPU is pinned for all, and GPUs have the lowest indices.
   std::map<int, int> borrowers;
-  for (const Home& home : placement.homes) {
-    const int lender = home.lender != Home::kSame ? home.lender : home.device;
-    const int borrower = home.runner(Phase::prefill);
+  for (const UnitPlacement& home : placement.units) {
+    const int lender =
+        home.storage_device != UnitPlacement::kSame ? home.storage_device : home.device;
+    const int borrower = home.device_for(Phase::prefill);
     if (borrower == lender) continue;
     int& first = borrowers.try_emplace(lender, borrower).first->second;
     first = std::min(first, borrower);
@@ -277,7 +279,7 @@ void Executor::queue_reads(const PreparedStage& prepared) {
   const Stage& stage = prepared.stage;
   Device& device = *devices_[stage.device];
   const auto fetch = [&](const StoredRange& from, uint64_t skipped, const Region& to) {
-    if (stage.store == Home::kOnDisk) {
+    if (stage.store == UnitPlacement::kOnDisk) {
       disk_bytes_ += to.bytes;
       return device.read(files_.files()[from.shard], from.offset + skipped, to);
     }
@@ -287,7 +289,7 @@ void Executor::queue_reads(const PreparedStage& prepared) {
   device.await(Queue::copy, slots_freed_[stage.device][stage.slot]);
   for (size_t i = 0; i < stage.reads.size(); ++i) {
     const auto& [from, to, ids_per_run, skipped_ids] = stage.reads[i];
-    if (stage.store == Home::kOnDisk && stage.gathers == nullptr) {
+    if (stage.store == UnitPlacement::kOnDisk && stage.gathers == nullptr) {
       route_->read_ahead.reach(prepared.first_read + i);
     }
     if (ids_per_run == 0) {

@@ -22,7 +22,7 @@ namespace shardfit {
 using Taps = std::map<std::string, std::function<void(std::span<const float>)>>;
 
 /// Returns empty KV slots that suit all of the model's layers.
-Sequences sequences_for(const Graph& model, const Sizing& sizing);
+Sequences sequences_for(const Graph& model, const RuntimeConfig& sizing);
 /// Throws unless `output` is in [0, outputs).
 void check_output(int64_t output, int64_t outputs);
 
@@ -47,7 +47,7 @@ class Executor final : public Runner {
   ~Executor() override;
 
   const Graph& model() const override { return *model_; }
-  const Sizing& sizing() const override { return sizing_; }
+  const RuntimeConfig& sizing() const override { return sizing_; }
   Sequences& sequences() override { return sequences_; }
   const WeightFiles& files() const { return files_; }
 
@@ -97,7 +97,7 @@ class Executor final : public Runner {
   void settle();
 
   std::shared_ptr<const Graph> model_;
-  Sizing sizing_;
+  RuntimeConfig sizing_;
   WeightFiles files_;
   std::vector<std::unique_ptr<Device>> devices_;
   std::unique_ptr<Link> link_;

@@ -49,25 +49,27 @@ ExpertStream::ExpertStream(const Graph& model, const Placement& placement, Weigh
   int64_t most_experts = 0;
   int64_t most_chosen = 0;
   for (int unit = 0; unit <= model.lm_head(); ++unit) {
-    const Home& home = placement.homes[unit];
-    if (!model.units[unit].is_experts() || home.store() == home.runner(Phase::prefill)) continue;
+    const UnitPlacement& home = placement.units[unit];
+    if (!model.units[unit].is_experts() || home.stored_on() == home.device_for(Phase::prefill))
+      continue;
     const Node& step = model.units[unit].nodes.front();
     const int64_t experts = expert_count(model, model.units[unit]);
-    layers_[unit] = {&step, home.store(), std::exchange(total, total + experts), experts};
+    layers_[unit] = {&step, home.stored_on(), std::exchange(total, total + experts), experts};
     most_experts = std::max(most_experts, experts);
-    most_chosen = std::max(most_chosen, chosen_experts(model, step));
+    most_chosen = std::max(most_chosen, top_k_of(model, step));
     if (home.streamed && !loader_) {
-      loader_.emplace(model, placement.sizing.threads, files, reporter);
+      loader_.emplace(model, placement.config.threads, files, reporter);
     }
   }
   if (layers_.empty()) return;
 
   no_slots_.assign(most_experts, ExpertCache::kNone);
   prepared_.resize(total);
-  choices_.reserve(placement.sizing.chunk_tokens * most_chosen);
+  choices_.reserve(placement.config.chunk_tokens * most_chosen);
   wanted_.reserve(most_experts);
   missing_.reserve(most_experts);
-  const std::vector<DeviceUse> uses = placement.uses(Footprint(model, placement.sizing));
+  const std::vector<ArenaLayout> uses =
+      placement.arena_layouts(MemoryProfile(model, placement.config));
   for (int device = 0; device < std::ssize(uses); ++device) {
     const int64_t slots = uses[device].expert_slots;
     if (slots == 0) continue;
@@ -88,10 +90,10 @@ void ExpertStream::run(const Turn& turn) {
 }
 
 void ExpertStream::find_wanted(const Turn& turn, const Layer& layer, ExpertCache& cache) {
-  choices_.resize(turn.launch.count(turn.choices.rows) * chosen_experts(model_, *layer.step));
+  choices_.resize(turn.launch.count(turn.choices.rows) * top_k_of(model_, *layer.step));
   download_now(*devices_[turn.device], turn.choices.region, std::span(choices_));
 
-  if (!are_possible(choices_, chosen_experts(model_, *layer.step), layer.experts)) {
+  if (!are_possible(choices_, top_k_of(model_, *layer.step), layer.experts)) {
     const std::string name = courier_.name(turn.device).text();
     throw_fault_error(fmt::format("{} has made an impossible choice among {}", name,
                                   model_.units[turn.unit].module),
@@ -132,7 +134,7 @@ void ExpertStream::run_missing(const Turn& turn, const Layer& layer, Runner& run
   Device& device = *devices_[turn.device];
   const Arena& arena = arenas_[turn.device];
   const size_t lead = 1 + ReadAhead::kDistance / arena.expert_slot_bytes;
-  size_t advised = layer.store == Home::kOnDisk ? 0 : missing_.size();
+  size_t advised = layer.store == UnitPlacement::kOnDisk ? 0 : missing_.size();
   int32_t busy = ExpertCache::kNone;
   for (size_t i = 0; i < missing_.size(); ++i) {
     for (; advised < std::min(i + lead + 1, missing_.size()); ++advised) {
@@ -157,7 +159,7 @@ void ExpertStream::run_missing(const Turn& turn, const Layer& layer, Runner& run
 }
 
 void ExpertStream::prepare(const Layer& layer, int64_t expert) {
-  if (!loader_ || layer.store != Home::kOnDisk || prepared_[layer.first + expert]) return;
+  if (!loader_ || layer.store != UnitPlacement::kOnDisk || prepared_[layer.first + expert]) return;
   loader_->prepare_expert(layer.step->parameters, expert);
   prepared_[layer.first + expert] = true;
 }
@@ -169,7 +171,7 @@ void ExpertStream::for_each_range(const Layer& layer, int64_t expert, const Visi
   for (const ParameterId id : layer.step->parameters) {
     const Parameter& parameter = model_.parameters[id];
     const uint64_t offset = offset_in_slot(model_, *layer.step, id);
-    if (layer.store != Home::kOnDisk) {
+    if (layer.store != UnitPlacement::kOnDisk) {
       const uint64_t first = arenas_[layer.store].weights.at(id).offset;
       visit({0, first + expert * stride_of(parameter), parameter.matrix.bytes()}, offset);
       continue;
@@ -186,7 +188,7 @@ void ExpertStream::fetch(const Turn& turn, const Layer& layer, int64_t expert, i
   const Arena& arena = arenas_[turn.device];
   for_each_range(layer, expert, [&](const StoredRange& from, uint64_t offset) {
     const Region to = arena.expert_cache.part(slot * arena.expert_slot_bytes + offset, from.bytes);
-    if (layer.store == Home::kOnDisk) {
+    if (layer.store == UnitPlacement::kOnDisk) {
       disk_bytes_ += from.bytes;
       return device.read(files_.files()[from.shard], from.offset, to);
     }

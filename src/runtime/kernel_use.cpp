@@ -69,8 +69,8 @@ void add_step(const Graph& model, const Node& step, cuda::KernelUse& use) {
 
 }  // namespace
 
-cuda::KernelUse kernel_use(const Graph& model, const Sizing& sizing) {
-  cuda::KernelUse use{.weights = {}, .may_round = sizing.may_round};
+cuda::KernelUse kernel_use(const Graph& model, const RuntimeConfig& sizing) {
+  cuda::KernelUse use{.weights = {}, .may_round = sizing.quantize_activations};
   for (const Parameter& parameter : model.parameters) {
     add_once(use.weights, without_size(parameter.matrix));
   }

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "device/cuda/self_test.h"
-#include "plan/footprint.h"
+#include "plan/memory/memory_profile.h"
 
 namespace shardfit {
 
 /// Returns the kernels and layouts to test on a GPU before it runs the model.
-cuda::KernelUse kernel_use(const Graph& model, const Sizing& sizing);
+cuda::KernelUse kernel_use(const Graph& model, const RuntimeConfig& sizing);
 
 }  // namespace shardfit

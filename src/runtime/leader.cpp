@@ -56,7 +56,7 @@ class Leader final : public Runner {
   }
 
   const Graph& model() const override { return *model_; }
-  const Sizing& sizing() const override { return own_.executor->sizing(); }
+  const RuntimeConfig& sizing() const override { return own_.executor->sizing(); }
   Sequences& sequences() override { return *sequences_; }
 
   void forward(std::span<const BatchToken> tokens) override {
@@ -143,12 +143,12 @@ std::unique_ptr<Runner> lead(std::shared_ptr<const Graph> model, RankSetup setup
   return std::make_unique<Leader>(std::move(model), std::move(setup), reporter);
 }
 
-std::unique_ptr<Runner> lead_threads(std::shared_ptr<const Graph> model, TeamPlacement placed,
+std::unique_ptr<Runner> lead_threads(std::shared_ptr<const Graph> model, ParallelPlacement placed,
                                      const Rig& rig,
                                      const std::function<std::vector<File>()>& open_shards,
                                      const Reporter& reporter) {
-  const auto shared = std::make_shared<const TeamPlacement>(std::move(placed));
-  const auto transports = connect_threads(shared->team.grid.ranks());
+  const auto shared = std::make_shared<const ParallelPlacement>(std::move(placed));
+  const auto transports = connect_threads(shared->parallel.mesh.ranks());
   Followers followers;
   RankSetup own = together(*transports.front(), [&] {
     for (const auto& transport : std::span(transports).subspan(1)) {

@@ -16,7 +16,7 @@ std::unique_ptr<Runner> lead(std::shared_ptr<const Graph> model, RankSetup setup
 
 /// Like `make_leader`, but also starts a thread for each other rank. `open_shards` opens the
 /// checkpoint's files anew for each rank.
-std::unique_ptr<Runner> lead_threads(std::shared_ptr<const Graph> model, TeamPlacement placed,
+std::unique_ptr<Runner> lead_threads(std::shared_ptr<const Graph> model, ParallelPlacement placed,
                                      const Rig& rig,
                                      const std::function<std::vector<File>()>& open_shards,
                                      const Reporter& reporter);

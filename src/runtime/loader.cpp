@@ -105,7 +105,7 @@ void Loader::read_directly(const Delivery& delivery) {
 
 void Loader::stage(const std::shared_ptr<Delivery>& delivery) {
   const Parameter& parameter = model_.parameters[delivery->id];
-  const Cover cover(parameter);
+  const ReadExtent cover(parameter);
   const StoredWeight& source = parameter.source(delivery->expert);
   delivery->reader.emplace(source, files_.files(), reporter_, cover.columns);
   const auto queue_pieces = [&](Range rows, bool measures) {
@@ -142,7 +142,7 @@ void Loader::fill(Piece& piece) const {
   piece.packed.resize(staging_.packed_bytes);
   if (parameter.is_directly_readable()) return reader.check(piece.rows, piece.packed.data());
 
-  const Cover cover(parameter);
+  const ReadExtent cover(parameter);
   if (parameter.scheme) {
     piece.source.resize(staging_.source_bytes);
     reader.read(piece.rows, piece.source.data());
@@ -177,7 +177,7 @@ void Loader::send(const Piece& piece) {
   }
   const Range rows = piece.kept(parameter);
   if (!parameter.is_directly_readable()) {
-    upload(delivery, rows, Cover(parameter).is_wider ? piece.trimmed : piece.packed);
+    upload(delivery, rows, ReadExtent(parameter).is_wider ? piece.trimmed : piece.packed);
   } else if (rows.end == matrix.rows) {
     read_directly(delivery);
   }

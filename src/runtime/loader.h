@@ -5,7 +5,7 @@
 #include <span>
 
 #include "base/thread_pool.h"
-#include "plan/staging.h"
+#include "plan/memory/staging.h"
 #include "runtime/arena.h"
 #include "runtime/weight_files.h"
 #include "shardfit/reporter.h"

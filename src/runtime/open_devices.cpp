@@ -91,9 +91,9 @@ void DeviceOpener::test_training(const DeviceName& name, const cuda::KernelUse& 
 std::vector<std::unique_ptr<Device>> open_devices(const Graph& model, const Placement& placement,
                                                   const Rig& rig) {
   check_devices_exist(placement);
-  DeviceOpener opener(rig, placement.sizing.threads);
-  const cuda::KernelUse use = placement.uses_gpu() || placement.sizing.training
-                                  ? kernel_use(model, placement.sizing)
+  DeviceOpener opener(rig, placement.config.threads);
+  const cuda::KernelUse use = placement.uses_gpu() || placement.config.training
+                                  ? kernel_use(model, placement.config)
                                   : cuda::KernelUse();
   FaultCollector findings;
   std::vector<std::unique_ptr<Device>> devices(placement.devices.size());
@@ -101,7 +101,7 @@ std::vector<std::unique_ptr<Device>> open_devices(const Graph& model, const Plac
     if (!placement.uses_device(i)) continue;
     const DeviceName& name = placement.devices[i].name;
     if (rig.precautions.checks || !name.is_host()) opener.test_kernels(name, use, findings);
-    if (rig.precautions.checks && placement.sizing.training)
+    if (rig.precautions.checks && placement.config.training)
       opener.test_training(name, use, findings);
     devices[i] = opener.open(name);
   }

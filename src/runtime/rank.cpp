@@ -62,8 +62,9 @@ Rank Rank::load(RankSetup setup, const Reporter& reporter) {
   const RankPlacement& own = setup.placed.ranks[setup.transport->rank()];
   const std::shared_ptr<const Graph> model(own.shard, &own.shard->model);
   std::vector<std::unique_ptr<Device>> devices = open_devices(*model, own.placement, setup.rig);
-  Post post{setup.placed.team.grid, {}, *setup.transport, *devices.front()};
-  for (const Seat& seat : setup.placed.team.seats) post.names.push_back(seat.device.name);
+  Post post{setup.placed.parallel.mesh, {}, *setup.transport, *devices.front()};
+  for (const RankResources& seat : setup.placed.parallel.rank_resources)
+    post.names.push_back(seat.device.name);
   std::unique_ptr<Link> link = connect(post, setup.rig, reporter);
   GuardedLink* guard = nullptr;
   if (setup.rig.precautions.checks) {

@@ -19,7 +19,7 @@ struct Order {
 
 /// What a rank needs to load its shard.
 struct RankSetup {
-  const TeamPlacement& placed;
+  const ParallelPlacement& placed;
   std::shared_ptr<Transport> transport;
   Rig rig;
   std::vector<File> shards;

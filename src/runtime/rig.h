@@ -8,13 +8,13 @@
 
 #include "comm/link.h"
 #include "device/cpu/kernels.h"
-#include "plan/team.h"
+#include "plan/parallel/parallel_plan.h"
 
 namespace shardfit {
 
 /// One rank's position in the device mesh, with its transport and its device.
 struct Post {
-  RankGrid grid;
+  DeviceMesh grid;
   std::vector<DeviceName> names;  ///< Indexed by rank.
   Transport& transport;
   Device& device;

@@ -24,7 +24,7 @@ class Runner {
   virtual ~Runner() = default;
 
   virtual const Graph& model() const = 0;
-  virtual const Sizing& sizing() const = 0;
+  virtual const RuntimeConfig& sizing() const = 0;
   virtual Sequences& sequences() = 0;
 
   /// Runs up to `chunk_tokens` tokens from any slots, so one call can mix prefill and decode.

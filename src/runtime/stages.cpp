@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/overloaded.h"
-#include "plan/lifetimes.h"
+#include "plan/memory/lifetimes.h"
 #include "runtime/expert_stream.h"
 #include "runtime/simple_ops.h"
 
@@ -14,8 +14,9 @@ namespace {
 
 class Lowering {
  public:
-  Lowering(const Graph& model, const Placement& placement, Phase phase, const Footprint& footprint,
-           const std::vector<Arena>& arenas, const WeightFiles& files)
+  Lowering(const Graph& model, const Placement& placement, Phase phase,
+           const MemoryProfile& footprint, const std::vector<Arena>& arenas,
+           const WeightFiles& files)
       : model_(model),
         placement_(placement),
         phase_(phase),
@@ -54,10 +55,10 @@ class Lowering {
 
   void enter(size_t unit) {
     unit_ = static_cast<int>(unit);
-    home_ = placement_.homes[unit];
+    home_ = placement_.units[unit];
     const int source = open_.device;
-    const int runner = home_.runner(phase_);
-    const int store = model_.units[unit].is_experts() ? runner : home_.store();
+    const int runner = home_.device_for(phase_);
+    const int store = model_.units[unit].is_experts() ? runner : home_.stored_on();
     if (runner != source || store != open_.store) close();
     open_.device = runner;
     open_.store = store;
@@ -115,13 +116,13 @@ class Lowering {
     make_room_for(step);
     const int index = step.state().value();
     const LayerState& state = model_.states[index];
-    const uint64_t page = page_bytes(state, placement_.sizing);
+    const uint64_t page = page_bytes(state, placement_.config);
     Region own = arenas_[home_.device].caches.at(index);
-    if (state.recurrent_floats > 0) own.bytes = placement_.sizing.batch * page;
+    if (state.recurrent_floats > 0) own.bytes = placement_.config.batch * page;
     if (home_.device == open_.device) return own;
     if (open_.cache_loan) close();
     open_.cache_loan = {own, arena().borrowed_cache.part(0, own.bytes), page,
-                        ring_pages(state, placement_.sizing)};
+                        ring_pages(state, placement_.config)};
     return open_.cache_loan->borrowed;
   }
 
@@ -226,7 +227,7 @@ class Lowering {
 
   Weight gather(ParameterId id) {
     const Matrix& table = model_.parameters[id].matrix;
-    const Matrix rows = gathered_rows(table, placement_.sizing.chunk_tokens);
+    const Matrix rows = gathered_rows(table, placement_.config.chunk_tokens);
     const Region gathered = take_from_slot(rows.bytes());
     for (const Plane plane : kPlanes) {
       if (rows.bytes(plane) == 0) continue;
@@ -243,8 +244,8 @@ class Lowering {
 
   void add_attention(const Node& step, const node::Attention& kind) {
     const LayerState& state = model_.states[kind.state];
-    const KvLayout layout = kv_layout(state, placement_.sizing);
-    const int32_t ring = ring_pages(state, placement_.sizing);
+    const KvLayout layout = kv_layout(state, placement_.config);
+    const int32_t ring = ring_pages(state, placement_.config);
     const Region cache = cache_of(step);
     open_.ops.emplace_back(op::Attention{operand(step.inputs[0]), operand(step.inputs[1]),
                                          operand(step.inputs.back()), cache, layout, state.window,
@@ -253,7 +254,7 @@ class Lowering {
   }
 
   void add_experts(const Node& step, const node::MoeFfn& kind) {
-    const bool cached = home_.store() != open_.device;
+    const bool cached = home_.stored_on() != open_.device;
     const auto stack = [&](ParameterId id) -> Stack {
       const Parameter& parameter = model_.parameters[id];
       if (!cached) return {arena().weights.at(id), parameter.matrix, stride_of(parameter)};
@@ -281,7 +282,7 @@ class Lowering {
                         .down = projection(kind.projections.back()),
                         .gating = kind.gating,
                         .out = operand(step.output),
-                        .may_round = placement_.sizing.may_round};
+                        .may_round = placement_.config.quantize_activations};
     if (kind.projections.size() == 3) experts.up = projection(kind.projections[1]);
     if (cached) {
       close();
@@ -304,7 +305,7 @@ class Lowering {
     if (streamed_ && bytes_of({0, piece_rows}) > slot_bytes()) {
       constexpr int64_t kWholeTiles = 64;
       piece_rows = std::min(piece_rows, static_cast<int64_t>(slot_bytes() / matrix.row_bytes()));
-      while (aligned(most_bytes(matrix, piece_rows)) + aligned(piece_rows * bias_bytes) >
+      while (aligned(max_slice_bytes(matrix, piece_rows)) + aligned(piece_rows * bias_bytes) >
              slot_bytes()) {
         --piece_rows;
       }
@@ -319,7 +320,7 @@ class Lowering {
                         .first_column = first,
                         .epilogue = epilogue,
                         .out = operand(step.output),
-                        .may_round = placement_.sizing.may_round};
+                        .may_round = placement_.config.quantize_activations};
       if (biased) linear.bias = weight(step.parameters[1], rows);
       if (epilogue != Epilogue::none) linear.other = operand(step.inputs[1]);
       open_.ops.emplace_back(linear);
@@ -335,7 +336,7 @@ class Lowering {
   const Graph& model_;
   const Placement& placement_;
   Phase phase_;
-  const Footprint& footprint_;
+  const MemoryProfile& footprint_;
   const std::vector<Arena>& arenas_;
   const WeightFiles& files_;
   std::vector<const Node*> last_uses_;
@@ -345,7 +346,7 @@ class Lowering {
   std::vector<Stage> stages_;
   Stage open_;
   int unit_ = 0;
-  Home home_;
+  UnitPlacement home_;
   bool streamed_ = false;  // The current unit's weights pass through the ring buffer.
   uint64_t slot_used_ = 0;
 };
@@ -353,16 +354,17 @@ class Lowering {
 }  // namespace
 
 std::vector<Stage> lower(const Graph& model, const Placement& placement, Phase phase,
-                         const Footprint& footprint, const std::vector<Arena>& arenas,
+                         const MemoryProfile& footprint, const std::vector<Arena>& arenas,
                          const WeightFiles& files, const std::set<ActivationId>& tapped) {
   return Lowering(model, placement, phase, footprint, arenas, files).run(tapped);
 }
 
-Operand operand_of(ActivationId value, const Graph& model, const Footprint& footprint,
+Operand operand_of(ActivationId value, const Graph& model, const MemoryProfile& footprint,
                    const Arena& arena) {
   const Activation& shape = model.activations[value];
-  const uint64_t bytes = footprint.sizing.most_rows(shape.rows) * shape.width * sizeof(float);
-  return {arena.activations.part(footprint.value_offsets[value], bytes), shape.rows, shape.width};
+  const uint64_t bytes = footprint.config.max_rows(shape.rows) * shape.width * sizeof(float);
+  return {arena.activations.part(footprint.activation_offsets[value], bytes), shape.rows,
+          shape.width};
 }
 
 }  // namespace shardfit

@@ -73,11 +73,11 @@ struct Stage {
 /// Binds the graph's nodes to memory and splits them into segments. A segment ends at a change of
 /// device, at a tap, at communication between ranks, and where streamed weights fill a ring slot.
 std::vector<Stage> lower(const Graph& model, const Placement& placement, Phase phase,
-                         const Footprint& footprint, const std::vector<Arena>& arenas,
+                         const MemoryProfile& footprint, const std::vector<Arena>& arenas,
                          const WeightFiles& files, const std::set<ActivationId>& tapped);
 
 /// Returns the location of an activation in a device's arena.
-Operand operand_of(ActivationId value, const Graph& model, const Footprint& footprint,
+Operand operand_of(ActivationId value, const Graph& model, const MemoryProfile& footprint,
                    const Arena& arena);
 
 }  // namespace shardfit

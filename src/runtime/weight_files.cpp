@@ -1,7 +1,7 @@
 #include "runtime/weight_files.h"
 
-#include "plan/footprint.h"
-#include "plan/staging.h"
+#include "plan/memory/memory_profile.h"
+#include "plan/memory/staging.h"
 #include "runtime/spill_file.h"
 
 namespace shardfit {

@@ -8,7 +8,7 @@
 #include "base/file.h"
 #include "device/device.h"
 #include "model/graph/graph.h"
-#include "plan/home.h"
+#include "plan/unit_placement.h"
 
 namespace shardfit {
 

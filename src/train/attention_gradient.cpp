@@ -22,7 +22,7 @@ void Mover::attention_gradient(const node::Attention& kind, const Tape::TapeNode
 
   const auto multiply = [&](op::Multiply product) {
     product.batch = state.heads;
-    product.may_round = site_.sizing().may_round;
+    product.may_round = site_.sizing().quantize_activations;
     issue(product);
   };
   const auto differentiate = [&](Range queries, Range keys, int64_t member) {
@@ -105,7 +105,7 @@ void Mover::head_product_gradient(const node::PerHeadMatmul& kind, const Tape::T
                      .depth = tokens * heads / apart,
                      .adds = true,
                      .batch = apart,
-                     .may_round = site_.sizing().may_round});
+                     .may_round = site_.sizing().quantize_activations});
 }
 
 }  // namespace shardfit::train

@@ -65,7 +65,7 @@ void Mover::expert_gradient(const node::MoeFfn& kind, const Tape::TapeNode& move
     op::Linear linear{.in = {in, RowKind::tokens, shape.rows},
                       .weight = stack(first.weight).at(expert),
                       .out = {products[i], RowKind::tokens, parameter(first.weight).matrix.rows},
-                      .may_round = site_.sizing().may_round};
+                      .may_round = site_.sizing().quantize_activations};
     if (first.bias) linear.bias = stack(*first.bias).at(expert);
     site_.issue(device_, linear, count);
   }

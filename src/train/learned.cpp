@@ -22,7 +22,7 @@ void in_word_parcels(const Region& region, const std::function<void(Range)>& vis
 Learned::Learned(Site& site, Transport& ranks)
     : site_(site),
       ranks_(ranks),
-      sharers_(site.sizing().training.value().sharers),
+      sharers_(site.sizing().training.value().fsdp_world_size),
       parcel_(Transport::kParcelFloats),
       earlier_(Transport::kParcelFloats) {
   std::map<int, Cutter> memory;
@@ -33,9 +33,9 @@ Learned::Learned(Site& site, Transport& ranks)
   for (int unit = 0; unit <= site.model().lm_head(); ++unit) {
     const int device = site.device_of(unit);
     for (const ParameterId id : ids_in(unit)) {
-      const LearnedShape shape(site.model().parameters[id], sharers_);
-      const auto [found, is_new] =
-          entries_.try_emplace(id, Entry{device, shape, shape.part(ranks.rank() % sharers_)});
+      const OptimizerStateLayout shape(site.model().parameters[id], sharers_);
+      const auto [found, is_new] = entries_.try_emplace(
+          id, Entry{device, shape, shape.shard_range(ranks.rank() % sharers_)});
       Entry& entry = found->second;
       if (entry.device != device) fail("--full needs the tied embedding and head on one device");
       if (!is_new) continue;
@@ -143,7 +143,7 @@ void Learned::enter(int unit, bool with_gradients) {
     entry.whole_gradients = gathered.take(entry.whole_weights.bytes);
     exchange(
         entry.device, [&](int /*rank*/) { return entry.held(Array::weights); },
-        [&](int rank) { return entry.whole_weights.words(entry.shape.part(rank)); }, false);
+        [&](int rank) { return entry.whole_weights.words(entry.shape.shard_range(rank)); }, false);
     if (with_gradients) site_.fill(entry.device, entry.whole_gradients, 0);
   }
 }
@@ -153,7 +153,8 @@ void Learned::leave(int unit) {
   for (const ParameterId id : ids_in(unit)) {
     const Entry& entry = entries_.at(id);
     exchange(
-        entry.device, [&](int rank) { return entry.whole_gradients.words(entry.shape.part(rank)); },
+        entry.device,
+        [&](int rank) { return entry.whole_gradients.words(entry.shape.shard_range(rank)); },
         [&](int /*rank*/) { return entry.held(Array::gradients); }, true);
   }
 }
@@ -212,7 +213,7 @@ void Learned::read(Array array, ParameterId id, int64_t first, std::span<float> 
   if (sharers_ > 1) ranks_.broadcast(std::as_writable_bytes(std::span(&request, 1)));
   const Entry& entry = entries_.at(id);
   for (int rank = 0; rank < sharers_; ++rank) {
-    const Range part = entry.shape.part(rank).intersect(request.values);
+    const Range part = entry.shape.shard_range(rank).intersect(request.values);
     if (part.empty()) continue;
     const std::span<float> place = values.subspan(part.begin - first, part.size());
     rank == 0 ? site_.download(entry.device, entry.held(array, part), place)

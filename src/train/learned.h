@@ -5,7 +5,7 @@
 #include <map>
 
 #include "comm/transport.h"
-#include "plan/training.h"
+#include "plan/memory/training.h"
 #include "train/site.h"
 
 namespace shardfit::train {
@@ -47,9 +47,9 @@ class Learned {
  private:
   struct Entry {
     int device = 0;
-    LearnedShape shape;
+    OptimizerStateLayout shape;
     Range part;
-    std::array<Region, LearnedShape::kArrays> arrays;
+    std::array<Region, OptimizerStateLayout::kArrays> arrays;
     Region sums;
     Region whole_weights;
     Region whole_gradients;

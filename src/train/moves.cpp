@@ -6,7 +6,7 @@
 
 namespace shardfit::train {
 
-Aids::Aids(const Arena& arena, const Graph& model, const Sizing& sizing) {
+Aids::Aids(const Arena& arena, const Graph& model, const RuntimeConfig& sizing) {
   const TrainingInputs bytes(model, sizing);
   Cutter all(arena.training_inputs);
   cache = all.take(bytes.cache);
@@ -23,9 +23,9 @@ Aids::Aids(const Arena& arena, const Graph& model, const Sizing& sizing) {
 
 Region room_of(const Site& site, const Tape& tape, ActivationId value, int device) {
   const Tape::BufferInfo& slot = tape.buffers[value];
-  uint64_t offset = site.footprint().value_offsets[value];
+  uint64_t offset = site.footprint().activation_offsets[value];
   for (int unit = 0; unit < slot.saved_by; ++unit) {
-    if (site.device_of(unit) == device) offset += site.footprint().units[unit].kept;
+    if (site.device_of(unit) == device) offset += site.footprint().units[unit].saved_activations;
   }
   const Arena& arena = site.arena(device);
   return (slot.saved_by < 0 ? arena.activations : arena.kept)
@@ -113,7 +113,7 @@ op::Experts Mover::experts_of(const node::MoeFfn& kind, const Tape::TapeNode& mo
       .down = bound(kind.projections.back()),
       .gating = kind.gating,
       .out = operand(move.output),
-      .may_round = site_.sizing().may_round};
+      .may_round = site_.sizing().quantize_activations};
 }
 
 void Mover::forward(const Tape::TapeNode& move) {
@@ -141,7 +141,7 @@ void Mover::forward(const Tape::TapeNode& move) {
                                      linear.epilogue,
                                      linear.epilogue == Epilogue::none ? Operand() : in(1),
                                      out,
-                                     site_.sizing().may_round};
+                                     site_.sizing().quantize_activations};
                  },
                  [&](const node::Attention& attention) -> Own {
                    const LayerState& state = model_.states[attention.state];
@@ -268,7 +268,7 @@ void Mover::weight_gradient(const Layer& layer, int64_t rows, const Region& in,
                      .columns = matrix.columns,
                      .depth = rows,
                      .adds = true,
-                     .may_round = site_.sizing().may_round});
+                     .may_round = site_.sizing().quantize_activations});
 }
 
 void Mover::input_gradient(const Layer& layer, int64_t rows, const Region& given,
@@ -281,7 +281,7 @@ void Mover::input_gradient(const Layer& layer, int64_t rows, const Region& given
                      .depth = matrix.rows,
                      .adds = adds,
                      .weight = stack(layer.weight).at(layer.expert),
-                     .may_round = site_.sizing().may_round});
+                     .may_round = site_.sizing().quantize_activations});
 }
 
 void Mover::add_rows_to(ParameterId vector, const Region& terms, int64_t rows, int64_t expert) {

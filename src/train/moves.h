@@ -9,9 +9,9 @@
 
 namespace shardfit::train {
 
-/// One device's auxiliary buffers for training. plan/training.h gives their sizes.
+/// One device's auxiliary buffers for training. plan/memory/training.h gives their sizes.
 struct Aids {
-  Aids(const Arena& arena, const Graph& model, const Sizing& sizing);
+  Aids(const Arena& arena, const Graph& model, const RuntimeConfig& sizing);
 
   Region cache;
   std::vector<Region> angles;

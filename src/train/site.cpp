@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "device/host_call.h"
-#include "plan/training.h"
+#include "plan/memory/training.h"
 #include "runtime/loader.h"
 #include "runtime/open_devices.h"
 
@@ -21,23 +21,25 @@ Site::Site(const Graph& model, Placement placement, const Rig& rig, std::vector<
            const Reporter& reporter)
     : model_(model),
       placement_(std::move(placement)),
-      footprint_(model, placement_.sizing),
-      files_(model, placement_.homes, std::move(shards)),
+      footprint_(model, placement_.config),
+      files_(model, placement_.units, std::move(shards)),
       devices_(open_devices(model, placement_, rig)),
       courier_(devices_, placement_.devices, Courier::ways_of(placement_), rig.precautions),
       arenas_(devices_.size()) {
   for (int i = 0; i < std::ssize(devices_); ++i) {
     if (devices_[i]) arenas_[i] = Arena(*devices_[i], i, model, placement_, footprint_);
-    if (std::ranges::count(placement_.homes, i, &Home::device) == 0) continue;
+    if (std::ranges::count(placement_.units, i, &UnitPlacement::device) == 0) continue;
     runners_.push_back(i);
     rings_[i].freed.resize(arenas_[i].slots.size());
   }
   try {
     courier_.test_links();
     Loader(model, sizing().threads, files_, reporter).load(devices_, arenas_);
-    for (const Home& home : placement_.homes) {
-      if (home.lender == Home::kSame || pins_.contains(home.lender)) continue;
-      pins_[home.lender] = devices_[home.device]->pin(host_bytes(arenas_[home.lender].all));
+    for (const UnitPlacement& home : placement_.units) {
+      if (home.storage_device == UnitPlacement::kSame || pins_.contains(home.storage_device))
+        continue;
+      pins_[home.storage_device] =
+          devices_[home.device]->pin(host_bytes(arenas_[home.storage_device].all));
     }
   } catch (...) {
     drain(devices_);
@@ -83,7 +85,7 @@ void Site::transfer(Courier::Way way, const Region& from, const Region& to) {
   courier_.transfer(way, from, to);
 }
 
-void Site::gather(const Home& home, ParameterId id, std::span<const TokenRecord> tokens,
+void Site::gather(const UnitPlacement& home, ParameterId id, std::span<const TokenRecord> tokens,
                   const Region& to) {
   const Matrix& table = model_.parameters[id].matrix;
   const Matrix rows = gathered_rows(table, sizing().chunk_tokens);
@@ -96,8 +98,8 @@ void Site::gather(const Home& home, ParameterId id, std::span<const TokenRecord>
         const StoredRange from = files_.find(id, plane);
         devices_[home.device]->read(files()[from.shard], from.offset + row.begin, place);
       } else {
-        const Region& from = arenas_[home.lender].weights.at(id);
-        courier_.lend({home.lender, home.device},
+        const Region& from = arenas_[home.storage_device].weights.at(id);
+        courier_.lend({home.storage_device, home.device},
                       from.part(table.offset(plane) + row.begin, row.size()), place);
       }
     }
@@ -105,8 +107,8 @@ void Site::gather(const Home& home, ParameterId id, std::span<const TokenRecord>
 }
 
 Site::Frozen Site::bring_weights(int unit, std::span<const TokenRecord> tokens) {
-  const Home& home = placement_.homes[unit];
-  const bool travels = home.store() != home.device && footprint_.units[unit].weights > 0;
+  const UnitPlacement& home = placement_.units[unit];
+  const bool travels = home.stored_on() != home.device && footprint_.units[unit].weights > 0;
   Device& device = queued(home.device);
   Ring& ring = rings_.at(home.device);
   if (travels) {
@@ -116,7 +118,7 @@ Site::Frozen Site::bring_weights(int unit, std::span<const TokenRecord> tokens) 
   }
   Cutter slot(arenas_[home.device].slots[ring.slot]);
   const std::optional<ParameterId> table =
-      travels ? frozen_table(model_, model_.units[unit]) : std::nullopt;
+      travels ? frozen_embedding(model_, model_.units[unit]) : std::nullopt;
   std::map<ParameterId, Region> weights;
   for (const ParameterId id : parameters_of(model_.units[unit].nodes)) {
     const Parameter& parameter = model_.parameters[id];
@@ -128,8 +130,9 @@ Site::Frozen Site::bring_weights(int unit, std::span<const TokenRecord> tokens) 
     }
     const Region& to = weights[id] =
         travels ? slot.take(stack_bytes(parameter)) : arenas_[home.device].weights.at(id);
-    if (home.lender != Home::kSame)
-      courier_.lend({home.lender, home.device}, arenas_[home.lender].weights.at(id), to);
+    if (home.storage_device != UnitPlacement::kSame)
+      courier_.lend({home.storage_device, home.device}, arenas_[home.storage_device].weights.at(id),
+                    to);
     for (int64_t expert = 0; home.streamed && expert < parameter.count(); ++expert) {
       files_.read(device, id, expert, to);
     }

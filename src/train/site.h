@@ -25,10 +25,10 @@ class Site {
   ~Site();
 
   const Graph& model() const { return model_; }
-  const Sizing& sizing() const { return placement_.sizing; }
-  const Footprint& footprint() const { return footprint_; }
+  const RuntimeConfig& sizing() const { return placement_.config; }
+  const MemoryProfile& footprint() const { return footprint_; }
   std::span<const File> files() const { return files_.files(); }
-  int device_of(int unit) const { return placement_.homes[unit].device; }
+  int device_of(int unit) const { return placement_.units[unit].device; }
   /// Returns the devices that run at least one unit.
   const std::vector<int>& runners() const { return runners_; }
   const Arena& arena(int device) const { return arenas_[device]; }
@@ -71,12 +71,12 @@ class Site {
   };
 
   void flush();
-  void gather(const Home& home, ParameterId id, std::span<const TokenRecord> tokens,
+  void gather(const UnitPlacement& home, ParameterId id, std::span<const TokenRecord> tokens,
               const Region& to);
 
   const Graph& model_;
   Placement placement_;
-  Footprint footprint_;
+  MemoryProfile footprint_;
   WeightFiles files_;
   std::vector<std::unique_ptr<Device>> devices_;
   Courier courier_;

@@ -166,17 +166,18 @@ Verification compare(ModelSource& source, Plan plan, const Rig& rig) {
 
 uint64_t comparison_bytes(const Graph& model, int ranks) {
   const ModelConfig& spec = model.config;
-  const Sizing alone{.context = kComparedPrefill + kComparedSteps,
-                     .threads = usable_cores(),
-                     .chunk_tokens = kComparedPrefill,
-                     .piece_bytes = kMiB};
-  const Placement streamed{alone,
-                           {{{DeviceKind::cpu}}},
-                           Assignment(model.units.size(), Home{.device = 0, .streamed = true})};
+  const RuntimeConfig alone{.context = kComparedPrefill + kComparedSteps,
+                            .threads = usable_cores(),
+                            .chunk_tokens = kComparedPrefill,
+                            .piece_bytes = kMiB};
+  const Placement streamed{
+      alone,
+      {{{DeviceKind::cpu}}},
+      Assignment(model.units.size(), UnitPlacement{.device = 0, .streamed = true})};
   const uint64_t trace =
       alone.context * spec.hidden * model.units.size() + (kComparedSteps + 2) * spec.vocabulary;
   return (ranks + 1) * trace * sizeof(float) +
-         streamed.uses(Footprint(model, alone)).front().total();
+         streamed.arena_layouts(MemoryProfile(model, alone)).front().total();
 }
 
 }  // namespace shardfit

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "plan/recount.h"
+#include "plan/report/recount.h"
 #include "shardfit/size.h"
 
 namespace shardfit {

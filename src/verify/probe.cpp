@@ -19,7 +19,7 @@ bool passes_probe(Runner& runner) {
   constexpr int64_t kPrefill = 2;
   constexpr int64_t kSteps = 3;
   constexpr double kNonsense = 0.7;  // Unrelated logits have a relative error of about 1.4.
-  const Sizing& sizing = runner.sizing();
+  const RuntimeConfig& sizing = runner.sizing();
   Passage stepwise = Passage::made_up(runner.model().config, sizing.context, kPrefill, kSteps);
   stepwise.first_wanted = std::ssize(stepwise.tokens) - 1;
   const auto last_logits = [&](const Passage& passage, int64_t kept) {

@@ -79,10 +79,11 @@ void replay_placed(ModelSource& source, const Plan& plan, Rig rig, const Passage
 void replay_alone(ModelSource& source, const Plan& plan, const cpu::Kernels& kernels,
                   const Passage& passage, const TraceReader& go_on) {
   const std::shared_ptr<const Graph> model = source.description(plan);
-  Placement placement{sizing_of(plan, model->config),
-                      {{{DeviceKind::cpu}}},
-                      Assignment(model->units.size(), Home{.device = 0, .streamed = true})};
-  Sizing& sizing = placement.sizing;
+  Placement placement{
+      runtime_config_of(plan, model->config),
+      {{{DeviceKind::cpu}}},
+      Assignment(model->units.size(), UnitPlacement{.device = 0, .streamed = true})};
+  RuntimeConfig& sizing = placement.config;
   sizing.context = std::ssize(passage.tokens);
   sizing.batch = 1;
   sizing.threads = std::min(sizing.threads, usable_cores());

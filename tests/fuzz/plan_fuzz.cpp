@@ -1,8 +1,8 @@
 // Reads the input as a saved plan, a table of hardware speeds or a device map, by its keys.
 
-#include "plan/device_map.h"
 #include "plan/hardware.h"
-#include "plan/recount.h"
+#include "plan/report/recount.h"
+#include "plan/search/device_map.h"
 #include "support/tiny_model.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
@@ -12,7 +12,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   try {
     const Json json = Json::parse(text, "input");
     if (json.find("format_version") != nullptr) {
-      counted_again(Plan::from_json(text), kModel, 0).exported_device_map();
+      recount_plan(Plan::from_json(text), kModel, 0).exported_device_map();
     } else if (json.find("devices") != nullptr) {
       Hardware(JsonField(json, "input")).speed({}, 1);
     } else {

@@ -8,13 +8,13 @@ namespace shardfit {
 std::set<Courier::Way> Courier::ways_of(const Placement& placement) {
   std::set<Way> ways;
   for (const Phase phase : {Phase::decode, Phase::prefill}) {
-    int before = placement.homes.front().runner(phase);
-    for (const Home& home : placement.homes) {
-      const int runner = home.runner(phase);
-      for (const int source : {before, home.store()}) {
-        if (source != runner && source != Home::kOnDisk) ways.emplace(source, runner);
+    int before = placement.units.front().device_for(phase);
+    for (const UnitPlacement& home : placement.units) {
+      const int runner = home.device_for(phase);
+      for (const int source : {before, home.stored_on()}) {
+        if (source != runner && source != UnitPlacement::kOnDisk) ways.emplace(source, runner);
       }
-      if (placement.sizing.training && before != runner) ways.emplace(runner, before);
+      if (placement.config.training && before != runner) ways.emplace(runner, before);
       before = runner;
     }
   }

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "device/blocking.h"
-#include "plan/footprint.h"
+#include "plan/memory/memory_profile.h"
 #include "runtime/guard/pattern.h"
 
 namespace shardfit {

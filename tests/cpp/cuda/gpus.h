@@ -27,14 +27,14 @@ inline std::unique_ptr<Device> open_gpu(int index = 0) {
 
 /// Places the whole model at `everything`. Devices 0 and 1 are GPUs, or the same GPU if there is
 /// only one. Device 2 is the CPU, and device 3 is `reference`.
-inline Placement on_gpus(const Graph& model, const Home& everything = {0}) {
+inline Placement on_gpus(const Graph& model, const UnitPlacement& everything = {0}) {
   Placement placement = one_device(model);
   placement.devices = {{{DeviceKind::cuda, gpu(0).index}},
                        {{DeviceKind::cuda, gpu(1).index}},
                        {{DeviceKind::cpu}},
                        {{DeviceKind::reference}}};
-  placement.sizing.gpu_workspace = useful_gpu_workspace(model, placement.sizing);
-  std::ranges::fill(placement.homes, everything);
+  placement.config.gpu_workspace = full_speed_gpu_workspace(model, placement.config);
+  std::ranges::fill(placement.units, everything);
   return placement;
 }
 

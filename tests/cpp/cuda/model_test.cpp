@@ -11,15 +11,15 @@ namespace shardfit::test {
 namespace {
 
 TEST(CudaModel, EveryPlacementEqualsTheReference) {
-  const Home homes[] = {{0},
-                        {1},
-                        {2},
-                        {3},
-                        {.device = 0, .streamed = true},
-                        {.device = 1, .lender = 2},
-                        {.device = 2, .prefill = 0},
-                        {.device = 3, .prefill = 1},
-                        {.device = 2, .streamed = true, .prefill = 1}};
+  const UnitPlacement homes[] = {{0},
+                                 {1},
+                                 {2},
+                                 {3},
+                                 {.device = 0, .streamed = true},
+                                 {.device = 1, .storage_device = 2},
+                                 {.device = 2, .prefill_device = 0},
+                                 {.device = 3, .prefill_device = 1},
+                                 {.device = 2, .streamed = true, .prefill_device = 1}};
   std::mt19937 random(1);
   for (const bool tied : {false, true}) {
     TinyShape shape = kShape;
@@ -30,9 +30,10 @@ TEST(CudaModel, EveryPlacementEqualsTheReference) {
     for (size_t round = 0; round < std::size(homes); ++round) {
       const Graph& model = models[round % 3 / 2];
       Placement placement = on_gpus(model, homes[round]);
-      for (Home& home : placement.homes) home = tied ? homes[random() % std::size(homes)] : home;
-      placement.sizing.chunk_tokens = placement.sizing.logit_rows = 9 + random() % 9;
-      placement.sizing.piece_bytes = 1000 + random() % 20'000;
+      for (UnitPlacement& home : placement.units)
+        home = tied ? homes[random() % std::size(homes)] : home;
+      placement.config.chunk_tokens = placement.config.logit_rows = 9 + random() % 9;
+      placement.config.piece_bytes = 1000 + random() % 20'000;
       EXPECT_THAT(prompt_and_answer(*load(files, model, placement, {}, {}, {.checks = tied})),
                   matches(expected))
           << "round " << round << (tied ? ", mixed" : "");
@@ -47,9 +48,9 @@ TEST(CudaModel, QuantizedOnLoadEqualsTheReferenceWhereverItIsKept) {
     quantize_on_load(model, {scheme, "W8A16", std::nullopt}, {});
     fuse(model);
     Placement placement = on_gpus(model);
-    placement.homes[0] = placement.homes[2] = {.device = 1, .streamed = true};
-    placement.homes[3] = {.device = 2, .prefill = 0};
-    placement.sizing.piece_bytes = 1000;
+    placement.units[0] = placement.units[2] = {.device = 1, .streamed = true};
+    placement.units[3] = {.device = 2, .prefill_device = 0};
+    placement.config.piece_bytes = 1000;
     EXPECT_THAT(prompt_and_answer(*load(files, model, placement)),
                 matches(prompt_and_answer(*load(files, model, on_gpus(model, {3})))))
         << scheme;
@@ -58,33 +59,33 @@ TEST(CudaModel, QuantizedOnLoadEqualsTheReferenceWhereverItIsKept) {
 
 TEST(CudaModel, ExpertsAndWindowsEqualTheReferenceWhereverTheyAreKept) {
   struct Homes {
-    Home blocks;
-    Home experts;
+    UnitPlacement blocks;
+    UnitPlacement experts;
   };
   const Homes all[] = {{{0}, {0}},
                        {{0}, {1}},
                        {{0}, {2}},
-                       {{0}, {.device = 0, .lender = 2}},
+                       {{0}, {.device = 0, .storage_device = 2}},
                        {{1}, {.device = 1, .streamed = true}},
-                       {{.device = 2, .prefill = 0}, {.device = 2, .prefill = 0}},
-                       {{0}, {.device = 2, .streamed = true, .prefill = 0}}};
+                       {{.device = 2, .prefill_device = 0}, {.device = 2, .prefill_device = 0}},
+                       {{0}, {.device = 2, .streamed = true, .prefill_device = 0}}};
   const TinyModel files(kMixture);
   Graph model = files.fused();
   for (const bool quantized : {false, true}) {
     if (quantized) quantize_on_load(model, {"MXFP4A16", "", std::nullopt}, {});
     // The prompt wraps around the KV ring, and its first chunk is attended to in two slices.
     const auto logits = [&](Placement placement) {
-      placement.sizing.chunk_tokens = 30;
-      placement.sizing.gpu_workspace = useful_gpu_workspace(model, placement.sizing);
-      placement.sizing.piece_bytes = 8 * kKiB;
-      EXPECT_EQ(ring_pages(model.states[0], placement.sizing), 2);
+      placement.config.chunk_tokens = 30;
+      placement.config.gpu_workspace = full_speed_gpu_workspace(model, placement.config);
+      placement.config.piece_bytes = 8 * kKiB;
+      EXPECT_EQ(ring_pages(model.states[0], placement.config), 2);
       return prompt_and_answer(*load(files, model, placement), 35, 4);
     };
     const Logits expected = logits(on_gpus(model, {3}));
     for (size_t i = quantized ? 3 : 0; i < std::size(all); i += quantized ? 3 : 1) {
       Placement placement = on_gpus(model, all[i].blocks);
       for (size_t unit = 0; unit < model.units.size(); ++unit) {
-        if (model.units[unit].is_experts()) placement.homes[unit] = all[i].experts;
+        if (model.units[unit].is_experts()) placement.units[unit] = all[i].experts;
       }
       // On GPU 0 some experts stay cached. GPU 1 has the smallest expert cache that works.
       placement.expert_caches = {quantized ? 15 * kKiB : 120 * kKiB, 0, 0, 0};
@@ -105,10 +106,10 @@ TEST(CudaModel, RemoteExpertsAreNeitherRunNorFetched) {
     }
     return model;
   };
-  const auto loaded = [&](const Graph& model, const Home& experts) {
+  const auto loaded = [&](const Graph& model, const UnitPlacement& experts) {
     Placement placement = on_gpus(model, {experts.device});
     for (size_t unit = 0; unit < model.units.size(); ++unit) {
-      if (model.units[unit].is_experts()) placement.homes[unit] = experts;
+      if (model.units[unit].is_experts()) placement.units[unit] = experts;
     }
     placement.expert_caches.assign(placement.devices.size(), 0);
     return load(files, model, placement);
@@ -116,8 +117,9 @@ TEST(CudaModel, RemoteExpertsAreNeitherRunNorFetched) {
   const Graph some = holding({0, 2});
   const Logits expected = prompt_and_answer(*loaded(some, {3}));
   EXPECT_THAT(prompt_and_answer(*loaded(whole, {3})), testing::Not(matches(expected)));
-  for (const Home& home : {Home{0}, Home{.device = 0, .streamed = true}, Home{2},
-                           Home{.device = 2, .streamed = true}}) {
+  for (const UnitPlacement& home :
+       {UnitPlacement{0}, UnitPlacement{.device = 0, .streamed = true}, UnitPlacement{2},
+        UnitPlacement{.device = 2, .streamed = true}}) {
     EXPECT_THAT(prompt_and_answer(*loaded(some, home)), matches(expected)) << home.device;
   }
 
@@ -130,14 +132,14 @@ TEST(CudaModel, TheCpuGoesOnWithEveryKindOfCacheThatAGpuFilled) {
   const TinyModel files(kShape);
   const Graph model = files.fused();
   for (const KvEncoding encoding : {KvEncoding::bf16, KvEncoding::int8}) {
-    const auto logits = [&](const Home& home) {
+    const auto logits = [&](const UnitPlacement& home) {
       Placement placement = on_gpus(model, home);
-      placement.sizing.kv = encoding;
-      placement.sizing.piece_bytes = kMiB;
+      placement.config.kv = encoding;
+      placement.config.piece_bytes = kMiB;
       return prompt_and_answer(*load(files, model, placement));
     };
     // A few entries may round the other way, each by 1/128 of its size.
-    EXPECT_THAT(logits({.device = 2, .prefill = 0}),
+    EXPECT_THAT(logits({.device = 2, .prefill_device = 0}),
                 testing::Pointwise(testing::FloatNear(1e-2F), logits({2})));
   }
 }

@@ -19,10 +19,10 @@ class OnShim : public testing::Test {
   }
 
   /// The embedding and the first block on GPU 0, and the rest in `rest`.
-  Placement split(const Home& rest) const {
+  Placement split(const UnitPlacement& rest) const {
     Placement placement = on_gpus(model, rest);
-    placement.homes[0] = placement.homes[1] = {0};
-    placement.sizing.piece_bytes = 8 * kKiB;
+    placement.units[0] = placement.units[1] = {0};
+    placement.config.piece_bytes = 8 * kKiB;
     return placement;
   }
   Logits expected() const { return prompt_and_answer(*load(files, model, on_gpus(model, {2}))); }
@@ -36,7 +36,7 @@ TEST_F(OnShim, GpusCopyDirectlyOrThroughTheHost) {
     shim::restart();
     shim::settings().refuses_peers = !direct;
     Placement placement = split({1});
-    placement.homes[3] = {0};
+    placement.units[3] = {0};
     EXPECT_THAT(prompt_and_answer(*load(files, model, placement)), matches(expected()));
     EXPECT_EQ(shim::counts().peer_copies, direct ? 3 * 4 : 0);
   }
@@ -124,9 +124,9 @@ TEST_P(MixtureOnShim, DecodesAsAGraphPrefillsWithBlasAndUsesOnlyKernelsThatWereT
   insert_fake_quant(sparse);
   fuse(sparse);
   Placement placement = on_gpus(sparse);
-  placement.sizing.chunk_tokens = 30;
-  placement.sizing.may_round = true;
-  placement.sizing.gpu_workspace = useful_gpu_workspace(sparse, placement.sizing);
+  placement.config.chunk_tokens = 30;
+  placement.config.quantize_activations = true;
+  placement.config.gpu_workspace = full_speed_gpu_workspace(sparse, placement.config);
   shim::counts() = {};
   const auto executor = load(mixture, sparse, placement);
   const std::set<const void*> tested = shim::counts().kernel_functions;
@@ -160,8 +160,8 @@ TEST_F(OnShim, AGpuHoldsExactlyWhatWasPlanned) {
 }
 
 TEST_F(OnShim, OffloadedWeightsUploadWhileTheGpuComputesAndOnlyForTheirPhase) {
-  const auto executor = load(files, model, split({.device = 2, .prefill = 0}));
-  const uint64_t block = Footprint(model, executor->sizing()).units[2].weights;
+  const auto executor = load(files, model, split({.device = 2, .prefill_device = 0}));
+  const uint64_t block = MemoryProfile(model, executor->sizing()).units[2].weights;
   shim::counts() = {};
   run(*executor, 20, 19);
   EXPECT_GT(shim::counts().uploaded_bytes, 2 * block);
@@ -174,7 +174,7 @@ TEST_F(OnShim, OffloadedWeightsUploadWhileTheGpuComputesAndOnlyForTheirPhase) {
 TEST_F(OnShim, MemoryThatCannotBePinnedIsAWarningAndChangesNoResult) {
   shim::settings().can_pin = false;
   std::string warning;
-  const auto executor = load(files, model, split({.device = 2, .prefill = 1}), {},
+  const auto executor = load(files, model, split({.device = 2, .prefill_device = 1}), {},
                              {.warn = [&](std::string_view text) { warning = text; }});
   EXPECT_THAT(prompt_and_answer(*executor), matches(expected()));
   EXPECT_THAT(warning, HasSubstr("would not pin the memory of cpu"));
@@ -241,8 +241,8 @@ class EveryCall : public OnShim, public testing::WithParamInterface<bool> {
   /// Returns the number of CUDA calls before the teardown, whose failures cannot be reported.
   int64_t load_and_run() {
     Placement placement = on_gpus(small, {0});
-    placement.homes[3] = placement.homes[4] = {.device = 2, .prefill = 1};
-    placement.sizing.piece_bytes = kMiB;
+    placement.units[3] = placement.units[4] = {.device = 2, .prefill_device = 1};
+    placement.config.piece_bytes = kMiB;
     std::vector<std::unique_ptr<Device>> devices(4);
     for (const int index : {0, 1}) devices[index] = open_gpu(index);
     devices[2] = make_reference_device();

@@ -40,13 +40,13 @@ Tokens prompt_of(int64_t length, TokenId first = 0) {
 class FakeRunner final : public Runner {
  public:
   /// `calls` gets the number of tokens of each forward call.
-  FakeRunner(const Sizing& sizing, std::vector<int64_t>& calls)
+  FakeRunner(const RuntimeConfig& sizing, std::vector<int64_t>& calls)
       : sizing_(sizing), sequences_(sizing.batch, sizing.context), calls_(calls) {
     model_.config.vocabulary = kFakeVocabulary;
   }
 
   const Graph& model() const override { return model_; }
-  const Sizing& sizing() const override { return sizing_; }
+  const RuntimeConfig& sizing() const override { return sizing_; }
   Sequences& sequences() override { return sequences_; }
 
   void forward(std::span<const BatchToken> tokens) override {
@@ -74,7 +74,7 @@ class FakeRunner final : public Runner {
 
  private:
   Graph model_;
-  Sizing sizing_;
+  RuntimeConfig sizing_;
   Sequences sequences_;
   std::vector<int64_t>& calls_;
   std::vector<std::vector<float>> outputs_;
@@ -130,7 +130,7 @@ class FakeEngine final : public ModelSource {
 
  private:
   Reporter reporter_;
-  Sizing sizing_;
+  RuntimeConfig sizing_;
   std::vector<int64_t> calls_;
   std::vector<std::unique_ptr<Outcome>> outcomes_;
   Supervisor supervisor_;

@@ -1,3 +1,3 @@
-shardfit_test(plan SOURCES planner_test.cpp property_test.cpp team_test.cpp
+shardfit_test(plan SOURCES planner_test.cpp property_test.cpp parallel_test.cpp
               LINKS shardfit_plan tiny_model)
 shardfit_fuzzer(plan LINKS shardfit_plan tiny_model)

@@ -13,28 +13,29 @@ using testing::FieldsAre;
 using testing::HasSubstr;
 using testing::Not;
 
-constexpr uint64_t kLayer = 147'968;
-constexpr uint64_t kTable = 65'536;
-constexpr uint64_t kWhole = 4 * kLayer + 2 * kTable + 256;
+constexpr uint64_t kLayerBytes = 147'968;
+constexpr uint64_t kEmbeddingBytes = 65'536;
+constexpr uint64_t kModelBytes = 4 * kLayerBytes + 2 * kEmbeddingBytes + 256;
 
-Graph shaped(TinyShape shape = {}) {
+Graph zero_model(TinyShape shape = {}) {
   shape.zeros = true;
   return TinyModel(shape).fused();
 }
 
 TEST(Planner, CountsWeightsAndCacheExactly) {
-  const Graph model = shaped();
+  const Graph model = zero_model();
   const auto device = [&](KvCache cache) {
     return plan_of(model, {.context = 64, .batch = 3, .kv_cache = cache}).devices.at(0);
   };
-  EXPECT_EQ(device(KvCache::f32).weights_bytes, kWhole);
+  EXPECT_EQ(device(KvCache::f32).weights_bytes, kModelBytes);
   EXPECT_EQ(device(KvCache::f32).kv_cache_bytes, 3 * 64 * 1024);
   EXPECT_EQ(device(KvCache::bits16).kv_cache_bytes, 3 * 64 * 512);
   EXPECT_EQ(device(KvCache::bits8).kv_cache_bytes, 3 * 64 * (256 + 64));
 }
 
 TEST(Planner, AWindowKeepsOnlyItsTokensAndSomeNewOnes) {
-  const Graph model = shaped({.more_config = {{"model_type", "mistral"}, {"sliding_window", 128}}});
+  const Graph model =
+      zero_model({.more_config = {{"model_type", "mistral"}, {"sliding_window", 128}}});
   const auto tokens = [&](int64_t context) {
     const Plan plan = plan_of(model, {.context = context, .batch = 3, .kv_cache = KvCache::f32});
     return plan.devices.at(0).kv_cache_bytes / 3 / 1024;
@@ -47,7 +48,7 @@ TEST(Planner, AWindowKeepsOnlyItsTokensAndSomeNewOnes) {
 class PlannerOfExperts : public testing::Test {
  protected:
   static constexpr int kLayers = 8;
-  static constexpr uint64_t kExperts = sizeof(float) * 16 * 3 * 64 * 128;
+  static constexpr uint64_t kLayerExpertBytes = sizeof(float) * 16 * 3 * 64 * 128;
 
   Plan plan(const std::map<std::string, uint64_t>& budgets, const char* strategy = "auto") const {
     return plan_of(model, {.max_memory = budgets, .device_map = strategy, .context = 16});
@@ -69,11 +70,11 @@ class PlannerOfExperts : public testing::Test {
     return text;
   }
 
-  Graph model = shaped({.layers = kLayers, .experts = 16});
+  Graph model = zero_model({.layers = kLayers, .experts = 16});
 };
 
 TEST_F(PlannerOfExperts, TheGpuGetsAllAttentionAndThenExperts) {
-  const Plan found = plan({{"0", 3 * kExperts}, {"cpu", kGiB}});
+  const Plan found = plan({{"0", 3 * kLayerExpertBytes}, {"cpu", kGiB}});
   EXPECT_EQ(stores_of(found, "self_attn"), runs({{8, "cuda:0"}}));
   EXPECT_EQ(stores_of(found, "mlp.gate"), runs({{8, "cuda:0"}}));
   EXPECT_EQ(stores_of(found, "mlp.experts"), runs({{2, "cuda:0"}, {6, "cpu"}}));
@@ -81,7 +82,7 @@ TEST_F(PlannerOfExperts, TheGpuGetsAllAttentionAndThenExperts) {
 
 TEST_F(PlannerOfExperts, NoBlockLiesOnTwoEqualGpus) {
   for (const char* strategy : {"auto", "balanced", "sequential"}) {
-    for (const uint64_t budget : {3 * kExperts, 5 * kExperts}) {
+    for (const uint64_t budget : {3 * kLayerExpertBytes, 5 * kLayerExpertBytes}) {
       const Plan found = plan({{"0", budget}, {"1", budget}, {"cpu", kGiB}}, strategy);
       EXPECT_TRUE(found.fits);
       EXPECT_THAT(found.notes, testing::IsEmpty()) << strategy;
@@ -95,45 +96,45 @@ TEST_F(PlannerOfExperts, NoBlockLiesOnTwoEqualGpus) {
 }
 
 TEST_F(PlannerOfExperts, WhereMemoryBarelySufficesOnlyTheLastBlocksMakeWayForExperts) {
-  const uint64_t block = kLayer - sizeof(float) * 3 * 64 * 128;
+  const uint64_t block = kLayerBytes - sizeof(float) * 3 * 64 * 128;
   const auto attending_on_gpu = [&](uint64_t budget) {
-    const Plan found = plan({{"0", budget}, {"cpu", 13 * kExperts / 2}});
+    const Plan found = plan({{"0", budget}, {"cpu", 13 * kLayerExpertBytes / 2}});
     const std::string blocks = stores_of(found, "self_attn");
     return found.offloaded_bytes > 0 ? -1 : std::ranges::count(split(blocks, ' '), "cuda:0");
   };
-  uint64_t enough = 3 * kExperts;
+  uint64_t enough = 3 * kLayerExpertBytes;
   while (attending_on_gpu(enough - block / 4) == kLayers) enough -= block / 4;
   EXPECT_GE(attending_on_gpu(enough - block / 2), kLayers - 1);
   EXPECT_GE(attending_on_gpu(enough - 2 * block), kLayers - 3);
 }
 
 TEST_F(PlannerOfExperts, ExpertsOnDiskGetTheRestOfEachBudgetAsTheirCache) {
-  const Plan found = plan({{"cpu:0", 2 * kExperts}, {"cpu:1", kExperts}});
+  const Plan found = plan({{"cpu:0", 2 * kLayerExpertBytes}, {"cpu:1", kLayerExpertBytes}});
   EXPECT_THAT(stores_of(found, "self_attn"), Not(HasSubstr("disk")));
   EXPECT_EQ(stores_of(found, "mlp.experts"), runs({{8, "disk"}}));
   for (const DevicePlan& device : found.devices) {
     EXPECT_GT(device.expert_cache_bytes, device.budget_bytes / 2);
-    EXPECT_LT(device.budget_bytes - device.total_bytes(), kExperts / 16);
+    EXPECT_LT(device.budget_bytes - device.total_bytes(), kLayerExpertBytes / 16);
   }
 }
 
 TEST_F(PlannerOfExperts, TheHostIsNotLeftIdleBesideTheDisk) {
-  const uint64_t budget = 5 * kExperts / 2;
+  const uint64_t budget = 5 * kLayerExpertBytes / 2;
   const Plan found = plan({{"0", budget}, {"1", budget}, {"cpu", budget}});
   EXPECT_GT(found.offloaded_bytes, 0);
   for (const DevicePlan& device : found.devices) {
-    EXPECT_LT(device.budget_bytes - device.total_bytes(), kExperts) << device.name;
+    EXPECT_LT(device.budget_bytes - device.total_bytes(), kLayerExpertBytes) << device.name;
   }
 }
 
 TEST_F(PlannerOfExperts, ASmallShortfallSendsFewLayersToDisk) {
-  const Plan found = plan({{"cpu", kLayers * kExperts}});
+  const Plan found = plan({{"cpu", kLayers * kLayerExpertBytes}});
   EXPECT_EQ(stores_of(found, "mlp.experts"), runs({{6, "cpu"}, {2, "disk"}}));
-  EXPECT_GE(found.devices[0].expert_cache_bytes, kExperts);
+  EXPECT_GE(found.devices[0].expert_cache_bytes, kLayerExpertBytes);
 }
 
 TEST_F(PlannerOfExperts, ASavedPlanMaySetOnlyExpertsApart) {
-  Plan found = plan({{"cpu", kExperts}});
+  Plan found = plan({{"cpu", kLayerExpertBytes}});
   ASSERT_THAT(found.placements[2].module, testing::StartsWith("model.layers.0."));
   found.placements[2].stored = "disk";
   EXPECT_THAT(error_of<InputError>([&] { placement_of(found, model); }),
@@ -145,34 +146,35 @@ TEST_F(PlannerOfExperts, ASavedPlanMaySetOnlyExpertsApart) {
 
 TEST(Planner, TwoDevicesOfALittleOverHalfNeedNoDisk) {
   for (const char* strategy : {"auto", "balanced", "balanced_low_0"}) {
-    const Plan plan = plan_of(shaped(), {.max_memory = {{"cpu:0", 400'000}, {"cpu:1", 400'000}},
-                                         .device_map = strategy,
-                                         .context = 16});
+    const Plan plan = plan_of(zero_model(), {.max_memory = {{"cpu:0", 400'000}, {"cpu:1", 400'000}},
+                                             .device_map = strategy,
+                                             .context = 16});
     EXPECT_TRUE(plan.fits);
     EXPECT_EQ(plan.offloaded_bytes, 0) << strategy;
-    EXPECT_EQ(plan.devices[0].weights_bytes + plan.devices[1].weights_bytes, kWhole);
+    EXPECT_EQ(plan.devices[0].weights_bytes + plan.devices[1].weights_bytes, kModelBytes);
   }
 }
 
 TEST(Planner, AutoKeepsToOneDeviceWhereOneWillDo) {
-  const Plan plan = plan_of(shaped(), {.max_memory = {{"0", 500'000}, {"1", kGiB}}, .context = 16});
+  const Plan plan =
+      plan_of(zero_model(), {.max_memory = {{"0", 500'000}, {"1", kGiB}}, .context = 16});
   EXPECT_THAT(stores(plan), Not(HasSubstr("cuda:0")));
 }
 
 TEST(Planner, BalancedUsesBothDevicesAndCountsTiedWeightsOnce) {
-  const Plan plan = plan_of(shaped({.vocabulary = 4096, .tied = true}),
+  const Plan plan = plan_of(zero_model({.vocabulary = 4096, .tied = true}),
                             {.max_memory = {{"0", 10'000'000}, {"1", 10'000'000}},
                              .device_map = "balanced",
                              .context = 16});
-  EXPECT_EQ(plan.devices[0].weights_bytes, 16 * kTable);
-  EXPECT_EQ(plan.devices[1].weights_bytes, 4 * kLayer + 256);
+  EXPECT_EQ(plan.devices[0].weights_bytes, 16 * kEmbeddingBytes);
+  EXPECT_EQ(plan.devices[1].weights_bytes, 4 * kLayerBytes + 256);
   EXPECT_EQ(plan.placements.front().stored, plan.placements.back().stored);
 }
 
 TEST(Planner, BalancedLowZeroKeepsTheFirstDeviceLightest) {
   const auto placed = [](std::map<std::string, uint64_t> budgets) {
     return stores(
-        plan_of(shaped(),
+        plan_of(zero_model(),
                 {.max_memory = std::move(budgets), .device_map = "balanced_low_0", .context = 16}));
   };
   EXPECT_EQ(placed({{"0", kMiB}, {"3", kMiB}}), "cuda:3 cuda:3 cuda:3 cuda:3 cuda:3 cuda:3 cuda:3");
@@ -183,35 +185,35 @@ TEST(Planner, BalancedLowZeroKeepsTheFirstDeviceLightest) {
 }
 
 TEST(Planner, SequentialFillsGpusThenTheCpuThenTheDisk) {
-  const Plan plan = plan_of(shaped(), {.max_memory = {{"cpu", 200'000}, {"0", 260'000}},
-                                       .device_map = "sequential",
-                                       .context = 16});
+  const Plan plan = plan_of(zero_model(), {.max_memory = {{"cpu", 200'000}, {"0", 260'000}},
+                                           .device_map = "sequential",
+                                           .context = 16});
   EXPECT_THAT(stores(plan), testing::StartsWith("cuda:0 cuda:0 cpu disk disk"));
 }
 
 TEST(Planner, AnUntiedEmbeddingIsTheFirstToGoToDisk) {
   const Plan plan =
-      plan_of(shaped({.vocabulary = 4096}), {.max_memory = {{"cpu", 2 * kMiB}}, .context = 16});
+      plan_of(zero_model({.vocabulary = 4096}), {.max_memory = {{"cpu", 2 * kMiB}}, .context = 16});
   EXPECT_EQ(stores(plan), "disk cpu cpu cpu cpu cpu cpu");
-  EXPECT_EQ(plan.offloaded_bytes, 16 * kTable);
+  EXPECT_EQ(plan.offloaded_bytes, 16 * kEmbeddingBytes);
 }
 
 TEST(Planner, HardwareFileChangesTheChoice) {
   const ScratchFolder folder;
   PlacementOptions options{.max_memory = {{"0", kGiB}, {"1", kGiB}}};
-  EXPECT_EQ(plan_of(shaped(), options).devices[0].weights_bytes, kWhole);
+  EXPECT_EQ(plan_of(zero_model(), options).devices[0].weights_bytes, kModelBytes);
   options.hardware = folder.write(
       "h.json",
       R"({"devices": [{"name": "cuda:1", "read_bytes_per_second": 3e12, "flops": 7e14}]})");
-  EXPECT_EQ(plan_of(shaped(), options).devices[1].weights_bytes, kWhole);
+  EXPECT_EQ(plan_of(zero_model(), options).devices[1].weights_bytes, kModelBytes);
 }
 
 TEST(Planner, HardwareFileMayHaveOneEntryButNotNone) {
   const ScratchFolder folder;
   const auto speed_with = [&](const char* hardware) {
-    PlacementOptions options{.max_memory = {{"cpu", kWhole / 2}}};
+    PlacementOptions options{.max_memory = {{"cpu", kModelBytes / 2}}};
     options.hardware = folder.write("h.json", hardware);
-    return plan_of(shaped(), options).predicted_tokens_per_second;
+    return plan_of(zero_model(), options).predicted_tokens_per_second;
   };
   EXPECT_LT(speed_with(R"({"devices": [{"name": "Disk", "read_bytes_per_second": 1e6}]})"),
             speed_with(R"({"network_bytes_per_second": 1e9})"));
@@ -225,7 +227,7 @@ class GpuBesideHost : public testing::Test {
     options.hardware = folder.write("hardware.json", hardware);
     plan = plan_of(model, options);
     EXPECT_TRUE(plan.fits);
-    EXPECT_EQ(placement_of(Plan::from_json(plan.to_json()), model).sizing.least_prefill_tokens,
+    EXPECT_EQ(placement_of(Plan::from_json(plan.to_json()), model).config.least_prefill_tokens,
               plan.least_prefill_tokens);
     return plan.placements[4];
   }
@@ -234,7 +236,7 @@ class GpuBesideHost : public testing::Test {
            std::string(rate) + "}]}";
   }
 
-  Graph model = shaped({.hidden = 4096, .ffn = 14336, .heads = 32, .kv_heads = 8});
+  Graph model = zero_model({.hidden = 4096, .ffn = 14336, .heads = 32, .kv_heads = 8});
   ScratchFolder folder;
   PlacementOptions options{.max_memory = {{"0", 2 * kGiB}, {"cpu", 8 * kGiB}}, .context = 1024};
   Plan plan;
@@ -271,24 +273,25 @@ TEST_F(GpuBesideHost, ASavedPlanMayStreamOnlyFromTheHost) {
 
 TEST(Planner, UsesEachLayersTrueSize) {
   // Layer 0 keeps its size; the others grow as expert layers would.
-  Graph model = shaped();
+  Graph model = zero_model();
   for (Parameter& parameter : model.parameters) {
     if (parameter.name.ends_with("up_proj.weight") &&
         !parameter.name.starts_with("model.layers.0")) {
       parameter.matrix.rows *= 33;
     }
   }
-  constexpr uint64_t kLarge = kLayer + kMiB;
-  const Plan plan = plan_of(model, {.max_memory = {{"0", 2 * kLarge + 20'000},
-                                                   {"1", kLarge + kLayer + 2 * kTable + 20'000}},
-                                    .context = 16});
+  constexpr uint64_t kLarge = kLayerBytes + kMiB;
+  const Plan plan =
+      plan_of(model, {.max_memory = {{"0", 2 * kLarge + 20'000},
+                                     {"1", kLarge + kLayerBytes + 2 * kEmbeddingBytes + 20'000}},
+                      .context = 16});
   EXPECT_EQ(plan.offloaded_bytes, 0);
   EXPECT_EQ(plan.devices[0].weights_bytes / 1024, 2 * kLarge / 1024);
 }
 
 TEST(Planner, GivesTheShortfallAndTheLongestContextThatFits) {
-  const Graph model = shaped();
-  PlacementOptions options{.max_memory = {{"cpu", kWhole + 110'000}},
+  const Graph model = zero_model();
+  PlacementOptions options{.max_memory = {{"cpu", kModelBytes + 110'000}},
                            .offload = false,
                            .context = 2048,
                            .activations = Activations::float32};
@@ -302,8 +305,8 @@ TEST(Planner, GivesTheShortfallAndTheLongestContextThatFits) {
 }
 
 TEST(Planner, LowersOnlyADefaultContextOrBatchToAvoidOffload) {
-  const Graph model = shaped();
-  PlacementOptions options{.max_memory = {{"cpu", kWhole + 400'000}}};
+  const Graph model = zero_model();
+  PlacementOptions options{.max_memory = {{"cpu", kModelBytes + 400'000}}};
   const Plan lowered = plan_of(model, options);
   EXPECT_LT(lowered.context, 2048);
   EXPECT_EQ(lowered.offloaded_bytes, 0);
@@ -314,11 +317,11 @@ TEST(Planner, LowersOnlyADefaultContextOrBatchToAvoidOffload) {
 }
 
 TEST(Planner, ADefaultContextIsLoweredToFitButStaysUseful) {
-  const Graph model = shaped({.more_config = {{"max_position_embeddings", 8192}}});
+  const Graph model = zero_model({.more_config = {{"max_position_embeddings", 8192}}});
   const auto planned = [&](uint64_t budget, bool offload) {
     return plan_of(model, {.max_memory = {{"cpu", budget}}, .offload = offload});
   };
-  const Plan streamed = planned(kWhole + 50'000, true);
+  const Plan streamed = planned(kModelBytes + 50'000, true);
   EXPECT_TRUE(streamed.fits);
   EXPECT_GT(streamed.offloaded_bytes, 0);
   EXPECT_GE(streamed.context, 256);
@@ -329,7 +332,7 @@ TEST(Planner, ADefaultContextIsLoweredToFitButStaysUseful) {
 }
 
 TEST(Planner, ADefaultBudgetStaysWithinTheCgroupAndShowsItsSource) {
-  const Plan plan = make_plan(shaped(), {.devices = {"cpu:0", "cpu:1"}}, {},
+  const Plan plan = make_plan(zero_model(), {.devices = {"cpu:0", "cpu:1"}}, {},
                               {{768 * kMiB, "cgroup memory.max"}, 2}, 16 * kMiB, {});
   EXPECT_LE(plan.devices[0].budget_bytes + plan.devices[1].budget_bytes + plan.host_overhead_bytes,
             768 * kMiB);
@@ -338,7 +341,7 @@ TEST(Planner, ADefaultBudgetStaysWithinTheCgroupAndShowsItsSource) {
 }
 
 TEST(Planner, RefusesBadOptions) {
-  const Graph model = shaped();
+  const Graph model = zero_model();
   const std::pair<PlacementOptions, std::string> cases[] = {
       {{.devices = {"cpu", "cpu:1"}}, "do not mix"},
       {{.devices = {"tpu"}}, "'tpu' is not a device"},
@@ -357,8 +360,8 @@ TEST(Planner, RefusesBadOptions) {
 class DeviceMapFile : public testing::Test {
  protected:
   Plan plan(const std::string& map, const TinyShape& shape = {}) {
-    return plan_of(shaped(shape), {.device_map = folder.write("map.json", map), .context = 16}, {},
-                   {.warn = [&](std::string_view message) { warnings.emplace_back(message); }});
+    return plan_of(zero_model(shape), {.device_map = folder.write("map.json", map), .context = 16},
+                   {}, {.warn = [&](std::string_view message) { warnings.emplace_back(message); }});
   }
 
   ScratchFolder folder;
@@ -385,7 +388,7 @@ TEST_F(DeviceMapFile, NamesWhatIsWrong) {
 TEST_F(DeviceMapFile, SeparatedTiedWeightsAreCopiedAndBudgeted) {
   EXPECT_TRUE(plan(R"({"model": "cpu:0"})", {.tied = true}).fits);
   const Plan found = plan(R"({"model": "cpu:0", "lm_head": "cpu:1"})", {.tied = true});
-  EXPECT_EQ(found.devices[1].weights_bytes, kTable);
+  EXPECT_EQ(found.devices[1].weights_bytes, kEmbeddingBytes);
   EXPECT_THAT(warnings, ElementsAre(HasSubstr("each gets a copy")));
 }
 

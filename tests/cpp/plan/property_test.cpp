@@ -3,7 +3,7 @@
 #include <random>
 
 #include "base/strings.h"
-#include "plan/lifetimes.h"
+#include "plan/memory/lifetimes.h"
 #include "plan/placement.h"
 #include "planning.h"
 #include "shardfit/size.h"
@@ -14,18 +14,20 @@ namespace {
 // Tries every assignment of units to devices, at the smallest chunk.
 bool any_fit_in_memory(const Graph& model, const Plan& plan) {
   Placement placement = placement_of(plan, model);
-  placement.sizing.chunk_tokens = placement.sizing.logit_rows = 1;
-  const Footprint footprint(model, placement.sizing);
+  placement.config.chunk_tokens = placement.config.logit_rows = 1;
+  const MemoryProfile profile(model, placement.config);
   const auto devices = static_cast<int>(placement.devices.size());
-  std::ranges::fill(placement.homes, Home{0});
+  std::ranges::fill(placement.units, UnitPlacement{0});
   while (true) {
-    const std::vector<DeviceUse> uses = placement.uses(footprint);
-    bool fits = !model.tied() || placement.homes.front().device == placement.homes.back().device;
-    for (int i = 0; i < devices; ++i) fits &= uses[i].total() <= placement.devices[i].bytes;
+    const std::vector<ArenaLayout> layouts = placement.arena_layouts(profile);
+    bool fits = !model.tied() || placement.units.front().device == placement.units.back().device;
+    for (int i = 0; i < devices; ++i) fits &= layouts[i].total() <= placement.devices[i].bytes;
     if (fits) return true;
-    auto home = placement.homes.begin();
-    for (; home != placement.homes.end() && ++home->device == devices; ++home) home->device = 0;
-    if (home == placement.homes.end()) return false;
+    auto unit_placement = placement.units.begin();
+    for (; unit_placement != placement.units.end() && ++unit_placement->device == devices;
+         ++unit_placement)
+      unit_placement->device = 0;
+    if (unit_placement == placement.units.end()) return false;
   }
 }
 
@@ -116,9 +118,9 @@ TEST(Lifetimes, LiveActivationsNeverOverlap) {
 
   std::vector<ActivationId> owners(10'000, -1);
   for (const PlacementUnit& unit : model.units) {
-    for (const Node& step : unit.nodes) {
-      std::fill_n(&owners.at(offsets[step.output]), bytes[step.output], step.output);
-      for (const ActivationId input : step.inputs) {
+    for (const Node& node : unit.nodes) {
+      std::fill_n(&owners.at(offsets[node.output]), bytes[node.output], node.output);
+      for (const ActivationId input : node.inputs) {
         EXPECT_THAT(std::vector(&owners[offsets[input]], &owners[offsets[input] + bytes[input]]),
                     testing::Each(input));
       }

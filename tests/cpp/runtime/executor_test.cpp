@@ -14,15 +14,16 @@ Placement random_placement(const Graph& model, int round, std::mt19937& random) 
   Placement placement = one_device(model);
   placement.devices = {
       {{DeviceKind::reference, 0}}, {{DeviceKind::reference, 1}}, {{DeviceKind::cpu}}};
-  for (Home& home : placement.homes) {
+  for (UnitPlacement& home : placement.units) {
     home = {round < 4 ? 2 : static_cast<int>(random() % 3), random() % 2 == 0};
     const int other = static_cast<int>(home.device + 1 + random() % 2) % 3;
-    if (round >= 10) (home.streamed || random() % 2 == 0 ? home.prefill : home.lender) = other;
+    if (round >= 10)
+      (home.streamed || random() % 2 == 0 ? home.prefill_device : home.storage_device) = other;
   }
-  placement.sizing.least_prefill_tokens = 4;
-  placement.sizing.chunk_tokens = 4 + random() % 30;
-  placement.sizing.logit_rows = 1 + random() % placement.sizing.chunk_tokens;
-  placement.sizing.piece_bytes = round == 5 ? 0 : 1000 + random() % 20'000;
+  placement.config.least_prefill_tokens = 4;
+  placement.config.chunk_tokens = 4 + random() % 30;
+  placement.config.logit_rows = 1 + random() % placement.config.chunk_tokens;
+  placement.config.piece_bytes = round == 5 ? 0 : 1000 + random() % 20'000;
   return placement;
 }
 
@@ -60,7 +61,7 @@ TEST(Executor, EveryPlacementOfQuantizedWeightsEqualsOneReferenceDevice) {
         run(*load(files, model, one_device(model, DeviceKind::reference)), 30, 17);
     for (int round = 5; round < 18; ++round) {
       Placement placement = random_placement(model, round, random);
-      placement.sizing.piece_bytes /= 8;
+      placement.config.piece_bytes /= 8;
       EXPECT_THAT(run(*load(files, model, placement), 30, 17), matches(expected))
           << scheme << ", round " << round;
     }
@@ -79,7 +80,7 @@ TEST(Executor, ExpertsAndWindowsInEveryPlacementEqualOneReferenceDevice) {
     Graph model = files.fused();
     if (*scheme != 0) quantize_on_load(model, {scheme, "", 16}, {});
     const Placement plain = one_device(model, DeviceKind::reference);
-    ASSERT_GT(ring_pages(model.states[0], plain.sizing), 0);
+    ASSERT_GT(ring_pages(model.states[0], plain.config), 0);
     const Logits expected = run(*load(files, model, plain), kContext, 17);
     for (int round = 2; round < 18; ++round) {
       Placement placement = random_placement(model, round, random);
@@ -99,7 +100,7 @@ TEST(Executor, ReadsAnExpertOnlyWhenItIsChosenAndNotCached) {
   const Graph model = files.fused();
   constexpr uint64_t kExpertBytes = sizeof(float) * 3 * 64 * 128;
   Placement placement = one_device(model);
-  placement.homes[2].streamed = true;
+  placement.units[2].streamed = true;
   placement.expert_caches = {5 * kExpertBytes};
   const auto executor = load(files, model, placement);
   EXPECT_EQ(executor->disk_bytes(), 0);
@@ -170,7 +171,7 @@ TEST(Executor, ATapSeesItsValueInAnyPlacement) {
   EXPECT_EQ(expected.size(), 5 * kShape.hidden);
   fuse(model, {name});
   Placement placement = one_device(model);
-  placement.homes[2].streamed = true;
+  placement.units[2].streamed = true;
   EXPECT_THAT(tapped(model, placement), matches(expected));
   EXPECT_THROW(tapped(files.fused(), placement), Error);
 }
@@ -180,7 +181,7 @@ TEST(Executor, AShardTruncatedInMidRunIsAnErrorThatNamesIt) {
     const TinyModel files(kShape);
     const Graph model = files.fused();
     Placement placement = one_device(model, kind);
-    placement.homes[3].streamed = true;
+    placement.units[3].streamed = true;
     const auto executor = load(files, model, placement);
     run(*executor, 2);
     fs::resize_file(files.path() / "model.safetensors", 20'000);

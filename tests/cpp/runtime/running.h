@@ -17,7 +17,7 @@ constexpr int64_t kContext = 40;
 inline Placement one_device(const Graph& model, DeviceKind kind = DeviceKind::cpu) {
   return {{.context = kContext, .batch = 3, .threads = 2, .chunk_tokens = 24, .logit_rows = 24},
           {{{kind}}},
-          Assignment(model.units.size(), Home{0})};
+          Assignment(model.units.size(), UnitPlacement{0})};
 }
 
 /// Reference devices run with stalling queues and poisoned memory.

@@ -62,7 +62,7 @@ class TamperedSource final : public ModelSource {
       return trace;
     }
     const Graph& model() const override { return real->model(); }
-    const Sizing& sizing() const override { return real->sizing(); }
+    const RuntimeConfig& sizing() const override { return real->sizing(); }
     Sequences& sequences() override { return real->sequences(); }
     void forward(std::span<const BatchToken> tokens) override { real->forward(tokens); }
     bool can_pick() const override { return false; }

@@ -1,0 +1,196 @@
+// Counts the exact bytes that each unit of a model needs, and adds them up into each device's
+// arena. The search and the runtime use the same numbers.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "model/graph/dataflow.h"
+#include "plan/devices.h"
+#include "plan/unit_placement.h"
+#include "quant/kv_layout.h"
+#include "quant/moe_shape.h"
+
+namespace shardfit {
+
+/// Everything in an arena starts on a cache line.
+constexpr uint64_t kAlignment = 64;
+constexpr uint64_t aligned(uint64_t bytes) {
+  return round_up(bytes, kAlignment);
+}
+
+/// Returns the bytes from the start of one expert's matrix to the start of the next.
+inline uint64_t stride_of(const Parameter& parameter) {
+  return aligned(parameter.matrix.bytes());
+}
+/// Returns the bytes from the start of the first expert's matrix to the end of the last.
+inline uint64_t stack_bytes(const Parameter& parameter) {
+  return (parameter.count() - 1) * stride_of(parameter) + parameter.matrix.bytes();
+}
+inline int64_t expert_count(const Graph& model, const PlacementUnit& experts) {
+  return model.parameters[experts.nodes.front().parameters.front()].count();
+}
+inline int64_t top_k_of(const Graph& model, const Node& experts) {
+  return model.activations[experts.output].width / model.activations[experts.inputs.front()].width;
+}
+
+/// Returns the largest size of `rows` consecutive rows of the matrix. The size depends on the first
+/// row, because a slice can straddle blocks of scales.
+uint64_t max_slice_bytes(const Matrix& matrix, int64_t rows);
+/// Returns the layout of the rows fetched from a streamed embedding: one row per token, each with
+/// its own scales.
+Matrix gathered_rows(const Matrix& embedding, int64_t tokens);
+
+/// The training settings that affect memory. In training, one forward call takes the whole batch.
+struct TrainingConfig {
+  bool gradient_checkpointing = false;
+  bool has_teacher = false;
+  int fsdp_world_size = 1;  ///< Number of ranks that each trained weight is sharded over.
+  /// Bytes left free for the teacher on the LM head's device.
+  uint64_t teacher_bytes = 0;
+};
+
+/// The run-time settings that affect memory. Most are documented in `Plan`.
+struct RuntimeConfig {
+  int64_t context = 1;
+  int64_t batch = 1;
+  KvEncoding kv = KvEncoding::f32;
+  int threads = 1;
+  int64_t chunk_tokens = 1;
+  int64_t logit_rows = 1;
+  uint64_t piece_bytes = 0;
+  bool quantize_activations = false;  ///< Whether matmuls may quantize their inputs.
+  int64_t least_prefill_tokens = 2;
+  uint64_t gpu_workspace = 0;
+  std::optional<TrainingConfig> training;
+
+  Phase phase_of(int64_t tokens) const {
+    return tokens < least_prefill_tokens ? Phase::decode : Phase::prefill;
+  }
+  int64_t pages_per_sequence() const { return ceil_div(context, kPageTokens); }
+  int64_t pages() const { return batch * pages_per_sequence(); }
+  int64_t max_rows(RowKind rows) const {
+    return rows == RowKind::logits ? logit_rows : chunk_tokens;
+  }
+};
+
+/// The memory that one placement unit needs, in bytes.
+struct UnitMemory {
+  uint64_t weights = 0;
+  uint64_t aligned_weights = 0;
+  uint64_t kv = 0;
+  /// Bit mask of the KV cache that this unit shares with others (Gemma 4), so that each device
+  /// counts the cache once. Zero if unshared.
+  uint64_t shared_kv_mask = 0;
+  // Weights of the nodes that follow the experts in an MoE unit. They are not part of `weights`,
+  // and are always resident on the device that runs the unit.
+  uint64_t resident = 0;
+  uint64_t aligned_resident = 0;
+  uint64_t activations = 0;  ///< End offset of the highest activation that the unit uses.
+  /// Smallest ring slot through which the unit can be streamed.
+  uint64_t min_slot = 0;
+  uint64_t full_slot = 0;  ///< Slot size that streams the unit in one piece.
+  /// Number of experts. Experts are streamed one at a time, through a cache.
+  int64_t experts = 0;
+  // The rest is for training, in which the members above count only frozen weights.
+  uint64_t trained_weights = 0;    ///< This rank's shard of the trained weights.
+  uint64_t optimizer_state = 0;    ///< `trained_weights`, plus their gradients and AdamW's moments.
+  uint64_t saved_activations = 0;  ///< Saved for the backward pass.
+  uint64_t all_gathered = 0;       ///< The unsharded weights and their gradients, under FSDP.
+
+  /// Returns the bytes that stay on the unit's device, apart from the stored weights.
+  uint64_t state() const { return kv + optimizer_state + saved_activations; }
+  bool operator==(const UnitMemory&) const = default;
+};
+
+/// The aligned sizes of the inputs that each forward call sends to a device.
+struct InputBytes {
+  uint64_t tokens = 0;
+  uint64_t outputs = 0;
+  uint64_t angles = 0;
+  uint64_t page_tables = 0;
+  uint64_t expert_slots = 0;
+  uint64_t training = 0;
+
+  uint64_t total() const {
+    return tokens + outputs + angles + page_tables + expert_slots + training;
+  }
+};
+
+/// The memory that each unit of a model needs, independent of its placement. An activation has the
+/// same offset on every device, so one pass over the lifetimes serves every placement.
+struct MemoryProfile {
+  MemoryProfile(const Graph& model, const RuntimeConfig& settings);
+
+  RuntimeConfig config;
+  bool tied = false;
+  /// Whether unit 1 is a per-layer token embedding, which may be larger than many blocks.
+  bool has_per_layer_embedding = false;
+  std::vector<UnitMemory> units;
+  /// Offset of each of the graph's activations, or in training of the `Tape`'s.
+  std::vector<uint64_t> activation_offsets;
+  InputBytes inputs;
+  uint64_t cpu_workspace = 0;
+
+  int lm_head() const { return static_cast<int>(units.size()) - 1; }
+  bool has_experts() const { return inputs.expert_slots > 0; }
+  bool is_experts(int unit) const { return unit <= lm_head() && units[unit].experts > 0; }
+  /// Returns the first unit of the block that ends just before `unit`.
+  int block_before(int unit) const { return unit - (is_experts(unit - 1) ? 2 : 1); }
+};
+
+KvLayout kv_layout(const LayerState& state, const RuntimeConfig& config);
+/// Returns the bytes of one cache page. Recurrent state takes one page per sequence.
+uint64_t page_bytes(const LayerState& state, const RuntimeConfig& config);
+/// Returns the number of pages in each sequence's ring buffer. Only recurrent state and sliding
+/// windows that are shorter than the context use a ring; other layers get 0.
+int32_t ring_pages(const LayerState& state, const RuntimeConfig& config);
+uint64_t cache_bytes(const LayerState& state, const RuntimeConfig& config);
+uint64_t angle_bytes(const Rotary& rotary, const RuntimeConfig& config);
+
+/// Returns the workspace bytes that the GPU kernels need to run at full speed.
+uint64_t full_speed_gpu_workspace(const Graph& model, const RuntimeConfig& config);
+
+/// The bytes that a set of units takes on one device. The search compares them with a budget and
+/// the runtime divides its arena by them, so the two cannot disagree.
+struct ArenaLayout {
+  explicit ArenaLayout(DeviceKind device_kind) : kind(device_kind) {}
+
+  /// Adds the memory that `unit` needs on the device with index `self`.
+  void add(const MemoryProfile& profile, int unit, const UnitPlacement& unit_placement, int self);
+
+  /// A CPU reads and computes on the same cores, so it needs one slot. Other devices overlap the
+  /// two with double buffering.
+  int ring_slots() const { return kind == DeviceKind::cpu ? 1 : 2; }
+  uint64_t ring() const { return ring_slots() * slot; }
+  uint64_t expert_cache() const { return expert_slots * expert_slot; }
+  /// Grows the expert cache to as many streamed experts as fit in `bytes`. It never shrinks.
+  void grow_expert_cache(uint64_t bytes);
+  uint64_t total() const {
+    return aligned_weights + ring() + expert_cache() + workspace + inputs + activations +
+           streamed_kv + kv + optimizer_state + saved_activations + all_gathered;
+  }
+
+  DeviceKind kind;
+  bool holds_tied = false;
+  bool trains_tied = false;
+  uint64_t shared_kv_mask = 0;
+  uint64_t weights = 0;
+  uint64_t trained_weights = 0;
+  int64_t streamed_experts = 0;
+  // The sections of the arena, in order.
+  uint64_t aligned_weights = 0;
+  uint64_t slot = 0;
+  int64_t expert_slots = 0;
+  uint64_t expert_slot = 0;
+  uint64_t workspace = 0;
+  uint64_t inputs = 0;
+  uint64_t activations = 0;
+  uint64_t streamed_kv = 0;
+  uint64_t kv = 0;
+  uint64_t optimizer_state = 0;
+  uint64_t saved_activations = 0;
+  uint64_t all_gathered = 0;
+};
+
+}  // namespace shardfit

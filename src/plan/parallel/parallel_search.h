@@ -1,0 +1,21 @@
+// The placement search for several ranks. The problem must have a `ParallelPlan`, and its devices
+// must be those of the ranks, in rank order.
+#pragma once
+
+#include <optional>
+
+#include "plan/parallel/parallel_plan.h"
+#include "plan/search/search.h"
+
+namespace shardfit {
+
+/// Shards the model in proportion to the budgets, and places each rank's shard. It uses the disk
+/// only if none of the divisions that it tries fits in memory.
+std::optional<ParallelPlacement> search_parallel(const PlacementProblem& problem);
+/// A quick feasibility test. If it returns true, `search_parallel` finds a placement.
+bool has_parallel_placement(const PlacementProblem& problem);
+
+/// Predicts the time. Stages run one after another, and each is as slow as its slowest rank.
+Timing parallel_timing(const ParallelPlacement& placed, const Hardware& hardware);
+
+}  // namespace shardfit

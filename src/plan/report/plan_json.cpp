@@ -1,0 +1,233 @@
+// Writes and reads the JSON form of the public `Plan`, and exports its device map for transformers.
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/json.h"
+#include "base/limits.h"
+#include "base/strings.h"
+#include "plan/devices.h"
+#include "plan/report/ranks_json.h"
+#include "shardfit/plan.h"
+
+namespace shardfit {
+namespace {
+
+constexpr int64_t kFormatVersion = 1;
+
+// The names are in the order of the enumerators.
+using Names = std::array<const char*, 3>;
+constexpr Names kActivationNames = {"auto", "float", "checkpoint"};
+constexpr Names kCacheNames = {"f32", "16", "8"};
+
+template <typename Enum>
+Enum read_choice(const JsonField& field, const Names& names) {
+  const auto* found = std::find(names.begin(), names.end(), field.string());
+  if (found == names.end())
+    field.reject("must be one of " + join({names.begin(), names.end()}, ", "));
+  return static_cast<Enum>(found - names.begin());
+}
+
+uint64_t read_bytes(const JsonField& field) {
+  return field.integer(0, 8 * limits::kMemoryBytes);
+}
+
+// Reads a field that early plans of this format version lack.
+uint64_t read_optional_bytes(const JsonField& field) {
+  return field.given() ? read_bytes(field) : 0;
+}
+
+std::vector<std::string> read_strings(const JsonField& list) {
+  std::vector<std::string> strings;
+  if (!list.given()) return strings;
+  for (const JsonField& item : list.items()) strings.push_back(item.string());
+  return strings;
+}
+
+Json devices_json(const Plan& plan) {
+  Json::Array devices;
+  for (const DevicePlan& device : plan.devices) {
+    Json& entry =
+        devices.emplace_back(Json::Object{{"name", device.name},
+                                          {"budget_bytes", device.budget_bytes},
+                                          {"budget_source", device.budget_source},
+                                          {"weights_bytes", device.weights_bytes},
+                                          {"kv_cache_bytes", device.kv_cache_bytes},
+                                          {"scratch_bytes", device.scratch_bytes},
+                                          {"total_bytes", device.total_bytes()},
+                                          {"driver_reserve_bytes", device.driver_reserve_bytes},
+                                          {"expert_cache_bytes", device.expert_cache_bytes}});
+    if (plan.trains) {
+      entry.set("optimizer_bytes", device.optimizer_bytes);
+      entry.set("kept_activation_bytes", device.kept_activation_bytes);
+    }
+    if (devices.size() <= plan.ranks.size()) add_rank_json(plan.ranks[devices.size() - 1], entry);
+  }
+  return devices;
+}
+
+// `device_map` repeats `placements`. An edit of only one of them must not be silently ignored.
+void check_device_map(const JsonField& map, const Plan& plan) {
+  const auto members = map.members();
+  std::map<std::string_view, std::string_view> stored;
+  for (const auto& [module, device] : members) stored[module] = device.string();
+  for (const ModulePlacement& entry : plan.placements) {
+    if (stored[entry.module] == entry.stored) continue;
+    map.reject(
+        fmt::format("and 'placements' disagree on {}; to place modules by hand, use --device-map",
+                    quote(entry.module)));
+  }
+}
+
+}  // namespace
+
+std::string Plan::to_json() const {
+  Json::Object map;
+  Json::Array placed;
+  for (const ModulePlacement& entry : placements) {
+    map.emplace_back(entry.module, entry.stored);
+    placed.emplace_back(Json::Object{{"module", entry.module},
+                                     {"stored", entry.stored},
+                                     {"prefill", entry.prefill},
+                                     {"decode", entry.decode}});
+  }
+  Json::Array offered;
+  for (const Suggestion& suggestion : suggestions) {
+    offered.emplace_back(
+        Json::Object{{"flags", Json::array_of(suggestion.flags)}, {"reason", suggestion.reason}});
+  }
+  return Json(Json::Object{{"format_version", kFormatVersion},
+                           {"model", model},
+                           {"commit", commit ? Json(*commit) : Json()},
+                           {"fingerprint", fingerprint},
+                           {"fits", fits},
+                           {"context", context},
+                           {"batch", batch},
+                           {"activations", kActivationNames[static_cast<size_t>(activations)]},
+                           {"kv_cache", kCacheNames[static_cast<size_t>(kv_cache)]},
+                           {"quantize", quantize.empty() ? Json() : Json(quantize)},
+                           {"quantize_head", quantize_head.empty() ? Json() : Json(quantize_head)},
+                           {"group_size", group_size ? Json(*group_size) : Json()},
+                           {"adapter", adapter.empty() ? Json() : Json(adapter)},
+                           {"trains", trains},
+                           {"recomputes", recomputes},
+                           {"offload", offload},
+                           {"spare_host_bytes", spare_host_bytes},
+                           {"threads", threads},
+                           {"chunk_tokens", chunk_tokens},
+                           {"logit_rows", logit_rows},
+                           {"piece_bytes", piece_bytes},
+                           {"least_prefill_tokens", least_prefill_tokens},
+                           {"gpu_workspace_bytes", gpu_workspace_bytes},
+                           {"devices", devices_json(*this)},
+                           {"device_map", std::move(map)},
+                           {"placements", std::move(placed)},
+                           {"offloaded_bytes", offloaded_bytes},
+                           {"host_overhead_bytes", host_overhead_bytes},
+                           {"predicted_peak_rss_bytes", predicted_peak_rss_bytes},
+                           {"predicted_tokens_per_second", predicted_tokens_per_second},
+                           {"tensor_parallel", tensor_parallel_json(*this)},
+                           {"pipeline_parallel", pipeline_parallel_json(*this)},
+                           {"shortfall_bytes", shortfall_bytes},
+                           {"suggestions", std::move(offered)},
+                           {"notes", Json::array_of(notes)},
+                           {"idle_modules", Json::array_of(idle_modules)},
+                           {"runnable", runnable},
+                           {"estimated", Json::array_of(estimated)},
+                           {"unknown", Json::array_of(unknown)}})
+      .dump(2);
+}
+
+Plan Plan::from_json(std::string_view json, std::string_view where) {
+  const Json document = Json::parse(json, where);
+  const JsonField root(document, std::string(where));
+  const JsonField version = root["format_version"];
+  if (!version.given()) version.reject("is missing; a plan is what `shardfit plan --json` prints");
+  if (version.integer(1, INT64_MAX) > kFormatVersion) {
+    version.reject(
+        fmt::format("is newer than {}, the last that this program reads", kFormatVersion));
+  }
+
+  Plan plan;
+  plan.model = root["model"].string();
+  plan.fingerprint = root["fingerprint"].string();
+  plan.context = root["context"].integer(1, limits::kContext);
+  plan.batch = root["batch"].integer(1, limits::kBatch);
+  plan.activations = read_choice<Activations>(root["activations"], kActivationNames);
+  plan.kv_cache = read_choice<KvCache>(root["kv_cache"], kCacheNames);
+  plan.quantize = root["quantize"].string_or("");
+  plan.quantize_head = root["quantize_head"].string_or("");
+  if (root["group_size"].given()) plan.group_size = root["group_size"].integer(-1, INT32_MAX);
+  plan.adapter = root["adapter"].string_or("");
+  plan.trains = root["trains"].boolean_or(false);
+  plan.recomputes = root["recomputes"].boolean_or(false);
+  plan.offload = root["offload"].boolean_or(true);
+  plan.spare_host_bytes = read_optional_bytes(root["spare_host_bytes"]);
+  plan.threads = static_cast<int>(root["threads"].integer(1, limits::kThreads));
+  plan.chunk_tokens = root["chunk_tokens"].integer(1, limits::kChunkTokens);
+  plan.logit_rows = root["logit_rows"].integer(1, limits::kChunkTokens);
+  plan.piece_bytes = read_bytes(root["piece_bytes"]);
+  plan.least_prefill_tokens =
+      root["least_prefill_tokens"].integer_or(plan.least_prefill_tokens, 1, limits::kChunkTokens);
+  plan.gpu_workspace_bytes = read_optional_bytes(root["gpu_workspace_bytes"]);
+  plan.offloaded_bytes = read_bytes(root["offloaded_bytes"]);
+  plan.host_overhead_bytes = read_bytes(root["host_overhead_bytes"]);
+  plan.predicted_peak_rss_bytes = read_bytes(root["predicted_peak_rss_bytes"]);
+  plan.predicted_tokens_per_second = root["predicted_tokens_per_second"].number();
+  plan.fits = root["fits"].boolean();
+  plan.shortfall_bytes = read_bytes(root["shortfall_bytes"]);
+  plan.notes = read_strings(root["notes"]);
+  plan.idle_modules = read_strings(root["idle_modules"]);
+  plan.runnable = root["runnable"].boolean_or(true);
+  plan.estimated = read_strings(root["estimated"]);
+  plan.unknown = read_strings(root["unknown"]);
+  if (root["commit"].given()) plan.commit = root["commit"].string();
+  for (const JsonField& device : root["devices"].items()) {
+    plan.devices.push_back({device["name"].string(), read_bytes(device["budget_bytes"]),
+                            device["budget_source"].string(), read_bytes(device["weights_bytes"]),
+                            read_bytes(device["kv_cache_bytes"]),
+                            read_bytes(device["scratch_bytes"]),
+                            read_optional_bytes(device["driver_reserve_bytes"]),
+                            read_optional_bytes(device["expert_cache_bytes"]),
+                            read_optional_bytes(device["optimizer_bytes"]),
+                            read_optional_bytes(device["kept_activation_bytes"])});
+  }
+  for (const JsonField& entry : root["placements"].items()) {
+    plan.placements.push_back({entry["module"].string(), entry["stored"].string(),
+                               entry["prefill"].string(), entry["decode"].string()});
+  }
+  for (const JsonField& entry : root["suggestions"].items()) {
+    plan.suggestions.push_back({read_strings(entry["flags"]), entry["reason"].string()});
+  }
+  check_device_map(root["device_map"], plan);
+  read_ranks(root, plan);
+  return plan;
+}
+
+Plan Plan::read(const fs::path& path) {
+  return from_json(read_file(path, limits::kConfigBytes), printable(path.string()));
+}
+
+std::string Plan::exported_device_map() const {
+  if (!ranks.empty()) fail("a plan with --tp or --pp is no device map; plan without them");
+  if (!quantize.empty() || !quantize_head.empty()) {
+    fail(
+        "transformers does not --quantize as it loads, so this device map would not hold; plan "
+        "what compress writes instead");
+  }
+  Json::Object map;
+  for (const ModulePlacement& entry : placements) {
+    Json device = kDisk;
+    if (entry.stored != kDisk) {
+      const DeviceName name = DeviceName::parse(entry.stored, "the plan");
+      device = name.is_host() ? Json("cpu") : Json(name.index);
+    }
+    map.emplace_back(entry.module, std::move(device));
+  }
+  for (const std::string& module : idle_modules) map.emplace_back(module, "cpu");
+  return Json(std::move(map)).dump(2);
+}
+
+}  // namespace shardfit

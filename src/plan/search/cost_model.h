@@ -1,0 +1,73 @@
+// The cost model, which predicts how long a placement takes so that the search can pick the
+// fastest.
+#pragma once
+
+#include <vector>
+
+#include "plan/hardware.h"
+#include "plan/placement.h"
+
+namespace shardfit {
+
+/// The links from one rank to the ranks that it exchanges activations with.
+struct RankLinks {
+  int group_size = 1;
+  LinkSpeed group;       ///< The slowest link within the rank's all-reduce group.
+  LinkSpeed next_stage;  ///< The link to the next pipeline stage.
+};
+
+/// Predicted seconds per token, averaged over all sequences of the batch.
+struct Timing {
+  double request = 0;  ///< Per token of the request that `auto` minimizes.
+  double token = 0;    ///< Per decoded token.
+};
+
+/// Predicts the time of forward calls. A unit takes its weight bytes divided by the device's read
+/// speed, plus its FLOPs divided by the device's FLOP rate. Offloaded weights add their transfer
+/// time, which a GPU overlaps with compute. Copies between devices and communication between ranks
+/// add time too. Attention over the KV cache is not modeled.
+class CostModel {
+ public:
+  CostModel(const Graph& model, const Hardware& hardware, const RankLinks& links = {});
+
+  /// Returns the time of one request in every sequence of the batch. The request fills the context,
+  /// with at most 512 prompt tokens and 256 generated tokens. `auto` minimizes this time.
+  double request_seconds(const Placement& placement) const;
+  /// Returns the time of one training batch.
+  double training_seconds(const Placement& placement) const;
+  double decoded_tokens_per_second(const Placement& placement) const;
+  Timing timing(const Placement& placement) const;
+  /// Returns the weight bytes that one decode step reads, not counting embedding rows.
+  double decode_step_bytes(int64_t batch) const;
+  /// Returns the smallest token count at which the prefill devices beat the decode devices.
+  int64_t least_prefill_tokens(const Placement& placement) const;
+
+ private:
+  struct UnitWork {
+    double bytes = 0;          ///< Weight bytes that one token reads.
+    double parameters = 0;     ///< Weights that one token is multiplied by.
+    double carried_bytes = 0;  ///< Bytes per token received from the previous unit.
+    double carried_count = 0;
+    bool is_embedding = false;
+    double expert_bytes = 0;  ///< Weight bytes of all the unit's experts.
+    double experts = 0;
+    double comm_latency = 0;
+    double comm_seconds = 0;  ///< Communication time per token.
+
+    double bytes_for(double tokens) const;
+  };
+
+  double fetch_seconds(const Placement& placement, const UnitPlacement& unit_placement,
+                       int device_index, double bytes, double reads) const;
+  double miss_rate(const Placement& placement, Phase phase, int device_index) const;
+  double forward_seconds(const Placement& placement, Phase phase, int64_t tokens,
+                         int64_t outputs) const;
+  double seconds_in_chunks(const Placement& placement, int64_t tokens, int64_t outputs) const;
+
+  const Hardware& hardware_;
+  bool has_lm_head_;
+  bool is_full_finetune_;
+  std::vector<UnitWork> units_;
+};
+
+}  // namespace shardfit

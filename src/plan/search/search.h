@@ -1,0 +1,42 @@
+// The placement search for one rank. It tries fill strategies and keeps the fastest result.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "plan/search/cost_model.h"
+#include "plan/search/device_map.h"
+
+namespace shardfit {
+
+struct ParallelPlan;
+
+/// The value of `--device-map`.
+enum class Strategy { automatic, balanced, balanced_low_0, sequential, given_map };
+
+/// The input of the search. Only the placement and the chunk and piece sizes are left open.
+struct PlacementProblem {
+  const Graph* model = nullptr;
+  const Hardware* hardware = nullptr;
+  std::vector<DeviceBudget> devices;
+  Strategy strategy = Strategy::automatic;
+  DeviceMap map;
+  bool offload = true;
+  bool scoring = false;
+  bool for_transformers = false;
+  /// The search chooses the chunk, piece and workspace sizes and the prefill threshold. The caller
+  /// sets the rest.
+  RuntimeConfig config;
+  int64_t min_chunk_tokens = 1;
+  int64_t max_chunk_tokens = 512;
+  const ParallelPlan* parallel = nullptr;  ///< If set, the problem is for `search_parallel`.
+};
+
+/// Returns the fastest placement that the strategy allows. It offloads to the host only if the GPUs
+/// are too small, and to the disk only if all memory is too small.
+std::optional<Placement> search(const PlacementProblem& problem);
+
+/// A quick feasibility test. If it returns true, `search` finds a placement.
+bool has_placement(const PlacementProblem& problem);
+
+}  // namespace shardfit

@@ -1,0 +1,148 @@
+#include "plan/search/solve.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "plan/memory/staging.h"
+#include "plan/parallel/parallel_search.h"
+#include "plan/report/shortfall.h"
+#include "plan/search/for_transformers.h"
+#include "plan/search/solvable.h"
+#include "shardfit/size.h"
+
+namespace shardfit {
+namespace {
+
+constexpr int64_t kMinUsefulContext = 256;
+
+PlacementProblem without_offload(PlacementProblem problem) {
+  problem.offload = false;
+  return problem;
+}
+
+void lower_batch_to_fit(PlacementProblem& problem, Plan& plan) {
+  for (PlacementProblem smaller : {without_offload(problem), problem}) {
+    for (; smaller.config.batch > 0; smaller.config.batch /= 2) {
+      if (!is_solvable(smaller)) continue;
+      if (smaller.config.batch < problem.config.batch) {
+        plan.notes.push_back(fmt::format("the batch is lowered from {} to {} to save memory",
+                                         problem.config.batch, smaller.config.batch));
+      }
+      problem.config.batch = smaller.config.batch;
+      return;
+    }
+  }
+  problem.config.batch = 1;
+}
+
+// Returns the longest context that avoids offload, else the longest that fits at all. If none fits,
+// returns the shortest useful context, so that the reported shortfall is as small as possible.
+int64_t default_context(const PlacementProblem& problem, int64_t least) {
+  const int64_t initial_context = problem.config.context;
+  const int64_t useful = std::min(kMinUsefulContext, problem.model->config.context_limit / 32);
+  least = std::min(initial_context, std::max(least, useful));
+  for (PlacementProblem attempt : {without_offload(problem), problem}) {
+    if (is_solvable(attempt)) return initial_context;
+    // Prefer a slightly shorter context to tiny chunks, which make prefill very slow.
+    for (const int64_t min_chunk : {32, 1}) {
+      attempt.min_chunk_tokens = min_chunk;
+      if (const auto context = longest_context(attempt, least)) return *context;
+    }
+  }
+  return least;
+}
+
+void choose_batch_and_context(PlacementProblem& problem, const PlacementOptions& options,
+                              const Workload& workload, Plan& plan) {
+  if (!options.batch && workload.batch > 1) lower_batch_to_fit(problem, plan);
+  if (!options.context && !workload.context) {
+    const int64_t initial_context =
+        std::exchange(problem.config.context, default_context(problem, workload.least_context));
+    if (problem.config.context < initial_context) {
+      plan.notes.push_back(fmt::format(
+          "the context is lowered from {} to {} tokens to save memory; --context sets it",
+          initial_context, problem.config.context));
+    }
+  }
+  if (const int64_t limit = problem.model->config.context_limit; problem.config.context > limit) {
+    plan.notes.push_back(fmt::format("the context of {} tokens is past the model's limit of {}",
+                                     problem.config.context, limit));
+  }
+}
+
+uint64_t spilled_bytes(const Graph& model, const Placement& placement) {
+  uint64_t bytes = 0;
+  for (const ParameterId id : spilled_weights(model, placement.units)) {
+    bytes += model.parameters[id].bytes();
+  }
+  return bytes;
+}
+
+void note_disk_use(uint64_t spilled, const PlacementOptions& options, Plan& plan) {
+  if (spilled > 0) {
+    plan.notes.push_back(fmt::format(
+        "{} of offloaded weights are converted into a temporary file; SHARDFIT_SPILL_DIR names its "
+        "folder",
+        format_size(spilled)));
+  }
+  const auto disk = options.max_memory.find(kDisk);
+  if (disk == options.max_memory.end() || plan.offloaded_bytes <= disk->second) return;
+  plan.notes.push_back(
+      fmt::format("the budget for disk is ignored{}; --no-offload refuses the disk",
+                  spilled > 0 ? "" : ", as weights stay in the model's own files"));
+}
+
+void note_idle_modules(const Graph& model, Plan& plan) {
+  uint64_t bytes = 0;
+  std::vector<std::string> names;
+  for (const UnusedModule& module : model.unused_modules) {
+    bytes += module.bytes;
+    names.push_back(module.name);
+  }
+  if (bytes == 0) return;
+  constexpr size_t kMaxNamed = 6;
+  if (names.size() > kMaxNamed) {
+    names[kMaxNamed - 1] = fmt::format("and {} more", names.size() - kMaxNamed + 1);
+    names.resize(kMaxNamed);
+  }
+  plan.notes.push_back(fmt::format("only the text model is counted; {} of {} are not loaded",
+                                   format_size(bytes), printable(join(names, ", "))));
+}
+
+}  // namespace
+
+Solution solve(PlacementProblem problem, const PlacementOptions& options, const Workload& workload,
+               uint64_t program_bytes) {
+  const Graph& model = *problem.model;
+  Solution solution;
+  Plan& plan = solution.plan;
+  choose_batch_and_context(problem, options, workload, plan);
+  uint64_t spilled = 0;
+  if (problem.parallel != nullptr) {
+    const std::optional<ParallelPlacement> found = search_parallel(problem);
+    const ParallelPlacement placed = found ? *found : nearest_parallel_placement(problem);
+    record_parallel_placement(model, placed, program_bytes, plan);
+    plan.fits = found.has_value();
+    solution.timing = parallel_timing(placed, *problem.hardware);
+    for (const RankPlacement& rank : placed.ranks) {
+      spilled += spilled_bytes(rank.shard->model, rank.placement);
+    }
+  } else {
+    const std::optional<Placement> found =
+        problem.for_transformers ? search_for_transformers(problem, plan.notes) : search(problem);
+    const Placement placement = found ? *found : nearest_placement(problem);
+    record_placement(model, placement, program_bytes, plan);
+    plan.fits = found.has_value();
+    solution.timing = CostModel(model, *problem.hardware).timing(placement);
+    spilled = spilled_bytes(model, placement);
+  }
+  plan.predicted_tokens_per_second = 1 / solution.timing.token;
+  note_disk_use(spilled, options, plan);
+  note_idle_modules(model, plan);
+  if (!plan.fits) plan.suggestions = suggest(problem, options, plan, workload.least_context);
+  return solution;
+}
+
+}  // namespace shardfit
