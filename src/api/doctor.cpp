@@ -23,7 +23,7 @@ Machine with_faulty_gpus(Machine machine, const Reporter& reporter) {
   machine.usable_gpus = [reporter] {
     std::vector<int> present;
     for (int index = 0; index < cuda::driver().gpus; ++index) {
-      const std::string absence = cuda::driver().absence(index);
+      const std::string absence = cuda::driver().why_unavailable(index);
       if (absence.empty()) {
         present.push_back(index);
       } else {

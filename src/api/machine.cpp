@@ -36,7 +36,7 @@ uint64_t steady(const std::string& device, uint64_t now, uint64_t (*slack)(uint6
 
 GpuMemory observe_gpu(int index) {
   const cuda::Driver& driver = cuda::driver();
-  if (std::string absence = driver.absence(index); !absence.empty())
+  if (std::string absence = driver.why_unavailable(index); !absence.empty())
     return {.why_unavailable = absence};
   try {
     const cuda::Memory memory = cuda::measure_memory({driver.runtime, index});
@@ -55,7 +55,7 @@ GpuMemory observe_gpu(int index) {
 
 std::vector<int> usable_gpus(const Reporter& reporter) {
   const cuda::Driver& driver = cuda::driver();
-  if (driver.is_broken) reporter.warn(fmt::format("no GPU is used: {}", driver.trouble));
+  if (driver.is_broken) reporter.warn(fmt::format("no GPU is used: {}", driver.problem));
   std::vector<int> usable;
   for (int index = 0; index < driver.gpus; ++index) {
     const GpuMemory gpu = observe_gpu(index);

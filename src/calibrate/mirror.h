@@ -22,7 +22,7 @@ class Mirror {
     return staged_;
   }
   void send(const Region& region) {
-    if (!is_host_) upload_now(device_, std::span(staged_), region);
+    if (!is_host_) upload_sync(device_, std::span(staged_), region);
   }
   std::span<const float> fetch(const Region& region, size_t count) {
     const std::span<float> floats = open(region, count);

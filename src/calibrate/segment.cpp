@@ -38,8 +38,8 @@ class Segment {
       for (int64_t expert = 0; expert < parameter.count(); ++expert) {
         const std::vector<std::byte> bytes =
             weights.bytes_of(own.origins[id], expert, parameter.matrix);
-        upload_now(*device_, std::span(bytes),
-                   region.part(expert * stride_of(parameter), bytes.size()));
+        upload_sync(*device_, std::span(bytes),
+                    region.part(expert * stride_of(parameter), bytes.size()));
       }
     }
     stages_ = lower(part_, placement, Phase::decode, footprint, {arena_},
@@ -87,7 +87,7 @@ class Segment {
     const std::span<const float> rows = mirror_.fetch(region, tokens.size() * width);
     crew_.share(tokens.size(), 1, [&](Range some) {
       const std::span<const float> own = rows.subspan(some.begin * width, some.size() * width);
-      if (!crew_.rig.kernels->find_peak(own).all_finite) {
+      if (!crew_.rig.kernels->argmax(own).all_finite) {
         fail<CheckError>(
             "{} gives values that are not finite: the model overflows on the calibration data",
             name);

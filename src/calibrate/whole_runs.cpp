@@ -35,7 +35,7 @@ Executor load(const Subject& subject, int64_t context, int64_t batch, const Crew
 
 std::span<float> finite_logits(Executor& executor, int64_t output, const Crew& crew) {
   const std::span<float> logits = executor.logits(output);
-  if (crew.rig.kernels->find_peak(logits).all_finite) return logits;
+  if (crew.rig.kernels->argmax(logits).all_finite) return logits;
   executor.check_weights();
   fail<CheckError>(
       "the logits are not finite, though the weights are; `shardfit verify` names the layer");
@@ -117,7 +117,7 @@ void Yardstick::score(const Subject& subject,
          [&](Range positions) {
            for (int64_t output = 0; output < positions.size(); ++output) {
              const std::span<float> logits = finite_logits(executor, output, crew_);
-             const float peak = logits[kernels.find_peak(logits).index];
+             const float peak = logits[kernels.argmax(logits).index];
              const auto normalizer = static_cast<float>(
                  peak + std::log(kernels.exponentiate(logits, peak, 1, nullptr)));
              for (float& logit : logits) logit -= normalizer;

@@ -9,14 +9,14 @@ namespace shardfit {
 
 /// Copies to the start of `to` and waits, so `from` may be short-lived memory.
 template <typename T>
-void upload_now(Device& device, std::span<T> from, const Region& to) {
+void upload_sync(Device& device, std::span<T> from, const Region& to) {
   device.upload(std::as_bytes(from), to.part(0, from.size_bytes()));
   device.record(Queue::compute).wait();
 }
 
 /// Copies from the start of `from` and waits.
 template <typename T>
-void download_now(Device& device, const Region& from, std::span<T> to) {
+void download_sync(Device& device, const Region& from, std::span<T> to) {
   device.download(from.part(0, to.size_bytes()), std::as_writable_bytes(to));
   device.record(Queue::compute).wait();
 }

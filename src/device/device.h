@@ -40,20 +40,21 @@ class Program {
 };
 
 /// Keeps a range of host memory pinned (page-locked) until this object is destroyed.
-class Pin {
+class PinnedMemory {
  public:
-  virtual ~Pin() = default;
+  virtual ~PinnedMemory() = default;
 };
 
 /// Samples tokens on the device, so that the logits need not be copied to the host.
-class Picker {
+class DeviceSampler {
  public:
-  virtual ~Picker() = default;
+  virtual ~DeviceSampler() = default;
   /// Samples a token from one row of logits and waits for the result. It overwrites `scores`.
   /// `penalized` lists the tokens under the repetition penalty, without duplicates. `uniform` is a
   /// random number in [0, 1).
-  virtual Pick pick(const Region& scores, const Region& workspace, const Sampling& sampling,
-                    std::span<const TokenId> penalized, double uniform) = 0;
+  virtual SampleResult sample(const Region& scores, const Region& workspace,
+                              const Sampling& sampling, std::span<const TokenId> penalized,
+                              double uniform) = 0;
 };
 
 /// A device has a compute queue and a copy queue, like two CUDA streams. Each queue runs in order.
@@ -71,11 +72,11 @@ class Device {
   virtual Buffer allocate(uint64_t bytes, uint64_t dense_bytes) = 0;
   virtual std::unique_ptr<Program> prepare(std::vector<Op> ops, const CallRegions& call) = 0;
   /// Pins host memory. Returns null if the system refuses; copies then still work, but more slowly.
-  virtual std::unique_ptr<Pin> pin(std::span<std::byte> /*memory*/) {
-    return std::make_unique<Pin>();
+  virtual std::unique_ptr<PinnedMemory> pin(std::span<std::byte> /*memory*/) {
+    return std::make_unique<PinnedMemory>();
   }
   /// Returns null if the host can read the logits directly.
-  virtual Picker* picker() { return nullptr; }
+  virtual DeviceSampler* sampler() { return nullptr; }
   /// Returns the real device beneath any wrapper, such as a fault injector.
   virtual Device& backend() { return *this; }
 

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <span>
 
-#include "device/held.h"
+#include "device/local_index.h"
 #include "device/ops.h"
 
 namespace shardfit {
@@ -38,18 +38,18 @@ inline float host_value(const Weight& weight, int64_t index) {
 }
 
 /// Returns the RoPE cosines of a row, which are followed by its sines.
-inline const float* host_angles(const op::Rope& rope, int64_t row) {
-  return host_address<float>(rope.angles) + row * rope.rotated;
+inline const float* host_cos_sin(const op::Rope& rope, int64_t row) {
+  return host_address<float>(rope.cos_sin) + row * rope.rotary_dim;
 }
 
 /// Returns the conv state row of the token `age` positions before this one.
-inline float* host_history(const op::Convolve& convolution, const TokenRecord& token, int64_t age) {
-  return host_address<float>(convolution.history) +
-         convolution.history_row(token.sequence, token.position - age) * convolution.in.width;
+inline float* host_conv_state(const op::CausalConv1d& conv, const TokenRecord& token, int64_t age) {
+  return host_address<float>(conv.conv_state) +
+         conv.state_row(token.sequence, token.position - age) * conv.in.width;
 }
 
-inline float* host_state(const op::Delta& delta, int64_t sequence, int64_t head) {
-  return host_address<float>(delta.states) + sequence * delta.heads.floats() +
+inline float* host_state(const op::GatedDeltaNet& delta, int64_t slot, int64_t head) {
+  return host_address<float>(delta.states) + slot * delta.heads.floats() +
          head * delta.heads.head_floats();
 }
 
@@ -67,9 +67,9 @@ struct HostCall {
     return token(row).sequence == token(other).sequence;
   }
   /// Returns the row of the embedding weight for a token, or -1 if another rank holds it.
-  int64_t table_row(const op::Embed& embed, int64_t row) const {
+  int64_t embedding_row(const op::Embedding& embed, int64_t row) const {
     const int64_t index =
-        index_among(embed.held, embed.by_position ? token(row).position : token(row).id);
+        local_index(embed.local_rows, embed.by_position ? token(row).position : token(row).id);
     return embed.gathered && index >= 0 ? row : index;
   }
   /// Returns one KV head of the cache page that holds `position` of the token's sequence.

@@ -32,7 +32,7 @@ std::span<std::byte> HostDevice::map(uint64_t bytes, uint64_t dense_bytes) {
   return {start, bytes};
 }
 
-void HostDevice::copy_now(Device& source, const Region& from, const Region& to) {
+void HostDevice::copy_sync(Device& source, const Region& from, const Region& to) {
   if (dynamic_cast<HostDevice*>(&source.backend()) != nullptr) {
     std::memcpy(host_address(to), host_address(from), from.bytes);
     return;
@@ -41,7 +41,7 @@ void HostDevice::copy_now(Device& source, const Region& from, const Region& to) 
   source.record(Queue::compute).wait();
 }
 
-void read_together(ThreadPool& pool, const File& file, uint64_t offset, std::span<std::byte> to) {
+void parallel_read(ThreadPool& pool, const File& file, uint64_t offset, std::span<std::byte> to) {
   if (to.size() < 64 * kKiB) return file.read_at(offset, to);
   pool.run([&](const ThreadPool::Worker& worker) {
     const Range part = worker.share(std::ssize(to), 4 * kKiB);

@@ -23,13 +23,13 @@ class HostDevice : public Device {
   static constexpr uint64_t kHugePage = 2 * kMiB;
 
   std::span<std::byte> map(uint64_t bytes, uint64_t dense_bytes);
-  static void copy_now(Device& source, const Region& from, const Region& to);
+  static void copy_sync(Device& source, const Region& from, const Region& to);
 
  private:
   std::vector<std::span<std::byte>> mappings_;
 };
 
 /// Fills `to` from a file. A large read is split among the pool's workers.
-void read_together(ThreadPool& pool, const File& file, uint64_t offset, std::span<std::byte> to);
+void parallel_read(ThreadPool& pool, const File& file, uint64_t offset, std::span<std::byte> to);
 
 }  // namespace shardfit

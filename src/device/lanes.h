@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "device/rules.h"
+#include "device/rowwise_ops.h"
 
 #ifdef __CUDACC__
 #define SHARDFIT_FORMULA __device__
@@ -20,7 +20,7 @@
 ///     sum(n, f)          returns the sum of those calls to every lane
 ///     largest(n, f)      returns their maximum to every lane
 ///     exp(x), from_f16(bits), from_bf16(bits)
-namespace shardfit::rule {
+namespace shardfit::rowwise {
 
 template <class Lanes>
 SHARDFIT_FORMULA float* floats_at(const Region& region, int64_t first = 0) {
@@ -28,7 +28,7 @@ SHARDFIT_FORMULA float* floats_at(const Region& region, int64_t first = 0) {
 }
 
 template <class Lanes>
-SHARDFIT_FORMULA float hyperbolic_tangent(float x) {
+SHARDFIT_FORMULA float tanh_of(float x) {
   return 1 - 2 / (Lanes::exp(2 * x) + 1);
 }
 
@@ -46,4 +46,4 @@ SHARDFIT_FORMULA float element_at(const Weight& weight, int64_t index) {
   return encoding == Encoding::f16 ? Lanes::from_f16(bits) : Lanes::from_bf16(bits);
 }
 
-}  // namespace shardfit::rule
+}  // namespace shardfit::rowwise

@@ -8,7 +8,7 @@
 #include "base/numeric.h"
 #include "base/overloaded.h"
 #include "device/region.h"
-#include "device/rules.h"
+#include "device/rowwise_ops.h"
 #include "quant/kv_layout.h"
 #include "quant/matrix.h"
 #include "quant/moe_shape.h"
@@ -17,7 +17,7 @@
 namespace shardfit {
 
 /// Weights of one shape in evenly spaced slots, such as one projection of all experts in a layer.
-struct Stack {
+struct StackedWeight {
   Region region;  ///< From the start of the first weight to the end of the last.
   Matrix matrix;
   uint64_t stride = 0;
@@ -36,8 +36,8 @@ struct Operand {
 namespace op {
 
 /// Looks up each token in an embedding and multiplies the row by `scale`.
-struct Embed {
-  Weight table;
+struct Embedding {
+  Weight weight;
   /// If true, `weight` holds only the rows that this call needs, in token order.
   bool gathered = false;
   Operand out;
@@ -45,14 +45,14 @@ struct Embed {
   float scale = 1;
   /// The rows of the full embedding that this rank holds. A token outside them gives zeros, and its
   /// row of a gathered weight is not read.
-  Range held{0, INT32_MAX};
+  Range local_rows{0, INT32_MAX};
 };
 
 /// RMSNorm or LayerNorm. Each group of values as long as the weight is normalized separately.
 struct Norm {
   Operand in;
   Weight weight;
-  NormParams form;
+  NormParams params;
   Operand out;
   std::optional<Weight> bias;
 };
@@ -68,13 +68,13 @@ struct Linear {
   Operand other;  ///< The epilogue's second input, shaped like `out`.
   Operand out;
   /// Allows the device to quantize the input to 8 or 16 bits where that is faster.
-  bool may_round = false;
+  bool quantize_activations = false;
 };
 
 /// Quantizes activations and dequantizes them back to floats. Non-finite values stay non-finite.
-struct Round {
+struct FakeQuant {
   Operand in;
-  ActivationQuant rounding;
+  ActivationQuant params;
   // Static parameters, used only with the fixed scope. Each is one unquantized number.
   std::optional<Weight> scale;
   std::optional<Weight> zero_point;
@@ -86,8 +86,8 @@ struct Round {
 struct Rope {
   Operand in;
   int64_t head_dim = 0;
-  int64_t rotated = 0;
-  Region angles;  ///< `rotary_dim` floats per token: the cosines, then the sines.
+  int64_t rotary_dim = 0;
+  Region cos_sin;  ///< `rotary_dim` floats per token: the cosines, then the sines.
   Operand out;
 };
 
@@ -115,36 +115,36 @@ struct Attention {
   }
   /// Returns how many tokens may be stored before the first of them has attended. Storing more
   /// would overwrite that token's sliding window in the ring buffer.
-  int64_t tokens_at_once() const {
+  int64_t max_slice_tokens() const {
     return ring_pages == 0 ? INT32_MAX : ring_pages * kPageTokens - (window - 1);
   }
 };
 
 /// Multiplies each head of `in` by that head's rows of the weight. MLA weight absorption uses this.
-struct HeadProduct {
+struct PerHeadMatmul {
   Operand in;
   Weight weight;
-  PerHeadRows form;
+  PerHeadRows head_rows;
   Operand out;
-  bool adds = false;
+  bool accumulate = false;
 
-  int64_t inputs() const { return form.inputs(weight.matrix.columns); }
-  int64_t outputs() const { return form.outputs(weight.matrix.columns); }
+  int64_t inputs() const { return head_rows.inputs(weight.matrix.columns); }
+  int64_t outputs() const { return head_rows.outputs(weight.matrix.columns); }
   int64_t heads() const { return in.width / inputs(); }
 };
 
 /// A depthwise causal convolution followed by SiLU. The weight has one row of taps per channel,
 /// with the tap for the oldest input first. `conv_state` keeps the last kernel_size - 1 inputs of
 /// each sequence in a ring buffer indexed by position.
-struct Convolve {
+struct CausalConv1d {
   Operand in;
   Weight weight;
-  Region history;
+  Region conv_state;
   Operand out;
 
-  int64_t taps() const { return weight.matrix.columns; }
-  int64_t history_row(int64_t sequence, int64_t position) const {
-    return sequence * (taps() - 1) + position % (taps() - 1);
+  int64_t kernel_size() const { return weight.matrix.columns; }
+  int64_t state_row(int64_t slot, int64_t position) const {
+    return slot * (kernel_size() - 1) + position % (kernel_size() - 1);
   }
 };
 
@@ -154,14 +154,14 @@ struct Convolve {
 ///     S *= exp(-exp(a_log) * softplus(dt + dt_bias))
 ///     S += k (v - S'k)' * sigmoid(beta)
 ///     out = S'q / sqrt(key_dim)
-struct Delta {
+struct GatedDeltaNet {
   Operand queries;
   Operand keys;
   Operand values;
-  Operand steps;
-  Operand strengths;
-  Weight log_rates;
-  Weight step_biases;
+  Operand dt;
+  Operand beta;
+  Weight a_log;
+  Weight dt_bias;
   DeltaNetShape heads;
   Region states;  ///< One state matrix per sequence and value head.
   Operand out;
@@ -170,26 +170,26 @@ struct Delta {
 };
 
 /// Applies a row-wise op to every row of the call. `per_row` is sized for one row of `out`.
-struct EachRow {
-  rule::Any for_one;
+struct Rowwise {
+  rowwise::Any per_row;
   Operand in;
   Operand other;  ///< The op's second input, if it has one.
   Operand out;
 
-  rule::Any for_all(int64_t rows) const {
-    rule::Any all = for_one;
+  rowwise::Any for_rows(int64_t rows) const {
+    rowwise::Any all = per_row;
     std::visit(
-        [&]<class Rule>(Rule& chosen) {
-          if constexpr (std::is_base_of_v<rule::Rowed, Rule>) chosen.row_count *= rows;
+        [&]<class RowwiseOp>(RowwiseOp& typed) {
+          if constexpr (std::is_base_of_v<rowwise::RowShape, RowwiseOp>) typed.row_count *= rows;
         },
         all);
     return all;
   }
 };
 
-struct Activate {
+struct Unary {
   Operand in;
-  UnaryOp activation;
+  UnaryOp function;
   Operand out;
 };
 
@@ -203,19 +203,19 @@ struct Route {
 
 /// Runs each token through the FFN of each of its routed experts. A row of `out` holds `top_k`
 /// results, each as wide as `in`.
-struct Experts {
+struct MoeFfn {
   struct Projection {
-    Stack weight;
-    std::optional<Stack> bias;
+    StackedWeight weight;
+    std::optional<StackedWeight> bias;
     // Fake quantization of the input, as in `FakeQuant`. The per-sequence scope is not allowed.
-    std::optional<ActivationQuant> rounding;
-    std::optional<Stack> scale;
-    std::optional<Stack> zero_point;
+    std::optional<ActivationQuant> input_quant;
+    std::optional<StackedWeight> scale;
+    std::optional<StackedWeight> zero_point;
   };
 
   Operand in;
-  Operand choices;
-  int64_t experts = 0;
+  Operand routed;
+  int64_t num_experts = 0;
   Projection gate;
   /// If absent, the up projection is interleaved in the odd rows of `gate`.
   std::optional<Projection> up;
@@ -226,31 +226,28 @@ struct Experts {
   /// is in slot i.
   Region slots;
   Operand out;
-  bool may_round = false;
+  bool quantize_activations = false;
 
-  int64_t chosen() const { return out.width / in.width; }
+  int64_t top_k() const { return out.width / in.width; }
   MoeShape shape() const {
-    return {experts,
-            chosen(),
-            gate.weight.matrix,
-            up ? up->weight.matrix : Matrix{},
-            down.weight.matrix,
-            gate.rounding || down.rounding || (up && up->rounding),
-            may_round};
+    return {num_experts,         top_k(),
+            gate.weight.matrix,  up ? up->weight.matrix : Matrix{},
+            down.weight.matrix,  gate.input_quant || down.input_quant || (up && up->input_quant),
+            quantize_activations};
   }
 };
 
 /// Sums the results of `MoeFfn` for each token, weighted by the router weights. An expert on
 /// another rank counts as zeros and is still multiplied by its weight, so a NaN weight makes the
 /// token NaN on every rank.
-struct Mix {
+struct MoeCombine {
   Operand in;
-  Operand choices;
+  Operand routed;
   Operand out;
 };
 
 /// An epilogue (residual add or GLU gate) that is not fused into a linear op.
-struct Combine {
+struct Binary {
   Epilogue epilogue = Epilogue::add;
   Operand other;
   Operand in;
@@ -258,14 +255,14 @@ struct Combine {
 };
 
 /// Copies the rows of the tokens whose logits are wanted.
-struct Select {
+struct GatherRows {
   Operand in;
   Operand out;
 };
 
 /// Copies `columns` of `in` to `out` at `first_column`, and fills the rest of `out` with zeros. If
 /// `columns` is empty, `in` is not read. Both operands have the same kind of rows.
-struct Copy {
+struct CopyColumns {
   Operand in;
   Range columns;
   int64_t first_column = 0;
@@ -273,31 +270,32 @@ struct Copy {
 };
 
 /// A strided view of a batch of float matrices.
-struct Strided {
+struct StridedMatrix {
   Region region;
   int64_t stride = 0;  ///< Floats from one stored row to the next.
   int64_t batch_stride = 0;
   bool transposed = false;  ///< If true, the stored rows are the matrix's columns.
 
-  Strided turned() const { return {region, stride, batch_stride, !transposed}; }
-  int64_t index(int64_t item, int64_t row, int64_t column) const {
-    return item * batch_stride + (transposed ? column * stride + row : row * stride + column);
+  StridedMatrix transpose() const { return {region, stride, batch_stride, !transposed}; }
+  int64_t index(int64_t batch_index, int64_t row, int64_t column) const {
+    return batch_index * batch_stride +
+           (transposed ? column * stride + row : row * stride + column);
   }
 };
 
 /// A batched matmul for training: `out` (m x n) = `left` (m x k) times `right` (k x n). The sizes
 /// are independent of the forward call. No size may be zero, and `out` must not be transposed.
-struct Multiply {
-  Strided left;
-  Strided right;
-  Strided out;
-  int64_t rows = 0;
-  int64_t columns = 0;
-  int64_t depth = 0;
-  bool adds = false;
+struct Gemm {
+  StridedMatrix left;
+  StridedMatrix right;
+  StridedMatrix out;
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  bool accumulate = false;
   int64_t batch = 1;
   std::optional<Weight> weight;  ///< If set, replaces `right`. It has `k` rows and is not batched.
-  bool may_round = false;
+  bool quantize_activations = false;
 };
 
 /// Declares that nothing will read the region before writing it. In stress tests, the reference
@@ -308,14 +306,14 @@ struct Discard {
 
 }  // namespace op
 
-using Op = std::variant<op::Embed, op::Norm, op::Linear, op::Round, op::Rope, op::Attention,
-                        op::HeadProduct, op::Convolve, op::Delta, op::EachRow, op::Activate,
-                        op::Route, op::Experts, op::Mix, op::Combine, op::Select, op::Copy,
-                        op::Multiply, rule::Any, op::Discard>;
+using Op = std::variant<op::Embedding, op::Norm, op::Linear, op::FakeQuant, op::Rope, op::Attention,
+                        op::PerHeadMatmul, op::CausalConv1d, op::GatedDeltaNet, op::Rowwise,
+                        op::Unary, op::Route, op::MoeFfn, op::MoeCombine, op::Binary,
+                        op::GatherRows, op::CopyColumns, op::Gemm, rowwise::Any, op::Discard>;
 
 /// Returns whether the op carries its own sizes instead of taking them from the `Launch`.
 inline bool has_own_sizes(const Op& operation) {
-  return holds_any<op::Multiply, rule::Any>(operation);
+  return holds_any<op::Gemm, rowwise::Any>(operation);
 }
 
 /// The fixed device buffers from which a program reads the inputs that change between forward

@@ -17,7 +17,7 @@ struct Region {
 
   Region part(uint64_t from, uint64_t length) const { return {buffer, offset + from, length}; }
   /// Returns a subrange, counted in 32-bit words.
-  Region words(Range some) const { return part(4 * some.begin, 4 * some.size()); }
+  Region words(Range range) const { return part(4 * range.begin, 4 * range.size()); }
   Region words_from(int64_t first) const { return words({first, word_count()}); }
   constexpr int64_t word_count() const { return static_cast<int64_t>(bytes / 4); }
   bool overlaps(const Region& other) const {

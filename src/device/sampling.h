@@ -35,7 +35,7 @@ struct Sampling {
   }
 };
 
-struct Pick {
+struct SampleResult {
   TokenId token = 0;
   /// False if any logit was NaN or infinite. The token is then meaningless.
   bool all_finite = true;

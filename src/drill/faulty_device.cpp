@@ -21,17 +21,17 @@ std::vector<Op> with_wrong_products(const std::vector<Op>& ops) {
   std::vector<Op> spoilt;
   const auto squash = [&](const auto* product) {
     if (product == nullptr) return;
-    spoilt.emplace_back(op::Activate{product->out, {UnaryOp::Kind::soft_cap, 0.5F}, product->out});
+    spoilt.emplace_back(op::Unary{product->out, {UnaryOp::Kind::soft_cap, 0.5F}, product->out});
   };
   for (const Op& operation : ops) {
     spoilt.push_back(operation);
     squash(std::get_if<op::Linear>(&operation));
-    squash(std::get_if<op::Experts>(&operation));
+    squash(std::get_if<op::MoeFfn>(&operation));
   }
   return spoilt;
 }
 
-class FaultyDevice final : public Device, Picker {
+class FaultyDevice final : public Device, DeviceSampler {
  public:
   FaultyDevice(std::unique_ptr<Device> device, const DeviceName& name, const std::vector<Cue>& cues)
       : device_(std::move(device)), name_(name) {
@@ -45,7 +45,7 @@ class FaultyDevice final : public Device, Picker {
   }
 
   Device& backend() override { return device_->backend(); }
-  Picker* picker() override { return device_->picker() == nullptr ? nullptr : this; }
+  DeviceSampler* sampler() override { return device_->sampler() == nullptr ? nullptr : this; }
 
   std::unique_ptr<Program> prepare(std::vector<Op> ops, const CallRegions& call) override {
     auto twins = std::make_unique<Twins>();
@@ -66,15 +66,17 @@ class FaultyDevice final : public Device, Picker {
     if (spoilers == spoilers_.end()) return alive().copy(sender.alive(), from, to);
     alive().record(Queue::copy).wait();
     std::vector<std::byte> payload(from.bytes);
-    download_now(sender.alive(), from, std::span(payload));
+    download_sync(sender.alive(), from, std::span(payload));
     for (Spoiler& spoiler : spoilers->second) spoiler.pass(payload);
-    upload_now(*device_, std::span(payload), to);
+    upload_sync(*device_, std::span(payload), to);
   }
 
   Buffer allocate(uint64_t bytes, uint64_t dense_bytes) override {
     return alive().allocate(bytes, dense_bytes);
   }
-  std::unique_ptr<Pin> pin(std::span<std::byte> memory) override { return alive().pin(memory); }
+  std::unique_ptr<PinnedMemory> pin(std::span<std::byte> memory) override {
+    return alive().pin(memory);
+  }
   void upload(std::span<const std::byte> from, const Region& to) override {
     alive().upload(from, to);
   }
@@ -92,9 +94,9 @@ class FaultyDevice final : public Device, Picker {
   void await(Queue queue, const Event& event) override { alive().await(queue, event); }
 
  private:
-  Pick pick(const Region& scores, const Region& workspace, const Sampling& sampling,
-            std::span<const TokenId> penalized, double uniform) override {
-    return alive().picker()->pick(scores, workspace, sampling, penalized, uniform);
+  SampleResult sample(const Region& scores, const Region& workspace, const Sampling& sampling,
+                      std::span<const TokenId> penalized, double uniform) override {
+    return alive().sampler()->sample(scores, workspace, sampling, penalized, uniform);
   }
 
   Device& alive() {

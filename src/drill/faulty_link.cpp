@@ -44,7 +44,7 @@ class FaultyLink final : public Link {
     for (size_t i = 0; i < sums.size(); ++i) {
       if (errors[i] != 0) sums[i] += errors[i];
     }
-    upload_now(post_.device, std::span(sums), out);
+    upload_sync(post_.device, std::span(sums), out);
   }
 
   void send(int to, const Region& region) override { link_->send(to, region); }
@@ -55,7 +55,7 @@ class FaultyLink final : public Link {
       if (wire.from != from || wire.to != post_.rank()) continue;
       std::vector<float> payload = floats_in(region);
       wire.spoiler.pass(std::as_writable_bytes(std::span(payload)));
-      upload_now(post_.device, std::span(payload), region);
+      upload_sync(post_.device, std::span(payload), region);
     }
   }
 
@@ -68,7 +68,7 @@ class FaultyLink final : public Link {
 
   std::vector<float> floats_in(const Region& region) const {
     std::vector<float> floats(region.bytes / sizeof(float));
-    download_now(post_.device, region, std::span(floats));
+    download_sync(post_.device, region, std::span(floats));
     return floats;
   }
 

@@ -6,7 +6,7 @@ namespace shardfit {
 
 Engine::Logits Engine::logits(int64_t output, std::span<const TokenId> history) const {
   const std::span<float> values = runner().logits(output);
-  const cpu::Peak peak = kernels().find_peak(values);
+  const cpu::ArgMax peak = kernels().argmax(values);
   if (!peak.all_finite) throw NotFiniteError(history);
   return {values, static_cast<TokenId>(peak.index)};
 }

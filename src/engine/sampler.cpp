@@ -69,7 +69,7 @@ TokenId Sampler::pick(std::span<float> scores, const Sampling& sampling,
   for (const TokenId token : penalized(sampling, history)) {
     if (!std::isinf(scores[token])) scores[token] = sampling.penalized(scores[token]);
   }
-  const auto best = static_cast<TokenId>(kernels_.find_peak(scores).index);
+  const auto best = static_cast<TokenId>(kernels_.argmax(scores).index);
   if (sampling.temperature == 0) return best;
 
   const double total =
@@ -87,7 +87,8 @@ TokenId Sampler::pick(const Engine& engine, int64_t output, const Sampling& samp
   if (!engine.runner().can_pick()) {
     return pick(engine.logits(output, history).values, sampling, history, uniform);
   }
-  const Pick picked = engine.runner().pick(output, sampling, penalized(sampling, history), uniform);
+  const SampleResult picked =
+      engine.runner().pick(output, sampling, penalized(sampling, history), uniform);
   if (!picked.all_finite) throw NotFiniteError(history);
   return picked.token;
 }

@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 #include "device/blocking.h"
-#include "device/held.h"
 #include "device/host_call.h"
+#include "device/local_index.h"
 #include "quant/gpu_workspace.h"
 #include "runtime/loader.h"
 
@@ -191,22 +191,22 @@ void Executor::vouch() {
 
 std::span<float> Executor::logits(int64_t output) {
   if (route_->head.empty()) return {};
-  download_now(*devices_[route_->head_device()], compute_logits(output), std::span(logits_row_));
+  download_sync(*devices_[route_->head_device()], compute_logits(output), std::span(logits_row_));
   vouch();
   return logits_row_;
 }
 
 bool Executor::can_pick() const {
   const int device = route_->head_device();
-  return devices_[device]->picker() != nullptr &&
+  return devices_[device]->sampler() != nullptr &&
          arenas_[device].call.workspace.bytes >=
              gpu::sampling_workspace_bytes(std::min(sizing_.context, model_->config.vocabulary));
 }
 
-Pick Executor::pick(int64_t output, const Sampling& sampling, std::span<const TokenId> penalized,
-                    double uniform) {
+SampleResult Executor::pick(int64_t output, const Sampling& sampling,
+                            std::span<const TokenId> penalized, double uniform) {
   const int device = route_->head_device();
-  const Pick picked = devices_[device]->picker()->pick(
+  const SampleResult picked = devices_[device]->sampler()->sample(
       compute_logits(output), arenas_[device].call.workspace, sampling, penalized, uniform);
   vouch();
   return picked;
@@ -244,7 +244,7 @@ void Executor::run(PreparedStage& prepared) {
   if (stage.exchange) exchange(*stage.exchange, rows);
   if (stage.tapped) {
     std::vector<float> values(rows * stage.tapped->second.width);
-    download_now(device, stage.tapped->second.region, std::span(values));
+    download_sync(device, stage.tapped->second.region, std::span(values));
     taps_[stage.tapped->first](stage.device, std::move(values));
   }
 }
@@ -257,7 +257,7 @@ void Executor::transfer(const Stage::Transfer& what, int device, int64_t rows) {
   // Kernels use the routed experts as indices, so corruption must be caught before the checksums
   // are compared.
   choices_.resize(bytes / sizeof(RoutedExpert));
-  download_now(*devices_[device], what.to.region, std::span(choices_));
+  download_sync(*devices_[device], what.to.region, std::span(choices_));
   if (are_possible(choices_, std::ssize(choices_) / rows, what.experts)) return;
   courier_.check();
   FaultCollector findings;
@@ -298,7 +298,7 @@ void Executor::queue_reads(const PreparedStage& prepared) {
     }
     uint64_t filled = 0;
     for (const TokenRecord& token : inputs_.records()) {
-      if (const int64_t row = index_among(stage.held, token.*stage.gathers); row >= 0) {
+      if (const int64_t row = local_index(stage.held, token.*stage.gathers); row >= 0) {
         fetch(from, (skipped_ids + row) / ids_per_run * from.bytes, to.part(filled, from.bytes));
       }
       filled += from.bytes;

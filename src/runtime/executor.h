@@ -60,8 +60,8 @@ class Executor final : public Runner {
   /// A shard returns only its own part of the logits, which may be empty.
   std::span<float> logits(int64_t output) override;
   bool can_pick() const override;
-  Pick pick(int64_t output, const Sampling& sampling, std::span<const TokenId> penalized,
-            double uniform) override;
+  SampleResult pick(int64_t output, const Sampling& sampling, std::span<const TokenId> penalized,
+                    double uniform) override;
 
   std::vector<BlockOutput> take_trace() override { return std::exchange(trace_, {}); }
   uint64_t scan_weights() override;
@@ -102,7 +102,7 @@ class Executor final : public Runner {
   std::vector<std::unique_ptr<Device>> devices_;
   std::unique_ptr<Link> link_;
   Courier courier_;
-  std::vector<std::unique_ptr<Pin>> pins_;
+  std::vector<std::unique_ptr<PinnedMemory>> pins_;
   std::vector<Arena> arenas_;
   std::vector<std::vector<Event>> slots_freed_;
   std::vector<Route> routes_;  // Decode, then prefill if that differs.

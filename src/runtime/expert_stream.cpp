@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "device/blocking.h"
-#include "device/held.h"
+#include "device/local_index.h"
 
 namespace shardfit {
 namespace {
@@ -21,7 +21,7 @@ void upload_slots(Device& device, std::span<const int32_t> slots, const Arena& a
 bool are_possible(std::span<const RoutedExpert> choices, int64_t chosen, int64_t experts) {
   for (int64_t i = 0; i < std::ssize(choices); ++i) {
     const float expert = choices[i].expert;
-    if (is_elsewhere(choices[i])) continue;
+    if (is_remote(choices[i])) continue;
     const auto earlier = choices.subspan(i - i % chosen, i % chosen);
     if (!(expert >= 0 && expert < static_cast<float>(experts)) || expert != std::floor(expert) ||
         std::ranges::count(earlier, expert, &RoutedExpert::expert) > 0) {
@@ -91,7 +91,7 @@ void ExpertStream::run(const Turn& turn) {
 
 void ExpertStream::find_wanted(const Turn& turn, const Layer& layer, ExpertCache& cache) {
   choices_.resize(turn.launch.count(turn.choices.rows) * top_k_of(model_, *layer.step));
-  download_now(*devices_[turn.device], turn.choices.region, std::span(choices_));
+  download_sync(*devices_[turn.device], turn.choices.region, std::span(choices_));
 
   if (!are_possible(choices_, top_k_of(model_, *layer.step), layer.experts)) {
     const std::string name = courier_.name(turn.device).text();
@@ -101,7 +101,7 @@ void ExpertStream::find_wanted(const Turn& turn, const Layer& layer, ExpertCache
   }
   wanted_.assign(layer.experts, false);
   for (const RoutedExpert& choice : choices_) {
-    if (is_elsewhere(choice)) continue;
+    if (is_remote(choice)) continue;
     const auto expert = static_cast<int64_t>(choice.expert);
     wanted_[expert] = true;
     cache.count_use(layer.first + expert);

@@ -17,16 +17,16 @@ Matrix without_size(const Matrix& matrix) {
   return {.encoding = matrix.encoding, .scaling = matrix.scaling};
 }
 
-ExpertsCase case_like(const Graph& model, const node::MoeFfn& experts) {
+MoeTestConfig case_like(const Graph& model, const node::MoeFfn& experts) {
   const node::MoeFfn::Projection& gate = experts.projections.front();
   const Parameter& weight = model.parameters[gate.weight];
   return {.gate = without_size(weight.matrix),
           .interleaved = experts.projections.size() == 2,
           .biases = gate.bias.has_value(),
           .gating = experts.gating,
-          .rounding = gate.quantizes_input && weight.input_quant
-                          ? std::optional(weight.input_quant->format.quantization)
-                          : std::nullopt};
+          .input_quant = gate.quantizes_input && weight.input_quant
+                             ? std::optional(weight.input_quant->format.quantization)
+                             : std::nullopt};
 }
 
 void add_step(const Graph& model, const Node& step, cuda::KernelUse& use) {
@@ -43,7 +43,7 @@ void add_step(const Graph& model, const Node& step, cuda::KernelUse& use) {
           },
           [&](const node::Linear& linear) { add_epilogue(linear.epilogue); },
           [&](const node::Gate& gate) { add_epilogue(gate.function); },
-          [&](const node::FakeQuant& round) { add_once(use.roundings, round.params); },
+          [&](const node::FakeQuant& round) { add_once(use.activation_quants, round.params); },
           [&](const node::Rope& rope) {
             use.attention.unrotated = rope.head_dim - model.config.rotaries[rope.rotary].width();
           },
@@ -52,16 +52,16 @@ void add_step(const Graph& model, const Node& step, cuda::KernelUse& use) {
             use.attention.sinks |= !step.parameters.empty();
           },
           [&](const node::Unary& activate) {
-            add_once(use.activations, activate.function, &UnaryOp::kind);
+            add_once(use.unary_ops, activate.function, &UnaryOp::kind);
           },
           [&](const node::Route& route) { use.routing = route.routing; },
           [&](const node::MoeFfn& experts) {
-            add_once(use.experts, case_like(model, experts), &ExpertsCase::gate);
+            add_once(use.experts, case_like(model, experts), &MoeTestConfig::gate);
           },
-          [&](const node::PerHeadMatmul& /*product*/) { use.has_head_products = true; },
+          [&](const node::PerHeadMatmul& /*product*/) { use.has_per_head_matmuls = true; },
           [&](const node::GatedDeltaNet& delta) { use.delta = delta.heads; },
           [&](const auto& /*other*/) {
-            use.has_rules |=
+            use.has_rowwise_ops |=
                 step.is<node::Slice, node::WeightlessRmsNorm, node::Scale, node::SigmoidGate>();
           }},
       step.kind);
@@ -70,7 +70,7 @@ void add_step(const Graph& model, const Node& step, cuda::KernelUse& use) {
 }  // namespace
 
 cuda::KernelUse kernel_use(const Graph& model, const RuntimeConfig& sizing) {
-  cuda::KernelUse use{.weights = {}, .may_round = sizing.quantize_activations};
+  cuda::KernelUse use{.weights = {}, .quantize_activations = sizing.quantize_activations};
   for (const Parameter& parameter : model.parameters) {
     add_once(use.weights, without_size(parameter.matrix));
   }

@@ -88,8 +88,8 @@ class Leader final : public Runner {
   }
 
   bool can_pick() const override { return false; }
-  Pick pick(int64_t /*output*/, const Sampling& /*sampling*/,
-            std::span<const TokenId> /*penalized*/, double /*uniform*/) override {
+  SampleResult pick(int64_t /*output*/, const Sampling& /*sampling*/,
+                    std::span<const TokenId> /*penalized*/, double /*uniform*/) override {
     fail<Error>("no one rank has all the logits to pick from");
   }
 

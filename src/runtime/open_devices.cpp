@@ -26,7 +26,7 @@ void bind_thread_to(const DeviceName& device) {
 void check_devices_exist(const Placement& placement) {
   for (const DeviceBudget& device : placement.devices) {
     if (device.name.is_host() || device.bytes == 0) continue;
-    const std::string absence = cuda::driver().absence(device.name.index);
+    const std::string absence = cuda::driver().why_unavailable(device.name.index);
     if (absence.empty()) continue;
     fail("there is no GPU {} to run on: {}", device.name.text(), absence);
   }
@@ -58,32 +58,30 @@ void DeviceOpener::test_kernels(const DeviceName& name, const cuda::KernelUse& u
   const std::unique_ptr<Device> device = open(name);
   const std::string symptom = name.text() + " gives wrong answers in its known-answer test";
   if (name.is_host()) {
-    if (!cpu::gives_known_answers(*device, threads_))
+    if (!cpu::passes_known_answer_tests(*device, threads_))
       findings.add(miscompute(name.text()), symptom);
-  } else if (const char* kernels = cuda::wrong_kernels(*device, use)) {
+  } else if (const char* kernels = cuda::find_wrong_kernels(*device, use)) {
     findings.add(miscompute(name.text()),
                  fmt::format("{} of {} ({} leaves it out)", symptom, kernels,
-                             cuda::driver().setting_without(name.index)));
+                             cuda::driver().visible_devices_without(name.index)));
   }
 }
 
 void DeviceOpener::test_training(const DeviceName& name, const cuda::KernelUse& use,
                                  FaultCollector& findings) {
-  const auto add = [&](StepCase& steps) {
-    steps.multiply(
-        {.left = {.transposed = true}, .rows = 7, .columns = 35, .depth = 9, .adds = true});
-    steps.multiply(
-        {.right = {.transposed = true}, .rows = 7, .columns = 35, .depth = 9, .batch = 2});
+  const auto add = [&](OpTest& steps) {
+    steps.gemm({.left = {.transposed = true}, .m = 7, .n = 35, .k = 9, .accumulate = true});
+    steps.gemm({.right = {.transposed = true}, .m = 7, .n = 35, .k = 9, .batch = 2});
     for (const Matrix& like : use.weights) {
-      steps.multiply({.rows = 3,
-                      .columns = 64,
-                      .depth = 5,
-                      .weight = Weight{.matrix = {like.encoding, 5, 64, like.scaling}}});
+      steps.gemm({.m = 3,
+                  .n = 64,
+                  .k = 5,
+                  .weight = Weight{.matrix = {like.encoding, 5, 64, like.scaling}}});
     }
-    steps.flat_rules(35);
-    steps.row_rules(35);
+    steps.flat_training_ops(35);
+    steps.row_training_ops(35);
   };
-  if (StepCase::error_on(*open(name), {{{0, 1}}, 4 * kKiB * threads_, add}) < 1e-4) return;
+  if (OpTest::error_on(*open(name), {{{0, 1}}, 4 * kKiB * threads_, add}) < 1e-4) return;
   findings.add(miscompute(name.text()),
                name.text() + " gives wrong answers in its known-answer test of gradients");
 }

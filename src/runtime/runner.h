@@ -38,8 +38,8 @@ class Runner {
   /// Returns whether the device that has the logits can sample, which avoids downloading them.
   virtual bool can_pick() const = 0;
   /// Samples on the device with its `DeviceSampler`. This overwrites that output's logits.
-  virtual Pick pick(int64_t output, const Sampling& sampling, std::span<const TokenId> penalized,
-                    double uniform) = 0;
+  virtual SampleResult pick(int64_t output, const Sampling& sampling,
+                            std::span<const TokenId> penalized, double uniform) = 0;
 
   /// Returns and clears the recorded block outputs, ordered by rank. Needs
   /// `CheckConfig::record_traces`.

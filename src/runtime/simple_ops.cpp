@@ -4,10 +4,10 @@
 
 namespace shardfit {
 
-op::EachRow move_stripes(const Operand& in, const StridedSlice& from, const Operand& out,
+op::Rowwise move_stripes(const Operand& in, const StridedSlice& from, const Operand& out,
                          const StridedSlice& to, bool adds) {
-  const rule::Rowed runs{in.width / from.period, from.columns.size()};
-  return {rule::MoveStripes{runs, in.region, from, out.region, to, adds}, in, {}, out};
+  const rowwise::RowShape runs{in.width / from.period, from.columns.size()};
+  return {rowwise::StridedCopy{runs, in.region, from, out.region, to, adds}, in, {}, out};
 }
 
 StridedSlice stripes_of(const node::Concat& join, int input) {
@@ -15,7 +15,7 @@ StridedSlice stripes_of(const node::Concat& join, int input) {
   return {period, input == 0 ? Range{0, join.widths[0]} : Range{join.widths[0], period}};
 }
 
-rule::Reweigh reweigh_rule(const node::RouterWeights& step, const Operands& operands) {
+rowwise::RouterWeights reweigh_rule(const node::RouterWeights& step, const Operands& operands) {
   const std::optional<Weight>& gains = operands.weight;
   return {{1, operands.first.width / 2},
           operands.first.region,
@@ -31,10 +31,10 @@ std::vector<Op> simple_ops(const node::Kind& kind, const Operands& operands,
   const Operand& first = operands.first;
   const Operand& last = operands.last;
   const Operand& out = operands.out;
-  const rule::Rowed row{1, out.width};
+  const rowwise::RowShape row{1, out.width};
   const auto one = [](const Op& operation) { return std::vector{operation}; };
-  const auto each_row = [&](const rule::Any& any) {
-    return one(op::EachRow{any, first, last, out});
+  const auto each_row = [&](const rowwise::Any& any) {
+    return one(op::Rowwise{any, first, last, out});
   };
   return std::visit(
       Overloaded{
@@ -43,22 +43,22 @@ std::vector<Op> simple_ops(const node::Kind& kind, const Operands& operands,
                                 angles[rope.rotary], out});
           },
           [&](const node::Gate& gate) {
-            return one(op::Combine{gate.function, first, last, out});
+            return one(op::Binary{gate.function, first, last, out});
           },
           [&](const node::Add& /*add*/) {
-            return one(op::Combine{Epilogue::add, first, last, out});
+            return one(op::Binary{Epilogue::add, first, last, out});
           },
           [&](const node::Unary& each) {
-            return one(op::Activate{first, each.function, out});
+            return one(op::Unary{first, each.function, out});
           },
           [&](const node::Route& route) {
             return one(op::Route{first, route.routing, out});
           },
           [&](const node::MoeCombine& /*mix*/) {
-            return one(op::Mix{first, last, out});
+            return one(op::MoeCombine{first, last, out});
           },
           [&](const node::PerHeadMatmul& product) {
-            return one(op::HeadProduct{last, operands.weight.value(), product.head_rows, out});
+            return one(op::PerHeadMatmul{last, operands.weight.value(), product.head_rows, out});
           },
           [&](const node::Slice& take) {
             return one(move_stripes(first, take.slice, out, whole_runs(take.slice.columns.size())));
@@ -69,21 +69,22 @@ std::vector<Op> simple_ops(const node::Kind& kind, const Operands& operands,
                 move_stripes(last, whole_runs(join.widths[1]), out, stripes_of(join, 1))};
           },
           [&](const node::WeightlessRmsNorm& norm) {
-            return each_row(rule::Normalize{{out.width / norm.group_size, norm.group_size},
-                                            first.region,
-                                            norm.epsilon,
-                                            out.region});
+            return each_row(
+                rowwise::WeightlessRmsNorm{{out.width / norm.group_size, norm.group_size},
+                                           first.region,
+                                           norm.epsilon,
+                                           out.region});
           },
           [&](const node::Scale& /*scale*/) {
-            return each_row(rule::Scale{row, first.region, operands.weight.value(), out.region});
+            return each_row(rowwise::Scale{row, first.region, operands.weight.value(), out.region});
           },
           [&](const node::SigmoidGate& /*gate*/) {
             return each_row(
-                rule::SigmoidGate{row, first.region, first.width == 1, last.region, out.region});
+                rowwise::SigmoidGate{row, first.region, first.width == 1, last.region, out.region});
           },
           [&](const node::GroupedTopK& rank) {
-            return each_row(rule::RankExperts{row, first.region, operands.weight.value(),
-                                              rank.grouping, out.region});
+            return each_row(rowwise::GroupedTopK{row, first.region, operands.weight.value(),
+                                                 rank.grouping, out.region});
           },
           [&](const node::RouterWeights& reweigh) {
             return each_row(reweigh_rule(reweigh, operands));

@@ -23,7 +23,7 @@ std::vector<Op> simple_ops(const node::Kind& kind, const Operands& operands,
 
 /// Returns an op that copies or adds a strided slice of `in` to a strided slice of `out`. Both
 /// slices must repeat the same number of times in a row.
-op::EachRow move_stripes(const Operand& in, const StridedSlice& from, const Operand& out,
+op::Rowwise move_stripes(const Operand& in, const StridedSlice& from, const Operand& out,
                          const StridedSlice& to, bool adds = false);
 
 /// Returns the slice that takes every column of each group of `length` columns.
@@ -35,6 +35,6 @@ inline StridedSlice whole_runs(int64_t length) {
 StridedSlice stripes_of(const node::Concat& join, int input);
 
 /// Returns the op for one token. `operands.last` holds the router scores, unless there is a weight.
-rule::Reweigh reweigh_rule(const node::RouterWeights& step, const Operands& operands);
+rowwise::RouterWeights reweigh_rule(const node::RouterWeights& step, const Operands& operands);
 
 }  // namespace shardfit

@@ -164,12 +164,13 @@ class Lowering {
                    [&](const node::MoeFfn& experts) { add_experts(step, experts); },
                    [&](const node::CausalConv1d& /*convolution*/) {
                      const Region history = cache_of(step);
-                     emit(op::Convolve{in(0), weight(step.parameters[0]), history, out});
+                     emit(op::CausalConv1d{in(0), weight(step.parameters[0]), history, out});
                    },
                    [&](const node::GatedDeltaNet& delta) {
                      const Region states = cache_of(step);
-                     emit(op::Delta{in(0), in(1), in(2), in(3), in(4), weight(step.parameters[0]),
-                                    weight(step.parameters[1]), delta.heads, states, out});
+                     emit(op::GatedDeltaNet{in(0), in(1), in(2), in(3), in(4),
+                                            weight(step.parameters[0]), weight(step.parameters[1]),
+                                            delta.heads, states, out});
                    },
                    [&](const node::Norm& norm) {
                      make_room_for(step);
@@ -178,15 +179,15 @@ class Lowering {
                    },
                    [&](const node::FakeQuant& round) {
                      make_room_for(step);
-                     emit(op::Round{in(0), round.params, weight_if_any(step, 0),
-                                    weight_if_any(step, 1), out});
+                     emit(op::FakeQuant{in(0), round.params, weight_if_any(step, 0),
+                                        weight_if_any(step, 1), out});
                    },
                    [&](const node::GatherRows& /*select*/) {
-                     emit(op::Select{in(0), out});
+                     emit(op::GatherRows{in(0), out});
                    },
                    [&](const node::Copy& copy) {
-                     emit(op::Copy{step.inputs.empty() ? Operand{.rows = out.rows} : in(0),
-                                   copy.columns, copy.first_column, out});
+                     emit(op::CopyColumns{step.inputs.empty() ? Operand{.rows = out.rows} : in(0),
+                                          copy.columns, copy.first_column, out});
                    },
                    [&](const node::AllReduce& /*sum*/) {
                      exchange({in(0), out});
@@ -213,13 +214,13 @@ class Lowering {
   }
 
   void add_embed(const Node& step, const node::Embedding& kind) {
-    op::Embed embed{.gathered = streamed_,
-                    .out = operand(step.output),
-                    .by_position = kind.by_position,
-                    .scale = kind.scale,
-                    .held = kind.local_rows};
+    op::Embedding embed{.gathered = streamed_,
+                        .out = operand(step.output),
+                        .by_position = kind.by_position,
+                        .scale = kind.scale,
+                        .local_rows = kind.local_rows};
     if (streamed_) close();  // A segment that gathers reads nothing else.
-    embed.table = streamed_ ? gather(step.parameters[0]) : weight(step.parameters[0]);
+    embed.weight = streamed_ ? gather(step.parameters[0]) : weight(step.parameters[0]);
     if (streamed_) open_.gathers = kind.by_position ? &TokenRecord::position : &TokenRecord::id;
     open_.held = kind.local_rows;
     open_.ops.emplace_back(embed);
@@ -255,7 +256,7 @@ class Lowering {
 
   void add_experts(const Node& step, const node::MoeFfn& kind) {
     const bool cached = home_.stored_on() != open_.device;
-    const auto stack = [&](ParameterId id) -> Stack {
+    const auto stack = [&](ParameterId id) -> StackedWeight {
       const Parameter& parameter = model_.parameters[id];
       if (!cached) return {arena().weights.at(id), parameter.matrix, stride_of(parameter)};
       const Region& cache = arena().expert_cache;
@@ -265,29 +266,29 @@ class Lowering {
               parameter.matrix, stride};
     };
     const auto projection = [&](const node::MoeFfn::Projection& given) {
-      op::Experts::Projection bound{stack(given.weight)};
+      op::MoeFfn::Projection bound{stack(given.weight)};
       if (given.bias) bound.bias = stack(*given.bias);
       if (const auto& rule = model_.parameters[given.weight].input_quant;
           rule && given.quantizes_input) {
-        bound.rounding = rule->format.quantization;
+        bound.input_quant = rule->format.quantization;
         if (!rule->parameters.empty()) bound.scale = stack(rule->parameters[0]);
         if (rule->parameters.size() > 1) bound.zero_point = stack(rule->parameters[1]);
       }
       return bound;
     };
-    op::Experts experts{.in = operand(step.inputs[0]),
-                        .choices = operand(step.inputs[1]),
-                        .experts = expert_count(model_, model_.units[unit_]),
-                        .gate = projection(kind.projections.front()),
-                        .down = projection(kind.projections.back()),
-                        .gating = kind.gating,
-                        .out = operand(step.output),
-                        .may_round = placement_.config.quantize_activations};
+    op::MoeFfn experts{.in = operand(step.inputs[0]),
+                       .routed = operand(step.inputs[1]),
+                       .num_experts = expert_count(model_, model_.units[unit_]),
+                       .gate = projection(kind.projections.front()),
+                       .down = projection(kind.projections.back()),
+                       .gating = kind.gating,
+                       .out = operand(step.output),
+                       .quantize_activations = placement_.config.quantize_activations};
     if (kind.projections.size() == 3) experts.up = projection(kind.projections[1]);
     if (cached) {
       close();
-      experts.slots = arena().expert_slots.part(0, experts.experts * sizeof(int32_t));
-      open_.experts = {unit_, experts.choices};
+      experts.slots = arena().expert_slots.part(0, experts.num_experts * sizeof(int32_t));
+      open_.experts = {unit_, experts.routed};
     }
     open_.ops.emplace_back(experts);
     if (cached) close();
@@ -320,7 +321,7 @@ class Lowering {
                         .first_column = first,
                         .epilogue = epilogue,
                         .out = operand(step.output),
-                        .may_round = placement_.config.quantize_activations};
+                        .quantize_activations = placement_.config.quantize_activations};
       if (biased) linear.bias = weight(step.parameters[1], rows);
       if (epilogue != Epilogue::none) linear.other = operand(step.inputs[1]);
       open_.ops.emplace_back(linear);

@@ -17,33 +17,34 @@ void Mover::attention_gradient(const node::Attention& kind, const Tape::TapeNode
   const int64_t most_scores = state.heads * kAttentionBackwardQueries * tokens;
   const Region sink_terms = scratch.words_from(2 * most_scores);
   const std::optional<Weight> sinks = weight_if_any(*move.node, 0);
-  if (sinks) issue(rule::Widen{{heads}, *sinks, 0, aids_.vector});
+  if (sinks) issue(rowwise::Upcast{{heads}, *sinks, 0, aids_.vector});
   for (size_t input = 1; input < move.gradients.size(); ++input) sum_for(move.gradients[input]);
 
-  const auto multiply = [&](op::Multiply product) {
+  const auto multiply = [&](op::Gemm product) {
     product.batch = state.heads;
-    product.may_round = site_.sizing().quantize_activations;
+    product.quantize_activations = site_.sizing().quantize_activations;
     issue(product);
   };
   const auto differentiate = [&](Range queries, Range keys, int64_t member) {
     const auto of_queries = [&](ActivationId value) {
       const int64_t each = width(value) / heads;
-      return op::Strided{region(value).words_from(queries.begin * width(value) + member * each),
-                         width(value), group * each};
+      return op::StridedMatrix{
+          region(value).words_from(queries.begin * width(value) + member * each), width(value),
+          group * each};
     };
     const auto of_keys = [&](ActivationId value) {
-      return op::Strided{region(value).words_from(keys.begin * width(value)), width(value),
-                         head_dim};
+      return op::StridedMatrix{region(value).words_from(keys.begin * width(value)), width(value),
+                               head_dim};
     };
     const int64_t asking = queries.size();
     const int64_t seen = keys.size();
-    const op::Strided weights{scratch, seen, asking * seen};
-    const op::Strided gradients{scratch.words_from(most_scores), seen, asking * seen};
-    multiply({of_queries(move.inputs[0]), of_keys(move.inputs[1]).turned(), weights, asking, seen,
-              head_dim});
-    multiply({of_queries(move.output), of_keys(move.inputs.back()).turned(), gradients, asking,
+    const op::StridedMatrix weights{scratch, seen, asking * seen};
+    const op::StridedMatrix gradients{scratch.words_from(most_scores), seen, asking * seen};
+    multiply({of_queries(move.inputs[0]), of_keys(move.inputs[1]).transpose(), weights, asking,
+              seen, head_dim});
+    multiply({of_queries(move.output), of_keys(move.inputs.back()).transpose(), gradients, asking,
               seen, value_dim});
-    issue(rule::ScoreGradient{
+    issue(rowwise::AttentionScoreGradient{
         {state.heads * asking, seen},
         weights.region,
         gradients.region,
@@ -58,9 +59,9 @@ void Mover::attention_gradient(const node::Attention& kind, const Tape::TapeNode
         heads});
     multiply({gradients, of_keys(move.inputs[1]), of_queries(move.gradients[0].buffer), asking,
               head_dim, seen});
-    multiply({gradients.turned(), of_queries(move.inputs[0]), of_keys(move.gradients[1].buffer),
+    multiply({gradients.transpose(), of_queries(move.inputs[0]), of_keys(move.gradients[1].buffer),
               seen, head_dim, asking, true});
-    multiply({weights.turned(), of_queries(move.output), of_keys(move.gradients.back().buffer),
+    multiply({weights.transpose(), of_queries(move.output), of_keys(move.gradients.back().buffer),
               seen, value_dim, asking, true});
   };
   for (const Range& sequence : batch_.sequences) {
@@ -80,11 +81,11 @@ void Mover::head_product_gradient(const node::PerHeadMatmul& kind, const Tape::T
   const int64_t tokens = rows(move.output);
   if (const Tape::Gradient& wanted = move.gradients.back(); wanted.buffer != Tape::kNone) {
     site_.issue(device_,
-                op::HeadProduct{operand(move.output),
-                                weight(id),
-                                {form.period, form.rows, !form.transposed},
-                                operand(wanted.buffer),
-                                wanted.accumulates},
+                op::PerHeadMatmul{operand(move.output),
+                                  weight(id),
+                                  {form.period, form.rows, !form.transposed},
+                                  operand(wanted.buffer),
+                                  wanted.accumulates},
                 tokens);
   }
   if (!parameter(id).requires_grad) return;
@@ -96,16 +97,16 @@ void Mover::head_product_gradient(const node::PerHeadMatmul& kind, const Tape::T
   const int64_t apart =
       form.period > 0 ? heads : 1;  // Heads that share their weight rows count as more tokens.
   const int64_t count = form.rows.size();
-  issue(op::Multiply{.left = op::Strided{region(along_rows), apart * count, count}.turned(),
-                     .right = {region(along_columns), apart * columns, columns},
-                     .out = {gradient_of(id, 0).words_from(form.rows.begin * columns), columns,
-                             form.period * columns},
-                     .rows = count,
-                     .columns = columns,
-                     .depth = tokens * heads / apart,
-                     .adds = true,
-                     .batch = apart,
-                     .may_round = site_.sizing().quantize_activations});
+  issue(op::Gemm{.left = op::StridedMatrix{region(along_rows), apart * count, count}.transpose(),
+                 .right = {region(along_columns), apart * columns, columns},
+                 .out = {gradient_of(id, 0).words_from(form.rows.begin * columns), columns,
+                         form.period * columns},
+                 .m = count,
+                 .n = columns,
+                 .k = tokens * heads / apart,
+                 .accumulate = true,
+                 .batch = apart,
+                 .quantize_activations = site_.sizing().quantize_activations});
 }
 
 }  // namespace shardfit::train

@@ -57,34 +57,34 @@ void Mover::expert_gradient(const node::MoeFfn& kind, const Tape::TapeNode& move
       is_interleaved ? std::vector{gates} : std::vector{gates, ups};
 
   const Region tokens = aids_.token_indices.words(sorted);
-  issue(rule::Gather{{count, shape.rows}, region(move.inputs[0]), tokens, in});
-  issue(rule::Gather{
+  issue(rowwise::Gather{{count, shape.rows}, region(move.inputs[0]), tokens, in});
+  issue(rowwise::Gather{
       {count, shape.rows}, region(move.output), aids_.choice_indices.words(sorted), given});
   for (size_t i = 0; i < products.size(); ++i) {
     const Layer first = layer(i);
     op::Linear linear{.in = {in, RowKind::tokens, shape.rows},
                       .weight = stack(first.weight).at(expert),
                       .out = {products[i], RowKind::tokens, parameter(first.weight).matrix.rows},
-                      .may_round = site_.sizing().quantize_activations};
+                      .quantize_activations = site_.sizing().quantize_activations};
     if (first.bias) linear.bias = stack(*first.bias).at(expert);
     site_.issue(device_, linear, count);
   }
   input_gradient(down, count, given, inner, false);
-  issue(rule::GateGradient{{count * shape.columns},
-                           gates,
-                           ups,
-                           is_interleaved ? 2 : 1,
-                           Epilogue::silu_gate,
-                           kind.gating,
-                           inner,
-                           gates,
-                           ups});
+  issue(rowwise::GateGradient{{count * shape.columns},
+                              gates,
+                              ups,
+                              is_interleaved ? 2 : 1,
+                              Epilogue::silu_gate,
+                              kind.gating,
+                              inner,
+                              gates,
+                              ups});
   weight_gradient(down, count, inner, given);
   for (size_t i = 0; i < products.size(); ++i) weight_gradient(layer(i), count, in, products[i]);
   if (move.gradients[0].buffer == Tape::kNone) return;
   for (size_t i = 0; i < products.size(); ++i)
     input_gradient(layer(i), count, products[i], in, i > 0);
-  issue(rule::Scatter{count, shape.rows, in, tokens, 1, region(move.gradients[0].buffer)});
+  issue(rowwise::Scatter{count, shape.rows, in, tokens, 1, region(move.gradients[0].buffer)});
 }
 
 }  // namespace shardfit::train

@@ -171,27 +171,27 @@ double Learned::reduce_gradients() {
       });
     }
     site_.issue(entry.device,
-                rule::SquareSums{{entry.part.size()},
-                                 gradients,
-                                 entry.is_masked ? entry.held(Array::weights) : Region(),
-                                 entry.sums});
+                rowwise::SumOfSquares{{entry.part.size()},
+                                      gradients,
+                                      entry.is_masked ? entry.held(Array::weights) : Region(),
+                                      entry.sums});
   }
   double total = 0;
   for (const auto& [id, entry] : entries_) {
-    std::vector<float> sums(rule::Flat{entry.part.size()}.rows());
+    std::vector<float> sums(rowwise::FlatShape{entry.part.size()}.rows());
     if (!sums.empty()) site_.download(entry.device, entry.sums, std::span(sums));
     total = std::accumulate(sums.begin(), sums.end(), total);
   }
   return std::sqrt(sharers_ > 1 ? ranks_.total(total) : total);
 }
 
-void Learned::update(rule::Adam settings) {
+void Learned::update(rowwise::AdamW settings) {
   for (const auto& [id, entry] : entries_) {
     settings.count = entry.part.size();
     settings.weights = entry.held(Array::weights);
     settings.gradients = entry.held(Array::gradients);
-    settings.means = entry.held(Array::means);
-    settings.squares = entry.held(Array::squares);
+    settings.exp_avg = entry.held(Array::means);
+    settings.exp_avg_sq = entry.held(Array::squares);
     site_.issue(entry.device, settings);
   }
   site_.settle();

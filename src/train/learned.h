@@ -36,7 +36,7 @@ class Learned {
   /// global gradient norm.
   double reduce_gradients();
   /// Applies one AdamW step. The caller sets only the scalars of `settings`.
-  void update(rule::Adam settings);
+  void update(rowwise::AdamW settings);
 
   /// Stores the part of `values` that falls in this rank's shard. It needs no other rank.
   void write(Array array, ParameterId id, int64_t first, std::span<const float> values);

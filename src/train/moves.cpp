@@ -56,7 +56,7 @@ Region Mover::region(ActivationId value) const {
       .words((is_cut ? batch_.window : Range{0, rows(value)}).scaled(width(value)));
 }
 
-Stack Mover::stack(ParameterId id) const {
+StackedWeight Mover::stack(ParameterId id) const {
   const Matrix& matrix = parameter(id).matrix;
   if (parameter(id).requires_grad) return {learned_.weights(id), matrix, matrix.bytes()};
   return {frozen_.weights.at(id), matrix, stride_of(parameter(id))};
@@ -83,37 +83,38 @@ void Mover::run(const Tape::TapeNode& move) {
   in_window_ = tape_.buffers[out].rows == RowKind::logits;
   switch (move.kind) {
     case Tape::TapeNode::Kind::save:
-      return site_.issue(
-          device_, op::Copy{operand(move.inputs[0]), {0, width(out)}, 0, operand(out)}, rows(out));
+      return site_.issue(device_,
+                         op::CopyColumns{operand(move.inputs[0]), {0, width(out)}, 0, operand(out)},
+                         rows(out));
     case Tape::TapeNode::Kind::forward:
       return forward(move);
     case Tape::TapeNode::Kind::backward:
       return backward(move);
     case Tape::TapeNode::Kind::loss:
-      return issue(rule::Loss{{rows(out), width(out)},
-                              region(out),
-                              aids_.targets.words(batch_.window),
-                              region(move.scratch),
-                              batch_.loss_scale,
-                              aids_.losses.words(batch_.window)});
+      return issue(rowwise::Loss{{rows(out), width(out)},
+                                 region(out),
+                                 aids_.targets.words(batch_.window),
+                                 region(move.scratch),
+                                 batch_.loss_scale,
+                                 aids_.losses.words(batch_.window)});
   }
 }
 
-op::Experts Mover::experts_of(const node::MoeFfn& kind, const Tape::TapeNode& move) const {
+op::MoeFfn Mover::experts_of(const node::MoeFfn& kind, const Tape::TapeNode& move) const {
   const auto bound = [&](const node::MoeFfn::Projection& given) {
-    return op::Experts::Projection{stack(given.weight),
-                                   given.bias ? std::optional(stack(*given.bias)) : std::nullopt};
+    return op::MoeFfn::Projection{stack(given.weight),
+                                  given.bias ? std::optional(stack(*given.bias)) : std::nullopt};
   };
   return {
       .in = operand(move.inputs[0]),
-      .choices = operand(move.inputs[1]),
-      .experts = parameter(kind.projections.front().weight).count(),
+      .routed = operand(move.inputs[1]),
+      .num_experts = parameter(kind.projections.front().weight).count(),
       .gate = bound(kind.projections.front()),
       .up = kind.projections.size() == 3 ? std::optional(bound(kind.projections[1])) : std::nullopt,
       .down = bound(kind.projections.back()),
       .gating = kind.gating,
       .out = operand(move.output),
-      .may_round = site_.sizing().quantize_activations};
+      .quantize_activations = site_.sizing().quantize_activations};
 }
 
 void Mover::forward(const Tape::TapeNode& move) {
@@ -128,7 +129,7 @@ void Mover::forward(const Tape::TapeNode& move) {
                    const bool gathered = frozen_.is_gathered && !embed.by_position;
                    if (gathered)
                      table.matrix = gathered_rows(table.matrix, site_.sizing().chunk_tokens);
-                   return op::Embed{table, gathered, out, embed.by_position, embed.scale};
+                   return op::Embedding{table, gathered, out, embed.by_position, embed.scale};
                  },
                  [&](const node::Norm& norm) -> Own {
                    return op::Norm{in(0), first_weight(), norm.params, out, weight_if_any(step, 1)};
@@ -159,7 +160,7 @@ void Mover::forward(const Tape::TapeNode& move) {
                  },
                  [&](const node::MoeFfn& experts) -> Own { return experts_of(experts, move); },
                  [&](const node::GatherRows& /*select*/) -> Own {
-                   return rule::Gather{
+                   return rowwise::Gather{
                        {batch_.outputs, out.width}, in(0).region, arena_.call.outputs, out.region};
                  },
                  [](const auto& /*simple*/) { return Own(); }},
@@ -180,7 +181,7 @@ void Mover::backward(const Tape::TapeNode& move) {
   const Node& step = *move.node;
   const int64_t count = rows(move.output);
   const Region given = region(move.output);
-  const rule::Flat all{given.word_count()};
+  const rowwise::FlatShape all{given.word_count()};
   const auto in = [&](size_t index) { return region(move.inputs[index]); };
   const auto wanted = [&](size_t index) { return region(move.gradients[index].buffer); };
   // The backward pass of scaling is the same scaling. That of RoPE is RoPE with negated angles.
@@ -225,29 +226,29 @@ void Mover::backward(const Tape::TapeNode& move) {
           [&](const node::Rope& /*rope*/) { run_on_gradient(); },
           [&](const node::Unary& each) {
             if (each.function.kind == UnaryOp::Kind::scale) return run_on_gradient();
-            issue(rule::ActivationGradient{all, in(0), each.function, given, wanted(0)});
+            issue(rowwise::UnaryGradient{all, in(0), each.function, given, wanted(0)});
           },
           [&](const node::Gate& gate) {
-            issue(rule::GateGradient{
+            issue(rowwise::GateGradient{
                 all, in(0), in(1), 1, gate.function, {}, given, wanted(0), wanted(1)});
           },
           [&](const node::Route& route) {
-            issue(rule::RouteGradient{
+            issue(rowwise::RouteGradient{
                 {count, width(move.inputs[0])}, in(0), in(1), route.routing, given, wanted(0)});
           },
           [&](const node::MoeCombine& /*mix*/) {
             const int64_t chosen = model_.config.routing.top_k;
-            issue(rule::MixGradient{{count * chosen, width(move.output)},
-                                    in(0),
-                                    in(1),
-                                    chosen,
-                                    given,
-                                    wanted(0),
-                                    wanted(1)});
+            issue(rowwise::MoeCombineGradient{{count * chosen, width(move.output)},
+                                              in(0),
+                                              in(1),
+                                              chosen,
+                                              given,
+                                              wanted(0),
+                                              wanted(1)});
           },
           [&](const node::GatherRows& /*select*/) {
-            issue(rule::Scatter{count, width(move.output), given, arena_.call.outputs, 1,
-                                sum_for(move.gradients[0])});
+            issue(rowwise::Scatter{count, width(move.output), given, arena_.call.outputs, 1,
+                                   sum_for(move.gradients[0])});
           },
           [](const node::Add& /*add*/) {},
           [&](const auto& /*other*/) {
@@ -261,39 +262,39 @@ void Mover::weight_gradient(const Layer& layer, int64_t rows, const Region& in,
   if (layer.bias) add_rows_to(*layer.bias, given, rows, layer.expert);
   if (!parameter(layer.weight).requires_grad) return;
   const Matrix& matrix = parameter(layer.weight).matrix;
-  issue(op::Multiply{.left = op::Strided{given, matrix.rows}.turned(),
-                     .right = {in, matrix.columns},
-                     .out = {gradient_of(layer.weight, layer.expert), matrix.columns},
-                     .rows = matrix.rows,
-                     .columns = matrix.columns,
-                     .depth = rows,
-                     .adds = true,
-                     .may_round = site_.sizing().quantize_activations});
+  issue(op::Gemm{.left = op::StridedMatrix{given, matrix.rows}.transpose(),
+                 .right = {in, matrix.columns},
+                 .out = {gradient_of(layer.weight, layer.expert), matrix.columns},
+                 .m = matrix.rows,
+                 .n = matrix.columns,
+                 .k = rows,
+                 .accumulate = true,
+                 .quantize_activations = site_.sizing().quantize_activations});
 }
 
 void Mover::input_gradient(const Layer& layer, int64_t rows, const Region& given,
                            const Region& wanted, bool adds) {
   const Matrix& matrix = parameter(layer.weight).matrix;
-  issue(op::Multiply{.left = {given, matrix.rows},
-                     .out = {wanted, matrix.columns},
-                     .rows = rows,
-                     .columns = matrix.columns,
-                     .depth = matrix.rows,
-                     .adds = adds,
-                     .weight = stack(layer.weight).at(layer.expert),
-                     .may_round = site_.sizing().quantize_activations});
+  issue(op::Gemm{.left = {given, matrix.rows},
+                 .out = {wanted, matrix.columns},
+                 .m = rows,
+                 .n = matrix.columns,
+                 .k = matrix.rows,
+                 .accumulate = adds,
+                 .weight = stack(layer.weight).at(layer.expert),
+                 .quantize_activations = site_.sizing().quantize_activations});
 }
 
 void Mover::add_rows_to(ParameterId vector, const Region& terms, int64_t rows, int64_t expert) {
   if (!parameter(vector).requires_grad) return;
   const int64_t length = parameter(vector).matrix.columns;
-  issue(op::Multiply{{aids_.ones, rows},
-                     {terms, length},
-                     {gradient_of(vector, expert), length},
-                     1,
-                     length,
-                     rows,
-                     true});
+  issue(op::Gemm{{aids_.ones, rows},
+                 {terms, length},
+                 {gradient_of(vector, expert), length},
+                 1,
+                 length,
+                 rows,
+                 true});
 }
 
 void Mover::embed_gradient(const node::Embedding& kind, const Tape::TapeNode& move) {
@@ -305,36 +306,36 @@ void Mover::embed_gradient(const node::Embedding& kind, const Tape::TapeNode& mo
                                                                : token.id);
   }
   site_.upload(device_, std::span(entries), aids_.token_indices);
-  issue(rule::Scatter{std::ssize(entries), width(move.output), region(move.output),
-                      aids_.token_indices, kind.scale,
-                      gradient_of(move.node->parameters.front(), 0)});
+  issue(rowwise::Scatter{std::ssize(entries), width(move.output), region(move.output),
+                         aids_.token_indices, kind.scale,
+                         gradient_of(move.node->parameters.front(), 0)});
 }
 
 void Mover::reweigh_gradient(const node::RouterWeights& kind, const Tape::TapeNode& move) {
   const std::optional<Weight> gains = weight_if_any(*move.node, 0);
-  const rule::Reweigh forward =
+  const rowwise::RouterWeights forward =
       reweigh_rule(kind, {operand(move.inputs.front()), operand(move.inputs.back()), {}, gains});
   const Region wanted = region(move.gradients.back().buffer);
   const int64_t count = rows(move.output);
-  issue(rule::ReweighGradient{{count, forward.experts},
-                              forward,
-                              region(move.output),
-                              gains ? wanted : Region(),
-                              gains ? region(move.scratch) : wanted});
+  issue(rowwise::RouterWeightsGradient{{count, forward.num_experts},
+                                       forward,
+                                       region(move.output),
+                                       gains ? wanted : Region(),
+                                       gains ? region(move.scratch) : wanted});
   if (gains) add_rows_to(move.node->parameters.front(), region(move.scratch), count);
 }
 
 void Mover::normalizing_gradient(const NormParams& form, int64_t length,
                                  const Tape::TapeNode& move) {
   const Region given = region(move.output);
-  issue(rule::NormGradient{{given.word_count() / length, length},
-                           region(move.inputs[0]),
-                           aids_.vector,
-                           form,
-                           given,
-                           region(move.gradients[0].buffer),
-                           move.gradients[0].accumulates,
-                           region(move.scratch)});
+  issue(rowwise::NormGradient{{given.word_count() / length, length},
+                              region(move.inputs[0]),
+                              aids_.vector,
+                              form,
+                              given,
+                              region(move.gradients[0].buffer),
+                              move.gradients[0].accumulates,
+                              region(move.scratch)});
 }
 
 void Mover::norm_gradient(const node::Norm& kind, const Tape::TapeNode& move) {
@@ -342,7 +343,7 @@ void Mover::norm_gradient(const node::Norm& kind, const Tape::TapeNode& move) {
   const Region given = region(move.output);
   const int64_t length = parameter(ids.front()).matrix.columns;
   const int64_t runs = given.word_count() / length;
-  issue(rule::Widen{
+  issue(rowwise::Upcast{
       {length}, weight(ids.front()), kind.params.unit_offset ? 1.0F : 0.0F, aids_.vector});
   normalizing_gradient(kind.params, length, move);
   add_rows_to(ids.front(), region(move.scratch), runs);

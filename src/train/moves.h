@@ -49,7 +49,7 @@ class Mover {
   };
 
   void forward(const Tape::TapeNode& move);
-  op::Experts experts_of(const node::MoeFfn& kind, const Tape::TapeNode& move) const;
+  op::MoeFfn experts_of(const node::MoeFfn& kind, const Tape::TapeNode& move) const;
   void backward(const Tape::TapeNode& move);
   void embed_gradient(const node::Embedding& kind, const Tape::TapeNode& move);
   /// Expects the norm's weight in `buffers_.vector`, as float32.
@@ -73,7 +73,7 @@ class Mover {
   Region sum_for(const Tape::Gradient& gradient);
 
   const Parameter& parameter(ParameterId id) const { return model_.parameters[id]; }
-  Stack stack(ParameterId id) const;
+  StackedWeight stack(ParameterId id) const;
   Weight weight(ParameterId id) const { return stack(id).at(0); }
   std::optional<Weight> weight_if_any(const Node& step, size_t index) const;
   Region gradient_of(ParameterId id, int64_t expert) const;

@@ -47,18 +47,18 @@ double Schedule::learning_rate(int64_t step) const {
   return peak_ * (1 + std::cos(std::numbers::pi * progress)) / 2;
 }
 
-rule::Adam Schedule::update(int64_t step, double gradient_norm) const {
+rowwise::AdamW Schedule::update(int64_t step, double gradient_norm) const {
   const double rate = learning_rate(step);
   const auto bias = [&](double decay) { return 1 - std::pow(decay, step); };
-  rule::Adam adam;
+  rowwise::AdamW adam;
   if (options_.max_grad_norm > 0) {
     // The epsilon matches PyTorch's clip_grad_norm_.
-    adam.clipping =
+    adam.clip_scale =
         static_cast<float>(std::min(1.0, options_.max_grad_norm / (gradient_norm + 1e-6)));
   }
-  adam.kept = static_cast<float>(1 - rate * options_.weight_decay);
-  adam.step_size = static_cast<float>(rate / bias(rule::Adam::kMeanDecay));
-  adam.root_scale = static_cast<float>(1 / std::sqrt(bias(rule::Adam::kSquareDecay)));
+  adam.decay_factor = static_cast<float>(1 - rate * options_.weight_decay);
+  adam.step_size = static_cast<float>(rate / bias(rowwise::AdamW::kBeta1));
+  adam.inv_sqrt_bias_correction2 = static_cast<float>(1 / std::sqrt(bias(rowwise::AdamW::kBeta2)));
   return adam;
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "device/rules.h"
+#include "device/rowwise_ops.h"
 #include "shardfit/finetune.h"
 
 namespace shardfit::train {
@@ -18,7 +18,7 @@ class Schedule {
   int64_t steps() const { return steps_; }
   double learning_rate(int64_t step) const;
   /// Returns the scalars of an AdamW step, including gradient clipping. The arrays are left unset.
-  rule::Adam update(int64_t step, double gradient_norm) const;
+  rowwise::AdamW update(int64_t step, double gradient_norm) const;
   /// Returns every setting that affects the updates. With a constant learning rate, the number of
   /// steps is left out.
   Json identity() const;

@@ -59,7 +59,7 @@ void Site::issue(int device, const Op& operation, int64_t rows) {
 }
 
 void Site::fill(int device, const Region& region, float value) {
-  issue(device, rule::Fill{{region.word_count()}, region, value});
+  issue(device, rowwise::Fill{{region.word_count()}, region, value});
 }
 
 void Site::flush() {

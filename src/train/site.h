@@ -42,11 +42,11 @@ class Site {
   Device& queued(int device);
   template <typename T>
   void upload(int device, std::span<T> from, const Region& to) {
-    upload_now(queued(device), from, to);
+    upload_sync(queued(device), from, to);
   }
   template <typename T>
   void download(int device, const Region& from, std::span<T> to) {
-    download_now(queued(device), from, to);
+    download_sync(queued(device), from, to);
   }
   void transfer(Courier::Way way, const Region& from, const Region& to);
 
@@ -82,7 +82,7 @@ class Site {
   Courier courier_;
   std::vector<Arena> arenas_;
   std::vector<int> runners_;
-  std::map<int, std::unique_ptr<Pin>> pins_;
+  std::map<int, std::unique_ptr<PinnedMemory>> pins_;
   std::map<int, Ring> rings_;
 
   int device_ = 0;

@@ -42,7 +42,7 @@ Region filled(Device& device, uint64_t bytes) {
   for (size_t i = 0; i < piece.size(); ++i) piece[i] = 0x3f00 | (scrambled(1, i) & 0x80ff);
   const auto piece_bytes = std::as_bytes(std::span(piece));
   in_parcels(bytes, piece_bytes.size(), [&](uint64_t first, uint64_t count) {
-    upload_now(device, piece_bytes.first(count), all.part(first, count));
+    upload_sync(device, piece_bytes.first(count), all.part(first, count));
   });
   return all;
 }
@@ -72,7 +72,7 @@ double measure_flops(Device& device, const DeviceBudget& budget, int threads) {
       device.prepare({op::Linear{.in = operand(),
                                  .weight = {filled(device, matrix.bytes()), matrix},
                                  .out = operand(),
-                                 .may_round = true}},
+                                 .quantize_activations = true}},
                      {.workspace = filled(device, workspace)});
   return rate_of(2.0 * static_cast<double>(tokens * width * width), device,
                  [&] { device.run(*program, {tokens}); });
@@ -120,7 +120,7 @@ class Doctor {
     const Region from = filled(*devices[0], bytes);
     const Region to{devices[1]->allocate(bytes, bytes), 0, bytes};
     // Host memory is pinned, as it is for weights that stream from the host.
-    const std::unique_ptr<Pin> pin =
+    const std::unique_ptr<PinnedMemory> pin =
         ends[0].name.is_host() ? devices[1]->pin(host_bytes(from)) : nullptr;
     guarded.transfer(way, from, to);
     guarded.check();

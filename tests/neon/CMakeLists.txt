@@ -15,25 +15,25 @@ target_include_directories(gtest SYSTEM PUBLIC ${googletest}/include PRIVATE ${g
 
 set(sources
     base/error.cpp base/thread_pool.cpp quant/kv_layout.cpp quant/matrix.cpp
-    device/host_device.cpp device/random_weight.cpp device/host_rounding.cpp device/step_case.cpp
-    device/step_builders.cpp device/allowances.cpp device/reference/steps.cpp
-    device/reference/recurrence.cpp device/reference/training.cpp device/recurrent_cases.cpp
-    device/rule_cases.cpp device/training_cases.cpp
-    device/cpu/cpu_device.cpp device/cpu/kernels.cpp device/cpu/rounded.cpp
-    device/cpu/experts.cpp device/cpu/schedule.cpp)
+    device/host_device.cpp device/selftest/random_weight.cpp device/host_fake_quant.cpp device/selftest/op_test.cpp
+    device/selftest/forward_cases.cpp device/selftest/tolerances.cpp device/reference/kernels.cpp
+    device/reference/recurrence.cpp device/reference/training.cpp device/selftest/recurrent_cases.cpp
+    device/selftest/rowwise_cases.cpp device/selftest/training_cases.cpp
+    device/cpu/cpu_device.cpp device/cpu/kernels.cpp device/cpu/integer_matmul.cpp
+    device/cpu/moe.cpp device/cpu/schedule.cpp)
 list(TRANSFORM sources PREPEND ${root}/src/)
 add_library(cpu_device OBJECT ${sources})
 target_include_directories(cpu_device PUBLIC ${root}/src ${root}/include)
 target_compile_definitions(cpu_device PUBLIC FMT_HEADER_ONLY)
 target_compile_options(cpu_device PRIVATE -O2 ${SHARDFIT_SIMD_LOOPS})
-set_source_files_properties(${root}/src/device/cpu/kernels.cpp ${root}/src/device/cpu/rounded.cpp
+set_source_files_properties(${root}/src/device/cpu/kernels.cpp ${root}/src/device/cpu/integer_matmul.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
-add_executable(neon_test ${root}/tests/cpp/device/step_table_test.cpp
-               ${root}/tests/cpp/device/rank_table_test.cpp
-               ${root}/tests/cpp/device/training_table_test.cpp
-               ${root}/tests/cpp/device/cpu_steps_test.cpp
-               ${root}/tests/cpp/device/quantized_steps_test.cpp only_neon.cpp)
+add_executable(neon_test ${root}/tests/cpp/device/forward_ops_test.cpp
+               ${root}/tests/cpp/device/sharded_ops_test.cpp
+               ${root}/tests/cpp/device/training_ops_test.cpp
+               ${root}/tests/cpp/device/cpu_ops_test.cpp
+               ${root}/tests/cpp/device/quantized_ops_test.cpp only_neon.cpp)
 target_include_directories(neon_test PRIVATE ${root}/tests/cpp)
 target_link_libraries(neon_test PRIVATE cpu_device gtest)
 # The host has no Arm builds of the other libraries. The step cases never reach the code that needs

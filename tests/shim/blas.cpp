@@ -54,7 +54,8 @@ cublasStatus_t cublasCreate(cublasHandle_t* handle) {
 
 cublasStatus_t cublasDestroy(cublasHandle_t handle) {
   return as_blas(shim::enter([&](shim::Machine& state) {
-    if (handle->gpu != shim::current_gpu()) shim::forbid("cuBLAS is used with another GPU current");
+    if (handle->gpu != shim::current_gpu())
+      shim::abort_on_misuse("cuBLAS is used with another GPU current");
     state.library_bytes[handle->gpu] -= kHandleBytes;
     return state.drop(handle);
   }));

@@ -63,21 +63,21 @@ struct Thread {
     scheduler = std::move(from);
     while (true) {
       (*running_kernel)();
-      meet(Meeting::end);
+      wait_at(Barrier::end);
     }
   }
 
   Stack stack;
   context::fiber fiber;
   context::fiber scheduler;
-  Meeting waits_for = Meeting::end;
+  Barrier waits_for = Barrier::end;
   // Shuffles alternate between two slots, because a lane may start the next shuffle before another
   // lane has read the last.
-  std::array<uint64_t, 2> offered{};
+  std::array<uint64_t, 2> shuffled{};
   unsigned shuffles = 0;
 };
 
-std::array<Thread*, kMostThreads> all_threads{};
+std::array<Thread*, kMaxThreads> all_threads{};
 std::minstd_rand order;  // NOLINT
 Stack scheduler_stack;
 
@@ -91,7 +91,7 @@ Stack stack_of_this_thread() {
   return {bottom, bytes};
 }
 
-Meeting run_warp(unsigned warp) {
+Barrier run_warp(unsigned warp) {
   while (true) {
     const unsigned mix = order() % kLanes;
     for (unsigned lane = 0; lane < kLanes; ++lane) {
@@ -102,18 +102,19 @@ Meeting run_warp(unsigned warp) {
     for (unsigned lane = 1; lane < kLanes; ++lane) {
       const Thread& other = *all_threads[warp * kLanes + lane];
       if (other.waits_for == first.waits_for && other.shuffles == first.shuffles) continue;
-      forbid("the lanes of a warp meet at different places");
+      abort_on_misuse("the lanes of a warp meet at different places");
     }
-    if (first.waits_for != Meeting::warp) return first.waits_for;
+    if (first.waits_for != Barrier::warp) return first.waits_for;
   }
 }
 
 void run_block(std::vector<unsigned>& warps) {
-  for (Meeting reached = Meeting::block; reached == Meeting::block;) {
+  for (Barrier reached = Barrier::block; reached == Barrier::block;) {
     std::shuffle(warps.begin(), warps.end(), order);
     reached = run_warp(warps.front());
     for (size_t i = 1; i < warps.size(); ++i) {
-      if (run_warp(warps[i]) != reached) forbid("a warp leaves while others wait at a barrier");
+      if (run_warp(warps[i]) != reached)
+        abort_on_misuse("a warp leaves while others wait at a barrier");
     }
   }
 }
@@ -146,21 +147,21 @@ void run_grid(unsigned blocks, unsigned count, size_t shared_bytes,
   }
 }
 
-void meet(Meeting meeting) {
+void wait_at(Barrier barrier) {
   Thread& thread = *all_threads[threadIdx.x];
-  thread.waits_for = meeting;
+  thread.waits_for = barrier;
   jump(thread.scheduler, scheduler_stack);
 }
 
 uint64_t exchange_bits(uint64_t bits, unsigned from_lane) {
   Thread& thread = *all_threads[threadIdx.x];
   const unsigned slot = thread.shuffles++ % 2;
-  thread.offered[slot] = bits;
-  meet(Meeting::warp);
-  return all_threads[threadIdx.x / kLanes * kLanes + from_lane]->offered[slot];
+  thread.shuffled[slot] = bits;
+  wait_at(Barrier::warp);
+  return all_threads[threadIdx.x / kLanes * kLanes + from_lane]->shuffled[slot];
 }
 
-void forbid(const char* what) {
+void abort_on_misuse(const char* what) {
   std::fprintf(stderr, "CUDA shim: %s\n", what);
   std::abort();
 }

@@ -12,15 +12,15 @@
 namespace shim {
 
 constexpr size_t kSharedBytes = 48 * 1024;
-constexpr unsigned kMostThreads = 1024;
+constexpr unsigned kMaxThreads = 1024;
 
 void run_grid(unsigned blocks, unsigned count, size_t shared_bytes,
               const std::function<void()>& thread);
 
-enum class Meeting { warp, block, end };
+enum class Barrier { warp, block, end };
 
 /// Waits for the other threads of the warp or block. All must arrive at the same kind of barrier.
-void meet(Meeting meeting);
+void wait_at(Barrier barrier);
 
 uint64_t exchange_bits(uint64_t bits, unsigned from_lane);
 
@@ -34,6 +34,6 @@ T exchange(T value, unsigned from_lane) {
 }
 
 /// Aborts with a message. The shim calls this wherever CUDA's behavior would be undefined.
-[[noreturn]] void forbid(const char* what);
+[[noreturn]] void abort_on_misuse(const char* what);
 
 }  // namespace shim

@@ -10,7 +10,7 @@ namespace shim {
 constexpr uint64_t kContextBytes = 100 << 20;
 
 struct Settings {
-  bool peers_reach = true;
+  bool peer_access = true;
   /// Enabling peer access fails, although it was reported as possible.
   bool refuses_peers = false;
   bool peer_copies_fail = false;  ///< Peer copies report success, but copy nothing.

@@ -61,7 +61,7 @@ cudaError_t allocate(void** memory, size_t bytes, int gpu) {
     *memory = nullptr;
     if (bytes == 0) return cudaSuccess;
     if (::posix_memalign(memory, 256, bytes) != 0) return cudaErrorMemoryAllocation;
-    state.blocks[static_cast<std::byte*>(*memory)] = {bytes, gpu};
+    state.allocations[static_cast<std::byte*>(*memory)] = {bytes, gpu};
     if (gpu == kHost) return cudaSuccess;
     std::memset(*memory, 0xff, bytes);  // NaN
     ASAN_POISON_MEMORY_REGION(*memory, bytes);
@@ -72,12 +72,12 @@ cudaError_t allocate(void** memory, size_t bytes, int gpu) {
 // CUDA may wait for queued work here, but does not promise to, so this does not.
 cudaError_t release(void* memory, bool on_host, bool is_ours) {
   return enter([&](Machine& state) {
-    const auto found = state.blocks.find(static_cast<std::byte*>(memory));
-    if (found == state.blocks.end() || (found->second.gpu == kHost) != on_host ||
+    const auto found = state.allocations.find(static_cast<std::byte*>(memory));
+    if (found == state.allocations.end() || (found->second.gpu == kHost) != on_host ||
         found->second.is_ours != is_ours) {
-      shim::forbid("memory is released twice, or by the wrong call");
+      shim::abort_on_misuse("memory is released twice, or by the wrong call");
     }
-    state.blocks.erase(found);
+    state.allocations.erase(found);
     if (is_ours) std::free(memory);
     return cudaSuccess;
   });
@@ -88,14 +88,15 @@ cudaError_t queue_copy(void* to, const void* from, size_t bytes, cudaStream_t st
   const auto owners = [=] {
     const std::optional<int> source = shim::machine().owner(from, bytes);
     const std::optional<int> target = shim::machine().owner(to, bytes);
-    if (!source || !target) shim::forbid("a copy's memory is pageable, freed or too short");
+    if (!source || !target)
+      shim::abort_on_misuse("a copy's memory is pageable, freed or too short");
     return std::pair(*source, *target);
   };
   return enter([&](Machine& state) {
-    const int gpu = stream->line->gpu;
+    const int gpu = stream->queue->gpu;
     const std::pair<int, int> ends = owners();
     if (peers ? ends != *peers : ends != std::pair(gpu, kHost) && ends != std::pair(kHost, gpu)) {
-      shim::forbid("a copy touches the memory of the wrong GPU");
+      shim::abort_on_misuse("a copy touches the memory of the wrong GPU");
     }
     state.counts.peer_copies += peers ? 1 : 0;
     state.counts.uploaded_bytes += ends.first == kHost ? bytes : 0;
@@ -155,14 +156,14 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaDeviceCanAccessPeer(int* able, int device, int peer) {
   return enter([&](Machine& state) {
-    *able = state.settings.peers_reach && device != peer ? 1 : 0;
+    *able = state.settings.peer_access && device != peer ? 1 : 0;
     return cudaSuccess;
   });
 }
 
 cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned /*flags*/) {
   return enter([&](Machine& state) {
-    if (!state.settings.peers_reach || state.settings.refuses_peers) return cudaErrorTooManyPeers;
+    if (!state.settings.peer_access || state.settings.refuses_peers) return cudaErrorTooManyPeers;
     const bool is_new = state.peers.emplace(shim::current_gpu(), peer).second;
     return is_new ? cudaSuccess : cudaErrorPeerAccessAlreadyEnabled;
   });
@@ -196,7 +197,7 @@ cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned /*flags*/) {
   return enter([&](Machine& state) {
     if (!state.settings.can_pin) return cudaErrorMemoryAllocation;
     if (state.owner(memory, 1)) return cudaErrorHostMemoryAlreadyRegistered;
-    state.blocks[static_cast<std::byte*>(memory)] = {bytes, kHost, false};
+    state.allocations[static_cast<std::byte*>(memory)] = {bytes, kHost, false};
     return cudaSuccess;
   });
 }

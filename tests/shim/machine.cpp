@@ -8,27 +8,28 @@
 namespace shim {
 
 bool Mark::has_passed() const {
-  return !line || line->finished >= count;
+  return !queue || queue->finished >= count;
 }
 
 std::optional<int> Machine::owner(const void* memory, size_t bytes) const {
   const auto* start = static_cast<const std::byte*>(memory);
-  auto found = blocks.upper_bound(start);
-  if (found == blocks.begin()) return std::nullopt;
+  auto found = allocations.upper_bound(start);
+  if (found == allocations.begin()) return std::nullopt;
   --found;
   if (start + bytes > found->first + found->second.bytes) return std::nullopt;
   return found->second.gpu;
 }
 
-void Machine::push(cudaStream_t stream, Line::Item item) {
-  if (stream->line->captured) forbid("a capture holds something other than kernels");
+void Machine::push(cudaStream_t stream, StreamQueue::Item item) {
+  if (stream->queue->captured) abort_on_misuse("a capture holds something other than kernels");
   item.serial = ++serial;
-  stream->line->items.push_back(std::move(item));
+  stream->queue->items.push_back(std::move(item));
 }
 
 bool Machine::has_kernel_before(int gpu, int64_t later) const {
-  return std::ranges::any_of(lines, [&](const auto& line) {
-    return line->gpu == gpu && std::ranges::any_of(line->items, [&](const Line::Item& item) {
+  return std::ranges::any_of(queues, [&](const auto& queue) {
+    return queue->gpu == gpu &&
+           std::ranges::any_of(queue->items, [&](const StreamQueue::Item& item) {
              return item.is_kernel && item.serial < later;
            });
   });
@@ -36,10 +37,10 @@ bool Machine::has_kernel_before(int gpu, int64_t later) const {
 
 void Machine::expose(int gpu) {
   if (gpu == exposed) return;
-  for (const auto& [start, block] : blocks) {
-    if (block.gpu == kHost) continue;
-    if (block.gpu == exposed) ASAN_POISON_MEMORY_REGION(start, block.bytes);
-    if (block.gpu == gpu) ASAN_UNPOISON_MEMORY_REGION(start, block.bytes);
+  for (const auto& [start, allocation] : allocations) {
+    if (allocation.gpu == kHost) continue;
+    if (allocation.gpu == exposed) ASAN_POISON_MEMORY_REGION(start, allocation.bytes);
+    if (allocation.gpu == gpu) ASAN_UNPOISON_MEMORY_REGION(start, allocation.bytes);
   }
   exposed = gpu;
 }
@@ -47,25 +48,25 @@ void Machine::expose(int gpu) {
 // A randomly picked stream runs either as far as it can or for a few items, so some get far ahead.
 void Machine::run_until(const Mark& mark) {
   static std::minstd_rand random;  // NOLINT
-  const auto can_go = [](const auto& line) {
-    return !line->items.empty() && line->items.front().after.has_passed();
+  const auto can_go = [](const auto& queue) {
+    return !queue->items.empty() && queue->items.front().after.has_passed();
   };
   while (!mark.has_passed()) {
-    if (std::ranges::none_of(lines, can_go)) forbid("the streams wait for each other");
-    const std::shared_ptr<Line> line = lines[random() % lines.size()];
-    for (auto left = random() % 2 == 0 ? SIZE_MAX : random() % 4; left > 0 && can_go(line);
+    if (std::ranges::none_of(queues, can_go)) abort_on_misuse("the streams wait for each other");
+    const std::shared_ptr<StreamQueue> queue = queues[random() % queues.size()];
+    for (auto left = random() % 2 == 0 ? SIZE_MAX : random() % 4; left > 0 && can_go(queue);
          --left) {
-      if (const Work& work = line->items.front().work) {
-        expose(line->gpu);
+      if (const Work& work = queue->items.front().work) {
+        expose(queue->gpu);
         work();
       }
-      line->items.pop_front();
-      ++line->finished;
+      queue->items.pop_front();
+      ++queue->finished;
     }
   }
   expose(kHost);
-  std::erase_if(lines,
-                [](const auto& line) { return line.use_count() == 1 && line->items.empty(); });
+  std::erase_if(queues,
+                [](const auto& queue) { return queue.use_count() == 1 && queue->items.empty(); });
 }
 
 Machine& machine() {
@@ -91,8 +92,8 @@ cudaError_t enter(const std::function<cudaError_t(Machine&)>& call) {
 
 cudaError_t queue_kernel(cudaStream_t stream, Work work) {
   return enter([&](Machine& state) {
-    if (stream->line->gpu != current_gpu()) return cudaErrorInvalidResourceHandle;
-    if (auto& captured = stream->line->captured) {
+    if (stream->queue->gpu != current_gpu()) return cudaErrorInvalidResourceHandle;
+    if (auto& captured = stream->queue->captured) {
       captured->push_back(std::move(work));
     } else {
       state.push(stream, {.work = std::move(work), .is_kernel = true});
@@ -110,25 +111,25 @@ Counts& counts() {
 }
 
 int64_t resources() {
-  return std::ssize(machine().blocks) + std::ssize(machine().handles);
+  return std::ssize(machine().allocations) + std::ssize(machine().handles);
 }
 
 uint64_t allocated_bytes(int gpu) {
   uint64_t bytes = 0;
-  for (const auto& entry : machine().blocks)
+  for (const auto& entry : machine().allocations)
     bytes += entry.second.gpu == gpu ? entry.second.bytes : 0;
   return bytes;
 }
 
 void restart() {
   Machine& state = machine();
-  for (const auto& [start, block] : state.blocks) {
-    if (block.is_ours) std::free(const_cast<std::byte*>(start));
+  for (const auto& [start, allocation] : state.allocations) {
+    if (allocation.is_ours) std::free(const_cast<std::byte*>(start));
   }
-  for (const auto& line : state.lines) line->items.clear();
-  state.blocks.clear();
+  for (const auto& queue : state.queues) queue->items.clear();
+  state.allocations.clear();
   state.handles.clear();
-  state.lines.clear();
+  state.queues.clear();
   state.peers.clear();
   state.library_bytes.clear();
   state.settings = {};

@@ -19,17 +19,17 @@ namespace shim {
 
 using Work = std::function<void()>;
 
-struct Line;
+struct StreamQueue;
 
 /// A point in a stream.
 struct Mark {
-  std::shared_ptr<Line> line;
+  std::shared_ptr<StreamQueue> queue;
   uint64_t count = 0;
 
   bool has_passed() const;
 };
 
-struct Line {
+struct StreamQueue {
   struct Item {
     Work work;
     Mark after;
@@ -45,7 +45,7 @@ struct Line {
 
 constexpr int kHost = -1;
 
-struct Block {
+struct Allocation {
   size_t bytes = 0;
   int gpu = kHost;  ///< Host memory is tracked only while it is pinned.
   bool is_ours = true;
@@ -54,7 +54,7 @@ struct Block {
 struct Machine {
   /// Returns the GPU that owns a whole range, `kHost` if it is pinned, or nothing.
   std::optional<int> owner(const void* memory, size_t bytes) const;
-  void push(cudaStream_t stream, Line::Item item);
+  void push(cudaStream_t stream, StreamQueue::Item item);
   void run_until(const Mark& mark);
   /// Under ASan, only this GPU's memory can be touched from now on.
   void expose(int gpu);
@@ -67,7 +67,7 @@ struct Machine {
     return kept.get();
   }
   cudaError_t drop(void* handle) {
-    if (handles.erase(handle) == 0) forbid("a handle is destroyed twice");
+    if (handles.erase(handle) == 0) abort_on_misuse("a handle is destroyed twice");
     return cudaSuccess;
   }
 
@@ -75,9 +75,9 @@ struct Machine {
   Settings settings;
   Counts counts;
   cudaError_t sticky_error = cudaSuccess;
-  std::map<const std::byte*, Block> blocks;
+  std::map<const std::byte*, Allocation> allocations;
   std::map<void*, std::shared_ptr<void>> handles;
-  std::vector<std::shared_ptr<Line>> lines;
+  std::vector<std::shared_ptr<StreamQueue>> queues;
   std::set<std::pair<int, int>> peers;
   std::map<int, uint64_t> library_bytes;
   int64_t serial = 0;
@@ -97,9 +97,9 @@ cudaError_t queue_kernel(cudaStream_t stream, Work work);
 
 // NOLINTBEGIN(readability-identifier-naming)
 struct CUstream_st {
-  std::shared_ptr<shim::Line> line;
+  std::shared_ptr<shim::StreamQueue> queue;
 
-  shim::Mark end() const { return {line, line->finished + line->items.size()}; }
+  shim::Mark end() const { return {queue, queue->finished + queue->items.size()}; }
 };
 
 struct CUevent_st {

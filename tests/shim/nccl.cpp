@@ -12,14 +12,14 @@ using shim::Machine;
 namespace {
 
 /// The data that a rank sends. It is valid once that rank's stream has passed `ready`.
-struct Offer {
+struct Contribution {
   std::shared_ptr<std::vector<float>> values;
   shim::Mark ready;
 };
 
 struct World {
-  std::map<int, int> gpus;                                   // By rank.
-  std::map<std::pair<int, int>, std::deque<Offer>> offered;  // By sender and receiver.
+  std::map<int, int> gpus;                                                // By rank.
+  std::map<std::pair<int, int>, std::deque<Contribution>> contributions;  // By sender and receiver.
 };
 
 ncclResult_t call(const std::function<ncclResult_t(Machine&)>& work) {
@@ -36,10 +36,10 @@ ncclResult_t call(const std::function<ncclResult_t(Machine&)>& work) {
 struct ncclComm {
   void begin(const Machine& state, const void* memory, size_t count, cudaStream_t stream) const {
     const int gpu = world->gpus.at(rank);
-    if (pending) shim::forbid("NCCL is called while its last call is in progress");
-    if (shim::current_gpu() != gpu || stream->line->gpu != gpu ||
+    if (pending) shim::abort_on_misuse("NCCL is called while its last call is in progress");
+    if (shim::current_gpu() != gpu || stream->queue->gpu != gpu ||
         state.owner(memory, count * sizeof(float)) != gpu) {
-      shim::forbid("NCCL is given what is not its GPU's");
+      shim::abort_on_misuse("NCCL is given what is not its GPU's");
     }
     ++shim::counts().nccl_calls;
   }
@@ -49,24 +49,25 @@ struct ncclComm {
     const auto values = std::make_shared<std::vector<float>>(count);
     state.push(stream, {[=] { std::memcpy(values->data(), in, count * sizeof(float)); }});
     for (int to = first; to < end; ++to)
-      world->offered[{rank, to}].push_back({values, stream->end()});
+      world->contributions[{rank, to}].push_back({values, stream->end()});
   }
 
   ncclResult_t take(void* out, size_t count, int first, int end, cudaStream_t stream) {
     pending = [=, this](Machine& state) {
       for (int from = first; from < end; ++from) {
-        if (world->offered[{from, rank}].empty()) return false;
+        if (world->contributions[{from, rank}].empty()) return false;
       }
       auto* sums = static_cast<float*>(out);
       state.push(stream, {[=] { std::fill_n(sums, count, shim::settings().nccl_error); }});
       for (int from = first; from < end; ++from) {
-        std::deque<Offer>& offers = world->offered[{from, rank}];
-        if (offers.front().values->size() != count) shim::forbid("the ranks' counts differ");
-        state.push(stream, {[sums, values = offers.front().values] {
+        std::deque<Contribution>& from_peer = world->contributions[{from, rank}];
+        if (from_peer.front().values->size() != count)
+          shim::abort_on_misuse("the ranks' counts differ");
+        state.push(stream, {[sums, values = from_peer.front().values] {
                               for (size_t i = 0; i < values->size(); ++i) sums[i] += (*values)[i];
                             },
-                            offers.front().ready});
-        offers.pop_front();
+                            from_peer.front().ready});
+        from_peer.pop_front();
       }
       return true;
     };
@@ -94,7 +95,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
   static std::map<std::string, std::weak_ptr<World>> worlds;
-  if (config->blocking != 0) shim::forbid("a communicator blocks");
+  if (config->blocking != 0) shim::abort_on_misuse("a communicator blocks");
   return call([&](Machine& state) {
     std::weak_ptr<World>& known = worlds[{id.internal, sizeof(id.internal)}];
     const std::shared_ptr<World> world = known.expired() ? std::make_shared<World>() : known.lock();

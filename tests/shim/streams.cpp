@@ -10,7 +10,7 @@ cudaError_t shim::launch(const cudaLaunchConfig_t& config, const void* kernel,
                          std::function<void()> thread) {
   const unsigned threads = config.blockDim.x;
   if (config.gridDim.x == 0 || config.gridDim.x > INT32_MAX || threads == 0 ||
-      threads > kMostThreads || threads % 32 != 0 || config.dynamicSmemBytes > kSharedBytes) {
+      threads > kMaxThreads || threads % 32 != 0 || config.dynamicSmemBytes > kSharedBytes) {
     return cudaErrorInvalidConfiguration;
   }
   const std::lock_guard lock(shim::machine().mutex);
@@ -25,8 +25,8 @@ cudaError_t shim::launch(const cudaLaunchConfig_t& config, const void* kernel,
 
 cudaError_t cudaDeviceSynchronize() {
   return enter([](Machine& state) {
-    for (const auto& line : std::vector(state.lines)) {
-      if (line->gpu == current_gpu()) state.run_until(CUstream_st{line}.end());
+    for (const auto& queue : std::vector(state.queues)) {
+      if (queue->gpu == current_gpu()) state.run_until(CUstream_st{queue}.end());
     }
     return cudaSuccess;
   });
@@ -34,8 +34,8 @@ cudaError_t cudaDeviceSynchronize() {
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
   return enter([&](Machine& state) {
-    state.lines.push_back(std::make_shared<shim::Line>(shim::Line{current_gpu()}));
-    *stream = state.keep(CUstream_st{state.lines.back()});
+    state.queues.push_back(std::make_shared<shim::StreamQueue>(shim::StreamQueue{current_gpu()}));
+    *stream = state.keep(CUstream_st{state.queues.back()});
     return cudaSuccess;
   });
 }
@@ -47,7 +47,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return enter([&](Machine& state) {
-    if (stream->line->captured) shim::forbid("a stream is waited for during its capture");
+    if (stream->queue->captured) shim::abort_on_misuse("a stream is waited for during its capture");
     state.run_until(stream->end());
     return cudaSuccess;
   });
@@ -66,7 +66,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return enter([&](Machine& /*state*/) {
-    if (event->gpu != stream->line->gpu) return cudaErrorInvalidResourceHandle;
+    if (event->gpu != stream->queue->gpu) return cudaErrorInvalidResourceHandle;
     event->mark = stream->end();
     return cudaSuccess;
   });
@@ -89,7 +89,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
   return enter([&](Machine& /*state*/) {
-    stream->line->captured.emplace();
+    stream->queue->captured.emplace();
     return cudaSuccess;
   });
 }
@@ -97,10 +97,10 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*
 // The capture ends even if this fails.
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   const std::lock_guard lock(shim::machine().mutex);
-  auto kernels = std::make_shared<const std::vector<shim::Work>>(stream->line->captured.value());
-  stream->line->captured.reset();
+  auto kernels = std::make_shared<const std::vector<shim::Work>>(stream->queue->captured.value());
+  stream->queue->captured.reset();
   return enter([&](Machine& state) {
-    *graph = state.keep(CUgraph_st{stream->line->gpu, kernels});
+    *graph = state.keep(CUgraph_st{stream->queue->gpu, kernels});
     return cudaSuccess;
   });
 }
@@ -125,7 +125,7 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
-  if (graph->gpu != stream->line->gpu) return cudaErrorInvalidResourceHandle;
+  if (graph->gpu != stream->queue->gpu) return cudaErrorInvalidResourceHandle;
   const std::lock_guard lock(shim::machine().mutex);
   ++shim::counts().replays;
   return shim::queue_kernel(stream, [kernels = graph->kernels] {

@@ -52,31 +52,31 @@ class TileFinder {
 
 /// Returns the number of parts into which to split each tile's keys, so that a few long tiles still
 /// load all workers evenly.
-int64_t context_parts(const op::Attention& attention, const Team& team, Range tokens,
+int64_t context_parts(const op::Attention& attention, const WorkerContext& ctx, Range tokens,
                       int64_t tiles) {
-  const int64_t workers = team.worker.count();
-  const auto room = static_cast<int64_t>(team.call.regions.workspace.bytes / sizeof(float)) /
+  const int64_t workers = ctx.worker.count();
+  const auto room = static_cast<int64_t>(ctx.call.regions.workspace.bytes / sizeof(float)) /
                     partial_floats(attention.layout.value_dim());
   if (tiles >= 4 * workers) return 1;
   int64_t longest = 0;
   for (int64_t row = tokens.begin; row < tokens.end; ++row) {
-    const int64_t position = team.call.token(row).position;
+    const int64_t position = ctx.call.token(row).position;
     longest = std::max(longest, position + 1 - attention.first_visible(position));
   }
   const int64_t even = workers / std::gcd(workers, tiles);
   return std::max<int64_t>(1, std::min({even, room / tiles, 2 * longest / kSplitContext}));
 }
 
-void attend(const op::Attention& attention, const Team& team, Range tokens) {
-  const HostCall& call = team.call;
+void attend(const op::Attention& attention, const WorkerContext& ctx, Range tokens) {
+  const HostCall& call = ctx.call;
   const int64_t value_dim = attention.layout.value_dim();
   const int64_t tiles = TileFinder(attention, call, tokens).count();
-  const int64_t parts = context_parts(attention, team, tokens, tiles);
+  const int64_t parts = context_parts(attention, ctx, tokens, tiles);
   TileFinder finder(attention, call, tokens);
   QueryTile tile;
   if (parts == 1) {
     HWY_ALIGN float partial[partial_floats(kMaxHeadDim)];
-    while (finder.find(team.claim(), tile)) {
+    while (finder.find(ctx.claim(), tile)) {
       const TileAttention work(attention, call, tile);
       work.attend(0, 1, Partial(partial, value_dim));
       work.finish(partial, 1);
@@ -87,14 +87,13 @@ void attend(const op::Attention& attention, const Team& team, Range tokens) {
   const auto partial = [&](int64_t task) {
     return host_address<float>(call.regions.workspace) + task * partial_floats(value_dim);
   };
-  for (int64_t task = team.claim(); finder.find(task / parts, tile); task = team.claim()) {
+  for (int64_t task = ctx.claim(); finder.find(task / parts, tile); task = ctx.claim()) {
     TileAttention(attention, call, tile)
         .attend(task % parts, parts, Partial(partial(task), value_dim));
   }
-  team.worker.barrier();
+  ctx.worker.barrier();
   TileFinder merger(attention, call, tokens);
-  for (int64_t index = team.worker.index(); merger.find(index, tile);
-       index += team.worker.count()) {
+  for (int64_t index = ctx.worker.index(); merger.find(index, tile); index += ctx.worker.count()) {
     TileAttention(attention, call, tile).finish(partial(index * parts), parts);
   }
 }

@@ -18,10 +18,10 @@ struct QueryTile {
 /// A tile's unnormalized attention result over part of its keys. `partial_floats` gives its size.
 struct Partial {
   Partial(float* memory, int64_t head_dim)
-      : sums(memory), peaks(memory + kQueryTile * head_dim), totals(peaks + kQueryTile) {}
+      : sums(memory), max_scores(memory + kQueryTile * head_dim), totals(max_scores + kQueryTile) {}
 
   float* sums;
-  float* peaks;
+  float* max_scores;
   float* totals;
 };
 
@@ -100,16 +100,16 @@ class TileAttention {
       return Partial(partials + index * partial_floats(value_dim_), value_dim_);
     };
     for (int64_t row = 0; row < tile_.queries.size(); ++row) {
-      float peak = sink(row);
-      for (int64_t p = 0; p < parts; ++p) peak = std::max(peak, part(p).peaks[row]);
-      float total = attention_.sinks ? std::exp(sink(row) - peak) : 0;
+      float max_score = sink(row);
+      for (int64_t p = 0; p < parts; ++p) max_score = std::max(max_score, part(p).max_scores[row]);
+      float total = attention_.sinks ? std::exp(sink(row) - max_score) : 0;
       for (int64_t p = 0; p < parts; ++p)
-        total += part(p).totals[row] * std::exp(part(p).peaks[row] - peak);
+        total += part(p).totals[row] * std::exp(part(p).max_scores[row] - max_score);
 
       float* out = host_row(attention_.out, token(row)) + head(row) * value_dim_;
       std::fill_n(out, value_dim_, 0.0F);
       for (int64_t p = 0; p < parts; ++p) {
-        const float weight = std::exp(part(p).peaks[row] - peak) / total;
+        const float weight = std::exp(part(p).max_scores[row] - max_score) / total;
         const float* sums = part(p).sums + row * value_dim_;
         for_each_vector(value_dim_, [&](auto d, int64_t i) HWY_ATTR {
           hn::StoreU(hn::MulAdd(hn::LoadU(d, sums + i), hn::Set(d, weight), hn::LoadU(d, out + i)),
@@ -140,7 +140,7 @@ class TileAttention {
     HWY_ALIGN Scores scores;
     const std::byte* pages[2 * kSpanPages];  // The pages of this span and the next.
     const int64_t head_dim = head_dim_;
-    const bool is_latent = attention_.layout.latent_dim > 0;
+    const bool is_mla = attention_.layout.latent_dim > 0;
     if (keys.empty()) return begin(queries, partial);
     find_pages(keys, pages + kSpanPages);
     begin(queries, partial);
@@ -153,14 +153,14 @@ class TileAttention {
         const auto* stored = reinterpret_cast<const Stored*>(pages[page]);
         // Pages are not contiguous. The pass over the keys prefetches their values, and the pass
         // over the values prefetches the keys of the next span.
-        const Stored* ahead = is_latent ? reinterpret_cast<const Stored*>(pages[page + 1])
-                                        : stored + head_dim * kPageTokens;
+        const Stored* ahead = is_mla ? reinterpret_cast<const Stored*>(pages[page + 1])
+                                     : stored + head_dim * kPageTokens;
         score<Rows>(queries, stored, ahead, &scores[0][page * kPageTokens]);
       }
-      weigh(span, pages, scores, partial);
+      softmax_span(span, pages, scores, partial);
 
-      if (is_latent) {
-        add_latents<Rows, Stored>(span.size(), pages, scores, partial);
+      if (is_mla) {
+        add_mla_values<Rows, Stored>(span.size(), pages, scores, partial);
         continue;
       }
       int64_t column = 0;
@@ -207,7 +207,7 @@ class TileAttention {
       });
       std::fill_n(partial.sums + row * value_dim_, value_dim_, 0.0F);
       // The start is finite, so that a span with no visible key gets zero weights instead of NaN.
-      partial.peaks[row] = std::numeric_limits<float>::lowest();
+      partial.max_scores[row] = std::numeric_limits<float>::lowest();
       partial.totals[row] = 0;
     }
   }
@@ -225,9 +225,9 @@ class TileAttention {
 
   /// Turns a span's scores into softmax weights, and rescales the sums of earlier spans to the new
   /// maximum.
-  HWY_NOINLINE void weigh(Range span, const std::byte* const* pages, Scores& scores,
-                          const Partial& partial) const {
-    constexpr float kHidden = -std::numeric_limits<float>::infinity();
+  HWY_NOINLINE void softmax_span(Range span, const std::byte* const* pages, Scores& scores,
+                                 const Partial& partial) const {
+    constexpr float kMaskedScore = -std::numeric_limits<float>::infinity();
     const Floats d;
     const int64_t keys = round_up(span.size(), kPageTokens);
     for (int64_t row = 0; row < tile_.queries.size(); ++row) {
@@ -242,10 +242,10 @@ class TileAttention {
       const auto slot = [&](int64_t key) {
         return weights + std::clamp<int64_t>(key - span.begin, 0, keys);
       };
-      std::fill(weights, slot(attention_.first_visible(position(row))), kHidden);
-      std::fill(slot(position(row) + 1), weights + keys, kHidden);
+      std::fill(weights, slot(attention_.first_visible(position(row))), kMaskedScore);
+      std::fill(slot(position(row) + 1), weights + keys, kMaskedScore);
 
-      Vector largest = hn::Set(d, partial.peaks[row]);
+      Vector largest = hn::Set(d, partial.max_scores[row]);
       for (int64_t key = 0; key < keys; key += kLanes)
         largest = hn::Max(largest, hn::Load(d, weights + key));
       largest = hn::MaxOfLanes(d, largest);
@@ -257,13 +257,13 @@ class TileAttention {
       }
       rescale(weights, keys, pages, attention_.layout.value_scales_offset());
 
-      const float fade =
-          hn::GetLane(exponential(d, hn::Sub(hn::Set(d, partial.peaks[row]), largest)));
-      partial.peaks[row] = hn::GetLane(largest);
-      partial.totals[row] = partial.totals[row] * fade + sum_of(d, total);
+      const float decay =
+          hn::GetLane(exponential(d, hn::Sub(hn::Set(d, partial.max_scores[row]), largest)));
+      partial.max_scores[row] = hn::GetLane(largest);
+      partial.totals[row] = partial.totals[row] * decay + sum_of(d, total);
       float* sums = partial.sums + row * value_dim_;
       for_each_vector(value_dim_, [&](auto part, int64_t i) HWY_ATTR {
-        hn::StoreU(hn::Mul(hn::LoadU(part, sums + i), hn::Set(part, fade)), part, sums + i);
+        hn::StoreU(hn::Mul(hn::LoadU(part, sums + i), hn::Set(part, decay)), part, sums + i);
       });
     }
   }
@@ -298,8 +298,8 @@ class TileAttention {
   /// An MLA cache stores its values in the layout of keys, so each sum is a dot product along the
   /// tokens. This computes two columns at a time.
   template <int Rows, typename Stored>
-  HWY_NOINLINE void add_latents(int64_t keys, const std::byte* const* pages, Scores& weights,
-                                const Partial& partial) const {
+  HWY_NOINLINE void add_mla_values(int64_t keys, const std::byte* const* pages, Scores& weights,
+                                   const Partial& partial) const {
     const Floats d;
     const int64_t whole = keys / kLanes * kLanes;
     const auto is_written = hn::FirstN(d, keys - whole);
@@ -313,7 +313,7 @@ class TileAttention {
         const auto at = static_cast<uint64_t>(key);
         const Stored* stored = reinterpret_cast<const Stored*>(pages[at / kPageTokens]) +
                                column * kPageTokens + at % kPageTokens;
-        Vector values[] = {widen(d, stored), widen(d, stored + kPageTokens)};
+        Vector values[] = {upcast(d, stored), upcast(d, stored + kPageTokens)};
         if constexpr (is_last) {
           for (Vector& some : values) some = hn::IfThenElseZero(is_written, some);
         }

@@ -71,11 +71,11 @@ class CpuDevice final : public HostDevice, Timeline {
   }
 
   void read(const File& file, uint64_t offset, const Region& to) override {
-    perform([&] { read_together(*pool_, file, offset, host_bytes(to)); });
+    perform([&] { parallel_read(*pool_, file, offset, host_bytes(to)); });
   }
 
   void copy(Device& source, const Region& from, const Region& to) override {
-    perform([&] { copy_now(source, from, to); });
+    perform([&] { copy_sync(source, from, to); });
   }
 
   Event record(Queue /*queue*/) override { return {this}; }

@@ -19,12 +19,12 @@ HWY_INLINE void load_numbers(const uint8_t* row, int64_t column, hn::Vec<Narrow>
   if constexpr (E == Encoding::e4m3) {
     const hn::Rebind<int16_t, Narrow> half;
     const auto bits = e4m3_as_f16<false>(hn::Twice<decltype(half)>(), codes);
-    numbers[0] = widen_f16(d, hn::LowerHalf(half, bits));
+    numbers[0] = upcast_f16(d, hn::LowerHalf(half, bits));
     // On Zen 3, going through memory is a third faster than extracting the upper half.
     HWY_ALIGN int16_t stored[kPair];
     hn::Store(bits, hn::Twice<decltype(half)>(), stored);
     asm("" : "+m"(stored));
-    numbers[1] = widen_f16(d, hn::Load(half, stored + kHalf));
+    numbers[1] = upcast_f16(d, hn::Load(half, stored + kHalf));
     return;
   }
   SHARDFIT_UNROLLED
@@ -32,7 +32,7 @@ HWY_INLINE void load_numbers(const uint8_t* row, int64_t column, hn::Vec<Narrow>
     const uint8_t* first = codes + i * kHalf * kBits / 8;
     if constexpr (E == Encoding::int8) {
       numbers[i] =
-          hn::Add(widen(d, reinterpret_cast<const int8_t*>(first)), hn::Set(d, zero_of(E)));
+          hn::Add(upcast(d, reinterpret_cast<const int8_t*>(first)), hn::Set(d, zero_of(E)));
     } else if constexpr (kBits == 8) {
       const auto bytes = hn::LoadU(hn::Rebind<uint8_t, Narrow>(), first);
       numbers[i] = hn::ConvertTo(d, hn::PromoteTo(ints, bytes));
@@ -102,12 +102,12 @@ HWY_NOINLINE void dequantize(const Planes& planes, int64_t row, Range columns, f
 /// Dequantizes a whole row and undoes any act-order permutation.
 void dequantize_in_order(const Planes& planes, int64_t row, float* out) {
   const int64_t columns = planes.matrix.columns;
-  if (planes.order == nullptr) return dequantize(planes, row, {0, columns}, out);
+  if (planes.permutation == nullptr) return dequantize(planes, row, {0, columns}, out);
   constexpr int64_t kPiece = 256;
   float piece[kPiece];
   for (int64_t first = 0; first < columns; first += kPiece) {
     const Range stored{first, std::min(first + kPiece, columns)};
     dequantize(planes, row, stored, piece);
-    for (int64_t i = 0; i < stored.size(); ++i) out[planes.order[first + i]] = piece[i];
+    for (int64_t i = 0; i < stored.size(); ++i) out[planes.permutation[first + i]] = piece[i];
   }
 }

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "device/cpu/cpu_device.h"
-#include "device/step_case.h"
+#include "device/selftest/op_test.h"
 #include "quant/cpu_workspace.h"
 
 namespace shardfit::cpu {
@@ -23,80 +23,81 @@ constexpr Matrix quantized(Encoding encoding) {
   return {encoding, 9, 48, {.type = ScaleType::bf16, .group = 32}};
 }
 
-void add_known_answers(StepCase& steps) {
+void add_self_test_ops(OpTest& test) {
   using enum Encoding;
   for (const Encoding encoding : {e4m3, e2m1, int8, uint8, uint4, uint3, uint2}) {
-    steps.linear(quantized(encoding), Epilogue::none, false);
+    test.linear(quantized(encoding), Epilogue::none, false);
     if (!quantizes_input(quantized(encoding), true)) continue;
-    steps.linear(quantized(encoding), Epilogue::none, false, RowKind::tokens, true);
+    test.linear(quantized(encoding), Epilogue::none, false, RowKind::tokens, true);
   }
-  steps.round({}, kWidth);
+  test.fake_quant({}, kWidth);
   // Each encoding tests a different variant of the op, which adds coverage at no cost.
   for (const Encoding encoding : {f32, f16, bf16}) {
-    steps.embed({encoding, 0, kWidth}, false, encoding == f32, encoding == f16 ? 2.5F : 1,
-                {encoding == f32 ? 9 : 0, INT32_MAX});
-    steps.norm(encoding, kWidth, 1, {1e-2F, encoding == f16, encoding == f32}, encoding == f32);
-    steps.linear({encoding, 17, kWidth},
-                 encoding == f16 ? Epilogue::gelu_gate : Epilogue::silu_gate, true);
-    steps.linear({encoding, 5, kWidth}, Epilogue::add, false, RowKind::logits);
+    test.embed({encoding, 0, kWidth}, false, encoding == f32, encoding == f16 ? 2.5F : 1,
+               {encoding == f32 ? 9 : 0, INT32_MAX});
+    test.norm(encoding, kWidth, 1, {1e-2F, encoding == f16, encoding == f32}, encoding == f32);
+    test.linear({encoding, 17, kWidth}, encoding == f16 ? Epilogue::gelu_gate : Epilogue::silu_gate,
+                true);
+    test.linear({encoding, 5, kWidth}, Epilogue::add, false, RowKind::logits);
   }
-  steps.attention({KvEncoding::f32, 1, kHeadDim}, 1, 0, false, {.soft_cap = 3, .sinks = true});
-  steps.attention({KvEncoding::bf16, 1, kHeadDim}, 1, 8, false, {.ring_pages = 1});
-  steps.attention({KvEncoding::int8, 1, kHeadDim}, 1, 0);
-  steps.rope(kHeadDim + 2, 1, 2);
-  steps.attention({KvEncoding::f32, 1, 4, 2}, 1, 0);
-  steps.convolve(Encoding::bf16, 17, 2);
-  steps.delta({1, 1, 5, 17});
+  test.attention({KvEncoding::f32, 1, kHeadDim}, 1, 0, false, {.soft_cap = 3, .sinks = true});
+  test.attention({KvEncoding::bf16, 1, kHeadDim}, 1, 8, false, {.ring_pages = 1});
+  test.attention({KvEncoding::int8, 1, kHeadDim}, 1, 0);
+  test.rope(kHeadDim + 2, 1, 2);
+  test.attention({KvEncoding::f32, 1, 4, 2}, 1, 0);
+  test.causal_conv1d(Encoding::bf16, 17, 2);
+  test.gated_delta_net({1, 1, 5, 17});
 }
 
-constexpr ExpertsCase kExperts[] = {{.gate = {Encoding::f32, 17, 2}, .experts = 2},
-                                    {.gate = {Encoding::f32, 17, 2},
-                                     .experts = 2,
-                                     .interleaved = true,
-                                     .gating = {1.5F, 1.702F, 1}}};
+constexpr MoeTestConfig kMoeCases[] = {{.gate = {Encoding::f32, 17, 2}, .num_experts = 2},
+                                       {.gate = {Encoding::f32, 17, 2},
+                                        .num_experts = 2,
+                                        .interleaved = true,
+                                        .gating = {1.5F, 1.702F, 1}}};
 
 // Adds the kernels that take the same path for any number of tokens, so one token tests them.
-void add_answers_for_one_token(StepCase& steps) {
-  add_known_answers(steps);
-  steps.combine(Epilogue::add, kWidth);
-  steps.forward_rules(18, 2);
+void add_single_token_ops(OpTest& test) {
+  add_self_test_ops(test);
+  test.binary(Epilogue::add, kWidth);
+  test.rowwise_forward_ops(18, 2);
   for (const bool transposed : {false, true}) {
-    steps.head_product({Encoding::bf16, 0, 17}, 1, {0, {0, 17}, transposed});
+    test.per_head_matmul({Encoding::bf16, 0, 17}, 1, {0, {0, 17}, transposed});
   }
-  steps.activate({UnaryOp::Kind::gelu}, kWidth);
-  steps.activate({UnaryOp::Kind::soft_cap, 30}, kWidth);
-  steps.route(kWidth, {.top_k = 2, .renormalized = false});
-  for (const ExpertsCase& experts : kExperts) steps.experts(experts);
-  steps.mix({.gate = {.columns = kWidth}, .experts = 2, .chosen = 3, .elsewhere = 1});
+  test.unary({UnaryOp::Kind::gelu}, kWidth);
+  test.unary({UnaryOp::Kind::soft_cap, 30}, kWidth);
+  test.route(kWidth, {.top_k = 2, .renormalized = false});
+  for (const MoeTestConfig& moe : kMoeCases) test.moe_ffn(moe);
+  test.moe_combine(
+      {.gate = {.columns = kWidth}, .num_experts = 2, .top_k = 3, .remote_experts = 1});
 }
 
-bool is_sound(const Kernels& kernels) {
-  if (!gives_known_answers(*make_cpu_device(kernels, std::make_shared<ThreadPool>(1)), 1)) {
+bool passes_self_test(const Kernels& kernels) {
+  if (!passes_known_answer_tests(*make_cpu_device(kernels, std::make_shared<ThreadPool>(1)), 1)) {
     return false;
   }
   std::vector<float> scores(kWidth);
   scores[17] = 1;
   const double sum = kernels.exponentiate(scores, 1, 2, nullptr);
-  return kernels.find_peak(scores).index == 17 &&
+  return kernels.argmax(scores).index == 17 &&
          std::abs(sum - 1 - (kWidth - 1) * std::exp(-2.0)) < kTolerance;
 }
 
 }  // namespace
 
-bool gives_known_answers(Device& device, int threads) {
+bool passes_known_answer_tests(Device& device, int threads) {
   // Tests one token, and enough tokens for the panel kernels. The matmuls for logits have a row
   // count between the two.
   for (const int64_t tokens : {int64_t{1}, kMaxGemvRows + 1}) {
     const Matrix widest = quantized(Encoding::int8);
     uint64_t shared = tokens * staged_row_bytes(widest, true);
-    for (const ExpertsCase& experts : kExperts) {
-      shared = std::max(shared, moe_workspace_bytes(experts.shape(), 1));
+    for (const MoeTestConfig& moe : kMoeCases) {
+      shared = std::max(shared, moe_workspace_bytes(moe.shape(), 1));
     }
     const uint64_t workspace =
         threads * thread_workspace_bytes(tokens, widest.columns, kHeadDim, 0) + shared;
-    const StepCase::Setup setup{
-        {{3, tokens}}, workspace, tokens == 1 ? add_answers_for_one_token : add_known_answers};
-    if (StepCase::error_on(device, setup) >= kTolerance) return false;
+    const OpTest::Setup setup{
+        {{3, tokens}}, workspace, tokens == 1 ? add_single_token_ops : add_self_test_ops};
+    if (OpTest::error_on(device, setup) >= kTolerance) return false;
   }
   return true;
 }
@@ -109,10 +110,10 @@ std::vector<const Kernels*> runnable_kernels() {
   return kernels;
 }
 
-const Kernels& first_sound(const std::vector<const Kernels*>& candidates,
-                           const Reporter& reporter) {
+const Kernels& first_passing(const std::vector<const Kernels*>& candidates,
+                             const Reporter& reporter) {
   for (const Kernels* kernels : candidates) {
-    if (is_sound(*kernels)) return *kernels;
+    if (passes_self_test(*kernels)) return *kernels;
     reporter.warn(fmt::format("the {} kernels give wrong answers on this CPU, and are not used",
                               kernels->isa));
   }
@@ -123,11 +124,11 @@ const Kernels& choose_kernels(const Reporter& reporter) {
   const std::vector<const Kernels*> runnable = runnable_kernels();
   if (runnable.empty()) fail<Error>("this CPU has none of AVX-512, AVX2, SSE4 and NEON");
   const std::optional<std::string> forced = environment("SHARDFIT_ISA");
-  if (!forced) return first_sound(runnable, reporter);
+  if (!forced) return first_passing(runnable, reporter);
 
   std::vector<std::string> names;
   for (const Kernels* kernels : runnable) {
-    if (kernels->isa == ascii_lower(*forced)) return first_sound({kernels}, reporter);
+    if (kernels->isa == ascii_lower(*forced)) return first_passing({kernels}, reporter);
     names.emplace_back(kernels->isa);
   }
   fail("SHARDFIT_ISA is {}, but this CPU runs only {}", quote(*forced), join(names, ", "));

@@ -9,11 +9,11 @@
 #include <numeric>
 
 #include "device/cpu/targets.h"
-#include "device/host_experts.h"
+#include "device/host_fake_quant.h"
 #include "device/host_lanes.h"
-#include "device/host_rounding.h"
-#include "device/rule_formulas.h"
-#include "device/step_formulas.h"
+#include "device/host_moe.h"
+#include "device/rowwise_forward.h"
+#include "device/rowwise_training.h"
 #include "quant/cpu_workspace.h"
 #include "quant/half.h"
 
@@ -28,16 +28,16 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardfit::cpu::HWY_NAMESPACE {
 
-// These are defined in device/cpu/rounded.cpp.
-void round_input(const op::Linear& linear, const Team& team, Range rows);
-void multiply_rounded(const op::Linear& linear, const Team& team);
+// These are defined in device/cpu/integer_matmul.cpp.
+void quantize_input(const op::Linear& linear, const WorkerContext& ctx, Range rows);
+void integer_matmul(const op::Linear& linear, const WorkerContext& ctx);
 
 namespace {
 
 // Each part builds on those above it.
 #include "device/cpu/simd-inl.h"
 
-#include "device/cpu/product-inl.h"
+#include "device/cpu/matmul-inl.h"
 #include "device/cpu/scales-inl.h"
 
 #include "device/cpu/dequantize-inl.h"
@@ -46,25 +46,32 @@ namespace {
 #include "device/cpu/rowwise-inl.h"
 
 #include "device/cpu/attention-inl.h"
+#include "device/cpu/gemm-inl.h"
 #include "device/cpu/linear-inl.h"
-#include "device/cpu/multiply-inl.h"
 
-#include "device/cpu/head_product-inl.h"
+#include "device/cpu/per_head_matmul-inl.h"
 
 #include "device/cpu/recurrence-inl.h"
 
-#include "device/cpu/rules-inl.h"
 #include "device/cpu/sampling-inl.h"
+#include "device/cpu/vector_lanes-inl.h"
 
 constexpr const char* kIsa = HWY_TARGET == HWY_AVX3   ? "avx512"
                              : HWY_TARGET == HWY_AVX2 ? "avx2"
                              : HWY_TARGET == HWY_SSE4 ? "sse4"
                                                       : "neon";
 
-constexpr Kernels kKernels = {kIsa,      HWY_TARGET,   embed,    norm,           round,    rope,
-                              combine,   mix,          activate, gate,           follow,   stage,
-                              linear,    attend,       multiply, multiply_heads, convolve, recur,
-                              find_peak, exponentiate, scan};
+constexpr Kernels kKernels = {kIsa,          HWY_TARGET,
+                              embed,         norm,
+                              fake_quant,    rope,
+                              binary,        moe_combine,
+                              unary,         gate,
+                              run_rowwise,   stage,
+                              linear,        attend,
+                              gemm,          per_head_matmul,
+                              causal_conv1d, gated_delta_net,
+                              argmax,        exponentiate,
+                              scan};
 
 }  // namespace
 }  // namespace shardfit::cpu::HWY_NAMESPACE

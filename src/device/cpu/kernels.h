@@ -13,7 +13,7 @@
 namespace shardfit::cpu {
 
 /// What one worker needs to take part in an op.
-struct Team {
+struct WorkerContext {
   const HostCall& call;
   const ThreadPool::Worker& worker;
   std::atomic<int64_t>& claimed;  ///< Number of tasks claimed so far. It starts at zero.
@@ -26,7 +26,7 @@ struct Team {
   int64_t claim() const { return claimed.fetch_add(1, std::memory_order_relaxed); }
 };
 
-struct Peak {
+struct ArgMax {
   int64_t index = 0;  ///< Index of the first maximum.
   bool all_finite = true;
 };
@@ -37,32 +37,32 @@ struct Kernels {
   int64_t highway_target;
 
   // One worker calls each of these kernels for its own rows.
-  void (*embed)(const op::Embed&, const HostCall&, Range rows);
+  void (*embed)(const op::Embedding&, const HostCall&, Range rows);
   void (*norm)(const op::Norm&, const HostCall&, Range rows);
-  void (*round)(const op::Round&, const HostCall&, Range rows);
+  void (*fake_quant)(const op::FakeQuant&, const HostCall&, Range rows);
   void (*rope)(const op::Rope&, const HostCall&, Range rows);
-  void (*combine)(const op::Combine&, const HostCall&, Range rows);
-  void (*mix)(const op::Mix&, const HostCall&, Range rows);
+  void (*binary)(const op::Binary&, const HostCall&, Range rows);
+  void (*moe_combine)(const op::MoeCombine&, const HostCall&, Range rows);
   /// `values` is a range of flat indices across the rows.
-  void (*activate)(const op::Activate&, Range values);
+  void (*unary)(const op::Unary&, Range values);
   /// Applies a GLU. If `ups` is null, the ups are interleaved in `gates`. Otherwise `out` may be
   /// `gates`.
   void (*gate)(const GluParams&, const float* gates, const float* ups, float* out, int64_t count);
-  void (*follow)(const rule::Any&, Range rows);
+  void (*run_rowwise)(const rowwise::Any&, Range rows);
   /// Quantizes or permutes the input of a matmul whose `staged_row_bytes` is nonzero.
-  void (*stage)(const op::Linear&, const Team&, Range rows);
+  void (*stage)(const op::Linear&, const WorkerContext&, Range rows);
 
   // All workers call these together.
-  void (*linear)(const op::Linear&, const Team&);
+  void (*linear)(const op::Linear&, const WorkerContext&);
   /// The keys and values of these tokens must already be in the KV cache.
-  void (*attend)(const op::Attention&, const Team&, Range tokens);
-  void (*multiply)(const op::Multiply&, const Team&);
-  void (*multiply_heads)(const op::HeadProduct&, const Team&);
-  void (*convolve)(const op::Convolve&, const Team&);
-  void (*recur)(const op::Delta&, const Team&);
+  void (*attend)(const op::Attention&, const WorkerContext&, Range tokens);
+  void (*gemm)(const op::Gemm&, const WorkerContext&);
+  void (*per_head_matmul)(const op::PerHeadMatmul&, const WorkerContext&);
+  void (*causal_conv1d)(const op::CausalConv1d&, const WorkerContext&);
+  void (*gated_delta_net)(const op::GatedDeltaNet&, const WorkerContext&);
 
   // For sampling.
-  Peak (*find_peak)(std::span<const float> scores);
+  ArgMax (*argmax)(std::span<const float> scores);
   /// Returns the sum of exp((score - shift) * scale), and writes the terms to `weights` unless it
   /// is null.
   double (*exponentiate)(std::span<const float> scores, float shift, float scale, float* weights);

@@ -7,7 +7,7 @@ constexpr int kTileTokens = 6;
 constexpr int kTileVectors = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 4 : 2;
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
 // A panel narrower than this reads its input too often.
-constexpr int64_t kLeastTiles = 2;
+constexpr int64_t kMinTiles = 2;
 static_assert(kTileColumns <= kMaxTileRows);
 
 /// Loads four floats from every fourth row, with one row in each 128-bit block.
@@ -21,7 +21,7 @@ HWY_INLINE hn::Vec<D> load_blocks(D d, const uint8_t* first, int64_t row_bytes) 
   } else if constexpr (std::is_same_v<Stored, float>) {
     return hn::BitCast(d, hn::LoadU(hn::Repartition<uint8_t, D>(), first));
   } else {
-    return widen(d, reinterpret_cast<const Stored*>(first));
+    return upcast(d, reinterpret_cast<const Stored*>(first));
   }
 }
 
@@ -73,44 +73,43 @@ class RowPrefetcher {
 };
 
 /// Returns this worker's part of the workspace.
-inline std::span<std::byte> my_panel(const Team& team) {
-  const Region& workspace = team.call.regions.workspace;
-  const uint64_t each = workspace.bytes / team.worker.count() / kCacheLine * kCacheLine;
-  return {host_address(workspace) + team.worker.index() * each,
+inline std::span<std::byte> worker_panel(const WorkerContext& ctx) {
+  const Region& workspace = ctx.call.regions.workspace;
+  const uint64_t each = workspace.bytes / ctx.worker.count() / kCacheLine * kCacheLine;
+  return {host_address(workspace) + ctx.worker.index() * each,
           std::min(each, kPanelFloats * sizeof(float))};
 }
 
 /// Splits K into equal blocks of at most `most`, and returns their length rounded up to `multiple`.
-constexpr int64_t depth_step(int64_t depth, int64_t most, int64_t multiple) {
-  return round_up(ceil_div(depth, ceil_div(depth, most)), multiple);
+constexpr int64_t k_block_size(int64_t k_size, int64_t most, int64_t multiple) {
+  return round_up(ceil_div(k_size, ceil_div(k_size, most)), multiple);
 }
 
 /// Calls `body(tokens, columns)` for each panel that this worker claims.
 template <class Body>
-HWY_INLINE void for_each_panel(const Product& product, const Team& team, int64_t most_tiles,
-                               const Body& body) {
-  const int64_t workers = team.worker.count();
-  const Range all = team.columns.value_or(Range{0, product.columns});
+HWY_INLINE void for_each_panel(const MatmulArgs& matmul, const WorkerContext& ctx,
+                               int64_t max_tiles, const Body& body) {
+  const int64_t workers = ctx.worker.count();
+  const Range all = ctx.columns.value_or(Range{0, matmul.columns});
   const int64_t tiles = ceil_div(all.size(), kTileColumns);
   // If the weight is too narrow to occupy all workers, they split the tokens too.
   const int64_t token_parts =
-      team.columns ? 1
-                   : std::min(ceil_div(kLeastTiles * workers, tiles), ceil_div(product.tokens, 48));
+      ctx.columns ? 1 : std::min(ceil_div(kMinTiles * workers, tiles), ceil_div(matmul.tokens, 48));
 
   // Panels narrow towards the end, so that all workers finish at about the same time.
-  const int64_t shares = team.columns ? 1 : 2 * workers;
+  const int64_t shares = ctx.columns ? 1 : 2 * workers;
   Range panel_tiles;
   int64_t panels = 0;
-  for (int64_t task = team.claim();; task = team.claim()) {
+  for (int64_t task = ctx.claim();; task = ctx.claim()) {
     for (; panels <= task / token_parts; ++panels) {
       const int64_t left = tiles - panel_tiles.end;
       if (left == 0) return;
-      const int64_t width = std::min({left, most_tiles, std::max(kLeastTiles, left / shares)});
+      const int64_t width = std::min({left, max_tiles, std::max(kMinTiles, left / shares)});
       panel_tiles = {panel_tiles.end, panel_tiles.end + width};
     }
     const Range columns{all.begin + panel_tiles.begin * kTileColumns,
                         std::min(all.begin + panel_tiles.end * kTileColumns, all.end)};
-    body(even_part(product.tokens, kTileTokens, task % token_parts, token_parts), columns);
+    body(even_part(matmul.tokens, kTileTokens, task % token_parts, token_parts), columns);
   }
 }
 
@@ -144,22 +143,22 @@ HWY_INLINE void multiply_strip(const Multiply& multiply, int64_t token, int64_t 
 /// Multiplies tokens by a panel. The callback `multiply(count, first token, tile, out, out_stride,
 /// accumulate)` computes one register tile.
 template <class Multiply>
-void multiply_panel(const op::Linear& linear, const Product& product, Range tokens, Range columns,
-                    Range depth, const Multiply& multiply) {
-  const bool is_last = depth.end == product.depth;
+void multiply_panel(const op::Linear& linear, const MatmulArgs& matmul, Range tokens, Range columns,
+                    Range k_range, const Multiply& multiply) {
+  const bool is_last = k_range.end == matmul.k_size;
   for (int64_t token = tokens.begin; token < tokens.end; token += kTileTokens) {
     const Range strip{token, std::min(token + kTileTokens, tokens.end)};
-    float* out = product.out + token * product.out_stride + columns.begin;
+    float* out = matmul.out + token * matmul.out_stride + columns.begin;
     // Output rows are far apart, so the hardware prefetcher does not predict them.
-    prefetch_strip(out, product.out_stride, columns.size(), depth.begin > 0 ? 1 : 0);
+    prefetch_strip(out, matmul.out_stride, columns.size(), k_range.begin > 0 ? 1 : 0);
     if (is_last && linear.epilogue != Epilogue::none) {
       prefetch_strip(host_row(linear.other, token) + linear.first_column + columns.begin,
-                     product.out_stride, columns.size(), 0);
+                     matmul.out_stride, columns.size(), 0);
     }
     with_constant<kTileTokens>(strip.size(), [&](auto count) HWY_ATTR {
-      multiply_strip<count()>(multiply, token, columns.size(), out, product.out_stride,
-                              depth.begin > 0);
+      multiply_strip<count()>(multiply, token, columns.size(), out, matmul.out_stride,
+                              k_range.begin > 0);
     });
-    if (is_last) finish(linear, strip, columns);
+    if (is_last) apply_bias_and_epilogue(linear, strip, columns);
   }
 }

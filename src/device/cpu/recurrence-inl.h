@@ -1,29 +1,30 @@
 // Kernels for the layers with recurrent state: the causal convolution and the gated delta rule.
 
-constexpr int64_t kConvolvedColumns = 256;
+constexpr int64_t kConvColumns = 256;
 
-void convolve(const op::Convolve& convolution, const Team& team) {
-  const int64_t taps = convolution.taps();
-  const Range mine = team.worker.share(convolution.out.width, kCacheLine / sizeof(float));
-  HWY_ALIGN float by_age[DeltaNetShape::kMaxConvTaps][kConvolvedColumns];
-  for (int64_t first = mine.begin; first < mine.end; first += kConvolvedColumns) {
-    const int64_t columns = std::min(kConvolvedColumns, mine.end - first);
-    float piece[kConvolvedColumns * DeltaNetShape::kMaxConvTaps];
-    with_stored(convolution.weight, [&](const auto* stored) HWY_ATTR {
-      scale_row(stored + first * taps, 1, piece, columns * taps);
-      for (int64_t age = 0; age < taps; ++age) {
-        for (int64_t i = 0; i < columns; ++i) by_age[age][i] = piece[(i + 1) * taps - 1 - age];
+void causal_conv1d(const op::CausalConv1d& conv, const WorkerContext& ctx) {
+  const int64_t kernel_size = conv.kernel_size();
+  const Range mine = ctx.worker.share(conv.out.width, kCacheLine / sizeof(float));
+  HWY_ALIGN float by_age[DeltaNetShape::kMaxConvTaps][kConvColumns];
+  for (int64_t first = mine.begin; first < mine.end; first += kConvColumns) {
+    const int64_t columns = std::min(kConvColumns, mine.end - first);
+    float piece[kConvColumns * DeltaNetShape::kMaxConvTaps];
+    with_stored(conv.weight, [&](const auto* stored) HWY_ATTR {
+      scale_row(stored + first * kernel_size, 1, piece, columns * kernel_size);
+      for (int64_t age = 0; age < kernel_size; ++age) {
+        for (int64_t i = 0; i < columns; ++i)
+          by_age[age][i] = piece[(i + 1) * kernel_size - 1 - age];
       }
     });
-    for (int64_t row = 0; row < team.call.launch.tokens; ++row) {
-      const TokenRecord& token = team.call.token(row);
-      const int64_t ages = std::min<int64_t>(taps, token.position + 1);
+    for (int64_t row = 0; row < ctx.call.launch.tokens; ++row) {
+      const TokenRecord& token = ctx.call.token(row);
+      const int64_t ages = std::min<int64_t>(kernel_size, token.position + 1);
       float* history[DeltaNetShape::kMaxConvTaps];
       for (int64_t age = 0; age < ages; ++age)
-        history[age] = host_history(convolution, token, age) + first;
-      const float* in = host_row(convolution.in, row) + first;
-      float* out = host_row(convolution.out, row) + first;
-      prefetch(in, Range{0, columns}.shifted(2 * convolution.in.width).scaled(sizeof(float)));
+        history[age] = host_conv_state(conv, token, age) + first;
+      const float* in = host_row(conv.in, row) + first;
+      float* out = host_row(conv.out, row) + first;
+      prefetch(in, Range{0, columns}.shifted(2 * conv.in.width).scaled(sizeof(float)));
       for_each_vector(columns, [&](auto d, int64_t i) HWY_ATTR {
         const auto newest = hn::LoadU(d, in + i);
         auto sum = hn::Mul(newest, hn::LoadU(d, by_age[0] + i));
@@ -45,14 +46,14 @@ class DeltaChunk {
  public:
   static constexpr int64_t kTokens = 2 * kTileTokens;
 
-  DeltaChunk(const op::Delta& delta, int64_t head, float* state)
+  DeltaChunk(const op::GatedDeltaNet& delta, int64_t head, float* state)
       : delta_(delta),
         head_(head),
         state_(state),
         key_dim_(delta.heads.key_dim),
         value_dim_(delta.heads.value_dim),
-        rate_(std::exp(host_value(delta.log_rates, head))),
-        step_bias_(host_value(delta.step_biases, head)) {}
+        rate_(std::exp(host_value(delta.a_log, head))),
+        dt_bias_(host_value(delta.dt_bias, head)) {}
 
   void run(Range rows) {
     rows_ = rows;
@@ -69,8 +70,8 @@ class DeltaChunk {
   // Rows are padded so that they do not map to the same CPU cache sets.
   static constexpr int64_t kStride = DeltaNetShape::kMaxKeyDim + 16;
 
-  float* key(int64_t token) { return probes_[2 * token]; }
-  float* query(int64_t token) { return probes_[2 * token + 1]; }
+  float* key(int64_t token) { return keys_and_queries_[2 * token]; }
+  float* query(int64_t token) { return keys_and_queries_[2 * token + 1]; }
 
   float dot(const float* a, const float* b) const {
     const Floats d;
@@ -97,11 +98,11 @@ class DeltaChunk {
 
   HWY_NOINLINE void prepare() {
     // Flushes tiny factors to zero, because subnormals are slow.
-    const auto faded = [](float kept, float fade) {
-      return kept * fade < 1e-18F ? 0 : kept * fade;
+    const auto decayed = [](float retained, float decay) {
+      return retained * decay < 1e-18F ? 0 : retained * decay;
     };
     const int64_t key_head = delta_.heads.key_head_of(head_);
-    float kept[kTokens];  // The fraction of each token's update that remains at token t.
+    float retained[kTokens];  // The fraction of each token's update that remains at token t.
     for (int64_t t = 0; t < rows_.size(); ++t) {
       if (rows_.size() == kTokens) {
         fetch_ahead(delta_.keys, t, Range{key_head, key_head + 1}.scaled(key_dim_));
@@ -110,17 +111,18 @@ class DeltaChunk {
       }
       normalize(delta_.keys, t, 1, key(t));
       normalize(delta_.queries, t, 1 / std::sqrt(static_cast<float>(key_dim_)), query(t));
-      const float step = host_row(delta_.steps, rows_.begin + t)[head_] + step_bias_;
-      const float fade = std::exp(-rate_ * (step > 20 ? step : std::log1p(std::exp(step))));
-      strengths_[t] = 1 / (1 + std::exp(-host_row(delta_.strengths, rows_.begin + t)[head_]));
-      state_kept_[t] = faded(t == 0 ? 1 : state_kept_[t - 1], fade);
+      const float dt = host_row(delta_.dt, rows_.begin + t)[head_] + dt_bias_;
+      const float decay = std::exp(-rate_ * (dt > 20 ? dt : std::log1p(std::exp(dt))));
+      beta_[t] = 1 / (1 + std::exp(-host_row(delta_.beta, rows_.begin + t)[head_]));
+      state_decay_[t] = decayed(t == 0 ? 1 : state_decay_[t - 1], decay);
       for (int64_t s = 0; s <= t; ++s) {
-        kept[s] = s == t ? 1 : faded(kept[s], fade);
-        if (s < t) key_overlaps_[t][s] = kept[s] * dot(key(t), key(s));
-        query_overlaps_[t][s] = kept[s] * dot(query(t), key(s));
+        retained[s] = s == t ? 1 : decayed(retained[s], decay);
+        if (s < t) key_overlaps_[t][s] = retained[s] * dot(key(t), key(s));
+        query_overlaps_[t][s] = retained[s] * dot(query(t), key(s));
       }
     }
-    for (int64_t t = 0; t < rows_.size(); ++t) scale_row(key(t), kept[t], faded_keys_[t], key_dim_);
+    for (int64_t t = 0; t < rows_.size(); ++t)
+      scale_row(key(t), retained[t], decayed_keys_[t], key_dim_);
   }
 
   template <int Vectors, class D>
@@ -139,7 +141,7 @@ class DeltaChunk {
         RegisterTile<2 * pairs(), Vectors, D> tile;
         tile.clear();
         for (int64_t i = 0; i < key_dim; ++i)
-          tile.add_outer(probes_[first] + i, kStride, state + i * stride);
+          tile.add_outer(keys_and_queries_[first] + i, kStride, state + i * stride);
         tile.store(recalled[first], kWidth);
       });
     }
@@ -149,16 +151,17 @@ class DeltaChunk {
       const int64_t at = head_ * stride + column;
       const float* values = host_row(delta_.values, rows_.begin + t) + at;
       float* out = host_row(delta_.out, rows_.begin + t) + at;
-      const auto kept = hn::Set(d, state_kept_[t]);
+      const auto retained = hn::Set(d, state_decay_[t]);
       for (int64_t i = 0; i < kWidth; i += kStep) {
-        auto miss = hn::NegMulAdd(kept, hn::Load(d, recalled[2 * t] + i), hn::LoadU(d, values + i));
-        auto read = hn::Mul(kept, hn::Load(d, recalled[2 * t + 1] + i));
+        auto residual =
+            hn::NegMulAdd(retained, hn::Load(d, recalled[2 * t] + i), hn::LoadU(d, values + i));
+        auto read = hn::Mul(retained, hn::Load(d, recalled[2 * t + 1] + i));
         for (int64_t s = 0; s < t; ++s) {
           const auto earlier = hn::Load(d, written[s] + i);
-          miss = hn::NegMulAdd(hn::Set(d, key_overlaps_[t][s]), earlier, miss);
+          residual = hn::NegMulAdd(hn::Set(d, key_overlaps_[t][s]), earlier, residual);
           read = hn::MulAdd(hn::Set(d, query_overlaps_[t][s]), earlier, read);
         }
-        const auto own = hn::Mul(miss, hn::Set(d, strengths_[t]));
+        const auto own = hn::Mul(residual, hn::Set(d, beta_[t]));
         hn::Store(own, d, written[t] + i);
         hn::StoreU(hn::MulAdd(hn::Set(d, query_overlaps_[t][t]), own, read), d, out + i);
       }
@@ -168,8 +171,8 @@ class DeltaChunk {
       RegisterTile<rows(), Vectors, D> tile;
       tile.load(state + first * stride, stride);
       SHARDFIT_UNROLLED
-      for (auto& sum : tile.sums) sum = hn::Mul(sum, hn::Set(d, state_kept_[tokens - 1]));
-      for (int64_t t = 0; t < tokens; ++t) tile.add_outer(faded_keys_[t] + first, 1, written[t]);
+      for (auto& sum : tile.sums) sum = hn::Mul(sum, hn::Set(d, state_decay_[tokens - 1]));
+      for (int64_t t = 0; t < tokens; ++t) tile.add_outer(decayed_keys_[t] + first, 1, written[t]);
       tile.store(state + first * stride, stride);
     };
     int64_t first = 0;
@@ -177,28 +180,28 @@ class DeltaChunk {
     for (; first < key_dim; ++first) rewrite(first, std::integral_constant<int, 1>());
   }
 
-  const op::Delta& delta_;
+  const op::GatedDeltaNet& delta_;
   int64_t head_;
   float* state_;
   int64_t key_dim_;
   int64_t value_dim_;
   float rate_;
-  float step_bias_;
+  float dt_bias_;
 
   Range rows_;
-  HWY_ALIGN float probes_[2 * kTokens][kStride];
-  HWY_ALIGN float faded_keys_[kTokens][kStride];  // Each key, decayed to the end of the chunk.
-  float strengths_[kTokens];
-  float state_kept_[kTokens];
+  HWY_ALIGN float keys_and_queries_[2 * kTokens][kStride];
+  HWY_ALIGN float decayed_keys_[kTokens][kStride];  // Each key, decayed to the end of the chunk.
+  float beta_[kTokens];
+  float state_decay_[kTokens];
   float key_overlaps_[kTokens][kTokens];
   float query_overlaps_[kTokens][kTokens];
 };
 
-void recur(const op::Delta& delta, const Team& team) {
-  const HostCall& call = team.call;
+void gated_delta_net(const op::GatedDeltaNet& delta, const WorkerContext& ctx) {
+  const HostCall& call = ctx.call;
   const int64_t heads = delta.heads.value_heads;
   const int64_t floats = delta.heads.head_floats();
-  for (int64_t task = team.claim(); task < delta.sequences() * heads; task = team.claim()) {
+  for (int64_t task = ctx.claim(); task < delta.sequences() * heads; task = ctx.claim()) {
     float* state = host_state(delta, task / heads, task % heads);
     DeltaChunk chunk(delta, task % heads, state);
     const auto is_own = [&](int64_t row) {

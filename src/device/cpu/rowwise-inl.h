@@ -5,23 +5,23 @@
 template <typename Stored>
 void scale_row(const Stored* in, float scale, float* out, int64_t count) {
   for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
-    hn::StoreU(hn::Mul(widen(d, in + i), hn::Set(d, scale)), d, out + i);
+    hn::StoreU(hn::Mul(upcast(d, in + i), hn::Set(d, scale)), d, out + i);
   });
 }
 
-void embed(const op::Embed& embed, const HostCall& call, Range rows) {
+void embed(const op::Embedding& embed, const HostCall& call, Range rows) {
   const int64_t width = embed.out.width;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     float* out = host_row(embed.out, row);
-    const int64_t entry = call.table_row(embed, row);
+    const int64_t entry = call.embedding_row(embed, row);
     if (entry < 0) {
       std::fill_n(out, width, 0.0F);
-    } else if (is_quantized(embed.table.matrix.encoding)) {
-      dequantize_in_order(Planes(embed.table), entry, out);
+    } else if (is_quantized(embed.weight.matrix.encoding)) {
+      dequantize_in_order(Planes(embed.weight), entry, out);
       scale_row(out, embed.scale, out, width);
     } else {
-      with_stored(embed.table, [&](const auto* table) HWY_ATTR {
-        scale_row(table + entry * width, embed.scale, out, width);
+      with_stored(embed.weight, [&](const auto* embedding) HWY_ATTR {
+        scale_row(embedding + entry * width, embed.scale, out, width);
       });
     }
   }
@@ -43,7 +43,7 @@ float sum_of_squares(const float* values, int64_t count) {
   return sum;
 }
 
-void take_off_mean(const float* in, float* out, int64_t count) {
+void subtract_mean(const float* in, float* out, int64_t count) {
   Vector sums = hn::Zero(Floats());
   const int64_t whole = count / kLanes * kLanes;
   for (int64_t i = 0; i < whole; i += kLanes) sums = hn::Add(sums, hn::LoadU(Floats(), in + i));
@@ -55,22 +55,23 @@ void take_off_mean(const float* in, float* out, int64_t count) {
 }
 
 void norm(const op::Norm& norm, const HostCall& /*call*/, Range rows) {
-  const int64_t run = norm.weight.matrix.columns;
-  const NormParams form = norm.form;
-  const float offset = form.unit_offset ? 1 : 0;
+  const int64_t norm_size = norm.weight.matrix.columns;
+  const NormParams params = norm.params;
+  const float offset = params.unit_offset ? 1 : 0;
   with_stored(norm.weight, [&](const auto* weight) HWY_ATTR {
     const float* in = host_row(norm.in, rows.begin);
     float* const end = host_row(norm.out, rows.end);
-    for (float* out = host_row(norm.out, rows.begin); out < end; in += run, out += run) {
-      if (form.is_layer_norm) take_off_mean(in, out, run);
-      const float* values = form.is_layer_norm ? out : in;
-      const float mean = sum_of_squares(values, run) / static_cast<float>(run);
-      const float scale = 1 / std::sqrt(mean + form.epsilon);
-      for_each_vector(run, [&](auto d, int64_t i) HWY_ATTR {
+    for (float* out = host_row(norm.out, rows.begin); out < end;
+         in += norm_size, out += norm_size) {
+      if (params.is_layer_norm) subtract_mean(in, out, norm_size);
+      const float* values = params.is_layer_norm ? out : in;
+      const float mean = sum_of_squares(values, norm_size) / static_cast<float>(norm_size);
+      const float scale = 1 / std::sqrt(mean + params.epsilon);
+      for_each_vector(norm_size, [&](auto d, int64_t i) HWY_ATTR {
         const auto unit = hn::Mul(hn::LoadU(d, values + i), hn::Set(d, scale));
-        hn::StoreU(hn::Mul(unit, hn::Add(widen(d, weight + i), hn::Set(d, offset))), d, out + i);
+        hn::StoreU(hn::Mul(unit, hn::Add(upcast(d, weight + i), hn::Set(d, offset))), d, out + i);
       });
-      if (norm.bias) add_bias(*norm.bias, {0, run}, out);
+      if (norm.bias) add_bias(*norm.bias, {0, norm_size}, out);
     }
   });
 }
@@ -84,15 +85,15 @@ HWY_INLINE hn::Vec<D> nearest_e4m3(D d, hn::Vec<D> value) {
   return hn::Sub(hn::Add(value, large), large);
 }
 
-void round(const op::Round& round, const HostCall& call, Range rows) {
-  const bool is_int8 = round.rounding.codes == ActivationQuant::Codes::int8;
-  const int64_t end = rows.end * round.out.width;
-  for (int64_t at = rows.begin * round.out.width; at < end;) {
-    const Range scope = scope_of(round, call, at);
-    const Extremes found = extremes_of(host_row(round.in, 0) + scope.begin, scope.size());
-    const FakeQuantGrid grid = grid_of(round, found.least, found.most);
-    const float* in = host_row(round.in, 0) + at;
-    float* out = host_row(round.out, 0) + at;
+void fake_quant(const op::FakeQuant& fake_quant, const HostCall& call, Range rows) {
+  const bool is_int8 = fake_quant.params.codes == ActivationQuant::Codes::int8;
+  const int64_t end = rows.end * fake_quant.out.width;
+  for (int64_t at = rows.begin * fake_quant.out.width; at < end;) {
+    const Range scope = quant_scope_of(fake_quant, call, at);
+    const MinMax found = min_max_of(host_row(fake_quant.in, 0) + scope.begin, scope.size());
+    const FakeQuantGrid grid = quant_grid_of(fake_quant, found.min, found.max);
+    const float* in = host_row(fake_quant.in, 0) + at;
+    float* out = host_row(fake_quant.out, 0) + at;
     for_each_vector(std::min(scope.end, end) - at, [&](auto d, int64_t i) HWY_ATTR {
       const auto value = hn::LoadU(d, in + i);
       const auto scale = hn::Set(d, grid.scale);
@@ -108,61 +109,61 @@ void round(const op::Round& round, const HostCall& call, Range rows) {
 }
 
 void rope(const op::Rope& rope, const HostCall& /*call*/, Range rows) {
-  const int64_t half = rope.rotated / 2;
+  const int64_t half = rope.rotary_dim / 2;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const float* angles = host_angles(rope, row);
+    const float* cos_sin = host_cos_sin(rope, row);
     for (int64_t head = 0; head < rope.out.width; head += rope.head_dim) {
       const float* in = host_row(rope.in, row) + head;
       float* out = host_row(rope.out, row) + head;
       for_each_vector(half, [&](auto d, int64_t i) HWY_ATTR {
-        const auto cosine = hn::LoadU(d, angles + i);
-        const auto sine = hn::LoadU(d, angles + half + i);
+        const auto cosine = hn::LoadU(d, cos_sin + i);
+        const auto sine = hn::LoadU(d, cos_sin + half + i);
         const auto low = hn::LoadU(d, in + i);
         const auto high = hn::LoadU(d, in + half + i);
         hn::StoreU(hn::NegMulAdd(high, sine, hn::Mul(low, cosine)), d, out + i);
         hn::StoreU(hn::MulAdd(low, sine, hn::Mul(high, cosine)), d, out + half + i);
       });
-      std::copy(in + rope.rotated, in + rope.head_dim, out + rope.rotated);
+      std::copy(in + rope.rotary_dim, in + rope.head_dim, out + rope.rotary_dim);
     }
   }
 }
 
-void combine(const op::Combine& combine, const HostCall& /*call*/, Range rows) {
-  apply_epilogue(combine.epilogue, host_row(combine.other, rows.begin),
-                 host_row(combine.in, rows.begin), host_row(combine.out, rows.begin),
-                 rows.size() * combine.out.width);
+void binary(const op::Binary& binary, const HostCall& /*call*/, Range rows) {
+  apply_epilogue(binary.epilogue, host_row(binary.other, rows.begin),
+                 host_row(binary.in, rows.begin), host_row(binary.out, rows.begin),
+                 rows.size() * binary.out.width);
 }
 
-void mix(const op::Mix& mix, const HostCall& /*call*/, Range rows) {
-  const int64_t width = mix.out.width;
-  const int64_t chosen = mix.in.width / width;
+void moe_combine(const op::MoeCombine& moe_combine, const HostCall& /*call*/, Range rows) {
+  const int64_t width = moe_combine.out.width;
+  const int64_t top_k = moe_combine.in.width / width;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const RoutedExpert* choices = host_choices(mix.choices) + row * chosen;
-    const float* in = host_row(mix.in, row);
-    float* out = host_row(mix.out, row);
+    const RoutedExpert* routed = host_routed(moe_combine.routed) + row * top_k;
+    const float* in = host_row(moe_combine.in, row);
+    float* out = host_row(moe_combine.out, row);
     for_each_vector(width, [&](auto d, int64_t i) HWY_ATTR {
       auto sum = hn::Zero(d);
-      for (int64_t rank = 0; rank < chosen; ++rank) {
-        const RoutedExpert& choice = choices[rank];
-        const auto run = is_elsewhere(choice) ? hn::Zero(d) : hn::LoadU(d, in + rank * width + i);
-        sum = hn::MulAdd(run, hn::Set(d, choice.weight), sum);
+      for (int64_t k = 0; k < top_k; ++k) {
+        const RoutedExpert& entry = routed[k];
+        const auto expert_out = is_remote(entry) ? hn::Zero(d) : hn::LoadU(d, in + k * width + i);
+        sum = hn::MulAdd(expert_out, hn::Set(d, entry.weight), sum);
       }
       hn::StoreU(sum, d, out + i);
     });
   }
 }
 
-void activate(const op::Activate& activate, Range values) {
-  const UnaryOp activation = activate.activation;
-  const float* in = host_row(activate.in, 0) + values.begin;
-  float* out = host_row(activate.out, 0) + values.begin;
-  if (activation.kind == UnaryOp::Kind::scale) {
-    return scale_row(in, activation.factor, out, values.size());
+void unary(const op::Unary& unary, Range values) {
+  const UnaryOp function = unary.function;
+  const float* in = host_row(unary.in, 0) + values.begin;
+  float* out = host_row(unary.out, 0) + values.begin;
+  if (function.kind == UnaryOp::Kind::scale) {
+    return scale_row(in, function.factor, out, values.size());
   }
   for_each_vector(values.size(), [&](auto d, int64_t i) HWY_ATTR {
     const auto x = hn::LoadU(d, in + i);
-    const bool is_gelu = activation.kind == UnaryOp::Kind::gelu;
-    hn::StoreU(is_gelu ? gelu(d, x) : soft_capped(d, x, activation.factor), d, out + i);
+    const bool is_gelu = function.kind == UnaryOp::Kind::gelu;
+    hn::StoreU(is_gelu ? gelu(d, x) : soft_capped(d, x, function.factor), d, out + i);
   });
 }
 

@@ -1,6 +1,6 @@
 // Sampling kernels for one row of logits: argmax, and the exponentials of a softmax.
 
-Peak find_peak(std::span<const float> scores) {
+ArgMax argmax(std::span<const float> scores) {
   const Floats d;
   const int64_t count = std::ssize(scores);
   Vector largest = hn::Set(d, scores.front());
@@ -11,19 +11,19 @@ Peak find_peak(std::span<const float> scores) {
     largest = hn::Max(largest, values);
     zero_if_finite = hn::Or(zero_if_finite, hn::Sub(values, values));
   }
-  float peak = hn::GetLane(hn::MaxOfLanes(d, largest));
+  float max_score = hn::GetLane(hn::MaxOfLanes(d, largest));
   bool all_finite = hn::AllTrue(d, hn::Eq(zero_if_finite, hn::Zero(d)));
   for (; i < count; ++i) {
-    peak = std::max(peak, scores[i]);
+    max_score = std::max(max_score, scores[i]);
     all_finite &= std::isfinite(scores[i]);
   }
 
   i = 0;
   while (i + kLanes < count &&
-         hn::AllFalse(d, hn::Eq(hn::LoadU(d, &scores[i]), hn::Set(d, peak)))) {
+         hn::AllFalse(d, hn::Eq(hn::LoadU(d, &scores[i]), hn::Set(d, max_score)))) {
     i += kLanes;
   }
-  while (i + 1 < count && scores[i] != peak) ++i;
+  while (i + 1 < count && scores[i] != max_score) ++i;
   return {i, all_finite};
 }
 

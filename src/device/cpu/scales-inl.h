@@ -10,7 +10,7 @@ constexpr float zero_of(Encoding encoding) {
 }
 
 /// Returns the value that a difference of 1 between numbers stands for.
-constexpr float worth_of(Encoding encoding) {
+constexpr float unit_value(Encoding encoding) {
   return encoding == Encoding::e4m3 ? 256 : encoding == Encoding::e2m1 ? 0.5F : 1;
 }
 
@@ -26,7 +26,7 @@ HWY_INLINE hn::Vec<D> e4m3_as_f16(D d, const uint8_t* codes) {
 }
 
 template <class D>
-HWY_INLINE hn::Vec<D> widen_f16(D d, hn::Vec<hn::Rebind<int16_t, D>> bits) {
+HWY_INLINE hn::Vec<D> upcast_f16(D d, hn::Vec<hn::Rebind<int16_t, D>> bits) {
   const auto values = hn::PromoteTo(d, hn::BitCast(hn::Rebind<F16, D>(), bits));
   if constexpr (HWY_TARGET != HWY_SSE4) return values;
   // Highway's emulation turns a NaN into a large number.
@@ -34,7 +34,7 @@ HWY_INLINE hn::Vec<D> widen_f16(D d, hn::Vec<hn::Rebind<int16_t, D>> bits) {
 }
 
 template <class D>
-HWY_INLINE hn::Vec<D> widen_e8m0(D d, const uint8_t* codes) {
+HWY_INLINE hn::Vec<D> upcast_e8m0(D d, const uint8_t* codes) {
   const hn::RebindToSigned<D> ints;
   const auto exponent = hn::PromoteTo(ints, hn::LoadU(hn::Rebind<uint8_t, D>(), codes));
   const auto bits = hn::Max(hn::ShiftLeft<23>(exponent), hn::Set(ints, 1 << 22));
@@ -50,8 +50,9 @@ struct Planes {
         codes(host_address<const uint8_t>(weight.region)),
         scales(codes + matrix.offset(Plane::scales)),
         zero_points(matrix.scaling.zero_points ? plane<int8_t>(Plane::zero_points) : nullptr),
-        order(matrix.scaling.act_order ? plane<int32_t>(Plane::permutation) : nullptr),
-        divisor(matrix.scaling.has_global_scale ? plane<float>(Plane::global_scale) : nullptr) {}
+        permutation(matrix.scaling.act_order ? plane<int32_t>(Plane::permutation) : nullptr),
+        global_scale(matrix.scaling.has_global_scale ? plane<float>(Plane::global_scale)
+                                                     : nullptr) {}
 
   template <typename T>
   const T* plane(Plane which) const {
@@ -60,17 +61,17 @@ struct Planes {
 
   /// Converts the scales of a range of blocks. Blocks are numbered in row-major order.
   HWY_NOINLINE void convert_scales(Range blocks, float* out) const {
-    const float worth = worth_of(matrix.encoding);
-    const bool divided = divisor != nullptr;
-    const float by = divided ? *divisor : 1;
+    const float unit = unit_value(matrix.encoding);
+    const bool has_global_scale = global_scale != nullptr;
+    const float by = has_global_scale ? *global_scale : 1;
     const auto each = [&](auto* stored, const auto& load) HWY_ATTR {
       for_each_vector(blocks.size(), [&](auto d, int64_t i) HWY_ATTR {
         auto value = load(d, stored + blocks.begin + i);
-        if (divided) value = hn::Div(value, hn::Set(d, by));
-        hn::StoreU(hn::Mul(value, hn::Set(d, worth)), d, out + i);
+        if (has_global_scale) value = hn::Div(value, hn::Set(d, by));
+        hn::StoreU(hn::Mul(value, hn::Set(d, unit)), d, out + i);
       });
     };
-    const auto plain = [](auto d, const auto* stored) HWY_ATTR { return widen(d, stored); };
+    const auto plain = [](auto d, const auto* stored) HWY_ATTR { return upcast(d, stored); };
     switch (matrix.scaling.type) {
       case ScaleType::f32:
         return each(reinterpret_cast<const float*>(scales), plain);
@@ -81,20 +82,20 @@ struct Planes {
       case ScaleType::e4m3:
         return each(scales, [](auto d, const uint8_t* stored) HWY_ATTR {
           const auto bits = e4m3_as_f16<true>(hn::Rebind<int16_t, decltype(d)>(), stored);
-          return hn::Mul(widen_f16(d, bits), hn::Set(d, worth_of(Encoding::e4m3)));
+          return hn::Mul(upcast_f16(d, bits), hn::Set(d, unit_value(Encoding::e4m3)));
         });
       case ScaleType::e8m0:
         return each(scales,
-                    [](auto d, const uint8_t* stored) HWY_ATTR { return widen_e8m0(d, stored); });
+                    [](auto d, const uint8_t* stored) HWY_ATTR { return upcast_e8m0(d, stored); });
     }
   }
 
   void convert_zeros(Range blocks, float* out) const {
     const float middle = zero_of(matrix.encoding);
-    const float step = 1 / worth_of(matrix.encoding);
+    const float step = 1 / unit_value(matrix.encoding);
     for_each_vector(blocks.size(), [&](auto d, int64_t i) HWY_ATTR {
       const auto point =
-          zero_points != nullptr ? widen(d, zero_points + blocks.begin + i) : hn::Zero(d);
+          zero_points != nullptr ? upcast(d, zero_points + blocks.begin + i) : hn::Zero(d);
       hn::StoreU(hn::MulAdd(point, hn::Set(d, step), hn::Set(d, middle)), d, out + i);
     });
   }
@@ -125,8 +126,8 @@ struct Planes {
   const uint8_t* scales;
   // These are null if the weight lacks the plane.
   const int8_t* zero_points;
-  const int32_t* order;
-  const float* divisor;
+  const int32_t* permutation;
+  const float* global_scale;
 };
 
 /// Caches the float scales and zeros for a stream of consecutive rows. Short rows are converted

@@ -4,7 +4,7 @@
 #include <tuple>
 
 #include "base/overloaded.h"
-#include "device/cpu/experts.h"
+#include "device/cpu/moe.h"
 #include "quant/cpu_workspace.h"
 
 namespace shardfit::cpu {
@@ -24,7 +24,7 @@ struct Access {
 constexpr Region kStaged{Buffer{}, 0, 1};
 
 uint64_t staged_bytes(const op::Linear& linear) {
-  return staged_row_bytes(linear.weight.matrix, linear.may_round);
+  return staged_row_bytes(linear.weight.matrix, linear.quantize_activations);
 }
 
 // Returns whether matmul `b` can reuse the input that was staged for `a`.
@@ -39,20 +39,20 @@ bool shares_staged_input(const op::Linear& a, const op::Linear& b) {
 // Returns the regions that a task reads and writes. Three kinds of op are two tasks, of which the
 // first is a row pass. Attention first stores keys and values, a MoE FFN first groups its tokens,
 // and some matmuls first stage their input.
-Access access_of(const Op& operation, bool rowwise, const Region& workspace) {
+Access access_of(const Op& operation, bool is_row_pass, const Region& workspace) {
   return std::visit(
-      Overloaded{[](const op::Embed& embed) {
+      Overloaded{[](const op::Embedding& embed) {
                    return Access{{}, {embed.out.region}};
                  },
                  [&](const op::Linear& linear) {
-                   if (rowwise) return Access{{linear.in.region}, {kStaged}};
+                   if (is_row_pass) return Access{{linear.in.region}, {kStaged}};
                    // Each worker has its own panel, so in the workspace matmuls conflict only with
                    // attention.
                    const Region in = staged_bytes(linear) > 0 ? kStaged : linear.in.region;
                    return Access{{in, linear.other.region, workspace}, {linear.out.region}};
                  },
                  [&](const op::Attention& a) {
-                   if (rowwise) return Access{{a.keys.region, a.values.region}, {a.cache}};
+                   if (is_row_pass) return Access{{a.keys.region, a.values.region}, {a.cache}};
                    // With a ring buffer, this task also stores every slice after the first.
                    if (a.ring_pages > 0) {
                      return Access{{a.queries.region, a.keys.region, a.values.region},
@@ -60,41 +60,42 @@ Access access_of(const Op& operation, bool rowwise, const Region& workspace) {
                    }
                    return Access{{a.queries.region, a.cache}, {a.out.region, workspace}};
                  },
-                 [&](const op::Experts& e) {
-                   if (rowwise) return Access{{e.in.region, e.choices.region}, {kStaged}};
+                 [&](const op::MoeFfn& e) {
+                   if (is_row_pass) return Access{{e.in.region, e.routed.region}, {kStaged}};
                    return Access{{e.in.region, workspace}, {e.out.region, kStaged}};
                  },
-                 [](const op::Convolve& c) {
-                   return Access{{c.in.region}, {c.out.region, c.history}};
+                 [](const op::CausalConv1d& c) {
+                   return Access{{c.in.region}, {c.out.region, c.conv_state}};
                  },
-                 [](const op::Delta& d) {
-                   return Access{{d.queries.region, d.keys.region, d.values.region, d.steps.region,
-                                  d.strengths.region},
+                 [](const op::GatedDeltaNet& d) {
+                   return Access{{d.queries.region, d.keys.region, d.values.region, d.dt.region,
+                                  d.beta.region},
                                  {d.out.region, d.states}};
                  },
-                 [](const op::EachRow& each) {
+                 [](const op::Rowwise& each) {
                    return Access{{each.in.region, each.other.region}, {each.out.region}};
                  },
-                 [](const op::Mix& mix) {
-                   return Access{{mix.in.region, mix.choices.region}, {mix.out.region}};
+                 [](const op::MoeCombine& mix) {
+                   return Access{{mix.in.region, mix.routed.region}, {mix.out.region}};
                  },
-                 [](const op::Combine& c) {
+                 [](const op::Binary& c) {
                    return Access{{c.other.region, c.in.region}, {c.out.region}};
                  },
-                 [](const op::Multiply& /*product*/) { return Access{.is_unknown = true}; },
-                 [](const rule::Any& /*rule*/) { return Access{.is_unknown = true}; },
+                 [](const op::Gemm& /*product*/) { return Access{.is_unknown = true}; },
+                 [](const rowwise::Any& /*rule*/) { return Access{.is_unknown = true}; },
                  [](const op::Discard& /*discard*/) { return Access{}; },
-                 [](const auto& unary) {
-                   return Access{{unary.in.region}, {unary.out.region}};
+                 [](const auto& simple_op) {
+                   return Access{{simple_op.in.region}, {simple_op.out.region}};
                  }},
       operation);
 }
 
 // Returns whether even a single row is worth splitting among all workers. That includes unary ops,
 // because a row of logits is long.
-bool shares_its_rows(const Op& operation) {
+bool splits_within_rows(const Op& operation) {
   return has_own_sizes(operation) ||
-         holds_any<op::Linear, op::Activate, op::HeadProduct, op::Convolve, op::Delta>(operation);
+         holds_any<op::Linear, op::Unary, op::PerHeadMatmul, op::CausalConv1d, op::GatedDeltaNet>(
+             operation);
 }
 
 bool overlap(const std::vector<Region>& some, const std::vector<Region>& others) {
@@ -121,29 +122,30 @@ void store_rows(const op::Attention& attention, const HostCall& call, Range rows
 }
 
 // A ring buffer has limited room beside the sliding window, so a long call is processed in slices.
-void attend_in_slices(const Kernels& kernels, const op::Attention& attention, const Team& team) {
-  const int64_t tokens = team.call.launch.tokens;
-  for (int64_t first = 0; first < tokens; first += attention.tokens_at_once()) {
-    const Range slice{first, std::min(first + attention.tokens_at_once(), tokens)};
+void attend_in_slices(const Kernels& kernels, const op::Attention& attention,
+                      const WorkerContext& ctx) {
+  const int64_t tokens = ctx.call.launch.tokens;
+  for (int64_t first = 0; first < tokens; first += attention.max_slice_tokens()) {
+    const Range slice{first, std::min(first + attention.max_slice_tokens(), tokens)};
     if (first > 0) {
-      team.worker.barrier();
-      const Range mine = team.worker.share(slice.size());
-      store_rows(attention, team.call, {first + mine.begin, first + mine.end});
-      if (team.worker.index() == 0) team.claimed.store(0, std::memory_order_relaxed);
-      team.worker.barrier();
+      ctx.worker.barrier();
+      const Range mine = ctx.worker.share(slice.size());
+      store_rows(attention, ctx.call, {first + mine.begin, first + mine.end});
+      if (ctx.worker.index() == 0) ctx.claimed.store(0, std::memory_order_relaxed);
+      ctx.worker.barrier();
     }
-    kernels.attend(attention, team, slice);
+    kernels.attend(attention, ctx, slice);
   }
 }
 
-void select_rows(const op::Select& select, const HostCall& call, Range rows) {
+void gather_rows(const op::GatherRows& gather, const HostCall& call, Range rows) {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    std::copy_n(host_row(select.in, call.output_token(row)), select.out.width,
-                host_row(select.out, row));
+    std::copy_n(host_row(gather.in, call.output_token(row)), gather.out.width,
+                host_row(gather.out, row));
   }
 }
 
-void copy_rows(const op::Copy& copy, Range rows) {
+void copy_rows(const op::CopyColumns& copy, Range rows) {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     float* out = host_row(copy.out, row);
     float* filled = out;
@@ -155,51 +157,57 @@ void copy_rows(const op::Copy& copy, Range rows) {
   }
 }
 
-void perform(const Kernels& kernels, const Op& operation, bool rowwise, const Team& team) {
-  const HostCall& call = team.call;
+void perform(const Kernels& kernels, const Op& operation, bool is_row_pass,
+             const WorkerContext& ctx) {
+  const HostCall& call = ctx.call;
   const auto share = [&](int64_t rows) {
-    if (call.launch.tokens > kFewRows) return team.worker.share(rows);
-    return Range{0, team.worker.index() == 0 ? rows : 0};
+    if (call.launch.tokens > kFewRows) return ctx.worker.share(rows);
+    return Range{0, ctx.worker.index() == 0 ? rows : 0};
   };
   const auto mine = [&](const Operand& out) { return share(call.rows(out)); };
   std::visit(
-      Overloaded{
-          [&](const op::Embed& embed) { kernels.embed(embed, call, mine(embed.out)); },
-          [&](const op::Norm& norm) { kernels.norm(norm, call, mine(norm.out)); },
-          [&](const op::Round& round) { kernels.round(round, call, mine(round.out)); },
-          [&](const op::Rope& rope) { kernels.rope(rope, call, mine(rope.out)); },
-          [&](const op::Combine& combine) { kernels.combine(combine, call, mine(combine.out)); },
-          [&](const op::Select& select) { select_rows(select, call, mine(select.out)); },
-          [&](const op::Copy& copy) { copy_rows(copy, mine(copy.out)); },
-          [&](const op::Linear& linear) {
-            if (call.rows(linear.out) == 0) return;
-            rowwise ? kernels.stage(linear, team, mine(linear.out)) : kernels.linear(linear, team);
-          },
-          [&](const op::Attention& attention) {
-            if (!rowwise) return attend_in_slices(kernels, attention, team);
-            store_rows(attention, call,
-                       share(std::min(call.launch.tokens, attention.tokens_at_once())));
-          },
-          [&](const op::Activate& activate) {
-            kernels.activate(activate,
-                             team.worker.share(call.rows(activate.out) * activate.out.width, 16));
-          },
-          [&](const op::Route& route) { route_rows(kernels, route, mine(route.out)); },
-          [&](const op::Experts& experts) {
-            if (call.rows(experts.out) == 0) return;
-            if (!rowwise) return run_experts(kernels, experts, team);
-            if (team.worker.index() == 0) group_by_expert(kernels, experts, team);
-          },
-          [&](const op::Mix& mix) { kernels.mix(mix, call, mine(mix.out)); },
-          [&](const op::Multiply& product) { kernels.multiply(product, team); },
-          [&](const op::HeadProduct& product) { kernels.multiply_heads(product, team); },
-          [&](const op::Convolve& convolution) { kernels.convolve(convolution, team); },
-          [&](const op::Delta& delta) { kernels.recur(delta, team); },
-          [&](const op::EachRow& each) {
-            kernels.follow(each.for_one, mine(each.out).scaled(rule::rows_of(each.for_one)));
-          },
-          [&](const rule::Any& any) { kernels.follow(any, team.worker.share(rule::rows_of(any))); },
-          [](const op::Discard& /*discard*/) {}},
+      Overloaded{[&](const op::Embedding& embed) { kernels.embed(embed, call, mine(embed.out)); },
+                 [&](const op::Norm& norm) { kernels.norm(norm, call, mine(norm.out)); },
+                 [&](const op::FakeQuant& fake_quant) {
+                   kernels.fake_quant(fake_quant, call, mine(fake_quant.out));
+                 },
+                 [&](const op::Rope& rope) { kernels.rope(rope, call, mine(rope.out)); },
+                 [&](const op::Binary& binary) { kernels.binary(binary, call, mine(binary.out)); },
+                 [&](const op::GatherRows& gather) { gather_rows(gather, call, mine(gather.out)); },
+                 [&](const op::CopyColumns& copy) { copy_rows(copy, mine(copy.out)); },
+                 [&](const op::Linear& linear) {
+                   if (call.rows(linear.out) == 0) return;
+                   is_row_pass ? kernels.stage(linear, ctx, mine(linear.out))
+                               : kernels.linear(linear, ctx);
+                 },
+                 [&](const op::Attention& attention) {
+                   if (!is_row_pass) return attend_in_slices(kernels, attention, ctx);
+                   store_rows(attention, call,
+                              share(std::min(call.launch.tokens, attention.max_slice_tokens())));
+                 },
+                 [&](const op::Unary& unary_op) {
+                   kernels.unary(unary_op, ctx.worker.share(
+                                               call.rows(unary_op.out) * unary_op.out.width, 16));
+                 },
+                 [&](const op::Route& route) { route_rows(kernels, route, mine(route.out)); },
+                 [&](const op::MoeFfn& moe) {
+                   if (call.rows(moe.out) == 0) return;
+                   if (!is_row_pass) return run_moe_ffn(kernels, moe, ctx);
+                   if (ctx.worker.index() == 0) group_by_expert(kernels, moe, ctx);
+                 },
+                 [&](const op::MoeCombine& mix) { kernels.moe_combine(mix, call, mine(mix.out)); },
+                 [&](const op::Gemm& matmul) { kernels.gemm(matmul, ctx); },
+                 [&](const op::PerHeadMatmul& matmul) { kernels.per_head_matmul(matmul, ctx); },
+                 [&](const op::CausalConv1d& conv) { kernels.causal_conv1d(conv, ctx); },
+                 [&](const op::GatedDeltaNet& delta) { kernels.gated_delta_net(delta, ctx); },
+                 [&](const op::Rowwise& each) {
+                   kernels.run_rowwise(each.per_row,
+                                       mine(each.out).scaled(rowwise::rows_of(each.per_row)));
+                 },
+                 [&](const rowwise::Any& any) {
+                   kernels.run_rowwise(any, ctx.worker.share(rowwise::rows_of(any)));
+                 },
+                 [](const op::Discard& /*discard*/) {}},
       operation);
 }
 
@@ -216,12 +224,12 @@ Schedule::Schedule(const std::vector<Op>& ops, const CallRegions& regions) : reg
       staged_row_bytes_ = std::max(staged_row_bytes_, staged_bytes(*linear));
       staged = linear;
     }
-    const auto* experts = std::get_if<op::Experts>(&operation);
-    tasks_.push_back({operation, !shares_its_rows(operation)});
-    if (experts != nullptr || std::holds_alternative<op::Attention>(operation)) {
+    const auto* moe = std::get_if<op::MoeFfn>(&operation);
+    tasks_.push_back({operation, !splits_within_rows(operation)});
+    if (moe != nullptr || std::holds_alternative<op::Attention>(operation)) {
       tasks_.push_back({operation, false});
     }
-    if (experts != nullptr) experts_.emplace_back(experts->shape(), experts->out.rows);
+    if (moe != nullptr) moe_shapes_.emplace_back(moe->shape(), moe->out.rows);
     const Access access = access_of(operation, false, regions_.workspace);
     if (staged != nullptr &&
         conflict({{}, access.writes, access.is_unknown}, {{staged->in.region, kStaged}})) {
@@ -237,8 +245,8 @@ void Schedule::place_barriers(bool few_rows) {
   // The bool says that only worker 0 runs the task.
   std::vector<std::pair<Access, bool>> unfinished;
   for (Task& task : tasks_) {
-    const Access access = access_of(task.operation, task.rowwise, regions_.workspace);
-    const bool alone = few_rows && task.rowwise;
+    const Access access = access_of(task.operation, task.is_row_pass, regions_.workspace);
+    const bool alone = few_rows && task.is_row_pass;
     const bool needed = std::ranges::any_of(unfinished, [&](const auto& earlier) {
       return !(alone && earlier.second) && conflict(access, earlier.first);
     });
@@ -253,7 +261,7 @@ void Schedule::run(const Kernels& kernels, ThreadPool& pool, const Launch& launc
   HostCall call{regions_, launch};
   const Region& all = regions_.workspace;
   uint64_t staged = staged_row_bytes_ * std::max(launch.tokens, launch.logits.size());
-  for (const auto& [shape, rows] : experts_) {
+  for (const auto& [shape, rows] : moe_shapes_) {
     staged = std::max(staged, moe_workspace_bytes(shape, launch.count(rows)));
   }
   call.regions.workspace = all.part(staged, all.bytes - staged);
@@ -263,7 +271,7 @@ void Schedule::run(const Kernels& kernels, ThreadPool& pool, const Launch& launc
       if (launch.tokens <= kFewRows ? task.barrier_before_few_rows : task.barrier_before) {
         worker.barrier();
       }
-      perform(kernels, task.operation, task.rowwise,
+      perform(kernels, task.operation, task.is_row_pass,
               {call, worker, counters_[i].claimed, host_address(all)});
     }
   });

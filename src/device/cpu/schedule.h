@@ -21,7 +21,7 @@ class Schedule final : public Program {
   struct Task {
     Op operation;
     /// If true, the rows are split evenly among workers, or all go to worker 0 if there are few.
-    bool rowwise = false;
+    bool is_row_pass = false;
     bool barrier_before = false;
     bool barrier_before_few_rows = false;
   };
@@ -33,7 +33,7 @@ class Schedule final : public Program {
 
   CallRegions regions_;
   uint64_t staged_row_bytes_ = 0;
-  std::vector<std::pair<MoeShape, RowKind>> experts_;
+  std::vector<std::pair<MoeShape, RowKind>> moe_shapes_;
   std::vector<Task> tasks_;
   std::vector<Counter> counters_;
 };

@@ -35,7 +35,7 @@ HWY_INLINE void prefetch(const void* address, Range bytes) {
 
 /// Loads stored numbers as floats.
 template <class D, typename Stored>
-HWY_INLINE hn::Vec<D> widen(D d, const Stored* stored) {
+HWY_INLINE hn::Vec<D> upcast(D d, const Stored* stored) {
   if constexpr (std::is_same_v<Stored, float>) {
     return hn::LoadU(d, stored);
   } else if constexpr (std::is_same_v<Stored, int8_t>) {
@@ -70,12 +70,12 @@ HWY_INLINE void for_each_vector(int64_t count, const Body& body) {
 }
 
 /// Calls `body(std::integral_constant<int, count>())`, for a count from 1 to `Most`.
-template <int Most, class Body>
+template <int Max, class Body>
 HWY_INLINE void with_constant(int64_t count, const Body& body) {
-  if constexpr (Most > 1) {
-    if (count < Most) return with_constant<Most - 1>(count, body);
+  if constexpr (Max > 1) {
+    if (count < Max) return with_constant<Max - 1>(count, body);
   }
-  body(std::integral_constant<int, Most>());
+  body(std::integral_constant<int, Max>());
 }
 
 template <class D>
@@ -83,14 +83,14 @@ HWY_INLINE float sum_of(D d, hn::Vec<D> vector) {
   return hn::GetLane(hn::SumOfLanes(d, vector));
 }
 
-struct Extremes {
-  float least = 0;
-  float most = 0;
+struct MinMax {
+  float min = 0;
+  float max = 0;
   bool all_finite = true;
 };
 
 /// Returns the minimum and maximum of the values and zero.
-HWY_INLINE Extremes extremes_of(const float* values, int64_t count) {
+HWY_INLINE MinMax min_max_of(const float* values, int64_t count) {
   const Floats d;
   Vector least = hn::Zero(d);
   Vector most = hn::Zero(d);
@@ -199,7 +199,7 @@ struct RegisterTile {
   HWY_INLINE void add_outer(const float* left, int64_t left_stride, const Stored* right) {
     hn::Vec<D> row[Vectors];
     SHARDFIT_UNROLLED
-    for (int v = 0; v < Vectors; ++v) row[v] = widen(D(), right + v * kStep);
+    for (int v = 0; v < Vectors; ++v) row[v] = upcast(D(), right + v * kStep);
     add_row(left, left_stride, row);
   }
   HWY_INLINE void add_row(const float* left, int64_t left_stride,

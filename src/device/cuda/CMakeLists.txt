@@ -1,5 +1,5 @@
 target_sources(shardfit_device PRIVATE
-  cuda_device.cpp driver.cpp experts.cpp fusion.cpp gpu.cpp launcher.cpp memory.cpp multiply.cpp
+  cuda_device.cpp driver.cpp moe.cpp fusion.cpp gpu.cpp launcher.cpp memory.cpp launcher_gemm.cpp
   program.cpp self_test.cpp stream.cpp)
 target_link_libraries(shardfit_device PRIVATE ${CMAKE_DL_LIBS})
 

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <variant>
 
-#include "device/rules.h"
+#include "device/rowwise_ops.h"
 #include "device/sampling.h"
 #include "quant/kv_layout.h"
 #include "quant/matrix.h"
@@ -24,8 +24,8 @@ struct PackedWeight {
         matrix(shape),
         scales(plane<std::byte>(Plane::scales)),
         zero_points(plane<int8_t>(Plane::zero_points)),
-        order(plane<int32_t>(Plane::permutation)),
-        divisor(plane<float>(Plane::global_scale)),
+        permutation(plane<int32_t>(Plane::permutation)),
+        global_scale(plane<float>(Plane::global_scale)),
         slot_bytes(stride),
         row_bytes(shape.row_bytes()),
         bits(bits_of(shape.encoding)),
@@ -33,7 +33,7 @@ struct PackedWeight {
         group_shift(groups == 1 ? 31 : std::countr_zero<uint64_t>(shape.scaling.group)) {}
 
   /// Returns whether kernels can load eight columns at a time, with one scale for all eight.
-  bool is_read_by_eights() const {
+  bool is_vectorizable() const {
     const bool is_small_float =
         matrix.encoding == Encoding::e4m3 || matrix.encoding == Encoding::e2m1;
     const bool even_groups =
@@ -47,8 +47,8 @@ struct PackedWeight {
   // Each of these is null if the weight lacks that plane.
   const std::byte* scales = nullptr;
   const int8_t* zero_points = nullptr;
-  const int32_t* order = nullptr;
-  const float* divisor = nullptr;
+  const int32_t* permutation = nullptr;
+  const float* global_scale = nullptr;
   uint64_t slot_bytes = 0;  ///< Distance from one stacked weight to the next.
   uint64_t row_bytes = 0;
   int bits = 0;
@@ -72,40 +72,40 @@ struct PagedCache {
   int ring_pages = 0;
 
   /// Returns the key that locates the pages of a token's sequence. It differs between sequences.
-  constexpr int owner(const TokenRecord& token) const {
+  constexpr int sequence_key(const TokenRecord& token) const {
     return ring_pages > 0 ? token.sequence : token.page_table;
   }
-  constexpr std::byte* head(int owner, int position, int index) const {
-    const int page = ring_pages > 0 ? ring_page(ring_pages, owner, position)
-                                    : page_tables[owner + position / int{kPageTokens}];
+  constexpr std::byte* head(int key, int position, int index) const {
+    const int page = ring_pages > 0 ? ring_page(ring_pages, key, position)
+                                    : page_tables[key + position / int{kPageTokens}];
     return pages + layout.head_offset(page, index);
   }
 };
 
 /// Makes a kernel process one row for each (token, expert) pair, with that expert's weights. Pair i
 /// reads input row i / `outputs_per_input`, and writes output row i.
-struct Routes {
-  const RoutedExpert* choices = nullptr;  ///< Null outside MoE layers.
+struct ExpertRoutes {
+  const RoutedExpert* routed_experts = nullptr;  ///< Null outside MoE layers.
   /// The weight slot of each expert. Null if expert i is in slot i.
   const int32_t* slots = nullptr;
   int count = 1;
-  int repeats = 1;
+  int outputs_per_input = 1;
 
   /// Returns the weight slot for a row, or a negative number if the row must be skipped.
   constexpr int slot(int row) const {
-    if (choices == nullptr) return 0;
-    const auto expert = static_cast<int>(choices[row].expert);
+    if (routed_experts == nullptr) return 0;
+    const auto expert = static_cast<int>(routed_experts[row].expert);
     return slots == nullptr || expert < 0 ? expert : slots[expert];
   }
-  constexpr int input_row(int row) const { return row / repeats; }
+  constexpr int input_row(int row) const { return row / outputs_per_input; }
 };
 
 namespace call {
 
 struct Embed {
-  PackedWeight table;
+  PackedWeight embedding;
   const TokenRecord* tokens = nullptr;
-  Range held;
+  Range local_rows;
   bool gathered = false;
   bool by_position = false;
   float scale = 1;
@@ -118,57 +118,57 @@ struct Norm {
   int runs = 0;
   PackedWeight weight;
   PackedWeight bias;
-  NormParams form;
+  NormParams params;
   float* out = nullptr;
 };
 
 /// The RoPE cosines and sines of each token.
-struct Angles {
+struct RopeAngles {
   const float* table = nullptr;
   /// Number of rotated values in a head, which is also the table's floats per token. May be 0.
-  int rotated = 0;
+  int rotary_dim = 0;
 };
 
 struct Rope {
   const float* in = nullptr;
-  Angles angles;
+  RopeAngles angles;
   int rows = 0;
   int width = 0;
   int head_dim = 0;
   float* out = nullptr;
 };
 
-struct Round {
+struct FakeQuant {
   const float* in = nullptr;
   int rows = 0;
   int width = 0;
-  ActivationQuant rounding;
+  ActivationQuant quant;
   PackedWeight scale;
   PackedWeight zero_point;
   const TokenRecord* tokens = nullptr;
-  const int32_t* chosen = nullptr;  ///< The token of each row. Null if row i is token i.
+  const int32_t* token_indices = nullptr;  ///< The token of each row. Null if row i is token i.
   float* out = nullptr;
-  Routes routes;
+  ExpertRoutes routes;
 };
 
 /// Permutes the columns of the input into the order in which an `act_order` weight stores its own.
-struct Reorder {
+struct PermuteColumns {
   const float* in = nullptr;
   PackedWeight weight;
   int rows = 0;
   float* out = nullptr;
-  Routes routes;
+  ExpertRoutes routes;
 };
 
-struct Select {
+struct GatherRows {
   const float* in = nullptr;
-  const int32_t* chosen = nullptr;
+  const int32_t* indices = nullptr;
   int rows = 0;
   int width = 0;
   float* out = nullptr;
 };
 
-struct Copy {
+struct CopyColumns {
   const float* in = nullptr;
   int in_width = 0;
   Range columns;
@@ -178,10 +178,10 @@ struct Copy {
   float* out = nullptr;
 };
 
-struct Activate {
+struct Unary {
   const float* in = nullptr;
   int64_t count = 0;
-  UnaryOp activation;
+  UnaryOp unary_op;
   float* out = nullptr;
 };
 
@@ -189,7 +189,7 @@ struct Route {
   const float* scores = nullptr;
   int rows = 0;
   int experts = 0;
-  RouterParams routing;
+  RouterParams router;
   RoutedExpert* out = nullptr;
 };
 
@@ -198,8 +198,8 @@ struct Route {
 struct SortRows {
   const float* in = nullptr;
   const int32_t* indices = nullptr;
-  int repeats = 1;
-  bool back = false;  ///< The input is sorted, and the output is not.
+  int outputs_per_input = 1;
+  bool unsort = false;  ///< The input is sorted, and the output is not.
   int rows = 0;
   int width = 0;
   float* out = nullptr;
@@ -207,27 +207,27 @@ struct SortRows {
 
 /// Applies an expert's gated activation to its gate and up outputs, whose values are `stride`
 /// floats apart. With a stride of 1, the output may alias either input.
-struct Gate {
+struct Glu {
   const float* gates = nullptr;
   const float* ups = nullptr;
-  int step = 1;
+  int stride = 1;
   int64_t count = 0;
-  GluParams gating;
+  GluParams glu;
   float* out = nullptr;
 };
 
-struct Mix {
+struct MoeCombine {
   const float* in = nullptr;
-  const RoutedExpert* choices = nullptr;
+  const RoutedExpert* routed_experts = nullptr;
   int rows = 0;
-  int chosen = 0;
+  int top_k = 0;
   int width = 0;
   float* out = nullptr;
 };
 
 /// The destination of a matmul: out = epilogue(other, matmul + bias). Rows are `stride` floats
 /// apart.
-struct Target {
+struct MatmulOutput {
   PackedWeight bias;
   Epilogue epilogue = Epilogue::none;
   const float* other = nullptr;
@@ -237,39 +237,39 @@ struct Target {
 
 /// Scales the rows of `in`, applies the bias and epilogue, and writes to the target. `in` has the
 /// layout of the target and may alias it.
-struct Finish {
+struct ApplyEpilogue {
   const float* in = nullptr;
   const float* row_scales = nullptr;  ///< May be null.
   int rows = 0;
   int columns = 0;
-  Target target;
+  MatmulOutput target;
 };
 
 /// Multiplies up to `gpu::kMaxGemvRows` input rows by a few weights, which it reads in place. All
 /// the weights must satisfy `gpu::can_share_launch`.
-struct Product {
-  static constexpr int kMostParts = 3;
+struct Gemv {
+  static constexpr int kMaxParts = 3;
   struct Part {
     PackedWeight weight;
-    Target target;
+    MatmulOutput target;
   };
 
   const float* in = nullptr;
   int rows = 0;
-  Routes routes;      ///< In an MoE layer, `rows` is 1.
-  PackedWeight norm;  ///< Weight of an optional RMSNorm that is applied to the input first.
-  NormParams form;
+  ExpertRoutes routes;  ///< In an MoE layer, `rows` is 1.
+  PackedWeight norm;    ///< Weight of an optional RMSNorm that is applied to the input first.
+  NormParams params;
   /// An optional fused gated activation. With two parts, the first gates the second and is not
   /// stored. With one part, the even rows gate the odd rows.
   Epilogue gate = Epilogue::none;
-  GluParams gating;  ///< Used only with `silu_gate`.
+  GluParams glu;  ///< Used only with `silu_gate`.
   int part_count = 0;
-  Part parts[kMostParts];
+  Part parts[kMaxParts];
 };
 
 /// Converts rows to 16-bit floats for cuBLAS. For f16, each row is scaled to fit the range, and
 /// `row_scales` receives the factors that undo the scaling.
-struct Narrow {
+struct Downcast {
   const float* in = nullptr;
   int rows = 0;
   int columns = 0;
@@ -285,23 +285,23 @@ struct DecodeTile {
   int rows = 0;
   Encoding encoding = Encoding::f32;
   std::byte* out = nullptr;
-  bool unscrambles = false;  ///< Restores the original column order. The output is then always f32.
+  bool unpermute = false;  ///< Restores the original column order. The output is then always f32.
 };
 
 /// Writes keys and values into the KV cache. With `angles`, it first applies RoPE to the keys, and
 /// writes the rotated queries too.
-struct Store {
+struct StoreKv {
   PagedCache cache;
   int rows = 0;
   const float* keys = nullptr;
   const float* values = nullptr;
-  Angles angles;
+  RopeAngles angles;
   int query_heads = 0;
   const float* queries = nullptr;
   float* rotated_queries = nullptr;
 };
 
-struct Attend {
+struct PagedAttention {
   PagedCache cache;
   int rows = 0;
   int group = 0;  ///< Number of query heads for each KV head (GQA).
@@ -317,25 +317,25 @@ struct Attend {
 };
 
 /// Runs `op::CausalConv1d` for every sequence.
-struct Convolve {
+struct CausalConv1d {
   const float* in = nullptr;
   PackedWeight weight;
   const TokenRecord* tokens = nullptr;
   int rows = 0;
   int sequences = 0;
-  float* history = nullptr;
+  float* conv_state = nullptr;
   float* out = nullptr;
 };
 
 /// Runs `op::GatedDeltaNet` for every sequence.
-struct Delta {
+struct GatedDeltaNet {
   const float* queries = nullptr;
   const float* keys = nullptr;
   const float* values = nullptr;
-  const float* steps = nullptr;
-  const float* strengths = nullptr;
-  PackedWeight log_rates;
-  PackedWeight step_biases;
+  const float* dt = nullptr;
+  const float* beta = nullptr;
+  PackedWeight a_log;
+  PackedWeight dt_bias;
   DeltaNetShape heads;
   const TokenRecord* tokens = nullptr;
   int rows = 0;
@@ -345,13 +345,13 @@ struct Delta {
 };
 
 /// Runs `op::PerHeadMatmul`. It reads the weight in place, once for every `gpu::kMaxGemvRows` rows.
-struct HeadProduct {
+struct PerHeadMatmul {
   const float* in = nullptr;
   PackedWeight weight;
-  PerHeadRows form;
+  PerHeadRows head_rows;
   int rows = 0;
   int heads = 0;
-  bool adds = false;
+  bool accumulate = false;
   float* out = nullptr;
 };
 
@@ -362,7 +362,7 @@ struct Sample {
   const TokenId* penalized = nullptr;
   int penalized_count = 0;
   double uniform = 0;
-  Pick* out = nullptr;
+  SampleResult* out = nullptr;
 };
 
 struct Scan {
@@ -380,16 +380,17 @@ struct Checksum {
 }  // namespace call
 
 using KernelCall =
-    std::variant<call::Embed, call::Norm, call::Rope, call::Round, call::Reorder, call::Select,
-                 call::Copy, call::Activate, call::Route, call::SortRows, call::Gate, call::Mix,
-                 call::Finish, call::Product, call::Narrow, call::DecodeTile, call::Store,
-                 call::Attend, call::Convolve, call::Delta, call::HeadProduct, call::Sample,
-                 call::Scan, call::Checksum, rule::Any>;
+    std::variant<call::Embed, call::Norm, call::Rope, call::FakeQuant, call::PermuteColumns,
+                 call::GatherRows, call::CopyColumns, call::Unary, call::Route, call::SortRows,
+                 call::Glu, call::MoeCombine, call::ApplyEpilogue, call::Gemv, call::Downcast,
+                 call::DecodeTile, call::StoreKv, call::PagedAttention, call::CausalConv1d,
+                 call::GatedDeltaNet, call::PerHeadMatmul, call::Sample, call::Scan, call::Checksum,
+                 rowwise::Any>;
 
 /// A cuBLAS call for a linear layer: out = in * transpose(weights), accumulated in f32.
-struct Gemm {
+struct LinearGemm {
   Encoding encoding = Encoding::f32;  ///< The type of both `in` and `weights`.
-  bool may_round = false;
+  bool quantize_activations = false;
   const void* in = nullptr;
   const void* weights = nullptr;
   int rows = 0;
@@ -400,23 +401,23 @@ struct Gemm {
 };
 
 /// A strided batched cuBLAS call on f32 matrices, for `op::Gemm`.
-struct FloatGemm {
-  struct Side {
+struct BatchedGemm {
+  struct MatrixRef {
     float* data = nullptr;
     int stride = 0;
     int64_t batch_stride = 0;
     bool transposed = false;
   };
 
-  Side left;
-  Side right;
-  Side out;
+  MatrixRef left;
+  MatrixRef right;
+  MatrixRef out;
   int rows = 0;
   int columns = 0;
-  int depth = 0;
+  int k = 0;
   int batch = 1;
-  bool adds = false;
-  bool may_round = false;
+  bool accumulate = false;
+  bool quantize_activations = false;
 };
 
 }  // namespace shardfit::cuda

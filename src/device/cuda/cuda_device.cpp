@@ -19,11 +19,11 @@ namespace {
 constexpr uint64_t kComputeStaging = 2 * kMiB;  // Tokens on their way in, logits on their way out.
 constexpr uint64_t kCopyStaging = 32 * kMiB;
 
-struct Pinned final : Pin {
+struct Pinned final : PinnedMemory {
   Gpu::Owned<std::byte> memory;
 };
 
-class CudaDevice final : public Device, Picker {
+class CudaDevice final : public Device, DeviceSampler {
  public:
   CudaDevice(const Gpu& gpu, std::shared_ptr<ThreadPool> readers)
       : gpu_(gpu),
@@ -54,7 +54,7 @@ class CudaDevice final : public Device, Picker {
     return std::make_unique<GpuProgram>(ops, call);
   }
 
-  std::unique_ptr<Pin> pin(std::span<std::byte> memory) override {
+  std::unique_ptr<PinnedMemory> pin(std::span<std::byte> memory) override {
     gpu_.select();
     const Status status = gpu_.runtime->pin(memory.data(), memory.size());
     if (status.kind == Status::Kind::lost) gpu_.check(status);
@@ -64,7 +64,7 @@ class CudaDevice final : public Device, Picker {
     return pinned;
   }
 
-  Picker* picker() override { return this; }
+  DeviceSampler* sampler() override { return this; }
 
   void run(Program& program, const Launch& launch) override {
     perform([&] { static_cast<GpuProgram&>(program).run(gpu_, compute_, blas_.get(), launch); });
@@ -90,8 +90,8 @@ class CudaDevice final : public Device, Picker {
 
   void read(const File& file, uint64_t offset, const Region& to) override {
     perform([&] {
-      copy_.in_stages(to.bytes, [&](uint64_t done, std::span<std::byte> staged) {
-        read_together(*readers_, file, offset + done, staged);
+      copy_.for_each_staged_chunk(to.bytes, [&](uint64_t done, std::span<std::byte> staged) {
+        parallel_read(*readers_, file, offset + done, staged);
         copy_.copy(staged.data(), address(to) + done, staged.size());
       });
     });
@@ -101,15 +101,15 @@ class CudaDevice final : public Device, Picker {
     perform([&] {
       auto* peer = dynamic_cast<CudaDevice*>(&source.backend());
       if (peer == nullptr) return copy_.send(host_bytes(from), address(to));
-      if (!reaches(peer->gpu_.index)) return copy_through_host(*peer, from, to);
+      if (!has_peer_access(peer->gpu_.index)) return copy_through_host(*peer, from, to);
       gpu_.check(gpu_.runtime->copy_from_peer(address(from), peer->gpu_.index, address(to),
                                               gpu_.index, from.bytes, copy_.handle()));
     });
   }
 
   Event record(Queue queue) override {
-    Event event{&named(queue)};
-    perform([&] { event.mark = named(queue).record(); });
+    Event event{&queue_for(queue)};
+    perform([&] { event.mark = queue_for(queue).record(); });
     return event;
   }
 
@@ -117,7 +117,7 @@ class CudaDevice final : public Device, Picker {
     if (const auto* other = dynamic_cast<GpuQueue*>(event.timeline)) {
       return perform([&] {
         other->owner.rethrow();
-        named(queue).await(*other, event.mark);
+        queue_for(queue).await(*other, event.mark);
       });
     }
     // Wait outside the lock, because the other device's thread may need this device before it
@@ -141,33 +141,33 @@ class CudaDevice final : public Device, Picker {
         : Stream(device.gpu_, staging_bytes), owner(device) {}
 
     void wait(uint64_t mark) override {
-      owner.perform([&] { owner.gpu_.check(owner.gpu_.runtime->finish_event(event(mark))); });
+      owner.perform([&] { owner.gpu_.check(owner.gpu_.runtime->synchronize_event(event(mark))); });
       owner.rethrow();
     }
 
     CudaDevice& owner;
   };
 
-  Pick pick(const Region& scores, const Region& workspace, const Sampling& sampling,
-            std::span<const TokenId> penalized, double uniform) override {
+  SampleResult sample(const Region& scores, const Region& workspace, const Sampling& sampling,
+                      std::span<const TokenId> penalized, double uniform) override {
     const Region tokens = workspace.part(gpu::kSampleResultBytes, penalized.size_bytes());
     upload(std::as_bytes(penalized), tokens);
     perform([&] {
       launch(call::Sample{address<float>(scores), static_cast<int>(scores.bytes / sizeof(float)),
                           sampling, address<TokenId>(tokens), static_cast<int>(penalized.size()),
-                          uniform, address<Pick>(workspace)});
+                          uniform, address<SampleResult>(workspace)});
     });
-    Pick picked;
-    download(workspace, std::as_writable_bytes(std::span(&picked, 1)));
+    SampleResult result;
+    download(workspace, std::as_writable_bytes(std::span(&result, 1)));
     record(Queue::compute).wait();
-    return picked;
+    return result;
   }
 
-  GpuQueue& named(Queue queue) { return queue == Queue::compute ? compute_ : copy_; }
+  GpuQueue& queue_for(Queue queue) { return queue == Queue::compute ? compute_ : copy_; }
 
   void launch(const KernelCall& call) { gpu_.check(gpu_.runtime->launch(call, compute_.handle())); }
 
-  bool reaches(int peer) {
+  bool has_peer_access(int peer) {
     const auto [known, is_new] = peers_.try_emplace(peer, false);
     if (is_new) gpu_.check(gpu_.runtime->enable_peer(gpu_.index, peer, &known->second));
     return known->second;
@@ -176,7 +176,7 @@ class CudaDevice final : public Device, Picker {
   // The source GPU copies into this device's staging memory. An event before and after that copy
   // orders it with this device's queue.
   void copy_through_host(CudaDevice& source, const Region& from, const Region& to) {
-    copy_.in_stages(from.bytes, [&](uint64_t done, std::span<std::byte> staged) {
+    copy_.for_each_staged_chunk(from.bytes, [&](uint64_t done, std::span<std::byte> staged) {
       uint64_t mark = copy_.record();
       source.perform([&] {
         source.copy_.await(copy_, mark);
@@ -213,7 +213,7 @@ class CudaDevice final : public Device, Picker {
   // If a stream cannot be synchronized, its GPU is lost and runs nothing anyway.
   void drain() {
     for (const GpuQueue* queue : {&compute_, &copy_}) {
-      static_cast<void>(gpu_.runtime->finish_stream(queue->handle()));
+      static_cast<void>(gpu_.runtime->synchronize_stream(queue->handle()));
     }
   }
 

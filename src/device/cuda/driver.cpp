@@ -11,22 +11,22 @@
 namespace shardfit::cuda {
 namespace {
 
-constexpr int kLeastCapability = 80;
+constexpr int kMinCapability = 80;
 
 std::string visibility() {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   return visible == nullptr ? "" : fmt::format(" with CUDA_VISIBLE_DEVICES={}", quote(visible));
 }
 
-Driver broken(std::string trouble) {
-  return {.trouble = std::move(trouble), .is_broken = true};
+Driver broken(std::string problem) {
+  return {.problem = std::move(problem), .is_broken = true};
 }
 
 Driver find_driver() {
   if (const auto path = environment("SHARDFIT_CUDA_PLUGIN")) return open_driver(*path);
   // Check for the driver first, because the plug-in loads hundreds of MiB of cuBLAS.
   if (::dlopen("libcuda.so.1", RTLD_LAZY) == nullptr) {
-    return {.trouble = "NVIDIA's driver is not installed"};
+    return {.problem = "NVIDIA's driver is not installed"};
   }
   return open_driver("libshardfit_cuda.so");
 }
@@ -45,7 +45,7 @@ Driver open_driver(const std::string& path) {
   const Status status = opened.runtime->count_gpus(&opened.gpus);
   if (status.ok()) return opened;
   if (status.kind == Status::Kind::no_gpu)
-    return {.trouble = "the driver sees none" + visibility()};
+    return {.problem = "the driver sees none" + visibility()};
   return broken(fmt::format("the driver does not start{} ({})", visibility(), status.message));
 }
 
@@ -54,17 +54,17 @@ const Driver& driver() {
   return found;
 }
 
-std::string Driver::absence(int gpu) const {
-  if (gpus == 0) return trouble;
+std::string Driver::why_unavailable(int gpu) const {
+  if (gpus == 0) return problem;
   if (gpu >= gpus) return fmt::format("the driver sees {}{}, numbered from 0", gpus, visibility());
   int version = 0;
   if (const Status status = runtime->capability(gpu, &version); !status.ok()) return status.message;
-  if (version >= kLeastCapability) return "";
+  if (version >= kMinCapability) return "";
   return fmt::format("its compute capability is {}.{}, and the kernels need 8.0", version / 10,
                      version % 10);
 }
 
-std::string Driver::setting_without(int gpu) const {
+std::string Driver::visible_devices_without(int gpu) const {
   const std::string visible = environment("CUDA_VISIBLE_DEVICES").value_or("");
   const std::vector<std::string_view> names = split(visible, ',');
   std::vector<std::string> kept;
@@ -77,7 +77,7 @@ std::string Driver::setting_without(int gpu) const {
 }
 
 std::string Driver::summary() const {
-  if (gpus == 0) return trouble;
+  if (gpus == 0) return problem;
   int version = 0;
   if (const Status status = runtime->driver_version(&version); !status.ok()) return status.message;
   return fmt::format("CUDA {}.{}, and it sees {}{}", version / 1000, version % 1000 / 10,

@@ -12,14 +12,14 @@ namespace shardfit::cuda {
 struct Driver {
   Runtime* runtime = nullptr;
   int gpus = 0;
-  std::string trouble;  ///< Why there are no GPUs, if there are none.
+  std::string problem;  ///< Why there are no GPUs, if there are none.
   /// NVIDIA's driver is installed but unusable, which the user should be told.
   bool is_broken = false;
 
   /// Returns why that GPU cannot be used, or an empty string if it can.
-  std::string absence(int gpu) const;
+  std::string why_unavailable(int gpu) const;
   /// Returns the "CUDA_VISIBLE_DEVICES=..." setting that hides `gpu` and keeps the others.
-  std::string setting_without(int gpu) const;
+  std::string visible_devices_without(int gpu) const;
   /// Describes the CUDA version and the number of GPUs, or else the problem.
   std::string summary() const;
 };

@@ -10,7 +10,7 @@
 namespace shardfit::cuda {
 namespace {
 
-using Rest = std::span<const Op>;
+using RemainingOps = std::span<const Op>;
 
 bool same(const Region& a, const Region& b) {
   return a.buffer == b.buffer && a.offset == b.offset && a.bytes == b.bytes;
@@ -18,7 +18,7 @@ bool same(const Region& a, const Region& b) {
 
 /// Consumes the next op, and the discards before it, if it is a `T` that `fits` accepts.
 template <typename T, typename Test>
-const T* take(Rest& rest, const Test& fits) {
+const T* take(RemainingOps& rest, const Test& fits) {
   const auto next = std::ranges::find_if(
       rest, [](const Op& operation) { return !std::holds_alternative<op::Discard>(operation); });
   const T* found = next == rest.end() ? nullptr : std::get_if<T>(&*next);
@@ -27,7 +27,7 @@ const T* take(Rest& rest, const Test& fits) {
   return found;
 }
 
-bool is_discarded_next(Rest rest, const Operand& value) {
+bool is_discarded_next(RemainingOps rest, const Operand& value) {
   for (const Op& operation : rest) {
     const auto* discard = std::get_if<op::Discard>(&operation);
     if (discard == nullptr) break;
@@ -38,7 +38,7 @@ bool is_discarded_next(Rest rest, const Operand& value) {
 
 bool shares_input(const op::Linear& first, const op::Linear& next) {
   return same(first.in.region, next.in.region) && first.out.rows == next.out.rows &&
-         first.may_round == next.may_round &&
+         first.quantize_activations == next.quantize_activations &&
          gpu::can_share_launch(first.weight.matrix, next.weight.matrix);
 }
 
@@ -57,9 +57,9 @@ bool gates(const op::Linear& gate, const op::Linear& gated) {
          same(gate.out.region, gated.other.region) && is_whole(gate) && is_whole(gated);
 }
 
-Products take_products(const op::Linear& first, Rest& rest) {
-  Products products{.linears = {first}};
-  Rest after = rest;
+FusedLinears take_linears(const op::Linear& first, RemainingOps& rest) {
+  FusedLinears fused{.linears = {first}};
+  RemainingOps after = rest;
   const auto* gated = take<op::Linear>(after, [&](const op::Linear& next) {
     return shares_input(first, next) && gates(first, next);
   });
@@ -68,38 +68,38 @@ Products take_products(const op::Linear& first, Rest& rest) {
     return {.linears = {first, *gated}, .gated = true};
   }
   const auto can_join = [&](const op::Linear& next) {
-    return products.linears.size() < call::Product::kMostParts && shares_input(first, next) &&
-           std::ranges::all_of(products.linears,
+    return fused.linears.size() < call::Gemv::kMaxParts && shares_input(first, next) &&
+           std::ranges::all_of(fused.linears,
                                [&](const op::Linear& some) { return are_independent(some, next); });
   };
-  while (const auto* next = take<op::Linear>(rest, can_join)) products.linears.push_back(*next);
-  return products;
+  while (const auto* next = take<op::Linear>(rest, can_join)) fused.linears.push_back(*next);
+  return fused;
 }
 
-Task take_after(const op::Norm& norm, Rest& rest) {
-  if (norm.form.is_layer_norm || norm.bias) return norm;
-  Rest after = rest;
+FusedOp fuse_from(const op::Norm& norm, RemainingOps& rest) {
+  if (norm.params.is_layer_norm || norm.bias) return norm;
+  RemainingOps after = rest;
   const auto* first = take<op::Linear>(after, [&](const op::Linear& next) {
     return same(next.in.region, norm.out.region) && next.out.rows == norm.out.rows &&
            next.weight.matrix.columns == norm.weight.matrix.columns &&
            !next.weight.matrix.scaling.act_order;
   });
   if (first == nullptr) return norm;
-  Products products = take_products(*first, after);
-  const bool clashes = std::ranges::any_of(products.linears, [&](const op::Linear& linear) {
+  FusedLinears fused = take_linears(*first, after);
+  const bool clashes = std::ranges::any_of(fused.linears, [&](const op::Linear& linear) {
     return linear.out.region.overlaps(norm.in.region) ||
            linear.other.region.overlaps(norm.out.region);
   });
   if (clashes || !is_discarded_next(after, norm.out)) return norm;
-  products.norm = norm;
+  fused.norm = norm;
   rest = after;
-  return products;
+  return fused;
 }
 
-Task take_after(const op::Rope& queries, Rest& rest) {
-  Rest after = rest;
+FusedOp fuse_from(const op::Rope& queries, RemainingOps& rest) {
+  RemainingOps after = rest;
   const auto* keys = take<op::Rope>(after, [&](const op::Rope& next) {
-    return same(next.angles, queries.angles) && next.rotated == queries.rotated &&
+    return same(next.cos_sin, queries.cos_sin) && next.rotary_dim == queries.rotary_dim &&
            !next.in.region.overlaps(queries.out.region);
   });
   if (keys == nullptr) return queries;
@@ -111,29 +111,29 @@ Task take_after(const op::Rope& queries, Rest& rest) {
   });
   if (attention == nullptr || !is_discarded_next(after, keys->out)) return queries;
   rest = after;
-  return RotatedAttention{queries, *keys, *attention};
+  return FusedAttention{queries, *keys, *attention};
 }
 
 }  // namespace
 
-std::vector<Task> fuse(const std::vector<Op>& ops) {
-  std::vector<Task> tasks;
-  for (Rest rest = ops; !rest.empty();) {
+std::vector<FusedOp> fuse(const std::vector<Op>& ops) {
+  std::vector<FusedOp> fused_ops;
+  for (RemainingOps rest = ops; !rest.empty();) {
     const Op& operation = rest.front();
     rest = rest.subspan(1);
-    std::visit(Overloaded{[&](const op::Norm& norm) { tasks.push_back(take_after(norm, rest)); },
-                          [&](const op::Rope& rope) { tasks.push_back(take_after(rope, rest)); },
+    std::visit(Overloaded{[&](const op::Norm& norm) { fused_ops.push_back(fuse_from(norm, rest)); },
+                          [&](const op::Rope& rope) { fused_ops.push_back(fuse_from(rope, rest)); },
                           [&](const op::Linear& linear) {
-                            tasks.emplace_back(take_products(linear, rest));
+                            fused_ops.emplace_back(take_linears(linear, rest));
                           },
                           [&](const op::Attention& attention) {
-                            tasks.emplace_back(RotatedAttention{.attention = attention});
+                            fused_ops.emplace_back(FusedAttention{.attention = attention});
                           },
                           [](const op::Discard& /*discard*/) {},
-                          [&](const auto& alone) { tasks.emplace_back(alone); }},
+                          [&](const auto& alone) { fused_ops.emplace_back(alone); }},
                operation);
   }
-  return tasks;
+  return fused_ops;
 }
 
 }  // namespace shardfit::cuda

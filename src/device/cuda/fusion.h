@@ -10,7 +10,7 @@ namespace shardfit::cuda {
 
 /// Linear layers that share an input. The norm that produces the input is included if nothing else
 /// reads its output.
-struct Products {
+struct FusedLinears {
   std::optional<op::Norm> norm;
   std::vector<op::Linear> linears;
   /// There are two layers, and the first only gates the second (SwiGLU or GeGLU).
@@ -18,19 +18,19 @@ struct Products {
 };
 
 /// Attention. RoPE on the queries and keys is included if nothing else reads the rotated keys.
-struct RotatedAttention {
+struct FusedAttention {
   std::optional<op::Rope> queries;
   std::optional<op::Rope> keys;
   op::Attention attention;
 };
 
-using Task =
-    std::variant<op::Embed, op::Norm, op::Round, op::Rope, op::HeadProduct, op::Convolve, op::Delta,
-                 op::EachRow, op::Activate, op::Route, op::Experts, op::Mix, op::Combine,
-                 op::Select, op::Copy, op::Multiply, rule::Any, Products, RotatedAttention>;
+using FusedOp = std::variant<op::Embedding, op::Norm, op::FakeQuant, op::Rope, op::PerHeadMatmul,
+                             op::CausalConv1d, op::GatedDeltaNet, op::Rowwise, op::Unary, op::Route,
+                             op::MoeFfn, op::MoeCombine, op::Binary, op::GatherRows,
+                             op::CopyColumns, op::Gemm, rowwise::Any, FusedLinears, FusedAttention>;
 
 /// Groups ops into as few kernels as their memory overlaps allow. This matters because a decode
 /// step spends as long between small kernels as in them.
-std::vector<Task> fuse(const std::vector<Op>& ops);
+std::vector<FusedOp> fuse(const std::vector<Op>& ops);
 
 }  // namespace shardfit::cuda

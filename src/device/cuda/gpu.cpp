@@ -8,7 +8,7 @@ namespace shardfit::cuda {
 void fail_as_lost(int gpu, std::string_view cause) {
   throw DeviceLostError(
       fmt::format("cuda:{} is lost: {}. This process can use no GPU again; restart it with {}", gpu,
-                  cause, driver().setting_without(gpu)),
+                  cause, driver().visible_devices_without(gpu)),
       gpu);
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "device/cuda/experts.h"
+#include "device/cuda/moe.h"
 #include "quant/gpu_workspace.h"
 
 namespace shardfit::cuda {
@@ -19,15 +19,15 @@ PackedWeight packed(const std::optional<Weight>& weight) {
   return weight ? packed(*weight) : PackedWeight();
 }
 
-call::Target target_of(const op::Linear& linear, int64_t first_row) {
+call::MatmulOutput output_of(const op::Linear& linear, int64_t first_row) {
   const int64_t start = first_row * linear.out.width + linear.first_column;
   return {packed(linear.bias), linear.epilogue,
           linear.epilogue == Epilogue::none ? nullptr : floats(linear.other) + start,
           floats(linear.out) + start, linear.out.width};
 }
 
-call::Angles angles_of(const op::Rope& rope) {
-  return {address<float>(rope.angles), as_int(rope.rotated)};
+call::RopeAngles angles_of(const op::Rope& rope) {
+  return {address<float>(rope.cos_sin), as_int(rope.rotary_dim)};
 }
 
 }  // namespace
@@ -38,15 +38,15 @@ Region aligned(const Region& workspace) {
   return workspace.part(skipped, workspace.bytes - skipped);
 }
 
-void Launcher::operator()(const op::Embed& embed) const {
-  launch(call::Embed{packed(embed.table), address<TokenRecord>(regions.tokens), embed.held,
+void Launcher::operator()(const op::Embedding& embed) const {
+  launch(call::Embed{packed(embed.weight), address<TokenRecord>(regions.tokens), embed.local_rows,
                      embed.gathered, embed.by_position, embed.scale, rows(embed.out),
                      floats(embed.out)});
 }
 
 void Launcher::operator()(const op::Norm& norm) const {
   const int runs = as_int(rows(norm.out) * norm.out.width / norm.weight.matrix.columns);
-  launch(call::Norm{floats(norm.in), runs, packed(norm.weight), packed(norm.bias), norm.form,
+  launch(call::Norm{floats(norm.in), runs, packed(norm.weight), packed(norm.bias), norm.params,
                     floats(norm.out)});
 }
 
@@ -55,25 +55,25 @@ void Launcher::operator()(const op::Rope& rope) const {
                     as_int(rope.head_dim), floats(rope.out)});
 }
 
-void Launcher::operator()(const op::Convolve& convolution) const {
-  const int64_t each = (convolution.taps() - 1) * convolution.in.width;
-  launch(call::Convolve{floats(convolution.in), packed(convolution.weight),
-                        address<TokenRecord>(regions.tokens), rows(convolution.out),
-                        as_int(convolution.history.word_count() / each),
-                        address<float>(convolution.history), floats(convolution.out)});
+void Launcher::operator()(const op::CausalConv1d& convolution) const {
+  const int64_t each = (convolution.kernel_size() - 1) * convolution.in.width;
+  launch(call::CausalConv1d{floats(convolution.in), packed(convolution.weight),
+                            address<TokenRecord>(regions.tokens), rows(convolution.out),
+                            as_int(convolution.conv_state.word_count() / each),
+                            address<float>(convolution.conv_state), floats(convolution.out)});
 }
 
-void Launcher::operator()(const op::Delta& delta) const {
-  launch(call::Delta{floats(delta.queries), floats(delta.keys), floats(delta.values),
-                     floats(delta.steps), floats(delta.strengths), packed(delta.log_rates),
-                     packed(delta.step_biases), delta.heads, address<TokenRecord>(regions.tokens),
-                     rows(delta.out), as_int(delta.sequences()), address<float>(delta.states),
-                     floats(delta.out)});
+void Launcher::operator()(const op::GatedDeltaNet& delta) const {
+  launch(call::GatedDeltaNet{
+      floats(delta.queries), floats(delta.keys), floats(delta.values), floats(delta.dt),
+      floats(delta.beta), packed(delta.a_log), packed(delta.dt_bias), delta.heads,
+      address<TokenRecord>(regions.tokens), rows(delta.out), as_int(delta.sequences()),
+      address<float>(delta.states), floats(delta.out)});
 }
 
-void Launcher::operator()(const op::Activate& activate) const {
-  launch(call::Activate{floats(activate.in), rows(activate.out) * activate.out.width,
-                        activate.activation, floats(activate.out)});
+void Launcher::operator()(const op::Unary& unary) const {
+  launch(call::Unary{floats(unary.in), rows(unary.out) * unary.out.width, unary.function,
+                     floats(unary.out)});
 }
 
 void Launcher::operator()(const op::Route& route) const {
@@ -81,17 +81,19 @@ void Launcher::operator()(const op::Route& route) const {
                      address<RoutedExpert>(route.out.region)});
 }
 
-void Launcher::operator()(const op::Experts& experts) const {
-  launch_experts(*this, experts);
+void Launcher::operator()(const op::MoeFfn& moe) const {
+  launch_moe(*this, moe);
 }
 
-void Launcher::operator()(const op::Mix& mix) const {
-  launch(call::Mix{floats(mix.in), address<RoutedExpert>(mix.choices.region), rows(mix.out),
-                   as_int(mix.in.width / mix.out.width), as_int(mix.out.width), floats(mix.out)});
+void Launcher::operator()(const op::MoeCombine& moe_combine) const {
+  launch(call::MoeCombine{floats(moe_combine.in), address<RoutedExpert>(moe_combine.routed.region),
+                          rows(moe_combine.out),
+                          as_int(moe_combine.in.width / moe_combine.out.width),
+                          as_int(moe_combine.out.width), floats(moe_combine.out)});
 }
 
-void Launcher::operator()(const op::Combine& combine) const {
-  launch(call::Finish{
+void Launcher::operator()(const op::Binary& combine) const {
+  launch(call::ApplyEpilogue{
       floats(combine.in),
       nullptr,
       rows(combine.out),
@@ -99,88 +101,90 @@ void Launcher::operator()(const op::Combine& combine) const {
       {{}, combine.epilogue, floats(combine.other), floats(combine.out), combine.out.width}});
 }
 
-void Launcher::operator()(const op::Select& select) const {
-  launch(call::Select{floats(select.in), address<int32_t>(regions.outputs), rows(select.out),
-                      as_int(select.out.width), floats(select.out)});
+void Launcher::operator()(const op::GatherRows& gather) const {
+  launch(call::GatherRows{floats(gather.in), address<int32_t>(regions.outputs), rows(gather.out),
+                          as_int(gather.out.width), floats(gather.out)});
 }
 
-void Launcher::operator()(const op::Copy& copy) const {
-  launch(call::Copy{floats(copy.in), as_int(copy.in.width), copy.columns, as_int(copy.first_column),
-                    rows(copy.out), as_int(copy.out.width), floats(copy.out)});
+void Launcher::operator()(const op::CopyColumns& copy) const {
+  launch(call::CopyColumns{floats(copy.in), as_int(copy.in.width), copy.columns,
+                           as_int(copy.first_column), rows(copy.out), as_int(copy.out.width),
+                           floats(copy.out)});
 }
 
-void Launcher::operator()(const op::Round& round) const {
-  launch(call::Round{floats(round.in), rows(round.out), as_int(round.out.width), round.rounding,
-                     packed(round.scale), packed(round.zero_point),
-                     address<TokenRecord>(regions.tokens),
-                     round.in.rows == RowKind::tokens ? nullptr : address<int32_t>(regions.outputs),
-                     floats(round.out)});
+void Launcher::operator()(const op::FakeQuant& fake_quant) const {
+  launch(call::FakeQuant{
+      floats(fake_quant.in), rows(fake_quant.out), as_int(fake_quant.out.width), fake_quant.params,
+      packed(fake_quant.scale), packed(fake_quant.zero_point), address<TokenRecord>(regions.tokens),
+      fake_quant.in.rows == RowKind::tokens ? nullptr : address<int32_t>(regions.outputs),
+      floats(fake_quant.out)});
 }
 
-void Launcher::operator()(const Products& products) const {
-  const op::Linear& first = products.linears.front();
+void Launcher::operator()(const FusedLinears& fused) const {
+  const op::Linear& first = fused.linears.front();
   const float* in = floats(first.in) + sizes.first_input_row(first) * first.in.width;
   const Region workspace = aligned(regions.workspace);
-  const uint64_t reordered = gpu::permuted_bytes(rows(first.out), first.weight.matrix);
-  if (reordered > workspace.bytes) {
+  const uint64_t permute_bytes = gpu::permuted_bytes(rows(first.out), first.weight.matrix);
+  if (permute_bytes > workspace.bytes) {
     fail("the plan's gpu_workspace_bytes is too small for weights with a g_idx; plan again");
   }
-  if (reordered > 0) {
-    launch(call::Reorder{in, packed(first.weight), rows(first.out), address<float>(workspace)});
+  if (permute_bytes > 0) {
+    launch(
+        call::PermuteColumns{in, packed(first.weight), rows(first.out), address<float>(workspace)});
     in = address<float>(workspace);
   }
   if (rows(first.out) <= gpu::kMaxGemvRows ||
-      !multiply_with_blas(products, in, workspace.part(reordered, workspace.bytes - reordered))) {
-    multiply_directly(products, products.norm ? floats(products.norm->in) : in);
+      !try_cublas(fused, in, workspace.part(permute_bytes, workspace.bytes - permute_bytes))) {
+    launch_gemv(fused, fused.norm ? floats(fused.norm->in) : in);
   }
 }
 
-void Launcher::multiply_directly(const Products& products, const float* in) const {
-  const op::Linear& first = products.linears.front();
+void Launcher::launch_gemv(const FusedLinears& fused, const float* in) const {
+  const op::Linear& first = fused.linears.front();
   for (int64_t row = 0; row < rows(first.out); row += gpu::kMaxGemvRows) {
-    call::Product product{
-        .in = in + row * first.in.width,
-        .rows = as_int(std::min(gpu::kMaxGemvRows, rows(first.out) - row)),
-        .norm = products.norm ? packed(products.norm->weight) : PackedWeight(),
-        .form = products.norm ? products.norm->form : NormParams(),
-        .gate = products.gated ? products.linears.back().epilogue : Epilogue::none};
-    for (const op::Linear& linear : products.linears) {
-      product.parts[product.part_count++] = {packed(linear.weight), target_of(linear, row)};
+    call::Gemv gemv{.in = in + row * first.in.width,
+                    .rows = as_int(std::min(gpu::kMaxGemvRows, rows(first.out) - row)),
+                    .norm = fused.norm ? packed(fused.norm->weight) : PackedWeight(),
+                    .params = fused.norm ? fused.norm->params : NormParams(),
+                    .gate = fused.gated ? fused.linears.back().epilogue : Epilogue::none};
+    for (const op::Linear& linear : fused.linears) {
+      gemv.parts[gemv.part_count++] = {packed(linear.weight), output_of(linear, row)};
     }
-    launch(product);
+    launch(gemv);
   }
 }
 
-bool Launcher::multiply_with_blas(const Products& products, const float* in,
-                                  const Region& workspace) const {
-  const op::Linear& first = products.linears.front();
+bool Launcher::try_cublas(const FusedLinears& fused, const float* in,
+                          const Region& workspace) const {
+  const op::Linear& first = fused.linears.front();
   const Matrix& stored = first.weight.matrix;
-  const Matrix one_row{gpu::gemm_encoding(stored.encoding, first.may_round), 1, stored.columns};
-  const bool narrows = one_row.encoding != Encoding::f32;
+  const Matrix one_row{gpu::gemm_encoding(stored.encoding, first.quantize_activations), 1,
+                       stored.columns};
+  const bool downcasts = one_row.encoding != Encoding::f32;
   const bool decodes = one_row.encoding != stored.encoding;
   const int count = rows(first.out);
   const int columns = as_int(stored.columns);
-  const uint64_t narrowed = narrows ? gpu::downcast_bytes(count, columns) : 0;
-  if (narrowed + (decodes ? one_row.bytes() : 0) > workspace.bytes) return false;
+  const uint64_t input_bytes = downcasts ? gpu::downcast_bytes(count, columns) : 0;
+  if (input_bytes + (decodes ? one_row.bytes() : 0) > workspace.bytes) return false;
 
-  if (products.norm) (*this)(*products.norm);
-  Gemm gemm{one_row.encoding, first.may_round, in, nullptr, count, 0, columns};
+  if (fused.norm) (*this)(*fused.norm);
+  LinearGemm gemm{one_row.encoding, first.quantize_activations, in, nullptr, count, 0, columns};
   float* row_scales = nullptr;
-  if (narrows) {
+  if (downcasts) {
     if (one_row.encoding == Encoding::f16) {
-      row_scales = address<float>(workspace.part(narrowed, 0)) - count;
+      row_scales = address<float>(workspace.part(input_bytes, 0)) - count;
     }
-    launch(call::Narrow{in, count, columns, one_row.encoding, address<uint16_t>(workspace),
-                        row_scales});
+    launch(call::Downcast{in, count, columns, one_row.encoding, address<uint16_t>(workspace),
+                          row_scales});
     gemm.in = address(workspace);
   }
 
-  std::byte* tile = address(workspace) + narrowed;
-  auto tile_rows = static_cast<int64_t>((workspace.bytes - narrowed) / one_row.bytes());
+  std::byte* tile = address(workspace) + input_bytes;
+  auto tile_rows = static_cast<int64_t>((workspace.bytes - input_bytes) / one_row.bytes());
   if (tile_rows > kBlasTileRows) tile_rows -= tile_rows % kBlasTileRows;
-  for (const op::Linear& linear : products.linears) {
+  for (const op::Linear& linear : fused.linears) {
     const int outputs = as_int(linear.weight.matrix.rows);
-    const call::Target target = target_of(linear, 0);
+    const call::MatmulOutput target = output_of(linear, 0);
     for (int row = 0; row < outputs; row += gemm.outputs) {
       gemm.outputs = decodes ? as_int(std::min<int64_t>(tile_rows, outputs - row)) : outputs;
       if (decodes) {
@@ -189,10 +193,10 @@ bool Launcher::multiply_with_blas(const Products& products, const float* in,
       gemm.weights = decodes ? tile : address(linear.weight.region);
       gemm.out = target.out + row;
       gemm.stride = as_int(target.stride);
-      gpu.check(gpu.runtime->multiply(gemm, blas));
+      gpu.check(gpu.runtime->linear_gemm(gemm, blas));
     }
     if (linear.bias || linear.epilogue != Epilogue::none || row_scales != nullptr) {
-      launch(call::Finish{target.out, row_scales, count, outputs, target});
+      launch(call::ApplyEpilogue{target.out, row_scales, count, outputs, target});
     }
   }
   return true;
@@ -212,14 +216,14 @@ int Launcher::splits_of(const op::Attention& attention, int64_t tokens) const {
       1, std::min({gpu::kAttentionWarps / tiles, gpu::max_splits(pages * kPageTokens), room})));
 }
 
-void Launcher::operator()(const RotatedAttention& rotated) const {
-  const op::Attention& attention = rotated.attention;
-  const int64_t at_once = attention.tokens_at_once();
-  if (rotated.queries && rotated.keys && sizes.tokens > at_once) {
+void Launcher::operator()(const FusedAttention& fused) const {
+  const op::Attention& attention = fused.attention;
+  const int64_t at_once = attention.max_slice_tokens();
+  if (fused.queries && fused.keys && sizes.tokens > at_once) {
     // RoPE cannot stay fused: the first slice's output may overwrite the later slices' inputs.
-    (*this)(*rotated.queries);
-    (*this)(*rotated.keys);
-    return (*this)(RotatedAttention{.attention = attention});
+    (*this)(*fused.queries);
+    (*this)(*fused.keys);
+    return (*this)(FusedAttention{.attention = attention});
   }
   for (int64_t first = 0; first < sizes.tokens; first += at_once) {
     const auto from_first = [&](const Operand& all) { return floats(all) + first * all.width; };
@@ -227,26 +231,26 @@ void Launcher::operator()(const RotatedAttention& rotated) const {
                            address<TokenRecord>(regions.tokens) + first,
                            address<int32_t>(regions.page_tables), attention.ring_pages};
     const int count = as_int(std::min(at_once, sizes.tokens - first));
-    call::Store store{cache, count, from_first(attention.keys), from_first(attention.values)};
-    if (rotated.queries && rotated.keys) {
-      store.keys = floats(rotated.keys->in);
-      store.angles = angles_of(*rotated.keys);
+    call::StoreKv store{cache, count, from_first(attention.keys), from_first(attention.values)};
+    if (fused.queries && fused.keys) {
+      store.keys = floats(fused.keys->in);
+      store.angles = angles_of(*fused.keys);
       store.query_heads = as_int(attention.queries.width / attention.layout.head_dim);
-      store.queries = floats(rotated.queries->in);
+      store.queries = floats(fused.queries->in);
       store.rotated_queries = floats(attention.queries);
     }
     launch(store);
-    launch(call::Attend{.cache = cache,
-                        .rows = count,
-                        .group = as_int(attention.queries.width / attention.keys.width),
-                        .queries = from_first(attention.queries),
-                        .window = as_int(std::min<int64_t>(attention.window, INT32_MAX)),
-                        .scale = attention.scale,
-                        .soft_cap = attention.soft_cap,
-                        .sinks = packed(attention.sinks),
-                        .splits = splits_of(attention, count),
-                        .partials = address<float>(regions.workspace),
-                        .out = from_first(attention.out)});
+    launch(call::PagedAttention{.cache = cache,
+                                .rows = count,
+                                .group = as_int(attention.queries.width / attention.keys.width),
+                                .queries = from_first(attention.queries),
+                                .window = as_int(std::min<int64_t>(attention.window, INT32_MAX)),
+                                .scale = attention.scale,
+                                .soft_cap = attention.soft_cap,
+                                .sinks = packed(attention.sinks),
+                                .splits = splits_of(attention, count),
+                                .partials = address<float>(regions.workspace),
+                                .out = from_first(attention.out)});
   }
 }
 

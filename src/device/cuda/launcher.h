@@ -28,25 +28,25 @@ struct Launcher {
   const CallRegions& regions;
   const Launch& sizes;
 
-  void operator()(const op::Embed& embed) const;
+  void operator()(const op::Embedding& embed) const;
   void operator()(const op::Norm& norm) const;
-  void operator()(const op::Round& round) const;
+  void operator()(const op::FakeQuant& fake_quant) const;
   void operator()(const op::Rope& rope) const;
-  void operator()(const op::HeadProduct& product) const;
-  void operator()(const op::Convolve& convolution) const;
-  void operator()(const op::Delta& delta) const;
-  void operator()(const op::EachRow& each) const { launch(each.for_all(rows(each.out))); }
-  void operator()(const op::Activate& activate) const;
+  void operator()(const op::PerHeadMatmul& matmul) const;
+  void operator()(const op::CausalConv1d& convolution) const;
+  void operator()(const op::GatedDeltaNet& delta) const;
+  void operator()(const op::Rowwise& each) const { launch(each.for_rows(rows(each.out))); }
+  void operator()(const op::Unary& unary) const;
   void operator()(const op::Route& route) const;
-  void operator()(const op::Experts& experts) const;
-  void operator()(const op::Mix& mix) const;
-  void operator()(const op::Combine& combine) const;
-  void operator()(const op::Select& select) const;
-  void operator()(const op::Copy& copy) const;
-  void operator()(const op::Multiply& product) const;
-  void operator()(const rule::Any& any) const { launch(any); }
-  void operator()(const Products& products) const;
-  void operator()(const RotatedAttention& rotated) const;
+  void operator()(const op::MoeFfn& moe) const;
+  void operator()(const op::MoeCombine& moe_combine) const;
+  void operator()(const op::Binary& combine) const;
+  void operator()(const op::GatherRows& gather) const;
+  void operator()(const op::CopyColumns& copy) const;
+  void operator()(const op::Gemm& matmul) const;
+  void operator()(const rowwise::Any& rowwise_op) const { launch(rowwise_op); }
+  void operator()(const FusedLinears& fused) const;
+  void operator()(const FusedAttention& fused) const;
 
   void launch(const KernelCall& call) const {
     gpu.check(gpu.runtime->launch(call, stream.handle()));
@@ -55,9 +55,9 @@ struct Launcher {
 
  private:
   // The columns of `in` are already in the order in which the weights store theirs.
-  void multiply_directly(const Products& products, const float* in) const;
+  void launch_gemv(const FusedLinears& fused, const float* in) const;
   /// Returns false, with nothing queued, if the workspace is too small.
-  bool multiply_with_blas(const Products& products, const float* in, const Region& workspace) const;
+  bool try_cublas(const FusedLinears& fused, const float* in, const Region& workspace) const;
   int splits_of(const op::Attention& attention, int64_t tokens) const;
 };
 

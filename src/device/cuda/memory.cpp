@@ -10,7 +10,7 @@
 namespace shardfit::cuda {
 namespace {
 
-Memory ask_driver(const Gpu& gpu) {
+Memory query_memory(const Gpu& gpu) {
   size_t free = 0;
   size_t total = 0;
   gpu.select();
@@ -25,22 +25,23 @@ struct FirstRun {
 
 FirstRun first_run(const Gpu& gpu) {
   const bool miscomputed =
-      wrong_kernels(*make_cuda_device(gpu, std::make_shared<ThreadPool>(1)), {}) != nullptr;
-  const uint64_t before = ask_driver(gpu).usable;
+      find_wrong_kernels(*make_cuda_device(gpu, std::make_shared<ThreadPool>(1)), {}) != nullptr;
+  const uint64_t before = query_memory(gpu).usable;
   const std::unique_ptr<Device> device = make_cuda_device(gpu, nullptr);
-  return {before - std::min(before, ask_driver(gpu).usable), miscomputed};
+  return {before - std::min(before, query_memory(gpu).usable), miscomputed};
 }
 
 }  // namespace
 
 Memory measure_memory(const Gpu& gpu) {
   static std::mutex mutex;
-  static std::map<int, uint64_t> of_sound_gpus;
+  static std::map<int, uint64_t> overhead_of_healthy_gpus;
   const std::lock_guard lock(mutex);
-  const auto known = of_sound_gpus.find(gpu.index);
-  const FirstRun run = known == of_sound_gpus.end() ? first_run(gpu) : FirstRun{known->second};
-  if (!run.miscomputed) of_sound_gpus[gpu.index] = run.device_bytes;
-  const Memory memory = ask_driver(gpu);
+  const auto known = overhead_of_healthy_gpus.find(gpu.index);
+  const FirstRun run =
+      known == overhead_of_healthy_gpus.end() ? first_run(gpu) : FirstRun{known->second};
+  if (!run.miscomputed) overhead_of_healthy_gpus[gpu.index] = run.device_bytes;
+  const Memory memory = query_memory(gpu);
   return {memory.usable - std::min(memory.usable, run.device_bytes), memory.total, run.miscomputed};
 }
 

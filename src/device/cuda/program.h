@@ -18,7 +18,7 @@ class GpuProgram final : public Program {
   void run(const Gpu& gpu, Stream& stream, BlasHandle* blas, const Launch& sizes);
 
  private:
-  struct Graph {
+  struct CapturedGraph {
     Launch sizes;
     Gpu::Owned<GraphHandle> handle;
   };
@@ -26,10 +26,10 @@ class GpuProgram final : public Program {
   void launch_all(const Launcher& launcher) const;
   GraphHandle* graph_for(const Launcher& launcher);
 
-  std::vector<Task> tasks_;
+  std::vector<FusedOp> fused_ops_;
   CallRegions regions_;
   bool uses_graphs_;
-  std::vector<Graph> graphs_;
+  std::vector<CapturedGraph> graphs_;
 };
 
 }  // namespace shardfit::cuda

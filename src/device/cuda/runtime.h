@@ -53,14 +53,14 @@ class Runtime {
 
   virtual Status create_stream(StreamHandle** stream) = 0;
   virtual Status destroy_stream(StreamHandle* stream) = 0;
-  virtual Status finish_stream(StreamHandle* stream) = 0;
+  virtual Status synchronize_stream(StreamHandle* stream) = 0;
   virtual Status create_event(EventHandle** event) = 0;
   virtual Status destroy_event(EventHandle* event) = 0;
   // A wait is for the event's latest record at the time of the call, if there is one. The event may
   // belong to another GPU.
   virtual Status record(EventHandle* event, StreamHandle* stream) = 0;
   virtual Status await(EventHandle* event, StreamHandle* stream) = 0;
-  virtual Status finish_event(EventHandle* event) = 0;
+  virtual Status synchronize_event(EventHandle* event) = 0;
 
   /// Copies between this GPU and pinned memory, in either direction.
   virtual Status copy(const std::byte* from, std::byte* to, uint64_t bytes,
@@ -77,8 +77,8 @@ class Runtime {
 
   virtual Status create_blas(StreamHandle* stream, BlasHandle** blas) = 0;
   virtual Status destroy_blas(BlasHandle* blas) = 0;
-  virtual Status multiply(const Gemm& gemm, BlasHandle* blas) = 0;
-  virtual Status multiply_floats(const FloatGemm& gemm, BlasHandle* blas) = 0;
+  virtual Status linear_gemm(const LinearGemm& gemm, BlasHandle* blas) = 0;
+  virtual Status batched_gemm(const BatchedGemm& gemm, BlasHandle* blas) = 0;
 
  protected:
   ~Runtime() = default;

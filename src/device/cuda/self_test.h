@@ -4,33 +4,33 @@
 
 #include <vector>
 
-#include "device/step_case.h"
+#include "device/selftest/op_test.h"
 
 namespace shardfit::cuda {
 
 /// The properties of a model that determine which kernels it runs.
 struct KernelUse {
   std::vector<Matrix> weights = {{Encoding::bf16}};  ///< Only their encodings and scalings matter.
-  bool may_round = true;
+  bool quantize_activations = true;
   std::vector<KvLayout> caches;
-  std::vector<ActivationQuant> roundings;
+  std::vector<ActivationQuant> activation_quants;
   bool embeds_positions = false;
-  NormParams norm = StepCase::kRmsNorm;
+  NormParams norm = OpTest::kRmsNorm;
   bool norm_bias = false;
   Epilogue gate = Epilogue::silu_gate;
-  std::vector<UnaryOp> activations;
+  std::vector<UnaryOp> unary_ops;
   /// The union over all layers. Only whether `ring_pages` is 0 matters, not its value.
   AttentionExtras attention;
-  bool has_rules = false;
-  bool has_head_products = false;
+  bool has_rowwise_ops = false;
+  bool has_per_head_matmuls = false;
   std::optional<DeltaNetShape> delta;   ///< Only `key_dim` matters.
   std::optional<RouterParams> routing;  ///< `local_experts` is ignored.
-  std::vector<ExpertsCase> experts;     ///< Their sizes and slots are ignored.
+  std::vector<MoeTestConfig> experts;   ///< Their sizes and slots are ignored.
 };
 
 /// Runs those kernels on small inputs. Returns the name of the first group of kernels that
 /// disagrees with the `reference` device, or null. The test's memory is never freed, so `device`
 /// should be a temporary one.
-const char* wrong_kernels(Device& device, const KernelUse& use);
+const char* find_wrong_kernels(Device& device, const KernelUse& use);
 
 }  // namespace shardfit::cuda

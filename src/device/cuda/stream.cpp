@@ -11,7 +11,7 @@ Stream::Stream(const Gpu& gpu, uint64_t staging_bytes)
       staging_(gpu.make(&Runtime::allocate_pinned, &Runtime::release_pinned, staging_bytes)) {
   const auto new_event = [&] { return gpu.make(&Runtime::create_event, &Runtime::destroy_event); };
   std::ranges::generate(events_, new_event);
-  std::ranges::generate(halves_left_, new_event);
+  std::ranges::generate(half_done_, new_event);
 }
 
 uint64_t Stream::record() {
@@ -23,8 +23,8 @@ void Stream::await(const Stream& other, uint64_t mark) {
   gpu_.check(gpu_.runtime->await(other.event(mark), handle()));
 }
 
-void Stream::finish() {
-  gpu_.check(gpu_.runtime->finish_stream(handle()));
+void Stream::synchronize() {
+  gpu_.check(gpu_.runtime->synchronize_stream(handle()));
 }
 
 void Stream::copy(const std::byte* from, std::byte* to, uint64_t bytes) {
@@ -34,7 +34,7 @@ void Stream::copy(const std::byte* from, std::byte* to, uint64_t bytes) {
 void Stream::send(std::span<const std::byte> from, std::byte* to) {
   if (from.empty()) return;
   if (is_pinned(from.data())) return copy(from.data(), to, from.size());
-  in_stages(from.size(), [&](uint64_t done, std::span<std::byte> staged) {
+  for_each_staged_chunk(from.size(), [&](uint64_t done, std::span<std::byte> staged) {
     std::copy_n(&from[done], staged.size(), staged.data());
     copy(staged.data(), to + done, staged.size());
   });
@@ -43,9 +43,9 @@ void Stream::send(std::span<const std::byte> from, std::byte* to) {
 void Stream::receive(const std::byte* from, std::span<std::byte> to) {
   if (to.empty()) return;
   if (is_pinned(to.data())) return copy(from, to.data(), to.size());
-  in_stages(to.size(), [&](uint64_t done, std::span<std::byte> staged) {
+  for_each_staged_chunk(to.size(), [&](uint64_t done, std::span<std::byte> staged) {
     copy(from + done, staged.data(), staged.size());
-    finish();
+    synchronize();
     std::ranges::copy(staged, &to[done]);
   });
 }
@@ -59,10 +59,10 @@ bool Stream::is_pinned(const std::byte* memory) const {
 std::span<std::byte> Stream::stage(uint64_t bytes) {
   bytes = std::min(bytes, half_bytes_);
   if (half_used_ + bytes > half_bytes_) {
-    gpu_.check(gpu_.runtime->record(halves_left_[half_].get(), handle()));
+    gpu_.check(gpu_.runtime->record(half_done_[half_].get(), handle()));
     half_ = 1 - half_;
     half_used_ = 0;
-    gpu_.check(gpu_.runtime->finish_event(halves_left_[half_].get()));
+    gpu_.check(gpu_.runtime->synchronize_event(half_done_[half_].get()));
   }
   const std::span<std::byte> staged(staging_.get() + half_ * half_bytes_ + half_used_, bytes);
   half_used_ += round_up(bytes, 64);

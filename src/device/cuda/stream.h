@@ -23,7 +23,7 @@ class Stream {
   /// Waiting for that is still correct.
   EventHandle* event(uint64_t mark) const { return events_[mark % events_.size()].get(); }
   void await(const Stream& other, uint64_t mark);
-  void finish();
+  void synchronize();
 
   /// Queues a copy between the GPU and pinned memory.
   void copy(const std::byte* from, std::byte* to, uint64_t bytes);
@@ -36,7 +36,7 @@ class Stream {
   /// the bytes done so far and the pinned memory to use. `move` must queue its last use of that
   /// memory on this stream.
   template <typename Move>
-  void in_stages(uint64_t bytes, const Move& move) {
+  void for_each_staged_chunk(uint64_t bytes, const Move& move) {
     for (uint64_t done = 0; done < bytes;) {
       const std::span<std::byte> staged = stage(bytes - done);
       move(done, staged);
@@ -56,7 +56,7 @@ class Stream {
   // Double buffering: the host fills one half while the other is being copied.
   uint64_t half_bytes_;
   Gpu::Owned<std::byte> staging_;
-  std::array<Gpu::Owned<EventHandle>, 2> halves_left_;
+  std::array<Gpu::Owned<EventHandle>, 2> half_done_;
   size_t half_ = 0;
   uint64_t half_used_ = 0;
 };

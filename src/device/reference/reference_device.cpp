@@ -10,7 +10,7 @@
 
 #include "device/checksum.h"
 #include "device/host_device.h"
-#include "device/reference/steps.h"
+#include "device/reference/kernels.h"
 
 namespace shardfit {
 namespace {
@@ -139,17 +139,17 @@ class ReferenceDevice final : public HostDevice {
   }
 
   void copy(Device& source, const Region& from, const Region& to) override {
-    copy_.push([&source, from, to] { copy_now(source, from, to); });
+    copy_.push([&source, from, to] { copy_sync(source, from, to); });
   }
 
-  Event record(Queue queue) override { return named(queue).record(); }
+  Event record(Queue queue) override { return queue_of(queue).record(); }
 
   void await(Queue queue, const Event& event) override {
-    named(queue).push([event] { event.wait(); });
+    queue_of(queue).push([event] { event.wait(); });
   }
 
  private:
-  ThreadQueue& named(Queue queue) { return queue == Queue::compute ? compute_ : copy_; }
+  ThreadQueue& queue_of(Queue queue) { return queue == Queue::compute ? compute_ : copy_; }
 
   bool poisons_;
   ThreadQueue compute_;

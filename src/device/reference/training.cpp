@@ -5,14 +5,14 @@
 #include <vector>
 
 #include "device/host_lanes.h"
-#include "device/reference/steps.h"
-#include "device/rule_formulas.h"
-#include "device/step_formulas.h"
+#include "device/reference/kernels.h"
+#include "device/rowwise_forward.h"
+#include "device/rowwise_training.h"
 
 namespace shardfit::reference {
 namespace {
 
-struct OneLane : HostLanes {
+struct ScalarLanes : HostLanes {
   static void each(int64_t count, const auto& visit) {
     for (int64_t i = 0; i < count; ++i) visit(i);
   }
@@ -22,46 +22,47 @@ struct OneLane : HostLanes {
     return static_cast<float>(total);
   }
   static float largest(int64_t count, const auto& term) {
-    float most = -INFINITY;
-    for (int64_t i = 0; i < count; ++i) most = std::max(most, term(i));
-    return most;
+    float high = -INFINITY;
+    for (int64_t i = 0; i < count; ++i) high = std::max(high, term(i));
+    return high;
   }
   static float exp(float x) { return std::exp(x); }
 };
 
-float& element_of(const op::Strided& matrix, int64_t item, int64_t row, int64_t column) {
-  return host_address<float>(matrix.region)[matrix.index(item, row, column)];
+float& element_of(const op::StridedMatrix& matrix, int64_t batch_index, int64_t row,
+                  int64_t column) {
+  return host_address<float>(matrix.region)[matrix.index(batch_index, row, column)];
 }
 
 }  // namespace
 
-void multiply(const op::Multiply& product) {
-  for (int64_t item = 0; item < product.batch; ++item) {
-    std::vector<double> sums(product.rows * product.columns);
-    for (int64_t k = 0; k < product.depth; ++k) {
-      std::vector<float> right(product.columns);
-      if (product.weight) right = decoded_row(*product.weight, k);
-      for (int64_t column = 0; !product.weight && column < product.columns; ++column) {
-        right[column] = element_of(product.right, item, k, column);
+void run_gemm(const op::Gemm& gemm) {
+  for (int64_t batch_index = 0; batch_index < gemm.batch; ++batch_index) {
+    std::vector<double> sums(gemm.m * gemm.n);
+    for (int64_t k = 0; k < gemm.k; ++k) {
+      std::vector<float> right(gemm.n);
+      if (gemm.weight) right = decoded_row(*gemm.weight, k);
+      for (int64_t column = 0; !gemm.weight && column < gemm.n; ++column) {
+        right[column] = element_of(gemm.right, batch_index, k, column);
       }
-      for (int64_t row = 0; row < product.rows; ++row) {
-        const double left = element_of(product.left, item, row, k);
-        for (int64_t column = 0; column < product.columns; ++column) {
-          sums[row * product.columns + column] += left * right[column];
+      for (int64_t row = 0; row < gemm.m; ++row) {
+        const double left = element_of(gemm.left, batch_index, row, k);
+        for (int64_t column = 0; column < gemm.n; ++column) {
+          sums[row * gemm.n + column] += left * right[column];
         }
       }
     }
     for (int64_t i = 0; i < std::ssize(sums); ++i) {
-      float& out = element_of(product.out, item, i / product.columns, i % product.columns);
-      out = static_cast<float>(product.adds ? out + sums[i] : sums[i]);
+      float& out = element_of(gemm.out, batch_index, i / gemm.n, i % gemm.n);
+      out = static_cast<float>(gemm.accumulate ? out + sums[i] : sums[i]);
     }
   }
 }
 
-void follow(const rule::Any& any) {
+void run_rowwise(const rowwise::Any& any) {
   std::visit(
-      [](const auto& chosen) {
-        for (int64_t row = 0; row < chosen.rows(); ++row) rule::compute<OneLane>(chosen, row);
+      [](const auto& top_k) {
+        for (int64_t row = 0; row < top_k.rows(); ++row) rowwise::compute<ScalarLanes>(top_k, row);
       },
       any);
 }

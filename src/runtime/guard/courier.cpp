@@ -42,8 +42,8 @@ void Courier::carry(Way way, const Region& from, const Region& to) {
   Device& target = *devices_[way.second];
   if (lanes_.at(way).is_staged) {
     return in_parcels(from.bytes, staged_.size(), [&](uint64_t first, uint64_t bytes) {
-      download_now(source, from.part(first, bytes), std::span(staged_).first(bytes));
-      upload_now(target, std::span(staged_).first(bytes), to.part(first, bytes));
+      download_sync(source, from.part(first, bytes), std::span(staged_).first(bytes));
+      upload_sync(target, std::span(staged_).first(bytes), to.part(first, bytes));
     });
   }
   target.await(Queue::copy, source.record(Queue::compute));
@@ -79,9 +79,9 @@ bool Courier::carries_patterns(Way way) {
     const Region to = sentinels_.at(way.second).inbox(size);
     std::vector<float> values(size);
     fill_pattern(++seed, values);
-    upload_now(*devices_[way.first], std::span(values), from);
+    upload_sync(*devices_[way.first], std::span(values), from);
     carry(way, from, to);
-    download_now(*devices_[way.second], to, std::span(values));
+    download_sync(*devices_[way.second], to, std::span(values));
     if (!is_pattern(seed, values)) return false;
   }
   return true;

@@ -44,9 +44,9 @@ bool GuardedLink::adds_pattern(size_t size) {
     const bool is_own = group.begin + static_cast<int64_t>(i + seed) % group.size() == post_.rank();
     values[i] = is_own ? pattern_at(seed, i) : 0;
   }
-  upload_now(post_.device, values, sentinel_.outbox(size));
+  upload_sync(post_.device, values, sentinel_.outbox(size));
   link_->sum(sentinel_.outbox(size), sentinel_.inbox(size));
-  download_now(post_.device, sentinel_.inbox(size), values);
+  download_sync(post_.device, sentinel_.inbox(size), values);
   return is_pattern(seed, values);
 }
 
@@ -57,12 +57,12 @@ void GuardedLink::test_between(int from, int to) {
     const std::span<float> values = std::span(pattern_).first(size);
     fill_pattern(++seed, values);
     if (post_.rank() == from) {
-      upload_now(post_.device, values, sentinel_.outbox(size));
+      upload_sync(post_.device, values, sentinel_.outbox(size));
       link_->send(to, sentinel_.outbox(size));
       continue;
     }
     link_->receive(from, sentinel_.inbox(size));
-    download_now(post_.device, sentinel_.inbox(size), values);
+    download_sync(post_.device, sentinel_.inbox(size), values);
     if (!is_pattern(seed, values)) blame(from, to, "a test pattern");
   }
 }

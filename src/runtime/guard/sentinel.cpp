@@ -47,9 +47,9 @@ Sentinel::Sentinel(Device& device, const DeviceName& name, size_t totals)
   results_ = all.part(bytes - result_bytes, result_bytes);
   const Operand out{all.part(bytes - sizeof(Row), sizeof(Row)), RowKind::logits, kWidth};
 
-  upload_now(device, std::span(weights), weight.region);
-  upload_now(device, std::span(inputs), in.region);
-  upload_now(device, std::span(found_), results_);
+  upload_sync(device, std::span(weights), weight.region);
+  upload_sync(device, std::span(inputs), in.region);
+  upload_sync(device, std::span(found_), results_);
   program_ = device.prepare({op::Linear{.in = in, .weight = weight, .out = out}}, {});
 }
 
@@ -61,7 +61,7 @@ void Sentinel::add_checksum(const Region& region, uint64_t serial, size_t total)
 void Sentinel::inspect(FaultCollector& findings) {
   const int64_t turn = std::exchange(turn_, (turn_ + 1) % kInputs);
   device_.run(*program_, {1, kInputs, {turn, turn + 1}});
-  download_now(device_, results_, std::span(found_));
+  download_sync(device_, results_, std::span(found_));
   Row product;
   std::memcpy(product.data(), std::as_bytes(std::span(found_)).last(sizeof(Row)).data(),
               sizeof(Row));

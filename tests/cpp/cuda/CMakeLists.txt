@@ -2,8 +2,8 @@ set(on_shim SHARDFIT_CUDA_PLUGIN=$<TARGET_FILE:cuda_shim> SHARDFIT_NCCL_PLUGIN=$
             CUDA_VISIBLE_DEVICES=0,1)
 
 # These pass on any GPU. They run on the shim, and again on the real ones where there are any.
-shardfit_test(cuda SOURCES main.cpp model_test.cpp sampling_test.cpp steps_test.cpp
-              LINKS step_table shardfit_api tiny_model)
+shardfit_test(cuda SOURCES main.cpp model_test.cpp sampling_test.cpp ops_test.cpp
+              LINKS op_suite shardfit_api tiny_model)
 add_dependencies(cuda_test cuda_shim)
 if(TARGET shardfit_cuda)
   add_dependencies(cuda_test shardfit_cuda)

@@ -10,12 +10,12 @@
 namespace shardfit::test {
 
 /// A tiny MoE model. Its sliding window is short enough for the KV cache to use a ring of pages.
-const TinyShape kMixture{.hidden = 32,
-                         .ffn = 48,
-                         .layers = 2,
-                         .vocabulary = 90,
-                         .more_config = {{"sliding_window", 7}},
-                         .experts = 5};
+const TinyShape kMoeShape{.hidden = 32,
+                          .ffn = 48,
+                          .layers = 2,
+                          .vocabulary = 90,
+                          .more_config = {{"sliding_window", 7}},
+                          .experts = 5};
 
 inline cuda::Gpu gpu(int index = 0) {
   return {cuda::driver().runtime, index % cuda::driver().gpus};

@@ -6,9 +6,9 @@
 
 int main(int argc, char** argv) {
   testing::InitGoogleMock(&argc, argv);
-  if (const std::string absence = shardfit::cuda::driver().absence(0); !absence.empty()) {
+  if (const std::string reason = shardfit::cuda::driver().why_unavailable(0); !reason.empty()) {
     constexpr int kSkipped = 77;
-    std::cout << "There is no GPU to test: " << absence << "\n";
+    std::cout << "There is no GPU to test: " << reason << "\n";
     return kSkipped;
   }
   return RUN_ALL_TESTS();

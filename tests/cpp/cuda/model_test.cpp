@@ -11,15 +11,15 @@ namespace shardfit::test {
 namespace {
 
 TEST(CudaModel, EveryPlacementEqualsTheReference) {
-  const UnitPlacement homes[] = {{0},
-                                 {1},
-                                 {2},
-                                 {3},
-                                 {.device = 0, .streamed = true},
-                                 {.device = 1, .storage_device = 2},
-                                 {.device = 2, .prefill_device = 0},
-                                 {.device = 3, .prefill_device = 1},
-                                 {.device = 2, .streamed = true, .prefill_device = 1}};
+  const UnitPlacement unit_placements[] = {{0},
+                                           {1},
+                                           {2},
+                                           {3},
+                                           {.device = 0, .streamed = true},
+                                           {.device = 1, .storage_device = 2},
+                                           {.device = 2, .prefill_device = 0},
+                                           {.device = 3, .prefill_device = 1},
+                                           {.device = 2, .streamed = true, .prefill_device = 1}};
   std::mt19937 random(1);
   for (const bool tied : {false, true}) {
     TinyShape shape = kShape;
@@ -27,11 +27,12 @@ TEST(CudaModel, EveryPlacementEqualsTheReference) {
     const TinyModel files(shape);
     const Graph models[] = {files.fused(), files.unfused()};
     const Logits expected = prompt_and_answer(*load(files, models[0], on_gpus(models[0], {3})));
-    for (size_t round = 0; round < std::size(homes); ++round) {
+    for (size_t round = 0; round < std::size(unit_placements); ++round) {
       const Graph& model = models[round % 3 / 2];
-      Placement placement = on_gpus(model, homes[round]);
-      for (UnitPlacement& home : placement.units)
-        home = tied ? homes[random() % std::size(homes)] : home;
+      Placement placement = on_gpus(model, unit_placements[round]);
+      for (UnitPlacement& unit_placement : placement.units)
+        unit_placement =
+            tied ? unit_placements[random() % std::size(unit_placements)] : unit_placement;
       placement.config.chunk_tokens = placement.config.logit_rows = 9 + random() % 9;
       placement.config.piece_bytes = 1000 + random() % 20'000;
       EXPECT_THAT(prompt_and_answer(*load(files, model, placement, {}, {}, {.checks = tied})),
@@ -58,18 +59,19 @@ TEST(CudaModel, QuantizedOnLoadEqualsTheReferenceWhereverItIsKept) {
 }
 
 TEST(CudaModel, ExpertsAndWindowsEqualTheReferenceWhereverTheyAreKept) {
-  struct Homes {
+  struct MoePlacement {
     UnitPlacement blocks;
     UnitPlacement experts;
   };
-  const Homes all[] = {{{0}, {0}},
-                       {{0}, {1}},
-                       {{0}, {2}},
-                       {{0}, {.device = 0, .storage_device = 2}},
-                       {{1}, {.device = 1, .streamed = true}},
-                       {{.device = 2, .prefill_device = 0}, {.device = 2, .prefill_device = 0}},
-                       {{0}, {.device = 2, .streamed = true, .prefill_device = 0}}};
-  const TinyModel files(kMixture);
+  const MoePlacement all[] = {
+      {{0}, {0}},
+      {{0}, {1}},
+      {{0}, {2}},
+      {{0}, {.device = 0, .storage_device = 2}},
+      {{1}, {.device = 1, .streamed = true}},
+      {{.device = 2, .prefill_device = 0}, {.device = 2, .prefill_device = 0}},
+      {{0}, {.device = 2, .streamed = true, .prefill_device = 0}}};
+  const TinyModel files(kMoeShape);
   Graph model = files.fused();
   for (const bool quantized : {false, true}) {
     if (quantized) quantize_on_load(model, {"MXFP4A16", "", std::nullopt}, {});
@@ -95,13 +97,13 @@ TEST(CudaModel, ExpertsAndWindowsEqualTheReferenceWhereverTheyAreKept) {
 }
 
 TEST(CudaModel, RemoteExpertsAreNeitherRunNorFetched) {
-  const TinyModel files(kMixture);
+  const TinyModel files(kMoeShape);
   const Graph whole = files.fused();
   const auto holding = [&](Range held) {
     Graph model = whole;
     for (PlacementUnit& unit : model.units) {
-      for (Node& step : unit.nodes) {
-        if (auto* route = std::get_if<node::Route>(&step.kind)) route->routing.local_experts = held;
+      for (Node& node : unit.nodes) {
+        if (auto* route = std::get_if<node::Route>(&node.kind)) route->routing.local_experts = held;
       }
     }
     return model;
@@ -117,10 +119,11 @@ TEST(CudaModel, RemoteExpertsAreNeitherRunNorFetched) {
   const Graph some = holding({0, 2});
   const Logits expected = prompt_and_answer(*loaded(some, {3}));
   EXPECT_THAT(prompt_and_answer(*loaded(whole, {3})), testing::Not(matches(expected)));
-  for (const UnitPlacement& home :
+  for (const UnitPlacement& unit_placement :
        {UnitPlacement{0}, UnitPlacement{.device = 0, .streamed = true}, UnitPlacement{2},
         UnitPlacement{.device = 2, .streamed = true}}) {
-    EXPECT_THAT(prompt_and_answer(*loaded(some, home)), matches(expected)) << home.device;
+    EXPECT_THAT(prompt_and_answer(*loaded(some, unit_placement)), matches(expected))
+        << unit_placement.device;
   }
 
   const auto idle = loaded(holding({}), {.device = 2, .streamed = true});
@@ -132,8 +135,8 @@ TEST(CudaModel, TheCpuGoesOnWithEveryKindOfCacheThatAGpuFilled) {
   const TinyModel files(kShape);
   const Graph model = files.fused();
   for (const KvEncoding encoding : {KvEncoding::bf16, KvEncoding::int8}) {
-    const auto logits = [&](const UnitPlacement& home) {
-      Placement placement = on_gpus(model, home);
+    const auto logits = [&](const UnitPlacement& unit_placement) {
+      Placement placement = on_gpus(model, unit_placement);
       placement.config.kv = encoding;
       placement.config.piece_bytes = kMiB;
       return prompt_and_answer(*load(files, model, placement));

@@ -13,10 +13,10 @@ constexpr int64_t kVocabulary = 128'256;
 
 class CudaSampling : public testing::Test {
  protected:
-  Pick on_gpu(const std::vector<float>& scores, const Sampling& sampling, double uniform) {
+  SampleResult on_gpu(const std::vector<float>& scores, const Sampling& sampling, double uniform) {
     const Region used = row.part(0, scores.size() * sizeof(float));
     device->upload(std::as_bytes(std::span(scores)), used);
-    return device->picker()->pick(used, workspace, sampling, history, uniform);
+    return device->sampler()->sample(used, workspace, sampling, history, uniform);
   }
 
   std::unique_ptr<Device> device = open_gpu();

@@ -43,7 +43,7 @@ TEST_F(OnShim, GpusCopyDirectlyOrThroughTheHost) {
 }
 
 TEST_F(OnShim, CopiesLargerThanTheStagingMemoryArriveWhole) {
-  shim::settings().peers_reach = false;
+  shim::settings().peer_access = false;
   std::string bytes(35 * kMiB + 3, ' ');
   for (size_t i = 0; i < bytes.size(); i += 4099) bytes[i] = static_cast<char>(i % 251);
   const ScratchFolder folder;
@@ -76,7 +76,7 @@ TEST_F(OnShim, ADecodeStepIsAGraphAndOnlyItsTokenComesBack) {
   const shim::Counts later = counted(10);
   EXPECT_EQ(later.replays, 10 * 2);
   EXPECT_EQ(later.kernels, 10 * 2);
-  EXPECT_EQ(later.downloaded_bytes, 10 * sizeof(Pick));
+  EXPECT_EQ(later.downloaded_bytes, 10 * sizeof(SampleResult));
 }
 
 TEST_F(OnShim, AGraphReadsTheSlotsOfExpertsAtEachReplay) {
@@ -86,21 +86,21 @@ TEST_F(OnShim, AGraphReadsTheSlotsOfExpertsAtEachReplay) {
   };
   const auto numbers = [&](float first, float second) {
     const Region both = filled(*device, std::vector{first, second});
-    return op::Experts::Projection{{both, {Encoding::f32, 1, 1}, sizeof(float)}};
+    return op::MoeFfn::Projection{{both, {Encoding::f32, 1, 1}, sizeof(float)}};
   };
   // So far from zero, SiLU changes nothing.
-  const op::Experts experts{.in = value({1}),
-                            .choices = value({0, 0}),
-                            .experts = 2,
-                            .gate = numbers(50, 50),
-                            .up = numbers(1, 1),
-                            .down = numbers(2, 3),
-                            .slots = filled(*device, std::vector<int32_t>(2)),
-                            .out = value({0})};
-  const op::Mix mix{experts.out, experts.choices, value({0})};
-  const op::Combine sum{Epilogue::add, experts.in, mix.out, value({0})};
+  const op::MoeFfn experts{.in = value({1}),
+                           .routed = value({0, 0}),
+                           .num_experts = 2,
+                           .gate = numbers(50, 50),
+                           .up = numbers(1, 1),
+                           .down = numbers(2, 3),
+                           .slots = filled(*device, std::vector<int32_t>(2)),
+                           .out = value({0})};
+  const op::MoeCombine moe_combine{experts.out, experts.routed, value({0})};
+  const op::Binary sum{Epilogue::add, experts.in, moe_combine.out, value({0})};
   const auto program =
-      device->prepare({op::Route{value({0, 1}), {1}, experts.choices}, experts, mix, sum},
+      device->prepare({op::Route{value({0, 1}), {1}, experts.routed}, experts, moe_combine, sum},
                       {.workspace = filled(*device, std::vector<char>(kKiB))});
   const auto result_with = [&](const std::vector<int32_t>& slots) {
     device->upload(std::as_bytes(std::span(slots)), experts.slots);
@@ -118,8 +118,8 @@ TEST_F(OnShim, AGraphReadsTheSlotsOfExpertsAtEachReplay) {
 class MixtureOnShim : public OnShim, public testing::WithParamInterface<const char*> {};
 
 TEST_P(MixtureOnShim, DecodesAsAGraphPrefillsWithBlasAndUsesOnlyKernelsThatWereTested) {
-  const TinyModel mixture(kMixture);
-  Graph sparse = mixture.unfused();
+  const TinyModel moe_files(kMoeShape);
+  Graph sparse = moe_files.unfused();
   if (*GetParam() != 0) quantize_on_load(sparse, {GetParam(), "", std::nullopt}, {});
   insert_fake_quant(sparse);
   fuse(sparse);
@@ -128,15 +128,15 @@ TEST_P(MixtureOnShim, DecodesAsAGraphPrefillsWithBlasAndUsesOnlyKernelsThatWereT
   placement.config.quantize_activations = true;
   placement.config.gpu_workspace = full_speed_gpu_workspace(sparse, placement.config);
   shim::counts() = {};
-  const auto executor = load(mixture, sparse, placement);
+  const auto executor = load(moe_files, sparse, placement);
   const std::set<const void*> tested = shim::counts().kernel_functions;
 
   shim::counts().gemms = 0;
   run(*executor, 30, 30);
   // Five GEMMs a layer are outside the experts. With 60 (token, expert) pairs, some expert gets too
   // many rows for the GEMV kernel.
-  EXPECT_GE(shim::counts().gemms, (5 + 3) * kMixture.layers);
-  EXPECT_LE(shim::counts().gemms, (5 + 3 * kMixture.experts) * kMixture.layers);
+  EXPECT_GE(shim::counts().gemms, (5 + 3) * kMoeShape.layers);
+  EXPECT_LE(shim::counts().gemms, (5 + 3 * kMoeShape.experts) * kMoeShape.layers);
   run(*executor, 1);
   EXPECT_THAT(shim::counts().kernel_functions, testing::ContainerEq(tested));
 
@@ -271,7 +271,7 @@ TEST_P(EveryCall, ThatFailsIsAnError) {
   const bool sticky = GetParam();
   const auto reset = [&] {
     shim::restart();
-    shim::settings().peers_reach = sticky;
+    shim::settings().peer_access = sticky;
   };
   reset();
   const int64_t calls = load_and_run();
@@ -294,8 +294,9 @@ TEST_P(EveryCall, ThatFailsIsAnError) {
 INSTANTIATE_TEST_SUITE_P(StickyOrNot, EveryCall, testing::Bool());
 
 TEST(CudaPlugin, OneThatIsMissingOrOfAnotherVersionIsRefused) {
-  EXPECT_THAT(cuda::open_driver("/no/such.so").absence(0), HasSubstr("/no/such.so"));
-  EXPECT_THAT(cuda::open_driver("libm.so.6").absence(0), HasSubstr("shardfit_cuda_runtime"));
+  EXPECT_THAT(cuda::open_driver("/no/such.so").why_unavailable(0), HasSubstr("/no/such.so"));
+  EXPECT_THAT(cuda::open_driver("libm.so.6").why_unavailable(0),
+              HasSubstr("shardfit_cuda_runtime"));
   EXPECT_EQ(shardfit_cuda_runtime("0"), nullptr);
 }
 

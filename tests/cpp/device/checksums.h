@@ -11,7 +11,7 @@
 
 namespace shardfit::test {
 
-inline void expect_checksums_of_the_host(Device& device) {
+inline void expect_checksums_match_host(Device& device) {
   std::vector<std::byte> bytes(100'003);
   std::mt19937 random(1);
   for (std::byte& byte : bytes) byte = static_cast<std::byte>(random());
@@ -22,7 +22,7 @@ inline void expect_checksums_of_the_host(Device& device) {
     device.add_checksum(all.part(part.begin, part.size()), 5, total);
     expected += 5 * checksum(std::span(bytes).subspan(part.begin, part.size()));
     uint64_t found = 0;
-    download_now(device, total, std::span(&found, 1));
+    download_sync(device, total, std::span(&found, 1));
     EXPECT_EQ(found, expected) << part.begin << " to " << part.end;
   }
 }

@@ -4,7 +4,7 @@
 #include "device/cpu/cpu_device.h"
 #include "device/cpu/isa.h"
 #include "device/reference/reference_device.h"
-#include "rank_answers.h"
+#include "shard_answers.h"
 #include "support/scratch.h"
 
 namespace shardfit {
@@ -54,11 +54,11 @@ TEST_P(AnyDevice, AnErrorSurfacesAtEveryLaterWaitAndStopsWhatDependsOnIt) {
 }
 
 TEST_P(AnyDevice, AShardGivesKnownAnswers) {
-  test::expect_answers_of_a_rank(*first);
+  test::expect_known_shard_answers(*first);
 }
 
 TEST_P(AnyDevice, ChecksumsAreThoseOfTheHost) {
-  test::expect_checksums_of_the_host(*first);
+  test::expect_checksums_match_host(*first);
 }
 
 TEST(Checksum, ChangesWithEveryBitAndWithTheOrderOfWords) {
@@ -77,18 +77,18 @@ TEST(Checksum, ChangesWithEveryBitAndWithTheOrderOfWords) {
 INSTANTIATE_TEST_SUITE_P(Devices, AnyDevice, testing::Bool());
 
 TEST(InstructionSets, OneThatGivesWrongAnswersIsPassedOverWithAWarning) {
-  const cpu::Kernels& sound = *cpu::runnable_kernels().front();
-  cpu::Kernels broken = sound;
+  const cpu::Kernels& correct = *cpu::runnable_kernels().front();
+  cpu::Kernels broken = correct;
   broken.isa = "broken";
-  broken.linear = [](const op::Linear& linear, const cpu::Team& team) {
-    cpu::runnable_kernels().front()->linear(linear, team);
+  broken.linear = [](const op::Linear& linear, const cpu::WorkerContext& ctx) {
+    cpu::runnable_kernels().front()->linear(linear, ctx);
     host_row(linear.out, 0)[linear.first_column] += 0.01F;
   };
   std::string warning;
   const Reporter reporter{.warn = [&](std::string_view message) { warning = message; }};
-  EXPECT_EQ(&cpu::first_sound({&broken, &sound}, reporter), &sound);
+  EXPECT_EQ(&cpu::first_passing({&broken, &correct}, reporter), &correct);
   EXPECT_THAT(warning, HasSubstr("the broken kernels give wrong answers"));
-  EXPECT_THROW(cpu::first_sound({&broken}, reporter), CheckError);
+  EXPECT_THROW(cpu::first_passing({&broken}, reporter), CheckError);
 }
 
 template <class... Arguments>
@@ -100,15 +100,15 @@ TEST(InstructionSets, TheKnownAnswersNeedEveryKernelOfAnOp) {
   const auto is_missed = [](auto cpu::Kernels::*kernel) {
     cpu::Kernels idle = *cpu::runnable_kernels().front();
     do_nothing(idle.*kernel);
-    return error_of<CheckError>([&] { cpu::first_sound({&idle}, {}); }).starts_with("no instr");
+    return error_of<CheckError>([&] { cpu::first_passing({&idle}, {}); }).starts_with("no instr");
   };
   EXPECT_TRUE(is_missed(&cpu::Kernels::embed));
   EXPECT_TRUE(is_missed(&cpu::Kernels::norm));
-  EXPECT_TRUE(is_missed(&cpu::Kernels::round));
+  EXPECT_TRUE(is_missed(&cpu::Kernels::fake_quant));
   EXPECT_TRUE(is_missed(&cpu::Kernels::rope));
-  EXPECT_TRUE(is_missed(&cpu::Kernels::combine));
-  EXPECT_TRUE(is_missed(&cpu::Kernels::mix));
-  EXPECT_TRUE(is_missed(&cpu::Kernels::activate));
+  EXPECT_TRUE(is_missed(&cpu::Kernels::binary));
+  EXPECT_TRUE(is_missed(&cpu::Kernels::moe_combine));
+  EXPECT_TRUE(is_missed(&cpu::Kernels::unary));
   EXPECT_TRUE(is_missed(&cpu::Kernels::gate));
   EXPECT_TRUE(is_missed(&cpu::Kernels::stage));
   EXPECT_TRUE(is_missed(&cpu::Kernels::attend));

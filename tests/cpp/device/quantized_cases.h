@@ -16,10 +16,10 @@ constexpr Encoding kQuantized[] = {Encoding::e4m3,  Encoding::e2m1,  Encoding::i
                                    Encoding::uint8, Encoding::uint4, Encoding::uint3,
                                    Encoding::uint2};
 
-inline std::string describe(const Matrix& matrix, int64_t tokens, bool may_round) {
+inline std::string describe(const Matrix& matrix, int64_t tokens, bool quantize_activations) {
   return testing::PrintToString(std::tuple(static_cast<int>(matrix.encoding), matrix.rows,
                                            matrix.columns, matrix.scaling.group, tokens,
-                                           may_round));
+                                           quantize_activations));
 }
 
 /// Returns every kind of layout for one encoding: first the common ones, then ragged ones.
@@ -49,7 +49,7 @@ inline std::vector<Matrix> quantized_matrices(Encoding encoding) {
   };
 }
 
-inline std::vector<ActivationQuant> input_roundings() {
+inline std::vector<ActivationQuant> input_quant_configs() {
   using enum InputRounding::Scope;
   std::vector<ActivationQuant> all;
   for (const auto codes : {ActivationQuant::Codes::e4m3, ActivationQuant::Codes::int8}) {

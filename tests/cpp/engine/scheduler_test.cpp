@@ -64,8 +64,8 @@ class FakeRunner final : public Runner {
   void check_weights() const override { throw InputError("a weight is NaN"); }
 
   bool can_pick() const override { return false; }
-  Pick pick(int64_t /*output*/, const Sampling& /*sampling*/,
-            std::span<const TokenId> /*penalized*/, double /*uniform*/) override {
+  SampleResult pick(int64_t /*output*/, const Sampling& /*sampling*/,
+                    std::span<const TokenId> /*penalized*/, double /*uniform*/) override {
     throw std::logic_error("this runner cannot pick");
   }
   std::vector<BlockOutput> take_trace() override { return {}; }

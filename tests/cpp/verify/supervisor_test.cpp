@@ -66,8 +66,8 @@ class TamperedSource final : public ModelSource {
     Sequences& sequences() override { return real->sequences(); }
     void forward(std::span<const BatchToken> tokens) override { real->forward(tokens); }
     bool can_pick() const override { return false; }
-    Pick pick(int64_t /*output*/, const Sampling& /*sampling*/,
-              std::span<const TokenId> /*penalized*/, double /*uniform*/) override {
+    SampleResult pick(int64_t /*output*/, const Sampling& /*sampling*/,
+                      std::span<const TokenId> /*penalized*/, double /*uniform*/) override {
       return {};
     }
     uint64_t scan_weights() override { return real->scan_weights(); }
@@ -219,7 +219,7 @@ struct Gremlin final : Interposer {
       real->sum(in, out);
       if (rank != 1 || !owner->strikes.exchange(false)) return;
       const float wrong = 3;
-      upload_now(*device, std::span(&wrong, 1), out);
+      upload_sync(*device, std::span(&wrong, 1), out);
     }
     void send(int to, const Region& region) override { real->send(to, region); }
     void receive(int from, const Region& region) override { real->receive(from, region); }

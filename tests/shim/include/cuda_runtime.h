@@ -44,10 +44,10 @@ struct dim3 {
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 inline void __syncthreads() {
-  shim::meet(shim::Meeting::block);
+  shim::wait_at(shim::Barrier::block);
 }
 inline void __syncwarp() {
-  shim::meet(shim::Meeting::warp);
+  shim::wait_at(shim::Barrier::warp);
 }
 
 template <typename T>

@@ -2,14 +2,14 @@
 get_filename_component(shardfit_root ${CMAKE_CURRENT_LIST_DIR}/../../../.. ABSOLUTE)
 set(SHARDFIT_PLUGIN_INCLUDES ${shardfit_root}/src)
 set(SHARDFIT_PLUGIN_SOURCES
-    attention.cu experts.cu heads.cu memory.cu product.cu recurrence.cu round.cu rowwise.cu
-    rules.cu runtime.cpp sampling.cu store.cu tiles.cu)
+    attention.cu moe.cu per_head_matmul.cu memory.cu gemv.cu recurrence.cu fake_quant.cu rowwise.cu
+    rowwise_formulas.cu runtime.cpp sampling.cu store_kv.cu gemm_support.cu)
 list(TRANSFORM SHARDFIT_PLUGIN_SOURCES PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 
 # The program and the plug-in must agree on these headers, so their digest is the version.
 set(digests "")
 foreach(header device/checksum.h device/cuda/calls.h device/cuda/runtime.h device/region.h
-               device/rules.h device/sampling.h quant/training_shapes.h
+               device/rowwise_ops.h device/sampling.h quant/training_shapes.h
                quant/moe_shape.h quant/gpu_workspace.h quant/kv_layout.h
                quant/matrix.h quant/op_params.h)
   file(SHA256 ${shardfit_root}/src/${header} digest)

@@ -21,16 +21,14 @@ __device__ inline float soft_capped(float x, float cap) {
   return cap * tanhf(x / cap);
 }
 
-__device__ inline float gated(const GluParams& gating, float gate, float up) {
-  if (gate > gating.limit) gate = gating.limit;
-  if (fabsf(up) > gating.limit) up = copysignf(gating.limit, up);
-  return times_sigmoid(gate, (gating.slope + gating.cubic * gate * gate) * gate) *
-         (up + gating.shift);
+__device__ inline float gated(const GluParams& glu, float gate, float up) {
+  if (gate > glu.limit) gate = glu.limit;
+  if (fabsf(up) > glu.limit) up = copysignf(glu.limit, up);
+  return times_sigmoid(gate, (glu.slope + glu.cubic * gate * gate) * gate) * (up + glu.shift);
 }
 
-__device__ inline float gated(Epilogue function, float gate, float up,
-                              const GluParams& gating = {}) {
-  return function == Epilogue::gelu_gate ? gelu(gate) * up : gated(gating, gate, up);
+__device__ inline float gated(Epilogue function, float gate, float up, const GluParams& glu = {}) {
+  return function == Epilogue::gelu_gate ? gelu(gate) * up : gated(glu, gate, up);
 }
 
 }  // namespace shardfit::cuda

@@ -13,7 +13,7 @@
 namespace shardfit::cuda {
 namespace {
 
-using call::Attend;
+using call::PagedAttention;
 
 constexpr int kRows = gpu::kQueryTile;
 constexpr int kStep = gpu::kContextStep;
@@ -39,20 +39,20 @@ __device__ float2 load_pair(const std::byte* array, int index) {
   }
 }
 
-constexpr int tiles_of(const Attend& attend) {
-  return ceil_div(attend.rows * attend.group, kRows);
+constexpr int tiles_of(const PagedAttention& attention) {
+  return ceil_div(attention.rows * attention.group, kRows);
 }
 
 template <KvEncoding kEncoding, int kChunks>
 class Tile {
  public:
-  __device__ Tile(const Attend& attend, int tile, int head)
-      : attend_(attend),
+  __device__ Tile(const PagedAttention& attention, int tile, int head)
+      : attention_(attention),
         head_(head),
-        head_dim_(static_cast<int>(attend.cache.layout.head_dim)),
-        value_dim_(static_cast<int>(attend.cache.layout.value_dim())),
+        head_dim_(static_cast<int>(attention.cache.layout.head_dim)),
+        value_dim_(static_cast<int>(attention.cache.layout.value_dim())),
         first_row_(tile * kRows),
-        count_(min(kRows, attend.rows * attend.group - first_row_)),
+        count_(min(kRows, attention.rows * attention.group - first_row_)),
         queries_(shared_memory<Column>() + warp_in_block() * (head_dim_ + kStep)),
         weights_(queries_ + head_dim_) {}
 
@@ -60,12 +60,12 @@ class Tile {
   __device__ void run(int split) {
     load_queries();
     for (int begin = 0, end = 0; begin < count_; begin = end) {
-      while (end < count_ && owner(end) == owner(begin)) ++end;
+      while (end < count_ && sequence_key(end) == sequence_key(begin)) ++end;
       reset(begin, end);
-      if (split == 0 && attend_.sinks.data != nullptr) start_from_sinks();
+      if (split == 0 && attention_.sinks.data != nullptr) start_from_sinks();
       for (int start = (first_ / kStep + split) * kStep; start <= last_;
-           start += attend_.splits * kStep) {
-        weigh_keys(start);
+           start += attention_.splits * kStep) {
+        score_keys(start);
         __syncwarp();
         add_values(start);
         __syncwarp();
@@ -76,35 +76,35 @@ class Tile {
 
  private:
   __device__ TokenRecord token(int row) const {
-    return attend_.cache.tokens[(first_row_ + row) / attend_.group];
+    return attention_.cache.tokens[(first_row_ + row) / attention_.group];
   }
 
-  __device__ int owner(int row) const { return attend_.cache.owner(token(row)); }
+  __device__ int sequence_key(int row) const { return attention_.cache.sequence_key(token(row)); }
 
   /// The row's place among all query heads of all tokens.
   __device__ int64_t query_index(int row) const {
     const int flat = first_row_ + row;
-    return (flat / attend_.group * attend_.cache.layout.heads + head_) * attend_.group +
-           flat % attend_.group;
+    return (flat / attention_.group * attention_.cache.layout.heads + head_) * attention_.group +
+           flat % attention_.group;
   }
 
   __device__ int first_visible(int position) const {
-    return attend_.window > 0 ? max(0, position - attend_.window + 1) : 0;
+    return attention_.window > 0 ? max(0, position - attention_.window + 1) : 0;
   }
 
   __device__ void load_queries() {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const float* query = attend_.queries + query_index(min(row, count_ - 1)) * head_dim_;
+      const float* query = attention_.queries + query_index(min(row, count_ - 1)) * head_dim_;
 #pragma unroll
       for (int i = lane(); i < head_dim_; i += kLanes)
-        queries_[i].of[row] = attend_.scale * query[i];
+        queries_[i].of[row] = attention_.scale * query[i];
     }
     __syncwarp();
   }
 
   __device__ void reset(int begin, int end) {
-    owner_ = owner(begin);
+    sequence_key_ = sequence_key(begin);
     first_ = first_visible(token(begin).position);
     last_ = token(end - 1).position;
 #pragma unroll
@@ -122,23 +122,24 @@ class Tile {
   __device__ void start_from_sinks() {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const float sink =
-          element(attend_.sinks, head_ * attend_.group + (first_row_ + row) % attend_.group);
+      const float sink = element(attention_.sinks,
+                                 head_ * attention_.group + (first_row_ + row) % attention_.group);
       largest_[row] = fmaxf(sink, -FLT_MAX);
       if (lane() == 0) totals_[row] = expf(sink - largest_[row]);
     }
   }
 
   __device__ float capped(float score) const {
-    return attend_.soft_cap == 0 ? score : soft_capped(score, attend_.soft_cap);
+    return attention_.soft_cap == 0 ? score : soft_capped(score, attention_.soft_cap);
   }
 
-  __device__ void weigh_keys(int start) {
+  __device__ void score_keys(int start) {
     // A lane outside the context reads some valid page of it. Unwritten slots may hold NaN, so
     // masked scores are replaced, never multiplied by zero.
     const int position = start + 2 * lane();
     const int slot = position % kPage;
-    const std::byte* page = attend_.cache.head(owner_, min(max(position, first_), last_), head_);
+    const std::byte* page =
+        attention_.cache.head(sequence_key_, min(max(position, first_), last_), head_);
     float2 scores[kRows] = {};
 #pragma unroll 16
     for (int i = 0; i < head_dim_; ++i) {
@@ -153,7 +154,7 @@ class Tile {
     float2 key_scales = {1, 1};
     float2 value_scales = {1, 1};
     if constexpr (kEncoding == KvEncoding::int8) {
-      const KvLayout& layout = attend_.cache.layout;
+      const KvLayout& layout = attention_.cache.layout;
       key_scales = load_pair<KvEncoding::f32>(page + layout.scales_offset(), slot);
       value_scales = load_pair<KvEncoding::f32>(page + layout.value_scales_offset(), slot);
     }
@@ -166,9 +167,9 @@ class Tile {
       const bool sees_y = position + 1 >= first && position + 1 <= positions_[row];
       const float x = sees_x ? capped(scores[row].x * key_scales.x) : -INFINITY;
       const float y = sees_y ? capped(scores[row].y * key_scales.y) : -INFINITY;
-      const float largest = fmaxf(largest_[row], warp_reduce(fmaxf(x, y), Largest()));
+      const float largest = fmaxf(largest_[row], warp_reduce(fmaxf(x, y), Max()));
       const float2 weight = {expf(x - largest), expf(y - largest)};
-      shrink(row, expf(largest_[row] - largest));
+      rescale(row, expf(largest_[row] - largest));
       largest_[row] = largest;
       totals_[row] += weight.x + weight.y;
       weights[0].of[row] = sees_x ? weight.x * value_scales.x : 0;
@@ -178,7 +179,7 @@ class Tile {
     weights_[2 * lane() + 1] = weights[1];
   }
 
-  __device__ void shrink(int row, float factor) {
+  __device__ void rescale(int row, float factor) {
     totals_[row] *= factor;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -190,7 +191,7 @@ class Tile {
   __device__ void add_values(int start) {
     const int end = min(start + kStep, last_ + 1);
     for (int position = max(start, first_); position < end;) {
-      const std::byte* page = attend_.cache.head(owner_, position, head_);
+      const std::byte* page = attention_.cache.head(sequence_key_, position, head_);
       const int page_start = position / kPage * kPage;
       const int page_end = min(page_start + kPage, end);
 #pragma unroll 8
@@ -202,7 +203,7 @@ class Tile {
 
   // An MLA cache stores the values inside the keys, so they have the keys' token-minor layout.
   __device__ float2 load_values(const std::byte* page, int slot, int i) const {
-    const KvLayout& layout = attend_.cache.layout;
+    const KvLayout& layout = attention_.cache.layout;
     if (layout.latent_dim == 0)
       return load_pair<kEncoding>(page + layout.values_offset(), slot * head_dim_ + i);
     const float2 first = load_pair<kEncoding>(page, i * kPage + slot);
@@ -229,11 +230,11 @@ class Tile {
     for (int row = 0; row < kRows; ++row) {
       if (positions_[row] < 0) continue;
       const float total = warp_reduce(totals_[row], Sum());
-      float* out = attend_.out + query_index(row) * value_dim_;
+      float* out = attention_.out + query_index(row) * value_dim_;
       float scale = 1 / total;
-      if (attend_.splits > 1) {
-        out = attend_.partials +
-              (query_index(row) * attend_.splits + split) * gpu::partial_floats(value_dim_);
+      if (attention_.splits > 1) {
+        out = attention_.partials +
+              (query_index(row) * attention_.splits + split) * gpu::partial_floats(value_dim_);
         scale = 1;
         if (lane() == 0) *reinterpret_cast<float2*>(out + value_dim_) = {largest_[row], total};
         if (total == 0) continue;
@@ -247,7 +248,7 @@ class Tile {
     }
   }
 
-  const Attend& attend_;
+  const PagedAttention& attention_;
   int head_;
   int head_dim_;
   int value_dim_;
@@ -257,7 +258,7 @@ class Tile {
   Column* weights_;
 
   // State of the current sequence. Rows of other sequences have position -1.
-  int owner_;
+  int sequence_key_;
   int first_;
   int last_;
   int positions_[kRows];
@@ -267,53 +268,54 @@ class Tile {
 };
 
 template <KvEncoding kEncoding, int kChunks>
-__global__ void __launch_bounds__(4 * kLanes) attend_tiles(const __grid_constant__ Attend attend) {
-  const int tiles = tiles_of(attend);
-  const int head = warp_in_grid() / tiles / attend.splits;
-  if (head >= attend.cache.layout.heads) return;
+__global__ void __launch_bounds__(4 * kLanes)
+    paged_attention(const __grid_constant__ PagedAttention attention) {
+  const int tiles = tiles_of(attention);
+  const int head = warp_in_grid() / tiles / attention.splits;
+  if (head >= attention.cache.layout.heads) return;
   // The last tiles of a prompt take longest, so they start first.
-  Tile<kEncoding, kChunks> tile(attend, tiles - 1 - warp_in_grid() % tiles, head);
-  tile.run(warp_in_grid() / tiles % attend.splits);
+  Tile<kEncoding, kChunks> tile(attention, tiles - 1 - warp_in_grid() % tiles, head);
+  tile.run(warp_in_grid() / tiles % attention.splits);
 }
 
 // Merges partial results. A block handles one query row, and each thread first loads one split.
-__global__ void merge_splits(const __grid_constant__ Attend attend) {
-  const auto head_dim = static_cast<int>(attend.cache.layout.value_dim());
+__global__ void merge_splits(const __grid_constant__ PagedAttention attention) {
+  const auto head_dim = static_cast<int>(attention.cache.layout.value_dim());
   const int64_t stride = gpu::partial_floats(head_dim);
-  const float* partials = attend.partials + int64_t{blockIdx.x} * attend.splits * stride;
+  const float* partials = attention.partials + int64_t{blockIdx.x} * attention.splits * stride;
   const int split = threadIdx.x;
   float2 mine = {-FLT_MAX, 0};
-  if (split < attend.splits) {
+  if (split < attention.splits) {
     mine = *reinterpret_cast<const float2*>(partials + split * stride + head_dim);
   }
-  const float weight = expf(mine.x - block_reduce(mine.x, Largest()));
+  const float weight = expf(mine.x - block_reduce(mine.x, Max()));
   const float total = block_reduce(weight * mine.y, Sum());
   float* weights = shared_memory<float>();
-  if (split < attend.splits) weights[split] = mine.y == 0 ? 0 : weight / total;
+  if (split < attention.splits) weights[split] = mine.y == 0 ? 0 : weight / total;
   __syncthreads();
 
   for (int i = threadIdx.x; i < head_dim; i += blockDim.x) {
     float sum = 0;
 #pragma unroll 8
-    for (int part = 0; part < attend.splits; ++part) {
+    for (int part = 0; part < attention.splits; ++part) {
       sum += weights[part] * (weights[part] == 0 ? 0 : partials[part * stride + i]);
     }
-    attend.out[int64_t{blockIdx.x} * head_dim + i] = sum;
+    attention.out[int64_t{blockIdx.x} * head_dim + i] = sum;
   }
 }
 
 template <KvEncoding kEncoding>
 auto kernel_for(int64_t head_dim) {
-  return head_dim <= 64    ? attend_tiles<kEncoding, 1>
-         : head_dim <= 128 ? attend_tiles<kEncoding, 2>
-         : head_dim <= 256 ? attend_tiles<kEncoding, 4>
-                           : attend_tiles<kEncoding, 8>;
+  return head_dim <= 64    ? paged_attention<kEncoding, 1>
+         : head_dim <= 128 ? paged_attention<kEncoding, 2>
+         : head_dim <= 256 ? paged_attention<kEncoding, 4>
+                           : paged_attention<kEncoding, 8>;
 }
 
 }  // namespace
 
-cudaError_t launch(const Attend& attend, cudaStream_t stream) {
-  const KvLayout& layout = attend.cache.layout;
+cudaError_t launch(const PagedAttention& attention, cudaStream_t stream) {
+  const KvLayout& layout = attention.cache.layout;
   const auto kernel =
       layout.encoding == KvEncoding::f32    ? kernel_for<KvEncoding::f32>(layout.value_dim())
       : layout.encoding == KvEncoding::bf16 ? kernel_for<KvEncoding::bf16>(layout.value_dim())
@@ -321,17 +323,17 @@ cudaError_t launch(const Attend& attend, cudaStream_t stream) {
   // Neighbouring tiles read the same keys, so they share a block and its cache. Splits share
   // nothing, so they spread over blocks. Wide heads are limited by the 48 KiB of shared memory that
   // every GPU gives a block.
-  const int in_block = std::min(tiles_of(attend), layout.head_dim <= 256 ? 4 : 2);
-  const Grid grid = grid_for_warps(tiles_of(attend) * layout.heads * attend.splits, in_block,
+  const int in_block = std::min(tiles_of(attention), layout.head_dim <= 256 ? 4 : 2);
+  const Grid grid = grid_for_warps(tiles_of(attention) * layout.heads * attention.splits, in_block,
                                    (layout.head_dim + kStep) * sizeof(Column));
-  const cudaError_t status = start(kernel, grid, stream, attend);
-  if (status != cudaSuccess || attend.splits == 1) return status;
+  const cudaError_t status = start(kernel, grid, stream, attention);
+  if (status != cudaSuccess || attention.splits == 1) return status;
 
   const auto threads =
-      static_cast<int>(round_up(std::max<int64_t>(attend.splits, layout.value_dim()), kLanes));
-  const Grid rows{attend.rows * layout.heads * attend.group, threads,
+      static_cast<int>(round_up(std::max<int64_t>(attention.splits, layout.value_dim()), kLanes));
+  const Grid rows{attention.rows * layout.heads * attention.group, threads,
                   gpu::kMaxSplits * sizeof(float)};
-  return start(merge_splits, rows, stream, attend);
+  return start(merge_splits, rows, stream, attention);
 }
 
 }  // namespace shardfit::cuda

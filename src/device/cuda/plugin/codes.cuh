@@ -9,10 +9,10 @@
 namespace shardfit::cuda {
 
 /// With these upper bits, a float equals 2^23 plus the integer in its lower bits.
-constexpr uint32_t kUnitsAtBottom = 0x4b000000;
+constexpr uint32_t kMagicExponent = 0x4b000000;
 
-__device__ inline float float_above(int integer) {
-  return __uint_as_float(kUnitsAtBottom + 256 + integer) - 256;
+__device__ inline float magic_float(int integer) {
+  return __uint_as_float(kMagicExponent + 256 + integer) - 256;
 }
 
 /// Writes each byte of the word, minus `offset`, to every `kStride`th element of `values`.
@@ -21,7 +21,7 @@ __device__ void spread_bytes(uint32_t word, int offset, float* values) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     values[i * kStride] =
-        __uint_as_float(__byte_perm(word, kUnitsAtBottom, 0x7650 + i)) - float_above(offset);
+        __uint_as_float(__byte_perm(word, kMagicExponent, 0x7650 + i)) - magic_float(offset);
   }
 }
 
@@ -66,10 +66,10 @@ struct FewBits {
 
   __device__ static void decode(const PackedWeight& weight, uint32_t codes, int zero,
                                 float* values) {
-    const float offset = float_above((1 << (weight.bits - 1)) + zero);
+    const float offset = magic_float((1 << (weight.bits - 1)) + zero);
 #pragma unroll
     for (int i = 0; i < 8; ++i, codes >>= weight.bits) {
-      values[i] = __uint_as_float(kUnitsAtBottom | (codes & ((1 << weight.bits) - 1))) - offset;
+      values[i] = __uint_as_float(kMagicExponent | (codes & ((1 << weight.bits) - 1))) - offset;
     }
   }
 };
@@ -91,8 +91,8 @@ struct E4m3 : WholeWords<uint2> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t halves = as_halves(pairs[i]);
-      values[i / 2 * 4 + i % 2] = widen(Encoding::f16, halves & 0xffff);
-      values[i / 2 * 4 + i % 2 + 2] = widen(Encoding::f16, halves >> 16);
+      values[i / 2 * 4 + i % 2] = upcast(Encoding::f16, halves & 0xffff);
+      values[i / 2 * 4 + i % 2 + 2] = upcast(Encoding::f16, halves >> 16);
     }
   }
 };
@@ -109,8 +109,8 @@ struct E2m1 : WholeWords<uint32_t> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t halves = as_halves(codes << (12 - 4 * i));
-      values[i] = widen(Encoding::f16, halves & 0xffff);
-      values[i + 4] = widen(Encoding::f16, halves >> 16);
+      values[i] = upcast(Encoding::f16, halves & 0xffff);
+      values[i + 4] = upcast(Encoding::f16, halves >> 16);
     }
   }
 };

@@ -8,7 +8,7 @@
 
 namespace shardfit::cuda {
 
-__device__ inline float widen(Encoding encoding, uint32_t low_half) {
+__device__ inline float upcast(Encoding encoding, uint32_t low_half) {
   if (encoding == Encoding::bf16) return __uint_as_float(low_half << 16);
   return __half2float(__ushort_as_half(static_cast<uint16_t>(low_half)));
 }
@@ -22,7 +22,7 @@ __device__ const T* in_slot(const PackedWeight& weight, const T* plane, int slot
 
 __device__ inline float element(Encoding encoding, const std::byte* data, int index) {
   if (encoding == Encoding::f32) return reinterpret_cast<const float*>(data)[index];
-  return widen(encoding, reinterpret_cast<const uint16_t*>(data)[index]);
+  return upcast(encoding, reinterpret_cast<const uint16_t*>(data)[index]);
 }
 
 __device__ inline float element(const PackedWeight& vector, int index, int slot = 0) {
@@ -45,12 +45,12 @@ __device__ void load_floats(const float* from, float (&values)[kCount]) {
   }
 }
 
-__device__ inline void widen_eight(Encoding encoding, const uint4& packed, float* values) {
+__device__ inline void upcast_eight(Encoding encoding, const uint4& packed, float* values) {
   const uint32_t words[] = {packed.x, packed.y, packed.z, packed.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    values[2 * i] = widen(encoding, words[i] & 0xffff);
-    values[2 * i + 1] = widen(encoding, words[i] >> 16);
+    values[2 * i] = upcast(encoding, words[i] & 0xffff);
+    values[2 * i + 1] = upcast(encoding, words[i] >> 16);
   }
 }
 
@@ -66,7 +66,7 @@ __device__ void load_elements(const PackedWeight& vector, int first, float (&val
 #pragma unroll
     for (int i = 0; i < kCount; i += 8) {
       const uint4 packed = reinterpret_cast<const uint4*>(vector.data)[(first + i) / 8];
-      widen_eight(vector.matrix.encoding, packed, values + i);
+      upcast_eight(vector.matrix.encoding, packed, values + i);
     }
   }
 }

@@ -7,14 +7,14 @@
 
 namespace shardfit::cuda {
 
-__device__ inline float biased(const call::Target& target, int column, float product, int slot) {
-  return target.bias.data == nullptr ? product : product + element(target.bias, column, slot);
+__device__ inline float biased(const call::MatmulOutput& target, int column, float dot, int slot) {
+  return target.bias.data == nullptr ? dot : dot + element(target.bias, column, slot);
 }
 
-__device__ inline void finish(const call::Target& target, int row, int column, float product,
-                              int slot = 0) {
+__device__ inline void store_with_epilogue(const call::MatmulOutput& target, int row, int column,
+                                           float dot, int slot = 0) {
   const int64_t at = row * target.stride + column;
-  float value = biased(target, column, product, slot);
+  float value = biased(target, column, dot, slot);
   if (target.epilogue == Epilogue::add) {
     value += target.other[at];
   } else if (target.epilogue != Epilogue::none) {

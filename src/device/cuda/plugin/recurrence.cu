@@ -8,14 +8,14 @@ namespace shardfit::cuda {
 namespace {
 
 // A thread takes one column.
-__global__ void convolve_columns(const __grid_constant__ call::Convolve convolution) {
+__global__ void causal_conv1d(const __grid_constant__ call::CausalConv1d convolution) {
   constexpr int kTaps = DeltaNetShape::kMaxConvTaps;
   const int64_t width = convolution.weight.matrix.rows;
   const auto taps = static_cast<int>(convolution.weight.matrix.columns);
   for_each_item(convolution.sequences * width, [&](int64_t item) {
     const int64_t sequence = item / width;
     const auto column = static_cast<int>(item % width);
-    float* history = convolution.history + sequence * (taps - 1) * width + column;
+    float* history = convolution.conv_state + sequence * (taps - 1) * width + column;
     float weights[kTaps] = {};
     float values[kTaps] = {};  // Newest first.
     bool has_started = false;
@@ -63,7 +63,7 @@ __device__ float sum_in_column(float value) {
 
 template <int kCells>
 __global__ void __launch_bounds__(4 * kLanes)
-    recur_columns(const __grid_constant__ call::Delta delta) {
+    gated_delta_net(const __grid_constant__ call::GatedDeltaNet delta) {
   const DeltaNetShape& heads = delta.heads;
   const int64_t task = warp_in_grid() / warps_per_head(heads);
   const int64_t sequence = task / heads.value_heads;
@@ -82,8 +82,8 @@ __global__ void __launch_bounds__(4 * kLanes)
       if (i < heads.key_dim) visit(cell, i);
     }
   };
-  const float rate = expf(element(delta.log_rates, head));
-  const float step_bias = element(delta.step_biases, head);
+  const float rate = expf(element(delta.a_log, head));
+  const float dt_bias = element(delta.dt_bias, head);
 
   float cells[kCells];
   bool has_started = false;
@@ -100,29 +100,29 @@ __global__ void __launch_bounds__(4 * kLanes)
     const float* key = delta.keys + first;
     const float* query = delta.queries + first;
     const int64_t at = row * heads.value_heads + head;
-    const float step = delta.steps[at] + step_bias;
-    const float fade = expf(-rate * (step > 20 ? step : log1pf(expf(step))));
+    const float dt = delta.dt[at] + dt_bias;
+    const float decay = expf(-rate * (dt > 20 ? dt : log1pf(expf(dt))));
 
     float squares = 0;
-    float product = 0;
+    float dot = 0;
     for_each_cell([&](int cell, int i) {
       squares += key[i] * key[i];
-      product += key[i] * cells[cell];
+      dot += key[i] * cells[cell];
     });
     const float key_scale = rsqrtf(sum_in_column(squares) + DeltaNetShape::kEpsilon);
-    const float miss =
-        delta.values[at * heads.value_dim + column] - fade * key_scale * sum_in_column(product);
-    const float written = key_scale * times_sigmoid(miss, delta.strengths[at]);
+    const float residual =
+        delta.values[at * heads.value_dim + column] - decay * key_scale * sum_in_column(dot);
+    const float written = key_scale * times_sigmoid(residual, delta.beta[at]);
 
-    squares = product = 0;
+    squares = dot = 0;
     for_each_cell([&](int cell, int i) {
-      cells[cell] = fade * cells[cell] + key[i] * written;
+      cells[cell] = decay * cells[cell] + key[i] * written;
       squares += query[i] * query[i];
-      product += query[i] * cells[cell];
+      dot += query[i] * cells[cell];
     });
     const float query_scale =
         rsqrtf((sum_in_column(squares) + DeltaNetShape::kEpsilon) * heads.key_dim);
-    const float out = query_scale * sum_in_column(product);
+    const float out = query_scale * sum_in_column(dot);
     if (writes && lane() < kStateColumns) delta.out[at * heads.value_dim + column] = out;
   }
   if (!has_started || !writes) return;
@@ -131,16 +131,17 @@ __global__ void __launch_bounds__(4 * kLanes)
 
 }  // namespace
 
-cudaError_t launch(const call::Convolve& convolution, cudaStream_t stream) {
+cudaError_t launch(const call::CausalConv1d& convolution, cudaStream_t stream) {
   const Grid grid = grid_for_items(convolution.sequences * convolution.weight.matrix.rows);
-  return start(convolve_columns, grid, stream, convolution);
+  return start(causal_conv1d, grid, stream, convolution);
 }
 
-cudaError_t launch(const call::Delta& delta, cudaStream_t stream) {
-  constexpr int kMostCells = DeltaNetShape::kMaxKeyDim / kRowLanes;
+cudaError_t launch(const call::GatedDeltaNet& delta, cudaStream_t stream) {
+  constexpr int kMaxCells = DeltaNetShape::kMaxKeyDim / kRowLanes;
   const DeltaNetShape& heads = delta.heads;
-  const auto kernel = heads.key_dim <= DeltaNetShape::kMaxKeyDim / 2 ? recur_columns<kMostCells / 2>
-                                                                     : recur_columns<kMostCells>;
+  const auto kernel = heads.key_dim <= DeltaNetShape::kMaxKeyDim / 2
+                          ? gated_delta_net<kMaxCells / 2>
+                          : gated_delta_net<kMaxCells>;
   return start(kernel, grid_for_warps(delta.sequences * heads.value_heads * warps_per_head(heads)),
                stream, delta);
 }

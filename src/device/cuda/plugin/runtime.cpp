@@ -142,7 +142,7 @@ class NvidiaRuntime final : public Runtime {
   Status destroy_stream(StreamHandle* stream) override {
     return CHECKED(cudaStreamDestroy, native(stream));
   }
-  Status finish_stream(StreamHandle* stream) override {
+  Status synchronize_stream(StreamHandle* stream) override {
     return CHECKED(cudaStreamSynchronize, native(stream));
   }
 
@@ -160,7 +160,7 @@ class NvidiaRuntime final : public Runtime {
   Status await(EventHandle* event, StreamHandle* stream) override {
     return CHECKED(cudaStreamWaitEvent, native(stream), native(event), 0);
   }
-  Status finish_event(EventHandle* event) override {
+  Status synchronize_event(EventHandle* event) override {
     return CHECKED(cudaEventSynchronize, native(event));
   }
 
@@ -172,7 +172,9 @@ class NvidiaRuntime final : public Runtime {
     return CHECKED(cudaMemcpyPeerAsync, to, gpu, from, peer, bytes, native(stream));
   }
   Status launch(const KernelCall& call, StreamHandle* stream) override {
-    const auto start = [&](const auto& chosen) { return cuda::launch(chosen, native(stream)); };
+    const auto start = [&](const auto& arguments) {
+      return cuda::launch(arguments, native(stream));
+    };
     return status_of(std::visit(start, call), "cudaLaunchKernelEx");
   }
 
@@ -205,30 +207,31 @@ class NvidiaRuntime final : public Runtime {
   Status destroy_blas(BlasHandle* blas) override { return CHECKED(cublasDestroy, native(blas)); }
 
   // cuBLAS is column-major, so it sees each of our matrices as transposed.
-  Status multiply(const Gemm& gemm, BlasHandle* blas) override {
+  Status linear_gemm(const LinearGemm& gemm, BlasHandle* blas) override {
     const float one = 1;
     const float zero = 0;
     const cudaDataType type = gemm.encoding == Encoding::f32   ? CUDA_R_32F
                               : gemm.encoding == Encoding::f16 ? CUDA_R_16F
                                                                : CUDA_R_16BF;
-    const cublasComputeType_t sums =
-        type == CUDA_R_32F && gemm.may_round ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    const cublasComputeType_t sums = type == CUDA_R_32F && gemm.quantize_activations
+                                         ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                         : CUBLAS_COMPUTE_32F;
     return CHECKED(cublasGemmEx, native(blas), CUBLAS_OP_T, CUBLAS_OP_N, gemm.outputs, gemm.rows,
                    gemm.columns, &one, gemm.weights, type, gemm.columns, gemm.in, type,
                    gemm.columns, &zero, gemm.out, CUDA_R_32F, gemm.stride, sums,
                    CUBLAS_GEMM_DEFAULT);
   }
 
-  Status multiply_floats(const FloatGemm& gemm, BlasHandle* blas) override {
+  Status batched_gemm(const BatchedGemm& gemm, BlasHandle* blas) override {
     const float one = 1;
-    const float kept = gemm.adds ? 1 : 0;
+    const float beta = gemm.accumulate ? 1 : 0;
     const auto& [left, right, out] = std::tie(gemm.left, gemm.right, gemm.out);
     return CHECKED(
         cublasGemmStridedBatchedEx, native(blas), right.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
-        left.transposed ? CUBLAS_OP_T : CUBLAS_OP_N, gemm.columns, gemm.rows, gemm.depth, &one,
+        left.transposed ? CUBLAS_OP_T : CUBLAS_OP_N, gemm.columns, gemm.rows, gemm.k, &one,
         right.data, CUDA_R_32F, right.stride, right.batch_stride, left.data, CUDA_R_32F,
-        left.stride, left.batch_stride, &kept, out.data, CUDA_R_32F, out.stride, out.batch_stride,
-        gemm.batch, gemm.may_round ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+        left.stride, left.batch_stride, &beta, out.data, CUDA_R_32F, out.stride, out.batch_stride,
+        gemm.batch, gemm.quantize_activations ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
         CUBLAS_GEMM_DEFAULT);
   }
 };

@@ -45,13 +45,13 @@ struct Scratch {
 };
 
 /// Returns the `sort_key` of the best token, or kNoKey if any score is not finite.
-__device__ uint64_t find_peak(const Sample& sample) {
-  uint64_t peak = 0;
+__device__ uint64_t find_argmax(const Sample& sample) {
+  uint64_t argmax = 0;
   for_each_in_block(sample.count, [&](int token) {
     const float score = sample.scores[token];
-    peak = Largest()(peak, fabsf(score) < INFINITY ? rank_of(score, token) : kNoKey);
+    argmax = Max()(argmax, fabsf(score) < INFINITY ? sort_key(score, token) : kNoKey);
   });
-  return block_reduce(peak, Largest());
+  return block_reduce(argmax, Max());
 }
 
 // The first warp finds the bin in which the running sum passes `target`.
@@ -143,11 +143,11 @@ struct Candidates {
 
 __device__ TokenId draw(const Sample& sample, TokenId best) {
   const Sampling& sampling = sample.sampling;
-  const float peak = sample.scores[best];
+  const float max_score = sample.scores[best];
   const float scale = sampling.scale();
   __syncthreads();
   for_each_in_block(sample.count, [&](int token) {
-    sample.scores[token] = expf((sample.scores[token] - peak) * scale);
+    sample.scores[token] = expf((sample.scores[token] - max_score) * scale);
   });
   __syncthreads();
 
@@ -165,29 +165,29 @@ __device__ TokenId draw(const Sample& sample, TokenId best) {
   return key == kNoKey ? best : static_cast<TokenId>(key % (1 << kTokenBits));
 }
 
-__global__ void __launch_bounds__(kThreads) pick_token(const __grid_constant__ Sample sample) {
-  uint64_t peak = find_peak(sample);
-  Pick pick{0, peak != kNoKey};
-  if (pick.all_finite) {
+__global__ void __launch_bounds__(kThreads) sample_token(const __grid_constant__ Sample sample) {
+  uint64_t argmax = find_argmax(sample);
+  SampleResult result{0, argmax != kNoKey};
+  if (result.all_finite) {
     if (sample.penalized_count > 0) {
       for_each_in_block(sample.penalized_count, [&](int i) {
         float& score = sample.scores[sample.penalized[i]];
         score = sample.sampling.penalized(score);
       });
       __syncthreads();
-      peak = find_peak(sample);
+      argmax = find_argmax(sample);
     }
-    pick.token = index_of_rank(peak);
-    if (sample.sampling.temperature != 0) pick.token = draw(sample, pick.token);
+    result.token = index_of_key(argmax);
+    if (sample.sampling.temperature != 0) result.token = draw(sample, result.token);
   }
-  if (threadIdx.x == 0) *sample.out = pick;
+  if (threadIdx.x == 0) *sample.out = result;
 }
 
 }  // namespace
 
 cudaError_t launch(const Sample& sample, cudaStream_t stream) {
   const int threads = std::min(grid_for_rows(1, sample.count).threads, kThreads);
-  return start(pick_token, {1, threads, sizeof(Scratch)}, stream, sample);
+  return start(sample_token, {1, threads, sizeof(Scratch)}, stream, sample);
 }
 
 }  // namespace shardfit::cuda

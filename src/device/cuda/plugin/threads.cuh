@@ -87,20 +87,20 @@ struct Sum {
 };
 
 /// Ignores NaN.
-struct Largest {
+struct Max {
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
   __device__ uint64_t operator()(uint64_t a, uint64_t b) const { return a < b ? b : a; }
 };
 
 /// Returns an integer key that sorts by score. Among equal scores, the lowest index gets the
 /// highest key. Every index gets a distinct key, even with a NaN score.
-__device__ inline uint64_t rank_of(float score, int index) {
+__device__ inline uint64_t sort_key(float score, int index) {
   const uint32_t bits = __float_as_uint(score + 0.0F);  // -0 becomes 0.
   const uint32_t ordered = (bits >> 31) != 0 ? ~bits : bits | 0x80000000;
   return uint64_t{ordered} << 32 | ~static_cast<uint32_t>(index);
 }
 
-__device__ inline int index_of_rank(uint64_t rank) {
+__device__ inline int index_of_key(uint64_t rank) {
   return static_cast<int>(~static_cast<uint32_t>(rank));
 }
 

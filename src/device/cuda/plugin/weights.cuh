@@ -24,7 +24,8 @@ class RowScales {
   __device__ RowScales(const PackedWeight& weight, int row, int slot)
       : weight_(&weight),
         slot_(slot),
-        divisor_(weight.divisor == nullptr ? 1 : *in_slot(weight, weight.divisor, slot)) {
+        global_scale_(
+            weight.global_scale == nullptr ? 1 : *in_slot(weight, weight.global_scale, slot)) {
     const Scaling& scaling = weight.matrix.scaling;
     const int block =
         (static_cast<int>(scaling.skipped_rows) + row) / static_cast<int>(scaling.block_rows);
@@ -48,40 +49,40 @@ class RowScales {
       case ScaleType::f32:
         return __uint_as_float(loaded.scale);
       case ScaleType::f16:
-        return widen(Encoding::f16, loaded.scale);
+        return upcast(Encoding::f16, loaded.scale);
       case ScaleType::bf16:
-        return widen(Encoding::bf16, loaded.scale);
+        return upcast(Encoding::bf16, loaded.scale);
       case ScaleType::e4m3:
-        return E4m3::kUnit * widen(Encoding::f16, E4m3::as_halves(loaded.scale << 8));
+        return E4m3::kUnit * upcast(Encoding::f16, E4m3::as_halves(loaded.scale << 8));
       default:
         return fmaxf(__uint_as_float(loaded.scale << 23), 0x1p-127F);
     }
   }
 
-  __device__ float divisor() const { return divisor_; }
+  __device__ float global_scale() const { return global_scale_; }
 
  private:
   const PackedWeight* weight_;
   int64_t first_;
   int slot_;
-  float divisor_;
+  float global_scale_;
 };
 
 /// The fallback reader for any encoding and shape. It loads one weight at a time.
-class AnyRow {
+class GenericRow {
  public:
   static constexpr int kWidth = 1;
   static constexpr int kInFlight = 1;
   using Chunk = float;
 
-  __device__ AnyRow(const PackedWeight& weight, int row, int slot = 0)
+  __device__ GenericRow(const PackedWeight& weight, int row, int slot = 0)
       : weight_(&weight), row_(start_of_row(weight, row, slot)), scales_(weight, row, slot) {}
 
   __device__ Chunk load(int column) const {
     const Matrix& matrix = weight_->matrix;
     if (!is_quantized(matrix.encoding)) return element(matrix.encoding, row_, column);
     const RowScales::Loaded loaded = scales_.load(column / static_cast<int>(matrix.scaling.group));
-    return (code(column) - loaded.zero) * (scales_.scale(loaded) / scales_.divisor());
+    return (code(column) - loaded.zero) * (scales_.scale(loaded) / scales_.global_scale());
   }
 
   __device__ float decode(Chunk chunk, float (&values)[kWidth]) const {
@@ -89,7 +90,7 @@ class AnyRow {
     return 1;
   }
 
-  __device__ float divisor() const { return 1; }
+  __device__ float global_scale() const { return 1; }
 
  private:
   __device__ float code(int column) const {
@@ -100,9 +101,9 @@ class AnyRow {
         ((shift + bits > 8 ? bytes[1] << 8 : 0) | bytes[0]) >> shift & ((1 << bits) - 1);
     switch (weight_->matrix.encoding) {
       case Encoding::e4m3:
-        return E4m3::kUnit * widen(Encoding::f16, E4m3::as_halves(field << 8));
+        return E4m3::kUnit * upcast(Encoding::f16, E4m3::as_halves(field << 8));
       case Encoding::e2m1:
-        return E2m1::kUnit * widen(Encoding::f16, E2m1::as_halves(field << 12));
+        return E2m1::kUnit * upcast(Encoding::f16, E2m1::as_halves(field << 12));
       case Encoding::int8:
         return static_cast<int8_t>(field);
       default:
@@ -146,12 +147,12 @@ struct FloatRow {
         values[4 * i + 3] = __uint_as_float(chunk.parts[i].w);
       }
     } else {
-      widen_eight(kEncoding, chunk.parts[0], values);
+      upcast_eight(kEncoding, chunk.parts[0], values);
     }
     return 1;
   }
 
-  __device__ float divisor() const {
+  __device__ float global_scale() const {
     return 1;
   }
 
@@ -184,7 +185,7 @@ class QuantizedRow {
     return Codes::kUnit * scales_.scale(chunk.scaling);
   }
 
-  __device__ float divisor() const { return scales_.divisor(); }
+  __device__ float global_scale() const { return scales_.global_scale(); }
 
  private:
   const PackedWeight* weight_;
@@ -200,7 +201,7 @@ struct ReaderTag {
 /// Calls `use` with the tag of the fastest reader for a weight.
 template <typename Use>
 cudaError_t with_reader(const PackedWeight& weight, const Use& use) {
-  if (!weight.is_read_by_eights()) return use(ReaderTag<AnyRow>());
+  if (!weight.is_vectorizable()) return use(ReaderTag<GenericRow>());
   switch (weight.matrix.encoding) {
     case Encoding::f32:
       return use(ReaderTag<FloatRow<Encoding::f32>>());

@@ -1,0 +1,195 @@
+// The GEMM used in training. A worker packs a panel of the right matrix into tiles, as the linear
+// op does for many tokens, and multiplies rows of the left matrix by that panel.
+
+constexpr int64_t kGemmPanelK = 384;
+constexpr int64_t kGemmPanelN = 128;
+// A transposed left matrix is copied this many rows at a time, which makes whole cache lines.
+constexpr int64_t kCopiedRows = 8 * kTileTokens;
+static_assert(kGemmPanelK * kGemmPanelN <= kPanelFloats);
+
+/// A block of one matmul in the batch.
+struct Block {
+  int64_t batch_index = 0;
+  Range rows;
+  Range columns;
+  Range k_range;
+};
+
+inline const float* float_at(const op::StridedMatrix& matrix, int64_t batch_index, int64_t row,
+                             int64_t column) {
+  return host_address<float>(matrix.region) + matrix.index(batch_index, row, column);
+}
+
+/// Distributes one row of the panel over its tiles, and pads the last vector with zeros.
+template <typename Stored>
+HWY_INLINE void spread_row(const Stored* row, int64_t columns, int64_t k_size, float* line) {
+  const auto place = [&](int64_t at) {
+    return line + at / kTileColumns * kTileColumns * (k_size - 1) + at;
+  };
+  if (columns % kLanes != 0)
+    hn::Store(hn::Zero(Floats()), Floats(), place(columns / kLanes * kLanes));
+  for_each_vector(
+      columns, [&](auto d, int64_t at) HWY_ATTR { hn::StoreU(upcast(d, row + at), d, place(at)); });
+}
+
+template <typename Stored>
+void copy_plain_panel(const Stored* first, int64_t stride, const Block& block, float* panel) {
+  constexpr int64_t kRowsAhead = 8;
+  const auto row_bytes = static_cast<int64_t>(stride * sizeof(Stored));
+  const Range ahead{0, static_cast<int64_t>(block.columns.size() * sizeof(Stored))};
+  for (int64_t k = 0; k < block.k_range.size(); ++k) {
+    prefetch(first, ahead.shifted((k + kRowsAhead) * row_bytes));
+    spread_row(first + k * stride, block.columns.size(), block.k_range.size(),
+               panel + k * kTileColumns);
+  }
+}
+
+/// Dequantizes some columns of an act-order weight. They may be stored anywhere in the row, so the
+/// whole row is decoded.
+void dequantize_reordered(const Planes& planes, int64_t row, Range columns, float* out) {
+  float piece[kGemmPanelN];
+  for (int64_t first = 0; first < planes.matrix.columns; first += kGemmPanelN) {
+    const Range stored{first, std::min(first + kGemmPanelN, planes.matrix.columns)};
+    dequantize(planes, row, stored, piece);
+    for (int64_t i = 0; i < stored.size(); ++i) {
+      const int64_t column = planes.permutation[first + i];
+      if (columns.contains(column)) out[column - columns.begin] = piece[i];
+    }
+  }
+}
+
+void copy_weight_panel(const Weight& weight, const Block& block, float* panel) {
+  const int64_t stride = weight.matrix.columns;
+  if (!is_quantized(weight.matrix.encoding)) {
+    return with_stored(weight, [&](const auto* stored) HWY_ATTR {
+      copy_plain_panel(stored + block.k_range.begin * stride + block.columns.begin, stride, block,
+                       panel);
+    });
+  }
+  const Planes planes(weight);
+  float row[kGemmPanelN];
+  for (int64_t k = 0; k < block.k_range.size(); ++k) {
+    const int64_t index = block.k_range.begin + k;
+    planes.prefetch_codes(index + 8, block.columns);
+    planes.permutation == nullptr ? dequantize(planes, index, block.columns, row)
+                                  : dequantize_reordered(planes, index, block.columns, row);
+    spread_row(row, block.columns.size(), block.k_range.size(), panel + k * kTileColumns);
+  }
+}
+
+void copy_panel(const op::Gemm& args, const Block& block, float* panel) {
+  if (args.weight) return copy_weight_panel(*args.weight, block, panel);
+  const op::StridedMatrix& right = args.right;
+  const float* first = float_at(right, block.batch_index, block.k_range.begin, block.columns.begin);
+  if (!right.transposed) return copy_plain_panel(first, right.stride, block, panel);
+  for (int64_t at = 0; at < block.columns.size(); at += kLanes) {
+    decode_rows(
+        first + at * right.stride, right.stride, std::min(kLanes, block.columns.size() - at),
+        block.k_range.size(),
+        panel + at / kTileColumns * kTileColumns * block.k_range.size() + at % kTileColumns);
+  }
+}
+
+struct Strip {
+  const float* left = nullptr;
+  int64_t stride = 0;  ///< Floats between rows of `left`. Unused if the left matrix was copied.
+  int64_t k_size = 0;
+  int64_t out_stride = 0;
+  bool accumulate = false;
+};
+
+template <int Rows, int Vectors, bool Copied>
+HWY_NOINLINE void multiply_registers(const Strip& strip, const float* right, float* out) {
+  const float* left = strip.left;
+  const int64_t stride = strip.stride;
+  const int64_t k_size = strip.k_size;
+  RegisterTile<Rows, Vectors> tile;
+  strip.accumulate ? tile.load(out, strip.out_stride) : tile.clear();
+#pragma GCC unroll 4
+  for (int64_t k = 0; k < k_size; ++k) {
+    tile.add_outer(left + k * (Copied ? kCopiedRows : 1), Copied ? 1 : stride,
+                   right + k * kTileColumns);
+  }
+  tile.store(out, strip.out_stride);
+}
+
+template <int Rows, bool Copied>
+void multiply_across(const Strip& strip, const float* panel, int64_t columns, float* out) {
+  int64_t at = 0;
+  for (; at + kTileColumns <= columns; at += kTileColumns) {
+    multiply_registers<Rows, kTileVectors, Copied>(strip, panel + at * strip.k_size, out + at);
+  }
+  // A LoRA adapter is only one or two vectors wide.
+  const float* last = panel + at * strip.k_size;
+  for (; at + kLanes <= columns; at += kLanes, last += kLanes) {
+    multiply_registers<Rows, 1, Copied>(strip, last, out + at);
+  }
+  if (at == columns) return;
+  float edge[Rows][kLanes];
+  multiply_registers<Rows, 1, Copied>({strip.left, strip.stride, strip.k_size, kLanes}, last,
+                                      edge[0]);
+  for (int row = 0; row < Rows; ++row) {
+    float* to = out + row * strip.out_stride + at;
+    for (int64_t i = 0; i < columns - at; ++i)
+      to[i] = strip.accumulate ? to[i] + edge[row][i] : edge[row][i];
+  }
+}
+
+/// `left` points to the block's first row and first K index.
+template <bool Copied>
+void multiply_strips(const op::Gemm& args, const Block& block, const float* left,
+                     const float* panel) {
+  Strip strip{left, args.left.stride, block.k_range.size(), args.out.stride,
+              args.accumulate || block.k_range.begin > 0};
+  for (int64_t row = block.rows.begin; row < block.rows.end; row += kTileTokens) {
+    float* out = host_address<float>(args.out.region) +
+                 args.out.index(block.batch_index, row, block.columns.begin);
+    strip.left = left + (row - block.rows.begin) * (Copied ? 1 : strip.stride);
+    prefetch_strip(out, strip.out_stride, block.columns.size(), 1);
+    with_constant<kTileTokens>(block.rows.end - row, [&](auto count) HWY_ATTR {
+      multiply_across<count(), Copied>(strip, panel, block.columns.size(), out);
+    });
+  }
+}
+
+void multiply_block(const op::Gemm& args, Block block, const float* panel) {
+  const op::StridedMatrix& left = args.left;
+  const Range rows = block.rows;
+  if (!left.transposed) {
+    return multiply_strips<false>(
+        args, block, float_at(left, block.batch_index, rows.begin, block.k_range.begin), panel);
+  }
+  HWY_ALIGN float copy[kGemmPanelK][kCopiedRows];
+  for (int64_t first = rows.begin; first < rows.end; first += kCopiedRows) {
+    block.rows = Range{first, first + kCopiedRows}.intersect(rows);
+    for (int64_t k = 0; k < block.k_range.size(); ++k) {
+      const float* from = float_at(left, block.batch_index, first, block.k_range.begin + k);
+      prefetch(from, Range{0, sizeof(copy[0])}.shifted(16 * left.stride * int64_t{sizeof(float)}));
+      for_each_vector(block.rows.size(), [&](auto d, int64_t i) HWY_ATTR {
+        hn::StoreU(hn::LoadU(d, from + i), d, copy[k] + i);
+      });
+    }
+    multiply_strips<true>(args, block, copy[0], panel);
+  }
+}
+
+void gemm(const op::Gemm& args, const WorkerContext& ctx) {
+  auto* panel = reinterpret_cast<float*>(worker_panel(ctx).data());
+  const int64_t workers = ctx.worker.count();
+  const int64_t panels = ceil_div(args.n, kGemmPanelN);
+  // Rows are split only as far as needed to occupy the workers, because each part packs the panel
+  // again.
+  const int64_t tasks = args.batch * panels;
+  const int64_t wanted = tasks >= 8 * workers ? 1 : workers / std::gcd(tasks, workers);
+  const int64_t parts = std::min(wanted, ceil_div(args.m, kCopiedRows / 2));
+  const int64_t step = k_block_size(args.k, kGemmPanelK, 4);
+  for (int64_t task = ctx.claim(); task < tasks * parts; task = ctx.claim()) {
+    Block block{task / parts / panels, even_part(args.m, kTileTokens, task % parts, parts),
+                even_part(args.n, kTileColumns, task / parts % panels, panels)};
+    for (int64_t start = 0; start < args.k; start += step) {
+      block.k_range = {start, std::min(start + step, args.k)};
+      copy_panel(args, block, panel);
+      multiply_block(args, block, panel);
+    }
+  }
+}
