@@ -6,10 +6,10 @@
 #include "base/error.h"
 #include "base/topology.h"
 #include "calibrate/blas.h"
-#include "comm/mpi/processes.h"
-#include "comm/nccl/link.h"
 #include "device/cpu/isa.h"
 #include "device/cuda/driver.h"
+#include "distributed/mpi/mpi_transport.h"
+#include "distributed/nccl/nccl_communicator.h"
 #include "drill/drill.h"
 #include "plan/parallel/rank_resources.h"
 #include "runtime/open_devices.h"
@@ -64,17 +64,17 @@ Checkup doctor(const PlacementOptions& options, const Reporter& reporter) {
 
   Checkup checkup = check_up(named.devices, process_threads(options, machine), rig);
   const cuda::Driver& driver = cuda::driver();
-  checkup.limits = {
-      .memory_bytes = machine.memory.bytes,
-      .memory_source = machine.memory.source,
-      .cores = machine.cores,
-      .cpu_quota = cpu_quota(),
-      .numa_nodes = static_cast<int>(numa_node_cores().size()),
-      .instruction_set = rig.kernels->isa,
-      .driver = driver.summary(),
-      .nccl = driver.gpus == 0 ? "not tried, as there is no GPU" : or_available(nccl::absence()),
-      .mpi = or_available(mpi::absence()),
-      .blas = blas::summary()};
+  checkup.limits = {.memory_bytes = machine.memory.bytes,
+                    .memory_source = machine.memory.source,
+                    .cores = machine.cores,
+                    .cpu_quota = cpu_quota(),
+                    .numa_nodes = static_cast<int>(numa_node_cores().size()),
+                    .instruction_set = rig.kernels->isa,
+                    .driver = driver.summary(),
+                    .nccl = driver.gpus == 0 ? "not tried, as there is no GPU"
+                                             : or_available(nccl::unavailable_reason()),
+                    .mpi = or_available(mpi::unavailable_reason()),
+                    .blas = blas::summary()};
   return checkup;
 }
 

@@ -7,7 +7,7 @@
 #include "base/strings.h"
 #include "base/warn_once.h"
 #include "checkpoint/config_file.h"
-#include "comm/mpi/processes.h"
+#include "distributed/mpi/mpi_transport.h"
 
 namespace shardfit {
 namespace {

@@ -19,7 +19,7 @@ Job::Job(std::function<void(const std::exception_ptr&)> last_words) {
       std::terminate();  // The terminate handler prints the error.
     }
   };
-  State::current() = state_ = std::make_shared<State>(mpi::Processes::join(end_process));
+  State::current() = state_ = std::make_shared<State>(mpi::MpiTransport::join(end_process));
 }
 
 Job::~Job() {

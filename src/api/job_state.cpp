@@ -210,18 +210,18 @@ void Job::State::fetch_alike(ModelFiles::State& files) {
 std::vector<RankResources> Job::State::seats(ModelFiles::State& files,
                                              const PlacementOptions& options) {
   command(kSurvey);
-  return together(*processes_, [&] { return survey(files, options); });
+  return run_collective(*processes_, [&] { return survey(files, options); });
 }
 
 void Job::State::fetch(ModelFiles::State& files) {
   command(kFetch);
-  together(*processes_, [&] { fetch_alike(files); });
+  run_collective(*processes_, [&] { fetch_alike(files); });
 }
 
 std::unique_ptr<Runner> Job::State::load(ModelFiles::State& files, const Plan& plan,
                                          const Rig& rig) {
   command(kLoad);
-  return together(*processes_, [&] {
+  return run_collective(*processes_, [&] {
     processes_->broadcast_text(plan.to_json());
     processes_->broadcast_text(rig_text(rig));
     const std::shared_ptr<const Graph> model = files.description(plan);

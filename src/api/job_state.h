@@ -5,8 +5,8 @@
 #include <optional>
 
 #include "api/files_state.h"
-#include "comm/mpi/processes.h"
-#include "comm/threads.h"
+#include "distributed/mpi/mpi_transport.h"
+#include "distributed/thread_transport.h"
 #include "plan/parallel/rank_resources.h"
 #include "runtime/rig.h"
 #include "runtime/runner.h"
@@ -17,12 +17,12 @@ namespace shardfit {
 /// The protocol between rank 0 and the other processes before a model runs.
 class Job::State {
  public:
-  explicit State(std::shared_ptr<mpi::Processes> processes) : processes_(std::move(processes)) {}
+  explicit State(std::shared_ptr<mpi::MpiTransport> processes) : processes_(std::move(processes)) {}
 
   /// Returns the multi-process job that this process belongs to, or null.
   static std::shared_ptr<State>& current();
 
-  mpi::Processes& processes() { return *processes_; }
+  mpi::MpiTransport& processes() { return *processes_; }
   std::optional<int> status;  ///< Exit status, once the job has ended.
 
   // All ranks must call the next two functions together.
@@ -41,7 +41,7 @@ class Job::State {
       ranks.raise(Failure::of(std::current_exception(), ranks.rank()));
       throw;
     } catch (...) {
-      return together(ranks, []() -> decltype(work(ranks)) { throw; });
+      return run_collective(ranks, []() -> decltype(work(ranks)) { throw; });
     }
   }
   LocalRanks neighbours();
@@ -70,7 +70,7 @@ class Job::State {
   std::vector<RankResources> survey(ModelFiles::State& files, const PlacementOptions& options);
   void fetch_alike(ModelFiles::State& files);
 
-  std::shared_ptr<mpi::Processes> processes_;
+  std::shared_ptr<mpi::MpiTransport> processes_;
   std::weak_ptr<Transport> lent_;  // Held by the loaded model, if any.
 };
 

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "base/thread_pool.h"
-#include "comm/transport.h"
+#include "distributed/transport.h"
 #include "runtime/open_devices.h"
 
 namespace shardfit {
@@ -21,7 +21,9 @@ struct Strides {
 struct Crew {
   bool leads() const { return ranks.rank() == 0; }
   /// Sums `values` over all ranks, in place.
-  void add_up(std::span<float> values) const { ranks.add_up({0, ranks.size()}, values, values); }
+  void add_up(std::span<float> values) const {
+    ranks.all_reduce({0, ranks.size()}, values, values);
+  }
   /// Calls `work(index)` for each index below `count`, on this rank's threads.
   template <typename Work>
   void for_each(int64_t count, const Work& work) const {

@@ -68,7 +68,7 @@ class FirstHalf {
 template <typename Change>
 void observe(std::span<const Routed> routed, const Spool& inputs, Observer& observer,
              const Change& change) {
-  in_parcels(routed.size(), kExpertTokensAtOnce, [&](uint64_t first, uint64_t count) {
+  for_each_fragment(routed.size(), kExpertTokensAtOnce, [&](uint64_t first, uint64_t count) {
     std::vector<float> rows(count * inputs.width());
     std::vector<float> weights(count);
     for (size_t i = 0; i < count; ++i) {

@@ -135,11 +135,11 @@ CompressReport OneShot::run(const Rig& rig) {
   const std::vector<File> shards = order_.original.open_shards();
   write_text(crew);
   PassState state{identity(shards)};
-  agree_with_first(state.identity, *ranks_);
+  check_matches_rank0(state.identity, *ranks_);
   const std::optional<PassState> saved =
       folder && options.resume ? PassState::saved_in(*folder, state.identity) : std::nullopt;
   const std::optional<Json> finished = folder ? folder->begin(state.identity) : std::nullopt;
-  if (ranks_->total(finished ? 1 : 0) > 0)
+  if (ranks_->all_reduce_scalar(finished ? 1 : 0) > 0)
     return finished ? report_from(*finished) : CompressReport();
   if (folder && options.resume) {
     reporter.warn(saved ? fmt::format("resuming after {} of {} blocks", saved->blocks,

@@ -27,10 +27,11 @@ void for_each_parcel(const Samples& samples, int ranks, int64_t width, const Mov
   std::vector<int64_t> filled(ranks);
   for (size_t index = 0; index < samples.size(); ++index) {
     const auto rank = static_cast<int>(index % ranks);
-    in_parcels(samples[index].size(), kTokensAtOnce, [&](uint64_t /*first*/, uint64_t count) {
-      move(rank, filled[rank], std::span(rows).first(count * width));
-      filled[rank] += static_cast<int64_t>(count);
-    });
+    for_each_fragment(samples[index].size(), kTokensAtOnce,
+                      [&](uint64_t /*first*/, uint64_t count) {
+                        move(rank, filled[rank], std::span(rows).first(count * width));
+                        filled[rank] += static_cast<int64_t>(count);
+                      });
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "comm/transport.h"
+#include "distributed/transport.h"
 #include "model/families/model_config.h"
 #include "shardfit/compress.h"
 #include "text/prompt_encoder.h"

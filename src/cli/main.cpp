@@ -15,7 +15,7 @@
 #include "cli/failure.h"
 #include "cli/interrupt.h"
 #include "cli/plan_view.h"
-#include "comm/mpi/processes.h"
+#include "distributed/mpi/mpi_transport.h"
 
 namespace shardfit::cli {
 namespace {
@@ -71,7 +71,7 @@ Status lead(const Job& job, std::span<const std::string> words) {
       fail("this command is for one process, but the launcher has started {}", job.size());
     }
     if (job.size() == 1 && (arguments.placement.tp != 1 || arguments.placement.pp != 1))
-      mpi::check_alone();
+      mpi::check_launcher();
     return run(arguments);
   } catch (const std::exception&) {
     return report(std::current_exception());

@@ -20,7 +20,8 @@ class Drill final : public Interposer {
                                       const DeviceName& name) override {
     return make_faulty_device(std::move(device), name, cues_);
   }
-  std::unique_ptr<Link> wrap_link(std::unique_ptr<Link> link, const Post& post) override {
+  std::unique_ptr<Communicator> wrap_link(std::unique_ptr<Communicator> link,
+                                          const Post& post) override {
     return make_faulty_link(std::move(link), post, cues_);
   }
 

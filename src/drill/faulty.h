@@ -14,7 +14,7 @@ namespace shardfit::drill {
 std::unique_ptr<Device> make_faulty_device(std::unique_ptr<Device> device, const DeviceName& name,
                                            const std::vector<Cue>& cues);
 /// All ranks must be given the same triggers.
-std::unique_ptr<Link> make_faulty_link(std::unique_ptr<Link> link, const Post& post,
-                                       const std::vector<Cue>& cues);
+std::unique_ptr<Communicator> make_faulty_link(std::unique_ptr<Communicator> link, const Post& post,
+                                               const std::vector<Cue>& cues);
 
 }  // namespace shardfit::drill

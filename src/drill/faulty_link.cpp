@@ -8,9 +8,9 @@
 namespace shardfit::drill {
 namespace {
 
-class FaultyLink final : public Link {
+class FaultyLink final : public Communicator {
  public:
-  FaultyLink(std::unique_ptr<Link> link, const Post& post, const std::vector<Cue>& cues)
+  FaultyLink(std::unique_ptr<Communicator> link, const Post& post, const std::vector<Cue>& cues)
       : link_(std::move(link)), post_(post) {
     for (const Cue& cue : cues) {
       if (!cue.act.is_of_link()) continue;
@@ -25,7 +25,7 @@ class FaultyLink final : public Link {
 
   // An all-reduce does not expose each rank's input. The bad link's sender therefore also sends its
   // input over the transport, and the receiver adds the error that corrupting it would cause.
-  void sum(const Region& in, const Region& out) override {
+  void all_reduce(const Region& in, const Region& out) override {
     std::vector<float> errors;
     for (BadWire& wire : wires_) {
       if (!post_.group().contains(wire.from) || !post_.group().contains(wire.to)) continue;
@@ -38,7 +38,7 @@ class FaultyLink final : public Link {
         add_errors(wire, errors);
       }
     }
-    link_->sum(in, out);
+    link_->all_reduce(in, out);
     if (errors.empty()) return;
     std::vector<float> sums = floats_in(out);
     for (size_t i = 0; i < sums.size(); ++i) {
@@ -83,15 +83,15 @@ class FaultyLink final : public Link {
     }
   }
 
-  std::unique_ptr<Link> link_;
+  std::unique_ptr<Communicator> link_;
   Post post_;
   std::vector<BadWire> wires_;
 };
 
 }  // namespace
 
-std::unique_ptr<Link> make_faulty_link(std::unique_ptr<Link> link, const Post& post,
-                                       const std::vector<Cue>& cues) {
+std::unique_ptr<Communicator> make_faulty_link(std::unique_ptr<Communicator> link, const Post& post,
+                                               const std::vector<Cue>& cues) {
   return std::make_unique<FaultyLink>(std::move(link), post, cues);
 }
 

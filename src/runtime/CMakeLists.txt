@@ -3,4 +3,4 @@ shardfit_module(runtime
           leader.cpp loader.cpp open_devices.cpp rank.cpp read_ahead.cpp sequences.cpp
           simple_ops.cpp spill_file.cpp stages.cpp weight_files.cpp guard/courier.cpp
           guard/guarded_link.cpp guard/sentinel.cpp
-  USES plan comm)
+  USES plan distributed)

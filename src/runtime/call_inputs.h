@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "comm/transport.h"
+#include "distributed/transport.h"
 #include "runtime/arena.h"
 #include "runtime/sequences.h"
 

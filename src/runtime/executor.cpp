@@ -270,7 +270,7 @@ void Executor::exchange(const Stage::Exchange& what, int64_t rows) {
   const auto filled = [&](const Operand& operand) {
     return operand.region.part(0, rows * operand.width * sizeof(float));
   };
-  if (!what.peer) return link_->sum(filled(*what.given), filled(*what.taken));
+  if (!what.peer) return link_->all_reduce(filled(*what.given), filled(*what.taken));
   what.given ? link_->send(*what.peer, filled(*what.given))
              : link_->receive(*what.peer, filled(*what.taken));
 }

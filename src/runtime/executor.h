@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "comm/link.h"
+#include "distributed/communicator.h"
 #include "runtime/expert_stream.h"
 #include "runtime/read_ahead.h"
 #include "runtime/runner.h"
@@ -32,11 +32,12 @@ class Executor final : public Runner {
  public:
   struct Devices {
     // NOLINTNEXTLINE(google-explicit-constructor): most callers have no communicator.
-    Devices(std::vector<std::unique_ptr<Device>> opened, std::unique_ptr<Link> to_ranks = nullptr)
+    Devices(std::vector<std::unique_ptr<Device>> opened,
+            std::unique_ptr<Communicator> to_ranks = nullptr)
         : all(std::move(opened)), link(std::move(to_ranks)) {}
 
     std::vector<std::unique_ptr<Device>> all;
-    std::unique_ptr<Link> link;  ///< Null unless the executor is one of several ranks.
+    std::unique_ptr<Communicator> link;  ///< Null unless the executor is one of several ranks.
   };
 
   Executor(std::shared_ptr<const Graph> model, const Placement& placement, Devices devices,
@@ -100,7 +101,7 @@ class Executor final : public Runner {
   RuntimeConfig sizing_;
   WeightFiles files_;
   std::vector<std::unique_ptr<Device>> devices_;
-  std::unique_ptr<Link> link_;
+  std::unique_ptr<Communicator> link_;
   Courier courier_;
   std::vector<std::unique_ptr<PinnedMemory>> pins_;
   std::vector<Arena> arenas_;

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "base/warn_once.h"
-#include "comm/threads.h"
+#include "distributed/thread_transport.h"
 #include "runtime/loader.h"
 
 namespace shardfit {
@@ -31,7 +31,7 @@ class Leader final : public Runner {
         model_(std::move(model)),
         transport_(setup.transport),
         interposer_(setup.rig.interposer) {
-    together(*transport_, [&] {
+    run_collective(*transport_, [&] {
       for (const RankPlacement& rank : setup.placed.ranks) parts_.push_back(rank.shard->logits);
       logits_.resize(model_->config.vocabulary);
       const Reporter once = deduplicate_warnings(reporter);
@@ -60,11 +60,12 @@ class Leader final : public Runner {
   Sequences& sequences() override { return *sequences_; }
 
   void forward(std::span<const BatchToken> tokens) override {
-    CallInputs& inputs = *together(*transport_, [&] { return &own_.executor->next_inputs(); });
+    CallInputs& inputs =
+        *run_collective(*transport_, [&] { return &own_.executor->next_inputs(); });
     // This is outside `run_collective`, so that invalid tokens do not end the other ranks.
     inputs.set(tokens, *sequences_);
     outputs_ = inputs.launch().outputs;
-    together(*transport_, [&] {
+    run_collective(*transport_, [&] {
       give({Order::Kind::forward});
       inputs.broadcast(*transport_);
       own_.executor->run_inputs();
@@ -73,7 +74,7 @@ class Leader final : public Runner {
 
   std::span<float> logits(int64_t output) override {
     check_output(output, outputs_);
-    together(*transport_, [&] {
+    run_collective(*transport_, [&] {
       give({Order::Kind::logits, output});
       const std::span<const float> own = own_.executor->logits(output).first(parts_.front().size());
       std::ranges::copy(own, logits_.begin() + parts_.front().begin);
@@ -94,7 +95,7 @@ class Leader final : public Runner {
   }
 
   std::vector<BlockOutput> take_trace() override {
-    return together(*transport_, [&] {
+    return run_collective(*transport_, [&] {
       give({Order::Kind::trace});
       return gather_trace(*own_.executor, *transport_);
     });
@@ -113,7 +114,7 @@ class Leader final : public Runner {
   }
 
   uint64_t total(Order::Kind kind, uint64_t (Executor::*own)()) {
-    return together(*transport_, [&] {
+    return run_collective(*transport_, [&] {
       give({kind});
       uint64_t sum = (*own_.executor.*own)();
       for (int rank = 1; rank < transport_->size(); ++rank) {
@@ -150,7 +151,7 @@ std::unique_ptr<Runner> lead_threads(std::shared_ptr<const Graph> model, Paralle
   const auto shared = std::make_shared<const ParallelPlacement>(std::move(placed));
   const auto transports = connect_threads(shared->parallel.mesh.ranks());
   Followers followers;
-  RankSetup own = together(*transports.front(), [&] {
+  RankSetup own = run_collective(*transports.front(), [&] {
     for (const auto& transport : std::span(transports).subspan(1)) {
       followers.threads.emplace_back([shared, transport, rig, shards = open_shards()]() mutable {
         follow_orders({*shared, transport, rig, std::move(shards)});

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "comm/nccl/link.h"
+#include "distributed/nccl/nccl_communicator.h"
 #include "runtime/open_devices.h"
 
 namespace shardfit {
@@ -11,17 +11,17 @@ namespace {
 
 // An all-reduce uses all links of a pipeline stage at once. If one link must be staged through the
 // host, all of them are.
-std::unique_ptr<Link> connect(const Post& post, const Rig& rig, const Reporter& reporter) {
-  std::unique_ptr<Link> direct;
+std::unique_ptr<Communicator> connect(const Post& post, const Rig& rig, const Reporter& reporter) {
+  std::unique_ptr<Communicator> direct;
   if (rig.precautions.detours.empty()) {
     if (std::ranges::all_of(post.names, &DeviceName::is_host)) {
-      direct = make_direct_link(post.transport, post.group(), post.device);
+      direct = make_direct_communicator(post.transport, post.group(), post.device);
     } else if (std::ranges::none_of(post.names, &DeviceName::is_host)) {
       direct = nccl::connect(post.transport, post.group(), post.device, reporter);
     }
   }
   return direct ? rig.interposer->wrap_link(std::move(direct), post)
-                : make_staged_link(post.transport, post.group(), post.device);
+                : make_staged_communicator(post.transport, post.group(), post.device);
 }
 
 void obey(const Rank& rank, const Shard& shard, Transport& transport, Interposer& interposer) {
@@ -65,7 +65,7 @@ Rank Rank::load(RankSetup setup, const Reporter& reporter) {
   Post post{setup.placed.parallel.mesh, {}, *setup.transport, *devices.front()};
   for (const RankResources& seat : setup.placed.parallel.rank_resources)
     post.names.push_back(seat.device.name);
-  std::unique_ptr<Link> link = connect(post, setup.rig, reporter);
+  std::unique_ptr<Communicator> link = connect(post, setup.rig, reporter);
   GuardedLink* guard = nullptr;
   if (setup.rig.precautions.checks) {
     auto guarded = std::make_unique<GuardedLink>(std::move(link), post);
@@ -73,7 +73,7 @@ Rank Rank::load(RankSetup setup, const Reporter& reporter) {
     link = std::move(guarded);
     // A failure is raised before the communicator is destroyed, because other ranks' devices may be
     // waiting in it.
-    together(*setup.transport, [&] { guard->test(); });
+    run_collective(*setup.transport, [&] { guard->test(); });
   }
   // Checking the transport at each progress report lets another rank's failure end a long load.
   const Reporter watchful{reporter.warn,

@@ -6,8 +6,8 @@
 #include <set>
 #include <vector>
 
-#include "comm/link.h"
 #include "device/cpu/kernels.h"
+#include "distributed/communicator.h"
 #include "plan/parallel/parallel_plan.h"
 
 namespace shardfit {
@@ -34,7 +34,8 @@ class Interposer {
     return device;
   }
   /// Is not called for a communicator that is staged through the host.
-  virtual std::unique_ptr<Link> wrap_link(std::unique_ptr<Link> link, const Post& /*post*/) {
+  virtual std::unique_ptr<Communicator> wrap_link(std::unique_ptr<Communicator> link,
+                                                  const Post& /*post*/) {
     return link;
   }
 

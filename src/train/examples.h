@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/file.h"
-#include "comm/transport.h"
+#include "distributed/transport.h"
 #include "model/families/model_config.h"
 #include "runtime/call_inputs.h"
 #include "shardfit/finetune.h"

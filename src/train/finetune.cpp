@@ -68,7 +68,7 @@ bool Finetuning::identify(Json::Object origins) {
   shared.emplace_back(
       "another --steps, --batch or --save-every",
       Json::Array{schedule_.steps(), order_.batch, Json::or_null(options_.save_every)});
-  agree_with_first(shared, ranks);
+  check_matches_rank0(shared, ranks);
   bool is_done = false;
   if (output_) {
     // A run that is not resumed may have read only the rows that it needs.
@@ -157,10 +157,11 @@ FinetuneReport Finetuning::run(Site& site, Runner* teacher, const FinetuneListen
 
 bool Finetuning::should_stop(int64_t step, const FinetuneListener& listener) const {
   const bool is_asked = listener.should_stop && listener.should_stop();
-  if (order_.ranks.total(is_asked ? 1 : 0) == 0 || step == schedule_.steps()) return false;
+  if (order_.ranks.all_reduce_scalar(is_asked ? 1 : 0) == 0 || step == schedule_.steps())
+    return false;
   // If foreign files occupy this step's checkpoint folder, the run stops at a later step.
   const bool is_taken = checkpoints_ && checkpoints_->is_taken(step);
-  return order_.ranks.total(is_taken ? 1 : 0) == 0;
+  return order_.ranks.all_reduce_scalar(is_taken ? 1 : 0) == 0;
 }
 
 TrainingStep Finetuning::update(int64_t step, Site& site, Learned& learned, Trainer& trainer) {
@@ -181,7 +182,7 @@ TrainingStep Finetuning::update(int64_t step, Site& site, Learned& learned, Trai
                               static_cast<float>(scale));
   }
   site.vouch();
-  done.loss = scale * ranks.total(sum);
+  done.loss = scale * ranks.all_reduce_scalar(sum);
   done.grad_norm = learned.reduce_gradients();
   if (!std::isfinite(done.loss) || !std::isfinite(done.grad_norm)) {
     if (step == 1) site.check_weights();

@@ -12,9 +12,10 @@ namespace shardfit::train {
 namespace {
 
 void in_word_parcels(const Region& region, const std::function<void(Range)>& visit) {
-  in_parcels(region.word_count(), Transport::kParcelFloats, [&](uint64_t first, uint64_t count) {
-    visit({static_cast<int64_t>(first), static_cast<int64_t>(first + count)});
-  });
+  for_each_fragment(region.word_count(), Transport::kFragmentFloats,
+                    [&](uint64_t first, uint64_t count) {
+                      visit({static_cast<int64_t>(first), static_cast<int64_t>(first + count)});
+                    });
 }
 
 }  // namespace
@@ -23,8 +24,8 @@ Learned::Learned(Site& site, Transport& ranks)
     : site_(site),
       ranks_(ranks),
       sharers_(site.sizing().training.value().fsdp_world_size),
-      parcel_(Transport::kParcelFloats),
-      earlier_(Transport::kParcelFloats) {
+      parcel_(Transport::kFragmentFloats),
+      earlier_(Transport::kFragmentFloats) {
   std::map<int, Cutter> memory;
   for (const int device : site.runners()) {
     memory.emplace(device, site.arena(device).learned);
@@ -166,7 +167,7 @@ double Learned::reduce_gradients() {
       in_word_parcels(gradients, [&, device = entry.device](Range some) {
         const std::span<float> values = std::span(parcel_).first(some.size());
         site_.download(device, gradients.words(some), values);
-        ranks_.add_up({0, ranks_.size()}, values, values);
+        ranks_.all_reduce({0, ranks_.size()}, values, values);
         site_.upload(device, values, gradients.words(some));
       });
     }
@@ -182,7 +183,7 @@ double Learned::reduce_gradients() {
     if (!sums.empty()) site_.download(entry.device, entry.sums, std::span(sums));
     total = std::accumulate(sums.begin(), sums.end(), total);
   }
-  return std::sqrt(sharers_ > 1 ? ranks_.total(total) : total);
+  return std::sqrt(sharers_ > 1 ? ranks_.all_reduce_scalar(total) : total);
 }
 
 void Learned::update(rowwise::AdamW settings) {

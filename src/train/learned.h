@@ -4,7 +4,7 @@
 #include <array>
 #include <map>
 
-#include "comm/transport.h"
+#include "distributed/transport.h"
 #include "plan/memory/training.h"
 #include "train/site.h"
 

@@ -41,7 +41,7 @@ Region filled(Device& device, uint64_t bytes) {
   // The values have a magnitude near 1, whether read as bf16 or as f32.
   for (size_t i = 0; i < piece.size(); ++i) piece[i] = 0x3f00 | (scrambled(1, i) & 0x80ff);
   const auto piece_bytes = std::as_bytes(std::span(piece));
-  in_parcels(bytes, piece_bytes.size(), [&](uint64_t first, uint64_t count) {
+  for_each_fragment(bytes, piece_bytes.size(), [&](uint64_t first, uint64_t count) {
     upload_sync(device, piece_bytes.first(count), all.part(first, count));
   });
   return all;

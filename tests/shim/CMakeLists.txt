@@ -3,10 +3,10 @@
 find_package(Boost REQUIRED COMPONENTS context)
 include(${PROJECT_SOURCE_DIR}/src/device/cuda/plugin/Sources.cmake)
 
-set(nccl_plugin ${PROJECT_SOURCE_DIR}/src/comm/nccl/plugin.cpp)
-get_source_file_property(seam_version ${nccl_plugin} TARGET_DIRECTORY shardfit_comm
+set(nccl_plugin ${PROJECT_SOURCE_DIR}/src/distributed/nccl/plugin.cpp)
+get_source_file_property(abi_version ${nccl_plugin} TARGET_DIRECTORY shardfit_distributed
                          COMPILE_DEFINITIONS)
-set_source_files_properties(${nccl_plugin} PROPERTIES COMPILE_DEFINITIONS ${seam_version})
+set_source_files_properties(${nccl_plugin} PROPERTIES COMPILE_DEFINITIONS ${abi_version})
 
 add_library(cuda_shim SHARED blas.cpp blocks.cpp devices.cpp machine.cpp nccl.cpp streams.cpp
                              ${SHARDFIT_PLUGIN_SOURCES} ${nccl_plugin})

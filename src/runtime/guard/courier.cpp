@@ -29,7 +29,7 @@ Courier::Courier(std::span<const std::unique_ptr<Device>> devices,
   for (const Way& way : ways) {
     const bool is_staged = precautions.detours.contains({name(way.first), name(way.second)});
     lanes_.emplace(way, Lane{lanes_.size(), is_staged});
-    if (is_staged) staged_.resize(Transport::kParcelBytes);
+    if (is_staged) staged_.resize(Transport::kFragmentBytes);
   }
   if (!precautions.checks) return;
   for (int index = 0; index < std::ssize(devices); ++index) {
@@ -41,7 +41,7 @@ void Courier::carry(Way way, const Region& from, const Region& to) {
   Device& source = *devices_[way.first];
   Device& target = *devices_[way.second];
   if (lanes_.at(way).is_staged) {
-    return in_parcels(from.bytes, staged_.size(), [&](uint64_t first, uint64_t bytes) {
+    return for_each_fragment(from.bytes, staged_.size(), [&](uint64_t first, uint64_t bytes) {
       download_sync(source, from.part(first, bytes), std::span(staged_).first(bytes));
       upload_sync(target, std::span(staged_).first(bytes), to.part(first, bytes));
     });

@@ -7,7 +7,7 @@
 
 namespace shardfit {
 
-GuardedLink::GuardedLink(std::unique_ptr<Link> link, Post post)
+GuardedLink::GuardedLink(std::unique_ptr<Communicator> link, Post post)
     : link_(std::move(link)),
       post_(std::move(post)),
       sentinel_(post_.device, post_.names[post_.rank()], kTotals),
@@ -18,8 +18,8 @@ void GuardedLink::count(Total total, const Region& region) {
   sentinel_.add_checksum(region, ++serials_[total], total);
 }
 
-void GuardedLink::sum(const Region& in, const Region& out) {
-  link_->sum(in, out);
+void GuardedLink::all_reduce(const Region& in, const Region& out) {
+  link_->all_reduce(in, out);
   count(summed, out);
 }
 
@@ -45,7 +45,7 @@ bool GuardedLink::adds_pattern(size_t size) {
     values[i] = is_own ? pattern_at(seed, i) : 0;
   }
   upload_sync(post_.device, values, sentinel_.outbox(size));
-  link_->sum(sentinel_.outbox(size), sentinel_.inbox(size));
+  link_->all_reduce(sentinel_.outbox(size), sentinel_.inbox(size));
   download_sync(post_.device, sentinel_.inbox(size), values);
   return is_pattern(seed, values);
 }
@@ -84,7 +84,7 @@ void GuardedLink::test() {
   bool adds_rightly = true;
   for (int turn = 0; turn < tp; ++turn) adds_rightly &= adds_pattern(Sentinel::kPatternFloats);
   for (const size_t size : Sentinel::kPatternSizes) adds_rightly &= adds_pattern(size);
-  if (post_.transport.first_objection(adds_rightly ? "" : "a wrong sum").empty()) return;
+  if (post_.transport.first_error(adds_rightly ? "" : "a wrong sum").empty()) return;
 
   // Pairs are tested only after a failure, because NCCL allocates memory for each pair. All ranks
   // use the same order, so they cannot deadlock.
@@ -93,11 +93,10 @@ void GuardedLink::test() {
     for (int to = first; to < first + tp; ++to) test_between(from, to);
   }
   post_.device.record(Queue::compute).wait();
-  const std::string wrong =
-      post_.transport.first_objection(adds_rightly ? "" : std::to_string(rank));
+  const std::string wrong = post_.transport.first_error(adds_rightly ? "" : std::to_string(rank));
   if (wrong == std::to_string(rank)) blame(first + (rank + tp - 1) % tp, rank, "a test sum");
   // This barrier holds every rank until that error arrives.
-  post_.transport.first_objection("");
+  post_.transport.first_error("");
 }
 
 std::optional<std::pair<int, int>> GuardedLink::suspects() const {

@@ -12,11 +12,11 @@ namespace shardfit {
 
 /// Takes a checksum of all data that passes through a rank's communicator. All ranks must call
 /// `test_links` and `verify` together. The rank that finds a fault throws the FaultError.
-class GuardedLink final : public Link {
+class GuardedLink final : public Communicator {
  public:
-  GuardedLink(std::unique_ptr<Link> link, Post post);
+  GuardedLink(std::unique_ptr<Communicator> link, Post post);
 
-  void sum(const Region& in, const Region& out) override;
+  void all_reduce(const Region& in, const Region& out) override;
   void send(int to, const Region& region) override;
   void receive(int from, const Region& region) override;
 
@@ -42,7 +42,7 @@ class GuardedLink final : public Link {
   /// Returns the link (from, to) into the first rank whose report shows a mismatch.
   std::optional<std::pair<int, int>> suspects() const;
 
-  std::unique_ptr<Link> link_;
+  std::unique_ptr<Communicator> link_;
   Post post_;
   Sentinel sentinel_;
   std::array<uint64_t, kTotals> serials_{};

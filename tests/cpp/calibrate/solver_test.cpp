@@ -6,8 +6,8 @@
 #include <random>
 #include <thread>
 
-#include "comm/threads.h"
 #include "device/cpu/isa.h"
+#include "distributed/thread_transport.h"
 #include "quant/downcast.h"
 #include "quant/quantize.h"
 

@@ -214,9 +214,9 @@ TEST_F(Supervised, OneTokenThatTakesOtherExpertsIsNoDivergenceButTwoAre) {
 
 /// Corrupts one all-reduce on rank 1 after `is_armed` is set.
 struct Gremlin final : Interposer {
-  struct Spoiling final : Link {
-    void sum(const Region& in, const Region& out) override {
-      real->sum(in, out);
+  struct Spoiling final : Communicator {
+    void all_reduce(const Region& in, const Region& out) override {
+      real->all_reduce(in, out);
       if (rank != 1 || !owner->strikes.exchange(false)) return;
       const float wrong = 3;
       upload_sync(*device, std::span(&wrong, 1), out);
@@ -224,13 +224,14 @@ struct Gremlin final : Interposer {
     void send(int to, const Region& region) override { real->send(to, region); }
     void receive(int from, const Region& region) override { real->receive(from, region); }
 
-    std::unique_ptr<Link> real;
+    std::unique_ptr<Communicator> real;
     Gremlin* owner = nullptr;
     Device* device = nullptr;
     int rank = 0;
   };
 
-  std::unique_ptr<Link> wrap_link(std::unique_ptr<Link> link, const Post& post) override {
+  std::unique_ptr<Communicator> wrap_link(std::unique_ptr<Communicator> link,
+                                          const Post& post) override {
     auto spoiling = std::make_unique<Spoiling>();
     spoiling->real = std::move(link);
     spoiling->owner = this;

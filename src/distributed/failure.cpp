@@ -1,4 +1,4 @@
-#include "comm/failure.h"
+#include "distributed/failure.h"
 
 #include "base/error.h"
 #include "base/faults.h"
@@ -35,9 +35,9 @@ Failure Failure::from_text(std::string_view text) {
 }
 
 std::string Failure::to_text() const {
-  constexpr size_t kLongest = 2000;
+  constexpr size_t kMaxMessageLength = 2000;
   return Json(Json::Object{{"kind", static_cast<int>(kind)},
-                           {"message", excerpt(message, kLongest)},
+                           {"message", excerpt(message, kMaxMessageLength)},
                            {"faults", faults_json(faults)}})
       .dump();
 }

@@ -9,7 +9,7 @@
 #include "base/json.h"
 #include "base/limits.h"
 #include "base/numeric.h"
-#include "comm/failure.h"
+#include "distributed/failure.h"
 #include "shardfit/error.h"
 
 namespace shardfit {
@@ -21,8 +21,8 @@ class Transport {
  public:
   /// Messages are split into fragments and pass through the transport's own buffers. A failure
   /// therefore leaves no pending operation that points into the caller's memory.
-  static constexpr uint64_t kParcelBytes = 256 * kKiB;
-  static constexpr uint64_t kParcelFloats = kParcelBytes / sizeof(float);
+  static constexpr uint64_t kFragmentBytes = 256 * kKiB;
+  static constexpr uint64_t kFragmentFloats = kFragmentBytes / sizeof(float);
 
   Transport(int rank, int size) : rank_(rank), size_(size) {}
   virtual ~Transport() = default;
@@ -43,10 +43,10 @@ class Transport {
     broadcast(std::as_writable_bytes(std::span(list)));
   }
   /// Returns the sum over all ranks, added in rank order.
-  double total(double own);
+  double all_reduce_scalar(double local);
   /// Sums floats over the ranks in `group`. They are added in rank order, so every rank gets the
   /// same bits on any transport. `out` may alias `in`. A rank must always pass the same group.
-  void add_up(Range group, std::span<const float> in, std::span<float> out);
+  void all_reduce(Range group, std::span<const float> in, std::span<float> out);
 
   // These functions send strings, whose size only the sender knows.
   void send_text(int to, std::string_view text);
@@ -55,7 +55,7 @@ class Transport {
   /// Returns every rank's text on rank 0, and an empty list on the other ranks.
   std::vector<std::string> gather_text(std::string_view text);
   /// Returns, on every rank, the text of the lowest rank that passed a non-empty one.
-  std::string first_objection(std::string_view text);
+  std::string first_error(std::string_view text);
 
   /// Tells the other ranks that this rank cannot continue. Only the first failure is kept.
   virtual void raise(const Failure& failure) = 0;
@@ -63,9 +63,10 @@ class Transport {
   virtual void check() const = 0;
 
  private:
-  virtual void send_parcel(int to, std::span<const std::byte> bytes) = 0;
-  virtual void receive_parcel(int from, std::span<std::byte> bytes) = 0;
-  virtual void add_parcel(Range group, std::span<const float> in, std::span<float> out) = 0;
+  virtual void send_fragment(int to, std::span<const std::byte> bytes) = 0;
+  virtual void receive_fragment(int from, std::span<std::byte> bytes) = 0;
+  virtual void all_reduce_fragment(Range group, std::span<const float> in,
+                                   std::span<float> out) = 0;
 
   int rank_;
   int size_;
@@ -73,12 +74,12 @@ class Transport {
 
 /// Throws on a rank whose values differ from rank 0's. Each key is a phrase that describes the
 /// difference, for the error message.
-void agree_with_first(const Json::Object& own, Transport& ranks);
+void check_matches_rank0(const Json::Object& local, Transport& ranks);
 
 /// Runs work that the other ranks take part in. An exception is also raised on the transport, so
 /// that no rank is left waiting.
 template <typename Work>
-auto together(Transport& transport, const Work& work) {
+auto run_collective(Transport& transport, const Work& work) {
   try {
     return work();
   } catch (const Error&) {
@@ -92,9 +93,10 @@ auto together(Transport& transport, const Work& work) {
 }
 
 /// Calls `visit(first, count)` for consecutive ranges of up to `max_size` that cover [0, total).
-template <typename Take>
-void in_parcels(uint64_t total, uint64_t most, const Take& take) {
-  for (uint64_t first = 0; first < total; first += most) take(first, std::min(most, total - first));
+template <typename Visit>
+void for_each_fragment(uint64_t total, uint64_t max_size, const Visit& visit) {
+  for (uint64_t first = 0; first < total; first += max_size)
+    visit(first, std::min(max_size, total - first));
 }
 
 /// Computes `out = a + b`. `out` may alias either input.

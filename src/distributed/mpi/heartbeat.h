@@ -9,23 +9,23 @@
 #include <thread>
 #include <vector>
 
-#include "comm/failure.h"
-#include "comm/mpi/seam.h"
+#include "distributed/failure.h"
+#include "distributed/mpi/abi.h"
 
 namespace shardfit::mpi {
 
 /// Is called when the job has failed and the main thread is stuck. It must end the process.
-using LastWords = std::function<void(const Failure&)>;
+using FatalHandler = std::function<void(const Failure&)>;
 
 /// Initializes and finalizes MPI. In between, a background thread exchanges heartbeats between rank
 /// 0 and every other rank. A rank may therefore be busy for an hour, while a rank that is dead or
 /// unreachable is soon reported.
-class Watch {
+class Heartbeat {
  public:
-  Watch(Library& library, LastWords last_words);
-  Watch(const Watch&) = delete;
-  Watch& operator=(const Watch&) = delete;
-  ~Watch();
+  Heartbeat(Library& library, FatalHandler on_fatal);
+  Heartbeat(const Heartbeat&) = delete;
+  Heartbeat& operator=(const Heartbeat&) = delete;
+  ~Heartbeat();
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -34,7 +34,7 @@ class Watch {
   template <typename Call>
   void call(const Call& function) {
     const std::lock_guard lock(mutex_);
-    if (const char* trouble = function(library_)) note_trouble(trouble);
+    if (const char* error_message = function(library_)) record_mpi_error(error_message);
   }
 
   void raise(const Failure& failure);
@@ -55,28 +55,28 @@ class Watch {
   // The caller of these functions must hold the lock.
   void tick();
   void listen();
-  void tell(const Signal& signal, size_t text_bytes = 0);
+  void send_signal(const Signal& signal, size_t text_bytes = 0);
   void announce_end(int status);
-  void note(const Failure& failure);
-  void note_trouble(const char* trouble);
-  void note_silence(int from);
+  void record_failure(const Failure& failure);
+  void record_mpi_error(const char* error_message);
+  void record_timeout(int from);
 
   void enter(Phase phase);
   void stop();
 
   Library& library_;
-  LastWords last_words_;
-  int64_t patience_;  // Ticks do not advance while the whole job is suspended.
+  FatalHandler on_fatal_;
+  int64_t timeout_ticks_;  // Ticks do not advance while the whole job is suspended.
   int rank_ = 0;
   int size_ = 1;
 
   std::mutex mutex_;
   std::condition_variable changed_;
   Phase phase_ = Phase::starting;
-  int64_t ticks_ = 0;              // Since the current phase began.
-  std::vector<int64_t> heard_at_;  // For each rank.
+  int64_t ticks_ = 0;                     // Since the current phase began.
+  std::vector<int64_t> last_heard_tick_;  // For each rank.
   Signal alive_;
-  Signal last_;  // The single `failed` or `ended` signal that this rank sends.
+  Signal final_signal_;  // The single `failed` or `ended` signal that this rank sends.
   Signal incoming_;
   Request listening_;
   std::optional<int> status_;

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "comm/transport.h"
+#include "distributed/transport.h"
 
 namespace shardfit {
 

@@ -5,7 +5,7 @@
 #include <array>
 #include <string_view>
 
-#include "seam.h"
+#include "abi.h"
 
 namespace shardfit::mpi {
 namespace {
@@ -15,7 +15,7 @@ MPI_Request* native(Request* request) {
   return reinterpret_cast<MPI_Request*>(request->handle);
 }
 
-class Native final : public Library {
+class NativeLibrary final : public Library {
  public:
   const char* start(int* rank, int* size) override {
     int level = 0;
@@ -25,37 +25,40 @@ class Native final : public Library {
     if (level < MPI_THREAD_SERIALIZED) return "this MPI cannot be called from two threads in turn";
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
     MPI_Comm_rank(MPI_COMM_WORLD, rank);
-    return trouble(MPI_Comm_size(MPI_COMM_WORLD, size));
+    return error_message(MPI_Comm_size(MPI_COMM_WORLD, size));
   }
 
-  const char* finish() override { return trouble(MPI_Finalize()); }
+  const char* finish() override { return error_message(MPI_Finalize()); }
 
   const char* begin_send(int to, int tag, const void* bytes, int count, Request* request) override {
-    Request forgotten;
-    MPI_Request* handle = native(request != nullptr ? request : &forgotten);
+    Request detached;
+    MPI_Request* handle = native(request != nullptr ? request : &detached);
     const int code = MPI_Isend(bytes, count, MPI_BYTE, to, tag, MPI_COMM_WORLD, handle);
-    return trouble(code == MPI_SUCCESS && request == nullptr ? MPI_Request_free(handle) : code);
+    return error_message(code == MPI_SUCCESS && request == nullptr ? MPI_Request_free(handle)
+                                                                   : code);
   }
 
-  const char* begin_receive(int from, int tag, void* bytes, int most, Request* request) override {
-    return trouble(MPI_Irecv(bytes, most, MPI_BYTE, from == kAnyRank ? MPI_ANY_SOURCE : from, tag,
-                             MPI_COMM_WORLD, native(request)));
+  const char* begin_receive(int from, int tag, void* bytes, int max_count,
+                            Request* request) override {
+    return error_message(MPI_Irecv(bytes, max_count, MPI_BYTE,
+                                   from == kAnyRank ? MPI_ANY_SOURCE : from, tag, MPI_COMM_WORLD,
+                                   native(request)));
   }
 
   const char* test(Request* request, bool* done) override {
     int flag = 0;
     const int code = MPI_Test(native(request), &flag, MPI_STATUS_IGNORE);
     *done = flag != 0;
-    return trouble(code);
+    return error_message(code);
   }
 
   const char* cancel(Request* request) override {
     MPI_Cancel(native(request));
-    return trouble(MPI_Request_free(native(request)));
+    return error_message(MPI_Request_free(native(request)));
   }
 
  private:
-  const char* trouble(int code) {
+  const char* error_message(int code) {
     if (code == MPI_SUCCESS) return nullptr;
     int length = 0;
     MPI_Error_string(code, message_.data(), &length);
@@ -69,6 +72,6 @@ class Native final : public Library {
 }  // namespace shardfit::mpi
 
 shardfit::mpi::Library* shardfit_mpi(const char* version) {
-  static shardfit::mpi::Native library;
-  return std::string_view(version) == SHARDFIT_SEAM_VERSION ? &library : nullptr;
+  static shardfit::mpi::NativeLibrary library;
+  return std::string_view(version) == SHARDFIT_ABI_VERSION ? &library : nullptr;
 }

@@ -3,8 +3,8 @@
 
 #include <memory>
 
-#include "comm/mpi/watch.h"
-#include "comm/transport.h"
+#include "distributed/mpi/heartbeat.h"
+#include "distributed/transport.h"
 
 namespace shardfit::mpi {
 
@@ -12,26 +12,26 @@ namespace shardfit::mpi {
 int launched_processes();
 /// Throws an IoError if `srun` started several tasks that MPI cannot join. Each task would
 /// otherwise run all ranks of a sharded model by itself.
-void check_alone();
+void check_launcher();
 
 /// Returns why the MPI plug-in cannot be loaded, or an empty string. Does not initialize MPI.
-std::string absence();
+std::string unavailable_reason();
 
 /// A transport over MPI. A process can call `join` only once.
-class Processes final : public Transport {
+class MpiTransport final : public Transport {
  public:
-  static std::shared_ptr<Processes> join(const LastWords& last_words);
-  explicit Processes(std::unique_ptr<Watch> watch);
+  static std::shared_ptr<MpiTransport> join(const FatalHandler& on_fatal);
+  explicit MpiTransport(std::unique_ptr<Heartbeat> heartbeat);
 
-  void raise(const Failure& failure) override { watch_->raise(failure); }
-  void check() const override { watch_->check(); }
+  void raise(const Failure& failure) override { heartbeat_->raise(failure); }
+  void check() const override { heartbeat_->check(); }
   /// See `Heartbeat::end`.
-  int end(int status) { return watch_->end(status); }
+  int end(int status) { return heartbeat_->end(status); }
 
  private:
-  void send_parcel(int to, std::span<const std::byte> bytes) override;
-  void receive_parcel(int from, std::span<std::byte> bytes) override;
-  void add_parcel(Range group, std::span<const float> in, std::span<float> out) override;
+  void send_fragment(int to, std::span<const std::byte> bytes) override;
+  void receive_fragment(int from, std::span<std::byte> bytes) override;
+  void all_reduce_fragment(Range group, std::span<const float> in, std::span<float> out) override;
 
   void begin_send(int64_t to, std::span<const std::byte> bytes);
   void begin_receive(int64_t from, std::span<std::byte> bytes);
@@ -41,7 +41,7 @@ class Processes final : public Transport {
   std::vector<float> incoming_;
   std::vector<Request> requests_;
   // Declared last so that it is destroyed first: MPI may use the buffers for as long as it runs.
-  std::unique_ptr<Watch> watch_;
+  std::unique_ptr<Heartbeat> heartbeat_;
 };
 
 }  // namespace shardfit::mpi

@@ -7,7 +7,7 @@
 namespace shardfit::nccl {
 
 struct [[nodiscard]] Status {
-  const char* trouble = nullptr;
+  const char* error_message = nullptr;
   bool in_progress = false;  ///< If true, only `poll` and `abort` may be called next.
 };
 
@@ -17,24 +17,22 @@ struct Id {
 };
 
 /// Opaque. A pointer to it is an `ncclComm_t`.
-struct Communicator;
+struct Comm;
 
 class Library {
  public:
   virtual Status make_id(Id* id) = 0;
-  virtual Status connect(const Id& id, int rank, int size, Communicator** made) = 0;
+  virtual Status connect(const Id& id, int rank, int size, Comm** created) = 0;
   /// Returns the status of the last call and of the work that it queued.
-  virtual Status poll(Communicator* communicator) = 0;
+  virtual Status poll(Comm* comm) = 0;
   /// Stops the communicator's kernels, even those that wait for a peer, and frees it.
-  virtual Status abort(Communicator* communicator) = 0;
+  virtual Status abort(Comm* comm) = 0;
 
   // These queue their work in a CUDA stream.
-  virtual Status sum(Communicator* communicator, const float* in, float* out, size_t count,
-                     void* stream) = 0;
-  virtual Status send(Communicator* communicator, int to, const float* in, size_t count,
-                      void* stream) = 0;
-  virtual Status receive(Communicator* communicator, int from, float* out, size_t count,
-                         void* stream) = 0;
+  virtual Status all_reduce(Comm* comm, const float* in, float* out, size_t count,
+                            void* stream) = 0;
+  virtual Status send(Comm* comm, int to, const float* in, size_t count, void* stream) = 0;
+  virtual Status receive(Comm* comm, int from, float* out, size_t count, void* stream) = 0;
 
  protected:
   ~Library() = default;

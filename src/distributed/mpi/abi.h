@@ -23,7 +23,8 @@ class Library {
   /// If `request` is null, completion is never reported, so `bytes` must stay valid forever.
   virtual const char* begin_send(int to, int tag, const void* bytes, int count,
                                  Request* request) = 0;
-  virtual const char* begin_receive(int from, int tag, void* bytes, int most, Request* request) = 0;
+  virtual const char* begin_receive(int from, int tag, void* bytes, int max_count,
+                                    Request* request) = 0;
   virtual const char* test(Request* request, bool* done) = 0;
   virtual const char* cancel(Request* request) = 0;
 

@@ -1,4 +1,4 @@
-#include "comm/mpi/processes.h"
+#include "distributed/mpi/mpi_transport.h"
 
 #include <algorithm>
 #include <chrono>
@@ -10,11 +10,11 @@ namespace shardfit::mpi {
 namespace {
 
 constexpr int kTag = 0;
-constexpr uint64_t kIncomingFloats = 2 * Transport::kParcelFloats;
+constexpr uint64_t kIncomingFloats = 2 * Transport::kFragmentFloats;
 
 Library& open_library() {
   // Open MPI's own plug-ins need to see its symbols.
-  return open_plugin<Library>("MPI", "libshardfit_mpi.so", "shardfit_mpi", SHARDFIT_SEAM_VERSION,
+  return open_plugin<Library>("MPI", "libshardfit_mpi.so", "shardfit_mpi", SHARDFIT_ABI_VERSION,
                               "MPI to build and run", RTLD_GLOBAL);
 }
 
@@ -39,7 +39,7 @@ int slurm_tasks() {
 
 }  // namespace
 
-std::string absence() {
+std::string unavailable_reason() {
   return plugin_load_error(open_library);
 }
 
@@ -52,34 +52,35 @@ int launched_processes() {
   return environment("PMIX_RANK") ? slurm_tasks() : 1;
 }
 
-void check_alone() {
+void check_launcher() {
   if (!environment("OMPI_COMM_WORLD_SIZE") && slurm_tasks() > 1) fail_to_join(slurm_tasks(), 1);
 }
 
-std::shared_ptr<Processes> Processes::join(const LastWords& last_words) {
-  auto watch = std::make_unique<Watch>(open_library(), last_words);
-  if (watch->size() != launched_processes()) fail_to_join(launched_processes(), watch->size());
-  return std::make_shared<Processes>(std::move(watch));
+std::shared_ptr<MpiTransport> MpiTransport::join(const FatalHandler& on_fatal) {
+  auto heartbeat = std::make_unique<Heartbeat>(open_library(), on_fatal);
+  if (heartbeat->size() != launched_processes())
+    fail_to_join(launched_processes(), heartbeat->size());
+  return std::make_shared<MpiTransport>(std::move(heartbeat));
 }
 
-Processes::Processes(std::unique_ptr<Watch> watch)
-    : Transport(watch->rank(), watch->size()),
-      outgoing_(kParcelFloats),
+MpiTransport::MpiTransport(std::unique_ptr<Heartbeat> heartbeat)
+    : Transport(heartbeat->rank(), heartbeat->size()),
+      outgoing_(kFragmentFloats),
       incoming_(kIncomingFloats),
-      watch_(std::move(watch)) {
+      heartbeat_(std::move(heartbeat)) {
   requests_.reserve(2 * static_cast<size_t>(size()));
 }
 
-void Processes::begin_send(int64_t to, std::span<const std::byte> bytes) {
-  watch_->call([&](Library& mpi) {
+void MpiTransport::begin_send(int64_t to, std::span<const std::byte> bytes) {
+  heartbeat_->call([&](Library& mpi) {
     return mpi.begin_send(static_cast<int>(to), kTag, bytes.data(), static_cast<int>(bytes.size()),
                           &requests_.emplace_back());
   });
   check();
 }
 
-void Processes::begin_receive(int64_t from, std::span<std::byte> bytes) {
-  watch_->call([&](Library& mpi) {
+void MpiTransport::begin_receive(int64_t from, std::span<std::byte> bytes) {
+  heartbeat_->call([&](Library& mpi) {
     return mpi.begin_receive(static_cast<int>(from), kTag, bytes.data(),
                              static_cast<int>(bytes.size()), &requests_.emplace_back());
   });
@@ -88,13 +89,13 @@ void Processes::begin_receive(int64_t from, std::span<std::byte> bytes) {
 
 // Polls, because MPI's waits would spin on a core for as long as the user takes to type. Each sleep
 // is a small fraction of the time waited so far, so it adds little latency.
-void Processes::await_all() {
+void MpiTransport::await_all() {
   using namespace std::chrono_literals;
   using Clock = std::chrono::steady_clock;
   const Clock::time_point start = Clock::now();
   for (Request& request : requests_) {
     for (bool done = false;;) {
-      watch_->call([&](Library& mpi) { return mpi.test(&request, &done); });
+      heartbeat_->call([&](Library& mpi) { return mpi.test(&request, &done); });
       check();
       if (done) break;
       const Clock::duration waited = Clock::now() - start;
@@ -105,14 +106,14 @@ void Processes::await_all() {
   requests_.clear();
 }
 
-void Processes::send_parcel(int to, std::span<const std::byte> bytes) {
+void MpiTransport::send_fragment(int to, std::span<const std::byte> bytes) {
   check();
   std::memcpy(outgoing_.data(), bytes.data(), bytes.size());
   begin_send(to, std::as_bytes(std::span(outgoing_)).first(bytes.size()));
   await_all();
 }
 
-void Processes::receive_parcel(int from, std::span<std::byte> bytes) {
+void MpiTransport::receive_fragment(int from, std::span<std::byte> bytes) {
   check();
   begin_receive(from, std::as_writable_bytes(std::span(incoming_)).first(bytes.size()));
   await_all();
@@ -122,7 +123,8 @@ void Processes::receive_parcel(int from, std::span<std::byte> bytes) {
 // MPI_Allreduce guarantees neither a summation order nor identical bits on every rank, and ranks
 // that differ in one bit may route to different experts. A short message takes one hop, and each
 // rank sums all of it. A long message uses reduce-scatter followed by all-gather.
-void Processes::add_parcel(Range group, std::span<const float> in, std::span<float> out) {
+void MpiTransport::all_reduce_fragment(Range group, std::span<const float> in,
+                                       std::span<float> out) {
   check();
   const bool in_one_hop = in.size() * group.size() <= kIncomingFloats;
   const auto part_of = [&](int64_t member) {
@@ -135,24 +137,24 @@ void Processes::add_parcel(Range group, std::span<const float> in, std::span<flo
   const auto addend_of = [&](int64_t member) {
     return std::span(incoming_).subspan((member - group.begin) * own.size(), own.size());
   };
-  const auto trade = [&](const auto& given_to, const auto& taken_from) {
+  const auto exchange = [&](const auto& outgoing_for, const auto& incoming_from) {
     for (int64_t member = group.begin; member < group.end; ++member) {
       if (member == rank()) continue;
-      begin_receive(member, std::as_writable_bytes(taken_from(member)));
-      begin_send(member, std::as_bytes(given_to(member)));
+      begin_receive(member, std::as_writable_bytes(incoming_from(member)));
+      begin_send(member, std::as_bytes(outgoing_for(member)));
     }
     await_all();
   };
 
   std::ranges::copy(in, outgoing_.begin());
-  trade(part_of, addend_of);
+  exchange(part_of, addend_of);
   std::ranges::copy(own, addend_of(rank()).begin());
   const float* sum = addend_of(group.begin).data();
   for (int64_t member = group.begin + 1; member < group.end; ++member) {
     add_floats(sum, addend_of(member).data(), own);
     sum = own.data();
   }
-  if (!in_one_hop) trade([&](int64_t /*member*/) { return own; }, part_of);
+  if (!in_one_hop) exchange([&](int64_t /*member*/) { return own; }, part_of);
   std::copy_n(outgoing_.begin(), out.size(), out.begin());
 }
 

@@ -1,4 +1,4 @@
-#include "comm/transport.h"
+#include "distributed/transport.h"
 
 #include <algorithm>
 #include <array>
@@ -8,13 +8,14 @@
 namespace shardfit {
 
 void Transport::send(int to, std::span<const std::byte> bytes) {
-  in_parcels(bytes.size(), kParcelBytes,
-             [&](uint64_t first, uint64_t count) { send_parcel(to, bytes.subspan(first, count)); });
+  for_each_fragment(bytes.size(), kFragmentBytes, [&](uint64_t first, uint64_t count) {
+    send_fragment(to, bytes.subspan(first, count));
+  });
 }
 
 void Transport::receive(int from, std::span<std::byte> bytes) {
-  in_parcels(bytes.size(), kParcelBytes, [&](uint64_t first, uint64_t count) {
-    receive_parcel(from, bytes.subspan(first, count));
+  for_each_fragment(bytes.size(), kFragmentBytes, [&](uint64_t first, uint64_t count) {
+    receive_fragment(from, bytes.subspan(first, count));
   });
 }
 
@@ -23,13 +24,13 @@ void Transport::broadcast(std::span<std::byte> bytes) {
   for (int to = 1; to < size_; ++to) send(to, bytes);
 }
 
-void Transport::add_up(Range group, std::span<const float> in, std::span<float> out) {
+void Transport::all_reduce(Range group, std::span<const float> in, std::span<float> out) {
   if (group.size() == 1) {
     if (in.data() != out.data()) std::ranges::copy(in, out.begin());
     return;
   }
-  in_parcels(in.size(), kParcelFloats, [&](uint64_t first, uint64_t count) {
-    add_parcel(group, in.subspan(first, count), out.subspan(first, count));
+  for_each_fragment(in.size(), kFragmentFloats, [&](uint64_t first, uint64_t count) {
+    all_reduce_fragment(group, in.subspan(first, count), out.subspan(first, count));
   });
 }
 
@@ -63,28 +64,28 @@ std::vector<std::string> Transport::gather_text(std::string_view text) {
   return texts;
 }
 
-std::string Transport::first_objection(std::string_view text) {
+std::string Transport::first_error(std::string_view text) {
   std::vector<std::string> texts = gather_text(text);
   std::erase(texts, "");
   return broadcast_text(texts.empty() ? "" : texts.front());
 }
 
-double Transport::total(double own) {
+double Transport::all_reduce_scalar(double local) {
   const auto bytes_of = [](double& value) { return std::as_writable_bytes(std::span(&value, 1)); };
-  if (rank_ != 0) send(0, bytes_of(own));
+  if (rank_ != 0) send(0, bytes_of(local));
   for (int from = 1; rank_ == 0 && from < size_; ++from) {
-    double theirs = 0;
-    receive(from, bytes_of(theirs));
-    own += theirs;
+    double remote = 0;
+    receive(from, bytes_of(remote));
+    local += remote;
   }
-  broadcast(bytes_of(own));
-  return own;
+  broadcast(bytes_of(local));
+  return local;
 }
 
-void agree_with_first(const Json::Object& own, Transport& ranks) {
-  const Json theirs = Json::parse(ranks.broadcast_text(Json(own).dump()), "rank 0's message");
-  for (const auto& [difference, value] : own) {
-    if (*theirs.find(difference) != value)
+void check_matches_rank0(const Json::Object& local, Transport& ranks) {
+  const Json remote = Json::parse(ranks.broadcast_text(Json(local).dump()), "rank 0's message");
+  for (const auto& [difference, value] : local) {
+    if (*remote.find(difference) != value)
       fail("it is at odds with rank 0, as it has {}", difference);
   }
 }

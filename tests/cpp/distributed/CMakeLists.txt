@@ -1,0 +1,1 @@
+shardfit_test(distributed SOURCES thread_transport_test.cpp LINKS shardfit_distributed THREADED)
