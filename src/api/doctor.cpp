@@ -59,7 +59,7 @@ Checkup doctor(const PlacementOptions& options, const Reporter& reporter) {
   std::vector<std::string> names;
   names.reserve(named.devices.size());
   for (const DeviceBudget& device : named.devices) names.push_back(device.name.text());
-  const Rig rig{
+  const RuntimeEnv rig{
       &cpu::choose_kernels(reporter), {}, drill::stage(drill::ordered_script(), names, reporter)};
 
   Checkup checkup = check_up(named.devices, process_threads(options, machine), rig);

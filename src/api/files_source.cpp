@@ -51,18 +51,18 @@ void FilesSource::fetch() const {
   files().fetch_weights();
 }
 
-Rig FilesSource::rig_for(const Plan& plan, bool checks) const {
+RuntimeEnv FilesSource::rig_for(const Plan& plan, bool checks) const {
   return {&kernels_,
-          {.checks = checks},
+          {.enabled = checks},
           drill::stage(drill::ordered_script(), devices_in_use(plan), reporter())};
 }
 
-std::unique_ptr<Runner> FilesSource::load(const Plan& plan, const Rig& rig) {
+std::unique_ptr<Runner> FilesSource::load(const Plan& plan, const RuntimeEnv& rig) {
   if (is_shared()) return Job::State::current()->load(files(), plan, rig);
   warn_if_memory_is_short(plan);
   const std::shared_ptr<const Graph> model = description(plan);
   if (!plan.ranks.empty()) {
-    return lead_threads(
+    return make_threaded_leader(
         model, parallel_placement_of(plan, *model), rig, [&] { return open_shards(); }, reporter());
   }
   const Placement placement = placement_of(plan, *model);
@@ -70,7 +70,7 @@ std::unique_ptr<Runner> FilesSource::load(const Plan& plan, const Rig& rig) {
     reporter().warn("the plan gives its GPUs no workspace, so they are slow; plan again");
   }
   return std::make_unique<Executor>(model, placement, open_devices(*model, placement, rig),
-                                    open_shards(), reporter(), rig.precautions);
+                                    open_shards(), reporter(), rig.checks);
 }
 
 void FilesSource::warn_if_memory_is_short(const Plan& plan) const {

@@ -18,7 +18,7 @@ class FilesSource final : public ModelSource {
   /// Downloads the weights. A plan's byte counts may change afterwards.
   void fetch() const;
   /// Returns the runtime environment, including any faults that `SHARDFIT_FAULT` injects.
-  Rig rig_for(const Plan& plan, bool checks) const;
+  RuntimeEnv rig_for(const Plan& plan, bool checks) const;
 
   const Reporter& reporter() const override { return files().reporter(); }
   bool is_shared() const override;
@@ -29,7 +29,7 @@ class FilesSource final : public ModelSource {
     return files().description(plan);
   }
   std::vector<File> open_shards() override { return files().fetch_weights(); }
-  std::unique_ptr<Runner> load(const Plan& plan, const Rig& rig) override;
+  std::unique_ptr<Runner> load(const Plan& plan, const RuntimeEnv& rig) override;
 
  private:
   void warn_if_memory_is_short(const Plan& plan) const;

@@ -109,7 +109,7 @@ class TrainingJob {
     describe();  // The graph is exact once the weights are local.
     const TrainingPlan placed = fitting();
     if (listener.on_plan) listener.on_plan(placed.plan);
-    const Rig rig = source_.rig_for(placed.plan, options_.checks);
+    const RuntimeEnv rig = source_.rig_for(placed.plan, options_.checks);
     train::Site site(model_, placed.placement, rig, files_.fetch_weights(), files_.reporter());
     std::optional<Executor> teacher;
     if (teacher_) {
@@ -117,11 +117,11 @@ class TrainingJob {
       const std::shared_ptr<const Graph> model = teacher_->description();
       teacher.emplace(model, placed.teacher.value(),
                       open_devices(*model, placed.teacher.value(), rig), std::move(shards),
-                      files_.reporter(), rig.precautions);
+                      files_.reporter(), rig.checks);
     }
     FinetuneListener counting = listener;
     counting.on_step = [&](const TrainingStep& step) {
-      rig.interposer->tokens += step.tokens;
+      rig.fault_injector->tokens += step.tokens;
       if (listener.on_step && ranks.rank() == 0) listener.on_step(step);
     };
     FinetuneReport report = run.run(site, teacher ? &*teacher : nullptr, counting);

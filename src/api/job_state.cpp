@@ -121,14 +121,14 @@ RankResources read_seat(const JsonField& seat) {
 }
 
 // Rank 0's checks and injected faults apply to all ranks, since the ranks run both together.
-std::string rig_text(const Rig& rig) {
-  return Json(Json::Object{{"checks", rig.precautions.checks},
-                           {"traces", rig.precautions.traces},
+std::string rig_text(const RuntimeEnv& rig) {
+  return Json(Json::Object{{"checks", rig.checks.enabled},
+                           {"traces", rig.checks.record_traces},
                            {"drill", drill::ordered_script()}})
       .dump();
 }
 
-Rig read_rig(const std::string& text, const Reporter& reporter) {
+RuntimeEnv read_rig(const std::string& text, const Reporter& reporter) {
   const Json document = Json::parse(text, kWhere);
   const JsonField root(document, kWhere);
   return {&cpu::choose_kernels(reporter),
@@ -219,7 +219,7 @@ void Job::State::fetch(ModelFiles::State& files) {
 }
 
 std::unique_ptr<Runner> Job::State::load(ModelFiles::State& files, const Plan& plan,
-                                         const Rig& rig) {
+                                         const RuntimeEnv& rig) {
   command(kLoad);
   return run_collective(*processes_, [&] {
     processes_->broadcast_text(plan.to_json());
@@ -229,7 +229,7 @@ std::unique_ptr<Runner> Job::State::load(ModelFiles::State& files, const Plan& p
     agree(cuts_of(placed));
     const std::shared_ptr<Transport> lent(processes_.get(), [owner = processes_](Transport*) {});
     lent_ = lent;
-    return lead(model, {placed, lent, rig, files.fetch_weights()}, files.reporter());
+    return make_leader(model, {placed, lent, rig, files.fetch_weights()}, files.reporter());
   });
 }
 
@@ -246,10 +246,10 @@ void Job::State::follow(ModelFiles::State& files, const PlacementOptions& option
     if (given != nullptr && choices_of(*given) != choices_of(plan)) {
       fail("its --plan is not that of rank 0");
     }
-    const Rig rig = read_rig(processes_->broadcast_text(""), files.reporter());
+    const RuntimeEnv rig = read_rig(processes_->broadcast_text(""), files.reporter());
     const ParallelPlacement placed = parallel_placement_of(plan, *files.description(plan));
     agree(cuts_of(placed));
-    follow_orders({placed, processes_, rig, files.fetch_weights()});
+    run_follower({placed, processes_, rig, files.fetch_weights()});
   }
 }
 

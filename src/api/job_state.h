@@ -8,7 +8,7 @@
 #include "distributed/mpi/mpi_transport.h"
 #include "distributed/thread_transport.h"
 #include "plan/parallel/rank_resources.h"
-#include "runtime/rig.h"
+#include "runtime/env.h"
 #include "runtime/runner.h"
 #include "shardfit/job.h"
 
@@ -53,7 +53,7 @@ class Job::State {
   std::vector<RankResources> seats(ModelFiles::State& files, const PlacementOptions& options);
   /// Calls `fetch_weights` in every process.
   void fetch(ModelFiles::State& files);
-  std::unique_ptr<Runner> load(ModelFiles::State& files, const Plan& plan, const Rig& rig);
+  std::unique_ptr<Runner> load(ModelFiles::State& files, const Plan& plan, const RuntimeEnv& rig);
 
   /// Serves rank 0's commands on another rank. It exits only by throwing, even when the job ends
   /// normally.

@@ -80,7 +80,7 @@ void Model::dispatch(const Plan& plan) {
   Plan wanted = plan;  // `plan` may be `current_plan`, which unloading frees.
   // Report a plan that cannot run before downloading anything.
   wanted = source.accepted(wanted);
-  Rig rig = source.rig_for(wanted, state_->checks.checks);
+  RuntimeEnv rig = source.rig_for(wanted, state_->checks.checks);
   if (source.is_shared()) unload();  // The other ranks accept no commands while they run a model.
   source.fetch();
   state_->plan = source.accepted(wanted);

@@ -156,7 +156,7 @@ Plan ModelFiles::check(const Plan& plan, const Workload& workload) const {
 
 Verification ModelFiles::verify(const Plan& plan) const {
   FilesSource source(*this);
-  const Rig rig = source.rig_for(source.accepted(plan), true);
+  const RuntimeEnv rig = source.rig_for(source.accepted(plan), true);
   source.fetch();
   return compare(source, source.accepted(plan), rig);
 }

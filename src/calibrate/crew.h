@@ -43,7 +43,7 @@ struct Crew {
   Transport& ranks;
   ThreadPool& pool;
   DeviceOpener& opener;
-  const Rig& rig;
+  const RuntimeEnv& rig;
   DeviceName device;
   Strides strides;
 };

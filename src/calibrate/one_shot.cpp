@@ -111,12 +111,12 @@ Json OneShot::fit(const Crew& crew, std::span<const File> shards,
   return choices;
 }
 
-CompressReport OneShot::run(const Rig& rig) {
+CompressReport OneShot::run(const RuntimeEnv& rig) {
   const CompressOptions& options = order_.method.options();
   const Graph& model = *order_.original.model;
   const Reporter& reporter = order_.reporter;
   DeviceOpener opener(rig, order_.place.threads);
-  ThreadPool& pool = *opener.pool_of(node_of(order_.place.device()));
+  ThreadPool& pool = *opener.pool_of(numa_node_of(order_.place.device()));
   const Crew crew{*ranks_, pool, opener, rig, order_.place.device(), needs_.strides};
   FaultCollector findings;
   opener.test_kernels(crew.device, kernel_use(model, settings(true).sizing), findings);

@@ -31,7 +31,7 @@ class OneShot {
   uint64_t overhead_bytes() const;
 
   /// Runs the job. Only rank 0 gets a filled report.
-  CompressReport run(const Rig& rig);
+  CompressReport run(const RuntimeEnv& rig);
 
  private:
   Json::Object identity(std::span<const File> shards) const;

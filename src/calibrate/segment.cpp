@@ -24,7 +24,7 @@ class Segment {
         part_(std::move(own.part)),
         device_(crew.opener.open(crew.device)),
         mirror_(*device_, crew.device.is_host()),
-        sequences_(sequences_for(part_, sizing)),
+        sequences_(make_kv_slots(part_, sizing)),
         inputs_(part_.config, sizing) {
     for (const PlacementUnit& unit : part_.units) {
       for (const ParameterId id : parameters_of(unit.nodes))
@@ -44,7 +44,7 @@ class Segment {
     }
     stages_ = lower(part_, placement, Phase::decode, footprint, {arena_},
                     WeightFiles(part_, placement.units, {}), {});
-    for (const Stage& stage : stages_)
+    for (const Segment& stage : stages_)
       programs_.push_back(device_->prepare(stage.ops, arena_.call));
   }
 
@@ -56,18 +56,18 @@ class Segment {
       batch.push_back({sample[at], 0, at, std::ssize(sample), true});
     }
     inputs_.set(batch, sequences_);
-    inputs_.send(*device_, arena_);
+    inputs_.copy_to(*device_, arena_);
     auto input = leg_.inputs.begin();
     auto output = leg_.outputs.begin();
     for (size_t index = 0; index < stages_.size(); ++index) {
       if (!stages_[index].ops.empty()) device_->run(*programs_[index], inputs_.launch());
-      const std::optional<Stage::Exchange>& exchange = stages_[index].exchange;
+      const std::optional<Segment::Communication>& exchange = stages_[index].communication;
       if (!exchange) continue;
-      const ActivationId value = exchange->taken ? *input++ : *output++;
+      const ActivationId value = exchange->output ? *input++ : *output++;
       const Range tokens = positions.shifted(first);
-      exchange->taken
-          ? receive(spools.at(value), tokens, exchange->taken->region)
-          : send(exchange->given->region, tokens, spools.at(value), model_.activations[value].name);
+      exchange->output
+          ? receive(spools.at(value), tokens, exchange->output->region)
+          : send(exchange->input->region, tokens, spools.at(value), model_.activations[value].name);
     }
     device_->record(Queue::compute).wait();
   }
@@ -103,9 +103,9 @@ class Segment {
   std::unique_ptr<Device> device_;
   Mirror mirror_;
   Arena arena_;
-  Sequences sequences_;
-  CallInputs inputs_;
-  std::vector<Stage> stages_;
+  KvSlots sequences_;
+  ForwardBatch inputs_;
+  std::vector<Segment> stages_;
   std::vector<std::unique_ptr<Program>> programs_;
 };
 

@@ -30,7 +30,7 @@ Executor load(const Subject& subject, int64_t context, int64_t batch, const Crew
   const Placement placement =
       streamed(*subject.model, context, batch, crew.strides, crew.device, crew.pool.size());
   return {subject.model,         placement, open_devices(*subject.model, placement, crew.rig),
-          subject.open_shards(), {},        crew.rig.precautions};
+          subject.open_shards(), {},        crew.rig.checks};
 }
 
 std::span<float> finite_logits(Executor& executor, int64_t output, const Crew& crew) {
@@ -77,17 +77,17 @@ Samples generate_samples(const Subject& subject, int64_t count, int64_t length, 
     const std::span<std::vector<TokenId>> some =
         std::span(samples).subspan(first, std::min(batch, count - first));
     std::vector<std::mt19937_64> random;
-    for (SequenceId id = 0; id < std::ssize(some); ++id) {
+    for (SlotId id = 0; id < std::ssize(some); ++id) {
       std::seed_seq seeds{seed, seed >> 32, static_cast<uint64_t>(first + id)};
       some[id] = {static_cast<TokenId>(random.emplace_back(seeds)() % vocabulary)};
-      executor.sequences().truncate(id, 0);
+      executor.kv_slots().truncate(id, 0);
     }
     std::vector<BatchToken> tokens(some.size());
     for (int64_t at = 0; at + 1 < length; ++at) {
-      for (SequenceId id = 0; id < std::ssize(some); ++id)
+      for (SlotId id = 0; id < std::ssize(some); ++id)
         tokens[id] = {some[id][at], id, at, at + 1, true};
       executor.forward(tokens);
-      for (SequenceId id = 0; id < std::ssize(some); ++id) {
+      for (SlotId id = 0; id < std::ssize(some); ++id) {
         some[id].push_back(sampler.pick(finite_logits(executor, id, crew), {.temperature = 1}, {},
                                         draw_uniform(random[id])));
       }
@@ -112,8 +112,8 @@ void Yardstick::score(const Subject& subject,
   Executor executor = load(subject, longest_of(samples_), 1, crew_);
   int64_t token = 0;
   for (const std::vector<TokenId>& sample : samples_) {
-    executor.sequences().truncate(0, 0);
-    feed(executor, {sample, std::ssize(sample)}, executor.sizing().chunk_tokens,
+    executor.kv_slots().truncate(0, 0);
+    feed(executor, {sample, std::ssize(sample)}, executor.runtime_config().chunk_tokens,
          [&](Range positions) {
            for (int64_t output = 0; output < positions.size(); ++output) {
              const std::span<float> logits = finite_logits(executor, output, crew_);

@@ -10,7 +10,7 @@
 namespace shardfit::drill {
 namespace {
 
-class Drill final : public Interposer {
+class Drill final : public FaultInjector {
  public:
   explicit Drill(const std::vector<Act>& acts) {
     for (const Act& act : acts) cues_.push_back({act, &tokens});
@@ -20,8 +20,8 @@ class Drill final : public Interposer {
                                       const DeviceName& name) override {
     return make_faulty_device(std::move(device), name, cues_);
   }
-  std::unique_ptr<Communicator> wrap_link(std::unique_ptr<Communicator> link,
-                                          const Post& post) override {
+  std::unique_ptr<Communicator> wrap_communicator(std::unique_ptr<Communicator> link,
+                                                  const RankContext& post) override {
     return make_faulty_link(std::move(link), post, cues_);
   }
 
@@ -35,10 +35,10 @@ std::string ordered_script() {
   return environment(kVariable).value_or("");
 }
 
-std::shared_ptr<Interposer> stage(std::string_view script, std::span<const std::string> names,
-                                  const Reporter& reporter) {
+std::shared_ptr<FaultInjector> stage(std::string_view script, std::span<const std::string> names,
+                                     const Reporter& reporter) {
   const std::vector<Act> acts = read_script(script);
-  if (acts.empty()) return std::make_shared<Interposer>();
+  if (acts.empty()) return std::make_shared<FaultInjector>();
   for (const Act& act : acts) {
     for (const DeviceName& name : {act.device, act.is_of_link() ? act.from : act.device}) {
       if (std::ranges::count(names, name.text()) > 0) continue;

@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "runtime/rig.h"
+#include "runtime/env.h"
 #include "shardfit/reporter.h"
 
 namespace shardfit::drill {
@@ -15,7 +15,7 @@ std::string ordered_script();
 
 /// Returns an injector for the script's faults. The injector must outlive everything that it wraps.
 /// Warns if the script names a device that is not among `names`.
-std::shared_ptr<Interposer> stage(std::string_view script, std::span<const std::string> names,
-                                  const Reporter& reporter);
+std::shared_ptr<FaultInjector> stage(std::string_view script, std::span<const std::string> names,
+                                     const Reporter& reporter);
 
 }  // namespace shardfit::drill

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "drill/script.h"
-#include "runtime/rig.h"
+#include "runtime/env.h"
 
 namespace shardfit::drill {
 
@@ -14,7 +14,8 @@ namespace shardfit::drill {
 std::unique_ptr<Device> make_faulty_device(std::unique_ptr<Device> device, const DeviceName& name,
                                            const std::vector<Cue>& cues);
 /// All ranks must be given the same triggers.
-std::unique_ptr<Communicator> make_faulty_link(std::unique_ptr<Communicator> link, const Post& post,
+std::unique_ptr<Communicator> make_faulty_link(std::unique_ptr<Communicator> link,
+                                               const RankContext& post,
                                                const std::vector<Cue>& cues);
 
 }  // namespace shardfit::drill

@@ -10,14 +10,15 @@ namespace {
 
 class FaultyLink final : public Communicator {
  public:
-  FaultyLink(std::unique_ptr<Communicator> link, const Post& post, const std::vector<Cue>& cues)
+  FaultyLink(std::unique_ptr<Communicator> link, const RankContext& post,
+             const std::vector<Cue>& cues)
       : link_(std::move(link)), post_(post) {
     for (const Cue& cue : cues) {
       if (!cue.act.is_of_link()) continue;
-      for (int from = 0; from < post.grid.ranks(); ++from) {
-        if (post.names[from] != cue.act.from) continue;
-        for (int to = 0; to < post.grid.ranks(); ++to) {
-          if (post.names[to] == cue.act.device) wires_.push_back({from, to, Spoiler(cue)});
+      for (int from = 0; from < post.mesh.ranks(); ++from) {
+        if (post.device_names[from] != cue.act.from) continue;
+        for (int to = 0; to < post.mesh.ranks(); ++to) {
+          if (post.device_names[to] == cue.act.device) wires_.push_back({from, to, Spoiler(cue)});
         }
       }
     }
@@ -84,13 +85,14 @@ class FaultyLink final : public Communicator {
   }
 
   std::unique_ptr<Communicator> link_;
-  Post post_;
+  RankContext post_;
   std::vector<BadWire> wires_;
 };
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_faulty_link(std::unique_ptr<Communicator> link, const Post& post,
+std::unique_ptr<Communicator> make_faulty_link(std::unique_ptr<Communicator> link,
+                                               const RankContext& post,
                                                const std::vector<Cue>& cues) {
   return std::make_unique<FaultyLink>(std::move(link), post, cues);
 }

@@ -39,7 +39,7 @@ class Driver {
 
   /// Truncates or extends every slot to `length` tokens.
   void start_at(int64_t length) {
-    for (SequenceId id = 0; id < sequences().count(); ++id) sequences().truncate(id, length);
+    for (SlotId id = 0; id < sequences().count(); ++id) sequences().truncate(id, length);
     feed_to(length);
   }
 
@@ -49,15 +49,15 @@ class Driver {
   }
 
  private:
-  Sequences& sequences() const { return engine_.runner().sequences(); }
+  KvSlots& sequences() const { return engine_.runner().kv_slots(); }
 
   void feed_to(int64_t end) {
     const auto vocabulary = static_cast<uint64_t>(engine_.runner().model().config.vocabulary);
-    for (SequenceId id = 0; id < sequences().count(); ++id) {
+    for (SlotId id = 0; id < sequences().count(); ++id) {
       for (int64_t at = sequences().length(id); at < end; ++at) {
         batch_.push_back(
             {static_cast<TokenId>(random_() % vocabulary), id, at, end, at + 1 == end});
-        if (std::ssize(batch_) == engine_.runner().sizing().chunk_tokens) flush();
+        if (std::ssize(batch_) == engine_.runner().runtime_config().chunk_tokens) flush();
       }
     }
     if (!batch_.empty()) flush();
@@ -68,7 +68,7 @@ class Driver {
     int64_t outputs = 0;
     for (const BatchToken& token : batch_) {
       if (!token.wants_logits) continue;
-      sampler_.pick(engine_, outputs++, {}, sequences().tokens(token.sequence), 0);
+      sampler_.pick(engine_, outputs++, {}, sequences().tokens(token.slot), 0);
     }
     engine_.supervisor.release(outputs);
     batch_.clear();
@@ -81,7 +81,7 @@ class Driver {
 };
 
 BenchResult measure(const Engine& engine, const BenchOptions& options) {
-  const RuntimeConfig& sizing = engine.runner().sizing();
+  const RuntimeConfig& sizing = engine.runner().runtime_config();
   if (options.context() > sizing.context) {
     fail("the benchmark needs a context of {}, but --context is {}", options.context(),
          sizing.context);

@@ -28,7 +28,7 @@ int64_t RunningRequest::first_wanted() const {
   return request_.scores_prompt ? std::ssize(prompt_scores_) : std::ssize(tokens_) - 1;
 }
 
-void RunningRequest::start(SequenceId claimed, int64_t cached) {
+void RunningRequest::start(SlotId claimed, int64_t cached) {
   sequence = claimed;
   if (request_.on_start) std::exchange(request_.on_start, nullptr)(cached);
 }
@@ -79,7 +79,7 @@ void RunningRequest::advance() {
   uniform_ = draw_uniform(random_);
   Runner& runner = supervisor_.runner();
   if (runner.model().config.recomputes_cache_at(std::ssize(tokens_))) {
-    runner.sequences().truncate(sequence, 0);
+    runner.kv_slots().truncate(sequence, 0);
     prefill_ = std::ssize(tokens_);
   }
   if (request_.top_logprobs) request_.on_scores({&picked_, 1});

@@ -43,7 +43,7 @@ struct Request {
 /// A request in progress, with its tokens and its text so far.
 class RunningRequest {
  public:
-  static constexpr SequenceId kNoSequence = -1;
+  static constexpr SlotId kNoSequence = -1;
 
   RunningRequest(Request request, Supervisor& supervisor, const text::Tokenizer* tokenizer);
 
@@ -56,14 +56,14 @@ class RunningRequest {
   /// identical.
   int64_t known_length(int64_t position) const { return std::max(prefill_, position + 1); }
 
-  void start(SequenceId claimed, int64_t cached);
+  void start(SlotId claimed, int64_t cached);
   /// Scores or samples from the logits of one position. This calls no callback, so it can be
   /// repeated after a recovery.
   void read(const Engine& engine, int64_t output, int64_t position, Sampler& sampler);
   /// Appends the sampled token, and calls the callbacks.
   void advance();
 
-  SequenceId sequence = kNoSequence;
+  SlotId sequence = kNoSequence;
 
  private:
   void adjust(std::span<float> logits) const;

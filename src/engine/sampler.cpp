@@ -84,11 +84,11 @@ TokenId Sampler::pick(std::span<float> scores, const Sampling& sampling,
 
 TokenId Sampler::pick(const Engine& engine, int64_t output, const Sampling& sampling,
                       std::span<const TokenId> history, double uniform) {
-  if (!engine.runner().can_pick()) {
+  if (!engine.runner().can_sample()) {
     return pick(engine.logits(output, history).values, sampling, history, uniform);
   }
   const SampleResult picked =
-      engine.runner().pick(output, sampling, penalized(sampling, history), uniform);
+      engine.runner().sample(output, sampling, penalized(sampling, history), uniform);
   if (!picked.all_finite) throw NotFiniteError(history);
   return picked.token;
 }

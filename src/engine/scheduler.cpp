@@ -20,9 +20,9 @@ Scheduler::Scheduler(const Engine& engine, const text::Tokenizer* tokenizer)
     : engine_(engine),
       tokenizer_(tokenizer),
       sampler_(engine.kernels(), engine.runner().model().config.vocabulary) {
-  batch_.reserve(engine.runner().sizing().chunk_tokens);
-  wanted_.reserve(engine.runner().sizing().batch);
-  last_used_.resize(engine.runner().sizing().batch);
+  batch_.reserve(engine.runner().runtime_config().chunk_tokens);
+  wanted_.reserve(engine.runner().runtime_config().batch);
+  last_used_.resize(engine.runner().runtime_config().batch);
 }
 
 void Scheduler::admit(Request request) {
@@ -39,7 +39,7 @@ std::span<const TokenId> Scheduler::reusable_part(const RunningRequest& request)
 
 // A request waits if another request is about to compute much of its prompt.
 bool Scheduler::should_wait(const RunningRequest& request) const {
-  const Sequences& sequences = engine_.runner().sequences();
+  const KvSlots& sequences = engine_.runner().kv_slots();
   const std::span<const TokenId> reusable = reusable_part(request);
   return sequences.can_share() && std::ranges::any_of(running_, [&](const auto& other) {
            if (other->sequence == RunningRequest::kNoSequence) return false;
@@ -52,16 +52,16 @@ bool Scheduler::should_wait(const RunningRequest& request) const {
 // A slot whose cache mostly does not match this request may still serve its own conversation. Such
 // a slot only shares its pages, and the least recently used slot is taken instead.
 void Scheduler::claim_sequence(RunningRequest& request) {
-  Sequences& sequences = engine_.runner().sequences();
+  KvSlots& sequences = engine_.runner().kv_slots();
   last_used_.resize(sequences.count());
   struct Match {
-    SequenceId sequence = 0;
+    SlotId sequence = 0;
     int64_t length = -1;
   };
   Match best;
   Match own;
   Match oldest;
-  for (SequenceId id = 0; id < sequences.count(); ++id) {
+  for (SlotId id = 0; id < sequences.count(); ++id) {
     const Match match{id, sequences.common_prefix(id, reusable_part(request))};
     if (match.length > best.length) best = match;
     if (std::ranges::any_of(running_, [&](const auto& other) { return other->sequence == id; }))
@@ -82,9 +82,9 @@ void Scheduler::claim_sequence(RunningRequest& request) {
 
 void Scheduler::add_to_batch(RunningRequest& request) {
   Runner& runner = engine_.runner();
-  const int64_t first = runner.sequences().length(request.sequence);
+  const int64_t first = runner.kv_slots().length(request.sequence);
   const int64_t end = std::min(std::ssize(request.tokens()),
-                               first + runner.sizing().chunk_tokens - std::ssize(batch_));
+                               first + runner.runtime_config().chunk_tokens - std::ssize(batch_));
   const Range wanted = Range{first, end}.intersect({request.first_wanted(), end});
   for (int64_t position = first; position < end; ++position) {
     batch_.push_back({request.tokens()[position], request.sequence, position,
@@ -97,7 +97,7 @@ void Scheduler::add_to_batch(RunningRequest& request) {
 // Requests are served in order of arrival. Older requests are decoding and cost one token each, and
 // the prompts of newer requests fill the rest of the chunk.
 void Scheduler::run_batch() {
-  const RuntimeConfig& sizing = engine_.runner().sizing();
+  const RuntimeConfig& sizing = engine_.runner().runtime_config();
   batch_.clear();
   wanted_.clear();
   not_finite_.clear();
@@ -126,7 +126,7 @@ void Scheduler::run_batch() {
 }
 
 void Scheduler::drop(RunningRequest& request, const Error& error) {
-  engine_.runner().sequences().truncate(request.sequence, 0);
+  engine_.runner().kv_slots().truncate(request.sequence, 0);
   request.request().on_error(error);
   std::erase_if(wanted_, [&](const Wanted& some) { return some.request == &request; });
   std::erase_if(running_, [&](const auto& some) { return some.get() == &request; });

@@ -24,7 +24,7 @@ class Scheduler {
 
   /// Returns the number of running requests. A paused request does not count.
   int64_t running() const { return std::ssize(running_); }
-  bool has_room() const { return running() < engine_.runner().sizing().batch; }
+  bool has_room() const { return running() < engine_.runner().runtime_config().batch; }
   bool idle() const { return running_.empty() && paused_.empty(); }
 
   /// Adds a request. `has_room` must be true, and the prompt must have passed `check_prompt`.

@@ -8,7 +8,7 @@
 namespace shardfit {
 namespace {
 
-constexpr SequenceId kSequence = 0;
+constexpr SlotId kSequence = 0;
 
 int64_t vocabulary_of(const Engine& engine) {
   return engine.runner().model().config.vocabulary;
@@ -18,15 +18,15 @@ int64_t vocabulary_of(const Engine& engine) {
 
 LogitStream::LogitStream(const Engine& engine, std::span<const TokenId> tokens, int64_t prefill)
     : engine_(engine), tokens_(tokens), prefill_(prefill) {
-  engine.runner().sequences().truncate(kSequence, 0);
+  engine.runner().kv_slots().truncate(kSequence, 0);
 }
 
 // After a recovery the chunk starts before `position_`, to refill the KV cache.
 void LogitStream::feed_chunk() {
   Runner& runner = engine_.runner();
-  const int64_t first = runner.sequences().length(kSequence);
+  const int64_t first = runner.kv_slots().length(kSequence);
   const int64_t end =
-      std::min(std::max(prefill_, position_ + 1), first + runner.sizing().chunk_tokens);
+      std::min(std::max(prefill_, position_ + 1), first + runner.runtime_config().chunk_tokens);
   batch_.clear();
   for (int64_t at = first; at < end; ++at) {
     batch_.push_back({tokens_[at], kSequence, at, std::max(prefill_, at + 1), at >= position_});
@@ -68,7 +68,7 @@ Evaluator::Evaluator(const Engine& model, std::optional<Engine> baseline)
 void Evaluator::add(std::span<const TokenId> sample, std::string_view where) {
   if (sample.size() < 2) return;
   const auto stream_of = [&](const Engine& engine) {
-    check_scored(sample, vocabulary_of(engine), engine.runner().sizing().context, where);
+    check_scored(sample, vocabulary_of(engine), engine.runner().runtime_config().context, where);
     return LogitStream(engine, sample, std::ssize(sample));
   };
   LogitStream model = stream_of(model_);

@@ -1,6 +1,6 @@
 shardfit_module(runtime
-  SOURCES arena.cpp call_inputs.cpp executor.cpp expert_cache.cpp expert_stream.cpp kernel_use.cpp
-          leader.cpp loader.cpp open_devices.cpp rank.cpp read_ahead.cpp sequences.cpp
-          simple_ops.cpp spill_file.cpp stages.cpp weight_files.cpp guard/courier.cpp
-          guard/guarded_link.cpp guard/sentinel.cpp
+  SOURCES arena.cpp executor.cpp expert_cache.cpp expert_stream.cpp forward_batch.cpp kernel_use.cpp
+          kv_slots.cpp leader.cpp lowering.cpp open_devices.cpp rank.cpp read_ahead.cpp
+          simple_ops.cpp spill_file.cpp weight_files.cpp weight_loader.cpp guard/canary.cpp
+          guard/checked_communicator.cpp guard/checked_copier.cpp
   USES plan distributed)

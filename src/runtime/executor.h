@@ -11,9 +11,9 @@
 
 #include "distributed/communicator.h"
 #include "runtime/expert_stream.h"
+#include "runtime/lowering.h"
 #include "runtime/read_ahead.h"
 #include "runtime/runner.h"
-#include "runtime/stages.h"
 
 namespace shardfit {
 
@@ -22,9 +22,9 @@ namespace shardfit {
 using Taps = std::map<std::string, std::function<void(std::span<const float>)>>;
 
 /// Returns empty KV slots that suit all of the model's layers.
-Sequences sequences_for(const Graph& model, const RuntimeConfig& sizing);
+KvSlots make_kv_slots(const Graph& model, const RuntimeConfig& config);
 /// Throws unless `output` is in [0, outputs).
-void check_output(int64_t output, int64_t outputs);
+void check_output_index(int64_t output, int64_t outputs);
 
 /// A model, or one rank's shard of it, loaded on its devices. The constructor allocates all memory,
 /// exactly as the planner counted it.
@@ -33,36 +33,37 @@ class Executor final : public Runner {
   struct Devices {
     // NOLINTNEXTLINE(google-explicit-constructor): most callers have no communicator.
     Devices(std::vector<std::unique_ptr<Device>> opened,
-            std::unique_ptr<Communicator> to_ranks = nullptr)
-        : all(std::move(opened)), link(std::move(to_ranks)) {}
+            std::unique_ptr<Communicator> rank_communicator = nullptr)
+        : all(std::move(opened)), communicator(std::move(rank_communicator)) {}
 
     std::vector<std::unique_ptr<Device>> all;
-    std::unique_ptr<Communicator> link;  ///< Null unless the executor is one of several ranks.
+    std::unique_ptr<Communicator>
+        communicator;  ///< Null unless the executor is one of several ranks.
   };
 
   Executor(std::shared_ptr<const Graph> model, const Placement& placement, Devices devices,
-           std::vector<File> shards, const Reporter& reporter, const Precautions& precautions = {},
+           std::vector<File> shards, const Reporter& reporter, const CheckConfig& checks = {},
            const Taps& taps = {});
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   ~Executor() override;
 
   const Graph& model() const override { return *model_; }
-  const RuntimeConfig& sizing() const override { return sizing_; }
-  Sequences& sequences() override { return sequences_; }
+  const RuntimeConfig& runtime_config() const override { return config_; }
+  KvSlots& kv_slots() override { return kv_slots_; }
   const WeightFiles& files() const { return files_; }
 
   void forward(std::span<const BatchToken> tokens) override;
   // The two halves of `forward`, which ranks call separately. `next_batch` waits for the previous
   // forward call to finish.
-  CallInputs& next_inputs();
-  void run_inputs();
+  ForwardBatch& next_batch();
+  void run_batch();
 
   /// A shard returns only its own part of the logits, which may be empty.
   std::span<float> logits(int64_t output) override;
-  bool can_pick() const override;
-  SampleResult pick(int64_t output, const Sampling& sampling, std::span<const TokenId> penalized,
-                    double uniform) override;
+  bool can_sample() const override;
+  SampleResult sample(int64_t output, const Sampling& sampling, std::span<const TokenId> penalized,
+                      double uniform) override;
 
   std::vector<BlockOutput> take_trace() override { return std::exchange(trace_, {}); }
   uint64_t scan_weights() override;
@@ -70,56 +71,56 @@ class Executor final : public Runner {
   void check_weights() const override;
 
  private:
-  struct PreparedStage {
-    Stage stage;
+  struct PreparedSegment {
+    Segment segment;
     std::unique_ptr<Program> program;
     size_t first_read = 0;  ///< Index of its first read in the read-ahead cycle.
   };
   /// The segments that a forward call runs in one phase (prefill or decode).
-  struct Route {
-    std::vector<PreparedStage> body;
-    std::vector<PreparedStage> head;
+  struct PhaseSchedule {
+    std::vector<PreparedSegment> body;
+    std::vector<PreparedSegment> lm_head;
     ReadAhead read_ahead;
     Operand logits;
 
-    int head_device() const { return head.back().stage.device; }
+    int lm_head_device() const { return lm_head.back().segment.device; }
   };
 
   void set_taps(const Taps& taps);
   void tap_blocks();
-  Route prepare(std::vector<Stage> stages, bool uses_disk);
-  void pin_lenders(const Placement& placement, const Reporter& reporter);
+  PhaseSchedule prepare(std::vector<Segment> segments, bool uses_disk);
+  void pin_offloaded_memory(const Placement& placement, const Reporter& reporter);
   Region compute_logits(int64_t output);
-  void vouch();
-  void run(PreparedStage& prepared);
-  void transfer(const Stage::Transfer& what, int device, int64_t rows);
-  void queue_reads(const PreparedStage& prepared);
-  void exchange(const Stage::Exchange& what, int64_t rows);
-  void settle();
+  void verify();
+  void run(PreparedSegment& prepared);
+  void transfer(const Segment::Transfer& request, int device, int64_t rows);
+  void queue_reads(const PreparedSegment& prepared);
+  void communicate(const Segment::Communication& request, int64_t rows);
+  void synchronize();
 
   std::shared_ptr<const Graph> model_;
-  RuntimeConfig sizing_;
+  RuntimeConfig config_;
   WeightFiles files_;
   std::vector<std::unique_ptr<Device>> devices_;
-  std::unique_ptr<Communicator> link_;
-  Courier courier_;
+  std::unique_ptr<Communicator> communicator_;
+  CheckedCopier copier_;
   std::vector<std::unique_ptr<PinnedMemory>> pins_;
   std::vector<Arena> arenas_;
-  std::vector<std::vector<Event>> slots_freed_;
-  std::vector<Route> routes_;  // Decode, then prefill if that differs.
+  std::vector<std::vector<Event>> stream_slots_freed_;
+  std::vector<PhaseSchedule> schedules_;  // Decode, then prefill if that differs.
   std::map<ActivationId, std::function<void(int device, std::vector<float>)>> taps_;
   std::vector<BlockOutput> trace_;
-  Sequences sequences_;
+  KvSlots kv_slots_;
   ExpertStream experts_;
   uint64_t disk_bytes_ = 0;
 
   // State of the current forward call.
-  CallInputs inputs_;
+  ForwardBatch batch_;
   Launch launch_;
-  Route* route_ = nullptr;
+  PhaseSchedule* schedule_ = nullptr;
   std::vector<float> logits_row_;
-  std::vector<RoutedExpert> choices_;
-  bool is_vouched_for_ = false;
+  std::vector<RoutedExpert> routed_experts_;
+  bool is_verified_ = false;
 };
 
 }  // namespace shardfit

@@ -8,7 +8,7 @@ namespace {
 
 // All use counts are halved after this many uses per expert on average, so that the cache can adapt
 // to a new topic.
-constexpr int64_t kUsesToHalving = 32;
+constexpr int64_t kUsesPerHalving = 32;
 
 }  // namespace
 
@@ -17,19 +17,19 @@ ExpertCache::ExpertCache(int64_t experts, int64_t slots)
 
 void ExpertCache::count_use(int64_t expert) {
   ++uses_[expert];
-  if (++uses_since_halving_ < kUsesToHalving * std::ssize(uses_)) return;
+  if (++uses_since_halving_ < kUsesPerHalving * std::ssize(uses_)) return;
   uses_since_halving_ = 0;
   for (uint32_t& uses : uses_) uses /= 2;
 }
 
-int32_t ExpertCache::admit(int64_t expert, int32_t busy) {
-  int32_t victim = busy;
-  int64_t fewest = INT64_MAX;
-  for (int32_t slot = 0; slot < std::ssize(owners_) && fewest >= 0; ++slot) {
+int32_t ExpertCache::admit(int64_t expert, int32_t busy_slot) {
+  int32_t victim = busy_slot;
+  int64_t fewest_uses = INT64_MAX;
+  for (int32_t slot = 0; slot < std::ssize(owners_) && fewest_uses >= 0; ++slot) {
     const int64_t uses = owners_[slot] == kNone ? -1 : int64_t{uses_[owners_[slot]]};
-    if (slot == busy || uses >= fewest) continue;
+    if (slot == busy_slot || uses >= fewest_uses) continue;
     victim = slot;
-    fewest = uses;
+    fewest_uses = uses;
   }
   if (owners_[victim] != kNone) slots_[owners_[victim]] = kNone;
   owners_[victim] = expert;

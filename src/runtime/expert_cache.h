@@ -20,7 +20,7 @@ class ExpertCache {
   int32_t slot_of(int64_t expert) const { return slots_[expert]; }
   /// Assigns a slot to the expert and returns it. Evicts `busy_slot` only if there is no other
   /// slot.
-  int32_t admit(int64_t expert, int32_t busy);
+  int32_t admit(int64_t expert, int32_t busy_slot);
 
  private:
   std::vector<int32_t> slots_;

@@ -11,18 +11,19 @@
 namespace shardfit {
 namespace {
 
-void upload_slots(Device& device, std::span<const int32_t> slots, const Arena& arena, Range some) {
-  const auto bytes = std::as_bytes(slots.subspan(some.begin, some.size()));
-  device.upload(bytes, arena.expert_slots.part(some.begin * sizeof(int32_t), bytes.size()));
+void upload_slots(Device& device, std::span<const int32_t> slots, const Arena& arena, Range range) {
+  const auto bytes = std::as_bytes(slots.subspan(range.begin, range.size()));
+  device.upload(bytes, arena.expert_slots.part(range.begin * sizeof(int32_t), bytes.size()));
 }
 
 }  // namespace
 
-bool are_possible(std::span<const RoutedExpert> choices, int64_t chosen, int64_t experts) {
-  for (int64_t i = 0; i < std::ssize(choices); ++i) {
-    const float expert = choices[i].expert;
-    if (is_remote(choices[i])) continue;
-    const auto earlier = choices.subspan(i - i % chosen, i % chosen);
+bool is_valid_routing(std::span<const RoutedExpert> routed_experts, int64_t top_k,
+                      int64_t experts) {
+  for (int64_t i = 0; i < std::ssize(routed_experts); ++i) {
+    const float expert = routed_experts[i].expert;
+    if (is_remote(routed_experts[i])) continue;
+    const auto earlier = routed_experts.subspan(i - i % top_k, i % top_k);
     if (!(expert >= 0 && expert < static_cast<float>(experts)) || expert != std::floor(expert) ||
         std::ranges::count(earlier, expert, &RoutedExpert::expert) > 0) {
       return false;
@@ -31,9 +32,9 @@ bool are_possible(std::span<const RoutedExpert> choices, int64_t chosen, int64_t
   return true;
 }
 
-uint64_t offset_in_slot(const Graph& model, const Node& experts, ParameterId id) {
+uint64_t offset_in_slot(const Graph& model, const Node& moe_node, ParameterId id) {
   uint64_t offset = 0;
-  for (const ParameterId before : experts.parameters) {
+  for (const ParameterId before : moe_node.parameters) {
     if (before == id) break;
     offset += stride_of(model.parameters[before]);
   }
@@ -42,137 +43,143 @@ uint64_t offset_in_slot(const Graph& model, const Node& experts, ParameterId id)
 
 ExpertStream::ExpertStream(const Graph& model, const Placement& placement, WeightFiles& files,
                            std::span<const std::unique_ptr<Device>> devices,
-                           std::span<const Arena> arenas, Courier& courier,
+                           std::span<const Arena> arenas, CheckedCopier& copier,
                            const Reporter& reporter)
-    : model_(model), files_(files), devices_(devices), arenas_(arenas), courier_(courier) {
+    : model_(model), files_(files), devices_(devices), arenas_(arenas), copier_(copier) {
   int64_t total = 0;
-  int64_t most_experts = 0;
-  int64_t most_chosen = 0;
+  int64_t max_experts = 0;
+  int64_t max_top_k = 0;
   for (int unit = 0; unit <= model.lm_head(); ++unit) {
-    const UnitPlacement& home = placement.units[unit];
-    if (!model.units[unit].is_experts() || home.stored_on() == home.device_for(Phase::prefill))
+    const UnitPlacement& unit_placement = placement.units[unit];
+    if (!model.units[unit].is_experts() ||
+        unit_placement.stored_on() == unit_placement.device_for(Phase::prefill))
       continue;
-    const Node& step = model.units[unit].nodes.front();
+    const Node& node = model.units[unit].nodes.front();
     const int64_t experts = expert_count(model, model.units[unit]);
-    layers_[unit] = {&step, home.stored_on(), std::exchange(total, total + experts), experts};
-    most_experts = std::max(most_experts, experts);
-    most_chosen = std::max(most_chosen, top_k_of(model, step));
-    if (home.streamed && !loader_) {
+    layers_[unit] = {&node, unit_placement.stored_on(), std::exchange(total, total + experts),
+                     experts};
+    max_experts = std::max(max_experts, experts);
+    max_top_k = std::max(max_top_k, top_k_of(model, node));
+    if (unit_placement.streamed && !loader_) {
       loader_.emplace(model, placement.config.threads, files, reporter);
     }
   }
   if (layers_.empty()) return;
 
-  no_slots_.assign(most_experts, ExpertCache::kNone);
+  no_slots_.assign(max_experts, ExpertCache::kNone);
   prepared_.resize(total);
-  choices_.reserve(placement.config.chunk_tokens * most_chosen);
-  wanted_.reserve(most_experts);
-  missing_.reserve(most_experts);
-  const std::vector<ArenaLayout> uses =
+  routed_experts_.reserve(placement.config.chunk_tokens * max_top_k);
+  is_routed_.reserve(max_experts);
+  missing_.reserve(max_experts);
+  const std::vector<ArenaLayout> layouts =
       placement.arena_layouts(MemoryProfile(model, placement.config));
-  for (int device = 0; device < std::ssize(uses); ++device) {
-    const int64_t slots = uses[device].expert_slots;
+  for (int device = 0; device < std::ssize(layouts); ++device) {
+    const int64_t slots = layouts[device].expert_slots;
     if (slots == 0) continue;
-    runners_.emplace(device, Runner{{total, slots},
-                                    std::vector<Event>(slots),
-                                    no_slots_,
-                                    no_slots_,
-                                    uses[device].ring_slots() > 1});
+    device_states_.emplace(device, DeviceState{{total, slots},
+                                               std::vector<Event>(slots),
+                                               no_slots_,
+                                               no_slots_,
+                                               layouts[device].ring_slots() > 1});
   }
 }
 
-void ExpertStream::run(const Turn& turn) {
-  const Layer& layer = layers_.at(turn.unit);
-  Runner& runner = runners_.at(turn.device);
-  find_wanted(turn, layer, runner.cache);
-  run_cached(turn, layer, runner);
-  run_missing(turn, layer, runner);
+void ExpertStream::run(const LayerCall& call) {
+  const Layer& layer = layers_.at(call.unit);
+  DeviceState& state = device_states_.at(call.device);
+  read_routing(call, layer, state.cache);
+  run_cached(call, layer, state);
+  run_missing(call, layer, state);
 }
 
-void ExpertStream::find_wanted(const Turn& turn, const Layer& layer, ExpertCache& cache) {
-  choices_.resize(turn.launch.count(turn.choices.rows) * top_k_of(model_, *layer.step));
-  download_sync(*devices_[turn.device], turn.choices.region, std::span(choices_));
+void ExpertStream::read_routing(const LayerCall& call, const Layer& layer, ExpertCache& cache) {
+  routed_experts_.resize(call.launch.count(call.routed_experts.rows) *
+                         top_k_of(model_, *layer.node));
+  download_sync(*devices_[call.device], call.routed_experts.region, std::span(routed_experts_));
 
-  if (!are_possible(choices_, top_k_of(model_, *layer.step), layer.experts)) {
-    const std::string name = courier_.name(turn.device).text();
+  if (!is_valid_routing(routed_experts_, top_k_of(model_, *layer.node), layer.experts)) {
+    const std::string name = copier_.name(call.device).text();
     throw_fault_error(fmt::format("{} has made an impossible choice among {}", name,
-                                  model_.units[turn.unit].module),
+                                  model_.units[call.unit].module),
                       {miscompute(name)});
   }
-  wanted_.assign(layer.experts, false);
-  for (const RoutedExpert& choice : choices_) {
-    if (is_remote(choice)) continue;
-    const auto expert = static_cast<int64_t>(choice.expert);
-    wanted_[expert] = true;
-    cache.count_use(layer.first + expert);
+  is_routed_.assign(layer.experts, false);
+  for (const RoutedExpert& routed : routed_experts_) {
+    if (is_remote(routed)) continue;
+    const auto expert = static_cast<int64_t>(routed.expert);
+    is_routed_[expert] = true;
+    cache.count_use(layer.first_expert + expert);
   }
 }
 
-void ExpertStream::run_cached(const Turn& turn, const Layer& layer, Runner& runner) {
+void ExpertStream::run_cached(const LayerCall& call, const Layer& layer, DeviceState& state) {
   bool any = false;
   missing_.clear();
   for (int32_t expert = 0; expert < layer.experts; ++expert) {
-    int32_t& slot = runner.cached_slots[expert];
-    slot = wanted_[expert] ? runner.cache.slot_of(layer.first + expert) : ExpertCache::kNone;
+    int32_t& slot = state.cached_slots[expert];
+    slot =
+        is_routed_[expert] ? state.cache.slot_of(layer.first_expert + expert) : ExpertCache::kNone;
     any |= slot != ExpertCache::kNone;
-    if (wanted_[expert] && slot == ExpertCache::kNone) missing_.push_back(expert);
+    if (is_routed_[expert] && slot == ExpertCache::kNone) missing_.push_back(expert);
   }
   if (!any) return;
 
-  Device& device = *devices_[turn.device];
-  upload_slots(device, runner.cached_slots, arenas_[turn.device], {0, layer.experts});
-  device.run(turn.program, turn.launch);
+  Device& device = *devices_[call.device];
+  upload_slots(device, state.cached_slots, arenas_[call.device], {0, layer.experts});
+  device.run(call.program, call.launch);
   const Event done = device.record(Queue::compute);
-  for (const int32_t slot : std::span(runner.cached_slots).first(layer.experts)) {
-    if (slot != ExpertCache::kNone) runner.slots_freed[slot] = done;
+  for (const int32_t slot : std::span(state.cached_slots).first(layer.experts)) {
+    if (slot != ExpertCache::kNone) state.slots_freed[slot] = done;
   }
 }
 
 // Runs one expert at a time. A GPU then computes while the next expert is copied, and a CPU finds
 // each expert still in its hardware cache.
-void ExpertStream::run_missing(const Turn& turn, const Layer& layer, Runner& runner) {
-  Device& device = *devices_[turn.device];
-  const Arena& arena = arenas_[turn.device];
-  const size_t lead = 1 + ReadAhead::kDistance / arena.expert_slot_bytes;
-  size_t advised = layer.store == UnitPlacement::kOnDisk ? 0 : missing_.size();
-  int32_t busy = ExpertCache::kNone;
+void ExpertStream::run_missing(const LayerCall& call, const Layer& layer, DeviceState& state) {
+  Device& device = *devices_[call.device];
+  const Arena& arena = arenas_[call.device];
+  const size_t lookahead = 1 + ReadAhead::kDistance / arena.expert_slot_bytes;
+  size_t advised = layer.storage_device == UnitPlacement::kOnDisk ? 0 : missing_.size();
+  int32_t busy_slot = ExpertCache::kNone;
   for (size_t i = 0; i < missing_.size(); ++i) {
-    for (; advised < std::min(i + lead + 1, missing_.size()); ++advised) {
+    for (; advised < std::min(i + lookahead + 1, missing_.size()); ++advised) {
       for_each_range(layer, missing_[advised], [&](const StoredRange& from, uint64_t /*offset*/) {
-        turn.read_ahead.advise(from);
+        call.read_ahead.advise(from);
       });
     }
     const int32_t expert = missing_[i];
     prepare(layer, expert);
-    const int32_t slot = runner.cache.admit(layer.first + expert, busy);
-    device.await(Queue::copy, runner.slots_freed[slot]);
-    fetch(turn, layer, expert, slot);
+    const int32_t slot = state.cache.admit(layer.first_expert + expert, busy_slot);
+    device.await(Queue::copy, state.slots_freed[slot]);
+    fetch(call, layer, expert, slot);
     device.await(Queue::compute, device.record(Queue::copy));
 
-    runner.fetched_slots[expert] = slot;
+    state.fetched_slots[expert] = slot;
     upload_slots(device, no_slots_, arena, {0, layer.experts});
-    upload_slots(device, runner.fetched_slots, arena, {expert, expert + 1});
-    device.run(turn.program, turn.launch);
-    runner.slots_freed[slot] = device.record(Queue::compute);
-    if (runner.overlaps) busy = slot;
+    upload_slots(device, state.fetched_slots, arena, {expert, expert + 1});
+    device.run(call.program, call.launch);
+    state.slots_freed[slot] = device.record(Queue::compute);
+    if (state.overlaps_copies) busy_slot = slot;
   }
 }
 
 void ExpertStream::prepare(const Layer& layer, int64_t expert) {
-  if (!loader_ || layer.store != UnitPlacement::kOnDisk || prepared_[layer.first + expert]) return;
-  loader_->prepare_expert(layer.step->parameters, expert);
-  prepared_[layer.first + expert] = true;
+  if (!loader_ || layer.storage_device != UnitPlacement::kOnDisk ||
+      prepared_[layer.first_expert + expert])
+    return;
+  loader_->prepare_expert(layer.node->parameters, expert);
+  prepared_[layer.first_expert + expert] = true;
 }
 
 // Calls `visit(from, offset in a cache slot)` for each stored range of the expert. If the expert is
 // stored on a device, the ranges refer to that device's arena.
 template <typename Visit>
 void ExpertStream::for_each_range(const Layer& layer, int64_t expert, const Visit& visit) const {
-  for (const ParameterId id : layer.step->parameters) {
+  for (const ParameterId id : layer.node->parameters) {
     const Parameter& parameter = model_.parameters[id];
-    const uint64_t offset = offset_in_slot(model_, *layer.step, id);
-    if (layer.store != UnitPlacement::kOnDisk) {
-      const uint64_t first = arenas_[layer.store].weights.at(id).offset;
+    const uint64_t offset = offset_in_slot(model_, *layer.node, id);
+    if (layer.storage_device != UnitPlacement::kOnDisk) {
+      const uint64_t first = arenas_[layer.storage_device].weights.at(id).offset;
       visit({0, first + expert * stride_of(parameter), parameter.matrix.bytes()}, offset);
       continue;
     }
@@ -183,17 +190,17 @@ void ExpertStream::for_each_range(const Layer& layer, int64_t expert, const Visi
   }
 }
 
-void ExpertStream::fetch(const Turn& turn, const Layer& layer, int64_t expert, int32_t slot) {
-  Device& device = *devices_[turn.device];
-  const Arena& arena = arenas_[turn.device];
+void ExpertStream::fetch(const LayerCall& call, const Layer& layer, int64_t expert, int32_t slot) {
+  Device& device = *devices_[call.device];
+  const Arena& arena = arenas_[call.device];
   for_each_range(layer, expert, [&](const StoredRange& from, uint64_t offset) {
     const Region to = arena.expert_cache.part(slot * arena.expert_slot_bytes + offset, from.bytes);
-    if (layer.store == UnitPlacement::kOnDisk) {
+    if (layer.storage_device == UnitPlacement::kOnDisk) {
       disk_bytes_ += from.bytes;
       return device.read(files_.files()[from.shard], from.offset, to);
     }
-    courier_.lend({layer.store, turn.device},
-                  arenas_[layer.store].all.part(from.offset, from.bytes), to);
+    copier_.stream_weights({layer.storage_device, call.device},
+                           arenas_[layer.storage_device].all.part(from.offset, from.bytes), to);
   });
 }
 

@@ -8,28 +8,28 @@
 #include <vector>
 
 #include "runtime/expert_cache.h"
-#include "runtime/guard/courier.h"
-#include "runtime/loader.h"
+#include "runtime/guard/checked_copier.h"
 #include "runtime/read_ahead.h"
+#include "runtime/weight_loader.h"
 
 namespace shardfit {
 
 /// Returns the byte offset of one of an expert's parameters within a cache slot.
-uint64_t offset_in_slot(const Graph& model, const Node& experts, ParameterId id);
+uint64_t offset_in_slot(const Graph& model, const Node& moe_node, ParameterId id);
 
 /// Returns whether each token's `top_k` experts exist and are distinct, as a working router
 /// ensures.
-bool are_possible(std::span<const RoutedExpert> choices, int64_t chosen, int64_t experts);
+bool is_valid_routing(std::span<const RoutedExpert> routed_experts, int64_t top_k, int64_t experts);
 
 /// Fetches only the experts that tokens are routed to, and keeps them in the expert cache of the
 /// device that runs them.
 class ExpertStream {
  public:
   /// One layer's part of a forward call.
-  struct Turn {
+  struct LayerCall {
     int device;
     int unit;
-    const Operand& choices;
+    const Operand& routed_experts;
     Program& program;
     const Launch& launch;
     const ReadAhead& read_ahead;
@@ -39,34 +39,34 @@ class ExpertStream {
   /// filled in later.
   ExpertStream(const Graph& model, const Placement& placement, WeightFiles& files,
                std::span<const std::unique_ptr<Device>> devices, std::span<const Arena> arenas,
-               Courier& courier, const Reporter& reporter);
+               CheckedCopier& copier, const Reporter& reporter);
 
   /// Runs the program once for all routed experts that are cached, then once for each other routed
   /// expert as it arrives.
-  void run(const Turn& turn);
+  void run(const LayerCall& call);
   uint64_t disk_bytes() const { return disk_bytes_; }
 
  private:
   struct Layer {
-    const Node* step = nullptr;
-    int store = 0;
-    int64_t first = 0;  ///< Index of its first expert among all streamed experts.
+    const Node* node = nullptr;
+    int storage_device = 0;
+    int64_t first_expert = 0;  ///< Index of its first expert among all streamed experts.
     int64_t experts = 0;
   };
-  struct Runner {
+  struct DeviceState {
     ExpertCache cache;
     std::vector<Event> slots_freed;
     // Asynchronous uploads read these two tables until the device is next synchronized.
     std::vector<int32_t> cached_slots;
     std::vector<int32_t> fetched_slots;
-    bool overlaps = false;  ///< Whether the device can copy while it computes.
+    bool overlaps_copies = false;  ///< Whether the device can copy while it computes.
   };
 
-  void find_wanted(const Turn& turn, const Layer& layer, ExpertCache& cache);
-  void run_cached(const Turn& turn, const Layer& layer, Runner& runner);
-  void run_missing(const Turn& turn, const Layer& layer, Runner& runner);
+  void read_routing(const LayerCall& call, const Layer& layer, ExpertCache& cache);
+  void run_cached(const LayerCall& call, const Layer& layer, DeviceState& state);
+  void run_missing(const LayerCall& call, const Layer& layer, DeviceState& state);
   void prepare(const Layer& layer, int64_t expert);
-  void fetch(const Turn& turn, const Layer& layer, int64_t expert, int32_t slot);
+  void fetch(const LayerCall& call, const Layer& layer, int64_t expert, int32_t slot);
   template <typename Visit>
   void for_each_range(const Layer& layer, int64_t expert, const Visit& visit) const;
 
@@ -74,17 +74,17 @@ class ExpertStream {
   const WeightFiles& files_;
   std::span<const std::unique_ptr<Device>> devices_;
   std::span<const Arena> arenas_;
-  Courier& courier_;
+  CheckedCopier& copier_;
   std::map<int, Layer> layers_;  // By placement unit.
-  std::map<int, Runner> runners_;
+  std::map<int, DeviceState> device_states_;
   std::vector<int32_t> no_slots_;
-  std::optional<Loader> loader_;
+  std::optional<WeightLoader> loader_;
   std::vector<bool> prepared_;
   uint64_t disk_bytes_ = 0;
 
   // Scratch for the current layer call.
-  std::vector<RoutedExpert> choices_;
-  std::vector<bool> wanted_;
+  std::vector<RoutedExpert> routed_experts_;
+  std::vector<bool> is_routed_;
   std::vector<int32_t> missing_;
 };
 

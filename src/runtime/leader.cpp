@@ -6,7 +6,7 @@
 #include "base/strings.h"
 #include "base/warn_once.h"
 #include "distributed/thread_transport.h"
-#include "runtime/loader.h"
+#include "runtime/weight_loader.h"
 
 namespace shardfit {
 namespace {
@@ -30,13 +30,14 @@ class Leader final : public Runner {
       : followers_(std::move(followers)),
         model_(std::move(model)),
         transport_(setup.transport),
-        interposer_(setup.rig.interposer) {
+        fault_injector_(setup.env.fault_injector) {
     run_collective(*transport_, [&] {
-      for (const RankPlacement& rank : setup.placed.ranks) parts_.push_back(rank.shard->logits);
+      for (const RankPlacement& rank : setup.parallel_placement.ranks)
+        logit_ranges_.push_back(rank.shard->logits);
       logits_.resize(model_->config.vocabulary);
       const Reporter once = deduplicate_warnings(reporter);
-      own_ = Rank::load(std::move(setup), once);
-      sequences_.emplace(sequences_for(*model_, sizing()));
+      local_rank_ = Rank::load(std::move(setup), once);
+      kv_slots_.emplace(make_kv_slots(*model_, runtime_config()));
       for (const std::string& warnings : transport_->gather_text("")) {
         for (const std::string_view warning : split(warnings, '\n')) {
           if (!warning.empty()) once.warn(warning);
@@ -49,74 +50,82 @@ class Leader final : public Runner {
   Leader& operator=(const Leader&) = delete;
   ~Leader() override {
     try {
-      give({Order::Kind::end});
+      broadcast_command({RankCommand::Kind::end});
     } catch (const Error&) {
       return;  // A failure has ended the other ranks already.
     }
   }
 
   const Graph& model() const override { return *model_; }
-  const RuntimeConfig& sizing() const override { return own_.executor->sizing(); }
-  Sequences& sequences() override { return *sequences_; }
+  const RuntimeConfig& runtime_config() const override {
+    return local_rank_.executor->runtime_config();
+  }
+  KvSlots& kv_slots() override { return *kv_slots_; }
 
   void forward(std::span<const BatchToken> tokens) override {
-    CallInputs& inputs =
-        *run_collective(*transport_, [&] { return &own_.executor->next_inputs(); });
+    ForwardBatch& inputs =
+        *run_collective(*transport_, [&] { return &local_rank_.executor->next_batch(); });
     // This is outside `run_collective`, so that invalid tokens do not end the other ranks.
-    inputs.set(tokens, *sequences_);
+    inputs.set(tokens, *kv_slots_);
     outputs_ = inputs.launch().outputs;
     run_collective(*transport_, [&] {
-      give({Order::Kind::forward});
+      broadcast_command({RankCommand::Kind::forward});
       inputs.broadcast(*transport_);
-      own_.executor->run_inputs();
+      local_rank_.executor->run_batch();
     });
   }
 
   std::span<float> logits(int64_t output) override {
-    check_output(output, outputs_);
+    check_output_index(output, outputs_);
     run_collective(*transport_, [&] {
-      give({Order::Kind::logits, output});
-      const std::span<const float> own = own_.executor->logits(output).first(parts_.front().size());
-      std::ranges::copy(own, logits_.begin() + parts_.front().begin);
+      broadcast_command({RankCommand::Kind::logits, output});
+      const std::span<const float> own =
+          local_rank_.executor->logits(output).first(logit_ranges_.front().size());
+      std::ranges::copy(own, logits_.begin() + logit_ranges_.front().begin);
       for (int rank = 1; rank < transport_->size(); ++rank) {
-        const auto part = std::span(logits_).subspan(parts_[rank].begin, parts_[rank].size());
+        const auto part =
+            std::span(logits_).subspan(logit_ranges_[rank].begin, logit_ranges_[rank].size());
         transport_->receive(rank, std::as_writable_bytes(part));
       }
-      own_.check();
+      local_rank_.verify();
       transport_->check();
     });
     return logits_;
   }
 
-  bool can_pick() const override { return false; }
-  SampleResult pick(int64_t /*output*/, const Sampling& /*sampling*/,
-                    std::span<const TokenId> /*penalized*/, double /*uniform*/) override {
+  bool can_sample() const override { return false; }
+  SampleResult sample(int64_t /*output*/, const Sampling& /*sampling*/,
+                      std::span<const TokenId> /*penalized*/, double /*uniform*/) override {
     fail<Error>("no one rank has all the logits to pick from");
   }
 
   std::vector<BlockOutput> take_trace() override {
     return run_collective(*transport_, [&] {
-      give({Order::Kind::trace});
-      return gather_trace(*own_.executor, *transport_);
+      broadcast_command({RankCommand::Kind::trace});
+      return gather_trace(*local_rank_.executor, *transport_);
     });
   }
 
   uint64_t scan_weights() override {
-    return total(Order::Kind::scan_weights, &Executor::scan_weights);
+    return sum_over_ranks(RankCommand::Kind::scan_weights, &Executor::scan_weights);
   }
-  uint64_t disk_bytes() override { return total(Order::Kind::disk_bytes, &Executor::disk_bytes); }
-  void check_weights() const override { check_plain_weights(*model_, own_.executor->files()); }
+  uint64_t disk_bytes() override {
+    return sum_over_ranks(RankCommand::Kind::disk_bytes, &Executor::disk_bytes);
+  }
+  void check_weights() const override {
+    check_unquantized_weights(*model_, local_rank_.executor->files());
+  }
 
  private:
-  void give(Order order) {
-    order.tokens = interposer_->tokens;
-    transport_->broadcast(std::as_writable_bytes(std::span(&order, 1)));
+  void broadcast_command(RankCommand command) {
+    command.tokens = fault_injector_->tokens;
+    transport_->broadcast(std::as_writable_bytes(std::span(&command, 1)));
   }
 
-  uint64_t total(Order::Kind kind, uint64_t (Executor::*own)()) {
+  uint64_t sum_over_ranks(RankCommand::Kind kind, uint64_t (Executor::*method)()) {
     return run_collective(*transport_, [&] {
-      give({kind});
-      uint64_t sum = (*own_.executor.*own)();
+      broadcast_command({kind});
+      uint64_t sum = (*local_rank_.executor.*method)();
       for (int rank = 1; rank < transport_->size(); ++rank) {
         uint64_t number = 0;
         transport_->receive(rank, std::as_writable_bytes(std::span(&number, 1)));
@@ -129,37 +138,39 @@ class Leader final : public Runner {
   Followers followers_;
   std::shared_ptr<const Graph> model_;
   std::shared_ptr<Transport> transport_;
-  std::shared_ptr<Interposer> interposer_;
-  std::vector<Range> parts_;  // The part of the vocabulary that each rank computes.
+  std::shared_ptr<FaultInjector> fault_injector_;
+  std::vector<Range> logit_ranges_;  // The part of the vocabulary that each rank computes.
   std::vector<float> logits_;
-  Rank own_;
-  std::optional<Sequences> sequences_;
+  Rank local_rank_;
+  std::optional<KvSlots> kv_slots_;
   int64_t outputs_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Runner> lead(std::shared_ptr<const Graph> model, RankSetup setup,
-                             const Reporter& reporter) {
+std::unique_ptr<Runner> make_leader(std::shared_ptr<const Graph> model, RankSetup setup,
+                                    const Reporter& reporter) {
   return std::make_unique<Leader>(std::move(model), std::move(setup), reporter);
 }
 
-std::unique_ptr<Runner> lead_threads(std::shared_ptr<const Graph> model, ParallelPlacement placed,
-                                     const Rig& rig,
-                                     const std::function<std::vector<File>()>& open_shards,
-                                     const Reporter& reporter) {
-  const auto shared = std::make_shared<const ParallelPlacement>(std::move(placed));
+std::unique_ptr<Runner> make_threaded_leader(std::shared_ptr<const Graph> model,
+                                             ParallelPlacement parallel_placement,
+                                             const RuntimeEnv& env,
+                                             const std::function<std::vector<File>()>& open_shards,
+                                             const Reporter& reporter) {
+  const auto shared = std::make_shared<const ParallelPlacement>(std::move(parallel_placement));
   const auto transports = connect_threads(shared->parallel.mesh.ranks());
   Followers followers;
-  RankSetup own = run_collective(*transports.front(), [&] {
+  RankSetup setup = run_collective(*transports.front(), [&] {
     for (const auto& transport : std::span(transports).subspan(1)) {
-      followers.threads.emplace_back([shared, transport, rig, shards = open_shards()]() mutable {
-        follow_orders({*shared, transport, rig, std::move(shards)});
+      followers.threads.emplace_back([shared, transport, env, shards = open_shards()]() mutable {
+        run_follower({*shared, transport, env, std::move(shards)});
       });
     }
-    return RankSetup{*shared, transports.front(), rig, open_shards()};
+    return RankSetup{*shared, transports.front(), env, open_shards()};
   });
-  return std::make_unique<Leader>(std::move(model), std::move(own), reporter, std::move(followers));
+  return std::make_unique<Leader>(std::move(model), std::move(setup), reporter,
+                                  std::move(followers));
 }
 
 }  // namespace shardfit

@@ -11,14 +11,15 @@ namespace shardfit {
 
 /// Loads rank 0, which runs its own shard and sends commands to the other ranks. After an error on
 /// any rank, every call throws that error.
-std::unique_ptr<Runner> lead(std::shared_ptr<const Graph> model, RankSetup setup,
-                             const Reporter& reporter);
+std::unique_ptr<Runner> make_leader(std::shared_ptr<const Graph> model, RankSetup setup,
+                                    const Reporter& reporter);
 
 /// Like `make_leader`, but also starts a thread for each other rank. `open_shards` opens the
 /// checkpoint's files anew for each rank.
-std::unique_ptr<Runner> lead_threads(std::shared_ptr<const Graph> model, ParallelPlacement placed,
-                                     const Rig& rig,
-                                     const std::function<std::vector<File>()>& open_shards,
-                                     const Reporter& reporter);
+std::unique_ptr<Runner> make_threaded_leader(std::shared_ptr<const Graph> model,
+                                             ParallelPlacement parallel_placement,
+                                             const RuntimeEnv& env,
+                                             const std::function<std::vector<File>()>& open_shards,
+                                             const Reporter& reporter);
 
 }  // namespace shardfit

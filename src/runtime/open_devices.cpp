@@ -13,22 +13,22 @@
 
 namespace shardfit {
 
-std::optional<int> node_of(const DeviceName& name) {
+std::optional<int> numa_node_of(const DeviceName& name) {
   const auto nodes = static_cast<int>(numa_node_cores().size());
   if (name.kind != DeviceKind::cpu || name.index < 0 || nodes < 2) return std::nullopt;
   return name.index % nodes;
 }
 
 void bind_thread_to(const DeviceName& device) {
-  if (const std::optional<int> node = node_of(device)) bind_thread_to_node(*node);
+  if (const std::optional<int> node = numa_node_of(device)) bind_thread_to_node(*node);
 }
 
 void check_devices_exist(const Placement& placement) {
   for (const DeviceBudget& device : placement.devices) {
     if (device.name.is_host() || device.bytes == 0) continue;
-    const std::string absence = cuda::driver().why_unavailable(device.name.index);
-    if (absence.empty()) continue;
-    fail("there is no GPU {} to run on: {}", device.name.text(), absence);
+    const std::string unavailable_reason = cuda::driver().why_unavailable(device.name.index);
+    if (unavailable_reason.empty()) continue;
+    fail("there is no GPU {} to run on: {}", device.name.text(), unavailable_reason);
   }
 }
 
@@ -44,13 +44,13 @@ std::shared_ptr<ThreadPool> DeviceOpener::pool_of(std::optional<int> node) {
 }
 
 std::unique_ptr<Device> DeviceOpener::open(const DeviceName& name) {
-  const auto bare = [&] {
+  const auto open_unwrapped = [&] {
     if (name.kind == DeviceKind::reference) return make_reference_device();
-    const std::optional<int> node = node_of(name);
-    if (name.kind == DeviceKind::cpu) return make_cpu_device(*rig_.kernels, pool_of(node), node);
+    const std::optional<int> node = numa_node_of(name);
+    if (name.kind == DeviceKind::cpu) return make_cpu_device(*env_.kernels, pool_of(node), node);
     return make_cuda_device({cuda::driver().runtime, name.index}, pool_of(node));
   };
-  return rig_.interposer->wrap_device(bare(), name);
+  return env_.fault_injector->wrap_device(open_unwrapped(), name);
 }
 
 void DeviceOpener::test_kernels(const DeviceName& name, const cuda::KernelUse& use,
@@ -69,27 +69,27 @@ void DeviceOpener::test_kernels(const DeviceName& name, const cuda::KernelUse& u
 
 void DeviceOpener::test_training(const DeviceName& name, const cuda::KernelUse& use,
                                  FaultCollector& findings) {
-  const auto add = [&](OpTest& steps) {
-    steps.gemm({.left = {.transposed = true}, .m = 7, .n = 35, .k = 9, .accumulate = true});
-    steps.gemm({.right = {.transposed = true}, .m = 7, .n = 35, .k = 9, .batch = 2});
+  const auto add_ops = [&](OpTest& test) {
+    test.gemm({.left = {.transposed = true}, .m = 7, .n = 35, .k = 9, .accumulate = true});
+    test.gemm({.right = {.transposed = true}, .m = 7, .n = 35, .k = 9, .batch = 2});
     for (const Matrix& like : use.weights) {
-      steps.gemm({.m = 3,
-                  .n = 64,
-                  .k = 5,
-                  .weight = Weight{.matrix = {like.encoding, 5, 64, like.scaling}}});
+      test.gemm({.m = 3,
+                 .n = 64,
+                 .k = 5,
+                 .weight = Weight{.matrix = {like.encoding, 5, 64, like.scaling}}});
     }
-    steps.flat_training_ops(35);
-    steps.row_training_ops(35);
+    test.flat_training_ops(35);
+    test.row_training_ops(35);
   };
-  if (OpTest::error_on(*open(name), {{{0, 1}}, 4 * kKiB * threads_, add}) < 1e-4) return;
+  if (OpTest::error_on(*open(name), {{{0, 1}}, 4 * kKiB * threads_, add_ops}) < 1e-4) return;
   findings.add(miscompute(name.text()),
                name.text() + " gives wrong answers in its known-answer test of gradients");
 }
 
 std::vector<std::unique_ptr<Device>> open_devices(const Graph& model, const Placement& placement,
-                                                  const Rig& rig) {
+                                                  const RuntimeEnv& env) {
   check_devices_exist(placement);
-  DeviceOpener opener(rig, placement.config.threads);
+  DeviceOpener opener(env, placement.config.threads);
   const cuda::KernelUse use = placement.uses_gpu() || placement.config.training
                                   ? kernel_use(model, placement.config)
                                   : cuda::KernelUse();
@@ -98,9 +98,8 @@ std::vector<std::unique_ptr<Device>> open_devices(const Graph& model, const Plac
   for (int i = 0; i < std::ssize(devices); ++i) {
     if (!placement.uses_device(i)) continue;
     const DeviceName& name = placement.devices[i].name;
-    if (rig.precautions.checks || !name.is_host()) opener.test_kernels(name, use, findings);
-    if (rig.precautions.checks && placement.config.training)
-      opener.test_training(name, use, findings);
+    if (env.checks.enabled || !name.is_host()) opener.test_kernels(name, use, findings);
+    if (env.checks.enabled && placement.config.training) opener.test_training(name, use, findings);
     devices[i] = opener.open(name);
   }
   findings.throw_if_any();

@@ -8,12 +8,12 @@
 
 #include "base/faults.h"
 #include "device/cuda/self_test.h"
-#include "runtime/rig.h"
+#include "runtime/env.h"
 
 namespace shardfit {
 
 /// Returns the NUMA node of a device such as `cpu:1`, if the machine has several nodes.
-std::optional<int> node_of(const DeviceName& name);
+std::optional<int> numa_node_of(const DeviceName& name);
 /// Binds the calling thread to the device's NUMA node, if the device has one.
 void bind_thread_to(const DeviceName& device);
 
@@ -24,7 +24,7 @@ void check_devices_exist(const Placement& placement);
 /// thread pool, which can use all of the node's cores.
 class DeviceOpener {
  public:
-  DeviceOpener(const Rig& rig, int threads) : rig_(rig), threads_(threads) {}
+  DeviceOpener(const RuntimeEnv& env, int threads) : env_(env), threads_(threads) {}
 
   std::unique_ptr<Device> open(const DeviceName& name);
   /// Compares the device's kernels with `reference`: those in `use` on a GPU, and all on the host.
@@ -34,7 +34,7 @@ class DeviceOpener {
   std::shared_ptr<ThreadPool> pool_of(std::optional<int> node);
 
  private:
-  const Rig& rig_;
+  const RuntimeEnv& env_;
   int threads_;
   std::map<std::optional<int>, std::shared_ptr<ThreadPool>> pools_;
 };
@@ -42,6 +42,6 @@ class DeviceOpener {
 /// Returns a device for each entry of the placement, or null for an unused entry. Every GPU has
 /// passed `test_kernels`. With `CheckConfig::enabled`, every host device has passed it too.
 std::vector<std::unique_ptr<Device>> open_devices(const Graph& model, const Placement& placement,
-                                                  const Rig& rig);
+                                                  const RuntimeEnv& env);
 
 }  // namespace shardfit

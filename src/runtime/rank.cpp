@@ -11,46 +11,49 @@ namespace {
 
 // An all-reduce uses all links of a pipeline stage at once. If one link must be staged through the
 // host, all of them are.
-std::unique_ptr<Communicator> connect(const Post& post, const Rig& rig, const Reporter& reporter) {
+std::unique_ptr<Communicator> connect(const RankContext& context, const RuntimeEnv& env,
+                                      const Reporter& reporter) {
   std::unique_ptr<Communicator> direct;
-  if (rig.precautions.detours.empty()) {
-    if (std::ranges::all_of(post.names, &DeviceName::is_host)) {
-      direct = make_direct_communicator(post.transport, post.group(), post.device);
-    } else if (std::ranges::none_of(post.names, &DeviceName::is_host)) {
-      direct = nccl::connect(post.transport, post.group(), post.device, reporter);
+  if (env.checks.staged_links.empty()) {
+    if (std::ranges::all_of(context.device_names, &DeviceName::is_host)) {
+      direct = make_direct_communicator(context.transport, context.group(), context.device);
+    } else if (std::ranges::none_of(context.device_names, &DeviceName::is_host)) {
+      direct = nccl::connect(context.transport, context.group(), context.device, reporter);
     }
   }
-  return direct ? rig.interposer->wrap_link(std::move(direct), post)
-                : make_staged_communicator(post.transport, post.group(), post.device);
+  return direct ? env.fault_injector->wrap_communicator(std::move(direct), context)
+                : make_staged_communicator(context.transport, context.group(), context.device);
 }
 
-void obey(const Rank& rank, const Shard& shard, Transport& transport, Interposer& interposer) {
+void serve_commands(const Rank& rank, const Shard& shard, Transport& transport,
+                    FaultInjector& fault_injector) {
   Executor& executor = *rank.executor;
-  const auto answer = [&](uint64_t number) {
+  const auto reply = [&](uint64_t number) {
     transport.send(0, std::as_bytes(std::span(&number, 1)));
   };
-  for (Order order;;) {
-    transport.broadcast(std::as_writable_bytes(std::span(&order, 1)));
-    if (order.tokens > interposer.tokens) interposer.tokens = order.tokens;
-    switch (order.kind) {
-      case Order::Kind::forward:
-        executor.next_inputs().broadcast(transport);
-        executor.run_inputs();
+  for (RankCommand command;;) {
+    transport.broadcast(std::as_writable_bytes(std::span(&command, 1)));
+    if (command.tokens > fault_injector.tokens) fault_injector.tokens = command.tokens;
+    switch (command.kind) {
+      case RankCommand::Kind::forward:
+        executor.next_batch().broadcast(transport);
+        executor.run_batch();
         break;
-      case Order::Kind::logits:
-        transport.send(0, std::as_bytes(executor.logits(order.output).first(shard.logits.size())));
-        rank.check();
+      case RankCommand::Kind::logits:
+        transport.send(0,
+                       std::as_bytes(executor.logits(command.output).first(shard.logits.size())));
+        rank.verify();
         break;
-      case Order::Kind::trace:
+      case RankCommand::Kind::trace:
         gather_trace(executor, transport);
         break;
-      case Order::Kind::scan_weights:
-        answer(executor.scan_weights());
+      case RankCommand::Kind::scan_weights:
+        reply(executor.scan_weights());
         break;
-      case Order::Kind::disk_bytes:
-        answer(executor.disk_bytes());
+      case RankCommand::Kind::disk_bytes:
+        reply(executor.disk_bytes());
         break;
-      case Order::Kind::end:
+      case RankCommand::Kind::end:
         return;
     }
   }
@@ -59,43 +62,45 @@ void obey(const Rank& rank, const Shard& shard, Transport& transport, Interposer
 }  // namespace
 
 Rank Rank::load(RankSetup setup, const Reporter& reporter) {
-  const RankPlacement& own = setup.placed.ranks[setup.transport->rank()];
-  const std::shared_ptr<const Graph> model(own.shard, &own.shard->model);
-  std::vector<std::unique_ptr<Device>> devices = open_devices(*model, own.placement, setup.rig);
-  Post post{setup.placed.parallel.mesh, {}, *setup.transport, *devices.front()};
-  for (const RankResources& seat : setup.placed.parallel.rank_resources)
-    post.names.push_back(seat.device.name);
-  std::unique_ptr<Communicator> link = connect(post, setup.rig, reporter);
-  GuardedLink* guard = nullptr;
-  if (setup.rig.precautions.checks) {
-    auto guarded = std::make_unique<GuardedLink>(std::move(link), post);
-    guard = guarded.get();
-    link = std::move(guarded);
+  const RankPlacement& rank_placement = setup.parallel_placement.ranks[setup.transport->rank()];
+  const std::shared_ptr<const Graph> model(rank_placement.shard, &rank_placement.shard->model);
+  std::vector<std::unique_ptr<Device>> devices =
+      open_devices(*model, rank_placement.placement, setup.env);
+  RankContext context{
+      setup.parallel_placement.parallel.mesh, {}, *setup.transport, *devices.front()};
+  for (const RankResources& resources : setup.parallel_placement.parallel.rank_resources)
+    context.device_names.push_back(resources.device.name);
+  std::unique_ptr<Communicator> communicator = connect(context, setup.env, reporter);
+  CheckedCommunicator* checked_communicator = nullptr;
+  if (setup.env.checks.enabled) {
+    auto checked = std::make_unique<CheckedCommunicator>(std::move(communicator), context);
+    checked_communicator = checked.get();
+    communicator = std::move(checked);
     // A failure is raised before the communicator is destroyed, because other ranks' devices may be
     // waiting in it.
-    run_collective(*setup.transport, [&] { guard->test(); });
+    run_collective(*setup.transport, [&] { checked_communicator->test_links(); });
   }
   // Checking the transport at each progress report lets another rank's failure end a long load.
-  const Reporter watchful{reporter.warn,
-                          [reporter, transport = setup.transport](const Progress& progress) {
-                            transport->check();
-                            reporter.progress(progress);
-                          }};
-  return {std::make_unique<Executor>(model, own.placement,
-                                     Executor::Devices{std::move(devices), std::move(link)},
-                                     std::move(setup.shards), watchful,
-                                     Precautions{.traces = setup.rig.precautions.traces}),
-          guard};
+  const Reporter checking_reporter{
+      reporter.warn, [reporter, transport = setup.transport](const Progress& progress) {
+        transport->check();
+        reporter.progress(progress);
+      }};
+  return {std::make_unique<Executor>(model, rank_placement.placement,
+                                     Executor::Devices{std::move(devices), std::move(communicator)},
+                                     std::move(setup.shards), checking_reporter,
+                                     CheckConfig{.record_traces = setup.env.checks.record_traces}),
+          checked_communicator};
 }
 
 std::vector<BlockOutput> gather_trace(Executor& executor, Transport& transport) {
   std::vector<BlockOutput> trace = executor.take_trace();
   if (transport.rank() != 0) {
     for (const BlockOutput& block : trace) {
-      const std::array<uint64_t, 2> head = {block.has_experts ? 1U : 0U, block.values.size()};
+      const std::array<uint64_t, 2> header = {block.has_experts ? 1U : 0U, block.values.size()};
       transport.send_text(0, block.module);
       transport.send_text(0, block.device);
-      transport.send(0, std::as_bytes(std::span(head)));
+      transport.send(0, std::as_bytes(std::span(header)));
       transport.send(0, std::as_bytes(std::span(block.values)));
     }
     transport.send_text(0, "");
@@ -104,29 +109,31 @@ std::vector<BlockOutput> gather_trace(Executor& executor, Transport& transport) 
   for (int rank = 1; rank < transport.size(); ++rank) {
     for (std::string module; !(module = transport.receive_text(rank)).empty();) {
       BlockOutput& block = trace.emplace_back(BlockOutput{module, transport.receive_text(rank)});
-      std::array<uint64_t, 2> head{};
-      transport.receive(rank, std::as_writable_bytes(std::span(head)));
-      block.has_experts = head[0] != 0;
-      block.values.resize(head[1]);
+      std::array<uint64_t, 2> header{};
+      transport.receive(rank, std::as_writable_bytes(std::span(header)));
+      block.has_experts = header[0] != 0;
+      block.values.resize(header[1]);
       transport.receive(rank, std::as_writable_bytes(std::span(block.values)));
     }
   }
   return trace;
 }
 
-void follow_orders(RankSetup setup) noexcept {
+void run_follower(RankSetup setup) noexcept {
   const std::shared_ptr<Transport> transport = setup.transport;
-  const RankPlacement& own = setup.placed.ranks[transport->rank()];
-  const std::shared_ptr<Interposer> interposer = setup.rig.interposer;
+  const RankPlacement& rank_placement = setup.parallel_placement.ranks[transport->rank()];
+  const std::shared_ptr<FaultInjector> fault_injector = setup.env.fault_injector;
   std::string warnings;
   // The rank must outlive the `raise` below, because its device may be waiting for other ranks.
   Rank rank;
   try {
-    bind_thread_to(own.placement.devices.front().name);
-    const auto keep = [&](std::string_view warning) { warnings.append(warning).append("\n"); };
-    rank = Rank::load(std::move(setup), {keep});
+    bind_thread_to(rank_placement.placement.devices.front().name);
+    const auto collect_warning = [&](std::string_view warning) {
+      warnings.append(warning).append("\n");
+    };
+    rank = Rank::load(std::move(setup), {collect_warning});
     transport->gather_text(warnings);
-    obey(rank, *own.shard, *transport, *interposer);
+    serve_commands(rank, *rank_placement.shard, *transport, *fault_injector);
   } catch (...) {
     transport->raise(Failure::of(std::current_exception(), transport->rank()));
   }

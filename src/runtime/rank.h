@@ -4,12 +4,12 @@
 #include <memory>
 
 #include "runtime/executor.h"
-#include "runtime/guard/guarded_link.h"
+#include "runtime/guard/checked_communicator.h"
 
 namespace shardfit {
 
 /// What rank 0 tells all ranks to do next. Only rank 0 has the KV slots, samples and prints.
-struct Order {
+struct RankCommand {
   enum class Kind { forward, logits, trace, scan_weights, disk_bytes, end };
 
   Kind kind = Kind::end;
@@ -19,9 +19,9 @@ struct Order {
 
 /// What a rank needs to load its shard.
 struct RankSetup {
-  const ParallelPlacement& placed;
+  const ParallelPlacement& parallel_placement;
   std::shared_ptr<Transport> transport;
-  Rig rig;
+  RuntimeEnv env;
   std::vector<File> shards;
 };
 
@@ -30,13 +30,13 @@ struct Rank {
   /// All ranks must call this together. The setup's transport must outlive the result.
   static Rank load(RankSetup setup, const Reporter& reporter);
   /// All ranks must call this together, after they have sent their logits.
-  void check() const {
-    if (guard != nullptr) guard->check();
+  void verify() const {
+    if (checked_communicator != nullptr) checked_communicator->verify();
   }
 
   std::unique_ptr<Executor> executor;
   /// The executor's communicator if `CheckConfig::enabled` is set, and otherwise null.
-  GuardedLink* guard = nullptr;
+  CheckedCommunicator* checked_communicator = nullptr;
 };
 
 /// Gathers every rank's trace on rank 0. All ranks must call this together.
@@ -44,6 +44,6 @@ std::vector<BlockOutput> gather_trace(Executor& executor, Transport& transport);
 
 /// The main loop of every rank except 0. Loads the shard, sends its warnings to rank 0, and serves
 /// commands until `end`. An error is raised on the transport instead of being thrown.
-void follow_orders(RankSetup setup) noexcept;
+void run_follower(RankSetup setup) noexcept;
 
 }  // namespace shardfit

@@ -20,7 +20,7 @@ void ReadAhead::advise(const StoredRange& range) const {
   if (active_) files_[range.shard].read_ahead(range.offset, range.bytes);
 }
 
-void ReadAhead::reach(size_t index) {
+void ReadAhead::begin_read(size_t index) {
   if (!active_) return;
   if (index != next_) {  // Some reads were skipped, or the advice was paused.
     next_ = index;

@@ -30,7 +30,7 @@ class ReadAhead {
   /// Prefetches a range that is not part of the cycle.
   void advise(const StoredRange& range) const;
   /// Reports that the read at `index` of the cycle is about to start.
-  void reach(size_t index);
+  void begin_read(size_t index);
 
  private:
   std::span<const File> files_;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "device/sampling.h"
-#include "runtime/call_inputs.h"
+#include "runtime/forward_batch.h"
 
 namespace shardfit {
 
@@ -24,8 +24,8 @@ class Runner {
   virtual ~Runner() = default;
 
   virtual const Graph& model() const = 0;
-  virtual const RuntimeConfig& sizing() const = 0;
-  virtual Sequences& sequences() = 0;
+  virtual const RuntimeConfig& runtime_config() const = 0;
+  virtual KvSlots& kv_slots() = 0;
 
   /// Runs up to `chunk_tokens` tokens from any slots, so one call can mix prefill and decode.
   virtual void forward(std::span<const BatchToken> tokens) = 0;
@@ -36,10 +36,10 @@ class Runner {
   virtual std::span<float> logits(int64_t output) = 0;
 
   /// Returns whether the device that has the logits can sample, which avoids downloading them.
-  virtual bool can_pick() const = 0;
+  virtual bool can_sample() const = 0;
   /// Samples on the device with its `DeviceSampler`. This overwrites that output's logits.
-  virtual SampleResult pick(int64_t output, const Sampling& sampling,
-                            std::span<const TokenId> penalized, double uniform) = 0;
+  virtual SampleResult sample(int64_t output, const Sampling& sampling,
+                              std::span<const TokenId> penalized, double uniform) = 0;
 
   /// Returns and clears the recorded block outputs, ordered by rank. Needs
   /// `CheckConfig::record_traces`.

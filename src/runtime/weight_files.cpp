@@ -6,11 +6,11 @@
 
 namespace shardfit {
 
-WeightFiles::WeightFiles(const Graph& model, const Assignment& homes, std::vector<File> shards)
+WeightFiles::WeightFiles(const Graph& model, const Assignment& assignment, std::vector<File> shards)
     : model_(model), files_(std::move(shards)) {
   if (model.adapter) files_.push_back(model.adapter->duplicate());
   uint64_t bytes = 0;
-  for (const ParameterId id : spilled_weights(model, homes)) {
+  for (const ParameterId id : spilled_weights(model, assignment)) {
     spill_offsets_[id] = bytes;
     bytes += model.parameters[id].count() * stride_of(model.parameters[id]);
   }

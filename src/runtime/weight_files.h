@@ -17,7 +17,7 @@ namespace shardfit {
 class WeightFiles {
  public:
   /// `model` must outlive this object.
-  WeightFiles(const Graph& model, const Assignment& homes, std::vector<File> shards);
+  WeightFiles(const Graph& model, const Assignment& assignment, std::vector<File> shards);
 
   /// Indexed by `StoredRange::shard`.
   std::span<const File> files() const { return files_; }

@@ -46,7 +46,7 @@ std::vector<Example> Example::sequences() const {
   }
 }
 
-std::vector<BatchToken> Example::inputs(SequenceId sequence) const {
+std::vector<BatchToken> Example::inputs(SlotId sequence) const {
   const int64_t last =
       marked_.rend() - std::find_if(marked_.rbegin(), marked_.rend(), is_target) - 1;
   std::vector<BatchToken> tokens;

@@ -8,7 +8,7 @@
 #include "base/file.h"
 #include "distributed/transport.h"
 #include "model/families/model_config.h"
-#include "runtime/call_inputs.h"
+#include "runtime/forward_batch.h"
 #include "shardfit/finetune.h"
 #include "text/prompt_encoder.h"
 
@@ -30,7 +30,7 @@ class Example {
   std::vector<Example> sequences() const;
   /// Returns the tokens before the last target. A token that precedes a target requests logits. The
   /// example must have one sequence.
-  std::vector<BatchToken> inputs(SequenceId sequence) const;
+  std::vector<BatchToken> inputs(SlotId sequence) const;
 
  private:
   std::vector<TokenId> marked_;

@@ -6,7 +6,7 @@
 #include "checkpoint/model_source.h"
 #include "checkpoint/writer/output_folder.h"
 #include "model/passes/lora.h"
-#include "runtime/rig.h"
+#include "runtime/env.h"
 #include "runtime/runner.h"
 #include "shardfit/finetune.h"
 #include "train/checkpoint_series.h"

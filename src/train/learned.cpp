@@ -26,10 +26,10 @@ Learned::Learned(Site& site, Transport& ranks)
       sharers_(site.sizing().training.value().fsdp_world_size),
       parcel_(Transport::kFragmentFloats),
       earlier_(Transport::kFragmentFloats) {
-  std::map<int, Cutter> memory;
+  std::map<int, BumpAllocator> memory;
   for (const int device : site.runners()) {
-    memory.emplace(device, site.arena(device).learned);
-    site.fill(device, site.arena(device).learned, 0);
+    memory.emplace(device, site.arena(device).optimizer_state);
+    site.fill(device, site.arena(device).optimizer_state, 0);
   }
   for (int unit = 0; unit <= site.model().lm_head(); ++unit) {
     const int device = site.device_of(unit);
@@ -40,13 +40,13 @@ Learned::Learned(Site& site, Transport& ranks)
       Entry& entry = found->second;
       if (entry.device != device) fail("--full needs the tied embedding and head on one device");
       if (!is_new) continue;
-      for (Region& array : entry.arrays) array = memory.at(device).take(shape.array_bytes());
-      entry.sums = memory.at(device).take(shape.sum_bytes());
+      for (Region& array : entry.arrays) array = memory.at(device).allocate(shape.array_bytes());
+      entry.sums = memory.at(device).allocate(shape.sum_bytes());
       entry.whole_weights = entry.held(Array::weights);
       entry.whole_gradients = entry.held(Array::gradients);
     }
   }
-  for (const auto& [device, cutter] : memory) cutter.check_all_taken();
+  for (const auto& [device, cutter] : memory) cutter.check_fully_used();
 }
 
 std::vector<ParameterId> Learned::ids() const {
@@ -137,11 +137,11 @@ void Learned::exchange(int device, const std::function<Region(int)>& outgoing,
 
 void Learned::enter(int unit, bool with_gradients) {
   if (sharers_ == 1) return;
-  Cutter gathered(site_.arena(site_.device_of(unit)).gathered);
+  BumpAllocator gathered(site_.arena(site_.device_of(unit)).all_gathered);
   for (const ParameterId id : ids_in(unit)) {
     Entry& entry = entries_.at(id);
-    entry.whole_weights = gathered.take(entry.shape.elements * sizeof(float));
-    entry.whole_gradients = gathered.take(entry.whole_weights.bytes);
+    entry.whole_weights = gathered.allocate(entry.shape.elements * sizeof(float));
+    entry.whole_gradients = gathered.allocate(entry.whole_weights.bytes);
     exchange(
         entry.device, [&](int /*rank*/) { return entry.held(Array::weights); },
         [&](int rank) { return entry.whole_weights.words(entry.shape.shard_range(rank)); }, false);

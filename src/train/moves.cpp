@@ -8,17 +8,17 @@ namespace shardfit::train {
 
 Aids::Aids(const Arena& arena, const Graph& model, const RuntimeConfig& sizing) {
   const TrainingInputs bytes(model, sizing);
-  Cutter all(arena.training_inputs);
-  cache = all.take(bytes.cache);
+  BumpAllocator all(arena.training_inputs);
+  cache = all.allocate(bytes.cache);
   for (const Rotary& rotary : model.config.rotaries)
-    angles.push_back(all.take(angle_bytes(rotary, sizing)));
-  ones = all.take(bytes.ones);
-  vector = all.take(bytes.vector);
-  token_indices = all.take(bytes.indices);
-  choice_indices = all.take(bytes.indices);
-  targets = all.take(bytes.targets);
-  losses = all.take(bytes.targets);
-  all.check_all_taken();
+    angles.push_back(all.allocate(angle_bytes(rotary, sizing)));
+  ones = all.allocate(bytes.ones);
+  vector = all.allocate(bytes.vector);
+  token_indices = all.allocate(bytes.indices);
+  choice_indices = all.allocate(bytes.indices);
+  targets = all.allocate(bytes.targets);
+  losses = all.allocate(bytes.targets);
+  all.check_fully_used();
 }
 
 Region room_of(const Site& site, const Tape& tape, ActivationId value, int device) {
@@ -28,7 +28,7 @@ Region room_of(const Site& site, const Tape& tape, ActivationId value, int devic
     if (site.device_of(unit) == device) offset += site.footprint().units[unit].saved_activations;
   }
   const Arena& arena = site.arena(device);
-  return (slot.saved_by < 0 ? arena.activations : arena.kept)
+  return (slot.saved_by < 0 ? arena.activations : arena.saved_activations)
       .part(offset, bytes_of(slot, site.sizing()));
 }
 
@@ -166,7 +166,7 @@ void Mover::forward(const Tape::TapeNode& move) {
                  [](const auto& /*simple*/) { return Own(); }},
       step.kind);
   if (operation) return site_.issue(device_, *operation, rows(move.output));
-  issue_simple(step, move.inputs.front(), move.inputs.back(), move.output, arena_.angles);
+  issue_simple(step, move.inputs.front(), move.inputs.back(), move.output, arena_.rope_angles);
 }
 
 void Mover::issue_simple(const Node& step, ActivationId first, ActivationId last, ActivationId out,
@@ -192,7 +192,7 @@ void Mover::backward(const Tape::TapeNode& move) {
                              bool adds) {
     site_.issue(
         device_,
-        move_stripes(operand(move.output), from, operand(move.gradients[input].buffer), to, adds),
+        strided_copy(operand(move.output), from, operand(move.gradients[input].buffer), to, adds),
         count);
   };
   std::visit(
@@ -216,11 +216,12 @@ void Mover::backward(const Tape::TapeNode& move) {
           },
           [&](const node::Slice& take) {
             sum_for(move.gradients[0]);
-            move_back(whole_runs(take.slice.columns.size()), 0, take.slice, true);
+            move_back(full_slice(take.slice.columns.size()), 0, take.slice, true);
           },
           [&](const node::Concat& join) {
             for (const int input : {0, 1})
-              move_back(stripes_of(join, input), input, whole_runs(join.widths[input]), false);
+              move_back(concat_input_slice(join, input), input, full_slice(join.widths[input]),
+                        false);
           },
           [&](const node::Scale& /*scale*/) { run_on_gradient(); },
           [&](const node::Rope& /*rope*/) { run_on_gradient(); },
@@ -313,8 +314,8 @@ void Mover::embed_gradient(const node::Embedding& kind, const Tape::TapeNode& mo
 
 void Mover::reweigh_gradient(const node::RouterWeights& kind, const Tape::TapeNode& move) {
   const std::optional<Weight> gains = weight_if_any(*move.node, 0);
-  const rowwise::RouterWeights forward =
-      reweigh_rule(kind, {operand(move.inputs.front()), operand(move.inputs.back()), {}, gains});
+  const rowwise::RouterWeights forward = router_weights_op(
+      kind, {operand(move.inputs.front()), operand(move.inputs.back()), {}, gains});
   const Region wanted = region(move.gradients.back().buffer);
   const int64_t count = rows(move.output);
   issue(rowwise::RouterWeightsGradient{{count, forward.num_experts},

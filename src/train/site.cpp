@@ -5,8 +5,8 @@
 
 #include "device/host_call.h"
 #include "plan/memory/training.h"
-#include "runtime/loader.h"
 #include "runtime/open_devices.h"
+#include "runtime/weight_loader.h"
 
 namespace shardfit::train {
 namespace {
@@ -17,24 +17,24 @@ constexpr size_t kMostRunning = 4;
 
 }  // namespace
 
-Site::Site(const Graph& model, Placement placement, const Rig& rig, std::vector<File> shards,
+Site::Site(const Graph& model, Placement placement, const RuntimeEnv& rig, std::vector<File> shards,
            const Reporter& reporter)
     : model_(model),
       placement_(std::move(placement)),
       footprint_(model, placement_.config),
       files_(model, placement_.units, std::move(shards)),
       devices_(open_devices(model, placement_, rig)),
-      courier_(devices_, placement_.devices, Courier::ways_of(placement_), rig.precautions),
+      courier_(devices_, placement_.devices, CheckedCopier::pairs_of(placement_), rig.checks),
       arenas_(devices_.size()) {
   for (int i = 0; i < std::ssize(devices_); ++i) {
     if (devices_[i]) arenas_[i] = Arena(*devices_[i], i, model, placement_, footprint_);
     if (std::ranges::count(placement_.units, i, &UnitPlacement::device) == 0) continue;
     runners_.push_back(i);
-    rings_[i].freed.resize(arenas_[i].slots.size());
+    rings_[i].freed.resize(arenas_[i].stream_slots.size());
   }
   try {
     courier_.test_links();
-    Loader(model, sizing().threads, files_, reporter).load(devices_, arenas_);
+    WeightLoader(model, sizing().threads, files_, reporter).load(devices_, arenas_);
     for (const UnitPlacement& home : placement_.units) {
       if (home.storage_device == UnitPlacement::kSame || pins_.contains(home.storage_device))
         continue;
@@ -80,7 +80,7 @@ Device& Site::queued(int device) {
   return *devices_[device];
 }
 
-void Site::transfer(Courier::Way way, const Region& from, const Region& to) {
+void Site::transfer(CheckedCopier::DevicePair way, const Region& from, const Region& to) {
   flush();
   courier_.transfer(way, from, to);
 }
@@ -99,8 +99,8 @@ void Site::gather(const UnitPlacement& home, ParameterId id, std::span<const Tok
         devices_[home.device]->read(files()[from.shard], from.offset + row.begin, place);
       } else {
         const Region& from = arenas_[home.storage_device].weights.at(id);
-        courier_.lend({home.storage_device, home.device},
-                      from.part(table.offset(plane) + row.begin, row.size()), place);
+        courier_.stream_weights({home.storage_device, home.device},
+                                from.part(table.offset(plane) + row.begin, row.size()), place);
       }
     }
   }
@@ -116,7 +116,7 @@ Site::Frozen Site::bring_weights(int unit, std::span<const TokenRecord> tokens) 
     ring.slot = (ring.slot + 1) % ring.freed.size();
     device.await(Queue::copy, ring.freed[ring.slot]);
   }
-  Cutter slot(arenas_[home.device].slots[ring.slot]);
+  BumpAllocator slot(arenas_[home.device].stream_slots[ring.slot]);
   const std::optional<ParameterId> table =
       travels ? frozen_embedding(model_, model_.units[unit]) : std::nullopt;
   std::map<ParameterId, Region> weights;
@@ -124,15 +124,15 @@ Site::Frozen Site::bring_weights(int unit, std::span<const TokenRecord> tokens) 
     const Parameter& parameter = model_.parameters[id];
     if (parameter.requires_grad) continue;
     if (id == table) {
-      weights[id] = slot.take(gathered_rows(parameter.matrix, sizing().chunk_tokens).bytes());
+      weights[id] = slot.allocate(gathered_rows(parameter.matrix, sizing().chunk_tokens).bytes());
       gather(home, id, tokens, weights[id]);
       continue;
     }
     const Region& to = weights[id] =
-        travels ? slot.take(stack_bytes(parameter)) : arenas_[home.device].weights.at(id);
+        travels ? slot.allocate(stack_bytes(parameter)) : arenas_[home.device].weights.at(id);
     if (home.storage_device != UnitPlacement::kSame)
-      courier_.lend({home.storage_device, home.device}, arenas_[home.storage_device].weights.at(id),
-                    to);
+      courier_.stream_weights({home.storage_device, home.device},
+                              arenas_[home.storage_device].weights.at(id), to);
     for (int64_t expert = 0; home.streamed && expert < parameter.count(); ++expert) {
       files_.read(device, id, expert, to);
     }
@@ -150,12 +150,12 @@ void Site::settle() {
 }
 
 void Site::check_weights() const {
-  check_plain_weights(model_, files_);
+  check_unquantized_weights(model_, files_);
 }
 
 void Site::vouch() {
   settle();
-  courier_.check();
+  courier_.verify();
 }
 
 }  // namespace shardfit::train

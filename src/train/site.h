@@ -9,7 +9,7 @@
 
 #include "device/blocking.h"
 #include "runtime/arena.h"
-#include "runtime/guard/courier.h"
+#include "runtime/guard/checked_copier.h"
 #include "runtime/weight_files.h"
 
 namespace shardfit::train {
@@ -18,7 +18,7 @@ namespace shardfit::train {
 class Site {
  public:
   /// `model` must outlive this.
-  Site(const Graph& model, Placement placement, const Rig& rig, std::vector<File> shards,
+  Site(const Graph& model, Placement placement, const RuntimeEnv& rig, std::vector<File> shards,
        const Reporter& reporter);
   Site(const Site&) = delete;
   Site& operator=(const Site&) = delete;
@@ -48,7 +48,7 @@ class Site {
   void download(int device, const Region& from, std::span<T> to) {
     download_sync(queued(device), from, to);
   }
-  void transfer(Courier::Way way, const Region& from, const Region& to);
+  void transfer(CheckedCopier::DevicePair way, const Region& from, const Region& to);
 
   struct Frozen {
     std::map<ParameterId, Region> weights;
@@ -79,7 +79,7 @@ class Site {
   MemoryProfile footprint_;
   WeightFiles files_;
   std::vector<std::unique_ptr<Device>> devices_;
-  Courier courier_;
+  CheckedCopier courier_;
   std::vector<Arena> arenas_;
   std::vector<int> runners_;
   std::map<int, std::unique_ptr<PinnedMemory>> pins_;

@@ -9,9 +9,10 @@ std::span<const float> Lesson::next() {
     if (unfed_.empty()) {
       unfed_ = tokens_ = examples_.front().inputs(0);
       examples_ = examples_.subspan(1);
-      teacher_.sequences().truncate(0, 0);
+      teacher_.kv_slots().truncate(0, 0);
     }
-    const auto chunk = unfed_.first(std::min(std::ssize(unfed_), teacher_.sizing().chunk_tokens));
+    const auto chunk =
+        unfed_.first(std::min(std::ssize(unfed_), teacher_.runtime_config().chunk_tokens));
     unfed_ = unfed_.subspan(chunk.size());
     teacher_.forward(chunk);
     outputs_ = {0, std::ranges::count(chunk, true, &BatchToken::wants_logits)};

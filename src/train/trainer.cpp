@@ -53,7 +53,7 @@ void Trainer::send_inputs(std::span<const Example> examples) {
   const Graph& model = site_.model();
   std::vector<BatchToken> tokens;
   batch_.sequences.clear();
-  for (SequenceId id = 0; id < std::ssize(examples); ++id) {
+  for (SlotId id = 0; id < std::ssize(examples); ++id) {
     sequences_.truncate(id, 0);
     const int64_t first = std::ssize(tokens);
     std::ranges::copy(examples[id].inputs(id), std::back_inserter(tokens));
@@ -62,11 +62,13 @@ void Trainer::send_inputs(std::span<const Example> examples) {
   inputs_.set(tokens, sequences_);
   batch_.tokens = inputs_.records();
   batch_.outputs = inputs_.launch().outputs;
-  for (const int device : site_.runners()) inputs_.send(site_.queued(device), site_.arena(device));
+  for (const int device : site_.runners())
+    inputs_.copy_to(site_.queued(device), site_.arena(device));
 
   for (size_t rotary = 0; rotary < model.config.rotaries.size(); ++rotary) {
     const auto width = static_cast<size_t>(model.config.rotaries[rotary].width());
-    std::vector<float> opposite(inputs_.angles(rotary).begin(), inputs_.angles(rotary).end());
+    std::vector<float> opposite(inputs_.rope_angles(rotary).begin(),
+                                inputs_.rope_angles(rotary).end());
     for (size_t i = 0; i < opposite.size(); ++i) {
       if (i % width >= width / 2) opposite[i] = -opposite[i];  // Negates the sines.
     }
@@ -78,7 +80,7 @@ void Trainer::send_inputs(std::span<const Example> examples) {
 }
 
 void Trainer::hand_over(ActivationId value, int from_unit, int to_unit) {
-  const Courier::Way way{site_.device_of(from_unit), site_.device_of(to_unit)};
+  const CheckedCopier::DevicePair way{site_.device_of(from_unit), site_.device_of(to_unit)};
   if (way.first == way.second) return;
   const Tape::BufferInfo& slot = tape_.buffers[value];
   const Range filled{0, inputs_.launch().count(slot.rows) * slot.width};

@@ -31,8 +31,8 @@ class Trainer {
   Learned& learned_;
   Runner* teacher_;
   Tape tape_;
-  Sequences sequences_;
-  CallInputs inputs_;
+  KvSlots sequences_;
+  ForwardBatch inputs_;
   BatchShape batch_;
 };
 

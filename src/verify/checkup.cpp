@@ -9,7 +9,7 @@
 #include "device/host_call.h"
 #include "quant/cpu_workspace.h"
 #include "quant/gpu_workspace.h"
-#include "runtime/guard/courier.h"
+#include "runtime/guard/checked_copier.h"
 #include "runtime/guard/pattern.h"
 #include "runtime/open_devices.h"
 
@@ -39,7 +39,7 @@ Region filled(Device& device, uint64_t bytes) {
   const Region all{device.allocate(bytes, bytes), 0, bytes};
   std::vector<uint16_t> piece(128 * kKiB);
   // The values have a magnitude near 1, whether read as bf16 or as f32.
-  for (size_t i = 0; i < piece.size(); ++i) piece[i] = 0x3f00 | (scrambled(1, i) & 0x80ff);
+  for (size_t i = 0; i < piece.size(); ++i) piece[i] = 0x3f00 | (hash_bits(1, i) & 0x80ff);
   const auto piece_bytes = std::as_bytes(std::span(piece));
   for_each_fragment(bytes, piece_bytes.size(), [&](uint64_t first, uint64_t count) {
     upload_sync(device, piece_bytes.first(count), all.part(first, count));
@@ -80,13 +80,14 @@ double measure_flops(Device& device, const DeviceBudget& budget, int threads) {
 
 class Doctor {
  public:
-  Doctor(int threads, const Rig& rig) : threads_(threads), opener_(rig, threads) {}
+  Doctor(int threads, const RuntimeEnv& rig) : threads_(threads), opener_(rig, threads) {}
 
   void examine(const DeviceBudget& device) {
     DeviceReport& report = checkup_.devices.emplace_back(DeviceReport{
         .name = device.name.text(),
         .budget_bytes = device.bytes,
-        .shares_cores = device.name.is_host() && device.name.index >= 0 && !node_of(device.name)});
+        .shares_cores =
+            device.name.is_host() && device.name.index >= 0 && !numa_node_of(device.name)});
     report.ok =
         (device.name.is_host() || !are_gpus_lost_) && passes([&] {
           FaultCollector findings;
@@ -100,21 +101,21 @@ class Doctor {
 
   void examine(const DeviceBudget& from, const DeviceBudget& to) {
     LinkReport& report = checkup_.links.emplace_back(LinkReport{from.name.text(), to.name.text()});
-    const auto time = [&](const Precautions& precautions) {
+    const auto time = [&](const CheckConfig& precautions) {
       report.bytes_per_second = measure_link({from, to}, precautions);
     };
-    report.ok = passes([&] { time({.checks = true}); });
+    report.ok = passes([&] { time({.enabled = true}); });
     if (report.ok) return;
-    passes([&] { time({.checks = true, .detours = {{from.name, to.name}}}); });
+    passes([&] { time({.enabled = true, .staged_links = {{from.name, to.name}}}); });
   }
 
   const Checkup& result() const { return checkup_; }
 
  private:
-  double measure_link(const std::array<DeviceBudget, 2>& ends, const Precautions& precautions) {
+  double measure_link(const std::array<DeviceBudget, 2>& ends, const CheckConfig& precautions) {
     const std::array devices = {opener_.open(ends[0].name), opener_.open(ends[1].name)};
-    const Courier::Way way{0, 1};
-    Courier guarded(devices, ends, {way}, precautions);
+    const CheckedCopier::DevicePair way{0, 1};
+    CheckedCopier guarded(devices, ends, {way}, precautions);
     guarded.test_links();
     const uint64_t bytes = std::min(room_in(ends[0], kCopyBytes), room_in(ends[1], kCopyBytes));
     const Region from = filled(*devices[0], bytes);
@@ -123,8 +124,8 @@ class Doctor {
     const std::unique_ptr<PinnedMemory> pin =
         ends[0].name.is_host() ? devices[1]->pin(host_bytes(from)) : nullptr;
     guarded.transfer(way, from, to);
-    guarded.check();
-    Courier plain(devices, ends, {way}, {.detours = precautions.detours});
+    guarded.verify();
+    CheckedCopier plain(devices, ends, {way}, {.staged_links = precautions.staged_links});
     return rate_of(static_cast<double>(bytes), *devices[1], [&] { plain.transfer(way, from, to); });
   }
 
@@ -153,7 +154,7 @@ class Doctor {
 
 }  // namespace
 
-Checkup check_up(std::span<const DeviceBudget> devices, int threads, const Rig& rig) {
+Checkup check_up(std::span<const DeviceBudget> devices, int threads, const RuntimeEnv& rig) {
   Doctor doctor(threads, rig);
   for (const DeviceBudget& device : devices) doctor.examine(device);
   const std::vector<DeviceReport> reports = doctor.result().devices;

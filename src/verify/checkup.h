@@ -3,13 +3,13 @@
 
 #include <span>
 
-#include "runtime/rig.h"
+#include "runtime/env.h"
 #include "shardfit/diagnosis.h"
 
 namespace shardfit {
 
 /// Tests and times each device, and then the links between the devices that passed. Uses up to 512
 /// MiB of one device's budget at a time. Leaves `Checkup::limits` empty.
-Checkup check_up(std::span<const DeviceBudget> devices, int threads, const Rig& rig);
+Checkup check_up(std::span<const DeviceBudget> devices, int threads, const RuntimeEnv& rig);
 
 }  // namespace shardfit

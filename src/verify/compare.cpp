@@ -107,8 +107,8 @@ class Comparison {
   Verification result_;
 };
 
-Verification compare_passage(ModelSource& source, Plan plan, const Rig& rig, const Passage& passage,
-                             bool trusts_steps) {
+Verification compare_passage(ModelSource& source, Plan plan, const RuntimeEnv& rig,
+                             const Passage& passage, bool trusts_steps) {
   plan.context = std::ssize(passage.tokens);
   plan.batch = 1;
 
@@ -119,7 +119,7 @@ Verification compare_passage(ModelSource& source, Plan plan, const Rig& rig, con
   });
   if (overflow) return {.symptoms = {blame_for_overflow(overflow->module)}};
 
-  const auto compared = [&](const Rig& on) {
+  const auto compared = [&](const RuntimeEnv& on) {
     Comparison comparison(expected, trusts_steps);
     replay_placed(source, plan, on, passage,
                   [&](const TracedCall& call) { return comparison.add(call); });
@@ -131,7 +131,8 @@ Verification compare_passage(ModelSource& source, Plan plan, const Rig& rig, con
   } catch (const FaultError& error) {
     // A run without checks shows what the fault does to the model, if the model runs at all.
     try {
-      found = compared({rig.kernels, {.detours = rig.precautions.detours}, rig.interposer});
+      found =
+          compared({rig.kernels, {.staged_links = rig.checks.staged_links}, rig.fault_injector});
     } catch (const FaultError&) {
       found = {};
     }
@@ -151,7 +152,7 @@ Verification compare_passage(ModelSource& source, Plan plan, const Rig& rig, con
 
 }  // namespace
 
-Verification compare(ModelSource& source, Plan plan, const Rig& rig) {
+Verification compare(ModelSource& source, Plan plan, const RuntimeEnv& rig) {
   plan.activations = Activations::float32;
   plan.kv_cache = KvCache::f32;
   const std::shared_ptr<const Graph> model = source.description(plan);

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/rig.h"
+#include "runtime/env.h"
 #include "runtime/runner.h"
 
 namespace shardfit {
@@ -21,7 +21,7 @@ class ModelSource {
   virtual Plan plan(const PlacementOptions& options, const Workload& workload) = 0;
   virtual std::shared_ptr<const Graph> description(const Plan& plan) = 0;
   virtual std::vector<File> open_shards() = 0;
-  virtual std::unique_ptr<Runner> load(const Plan& plan, const Rig& rig) = 0;
+  virtual std::unique_ptr<Runner> load(const Plan& plan, const RuntimeEnv& rig) = 0;
 };
 
 }  // namespace shardfit

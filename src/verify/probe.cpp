@@ -19,11 +19,11 @@ bool passes_probe(Runner& runner) {
   constexpr int64_t kPrefill = 2;
   constexpr int64_t kSteps = 3;
   constexpr double kNonsense = 0.7;  // Unrelated logits have a relative error of about 1.4.
-  const RuntimeConfig& sizing = runner.sizing();
+  const RuntimeConfig& sizing = runner.runtime_config();
   Passage stepwise = Passage::made_up(runner.model().config, sizing.context, kPrefill, kSteps);
   stepwise.first_wanted = std::ssize(stepwise.tokens) - 1;
   const auto last_logits = [&](const Passage& passage, int64_t kept) {
-    runner.sequences().truncate(0, kept);
+    runner.kv_slots().truncate(0, kept);
     feed(runner, passage, sizing.chunk_tokens, [](Range /*positions*/) { return true; });
     return runner.logits(0);
   };
@@ -32,7 +32,7 @@ bool passes_probe(Runner& runner) {
   const std::vector<float> expected(prefilled.begin(), prefilled.end());
   const double error = relative_error(
       last_logits(stepwise, std::min(stepwise.prefill, stepwise.first_wanted)), expected);
-  runner.sequences().truncate(0, 0);
+  runner.kv_slots().truncate(0, 0);
   return error < kNonsense;
 }
 

@@ -47,7 +47,7 @@ Passage Passage::made_up(const ModelConfig& spec, int64_t context, int64_t prefi
   const int64_t length = std::min(context, prefill + steps);
   Passage passage{std::vector<TokenId>(length), std::max<int64_t>(length - steps, 1)};
   for (int64_t at = 0; at < length; ++at) {
-    passage.tokens[at] = static_cast<TokenId>(scrambled(seed, at + 1) % spec.vocabulary);
+    passage.tokens[at] = static_cast<TokenId>(hash_bits(seed, at + 1) % spec.vocabulary);
   }
   return passage;
 }
@@ -55,7 +55,7 @@ Passage Passage::made_up(const ModelConfig& spec, int64_t context, int64_t prefi
 void feed(Runner& runner, const Passage& passage, int64_t chunk_tokens,
           const std::function<bool(Range)>& go_on) {
   std::vector<BatchToken> batch;
-  for (int64_t first = runner.sequences().length(0); first < std::ssize(passage.tokens);) {
+  for (int64_t first = runner.kv_slots().length(0); first < std::ssize(passage.tokens);) {
     const int64_t known = std::max(passage.prefill, first + 1);
     const Range positions{first, std::min(known, first + chunk_tokens)};
     batch.clear();
@@ -67,11 +67,11 @@ void feed(Runner& runner, const Passage& passage, int64_t chunk_tokens,
   }
 }
 
-void replay_placed(ModelSource& source, const Plan& plan, Rig rig, const Passage& passage,
+void replay_placed(ModelSource& source, const Plan& plan, RuntimeEnv rig, const Passage& passage,
                    const TraceReader& go_on) {
-  rig.precautions.traces = true;
+  rig.checks.record_traces = true;
   replay(*source.load(plan, rig), plan, passage, [&](TracedCall call) {
-    rig.interposer->tokens += call.positions.size();
+    rig.fault_injector->tokens += call.positions.size();
     return go_on(std::move(call));
   });
 }
@@ -90,9 +90,9 @@ void replay_alone(ModelSource& source, const Plan& plan, const cpu::Kernels& ker
   sizing.chunk_tokens = traced_chunk(plan);
   sizing.logit_rows = 1;
   sizing.piece_bytes = kMiB;
-  const Rig rig{&kernels, {.checks = true, .traces = true}};
+  const RuntimeEnv rig{&kernels, {.enabled = true, .record_traces = true}};
   Executor executor(model, placement, open_devices(*model, placement, rig), source.open_shards(),
-                    source.reporter(), rig.precautions);
+                    source.reporter(), rig.checks);
   replay(executor, plan, passage, go_on);
 }
 

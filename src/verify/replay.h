@@ -36,7 +36,7 @@ using TraceReader = std::function<bool(TracedCall)>;
 
 // Both functions load the model, run the input, and unload the model. They split the input into the
 // same forward calls, and stop early if `on_call` returns false.
-void replay_placed(ModelSource& source, const Plan& plan, Rig rig, const Passage& passage,
+void replay_placed(ModelSource& source, const Plan& plan, RuntimeEnv rig, const Passage& passage,
                    const TraceReader& go_on);
 /// Uses the plan's precision, but runs on the CPU alone with all weights streamed from disk. The
 /// run therefore has no link that could fail, and needs little memory.

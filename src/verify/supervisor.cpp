@@ -26,7 +26,7 @@ std::string placement_in_words(const Plan& plan) {
 
 }  // namespace
 
-Supervisor::Supervisor(ModelSource& source, Plan plan, Rig rig, bool strict)
+Supervisor::Supervisor(ModelSource& source, Plan plan, RuntimeEnv rig, bool strict)
     : source_(source), plan_(std::move(plan)), rig_(std::move(rig)), strict_(strict) {
   runner();
 }
@@ -45,7 +45,7 @@ Runner& Supervisor::runner() {
 }
 
 void Supervisor::release(int64_t tokens) {
-  rig_.interposer->tokens += tokens;
+  rig_.fault_injector->tokens += tokens;
   if (tokens == 0) return;
   is_retrying_ = false;
   failing_since_.reset();
@@ -73,7 +73,7 @@ void Supervisor::blame_model(std::string message) {
 
 std::unique_ptr<Runner> Supervisor::load_and_probe() {
   std::unique_ptr<Runner> loaded = source_.load(plan_, rig_);
-  if (!rig_.precautions.checks || devices_in_use(plan_).size() == 1 || passes_probe(*loaded)) {
+  if (!rig_.checks.enabled || devices_in_use(plan_).size() == 1 || passes_probe(*loaded)) {
     return loaded;
   }
   loaded.reset();
@@ -133,7 +133,7 @@ void Supervisor::recover(const FaultError& error, bool is_repeatable) {
 }
 
 void Supervisor::avoid(const FaultError& error) {
-  auto detours = rig_.precautions.detours;
+  auto detours = rig_.checks.staged_links;
   std::set<DeviceName> ruled_out;
   std::vector<Recovery> steps;
   for (const Fault& fault : error.faults()) {
@@ -148,7 +148,7 @@ void Supervisor::avoid(const FaultError& error) {
   }
 
   std::vector<std::string> cures;
-  if (detours != rig_.precautions.detours) cures.emplace_back("its copies go through the host");
+  if (detours != rig_.checks.staged_links) cures.emplace_back("its copies go through the host");
   if (!ruled_out.empty()) {
     const auto is_ruled_out = [&](const DevicePlan& device) {
       return ruled_out.contains(budget_of(device).name);
@@ -161,7 +161,7 @@ void Supervisor::avoid(const FaultError& error) {
     }
     cures.push_back("the model now runs on " + placement_in_words(plan_));
   }
-  rig_.precautions.detours = std::move(detours);
+  rig_.checks.staged_links = std::move(detours);
   recoveries_.insert(recoveries_.end(), steps.begin(), steps.end());
   source_.reporter().warn(fmt::format("{}. Recovering: {}", error.what(), join(cures, ", and ")));
 }

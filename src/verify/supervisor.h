@@ -35,7 +35,7 @@ class ModelNotFiniteError : public CheckError {
 class Supervisor {
  public:
   /// Loads the model. The loader must outlive this object.
-  Supervisor(ModelSource& source, Plan plan, Rig rig, bool strict);
+  Supervisor(ModelSource& source, Plan plan, RuntimeEnv rig, bool strict);
 
   /// A recovery replaces the runner, and the new runner's batch and chunk sizes may be smaller.
   Runner& runner();
@@ -80,7 +80,7 @@ class Supervisor {
 
   ModelSource& source_;
   Plan plan_;
-  Rig rig_;
+  RuntimeEnv rig_;
   bool strict_;
   std::vector<Recovery> recoveries_;
   bool is_retrying_ = false;

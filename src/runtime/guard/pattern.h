@@ -7,7 +7,7 @@
 
 namespace shardfit {
 
-constexpr uint64_t scrambled(uint64_t seed, uint64_t index) {
+constexpr uint64_t hash_bits(uint64_t seed, uint64_t index) {
   uint64_t bits = (seed << 32 ^ index) * 0x9e3779b97f4a7c15;
   bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
   return (bits ^ bits >> 27) * 0x94d049bb133111eb >> 32;
@@ -17,7 +17,7 @@ constexpr uint64_t scrambled(uint64_t seed, uint64_t index) {
 /// all vary with the index and the seed. Adding zeros to it is exact.
 constexpr float pattern_at(uint64_t seed, uint64_t index) {
   constexpr uint32_t kExponent = 0x7f80'0000;
-  const auto bits = static_cast<uint32_t>(scrambled(seed, index));
+  const auto bits = static_cast<uint32_t>(hash_bits(seed, index));
   const bool is_normal = (bits & kExponent) != 0 && (bits & kExponent) != kExponent;
   return std::bit_cast<float>(is_normal ? bits : bits ^ 0x4000'0000);
 }

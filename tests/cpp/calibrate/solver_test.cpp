@@ -38,7 +38,7 @@ const std::vector<float> kWeight = random_rows(kOutputs, 2, 0);
 /// Distributes the tokens round-robin, runs `work` on the statistics, and returns rank 0's result.
 template <typename Work>
 std::vector<float> on_ranks(int count, int64_t tokens, const Work& work) {
-  const Rig rig{&cpu::choose_kernels({})};
+  const RuntimeEnv rig{&cpu::choose_kernels({})};
   const auto transports = connect_threads(count);
   std::vector<std::vector<float>> results(count);
   std::vector<std::thread> threads;

@@ -5,7 +5,7 @@
 #include "device/cuda/cuda_device.h"
 #include "device/cuda/driver.h"
 #include "device/regions.h"
-#include "runtime/running.h"
+#include "runtime/executor_helpers.h"
 
 namespace shardfit::test {
 

@@ -161,7 +161,7 @@ TEST_F(OnShim, AGpuHoldsExactlyWhatWasPlanned) {
 
 TEST_F(OnShim, OffloadedWeightsUploadWhileTheGpuComputesAndOnlyForTheirPhase) {
   const auto executor = load(files, model, split({.device = 2, .prefill_device = 0}));
-  const uint64_t block = MemoryProfile(model, executor->sizing()).units[2].weights;
+  const uint64_t block = MemoryProfile(model, executor->runtime_config()).units[2].weights;
   shim::counts() = {};
   run(*executor, 20, 19);
   EXPECT_GT(shim::counts().uploaded_bytes, 2 * block);
@@ -251,7 +251,7 @@ class EveryCall : public OnShim, public testing::WithParamInterface<bool> {
                       tiny.checkpoint().fetch(),
                       {.warn = [](std::string_view text) { throw CheckError(std::string(text)); }});
     prompt_and_answer(executor, 9, 1);
-    executor.pick(0, {}, {}, 0);
+    executor.sample(0, {}, {}, 0);
     executor.scan_weights();
     return shim::counts().calls;
   }

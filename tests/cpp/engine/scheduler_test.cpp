@@ -46,26 +46,26 @@ class FakeRunner final : public Runner {
   }
 
   const Graph& model() const override { return model_; }
-  const RuntimeConfig& sizing() const override { return sizing_; }
-  Sequences& sequences() override { return sequences_; }
+  const RuntimeConfig& runtime_config() const override { return sizing_; }
+  KvSlots& kv_slots() override { return sequences_; }
 
   void forward(std::span<const BatchToken> tokens) override {
     calls_.push_back(std::ssize(tokens));
     outputs_.clear();
     for (const BatchToken& token : tokens) {
-      ASSERT_EQ(token.position, sequences_.length(token.sequence));
-      sequences_.append(token.sequence, token.id, true);
+      ASSERT_EQ(token.position, sequences_.length(token.slot));
+      sequences_.append(token.slot, token.id, true);
       if (!token.wants_logits) continue;
       std::vector<float>& row = outputs_.emplace_back(kFakeVocabulary);
-      row[next_after(sequences_.tokens(token.sequence))] = token.id == kSpoilt ? NAN : 1;
+      row[next_after(sequences_.tokens(token.slot))] = token.id == kSpoilt ? NAN : 1;
     }
   }
   std::span<float> logits(int64_t output) override { return outputs_.at(output); }
   void check_weights() const override { throw InputError("a weight is NaN"); }
 
-  bool can_pick() const override { return false; }
-  SampleResult pick(int64_t /*output*/, const Sampling& /*sampling*/,
-                    std::span<const TokenId> /*penalized*/, double /*uniform*/) override {
+  bool can_sample() const override { return false; }
+  SampleResult sample(int64_t /*output*/, const Sampling& /*sampling*/,
+                      std::span<const TokenId> /*penalized*/, double /*uniform*/) override {
     throw std::logic_error("this runner cannot pick");
   }
   std::vector<BlockOutput> take_trace() override { return {}; }
@@ -75,7 +75,7 @@ class FakeRunner final : public Runner {
  private:
   Graph model_;
   RuntimeConfig sizing_;
-  Sequences sequences_;
+  KvSlots sequences_;
   std::vector<int64_t>& calls_;
   std::vector<std::vector<float>> outputs_;
 };
@@ -124,7 +124,7 @@ class FakeEngine final : public ModelSource {
   }
   std::shared_ptr<const Graph> description(const Plan& /*plan*/) override { return nullptr; }
   std::vector<File> open_shards() override { return {}; }
-  std::unique_ptr<Runner> load(const Plan& /*plan*/, const Rig& /*rig*/) override {
+  std::unique_ptr<Runner> load(const Plan& /*plan*/, const RuntimeEnv& /*rig*/) override {
     return std::make_unique<FakeRunner>(sizing_, calls_);
   }
 

@@ -1,2 +1,2 @@
-shardfit_test(runtime SOURCES executor_test.cpp sequences_test.cpp LINKS shardfit_runtime tiny_model
+shardfit_test(runtime SOURCES executor_test.cpp kv_slots_test.cpp LINKS shardfit_runtime tiny_model
               THREADED)

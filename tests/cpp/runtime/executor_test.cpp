@@ -3,7 +3,7 @@
 #include <random>
 
 #include "model/passes/quantize.h"
-#include "runtime/running.h"
+#include "runtime/executor_helpers.h"
 
 namespace shardfit::test {
 namespace {
@@ -14,11 +14,12 @@ Placement random_placement(const Graph& model, int round, std::mt19937& random) 
   Placement placement = one_device(model);
   placement.devices = {
       {{DeviceKind::reference, 0}}, {{DeviceKind::reference, 1}}, {{DeviceKind::cpu}}};
-  for (UnitPlacement& home : placement.units) {
-    home = {round < 4 ? 2 : static_cast<int>(random() % 3), random() % 2 == 0};
-    const int other = static_cast<int>(home.device + 1 + random() % 2) % 3;
+  for (UnitPlacement& unit_placement : placement.units) {
+    unit_placement = {round < 4 ? 2 : static_cast<int>(random() % 3), random() % 2 == 0};
+    const int other = static_cast<int>(unit_placement.device + 1 + random() % 2) % 3;
     if (round >= 10)
-      (home.streamed || random() % 2 == 0 ? home.prefill_device : home.storage_device) = other;
+      (unit_placement.streamed || random() % 2 == 0 ? unit_placement.prefill_device
+                                                    : unit_placement.storage_device) = other;
   }
   placement.config.least_prefill_tokens = 4;
   placement.config.chunk_tokens = 4 + random() % 30;
@@ -135,22 +136,21 @@ TEST(Executor, MixedPrefillAndDecodeEqualEachSequenceAlone) {
   const Graph model = files.fused();
   for (const DeviceKind kind : {DeviceKind::cpu, DeviceKind::reference}) {
     const auto executor = load(files, model, one_device(model, kind));
-    std::vector<Logits> together(3);
+    std::vector<Logits> batched(3);
     std::mt19937 random(9);
     for (int call = 0; call < 6; ++call) {
       std::vector<BatchToken> batch;
       std::vector<int64_t> added(3);
       for (size_t count = 1 + random() % 12; count > 0; --count) {
-        const auto id = static_cast<SequenceId>(std::min<size_t>(random() % 4, 2));
-        batch.push_back(token_at(id, executor->sequences().length(id) + added[id]++, true, id));
+        const auto id = static_cast<SlotId>(std::min<size_t>(random() % 4, 2));
+        batch.push_back(token_at(id, executor->kv_slots().length(id) + added[id]++, true, id));
       }
       executor->forward(batch);
-      for (size_t i = 0; i < batch.size(); ++i)
-        append_logits(*executor, i, together[batch[i].sequence]);
+      for (size_t i = 0; i < batch.size(); ++i) append_logits(*executor, i, batched[batch[i].slot]);
     }
     for (const int id : {0, 1, 2}) {
-      EXPECT_THAT(run(*executor, std::ssize(together[id]) / shape.vocabulary, 0, id),
-                  matches(together[id]));
+      EXPECT_THAT(run(*executor, std::ssize(batched[id]) / shape.vocabulary, 0, id),
+                  matches(batched[id]));
     }
   }
 }
@@ -196,7 +196,7 @@ TEST(Executor, RejectsInvalidTokensAndStaysUsable) {
   const auto executor = load(files, model, one_device(model));
   for (const BatchToken& bad : {token_at(0, 2), token_at(3, 0), BatchToken{90, 0, 1}}) {
     EXPECT_THROW(executor->forward(std::vector{token_at(0, 0), bad}), Error);
-    EXPECT_EQ(executor->sequences().length(0), 0);
+    EXPECT_EQ(executor->kv_slots().length(0), 0);
   }
   EXPECT_THROW(run(*executor, kContext + 1), Error);
 }

@@ -33,9 +33,9 @@ class TamperedSource final : public ModelSource {
     return files_.description(plan);
   }
   std::vector<File> open_shards() override { return files_.open_shards(); }
-  Rig rig(const Plan& plan) const { return files_.rig_for(plan, true); }
+  RuntimeEnv rig(const Plan& plan) const { return files_.rig_for(plan, true); }
 
-  std::unique_ptr<Runner> load(const Plan& plan, const Rig& rig) override {
+  std::unique_ptr<Runner> load(const Plan& plan, const RuntimeEnv& rig) override {
     ++loads;
     std::unique_ptr<Runner> runner = files_.load(plan, rig);
     if (plan.devices.size() == 1) return runner;
@@ -62,12 +62,12 @@ class TamperedSource final : public ModelSource {
       return trace;
     }
     const Graph& model() const override { return real->model(); }
-    const RuntimeConfig& sizing() const override { return real->sizing(); }
-    Sequences& sequences() override { return real->sequences(); }
+    const RuntimeConfig& runtime_config() const override { return real->runtime_config(); }
+    KvSlots& kv_slots() override { return real->kv_slots(); }
     void forward(std::span<const BatchToken> tokens) override { real->forward(tokens); }
-    bool can_pick() const override { return false; }
-    SampleResult pick(int64_t /*output*/, const Sampling& /*sampling*/,
-                      std::span<const TokenId> /*penalized*/, double /*uniform*/) override {
+    bool can_sample() const override { return false; }
+    SampleResult sample(int64_t /*output*/, const Sampling& /*sampling*/,
+                        std::span<const TokenId> /*penalized*/, double /*uniform*/) override {
       return {};
     }
     uint64_t scan_weights() override { return real->scan_weights(); }
@@ -213,7 +213,7 @@ TEST_F(Supervised, OneTokenThatTakesOtherExpertsIsNoDivergenceButTwoAre) {
 }
 
 /// Corrupts one all-reduce on rank 1 after `is_armed` is set.
-struct Gremlin final : Interposer {
+struct Gremlin final : FaultInjector {
   struct Spoiling final : Communicator {
     void all_reduce(const Region& in, const Region& out) override {
       real->all_reduce(in, out);
@@ -230,8 +230,8 @@ struct Gremlin final : Interposer {
     int rank = 0;
   };
 
-  std::unique_ptr<Communicator> wrap_link(std::unique_ptr<Communicator> link,
-                                          const Post& post) override {
+  std::unique_ptr<Communicator> wrap_communicator(std::unique_ptr<Communicator> link,
+                                                  const RankContext& post) override {
     auto spoiling = std::make_unique<Spoiling>();
     spoiling->real = std::move(link);
     spoiling->owner = this;
@@ -245,8 +245,8 @@ struct Gremlin final : Interposer {
 
 TEST_F(Supervised, OneCorruptedAllReduceIsFoundThoughPatternsPass) {
   const auto gremlin = std::make_shared<Gremlin>();
-  Rig rig = source.rig(plan);
-  rig.interposer = gremlin;
+  RuntimeEnv rig = source.rig(plan);
+  rig.fault_injector = gremlin;
   Supervisor supervisor(source, files.plan(options(2)), rig, false);
   gremlin->strikes = true;
   EXPECT_EQ(best_tokens(supervisor), right_tokens());

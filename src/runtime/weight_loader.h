@@ -16,10 +16,10 @@ namespace shardfit {
 /// that are later streamed from the checkpoint. Loading works in rounds: every worker converts one
 /// row block, and then the calling thread uploads the blocks. The host therefore holds no more than
 /// `Staging` counts.
-class Loader {
+class WeightLoader {
  public:
-  Loader(const Graph& model, int threads, WeightFiles& files, Reporter reporter);
-  ~Loader();
+  WeightLoader(const Graph& model, int threads, WeightFiles& files, Reporter reporter);
+  ~WeightLoader();
 
   /// Fills each arena's weights and the spill file. Skips the experts that stay on disk.
   void load(std::span<const std::unique_ptr<Device>> devices, std::span<const Arena> arenas);
@@ -27,29 +27,29 @@ class Loader {
   void prepare_expert(std::span<const ParameterId> parameters, int64_t expert);
 
  private:
-  struct Delivery;
-  struct Piece;
+  struct LoadJob;
+  struct RowBlock;
 
-  void deliver(Delivery delivery);
-  void advance(uint64_t bytes);
-  void read_directly(const Delivery& delivery);
-  void stage(const std::shared_ptr<Delivery>& delivery);
+  void load_weight(LoadJob job);
+  void report_progress(uint64_t bytes);
+  void read_directly(const LoadJob& job);
+  void load_in_blocks(const std::shared_ptr<LoadJob>& job);
   void finish_round();
-  void fill(Piece& piece) const;
-  void send(const Piece& piece);
-  void upload(const Delivery& delivery, Range rows, std::span<const std::byte> packed);
+  void convert(RowBlock& block) const;
+  void store_block(const RowBlock& block);
+  void upload(const LoadJob& job, Range rows, std::span<const std::byte> packed);
 
   const Graph& model_;
   WeightFiles& files_;
   Reporter reporter_;
   Staging staging_;
-  std::vector<Piece> pieces_;
+  std::vector<RowBlock> blocks_;
   size_t queued_ = 0;
   ThreadPool pool_;
   Progress progress_{"Loading"};
 };
 
 /// Throws if an unquantized weight has NaN or infinity. Loading does not check those weights.
-void check_plain_weights(const Graph& model, const WeightFiles& files);
+void check_unquantized_weights(const Graph& model, const WeightFiles& files);
 
 }  // namespace shardfit

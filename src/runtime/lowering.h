@@ -11,14 +11,14 @@
 namespace shardfit {
 
 /// The work of one device between two points where queues must synchronize.
-struct Stage {
+struct Segment {
   /// A copy of an activation from the device `source`.
   struct Transfer {
     int source = 0;
     Operand from;
     Operand to;
     /// If not 0, the activation holds routed experts, whose indices must be below this count.
-    int64_t experts = 0;
+    int64_t expert_count = 0;
   };
   /// A read of streamed weights into the ring buffer.
   struct Read {
@@ -30,15 +30,15 @@ struct Stage {
     int64_t skipped_ids = 0;  ///< Ids at the start of the first run that another rank holds.
   };
   /// A send to `peer` or a receive from it. Without a peer, an all-reduce over the rank's group.
-  struct Exchange {
-    std::optional<Operand> given;
-    std::optional<Operand> taken;
+  struct Communication {
+    std::optional<Operand> input;
+    std::optional<Operand> output;
     std::optional<int> peer;
   };
   /// A layer's KV cache that is uploaded from the host before the ops, and written back after them.
-  struct CacheLoan {
-    Region home;
-    Region borrowed;
+  struct KvOffload {
+    Region host_copy;
+    Region device_copy;
     uint64_t page_bytes = 0;
     int32_t ring_pages = 0;
 
@@ -49,35 +49,35 @@ struct Stage {
 
   int device = 0;
   RowKind rows = RowKind::tokens;  ///< A call with no rows of this kind skips the segment.
-  int store = 0;                   ///< As returned by `UnitPlacement::stored_on`.
+  int storage_device = 0;          ///< As returned by `UnitPlacement::stored_on`.
 
   // The data that must arrive before the ops run.
   std::optional<Transfer> transfer;
   std::vector<Read> reads;  ///< These fill `stream_slot`.
   /// If the reads gather from an embedding, the field that indexes it: token id or position.
-  int32_t TokenRecord::*gathers = nullptr;
-  Range held;  ///< The embedding rows that this rank holds.
-  int slot = 0;
-  std::optional<CacheLoan> cache_loan;
+  int32_t TokenRecord::*gather_by = nullptr;
+  Range local_rows;  ///< The embedding rows that this rank holds.
+  int stream_slot = 0;
+  std::optional<KvOffload> kv_offload;
 
   /// Set if the only op is an MoE FFN whose experts `ExpertStream` fetches. Holds the index of the
   /// placement unit, and the operand with the routed experts.
-  std::optional<std::pair<int, Operand>> experts;
+  std::optional<std::pair<int, Operand>> streamed_experts;
 
   std::vector<Op> ops;
   /// A tapped activation that the last op completes.
   std::optional<std::pair<ActivationId, Operand>> tapped;
-  std::optional<Exchange> exchange;  ///< Runs after the ops.
+  std::optional<Communication> communication;  ///< Runs after the ops.
 };
 
 /// Binds the graph's nodes to memory and splits them into segments. A segment ends at a change of
 /// device, at a tap, at communication between ranks, and where streamed weights fill a ring slot.
-std::vector<Stage> lower(const Graph& model, const Placement& placement, Phase phase,
-                         const MemoryProfile& footprint, const std::vector<Arena>& arenas,
-                         const WeightFiles& files, const std::set<ActivationId>& tapped);
+std::vector<Segment> lower(const Graph& model, const Placement& placement, Phase phase,
+                           const MemoryProfile& profile, const std::vector<Arena>& arenas,
+                           const WeightFiles& files, const std::set<ActivationId>& tapped);
 
 /// Returns the location of an activation in a device's arena.
-Operand operand_of(ActivationId value, const Graph& model, const MemoryProfile& footprint,
+Operand operand_of(ActivationId activation, const Graph& model, const MemoryProfile& profile,
                    const Arena& arena);
 
 }  // namespace shardfit

@@ -24,7 +24,7 @@ inline Placement one_device(const Graph& model, DeviceKind kind = DeviceKind::cp
 inline std::unique_ptr<Executor> load(const TinyModel& files, const Graph& model,
                                       const Placement& placement, const Taps& taps = {},
                                       const Reporter& reporter = {},
-                                      const Precautions& precautions = {}) {
+                                      const CheckConfig& checks = {}) {
   static uint32_t seed = 0;
   auto devices = open_devices(model, placement, {&cpu::choose_kernels({})});
   for (size_t i = 0; i < devices.size(); ++i) {
@@ -32,13 +32,13 @@ inline std::unique_ptr<Executor> load(const TinyModel& files, const Graph& model
       devices[i] = make_reference_device(++seed);
   }
   return std::make_unique<Executor>(std::make_shared<Graph>(model), placement, std::move(devices),
-                                    files.checkpoint().fetch(), reporter, precautions, taps);
+                                    files.checkpoint().fetch(), reporter, checks, taps);
 }
 
-inline BatchToken token_at(SequenceId sequence, int64_t position, bool wanted = true,
-                           int variety = 0) {
-  return {static_cast<TokenId>((position * 7 + variety * 13) % 90), sequence, position,
-          position + 1, wanted};
+inline BatchToken token_at(SlotId slot, int64_t position, bool wants_logits = true,
+                           int variant = 0) {
+  return {static_cast<TokenId>((position * 7 + variant * 13) % 90), slot, position, position + 1,
+          wants_logits};
 }
 
 inline void append_logits(Executor& executor, int64_t output, Logits& logits) {
@@ -47,13 +47,14 @@ inline void append_logits(Executor& executor, int64_t output, Logits& logits) {
 }
 
 /// Runs `tokens` tokens in slot 0, and returns the logits from position `first_wanted` on.
-inline Logits run(Executor& executor, int64_t tokens, int64_t first_wanted = 0, int variety = 0) {
-  executor.sequences().truncate(0, 0);
+inline Logits run(Executor& executor, int64_t tokens, int64_t first_wanted = 0, int variant = 0) {
+  executor.kv_slots().truncate(0, 0);
   Logits logits;
   for (int64_t position = 0; position < tokens;) {
     std::vector<BatchToken> batch;
-    for (; position < tokens && std::ssize(batch) < executor.sizing().chunk_tokens; ++position) {
-      batch.push_back(token_at(0, position, position >= first_wanted, variety));
+    for (; position < tokens && std::ssize(batch) < executor.runtime_config().chunk_tokens;
+         ++position) {
+      batch.push_back(token_at(0, position, position >= first_wanted, variant));
     }
     executor.forward(batch);
     for (int64_t i = 0; i < std::ranges::count_if(batch, &BatchToken::wants_logits); ++i)

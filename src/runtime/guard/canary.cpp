@@ -1,4 +1,4 @@
-#include "runtime/guard/sentinel.h"
+#include "runtime/guard/canary.h"
 
 #include <fmt/core.h>
 
@@ -15,57 +15,57 @@ namespace {
 
 // These integers are exact in bf16, and their dot products are exact in f32 in any order.
 float small_integer(uint64_t seed, uint64_t index) {
-  return static_cast<float>(scrambled(seed, index) % 31) - 15;
+  return static_cast<float>(hash_bits(seed, index) % 31) - 15;
 }
 
 }  // namespace
 
-Sentinel::Sentinel(Device& device, const DeviceName& name, size_t totals)
-    : device_(device), name_(name), found_(totals + sizeof(Row) / sizeof(uint64_t)) {
+Canary::Canary(Device& device, const DeviceName& name, size_t checksum_count)
+    : device_(device), name_(name), host_results_(checksum_count + sizeof(Row) / sizeof(uint64_t)) {
   std::vector<uint16_t> weights(kWidth * kWidth);
   std::vector<float> inputs(kInputs * kWidth);
   for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = small_integer(1, i);
   for (size_t i = 0; i < weights.size(); ++i) {
     const float weight = small_integer(2, i);
     weights[i] = std::bit_cast<uint32_t>(weight) >> 16;
-    for (size_t turn = 0; turn < kInputs; ++turn) {
-      answers_[turn][i / kWidth] += weight * inputs[turn * kWidth + i % kWidth];
+    for (size_t input = 0; input < kInputs; ++input) {
+      expected_[input][i / kWidth] += weight * inputs[input * kWidth + i % kWidth];
     }
   }
 
   const Matrix matrix{Encoding::bf16, kWidth, kWidth};
   constexpr uint64_t kInputBytes = kInputs * sizeof(Row);
-  constexpr uint64_t kBoxBytes = kPatternFloats * sizeof(float);
-  const uint64_t result_bytes = std::span(found_).size_bytes();
-  const uint64_t bytes = matrix.bytes() + kInputBytes + 2 * kBoxBytes + aligned(result_bytes);
+  constexpr uint64_t kBufferBytes = kPatternFloats * sizeof(float);
+  const uint64_t result_bytes = std::span(host_results_).size_bytes();
+  const uint64_t bytes = matrix.bytes() + kInputBytes + 2 * kBufferBytes + aligned(result_bytes);
   const Region all{device.allocate(bytes, 0), 0, bytes};
   const Weight weight{all.part(0, matrix.bytes()), matrix};
   const Operand in{all.part(matrix.bytes(), kInputBytes), RowKind::outputs, kWidth};
-  outbox_ = all.part(matrix.bytes() + kInputBytes, kBoxBytes);
-  inbox_ = all.part(outbox_.offset + kBoxBytes, kBoxBytes);
+  send_buffer_ = all.part(matrix.bytes() + kInputBytes, kBufferBytes);
+  receive_buffer_ = all.part(send_buffer_.offset + kBufferBytes, kBufferBytes);
   // The results go last, so that the matmul's output is aligned.
   results_ = all.part(bytes - result_bytes, result_bytes);
   const Operand out{all.part(bytes - sizeof(Row), sizeof(Row)), RowKind::logits, kWidth};
 
   upload_sync(device, std::span(weights), weight.region);
   upload_sync(device, std::span(inputs), in.region);
-  upload_sync(device, std::span(found_), results_);
+  upload_sync(device, std::span(host_results_), results_);
   program_ = device.prepare({op::Linear{.in = in, .weight = weight, .out = out}}, {});
 }
 
-void Sentinel::add_checksum(const Region& region, uint64_t serial, size_t total) {
+void Canary::add_checksum(const Region& region, uint64_t serial, size_t index) {
   device_.add_checksum(region, 2 * serial + 1,
-                       results_.part(total * sizeof(uint64_t), sizeof(uint64_t)));
+                       results_.part(index * sizeof(uint64_t), sizeof(uint64_t)));
 }
 
-void Sentinel::inspect(FaultCollector& findings) {
-  const int64_t turn = std::exchange(turn_, (turn_ + 1) % kInputs);
-  device_.run(*program_, {1, kInputs, {turn, turn + 1}});
-  download_sync(device_, results_, std::span(found_));
-  Row product;
-  std::memcpy(product.data(), std::as_bytes(std::span(found_)).last(sizeof(Row)).data(),
+void Canary::run_check(FaultCollector& findings) {
+  const int64_t input = std::exchange(next_input_, (next_input_ + 1) % kInputs);
+  device_.run(*program_, {1, kInputs, {input, input + 1}});
+  download_sync(device_, results_, std::span(host_results_));
+  Row result;
+  std::memcpy(result.data(), std::as_bytes(std::span(host_results_)).last(sizeof(Row)).data(),
               sizeof(Row));
-  if (product == answers_[turn]) return;
+  if (result == expected_[input]) return;
   findings.add(miscompute(name_.text()),
                fmt::format("{} gives a wrong answer to a known product", name_.text()));
 }

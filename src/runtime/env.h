@@ -13,48 +13,48 @@
 namespace shardfit {
 
 /// One rank's position in the device mesh, with its transport and its device.
-struct Post {
-  DeviceMesh grid;
-  std::vector<DeviceName> names;  ///< Indexed by rank.
+struct RankContext {
+  DeviceMesh mesh;
+  std::vector<DeviceName> device_names;  ///< Indexed by rank.
   Transport& transport;
   Device& device;
 
   int rank() const { return transport.rank(); }
-  Range group() const { return grid.group_of(rank()); }
+  Range group() const { return mesh.group_of(rank()); }
 };
 
 /// Wraps devices and communicators, so that faults can be injected below all code that detects
 /// them. This base class injects nothing. Ranks call it from their own threads.
-class Interposer {
+class FaultInjector {
  public:
-  virtual ~Interposer() = default;
+  virtual ~FaultInjector() = default;
 
   virtual std::unique_ptr<Device> wrap_device(std::unique_ptr<Device> device,
                                               const DeviceName& /*name*/) {
     return device;
   }
   /// Is not called for a communicator that is staged through the host.
-  virtual std::unique_ptr<Communicator> wrap_link(std::unique_ptr<Communicator> link,
-                                                  const Post& /*post*/) {
-    return link;
+  virtual std::unique_ptr<Communicator> wrap_communicator(
+      std::unique_ptr<Communicator> communicator, const RankContext& /*post*/) {
+    return communicator;
   }
 
   std::atomic<int64_t> tokens = 0;  ///< Number of tokens generated or scored so far.
 };
 
 /// Which checks and workarounds a run uses.
-struct Precautions {
-  bool checks = false;  ///< Test devices and links at load, and keep verifying them afterwards.
-  bool traces = false;  ///< Record block outputs for `Runner::take_trace`.
+struct CheckConfig {
+  bool enabled = false;  ///< Test devices and links at load, and keep verifying them afterwards.
+  bool record_traces = false;  ///< Record block outputs for `Runner::take_trace`.
   /// Links (from, to) whose copies go through a buffer on the host.
-  std::set<std::pair<DeviceName, DeviceName>> detours;
+  std::set<std::pair<DeviceName, DeviceName>> staged_links;
 };
 
 /// Everything that loading a model needs besides its plan.
-struct Rig {
+struct RuntimeEnv {
   const cpu::Kernels* kernels = nullptr;
-  Precautions precautions;
-  std::shared_ptr<Interposer> interposer = std::make_shared<Interposer>();
+  CheckConfig checks;
+  std::shared_ptr<FaultInjector> fault_injector = std::make_shared<FaultInjector>();
 };
 
 }  // namespace shardfit

@@ -6,13 +6,13 @@
 
 #include "distributed/transport.h"
 #include "runtime/arena.h"
-#include "runtime/sequences.h"
+#include "runtime/kv_slots.h"
 
 namespace shardfit {
 
 struct BatchToken {
   TokenId id = 0;
-  SequenceId sequence = 0;
+  SlotId slot = 0;
   int64_t position = 0;  ///< Must be the next position of the slot's sequence.
   /// The known length of the sequence, which some RoPE scalings depend on. It is the prompt's
   /// length during chunked prefill, and `position + 1` afterwards.
@@ -22,36 +22,36 @@ struct BatchToken {
 
 /// The current forward call, in the form that devices read. Uploads are asynchronous, so the batch
 /// must not change until the devices have been synchronized.
-class CallInputs {
+class ForwardBatch {
  public:
-  CallInputs(const ModelConfig& spec, const RuntimeConfig& sizing);
+  ForwardBatch(const ModelConfig& model_config, const RuntimeConfig& config);
 
   /// Validates all tokens, and only then appends them to their slots.
-  void set(std::span<const BatchToken> tokens, Sequences& sequences);
+  void set(std::span<const BatchToken> tokens, KvSlots& kv_slots);
   /// Copies rank 0's batch to every other rank.
   void broadcast(Transport& transport);
-  void send(Device& device, const Arena& arena) const;
+  void copy_to(Device& device, const Arena& arena) const;
 
   Launch launch() const { return {std::ssize(records_), std::ssize(outputs_)}; }
   std::span<const TokenRecord> records() const { return records_; }
-  std::span<const float> angles(size_t rotary) const { return angles_[rotary]; }
+  std::span<const float> rope_angles(size_t rotary) const { return rope_angles_[rotary]; }
   /// Return the ranges of KV cache pages that the batch's slots hold, and that the batch writes.
   /// `pages_per_ring` is the size of a sliding-window layer's ring, or 0 for a paged cache. A call
   /// to either function invalidates the previous result.
-  std::span<const Range> pages_held(int32_t ring);
-  std::span<const Range> pages_written(int32_t ring);
+  std::span<const Range> pages_held(int32_t pages_per_ring);
+  std::span<const Range> pages_written(int32_t pages_per_ring);
 
  private:
-  void check(std::span<const BatchToken> tokens, const Sequences& sequences);
+  void validate(std::span<const BatchToken> tokens, const KvSlots& kv_slots);
 
-  const ModelConfig& spec_;
-  RuntimeConfig sizing_;
+  const ModelConfig& model_config_;
+  RuntimeConfig config_;
   std::vector<TokenRecord> records_;
   std::vector<int32_t> outputs_;
-  std::vector<std::vector<float>> angles_;
+  std::vector<std::vector<float>> rope_angles_;
   std::vector<int32_t> page_tables_;
-  std::vector<Range> runs_;
-  std::vector<int64_t> per_sequence_;
+  std::vector<Range> page_ranges_;
+  std::vector<int64_t> per_slot_;
 };
 
 }  // namespace shardfit
