@@ -10,7 +10,7 @@
 #include "device/cuda/driver.h"
 #include "distributed/mpi/mpi_transport.h"
 #include "distributed/nccl/nccl_communicator.h"
-#include "drill/drill.h"
+#include "fault_injection/injector.h"
 #include "plan/parallel/rank_resources.h"
 #include "runtime/open_devices.h"
 #include "verify/checkup.h"
@@ -60,7 +60,9 @@ Checkup doctor(const PlacementOptions& options, const Reporter& reporter) {
   names.reserve(named.devices.size());
   for (const DeviceBudget& device : named.devices) names.push_back(device.name.text());
   const RuntimeEnv rig{
-      &cpu::choose_kernels(reporter), {}, drill::stage(drill::ordered_script(), names, reporter)};
+      &cpu::choose_kernels(reporter),
+      {},
+      fault_injection::make_injector(fault_injection::script_from_environment(), names, reporter)};
 
   Checkup checkup = check_up(named.devices, process_threads(options, machine), rig);
   const cuda::Driver& driver = cuda::driver();

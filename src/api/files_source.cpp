@@ -4,7 +4,7 @@
 #include "api/machine.h"
 #include "base/error.h"
 #include "device/cpu/isa.h"
-#include "drill/drill.h"
+#include "fault_injection/injector.h"
 #include "runtime/leader.h"
 #include "runtime/open_devices.h"
 #include "shardfit/size.h"
@@ -54,7 +54,8 @@ void FilesSource::fetch() const {
 RuntimeEnv FilesSource::rig_for(const Plan& plan, bool checks) const {
   return {&kernels_,
           {.enabled = checks},
-          drill::stage(drill::ordered_script(), devices_in_use(plan), reporter())};
+          fault_injection::make_injector(fault_injection::script_from_environment(),
+                                         devices_in_use(plan), reporter())};
 }
 
 std::unique_ptr<Runner> FilesSource::load(const Plan& plan, const RuntimeEnv& rig) {

@@ -7,7 +7,7 @@
 #include "base/strings.h"
 #include "base/topology.h"
 #include "device/cpu/isa.h"
-#include "drill/drill.h"
+#include "fault_injection/injector.h"
 #include "runtime/leader.h"
 
 namespace shardfit {
@@ -124,7 +124,7 @@ RankResources read_seat(const JsonField& seat) {
 std::string rig_text(const RuntimeEnv& rig) {
   return Json(Json::Object{{"checks", rig.checks.enabled},
                            {"traces", rig.checks.record_traces},
-                           {"drill", drill::ordered_script()}})
+                           {"drill", fault_injection::script_from_environment()}})
       .dump();
 }
 
@@ -133,7 +133,7 @@ RuntimeEnv read_rig(const std::string& text, const Reporter& reporter) {
   const JsonField root(document, kWhere);
   return {&cpu::choose_kernels(reporter),
           {root["checks"].boolean(), root["traces"].boolean()},
-          drill::stage(root["drill"].string(), {}, {})};
+          fault_injection::make_injector(root["drill"].string(), {}, {})};
 }
 
 Json gathered(Transport& transport, const Json& own) {

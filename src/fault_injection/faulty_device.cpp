@@ -6,41 +6,45 @@
 #include "base/faults.h"
 #include "device/blocking.h"
 #include "device/cuda/gpu.h"
-#include "drill/faulty.h"
+#include "fault_injection/faulty.h"
 
-namespace shardfit::drill {
+namespace shardfit::fault_injection {
 namespace {
 
-struct Twins final : Program {
-  std::unique_ptr<Program> right;
-  std::unique_ptr<Program> wrong;
+struct ProgramPair final : Program {
+  std::unique_ptr<Program> correct;
+  std::unique_ptr<Program> faulty;
 };
 
 // Follows each matmul with an in-place soft cap, which makes its output wrong.
-std::vector<Op> with_wrong_products(const std::vector<Op>& ops) {
-  std::vector<Op> spoilt;
-  const auto squash = [&](const auto* product) {
-    if (product == nullptr) return;
-    spoilt.emplace_back(op::Unary{product->out, {UnaryOp::Kind::soft_cap, 0.5F}, product->out});
+std::vector<Op> with_wrong_matmuls(const std::vector<Op>& ops) {
+  std::vector<Op> corrupted;
+  const auto squash = [&](const auto* matmul) {
+    if (matmul == nullptr) return;
+    corrupted.emplace_back(op::Unary{matmul->out, {UnaryOp::Kind::soft_cap, 0.5F}, matmul->out});
   };
   for (const Op& operation : ops) {
-    spoilt.push_back(operation);
+    corrupted.push_back(operation);
     squash(std::get_if<op::Linear>(&operation));
     squash(std::get_if<op::MoeFfn>(&operation));
   }
-  return spoilt;
+  return corrupted;
 }
 
 class FaultyDevice final : public Device, DeviceSampler {
  public:
-  FaultyDevice(std::unique_ptr<Device> device, const DeviceName& name, const std::vector<Cue>& cues)
+  FaultyDevice(std::unique_ptr<Device> device, const DeviceName& name,
+               const std::vector<Trigger>& triggers)
       : device_(std::move(device)), name_(name) {
-    for (const Cue& cue : cues) {
-      const bool is_own = cue.act.device == name;
-      const bool both_are_gpus = !name.is_host() && !cue.act.device.is_host();
-      if (cue.act.kind == Act::Kind::lost && (is_own || both_are_gpus)) losses_.push_back(cue);
-      if (cue.act.kind == Act::Kind::miscompute && is_own) miscomputes_.push_back(cue);
-      if (cue.act.is_of_link() && is_own) spoilers_[cue.act.from].emplace_back(cue);
+    for (const Trigger& trigger : triggers) {
+      const bool is_own = trigger.fault.device == name;
+      const bool both_are_gpus = !name.is_host() && !trigger.fault.device.is_host();
+      if (trigger.fault.kind == FaultSpec::Kind::lost && (is_own || both_are_gpus))
+        losses_.push_back(trigger);
+      if (trigger.fault.kind == FaultSpec::Kind::miscompute && is_own)
+        miscomputes_.push_back(trigger);
+      if (trigger.fault.is_link_fault() && is_own)
+        corruptors_[trigger.fault.from].emplace_back(trigger);
     }
   }
 
@@ -48,26 +52,27 @@ class FaultyDevice final : public Device, DeviceSampler {
   DeviceSampler* sampler() override { return device_->sampler() == nullptr ? nullptr : this; }
 
   std::unique_ptr<Program> prepare(std::vector<Op> ops, const CallRegions& call) override {
-    auto twins = std::make_unique<Twins>();
-    if (!miscomputes_.empty()) twins->wrong = alive().prepare(with_wrong_products(ops), call);
-    twins->right = alive().prepare(std::move(ops), call);
-    return twins;
+    auto programs = std::make_unique<ProgramPair>();
+    if (!miscomputes_.empty()) programs->faulty = alive().prepare(with_wrong_matmuls(ops), call);
+    programs->correct = alive().prepare(std::move(ops), call);
+    return programs;
   }
 
   void run(Program& program, const Launch& launch) override {
-    const auto& twins = static_cast<Twins&>(program);
-    alive().run(std::ranges::any_of(miscomputes_, &Cue::has_come) ? *twins.wrong : *twins.right,
+    const auto& programs = static_cast<ProgramPair&>(program);
+    alive().run(std::ranges::any_of(miscomputes_, &Trigger::has_fired) ? *programs.faulty
+                                                                       : *programs.correct,
                 launch);
   }
 
   void copy(Device& source, const Region& from, const Region& to) override {
     auto& sender = dynamic_cast<FaultyDevice&>(source);
-    const auto spoilers = spoilers_.find(sender.name_);
-    if (spoilers == spoilers_.end()) return alive().copy(sender.alive(), from, to);
+    const auto corruptors = corruptors_.find(sender.name_);
+    if (corruptors == corruptors_.end()) return alive().copy(sender.alive(), from, to);
     alive().record(Queue::copy).wait();
     std::vector<std::byte> payload(from.bytes);
     download_sync(sender.alive(), from, std::span(payload));
-    for (Spoiler& spoiler : spoilers->second) spoiler.pass(payload);
+    for (Corruptor& corruptor : corruptors->second) corruptor.apply(payload);
     upload_sync(*device_, std::span(payload), to);
   }
 
@@ -100,27 +105,27 @@ class FaultyDevice final : public Device, DeviceSampler {
   }
 
   Device& alive() {
-    const auto loss = std::ranges::find_if(losses_, &Cue::has_come);
+    const auto loss = std::ranges::find_if(losses_, &Trigger::has_fired);
     if (loss == losses_.end()) return *device_;
     // Both queues are drained, because a lost device must not touch memory afterwards.
     for (const Queue queue : {Queue::copy, Queue::compute}) device_->record(queue).wait();
-    const std::string cause = std::string(kVariable) + " says so";
-    if (!name_.is_host()) cuda::fail_as_lost(loss->act.device.index, cause);
+    const std::string cause = std::string(kFaultVariable) + " says so";
+    if (!name_.is_host()) cuda::fail_as_lost(loss->fault.device.index, cause);
     throw_fault_error(name_.text() + " is lost: " + cause, {{Fault::Kind::lost, name_.text()}});
   }
 
   std::unique_ptr<Device> device_;
   DeviceName name_;
-  std::vector<Cue> losses_;
-  std::vector<Cue> miscomputes_;
-  std::map<DeviceName, std::vector<Spoiler>> spoilers_;  // By source device.
+  std::vector<Trigger> losses_;
+  std::vector<Trigger> miscomputes_;
+  std::map<DeviceName, std::vector<Corruptor>> corruptors_;  // By source device.
 };
 
 }  // namespace
 
 std::unique_ptr<Device> make_faulty_device(std::unique_ptr<Device> device, const DeviceName& name,
-                                           const std::vector<Cue>& cues) {
-  return std::make_unique<FaultyDevice>(std::move(device), name, cues);
+                                           const std::vector<Trigger>& triggers) {
+  return std::make_unique<FaultyDevice>(std::move(device), name, triggers);
 }
 
-}  // namespace shardfit::drill
+}  // namespace shardfit::fault_injection

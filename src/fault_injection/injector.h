@@ -8,14 +8,15 @@
 #include "runtime/env.h"
 #include "shardfit/reporter.h"
 
-namespace shardfit::drill {
+namespace shardfit::fault_injection {
 
 /// Returns the value of `SHARDFIT_FAULT`, or an empty string if it is unset.
-std::string ordered_script();
+std::string script_from_environment();
 
 /// Returns an injector for the script's faults. The injector must outlive everything that it wraps.
 /// Warns if the script names a device that is not among `names`.
-std::shared_ptr<FaultInjector> stage(std::string_view script, std::span<const std::string> names,
-                                     const Reporter& reporter);
+std::shared_ptr<FaultInjector> make_injector(std::string_view script,
+                                             std::span<const std::string> names,
+                                             const Reporter& reporter);
 
-}  // namespace shardfit::drill
+}  // namespace shardfit::fault_injection

@@ -1,23 +1,23 @@
 // Tests the parsing of fault scripts and the corruption of payloads.
 
-#include "drill/script.h"
+#include "fault_injection/script.h"
 
 #include "support/scratch.h"
 
-namespace shardfit::drill {
+namespace shardfit::fault_injection {
 namespace {
 
 using testing::ElementsAre;
 using testing::HasSubstr;
 
 TEST(Script, IsReadAsPeopleTypeIt) {
-  const std::vector<Act> acts =
-      read_script(" to=CPU:1 , Kind=Stale, from=0;kind=lost,device=cpu,after_tokens=7;");
-  ASSERT_EQ(acts.size(), 2);
-  EXPECT_EQ(acts[0].kind, Act::Kind::stale);
-  EXPECT_EQ(acts[0].from.text(), "cuda:0");
-  EXPECT_EQ(acts[0].device.text(), "cpu:1");
-  EXPECT_EQ(acts[1].after_tokens, 7);
+  const std::vector<FaultSpec> faults =
+      parse_script(" to=CPU:1 , Kind=Stale, from=0;kind=lost,device=cpu,after_tokens=7;");
+  ASSERT_EQ(faults.size(), 2);
+  EXPECT_EQ(faults[0].kind, FaultSpec::Kind::stale);
+  EXPECT_EQ(faults[0].from.text(), "cuda:0");
+  EXPECT_EQ(faults[0].device.text(), "cpu:1");
+  EXPECT_EQ(faults[1].after_tokens, 7);
 }
 
 TEST(Script, ThatIsBadNamesTheCause) {
@@ -31,28 +31,28 @@ TEST(Script, ThatIsBadNamesTheCause) {
                                       {"kind=lost,kind=nan", "gives 'kind' twice"},
                                       {"kind=lost,device=cpu,after_tokens=-1", "from 0 up"}}) {
     const char* text = script;
-    EXPECT_THAT(test::error_of([&] { read_script(text); }),
+    EXPECT_THAT(test::error_of([&] { parse_script(text); }),
                 testing::AllOf(HasSubstr("SHARDFIT_FAULT"), HasSubstr(cause)));
   }
 }
 
 TEST(Corruptor, WaitsForItsTriggerAndThenAppliesItsFault) {
-  const auto second_payload = [](Act::Kind kind) {
+  const auto second_payload = [](FaultSpec::Kind kind) {
     std::atomic<int64_t> tokens = 0;
-    Spoiler spoiler({{.kind = kind, .after_tokens = 1}, &tokens});
+    Corruptor corruptor({{.kind = kind, .after_tokens = 1}, &tokens});
     std::vector<float> payload = {1, 2};
-    spoiler.pass(std::as_writable_bytes(std::span(payload)));
+    corruptor.apply(std::as_writable_bytes(std::span(payload)));
     EXPECT_THAT(payload, ElementsAre(1, 2));
     ++tokens;
     payload = {3, 4, 5};
-    spoiler.pass(std::as_writable_bytes(std::span(payload)));
+    corruptor.apply(std::as_writable_bytes(std::span(payload)));
     return payload;
   };
-  EXPECT_THAT(second_payload(Act::Kind::zeros), ElementsAre(0, 0, 0));
-  EXPECT_THAT(second_payload(Act::Kind::nan), testing::Each(testing::IsNan()));
-  EXPECT_THAT(second_payload(Act::Kind::bitflip), ElementsAre(3, 6, 5));
-  EXPECT_THAT(second_payload(Act::Kind::stale), ElementsAre(1, 2, 0));
+  EXPECT_THAT(second_payload(FaultSpec::Kind::zeros), ElementsAre(0, 0, 0));
+  EXPECT_THAT(second_payload(FaultSpec::Kind::nan), testing::Each(testing::IsNan()));
+  EXPECT_THAT(second_payload(FaultSpec::Kind::bitflip), ElementsAre(3, 6, 5));
+  EXPECT_THAT(second_payload(FaultSpec::Kind::stale), ElementsAre(1, 2, 0));
 }
 
 }  // namespace
-}  // namespace shardfit::drill
+}  // namespace shardfit::fault_injection

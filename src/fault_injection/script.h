@@ -8,15 +8,15 @@
 
 #include "plan/devices.h"
 
-namespace shardfit::drill {
+namespace shardfit::fault_injection {
 
-constexpr const char* kVariable = "SHARDFIT_FAULT";
+constexpr const char* kFaultVariable = "SHARDFIT_FAULT";
 
 /// One fault to inject.
-struct Act {
+struct FaultSpec {
   enum class Kind { zeros, nan, bitflip, stale, miscompute, lost };
 
-  bool is_of_link() const { return kind < Kind::miscompute; }
+  bool is_link_fault() const { return kind < Kind::miscompute; }
 
   Kind kind = Kind::zeros;
   DeviceName device;  ///< For a link fault, the receiving device.
@@ -25,26 +25,26 @@ struct Act {
 };
 
 /// Parses faults that are separated by semicolons. Throws an InputError if one is malformed.
-std::vector<Act> read_script(std::string_view text);
+std::vector<FaultSpec> parse_script(std::string_view text);
 
 /// A fault and the token counter that it watches. The fault fires once `after_tokens` is reached.
-struct Cue {
-  bool has_come() const { return *tokens >= act.after_tokens; }
+struct Trigger {
+  bool has_fired() const { return *tokens >= fault.after_tokens; }
 
-  Act act;
+  FaultSpec fault;
   const std::atomic<int64_t>* tokens = nullptr;
 };
 
 /// Applies a link fault to each payload that crosses the link.
-class Spoiler {
+class Corruptor {
  public:
-  explicit Spoiler(const Cue& cue) : cue_(cue) {}
+  explicit Corruptor(const Trigger& trigger) : trigger_(trigger) {}
 
-  void pass(std::span<std::byte> payload);
+  void apply(std::span<std::byte> payload);
 
  private:
-  Cue cue_;
+  Trigger trigger_;
   std::vector<std::byte> previous_;
 };
 
-}  // namespace shardfit::drill
+}  // namespace shardfit::fault_injection

@@ -1,1 +1,0 @@
-shardfit_module(drill SOURCES drill.cpp faulty_device.cpp faulty_link.cpp script.cpp USES runtime)

@@ -1,0 +1,2 @@
+shardfit_test(fault_injection SOURCES script_test.cpp LINKS shardfit_fault_injection)
+shardfit_fuzzer(fault_injection LINKS shardfit_fault_injection)
