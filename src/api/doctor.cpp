@@ -11,9 +11,9 @@
 #include "distributed/mpi/mpi_transport.h"
 #include "distributed/nccl/nccl_communicator.h"
 #include "fault_injection/injector.h"
+#include "health/checkup.h"
 #include "plan/parallel/rank_resources.h"
 #include "runtime/open_devices.h"
-#include "verify/checkup.h"
 
 namespace shardfit {
 namespace {
@@ -64,7 +64,7 @@ Checkup doctor(const PlacementOptions& options, const Reporter& reporter) {
       {},
       fault_injection::make_injector(fault_injection::script_from_environment(), names, reporter)};
 
-  Checkup checkup = check_up(named.devices, process_threads(options, machine), rig);
+  Checkup checkup = run_checkup(named.devices, process_threads(options, machine), rig);
   const cuda::Driver& driver = cuda::driver();
   checkup.limits = {.memory_bytes = machine.memory.bytes,
                     .memory_source = machine.memory.source,

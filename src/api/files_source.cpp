@@ -5,10 +5,10 @@
 #include "base/error.h"
 #include "device/cpu/isa.h"
 #include "fault_injection/injector.h"
+#include "health/fallback.h"
 #include "runtime/leader.h"
 #include "runtime/open_devices.h"
 #include "shardfit/size.h"
-#include "verify/fallback.h"
 
 namespace shardfit {
 namespace {
@@ -29,7 +29,7 @@ void check_processes(const Plan& plan) {
 FilesSource::FilesSource(const ModelFiles& files)
     : files_(files), kernels_(cpu::choose_kernels(reporter())) {}
 
-bool FilesSource::is_shared() const {
+bool FilesSource::is_multi_process() const {
   return Job::State::current() != nullptr;
 }
 
@@ -39,7 +39,7 @@ Plan FilesSource::accepted(const Plan& given) const {
   Plan checked = files_.check(given);
   if (!checked.fits) throw DoesNotFitError(checked);
   check_processes(checked);
-  if (is_shared()) return checked;  // Each rank checks its own device.
+  if (is_multi_process()) return checked;  // Each rank checks its own device.
   Placement named;
   for (const DevicePlan& device : checked.devices) named.devices.push_back(budget_of(device));
   check_devices_exist(named);
@@ -47,7 +47,7 @@ Plan FilesSource::accepted(const Plan& given) const {
 }
 
 void FilesSource::fetch() const {
-  if (is_shared()) return Job::State::current()->fetch(files());
+  if (is_multi_process()) return Job::State::current()->fetch(files());
   files().fetch_weights();
 }
 
@@ -59,9 +59,9 @@ RuntimeEnv FilesSource::rig_for(const Plan& plan, bool checks) const {
 }
 
 std::unique_ptr<Runner> FilesSource::load(const Plan& plan, const RuntimeEnv& rig) {
-  if (is_shared()) return Job::State::current()->load(files(), plan, rig);
+  if (is_multi_process()) return Job::State::current()->load(files(), plan, rig);
   warn_if_memory_is_short(plan);
-  const std::shared_ptr<const Graph> model = description(plan);
+  const std::shared_ptr<const Graph> model = graph(plan);
   if (!plan.ranks.empty()) {
     return make_threaded_leader(
         model, parallel_placement_of(plan, *model), rig, [&] { return open_shards(); }, reporter());

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "api/files_state.h"
-#include "verify/model_source.h"
+#include "health/model_loader.h"
 
 namespace shardfit {
 
 /// Loads a model in this process, or in all the processes of its MPI job.
-class FilesSource final : public ModelSource {
+class FilesSource final : public ModelLoader {
  public:
   explicit FilesSource(const ModelFiles& files);
 
@@ -21,11 +21,11 @@ class FilesSource final : public ModelSource {
   RuntimeEnv rig_for(const Plan& plan, bool checks) const;
 
   const Reporter& reporter() const override { return files().reporter(); }
-  bool is_shared() const override;
+  bool is_multi_process() const override;
   Plan plan(const PlacementOptions& options, const Workload& workload) override {
     return files_.plan(options, workload);
   }
-  std::shared_ptr<const Graph> description(const Plan& plan) override {
+  std::shared_ptr<const Graph> graph(const Plan& plan) override {
     return files().description(plan);
   }
   std::vector<File> open_shards() override { return files().fetch_weights(); }

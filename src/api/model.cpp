@@ -81,7 +81,8 @@ void Model::dispatch(const Plan& plan) {
   // Report a plan that cannot run before downloading anything.
   wanted = source.accepted(wanted);
   RuntimeEnv rig = source.rig_for(wanted, state_->checks.checks);
-  if (source.is_shared()) unload();  // The other ranks accept no commands while they run a model.
+  if (source.is_multi_process())
+    unload();  // The other ranks accept no commands while they run a model.
   source.fetch();
   state_->plan = source.accepted(wanted);
 

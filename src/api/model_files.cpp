@@ -9,10 +9,10 @@
 #include "base/limits.h"
 #include "engine/scheduler.h"
 #include "engine/scoring.h"
+#include "health/compare.h"
 #include "plan/planner.h"
 #include "plan/report/recount.h"
 #include "server/memory.h"
-#include "verify/compare.h"
 
 namespace shardfit {
 namespace {
@@ -158,7 +158,7 @@ Verification ModelFiles::verify(const Plan& plan) const {
   FilesSource source(*this);
   const RuntimeEnv rig = source.rig_for(source.accepted(plan), true);
   source.fetch();
-  return compare(source, source.accepted(plan), rig);
+  return compare_with_cpu(source, source.accepted(plan), rig);
 }
 
 }  // namespace shardfit

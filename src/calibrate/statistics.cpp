@@ -4,9 +4,9 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "health/replay.h"
 #include "quant/cpu_workspace.h"
 #include "quant/gpu_workspace.h"
-#include "verify/replay.h"
 
 namespace shardfit {
 namespace {

@@ -6,8 +6,8 @@
 #include "base/error.h"
 #include "base/python_json.h"
 #include "engine/sampler.h"
+#include "health/replay.h"
 #include "model/passes/quantize.h"
-#include "verify/replay.h"
 
 namespace shardfit {
 namespace {

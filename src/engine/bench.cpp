@@ -70,7 +70,7 @@ class Driver {
       if (!token.wants_logits) continue;
       sampler_.pick(engine_, outputs++, {}, sequences().tokens(token.slot), 0);
     }
-    engine_.supervisor.release(outputs);
+    engine_.supervisor.commit_tokens(outputs);
     batch_.clear();
   }
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <string_view>
 
-#include "verify/supervisor.h"
+#include "health/supervisor.h"
 
 namespace shardfit {
 

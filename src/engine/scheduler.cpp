@@ -177,7 +177,7 @@ void Scheduler::advance_batch() {
   for (RunningRequest* request : not_finite_) drop(*request, engine_.supervisor.known_fault());
   int64_t outputs = 0;
   for (const Wanted& some : wanted_) outputs += some.positions.size();
-  engine_.supervisor.release(outputs);
+  engine_.supervisor.commit_tokens(outputs);
   for (const auto& [request, positions] : wanted_) {
     if (positions.end == std::ssize(request->tokens())) request->advance();
   }

@@ -42,7 +42,7 @@ Engine::Logits LogitStream::next() {
     logits = engine_.logits(position_ - ready_.begin, tokens_.first(position_ + 1));
   };
   while (!engine_.supervisor.attempt(compute)) ready_ = {};
-  engine_.supervisor.release(1);
+  engine_.supervisor.commit_tokens(1);
   ++position_;
   return logits;
 }

@@ -7,11 +7,11 @@
 #include "checkpoint/safetensors/stream_writer.h"
 #include "checkpoint/writer/file_names.h"
 #include "checkpoint/writer/output_target.h"
+#include "health/replay.h"
 #include "hub/checksum.h"
 #include "model/passes/lora.h"
 #include "train/schedule.h"
 #include "train/stored_floats.h"
-#include "verify/replay.h"
 
 namespace shardfit::train {
 namespace {

@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "health/replay.h"
 #include "quant/quantize.h"
-#include "verify/replay.h"
 
 namespace shardfit::train {
 

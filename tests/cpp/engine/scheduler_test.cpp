@@ -81,7 +81,7 @@ class FakeRunner final : public Runner {
 };
 
 /// A scheduler with its fake model, and the outcome of each request.
-class FakeEngine final : public ModelSource {
+class FakeEngine final : public ModelLoader {
  public:
   struct Outcome {
     std::optional<Generation> generation;
@@ -116,13 +116,13 @@ class FakeEngine final : public ModelSource {
   }
 
   const Reporter& reporter() const override { return reporter_; }
-  bool is_shared() const override { return false; }
+  bool is_multi_process() const override { return false; }
   Plan plan(const PlacementOptions& /*options*/, const Workload& /*workload*/) override {
     Plan fixed;
     fixed.context = kFakeContext;
     return fixed;
   }
-  std::shared_ptr<const Graph> description(const Plan& /*plan*/) override { return nullptr; }
+  std::shared_ptr<const Graph> graph(const Plan& /*plan*/) override { return nullptr; }
   std::vector<File> open_shards() override { return {}; }
   std::unique_ptr<Runner> load(const Plan& /*plan*/, const RuntimeEnv& /*rig*/) override {
     return std::make_unique<FakeRunner>(sizing_, calls_);

@@ -1,4 +1,4 @@
-#include "verify/supervisor.h"
+#include "health/supervisor.h"
 
 #include <algorithm>
 #include <utility>
@@ -6,15 +6,15 @@
 #include "base/error.h"
 #include "base/faults.h"
 #include "base/strings.h"
+#include "health/compare.h"
+#include "health/fallback.h"
+#include "health/probe.h"
 #include "shardfit/size.h"
-#include "verify/compare.h"
-#include "verify/fallback.h"
-#include "verify/probe.h"
 
 namespace shardfit {
 namespace {
 
-std::string placement_in_words(const Plan& plan) {
+std::string describe_placement(const Plan& plan) {
   const std::vector<std::string> names = devices_in_use(plan);
   std::string text = names.size() == 1 ? names.front() + " alone" : join(names, ", ");
   if (plan.tp > 1) text += fmt::format(" as {} ranks", plan.tp);
@@ -26,8 +26,8 @@ std::string placement_in_words(const Plan& plan) {
 
 }  // namespace
 
-Supervisor::Supervisor(ModelSource& source, Plan plan, RuntimeEnv rig, bool strict)
-    : source_(source), plan_(std::move(plan)), rig_(std::move(rig)), strict_(strict) {
+Supervisor::Supervisor(ModelLoader& loader, Plan plan, RuntimeEnv env, bool strict)
+    : loader_(loader), plan_(std::move(plan)), env_(std::move(env)), strict_(strict) {
   runner();
 }
 
@@ -38,14 +38,14 @@ Runner& Supervisor::runner() {
       runner_ = load_and_probe();
     } catch (const FaultError& error) {
       check_may_recover(error);
-      avoid(error);
+      work_around(error);
     }
   }
   return *runner_;
 }
 
-void Supervisor::release(int64_t tokens) {
-  rig_.fault_injector->tokens += tokens;
+void Supervisor::commit_tokens(int64_t tokens) {
+  env_.fault_injector->tokens += tokens;
   if (tokens == 0) return;
   is_retrying_ = false;
   failing_since_.reset();
@@ -54,11 +54,11 @@ void Supervisor::release(int64_t tokens) {
 // A device whose memory goes bad later corrupts every answer. The devices are therefore examined
 // again when no logits have been finite for a while.
 bool Supervisor::blames_model() {
-  constexpr std::chrono::seconds kTrust{60};
+  constexpr std::chrono::seconds kDiagnosisLifetime{60};
   const auto now = std::chrono::steady_clock::now();
   const auto since = failing_since_.value_or(now);
   failing_since_ = since;
-  return !model_fault_.empty() && now - since < kTrust;
+  return !model_fault_.empty() && now - since < kDiagnosisLifetime;
 }
 
 ModelNotFiniteError Supervisor::known_fault() const {
@@ -72,15 +72,15 @@ void Supervisor::blame_model(std::string message) {
 }
 
 std::unique_ptr<Runner> Supervisor::load_and_probe() {
-  std::unique_ptr<Runner> loaded = source_.load(plan_, rig_);
-  if (!rig_.checks.enabled || devices_in_use(plan_).size() == 1 || passes_probe(*loaded)) {
+  std::unique_ptr<Runner> loaded = loader_.load(plan_, env_);
+  if (!env_.checks.enabled || devices_in_use(plan_).size() == 1 || passes_probe(*loaded)) {
     return loaded;
   }
   loaded.reset();
   // A model that fails on synthetic tokens without any hardware fault may still work for the user.
-  const Verification found = compare(source_, plan_, rig_);
-  if (!found.faults.empty()) throw_fault_error(join(found.symptoms, ", and "), found.faults);
-  return source_.load(plan_, rig_);
+  const Verification result = compare_with_cpu(loader_, plan_, env_);
+  if (!result.faults.empty()) throw_fault_error(join(result.symptoms, ", and "), result.faults);
+  return loader_.load(plan_, env_);
 }
 
 void Supervisor::diagnose(const std::vector<TokenId>& tokens) {
@@ -93,29 +93,30 @@ void Supervisor::diagnose(const std::vector<TokenId>& tokens) {
   }
   runner_.reset();
   // The last token runs alone, so that it uses the kernels and devices of a decode step.
-  const Passage passage{tokens, std::ssize(tokens) - 1, std::ssize(tokens) - 1};
-  const auto overflow = first_not_finite(
-      [&](const TraceReader& read) { replay_alone(source_, plan_, kernels(), passage, read); });
+  const ProbeInput input{tokens, std::ssize(tokens) - 1, std::ssize(tokens) - 1};
+  const auto overflow = first_non_finite_block(
+      [&](const TraceReader& read) { replay_on_cpu(loader_, plan_, kernels(), input, read); });
   if (overflow) {
     blame_model("the logits are not finite, though the weights are; " +
-                blame_for_overflow(overflow->module));
+                overflow_message(overflow->module));
   }
 
-  std::optional<BlockOutput> spoilt;
+  std::optional<BlockOutput> bad_block;
   try {
-    spoilt = first_not_finite(
-        [&](const TraceReader& read) { replay_placed(source_, plan_, rig_, passage, read); });
+    bad_block = first_non_finite_block(
+        [&](const TraceReader& read) { replay_as_planned(loader_, plan_, env_, input, read); });
   } catch (const FaultError& error) {
     return recover(error);
   }
-  const std::string device = spoilt ? spoilt->device : plan_.placements.back().decode;
+  const std::string device = bad_block ? bad_block->device : plan_.placements.back().decode;
   const std::string symptom =
-      spoilt ? fmt::format("{} leaves values that are not finite in {}, as the CPU alone does not",
-                           device, spoilt->module)
-             : fmt::format("{} gave logits that are not finite, but not when asked again", device);
-  recover(
-      {symptom, {miscompute(device)}},
-      spoilt || std::ranges::count(recoveries_, Recovery::Action::reload, &Recovery::action) > 0);
+      bad_block
+          ? fmt::format("{} leaves values that are not finite in {}, as the CPU alone does not",
+                        device, bad_block->module)
+          : fmt::format("{} gave logits that are not finite, but not when asked again", device);
+  recover({symptom, {miscompute(device)}},
+          bad_block ||
+              std::ranges::count(recoveries_, Recovery::Action::reload, &Recovery::action) > 0);
 }
 
 void Supervisor::recover(const FaultError& error, bool is_repeatable) {
@@ -123,52 +124,54 @@ void Supervisor::recover(const FaultError& error, bool is_repeatable) {
   check_may_recover(error);
   if (std::exchange(is_retrying_, false)) give_up(error, "this was the retry after a recovery");
   if (is_repeatable) {
-    avoid(error);
+    work_around(error);
   } else {
     recoveries_.push_back({error.faults().front(), Recovery::Action::reload});
-    source_.reporter().warn(fmt::format("{}. Recovering: the model is loaded again", error.what()));
+    loader_.reporter().warn(fmt::format("{}. Recovering: the model is loaded again", error.what()));
   }
   runner();
   is_retrying_ = true;
 }
 
-void Supervisor::avoid(const FaultError& error) {
-  auto detours = rig_.checks.staged_links;
+void Supervisor::work_around(const FaultError& error) {
+  auto staged_links = env_.checks.staged_links;
   std::set<DeviceName> ruled_out;
-  std::vector<Recovery> steps;
+  std::vector<Recovery> actions;
   for (const Fault& fault : error.faults()) {
-    const bool stages =
+    const bool is_newly_staged =
         fault.kind == Fault::Kind::bad_link &&
-        detours
+        staged_links
             .emplace(DeviceName::parse(fault.from, "a link"), DeviceName::parse(fault.to, "a link"))
             .second;
-    if (!stages) ruled_out.merge(ruled_out_by(fault, plan_));
-    steps.push_back(
-        {fault, stages ? Recovery::Action::stage_through_host : Recovery::Action::replan});
+    if (!is_newly_staged) ruled_out.merge(ruled_out_by(fault, plan_));
+    actions.push_back(
+        {fault, is_newly_staged ? Recovery::Action::stage_through_host : Recovery::Action::replan});
   }
 
-  std::vector<std::string> cures;
-  if (detours != rig_.checks.staged_links) cures.emplace_back("its copies go through the host");
+  std::vector<std::string> remedies;
+  if (staged_links != env_.checks.staged_links)
+    remedies.emplace_back("its copies go through the host");
   if (!ruled_out.empty()) {
     const auto is_ruled_out = [&](const DevicePlan& device) {
       return ruled_out.contains(budget_of(device).name);
     };
     if (std::ranges::none_of(plan_.devices, is_ruled_out)) give_up(error, "no plan avoids that");
     try {
-      plan_ = plan_without(ruled_out, plan_, source_);
+      plan_ = plan_without(ruled_out, plan_, loader_);
     } catch (const CheckError& obstacle) {
       give_up(error, obstacle.what());
     }
-    cures.push_back("the model now runs on " + placement_in_words(plan_));
+    remedies.push_back("the model now runs on " + describe_placement(plan_));
   }
-  rig_.checks.staged_links = std::move(detours);
-  recoveries_.insert(recoveries_.end(), steps.begin(), steps.end());
-  source_.reporter().warn(fmt::format("{}. Recovering: {}", error.what(), join(cures, ", and ")));
+  env_.checks.staged_links = std::move(staged_links);
+  recoveries_.insert(recoveries_.end(), actions.begin(), actions.end());
+  loader_.reporter().warn(
+      fmt::format("{}. Recovering: {}", error.what(), join(remedies, ", and ")));
 }
 
 void Supervisor::check_may_recover(const FaultError& error) const {
   if (strict_) give_up(error, "--strict is set");
-  if (source_.is_shared()) give_up(error, "the ranks are processes of a launcher");
+  if (loader_.is_multi_process()) give_up(error, "the ranks are processes of a launcher");
 }
 
 void Supervisor::give_up(const FaultError& error, std::string_view reason) const {

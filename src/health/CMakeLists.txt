@@ -1,4 +1,4 @@
-shardfit_module(verify
+shardfit_module(health
   SOURCES checkup.cpp compare.cpp diagnosis_json.cpp fallback.cpp probe.cpp replay.cpp
           supervisor.cpp
   USES runtime

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "verify/replay.h"
+#include "health/replay.h"
 
 namespace shardfit {
 
@@ -13,12 +13,13 @@ namespace shardfit {
 bool passes_probe(Runner& runner);
 
 /// Returns the first block output that has NaN or infinity, if there is one.
-std::optional<BlockOutput> first_not_finite(const std::function<void(const TraceReader&)>& replay);
+std::optional<BlockOutput> first_non_finite_block(
+    const std::function<void(const TraceReader&)>& replay);
 /// Returns the message for a module whose output is not finite even in `replay_on_cpu`.
-std::string blame_for_overflow(const std::string& module);
+std::string overflow_message(const std::string& module);
 
 /// Returns the L2 norm of `actual - expected`, divided by that of `expected`. The result is
 /// infinite if `actual` has NaN or infinity.
-double relative_error(std::span<const float> found, std::span<const float> right);
+double relative_error(std::span<const float> actual, std::span<const float> expected);
 
 }  // namespace shardfit

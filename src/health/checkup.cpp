@@ -1,4 +1,4 @@
-#include "verify/checkup.h"
+#include "health/checkup.h"
 
 #include <algorithm>
 #include <array>
@@ -23,36 +23,37 @@ constexpr uint64_t kCopyBytes = 32 * kMiB;
 template <typename Work>
 double rate_of(double amount, Device& device, const Work& work) {
   using Clock = std::chrono::steady_clock;
-  double least = HUGE_VAL;
+  double best_seconds = HUGE_VAL;
   for (int round = 0; round < 6; ++round) {
     const Clock::time_point start = Clock::now();
     work();
     device.record(Queue::compute).wait();
-    least = std::min(least, std::chrono::duration<double>(Clock::now() - start).count());
+    best_seconds =
+        std::min(best_seconds, std::chrono::duration<double>(Clock::now() - start).count());
   }
-  return amount / least;
+  return amount / best_seconds;
 }
 
 /// The memory is filled because untouched pages all map to one zero page, and because zeros are
 /// cheaper to multiply.
-Region filled(Device& device, uint64_t bytes) {
+Region allocate_filled(Device& device, uint64_t bytes) {
   const Region all{device.allocate(bytes, bytes), 0, bytes};
-  std::vector<uint16_t> piece(128 * kKiB);
+  std::vector<uint16_t> block(128 * kKiB);
   // The values have a magnitude near 1, whether read as bf16 or as f32.
-  for (size_t i = 0; i < piece.size(); ++i) piece[i] = 0x3f00 | (hash_bits(1, i) & 0x80ff);
-  const auto piece_bytes = std::as_bytes(std::span(piece));
-  for_each_fragment(bytes, piece_bytes.size(), [&](uint64_t first, uint64_t count) {
-    upload_sync(device, piece_bytes.first(count), all.part(first, count));
+  for (size_t i = 0; i < block.size(); ++i) block[i] = 0x3f00 | (hash_bits(1, i) & 0x80ff);
+  const auto block_bytes = std::as_bytes(std::span(block));
+  for_each_fragment(bytes, block_bytes.size(), [&](uint64_t first, uint64_t count) {
+    upload_sync(device, block_bytes.first(count), all.part(first, count));
   });
   return all;
 }
 
-uint64_t room_in(const DeviceBudget& device, uint64_t most) {
-  return std::clamp<uint64_t>(device.bytes / 2 / kMiB * kMiB, kMiB, most);
+uint64_t test_bytes_for(const DeviceBudget& device, uint64_t max_bytes) {
+  return std::clamp<uint64_t>(device.bytes / 2 / kMiB * kMiB, kMiB, max_bytes);
 }
 
 double measure_reads(Device& device, uint64_t bytes) {
-  const Region memory = filled(device, bytes);
+  const Region memory = allocate_filled(device, bytes);
   return rate_of(static_cast<double>(bytes), device, [&] { device.scan(memory); });
 }
 
@@ -63,24 +64,24 @@ double measure_flops(Device& device, const DeviceBudget& budget, int threads) {
   const int64_t tokens = width / 4;
   const Matrix matrix{Encoding::bf16, width, width};
   const auto operand = [&] {
-    return Operand{filled(device, tokens * width * sizeof(float)), RowKind::tokens, width};
+    return Operand{allocate_filled(device, tokens * width * sizeof(float)), RowKind::tokens, width};
   };
   const uint64_t workspace = kind == DeviceKind::cuda
                                  ? gpu::matmul_workspace_bytes(tokens, matrix, true)
                                  : threads * cpu::thread_workspace_bytes(tokens, width, 0, 0);
   const auto program =
       device.prepare({op::Linear{.in = operand(),
-                                 .weight = {filled(device, matrix.bytes()), matrix},
+                                 .weight = {allocate_filled(device, matrix.bytes()), matrix},
                                  .out = operand(),
                                  .quantize_activations = true}},
-                     {.workspace = filled(device, workspace)});
+                     {.workspace = allocate_filled(device, workspace)});
   return rate_of(2.0 * static_cast<double>(tokens * width * width), device,
                  [&] { device.run(*program, {tokens}); });
 }
 
-class Doctor {
+class CheckupRunner {
  public:
-  Doctor(int threads, const RuntimeEnv& rig) : threads_(threads), opener_(rig, threads) {}
+  CheckupRunner(int threads, const RuntimeEnv& env) : threads_(threads), opener_(env, threads) {}
 
   void examine(const DeviceBudget& device) {
     DeviceReport& report = checkup_.devices.emplace_back(DeviceReport{
@@ -94,15 +95,15 @@ class Doctor {
           opener_.test_kernels(device.name, {.caches = {{KvEncoding::bf16, 1, 128}}}, findings);
           findings.throw_if_any();
           report.read_bytes_per_second =
-              measure_reads(*opener_.open(device.name), room_in(device, kScanBytes));
+              measure_reads(*opener_.open(device.name), test_bytes_for(device, kScanBytes));
           report.flops = measure_flops(*opener_.open(device.name), device, threads_);
         });
   }
 
   void examine(const DeviceBudget& from, const DeviceBudget& to) {
     LinkReport& report = checkup_.links.emplace_back(LinkReport{from.name.text(), to.name.text()});
-    const auto time = [&](const CheckConfig& precautions) {
-      report.bytes_per_second = measure_link({from, to}, precautions);
+    const auto time = [&](const CheckConfig& checks) {
+      report.bytes_per_second = measure_link({from, to}, checks);
     };
     report.ok = passes([&] { time({.enabled = true}); });
     if (report.ok) return;
@@ -112,21 +113,23 @@ class Doctor {
   const Checkup& result() const { return checkup_; }
 
  private:
-  double measure_link(const std::array<DeviceBudget, 2>& ends, const CheckConfig& precautions) {
+  double measure_link(const std::array<DeviceBudget, 2>& ends, const CheckConfig& checks) {
     const std::array devices = {opener_.open(ends[0].name), opener_.open(ends[1].name)};
-    const CheckedCopier::DevicePair way{0, 1};
-    CheckedCopier guarded(devices, ends, {way}, precautions);
-    guarded.test_links();
-    const uint64_t bytes = std::min(room_in(ends[0], kCopyBytes), room_in(ends[1], kCopyBytes));
-    const Region from = filled(*devices[0], bytes);
+    const CheckedCopier::DevicePair pair{0, 1};
+    CheckedCopier checked(devices, ends, {pair}, checks);
+    checked.test_links();
+    const uint64_t bytes =
+        std::min(test_bytes_for(ends[0], kCopyBytes), test_bytes_for(ends[1], kCopyBytes));
+    const Region from = allocate_filled(*devices[0], bytes);
     const Region to{devices[1]->allocate(bytes, bytes), 0, bytes};
     // Host memory is pinned, as it is for weights that stream from the host.
     const std::unique_ptr<PinnedMemory> pin =
         ends[0].name.is_host() ? devices[1]->pin(host_bytes(from)) : nullptr;
-    guarded.transfer(way, from, to);
-    guarded.verify();
-    CheckedCopier plain(devices, ends, {way}, {.staged_links = precautions.staged_links});
-    return rate_of(static_cast<double>(bytes), *devices[1], [&] { plain.transfer(way, from, to); });
+    checked.transfer(pair, from, to);
+    checked.verify();
+    CheckedCopier unchecked(devices, ends, {pair}, {.staged_links = checks.staged_links});
+    return rate_of(static_cast<double>(bytes), *devices[1],
+                   [&] { unchecked.transfer(pair, from, to); });
   }
 
   template <typename Test>
@@ -154,17 +157,17 @@ class Doctor {
 
 }  // namespace
 
-Checkup check_up(std::span<const DeviceBudget> devices, int threads, const RuntimeEnv& rig) {
-  Doctor doctor(threads, rig);
-  for (const DeviceBudget& device : devices) doctor.examine(device);
-  const std::vector<DeviceReport> reports = doctor.result().devices;
+Checkup run_checkup(std::span<const DeviceBudget> devices, int threads, const RuntimeEnv& env) {
+  CheckupRunner runner(threads, env);
+  for (const DeviceBudget& device : devices) runner.examine(device);
+  const std::vector<DeviceReport> reports = runner.result().devices;
   for (size_t from = 0; from < devices.size(); ++from) {
     for (size_t to = 0; to < devices.size(); ++to) {
       if (from != to && reports[from].ok && reports[to].ok)
-        doctor.examine(devices[from], devices[to]);
+        runner.examine(devices[from], devices[to]);
     }
   }
-  return doctor.result();
+  return runner.result();
 }
 
 }  // namespace shardfit

@@ -31,9 +31,9 @@ std::string Verification::to_json() const {
 }
 
 std::string Checkup::to_json() const {
-  Json::Array of_devices;
+  Json::Array device_list;
   for (const DeviceReport& device : devices) {
-    of_devices.emplace_back(
+    device_list.emplace_back(
         Json::Object{{"name", device.name},
                      {"ok", device.ok},
                      {"budget_bytes", device.budget_bytes},
@@ -41,16 +41,17 @@ std::string Checkup::to_json() const {
                      {"read_bytes_per_second", Json::or_null(device.read_bytes_per_second)},
                      {"flops", Json::or_null(device.flops)}});
   }
-  Json::Array of_links;
+  Json::Array link_list;
   for (const LinkReport& link : links) {
-    of_links.emplace_back(Json::Object{{"from", link.from},
-                                       {"to", link.to},
-                                       {"ok", link.ok},
-                                       {"bytes_per_second", Json::or_null(link.bytes_per_second)}});
+    link_list.emplace_back(
+        Json::Object{{"from", link.from},
+                     {"to", link.to},
+                     {"ok", link.ok},
+                     {"bytes_per_second", Json::or_null(link.bytes_per_second)}});
   }
   Json fields = verdict(faults, symptoms);
-  fields.set("devices", std::move(of_devices));
-  fields.set("links", std::move(of_links));
+  fields.set("devices", std::move(device_list));
+  fields.set("links", std::move(link_list));
   fields.set("limits", Json::Object{{"memory_bytes", limits.memory_bytes},
                                     {"memory_source", limits.memory_source},
                                     {"cores", limits.cores},

@@ -5,16 +5,16 @@
 #include <span>
 #include <vector>
 
-#include "verify/model_source.h"
+#include "health/model_loader.h"
 
 namespace shardfit {
 
 /// Tokens to run from an empty KV cache. The first `prefill` tokens run in chunks, and the rest run
 /// one at a time.
-struct Passage {
+struct ProbeInput {
   /// Returns `prefill + decode_steps` pseudo-random token ids, or fewer if `context` is smaller.
-  static Passage made_up(const ModelConfig& spec, int64_t context, int64_t prefill, int64_t steps,
-                         uint64_t seed = 1);
+  static ProbeInput synthetic(const ModelConfig& model_config, int64_t context, int64_t prefill,
+                              int64_t decode_steps, uint64_t seed = 1);
 
   std::vector<TokenId> tokens;
   int64_t prefill = 0;
@@ -23,8 +23,8 @@ struct Passage {
 
 /// Runs the tokens of `input` that slot 0 does not have yet. After each forward call, `on_call`
 /// receives the call's positions, and may return false to stop.
-void feed(Runner& runner, const Passage& passage, int64_t chunk_tokens,
-          const std::function<bool(Range)>& go_on);
+void feed(Runner& runner, const ProbeInput& input, int64_t chunk_tokens,
+          const std::function<bool(Range)>& on_call);
 
 /// The output of every block in one forward call. The last entry is the LM head. It holds the
 /// logits of the call's last token, and is empty until the prefill is complete.
@@ -36,12 +36,12 @@ using TraceReader = std::function<bool(TracedCall)>;
 
 // Both functions load the model, run the input, and unload the model. They split the input into the
 // same forward calls, and stop early if `on_call` returns false.
-void replay_placed(ModelSource& source, const Plan& plan, RuntimeEnv rig, const Passage& passage,
-                   const TraceReader& go_on);
+void replay_as_planned(ModelLoader& loader, const Plan& plan, RuntimeEnv env,
+                       const ProbeInput& input, const TraceReader& on_call);
 /// Uses the plan's precision, but runs on the CPU alone with all weights streamed from disk. The
 /// run therefore has no link that could fail, and needs little memory.
-void replay_alone(ModelSource& source, const Plan& plan, const cpu::Kernels& kernels,
-                  const Passage& passage, const TraceReader& go_on);
+void replay_on_cpu(ModelLoader& loader, const Plan& plan, const cpu::Kernels& kernels,
+                   const ProbeInput& input, const TraceReader& on_call);
 
 bool is_finite(std::span<const float> values);
 

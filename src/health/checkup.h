@@ -10,6 +10,6 @@ namespace shardfit {
 
 /// Tests and times each device, and then the links between the devices that passed. Uses up to 512
 /// MiB of one device's budget at a time. Leaves `Checkup::limits` empty.
-Checkup check_up(std::span<const DeviceBudget> devices, int threads, const RuntimeEnv& rig);
+Checkup run_checkup(std::span<const DeviceBudget> devices, int threads, const RuntimeEnv& env);
 
 }  // namespace shardfit

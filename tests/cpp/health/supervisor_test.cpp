@@ -1,7 +1,7 @@
 // Tests faults that `SHARDFIT_FAULT` cannot inject: those that pass the known-answer tests, are
 // intermittent, or persist when a link is staged through the host.
 
-#include "verify/supervisor.h"
+#include "health/supervisor.h"
 
 #include <gmock/gmock.h>
 
@@ -9,8 +9,8 @@
 #include "base/faults.h"
 #include "device/blocking.h"
 #include "engine/scoring.h"
+#include "health/compare.h"
 #include "support/tiny_model.h"
-#include "verify/compare.h"
 
 namespace shardfit::test {
 namespace {
@@ -20,24 +20,22 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 
 /// Lets a test alter a model's outputs while the model is placed on several devices.
-class TamperedSource final : public ModelSource {
+class TamperedLoader final : public ModelLoader {
  public:
-  explicit TamperedSource(const ModelFiles& files) : files_(files) {}
+  explicit TamperedLoader(const ModelFiles& files) : files_(files) {}
 
   const Reporter& reporter() const override { return files_.reporter(); }
-  bool is_shared() const override { return false; }
+  bool is_multi_process() const override { return false; }
   Plan plan(const PlacementOptions& options, const Workload& workload) override {
     return files_.plan(options, workload);
   }
-  std::shared_ptr<const Graph> description(const Plan& plan) override {
-    return files_.description(plan);
-  }
+  std::shared_ptr<const Graph> graph(const Plan& plan) override { return files_.graph(plan); }
   std::vector<File> open_shards() override { return files_.open_shards(); }
-  RuntimeEnv rig(const Plan& plan) const { return files_.rig_for(plan, true); }
+  RuntimeEnv env(const Plan& plan) const { return files_.rig_for(plan, true); }
 
-  std::unique_ptr<Runner> load(const Plan& plan, const RuntimeEnv& rig) override {
+  std::unique_ptr<Runner> load(const Plan& plan, const RuntimeEnv& env) override {
     ++loads;
-    std::unique_ptr<Runner> runner = files_.load(plan, rig);
+    std::unique_ptr<Runner> runner = files_.load(plan, env);
     if (plan.devices.size() == 1) return runner;
     return std::make_unique<Tampered>(std::move(runner), *this);
   }
@@ -48,17 +46,17 @@ class TamperedSource final : public ModelSource {
 
  private:
   struct Tampered final : Runner {
-    Tampered(std::unique_ptr<Runner> runner, TamperedSource& owner)
-        : real(std::move(runner)), source(owner) {}
+    Tampered(std::unique_ptr<Runner> runner, TamperedLoader& owner)
+        : real(std::move(runner)), loader(owner) {}
 
     std::span<float> logits(int64_t output) override {
       const std::span<float> row = real->logits(output);
-      source.on_logits(row);
+      loader.on_logits(row);
       return row;
     }
     std::vector<BlockOutput> take_trace() override {
       std::vector<BlockOutput> trace = real->take_trace();
-      std::ranges::for_each(trace, source.on_block);
+      std::ranges::for_each(trace, loader.on_block);
       return trace;
     }
     const Graph& model() const override { return real->model(); }
@@ -75,7 +73,7 @@ class TamperedSource final : public ModelSource {
     void check_weights() const override { real->check_weights(); }
 
     std::unique_ptr<Runner> real;
-    TamperedSource& source;
+    TamperedLoader& loader;
   };
 
   FilesSource files_;
@@ -91,7 +89,7 @@ class Supervised : public testing::Test {
             .threads = 2,
             .tp = tp};
   }
-  Supervisor supervise() { return {source, plan, source.rig(plan), false}; }
+  Supervisor supervise() { return {loader, plan, loader.env(plan), false}; }
 
   static std::vector<TokenId> best_tokens(Supervisor& supervisor) {
     const std::vector<TokenId> tokens = {3, 1, 4, 1, 5};
@@ -100,17 +98,17 @@ class Supervised : public testing::Test {
     for (TokenId& token : best) token = stream.next().best;
     return best;
   }
-  std::vector<TokenId> right_tokens() {
-    Supervisor alone(source, files.plan({.context = 40, .activations = Activations::float32}),
-                     source.rig(plan), true);
+  std::vector<TokenId> expected_tokens() {
+    Supervisor alone(loader, files.plan({.context = 40, .activations = Activations::float32}),
+                     loader.env(plan), true);
     return best_tokens(alone);
   }
 
   /// Corrupts the last block's output and the logits, as a broken kernel in that block would.
-  void spoil_last_block(const std::function<void(std::span<float>)>& spoil) {
-    source.on_logits = spoil;
-    source.on_block = [spoil](BlockOutput& block) {
-      if (block.module == "model.layers.3" && !block.values.empty()) spoil(block.values);
+  void corrupt_last_block(const std::function<void(std::span<float>)>& corrupt) {
+    loader.on_logits = corrupt;
+    loader.on_block = [corrupt](BlockOutput& block) {
+      if (block.module == "model.layers.3" && !block.values.empty()) corrupt(block.values);
     };
   }
 
@@ -118,41 +116,41 @@ class Supervised : public testing::Test {
   std::vector<std::string> warnings;
   ModelFiles files{
       tiny.path(), "", {[this](std::string_view text) { warnings.emplace_back(text); }}};
-  TamperedSource source{files};
+  TamperedLoader loader{files};
   Plan plan = files.plan(options());
 };
 
 TEST_F(Supervised, AHealthyModelIsLoadedOnce) {
   Supervisor supervisor = supervise();
   best_tokens(supervisor);
-  EXPECT_EQ(source.loads, 1);
+  EXPECT_EQ(loader.loads, 1);
   EXPECT_THAT(warnings, IsEmpty());
 }
 
 TEST_F(Supervised, TheProbeFindsFiniteNonsenseThatPassesTheKnownAnswers) {
-  spoil_last_block([turn = 0](std::span<float> values) mutable {
+  corrupt_last_block([turn = 0](std::span<float> values) mutable {
     for (float& value : values) value = static_cast<float>(++turn % 7) - 3;
   });
   Supervisor supervisor = supervise();
   EXPECT_THAT(supervisor.recoveries(), ElementsAre(Recovery{miscompute("cpu:1")}));
   EXPECT_THAT(warnings, ElementsAre(HasSubstr("at model.layers.3, on cpu:1")));
-  EXPECT_EQ(best_tokens(supervisor), right_tokens());
+  EXPECT_EQ(best_tokens(supervisor), expected_tokens());
 }
 
 TEST_F(Supervised, ADeviceIsBlamedForValuesThatAreFiniteOnTheCpuAlone) {
   Supervisor supervisor = supervise();
-  spoil_last_block([](std::span<float> values) { values.back() = HUGE_VALF; });
-  EXPECT_EQ(best_tokens(supervisor), right_tokens());
+  corrupt_last_block([](std::span<float> values) { values.back() = HUGE_VALF; });
+  EXPECT_EQ(best_tokens(supervisor), expected_tokens());
   EXPECT_THAT(supervisor.recoveries(), ElementsAre(Recovery{miscompute("cpu:1")}));
   EXPECT_THAT(warnings, ElementsAre(HasSubstr("not finite in model.layers.3")));
 }
 
 TEST_F(Supervised, AFaultThatDoesNotComeAgainCostsNoDevice) {
   Supervisor supervisor = supervise();
-  source.on_logits = [row = 0](std::span<float> logits) mutable {
+  loader.on_logits = [row = 0](std::span<float> logits) mutable {
     if (++row == 4) logits[0] = NAN;
   };
-  EXPECT_EQ(best_tokens(supervisor), right_tokens());
+  EXPECT_EQ(best_tokens(supervisor), expected_tokens());
   EXPECT_THAT(supervisor.recoveries(),
               ElementsAre(Recovery{miscompute("cpu:1"), Recovery::Action::reload}));
   EXPECT_EQ(supervisor.plan().devices.size(), 2);
@@ -160,22 +158,23 @@ TEST_F(Supervised, AFaultThatDoesNotComeAgainCostsNoDevice) {
 
 TEST_F(Supervised, AFaultThatComesAgainRulesOutTheDevice) {
   Supervisor supervisor = supervise();
-  source.on_logits = [row = 0](std::span<float> logits) mutable {
+  loader.on_logits = [row = 0](std::span<float> logits) mutable {
     if (++row % 3 == 0) logits[0] = NAN;
   };
-  EXPECT_EQ(best_tokens(supervisor), right_tokens());
+  EXPECT_EQ(best_tokens(supervisor), expected_tokens());
   EXPECT_THAT(supervisor.recoveries(), ElementsAre(testing::_, Recovery{miscompute("cpu:1")}));
 }
 
 TEST_F(Supervised, ADivergenceOfEveryDecodeStepIsNoNearTie) {
-  source.on_block = [](BlockOutput& block) {
+  loader.on_block = [](BlockOutput& block) {
     if (block.module == "model.layers.2" && block.values.size() == 16) block.values[0] += 100;
   };
-  EXPECT_THAT(compare(source, plan, source.rig(plan)).faults, ElementsAre(miscompute("cpu:1")));
+  EXPECT_THAT(compare_with_cpu(loader, plan, loader.env(plan)).faults,
+              ElementsAre(miscompute("cpu:1")));
 }
 
 TEST_F(Supervised, ALinkThatIsBadThroughTheHostTooCostsItsLaterEnd) {
-  source.on_logits = [](auto /*logits*/) {
+  loader.on_logits = [](auto /*logits*/) {
     throw_fault_error("bad", {bad_link("cpu:1", "cpu:0")});
   };
   Supervisor supervisor = supervise();
@@ -196,28 +195,28 @@ TEST_F(Supervised, WorkIsRetriedOnceAndTheNextCallStartsAfresh) {
       [&] { supervisor.attempt(failing(miscompute("cpu:1"))); },
       testing::Throws<FaultError>(testing::Property(
           &FaultError::faults, ElementsAre(bad_link("cpu:0", "cpu:1"), miscompute("cpu:1")))));
-  EXPECT_EQ(best_tokens(supervisor), right_tokens());
+  EXPECT_EQ(best_tokens(supervisor), expected_tokens());
   EXPECT_FALSE(supervisor.attempt(failing(miscompute("cpu:1"))));
 }
 
 TEST_F(Supervised, OneTokenThatTakesOtherExpertsIsNoDivergenceButTwoAre) {
   for (const int tokens : {1, 2}) {
-    source.on_block = [&](BlockOutput& block) {
+    loader.on_block = [&](BlockOutput& block) {
       if (block.module != "model.layers.2" || block.values.size() < size_t{20} * 16) return;
       for (int token = 0; token < tokens; ++token) block.values[size_t{16} * (10 + token)] += 100;
     };
-    const Verification found = compare(source, plan, source.rig(plan));
+    const Verification found = compare_with_cpu(loader, plan, loader.env(plan));
     EXPECT_EQ(found.ok(), tokens == 1);
     EXPECT_EQ(found.tokens, tokens == 1 ? 10 : 30);
   }
 }
 
 /// Corrupts one all-reduce on rank 1 after `is_armed` is set.
-struct Gremlin final : FaultInjector {
-  struct Spoiling final : Communicator {
+struct OneShotInjector final : FaultInjector {
+  struct CorruptingCommunicator final : Communicator {
     void all_reduce(const Region& in, const Region& out) override {
       real->all_reduce(in, out);
-      if (rank != 1 || !owner->strikes.exchange(false)) return;
+      if (rank != 1 || !owner->is_armed.exchange(false)) return;
       const float wrong = 3;
       upload_sync(*device, std::span(&wrong, 1), out);
     }
@@ -225,31 +224,31 @@ struct Gremlin final : FaultInjector {
     void receive(int from, const Region& region) override { real->receive(from, region); }
 
     std::unique_ptr<Communicator> real;
-    Gremlin* owner = nullptr;
+    OneShotInjector* owner = nullptr;
     Device* device = nullptr;
     int rank = 0;
   };
 
-  std::unique_ptr<Communicator> wrap_communicator(std::unique_ptr<Communicator> link,
-                                                  const RankContext& post) override {
-    auto spoiling = std::make_unique<Spoiling>();
-    spoiling->real = std::move(link);
-    spoiling->owner = this;
-    spoiling->device = &post.device;
-    spoiling->rank = post.rank();
-    return spoiling;
+  std::unique_ptr<Communicator> wrap_communicator(std::unique_ptr<Communicator> communicator,
+                                                  const RankContext& context) override {
+    auto corrupting = std::make_unique<CorruptingCommunicator>();
+    corrupting->real = std::move(communicator);
+    corrupting->owner = this;
+    corrupting->device = &context.device;
+    corrupting->rank = context.rank();
+    return corrupting;
   }
 
-  std::atomic<bool> strikes = false;
+  std::atomic<bool> is_armed = false;
 };
 
 TEST_F(Supervised, OneCorruptedAllReduceIsFoundThoughPatternsPass) {
-  const auto gremlin = std::make_shared<Gremlin>();
-  RuntimeEnv rig = source.rig(plan);
-  rig.fault_injector = gremlin;
-  Supervisor supervisor(source, files.plan(options(2)), rig, false);
-  gremlin->strikes = true;
-  EXPECT_EQ(best_tokens(supervisor), right_tokens());
+  const auto injector = std::make_shared<OneShotInjector>();
+  RuntimeEnv env = loader.env(plan);
+  env.fault_injector = injector;
+  Supervisor supervisor(loader, files.plan(options(2)), env, false);
+  injector->is_armed = true;
+  EXPECT_EQ(best_tokens(supervisor), expected_tokens());
   ASSERT_EQ(supervisor.recoveries().size(), 1);
   EXPECT_EQ(supervisor.recoveries()[0].action, Recovery::Action::stage_through_host);
 }

@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "health/model_loader.h"
 #include "shardfit/error.h"
-#include "verify/model_source.h"
 
 namespace shardfit {
 
@@ -35,13 +35,13 @@ class ModelNotFiniteError : public CheckError {
 class Supervisor {
  public:
   /// Loads the model. The loader must outlive this object.
-  Supervisor(ModelSource& source, Plan plan, RuntimeEnv rig, bool strict);
+  Supervisor(ModelLoader& loader, Plan plan, RuntimeEnv env, bool strict);
 
   /// A recovery replaces the runner, and the new runner's batch and chunk sizes may be smaller.
   Runner& runner();
   const Plan& plan() const { return plan_; }
   const std::vector<Recovery>& recoveries() const { return recoveries_; }
-  const cpu::Kernels& kernels() const { return *rig_.kernels; }
+  const cpu::Kernels& kernels() const { return *env_.kernels; }
 
   /// Runs `work`, which must show nothing to the user. Returns false if the work hit a fault and
   /// the model was recovered. Every KV slot is then empty, and the caller must repeat the work. A
@@ -60,7 +60,7 @@ class Supervisor {
     return false;
   }
   /// Reports that the logits of `tokens` more tokens have been used.
-  void release(int64_t tokens);
+  void commit_tokens(int64_t tokens);
 
   /// Call this when logits are not finite. Returns true if an earlier diagnosis blamed the model
   /// itself, so that another diagnosis would only delay other requests.
@@ -74,13 +74,13 @@ class Supervisor {
   [[noreturn]] void blame_model(std::string message);
   /// `is_repeatable` is false for a fault that has been seen only once.
   void recover(const FaultError& error, bool is_repeatable = true);
-  void avoid(const FaultError& error);
+  void work_around(const FaultError& error);
   void check_may_recover(const FaultError& error) const;
   [[noreturn]] void give_up(const FaultError& error, std::string_view reason) const;
 
-  ModelSource& source_;
+  ModelLoader& loader_;
   Plan plan_;
-  RuntimeEnv rig_;
+  RuntimeEnv env_;
   bool strict_;
   std::vector<Recovery> recoveries_;
   bool is_retrying_ = false;

@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "verify/model_source.h"
+#include "health/model_loader.h"
 
 namespace shardfit {
 
@@ -13,7 +13,7 @@ std::set<DeviceName> ruled_out_by(const Fault& fault, const Plan& plan);
 
 /// Returns a plan for the remaining devices, with the same budgets, context and precision. Tensor
 /// parallelism is kept if it fits. Throws a CheckError that says why if there is no such plan.
-Plan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan, ModelSource& source);
+Plan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan, ModelLoader& loader);
 
 /// Returns the names of the devices that store or run any part of the model.
 std::vector<std::string> devices_in_use(const Plan& plan);

@@ -1,4 +1,4 @@
-#include "verify/fallback.h"
+#include "health/fallback.h"
 
 #include <algorithm>
 
@@ -29,7 +29,7 @@ std::set<DeviceName> ruled_out_by(const Fault& fault, const Plan& plan) {
   return names;
 }
 
-Plan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan, ModelSource& source) {
+Plan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan, ModelLoader& loader) {
   // Using the host alongside a GPU counts as offload, unless the host was a rank.
   const bool spares_host = !plan.offload && plan.ranks.empty() &&
                            std::ranges::any_of(plan.devices, [](const DevicePlan& device) {
@@ -61,13 +61,13 @@ Plan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan, Model
     ranks.tp = static_cast<int>(options.max_memory.size());
     if (plan.tp_source == "detected") ranks.tp_plan = "detect";
     try {
-      next = source.plan(ranks, workload);
+      next = loader.plan(ranks, workload);
     } catch (const InputError&) {
       // The config's tensor-parallel rules are invalid, and the first plan used a file's instead.
       next.fits = false;
     }
   }
-  if (!next.fits) next = source.plan(options, workload);
+  if (!next.fits) next = loader.plan(options, workload);
   if (!next.fits) {
     fail<CheckError>("on the other devices the model does not fit{}: memory is {} short",
                      plan.offload ? "" : " with --no-offload", format_size(next.shortfall_bytes));

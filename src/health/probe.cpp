@@ -1,15 +1,15 @@
-#include "verify/probe.h"
+#include "health/probe.h"
 
 #include <cmath>
 
 namespace shardfit {
 
-double relative_error(std::span<const float> found, std::span<const float> right) {
+double relative_error(std::span<const float> actual, std::span<const float> expected) {
   double difference = 0;
   double length = 0;
-  for (size_t i = 0; i < right.size(); ++i) {
-    difference += std::pow(double{found[i]} - right[i], 2);
-    length += std::pow(double{right[i]}, 2);
+  for (size_t i = 0; i < expected.size(); ++i) {
+    difference += std::pow(double{actual[i]} - expected[i], 2);
+    length += std::pow(double{expected[i]}, 2);
   }
   if (!std::isfinite(difference)) return HUGE_VAL;
   return difference == 0 ? 0 : std::sqrt(difference / length);
@@ -17,14 +17,15 @@ double relative_error(std::span<const float> found, std::span<const float> right
 
 bool passes_probe(Runner& runner) {
   constexpr int64_t kPrefill = 2;
-  constexpr int64_t kSteps = 3;
-  constexpr double kNonsense = 0.7;  // Unrelated logits have a relative error of about 1.4.
-  const RuntimeConfig& sizing = runner.runtime_config();
-  Passage stepwise = Passage::made_up(runner.model().config, sizing.context, kPrefill, kSteps);
+  constexpr int64_t kDecodeSteps = 3;
+  constexpr double kMaxRelativeError = 0.7;  // Unrelated logits have a relative error of about 1.4.
+  const RuntimeConfig& config = runner.runtime_config();
+  ProbeInput stepwise =
+      ProbeInput::synthetic(runner.model().config, config.context, kPrefill, kDecodeSteps);
   stepwise.first_wanted = std::ssize(stepwise.tokens) - 1;
-  const auto last_logits = [&](const Passage& passage, int64_t kept) {
+  const auto last_logits = [&](const ProbeInput& input, int64_t kept) {
     runner.kv_slots().truncate(0, kept);
-    feed(runner, passage, sizing.chunk_tokens, [](Range /*positions*/) { return true; });
+    feed(runner, input, config.chunk_tokens, [](Range /*positions*/) { return true; });
     return runner.logits(0);
   };
   const std::span<const float> prefilled =
@@ -33,10 +34,11 @@ bool passes_probe(Runner& runner) {
   const double error = relative_error(
       last_logits(stepwise, std::min(stepwise.prefill, stepwise.first_wanted)), expected);
   runner.kv_slots().truncate(0, 0);
-  return error < kNonsense;
+  return error < kMaxRelativeError;
 }
 
-std::optional<BlockOutput> first_not_finite(const std::function<void(const TraceReader&)>& replay) {
+std::optional<BlockOutput> first_non_finite_block(
+    const std::function<void(const TraceReader&)>& replay) {
   std::optional<BlockOutput> first;
   replay([&](TracedCall call) {
     for (BlockOutput& block : call.blocks) {
@@ -49,7 +51,7 @@ std::optional<BlockOutput> first_not_finite(const std::function<void(const Trace
   return first;
 }
 
-std::string blame_for_overflow(const std::string& module) {
+std::string overflow_message(const std::string& module) {
   return "the model itself leaves values that are not finite in " + module +
          ": a run on the CPU alone does so too, so no device is to blame";
 }

@@ -19,11 +19,13 @@ const TinyShape kSmall{.hidden = 16, .ffn = 32, .layers = 3, .vocabulary = 60};
 const GenerationOptions kSampled{
     .max_new_tokens = 8, .temperature = 1, .repetition_penalty = 1.2, .seed = 3};
 
-class Drills : public testing::Test {
+class FaultInjection : public testing::Test {
  protected:
-  void TearDown() override { order(""); }
+  void TearDown() override { set_fault_script(""); }
 
-  static void order(const std::string& script) { ::setenv("SHARDFIT_FAULT", script.c_str(), 1); }
+  static void set_fault_script(const std::string& script) {
+    ::setenv("SHARDFIT_FAULT", script.c_str(), 1);
+  }
 
   static PlacementOptions on(const std::string& kind, int tp = 1) {
     return {.devices = {kind + ":0", kind + ":1"},
@@ -51,22 +53,22 @@ class Drills : public testing::Test {
   ModelFiles files{tiny.path()};
 };
 
-TEST_F(Drills, ChangeNoSampledTokenOnAsynchronousDevicesOrRanks) {
+TEST_F(FaultInjection, ChangeNoSampledTokenOnAsynchronousDevicesOrRanks) {
   const auto expected = answers_of(Model(files, on("cpu")));
   for (const int tp : {1, 2}) {
-    for (const std::string act : {"stale,from=reference:0,to=reference:1",
-                                  "miscompute,device=reference:0", "lost,device=reference:1"}) {
+    for (const std::string fault : {"stale,from=reference:0,to=reference:1",
+                                    "miscompute,device=reference:0", "lost,device=reference:1"}) {
       for (const char* after : {"0", "7"}) {
-        order("kind=" + act + ",after_tokens=" + after);
+        set_fault_script("kind=" + fault + ",after_tokens=" + after);
         Model model(files, on("reference", tp));
-        EXPECT_EQ(answers_of(model), expected) << act << " " << after << " " << tp;
+        EXPECT_EQ(answers_of(model), expected) << fault << " " << after << " " << tp;
         EXPECT_EQ(model.recoveries().size(), 1);
       }
     }
   }
 }
 
-TEST_F(Drills, ACacheThatDependsOnTheLengthIsRebuiltAsItWas) {
+TEST_F(FaultInjection, ACacheThatDependsOnTheLengthIsRebuiltAsItWas) {
   TinyShape shape = kSmall;
   shape.more_config = {{"max_position_embeddings", 4},
                        {"rope_scaling", Json::Object{{"rope_type", "dynamic"}, {"factor", 8.0}}}};
@@ -82,27 +84,27 @@ TEST_F(Drills, ACacheThatDependsOnTheLengthIsRebuiltAsItWas) {
   const std::vector<float> scored = logits();
   const auto expected = answers_of(Model(ModelFiles(dynamic.path()), on("cpu")));
   for (const std::string after : {"3", "9", "16"}) {
-    order("kind=lost,device=cpu:0,after_tokens=" + after);
+    set_fault_script("kind=lost,device=cpu:0,after_tokens=" + after);
     EXPECT_THAT(logits(), testing::Pointwise(testing::FloatNear(1e-5F), scored)) << after;
     EXPECT_EQ(answers_of(Model(ModelFiles(dynamic.path()), on("cpu"))), expected) << after;
   }
 }
 
-TEST_F(Drills, RowsWaitTheirTurnWhereTheDeviceThatIsLeftHasRoomForFewer) {
+TEST_F(FaultInjection, RowsWaitTheirTurnWhereTheDeviceThatIsLeftHasRoomForFewer) {
   PlacementOptions options = on("cpu");
   options.context = 400;
   const auto expected = answers_of(Model(files, options));
   options.max_memory = {{"cpu:0", 120'000}, {"cpu:1", kMiB}};
   options.device_map = "auto";
-  order("kind=lost,device=cpu:1,after_tokens=6");
+  set_fault_script("kind=lost,device=cpu:1,after_tokens=6");
   Model model(files, options);
   EXPECT_EQ(answers_of(model), expected);
   EXPECT_EQ(model.plan().batch, 3);
   EXPECT_LT(model.current_plan().batch, 3);
 }
 
-TEST_F(Drills, UnloadingForgetsEveryFault) {
-  order("kind=miscompute,device=cpu:1");
+TEST_F(FaultInjection, UnloadingForgetsEveryFault) {
+  set_fault_script("kind=miscompute,device=cpu:1");
   Model model(files, on("cpu"));
   EXPECT_THAT(model.recoveries(), ElementsAre(Recovery{miscompute("cpu:1")}));
   EXPECT_EQ(model.current_plan().devices.size(), 1);
@@ -112,16 +114,16 @@ TEST_F(Drills, UnloadingForgetsEveryFault) {
   Model other(files, on("cpu"));
   other.unload();
   EXPECT_THAT(other.recoveries(), IsEmpty());
-  order("");
+  set_fault_script("");
   other.dispatch(other.plan());
   EXPECT_THAT(other.generate(Input::token_ids({1}), kSampled).recoveries, IsEmpty());
   EXPECT_EQ(other.current_plan().devices.size(), 2);
 }
 
-TEST_F(Drills, AFaultThatACallbackThrowsIsNotTakenForTheModelsOwn) {
+TEST_F(FaultInjection, AFaultThatACallbackThrowsIsNotTakenForTheModelsOwn) {
   Model model(files, on("cpu"));
-  const auto take = [](auto /*row*/) { throw FaultError("theirs", {miscompute("cpu:1")}); };
-  EXPECT_THROW(model.logits(std::vector{1, 2}, take), FaultError);
+  const auto on_row = [](auto /*row*/) { throw FaultError("theirs", {miscompute("cpu:1")}); };
+  EXPECT_THROW(model.logits(std::vector{1, 2}, on_row), FaultError);
   EXPECT_THAT(model.recoveries(), IsEmpty());
 }
 

@@ -1,0 +1,188 @@
+#include "health/compare.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "base/faults.h"
+#include "base/topology.h"
+#include "health/probe.h"
+
+namespace shardfit {
+namespace {
+
+// This many prefill tokens reach the large-batch matmul kernels of every device.
+constexpr int64_t kComparedPrefill = 26;
+constexpr int64_t kComparedDecodeSteps = 4;
+
+// A different summation order causes far smaller errors. A deep model may magnify those errors, but
+// only gradually.
+constexpr double kMinDivergence = 1e-3;
+constexpr double kMaxErrorGrowth = 20;
+
+/// Compares the placed run's forward calls, one at a time, with those of the CPU-only run.
+class Comparison {
+ public:
+  /// A call of one token cannot show whether a divergence in an MoE block is a fault or a near tie
+  /// in routing. `allows_decode_ties` treats it as a tie.
+  Comparison(std::span<const TracedCall> expected, bool allows_decode_ties)
+      : expected_(expected),
+        allows_decode_ties_(allows_decode_ties),
+        end_(expected.back().positions.end) {}
+
+  bool add(const TracedCall& call) {
+    const std::vector<BlockOutput>& blocks = expected_[calls_++].blocks;
+    for (const BlockOutput& reference : blocks) {
+      const double bound = std::max(kMinDivergence, kMaxErrorGrowth * worst_);
+      const bool is_lm_head = &reference == &blocks.back();
+      const Range positions{is_lm_head ? call.positions.end - 1 : call.positions.begin,
+                            call.positions.end};
+      if (reference.values.empty()) continue;
+      // All ranks have the same all-reduce results, so none stands out. The last rank is blamed,
+      // because recovery drops that rank first.
+      std::for_each(call.blocks.rbegin(), call.blocks.rend(), [&](const BlockOutput& actual) {
+        if (actual.module != reference.module) return;
+        add_block(positions, actual, reference, bound);
+        if (is_lm_head && positions.end <= end_) add_logits(actual, reference);
+      });
+    }
+    return call.positions.end < end_;
+  }
+
+  Verification result() && {
+    result_.tokens = end_;
+    return std::move(result_);
+  }
+
+ private:
+  int64_t rows_compared(Range positions) const { return positions.intersect({0, end_}).size(); }
+
+  void add_block(Range positions, const BlockOutput& actual, const BlockOutput& reference,
+                 double bound) {
+    const size_t width = reference.values.size() / positions.size();
+    std::vector<double> errors(rows_compared(positions));
+    for (size_t row = 0; row < errors.size(); ++row) {
+      errors[row] = relative_error(std::span(actual.values).subspan(row * width, width),
+                                   std::span(reference.values).subspan(row * width, width));
+    }
+    // Two correct runs may route a token differently when experts nearly tie. From that token on,
+    // the runs have different inputs and cannot be compared.
+    const auto diverges = [&](double error) { return error > bound; };
+    const auto first = std::ranges::find_if(errors, diverges);
+    const int64_t position = positions.begin + (first - errors.begin());
+    if (reference.has_experts && (allows_decode_ties_ || positions.size() > 1) &&
+        std::ranges::count_if(errors, diverges) == 1 && std::isfinite(*first) && position > 0 &&
+        !result_.first_divergence) {
+      end_ = position;
+      errors.erase(first, errors.end());
+    }
+    if (errors.empty()) return;
+
+    const BlockError block{actual.module, actual.device, std::ranges::max(errors)};
+    record(block);
+    if (result_.first_divergence) return;
+    if (diverges(block.error)) result_.first_divergence = block;
+    worst_ = std::max(worst_, block.error);
+  }
+
+  void add_logits(const BlockOutput& actual, const BlockOutput& reference) {
+    double largest = result_.max_logit_error.value_or(0);
+    for (size_t i = 0; i < reference.values.size(); ++i) {
+      const double error = std::abs(double{actual.values[i]} - reference.values[i]);
+      largest = std::isnan(error) ? HUGE_VAL : std::max(largest, error);
+    }
+    result_.max_logit_error = largest;
+  }
+
+  // Keeps one entry for each module, with the largest error among its devices.
+  void record(const BlockError& block) {
+    const auto known = std::ranges::find(result_.blocks, block.module, &BlockError::module);
+    if (known == result_.blocks.end()) return result_.blocks.push_back(block);
+    if (block.error > known->error) *known = block;
+  }
+
+  std::span<const TracedCall> expected_;
+  bool allows_decode_ties_;
+  int64_t end_;  // End of the positions that can be compared.
+  size_t calls_ = 0;
+  double worst_ = 0;
+  Verification result_;
+};
+
+Verification compare_input(ModelLoader& loader, Plan plan, const RuntimeEnv& env,
+                           const ProbeInput& input, bool allows_decode_ties) {
+  plan.context = std::ssize(input.tokens);
+  plan.batch = 1;
+
+  std::vector<TracedCall> expected;
+  const auto overflow = first_non_finite_block([&](const TraceReader& check_finite) {
+    replay_on_cpu(loader, plan, *env.kernels, input, [&](TracedCall call) {
+      return check_finite(expected.emplace_back(std::move(call)));
+    });
+  });
+  if (overflow) return {.symptoms = {overflow_message(overflow->module)}};
+
+  const auto compared = [&](const RuntimeEnv& run_env) {
+    Comparison comparison(expected, allows_decode_ties);
+    replay_as_planned(loader, plan, run_env, input,
+                      [&](const TracedCall& call) { return comparison.add(call); });
+    return std::move(comparison).result();
+  };
+  Verification result;
+  try {
+    result = compared(env);
+  } catch (const FaultError& error) {
+    // A run without checks shows what the fault does to the model, if the model runs at all.
+    try {
+      result =
+          compared({env.kernels, {.staged_links = env.checks.staged_links}, env.fault_injector});
+    } catch (const FaultError&) {
+      result = {};
+    }
+    result.faults = error.faults();
+    result.symptoms = {error.what()};
+  }
+  if (std::optional<BlockError>& block = result.first_divergence) {
+    if (result.faults.empty()) result.faults = {miscompute(block->device)};
+    const Fault& cause = result.faults.front();
+    if (plan.tp > 1) block->device = cause.kind == Fault::Kind::bad_link ? cause.to : cause.device;
+    result.symptoms.push_back(
+        fmt::format("the run first diverges from one on the CPU alone at {}, on {}", block->module,
+                    block->device));
+  }
+  return result;
+}
+
+}  // namespace
+
+Verification compare_with_cpu(ModelLoader& loader, Plan plan, const RuntimeEnv& env) {
+  plan.activations = Activations::float32;
+  plan.kv_cache = KvCache::f32;
+  const std::shared_ptr<const Graph> model = loader.graph(plan);
+  const auto make_input = [&](uint64_t seed) {
+    return ProbeInput::synthetic(model->config, plan.context, kComparedPrefill,
+                                 kComparedDecodeSteps, seed);
+  };
+  Verification result = compare_input(loader, plan, env, make_input(1), true);
+  // A near tie depends on the tokens and a fault does not, so a second input tells them apart.
+  if (!result.ok() || result.tokens == std::ssize(make_input(1).tokens)) return result;
+  return compare_input(loader, plan, env, make_input(2), plan.chunk_tokens == 1);
+}
+
+uint64_t comparison_bytes(const Graph& model, int ranks) {
+  const ModelConfig& model_config = model.config;
+  const RuntimeConfig cpu_config{.context = kComparedPrefill + kComparedDecodeSteps,
+                                 .threads = usable_cores(),
+                                 .chunk_tokens = kComparedPrefill,
+                                 .piece_bytes = kMiB};
+  const Placement streamed{
+      cpu_config,
+      {{{DeviceKind::cpu}}},
+      Assignment(model.units.size(), UnitPlacement{.device = 0, .streamed = true})};
+  const uint64_t trace = cpu_config.context * model_config.hidden * model.units.size() +
+                         (kComparedDecodeSteps + 2) * model_config.vocabulary;
+  return (ranks + 1) * trace * sizeof(float) +
+         streamed.arena_layouts(MemoryProfile(model, cpu_config)).front().total();
+}
+
+}  // namespace shardfit
