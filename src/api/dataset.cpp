@@ -35,7 +35,8 @@ Dataset::State::State(const fs::path& path, std::shared_ptr<ModelFiles::State> m
     std::optional<text::Sample> sample = read();
     ended = !sample;
     if (ended || sample->ids.empty()) continue;
-    check_scored(sample->ids, spec.vocabulary, options.context.value_or(length), sample->where);
+    check_scoring_input(sample->ids, spec.vocabulary, options.context.value_or(length),
+                        sample->where);
     longest = std::max(longest, std::ssize(sample->ids));
     ahead_.push_back(std::move(*sample));
   }

@@ -130,7 +130,7 @@ void Model::logits(std::span<const int32_t> tokens,
                    const std::function<void(std::span<const float>)>& take,
                    std::optional<int64_t> prefill) {
   const int64_t count = std::ssize(tokens);
-  check_scored(tokens, state_->files->spec().vocabulary, plan().context, "--tokens");
+  check_scoring_input(tokens, state_->files->spec().vocabulary, plan().context, "--tokens");
   LogitStream stream(state_->engine(), tokens,
                      check_in_range("--prefill", prefill.value_or(count), 0, count));
   for (int64_t i = 0; i < count; ++i) {

@@ -101,7 +101,7 @@ Workload ModelFiles::prepare_generation(std::span<Input> inputs, const Generatio
 Workload ModelFiles::prepare_scoring(std::span<const int32_t> tokens,
                                      std::optional<int64_t> context) const {
   const ModelConfig& spec = state_->spec();
-  check_scored(tokens, spec.vocabulary, usable_context(spec, context), "--tokens");
+  check_scoring_input(tokens, spec.vocabulary, usable_context(spec, context), "--tokens");
   return {.context = tokens.size(), .least_context = std::ssize(tokens), .scoring = true};
 }
 

@@ -88,8 +88,8 @@ Samples generate_samples(const Subject& subject, int64_t count, int64_t length, 
         tokens[id] = {some[id][at], id, at, at + 1, true};
       executor.forward(tokens);
       for (SlotId id = 0; id < std::ssize(some); ++id) {
-        some[id].push_back(sampler.pick(finite_logits(executor, id, crew), {.temperature = 1}, {},
-                                        draw_uniform(random[id])));
+        some[id].push_back(sampler.sample(finite_logits(executor, id, crew), {.temperature = 1}, {},
+                                          draw_uniform(random[id])));
       }
       progress.done += some.size();
       reporter.progress(progress);

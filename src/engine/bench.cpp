@@ -30,31 +30,31 @@ double median(const std::vector<double>& sorted) {
   return (sorted[(sorted.size() - 1) / 2] + sorted[sorted.size() / 2]) / 2;
 }
 
-class Driver {
+class BenchDriver {
  public:
-  Driver(const Engine& engine, uint64_t seed)
+  BenchDriver(const Engine& engine, uint64_t seed)
       : engine_(engine),
         sampler_(engine.kernels(), engine.runner().model().config.vocabulary),
         random_(seed) {}
 
   /// Truncates or extends every slot to `length` tokens.
   void start_at(int64_t length) {
-    for (SlotId id = 0; id < sequences().count(); ++id) sequences().truncate(id, length);
+    for (SlotId id = 0; id < kv_slots().count(); ++id) kv_slots().truncate(id, length);
     feed_to(length);
   }
 
   /// Appends `tokens` tokens to every slot `rounds` times, and samples greedily after each round.
   void feed(int64_t rounds, int64_t tokens) {
-    for (int64_t round = 0; round < rounds; ++round) feed_to(sequences().length(0) + tokens);
+    for (int64_t round = 0; round < rounds; ++round) feed_to(kv_slots().length(0) + tokens);
   }
 
  private:
-  KvSlots& sequences() const { return engine_.runner().kv_slots(); }
+  KvSlots& kv_slots() const { return engine_.runner().kv_slots(); }
 
   void feed_to(int64_t end) {
     const auto vocabulary = static_cast<uint64_t>(engine_.runner().model().config.vocabulary);
-    for (SlotId id = 0; id < sequences().count(); ++id) {
-      for (int64_t at = sequences().length(id); at < end; ++at) {
+    for (SlotId id = 0; id < kv_slots().count(); ++id) {
+      for (int64_t at = kv_slots().length(id); at < end; ++at) {
         batch_.push_back(
             {static_cast<TokenId>(random_() % vocabulary), id, at, end, at + 1 == end});
         if (std::ssize(batch_) == engine_.runner().runtime_config().chunk_tokens) flush();
@@ -68,7 +68,7 @@ class Driver {
     int64_t outputs = 0;
     for (const BatchToken& token : batch_) {
       if (!token.wants_logits) continue;
-      sampler_.pick(engine_, outputs++, {}, sequences().tokens(token.slot), 0);
+      sampler_.sample(engine_, outputs++, {}, kv_slots().tokens(token.slot), 0);
     }
     engine_.supervisor.commit_tokens(outputs);
     batch_.clear();
@@ -81,20 +81,20 @@ class Driver {
 };
 
 BenchResult measure(const Engine& engine, const BenchOptions& options) {
-  const RuntimeConfig& sizing = engine.runner().runtime_config();
-  if (options.context() > sizing.context) {
+  const RuntimeConfig& config = engine.runner().runtime_config();
+  if (options.context() > config.context) {
     fail("the benchmark needs a context of {}, but --context is {}", options.context(),
-         sizing.context);
+         config.context);
   }
-  Driver driver(engine, options.seed);
+  BenchDriver driver(engine, options.seed);
   double disk_bytes_per_token = 0;  // Of the last repetition.
   const auto rate = [&](int64_t start, int64_t rounds, int64_t tokens) {
-    const auto total = static_cast<double>(rounds * tokens * sizing.batch);
+    const auto total = static_cast<double>(rounds * tokens * config.batch);
     disk_bytes_per_token = 0;
     if (total == 0) return 0.0;
     const auto prepare = [&] { driver.start_at(start); };
     prepare();
-    driver.feed(rounds, std::min(tokens, sizing.chunk_tokens));  // To warm up.
+    driver.feed(rounds, std::min(tokens, config.chunk_tokens));  // To warm up.
     return total / median(sorted_seconds(options.repetitions, prepare, [&] {
              const uint64_t before = engine.runner().disk_bytes();
              driver.feed(rounds, tokens);
@@ -114,9 +114,9 @@ BenchResult measure(const Engine& engine, const BenchOptions& options) {
                              .front();
   result.read_bytes_per_second = static_cast<double>(scanned) / seconds;
   const double steps_per_second =
-      result.decode_tokens_per_second / static_cast<double>(sizing.batch);
+      result.decode_tokens_per_second / static_cast<double>(config.batch);
   const double step_bytes =
-      CostModel(engine.runner().model(), Hardware()).decode_step_bytes(sizing.batch);
+      CostModel(engine.runner().model(), Hardware()).decode_step_bytes(config.batch);
   result.bandwidth_share = steps_per_second * step_bytes / result.read_bytes_per_second;
   return result;
 }

@@ -6,9 +6,9 @@ namespace shardfit {
 
 Engine::Logits Engine::logits(int64_t output, std::span<const TokenId> history) const {
   const std::span<float> values = runner().logits(output);
-  const cpu::ArgMax peak = kernels().argmax(values);
-  if (!peak.all_finite) throw NotFiniteError(history);
-  return {values, static_cast<TokenId>(peak.index)};
+  const cpu::ArgMax arg_max = kernels().argmax(values);
+  if (!arg_max.all_finite) throw NotFiniteError(history);
+  return {values, static_cast<TokenId>(arg_max.index)};
 }
 
 void check_tokens(std::span<const TokenId> tokens, int64_t vocabulary, std::string_view where) {

@@ -85,12 +85,12 @@ GenerationSettings read_generation_defaults(const JsonField& generation_config,
     reporter.warn(fmt::format("generation_config.json sets {}, which is not applied", key));
   const bool samples = given["do_sample"].boolean_or(false);
   // A model that samples was tuned with transformers' default top_k of 50.
-  const int64_t usual_top_k = samples ? 50 : 0;
+  const int64_t default_top_k = samples ? 50 : 0;
   GenerationSettings defaults{
       .sampling = {.repetition_penalty = given["repetition_penalty"].number_or(1),
                    .temperature = samples ? given["temperature"].number_or(1) : 0,
-                   .top_k =
-                       std::max<int64_t>(given["top_k"].integer_or(usual_top_k, -1, INT64_MAX), 0),
+                   .top_k = std::max<int64_t>(
+                       given["top_k"].integer_or(default_top_k, -1, INT64_MAX), 0),
                    .top_p = given["top_p"].number_or(1),
                    .min_p = given["min_p"].number_or(0)},
       .eos = read_declared_eos(given, config),
@@ -107,7 +107,7 @@ GenerationSettings read_generation_defaults(const JsonField& generation_config,
 }
 
 GenerationSettings resolve(const GenerationOptions& options, GenerationSettings defaults,
-                           int64_t usual_tokens) {
+                           int64_t default_max_tokens) {
   GenerationSettings settings = std::move(defaults);
   Sampling& s = settings.sampling;
   s = {options.repetition_penalty.value_or(s.repetition_penalty),
@@ -120,7 +120,7 @@ GenerationSettings resolve(const GenerationOptions& options, GenerationSettings 
   require(s.min_p >= 0 && s.min_p <= 1, "--min-p", s.min_p, "from 0 to 1");
 
   settings.max_new_tokens = options.max_new_tokens.value_or(
-      settings.max_new_tokens > 0 ? settings.max_new_tokens : usual_tokens);
+      settings.max_new_tokens > 0 ? settings.max_new_tokens : default_max_tokens);
   if (settings.max_new_tokens < 0) {
     fail("--max-new-tokens is {}, but must be 0 or more", settings.max_new_tokens);
   }

@@ -41,6 +41,6 @@ GenerationSettings read_generation_defaults(const JsonField& generation_config,
 /// Applies the options over a model's defaults, and validates the result. `default_max_tokens`
 /// limits the output's length if neither sets a limit.
 GenerationSettings resolve(const GenerationOptions& options, GenerationSettings defaults,
-                           int64_t usual_tokens = 256);
+                           int64_t default_max_tokens = 256);
 
 }  // namespace shardfit

@@ -29,11 +29,11 @@ int64_t RunningRequest::first_wanted() const {
 }
 
 void RunningRequest::start(SlotId claimed, int64_t cached) {
-  sequence = claimed;
+  slot = claimed;
   if (request_.on_start) std::exchange(request_.on_start, nullptr)(cached);
 }
 
-void RunningRequest::adjust(std::span<float> logits) const {
+void RunningRequest::adjust_logits(std::span<float> logits) const {
   const GenerationSettings& settings = request_.settings;
   for (const auto& [token, bias] : settings.logit_bias) logits[token] += bias;
   for (const TokenId token : settings.suppressed) {
@@ -47,8 +47,8 @@ void RunningRequest::adjust(std::span<float> logits) const {
   }
 }
 
-void RunningRequest::read(const Engine& engine, int64_t output, int64_t position,
-                          Sampler& sampler) {
+void RunningRequest::read_logits(const Engine& engine, int64_t output, int64_t position,
+                                 Sampler& sampler) {
   const GenerationSettings& settings = request_.settings;
   const auto logits = [&] { return engine.logits(output, tokens().first(position + 1)); };
   if (position + 1 < std::ssize(tokens_)) {
@@ -59,43 +59,43 @@ void RunningRequest::read(const Engine& engine, int64_t output, int64_t position
   if (position + 1 == end_) return;
   if (settings.adjusts_logits()) {
     const std::span<float> values = logits().values;
-    adjust(values);
-    picked_.token = sampler.pick(values, settings.sampling, tokens_, uniform_);
+    adjust_logits(values);
+    sampled_.token = sampler.sample(values, settings.sampling, tokens_, uniform_);
   } else if (request_.top_logprobs) {  // Sampling on the device would overwrite the logits.
-    picked_.token = sampler.pick(logits().values, settings.sampling, tokens_, uniform_);
+    sampled_.token = sampler.sample(logits().values, settings.sampling, tokens_, uniform_);
   } else {
-    picked_.token = sampler.pick(engine, output, settings.sampling, tokens_, uniform_);
+    sampled_.token = sampler.sample(engine, output, settings.sampling, tokens_, uniform_);
   }
   if (request_.top_logprobs)
-    picked_ = sampler.score(logits(), picked_.token, *request_.top_logprobs);
+    sampled_ = sampler.score(logits(), sampled_.token, *request_.top_logprobs);
 }
 
 void RunningRequest::advance() {
   if (std::exchange(request_.scores_prompt, false))
     request_.on_scores(std::exchange(prompt_scores_, {}));
   if (std::ssize(tokens_) == end_) return finish(FinishReason::length);
-  const TokenId token = picked_.token;
+  const TokenId token = sampled_.token;
   tokens_.push_back(token);
   uniform_ = draw_uniform(random_);
   Runner& runner = supervisor_.runner();
   if (runner.model().config.recomputes_cache_at(std::ssize(tokens_))) {
-    runner.kv_slots().truncate(sequence, 0);
+    runner.kv_slots().truncate(slot, 0);
     prefill_ = std::ssize(tokens_);
   }
-  if (request_.top_logprobs) request_.on_scores({&picked_, 1});
+  if (request_.top_logprobs) request_.on_scores({&sampled_, 1});
   if (std::ranges::count(request_.settings.eos, token) > 0) return finish(FinishReason::stop);
-  if (decoder_) release(stops_.push(decoder_->push(token)));
+  if (decoder_) emit_text(stops_.push(decoder_->push(token)));
   if (stops_.stopped() || std::ssize(tokens_) == end_) finish(FinishReason::length);
 }
 
-void RunningRequest::release(const std::string& text) {
+void RunningRequest::emit_text(const std::string& text) {
   text_ += text;
   if (!text.empty() && request_.on_text) request_.on_text(text);
 }
 
 void RunningRequest::finish(FinishReason unless_stopped) {
-  if (decoder_) release(stops_.push(decoder_->finish()));
-  release(stops_.finish());
+  if (decoder_) emit_text(stops_.push(decoder_->finish()));
+  emit_text(stops_.finish());
   done_ = true;
   std::vector<TokenId> answer(tokens_.begin() + std::ssize(request_.prompt), tokens_.end());
   request_.on_done({std::move(text_), std::move(answer), std::move(request_.prompt),

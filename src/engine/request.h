@@ -43,7 +43,7 @@ struct Request {
 /// A request in progress, with its tokens and its text so far.
 class RunningRequest {
  public:
-  static constexpr SlotId kNoSequence = -1;
+  static constexpr SlotId kNoSlot = -1;
 
   RunningRequest(Request request, Supervisor& supervisor, const text::Tokenizer* tokenizer);
 
@@ -59,15 +59,15 @@ class RunningRequest {
   void start(SlotId claimed, int64_t cached);
   /// Scores or samples from the logits of one position. This calls no callback, so it can be
   /// repeated after a recovery.
-  void read(const Engine& engine, int64_t output, int64_t position, Sampler& sampler);
+  void read_logits(const Engine& engine, int64_t output, int64_t position, Sampler& sampler);
   /// Appends the sampled token, and calls the callbacks.
   void advance();
 
-  SlotId sequence = kNoSequence;
+  SlotId slot = kNoSlot;
 
  private:
-  void adjust(std::span<float> logits) const;
-  void release(const std::string& text);
+  void adjust_logits(std::span<float> logits) const;
+  void emit_text(const std::string& text);
   void finish(FinishReason unless_stopped);
 
   Request request_;
@@ -77,7 +77,7 @@ class RunningRequest {
   int64_t end_ = 0;
   std::mt19937_64 random_;
   double uniform_;  // The random number for the next token.
-  TokenScore picked_;
+  TokenScore sampled_;
   std::vector<TokenScore> prompt_scores_;
   std::optional<text::StreamDecoder> decoder_;
   StopStrings stops_;

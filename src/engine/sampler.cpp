@@ -24,10 +24,10 @@ std::span<const TokenId> Sampler::penalized(const Sampling& sampling,
 }
 
 double Sampler::filter(const Sampling& sampling, double total) {
-  const bool by_count = sampling.top_k > 0 && sampling.top_k < std::ssize(weights_);
-  const bool by_mass = sampling.top_p < 1;
+  const bool uses_top_k = sampling.top_k > 0 && sampling.top_k < std::ssize(weights_);
+  const bool uses_top_p = sampling.top_p < 1;
   // All tokens below this weight sum to less than top-p drops, so they need no sorting.
-  const double floor = by_mass && !by_count
+  const double floor = uses_top_p && !uses_top_k
                            ? (1 - sampling.top_p) * total / static_cast<double>(2 * weights_.size())
                            : 0;
   candidates_.clear();
@@ -43,15 +43,15 @@ double Sampler::filter(const Sampling& sampling, double total) {
     for (const TokenId token : candidates_) sum += weights_[token];
     return sum;
   };
-  if (by_count) {
+  if (uses_top_k) {
     const auto end = candidates_.begin() + std::min(sampling.top_k, std::ssize(candidates_));
     std::partial_sort(candidates_.begin(), end, candidates_.end(), heavier);
     candidates_.erase(end, candidates_.end());
     total = weight_of_candidates();
-  } else if (by_mass) {
+  } else if (uses_top_p) {
     std::sort(candidates_.begin(), candidates_.end(), heavier);
   }
-  if (by_mass) {
+  if (uses_top_p) {
     size_t kept = 0;
     for (double mass = 0;
          kept < candidates_.size() && (kept == 0 || mass < sampling.top_p * total);) {
@@ -64,8 +64,8 @@ double Sampler::filter(const Sampling& sampling, double total) {
   return weight_of_candidates();
 }
 
-TokenId Sampler::pick(std::span<float> scores, const Sampling& sampling,
-                      std::span<const TokenId> history, double uniform) {
+TokenId Sampler::sample(std::span<float> scores, const Sampling& sampling,
+                        std::span<const TokenId> history, double uniform) {
   for (const TokenId token : penalized(sampling, history)) {
     if (!std::isinf(scores[token])) scores[token] = sampling.penalized(scores[token]);
   }
@@ -82,22 +82,23 @@ TokenId Sampler::pick(std::span<float> scores, const Sampling& sampling,
   return best;
 }
 
-TokenId Sampler::pick(const Engine& engine, int64_t output, const Sampling& sampling,
-                      std::span<const TokenId> history, double uniform) {
+TokenId Sampler::sample(const Engine& engine, int64_t output, const Sampling& sampling,
+                        std::span<const TokenId> history, double uniform) {
   if (!engine.runner().can_sample()) {
-    return pick(engine.logits(output, history).values, sampling, history, uniform);
+    return sample(engine.logits(output, history).values, sampling, history, uniform);
   }
-  const SampleResult picked =
+  const SampleResult sampled =
       engine.runner().sample(output, sampling, penalized(sampling, history), uniform);
-  if (!picked.all_finite) throw NotFiniteError(history);
-  return picked.token;
+  if (!sampled.all_finite) throw NotFiniteError(history);
+  return sampled.token;
 }
 
 TokenScore Sampler::score(const Engine::Logits& logits, TokenId token, int64_t count) {
   const std::span<const float> values = logits.values;
-  const float peak = values[logits.best];
-  const double normalizer = peak + std::log(kernels_.exponentiate(values, peak, 1, nullptr));
-  const auto logprob = [&](TokenId id) { return static_cast<float>(values[id] - normalizer); };
+  const float max_logit = values[logits.best];
+  const double log_sum_exp =
+      max_logit + std::log(kernels_.exponentiate(values, max_logit, 1, nullptr));
+  const auto logprob = [&](TokenId id) { return static_cast<float>(values[id] - log_sum_exp); };
   candidates_.resize(count > 1 ? values.size() : 1);
   std::iota(candidates_.begin(), candidates_.end(), count > 1 ? 0 : logits.best);
   const auto end = candidates_.begin() + std::min(count, std::ssize(candidates_));

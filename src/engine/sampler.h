@@ -28,11 +28,11 @@ class Sampler {
 
   /// Samples from `scores`, which it modifies. Scores may be masked with -infinity. The repetition
   /// penalty applies to the tokens in `history`.
-  TokenId pick(std::span<float> scores, const Sampling& sampling, std::span<const TokenId> history,
-               double uniform);
+  TokenId sample(std::span<float> scores, const Sampling& sampling,
+                 std::span<const TokenId> history, double uniform);
   /// Samples from an output of the engine's last forward call, on the device if that is possible.
-  TokenId pick(const Engine& engine, int64_t output, const Sampling& sampling,
-               std::span<const TokenId> history, double uniform);
+  TokenId sample(const Engine& engine, int64_t output, const Sampling& sampling,
+                 std::span<const TokenId> history, double uniform);
   /// Returns the logprob of `token`, and those of the `count` likeliest tokens.
   TokenScore score(const Engine::Logits& logits, TokenId token, int64_t count);
 

@@ -33,14 +33,14 @@ class Scheduler {
 
  private:
   /// The positions of a request whose logits the current forward call computes.
-  struct Wanted {
+  struct LogitRequest {
     RunningRequest* request = nullptr;
     Range positions;
   };
 
   std::span<const TokenId> reusable_part(const RunningRequest& request) const;
   bool should_wait(const RunningRequest& request) const;
-  void claim_sequence(RunningRequest& request);
+  void claim_slot(RunningRequest& request);
   void add_to_batch(RunningRequest& request);
   void run_batch();
   void advance_batch();
@@ -53,7 +53,7 @@ class Scheduler {
   std::vector<std::unique_ptr<RunningRequest>> running_;
   std::vector<std::unique_ptr<RunningRequest>> paused_;
   std::vector<BatchToken> batch_;
-  std::vector<Wanted> wanted_;
+  std::vector<LogitRequest> logit_requests_;
   // Requests whose logits were not finite in this step, through a known fault of the model.
   std::vector<RunningRequest*> not_finite_;
   RunningRequest* reader_ = nullptr;  // The request whose logits are being read.

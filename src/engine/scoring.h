@@ -31,8 +31,8 @@ class LogitStream {
 };
 
 /// Throws if the tokens are invalid or exceed the context. `where` names the input.
-void check_scored(std::span<const TokenId> tokens, int64_t vocabulary, int64_t context,
-                  std::string_view where);
+void check_scoring_input(std::span<const TokenId> tokens, int64_t vocabulary, int64_t context,
+                         std::string_view where);
 
 /// Accumulates perplexity over samples. With a baseline model, it also accumulates KL divergence
 /// and top-1 agreement.
@@ -45,18 +45,18 @@ class Evaluator {
   Evaluation result() const;
 
  private:
-  void compare(const Engine::Logits& model, double model_normalizer, const Engine::Logits& baseline,
-               TokenId target);
+  void compare(const Engine::Logits& model, double model_log_sum_exp,
+               const Engine::Logits& baseline, TokenId target);
 
   Engine model_;
   std::optional<Engine> baseline_;
   std::vector<float> weights_;
   int64_t samples_ = 0;
   int64_t tokens_ = 0;
-  int64_t agreements_ = 0;
-  double surprise_ = 0;
-  double baseline_surprise_ = 0;
-  double divergence_ = 0;
+  int64_t top1_matches_ = 0;
+  double nll_sum_ = 0;
+  double baseline_nll_sum_ = 0;
+  double kl_sum_ = 0;
 };
 
 }  // namespace shardfit

@@ -151,8 +151,8 @@ void check_size(const Order& order, const Offer& offer) {
 
 void check_length(const Order& order, std::span<const TokenId> ids, const std::string& where,
                   const Offer& offer) {
-  (order.settings.max_new_tokens == 0 ? check_scored : check_prompt)(ids, offer.vocabulary,
-                                                                     offer.context, where);
+  (order.settings.max_new_tokens == 0 ? check_scoring_input : check_prompt)(ids, offer.vocabulary,
+                                                                            offer.context, where);
 }
 
 // Rejects a prompt that is far too long, without the cost of tokenizing all of it.

@@ -52,7 +52,7 @@ TEST_F(CudaSampling, ASeedPicksTheSameTokensAsOnTheHost) {
       std::vector<float> changed = scores;
       const double uniform = draw_uniform(random);
       EXPECT_THAT(on_gpu(scores, sampling, uniform),
-                  testing::FieldsAre(host.pick(changed, sampling, history, uniform), true))
+                  testing::FieldsAre(host.sample(changed, sampling, history, uniform), true))
           << "round " << round << ", settings " << &sampling - settings;
     }
   }

@@ -25,7 +25,7 @@ std::vector<double> frequencies(const std::vector<float>& scores, const Sampling
   std::vector<double> counts(scores.size());
   for (int draw = 0; draw < kDraws; ++draw) {
     std::vector<float> changed = scores;
-    ++counts[sampler.pick(changed, sampling, history, draw_uniform(random))];
+    ++counts[sampler.sample(changed, sampling, history, draw_uniform(random))];
   }
   for (double& count : counts) count /= kDraws;
   return counts;

@@ -19,7 +19,7 @@ using Tokens = std::vector<TokenId>;
 constexpr int64_t kFakeVocabulary = 101;
 constexpr int64_t kFakeContext = 128;
 /// The logits after this token are NaN.
-constexpr TokenId kSpoilt = 100;
+constexpr TokenId kNanToken = 100;
 
 TokenId next_after(std::span<const TokenId> tokens) {
   return std::accumulate(tokens.begin(), tokens.end(), 1,
@@ -33,31 +33,33 @@ Tokens expected_answer(Tokens tokens, int64_t count) {
 
 Tokens prompt_of(int64_t length, TokenId first = 0) {
   Tokens tokens(length);
-  for (int64_t i = 0; i < length; ++i) tokens[i] = static_cast<TokenId>((first + i) % kSpoilt);
+  for (int64_t i = 0; i < length; ++i) tokens[i] = static_cast<TokenId>((first + i) % kNanToken);
   return tokens;
 }
 
 class FakeRunner final : public Runner {
  public:
   /// `calls` gets the number of tokens of each forward call.
-  FakeRunner(const RuntimeConfig& sizing, std::vector<int64_t>& calls)
-      : sizing_(sizing), sequences_(sizing.batch, sizing.context), calls_(calls) {
+  FakeRunner(const RuntimeConfig& runtime_config, std::vector<int64_t>& calls)
+      : config_(runtime_config),
+        kv_slots_(runtime_config.batch, runtime_config.context),
+        calls_(calls) {
     model_.config.vocabulary = kFakeVocabulary;
   }
 
   const Graph& model() const override { return model_; }
-  const RuntimeConfig& runtime_config() const override { return sizing_; }
-  KvSlots& kv_slots() override { return sequences_; }
+  const RuntimeConfig& runtime_config() const override { return config_; }
+  KvSlots& kv_slots() override { return kv_slots_; }
 
   void forward(std::span<const BatchToken> tokens) override {
     calls_.push_back(std::ssize(tokens));
     outputs_.clear();
     for (const BatchToken& token : tokens) {
-      ASSERT_EQ(token.position, sequences_.length(token.slot));
-      sequences_.append(token.slot, token.id, true);
+      ASSERT_EQ(token.position, kv_slots_.length(token.slot));
+      kv_slots_.append(token.slot, token.id, true);
       if (!token.wants_logits) continue;
       std::vector<float>& row = outputs_.emplace_back(kFakeVocabulary);
-      row[next_after(sequences_.tokens(token.slot))] = token.id == kSpoilt ? NAN : 1;
+      row[next_after(kv_slots_.tokens(token.slot))] = token.id == kNanToken ? NAN : 1;
     }
   }
   std::span<float> logits(int64_t output) override { return outputs_.at(output); }
@@ -74,8 +76,8 @@ class FakeRunner final : public Runner {
 
  private:
   Graph model_;
-  RuntimeConfig sizing_;
-  KvSlots sequences_;
+  RuntimeConfig config_;
+  KvSlots kv_slots_;
   std::vector<int64_t>& calls_;
   std::vector<std::vector<float>> outputs_;
 };
@@ -92,7 +94,7 @@ class FakeEngine final : public ModelLoader {
   };
 
   FakeEngine(int64_t batch, int64_t chunk_tokens)
-      : sizing_{.context = kFakeContext, .batch = batch, .chunk_tokens = chunk_tokens},
+      : config_{.context = kFakeContext, .batch = batch, .chunk_tokens = chunk_tokens},
         supervisor_(*this, plan({}, {}), {&cpu::choose_kernels({})}, false),
         scheduler_({supervisor_}, nullptr) {}
 
@@ -125,12 +127,12 @@ class FakeEngine final : public ModelLoader {
   std::shared_ptr<const Graph> graph(const Plan& /*plan*/) override { return nullptr; }
   std::vector<File> open_shards() override { return {}; }
   std::unique_ptr<Runner> load(const Plan& /*plan*/, const RuntimeEnv& /*rig*/) override {
-    return std::make_unique<FakeRunner>(sizing_, calls_);
+    return std::make_unique<FakeRunner>(config_, calls_);
   }
 
  private:
   Reporter reporter_;
-  RuntimeConfig sizing_;
+  RuntimeConfig config_;
   std::vector<int64_t> calls_;
   std::vector<std::unique_ptr<Outcome>> outcomes_;
   Supervisor supervisor_;
@@ -227,11 +229,11 @@ TEST(Scheduler, APausedRequestLeavesItsPlaceAndLaterGivesTheSameAnswer) {
 
 TEST(Scheduler, LogitsThatAreNotFiniteFailOnlyTheirOwnRequest) {
   FakeEngine engine(3, 16);
-  const auto& sound = engine.admit(prompt_of(5), 6);
-  const auto& first = engine.admit({1, kSpoilt}, 6);
-  const auto& second = engine.admit({2, kSpoilt}, 6);
+  const auto& healthy = engine.admit(prompt_of(5), 6);
+  const auto& first = engine.admit({1, kNanToken}, 6);
+  const auto& second = engine.admit({2, kNanToken}, 6);
   engine.finish();
-  EXPECT_EQ(answer_of(sound), expected_answer(prompt_of(5), 6));
+  EXPECT_EQ(answer_of(healthy), expected_answer(prompt_of(5), 6));
   EXPECT_THAT(first.error, testing::HasSubstr("a weight is NaN"));
   EXPECT_THAT(second.error, testing::HasSubstr("an earlier input"));
 }
