@@ -143,26 +143,26 @@ class Compression {
         model_(files->shared_source(), files->reporter()) {
     if (!placement.adapter.empty()) fail("compress takes no --adapter; merge it first");
     warn_of_idle_flags(placement, files_.reporter());
-    if (!method_.calibrates()) warn_of_idle_data(options, files_.reporter());
+    if (!method_.needs_calibration()) warn_of_idle_data(options, files_.reporter());
     if (!model_.can_unstack_experts()) return;
-    const Selection stacked = method_.select(model_);
-    is_unstacked_ = stacked.leaves_out_stacks();
+    const WeightSelection stacked = method_.select(model_);
+    is_unstacked_ = stacked.skips_stacked_experts();
     if (is_unstacked_) model_.unstack_experts(stacked.ignored_stacks());
   }
 
   Plan plan() {
-    if (!method_.calibrates()) return plan_rounding(method_.select(model_));
+    if (!method_.needs_calibration()) return plan_rounding(method_.select(model_));
     const Workplace place = workplace(placement_, true, files_.program_bytes());
     return plan_calibration(OneShot(order(place), nullptr), place);
   }
 
   CompressReport run(const FilesSource& source) {
     const std::shared_ptr<Job::State> job = Job::State::current();
-    if (!method_.calibrates()) {
+    if (!method_.needs_calibration()) {
       if (job && job->processes().rank() != 0) return {};
-      const Selection selection = method_.select(model_);
-      return round_model(model_, method_, selection, fitting(plan_rounding(selection)).threads,
-                         files_.reporter());
+      const WeightSelection selection = method_.select(model_);
+      return compress_rtn(model_, method_, selection, fitting(plan_rounding(selection)).threads,
+                          files_.reporter());
     }
     return Job::State::share_work("compress", [&](Transport& ranks) {
       const Workplace place = job ? workplace_in(*job, files_, placement_)
@@ -207,7 +207,7 @@ class Compression {
   }
 
   // Each thread needs its own buffers, so a small budget lowers the thread count.
-  Plan plan_rounding(const Selection& selection) {
+  Plan plan_rounding(const WeightSelection& selection) {
     const ModelWriter writer(model_, selection, method_.options().max_shard_size);
     const uint64_t each = std::max<uint64_t>(1, writer.thread_bytes());
     Workplace place = workplace(placement_, false, 0);
@@ -219,7 +219,7 @@ class Compression {
 
   ModelFiles::State& files_;
   const PlacementOptions& placement_;
-  Method method_;
+  CompressionSpec method_;
   ModelSource model_;
   bool is_unstacked_ = false;
 };

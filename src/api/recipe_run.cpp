@@ -9,8 +9,8 @@
 #include "checkpoint/writer/output_folder.h"
 #include "checkpoint/writer/side_files.h"
 #include "compress/compress.h"
-#include "compress/recipe.h"
-#include "compress/recipe_stages.h"
+#include "compress/recipe/recipe.h"
+#include "compress/recipe/stages.h"
 #include "hub/checksum.h"
 #include "train/examples.h"
 #include "train/schedule.h"
@@ -91,7 +91,8 @@ class RecipeRun {
   }
 
   bool quantizes(size_t index) const {
-    return !parts_[index].trains && !recipe_of(parts_[index].document, "").quantizes.empty();
+    return !parts_[index].trains &&
+           !parse_recipe(parts_[index].document, "").quantization_modifiers.empty();
   }
   bool starts_quantized(size_t index) const {
     return index == 0 ? original_.spec().quantization.method != QuantMethod::none
@@ -152,7 +153,7 @@ class RecipeRun {
     const fs::path recipe = place_of(index).string() + ".json";
     if (leads()) write_file(recipe, parts_[index].document.dump());
     from_leader("");
-    const bool needs_data = recipe_of(parts_[index].document, "").needs_data();
+    const bool needs_data = parse_recipe(parts_[index].document, "").needs_data();
     CompressOptions options{.output = place_of(index),
                             .max_shard_size = options_.max_shard_size,
                             .overwrite = true,

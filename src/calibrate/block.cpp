@@ -17,8 +17,9 @@ namespace shardfit {
 namespace {
 
 bool names(std::span<const ModulePattern> patterns, const std::string& weight) {
-  return std::ranges::any_of(
-      patterns, [&](const ModulePattern& pattern) { return names_or_holds(pattern, weight); });
+  return std::ranges::any_of(patterns, [&](const ModulePattern& pattern) {
+    return matches_weight_or_parent(pattern, weight);
+  });
 }
 
 const std::string& weight_of(const Node& step, const Graph& model) {
@@ -32,32 +33,32 @@ bool smooths(const std::optional<Smoothing>& smoothing, const Leg& leg, const Gr
   };
   if (is_ignored(leg.producer) || std::ranges::any_of(leg.layers, is_ignored)) return false;
   const node::Kind& kind = leg.producer->kind;
-  if (smoothing->producers.empty()) return std::holds_alternative<node::Norm>(kind);
+  if (smoothing->sources.empty()) return std::holds_alternative<node::Norm>(kind);
   return !std::holds_alternative<node::Attention>(kind) &&
-         names(smoothing->producers, weight_of(*leg.producer, model));
+         names(smoothing->sources, weight_of(*leg.producer, model));
 }
 
 // The experts of a layer run as one stacked tensor, so they need the same layout.
-void check_alike(const Conversion& expert, const Conversion& first) {
-  const auto held = [](const Conversion& some) {
-    return some.scheme ? some.quantized() : some.plain();
+void check_alike(const TensorConversion& expert, const TensorConversion& first) {
+  const auto held = [](const TensorConversion& some) {
+    return some.scheme ? some.quantized_matrix() : some.source_matrix();
   };
   if (&expert == &first || held(expert) == held(first)) return;
   fail("{} and {} would differ in their schemes, but the experts of a layer must be alike",
        first.module(), expert.module());
 }
 
-void check_run(const Conversion& conversion, int64_t inputs) {
-  const std::optional<Pruning>& pruning = conversion.treatment.pruning;
-  if (!pruning || pruning->run == 0 || inputs % pruning->run == 0) return;
+void check_run(const TensorConversion& conversion, int64_t inputs) {
+  const std::optional<Pruning>& pruning = conversion.layer_recipe.pruning;
+  if (!pruning || pruning->nm_group_size == 0 || inputs % pruning->nm_group_size == 0) return;
   fail(
       "{} has {} inputs, which runs of {} do not divide; --ignore it, or prune without a structure",
-      conversion.module(), inputs, pruning->run);
+      conversion.module(), inputs, pruning->nm_group_size);
 }
 
 }  // namespace
 
-std::vector<std::vector<Leg>> schedule_legs(const Graph& model, const Selection& selection,
+std::vector<std::vector<Leg>> schedule_legs(const Graph& model, const WeightSelection& selection,
                                             const std::optional<Smoothing>& smoothing) {
   const BlockWeights weights(model, selection, {});
   std::vector<std::string> smoothed;
@@ -77,10 +78,10 @@ std::vector<std::vector<Leg>> schedule_legs(const Graph& model, const Selection&
   const std::vector<std::vector<ActivationId>> carried = live_in_activations(model);
   for (const Range units : blocks_of(model))
     legs.push_back(legs_of(model, units, carried[units.end], stops_at));
-  for (const ModulePattern& norm :
-       smoothing ? smoothing->producers : std::vector<ModulePattern>()) {
-    if (std::ranges::any_of(smoothed,
-                            [&](const std::string& name) { return names_or_holds(norm, name); }))
+  for (const ModulePattern& norm : smoothing ? smoothing->sources : std::vector<ModulePattern>()) {
+    if (std::ranges::any_of(smoothed, [&](const std::string& name) {
+          return matches_weight_or_parent(norm, name);
+        }))
       continue;
     fail("the recipe's mapping for {} matches no norm or up_proj that only linear layers read",
          quote(norm.text()));

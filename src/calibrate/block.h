@@ -12,7 +12,7 @@ namespace shardfit {
 /// Splits every block into subgraphs, with a cut before each set of layers that is compressed or
 /// smoothed. Throws if the recipe cannot be applied, for example if an N:M pattern does not divide
 /// a row or a smoothing mapping matches nothing.
-std::vector<std::vector<Leg>> schedule_legs(const Graph& model, const Selection& selection,
+std::vector<std::vector<Leg>> schedule_legs(const Graph& model, const WeightSelection& selection,
                                             const std::optional<Smoothing>& smoothing);
 
 /// Runs this rank's samples through the model, and compresses each block on the way.

@@ -64,15 +64,15 @@ std::vector<std::byte> Slab::narrowed(std::span<const float> weight, bool by_inp
   return bytes;
 }
 
-BlockWeights::BlockWeights(const Graph& model, const Selection& selection,
+BlockWeights::BlockWeights(const Graph& model, const WeightSelection& selection,
                            std::span<const File> shards)
     : model_(model), selection_(selection), shards_(shards) {
-  for (const Conversion& conversion : selection.conversions) {
+  for (const TensorConversion& conversion : selection.conversions) {
     if (conversion.name == conversion.source->name) conversions_[conversion.name] = &conversion;
   }
 }
 
-const Conversion& BlockWeights::conversion_of(ParameterId id, int64_t expert) const {
+const TensorConversion& BlockWeights::conversion_of(ParameterId id, int64_t expert) const {
   return *conversions_.at(model_.parameters[id].source(expert).tensors.at(Plane::codes).name);
 }
 
@@ -81,7 +81,7 @@ Slab& BlockWeights::slab_of(ParameterId id, int64_t expert) {
   const TensorInfo& tensor = source.tensors.at(Plane::codes);
   const auto [entry, is_new] = slabs_.try_emplace({tensor.shard, tensor.offset});
   if (!is_new) return entry->second;
-  const Conversion& conversion = conversion_of(id, expert);
+  const TensorConversion& conversion = conversion_of(id, expert);
   const Matrix whole = source.full_matrix();
   return entry->second = {.conversion = &conversion,
                           .name = conversion.role == TensorRole::stacked_experts
@@ -164,7 +164,7 @@ std::vector<std::byte> BlockWeights::bytes_of(ParameterId id, int64_t expert,
   return bytes;
 }
 
-void BlockWeights::flush(ModelWriter* writer, ModelWriter::Done& done) {
+void BlockWeights::flush(ModelWriter* writer, ModelWriter::Completed& done) {
   for (const auto& [place, slab] : std::exchange(slabs_, {})) {
     if (writer == nullptr || slab.result.empty()) continue;
     const size_t index = slab.conversion - selection_.conversions.data();
@@ -175,10 +175,10 @@ void BlockWeights::flush(ModelWriter* writer, ModelWriter::Done& done) {
       continue;
     }
     const int64_t rows = slab.plain().rows;
-    const Converter& converter = writer->converter(index);
+    const TensorConverter& converter = writer->converter(index);
     converter.write(Range{0, rows}.shifted(static_cast<int64_t>(offset / slab.stored.bytes) * rows),
                     slab.result.data(), writer->files());
-    if (slab.treatment().static_inputs)
+    if (slab.treatment().static_input_scale)
       converter.write_input_scale(slab.largest_input, writer->files());
   }
 }

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "compress/model_writer.h"
+#include "compress/output/model_writer.h"
 #include "model/graph/graph.h"
 
 namespace shardfit {
@@ -14,7 +14,7 @@ namespace shardfit {
 /// A matrix as the checkpoint stores it: a tensor, or one expert's slice of a stacked tensor. A
 /// fused matrix holds several of the graph's parameters.
 struct Slab {
-  const Treatment& treatment() const { return conversion->treatment; }
+  const LayerRecipe& treatment() const { return conversion->layer_recipe; }
   /// Whether the groups run along the outputs. A Conv1D weight is quantized as it is stored.
   bool is_across() const { return conversion->role == TensorRole::conv1d; }
   /// Returns the unquantized matrix, in the orientation in which it is quantized.
@@ -27,7 +27,7 @@ struct Slab {
   /// Casts `weight` [outputs, inputs] to `encoding`, and transposes it if `input_major`.
   std::vector<std::byte> narrowed(std::span<const float> weight, bool by_inputs) const;
 
-  const Conversion* conversion = nullptr;
+  const TensorConversion* conversion = nullptr;
   std::string name;  ///< The name shown in the report.
   StoredRange stored;
   Encoding encoding = Encoding::f32;
@@ -45,9 +45,9 @@ struct Slab {
 /// The weights of the current block. Unchanged weights are read from the checkpoint on demand.
 class BlockWeights {
  public:
-  BlockWeights(const Graph& model, const Selection& selection, std::span<const File> shards);
+  BlockWeights(const Graph& model, const WeightSelection& selection, std::span<const File> shards);
 
-  const Conversion& conversion_of(ParameterId id, int64_t expert = 0) const;
+  const TensorConversion& conversion_of(ParameterId id, int64_t expert = 0) const;
   Slab& slab_of(ParameterId id, int64_t expert = 0);
   /// Returns the entries of the parameters, without duplicates.
   std::vector<Slab*> slabs_of(std::span<const ParameterId> ids, int64_t expert = 0);
@@ -69,13 +69,13 @@ class BlockWeights {
   std::vector<std::byte> bytes_of(ParameterId id, int64_t expert, const Matrix& matrix);
 
   /// Writes the changed weights if `writer` is not null, then drops all entries.
-  void flush(ModelWriter* writer, ModelWriter::Done& done);
+  void flush(ModelWriter* writer, ModelWriter::Completed& done);
 
  private:
   const Graph& model_;
-  const Selection& selection_;
+  const WeightSelection& selection_;
   std::span<const File> shards_;
-  std::map<std::string_view, const Conversion*> conversions_;  // Keyed by source tensor name.
+  std::map<std::string_view, const TensorConversion*> conversions_;  // Keyed by source tensor name.
   std::map<std::pair<int, uint64_t>, Slab> slabs_;
   Reader reader_;
 };

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "calibrate/block.h"
-#include "compress/output_config.h"
+#include "compress/output/output_config.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
@@ -46,7 +46,7 @@ Subject spliced(const Subject& original, const Subject& other, std::span<const P
 
 }  // namespace
 
-Fitter::Fitter(const ModelSource& files, const Method& method, const Graph& model)
+Fitter::Fitter(const ModelSource& files, const CompressionSpec& method, const Graph& model)
     : files_(files), method_(method), uniform_(method.select(files)) {
   const BlockWeights weights(model, uniform_, {});
   for (const std::vector<Leg>& legs : schedule_legs(model, uniform_, std::nullopt)) {
@@ -54,7 +54,7 @@ Fitter::Fitter(const ModelSource& files, const Method& method, const Graph& mode
       Set set{matrices_of(leg.layers)};
       for (const ParameterId id : set.parameters) {
         for (int64_t expert = 0; expert < model.parameters[id].count(); ++expert) {
-          const Conversion& conversion = weights.conversion_of(id, expert);
+          const TensorConversion& conversion = weights.conversion_of(id, expert);
           const size_t index = &conversion - uniform_.conversions.data();
           if (conversion.scheme && std::ranges::count(set.conversions, index) == 0)
             set.conversions.push_back(index);
@@ -71,7 +71,7 @@ Fitter::Fitter(const ModelSource& files, const Method& method, const Graph& mode
                            std::ranges::none_of(model.units, &PlacementUnit::is_experts);
   for (Set& set : sets_) list_options(set, group, may_regroup);
   for (size_t option = 0; option < sets_.front().options.size(); ++option) {
-    const Selection all =
+    const WeightSelection all =
         method.select(files, schemes_in(choices_of(std::vector(sets_.size(), option))));
     const ModelWriter writer(files, all, method.options().max_shard_size);
     for (Set& set : sets_) {
@@ -91,7 +91,7 @@ void Fitter::list_options(Set& set, int64_t trial_group, bool may_regroup) const
   for (const auto& [bits, error] : kWidths) {
     for (const int64_t wanted : kGroups) {
       const auto divides = [&](size_t index) {
-        return uniform_.conversions[index].plain().columns % wanted == 0;
+        return uniform_.conversions[index].source_matrix().columns % wanted == 0;
       };
       const bool regroups = may_regroup && std::ranges::all_of(set.conversions, divides);
       const int64_t group = regroups ? wanted : trial_group;
@@ -107,8 +107,8 @@ void Fitter::list_options(Set& set, int64_t trial_group, bool may_regroup) const
 // on load. Such sets are merged.
 void Fitter::add(Set set) {
   const auto is_tied = [&](const Set& some) {
-    const Conversion& first = uniform_.conversions[some.conversions.front()];
-    return first.is_expert() || loads_only_expanded(files_, first);
+    const TensorConversion& first = uniform_.conversions[some.conversions.front()];
+    return first.is_expert() || needs_dequantize_on_load(files_, first);
   };
   const auto other = is_tied(set) ? std::ranges::find_if(sets_, is_tied) : sets_.end();
   if (other == sets_.end()) return sets_.push_back(std::move(set));
@@ -140,7 +140,7 @@ std::map<std::string, Scheme> Fitter::schemes_in(const Json& choices) {
 }
 
 uint64_t Fitter::file_bytes(const std::vector<size_t>& picks) const {
-  const Selection selection = method_.select(files_, schemes_in(choices_of(picks)));
+  const WeightSelection selection = method_.select(files_, schemes_in(choices_of(picks)));
   return ModelWriter(files_, selection, method_.options().max_shard_size).file_bytes();
 }
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "calibrate/whole_runs.h"
-#include "compress/method.h"
+#include "compress/compression_spec.h"
 
 namespace shardfit {
 
@@ -15,7 +15,7 @@ namespace shardfit {
 class Fitter {
  public:
   /// Throws if even the lowest bit width exceeds the size limit. The arguments must outlive this.
-  Fitter(const ModelSource& files, const Method& method, const Graph& model);
+  Fitter(const ModelSource& files, const CompressionSpec& method, const Graph& model);
 
   /// Returns the samples for measuring sensitivity and the samples for calibrating the trial model.
   /// GPTQ's error is lower on its calibration data, most of all in the widest layers, so the two
@@ -47,8 +47,8 @@ class Fitter {
   std::vector<size_t> best_picks(const std::vector<double>& sensitivities, uint64_t room) const;
 
   const ModelSource& files_;
-  const Method& method_;
-  Selection uniform_;
+  const CompressionSpec& method_;
+  WeightSelection uniform_;
   std::vector<Set> sets_;
 };
 

@@ -8,7 +8,7 @@
 #include "calibrate/pass.h"
 #include "calibrate/replay.h"
 #include "compress/compress.h"
-#include "compress/report_json.h"
+#include "compress/output/report_json.h"
 #include "hub/checksum.h"
 #include "runtime/kernel_use.h"
 #include "runtime/spill_file.h"
@@ -48,8 +48,8 @@ OneShot::OneShot(Order order, Transport* ranks)
   if (rank == 0 && options.dataset.empty()) load.written_samples = wanted_.count;
   load.writer_thread_bytes =
       ModelWriter(order_.files, selection_, options.max_shard_size).thread_bytes();
-  load.has_gptq =
-      std::ranges::any_of(selection_.conversions, &Treatment::gptq, &Conversion::treatment);
+  load.has_gptq = std::ranges::any_of(selection_.conversions, &LayerRecipe::gptq,
+                                      &TensorConversion::layer_recipe);
   context_ = load.context;
   needs_ = needs_of(load, order_.place);
 }
@@ -127,9 +127,9 @@ CompressReport OneShot::run(const RuntimeEnv& rig) {
   std::optional<OutputFolder> folder;
   const uint64_t state_bytes = 2 * tokens_ * widest_handover(model) * sizeof(float);
   if (crew.leads()) {
-    folder.emplace(options.output, claim_for(order_.files, options));
+    folder.emplace(options.output, output_options_for(order_.files, options));
     ModelWriter(order_.files, selection_, options.max_shard_size)
-        .check_room(folder->path(), state_bytes);
+        .check_disk_space(folder->path(), state_bytes);
     open_spill_file(TextWanted::kHeldOutTokens * model.config.vocabulary * sizeof(float));
   }
   const std::vector<File> shards = order_.original.open_shards();
@@ -162,7 +162,7 @@ CompressReport OneShot::run(const RuntimeEnv& rig) {
   if (folder) {
     writer.emplace(order_.files, selection_, options.max_shard_size)
         .open(folder->path(), state_bytes);
-    warnings = announce_warnings(order_.files, order_.method, selection_, reporter);
+    warnings = report_warnings(order_.files, order_.method, selection_, reporter);
     add_side_files(order_.files, order_.method, *folder);
   }
   const Pass pass{settings(true),
@@ -186,7 +186,7 @@ CompressReport OneShot::run(const RuntimeEnv& rig) {
   if (!folder) return {};
 
   CompressReport report = writer->finish(shards, order_.place.threads, state.done, reporter);
-  for (const Conversion& conversion : selection_.conversions) {
+  for (const TensorConversion& conversion : selection_.conversions) {
     if (conversion.role != TensorRole::lm_head || !conversion.scheme) continue;
     state.fallbacks.push_back(
         {conversion.module(), "a head is rounded to nearest, with no static scale"});

@@ -4,7 +4,7 @@
 #include "calibrate/needs.h"
 #include "calibrate/whole_runs.h"
 #include "checkpoint/writer/output_folder.h"
-#include "compress/method.h"
+#include "compress/compression_spec.h"
 
 namespace shardfit {
 
@@ -14,7 +14,7 @@ class OneShot {
   /// The referenced objects must outlive the job.
   struct Order {
     const ModelSource& files;
-    const Method& method;
+    const CompressionSpec& method;
     Subject original;
     text::PromptEncoder& codec;
     Workplace place;
@@ -41,7 +41,7 @@ class OneShot {
 
   Order order_;
   Transport* ranks_;
-  Selection selection_;
+  WeightSelection selection_;
   TextWanted wanted_;
   Text text_;
   int64_t tokens_ = 0;

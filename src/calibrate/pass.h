@@ -21,7 +21,7 @@ struct PassState {
 
   Json::Object identity;
   int64_t blocks = 0;
-  ModelWriter::Done done;
+  ModelWriter::Completed done;
   std::map<size_t, std::string> digests;  ///< Digest of each conversion in `done`.
   std::string hidden_digest;
   std::vector<Fallback> fallbacks;
@@ -42,7 +42,7 @@ struct Pass {
   fs::path hidden_path(int64_t blocks) const;
 
   Calibrator::Settings settings;
-  const Selection& selection;
+  const WeightSelection& selection;
   std::span<const File> shards;
   const Samples& samples;  ///< The samples of all ranks.
   const Crew& crew;

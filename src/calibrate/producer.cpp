@@ -14,7 +14,8 @@ std::optional<Producer> Producer::of(const Node& step, const Graph& model, Block
   // A row is divided by changing its quantization scales. Rows must therefore not share scales, and
   // the scales' type must be precise enough.
   const Slab& slab = weights.slab_of(step.parameters.front());
-  if (!slab.is_packed() || slab.is_across() || slab.treatment().one_scale) return std::nullopt;
+  if (!slab.is_packed() || slab.is_across() || slab.treatment().per_tensor_scale)
+    return std::nullopt;
   const Scaling scaling = slab.quantized().scaling;
   if (scaling.block_rows > 1 || slab.conversion->scheme->scale_type ||
       slab.conversion->scheme->uses_reciprocal) {

@@ -122,7 +122,7 @@ void drop_least(Range inputs, double sparsity, const Score& score, const Drop& d
 }
 
 void prune_by_wanda(std::span<float> row, const Pruning& pruning, std::span<const float> squares) {
-  const int64_t run = pruning.run > 0 ? pruning.run : std::ssize(row);
+  const int64_t run = pruning.nm_group_size > 0 ? pruning.nm_group_size : std::ssize(row);
   for (int64_t first = 0; first < std::ssize(row); first += run) {
     drop_least(
         {first, first + run}, pruning.sparsity,
@@ -132,7 +132,7 @@ void prune_by_wanda(std::span<float> row, const Pruning& pruning, std::span<cons
 }
 
 void prune_by_sparsegpt(Panel panel, int64_t rows, const Pruning& pruning, const Hessian& hessian) {
-  const int64_t run = pruning.run > 0 ? pruning.run : kMaskColumns;
+  const int64_t run = pruning.nm_group_size > 0 ? pruning.nm_group_size : kMaskColumns;
   const int64_t block = round_up(kMaskColumns, run);
   const auto last_part = [](Range all, int64_t size) {
     return Range{all.begin + (all.size() - 1) / size * size, all.end};

@@ -5,7 +5,7 @@
 
 #include "calibrate/grid.h"
 #include "calibrate/statistics.h"
-#include "compress/treatment.h"
+#include "compress/recipe/layer_recipe.h"
 
 /// Each solver changes a weight [outputs, inputs] in place. All ranks call it together and split
 /// the rows. The result does not depend on the number of ranks or threads.

@@ -47,7 +47,7 @@ void share_one_scale(const Matrix& matrix, std::byte* packed) {
 
 bool Treater::wants_hessian(std::span<Slab* const> slabs) {
   return std::ranges::any_of(slabs, [](const Slab* slab) {
-    const Treatment& treatment = slab->treatment();
+    const LayerRecipe& treatment = slab->treatment();
     return treatment.gptq ||
            (treatment.pruning && treatment.pruning->method == PruneMethod::sparsegpt);
   });
@@ -96,7 +96,7 @@ std::vector<float> Treater::stretch(std::span<Slab* const> slabs, Statistics& in
   if (!inputs.hessian || !std::ranges::all_of(slabs, gains)) return {};
   Hessian& hessian = *inputs.hessian;
   const Slab& first = *slabs.front();
-  factor(first, hessian, first.treatment().reorders, first.treatment().dampening);
+  factor(first, hessian, first.treatment().act_order, first.treatment().dampening);
 
   std::vector<double> squares(hessian.size());
   for (const Slab* slab : slabs) {
@@ -122,7 +122,7 @@ void Treater::prune(const Slab& slab, std::span<float> weight, Statistics& input
   const Pruning& asked = *slab.treatment().pruning;
   if (inputs.tokens == 0) {
     fall_back(slab, "no calibration token reached it, so its smallest weights were pruned");
-    return shardfit::prune(weight, {asked.sparsity, asked.run, PruneMethod::wanda},
+    return shardfit::prune(weight, {asked.sparsity, asked.nm_group_size, PruneMethod::wanda},
                            {.squares = std::vector<float>(slab.inputs, 1)}, crew_);
   }
   if (asked.method == PruneMethod::sparsegpt) factor(slab, *inputs.hessian, false, asked.dampening);
@@ -131,11 +131,11 @@ void Treater::prune(const Slab& slab, std::span<float> weight, Statistics& input
 
 void Treater::quantize(Slab& slab, std::span<float> weight, Statistics& inputs,
                        std::span<const float> stretch, float largest) {
-  const Treatment& treatment = slab.treatment();
+  const LayerRecipe& treatment = slab.treatment();
   Hessian* hessian = treatment.gptq && inputs.hessian ? &*inputs.hessian : nullptr;
   std::vector<float> importance;
   if (hessian != nullptr) {
-    factor(slab, *hessian, treatment.reorders, treatment.dampening);
+    factor(slab, *hessian, treatment.act_order, treatment.dampening);
     importance.resize(slab.inputs);
     for (int64_t place = 0; place < slab.inputs; ++place) {
       const int32_t input = hessian->order()[place];
@@ -157,8 +157,8 @@ void Treater::quantize(Slab& slab, std::span<float> weight, Statistics& inputs,
                      {slab.plain(), slab.narrowed(weight, slab.is_across()).data(),
                       slab.conversion->name, importance.empty() ? nullptr : importance.data()},
                      slab.result.data(), crew_.pool, largest);
-  if (hessian == nullptr && !treatment.one_scale) return;
-  if (treatment.one_scale) share_one_scale(matrix, slab.result.data());
+  if (hessian == nullptr && !treatment.per_tensor_scale) return;
+  if (treatment.per_tensor_scale) share_one_scale(matrix, slab.result.data());
   for_each_weight(weight, slab.inputs,
                   [&](int64_t input, float& value) { value /= stretch[input]; });
   const Grid grid(matrix, slab.result.data(), slab.is_across());

@@ -16,8 +16,8 @@ class Treater {
   Treater(BlockWeights& weights, const Crew& crew, std::vector<Fallback>& fallbacks)
       : weights_(weights), crew_(crew), fallbacks_(fallbacks) {}
 
-  static bool changes(const Conversion& conversion) {
-    return conversion.scheme || conversion.treatment.pruning;
+  static bool changes(const TensorConversion& conversion) {
+    return conversion.scheme || conversion.layer_recipe.pruning;
   }
   static bool wants_hessian(std::span<Slab* const> slabs);
 

@@ -6,7 +6,7 @@
 #include "base/strings.h"
 #include "cli/commands.h"
 #include "cli/writing_flags.h"
-#include "compress/recipe_stages.h"
+#include "compress/recipe/stages.h"
 
 namespace shardfit::cli {
 namespace {

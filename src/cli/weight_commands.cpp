@@ -7,7 +7,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/invocation.h"
-#include "compress/report_json.h"
+#include "compress/output/report_json.h"
 
 namespace shardfit::cli {
 namespace {

@@ -1,8 +1,9 @@
 shardfit_module(compress
-  SOURCES compatibility.cpp compress.cpp convert.cpp inspect.cpp method.cpp model_writer.cpp
-          output_config.cpp pieces.cpp recipe.cpp recipe_reader.cpp recipe_schemes.cpp
-          recipe_stages.cpp report_json.cpp selection.cpp transformers_quirks.cpp treatment.cpp
-          yaml.cpp
+  SOURCES compress.cpp compression_spec.cpp inspect.cpp selection.cpp output/compatibility.cpp
+          output/model_writer.cpp output/output_config.cpp output/report_json.cpp
+          output/transformers_quirks.cpp recipe/config_groups.cpp recipe/layer_recipe.cpp
+          recipe/reader.cpp recipe/recipe.cpp recipe/stages.cpp recipe/yaml.cpp rtn/row_blocks.cpp
+          rtn/tensor_converter.cpp
   USES checkpoint
   LINKS PkgConfig::yaml
   EXPORTS compress.h inspect.h)

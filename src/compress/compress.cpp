@@ -4,22 +4,23 @@
 #include <iterator>
 
 #include "checkpoint/writer/side_files.h"
-#include "compress/compatibility.h"
-#include "compress/report_json.h"
+#include "compress/output/compatibility.h"
+#include "compress/output/report_json.h"
 
 namespace shardfit {
 
-std::vector<std::string> announce_warnings(const ModelSource& model, const Method& method,
-                                           const Selection& selection, const Reporter& reporter) {
+std::vector<std::string> report_warnings(const ModelSource& model, const CompressionSpec& spec,
+                                         const WeightSelection& selection,
+                                         const Reporter& reporter) {
   std::vector<std::string> warnings =
-      warnings_for(model, !method.options().quantize_head.empty(), selection);
-  if (const auto& recipe = method.recipe())
+      warnings_for(model, !spec.options().quantize_head.empty(), selection);
+  if (const auto& recipe = spec.recipe())
     std::ranges::move(recipe->warnings(selection), std::back_inserter(warnings));
   for (const std::string& warning : warnings) reporter.warn(warning);
   return warnings;
 }
 
-OutputFolder::Options claim_for(const ModelSource& model, const CompressOptions& options) {
+OutputFolder::Options output_options_for(const ModelSource& model, const CompressOptions& options) {
   return {.source = model.source().folder(),
           .overwrite = options.overwrite,
           .resume = options.resume,
@@ -32,24 +33,26 @@ void write_recipe(const Json& document, const fs::path& origin, const fs::path& 
   restrict_permissions(folder / kRecipeFile, origin);
 }
 
-void add_side_files(const ModelSource& model, const Method& method, const OutputFolder& folder) {
+void add_side_files(const ModelSource& model, const CompressionSpec& spec,
+                    const OutputFolder& folder) {
   copy_side_files(model, folder.path());
-  if (const auto& recipe = method.recipe())
-    write_recipe(recipe->document, method.options().recipe, folder.path());
+  if (const auto& recipe = spec.recipe())
+    write_recipe(recipe->document, spec.options().recipe, folder.path());
 }
 
-CompressReport round_model(const ModelSource& model, const Method& method,
-                           const Selection& selection, int threads, const Reporter& reporter) {
+CompressReport compress_rtn(const ModelSource& model, const CompressionSpec& spec,
+                            const WeightSelection& selection, int threads,
+                            const Reporter& reporter) {
   // Every check that can fail without the weights runs before they are downloaded.
-  const CompressOptions& options = method.options();
+  const CompressOptions& options = spec.options();
   ModelWriter writer(model, selection, options.max_shard_size);
-  OutputFolder folder(options.output, claim_for(model, options));
+  OutputFolder folder(options.output, output_options_for(model, options));
   writer.open(folder.path());
-  std::vector<std::string> warnings = announce_warnings(model, method, selection, reporter);
-  add_side_files(model, method, folder);
+  std::vector<std::string> warnings = report_warnings(model, spec, selection, reporter);
+  add_side_files(model, spec, folder);
   const std::vector<File> shards = model.checkpoint().fetch();
-  const Json job = Json::Array{model.config().json(), model.checkpoint().sample_digest(shards),
-                               method.identity()};
+  const Json job =
+      Json::Array{model.config().json(), model.checkpoint().sample_digest(shards), spec.identity()};
   if (const std::optional<Json> finished = folder.begin(job)) return report_from(*finished);
   CompressReport report = writer.finish(shards, threads, {}, reporter);
   report.warnings = std::move(warnings);

@@ -5,24 +5,27 @@
 #include <vector>
 
 #include "checkpoint/writer/output_folder.h"
-#include "compress/method.h"
-#include "compress/model_writer.h"
+#include "compress/compression_spec.h"
+#include "compress/output/model_writer.h"
 
 namespace shardfit {
 
 /// Sends the warnings for a selection to the reporter, and returns them.
-std::vector<std::string> announce_warnings(const ModelSource& model, const Method& method,
-                                           const Selection& selection, const Reporter& reporter);
+std::vector<std::string> report_warnings(const ModelSource& model, const CompressionSpec& spec,
+                                         const WeightSelection& selection,
+                                         const Reporter& reporter);
 /// Returns the output folder's options for a job that compresses this model.
-OutputFolder::Options claim_for(const ModelSource& model, const CompressOptions& options);
+OutputFolder::Options output_options_for(const ModelSource& model, const CompressOptions& options);
 /// Saves a recipe in a model's folder, with no wider permissions than the file `origin` has.
 void write_recipe(const Json& document, const fs::path& origin, const fs::path& folder);
 /// Copies the tokenizer, the recipe and the other accompanying files into the output folder.
-void add_side_files(const ModelSource& model, const Method& method, const OutputFolder& folder);
+void add_side_files(const ModelSource& model, const CompressionSpec& spec,
+                    const OutputFolder& folder);
 
 /// Quantizes a model by RTN and publishes it. This needs no calibration data, so it works for any
 /// architecture.
-CompressReport round_model(const ModelSource& model, const Method& method,
-                           const Selection& selection, int threads, const Reporter& reporter);
+CompressReport compress_rtn(const ModelSource& model, const CompressionSpec& spec,
+                            const WeightSelection& selection, int threads,
+                            const Reporter& reporter);
 
 }  // namespace shardfit

@@ -10,7 +10,7 @@
 #include "base/strings.h"
 #include "checkpoint/formats/weight_reader.h"
 #include "checkpoint/safetensors/stream_writer.h"
-#include "compress/pieces.h"
+#include "compress/rtn/row_blocks.h"
 #include "quant/quantize.h"
 #include "quant/small_floats.h"
 
@@ -18,14 +18,14 @@ namespace shardfit {
 namespace {
 
 template <typename Bits>
-int64_t count_plain_zeros(const std::byte* stored, int64_t count) {
+int64_t count_unquantized_zeros(const std::byte* stored, int64_t count) {
   const auto* values = reinterpret_cast<const Bits*>(stored);
   return std::count_if(values, values + count,
                        [](Bits bits) { return static_cast<Bits>(bits << 1) == 0; });
 }
 
 /// Comparing codes is many times faster than decoding them.
-int64_t count_coded_zeros(const Matrix& part, const std::byte* packed, int64_t row) {
+int64_t count_quantized_zeros(const Matrix& part, const std::byte* packed, int64_t row) {
   const Scaling& scaling = part.scaling;
   const int bits = bits_of(part.encoding);
   const bool has_sign_bit = part.encoding <= Encoding::e2m1;
@@ -52,11 +52,11 @@ int64_t count_zeros(const StoredWeight& weight, const Matrix& part, const std::b
   if (!is_quantized(part.encoding)) {
     largest_magnitude({part, packed, weight.name});  // Refuses NaN.
     const int64_t count = part.rows * part.columns;
-    return part.encoding == Encoding::f32 ? count_plain_zeros<uint32_t>(packed, count)
-                                          : count_plain_zeros<uint16_t>(packed, count);
+    return part.encoding == Encoding::f32 ? count_unquantized_zeros<uint32_t>(packed, count)
+                                          : count_unquantized_zeros<uint16_t>(packed, count);
   }
   int64_t zeros = 0;
-  for (int64_t row = 0; row < part.rows; ++row) zeros += count_coded_zeros(part, packed, row);
+  for (int64_t row = 0; row < part.rows; ++row) zeros += count_quantized_zeros(part, packed, row);
   return zeros;
 }
 
@@ -64,34 +64,35 @@ std::vector<std::atomic<int64_t>> count_zeros(const std::vector<StoredWeight>& w
                                               const std::vector<File>& shards, int threads,
                                               const Reporter& reporter) {
   std::deque<WeightReader> readers;
-  std::vector<Cut> cuts;
+  std::vector<RowPartition> partitions;
   uint64_t scratch_bytes = 0;
   for (const StoredWeight& weight : weights) {
     const Matrix& matrix = weight.matrix;
     readers.emplace_back(weight, shards, reporter);
-    const Cut& cut = cuts.emplace_back(Cut{matrix.rows, matrix.row_bytes()});
+    const RowPartition& partition =
+        partitions.emplace_back(RowPartition{matrix.rows, matrix.row_bytes()});
     // A row block that starts on the last row of a scale block needs the most scales.
     const int64_t first = matrix.scaling.block_rows - 1;
     scratch_bytes =
-        std::max(scratch_bytes, matrix.slice({first, first + cut.piece_rows()}).bytes());
+        std::max(scratch_bytes, matrix.slice({first, first + partition.rows_per_block()}).bytes());
   }
   std::vector<std::atomic<int64_t>> zeros(weights.size());
-  for_each_piece(cuts, threads, scratch_bytes, "inspecting", reporter,
-                 [&](size_t index, Range rows, std::byte* scratch) {
-                   const StoredWeight& weight = weights[index];
-                   readers[index].read(rows, scratch);
-                   zeros[index] += count_zeros(weight, weight.matrix.slice(rows), scratch);
-                 });
+  for_each_row_block(partitions, threads, scratch_bytes, "inspecting", reporter,
+                     [&](size_t index, Range rows, std::byte* scratch) {
+                       const StoredWeight& weight = weights[index];
+                       readers[index].read(rows, scratch);
+                       zeros[index] += count_zeros(weight, weight.matrix.slice(rows), scratch);
+                     });
   return zeros;
 }
 
-bool is_scaling(std::string_view leaf) {
+bool is_quantization_parameter(std::string_view leaf) {
   return leaf.starts_with("weight_scale") || leaf == "weight_global_scale" ||
          leaf == "weight_zero_point" || leaf == "qzeros";
 }
 
 /// Sums the counts of tensors by module.
-class Tally {
+class ModuleTotals {
  public:
   void add(std::string_view tensor, const std::string& encoding, const Counts& counts) {
     const std::string_view module = parent_of(tensor).empty() ? tensor : parent_of(tensor);
@@ -136,10 +137,10 @@ Inspection inspect_model(const ModelSource& model, int threads, const Reporter& 
   }
   const std::vector<File> shards = checkpoint.fetch();
 
-  Tally tally;
+  ModuleTotals totals;
   for (const auto& [name, tensor] : checkpoint.tensors()) {
     if (counted.contains(name)) continue;
-    if (model.config()["quantization_config"].given() && is_scaling(leaf_of(name))) {
+    if (model.config()["quantization_config"].given() && is_quantization_parameter(leaf_of(name))) {
       fail("{}: tensor {} belongs to no weight that the quantization_config describes",
            checkpoint.file_of(tensor), quote(name));
     }
@@ -148,7 +149,7 @@ Inspection inspect_model(const ModelSource& model, int threads, const Reporter& 
     if (has_parameters && tensor.bytes > 0 && encoding_of_dtype(tensor.dtype)) {
       weights.push_back(unquantized_weight(tensor));
     } else {
-      tally.add(
+      totals.add(
           name, ascii_lower(tensor.dtype),
           {.parameters = has_parameters ? element_count(tensor.shape) : 0, .bytes = tensor.bytes});
     }
@@ -160,9 +161,9 @@ Inspection inspect_model(const ModelSource& model, int threads, const Reporter& 
     Counts counts{.parameters = element_count(weight.shape), .zero_parameters = zeros[index]};
     if (is_quantized(weight.matrix.encoding)) counts.quantized_parameters = counts.parameters;
     for (const TensorInfo* tensor : weight.all_tensors()) counts.bytes += tensor->bytes;
-    tally.add(weight.name, encoding_name(weight.matrix), counts);
+    totals.add(weight.name, encoding_name(weight.matrix), counts);
   }
-  return tally.result();
+  return totals.result();
 }
 
 }  // namespace shardfit

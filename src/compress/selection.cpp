@@ -11,7 +11,7 @@
 namespace shardfit {
 namespace {
 
-constexpr std::string_view kHead = "lm_head";
+constexpr std::string_view kLmHeadName = "lm_head";
 
 void check_source(const ModelSource& model, CompressedFormat format) {
   const JsonField config = model.config();
@@ -39,10 +39,10 @@ void check_source(const ModelSource& model, CompressedFormat format) {
 }
 
 /// Returns the conversion that makes an LM head for a model that stores only its embedding.
-std::optional<Conversion> tied_head(const ModelSource& model,
-                                    const std::vector<Conversion>& stored) {
+std::optional<TensorConversion> tied_lm_head(const ModelSource& model,
+                                             const std::vector<TensorConversion>& stored) {
   if (model.embedding() == nullptr ||
-      std::ranges::count(stored, TensorRole::lm_head, &Conversion::role) > 0) {
+      std::ranges::count(stored, TensorRole::lm_head, &TensorConversion::role) > 0) {
     return std::nullopt;
   }
   const std::string& embedding = model.embedding()->name;
@@ -51,30 +51,30 @@ std::optional<Conversion> tied_head(const ModelSource& model,
     return std::nullopt;  // The LM head's name cannot be inferred.
   }
   const std::string prefix = embedding.starts_with("language_model.") ? "language_model." : "";
-  return Conversion{model.embedding(), prefix + std::string(kHead) + ".weight",
-                    TensorRole::lm_head};
+  return TensorConversion{model.embedding(), prefix + std::string(kLmHeadName) + ".weight",
+                          TensorRole::lm_head};
 }
 
 /// A name matches any run of whole segments, so naming a block ignores everything in that block.
-bool ignores(const ModulePattern& pattern, const Conversion& conversion) {
+bool ignores(const ModulePattern& pattern, const TensorConversion& conversion) {
   const std::string module = conversion.module();
   if (pattern.is_regex()) return pattern.matches_name(module);
   return ("." + module + ".").find("." + pattern.text() + ".") != std::string::npos;
 }
 
-bool is_matrix(const Conversion& conversion) {
+bool is_matrix(const TensorConversion& conversion) {
   return conversion.role != TensorRole::other_parameter && conversion.role != TensorRole::buffer;
 }
 
 std::vector<IgnoreMatches> apply_ignore(const std::vector<std::string>& patterns,
-                                        std::vector<Conversion>& conversions) {
+                                        std::vector<TensorConversion>& conversions) {
   std::vector<IgnoreMatches> ignored;
   for (const std::string& text : patterns) {
     const ModulePattern pattern(text, "--ignore");
     std::vector<std::string>& modules = ignored.emplace_back(IgnoreMatches{text}).modules;
-    for (Conversion& conversion : conversions) {
+    for (TensorConversion& conversion : conversions) {
       if (!is_matrix(conversion) || !ignores(pattern, conversion)) continue;
-      conversion.reason = "ignored";
+      conversion.keep_reason = "ignored";
       if (modules.empty() || modules.back() != conversion.module()) {
         modules.push_back(conversion.module());
       }
@@ -104,59 +104,62 @@ std::string_view reason_to_keep(TensorRole role, CompressedFormat format) {
   }
 }
 
-void decide(Conversion& conversion, const Chooser& choose, CompressedFormat format) {
-  if (!is_matrix(conversion) || !conversion.reason.empty()) return;
+void choose_conversion(TensorConversion& conversion, const SchemeChooser& choose,
+                       CompressedFormat format) {
+  if (!is_matrix(conversion) || !conversion.keep_reason.empty()) return;
   const bool is_candidate =
       conversion.role <= TensorRole::stacked_experts || conversion.role == TensorRole::lm_head;
-  const bool is_plain = conversion.source->bytes > 0 && encoding_of_dtype(conversion.source->dtype);
+  const bool is_unquantized =
+      conversion.source->bytes > 0 && encoding_of_dtype(conversion.source->dtype);
   if (is_candidate) choose(conversion);
-  conversion.reason = [&]() -> std::string {
+  conversion.keep_reason = [&]() -> std::string {
     if (const auto reason = reason_to_keep(conversion.role, format); !reason.empty()) {
       return std::string(reason);
     }
     if (!conversion.scheme) return conversion.role == TensorRole::lm_head ? "head" : "ignored";
-    if (!is_plain) return "no F32, F16 or BF16 weights";
-    if (is_quantized(conversion.quantized().encoding)) return "";
+    if (!is_unquantized) return "no F32, F16 or BF16 weights";
+    if (is_quantized(conversion.quantized_matrix().encoding)) return "";
     if (conversion.role == TensorRole::stacked_experts) {
       fail("--format mxfp4 needs a multiple of {} inputs, but tensor {} has {}",
-           conversion.scheme->group, quote(conversion.name), conversion.plain().columns);
+           conversion.scheme->group, quote(conversion.name), conversion.source_matrix().columns);
     }
     return fmt::format("its inputs are no multiple of {}", conversion.scheme->group);
   }();
-  if (conversion.reason.empty()) {
-    conversion.asked_group = conversion.scheme->group;
+  if (conversion.keep_reason.empty()) {
+    conversion.requested_group = conversion.scheme->group;
     return;
   }
   conversion.scheme.reset();
-  conversion.treatment = {.pruning = is_plain ? conversion.treatment.pruning : std::nullopt};
+  conversion.layer_recipe = {.pruning =
+                                 is_unquantized ? conversion.layer_recipe.pruning : std::nullopt};
 }
 
 // Gives all layers with the same scheme a common group size, reduced where needed to divide their
 // rows.
-void share_group_size(std::vector<Conversion>& conversions) {
+void share_group_size(std::vector<TensorConversion>& conversions) {
   std::map<std::pair<std::string_view, int64_t>, Scheme> shared;
   for (const bool is_final : {false, true}) {
-    for (Conversion& conversion : conversions) {
+    for (TensorConversion& conversion : conversions) {
       if (!conversion.scheme || conversion.role == TensorRole::lm_head) continue;
       Scheme& scheme = *conversion.scheme;
       Scheme& common = shared.try_emplace({scheme.name, scheme.group}, scheme).first->second;
       if (is_final) {
         scheme.group = common.group;
       } else {
-        common = common.fitted_to(conversion.plain().columns);
+        common = common.fitted_to(conversion.source_matrix().columns);
       }
     }
   }
 }
 
 // transformers' FP8 format has one block size, and is misread where that does not divide a layer.
-void share_block_size(std::vector<Conversion>& conversions) {
+void share_block_size(std::vector<TensorConversion>& conversions) {
   for (const int64_t block : {128, 64, 32}) {
-    const auto is_ragged = [&](const Conversion& some) {
-      return some.scheme && some.is_ragged(block);
+    const auto is_ragged = [&](const TensorConversion& item) {
+      return item.scheme && item.is_ragged(block);
     };
     if (std::ranges::any_of(conversions, is_ragged)) continue;
-    for (Conversion& conversion : conversions) {
+    for (TensorConversion& conversion : conversions) {
       if (conversion.scheme) conversion.scheme->group = block;
     }
     return;
@@ -165,28 +168,29 @@ void share_block_size(std::vector<Conversion>& conversions) {
 
 }  // namespace
 
-bool Selection::quantizes() const {
-  return std::ranges::any_of(conversions, [](const Conversion& c) { return c.scheme.has_value(); });
+bool WeightSelection::quantizes() const {
+  return std::ranges::any_of(conversions,
+                             [](const TensorConversion& c) { return c.scheme.has_value(); });
 }
 
-bool Selection::leaves_out_stacks() const {
-  return quantizes() && std::ranges::any_of(conversions, [](const Conversion& some) {
-           return some.role == TensorRole::stacked_experts && !some.scheme &&
-                  some.reason != "ignored";
+bool WeightSelection::skips_stacked_experts() const {
+  return quantizes() && std::ranges::any_of(conversions, [](const TensorConversion& item) {
+           return item.role == TensorRole::stacked_experts && !item.scheme &&
+                  item.keep_reason != "ignored";
          });
 }
 
-std::set<std::string> Selection::ignored_stacks() const {
+std::set<std::string> WeightSelection::ignored_stacks() const {
   std::set<std::string> names;
-  for (const Conversion& conversion : conversions) {
-    if (conversion.role == TensorRole::stacked_experts && conversion.reason == "ignored") {
+  for (const TensorConversion& conversion : conversions) {
+    if (conversion.role == TensorRole::stacked_experts && conversion.keep_reason == "ignored") {
       names.insert(conversion.name);
     }
   }
   return names;
 }
 
-std::string Conversion::fused_name() const {
+std::string TensorConversion::fused_name() const {
   constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kFusedInto = {
       {{"k_proj", "q_proj"},
        {"v_proj", "q_proj"},
@@ -202,36 +206,37 @@ std::string Conversion::fused_name() const {
   return module();
 }
 
-Matrix Conversion::plain() const {
+Matrix TensorConversion::source_matrix() const {
   const Encoding encoding = encoding_of_dtype(source->dtype).value();
   const std::vector<int64_t>& shape = source->shape;
   if (role == TensorRole::stacked_experts) return {encoding, shape[0] * shape[2], shape[1]};
   return {encoding, shape[0], shape[1]};
 }
 
-bool Conversion::is_ragged(int64_t block) const {
-  const auto is_cut = [&](int64_t size) { return size > block && size % block != 0; };
-  return is_cut(plain().rows) || is_cut(plain().columns);
+bool TensorConversion::is_ragged(int64_t block) const {
+  const auto has_remainder = [&](int64_t size) { return size > block && size % block != 0; };
+  return has_remainder(source_matrix().rows) || has_remainder(source_matrix().columns);
 }
 
-Selection select_weights(const ModelSource& model, const CompressOptions& options,
-                         const Chooser& choose) {
+WeightSelection select_weights(const ModelSource& model, const CompressOptions& options,
+                               const SchemeChooser& choose) {
   check_source(model, options.format);
-  std::vector<Conversion> conversions;
+  std::vector<TensorConversion> conversions;
   for (const TensorInfo* tensor : model.tensors()) {
     conversions.push_back({tensor, tensor->name, model.role_of(*tensor)});
   }
   // A tied LM head is added so that --ignore can match it, but is written only if quantized.
-  const std::optional<Conversion> head = tied_head(model, conversions);
+  const std::optional<TensorConversion> head = tied_lm_head(model, conversions);
   if (head) conversions.insert(conversions.begin(), *head);
   if (!options.quantize_head.empty() &&
-      std::ranges::count(conversions, TensorRole::lm_head, &Conversion::role) == 0) {
+      std::ranges::count(conversions, TensorRole::lm_head, &TensorConversion::role) == 0) {
     fail("--quantize-head: {} has no head that is known by its name; leave out the flag",
          model.checkpoint().folder());
   }
 
   std::vector<IgnoreMatches> ignored = apply_ignore(options.ignore, conversions);
-  for (Conversion& conversion : conversions) decide(conversion, choose, options.format);
+  for (TensorConversion& conversion : conversions)
+    choose_conversion(conversion, choose, options.format);
   if (head && !conversions.front().scheme) conversions.erase(conversions.begin());
   share_group_size(conversions);
   if (options.format == CompressedFormat::fp8 && !options.group_size) share_block_size(conversions);

@@ -8,21 +8,21 @@
 #include <vector>
 
 #include "checkpoint/model_source.h"
-#include "compress/treatment.h"
+#include "compress/recipe/layer_recipe.h"
 
 namespace shardfit {
 
 /// What happens to one tensor. A tied embedding has a second conversion, which makes the LM head.
-struct Conversion {
+struct TensorConversion {
   const TensorInfo* source = nullptr;
   std::string name;  ///< Output name, before any suffix such as `_packed`.
   TensorRole role = TensorRole::other_parameter;
   std::optional<Scheme> scheme;  ///< Without a scheme, the tensor is not quantized.
-  std::string reason;            ///< Why a matrix is not quantized.
-  Treatment treatment;
+  std::string keep_reason;       ///< Why a matrix is not quantized.
+  LayerRecipe layer_recipe;
   /// The group size that the user asked for. The scheme's may be smaller, so that it divides the
   /// row length.
-  int64_t asked_group = 0;
+  int64_t requested_group = 0;
 
   std::string module() const { return std::string(parent_of(name)); }
   bool is_expert() const {
@@ -35,31 +35,31 @@ struct Conversion {
   std::string fused_name() const;
   /// Returns the weight as the quantizer sees it. Stacked experts are transposed and concatenated
   /// by rows.
-  Matrix plain() const;
-  Matrix quantized() const { return scheme->matrix_for(plain()); }
+  Matrix source_matrix() const;
+  Matrix quantized_matrix() const { return scheme->matrix_for(source_matrix()); }
   /// Whether square blocks of this size would leave a smaller last block along either axis.
   bool is_ragged(int64_t block) const;
 };
 
-struct Selection {
+struct WeightSelection {
   bool quantizes() const;
   /// Whether some MoE experts stay unquantized only because they are stacked.
-  bool leaves_out_stacks() const;
+  bool skips_stacked_experts() const;
   /// Returns the names of the expert stacks that the user excluded from quantization.
   std::set<std::string> ignored_stacks() const;
 
   CompressedFormat format = CompressedFormat::compressed_tensors;
-  std::vector<Conversion> conversions;
+  std::vector<TensorConversion> conversions;
   std::vector<IgnoreMatches> ignored;
 };
 
 /// Sets the scheme and layer recipe of a linear layer, an expert stack or the LM head. It may also
 /// leave them unset.
-using Chooser = std::function<void(Conversion&)>;
+using SchemeChooser = std::function<void(TensorConversion&)>;
 
 /// Makes the selection from the tensor headers alone. It reads only the options `format`,
 /// `group_size`, `ignore` and `quantize_head`.
-Selection select_weights(const ModelSource& model, const CompressOptions& options,
-                         const Chooser& choose);
+WeightSelection select_weights(const ModelSource& model, const CompressOptions& options,
+                               const SchemeChooser& choose);
 
 }  // namespace shardfit

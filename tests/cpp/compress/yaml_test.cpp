@@ -1,5 +1,5 @@
 // Tests the YAML parser's line endings, error messages and limits.
-#include "compress/yaml.h"
+#include "compress/recipe/yaml.h"
 
 #include "base/strings.h"
 #include "support/scratch.h"

@@ -4,30 +4,30 @@
 #include <map>
 #include <optional>
 
-#include "compress/recipe.h"
+#include "compress/recipe/recipe.h"
 #include "compress/selection.h"
 
 namespace shardfit {
 
 /// The compression that the user asked for, by flags or by a recipe. The constructor rejects flags
 /// that contradict each other.
-class Method {
+class CompressionSpec {
  public:
-  explicit Method(CompressOptions options);
+  explicit CompressionSpec(CompressOptions options);
 
   const CompressOptions& options() const { return options_; }
   const std::optional<Recipe>& recipe() const { return recipe_; }
   const std::optional<Smoothing>& smoothing() const { return smoothing_; }
   /// Whether the model must be run on calibration data.
-  bool calibrates() const;
+  bool needs_calibration() const;
   /// Returns the settings that determine the output's bytes.
   Json identity() const;
 
   /// Decides what happens to each tensor. `fitted` overrides the scheme of the tensors that it
   /// names. It is an InputError if nothing is left to compress, or if a recipe's target matches
   /// nothing. Without `--force`, so is an output that transformers would not load correctly.
-  Selection select(const ModelSource& model,
-                   const std::map<std::string, Scheme>& fitted = {}) const;
+  WeightSelection select(const ModelSource& model,
+                         const std::map<std::string, Scheme>& fitted = {}) const;
 
  private:
   void check_flags() const;
@@ -36,9 +36,9 @@ class Method {
   CompressOptions options_;
   std::optional<Recipe> recipe_;
   std::optional<Smoothing> smoothing_;
-  std::optional<Scheme> blocks_;
-  std::optional<Scheme> head_;
-  Treatment treatment_;
+  std::optional<Scheme> block_scheme_;
+  std::optional<Scheme> head_scheme_;
+  LayerRecipe layer_recipe_;
 };
 
 }  // namespace shardfit

@@ -1,7 +1,7 @@
-#include "compress/recipe_stages.h"
+#include "compress/recipe/stages.h"
 
 #include "base/strings.h"
-#include "compress/recipe_fields.h"
+#include "compress/recipe/fields.h"
 
 namespace shardfit {
 namespace {
@@ -33,7 +33,7 @@ std::vector<RecipePart> recipe_parts(const Json& document, const std::string& wh
     parts.back().document.set(name, stage.json());
   }
   for (const RecipePart& part : parts) {
-    if (!part.trains) recipe_of(part.document, where);
+    if (!part.trains) parse_recipe(part.document, where);
   }
   return parts;
 }

@@ -1,17 +1,17 @@
 // Maps the `config_groups` of a recipe to shardfit's quantization schemes.
 #include "base/strings.h"
-#include "compress/recipe_fields.h"
+#include "compress/recipe/fields.h"
 
 namespace shardfit {
 namespace {
 
-const FieldNames kArguments = {"num_bits",   "type",        "symmetric",       "strategy",
-                               "group_size", "dynamic",     "block_structure", "actorder",
-                               "observer",   "scale_dtype", "observer_kwargs", "zp_dtype"};
+const FieldNames kQuantizationArgsFields = {
+    "num_bits",        "type",     "symmetric", "strategy",    "group_size",      "dynamic",
+    "block_structure", "actorder", "observer",  "scale_dtype", "observer_kwargs", "zp_dtype"};
 
 /// compressed-tensors' `QuantizationArgs`, with its defaults.
-struct Arguments {
-  explicit Arguments(const JsonField& field)
+struct RecipeQuantizationArgs {
+  explicit RecipeQuantizationArgs(const JsonField& field)
       : bits(field["num_bits"].integer_or(8, 1, 64)),
         is_float(ascii_lower(field["type"].string_or("int")) == "float"),
         symmetric(field["symmetric"].boolean_or(true)),
@@ -20,8 +20,8 @@ struct Arguments {
         strategy(ascii_lower(field["strategy"].string_or(group == 0  ? "tensor"
                                                          : group < 0 ? "channel"
                                                                      : "group"))) {
-    allow_only(field, {kArguments});
-    require_idle(field, {"observer_kwargs"});
+    allow_only(field, {kQuantizationArgsFields});
+    require_unset(field, {"observer_kwargs"});
     check_observer(field["observer"]);
     if (!is_float && ascii_lower(field["type"].string_or("int")) != "int") {
       field["type"].reject("must be int or float");
@@ -49,22 +49,22 @@ int64_t block_side(const JsonField& shape) {
   return side(0);
 }
 
-Scheme weight_scheme(const JsonField& field, const Arguments& weights) {
+Scheme weight_scheme(const JsonField& field, const RecipeQuantizationArgs& weights) {
   const auto preset = [&](std::string_view name, int64_t group = 0) {
     return find_scheme(name, group, field.where() + ":");
   };
-  const bool by_rows = weights.strategy == "channel" || weights.strategy == "tensor";
-  if (!weights.is_float && (by_rows || weights.strategy == "group") &&
+  const bool has_row_scales = weights.strategy == "channel" || weights.strategy == "tensor";
+  if (!weights.is_float && (has_row_scales || weights.strategy == "group") &&
       (weights.symmetric || weights.strategy != "tensor")) {
     Scheme scheme =
-        preset(fmt::format("W{}A16", weights.bits), by_rows ? kWholeRow : weights.group);
+        preset(fmt::format("W{}A16", weights.bits), has_row_scales ? kWholeRow : weights.group);
     scheme.zero_points = !weights.symmetric;
     return scheme;
   }
   if (weights.is_float && weights.symmetric) {
     const bool is_mx = weights.strategy == "group" && weights.group == 32 &&
                        field["scale_dtype"].string_or("").ends_with("uint8");
-    if (weights.bits == 8 && by_rows) return preset("FP8_DYNAMIC");
+    if (weights.bits == 8 && has_row_scales) return preset("FP8_DYNAMIC");
     if (weights.bits == 8 && weights.strategy == "block") {
       return preset("FP8_BLOCK", block_side(field["block_structure"]));
     }
@@ -91,7 +91,8 @@ void check_types(const JsonField& weights, const Scheme& scheme) {
   }
 }
 
-Scheme::Inputs input_kind(const JsonField& field, const Arguments& inputs, const Scheme& scheme) {
+Scheme::Inputs input_kind(const JsonField& field, const RecipeQuantizationArgs& inputs,
+                          const Scheme& scheme) {
   const bool is_whole = inputs.strategy == (inputs.dynamic ? "token" : "tensor");
   const bool follows_blocks = inputs.dynamic && inputs.is_float && scheme.square_blocks &&
                               inputs.strategy == "group" && inputs.group == scheme.group;
@@ -114,31 +115,31 @@ void check_observer(const JsonField& observer) {
   }
 }
 
-bool reads_as_reordering(const JsonField& actorder) {
+bool read_act_order(const JsonField& actorder) {
   if (!actorder.given() || actorder.json() == Json(false)) return false;
   const std::string order = actorder.is<bool>() ? "" : ascii_lower(actorder.string());
   if (order != "static" && order != "weight") actorder.reject("must be static, weight or null");
   return true;
 }
 
-std::pair<Scheme, Treatment> read_config_group(const JsonField& group) {
+std::pair<Scheme, LayerRecipe> read_config_group(const JsonField& group) {
   allow_only(group, {{"targets", "weights", "input_activations", "output_activations", "format"}});
-  require_idle(group, {"output_activations"});
+  require_unset(group, {"output_activations"});
   group["format"].string_or("");  // Only checks the type. The format follows from the other fields.
-  const Arguments weights(group["weights"]);
-  require_idle(group["weights"], {"dynamic"});
+  const RecipeQuantizationArgs weights(group["weights"]);
+  require_unset(group["weights"], {"dynamic"});
   Scheme scheme = weight_scheme(group["weights"], weights);
-  Treatment treatment{.reorders = reads_as_reordering(group["weights"]["actorder"]),
-                      .one_scale = weights.strategy == "tensor"};
+  LayerRecipe layer_recipe{.act_order = read_act_order(group["weights"]["actorder"]),
+                           .per_tensor_scale = weights.strategy == "tensor"};
   check_types(group["weights"], scheme);
   scheme.inputs = Scheme::Inputs::exact;
   if (const JsonField field = group["input_activations"]; field.given()) {
-    const Arguments inputs(field);
+    const RecipeQuantizationArgs inputs(field);
     scheme.inputs = input_kind(field, inputs, scheme);
-    treatment.static_inputs = !inputs.dynamic;
+    layer_recipe.static_input_scale = !inputs.dynamic;
     if (scheme.encoding == Encoding::uint8 && !scheme.zero_points) scheme.encoding = Encoding::int8;
   }
-  return {scheme, treatment};
+  return {scheme, layer_recipe};
 }
 
 }  // namespace shardfit

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "compress/recipe.h"
+#include "compress/recipe/recipe.h"
 
 namespace shardfit {
 
@@ -16,23 +16,23 @@ using FieldNames = std::initializer_list<std::string_view>;
 /// Rejects any field of `object` that is in none of the lists.
 inline void allow_only(const JsonField& object, std::initializer_list<FieldNames> lists) {
   for (const auto& [name, field] : object.members()) {
-    const auto has_it = [&key = name](FieldNames names) {
+    const auto has_name = [&key = name](FieldNames names) {
       return std::ranges::count(names, key) > 0;
     };
-    if (std::ranges::any_of(lists, has_it)) continue;
+    if (std::ranges::any_of(lists, has_name)) continue;
     field.reject("is not supported");
   }
 }
 
 /// Rejects these fields unless they are null, false or empty. A saved recipe lists them even when
 /// they are unused.
-inline void require_idle(const JsonField& object, FieldNames names) {
+inline void require_unset(const JsonField& object, FieldNames names) {
   for (const std::string_view name : names) {
     const JsonField field = object[name];
-    const bool is_idle = !field.given() || field.json() == Json(false) ||
-                         field.json() == Json(Json::Object()) ||
-                         field.json() == Json(Json::Array());
-    if (!is_idle) field.reject("is not supported");
+    const bool is_unset = !field.given() || field.json() == Json(false) ||
+                          field.json() == Json(Json::Object()) ||
+                          field.json() == Json(Json::Array());
+    if (!is_unset) field.reject("is not supported");
   }
 }
 
@@ -41,9 +41,9 @@ inline bool is_training_stage(const JsonField& stage) {
 }
 
 /// Parses one entry of `config_groups`.
-std::pair<Scheme, Treatment> read_config_group(const JsonField& group);
+std::pair<Scheme, LayerRecipe> read_config_group(const JsonField& group);
 /// Whether `actorder` asks GPTQ to quantize the columns with the largest activations first.
-bool reads_as_reordering(const JsonField& actorder);
+bool read_act_order(const JsonField& actorder);
 /// Rejects an unknown observer. A known observer is ignored, because shardfit searches for scales
 /// in its own way.
 void check_observer(const JsonField& observer);

@@ -1,4 +1,4 @@
-#include "compress/yaml.h"
+#include "compress/recipe/yaml.h"
 
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
@@ -16,17 +16,17 @@
 namespace shardfit {
 namespace {
 
-constexpr int64_t kMostNodes = 1'000'000;
-constexpr const char* kAboutTitles = "; remove a title or a ``` fence, or start its line with '#'";
+constexpr int64_t kMaxNodes = 1'000'000;
+constexpr const char* kTitleHint = "; remove a title or a ``` fence, or start its line with '#'";
 
 void check_node_count(int64_t nodes, const std::string& where) {
-  if (nodes <= kMostNodes) return;
-  fail("{} has more than the limit of {} nodes once its aliases are expanded", where, kMostNodes);
+  if (nodes <= kMaxNodes) return;
+  fail("{} has more than the limit of {} nodes once its aliases are expanded", where, kMaxNodes);
 }
 
 // yaml-cpp needs 500 bytes and several microseconds per node, and cannot be stopped inside
 // brackets. So the node count is estimated from punctuation before parsing.
-int64_t nodes_by_punctuation(std::string_view text) {
+int64_t estimate_node_count(std::string_view text) {
   int64_t in_flow = 0;
   int64_t in_blocks = 0;
   char previous = '\0';
@@ -51,9 +51,9 @@ Json plain_scalar(const std::string& text) {
   return is_number ? Json(number) : Json(text);
 }
 
-class Expander {
+class YamlConverter {
  public:
-  explicit Expander(const std::string& where) : where_(where) {}
+  explicit YamlConverter(const std::string& where) : where_(where) {}
 
   Json convert(const YAML::Node& node, int depth) {
     if (depth == limits::kJsonDepth && (node.IsMap() || node.IsSequence()))
@@ -141,7 +141,7 @@ std::string reason_for(const YAML::Exception& error, std::string_view text) {
   if (text.find("\n\t") != std::string_view::npos) reason += "; indent with spaces, not tabs";
   const std::string_view first_line = trim(text).substr(0, trim(text).find('\n'));
   if (first_line.find_first_of(":#{[") == std::string_view::npos && !first_line.starts_with('-'))
-    reason += kAboutTitles;
+    reason += kTitleHint;
   return reason;
 }
 
@@ -150,16 +150,16 @@ std::string reason_for(const YAML::Exception& error, std::string_view text) {
 Json parse_yaml(std::string_view text, const std::string& where) {
   if (!is_utf8(text)) fail("{} is not UTF-8; save it in that encoding", where);
   const std::string lines = with_line_feeds(without_byte_order_mark(text));
-  check_node_count(nodes_by_punctuation(lines), where);
+  check_node_count(estimate_node_count(lines), where);
   try {
     ProgressCheck::run(lines);
     std::vector<YAML::Node> documents = YAML::LoadAll(lines);
     while (documents.size() > 1 && documents.back().IsNull()) documents.pop_back();
     if (documents.size() > 1) {
       fail("{} holds {} YAML documents, and must hold one{}", where, documents.size(),
-           documents.front().IsScalar() ? kAboutTitles : "");
+           documents.front().IsScalar() ? kTitleHint : "");
     }
-    return documents.empty() ? Json() : Expander(where).convert(documents.front(), 0);
+    return documents.empty() ? Json() : YamlConverter(where).convert(documents.front(), 0);
   } catch (const YAML::Exception& error) {
     fail("{}, line {}: {}", where, error.mark.line + 1, reason_for(error, lines));
   }

@@ -1,4 +1,4 @@
-#include "compress/convert.h"
+#include "compress/rtn/tensor_converter.h"
 
 #include <algorithm>
 #include <array>
@@ -13,7 +13,7 @@ namespace shardfit {
 namespace {
 
 // The zero points of this many rows fill whole 32-bit words at any bit width.
-constexpr int64_t kRowsPerWords = 32;
+constexpr int64_t kZeroPointRowAlignment = 32;
 // Stacked experts are read in runs of this many columns, one run from each stored row.
 constexpr int64_t kTransposedRun = 256;
 
@@ -60,29 +60,31 @@ void read_transposed(const File& file, const TensorInfo& stack, Range rows, std:
 
 }  // namespace
 
-Converter::Converter(const Conversion& conversion, CompressedFormat format, bool wide_scales)
+TensorConverter::TensorConverter(const TensorConversion& conversion, CompressedFormat format,
+                                 bool f32_scales)
     : conversion_(conversion) {
   const TensorInfo& source = *conversion.source;
   if (conversion.scheme) {
-    plain_ = conversion.plain();
-    quantized_ = conversion.quantized();
-    const int64_t least =
-        conversion.role == TensorRole::stacked_experts ? kTransposedRun : kRowsPerWords;
-    cut_ = {plain_.rows, plain_.row_bytes(), std::lcm(least, quantized_.scaling.block_rows)};
-    widens_scales_ = wide_scales && bytes_of(quantized_.scaling.type) == 2;
-    declare(format);
+    source_matrix_ = conversion.source_matrix();
+    quantized_matrix_ = conversion.quantized_matrix();
+    const int64_t alignment =
+        conversion.role == TensorRole::stacked_experts ? kTransposedRun : kZeroPointRowAlignment;
+    partition_ = {source_matrix_.rows, source_matrix_.row_bytes(),
+                  std::lcm(alignment, quantized_matrix_.scaling.block_rows)};
+    upcasts_scales_ = f32_scales && bytes_of(quantized_matrix_.scaling.type) == 2;
+    declare_outputs(format);
     return;
   }
   const std::optional<Encoding> encoding = encoding_of_dtype(source.dtype);
   const bool is_checked = encoding && conversion.role != TensorRole::buffer;
-  plain_ = is_checked ? Matrix{*encoding, element_count(source.shape), 1}
-                      : Matrix{Encoding::int8, static_cast<int64_t>(source.bytes), 1};
-  cut_ = {plain_.rows, plain_.row_bytes()};
+  source_matrix_ = is_checked ? Matrix{*encoding, element_count(source.shape), 1}
+                              : Matrix{Encoding::int8, static_cast<int64_t>(source.bytes), 1};
+  partition_ = {source_matrix_.rows, source_matrix_.row_bytes()};
   planes_[Plane::codes] = source;
 }
 
-void Converter::declare(CompressedFormat format) {
-  const Matrix& matrix = quantized_;
+void TensorConverter::declare_outputs(CompressedFormat format) {
+  const Matrix& matrix = quantized_matrix_;
   const auto add = [&](Plane plane, const char* suffix, const char* dtype,
                        std::vector<int64_t> shape) {
     planes_[plane] = {conversion_.name + suffix, dtype, std::move(shape), 0, matrix.bytes(plane)};
@@ -105,20 +107,20 @@ void Converter::declare(CompressedFormat format) {
     add(Plane::codes, "", matrix.encoding == Encoding::int8 ? "I8" : "F8_E4M3", {rows, row_bytes});
   }
   add(Plane::scales, format == CompressedFormat::fp8 ? "_scale_inv" : "_scale",
-      widens_scales_ ? "F32" : scale_dtype(matrix.scaling.type),
+      upcasts_scales_ ? "F32" : scale_dtype(matrix.scaling.type),
       {ceil_div(rows, matrix.scaling.block_rows), groups});
   TensorInfo& scales = planes_[Plane::scales];
-  if (conversion_.treatment.one_scale) {
+  if (conversion_.layer_recipe.per_tensor_scale) {
     scales.shape = {1};
     scales.bytes = bytes_of(matrix.scaling.type);
   }
-  if (widens_scales_) scales.bytes *= 2;
-  if (conversion_.treatment.static_inputs) {
+  if (upcasts_scales_) scales.bytes *= 2;
+  if (conversion_.layer_recipe.static_input_scale) {
     input_scale_ = {conversion_.module() + ".input_scale",
                     conversion_.source->dtype,
                     {1},
                     0,
-                    plain_.element_bytes()};
+                    source_matrix_.element_bytes()};
   }
   if (matrix.scaling.has_global_scale) add(Plane::global_scale, "_global_scale", "F32", {1});
   if (matrix.scaling.zero_points) {
@@ -128,7 +130,7 @@ void Converter::declare(CompressedFormat format) {
   }
 }
 
-std::vector<TensorInfo> Converter::outputs() const {
+std::vector<TensorInfo> TensorConverter::outputs() const {
   std::vector<TensorInfo> tensors;
   tensors.reserve(planes_.size() + (shape_ ? 1 : 0) + (input_scale_ ? 1 : 0));
   for (const auto& [plane, tensor] : planes_) tensors.push_back(tensor);
@@ -137,76 +139,79 @@ std::vector<TensorInfo> Converter::outputs() const {
   return tensors;
 }
 
-uint64_t Converter::plain_piece_bytes() const {
-  return round_up(cut_.piece_rows() * cut_.row_bytes, 64);
+uint64_t TensorConverter::source_block_bytes() const {
+  return round_up(partition_.rows_per_block() * partition_.row_bytes, 64);
 }
 
-uint64_t Converter::scratch_bytes() const {
-  if (!conversion_.scheme) return plain_piece_bytes();
-  return plain_piece_bytes() + quantized_.slice({0, cut_.piece_rows()}).bytes();
+uint64_t TensorConverter::scratch_bytes() const {
+  if (!conversion_.scheme) return source_block_bytes();
+  return source_block_bytes() + quantized_matrix_.slice({0, partition_.rows_per_block()}).bytes();
 }
 
-uint64_t Converter::working_bytes() const {
-  return scratch_bytes() + (conversion_.scheme ? quantize_thread_bytes(quantized_) : 0);
+uint64_t TensorConverter::working_bytes() const {
+  return scratch_bytes() + (conversion_.scheme ? quantize_thread_bytes(quantized_matrix_) : 0);
 }
 
-FloatRows Converter::read(std::span<const File> shards, Range rows, std::byte* scratch) const {
+FloatRows TensorConverter::read(std::span<const File> shards, Range rows,
+                                std::byte* scratch) const {
   const TensorInfo& source = *conversion_.source;
   const File& file = shards[source.shard];
   if (!conversion_.scheme || conversion_.role != TensorRole::stacked_experts) {
-    file.read_at(source.offset + rows.begin * cut_.row_bytes,
-                 {scratch, rows.size() * cut_.row_bytes});
-  } else if (plain_.encoding == Encoding::f32) {
+    file.read_at(source.offset + rows.begin * partition_.row_bytes,
+                 {scratch, rows.size() * partition_.row_bytes});
+  } else if (source_matrix_.encoding == Encoding::f32) {
     read_transposed<uint32_t>(file, source, rows, scratch);
   } else {
     read_transposed<uint16_t>(file, source, rows, scratch);
   }
-  return {plain_.slice(rows), scratch, source.name};
+  return {source_matrix_.slice(rows), scratch, source.name};
 }
 
-float Converter::largest(std::span<const File> shards, Range rows, std::byte* scratch) const {
+float TensorConverter::absmax(std::span<const File> shards, Range rows, std::byte* scratch) const {
   return largest_magnitude(read(shards, rows, scratch));
 }
 
-QuantError Converter::convert(std::span<const File> shards, Range rows, float largest,
-                              std::byte* scratch, const CheckpointWriter& writer) const {
-  const FloatRows plain = read(shards, rows, scratch);
+QuantError TensorConverter::convert(std::span<const File> shards, Range rows, float tensor_absmax,
+                                    std::byte* scratch, const CheckpointWriter& writer) const {
+  const FloatRows source_rows = read(shards, rows, scratch);
   if (!conversion_.scheme) {
-    if (!is_quantized(plain_.encoding)) largest_magnitude(plain);  // Refuses NaN.
-    writer.write(conversion_.name, rows.begin * cut_.row_bytes,
-                 {scratch, rows.size() * cut_.row_bytes});
+    if (!is_quantized(source_matrix_.encoding)) largest_magnitude(source_rows);  // Refuses NaN.
+    writer.write(conversion_.name, rows.begin * partition_.row_bytes,
+                 {scratch, rows.size() * partition_.row_bytes});
     return {};
   }
-  std::byte* packed = scratch + plain_piece_bytes();
-  ThreadPool alone(1);
-  const QuantError distortion = quantize(*conversion_.scheme, plain, packed, alone, largest);
+  std::byte* packed = scratch + source_block_bytes();
+  ThreadPool single_thread(1);
+  const QuantError error_sums =
+      quantize(*conversion_.scheme, source_rows, packed, single_thread, tensor_absmax);
   write(rows, packed, writer);
-  return distortion;
+  return error_sums;
 }
 
-void Converter::write_input_scale(float largest, const CheckpointWriter& writer) const {
+void TensorConverter::write_input_scale(float input_absmax, const CheckpointWriter& writer) const {
   const bool is_integer = conversion_.scheme->inputs == Scheme::Inputs::int8_per_token;
   // The smallest normal f16 replaces a scale of zero.
-  const float scale = std::max(largest / (is_integer ? 127.5F : 448), 0x1p-14F);
-  writer.write(input_scale_->name, 0, downcast_all(plain_.encoding, std::span(&scale, 1)));
+  const float scale = std::max(input_absmax / (is_integer ? 127.5F : 448), 0x1p-14F);
+  writer.write(input_scale_->name, 0, downcast_all(source_matrix_.encoding, std::span(&scale, 1)));
 }
 
-void Converter::write(Range rows, const std::byte* packed, const CheckpointWriter& writer) const {
-  const Matrix part = quantized_.slice(rows);
+void TensorConverter::write(Range rows, const std::byte* packed,
+                            const CheckpointWriter& writer) const {
+  const Matrix part = quantized_matrix_.slice(rows);
   for (const auto& [plane, tensor] : planes_) {
     if (plane == Plane::zero_points) {
       const std::vector<uint32_t> words = packed_zero_points(part, packed);
       writer.write(tensor.name, rows.begin * bits_of(part.encoding) / 8 * part.groups(),
                    std::as_bytes(std::span(words)));
-    } else if (plane == Plane::scales && widens_scales_) {
+    } else if (plane == Plane::scales && upcasts_scales_) {
       std::vector<float> scales(std::min(part.bytes(plane) / 2, tensor.bytes / 4));
       for (int64_t i = 0; i < std::ssize(scales); ++i) {
         scales[i] = scale_at(part.scaling.type, packed + part.offset(plane), i);
       }
-      writer.write(tensor.name, 2 * quantized_.extent(plane, rows).begin,
+      writer.write(tensor.name, 2 * quantized_matrix_.extent(plane, rows).begin,
                    std::as_bytes(std::span(scales)));
     } else if (plane != Plane::global_scale || rows.begin == 0) {
-      writer.write(tensor.name, quantized_.extent(plane, rows).begin,
+      writer.write(tensor.name, quantized_matrix_.extent(plane, rows).begin,
                    {packed + part.offset(plane), std::min(part.bytes(plane), tensor.bytes)});
     }
   }

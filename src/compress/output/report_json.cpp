@@ -1,4 +1,4 @@
-#include "compress/report_json.h"
+#include "compress/output/report_json.h"
 
 namespace shardfit {
 namespace {

@@ -1,4 +1,4 @@
-#include "compress/output_config.h"
+#include "compress/output/output_config.h"
 
 #include <algorithm>
 #include <cctype>
@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "compress/transformers_quirks.h"
+#include "compress/output/transformers_quirks.h"
 
 namespace shardfit {
 namespace {
@@ -14,14 +14,14 @@ namespace {
 // The release whose layouts are written. It tells readers that 3-bit fields cross word boundaries.
 constexpr const char* kCompressedTensorsVersion = "0.20.1";
 
-bool quantizes(const Selection& selection, TensorRole role) {
-  return std::ranges::any_of(selection.conversions, [&](const Conversion& conversion) {
+bool quantizes(const WeightSelection& selection, TensorRole role) {
+  return std::ranges::any_of(selection.conversions, [&](const TensorConversion& conversion) {
     return conversion.scheme && conversion.role == role;
   });
 }
 
 /// A list without repeats, in the order of first mention.
-class Names {
+class UniqueNames {
  public:
   void add(const std::string& name) {
     if (seen_.insert(name).second) list_.emplace_back(name);
@@ -33,7 +33,7 @@ class Names {
   Json::Array list_;
 };
 
-std::string escaped(std::string_view name) {
+std::string regex_escaped(std::string_view name) {
   std::string text;
   for (const char c : name) {
     if (c != '_' && std::ispunct(static_cast<unsigned char>(c)) != 0) text += '\\';
@@ -45,9 +45,9 @@ std::string escaped(std::string_view name) {
 /// compressed-tensors matches the names that modules have after transformers has loaded them.
 /// transformers moves the parts of multimodal models, and adds a prefix to the modules of base
 /// models.
-bool may_be_renamed(const ModelSource& model, const Selection& selection) {
+bool may_be_renamed(const ModelSource& model, const WeightSelection& selection) {
   return model.config()["text_config"].given() || renames_layers(model.model_type()) ||
-         std::ranges::any_of(selection.conversions, [](const Conversion& conversion) {
+         std::ranges::any_of(selection.conversions, [](const TensorConversion& conversion) {
            return conversion.role == TensorRole::tower ||
                   (conversion.role == TensorRole::linear &&
                    !conversion.name.starts_with("model.layers."));
@@ -55,12 +55,12 @@ bool may_be_renamed(const ModelSource& model, const Selection& selection) {
 }
 
 /// Adds a module by its name in the checkpoint, and by a pattern that still matches after renaming.
-void add_module(const Conversion& conversion, bool renamed, Names& names) {
+void add_module(const TensorConversion& conversion, bool renamed, UniqueNames& names) {
   const std::string module = conversion.module();
   names.add(module);
   std::string_view tail = module;
   if (conversion.role == TensorRole::tower && !tower_of(module).empty()) {
-    names.add(fmt::format(R"(re:(.*\.)?{}(\.|$))", escaped(tower_of(module))));
+    names.add(fmt::format(R"(re:(.*\.)?{}(\.|$))", regex_escaped(tower_of(module))));
     return;
   }
   if (const size_t at = tail.find(".block_sparse_moe."); at != std::string_view::npos) {
@@ -73,11 +73,11 @@ void add_module(const Conversion& conversion, bool renamed, Names& names) {
          tail.starts_with("backbone.")) {
     tail.remove_prefix(tail.find('.') + 1);
   }
-  names.add(fmt::format(R"(re:(.*\.)?{}$)", escaped(tail)));
+  names.add(fmt::format(R"(re:(.*\.)?{}$)", regex_escaped(tail)));
 }
 
-const char* format_name(const Conversion& conversion) {
-  const Matrix matrix = conversion.quantized();
+const char* format_name(const TensorConversion& conversion) {
+  const Matrix matrix = conversion.quantized_matrix();
   const bool is_mx = matrix.scaling.type == ScaleType::e8m0;
   switch (matrix.encoding) {
     case Encoding::e4m3:
@@ -99,12 +99,12 @@ Json arguments(int bits, bool is_float, bool symmetric, bool dynamic) {
                       {"group_size", nullptr}};
 }
 
-Json weight_arguments(const Conversion& conversion) {
-  const Matrix matrix = conversion.quantized();
+Json weight_arguments(const TensorConversion& conversion) {
+  const Matrix matrix = conversion.quantized_matrix();
   const Scaling& scaling = matrix.scaling;
   Json weights = arguments(bits_of(matrix.encoding), matrix.encoding <= Encoding::e2m1,
                            !scaling.zero_points, false);
-  if (conversion.treatment.one_scale) {
+  if (conversion.layer_recipe.per_tensor_scale) {
     weights.set("strategy", "tensor");
   } else if (conversion.scheme->square_blocks) {
     weights.set("strategy", "block");
@@ -122,17 +122,17 @@ Json weight_arguments(const Conversion& conversion) {
   return weights;
 }
 
-Json input_arguments(const Conversion& conversion) {
+Json input_arguments(const TensorConversion& conversion) {
   using Inputs = Scheme::Inputs;
   const Scheme& scheme = *conversion.scheme;
   if (scheme.inputs == Inputs::exact) return nullptr;
   Json inputs = arguments(8, scheme.inputs != Inputs::int8_per_token, true,
-                          !conversion.treatment.static_inputs);
-  if (conversion.treatment.static_inputs) {
+                          !conversion.layer_recipe.static_input_scale);
+  if (conversion.layer_recipe.static_input_scale) {
     inputs.set("strategy", "tensor");
     return inputs;
   }
-  const int64_t columns = conversion.plain().columns;
+  const int64_t columns = conversion.source_matrix().columns;
   const int64_t group = scheme.input_group(columns);
   const bool grouped =
       scheme.inputs == Inputs::e4m3_per_group && (group < columns || group == scheme.group);
@@ -141,19 +141,19 @@ Json input_arguments(const Conversion& conversion) {
   return inputs;
 }
 
-bool is_mx_or_nv(const Conversion& conversion) {
+bool is_mx_or_nv(const TensorConversion& conversion) {
   return conversion.scheme && conversion.role != TensorRole::stacked_experts &&
-         bytes_of(conversion.quantized().scaling.type) == 1;
+         bytes_of(conversion.quantized_matrix().scaling.type) == 1;
 }
 
-bool quantizes_experts(const Selection& selection) {
-  return std::ranges::any_of(selection.conversions, [](const Conversion& conversion) {
+bool quantizes_experts(const WeightSelection& selection) {
+  return std::ranges::any_of(selection.conversions, [](const TensorConversion& conversion) {
     return conversion.scheme && conversion.is_expert();
   });
 }
 
 /// Sets a key at the top of a config, and in its `text_config` if it has one.
-void set_for_text(Json& config, std::string_view key, const Json& value) {
+void set_with_text_config(Json& config, std::string_view key, const Json& value) {
   config.set(key, value);
   const Json* text = config.find("text_config");
   if (text == nullptr || text->get_if<Json::Object>() == nullptr) return;
@@ -164,14 +164,14 @@ void set_for_text(Json& config, std::string_view key, const Json& value) {
 
 struct ConfigGroup {
   Json settings;
-  std::vector<const Conversion*> members;
+  std::vector<const TensorConversion*> members;
 };
 
 /// The group with MoE experts comes first, because transformers uses the first group's scheme for
 /// them. Otherwise the largest group comes first.
-std::vector<ConfigGroup> config_groups(const Selection& selection) {
+std::vector<ConfigGroup> config_groups(const WeightSelection& selection) {
   std::vector<ConfigGroup> groups;
-  for (const Conversion& conversion : selection.conversions) {
+  for (const TensorConversion& conversion : selection.conversions) {
     if (!conversion.scheme) continue;
     const Json settings = group_settings(conversion);
     auto group = std::ranges::find(groups, settings, &ConfigGroup::settings);
@@ -179,19 +179,19 @@ std::vector<ConfigGroup> config_groups(const Selection& selection) {
     group->members.push_back(&conversion);
   }
   std::ranges::stable_sort(groups, std::greater(), [](const ConfigGroup& group) {
-    return std::pair(std::ranges::any_of(group.members, &Conversion::is_expert),
+    return std::pair(std::ranges::any_of(group.members, &TensorConversion::is_expert),
                      group.members.size());
   });
   return groups;
 }
 
-Json compressed_tensors_config(const ModelSource& model, const Selection& selection) {
+Json compressed_tensors_config(const ModelSource& model, const WeightSelection& selection) {
   const bool renamed = may_be_renamed(model, selection);
   Json::Object groups;
   Json format;
   std::vector<ConfigGroup> all = config_groups(selection);
   for (ConfigGroup& group : all) {
-    Names targets;
+    UniqueNames targets;
     if (groups.empty()) {
       targets.add("Linear");
       // transformers dequantizes experts by the first group that has "experts" in a pattern.
@@ -201,16 +201,16 @@ Json compressed_tensors_config(const ModelSource& model, const Selection& select
       }
       format = *group.settings.find("format");
     } else {
-      for (const Conversion* member : group.members) add_module(*member, renamed, targets);
+      for (const TensorConversion* member : group.members) add_module(*member, renamed, targets);
       if (format != *group.settings.find("format")) format = "mixed-precision";
     }
     group.settings.set("targets", targets.list());
     groups.emplace_back(fmt::format("group_{}", groups.size()), std::move(group.settings));
   }
 
-  Names ignore;
-  for (const Conversion& conversion : selection.conversions) {
-    if (conversion.reason.empty() || conversion.role == TensorRole::embedding) continue;
+  UniqueNames ignore;
+  for (const TensorConversion& conversion : selection.conversions) {
+    if (conversion.keep_reason.empty() || conversion.role == TensorRole::embedding) continue;
     add_module(conversion, renamed, ignore);
   }
   if (!quantizes(selection, TensorRole::lm_head)) {
@@ -228,12 +228,12 @@ Json compressed_tensors_config(const ModelSource& model, const Selection& select
                       {"kv_cache_scheme", nullptr}};
 }
 
-Json transformers_config(const Selection& selection) {
-  Names kept;
+Json transformers_config(const WeightSelection& selection) {
+  UniqueNames kept;
   int64_t block = 0;
-  for (const Conversion& conversion : selection.conversions) {
+  for (const TensorConversion& conversion : selection.conversions) {
     if (conversion.scheme) block = conversion.scheme->group;
-    if (conversion.reason.empty()) continue;
+    if (conversion.keep_reason.empty()) continue;
     kept.add(conversion.module());
     // On a GPU, transformers converts all the experts of a layer as one module.
     if (conversion.is_expert()) kept.add(conversion.experts_module());
@@ -251,63 +251,67 @@ Json transformers_config(const Selection& selection) {
 
 }  // namespace
 
-Json group_settings(const Conversion& conversion) {
+Json group_settings(const TensorConversion& conversion) {
   return Json::Object{{"format", format_name(conversion)},
                       {"weights", weight_arguments(conversion)},
                       {"input_activations", input_arguments(conversion)},
                       {"output_activations", nullptr}};
 }
 
-bool loads_only_expanded(const ModelSource& model, const Conversion& conversion) {
+bool needs_dequantize_on_load(const ModelSource& model, const TensorConversion& conversion) {
   if (!conversion.scheme) return false;
-  const Matrix matrix = conversion.quantized();
+  const Matrix matrix = conversion.quantized_matrix();
   const bool is_packed = matrix.encoding == Encoding::e2m1 || matrix.encoding >= Encoding::uint8;
   return conversion.role == TensorRole::conv1d || matrix.scaling.zero_points ||
          (is_packed && reads_layer_weights(model.model_type()));
 }
 
-bool names_renamed_layers(const ModelSource& model, const Selection& selection) {
+bool targets_renamed_layers(const ModelSource& model, const WeightSelection& selection) {
   if (selection.format != CompressedFormat::compressed_tensors ||
       !renames_layers(model.model_type())) {
     return false;
   }
-  const auto is_layer = [](const Conversion& some) { return some.role == TensorRole::linear; };
+  const auto is_layer = [](const TensorConversion& item) {
+    return item.role == TensorRole::linear;
+  };
   const auto has_layer = [&](const ConfigGroup& group) {
-    return std::ranges::any_of(group.members, [&](const auto* some) { return is_layer(*some); });
+    return std::ranges::any_of(group.members, [&](const auto* item) { return is_layer(*item); });
   };
   return std::ranges::count_if(config_groups(selection), has_layer) > 1 ||
-         std::ranges::any_of(selection.conversions, [&](const Conversion& some) {
-           return is_layer(some) && !some.scheme;
+         std::ranges::any_of(selection.conversions, [&](const TensorConversion& item) {
+           return is_layer(item) && !item.scheme;
          });
 }
 
-bool asks_to_expand(const ModelSource& model, const Selection& selection) {
+bool dequantizes_on_load(const ModelSource& model, const WeightSelection& selection) {
   // Dequantizing on load lets an MX or NVFP4 model keep its dtype, unless experts are quantized.
-  const bool keeps_type = !quantizes_experts(selection);
-  const auto needs_it = [&](const Conversion& some) {
-    return loads_only_expanded(model, some) ||
-           (keeps_type && is_mx_or_nv(some) && some.plain().encoding != Encoding::bf16);
+  const bool can_keep_dtype = !quantizes_experts(selection);
+  const auto needs_dequantize = [&](const TensorConversion& item) {
+    return needs_dequantize_on_load(model, item) ||
+           (can_keep_dtype && is_mx_or_nv(item) && item.source_matrix().encoding != Encoding::bf16);
   };
-  return (std::ranges::any_of(selection.conversions, needs_it) ||
-          names_renamed_layers(model, selection)) &&
+  return (std::ranges::any_of(selection.conversions, needs_dequantize) ||
+          targets_renamed_layers(model, selection)) &&
          (selection.format != CompressedFormat::compressed_tensors ||
           config_groups(selection).size() == 1);
 }
 
-Json output_config(const ModelSource& model, const Selection& selection) {
+Json output_config(const ModelSource& model, const WeightSelection& selection) {
   if (!selection.quantizes()) return model.config().json();
   Json quantization = selection.format == CompressedFormat::compressed_tensors
                           ? compressed_tensors_config(model, selection)
                           : transformers_config(selection);
-  const bool expands = asks_to_expand(model, selection);
-  if (expands) quantization.set("dequantize", true);
+  const bool dequantizes = dequantizes_on_load(model, selection);
+  if (dequantizes) quantization.set("dequantize", true);
 
   Json config = model.config().json();
-  if (quantizes(selection, TensorRole::lm_head)) set_for_text(config, "tie_word_embeddings", false);
+  if (quantizes(selection, TensorRole::lm_head))
+    set_with_text_config(config, "tie_word_embeddings", false);
   // compressed-tensors decodes the MX and NV formats to bf16, whatever the model's type.
-  if (!expands && std::ranges::any_of(selection.conversions, is_mx_or_nv)) {
-    if (config.find("torch_dtype") != nullptr) set_for_text(config, "torch_dtype", "bfloat16");
-    set_for_text(config, "dtype", "bfloat16");
+  if (!dequantizes && std::ranges::any_of(selection.conversions, is_mx_or_nv)) {
+    if (config.find("torch_dtype") != nullptr)
+      set_with_text_config(config, "torch_dtype", "bfloat16");
+    set_with_text_config(config, "dtype", "bfloat16");
   }
   config.set("quantization_config", std::move(quantization));
   return config;

@@ -9,11 +9,11 @@
 namespace shardfit {
 
 /// Throws an InputError if transformers would reject the output, or load wrong weights from it.
-void check_transformers_loads(const ModelSource& model, const Selection& selection);
+void check_transformers_loads(const ModelSource& model, const WeightSelection& selection);
 
 /// Returns warnings about where the output differs from what the options asked for, and about
 /// loaders that will reject it.
-std::vector<std::string> warnings_for(const ModelSource& model, bool asks_for_head,
-                                      const Selection& selection);
+std::vector<std::string> warnings_for(const ModelSource& model, bool quantize_head_requested,
+                                      const WeightSelection& selection);
 
 }  // namespace shardfit

@@ -16,24 +16,24 @@ struct Pruning {
   static Pruning parse(std::string_view text, std::string_view where);
 
   double sparsity = 0;
-  int64_t run = 0;  ///< The M of N:M sparsity, or 0 for unstructured sparsity.
+  int64_t nm_group_size = 0;  ///< The M of N:M sparsity, or 0 for unstructured sparsity.
   PruneMethod method = PruneMethod::sparsegpt;
   std::optional<double> dampening;
 };
 
 /// What calibration does to one weight.
-struct Treatment {
-  bool needs_data() const { return gptq || pruning || one_scale || static_inputs; }
+struct LayerRecipe {
+  bool needs_data() const { return gptq || pruning || per_tensor_scale || static_input_scale; }
 
   bool gptq = false;
   /// GPTQ quantizes the columns with the largest activations first.
-  bool reorders = true;
+  bool act_order = true;
   std::optional<double> dampening;
   std::optional<Pruning> pruning;
   /// Uses one scale for the whole tensor instead of the scheme's per-channel scales.
-  bool one_scale = false;
+  bool per_tensor_scale = false;
   /// Stores one calibrated input scale instead of using the scheme's dynamic scales.
-  bool static_inputs = false;
+  bool static_input_scale = false;
 };
 
 /// SmoothQuant, which moves the range of a norm's outputs into the weights of the layers that read
@@ -41,18 +41,18 @@ struct Treatment {
 struct Smoothing {
   double strength = 0.5;
   /// The modules whose outputs are smoothed. If empty, every norm that can be smoothed is.
-  std::vector<ModulePattern> producers;
+  std::vector<ModulePattern> sources;
   std::vector<ModulePattern> ignore;
 };
 
 /// Returns a preset's scheme and its calibration settings. Only `FP8` needs calibration.
-std::pair<Scheme, Treatment> find_preset(std::string_view name, int64_t group,
-                                         std::string_view flag);
+std::pair<Scheme, LayerRecipe> find_preset(std::string_view name, int64_t group,
+                                           std::string_view flag);
 
 /// Whether a pattern matches a weight, its layer, or any module that contains the layer.
-bool names_or_holds(const ModulePattern& pattern, std::string_view weight);
+bool matches_weight_or_parent(const ModulePattern& pattern, std::string_view weight);
 
 /// Returns `value`, or throws an InputError if it is outside [0, 1].
-double fraction(std::string_view name, double value);
+double checked_fraction(std::string_view name, double value);
 
 }  // namespace shardfit

@@ -4,53 +4,54 @@
 #include "base/file.h"
 #include "base/limits.h"
 #include "base/strings.h"
-#include "compress/recipe_fields.h"
-#include "compress/yaml.h"
+#include "compress/recipe/fields.h"
+#include "compress/recipe/yaml.h"
 
 namespace shardfit {
 namespace {
 
 // These fields control how llm-compressor runs, and do not affect its result.
-const FieldNames kOfProcedure = {
+const FieldNames kProcedureFields = {
     "requires_calibration_data", "sequential_update",    "sequential_targets",        "block_size",
     "offload_hessians",          "batched_quantization", "bypass_divisibility_checks"};
-const FieldNames kOfQuantizing = {"targets",         "ignore",          "scheme",
-                                  "config_groups",   "kv_cache_scheme", "observer",
-                                  "weight_observer", "input_observer",  "output_observer"};
-const FieldNames kOfPruning = {"sparsity",         "mask_structure", "targets",  "ignore",
-                               "sparsity_profile", "owl_m",          "owl_lmbda"};
-const FieldNames kOfDampening = {"dampening_frac", "percdamp"};
+const FieldNames kQuantizationFields = {"targets",         "ignore",          "scheme",
+                                        "config_groups",   "kv_cache_scheme", "observer",
+                                        "weight_observer", "input_observer",  "output_observer"};
+const FieldNames kPruningFields = {"sparsity",         "mask_structure", "targets",  "ignore",
+                                   "sparsity_profile", "owl_m",          "owl_lmbda"};
+const FieldNames kDampeningFields = {"dampening_frac", "percdamp"};
 
-Json cleaned(const Json& json) {
+Json strip_wrappers(const Json& json) {
   if (const auto* text = json.get_if<std::string>()) return without_wrappers(*text);
   if (const auto* items = json.get_if<Json::Array>()) {
     Json::Array list(items->size());
-    std::ranges::transform(*items, list.begin(), cleaned);
+    std::ranges::transform(*items, list.begin(), strip_wrappers);
     return list;
   }
   if (json.get_if<Json::Object>() == nullptr) return json;
   Json::Object members = *json.get_if<Json::Object>();
-  for (auto& [name, value] : members) value = cleaned(value);
+  for (auto& [name, value] : members) value = strip_wrappers(value);
   return members;
 }
 
 /// `field` holds one name or a list of names.
-std::vector<ModulePattern> patterns_in(const JsonField& field, const char* otherwise = nullptr) {
+std::vector<ModulePattern> patterns_in(const JsonField& field,
+                                       const char* default_pattern = nullptr) {
   std::vector<ModulePattern> patterns;
   if (field.given()) {
     for (const JsonField& item : field.is<Json::Array>() ? field.items() : std::vector{field}) {
       patterns.emplace_back(item.string(), item.where());
     }
-  } else if (otherwise != nullptr) {
-    patterns.emplace_back(otherwise, field.where());
+  } else if (default_pattern != nullptr) {
+    patterns.emplace_back(default_pattern, field.where());
   }
   return patterns;
 }
 
 std::optional<double> dampening_of(const JsonField& modifier) {
-  for (const std::string_view name : kOfDampening) {
+  for (const std::string_view name : kDampeningFields) {
     const JsonField field = modifier[name];
-    if (field.given()) return fraction(field.where(), field.number());
+    if (field.given()) return checked_fraction(field.where(), field.number());
   }
   return std::nullopt;
 }
@@ -71,7 +72,8 @@ class RecipeReader {
       }
       read_stage(stage);
     }
-    if (!recipe_.smoothing && recipe_.prunes.empty() && recipe_.quantizes.empty()) {
+    if (!recipe_.smoothing && recipe_.pruning_modifiers.empty() &&
+        recipe_.quantization_modifiers.empty()) {
       fail("{} has no modifier that compresses anything", where);
     }
     return std::move(recipe_);
@@ -95,27 +97,31 @@ class RecipeReader {
   void read_modifier(const std::string& kind, const JsonField& modifier) {
     modifier["block_size"].integer_or(1, 1, INT32_MAX);
     if (kind == "QuantizationModifier") {
-      allow_only(modifier, {kOfProcedure, kOfQuantizing});
-      read_quantizing(modifier, false);
+      allow_only(modifier, {kProcedureFields, kQuantizationFields});
+      read_quantization(modifier, false);
     } else if (kind == "GPTQModifier") {
-      allow_only(modifier, {kOfProcedure, kOfQuantizing, kOfDampening, {"actorder", "quantize"}});
+      allow_only(
+          modifier,
+          {kProcedureFields, kQuantizationFields, kDampeningFields, {"actorder", "quantize"}});
       if (!modifier["quantize"].boolean_or(true)) modifier["quantize"].reject("must be true");
-      read_quantizing(modifier, true);
+      read_quantization(modifier, true);
     } else if (kind == "SparseGPTModifier") {
-      allow_only(modifier,
-                 {kOfProcedure, kOfPruning, kOfDampening, {"preserve_sparsity_mask", "quantize"}});
+      allow_only(modifier, {kProcedureFields,
+                            kPruningFields,
+                            kDampeningFields,
+                            {"preserve_sparsity_mask", "quantize"}});
       read_pruning(modifier, PruneMethod::sparsegpt);
-      if (modifier["quantize"].boolean_or(false)) solve_earlier_schemes(modifier);
+      if (modifier["quantize"].boolean_or(false)) add_gptq_for_earlier_schemes(modifier);
     } else if (kind == "WandaPruningModifier") {
-      allow_only(modifier, {kOfProcedure, kOfPruning});
+      allow_only(modifier, {kProcedureFields, kPruningFields});
       read_pruning(modifier, PruneMethod::wanda);
     } else if (kind == "SmoothQuantModifier") {
       allow_only(modifier,
-                 {kOfProcedure, {"smoothing_strength", "algorithm", "ignore", "mappings"}});
+                 {kProcedureFields, {"smoothing_strength", "algorithm", "ignore", "mappings"}});
       read_smoothing(modifier);
     } else if (kind == "ConstantPruningModifier") {
       allow_only(modifier, {{"targets", "start"}});  // Zeros are always kept.
-      recipe_.mentions.push_back(scope_of(modifier));
+      recipe_.required_targets.push_back(scope_of(modifier));
     } else {
       modifier.reject(
           "is not supported; the modifiers are QuantizationModifier, GPTQModifier, "
@@ -124,12 +130,12 @@ class RecipeReader {
     }
   }
 
-  static bool reorders(const JsonField& modifier) {
-    return !modifier["actorder"].present() || reads_as_reordering(modifier["actorder"]);
+  static bool uses_act_order(const JsonField& modifier) {
+    return !modifier["actorder"].present() || read_act_order(modifier["actorder"]);
   }
 
-  void read_quantizing(const JsonField& modifier, bool gptq) {
-    require_idle(modifier, {"kv_cache_scheme", "output_observer"});
+  void read_quantization(const JsonField& modifier, bool gptq) {
+    require_unset(modifier, {"kv_cache_scheme", "output_observer"});
     for (const char* name : {"observer", "weight_observer", "input_observer"}) {
       check_observer(modifier[name]);
     }
@@ -137,19 +143,19 @@ class RecipeReader {
     const JsonField groups = modifier["config_groups"];
     if (scheme.given() && groups.given()) scheme.reject("cannot go with config_groups");
     if (!scheme.given() && !groups.given()) {
-      if (gptq) return solve_earlier_schemes(modifier);
+      if (gptq) return add_gptq_for_earlier_schemes(modifier);
       modifier.reject("needs a scheme or config_groups");
     }
-    const auto add = [&](const JsonField& targets, std::pair<Scheme, Treatment> chosen,
-                         bool orders) {
-      Treatment& treatment = chosen.second;
-      treatment.gptq = gptq;
-      treatment.dampening = dampening_of(modifier);
-      treatment.reorders = reorders(modifier) || orders;
-      recipe_.quantizes.push_back(
+    const auto add = [&](const JsonField& targets, std::pair<Scheme, LayerRecipe> chosen,
+                         bool group_act_order) {
+      LayerRecipe& layer_recipe = chosen.second;
+      layer_recipe.gptq = gptq;
+      layer_recipe.dampening = dampening_of(modifier);
+      layer_recipe.act_order = uses_act_order(modifier) || group_act_order;
+      recipe_.quantization_modifiers.push_back(
           {{patterns_in(targets, "Linear"), patterns_in(modifier["ignore"]), modifier.where()},
            chosen.first,
-           treatment});
+           layer_recipe});
     };
     const auto preset = [&](const std::string& name) {
       return find_preset(name, 0, scheme.where());
@@ -162,46 +168,48 @@ class RecipeReader {
       }
       const auto chosen = read_config_group(group);
       add(group["targets"].given() ? group["targets"] : modifier["targets"], chosen,
-          chosen.second.reorders);
+          chosen.second.act_order);
     }
   }
 
   // Old recipes give the scheme in one modifier, and ask for GPTQ in the next.
-  void solve_earlier_schemes(const JsonField& modifier) {
-    if (recipe_.quantizes.empty()) {
+  void add_gptq_for_earlier_schemes(const JsonField& modifier) {
+    if (recipe_.quantization_modifiers.empty()) {
       modifier.reject("needs a scheme, or a QuantizationModifier before it");
     }
-    recipe_.solves.push_back({scope_of(modifier), dampening_of(modifier), reorders(modifier)});
+    recipe_.gptq_modifiers.push_back(
+        {scope_of(modifier), dampening_of(modifier), uses_act_order(modifier)});
   }
 
   void read_pruning(const JsonField& modifier, PruneMethod method) {
-    require_idle(modifier, {"sparsity_profile", "owl_m", "owl_lmbda"});
-    if (!recipe_.solves.empty() ||
-        std::ranges::any_of(recipe_.quantizes, &Treatment::gptq, &Recipe::Quantize::treatment)) {
+    require_unset(modifier, {"sparsity_profile", "owl_m", "owl_lmbda"});
+    if (!recipe_.gptq_modifiers.empty() ||
+        std::ranges::any_of(recipe_.quantization_modifiers, &LayerRecipe::gptq,
+                            &Recipe::QuantizationModifier::layer_recipe)) {
       modifier.reject("must come before GPTQModifier, or it would undo that one's work");
     }
     const JsonField structure = modifier["mask_structure"];
     const std::string mask = structure.string_or("0:0");
     const JsonField sparsity = modifier["sparsity"];
-    Recipe::Prune step{scope_of(modifier)};
-    for (const JsonField& share :
+    Recipe::PruningModifier parsed{scope_of(modifier)};
+    for (const JsonField& value :
          sparsity.is<Json::Array>() ? sparsity.items() : std::vector{sparsity}) {
       Pruning pruning;
       if (mask != "0:0" && mask != "unstructured") {
         pruning = Pruning::parse(mask, structure.where());
-        if (std::abs(share.number_or(pruning.sparsity) - pruning.sparsity) > 0.01) {
-          share.reject(fmt::format("is at odds with the mask_structure {}", quote(mask)));
+        if (std::abs(value.number_or(pruning.sparsity) - pruning.sparsity) > 0.01) {
+          value.reject(fmt::format("is at odds with the mask_structure {}", quote(mask)));
         }
       } else {
-        pruning.sparsity = share.number();
+        pruning.sparsity = value.number();
         if (!(pruning.sparsity >= 0 && pruning.sparsity < 1))
-          share.reject("must be from 0 to below 1");
+          value.reject("must be from 0 to below 1");
       }
       pruning.method = method;
       pruning.dampening = dampening_of(modifier);
-      step.by_block.push_back(pruning);
+      parsed.by_block.push_back(pruning);
     }
-    recipe_.prunes.push_back(std::move(step));
+    recipe_.pruning_modifiers.push_back(std::move(parsed));
   }
 
   void read_smoothing(const JsonField& modifier) {
@@ -210,16 +218,17 @@ class RecipeReader {
       modifier["algorithm"].reject("is not supported; it must be smoothquant");
     }
     const JsonField strength = modifier["smoothing_strength"];
-    Smoothing smoothing{
-        fraction(strength.where(), strength.number_or(0.5)), {}, patterns_in(modifier["ignore"])};
+    Smoothing smoothing{checked_fraction(strength.where(), strength.number_or(0.5)),
+                        {},
+                        patterns_in(modifier["ignore"])};
     if (modifier["mappings"].given()) {
       for (const JsonField& mapping : modifier["mappings"].items()) {
         const std::vector<JsonField> sides = mapping.items();
         if (sides.size() != 2) mapping.reject("must be [[layers], norm]");
         // Every layer that reads the norm is scaled, listed or not. Otherwise the model's output
         // would change.
-        recipe_.mentions.push_back({patterns_in(sides[0]), {}, mapping.where()});
-        smoothing.producers.emplace_back(sides[1].string(), sides[1].where());
+        recipe_.required_targets.push_back({patterns_in(sides[0]), {}, mapping.where()});
+        smoothing.sources.emplace_back(sides[1].string(), sides[1].where());
       }
     }
     recipe_.smoothing = std::move(smoothing);
@@ -233,15 +242,15 @@ class RecipeReader {
 Json parse_recipe_document(std::string_view text, const fs::path& path) {
   if (ascii_lower(path.extension().string()) == ".md")
     text = text.substr(0, text.find("\n---", text.find("---")));
-  return cleaned(parse_yaml(text, printable(path.string())));
+  return strip_wrappers(parse_yaml(text, printable(path.string())));
 }
 
-Recipe recipe_of(Json document, const std::string& where) {
+Recipe parse_recipe(Json document, const std::string& where) {
   return RecipeReader().read(std::move(document), where);
 }
 
 Recipe read_recipe(const fs::path& path) {
-  return recipe_of(read_recipe_document(path), printable(path.string()));
+  return parse_recipe(read_recipe_document(path), printable(path.string()));
 }
 
 Json read_recipe_document(const fs::path& path) {

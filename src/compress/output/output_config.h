@@ -8,20 +8,20 @@ namespace shardfit {
 
 /// Returns the compressed-tensors settings of a quantized layer. Layers with equal settings share a
 /// config group.
-Json group_settings(const Conversion& conversion);
+Json group_settings(const TensorConversion& conversion);
 
 /// Whether transformers can load the weight only by dequantizing it, which the config must request.
 /// transformers has no quantized Conv1D, expects the wrong shape for packed zero points, and reads
 /// `weight` directly in the layers of some families.
-bool loads_only_expanded(const ModelSource& model, const Conversion& conversion);
+bool needs_dequantize_on_load(const ModelSource& model, const TensorConversion& conversion);
 /// Whether the config must name layers that transformers renames while loading. Dequantizing on
 /// load solves that too, because it looks only at the tensors.
-bool names_renamed_layers(const ModelSource& model, const Selection& selection);
+bool targets_renamed_layers(const ModelSource& model, const WeightSelection& selection);
 /// Whether the config sets `dequantize`. That requires the same scheme in all layers.
-bool asks_to_expand(const ModelSource& model, const Selection& selection);
+bool dequantizes_on_load(const ModelSource& model, const WeightSelection& selection);
 
 /// Returns the model's `config.json` with a `quantization_config` added. A quantized LM head is
 /// untied from the embedding, and `dtype` is set so that transformers can run the model.
-Json output_config(const ModelSource& model, const Selection& selection);
+Json output_config(const ModelSource& model, const WeightSelection& selection);
 
 }  // namespace shardfit

@@ -14,50 +14,50 @@ namespace shardfit {
 /// pruning, then quantization.
 struct Recipe {
   struct Scope {
-    bool covers(const Conversion& conversion) const;
+    bool covers(const TensorConversion& conversion) const;
 
     std::vector<ModulePattern> targets;
     std::vector<ModulePattern> ignore;
     std::string where;
   };
-  struct Prune {
+  struct PruningModifier {
     Scope scope;
     std::vector<Pruning> by_block;  ///< One entry per decoder block, or one for all.
   };
-  struct Quantize {
+  struct QuantizationModifier {
     Scope scope;
     Scheme scheme;
-    Treatment treatment;
+    LayerRecipe layer_recipe;
   };
 
   /// A GPTQ modifier that has no scheme of its own, and uses the schemes of earlier modifiers.
-  struct Solve {
+  struct GptqModifier {
     Scope scope;
     std::optional<double> dampening;
-    bool reorders = true;
+    bool act_order = true;
   };
 
   bool needs_data() const;
-  void apply(Conversion& conversion) const;
+  void apply(TensorConversion& conversion) const;
   /// Rejects a target that matches no layer.
-  void check_targets(const Selection& selection) const;
+  void check_targets(const WeightSelection& selection) const;
   /// Returns a warning for each `ignore` pattern that matches nothing.
-  std::vector<std::string> warnings(const Selection& selection) const;
+  std::vector<std::string> warnings(const WeightSelection& selection) const;
 
   Json document;  ///< Wrapper segments are stripped from its module names.
   std::optional<Smoothing> smoothing;
-  std::vector<Prune> prunes;
-  std::vector<Quantize> quantizes;
-  std::vector<Solve> solves;
+  std::vector<PruningModifier> pruning_modifiers;
+  std::vector<QuantizationModifier> quantization_modifiers;
+  std::vector<GptqModifier> gptq_modifiers;
   /// Targets that are only checked to match some layer.
-  std::vector<Scope> mentions;
+  std::vector<Scope> required_targets;
 };
 
 /// Reads YAML, JSON, or Markdown with YAML front matter. Anything unsupported is an InputError.
 Recipe read_recipe(const std::filesystem::path& path);
 // `read_recipe` calls the next two functions in turn.
 Json read_recipe_document(const std::filesystem::path& path);
-Recipe recipe_of(Json document, const std::string& where);
+Recipe parse_recipe(Json document, const std::string& where);
 Json parse_recipe_document(std::string_view text, const std::filesystem::path& path);
 
 }  // namespace shardfit

@@ -1,11 +1,11 @@
-#include "compress/method.h"
+#include "compress/compression_spec.h"
 
 #include <algorithm>
 
 #include "base/error.h"
 #include "base/strings.h"
 #include "checkpoint/formats/trained_from.h"
-#include "compress/compatibility.h"
+#include "compress/output/compatibility.h"
 
 namespace shardfit {
 namespace {
@@ -32,13 +32,13 @@ Scheme scheme_for(const CompressOptions& options, const std::string& name, int64
   return scheme;
 }
 
-void check_keeps_training(const ModelSource& model, const Selection& selection) {
+void check_keeps_training(const ModelSource& model, const WeightSelection& selection) {
   const std::string type = model.config()[kTrainedFromKey].string_or("");
-  const auto undoes = [&](const Conversion& some) {
-    return some.scheme && some.role != TensorRole::lm_head &&
-           can_represent_codes(some.quantized().encoding, type);
+  const auto undoes_training = [&](const TensorConversion& item) {
+    return item.scheme && item.role != TensorRole::lm_head &&
+           can_represent_codes(item.quantized_matrix().encoding, type);
   };
-  if (type.empty() || std::ranges::none_of(selection.conversions, undoes)) return;
+  if (type.empty() || std::ranges::none_of(selection.conversions, undoes_training)) return;
   fail(
       "{} was trained from {} weights, and this scheme would round much of what it learned back to "
       "those; run the quantized model with an adapter, take a scheme with other codes, such as {}, "
@@ -48,30 +48,33 @@ void check_keeps_training(const ModelSource& model, const Selection& selection) 
 
 }  // namespace
 
-Method::Method(CompressOptions options) : options_(std::move(options)) {
+CompressionSpec::CompressionSpec(CompressOptions options) : options_(std::move(options)) {
   check_flags();
   if (!options_.recipe.empty()) {
     recipe_ = read_recipe(options_.recipe);
     smoothing_ = recipe_->smoothing;
     return;
   }
-  if (options_.smoothing) smoothing_ = Smoothing{fraction("--smoothing", *options_.smoothing)};
+  if (options_.smoothing)
+    smoothing_ = Smoothing{checked_fraction("--smoothing", *options_.smoothing)};
   if (!options_.scheme.empty() || options_.fit || options_.sparsity.empty() ||
       options_.format != CompressedFormat::compressed_tensors) {
     read_schemes();
-    const auto usual = options_.dataset.empty() ? CompressMethod::rtn : CompressMethod::gptq;
-    treatment_.gptq = options_.method.value_or(usual) == CompressMethod::gptq;
+    const auto default_method =
+        options_.dataset.empty() ? CompressMethod::rtn : CompressMethod::gptq;
+    layer_recipe_.gptq = options_.method.value_or(default_method) == CompressMethod::gptq;
   } else if (options_.method || options_.group_size || !options_.quantize_head.empty()) {
     fail("--method, --group-size and --quantize-head need a --scheme");
   }
-  if (options_.dampening) treatment_.dampening = fraction("--dampening", *options_.dampening);
+  if (options_.dampening)
+    layer_recipe_.dampening = checked_fraction("--dampening", *options_.dampening);
   if (options_.sparsity.empty()) return;
-  treatment_.pruning = Pruning::parse(options_.sparsity, "--sparsity");
-  treatment_.pruning->method = options_.prune_method.value_or(PruneMethod::sparsegpt);
-  treatment_.pruning->dampening = treatment_.dampening;
+  layer_recipe_.pruning = Pruning::parse(options_.sparsity, "--sparsity");
+  layer_recipe_.pruning->method = options_.prune_method.value_or(PruneMethod::sparsegpt);
+  layer_recipe_.pruning->dampening = layer_recipe_.dampening;
 }
 
-void Method::check_flags() const {
+void CompressionSpec::check_flags() const {
   const CompressOptions& given = options_;
   if (given.max_shard_size == 0) fail("--max-shard-size must be above 0");
   if (given.group_size == 0) fail("--group-size is 0, but must be positive, or -1 for whole rows");
@@ -80,7 +83,7 @@ void Method::check_flags() const {
   if (given.fit && (!given.scheme.empty() || has_format)) {
     fail("--fit chooses the schemes itself; leave out --scheme and --format");
   }
-  const std::pair<const char*, bool> said_by_recipes[] = {
+  const std::pair<const char*, bool> recipe_exclusive_flags[] = {
       {"--scheme", !given.scheme.empty()},
       {"--format", has_format},
       {"--method", given.method.has_value()},
@@ -90,39 +93,42 @@ void Method::check_flags() const {
       {"--sparsity", !given.sparsity.empty()},
       {"--smoothing", given.smoothing.has_value()},
       {"--dampening", given.dampening.has_value()}};
-  for (const auto& [flag, is_given] : said_by_recipes) {
+  for (const auto& [flag, is_given] : recipe_exclusive_flags) {
     if (is_given && !given.recipe.empty())
       fail("{} cannot go with --recipe, which says that", flag);
   }
 }
 
-void Method::read_schemes() {
+void CompressionSpec::read_schemes() {
   const int64_t group = options_.group_size.value_or(0);
   const bool has_data = !options_.dataset.empty() || options_.method == CompressMethod::gptq;
   if (has_data && options_.format == CompressedFormat::compressed_tensors &&
       !options_.scheme.empty()) {
-    std::tie(blocks_, treatment_) = find_preset(options_.scheme, group, "--scheme");
+    std::tie(block_scheme_, layer_recipe_) = find_preset(options_.scheme, group, "--scheme");
   } else {
-    blocks_ = scheme_for(options_, options_.fit ? "W4A16" : options_.scheme, group, "--scheme");
+    block_scheme_ =
+        scheme_for(options_, options_.fit ? "W4A16" : options_.scheme, group, "--scheme");
   }
   if (options_.quantize_head.empty()) return;
   if (options_.format == CompressedFormat::mxfp4) {
     fail("--format mxfp4 holds only experts; leave out --quantize-head");
   }
-  head_ = scheme_for(options_, options_.quantize_head, 0, "--quantize-head");
+  head_scheme_ = scheme_for(options_, options_.quantize_head, 0, "--quantize-head");
   // `--group-size` does not apply to an LM head whose scheme is per-channel or has a fixed group
   // size.
-  const bool has_groups = head_->encoding >= Encoding::int8 && head_->group != kWholeRow;
+  const bool has_groups =
+      head_scheme_->encoding >= Encoding::int8 && head_scheme_->group != kWholeRow;
   if (group != 0 && (has_groups || options_.format == CompressedFormat::fp8)) {
-    head_ = scheme_for(options_, options_.quantize_head, group, "--quantize-head");
+    head_scheme_ = scheme_for(options_, options_.quantize_head, group, "--quantize-head");
   }
 }
 
-bool Method::calibrates() const {
-  return smoothing_ || options_.fit || (recipe_ ? recipe_->needs_data() : treatment_.needs_data());
+bool CompressionSpec::needs_calibration() const {
+  return smoothing_ || options_.fit ||
+         (recipe_ ? recipe_->needs_data() : layer_recipe_.needs_data());
 }
 
-Json Method::identity() const {
+Json CompressionSpec::identity() const {
   std::vector<std::string> ignored = options_.ignore;
   std::ranges::transform(ignored, ignored.begin(), without_wrappers);
   return Json::Array{recipe_ ? recipe_->document : Json(),
@@ -132,7 +138,7 @@ Json Method::identity() const {
                      Json::or_null(options_.group_size),
                      Json::array_of(ignored),
                      options_.max_shard_size,
-                     treatment_.gptq,
+                     layer_recipe_.gptq,
                      Json::or_null(options_.dampening),
                      Json::or_null(options_.smoothing),
                      options_.sparsity,
@@ -140,32 +146,36 @@ Json Method::identity() const {
                      Json::or_null(options_.fit)};
 }
 
-Selection Method::select(const ModelSource& model,
-                         const std::map<std::string, Scheme>& fitted) const {
-  Selection selection = select_weights(model, options_, [&](Conversion& conversion) {
+WeightSelection CompressionSpec::select(const ModelSource& model,
+                                        const std::map<std::string, Scheme>& fitted) const {
+  WeightSelection selection = select_weights(model, options_, [&](TensorConversion& conversion) {
     if (recipe_) return recipe_->apply(conversion);
     const bool is_head = conversion.role == TensorRole::lm_head;
-    conversion.scheme = is_head ? head_ : blocks_;
-    if (!is_head) conversion.treatment = treatment_;
+    conversion.scheme = is_head ? head_scheme_ : block_scheme_;
+    if (!is_head) conversion.layer_recipe = layer_recipe_;
     if (const auto found = fitted.find(conversion.name); found != fitted.end()) {
       conversion.scheme = found->second;
     }
   });
   if (recipe_) recipe_->check_targets(selection);
-  const std::vector<Conversion>& all = selection.conversions;
-  const auto is_pruned = [](const Conversion& some) { return some.treatment.pruning.has_value(); };
-  if (selection.quantizes() || (!blocks_ && (smoothing_ || std::ranges::any_of(all, is_pruned)))) {
+  const std::vector<TensorConversion>& all = selection.conversions;
+  const auto is_pruned = [](const TensorConversion& item) {
+    return item.layer_recipe.pruning.has_value();
+  };
+  if (selection.quantizes() ||
+      (!block_scheme_ && (smoothing_ || std::ranges::any_of(all, is_pruned)))) {
     if (!options_.force) check_keeps_training(model, selection);
     if (!options_.force) check_transformers_loads(model, selection);
     return selection;
   }
-  const auto last = std::find_if(all.rbegin(), all.rend(),
-                                 [](const Conversion& some) { return !some.reason.empty(); });
+  const auto last = std::find_if(all.rbegin(), all.rend(), [](const TensorConversion& item) {
+    return !item.keep_reason.empty();
+  });
   fail("{} has no layer left for {}{}; check {} and --ignore", model.checkpoint().folder(),
-       blocks_   ? blocks_->name
-       : recipe_ ? "the recipe"
-                 : "pruning",
-       last == all.rend() ? "" : fmt::format(" ({}: {})", quote(last->module()), last->reason),
+       block_scheme_ ? block_scheme_->name
+       : recipe_     ? "the recipe"
+                     : "pruning",
+       last == all.rend() ? "" : fmt::format(" ({}: {})", quote(last->module()), last->keep_reason),
        recipe_ ? "its targets" : "--scheme");
 }
 
