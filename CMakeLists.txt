@@ -12,14 +12,14 @@ include(cmake/Dependencies.cmake)
 include(cmake/Modules.cmake)
 
 set(SHARDFIT_MODULES base quant hub text checkpoint model plan device distributed runtime fault_injection health
-                     engine compress calibrate train server api cli)
+                     engine compress train server api cli)
 foreach(module IN LISTS SHARDFIT_MODULES)
   add_subdirectory(src/${module})
 endforeach()
 if(SHARDFIT_SANITIZE)
   # Optimizing these doubles the time of their build, and the tests spend little in them.
   # Not `text`: unoptimized, its deepest template would overflow the stack under ASan.
-  foreach(module hub checkpoint model distributed runtime fault_injection health engine compress calibrate train
+  foreach(module hub checkpoint model distributed runtime fault_injection health engine compress train
                 server api)
     target_compile_options(shardfit_${module} PRIVATE -O0)
   endforeach()

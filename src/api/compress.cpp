@@ -11,8 +11,8 @@
 #include "base/limits.h"
 #include "base/strings.h"
 #include "base/topology.h"
-#include "calibrate/blas.h"
-#include "calibrate/one_shot.h"
+#include "compress/calibration/blas.h"
+#include "compress/calibration/one_shot.h"
 #include "compress/inspect.h"
 
 namespace shardfit {
@@ -31,13 +31,14 @@ Machine machine_for_calibration(const PlacementOptions& placement, const Reporte
 
 /// Merges the host's budgets into one, and adds the first GPU if `uses_gpu` is set. If the options
 /// give no host budget, all of the host's free memory is allowed.
-Workplace workplace(const PlacementOptions& placement, bool uses_gpu, uint64_t program_bytes) {
+CalibrationResources workplace(const PlacementOptions& placement, bool uses_gpu,
+                               uint64_t program_bytes) {
   Machine machine = uses_gpu ? machine_for_calibration(placement, {}) : observe_machine({});
   // Avoids starting the CUDA driver.
   if (!uses_gpu) machine.usable_gpus = Machine().usable_gpus;
-  Workplace place{.host = {{DeviceKind::cpu}},
-                  .threads = process_threads(placement, machine),
-                  .offload = placement.offload};
+  CalibrationResources place{.host = {{DeviceKind::cpu}},
+                             .threads = process_threads(placement, machine),
+                             .offload = placement.offload};
   for (const DeviceBudget& device : select_devices(placement, machine, program_bytes)) {
     if (device.name.is_host()) {
       place.host.bytes += device.bytes;
@@ -52,8 +53,8 @@ Workplace workplace(const PlacementOptions& placement, bool uses_gpu, uint64_t p
 }
 
 /// A rank gets its own device. A rank on a GPU also gets a share of the host's memory.
-Workplace workplace_in(Job::State& job, ModelFiles::State& files,
-                       const PlacementOptions& placement) {
+CalibrationResources workplace_in(Job::State& job, ModelFiles::State& files,
+                                  const PlacementOptions& placement) {
   const LocalRanks neighbours = job.neighbours();
   const RankResources seat =
       process_rank_resources(placement, machine_for_calibration(placement, files.reporter()),
@@ -99,13 +100,13 @@ void warn_of_idle_data(const CompressOptions& options, const Reporter& reporter)
   }
 }
 
-Plan plan_of(ModelFiles::State& files, const Workplace& place, const Needs& needs,
-             uint64_t overhead_bytes) {
+Plan plan_of(ModelFiles::State& files, const CalibrationResources& place,
+             const CalibrationPlan& needs, uint64_t overhead_bytes) {
   Plan plan;
   plan.model = files.name();
   plan.commit = files.source().commit();
   plan.threads = place.threads;
-  plan.offloaded_bytes = needs.spills ? needs.activation_bytes : 0;
+  plan.offloaded_bytes = needs.spills_to_disk ? needs.activation_bytes : 0;
   plan.host_overhead_bytes = overhead_bytes + (place.gpu ? kHostBytesPerGpu : 0);
   plan.predicted_peak_rss_bytes = plan.host_overhead_bytes + needs.host_bytes;
   std::vector<std::string> names;
@@ -123,7 +124,7 @@ Plan plan_of(ModelFiles::State& files, const Workplace& place, const Needs& need
   if (place.gpu) add(*place.gpu, needs.gpu_bytes);
   add(place.host, needs.host_bytes);
   plan.fits = plan.shortfall_bytes == 0;
-  if (needs.spills)
+  if (needs.spills_to_disk)
     plan.notes.emplace_back(
         "the activations lie in temporary files; SHARDFIT_SPILL_DIR names their folder");
   if (plan.fits) return plan;
@@ -152,7 +153,7 @@ class Compression {
 
   Plan plan() {
     if (!method_.needs_calibration()) return plan_rounding(method_.select(model_));
-    const Workplace place = workplace(placement_, true, files_.program_bytes());
+    const CalibrationResources place = workplace(placement_, true, files_.program_bytes());
     return plan_calibration(OneShot(order(place), nullptr), place);
   }
 
@@ -165,8 +166,8 @@ class Compression {
                           files_.reporter());
     }
     return Job::State::share_work("compress", [&](Transport& ranks) {
-      const Workplace place = job ? workplace_in(*job, files_, placement_)
-                                  : workplace(placement_, true, files_.program_bytes());
+      const CalibrationResources place = job ? workplace_in(*job, files_, placement_)
+                                             : workplace(placement_, true, files_.program_bytes());
       OneShot shot(order(place), &ranks);
       const Plan plan = fitting(plan_calibration(shot, place));
       if (place.gpu) check_devices_exist({.devices = {*place.gpu}});
@@ -180,7 +181,7 @@ class Compression {
     return plan;
   }
 
-  OneShot::Order order(const Workplace& place) {
+  OneShot::Request order(const CalibrationResources& place) {
     // This comes first because its error for an already quantized model is clearer.
     method_.select(model_);
     if (!is_runnable(model_.config())) {
@@ -198,9 +199,8 @@ class Compression {
     return std::make_shared<const Graph>(std::move(described));
   }
 
-  Plan plan_calibration(const OneShot& shot, const Workplace& place) {
-    Plan plan =
-        plan_of(files_, place, shot.needs(), files_.program_bytes() + shot.overhead_bytes());
+  Plan plan_calibration(const OneShot& shot, const CalibrationResources& place) {
+    Plan plan = plan_of(files_, place, shot.plan(), files_.program_bytes() + shot.overhead_bytes());
     plan.context = shot.context();
     plan.kv_cache = KvCache::f32;
     return plan;
@@ -210,7 +210,7 @@ class Compression {
   Plan plan_rounding(const WeightSelection& selection) {
     const ModelWriter writer(model_, selection, method_.options().max_shard_size);
     const uint64_t each = std::max<uint64_t>(1, writer.thread_bytes());
-    Workplace place = workplace(placement_, false, 0);
+    CalibrationResources place = workplace(placement_, false, 0);
     place.threads =
         static_cast<int>(std::clamp<uint64_t>(place.host.bytes / each, 1, place.threads));
     return plan_of(files_, place, {.host_bytes = place.threads * each},

@@ -5,7 +5,7 @@
 #include "api/machine.h"
 #include "base/error.h"
 #include "base/topology.h"
-#include "calibrate/blas.h"
+#include "compress/calibration/blas.h"
 #include "device/cpu/isa.h"
 #include "device/cuda/driver.h"
 #include "distributed/mpi/mpi_transport.h"

@@ -1,0 +1,84 @@
+// Holds the weights of the block being calibrated, in their original and compressed forms.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <span>
+#include <vector>
+
+#include "compress/output/model_writer.h"
+#include "model/graph/graph.h"
+
+namespace shardfit {
+
+/// A matrix as the checkpoint stores it: a tensor, or one expert's slice of a stacked tensor. A
+/// fused matrix holds several of the graph's parameters.
+struct WeightEntry {
+  const LayerRecipe& recipe() const { return conversion->layer_recipe; }
+  /// Whether the groups run along the outputs. A Conv1D weight is quantized as it is stored.
+  bool has_transposed_groups() const { return conversion->role == TensorRole::conv1d; }
+  /// Returns the unquantized matrix, in the orientation in which it is quantized.
+  Matrix plain() const {
+    return has_transposed_groups() ? Matrix{encoding, inputs, outputs}
+                                   : Matrix{encoding, outputs, inputs};
+  }
+  Matrix quantized() const { return conversion->scheme->matrix_for(plain()); }
+  bool is_packed() const { return conversion->scheme && !result.empty(); }
+
+  /// Casts `weight` [outputs, inputs] to `encoding`, and transposes it if `input_major`.
+  std::vector<std::byte> to_stored_dtype(std::span<const float> weight, bool input_major) const;
+
+  const TensorConversion* conversion = nullptr;
+  std::string name;  ///< The name shown in the report.
+  StoredRange stored;
+  Encoding encoding = Encoding::f32;
+  int64_t outputs = 0;
+  int64_t inputs = 0;
+  bool is_transposed = false;
+
+  /// The changed weight, or empty if unchanged. It has the layout of `quantized()` if the weight
+  /// has a scheme, and otherwise the checkpoint's layout.
+  std::vector<std::byte> result;
+  QuantError distortion;
+  float input_absmax = 0;
+};
+
+/// The weights of the current block. Unchanged weights are read from the checkpoint on demand.
+class BlockWeights {
+ public:
+  BlockWeights(const Graph& model, const WeightSelection& selection, std::span<const File> shards);
+
+  const TensorConversion& conversion_of(ParameterId id, int64_t expert = 0) const;
+  WeightEntry& entry_of(ParameterId id, int64_t expert = 0);
+  /// Returns the entries of the parameters, without duplicates.
+  std::vector<WeightEntry*> entries_of(std::span<const ParameterId> ids, int64_t expert = 0);
+
+  // These three return float32 values in [outputs, inputs] order.
+  std::vector<float> original(const WeightEntry& entry) const;
+  std::vector<float> original_row(ParameterId id, int64_t row) const;
+  /// Returns the parameter's current values, including any compression.
+  std::vector<float> current(ParameterId id, int64_t expert);
+  /// A replacement for the source from which `current` reads.
+  using Reader = std::function<std::vector<float>(ParameterId id, int64_t expert)>;
+  void override_reader(Reader reader) { reader_ = std::move(reader); }
+
+  /// Computes the entry's error against the original, after dividing out `channel_scales`.
+  void measure_distortion(WeightEntry& entry, std::span<const float> channel_scales) const;
+
+  /// `matrix_of` returns the parameter's current device layout, and `bytes_of` one expert's data.
+  Matrix matrix_of(ParameterId id);
+  std::vector<std::byte> bytes_of(ParameterId id, int64_t expert, const Matrix& matrix);
+
+  /// Writes the changed weights if `writer` is not null, then drops all entries.
+  void flush(ModelWriter* writer, ModelWriter::Completed& done);
+
+ private:
+  const Graph& model_;
+  const WeightSelection& selection_;
+  std::span<const File> shards_;
+  std::map<std::string_view, const TensorConversion*> conversions_;  // Keyed by source tensor name.
+  std::map<std::pair<int, uint64_t>, WeightEntry> entries_;
+  Reader reader_;
+};
+
+}  // namespace shardfit

@@ -1,0 +1,53 @@
+// The entry point of calibrated compression, comparable to `oneshot` in llm-compressor.
+#pragma once
+
+#include "checkpoint/writer/output_folder.h"
+#include "compress/calibration/calibration_plan.h"
+#include "compress/calibration/full_model.h"
+#include "compress/compression_spec.h"
+
+namespace shardfit {
+
+/// A compression job that runs the model on calibration data.
+class OneShot {
+ public:
+  /// The referenced objects must outlive the job.
+  struct Request {
+    const ModelSource& files;
+    const CompressionSpec& method;
+    CalibrationModel original;
+    text::PromptEncoder& prompt_encoder;
+    CalibrationResources resources;
+    const Reporter& reporter;
+  };
+
+  /// Validates all that the checkpoint headers and the data set allow. With `ranks`, every rank
+  /// must construct the job together, and rank 0 reads the data. With null, the job can only plan.
+  OneShot(Request request, Transport* ranks);
+
+  const CalibrationPlan& plan() const { return plan_; }
+  int64_t context() const { return context_; }
+  /// Returns host memory outside the plan: the samples' tokens, tensor metadata and OpenBLAS.
+  uint64_t overhead_bytes() const;
+
+  /// Runs the job. Only rank 0 gets a filled report.
+  CompressReport run(const RuntimeEnv& env);
+
+ private:
+  Json::Object identity(std::span<const File> shards) const;
+  void generate_text(const CalibrationContext& ctx);
+  Json fit(const CalibrationContext& ctx, std::span<const File> shards,
+           const OutputFolder* folder) const;
+  Calibrator::Settings settings(bool scales_channels) const;
+
+  Request request_;
+  Transport* ranks_;
+  WeightSelection selection_;
+  SampleSpec sample_spec_;
+  CalibrationData data_;
+  int64_t tokens_ = 0;
+  int64_t context_ = 0;
+  CalibrationPlan plan_;
+};
+
+}  // namespace shardfit

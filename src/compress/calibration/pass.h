@@ -1,0 +1,55 @@
+// The calibration loop over all blocks, and the state that it saves for `--resume`.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "checkpoint/writer/output_folder.h"
+#include "compress/calibration/calibrator.h"
+
+namespace shardfit {
+
+/// The progress of a run. Rank 0 saves it after each block, together with the block's outputs.
+struct CalibrationState {
+  /// Returns the saved state, or nullopt if there is none. Each key of `identity` is a phrase for
+  /// the error message. Throws InputError if a value differs from the saved run's.
+  static std::optional<CalibrationState> load(const OutputFolder& folder,
+                                              const Json::Object& identity);
+  Json to_json() const;
+  /// The key of `identity` that holds the digest of the samples.
+  static constexpr const char* kSamplesKey = "other calibration samples from the data set";
+
+  Json::Object identity;
+  int64_t finished_blocks = 0;
+  ModelWriter::Completed done;
+  std::map<size_t, std::string> digests;  ///< Digest of each conversion in `done`.
+  std::string hidden_digest;
+  std::vector<Fallback> fallbacks;
+  Json fit_choices;  ///< The schemes that `--fit` chose.
+  /// Whether the state comes from a release that tokenized the same data set differently.
+  bool tokenization_changed = false;
+};
+
+/// One pass over all blocks. All ranks run it together.
+struct CalibrationPass {
+  /// Runs the blocks that `state` has not finished. Only rank 0's state is used.
+  void run(CalibrationState& state) const;
+
+  /// Throws if the output files or the saved hidden states do not match the state's digests.
+  void check_files(const CalibrationState& state, const File& hidden) const;
+  void save(CalibrationState& state, File& hidden) const;
+  /// Returns the path of the file that holds the hidden states after `blocks` blocks.
+  fs::path hidden_path(int64_t blocks) const;
+
+  Calibrator::Settings settings;
+  const WeightSelection& selection;
+  std::span<const File> shards;
+  const Samples& samples;  ///< The samples of all ranks.
+  const CalibrationContext& ctx;
+  const Reporter& reporter;
+  // These are null except on rank 0. Without a folder, no state is saved.
+  ModelWriter* writer = nullptr;
+  OutputFolder* folder = nullptr;
+};
+
+}  // namespace shardfit

@@ -1,0 +1,36 @@
+// Folds per-channel scales into the node before a linear layer, as SmoothQuant and AWQ do.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "compress/calibration/block_weights.h"
+
+namespace shardfit {
+
+/// A node whose output channels can be scaled down: a norm, or the up projection of a gated MLP.
+/// The layers that read it scale their input channels up, so the model's function is unchanged.
+class SmoothingSource {
+ public:
+  /// Returns nullopt if `node` cannot absorb scales. The node's own weights must be final.
+  static std::optional<SmoothingSource> of(const Node& node, const Graph& model,
+                                           BlockWeights& weights);
+
+  bool is_norm() const { return std::holds_alternative<node::Norm>(node_.kind); }
+  /// Divides each output channel by its divisor. For a norm, updates `divisors` to the ratios that
+  /// remain after its weights are rounded.
+  void divide(std::span<float> divisors) const;
+
+ private:
+  SmoothingSource(const Node& node, const Graph& model, BlockWeights& weights)
+      : node_(node), model_(model), weights_(weights) {}
+
+  void divide_norm(std::span<float> divisors) const;
+  void divide_rows(std::span<const float> divisors) const;
+
+  const Node& node_;
+  const Graph& model_;
+  BlockWeights& weights_;
+};
+
+}  // namespace shardfit
