@@ -102,15 +102,16 @@ class TrainingJob {
     };
     fitting();  // Report a plan that does not fit before downloading anything.
     const ModelSource any(files_.shared_source(), {});
-    train::Finetuning run({options_, any, model_, adapter_ ? &*adapter_ : nullptr,
-                           examples_ ? &*examples_ : nullptr, sizes[0],
-                           placement_.batch.value_or(1), ranks, files_.reporter()});
-    if (!run.identify(origins())) return run.report();
+    train::FinetuneJob run({options_, any, model_, adapter_ ? &*adapter_ : nullptr,
+                            examples_ ? &*examples_ : nullptr, sizes[0],
+                            placement_.batch.value_or(1), ranks, files_.reporter()});
+    if (!run.start_or_resume(origins())) return run.report();
     describe();  // The graph is exact once the weights are local.
     const TrainingPlan placed = fitting();
     if (listener.on_plan) listener.on_plan(placed.plan);
     const RuntimeEnv rig = source_.rig_for(placed.plan, options_.checks);
-    train::Site site(model_, placed.placement, rig, files_.fetch_weights(), files_.reporter());
+    train::TrainExecutor site(model_, placed.placement, rig, files_.fetch_weights(),
+                              files_.reporter());
     std::optional<Executor> teacher;
     if (teacher_) {
       std::vector<File> shards = teacher_->fetch_weights();
@@ -134,9 +135,9 @@ class TrainingJob {
     model_ = files_.unfused();
     if (!options_.full) {
       const bool is_new = placement_.adapter.empty();
-      train::Finetuning::Adapter& adapter = adapter_.emplace(
-          train::Finetuning::Adapter{is_new ? new_adapter_files() : given_adapter()});
-      adapter.pairs = add_adapter(model_, adapter.files, files_.once());
+      train::FinetuneJob::Adapter& adapter = adapter_.emplace(
+          train::FinetuneJob::Adapter{is_new ? new_adapter_files() : given_adapter()});
+      adapter.lora_pairs = add_adapter(model_, adapter.files, files_.once());
       adapter.base = {"", placement_.quantize, placement_.quantize_head, placement_.group_size,
                       adapter.files.base().value_or(AdapterBaseModel()).end_tokens};
       if (!is_new) adapter.source = hub::open_source(placement_.adapter, "", files_.once());
@@ -210,7 +211,7 @@ class TrainingJob {
                     Json::or_null(placement_.group_size)};
     return {{"another model", files_.weights_identity()},
             {"another --quantize", quantizing},
-            {train::Finetuning::kAdapterDifference,
+            {train::FinetuneJob::kAdapterIdentityKey,
              adapter != nullptr ? hub::sha256_of(*adapter, 0, adapter->size()) : ""},
             {"another --teacher", teacher_ ? teacher_->weights_identity() : ""}};
   }
@@ -221,9 +222,9 @@ class TrainingJob {
   PlacementOptions placement_;
   const Plan* given_;
   Graph model_;
-  std::optional<train::Finetuning::Adapter> adapter_;
+  std::optional<train::FinetuneJob::Adapter> adapter_;
   std::optional<ModelFiles::State> teacher_;
-  std::optional<train::Examples> examples_;
+  std::optional<train::TrainDataset> examples_;
 };
 
 }  // namespace

@@ -1,6 +1,6 @@
 // Implements `ModelFiles::merge`, which folds a LoRA adapter into its base model.
 
-#include "train/merge.h"
+#include "train/output/merge.h"
 
 #include "api/files_state.h"
 #include "base/error.h"
@@ -8,8 +8,8 @@
 #include "checkpoint/writer/output_folder.h"
 #include "checkpoint/writer/side_files.h"
 #include "hub/checksum.h"
-#include "train/adapter_base.h"
-#include "train/end_tokens.h"
+#include "train/output/adapter_base.h"
+#include "train/output/end_tokens.h"
 
 namespace shardfit {
 namespace {
@@ -24,7 +24,7 @@ struct OpenAdapted {
     shards.push_back(adapter.file->duplicate());
   }
 
-  train::Adapted view() const { return {model, pairs, shards}; }
+  train::AdaptedModel view() const { return {model, pairs, shards}; }
 
   AdapterFiles adapter;
   std::vector<File> shards;

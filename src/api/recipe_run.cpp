@@ -12,7 +12,7 @@
 #include "compress/recipe/recipe.h"
 #include "compress/recipe/stages.h"
 #include "hub/checksum.h"
-#include "train/examples.h"
+#include "train/dataset.h"
 #include "train/schedule.h"
 
 namespace shardfit {
@@ -45,7 +45,7 @@ class RecipeRun {
     }
     if (!options.force && !options.resume) check_keeps_training();
     if (options.dataset.empty()) fail("give --dataset FILE to train on");
-    if (leads()) train::Examples(options, 1, original_.spec(), original_.codec(), {});
+    if (leads()) train::TrainDataset(options, 1, original_.spec(), original_.codec(), {});
   }
 
   FinetuneReport run(const FinetuneListener& listener) {
@@ -132,9 +132,9 @@ class RecipeRun {
   }
 
   std::string training_settings() const {
-    return Json(Json::Array{train::Schedule(options_, 0).identity(), Json::or_null(options_.steps),
-                            options_.full, Json::or_null(options_.lora_rank),
-                            Json::or_null(options_.lora_alpha),
+    return Json(Json::Array{train::OptimizerSchedule(options_, 0).identity(),
+                            Json::or_null(options_.steps), options_.full,
+                            Json::or_null(options_.lora_rank), Json::or_null(options_.lora_alpha),
                             Json::array_of(options_.lora_targets), options_.teacher,
                             placement_.batch.value_or(1) * options_.grad_accum})
         .dump();

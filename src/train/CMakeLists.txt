@@ -1,8 +1,9 @@
 shardfit_module(train
-  SOURCES adapter_base.cpp attention_gradient.cpp checkpoint_series.cpp checkpoints.cpp
-          dense_writer.cpp end_tokens.cpp examples.cpp experts_gradient.cpp finetune.cpp learned.cpp
-          merge.cpp moves.cpp retention.cpp schedule.cpp site.cpp stored_floats.cpp teacher.cpp
-          trainer.cpp
+  SOURCES dataset.cpp executor.cpp finetune.cpp float_weight_reader.cpp optimizer_state.cpp
+          schedule.cpp teacher.cpp trainer.cpp lowering/attention_backward.cpp
+          lowering/moe_backward.cpp lowering/tape_lowering.cpp output/adapter_base.cpp
+          output/checkpoint_series.cpp output/checkpoints.cpp output/dense_writer.cpp
+          output/end_tokens.cpp output/merge.cpp output/retention.cpp
   USES engine
   EXPORTS finetune.h)
 # At -O2, GCC leaves loops of unknown length scalar.

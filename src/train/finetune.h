@@ -9,9 +9,9 @@
 #include "runtime/env.h"
 #include "runtime/runner.h"
 #include "shardfit/finetune.h"
-#include "train/checkpoint_series.h"
-#include "train/examples.h"
-#include "train/learned.h"
+#include "train/dataset.h"
+#include "train/optimizer_state.h"
+#include "train/output/checkpoint_series.h"
 #include "train/schedule.h"
 #include "train/trainer.h"
 
@@ -19,20 +19,20 @@ namespace shardfit::train {
 
 /// One fine-tuning run, from the first optimizer step to the saved output. Every rank has an
 /// instance, and only rank 0 writes files.
-class Finetuning {
+class FinetuneJob {
  public:
   struct Adapter {
     AdapterFiles files;
-    std::vector<LoraPair> pairs;
+    std::vector<LoraPair> lora_pairs;
     AdapterBaseModel base;                ///< Only the quantization flags are set.
     std::shared_ptr<hub::Source> source;  ///< Null for a new adapter.
   };
-  struct Order {
+  struct Request {
     const FinetuneOptions& options;
     const ModelSource& files;
     const Graph& model;      ///< The graph after `prepare_training`.
     const Adapter* adapter;  ///< Null for full fine-tuning.
-    Examples* examples;      ///< Null except on rank 0.
+    TrainDataset* dataset;   ///< Null except on rank 0.
     int64_t example_count;
     int64_t batch;
     Transport& ranks;
@@ -40,36 +40,38 @@ class Finetuning {
   };
 
   /// The key in `source_identity` for the adapter that training starts from.
-  static constexpr const char* kAdapterDifference = "another --adapter";
+  static constexpr const char* kAdapterIdentityKey = "another --adapter";
 
   /// Claims the output folder, so that a conflict is reported before any download.
-  explicit Finetuning(const Order& order);
+  explicit FinetuneJob(const Request& request);
 
   /// Starts the run, or finds the checkpoint to resume from. `source_identity` identifies the
   /// initial weights and the teacher, in the form of `RunIdentity::settings`. Throws on a
   /// checkpoint of a different run. Returns false if a killed run had already finished training, in
   /// which case its output is published.
-  bool identify(Json::Object origins);
-  FinetuneReport run(Site& site, Runner* teacher, const FinetuneListener& listener);
+  bool start_or_resume(Json::Object source_identity);
+  FinetuneReport run(TrainExecutor& executor, Runner* teacher, const FinetuneListener& listener);
   FinetuneReport report() const;
 
  private:
-  int64_t rows_per_update() const;
+  int64_t global_batch_size() const;
   RunIdentity identity() const;
   void resume(const Json& job);
-  TrainingStep update(int64_t step, Site& site, Learned& learned, Trainer& trainer);
+  TrainingStep train_step(int64_t step, TrainExecutor& executor, OptimizerState& optimizer,
+                          Trainer& trainer);
   bool should_stop(int64_t step, const FinetuneListener& listener) const;
-  void prepare(const Site& site);
+  void prepare(const TrainExecutor& executor);
   /// Saves the model or the adapter, and returns the dtype that a full model was saved in.
-  SaveDtype write_weights(const fs::path& folder, Site& site, Learned& learned) const;
-  void save_checkpoint(int64_t step, Site& site, Learned& learned);
+  SaveDtype write_weights(const fs::path& folder, TrainExecutor& executor,
+                          OptimizerState& optimizer) const;
+  void save_checkpoint(int64_t step, TrainExecutor& executor, OptimizerState& optimizer);
   /// Tries to save a checkpoint that holds only the optimizer state, after saving has failed.
-  void rescue(int64_t step, Learned& learned);
+  void save_emergency_checkpoint(int64_t step, OptimizerState& optimizer);
   OutputFolder::Contents contents() const;
 
-  Order order_;
+  Request request_;
   const FinetuneOptions& options_;
-  Schedule schedule_;
+  OptimizerSchedule schedule_;
   Json::Object identity_;
   std::optional<OutputFolder> output_;
   AdapterBaseModel base_;

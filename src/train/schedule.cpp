@@ -32,24 +32,24 @@ void check_options(const FinetuneOptions& options, bool has_adapter) {
   }
 }
 
-Schedule::Schedule(const FinetuneOptions& options, int64_t steps)
+OptimizerSchedule::OptimizerSchedule(const FinetuneOptions& options, int64_t steps)
     : options_(options),
       steps_(steps),
-      peak_(options.learning_rate.value_or(options.full ? 2e-5 : 2e-4)) {}
+      peak_learning_rate_(options.learning_rate.value_or(options.full ? 2e-5 : 2e-4)) {}
 
-double Schedule::learning_rate(int64_t step) const {
+double OptimizerSchedule::learning_rate(int64_t step) const {
   const auto done = static_cast<double>(step - 1);
-  const auto warm = static_cast<double>(options_.warmup_steps);
-  if (done < warm) return peak_ * done / warm;
-  const double progress = (done - warm) / std::max(1.0, static_cast<double>(steps_) - warm);
-  if (options_.lr_schedule == LrSchedule::constant) return peak_;
-  if (options_.lr_schedule == LrSchedule::linear) return peak_ * (1 - progress);
-  return peak_ * (1 + std::cos(std::numbers::pi * progress)) / 2;
+  const auto warmup = static_cast<double>(options_.warmup_steps);
+  if (done < warmup) return peak_learning_rate_ * done / warmup;
+  const double progress = (done - warmup) / std::max(1.0, static_cast<double>(steps_) - warmup);
+  if (options_.lr_schedule == LrSchedule::constant) return peak_learning_rate_;
+  if (options_.lr_schedule == LrSchedule::linear) return peak_learning_rate_ * (1 - progress);
+  return peak_learning_rate_ * (1 + std::cos(std::numbers::pi * progress)) / 2;
 }
 
-rowwise::AdamW Schedule::update(int64_t step, double gradient_norm) const {
+rowwise::AdamW OptimizerSchedule::adam_step(int64_t step, double gradient_norm) const {
   const double rate = learning_rate(step);
-  const auto bias = [&](double decay) { return 1 - std::pow(decay, step); };
+  const auto bias_correction = [&](double decay) { return 1 - std::pow(decay, step); };
   rowwise::AdamW adam;
   if (options_.max_grad_norm > 0) {
     // The epsilon matches PyTorch's clip_grad_norm_.
@@ -57,22 +57,20 @@ rowwise::AdamW Schedule::update(int64_t step, double gradient_norm) const {
         static_cast<float>(std::min(1.0, options_.max_grad_norm / (gradient_norm + 1e-6)));
   }
   adam.decay_factor = static_cast<float>(1 - rate * options_.weight_decay);
-  adam.step_size = static_cast<float>(rate / bias(rowwise::AdamW::kBeta1));
-  adam.inv_sqrt_bias_correction2 = static_cast<float>(1 / std::sqrt(bias(rowwise::AdamW::kBeta2)));
+  adam.step_size = static_cast<float>(rate / bias_correction(rowwise::AdamW::kBeta1));
+  adam.inv_sqrt_bias_correction2 =
+      static_cast<float>(1 / std::sqrt(bias_correction(rowwise::AdamW::kBeta2)));
   return adam;
 }
 
-Json Schedule::identity() const {
+Json OptimizerSchedule::identity() const {
   const bool is_constant = options_.lr_schedule == LrSchedule::constant;
-  return Json::Array{peak_,
-                     static_cast<int>(options_.lr_schedule),
-                     options_.warmup_steps,
-                     is_constant ? 0 : steps_,
-                     options_.weight_decay,
-                     options_.max_grad_norm};
+  return Json::Array{peak_learning_rate_,   static_cast<int>(options_.lr_schedule),
+                     options_.warmup_steps, is_constant ? 0 : steps_,
+                     options_.weight_decay, options_.max_grad_norm};
 }
 
-bool Schedule::differ_only_in_steps(const Json& identity, const Json& other) {
+bool OptimizerSchedule::differ_only_in_steps(const Json& identity, const Json& other) {
   constexpr size_t kSteps = 3;
   const auto* first = identity.get_if<Json::Array>();
   Json::Array second = *other.get_if<Json::Array>();

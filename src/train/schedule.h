@@ -11,25 +11,25 @@ namespace shardfit::train {
 void check_options(const FinetuneOptions& options, bool has_adapter);
 
 /// The learning rate follows the schedules of transformers. Steps are counted from 1.
-class Schedule {
+class OptimizerSchedule {
  public:
-  Schedule(const FinetuneOptions& options, int64_t steps);
+  OptimizerSchedule(const FinetuneOptions& options, int64_t steps);
 
   int64_t steps() const { return steps_; }
   double learning_rate(int64_t step) const;
   /// Returns the scalars of an AdamW step, including gradient clipping. The arrays are left unset.
-  rowwise::AdamW update(int64_t step, double gradient_norm) const;
+  rowwise::AdamW adam_step(int64_t step, double gradient_norm) const;
   /// Returns every setting that affects the updates. With a constant learning rate, the number of
   /// steps is left out.
   Json identity() const;
   /// The error phrase for a differing identity. Saved states use it as a key, so it cannot change.
-  static constexpr const char* kDifference = "other settings of the optimizer or its schedule";
+  static constexpr const char* kIdentityKey = "other settings of the optimizer or its schedule";
   static bool differ_only_in_steps(const Json& identity, const Json& other);
 
  private:
   const FinetuneOptions& options_;
   int64_t steps_;
-  double peak_;
+  double peak_learning_rate_;
 };
 
 }  // namespace shardfit::train

@@ -5,14 +5,14 @@
 #include <vector>
 
 #include "runtime/runner.h"
-#include "train/examples.h"
+#include "train/dataset.h"
 
 namespace shardfit::train {
 
 /// Yields the teacher's logits for each target of the examples in order, computing them on demand.
-class Lesson {
+class TeacherLogits {
  public:
-  Lesson(Runner& teacher, std::span<const Example> examples)
+  TeacherLogits(Runner& teacher, std::span<const Example> examples)
       : teacher_(teacher), examples_(examples) {}
 
   /// Returns the logits that predict the next target. They are valid until the next call.
@@ -22,7 +22,7 @@ class Lesson {
   Runner& teacher_;
   std::span<const Example> examples_;
   std::vector<BatchToken> tokens_;
-  std::span<const BatchToken> unfed_;
+  std::span<const BatchToken> remaining_tokens_;
   Range outputs_;  // Outputs of the last forward call that `next` has not returned.
 };
 

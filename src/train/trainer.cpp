@@ -7,15 +7,17 @@
 
 namespace shardfit::train {
 
-Trainer::Trainer(Site& site, Learned& learned, Runner* teacher)
-    : site_(site),
-      learned_(learned),
+Trainer::Trainer(TrainExecutor& executor, OptimizerState& optimizer, Runner* teacher)
+    : executor_(executor),
+      optimizer_(optimizer),
       teacher_(teacher),
-      tape_(tape_of(site.model(), site.sizing())),
-      sequences_(site.sizing().batch, site.sizing().context),
-      inputs_(site.model().config, site.sizing()) {
-  for (const int device : site.runners()) {
-    site.fill(device, Aids(site.arena(device), site.model(), site.sizing()).ones, 1);
+      tape_(tape_of(executor.model(), executor.runtime_config())),
+      sequences_(executor.runtime_config().batch, executor.runtime_config().context),
+      inputs_(executor.model().config, executor.runtime_config()) {
+  for (const int device : executor.compute_devices()) {
+    executor.fill(
+        device,
+        TrainBuffers(executor.arena(device), executor.model(), executor.runtime_config()).ones, 1);
   }
 }
 
@@ -25,7 +27,8 @@ double Trainer::accumulate(std::span<const Example> examples, float scale) {
     std::ranges::move(example.sequences(), std::back_inserter(sequences));
   double loss = 0;
   for (std::span<const Example> rest = sequences; !rest.empty();) {
-    const size_t count = std::min(rest.size(), static_cast<size_t>(site_.sizing().batch));
+    const size_t count =
+        std::min(rest.size(), static_cast<size_t>(executor_.runtime_config().batch));
     loss += run_batch(rest.first(count), scale);
     rest = rest.subspan(count);
   }
@@ -35,22 +38,24 @@ double Trainer::accumulate(std::span<const Example> examples, float scale) {
 double Trainer::run_batch(std::span<const Example> examples, float scale) {
   send_inputs(examples);
   batch_.loss_scale = scale;
-  const int head = site_.model().lm_head();
+  const int head = executor_.model().lm_head();
   for (int unit = 0; unit < head; ++unit) {
     run_unit(unit, tape_.units[unit].forward, false);
-    for (const ActivationId value : tape_.units[unit + 1].live_in) hand_over(value, unit, unit + 1);
+    for (const ActivationId activation : tape_.units[unit + 1].live_in)
+      transfer_activation(activation, unit, unit + 1);
   }
-  const double loss = run_head(examples);
+  const double loss = run_lm_head(examples);
   for (int unit = head - 1; unit >= 0 && !tape_.units[unit].gradients.empty(); --unit) {
-    for (const ActivationId value : tape_.units[unit].gradients) hand_over(value, unit + 1, unit);
+    for (const ActivationId activation : tape_.units[unit].gradients)
+      transfer_activation(activation, unit + 1, unit);
     run_unit(unit, tape_.units[unit].backward, true);
   }
-  site_.settle();
+  executor_.synchronize();
   return loss;
 }
 
 void Trainer::send_inputs(std::span<const Example> examples) {
-  const Graph& model = site_.model();
+  const Graph& model = executor_.model();
   std::vector<BatchToken> tokens;
   batch_.sequences.clear();
   for (SlotId id = 0; id < std::ssize(examples); ++id) {
@@ -62,71 +67,76 @@ void Trainer::send_inputs(std::span<const Example> examples) {
   inputs_.set(tokens, sequences_);
   batch_.tokens = inputs_.records();
   batch_.outputs = inputs_.launch().outputs;
-  for (const int device : site_.runners())
-    inputs_.copy_to(site_.queued(device), site_.arena(device));
+  for (const int device : executor_.compute_devices())
+    inputs_.copy_to(executor_.flushed_device(device), executor_.arena(device));
 
   for (size_t rotary = 0; rotary < model.config.rotaries.size(); ++rotary) {
     const auto width = static_cast<size_t>(model.config.rotaries[rotary].width());
-    std::vector<float> opposite(inputs_.rope_angles(rotary).begin(),
-                                inputs_.rope_angles(rotary).end());
-    for (size_t i = 0; i < opposite.size(); ++i) {
-      if (i % width >= width / 2) opposite[i] = -opposite[i];  // Negates the sines.
+    std::vector<float> inverse(inputs_.rope_angles(rotary).begin(),
+                               inputs_.rope_angles(rotary).end());
+    for (size_t i = 0; i < inverse.size(); ++i) {
+      if (i % width >= width / 2) inverse[i] = -inverse[i];  // Negates the sines.
     }
-    for (const int device : site_.runners()) {
-      site_.upload(device, std::span(opposite),
-                   Aids(site_.arena(device), model, site_.sizing()).angles[rotary]);
+    for (const int device : executor_.compute_devices()) {
+      executor_.upload(device, std::span(inverse),
+                       TrainBuffers(executor_.arena(device), model, executor_.runtime_config())
+                           .inverse_angles[rotary]);
     }
   }
 }
 
-void Trainer::hand_over(ActivationId value, int from_unit, int to_unit) {
-  const CheckedCopier::DevicePair way{site_.device_of(from_unit), site_.device_of(to_unit)};
-  if (way.first == way.second) return;
-  const Tape::BufferInfo& slot = tape_.buffers[value];
+void Trainer::transfer_activation(ActivationId activation, int from_unit, int to_unit) {
+  const CheckedCopier::DevicePair device_pair{executor_.device_of(from_unit),
+                                              executor_.device_of(to_unit)};
+  if (device_pair.first == device_pair.second) return;
+  const Tape::BufferInfo& slot = tape_.buffers[activation];
   const Range filled{0, inputs_.launch().count(slot.rows) * slot.width};
-  site_.transfer(way, room_of(site_, tape_, value, way.first).words(filled),
-                 room_of(site_, tape_, value, way.second).words(filled));
+  executor_.transfer(device_pair,
+                     region_of(executor_, tape_, activation, device_pair.first).words(filled),
+                     region_of(executor_, tape_, activation, device_pair.second).words(filled));
 }
 
-void Trainer::run_unit(int unit, const std::vector<Tape::TapeNode>& moves, bool is_backward) {
-  learned_.enter(unit, is_backward);
-  Mover mover(site_, learned_, tape_, batch_, unit);
-  for (const Tape::TapeNode& move : moves) mover.run(move);
-  if (is_backward) learned_.leave(unit);
+void Trainer::run_unit(int unit, const std::vector<Tape::TapeNode>& tape_nodes, bool is_backward) {
+  optimizer_.all_gather_unit(unit, is_backward);
+  TapeLowering lowering(executor_, optimizer_, tape_, batch_, unit);
+  for (const Tape::TapeNode& tape_node : tape_nodes) lowering.run(tape_node);
+  if (is_backward) optimizer_.reduce_scatter_unit(unit);
 }
 
 // The LM head and loss run forward and backward on one window of rows at a time, so the full logits
 // are never held in memory.
-double Trainer::run_head(std::span<const Example> examples) {
-  const int unit = site_.model().lm_head();
-  const int device = site_.device_of(unit);
-  const Aids aids(site_.arena(device), site_.model(), site_.sizing());
+double Trainer::run_lm_head(std::span<const Example> examples) {
+  const int unit = executor_.model().lm_head();
+  const int device = executor_.device_of(unit);
+  const TrainBuffers buffers(executor_.arena(device), executor_.model(),
+                             executor_.runtime_config());
   const Tape::UnitPasses& pass = tape_.units[unit];
   std::vector<TokenId> targets;
   for (const Example& example : examples)
     std::ranges::copy(example.targets(), std::back_inserter(targets));
-  site_.upload(device, std::span(targets), aids.targets);
-  std::optional<Lesson> lesson;
-  if (teacher_ != nullptr) lesson.emplace(*teacher_, examples);
+  executor_.upload(device, std::span(targets), buffers.targets);
+  std::optional<TeacherLogits> teacher_logits;
+  if (teacher_ != nullptr) teacher_logits.emplace(*teacher_, examples);
 
-  learned_.enter(unit, true);
-  Mover mover(site_, learned_, tape_, batch_, unit);
-  mover.run(pass.forward.front());
-  const int64_t windows = ceil_div(batch_.outputs, site_.sizing().logit_rows);
+  optimizer_.all_gather_unit(unit, true);
+  TapeLowering lowering(executor_, optimizer_, tape_, batch_, unit);
+  lowering.run(pass.forward.front());
+  const int64_t windows = ceil_div(batch_.outputs, executor_.runtime_config().logit_rows);
   for (int64_t window = 0; window < windows; ++window) {
-    batch_.window = even_part(batch_.outputs, 1, window, windows);
-    for (int64_t row = 0; lesson && row < batch_.window.size(); ++row) {
-      const std::span<const float> logits = lesson->next();
-      site_.upload(device, logits,
-                   room_of(site_, tape_, pass.backward.front().scratch, device)
-                       .words_from(row * std::ssize(logits)));
+    batch_.logit_window = even_part(batch_.outputs, 1, window, windows);
+    for (int64_t row = 0; teacher_logits && row < batch_.logit_window.size(); ++row) {
+      const std::span<const float> logits = teacher_logits->next();
+      executor_.upload(device, logits,
+                       region_of(executor_, tape_, pass.backward.front().scratch, device)
+                           .words_from(row * std::ssize(logits)));
     }
-    for (const Tape::TapeNode& move : std::span(pass.forward).subspan(1)) mover.run(move);
-    for (const Tape::TapeNode& move : pass.backward) mover.run(move);
+    for (const Tape::TapeNode& tape_node : std::span(pass.forward).subspan(1))
+      lowering.run(tape_node);
+    for (const Tape::TapeNode& tape_node : pass.backward) lowering.run(tape_node);
   }
-  learned_.leave(unit);
+  optimizer_.reduce_scatter_unit(unit);
   std::vector<float> losses(batch_.outputs);
-  site_.download(device, aids.losses, std::span(losses));
+  executor_.download(device, buffers.losses, std::span(losses));
   return std::accumulate(losses.begin(), losses.end(), 0.0);
 }
 

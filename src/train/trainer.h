@@ -4,8 +4,8 @@
 #include <span>
 
 #include "runtime/runner.h"
-#include "train/examples.h"
-#include "train/moves.h"
+#include "train/dataset.h"
+#include "train/lowering/tape_lowering.h"
 
 namespace shardfit::train {
 
@@ -13,7 +13,7 @@ class Trainer {
  public:
   /// With a `teacher`, the loss is the KL divergence from the teacher instead of cross-entropy. The
   /// arguments must outlive this.
-  Trainer(Site& site, Learned& learned, Runner* teacher);
+  Trainer(TrainExecutor& executor, OptimizerState& optimizer, Runner* teacher);
 
   /// Returns the loss summed over all targets, and adds `scale` times its gradient to the
   /// gradients.
@@ -23,12 +23,12 @@ class Trainer {
   /// Each example must have one sequence, and their number must not exceed the batch size.
   double run_batch(std::span<const Example> examples, float scale);
   void send_inputs(std::span<const Example> examples);
-  void hand_over(ActivationId value, int from_unit, int to_unit);
-  void run_unit(int unit, const std::vector<Tape::TapeNode>& moves, bool is_backward);
-  double run_head(std::span<const Example> examples);
+  void transfer_activation(ActivationId activation, int from_unit, int to_unit);
+  void run_unit(int unit, const std::vector<Tape::TapeNode>& tape_nodes, bool is_backward);
+  double run_lm_head(std::span<const Example> examples);
 
-  Site& site_;
-  Learned& learned_;
+  TrainExecutor& executor_;
+  OptimizerState& optimizer_;
   Runner* teacher_;
   Tape tape_;
   KvSlots sequences_;

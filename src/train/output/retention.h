@@ -10,9 +10,10 @@ namespace shardfit::train {
 
 /// Visits row ranges sampled evenly from a matrix. `weight` is the number of rows that each sampled
 /// row represents.
-void for_each_sample(const Matrix& matrix, const std::function<void(Range, double weight)>& visit);
+void for_each_row_sample(const Matrix& matrix,
+                         const std::function<void(Range, double weight)>& visit);
 
-class Retention {
+class UpdateRetention {
  public:
   /// Adds the same weights before training, after training, and as they would be saved. A range
   /// that training did not change is ignored.

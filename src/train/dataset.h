@@ -37,18 +37,18 @@ class Example {
 };
 
 /// Returns the length in tokens at which rows are truncated.
-int64_t sample_length(const FinetuneOptions& options, const ModelConfig& spec);
+int64_t sample_length(const FinetuneOptions& options, const ModelConfig& config);
 
 /// A data set, tokenized once into a temporary file. Only two integers per row stay in memory.
-class Examples {
+class TrainDataset {
  public:
   /// Drops rows without a target and truncates long rows, with a warning. Throws InputError if no
   /// row is left. If the run cannot reach the end of the file at `global_batch_size` rows per step,
   /// the rest of the file is not read.
-  Examples(const FinetuneOptions& options, int64_t rows_each, const ModelConfig& spec,
-           text::PromptEncoder& codec, const Reporter& reporter);
+  TrainDataset(const FinetuneOptions& options, int64_t global_batch_size, const ModelConfig& config,
+               text::PromptEncoder& prompt_encoder, const Reporter& reporter);
 
-  int64_t count() const { return std::ssize(ends_); }
+  int64_t count() const { return std::ssize(row_ends_); }
   int64_t dropped() const { return dropped_; }
   int64_t longest() const { return longest_; }
   /// Whether the file was read to its end.
@@ -57,7 +57,7 @@ class Examples {
   std::string digest(int64_t rows) const;
   /// Returns the special tokens that end the answers and texts, in ascending order.
   std::vector<TokenId> end_tokens() const { return {end_tokens_.begin(), end_tokens_.end()}; }
-  uint64_t host_bytes() const { return 3 * sizeof(int64_t) * ends_.size(); }
+  uint64_t host_bytes() const { return 3 * sizeof(int64_t) * row_ends_.size(); }
 
   /// Returns the example at `position`, counted across epochs. An epoch is in file order, or is
   /// shuffled by the seed and the epoch number.
@@ -68,16 +68,16 @@ class Examples {
 
   File file_;
   std::optional<uint64_t> seed_;
-  std::vector<int64_t> ends_;  // End offset of each row, in tokens.
+  std::vector<int64_t> row_ends_;  // End offset of each row, in tokens.
   int64_t dropped_ = 0;
   int64_t longest_ = 0;
   bool is_whole_ = false;
   std::set<TokenId> end_tokens_;
-  int64_t pass_ = -1;
+  int64_t epoch_ = -1;
   std::vector<int64_t> order_;
 };
 
 /// Returns rank 0's example on every rank. `dataset` is null on the other ranks.
-Example shared_example(Examples* examples, int64_t position, Transport& ranks);
+Example broadcast_example(TrainDataset* dataset, int64_t position, Transport& ranks);
 
 }  // namespace shardfit::train

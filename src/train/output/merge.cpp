@@ -1,4 +1,4 @@
-#include "train/merge.h"
+#include "train/output/merge.h"
 
 #include <bit>
 #include <map>
@@ -7,75 +7,75 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "checkpoint/writer/output_folder.h"
-#include "train/dense_writer.h"
-#include "train/retention.h"
-#include "train/stored_floats.h"
+#include "train/float_weight_reader.h"
+#include "train/output/dense_writer.h"
+#include "train/output/retention.h"
 
 namespace shardfit::train {
 namespace {
 
 /// The update `scale * B * A` that an adapter adds to one weight.
-class LowRankChange {
+class LoraDelta {
  public:
   /// `lora_b` must outlive this.
-  LowRankChange(const StoredWeight& down, const StoredWeight& up, float scale,
-                std::span<const File> shards)
-      : columns_(down.matrix.columns), up_(up, shards) {
-    std::ranges::copy(StoredFloats(down, shards).read({0, down.matrix.rows}),
-                      std::back_inserter(down_));
-    for (float& value : down_) value *= scale;
+  LoraDelta(const StoredWeight& lora_a, const StoredWeight& lora_b, float scale,
+            std::span<const File> shards)
+      : columns_(lora_a.matrix.columns), lora_b_(lora_b, shards) {
+    std::ranges::copy(FloatWeightReader(lora_a, shards).read({0, lora_a.matrix.rows}),
+                      std::back_inserter(lora_a_));
+    for (float& value : lora_a_) value *= scale;
   }
 
   void add_to(int64_t first_row, std::span<float> values) {
-    const int64_t rank = std::ssize(down_) / columns_;
-    const std::span<const float> ups =
-        up_.read({first_row, first_row + std::ssize(values) / columns_});
-    for (int64_t i = 0; i < std::ssize(ups); ++i) {
+    const int64_t rank = std::ssize(lora_a_) / columns_;
+    const std::span<const float> lora_b_rows =
+        lora_b_.read({first_row, first_row + std::ssize(values) / columns_});
+    for (int64_t i = 0; i < std::ssize(lora_b_rows); ++i) {
       float* row = &values[i / rank * columns_];
-      const float* change = &down_[i % rank * columns_];
-      const float factor = ups[i];
+      const float* change = &lora_a_[i % rank * columns_];
+      const float factor = lora_b_rows[i];
       for (int64_t column = 0; column < columns_; ++column) row[column] += factor * change[column];
     }
   }
 
  private:
   int64_t columns_;
-  std::vector<float> down_;
-  StoredFloats up_;
+  std::vector<float> lora_a_;
+  FloatWeightReader lora_b_;
 };
 
 /// Reads a model's weights with the LoRA updates added.
 class MergedWeights {
  public:
-  explicit MergedWeights(const Adapted& adapted) : adapted_(adapted) {
-    for (const LoraPair& pair : adapted.pairs) pairs_[pair.weight] = &pair;
+  explicit MergedWeights(const AdaptedModel& adapted) : adapted_(adapted) {
+    for (const LoraPair& pair : adapted.lora_pairs) lora_pairs_[pair.weight] = &pair;
   }
 
-  bool is_adapted(ParameterId id) const { return pairs_.contains(id); }
+  bool is_adapted(ParameterId id) const { return lora_pairs_.contains(id); }
 
   /// The result is valid until the next call.
   std::span<float> read(ParameterId id, int64_t expert, Range rows) {
     const std::vector<Parameter>& parameters = adapted_.model.parameters;
     if (std::exchange(open_, {id, expert}) != std::pair(id, expert)) {
       stored_.emplace(parameters[id], expert, adapted_.shards);
-      change_.reset();
+      delta_.reset();
       if (is_adapted(id)) {
-        const LoraPair& pair = *pairs_.at(id);
-        change_.emplace(parameters[pair.lora_a].source(), parameters[pair.lora_b].source(),
-                        pair.scale, adapted_.shards);
+        const LoraPair& pair = *lora_pairs_.at(id);
+        delta_.emplace(parameters[pair.lora_a].source(), parameters[pair.lora_b].source(),
+                       pair.scale, adapted_.shards);
       }
     }
     const std::span<float> values = stored_.value().read(rows);
-    if (change_) change_->add_to(rows.begin, values);
+    if (delta_) delta_->add_to(rows.begin, values);
     return values;
   }
 
  private:
-  const Adapted& adapted_;
-  std::map<ParameterId, const LoraPair*> pairs_;
+  const AdaptedModel& adapted_;
+  std::map<ParameterId, const LoraPair*> lora_pairs_;
   std::pair<ParameterId, int64_t> open_{-1, 0};
-  std::optional<StoredFloats> stored_;
-  std::optional<LowRankChange> change_;
+  std::optional<FloatWeightReader> stored_;
+  std::optional<LoraDelta> delta_;
 };
 
 /// Stochastic rounding keeps a small change on average, where rounding to nearest drops it.
@@ -90,7 +90,7 @@ void round_stochastically(std::span<float> values, Encoding encoding, std::minst
 
 /// Finds the weight of a module outside the text model. When it loads the model, transformers may
 /// add "model." to the name and drop "vision_model.".
-const TensorInfo* find_idle_weight(const Checkpoint& checkpoint, std::string_view module) {
+const TensorInfo* find_unused_weight(const Checkpoint& checkpoint, std::string_view module) {
   const auto plain = [](std::string name) {
     constexpr std::string_view kBody = "model.";
     constexpr std::string_view kInner = ".vision_model.";
@@ -106,43 +106,45 @@ const TensorInfo* find_idle_weight(const Checkpoint& checkpoint, std::string_vie
   return nullptr;
 }
 
-void merge_idle_modules(DenseWriter& writer, const ModelSource& files, const Adapted& adapted,
-                        const AdapterFiles& adapter, bool force) {
-  constexpr std::string_view kDown = ".lora_A.weight";
-  constexpr std::string_view kUp = ".lora_B.weight";
+void merge_unused_modules(DenseWriter& writer, const ModelSource& files,
+                          const AdaptedModel& adapted, const AdapterFiles& adapter, bool force) {
+  constexpr std::string_view kLoraA = ".lora_A.weight";
+  constexpr std::string_view kLoraB = ".lora_B.weight";
   for (const auto& [name, tensor] : unused_adapter_tensors(adapted.model, adapter)) {
-    if (name.ends_with(kUp)) continue;
-    const std::string module = name.substr(0, name.rfind(kDown));
-    const TensorInfo* weight = find_idle_weight(files.checkpoint(), module);
-    const auto up = adapter.tensors.find(module + std::string(kUp));
+    if (name.ends_with(kLoraB)) continue;
+    const std::string module = name.substr(0, name.rfind(kLoraA));
+    const TensorInfo* weight = find_unused_weight(files.checkpoint(), module);
+    const auto lora_b = adapter.tensors.find(module + std::string(kLoraB));
     const auto is_matrix = [](const TensorInfo& some) {
       return some.shape.size() == 2 && some.bytes > 0 && encoding_of_dtype(some.dtype);
     };
-    if (weight == nullptr || up == adapter.tensors.end() || !is_matrix(*weight) ||
-        !is_matrix(tensor) || !is_matrix(up->second) || tensor.shape[0] != up->second.shape[1] ||
-        weight->shape != std::vector{up->second.shape[0], tensor.shape[1]}) {
+    if (weight == nullptr || lora_b == adapter.tensors.end() || !is_matrix(*weight) ||
+        !is_matrix(tensor) || !is_matrix(lora_b->second) ||
+        tensor.shape[0] != lora_b->second.shape[1] ||
+        weight->shape != std::vector{lora_b->second.shape[0], tensor.shape[1]}) {
       if (force) continue;
       fail(
           "the adapter's {} is for no plain linear layer, so it cannot be merged; merge with PEFT, "
           "or pass --force to leave it out",
           quote(name));
     }
-    writer.change_copied(weight->name,
-                         [down = unquantized_weight(tensor), ups = unquantized_weight(up->second),
-                          scale = adapter.config.scale(module),
-                          shards = adapted.shards](int64_t first_row, std::span<float> rows) {
-                           LowRankChange(down, ups, scale, shards).add_to(first_row, rows);
-                         });
+    writer.transform_copied_tensor(
+        weight->name,
+        [lora_a = unquantized_weight(tensor), lora_b_rows = unquantized_weight(lora_b->second),
+         scale = adapter.config.scale(module),
+         shards = adapted.shards](int64_t first_row, std::span<float> rows) {
+          LoraDelta(lora_a, lora_b_rows, scale, shards).add_to(first_row, rows);
+        });
   }
 }
 
 }  // namespace
 
-void merge(const ModelSource& files, const Adapted& adapted, const AdapterFiles& adapter,
+void merge(const ModelSource& files, const AdaptedModel& adapted, const AdapterFiles& adapter,
            const MergeOptions& options, const fs::path& folder, const Reporter& reporter) {
   const Graph& model = adapted.model;
   std::vector<ParameterId> changed;
-  for (const LoraPair& pair : adapted.pairs) {
+  for (const LoraPair& pair : adapted.lora_pairs) {
     changed.push_back(pair.weight);
     if (options.fill_zeros || !is_pruned(model.parameters[pair.weight], adapted.shards)) continue;
     fail(
@@ -152,7 +154,7 @@ void merge(const ModelSource& files, const Adapted& adapted, const AdapterFiles&
   }
 
   DenseWriter writer(files, model, options.max_shard_size);
-  merge_idle_modules(writer, files, adapted, adapter, options.force);
+  merge_unused_modules(writer, files, adapted, adapter, options.force);
   MergedWeights weights(adapted);
   // A copy in float32 would leave float32 embeddings and scales in the quantized model.
   const bool is_intermediate = !options.scheme.empty();
@@ -180,37 +182,37 @@ void merge(const ModelSource& files, const Adapted& adapted, const AdapterFiles&
   reporter.progress(progress);
 }
 
-void check_survives_rounding(const Adapted& adapted, const Adapted& quantized,
+void check_survives_rounding(const AdaptedModel& adapted, const AdaptedModel& quantized,
                              const std::string& scheme) {
-  constexpr double kLeastShare = 0.85;
+  constexpr double kMinKeptShare = 0.85;
   constexpr double kDeviations = 3;
   // An adapter has learned to compensate for the errors of a quantized base model. New errors undo
   // that, unless they are small relative to the update or no larger than 8-bit errors.
-  constexpr double kMostErrorOverChange = 0.4;
-  constexpr double kMostErrorOverWeights = 0.04;
+  constexpr double kMaxErrorOverChange = 0.4;
+  constexpr double kMaxErrorOverWeights = 0.04;
   MergedWeights merged(adapted);
-  Retention retention;
+  UpdateRetention retention;
   bool has_quantized_base = false;
   bool is_float8 = false;
-  for (size_t index = 0; index < adapted.pairs.size(); ++index) {
-    const ParameterId id = adapted.pairs[index].weight;
+  for (size_t index = 0; index < adapted.lora_pairs.size(); ++index) {
+    const ParameterId id = adapted.lora_pairs[index].weight;
     const Parameter& parameter = adapted.model.parameters[id];
     has_quantized_base |=
         is_quantized(parameter.matrix.encoding) || parameter.source().quantized_source;
-    StoredFloats before(parameter, 0, adapted.shards);
-    const Parameter& rounded = quantized.model.parameters[quantized.pairs.at(index).weight];
+    FloatWeightReader before(parameter, 0, adapted.shards);
+    const Parameter& rounded = quantized.model.parameters[quantized.lora_pairs.at(index).weight];
     is_float8 |= rounded.matrix.encoding == Encoding::e4m3;
-    StoredFloats saved(rounded, 0, quantized.shards);
-    for_each_sample(parameter.matrix, [&](Range rows, double weight) {
+    FloatWeightReader saved(rounded, 0, quantized.shards);
+    for_each_row_sample(parameter.matrix, [&](Range rows, double weight) {
       retention.add(before.read(rows), merged.read(id, 0, rows), saved.read(rows), weight);
     });
   }
   const double share = retention.kept_share();
   std::string harm;
-  if (share + kDeviations * retention.kept_share_deviation() < kLeastShare) {
+  if (share + kDeviations * retention.kept_share_deviation() < kMinKeptShare) {
     harm = fmt::format("keep only {:.0f}% of what the adapter learned", 100 * std::max(share, 0.0));
-  } else if (has_quantized_base && retention.error_over_change() > kMostErrorOverChange &&
-             retention.error_over_weights() > kMostErrorOverWeights) {
+  } else if (has_quantized_base && retention.error_over_change() > kMaxErrorOverChange &&
+             retention.error_over_weights() > kMaxErrorOverWeights) {
     harm = "add errors that the adapter was not trained to make up for";
   } else {
     return;

@@ -1,4 +1,4 @@
-#include "train/stored_floats.h"
+#include "train/float_weight_reader.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,27 +9,28 @@
 
 namespace shardfit::train {
 
-StoredFloats::StoredFloats(const StoredWeight& weight, std::span<const File> files)
+FloatWeightReader::FloatWeightReader(const StoredWeight& weight, std::span<const File> files)
     : weight_(weight), reader_(weight, files) {}
 
-StoredFloats::StoredFloats(const Parameter& parameter, int64_t expert, std::span<const File> files)
-    : StoredFloats(parameter.source(expert), files) {
+FloatWeightReader::FloatWeightReader(const Parameter& parameter, int64_t expert,
+                                     std::span<const File> files)
+    : FloatWeightReader(parameter.source(expert), files) {
   scheme_ = parameter.scheme;
   if (!scheme_ || !parameter.matrix.scaling.has_global_scale) return;
-  for_each_piece(weight_.matrix, {0, weight_.matrix.rows}, [&](Range rows) {
+  for_each_row_block(weight_.matrix, {0, weight_.matrix.rows}, [&](Range rows) {
     const FloatRows plain{weight_.matrix.slice(rows), read_stored(rows).data(), weight_.name};
-    largest_ = std::max(largest_, largest_magnitude(plain));
+    absmax_ = std::max(absmax_, largest_magnitude(plain));
   });
 }
 
-std::span<const std::byte> StoredFloats::read_stored(Range rows) {
+std::span<const std::byte> FloatWeightReader::read_stored(Range rows) {
   packed_.resize(weight_.matrix.slice(rows).bytes());
   reader_.read(rows, packed_.data());
   return packed_;
 }
 
 // Rows that share a scale are quantized together.
-void StoredFloats::quantize_around(Range rows) {
+void FloatWeightReader::quantize_around(Range rows) {
   if (rows.begin >= quantized_rows_.begin && rows.end <= quantized_rows_.end) return;
   const int64_t block = scheme_.value().matrix_for(weight_.matrix).scaling.block_rows;
   quantized_rows_ = {rows.begin / block * block,
@@ -37,11 +38,11 @@ void StoredFloats::quantize_around(Range rows) {
   const FloatRows plain{weight_.matrix.slice(quantized_rows_), read_stored(quantized_rows_).data(),
                         weight_.name};
   quantized_.resize(scheme_.value().matrix_for(plain.matrix).bytes());
-  ThreadPool alone(1);
-  quantize(scheme_.value(), plain, quantized_.data(), alone, largest_);
+  ThreadPool single_thread(1);
+  quantize(scheme_.value(), plain, quantized_.data(), single_thread, absmax_);
 }
 
-std::span<float> StoredFloats::read(Range rows) {
+std::span<float> FloatWeightReader::read(Range rows) {
   const Range columns{0, weight_.matrix.columns};
   values_.resize(rows.size() * columns.size());
   if (scheme_) {
@@ -57,24 +58,24 @@ std::span<float> StoredFloats::read(Range rows) {
   return values_;
 }
 
-void for_each_piece(const Matrix& matrix, Range rows, const std::function<void(Range)>& visit) {
-  const int64_t step = std::max<int64_t>(1, kPieceFloats / matrix.columns);
-  for (int64_t first = rows.begin; first < rows.end; first += step) {
-    visit(Range{first, first + step}.intersect(rows));
+void for_each_row_block(const Matrix& matrix, Range rows, const std::function<void(Range)>& visit) {
+  const int64_t block_rows = std::max<int64_t>(1, kRowBlockFloats / matrix.columns);
+  for (int64_t first = rows.begin; first < rows.end; first += block_rows) {
+    visit(Range{first, first + block_rows}.intersect(rows));
   }
 }
 
 // Quantization also produces zeros, but fewer than it produces of the two levels next to zero.
 bool is_pruned(const Parameter& parameter, std::span<const File> files) {
-  constexpr int64_t kPlaces = 8;
-  constexpr int64_t kRowsEach = 8;
-  constexpr int64_t kLeastShare = 20;  // 5% zeros, the same threshold as in calibration.
+  constexpr int64_t kRowSamples = 8;
+  constexpr int64_t kRowsPerSample = 8;
+  constexpr int64_t kWeightsPerZero = 20;  // 5% zeros, the same threshold as in calibration.
   const StoredWeight& source = parameter.source();
-  const auto is_of_ends = [](const Dimension& dimension) {
+  const auto is_embedding_axis = [](const Dimension& dimension) {
     return dimension.axis == Axis::vocabulary || dimension.axis == Axis::position;
   };
   if (parameter.dimensions.size() != 2 || parameter.is_lora() ||
-      is_of_ends(parameter.dimensions.front())) {
+      is_embedding_axis(parameter.dimensions.front())) {
     return false;
   }
   const Matrix& matrix = source.matrix;
@@ -82,14 +83,14 @@ bool is_pruned(const Parameter& parameter, std::span<const File> files) {
   // If it never was quantized, a group's smallest magnitude occurs once and is not counted.
   const bool is_plain = !is_quantized(matrix.encoding);
   const int64_t group = is_plain ? 16 : matrix.scaling.group;
-  StoredFloats stored(source, files);
+  FloatWeightReader stored(source, files);
   int64_t seen = 0;
   int64_t zeros = 0;
   int64_t neighbours = 0;
-  for (int64_t place = 0; place < kPlaces; ++place) {
-    const Range share = even_part(matrix.rows, 1, place, kPlaces);
+  for (int64_t sample = 0; sample < kRowSamples; ++sample) {
+    const Range share = even_part(matrix.rows, 1, sample, kRowSamples);
     if (share.empty()) continue;
-    const std::span<float> values = stored.read(share.intersect({0, share.begin + kRowsEach}));
+    const std::span<float> values = stored.read(share.intersect({0, share.begin + kRowsPerSample}));
     for (float& value : values) value = value == 0 ? INFINITY : std::abs(value);
     for (size_t at = 0; at < values.size();) {
       const auto run =
@@ -101,7 +102,7 @@ bool is_pruned(const Parameter& parameter, std::span<const File> files) {
     seen += std::ssize(values);
     zeros += std::ranges::count(values, INFINITY);
   }
-  return zeros * kLeastShare > seen && zeros > neighbours;
+  return zeros * kWeightsPerZero > seen && zeros > neighbours;
 }
 
 }  // namespace shardfit::train

@@ -1,4 +1,4 @@
-#include "train/end_tokens.h"
+#include "train/output/end_tokens.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "train/checkpoints.h"
+#include "train/output/checkpoints.h"
 
 #include <algorithm>
 
@@ -10,8 +10,8 @@
 #include "health/replay.h"
 #include "hub/checksum.h"
 #include "model/passes/lora.h"
+#include "train/float_weight_reader.h"
 #include "train/schedule.h"
-#include "train/stored_floats.h"
 
 namespace shardfit::train {
 namespace {
@@ -23,29 +23,29 @@ constexpr const char* kStateArrays = "training_state.safetensors";
 constexpr const char* kRowsKey = "other rows or another --max-seq-length";
 /// Key for the number of rows that the digest covers, or null for all. Release 0.1.0 lacks it.
 constexpr const char* kRowsRead = "rows_read";
-constexpr std::pair<Learned::Array, const char*> kSavedArrays[] = {
-    {Learned::Array::weights, "weights"},
-    {Learned::Array::means, "means"},
-    {Learned::Array::squares, "squares"}};
+constexpr std::pair<OptimizerState::Array, const char*> kSavedArrays[] = {
+    {OptimizerState::Array::weights, "weights"},
+    {OptimizerState::Array::exp_avg, "means"},
+    {OptimizerState::Array::exp_avg_sq, "squares"}};
 
 // The slices of a fused layer's LoRA matrix share a name, so the key includes their first row.
 std::string state_name(const Parameter& parameter, const char* array) {
   return fmt::format("{}/{}/{}", parameter.name, parameter.source().rows_before, array);
 }
 
-void for_each_run(const Parameter& parameter,
-                  const std::function<void(int64_t, std::span<float>)>& visit) {
+void for_each_element_chunk(const Parameter& parameter,
+                            const std::function<void(int64_t, std::span<float>)>& visit) {
   std::vector<float> values;
-  for (int64_t first = 0; first < parameter.elements(); first += kPieceFloats) {
-    values.resize(std::min(kPieceFloats, parameter.elements() - first));
+  for (int64_t first = 0; first < parameter.elements(); first += kRowBlockFloats) {
+    values.resize(std::min(kRowBlockFloats, parameter.elements() - first));
     visit(first, values);
   }
 }
 
-void append(SafetensorsWriter& writer, const Graph& model, Learned& learned, ParameterId id,
-            Learned::Array array) {
-  for_each_run(model.parameters[id], [&](int64_t first, std::span<float> values) {
-    learned.read(array, id, first, values);
+void append(SafetensorsWriter& writer, const Graph& model, OptimizerState& optimizer,
+            ParameterId id, OptimizerState::Array array) {
+  for_each_element_chunk(model.parameters[id], [&](int64_t first, std::span<float> values) {
+    optimizer.read(array, id, first, values);
     if (!is_finite(values))
       fail<CheckError>("{} is no longer finite, so it is not saved", model.parameters[id].name);
     writer.write(std::as_bytes(values));
@@ -105,10 +105,10 @@ uint64_t state_bytes(const Graph& model) {
   return std::size(kSavedArrays) * bytes;
 }
 
-void write_state(const fs::path& folder, const Graph& model, Learned& learned,
+void write_state(const fs::path& folder, const Graph& model, OptimizerState& optimizer,
                  const RunIdentity& identity, bool is_temporary) {
   std::vector<SafetensorsWriter::Tensor> tensors;
-  for (const ParameterId id : learned.ids()) {
+  for (const ParameterId id : optimizer.ids()) {
     for (const auto& [array, name] : kSavedArrays) {
       tensors.push_back({state_name(model.parameters[id], name),
                          Encoding::f32,
@@ -116,18 +116,18 @@ void write_state(const fs::path& folder, const Graph& model, Learned& learned,
     }
   }
   SafetensorsWriter writer(folder / kStateArrays, tensors);
-  for (const ParameterId id : learned.ids()) {
-    for (const auto& [array, name] : kSavedArrays) append(writer, model, learned, id, array);
+  for (const ParameterId id : optimizer.ids()) {
+    for (const auto& [array, name] : kSavedArrays) append(writer, model, optimizer, id, array);
   }
   writer.commit();
-  const Examples& examples = identity.examples;
+  const TrainDataset& dataset = identity.dataset;
   Json::Object run = identity.settings;
-  run.emplace_back(kRowsKey, examples.digest(examples.count()));
+  run.emplace_back(kRowsKey, dataset.digest(dataset.count()));
   const Json index = Json::Object{{"format_version", kStateVersion},
                                   {"sha256", arrays_digest(folder)},
                                   {"run", std::move(run)},
                                   {"temporary", is_temporary},
-                                  {kRowsRead, examples.is_whole() ? Json() : examples.count()}};
+                                  {kRowsRead, dataset.is_whole() ? Json() : dataset.count()}};
   write_file(folder / kStateIndex, index.dump(2) + "\n");
 }
 
@@ -139,18 +139,18 @@ StateMatch match_state(const fs::path& folder, const RunIdentity& identity) {
         fmt::format("is newer than {}, the last that this program reads", kStateVersion));
   }
   const int64_t rows = root[kRowsRead].integer_or(INT64_MAX, 1, INT64_MAX);
-  const bool has_same_rows = root["run"][kRowsKey].json() == identity.examples.digest(rows);
-  const bool has_other_tokens = !has_same_rows && !root[kRowsRead].present();
+  const bool has_same_rows = root["run"][kRowsKey].json() == identity.dataset.digest(rows);
+  const bool tokenization_changed = !has_same_rows && !root[kRowsRead].present();
   for (const auto& [difference, value] : identity.settings) {
     const Json& saved = root["run"][difference].json();
     // A different tokenization can change the number of rows, and so the steps per epoch.
-    const bool may_differ_in_steps = has_other_tokens && identity.has_default_steps;
-    if (saved == value || (may_differ_in_steps && difference == Schedule::kDifference &&
-                           Schedule::differ_only_in_steps(saved, value)))
+    const bool may_differ_in_steps = tokenization_changed && identity.has_default_steps;
+    if (saved == value || (may_differ_in_steps && difference == OptimizerSchedule::kIdentityKey &&
+                           OptimizerSchedule::differ_only_in_steps(saved, value)))
       continue;
     return {difference};
   }
-  return {has_same_rows || has_other_tokens ? "" : kRowsKey, has_other_tokens,
+  return {has_same_rows || tokenization_changed ? "" : kRowsKey, tokenization_changed,
           root["temporary"].boolean_or(false), !root[kRowsRead].present()};
 }
 
@@ -161,7 +161,8 @@ void check_state(const fs::path& folder) {
     fail("--resume: {}/{} is damaged", shown, kStateArrays);
 }
 
-void read_state(const fs::path& folder, const Graph& model, Learned& learned, Transport& ranks) {
+void read_state(const fs::path& folder, const Graph& model, OptimizerState& optimizer,
+                Transport& ranks) {
   std::optional<File> file;
   std::map<std::string, TensorInfo> tensors;
   if (ranks.rank() == 0) {
@@ -170,27 +171,27 @@ void read_state(const fs::path& folder, const Graph& model, Learned& learned, Tr
       tensors[tensor.name] = tensor;
     }
   }
-  for (const ParameterId id : learned.ids()) {
+  for (const ParameterId id : optimizer.ids()) {
     const Parameter& parameter = model.parameters[id];
     for (const auto& saved : kSavedArrays) {
       const std::string name = state_name(parameter, saved.second);
       const TensorInfo& tensor = tensors[name];
       if (file && tensor.bytes != parameter.bytes())
         fail("--resume: {} lacks {}", printable(file->path().string()), name);
-      for_each_run(parameter, [&](int64_t first, std::span<float> values) {
+      for_each_element_chunk(parameter, [&](int64_t first, std::span<float> values) {
         if (file)
           file->read_at(tensor.offset + first * sizeof(float), std::as_writable_bytes(values));
         ranks.broadcast(std::as_writable_bytes(values));
-        learned.write(saved.first, id, first, values);
+        optimizer.write(saved.first, id, first, values);
       });
     }
   }
 }
 
-void write_adapter(const fs::path& folder, const Graph& model, Learned& learned,
+void write_adapter(const fs::path& folder, const Graph& model, OptimizerState& optimizer,
                    const AdapterFiles& adapter, const AdapterBaseModel& base) {
   std::vector<SafetensorsWriter::Tensor> tensors;
-  for (const ParameterId id : learned.ids()) {
+  for (const ParameterId id : optimizer.ids()) {
     const Parameter& parameter = model.parameters[id];
     const Matrix whole = parameter.source().full_matrix();
     if (parameter.source().rows_before > 0)
@@ -199,16 +200,16 @@ void write_adapter(const fs::path& folder, const Graph& model, Learned& learned,
                        Encoding::f32,
                        {whole.rows, whole.columns}});
   }
-  const std::map<std::string, TensorInfo> idle = unused_adapter_tensors(model, adapter);
-  for (const auto& [name, tensor] : idle) {
+  const std::map<std::string, TensorInfo> unused = unused_adapter_tensors(model, adapter);
+  for (const auto& [name, tensor] : unused) {
     const std::optional<Encoding> encoding = encoding_of_dtype(tensor.dtype);
     if (!encoding) fail("tensor {} is {}, but must be BF16, F16 or F32", quote(name), tensor.dtype);
     tensors.push_back({std::string(AdapterFiles::kPrefix) + name, *encoding, tensor.shape});
   }
   SafetensorsWriter writer(folder / AdapterFiles::kWeightsFile, tensors, base.metadata());
-  for (const ParameterId id : learned.ids())
-    append(writer, model, learned, id, Learned::Array::weights);
-  for (const auto& [name, tensor] : idle) {
+  for (const ParameterId id : optimizer.ids())
+    append(writer, model, optimizer, id, OptimizerState::Array::weights);
+  for (const auto& [name, tensor] : unused) {
     std::vector<std::byte> bytes(tensor.bytes);
     adapter.file->read_at(tensor.offset, bytes);
     writer.write(bytes);

@@ -7,8 +7,8 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "checkpoint/formats/adapter_files.h"
-#include "train/examples.h"
-#include "train/learned.h"
+#include "train/dataset.h"
+#include "train/optimizer_state.h"
 
 namespace shardfit::train {
 
@@ -28,7 +28,7 @@ bool starts_from(const Graph& model, const fs::path& folder);
 struct RunIdentity {
   /// Each key is the phrase that the error message shows if its value differs.
   Json::Object settings;
-  const Examples& examples;
+  const TrainDataset& dataset;
   bool has_default_steps = false;
 };
 
@@ -36,25 +36,26 @@ struct StateMatch {
   std::string difference;  ///< How the saved run differs from this run. Empty if they match.
   /// Whether the state comes from a release that tokenized differently. The data sets then cannot
   /// be compared.
-  bool has_other_tokens = false;
+  bool tokenization_changed = false;
   bool is_temporary = false;
-  bool is_of_first_release = false;
+  bool is_from_first_release = false;
 };
 
 uint64_t state_bytes(const Graph& model);
 /// Saves the optimizer state. Call it on rank 0, inside `OptimizerState::with_full_state`. A
 /// temporary state is one that the user did not ask for, and is deleted when the run finishes.
-void write_state(const fs::path& folder, const Graph& model, Learned& learned,
+void write_state(const fs::path& folder, const Graph& model, OptimizerState& optimizer,
                  const RunIdentity& identity, bool is_temporary);
 StateMatch match_state(const fs::path& folder, const RunIdentity& identity);
 /// Throws if the saved arrays do not match their checksum.
 void check_state(const fs::path& folder);
 /// Restores the optimizer state. All ranks must call this, but only rank 0 reads the folder.
-void read_state(const fs::path& folder, const Graph& model, Learned& learned, Transport& ranks);
+void read_state(const fs::path& folder, const Graph& model, OptimizerState& optimizer,
+                Transport& ranks);
 
 /// Saves the LoRA adapter in PEFT's format. Call it in the same way as `write_state`. `adapter`
 /// supplies the config and the tensors that are not trained.
-void write_adapter(const fs::path& folder, const Graph& model, Learned& learned,
+void write_adapter(const fs::path& folder, const Graph& model, OptimizerState& optimizer,
                    const AdapterFiles& adapter, const AdapterBaseModel& base);
 
 }  // namespace shardfit::train

@@ -11,12 +11,12 @@
 namespace shardfit::train {
 
 /// Reads rows of one weight. Throws InputError if a value is not finite.
-class StoredFloats {
+class FloatWeightReader {
  public:
   /// `weight` and `files` must outlive this.
-  StoredFloats(const StoredWeight& weight, std::span<const File> files);
+  FloatWeightReader(const StoredWeight& weight, std::span<const File> files);
   /// If the parameter is quantized on load, `read` returns the values after quantization.
-  StoredFloats(const Parameter& parameter, int64_t expert, std::span<const File> files);
+  FloatWeightReader(const Parameter& parameter, int64_t expert, std::span<const File> files);
 
   /// The result is valid until the next call.
   std::span<float> read(Range rows);
@@ -30,14 +30,14 @@ class StoredFloats {
   std::vector<std::byte> packed_;
   std::vector<float> values_;
   std::optional<Scheme> scheme_;
-  float largest_ = 0;
+  float absmax_ = 0;
   Range quantized_rows_;
   std::vector<std::byte> quantized_;
 };
 
 /// Maximum floats in a row block. A block always holds at least one row.
-constexpr int64_t kPieceFloats = int64_t{256} * 1024;
-void for_each_piece(const Matrix& matrix, Range rows, const std::function<void(Range)>& visit);
+constexpr int64_t kRowBlockFloats = int64_t{256} * 1024;
+void for_each_row_block(const Matrix& matrix, Range rows, const std::function<void(Range)>& visit);
 
 /// Whether a transformer block's matrix is pruned, judged by the zeros in a sample of its rows.
 bool is_pruned(const Parameter& parameter, std::span<const File> files);

@@ -10,7 +10,7 @@
 #include "checkpoint/writer/checkpoint_writer.h"
 #include "model/graph/graph.h"
 #include "shardfit/finetune.h"
-#include "train/retention.h"
+#include "train/output/retention.h"
 
 namespace shardfit::train {
 
@@ -43,22 +43,22 @@ class DenseWriter {
   /// Writes the weights and config.json. Throws CheckError if a value overflows its dtype.
   void write(const fs::path& folder, std::span<const File> shards, const Values& values) const;
   /// Modifies a tensor that is not a parameter of the graph, such as a vision encoder's weight.
-  using Change = std::function<void(int64_t first_row, std::span<float> rows)>;
-  void change_copied(const std::string& tensor, Change change);
+  using Transform = std::function<void(int64_t first_row, std::span<float> rows)>;
+  void transform_copied_tensor(const std::string& tensor, Transform transform);
 
  private:
   /// The location of a stored weight in the output.
-  struct Place {
+  struct Location {
     const TensorInfo* tensor = nullptr;
     int64_t first = 0;  ///< Element offset of the whole matrix of which the weight is a slice.
     bool is_transposed = false;
   };
 
-  Place place_of(const StoredWeight& source) const;
+  Location location_of(const StoredWeight& source) const;
   void declare(const StoredWeight& source, int64_t experts);
-  void declare_the_rest();
-  Retention measure(std::span<const ParameterId> changed, std::span<const File> shards,
-                    const Values& values) const;
+  void declare_remaining_tensors();
+  UpdateRetention measure_retention(std::span<const ParameterId> changed,
+                                    std::span<const File> shards, const Values& values) const;
   void copy_tensor(const TensorInfo& tensor, std::span<const File> shards,
                    const CheckpointWriter& writer) const;
   std::vector<std::vector<TensorInfo>> groups() const;
@@ -68,13 +68,13 @@ class DenseWriter {
   const ModelSource& files_;
   const Graph& model_;
   uint64_t shard_bytes_;
-  std::optional<Encoding> loaded_;  // The dtype that config.json gives transformers.
-  Encoding expanded_;
+  std::optional<Encoding> config_encoding_;  // The dtype that config.json gives transformers.
+  Encoding dequantized_encoding_;
   SaveDtype dtype_ = SaveDtype::automatic;
   std::optional<Encoding> trained_from_;
-  std::map<std::string, Change> changes_;
+  std::map<std::string, Transform> transforms_;
   std::map<std::string, TensorInfo> outputs_;
-  std::set<std::string> accounted_;  // Source tensors that are not simply copied.
+  std::set<std::string> handled_;  // Source tensors that are not simply copied.
   std::vector<StoredWeight> quantized_leftovers_;
   std::vector<const TensorInfo*> copied_;
 };

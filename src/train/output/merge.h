@@ -8,19 +8,19 @@
 namespace shardfit::train {
 
 /// A model with its adapter.
-struct Adapted {
+struct AdaptedModel {
   const Graph& model;
-  const std::vector<LoraPair>& pairs;  ///< The result of `add_adapter`.
-  std::span<const File> shards;        ///< The adapter's file is the last.
+  const std::vector<LoraPair>& lora_pairs;  ///< The result of `add_adapter`.
+  std::span<const File> shards;             ///< The adapter's file is the last.
 };
 
 /// Writes an unquantized model with the adapter merged in, one row block at a time.
-void merge(const ModelSource& files, const Adapted& adapted, const AdapterFiles& adapter,
+void merge(const ModelSource& files, const AdaptedModel& adapted, const AdapterFiles& adapter,
            const MergeOptions& options, const fs::path& folder, const Reporter& reporter);
 
 /// Throws if quantization has undone what the adapter learned. `quantized` is the merged model
 /// after quantizing it to `scheme`.
-void check_survives_rounding(const Adapted& adapted, const Adapted& quantized,
+void check_survives_rounding(const AdaptedModel& adapted, const AdaptedModel& quantized,
                              const std::string& scheme);
 
 }  // namespace shardfit::train

@@ -1,4 +1,4 @@
-#include "train/checkpoint_series.h"
+#include "train/output/checkpoint_series.h"
 
 #include <utility>
 
@@ -43,8 +43,8 @@ StateMatch CheckpointSeries::resume(const RunIdentity& identity, bool replaces_o
           "--resume: {} is of a run with {}; give that run's flags and files, or pass --overwrite "
           "without --resume",
           printable(path.string()), match.difference);
-    } else if (!replaces_others || (step <= steps_ && !match.has_other_tokens)) {
-      sound_step_ = std::exchange(last_step_, step);
+    } else if (!replaces_others || (step <= steps_ && !match.tokenization_changed)) {
+      confirmed_step_ = std::exchange(last_step_, step);
       found = match;
     }
   }
@@ -89,20 +89,20 @@ void CheckpointSeries::save(int64_t step, const OutputFolder& output,
 }
 
 void CheckpointSeries::confirm_last(const OutputFolder& output) {
-  if (std::exchange(sound_step_, last_step_) == last_step_) return;
+  if (std::exchange(confirmed_step_, last_step_) == last_step_) return;
   for (const std::string& old : old_names()) output.remove_subfolder(old);
 }
 
 std::vector<std::string> CheckpointSeries::finish() {
   if (is_last_temporary_ && !options_.save_every) last_step_ = 0;
-  sound_step_ = last_step_;
+  confirmed_step_ = last_step_;
   return old_names();
 }
 
 std::vector<std::string> CheckpointSeries::old_names() const {
   std::vector<std::string> names;
   for (const int64_t step : checkpoint_steps(options_.output)) {
-    if (step != last_step_ && step != sound_step_ && !is_taken(step))
+    if (step != last_step_ && step != confirmed_step_ && !is_taken(step))
       names.push_back(checkpoint_name(step));
   }
   return names;
@@ -113,8 +113,9 @@ std::string CheckpointSeries::describe() const {
     return printable(checkpoint_path(options_.output, step).string());
   };
   std::string kept = last_step_ == 0 ? "Nothing was saved" : shown(last_step_) + " is kept";
-  if (last_step_ != sound_step_) kept += ", but has the weights that gave this";
-  if (last_step_ != sound_step_ && sound_step_ > 0) kept += "; " + shown(sound_step_) + " is sound";
+  if (last_step_ != confirmed_step_) kept += ", but has the weights that gave this";
+  if (last_step_ != confirmed_step_ && confirmed_step_ > 0)
+    kept += "; " + shown(confirmed_step_) + " is sound";
   return kept;
 }
 

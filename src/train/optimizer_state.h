@@ -6,18 +6,18 @@
 
 #include "distributed/transport.h"
 #include "plan/memory/training.h"
-#include "train/site.h"
+#include "train/executor.h"
 
 namespace shardfit::train {
 
 /// With DDP, every rank holds all of the state. With FSDP, each rank holds a shard of every
 /// parameter, and a unit's weights are all-gathered for each use. All ranks must make each call
 /// together, unless its comment says otherwise.
-class Learned {
+class OptimizerState {
  public:
-  enum class Array { weights, gradients, means, squares };
+  enum class Array { weights, gradients, exp_avg, exp_avg_sq };
 
-  Learned(Site& site, Transport& ranks);
+  OptimizerState(TrainExecutor& executor, Transport& ranks);
 
   std::vector<ParameterId> ids() const;
   /// Loads the weights from the checkpoint, or initializes a new adapter as PEFT does. Returns the
@@ -26,11 +26,11 @@ class Learned {
 
   // `all_gather_unit` makes a unit's full weights available on its device. `weights` and
   // `gradients` are valid only for the unit that was gathered last.
-  void enter(int unit, bool with_gradients);
-  Region weights(ParameterId id) const { return entries_.at(id).whole_weights; }
-  Region gradients(ParameterId id) const { return entries_.at(id).whole_gradients; }
+  void all_gather_unit(int unit, bool with_gradients);
+  Region weights(ParameterId id) const { return entries_.at(id).full_weights; }
+  Region gradients(ParameterId id) const { return entries_.at(id).full_gradients; }
   /// Adds a unit's gradients to the ranks' shards. Call it after the unit's backward pass.
-  void leave(int unit);
+  void reduce_scatter_unit(int unit);
 
   /// All-reduces replicated gradients, zeroes the gradients of pruned weights, and returns the
   /// global gradient norm.
@@ -41,25 +41,25 @@ class Learned {
   /// Stores the part of `values` that falls in this rank's shard. It needs no other rank.
   void write(Array array, ParameterId id, int64_t first, std::span<const float> values);
   /// Runs `work` on rank 0, where it may call `read`. The other ranks send their shards on request.
-  void while_served(const std::function<void()>& work);
+  void with_full_state(const std::function<void()>& work);
   void read(Array array, ParameterId id, int64_t first, std::span<float> values);
 
  private:
   struct Entry {
     int device = 0;
     OptimizerStateLayout shape;
-    Range part;
+    Range shard;
     std::array<Region, OptimizerStateLayout::kArrays> arrays;
     Region sums;
-    Region whole_weights;
-    Region whole_gradients;
+    Region full_weights;
+    Region full_gradients;
     bool is_masked = false;
 
     /// Returns the local region of the elements `some`, which index the full weight.
-    Region held(Array array, Range some) const {
-      return arrays[static_cast<size_t>(array)].words(some.shifted(-part.begin));
+    Region local(Array array, Range some) const {
+      return arrays[static_cast<size_t>(array)].words(some.shifted(-shard.begin));
     }
-    Region held(Array array) const { return held(array, part); }
+    Region local(Array array) const { return local(array, shard); }
   };
   struct Request {
     Array array = Array::weights;
@@ -74,14 +74,14 @@ class Learned {
   void exchange(int device, const std::function<Region(int)>& outgoing,
                 const std::function<Region(int)>& incoming, bool adds);
   void send(int device, const Region& from, int rank);
-  void take(int device, std::span<float> values, const Region& to, bool adds);
+  void store(int device, std::span<float> values, const Region& to, bool adds);
 
-  Site& site_;
+  TrainExecutor& executor_;
   Transport& ranks_;
-  int sharers_;
+  int fsdp_world_size_;
   std::map<ParameterId, Entry> entries_;
-  std::vector<float> parcel_;
-  std::vector<float> earlier_;
+  std::vector<float> staging_;
+  std::vector<float> addend_;
 };
 
 }  // namespace shardfit::train

@@ -1,4 +1,4 @@
-#include "train/examples.h"
+#include "train/dataset.h"
 
 #include <algorithm>
 #include <numeric>
@@ -14,7 +14,7 @@
 namespace shardfit::train {
 namespace {
 
-constexpr int64_t kUsualLength = 2048;
+constexpr int64_t kDefaultLength = 2048;
 
 bool is_target(TokenId marked) {
   return marked >= 0;
@@ -22,10 +22,11 @@ bool is_target(TokenId marked) {
 
 // Returns how many rows to read. A run with checkpoints reads all, because it may be resumed with
 // more steps. A small file is always validated to its end.
-int64_t most_rows(const FinetuneOptions& options, int64_t rows_each) {
-  constexpr int64_t kFewRows = 1024;
+int64_t max_rows(const FinetuneOptions& options, int64_t global_batch_size) {
+  constexpr int64_t kMinRowsRead = 1024;
   if (options.shuffle || !options.steps || options.save_every || options.resume) return INT64_MAX;
-  return std::max(kFewRows, std::min(*options.steps, INT64_MAX / rows_each) * rows_each);
+  return std::max(kMinRowsRead,
+                  std::min(*options.steps, INT64_MAX / global_batch_size) * global_batch_size);
 }
 
 }  // namespace
@@ -58,27 +59,29 @@ std::vector<BatchToken> Example::inputs(SlotId sequence) const {
   return tokens;
 }
 
-int64_t sample_length(const FinetuneOptions& options, const ModelConfig& spec) {
-  return check_in_range("--max-seq-length",
-                        options.max_seq_length.value_or(std::min(kUsualLength, spec.context_limit)),
-                        2, spec.learned_positions ? spec.context_limit : limits::kContext);
+int64_t sample_length(const FinetuneOptions& options, const ModelConfig& config) {
+  return check_in_range(
+      "--max-seq-length",
+      options.max_seq_length.value_or(std::min(kDefaultLength, config.context_limit)), 2,
+      config.learned_positions ? config.context_limit : limits::kContext);
 }
 
-Examples::Examples(const FinetuneOptions& options, int64_t rows_each, const ModelConfig& spec,
-                   text::PromptEncoder& codec, const Reporter& reporter)
+TrainDataset::TrainDataset(const FinetuneOptions& options, int64_t global_batch_size,
+                           const ModelConfig& config, text::PromptEncoder& prompt_encoder,
+                           const Reporter& reporter)
     : file_(open_spill_file(0)),
       seed_(options.shuffle ? std::optional(options.seed) : std::nullopt) {
-  const int64_t length = sample_length(options, spec);
+  const int64_t length = sample_length(options, config);
   const auto reader =
-      text::open_dataset(options.dataset, codec, length, reporter, text::RowUse::train);
+      text::open_dataset(options.dataset, prompt_encoder, length, reporter, text::RowUse::train);
   std::string first_dropped;
   Progress progress{.task = "Reading the data set", .unit = Progress::Unit::tokens};
   std::vector<TokenId> row;
-  for (const int64_t most = most_rows(options, rows_each); count() < most;) {
+  for (const int64_t row_limit = max_rows(options, global_batch_size); count() < row_limit;) {
     std::optional<text::Sample> sample = reader->next();
     is_whole_ = !sample;
     if (is_whole_) break;
-    if (!sample->ids.empty()) check_tokens(sample->ids, spec.vocabulary, sample->where);
+    if (!sample->ids.empty()) check_tokens(sample->ids, config.vocabulary, sample->where);
     append(*sample, row);
     if (!sample->ends_row) continue;
     if (row.empty()) {
@@ -86,7 +89,7 @@ Examples::Examples(const FinetuneOptions& options, int64_t rows_each, const Mode
       continue;
     }
     write_at(file_, progress.done * sizeof(TokenId), std::as_bytes(std::span(row)));
-    ends_.push_back(static_cast<int64_t>(progress.done += row.size()));
+    row_ends_.push_back(static_cast<int64_t>(progress.done += row.size()));
     row.clear();
     reporter.progress(progress);
   }
@@ -96,7 +99,7 @@ Examples::Examples(const FinetuneOptions& options, int64_t rows_each, const Mode
       "a row needs an answer ('completion', or a message with the role 'assistant' and a weight "
       "above 0), or two tokens of text, within the --max-seq-length of {}",
       length);
-  if (ends_.empty())
+  if (row_ends_.empty())
     fail("no row of {} has a token to train on: {}", printable(options.dataset.string()), reason);
   if (dropped_ > 0) {
     reporter.warn(fmt::format("{} of {} rows are dropped, starting with {}: {}", dropped_,
@@ -106,7 +109,7 @@ Examples::Examples(const FinetuneOptions& options, int64_t rows_each, const Mode
 }
 
 // A sample without a target adds nothing to its row.
-void Examples::append(text::Sample sample, std::vector<TokenId>& row) {
+void TrainDataset::append(text::Sample sample, std::vector<TokenId>& row) {
   std::vector<TokenId>& ids = sample.ids;
   for (size_t at = 0; at < ids.size(); ++at) {
     if (at == 0 || (!sample.loss_mask.empty() && !sample.loss_mask[at])) ids[at] = ~ids[at];
@@ -118,34 +121,34 @@ void Examples::append(text::Sample sample, std::vector<TokenId>& row) {
   end_tokens_.insert(sample.end_tokens.begin(), sample.end_tokens.end());
 }
 
-std::string Examples::digest(int64_t rows) const {
+std::string TrainDataset::digest(int64_t rows) const {
   const int64_t taken = std::clamp<int64_t>(rows, 1, count());
   hub::Digest lengths(hub::Digest::Kind::sha256);
-  lengths.update({reinterpret_cast<const char*>(ends_.data()), taken * sizeof(int64_t)});
-  return hub::sha256_of(file_, 0, ends_[taken - 1] * sizeof(TokenId)) + lengths.hex();
+  lengths.update({reinterpret_cast<const char*>(row_ends_.data()), taken * sizeof(int64_t)});
+  return hub::sha256_of(file_, 0, row_ends_[taken - 1] * sizeof(TokenId)) + lengths.hex();
 }
 
-Example Examples::at(int64_t position) {
+Example TrainDataset::at(int64_t position) {
   int64_t row = position % count();
-  if (seed_ && pass_ != position / count()) {
-    pass_ = position / count();
-    order_.resize(ends_.size());
+  if (seed_ && epoch_ != position / count()) {
+    epoch_ = position / count();
+    order_.resize(row_ends_.size());
     std::iota(order_.begin(), order_.end(), 0);
     // std::shuffle differs between standard libraries, and a resumed run needs the same order.
-    std::seed_seq seeds{*seed_, *seed_ >> 32, static_cast<uint64_t>(pass_)};
+    std::seed_seq seeds{*seed_, *seed_ >> 32, static_cast<uint64_t>(epoch_)};
     std::mt19937_64 random(seeds);
     for (size_t i = 1; i < order_.size(); ++i) std::swap(order_[i], order_[random() % (i + 1)]);
   }
   if (seed_) row = order_[row];
-  const int64_t first = row == 0 ? 0 : ends_[row - 1];
-  std::vector<TokenId> marked(ends_[row] - first);
+  const int64_t first = row == 0 ? 0 : row_ends_[row - 1];
+  std::vector<TokenId> marked(row_ends_[row] - first);
   file_.read_at(first * sizeof(TokenId), std::as_writable_bytes(std::span(marked)));
   return Example(std::move(marked));
 }
 
-Example shared_example(Examples* examples, int64_t position, Transport& ranks) {
+Example broadcast_example(TrainDataset* dataset, int64_t position, Transport& ranks) {
   std::vector<TokenId> marked;
-  if (examples != nullptr) marked = examples->at(position).marked();
+  if (dataset != nullptr) marked = dataset->at(position).marked();
   ranks.broadcast_list(marked);
   return Example(std::move(marked));
 }

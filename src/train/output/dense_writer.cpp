@@ -1,4 +1,4 @@
-#include "train/dense_writer.h"
+#include "train/output/dense_writer.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,12 +9,12 @@
 #include "checkpoint/safetensors/stream_writer.h"
 #include "checkpoint/writer/side_files.h"
 #include "quant/downcast.h"
-#include "train/stored_floats.h"
+#include "train/float_weight_reader.h"
 
 namespace shardfit::train {
 namespace {
 
-bool is_expanded(const StoredWeight& weight) {
+bool is_dequantized(const StoredWeight& weight) {
   return is_quantized(weight.matrix.encoding) || weight.quantized_source;
 }
 
@@ -26,7 +26,7 @@ bool is_written(const Parameter& parameter) {
 constexpr std::pair<const char*, Encoding> kSaveDtypes[] = {
     {"float32", Encoding::f32}, {"bfloat16", Encoding::bf16}, {"float16", Encoding::f16}};
 
-const std::pair<const char*, Encoding>& described(SaveDtype dtype) {
+const std::pair<const char*, Encoding>& dtype_entry(SaveDtype dtype) {
   return kSaveDtypes[static_cast<int>(dtype) - static_cast<int>(SaveDtype::float32)];
 }
 
@@ -49,7 +49,7 @@ Json dense_config(const Json& config, SaveDtype dtype) {
     if (key.ends_with("_config") && value.get_if<Json::Object>() != nullptr)
       value = dense_config(value, dtype);
     if (dtype != SaveDtype::automatic && (key == "dtype" || key == "torch_dtype"))
-      value = described(dtype).first;
+      value = dtype_entry(dtype).first;
   }
   return members;
 }
@@ -75,22 +75,22 @@ DenseWriter::DenseWriter(const ModelSource& files, const Graph& model, uint64_t 
     : files_(files),
       model_(model),
       shard_bytes_(shard_bytes),
-      loaded_(dtype_in(files.config())),
-      expanded_(loaded_ == Encoding::f16 ? Encoding::f16 : Encoding::bf16) {
+      config_encoding_(dtype_in(files.config())),
+      dequantized_encoding_(config_encoding_ == Encoding::f16 ? Encoding::f16 : Encoding::bf16) {
   for (const Parameter& parameter : model.parameters) {
     if (parameter.is_lora()) continue;
     for (const StoredWeight& source : *parameter.sources) {
-      for (const TensorInfo* tensor : source.all_tensors()) accounted_.insert(tensor->name);
+      for (const TensorInfo* tensor : source.all_tensors()) handled_.insert(tensor->name);
       if (is_written(parameter)) declare(source, parameter.count());
     }
   }
-  declare_the_rest();
+  declare_remaining_tensors();
 }
 
 void DenseWriter::declare(const StoredWeight& source, int64_t experts) {
   const TensorInfo& codes = source.tensors.at(Plane::codes);
   const TensorInfo& stored = *files_.checkpoint().find(codes.name);
-  if (!is_expanded(source)) {
+  if (!is_dequantized(source)) {
     outputs_.emplace(stored.name, stored);
     return;
   }
@@ -98,55 +98,57 @@ void DenseWriter::declare(const StoredWeight& source, int64_t experts) {
   const auto stacked = static_cast<int64_t>(stored.bytes / codes.bytes);
   std::vector<int64_t> shape = {whole.rows, whole.columns};
   if (stacked > 1) shape = {experts, stacked * whole.rows / experts, whole.columns};
-  TensorInfo& tensor = outputs_[source.name] = {source.name, unquantized_dtype(expanded_), shape, 0,
-                                                2 * static_cast<uint64_t>(element_count(shape))};
-  if (place_of(source).is_transposed) std::swap(tensor.shape.end()[-2], tensor.shape.back());
+  TensorInfo& tensor =
+      outputs_[source.name] = {source.name, unquantized_dtype(dequantized_encoding_), shape, 0,
+                               2 * static_cast<uint64_t>(element_count(shape))};
+  if (location_of(source).is_transposed) std::swap(tensor.shape.end()[-2], tensor.shape.back());
 }
 
 // The remaining tensors are encoders of other modalities and buffers, which are copied. A stored
 // copy of a tied LM head is dropped, because it would be stale.
-void DenseWriter::declare_the_rest() {
+void DenseWriter::declare_remaining_tensors() {
   const Checkpoint& checkpoint = files_.checkpoint();
   if (!model_.unused_modules.empty()) {
     for (StoredWeight& weight : quantized_weights(checkpoint, model_.config.quantization)) {
-      if (accounted_.contains(weight.tensors.at(Plane::codes).name)) continue;
-      for (const TensorInfo* tensor : weight.all_tensors()) accounted_.insert(tensor->name);
+      if (handled_.contains(weight.tensors.at(Plane::codes).name)) continue;
+      for (const TensorInfo* tensor : weight.all_tensors()) handled_.insert(tensor->name);
       declare(quantized_leftovers_.emplace_back(std::move(weight)), 1);
     }
   }
   for (const auto& [name, tensor] : checkpoint.tensors()) {
-    const bool is_of_head = ("." + name).find(".lm_head.") != std::string::npos;
-    if (accounted_.contains(name) || is_activation_scale(name) || is_of_head) continue;
+    const bool is_lm_head = ("." + name).find(".lm_head.") != std::string::npos;
+    if (handled_.contains(name) || is_activation_scale(name) || is_lm_head) continue;
     outputs_.emplace(name, tensor);
     copied_.push_back(&tensor);
   }
 }
 
-DenseWriter::Place DenseWriter::place_of(const StoredWeight& source) const {
+DenseWriter::Location DenseWriter::location_of(const StoredWeight& source) const {
   const TensorInfo& codes = source.tensors.at(Plane::codes);
   const TensorInfo& stored = *files_.checkpoint().find(codes.name);
   const uint64_t skipped = codes.offset - stored.offset;
-  if (!is_expanded(source)) {
+  if (!is_dequantized(source)) {
     return {&outputs_.at(stored.name),
             static_cast<int64_t>(skipped / source.matrix.element_bytes()), source.is_transposed()};
   }
   const Matrix whole = source.full_matrix();
-  const ModelConfig& spec = model_.config;
-  const bool is_in_block = source.name.find(spec.names.blocks + ".") != std::string::npos &&
+  const ModelConfig& config = model_.config;
+  const bool is_in_block = source.name.find(config.names.blocks + ".") != std::string::npos &&
                            files_.role_of(stored) != TensorRole::lm_head;
-  return {&outputs_.at(source.name),
-          static_cast<int64_t>(skipped / codes.bytes) * whole.rows * whole.columns,
-          (spec.conv1d && is_in_block) || (spec.interleaved_experts && stored.bytes > codes.bytes)};
+  return {
+      &outputs_.at(source.name),
+      static_cast<int64_t>(skipped / codes.bytes) * whole.rows * whole.columns,
+      (config.conv1d && is_in_block) || (config.interleaved_experts && stored.bytes > codes.bytes)};
 }
 
 Encoding DenseWriter::encoding_of(const StoredWeight& source) const {
-  return encoding_of_dtype(place_of(source).tensor->dtype).value();
+  return encoding_of_dtype(location_of(source).tensor->dtype).value();
 }
 
 void DenseWriter::set_dtype(SaveDtype dtype) {
   dtype_ = dtype;
   if (dtype == SaveDtype::automatic) return;
-  const Encoding wanted = described(dtype).second;
+  const Encoding wanted = dtype_entry(dtype).second;
   // A 16-bit model may keep a few tensors in float32 on purpose, such as a router's bias.
   const TensorInfo* embedding = files_.embedding();
   const bool keeps_f32 = embedding != nullptr && embedding->dtype != "F32";
@@ -158,17 +160,18 @@ void DenseWriter::set_dtype(SaveDtype dtype) {
   }
 }
 
-Retention DenseWriter::measure(std::span<const ParameterId> changed, std::span<const File> shards,
-                               const Values& values) const {
-  Retention retention;
+UpdateRetention DenseWriter::measure_retention(std::span<const ParameterId> changed,
+                                               std::span<const File> shards,
+                                               const Values& values) const {
+  UpdateRetention retention;
   for (const ParameterId id : changed) {
     const Parameter& parameter = model_.parameters[id];
     for (int64_t expert = 0; is_written(parameter) && expert < parameter.count(); ++expert) {
       Encoding encoding = encoding_of(parameter.source(expert));
       if (encoding == Encoding::f32 && dtype_ == SaveDtype::automatic)
-        encoding = loaded_.value_or(encoding);
-      StoredFloats before(parameter, expert, shards);
-      for_each_sample(parameter.source(expert).matrix, [&](Range rows, double weight) {
+        encoding = config_encoding_.value_or(encoding);
+      FloatWeightReader before(parameter, expert, shards);
+      for_each_row_sample(parameter.source(expert).matrix, [&](Range rows, double weight) {
         const std::span<const float> after = values(id, expert, rows);
         retention.add(before.read(rows), after, rounded_to(encoding, after), weight);
       });
@@ -181,11 +184,11 @@ SaveDtype DenseWriter::choose_dtype(SaveDtype asked, std::span<const ParameterId
                                     std::span<const File> shards, const Values& values,
                                     const Reporter& reporter) {
   // At this limit, the rounding error has 1% of the update's squared norm.
-  constexpr double kMostError = 0.1;
+  constexpr double kMaxError = 0.1;
   set_dtype(asked);
-  Retention retention;
+  UpdateRetention retention;
   try {
-    retention = measure(changed, shards, values);
+    retention = measure_retention(changed, shards, values);
   } catch (const IoError&) {
     // The source files changed after training read them. The result must still be saved.
     if (asked == SaveDtype::automatic) set_dtype(SaveDtype::float32);
@@ -202,11 +205,11 @@ SaveDtype DenseWriter::choose_dtype(SaveDtype asked, std::span<const ParameterId
     if (!trained_from_ && is_quantized(encoding) && retention.change_over_weights() < kLargeChange)
       trained_from_ = encoding;
   }
-  if (retention.error_over_change() <= kMostError) return asked;
+  if (retention.error_over_change() <= kMaxError) return asked;
   if (asked != SaveDtype::automatic) {
     reporter.warn(fmt::format(
         "--save-dtype {} adds an error {:.0f}% as large as all that was learned; float32 does not",
-        described(asked).first, 100 * retention.error_over_change()));
+        dtype_entry(asked).first, 100 * retention.error_over_change()));
     return asked;
   }
   set_dtype(SaveDtype::float32);
@@ -229,18 +232,18 @@ uint64_t DenseWriter::bytes() const {
 
 void DenseWriter::write_weight(const CheckpointWriter& writer, const StoredWeight& source,
                                const std::function<std::span<const float>(Range)>& rows_of) const {
-  const Place place = place_of(source);
+  const Location location = location_of(source);
   const Matrix whole = source.full_matrix();
   const Encoding encoding = encoding_of(source);
   const auto put = [&](int64_t element, std::span<const float> run) {
-    writer.write(place.tensor->name, (place.first + element) * bits_of(encoding) / 8,
+    writer.write(location.tensor->name, (location.first + element) * bits_of(encoding) / 8,
                  downcast_all(encoding, run));
   };
-  for_each_piece(source.matrix, {0, source.matrix.rows}, [&](Range rows) {
+  for_each_row_block(source.matrix, {0, source.matrix.rows}, [&](Range rows) {
     const std::span<const float> values = rows_of(rows);
-    check_fits(*place.tensor, values);
+    check_fits(*location.tensor, values);
     const int64_t first_row = source.rows_before + rows.begin;
-    if (!place.is_transposed) return put(first_row * whole.columns, values);
+    if (!location.is_transposed) return put(first_row * whole.columns, values);
     std::vector<float> run(rows.size());
     for (int64_t column = 0; column < whole.columns; ++column) {
       for (int64_t row = 0; row < rows.size(); ++row)
@@ -250,31 +253,33 @@ void DenseWriter::write_weight(const CheckpointWriter& writer, const StoredWeigh
   });
 }
 
-void DenseWriter::change_copied(const std::string& tensor, Change change) {
-  changes_[tensor] = std::move(change);
+void DenseWriter::transform_copied_tensor(const std::string& tensor, Transform transform) {
+  transforms_[tensor] = std::move(transform);
 }
 
 void DenseWriter::copy_tensor(const TensorInfo& tensor, std::span<const File> shards,
                               const CheckpointWriter& writer) const {
   const TensorInfo& output = outputs_.at(tensor.name);
-  const auto change = changes_.find(tensor.name);
-  const bool is_same = output.dtype == tensor.dtype && change == changes_.end();
-  const uint64_t row_bytes = change == changes_.end() ? 4 : tensor.bytes / tensor.shape.front();
-  const uint64_t step = std::max<uint64_t>(1, kPieceFloats * 2 / row_bytes) * row_bytes;
-  std::vector<std::byte> piece;
-  for (uint64_t done = 0; done < tensor.bytes; done += piece.size()) {
-    piece.resize(std::min(step, tensor.bytes - done));
-    shards[tensor.shard].read_at(tensor.offset + done, piece);
+  const auto transform = transforms_.find(tensor.name);
+  const bool is_same = output.dtype == tensor.dtype && transform == transforms_.end();
+  const uint64_t row_bytes =
+      transform == transforms_.end() ? 4 : tensor.bytes / tensor.shape.front();
+  const uint64_t chunk_bytes = std::max<uint64_t>(1, kRowBlockFloats * 2 / row_bytes) * row_bytes;
+  std::vector<std::byte> chunk;
+  for (uint64_t done = 0; done < tensor.bytes; done += chunk.size()) {
+    chunk.resize(std::min(chunk_bytes, tensor.bytes - done));
+    shards[tensor.shard].read_at(tensor.offset + done, chunk);
     if (is_same) {
-      writer.write(tensor.name, done, piece);
+      writer.write(tensor.name, done, chunk);
       continue;
     }
     const Encoding from = encoding_of_dtype(tensor.dtype).value();
     const Encoding to = encoding_of_dtype(output.dtype).value();
-    std::vector<float> values(piece.size() * 8 / bits_of(from));
+    std::vector<float> values(chunk.size() * 8 / bits_of(from));
     const auto count = std::ssize(values);
-    decode_tile({from, 1, count}, piece.data(), {0, 1}, {0, count}, values.data());
-    if (change != changes_.end()) change->second(static_cast<int64_t>(done / row_bytes), values);
+    decode_tile({from, 1, count}, chunk.data(), {0, 1}, {0, count}, values.data());
+    if (transform != transforms_.end())
+      transform->second(static_cast<int64_t>(done / row_bytes), values);
     if (to == Encoding::f16) check_fits(output, values);
     writer.write(tensor.name, done * bits_of(to) / bits_of(from), downcast_all(to, values));
   }
@@ -284,7 +289,8 @@ void DenseWriter::prepare(const fs::path& folder, std::span<const File> shards) 
   for (const Parameter& parameter : model_.parameters) {
     for (int64_t expert = 0; parameter.is_added_bias && expert < parameter.count(); ++expert) {
       const StoredWeight& bias = parameter.source(expert);
-      if (std::ranges::count(StoredFloats(bias, shards).read({0, 1}), 0) == bias.matrix.columns)
+      if (std::ranges::count(FloatWeightReader(bias, shards).read({0, 1}), 0) ==
+          bias.matrix.columns)
         continue;
       fail("tensor {} is not zero, but a dense {} has no such bias", quote(bias.name),
            model_.config.family);
@@ -304,7 +310,7 @@ void DenseWriter::write(const fs::path& folder, std::span<const File> shards,
     }
   }
   for (const StoredWeight& weight : quantized_leftovers_) {
-    StoredFloats stored(weight, shards);
+    FloatWeightReader stored(weight, shards);
     write_weight(writer, weight, [&](Range rows) { return stored.read(rows); });
   }
   for (const TensorInfo* tensor : copied_) copy_tensor(*tensor, shards, writer);

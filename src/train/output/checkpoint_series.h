@@ -2,7 +2,7 @@
 #pragma once
 
 #include "checkpoint/writer/output_folder.h"
-#include "train/checkpoints.h"
+#include "train/output/checkpoints.h"
 
 namespace shardfit::train {
 
@@ -44,7 +44,7 @@ class CheckpointSeries {
   const FinetuneOptions& options_;
   int64_t steps_;
   int64_t last_step_ = 0;
-  int64_t sound_step_ = 0;
+  int64_t confirmed_step_ = 0;
   bool is_last_temporary_ = false;
 };
 

@@ -1,4 +1,4 @@
-#include "train/retention.h"
+#include "train/output/retention.h"
 
 #include <algorithm>
 #include <cmath>
@@ -12,7 +12,8 @@ double ratio_or_zero(double part, double whole) {
 
 }  // namespace
 
-void for_each_sample(const Matrix& matrix, const std::function<void(Range, double weight)>& visit) {
+void for_each_row_sample(const Matrix& matrix,
+                         const std::function<void(Range, double weight)>& visit) {
   constexpr int64_t kRuns = 8;
   constexpr int64_t kRunFloats = 8192;
   const int64_t run_rows = std::max<int64_t>(1, kRunFloats / matrix.columns);
@@ -24,8 +25,8 @@ void for_each_sample(const Matrix& matrix, const std::function<void(Range, doubl
   }
 }
 
-void Retention::add(std::span<const float> before, std::span<const float> after,
-                    std::span<const float> saved, double weight) {
+void UpdateRetention::add(std::span<const float> before, std::span<const float> after,
+                          std::span<const float> saved, double weight) {
   if (std::ranges::equal(before, after)) return;
   for (size_t i = 0; i < after.size(); ++i) {
     const double change = double{after[i]} - before[i];
@@ -39,23 +40,23 @@ void Retention::add(std::span<const float> before, std::span<const float> after,
   }
 }
 
-double Retention::kept_share() const {
+double UpdateRetention::kept_share() const {
   return 1 + ratio_or_zero(products_, squared_change_);
 }
 
-double Retention::kept_share_deviation() const {
+double UpdateRetention::kept_share_deviation() const {
   return ratio_or_zero(std::sqrt(squared_products_), squared_change_);
 }
 
-double Retention::error_over_change() const {
+double UpdateRetention::error_over_change() const {
   return std::sqrt(ratio_or_zero(squared_error_, squared_change_));
 }
 
-double Retention::error_over_weights() const {
+double UpdateRetention::error_over_weights() const {
   return std::sqrt(ratio_or_zero(squared_error_, squared_weights_));
 }
 
-double Retention::change_over_weights() const {
+double UpdateRetention::change_over_weights() const {
   return std::sqrt(ratio_or_zero(squared_change_, squared_weights_));
 }
 
