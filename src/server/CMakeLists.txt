@@ -1,6 +1,7 @@
 shardfit_module(server
-  SOURCES access.cpp answer.cpp connection.cpp http.cpp lazy_text.cpp memory.cpp metrics.cpp
-          order.cpp request_reader.cpp service.cpp tool_calls.cpp wire.cpp
+  SOURCES access_policy.cpp completion_request.cpp connection.cpp http.cpp lazy_text.cpp memory.cpp
+          metrics.cpp openai_json.cpp request_reader.cpp response_stream.cpp service.cpp
+          tool_calls.cpp
   USES engine
   LINKS Boost::headers OpenSSL::Crypto
   EXPORTS server.h)

@@ -56,9 +56,10 @@ class Connection::PostedReply final : public Reply {
     connection_->backlog_ += bytes;
     asio::post(connection_->socket_.get_executor(),
                [self = connection_, work = std::move(work),
-                share = MemoryPool::Share(connection_->shared_.stages.unsent, bytes)]() mutable {
+                reservation = MemoryCounter::Reservation(connection_->shared_.stages.unsent,
+                                                         bytes)]() mutable {
                  work(*self);
-                 self->backlog_ -= share.bytes();
+                 self->backlog_ -= reservation.bytes();
                });
   }
 
@@ -69,8 +70,8 @@ Connection::Connection(tcp::socket socket, Shared& shared)
     : socket_(std::move(socket)),
       shared_(shared),
       reader_(shared.limits.body_bytes()),
-      input_share_(shared.stages.arriving),
-      output_share_(shared.stages.unsent) {}
+      input_reservation_(shared.stages.arriving),
+      output_reservation_(shared.stages.unsent) {}
 
 void Connection::start() {
   error_code ignored;
@@ -83,14 +84,14 @@ void Connection::start() {
 void Connection::tick() {
   if (is_throttled_) receive();
   // Time spent waiting for the model or for memory does not count against the client.
-  if (is_closed_ || (sending_.empty() && (phase_ == Phase::answer || is_throttled_))) return;
+  if (is_closed_ || (sending_.empty() && (phase_ == Phase::response || is_throttled_))) return;
   idle_time_ += kTick;
   const bool is_stalled = idle_time_ >= std::chrono::seconds(limits::kStalledSeconds);
   const bool is_slow = idle_time_ >= kStallUnderPressure;
-  const Stages& stages = shared_.stages;
+  const RequestStages& stages = shared_.stages;
   if (unfinished_request_ != 0 && sending_.empty()) {
     if (is_stalled || (is_slow && stages.arriving.used() >= shared_.limits.input_bytes(false)))
-      refuse(shared_.handler.refusal(408, "the request arrived too slowly; send it again"));
+      refuse(shared_.handler.make_error(408, "the request arrived too slowly; send it again"));
   } else if (is_stalled || (is_slow && !sending_.empty() &&
                             stages.unsent.used() >= shared_.limits.unsent_bytes())) {
     close();
@@ -99,7 +100,7 @@ void Connection::tick() {
 
 void Connection::close() {
   is_closed_ = true;
-  forget_input();
+  discard_input();
   unsent_ = {};
   count_output();
   error_code ignored;
@@ -147,21 +148,21 @@ size_t Connection::readable_bytes() const {
 }
 
 void Connection::parse() {
-  using Step = RequestReader::Step;
+  using ParseState = RequestReader::ParseState;
   try {
     while (phase_ == Phase::request && reader_.bytes() > 0) {
       if (unfinished_request_ == 0) {
         unfinished_request_ = ++shared_.requests_begun;
-        restart_clock();
+        reset_idle_time();
       }
-      const Step step = reader_.next();
-      if (step == Step::needs_more) break;
-      step == Step::head ? take_head() : take_request();
+      const ParseState state = reader_.next();
+      if (state == ParseState::needs_more) break;
+      state == ParseState::head_done ? take_head() : take_request();
     }
   } catch (const HttpError& error) {
-    refuse(shared_.handler.refusal(error.status, error.what()));
+    refuse(shared_.handler.make_error(error.status, error.what()));
   }
-  input_share_.resize(reader_.bytes());
+  input_reservation_.resize(reader_.bytes());
   if (!std::exchange(owes_continue_, false) || phase_ != Phase::request) return;
   unsent_head_ += "HTTP/1.1 100 Continue\r\n\r\n";
   write({}, false);
@@ -169,19 +170,19 @@ void Connection::parse() {
 
 void Connection::take_head() {
   const HttpRequest& request = reader_.request();
-  keeps_alive_ = request.keeps_alive;
-  knows_chunks_ = request.knows_chunks;
+  keep_alive_ = request.keep_alive;
+  supports_chunked_ = request.supports_chunked;
   wants_body_ = request.method != "HEAD";
   owes_continue_ = request.expects_continue;
   more_headers_ = shared_.handler.headers_for(request);
-  if (std::optional<HttpResponse> refusal = shared_.handler.screen(request))
+  if (std::optional<HttpResponse> refusal = shared_.handler.precheck(request))
     refuse(std::move(*refusal));
 }
 
 void Connection::take_request() {
-  phase_ = Phase::answer;
+  phase_ = Phase::response;
   unfinished_request_ = 0;
-  restart_clock();
+  reset_idle_time();
   shared_.handler.handle(reader_.take(), std::make_shared<PostedReply>(shared_from_this()));
 }
 
@@ -189,15 +190,15 @@ void Connection::take_request() {
 // the client might never see why.
 void Connection::refuse(HttpResponse response) {
   phase_ = Phase::closing;
-  keeps_alive_ = false;
-  forget_input();
-  restart_clock();
+  keep_alive_ = false;
+  discard_input();
+  reset_idle_time();
   send(std::move(response));
 }
 
-void Connection::forget_input() {
+void Connection::discard_input() {
   reader_.clear();
-  input_share_.resize(0);
+  input_reservation_.resize(0);
   unfinished_request_ = 0;
 }
 
@@ -219,8 +220,8 @@ void Connection::stream(LazyText events, bool is_last) {
 void Connection::begin_response(int status, std::string_view type, std::optional<size_t> length) {
   namespace http = boost::beast::http;
   shared_.handler.count_response(status);
-  is_chunked_ = !length && knows_chunks_;
-  keeps_alive_ &= (length || knows_chunks_) && !shared_.is_port_closed;
+  is_chunked_ = !length && supports_chunked_;
+  keep_alive_ &= (length || supports_chunked_) && !shared_.is_port_closed;
   const auto reason = http::obsolete_reason(http::int_to_status(status));
   std::string& head = unsent_head_;
   head += fmt::format("HTTP/1.1 {} {}\r\n", status, std::string_view(reason.data(), reason.size()));
@@ -230,13 +231,13 @@ void Connection::begin_response(int status, std::string_view type, std::optional
   if (status == 401) head += "WWW-Authenticate: Bearer\r\n";
   if (status == 429) head += "Retry-After: 1\r\n";
   head += fmt::format("Cache-Control: no-cache\r\nConnection: {}\r\n{}\r\n",
-                      keeps_alive_ ? "keep-alive" : "close", std::exchange(more_headers_, {}));
+                      keep_alive_ ? "keep-alive" : "close", std::exchange(more_headers_, {}));
 }
 
 void Connection::write(LazyText body, bool is_last) {
   if (is_closed_) return;
   unsent_.add(std::move(body));
-  is_answered_ = is_last;
+  is_response_complete_ = is_last;
   sending_.empty() ? write_more() : count_output();
 }
 
@@ -245,7 +246,7 @@ std::string Connection::next_piece() {
   const std::string text = unsent_.take(kWriteBytes);
   if (!is_chunked_) return piece += text;
   if (!text.empty()) piece += fmt::format("{:x}\r\n{}\r\n", text.size(), text);
-  if (is_answered_ && unsent_.empty()) {
+  if (is_response_complete_ && unsent_.empty()) {
     piece += "0\r\n\r\n";
     is_chunked_ = false;
   }
@@ -258,7 +259,7 @@ void Connection::write_more() {
     sent_ = 0;
     count_output();
   }
-  if (sending_.empty()) return end_answer();
+  if (sending_.empty()) return end_response();
   socket_.async_write_some(asio::buffer(sending_) + sent_,
                            [self = shared_from_this()](const error_code& error, size_t bytes) {
                              self->sent_ += bytes;
@@ -267,10 +268,10 @@ void Connection::write_more() {
                            });
 }
 
-void Connection::end_answer() {
-  restart_clock();
-  if (!std::exchange(is_answered_, false)) return;
-  if (keeps_alive_) {
+void Connection::end_response() {
+  reset_idle_time();
+  if (!std::exchange(is_response_complete_, false)) return;
+  if (keep_alive_) {
     phase_ = Phase::request;
     wants_body_ = true;
     parse();
@@ -278,23 +279,23 @@ void Connection::end_answer() {
     error_code ignored;
     socket_.shutdown(tcp::socket::shutdown_send, ignored);
     phase_ = Phase::closing;
-    forget_input();
+    discard_input();
   }
   await_input();
 }
 
 void Connection::count_output() {
   const uint64_t bytes = is_closed_ ? 0 : unsent_.bytes() + sending_.size();
-  backlog_ += bytes - output_share_.bytes();
-  output_share_.resize(bytes);
+  backlog_ += bytes - output_reservation_.bytes();
+  output_reservation_.resize(bytes);
 }
 
 void Connection::count_progress(size_t bytes) {
   progress_ += bytes;
-  if (progress_ >= kProgressBytes) restart_clock();
+  if (progress_ >= kProgressBytes) reset_idle_time();
 }
 
-void Connection::restart_clock() {
+void Connection::reset_idle_time() {
   idle_time_ = {};
   progress_ = 0;
 }

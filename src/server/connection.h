@@ -20,7 +20,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   /// State shared by all connections of a server.
   struct Shared {
     HttpHandler& handler;
-    Stages& stages;
+    RequestStages& stages;
     MemoryLimits limits;
     uint64_t requests_begun = 0;
     /// Number of the one partly received request that may exceed the limit on `arriving`. This
@@ -48,7 +48,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
  private:
   class PostedReply;
-  enum class Phase { request, answer, closing };
+  enum class Phase { request, response, closing };
 
   void await_input();
   void receive();
@@ -58,7 +58,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void take_head();
   void take_request();
   void refuse(HttpResponse response);
-  void forget_input();
+  void discard_input();
 
   void send(HttpResponse response);
   void stream(LazyText events, bool is_last);
@@ -67,11 +67,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void write(LazyText body, bool is_last);
   std::string next_piece();
   void write_more();
-  void end_answer();
+  void end_response();
 
   void count_output();
   void count_progress(size_t bytes);
-  void restart_clock();
+  void reset_idle_time();
 
   boost::asio::ip::tcp::socket socket_;
   Shared& shared_;
@@ -81,24 +81,24 @@ class Connection : public std::enable_shared_from_this<Connection> {
   size_t progress_ = 0;  // Bytes transferred since `idle_time_` was last reset.
 
   RequestReader reader_;
-  MemoryPool::Share input_share_;
+  MemoryCounter::Reservation input_reservation_;
   uint64_t unfinished_request_ = 0;
   bool awaits_input_ = false;
   bool is_throttled_ = false;  // Input is ready, but the limits leave no room for it.
   bool owes_continue_ = false;
 
-  bool keeps_alive_ = false;
-  bool knows_chunks_ = true;
+  bool keep_alive_ = false;
+  bool supports_chunked_ = true;
   bool wants_body_ = true;
   bool is_streaming_ = false;
   bool is_chunked_ = false;
-  bool is_answered_ = false;
+  bool is_response_complete_ = false;
   std::string more_headers_;
   std::string unsent_head_;
   LazyText unsent_;
   std::string sending_;
   size_t sent_ = 0;
-  MemoryPool::Share output_share_;
+  MemoryCounter::Reservation output_reservation_;
   // Unsent bytes, including those that other threads have posted but not yet delivered.
   std::atomic<uint64_t> backlog_ = 0;
 };

@@ -14,7 +14,7 @@ namespace shardfit::server {
 using boost::asio::ip::tcp;
 
 struct HttpServer::State {
-  State(HttpHandler& given, Stages& stages) : shared{given, stages, {std::nullopt, 0}} {}
+  State(HttpHandler& given, RequestStages& stages) : shared{given, stages, {std::nullopt, 0}} {}
 
   void accept() {
     if (is_accepting || !acceptor.is_open() || !has_room()) return;
@@ -30,7 +30,7 @@ struct HttpServer::State {
 
   bool has_room() {
     if (connections.size() < MemoryLimits::kConnections) return true;
-    forget_closed();
+    remove_closed();
     if (connections.size() == MemoryLimits::kConnections) drop_idlest();
     return connections.size() < MemoryLimits::kConnections;
   }
@@ -43,7 +43,7 @@ struct HttpServer::State {
     connections.erase(idlest);
   }
 
-  void forget_closed() {
+  void remove_closed() {
     std::erase_if(connections, [](const auto& connection) { return connection->is_closed(); });
   }
 
@@ -64,7 +64,7 @@ struct HttpServer::State {
   }
 
   void tick() {
-    forget_closed();
+    remove_closed();
     choose_favored_request();
     for (const auto& connection : connections) connection->tick();
     accept();
@@ -91,7 +91,8 @@ struct HttpServer::State {
   std::thread thread;
 };
 
-HttpServer::HttpServer(const std::string& host, int port, HttpHandler& handler, Stages& stages)
+HttpServer::HttpServer(const std::string& host, int port, HttpHandler& handler,
+                       RequestStages& stages)
     : state_(std::make_unique<State>(handler, stages)) {
   check_in_range("--port", port, 0, UINT16_MAX);
   if (host.empty()) fail("--host is empty; 0.0.0.0 stands for every address");

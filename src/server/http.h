@@ -44,12 +44,12 @@ class Reply {
 class HttpHandler {
  public:
   /// Checks a request before its body is read. Returning a response rejects the request.
-  virtual std::optional<HttpResponse> screen(const HttpRequest& request) = 0;
+  virtual std::optional<HttpResponse> precheck(const HttpRequest& request) = 0;
   /// Returns extra header lines for any response to `request`. Each line ends in CRLF.
   virtual std::string headers_for(const HttpRequest& request) = 0;
   virtual void handle(HttpRequest request, std::shared_ptr<Reply> reply) = 0;
   /// Builds the response for a protocol error, such as a malformed request or a timeout.
-  virtual HttpResponse refusal(int status, std::string_view message) = 0;
+  virtual HttpResponse make_error(int status, std::string_view message) = 0;
   virtual void count_response(int status) = 0;
 
  protected:
@@ -61,7 +61,7 @@ class HttpHandler {
 class HttpServer {
  public:
   /// Binds the port. `handler` and `stages` must outlive the server.
-  HttpServer(const std::string& host, int port, HttpHandler& handler, Stages& stages);
+  HttpServer(const std::string& host, int port, HttpHandler& handler, RequestStages& stages);
   ~HttpServer();
 
   const Address& address() const;

@@ -9,8 +9,8 @@
 namespace shardfit::server {
 namespace {
 
-constexpr uint64_t kUsualBodyBytes = 2 * kMiB;
-constexpr uint64_t kLeastUnitBytes = 256 * kKiB;
+constexpr uint64_t kDefaultBodyBytes = 2 * kMiB;
+constexpr uint64_t kMinUnitBytes = 256 * kKiB;
 // A token of Chinese text takes this many bytes as JSON escapes. A body may also have one JSON
 // value per this many bytes.
 constexpr uint64_t kBodyBytesPerToken = 16;
@@ -19,8 +19,8 @@ constexpr uint64_t kBytesPerLogprob = 8;
 }  // namespace
 
 MemoryLimits::MemoryLimits(std::optional<uint64_t> max_body_size, int64_t context)
-    : body_bytes_(max_body_size.value_or(kUsualBodyBytes + kBodyBytesPerToken * context)),
-      unit_(std::max(body_bytes_, kLeastUnitBytes)),
+    : body_bytes_(max_body_size.value_or(kDefaultBodyBytes + kBodyBytesPerToken * context)),
+      unit_(std::max(body_bytes_, kMinUnitBytes)),
       context_(context) {
   check(max_body_size);
 }
@@ -38,7 +38,7 @@ uint64_t MemoryLimits::input_bytes(bool is_small_request) const {
   return is_small_request ? 2 * unit_ + kMiB : unit_;
 }
 
-uint64_t MemoryLimits::answer_bytes() const {
+uint64_t MemoryLimits::response_bytes() const {
   return limits::kResponseLogprobs * kBytesPerLogprob + 2 * unit_;
 }
 
@@ -52,11 +52,11 @@ uint64_t MemoryLimits::peak_bytes(int64_t batch) const {
 
   // A stage that is just below its limit still takes one more request.
   const uint64_t bodies = 2 * input_bytes(true) + body_bytes_;
-  const uint64_t answers = queued_bytes() + unsent_bytes();
+  const uint64_t responses = queued_bytes() + unsent_bytes();
   // The parser frees its memory before the resulting response can grow.
-  const uint64_t parsing = std::max(kParsingFactor * unit_, answer_bytes());
-  const uint64_t running = std::min(kRunningBytesPerToken * context_, answer_bytes());
-  return kConnections * (kSocketBytes + kBytesPerConnection) + bodies + parsing + answers +
+  const uint64_t parsing = std::max(kParsingFactor * unit_, response_bytes());
+  const uint64_t running = std::min(kRunningBytesPerToken * context_, response_bytes());
+  return kConnections * (kSocketBytes + kBytesPerConnection) + bodies + parsing + responses +
          batch * running;
 }
 

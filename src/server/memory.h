@@ -9,24 +9,27 @@
 namespace shardfit::server {
 
 /// Counts the bytes that one stage of the server holds. Thread-safe.
-class MemoryPool {
+class MemoryCounter {
  public:
   /// Adds its bytes to a counter, and subtracts them on destruction.
-  class Share {
+  class Reservation {
    public:
-    Share() = default;
-    explicit Share(MemoryPool& pool, uint64_t bytes = 0) : pool_(&pool) { resize(bytes); }
-    Share(Share&& other) noexcept : pool_(other.pool_), bytes_(std::exchange(other.bytes_, 0)) {}
-    Share& operator=(Share&&) = delete;
-    ~Share() { resize(0); }
+    Reservation() = default;
+    explicit Reservation(MemoryCounter& counter, uint64_t bytes = 0) : counter_(&counter) {
+      resize(bytes);
+    }
+    Reservation(Reservation&& other) noexcept
+        : counter_(other.counter_), bytes_(std::exchange(other.bytes_, 0)) {}
+    Reservation& operator=(Reservation&&) = delete;
+    ~Reservation() { resize(0); }
 
     uint64_t bytes() const { return bytes_; }
     void resize(uint64_t bytes) {
-      if (bytes != bytes_) pool_->used_ += bytes - std::exchange(bytes_, bytes);
+      if (bytes != bytes_) counter_->used_ += bytes - std::exchange(bytes_, bytes);
     }
 
    private:
-    MemoryPool* pool_ = nullptr;
+    MemoryCounter* counter_ = nullptr;
     uint64_t bytes_ = 0;
   };
 
@@ -38,11 +41,11 @@ class MemoryPool {
 
 /// The stages that a request passes through. A stage at its limit accepts no more input. This
 /// backpressure slows the previous stage, and ultimately the clients.
-struct Stages {
-  MemoryPool arriving;  ///< Requests that are partly received.
-  MemoryPool unparsed;  ///< Complete bodies that wait to be parsed.
-  MemoryPool queued;    ///< Tokenized prompts, and space for the choices that a response collects.
-  MemoryPool unsent;    ///< Output that clients have not yet read.
+struct RequestStages {
+  MemoryCounter arriving;  ///< Requests that are partly received.
+  MemoryCounter unparsed;  ///< Complete bodies that wait to be parsed.
+  MemoryCounter queued;  ///< Tokenized prompts, and space for the choices that a response collects.
+  MemoryCounter unsent;  ///< Output that clients have not yet read.
 };
 
 /// The server's memory limits, which all derive from the maximum body size.
@@ -64,9 +67,9 @@ class MemoryLimits {
   /// The limit that applies separately to `arriving` and to `unparsed`.
   uint64_t input_bytes(bool is_small_request) const;
   /// The limit on one request's prompts plus the choices that its response collects.
-  uint64_t answer_bytes() const;
+  uint64_t response_bytes() const;
   /// The limit on `queued` plus `unsent`. A single response cannot reach it.
-  uint64_t queued_bytes() const { return answer_bytes() + unit_; }
+  uint64_t queued_bytes() const { return response_bytes() + unit_; }
   uint64_t unsent_bytes() const { return 2 * unit_; }
 
   /// Returns the server's worst-case host memory, which the plan must include.

@@ -51,14 +51,14 @@ RequestReader::RequestReader(uint64_t body_limit) : body_limit_(body_limit) {}
 
 RequestReader::~RequestReader() = default;
 
-RequestReader::Step RequestReader::next() {
+RequestReader::ParseState RequestReader::next() {
   return parser_ ? read_body() : read_head();
 }
 
 // Incomplete headers are kept as raw bytes, because their parsed fields could be twenty times as
 // large.
-RequestReader::Step RequestReader::read_head() {
-  if (input_.empty()) return Step::needs_more;
+RequestReader::ParseState RequestReader::read_head() {
+  if (input_.empty()) return ParseState::needs_more;
   auto parser = std::make_unique<Parser>();
   parser->header_limit(kHeadBytes);
   // Boost 1.74 does not always enforce this limit, so `read_body` does.
@@ -66,7 +66,7 @@ RequestReader::Step RequestReader::read_head() {
   error_code error;
   const size_t used = parser->put(boost::asio::buffer(input_), error);
   if (error == http::error::need_more) {
-    if (input_.size() < kHeadBytes) return Step::needs_more;
+    if (input_.size() < kHeadBytes) return ParseState::needs_more;
     error = http::error::header_limit;
   }
   if (error) throw not_http(error);
@@ -80,17 +80,17 @@ RequestReader::Step RequestReader::read_head() {
       .origin = single_field(message, http::field::origin),
       .authorization = text_of(message[http::field::authorization]),
       .preflight_headers = text_of(message[http::field::access_control_request_headers]),
-      .keeps_alive = message.keep_alive(),
-      .knows_chunks = message.version() >= 11,
+      .keep_alive = message.keep_alive(),
+      .supports_chunked = message.version() >= 11,
       .expects_continue = boost::beast::iequals(message[http::field::expect], "100-continue")};
   message.base() = {};
   parser_ = std::move(parser);
   head_bytes_ = used;
   consume(used);
-  return Step::head;
+  return ParseState::head_done;
 }
 
-RequestReader::Step RequestReader::read_body() {
+RequestReader::ParseState RequestReader::read_body() {
   error_code error;
   size_t used = 0;
   for (;;) {
@@ -111,7 +111,7 @@ RequestReader::Step RequestReader::read_body() {
   if (error == http::error::need_more && input_.size() >= kHeadBytes)
     error = http::error::header_limit;
   if (error && error != http::error::need_more) throw not_http(error);
-  return parser_->is_done() ? Step::whole : Step::needs_more;
+  return parser_->is_done() ? ParseState::complete : ParseState::needs_more;
 }
 
 void RequestReader::consume(size_t bytes) {

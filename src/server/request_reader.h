@@ -18,8 +18,8 @@ struct HttpRequest {
   std::optional<std::string> origin;
   std::string authorization;
   std::string preflight_headers;  ///< The value of Access-Control-Request-Headers.
-  bool keeps_alive = false;
-  bool knows_chunks = true;
+  bool keep_alive = false;
+  bool supports_chunked = true;
   bool expects_continue = false;
   std::string body;
 };
@@ -36,7 +36,7 @@ class HttpError : public InputError {
 /// regardless of the Content-Length that a request declares.
 class RequestReader {
  public:
-  enum class Step { needs_more, head, whole };
+  enum class ParseState { needs_more, head_done, complete };
 
   explicit RequestReader(uint64_t body_limit);
   ~RequestReader();
@@ -44,7 +44,7 @@ class RequestReader {
   void add(std::string_view bytes) { input_ += bytes; }
   /// Parses more input, and returns how much of `request()` is available. After `complete`, the
   /// caller must call `take` next.
-  Step next();
+  ParseState next();
   const HttpRequest& request() const { return request_; }
   HttpRequest take();
   /// Discards all buffered input and any partly parsed request.
@@ -58,8 +58,8 @@ class RequestReader {
  private:
   struct Parser;
 
-  Step read_head();
-  Step read_body();
+  ParseState read_head();
+  ParseState read_body();
   void consume(size_t bytes);
 
   uint64_t body_limit_;

@@ -21,7 +21,7 @@ constexpr std::string_view kTokenize = "/tokenize";
 constexpr std::string_view kDetokenize = "/detokenize";
 constexpr const char* kStopping = "the server is stopping";
 /// How often a thread that is blocked by backpressure checks again for free memory.
-constexpr std::chrono::milliseconds kRoomPoll{10};
+constexpr std::chrono::milliseconds kBackpressurePoll{10};
 
 /// Returns the HTTP method of a route, or null for an unknown path.
 const char* method_of(std::string_view path) {
@@ -47,10 +47,10 @@ int64_t count_values(const Json& value, std::string_view key = "") {
   return count;
 }
 
-Json parse_body(std::string_view text, int64_t most_values) {
-  Json body = Json::parse(text, "the request", most_values);
-  if (count_values(body) > most_values)
-    fail("the request and its tool calls have more than the limit of {} values", most_values);
+Json parse_body(std::string_view text, int64_t max_values) {
+  Json body = Json::parse(text, "the request", max_values);
+  if (count_values(body) > max_values)
+    fail("the request and its tool calls have more than the limit of {} values", max_values);
   return body;
 }
 
@@ -65,8 +65,8 @@ Service::Service(const ServeOptions& options)
   MemoryLimits::check(max_body_size_);
 }
 
-std::optional<HttpResponse> Service::screen(const HttpRequest& request) {
-  if (const auto objection = access_.objection(request)) return error_response(403, *objection);
+std::optional<HttpResponse> Service::precheck(const HttpRequest& request) {
+  if (const auto reason = access_.rejection_reason(request)) return error_response(403, *reason);
   if (is_preflight(request)) return std::nullopt;
   if (request.path != kHealth && !access_.has_key(request)) {
     return error_response(
@@ -97,154 +97,163 @@ void Service::handle(HttpRequest request, std::shared_ptr<Reply> reply) {
         429, fmt::format("the limit of {} waiting requests is reached; try again later",
                          limits::kWaitingRequests)));
   }
-  MemoryPool::Share memory(stages_.unparsed, request.body.size());
-  letters_.push_back({std::move(request.path), std::move(request.body), std::move(reply),
+  MemoryCounter::Reservation memory(stages_.unparsed, request.body.size());
+  pending_.push_back({std::move(request.path), std::move(request.body), std::move(reply),
                       Clock::now(), std::move(memory)});
   count_waiting();
   changed_.notify_all();
 }
 
 void Service::count_waiting() {
-  metrics_.waiting = std::ssize(letters_) + std::ssize(waiting_);
+  metrics_.waiting = std::ssize(pending_) + std::ssize(waiting_);
 }
 
-void Service::read_letters(const Offer& offer, const Answer::Setting& setting) {
+void Service::parse_loop(const ServedModel& model, const ResponseStream::Resources& resources) {
   for (std::unique_lock lock(mutex_);;) {
-    changed_.wait(lock, [&] { return has_stopped_ || !letters_.empty(); });
+    changed_.wait(lock, [&] { return has_stopped_ || !pending_.empty(); });
     if (has_stopped_) return;
-    if (stages_.queued.used() + stages_.unsent.used() >= setting.limits.queued_bytes()) {
+    if (stages_.queued.used() + stages_.unsent.used() >= resources.limits.queued_bytes()) {
       metrics_.cancelled +=
-          letters_.remove_if([](const Letter& some) { return some.reply->is_abandoned(); });
+          pending_.remove_if([](const PendingRequest& some) { return some.reply->is_abandoned(); });
       count_waiting();
-      changed_.wait_for(lock, kRoomPoll);
+      changed_.wait_for(lock, kBackpressurePoll);
       continue;
     }
-    const Letter& letter = letters_.front();  // List entries stay in place while others are added.
+    const PendingRequest& pending =
+        pending_.front();  // List entries stay in place while others are added.
     lock.unlock();
-    std::shared_ptr<Answer> answer;
+    std::shared_ptr<ResponseStream> response;
     try {
-      answer = read_letter(letter, offer, setting);
+      response = parse_request(pending, model, resources);
     } catch (const InputError& error) {
-      letter.reply->send(error_response(400, error.what()));
+      pending.reply->send(error_response(400, error.what()));
     } catch (const std::exception& error) {
-      letter.reply->send(error_response(500, error.what()));
+      pending.reply->send(error_response(500, error.what()));
     }
     // Otherwise the allocator would keep a large body's freed memory on top of the next body's.
-    if (letter.body.size() > 256 * kKiB) ::malloc_trim(0);
+    if (pending.body.size() > 256 * kKiB) ::malloc_trim(0);
     lock.lock();
-    letters_.pop_front();
+    pending_.pop_front();
     // This shares a lock with `pop_front`, so that the request never counts twice as waiting.
-    if (answer) waiting_.push_back(std::move(answer));
+    if (response) waiting_.push_back(std::move(response));
     count_waiting();
     changed_.notify_all();
   }
 }
 
-std::shared_ptr<Answer> Service::read_letter(const Letter& letter, const Offer& offer,
-                                             const Answer::Setting& setting) {
-  if (letter.reply->is_abandoned()) {
+std::shared_ptr<ResponseStream> Service::parse_request(const PendingRequest& pending,
+                                                       const ServedModel& model,
+                                                       const ResponseStream::Resources& resources) {
+  if (pending.reply->is_abandoned()) {
     ++metrics_.cancelled;
     return nullptr;
   }
-  const std::string& path = letter.path;
-  const Json body = parse_body(letter.body, setting.limits.body_values());
+  const std::string& path = pending.path;
+  const Json body = parse_body(pending.body, resources.limits.body_values());
   if (path == kTokenize) {
-    std::vector<TokenId> ids = tokenize(body, offer);
-    LazyText json = unclosed(Json::Object{{"count", ids.size()}, {"max_model_len", offer.context}});
+    std::vector<TokenId> ids = tokenize(body, model);
+    LazyText json =
+        unclosed_object(Json::Object{{"count", ids.size()}, {"max_model_len", model.context}});
     json.add(R"(,"tokens":)").add(ids_json(std::move(ids))).add("}");
-    letter.reply->send({200, std::move(json)});
+    pending.reply->send({200, std::move(json)});
     return nullptr;
   }
   if (path == kDetokenize) {
-    const std::string text = Json(detokenize(body, offer)).dump();
+    const std::string text = Json(detokenize(body, model)).dump();
     LazyText json(R"({"prompt":)");
     json.add(text).add(R"(,"content":)").add(text).add("}");
-    letter.reply->send({200, std::move(json)});
+    pending.reply->send({200, std::move(json)});
     return nullptr;
   }
-  return std::make_shared<Answer>((path == kChat ? read_chat : read_completion)(body, offer),
-                                  letter.reply, letter.arrival, setting);
+  return std::make_shared<ResponseStream>(
+      (path == kChat ? read_chat : read_completion)(body, model), pending.reply, pending.arrival,
+      resources);
 }
 
-std::deque<std::shared_ptr<Answer>>::iterator Service::next_answer(const MemoryLimits& limits) {
+std::deque<std::shared_ptr<ResponseStream>>::iterator Service::next_response(
+    const MemoryLimits& limits) {
   if (stages_.unsent.used() >= limits.unsent_bytes()) return waiting_.end();
-  return std::ranges::find_if_not(waiting_, &Answer::is_backed_up);
+  return std::ranges::find_if_not(waiting_, &ResponseStream::is_backed_up);
 }
 
 bool Service::await_work(const Scheduler& scheduler, const MemoryLimits& limits) {
   std::unique_lock lock(mutex_);
-  std::erase_if(waiting_, [](const auto& answer) { return !answer->is_wanted(); });
+  std::erase_if(waiting_, [](const auto& response) { return !response->is_wanted(); });
   count_waiting();
-  const bool is_empty = scheduler.idle() && waiting_.empty() && letters_.empty();
+  const bool is_empty = scheduler.idle() && waiting_.empty() && pending_.empty();
   if (deadline_ && (is_empty || Clock::now() >= *deadline_)) return false;
   if (is_empty) {
     changed_.wait(lock);
-  } else if (scheduler.running() == 0 && next_answer(limits) == waiting_.end()) {
-    changed_.wait_for(lock, kRoomPoll);
+  } else if (scheduler.running() == 0 && next_response(limits) == waiting_.end()) {
+    changed_.wait_for(lock, kBackpressurePoll);
   }
   return true;
 }
 
 void Service::start_choices(Scheduler& scheduler, const MemoryLimits& limits) {
   for (std::unique_lock lock(mutex_); scheduler.has_room();) {
-    const auto next = next_answer(limits);
+    const auto next = next_response(limits);
     if (next == waiting_.end()) return;
-    const std::shared_ptr<Answer> answer = std::move(*next);
+    const std::shared_ptr<ResponseStream> response = std::move(*next);
     waiting_.erase(next);
     lock.unlock();
     std::erase_if(started_, [&](const auto& earlier) {
-      return earlier.expired() || earlier.lock() == answer;
+      return earlier.expired() || earlier.lock() == response;
     });
-    started_.push_back(answer);
-    if (answer->is_wanted()) scheduler.admit(answer->start_next());
+    started_.push_back(response);
+    if (response->is_wanted()) scheduler.admit(response->start_next());
     lock.lock();
     // Requests take turns, so that a request with many prompts does not starve the others.
-    if (answer->is_wanted() && answer->has_unstarted()) waiting_.push_back(answer);
+    if (response->is_wanted() && response->has_unstarted()) waiting_.push_back(response);
     count_waiting();
   }
 }
 
-void Service::answer_orders(const Served& served, const Answer::Setting& setting) {
-  Scheduler scheduler(served.engine, setting.tokenizer);
-  while (await_work(scheduler, setting.limits)) {
-    start_choices(scheduler, setting.limits);
+void Service::run_scheduler(const Backend& backend, const ResponseStream::Resources& resources) {
+  Scheduler scheduler(backend.engine, resources.tokenizer);
+  while (await_work(scheduler, resources.limits)) {
+    start_choices(scheduler, resources.limits);
     metrics_.running = scheduler.running();
     try {
       scheduler.step();
     } catch (const std::exception& error) {
-      refuse_started(500, error.what());
+      fail_started(500, error.what());
       throw;
     }
     metrics_.running = scheduler.running();
-    metrics_.recoveries = std::ssize(served.engine.supervisor.recoveries());
+    metrics_.recoveries = std::ssize(backend.engine.supervisor.recoveries());
   }
-  refuse_started(503, kStopping);
+  fail_started(503, kStopping);
 }
 
-void Service::refuse_started(int status, std::string_view message) {
-  for (const std::weak_ptr<Answer>& started : started_) {
-    if (const std::shared_ptr<Answer> answer = started.lock()) answer->fail(status, message);
+void Service::fail_started(int status, std::string_view message) {
+  for (const std::weak_ptr<ResponseStream>& started : started_) {
+    if (const std::shared_ptr<ResponseStream> response = started.lock())
+      response->fail(status, message);
   }
 }
 
-void Service::run(const Served& served) {
+void Service::run(const Backend& backend) {
   const text::Tokenizer* tokenizer =
-      served.codec.has_tokenizer() ? &served.codec.tokenizer() : nullptr;
-  served.codec.has_template();  // Loading may warn, and warnings must come from this thread.
-  const Offer offer{served.codec, served.defaults, served.engine.runner().model().config.vocabulary,
-                    served.engine.supervisor.plan().context};
-  const MemoryLimits limits(max_body_size_, offer.context);
-  const Answer::Setting setting{served.name, tokenizer, metrics_, stages_, limits, offer.context};
-  model_card_ = Json::Object{{"id", served.name},
+      backend.prompt_encoder.has_tokenizer() ? &backend.prompt_encoder.tokenizer() : nullptr;
+  backend.prompt_encoder
+      .has_template();  // Loading may warn, and warnings must come from this thread.
+  const ServedModel model{backend.prompt_encoder, backend.defaults,
+                          backend.engine.runner().model().config.vocabulary,
+                          backend.engine.supervisor.plan().context};
+  const MemoryLimits limits(max_body_size_, model.context);
+  const ResponseStream::Resources resources{backend.name, tokenizer, metrics_,
+                                            stages_,      limits,    model.context};
+  model_card_ = Json::Object{{"id", backend.name},
                              {"object", "model"},
                              {"created", std::time(nullptr)},
                              {"owned_by", "shardfit"},
-                             {"max_model_len", offer.context}};
+                             {"max_model_len", model.context}};
   http_.start(limits);
-  std::thread reader([&] { read_letters(offer, setting); });
+  std::thread reader([&] { parse_loop(model, resources); });
   std::exception_ptr error;
   try {
-    answer_orders(served, setting);
+    run_scheduler(backend, resources);
   } catch (const std::exception&) {
     error = std::current_exception();
   }
@@ -255,11 +264,12 @@ void Service::run(const Served& served) {
   changed_.notify_all();
   lock.unlock();
   reader.join();
-  for (const Letter& letter : letters_) letter.reply->send(error_response(503, kStopping));
-  for (const std::shared_ptr<Answer>& answer : waiting_) answer->fail(503, kStopping);
+  for (const PendingRequest& pending : pending_)
+    pending.reply->send(error_response(503, kStopping));
+  for (const std::shared_ptr<ResponseStream>& response : waiting_) response->fail(503, kStopping);
   // Even after the deadline, the error responses get a second to be sent.
   http_.stop(std::max(deadline, Clock::now() + std::chrono::seconds(1)));
-  letters_.clear();
+  pending_.clear();
   waiting_.clear();
   if (error) std::rethrow_exception(error);
 }

@@ -103,10 +103,10 @@ const Json* referenced(const Json& root, const Json* reference) {
 
 /// Returns `schema` and the schemas that it refers to or combines. References may form cycles.
 std::vector<const Json*> alternatives_of(const Json& schema, const Json& root) {
-  constexpr size_t kMostAlternatives = 64;
+  constexpr size_t kMaxAlternatives = 64;
   std::vector<const Json*> found = {&schema};
   const auto add = [&](const Json* other) {
-    if (other != nullptr && found.size() < kMostAlternatives &&
+    if (other != nullptr && found.size() < kMaxAlternatives &&
         std::ranges::count(found, other) == 0)
       found.push_back(other);
   };
@@ -115,7 +115,7 @@ std::vector<const Json*> alternatives_of(const Json& schema, const Json& root) {
     add(referenced(root, current.find("$ref")));
     for (const char* key : {"anyOf", "oneOf", "allOf"}) {
       const Json::Array& list = list_in(current, key);
-      for (const Json& other : std::span(list).first(std::min(list.size(), kMostAlternatives)))
+      for (const Json& other : std::span(list).first(std::min(list.size(), kMaxAlternatives)))
         add(&other);
     }
   }

@@ -3,14 +3,14 @@
 #include <cstdlib>
 
 #include "base/strings.h"
-#include "server/access.h"
+#include "server/access_policy.h"
 
 using namespace shardfit;
 
 namespace {
 
 void check_headers(const server::HttpRequest& request) {
-  static const server::Access kAccess({.allow_origin = {"*"}}, {"127.0.0.1", 8000, true});
+  static const server::AccessPolicy kAccess({.allow_origin = {"*"}}, {"127.0.0.1", 8000, true});
   // A client's text must not be able to add a header to the response.
   const std::string headers = kAccess.cors_headers(request);
   for (const std::string_view line : split(headers, '\n')) {
@@ -22,7 +22,7 @@ void check_headers(const server::HttpRequest& request) {
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  using Step = server::RequestReader::Step;
+  using Step = server::RequestReader::ParseState;
   constexpr size_t kBodyBytes = 256;
   const std::string_view bytes(reinterpret_cast<const char*>(data), size);
   server::RequestReader reader(kBodyBytes);
@@ -31,7 +31,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       reader.add(part);
       for (Step step = reader.next(); step != Step::needs_more; step = reader.next()) {
         check_headers(reader.request());
-        if (step == Step::whole && reader.take().body.size() > kBodyBytes) std::abort();
+        if (step == Step::complete && reader.take().body.size() > kBodyBytes) std::abort();
       }
       if (reader.bytes() > size) std::abort();
     }

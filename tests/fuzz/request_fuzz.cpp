@@ -4,7 +4,7 @@
 
 #include "base/strings.h"
 #include "byte_model.h"
-#include "server/order.h"
+#include "server/completion_request.h"
 #include "server/tool_calls.h"
 
 using namespace shardfit;
@@ -20,7 +20,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (parser.calls().empty() && text != bytes) std::abort();
 
   const GenerationSettings defaults;
-  const server::Offer offer{model.prompt_encoder, defaults, 256, 128};
+  const server::ServedModel offer{model.prompt_encoder, defaults, 256, 128};
   const auto attempt = [&](const auto& read) {
     try {
       read(Json::parse(bytes, "the request"), offer);

@@ -4,7 +4,7 @@
 #include <random>
 
 #include "base/error.h"
-#include "server/access.h"
+#include "server/access_policy.h"
 #include "server/lazy_text.h"
 #include "server/request_reader.h"
 
@@ -35,10 +35,10 @@ TEST(RequestReader, GivesTheSameBodiesHoweverTheBytesAreCut) {
       size = 1 + random() % (1 + round);
       reader.add(std::string_view(bytes).substr(at, size));
       ASSERT_LE(reader.bytes(), at + size);
-      for (auto step = reader.next(); step != RequestReader::Step::needs_more;
-           step = reader.next()) {
+      for (auto state = reader.next(); state != RequestReader::ParseState::needs_more;
+           state = reader.next()) {
         ASSERT_EQ(reader.request().path, "/x");
-        if (step == RequestReader::Step::whole) found.push_back(reader.take().body);
+        if (state == RequestReader::ParseState::complete) found.push_back(reader.take().body);
       }
     }
     ASSERT_EQ(found, sent);
@@ -62,8 +62,8 @@ TEST(RequestReader, RefusesALineThatNeverEnds) {
 }
 
 TEST(AccessPolicy, RejectsNamesThatOnlyContainAnAllowedName) {
-  const Access access({.allow_origin = {"https://good.test"}, .allow_host = {"good.test"}},
-                      {"127.0.0.1", 8000, true});
+  const AccessPolicy access({.allow_origin = {"https://good.test"}, .allow_host = {"good.test"}},
+                            {"127.0.0.1", 8000, true});
   const std::vector<std::string> pieces = {"localhost", "127.0.0.1", "[::1]", "good.test", ":8000",
                                            "http://",   "https://",  ".",     "@",         "/",
                                            ":",         "#",         " ",     "-"};
@@ -73,25 +73,26 @@ TEST(AccessPolicy, RejectsNamesThatOnlyContainAnAllowedName) {
     for (uint32_t left = random() % 4; left > 0; --left) text += pieces[random() % pieces.size()];
     return text;
   };
-  EXPECT_FALSE(access.objection({.host = "good.test:1", .origin = "https://good.test"}));
+  EXPECT_FALSE(access.rejection_reason({.host = "good.test:1", .origin = "https://good.test"}));
   for (int round = 0; round < 5000; ++round) {
     const std::string name = some() + "evil.test" + (round % 2 == 0 ? "" : ":8000");
-    ASSERT_TRUE(access.objection({.host = name})) << name;
-    ASSERT_TRUE(access.objection({.origin = "https://" + name})) << name;
+    ASSERT_TRUE(access.rejection_reason({.host = name})) << name;
+    ASSERT_TRUE(access.rejection_reason({.origin = "https://" + name})) << name;
     ASSERT_EQ(access.cors_headers({.origin = name}), "") << name;
   }
 }
 
 TEST(AccessPolicy, AServerForOtherMachinesTakesAnyNameUntilOneIsGiven) {
   const Address everywhere{"0.0.0.0", 8000, false};
-  const Access open({}, everywhere);
-  EXPECT_FALSE(open.objection({.host = "llm:8000"}));
-  EXPECT_TRUE(open.objection({.host = "llm:8000", .origin = "http://llm:8000"}));
-  const Access named({.allow_host = {"llm"}}, everywhere);
-  EXPECT_FALSE(named.objection({.host = "llm:8000"}));
-  EXPECT_FALSE(named.objection({.host = "192.0.2.1:8000"}));
-  EXPECT_TRUE(named.objection({.host = "other:8000"}));
-  EXPECT_FALSE(Access({.allow_origin = {"*"}}, everywhere).objection({.origin = "null"}));
+  const AccessPolicy open({}, everywhere);
+  EXPECT_FALSE(open.rejection_reason({.host = "llm:8000"}));
+  EXPECT_TRUE(open.rejection_reason({.host = "llm:8000", .origin = "http://llm:8000"}));
+  const AccessPolicy named({.allow_host = {"llm"}}, everywhere);
+  EXPECT_FALSE(named.rejection_reason({.host = "llm:8000"}));
+  EXPECT_FALSE(named.rejection_reason({.host = "192.0.2.1:8000"}));
+  EXPECT_TRUE(named.rejection_reason({.host = "other:8000"}));
+  EXPECT_FALSE(
+      AccessPolicy({.allow_origin = {"*"}}, everywhere).rejection_reason({.origin = "null"}));
 }
 
 TEST(LazyText, GivesWhatWasAddedHoweverItIsTaken) {

@@ -17,14 +17,14 @@ constexpr int64_t kNewTokens = 6;
 /// disconnects if it returns false.
 std::string post(
     const std::string& url, const Json& request,
-    const std::function<bool()>& stays = [] { return true; }) {
+    const std::function<bool()>& stay_connected = [] { return true; }) {
   const std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> curl(curl_easy_init(),
                                                                  curl_easy_cleanup);
   const std::string body = request.dump();
-  std::string answer;
+  std::string response;
   std::function<bool(std::string_view)> keep = [&](std::string_view bytes) {
-    answer += bytes;
-    return stays();
+    response += bytes;
+    return stay_connected();
   };
   const curl_write_callback take = [](char* bytes, size_t /*one*/, size_t count,
                                       void* taker) -> size_t {
@@ -37,7 +37,7 @@ std::string post(
   curl_easy_setopt(curl.get(), CURLOPT_WRITEFUNCTION, take);
   curl_easy_setopt(curl.get(), CURLOPT_WRITEDATA, &keep);
   curl_easy_perform(curl.get());
-  return answer;
+  return response;
 }
 
 TEST(Serving, ConcurrentClientsMatchSequentialGeneration) {
@@ -95,10 +95,10 @@ TEST(Serving, DrainingAnswersWhatWasAccepted) {
     server.drain();
     return true;
   };
-  const std::string answer = post(url, request, drain);
-  EXPECT_THAT(answer, testing::HasSubstr("\"index\":19"));
-  EXPECT_THAT(answer, testing::Not(testing::HasSubstr("error")));
-  EXPECT_THAT(answer, testing::EndsWith("[DONE]\n\n"));
+  const std::string response = post(url, request, drain);
+  EXPECT_THAT(response, testing::HasSubstr("\"index\":19"));
+  EXPECT_THAT(response, testing::Not(testing::HasSubstr("error")));
+  EXPECT_THAT(response, testing::EndsWith("[DONE]\n\n"));
   serving.get();
   EXPECT_EQ(post(url, request), "");
 }

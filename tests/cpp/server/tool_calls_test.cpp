@@ -7,12 +7,12 @@ namespace shardfit::server {
 namespace {
 
 /// Feeds `response` in pieces of every size. `expected` is the content, then "|" and each call.
-void expect_parsed(std::string_view answer, std::string_view expected) {
-  for (size_t piece = 1; piece <= answer.size(); ++piece) {
+void expect_parsed(std::string_view response, std::string_view expected) {
+  for (size_t piece = 1; piece <= response.size(); ++piece) {
     ToolCallParser parser({{"add"}, {"look", {"for"}}});
     std::string found;
-    for (size_t at = 0; at < answer.size(); at += piece)
-      found += parser.push(answer.substr(at, piece));
+    for (size_t at = 0; at < response.size(); at += piece)
+      found += parser.push(response.substr(at, piece));
     found += parser.finish();
     for (const ToolCall& call : parser.calls()) found += "|" + call.name + call.arguments;
     ASSERT_EQ(found, expected) << "in pieces of " << piece;
@@ -43,14 +43,14 @@ TEST(ToolCalls, ParsesLlamaCallsAsBareJson) {
 }
 
 TEST(ToolCalls, AnInvalidCallStaysText) {
-  for (const char* answer :
+  for (const char* response :
        {"1 < 2 <tool ", R"({"name": "Ann", "age": 3})", R"({"name": "add", "parameters": {"a": )",
         R"(<tool_call>{"name": "other"}</tool_call>)",
         R"(<tool_call>{"name": "add", "arguments": 3}</tool_call>)",
         "<tool_call><function=other></function></tool_call>",
         "<tool_call><function=add><parameter=a>1</function></tool_call>",
         R"(Write {"name": "add", "parameters": {}})"}) {
-    expect_parsed(answer, answer);
+    expect_parsed(response, response);
   }
 }
 

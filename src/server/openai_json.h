@@ -21,7 +21,7 @@ HttpResponse error_response(int status, std::string_view message);
 std::string new_id(std::string_view prefix);
 Json call_json(const ToolCall& call, int64_t index);
 /// Serializes an object without its closing brace, so that more members can be appended.
-LazyText unclosed(const Json& object);
+LazyText unclosed_object(const Json& object);
 LazyText ids_json(std::vector<TokenId> ids);
 
 /// Collects one choice's logprobs until they are sent. Without a tokenizer, tokens are shown as

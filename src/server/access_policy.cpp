@@ -1,4 +1,4 @@
-#include "server/access.h"
+#include "server/access_policy.h"
 
 #include <arpa/inet.h>
 #include <openssl/crypto.h>
@@ -73,7 +73,8 @@ HostKind kind_of_host(const std::string& host) {
 
 }  // namespace
 
-Access::Access(const ServeOptions& options, const Address& address) : address_(address) {
+AccessPolicy::AccessPolicy(const ServeOptions& options, const Address& address)
+    : address_(address) {
   if (!options.api_key.empty()) {
     if (trim(options.api_key).empty()) fail("--api-key is only white space");
     key_digest_ = digest_of_key(trim(options.api_key));
@@ -105,7 +106,7 @@ Access::Access(const ServeOptions& options, const Address& address) : address_(a
 }
 
 // The port is not compared, because a tunnel or a container may change it.
-bool Access::allows_host(std::string_view header) const {
+bool AccessPolicy::allows_host(std::string_view header) const {
   if (hosts_.contains(kAnything)) return true;
   const std::optional<Authority> authority = parse_authority(header);
   if (!authority) return false;
@@ -114,13 +115,13 @@ bool Access::allows_host(std::string_view header) const {
          (kind == HostKind::other_address && !address_.is_loopback);
 }
 
-bool Access::allows_origin(std::string_view header) const {
+bool AccessPolicy::allows_origin(std::string_view header) const {
   const std::optional<std::string> origin = parse_origin(header);
   return origins_.contains(kAnything) || (origin && origins_.contains(*origin));
 }
 
 // Browsers always send Host, and Origin with every POST. Other clients need neither.
-std::optional<std::string> Access::objection(const HttpRequest& request) const {
+std::optional<std::string> AccessPolicy::rejection_reason(const HttpRequest& request) const {
   if (request.host && !allows_host(*request.host)) {
     return fmt::format("the host {} is not allowed; start the server with --allow-host for it",
                        quote(*request.host));
@@ -132,7 +133,7 @@ std::optional<std::string> Access::objection(const HttpRequest& request) const {
   return std::nullopt;
 }
 
-bool Access::has_key(const HttpRequest& request) const {
+bool AccessPolicy::has_key(const HttpRequest& request) const {
   constexpr std::string_view kScheme = "bearer ";
   const std::string_view header = request.authorization;
   if (key_digest_.empty()) return true;
@@ -141,8 +142,8 @@ bool Access::has_key(const HttpRequest& request) const {
   return CRYPTO_memcmp(given.data(), key_digest_.data(), given.size()) == 0;
 }
 
-std::string Access::cors_headers(const HttpRequest& request) const {
-  if (!request.origin || objection(request)) return "";
+std::string AccessPolicy::cors_headers(const HttpRequest& request) const {
+  if (!request.origin || rejection_reason(request)) return "";
   const std::string lines =
       fmt::format("Access-Control-Allow-Origin: {}\r\nVary: Origin\r\n",
                   parse_origin(*request.origin) ? *request.origin : kAnything);

@@ -14,13 +14,13 @@ namespace shardfit::server {
 /// Decides who may use the server. Any web page can make a visitor's browser send requests to this
 /// machine, and the Origin check blocks those. A page could also read the responses through DNS
 /// rebinding, and the Host check blocks that.
-class Access {
+class AccessPolicy {
  public:
   /// Throws InputError for an invalid option. `address` is where the server listens.
-  Access(const ServeOptions& options, const Address& address);
+  AccessPolicy(const ServeOptions& options, const Address& address);
 
   /// Returns why the request's Host or Origin is rejected, or nullopt if both are allowed.
-  std::optional<std::string> objection(const HttpRequest& request) const;
+  std::optional<std::string> rejection_reason(const HttpRequest& request) const;
   /// Whether the request has the right API key, or the server needs no key.
   bool has_key(const HttpRequest& request) const;
   /// Returns the CORS header lines for any response to `request`. Each line ends in CRLF.

@@ -1,4 +1,4 @@
-#include "server/wire.h"
+#include "server/openai_json.h"
 
 #include <algorithm>
 #include <memory>
@@ -38,7 +38,7 @@ Json call_json(const ToolCall& call, int64_t index) {
       {"function", Json::Object{{"name", call.name}, {"arguments", call.arguments}}}};
 }
 
-LazyText unclosed(const Json& object) {
+LazyText unclosed_object(const Json& object) {
   std::string text = object.dump();
   text.pop_back();
   return text;
@@ -93,7 +93,7 @@ struct Logprobs::Table {
 
   Json token_text(size_t i) const { return text_of(token(i)); }
   Json logprob(size_t i) const { return row(i).empty() ? Json() : double{row(i).front().second}; }
-  Json likeliest(size_t i) const {
+  Json top_logprobs(size_t i) const {
     if (row(i).empty()) return {};
     Json top = Json::Object();
     // If two tokens have the same text, the more likely token is listed.
@@ -139,7 +139,7 @@ LazyText Logprobs::take() {
   for (size_t i = 0; i < table->rows(); ++i) characters_ += table->characters(i);
   json.add(column(&Table::token_text, 0));
   json.add(R"(,"token_logprobs":)").add(column(&Table::logprob, 0));
-  json.add(R"(,"top_logprobs":)").add(column(&Table::likeliest, 0));
+  json.add(R"(,"top_logprobs":)").add(column(&Table::top_logprobs, 0));
   json.add(R"(,"text_offset":)").add(LazyText::array(table->rows(), offset, held)).add("}");
   return json;
 }

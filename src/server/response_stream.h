@@ -5,34 +5,34 @@
 #include <vector>
 
 #include "engine/request.h"
+#include "server/completion_request.h"
 #include "server/metrics.h"
-#include "server/order.h"
-#include "server/wire.h"
+#include "server/openai_json.h"
 
 namespace shardfit::server {
 
 /// Creates one scheduler request for each choice of a CompletionRequest. Sends their output as a
 /// single JSON response or as a stream of events.
-class Answer : public std::enable_shared_from_this<Answer> {
+class ResponseStream : public std::enable_shared_from_this<ResponseStream> {
  public:
-  struct Setting {
-    const std::string& model;
+  struct Resources {
+    const std::string& model_name;
     const text::Tokenizer* tokenizer;
     Metrics& metrics;
-    Stages& stages;
+    RequestStages& stages;
     const MemoryLimits& limits;
     int64_t context;
   };
 
   /// Throws InputError if the request needs more memory than the limits allow.
-  Answer(Order order, std::shared_ptr<Reply> reply, Clock::time_point arrival,
-         const Setting& setting);
-  Answer(const Answer&) = delete;
-  Answer& operator=(const Answer&) = delete;
-  ~Answer();
+  ResponseStream(CompletionRequest request, std::shared_ptr<Reply> reply, Clock::time_point arrival,
+                 const Resources& resources);
+  ResponseStream(const ResponseStream&) = delete;
+  ResponseStream& operator=(const ResponseStream&) = delete;
+  ~ResponseStream();
 
-  bool is_wanted() const { return !is_over_ && !reply_->is_abandoned(); }
-  bool has_unstarted() const { return started_ < order_.choices(); }
+  bool is_wanted() const { return !is_done_ && !reply_->is_abandoned(); }
+  bool has_unstarted() const { return started_ < request_.choices(); }
   bool is_backed_up() const { return reply_->is_backed_up(); }
   /// Returns the scheduler request for the next choice. Its callbacks keep this object alive.
   Request start_next();
@@ -45,13 +45,13 @@ class Answer : public std::enable_shared_from_this<Answer> {
     Logprobs logprobs;
     std::string text;  ///< Generated text that has not been sent yet.
     /// Accounts for the choice's tokens while a slow client keeps it out of the batch.
-    MemoryPool::Share paused;
+    MemoryCounter::Reservation paused;
     bool has_begun = false;
   };
 
-  int64_t most_new_tokens(const Order::Prompt& prompt) const;
+  int64_t new_token_limit(const CompletionRequest::Prompt& prompt) const;
   void reserve_memory();
-  std::string too_large() const;
+  std::string too_large_message() const;
   void add_text(Choice& choice, std::string_view text);
   void finish(Choice& choice, const Generation& generation);
   /// Removes the choice's unsent output and returns it as JSON. `end` is null until the choice
@@ -62,21 +62,21 @@ class Answer : public std::enable_shared_from_this<Answer> {
   LazyText envelope(LazyText choices, Json usage) const;
   Json usage() const;
 
-  Order order_;
+  CompletionRequest request_;
   std::shared_ptr<Reply> reply_;
   Clock::time_point arrival_;
-  Setting setting_;
+  Resources resources_;
   std::string id_;
   int64_t created_;
   int64_t started_ = 0;
   int64_t finished_ = 0;
   std::vector<LazyText> choices_;  // Finished choices. Empty when streaming.
   uint64_t held_bytes_ = 0;        // Memory held by `request_` and `choices_`.
-  MemoryPool::Share reserved_;
+  MemoryCounter::Reservation reserved_;
   int64_t cached_tokens_ = 0;
   int64_t generated_tokens_ = 0;
   bool has_output_ = false;
-  bool is_over_ = false;
+  bool is_done_ = false;
 };
 
 }  // namespace shardfit::server

@@ -12,41 +12,41 @@
 namespace shardfit::server {
 
 /// The properties of the model that are needed to validate and tokenize a request.
-struct Offer {
-  text::PromptEncoder& codec;
+struct ServedModel {
+  text::PromptEncoder& prompt_encoder;
   const GenerationSettings& defaults;
-  int64_t vocabulary = 0;
+  int64_t vocab_size = 0;
   int64_t context = 0;
 };
 
 /// A validated and tokenized completion or chat request.
-struct Order {
+struct CompletionRequest {
   struct Prompt {
     std::vector<TokenId> ids;
-    std::string echo;
+    std::string echo_text;
   };
 
-  int64_t choices() const { return std::ssize(prompts) * copies; }
+  int64_t choices() const { return std::ssize(prompts) * choices_per_prompt; }
 
   bool is_chat = false;
   std::vector<Prompt> prompts;
   /// The request's `n`.
-  int64_t copies = 1;
+  int64_t choices_per_prompt = 1;
   GenerationSettings settings;
   std::optional<int64_t> top_logprobs;
-  bool echoes = false;
-  bool streams = false;
-  bool streams_usage = false;
-  bool returns_token_ids = false;
+  bool echo = false;
+  bool stream = false;
+  bool include_usage = false;
+  bool return_token_ids = false;
   std::vector<Tool> tools;  ///< The tools whose calls are parsed out of the generated text.
-  bool calls_one_tool = false;
+  bool single_tool_call = false;
 };
 
 // These functions throw InputError for an invalid body, and for an unsupported parameter that would
 // change the result.
-Order read_completion(const Json& document, const Offer& offer);
-Order read_chat(const Json& document, const Offer& offer);
-std::vector<TokenId> tokenize(const Json& document, const Offer& offer);
-std::string detokenize(const Json& document, const Offer& offer);
+CompletionRequest read_completion(const Json& document, const ServedModel& model);
+CompletionRequest read_chat(const Json& document, const ServedModel& model);
+std::vector<TokenId> tokenize(const Json& document, const ServedModel& model);
+std::string detokenize(const Json& document, const ServedModel& model);
 
 }  // namespace shardfit::server
