@@ -1,5 +1,5 @@
 shardfit_module(api
-  SOURCES compress.cpp dataset.cpp doctor.cpp files_source.cpp files_state.cpp finetune.cpp
+  SOURCES compress.cpp dataset.cpp doctor.cpp files_loader.cpp files_state.cpp finetune.cpp
           input.cpp job.cpp job_state.cpp machine.cpp merge.cpp model.cpp model_files.cpp
           plan_together.cpp recipe_run.cpp server.cpp training_plan.cpp
   USES compress fault_injection server train

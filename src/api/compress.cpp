@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "api/files_source.h"
+#include "api/files_loader.h"
 #include "api/job_state.h"
 #include "api/machine.h"
 #include "base/error.h"
@@ -31,39 +31,39 @@ Machine machine_for_calibration(const PlacementOptions& placement, const Reporte
 
 /// Merges the host's budgets into one, and adds the first GPU if `uses_gpu` is set. If the options
 /// give no host budget, all of the host's free memory is allowed.
-CalibrationResources workplace(const PlacementOptions& placement, bool uses_gpu,
-                               uint64_t program_bytes) {
+CalibrationResources local_compress_resources(const PlacementOptions& placement, bool uses_gpu,
+                                              uint64_t program_bytes) {
   Machine machine = uses_gpu ? machine_for_calibration(placement, {}) : observe_machine({});
   // Avoids starting the CUDA driver.
   if (!uses_gpu) machine.usable_gpus = Machine().usable_gpus;
-  CalibrationResources place{.host = {{DeviceKind::cpu}},
-                             .threads = process_threads(placement, machine),
-                             .offload = placement.offload};
+  CalibrationResources resources{.host = {{DeviceKind::cpu}},
+                                 .threads = process_threads(placement, machine),
+                                 .offload = placement.offload};
   for (const DeviceBudget& device : select_devices(placement, machine, program_bytes)) {
     if (device.name.is_host()) {
-      place.host.bytes += device.bytes;
-      place.host.source = device.source;
-    } else if (uses_gpu && !place.gpu && device.bytes > 0) {
-      place.gpu = device;
+      resources.host.bytes += device.bytes;
+      resources.host.source = device.source;
+    } else if (uses_gpu && !resources.gpu && device.bytes > 0) {
+      resources.gpu = device;
     }
   }
-  if (place.host.source.empty())
-    place.host = {{DeviceKind::cpu}, machine.memory.bytes, machine.memory.source};
-  return place;
+  if (resources.host.source.empty())
+    resources.host = {{DeviceKind::cpu}, machine.memory.bytes, machine.memory.source};
+  return resources;
 }
 
 /// A rank gets its own device. A rank on a GPU also gets a share of the host's memory.
-CalibrationResources workplace_in(Job::State& job, ModelFiles::State& files,
-                                  const PlacementOptions& placement) {
-  const LocalRanks neighbours = job.neighbours();
-  const RankResources seat =
+CalibrationResources rank_compress_resources(Job::State& job, ModelFiles::State& files,
+                                             const PlacementOptions& placement) {
+  const LocalRanks local_ranks = job.local_ranks();
+  const RankResources rank_resources =
       process_rank_resources(placement, machine_for_calibration(placement, files.reporter()),
-                             files.program_bytes(), neighbours);
-  if (seat.device.name.is_host())
-    return {seat.device, std::nullopt, seat.threads, placement.offload};
-  DeviceBudget host = workplace(placement, false, files.program_bytes()).host;
-  if (host.source != kGivenBudget) host.bytes /= neighbours.on_host.count;
-  return {host, seat.device, seat.threads, placement.offload};
+                             files.program_bytes(), local_ranks);
+  if (rank_resources.device.name.is_host())
+    return {rank_resources.device, std::nullopt, rank_resources.threads, placement.offload};
+  DeviceBudget host = local_compress_resources(placement, false, files.program_bytes()).host;
+  if (host.source != kGivenBudget) host.bytes /= local_ranks.on_host.count;
+  return {host, rank_resources.device, rank_resources.threads, placement.offload};
 }
 
 /// The flags for quantizing on load, such as --quantize, are accepted for compression too.
@@ -78,7 +78,7 @@ CompressOptions merged(CompressOptions options, const PlacementOptions& placemen
   return options;
 }
 
-void warn_of_idle_flags(const PlacementOptions& placement, const Reporter& reporter) {
+void warn_about_ignored_flags(const PlacementOptions& placement, const Reporter& reporter) {
   const std::pair<const char*, bool> flags[] = {
       {"--activations", placement.activations != Activations::automatic},
       {"--batch", placement.batch.has_value()},
@@ -94,20 +94,20 @@ void warn_of_idle_flags(const PlacementOptions& placement, const Reporter& repor
   }
 }
 
-void warn_of_idle_data(const CompressOptions& options, const Reporter& reporter) {
+void warn_about_ignored_data(const CompressOptions& options, const Reporter& reporter) {
   if (!options.dataset.empty() || options.num_calibration_samples || options.max_seq_length) {
     reporter.warn("rounding to nearest uses no calibration data; --method gptq does");
   }
 }
 
-Plan plan_of(ModelFiles::State& files, const CalibrationResources& place,
+Plan plan_of(ModelFiles::State& files, const CalibrationResources& resources,
              const CalibrationPlan& needs, uint64_t overhead_bytes) {
   Plan plan;
   plan.model = files.name();
   plan.commit = files.source().commit();
-  plan.threads = place.threads;
+  plan.threads = resources.threads;
   plan.offloaded_bytes = needs.spills_to_disk ? needs.activation_bytes : 0;
-  plan.host_overhead_bytes = overhead_bytes + (place.gpu ? kHostBytesPerGpu : 0);
+  plan.host_overhead_bytes = overhead_bytes + (resources.gpu ? kHostBytesPerGpu : 0);
   plan.predicted_peak_rss_bytes = plan.host_overhead_bytes + needs.host_bytes;
   std::vector<std::string> names;
   std::vector<std::string> budgets;
@@ -121,8 +121,8 @@ Plan plan_of(ModelFiles::State& files, const CalibrationResources& place,
     names.push_back(budget.name.is_host() ? "cpu" : budget.name.text());
     budgets.push_back(fmt::format("{}={}", names.back(), std::max(bytes, budget.bytes)));
   };
-  if (place.gpu) add(*place.gpu, needs.gpu_bytes);
-  add(place.host, needs.host_bytes);
+  if (resources.gpu) add(*resources.gpu, needs.gpu_bytes);
+  add(resources.host, needs.host_bytes);
   plan.fits = plan.shortfall_bytes == 0;
   if (needs.spills_to_disk)
     plan.notes.emplace_back(
@@ -143,8 +143,8 @@ class Compression {
         method_(merged(options, placement)),
         model_(files->shared_source(), files->reporter()) {
     if (!placement.adapter.empty()) fail("compress takes no --adapter; merge it first");
-    warn_of_idle_flags(placement, files_.reporter());
-    if (!method_.needs_calibration()) warn_of_idle_data(options, files_.reporter());
+    warn_about_ignored_flags(placement, files_.reporter());
+    if (!method_.needs_calibration()) warn_about_ignored_data(options, files_.reporter());
     if (!model_.can_unstack_experts()) return;
     const WeightSelection stacked = method_.select(model_);
     is_unstacked_ = stacked.skips_stacked_experts();
@@ -152,68 +152,71 @@ class Compression {
   }
 
   Plan plan() {
-    if (!method_.needs_calibration()) return plan_rounding(method_.select(model_));
-    const CalibrationResources place = workplace(placement_, true, files_.program_bytes());
-    return plan_calibration(OneShot(order(place), nullptr), place);
+    if (!method_.needs_calibration()) return plan_rtn(method_.select(model_));
+    const CalibrationResources resources =
+        local_compress_resources(placement_, true, files_.program_bytes());
+    return plan_calibration(OneShot(one_shot_request(resources), nullptr), resources);
   }
 
-  CompressReport run(const FilesSource& source) {
+  CompressReport run(const FilesSource& loader) {
     const std::shared_ptr<Job::State> job = Job::State::current();
     if (!method_.needs_calibration()) {
       if (job && job->processes().rank() != 0) return {};
       const WeightSelection selection = method_.select(model_);
-      return compress_rtn(model_, method_, selection, fitting(plan_rounding(selection)).threads,
+      return compress_rtn(model_, method_, selection, require_fit(plan_rtn(selection)).threads,
                           files_.reporter());
     }
-    return Job::State::share_work("compress", [&](Transport& ranks) {
-      const CalibrationResources place = job ? workplace_in(*job, files_, placement_)
-                                             : workplace(placement_, true, files_.program_bytes());
-      OneShot shot(order(place), &ranks);
-      const Plan plan = fitting(plan_calibration(shot, place));
-      if (place.gpu) check_devices_exist({.devices = {*place.gpu}});
-      return shot.run(source.rig_for(plan, true));
+    return Job::State::run_on_all_ranks("compress", [&](Transport& ranks) {
+      const CalibrationResources resources =
+          job ? rank_compress_resources(*job, files_, placement_)
+              : local_compress_resources(placement_, true, files_.program_bytes());
+      OneShot one_shot(one_shot_request(resources), &ranks);
+      const Plan plan = require_fit(plan_calibration(one_shot, resources));
+      if (resources.gpu) check_devices_exist({.devices = {*resources.gpu}});
+      return one_shot.run(loader.runtime_env_for(plan, true));
     });
   }
 
  private:
-  static Plan fitting(Plan plan) {
+  static Plan require_fit(Plan plan) {
     if (!plan.fits) throw DoesNotFitError(plan);
     return plan;
   }
 
-  OneShot::Request order(const CalibrationResources& place) {
+  OneShot::Request one_shot_request(const CalibrationResources& resources) {
     // This comes first because its error for an already quantized model is clearer.
     method_.select(model_);
     if (!is_runnable(model_.config())) {
       fail("calibration must run the model, and shardfit cannot run {}; --method rtn needs no data",
            quote(model_.model_type()));
     }
-    return {model_,         method_, {description(), [this] { return files_.fetch_weights(); }},
-            files_.codec(), place,   files_.reporter()};
+    return {model_,           method_,   {graph(), [this] { return files_.fetch_weights(); }},
+            files_.encoder(), resources, files_.reporter()};
   }
 
-  std::shared_ptr<const Graph> description() {
-    if (!is_unstacked_) return files_.description();
-    Graph described = build_graph(files_.spec(), model_.checkpoint(), files_.once());
-    fuse(described);
-    return std::make_shared<const Graph>(std::move(described));
+  std::shared_ptr<const Graph> graph() {
+    if (!is_unstacked_) return files_.graph();
+    Graph built = build_graph(files_.model_config(), model_.checkpoint(), files_.once_reporter());
+    fuse(built);
+    return std::make_shared<const Graph>(std::move(built));
   }
 
-  Plan plan_calibration(const OneShot& shot, const CalibrationResources& place) {
-    Plan plan = plan_of(files_, place, shot.plan(), files_.program_bytes() + shot.overhead_bytes());
-    plan.context = shot.context();
+  Plan plan_calibration(const OneShot& one_shot, const CalibrationResources& resources) {
+    Plan plan = plan_of(files_, resources, one_shot.plan(),
+                        files_.program_bytes() + one_shot.overhead_bytes());
+    plan.context = one_shot.context();
     plan.kv_cache = KvCache::f32;
     return plan;
   }
 
   // Each thread needs its own buffers, so a small budget lowers the thread count.
-  Plan plan_rounding(const WeightSelection& selection) {
+  Plan plan_rtn(const WeightSelection& selection) {
     const ModelWriter writer(model_, selection, method_.options().max_shard_size);
     const uint64_t each = std::max<uint64_t>(1, writer.thread_bytes());
-    CalibrationResources place = workplace(placement_, false, 0);
-    place.threads =
-        static_cast<int>(std::clamp<uint64_t>(place.host.bytes / each, 1, place.threads));
-    return plan_of(files_, place, {.host_bytes = place.threads * each},
+    CalibrationResources resources = local_compress_resources(placement_, false, 0);
+    resources.threads =
+        static_cast<int>(std::clamp<uint64_t>(resources.host.bytes / each, 1, resources.threads));
+    return plan_of(files_, resources, {.host_bytes = resources.threads * each},
                    files_.bare_program_bytes() + writer.bookkeeping_bytes());
   }
 

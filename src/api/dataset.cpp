@@ -9,7 +9,7 @@
 namespace shardfit {
 namespace {
 
-constexpr int64_t kUsualLength = 2048;
+constexpr int64_t kDefaultSeqLength = 2048;
 constexpr size_t kSamplesAhead = 64;
 // Host memory for the samples read ahead, the reader's buffers and the tokenizer's scratch.
 constexpr uint64_t kReaderBytes = 3 * kMiB;
@@ -22,11 +22,12 @@ Dataset::State::State(const fs::path& path, std::shared_ptr<ModelFiles::State> m
       adapter_(adapter),
       samples_left_(
           check_in_range("--max-samples", options.max_samples.value_or(INT64_MAX), 1, INT64_MAX)) {
-  const ModelConfig& spec = model_->spec();
-  const int64_t usual = std::min(kUsualLength, options.context.value_or(spec.context_limit));
-  const int64_t length = check_in_range("--max-seq-length", options.max_seq_length.value_or(usual),
-                                        2, limits::kContext);
-  reader_ = text::open_dataset(path, model_->codec(adapter_), length, model_->reporter());
+  const ModelConfig& model_config = model_->model_config();
+  const int64_t default_length =
+      std::min(kDefaultSeqLength, options.context.value_or(model_config.context_limit));
+  const int64_t length = check_in_range(
+      "--max-seq-length", options.max_seq_length.value_or(default_length), 2, limits::kContext);
+  reader_ = text::open_dataset(path, model_->encoder(adapter_), length, model_->reporter());
 
   // If the data set ends within the read-ahead, the context need only fit its longest sample.
   int64_t longest = 1;
@@ -35,7 +36,7 @@ Dataset::State::State(const fs::path& path, std::shared_ptr<ModelFiles::State> m
     std::optional<text::Sample> sample = read();
     ended = !sample;
     if (ended || sample->ids.empty()) continue;
-    check_scoring_input(sample->ids, spec.vocabulary, options.context.value_or(length),
+    check_scoring_input(sample->ids, model_config.vocabulary, options.context.value_or(length),
                         sample->where);
     longest = std::max(longest, std::ssize(sample->ids));
     ahead_.push_back(std::move(*sample));
@@ -45,8 +46,9 @@ Dataset::State::State(const fs::path& path, std::shared_ptr<ModelFiles::State> m
       .context = context, .least_context = context, .scoring = true, .input_bytes = kReaderBytes};
 }
 
-bool Dataset::State::suits(ModelFiles::State& model, const std::string& adapter) const {
-  return adapter == adapter_ || &model.codec(adapter) == &model.codec();
+bool Dataset::State::is_compatible_with(ModelFiles::State& model,
+                                        const std::string& adapter) const {
+  return adapter == adapter_ || &model.encoder(adapter) == &model.encoder();
 }
 
 std::optional<text::Sample> Dataset::State::read() {

@@ -18,8 +18,8 @@ class Dataset::State {
 
   std::optional<text::Sample> next();
   /// Returns false if the model's adapter would tokenize the rows differently.
-  bool suits(ModelFiles::State& model, const std::string& adapter) const;
-  void report_cut_rows() const { reader_->report_truncated_rows(); }
+  bool is_compatible_with(ModelFiles::State& model, const std::string& adapter) const;
+  void report_truncated_rows() const { reader_->report_truncated_rows(); }
   const Workload& workload() const { return workload_; }
 
  private:

@@ -23,11 +23,11 @@ Machine with_faulty_gpus(Machine machine, const Reporter& reporter) {
   machine.usable_gpus = [reporter] {
     std::vector<int> present;
     for (int index = 0; index < cuda::driver().gpus; ++index) {
-      const std::string absence = cuda::driver().why_unavailable(index);
-      if (absence.empty()) {
+      const std::string why_unavailable = cuda::driver().why_unavailable(index);
+      if (why_unavailable.empty()) {
         present.push_back(index);
       } else {
-        reporter.warn(fmt::format("cuda:{} is not tested: {}", index, absence));
+        reporter.warn(fmt::format("cuda:{} is not tested: {}", index, why_unavailable));
       }
     }
     return present;
@@ -43,8 +43,8 @@ Machine with_faulty_gpus(Machine machine, const Reporter& reporter) {
   return machine;
 }
 
-std::string or_available(const std::string& absence) {
-  return absence.empty() ? "available" : absence;
+std::string or_available(const std::string& why_unavailable) {
+  return why_unavailable.empty() ? "available" : why_unavailable;
 }
 
 }  // namespace
@@ -59,19 +59,19 @@ Checkup doctor(const PlacementOptions& options, const Reporter& reporter) {
   std::vector<std::string> names;
   names.reserve(named.devices.size());
   for (const DeviceBudget& device : named.devices) names.push_back(device.name.text());
-  const RuntimeEnv rig{
+  const RuntimeEnv env{
       &cpu::choose_kernels(reporter),
       {},
       fault_injection::make_injector(fault_injection::script_from_environment(), names, reporter)};
 
-  Checkup checkup = run_checkup(named.devices, process_threads(options, machine), rig);
+  Checkup checkup = run_checkup(named.devices, process_threads(options, machine), env);
   const cuda::Driver& driver = cuda::driver();
   checkup.limits = {.memory_bytes = machine.memory.bytes,
                     .memory_source = machine.memory.source,
                     .cores = machine.cores,
                     .cpu_quota = cpu_quota(),
                     .numa_nodes = static_cast<int>(numa_node_cores().size()),
-                    .instruction_set = rig.kernels->isa,
+                    .instruction_set = env.kernels->isa,
                     .driver = driver.summary(),
                     .nccl = driver.gpus == 0 ? "not tried, as there is no GPU"
                                              : or_available(nccl::unavailable_reason()),

@@ -23,11 +23,12 @@ constexpr uint64_t kMpiBytes = 16 * kMiB;
 ModelFiles::State::State(std::string name, const std::string& revision, Reporter reporter)
     : name_(std::move(name)),
       reporter_(std::move(reporter)),
-      once_(deduplicate_warnings(reporter_)),
+      once_reporter_(deduplicate_warnings(reporter_)),
       source_(hub::open_source(name_, revision, reporter_)),
-      codec_(codec_sources(nullptr), reporter_) {}
+      encoder_(encoder_sources(nullptr), reporter_) {}
 
-text::PromptEncoderSources ModelFiles::State::codec_sources(std::shared_ptr<hub::Source> adapter) {
+text::PromptEncoderSources ModelFiles::State::encoder_sources(
+    std::shared_ptr<hub::Source> adapter) {
   const auto files_of = [](std::shared_ptr<hub::Source> source) -> text::FileFinder {
     if (!source) return nullptr;
     return [source = std::move(source)](const std::string& file, uint64_t limit) {
@@ -38,21 +39,21 @@ text::PromptEncoderSources ModelFiles::State::codec_sources(std::shared_ptr<hub:
           [this] { return read_declared_eos(generation_config(), text_config()); }};
 }
 
-text::PromptEncoder& ModelFiles::State::codec(const std::string& adapter) {
-  if (adapter.empty()) return codec_;
-  if (!adapter_codecs_.contains(adapter)) {
-    const std::shared_ptr<hub::Source> source = hub::open_source(adapter, "", once_);
+text::PromptEncoder& ModelFiles::State::encoder(const std::string& adapter) {
+  if (adapter.empty()) return encoder_;
+  if (!adapter_encoders_.contains(adapter)) {
+    const std::shared_ptr<hub::Source> source = hub::open_source(adapter, "", once_reporter_);
     const auto has = [&](const std::string& file) { return source->size(file).has_value(); };
     std::unique_ptr<text::PromptEncoder> own;
     if (std::ranges::any_of(text::PromptEncoder::file_names(), has)) {
-      own = std::make_unique<text::PromptEncoder>(codec_sources(source), reporter_);
+      own = std::make_unique<text::PromptEncoder>(encoder_sources(source), reporter_);
       if (own->has_tokenizer())
         adapter_tokenizer_bytes_ += own->tokenizer().footprint().loaded_bytes;
     }
-    adapter_codecs_[adapter] = std::move(own);
+    adapter_encoders_[adapter] = std::move(own);
   }
-  const std::unique_ptr<text::PromptEncoder>& own = adapter_codecs_[adapter];
-  return own ? *own : codec_;
+  const std::unique_ptr<text::PromptEncoder>& own = adapter_encoders_[adapter];
+  return own ? *own : encoder_;
 }
 
 JsonField ModelFiles::State::config() {
@@ -60,15 +61,15 @@ JsonField ModelFiles::State::config() {
   return {*config_, printable((source_->folder() / "config.json").string())};
 }
 
-const ModelConfig& ModelFiles::State::spec() {
-  if (!spec_) spec_ = read_model_config(config());
-  return *spec_;
+const ModelConfig& ModelFiles::State::model_config() {
+  if (!model_config_) model_config_ = read_model_config(config());
+  return *model_config_;
 }
 
 const Checkpoint& ModelFiles::State::checkpoint() {
   if (checkpoint_) return *checkpoint_;
   // Report an unsupported config before any tensor header is fetched.
-  if (!config()["model_type"].given() || is_runnable(config())) spec();
+  if (!config()["model_type"].given() || is_runnable(config())) model_config();
   return checkpoint_.emplace(source_, reporter_);
 }
 
@@ -78,62 +79,65 @@ std::string ModelFiles::State::fingerprint() {
   return tensors.fingerprint(*config_->get_if<Json::Object>());
 }
 
-std::string ModelFiles::State::weights_identity() {
+std::string ModelFiles::State::weights_fingerprint() {
   return fingerprint() + checkpoint().sample_digest(fetch_weights());
 }
 
-std::shared_ptr<const Graph> ModelFiles::State::description() {
-  if (!description_) {
-    Graph described = unfused();
-    fuse(described);
-    description_ = std::make_shared<const Graph>(std::move(described));
+std::shared_ptr<const Graph> ModelFiles::State::graph() {
+  if (!graph_) {
+    Graph built = unfused_graph();
+    fuse(built);
+    graph_ = std::make_shared<const Graph>(std::move(built));
   }
-  return description_;
+  return graph_;
 }
 
-std::shared_ptr<const Graph> ModelFiles::State::sketched() {
-  if (!sketch_)
-    sketch_ = std::make_shared<const GenericGraph>(build_generic_graph(config(), checkpoint()));
-  return {sketch_, &sketch_->model};
+std::shared_ptr<const Graph> ModelFiles::State::generic_graph() {
+  if (!generic_graph_)
+    generic_graph_ =
+        std::make_shared<const GenericGraph>(build_generic_graph(config(), checkpoint()));
+  return {generic_graph_, &generic_graph_->model};
 }
 
-std::shared_ptr<const Graph> ModelFiles::State::adapted(const LoadSchemes& schemes, bool rounds,
-                                                        const std::string& adapter) {
-  std::shared_ptr<const Graph> stored = is_runnable(config()) ? description() : sketched();
+std::shared_ptr<const Graph> ModelFiles::State::transformed_graph(const LoadSchemes& schemes,
+                                                                  bool fake_quantizes,
+                                                                  const std::string& adapter) {
+  std::shared_ptr<const Graph> stored = is_runnable(config()) ? graph() : generic_graph();
   const bool has_rules = stored->config.quantization.method != QuantMethod::none;
-  if (!schemes.blocks && !schemes.lm_head && !(rounds && has_rules) && adapter.empty())
+  if (!schemes.blocks && !schemes.lm_head && !(fake_quantizes && has_rules) && adapter.empty())
     return stored;
-  Graph model = adapter.empty() ? *stored : unfused();
+  Graph model = adapter.empty() ? *stored : unfused_graph();
   if (!adapter.empty()) {
     const AdapterFiles files = open_adapter(adapter);
-    add_adapter(model, files, once_);
+    add_adapter(model, files, once_reporter_);
     const AdapterBaseModel base = files.base().value_or(AdapterBaseModel());
     trained_end_tokens_[adapter] = base.end_tokens;
     if (!base.flags().empty() && !schemes.blocks && !schemes.lm_head && !has_rules) {
-      once_.warn(fmt::format(
+      once_reporter_.warn(fmt::format(
           "the adapter was trained with {}; pass that to run the model that was trained",
           base.flags()));
     }
-    codec(adapter);  // Load the adapter's tokenizer, so that plans count it.
+    encoder(adapter);  // Load the adapter's tokenizer, so that plans count it.
     fuse(model);
   }
-  quantize_on_load(model, schemes, once_);
-  if (rounds) insert_fake_quant(model);
+  quantize_on_load(model, schemes, once_reporter_);
+  if (fake_quantizes) insert_fake_quant(model);
   return std::make_shared<const Graph>(std::move(model));
 }
 
-Graph ModelFiles::State::unfused() {
+Graph ModelFiles::State::unfused_graph() {
   // This refuses an unsupported family before any header is fetched.
-  const ModelConfig& runnable = spec();
-  return build_graph(runnable, checkpoint(), once_);
+  const ModelConfig& runnable = model_config();
+  return build_graph(runnable, checkpoint(), once_reporter_);
 }
 
 AdapterFiles ModelFiles::State::open_adapter(const std::string& name) {
-  return AdapterFiles::open(*hub::open_source(name, "", once_), checkpoint().shard_count());
+  return AdapterFiles::open(*hub::open_source(name, "", once_reporter_),
+                            checkpoint().shard_count());
 }
 
 void ModelFiles::State::check_identity(const Plan& plan) {
-  spec();  // Throws if the model cannot be run.
+  model_config();  // Throws if the model cannot be run.
   if (plan.fingerprint == fingerprint()) return;
   fail("the plan was made for another model, {}; make one for {}", quote(plan.model), quote(name_));
 }
@@ -159,7 +163,7 @@ GenerationSettings ModelFiles::State::generation_defaults(const std::string& ada
   if (!generation_defaults_)
     generation_defaults_ = read_generation_defaults(generation_config(), text_config(), reporter_);
   GenerationSettings defaults = *generation_defaults_;
-  defaults.eos = codec(adapter).stop_tokens();
+  defaults.eos = encoder(adapter).stop_tokens();
   std::ranges::copy(trained_end_tokens_[adapter], std::back_inserter(defaults.eos));
   return defaults;
 }
@@ -167,7 +171,7 @@ GenerationSettings ModelFiles::State::generation_defaults(const std::string& ada
 std::vector<File> ModelFiles::State::fetch_weights() {
   // Before the download, a stored LM head could be compared with the embedding only by samples.
   // Rebuild the graph so that the tie is decided from the local files.
-  if (description()->tied() && !checkpoint().is_local()) description_.reset();
+  if (graph()->tied() && !checkpoint().is_local()) graph_.reset();
   return checkpoint().fetch();
 }
 
@@ -178,7 +182,7 @@ const text::TokenizerFootprint& ModelFiles::State::tokenizer_memory() {
   const std::optional<uint64_t> bytes = source_->size(kFile);
   tokenizer_memory_ = bytes ? text::tokenizer_footprint(*bytes) : text::TokenizerFootprint{};
   try {
-    if (fs::exists(source_->folder() / kFile)) tokenizer_memory_ = codec_.tokenizer().footprint();
+    if (fs::exists(source_->folder() / kFile)) tokenizer_memory_ = encoder_.tokenizer().footprint();
   } catch (const InputError& error) {
     reporter_.warn(error.what());  // A plan and token ids need no tokenizer.
   }
@@ -194,13 +198,13 @@ uint64_t ModelFiles::State::bare_program_bytes() const {
          (mpi::launched_processes() > 1 ? kMpiBytes : 0);
 }
 
-void ModelFiles::State::complete(Plan& plan) {
+void ModelFiles::State::finalize_plan(Plan& plan) {
   plan.model = name_;
   plan.commit = source_->commit();
   plan.fingerprint = fingerprint();
-  plan.runnable = sketch_ == nullptr;
-  plan.estimated = sketch_ ? sketch_->estimated : std::vector<std::string>();
-  plan.unknown = sketch_ ? sketch_->unknown : std::vector<std::string>();
+  plan.runnable = generic_graph_ == nullptr;
+  plan.estimated = generic_graph_ ? generic_graph_->estimated : std::vector<std::string>();
+  plan.unknown = generic_graph_ ? generic_graph_->unknown : std::vector<std::string>();
 
   // The tokenizer is loaded before the weights, so its peak matters only with very small budgets.
   const text::TokenizerFootprint tokenizer = tokenizer_memory();

@@ -23,30 +23,30 @@ class ModelFiles::State {
   const std::string& name() const { return name_; }
   const Reporter& reporter() const { return reporter_; }
   /// Returns a reporter that shows each warning once, for work that every plan repeats.
-  const Reporter& once() const { return once_; }
+  const Reporter& once_reporter() const { return once_reporter_; }
   const std::shared_ptr<hub::Source>& shared_source() const { return source_; }
   hub::Source& source() const { return *source_; }
   /// Returns the prompt encoder. It uses the adapter's tokenizer and chat template, if there are
   /// any.
-  text::PromptEncoder& codec(const std::string& adapter = "");
+  text::PromptEncoder& encoder(const std::string& adapter = "");
 
   /// Needs only `config.json`, so an unsupported model is refused before anything large is read.
-  const ModelConfig& spec();
+  const ModelConfig& model_config();
   const Checkpoint& checkpoint();
   std::string fingerprint();
   /// Returns `fingerprint` plus a digest of samples of the weights. Downloads the weights.
-  std::string weights_identity();
+  std::string weights_fingerprint();
   /// Returns the fused graph, with the weights as the checkpoint stores them.
-  std::shared_ptr<const Graph> description();
+  std::shared_ptr<const Graph> graph();
   /// Returns the graph as it is planned and run, with quantization and the adapter applied. A model
   /// that cannot be run gets a generic graph. `Settings` is `PlacementOptions` or `Plan`.
   template <typename Settings>
-  std::shared_ptr<const Graph> description(const Settings& settings) {
-    return adapted({settings.quantize, settings.quantize_head, settings.group_size},
-                   settings.activations == Activations::checkpoint, settings.adapter);
+  std::shared_ptr<const Graph> graph(const Settings& settings) {
+    return transformed_graph({settings.quantize, settings.quantize_head, settings.group_size},
+                             settings.activations == Activations::checkpoint, settings.adapter);
   }
   /// Builds a new graph, for passes that must come before `fuse`.
-  Graph unfused();
+  Graph unfused_graph();
   /// Opens an adapter from a folder or a hub id. It is not cached, as training may replace it.
   AdapterFiles open_adapter(const std::string& name);
   /// Throws if the plan was made for another model.
@@ -64,33 +64,33 @@ class ModelFiles::State {
   uint64_t bare_program_bytes() const;
   /// Adds the model's identity, a generic graph's caveats and the peak memory of loading the
   /// tokenizer to a plan.
-  void complete(Plan& plan);
+  void finalize_plan(Plan& plan);
 
  private:
-  std::shared_ptr<const Graph> adapted(const LoadSchemes& schemes, bool rounds,
-                                       const std::string& adapter);
-  std::shared_ptr<const Graph> sketched();
+  std::shared_ptr<const Graph> transformed_graph(const LoadSchemes& schemes, bool fake_quantizes,
+                                                 const std::string& adapter);
+  std::shared_ptr<const Graph> generic_graph();
   JsonField config();
   JsonField generation_config();
   JsonField text_config();
-  text::PromptEncoderSources codec_sources(std::shared_ptr<hub::Source> adapter);
+  text::PromptEncoderSources encoder_sources(std::shared_ptr<hub::Source> adapter);
   const text::TokenizerFootprint& tokenizer_memory();
 
   std::string name_;
   Reporter reporter_;
-  Reporter once_;
+  Reporter once_reporter_;
   std::shared_ptr<hub::Source> source_;
-  text::PromptEncoder codec_;
+  text::PromptEncoder encoder_;
   // By adapter. An entry is null if the adapter uses `encoder_`.
-  std::map<std::string, std::unique_ptr<text::PromptEncoder>> adapter_codecs_;
+  std::map<std::string, std::unique_ptr<text::PromptEncoder>> adapter_encoders_;
   uint64_t adapter_tokenizer_bytes_ = 0;
   std::map<std::string, std::vector<TokenId>> trained_end_tokens_;  // By adapter.
   std::optional<Json> config_;
   std::optional<Json> generation_config_;  // Null if the model has no such file.
-  std::optional<ModelConfig> spec_;
+  std::optional<ModelConfig> model_config_;
   std::optional<Checkpoint> checkpoint_;
-  std::shared_ptr<const Graph> description_;
-  std::shared_ptr<const GenericGraph> sketch_;
+  std::shared_ptr<const Graph> graph_;
+  std::shared_ptr<const GenericGraph> generic_graph_;
   std::optional<GenerationSettings> generation_defaults_;
   std::optional<text::TokenizerFootprint> tokenizer_memory_;
 };

@@ -1,6 +1,6 @@
 #include "train/finetune.h"
 
-#include "api/files_source.h"
+#include "api/files_loader.h"
 #include "api/finetune.h"
 #include "api/job_state.h"
 #include "api/machine.h"
@@ -16,7 +16,7 @@
 namespace shardfit {
 namespace {
 
-constexpr int64_t kUsualRank = 16;
+constexpr int64_t kDefaultLoraRank = 16;
 
 void check_placement(const FinetuneOptions& options, const PlacementOptions& placement,
                      const Reporter& reporter) {
@@ -50,8 +50,8 @@ class TrainingJob {
  public:
   TrainingJob(const ModelFiles& files, FinetuneOptions options, PlacementOptions placement,
               const Plan* given)
-      : source_(files),
-        files_(source_.files()),
+      : loader_(files),
+        files_(loader_.files()),
         options_(std::move(options)),
         placement_(std::move(placement)),
         given_(given) {
@@ -61,10 +61,11 @@ class TrainingJob {
     if (!options_.max_seq_length) options_.max_seq_length = placement_.context;
     placement_.context.reset();
     if (options_.num_calibration_samples) fail("--num-calibration-samples needs --recipe");
-    describe();
+    build_training_graph();
     if (options_.teacher.empty()) return;
     teacher_.emplace(options_.teacher, "", files_.reporter());
-    if (const int64_t theirs = teacher_->spec().vocabulary; theirs != model_.config.vocabulary) {
+    if (const int64_t theirs = teacher_->model_config().vocabulary;
+        theirs != model_.config.vocabulary) {
       fail("--teacher has {} tokens, but the model has {}; they must share a vocabulary", theirs,
            model_.config.vocabulary);
     }
@@ -72,11 +73,12 @@ class TrainingJob {
 
   Plan plan() {
     const std::shared_ptr<Job::State> job = Job::State::current();
-    if (job) sit(job->seats(files_, placement_).front());
+    if (job) use_rank_resources(job->rank_resources(files_, placement_).front());
     const int ranks = job ? job->processes().size() : 1;
     if (!options_.dataset.empty()) read_examples(ranks);
-    return planned(examples_ ? examples_->longest() : train::sample_length(options_, model_.config),
-                   ranks)
+    return plan_training(
+               examples_ ? examples_->longest() : train::sample_length(options_, model_.config),
+               ranks)
         .plan;
   }
 
@@ -85,8 +87,8 @@ class TrainingJob {
     if (const std::shared_ptr<Job::State> job = Job::State::current()) {
       if (given_ != nullptr)
         fail("under a launcher each process plans for itself; leave out --plan");
-      sit(process_rank_resources(placement_, observe_machine(files_.reporter()),
-                                 files_.program_bytes(), job->neighbours()));
+      use_rank_resources(process_rank_resources(placement_, observe_machine(files_.reporter()),
+                                                files_.program_bytes(), job->local_ranks()));
     }
     std::vector<int64_t> sizes;
     if (ranks.rank() == 0) {
@@ -94,61 +96,62 @@ class TrainingJob {
       sizes = {examples_->count(), examples_->longest()};
     }
     ranks.broadcast_list(sizes);
-    const auto fitting = [&] {
-      TrainingPlan found = planned(sizes[1], ranks.size());
+    const auto plan_or_throw = [&] {
+      TrainingPlan found = plan_training(sizes[1], ranks.size());
       if (!found.plan.fits) throw DoesNotFitError(found.plan);
       check_devices_exist(found.placement);
       return found;
     };
-    fitting();  // Report a plan that does not fit before downloading anything.
-    const ModelSource any(files_.shared_source(), {});
-    train::FinetuneJob run({options_, any, model_, adapter_ ? &*adapter_ : nullptr,
+    plan_or_throw();  // Report a plan that does not fit before downloading anything.
+    const ModelSource model_source(files_.shared_source(), {});
+    train::FinetuneJob run({options_, model_source, model_, adapter_ ? &*adapter_ : nullptr,
                             examples_ ? &*examples_ : nullptr, sizes[0],
                             placement_.batch.value_or(1), ranks, files_.reporter()});
-    if (!run.start_or_resume(origins())) return run.report();
-    describe();  // The graph is exact once the weights are local.
-    const TrainingPlan placed = fitting();
+    if (!run.start_or_resume(resume_identity())) return run.report();
+    build_training_graph();  // The graph is exact once the weights are local.
+    const TrainingPlan placed = plan_or_throw();
     if (listener.on_plan) listener.on_plan(placed.plan);
-    const RuntimeEnv rig = source_.rig_for(placed.plan, options_.checks);
-    train::TrainExecutor site(model_, placed.placement, rig, files_.fetch_weights(),
-                              files_.reporter());
+    const RuntimeEnv env = loader_.runtime_env_for(placed.plan, options_.checks);
+    train::TrainExecutor executor(model_, placed.placement, env, files_.fetch_weights(),
+                                  files_.reporter());
     std::optional<Executor> teacher;
     if (teacher_) {
       std::vector<File> shards = teacher_->fetch_weights();
-      const std::shared_ptr<const Graph> model = teacher_->description();
+      const std::shared_ptr<const Graph> model = teacher_->graph();
       teacher.emplace(model, placed.teacher.value(),
-                      open_devices(*model, placed.teacher.value(), rig), std::move(shards),
-                      files_.reporter(), rig.checks);
+                      open_devices(*model, placed.teacher.value(), env), std::move(shards),
+                      files_.reporter(), env.checks);
     }
     FinetuneListener counting = listener;
     counting.on_step = [&](const TrainingStep& step) {
-      rig.fault_injector->tokens += step.tokens;
+      env.fault_injector->tokens += step.tokens;
       if (listener.on_step && ranks.rank() == 0) listener.on_step(step);
     };
-    FinetuneReport report = run.run(site, teacher ? &*teacher : nullptr, counting);
+    FinetuneReport report = run.run(executor, teacher ? &*teacher : nullptr, counting);
     if (listener.on_saved && report.checkpoint.empty()) listener.on_saved();
     return report;
   }
 
  private:
-  void describe() {
-    model_ = files_.unfused();
+  void build_training_graph() {
+    model_ = files_.unfused_graph();
     if (!options_.full) {
       const bool is_new = placement_.adapter.empty();
       train::FinetuneJob::Adapter& adapter = adapter_.emplace(
           train::FinetuneJob::Adapter{is_new ? new_adapter_files() : given_adapter()});
-      adapter.lora_pairs = add_adapter(model_, adapter.files, files_.once());
+      adapter.lora_pairs = add_adapter(model_, adapter.files, files_.once_reporter());
       adapter.base = {"", placement_.quantize, placement_.quantize_head, placement_.group_size,
                       adapter.files.base().value_or(AdapterBaseModel()).end_tokens};
-      if (!is_new) adapter.source = hub::open_source(placement_.adapter, "", files_.once());
+      if (!is_new)
+        adapter.source = hub::open_source(placement_.adapter, "", files_.once_reporter());
     }
     quantize_on_load(model_, {placement_.quantize, placement_.quantize_head, placement_.group_size},
-                     files_.once());
+                     files_.once_reporter());
     prepare_training(model_, options_.full);
   }
 
   AdapterFiles new_adapter_files() const {
-    const int64_t rank = options_.lora_rank.value_or(kUsualRank);
+    const int64_t rank = options_.lora_rank.value_or(kDefaultLoraRank);
     return {new_adapter(model_, rank, options_.lora_alpha.value_or(2.0 * static_cast<double>(rank)),
                         options_.lora_targets, files_.name())};
   }
@@ -169,12 +172,13 @@ class TrainingJob {
                                              &JsonField::string)),
             "--lora-targets");
     if (adapter.config.field("lora_dropout").number_or(0) > 0) {
-      files_.once().warn("the adapter asks for lora_dropout, but training here has no dropout");
+      files_.once_reporter().warn(
+          "the adapter asks for lora_dropout, but training here has no dropout");
     }
     const std::string flags = adapter.base().value_or(AdapterBaseModel()).flags();
     if (!flags.empty() && placement_.quantize.empty() && placement_.quantize_head.empty() &&
         model_.config.quantization.method == QuantMethod::none) {
-      files_.once().warn(fmt::format(
+      files_.once_reporter().warn(fmt::format(
           "the adapter was trained with {}, and now goes on without; pass that to keep its base",
           flags));
     }
@@ -183,16 +187,16 @@ class TrainingJob {
 
   void read_examples(int ranks) {
     examples_.emplace(options_, placement_.batch.value_or(1) * options_.grad_accum * ranks,
-                      model_.config, files_.codec(placement_.adapter), files_.reporter());
+                      model_.config, files_.encoder(placement_.adapter), files_.reporter());
   }
 
-  void sit(const RankResources& seat) {
+  void use_rank_resources(const RankResources& resources) {
     placement_.devices.clear();
-    placement_.max_memory = {{seat.device.name.text(), seat.device.bytes}};
-    placement_.threads = seat.threads;
+    placement_.max_memory = {{resources.device.name.text(), resources.device.bytes}};
+    placement_.threads = resources.threads;
   }
 
-  TrainingPlan planned(int64_t context, int ranks) {
+  TrainingPlan plan_training(int64_t context, int ranks) {
     const Workload workload{.context = context,
                             .least_context = 2,
                             .input_bytes = (examples_ ? examples_->host_bytes() : 0) +
@@ -204,19 +208,19 @@ class TrainingJob {
         {files_, model_, teacher_ ? &*teacher_ : nullptr, placement_, given_, workload, training});
   }
 
-  Json::Object origins() {
+  Json::Object resume_identity() {
     const File* adapter = model_.adapter.get();
     const Json quantizing =
         Json::Array{ascii_lower(placement_.quantize), ascii_lower(placement_.quantize_head),
                     Json::or_null(placement_.group_size)};
-    return {{"another model", files_.weights_identity()},
+    return {{"another model", files_.weights_fingerprint()},
             {"another --quantize", quantizing},
             {train::FinetuneJob::kAdapterIdentityKey,
              adapter != nullptr ? hub::sha256_of(*adapter, 0, adapter->size()) : ""},
-            {"another --teacher", teacher_ ? teacher_->weights_identity() : ""}};
+            {"another --teacher", teacher_ ? teacher_->weights_fingerprint() : ""}};
   }
 
-  FilesSource source_;
+  FilesSource loader_;
   ModelFiles::State& files_;
   FinetuneOptions options_;
   PlacementOptions placement_;
@@ -245,7 +249,7 @@ FinetuneReport ModelFiles::finetune(const FinetuneOptions& options,
                                     const PlacementOptions& placement,
                                     const FinetuneListener& listener) const {
   if (!options.recipe.empty()) return run_recipe(*this, options, placement, listener);
-  return Job::State::share_work("finetune", [&](Transport& ranks) {
+  return Job::State::run_on_all_ranks("finetune", [&](Transport& ranks) {
     return TrainingJob(*this, options, placement, nullptr).run(ranks, listener);
   });
 }
@@ -254,7 +258,7 @@ FinetuneReport ModelFiles::finetune(const FinetuneOptions& options, const Plan& 
                                     const FinetuneListener& listener) const {
   if (!options.recipe.empty()) fail("--plan is for one model, so it cannot go with --recipe");
   state_->check_identity(plan);
-  return Job::State::share_work("finetune", [&](Transport& ranks) {
+  return Job::State::run_on_all_ranks("finetune", [&](Transport& ranks) {
     return TrainingJob(*this, options, training_options_of(plan), &plan).run(ranks, listener);
   });
 }

@@ -26,7 +26,7 @@ Json::Object identity(ModelFiles::State& files) {
 }
 
 // Ranks compare the file's contents, because each host may keep it under another name.
-Json rules_in(const std::string& tp_plan) {
+Json tp_rules_in(const std::string& tp_plan) {
   std::error_code unknown;
   const bool is_file = tp_plan != "auto" && tp_plan != "detect" && fs::exists(tp_plan, unknown);
   return is_file ? Json::read(tp_plan, limits::kConfigBytes) : Json(tp_plan);
@@ -36,7 +36,7 @@ Json rules_in(const std::string& tp_plan) {
 Json::Object shared_options(const PlacementOptions& options) {
   return {{"another --tp", Json::or_null(options.tp)},
           {"another --pp", options.pp},
-          {"another --tp-plan", rules_in(options.tp_plan)},
+          {"another --tp-plan", tp_rules_in(options.tp_plan)},
           {"another --context", Json::or_null(options.context)},
           {"another --batch", Json::or_null(options.batch)},
           {"another --offload", options.offload},
@@ -49,7 +49,7 @@ Json::Object shared_options(const PlacementOptions& options) {
 }
 
 // If rank 0 was given a saved plan, it has not compared the ranks' options.
-void check_options_allow(const PlacementOptions& options, const Plan& plan) {
+void check_options_match_plan(const PlacementOptions& options, const Plan& plan) {
   const auto require = [](bool agrees, const char* flag) {
     if (!agrees) fail("its {} is at odds with the plan of rank 0", flag);
   };
@@ -74,7 +74,7 @@ auto choices_of(const Plan& plan) {
 }
 
 // Each process shards the model itself, and two builds might do it differently.
-Json::Object cuts_of(const ParallelPlacement& placed) {
+Json::Object shard_sizes_of(const ParallelPlacement& placed) {
   Json::Array sizes;
   for (const RankPlacement& rank : placed.ranks) {
     uint64_t bytes = 0;
@@ -84,51 +84,55 @@ Json::Object cuts_of(const ParallelPlacement& placed) {
   return {{"another build of shardfit, which cuts the model differently", std::move(sizes)}};
 }
 
-LocalRanks neighbours_in(const JsonField& everyone, int rank) {
+LocalRanks find_local_ranks(const JsonField& everyone, int rank) {
   const std::vector<JsonField> ranks = everyone.items();
-  const auto turn_among = [&](const char* same) {
-    LocalRanks::Position turn{0, 0};
+  const auto position_among = [&](const char* same) {
+    LocalRanks::Position position{0, 0};
     for (int other = 0; other < std::ssize(ranks); ++other) {
       const auto agrees = [&](const char* key) {
         return ranks[other][key].json() == ranks[rank][key].json();
       };
       if (!agrees("host") || !agrees(same)) continue;
-      ++turn.count;
-      if (other < rank) ++turn.index;
+      ++position.count;
+      if (other < rank) ++position.index;
     }
-    return turn;
+    return position;
   };
-  return {turn_among("host"), turn_among("gpus"), turn_among("cpus").count};
+  return {position_among("host"), position_among("gpus"), position_among("cpus").count};
 }
 
-Json seat_json(const RankResources& seat) {
-  return Json::Object{{"device", seat.device.name.text()},
-                      {"bytes", seat.device.bytes},
-                      {"source", seat.device.source},
-                      {"reserve", seat.device.driver_reserve},
-                      {"named", seat.flag_name.text()},
-                      {"threads", seat.threads},
+Json resources_json(const RankResources& resources) {
+  return Json::Object{{"device", resources.device.name.text()},
+                      {"bytes", resources.device.bytes},
+                      {"source", resources.device.source},
+                      {"reserve", resources.device.driver_reserve},
+                      {"named", resources.flag_name.text()},
+                      {"threads", resources.threads},
                       {"host", host_name()}};
 }
 
-RankResources read_seat(const JsonField& seat) {
-  const auto name = [&](const char* key) { return DeviceName::parse(seat[key].string(), kWhere); };
-  const auto bytes = [&](const char* key) -> uint64_t { return seat[key].integer(0, INT64_MAX); };
-  return {{name("device"), bytes("bytes"), seat["source"].string(), bytes("reserve")},
+RankResources read_resources(const JsonField& resources) {
+  const auto name = [&](const char* key) {
+    return DeviceName::parse(resources[key].string(), kWhere);
+  };
+  const auto bytes = [&](const char* key) -> uint64_t {
+    return resources[key].integer(0, INT64_MAX);
+  };
+  return {{name("device"), bytes("bytes"), resources["source"].string(), bytes("reserve")},
           name("named"),
-          static_cast<int>(seat["threads"].integer(1, limits::kThreads)),
-          seat["host"].string()};
+          static_cast<int>(resources["threads"].integer(1, limits::kThreads)),
+          resources["host"].string()};
 }
 
 // Rank 0's checks and injected faults apply to all ranks, since the ranks run both together.
-std::string rig_text(const RuntimeEnv& rig) {
-  return Json(Json::Object{{"checks", rig.checks.enabled},
-                           {"traces", rig.checks.record_traces},
+std::string serialize_env(const RuntimeEnv& env) {
+  return Json(Json::Object{{"checks", env.checks.enabled},
+                           {"traces", env.checks.record_traces},
                            {"drill", fault_injection::script_from_environment()}})
       .dump();
 }
 
-RuntimeEnv read_rig(const std::string& text, const Reporter& reporter) {
+RuntimeEnv parse_env(const std::string& text, const Reporter& reporter) {
   const Json document = Json::parse(text, kWhere);
   const JsonField root(document, kWhere);
   return {&cpu::choose_kernels(reporter),
@@ -136,7 +140,7 @@ RuntimeEnv read_rig(const std::string& text, const Reporter& reporter) {
           fault_injection::make_injector(root["drill"].string(), {}, {})};
 }
 
-Json gathered(Transport& transport, const Json& own) {
+Json gather_json(Transport& transport, const Json& own) {
   Json::Array all;
   for (const std::string& text : transport.gather_text(own.dump())) {
     all.push_back(Json::parse(text, kWhere));
@@ -151,16 +155,17 @@ std::shared_ptr<Job::State>& Job::State::current() {
   return job;
 }
 
-void Job::State::command(const char* name) {
+void Job::State::send_command(const char* name) {
   if (processes_->rank() != 0)
     fail<Error>("only rank 0 of a job plans and loads; the others follow");
-  if (!lent_.expired()) fail("the processes of a job run one model at a time; unload the other");
+  if (!model_transport_.expired())
+    fail("the processes of a job run one model at a time; unload the other");
   processes_->broadcast_text(name);
 }
 
 // Fails if any rank's values differ from those of rank 0. Each key is the phrase for the error.
-void Job::State::agree(const Json::Object& own) {
-  const Json all = gathered(*processes_, own);
+void Job::State::check_ranks_agree(const Json::Object& own) {
+  const Json all = gather_json(*processes_, own);
   const Json::Array& ranks = *all.get_if<Json::Array>();
   for (size_t rank = 1; rank < ranks.size(); ++rank) {
     for (const auto& [difference, value] : *ranks.front().get_if<Json::Object>()) {
@@ -175,61 +180,65 @@ void Job::State::agree(const Json::Object& own) {
 }
 
 void Job::State::begin_work(const char* name) {
-  if (processes_->rank() == 0) return command(name);
+  if (processes_->rank() == 0) return send_command(name);
   if (processes_->broadcast_text("") != name) fail("{}", kOtherCommand);
 }
 
-LocalRanks Job::State::neighbours() {
+LocalRanks Job::State::local_ranks() {
   const Json place = Json::Object{{"host", host_name()},
                                   {"cpus", usable_cpus()},
                                   {"gpus", environment("CUDA_VISIBLE_DEVICES").value_or("")}};
   const Json everyone =
-      Json::parse(processes_->broadcast_text(gathered(*processes_, place).dump()), kWhere);
-  return neighbours_in({everyone, kWhere}, processes_->rank());
+      Json::parse(processes_->broadcast_text(gather_json(*processes_, place).dump()), kWhere);
+  return find_local_ranks({everyone, kWhere}, processes_->rank());
 }
 
-std::vector<RankResources> Job::State::survey(ModelFiles::State& files,
-                                              const PlacementOptions& options) {
-  agree(identity(files));
-  agree(shared_options(options));
+std::vector<RankResources> Job::State::gather_resources(ModelFiles::State& files,
+                                                        const PlacementOptions& options) {
+  check_ranks_agree(identity(files));
+  check_ranks_agree(shared_options(options));
   const RankResources own = process_rank_resources(options, observe_machine(files.reporter()),
-                                                   files.program_bytes(), neighbours());
-  const Json all = gathered(*processes_, seat_json(own));
-  std::vector<RankResources> seats;
-  for (const JsonField& seat : JsonField(all, kWhere).items()) seats.push_back(read_seat(seat));
-  return seats;
+                                                   files.program_bytes(), local_ranks());
+  const Json all = gather_json(*processes_, resources_json(own));
+  std::vector<RankResources> all_resources;
+  for (const JsonField& resources : JsonField(all, kWhere).items())
+    all_resources.push_back(read_resources(resources));
+  return all_resources;
 }
 
 // A fine-tuned copy has the same fingerprint as its original, so the weights are compared too.
-void Job::State::fetch_alike(ModelFiles::State& files) {
-  agree(identity(files));
+void Job::State::fetch_and_compare_weights(ModelFiles::State& files) {
+  check_ranks_agree(identity(files));
   const std::vector<File> shards = files.fetch_weights();
-  agree({{"another model: its weights differ", files.checkpoint().sample_digest(shards)}});
+  check_ranks_agree(
+      {{"another model: its weights differ", files.checkpoint().sample_digest(shards)}});
 }
 
-std::vector<RankResources> Job::State::seats(ModelFiles::State& files,
-                                             const PlacementOptions& options) {
-  command(kSurvey);
-  return run_collective(*processes_, [&] { return survey(files, options); });
+std::vector<RankResources> Job::State::rank_resources(ModelFiles::State& files,
+                                                      const PlacementOptions& options) {
+  send_command(kSurvey);
+  return run_collective(*processes_, [&] { return gather_resources(files, options); });
 }
 
 void Job::State::fetch(ModelFiles::State& files) {
-  command(kFetch);
-  run_collective(*processes_, [&] { fetch_alike(files); });
+  send_command(kFetch);
+  run_collective(*processes_, [&] { fetch_and_compare_weights(files); });
 }
 
 std::unique_ptr<Runner> Job::State::load(ModelFiles::State& files, const Plan& plan,
-                                         const RuntimeEnv& rig) {
-  command(kLoad);
+                                         const RuntimeEnv& env) {
+  send_command(kLoad);
   return run_collective(*processes_, [&] {
     processes_->broadcast_text(plan.to_json());
-    processes_->broadcast_text(rig_text(rig));
-    const std::shared_ptr<const Graph> model = files.description(plan);
+    processes_->broadcast_text(serialize_env(env));
+    const std::shared_ptr<const Graph> model = files.graph(plan);
     const ParallelPlacement placed = parallel_placement_of(plan, *model);
-    agree(cuts_of(placed));
-    const std::shared_ptr<Transport> lent(processes_.get(), [owner = processes_](Transport*) {});
-    lent_ = lent;
-    return make_leader(model, {placed, lent, rig, files.fetch_weights()}, files.reporter());
+    check_ranks_agree(shard_sizes_of(placed));
+    const std::shared_ptr<Transport> model_transport(processes_.get(),
+                                                     [owner = processes_](Transport*) {});
+    model_transport_ = model_transport;
+    return make_leader(model, {placed, model_transport, env, files.fetch_weights()},
+                       files.reporter());
   });
 }
 
@@ -237,19 +246,19 @@ void Job::State::follow(ModelFiles::State& files, const PlacementOptions& option
                         const Plan* given) {
   for (;;) {
     const std::string name = processes_->broadcast_text("");
-    if (name == kSurvey) survey(files, options);
-    if (name == kFetch) fetch_alike(files);
+    if (name == kSurvey) gather_resources(files, options);
+    if (name == kFetch) fetch_and_compare_weights(files);
     if (name == kSurvey || name == kFetch) continue;
     if (name != kLoad) fail("{}", kOtherCommand);
     const Plan plan = Plan::from_json(processes_->broadcast_text(""));
-    check_options_allow(options, plan);
+    check_options_match_plan(options, plan);
     if (given != nullptr && choices_of(*given) != choices_of(plan)) {
       fail("its --plan is not that of rank 0");
     }
-    const RuntimeEnv rig = read_rig(processes_->broadcast_text(""), files.reporter());
-    const ParallelPlacement placed = parallel_placement_of(plan, *files.description(plan));
-    agree(cuts_of(placed));
-    run_follower({placed, processes_, rig, files.fetch_weights()});
+    const RuntimeEnv env = parse_env(processes_->broadcast_text(""), files.reporter());
+    const ParallelPlacement placed = parallel_placement_of(plan, *files.graph(plan));
+    check_ranks_agree(shard_sizes_of(placed));
+    run_follower({placed, processes_, env, files.fetch_weights()});
   }
 }
 

@@ -30,7 +30,7 @@ class Job::State {
   /// Calls `work` with the transport of the job, or with a one-rank transport if there is no job.
   /// Fails if a rank was given a command other than `name`.
   template <typename Work>
-  static auto share_work(const char* name, const Work& work) {
+  static auto run_on_all_ranks(const char* name, const Work& work) {
     const std::shared_ptr<State> job = current();
     if (!job) return work(*connect_threads(1).front());
     Transport& ranks = job->processes();
@@ -44,16 +44,17 @@ class Job::State {
       return run_collective(ranks, []() -> decltype(work(ranks)) { throw; });
     }
   }
-  LocalRanks neighbours();
+  LocalRanks local_ranks();
 
   // Only rank 0 calls the next three functions. They throw an InputError that names any rank with
   // a different model or different options.
 
   /// Returns the resources that each process derives from its own options and machine.
-  std::vector<RankResources> seats(ModelFiles::State& files, const PlacementOptions& options);
+  std::vector<RankResources> rank_resources(ModelFiles::State& files,
+                                            const PlacementOptions& options);
   /// Calls `fetch_weights` in every process.
   void fetch(ModelFiles::State& files);
-  std::unique_ptr<Runner> load(ModelFiles::State& files, const Plan& plan, const RuntimeEnv& rig);
+  std::unique_ptr<Runner> load(ModelFiles::State& files, const Plan& plan, const RuntimeEnv& env);
 
   /// Serves rank 0's commands on another rank. It exits only by throwing, even when the job ends
   /// normally.
@@ -64,14 +65,15 @@ class Job::State {
   void refuse_commands();
 
  private:
-  void command(const char* name);
+  void send_command(const char* name);
   void begin_work(const char* name);
-  void agree(const Json::Object& own);
-  std::vector<RankResources> survey(ModelFiles::State& files, const PlacementOptions& options);
-  void fetch_alike(ModelFiles::State& files);
+  void check_ranks_agree(const Json::Object& own);
+  std::vector<RankResources> gather_resources(ModelFiles::State& files,
+                                              const PlacementOptions& options);
+  void fetch_and_compare_weights(ModelFiles::State& files);
 
   std::shared_ptr<mpi::MpiTransport> processes_;
-  std::weak_ptr<Transport> lent_;  // Held by the loaded model, if any.
+  std::weak_ptr<Transport> model_transport_;  // Held by the loaded model, if any.
 };
 
 }  // namespace shardfit

@@ -24,7 +24,8 @@ constexpr uint64_t kGpuMargin = 256 * kMiB;
 
 // Free memory never reads the same twice, but planning twice should give the same plan. An earlier
 // reading is reused while it is within `slack`, which the margin of a default budget covers.
-uint64_t steady(const std::string& device, uint64_t now, uint64_t (*slack)(uint64_t earlier)) {
+uint64_t stable_reading(const std::string& device, uint64_t now,
+                        uint64_t (*slack)(uint64_t earlier)) {
   static std::mutex mutex;
   static std::map<std::string, std::vector<uint64_t>> readings;
   const std::lock_guard lock(mutex);
@@ -36,12 +37,12 @@ uint64_t steady(const std::string& device, uint64_t now, uint64_t (*slack)(uint6
 
 GpuMemory observe_gpu(int index) {
   const cuda::Driver& driver = cuda::driver();
-  if (std::string absence = driver.why_unavailable(index); !absence.empty())
-    return {.why_unavailable = absence};
+  if (std::string why_unavailable = driver.why_unavailable(index); !why_unavailable.empty())
+    return {.why_unavailable = why_unavailable};
   try {
     const cuda::Memory memory = cuda::measure_memory({driver.runtime, index});
-    const uint64_t usable = steady(fmt::format("cuda:{}", index), memory.usable,
-                                   [](uint64_t /*earlier*/) { return kGpuMargin / 2; });
+    const uint64_t usable = stable_reading(fmt::format("cuda:{}", index), memory.usable,
+                                           [](uint64_t /*earlier*/) { return kGpuMargin / 2; });
     const uint64_t budget = (usable - std::min(usable, kGpuMargin)) / kMiB * kMiB;
     return {.budget = budget,
             .driver_reserve = memory.total - budget,
@@ -59,13 +60,13 @@ std::vector<int> usable_gpus(const Reporter& reporter) {
   std::vector<int> usable;
   for (int index = 0; index < driver.gpus; ++index) {
     const GpuMemory gpu = observe_gpu(index);
-    const std::string absence = gpu.failed_self_test
-                                    ? "it gives wrong answers in its known-answer test"
-                                    : gpu.why_unavailable;
-    if (absence.empty()) {
+    const std::string why_unavailable = gpu.failed_self_test
+                                            ? "it gives wrong answers in its known-answer test"
+                                            : gpu.why_unavailable;
+    if (why_unavailable.empty()) {
       usable.push_back(index);
     } else {
-      reporter.warn(fmt::format("cuda:{} is not used: {}", index, absence));
+      reporter.warn(fmt::format("cuda:{} is not used: {}", index, why_unavailable));
     }
   }
   return usable;
@@ -111,7 +112,7 @@ void apply_process_limits(AvailableMemory& memory, uint64_t untouched_bytes) {
 Machine observe_machine(const Reporter& reporter, uint64_t untouched_bytes) {
   AvailableMemory memory = available_memory();
   apply_process_limits(memory, untouched_bytes);
-  memory.bytes = steady("cpu", memory.bytes, [](uint64_t earlier) { return earlier / 32; });
+  memory.bytes = stable_reading("cpu", memory.bytes, [](uint64_t earlier) { return earlier / 32; });
   return {memory, usable_cores(), [reporter] { return usable_gpus(reporter); }, observe_gpu,
           [] { return cuda::driver().gpus; }};
 }

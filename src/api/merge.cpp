@@ -19,7 +19,7 @@ struct OpenAdapted {
   OpenAdapted(ModelFiles::State& files, const std::string& name)
       : adapter(files.open_adapter(name)),
         shards(files.fetch_weights()),
-        model(files.unfused()),
+        model(files.unfused_graph()),
         pairs(add_adapter(model, adapter, {})) {
     shards.push_back(adapter.file->duplicate());
   }
@@ -33,8 +33,8 @@ struct OpenAdapted {
 };
 
 void check_adapter(ModelFiles::State& files, const AdapterFiles& adapter) {
-  Graph model = files.unfused();
-  add_adapter(model, adapter, files.once());
+  Graph model = files.unfused_graph();
+  add_adapter(model, adapter, files.once_reporter());
 }
 
 void use_recorded_base(OpenAdapted& open, const MergeOptions& options, const std::string& model) {
@@ -52,20 +52,18 @@ void use_recorded_base(OpenAdapted& open, const MergeOptions& options, const std
 /// The merged model must tokenize, and end its answers, as the adapter was trained to.
 void add_adapter_settings(ModelFiles::State& files, const std::string& name,
                           const AdapterFiles& adapter, const fs::path& folder) {
-  copy_adapter_side_files(*hub::open_source(name, "", files.once()), folder);
+  copy_adapter_side_files(*hub::open_source(name, "", files.once_reporter()), folder);
   if (const auto base = adapter.base()) train::add_end_tokens(folder, base->end_tokens);
-  if (text::PromptEncoder& own = files.codec(name); &own != &files.codec())
+  if (text::PromptEncoder& own = files.encoder(name); &own != &files.encoder())
     train::add_end_tokens(folder, own.stop_tokens());
 }
 
 Json merge_job(ModelFiles::State& files, const AdapterFiles& adapter, const MergeOptions& options) {
-  return Json::Array{files.weights_identity(),
-                     hub::sha256_of(*adapter.file, 0, adapter.file->size()),
-                     adapter.config.document(),
-                     ascii_lower(options.scheme),
-                     Json::or_null(options.group_size),
-                     options.max_shard_size,
-                     static_cast<int>(options.save_dtype)};
+  return Json::Array{
+      files.weights_fingerprint(),         hub::sha256_of(*adapter.file, 0, adapter.file->size()),
+      adapter.config.document(),           ascii_lower(options.scheme),
+      Json::or_null(options.group_size),   options.max_shard_size,
+      static_cast<int>(options.save_dtype)};
 }
 
 }  // namespace
@@ -96,20 +94,20 @@ void ModelFiles::merge(const MergeOptions& options, std::optional<int> threads) 
   add_adapter_settings(*state_, options.adapter, adapter, dense);
   if (options.scheme.empty()) return output.commit({});
 
-  const fs::path rounded = output.work_directory() / "rounded";
+  const fs::path quantized_folder = output.work_directory() / "rounded";
   ModelFiles(dense, "", state_->reporter())
-      .compress({.output = rounded,
+      .compress({.output = quantized_folder,
                  .scheme = options.scheme,
                  .group_size = options.group_size,
                  .max_shard_size = options.max_shard_size,
                  .force = options.force},
                 {.threads = threads});
   if (!options.force) {
-    State quantized(rounded, "", {});
+    State quantized(quantized_folder, "", {});
     train::check_survives_rounding(original.view(), OpenAdapted(quantized, options.adapter).view(),
                                    options.scheme);
   }
-  output.commit({.parts = {{"", rounded}}});
+  output.commit({.parts = {{"", quantized_folder}}});
 }
 
 }  // namespace shardfit

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "api/dataset_state.h"
-#include "api/files_source.h"
+#include "api/files_loader.h"
 #include "api/server_state.h"
 #include "base/error.h"
 #include "checkpoint/safetensors/stream_writer.h"
@@ -17,7 +17,7 @@ namespace shardfit {
 
 struct Model::State {
   State(const ModelFiles& opened, const CheckOptions& options)
-      : source(opened), files(&source.files()), checks(options) {}
+      : loader(opened), files(&loader.files()), checks(options) {}
 
   Engine engine() const {
     if (!supervisor) fail<Error>("the model is not loaded; dispatch it first");
@@ -29,22 +29,22 @@ struct Model::State {
                 const std::function<void(size_t, Request&)>& listen) const {
     const Engine loaded = engine();
     const GenerationSettings settings = resolve(options, files->generation_defaults(plan.adapter));
-    text::PromptEncoder& codec = files->codec(plan.adapter);
-    const bool has_text = codec.has_tokenizer() || !settings.stop.empty();
-    Scheduler scheduler(loaded, has_text ? &codec.tokenizer() : nullptr);
+    text::PromptEncoder& encoder = files->encoder(plan.adapter);
+    const bool has_text = encoder.has_tokenizer() || !settings.stop.empty();
+    Scheduler scheduler(loaded, has_text ? &encoder.tokenizer() : nullptr);
     for (size_t next = 0; next < inputs.size() || !scheduler.idle(); scheduler.step()) {
       files->reporter().poll();
       for (; next < inputs.size() && scheduler.has_room(); ++next) {
         const text::Row& row = *inputs[next].row_;
-        Request request{codec.encode(row), settings};
-        check_prompt(request.prompt, files->spec().vocabulary, plan.context, row.where);
+        Request request{encoder.encode(row), settings};
+        check_prompt(request.prompt, files->model_config().vocabulary, plan.context, row.where);
         listen(next, request);
         scheduler.admit(std::move(request));
       }
     }
   }
 
-  FilesSource source;
+  FilesSource loader;
   ModelFiles::State* files;
   CheckOptions checks;
   Plan plan;  // The plan as it was dispatched, before any recovery.
@@ -76,19 +76,19 @@ std::vector<Recovery> Model::recoveries() const {
 }
 
 void Model::dispatch(const Plan& plan) {
-  FilesSource& source = state_->source;
+  FilesSource& loader = state_->loader;
   Plan wanted = plan;  // `plan` may be `current_plan`, which unloading frees.
   // Report a plan that cannot run before downloading anything.
-  wanted = source.accepted(wanted);
-  RuntimeEnv rig = source.rig_for(wanted, state_->checks.checks);
-  if (source.is_multi_process())
+  wanted = loader.validate_plan(wanted);
+  RuntimeEnv env = loader.runtime_env_for(wanted, state_->checks.checks);
+  if (loader.is_multi_process())
     unload();  // The other ranks accept no commands while they run a model.
-  source.fetch();
-  state_->plan = source.accepted(wanted);
+  loader.fetch();
+  state_->plan = loader.validate_plan(wanted);
 
   unload();
   state_->supervisor =
-      std::make_unique<Supervisor>(source, state_->plan, std::move(rig), state_->checks.strict);
+      std::make_unique<Supervisor>(loader, state_->plan, std::move(env), state_->checks.strict);
 }
 
 void Model::unload() {
@@ -130,7 +130,7 @@ void Model::logits(std::span<const int32_t> tokens,
                    const std::function<void(std::span<const float>)>& take,
                    std::optional<int64_t> prefill) {
   const int64_t count = std::ssize(tokens);
-  check_scoring_input(tokens, state_->files->spec().vocabulary, plan().context, "--tokens");
+  check_scoring_input(tokens, state_->files->model_config().vocabulary, plan().context, "--tokens");
   LogitStream stream(state_->engine(), tokens,
                      check_in_range("--prefill", prefill.value_or(count), 0, count));
   for (int64_t i = 0; i < count; ++i) {
@@ -143,7 +143,7 @@ void Model::save_logits(std::span<const int32_t> tokens, const fs::path& path,
                         std::optional<int64_t> prefill) {
   Json::Object metadata;
   if (plan().commit) metadata.emplace_back("commit", *plan().commit);
-  const std::vector<int64_t> shape = {std::ssize(tokens), state_->files->spec().vocabulary};
+  const std::vector<int64_t> shape = {std::ssize(tokens), state_->files->model_config().vocabulary};
   SafetensorsWriter writer(path, {{"logits", Encoding::f32, shape}}, std::move(metadata));
   logits(
       tokens, [&](std::span<const float> row) { writer.write(std::as_bytes(row)); }, prefill);
@@ -152,7 +152,7 @@ void Model::save_logits(std::span<const int32_t> tokens, const fs::path& path,
 
 Evaluation Model::evaluate(Dataset dataset, Model* baseline) {
   if (baseline == this) fail("a model cannot be its own baseline; load it a second time");
-  if (!dataset.state_->suits(*state_->files, plan().adapter)) {
+  if (!dataset.state_->is_compatible_with(*state_->files, plan().adapter)) {
     fail(
         "the adapter has its own tokenizer or template; open the Dataset with "
         "ModelFiles::with_adapter");
@@ -166,7 +166,7 @@ Evaluation Model::evaluate(Dataset dataset, Model* baseline) {
     progress.done = evaluator.tokens();
     state_->files->reporter().progress(progress);
   }
-  dataset.state_->report_cut_rows();
+  dataset.state_->report_truncated_rows();
   if (evaluator.tokens() == 0) fail("the data set has no sample of two tokens or more to score");
   progress.total = progress.done;
   state_->files->reporter().progress(progress);
@@ -180,7 +180,7 @@ BenchResult Model::bench(const BenchOptions& options) {
 void Model::serve(Server& server) {
   const std::string& name = server.options().served_model_name;
   const GenerationSettings defaults = state_->files->generation_defaults(plan().adapter);
-  server.state_->service.run({state_->engine(), state_->files->codec(plan().adapter), defaults,
+  server.state_->service.run({state_->engine(), state_->files->encoder(plan().adapter), defaults,
                               name.empty() ? state_->files->name() : name});
 }
 

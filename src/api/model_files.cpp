@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "api/files_source.h"
+#include "api/files_loader.h"
 #include "api/job_state.h"
 #include "api/machine.h"
 #include "base/error.h"
@@ -17,12 +17,13 @@
 namespace shardfit {
 namespace {
 
-constexpr int64_t kUsualBatch = 8;
+constexpr int64_t kDefaultBatch = 8;
 constexpr int64_t kDefaultContext = 4096;  // The most that the planner chooses by itself.
 
 // The planner, not this function, refuses a context beyond the model's learned positions.
-int64_t usable_context(const ModelConfig& spec, std::optional<int64_t> chosen) {
-  return check_in_range("--context", chosen.value_or(spec.context_limit), 1, limits::kContext);
+int64_t usable_context(const ModelConfig& model_config, std::optional<int64_t> chosen) {
+  return check_in_range("--context", chosen.value_or(model_config.context_limit), 1,
+                        limits::kContext);
 }
 
 }  // namespace
@@ -41,7 +42,7 @@ std::optional<std::string> ModelFiles::commit() const {
 }
 
 fs::path ModelFiles::download() const {
-  state_->description();  // Throws if the model cannot be run.
+  state_->graph();  // Throws if the model cannot be run.
   state_->source().fetch("generation_config.json", limits::kConfigBytes);
   for (const std::string& file : text::PromptEncoder::file_names()) {
     state_->source().fetch(file, limits::kTokenizerBytes);
@@ -52,7 +53,7 @@ fs::path ModelFiles::download() const {
 }
 
 std::vector<int32_t> ModelFiles::encode(const Input& input) const {
-  return state_->codec(adapter_).encode(*input.row_);
+  return state_->encoder(adapter_).encode(*input.row_);
 }
 
 Input ModelFiles::tokenized(const Input& input) const {
@@ -62,33 +63,34 @@ Input ModelFiles::tokenized(const Input& input) const {
 }
 
 std::string ModelFiles::decode(std::span<const int32_t> ids) const {
-  return state_->codec(adapter_).tokenizer().decode(ids, text::SpecialTokens::with);
+  return state_->encoder(adapter_).tokenizer().decode(ids, text::SpecialTokens::with);
 }
 
 Workload ModelFiles::prepare_generation(std::span<Input> inputs, const GenerationOptions& options,
                                         std::optional<int64_t> context) const {
-  const ModelConfig& spec = state_->spec();
-  const int64_t limit = usable_context(spec, context);
+  const ModelConfig& model_config = state_->model_config();
+  const int64_t limit = usable_context(model_config, context);
   const GenerationSettings settings = resolve(options, state_->generation_defaults(adapter_));
   const int64_t answer = std::min(settings.max_new_tokens, limit);
   if (settings.sampling.temperature == 0 && !options.temperature &&
       (options.top_k || options.top_p || options.min_p)) {
     state_->reporter().warn("--top-k, --top-p and --min-p act only with a --temperature above 0");
   }
-  if (state_->codec(adapter_).has_tokenizer()) {
-    state_->codec(adapter_).tokenizer();  // Load it before the weights, so the peaks do not add up.
+  if (state_->encoder(adapter_).has_tokenizer()) {
+    state_->encoder(adapter_)
+        .tokenizer();  // Load it before the weights, so the peaks do not add up.
   } else {
     state_->reporter().warn(
         "the model has no tokenizer.json, so answers have ids (--json) but no text");
   }
 
-  Workload workload{.batch = std::clamp<int64_t>(std::ssize(inputs), 1, kUsualBatch)};
+  Workload workload{.batch = std::clamp<int64_t>(std::ssize(inputs), 1, kDefaultBatch)};
   int64_t longest = 0;
   for (Input& input : inputs) {
     constexpr uint64_t kRowOverhead = 256;
     input = tokenized(input);
     const auto& ids = std::get<text::Row::Ids>(input.row_->content);
-    check_prompt(ids, spec.vocabulary, limit, input.row_->where);
+    check_prompt(ids, model_config.vocabulary, limit, input.row_->where);
     longest = std::max(longest, std::ssize(ids));
     workload.input_bytes +=
         ids.capacity() * sizeof(TokenId) + input.row_->where.size() + kRowOverhead;
@@ -100,50 +102,52 @@ Workload ModelFiles::prepare_generation(std::span<Input> inputs, const Generatio
 
 Workload ModelFiles::prepare_scoring(std::span<const int32_t> tokens,
                                      std::optional<int64_t> context) const {
-  const ModelConfig& spec = state_->spec();
-  check_scoring_input(tokens, spec.vocabulary, usable_context(spec, context), "--tokens");
+  const ModelConfig& model_config = state_->model_config();
+  check_scoring_input(tokens, model_config.vocabulary, usable_context(model_config, context),
+                      "--tokens");
   return {.context = tokens.size(), .least_context = std::ssize(tokens), .scoring = true};
 }
 
 Workload ModelFiles::prepare_serving(const ServeOptions& options, std::optional<int64_t> context,
                                      std::optional<int64_t> batch) const {
   prepare_generation({}, {});
-  state_->codec(adapter_).has_template();
+  state_->encoder(adapter_).has_template();
   const server::MemoryLimits memory(
-      options.max_body_size, context ? usable_context(state_->spec(), context) : kDefaultContext);
-  return {.batch = kUsualBatch,
+      options.max_body_size,
+      context ? usable_context(state_->model_config(), context) : kDefaultContext);
+  return {.batch = kDefaultBatch,
           .scoring = true,
           .input_bytes = memory.peak_bytes(
-              check_in_range("--batch", batch.value_or(kUsualBatch), 1, limits::kBatch))};
+              check_in_range("--batch", batch.value_or(kDefaultBatch), 1, limits::kBatch))};
 }
 
 Workload ModelFiles::prepare_verification(const PlacementOptions& options) const {
-  constexpr int kUsualRanks = 8;
-  const int ranks = std::clamp(options.tp.value_or(kUsualRanks), 1, limits::kRanks);
-  return {.input_bytes = comparison_bytes(*state_->description(), ranks)};
+  constexpr int kDefaultRanks = 8;
+  const int ranks = std::clamp(options.tp.value_or(kDefaultRanks), 1, limits::kRanks);
+  return {.input_bytes = comparison_bytes(*state_->graph(), ranks)};
 }
 
 Plan ModelFiles::plan(const PlacementOptions& options, const Workload& workload) const {
   // The inputs will be run, so a generic graph is not enough.
-  if (workload.context) state_->spec();
-  const std::shared_ptr<const Graph> model = state_->description(options);
+  if (workload.context) state_->model_config();
+  const std::shared_ptr<const Graph> model = state_->graph(options);
   Machine machine = observe_machine(state_->reporter());
   if (const std::shared_ptr<Job::State> job = Job::State::current()) {
     machine.processes = job->processes().size();
-    machine.gather_rank_resources = [&, job] { return job->seats(*state_, options); };
+    machine.gather_rank_resources = [&, job] { return job->rank_resources(*state_, options); };
   }
   Plan plan = make_plan(*model, options, workload, machine,
                         state_->program_bytes() + workload.input_bytes, state_->reporter());
-  state_->complete(plan);
+  state_->finalize_plan(plan);
   return plan;
 }
 
 Plan ModelFiles::check(const Plan& plan, const Workload& workload) const {
   state_->check_identity(plan);
   if (plan.trains) fail("the plan is for finetune; make one for this command");
-  const std::shared_ptr<const Graph> model = state_->description(plan);
+  const std::shared_ptr<const Graph> model = state_->graph(plan);
   Plan counted = recount_plan(plan, *model, state_->program_bytes() + workload.input_bytes);
-  state_->complete(counted);
+  state_->finalize_plan(counted);
   // The saved plan reserved memory for its inputs.
   if (plan.host_overhead_bytes > counted.host_overhead_bytes) {
     counted.predicted_peak_rss_bytes += plan.host_overhead_bytes - counted.host_overhead_bytes;
@@ -155,10 +159,10 @@ Plan ModelFiles::check(const Plan& plan, const Workload& workload) const {
 }
 
 Verification ModelFiles::verify(const Plan& plan) const {
-  FilesSource source(*this);
-  const RuntimeEnv rig = source.rig_for(source.accepted(plan), true);
-  source.fetch();
-  return compare_with_cpu(source, source.accepted(plan), rig);
+  FilesSource loader(*this);
+  const RuntimeEnv env = loader.runtime_env_for(loader.validate_plan(plan), true);
+  loader.fetch();
+  return compare_with_cpu(loader, loader.validate_plan(plan), env);
 }
 
 }  // namespace shardfit

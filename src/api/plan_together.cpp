@@ -15,8 +15,8 @@ namespace {
 
 /// The minimum memory of a model on one device, with and without the offload that the options
 /// allow.
-struct Needs {
-  Needs(const ModelFiles& files, PlacementOptions options, const Workload& workload) {
+struct MinMemory {
+  MinMemory(const ModelFiles& files, PlacementOptions options, const Workload& workload) {
     options.devices.clear();
     options.max_memory = {{"cpu", 0}};
     options.device_map = options.tp_plan = "auto";
@@ -37,7 +37,7 @@ PlacementOptions unquantized(PlacementOptions options) {
 }
 
 // Each model gets its minimum. The rest is divided by how much each lacks to be fully resident.
-double first_share(const Needs& first, const Needs& second, double budget) {
+double first_share(const MinMemory& first, const MinMemory& second, double budget) {
   const double least = first.least + second.least;
   const double resident = first.resident + second.resident;
   if (budget >= resident) return first.resident / resident;
@@ -81,8 +81,8 @@ class JointPlanner {
   const ModelFiles& second_;
   const PlacementOptions& options_;
   const Workload& workload_;
-  Needs first_needs_;
-  Needs second_needs_;
+  MinMemory first_needs_;
+  MinMemory second_needs_;
 };
 
 }  // namespace

@@ -2,7 +2,7 @@
 
 #include "api/finetune.h"
 
-#include "api/files_source.h"
+#include "api/files_loader.h"
 #include "api/job_state.h"
 #include "base/error.h"
 #include "base/strings.h"
@@ -45,43 +45,49 @@ class RecipeRun {
     }
     if (!options.force && !options.resume) check_keeps_training();
     if (options.dataset.empty()) fail("give --dataset FILE to train on");
-    if (leads()) train::TrainDataset(options, 1, original_.spec(), original_.codec(), {});
+    if (is_leader())
+      train::TrainDataset(options, 1, original_.model_config(), original_.encoder(), {});
   }
 
   FinetuneReport run(const FinetuneListener& listener) {
-    const std::optional<Json> finished = leads() ? claim_output() : std::nullopt;
-    if (!from_leader(finished ? "finished" : "").empty())
+    const std::optional<Json> finished = is_leader() ? claim_output() : std::nullopt;
+    if (!broadcast_from_leader(finished ? "finished" : "").empty())
       return {.adapter = finished ? adapter_path(*finished) : fs::path()};
     try {
       return run_parts(listener);
     } catch (const DoesNotFitError& error) {
-      drop_idle_state();
+      drop_empty_state();
       throw DoesNotFitError(with_resumable_suggestions(error.plan()));
     } catch (const std::exception&) {
-      drop_idle_state();
+      drop_empty_state();
       throw;
     }
   }
 
  private:
-  bool leads() const { return !job_ || job_->processes().rank() == 0; }
-  fs::path place_of(size_t index) const { return workshop_ / fmt::format("stage-{}", index + 1); }
+  bool is_leader() const { return !job_ || job_->processes().rank() == 0; }
+  fs::path stage_folder(size_t index) const {
+    return work_directory_ / fmt::format("stage-{}", index + 1);
+  }
   /// Returns the file that holds the flags that a stage was trained with.
-  static fs::path settings_of(const fs::path& place) { return place.string() + ".done"; }
+  static fs::path settings_file_of(const fs::path& stage_path) {
+    return stage_path.string() + ".done";
+  }
   /// A stage's config appears only once all its other files are there.
-  static bool is_published(const fs::path& place) {
-    return fs::exists(place / kModelConfigFile) || fs::exists(place / AdapterConfig::kFile);
+  static bool is_published(const fs::path& stage_path) {
+    return fs::exists(stage_path / kModelConfigFile) ||
+           fs::exists(stage_path / AdapterConfig::kFile);
   }
   fs::path adapter_path(const Json& inside) const {
     const auto* name = inside.get_if<std::string>();
     return name != nullptr ? options_.output / *name : fs::path();
   }
-  std::string from_leader(const std::string& text) const {
+  std::string broadcast_from_leader(const std::string& text) const {
     return job_ ? job_->processes().broadcast_text(text) : text;
   }
 
   // If nothing is worth resuming, the next run should not need --overwrite.
-  void drop_idle_state() const {
+  void drop_empty_state() const {
     if (!folder_) return;
     std::error_code absent;
     for (const auto& entry : fs::directory_iterator(folder_->work_directory(), absent)) {
@@ -95,7 +101,7 @@ class RecipeRun {
            !parse_recipe(parts_[index].document, "").quantization_modifiers.empty();
   }
   bool starts_quantized(size_t index) const {
-    return index == 0 ? original_.spec().quantization.method != QuantMethod::none
+    return index == 0 ? original_.model_config().quantization.method != QuantMethod::none
                       : quantizes(index - 1);
   }
 
@@ -142,19 +148,20 @@ class RecipeRun {
 
   // Keeps only the suggestions that are compatible with the finished stages.
   static Plan with_resumable_suggestions(Plan plan) {
-    std::erase_if(plan.suggestions, [](const Suggestion& some) {
-      return some.flags.front() == "--quantize" || some.flags.front() == "--max-seq-length";
+    std::erase_if(plan.suggestions, [](const Suggestion& suggestion) {
+      return suggestion.flags.front() == "--quantize" ||
+             suggestion.flags.front() == "--max-seq-length";
     });
-    for (Suggestion& some : plan.suggestions) some.flags.emplace_back("--resume");
+    for (Suggestion& suggestion : plan.suggestions) suggestion.flags.emplace_back("--resume");
     return plan;
   }
 
   void compress(const ModelFiles& model, size_t index) const {
-    const fs::path recipe = place_of(index).string() + ".json";
-    if (leads()) write_file(recipe, parts_[index].document.dump());
-    from_leader("");
+    const fs::path recipe = stage_folder(index).string() + ".json";
+    if (is_leader()) write_file(recipe, parts_[index].document.dump());
+    broadcast_from_leader("");
     const bool needs_data = parse_recipe(parts_[index].document, "").needs_data();
-    CompressOptions options{.output = place_of(index),
+    CompressOptions options{.output = stage_folder(index),
                             .max_shard_size = options_.max_shard_size,
                             .overwrite = true,
                             .recipe = recipe,
@@ -188,7 +195,7 @@ class RecipeRun {
     const File data = File::open_to_read(options_.dataset);
     const std::string identity =
         Json(Json::Object{{"format_version", 1},
-                          {"model", original_.weights_identity()},
+                          {"model", original_.weights_fingerprint()},
                           {"recipe", document_},
                           {"dataset", hub::sha256_of(data, 0, data.size())},
                           {"samples", Json::Array{Json::or_null(options_.num_calibration_samples),
@@ -210,46 +217,46 @@ class RecipeRun {
   }
 
   FinetuneReport run_parts(const FinetuneListener& listener) {
-    workshop_ = from_leader(folder_ ? folder_->work_directory().string() : "");
+    work_directory_ = broadcast_from_leader(folder_ ? folder_->work_directory().string() : "");
     FinetuneReport report;
     for (size_t index = 0; index < parts_.size(); ++index) {
-      const fs::path place = place_of(index);
+      const fs::path stage_path = stage_folder(index);
       const std::string settings = parts_[index].trains ? training_settings() : "";
-      const bool is_done = leads() && is_published(place);
-      if (is_done && fs::exists(settings_of(place)) &&
-          read_file(settings_of(place), limits::kConfigBytes) != settings) {
+      const bool is_done = is_leader() && is_published(stage_path);
+      if (is_done && fs::exists(settings_file_of(stage_path)) &&
+          read_file(settings_file_of(stage_path), limits::kConfigBytes) != settings) {
         fail(
             "--resume: stage {} was trained with other flags; pass --overwrite without --resume to "
             "start again",
             index + 1);
       }
-      if (!from_leader(is_done ? "done" : "").empty()) continue;
-      if (leads()) write_file(settings_of(place), settings);
+      if (!broadcast_from_leader(is_done ? "done" : "").empty()) continue;
+      if (is_leader()) write_file(settings_file_of(stage_path), settings);
       const ModelFiles model =
-          index == 0 ? files_ : ModelFiles(place_of(index - 1), "", original_.reporter());
+          index == 0 ? files_ : ModelFiles(stage_folder(index - 1), "", original_.reporter());
       if (parts_[index].trains) {
-        report = model.finetune(training(index, place), placement_, listener);
+        report = model.finetune(training(index, stage_path), placement_, listener);
         if (!report.checkpoint.empty()) return report;
       } else {
         compress(model, index);
       }
     }
-    if (leads()) report.adapter = publish();
+    if (is_leader()) report.adapter = publish();
     return report;
   }
 
   // An adapter goes into a folder of its own, inside the model that it is for.
   fs::path publish() {
     const size_t last = parts_.size() - 1;
-    const bool has_adapter = fs::exists(place_of(last) / AdapterConfig::kFile);
+    const bool has_adapter = fs::exists(stage_folder(last) / AdapterConfig::kFile);
     const std::string inner = has_adapter && last > 0 ? kAdapterFolder : "";
-    OutputFolder::Result result{has_adapter ? Json(inner) : Json(), {{inner, place_of(last)}}};
+    OutputFolder::Result result{has_adapter ? Json(inner) : Json(), {{inner, stage_folder(last)}}};
     if (!inner.empty()) {
-      const fs::path file = place_of(last) / AdapterConfig::kFile;
+      const fs::path file = stage_folder(last) / AdapterConfig::kFile;
       Json config = Json::read(file, limits::kConfigBytes);
       config.set("base_model_name_or_path", options_.output.string());
       write_file(file, config.dump(2) + "\n");
-      result.parts[""] = place_of(last - 1);
+      result.parts[""] = stage_folder(last - 1);
     }
     write_recipe(document_, options_.recipe, folder_->path());
     folder_->commit(result);
@@ -264,7 +271,7 @@ class RecipeRun {
   std::vector<RecipePart> parts_;
   std::shared_ptr<Job::State> job_;
   std::optional<OutputFolder> folder_;
-  fs::path workshop_;
+  fs::path work_directory_;
   bool is_resumed_ = false;
 };
 

@@ -13,34 +13,33 @@ namespace {
 uint64_t least_teacher_bytes(const Graph& teacher, const PlacementOptions& options, int64_t context,
                              const Machine& machine) {
   const int64_t chunk = std::min<int64_t>(context, 128);
-  RuntimeConfig sizing{.context = context,
+  RuntimeConfig config{.context = context,
                        .threads = process_threads(options, machine),
                        .chunk_tokens = chunk,
                        .logit_rows = std::min<int64_t>(chunk, 48),
                        .piece_bytes = 16 * kKiB,
                        .quantize_activations = options.activations == Activations::automatic};
-  sizing.gpu_workspace = full_speed_gpu_workspace(teacher, sizing);
-  const MemoryProfile footprint(teacher, sizing);
+  config.gpu_workspace = full_speed_gpu_workspace(teacher, config);
+  const MemoryProfile profile(teacher, config);
   uint64_t bytes = 0;
   for (const DeviceBudget& device : select_devices(options, machine, 0)) {
     const Placement alone{
-        sizing, {device}, Assignment(teacher.units.size(), UnitPlacement{0, options.offload})};
-    bytes = std::max(bytes, alone.arena_layouts(footprint).front().total());
+        config, {device}, Assignment(teacher.units.size(), UnitPlacement{0, options.offload})};
+    bytes = std::max(bytes, alone.arena_layouts(profile).front().total());
   }
   return bytes;
 }
 
-Plan plan_teacher(const TrainingPlan::Question& question, const Plan& student,
-                  const Machine& machine) {
+Plan plan_teacher(const TrainingPlan::Inputs& inputs, const Plan& student, const Machine& machine) {
   PlacementOptions options{.offload = student.offload,
-                           .hardware = question.options.hardware,
+                           .hardware = inputs.options.hardware,
                            .activations = student.activations,
                            .threads = student.threads};
   for (const DevicePlan& device : student.devices)
     options.max_memory[device.name] = device.budget_bytes - device.total_bytes();
-  ModelFiles::State& files = *question.teacher;
-  return make_plan(*files.description(), options, {.context = student.context, .scoring = true},
-                   machine, 0, files.reporter());
+  ModelFiles::State& files = *inputs.teacher;
+  return make_plan(*files.graph(), options, {.context = student.context, .scoring = true}, machine,
+                   0, files.reporter());
 }
 
 void add_teacher(const Plan& teacher, Plan& plan) {
@@ -61,33 +60,33 @@ void add_teacher(const Plan& teacher, Plan& plan) {
 
 }  // namespace
 
-TrainingPlan::TrainingPlan(const Question& question) {
+TrainingPlan::TrainingPlan(const Inputs& inputs) {
   // Host memory for the data set reader, staged weights and operations in flight.
   constexpr uint64_t kTrainerBytes = 10 * kMiB;
-  ModelFiles::State& files = question.files;
+  ModelFiles::State& files = inputs.files;
   const Machine machine = observe_machine(files.reporter());
   const uint64_t program_bytes =
-      files.program_bytes() + kTrainerBytes + question.workload.input_bytes;
-  TrainingConfig training = question.training;
-  if (question.teacher != nullptr) {
-    training.teacher_bytes = least_teacher_bytes(*question.teacher->description(), question.options,
-                                                 question.workload.context.value(), machine);
+      files.program_bytes() + kTrainerBytes + inputs.workload.input_bytes;
+  TrainingConfig training = inputs.training;
+  if (inputs.teacher != nullptr) {
+    training.teacher_bytes = least_teacher_bytes(*inputs.teacher->graph(), inputs.options,
+                                                 inputs.workload.context.value(), machine);
   }
-  plan = make_training_plan(question.model, question.options, question.workload, training, machine,
-                            program_bytes, files.reporter(), question.given);
+  plan = make_training_plan(inputs.model, inputs.options, inputs.workload, training, machine,
+                            program_bytes, files.reporter(), inputs.given);
   if (plan.fits) {
-    placement = placement_of(plan, question.model);
+    placement = placement_of(plan, inputs.model);
     placement.config.training =
         TrainingConfig{plan.recomputes, training.has_teacher, training.fsdp_world_size};
-    record_placement(question.model, placement, program_bytes, plan);
+    record_placement(inputs.model, placement, program_bytes, plan);
   }
-  if (plan.fits && question.teacher != nullptr) {
-    const Plan theirs = plan_teacher(question, plan, machine);
+  if (plan.fits && inputs.teacher != nullptr) {
+    const Plan theirs = plan_teacher(inputs, plan, machine);
     if (!theirs.fits) throw DoesNotFitError(theirs);
-    teacher = placement_of(theirs, *question.teacher->description());
+    teacher = placement_of(theirs, *inputs.teacher->graph());
     add_teacher(theirs, plan);
   }
-  files.complete(plan);
+  files.finalize_plan(plan);
 }
 
 }  // namespace shardfit

@@ -10,7 +10,7 @@ namespace shardfit {
 
 /// The placements of the model that trains and of its teacher, which share the same budgets.
 struct TrainingPlan {
-  struct Question {
+  struct Inputs {
     ModelFiles::State& files;
     const Graph& model;
     ModelFiles::State* teacher;
@@ -20,7 +20,7 @@ struct TrainingPlan {
     TrainingConfig training;
   };
 
-  explicit TrainingPlan(const Question& question);
+  explicit TrainingPlan(const Inputs& inputs);
 
   Plan plan;  ///< Its device totals include the teacher.
   // The placements are valid only if the plan fits.

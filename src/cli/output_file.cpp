@@ -1,6 +1,6 @@
 #include "cli/output_file.h"
 
-#include "api/files_source.h"
+#include "api/files_loader.h"
 #include "base/error.h"
 #include "base/strings.h"
 #include "checkpoint/writer/file_names.h"

@@ -5,7 +5,7 @@
 
 #include <gmock/gmock.h>
 
-#include "api/files_source.h"
+#include "api/files_loader.h"
 #include "base/faults.h"
 #include "device/blocking.h"
 #include "engine/scoring.h"
@@ -31,7 +31,7 @@ class TamperedLoader final : public ModelLoader {
   }
   std::shared_ptr<const Graph> graph(const Plan& plan) override { return files_.graph(plan); }
   std::vector<File> open_shards() override { return files_.open_shards(); }
-  RuntimeEnv env(const Plan& plan) const { return files_.rig_for(plan, true); }
+  RuntimeEnv env(const Plan& plan) const { return files_.runtime_env_for(plan, true); }
 
   std::unique_ptr<Runner> load(const Plan& plan, const RuntimeEnv& env) override {
     ++loads;

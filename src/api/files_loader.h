@@ -14,22 +14,20 @@ class FilesSource final : public ModelLoader {
   ModelFiles::State& files() const { return *files_.state_; }
 
   /// Recomputes a plan's byte counts, and throws if the plan cannot run on this machine.
-  Plan accepted(const Plan& given) const;
+  Plan validate_plan(const Plan& given) const;
   /// Downloads the weights. A plan's byte counts may change afterwards.
   void fetch() const;
   /// Returns the runtime environment, including any faults that `SHARDFIT_FAULT` injects.
-  RuntimeEnv rig_for(const Plan& plan, bool checks) const;
+  RuntimeEnv runtime_env_for(const Plan& plan, bool checks) const;
 
   const Reporter& reporter() const override { return files().reporter(); }
   bool is_multi_process() const override;
   Plan plan(const PlacementOptions& options, const Workload& workload) override {
     return files_.plan(options, workload);
   }
-  std::shared_ptr<const Graph> graph(const Plan& plan) override {
-    return files().description(plan);
-  }
+  std::shared_ptr<const Graph> graph(const Plan& plan) override { return files().graph(plan); }
   std::vector<File> open_shards() override { return files().fetch_weights(); }
-  std::unique_ptr<Runner> load(const Plan& plan, const RuntimeEnv& rig) override;
+  std::unique_ptr<Runner> load(const Plan& plan, const RuntimeEnv& env) override;
 
  private:
   void warn_if_memory_is_short(const Plan& plan) const;

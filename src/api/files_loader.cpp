@@ -1,4 +1,4 @@
-#include "api/files_source.h"
+#include "api/files_loader.h"
 
 #include "api/job_state.h"
 #include "api/machine.h"
@@ -33,8 +33,8 @@ bool FilesSource::is_multi_process() const {
   return Job::State::current() != nullptr;
 }
 
-Plan FilesSource::accepted(const Plan& given) const {
-  files().spec();  // Refuses a family that cannot be run, whether or not it would fit.
+Plan FilesSource::validate_plan(const Plan& given) const {
+  files().model_config();  // Refuses a family that cannot be run, whether or not it would fit.
   if (!given.fits) throw DoesNotFitError(given);
   Plan checked = files_.check(given);
   if (!checked.fits) throw DoesNotFitError(checked);
@@ -51,27 +51,27 @@ void FilesSource::fetch() const {
   files().fetch_weights();
 }
 
-RuntimeEnv FilesSource::rig_for(const Plan& plan, bool checks) const {
+RuntimeEnv FilesSource::runtime_env_for(const Plan& plan, bool checks) const {
   return {&kernels_,
           {.enabled = checks},
           fault_injection::make_injector(fault_injection::script_from_environment(),
                                          devices_in_use(plan), reporter())};
 }
 
-std::unique_ptr<Runner> FilesSource::load(const Plan& plan, const RuntimeEnv& rig) {
-  if (is_multi_process()) return Job::State::current()->load(files(), plan, rig);
+std::unique_ptr<Runner> FilesSource::load(const Plan& plan, const RuntimeEnv& env) {
+  if (is_multi_process()) return Job::State::current()->load(files(), plan, env);
   warn_if_memory_is_short(plan);
   const std::shared_ptr<const Graph> model = graph(plan);
   if (!plan.ranks.empty()) {
     return make_threaded_leader(
-        model, parallel_placement_of(plan, *model), rig, [&] { return open_shards(); }, reporter());
+        model, parallel_placement_of(plan, *model), env, [&] { return open_shards(); }, reporter());
   }
   const Placement placement = placement_of(plan, *model);
   if (placement.uses_gpu() && placement.config.gpu_workspace == 0) {
     reporter().warn("the plan gives its GPUs no workspace, so they are slow; plan again");
   }
-  return std::make_unique<Executor>(model, placement, open_devices(*model, placement, rig),
-                                    open_shards(), reporter(), rig.checks);
+  return std::make_unique<Executor>(model, placement, open_devices(*model, placement, env),
+                                    open_shards(), reporter(), env.checks);
 }
 
 void FilesSource::warn_if_memory_is_short(const Plan& plan) const {
