@@ -270,7 +270,7 @@ void check_plan_flags(const CLI::App& plan, Purpose purpose) {
 
 // Redirects `compress` to `finetune` if the recipe has a training stage, and rejects the flags that
 // do not apply.
-void settle_compress(const CLI::App& compress, Arguments& arguments) {
+void route_compress(const CLI::App& compress, Arguments& arguments) {
   const bool trains =
       !arguments.compress.recipe.empty() && has_training_stage(arguments.compress.recipe);
   if (trains) arguments.command = run_finetune;
@@ -283,20 +283,20 @@ void settle_compress(const CLI::App& compress, Arguments& arguments) {
 
 // Reverses the arguments, as CLI11 expects. "--flag=" becomes "--flag" and "", because CLI11 would
 // otherwise take the next argument as the value.
-std::vector<std::string> reversed_words(std::span<const std::string> given) {
-  std::vector<std::string> words;
-  for (const std::string& word : given) {
-    const bool is_empty_flag = word.starts_with("--") && word.find('=') == word.size() - 1;
-    words.push_back(word.substr(0, word.size() - (is_empty_flag ? 1 : 0)));
-    if (is_empty_flag) words.emplace_back();
+std::vector<std::string> reversed_args(std::span<const std::string> given) {
+  std::vector<std::string> args;
+  for (const std::string& arg : given) {
+    const bool is_empty_flag = arg.starts_with("--") && arg.find('=') == arg.size() - 1;
+    args.push_back(arg.substr(0, arg.size() - (is_empty_flag ? 1 : 0)));
+    if (is_empty_flag) args.emplace_back();
   }
-  std::ranges::reverse(words);
-  return words;
+  std::ranges::reverse(args);
+  return args;
 }
 
 }  // namespace
 
-Arguments parse_arguments(std::span<const std::string> words) {
+Arguments parse_arguments(std::span<const std::string> args) {
   Arguments arguments;
   CLI::App app("Makes a Hugging Face language model fit the devices at hand.", "shardfit");
   app.option_defaults()->take_last();
@@ -312,7 +312,7 @@ Arguments parse_arguments(std::span<const std::string> words) {
       const bool writes =
           std::ranges::count(command.flag_sets, &add_output_flags) > 0 && command.run != run_plan;
       if (writes && subcommand.count("--output") == 0) fail("--output is required");
-      if (command.run == run_compress) settle_compress(subcommand, arguments);
+      if (command.run == run_compress) route_compress(subcommand, arguments);
       if (command.run == run_plan) check_plan_flags(subcommand, arguments.purpose);
       if (command.run == run_eval && subcommand.count("--activations") == 0) {
         arguments.placement.activations = Activations::checkpoint;
@@ -325,11 +325,11 @@ Arguments parse_arguments(std::span<const std::string> words) {
     for (const auto add_flags : command.flag_sets) add_flags(flags, arguments);
   }
 
-  if (!words.empty() && !words[0].starts_with('-') && std::ranges::count(names, words[0]) == 0) {
-    fail("{} is not a command; they are {}", quote(words[0]), join(names, ", "));
+  if (!args.empty() && !args[0].starts_with('-') && std::ranges::count(names, args[0]) == 0) {
+    fail("{} is not a command; they are {}", quote(args[0]), join(names, ", "));
   }
   try {
-    app.parse(reversed_words(words));
+    app.parse(reversed_args(args));
   } catch (const CLI::Success& request) {
     std::ostringstream text;
     app.exit(request, text);
@@ -338,7 +338,7 @@ Arguments parse_arguments(std::span<const std::string> words) {
     fail("{}; --help lists the commands and flags", printable(error.what()));
   }
   if (arguments.command == nullptr) fail("name a command: {}; --help says more", join(names, ", "));
-  share_options(arguments);
+  copy_shared_options(arguments);
   return arguments;
 }
 

@@ -53,6 +53,6 @@ struct Arguments {
 };
 
 /// Parses the arguments that follow the program name. Throws InputError for bad usage.
-Arguments parse_arguments(std::span<const std::string> words);
+Arguments parse_arguments(std::span<const std::string> args);
 
 }  // namespace shardfit::cli

@@ -67,8 +67,8 @@ class Chat {
     const int64_t wanted = (length_of(alone) + longest) / 2;
     while (messages.size() > opening_ + 1 && length_of(messages) > wanted)
       messages.erase(messages.begin() + opening_, messages.begin() + opening_ + 2);
-    say(fmt::format("note: the context of {} tokens is full, so the oldest turns are forgotten\n",
-                    context));
+    print_stderr(fmt::format(
+        "note: the context of {} tokens is full, so the oldest turns are forgotten\n", context));
   }
 
   const Arguments& arguments_;
@@ -85,8 +85,8 @@ void run_chat(const Arguments& arguments) {
   const Invocation invocation(arguments);
   Chat chat(arguments, invocation);
   const bool interactive = ::isatty(STDIN_FILENO) != 0;
-  if (interactive) say("/clear forgets the conversation; /exit or Ctrl-D ends it.\n");
-  for (std::string line; say(interactive ? "> " : ""), std::getline(std::cin, line);) {
+  if (interactive) print_stderr("/clear forgets the conversation; /exit or Ctrl-D ends it.\n");
+  for (std::string line; print_stderr(interactive ? "> " : ""), std::getline(std::cin, line);) {
     const std::string question(trim(without_byte_order_mark(line)));
     if (question == "/exit") return;
     try {
@@ -98,10 +98,10 @@ void run_chat(const Arguments& arguments) {
     } catch (const InputError& error) {
       // One bad turn should not cost a person the conversation.
       if (!interactive) throw;
-      say(fmt::format("error: {}\n", error.what()));
+      print_stderr(fmt::format("error: {}\n", error.what()));
     }
   }
-  if (interactive) say("\n");
+  if (interactive) print_stderr("\n");
 }
 
 }  // namespace shardfit::cli

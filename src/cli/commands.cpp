@@ -73,7 +73,7 @@ void run_plan(const Arguments& arguments) {
                     : arguments.purpose == Purpose::finetune
                         ? files.plan_finetune(arguments.finetune, arguments.placement)
                         : plan_generation(arguments, invocation);
-  if (arguments.purpose == Purpose::finetune) Invocation::announce(plan);
+  if (arguments.purpose == Purpose::finetune) Invocation::print_notes(plan);
   if (arguments.html) write_file(*arguments.html, render_plan_page(plan));
   if (!plan.fits) throw DoesNotFitError(plan);
   print(arguments.json ? plan.to_json() + "\n" : render_plan(plan));

@@ -35,7 +35,7 @@ class ProgressLine {
     if (finished ? shown_ : now >= next_) {
       const std::string line =
           describe(progress, std::chrono::duration<double>(now - started_).count());
-      say(terminal_ ? line : line + "\n");
+      print_stderr(terminal_ ? line : line + "\n");
       open_ = terminal_;
       shown_ = true;
       next_ = now + (terminal_ ? 100ms : 5000ms);
@@ -89,14 +89,14 @@ void print(std::string_view text) {
   }
 }
 
-void say(std::string_view text) {
+void print_stderr(std::string_view text) {
   progress_line().clear();
   std::fwrite(text.data(), 1, text.size(), stderr);
 }
 
 Reporter console_reporter() {
   static const Reporter console = deduplicate_warnings(
-      {[](std::string_view message) { say(fmt::format("warning: {}\n", message)); },
+      {[](std::string_view message) { print_stderr(fmt::format("warning: {}\n", message)); },
        [](const Progress& progress) { progress_line().update(progress); }});
   return console;
 }

@@ -9,7 +9,7 @@ namespace shardfit::cli {
 
 /// Writes to standard output and flushes it.
 void print(std::string_view text);
-void say(std::string_view text);
+void print_stderr(std::string_view text);
 
 /// Returns a reporter that writes warnings and progress to standard error. Tasks that finish within
 /// half a second show no progress.

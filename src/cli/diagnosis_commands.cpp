@@ -61,7 +61,7 @@ std::string render(const Checkup& found) {
 void run_verify(const Arguments& arguments) {
   const Invocation invocation(arguments);
   const Plan plan = invocation.plan(invocation.files().prepare_verification(arguments.placement));
-  Invocation::show(plan);
+  Invocation::print_if_split(plan);
   const Verification found = invocation.files().verify(plan);
   if (arguments.json) {
     invocation.print_json(*Json::parse(found.to_json(), "the result").get_if<Json::Object>());

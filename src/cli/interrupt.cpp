@@ -19,19 +19,19 @@
 namespace shardfit::cli {
 namespace {
 
-struct Interruption {
+struct SignalState {
   std::mutex mutex;
   std::function<void()> ask_to_stop;
-  std::atomic<int> put_off = 0;
+  std::atomic<int> deferred_signal = 0;
 };
 
 // The state is never destroyed, because the signal thread outlives `main`.
-Interruption& interruption() {
-  static auto* const kState = new Interruption();
+SignalState& signal_state() {
+  static auto* const kState = new SignalState();
   return *kState;
 }
 
-void end_by(int signal) {
+void terminate_with_signal(int signal) {
   RemoveOnSignal::remove_all();
   if (signal == SIGINT && ::isatty(STDERR_FILENO) != 0) std::fputs("\n", stderr);
   sigset_t only;
@@ -41,11 +41,11 @@ void end_by(int signal) {
   std::raise(signal);
 }
 
-bool put_off(int signal) {
-  Interruption& state = interruption();
+bool defer_signal(int signal) {
+  SignalState& state = signal_state();
   const std::lock_guard lock(state.mutex);
   if (!state.ask_to_stop) return false;
-  state.put_off = signal;
+  state.deferred_signal = signal;
   state.ask_to_stop();
   return true;
 }
@@ -53,22 +53,22 @@ bool put_off(int signal) {
 void await_signals(sigset_t signals) {
   int signal = 0;
   ::sigwait(&signals, &signal);
-  if (put_off(signal)) {
+  if (defer_signal(signal)) {
     // One request may come as several signals. Ctrl-C in Python is followed by SIGTERM, and
     // `timeout` signals both its child and the child's group.
-    const auto echoes_end = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
+    const auto duplicates_end = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
     for (std::set<int> seen = {signal}; ::sigwait(&signals, &signal) == 0;) {
-      if (!seen.insert(signal).second && std::chrono::steady_clock::now() >= echoes_end) break;
+      if (!seen.insert(signal).second && std::chrono::steady_clock::now() >= duplicates_end) break;
     }
   }
-  end_by(signal);
+  terminate_with_signal(signal);
 }
 
 }  // namespace
 
 // Unlike a signal handler, a dedicated thread may call any function. It is also never busy in a
 // compute kernel or a read.
-void tidy_up_on_signals() {
+void start_signal_thread() {
   sigset_t signals;
   ::sigemptyset(&signals);
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
@@ -82,17 +82,17 @@ void tidy_up_on_signals() {
 }
 
 GracefulStop::GracefulStop(std::function<void()> ask_to_stop) {
-  const std::lock_guard lock(interruption().mutex);
-  outer_ = std::exchange(interruption().ask_to_stop, std::move(ask_to_stop));
+  const std::lock_guard lock(signal_state().mutex);
+  outer_ = std::exchange(signal_state().ask_to_stop, std::move(ask_to_stop));
 }
 
 GracefulStop::~GracefulStop() {
-  const std::lock_guard lock(interruption().mutex);
-  interruption().ask_to_stop = std::move(outer_);
+  const std::lock_guard lock(signal_state().mutex);
+  signal_state().ask_to_stop = std::move(outer_);
 }
 
 void end_if_signalled() {
-  if (const int signal = interruption().put_off; signal != 0) end_by(signal);
+  if (const int signal = signal_state().deferred_signal; signal != 0) terminate_with_signal(signal);
 }
 
 }  // namespace shardfit::cli

@@ -8,7 +8,7 @@ namespace shardfit::cli {
 /// Makes SIGINT, SIGTERM and SIGHUP remove partly written files before they terminate the process.
 /// If SHARDFIT_END_WITH_PARENT is set, as the Python package does, the parent's exit counts as
 /// SIGTERM. Call this before starting any other thread.
-void tidy_up_on_signals();
+void start_signal_thread();
 
 /// While this object exists, the first signal only calls `ask_to_stop`. A repeated signal
 /// terminates the process as usual. `ask_to_stop` runs on the signal thread and must not block.

@@ -17,35 +17,37 @@ Json::Object generation_fields(const Generation& generation) {
 
 Invocation::Invocation(const Arguments& arguments, Reporter reporter)
     : arguments_(arguments), files_(arguments.model, arguments.revision, std::move(reporter)) {
-  if (arguments.plan_file) given_ = Plan::read(*arguments.plan_file);
-  files_ = files_.with_adapter(given_ ? given_->adapter : arguments.placement.adapter);
+  if (arguments.plan_file) saved_plan_ = Plan::read(*arguments.plan_file);
+  files_ = files_.with_adapter(saved_plan_ ? saved_plan_->adapter : arguments.placement.adapter);
 }
 
 std::optional<int64_t> Invocation::context() const {
-  return given_ ? given_->context : arguments_.placement.context;
+  return saved_plan_ ? saved_plan_->context : arguments_.placement.context;
 }
 
 Plan Invocation::choose_plan(const Workload& workload) const {
-  return given_ ? files_.check(*given_, workload) : files_.plan(arguments_.placement, workload);
+  return saved_plan_ ? files_.check(*saved_plan_, workload)
+                     : files_.plan(arguments_.placement, workload);
 }
 
 Plan Invocation::plan(const Workload& workload) const {
   Plan chosen = choose_plan(workload);
-  announce(chosen);
+  print_notes(chosen);
   return chosen;
 }
 
-void Invocation::announce(const Plan& plan) {
-  for (const std::string& note : plan.notes) say(fmt::format("note: {}\n", printable(note)));
+void Invocation::print_notes(const Plan& plan) {
+  for (const std::string& note : plan.notes)
+    print_stderr(fmt::format("note: {}\n", printable(note)));
 }
 
-void Invocation::show(const Plan& plan) {
+void Invocation::print_if_split(const Plan& plan) {
   if (plan.fits && (plan.devices.size() > 1 || plan.offloaded_bytes > 0))
-    say(render_plan(plan) + "\n");
+    print_stderr(render_plan(plan) + "\n");
 }
 
 Model Invocation::load(const ModelFiles& files, const Plan& plan) const {
-  show(plan);
+  print_if_split(plan);
   return {files, plan, arguments_.checks};
 }
 

@@ -19,7 +19,7 @@ class Invocation {
   explicit Invocation(const Arguments& arguments, Reporter reporter = console_reporter());
 
   const ModelFiles& files() const { return files_; }
-  const std::optional<Plan>& given() const { return given_; }
+  const std::optional<Plan>& saved_plan() const { return saved_plan_; }
   /// Returns the context length that the user set with `--context` or `--plan`, if any.
   std::optional<int64_t> context() const;
 
@@ -27,9 +27,9 @@ class Invocation {
   Plan choose_plan(const Workload& workload) const;
   /// Like `choose_plan`, but also prints the plan's notes.
   Plan plan(const Workload& workload) const;
-  static void announce(const Plan& plan);
+  static void print_notes(const Plan& plan);
   /// Prints the plan to standard error if it fits and uses several devices or disk offload.
-  static void show(const Plan& plan);
+  static void print_if_split(const Plan& plan);
   /// Calls `print_if_split`, then loads the model.
   Model load(const ModelFiles& files, const Plan& plan) const;
 
@@ -42,7 +42,7 @@ class Invocation {
  private:
   const Arguments& arguments_;
   ModelFiles files_;
-  std::optional<Plan> given_;
+  std::optional<Plan> saved_plan_;
 };
 
 }  // namespace shardfit::cli

@@ -25,7 +25,7 @@ constexpr int kSecondsToEndJob = 5;
 void prepare_process() {
   // OpenBLAS would start threads that we never use, and map a large buffer for each.
   ::setenv("OPENBLAS_NUM_THREADS", "1", 1);
-  tidy_up_on_signals();
+  start_signal_thread();
   // A closed output pipe terminates the process quietly, even if the parent ignores SIGPIPE.
   std::signal(SIGPIPE, SIG_DFL);
   // Exceeding the file size limit then gives an error message, as a full disk does.
@@ -40,7 +40,7 @@ void prepare_process() {
 Status report(const std::exception_ptr& thrown, bool as_json = false) {
   const Failure failure = failure_of(thrown);
   if (as_json && failure.result) print(failure.result->dump() + "\n");
-  say(fmt::format("error: {}\n", failure.message));
+  print_stderr(fmt::format("error: {}\n", failure.message));
   return failure.status;
 }
 
@@ -49,7 +49,7 @@ Status run(const Arguments& arguments) {
     arguments.command != nullptr ? arguments.command(arguments) : print(arguments.help);
     return done;
   } catch (const DoesNotFitError& error) {
-    say(render_plan(error.plan()));
+    print_stderr(render_plan(error.plan()));
     return report(std::current_exception(), arguments.json);
   } catch (const CheckError&) {
     return report(std::current_exception(), arguments.json);
@@ -62,9 +62,9 @@ bool has_ranks(const Arguments& arguments) {
   return std::ranges::count(commands, arguments.command) > 0;
 }
 
-Status lead(const Job& job, std::span<const std::string> words) {
+Status run_leader(const Job& job, std::span<const std::string> args) {
   try {
-    const Arguments arguments = parse_arguments(words);
+    const Arguments arguments = parse_arguments(args);
     const bool works_alone = arguments.command == nullptr || arguments.command == run_compress ||
                              arguments.command == run_finetune;
     if (job.size() > 1 && !works_alone && !has_ranks(arguments)) {
@@ -78,9 +78,9 @@ Status lead(const Job& job, std::span<const std::string> words) {
   }
 }
 
-void follow(Job& job, std::span<const std::string> words) {
+void run_follower(Job& job, std::span<const std::string> args) {
   try {
-    const Arguments arguments = parse_arguments(words);
+    const Arguments arguments = parse_arguments(args);
     if (arguments.command == run_compress) {
       ModelFiles(arguments.model, arguments.revision)
           .compress(arguments.compress, arguments.placement);
@@ -110,9 +110,9 @@ int main(int argc, char** argv) {
     shardfit::Job job([](const std::exception_ptr& error) { std::_Exit(report(error)); });
     // Open MPI installs hwloc plug-ins that load X11 and ICU. Only MPI needs them.
     if (job.size() == 1) ::setenv("HWLOC_PLUGINS_PATH", "", 0);
-    const std::vector<std::string> words(argv + std::min(argc, 1), argv + argc);
-    if (job.rank() != 0) follow(job, words);
-    const int status = job.end(job.rank() == 0 ? lead(job, words) : done);
+    const std::vector<std::string> args(argv + std::min(argc, 1), argv + argc);
+    if (job.rank() != 0) run_follower(job, args);
+    const int status = job.end(job.rank() == 0 ? run_leader(job, args) : done);
     if (status == done) end_if_signalled();
     return status;
   } catch (const std::exception&) {

@@ -8,7 +8,7 @@
 namespace shardfit::cli {
 namespace {
 
-bool is_own_name(std::string_view name) {
+bool is_model_file_name(std::string_view name) {
   return is_model_file(name) || is_side_file(name) || name == kRecipeFile;
 }
 
@@ -17,11 +17,12 @@ bool is_file_of(const fs::path& folder, const fs::path& path) {
   if (folder.empty()) return false;
   std::error_code unknown;
   const fs::path parent = fs::absolute(path).parent_path();
-  if (is_own_name(path.filename().native()) && fs::equivalent(parent, folder, unknown)) return true;
+  if (is_model_file_name(path.filename().native()) && fs::equivalent(parent, folder, unknown))
+    return true;
   for (const fs::path& inside : {fs::path(), fs::path(kTemplatesFolder)}) {
     for (const auto& entry : fs::directory_iterator(folder / inside, unknown)) {
       const std::string name = inside / entry.path().filename();
-      if (is_own_name(name) && fs::equivalent(entry, path, unknown)) return true;
+      if (is_model_file_name(name) && fs::equivalent(entry, path, unknown)) return true;
     }
   }
   return false;
@@ -44,7 +45,7 @@ void check_output_file(std::string_view flag, const std::string& path, bool over
   if (path.empty()) fail("{} is '', but must name a file", flag);
   ModelFiles::State& files = FilesSource(invocation.files()).files();
   const std::string& adapter =
-      invocation.given() ? invocation.given()->adapter : arguments.placement.adapter;
+      invocation.saved_plan() ? invocation.saved_plan()->adapter : arguments.placement.adapter;
   std::error_code unknown;
   const bool exists = fs::exists(path, unknown);
   if (is_file_of(files.source().folder(), path) || (exists && is_shard_of(files, path)) ||

@@ -62,18 +62,17 @@ std::string colour_of(const Plan& plan, std::string_view device) {
   return fmt::format("hsl({} 60% 68%)", (150 + 137 * (found - plan.devices.begin())) % 360);
 }
 
-std::string stretch(uint64_t from, uint64_t to, uint64_t whole, std::string_view kind,
-                    std::string_view colour = "") {
+std::string bar_segment(uint64_t from, uint64_t to, uint64_t whole, std::string_view kind,
+                        std::string_view colour = "") {
   const double unit = 100 / static_cast<double>(std::max<uint64_t>(whole, 1));
   return fmt::format(R"(<i class="{}" style="left:{:.2f}%;width:{:.2f}%{}{}"></i>)", kind,
                      static_cast<double>(from) * unit, static_cast<double>(to - from) * unit,
                      colour.empty() ? "" : ";background:", colour);
 }
 
-std::string track_row(std::string_view label, std::string_view stretches,
-                      std::string_view figures) {
+std::string track_row(std::string_view label, std::string_view segments, std::string_view figures) {
   return fmt::format("<span>{}</span><div class=\"track\">{}</div><span>{}</span>\n",
-                     escaped(label), stretches, escaped(figures));
+                     escaped(label), segments, escaped(figures));
 }
 
 std::string memory_section(const Plan& plan) {
@@ -82,16 +81,16 @@ std::string memory_section(const Plan& plan) {
     const uint64_t total = device.total_bytes();
     const uint64_t whole = std::max(device.budget_bytes, total);
     const uint64_t cached = device.weights_bytes + device.kv_cache_bytes;
-    std::string bar = stretch(0, device.weights_bytes, whole, "weights") +
-                      stretch(device.weights_bytes, cached, whole, "cache") +
-                      stretch(cached, total, whole, "scratch");
-    if (total > device.budget_bytes) bar += stretch(device.budget_bytes, total, whole, "over");
+    std::string bar = bar_segment(0, device.weights_bytes, whole, "weights") +
+                      bar_segment(device.weights_bytes, cached, whole, "cache") +
+                      bar_segment(cached, total, whole, "scratch");
+    if (total > device.budget_bytes) bar += bar_segment(device.budget_bytes, total, whole, "over");
     rows +=
         track_row(device.name, bar,
                   fmt::format("{} of {}", format_size(total), format_size(device.budget_bytes)));
   }
   if (plan.offloaded_bytes > 0)
-    rows += track_row("disk", stretch(0, 1, 1, "weights"), format_size(plan.offloaded_bytes));
+    rows += track_row("disk", bar_segment(0, 1, 1, "weights"), format_size(plan.offloaded_bytes));
   return fmt::format(
       R"(<h2>Memory</h2>
 <p><span class="key"><i class="weights"></i>weights</span><span class="key"><i class="cache"></i>KV cache</span><span class="key"><i class="scratch"></i>scratch</span>{}</p>
@@ -121,10 +120,10 @@ std::string blocks_section(const Plan& plan) {
   if (plan.offloaded_bytes > 0) add_key("disk");
   std::string blocks;
   for (const ModulePlacement& entry : plan.placements) {
-    blocks +=
-        fmt::format("<span title=\"{}: {}\" style=\"background:{};border-color:{}\">{}</span>\n",
-                    escaped(entry.module), escaped(home_text(entry)), colour_of(plan, entry.stored),
-                    colour_of(plan, entry.decode), escaped(short_name(entry.module)));
+    blocks += fmt::format(
+        "<span title=\"{}: {}\" style=\"background:{};border-color:{}\">{}</span>\n",
+        escaped(entry.module), escaped(placement_text(entry)), colour_of(plan, entry.stored),
+        colour_of(plan, entry.decode), escaped(short_name(entry.module)));
   }
   return fmt::format(
       "<h2>Blocks</h2>\n<p>A block has the colour of where it is stored, and its lower edge that "
@@ -135,7 +134,7 @@ std::string blocks_section(const Plan& plan) {
 
 // Draws each rank's range along one axis. Each rank has its own row, because adjacent ranks may
 // share an attention head.
-std::string cuts_of(const Plan& plan, std::string_view title, IndexRange RankPlan::*axis) {
+std::string shard_ranges(const Plan& plan, std::string_view title, IndexRange RankPlan::*axis) {
   int64_t whole = 0;
   for (const RankPlan& rank : plan.ranks) whole = std::max(whole, (rank.*axis).to);
   if (whole == 0) return "";
@@ -144,18 +143,19 @@ std::string cuts_of(const Plan& plan, std::string_view title, IndexRange RankPla
     const IndexRange range = plan.ranks[index].*axis;
     const std::string& device = plan.devices[index].name;
     rows += track_row(fmt::format("rank {}, {}", index, device),
-                      stretch(range.from, range.to, whole, "cut", colour_of(plan, device)),
+                      bar_segment(range.from, range.to, whole, "cut", colour_of(plan, device)),
                       range_text(range));
   }
   return fmt::format("<h3>{}</h3>\n<div class=\"rows\">\n{}</div>\n", title, rows);
 }
 
 std::string ranks_section(const Plan& plan) {
-  std::string html = "<h2>Ranks</h2>\n" + cuts_of(plan, "Blocks", &RankPlan::layers);
+  std::string html = "<h2>Ranks</h2>\n" + shard_ranges(plan, "Blocks", &RankPlan::layers);
   if (plan.tp == 1) return html;
-  return html + cuts_of(plan, "Query heads", &RankPlan::query_heads) +
-         cuts_of(plan, "KV heads", &RankPlan::kv_heads) +
-         cuts_of(plan, "MLP width", &RankPlan::ffn) + cuts_of(plan, "Experts", &RankPlan::experts);
+  return html + shard_ranges(plan, "Query heads", &RankPlan::query_heads) +
+         shard_ranges(plan, "KV heads", &RankPlan::kv_heads) +
+         shard_ranges(plan, "MLP width", &RankPlan::ffn) +
+         shard_ranges(plan, "Experts", &RankPlan::experts);
 }
 
 }  // namespace
@@ -169,7 +169,7 @@ std::string render_plan_page(const Plan& plan) {
       "class=\"verdict{3}\">{4}</p>\n{5}{6}"
       "<h2>In figures</h2>\n<pre>{7}</pre>\n</html>\n",
       kHead, escaped(plan.model), escaped(settings_text(plan)), plan.fits ? "" : " short",
-      escaped_lines(verdict(plan)), memory_section(plan), places,
+      escaped_lines(verdict_text(plan)), memory_section(plan), places,
       escaped_lines(details_text(plan)));
 }
 

@@ -51,8 +51,8 @@ std::string memory_table(const Plan& plan) {
 }
 
 /// Consecutively numbered modules with the same placement, such as "model.layers.0-14.mlp.experts".
-struct Line {
-  explicit Line(const ModulePlacement& entry) : home(home_text(entry)) {
+struct ModuleRun {
+  explicit ModuleRun(const ModulePlacement& entry) : placement(placement_text(entry)) {
     for (const std::string_view segment : split(entry.module, '.')) {
       if (!first && (first = last = parse_integer(segment))) continue;
       (first ? ending : stem).append(first || !stem.empty() ? "." : "").append(segment);
@@ -71,17 +71,17 @@ struct Line {
   std::optional<int64_t> first;
   std::optional<int64_t> last;
   std::string ending;
-  std::string home;
+  std::string placement;
 };
 
 std::string module_table(const Plan& plan) {
-  std::vector<Line> lines;
+  std::vector<ModuleRun> lines;
   for (const ModulePlacement& entry : plan.placements) {
-    Line next(entry);
-    const auto continued = std::ranges::find_if(lines, [&](const Line& line) {
+    ModuleRun next(entry);
+    const auto continued = std::ranges::find_if(lines, [&](const ModuleRun& line) {
       return line.last && next.first && *next.first >= *line.last &&
              *next.first - 1 <= *line.last && line.stem == next.stem &&
-             line.ending == next.ending && line.home == next.home;
+             line.ending == next.ending && line.placement == next.placement;
     });
     if (continued == lines.end()) {
       lines.push_back(std::move(next));
@@ -90,10 +90,11 @@ std::string module_table(const Plan& plan) {
     }
   }
   size_t width = 22;
-  for (const Line& line : lines) width = std::max(width, line.modules().size());
+  for (const ModuleRun& line : lines) width = std::max(width, line.modules().size());
   std::string table;
-  for (const Line& line : lines) {
-    table += fmt::format("{:<{}} {}\n", printable(line.modules()), width, printable(line.home));
+  for (const ModuleRun& line : lines) {
+    table +=
+        fmt::format("{:<{}} {}\n", printable(line.modules()), width, printable(line.placement));
   }
   return table;
 }
@@ -138,7 +139,7 @@ std::string quantization_text(const Plan& plan) {
 
 }  // namespace
 
-std::string home_text(const ModulePlacement& entry) {
+std::string placement_text(const ModulePlacement& entry) {
   if (entry.prefill != entry.decode) {
     return fmt::format("{}, prefill on {}, decode on {}", entry.stored, entry.prefill,
                        entry.decode);
@@ -151,7 +152,7 @@ std::string range_text(const IndexRange& range) {
   return range.to > range.from ? std::to_string(range.from) : "-";
 }
 
-std::string verdict(const Plan& plan) {
+std::string verdict_text(const Plan& plan) {
   if (plan.fits) {
     return fmt::format(
         "Peak host memory {}is at most {}, with {} for the program.{}\n",
@@ -213,7 +214,7 @@ std::string details_text(const Plan& plan) {
 std::string render_plan(const Plan& plan) {
   return fmt::format("{}{}: {}\n\n{}{}", printable(plan.model),
                      plan.commit ? " at " + printable(plan.commit->substr(0, 7)) : "",
-                     settings_text(plan), details_text(plan), verdict(plan));
+                     settings_text(plan), details_text(plan), verdict_text(plan));
 }
 
 }  // namespace shardfit::cli

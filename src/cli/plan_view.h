@@ -14,8 +14,8 @@ std::string render_plan(const Plan& plan);
 // Parts of that text, which the HTML page also uses.
 std::string settings_text(const Plan& plan);
 std::string details_text(const Plan& plan);
-std::string verdict(const Plan& plan);
-std::string home_text(const ModulePlacement& entry);
+std::string verdict_text(const Plan& plan);
+std::string placement_text(const ModulePlacement& entry);
 std::string range_text(const IndexRange& range);
 
 }  // namespace shardfit::cli

@@ -20,9 +20,9 @@ void run_serve(const Arguments& arguments) {
         fmt::format("anyone who can reach {} can use the model; set --api-key", server.url()));
   }
   const Invocation invocation(arguments);
-  const std::optional<Plan>& given = invocation.given();
+  const std::optional<Plan>& saved_plan = invocation.saved_plan();
   const Workload workload = invocation.files().prepare_serving(
-      options, invocation.context(), given ? given->batch : arguments.placement.batch);
+      options, invocation.context(), saved_plan ? saved_plan->batch : arguments.placement.batch);
   Model model = invocation.load(invocation.files(), invocation.plan(workload));
   const Plan& plan = model.plan();
   const std::string notice =

@@ -65,8 +65,8 @@ void run_finetune(const Arguments& arguments) {
   const FinetuneOptions& options = arguments.finetune;
   FinetuneListener listener{
       [](const Plan& plan) {
-        Invocation::announce(plan);
-        Invocation::show(plan);
+        Invocation::print_notes(plan);
+        Invocation::print_if_split(plan);
       },
       [&](const TrainingStep& step) {
         if (arguments.json) {
@@ -87,10 +87,12 @@ void run_finetune(const Arguments& arguments) {
   CheckpointOnStop on_stop;
   on_stop.attach(listener);
   const FinetuneReport report =
-      invocation.given() ? invocation.files().finetune(options, *invocation.given(), listener)
-                         : invocation.files().finetune(options, arguments.placement, listener);
+      invocation.saved_plan()
+          ? invocation.files().finetune(options, *invocation.saved_plan(), listener)
+          : invocation.files().finetune(options, arguments.placement, listener);
   if (!report.checkpoint.empty()) {
-    say(fmt::format("stopped after step {} and saved {}; the same command with --resume goes on\n",
+    print_stderr(
+        fmt::format("stopped after step {} and saved {}; the same command with --resume goes on\n",
                     report.steps, printable(report.checkpoint.string())));
     on_stop.end_if_asked();
     fail<Error>("another rank was told to stop");
@@ -100,10 +102,10 @@ void run_finetune(const Arguments& arguments) {
   const std::string flags =
       AdapterBaseModel{"", placement.quantize, placement.quantize_head, placement.group_size}
           .flags();
-  say(report.adapter.empty()
-          ? fmt::format("wrote {}\n", path)
-          : fmt::format("wrote {}; run the model with {}--adapter {}\n", path,
-                        flags.empty() ? "" : flags + " ", printable(report.adapter.string())));
+  print_stderr(report.adapter.empty() ? fmt::format("wrote {}\n", path)
+                                      : fmt::format("wrote {}; run the model with {}--adapter {}\n",
+                                                    path, flags.empty() ? "" : flags + " ",
+                                                    printable(report.adapter.string())));
 }
 
 void run_merge(const Arguments& arguments) {

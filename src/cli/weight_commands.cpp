@@ -48,8 +48,8 @@ std::string without_numbers(std::string_view name) {
 /// Groups the modules that have the same `detail` and differ only in layer number. Groups are in
 /// order of first appearance.
 template <typename Module, typename Detail>
-std::vector<std::vector<const Module*>> alike(const std::vector<Module>& modules,
-                                              const Detail& detail) {
+std::vector<std::vector<const Module*>> group_modules(const std::vector<Module>& modules,
+                                                      const Detail& detail) {
   std::vector<std::vector<const Module*>> lines;
   std::map<std::string, size_t> places;
   for (const Module& module : modules) {
@@ -95,7 +95,7 @@ std::string render(const Inspection& inspection) {
                     fmt::format("{:.1f}%", percent(counts.quantized_parameters, counts.parameters)),
                     fmt::format("{:.1f}%", percent(counts.zero_parameters, counts.parameters))});
   };
-  for (const auto& line : alike(inspection.modules, &InspectedModule::encoding)) {
+  for (const auto& line : group_modules(inspection.modules, &InspectedModule::encoding)) {
     Counts sum;
     for (const InspectedModule* module : line) sum += module->counts;
     add_row(title(line), line.front()->encoding, sum);
@@ -106,7 +106,7 @@ std::string render(const Inspection& inspection) {
 
 std::string render(const CompressReport& report, const std::string& path) {
   std::vector<std::vector<std::string>> rows = {{"module", "encoding", "size", "largest error"}};
-  for (const auto& line : alike(report.modules, &CompressedModule::encoding)) {
+  for (const auto& line : group_modules(report.modules, &CompressedModule::encoding)) {
     uint64_t bytes = 0;
     float error = 0;
     for (const CompressedModule* module : line) {
@@ -116,7 +116,7 @@ std::string render(const CompressReport& report, const std::string& path) {
     rows.push_back({title(line), line.front()->encoding, format_size(bytes),
                     fmt::format("{:.2f}%", 100 * error)});
   }
-  for (const auto& line : alike(report.kept, &KeptModule::reason)) {
+  for (const auto& line : group_modules(report.kept, &KeptModule::reason)) {
     rows.push_back({title(line), "kept: " + line.front()->reason});
   }
   std::string text = table(rows);
@@ -124,7 +124,8 @@ std::string render(const CompressReport& report, const std::string& path) {
     std::vector<KeptModule> modules;
     for (const std::string& name : matches.modules) modules.push_back({name});
     std::vector<std::string> titles;
-    for (const auto& line : alike(modules, &KeptModule::reason)) titles.push_back(title(line));
+    for (const auto& line : group_modules(modules, &KeptModule::reason))
+      titles.push_back(title(line));
     text += fmt::format("--ignore {} matched {}\n", quote(matches.pattern),
                         titles.empty() ? "nothing" : join(titles, ", "));
   }

@@ -90,7 +90,7 @@ void add_merge_flags(Flags& flags, Arguments& arguments) {
   add_save_dtype_flag(flags, options.save_dtype);
 }
 
-void share_options(Arguments& arguments) {
+void copy_shared_options(Arguments& arguments) {
   const CompressOptions& given = arguments.compress;
   FinetuneOptions& finetune = arguments.finetune;
   finetune.output = arguments.merge.output = given.output;

@@ -19,6 +19,6 @@ void add_merge_flags(Flags& flags, Arguments& arguments);
 
 /// Flags that several commands share are parsed into `arguments.compress`. This function copies
 /// them, `--seed` and `--checks` to the options of the other commands.
-void share_options(Arguments& arguments);
+void copy_shared_options(Arguments& arguments);
 
 }  // namespace shardfit::cli

@@ -29,11 +29,11 @@ namespace nb = nanobind;
 /// Command-line arguments, which need not be UTF-8.
 struct Command {
   explicit Command(const std::vector<nb::bytes>& given) {
-    for (const nb::bytes& word : given) words.emplace_back(word.c_str(), word.size());
+    for (const nb::bytes& arg : given) args.emplace_back(arg.c_str(), arg.size());
   }
-  cli::Arguments parse() const { return cli::parse_arguments(words); }
+  cli::Arguments parse() const { return cli::parse_arguments(args); }
 
-  std::vector<std::string> words;
+  std::vector<std::string> args;
 };
 
 /// One call from Python. Another thread may cancel the call.
@@ -73,7 +73,7 @@ std::string plan_json(Call& call, const Command& command) {
 
 /// Returns the workload for prompts that are not known in advance. It is the server's workload
 /// without the memory for HTTP.
-Workload unknown_prompts(const ModelFiles& files) {
+Workload open_ended_workload(const ModelFiles& files) {
   Workload workload = files.prepare_serving();
   workload.input_bytes = 4 * kMiB;
   return workload;
@@ -87,7 +87,7 @@ class LoadedModel {
       : current_(&call),
         arguments_(command.parse()),
         invocation_(arguments_, reporter_for(current_)),
-        model_(files(), invocation_.choose_plan(unknown_prompts(files())), arguments_.checks) {
+        model_(files(), invocation_.choose_plan(open_ended_workload(files())), arguments_.checks) {
     current_ = nullptr;
   }
 

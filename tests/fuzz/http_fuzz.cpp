@@ -22,16 +22,17 @@ void check_headers(const server::HttpRequest& request) {
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  using Step = server::RequestReader::ParseState;
+  using ParseState = server::RequestReader::ParseState;
   constexpr size_t kBodyBytes = 256;
   const std::string_view bytes(reinterpret_cast<const char*>(data), size);
   server::RequestReader reader(kBodyBytes);
   try {
     for (const std::string_view part : {bytes.substr(0, size / 2), bytes.substr(size / 2)}) {
       reader.add(part);
-      for (Step step = reader.next(); step != Step::needs_more; step = reader.next()) {
+      for (ParseState state = reader.next(); state != ParseState::needs_more;
+           state = reader.next()) {
         check_headers(reader.request());
-        if (step == Step::complete && reader.take().body.size() > kBodyBytes) std::abort();
+        if (state == ParseState::complete && reader.take().body.size() > kBodyBytes) std::abort();
       }
       if (reader.bytes() > size) std::abort();
     }

@@ -20,10 +20,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (parser.calls().empty() && text != bytes) std::abort();
 
   const GenerationSettings defaults;
-  const server::ServedModel offer{model.prompt_encoder, defaults, 256, 128};
+  const server::ServedModel served_model{model.prompt_encoder, defaults, 256, 128};
   const auto attempt = [&](const auto& read) {
     try {
-      read(Json::parse(bytes, "the request"), offer);
+      read(Json::parse(bytes, "the request"), served_model);
     } catch (const InputError& error) {
       if (!is_utf8(error.what())) std::abort();
     }

@@ -263,7 +263,7 @@ class EveryCall : public OnShim, public testing::WithParamInterface<bool> {
                   .kv_heads = 1,
                   .vocabulary = 90,
                   .experts = 2,
-                  .chosen_experts = 1}};
+                  .top_k = 1}};
   Graph small = tiny.fused();
 };
 

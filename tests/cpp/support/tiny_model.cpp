@@ -88,7 +88,7 @@ TinyModel::TinyModel(const TinyShape& shape)
   if (shape.experts > 0) {
     config_.set("model_type", "mixtral");
     config_.set("num_local_experts", shape.experts);
-    config_.set("num_experts_per_tok", shape.chosen_experts);
+    config_.set("num_experts_per_tok", shape.top_k);
   }
   for (const auto& [key, value] : shape.more_config) config_.set(key, value);
   folder_.write("config.json", config_.dump());
@@ -101,9 +101,9 @@ Graph TinyModel::unfused() const {
 }
 
 Graph TinyModel::fused() const {
-  Graph description = unfused();
-  fuse(description);
-  return description;
+  Graph graph = unfused();
+  fuse(graph);
+  return graph;
 }
 
 }  // namespace shardfit::test

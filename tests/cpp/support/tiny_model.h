@@ -26,7 +26,7 @@ struct TinyShape {
   Json::Object more_config;
   /// If not 0, the model is a Mixtral. Each expert is `ffn` wide and has its own tensors.
   int64_t experts = 0;
-  int64_t chosen_experts = 2;
+  int64_t top_k = 2;
 };
 
 /// A checkpoint of random f32 weights in a temporary folder.
