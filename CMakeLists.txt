@@ -11,8 +11,8 @@ include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Modules.cmake)
 
-set(SHARDFIT_MODULES base quant hub text checkpoint model plan device distributed runtime fault_injection health
-                     engine compress train server api cli)
+set(SHARDFIT_MODULES base quant hub text checkpoint model plan device distributed runtime
+                     fault_injection health engine compress train server api cli)
 foreach(module IN LISTS SHARDFIT_MODULES)
   add_subdirectory(src/${module})
 endforeach()

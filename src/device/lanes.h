@@ -32,6 +32,18 @@ SHARDFIT_FORMULA float tanh_of(float x) {
   return 1 - 2 / (Lanes::exp(2 * x) + 1);
 }
 
+/// The CDF of the standard normal distribution, to within 2e-7 (Abramowitz and Stegun, 7.1.26).
+/// The compiler can vectorize this formula, but not a call of `erf`.
+template <class Lanes>
+SHARDFIT_FORMULA float normal_cdf(float x) {
+  const float t = 1 / (1 + 0.23164189F * fabsf(x));
+  const float series =
+      0.254829592F +
+      t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F)));
+  const float tail = 0.5F * t * series * Lanes::exp(-0.5F * x * x);
+  return x < 0 ? tail : 1 - tail;
+}
+
 template <class Lanes>
 SHARDFIT_FORMULA float sigmoid(float x) {
   return 1 / (1 + Lanes::exp(-x));

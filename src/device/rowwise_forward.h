@@ -43,6 +43,13 @@ SHARDFIT_FORMULA void compute(const Scale& args, int64_t row) {
 }
 
 template <class Lanes>
+SHARDFIT_FORMULA void compute(const ExactGelu& args, int64_t row) {
+  const float* in = floats_at<Lanes>(args.in, row * args.width());
+  float* out = floats_at<Lanes>(args.out, row * args.width());
+  Lanes::each(args.width(), [=](int64_t i) { out[i] = in[i] * normal_cdf<Lanes>(in[i]); });
+}
+
+template <class Lanes>
 SHARDFIT_FORMULA void compute(const SigmoidGate& args, int64_t row) {
   const int64_t width = args.width();
   const float* in = floats_at<Lanes>(args.in, row * width);

@@ -90,6 +90,12 @@ struct Scale : RowShape {
   Region out;
 };
 
+/// GELU by erf, which is x times the normal CDF of x.
+struct ExactGelu : RowShape {
+  Region in;
+  Region out;
+};
+
 /// Multiplies `in` by sigmoid(`gates`). There is one gate per value, or one per row if
 /// `has_one_gate`.
 struct SigmoidGate : RowShape {
@@ -146,7 +152,13 @@ struct GateGradient : FlatShape {
   Region up_gradients;
 };
 
-/// The backward pass of GELU or a soft cap.
+struct ExactGeluGradient : FlatShape {
+  Region in;
+  Region out_gradient;
+  Region in_gradient;
+};
+
+/// The backward pass of the tanh approximation of GELU, or of a soft cap.
 struct UnaryGradient : FlatShape {
   Region in;
   UnaryOp function;
@@ -238,10 +250,11 @@ struct AdamW : FlatShape {
   float inv_sqrt_bias_correction2 = 1;  ///< 1 / sqrt(1 - beta2^t).
 };
 
-using Any = std::variant<Fill, Upcast, Gather, Scatter, StridedCopy, WeightlessRmsNorm, Scale,
-                         SigmoidGate, GroupedTopK, RouterWeights, NormGradient, GateGradient,
-                         UnaryGradient, AttentionScoreGradient, MoeCombineGradient, RouteGradient,
-                         RouterWeightsGradient, Loss, SumOfSquares, AdamW>;
+using Any =
+    std::variant<Fill, Upcast, Gather, Scatter, StridedCopy, WeightlessRmsNorm, Scale, ExactGelu,
+                 SigmoidGate, GroupedTopK, RouterWeights, NormGradient, GateGradient,
+                 ExactGeluGradient, UnaryGradient, AttentionScoreGradient, MoeCombineGradient,
+                 RouteGradient, RouterWeightsGradient, Loss, SumOfSquares, AdamW>;
 
 inline int64_t rows_of(const Any& any) {
   return std::visit([](const auto& chosen) { return chosen.rows(); }, any);

@@ -123,6 +123,18 @@ SHARDFIT_FORMULA void compute(const GateGradient& args, int64_t row) {
 }
 
 template <class Lanes>
+SHARDFIT_FORMULA void compute(const ExactGeluGradient& args, int64_t row) {
+  const Range chunk = args.chunk(row);
+  const float* in = floats_at<Lanes>(args.in, chunk.begin);
+  const float* out_gradient = floats_at<Lanes>(args.out_gradient, chunk.begin);
+  float* out = floats_at<Lanes>(args.in_gradient, chunk.begin);
+  Lanes::each(chunk.size(), [=](int64_t i) {
+    const float density = 0.39894228F * Lanes::exp(-0.5F * in[i] * in[i]);
+    out[i] = out_gradient[i] * (normal_cdf<Lanes>(in[i]) + in[i] * density);
+  });
+}
+
+template <class Lanes>
 SHARDFIT_FORMULA void compute(const UnaryGradient& args, int64_t row) {
   const Range chunk = args.chunk(row);
   const float* in = floats_at<Lanes>(args.in, chunk.begin);

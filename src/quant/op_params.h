@@ -25,7 +25,7 @@ enum class Epilogue {
   gelu_gate,  ///< gelu(input) * matmul (GeGLU)
 };
 
-/// An elementwise function. GELU always means the tanh approximation.
+/// An elementwise function. `gelu` is the tanh approximation; `rowwise::ExactGelu` uses erf.
 struct UnaryOp {
   enum class Kind { gelu, soft_cap, scale };
 

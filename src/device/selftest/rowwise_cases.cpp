@@ -39,6 +39,7 @@ void OpTest::rowwise_forward_ops(int64_t width, int64_t groups, RowKind rows) {
   add_rowwise(all, [&](const Region& out) {
     return rowwise::Scale{{1, all}, in.region, weight({Encoding::bf16, 1, 1}, 2), out};
   });
+  add_rowwise(all, [&](const Region& out) { return rowwise::ExactGelu{{1, all}, in.region, out}; });
   for (const bool has_one_gate : {false, true}) {
     add_rowwise(all, [&](const Region& out) {
       return rowwise::SigmoidGate{

@@ -38,6 +38,8 @@ void OpTest::flat_training_ops(int64_t count) {
     ops_.emplace_back(rowwise::UnaryGradient{
         all, random_input(count), {kind, 2}, random_input(count), in_out(count)});
   }
+  ops_.emplace_back(
+      rowwise::ExactGeluGradient{all, random_input(count), random_input(count), in_out(count)});
   ops_.emplace_back(rowwise::GateGradient{all,
                                           random_input(count),
                                           random_input(count),
