@@ -46,9 +46,9 @@ namespace {
 #include "device/cpu/rowwise-inl.h"
 
 #include "device/cpu/attention-inl.h"
-#include "device/cpu/gemm-inl.h"
 #include "device/cpu/linear-inl.h"
 
+#include "device/cpu/gemm-inl.h"
 #include "device/cpu/per_head_matmul-inl.h"
 
 #include "device/cpu/recurrence-inl.h"
