@@ -50,7 +50,7 @@ inline std::vector<Matrix> quantized_matrices(Encoding encoding) {
 }
 
 inline std::vector<ActivationQuant> input_quant_configs() {
-  using enum InputRounding::Scope;
+  using enum ActivationQuant::Scope;
   std::vector<ActivationQuant> all;
   for (const auto codes : {ActivationQuant::Codes::e4m3, ActivationQuant::Codes::int8}) {
     for (const auto scope : {group, token, sequence, fixed}) {
