@@ -138,21 +138,18 @@ class Compression {
  public:
   Compression(const std::shared_ptr<ModelFiles::State>& files, const CompressOptions& options,
               const PlacementOptions& placement)
-      : files_(*files),
-        placement_(placement),
-        method_(merged(options, placement)),
-        model_(files->shared_source(), files->reporter()) {
+      : files_(*files), placement_(placement), method_(merged(options, placement)) {
     if (!placement.adapter.empty()) fail("compress takes no --adapter; merge it first");
     warn_about_ignored_flags(placement, files_.reporter());
     if (!method_.needs_calibration()) warn_about_ignored_data(options, files_.reporter());
-    if (!model_.can_unstack_experts()) return;
-    const WeightSelection stacked = method_.select(model_);
-    is_unstacked_ = stacked.skips_stacked_experts();
-    if (is_unstacked_) model_.unstack_experts(stacked.ignored_stacks());
+    if (!model().can_unstack_experts()) return;
+    const WeightSelection stacked = method_.select(model());
+    if (stacked.skips_stacked_experts())
+      unstacked_.emplace(model().with_unstacked_experts(stacked.ignored_stacks()));
   }
 
   Plan plan() {
-    if (!method_.needs_calibration()) return plan_rtn(method_.select(model_));
+    if (!method_.needs_calibration()) return plan_rtn(method_.select(model()));
     const CalibrationResources resources =
         local_compress_resources(placement_, true, files_.program_bytes());
     return plan_calibration(OneShot(one_shot_request(resources), nullptr), resources);
@@ -162,8 +159,8 @@ class Compression {
     const std::shared_ptr<Job::State> job = Job::State::current();
     if (!method_.needs_calibration()) {
       if (job && job->processes().rank() != 0) return {};
-      const WeightSelection selection = method_.select(model_);
-      return compress_rtn(model_, method_, selection, require_fit(plan_rtn(selection)).threads,
+      const WeightSelection selection = method_.select(model());
+      return compress_rtn(model(), method_, selection, require_fit(plan_rtn(selection)).threads,
                           files_.reporter());
     }
     return Job::State::run_on_all_ranks("compress", [&](Transport& ranks) {
@@ -178,6 +175,8 @@ class Compression {
   }
 
  private:
+  const ModelSource& model() const { return unstacked_ ? *unstacked_ : files_.source(); }
+
   static Plan require_fit(Plan plan) {
     if (!plan.fits) throw DoesNotFitError(plan);
     return plan;
@@ -185,18 +184,18 @@ class Compression {
 
   OneShot::Request one_shot_request(const CalibrationResources& resources) {
     // This comes first because its error for an already quantized model is clearer.
-    method_.select(model_);
-    if (!is_runnable(model_.config())) {
+    method_.select(model());
+    if (!is_runnable(model().config())) {
       fail("calibration must run the model, and shardfit cannot run {}; --method rtn needs no data",
-           quote(model_.model_type()));
+           quote(model().model_type()));
     }
-    return {model_,           method_,   {graph(), [this] { return files_.fetch_weights(); }},
+    return {model(),          method_,   {graph(), [this] { return files_.fetch_weights(); }},
             files_.encoder(), resources, files_.reporter()};
   }
 
   std::shared_ptr<const Graph> graph() {
-    if (!is_unstacked_) return files_.graph();
-    Graph built = build_graph(files_.model_config(), model_.checkpoint(), files_.once_reporter());
+    if (!unstacked_) return files_.graph();
+    Graph built = build_graph(files_.model_config(), model().checkpoint(), files_.once_reporter());
     fuse(built);
     return std::make_shared<const Graph>(std::move(built));
   }
@@ -211,7 +210,7 @@ class Compression {
 
   // Each thread needs its own buffers, so a small budget lowers the thread count.
   Plan plan_rtn(const WeightSelection& selection) {
-    const ModelWriter writer(model_, selection, method_.options().max_shard_size);
+    const ModelWriter writer(model(), selection, method_.options().max_shard_size);
     const uint64_t each = std::max<uint64_t>(1, writer.thread_bytes());
     CalibrationResources resources = local_compress_resources(placement_, false, 0);
     resources.threads =
@@ -223,16 +222,14 @@ class Compression {
   ModelFiles::State& files_;
   const PlacementOptions& placement_;
   CompressionSpec method_;
-  ModelSource model_;
-  bool is_unstacked_ = false;
+  std::optional<ModelSource> unstacked_;
 };
 
 }  // namespace
 
 Inspection ModelFiles::inspect(std::optional<int> threads) const {
   const int count = process_threads({.threads = threads}, {.cores = usable_cores()});
-  const Reporter& reporter = state_->reporter();
-  return inspect_model(ModelSource(state_->shared_source(), reporter), count, reporter);
+  return inspect_model(state_->source(), count, state_->reporter());
 }
 
 Plan ModelFiles::plan_compress(const CompressOptions& options,

@@ -3,10 +3,9 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/limits.h"
 #include "base/strings.h"
 #include "base/warn_once.h"
-#include "checkpoint/config_file.h"
+#include "checkpoint/config_fields.h"
 #include "distributed/mpi/mpi_transport.h"
 
 namespace shardfit {
@@ -21,22 +20,19 @@ constexpr uint64_t kMpiBytes = 16 * kMiB;
 }  // namespace
 
 ModelFiles::State::State(std::string name, const std::string& revision, Reporter reporter)
-    : name_(std::move(name)),
-      reporter_(std::move(reporter)),
+    : reporter_(std::move(reporter)),
       once_reporter_(deduplicate_warnings(reporter_)),
-      source_(hub::open_source(name_, revision, reporter_)),
+      source_(std::move(name), revision, reporter_),
       encoder_(encoder_sources(nullptr), reporter_) {}
 
 text::PromptEncoderSources ModelFiles::State::encoder_sources(
     std::shared_ptr<hub::Source> adapter) {
-  const auto files_of = [](std::shared_ptr<hub::Source> source) -> text::FileFinder {
+  const auto files_of = [](auto source) -> text::FileFinder {
     if (!source) return nullptr;
-    return [source = std::move(source)](const std::string& file, uint64_t limit) {
-      return source->fetch(file, limit);
-    };
+    return [source](const std::string& file, uint64_t limit) { return source->fetch(file, limit); };
   };
-  return {files_of(source_), files_of(std::move(adapter)),
-          [this] { return read_declared_eos(generation_config(), text_config()); }};
+  return {files_of(&source_.files()), files_of(std::move(adapter)),
+          [this] { return read_declared_eos(source_.generation_config(), eos_config()); }};
 }
 
 text::PromptEncoder& ModelFiles::State::encoder(const std::string& adapter) {
@@ -56,31 +52,24 @@ text::PromptEncoder& ModelFiles::State::encoder(const std::string& adapter) {
   return own ? *own : encoder_;
 }
 
-JsonField ModelFiles::State::config() {
-  if (!config_) config_ = read_config(*source_, name_);
-  return {*config_, printable((source_->folder() / "config.json").string())};
-}
-
 const ModelConfig& ModelFiles::State::model_config() {
-  if (!model_config_) model_config_ = read_model_config(config());
+  if (!model_config_) model_config_ = read_model_config(source_.config());
   return *model_config_;
 }
 
 const Checkpoint& ModelFiles::State::checkpoint() {
-  if (checkpoint_) return *checkpoint_;
   // Report an unsupported config before any tensor header is fetched.
-  if (!config()["model_type"].given() || is_runnable(config())) model_config();
-  return checkpoint_.emplace(source_, reporter_);
+  if (!source_.config()["model_type"].given() || is_runnable(source_.config())) model_config();
+  return source_.checkpoint();
 }
 
 std::string ModelFiles::State::fingerprint() {
-  // This also checks that the config is an object.
-  const Checkpoint& tensors = checkpoint();
-  return tensors.fingerprint(*config_->get_if<Json::Object>());
+  checkpoint();
+  return source_.fingerprint();
 }
 
 std::string ModelFiles::State::weights_fingerprint() {
-  return fingerprint() + checkpoint().sample_digest(fetch_weights());
+  return source_.weights_fingerprint(fetch_weights());
 }
 
 std::shared_ptr<const Graph> ModelFiles::State::graph() {
@@ -95,14 +84,14 @@ std::shared_ptr<const Graph> ModelFiles::State::graph() {
 std::shared_ptr<const Graph> ModelFiles::State::generic_graph() {
   if (!generic_graph_)
     generic_graph_ =
-        std::make_shared<const GenericGraph>(build_generic_graph(config(), checkpoint()));
+        std::make_shared<const GenericGraph>(build_generic_graph(source_.config(), checkpoint()));
   return {generic_graph_, &generic_graph_->model};
 }
 
 std::shared_ptr<const Graph> ModelFiles::State::transformed_graph(const LoadSchemes& schemes,
                                                                   bool fake_quantizes,
                                                                   const std::string& adapter) {
-  std::shared_ptr<const Graph> stored = is_runnable(config()) ? graph() : generic_graph();
+  std::shared_ptr<const Graph> stored = is_runnable(source_.config()) ? graph() : generic_graph();
   const bool has_rules = stored->config.quantization.method != QuantMethod::none;
   if (!schemes.blocks && !schemes.lm_head && !(fake_quantizes && has_rules) && adapter.empty())
     return stored;
@@ -110,13 +99,7 @@ std::shared_ptr<const Graph> ModelFiles::State::transformed_graph(const LoadSche
   if (!adapter.empty()) {
     const AdapterFiles files = open_adapter(adapter);
     add_adapter(model, files, once_reporter_);
-    const AdapterBaseModel base = files.base().value_or(AdapterBaseModel());
-    trained_end_tokens_[adapter] = base.end_tokens;
-    if (!base.flags().empty() && !schemes.blocks && !schemes.lm_head && !has_rules) {
-      once_reporter_.warn(fmt::format(
-          "the adapter was trained with {}; pass that to run the model that was trained",
-          base.flags()));
-    }
+    warn_about_adapter_base(files, schemes);
     encoder(adapter);  // Load the adapter's tokenizer, so that plans count it.
     fuse(model);
   }
@@ -132,46 +115,44 @@ Graph ModelFiles::State::unfused_graph() {
 }
 
 AdapterFiles ModelFiles::State::open_adapter(const std::string& name) {
-  return AdapterFiles::open(*hub::open_source(name, "", once_reporter_),
-                            checkpoint().shard_count());
+  return AdapterFiles::open(hub::open_source(name, "", once_reporter_), checkpoint().shard_count());
+}
+
+void ModelFiles::State::warn_about_adapter_base(const AdapterFiles& adapter,
+                                                const LoadSchemes& schemes) {
+  const std::string flags = adapter.base.flags();
+  if (flags.empty() || schemes.blocks || schemes.lm_head ||
+      model_config().quantization.method != QuantMethod::none)
+    return;
+  once_reporter_.warn(fmt::format(
+      "the adapter was trained with {}; pass that to use the base weights it was trained on",
+      flags));
 }
 
 void ModelFiles::State::check_identity(const Plan& plan) {
   model_config();  // Throws if the model cannot be run.
   if (plan.fingerprint == fingerprint()) return;
-  fail("the plan was made for another model, {}; make one for {}", quote(plan.model), quote(name_));
+  fail("the plan was made for another model, {}; make one for {}", quote(plan.model),
+       quote(name()));
 }
 
-// Without the file, transformers takes these settings from config.json.
-JsonField ModelFiles::State::generation_config() {
-  constexpr const char* kFile = "generation_config.json";
-  if (!generation_config_) {
-    const std::optional<fs::path> path = source_->fetch(kFile, limits::kConfigBytes);
-    generation_config_ = path ? Json::read(*path, limits::kConfigBytes) : Json();
-  }
-  if (generation_config_->is_null()) return config();
-  return {*generation_config_, printable((source_->folder() / kFile).string())};
-}
-
-// A multimodal wrapper may leave the end tokens to its text model.
-JsonField ModelFiles::State::text_config() {
-  const JsonField text = config()["text_config"];
-  return !config()["eos_token_id"].given() && text.is<Json::Object>() ? text : config();
+JsonField ModelFiles::State::eos_config() const {
+  return section_with(source_.config(), "eos_token_id");
 }
 
 GenerationSettings ModelFiles::State::generation_defaults(const std::string& adapter) {
   if (!generation_defaults_)
-    generation_defaults_ = read_generation_defaults(generation_config(), text_config(), reporter_);
+    generation_defaults_ =
+        read_generation_defaults(source_.generation_config(), eos_config(), reporter_);
   GenerationSettings defaults = *generation_defaults_;
   defaults.eos = encoder(adapter).stop_tokens();
-  std::ranges::copy(trained_end_tokens_[adapter], std::back_inserter(defaults.eos));
   return defaults;
 }
 
 std::vector<File> ModelFiles::State::fetch_weights() {
   // Before the download, a stored LM head could be compared with the embedding only by samples.
   // Rebuild the graph so that the tie is decided from the local files.
-  if (graph()->tied() && !checkpoint().is_local()) graph_.reset();
+  if (!checkpoint().is_local() && graph()->tied()) graph_.reset();
   return checkpoint().fetch();
 }
 
@@ -179,10 +160,10 @@ std::vector<File> ModelFiles::State::fetch_weights() {
 const text::TokenizerFootprint& ModelFiles::State::tokenizer_memory() {
   constexpr const char* kFile = text::PromptEncoder::kTokenizerFile;
   if (tokenizer_memory_) return *tokenizer_memory_;
-  const std::optional<uint64_t> bytes = source_->size(kFile);
+  const std::optional<uint64_t> bytes = source_.files().size(kFile);
   tokenizer_memory_ = bytes ? text::tokenizer_footprint(*bytes) : text::TokenizerFootprint{};
   try {
-    if (fs::exists(source_->folder() / kFile)) tokenizer_memory_ = encoder_.tokenizer().footprint();
+    if (fs::exists(source_.folder() / kFile)) tokenizer_memory_ = encoder_.tokenizer().footprint();
   } catch (const InputError& error) {
     reporter_.warn(error.what());  // A plan and token ids need no tokenizer.
   }
@@ -194,13 +175,13 @@ uint64_t ModelFiles::State::program_bytes() {
 }
 
 uint64_t ModelFiles::State::bare_program_bytes() const {
-  return kProgramBytes + (source_->commit() ? kNetworkBytes : 0) +
+  return kProgramBytes + (source_.commit() ? kNetworkBytes : 0) +
          (mpi::launched_processes() > 1 ? kMpiBytes : 0);
 }
 
 void ModelFiles::State::finalize_plan(Plan& plan) {
-  plan.model = name_;
-  plan.commit = source_->commit();
+  plan.model = name();
+  plan.commit = source_.commit();
   plan.fingerprint = fingerprint();
   plan.runnable = generic_graph_ == nullptr;
   plan.estimated = generic_graph_ ? generic_graph_->estimated : std::vector<std::string>();

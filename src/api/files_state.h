@@ -5,8 +5,8 @@
 #include <memory>
 #include <optional>
 
+#include "checkpoint/model_source.h"
 #include "engine/generation_settings.h"
-#include "hub/source.h"
 #include "model/generic/generic_graph.h"
 #include "model/passes/lora.h"
 #include "model/passes/quantize.h"
@@ -20,12 +20,11 @@ class ModelFiles::State {
  public:
   State(std::string name, const std::string& revision, Reporter reporter);
 
-  const std::string& name() const { return name_; }
+  const std::string& name() const { return source_.name(); }
   const Reporter& reporter() const { return reporter_; }
   /// Returns a reporter that shows each warning once, for work that every plan repeats.
   const Reporter& once_reporter() const { return once_reporter_; }
-  const std::shared_ptr<hub::Source>& shared_source() const { return source_; }
-  hub::Source& source() const { return *source_; }
+  const ModelSource& source() const { return source_; }
   /// Returns the prompt encoder. It uses the adapter's tokenizer and chat template, if there are
   /// any.
   text::PromptEncoder& encoder(const std::string& adapter = "");
@@ -49,10 +48,11 @@ class ModelFiles::State {
   Graph unfused_graph();
   /// Opens an adapter from a folder or a hub id. It is not cached, as training may replace it.
   AdapterFiles open_adapter(const std::string& name);
+  /// Warns if the adapter was trained on weights that were quantized on load, and none are now.
+  void warn_about_adapter_base(const AdapterFiles& adapter, const LoadSchemes& schemes);
   /// Throws if the plan was made for another model.
   void check_identity(const Plan& plan);
-  /// Returns the model's generation settings, with the stop tokens of `encoder(adapter)`. Once the
-  /// adapter has been planned, the end tokens that it was trained on are added.
+  /// Returns the model's generation settings, with the stop tokens of `encoder(adapter)`.
   GenerationSettings generation_defaults(const std::string& adapter);
 
   /// Downloads and opens the weights. `graph` may be more exact afterwards.
@@ -70,25 +70,18 @@ class ModelFiles::State {
   std::shared_ptr<const Graph> transformed_graph(const LoadSchemes& schemes, bool fake_quantizes,
                                                  const std::string& adapter);
   std::shared_ptr<const Graph> generic_graph();
-  JsonField config();
-  JsonField generation_config();
-  JsonField text_config();
+  JsonField eos_config() const;
   text::PromptEncoderSources encoder_sources(std::shared_ptr<hub::Source> adapter);
   const text::TokenizerFootprint& tokenizer_memory();
 
-  std::string name_;
   Reporter reporter_;
   Reporter once_reporter_;
-  std::shared_ptr<hub::Source> source_;
+  ModelSource source_;
   text::PromptEncoder encoder_;
   // By adapter. An entry is null if the adapter uses `encoder_`.
   std::map<std::string, std::unique_ptr<text::PromptEncoder>> adapter_encoders_;
   uint64_t adapter_tokenizer_bytes_ = 0;
-  std::map<std::string, std::vector<TokenId>> trained_end_tokens_;  // By adapter.
-  std::optional<Json> config_;
-  std::optional<Json> generation_config_;  // Null if the model has no such file.
   std::optional<ModelConfig> model_config_;
-  std::optional<Checkpoint> checkpoint_;
   std::shared_ptr<const Graph> graph_;
   std::shared_ptr<const GenericGraph> generic_graph_;
   std::optional<GenerationSettings> generation_defaults_;

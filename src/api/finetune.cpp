@@ -76,9 +76,9 @@ class TrainingJob {
     if (job) use_rank_resources(job->rank_resources(files_, placement_).front());
     const int ranks = job ? job->processes().size() : 1;
     if (!options_.dataset.empty()) read_examples(ranks);
-    return plan_training(
-               examples_ ? examples_->longest() : train::sample_length(options_, model_.config),
-               ranks)
+    return plan_training(examples_ ? examples_->longest()
+                                   : train::sample_length(options_.max_seq_length, model_.config),
+                         ranks)
         .plan;
   }
 
@@ -103,8 +103,7 @@ class TrainingJob {
       return found;
     };
     plan_or_throw();  // Report a plan that does not fit before downloading anything.
-    const ModelSource model_source(files_.shared_source(), {});
-    train::FinetuneJob run({options_, model_source, model_, adapter_ ? &*adapter_ : nullptr,
+    train::FinetuneJob run({options_, files_.source(), model_, adapter_ ? &*adapter_ : nullptr,
                             examples_ ? &*examples_ : nullptr, sizes[0],
                             placement_.batch.value_or(1), ranks, files_.reporter()});
     if (!run.start_or_resume(resume_identity())) return run.report();
@@ -135,18 +134,16 @@ class TrainingJob {
  private:
   void build_training_graph() {
     model_ = files_.unfused_graph();
+    const LoadSchemes schemes(placement_.quantize, placement_.quantize_head, placement_.group_size);
     if (!options_.full) {
-      const bool is_new = placement_.adapter.empty();
-      train::FinetuneJob::Adapter& adapter = adapter_.emplace(
-          train::FinetuneJob::Adapter{is_new ? new_adapter_files() : given_adapter()});
+      train::FinetuneJob::Adapter& adapter = adapter_.emplace(train::FinetuneJob::Adapter{
+          placement_.adapter.empty() ? new_adapter_files() : given_adapter()});
       adapter.lora_pairs = add_adapter(model_, adapter.files, files_.once_reporter());
       adapter.base = {"", placement_.quantize, placement_.quantize_head, placement_.group_size,
-                      adapter.files.base().value_or(AdapterBaseModel()).end_tokens};
-      if (!is_new)
-        adapter.source = hub::open_source(placement_.adapter, "", files_.once_reporter());
+                      adapter.files.base.end_tokens};
+      files_.warn_about_adapter_base(adapter.files, schemes);
     }
-    quantize_on_load(model_, {placement_.quantize, placement_.quantize_head, placement_.group_size},
-                     files_.once_reporter());
+    quantize_on_load(model_, schemes, files_.once_reporter());
     prepare_training(model_, options_.full);
   }
 
@@ -175,13 +172,6 @@ class TrainingJob {
       files_.once_reporter().warn(
           "the adapter asks for lora_dropout, but training here has no dropout");
     }
-    const std::string flags = adapter.base().value_or(AdapterBaseModel()).flags();
-    if (!flags.empty() && placement_.quantize.empty() && placement_.quantize_head.empty() &&
-        model_.config.quantization.method == QuantMethod::none) {
-      files_.once_reporter().warn(fmt::format(
-          "the adapter was trained with {}, and now goes on without; pass that to keep its base",
-          flags));
-    }
     return adapter;
   }
 
@@ -208,16 +198,16 @@ class TrainingJob {
         {files_, model_, teacher_ ? &*teacher_ : nullptr, placement_, given_, workload, training});
   }
 
-  Json::Object resume_identity() {
+  ResumeState::Identity resume_identity() {
     const File* adapter = model_.adapter.get();
     const Json quantizing =
         Json::Array{ascii_lower(placement_.quantize), ascii_lower(placement_.quantize_head),
                     Json::or_null(placement_.group_size)};
-    return {{"another model", files_.weights_fingerprint()},
-            {"another --quantize", quantizing},
-            {train::FinetuneJob::kAdapterIdentityKey,
+    return {{"model", "another model", files_.weights_fingerprint()},
+            {"quantize", "another --quantize", quantizing},
+            {train::FinetuneJob::kAdapterIdentityKey, "another --adapter",
              adapter != nullptr ? hub::sha256_of(*adapter, 0, adapter->size()) : ""},
-            {"another --teacher", teacher_ ? teacher_->weights_fingerprint() : ""}};
+            {"teacher", "another --teacher", teacher_ ? teacher_->weights_fingerprint() : ""}};
   }
 
   FilesSource loader_;

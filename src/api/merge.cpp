@@ -14,46 +14,32 @@
 namespace shardfit {
 namespace {
 
-/// A model with an adapter, and its open files.
-struct OpenAdapted {
-  OpenAdapted(ModelFiles::State& files, const std::string& name)
-      : adapter(files.open_adapter(name)),
-        shards(files.fetch_weights()),
-        model(files.unfused_graph()),
-        pairs(add_adapter(model, adapter, {})) {
-    shards.push_back(adapter.file->duplicate());
-  }
-
-  train::AdaptedModel view() const { return {model, pairs, shards}; }
-
-  AdapterFiles adapter;
-  std::vector<File> shards;
-  Graph model;
-  std::vector<LoraPair> pairs;
-};
-
-void check_adapter(ModelFiles::State& files, const AdapterFiles& adapter) {
-  Graph model = files.unfused_graph();
-  add_adapter(model, adapter, files.once_reporter());
+train::AdaptedModel with_adapter_graph(ModelFiles::State& files, const AdapterFiles& adapter,
+                                       const Reporter& reporter) {
+  train::AdaptedModel adapted{files.unfused_graph()};
+  adapted.lora_pairs = add_adapter(adapted.model, adapter, reporter);
+  return adapted;
 }
 
-void use_recorded_base(OpenAdapted& open, const MergeOptions& options, const std::string& model) {
-  const std::optional<AdapterBaseModel> base = open.adapter.base();
-  if (!base || train::restore_base(open.model, open.pairs, *base, open.shards) || options.force)
+void use_recorded_base(train::AdaptedModel& adapted, const AdapterFiles& adapter,
+                       const MergeOptions& options, const std::string& model) {
+  if (adapter.base.digest.empty() ||
+      train::restore_base(adapted.model, adapted.lora_pairs, adapter.base, adapted.shards) ||
+      options.force)
     return;
-  const std::string flags = base->flags();
+  const std::string flags = adapter.base.flags();
   fail(
       "the adapter was trained on {}{}, and the weights of {} differ from those; merge it into "
       "that model, or pass --force",
-      quote(open.adapter.config.field("base_model_name_or_path").string_or("another model")),
+      quote(adapter.config.field("base_model_name_or_path").string_or("another model")),
       flags.empty() ? "" : " with " + flags, quote(model));
 }
 
 /// The merged model must tokenize, and end its answers, as the adapter was trained to.
 void add_adapter_settings(ModelFiles::State& files, const std::string& name,
                           const AdapterFiles& adapter, const fs::path& folder) {
-  copy_adapter_side_files(*hub::open_source(name, "", files.once_reporter()), folder);
-  if (const auto base = adapter.base()) train::add_end_tokens(folder, base->end_tokens);
+  copy_adapter_side_files(*adapter.source, folder);
+  train::add_end_tokens(folder, adapter.base.end_tokens);
   if (text::PromptEncoder& own = files.encoder(name); &own != &files.encoder())
     train::add_end_tokens(folder, own.stop_tokens());
 }
@@ -76,7 +62,8 @@ void ModelFiles::merge(const MergeOptions& options, std::optional<int> threads) 
     find_scheme(options.scheme, options.group_size.value_or(0), "--scheme");
   // Report a bad adapter before downloading the weights.
   const AdapterFiles adapter = state_->open_adapter(options.adapter);
-  check_adapter(*state_, adapter);
+  train::AdaptedModel original = with_adapter_graph(*state_, adapter, state_->once_reporter());
+  const bool was_local = state_->checkpoint().is_local();
   const fs::path& adapter_file = adapter.file->path();
   OutputFolder output(options.output, {.source = state_->source().folder(),
                                        .overwrite = options.overwrite,
@@ -85,12 +72,14 @@ void ModelFiles::merge(const MergeOptions& options, std::optional<int> threads) 
                                                                     AdapterConfig::kFile}});
   if (output.begin(merge_job(*state_, adapter, options))) return;
 
-  OpenAdapted original(*state_, options.adapter);
-  use_recorded_base(original, options, state_->name());
+  // The graph is exact only once the weights are local.
+  if (!was_local) original = with_adapter_graph(*state_, adapter, {});
+  original.shards = state_->fetch_weights();
+  original.shards.push_back(adapter.file->duplicate());
+  use_recorded_base(original, adapter, options, state_->name());
   const fs::path dense = options.scheme.empty() ? output.path() : output.work_directory() / "dense";
   fs::create_directories(dense);
-  train::merge(ModelSource(state_->shared_source(), {}), original.view(), original.adapter, options,
-               dense, state_->reporter());
+  train::merge(state_->source(), original, adapter, options, dense, state_->reporter());
   add_adapter_settings(*state_, options.adapter, adapter, dense);
   if (options.scheme.empty()) return output.commit({});
 
@@ -103,9 +92,11 @@ void ModelFiles::merge(const MergeOptions& options, std::optional<int> threads) 
                  .force = options.force},
                 {.threads = threads});
   if (!options.force) {
-    State quantized(quantized_folder, "", {});
-    train::check_survives_rounding(original.view(), OpenAdapted(quantized, options.adapter).view(),
-                                   options.scheme);
+    State files(quantized_folder, "", {});
+    // The adapter only locates the merged weights here, so its own file is not needed.
+    train::AdaptedModel quantized = with_adapter_graph(files, adapter, {});
+    quantized.shards = files.fetch_weights();
+    train::check_survives_rounding(original, quantized, options.scheme);
   }
   output.commit({.parts = {{"", quantized_folder}}});
 }

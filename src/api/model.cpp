@@ -24,11 +24,17 @@ struct Model::State {
     return {*supervisor};
   }
 
+  GenerationSettings generation_defaults() const {
+    GenerationSettings defaults = files->generation_defaults(plan.adapter);
+    defaults.eos.insert(defaults.eos.end(), adapter_end_tokens.begin(), adapter_end_tokens.end());
+    return defaults;
+  }
+
   /// `listen` gives each request its callbacks.
   void generate(std::span<const Input> inputs, const GenerationOptions& options,
                 const std::function<void(size_t, Request&)>& listen) const {
     const Engine loaded = engine();
-    const GenerationSettings settings = resolve(options, files->generation_defaults(plan.adapter));
+    const GenerationSettings settings = resolve(options, generation_defaults());
     text::PromptEncoder& encoder = files->encoder(plan.adapter);
     const bool has_text = encoder.has_tokenizer() || !settings.stop.empty();
     Scheduler scheduler(loaded, has_text ? &encoder.tokenizer() : nullptr);
@@ -47,7 +53,8 @@ struct Model::State {
   FilesSource loader;
   ModelFiles::State* files;
   CheckOptions checks;
-  Plan plan;  // The plan as it was dispatched, before any recovery.
+  Plan plan;                                // The plan as it was dispatched, before any recovery.
+  std::vector<TokenId> adapter_end_tokens;  // The tokens that ended its training answers.
   std::unique_ptr<Supervisor> supervisor;
 };
 
@@ -85,6 +92,9 @@ void Model::dispatch(const Plan& plan) {
     unload();  // The other ranks accept no commands while they run a model.
   loader.fetch();
   state_->plan = loader.validate_plan(wanted);
+  state_->adapter_end_tokens = wanted.adapter.empty()
+                                   ? std::vector<TokenId>()
+                                   : state_->files->open_adapter(wanted.adapter).base.end_tokens;
 
   unload();
   state_->supervisor =
@@ -179,7 +189,7 @@ BenchResult Model::bench(const BenchOptions& options) {
 
 void Model::serve(Server& server) {
   const std::string& name = server.options().served_model_name;
-  const GenerationSettings defaults = state_->files->generation_defaults(plan().adapter);
+  const GenerationSettings defaults = state_->generation_defaults();
   server.state_->service.run({state_->engine(), state_->files->encoder(plan().adapter), defaults,
                               name.empty() ? state_->files->name() : name});
 }

@@ -43,9 +43,9 @@ std::optional<std::string> ModelFiles::commit() const {
 
 fs::path ModelFiles::download() const {
   state_->graph();  // Throws if the model cannot be run.
-  state_->source().fetch("generation_config.json", limits::kConfigBytes);
+  state_->source().files().fetch("generation_config.json", limits::kConfigBytes);
   for (const std::string& file : text::PromptEncoder::file_names()) {
-    state_->source().fetch(file, limits::kTokenizerBytes);
+    state_->source().files().fetch(file, limits::kTokenizerBytes);
   }
   // The weights come last, so that an interrupted download never looks like a complete model.
   state_->fetch_weights();

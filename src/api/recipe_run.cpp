@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "checkpoint/writer/output_folder.h"
+#include "checkpoint/writer/resume_state.h"
 #include "checkpoint/writer/side_files.h"
 #include "compress/compress.h"
 #include "compress/recipe/recipe.h"
@@ -193,26 +194,23 @@ class RecipeRun {
                                           {options_.recipe, options_.dataset},
                                           options_.teacher});
     const File data = File::open_to_read(options_.dataset);
-    const std::string identity =
-        Json(Json::Object{{"format_version", 1},
-                          {"model", original_.weights_fingerprint()},
-                          {"recipe", document_},
-                          {"dataset", hub::sha256_of(data, 0, data.size())},
-                          {"samples", Json::Array{Json::or_null(options_.num_calibration_samples),
-                                                  Json::or_null(options_.max_seq_length),
-                                                  options_.shuffle, options_.seed}}})
-            .dump();
+    const ResumeState::Identity identity = {
+        {"model", "another model", original_.weights_fingerprint()},
+        {"recipe", "another recipe", document_},
+        {"dataset", "another data set", hub::sha256_of(data, 0, data.size())},
+        {"samples", "another --seed, order of rows, --max-seq-length or --num-calibration-samples",
+         Json::Array{Json::or_null(options_.num_calibration_samples),
+                     Json::or_null(options_.max_seq_length), options_.shuffle, options_.seed}}};
     const fs::path saved = folder_->work_directory() / OutputFolder::kStateFile;
     is_resumed_ = fs::exists(saved);
-    if (is_resumed_ && read_file(saved, limits::kConfigBytes) != identity) {
-      fail(
-          "--resume: the saved stages are of another model, recipe or data set; pass --overwrite "
-          "without --resume to start again");
-    }
+    if (is_resumed_) ResumeState(saved).check(identity);
+    // The job holds the text of a format 1 state, so that its digest is the same in every release.
+    Json::Object job = {{"format_version", 1}};
+    for (const ResumeState::Field& field : identity) job.emplace_back(field.key, field.value);
     std::optional<Json> finished =
-        folder_->begin(Json::Array{identity, training_settings(), options_.max_shard_size,
+        folder_->begin(Json::Array{Json(job).dump(), training_settings(), options_.max_shard_size,
                                    static_cast<int>(options_.save_dtype)});
-    if (!finished && !is_resumed_) folder_->save_state(identity);
+    if (!finished && !is_resumed_) folder_->save_state(ResumeState::document(identity).dump());
     return finished;
   }
 

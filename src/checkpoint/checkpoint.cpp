@@ -9,12 +9,10 @@
 #include "base/strings.h"
 #include "checkpoint/module_names.h"
 #include "checkpoint/tensor_roles.h"
+#include "checkpoint/writer/file_names.h"
 
 namespace shardfit {
 namespace {
-
-constexpr const char* kSingleFile = "model.safetensors";
-constexpr const char* kIndexFile = "model.safetensors.index.json";
 
 size_t hash_of(std::string_view header) {
   return std::hash<std::string_view>()(header);
@@ -51,26 +49,26 @@ Checkpoint::Checkpoint(std::shared_ptr<hub::Source> source, const Reporter& repo
 
 void Checkpoint::add_shards(const Reporter& reporter) {
   std::optional<ShardIndex> index;
-  if (const auto path = source_->fetch(kIndexFile, limits::kIndexBytes)) {
-    index = parse_shard_index(read_file(*path, limits::kIndexBytes), display_path(kIndexFile));
+  if (const auto path = source_->fetch(kShardIndexFile, limits::kIndexBytes)) {
+    index = parse_shard_index(read_file(*path, limits::kIndexBytes), display_path(kShardIndexFile));
   }
   // Saving one file over a sharded model leaves the old index behind, and transformers ignores it.
-  const bool is_shard = index && std::ranges::count(index->files, kSingleFile) > 0;
-  if (!is_shard && source_->size(kSingleFile)) {
+  const bool is_shard = index && std::ranges::count(index->files, kSingleShardFile) > 0;
+  if (!is_shard && source_->size(kSingleShardFile)) {
     if (index)
       reporter.warn(
-          fmt::format("{} is used, and not the index beside it", display_path(kSingleFile)));
-    return add_shard(kSingleFile);
+          fmt::format("{} is used, and not the index beside it", display_path(kSingleShardFile)));
+    return add_shard(kSingleShardFile);
   }
   if (!index) {
     fail("{} has neither {} nor {}, and weights are read only as safetensors: {}", folder(),
-         kSingleFile, kIndexFile, source_->missing_file_hint());
+         kSingleShardFile, kShardIndexFile, source_->missing_file_hint());
   }
   for (const std::string& file : index->files) {
     // The first shard has shown that the files can be read, and how long a header is.
     if (shards_.size() == 1) source_->prefetch_headers(index->files, header_end);
     if (!source_->size(file)) {
-      fail("{} names {}, which is missing: {}", display_path(kIndexFile), quote(file),
+      fail("{} names {}, which is missing: {}", display_path(kShardIndexFile), quote(file),
            source_->missing_file_hint());
     }
     add_shard(file);
@@ -110,7 +108,7 @@ void Checkpoint::add_shard(const std::string& name) {
 void Checkpoint::check_index(const ShardIndex& index) const {
   for (const auto& [name, shard] : index.tensors) {
     if (find(name) != nullptr) continue;
-    fail("{} puts tensor {} in {}, which lacks it", display_path(kIndexFile), quote(name),
+    fail("{} puts tensor {} in {}, which lacks it", display_path(kShardIndexFile), quote(name),
          quote(index.files[shard]));
   }
 }
@@ -156,7 +154,7 @@ void Checkpoint::unstack_experts(const std::set<std::string>& kept) {
                                                             : std::vector{"gate_proj", "up_proj"};
     const int64_t count = stack.shape[0] * std::ssize(modules);
     if (tensors_.size() + count > limits::kTensors) {
-      fail("{} has more than the limit of {} tensors, once its experts lie apart", folder(),
+      fail("{} has more than the limit of {} tensors, once its experts are unstacked", folder(),
            limits::kTensors);
     }
     TensorInfo part = stack;
@@ -268,11 +266,12 @@ std::vector<File> Checkpoint::fetch() const {
                     display_path(shard.name));
     }
   }
-  std::call_once(first_fetch_, [&] {
-    for (const File& file : files) modification_times_.push_back(file.modification_time());
+  std::vector<int64_t>& times = first_fetch_->modification_times;
+  std::call_once(first_fetch_->once, [&] {
+    for (const File& file : files) times.push_back(file.modification_time());
   });
   for (size_t shard = 0; shard < files.size(); ++shard) {
-    if (files[shard].modification_time() == modification_times_[shard]) continue;
+    if (files[shard].modification_time() == times[shard]) continue;
     fail<IoError>("{} was modified while in use; start again to read the new file",
                   display_path(shards_[shard].name));
   }

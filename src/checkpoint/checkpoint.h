@@ -73,8 +73,11 @@ class Checkpoint {
   std::shared_ptr<hub::Source> source_;
   std::vector<Shard> shards_;
   std::map<std::string, TensorInfo, std::less<>> tensors_;
-  mutable std::once_flag first_fetch_;
-  mutable std::vector<int64_t> modification_times_;
+  struct FirstFetch {
+    std::once_flag once;
+    std::vector<int64_t> modification_times;
+  };
+  std::shared_ptr<FirstFetch> first_fetch_ = std::make_shared<FirstFetch>();  // Copies share it.
 };
 
 /// A range of bytes in one shard of a checkpoint.

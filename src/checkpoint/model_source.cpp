@@ -4,9 +4,10 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "base/python_json.h"
 #include "base/strings.h"
-#include "checkpoint/config_file.h"
 #include "checkpoint/safetensors/stream_writer.h"
+#include "checkpoint/writer/file_names.h"
 
 namespace shardfit {
 namespace {
@@ -32,44 +33,92 @@ int64_t count_mtp_layers(const JsonField& config) {
       config["num_mtp_layers"].integer_or(1, 0, limits::kLayers), 0, limits::kLayers);
 }
 
-ModelSource::ModelSource(std::shared_ptr<hub::Source> source, const Reporter& reporter)
-    : source_(std::move(source)),
-      config_(read_config(*source_, source_->folder().string())),
-      checkpoint_(source_, reporter),
-      model_type_(config()["model_type"].string_or("")),
-      mtp_name_parts_(mtp_name_parts(config())) {
-  for (const auto& [name, tensor] : checkpoint_.tensors()) {
-    if (embedding_ == nullptr && is_token_embedding(tensor)) embedding_ = &tensor;
+ModelSource::ModelSource(std::string name, const std::string& revision, Reporter reporter)
+    : name_(std::move(name)),
+      reporter_(std::move(reporter)),
+      files_(hub::open_source(name_, revision, reporter_)) {}
+
+JsonField ModelSource::config() const {
+  if (!config_) {
+    const std::string model = printable(name_);
+    const std::optional<fs::path> path = files_->fetch(kModelConfigFile, limits::kConfigBytes);
+    if (!path) fail("{} has no config.json: {}", model, files_->missing_file_hint());
+    Json parsed = read_python_json(*path, limits::kConfigBytes);
+    if (parsed.get_if<Json::Object>() == nullptr) fail("{}/config.json must hold an object", model);
+    config_ = std::move(parsed);
   }
+  return {*config_, printable((folder() / kModelConfigFile).string())};
+}
+
+JsonField ModelSource::generation_config() const {
+  if (!generation_config_) {
+    const std::optional<fs::path> path = files_->fetch(kGenerationConfigFile, limits::kConfigBytes);
+    generation_config_ = path ? Json::read(*path, limits::kConfigBytes) : Json();
+  }
+  if (generation_config_->is_null()) return config();
+  return {*generation_config_, printable((folder() / kGenerationConfigFile).string())};
+}
+
+const Checkpoint& ModelSource::checkpoint() const {
+  if (checkpoint_) return *checkpoint_;
+  config();  // A missing config is the clearer error for a folder that holds no model.
+  return checkpoint_.emplace(files_, reporter_);
+}
+
+const ModelSource::Traits& ModelSource::traits() const {
+  if (!traits_) traits_ = {config()["model_type"].string_or(""), mtp_name_parts(config())};
+  return *traits_;
+}
+
+std::string ModelSource::fingerprint() const {
+  return checkpoint().fingerprint(*config().json().get_if<Json::Object>());
+}
+
+std::string ModelSource::weights_fingerprint(std::span<const File> shards) const {
+  return fingerprint() + checkpoint().sample_digest(shards);
+}
+
+ModelSource ModelSource::with_unstacked_experts(const std::set<std::string>& kept) const {
+  checkpoint();
+  ModelSource unstacked = *this;
+  unstacked.checkpoint_.value().unstack_experts(kept);
+  return unstacked;
+}
+
+const TensorInfo* ModelSource::embedding() const {
+  for (const auto& [name, tensor] : checkpoint().tensors()) {
+    if (is_token_embedding(tensor)) return &tensor;
+  }
+  return nullptr;
 }
 
 TensorRole ModelSource::role_of(const TensorInfo& tensor) const {
-  const TensorRole role = shardfit::role_of(tensor, model_type_);
+  const TensorRole role = shardfit::role_of(tensor, model_type());
   const auto name_contains = [&](const std::string& part) {
     return tensor.name.find(part) != std::string::npos;
   };
   return role != TensorRole::buffer && role != TensorRole::other_parameter &&
-                 std::ranges::any_of(mtp_name_parts_, name_contains)
+                 std::ranges::any_of(traits().mtp_name_parts, name_contains)
              ? TensorRole::tower
              : role;
 }
 
 bool ModelSource::can_unstack_experts() const {
-  return is_one_of(model_type_, {"deepseek_v3", "gemma4", "gemma4_text", "kimi_k2", "qwen3_5_moe",
-                                 "qwen3_5_moe_text", "qwen3_next"});
+  return is_one_of(model_type(), {"deepseek_v3", "gemma4", "gemma4_text", "kimi_k2", "qwen3_5_moe",
+                                  "qwen3_5_moe_text", "qwen3_next"});
 }
 
 std::vector<const TensorInfo*> ModelSource::tensors() const {
   std::vector<const TensorInfo*> all;
-  for (const auto& [name, tensor] : checkpoint_.tensors()) all.push_back(&tensor);
+  for (const auto& [name, tensor] : checkpoint().tensors()) all.push_back(&tensor);
   std::ranges::stable_sort(all, in_layer_order, &TensorInfo::name);
   return all;
 }
 
 bool ModelSource::is_tied_lm_head(const TensorInfo& tensor) const {
-  return embedding_ != nullptr && role_of(tensor) == TensorRole::lm_head &&
-         config()["tie_word_embeddings"].boolean_or(true) &&
-         checkpoint_.tensors_equal(tensor, *embedding_);
+  const TensorInfo* tied = role_of(tensor) == TensorRole::lm_head ? embedding() : nullptr;
+  return tied != nullptr && config()["tie_word_embeddings"].boolean_or(true) &&
+         checkpoint().tensors_equal(tensor, *tied);
 }
 
 std::string encoding_name(const Matrix& matrix) {

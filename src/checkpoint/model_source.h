@@ -1,7 +1,8 @@
-// Opens a Hugging Face model of any architecture, without loading its weights.
+// Opens the files of a Hugging Face model of any architecture, without loading its weights.
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "base/json.h"
@@ -10,38 +11,57 @@
 
 namespace shardfit {
 
-/// A model of any architecture, known only from its config and its safetensors headers.
+/// A model of any architecture, known only from its config and its safetensors headers. Each file
+/// is read when it is first needed, so a caller can refuse the config before any header is fetched.
+/// A source is not thread-safe.
 class ModelSource {
  public:
-  ModelSource(std::shared_ptr<hub::Source> source, const Reporter& reporter);
+  /// `name` is a folder or a hub id. An empty `revision` means the main branch.
+  ModelSource(std::string name, const std::string& revision, Reporter reporter);
 
-  hub::Source& source() const { return *source_; }
-  const Checkpoint& checkpoint() const { return checkpoint_; }
-  JsonField config() const { return {config_, checkpoint_.display_path("config.json")}; }
-  const std::string& model_type() const { return model_type_; }
+  const std::string& name() const { return name_; }
+  hub::Source& files() const { return *files_; }
+  const fs::path& folder() const { return files_->folder(); }
+  std::optional<std::string> commit() const { return files_->commit(); }
 
+  JsonField config() const;
+  /// Returns generation_config.json. Without that file, returns config.json, as transformers does.
+  JsonField generation_config() const;
+  const Checkpoint& checkpoint() const;
+  /// Returns the digest of the config and the tensor headers that identifies the model in plans.
+  std::string fingerprint() const;
+  /// Returns `fingerprint` plus a digest of samples of the weights in `shards`.
+  std::string weights_fingerprint(std::span<const File> shards) const;
+
+  const std::string& model_type() const { return traits().model_type; }
   /// Classifies a tensor. The matrices of multi-token prediction (MTP) layers count as `tower`.
   TensorRole role_of(const TensorInfo& tensor) const;
   /// Whether loaders accept this family's MoE experts as separate modules, and its stacked tensors
-  /// have the layout that `unstack_experts` expects.
+  /// have the layout that `Checkpoint::unstack_experts` expects.
   bool can_unstack_experts() const;
-  void unstack_experts(const std::set<std::string>& kept = {}) {
-    checkpoint_.unstack_experts(kept);
-  }
+  /// Returns the same model with its experts unstacked, except for the stacks named in `kept`.
+  ModelSource with_unstacked_experts(const std::set<std::string>& kept) const;
   /// Returns all tensors sorted by name, with layers in numeric order.
   std::vector<const TensorInfo*> tensors() const;
   /// Returns the first token embedding matrix, or null.
-  const TensorInfo* embedding() const { return embedding_; }
+  const TensorInfo* embedding() const;
   /// Whether the tensor is a tied LM head that only duplicates the embedding.
   bool is_tied_lm_head(const TensorInfo& tensor) const;
 
  private:
-  std::shared_ptr<hub::Source> source_;
-  Json config_;
-  Checkpoint checkpoint_;
-  std::string model_type_;
-  std::vector<std::string> mtp_name_parts_;  ///< Substrings such as ".layers.61.".
-  const TensorInfo* embedding_ = nullptr;
+  struct Traits {
+    std::string model_type;
+    std::vector<std::string> mtp_name_parts;  ///< Substrings such as ".layers.61.".
+  };
+  const Traits& traits() const;
+
+  std::string name_;
+  Reporter reporter_;
+  std::shared_ptr<hub::Source> files_;
+  mutable std::optional<Json> config_;
+  mutable std::optional<Json> generation_config_;  // Null if the model has no such file.
+  mutable std::optional<Checkpoint> checkpoint_;
+  mutable std::optional<Traits> traits_;
 };
 
 /// Returns the number of MTP layers after the last decoder layer. The default is 1, so call this

@@ -24,13 +24,6 @@ bool is_token_embedding_name(std::string_view leaf) {
                           "embeddings", "tokens_embed", "shared"});
 }
 
-/// A list whose members are themselves the matrices, such as `lm_heads.0`, holds no blocks.
-bool is_in_block(std::string_view module) {
-  return std::ranges::any_of(split(parent_of(module), '.'), [](std::string_view segment) {
-    return parse_integer(segment).has_value();
-  });
-}
-
 bool is_router(std::string_view module, const TensorInfo& tensor) {
   // Some dense models name their MLP's gate projection `gate`. Unlike an MoE router, it has more
   // outputs than inputs.
@@ -54,7 +47,8 @@ TensorRole role_of(const TensorInfo& tensor, std::string_view model_type) {
     return TensorRole::other_parameter;
   }
   if (in_tower) return TensorRole::tower;
-  if (!is_in_block(module)) {
+  // A list whose members are themselves the matrices, such as `lm_heads.0`, holds no blocks.
+  if (!first_index_in(parent_of(module))) {
     if (is_one_of(leaf, {"lm_head", "embed_out", "output", "output_layer"}))
       return TensorRole::lm_head;
     return is_token_embedding_name(leaf) ||
@@ -84,6 +78,13 @@ std::string_view parent_of(std::string_view name) {
 
 std::string_view leaf_of(std::string_view name) {
   return name.substr(name.rfind('.') + 1);
+}
+
+std::optional<int64_t> first_index_in(std::string_view name) {
+  for (const std::string_view segment : split(name, '.')) {
+    if (const std::optional<int64_t> number = parse_integer(segment)) return number;
+  }
+  return std::nullopt;
 }
 
 std::string_view tower_of(std::string_view name) {

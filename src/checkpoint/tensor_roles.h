@@ -2,6 +2,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 #include <string_view>
 
 #include "checkpoint/safetensors/header.h"
@@ -30,6 +31,8 @@ bool is_token_embedding(const TensorInfo& tensor);
 std::string_view parent_of(std::string_view name);
 /// Returns the last segment of a dotted name.
 std::string_view leaf_of(std::string_view name);
+/// Returns the first segment of a dotted name that is a number, such as the index of its layer.
+std::optional<int64_t> first_index_in(std::string_view name);
 /// Returns the first segment that marks a name as part of a tower, or an empty string.
 std::string_view tower_of(std::string_view name);
 /// Compares names like `<`, except that "layers.9" comes before "layers.10".

@@ -10,8 +10,8 @@ shardfit_module(compress
           calibration/subgraph_executor.cpp output/compatibility.cpp output/model_writer.cpp
           output/output_config.cpp output/report_json.cpp output/transformers_quirks.cpp
           recipe/config_groups.cpp recipe/layer_recipe.cpp recipe/reader.cpp recipe/recipe.cpp
-          recipe/stages.cpp recipe/yaml.cpp rtn/row_blocks.cpp rtn/tensor_converter.cpp
-  USES engine
+          recipe/stages.cpp recipe/yaml.cpp rtn/tensor_converter.cpp
+  USES train
   LINKS PkgConfig::yaml ${CMAKE_DL_LIBS}
   EXPORTS compress.h inspect.h)
 target_include_directories(shardfit_compress SYSTEM PRIVATE ${openblas_INCLUDE_DIRS})

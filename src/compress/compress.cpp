@@ -21,7 +21,7 @@ std::vector<std::string> report_warnings(const ModelSource& model, const Compres
 }
 
 OutputFolder::Options output_options_for(const ModelSource& model, const CompressOptions& options) {
-  return {.source = model.source().folder(),
+  return {.source = model.folder(),
           .overwrite = options.overwrite,
           .resume = options.resume,
           .inputs = {options.recipe, options.dataset}};

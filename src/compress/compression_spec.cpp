@@ -95,7 +95,7 @@ void CompressionSpec::check_flags() const {
       {"--dampening", given.dampening.has_value()}};
   for (const auto& [flag, is_given] : recipe_exclusive_flags) {
     if (is_given && !given.recipe.empty())
-      fail("{} cannot go with --recipe, which says that", flag);
+      fail("{} cannot go with --recipe, which sets that itself", flag);
   }
 }
 
@@ -169,13 +169,15 @@ WeightSelection CompressionSpec::select(const ModelSource& model,
     return selection;
   }
   const auto last = std::find_if(all.rbegin(), all.rend(), [](const TensorConversion& item) {
-    return !item.keep_reason.empty();
+    return item.keep_reason != KeepReason::none;
   });
   fail("{} has no layer left for {}{}; check {} and --ignore", model.checkpoint().folder(),
        block_scheme_ ? block_scheme_->name
        : recipe_     ? "the recipe"
                      : "pruning",
-       last == all.rend() ? "" : fmt::format(" ({}: {})", quote(last->module()), last->keep_reason),
+       last == all.rend()
+           ? ""
+           : fmt::format(" ({}: {})", quote(last->module()), last->keep_reason_text()),
        recipe_ ? "its targets" : "--scheme");
 }
 

@@ -8,9 +8,10 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "checkpoint/config_fields.h"
 #include "checkpoint/formats/weight_reader.h"
+#include "checkpoint/row_blocks.h"
 #include "checkpoint/safetensors/stream_writer.h"
-#include "compress/rtn/row_blocks.h"
 #include "quant/quantize.h"
 #include "quant/small_floats.h"
 
@@ -137,10 +138,12 @@ Inspection inspect_model(const ModelSource& model, int threads, const Reporter& 
   }
   const std::vector<File> shards = checkpoint.fetch();
 
+  constexpr const char* kKey = "quantization_config";
+  const bool has_config = section_with(model.config(), kKey)[kKey].given();
   ModuleTotals totals;
   for (const auto& [name, tensor] : checkpoint.tensors()) {
     if (counted.contains(name)) continue;
-    if (model.config()["quantization_config"].given() && is_quantization_parameter(leaf_of(name))) {
+    if (has_config && is_quantization_parameter(leaf_of(name))) {
       fail("{}: tensor {} belongs to no weight that the quantization_config describes",
            checkpoint.file_of(tensor), quote(name));
     }

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "checkpoint/config_fields.h"
 #include "checkpoint/module_names.h"
 
 namespace shardfit {
@@ -14,11 +15,9 @@ namespace {
 constexpr std::string_view kLmHeadName = "lm_head";
 
 void check_source(const ModelSource& model, CompressedFormat format) {
-  const JsonField config = model.config();
   for (const char* key : {"quantization_config", "compression_config"}) {
-    if (config[key].given()) {
-      config[key].reject("says that the model is compressed already; start from its original");
-    }
+    if (const JsonField field = section_with(model.config(), key)[key]; field.given())
+      field.reject("says that the model is compressed already; start from its original");
   }
   for (const auto& [name, tensor] : model.checkpoint().tensors()) {
     const std::string_view leaf = leaf_of(name);
@@ -41,17 +40,18 @@ void check_source(const ModelSource& model, CompressedFormat format) {
 /// Returns the conversion that makes an LM head for a model that stores only its embedding.
 std::optional<TensorConversion> tied_lm_head(const ModelSource& model,
                                              const std::vector<TensorConversion>& stored) {
-  if (model.embedding() == nullptr ||
+  const TensorInfo* tensor = model.embedding();
+  if (tensor == nullptr ||
       std::ranges::count(stored, TensorRole::lm_head, &TensorConversion::role) > 0) {
     return std::nullopt;
   }
-  const std::string& embedding = model.embedding()->name;
+  const std::string& embedding = tensor->name;
   if (!embedding.starts_with("model.") && !embedding.starts_with("transformer.") &&
       !embedding.starts_with("language_model.model.")) {
     return std::nullopt;  // The LM head's name cannot be inferred.
   }
   const std::string prefix = embedding.starts_with("language_model.") ? "language_model." : "";
-  return TensorConversion{model.embedding(), prefix + std::string(kLmHeadName) + ".weight",
+  return TensorConversion{tensor, prefix + std::string(kLmHeadName) + ".weight",
                           TensorRole::lm_head};
 }
 
@@ -74,7 +74,7 @@ std::vector<IgnoreMatches> apply_ignore(const std::vector<std::string>& patterns
     std::vector<std::string>& modules = ignored.emplace_back(IgnoreMatches{text}).modules;
     for (TensorConversion& conversion : conversions) {
       if (!is_matrix(conversion) || !ignores(pattern, conversion)) continue;
-      conversion.keep_reason = "ignored";
+      conversion.keep_reason = KeepReason::ignored;
       if (modules.empty() || modules.back() != conversion.module()) {
         modules.push_back(conversion.module());
       }
@@ -83,52 +83,49 @@ std::vector<IgnoreMatches> apply_ignore(const std::vector<std::string>& patterns
   return ignored;
 }
 
-/// Returns an empty string for a role that can be quantized.
-std::string_view reason_to_keep(TensorRole role, CompressedFormat format) {
+KeepReason reason_to_keep(TensorRole role, CompressedFormat format) {
   const bool only_experts = format == CompressedFormat::mxfp4;
   switch (role) {
     case TensorRole::stacked_experts:
-      return only_experts ? "" : "stacked experts";
+      return only_experts ? KeepReason::none : KeepReason::stacked_experts;
     case TensorRole::lm_head:
-      return "";
+      return KeepReason::none;
     case TensorRole::embedding:
-      return "embedding";
+      return KeepReason::embedding;
     case TensorRole::router:
-      return "router";
+      return KeepReason::router;
     case TensorRole::tower:
-      return "tower";
+      return KeepReason::tower;
     case TensorRole::other_matrix:
-      return "no layer of a block";
+      return KeepReason::outside_blocks;
     default:
-      return only_experts ? "no expert" : "";
+      return only_experts ? KeepReason::not_an_expert : KeepReason::none;
   }
 }
 
 void choose_conversion(TensorConversion& conversion, const SchemeChooser& choose,
                        CompressedFormat format) {
-  if (!is_matrix(conversion) || !conversion.keep_reason.empty()) return;
+  if (!is_matrix(conversion) || conversion.keep_reason != KeepReason::none) return;
   const bool is_candidate =
       conversion.role <= TensorRole::stacked_experts || conversion.role == TensorRole::lm_head;
   const bool is_unquantized =
       conversion.source->bytes > 0 && encoding_of_dtype(conversion.source->dtype);
   if (is_candidate) choose(conversion);
-  conversion.keep_reason = [&]() -> std::string {
-    if (const auto reason = reason_to_keep(conversion.role, format); !reason.empty()) {
-      return std::string(reason);
-    }
-    if (!conversion.scheme) return conversion.role == TensorRole::lm_head ? "head" : "ignored";
-    if (!is_unquantized) return "no F32, F16 or BF16 weights";
-    if (is_quantized(conversion.quantized_matrix().encoding)) return "";
+  if (conversion.scheme) conversion.requested_group = conversion.scheme->group;
+  conversion.keep_reason = [&] {
+    const KeepReason reason = reason_to_keep(conversion.role, format);
+    if (reason != KeepReason::none) return reason;
+    if (!conversion.scheme)
+      return conversion.role == TensorRole::lm_head ? KeepReason::lm_head : KeepReason::ignored;
+    if (!is_unquantized) return KeepReason::dtype;
+    if (is_quantized(conversion.quantized_matrix().encoding)) return KeepReason::none;
     if (conversion.role == TensorRole::stacked_experts) {
       fail("--format mxfp4 needs a multiple of {} inputs, but tensor {} has {}",
            conversion.scheme->group, quote(conversion.name), conversion.source_matrix().columns);
     }
-    return fmt::format("its inputs are no multiple of {}", conversion.scheme->group);
+    return KeepReason::group_size;
   }();
-  if (conversion.keep_reason.empty()) {
-    conversion.requested_group = conversion.scheme->group;
-    return;
-  }
+  if (conversion.keep_reason == KeepReason::none) return;
   conversion.scheme.reset();
   conversion.layer_recipe = {.pruning =
                                  is_unquantized ? conversion.layer_recipe.pruning : std::nullopt};
@@ -176,18 +173,31 @@ bool WeightSelection::quantizes() const {
 bool WeightSelection::skips_stacked_experts() const {
   return quantizes() && std::ranges::any_of(conversions, [](const TensorConversion& item) {
            return item.role == TensorRole::stacked_experts && !item.scheme &&
-                  item.keep_reason != "ignored";
+                  item.keep_reason != KeepReason::ignored;
          });
 }
 
 std::set<std::string> WeightSelection::ignored_stacks() const {
   std::set<std::string> names;
   for (const TensorConversion& conversion : conversions) {
-    if (conversion.role == TensorRole::stacked_experts && conversion.keep_reason == "ignored") {
+    if (conversion.role == TensorRole::stacked_experts &&
+        conversion.keep_reason == KeepReason::ignored) {
       names.insert(conversion.name);
     }
   }
   return names;
+}
+
+std::string TensorConversion::keep_reason_text() const {
+  if (keep_reason == KeepReason::group_size)
+    return fmt::format("its inputs are no multiple of {}", requested_group);
+  // In the order of `KeepReason`.
+  constexpr std::array kTexts = {"",          "ignored",
+                                 "head",      "stacked experts",
+                                 "embedding", "router",
+                                 "tower",     "no layer of a block",
+                                 "no expert", "no F32, F16 or BF16 weights"};
+  return kTexts.at(static_cast<size_t>(keep_reason));
 }
 
 std::string TensorConversion::fused_name() const {
@@ -230,7 +240,7 @@ WeightSelection select_weights(const ModelSource& model, const CompressOptions& 
   if (head) conversions.insert(conversions.begin(), *head);
   if (!options.quantize_head.empty() &&
       std::ranges::count(conversions, TensorRole::lm_head, &TensorConversion::role) == 0) {
-    fail("--quantize-head: {} has no head that is known by its name; leave out the flag",
+    fail("--quantize-head: {} has no LM head under a known name; leave out the flag",
          model.checkpoint().folder());
   }
 

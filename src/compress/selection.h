@@ -12,18 +12,35 @@
 
 namespace shardfit {
 
+/// Why a matrix is not quantized.
+enum class KeepReason {
+  none,
+  ignored,  ///< The user left it out.
+  lm_head,  ///< The user did not ask for the LM head.
+  stacked_experts,
+  embedding,
+  router,
+  tower,
+  outside_blocks,
+  not_an_expert,
+  dtype,
+  group_size,
+};
+
 /// What happens to one tensor. A tied embedding has a second conversion, which makes the LM head.
 struct TensorConversion {
   const TensorInfo* source = nullptr;
   std::string name;  ///< Output name, before any suffix such as `_packed`.
   TensorRole role = TensorRole::other_parameter;
   std::optional<Scheme> scheme;  ///< Without a scheme, the tensor is not quantized.
-  std::string keep_reason;       ///< Why a matrix is not quantized.
+  KeepReason keep_reason = KeepReason::none;
   LayerRecipe layer_recipe;
   /// The group size that the user asked for. The scheme's may be smaller, so that it divides the
   /// row length.
   int64_t requested_group = 0;
 
+  /// Returns the reason as reports show it. The texts are values of the JSON report.
+  std::string keep_reason_text() const;
   std::string module() const { return std::string(parent_of(name)); }
   bool is_expert() const {
     return role == TensorRole::linear && name.find(".experts.") != std::string::npos;

@@ -14,8 +14,6 @@
 namespace shardfit::train {
 namespace {
 
-constexpr int64_t kDefaultLength = 2048;
-
 bool is_target(TokenId marked) {
   return marked >= 0;
 }
@@ -59,11 +57,11 @@ std::vector<BatchToken> Example::inputs(SlotId sequence) const {
   return tokens;
 }
 
-int64_t sample_length(const FinetuneOptions& options, const ModelConfig& config) {
-  return check_in_range(
-      "--max-seq-length",
-      options.max_seq_length.value_or(std::min(kDefaultLength, config.context_limit)), 2,
-      config.learned_positions ? config.context_limit : limits::kContext);
+int64_t sample_length(std::optional<int64_t> max_seq_length, const ModelConfig& config,
+                      int64_t default_length) {
+  return check_in_range("--max-seq-length",
+                        max_seq_length.value_or(std::min(default_length, config.context_limit)), 2,
+                        config.learned_positions ? config.context_limit : limits::kContext);
 }
 
 TrainDataset::TrainDataset(const FinetuneOptions& options, int64_t global_batch_size,
@@ -71,7 +69,7 @@ TrainDataset::TrainDataset(const FinetuneOptions& options, int64_t global_batch_
                            const Reporter& reporter)
     : file_(open_spill_file(0)),
       seed_(options.shuffle ? std::optional(options.seed) : std::nullopt) {
-  const int64_t length = sample_length(options, config);
+  const int64_t length = sample_length(options.max_seq_length, config);
   const auto reader =
       text::open_dataset(options.dataset, prompt_encoder, length, reporter, text::RowUse::train);
   std::string first_dropped;

@@ -37,7 +37,8 @@ class Example {
 };
 
 /// Returns the length in tokens at which rows are truncated.
-int64_t sample_length(const FinetuneOptions& options, const ModelConfig& config);
+int64_t sample_length(std::optional<int64_t> max_seq_length, const ModelConfig& config,
+                      int64_t default_length = 2048);
 
 /// A data set, tokenized once into a temporary file. Only two integers per row stay in memory.
 class TrainDataset {

@@ -21,7 +21,7 @@ FinetuneJob::FinetuneJob(const Request& request)
                 options_.steps.value_or(ceil_div(request_.example_count, global_batch_size()))) {
   if (request_.ranks.rank() != 0) return;
   checkpoints_.emplace(options_, request_.model, schedule_.steps());
-  output_.emplace(options_.output, OutputFolder::Options{.source = request_.files.source().folder(),
+  output_.emplace(options_.output, OutputFolder::Options{.source = request_.files.folder(),
                                                          .overwrite = options_.overwrite,
                                                          .resume = options_.resume,
                                                          .contents = contents(),
@@ -33,7 +33,7 @@ FinetuneJob::FinetuneJob(const Request& request)
     DenseWriter writer(request_.files, request_.model, options_.max_shard_size);
     const bool may_upcast = options_.save_dtype == SaveDtype::automatic;
     writer.set_dtype(may_upcast ? SaveDtype::float32 : options_.save_dtype);
-    result = writer.bytes();
+    result = writer.file_bytes();
   }
   require_disk_space(output_->path(), options_.save_every ? 2 * (state + result) : result);
 }
@@ -50,7 +50,7 @@ RunIdentity FinetuneJob::identity() const {
   return {identity_, *request_.dataset, !options_.steps};
 }
 
-bool FinetuneJob::start_or_resume(Json::Object source_identity) {
+bool FinetuneJob::start_or_resume(ResumeState::Identity source_identity) {
   Transport& ranks = request_.ranks;
   Json adapter;
   if (request_.adapter != nullptr) {
@@ -58,27 +58,29 @@ bool FinetuneJob::start_or_resume(Json::Object source_identity) {
     adapter.set("base_model_name_or_path", nullptr);  // The model may have moved.
   }
   identity_ = std::move(source_identity);
-  identity_.insert(
-      identity_.end(),
-      {{"other weights to train: --full, or the adapter's settings", std::move(adapter)},
-       {OptimizerSchedule::kIdentityKey, schedule_.identity()},
-       {"another number of rows in an update", global_batch_size()},
-       {"another --seed or order of rows", Json::Array{options_.seed, options_.shuffle}}});
-  Json::Object shared = identity_;
-  shared.emplace_back(
-      "another --steps, --batch or --save-every",
-      Json::Array{schedule_.steps(), request_.batch, Json::or_null(options_.save_every)});
-  check_matches_rank0(shared, ranks);
+  identity_.insert(identity_.end(),
+                   {{"trainable", "other weights to train: --full, or the adapter's settings",
+                     std::move(adapter)},
+                    {OptimizerSchedule::kIdentityKey,
+                     "other settings of the optimizer or its schedule", schedule_.identity()},
+                    {"global_batch_size", "another global batch size", global_batch_size()},
+                    {"row_order", "another --seed or order of rows",
+                     Json::Array{options_.seed, options_.shuffle}}});
+  ResumeState::Identity shared = identity_;
+  shared.push_back(
+      {"steps", "another --steps, --batch or --save-every",
+       Json::Array{schedule_.steps(), request_.batch, Json::or_null(options_.save_every)}});
+  check_matches_rank0(ResumeState::by_description(shared), ranks);
   bool is_done = false;
   if (output_) {
     // A run that is not resumed may have read only the rows that it needs.
     const int64_t rows = options_.shuffle ? INT64_MAX : schedule_.steps() * global_batch_size();
-    Json run = shared;
     // An adapter that is trained in place is overwritten by the result, so its identity is left
     // out.
-    if (starts_from(request_.model, options_.output)) run.set(kAdapterIdentityKey, nullptr);
-    const Json job = Json::Array{run, request_.dataset->digest(rows), options_.max_shard_size,
-                                 static_cast<int>(options_.save_dtype)};
+    if (starts_from(request_.model, options_.output))
+      std::ranges::find(shared, kAdapterIdentityKey, &ResumeState::Field::key)->value = nullptr;
+    const Json job = Json::Array{ResumeState::as_job(shared), request_.dataset->digest(rows),
+                                 options_.max_shard_size, static_cast<int>(options_.save_dtype)};
     if (options_.resume && !output_->has_finished(job)) resume(job);
     is_done = output_->begin(job, resumed_step_ > 0).has_value();
     if (!is_done) checkpoints_.value().check_names(*output_);
@@ -106,8 +108,8 @@ void FinetuneJob::resume(const Json& job) {
   }
   if (!found.tokenization_changed) return;
   request_.reporter.warn(
-      "the checkpoint is from an earlier release, which made other tokens of the data set. The run "
-      "goes on with the corrected tokens, and cannot check that the rows are the same");
+      "the checkpoint is from an earlier release, which tokenized the data set differently. The "
+      "run goes on with the corrected tokens, and cannot check that the rows are the same");
 }
 
 FinetuneReport FinetuneJob::report() const {
@@ -211,7 +213,8 @@ void FinetuneJob::prepare(const TrainExecutor& executor) {
   } else {
     base_ = request_.adapter->base;
     base_.digest = base_digest(request_.model, request_.adapter->lora_pairs, executor.files());
-    if (request_.adapter->source) copy_adapter_side_files(*request_.adapter->source, folder);
+    if (const auto& source = request_.adapter->files.source)
+      copy_adapter_side_files(*source, folder);
   }
   for (const TokenId token : request_.dataset->end_tokens()) {
     if (std::ranges::count(base_.end_tokens, token) == 0) base_.end_tokens.push_back(token);
@@ -279,7 +282,7 @@ void FinetuneJob::save_emergency_checkpoint(int64_t step, OptimizerState& optimi
       write_state(folder, request_.model, optimizer, identity(), !options_.save_every);
     });
     request_.reporter.warn(fmt::format(
-        "the state after step {} is saved in {}; once the error below is mended, --resume goes on",
+        "the state after step {} is saved in {}; once the error below is fixed, --resume goes on",
         step, printable(checkpoints.last_path().string())));
   } catch (const Error& error) {
     request_.reporter.warn(fmt::format("no checkpoint could be saved: {}", error.what()));

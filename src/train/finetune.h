@@ -24,8 +24,7 @@ class FinetuneJob {
   struct Adapter {
     AdapterFiles files;
     std::vector<LoraPair> lora_pairs;
-    AdapterBaseModel base;                ///< Only the quantization flags are set.
-    std::shared_ptr<hub::Source> source;  ///< Null for a new adapter.
+    AdapterBaseModel base;  ///< The record for this run, without its digest.
   };
   struct Request {
     const FinetuneOptions& options;
@@ -40,16 +39,15 @@ class FinetuneJob {
   };
 
   /// The key in `source_identity` for the adapter that training starts from.
-  static constexpr const char* kAdapterIdentityKey = "another --adapter";
+  static constexpr const char* kAdapterIdentityKey = "adapter";
 
   /// Claims the output folder, so that a conflict is reported before any download.
   explicit FinetuneJob(const Request& request);
 
   /// Starts the run, or finds the checkpoint to resume from. `source_identity` identifies the
-  /// initial weights and the teacher, in the form of `RunIdentity::settings`. Throws on a
-  /// checkpoint of a different run. Returns false if a killed run had already finished training, in
-  /// which case its output is published.
-  bool start_or_resume(Json::Object source_identity);
+  /// initial weights and the teacher. Throws on a checkpoint of a different run. Returns false if a
+  /// killed run had already finished training, in which case its output is published.
+  bool start_or_resume(ResumeState::Identity source_identity);
   FinetuneReport run(TrainExecutor& executor, Runner* teacher, const FinetuneListener& listener);
   FinetuneReport report() const;
 
@@ -72,7 +70,7 @@ class FinetuneJob {
   Request request_;
   const FinetuneOptions& options_;
   OptimizerSchedule schedule_;
-  Json::Object identity_;
+  ResumeState::Identity identity_;
   std::optional<OutputFolder> output_;
   AdapterBaseModel base_;
   std::optional<CheckpointSeries> checkpoints_;

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "health/replay.h"
 #include "quant/quantize.h"
+#include "train/output/retention.h"
 
 namespace shardfit::train {
 
@@ -67,7 +68,6 @@ void for_each_row_block(const Matrix& matrix, Range rows, const std::function<vo
 
 // Quantization also produces zeros, but fewer than it produces of the two levels next to zero.
 bool is_pruned(const Parameter& parameter, std::span<const File> files) {
-  constexpr int64_t kRowSamples = 8;
   constexpr int64_t kRowsPerSample = 8;
   constexpr int64_t kWeightsPerZero = 20;  // 5% zeros, the same threshold as in calibration.
   const StoredWeight& source = parameter.source();
@@ -87,10 +87,8 @@ bool is_pruned(const Parameter& parameter, std::span<const File> files) {
   int64_t seen = 0;
   int64_t zeros = 0;
   int64_t neighbours = 0;
-  for (int64_t sample = 0; sample < kRowSamples; ++sample) {
-    const Range share = even_part(matrix.rows, 1, sample, kRowSamples);
-    if (share.empty()) continue;
-    const std::span<float> values = stored.read(share.intersect({0, share.begin + kRowsPerSample}));
+  const auto count = [&](Range rows, double /*weight*/) {
+    const std::span<float> values = stored.read(rows);
     for (float& value : values) value = value == 0 ? INFINITY : std::abs(value);
     for (size_t at = 0; at < values.size();) {
       const auto run =
@@ -101,7 +99,8 @@ bool is_pruned(const Parameter& parameter, std::span<const File> files) {
     }
     seen += std::ssize(values);
     zeros += std::ranges::count(values, INFINITY);
-  }
+  };
+  for_each_row_sample(matrix, count, kRowsPerSample);
   return zeros * kWeightsPerZero > seen && zeros > neighbours;
 }
 

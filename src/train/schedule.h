@@ -22,8 +22,7 @@ class OptimizerSchedule {
   /// Returns every setting that affects the updates. With a constant learning rate, the number of
   /// steps is left out.
   Json identity() const;
-  /// The error phrase for a differing identity. Saved states use it as a key, so it cannot change.
-  static constexpr const char* kIdentityKey = "other settings of the optimizer or its schedule";
+  static constexpr const char* kIdentityKey = "optimizer";
   static bool differ_only_in_steps(const Json& identity, const Json& other);
 
  private:

@@ -219,6 +219,17 @@ def test_static_scales_span_the_calibration_inputs(llama, tmp_path):
     assert mean_kl(theirs, ours) < divergence(llama, tmp_path / "out", rounded=True) / 2 < 0.1
 
 
+def test_an_all_zero_first_row_does_not_set_the_tensors_scale(tmp_path):
+    """In bf16, the zero row's placeholder scale is larger than the scales of the other rows."""
+    folder = make_model(tmp_path / "model", dtype=torch.bfloat16, num_hidden_layers=1)
+    name = "model.layers.0.self_attn.o_proj.weight"
+    edit_weights(folder, lambda tensors: tensors[name][0].zero_())
+    calibrate(folder, tmp_path / "out", "--scheme", "FP8", "--method", "rtn", samples=SAMPLES[:2])
+    largest = load_file(folder / "model.safetensors")[name].abs().max().item()
+    scale = load_file(tmp_path / "out/model.safetensors")[name + "_scale"].item()
+    assert scale == pytest.approx(largest / 448, rel=0.01)
+
+
 def test_a_gpu_gives_the_quality_of_the_cpu(tmp_path):
     folder = make_model(
         tmp_path / "model", hidden_size=32, intermediate_size=32, num_hidden_layers=1
@@ -287,7 +298,7 @@ def test_experts_that_would_differ_are_refused_first(tmp_path):
 
 def test_one_repeated_token_without_damping_raises_it(llama, tmp_path):
     report = calibrate(llama, tmp_path / "out", *W4, "--dampening", 0, samples=[[7] * 8])
-    assert any("damping was raised" in warning for warning in report["warnings"])
+    assert any("dampening was raised" in warning for warning in report["warnings"])
     assert their_logits(upstream(tmp_path / "out"), HELD_OUT).isfinite().all()
 
 

@@ -118,7 +118,7 @@ def test_transformers_gives_our_logits(base, tmp_path, flags, encoding, most_err
         ("W4A16", (192, 256), "128 does not divide 192 inputs; using group size 64"),
         ("W4A16", (128, 2100), "does not divide 2100 inputs; using one scale for each row"),
         ("W3A16", (144, 256), "using group size 16"),
-        ("FP8_BLOCK", (192, 200), "activations are rounded in groups of 64"),
+        ("FP8_BLOCK", (192, 200), "activations are quantized in groups of 64"),
         ("MXFP4A16", (128, 200), "down_proj and 1 more: left as it is"),
     ],
 )

@@ -106,7 +106,7 @@ def test_default_arguments_load_the_right_weights(made, tmp_path, model, flags):
         ("moe", "--scheme FP8_DYNAMIC --ignore experts.2", "quantized, or none"),
         ("moe", "--format fp8 --ignore experts.2", "quantized, or none"),
         ("moe of 48", "--scheme MXFP4A16", "no multiple of 32"),
-        ("moe of 48", "--scheme W4A16", "decodes all experts alike"),
+        ("moe of 48", "--scheme W4A16", "with the same settings"),
         ("llama4", "--scheme W4A16", "use --format fp8"),
         ("gpt2", "--scheme W4A16 --quantize-head W8A16", "all layers have one scheme"),
         ("renamed", "--scheme W4A16 --ignore q_proj --quantize-head W8A16", "have one scheme"),
@@ -132,7 +132,7 @@ def write_recipe(path, schemes):
 def test_a_recipe_with_unlike_experts_is_refused(made, tmp_path):
     recipe = write_recipe(tmp_path / "recipe.json", {"Linear": "W4A16", r"re:.*\.1\.mlp": "W8A16"})
     ask = ["compress", made("moe"), "--output", tmp_path / "out", "--recipe", recipe]
-    assert "decodes all experts alike" in run(*ask, status=2).stderr
+    assert "with the same settings" in run(*ask, status=2).stderr
 
 
 def test_experts_do_not_get_the_scheme_of_shared_experts(tmp_path):

@@ -75,7 +75,7 @@ def test_another_run_or_a_damaged_state_is_not_resumed(llama, tmp_path):
     for flags, named in [
         (["--learning-rate", 0.1], "optimizer"),
         (["--lora-rank", 2], "adapter's settings"),
-        (["--batch", 2], "rows in an update"),
+        (["--batch", 2], "global batch size"),
         (["--seed", 1], "--seed"),
         (["--max-seq-length", 20], "other rows"),
         (["--quantize", "W8A16"], "--quantize"),
@@ -109,7 +109,7 @@ def test_a_loss_that_is_not_finite_keeps_the_last_sound_checkpoint(own_llama, tm
 def test_the_checkpoint_before_a_divergence_outlives_the_one_that_caused_it(llama, tmp_path):
     output = tmp_path / "out"
     ask = (*TEN_STEPS, "--save-every", 1, "--warmup-steps", 1, "--learning-rate", 1e30)
-    assert "checkpoint-1 is sound" in refusal(llama, output, *ask, status=4)
+    assert "checkpoint-1 gave a finite loss" in refusal(llama, output, *ask, status=4)
     assert (
         their_logits(with_adapter(load(llama), output / "checkpoint-1"), ROWS[0]).isfinite().all()
     )
@@ -295,7 +295,7 @@ def test_a_recipe_that_ends_in_training_keeps_its_quantized_model_and_resumes(ll
     ask = ("--recipe", recipe, *TEN_STEPS, "--teacher", llama)
     short = ("--batch", 200, "--max-memory", "cpu=24MiB")
     assert "--resume" in refusal(llama, output, *ask, *short, status=3)
-    assert "another model, recipe" in refusal(llama, output, *ask, "--resume", "--seed", 1)
+    assert "another --seed" in refusal(llama, output, *ask, "--resume", "--seed", 1)
     assert len(finetune(llama, output, *ask, "--resume")) == 10
     assert "quantization_config" in json.loads((output / "config.json").read_text())
     assert names_in(output / "adapter") == ["adapter_config.json", "adapter_model.safetensors"]

@@ -1,12 +1,15 @@
 """`inspect`, against torch's own counts."""
 
+import json
+
 import pytest
 import torch
+from families import make_wrapped
 from program import run, run_json
 from quantized import SMALL
 from safetensors.torch import load_file
 from test_compress import by_their_writer, expanded
-from tiny import edit_weights, load, make_model
+from tiny import edit_json, edit_weights, load, make_model
 
 COUNTS = ["parameters", "quantized_parameters", "zero_parameters", "bytes"]
 
@@ -69,3 +72,15 @@ def test_scales_are_no_parameters(tmp_path, scheme, encoding):
     scale = "model.layers.1.mlp.up_proj.weight_scale"
     edit_weights(folder, lambda tensors: tensors.pop(scale))
     assert scale in run("inspect", folder, status=2).stderr
+
+
+def test_a_quantization_config_in_text_config_counts(tmp_path):
+    folder = make_wrapped(tmp_path / "model", "llava", "llama")
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    edit_json(
+        folder / "config.json", text_config=text | {"quantization_config": {"quant_method": "fp8"}}
+    )
+    ask = ("compress", folder, "--scheme", "W8A16", "--output", tmp_path / "out")
+    assert "compressed already" in run(*ask, status=2).stderr
+    edit_weights(folder, lambda tensors: tensors.update({"stray.weight_scale": torch.ones(1)}))
+    assert "belongs to no weight" in run("inspect", folder, status=2).stderr

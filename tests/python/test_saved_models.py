@@ -13,6 +13,7 @@ from families import make_wrapped
 from program import BIN, command, run, write_rows
 from quantized import upstream
 from safetensors.torch import load_file
+from test_pinned import STORED
 from tiny import FLOAT, edit_json, load, make_model, some_tokens
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
@@ -187,18 +188,40 @@ def test_an_adapters_weights_for_a_vision_encoder_are_merged_and_kept(tmp_path):
     assert vision and all(old[name].equal(new[name]) for name in vision)
 
 
-def as_the_first_release_saved(path, new_keys, section, rows_key):
-    """That release wrote none of the new keys, and its digest was of other tokens."""
-    state = json.loads(path.read_text())
-    assert rows_key in state[section] and set(new_keys) <= set(state)
-    edit_json(path, new_keys, **{section: state[section] | {rows_key: "0" * 64}})
+TRAINING_0_1_0 = ("training/checkpoint-2/training_state.json", "run")
+CALIBRATION_0_1_0 = ("calibration/workshop/state.json", "identity")
+
+
+def as_format_1(path, example, section, drop=(), **changes):
+    """Format 1 had the same fields in the same order, under the names of the stored example."""
+    state, names = json.loads(path.read_text()), json.loads((STORED / example).read_text())[section]
+    assert (
+        state["format_version"] == 2
+        and set(drop) <= set(state)
+        and set(changes) <= set(state["identity"])
+    )
+    values = (state.pop("identity") | changes).values()
+    state |= {"format_version": 1, section: dict(zip(names, values, strict=True))}
+    path.write_text(json.dumps({key: state[key] for key in state if key not in drop}))
+
+
+def test_a_later_state_of_format_1_is_compared_in_full(llama, tmp_path):
+    whole = finetune(llama, tmp_path / "whole", "--steps", 4)
+    output, ask = tmp_path / "out", ("--steps", 4, "--resume")
+    finetune(llama, output, "--steps", 2, "--save-every", 2)
+    as_format_1(output / "checkpoint-2/training_state.json", *TRAINING_0_1_0)
+    assert "other rows" in refusal(llama, output, *ask, "--max-seq-length", 20)
+    assert "global batch size" in refusal(llama, output, *ask, "--batch", 2)
+    rest = finetune(llama, output, *ask)
+    assert [step["loss"] for step in rest] == [step["loss"] for step in whole[2:]]
 
 
 def test_training_that_the_first_release_saved_resumes_with_a_notice(llama, tmp_path):
     whole = finetune(llama, tmp_path / "whole", "--steps", 4)
     finetune(llama, tmp_path / "out", "--steps", 2, "--save-every", 2)
-    state, key = "out/checkpoint-2/training_state.json", "other rows or another --max-seq-length"
-    as_the_first_release_saved(tmp_path / state, ["rows_read", "temporary"], "run", key)
+    # That release wrote neither of these keys, and its digest was of other tokens.
+    state = tmp_path / "out/checkpoint-2/training_state.json"
+    as_format_1(state, *TRAINING_0_1_0, ["rows_read", "temporary"], rows="0" * 64)
     assert "--seed" in refusal(llama, tmp_path / "out", "--resume", "--seed", 1)
     ask = ("--dataset", tmp_path / "rows.jsonl", "--output", tmp_path / "out", "--steps", 4)
     killing = {"LD_PRELOAD": BIN / "libkill_points.so", "KILL_POINT": 1}
@@ -223,8 +246,7 @@ def test_calibration_that_the_first_release_saved_keeps_its_blocks(family, tmp_p
         if state.exists() and json.loads(state.read_text())["blocks"] == 2:
             break
         shutil.rmtree(state.parents[1])
-    key = "other calibration samples from the data set"
-    as_the_first_release_saved(state, ["tokens_version"], "identity", key)
+    as_format_1(state, *CALIBRATION_0_1_0, calibration_samples="0" * 64)
     (state.parents[1] / "secrets.env").write_text("That release copied every file.")
 
     dataset(tmp_path)

@@ -7,7 +7,9 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
+#include "checkpoint/config_fields.h"
 #include "checkpoint/module_names.h"
+#include "checkpoint/tensor_roles.h"
 
 namespace shardfit {
 namespace {
@@ -42,10 +44,6 @@ constexpr auto kKnownOptions = std::to_array<std::string_view>({"peft_type",
 
 constexpr const char* kBaseKey = "shardfit_base";
 
-bool is_switched_off(const Json& value) {
-  return value.is_null() || value == false || value == Json::Array() || value == Json::Object();
-}
-
 // Whether `init_lora_weights` names an initialization that leaves the base weights unchanged.
 bool init_keeps_base_weights(const JsonField& init) {
   if (!init.is<std::string>()) return true;
@@ -70,14 +68,11 @@ bool lists_module(const JsonField& field, const std::string& module) {
 
 bool is_in_layers(const JsonField& layers, std::string_view module) {
   if (!layers.given() || layers.json() == Json::Array()) return true;
-  for (const std::string_view segment : split(module, '.')) {
-    const std::optional<int64_t> number = parse_integer(segment);
-    if (!number) continue;
-    return std::ranges::any_of(
-        layers.is<Json::Array>() ? layers.items() : std::vector{layers},
-        [&](const JsonField& layer) { return layer.integer(0, INT32_MAX) == *number; });
-  }
-  return false;
+  const std::optional<int64_t> number = first_index_in(module);
+  return number &&
+         std::ranges::any_of(
+             layers.is<Json::Array>() ? layers.items() : std::vector{layers},
+             [&](const JsonField& layer) { return layer.integer(0, INT32_MAX) == number; });
 }
 
 fs::path fetch_required(hub::Source& source, const char* name, uint64_t limit) {
@@ -85,6 +80,27 @@ fs::path fetch_required(hub::Source& source, const char* name, uint64_t limit) {
   if (path) return *path;
   fail("the adapter {} has no {}: {}", printable(source.folder().string()), name,
        source.missing_file_hint());
+}
+
+AdapterBaseModel read_base_model(const File& file,
+                                 const std::map<std::string, TensorInfo>& tensors) {
+  if (tensors.empty()) return {};
+  constexpr uint64_t kLengthBytes = 8;
+  const std::string where = printable(file.path().string());
+  const auto start = [](const auto& entry) { return entry.second.offset; };
+  std::string text(start(*std::ranges::min_element(tensors, {}, start)) - kLengthBytes, '\0');
+  file.read_at(kLengthBytes, std::as_writable_bytes(std::span(text)));
+  if (text.find(kBaseKey) == std::string::npos) return {};
+  const Json header = Json::parse(text, where);
+  const JsonField stored = JsonField(header, where)["__metadata__"][kBaseKey];
+  const Json record = Json::parse(stored.string(), stored.where());
+  const JsonField root(record, stored.where());
+  AdapterBaseModel base{root["digest"].string(), root["quantize"].string_or(""),
+                        root["quantize_head"].string_or("")};
+  if (root["group_size"].given()) base.group_size = root["group_size"].integer(-1, INT32_MAX);
+  for (const JsonField& token : root["end_tokens"].items())
+    base.end_tokens.push_back(static_cast<TokenId>(token.integer(0, limits::kVocabulary)));
+  return base;
 }
 
 }  // namespace
@@ -105,7 +121,7 @@ AdapterConfig::AdapterConfig(Json document, std::string where)
   require("task_type", "CAUSAL_LM");
   require("bias", "none");
   for (const auto& [key, value] : JsonField(document_, where_).members()) {
-    if (std::ranges::count(kKnownOptions, key) > 0 || is_switched_off(value.json())) continue;
+    if (std::ranges::count(kKnownOptions, key) > 0 || is_unset(value)) continue;
     value.reject("is set, but that option is not supported; merge this adapter with PEFT");
   }
   if (const JsonField init = field("init_lora_weights"); !init_keeps_base_weights(init)) {
@@ -175,31 +191,11 @@ std::string AdapterBaseModel::flags() const {
   return join(words, " ");
 }
 
-std::optional<AdapterBaseModel> AdapterFiles::base() const {
-  if (tensors.empty()) return std::nullopt;
-  constexpr uint64_t kLengthBytes = 8;
-  const std::string where = printable(file->path().string());
-  const auto start = [](const auto& entry) { return entry.second.offset; };
-  std::string text(start(*std::ranges::min_element(tensors, {}, start)) - kLengthBytes, '\0');
-  file->read_at(kLengthBytes, std::as_writable_bytes(std::span(text)));
-  if (text.find(kBaseKey) == std::string::npos) return std::nullopt;
-  const Json header = Json::parse(text, where);
-  const JsonField stored = JsonField(header, where)["__metadata__"][kBaseKey];
-  const Json record = Json::parse(stored.string(), stored.where());
-  const JsonField root(record, stored.where());
-  AdapterBaseModel base{root["digest"].string(), root["quantize"].string_or(""),
-                        root["quantize_head"].string_or("")};
-  if (root["group_size"].given()) base.group_size = root["group_size"].integer(-1, INT32_MAX);
-  for (const JsonField& token : root["end_tokens"].items())
-    base.end_tokens.push_back(static_cast<TokenId>(token.integer(0, limits::kVocabulary)));
-  return base;
-}
-
-AdapterFiles AdapterFiles::open(hub::Source& source, int shard) {
-  const fs::path config = fetch_required(source, AdapterConfig::kFile, limits::kConfigBytes);
+AdapterFiles AdapterFiles::open(std::shared_ptr<hub::Source> source, int shard) {
+  const fs::path config = fetch_required(*source, AdapterConfig::kFile, limits::kConfigBytes);
   AdapterFiles files{{Json::read(config, limits::kConfigBytes), printable(config.string())}};
   files.file =
-      std::make_shared<File>(File::open_to_read(fetch_required(source, kWeightsFile, UINT64_MAX)));
+      std::make_shared<File>(File::open_to_read(fetch_required(*source, kWeightsFile, UINT64_MAX)));
   for (TensorInfo& tensor : read_safetensors_header(*files.file)) {
     std::string name = without_ddp_prefix(without_wrappers(tensor.name));
     if (name.starts_with(kPrefix)) name.erase(0, kPrefix.size());
@@ -207,6 +203,8 @@ AdapterFiles AdapterFiles::open(hub::Source& source, int shard) {
     if (files.tensors.emplace(name, tensor).second) continue;
     fail("{}: two tensors stand for {}", printable(files.file->path().string()), quote(name));
   }
+  files.source = std::move(source);
+  files.base = read_base_model(*files.file, files.tensors);
   return files;
 }
 

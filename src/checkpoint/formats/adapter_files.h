@@ -69,14 +69,14 @@ struct AdapterFiles {
   static constexpr std::string_view kPrefix = "base_model.model.";
 
   /// Opens an adapter, and sets `TensorInfo::shard` of its tensors to `shard`.
-  static AdapterFiles open(hub::Source& source, int shard);
-
-  /// Returns nothing for an adapter that PEFT wrote, because only shardfit stores this record.
-  std::optional<AdapterBaseModel> base() const;
+  static AdapterFiles open(std::shared_ptr<hub::Source> source, int shard);
 
   AdapterConfig config;
   std::shared_ptr<const File> file;
   std::map<std::string, TensorInfo> tensors;  ///< Keyed by name, without `kPrefix`.
+  std::shared_ptr<hub::Source> source;
+  /// Only shardfit stores this record, so its digest is empty for an adapter that PEFT wrote.
+  AdapterBaseModel base;
 };
 
 }  // namespace shardfit

@@ -2,23 +2,23 @@
 
 #include <algorithm>
 #include <array>
-#include <initializer_list>
 #include <tuple>
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "checkpoint/config_fields.h"
+#include "checkpoint/tensor_roles.h"
 
 namespace shardfit {
 namespace {
 
-using Names = std::initializer_list<std::string_view>;
 using Codes = ActivationQuant::Codes;
 using Scope = ActivationQuant::Scope;
 
 constexpr int64_t kMaxBlockSize = int64_t{1} << 30;
 
 /// Returns the field in lower case, which must be one of `names`. The first name is the default.
-std::string read_one_of(const JsonField& field, Names names) {
+std::string read_one_of(const JsonField& field, Words names) {
   std::string name = ascii_lower(field.string_or(std::string(*names.begin())));
   if (std::ranges::count(names, name) > 0) return name;
   field.reject(fmt::format("is {}, which is not supported; those that are: {}",
@@ -26,7 +26,7 @@ std::string read_one_of(const JsonField& field, Names names) {
 }
 
 void refuse_if_set(const JsonField& field, std::string_view what) {
-  if (!field.given() || field.json() == Json(Json::Object{}) || field.json() == Json(false)) return;
+  if (is_unset(field)) return;
   field.reject(fmt::format("asks for {}, which is not supported", what));
 }
 
@@ -44,51 +44,6 @@ int64_t read_group_size(const JsonField& field, int64_t fallback) {
   if (group == 0) field.reject("must be positive, or -1 for whole rows");
   return group == kWholeRow ? WeightFormat::kWholeAxis : group;
 }
-
-void read_block_size(const JsonField& field, WeightFormat& format) {
-  std::vector<int64_t> sizes;
-  if (field.is<std::string>()) {
-    for (const std::string_view size : split(field.string(), 'x')) {
-      sizes.push_back(parse_integer(size).value_or(0));
-    }
-  } else {
-    for (const JsonField& size : field.items()) sizes.push_back(size.integer(1, kMaxBlockSize));
-  }
-  if (sizes.size() != 2 || std::ranges::min(sizes) < 1 || std::ranges::max(sizes) > kMaxBlockSize) {
-    field.reject("must be two positive sizes, such as [128, 128]");
-  }
-  format.block_rows = sizes[0];
-  format.group = sizes[1];
-}
-
-/// The settings that compressed-tensors uses for both weights and activations.
-struct QuantizationArgs {
-  explicit QuantizationArgs(const JsonField& field)
-      : is_float(read_one_of(field["type"], {"int", "float"}) == "float"),
-        bits(field["num_bits"].integer_or(8, 1, 64)),
-        symmetric(field["symmetric"].boolean_or(true)),
-        dynamic(field["dynamic"].is<std::string>() || field["dynamic"].boolean_or(false)),
-        group(read_group_size(field["group_size"], kWholeRow)) {
-    constexpr std::array<std::string_view, 12> kKnown = {
-        "num_bits", "type",     "symmetric",   "group_size", "strategy", "block_structure",
-        "dynamic",  "actorder", "scale_dtype", "zp_dtype",   "observer", "observer_kwargs"};
-    for (const auto& [key, member] : field.members()) {
-      if (std::ranges::count(kKnown, key) == 0) member.reject("is not a known setting");
-    }
-    const char* implied = !field["group_size"].given() ? "tensor" : group > 0 ? "group" : "channel";
-    strategy = ascii_lower(field["strategy"].string_or(implied));
-    if (strategy.ends_with("group") != (group > 0)) {
-      field["group_size"].reject(fmt::format("contradicts the strategy {}", quote(strategy)));
-    }
-  }
-
-  bool is_float;
-  int64_t bits;
-  bool symmetric;
-  bool dynamic;
-  int64_t group;
-  std::string strategy;
-};
 
 WeightFormat read_weights(const JsonField& field) {
   const QuantizationArgs arguments(field);
@@ -108,7 +63,8 @@ WeightFormat read_weights(const JsonField& field) {
     format.encoding = arguments.bits == 4 ? Encoding::e2m1 : Encoding::e4m3;
   }
   if (arguments.strategy == "tensor") format.block_rows = WeightFormat::kWholeAxis;
-  if (arguments.strategy == "block") read_block_size(field["block_structure"], format);
+  if (arguments.strategy == "block")
+    std::tie(format.block_rows, format.group) = read_block_size(field["block_structure"]);
   if (const JsonField order = field["actorder"]; order.is<std::string>()) {
     const std::string name = read_one_of(order, {"weight", "static", "group", "dynamic"});
     format.act_order = name == "group" || name == "dynamic";
@@ -221,7 +177,7 @@ void read_fp8(const JsonField& field, QuantizationConfig& config) {
   read_one_of(field["expert_dtype"], {"fp8"});
   WeightFormat weight{.block_rows = 128, .group = 128};
   if (const JsonField block = field["weight_block_size"]; block.given()) {
-    read_block_size(block, weight);
+    std::tie(weight.block_rows, weight.group) = read_block_size(block);
   } else if (block.present()) {
     weight.block_rows = weight.group = WeightFormat::kWholeAxis;
   }
@@ -269,6 +225,40 @@ void read_awq(const JsonField& field, QuantizationConfig& config) {
 }
 
 }  // namespace
+
+QuantizationArgs::QuantizationArgs(const JsonField& field)
+    : is_float(read_one_of(field["type"], {"int", "float"}) == "float"),
+      bits(field["num_bits"].integer_or(8, 1, 64)),
+      symmetric(field["symmetric"].boolean_or(true)),
+      dynamic(field["dynamic"].is<std::string>() || field["dynamic"].boolean_or(false)),
+      group(read_group_size(field["group_size"], kWholeRow)) {
+  constexpr std::array<std::string_view, 12> kKnown = {
+      "num_bits", "type",     "symmetric",   "group_size", "strategy", "block_structure",
+      "dynamic",  "actorder", "scale_dtype", "zp_dtype",   "observer", "observer_kwargs"};
+  for (const auto& [key, member] : field.members()) {
+    if (std::ranges::count(kKnown, key) == 0) member.reject("is not a known setting");
+  }
+  const char* implied = !field["group_size"].given() ? "tensor" : group > 0 ? "group" : "channel";
+  strategy = ascii_lower(field["strategy"].string_or(implied));
+  if (strategy.ends_with("group") != (group > 0)) {
+    field["group_size"].reject(fmt::format("contradicts the strategy {}", quote(strategy)));
+  }
+}
+
+std::pair<int64_t, int64_t> read_block_size(const JsonField& field) {
+  std::vector<int64_t> sizes;
+  if (field.is<std::string>()) {
+    for (const std::string_view size : split(field.string(), 'x')) {
+      sizes.push_back(parse_integer(size).value_or(0));
+    }
+  } else {
+    for (const JsonField& size : field.items()) sizes.push_back(size.integer(1, kMaxBlockSize));
+  }
+  if (sizes.size() != 2 || std::ranges::min(sizes) < 1 || std::ranges::max(sizes) > kMaxBlockSize) {
+    field.reject("must be two positive sizes, such as [128, 128]");
+  }
+  return {sizes[0], sizes[1]};
+}
 
 ModuleFormat QuantizationConfig::format_of(std::string_view module,
                                            std::string_view module_class) const {

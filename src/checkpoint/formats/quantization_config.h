@@ -72,6 +72,21 @@ struct QuantizationConfig {
   bool in_text_config = false;
 };
 
+/// The settings that compressed-tensors uses for weights and activations, in configs and recipes.
+struct QuantizationArgs {
+  explicit QuantizationArgs(const JsonField& field);
+
+  bool is_float;
+  int64_t bits;
+  bool symmetric;
+  bool dynamic;
+  int64_t group;  ///< `WeightFormat::kWholeAxis` unless the strategy has groups.
+  std::string strategy;
+};
+
+/// Reads a block's rows and columns, written as [128, 128] or "128x128".
+std::pair<int64_t, int64_t> read_block_size(const JsonField& field);
+
 /// Takes the whole of `config.json`. An unsupported setting is an error that names the setting.
 QuantizationConfig read_quantization_config(const JsonField& config);
 

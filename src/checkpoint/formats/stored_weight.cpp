@@ -4,10 +4,10 @@
 #include <array>
 #include <cstring>
 #include <functional>
-#include <numeric>
 #include <set>
 
 #include "base/error.h"
+#include "checkpoint/safetensors/stream_writer.h"
 
 namespace shardfit {
 namespace {
@@ -16,13 +16,9 @@ using Shape = std::vector<int64_t>;
 
 constexpr std::string_view kWeight = ".weight";
 
-int64_t product(Shape::const_iterator begin, Shape::const_iterator end) {
-  return std::accumulate(begin, end, int64_t{1}, std::multiplies());
-}
-
 Matrix matrix_of(Encoding encoding, const Shape& shape) {
   if (shape.empty()) return {encoding, 1, 1};
-  return {encoding, product(shape.begin(), shape.end() - 1), shape.back()};
+  return {encoding, element_count({shape.begin(), shape.end() - 1}), shape.back()};
 }
 
 Shape with_last(Shape shape, int64_t size) {
@@ -100,7 +96,8 @@ class StoredWeightBuilder {
     const std::string g_idx_name = weight_.name + "_g_idx";
     matrix().scaling.act_order = format_.act_order || checkpoint_.find(g_idx_name) != nullptr;
     if (matrix().scaling.act_order) {
-      if (matrix().encoding < Encoding::uint8) reject(codes_, "is reordered, but not packed");
+      if (matrix().encoding < Encoding::uint8)
+        reject(codes_, "has a g_idx permutation, but is not packed");
       add_plane(Plane::permutation, g_idx_name, "I32", {matrix().columns});
     }
   }
@@ -175,7 +172,7 @@ class StoredWeightBuilder {
       if (&tensor != &codes_ && has_squeezed_shape(tensor, shape)) return;
     }
     // Quantization tools give a scalar or a single column several different shapes.
-    const bool is_single = product(shape.begin(), shape.end()) == 1 &&
+    const bool is_single = element_count(shape) == 1 &&
                            std::ranges::count(tensor.shape, 1) == std::ssize(tensor.shape);
     const bool is_column =
         shape.back() == 1 && tensor.shape == Shape(shape.begin(), shape.end() - 1);
@@ -207,7 +204,7 @@ class StoredWeightBuilder {
                         .zero_points = format_.zero_points,
                         .has_global_scale = format_.has_global_scale};
     if (rows_per_matrix() < matrix().rows && rows_per_matrix() % matrix().scaling.block_rows != 0) {
-      reject(codes_, "stacks matrices whose last blocks are ragged, which is not supported");
+      reject(codes_, "stacks matrices whose last blocks are partial, which is not supported");
     }
   }
 

@@ -132,7 +132,7 @@ void WeightReader::read_g_idx() {
   for (int64_t position = 0; position < matrix_.columns; ++position) {
     if (groups[permutation_[position]] == position / matrix_.scaling.group) continue;
     if (!matrix_.scaling.act_order) {
-      reject(tensor, "regroups the columns, but the config does not set desc_act");
+      reject(tensor, "permutes the columns, but the config does not set desc_act");
     }
     reject(tensor, fmt::format("must put {} columns in each of the groups from 0 to {}",
                                matrix_.scaling.group, matrix_.groups() - 1));

@@ -113,8 +113,9 @@ uint64_t safetensors_header_end(std::string_view start, uint64_t file_bytes,
   uint64_t length = 0;
   std::memcpy(&length, start.data(), kPrefixBytes);
   if (length > limits::kHeaderBytes) {
-    fail("{} is no sound safetensors file: its header claims {} bytes, above the limit of 100 MB",
-         where, length);
+    fail(
+        "{} is not a valid safetensors file: its header claims {} bytes, above the limit of 100 MB",
+        where, length);
   }
   if (length > file_bytes - kPrefixBytes) {
     fail("{} is truncated: it ends inside its header; download it again", where);

@@ -1,116 +1,55 @@
 #include "checkpoint/writer/checkpoint_writer.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 
-#include "base/error.h"
-#include "checkpoint/safetensors/stream_writer.h"
-#include "hub/checksum.h"
+#include "checkpoint/writer/file_names.h"
+#include "checkpoint/writer/output_folder.h"
+#include "quant/quantize.h"
 
 namespace shardfit {
-namespace {
 
-uint64_t element_bytes(const TensorInfo& tensor) {
-  return tensor.bytes == 0 ? 0 : tensor.bytes / element_count(tensor.shape);
+// The tensor is treated as one column. Its elements are floats if they are checked, or else bytes.
+TensorProvider copied_tensor(const TensorInfo& tensor, std::span<const File> shards,
+                             bool refuses_nan) {
+  const std::optional<Encoding> checked =
+      refuses_nan ? encoding_of_dtype(tensor.dtype) : std::nullopt;
+  const uint64_t size = checked ? bits_of(*checked) / 8 : 1;
+  const RowPartition partition{static_cast<int64_t>(tensor.bytes / size), size};
+  return {partition, round_up(partition.rows_per_block() * size, 64),
+          [=, &tensor](const ShardWriter& files, Range rows, std::byte* scratch) {
+            const std::span bytes(scratch, rows.size() * size);
+            shards[tensor.shard].read_at(tensor.offset + rows.begin * size, bytes);
+            if (checked) largest_magnitude({{*checked, rows.size(), 1}, scratch, tensor.name});
+            files.write(tensor.name, rows.begin * size, bytes);
+          }};
 }
 
-std::vector<std::vector<TensorInfo>> assign_shards(
-    const std::vector<std::vector<TensorInfo>>& groups, uint64_t shard_bytes) {
-  std::vector<std::vector<TensorInfo>> shards(1);
-  uint64_t filled = 0;
-  for (const std::vector<TensorInfo>& group : groups) {
-    uint64_t bytes = 0;
-    for (const TensorInfo& tensor : group) bytes += tensor.bytes;
-    if (filled > 0 && filled + bytes > shard_bytes) {
-      shards.emplace_back();
-      filled = 0;
-    }
-    shards.back().insert(shards.back().end(), group.begin(), group.end());
-    filled += bytes;
+void CheckpointWriter::open(const fs::path& folder, uint64_t extra_bytes) {
+  require_disk_space(folder, file_bytes() + extra_bytes);
+  folder_ = folder;
+  files_.emplace(folder, outputs(), shard_bytes_);
+}
+
+void CheckpointWriter::write_tensors(size_t count,
+                                     const std::function<TensorProvider(size_t)>& provider_at,
+                                     int threads, std::string_view task,
+                                     const Reporter& reporter) const {
+  std::vector<RowPartition> partitions(count);
+  uint64_t scratch_bytes = 0;
+  for (size_t index = 0; index < count; ++index) {
+    const TensorProvider provider = provider_at(index);
+    partitions[index] = provider.partition;
+    scratch_bytes = std::max(scratch_bytes, provider.scratch_bytes);
   }
-  // With the widest types first, each tensor is aligned for readers that map the file.
-  for (auto& tensors : shards) std::ranges::stable_sort(tensors, std::greater(), element_bytes);
-  return shards;
+  for_each_row_block(partitions, threads, scratch_bytes, task, reporter,
+                     [&](size_t index, Range rows, std::byte* scratch) {
+                       provider_at(index).write(files(), rows, scratch);
+                     });
 }
 
-}  // namespace
-
-CheckpointWriter::CheckpointWriter(fs::path folder,
-                                   const std::vector<std::vector<TensorInfo>>& groups,
-                                   uint64_t shard_bytes)
-    : folder_(std::move(folder)) {
-  std::vector<std::vector<TensorInfo>> shards = assign_shards(groups, shard_bytes);
-  for (std::vector<TensorInfo>& tensors : shards) {
-    const int shard = static_cast<int>(files_.size());
-    const std::string number =
-        shards.size() == 1 ? "" : fmt::format("-{:05}-of-{:05}", shard + 1, shards.size());
-    files_.emplace_back(folder_ / ("model" + number + ".safetensors"), O_RDWR | O_CREAT);
-    uint64_t at = headers_.emplace_back(safetensors_header(tensors)).size();
-    for (TensorInfo& tensor : tensors) {
-      tensor.shard = shard;
-      tensor.offset = at;
-      at += tensor.bytes;
-      tensor_bytes_ += tensor.bytes;
-      if (tensors_.emplace(tensor.name, tensor).second) continue;
-      fail("tensor {} would be written twice; the model seems to be partly quantized already",
-           quote(tensor.name));
-    }
-  }
-}
-
-uint64_t CheckpointWriter::file_bytes(const std::vector<std::vector<TensorInfo>>& groups,
-                                      uint64_t shard_bytes) {
-  uint64_t bytes = 0;
-  for (const std::vector<TensorInfo>& tensors : assign_shards(groups, shard_bytes)) {
-    bytes += safetensors_header(tensors).size();
-    for (const TensorInfo& tensor : tensors) bytes += tensor.bytes;
-  }
-  return bytes;
-}
-
-void CheckpointWriter::write(const std::string& tensor, uint64_t offset,
-                             std::span<const std::byte> bytes) const {
-  const TensorInfo& target = tensors_.at(tensor);
-  if (offset + bytes.size() > target.bytes) fail<Error>("wrote past the end of {}", quote(tensor));
-  const File& file = files_[target.shard];
-  const auto start = static_cast<off_t>(target.offset + offset);
-  for (size_t done = 0; done < bytes.size();) {
-    const ssize_t count = ::pwrite(file.descriptor(), &bytes[done], bytes.size() - done,
-                                   start + static_cast<off_t>(done));
-    if (count < 0 && errno != EINTR) fail_on_file("write", file.path());
-    done += std::max<ssize_t>(count, 0);
-  }
-  // Starting writeback early overlaps disk I/O with quantization, and keeps dirty pages from piling
-  // up.
-  constexpr size_t kMinWritebackBytes = size_t{1} << 17;
-  if (bytes.size() < kMinWritebackBytes) return;
-  ::sync_file_range(file.descriptor(), start, std::ssize(bytes), SYNC_FILE_RANGE_WRITE);
-}
-
-std::string CheckpointWriter::digest(const std::string& tensor) const {
-  const TensorInfo& stored = tensors_.at(tensor);
-  return hub::sha256_of(files_[stored.shard], stored.offset, stored.bytes);
-}
-
-void CheckpointWriter::sync() {
-  for (File& file : files_) file.sync();
-}
-
-void CheckpointWriter::finish(int64_t parameters) {
-  for (size_t shard = 0; shard < files_.size(); ++shard) files_[shard].write(headers_[shard]);
-  sync();
-  if (files_.size() == 1) return;
-  Json::Object weight_map;
-  for (const auto& [name, tensor] : tensors_) {
-    weight_map.emplace_back(name, files_[tensor.shard].path().filename().string());
-  }
-  const Json index = Json::Object{
-      {"metadata", Json::Object{{"total_parameters", parameters}, {"total_size", tensor_bytes_}}},
-      {"weight_map", std::move(weight_map)}};
-  write_file(folder_ / "model.safetensors.index.json", index.dump(2) + "\n");
+void CheckpointWriter::close(int64_t parameters, const Json& config) {
+  files().finish(parameters);
+  write_file(folder_ / kModelConfigFile, config.dump(2) + "\n");
 }
 
 }  // namespace shardfit

@@ -1,45 +1,55 @@
-// Writes a model's safetensors shards and their index, from many threads at once.
+// Writes the weights and the config.json of a model, for compression, training and merging.
 #pragma once
 
-#include <map>
-#include <span>
-#include <string>
-#include <vector>
+#include <functional>
+#include <optional>
 
-#include "base/file.h"
-#include "checkpoint/safetensors/header.h"
+#include "base/json.h"
+#include "checkpoint/row_blocks.h"
+#include "checkpoint/safetensors/shard_writer.h"
 
 namespace shardfit {
 
-/// The constructor declares all tensors. Any number of threads may then write their bytes, in any
-/// order. No file has a header until `finish`.
+/// Produces the bytes of one weight, a row block at a time.
+struct TensorProvider {
+  RowPartition partition;
+  uint64_t scratch_bytes = 0;  ///< The size of the buffer that `write` needs.
+  std::function<void(const ShardWriter& files, Range rows, std::byte* scratch)> write;
+};
+
+/// Returns a provider that copies a tensor unchanged. `tensor` and `shards` must outlive it.
+TensorProvider copied_tensor(const TensorInfo& tensor, std::span<const File> shards,
+                             bool refuses_nan);
+
+/// A subclass declares the tensors, and supplies their providers. Every byte's position is fixed in
+/// advance, so the files do not depend on the order of the work or on the number of threads.
 class CheckpointWriter {
  public:
-  /// The tensors of one group stay in one shard. A shard exceeds `shard_bytes` only if it holds a
-  /// single group. Existing file contents are kept, so that a run can resume.
-  CheckpointWriter(fs::path folder, const std::vector<std::vector<TensorInfo>>& groups,
-                   uint64_t shard_bytes);
+  virtual ~CheckpointWriter() = default;
 
-  /// Returns the total size of the files that these arguments would produce, including headers.
-  static uint64_t file_bytes(const std::vector<std::vector<TensorInfo>>& groups,
-                             uint64_t shard_bytes);
+  /// Returns the total size of the weight files, including headers.
+  uint64_t file_bytes() const { return ShardWriter::file_bytes(outputs(), shard_bytes_); }
+  /// Checks that the disk has space for the weight files plus `extra_bytes`. Then creates or
+  /// reopens the weight files.
+  void open(const fs::path& folder, uint64_t extra_bytes = 0);
+  ShardWriter& files() { return files_.value(); }
+  const ShardWriter& files() const { return files_.value(); }
 
-  void write(const std::string& tensor, uint64_t offset, std::span<const std::byte> bytes) const;
-  /// Returns a digest of the bytes that are currently on disk for the tensor.
-  std::string digest(const std::string& tensor) const;
-  /// Flushes the written bytes to the disk.
-  void sync();
-  /// Writes the headers, flushes the files, and adds an index if there are several shards.
-  void finish(int64_t parameters);
+ protected:
+  explicit CheckpointWriter(uint64_t shard_bytes) : shard_bytes_(shard_bytes) {}
 
-  uint64_t tensor_bytes() const { return tensor_bytes_; }
+  virtual TensorGroups outputs() const = 0;
+  /// Runs `count` providers, which `provider_at` builds on demand because a model may have a
+  /// million tensors. One thread runs them, and their row blocks, in order.
+  void write_tensors(size_t count, const std::function<TensorProvider(size_t)>& provider_at,
+                     int threads, std::string_view task, const Reporter& reporter) const;
+  /// Completes the weight files, and writes config.json.
+  void close(int64_t parameters, const Json& config);
 
  private:
+  uint64_t shard_bytes_;
   fs::path folder_;
-  std::vector<File> files_;
-  std::vector<std::string> headers_;
-  std::map<std::string, TensorInfo> tensors_;
-  uint64_t tensor_bytes_ = 0;
+  std::optional<ShardWriter> files_;
 };
 
 }  // namespace shardfit

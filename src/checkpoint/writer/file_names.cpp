@@ -37,8 +37,8 @@ bool is_weight_file(std::string_view name) {
   const bool is_pickle = name.starts_with("pytorch_model") &&
                          (name.ends_with(".bin") || name.ends_with(".bin.index.json"));
   return is_shard || is_pickle ||
-         is_one_of(name, {"model.safetensors", "model.safetensors.index.json",
-                          AdapterFiles::kWeightsFile, "adapter_model.bin"});
+         is_one_of(name, {kSingleShardFile, kShardIndexFile, AdapterFiles::kWeightsFile,
+                          "adapter_model.bin"});
 }
 
 bool is_model_file(std::string_view name) {

@@ -9,6 +9,8 @@ namespace shardfit {
 
 constexpr const char* kModelConfigFile = "config.json";
 constexpr const char* kGenerationConfigFile = "generation_config.json";
+constexpr const char* kSingleShardFile = "model.safetensors";
+constexpr const char* kShardIndexFile = "model.safetensors.index.json";
 constexpr const char* kRecipeFile = "recipe.yaml";
 constexpr const char* kTemplatesFolder = "additional_chat_templates";
 /// A recipe whose last stage trains an adapter writes the adapter to this subfolder of the model.

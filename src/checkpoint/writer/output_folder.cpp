@@ -106,13 +106,16 @@ OutputFolder::OutputFolder(const fs::path& target, Options options)
       target_{resolved(target),
               options_.contents == Contents::model ? kModelConfigFile : AdapterConfig::kFile,
               options_.inputs} {
-  target_.check(options_.source);
-  if (!options_.teacher.empty()) target_.check(options_.teacher);
+  const auto check_target = [&] {
+    target_.check(options_.source);
+    if (!options_.teacher.empty()) target_.check(options_.teacher);
+  };
+  check_target();
   lock_staging_dir();
   if (path_exists(staging_dir_ / kCommitRecord)) {
     publish(read_commit_record(staging_dir_));
     lock_staging_dir();
-    target_.check(options_.source);
+    check_target();
   }
   if (has_saved_state(staging_dir_) && !options_.resume && !options_.overwrite) {
     fail(
@@ -318,7 +321,7 @@ void OutputFolder::publish(Json record) {
   const auto with_recovery_hint = [&](const std::exception& error) {
     return fmt::format(
         "{}. The finished result is kept in {}; the same command with --resume "
-        "delivers it",
+        "moves it into place",
         error.what(), printable(staging_dir_.string()));
   };
   try {

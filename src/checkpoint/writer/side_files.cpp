@@ -135,10 +135,10 @@ void copy_model_file(const fs::path& from, const fs::path& to) {
 }
 
 void copy_side_files(const ModelSource& model, const fs::path& folder) {
-  SideFileCopier copier(model.source(), folder);
+  SideFileCopier copier(model.files(), folder);
   copier.copy_all(tokenizer_file_names());
   copier.copy_all(settings_file_names());
-  if (model.source().commit()) copier.copy("LICENSE");
+  if (model.commit()) copier.copy("LICENSE");
   copier.copy_auto_map_code(model.config());
   copier.copy_matching("", is_side_file);
   copier.copy_matching(kTemplatesFolder, is_model_file);

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "base/python_json.h"
+#include "checkpoint/model_source.h"
 #include "engine/sampler.h"
 #include "health/replay.h"
 #include "model/passes/quantize.h"
@@ -46,14 +46,12 @@ std::span<float> finite_logits(Executor& executor, int64_t output, const Calibra
 }  // namespace
 
 CalibrationModel open_written_model(const fs::path& folder) {
-  const auto checkpoint =
-      std::make_shared<const Checkpoint>(hub::open_source(folder.string(), "", {}));
-  const Json config = read_python_json(folder / "config.json", limits::kConfigBytes);
-  Graph model = build_graph(read_model_config({config, "config.json"}), *checkpoint, {});
+  const auto source = std::make_shared<const ModelSource>(folder.string(), "", Reporter());
+  Graph model = build_graph(read_model_config(source->config()), source->checkpoint(), {});
   fuse(model);
   insert_fake_quant(model);
   return {std::make_shared<const Graph>(std::move(model)),
-          [checkpoint] { return checkpoint->fetch(); }};
+          [source] { return source->checkpoint().fetch(); }};
 }
 
 std::pair<uint64_t, uint64_t> full_model_run_bytes(const Graph& model, int64_t context,
@@ -77,7 +75,7 @@ Samples generate_samples(const CalibrationModel& source, int64_t count, int64_t 
   Executor executor = load_streamed(source, length, batch, ctx);
   Sampler sampler(*ctx.env.kernels, vocabulary);
   Samples samples(count);
-  Progress progress{"Writing calibration text", 0, static_cast<uint64_t>(count * (length - 1)),
+  Progress progress{"Generating calibration text", 0, static_cast<uint64_t>(count * (length - 1)),
                     Progress::Unit::tokens};
   for (int64_t first = 0; first < count; first += batch) {
     const std::span<std::vector<TokenId>> some =

@@ -30,14 +30,17 @@ void for_each_weight(std::span<Float> weight, int64_t inputs, const Visit& visit
 void share_one_scale(const Matrix& matrix, std::byte* packed) {
   std::byte* scales = packed + matrix.offset(Plane::scales);
   const uint64_t bytes = bytes_of(matrix.scaling.type);
+  std::vector<float> values(matrix.columns);
   int64_t largest = 0;
+  float largest_scale = 0;
   for (int64_t row = 0; row < matrix.rows; ++row) {
-    const bool is_empty =
-        std::all_of(packed + row * matrix.row_bytes(), packed + (row + 1) * matrix.row_bytes(),
-                    [](std::byte code) { return code == std::byte{0}; });
-    if (!is_empty &&
-        scale_at(matrix.scaling.type, scales, row) > scale_at(matrix.scaling.type, scales, largest))
-      largest = row;
+    const float scale = scale_at(matrix.scaling.type, scales, row);
+    if (scale <= largest_scale) continue;
+    // The scale of an all-zero row is only a placeholder.
+    decode_tile(matrix, packed, {row, row + 1}, {0, matrix.columns}, values.data());
+    if (std::ranges::count(values, 0.0F) == matrix.columns) continue;
+    largest = row;
+    largest_scale = scale;
   }
   for (int64_t row = 0; row < matrix.rows; ++row)
     std::memmove(scales + row * bytes, scales + largest * bytes, bytes);
@@ -64,7 +67,8 @@ void LayerCompressor::factorize(const WeightEntry& entry, Hessian& hessian, bool
                                 std::optional<double> dampening) {
   if (const std::optional<double> raised = hessian.factorize(act_order, dampening, ctx_)) {
     record_fallback(
-        entry, fmt::format("its inputs are too alike, so the damping was raised to {:g}", *raised));
+        entry, fmt::format("its Hessian is ill-conditioned, so the dampening was raised to {:g}",
+                           *raised));
   }
 }
 

@@ -74,14 +74,13 @@ Calibrator::Settings OneShot::settings(bool scales_channels) const {
           plan_.spills_to_disk, scales_channels};
 }
 
-Json::Object OneShot::identity(std::span<const File> shards) const {
-  const Checkpoint& checkpoint = request_.files.checkpoint();
-  return {{"another model",
-           checkpoint.fingerprint(*request_.files.config().json().get_if<Json::Object>()) +
-               checkpoint.sample_digest(shards)},
-          {"another scheme, recipe or other such option", request_.method.identity()},
-          {CalibrationState::kSamplesKey, digest_of(data_.calibration)},
-          {"another number of ranks", ranks_->size()}};
+ResumeState::Identity OneShot::identity(std::span<const File> shards) const {
+  return {
+      {"model", "another model", request_.files.weights_fingerprint(shards)},
+      {"compression", "another scheme, recipe or other such option", request_.method.identity()},
+      {CalibrationState::kSamplesKey, "other calibration samples from the data set",
+       digest_of(data_.calibration)},
+      {"ranks", "another number of ranks", ranks_->size()}};
 }
 
 void OneShot::generate_text(const CalibrationContext& ctx) {
@@ -143,17 +142,18 @@ CompressReport OneShot::run(const RuntimeEnv& env) {
   const uint64_t state_bytes = 2 * tokens_ * max_block_output_width(model) * sizeof(float);
   if (ctx.is_rank_zero()) {
     folder.emplace(options.output, output_options_for(request_.files, options));
-    ModelWriter(request_.files, selection_, options.max_shard_size)
-        .check_disk_space(folder->path(), state_bytes);
+    const ModelWriter sized(request_.files, selection_, options.max_shard_size);
+    require_disk_space(folder->path(), sized.file_bytes() + state_bytes);
     open_spill_file(SampleSpec::kHeldOutTokens * model.config.vocabulary * sizeof(float));
   }
   const std::vector<File> shards = request_.original.open_shards();
   generate_text(ctx);
   CalibrationState state{identity(shards)};
-  check_matches_rank0(state.identity, *ranks_);
+  check_matches_rank0(ResumeState::by_description(state.identity), *ranks_);
   const std::optional<CalibrationState> saved =
       folder && options.resume ? CalibrationState::load(*folder, state.identity) : std::nullopt;
-  const std::optional<Json> finished = folder ? folder->begin(state.identity) : std::nullopt;
+  const std::optional<Json> finished =
+      folder ? folder->begin(ResumeState::as_job(state.identity)) : std::nullopt;
   if (ranks_->all_reduce_scalar(finished ? 1 : 0) > 0)
     return finished ? report_from(*finished) : CompressReport();
   if (folder && options.resume) {
@@ -193,7 +193,7 @@ CompressReport OneShot::run(const RuntimeEnv& env) {
                              folder ? &*folder : nullptr};
   if (state.tokenization_changed) {
     reporter.warn(
-        "the saved state is from an earlier release, which made other tokens of the data set. The "
+        "the saved state is from an earlier release, which tokenized the data set differently. The "
         "finished blocks are kept, and the others calibrate on the corrected tokens");
     ModelWriter so_far(request_.files, selection_, options.max_shard_size);
     so_far.open(folder.value().path());
@@ -207,7 +207,7 @@ CompressReport OneShot::run(const RuntimeEnv& env) {
   for (const TensorConversion& conversion : selection_.conversions) {
     if (conversion.role != TensorRole::lm_head || !conversion.scheme) continue;
     state.fallbacks.push_back(
-        {conversion.module(), "a head is rounded to nearest, with no static scale"});
+        {conversion.module(), "the LM head is rounded to nearest, with no static scale"});
   }
   for (const Fallback& fallback : state.fallbacks) {
     reporter.warn(warnings.emplace_back(printable(fallback.name) + ": " + fallback.reason));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/writer/output_folder.h"
+#include "checkpoint/writer/resume_state.h"
 #include "compress/calibration/calibration_plan.h"
 #include "compress/calibration/full_model.h"
 #include "compress/compression_spec.h"
@@ -34,7 +35,7 @@ class OneShot {
   CompressReport run(const RuntimeEnv& env);
 
  private:
-  Json::Object identity(std::span<const File> shards) const;
+  ResumeState::Identity identity(std::span<const File> shards) const;
   void generate_text(const CalibrationContext& ctx);
   Json fit(const CalibrationContext& ctx, std::span<const File> shards,
            const OutputFolder* folder) const;

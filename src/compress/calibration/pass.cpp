@@ -14,10 +14,6 @@
 namespace shardfit {
 namespace {
 
-constexpr int64_t kFormatVersion = 1;
-/// Release 0.1.0 did not write this key. It tokenized some data sets differently.
-constexpr const char* kTokensVersionKey = "tokens_version";
-
 /// Calls `transfer(rank, first, rows)` for each chunk of tokens, in sample order. `first` is the
 /// chunk's token offset in that rank's store.
 template <typename Transfer>
@@ -72,50 +68,40 @@ Json CalibrationState::to_json() const {
   Json::Array fallback_list;
   for (const Fallback& fallback : fallbacks)
     fallback_list.emplace_back(Json::Array{fallback.name, fallback.reason});
-  return Json::Object{{"format_version", kFormatVersion},
-                      {kTokensVersionKey, 2},
-                      {"identity", identity},
-                      {"blocks", finished_blocks},
-                      {"hidden_digest", hidden_digest},
-                      {"written", std::move(written)},
-                      {"fallbacks", std::move(fallback_list)},
-                      {"fitted", fit_choices}};
+  return ResumeState::document(identity, {{"blocks", finished_blocks},
+                                          {"hidden_digest", hidden_digest},
+                                          {"written", std::move(written)},
+                                          {"fallbacks", std::move(fallback_list)},
+                                          {"fitted", fit_choices}});
 }
 
 std::optional<CalibrationState> CalibrationState::load(const OutputFolder& folder,
-                                                       const Json::Object& identity) {
+                                                       const ResumeState::Identity& identity) {
   const fs::path path = folder.work_directory() / OutputFolder::kStateFile;
   if (!fs::exists(path)) return std::nullopt;
-  const Json document = Json::read(path, limits::kIndexBytes);
-  const JsonField root(document, printable(path.string()));
-  if (root["format_version"].integer(1, INT64_MAX) > kFormatVersion) {
-    root["format_version"].reject("is newer than this program reads");
-  }
-  bool tokenization_changed = false;
-  for (const auto& [difference, value] : identity) {
-    if (root["identity"][difference].json() == value) continue;
-    tokenization_changed = difference == kSamplesKey && !root[kTokensVersionKey].given();
-    if (tokenization_changed) continue;
-    fail(
-        "--resume: the saved run had {}. Its state is kept; give what it had, or replace --resume "
-        "by --overwrite",
-        difference);
-  }
+  const ResumeState saved(path);
+  ResumeState::Identity compared = identity;
+  const bool tokenization_changed =
+      saved.is_from_first_release() &&
+      std::erase_if(compared, [&](const ResumeState::Field& field) {
+        return field.key == kSamplesKey && saved.saved_value(field) != field.value;
+      }) > 0;
+  saved.check(compared);
   const auto item = [](const JsonField& list, size_t index) {
     if (list.items().size() <= index) list.reject("is too short");
     return list.items()[index];
   };
-  CalibrationState state{identity, root["blocks"].integer(1, limits::kLayers)};
-  for (const JsonField& entry : root["written"].items()) {
+  CalibrationState state{identity, saved["blocks"].integer(1, limits::kLayers)};
+  for (const JsonField& entry : saved["written"].items()) {
     const size_t index = item(entry, 0).integer(0, limits::kTensors);
     state.digests[index] = item(entry, 3).string();
     state.done[index] = {item(entry, 1).number(), item(entry, 2).number()};
   }
-  for (const JsonField& entry : root["fallbacks"].items()) {
+  for (const JsonField& entry : saved["fallbacks"].items()) {
     state.fallbacks.push_back({item(entry, 0).string(), item(entry, 1).string()});
   }
-  state.hidden_digest = root["hidden_digest"].string();
-  if (root["fitted"].given()) state.fit_choices = root["fitted"].json();
+  state.hidden_digest = saved["hidden_digest"].string();
+  if (saved["fitted"].given()) state.fit_choices = saved["fitted"].json();
   state.tokenization_changed = tokenization_changed;
   return state;
 }

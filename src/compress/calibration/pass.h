@@ -5,21 +5,22 @@
 #include <vector>
 
 #include "checkpoint/writer/output_folder.h"
+#include "checkpoint/writer/resume_state.h"
 #include "compress/calibration/calibrator.h"
 
 namespace shardfit {
 
 /// The progress of a run. Rank 0 saves it after each block, together with the block's outputs.
 struct CalibrationState {
-  /// Returns the saved state, or nullopt if there is none. Each key of `identity` is a phrase for
-  /// the error message. Throws InputError if a value differs from the saved run's.
+  /// Returns the saved state, or nullopt if there is none. Throws InputError if `identity` differs
+  /// from the saved run's.
   static std::optional<CalibrationState> load(const OutputFolder& folder,
-                                              const Json::Object& identity);
+                                              const ResumeState::Identity& identity);
   Json to_json() const;
   /// The key of `identity` that holds the digest of the samples.
-  static constexpr const char* kSamplesKey = "other calibration samples from the data set";
+  static constexpr const char* kSamplesKey = "calibration_samples";
 
-  Json::Object identity;
+  ResumeState::Identity identity;
   int64_t finished_blocks = 0;
   ModelWriter::Completed done;
   std::map<size_t, std::string> digests;  ///< Digest of each conversion in `done`.

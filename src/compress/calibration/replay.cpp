@@ -3,7 +3,7 @@
 #include <fcntl.h>
 
 #include "base/error.h"
-#include "checkpoint/formats/weight_reader.h"
+#include "train/float_weight_reader.h"
 
 namespace shardfit {
 
@@ -21,12 +21,9 @@ void replay_finished_blocks(const CalibrationPass& pass, const CalibrationModel&
     const Parameter& original = settings.model.parameters[id];
     const StoredWeight& source =
         parameters.at({original.name, original.source().rows_before})->source(expert);
-    const Matrix& matrix = source.matrix;
-    std::vector<std::byte> packed(matrix.bytes());
-    WeightReader(source, shards).read({0, matrix.rows}, packed.data());
-    std::vector<float> values(matrix.rows * matrix.columns);
-    decode_tile(matrix, packed.data(), {0, matrix.rows}, {0, matrix.columns}, values.data());
-    return values;
+    train::FloatWeightReader reader(source, shards);
+    const std::span<const float> values = reader.read({0, source.matrix.rows});
+    return std::vector<float>(values.begin(), values.end());
   });
   const auto subgraphs = partition_blocks(settings.model, pass.selection, settings.smoothing);
   Calibrator calibrator(settings, pass.samples, weights, pass.ctx);

@@ -7,6 +7,7 @@
 #include "base/strings.h"
 #include "engine/engine.h"
 #include "text/dataset.h"
+#include "train/dataset.h"
 
 namespace shardfit {
 
@@ -39,11 +40,8 @@ SampleSpec::SampleSpec(const CompressOptions& options, const ModelConfig& config
           "--num-calibration-samples",
           options.num_calibration_samples.value_or(options.dataset.empty() ? 64 : 128), 1,
           1 << 24)),
-      length(check_in_range("--max-seq-length",
-                            options.max_seq_length.value_or(std::min<int64_t>(
-                                options.dataset.empty() ? 256 : 2048, config.context_limit)),
-                            2,
-                            config.learned_positions ? config.context_limit : limits::kContext)) {}
+      length(train::sample_length(options.max_seq_length, config,
+                                  options.dataset.empty() ? 256 : 2048)) {}
 
 CalibrationData read_calibration_data(const CompressOptions& options, const ModelConfig& config,
                                       text::PromptEncoder& prompt_encoder,

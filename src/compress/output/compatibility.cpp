@@ -39,16 +39,18 @@ class GroupedWarnings {
 
 void check_unquantized(const ModelSource& model, const WeightSelection& selection,
                        const TensorConversion& kept, GroupedWarnings& warnings) {
-  if (kept.role == TensorRole::stacked_experts && kept.keep_reason != "ignored") {
+  if (kept.role == TensorRole::stacked_experts && kept.keep_reason != KeepReason::ignored) {
     warnings.add(kept,
                  model.model_type() == "gpt_oss"
                      ? "stacked experts stay as they are; --format mxfp4 quantizes them"
                      : "stacked experts stay as they are, as this format has no place for them");
   }
-  const bool is_wanted = kept.role <= TensorRole::conv1d ||
-                         (kept.role == TensorRole::lm_head && kept.keep_reason != "head");
-  if (is_wanted && kept.keep_reason != "ignored" && selection.format != CompressedFormat::mxfp4) {
-    warnings.add(kept, "left as it is: " + kept.keep_reason);
+  const bool is_wanted =
+      kept.role <= TensorRole::conv1d ||
+      (kept.role == TensorRole::lm_head && kept.keep_reason != KeepReason::lm_head);
+  if (is_wanted && kept.keep_reason != KeepReason::ignored &&
+      selection.format != CompressedFormat::mxfp4) {
+    warnings.add(kept, "left as it is: " + kept.keep_reason_text());
   }
 }
 
@@ -76,10 +78,11 @@ void check_groups(const TensorConversion& conversion, CompressedFormat format,
                                          group, requested.group));
   }
   if (format == CompressedFormat::compressed_tensors && columns % group != 0) {
-    warnings.add(conversion,
-                 fmt::format("group size {} does not divide {} inputs; its last blocks are ragged, "
-                             "and activations are rounded in groups of {}",
-                             group, columns, requested.input_group(columns)));
+    warnings.add(
+        conversion,
+        fmt::format("group size {} does not divide {} inputs; its last blocks are partial, "
+                    "and activations are quantized in groups of {}",
+                    group, columns, requested.input_group(columns)));
   }
   if (conversion.is_ragged(group)) {
     warnings.add(conversion,
@@ -95,12 +98,12 @@ void check_loaders(const TensorConversion& conversion, GroupedWarnings& warnings
   if (conversion.role == TensorRole::conv1d) {
     warnings.add(
         conversion,
-        "no loader runs a Conv1D compressed; transformers and shardfit expand it on loading");
+        "no loader runs a Conv1D compressed; transformers and shardfit dequantize it on load");
   }
   if (conversion.role == TensorRole::lm_head && conversion.name != conversion.source->name) {
     warnings.add(conversion,
                  "untied from the embedding, which transformers cannot load quantized; the model "
-                 "grows by this head");
+                 "grows by this LM head");
   }
   if (matrix.encoding >= Encoding::uint8 && scaling.group != matrix.columns &&
       scaling.group != 32 && scaling.group != 64 && scaling.group != 128) {
@@ -173,7 +176,8 @@ void check_experts(const ModelSource& model, const WeightSelection& selection,
     if (!settings) settings = group_settings(conversion);
     if (*settings != group_settings(conversion)) {
       problems.add(conversion,
-                   "transformers decodes all experts alike; give them one scheme, and a group size "
+                   "transformers dequantizes all experts with the same settings; give them one "
+                   "scheme, and a group size "
                    "that divides their inputs");
     }
   }
@@ -186,12 +190,12 @@ void check_experts(const ModelSource& model, const WeightSelection& selection,
       problems.add(conversion,
                    fmt::format("it is not quantized ({}), but transformers needs all of a layer's "
                                "experts quantized, or none",
-                               conversion.keep_reason));
+                               conversion.keep_reason_text()));
     } else if (!allows_unquantized_experts) {
       problems.add(conversion,
                    fmt::format("it is not quantized ({}), and transformers loads such experts only "
                                "beside FP8; quantize all experts, or use FP8_DYNAMIC",
-                               conversion.keep_reason));
+                               conversion.keep_reason_text()));
     }
   }
 }
@@ -228,13 +232,13 @@ GroupedWarnings transformers_problems(const ModelSource& model, const WeightSele
       problems.add(
           conversion,
           fmt::format("blocks of {} do not divide it, and transformers refuses or misreads "
-                      "that wherever it expands FP8, as on a CPU; give a --group-size that "
+                      "that wherever it dequantizes FP8, as on a CPU; give a --group-size that "
                       "divides all layers, or use --scheme FP8_BLOCK without --format",
                       group));
     }
     if ((is_misnamed || needs_dequantize_on_load(model, conversion)) && !dequantizes) {
       problems.add(conversion,
-                   "transformers must expand it while loading, and can only if all layers have one "
+                   "transformers must dequantize it on load, and can only if all layers have one "
                    "scheme and group size");
     }
   }
@@ -263,7 +267,7 @@ std::vector<std::string> warnings_for(const ModelSource& model, bool quantize_he
   };
   if (quantize_head_requested && std::ranges::none_of(selection.conversions, is_quantized_head)) {
     lines.emplace_back(
-        "--quantize-head has no effect, as the head is ignored or has no such groups");
+        "--quantize-head has no effect, as the LM head is ignored or has no such groups");
   }
   if (!selection.quantizes()) return lines;
   transformers_problems(model, selection).append_to(lines);
@@ -272,7 +276,7 @@ std::vector<std::string> warnings_for(const ModelSource& model, bool quantize_he
     if (conversion.scheme) {
       check_groups(conversion, selection.format, warnings);
       check_loaders(conversion, warnings);
-    } else if (!conversion.keep_reason.empty()) {
+    } else if (conversion.keep_reason != KeepReason::none) {
       check_unquantized(model, selection, conversion, warnings);
     }
   }

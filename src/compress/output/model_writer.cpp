@@ -4,11 +4,8 @@
 #include <cmath>
 #include <mutex>
 
-#include "base/error.h"
 #include "base/limits.h"
-#include "base/strings.h"
 #include "checkpoint/safetensors/stream_writer.h"
-#include "checkpoint/writer/output_folder.h"
 #include "compress/output/output_config.h"
 
 namespace shardfit {
@@ -26,15 +23,17 @@ int64_t count_parameters(const WeightSelection& selection) {
 
 ModelWriter::ModelWriter(const ModelSource& model, const WeightSelection& selection,
                          uint64_t shard_bytes)
-    : model_(model),
+    : CheckpointWriter(shard_bytes),
+      model_(model),
       selection_(selection),
-      shard_bytes_(shard_bytes),
       f32_scales_(dequantizes_on_load(model, selection)) {
   for (size_t index = 0; index < selection.conversions.size(); ++index) {
-    const TensorConverter tensor_converter = converter(index);
-    output_count_ += tensor_converter.outputs().size();
-    scratch_bytes_ = std::max(scratch_bytes_, tensor_converter.scratch_bytes());
-    thread_bytes_ = std::max(thread_bytes_, tensor_converter.working_bytes());
+    const TensorConversion& conversion = selection.conversions[index];
+    output_count_ += outputs_of(index).size();
+    thread_bytes_ =
+        std::max(thread_bytes_, conversion.scheme
+                                    ? converter(index).working_bytes()
+                                    : copied_tensor(*conversion.source, {}, false).scratch_bytes);
   }
 }
 
@@ -42,9 +41,14 @@ TensorConverter ModelWriter::converter(size_t conversion) const {
   return {selection_.conversions.at(conversion), selection_.format, f32_scales_};
 }
 
-std::vector<std::vector<TensorInfo>> ModelWriter::outputs() const {
-  std::vector<std::vector<TensorInfo>> all(selection_.conversions.size());
-  for (size_t index = 0; index < all.size(); ++index) all[index] = converter(index).outputs();
+std::vector<TensorInfo> ModelWriter::outputs_of(size_t conversion) const {
+  const TensorConversion& item = selection_.conversions.at(conversion);
+  return item.scheme ? converter(conversion).outputs() : std::vector{*item.source};
+}
+
+TensorGroups ModelWriter::outputs() const {
+  TensorGroups all(selection_.conversions.size());
+  for (size_t index = 0; index < all.size(); ++index) all[index] = outputs_of(index);
   return all;
 }
 
@@ -56,45 +60,36 @@ uint64_t ModelWriter::bookkeeping_bytes() const {
 
 uint64_t ModelWriter::tensor_bytes(size_t conversion) const {
   uint64_t bytes = 0;
-  for (const TensorInfo& tensor : converter(conversion).outputs()) bytes += tensor.bytes;
+  for (const TensorInfo& tensor : outputs_of(conversion)) bytes += tensor.bytes;
   return bytes;
 }
 
 std::string ModelWriter::digest(size_t conversion) const {
   constexpr size_t kDigestChars = 16;
   std::string all;
-  for (const TensorInfo& tensor : converter(conversion).outputs())
-    all += files_.value().digest(tensor.name).substr(0, kDigestChars);
+  for (const TensorInfo& tensor : outputs_of(conversion))
+    all += files().digest(tensor.name).substr(0, kDigestChars);
   return all;
-}
-
-uint64_t ModelWriter::file_bytes() const {
-  return CheckpointWriter::file_bytes(outputs(), shard_bytes_);
-}
-
-void ModelWriter::check_disk_space(const fs::path& folder, uint64_t extra_bytes) const {
-  require_disk_space(folder, file_bytes() + extra_bytes);
-}
-
-void ModelWriter::open(const fs::path& folder, uint64_t extra_bytes) {
-  check_disk_space(folder, extra_bytes);
-  folder_ = folder;
-  files_.emplace(folder, outputs(), shard_bytes_);
 }
 
 // Finds the absmax for NVFP4's global scale. Layers that vLLM fuses must share that scale.
 std::vector<float> ModelWriter::shared_absmax(std::span<const File> shards,
-                                              std::vector<RowPartition> partitions, int threads,
+                                              const Completed& completed, int threads,
                                               const Reporter& reporter) const {
   const std::vector<TensorConversion>& conversions = selection_.conversions;
+  std::vector<RowPartition> partitions(conversions.size());
+  uint64_t scratch_bytes = 0;
   for (size_t index = 0; index < partitions.size(); ++index) {
     const TensorConversion& conversion = conversions[index];
-    if (!conversion.scheme || !conversion.quantized_matrix().scaling.has_global_scale)
-      partitions[index] = {};
+    if (completed.contains(index) || !conversion.scheme ||
+        !conversion.quantized_matrix().scaling.has_global_scale)
+      continue;
+    partitions[index] = converter(index).partition();
+    scratch_bytes = std::max(scratch_bytes, converter(index).scratch_bytes());
   }
   std::map<std::string, float> by_layer;
   std::mutex mutex;
-  for_each_row_block(partitions, threads, scratch_bytes_, "measuring", reporter,
+  for_each_row_block(partitions, threads, scratch_bytes, "measuring", reporter,
                      [&](size_t index, Range rows, std::byte* scratch) {
                        const float block_absmax = converter(index).absmax(shards, rows, scratch);
                        const std::lock_guard lock(mutex);
@@ -110,30 +105,30 @@ std::vector<float> ModelWriter::shared_absmax(std::span<const File> shards,
 
 CompressReport ModelWriter::finish(std::span<const File> shards, int threads,
                                    const Completed& completed, const Reporter& reporter) {
-  std::vector<RowPartition> partitions(selection_.conversions.size());
-  for (size_t index = 0; index < partitions.size(); ++index)
-    partitions[index] = converter(index).partition();
-  std::vector<QuantError> sums(partitions.size());
-  for (const auto& [index, distortion] : completed) {
-    partitions.at(index) = {};
-    sums[index] = distortion;
-  }
-  const std::vector<float> absmax = shared_absmax(shards, partitions, threads, reporter);
+  std::vector<QuantError> sums(selection_.conversions.size());
+  for (const auto& [index, distortion] : completed) sums.at(index) = distortion;
+  const std::vector<float> absmax = shared_absmax(shards, completed, threads, reporter);
   std::mutex mutex;
-  for_each_row_block(partitions, threads, scratch_bytes_, "compressing", reporter,
-                     [&](size_t index, Range rows, std::byte* scratch) {
-                       const QuantError block_sums =
-                           converter(index).convert(shards, rows, absmax[index], scratch, *files_);
-                       const std::lock_guard lock(mutex);
-                       sums[index] += block_sums;
-                     });
-  files_->finish(count_parameters(selection_));
-  write_file(folder_ / "config.json", output_config(model_, selection_).dump(2) + "\n");
+  const auto provider_at = [&](size_t index) -> TensorProvider {
+    const TensorConversion& conversion = selection_.conversions[index];
+    if (completed.contains(index)) return {};
+    if (!conversion.scheme)
+      return copied_tensor(*conversion.source, shards, conversion.role != TensorRole::buffer);
+    const TensorConverter rtn = converter(index);
+    return {rtn.partition(), rtn.scratch_bytes(),
+            [&, rtn, index](const ShardWriter& to, Range rows, std::byte* scratch) {
+              const QuantError error = rtn.convert(shards, rows, absmax[index], scratch, to);
+              const std::lock_guard lock(mutex);
+              sums[index] += error;
+            }};
+  };
+  write_tensors(sums.size(), provider_at, threads, "compressing", reporter);
+  close(count_parameters(selection_), output_config(model_, selection_));
   return report_of(sums);
 }
 
 CompressReport ModelWriter::report_of(const std::vector<QuantError>& sums) const {
-  CompressReport report{.bytes = files_->tensor_bytes(), .ignored = selection_.ignored};
+  CompressReport report{.bytes = files().tensor_bytes(), .ignored = selection_.ignored};
   for (const auto& [name, tensor] : model_.checkpoint().tensors())
     report.source_bytes += tensor.bytes;
   for (size_t index = 0; index < sums.size(); ++index) {
@@ -141,7 +136,8 @@ CompressReport ModelWriter::report_of(const std::vector<QuantError>& sums) const
     const std::string name =
         conversion.role == TensorRole::stacked_experts ? conversion.name : conversion.module();
     if (!conversion.scheme && !conversion.layer_recipe.pruning) {
-      if (!conversion.keep_reason.empty()) report.kept.push_back({name, conversion.keep_reason});
+      if (conversion.keep_reason != KeepReason::none)
+        report.kept.push_back({name, conversion.keep_reason_text()});
       continue;
     }
     const QuantError& sum = sums[index];

@@ -210,7 +210,8 @@ Json compressed_tensors_config(const ModelSource& model, const WeightSelection& 
 
   UniqueNames ignore;
   for (const TensorConversion& conversion : selection.conversions) {
-    if (conversion.keep_reason.empty() || conversion.role == TensorRole::embedding) continue;
+    if (conversion.keep_reason == KeepReason::none || conversion.role == TensorRole::embedding)
+      continue;
     add_module(conversion, renamed, ignore);
   }
   if (!quantizes(selection, TensorRole::lm_head)) {
@@ -233,7 +234,7 @@ Json transformers_config(const WeightSelection& selection) {
   int64_t block = 0;
   for (const TensorConversion& conversion : selection.conversions) {
     if (conversion.scheme) block = conversion.scheme->group;
-    if (conversion.keep_reason.empty()) continue;
+    if (conversion.keep_reason == KeepReason::none) continue;
     kept.add(conversion.module());
     // On a GPU, transformers converts all the experts of a layer as one module.
     if (conversion.is_expert()) kept.add(conversion.experts_module());

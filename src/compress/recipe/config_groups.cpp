@@ -1,55 +1,18 @@
 // Maps the `config_groups` of a recipe to shardfit's quantization schemes.
 #include "base/strings.h"
+#include "checkpoint/formats/quantization_config.h"
 #include "compress/recipe/fields.h"
 
 namespace shardfit {
 namespace {
 
-const FieldNames kQuantizationArgsFields = {
-    "num_bits",        "type",     "symmetric", "strategy",    "group_size",      "dynamic",
-    "block_structure", "actorder", "observer",  "scale_dtype", "observer_kwargs", "zp_dtype"};
-
-/// compressed-tensors' `QuantizationArgs`, with its defaults.
-struct RecipeQuantizationArgs {
-  explicit RecipeQuantizationArgs(const JsonField& field)
-      : bits(field["num_bits"].integer_or(8, 1, 64)),
-        is_float(ascii_lower(field["type"].string_or("int")) == "float"),
-        symmetric(field["symmetric"].boolean_or(true)),
-        dynamic(field["dynamic"].boolean_or(false)),
-        group(field["group_size"].integer_or(0, kWholeRow, INT32_MAX)),
-        strategy(ascii_lower(field["strategy"].string_or(group == 0  ? "tensor"
-                                                         : group < 0 ? "channel"
-                                                                     : "group"))) {
-    allow_only(field, {kQuantizationArgsFields});
-    require_unset(field, {"observer_kwargs"});
-    check_observer(field["observer"]);
-    if (!is_float && ascii_lower(field["type"].string_or("int")) != "int") {
-      field["type"].reject("must be int or float");
-    }
-    if (strategy.ends_with("group") && group <= 0) field["group_size"].reject("must be above 0");
-  }
-
-  int64_t bits;
-  bool is_float;
-  bool symmetric;
-  bool dynamic;
-  int64_t group;
-  std::string strategy;
-};
-
-int64_t block_side(const JsonField& shape) {
-  const auto side = [&](size_t index) -> int64_t {
-    if (shape.is<std::string>()) {
-      const std::vector<std::string_view> sides = split(shape.string(), 'x');
-      return sides.size() == 2 ? parse_integer(sides[index]).value_or(0) : 0;
-    }
-    return shape.items().size() == 2 ? shape.items()[index].integer(1, INT32_MAX) : 0;
-  };
-  if (side(0) <= 0 || side(0) != side(1)) shape.reject("must be square, such as [128, 128]");
-  return side(0);
+QuantizationArgs read_recipe_args(const JsonField& field) {
+  require_unset(field, {"observer_kwargs"});
+  check_observer(field["observer"]);
+  return QuantizationArgs(field);
 }
 
-Scheme weight_scheme(const JsonField& field, const RecipeQuantizationArgs& weights) {
+Scheme weight_scheme(const JsonField& field, const QuantizationArgs& weights) {
   const auto preset = [&](std::string_view name, int64_t group = 0) {
     return find_scheme(name, group, field.where() + ":");
   };
@@ -66,7 +29,9 @@ Scheme weight_scheme(const JsonField& field, const RecipeQuantizationArgs& weigh
                        field["scale_dtype"].string_or("").ends_with("uint8");
     if (weights.bits == 8 && has_row_scales) return preset("FP8_DYNAMIC");
     if (weights.bits == 8 && weights.strategy == "block") {
-      return preset("FP8_BLOCK", block_side(field["block_structure"]));
+      const auto [rows, columns] = read_block_size(field["block_structure"]);
+      if (rows != columns) field["block_structure"].reject("must be square, such as [128, 128]");
+      return preset("FP8_BLOCK", rows);
     }
     if (is_mx) return preset(fmt::format("MXFP{}A16", weights.bits));
     if (weights.bits == 4 && weights.strategy == "tensor_group" && weights.group == 16) {
@@ -91,7 +56,7 @@ void check_types(const JsonField& weights, const Scheme& scheme) {
   }
 }
 
-Scheme::Inputs input_kind(const JsonField& field, const RecipeQuantizationArgs& inputs,
+Scheme::Inputs input_kind(const JsonField& field, const QuantizationArgs& inputs,
                           const Scheme& scheme) {
   const bool is_whole = inputs.strategy == (inputs.dynamic ? "token" : "tensor");
   const bool follows_blocks = inputs.dynamic && inputs.is_float && scheme.square_blocks &&
@@ -108,8 +73,8 @@ Scheme::Inputs input_kind(const JsonField& field, const RecipeQuantizationArgs& 
 }  // namespace
 
 void check_observer(const JsonField& observer) {
-  const FieldNames kKnown = {"minmax",         "memoryless_minmax", "static_minmax", "mse",
-                             "memoryless_mse", "imatrix_mse",       "memoryless"};
+  const Words kKnown = {"minmax",         "memoryless_minmax", "static_minmax", "mse",
+                        "memoryless_mse", "imatrix_mse",       "memoryless"};
   if (std::ranges::count(kKnown, observer.string_or("minmax")) == 0) {
     observer.reject("is not a supported observer");
   }
@@ -126,7 +91,7 @@ std::pair<Scheme, LayerRecipe> read_config_group(const JsonField& group) {
   allow_only(group, {{"targets", "weights", "input_activations", "output_activations", "format"}});
   require_unset(group, {"output_activations"});
   group["format"].string_or("");  // Only checks the type. The format follows from the other fields.
-  const RecipeQuantizationArgs weights(group["weights"]);
+  const QuantizationArgs weights = read_recipe_args(group["weights"]);
   require_unset(group["weights"], {"dynamic"});
   Scheme scheme = weight_scheme(group["weights"], weights);
   LayerRecipe layer_recipe{.act_order = read_act_order(group["weights"]["actorder"]),
@@ -134,7 +99,7 @@ std::pair<Scheme, LayerRecipe> read_config_group(const JsonField& group) {
   check_types(group["weights"], scheme);
   scheme.inputs = Scheme::Inputs::exact;
   if (const JsonField field = group["input_activations"]; field.given()) {
-    const RecipeQuantizationArgs inputs(field);
+    const QuantizationArgs inputs = read_recipe_args(field);
     scheme.inputs = input_kind(field, inputs, scheme);
     layer_recipe.static_input_scale = !inputs.dynamic;
     if (scheme.encoding == Encoding::uint8 && !scheme.zero_points) scheme.encoding = Encoding::int8;

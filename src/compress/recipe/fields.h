@@ -7,32 +7,24 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "checkpoint/config_fields.h"
+#include "checkpoint/tensor_roles.h"
 #include "compress/recipe/recipe.h"
 
 namespace shardfit {
 
-using FieldNames = std::initializer_list<std::string_view>;
-
 /// Rejects any field of `object` that is in none of the lists.
-inline void allow_only(const JsonField& object, std::initializer_list<FieldNames> lists) {
+inline void allow_only(const JsonField& object, std::initializer_list<Words> lists) {
   for (const auto& [name, field] : object.members()) {
-    const auto has_name = [&key = name](FieldNames names) {
-      return std::ranges::count(names, key) > 0;
-    };
-    if (std::ranges::any_of(lists, has_name)) continue;
-    field.reject("is not supported");
+    const auto has_name = [&key = name](Words names) { return is_one_of(key, names); };
+    if (std::ranges::none_of(lists, has_name)) field.reject("is not supported");
   }
 }
 
-/// Rejects these fields unless they are null, false or empty. A saved recipe lists them even when
-/// they are unused.
-inline void require_unset(const JsonField& object, FieldNames names) {
+/// Rejects these fields unless they are null, false or empty.
+inline void require_unset(const JsonField& object, Words names) {
   for (const std::string_view name : names) {
-    const JsonField field = object[name];
-    const bool is_unset = !field.given() || field.json() == Json(false) ||
-                          field.json() == Json(Json::Object()) ||
-                          field.json() == Json(Json::Array());
-    if (!is_unset) field.reject("is not supported");
+    if (!is_unset(object[name])) object[name].reject("is not supported");
   }
 }
 

@@ -11,15 +11,15 @@ namespace shardfit {
 namespace {
 
 // These fields control how llm-compressor runs, and do not affect its result.
-const FieldNames kProcedureFields = {
+const Words kProcedureFields = {
     "requires_calibration_data", "sequential_update",    "sequential_targets",        "block_size",
     "offload_hessians",          "batched_quantization", "bypass_divisibility_checks"};
-const FieldNames kQuantizationFields = {"targets",         "ignore",          "scheme",
-                                        "config_groups",   "kv_cache_scheme", "observer",
-                                        "weight_observer", "input_observer",  "output_observer"};
-const FieldNames kPruningFields = {"sparsity",         "mask_structure", "targets",  "ignore",
-                                   "sparsity_profile", "owl_m",          "owl_lmbda"};
-const FieldNames kDampeningFields = {"dampening_frac", "percdamp"};
+const Words kQuantizationFields = {"targets",         "ignore",          "scheme",
+                                   "config_groups",   "kv_cache_scheme", "observer",
+                                   "weight_observer", "input_observer",  "output_observer"};
+const Words kPruningFields = {"sparsity",         "mask_structure", "targets",  "ignore",
+                              "sparsity_profile", "owl_m",          "owl_lmbda"};
+const Words kDampeningFields = {"dampening_frac", "percdamp"};
 
 Json strip_wrappers(const Json& json) {
   if (const auto* text = json.get_if<std::string>()) return without_wrappers(*text);

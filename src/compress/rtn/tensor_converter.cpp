@@ -5,7 +5,6 @@
 #include <cstring>
 #include <numeric>
 
-#include "checkpoint/safetensors/stream_writer.h"
 #include "quant/downcast.h"
 #include "quant/small_floats.h"
 
@@ -62,25 +61,15 @@ void read_transposed(const File& file, const TensorInfo& stack, Range rows, std:
 
 TensorConverter::TensorConverter(const TensorConversion& conversion, CompressedFormat format,
                                  bool f32_scales)
-    : conversion_(conversion) {
-  const TensorInfo& source = *conversion.source;
-  if (conversion.scheme) {
-    source_matrix_ = conversion.source_matrix();
-    quantized_matrix_ = conversion.quantized_matrix();
-    const int64_t alignment =
-        conversion.role == TensorRole::stacked_experts ? kTransposedRun : kZeroPointRowAlignment;
-    partition_ = {source_matrix_.rows, source_matrix_.row_bytes(),
-                  std::lcm(alignment, quantized_matrix_.scaling.block_rows)};
-    upcasts_scales_ = f32_scales && bytes_of(quantized_matrix_.scaling.type) == 2;
-    declare_outputs(format);
-    return;
-  }
-  const std::optional<Encoding> encoding = encoding_of_dtype(source.dtype);
-  const bool is_checked = encoding && conversion.role != TensorRole::buffer;
-  source_matrix_ = is_checked ? Matrix{*encoding, element_count(source.shape), 1}
-                              : Matrix{Encoding::int8, static_cast<int64_t>(source.bytes), 1};
-  partition_ = {source_matrix_.rows, source_matrix_.row_bytes()};
-  planes_[Plane::codes] = source;
+    : conversion_(conversion),
+      source_matrix_(conversion.source_matrix()),
+      quantized_matrix_(conversion.quantized_matrix()),
+      upcasts_scales_(f32_scales && bytes_of(quantized_matrix_.scaling.type) == 2) {
+  const int64_t alignment =
+      conversion.role == TensorRole::stacked_experts ? kTransposedRun : kZeroPointRowAlignment;
+  partition_ = {source_matrix_.rows, source_matrix_.row_bytes(),
+                std::lcm(alignment, quantized_matrix_.scaling.block_rows)};
+  declare_outputs(format);
 }
 
 void TensorConverter::declare_outputs(CompressedFormat format) {
@@ -144,19 +133,18 @@ uint64_t TensorConverter::source_block_bytes() const {
 }
 
 uint64_t TensorConverter::scratch_bytes() const {
-  if (!conversion_.scheme) return source_block_bytes();
   return source_block_bytes() + quantized_matrix_.slice({0, partition_.rows_per_block()}).bytes();
 }
 
 uint64_t TensorConverter::working_bytes() const {
-  return scratch_bytes() + (conversion_.scheme ? quantize_thread_bytes(quantized_matrix_) : 0);
+  return scratch_bytes() + quantize_thread_bytes(quantized_matrix_);
 }
 
 FloatRows TensorConverter::read(std::span<const File> shards, Range rows,
                                 std::byte* scratch) const {
   const TensorInfo& source = *conversion_.source;
   const File& file = shards[source.shard];
-  if (!conversion_.scheme || conversion_.role != TensorRole::stacked_experts) {
+  if (conversion_.role != TensorRole::stacked_experts) {
     file.read_at(source.offset + rows.begin * partition_.row_bytes,
                  {scratch, rows.size() * partition_.row_bytes});
   } else if (source_matrix_.encoding == Encoding::f32) {
@@ -172,14 +160,8 @@ float TensorConverter::absmax(std::span<const File> shards, Range rows, std::byt
 }
 
 QuantError TensorConverter::convert(std::span<const File> shards, Range rows, float tensor_absmax,
-                                    std::byte* scratch, const CheckpointWriter& writer) const {
+                                    std::byte* scratch, const ShardWriter& writer) const {
   const FloatRows source_rows = read(shards, rows, scratch);
-  if (!conversion_.scheme) {
-    if (!is_quantized(source_matrix_.encoding)) largest_magnitude(source_rows);  // Refuses NaN.
-    writer.write(conversion_.name, rows.begin * partition_.row_bytes,
-                 {scratch, rows.size() * partition_.row_bytes});
-    return {};
-  }
   std::byte* packed = scratch + source_block_bytes();
   ThreadPool single_thread(1);
   const QuantError error_sums =
@@ -188,15 +170,14 @@ QuantError TensorConverter::convert(std::span<const File> shards, Range rows, fl
   return error_sums;
 }
 
-void TensorConverter::write_input_scale(float input_absmax, const CheckpointWriter& writer) const {
+void TensorConverter::write_input_scale(float input_absmax, const ShardWriter& writer) const {
   const bool is_integer = conversion_.scheme->inputs == Scheme::Inputs::int8_per_token;
   // The smallest normal f16 replaces a scale of zero.
   const float scale = std::max(input_absmax / (is_integer ? 127.5F : 448), 0x1p-14F);
   writer.write(input_scale_->name, 0, downcast_all(source_matrix_.encoding, std::span(&scale, 1)));
 }
 
-void TensorConverter::write(Range rows, const std::byte* packed,
-                            const CheckpointWriter& writer) const {
+void TensorConverter::write(Range rows, const std::byte* packed, const ShardWriter& writer) const {
   const Matrix part = quantized_matrix_.slice(rows);
   for (const auto& [plane, tensor] : planes_) {
     if (plane == Plane::zero_points) {

@@ -1,19 +1,18 @@
-// Quantizes or copies one source tensor, and writes the tensors that the output format stores for
-// it.
+// Quantizes one source tensor, and writes the tensors that the output format stores for it.
 #pragma once
 
 #include <map>
 #include <span>
 #include <vector>
 
-#include "checkpoint/writer/checkpoint_writer.h"
-#include "compress/rtn/row_blocks.h"
+#include "checkpoint/row_blocks.h"
+#include "checkpoint/safetensors/shard_writer.h"
 #include "compress/selection.h"
 #include "quant/quantize.h"
 
 namespace shardfit {
 
-/// Converts one tensor, one row block at a time.
+/// Converts one tensor that has a scheme, one row block at a time.
 class TensorConverter {
  public:
   /// With `f32_scales`, 16-bit scales are stored as F32, because transformers dequantizes in the
@@ -28,14 +27,14 @@ class TensorConverter {
   uint64_t working_bytes() const;
 
   float absmax(std::span<const File> shards, Range rows, std::byte* scratch) const;
-  /// Quantizes or copies one row block and writes it. Any number of threads may convert blocks at
+  /// Quantizes one row block and writes it. Any number of threads may convert blocks at
   /// once. `tensor_absmax` is passed to `quantize`, which needs it for a global scale.
   QuantError convert(std::span<const File> shards, Range rows, float tensor_absmax,
-                     std::byte* scratch, const CheckpointWriter& writer) const;
+                     std::byte* scratch, const ShardWriter& writer) const;
   /// Writes the planes of rows that were quantized elsewhere, such as by GPTQ.
-  void write(Range rows, const std::byte* packed, const CheckpointWriter& writer) const;
+  void write(Range rows, const std::byte* packed, const ShardWriter& writer) const;
   /// Writes the scale for `LayerRecipe::static_input_scale`, given the largest input magnitude.
-  void write_input_scale(float input_absmax, const CheckpointWriter& writer) const;
+  void write_input_scale(float input_absmax, const ShardWriter& writer) const;
 
  private:
   void declare_outputs(CompressedFormat format);
@@ -44,8 +43,6 @@ class TensorConverter {
   uint64_t source_block_bytes() const;
 
   const TensorConversion& conversion_;
-  /// A copied tensor is treated as one column. Its elements are floats if they must be checked for
-  /// NaN, and bytes otherwise.
   Matrix source_matrix_;
   Matrix quantized_matrix_;
   bool upcasts_scales_ = false;

@@ -36,13 +36,9 @@ StateMatch CheckpointSeries::resume(const RunIdentity& identity, bool replaces_o
   std::string refusal;
   StateMatch found;
   for (const int64_t step : checkpoint_steps(options_.output)) {
-    const fs::path path = checkpoint_path(options_.output, step);
-    const StateMatch match = match_state(path, identity);
-    if (!match.difference.empty()) {
-      refusal = fmt::format(
-          "--resume: {} is of a run with {}; give that run's flags and files, or pass --overwrite "
-          "without --resume",
-          printable(path.string()), match.difference);
+    const StateMatch match = match_state(checkpoint_path(options_.output, step), identity);
+    if (!match.mismatch.empty()) {
+      refusal = match.mismatch;
     } else if (!replaces_others || (step <= steps_ && !match.tokenization_changed)) {
       confirmed_step_ = std::exchange(last_step_, step);
       found = match;
@@ -115,7 +111,7 @@ std::string CheckpointSeries::describe() const {
   std::string kept = last_step_ == 0 ? "Nothing was saved" : shown(last_step_) + " is kept";
   if (last_step_ != confirmed_step_) kept += ", but has the weights that gave this";
   if (last_step_ != confirmed_step_ && confirmed_step_ > 0)
-    kept += "; " + shown(confirmed_step_) + " is sound";
+    kept += "; " + shown(confirmed_step_) + " gave a finite loss";
   return kept;
 }
 

@@ -16,12 +16,10 @@
 namespace shardfit::train {
 namespace {
 
-constexpr int64_t kStateVersion = 1;
 constexpr std::string_view kCheckpoint = "checkpoint-";
 constexpr const char* kStateIndex = "training_state.json";
 constexpr const char* kStateArrays = "training_state.safetensors";
-constexpr const char* kRowsKey = "other rows or another --max-seq-length";
-/// Key for the number of rows that the digest covers, or null for all. Release 0.1.0 lacks it.
+/// Key for the number of rows that the digest covers, or null for all.
 constexpr const char* kRowsRead = "rows_read";
 constexpr std::pair<OptimizerState::Array, const char*> kSavedArrays[] = {
     {OptimizerState::Array::weights, "weights"},
@@ -50,6 +48,10 @@ void append(SafetensorsWriter& writer, const Graph& model, OptimizerState& optim
       fail<CheckError>("{} is no longer finite, so it is not saved", model.parameters[id].name);
     writer.write(std::as_bytes(values));
   });
+}
+
+ResumeState::Field rows_field(const TrainDataset& dataset, int64_t rows) {
+  return {"rows", "other rows or another --max-seq-length", dataset.digest(rows)};
 }
 
 std::string arrays_digest(const fs::path& folder) {
@@ -121,44 +123,38 @@ void write_state(const fs::path& folder, const Graph& model, OptimizerState& opt
   }
   writer.commit();
   const TrainDataset& dataset = identity.dataset;
-  Json::Object run = identity.settings;
-  run.emplace_back(kRowsKey, dataset.digest(dataset.count()));
-  const Json index = Json::Object{{"format_version", kStateVersion},
-                                  {"sha256", arrays_digest(folder)},
-                                  {"run", std::move(run)},
+  ResumeState::Identity run = identity.settings;
+  run.push_back(rows_field(dataset, dataset.count()));
+  const Json index =
+      ResumeState::document(run, {{"sha256", arrays_digest(folder)},
                                   {"temporary", is_temporary},
-                                  {kRowsRead, dataset.is_whole() ? Json() : dataset.count()}};
+                                  {kRowsRead, dataset.is_whole() ? Json() : dataset.count()}});
   write_file(folder / kStateIndex, index.dump(2) + "\n");
 }
 
 StateMatch match_state(const fs::path& folder, const RunIdentity& identity) {
-  const Json index = Json::read(folder / kStateIndex, limits::kConfigBytes);
-  const JsonField root(index, printable((folder / kStateIndex).string()));
-  if (root["format_version"].integer(1, INT64_MAX) > kStateVersion) {
-    root["format_version"].reject(
-        fmt::format("is newer than {}, the last that this program reads", kStateVersion));
-  }
-  const int64_t rows = root[kRowsRead].integer_or(INT64_MAX, 1, INT64_MAX);
-  const bool has_same_rows = root["run"][kRowsKey].json() == identity.dataset.digest(rows);
-  const bool tokenization_changed = !has_same_rows && !root[kRowsRead].present();
-  for (const auto& [difference, value] : identity.settings) {
-    const Json& saved = root["run"][difference].json();
+  const ResumeState saved(folder / kStateIndex);
+  const ResumeState::Field rows =
+      rows_field(identity.dataset, saved[kRowsRead].integer_or(INT64_MAX, 1, INT64_MAX));
+  const bool tokenization_changed =
+      saved.is_from_first_release() && saved.saved_value(rows) != rows.value;
+  ResumeState::Identity compared = identity.settings;
+  if (!tokenization_changed) {
+    compared.push_back(rows);
+  } else if (identity.has_default_steps) {
     // A different tokenization can change the number of rows, and so the steps per epoch.
-    const bool may_differ_in_steps = tokenization_changed && identity.has_default_steps;
-    if (saved == value || (may_differ_in_steps && difference == OptimizerSchedule::kIdentityKey &&
-                           OptimizerSchedule::differ_only_in_steps(saved, value)))
-      continue;
-    return {difference};
+    std::erase_if(compared, [&](const ResumeState::Field& field) {
+      return field.key == OptimizerSchedule::kIdentityKey &&
+             OptimizerSchedule::differ_only_in_steps(saved.saved_value(field), field.value);
+    });
   }
-  return {has_same_rows || tokenization_changed ? "" : kRowsKey, tokenization_changed,
-          root["temporary"].boolean_or(false), !root[kRowsRead].present()};
+  return {saved.mismatch(compared), tokenization_changed, saved["temporary"].boolean_or(false),
+          saved.is_from_first_release()};
 }
 
 void check_state(const fs::path& folder) {
-  const std::string shown = printable(folder.string());
-  const Json index = Json::read(folder / kStateIndex, limits::kConfigBytes);
-  if (JsonField(index, shown + "/" + kStateIndex)["sha256"].string() != arrays_digest(folder))
-    fail("--resume: {}/{} is damaged", shown, kStateArrays);
+  if (ResumeState(folder / kStateIndex)["sha256"].string() != arrays_digest(folder))
+    fail("--resume: {} is damaged", printable((folder / kStateArrays).string()));
 }
 
 void read_state(const fs::path& folder, const Graph& model, OptimizerState& optimizer,

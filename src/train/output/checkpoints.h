@@ -5,8 +5,8 @@
 #include <optional>
 
 #include "base/file.h"
-#include "base/json.h"
 #include "checkpoint/formats/adapter_files.h"
+#include "checkpoint/writer/resume_state.h"
 #include "train/dataset.h"
 #include "train/optimizer_state.h"
 
@@ -26,14 +26,13 @@ bool starts_from(const Graph& model, const fs::path& folder);
 
 /// The settings and data that must match for a run to resume from a checkpoint.
 struct RunIdentity {
-  /// Each key is the phrase that the error message shows if its value differs.
-  Json::Object settings;
+  ResumeState::Identity settings;
   const TrainDataset& dataset;
   bool has_default_steps = false;
 };
 
 struct StateMatch {
-  std::string difference;  ///< How the saved run differs from this run. Empty if they match.
+  std::string mismatch;  ///< The error message if the saved run differs from this run.
   /// Whether the state comes from a release that tokenized differently. The data sets then cannot
   /// be compared.
   bool tokenization_changed = false;

@@ -71,17 +71,17 @@ void check_fits(const TensorInfo& tensor, std::span<const float> values) {
 
 }  // namespace
 
-DenseWriter::DenseWriter(const ModelSource& files, const Graph& model, uint64_t shard_bytes)
-    : files_(files),
+DenseWriter::DenseWriter(const ModelSource& source, const Graph& model, uint64_t shard_bytes)
+    : CheckpointWriter(shard_bytes),
+      source_(source),
       model_(model),
-      shard_bytes_(shard_bytes),
-      config_encoding_(dtype_in(files.config())),
+      config_encoding_(dtype_in(source.config())),
       dequantized_encoding_(config_encoding_ == Encoding::f16 ? Encoding::f16 : Encoding::bf16) {
   for (const Parameter& parameter : model.parameters) {
     if (parameter.is_lora()) continue;
-    for (const StoredWeight& source : *parameter.sources) {
-      for (const TensorInfo* tensor : source.all_tensors()) handled_.insert(tensor->name);
-      if (is_written(parameter)) declare(source, parameter.count());
+    for (const StoredWeight& weight : *parameter.sources) {
+      for (const TensorInfo* tensor : weight.all_tensors()) handled_.insert(tensor->name);
+      if (is_written(parameter)) declare(weight, parameter.count());
     }
   }
   declare_remaining_tensors();
@@ -89,7 +89,7 @@ DenseWriter::DenseWriter(const ModelSource& files, const Graph& model, uint64_t 
 
 void DenseWriter::declare(const StoredWeight& source, int64_t experts) {
   const TensorInfo& codes = source.tensors.at(Plane::codes);
-  const TensorInfo& stored = *files_.checkpoint().find(codes.name);
+  const TensorInfo& stored = *source_.checkpoint().find(codes.name);
   if (!is_dequantized(source)) {
     outputs_.emplace(stored.name, stored);
     return;
@@ -107,7 +107,7 @@ void DenseWriter::declare(const StoredWeight& source, int64_t experts) {
 // The remaining tensors are encoders of other modalities and buffers, which are copied. A stored
 // copy of a tied LM head is dropped, because it would be stale.
 void DenseWriter::declare_remaining_tensors() {
-  const Checkpoint& checkpoint = files_.checkpoint();
+  const Checkpoint& checkpoint = source_.checkpoint();
   if (!model_.unused_modules.empty()) {
     for (StoredWeight& weight : quantized_weights(checkpoint, model_.config.quantization)) {
       if (handled_.contains(weight.tensors.at(Plane::codes).name)) continue;
@@ -125,7 +125,7 @@ void DenseWriter::declare_remaining_tensors() {
 
 DenseWriter::Location DenseWriter::location_of(const StoredWeight& source) const {
   const TensorInfo& codes = source.tensors.at(Plane::codes);
-  const TensorInfo& stored = *files_.checkpoint().find(codes.name);
+  const TensorInfo& stored = *source_.checkpoint().find(codes.name);
   const uint64_t skipped = codes.offset - stored.offset;
   if (!is_dequantized(source)) {
     return {&outputs_.at(stored.name),
@@ -134,7 +134,7 @@ DenseWriter::Location DenseWriter::location_of(const StoredWeight& source) const
   const Matrix whole = source.full_matrix();
   const ModelConfig& config = model_.config;
   const bool is_in_block = source.name.find(config.names.blocks + ".") != std::string::npos &&
-                           files_.role_of(stored) != TensorRole::lm_head;
+                           source_.role_of(stored) != TensorRole::lm_head;
   return {
       &outputs_.at(source.name),
       static_cast<int64_t>(skipped / codes.bytes) * whole.rows * whole.columns,
@@ -150,7 +150,7 @@ void DenseWriter::set_dtype(SaveDtype dtype) {
   if (dtype == SaveDtype::automatic) return;
   const Encoding wanted = dtype_entry(dtype).second;
   // A 16-bit model may keep a few tensors in float32 on purpose, such as a router's bias.
-  const TensorInfo* embedding = files_.embedding();
+  const TensorInfo* embedding = source_.embedding();
   const bool keeps_f32 = embedding != nullptr && embedding->dtype != "F32";
   for (auto& [name, tensor] : outputs_) {
     const std::optional<Encoding> stored = encoding_of_dtype(tensor.dtype);
@@ -216,8 +216,8 @@ SaveDtype DenseWriter::choose_dtype(SaveDtype asked, std::span<const ParameterId
   return SaveDtype::float32;
 }
 
-std::vector<std::vector<TensorInfo>> DenseWriter::groups() const {
-  std::vector<std::vector<TensorInfo>> all;
+TensorGroups DenseWriter::outputs() const {
+  TensorGroups all;
   all.reserve(outputs_.size());
   for (const auto& [name, tensor] : outputs_) all.push_back({tensor});
   std::ranges::stable_sort(all, in_layer_order, [](const auto& group) -> std::string_view {
@@ -226,63 +226,52 @@ std::vector<std::vector<TensorInfo>> DenseWriter::groups() const {
   return all;
 }
 
-uint64_t DenseWriter::bytes() const {
-  return CheckpointWriter::file_bytes(groups(), shard_bytes_);
-}
-
-void DenseWriter::write_weight(const CheckpointWriter& writer, const StoredWeight& source,
-                               const std::function<std::span<const float>(Range)>& rows_of) const {
+void DenseWriter::write_rows(const StoredWeight& source, Range rows,
+                             std::span<const float> values) const {
   const Location location = location_of(source);
   const Matrix whole = source.full_matrix();
   const Encoding encoding = encoding_of(source);
   const auto put = [&](int64_t element, std::span<const float> run) {
-    writer.write(location.tensor->name, (location.first + element) * bits_of(encoding) / 8,
-                 downcast_all(encoding, run));
+    files().write(location.tensor->name, (location.first + element) * bits_of(encoding) / 8,
+                  downcast_all(encoding, run));
   };
-  for_each_row_block(source.matrix, {0, source.matrix.rows}, [&](Range rows) {
-    const std::span<const float> values = rows_of(rows);
-    check_fits(*location.tensor, values);
-    const int64_t first_row = source.rows_before + rows.begin;
-    if (!location.is_transposed) return put(first_row * whole.columns, values);
-    std::vector<float> run(rows.size());
-    for (int64_t column = 0; column < whole.columns; ++column) {
-      for (int64_t row = 0; row < rows.size(); ++row)
-        run[row] = values[row * whole.columns + column];
-      put(column * whole.rows + first_row, run);
-    }
-  });
+  check_fits(*location.tensor, values);
+  const int64_t first_row = source.rows_before + rows.begin;
+  if (!location.is_transposed) return put(first_row * whole.columns, values);
+  std::vector<float> run(rows.size());
+  for (int64_t column = 0; column < whole.columns; ++column) {
+    for (int64_t row = 0; row < rows.size(); ++row) run[row] = values[row * whole.columns + column];
+    put(column * whole.rows + first_row, run);
+  }
 }
 
 void DenseWriter::transform_copied_tensor(const std::string& tensor, Transform transform) {
   transforms_[tensor] = std::move(transform);
 }
 
-void DenseWriter::copy_tensor(const TensorInfo& tensor, std::span<const File> shards,
-                              const CheckpointWriter& writer) const {
+TensorProvider DenseWriter::provide_copy(const TensorInfo& tensor,
+                                         std::span<const File> shards) const {
   const TensorInfo& output = outputs_.at(tensor.name);
-  const auto transform = transforms_.find(tensor.name);
-  const bool is_same = output.dtype == tensor.dtype && transform == transforms_.end();
-  const uint64_t row_bytes =
-      transform == transforms_.end() ? 4 : tensor.bytes / tensor.shape.front();
-  const uint64_t chunk_bytes = std::max<uint64_t>(1, kRowBlockFloats * 2 / row_bytes) * row_bytes;
-  std::vector<std::byte> chunk;
-  for (uint64_t done = 0; done < tensor.bytes; done += chunk.size()) {
-    chunk.resize(std::min(chunk_bytes, tensor.bytes - done));
-    shards[tensor.shard].read_at(tensor.offset + done, chunk);
-    if (is_same) {
-      writer.write(tensor.name, done, chunk);
-      continue;
-    }
-    const Encoding from = encoding_of_dtype(tensor.dtype).value();
-    const Encoding to = encoding_of_dtype(output.dtype).value();
-    std::vector<float> values(chunk.size() * 8 / bits_of(from));
-    const auto count = std::ssize(values);
-    decode_tile({from, 1, count}, chunk.data(), {0, 1}, {0, count}, values.data());
-    if (transform != transforms_.end())
-      transform->second(static_cast<int64_t>(done / row_bytes), values);
-    if (to == Encoding::f16) check_fits(output, values);
-    writer.write(tensor.name, done * bits_of(to) / bits_of(from), downcast_all(to, values));
-  }
+  const auto found = transforms_.find(tensor.name);
+  const Transform* transform = found == transforms_.end() ? nullptr : &found->second;
+  if (output.dtype == tensor.dtype && transform == nullptr)
+    return copied_tensor(tensor, shards, false);
+  const Encoding from = encoding_of_dtype(tensor.dtype).value();
+  const Encoding to = encoding_of_dtype(output.dtype).value();
+  const int64_t columns = transform != nullptr ? tensor.shape.back() : 1;
+  return {
+      {element_count(tensor.shape) / columns, columns * sizeof(float)},
+      0,
+      [=, &tensor, &output](const ShardWriter& writer, Range rows, std::byte* /*scratch*/) {
+        const Range run{rows.begin * columns, rows.end * columns};
+        std::vector<std::byte> stored(run.size() * bits_of(from) / 8);
+        shards[tensor.shard].read_at(tensor.offset + run.begin * bits_of(from) / 8, stored);
+        std::vector<float> values(run.size());
+        decode_tile({from, 1, run.size()}, stored.data(), {0, 1}, {0, run.size()}, values.data());
+        if (transform != nullptr) (*transform)(rows.begin, values);
+        if (to == Encoding::f16) check_fits(output, values);
+        writer.write(tensor.name, run.begin * bits_of(to) / 8, downcast_all(to, values));
+      }};
 }
 
 void DenseWriter::prepare(const fs::path& folder, std::span<const File> shards) const {
@@ -292,34 +281,44 @@ void DenseWriter::prepare(const fs::path& folder, std::span<const File> shards) 
       if (std::ranges::count(FloatWeightReader(bias, shards).read({0, 1}), 0) ==
           bias.matrix.columns)
         continue;
-      fail("tensor {} is not zero, but a dense {} has no such bias", quote(bias.name),
+      fail("tensor {} is not zero, but an unquantized {} has no such bias", quote(bias.name),
            model_.config.family);
     }
   }
-  copy_side_files(files_, folder);
+  copy_side_files(source_, folder);
 }
 
 void DenseWriter::write(const fs::path& folder, std::span<const File> shards,
-                        const Values& values) const {
-  CheckpointWriter writer(folder, groups(), shard_bytes_);
+                        const Values& values) {
+  std::vector<TensorProvider> providers;
+  const auto provide = [&](const StoredWeight& weight, const auto& write_block) {
+    providers.push_back({{weight.matrix.rows, weight.matrix.columns * sizeof(float)},
+                         0,
+                         [=](const ShardWriter& /*files*/, Range rows, std::byte* /*scratch*/) {
+                           write_block(rows);
+                         }});
+  };
   for (ParameterId id = 0; id < std::ssize(model_.parameters); ++id) {
     const Parameter& parameter = model_.parameters[id];
     for (int64_t expert = 0; is_written(parameter) && expert < parameter.count(); ++expert) {
-      write_weight(writer, parameter.source(expert),
-                   [&](Range rows) { return values(id, expert, rows); });
+      const StoredWeight& weight = parameter.source(expert);
+      provide(weight,
+              [&, id, expert](Range rows) { write_rows(weight, rows, values(id, expert, rows)); });
     }
   }
   for (const StoredWeight& weight : quantized_leftovers_) {
-    FloatWeightReader stored(weight, shards);
-    write_weight(writer, weight, [&](Range rows) { return stored.read(rows); });
+    provide(weight, [&](Range rows) {
+      write_rows(weight, rows, FloatWeightReader(weight, shards).read(rows));
+    });
   }
-  for (const TensorInfo* tensor : copied_) copy_tensor(*tensor, shards, writer);
+  for (const TensorInfo* tensor : copied_) providers.push_back(provide_copy(*tensor, shards));
+  open(folder);
+  write_tensors(providers.size(), [&](size_t index) { return providers[index]; }, 1, "", {});
   int64_t parameters = 0;
   for (const auto& [name, tensor] : outputs_) parameters += element_count(tensor.shape);
-  writer.finish(parameters);
-  Json config = dense_config(files_.config().json(), dtype_);
+  Json config = dense_config(source_.config().json(), dtype_);
   if (trained_from_) config.set(kTrainedFromKey, code_type(*trained_from_));
-  write_file(folder / kModelConfigFile, config.dump(2) + "\n");
+  close(parameters, config);
 }
 
 }  // namespace shardfit::train

@@ -1,4 +1,4 @@
-// Writes an unquantized checkpoint with new weight values, after full fine-tuning or a LoRA merge.
+// Provides the tensors of an unquantized model, after full fine-tuning or a LoRA merge.
 #pragma once
 
 #include <functional>
@@ -19,13 +19,13 @@ constexpr const char* kSavedInFloat32 =
 
 /// Writes a model with the source checkpoint's tensor names and layout. Unless a dtype is set, an
 /// unquantized tensor keeps its dtype, and a quantized tensor is dequantized to 16 bits.
-class DenseWriter {
+class DenseWriter final : public CheckpointWriter {
  public:
   /// Returns a range of rows of a parameter, or of one expert. Rows are requested in order.
   using Values = std::function<std::span<const float>(ParameterId id, int64_t expert, Range rows)>;
 
-  /// `files` and `model` must outlive this.
-  DenseWriter(const ModelSource& files, const Graph& model, uint64_t shard_bytes);
+  /// `source` and `model` must outlive this.
+  DenseWriter(const ModelSource& source, const Graph& model, uint64_t shard_bytes);
 
   /// Sets and returns the output dtype. `automatic` becomes `float32` if the source's dtypes would
   /// round away the update. `changed` lists the parameters that may have been updated.
@@ -36,12 +36,11 @@ class DenseWriter {
   /// Returns the encoding in which a weight is written.
   Encoding encoding_of(const StoredWeight& source) const;
 
-  uint64_t bytes() const;
   /// Copies the tokenizer and other side files. Throws if the source has a nonzero bias that the
   /// unquantized architecture lacks.
   void prepare(const fs::path& folder, std::span<const File> shards) const;
   /// Writes the weights and config.json. Throws CheckError if a value overflows its dtype.
-  void write(const fs::path& folder, std::span<const File> shards, const Values& values) const;
+  void write(const fs::path& folder, std::span<const File> shards, const Values& values);
   /// Modifies a tensor that is not a parameter of the graph, such as a vision encoder's weight.
   using Transform = std::function<void(int64_t first_row, std::span<float> rows)>;
   void transform_copied_tensor(const std::string& tensor, Transform transform);
@@ -59,15 +58,12 @@ class DenseWriter {
   void declare_remaining_tensors();
   UpdateRetention measure_retention(std::span<const ParameterId> changed,
                                     std::span<const File> shards, const Values& values) const;
-  void copy_tensor(const TensorInfo& tensor, std::span<const File> shards,
-                   const CheckpointWriter& writer) const;
-  std::vector<std::vector<TensorInfo>> groups() const;
-  void write_weight(const CheckpointWriter& writer, const StoredWeight& source,
-                    const std::function<std::span<const float>(Range)>& rows_of) const;
+  TensorGroups outputs() const override;
+  TensorProvider provide_copy(const TensorInfo& tensor, std::span<const File> shards) const;
+  void write_rows(const StoredWeight& source, Range rows, std::span<const float> values) const;
 
-  const ModelSource& files_;
+  const ModelSource& source_;
   const Graph& model_;
-  uint64_t shard_bytes_;
   std::optional<Encoding> config_encoding_;  // The dtype that config.json gives transformers.
   Encoding dequantized_encoding_;
   SaveDtype dtype_ = SaveDtype::automatic;

@@ -6,6 +6,7 @@
 #include "base/limits.h"
 #include "base/python_json.h"
 #include "base/strings.h"
+#include "checkpoint/config_fields.h"
 #include "checkpoint/writer/file_names.h"
 
 namespace shardfit::train {
@@ -35,17 +36,13 @@ bool add_to_settings(Json& settings, std::span<const TokenId> tokens, const Json
 
 void add_end_tokens(const fs::path& folder, std::span<const TokenId> tokens) {
   if (tokens.empty()) return;
-  // A multimodal wrapper may leave the end tokens to its text model.
   Json inherited;
   for (const char* name : {kModelConfigFile, kGenerationConfigFile}) {
     if (!fs::exists(folder / name)) continue;
     Json settings = read_python_json(folder / name, limits::kConfigBytes);
     const JsonField root(settings, printable((folder / name).string()));
-    if (const JsonField text = root["text_config"];
-        text.is<Json::Object>() && text["eos_token_id"].given()) {
-      inherited = text["eos_token_id"].json();
-    }
-    if (root["eos_token_id"].given()) inherited = root["eos_token_id"].json();
+    if (const JsonField own = section_with(root, "eos_token_id")["eos_token_id"]; own.given())
+      inherited = own.json();
     if (add_to_settings(settings, tokens, inherited))
       write_file(folder / name, settings.dump(2) + "\n");
   }

@@ -6,7 +6,6 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "checkpoint/writer/output_folder.h"
 #include "train/float_weight_reader.h"
 #include "train/output/dense_writer.h"
 #include "train/output/retention.h"
@@ -132,7 +131,7 @@ void merge_unused_modules(DenseWriter& writer, const ModelSource& files,
         weight->name,
         [lora_a = unquantized_weight(tensor), lora_b_rows = unquantized_weight(lora_b->second),
          scale = adapter.config.scale(module),
-         shards = adapted.shards](int64_t first_row, std::span<float> rows) {
+         shards = std::span(adapted.shards)](int64_t first_row, std::span<float> rows) {
           LoraDelta(lora_a, lora_b_rows, scale, shards).add_to(first_row, rows);
         });
   }
@@ -165,10 +164,9 @@ void merge(const ModelSource& files, const AdaptedModel& adapted, const AdapterF
                                  reporter) != options.save_dtype) {
     reporter.warn(kSavedInFloat32);
   }
-  require_disk_space(folder, writer.bytes());
   writer.prepare(folder, adapted.shards);
 
-  Progress progress{"Merging", 0, writer.bytes()};
+  Progress progress{"Merging", 0, writer.file_bytes()};
   std::minstd_rand random;  // NOLINT(cert-msc32-c,cert-msc51-cpp): a rerun gives the same bytes.
   writer.write(folder, adapted.shards, [&](ParameterId id, int64_t expert, Range rows) {
     const Encoding encoding = writer.encoding_of(model.parameters[id].source(expert));
@@ -218,7 +216,7 @@ void check_survives_rounding(const AdaptedModel& adapted, const AdaptedModel& qu
     return;
   }
   fail(
-      "rounding the merged weights to {} would {}; run the model with --adapter, merge without "
+      "quantizing the merged weights to {} would {}; run the model with --adapter, merge without "
       "--scheme{}, or pass --force",
       printable(scheme), harm, is_float8 ? "" : " or with FP8_DYNAMIC");
 }

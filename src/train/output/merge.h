@@ -9,9 +9,9 @@ namespace shardfit::train {
 
 /// A model with its adapter.
 struct AdaptedModel {
-  const Graph& model;
-  const std::vector<LoraPair>& lora_pairs;  ///< The result of `add_adapter`.
-  std::span<const File> shards;             ///< The adapter's file is the last.
+  Graph model;
+  std::vector<LoraPair> lora_pairs;  ///< The result of `add_adapter`.
+  std::vector<File> shards;          ///< The adapter's file is the last.
 };
 
 /// Writes an unquantized model with the adapter merged in, one row block at a time.

@@ -13,10 +13,12 @@ double ratio_or_zero(double part, double whole) {
 }  // namespace
 
 void for_each_row_sample(const Matrix& matrix,
-                         const std::function<void(Range, double weight)>& visit) {
+                         const std::function<void(Range, double weight)>& visit,
+                         std::optional<int64_t> rows_per_range) {
   constexpr int64_t kRuns = 8;
   constexpr int64_t kRunFloats = 8192;
-  const int64_t run_rows = std::max<int64_t>(1, kRunFloats / matrix.columns);
+  const int64_t run_rows =
+      rows_per_range.value_or(std::max<int64_t>(1, kRunFloats / matrix.columns));
   for (int64_t run = 0; run < kRuns; ++run) {
     const Range share = even_part(matrix.rows, 1, run, kRuns);
     if (share.empty()) continue;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 
 #include "quant/matrix.h"
@@ -11,7 +12,8 @@ namespace shardfit::train {
 /// Visits row ranges sampled evenly from a matrix. `weight` is the number of rows that each sampled
 /// row represents.
 void for_each_row_sample(const Matrix& matrix,
-                         const std::function<void(Range, double weight)>& visit);
+                         const std::function<void(Range, double weight)>& visit,
+                         std::optional<int64_t> rows_per_range = std::nullopt);
 
 class UpdateRetention {
  public:

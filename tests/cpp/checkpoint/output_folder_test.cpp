@@ -52,5 +52,13 @@ TEST_F(OutputFolderTest, KeepsAFolderThatAppearedMeanwhile) {
   EXPECT_EQ(read_file(target / "notes.txt", 9), "mine");
 }
 
+TEST_F(OutputFolderTest, AnEarlierResultThatIsTheTeacherIsNotReplaced) {
+  scratch.write(".out.shardfit-partial/config.json", "{}");
+  scratch.write(".out.shardfit-partial/.shardfit-finished",
+                R"({"version": 1, "mode": 448, "files": {"config.json": "config.json"}})");
+  const OutputFolder::Options options{.source = source, .overwrite = true, .teacher = target};
+  EXPECT_THAT(error_of([&] { OutputFolder(target, options); }), HasSubstr("is being read"));
+}
+
 }  // namespace
 }  // namespace shardfit

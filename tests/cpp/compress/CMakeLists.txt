@@ -1,2 +1,2 @@
-shardfit_test(compress SOURCES row_blocks_test.cpp yaml_test.cpp LINKS shardfit_compress THREADED)
+shardfit_test(compress SOURCES yaml_test.cpp LINKS shardfit_compress)
 shardfit_fuzzer(recipe LINKS shardfit_compress)

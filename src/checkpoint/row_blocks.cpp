@@ -1,4 +1,4 @@
-#include "compress/rtn/row_blocks.h"
+#include "checkpoint/row_blocks.h"
 
 #include <algorithm>
 #include <memory>

@@ -1,5 +1,5 @@
 // Tests how tensors are split into row blocks and shared among threads.
-#include "compress/rtn/row_blocks.h"
+#include "checkpoint/row_blocks.h"
 
 #include <atomic>
 #include <vector>
