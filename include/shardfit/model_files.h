@@ -108,7 +108,7 @@ class ModelFiles {
 
  private:
   friend class Dataset;
-  friend class FilesSource;
+  friend class FilesLoader;
   friend class Job;
   std::shared_ptr<State> state_;
   std::string adapter_;

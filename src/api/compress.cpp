@@ -14,6 +14,7 @@
 #include "compress/calibration/blas.h"
 #include "compress/calibration/one_shot.h"
 #include "compress/inspect.h"
+#include "plan/options.h"
 
 namespace shardfit {
 namespace {
@@ -29,27 +30,20 @@ Machine machine_for_calibration(const PlacementOptions& placement, const Reporte
   return machine;
 }
 
-/// Merges the host's budgets into one, and adds the first GPU if `uses_gpu` is set. If the options
-/// give no host budget, all of the host's free memory is allowed.
+/// Lists GPUs only if `uses_gpu` is set. If the options give no host budget, all of the host's free
+/// memory is allowed.
 CalibrationResources local_compress_resources(const PlacementOptions& placement, bool uses_gpu,
                                               uint64_t program_bytes) {
   Machine machine = uses_gpu ? machine_for_calibration(placement, {}) : observe_machine({});
   // Avoids starting the CUDA driver.
   if (!uses_gpu) machine.usable_gpus = Machine().usable_gpus;
-  CalibrationResources resources{.host = {{DeviceKind::cpu}},
-                                 .threads = process_threads(placement, machine),
-                                 .offload = placement.offload};
-  for (const DeviceBudget& device : select_devices(placement, machine, program_bytes)) {
-    if (device.name.is_host()) {
-      resources.host.bytes += device.bytes;
-      resources.host.source = device.source;
-    } else if (uses_gpu && !resources.gpu && device.bytes > 0) {
-      resources.gpu = device;
-    }
-  }
-  if (resources.host.source.empty())
-    resources.host = {{DeviceKind::cpu}, machine.memory.bytes, machine.memory.source};
-  return resources;
+  std::vector<DeviceBudget> devices = select_devices(placement, machine, program_bytes);
+  std::erase_if(devices, [&](const DeviceBudget& device) {
+    return !device.name.is_host() && (!uses_gpu || device.bytes == 0);
+  });
+  if (devices.empty() || !devices.back().name.is_host())
+    devices.push_back({DeviceName(), machine.memory.bytes, machine.memory.source});
+  return {std::move(devices), process_threads(placement, machine), placement};
 }
 
 /// A rank gets its own device. A rank on a GPU also gets a share of the host's memory.
@@ -59,14 +53,18 @@ CalibrationResources rank_compress_resources(Job::State& job, ModelFiles::State&
   const RankResources rank_resources =
       process_rank_resources(placement, machine_for_calibration(placement, files.reporter()),
                              files.program_bytes(), local_ranks);
-  if (rank_resources.device.name.is_host())
-    return {rank_resources.device, std::nullopt, rank_resources.threads, placement.offload};
-  DeviceBudget host = local_compress_resources(placement, false, files.program_bytes()).host;
+  CalibrationResources resources{{rank_resources.device}, rank_resources.threads, placement};
+  if (rank_resources.device.name.is_host()) return resources;
+  DeviceBudget host =
+      PeakMemory(local_compress_resources(placement, false, files.program_bytes()).devices)
+          .budget({});
   if (host.source != kGivenBudget) host.bytes /= local_ranks.on_host.count;
-  return {host, rank_resources.device, rank_resources.threads, placement.offload};
+  resources.devices.push_back(host);
+  return resources;
 }
 
-/// The flags for quantizing on load, such as --quantize, are accepted for compression too.
+/// The flags for quantizing on load, such as --quantize, are accepted for compression too. As in
+/// training, --context is the default length of a sample.
 CompressOptions merged(CompressOptions options, const PlacementOptions& placement) {
   if (options.scheme.empty()) options.scheme = placement.quantize;
   if (!placement.quantize.empty() &&
@@ -75,62 +73,14 @@ CompressOptions merged(CompressOptions options, const PlacementOptions& placemen
   }
   if (options.quantize_head.empty()) options.quantize_head = placement.quantize_head;
   if (!options.group_size) options.group_size = placement.group_size;
+  if (!options.max_seq_length) options.max_seq_length = placement.context;
   return options;
-}
-
-void warn_about_ignored_flags(const PlacementOptions& placement, const Reporter& reporter) {
-  const std::pair<const char*, bool> flags[] = {
-      {"--activations", placement.activations != Activations::automatic},
-      {"--batch", placement.batch.has_value()},
-      {"--context", placement.context.has_value()},
-      {"--device-map", placement.device_map != "auto"},
-      {"--hardware", !placement.hardware.empty()},
-      {"--kv-cache", placement.kv_cache.has_value()},
-      {"--pp", placement.pp != 1},
-      {"--tp", placement.tp != 1},
-      {"--tp-plan", placement.tp_plan != "auto"}};
-  for (const auto& [flag, given] : flags) {
-    if (given) reporter.warn(fmt::format("{} has no effect on what compress writes", flag));
-  }
 }
 
 void warn_about_ignored_data(const CompressOptions& options, const Reporter& reporter) {
   if (!options.dataset.empty() || options.num_calibration_samples || options.max_seq_length) {
     reporter.warn("rounding to nearest uses no calibration data; --method gptq does");
   }
-}
-
-Plan plan_of(ModelFiles::State& files, const CalibrationResources& resources,
-             const CalibrationPlan& needs, uint64_t overhead_bytes) {
-  Plan plan;
-  plan.model = files.name();
-  plan.commit = files.source().commit();
-  plan.threads = resources.threads;
-  plan.offloaded_bytes = needs.spills_to_disk ? needs.activation_bytes : 0;
-  plan.host_overhead_bytes = overhead_bytes + (resources.gpu ? kHostBytesPerGpu : 0);
-  plan.predicted_peak_rss_bytes = plan.host_overhead_bytes + needs.host_bytes;
-  std::vector<std::string> names;
-  std::vector<std::string> budgets;
-  const auto add = [&](const DeviceBudget& budget, uint64_t bytes) {
-    plan.devices.push_back({.name = budget.name.text(),
-                            .budget_bytes = budget.bytes,
-                            .budget_source = budget.source,
-                            .scratch_bytes = bytes,
-                            .driver_reserve_bytes = budget.driver_reserve});
-    plan.shortfall_bytes += bytes - std::min(bytes, budget.bytes);
-    names.push_back(budget.name.is_host() ? "cpu" : budget.name.text());
-    budgets.push_back(fmt::format("{}={}", names.back(), std::max(bytes, budget.bytes)));
-  };
-  if (resources.gpu) add(*resources.gpu, needs.gpu_bytes);
-  add(resources.host, needs.host_bytes);
-  plan.fits = plan.shortfall_bytes == 0;
-  if (needs.spills_to_disk)
-    plan.notes.emplace_back(
-        "the activations lie in temporary files; SHARDFIT_SPILL_DIR names their folder");
-  if (plan.fits) return plan;
-  plan.suggestions = {{{"--devices", join(names, ","), "--max-memory", join(budgets, ",")},
-                       "the least that it needs"}};
-  return plan;
 }
 
 /// One compression job. The constructor checks the options without reading any weights.
@@ -140,7 +90,9 @@ class Compression {
               const PlacementOptions& placement)
       : files_(*files), placement_(placement), method_(merged(options, placement)) {
     if (!placement.adapter.empty()) fail("compress takes no --adapter; merge it first");
-    warn_about_ignored_flags(placement, files_.reporter());
+    warn_of_unused(
+        method_.needs_calibration() ? Option::unused_by_calibration : Option::unused_by_rounding,
+        placement, "what compress writes", files_.reporter());
     if (!method_.needs_calibration()) warn_about_ignored_data(options, files_.reporter());
     if (!model().can_unstack_experts()) return;
     const WeightSelection stacked = method_.select(model());
@@ -152,10 +104,10 @@ class Compression {
     if (!method_.needs_calibration()) return plan_rtn(method_.select(model()));
     const CalibrationResources resources =
         local_compress_resources(placement_, true, files_.program_bytes());
-    return plan_calibration(OneShot(one_shot_request(resources), nullptr), resources);
+    return plan_calibration(OneShot(one_shot_request(resources), nullptr));
   }
 
-  CompressReport run(const FilesSource& loader) {
+  CompressReport run(const FilesLoader& loader) {
     const std::shared_ptr<Job::State> job = Job::State::current();
     if (!method_.needs_calibration()) {
       if (job && job->processes().rank() != 0) return {};
@@ -168,8 +120,8 @@ class Compression {
           job ? rank_compress_resources(*job, files_, placement_)
               : local_compress_resources(placement_, true, files_.program_bytes());
       OneShot one_shot(one_shot_request(resources), &ranks);
-      const Plan plan = require_fit(plan_calibration(one_shot, resources));
-      if (resources.gpu) check_devices_exist({.devices = {*resources.gpu}});
+      const Plan plan = require_fit(plan_calibration(one_shot));
+      check_devices_exist({.devices = resources.devices});
       return one_shot.run(loader.runtime_env_for(plan, true));
     });
   }
@@ -200,23 +152,38 @@ class Compression {
     return std::make_shared<const Graph>(std::move(built));
   }
 
-  Plan plan_calibration(const OneShot& one_shot, const CalibrationResources& resources) {
-    Plan plan = plan_of(files_, resources, one_shot.plan(),
-                        files_.program_bytes() + one_shot.overhead_bytes());
-    plan.context = one_shot.context();
+  Plan report(const PeakMemory& memory, int threads, uint64_t overhead_bytes) const {
+    Plan plan = memory.report(overhead_bytes);
+    plan.model = files_.name();
+    plan.commit = files_.source().commit();
+    plan.threads = threads;
+    return plan;
+  }
+
+  Plan plan_calibration(const OneShot& one_shot) {
+    const CalibrationPlan& chosen = one_shot.plan();
+    Plan plan = report(chosen.memory, chosen.resources.threads,
+                       files_.program_bytes() + one_shot.overhead_bytes());
+    plan.context = chosen.subgraph_config.context;
+    plan.activations = placement_.activations;
     plan.kv_cache = KvCache::f32;
+    if (!chosen.spills_to_disk) return plan;
+    plan.offloaded_bytes = chosen.activation_bytes;
+    plan.notes.emplace_back(
+        "the activations are in temporary files; SHARDFIT_SPILL_DIR names their folder");
     return plan;
   }
 
   // Each thread needs its own buffers, so a small budget lowers the thread count.
   Plan plan_rtn(const WeightSelection& selection) {
-    const ModelWriter writer(model(), selection, method_.options().max_shard_size);
+    const CompressedWriter writer(model(), selection, method_.options().max_shard_size);
     const uint64_t each = std::max<uint64_t>(1, writer.thread_bytes());
-    CalibrationResources resources = local_compress_resources(placement_, false, 0);
-    resources.threads =
-        static_cast<int>(std::clamp<uint64_t>(resources.host.bytes / each, 1, resources.threads));
-    return plan_of(files_, resources, {.host_bytes = resources.threads * each},
-                   files_.bare_program_bytes() + writer.bookkeeping_bytes());
+    const CalibrationResources resources = local_compress_resources(placement_, false, 0);
+    PeakMemory memory(resources.devices);
+    const auto threads = static_cast<int>(
+        std::clamp<uint64_t>(memory.budget({}).bytes / each, 1, resources.threads));
+    memory.add({{DeviceName(), threads * each}});
+    return report(memory, threads, files_.bare_program_bytes() + writer.bookkeeping_bytes());
   }
 
   ModelFiles::State& files_;
@@ -239,7 +206,7 @@ Plan ModelFiles::plan_compress(const CompressOptions& options,
 
 CompressReport ModelFiles::compress(const CompressOptions& options,
                                     const PlacementOptions& placement) const {
-  return Compression(state_, options, placement).run(FilesSource(*this));
+  return Compression(state_, options, placement).run(FilesLoader(*this));
 }
 
 }  // namespace shardfit

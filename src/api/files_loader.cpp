@@ -26,55 +26,60 @@ void check_processes(const Plan& plan) {
 
 }  // namespace
 
-FilesSource::FilesSource(const ModelFiles& files)
+FilesLoader::FilesLoader(const ModelFiles& files)
     : files_(files), kernels_(cpu::choose_kernels(reporter())) {}
 
-bool FilesSource::is_multi_process() const {
+bool FilesLoader::is_multi_process() const {
   return Job::State::current() != nullptr;
 }
 
-Plan FilesSource::validate_plan(const Plan& given) const {
+ExecutionPlan FilesLoader::validate_plan(const Plan& given) const {
   files().model_config();  // Refuses a family that cannot be run, whether or not it would fit.
   if (!given.fits) throw DoesNotFitError(given);
-  Plan checked = files_.check(given);
-  if (!checked.fits) throw DoesNotFitError(checked);
-  check_processes(checked);
+  ExecutionPlan checked = files().check(given, {});
+  if (!checked.report.fits) throw DoesNotFitError(checked.report);
+  check_processes(checked.report);
   if (is_multi_process()) return checked;  // Each rank checks its own device.
   Placement named;
-  for (const DevicePlan& device : checked.devices) named.devices.push_back(budget_of(device));
+  for (const DevicePlan& device : checked.report.devices)
+    named.devices.push_back(budget_of(device));
   check_devices_exist(named);
   return checked;
 }
 
-void FilesSource::fetch() const {
-  if (is_multi_process()) return Job::State::current()->fetch(files());
-  files().fetch_weights();
+void FilesLoader::fetch(ExecutionPlan& plan) const {
+  const bool was_local = files().checkpoint().is_local();
+  if (is_multi_process()) {
+    Job::State::current()->fetch(files());
+  } else {
+    files().fetch_weights();
+  }
+  if (!was_local) plan = validate_plan(plan.report);
 }
 
-RuntimeEnv FilesSource::runtime_env_for(const Plan& plan, bool checks) const {
+RuntimeEnv FilesLoader::runtime_env_for(const Plan& plan, bool checks) const {
   return {&kernels_,
           {.enabled = checks},
           fault_injection::make_injector(fault_injection::script_from_environment(),
                                          devices_in_use(plan), reporter())};
 }
 
-std::unique_ptr<Runner> FilesSource::load(const Plan& plan, const RuntimeEnv& env) {
+std::unique_ptr<Runner> FilesLoader::load(const ExecutionPlan& plan, const RuntimeEnv& env) {
   if (is_multi_process()) return Job::State::current()->load(files(), plan, env);
-  warn_if_memory_is_short(plan);
-  const std::shared_ptr<const Graph> model = graph(plan);
-  if (!plan.ranks.empty()) {
+  warn_if_memory_is_short(plan.report);
+  if (plan.parallel)
     return make_threaded_leader(
-        model, parallel_placement_of(plan, *model), env, [&] { return open_shards(); }, reporter());
-  }
-  const Placement placement = placement_of(plan, *model);
+        plan.graph, *plan.parallel, env, [&] { return open_shards(); }, reporter());
+  const Placement& placement = plan.placement;
   if (placement.uses_gpu() && placement.config.gpu_workspace == 0) {
     reporter().warn("the plan gives its GPUs no workspace, so they are slow; plan again");
   }
-  return std::make_unique<Executor>(model, placement, open_devices(*model, placement, env),
-                                    open_shards(), reporter(), env.checks);
+  return std::make_unique<Executor>(plan.graph, placement,
+                                    open_devices(*plan.graph, placement, env), open_shards(),
+                                    reporter(), env.checks);
 }
 
-void FilesSource::warn_if_memory_is_short(const Plan& plan) const {
+void FilesLoader::warn_if_memory_is_short(const Plan& plan) const {
   const AvailableMemory memory = observe_machine(reporter()).memory;
   if (plan.predicted_peak_rss_bytes - plan.host_overhead_bytes <= memory.bytes) return;
   reporter().warn(fmt::format(

@@ -7,27 +7,29 @@
 namespace shardfit {
 
 /// Loads a model in this process, or in all the processes of its MPI job.
-class FilesSource final : public ModelLoader {
+class FilesLoader final : public ModelLoader {
  public:
-  explicit FilesSource(const ModelFiles& files);
+  explicit FilesLoader(const ModelFiles& files);
 
   ModelFiles::State& files() const { return *files_.state_; }
 
   /// Recomputes a plan's byte counts, and throws if the plan cannot run on this machine.
-  Plan validate_plan(const Plan& given) const;
-  /// Downloads the weights. A plan's byte counts may change afterwards.
-  void fetch() const;
+  ExecutionPlan validate_plan(const Plan& given) const;
+  /// Downloads the weights. The graph may be more exact afterwards, so this updates `plan`.
+  void fetch(ExecutionPlan& plan) const;
   /// Returns the runtime environment, including any faults that `SHARDFIT_FAULT` injects.
   RuntimeEnv runtime_env_for(const Plan& plan, bool checks) const;
 
   const Reporter& reporter() const override { return files().reporter(); }
   bool is_multi_process() const override;
-  Plan plan(const PlacementOptions& options, const Workload& workload) override {
-    return files_.plan(options, workload);
+  ExecutionPlan plan(const PlacementOptions& options, const Workload& workload) override {
+    return files().plan(options, workload);
   }
-  std::shared_ptr<const Graph> graph(const Plan& plan) override { return files().graph(plan); }
+  ExecutionPlan resolve(const Plan& report) override {
+    return from_report(report, files().graph(report));
+  }
   std::vector<File> open_shards() override { return files().fetch_weights(); }
-  std::unique_ptr<Runner> load(const Plan& plan, const RuntimeEnv& env) override;
+  std::unique_ptr<Runner> load(const ExecutionPlan& plan, const RuntimeEnv& env) override;
 
  private:
   void warn_if_memory_is_short(const Plan& plan) const;

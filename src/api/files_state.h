@@ -10,6 +10,7 @@
 #include "model/generic/generic_graph.h"
 #include "model/passes/lora.h"
 #include "model/passes/quantize.h"
+#include "plan/planner.h"
 #include "shardfit/model_files.h"
 #include "text/prompt_encoder.h"
 
@@ -62,6 +63,11 @@ class ModelFiles::State {
   uint64_t program_bytes();
   /// Returns `program_bytes` without the tokenizers.
   uint64_t bare_program_bytes() const;
+
+  PlanRequest plan_request(const PlacementOptions& options, const Workload& workload);
+  // These two are `ModelFiles::plan` and `ModelFiles::check`.
+  ExecutionPlan plan(const PlacementOptions& options, const Workload& workload);
+  ExecutionPlan check(const Plan& saved, const Workload& workload);
   /// Adds the model's identity, a generic graph's caveats and the peak memory of loading the
   /// tokenizer to a plan.
   void finalize_plan(Plan& plan);

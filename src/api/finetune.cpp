@@ -4,14 +4,14 @@
 #include "api/finetune.h"
 #include "api/job_state.h"
 #include "api/machine.h"
-#include "api/training_plan.h"
 #include "base/error.h"
 #include "base/strings.h"
 #include "hub/checksum.h"
 #include "model/passes/autograd.h"
-#include "plan/report/recount.h"
+#include "plan/options.h"
 #include "runtime/executor.h"
 #include "runtime/open_devices.h"
+#include "shardfit/size.h"
 
 namespace shardfit {
 namespace {
@@ -30,19 +30,39 @@ void check_placement(const FinetuneOptions& options, const PlacementOptions& pla
   if (options.full && (!placement.quantize.empty() || !placement.quantize_head.empty())) {
     fail("--full trains weights as floats, so it cannot go with --quantize or --quantize-head");
   }
-  if (placement.kv_cache) reporter.warn("--kv-cache has no effect on training");
-  if (placement.tp_plan != "auto") reporter.warn("--tp-plan has no effect on training");
+  warn_of_unused(Option::unused_by_training, placement, "training", reporter);
 }
 
 PlacementOptions training_options_of(const Plan& plan) {
-  PlacementOptions options = same_weights_as(plan);
-  if (plan.trains) options.context = plan.context;
-  options.batch = plan.trains ? plan.batch : 1;
-  options.tp = plan.tp;
-  options.pp = plan.pp;
-  for (const DevicePlan& device : plan.devices)
-    options.max_memory[device.name] = device.budget_bytes;
+  PlacementOptions options = without(Option::unused_by_training, options_of(plan));
+  if (!plan.trains) options.context = options.batch = std::nullopt;
   return options;
+}
+
+/// Shows the student and the teacher as one plan, with the whole budgets.
+void add_teacher(const Plan& teacher, Plan& plan) {
+  uint64_t bytes = 0;
+  for (size_t i = 0; i < plan.devices.size(); ++i) {
+    const DevicePlan& theirs = teacher.devices[i];
+    plan.devices[i].budget_bytes += theirs.budget_bytes;
+    plan.devices[i].weights_bytes += theirs.weights_bytes;
+    plan.devices[i].kv_cache_bytes += theirs.kv_cache_bytes;
+    plan.devices[i].scratch_bytes += theirs.scratch_bytes;
+    bytes += theirs.total_bytes();
+  }
+  plan.offloaded_bytes += teacher.offloaded_bytes;
+  plan.host_overhead_bytes += teacher.host_overhead_bytes;
+  plan.predicted_peak_rss_bytes += teacher.predicted_peak_rss_bytes;
+  plan.notes.push_back(
+      fmt::format("the teacher takes {} of the budgets, and is not in the predicted speed",
+                  format_size(bytes)));
+}
+
+std::unique_ptr<Executor> load_executor(const ExecutionPlan& plan, ModelFiles::State& files,
+                                        const RuntimeEnv& env) {
+  return std::make_unique<Executor>(plan.graph, plan.placement,
+                                    open_devices(*plan.graph, plan.placement, env),
+                                    files.fetch_weights(), files.reporter(), env.checks);
 }
 
 /// Builds the training graph from the options, plans it and runs it.
@@ -79,7 +99,8 @@ class TrainingJob {
     return plan_training(examples_ ? examples_->longest()
                                    : train::sample_length(options_.max_seq_length, model_.config),
                          ranks)
-        .plan;
+        .front()
+        .report;
   }
 
   FinetuneReport run(Transport& ranks, const FinetuneListener& listener) {
@@ -97,9 +118,9 @@ class TrainingJob {
     }
     ranks.broadcast_list(sizes);
     const auto plan_or_throw = [&] {
-      TrainingPlan found = plan_training(sizes[1], ranks.size());
-      if (!found.plan.fits) throw DoesNotFitError(found.plan);
-      check_devices_exist(found.placement);
+      std::vector<ExecutionPlan> found = plan_training(sizes[1], ranks.size());
+      if (!found.front().report.fits) throw DoesNotFitError(found.front().report);
+      check_devices_exist(found.front().placement);
       return found;
     };
     plan_or_throw();  // Report a plan that does not fit before downloading anything.
@@ -108,25 +129,18 @@ class TrainingJob {
                             placement_.batch.value_or(1), ranks, files_.reporter()});
     if (!run.start_or_resume(resume_identity())) return run.report();
     build_training_graph();  // The graph is exact once the weights are local.
-    const TrainingPlan placed = plan_or_throw();
-    if (listener.on_plan) listener.on_plan(placed.plan);
-    const RuntimeEnv env = loader_.runtime_env_for(placed.plan, options_.checks);
-    train::TrainExecutor executor(model_, placed.placement, env, files_.fetch_weights(),
-                                  files_.reporter());
-    std::optional<Executor> teacher;
-    if (teacher_) {
-      std::vector<File> shards = teacher_->fetch_weights();
-      const std::shared_ptr<const Graph> model = teacher_->graph();
-      teacher.emplace(model, placed.teacher.value(),
-                      open_devices(*model, placed.teacher.value(), env), std::move(shards),
-                      files_.reporter(), env.checks);
-    }
+    const std::vector<ExecutionPlan> plans = plan_or_throw();
+    if (listener.on_plan) listener.on_plan(plans.front().report);
+    const RuntimeEnv env = loader_.runtime_env_for(plans.front().report, options_.checks);
+    const std::unique_ptr<Executor> executor = load_executor(plans.front(), files_, env);
+    const std::unique_ptr<Executor> teacher =
+        teacher_ ? load_executor(plans.back(), *teacher_, env) : nullptr;
     FinetuneListener counting = listener;
     counting.on_step = [&](const TrainingStep& step) {
       env.fault_injector->tokens += step.tokens;
       if (listener.on_step && ranks.rank() == 0) listener.on_step(step);
     };
-    FinetuneReport report = run.run(executor, teacher ? &*teacher : nullptr, counting);
+    FinetuneReport report = run.run(*executor, teacher.get(), counting);
     if (listener.on_saved && report.checkpoint.empty()) listener.on_saved();
     return report;
   }
@@ -186,16 +200,36 @@ class TrainingJob {
     placement_.threads = resources.threads;
   }
 
-  TrainingPlan plan_training(int64_t context, int ranks) {
-    const Workload workload{.context = context,
-                            .least_context = 2,
-                            .input_bytes = (examples_ ? examples_->host_bytes() : 0) +
-                                           options_.grad_accum * placement_.batch.value_or(1) *
-                                               context * sizeof(TokenId)};
-    const TrainingConfig training{options_.recompute, teacher_.has_value(),
-                                  options_.full ? ranks : 1};
-    return TrainingPlan(
-        {files_, model_, teacher_ ? &*teacher_ : nullptr, placement_, given_, workload, training});
+  /// Returns the plan of the student, whose report covers both models, and then that of any
+  /// teacher.
+  std::vector<ExecutionPlan> plan_training(int64_t context, int ranks) {
+    // This covers the data set's reader, row blocks of weights in transit, and queued ops.
+    constexpr uint64_t kTrainerBytes = 10 * kMiB;
+    const uint64_t input_bytes =
+        (examples_ ? examples_->host_bytes() : 0) +
+        options_.grad_accum * placement_.batch.value_or(1) * context * sizeof(TokenId);
+    std::vector<PlanRequest> requests = {
+        {graph_,
+         without(Option::unused_by_training, placement_),
+         {.context = context, .least_context = 2},
+         files_.program_bytes() + kTrainerBytes + input_bytes,
+         TrainingConfig{options_.recompute, teacher_.has_value(), options_.full ? ranks : 1},
+         given_ != nullptr ? device_map_of(*given_, model_, files_.reporter()) : DeviceMap()}};
+    if (teacher_) {
+      // With shorter chunks, the teacher would read all of its weights for every few tokens.
+      requests.push_back({.graph = teacher_->graph(),
+                          .options = {.offload = placement_.offload,
+                                      .hardware = placement_.hardware,
+                                      .activations = placement_.activations,
+                                      .threads = placement_.threads},
+                          .workload = {.context = context, .scoring = true},
+                          .min_chunk_tokens = 128});
+    }
+    std::vector<ExecutionPlan> plans =
+        plan_graphs(requests, observe_machine(files_.reporter()), files_.once_reporter());
+    if (teacher_) add_teacher(plans.back().report, plans.front().report);
+    files_.finalize_plan(plans.front().report);
+    return plans;
   }
 
   ResumeState::Identity resume_identity() {
@@ -210,12 +244,13 @@ class TrainingJob {
             {"teacher", "another --teacher", teacher_ ? teacher_->weights_fingerprint() : ""}};
   }
 
-  FilesSource loader_;
+  FilesLoader loader_;
   ModelFiles::State& files_;
   FinetuneOptions options_;
   PlacementOptions placement_;
   const Plan* given_;
-  Graph model_;
+  std::shared_ptr<Graph> graph_ = std::make_shared<Graph>();
+  Graph& model_ = *graph_;
   std::optional<train::FinetuneJob::Adapter> adapter_;
   std::optional<ModelFiles::State> teacher_;
   std::optional<train::TrainDataset> examples_;

@@ -8,6 +8,7 @@
 #include "base/topology.h"
 #include "device/cpu/isa.h"
 #include "fault_injection/injector.h"
+#include "plan/options.h"
 #include "runtime/leader.h"
 
 namespace shardfit {
@@ -34,43 +35,33 @@ Json tp_rules_in(const std::string& tp_plan) {
 
 // Rank 0 plans for all ranks, so a different value on another rank would be silently ignored.
 Json::Object shared_options(const PlacementOptions& options) {
-  return {{"another --tp", Json::or_null(options.tp)},
-          {"another --pp", options.pp},
-          {"another --tp-plan", tp_rules_in(options.tp_plan)},
-          {"another --context", Json::or_null(options.context)},
-          {"another --batch", Json::or_null(options.batch)},
-          {"another --offload", options.offload},
-          {"another --activations", static_cast<int>(options.activations)},
-          {"another --kv-cache", options.kv_cache ? static_cast<int>(*options.kv_cache) : -1},
-          {"another --quantize", options.quantize},
-          {"another --quantize-head", options.quantize_head},
-          {"another --adapter", options.adapter},
-          {"another --group-size", Json::or_null(options.group_size)}};
+  Json::Object values;
+  for (const Option& option : option_table()) {
+    if (!option.has(Option::same_on_all_ranks)) continue;
+    values.emplace_back("another " + option.flag, option.flag == "--tp-plan"
+                                                      ? tp_rules_in(options.tp_plan)
+                                                      : option.value(options));
+  }
+  return values;
 }
 
 // If rank 0 was given a saved plan, it has not compared the ranks' options.
 void check_options_match_plan(const PlacementOptions& options, const Plan& plan) {
-  const auto require = [](bool agrees, const char* flag) {
-    if (!agrees) fail("its {} is at odds with the plan of rank 0", flag);
-  };
-  const auto is_scheme = [](const std::string& asked, const std::string& planned) {
-    return asked.empty() || LoadSchemes(asked, "", std::nullopt).blocks->name == planned;
-  };
-  require(options.tp == 1 || options.tp.value_or(plan.tp) == plan.tp, "--tp");
-  require(options.pp == 1 || options.pp == plan.pp, "--pp");
-  require(options.context.value_or(plan.context) == plan.context, "--context");
-  require(options.batch.value_or(plan.batch) == plan.batch, "--batch");
-  require(options.kv_cache.value_or(plan.kv_cache) == plan.kv_cache, "--kv-cache");
-  require(is_scheme(options.quantize, plan.quantize), "--quantize");
-  require(is_scheme(options.quantize_head, plan.quantize_head), "--quantize-head");
-  require(options.adapter.empty() || options.adapter == plan.adapter, "--adapter");
+  const PlacementOptions asked = with_canonical_names(options);
+  const PlacementOptions planned = options_of(plan);
+  for (const Option& option : option_table()) {
+    const bool is_in_plan = !std::holds_alternative<std::monostate>(option.in_plan);
+    if (!option.has(Option::same_on_all_ranks) || !is_in_plan || !option.is_given(asked)) continue;
+    const Json value = option.value(asked);
+    if (!value.is_null() && value != option.value(planned))  // Null is `--tp auto`.
+      fail("its {} is at odds with the plan of rank 0", option.flag);
+  }
 }
 
-// Returns the fields that `recount_plan` leaves unchanged.
-auto choices_of(const Plan& plan) {
-  return std::tie(plan.fingerprint, plan.context, plan.batch, plan.activations, plan.kv_cache,
-                  plan.quantize, plan.quantize_head, plan.group_size, plan.tp, plan.pp,
-                  plan.tp_rules, plan.ranks, plan.adapter);
+bool makes_same_choices(const Plan& one, const Plan& other) {
+  return one.fingerprint == other.fingerprint && one.tp_rules == other.tp_rules &&
+         one.ranks == other.ranks &&
+         shared_options(options_of(one)) == shared_options(options_of(other));
 }
 
 // Each process shards the model itself, and two builds might do it differently.
@@ -225,19 +216,18 @@ void Job::State::fetch(ModelFiles::State& files) {
   run_collective(*processes_, [&] { fetch_and_compare_weights(files); });
 }
 
-std::unique_ptr<Runner> Job::State::load(ModelFiles::State& files, const Plan& plan,
+std::unique_ptr<Runner> Job::State::load(ModelFiles::State& files, const ExecutionPlan& plan,
                                          const RuntimeEnv& env) {
   send_command(kLoad);
   return run_collective(*processes_, [&] {
-    processes_->broadcast_text(plan.to_json());
+    processes_->broadcast_text(plan.report.to_json());
     processes_->broadcast_text(serialize_env(env));
-    const std::shared_ptr<const Graph> model = files.graph(plan);
-    const ParallelPlacement placed = parallel_placement_of(plan, *model);
+    const ParallelPlacement& placed = plan.parallel.value();
     check_ranks_agree(shard_sizes_of(placed));
     const std::shared_ptr<Transport> model_transport(processes_.get(),
                                                      [owner = processes_](Transport*) {});
     model_transport_ = model_transport;
-    return make_leader(model, {placed, model_transport, env, files.fetch_weights()},
+    return make_leader(plan.graph, {placed, model_transport, env, files.fetch_weights()},
                        files.reporter());
   });
 }
@@ -252,7 +242,7 @@ void Job::State::follow(ModelFiles::State& files, const PlacementOptions& option
     if (name != kLoad) fail("{}", kOtherCommand);
     const Plan plan = Plan::from_json(processes_->broadcast_text(""));
     check_options_match_plan(options, plan);
-    if (given != nullptr && choices_of(*given) != choices_of(plan)) {
+    if (given != nullptr && !makes_same_choices(*given, plan)) {
       fail("its --plan is not that of rank 0");
     }
     const RuntimeEnv env = parse_env(processes_->broadcast_text(""), files.reporter());

@@ -54,7 +54,8 @@ class Job::State {
                                             const PlacementOptions& options);
   /// Calls `fetch_weights` in every process.
   void fetch(ModelFiles::State& files);
-  std::unique_ptr<Runner> load(ModelFiles::State& files, const Plan& plan, const RuntimeEnv& env);
+  std::unique_ptr<Runner> load(ModelFiles::State& files, const ExecutionPlan& plan,
+                               const RuntimeEnv& env);
 
   /// Serves rank 0's commands on another rank. It exits only by throwing, even when the job ends
   /// normally.

@@ -50,7 +50,7 @@ struct Model::State {
     }
   }
 
-  FilesSource loader;
+  FilesLoader loader;
   ModelFiles::State* files;
   CheckOptions checks;
   Plan plan;                                // The plan as it was dispatched, before any recovery.
@@ -83,22 +83,21 @@ std::vector<Recovery> Model::recoveries() const {
 }
 
 void Model::dispatch(const Plan& plan) {
-  FilesSource& loader = state_->loader;
-  Plan wanted = plan;  // `plan` may be `current_plan`, which unloading frees.
+  FilesLoader& loader = state_->loader;
   // Report a plan that cannot run before downloading anything.
-  wanted = loader.validate_plan(wanted);
-  RuntimeEnv env = loader.runtime_env_for(wanted, state_->checks.checks);
+  ExecutionPlan wanted = loader.validate_plan(plan);
+  RuntimeEnv env = loader.runtime_env_for(wanted.report, state_->checks.checks);
   if (loader.is_multi_process())
     unload();  // The other ranks accept no commands while they run a model.
-  loader.fetch();
-  state_->plan = loader.validate_plan(wanted);
-  state_->adapter_end_tokens = wanted.adapter.empty()
+  loader.fetch(wanted);
+  const std::string& adapter = (state_->plan = wanted.report).adapter;
+  state_->adapter_end_tokens = adapter.empty()
                                    ? std::vector<TokenId>()
-                                   : state_->files->open_adapter(wanted.adapter).base.end_tokens;
+                                   : state_->files->open_adapter(adapter).base.end_tokens;
 
   unload();
-  state_->supervisor =
-      std::make_unique<Supervisor>(loader, state_->plan, std::move(env), state_->checks.strict);
+  state_->supervisor = std::make_unique<Supervisor>(loader, std::move(wanted), std::move(env),
+                                                    state_->checks.strict);
 }
 
 void Model::unload() {

@@ -3,22 +3,17 @@
 #include <algorithm>
 
 #include "api/files_loader.h"
-#include "api/job_state.h"
-#include "api/machine.h"
 #include "base/error.h"
 #include "base/limits.h"
 #include "engine/scheduler.h"
 #include "engine/scoring.h"
 #include "health/compare.h"
-#include "plan/planner.h"
-#include "plan/report/recount.h"
 #include "server/memory.h"
 
 namespace shardfit {
 namespace {
 
 constexpr int64_t kDefaultBatch = 8;
-constexpr int64_t kDefaultContext = 4096;  // The most that the planner chooses by itself.
 
 // The planner, not this function, refuses a context beyond the model's learned positions.
 int64_t usable_context(const ModelConfig& model_config, std::optional<int64_t> chosen) {
@@ -127,42 +122,12 @@ Workload ModelFiles::prepare_verification(const PlacementOptions& options) const
   return {.input_bytes = comparison_bytes(*state_->graph(), ranks)};
 }
 
-Plan ModelFiles::plan(const PlacementOptions& options, const Workload& workload) const {
-  // The inputs will be run, so a generic graph is not enough.
-  if (workload.context) state_->model_config();
-  const std::shared_ptr<const Graph> model = state_->graph(options);
-  Machine machine = observe_machine(state_->reporter());
-  if (const std::shared_ptr<Job::State> job = Job::State::current()) {
-    machine.processes = job->processes().size();
-    machine.gather_rank_resources = [&, job] { return job->rank_resources(*state_, options); };
-  }
-  Plan plan = make_plan(*model, options, workload, machine,
-                        state_->program_bytes() + workload.input_bytes, state_->reporter());
-  state_->finalize_plan(plan);
-  return plan;
-}
-
-Plan ModelFiles::check(const Plan& plan, const Workload& workload) const {
-  state_->check_identity(plan);
-  if (plan.trains) fail("the plan is for finetune; make one for this command");
-  const std::shared_ptr<const Graph> model = state_->graph(plan);
-  Plan counted = recount_plan(plan, *model, state_->program_bytes() + workload.input_bytes);
-  state_->finalize_plan(counted);
-  // The saved plan reserved memory for its inputs.
-  if (plan.host_overhead_bytes > counted.host_overhead_bytes) {
-    counted.predicted_peak_rss_bytes += plan.host_overhead_bytes - counted.host_overhead_bytes;
-    counted.host_overhead_bytes = plan.host_overhead_bytes;
-  }
-  counted.fits &= plan.fits;
-  counted.suggestions.clear();  // They applied to the command that made the plan.
-  return counted;
-}
-
 Verification ModelFiles::verify(const Plan& plan) const {
-  FilesSource loader(*this);
-  const RuntimeEnv env = loader.runtime_env_for(loader.validate_plan(plan), true);
-  loader.fetch();
-  return compare_with_cpu(loader, loader.validate_plan(plan), env);
+  FilesLoader loader(*this);
+  ExecutionPlan checked = loader.validate_plan(plan);
+  const RuntimeEnv env = loader.runtime_env_for(checked.report, true);
+  loader.fetch(checked);
+  return compare_with_cpu(loader, checked.report, env);
 }
 
 }  // namespace shardfit

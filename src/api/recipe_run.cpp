@@ -24,7 +24,7 @@ class RecipeRun {
   RecipeRun(const ModelFiles& files, const FinetuneOptions& options,
             const PlacementOptions& placement)
       : files_(files),
-        original_(FilesSource(files).files()),
+        original_(FilesLoader(files).files()),
         options_(options),
         placement_(placement),
         document_(read_recipe_document(options.recipe)),

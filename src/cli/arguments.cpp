@@ -3,10 +3,12 @@
 #include <array>
 
 #include "base/error.h"
+#include "base/overloaded.h"
 #include "base/strings.h"
 #include "cli/commands.h"
 #include "cli/writing_flags.h"
 #include "compress/recipe/stages.h"
+#include "plan/options.h"
 
 namespace shardfit::cli {
 namespace {
@@ -30,59 +32,49 @@ void add_model_flags(Flags& flags, Arguments& arguments) {
   flags.text("--revision", "NAME", arguments.revision, "A branch, tag or commit of a hub model");
 }
 
-std::array<CLI::Option*, 3> device_flags(Flags& flags, PlacementOptions& options) {
-  return {
-      flags.value("--devices", "LIST", "The devices to use, such as cpu:0,cpu:1",
-                  [&](const std::string& given) {
-                    for (const std::string_view name : split(given, ','))
-                      options.devices.emplace_back(name);
-                  }),
-      flags.value("--max-memory", "LIST", "Budgets, such as cpu=8GiB; they also select the devices",
-                  [&](const std::string& given) { options.max_memory = parse_budgets(given); }),
-      flags.number<int>("--threads", options.threads, "Default: one for each usable core")};
+CLI::Option* add_option(Flags& flags, const Option& option, PlacementOptions& options) {
+  const std::string& flag = option.flag;
+  const auto parsed_by = [&](const std::function<void(const std::string&)>& take) {
+    return flags.value(flag, option.value_name, option.help, take);
+  };
+  const Overloaded add{
+      [&](std::vector<std::string>& names) {
+        return parsed_by([&](const std::string& given) {
+          for (const std::string_view name : split(given, ',')) names.emplace_back(name);
+        });
+      },
+      [&](std::map<std::string, uint64_t>& budgets) {
+        return parsed_by([&](const std::string& given) { budgets = parse_budgets(given); });
+      },
+      [&](std::optional<int>& number) {
+        return parsed_by([&](const std::string& given) {
+          const bool is_auto = &number == &options.tp && ascii_lower(trim(given)) == "auto";
+          number = is_auto ? std::nullopt : std::optional(parse_number<int>(flag, given));
+        });
+      },
+      [&](bool& on) { return flags.flag(flag + ",!--no-" + flag.substr(2), on, option.help); },
+      [&](std::string& name) { return flags.name(flag, option.value_name, name, option.help); },
+      [&](std::filesystem::path& path) {
+        return flags.text(flag, option.value_name, path, option.help);
+      },
+      [&](int& number) { return flags.number<int>(flag, number, option.help); },
+      [&](std::optional<int64_t>& number) {
+        return flags.number<int64_t>(flag, number, option.help);
+      },
+      [&](Activations& chosen) {
+        return flags.choice<Activations>(flag, kActivationNames, chosen, option.help);
+      },
+      [&](std::optional<KvCache>& chosen) {
+        return flags.choice<KvCache>(flag, kKvCacheNames, chosen, option.help);
+      }};
+  return std::visit([&](auto member) { return add(options.*member); }, option.member);
 }
 
 void add_placement_flags(Flags& flags, Arguments& arguments) {
-  PlacementOptions& options = arguments.placement;
-  const auto scheme = [&](const char* name, std::string& target, const char* help) {
-    return flags.value(name, "SCHEME", help, [name, &target](const std::string& given) {
-      if (given.empty()) fail("{} is '', but must name a scheme, such as W4A16", name);
-      target = given;
-    });
-  };
   flags.group("Placement");
-  const auto [devices, budgets, threads] = device_flags(flags, options);
-  const std::vector<CLI::Option*> others = {
-      devices,
-      budgets,
-      threads,
-      flags.flag("--offload,!--no-offload", options.offload,
-                 "Allow (default) or refuse the disk, and the CPU beside a GPU"),
-      flags.text("--device-map", "X", options.device_map,
-                 "auto (default), balanced, balanced_low_0, sequential or a JSON file"),
-      flags.value("--tp", "N|auto", "Cut each layer among N ranks; auto does if that is faster",
-                  [&](const std::string& given) {
-                    options.tp.reset();
-                    if (ascii_lower(trim(given)) != "auto")
-                      options.tp = parse_number<int>("--tp", given);
-                  }),
-      flags.text("--tp-plan", "X", options.tp_plan,
-                 "How to cut: auto (default), detect or a JSON file"),
-      flags.number<int>("--pp", options.pp, "Pipeline stages, each with --tp ranks"),
-      flags.text("--hardware", "FILE", options.hardware, "Speeds for the cost model, as JSON"),
-      flags.number<int64_t>("--context", options.context,
-                            "Tokens per sequence, prompt and answer together"),
-      flags.number<int64_t>("--batch", options.batch, "Sequences at once"),
-      scheme("--quantize", options.quantize,
-             "Quantize the blocks while loading, such as W4A16 or FP8_BLOCK"),
-      scheme("--quantize-head", options.quantize_head, "The same for the embedding and the head"),
-      flags.number<int64_t>("--group-size", options.group_size,
-                            "Weights that share a scale; -1 for whole rows"),
-      flags.name("--adapter", "DIR", options.adapter, "Apply a PEFT LoRA adapter"),
-      flags.choice<Activations>("--activations", {"auto", "float", "checkpoint"},
-                                options.activations, "Precision of activations and cache"),
-      flags.choice<KvCache>("--kv-cache", {"f32", "16", "8"}, options.kv_cache,
-                            "Precision of the cache")};
+  std::vector<CLI::Option*> others;
+  for (const Option& option : option_table())
+    others.push_back(add_option(flags, option, arguments.placement));
   CLI::Option* plan =
       flags.text("--plan", "FILE", arguments.plan_file, "Run what `plan --json` printed");
   for (CLI::Option* other : others) other->excludes(plan);
@@ -92,7 +84,9 @@ void add_placement_flags(Flags& flags, Arguments& arguments) {
 }
 
 void add_doctor_flags(Flags& flags, Arguments& arguments) {
-  device_flags(flags, arguments.placement);
+  for (const Option& option : option_table()) {
+    if (option.has(Option::selects_devices)) add_option(flags, option, arguments.placement);
+  }
 }
 
 void add_sampling_flags(Flags& flags, Arguments& arguments) {

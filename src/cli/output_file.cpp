@@ -43,7 +43,7 @@ bool is_shard_of(ModelFiles::State& files, const fs::path& path) {
 void check_output_file(std::string_view flag, const std::string& path, bool overwrite,
                        const Arguments& arguments, const Invocation& invocation) {
   if (path.empty()) fail("{} is '', but must name a file", flag);
-  ModelFiles::State& files = FilesSource(invocation.files()).files();
+  ModelFiles::State& files = FilesLoader(invocation.files()).files();
   const std::string& adapter =
       invocation.saved_plan() ? invocation.saved_plan()->adapter : arguments.placement.adapter;
   std::error_code unknown;

@@ -6,8 +6,8 @@ shardfit_module(compress
           calibration/mixed_precision.cpp calibration/moe.cpp calibration/one_shot.cpp
           calibration/pass.cpp calibration/quant_grid.cpp calibration/replay.cpp
           calibration/samples.cpp calibration/smoothing_source.cpp calibration/solver.cpp
-          calibration/standalone_graph.cpp calibration/statistics.cpp calibration/subgraph.cpp
-          calibration/subgraph_executor.cpp output/compatibility.cpp output/model_writer.cpp
+          calibration/statistics.cpp calibration/subgraph.cpp
+          output/compatibility.cpp output/compressed_writer.cpp
           output/output_config.cpp output/report_json.cpp output/transformers_quirks.cpp
           recipe/config_groups.cpp recipe/layer_recipe.cpp recipe/reader.cpp recipe/recipe.cpp
           recipe/stages.cpp recipe/yaml.cpp rtn/tensor_converter.cpp

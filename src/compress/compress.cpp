@@ -45,7 +45,7 @@ CompressReport compress_rtn(const ModelSource& model, const CompressionSpec& spe
                             const Reporter& reporter) {
   // Every check that can fail without the weights runs before they are downloaded.
   const CompressOptions& options = spec.options();
-  ModelWriter writer(model, selection, options.max_shard_size);
+  CompressedWriter writer(model, selection, options.max_shard_size);
   OutputFolder folder(options.output, output_options_for(model, options));
   writer.open(folder.path());
   std::vector<std::string> warnings = report_warnings(model, spec, selection, reporter);

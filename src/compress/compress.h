@@ -6,7 +6,7 @@
 
 #include "checkpoint/writer/output_folder.h"
 #include "compress/compression_spec.h"
-#include "compress/output/model_writer.h"
+#include "compress/output/compressed_writer.h"
 
 namespace shardfit {
 

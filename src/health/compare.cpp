@@ -109,11 +109,8 @@ class Comparison {
   Verification result_;
 };
 
-Verification compare_input(ModelLoader& loader, Plan plan, const RuntimeEnv& env,
+Verification compare_input(ModelLoader& loader, const ExecutionPlan& plan, const RuntimeEnv& env,
                            const ProbeInput& input, bool allows_decode_ties) {
-  plan.context = std::ssize(input.tokens);
-  plan.batch = 1;
-
   std::vector<TracedCall> expected;
   const auto overflow = first_non_finite_block([&](const TraceReader& check_finite) {
     replay_on_cpu(loader, plan, *env.kernels, input, [&](TracedCall call) {
@@ -145,7 +142,8 @@ Verification compare_input(ModelLoader& loader, Plan plan, const RuntimeEnv& env
   if (std::optional<BlockError>& block = result.first_divergence) {
     if (result.faults.empty()) result.faults = {miscompute(block->device)};
     const Fault& cause = result.faults.front();
-    if (plan.tp > 1) block->device = cause.kind == Fault::Kind::bad_link ? cause.to : cause.device;
+    if (plan.report.tp > 1)
+      block->device = cause.kind == Fault::Kind::bad_link ? cause.to : cause.device;
     result.symptoms.push_back(
         fmt::format("the run first diverges from one on the CPU alone at {}, on {}", block->module,
                     block->device));
@@ -158,27 +156,25 @@ Verification compare_input(ModelLoader& loader, Plan plan, const RuntimeEnv& env
 Verification compare_with_cpu(ModelLoader& loader, Plan plan, const RuntimeEnv& env) {
   plan.activations = Activations::float32;
   plan.kv_cache = KvCache::f32;
-  const std::shared_ptr<const Graph> model = loader.graph(plan);
+  plan.context = std::min(plan.context, kComparedPrefill + kComparedDecodeSteps);
+  plan.batch = 1;
+  const ExecutionPlan exact = loader.resolve(plan);
   const auto make_input = [&](uint64_t seed) {
-    return ProbeInput::synthetic(model->config, plan.context, kComparedPrefill,
+    return ProbeInput::synthetic(exact.graph->config, plan.context, kComparedPrefill,
                                  kComparedDecodeSteps, seed);
   };
-  Verification result = compare_input(loader, plan, env, make_input(1), true);
+  Verification result = compare_input(loader, exact, env, make_input(1), true);
   // A near tie depends on the tokens and a fault does not, so a second input tells them apart.
   if (!result.ok() || result.tokens == std::ssize(make_input(1).tokens)) return result;
-  return compare_input(loader, plan, env, make_input(2), plan.chunk_tokens == 1);
+  return compare_input(loader, exact, env, make_input(2), plan.chunk_tokens == 1);
 }
 
 uint64_t comparison_bytes(const Graph& model, int ranks) {
   const ModelConfig& model_config = model.config;
   const RuntimeConfig cpu_config{.context = kComparedPrefill + kComparedDecodeSteps,
                                  .threads = usable_cores(),
-                                 .chunk_tokens = kComparedPrefill,
-                                 .piece_bytes = kMiB};
-  const Placement streamed{
-      cpu_config,
-      {{{DeviceKind::cpu}}},
-      Assignment(model.units.size(), UnitPlacement{.device = 0, .streamed = true})};
+                                 .chunk_tokens = kComparedPrefill};
+  const Placement streamed = streamed_on_cpu(model, cpu_config);
   const uint64_t trace = cpu_config.context * model_config.hidden * model.units.size() +
                          (kComparedDecodeSteps + 2) * model_config.vocabulary;
   return (ranks + 1) * trace * sizeof(float) +

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "plan/report/recount.h"
+#include "plan/options.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
@@ -29,16 +29,17 @@ std::set<DeviceName> ruled_out_by(const Fault& fault, const Plan& plan) {
   return names;
 }
 
-Plan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan, ModelLoader& loader) {
+ExecutionPlan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan,
+                           ModelLoader& loader) {
   // Using the host alongside a GPU counts as offload, unless the host was a rank.
   const bool spares_host = !plan.offload && plan.ranks.empty() &&
                            std::ranges::any_of(plan.devices, [](const DevicePlan& device) {
                              return device.budget_bytes > 0 && !name_of(device.name).is_host();
                            });
-  PlacementOptions options = same_weights_as(plan);
-  options.offload = plan.offload;
-  options.context = plan.context;
-  options.kv_cache = plan.kv_cache;
+  PlacementOptions options = options_of(plan);
+  options.max_memory.clear();
+  options.batch.reset();
+  options.tp = options.pp = 1;
   bool has_spared_host = false;
   for (const DevicePlan& device : plan.devices) {
     const DeviceName name = name_of(device.name);
@@ -54,8 +55,8 @@ Plan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan, Model
   }
 
   const Workload workload{.batch = plan.batch, .scoring = plan.logit_rows > plan.batch};
-  Plan next;
-  next.fits = false;
+  ExecutionPlan next;
+  next.report.fits = false;
   if (plan.tp > 1 && options.max_memory.size() > 1) {
     PlacementOptions ranks = options;
     ranks.tp = static_cast<int>(options.max_memory.size());
@@ -64,17 +65,18 @@ Plan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan, Model
       next = loader.plan(ranks, workload);
     } catch (const InputError&) {
       // The config's tensor-parallel rules are invalid, and the first plan used a file's instead.
-      next.fits = false;
+      next.report.fits = false;
     }
   }
-  if (!next.fits) next = loader.plan(options, workload);
-  if (!next.fits) {
+  if (!next.report.fits) next = loader.plan(options, workload);
+  if (!next.report.fits) {
     fail<CheckError>("on the other devices the model does not fit{}: memory is {} short",
-                     plan.offload ? "" : " with --no-offload", format_size(next.shortfall_bytes));
+                     plan.offload ? "" : " with --no-offload",
+                     format_size(next.report.shortfall_bytes));
   }
   if (takes_spare) return next;
-  next.spare_host_bytes = plan.spare_host_bytes;
-  for (DevicePlan& device : next.devices) {
+  next.report.spare_host_bytes = plan.spare_host_bytes;
+  for (DevicePlan& device : next.report.devices) {
     device.budget_source =
         std::ranges::find(plan.devices, device.name, &DevicePlan::name)->budget_source;
   }

@@ -13,7 +13,8 @@ std::set<DeviceName> ruled_out_by(const Fault& fault, const Plan& plan);
 
 /// Returns a plan for the remaining devices, with the same budgets, context and precision. Tensor
 /// parallelism is kept if it fits. Throws a CheckError that says why if there is no such plan.
-Plan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan, ModelLoader& loader);
+ExecutionPlan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan,
+                           ModelLoader& loader);
 
 /// Returns the names of the devices that store or run any part of the model.
 std::vector<std::string> devices_in_use(const Plan& plan);

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "plan/execution_plan.h"
 #include "runtime/env.h"
 #include "runtime/runner.h"
 
@@ -18,10 +19,11 @@ class ModelLoader {
   /// Returns whether the ranks are separate processes. Those exit at a fault and cannot recover.
   virtual bool is_multi_process() const = 0;
 
-  virtual Plan plan(const PlacementOptions& options, const Workload& workload) = 0;
-  virtual std::shared_ptr<const Graph> graph(const Plan& plan) = 0;
+  virtual ExecutionPlan plan(const PlacementOptions& options, const Workload& workload) = 0;
+  /// Converts a report, with the graph that its options call for.
+  virtual ExecutionPlan resolve(const Plan& report) = 0;
   virtual std::vector<File> open_shards() = 0;
-  virtual std::unique_ptr<Runner> load(const Plan& plan, const RuntimeEnv& env) = 0;
+  virtual std::unique_ptr<Runner> load(const ExecutionPlan& plan, const RuntimeEnv& env) = 0;
 };
 
 }  // namespace shardfit

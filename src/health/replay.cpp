@@ -67,33 +67,34 @@ void feed(Runner& runner, const ProbeInput& input, int64_t chunk_tokens,
   }
 }
 
-void replay_as_planned(ModelLoader& loader, const Plan& plan, RuntimeEnv env,
+void replay_as_planned(ModelLoader& loader, const ExecutionPlan& plan, RuntimeEnv env,
                        const ProbeInput& input, const TraceReader& on_call) {
   env.checks.record_traces = true;
-  replay(*loader.load(plan, env), plan, input, [&](TracedCall call) {
+  replay(*loader.load(plan, env), plan.report, input, [&](TracedCall call) {
     env.fault_injector->tokens += call.positions.size();
     return on_call(std::move(call));
   });
 }
 
-void replay_on_cpu(ModelLoader& loader, const Plan& plan, const cpu::Kernels& kernels,
-                   const ProbeInput& input, const TraceReader& on_call) {
-  const std::shared_ptr<const Graph> model = loader.graph(plan);
-  Placement placement{
-      runtime_config_of(plan, model->config),
-      {{{DeviceKind::cpu}}},
-      Assignment(model->units.size(), UnitPlacement{.device = 0, .streamed = true})};
-  RuntimeConfig& config = placement.config;
-  config.context = std::ssize(input.tokens);
-  config.batch = 1;
-  config.threads = std::min(config.threads, usable_cores());
-  config.chunk_tokens = traced_chunk(plan);
-  config.logit_rows = 1;
+Placement streamed_on_cpu(const Graph& model, RuntimeConfig config) {
+  config.batch = config.logit_rows = 1;
   config.piece_bytes = kMiB;
+  return {config,
+          {{{DeviceKind::cpu}}},
+          Assignment(model.units.size(), {.device = 0, .streamed = true})};
+}
+
+void replay_on_cpu(ModelLoader& loader, const ExecutionPlan& plan, const cpu::Kernels& kernels,
+                   const ProbeInput& input, const TraceReader& on_call) {
+  RuntimeConfig config = plan.placement.config;
+  config.context = std::ssize(input.tokens);
+  config.threads = std::min(plan.report.threads, usable_cores());
+  config.chunk_tokens = traced_chunk(plan.report);
+  const Placement placement = streamed_on_cpu(*plan.graph, config);
   const RuntimeEnv env{&kernels, {.enabled = true, .record_traces = true}};
-  Executor executor(model, placement, open_devices(*model, placement, env), loader.open_shards(),
-                    loader.reporter(), env.checks);
-  replay(executor, plan, input, on_call);
+  Executor executor(plan.graph, placement, open_devices(*plan.graph, placement, env),
+                    loader.open_shards(), loader.reporter(), env.checks);
+  replay(executor, plan.report, input, on_call);
 }
 
 bool is_finite(std::span<const float> values) {

@@ -36,12 +36,15 @@ using TraceReader = std::function<bool(TracedCall)>;
 
 // Both functions load the model, run the input, and unload the model. They split the input into the
 // same forward calls, and stop early if `on_call` returns false.
-void replay_as_planned(ModelLoader& loader, const Plan& plan, RuntimeEnv env,
+void replay_as_planned(ModelLoader& loader, const ExecutionPlan& plan, RuntimeEnv env,
                        const ProbeInput& input, const TraceReader& on_call);
 /// Uses the plan's precision, but runs on the CPU alone with all weights streamed from disk. The
 /// run therefore has no link that could fail, and needs little memory.
-void replay_on_cpu(ModelLoader& loader, const Plan& plan, const cpu::Kernels& kernels,
+void replay_on_cpu(ModelLoader& loader, const ExecutionPlan& plan, const cpu::Kernels& kernels,
                    const ProbeInput& input, const TraceReader& on_call);
+
+/// Returns the placement that `replay_on_cpu` uses.
+Placement streamed_on_cpu(const Graph& model, RuntimeConfig config);
 
 bool is_finite(std::span<const float> values);
 

@@ -26,7 +26,7 @@ std::string describe_placement(const Plan& plan) {
 
 }  // namespace
 
-Supervisor::Supervisor(ModelLoader& loader, Plan plan, RuntimeEnv env, bool strict)
+Supervisor::Supervisor(ModelLoader& loader, ExecutionPlan plan, RuntimeEnv env, bool strict)
     : loader_(loader), plan_(std::move(plan)), env_(std::move(env)), strict_(strict) {
   runner();
 }
@@ -73,12 +73,12 @@ void Supervisor::blame_model(std::string message) {
 
 std::unique_ptr<Runner> Supervisor::load_and_probe() {
   std::unique_ptr<Runner> loaded = loader_.load(plan_, env_);
-  if (!env_.checks.enabled || devices_in_use(plan_).size() == 1 || passes_probe(*loaded)) {
+  if (!env_.checks.enabled || devices_in_use(plan()).size() == 1 || passes_probe(*loaded)) {
     return loaded;
   }
   loaded.reset();
   // A model that fails on synthetic tokens without any hardware fault may still work for the user.
-  const Verification result = compare_with_cpu(loader_, plan_, env_);
+  const Verification result = compare_with_cpu(loader_, plan(), env_);
   if (!result.faults.empty()) throw_fault_error(join(result.symptoms, ", and "), result.faults);
   return loader_.load(plan_, env_);
 }
@@ -108,7 +108,7 @@ void Supervisor::diagnose(const std::vector<TokenId>& tokens) {
   } catch (const FaultError& error) {
     return recover(error);
   }
-  const std::string device = bad_block ? bad_block->device : plan_.placements.back().decode;
+  const std::string device = bad_block ? bad_block->device : plan().placements.back().decode;
   const std::string symptom =
       bad_block
           ? fmt::format("{} leaves values that are not finite in {}, as the CPU alone does not",
@@ -143,7 +143,7 @@ void Supervisor::work_around(const FaultError& error) {
         staged_links
             .emplace(DeviceName::parse(fault.from, "a link"), DeviceName::parse(fault.to, "a link"))
             .second;
-    if (!is_newly_staged) ruled_out.merge(ruled_out_by(fault, plan_));
+    if (!is_newly_staged) ruled_out.merge(ruled_out_by(fault, plan()));
     actions.push_back(
         {fault, is_newly_staged ? Recovery::Action::stage_through_host : Recovery::Action::replan});
   }
@@ -155,13 +155,13 @@ void Supervisor::work_around(const FaultError& error) {
     const auto is_ruled_out = [&](const DevicePlan& device) {
       return ruled_out.contains(budget_of(device).name);
     };
-    if (std::ranges::none_of(plan_.devices, is_ruled_out)) give_up(error, "no plan avoids that");
+    if (std::ranges::none_of(plan().devices, is_ruled_out)) give_up(error, "no plan avoids that");
     try {
-      plan_ = plan_without(ruled_out, plan_, loader_);
+      plan_ = plan_without(ruled_out, plan(), loader_);
     } catch (const CheckError& obstacle) {
       give_up(error, obstacle.what());
     }
-    remedies.push_back("the model now runs on " + describe_placement(plan_));
+    remedies.push_back("the model now runs on " + describe_placement(plan()));
   }
   env_.checks.staged_links = std::move(staged_links);
   recoveries_.insert(recoveries_.end(), actions.begin(), actions.end());

@@ -35,11 +35,11 @@ class ModelNotFiniteError : public CheckError {
 class Supervisor {
  public:
   /// Loads the model. The loader must outlive this object.
-  Supervisor(ModelLoader& loader, Plan plan, RuntimeEnv env, bool strict);
+  Supervisor(ModelLoader& loader, ExecutionPlan plan, RuntimeEnv env, bool strict);
 
   /// A recovery replaces the runner, and the new runner's batch and chunk sizes may be smaller.
   Runner& runner();
-  const Plan& plan() const { return plan_; }
+  const Plan& plan() const { return plan_.report; }
   const std::vector<Recovery>& recoveries() const { return recoveries_; }
   const cpu::Kernels& kernels() const { return *env_.kernels; }
 
@@ -79,7 +79,7 @@ class Supervisor {
   [[noreturn]] void give_up(const FaultError& error, std::string_view reason) const;
 
   ModelLoader& loader_;
-  Plan plan_;
+  ExecutionPlan plan_;
   RuntimeEnv env_;
   bool strict_;
   std::vector<Recovery> recoveries_;

@@ -14,10 +14,6 @@ namespace {
 constexpr std::array<std::string_view, 3> kKindNames = {"cuda", "cpu", "reference"};
 constexpr int64_t kMaxDevices = 1024;
 
-bool is_disk(std::string_view text) {
-  return ascii_lower(trim(text)) == kDisk;
-}
-
 std::map<DeviceName, uint64_t> given_budgets(const PlacementOptions& options) {
   std::map<DeviceName, uint64_t> budgets;
   for (const auto& [text, bytes] : options.max_memory) {
@@ -47,6 +43,10 @@ uint64_t default_host_budget(const Machine& machine, uint64_t taken) {
 }
 
 }  // namespace
+
+bool is_disk(std::string_view text) {
+  return ascii_lower(trim(text)) == kDisk;
+}
 
 DeviceName DeviceName::parse(std::string_view text, std::string_view where) {
   const std::string lower = ascii_lower(trim(text));

@@ -20,6 +20,9 @@ constexpr const char* kDisk = "disk";
 /// The `DeviceBudget::source` of a budget that the user gave.
 constexpr const char* kGivenBudget = "--max-memory";
 
+/// Whether a name that a user typed means the disk.
+bool is_disk(std::string_view text);
+
 struct DeviceName {
   DeviceKind kind = DeviceKind::cpu;
   int index = -1;  ///< -1 means the whole host, written "cpu".

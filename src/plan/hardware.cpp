@@ -33,7 +33,7 @@ Hardware::Hardware(const JsonField& document) {
   for (const JsonField& device : entries("devices")) {
     if (!is_timed(device, "read_bytes_per_second")) continue;
     const double read = rate(device["read_bytes_per_second"]);
-    if (ascii_lower(trim(device["name"].string())) == kDisk) {
+    if (is_disk(device["name"].string())) {
       disk_bytes_per_second_ = read;
       continue;
     }

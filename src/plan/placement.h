@@ -1,4 +1,4 @@
-// `Placement`, the planner's internal result, and its conversion to and from the public `Plan`.
+// Where one rank stores and runs each unit, and the conversion to and from the public `Plan`.
 #pragma once
 
 #include <vector>

@@ -4,37 +4,35 @@
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "model/passes/quantize.h"
+#include "plan/options.h"
 #include "plan/parallel/mesh_choice.h"
 #include "plan/parallel/rank_resources.h"
-#include "plan/search/solve.h"
-#include "shardfit/size.h"
 
 namespace shardfit {
 namespace {
 
-constexpr int64_t kDefaultContext = 4096;
-
-KvCache cache_for(const PlacementOptions& options) {
-  const bool is_auto = options.activations == Activations::automatic;
-  return options.kv_cache.value_or(is_auto ? KvCache::bits16 : KvCache::f32);
+KvCache cache_for(const PlanRequest& request) {
+  if (request.training) return KvCache::f32;
+  const bool is_auto = request.options.activations == Activations::automatic;
+  return request.options.kv_cache.value_or(is_auto ? KvCache::bits16 : KvCache::f32);
 }
 
-RuntimeConfig initial_runtime_config(const ModelConfig& model_config,
-                                     const PlacementOptions& options, const Workload& workload,
-                                     const Machine& machine) {
-  const int64_t default_tokens = std::min(kDefaultContext, model_config.context_limit);
-  const int64_t context = options.context.value_or(workload.context.value_or(default_tokens));
-  if (model_config.learned_positions && context > model_config.context_limit) {
+RuntimeConfig initial_runtime_config(const PlanRequest& request, const Machine& machine) {
+  const ModelConfig& model = request.graph->config;
+  const PlacementOptions& options = request.options;
+  const int64_t context = options.context.value_or(
+      request.workload.context.value_or(std::min(kDefaultContext, model.context_limit)));
+  if (model.learned_positions && context > model.context_limit) {
     fail("the model has learned only {} positions, so it cannot take a context of {} tokens",
-         model_config.context_limit, context);
+         model.context_limit, context);
   }
-  return {
-      .context = check_in_range("--context", context, 1, limits::kContext),
-      .batch = check_in_range("--batch", options.batch.value_or(workload.batch), 1, limits::kBatch),
-      .kv = kv_encoding(cache_for(options)),
-      .threads = process_threads(options, machine),
-      .quantize_activations = options.activations == Activations::automatic};
+  const int64_t batch = options.batch.value_or(request.workload.batch);
+  return {.context = check_in_range("--context", context, 1, limits::kContext),
+          .batch = check_in_range("--batch", batch, 1, limits::kBatch),
+          .kv = kv_encoding(cache_for(request)),
+          .threads = process_threads(options, machine),
+          .quantize_activations = options.activations == Activations::automatic,
+          .training = request.training};
 }
 
 // Returns the devices that a map file names.
@@ -83,73 +81,33 @@ Hardware read_hardware(const fs::path& path) {
   return Hardware(JsonField(document, path.string()));
 }
 
-void record_options(const PlacementOptions& options, Plan& plan) {
-  const LoadSchemes schemes(options.quantize, options.quantize_head, options.group_size);
-  plan.activations = options.activations;
-  if (schemes.blocks) plan.quantize = schemes.blocks->name;
-  if (schemes.lm_head) plan.quantize_head = schemes.lm_head->name;
-  plan.group_size = options.group_size;
-  plan.offload = options.offload;
-  plan.adapter = options.adapter;
-}
-
 }  // namespace
 
-Plan make_plan(const Graph& model, const PlacementOptions& options, const Workload& workload,
-               const Machine& machine, uint64_t program_bytes, const Reporter& reporter) {
-  const Hardware hardware = read_hardware(options.hardware);
-  PlacementProblem problem{
-      .model = &model,
-      .hardware = &hardware,
-      .offload = options.offload,
-      .scoring = workload.scoring,
-      .for_transformers = workload.for_transformers,
-      .config = initial_runtime_config(model.config, options, workload, machine)};
-  const std::vector<DeviceName> mapped = choose_strategy(options.device_map, reporter, problem);
-
-  Plan plan =
-      plan_best_mesh({problem, mapped, options, workload, machine, program_bytes, reporter});
-  record_options(options, plan);
-  plan.kv_cache = cache_for(options);
-  plan.spare_host_bytes = spare_host_bytes(plan, options, machine);
-  return plan;
-}
-
-Plan make_training_plan(const Graph& model, const PlacementOptions& options,
-                        const Workload& workload, const TrainingConfig& training,
-                        const Machine& machine, uint64_t program_bytes, const Reporter& reporter,
-                        const Plan* given) {
-  const Hardware hardware = read_hardware(options.hardware);
-  PlacementProblem problem{
-      .model = &model,
-      .hardware = &hardware,
-      .offload = options.offload,
-      .config = initial_runtime_config(model.config, options, workload, machine)};
-  problem.config.kv = KvEncoding::f32;
-  problem.config.training = training;
-  const std::vector<DeviceName> mapped = choose_strategy(options.device_map, reporter, problem);
-  problem.devices = select_devices(options, machine, program_bytes, mapped);
-  if (given != nullptr) {
-    Json::Object stores;
-    for (const ModulePlacement& entry : given->placements)
-      stores.emplace_back(entry.module, entry.stored);
-    const Json document = std::move(stores);
-    problem.strategy = Strategy::given_map;
-    problem.map = read_device_map({document, "the plan"}, model, reporter);
-  }
-  if (!problem.map.empty() && model.is_full_finetune() && model.tied() &&
+ExecutionPlan plan_graph(const PlanRequest& request, const Machine& machine,
+                         const Reporter& reporter) {
+  const Graph& graph = *request.graph;
+  const Hardware hardware = read_hardware(request.options.hardware);
+  PlacementProblem problem{.model = &graph,
+                           .hardware = &hardware,
+                           .strategy = Strategy::given_map,
+                           .map = request.device_map,
+                           .offload = request.options.offload,
+                           .scoring = request.workload.scoring,
+                           .for_transformers = request.workload.for_transformers,
+                           .config = initial_runtime_config(request, machine),
+                           .min_chunk_tokens = request.min_chunk_tokens,
+                           .max_chunk_tokens = request.max_chunk_tokens};
+  std::vector<DeviceName> mapped;
+  if (problem.map.empty()) mapped = choose_strategy(request.options.device_map, reporter, problem);
+  if (!problem.map.empty() && graph.is_full_finetune() && graph.tied() &&
       problem.map.front() != problem.map.back()) {
-    fail("--full needs the tied embedding and head on one device");
+    fail("--full needs the tied embedding and LM head on one device");
   }
-  Plan plan = solve(problem, options, workload, program_bytes).plan;
-  record_options(options, plan);
-  plan.kv_cache = KvCache::f32;
+  ExecutionPlan plan = plan_best_mesh(request, problem, mapped, machine, reporter);
+  record_options(request.options, plan.report);
+  plan.report.kv_cache = cache_for(request);
+  plan.report.spare_host_bytes = spare_host_bytes(plan.report, request.options, machine);
   return plan;
 }
-
-DoesNotFitError::DoesNotFitError(const Plan& plan)
-    : Error(fmt::format("the model does not fit: memory is {} short",
-                        format_size(plan.shortfall_bytes))),
-      plan_(std::make_shared<const Plan>(plan)) {}
 
 }  // namespace shardfit

@@ -1,23 +1,40 @@
-// The planner's entry points. They turn a graph, the options and a machine into a `Plan`.
+// The planner's entry point. It fits one or several graphs into the budgets of a machine.
 #pragma once
 
-#include "model/graph/graph.h"
-#include "plan/memory/memory_profile.h"
-#include "shardfit/plan.h"
+#include <span>
+#include <vector>
+
+#include "plan/execution_plan.h"
+#include "plan/search/device_map.h"
 
 namespace shardfit {
 
-/// Plans a model. When nothing fits, the plan says so, with the shortfall and suggestions.
-/// `program_bytes` is the host memory that the process takes apart from the model.
-Plan make_plan(const Graph& model, const PlacementOptions& options, const Workload& workload,
-               const Machine& machine, uint64_t program_bytes, const Reporter& reporter);
+/// The longest context that the planner chooses by itself.
+constexpr int64_t kDefaultContext = 4096;
 
-/// Plans the training of a graph from `prepare_training`, without tensor or pipeline parallelism.
-/// The workload's context and batch are never lowered. If `given` is not null, the modules are
-/// stored where that plan has them.
-Plan make_training_plan(const Graph& model, const PlacementOptions& options,
-                        const Workload& workload, const TrainingConfig& training,
-                        const Machine& machine, uint64_t program_bytes, const Reporter& reporter,
-                        const Plan* given = nullptr);
+/// A graph to plan, and what it will be used for.
+struct PlanRequest {
+  std::shared_ptr<const Graph> graph;
+  PlacementOptions options;
+  Workload workload;
+  /// The host memory that the process takes apart from the graph.
+  uint64_t program_bytes = 0;
+  /// Set for a graph from `prepare_training`. Its context and batch are never lowered.
+  std::optional<TrainingConfig> training;
+  DeviceMap device_map;  ///< Unless it is empty, it replaces `options.device_map`.
+  // The range of tokens per forward call, outside training.
+  int64_t min_chunk_tokens = 1;
+  int64_t max_chunk_tokens = 512;
+};
+
+/// When nothing fits, the plan's report says so, with the shortfall and suggestions.
+ExecutionPlan plan_graph(const PlanRequest& request, const Machine& machine,
+                         const Reporter& reporter);
+
+/// Plans graphs that are loaded at the same time, such as a model and its teacher or baseline. They
+/// share the budgets of the first request, and each plan has its own share as its budgets. If they
+/// do not fit, the first report says so for all.
+std::vector<ExecutionPlan> plan_graphs(std::span<const PlanRequest> requests,
+                                       const Machine& machine, const Reporter& reporter);
 
 }  // namespace shardfit

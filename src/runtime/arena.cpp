@@ -41,7 +41,7 @@ Arena::Arena(Device& device, int index, const Graph& model, const Placement& pla
   streamed_kv = sections.allocate(layout.streamed_kv);
   training_inputs = sections.allocate(profile.inputs.training);
   optimizer_state = sections.allocate(layout.optimizer_state);
-  saved_activations = sections.allocate(layout.saved_activations);
+  BumpAllocator saved(sections.allocate(layout.saved_activations));
   all_gathered = sections.allocate(layout.all_gathered);
 
   // Weights are laid out in order of use, so a prefetch past the end of one reaches the next.
@@ -59,7 +59,11 @@ Arena::Arena(Device& device, int index, const Graph& model, const Placement& pla
       allocate_weights(stored_nodes(model.units[unit]));
     if (unit_placement.runs_on(index)) allocate_weights(nodes_after_experts(model.units[unit]));
     if (unit_placement.device != index) continue;
-    if (placement.config.training) continue;
+    if (placement.config.training) {
+      saved_activations[static_cast<int>(unit)] =
+          saved.allocate(profile.units[unit].saved_activations);
+      continue;
+    }
     for (const Node& node : model.units[unit].nodes) {
       if (const std::optional<int> state = node.state(); state && !caches.contains(*state)) {
         caches[*state] = cache.allocate(cache_bytes(model.states[*state], placement.config));
@@ -71,7 +75,8 @@ Arena::Arena(Device& device, int index, const Graph& model, const Placement& pla
     if (placement.units[unit].storage_device == index)
       allocate_weights(stored_nodes(model.units[unit]));
   }
-  for (const BumpAllocator& allocator : {sections, resident, cache}) allocator.check_fully_used();
+  for (const BumpAllocator& allocator : {sections, resident, cache, saved})
+    allocator.check_fully_used();
 }
 
 }  // namespace shardfit

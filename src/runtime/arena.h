@@ -47,7 +47,7 @@ struct Arena {
   // These sections are used only in training. `ArenaLayout` and `InputBytes` give their sizes.
   Region training_inputs;
   Region optimizer_state;
-  Region saved_activations;
+  std::map<int, Region> saved_activations;  ///< By placement unit.
   Region all_gathered;
 };
 

@@ -1,4 +1,4 @@
-// Loads a model's graph onto its devices and runs forward calls on it.
+// Loads a graph onto its devices and runs it. Inference, calibration and training all use it.
 #pragma once
 
 #include <functional>
@@ -12,22 +12,26 @@
 #include "distributed/communicator.h"
 #include "runtime/expert_stream.h"
 #include "runtime/lowering.h"
-#include "runtime/read_ahead.h"
 #include "runtime/runner.h"
 
 namespace shardfit {
 
-/// Callbacks that observe activations, by activation name. The activation must have survived
-/// `fuse`. Each callback receives the rows of the current forward call.
-using Taps = std::map<std::string, std::function<void(std::span<const float>)>>;
+/// The caller's part in a forward call. Activations have one row for each token of the call.
+struct ForwardHooks {
+  /// Fills one of `Graph::inputs`.
+  std::function<void(ActivationId, std::span<float>)> fill_input;
+  /// Receives one of `Graph::outputs`, as soon as it is computed.
+  std::function<void(ActivationId, std::span<const float>)> take_output;
+  /// In training, enqueues the ops of one unit. Its inputs and frozen weights are on its device.
+  std::function<void(const UnitPass&)> run_pass;
+};
 
 /// Returns empty KV slots that suit all of the model's layers.
 KvSlots make_kv_slots(const Graph& model, const RuntimeConfig& config);
 /// Throws unless `output` is in [0, outputs).
 void check_output_index(int64_t output, int64_t outputs);
 
-/// A model, or one rank's shard of it, loaded on its devices. The constructor allocates all memory,
-/// exactly as the planner counted it.
+/// The constructor allocates all memory, exactly as the planner counted it.
 class Executor final : public Runner {
  public:
   struct Devices {
@@ -37,27 +41,28 @@ class Executor final : public Runner {
         : all(std::move(opened)), communicator(std::move(rank_communicator)) {}
 
     std::vector<std::unique_ptr<Device>> all;
-    std::unique_ptr<Communicator>
-        communicator;  ///< Null unless the executor is one of several ranks.
+    /// Null unless the executor is one of several ranks.
+    std::unique_ptr<Communicator> communicator;
   };
 
   Executor(std::shared_ptr<const Graph> model, const Placement& placement, Devices devices,
-           std::vector<File> shards, const Reporter& reporter, const CheckConfig& checks = {},
-           const Taps& taps = {});
+           std::vector<File> shards, const Reporter& reporter, const CheckConfig& checks = {});
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
-  ~Executor() override;
+  ~Executor() override { devices_.drain(); }
 
   const Graph& model() const override { return *model_; }
-  const RuntimeConfig& runtime_config() const override { return config_; }
+  const RuntimeConfig& runtime_config() const override { return profile_.config; }
   KvSlots& kv_slots() override { return kv_slots_; }
-  const WeightFiles& files() const { return files_; }
+  std::span<const File> files() const { return weights_.files().files(); }
+  DeviceSet& devices() { return devices_; }
 
-  void forward(std::span<const BatchToken> tokens) override;
+  void forward(std::span<const BatchToken> tokens) override { forward(tokens, {}); }
+  void forward(std::span<const BatchToken> tokens, const ForwardHooks& hooks);
   // The two halves of `forward`, which ranks call separately. `next_batch` waits for the previous
   // forward call to finish.
   ForwardBatch& next_batch();
-  void run_batch();
+  void run_batch(const ForwardHooks& hooks = {});
 
   /// A shard returns only its own part of the logits, which may be empty.
   std::span<float> logits(int64_t output) override;
@@ -67,15 +72,30 @@ class Executor final : public Runner {
 
   std::vector<BlockOutput> take_trace() override { return std::exchange(trace_, {}); }
   uint64_t scan_weights() override;
-  uint64_t disk_bytes() override { return disk_bytes_ + experts_.disk_bytes(); }
+  uint64_t disk_bytes() override { return weights_.disk_bytes(); }
   void check_weights() const override;
+  /// Waits for all devices. Throws a FaultError if a device or a copy cannot be trusted.
+  void verify();
+
+  // The rest is for training, in which a forward call also runs the backward pass.
+  const Tape& tape() const { return profile_.tape.value(); }
+  int device_of(int unit) const { return assignment_[unit].device; }
+  Operand operand(ActivationId buffer, int device) const {
+    return operand_of(buffer, *model_, profile_, devices_.arena(device));
+  }
+  /// Enqueues the forward ops of a node, and fetches the experts that they need.
+  void run_node(const UnitPass& pass, const Node& node, const NodeBinding& binding,
+                const Launch& launch);
+  /// Calls `use` for each expert in turn, with its slot in the pass's stacked weights.
+  void for_each_expert(const UnitPass& pass, std::span<const int32_t> experts,
+                       const ExpertStream::UseExpert& use);
 
  private:
   struct PreparedSegment {
     Segment segment;
     std::unique_ptr<Program> program;
-    size_t first_read = 0;  ///< Index of its first read in the read-ahead cycle.
   };
+
   /// The segments that a forward call runs in one phase (prefill or decode).
   struct PhaseSchedule {
     std::vector<PreparedSegment> body;
@@ -86,33 +106,26 @@ class Executor final : public Runner {
     int lm_head_device() const { return lm_head.back().segment.device; }
   };
 
-  void set_taps(const Taps& taps);
-  void tap_blocks();
+  void choose_traced_outputs();
   PhaseSchedule prepare(std::vector<Segment> segments, bool uses_disk);
-  void pin_offloaded_memory(const Placement& placement, const Reporter& reporter);
   Region compute_logits(int64_t output);
-  void verify();
-  void run(PreparedSegment& prepared);
+  void verify_logits();
+  void run(PreparedSegment& prepared, const ForwardHooks& hooks);
   void transfer(const Segment::Transfer& request, int device, int64_t rows);
-  void queue_reads(const PreparedSegment& prepared);
   void communicate(const Segment::Communication& request, int64_t rows);
-  void synchronize();
+  void deliver(ActivationId activation, const Operand& from, int device, const ForwardHooks& hooks);
 
   std::shared_ptr<const Graph> model_;
-  RuntimeConfig config_;
-  WeightFiles files_;
-  std::vector<std::unique_ptr<Device>> devices_;
+  Assignment assignment_;
+  MemoryProfile profile_;
+  DeviceSet devices_;
   std::unique_ptr<Communicator> communicator_;
-  CheckedCopier copier_;
-  std::vector<std::unique_ptr<PinnedMemory>> pins_;
-  std::vector<Arena> arenas_;
-  std::vector<std::vector<Event>> stream_slots_freed_;
-  std::vector<PhaseSchedule> schedules_;  // Decode, then prefill if that differs.
-  std::map<ActivationId, std::function<void(int device, std::vector<float>)>> taps_;
+  WeightStore weights_;
+  ExpertStream experts_;
+  std::vector<PhaseSchedule> schedules_;        // Decode, then prefill if that differs.
+  std::map<ActivationId, BlockOutput> traced_;  // The entries have no device or values yet.
   std::vector<BlockOutput> trace_;
   KvSlots kv_slots_;
-  ExpertStream experts_;
-  uint64_t disk_bytes_ = 0;
 
   // State of the current forward call.
   ForwardBatch batch_;

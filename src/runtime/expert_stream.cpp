@@ -41,38 +41,29 @@ uint64_t offset_in_slot(const Graph& model, const Node& moe_node, ParameterId id
   return offset;
 }
 
-ExpertStream::ExpertStream(const Graph& model, const Placement& placement, WeightFiles& files,
-                           std::span<const std::unique_ptr<Device>> devices,
-                           std::span<const Arena> arenas, CheckedCopier& copier,
-                           const Reporter& reporter)
-    : model_(model), files_(files), devices_(devices), arenas_(arenas), copier_(copier) {
+ExpertStream::ExpertStream(const Graph& model, const Placement& placement,
+                           const MemoryProfile& profile, DeviceSet& devices, WeightStore& weights)
+    : model_(model), devices_(devices), weights_(weights) {
   int64_t total = 0;
   int64_t max_experts = 0;
   int64_t max_top_k = 0;
   for (int unit = 0; unit <= model.lm_head(); ++unit) {
-    const UnitPlacement& unit_placement = placement.units[unit];
-    if (!model.units[unit].is_experts() ||
-        unit_placement.stored_on() == unit_placement.device_for(Phase::prefill))
-      continue;
+    const UnitPlacement& placed = placement.units[unit];
+    const int64_t experts = profile.units[unit].experts;
+    if (experts == 0 || placed.stored_on() == placed.device_for(Phase::prefill)) continue;
     const Node& node = model.units[unit].nodes.front();
-    const int64_t experts = expert_count(model, model.units[unit]);
-    layers_[unit] = {&node, unit_placement.stored_on(), std::exchange(total, total + experts),
-                     experts};
+    layers_[unit] = {&node, placed.stored_on(), std::exchange(total, total + experts), experts};
     max_experts = std::max(max_experts, experts);
     max_top_k = std::max(max_top_k, top_k_of(model, node));
-    if (unit_placement.streamed && !loader_) {
-      loader_.emplace(model, placement.config.threads, files, reporter);
-    }
   }
   if (layers_.empty()) return;
-
   no_slots_.assign(max_experts, ExpertCache::kNone);
   prepared_.resize(total);
   routed_experts_.reserve(placement.config.chunk_tokens * max_top_k);
   is_routed_.reserve(max_experts);
   missing_.reserve(max_experts);
-  const std::vector<ArenaLayout> layouts =
-      placement.arena_layouts(MemoryProfile(model, placement.config));
+
+  const std::vector<ArenaLayout> layouts = placement.arena_layouts(profile);
   for (int device = 0; device < std::ssize(layouts); ++device) {
     const int64_t slots = layouts[device].expert_slots;
     if (slots == 0) continue;
@@ -84,25 +75,54 @@ ExpertStream::ExpertStream(const Graph& model, const Placement& placement, Weigh
   }
 }
 
-void ExpertStream::run(const LayerCall& call) {
+void ExpertStream::run(const LayerCall& call, const Operand& routed_experts, Program& program,
+                       const Launch& launch) {
   const Layer& layer = layers_.at(call.unit);
   DeviceState& state = device_states_.at(call.device);
-  read_routing(call, layer, state.cache);
-  run_cached(call, layer, state);
-  run_missing(call, layer, state);
+  Device& device = devices_[call.device];
+  const Arena& arena = devices_.arena(call.device);
+  read_routing(call, routed_experts, launch);
+
+  bool any_cached = false;
+  missing_.clear();
+  for (int32_t expert = 0; expert < layer.experts; ++expert) {
+    int32_t& slot = state.cached_slots[expert];
+    slot =
+        is_routed_[expert] ? state.cache.slot_of(layer.first_expert + expert) : ExpertCache::kNone;
+    any_cached |= slot != ExpertCache::kNone;
+    if (is_routed_[expert] && slot == ExpertCache::kNone) missing_.push_back(expert);
+  }
+  if (any_cached) {
+    upload_slots(device, state.cached_slots, arena, {0, layer.experts});
+    device.run(program, launch);
+    const Event done = device.record(Queue::compute);
+    for (const int32_t slot : std::span(state.cached_slots).first(layer.experts)) {
+      if (slot != ExpertCache::kNone) state.slots_freed[slot] = done;
+    }
+  }
+
+  const auto run_alone = [&](int32_t expert, int32_t slot) {
+    state.fetched_slots[expert] = slot;
+    upload_slots(device, no_slots_, arena, {0, layer.experts});
+    upload_slots(device, state.fetched_slots, arena, {expert, expert + 1});
+    device.run(program, launch);
+  };
+  for_each(call, missing_, std::cref(run_alone));  // A reference needs no allocation.
 }
 
-void ExpertStream::read_routing(const LayerCall& call, const Layer& layer, ExpertCache& cache) {
-  routed_experts_.resize(call.launch.count(call.routed_experts.rows) *
-                         top_k_of(model_, *layer.node));
-  download_sync(*devices_[call.device], call.routed_experts.region, std::span(routed_experts_));
-
-  if (!is_valid_routing(routed_experts_, top_k_of(model_, *layer.node), layer.experts)) {
-    const std::string name = copier_.name(call.device).text();
-    throw_fault_error(fmt::format("{} has made an impossible choice among {}", name,
-                                  model_.units[call.unit].module),
-                      {miscompute(name)});
+void ExpertStream::read_routing(const LayerCall& call, const Operand& routed_experts,
+                                const Launch& launch) {
+  const Layer& layer = layers_.at(call.unit);
+  const int64_t top_k = top_k_of(model_, *layer.node);
+  routed_experts_.resize(launch.count(routed_experts.rows) * top_k);
+  devices_.download(call.device, routed_experts.region, std::span(routed_experts_));
+  if (!is_valid_routing(routed_experts_, top_k, layer.experts)) {
+    const std::string name = devices_.name(call.device).text();
+    throw_fault_error(
+        fmt::format("{} gave invalid MoE routing for {}", name, model_.units[call.unit].module),
+        {miscompute(name)});
   }
+  ExpertCache& cache = device_states_.at(call.device).cache;
   is_routed_.assign(layer.experts, false);
   for (const RoutedExpert& routed : routed_experts_) {
     if (is_remote(routed)) continue;
@@ -112,63 +132,29 @@ void ExpertStream::read_routing(const LayerCall& call, const Layer& layer, Exper
   }
 }
 
-void ExpertStream::run_cached(const LayerCall& call, const Layer& layer, DeviceState& state) {
-  bool any = false;
-  missing_.clear();
-  for (int32_t expert = 0; expert < layer.experts; ++expert) {
-    int32_t& slot = state.cached_slots[expert];
-    slot =
-        is_routed_[expert] ? state.cache.slot_of(layer.first_expert + expert) : ExpertCache::kNone;
-    any |= slot != ExpertCache::kNone;
-    if (is_routed_[expert] && slot == ExpertCache::kNone) missing_.push_back(expert);
-  }
-  if (!any) return;
-
-  Device& device = *devices_[call.device];
-  upload_slots(device, state.cached_slots, arenas_[call.device], {0, layer.experts});
-  device.run(call.program, call.launch);
-  const Event done = device.record(Queue::compute);
-  for (const int32_t slot : std::span(state.cached_slots).first(layer.experts)) {
-    if (slot != ExpertCache::kNone) state.slots_freed[slot] = done;
-  }
-}
-
-// Runs one expert at a time. A GPU then computes while the next expert is copied, and a CPU finds
-// each expert still in its hardware cache.
-void ExpertStream::run_missing(const LayerCall& call, const Layer& layer, DeviceState& state) {
-  Device& device = *devices_[call.device];
-  const Arena& arena = arenas_[call.device];
-  const size_t lookahead = 1 + ReadAhead::kDistance / arena.expert_slot_bytes;
-  size_t advised = layer.storage_device == UnitPlacement::kOnDisk ? 0 : missing_.size();
+void ExpertStream::for_each(const LayerCall& call, std::span<const int32_t> experts,
+                            const UseExpert& use) {
+  const Layer& layer = layers_.at(call.unit);
+  DeviceState& state = device_states_.at(call.device);
+  const auto slot_of = [&](int32_t expert) {
+    return state.cache.slot_of(layer.first_expert + expert);
+  };
+  const size_t lookahead = 1 + ReadAhead::kDistance / devices_.arena(call.device).expert_slot_bytes;
+  size_t advised = layer.storage_device == UnitPlacement::kOnDisk ? 0 : experts.size();
   int32_t busy_slot = ExpertCache::kNone;
-  for (size_t i = 0; i < missing_.size(); ++i) {
-    for (; advised < std::min(i + lookahead + 1, missing_.size()); ++advised) {
-      for_each_range(layer, missing_[advised], [&](const StoredRange& from, uint64_t /*offset*/) {
+  for (size_t i = 0; i < experts.size(); ++i) {
+    for (; advised < std::min(i + lookahead + 1, experts.size()); ++advised) {
+      if (slot_of(experts[advised]) != ExpertCache::kNone) continue;
+      for_each_range(layer, experts[advised], [&](const StoredRange& from, uint64_t /*offset*/) {
         call.read_ahead.advise(from);
       });
     }
-    const int32_t expert = missing_[i];
-    prepare(layer, expert);
-    const int32_t slot = state.cache.admit(layer.first_expert + expert, busy_slot);
-    device.await(Queue::copy, state.slots_freed[slot]);
-    fetch(call, layer, expert, slot);
-    device.await(Queue::compute, device.record(Queue::copy));
-
-    state.fetched_slots[expert] = slot;
-    upload_slots(device, no_slots_, arena, {0, layer.experts});
-    upload_slots(device, state.fetched_slots, arena, {expert, expert + 1});
-    device.run(call.program, call.launch);
-    state.slots_freed[slot] = device.record(Queue::compute);
+    int32_t slot = slot_of(experts[i]);
+    if (slot == ExpertCache::kNone) slot = fetch(call, experts[i], busy_slot);
+    use(experts[i], slot);
+    state.slots_freed[slot] = devices_[call.device].record(Queue::compute);
     if (state.overlaps_copies) busy_slot = slot;
   }
-}
-
-void ExpertStream::prepare(const Layer& layer, int64_t expert) {
-  if (!loader_ || layer.storage_device != UnitPlacement::kOnDisk ||
-      prepared_[layer.first_expert + expert])
-    return;
-  loader_->prepare_expert(layer.node->parameters, expert);
-  prepared_[layer.first_expert + expert] = true;
 }
 
 // Calls `visit(from, offset in a cache slot)` for each stored range of the expert. If the expert is
@@ -179,29 +165,35 @@ void ExpertStream::for_each_range(const Layer& layer, int64_t expert, const Visi
     const Parameter& parameter = model_.parameters[id];
     const uint64_t offset = offset_in_slot(model_, *layer.node, id);
     if (layer.storage_device != UnitPlacement::kOnDisk) {
-      const uint64_t first = arenas_[layer.storage_device].weights.at(id).offset;
+      const uint64_t first = devices_.arena(layer.storage_device).weights.at(id).offset;
       visit({0, first + expert * stride_of(parameter), parameter.matrix.bytes()}, offset);
       continue;
     }
     for (const Plane plane : kPlanes) {
       if (parameter.matrix.bytes(plane) == 0) continue;
-      visit(files_.find(id, plane, expert), offset + parameter.matrix.offset(plane));
+      visit(weights_.files().find(id, plane, expert), offset + parameter.matrix.offset(plane));
     }
   }
 }
 
-void ExpertStream::fetch(const LayerCall& call, const Layer& layer, int64_t expert, int32_t slot) {
-  Device& device = *devices_[call.device];
-  const Arena& arena = arenas_[call.device];
+// Returns the cache slot that the expert is copied to, which is not `busy_slot`.
+int32_t ExpertStream::fetch(const LayerCall& call, int32_t expert, int32_t busy_slot) {
+  const Layer& layer = layers_.at(call.unit);
+  if (layer.storage_device == UnitPlacement::kOnDisk && !prepared_[layer.first_expert + expert]) {
+    weights_.prepare_expert(*layer.node, expert);
+    prepared_[layer.first_expert + expert] = true;
+  }
+  DeviceState& state = device_states_.at(call.device);
+  Device& device = devices_[call.device];
+  const Arena& arena = devices_.arena(call.device);
+  const int32_t slot = state.cache.admit(layer.first_expert + expert, busy_slot);
+  device.await(Queue::copy, state.slots_freed[slot]);
   for_each_range(layer, expert, [&](const StoredRange& from, uint64_t offset) {
-    const Region to = arena.expert_cache.part(slot * arena.expert_slot_bytes + offset, from.bytes);
-    if (layer.storage_device == UnitPlacement::kOnDisk) {
-      disk_bytes_ += from.bytes;
-      return device.read(files_.files()[from.shard], from.offset, to);
-    }
-    copier_.stream_weights({layer.storage_device, call.device},
-                           arenas_[layer.storage_device].all.part(from.offset, from.bytes), to);
+    weights_.fetch(layer.storage_device, from, call.device,
+                   arena.expert_cache.part(slot * arena.expert_slot_bytes + offset, from.bytes));
   });
+  device.await(Queue::compute, device.record(Queue::copy));
+  return slot;
 }
 
 }  // namespace shardfit

@@ -1,6 +1,7 @@
 // Runs MoE layers whose experts are offloaded to disk or to the host.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -8,9 +9,7 @@
 #include <vector>
 
 #include "runtime/expert_cache.h"
-#include "runtime/guard/checked_copier.h"
-#include "runtime/read_ahead.h"
-#include "runtime/weight_loader.h"
+#include "runtime/weight_store.h"
 
 namespace shardfit {
 
@@ -25,26 +24,27 @@ bool is_valid_routing(std::span<const RoutedExpert> routed_experts, int64_t top_
 /// device that runs them.
 class ExpertStream {
  public:
-  /// One layer's part of a forward call.
+  /// One use of a layer's experts.
   struct LayerCall {
     int device;
     int unit;
-    const Operand& routed_experts;
-    Program& program;
-    const Launch& launch;
     const ReadAhead& read_ahead;
   };
+  /// Queues the work of one expert, whose weights are in `slot` of the cache.
+  using UseExpert = std::function<void(int32_t expert, int32_t slot)>;
 
-  /// All arguments except `placement` and `reporter` must outlive this object. The arenas may be
-  /// filled in later.
-  ExpertStream(const Graph& model, const Placement& placement, WeightFiles& files,
-               std::span<const std::unique_ptr<Device>> devices, std::span<const Arena> arenas,
-               CheckedCopier& copier, const Reporter& reporter);
+  /// `model`, `devices` and `weights` must outlive this object.
+  ExpertStream(const Graph& model, const Placement& placement, const MemoryProfile& profile,
+               DeviceSet& devices, WeightStore& weights);
 
-  /// Runs the program once for all routed experts that are cached, then once for each other routed
-  /// expert as it arrives.
-  void run(const LayerCall& call);
-  uint64_t disk_bytes() const { return disk_bytes_; }
+  bool streams(int unit) const { return layers_.contains(unit); }
+  /// Runs the program of an `op::MoeFfn` once for all routed experts that are cached, then once for
+  /// each other routed expert as it arrives.
+  void run(const LayerCall& call, const Operand& routed_experts, Program& program,
+           const Launch& launch);
+  /// Brings the experts into the cache one at a time, in the given order. A GPU then computes while
+  /// the next expert is copied, and a CPU finds each expert still in its hardware cache.
+  void for_each(const LayerCall& call, std::span<const int32_t> experts, const UseExpert& use);
 
  private:
   struct Layer {
@@ -62,25 +62,18 @@ class ExpertStream {
     bool overlaps_copies = false;  ///< Whether the device can copy while it computes.
   };
 
-  void read_routing(const LayerCall& call, const Layer& layer, ExpertCache& cache);
-  void run_cached(const LayerCall& call, const Layer& layer, DeviceState& state);
-  void run_missing(const LayerCall& call, const Layer& layer, DeviceState& state);
-  void prepare(const Layer& layer, int64_t expert);
-  void fetch(const LayerCall& call, const Layer& layer, int64_t expert, int32_t slot);
+  void read_routing(const LayerCall& call, const Operand& routed_experts, const Launch& launch);
+  int32_t fetch(const LayerCall& call, int32_t expert, int32_t busy_slot);
   template <typename Visit>
   void for_each_range(const Layer& layer, int64_t expert, const Visit& visit) const;
 
   const Graph& model_;
-  const WeightFiles& files_;
-  std::span<const std::unique_ptr<Device>> devices_;
-  std::span<const Arena> arenas_;
-  CheckedCopier& copier_;
+  DeviceSet& devices_;
+  WeightStore& weights_;
   std::map<int, Layer> layers_;  // By placement unit.
   std::map<int, DeviceState> device_states_;
   std::vector<int32_t> no_slots_;
-  std::optional<WeightLoader> loader_;
   std::vector<bool> prepared_;
-  uint64_t disk_bytes_ = 0;
 
   // Scratch for the current layer call.
   std::vector<RoutedExpert> routed_experts_;

@@ -4,11 +4,22 @@
 #include <optional>
 #include <set>
 #include <vector>
-
-#include "runtime/arena.h"
-#include "runtime/weight_files.h"
+#include "runtime/lower_node.h"
+#include "runtime/weight_store.h"
 
 namespace shardfit {
+
+/// The forward or backward pass of one unit in training. Its ops depend on the sizes of each batch,
+/// so they are enqueued eagerly and not replayed.
+struct UnitPass {
+  int unit = 0;
+  int device = 0;
+  bool is_backward = false;  ///< The LM head has a single pass, which is both forward and backward.
+  std::map<ParameterId, StackedWeight> frozen_weights;
+  // As in `NodeBinding`.
+  Region expert_slots;
+  bool is_gathered = false;
+};
 
 /// The work of one device between two points where queues must synchronize.
 struct Segment {
@@ -19,15 +30,6 @@ struct Segment {
     Operand to;
     /// If not 0, the activation holds routed experts, whose indices must be below this count.
     int64_t expert_count = 0;
-  };
-  /// A read of streamed weights into the ring buffer.
-  struct Read {
-    StoredRange from;  ///< In a checkpoint file, or in the arena of the storage device.
-    Region to;
-    /// If not 0, the read gathers from an embedding. `from` is then the first of many equal runs of
-    /// bytes, each of which serves this many token ids. The run of each token in the batch is read.
-    int64_t ids_per_run = 0;
-    int64_t skipped_ids = 0;  ///< Ids at the start of the first run that another rank holds.
   };
   /// A send to `peer` or a receive from it. Without a peer, an all-reduce over the rank's group.
   struct Communication {
@@ -49,34 +51,32 @@ struct Segment {
 
   int device = 0;
   RowKind rows = RowKind::tokens;  ///< A call with no rows of this kind skips the segment.
-  int storage_device = 0;          ///< As returned by `UnitPlacement::stored_on`.
 
   // The data that must arrive before the ops run.
+  std::optional<std::pair<ActivationId, Operand>> input;  ///< One of the graph's inputs.
   std::optional<Transfer> transfer;
-  std::vector<Read> reads;  ///< These fill `stream_slot`.
-  /// If the reads gather from an embedding, the field that indexes it: token id or position.
-  int32_t TokenRecord::*gather_by = nullptr;
-  Range local_rows;  ///< The embedding rows that this rank holds.
-  int stream_slot = 0;
+  SlotFill streamed_weights;
   std::optional<KvOffload> kv_offload;
 
   /// Set if the only op is an MoE FFN whose experts `ExpertStream` fetches. Holds the index of the
   /// placement unit, and the operand with the routed experts.
   std::optional<std::pair<int, Operand>> streamed_experts;
 
+  std::optional<UnitPass> pass;  ///< Runs before the ops.
   std::vector<Op> ops;
-  /// A tapped activation that the last op completes.
-  std::optional<std::pair<ActivationId, Operand>> tapped;
+  /// An activation for the host, which the last op completes.
+  std::optional<std::pair<ActivationId, Operand>> output;
   std::optional<Communication> communication;  ///< Runs after the ops.
 };
 
 /// Binds the graph's nodes to memory and splits them into segments. A segment ends at a change of
-/// device, at a tap, at communication between ranks, and where streamed weights fill a ring slot.
+/// device, at each of `outputs`, at communication between ranks, and where streamed weights fill a
+/// ring slot. In training, the segments are those of the forward and the backward pass.
 std::vector<Segment> lower(const Graph& model, const Placement& placement, Phase phase,
-                           const MemoryProfile& profile, const std::vector<Arena>& arenas,
-                           const WeightFiles& files, const std::set<ActivationId>& tapped);
+                           const MemoryProfile& profile, const DeviceSet& devices,
+                           const WeightFiles& files, const std::set<ActivationId>& outputs);
 
-/// Returns the location of an activation in a device's arena.
+/// Returns the location in an arena of an activation or, in training, of a buffer of the tape.
 Operand operand_of(ActivationId activation, const Graph& model, const MemoryProfile& profile,
                    const Arena& arena);
 

@@ -46,8 +46,7 @@ WeightLoader::WeightLoader(const Graph& model, int threads, WeightFiles& files, 
 
 WeightLoader::~WeightLoader() = default;
 
-void WeightLoader::load(std::span<const std::unique_ptr<Device>> devices,
-                        std::span<const Arena> arenas) {
+void WeightLoader::load(DeviceSet& devices) {
   std::set<ParameterId> expert_parameters;
   for (const PlacementUnit& unit : model_.units) {
     if (!unit.is_experts()) continue;
@@ -57,14 +56,13 @@ void WeightLoader::load(std::span<const std::unique_ptr<Device>> devices,
   std::vector<LoadJob> jobs;
   for (ParameterId id = 0; id < std::ssize(model_.parameters); ++id) {
     LoadJob job{id};
-    for (size_t i = 0; i < arenas.size(); ++i) {
-      const auto found = arenas[i].weights.find(id);
-      if (found != arenas[i].weights.end()) {
-        job.targets.emplace_back(devices[i].get(), found->second);
-      }
+    for (const int device : devices.used()) {
+      const std::map<ParameterId, Region>& weights = devices.arena(device).weights;
+      if (weights.contains(id)) job.targets.emplace_back(&devices[device], weights.at(id));
     }
     const Parameter& parameter = model_.parameters[id];
-    if (job.targets.empty() && (!is_staged(parameter) || expert_parameters.contains(id))) continue;
+    const bool needs_loading = is_staged(parameter) || files_.is_spilled(id);
+    if (job.targets.empty() && (!needs_loading || expert_parameters.contains(id))) continue;
     progress_.total += parameter.count() * parameter.matrix.bytes(Plane::codes);
     jobs.push_back(std::move(job));
   }
@@ -84,11 +82,12 @@ void WeightLoader::prepare_expert(std::span<const ParameterId> parameters, int64
 }
 
 void WeightLoader::load_weight(LoadJob job) {
-  if (is_staged(model_.parameters[job.id])) {
-    return load_in_blocks(std::make_shared<LoadJob>(std::move(job)));
-  }
-  read_directly(job);
-  report_progress(model_.parameters[job.id].matrix.bytes());
+  const Parameter& parameter = model_.parameters[job.id];
+  if (is_staged(parameter)) return load_in_blocks(std::make_shared<LoadJob>(std::move(job)));
+  parameter.override_bytes
+      ? upload(job, {0, parameter.matrix.rows}, parameter.override_bytes(job.expert))
+      : read_directly(job);
+  report_progress(parameter.matrix.bytes());
 }
 
 void WeightLoader::report_progress(uint64_t bytes) {
@@ -201,14 +200,14 @@ void WeightLoader::upload(const LoadJob& job, Range rows, std::span<const std::b
   }
 }
 
-void check_unquantized_weights(const Graph& model, const WeightFiles& files) {
+void check_unquantized_weights(const Graph& model, std::span<const File> files) {
   std::vector<std::byte> block;
   for (const Parameter& parameter : model.parameters) {
     if (parameter.requires_grad) continue;
     const int64_t block_rows = staged_rows(parameter);
     for (const StoredWeight& source : *parameter.sources) {
       if (is_quantized(source.matrix.encoding)) break;
-      const WeightReader reader(source, files.files());
+      const WeightReader reader(source, files);
       block.resize(block_rows * source.matrix.row_bytes());
       for (int64_t first = 0; first < source.matrix.rows; first += block_rows) {
         const Range rows{first, std::min(first + block_rows, source.matrix.rows)};

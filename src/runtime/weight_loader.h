@@ -6,7 +6,7 @@
 
 #include "base/thread_pool.h"
 #include "plan/memory/staging.h"
-#include "runtime/arena.h"
+#include "runtime/device_set.h"
 #include "runtime/weight_files.h"
 #include "shardfit/reporter.h"
 
@@ -22,7 +22,7 @@ class WeightLoader {
   ~WeightLoader();
 
   /// Fills each arena's weights and the spill file. Skips the experts that stay on disk.
-  void load(std::span<const std::unique_ptr<Device>> devices, std::span<const Arena> arenas);
+  void load(DeviceSet& devices);
   /// Validates one expert that stays on disk, or converts it into the spill file.
   void prepare_expert(std::span<const ParameterId> parameters, int64_t expert);
 
@@ -50,6 +50,6 @@ class WeightLoader {
 };
 
 /// Throws if an unquantized weight has NaN or infinity. Loading does not check those weights.
-void check_unquantized_weights(const Graph& model, const WeightFiles& files);
+void check_unquantized_weights(const Graph& model, std::span<const File> files);
 
 }  // namespace shardfit

@@ -1,5 +1,5 @@
 shardfit_module(train
-  SOURCES dataset.cpp executor.cpp finetune.cpp float_weight_reader.cpp optimizer_state.cpp
+  SOURCES dataset.cpp finetune.cpp float_weight_reader.cpp optimizer_state.cpp
           schedule.cpp teacher.cpp trainer.cpp lowering/attention_backward.cpp
           lowering/moe_backward.cpp lowering/tape_lowering.cpp output/adapter_base.cpp
           output/checkpoint_series.cpp output/checkpoints.cpp output/dense_writer.cpp

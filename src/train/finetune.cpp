@@ -121,7 +121,7 @@ FinetuneReport FinetuneJob::report() const {
   return report;
 }
 
-FinetuneReport FinetuneJob::run(TrainExecutor& executor, Runner* teacher,
+FinetuneReport FinetuneJob::run(Executor& executor, Runner* teacher,
                                 const FinetuneListener& listener) {
   OptimizerState optimizer(executor, request_.ranks);
   if (const int64_t pruned = optimizer.initialize(options_.seed); pruned > 0) {
@@ -167,8 +167,8 @@ bool FinetuneJob::should_stop(int64_t step, const FinetuneListener& listener) co
   return request_.ranks.all_reduce_scalar(is_taken ? 1 : 0) == 0;
 }
 
-TrainingStep FinetuneJob::train_step(int64_t step, TrainExecutor& executor,
-                                     OptimizerState& optimizer, Trainer& trainer) {
+TrainingStep FinetuneJob::train_step(int64_t step, Executor& executor, OptimizerState& optimizer,
+                                     Trainer& trainer) {
   const auto started = std::chrono::steady_clock::now();
   Transport& ranks = request_.ranks;
   TrainingStep step_report{
@@ -205,7 +205,7 @@ TrainingStep FinetuneJob::train_step(int64_t step, TrainExecutor& executor,
   return step_report;
 }
 
-void FinetuneJob::prepare(const TrainExecutor& executor) {
+void FinetuneJob::prepare(const Executor& executor) {
   const fs::path& folder = output_.value().path();
   if (options_.full) {
     DenseWriter(request_.files, request_.model, options_.max_shard_size)
@@ -221,7 +221,7 @@ void FinetuneJob::prepare(const TrainExecutor& executor) {
   }
 }
 
-SaveDtype FinetuneJob::write_weights(const fs::path& folder, TrainExecutor& executor,
+SaveDtype FinetuneJob::write_weights(const fs::path& folder, Executor& executor,
                                      OptimizerState& optimizer) const {
   if (!options_.full) {
     write_adapter(folder, request_.model, optimizer, request_.adapter->files, base_);
@@ -250,8 +250,7 @@ SaveDtype FinetuneJob::write_weights(const fs::path& folder, TrainExecutor& exec
   return dtype;
 }
 
-void FinetuneJob::save_checkpoint(int64_t step, TrainExecutor& executor,
-                                  OptimizerState& optimizer) {
+void FinetuneJob::save_checkpoint(int64_t step, Executor& executor, OptimizerState& optimizer) {
   optimizer.with_full_state([&] {
     const fs::path& staging_folder = output_.value().path();
     try {

@@ -48,21 +48,21 @@ class FinetuneJob {
   /// initial weights and the teacher. Throws on a checkpoint of a different run. Returns false if a
   /// killed run had already finished training, in which case its output is published.
   bool start_or_resume(ResumeState::Identity source_identity);
-  FinetuneReport run(TrainExecutor& executor, Runner* teacher, const FinetuneListener& listener);
+  FinetuneReport run(Executor& executor, Runner* teacher, const FinetuneListener& listener);
   FinetuneReport report() const;
 
  private:
   int64_t global_batch_size() const;
   RunIdentity identity() const;
   void resume(const Json& job);
-  TrainingStep train_step(int64_t step, TrainExecutor& executor, OptimizerState& optimizer,
+  TrainingStep train_step(int64_t step, Executor& executor, OptimizerState& optimizer,
                           Trainer& trainer);
   bool should_stop(int64_t step, const FinetuneListener& listener) const;
-  void prepare(const TrainExecutor& executor);
+  void prepare(const Executor& executor);
   /// Saves the model or the adapter, and returns the dtype that a full model was saved in.
-  SaveDtype write_weights(const fs::path& folder, TrainExecutor& executor,
+  SaveDtype write_weights(const fs::path& folder, Executor& executor,
                           OptimizerState& optimizer) const;
-  void save_checkpoint(int64_t step, TrainExecutor& executor, OptimizerState& optimizer);
+  void save_checkpoint(int64_t step, Executor& executor, OptimizerState& optimizer);
   /// Tries to save a checkpoint that holds only the optimizer state, after saving has failed.
   void save_emergency_checkpoint(int64_t step, OptimizerState& optimizer);
   OutputFolder::Contents contents() const;

@@ -20,16 +20,17 @@ void for_each_word_chunk(const Region& region, const std::function<void(Range)>&
 
 }  // namespace
 
-OptimizerState::OptimizerState(TrainExecutor& executor, Transport& ranks)
+OptimizerState::OptimizerState(Executor& executor, Transport& ranks)
     : executor_(executor),
+      devices_(executor.devices()),
       ranks_(ranks),
       fsdp_world_size_(executor.runtime_config().training.value().fsdp_world_size),
       staging_(Transport::kFragmentFloats),
       addend_(Transport::kFragmentFloats) {
   std::map<int, BumpAllocator> allocators;
-  for (const int device : executor.compute_devices()) {
-    allocators.emplace(device, executor.arena(device).optimizer_state);
-    executor.fill(device, executor.arena(device).optimizer_state, 0);
+  for (const int device : devices_.used()) {
+    allocators.emplace(device, devices_.arena(device).optimizer_state);
+    devices_.fill(device, devices_.arena(device).optimizer_state, 0);
   }
   for (int unit = 0; unit <= executor.model().lm_head(); ++unit) {
     const int device = executor.device_of(unit);
@@ -38,7 +39,7 @@ OptimizerState::OptimizerState(TrainExecutor& executor, Transport& ranks)
       const auto [found, is_new] = entries_.try_emplace(
           id, Entry{device, shape, shape.shard_range(ranks.rank() % fsdp_world_size_)});
       Entry& entry = found->second;
-      if (entry.device != device) fail("--full needs the tied embedding and head on one device");
+      if (entry.device != device) fail("--full needs the tied embedding and LM head on one device");
       if (!is_new) continue;
       for (Region& array : entry.arrays)
         array = allocators.at(device).allocate(shape.array_bytes());
@@ -101,24 +102,24 @@ void OptimizerState::write(Array array, ParameterId id, int64_t first,
   const Entry& entry = entries_.at(id);
   const Range overlap = entry.shard.intersect({first, first + std::ssize(values)});
   if (overlap.empty()) return;
-  executor_.upload(entry.device, values.subspan(overlap.begin - first, overlap.size()),
-                   entry.local(array, overlap));
+  devices_.upload(entry.device, values.subspan(overlap.begin - first, overlap.size()),
+                  entry.local(array, overlap));
 }
 
 void OptimizerState::send(int device, const Region& from, int rank) {
   for_each_word_chunk(from, [&](Range some) {
     const std::span<float> values = std::span(staging_).first(some.size());
-    executor_.download(device, from.words(some), values);
+    devices_.download(device, from.words(some), values);
     ranks_.send(rank, std::as_bytes(values));
   });
 }
 
 void OptimizerState::store(int device, std::span<float> values, const Region& to, bool adds) {
   if (adds) {
-    executor_.download(device, to, std::span(addend_).first(values.size()));
+    devices_.download(device, to, std::span(addend_).first(values.size()));
     add_floats(addend_.data(), values.data(), values);
   }
-  executor_.upload(device, values, to);
+  devices_.upload(device, values, to);
 }
 
 // In each round the ranks form pairs, and the lower of a pair sends first.
@@ -130,7 +131,7 @@ void OptimizerState::exchange(int device, const std::function<Region(int)>& outg
     if (self < partner) send(device, outgoing(partner), partner);
     for_each_word_chunk(incoming(partner), [&](Range some) {
       const std::span<float> values = std::span(staging_).first(some.size());
-      partner == self ? executor_.download(device, outgoing(self).words(some), values)
+      partner == self ? devices_.download(device, outgoing(self).words(some), values)
                       : ranks_.receive(partner, std::as_writable_bytes(values));
       store(device, values, incoming(partner).words(some), adds);
     });
@@ -140,7 +141,7 @@ void OptimizerState::exchange(int device, const std::function<Region(int)>& outg
 
 void OptimizerState::all_gather_unit(int unit, bool with_gradients) {
   if (fsdp_world_size_ == 1) return;
-  BumpAllocator gathered(executor_.arena(executor_.device_of(unit)).all_gathered);
+  BumpAllocator gathered(devices_.arena(executor_.device_of(unit)).all_gathered);
   for (const ParameterId id : ids_in(unit)) {
     Entry& entry = entries_.at(id);
     entry.full_weights = gathered.allocate(entry.shape.elements * sizeof(float));
@@ -148,7 +149,7 @@ void OptimizerState::all_gather_unit(int unit, bool with_gradients) {
     exchange(
         entry.device, [&](int /*rank*/) { return entry.local(Array::weights); },
         [&](int rank) { return entry.full_weights.words(entry.shape.shard_range(rank)); }, false);
-    if (with_gradients) executor_.fill(entry.device, entry.full_gradients, 0);
+    if (with_gradients) devices_.fill(entry.device, entry.full_gradients, 0);
   }
 }
 
@@ -169,21 +170,21 @@ double OptimizerState::reduce_gradients() {
     if (fsdp_world_size_ < ranks_.size()) {
       for_each_word_chunk(gradients, [&, device = entry.device](Range some) {
         const std::span<float> values = std::span(staging_).first(some.size());
-        executor_.download(device, gradients.words(some), values);
+        devices_.download(device, gradients.words(some), values);
         ranks_.all_reduce({0, ranks_.size()}, values, values);
-        executor_.upload(device, values, gradients.words(some));
+        devices_.upload(device, values, gradients.words(some));
       });
     }
-    executor_.enqueue(entry.device, rowwise::SumOfSquares{
-                                        {entry.shard.size()},
-                                        gradients,
-                                        entry.is_masked ? entry.local(Array::weights) : Region(),
-                                        entry.sums});
+    devices_.enqueue(entry.device,
+                     rowwise::SumOfSquares{{entry.shard.size()},
+                                           gradients,
+                                           entry.is_masked ? entry.local(Array::weights) : Region(),
+                                           entry.sums});
   }
   double total = 0;
   for (const auto& [id, entry] : entries_) {
     std::vector<float> sums(rowwise::FlatShape{entry.shard.size()}.rows());
-    if (!sums.empty()) executor_.download(entry.device, entry.sums, std::span(sums));
+    if (!sums.empty()) devices_.download(entry.device, entry.sums, std::span(sums));
     total = std::accumulate(sums.begin(), sums.end(), total);
   }
   return std::sqrt(fsdp_world_size_ > 1 ? ranks_.all_reduce_scalar(total) : total);
@@ -196,9 +197,9 @@ void OptimizerState::update(rowwise::AdamW settings) {
     settings.gradients = entry.local(Array::gradients);
     settings.exp_avg = entry.local(Array::exp_avg);
     settings.exp_avg_sq = entry.local(Array::exp_avg_sq);
-    executor_.enqueue(entry.device, settings);
+    devices_.enqueue(entry.device, settings);
   }
-  executor_.synchronize();
+  devices_.synchronize();
 }
 
 void OptimizerState::with_full_state(const std::function<void()>& work) {
@@ -222,7 +223,7 @@ void OptimizerState::read(Array array, ParameterId id, int64_t first, std::span<
     const Range shard = entry.shape.shard_range(rank).intersect(request.values);
     if (shard.empty()) continue;
     const std::span<float> destination = values.subspan(shard.begin - first, shard.size());
-    rank == 0 ? executor_.download(entry.device, entry.local(array, shard), destination)
+    rank == 0 ? devices_.download(entry.device, entry.local(array, shard), destination)
               : ranks_.receive(rank, std::as_writable_bytes(destination));
   }
 }

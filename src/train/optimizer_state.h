@@ -6,7 +6,7 @@
 
 #include "distributed/transport.h"
 #include "plan/memory/training.h"
-#include "train/executor.h"
+#include "runtime/executor.h"
 
 namespace shardfit::train {
 
@@ -17,7 +17,7 @@ class OptimizerState {
  public:
   enum class Array { weights, gradients, exp_avg, exp_avg_sq };
 
-  OptimizerState(TrainExecutor& executor, Transport& ranks);
+  OptimizerState(Executor& executor, Transport& ranks);
 
   std::vector<ParameterId> ids() const;
   /// Loads the weights from the checkpoint, or initializes a new adapter as PEFT does. Returns the
@@ -76,7 +76,8 @@ class OptimizerState {
   void send(int device, const Region& from, int rank);
   void store(int device, std::span<float> values, const Region& to, bool adds);
 
-  TrainExecutor& executor_;
+  Executor& executor_;
+  DeviceSet& devices_;
   Transport& ranks_;
   int fsdp_world_size_;
   std::map<ParameterId, Entry> entries_;

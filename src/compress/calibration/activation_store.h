@@ -1,12 +1,14 @@
 // Stores one activation for all calibration tokens, in memory or on disk.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
 #include "base/file.h"
+#include "model/graph/graph.h"
 
 namespace shardfit {
 
@@ -31,5 +33,7 @@ class ActivationStore {
   std::optional<File> file_;
   std::vector<float> factors_;
 };
+
+using ActivationStores = std::map<ActivationId, ActivationStore>;
 
 }  // namespace shardfit

@@ -6,7 +6,9 @@
 #include <utility>
 
 #include "checkpoint/formats/weight_reader.h"
+#include "model/graph/dataflow.h"
 #include "quant/downcast.h"
+#include "train/float_weight_reader.h"
 
 namespace shardfit {
 namespace {
@@ -112,11 +114,9 @@ std::vector<float> BlockWeights::original(const WeightEntry& entry) const {
 }
 
 std::vector<float> BlockWeights::original_row(ParameterId id, int64_t row) const {
-  const StoredWeight& source = model_.parameters[id].source();
-  const Matrix matrix = source.matrix.slice({row, row + 1});
-  std::vector<std::byte> bytes(matrix.bytes());
-  WeightReader(source, shards_).read({row, row + 1}, bytes.data());
-  return decoded(matrix, bytes.data(), {0, 1}, false);
+  train::FloatWeightReader reader(model_.parameters[id].source(), shards_);
+  const std::span<const float> values = reader.read({row, row + 1});
+  return {values.begin(), values.end()};
 }
 
 std::vector<float> BlockWeights::current(ParameterId id, int64_t expert) {
@@ -144,18 +144,38 @@ void BlockWeights::measure_distortion(WeightEntry& entry,
   }
 }
 
-// Prefers the quantized layout, because its kernels are faster.
-Matrix BlockWeights::matrix_of(ParameterId id) {
-  const Parameter& parameter = model_.parameters[id];
-  std::optional<Matrix> common;
-  for (int64_t expert = 0; expert < parameter.count(); ++expert) {
-    const WeightEntry& entry = entry_of(id, expert);
-    if (!entry.is_packed() || entry.has_transposed_groups()) return parameter.matrix;
-    const Matrix own = entry.quantized().slice(rows_of(parameter.source(expert)));
-    if (common.value_or(own) != own) return parameter.matrix;
-    common = own;
+// Prefers the quantized layout, because its kernels are faster. Embeddings are never changed.
+void BlockWeights::override_parameters(ExtractedGraph& part, bool is_dry_run) {
+  for (const PlacementUnit& unit : part.graph.units) {
+    for (const ParameterId local :
+         parameters_of(std::span(unit.nodes).subspan(unit.is_embedding() ? 1 : 0))) {
+      Parameter& parameter = part.graph.parameters[local];
+      const ParameterId id = part.parameter_origins[local];
+      bool is_changed = reader_ != nullptr;
+      std::vector<Matrix> layouts;
+      for (int64_t expert = 0; expert < parameter.count(); ++expert) {
+        const WeightEntry& entry = entry_of(id, expert);
+        const bool is_packed =
+            is_dry_run ? entry.conversion->scheme.has_value() : entry.is_packed();
+        is_changed |= is_packed || !entry.result.empty();
+        layouts.push_back(is_packed && !entry.has_transposed_groups()
+                              ? entry.quantized().slice(rows_of(parameter.source(expert)))
+                              : parameter.matrix);
+      }
+      if (!is_changed) continue;
+      if (std::ranges::count(layouts, layouts.front()) == parameter.count())
+        parameter.matrix = layouts.front();
+      parameter.override_bytes = [this, id, matrix = parameter.matrix](int64_t expert) {
+        return bytes_of(id, expert, matrix);
+      };
+    }
   }
-  return common.value_or(parameter.matrix);
+}
+
+uint64_t BlockWeights::result_bytes() const {
+  uint64_t bytes = 0;
+  for (const auto& [key, entry] : entries_) bytes += entry.result.size();
+  return bytes;
 }
 
 std::vector<std::byte> BlockWeights::bytes_of(ParameterId id, int64_t expert,
@@ -168,7 +188,7 @@ std::vector<std::byte> BlockWeights::bytes_of(ParameterId id, int64_t expert,
   return bytes;
 }
 
-void BlockWeights::flush(ModelWriter* writer, ModelWriter::Completed& done) {
+void BlockWeights::flush(CompressedWriter* writer, CompressedWriter::Completed& done) {
   for (const auto& [key, entry] : std::exchange(entries_, {})) {
     if (writer == nullptr || entry.result.empty()) continue;
     const size_t index = entry.conversion - selection_.conversions.data();

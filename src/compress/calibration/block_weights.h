@@ -6,8 +6,9 @@
 #include <span>
 #include <vector>
 
-#include "compress/output/model_writer.h"
+#include "compress/output/compressed_writer.h"
 #include "model/graph/graph.h"
+#include "model/passes/subgraph.h"
 
 namespace shardfit {
 
@@ -65,14 +66,19 @@ class BlockWeights {
   /// Computes the entry's error against the original, after dividing out `channel_scales`.
   void measure_distortion(WeightEntry& entry, std::span<const float> channel_scales) const;
 
-  /// `matrix_of` returns the parameter's current device layout, and `bytes_of` one expert's data.
-  Matrix matrix_of(ParameterId id);
-  std::vector<std::byte> bytes_of(ParameterId id, int64_t expert, const Matrix& matrix);
+  /// Makes a subgraph load the changed weights from here, and not from the checkpoint. With
+  /// `is_dry_run`, every weight that has a scheme counts as quantized, as it will be by then.
+  void override_parameters(ExtractedGraph& part, bool is_dry_run = false);
+  /// Returns the bytes of all changed weights.
+  uint64_t result_bytes() const;
+  std::span<const File> shards() const { return shards_; }
 
   /// Writes the changed weights if `writer` is not null, then drops all entries.
-  void flush(ModelWriter* writer, ModelWriter::Completed& done);
+  void flush(CompressedWriter* writer, CompressedWriter::Completed& done);
 
  private:
+  std::vector<std::byte> bytes_of(ParameterId id, int64_t expert, const Matrix& matrix);
+
   const Graph& model_;
   const WeightSelection& selection_;
   std::span<const File> shards_;

@@ -1,139 +1,289 @@
 #include "compress/calibration/calibration_plan.h"
 
-#include <algorithm>
-
-#include "compress/calibration/full_model.h"
+#include "compress/calibration/layer_compressor.h"
 #include "compress/calibration/lm_head_hessian.h"
+#include "compress/calibration/quant_grid.h"
+#include "compress/calibration/samples.h"
 #include "compress/calibration/solver.h"
+#include "plan/memory/staging.h"
+#include "quant/quantize.h"
 
 namespace shardfit {
 namespace {
 
 constexpr int64_t kMaxGenerationBatch = 32;
+constexpr DeviceName kHost;
 
-/// Tracks the peak memory over all phases of calibration.
-class PeakMemory {
- public:
-  PeakMemory(const CalibrationWorkload& workload, const CalibrationResources& resources,
-             const BatchSizes& batch_sizes)
-      : workload_(workload), resources_(resources), batch_sizes_(batch_sizes) {
-    for (const Node* embedding : embedding_nodes(workload.model))
-      live_width_ += workload.model.activations[embedding->output].width;
+bool follows_device_map(const CalibrationResources& resources) {
+  return resources.options.device_map != "auto";
+}
+
+// Rows of logits and probabilities for sampling and scoring.
+uint64_t logit_buffer_bytes(const Graph& model) {
+  return 6 * model.config.vocabulary * sizeof(float);
+}
+
+/// Returns a request for a run of the whole model, with `bytes_on` each GPU and on the host.
+template <typename Bytes>
+PlanRequest full_model_request(std::shared_ptr<const Graph> model, const FullModelRun& run,
+                               const CalibrationPlan& plan, const Bytes& bytes_on) {
+  const CalibrationResources& resources = plan.resources;
+  const PlacementOptions& given = resources.options;
+  PlanRequest request{
+      .graph = std::move(model),
+      .options = {.device_map = given.device_map,
+                  .hardware = given.hardware,
+                  .context = run.context,
+                  .batch = run.batch,
+                  .activations = given.activations,
+                  .kv_cache = given.kv_cache,
+                  .threads = resources.threads},
+      .workload = {.scoring = run.scoring},
+      .min_chunk_tokens = run.batch,
+      .max_chunk_tokens = run.scoring ? plan.batch_sizes.forward_tokens : run.batch};
+  const uint64_t buffers =
+      logit_buffer_bytes(*request.graph) + Staging(*request.graph, resources.threads).total_bytes;
+  // A budget of 0 would rule the host out.
+  const uint64_t host_bytes = std::max(bytes_on(kHost), buffers + kMiB) - buffers;
+  const DeviceBudget& host = plan.memory.budget(kHost);
+  std::map<std::string, uint64_t>& budgets = request.options.max_memory;
+  for (const DeviceBudget& device : resources.devices) {
+    if (!device.name.is_host()) {
+      budgets[device.name.text()] = bytes_on(device.name);
+    } else if (follows_device_map(resources)) {
+      const double share =
+          static_cast<double>(device.bytes + 1) / static_cast<double>(host.bytes + 1);
+      budgets[device.name.text()] = static_cast<uint64_t>(share * static_cast<double>(host_bytes));
+    } else if (budgets.empty()) {
+      // Beside a GPU the CPU runs nothing. Generated text would depend on the GPU's free memory.
+      budgets[host.name.text()] = host_bytes;
+    }
   }
+  return request;
+}
 
-  void add_block(std::span<const Subgraph> subgraphs, bool spills_to_disk) {
-    const Graph& model = workload_.model;
-    const RuntimeConfig runtime_config =
-        subgraph_runtime_config(workload_.context, batch_sizes_, resources_.threads);
-    uint64_t results = 0;
-    const auto activations = [&] {
-      const uint64_t bytes = workload_.tokens * live_width_ * sizeof(float);
-      plan.activation_bytes = std::max(plan.activation_bytes, bytes);
-      return results + (spills_to_disk ? 0 : bytes) + workload_.tokens * sizeof(float);
-    };
+/// Returns the buffers through which a subgraph's changed weights, inputs and outputs pass.
+Buffers buffers_beside(const ExtractedGraph& part, const CalibrationPlan& plan,
+                       uint64_t held_bytes) {
+  uint64_t in_transit = 0;
+  for (const Parameter& parameter : part.graph.parameters) {
+    if (!parameter.override_bytes) continue;
+    const Matrix& matrix = parameter.matrix;
+    const uint64_t floats = is_quantized(matrix.encoding) ? 0 : matrix.rows * matrix.columns;
+    in_transit = std::max(in_transit, matrix.bytes() + floats * sizeof(float));
+  }
+  for (const Activation& activation : part.graph.activations) {
+    if (plan.resources.devices.front().name.is_host()) break;
+    in_transit =
+        std::max(in_transit, plan.subgraph_config.chunk_tokens * activation.width * sizeof(float));
+  }
+  return {{kHost, held_bytes + in_transit}};
+}
+
+/// Follows the steps of `Calibrator`, and counts what each holds.
+class StepCounter {
+ public:
+  StepCounter(const CalibrationWorkload& workload, CalibrationPlan& plan)
+      : workload_(workload),
+        model_(*workload.model),
+        plan_(plan),
+        threads_(plan.resources.threads) {}
+
+  void add_block(std::span<const Subgraph> subgraphs) {
+    BlockWeights weights(model_, workload_.selection, {});
+    result_bytes_ = 0;
     for (const Subgraph& subgraph : subgraphs) {
-      int64_t widest = model.config.hidden;
-      for (const ActivationId activation : subgraph.inputs)
-        widest = std::max(widest, model.activations[activation].width);
-      for (const ActivationId activation : subgraph.outputs) {
-        widest = std::max(widest, model.activations[activation].width);
-        live_width_ += model.activations[activation].width;
-      }
-      uint64_t temporary_bytes = runtime_config.chunk_tokens * widest * sizeof(float);
-      for (const Node* node : subgraph.nodes) {
-        for (const ParameterId id : node->parameters)
-          temporary_bytes = std::max(temporary_bytes, entry_bytes(id));
-      }
-      add(activations() + temporary_bytes,
-          subgraph_bytes(model, subgraph, runtime_config, resources_.device()));
-      for (const ActivationId activation : subgraph.freed)
-        live_width_ -= model.activations[activation].width;
+      for (const ActivationId id : subgraph.outputs) stored_width_ += model_.activations[id].width;
+      plan_.activation_bytes = std::max(plan_.activation_bytes, activation_bytes());
+      ExtractedGraph part =
+          extract_subgraph(model_, subgraph.nodes, subgraph.inputs, subgraph.outputs);
+      if (workload_.schemes_may_change) add_forward(part);
+      weights.override_parameters(part, true);
+      add_forward(part);
+      for (const ActivationId id : subgraph.freed) stored_width_ -= model_.activations[id].width;
       for (const ParameterId id : weight_ids_of(subgraph.layers))
-        results += model.parameters[id].bytes();
-      for (const ParameterId id : weight_ids_of(subgraph.layers))
-        add_solve(id, activations(), workload_.has_gptq && feeds_lm_head(subgraph, model));
+        add_compression(subgraph, id, weights);
     }
   }
 
-  void add_full_model_run(int64_t context, int64_t batch) {
-    const auto [device, host] = full_model_run_bytes(workload_.model, context, batch, batch_sizes_,
-                                                     resources_.device(), resources_.threads);
-    add(host, device);
+  // The model keeps as many weights resident as fit in the memory that other steps need anyway.
+  void add_full_model(const FullModelRun& run) {
+    const auto planned = [&](uint64_t host_bytes) {
+      PlanRequest request =
+          full_model_request(workload_.model, run, plan_, [&](const DeviceName& device) {
+            return device.is_host() ? host_bytes : plan_.memory.budget(device).bytes;
+          });
+      request.min_chunk_tokens = request.max_chunk_tokens;
+      return plan_graph(request, {}, {}).placement;
+    };
+    const Buffers buffers = {{kHost, logit_buffer_bytes(model_)}};
+    PeakMemory least(plan_.resources.devices);
+    least.add(model_, planned(0), buffers);
+    // This is room to stream in pieces of full size, and to check compressed weights on load.
+    const uint64_t useful = least.peak(kHost) + 4 * kMiB * threads_;
+    const uint64_t host_bytes =
+        std::min(plan_.memory.budget(kHost).bytes, std::max(plan_.memory.peak(kHost), useful));
+    plan_.memory.add(model_, planned(host_bytes), buffers);
   }
-
-  void add(uint64_t host, uint64_t device) {
-    plan.host_bytes = std::max(plan.host_bytes, host + (resources_.gpu ? 0 : device));
-    plan.gpu_bytes = std::max(plan.gpu_bytes, resources_.gpu ? device : 0);
-  }
-
-  CalibrationPlan plan;
 
  private:
-  // Counts the stored weight, its float32 copy and its `QuantGrid`.
-  uint64_t entry_bytes(ParameterId id) const {
-    const Matrix whole = workload_.model.parameters[id].source().full_matrix();
-    return whole.bytes() + whole.rows * whole.columns * 5;
+  uint64_t activation_bytes() const { return workload_.tokens * stored_width_ * sizeof(float); }
+  uint64_t held_bytes() const {
+    return result_bytes_ + (plan_.spills_to_disk ? 0 : activation_bytes());
   }
 
-  void add_solve(ParameterId id, uint64_t held, bool has_output_hessian) {
-    const Parameter& parameter = workload_.model.parameters[id];
-    const int64_t inputs = parameter.matrix.columns;
-    const auto [host, device] = InputObserver::bytes_for(
-        inputs, batch_sizes_, resources_.device().kind, resources_.threads);
-    uint64_t solving = entry_bytes(id) + resources_.threads * solver_thread_bytes(inputs);
-    if (has_output_hessian) {
-      const int64_t outputs = parameter.matrix.rows;
-      const auto observer = InputObserver::bytes_for(outputs, batch_sizes_,
-                                                     resources_.device().kind, resources_.threads);
-      add(held + observer.first, observer.second);
-      held += outputs * outputs * sizeof(float);
-      solving += outputs * inputs * sizeof(float);
+  void add_forward(const ExtractedGraph& part) {
+    plan_.memory.add(part.graph, plan_.place(part, held_bytes()),
+                     buffers_beside(part, plan_, held_bytes()));
+  }
+
+  void add_observer(int64_t width, const DeviceName& device, uint64_t beside) {
+    const auto [on_host, on_device] =
+        InputObserver::bytes_for(width, plan_.batch_sizes, device.kind, threads_);
+    Buffers buffers = {{kHost, held_bytes() + on_host + beside}};
+    buffers[device] += on_device;
+    plan_.memory.add(buffers);
+  }
+
+  // The weight is held as floats, with either its stored form or its grid and the solver's panels.
+  uint64_t solver_bytes(const WeightEntry& entry) const {
+    uint64_t stored = entry.stored.bytes;
+    uint64_t solving = threads_ * solver_thread_bytes(entry.inputs);
+    if (entry.conversion->scheme) {
+      const Matrix matrix = entry.quantized();
+      stored += threads_ * quantize_thread_bytes(matrix);
+      solving += matrix.rows * matrix.groups() * sizeof(QuantGrid::QuantParams);
     }
-    if (parameter.count() == 1) {
-      add(held + host, device);
-      return add(held + inputs * inputs * sizeof(float) + solving, 0);
+    return entry.outputs * entry.inputs * sizeof(float) + std::max(stored, solving);
+  }
+
+  void add_compression(const Subgraph& subgraph, ParameterId id, BlockWeights& weights) {
+    const Node& layer = *subgraph.layers.front();
+    const DeviceName device = plan_.device_of(layer, model_);
+    bool has_hessian = false;
+    uint64_t results = 0;
+    for (int64_t expert = 0; expert < model_.parameters[id].count(); ++expert) {
+      WeightEntry* const entry = &weights.entry_of(id, expert);
+      has_hessian |= LayerCompressor::wants_hessian({&entry, 1});
+      // A fused matrix is counted with the first of its parameters.
+      if (model_.parameters[id].source(expert).rows_before > 0) continue;
+      const bool shrinks = entry->conversion->scheme && !workload_.schemes_may_change;
+      results += shrinks ? entry->quantized().bytes() : entry->stored.bytes;
     }
-    // One observer serves all experts. The gate and up weights stay loaded to compute the inputs of
-    // the down projection.
-    add(held + host + solving + 2 * entry_bytes(id) +
-            workload_.tokens * workload_.model.config.routing.top_k * 32,
-        device);
+    const WeightEntry& entry = weights.entry_of(id);
+    const int64_t width = has_hessian ? entry.inputs : 1;
+    const uint64_t floats = entry.outputs * entry.inputs * sizeof(float);
+    const uint64_t rows_in_flight = 64 * entry.inputs * sizeof(float);
+    uint64_t solving = solver_bytes(entry);
+
+    if (layer.is<node::MoeFfn>()) {
+      // One observer serves all experts. The gate and up weights are held to compute down's inputs.
+      const uint64_t routing = workload_.tokens * model_.config.routing.top_k * 32;
+      result_bytes_ += results;
+      return add_observer(
+          width, device,
+          routing + rows_in_flight + std::max(solving, 2 * floats + entry.stored.bytes));
+    }
+    uint64_t output_hessian = 0;
+    if (entry.recipe().gptq && feeds_lm_head(subgraph, model_)) {
+      add_observer(entry.outputs, device, 0);
+      output_hessian = entry.outputs * entry.outputs * sizeof(float);
+      solving += floats;
+    }
+    add_observer(width, device, output_hessian + rows_in_flight);
+    result_bytes_ += results;
+    plan_.memory.add(
+        {{kHost, held_bytes() + output_hessian + width * width * sizeof(float) + solving}});
   }
 
   const CalibrationWorkload& workload_;
-  const CalibrationResources& resources_;
-  BatchSizes batch_sizes_;
-  int64_t live_width_ = 0;  // Total width of the live activation stores.
+  const Graph& model_;
+  CalibrationPlan& plan_;
+  int threads_;
+  int64_t stored_width_ = 0;  // Floats per token, in all activation stores.
+  uint64_t result_bytes_ = 0;
 };
+
+// With `auto`, every block runs on the first GPU, or else on the host. Blocks are compressed one
+// after another, so a second device would add no speed.
+std::vector<DeviceName> choose_unit_devices(const CalibrationWorkload& workload,
+                                            const CalibrationPlan& plan, const Reporter& reporter) {
+  if (!follows_device_map(plan.resources))
+    return {workload.model->units.size(),
+            plan.memory.budget(plan.resources.devices.front().name).name};
+  const auto whole_budget = [&](const DeviceName& device) {
+    return plan.memory.budget(device).bytes;
+  };
+  const Placement placement =
+      plan_graph(
+          full_model_request(workload.model, {workload.context, 1, true}, plan, whole_budget), {},
+          reporter)
+          .placement;
+  std::vector<DeviceName> names;
+  for (const UnitPlacement& unit : placement.units)
+    names.push_back(placement.devices[unit.device_for(Phase::prefill)].name);
+  return names;
+}
+
+CalibrationPlan counted(CalibrationPlan plan, const CalibrationWorkload& workload) {
+  const CalibrationResources& resources = plan.resources;
+  plan.subgraph_config = {
+      .context = workload.context,
+      .threads = resources.threads,
+      .chunk_tokens = std::min(workload.context, plan.batch_sizes.forward_tokens),
+      .quantize_activations = resources.options.activations == Activations::automatic};
+  StepCounter counter(workload, plan);
+  for (const std::vector<Subgraph>& block : workload.subgraphs) counter.add_block(block);
+  plan.memory.add({{kHost, resources.threads * workload.writer_thread_bytes}});
+  counter.add_full_model({std::min(workload.context, SampleSpec::kHeldOutLength), 1, true});
+  counter.add_full_model(
+      {std::clamp<int64_t>(workload.context, 2, SampleSpec::kGeneratedHeldOutLength),
+       SampleSpec::kGeneratedHeldOutCount});
+
+  const PeakMemory without_generation = plan.memory;
+  const std::optional<int64_t> given = resources.options.batch;
+  for (int64_t batch = std::min(workload.generated_samples, given.value_or(kMaxGenerationBatch));
+       batch > 0; batch /= 2) {
+    plan.memory = without_generation;
+    plan.generation_batch = batch;
+    counter.add_full_model({workload.context, batch});
+    if (given || plan.memory.fits()) break;
+  }
+  return plan;
+}
 
 }  // namespace
 
-CalibrationPlan make_calibration_plan(const CalibrationWorkload& workload,
-                                      const CalibrationResources& resources) {
-  const std::pair<BatchSizes, bool> candidates[] = {
-      {{}, false}, {{}, resources.offload}, {{32, 48}, resources.offload}};
-  CalibrationPlan plan;
-  for (const auto& [batch_sizes, spills_to_disk] : candidates) {
-    PeakMemory peak(workload, resources, batch_sizes);
-    for (const std::vector<Subgraph>& subgraphs : workload.subgraphs)
-      peak.add_block(subgraphs, spills_to_disk);
-    peak.add(resources.threads * workload.writer_thread_bytes, 0);
-    peak.add_full_model_run(std::min(workload.context, SampleSpec::kHeldOutLength), 1);
-    peak.add_full_model_run(std::min(workload.context, SampleSpec::kGeneratedHeldOutLength),
-                            SampleSpec::kGeneratedHeldOutCount);
-    int64_t batch = std::min(workload.generated_samples, kMaxGenerationBatch);
-    for (;; batch /= 2) {
-      PeakMemory with_generation = peak;
-      if (batch > 0) with_generation.add_full_model_run(workload.context, batch);
-      plan = with_generation.plan;
-      if (batch <= 1 || plan.fits(resources)) break;
-    }
-    plan.batch_sizes = batch_sizes;
-    plan.spills_to_disk = spills_to_disk;
-    plan.generation_batch = std::max<int64_t>(batch, 1);
-    if (plan.fits(resources)) break;
-  }
-  return plan;
+CalibrationPlan CalibrationPlan::make(const CalibrationWorkload& workload,
+                                      const CalibrationResources& resources,
+                                      const Reporter& reporter) {
+  CalibrationPlan settings{resources};
+  settings.unit_devices = choose_unit_devices(workload, settings, reporter);
+  if (CalibrationPlan plan = counted(settings, workload); plan.memory.fits()) return plan;
+  settings.spills_to_disk = resources.options.offload;
+  if (CalibrationPlan plan = counted(settings, workload); plan.memory.fits()) return plan;
+  settings.batch_sizes = {32, 48};
+  return counted(settings, workload);
+}
+
+DeviceName CalibrationPlan::device_of(const Node& node, const Graph& model) const {
+  const auto holds_node = [&](const PlacementUnit& unit) {
+    return std::ranges::count(unit.nodes, node.output, &Node::output) > 0;
+  };
+  return unit_devices[std::ranges::find_if(model.units, holds_node) - model.units.begin()];
+}
+
+Placement CalibrationPlan::place(const ExtractedGraph& part, uint64_t held_bytes) const {
+  std::vector<DeviceName> devices;
+  for (const int unit : part.unit_origins) devices.push_back(unit_devices[unit]);
+  return memory.place(part.graph, subgraph_config, devices, resources.options.offload,
+                      buffers_beside(part, *this, held_bytes));
+}
+
+ExecutionPlan CalibrationPlan::plan_full_model(std::shared_ptr<const Graph> model,
+                                               const FullModelRun& run) const {
+  const auto counted_bytes = [&](const DeviceName& device) { return memory.peak(device); };
+  return plan_graph(full_model_request(std::move(model), run, *this, counted_bytes), {}, {});
 }
 
 }  // namespace shardfit

@@ -1,47 +1,64 @@
-// Estimates the peak memory of calibration, and chooses batch sizes and offloading so that it fits.
+// Lists the buffers and graphs of each calibration step, and has the planner fit them.
 #pragma once
 
-#include "compress/calibration/calibrator.h"
+#include <span>
+#include <vector>
+
+#include "compress/calibration/block_weights.h"
+#include "compress/calibration/context.h"
+#include "compress/calibration/subgraph.h"
+#include "plan/peak_memory.h"
+#include "plan/planner.h"
 
 namespace shardfit {
 
-/// The memory and threads available to one rank.
+/// What one rank may use.
 struct CalibrationResources {
-  DeviceBudget host;
-  std::optional<DeviceBudget> gpu;
+  std::vector<DeviceBudget> devices;  ///< The GPUs, then at least one device on the host.
   int threads = 1;
-  bool offload = true;
-
-  DeviceName device() const { return gpu ? gpu->name : host.name; }
-};
-
-/// The memory that one rank needs, and the settings chosen to make it fit.
-struct CalibrationPlan {
-  bool fits(const CalibrationResources& resources) const {
-    return host_bytes <= resources.host.bytes &&
-           (!resources.gpu || gpu_bytes <= resources.gpu->bytes);
-  }
-
-  BatchSizes batch_sizes;
-  bool spills_to_disk = false;  ///< Whether activations are offloaded to disk.
-  int64_t generation_batch = 1;
-  uint64_t host_bytes = 0;
-  uint64_t gpu_bytes = 0;
-  uint64_t activation_bytes = 0;
+  PlacementOptions options;  ///< Its devices and budgets are replaced by `devices`.
 };
 
 struct CalibrationWorkload {
-  const Graph& model;
+  std::shared_ptr<const Graph> model;
+  const WeightSelection& selection;
   std::span<const std::vector<Subgraph>> subgraphs;
   int64_t tokens = 0;  ///< Calibration tokens on this rank.
   int64_t context = 0;
   int64_t generated_samples = 0;  ///< Samples that the model has to generate.
   uint64_t writer_thread_bytes = 0;
-  bool has_gptq = false;
+  /// `--fit` will choose other schemes, so weights are counted at their stored size.
+  bool schemes_may_change = false;
 };
 
-/// Returns the fastest plan that fits, or the smallest plan if none fits.
-CalibrationPlan make_calibration_plan(const CalibrationWorkload& workload,
-                                      const CalibrationResources& resources);
+/// A use of the whole model, to generate text or to score it.
+struct FullModelRun {
+  int64_t context = 0;
+  int64_t batch = 1;
+  bool scoring = false;
+};
+
+/// The memory that one rank needs, and the settings chosen to make it fit.
+struct CalibrationPlan {
+  /// Chooses the fastest settings that fit, or the smallest if none do.
+  static CalibrationPlan make(const CalibrationWorkload& workload,
+                              const CalibrationResources& resources, const Reporter& reporter);
+
+  /// Returns the device that runs a node of `model`, and accumulates the Hessian of its input.
+  DeviceName device_of(const Node& node, const Graph& model) const;
+  /// `held_bytes` is what the host holds beside the subgraph: activations and compressed weights.
+  Placement place(const ExtractedGraph& part, uint64_t held_bytes) const;
+  /// Plans the original or a compressed model within the memory that this plan has counted.
+  ExecutionPlan plan_full_model(std::shared_ptr<const Graph> model, const FullModelRun& run) const;
+
+  CalibrationResources resources;
+  PeakMemory memory{resources.devices};
+  std::vector<DeviceName> unit_devices;  ///< For each placement unit of the model.
+  RuntimeConfig subgraph_config;
+  BatchSizes batch_sizes;
+  bool spills_to_disk = false;  ///< Whether activations are offloaded to disk.
+  uint64_t activation_bytes = 0;
+  int64_t generation_batch = 1;
+};
 
 }  // namespace shardfit

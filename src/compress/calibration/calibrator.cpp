@@ -11,6 +11,7 @@
 #include "compress/calibration/lm_head_hessian.h"
 #include "compress/calibration/moe.h"
 
+#include "compress/calibration/calibration_plan.h"
 #include "model/graph/dataflow.h"
 
 namespace shardfit {
@@ -56,7 +57,8 @@ void check_pruning_pattern(const TensorConversion& conversion, int64_t inputs) {
   const std::optional<Pruning>& pruning = conversion.layer_recipe.pruning;
   if (!pruning || pruning->nm_group_size == 0 || inputs % pruning->nm_group_size == 0) return;
   fail(
-      "{} has {} inputs, which runs of {} do not divide; --ignore it, or prune without a structure",
+      "{} has {} inputs, which groups of {} do not divide; --ignore it, or prune without a "
+      "structure",
       conversion.module(), inputs, pruning->nm_group_size);
 }
 
@@ -103,34 +105,15 @@ Calibrator::Calibrator(const Settings& settings, const Samples& samples, BlockWe
       weights_(weights),
       ctx_(ctx) {}
 
-// Reads only the rows of the samples' tokens, because an embedding can be larger than any block.
-ActivationStores Calibrator::embed() const {
-  ActivationStores stores;
-  for (const Node* embedding : embedding_nodes(settings_.model)) {
-    const auto& kind = std::get<node::Embedding>(embedding->kind);
-    ActivationStore rows = new_store(settings_.model.activations[embedding->output].width);
-    int64_t token = 0;
-    for (const std::vector<TokenId>& sample : samples_) {
-      for (int64_t position = 0; position < std::ssize(sample); ++position) {
-        std::vector<float> row = weights_.original_row(
-            embedding->parameters.front(), kind.by_position ? position : sample[position]);
-        for (float& value : row) value *= kind.scale;
-        rows.write(token++, row);
-      }
-    }
-    stores.emplace(embedding->output, std::move(rows));
-  }
-  return stores;
-}
-
 // Each token contributes to the Hessian in proportion to its norm, not its squared norm. Large
 // inputs come with large hidden states, which the next norm layer shrinks, and a few tokens are
 // hundreds of times larger than the rest.
 InputStatistics Calibrator::observe(const ActivationStore& inputs,
-                                    std::span<WeightEntry* const> entries) const {
+                                    std::span<WeightEntry* const> entries,
+                                    const CalibrationContext& ctx) const {
   constexpr int64_t kChunkTokens = 48;
   const int64_t width = inputs.width();
-  InputObserver observer(width, LayerCompressor::wants_hessian(entries), ctx_);
+  InputObserver observer(width, LayerCompressor::wants_hessian(entries), ctx);
   std::vector<float> rows(kChunkTokens * width);
   std::array<float, kChunkTokens> weights{};
   for (int64_t first = 0; first < tokens_; first += kChunkTokens) {
@@ -150,15 +133,15 @@ InputStatistics Calibrator::observe(const ActivationStore& inputs,
 }
 
 void Calibrator::compress_linears(const Subgraph& subgraph, ActivationStores& stores,
-                                  LayerCompressor& compressor) {
+                                  LayerCompressor& compressor, const CalibrationContext& ctx) {
   const Graph& model = settings_.model;
   const std::vector<WeightEntry*> entries = weights_.entries_of(weight_ids_of(subgraph.layers));
   ActivationStore& inputs = stores.at(subgraph.layers.front()->inputs.front());
   std::optional<Hessian> output_hessian;
   if (entries.front()->recipe().gptq && feeds_lm_head(subgraph, model)) {
-    output_hessian = lm_head_hessian(model, weights_, samples_, ctx_);
+    output_hessian = lm_head_hessian(model, weights_, samples_, ctx);
   }
-  InputStatistics stats = observe(inputs, entries);
+  InputStatistics stats = observe(inputs, entries, ctx);
   stats.output_hessian = std::move(output_hessian);
 
   const std::optional<SmoothingSource> smoothing_source =
@@ -168,8 +151,7 @@ void Calibrator::compress_linears(const Subgraph& subgraph, ActivationStores& st
   std::vector<float> channel_scales;
   if (is_smoothed(settings_.smoothing, subgraph, model) && !smoothing_source) {
     compressor.record_fallback(
-        *entries.front(),
-        "it was not smoothed, as the layer before it has no scales for single rows");
+        *entries.front(), "it was not smoothed, as the layer before it has no per-channel scales");
   } else if (is_smoothed(settings_.smoothing, subgraph, model)) {
     channel_scales = compressor.smoothquant_scales(entries, stats, settings_.smoothing->strength);
   } else if (smoothing_source && settings_.scales_channels) {
@@ -182,11 +164,72 @@ void Calibrator::compress_linears(const Subgraph& subgraph, ActivationStores& st
   compressor.compress(entries, stats, std::move(channel_scales));
 }
 
+Executor Calibrator::load(ExtractedGraph& part, const ActivationStores& stores) {
+  weights_.override_parameters(part);
+  uint64_t held_bytes = weights_.result_bytes();
+  for (const auto& [id, store] : stores)
+    held_bytes += settings_.spills_to_disk ? 0 : tokens_ * store.width() * sizeof(float);
+  const Placement placement = ctx_.plan->place(part, held_bytes);
+  std::vector<std::unique_ptr<Device>> devices;
+  for (const DeviceBudget& device : placement.devices)
+    devices.push_back(ctx_.opener.open(device.name));
+  std::vector<File> shards;
+  for (const File& shard : weights_.shards()) shards.push_back(shard.duplicate());
+  return {std::make_shared<const Graph>(std::move(part.graph)),
+          placement,
+          std::move(devices),
+          std::move(shards),
+          {},
+          ctx_.env.checks};
+}
+
 void Calibrator::forward(const Subgraph& subgraph, ActivationStores& stores) {
+  const Graph& model = settings_.model;
   for (const ActivationId output : subgraph.outputs)
-    stores.emplace(output, new_store(settings_.model.activations[output].width));
-  run_subgraph(settings_.model, subgraph, weights_, samples_, stores, settings_.runtime_config,
-               ctx_);
+    stores.emplace(output, new_store(model.activations[output].width));
+  ExtractedGraph part = extract_subgraph(model, subgraph.nodes, subgraph.inputs, subgraph.outputs);
+  Executor executor = load(part, stores);
+
+  int64_t first_token = 0;  // Where the forward call's rows are in the stores.
+  const auto in_parallel = [&](ActivationId id, auto rows, const auto& copy) {
+    ActivationStore& store = stores.at(part.activation_origins[id]);
+    const int64_t width = store.width();
+    ctx_.parallel_ranges(std::ssize(rows) / width, 1, [&](Range some) {
+      copy(store, first_token + some.begin, rows.subspan(some.begin * width, some.size() * width));
+    });
+  };
+  const ForwardHooks hooks{
+      [&](ActivationId id, std::span<float> rows) {
+        in_parallel(id, rows, std::mem_fn(&ActivationStore::read));
+      },
+      [&](ActivationId id, std::span<const float> rows) {
+        std::atomic<bool> is_finite = true;
+        in_parallel(id, rows,
+                    [&](ActivationStore& store, int64_t first, std::span<const float> some) {
+                      if (!ctx_.env.kernels->argmax(some).all_finite) is_finite = false;
+                      store.write(first, some);
+                    });
+        if (is_finite) return;
+        executor.verify();
+        executor.check_weights();
+        fail<CheckError>(
+            "{} gives values that are not finite: the model overflows on the calibration data",
+            executor.model().activations[id].name);
+      }};
+  const int64_t chunk_tokens = executor.runtime_config().chunk_tokens;
+  for (const std::vector<TokenId>& sample : samples_) {
+    executor.kv_slots().truncate(0, 0);
+    std::vector<BatchToken> batch;
+    for (int64_t at = 0; at < std::ssize(sample); ++at) {
+      batch.push_back({sample[at], 0, at, std::ssize(sample), true});
+      if (std::ssize(batch) < chunk_tokens && at + 1 < std::ssize(sample)) continue;
+      executor.forward(batch, hooks);
+      first_token += std::ssize(batch);
+      batch.clear();
+    }
+    ctx_.ranks.check();
+  }
+  executor.verify();
   for (const ActivationId spent : subgraph.freed) stores.erase(spent);
 }
 
@@ -197,11 +240,12 @@ void Calibrator::compress(std::span<const Subgraph> subgraphs, ActivationStores&
   LayerCompressor compressor(weights_, ctx_, fallbacks);
   for (const Subgraph& subgraph : subgraphs) {
     forward(subgraph, stores);
-    if (!subgraph.layers.empty() &&
-        std::holds_alternative<node::MoeFfn>(subgraph.layers.front()->kind)) {
-      compress_experts(model, *subgraph.layers.front(), stores, weights_, compressor, ctx_);
-    } else if (!subgraph.layers.empty()) {
-      compress_linears(subgraph, stores, compressor);
+    if (!subgraph.layers.empty()) {
+      const Node& layer = *subgraph.layers.front();
+      CalibrationContext ctx = ctx_;
+      ctx.device = ctx_.plan->device_of(layer, model);
+      layer.is<node::MoeFfn>() ? compress_experts(model, layer, stores, weights_, compressor, ctx)
+                               : compress_linears(subgraph, stores, compressor, ctx);
     }
     ::malloc_trim(0);  // Memory that malloc retains would add to the next subgraph's peak.
     on_subgraph();

@@ -4,8 +4,11 @@
 #include <functional>
 #include <optional>
 
+#include "compress/calibration/activation_store.h"
 #include "compress/calibration/layer_compressor.h"
-#include "compress/calibration/subgraph_executor.h"
+#include "compress/calibration/samples.h"
+#include "compress/calibration/subgraph.h"
+#include "runtime/executor.h"
 
 namespace shardfit {
 
@@ -22,7 +25,6 @@ class Calibrator {
   struct Settings {
     const Graph& model;
     const std::optional<Smoothing>& smoothing;
-    RuntimeConfig runtime_config;
     bool spills_to_disk = false;
     /// Whether per-channel scales may be folded into the preceding node. If false, any compressed
     /// layer can replace its original independently of the others, which `--fit` needs.
@@ -35,9 +37,8 @@ class Calibrator {
   ActivationStore new_store(int64_t width) const {
     return {tokens_, width, settings_.spills_to_disk};
   }
-  /// Returns the embeddings of all samples, which are the first block's inputs.
-  ActivationStores embed() const;
-  /// Runs one subgraph with the current weights.
+  /// Runs one subgraph over all samples, with the current weights. An output that is not finite is
+  /// a CheckError.
   void forward(const Subgraph& subgraph, ActivationStores& stores);
   /// Compresses one block. `stores` holds the block's inputs before the call and its outputs after.
   /// Calls `on_subgraph` after each subgraph.
@@ -46,9 +47,10 @@ class Calibrator {
 
  private:
   void compress_linears(const Subgraph& subgraph, ActivationStores& stores,
-                        LayerCompressor& compressor);
-  InputStatistics observe(const ActivationStore& inputs,
-                          std::span<WeightEntry* const> entries) const;
+                        LayerCompressor& compressor, const CalibrationContext& ctx);
+  InputStatistics observe(const ActivationStore& inputs, std::span<WeightEntry* const> entries,
+                          const CalibrationContext& ctx) const;
+  Executor load(ExtractedGraph& part, const ActivationStores& stores);
 
   Settings settings_;
   const Samples& samples_;

@@ -17,6 +17,8 @@ struct BatchSizes {
   int64_t hessian_tokens = 496;  // Not a power of two, which would map rows to few CPU cache sets.
 };
 
+struct CalibrationPlan;
+
 /// This rank's thread pool and device, and its connection to the other ranks.
 struct CalibrationContext {
   bool is_rank_zero() const { return ranks.rank() == 0; }
@@ -44,8 +46,9 @@ struct CalibrationContext {
   ThreadPool& pool;
   DeviceOpener& opener;
   const RuntimeEnv& env;
-  DeviceName device;
+  DeviceName device;  ///< Where Hessians are accumulated.
   BatchSizes batch_sizes;
+  const CalibrationPlan* plan = nullptr;
 };
 
 }  // namespace shardfit

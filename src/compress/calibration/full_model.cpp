@@ -5,32 +5,18 @@
 
 #include "base/error.h"
 #include "checkpoint/model_source.h"
+#include "compress/calibration/calibration_plan.h"
 #include "engine/sampler.h"
 #include "health/replay.h"
 #include "model/passes/quantize.h"
+#include "runtime/executor.h"
 
 namespace shardfit {
 namespace {
 
-Placement streamed_placement(const Graph& model, int64_t context, int64_t batch,
-                             const BatchSizes& batch_sizes, DeviceName device, int threads) {
-  RuntimeConfig runtime_config = subgraph_runtime_config(context, batch_sizes, threads);
-  runtime_config.batch = batch;
-  runtime_config.kv = KvEncoding::bf16;
-  runtime_config.chunk_tokens = std::max(runtime_config.chunk_tokens, batch);
-  runtime_config.logit_rows = std::min(runtime_config.chunk_tokens, batch_sizes.forward_tokens / 4);
-  runtime_config.piece_bytes = device.is_host() ? batch_sizes.forward_tokens * 4 * kKiB : 32 * kMiB;
-  if (!device.is_host())
-    runtime_config.gpu_workspace = full_speed_gpu_workspace(model, runtime_config);
-  return {runtime_config,
-          {{device}},
-          Assignment(model.units.size(), UnitPlacement{.device = 0, .streamed = true})};
-}
-
-Executor load_streamed(const CalibrationModel& source, int64_t context, int64_t batch,
-                       const CalibrationContext& ctx) {
-  const Placement placement = streamed_placement(*source.model, context, batch, ctx.batch_sizes,
-                                                 ctx.device, ctx.pool.size());
+Executor load_full_model(const CalibrationModel& source, const FullModelRun& run,
+                         const CalibrationContext& ctx) {
+  const Placement placement = ctx.plan->plan_full_model(source.model, run).placement;
   return {source.model,         placement, open_devices(*source.model, placement, ctx.env),
           source.open_shards(), {},        ctx.env.checks};
 }
@@ -54,25 +40,11 @@ CalibrationModel open_written_model(const fs::path& folder) {
           [source] { return source->checkpoint().fetch(); }};
 }
 
-std::pair<uint64_t, uint64_t> full_model_run_bytes(const Graph& model, int64_t context,
-                                                   int64_t batch, const BatchSizes& batch_sizes,
-                                                   DeviceName device, int threads) {
-  const Placement placement =
-      streamed_placement(model, context, batch, batch_sizes, device, threads);
-  const ArenaLayout layout =
-      placement.arena_layouts(MemoryProfile(model, placement.config)).front();
-  // The margins are for the compressed model, which quantizes its activations, and checks or
-  // converts each row block as it loads.
-  return {layout.total() + layout.activations,
-          threads * std::min<uint64_t>(2 * kMiB, 2 * layout.slot) +
-              6 * model.config.vocabulary * sizeof(float)};
-}
-
 Samples generate_samples(const CalibrationModel& source, int64_t count, int64_t length,
                          int64_t batch, uint64_t seed, const CalibrationContext& ctx,
                          const Reporter& reporter) {
   const int64_t vocabulary = source.model->config.vocabulary;
-  Executor executor = load_streamed(source, length, batch, ctx);
+  Executor executor = load_full_model(source, {length, batch}, ctx);
   Sampler sampler(*ctx.env.kernels, vocabulary);
   Samples samples(count);
   Progress progress{"Generating calibration text", 0, static_cast<uint64_t>(count * (length - 1)),
@@ -114,7 +86,7 @@ KlEvaluator::KlEvaluator(const CalibrationModel& original, Samples samples,
 void KlEvaluator::score(const CalibrationModel& source,
                         const std::function<void(int64_t, std::span<float>)>& visit) const {
   const cpu::Kernels& kernels = *ctx_.env.kernels;
-  Executor executor = load_streamed(source, max_sample_length(samples_), 1, ctx_);
+  Executor executor = load_full_model(source, {max_sample_length(samples_), 1, true}, ctx_);
   int64_t token = 0;
   for (const std::vector<TokenId>& sample : samples_) {
     executor.kv_slots().truncate(0, 0);

@@ -1,11 +1,12 @@
-// Runs a whole model during calibration, to generate text or to measure KL divergence. The weights
-// are streamed from disk, so these runs need little memory.
+// Runs a whole model during calibration, to generate text or to measure KL divergence.
 #pragma once
 
 #include <functional>
 #include <memory>
 
-#include "compress/calibration/subgraph_executor.h"
+#include "compress/calibration/activation_store.h"
+#include "compress/calibration/context.h"
+#include "compress/calibration/samples.h"
 #include "runtime/executor.h"
 
 namespace shardfit {
@@ -18,11 +19,6 @@ struct CalibrationModel {
 
 /// Opens a model that this job has written. The folder needs no tokenizer.
 CalibrationModel open_written_model(const fs::path& folder);
-
-/// Returns the device bytes and the additional host bytes for a run of `batch` sequences.
-std::pair<uint64_t, uint64_t> full_model_run_bytes(const Graph& model, int64_t context,
-                                                   int64_t batch, const BatchSizes& batch_sizes,
-                                                   DeviceName device, int threads);
 
 /// Samples calibration text from the model. Each sample starts with one random token.
 Samples generate_samples(const CalibrationModel& source, int64_t count, int64_t length,

@@ -76,7 +76,7 @@ MixedPrecisionSearch::MixedPrecisionSearch(const ModelSource& files, const Compr
   for (size_t option = 0; option < sets_.front().options.size(); ++option) {
     const WeightSelection all =
         method.select(files, schemes_in(choices_of(std::vector(sets_.size(), option))));
-    const ModelWriter writer(files, all, method.options().max_shard_size);
+    const CompressedWriter writer(files, all, method.options().max_shard_size);
     for (LayerSet& set : sets_) {
       for (const size_t conversion : set.conversions)
         set.options[option].bytes += writer.tensor_bytes(conversion);
@@ -145,7 +145,7 @@ std::map<std::string, Scheme> MixedPrecisionSearch::schemes_in(const Json& choic
 
 uint64_t MixedPrecisionSearch::file_bytes(const std::vector<size_t>& picks) const {
   const WeightSelection selection = method_.select(files_, schemes_in(choices_of(picks)));
-  return ModelWriter(files_, selection, method_.options().max_shard_size).file_bytes();
+  return CompressedWriter(files_, selection, method_.options().max_shard_size).file_bytes();
 }
 
 // Solves a multiple-choice knapsack problem by dynamic programming. After each set, only the Pareto

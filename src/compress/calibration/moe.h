@@ -2,7 +2,7 @@
 #pragma once
 
 #include "compress/calibration/layer_compressor.h"
-#include "compress/calibration/subgraph_executor.h"
+#include "compress/calibration/subgraph.h"
 
 namespace shardfit {
 

@@ -28,15 +28,18 @@ OneShot::OneShot(Request request, Transport* ranks)
     : request_(std::move(request)),
       ranks_(ranks),
       selection_(request_.method.select(request_.files)),
-      sample_spec_(request_.method.options(), request_.original.model->config) {
+      sample_spec_(request_.method.options(), request_.original.model->config),
+      plan_(make_plan()) {}
+
+CalibrationPlan OneShot::make_plan() {
   const CompressOptions& options = request_.method.options();
   const Graph& model = *request_.original.model;
   const auto subgraphs = partition_blocks(model, selection_, request_.method.smoothing());
   if (options.fit) MixedPrecisionSearch(request_.files, request_.method, model);
-  const int rank = ranks != nullptr ? ranks->rank() : 0;
-  const int count = ranks != nullptr ? ranks->size() : 1;
+  const int rank = ranks_ != nullptr ? ranks_->rank() : 0;
+  const int count = ranks_ != nullptr ? ranks_->size() : 1;
 
-  CalibrationWorkload workload{model, subgraphs,
+  CalibrationWorkload workload{request_.original.model, selection_, subgraphs,
                                ceil_div(sample_spec_.count, count) * sample_spec_.length,
                                sample_spec_.length};
   tokens_ = sample_spec_.count * sample_spec_.length;
@@ -44,7 +47,7 @@ OneShot::OneShot(Request request, Transport* ranks)
     if (rank == 0)
       data_ =
           read_calibration_data(options, model.config, request_.prompt_encoder, request_.reporter);
-    if (ranks != nullptr) broadcast(data_.calibration, *ranks);
+    if (ranks_ != nullptr) broadcast(data_.calibration, *ranks_);
     tokens_ = count_tokens(data_.calibration);
     workload.tokens = count_tokens(samples_of_rank(data_.calibration, rank, count));
     workload.context =
@@ -52,11 +55,9 @@ OneShot::OneShot(Request request, Transport* ranks)
   }
   if (rank == 0 && options.dataset.empty()) workload.generated_samples = sample_spec_.count;
   workload.writer_thread_bytes =
-      ModelWriter(request_.files, selection_, options.max_shard_size).thread_bytes();
-  workload.has_gptq = std::ranges::any_of(selection_.conversions, &LayerRecipe::gptq,
-                                          &TensorConversion::layer_recipe);
-  context_ = workload.context;
-  plan_ = make_calibration_plan(workload, request_.resources);
+      CompressedWriter(request_.files, selection_, options.max_shard_size).thread_bytes();
+  workload.schemes_may_change = options.fit.has_value();
+  return CalibrationPlan::make(workload, request_.resources, request_.reporter);
 }
 
 uint64_t OneShot::overhead_bytes() const {
@@ -70,17 +71,17 @@ uint64_t OneShot::overhead_bytes() const {
 Calibrator::Settings OneShot::settings(bool scales_channels) const {
   static const std::optional<Smoothing> kNone;
   return {*request_.original.model, scales_channels ? request_.method.smoothing() : kNone,
-          subgraph_runtime_config(context_, plan_.batch_sizes, request_.resources.threads),
           plan_.spills_to_disk, scales_channels};
 }
 
 ResumeState::Identity OneShot::identity(std::span<const File> shards) const {
-  return {
-      {"model", "another model", request_.files.weights_fingerprint(shards)},
-      {"compression", "another scheme, recipe or other such option", request_.method.identity()},
-      {CalibrationState::kSamplesKey, "other calibration samples from the data set",
-       digest_of(data_.calibration)},
-      {"ranks", "another number of ranks", ranks_->size()}};
+  Json compression = request_.method.identity();
+  if (!plan_.subgraph_config.quantize_activations) compression = Json::Array{compression, "float"};
+  return {{"model", "another model", request_.files.weights_fingerprint(shards)},
+          {"compression", "another scheme, recipe or other such option", compression},
+          {CalibrationState::kSamplesKey, "other calibration samples from the data set",
+           digest_of(data_.calibration)},
+          {"ranks", "another number of ranks", ranks_->size()}};
 }
 
 void OneShot::generate_text(const CalibrationContext& ctx) {
@@ -97,7 +98,7 @@ void OneShot::generate_text(const CalibrationContext& ctx) {
 
 Json OneShot::fit(const CalibrationContext& ctx, std::span<const File> shards,
                   const OutputFolder* folder) const {
-  std::optional<ModelWriter> writer;
+  std::optional<CompressedWriter> writer;
   const fs::path trial_folder = folder != nullptr ? folder->work_directory() / "trial" : fs::path();
   if (folder != nullptr) {
     erase_path(trial_folder);  // A killed run may have left this folder.
@@ -129,11 +130,12 @@ CompressReport OneShot::run(const RuntimeEnv& env) {
   const Graph& model = *request_.original.model;
   const Reporter& reporter = request_.reporter;
   DeviceOpener opener(env, request_.resources.threads);
-  ThreadPool& pool = *opener.pool_of(numa_node_of(request_.resources.device()));
-  const CalibrationContext ctx{*ranks_,          pool, opener, env, request_.resources.device(),
-                               plan_.batch_sizes};
+  const DeviceName device = plan_.unit_devices.front();
+  ThreadPool& pool = *opener.pool_of(numa_node_of(device));
+  const CalibrationContext ctx{*ranks_, pool, opener, env, device, plan_.batch_sizes, &plan_};
   FaultCollector findings;
-  opener.test_kernels(ctx.device, kernel_use(model, settings(true).runtime_config), findings);
+  for (const DeviceName& name : std::set(plan_.unit_devices.begin(), plan_.unit_devices.end()))
+    opener.test_kernels(name, kernel_use(model, plan_.subgraph_config), findings);
   findings.throw_if_any();
   blas::load();
   if (plan_.spills_to_disk) open_spill_file(plan_.activation_bytes);
@@ -142,7 +144,7 @@ CompressReport OneShot::run(const RuntimeEnv& env) {
   const uint64_t state_bytes = 2 * tokens_ * max_block_output_width(model) * sizeof(float);
   if (ctx.is_rank_zero()) {
     folder.emplace(options.output, output_options_for(request_.files, options));
-    const ModelWriter sized(request_.files, selection_, options.max_shard_size);
+    const CompressedWriter sized(request_.files, selection_, options.max_shard_size);
     require_disk_space(folder->path(), sized.file_bytes() + state_bytes);
     open_spill_file(SampleSpec::kHeldOutTokens * model.config.vocabulary * sizeof(float));
   }
@@ -175,7 +177,7 @@ CompressReport OneShot::run(const RuntimeEnv& env) {
         request_.method.select(request_.files, MixedPrecisionSearch::schemes_in(state.fit_choices));
   }
 
-  std::optional<ModelWriter> writer;
+  std::optional<CompressedWriter> writer;
   std::vector<std::string> warnings;
   if (folder) {
     writer.emplace(request_.files, selection_, options.max_shard_size)
@@ -195,7 +197,7 @@ CompressReport OneShot::run(const RuntimeEnv& env) {
     reporter.warn(
         "the saved state is from an earlier release, which tokenized the data set differently. The "
         "finished blocks are kept, and the others calibrate on the corrected tokens");
-    ModelWriter so_far(request_.files, selection_, options.max_shard_size);
+    CompressedWriter so_far(request_.files, selection_, options.max_shard_size);
     so_far.open(folder.value().path());
     so_far.finish(shards, request_.resources.threads, state.done, reporter);
     replay_finished_blocks(pass, open_written_model(folder.value().path()), state);
@@ -214,7 +216,8 @@ CompressReport OneShot::run(const RuntimeEnv& env) {
   }
   report.warnings = std::move(warnings);
   if (data_.held_out.empty()) {
-    const int64_t length = std::clamp<int64_t>(context_, 2, SampleSpec::kGeneratedHeldOutLength);
+    const int64_t length =
+        std::clamp<int64_t>(plan_.subgraph_config.context, 2, SampleSpec::kGeneratedHeldOutLength);
     const int64_t count = SampleSpec::kGeneratedHeldOutCount;
     data_.held_out =
         generate_samples(request_.original, count, length, count, ~options.seed, ctx, reporter);

@@ -4,6 +4,7 @@
 #include "checkpoint/writer/output_folder.h"
 #include "checkpoint/writer/resume_state.h"
 #include "compress/calibration/calibration_plan.h"
+#include "compress/calibration/calibrator.h"
 #include "compress/calibration/full_model.h"
 #include "compress/compression_spec.h"
 
@@ -27,7 +28,6 @@ class OneShot {
   OneShot(Request request, Transport* ranks);
 
   const CalibrationPlan& plan() const { return plan_; }
-  int64_t context() const { return context_; }
   /// Returns host memory outside the plan: the samples' tokens, tensor metadata and OpenBLAS.
   uint64_t overhead_bytes() const;
 
@@ -35,6 +35,8 @@ class OneShot {
   CompressReport run(const RuntimeEnv& env);
 
  private:
+  /// Also reads the data set.
+  CalibrationPlan make_plan();
   ResumeState::Identity identity(std::span<const File> shards) const;
   void generate_text(const CalibrationContext& ctx);
   Json fit(const CalibrationContext& ctx, std::span<const File> shards,
@@ -47,7 +49,6 @@ class OneShot {
   SampleSpec sample_spec_;
   CalibrationData data_;
   int64_t tokens_ = 0;
-  int64_t context_ = 0;
   CalibrationPlan plan_;
 };
 

@@ -144,7 +144,7 @@ void CalibrationPass::run(CalibrationState& state) const {
   ranks.broadcast(std::as_writable_bytes(std::span(start)));
   state.finished_blocks =
       check_in_range("the saved count of blocks", start[0], 0, std::ssize(subgraphs));
-  ActivationStores stores = state.finished_blocks == 0 ? calibrator.embed() : ActivationStores();
+  ActivationStores stores;
   if (state.finished_blocks > 0) {
     std::optional<File> file;
     if (folder != nullptr)

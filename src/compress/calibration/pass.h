@@ -22,7 +22,7 @@ struct CalibrationState {
 
   ResumeState::Identity identity;
   int64_t finished_blocks = 0;
-  ModelWriter::Completed done;
+  CompressedWriter::Completed done;
   std::map<size_t, std::string> digests;  ///< Digest of each conversion in `done`.
   std::string hidden_digest;
   std::vector<Fallback> fallbacks;
@@ -49,7 +49,7 @@ struct CalibrationPass {
   const CalibrationContext& ctx;
   const Reporter& reporter;
   // These are null except on rank 0. Without a folder, no state is saved.
-  ModelWriter* writer = nullptr;
+  CompressedWriter* writer = nullptr;
   OutputFolder* folder = nullptr;
 };
 

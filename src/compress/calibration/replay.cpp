@@ -27,7 +27,7 @@ void replay_finished_blocks(const CalibrationPass& pass, const CalibrationModel&
   });
   const auto subgraphs = partition_blocks(settings.model, pass.selection, settings.smoothing);
   Calibrator calibrator(settings, pass.samples, weights, pass.ctx);
-  ActivationStores stores = calibrator.embed();
+  ActivationStores stores;
   check_in_range("the saved count of blocks", state.finished_blocks, 0, std::ssize(subgraphs));
   for (int64_t block = 0; block < state.finished_blocks; ++block) {
     for (const Subgraph& subgraph : subgraphs[block]) calibrator.forward(subgraph, stores);

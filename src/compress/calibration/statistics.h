@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "compress/calibration/hessian.h"
-#include "compress/calibration/host_view.h"
+#include "runtime/host_view.h"
 
 namespace shardfit {
 

@@ -50,9 +50,7 @@ std::vector<Subgraph> split_block(const Graph& model, Range units,
                                   const std::function<bool(const Subgraph&)>& splits_before) {
   std::vector<const Node*> all;
   for (int64_t unit = units.begin; unit < units.end; ++unit) {
-    for (const Node& node : model.units[unit].nodes) {
-      if (!node.is<node::Embedding>()) all.push_back(&node);
-    }
+    for (const Node& node : model.units[unit].nodes) all.push_back(&node);
   }
   std::vector<Subgraph> subgraphs(1);
   for (NodeSpan remaining = all; !remaining.empty();) {
@@ -94,14 +92,6 @@ int64_t max_block_output_width(const Graph& model) {
     widest = std::max(widest, width);
   }
   return widest;
-}
-
-std::vector<const Node*> embedding_nodes(const Graph& model) {
-  std::vector<const Node*> embeddings;
-  for (const PlacementUnit& unit : model.units) {
-    if (unit.is_embedding()) embeddings.push_back(&unit.nodes.front());
-  }
-  return embeddings;
 }
 
 std::vector<ParameterId> weight_ids_of(NodeSpan layers) {

@@ -24,8 +24,7 @@ struct Subgraph {
 };
 
 /// Splits the block made of `units`. `block_outputs` are the activations that later blocks read. A
-/// subgraph ends before each set of layers for which `splits_before` returns true. Embedding nodes
-/// are left out.
+/// subgraph ends before each set of layers for which `splits_before` returns true.
 std::vector<Subgraph> split_block(const Graph& model, Range units,
                                   std::span<const ActivationId> block_outputs,
                                   const std::function<bool(const Subgraph&)>& splits_before);
@@ -34,9 +33,6 @@ std::vector<Subgraph> split_block(const Graph& model, Range units,
 std::vector<Range> block_unit_ranges(const Graph& model);
 /// Returns the largest number of floats per token that any block passes to the next.
 int64_t max_block_output_width(const Graph& model);
-
-/// Returns the token and position embedding nodes, which run before any subgraph.
-std::vector<const Node*> embedding_nodes(const Graph& model);
 
 /// Returns the weight matrices of linear nodes or of an MoE node.
 std::vector<ParameterId> weight_ids_of(std::span<const Node* const> layers);

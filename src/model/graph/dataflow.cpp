@@ -1,4 +1,5 @@
 #include "model/graph/dataflow.h"
+#include "base/error.h"
 
 #include <algorithm>
 #include <unordered_set>
@@ -17,6 +18,15 @@ std::vector<std::vector<ActivationId>> live_in_activations(const Graph& model) {
     live_in[unit] = needed;
   }
   return live_in;
+}
+
+void Graph::add_output(std::string_view name) {
+  for (const PlacementUnit& unit : units) {
+    for (const Node& node : unit.nodes) {
+      if (activations[node.output].name == name) return outputs.push_back(node.output);
+    }
+  }
+  fail<Error>("the graph computes no activation named {}", name);
 }
 
 std::vector<ParameterId> parameters_of(std::span<const Node> nodes) {

@@ -20,6 +20,7 @@ std::vector<ParameterId> parameters_of(std::span<const Node> nodes);
 /// The weights of `stored_nodes` are kept where the unit is stored. The weights of
 /// `nodes_after_experts` are kept where the unit runs.
 inline std::span<const Node> stored_nodes(const PlacementUnit& unit) {
+  if (unit.trains_experts) return {};
   return std::span(unit.nodes).first(unit.is_experts() ? 1 : unit.nodes.size());
 }
 inline std::span<const Node> nodes_after_experts(const PlacementUnit& unit) {

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -83,6 +84,8 @@ struct Parameter {
   bool is_added_bias = false;
   bool is_buffer = false;      ///< A buffer is never trained.
   bool requires_grad = false;  ///< If true, `matrix` is F32 and the trainer fills it.
+  /// If set, this gives an expert's bytes in the layout of `matrix`, and `sources` are not loaded.
+  std::function<std::vector<std::byte>(int64_t expert)> override_bytes;
 
   ShardSlice local_slice() const {
     return shard_slice.value_or(
@@ -101,7 +104,7 @@ struct Parameter {
   bool is_vector() const { return dimensions.size() == 1; }
   /// Whether a device can read each plane straight from the checkpoint, as one contiguous range.
   bool is_directly_readable() const {
-    return !scheme && source().is_directly_readable() &&
+    return !scheme && !override_bytes && source().is_directly_readable() &&
            (is_vector() || !shard_slice || shard_slice->full.columns == matrix.columns);
   }
 };
@@ -216,6 +219,8 @@ struct Gate {
 struct Unary {
   UnaryOp function;
 };
+/// GELU by erf. Input: x.
+struct ExactGelu {};
 /// Top-k routing, which outputs each token's `RoutedExpert`s. Input: router scores.
 struct Route {
   RouterParams routing;
@@ -259,8 +264,8 @@ struct Receive {
 
 using Kind = std::variant<Embedding, Norm, WeightlessRmsNorm, Linear, FakeQuant, Rope, Attention,
                           PerHeadMatmul, CausalConv1d, GatedDeltaNet, Slice, Concat, Scale,
-                          SigmoidGate, GroupedTopK, RouterWeights, Gate, Unary, Route, MoeFfn,
-                          MoeCombine, Add, GatherRows, Copy, AllReduce, Send, Receive>;
+                          SigmoidGate, GroupedTopK, RouterWeights, Gate, Unary, ExactGelu, Route,
+                          MoeFfn, MoeCombine, Add, GatherRows, Copy, AllReduce, Send, Receive>;
 
 }  // namespace node
 
@@ -299,6 +304,8 @@ struct PlacementUnit {
   std::vector<std::string> children;
   /// The unit comes before the first block and is not an embedding.
   bool precedes_blocks = false;
+  /// The unit's experts are being trained, so they stay with their optimizer state.
+  bool trains_experts = false;
 
   ActivationId output() const { return nodes.back().output; }
   bool is_embedding() const { return starts_with<node::Embedding>(); }
@@ -317,7 +324,8 @@ struct UnusedModule {
   bool is_skipped = false;
 };
 
-/// A whole model, or the part of a model that one rank runs.
+/// A whole model, one rank's shard of it, or a subgraph. Tokens come from the forward call, and the
+/// logits are the output of the LM head's unit.
 struct Graph {
   ModelConfig config;
   std::vector<Parameter> parameters;
@@ -326,11 +334,17 @@ struct Graph {
   /// The embedding, the blocks, the final norm and the LM head. In a pipeline stage, units without
   /// a module name take the place of a missing embedding, final norm or LM head.
   std::vector<PlacementUnit> units;
+  /// The activations that the caller of a forward call supplies, and those that it receives.
+  std::vector<ActivationId> inputs;
+  std::vector<ActivationId> outputs;
   std::vector<UnusedModule> unused_modules;
   /// The LoRA adapter's file. Its tensors are numbered as the shard after the checkpoint's last.
   std::shared_ptr<const File> adapter;
   /// A generic graph has the right sizes, but cannot be run or sharded.
   bool is_generic = false;
+
+  /// Makes the activation of that name an output. Call this before `fuse`.
+  void add_output(std::string_view name);
 
   static constexpr int kEmbedding = 0;
   int final_norm() const { return lm_head() - 1; }
@@ -348,8 +362,8 @@ struct Graph {
 Graph build_graph(const ModelConfig& config, const Checkpoint& checkpoint,
                   const Reporter& reporter);
 
-/// Fuses each addition or gate into the linear node before it, as an epilogue. The activations
-/// named in `preserved` are not fused away.
-void fuse(Graph& graph, const std::vector<std::string>& preserved = {});
+/// Fuses each addition into the linear node before it, as an epilogue. With `fuses_gates`, it does
+/// the same for gates. The graph's outputs are never fused away.
+void fuse(Graph& graph, bool fuses_gates = true);
 
 }  // namespace shardfit

@@ -101,6 +101,7 @@ class TapeBuilder {
       }
       std::for_each(unit.nodes.rbegin(), unit.nodes.rend(), [&](const Node& node) {
         if (needs_gradient(node.output)) add_backward(node);
+        gradients_.erase(node.output);
       });
     }
   }
@@ -136,11 +137,14 @@ class TapeBuilder {
     return copy;
   }
 
-  // If a unit only slices an input, it saves the slice and not the whole input.
+  // If a unit only slices an input, it saves the slice and not the whole input. A residual that
+  // only the unit's final addition reads is not needed again.
   void add_forward(const PlacementUnit& unit) {
     for (const ActivationId live_in : passes().live_in) {
       const auto reads_all = [&](const Node& node) {
-        return !node.is<node::Slice>() && std::ranges::count(node.inputs, live_in) > 0;
+        const bool is_final_add = node.is<node::Add>() && &node == &unit.nodes.back();
+        return !node.is<node::Slice>() && !is_final_add &&
+               std::ranges::count(node.inputs, live_in) > 0;
       };
       if (std::ranges::any_of(unit.nodes, reads_all)) save_copy(live_in);
     }
@@ -159,8 +163,9 @@ class TapeBuilder {
     if (const auto found = available_.find(activation); found != available_.end())
       return found->second;
     const Node& node = *std::ranges::find(model_.units[unit_].nodes, activation, &Node::output);
-    const bool is_cheap = node.is<node::Norm, node::WeightlessRmsNorm, node::Gate, node::Unary,
-                                  node::GroupedTopK, node::Route, node::RouterWeights>();
+    const bool is_cheap =
+        node.is<node::Norm, node::WeightlessRmsNorm, node::Gate, node::Unary, node::ExactGelu,
+                node::GroupedTopK, node::Route, node::RouterWeights>();
     const bool lacks_input =
         node.is<node::Slice>() && std::ranges::count(passes().live_in, node.inputs[0]) > 0;
     if (lacks_input || (!gradient_checkpointing_ && !is_cheap)) {
@@ -177,35 +182,48 @@ class TapeBuilder {
   }
 
   void add_backward(const Node& node) {
-    TapeNode tape_node{
-        .kind = TapeNode::Kind::backward, .node = &node, .output = gradients_.at(node.output)};
+    const ActivationId output_gradient = gradients_.at(node.output);
+    TapeNode tape_node{.kind = TapeNode::Kind::backward, .node = &node, .output = output_gradient};
+    std::vector<std::pair<ActivationId, ActivationId>> contributions;  // Inputs and their buffers.
     for (size_t i = 0; i < node.inputs.size(); ++i) {
+      const ActivationId input = node.inputs[i];
       const GradientRule rule = rule_for(node, i, has_trainable_weights(node));
-      tape_node.inputs.push_back(rule.is_read ? saved_or_recomputed(node.inputs[i]) : Tape::kNone);
-      const bool is_wanted =
-          requires_grad_[node.inputs[i]] || (!rule.is_optional && !rule.aliases_output);
-      tape_node.gradients.push_back(rule.has_gradient && is_wanted
-                                        ? gradient_of(node.inputs[i], rule, tape_node.output)
-                                        : Tape::Gradient());
+      tape_node.inputs.push_back(rule.is_read ? saved_or_recomputed(input) : Tape::kNone);
+      Tape::Gradient& gradient = tape_node.gradients.emplace_back();
+      const bool is_wanted = requires_grad_[input] || (!rule.is_optional && !rule.aliases_output);
+      if (!rule.has_gradient || !is_wanted) continue;
+      if (rule.aliases_output) {
+        contributions.emplace_back(input, output_gradient);
+      } else if (rule.can_accumulate && owns_gradient_buffer(input)) {
+        gradient = {gradients_.at(input), true};
+      } else {
+        gradient.buffer = add_like(input);
+        contributions.emplace_back(input, gradient.buffer);
+      }
     }
     if (node.is<node::Route>()) tape_node.inputs.push_back(saved_or_recomputed(node.output));
     if (const int64_t width = scratch_width(node); width > 0) {
       tape_node.scratch = add(tape_.buffers[node.output].rows, width);
     }
     passes().backward.push_back(std::move(tape_node));
+    for (const auto& [input, buffer] : contributions) add_contribution(input, buffer);
   }
 
-  // A residual and its branch share an aliased gradient. The branch starts from that residual, so
-  // the branch's backward pass ends before anything is accumulated into the gradient.
-  Tape::Gradient gradient_of(ActivationId input, const GradientRule& rule,
-                             ActivationId output_gradient) {
-    if (const auto found = gradients_.find(input); found != gradients_.end()) {
-      if (rule.can_accumulate) return {found->second, true};
-      fail<Error>("{} has two readers whose gradients cannot be added",
-                  model_.activations[input].name);
-    }
-    gradients_[input] = rule.aliases_output ? output_gradient : add_like(input);
-    return {rule.aliases_output ? Tape::kNone : gradients_[input]};
+  // The inputs of an addition alias the gradient of its output. Accumulating in place is right only
+  // once no other activation needs that buffer.
+  bool owns_gradient_buffer(ActivationId activation) const {
+    const auto found = gradients_.find(activation);
+    return found != gradients_.end() && std::ranges::count_if(gradients_, [&](const auto& other) {
+                                          return other.second == found->second;
+                                        }) == 1;
+  }
+
+  void add_contribution(ActivationId activation, ActivationId buffer) {
+    const auto [found, is_first] = gradients_.try_emplace(activation, buffer);
+    if (is_first) return;
+    const ActivationId sum = add_like(activation);
+    passes().backward.push_back({TapeNode::Kind::add, nullptr, {found->second, buffer}, sum});
+    found->second = sum;
   }
 
   int64_t scratch_width(const Node& node) const {
@@ -226,6 +244,7 @@ class TapeBuilder {
   bool gradient_checkpointing_;
   Tape& tape_;
   std::vector<bool> requires_grad_;  // True if the activation depends on a trained weight.
+  // The gradient buffer of each activation whose node has not had its backward pass yet.
   std::map<ActivationId, ActivationId> gradients_;
   std::map<ActivationId, ActivationId> available_;
   int unit_ = 0;
@@ -234,26 +253,15 @@ class TapeBuilder {
 }  // namespace
 
 void prepare_training(Graph& model, bool full) {
-  if (model.config.gated_attention) {
+  if (model.config.gated_attention ||
+      std::ranges::any_of(model.states, &LayerState::recurrent_floats)) {
     fail(
         "{} cannot be fine-tuned: its delta-net layers (linear_attn) and gated attention have no "
         "gradients here; an adapter that was trained elsewhere runs with --adapter",
         model.config.family);
   }
-  std::vector<std::string> gated;  // The backward pass of a gate reads both inputs.
-  std::vector<PlacementUnit> units;
-  for (PlacementUnit& unit : model.units) {
-    for (const Node& node : unit.nodes) {
-      if (node.is<node::Gate>()) gated.push_back(model.activations[node.inputs[1]].name);
-    }
-    if (!unit.is_experts()) {
-      units.push_back({std::move(unit.module), std::move(unit.nodes)});
-      continue;
-    }
-    std::ranges::move(unit.nodes, std::back_inserter(units.back().nodes));
-  }
-  model.units = std::move(units);
-  fuse(model, gated);
+  fuse(model, false);  // The backward pass of a gate reads both of its inputs.
+  for (PlacementUnit& unit : model.units) unit.trains_experts = full && unit.is_experts();
   for (Parameter& parameter : model.parameters) {
     parameter.requires_grad =
         full ? !parameter.is_added_bias && !parameter.is_buffer : parameter.is_lora();

@@ -8,9 +8,8 @@
 
 namespace shardfit {
 
-/// Prepares an unfused graph for training. A block and its experts become one unit. Models with a
-/// gated delta-net are rejected. With `full`, all weights are trained, as floats. Otherwise only
-/// the LoRA weights are trained.
+/// Prepares an unfused graph for training. With `full`, all weights are trained, as floats.
+/// Otherwise only the LoRA weights are trained. Models with a gated delta-net are rejected.
 void prepare_training(Graph& model, bool full);
 
 /// The forward and backward passes of a graph. Each kind of node has one rule that says which
@@ -30,6 +29,7 @@ struct Tape {
       save,     ///< Copies an activation, such as a unit's input, for the backward pass.
       forward,  ///< Runs `node`.
       loss,     ///< Replaces the logits in `output` with their gradient.
+      add,      ///< Adds the two `inputs`, which are contributions to one gradient.
       /// Runs the backward pass of `node`. `output` is the gradient of the node's output, and the
       /// inputs that are not read are `kNone`.
       backward,

@@ -15,8 +15,9 @@ Epilogue as_epilogue(const node::Kind& kind) {
 
 }  // namespace
 
-void fuse(Graph& graph, const std::vector<std::string>& preserved) {
+void fuse(Graph& graph, bool fuses_gates) {
   std::vector<int> readers(graph.activations.size());
+  for (const ActivationId output : graph.outputs) ++readers[output];
   for (const PlacementUnit& unit : graph.units) {
     for (const Node& node : unit.nodes) {
       for (const ActivationId input : node.inputs) ++readers[input];
@@ -26,8 +27,7 @@ void fuse(Graph& graph, const std::vector<std::string>& preserved) {
     const auto* linear = std::get_if<node::Linear>(&producer.kind);
     return linear != nullptr && linear->epilogue == Epilogue::none &&
            as_epilogue(consumer.kind) != Epilogue::none && consumer.inputs[1] == producer.output &&
-           readers[producer.output] == 1 &&
-           std::ranges::count(preserved, graph.activations[producer.output].name) == 0;
+           readers[producer.output] == 1 && (fuses_gates || !consumer.is<node::Gate>());
   };
 
   for (PlacementUnit& unit : graph.units) {

@@ -29,6 +29,7 @@ void FirstFit::place(ActivationId activation) {
 std::vector<uint64_t> assign_offsets(const Graph& model, const std::vector<uint64_t>& bytes) {
   const std::vector<const Node*> last = last_uses(model);
   FirstFit allocator(bytes);
+  for (const ActivationId input : model.inputs) allocator.place(input);
   for (const PlacementUnit& unit : model.units) {
     for (const Node& node : unit.nodes) {
       allocator.place(node.output);

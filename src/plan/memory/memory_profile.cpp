@@ -84,19 +84,20 @@ uint64_t shared_cpu_workspace(const Graph& model, const Node& node, const Runtim
 
 void count_weights(const Graph& model, const PlacementUnit& unit, const RuntimeConfig& config,
                    UnitMemory& memory) {
-  for (const ParameterId id : parameters_of(stored_nodes(unit))) {
-    const Parameter& parameter = model.parameters[id];
-    memory.weights += parameter.bytes();
-    memory.aligned_weights += parameter.count() * stride_of(parameter);
-  }
-  for (const ParameterId id : parameters_of(nodes_after_experts(unit))) {
-    memory.resident += model.parameters[id].bytes();
-    memory.aligned_resident += stride_of(model.parameters[id]);
-  }
+  const auto add = [&](std::span<const Node> nodes, uint64_t& bytes, uint64_t& aligned_bytes) {
+    for (const ParameterId id : parameters_of(nodes)) {
+      const Parameter& parameter = model.parameters[id];
+      if (parameter.requires_grad) continue;
+      bytes += parameter.bytes();
+      aligned_bytes += parameter.count() * stride_of(parameter);
+    }
+  };
+  add(stored_nodes(unit), memory.weights, memory.aligned_weights);
+  add(nodes_after_experts(unit), memory.resident, memory.aligned_resident);
   for (const Node& node : stored_nodes(unit))
     memory.min_slot = std::max(memory.min_slot, min_slot(model, node, config));
   memory.full_slot = unit.is_embedding() ? memory.min_slot : memory.aligned_weights;
-  if (unit.is_experts()) memory.experts = expert_count(model, unit);
+  if (unit.is_experts() && !unit.trains_experts) memory.experts = expert_count(model, unit);
 }
 
 uint64_t shared_kv_bit(const Graph& model, int state) {
@@ -131,7 +132,7 @@ uint64_t page_bytes(const LayerState& state, const RuntimeConfig& config) {
 
 int32_t ring_pages(const LayerState& state, const RuntimeConfig& config) {
   if (state.recurrent_floats > 0) return 1;
-  if (state.window == 0) return 0;
+  if (state.window == 0 || config.training) return 0;
   // The ring has room for new tokens beyond the window, so that prefill need not go token by token.
   // A layer that shares the ring needs the window of the call's first token again.
   const int64_t new_tokens = state.is_shared

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "model/graph/dataflow.h"
+#include "model/passes/autograd.h"
 #include "plan/devices.h"
 #include "plan/unit_placement.h"
 #include "quant/kv_layout.h"
@@ -46,8 +47,6 @@ struct TrainingConfig {
   bool gradient_checkpointing = false;
   bool has_teacher = false;
   int fsdp_world_size = 1;  ///< Number of ranks that each trained weight is sharded over.
-  /// Bytes left free for the teacher on the LM head's device.
-  uint64_t teacher_bytes = 0;
 };
 
 /// The run-time settings that affect memory. Most are documented in `Plan`.
@@ -129,6 +128,7 @@ struct MemoryProfile {
   std::vector<UnitMemory> units;
   /// Offset of each of the graph's activations, or in training of the `Tape`'s.
   std::vector<uint64_t> activation_offsets;
+  std::optional<Tape> tape;  ///< Set in training.
   InputBytes inputs;
   uint64_t cpu_workspace = 0;
 

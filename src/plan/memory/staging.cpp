@@ -4,6 +4,7 @@
 
 #include "base/limits.h"
 #include "checkpoint/formats/weight_reader.h"
+#include "model/graph/dataflow.h"
 #include "plan/memory/memory_profile.h"
 #include "quant/quantize.h"
 
@@ -21,7 +22,7 @@ constexpr uint64_t kThreadBytes = 128 * kKiB;  // A worker's stack and heap.
 
 bool is_staged(const Parameter& parameter) {
   const bool is_scale = parameter.dimensions.empty();
-  if (parameter.requires_grad) return false;
+  if (parameter.requires_grad || parameter.override_bytes) return false;
   return is_scale || is_quantized(parameter.matrix.encoding) || !parameter.is_directly_readable();
 }
 
@@ -79,7 +80,7 @@ std::set<ParameterId> spilled_weights(const Graph& model, const Assignment& assi
   std::set<ParameterId> ids;
   for (size_t unit = 0; unit < assignment.size(); ++unit) {
     if (!assignment[unit].streamed) continue;
-    for (const Node& node : model.units[unit].nodes) {
+    for (const Node& node : stored_nodes(model.units[unit])) {
       for (const ParameterId id : node.parameters) {
         if (!model.parameters[id].requires_grad && !model.parameters[id].is_directly_readable())
           ids.insert(id);

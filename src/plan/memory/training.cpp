@@ -42,7 +42,7 @@ void place_activations(const Tape& tape, MemoryProfile& profile) {
   std::vector<uint64_t> bytes;
   bytes.reserve(tape.buffers.size());
   for (const Tape::BufferInfo& slot : tape.buffers)
-    bytes.push_back(aligned(bytes_of(slot, profile.config)));
+    bytes.push_back(aligned(profile.config.max_rows(slot.rows) * slot.width * sizeof(float)));
   std::vector<Access> accesses = accesses_of(tape);
   std::vector<const Access*> last(tape.buffers.size());
   for (Access& access : accesses) {
@@ -74,30 +74,16 @@ void place_activations(const Tape& tape, MemoryProfile& profile) {
   }
 }
 
-UnitMemory training_weight_memory(const Graph& model, const PlacementUnit& unit,
-                                  const RuntimeConfig& config) {
-  const int fsdp_world_size = config.training.value().fsdp_world_size;
-  UnitMemory memory;
+void count_trained_weights(const Graph& model, const PlacementUnit& unit, int fsdp_world_size,
+                           UnitMemory& memory) {
   for (const ParameterId id : parameters_of(unit.nodes)) {
     const Parameter& parameter = model.parameters[id];
-    if (!parameter.requires_grad) {
-      memory.weights += parameter.bytes();
-      memory.aligned_weights += parameter.count() * stride_of(parameter);
-      continue;
-    }
+    if (!parameter.requires_grad) continue;
     const OptimizerStateLayout shape(parameter, fsdp_world_size);
     memory.trained_weights += shape.shard_range(0).size() * sizeof(float);
     memory.optimizer_state += shape.bytes();
     if (fsdp_world_size > 1) memory.all_gathered += 2 * aligned(parameter.bytes());
   }
-  memory.min_slot = memory.aligned_weights;
-  if (const std::optional<ParameterId> id = frozen_embedding(model, unit)) {
-    const Parameter& embedding = model.parameters[*id];
-    memory.min_slot += aligned(gathered_rows(embedding.matrix, config.chunk_tokens).bytes());
-    memory.min_slot -= stride_of(embedding);
-  }
-  memory.full_slot = memory.min_slot;
-  return memory;
 }
 
 }  // namespace
@@ -159,28 +145,18 @@ TrainingInputs::TrainingInputs(const Graph& model, const RuntimeConfig& config) 
   targets = words(config.chunk_tokens);
 }
 
-std::optional<ParameterId> frozen_embedding(const Graph& model, const PlacementUnit& unit) {
-  if (!unit.is_embedding()) return std::nullopt;
-  const ParameterId id = unit.nodes.front().parameters.front();
-  return model.parameters[id].requires_grad ? std::nullopt : std::optional(id);
-}
-
-Tape tape_of(const Graph& model, const RuntimeConfig& config) {
-  return {model, config.training.value().gradient_checkpointing,
-          config.training.value().has_teacher};
-}
-
-uint64_t bytes_of(const Tape::BufferInfo& slot, const RuntimeConfig& config) {
-  return config.max_rows(slot.rows) * slot.width * sizeof(float);
-}
-
 void count_training(const Graph& model, MemoryProfile& profile) {
   const RuntimeConfig& config = profile.config;
+  const TrainingConfig& training = config.training.value();
   for (size_t unit = 0; unit < model.units.size(); ++unit) {
-    profile.units[unit] = training_weight_memory(model, model.units[unit], config);
+    UnitMemory& memory = profile.units[unit];
+    count_trained_weights(model, model.units[unit], training.fsdp_world_size, memory);
+    memory.kv = memory.shared_kv_mask = memory.activations = 0;
+    if (memory.weights == 0) memory.full_slot = 0;
+    if (memory.experts == 0) memory.min_slot = memory.full_slot;
   }
-  place_activations(tape_of(model, config), profile);
-  profile.units.back().saved_activations += config.training.value().teacher_bytes;
+  place_activations(
+      profile.tape.emplace(model, training.gradient_checkpointing, training.has_teacher), profile);
   profile.inputs.training = TrainingInputs(model, config).total();
 }
 

@@ -48,15 +48,8 @@ struct TrainingInputs {
   uint64_t targets = 0;  ///< Target tokens. The losses take as much again.
 };
 
-/// Returns the embedding that a unit starts with, if that embedding is frozen. Streaming then
-/// fetches only the rows of the batch's tokens.
-std::optional<ParameterId> frozen_embedding(const Graph& model, const PlacementUnit& unit);
-
-Tape tape_of(const Graph& model, const RuntimeConfig& config);
-uint64_t bytes_of(const Tape::BufferInfo& slot, const RuntimeConfig& config);
-
 /// Turns the memory profile of a forward call into that of training. In training, a streamed unit
-/// is fetched whole.
+/// is fetched whole, unless it is an embedding or holds experts.
 void count_training(const Graph& model, MemoryProfile& profile);
 
 }  // namespace shardfit

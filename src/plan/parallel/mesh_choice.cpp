@@ -19,16 +19,19 @@ std::string flags_of(int tp, int pp) {
   return tp == 1 ? fmt::format("--pp {}", pp) : fmt::format("--tp {} --pp {}", tp, pp);
 }
 
-class MeshChooser : PlanRequest {
- public:
-  explicit MeshChooser(const PlanRequest& request) : PlanRequest(request) {
+struct MeshChooser {
+  const PlanRequest& request;
+  const PlacementProblem& problem;
+  const std::vector<DeviceName>& mapped_devices;
+  const Machine& machine;
+  const Reporter& reporter;
+  const PlacementOptions& options = request.options;
+
+  ExecutionPlan run() const {
     check_in_range("--tp", options.tp.value_or(1), 1, limits::kRanks);
     check_in_range("--pp", options.pp, 1, limits::kRanks);
     check_in_range("--tp times --pp", int64_t{options.tp.value_or(1)} * options.pp, 1,
                    limits::kRanks);
-  }
-
-  Plan run() const {
     const std::vector<DeviceMesh> meshes =
         options.tp ? std::vector{requested_mesh()} : candidates();
     std::vector<Solution> solutions;
@@ -38,28 +41,29 @@ class MeshChooser : PlanRequest {
     for (const Solution& other : solutions) {
       if (is_better(other, *best)) best = &other;
     }
-    Plan plan = best->plan;
+    ExecutionPlan chosen = best->plan;
+    Plan& plan = chosen.report;
     if (!options.tp) plan.notes.push_back(reason(solutions, *best));
     if (options.tp && plan.ranks.empty()) note_if_tp_is_faster(*best, plan);
     if (options.tp == 1 && options.tp_plan != "auto") {
       resolve_tp_plan(choose_tp_plan(options.tp_plan, model()), model(), reporter);
       plan.notes.emplace_back("--tp-plan has no effect without --tp");
     }
-    return plan;
+    return chosen;
   }
 
- private:
   const Graph& model() const { return *problem.model; }
 
   /// Returns why tensor and pipeline parallelism cannot be used, or null if they can.
   const char* why_no_ranks() const {
+    if (request.training) return "training does not support them";
     if (problem.for_transformers) return "--export-device-map describes a layer split";
     if (problem.strategy != Strategy::automatic) return "--device-map describes a layer split";
     return model().is_generic ? "shardfit cannot run this family" : nullptr;
   }
 
   std::vector<DeviceBudget> devices() const {
-    return select_devices(options, machine, program_bytes, mapped_devices);
+    return select_devices(options, machine, request.program_bytes, mapped_devices);
   }
 
   DeviceMesh requested_mesh() const {
@@ -101,7 +105,7 @@ class MeshChooser : PlanRequest {
     return {model(), mesh, std::move(rules),
             machine.processes > 1
                 ? machine.gather_rank_resources()
-                : thread_rank_resources(options, machine, program_bytes, mesh.ranks()),
+                : thread_rank_resources(options, machine, request.program_bytes, mesh.ranks()),
             rule_reporter};
   }
 
@@ -117,40 +121,45 @@ class MeshChooser : PlanRequest {
     if (mesh.ranks() == 1) {
       PlacementProblem mesh_problem = problem;
       mesh_problem.devices = devices();
-      return solve(mesh_problem, options, workload, program_bytes);
+      return solve(request, mesh_problem);
     }
     const ParallelPlan parallel = parallel_plan_for(mesh, reporter);
-    Solution solution = solve(problem_for(parallel), options, workload, program_bytes);
+    Solution solution = solve(request, problem_for(parallel));
     const bool ignores_gpus = options.devices.empty() && options.max_memory.empty() &&
                               parallel.rank_resources.front().device.name.is_host() &&
                               machine.gpu_count() > 0;
     if (ignores_gpus) {
-      solution.plan.notes.emplace_back("there are fewer GPUs than ranks, so the ranks use the CPU");
+      solution.plan.report.notes.emplace_back(
+          "there are fewer GPUs than ranks, so the ranks use the CPU");
     }
     return solution;
   }
 
   static bool is_better(const Solution& one, const Solution& other) {
-    if (one.plan.fits != other.plan.fits) return one.plan.fits;
-    if (!one.plan.fits) return one.plan.shortfall_bytes < other.plan.shortfall_bytes;
+    if (one.plan.report.fits != other.plan.report.fits) return one.plan.report.fits;
+    if (!one.plan.report.fits)
+      return one.plan.report.shortfall_bytes < other.plan.report.shortfall_bytes;
     return one.timing.request * kMinSpeedup <= other.timing.request;
   }
 
   std::string reason(const std::vector<Solution>& solutions, const Solution& best) const {
-    const std::string chosen = "--tp auto chose " + flags_of(best.plan.tp, best.plan.pp);
+    const std::string chosen =
+        "--tp auto chose " + flags_of(best.plan.report.tp, best.plan.report.pp);
     if (solutions.size() == 1) {
-      return fmt::format("{}: {}", chosen,
-                         best.plan.ranks.empty() && why_no_ranks() != nullptr ? why_no_ranks()
-                         : best.plan.ranks.empty() ? "there is only one device to divide it among"
-                                                   : "no other division has that many ranks");
+      return fmt::format(
+          "{}: {}", chosen,
+          best.plan.report.ranks.empty() && why_no_ranks() != nullptr ? why_no_ranks()
+          : best.plan.report.ranks.empty() ? "there is only one device to divide it among"
+                                           : "no other division has that many ranks");
     }
     std::vector<std::string> others;
     for (const Solution& other : solutions) {
       if (&other == &best) continue;
-      const std::string name = flags_of(other.plan.tp, other.plan.pp);
-      others.push_back(other.plan.fits ? fmt::format("{} would take {:.2f} times as long", name,
-                                                     other.timing.request / best.timing.request)
-                                       : name + " does not fit");
+      const std::string name = flags_of(other.plan.report.tp, other.plan.report.pp);
+      others.push_back(other.plan.report.fits
+                           ? fmt::format("{} would take {:.2f} times as long", name,
+                                         other.timing.request / best.timing.request)
+                           : name + " does not fit");
     }
     return fmt::format("{}: by the speeds of the devices and their links, {}", chosen,
                        join(others, ", and "));
@@ -185,8 +194,10 @@ class MeshChooser : PlanRequest {
 
 }  // namespace
 
-Plan plan_best_mesh(const PlanRequest& request) {
-  return MeshChooser(request).run();
+ExecutionPlan plan_best_mesh(const PlanRequest& request, const PlacementProblem& problem,
+                             const std::vector<DeviceName>& mapped_devices, const Machine& machine,
+                             const Reporter& reporter) {
+  return MeshChooser{request, problem, mapped_devices, machine, reporter}.run();
 }
 
 }  // namespace shardfit

@@ -9,6 +9,7 @@
 #include "base/limits.h"
 #include "base/strings.h"
 #include "plan/devices.h"
+#include "plan/options.h"
 #include "plan/report/ranks_json.h"
 #include "shardfit/plan.h"
 
@@ -16,19 +17,6 @@ namespace shardfit {
 namespace {
 
 constexpr int64_t kFormatVersion = 1;
-
-// The names are in the order of the enumerators.
-using Names = std::array<const char*, 3>;
-constexpr Names kActivationNames = {"auto", "float", "checkpoint"};
-constexpr Names kCacheNames = {"f32", "16", "8"};
-
-template <typename Enum>
-Enum read_choice(const JsonField& field, const Names& names) {
-  const auto* found = std::find(names.begin(), names.end(), field.string());
-  if (found == names.end())
-    field.reject("must be one of " + join({names.begin(), names.end()}, ", "));
-  return static_cast<Enum>(found - names.begin());
-}
 
 uint64_t read_bytes(const JsonField& field) {
   return field.integer(0, 8 * limits::kMemoryBytes);
@@ -98,46 +86,37 @@ std::string Plan::to_json() const {
     offered.emplace_back(
         Json::Object{{"flags", Json::array_of(suggestion.flags)}, {"reason", suggestion.reason}});
   }
-  return Json(Json::Object{{"format_version", kFormatVersion},
-                           {"model", model},
-                           {"commit", commit ? Json(*commit) : Json()},
-                           {"fingerprint", fingerprint},
-                           {"fits", fits},
-                           {"context", context},
-                           {"batch", batch},
-                           {"activations", kActivationNames[static_cast<size_t>(activations)]},
-                           {"kv_cache", kCacheNames[static_cast<size_t>(kv_cache)]},
-                           {"quantize", quantize.empty() ? Json() : Json(quantize)},
-                           {"quantize_head", quantize_head.empty() ? Json() : Json(quantize_head)},
-                           {"group_size", group_size ? Json(*group_size) : Json()},
-                           {"adapter", adapter.empty() ? Json() : Json(adapter)},
-                           {"trains", trains},
-                           {"recomputes", recomputes},
-                           {"offload", offload},
-                           {"spare_host_bytes", spare_host_bytes},
-                           {"threads", threads},
-                           {"chunk_tokens", chunk_tokens},
-                           {"logit_rows", logit_rows},
-                           {"piece_bytes", piece_bytes},
-                           {"least_prefill_tokens", least_prefill_tokens},
-                           {"gpu_workspace_bytes", gpu_workspace_bytes},
-                           {"devices", devices_json(*this)},
-                           {"device_map", std::move(map)},
-                           {"placements", std::move(placed)},
-                           {"offloaded_bytes", offloaded_bytes},
-                           {"host_overhead_bytes", host_overhead_bytes},
-                           {"predicted_peak_rss_bytes", predicted_peak_rss_bytes},
-                           {"predicted_tokens_per_second", predicted_tokens_per_second},
-                           {"tensor_parallel", tensor_parallel_json(*this)},
-                           {"pipeline_parallel", pipeline_parallel_json(*this)},
-                           {"shortfall_bytes", shortfall_bytes},
-                           {"suggestions", std::move(offered)},
-                           {"notes", Json::array_of(notes)},
-                           {"idle_modules", Json::array_of(idle_modules)},
-                           {"runnable", runnable},
-                           {"estimated", Json::array_of(estimated)},
-                           {"unknown", Json::array_of(unknown)}})
-      .dump(2);
+  Json::Object fields = {{"format_version", kFormatVersion},
+                         {"model", model},
+                         {"commit", Json::or_null(commit)},
+                         {"fingerprint", fingerprint},
+                         {"fits", fits}};
+  std::ranges::move(options_json(*this), std::back_inserter(fields));
+  fields.insert(fields.end(), {{"trains", trains},
+                               {"recomputes", recomputes},
+                               {"spare_host_bytes", spare_host_bytes},
+                               {"chunk_tokens", chunk_tokens},
+                               {"logit_rows", logit_rows},
+                               {"piece_bytes", piece_bytes},
+                               {"least_prefill_tokens", least_prefill_tokens},
+                               {"gpu_workspace_bytes", gpu_workspace_bytes},
+                               {"devices", devices_json(*this)},
+                               {"device_map", std::move(map)},
+                               {"placements", std::move(placed)},
+                               {"offloaded_bytes", offloaded_bytes},
+                               {"host_overhead_bytes", host_overhead_bytes},
+                               {"predicted_peak_rss_bytes", predicted_peak_rss_bytes},
+                               {"predicted_tokens_per_second", predicted_tokens_per_second},
+                               {"tensor_parallel", tensor_parallel_json(*this)},
+                               {"pipeline_parallel", pipeline_parallel_json(*this)},
+                               {"shortfall_bytes", shortfall_bytes},
+                               {"suggestions", std::move(offered)},
+                               {"notes", Json::array_of(notes)},
+                               {"idle_modules", Json::array_of(idle_modules)},
+                               {"runnable", runnable},
+                               {"estimated", Json::array_of(estimated)},
+                               {"unknown", Json::array_of(unknown)}});
+  return Json(std::move(fields)).dump(2);
 }
 
 Plan Plan::from_json(std::string_view json, std::string_view where) {
@@ -153,19 +132,10 @@ Plan Plan::from_json(std::string_view json, std::string_view where) {
   Plan plan;
   plan.model = root["model"].string();
   plan.fingerprint = root["fingerprint"].string();
-  plan.context = root["context"].integer(1, limits::kContext);
-  plan.batch = root["batch"].integer(1, limits::kBatch);
-  plan.activations = read_choice<Activations>(root["activations"], kActivationNames);
-  plan.kv_cache = read_choice<KvCache>(root["kv_cache"], kCacheNames);
-  plan.quantize = root["quantize"].string_or("");
-  plan.quantize_head = root["quantize_head"].string_or("");
-  if (root["group_size"].given()) plan.group_size = root["group_size"].integer(-1, INT32_MAX);
-  plan.adapter = root["adapter"].string_or("");
+  read_options(root, plan);
   plan.trains = root["trains"].boolean_or(false);
   plan.recomputes = root["recomputes"].boolean_or(false);
-  plan.offload = root["offload"].boolean_or(true);
   plan.spare_host_bytes = read_optional_bytes(root["spare_host_bytes"]);
-  plan.threads = static_cast<int>(root["threads"].integer(1, limits::kThreads));
   plan.chunk_tokens = root["chunk_tokens"].integer(1, limits::kChunkTokens);
   plan.logit_rows = root["logit_rows"].integer(1, limits::kChunkTokens);
   plan.piece_bytes = read_bytes(root["piece_bytes"]);

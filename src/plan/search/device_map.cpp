@@ -15,7 +15,7 @@ using StorageDevice = std::optional<DeviceName>;
 
 StorageDevice read_storage_device(const JsonField& field) {
   const std::string text = field.is<std::string>() ? field.string() : field.json().dump();
-  if (ascii_lower(trim(text)) == kDisk) return std::nullopt;
+  if (is_disk(text)) return std::nullopt;
   return DeviceName::parse(text, field.where());
 }
 
@@ -121,6 +121,14 @@ DeviceMap read_device_map(const JsonField& document, const Graph& model, const R
     reporter.warn("the device map separates the tied embedding and head, so each gets a copy");
   }
   return map;
+}
+
+DeviceMap device_map_of(const Plan& plan, const Graph& model, const Reporter& reporter) {
+  Json::Object stores;
+  for (const ModulePlacement& entry : plan.placements)
+    stores.emplace_back(entry.module, entry.stored);
+  const Json document = std::move(stores);
+  return read_device_map({document, "the plan"}, model, reporter);
 }
 
 std::optional<Packing> apply_device_map(Packing packing, const DeviceMap& map) {

@@ -15,9 +15,6 @@ namespace {
 
 // With this many rows, the LM head is compute-bound and not memory-bound.
 constexpr int64_t kScoredRows = 48;
-constexpr uint64_t kPieceBytesPerThread = 1 * kMiB;
-// A copy of this size hides the cost of the calls that queue it.
-constexpr uint64_t kHostStreamPieceBytes = 32 * kMiB;
 
 /// Returns the configurations to try, from the largest chunk size to the smallest.
 std::vector<RuntimeConfig> chunk_configs(const PlacementProblem& problem) {
@@ -104,7 +101,7 @@ class Search {
     if (gpus.empty()) return;
     const FillStrategy fill_strategy = best_fill_strategy_;
     for (MemoryProfile& profile : profiles_) {
-      for (const uint64_t piece : {kHostStreamPieceBytes, kHostStreamPieceBytes / 16, 16 * kKiB}) {
+      for (const uint64_t piece : {kGpuPieceBytes, kGpuPieceBytes / 16, 16 * kKiB}) {
         profile.config.piece_bytes = piece;
         for (const size_t position : candidate_positions(gpus)) {
           for (const bool includes_decode : {false, true}) {

@@ -11,6 +11,11 @@ namespace shardfit {
 
 struct ParallelPlan;
 
+// The sizes in which streamed weights are read, where memory allows. A GPU's copy must be large to
+// hide the cost of the calls that queue it.
+constexpr uint64_t kPieceBytesPerThread = 1 * kMiB;
+constexpr uint64_t kGpuPieceBytes = 32 * kMiB;
+
 /// The value of `--device-map`.
 enum class Strategy { automatic, balanced, balanced_low_0, sequential, given_map };
 

@@ -87,7 +87,8 @@ void note_disk_use(uint64_t spilled, const PlacementOptions& options, Plan& plan
         "folder",
         format_size(spilled)));
   }
-  const auto disk = options.max_memory.find(kDisk);
+  const auto disk = std::ranges::find_if(options.max_memory,
+                                         [](const auto& budget) { return is_disk(budget.first); });
   if (disk == options.max_memory.end() || plan.offloaded_bytes <= disk->second) return;
   plan.notes.push_back(
       fmt::format("the budget for disk is ignored{}; --no-offload refuses the disk",
@@ -113,17 +114,20 @@ void note_idle_modules(const Graph& model, Plan& plan) {
 
 }  // namespace
 
-Solution solve(PlacementProblem problem, const PlacementOptions& options, const Workload& workload,
-               uint64_t program_bytes) {
+Solution solve(const PlanRequest& request, PlacementProblem problem) {
   const Graph& model = *problem.model;
-  Solution solution;
-  Plan& plan = solution.plan;
-  choose_batch_and_context(problem, options, workload, plan);
+  const PlacementOptions& options = request.options;
+  Solution solution{{request.graph}};
+  Plan& plan = solution.plan.report;
+  Placement& placement = solution.plan.placement;
+  choose_batch_and_context(problem, options, request.workload, plan);
   uint64_t spilled = 0;
   if (problem.parallel != nullptr) {
     const std::optional<ParallelPlacement> found = search_parallel(problem);
-    const ParallelPlacement placed = found ? *found : nearest_parallel_placement(problem);
-    record_parallel_placement(model, placed, program_bytes, plan);
+    const ParallelPlacement& placed =
+        solution.plan.parallel.emplace(found ? *found : nearest_parallel_placement(problem));
+    placement = placed.ranks.front().placement;
+    record_parallel_placement(model, placed, request.program_bytes, plan);
     plan.fits = found.has_value();
     solution.timing = parallel_timing(placed, *problem.hardware);
     for (const RankPlacement& rank : placed.ranks) {
@@ -132,8 +136,8 @@ Solution solve(PlacementProblem problem, const PlacementOptions& options, const 
   } else {
     const std::optional<Placement> found =
         problem.for_transformers ? search_for_transformers(problem, plan.notes) : search(problem);
-    const Placement placement = found ? *found : nearest_placement(problem);
-    record_placement(model, placement, program_bytes, plan);
+    placement = found ? *found : nearest_placement(problem);
+    record_placement(model, placement, request.program_bytes, plan);
     plan.fits = found.has_value();
     solution.timing = CostModel(model, *problem.hardware).timing(placement);
     spilled = spilled_bytes(model, placement);
@@ -141,7 +145,8 @@ Solution solve(PlacementProblem problem, const PlacementOptions& options, const 
   plan.predicted_tokens_per_second = 1 / solution.timing.token;
   note_disk_use(spilled, options, plan);
   note_idle_modules(model, plan);
-  if (!plan.fits) plan.suggestions = suggest(problem, options, plan, workload.least_context);
+  if (!plan.fits)
+    plan.suggestions = suggest(problem, options, plan, request.workload.least_context);
   return solution;
 }
 

@@ -87,13 +87,11 @@ void TapeLowering::per_head_matmul_backward(const node::PerHeadMatmul& kind,
   const int64_t tokens = rows(tape_node.output);
   if (const Tape::Gradient& grad_input = tape_node.gradients.back();
       grad_input.buffer != Tape::kNone) {
-    executor_.enqueue(device_,
-                      op::PerHeadMatmul{operand(tape_node.output),
-                                        weight(id),
-                                        {params.period, params.rows, !params.transposed},
-                                        operand(grad_input.buffer),
-                                        grad_input.accumulates},
-                      tokens);
+    enqueue(op::PerHeadMatmul{operand(tape_node.output),
+                              weight(id),
+                              {params.period, params.rows, !params.transposed},
+                              operand(grad_input.buffer),
+                              grad_input.accumulates});
   }
   if (!parameter(id).requires_grad) return;
 

@@ -10,28 +10,31 @@ namespace shardfit::train {
 void TapeLowering::moe_backward(const node::MoeFfn& kind, const Tape::TapeNode& tape_node) {
   const int64_t top_k = model_.config.routing.top_k;
   std::vector<RoutedExpert> routed(rows(tape_node.output) * top_k);
-  executor_.download(device_, region(tape_node.inputs[1]), std::span(routed));
-  const auto expert_of = [&](int32_t route) { return static_cast<int64_t>(routed[route].expert); };
+  devices_.download(device_, region(tape_node.inputs[1]), std::span(routed));
+  const auto expert_of = [&](int32_t route) { return static_cast<int32_t>(routed[route].expert); };
   std::vector<int32_t> order(routed.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, {}, expert_of);
   std::vector<int32_t> tokens(order.size());
   std::ranges::transform(order, tokens.begin(),
                          [&](int32_t route) { return static_cast<int32_t>(route / top_k); });
-  executor_.upload(device_, std::span(order), buffers_.routing_indices);
-  executor_.upload(device_, std::span(tokens), buffers_.token_indices);
+  devices_.upload(device_, std::span(order), buffers_.routing_indices);
+  devices_.upload(device_, std::span(tokens), buffers_.token_indices);
 
   accumulator_for(tape_node.gradients[0]);
-  for (Range sorted; sorted.end < std::ssize(order);) {
-    const int64_t expert = expert_of(order[sorted.end]);
-    sorted = {sorted.end, std::ranges::upper_bound(order, expert, {}, expert_of) - order.begin()};
-    expert_backward(kind, tape_node, expert, sorted);
-  }
+  std::vector<int32_t> experts(order.size());
+  std::ranges::transform(order, experts.begin(), expert_of);
+  experts.erase(std::unique(experts.begin(), experts.end()), experts.end());
+  executor_.for_each_expert(pass_, experts, [&](int32_t expert, int32_t slot) {
+    const auto routes = std::ranges::equal_range(order, expert, {}, expert_of);
+    expert_backward(kind, tape_node, expert, slot,
+                    {routes.begin() - order.begin(), routes.end() - order.begin()});
+  });
 }
 
 // An expert's intermediate activations are never saved, so they are recomputed here.
 void TapeLowering::expert_backward(const node::MoeFfn& kind, const Tape::TapeNode& tape_node,
-                                   int64_t expert, Range sorted) {
+                                   int64_t expert, int64_t slot, Range sorted) {
   const int64_t count = sorted.size();
   const ExpertScratchWidths widths(model_, kind);
   const Matrix& shape = parameter(kind.projections.back().weight).matrix;
@@ -48,7 +51,7 @@ void TapeLowering::expert_backward(const node::MoeFfn& kind, const Tape::TapeNod
   const Region gates = allocate(is_interleaved ? 2 * widths.inner : widths.inner);
   const Region ups = is_interleaved ? gates.words_from(1) : allocate(widths.inner);
   const auto layer = [&](size_t index) {
-    return Layer{kind.projections[index].weight, kind.projections[index].bias, expert};
+    return Layer{kind.projections[index].weight, kind.projections[index].bias, expert, slot};
   };
   const Layer down = layer(kind.projections.size() - 1);
   const std::vector<Region> projected =
@@ -63,11 +66,11 @@ void TapeLowering::expert_backward(const node::MoeFfn& kind, const Tape::TapeNod
   for (size_t i = 0; i < projected.size(); ++i) {
     const Layer first = layer(i);
     op::Linear linear{.in = {in, RowKind::tokens, shape.rows},
-                      .weight = stack(first.weight).at(expert),
+                      .weight = stack(first.weight).at(slot),
                       .out = {projected[i], RowKind::tokens, parameter(first.weight).matrix.rows},
                       .quantize_activations = executor_.runtime_config().quantize_activations};
-    if (first.bias) linear.bias = stack(*first.bias).at(expert);
-    executor_.enqueue(device_, linear, count);
+    if (first.bias) linear.bias = stack(*first.bias).at(slot);
+    devices_.enqueue(device_, linear, {count});
   }
   input_gradient(down, count, grad_output, inner, false);
   enqueue(rowwise::GateGradient{{count * shape.columns},

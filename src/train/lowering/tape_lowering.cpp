@@ -2,14 +2,14 @@
 
 #include "base/error.h"
 #include "base/overloaded.h"
-#include "runtime/simple_ops.h"
 
 namespace shardfit::train {
 
-TrainBuffers::TrainBuffers(const Arena& arena, const Graph& model,
-                           const RuntimeConfig& runtime_config) {
+TrainBuffers::TrainBuffers(Executor& executor, int device) {
+  const Graph& model = executor.model();
+  const RuntimeConfig& runtime_config = executor.runtime_config();
   const TrainingInputs bytes(model, runtime_config);
-  BumpAllocator allocator(arena.training_inputs);
+  BumpAllocator allocator(executor.devices().arena(device).training_inputs);
   kv_cache = allocator.allocate(bytes.cache);
   for (const Rotary& rotary : model.config.rotaries)
     inverse_angles.push_back(allocator.allocate(angle_bytes(rotary, runtime_config)));
@@ -22,48 +22,33 @@ TrainBuffers::TrainBuffers(const Arena& arena, const Graph& model,
   allocator.check_fully_used();
 }
 
-Region region_of(const TrainExecutor& executor, const Tape& tape, ActivationId activation,
-                 int device) {
-  const Tape::BufferInfo& slot = tape.buffers[activation];
-  uint64_t offset = executor.memory_profile().activation_offsets[activation];
-  for (int unit = 0; unit < slot.saved_by; ++unit) {
-    if (executor.device_of(unit) == device)
-      offset += executor.memory_profile().units[unit].saved_activations;
-  }
-  const Arena& arena = executor.arena(device);
-  return (slot.saved_by < 0 ? arena.activations : arena.saved_activations)
-      .part(offset, bytes_of(slot, executor.runtime_config()));
-}
-
-TapeLowering::TapeLowering(TrainExecutor& executor, const OptimizerState& optimizer,
-                           const Tape& tape, const BatchShape& batch, int unit)
+TapeLowering::TapeLowering(Executor& executor, const OptimizerState& optimizer,
+                           const BatchShape& batch, const UnitPass& pass)
     : executor_(executor),
+      devices_(executor.devices()),
       optimizer_(optimizer),
       model_(executor.model()),
-      tape_(tape),
+      tape_(executor.tape()),
       batch_(batch),
-      device_(executor.device_of(unit)),
-      arena_(executor.arena(device_)),
-      buffers_(arena_, model_, executor.runtime_config()),
-      frozen_(executor.fetch_frozen_weights(unit, batch.tokens)) {}
+      pass_(pass),
+      device_(pass.device),
+      buffers_(executor, device_) {}
 
 int64_t TapeLowering::rows(ActivationId activation) const {
-  if (tape_.buffers[activation].rows == RowKind::tokens) return std::ssize(batch_.tokens);
-  return in_logit_window_ ? batch_.logit_window.size() : batch_.outputs;
+  return batch_.launch.count(in_logit_window_ ? RowKind::logits : tape_.buffers[activation].rows);
 }
 
 Region TapeLowering::region(ActivationId activation) const {
   if (activation == Tape::kNone) return {};
   const bool is_windowed = in_logit_window_ && tape_.buffers[activation].rows == RowKind::outputs;
-  return region_of(executor_, tape_, activation, device_)
-      .words((is_windowed ? batch_.logit_window : Range{0, rows(activation)})
-                 .scaled(width(activation)));
+  const Range filled = is_windowed ? batch_.launch.logits : Range{0, rows(activation)};
+  return operand(activation).region.words(filled.scaled(width(activation)));
 }
 
 StackedWeight TapeLowering::stack(ParameterId id) const {
   const Matrix& matrix = parameter(id).matrix;
   if (parameter(id).requires_grad) return {optimizer_.weights(id), matrix, matrix.bytes()};
-  return {frozen_.weights.at(id), matrix, stride_of(parameter(id))};
+  return pass_.frozen_weights.at(id);
 }
 
 std::optional<Weight> TapeLowering::weight_if_any(const Node& node, size_t index) const {
@@ -78,111 +63,41 @@ Region TapeLowering::gradient_of(ParameterId id, int64_t expert) const {
 
 Region TapeLowering::accumulator_for(const Tape::Gradient& gradient) {
   const Region sum = region(gradient.buffer);
-  if (!gradient.accumulates) executor_.fill(device_, sum, 0);
+  if (!gradient.accumulates) devices_.fill(device_, sum, 0);
   return sum;
 }
 
+NodeBinding TapeLowering::bind(std::span<const ActivationId> inputs, ActivationId out) const {
+  NodeBinding binding{.out = operand(out),
+                      .weight = [this](ParameterId id) { return stack(id); },
+                      .rope_angles = devices_.arena(device_).rope_angles,
+                      .state = buffers_.kv_cache,
+                      .expert_slots = pass_.expert_slots,
+                      .is_gathered = pass_.is_gathered};
+  for (const ActivationId input : inputs) binding.inputs.push_back(operand(input));
+  return binding;
+}
+
 void TapeLowering::run(const Tape::TapeNode& tape_node) {
+  const std::vector<ActivationId>& in = tape_node.inputs;
   const ActivationId out = tape_node.output;
   in_logit_window_ = tape_.buffers[out].rows == RowKind::logits;
   switch (tape_node.kind) {
     case Tape::TapeNode::Kind::save:
-      return executor_.enqueue(
-          device_, op::CopyColumns{operand(tape_node.inputs[0]), {0, width(out)}, 0, operand(out)},
-          rows(out));
+      return enqueue(op::CopyColumns{operand(in[0]), {0, width(out)}, 0, operand(out)});
+    case Tape::TapeNode::Kind::add:
+      return enqueue(op::Binary{Epilogue::add, operand(in[0]), operand(in[1]), operand(out)});
     case Tape::TapeNode::Kind::forward:
-      return forward(tape_node);
+      return executor_.run_node(pass_, *tape_node.node, bind(in, out), batch_.launch);
     case Tape::TapeNode::Kind::backward:
       return backward(tape_node);
     case Tape::TapeNode::Kind::loss:
       return enqueue(rowwise::Loss{{rows(out), width(out)},
                                    region(out),
-                                   buffers_.targets.words(batch_.logit_window),
+                                   buffers_.targets.words(batch_.launch.logits),
                                    region(tape_node.scratch),
                                    batch_.loss_scale,
-                                   buffers_.losses.words(batch_.logit_window)});
-  }
-}
-
-op::MoeFfn TapeLowering::lower_moe(const node::MoeFfn& kind,
-                                   const Tape::TapeNode& tape_node) const {
-  const auto bound = [&](const node::MoeFfn::Projection& projection) {
-    return op::MoeFfn::Projection{
-        stack(projection.weight),
-        projection.bias ? std::optional(stack(*projection.bias)) : std::nullopt};
-  };
-  return {
-      .in = operand(tape_node.inputs[0]),
-      .routed = operand(tape_node.inputs[1]),
-      .num_experts = parameter(kind.projections.front().weight).count(),
-      .gate = bound(kind.projections.front()),
-      .up = kind.projections.size() == 3 ? std::optional(bound(kind.projections[1])) : std::nullopt,
-      .down = bound(kind.projections.back()),
-      .gating = kind.gating,
-      .out = operand(tape_node.output),
-      .quantize_activations = executor_.runtime_config().quantize_activations};
-}
-
-void TapeLowering::forward(const Tape::TapeNode& tape_node) {
-  const Node& node = *tape_node.node;
-  const Operand out = operand(tape_node.output);
-  const auto in = [&](size_t index) { return operand(tape_node.inputs[index]); };
-  const auto first_weight = [&] { return weight(node.parameters.front()); };
-  using OptionalOp = std::optional<Op>;
-  const OptionalOp operation = std::visit(
-      Overloaded{
-          [&](const node::Embedding& embed) -> OptionalOp {
-            Weight embedding = first_weight();
-            const bool gathered = frozen_.is_gathered && !embed.by_position;
-            if (gathered)
-              embedding.matrix =
-                  gathered_rows(embedding.matrix, executor_.runtime_config().chunk_tokens);
-            return op::Embedding{embedding, gathered, out, embed.by_position, embed.scale};
-          },
-          [&](const node::Norm& norm) -> OptionalOp {
-            return op::Norm{in(0), first_weight(), norm.params, out, weight_if_any(node, 1)};
-          },
-          [&](const node::Linear& linear) -> OptionalOp {
-            return op::Linear{in(0),
-                              first_weight(),
-                              weight_if_any(node, 1),
-                              0,
-                              linear.epilogue,
-                              linear.epilogue == Epilogue::none ? Operand() : in(1),
-                              out,
-                              executor_.runtime_config().quantize_activations};
-          },
-          [&](const node::Attention& attention) -> OptionalOp {
-            const LayerState& state = model_.states[attention.state];
-            return op::Attention{in(0),
-                                 in(1),
-                                 in(tape_node.inputs.size() - 1),
-                                 buffers_.kv_cache,
-                                 kv_layout(state, executor_.runtime_config()),
-                                 state.window,
-                                 attention.scale,
-                                 out,
-                                 0,
-                                 attention.soft_cap,
-                                 weight_if_any(node, 0)};
-          },
-          [&](const node::MoeFfn& experts) -> OptionalOp { return lower_moe(experts, tape_node); },
-          [&](const node::GatherRows& /*select*/) -> OptionalOp {
-            return rowwise::Gather{
-                {batch_.outputs, out.width}, in(0).region, arena_.call.outputs, out.region};
-          },
-          [](const auto& /*simple*/) { return OptionalOp(); }},
-      node.kind);
-  if (operation) return executor_.enqueue(device_, *operation, rows(tape_node.output));
-  enqueue_simple(node, tape_node.inputs.front(), tape_node.inputs.back(), tape_node.output,
-                 arena_.rope_angles);
-}
-
-void TapeLowering::enqueue_simple(const Node& node, ActivationId first, ActivationId last,
-                                  ActivationId out, std::span<const Region> angles) {
-  const Operands operands{operand(first), operand(last), operand(out), weight_if_any(node, 0)};
-  for (const Op& operation : simple_ops(node.kind, operands, model_.config, angles)) {
-    executor_.enqueue(device_, operation, rows(out));
+                                   buffers_.losses.words(batch_.launch.logits)});
   }
 }
 
@@ -195,15 +110,14 @@ void TapeLowering::backward(const Tape::TapeNode& tape_node) {
   const auto grad_input = [&](size_t index) { return region(tape_node.gradients[index].buffer); };
   // The backward pass of scaling is the same scaling. That of RoPE is RoPE with negated angles.
   const auto run_on_gradient = [&] {
-    enqueue_simple(node, tape_node.output, tape_node.output, tape_node.gradients[0].buffer,
-                   buffers_.inverse_angles);
+    NodeBinding binding = bind({&tape_node.output, 1}, tape_node.gradients[0].buffer);
+    binding.rope_angles = buffers_.inverse_angles;
+    executor_.run_node(pass_, node, binding, batch_.launch);
   };
   const auto copy_gradient = [&](const StridedSlice& from, size_t input, const StridedSlice& to,
                                  bool adds) {
-    executor_.enqueue(device_,
-                      strided_copy(operand(tape_node.output), from,
-                                   operand(tape_node.gradients[input].buffer), to, adds),
-                      count);
+    enqueue(strided_copy(operand(tape_node.output), from,
+                         operand(tape_node.gradients[input].buffer), to, adds));
   };
   std::visit(
       Overloaded{
@@ -220,11 +134,9 @@ void TapeLowering::backward(const Tape::TapeNode& tape_node) {
                            tape_node.gradients[0].accumulates);
           },
           [&](const node::PerHeadMatmul& matmul) { per_head_matmul_backward(matmul, tape_node); },
-          [&](const node::RouterWeights& router_weights) {
-            router_weights_backward(router_weights, tape_node);
-          },
+          [&](const node::RouterWeights& /*kind*/) { router_weights_backward(tape_node); },
           [&](const node::WeightlessRmsNorm& norm) {
-            executor_.fill(device_, buffers_.vector.words({0, norm.group_size}), 1);
+            devices_.fill(device_, buffers_.vector.words({0, norm.group_size}), 1);
             normalize_backward({norm.epsilon}, norm.group_size, tape_node);
           },
           [&](const node::Slice& slice) {
@@ -241,6 +153,9 @@ void TapeLowering::backward(const Tape::TapeNode& tape_node) {
           [&](const node::Unary& each) {
             if (each.function.kind == UnaryOp::Kind::scale) return run_on_gradient();
             enqueue(rowwise::UnaryGradient{all, in(0), each.function, grad_output, grad_input(0)});
+          },
+          [&](const node::ExactGelu& /*kind*/) {
+            enqueue(rowwise::ExactGeluGradient{all, in(0), grad_output, grad_input(0)});
           },
           [&](const node::Gate& gate) {
             enqueue(rowwise::GateGradient{all,
@@ -273,12 +188,12 @@ void TapeLowering::backward(const Tape::TapeNode& tape_node) {
           },
           [&](const node::GatherRows& /*select*/) {
             enqueue(rowwise::Scatter{count, width(tape_node.output), grad_output,
-                                     arena_.call.outputs, 1,
+                                     devices_.arena(device_).call.outputs, 1,
                                      accumulator_for(tape_node.gradients[0])});
           },
           [](const node::Add& /*add*/) {},
           [&](const auto& /*other*/) {
-            fail<Error>("a step of kind {} has no gradient", node.kind.index());
+            fail<Error>("a node of kind {} has no gradient", node.kind.index());
           }},
       node.kind);
 }
@@ -307,7 +222,7 @@ void TapeLowering::input_gradient(const Layer& layer, int64_t rows, const Region
                    .n = matrix.columns,
                    .k = matrix.rows,
                    .accumulate = adds,
-                   .weight = stack(layer.weight).at(layer.expert),
+                   .weight = stack(layer.weight).at(layer.slot),
                    .quantize_activations = executor_.runtime_config().quantize_activations});
 }
 
@@ -333,25 +248,24 @@ void TapeLowering::embedding_backward(const node::Embedding& kind,
                       : token.id == model_.config.pad_token_id ? -1
                                                                : token.id);
   }
-  executor_.upload(device_, std::span(entries), buffers_.token_indices);
+  devices_.upload(device_, std::span(entries), buffers_.token_indices);
   enqueue(rowwise::Scatter{std::ssize(entries), width(tape_node.output), region(tape_node.output),
                            buffers_.token_indices, kind.scale,
                            gradient_of(tape_node.node->parameters.front(), 0)});
 }
 
-void TapeLowering::router_weights_backward(const node::RouterWeights& kind,
-                                           const Tape::TapeNode& tape_node) {
-  const std::optional<Weight> gains = weight_if_any(*tape_node.node, 0);
-  const rowwise::RouterWeights forward = router_weights_op(
-      kind, {operand(tape_node.inputs.front()), operand(tape_node.inputs.back()), {}, gains});
+void TapeLowering::router_weights_backward(const Tape::TapeNode& tape_node) {
+  const bool has_gains = !tape_node.node->parameters.empty();
+  const rowwise::RouterWeights forward =
+      router_weights_op(*tape_node.node, bind(tape_node.inputs, tape_node.output));
   const Region grad_input = region(tape_node.gradients.back().buffer);
   const int64_t count = rows(tape_node.output);
   enqueue(rowwise::RouterWeightsGradient{{count, forward.num_experts},
                                          forward,
                                          region(tape_node.output),
-                                         gains ? grad_input : Region(),
-                                         gains ? region(tape_node.scratch) : grad_input});
-  if (gains)
+                                         has_gains ? grad_input : Region(),
+                                         has_gains ? region(tape_node.scratch) : grad_input});
+  if (has_gains)
     accumulate_vector_gradient(tape_node.node->parameters.front(), region(tape_node.scratch),
                                count);
 }

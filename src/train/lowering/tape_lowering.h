@@ -11,7 +11,7 @@ namespace shardfit::train {
 
 /// One device's auxiliary buffers for training. plan/memory/training.h gives their sizes.
 struct TrainBuffers {
-  TrainBuffers(const Arena& arena, const Graph& model, const RuntimeConfig& runtime_config);
+  TrainBuffers(Executor& executor, int device);
 
   Region kv_cache;
   std::vector<Region> inverse_angles;
@@ -27,17 +27,16 @@ struct TrainBuffers {
 struct BatchShape {
   std::vector<Range> sequences;  ///< Each sequence's range in `tokens`.
   std::span<const TokenRecord> tokens;
-  int64_t outputs = 0;
+  Launch launch;  ///< Its `logits` are the window of output rows that the LM head is computing.
   float loss_scale = 1;
-  Range logit_window;  ///< The output rows whose logits the LM head is computing.
 };
 
 /// Enqueues the operations for the tape nodes of one placement unit.
 class TapeLowering {
  public:
-  /// Fetches the unit's frozen weights. `optimizer` must already have gathered the unit.
-  TapeLowering(TrainExecutor& executor, const OptimizerState& optimizer, const Tape& tape,
-               const BatchShape& batch, int unit);
+  /// `optimizer` must already have gathered the unit.
+  TapeLowering(Executor& executor, const OptimizerState& optimizer, const BatchShape& batch,
+               const UnitPass& pass);
 
   void run(const Tape::TapeNode& tape_node);
 
@@ -47,10 +46,10 @@ class TapeLowering {
     ParameterId weight = 0;
     std::optional<ParameterId> bias;
     int64_t expert = 0;
+    int64_t slot = 0;  ///< The expert's index in the stacked weight.
   };
 
-  void forward(const Tape::TapeNode& tape_node);
-  op::MoeFfn lower_moe(const node::MoeFfn& kind, const Tape::TapeNode& tape_node) const;
+  NodeBinding bind(std::span<const ActivationId> inputs, ActivationId out) const;
   void backward(const Tape::TapeNode& tape_node);
   void embedding_backward(const node::Embedding& kind, const Tape::TapeNode& tape_node);
   /// Expects the norm's weight in `buffers_.vector`, as float32.
@@ -58,11 +57,11 @@ class TapeLowering {
                           const Tape::TapeNode& tape_node);
   void norm_backward(const node::Norm& kind, const Tape::TapeNode& tape_node);
   void per_head_matmul_backward(const node::PerHeadMatmul& kind, const Tape::TapeNode& tape_node);
-  void router_weights_backward(const node::RouterWeights& kind, const Tape::TapeNode& tape_node);
+  void router_weights_backward(const Tape::TapeNode& tape_node);
   void attention_backward(const node::Attention& kind, const Tape::TapeNode& tape_node);
   void moe_backward(const node::MoeFfn& kind, const Tape::TapeNode& tape_node);
   void expert_backward(const node::MoeFfn& kind, const Tape::TapeNode& tape_node, int64_t expert,
-                       Range sorted);
+                       int64_t slot, Range sorted);
 
   // The backward pass of a linear layer. `weight_gradient` accumulates into the gradient.
   void weight_gradient(const Layer& layer, int64_t rows, const Region& in,
@@ -83,29 +82,21 @@ class TapeLowering {
   Region gradient_of(ParameterId id, int64_t expert) const;
   int64_t rows(ActivationId activation) const;
   int64_t width(ActivationId activation) const { return tape_.buffers[activation].width; }
-  /// Returns an empty region for `Tape::kNone`.
+  /// Returns the part of a buffer that the batch fills, or an empty region for `Tape::kNone`.
   Region region(ActivationId activation) const;
-  Operand operand(ActivationId activation) const {
-    return {region(activation), RowKind::tokens, width(activation)};
-  }
-  void enqueue(const Op& operation) { executor_.enqueue(device_, operation); }
-  void enqueue_simple(const Node& node, ActivationId first, ActivationId last, ActivationId out,
-                      std::span<const Region> angles);
+  Operand operand(ActivationId activation) const { return executor_.operand(activation, device_); }
+  void enqueue(const Op& operation) { devices_.enqueue(device_, operation, batch_.launch); }
 
-  TrainExecutor& executor_;
+  Executor& executor_;
+  DeviceSet& devices_;
   const OptimizerState& optimizer_;
   const Graph& model_;
   const Tape& tape_;
   const BatchShape& batch_;
+  const UnitPass& pass_;
   int device_;
-  const Arena& arena_;
   TrainBuffers buffers_;
-  TrainExecutor::FrozenWeights frozen_;
-  bool in_logit_window_ = false;  // Whether the current node sees only `logit_window`.
+  bool in_logit_window_ = false;  // Whether the current node sees only the window of logits.
 };
-
-/// Returns the region that `device` reserves for a buffer of the tape.
-Region region_of(const TrainExecutor& executor, const Tape& tape, ActivationId activation,
-                 int device);
 
 }  // namespace shardfit::train

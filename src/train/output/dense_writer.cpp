@@ -72,7 +72,7 @@ void check_fits(const TensorInfo& tensor, std::span<const float> values) {
 }  // namespace
 
 DenseWriter::DenseWriter(const ModelSource& source, const Graph& model, uint64_t shard_bytes)
-    : CheckpointWriter(shard_bytes),
+    : ModelWriter(shard_bytes),
       source_(source),
       model_(model),
       config_encoding_(dtype_in(source.config())),

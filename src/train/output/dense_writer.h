@@ -7,7 +7,7 @@
 #include <span>
 
 #include "checkpoint/model_source.h"
-#include "checkpoint/writer/checkpoint_writer.h"
+#include "checkpoint/writer/model_writer.h"
 #include "model/graph/graph.h"
 #include "shardfit/finetune.h"
 #include "train/output/retention.h"
@@ -19,7 +19,7 @@ constexpr const char* kSavedInFloat32 =
 
 /// Writes a model with the source checkpoint's tensor names and layout. Unless a dtype is set, an
 /// unquantized tensor keeps its dtype, and a quantized tensor is dequantized to 16 bits.
-class DenseWriter final : public CheckpointWriter {
+class DenseWriter final : public ModelWriter {
  public:
   /// Returns a range of rows of a parameter, or of one expert. Rows are requested in order.
   using Values = std::function<std::span<const float>(ParameterId id, int64_t expert, Range rows)>;

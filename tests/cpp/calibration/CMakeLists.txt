@@ -1,1 +1,1 @@
-shardfit_test(calibration SOURCES standalone_graph_test.cpp solver_test.cpp LINKS shardfit_compress THREADED)
+shardfit_test(calibration SOURCES solver_test.cpp LINKS shardfit_compress THREADED)

@@ -35,7 +35,7 @@ TEST(CudaModel, EveryPlacementEqualsTheReference) {
             tied ? unit_placements[random() % std::size(unit_placements)] : unit_placement;
       placement.config.chunk_tokens = placement.config.logit_rows = 9 + random() % 9;
       placement.config.piece_bytes = 1000 + random() % 20'000;
-      EXPECT_THAT(prompt_and_answer(*load(files, model, placement, {}, {}, {.enabled = tied})),
+      EXPECT_THAT(prompt_and_answer(*load(files, model, placement, {}, {.enabled = tied})),
                   matches(expected))
           << "round " << round << (tied ? ", mixed" : "");
     }

@@ -174,7 +174,7 @@ TEST_F(OnShim, OffloadedWeightsUploadWhileTheGpuComputesAndOnlyForTheirPhase) {
 TEST_F(OnShim, MemoryThatCannotBePinnedIsAWarningAndChangesNoResult) {
   shim::settings().can_pin = false;
   std::string warning;
-  const auto executor = load(files, model, split({.device = 2, .prefill_device = 1}), {},
+  const auto executor = load(files, model, split({.device = 2, .prefill_device = 1}),
                              {.warn = [&](std::string_view text) { warning = text; }});
   EXPECT_THAT(prompt_and_answer(*executor), matches(expected()));
   EXPECT_THAT(warning, HasSubstr("would not pin the memory of cpu"));

@@ -119,14 +119,14 @@ class FakeEngine final : public ModelLoader {
 
   const Reporter& reporter() const override { return reporter_; }
   bool is_multi_process() const override { return false; }
-  Plan plan(const PlacementOptions& /*options*/, const Workload& /*workload*/) override {
-    Plan fixed;
-    fixed.context = kFakeContext;
+  ExecutionPlan plan(const PlacementOptions& /*options*/, const Workload& /*workload*/) override {
+    ExecutionPlan fixed;
+    fixed.report.context = kFakeContext;
     return fixed;
   }
-  std::shared_ptr<const Graph> graph(const Plan& /*plan*/) override { return nullptr; }
+  ExecutionPlan resolve(const Plan& report) override { return {.report = report}; }
   std::vector<File> open_shards() override { return {}; }
-  std::unique_ptr<Runner> load(const Plan& /*plan*/, const RuntimeEnv& /*rig*/) override {
+  std::unique_ptr<Runner> load(const ExecutionPlan& /*plan*/, const RuntimeEnv& /*env*/) override {
     return std::make_unique<FakeRunner>(config_, calls_);
   }
 

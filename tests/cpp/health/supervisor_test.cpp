@@ -26,17 +26,17 @@ class TamperedLoader final : public ModelLoader {
 
   const Reporter& reporter() const override { return files_.reporter(); }
   bool is_multi_process() const override { return false; }
-  Plan plan(const PlacementOptions& options, const Workload& workload) override {
+  ExecutionPlan plan(const PlacementOptions& options, const Workload& workload) override {
     return files_.plan(options, workload);
   }
-  std::shared_ptr<const Graph> graph(const Plan& plan) override { return files_.graph(plan); }
+  ExecutionPlan resolve(const Plan& report) override { return files_.resolve(report); }
   std::vector<File> open_shards() override { return files_.open_shards(); }
   RuntimeEnv env(const Plan& plan) const { return files_.runtime_env_for(plan, true); }
 
-  std::unique_ptr<Runner> load(const Plan& plan, const RuntimeEnv& env) override {
+  std::unique_ptr<Runner> load(const ExecutionPlan& plan, const RuntimeEnv& env) override {
     ++loads;
     std::unique_ptr<Runner> runner = files_.load(plan, env);
-    if (plan.devices.size() == 1) return runner;
+    if (plan.report.devices.size() == 1) return runner;
     return std::make_unique<Tampered>(std::move(runner), *this);
   }
 
@@ -76,7 +76,7 @@ class TamperedLoader final : public ModelLoader {
     TamperedLoader& loader;
   };
 
-  FilesSource files_;
+  FilesLoader files_;
 };
 
 class Supervised : public testing::Test {
@@ -89,7 +89,7 @@ class Supervised : public testing::Test {
             .threads = 2,
             .tp = tp};
   }
-  Supervisor supervise() { return {loader, plan, loader.env(plan), false}; }
+  Supervisor supervise() { return {loader, loader.resolve(plan), loader.env(plan), false}; }
 
   static std::vector<TokenId> best_tokens(Supervisor& supervisor) {
     const std::vector<TokenId> tokens = {3, 1, 4, 1, 5};
@@ -99,7 +99,7 @@ class Supervised : public testing::Test {
     return best;
   }
   std::vector<TokenId> expected_tokens() {
-    Supervisor alone(loader, files.plan({.context = 40, .activations = Activations::float32}),
+    Supervisor alone(loader, loader.plan({.context = 40, .activations = Activations::float32}, {}),
                      loader.env(plan), true);
     return best_tokens(alone);
   }
@@ -246,7 +246,7 @@ TEST_F(Supervised, OneCorruptedAllReduceIsFoundThoughPatternsPass) {
   const auto injector = std::make_shared<OneShotInjector>();
   RuntimeEnv env = loader.env(plan);
   env.fault_injector = injector;
-  Supervisor supervisor(loader, files.plan(options(2)), env, false);
+  Supervisor supervisor(loader, loader.plan(options(2), {}), env, false);
   injector->is_armed = true;
   EXPECT_EQ(best_tokens(supervisor), expected_tokens());
   ASSERT_EQ(supervisor.recoveries().size(), 1);

@@ -1,1 +1,2 @@
-shardfit_test(model SOURCES model_test.cpp shard_test.cpp LINKS tiny_model)
+shardfit_test(model SOURCES autograd_test.cpp model_test.cpp shard_test.cpp subgraph_test.cpp
+              LINKS tiny_model)

@@ -163,7 +163,8 @@ TEST(Fusion, FusesThreeNodesPerBlockUnlessPreserved) {
   const TinyModel model;
   Graph kept = model.unfused();
   const size_t nodes = kept.units[1].nodes.size();
-  fuse(kept, {"model.layers.0.mlp.up_proj"});
+  kept.add_output("model.layers.0.mlp.up_proj");
+  fuse(kept);
   EXPECT_EQ(kept.units[1].nodes.size(), nodes - 2);
   EXPECT_EQ(kept.units[2].nodes.size(), nodes - 3);
 }

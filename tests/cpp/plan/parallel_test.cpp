@@ -6,7 +6,6 @@
 
 #include "base/strings.h"
 #include "plan/parallel/rank_resources.h"
-#include "plan/report/recount.h"
 #include "planning.h"
 #include "shardfit/size.h"
 
@@ -92,8 +91,10 @@ TEST(Parallel, AnyPlanKeepsItsBudgetsAndIsReadBackAndEachSuggestedBudgetFits) {
       options.max_memory["cpu:" + std::to_string(rank)] = up_to(300) * kKiB;
     }
     const Plan plan = plan_of(model, options);
-    EXPECT_EQ(recount_plan(Plan::from_json(plan.to_json()), model, 16 * kMiB).to_json(),
-              plan.to_json());
+    EXPECT_EQ(
+        recount_plan(Plan::from_json(plan.to_json()), std::make_shared<Graph>(model), 16 * kMiB)
+            .report.to_json(),
+        plan.to_json());
     EXPECT_EQ(plan.fits, std::ranges::all_of(plan.devices, [](const DevicePlan& device) {
                 return device.total_bytes() <= device.budget_bytes;
               }));

@@ -332,8 +332,11 @@ TEST(Planner, ADefaultContextIsLoweredToFitButStaysUseful) {
 }
 
 TEST(Planner, ADefaultBudgetStaysWithinTheCgroupAndShowsItsSource) {
-  const Plan plan = make_plan(zero_model(), {.devices = {"cpu:0", "cpu:1"}}, {},
-                              {{768 * kMiB, "cgroup memory.max"}, 2}, 16 * kMiB, {});
+  const Plan plan =
+      plan_graph(
+          {std::make_shared<Graph>(zero_model()), {.devices = {"cpu:0", "cpu:1"}}, {}, 16 * kMiB},
+          {{768 * kMiB, "cgroup memory.max"}, 2}, {})
+          .report;
   EXPECT_LE(plan.devices[0].budget_bytes + plan.devices[1].budget_bytes + plan.host_overhead_bytes,
             768 * kMiB);
   EXPECT_GT(plan.devices[0].budget_bytes, 300 * kMiB);

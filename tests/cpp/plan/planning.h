@@ -11,7 +11,9 @@ namespace shardfit::test {
 inline Plan plan_of(Graph model, const PlacementOptions& options, const Workload& workload = {},
                     const Reporter& reporter = {}) {
   quantize_on_load(model, {options.quantize, options.quantize_head, options.group_size}, reporter);
-  return make_plan(model, options, workload, {{64 * kGiB, "the host"}, 2}, 16 * kMiB, reporter);
+  return plan_graph({std::make_shared<Graph>(model), options, workload, 16 * kMiB},
+                    {{64 * kGiB, "the host"}, 2}, reporter)
+      .report;
 }
 
 /// Returns where each module is stored, as "cpu:0 cpu:0 disk ...".

@@ -22,8 +22,7 @@ inline Placement one_device(const Graph& model, DeviceKind kind = DeviceKind::cp
 
 /// Reference devices run with stalling queues and poisoned memory.
 inline std::unique_ptr<Executor> load(const TinyModel& files, const Graph& model,
-                                      const Placement& placement, const Taps& taps = {},
-                                      const Reporter& reporter = {},
+                                      const Placement& placement, const Reporter& reporter = {},
                                       const CheckConfig& checks = {}) {
   static uint32_t seed = 0;
   auto devices = open_devices(model, placement, {&cpu::choose_kernels({})});
@@ -32,7 +31,7 @@ inline std::unique_ptr<Executor> load(const TinyModel& files, const Graph& model
       devices[i] = make_reference_device(++seed);
   }
   return std::make_unique<Executor>(std::make_shared<Graph>(model), placement, std::move(devices),
-                                    files.checkpoint().fetch(), reporter, checks, taps);
+                                    files.checkpoint().fetch(), reporter, checks);
 }
 
 inline BatchToken token_at(SlotId slot, int64_t position, bool wants_logits = true,

@@ -155,25 +155,28 @@ TEST(Executor, MixedPrefillAndDecodeEqualEachSequenceAlone) {
   }
 }
 
-TEST(Executor, ATapSeesItsValueInAnyPlacement) {
+TEST(Executor, ANamedOutputIsDeliveredInAnyPlacement) {
   const TinyModel files(kShape);
   const std::string name = "model.layers.1.mlp.down_proj";
-  const auto tapped = [&](const Graph& model, const Placement& placement) {
+  const auto output_of = [&](const Graph& model, const Placement& placement) {
+    std::vector<BatchToken> tokens;
+    for (int64_t position = 0; position < 5; ++position) tokens.push_back(token_at(0, position));
     std::vector<float> seen;
-    run(*load(
-            files, model, placement,
-            {{name, [&](std::span<const float> rows) { seen.assign(rows.begin(), rows.end()); }}}),
-        5);
+    load(files, model, placement)
+        ->forward(tokens, {.take_output = [&](ActivationId /*id*/, std::span<const float> rows) {
+                    seen.assign(rows.begin(), rows.end());
+                  }});
     return seen;
   };
   Graph model = files.unfused();
-  const std::vector<float> expected = tapped(model, one_device(model, DeviceKind::reference));
+  model.add_output(name);
+  const std::vector<float> expected = output_of(model, one_device(model, DeviceKind::reference));
   EXPECT_EQ(expected.size(), 5 * kShape.hidden);
-  fuse(model, {name});
+  fuse(model);
   Placement placement = one_device(model);
   placement.units[2].streamed = true;
-  EXPECT_THAT(tapped(model, placement), matches(expected));
-  EXPECT_THROW(tapped(files.fused(), placement), Error);
+  EXPECT_THAT(output_of(model, placement), matches(expected));
+  EXPECT_THROW(files.fused().add_output(name), Error);
 }
 
 TEST(Executor, AShardTruncatedInMidRunIsAnErrorThatNamesIt) {

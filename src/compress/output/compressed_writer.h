@@ -5,19 +5,20 @@
 #include <span>
 #include <vector>
 
-#include "checkpoint/writer/checkpoint_writer.h"
+#include "checkpoint/writer/model_writer.h"
 #include "compress/rtn/tensor_converter.h"
 
 namespace shardfit {
 
 /// Writes the tensors of a selection.
-class ModelWriter final : public CheckpointWriter {
+class CompressedWriter final : public ModelWriter {
  public:
   /// Quantization errors of the conversions that are already written, by index in the selection.
   using Completed = std::map<size_t, QuantError>;
 
   /// The model and the selection must outlive the writer. No file is touched until `open`.
-  ModelWriter(const ModelSource& model, const WeightSelection& selection, uint64_t shard_bytes);
+  CompressedWriter(const ModelSource& model, const WeightSelection& selection,
+                   uint64_t shard_bytes);
 
   /// Returns the memory that each thread of `finish` needs.
   uint64_t thread_bytes() const { return thread_bytes_; }

@@ -1,4 +1,4 @@
-#include "checkpoint/writer/checkpoint_writer.h"
+#include "checkpoint/writer/model_writer.h"
 
 #include <algorithm>
 
@@ -24,16 +24,16 @@ TensorProvider copied_tensor(const TensorInfo& tensor, std::span<const File> sha
           }};
 }
 
-void CheckpointWriter::open(const fs::path& folder, uint64_t extra_bytes) {
+void ModelWriter::open(const fs::path& folder, uint64_t extra_bytes) {
   require_disk_space(folder, file_bytes() + extra_bytes);
   folder_ = folder;
   files_.emplace(folder, outputs(), shard_bytes_);
 }
 
-void CheckpointWriter::write_tensors(size_t count,
-                                     const std::function<TensorProvider(size_t)>& provider_at,
-                                     int threads, std::string_view task,
-                                     const Reporter& reporter) const {
+void ModelWriter::write_tensors(size_t count,
+                                const std::function<TensorProvider(size_t)>& provider_at,
+                                int threads, std::string_view task,
+                                const Reporter& reporter) const {
   std::vector<RowPartition> partitions(count);
   uint64_t scratch_bytes = 0;
   for (size_t index = 0; index < count; ++index) {
@@ -47,7 +47,7 @@ void CheckpointWriter::write_tensors(size_t count,
                      });
 }
 
-void CheckpointWriter::close(int64_t parameters, const Json& config) {
+void ModelWriter::close(int64_t parameters, const Json& config) {
   files().finish(parameters);
   write_file(folder_ / kModelConfigFile, config.dump(2) + "\n");
 }

@@ -1,4 +1,4 @@
-#include "compress/output/model_writer.h"
+#include "compress/output/compressed_writer.h"
 
 #include <algorithm>
 #include <cmath>
@@ -21,9 +21,9 @@ int64_t count_parameters(const WeightSelection& selection) {
 
 }  // namespace
 
-ModelWriter::ModelWriter(const ModelSource& model, const WeightSelection& selection,
-                         uint64_t shard_bytes)
-    : CheckpointWriter(shard_bytes),
+CompressedWriter::CompressedWriter(const ModelSource& model, const WeightSelection& selection,
+                                   uint64_t shard_bytes)
+    : ModelWriter(shard_bytes),
       model_(model),
       selection_(selection),
       f32_scales_(dequantizes_on_load(model, selection)) {
@@ -37,34 +37,34 @@ ModelWriter::ModelWriter(const ModelSource& model, const WeightSelection& select
   }
 }
 
-TensorConverter ModelWriter::converter(size_t conversion) const {
+TensorConverter CompressedWriter::converter(size_t conversion) const {
   return {selection_.conversions.at(conversion), selection_.format, f32_scales_};
 }
 
-std::vector<TensorInfo> ModelWriter::outputs_of(size_t conversion) const {
+std::vector<TensorInfo> CompressedWriter::outputs_of(size_t conversion) const {
   const TensorConversion& item = selection_.conversions.at(conversion);
   return item.scheme ? converter(conversion).outputs() : std::vector{*item.source};
 }
 
-TensorGroups ModelWriter::outputs() const {
+TensorGroups CompressedWriter::outputs() const {
   TensorGroups all(selection_.conversions.size());
   for (size_t index = 0; index < all.size(); ++index) all[index] = outputs_of(index);
   return all;
 }
 
-uint64_t ModelWriter::bookkeeping_bytes() const {
+uint64_t CompressedWriter::bookkeeping_bytes() const {
   constexpr uint64_t kPerSource = 2 * kKiB;  // In the checkpoint, the selection and the report.
   constexpr uint64_t kPerOutput = 1 * kKiB;  // In the writer, the headers and the index.
   return kPerSource * selection_.conversions.size() + kPerOutput * output_count_;
 }
 
-uint64_t ModelWriter::tensor_bytes(size_t conversion) const {
+uint64_t CompressedWriter::tensor_bytes(size_t conversion) const {
   uint64_t bytes = 0;
   for (const TensorInfo& tensor : outputs_of(conversion)) bytes += tensor.bytes;
   return bytes;
 }
 
-std::string ModelWriter::digest(size_t conversion) const {
+std::string CompressedWriter::digest(size_t conversion) const {
   constexpr size_t kDigestChars = 16;
   std::string all;
   for (const TensorInfo& tensor : outputs_of(conversion))
@@ -73,9 +73,9 @@ std::string ModelWriter::digest(size_t conversion) const {
 }
 
 // Finds the absmax for NVFP4's global scale. Layers that vLLM fuses must share that scale.
-std::vector<float> ModelWriter::shared_absmax(std::span<const File> shards,
-                                              const Completed& completed, int threads,
-                                              const Reporter& reporter) const {
+std::vector<float> CompressedWriter::shared_absmax(std::span<const File> shards,
+                                                   const Completed& completed, int threads,
+                                                   const Reporter& reporter) const {
   const std::vector<TensorConversion>& conversions = selection_.conversions;
   std::vector<RowPartition> partitions(conversions.size());
   uint64_t scratch_bytes = 0;
@@ -103,8 +103,8 @@ std::vector<float> ModelWriter::shared_absmax(std::span<const File> shards,
   return maximum;
 }
 
-CompressReport ModelWriter::finish(std::span<const File> shards, int threads,
-                                   const Completed& completed, const Reporter& reporter) {
+CompressReport CompressedWriter::finish(std::span<const File> shards, int threads,
+                                        const Completed& completed, const Reporter& reporter) {
   std::vector<QuantError> sums(selection_.conversions.size());
   for (const auto& [index, distortion] : completed) sums.at(index) = distortion;
   const std::vector<float> absmax = shared_absmax(shards, completed, threads, reporter);
@@ -127,7 +127,7 @@ CompressReport ModelWriter::finish(std::span<const File> shards, int threads,
   return report_of(sums);
 }
 
-CompressReport ModelWriter::report_of(const std::vector<QuantError>& sums) const {
+CompressReport CompressedWriter::report_of(const std::vector<QuantError>& sums) const {
   CompressReport report{.bytes = files().tensor_bytes(), .ignored = selection_.ignored};
   for (const auto& [name, tensor] : model_.checkpoint().tensors())
     report.source_bytes += tensor.bytes;

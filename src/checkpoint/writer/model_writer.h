@@ -23,9 +23,9 @@ TensorProvider copied_tensor(const TensorInfo& tensor, std::span<const File> sha
 
 /// A subclass declares the tensors, and supplies their providers. Every byte's position is fixed in
 /// advance, so the files do not depend on the order of the work or on the number of threads.
-class CheckpointWriter {
+class ModelWriter {
  public:
-  virtual ~CheckpointWriter() = default;
+  virtual ~ModelWriter() = default;
 
   /// Returns the total size of the weight files, including headers.
   uint64_t file_bytes() const { return ShardWriter::file_bytes(outputs(), shard_bytes_); }
@@ -36,7 +36,7 @@ class CheckpointWriter {
   const ShardWriter& files() const { return files_.value(); }
 
  protected:
-  explicit CheckpointWriter(uint64_t shard_bytes) : shard_bytes_(shard_bytes) {}
+  explicit ModelWriter(uint64_t shard_bytes) : shard_bytes_(shard_bytes) {}
 
   virtual TensorGroups outputs() const = 0;
   /// Runs `count` providers, which `provider_at` builds on demand because a model may have a

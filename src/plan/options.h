@@ -1,0 +1,69 @@
+// The table of placement options. The command line, a plan's JSON, the checks between ranks and the
+// warnings about unused flags all follow it.
+#pragma once
+
+#include <span>
+#include <variant>
+
+#include "base/json.h"
+#include "shardfit/plan.h"
+#include "shardfit/reporter.h"
+
+namespace shardfit {
+
+// The values of two flags, in the order of the enumerators.
+inline const std::vector<std::string> kActivationNames = {"auto", "float", "checkpoint"};
+inline const std::vector<std::string> kKvCacheNames = {"f32", "16", "8"};
+
+struct Option {
+  enum Trait : unsigned {
+    selects_devices = 1,  ///< `doctor` takes the flag too.
+    changes_weights = 2,  ///< It does not apply to a baseline.
+    same_on_all_ranks = 4,
+    unused_by_rounding = 8,  ///< By `compress` without calibration.
+    unused_by_calibration = 16,
+    unused_by_training = 32,
+  };
+  template <typename... Types>
+  using Member = std::variant<Types PlacementOptions::*...>;
+  template <typename... Types>
+  using PlanMember = std::variant<std::monostate, Types Plan::*...>;
+
+  std::string flag;
+  const char* value_name;
+  const char* help;
+  unsigned traits;
+  Member<std::vector<std::string>, std::map<std::string, uint64_t>, bool, std::string,
+         std::filesystem::path, int, std::optional<int>, std::optional<int64_t>, Activations,
+         std::optional<KvCache>>
+      member;
+  /// Where a plan records the value that was given or chosen, if it does.
+  PlanMember<bool, std::string, int, int64_t, std::optional<int64_t>, Activations, KvCache> in_plan;
+  const char* json_key = nullptr;  ///< Null unless it is a top-level field of a plan's JSON.
+  int64_t min = 1;                 ///< The limits of a number in that field.
+  int64_t max = 0;
+
+  bool has(Trait trait) const { return (traits & trait) != 0; }
+  Json value(const PlacementOptions& options) const;
+  bool is_given(const PlacementOptions& options) const { return value(options) != value({}); }
+};
+
+std::span<const Option> option_table();
+
+/// Returns the options with those that have the trait at their defaults.
+PlacementOptions without(Option::Trait trait, PlacementOptions options);
+/// Warns "FLAG has no effect on `what`" for each given option with the trait.
+void warn_of_unused(Option::Trait trait, const PlacementOptions& options, std::string_view what,
+                    const Reporter& reporter);
+
+/// Returns the options with the schemes' names spelled as a plan has them.
+PlacementOptions with_canonical_names(PlacementOptions options);
+/// Copies the options that the search takes as they are. The search fills in the numbers.
+void record_options(const PlacementOptions& options, Plan& plan);
+/// Returns the options that a plan records, with its budgets as `max_memory`.
+PlacementOptions options_of(const Plan& plan);
+
+Json::Object options_json(const Plan& plan);
+void read_options(const JsonField& root, Plan& plan);
+
+}  // namespace shardfit

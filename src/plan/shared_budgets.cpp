@@ -1,0 +1,136 @@
+// Divides the budgets among graphs that are loaded at the same time.
+#include <cmath>
+#include <numeric>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "plan/planner.h"
+
+namespace shardfit {
+namespace {
+
+using Plans = std::vector<ExecutionPlan>;
+
+bool all_fit(const Plans& plans) {
+  return std::ranges::all_of(plans, [](const ExecutionPlan& plan) { return plan.report.fits; });
+}
+
+// With shorter chunks, prefill is bound by reading the weights.
+bool runs_at_full_speed(const ExecutionPlan& plan) {
+  return plan.report.fits && !plan.placement.offloads() &&
+         plan.report.chunk_tokens >= std::min<int64_t>(plan.report.context, 128);
+}
+
+class BudgetDivider {
+ public:
+  BudgetDivider(std::span<const PlanRequest> requests, const Machine& machine,
+                const Reporter& reporter)
+      : requests_(requests), machine_(machine), reporter_(reporter) {}
+
+  /// `alone` is the plan of the first graph within the whole budgets.
+  Plans divide(const ExecutionPlan& alone) const {
+    const std::vector<DevicePlan>& budgets = alone.report.devices;
+    Plans first_come = in_turn(budgets, std::vector<double>(requests_.size(), 1), {alone});
+    if (std::ranges::all_of(first_come, runs_at_full_speed)) return first_come;
+    Plans proportional = in_turn(budgets, fair_shares(budgets), {});
+    return all_fit(first_come) && !all_fit(proportional) ? first_come : proportional;
+  }
+
+  ExecutionPlan plan_within(PlanRequest request, const std::vector<DevicePlan>& budgets,
+                            double share) const {
+    request.options.max_memory.clear();
+    for (const DevicePlan& device : budgets)
+      request.options.max_memory[device.name] =
+          std::llround(static_cast<double>(device.budget_bytes) * share);
+    return plan_graph(request, machine_, reporter_);
+  }
+
+ private:
+  // Plans the graphs after those in `plans`. Each gets its share of what the earlier ones leave.
+  Plans in_turn(std::vector<DevicePlan> left, const std::vector<double>& shares,
+                Plans plans) const {
+    for (size_t index = 0; index < requests_.size(); ++index) {
+      if (index == plans.size())
+        plans.push_back(plan_within(requests_[index], left, shares[index]));
+      for (size_t i = 0; i < left.size(); ++i) {
+        DevicePlan& device = plans[index].report.devices[i];
+        const uint64_t taken = std::min(device.total_bytes(), device.budget_bytes);
+        left[i].budget_bytes -= taken;
+        if (index + 1 < requests_.size()) device.budget_bytes = taken;
+        device.budget_source = left[i].budget_source;
+      }
+    }
+    return plans;
+  }
+
+  /// Returns the least memory in which a graph runs on one device.
+  double min_bytes(PlanRequest request, bool offload) const {
+    PlacementOptions& options = request.options;
+    options.devices.clear();
+    options.max_memory = {{"cpu", 0}};
+    options.device_map = options.tp_plan = "auto";
+    options.tp = options.pp = 1;
+    options.offload &= offload;
+    request.device_map.clear();
+    return static_cast<double>(plan_graph(request, machine_, {}).report.shortfall_bytes);
+  }
+
+  // Each graph gets its minimum. The rest is divided by what each lacks of being resident.
+  std::vector<double> fair_shares(const std::vector<DevicePlan>& budgets) const {
+    double budget = 0;
+    for (const DevicePlan& device : budgets) budget += static_cast<double>(device.budget_bytes);
+    std::vector<double> least;
+    std::vector<double> resident;
+    for (const PlanRequest& request : requests_) {
+      least.push_back(min_bytes(request, true));
+      resident.push_back(min_bytes(request, false));
+    }
+    const double all_least = std::reduce(least.begin(), least.end());
+    const double all_resident = std::reduce(resident.begin(), resident.end());
+    const double filled = budget >= all_resident ? 1
+                          : budget <= all_least  ? 0
+                                                : (budget - all_least) / (all_resident - all_least);
+    std::vector<double> shares(requests_.size());
+    double from_here_on = 0;
+    for (size_t index = shares.size(); index-- > 0;) {
+      const double bytes = std::lerp(least[index], resident[index], filled);
+      from_here_on += bytes;
+      shares[index] = bytes / from_here_on;
+    }
+    return shares;
+  }
+
+  std::span<const PlanRequest> requests_;
+  const Machine& machine_;
+  const Reporter& reporter_;
+};
+
+}  // namespace
+
+Plans plan_graphs(std::span<const PlanRequest> requests, const Machine& machine,
+                  const Reporter& reporter) {
+  const ExecutionPlan alone = plan_graph(requests.front(), machine, reporter);
+  if (requests.size() == 1) return {alone};
+  const BudgetDivider divider(requests, machine, reporter);
+  Plans plans = divider.divide(alone);
+  if (all_fit(plans)) return plans;
+
+  Plan& report = plans.front().report;
+  report.fits = false;
+  report.suggestions.clear();  // They would hold for the first graph's share alone.
+  report.shortfall_bytes = 0;
+  std::vector<DevicePlan> raised = alone.report.devices;
+  std::vector<std::string> flags;
+  for (size_t i = 0; i < raised.size(); ++i) {
+    uint64_t needed = 0;
+    for (const ExecutionPlan& plan : plans) needed += plan.report.devices[i].total_bytes();
+    report.shortfall_bytes += needed - std::min(needed, raised[i].budget_bytes);
+    raised[i].budget_bytes = std::max(raised[i].budget_bytes, round_up(needed, kKiB));
+    flags.push_back(fmt::format("{}={}", raised[i].name, raised[i].budget_bytes));
+  }
+  if (all_fit(divider.divide(divider.plan_within(requests.front(), raised, 1))))
+    report.suggestions.push_back({{kGivenBudget, join(flags, ",")}, "enough for both models"});
+  return plans;
+}
+
+}  // namespace shardfit
