@@ -54,7 +54,7 @@ void check_options_match_plan(const PlacementOptions& options, const Plan& plan)
     if (!option.has(Option::same_on_all_ranks) || !is_in_plan || !option.is_given(asked)) continue;
     const Json value = option.value(asked);
     if (!value.is_null() && value != option.value(planned))  // Null is `--tp auto`.
-      fail("its {} is at odds with the plan of rank 0", option.flag);
+      fail("its {} conflicts with the plan of rank 0", option.flag);
   }
 }
 
@@ -72,7 +72,7 @@ Json::Object shard_sizes_of(const ParallelPlacement& placed) {
     for (const Parameter& parameter : rank.shard->model.parameters) bytes += parameter.bytes();
     sizes.insert(sizes.end(), {bytes, rank.shard->model.activations.size()});
   }
-  return {{"another build of shardfit, which cuts the model differently", std::move(sizes)}};
+  return {{"another build of shardfit, which shards the model differently", std::move(sizes)}};
 }
 
 LocalRanks find_local_ranks(const JsonField& everyone, int rank) {
@@ -164,7 +164,7 @@ void Job::State::check_ranks_agree(const Json::Object& own) {
       if (theirs != nullptr && *theirs == value) continue;
       processes_->raise(
           {Failure::Kind::input,
-           fmt::format("rank {} is at odds with rank 0, as it has {}", rank, difference)});
+           fmt::format("rank {} disagrees with rank 0, as it has {}", rank, difference)});
       processes_->check();
     }
   }

@@ -100,7 +100,7 @@ void add_sampling_flags(Flags& flags, Arguments& arguments) {
                        "Sample among the likeliest tokens with this mass");
   flags.number<double>("--min-p", options.min_p, "Drop tokens below this share of the likeliest");
   flags.number<double>("--repetition-penalty", options.repetition_penalty, "1 is none");
-  flags.texts("--stop", "TEXT", options.stop, "End the answer before this text; repeatable");
+  flags.texts("--stop", "TEXT", options.stop, "Stop generating before this text; repeatable");
   flags.flag("--ignore-eos", options.ignore_eos, "Go on past end-of-sequence tokens");
 }
 
@@ -118,7 +118,7 @@ void add_input_flags(Flags& flags, Arguments& arguments) {
 
 void add_plan_flags(Flags& flags, Arguments& arguments) {
   flags.choice<Purpose>("--for", {"generate", "compress", "finetune"}, arguments.purpose,
-                        "The command to plan for, whose flags this takes");
+                        "The command to plan for; plan takes its flags");
   flags.text("--export-device-map", "FILE", arguments.export_device_map,
              "Write a device_map for transformers");
   flags.text("--html", "FILE", arguments.html, "Also draw the plan, as a web page");
@@ -169,7 +169,7 @@ void add_serve_flags(Flags& flags, Arguments& arguments) {
   flags.name("--api-key", "KEY", options.api_key,
              "What clients must send; or set SHARDFIT_API_KEY");
   flags.name("--served-model-name", "NAME", options.served_model_name,
-             "The model's id in answers; default: MODEL");
+             "The model's id in responses; default: MODEL");
   flags.texts("--allow-origin", "ORIGIN", options.allow_origin,
               "A web page that may use the server, or *; repeatable");
   flags.texts("--allow-host", "NAME", options.allow_host,

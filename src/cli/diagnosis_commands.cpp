@@ -25,12 +25,12 @@ std::string render(const Verification& found) {
       "\nOver {} tokens, the logits differ from a run on the CPU alone by at most "
       "{:.1e}.\n",
       found.tokens, found.max_logit_error.value_or(0));
-  return text + (found.ok() ? "The placement is sound.\n" : "");
+  return text + (found.ok() ? "The placement gives the right results.\n" : "");
 }
 
 std::string render(const Checkup& found) {
   std::string text = fmt::format("{:<12} {:<7} {:>11} {:>13} {:>17}\n", "device", "test", "budget",
-                                 "reads", "products");
+                                 "reads", "matmul");
   for (const DeviceReport& device : found.devices) {
     text += fmt::format("{:<12} {:<7} {:>11} {:>13} {:>17}\n", device.name,
                         device.ok ? "passed" : "FAILED", format_size(device.budget_bytes),

@@ -126,8 +126,8 @@ std::string blocks_section(const Plan& plan) {
         colour_of(plan, entry.decode), escaped(short_name(entry.module)));
   }
   return fmt::format(
-      "<h2>Blocks</h2>\n<p>A block has the colour of where it is stored, and its lower edge that "
-      "of where it decodes.</p>\n"
+      "<h2>Blocks</h2>\n<p>A block's colour shows where it is stored. Its lower edge shows "
+      "where it decodes.</p>\n"
       "<p>{}</p>\n<div class=\"blocks\" id=\"blocks\">\n{}</div>\n",
       keys, blocks);
 }
@@ -167,7 +167,7 @@ std::string render_plan_page(const Plan& plan) {
   return fmt::format(
       "{0}<title>{1}: shardfit plan</title>\n<h1>{1}</h1>\n<p>{2}</p>\n<p "
       "class=\"verdict{3}\">{4}</p>\n{5}{6}"
-      "<h2>In figures</h2>\n<pre>{7}</pre>\n</html>\n",
+      "<h2>Details</h2>\n<pre>{7}</pre>\n</html>\n",
       kHead, escaped(plan.model), escaped(settings_text(plan)), plan.fits ? "" : " short",
       escaped_lines(verdict_text(plan)), memory_section(plan), places,
       escaped_lines(details_text(plan)));

@@ -115,7 +115,7 @@ std::string rank_table(const Plan& plan) {
                   range_text(rank.experts), rank.threads, printable(rank.host));
   }
   if (plan.tp == 1) return table;
-  return table + fmt::format("The layers are cut by the {} plan.\n", printable(plan.tp_source));
+  return table + fmt::format("The layers are sharded by the {} plan.\n", printable(plan.tp_source));
 }
 
 std::string caveats(const Plan& plan) {
@@ -131,7 +131,7 @@ std::string quantization_text(const Plan& plan) {
   std::string text;
   if (!plan.quantize.empty()) text += ", blocks as " + printable(plan.quantize);
   if (!plan.quantize_head.empty())
-    text += ", embedding and head as " + printable(plan.quantize_head);
+    text += ", embedding and LM head as " + printable(plan.quantize_head);
   if (plan.group_size) text += fmt::format(", group size {}", *plan.group_size);
   if (!plan.adapter.empty()) text += ", adapter " + printable(plan.adapter);
   return text;
@@ -177,8 +177,8 @@ std::string settings_text(const Plan& plan) {
   const int cache_bits = plan.kv_cache == KvCache::f32      ? 32
                          : plan.kv_cache == KvCache::bits16 ? 16
                                                             : 8;
-  return fmt::format("context {}, batch {}, {}-bit cache{}", plan.context, plan.batch, cache_bits,
-                     quantization_text(plan));
+  return fmt::format("context {}, batch {}, {}-bit KV cache{}", plan.context, plan.batch,
+                     cache_bits, quantization_text(plan));
 }
 
 std::string details_text(const Plan& plan) {
@@ -196,13 +196,13 @@ std::string details_text(const Plan& plan) {
   }
   for (const DevicePlan& device : plan.devices) {
     if (device.expert_cache_bytes == 0) continue;
-    text += fmt::format("Of the scratch on {}, {} is a cache of experts.\n", printable(device.name),
+    text += fmt::format("Of the scratch on {}, {} is the expert cache.\n", printable(device.name),
                         format_size(device.expert_cache_bytes));
   }
   for (const DevicePlan& device : plan.devices) {
     if (!plan.trains || device.total_bytes() == 0) continue;
     text += fmt::format(
-        "Of the scratch on {}, {} is gradients and the optimizer's state, and {} is kept "
+        "Of the scratch on {}, {} is gradients and the optimizer's state, and {} is saved "
         "activations.\n",
         printable(device.name), format_size(device.optimizer_bytes),
         format_size(device.kept_activation_bytes));

@@ -4,8 +4,9 @@ namespace shardfit::cli {
 namespace {
 
 void add_save_dtype_flag(Flags& flags, SaveDtype& dtype) {
-  flags.choice<SaveDtype>("--save-dtype", {"auto", "float32", "bfloat16", "float16"}, dtype,
-                          "auto (default) is the source's if that keeps what was learned");
+  flags.choice<SaveDtype>(
+      "--save-dtype", {"auto", "float32", "bfloat16", "float16"}, dtype,
+      "auto (default) is the source's dtype, unless rounding would undo the training");
 }
 
 }  // namespace
@@ -17,19 +18,21 @@ void add_output_flags(Flags& flags, Arguments& arguments) {
   flags.flag("--overwrite", options.overwrite, "Replace what an existing folder holds");
   flags.size("--max-shard-size", options.max_shard_size, "Default 5GB");
   flags.flag("--resume", options.resume, "Finish a run that was stopped, from what it saved");
-  flags.flag("--force", options.force, "Write an output that would be refused as harmful");
+  flags.flag("--force", options.force,
+             "Write the output even if it would lose much of the model's quality");
 }
 
 void add_data_flags(Flags& flags, Arguments& arguments) {
   CompressOptions& options = arguments.compress;
   flags.group(kDataGroup);
   flags.text("--dataset", "FILE", options.dataset, "JSON Lines, a JSON array, CSV or plain text");
-  flags.number<int64_t>("--max-seq-length", options.max_seq_length, "Default 2048");
+  flags.number<int64_t>("--max-seq-length", options.max_seq_length,
+                        "Default 2048, or 256 for generated calibration text");
   flags.flag("--shuffle,!--no-shuffle", options.shuffle,
              "Draw samples by --seed (default), or take them in order");
   flags.number<int64_t>("--num-calibration-samples", options.num_calibration_samples,
-                        "Default 128");
-  flags.text("--recipe", "FILE", options.recipe, "Of llm-compressor or SparseML");
+                        "Default 128, or 64 for generated calibration text");
+  flags.text("--recipe", "FILE", options.recipe, "An llm-compressor or SparseML recipe");
 }
 
 void add_compress_flags(Flags& flags, Arguments& arguments) {
@@ -38,11 +41,12 @@ void add_compress_flags(Flags& flags, Arguments& arguments) {
   flags.text("--scheme", "NAME", options.scheme, "A preset, such as W4A16 or FP8_DYNAMIC");
   flags.choice<CompressedFormat>("--format", {"compressed-tensors", "fp8", "mxfp4"}, options.format,
                                  "The first is the default; mxfp4 is for gpt-oss");
-  flags.texts("--ignore", "NAME", options.ignore, "A module to keep, or re:PATTERN; repeatable");
+  flags.texts("--ignore", "NAME", options.ignore,
+              "A module to leave unquantized, or re:PATTERN; repeatable");
   flags.choice<CompressMethod>("--method", {"rtn", "gptq"}, options.method,
                                "Default: gptq with a data set, else rtn");
   flags.number<double>("--dampening", options.dampening,
-                       "Of the Hessians; the default follows the data");
+                       "Hessian dampening; the default depends on the data");
   flags.number<double>("--smoothing", options.smoothing,
                        "Apply SmoothQuant with this strength, such as 0.5");
   flags.text("--sparsity", "0.5|2:4", options.sparsity, "Prune this share of the weights");
@@ -64,7 +68,7 @@ void add_training_flags(Flags& flags, Arguments& arguments) {
               });
   flags.flag("--full", options.full, "Train every weight");
   flags.name("--teacher", "MODEL", options.teacher,
-             "Learn this model's predictions, not the data's");
+             "Distill from this model's logits, not from the data's labels");
   flags.number<int64_t>("--steps", options.steps, "Default: one pass over the data");
   flags.number<double>("--learning-rate", options.learning_rate,
                        "Default 2e-4, or 2e-5 with --full");
@@ -73,9 +77,10 @@ void add_training_flags(Flags& flags, Arguments& arguments) {
   flags.number<int64_t>("--warmup-steps", options.warmup_steps, "Default 0");
   flags.number<double>("--weight-decay", options.weight_decay, "Default 0");
   flags.number<double>("--max-grad-norm", options.max_grad_norm, "Default 1; 0 never clips");
-  flags.number<int64_t>("--grad-accum", options.grad_accum, "Batches in an update; default 1");
+  flags.number<int64_t>("--grad-accum", options.grad_accum,
+                        "Gradient accumulation steps; default 1");
   flags.flag("--recompute", options.recompute,
-             "Keep only each block's input, even if more would fit");
+             "Use gradient checkpointing, even if all activations would fit");
   flags.number<int64_t>("--save-every", options.save_every, "Steps between checkpoints");
   add_save_dtype_flag(flags, options.save_dtype);
 }

@@ -86,7 +86,7 @@ void check_matches_rank0(const Json::Object& local, Transport& ranks) {
   const Json remote = Json::parse(ranks.broadcast_text(Json(local).dump()), "rank 0's message");
   for (const auto& [difference, value] : local) {
     if (*remote.find(difference) != value)
-      fail("it is at odds with rank 0, as it has {}", difference);
+      fail("it disagrees with rank 0, as it has {}", difference);
   }
 }
 

@@ -51,7 +51,7 @@ struct UnsupportedPreset {
 constexpr std::string_view kNeedsCalibration =
     "needs calibration data for the scales of its activations";
 constexpr std::string_view kUnsupportedActivations =
-    "rounds activations in a way that is not supported";
+    "quantizes activations in a way that is not supported";
 constexpr std::string_view kUnsupportedWidth = "has a width that is not supported";
 constexpr std::array<UnsupportedPreset, 16> kUnsupportedPresets = {{
     {"FP8", kNeedsCalibration, "FP8_DYNAMIC"},

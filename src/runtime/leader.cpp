@@ -96,7 +96,7 @@ class Leader final : public Runner {
   bool can_sample() const override { return false; }
   SampleResult sample(int64_t /*output*/, const Sampling& /*sampling*/,
                       std::span<const TokenId> /*penalized*/, double /*uniform*/) override {
-    fail<Error>("no one rank has all the logits to pick from");
+    fail<Error>("no single rank has all the logits to sample from");
   }
 
   std::vector<BlockOutput> take_trace() override {

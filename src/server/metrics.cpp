@@ -40,8 +40,8 @@ std::string Metrics::text() const {
   };
   single("prompt_tokens_total", prompt_tokens, "Tokens of the prompts that have started.");
   single("cached_prompt_tokens_total", cached_tokens,
-         "Those of them that were found in the cache.");
-  single("generated_tokens_total", generated_tokens, "Tokens of finished answers.");
+         "Prompt tokens that were found in the KV cache.");
+  single("generated_tokens_total", generated_tokens, "Tokens generated for finished requests.");
   single("cancelled_requests_total", cancelled, "Requests whose clients left.");
   single("recoveries_total", recoveries, "Device faults that were recovered from.");
   single("running_sequences", running, "Sequences in the batch.");

@@ -285,7 +285,7 @@ def test_the_recipes_that_llm_compressor_saves_are_read(llama, tmp_path):
         ("SparseGPTModifier: {sparsity: 0.5}, WandaPruningModifier: {sparsity: 0.2}", "keep one"),
         ("GPTQModifier: {config_groups: {a: {weights: {num_bits: 5, group_size: 32}}}}", "W5A16"),
         ("WandaPruningModifier: {sparsity: 0.5, sparsity_profile: owl}", "sparsity_profile"),
-        ("WandaPruningModifier: {sparsity: 0.7, mask_structure: '2:4'}", "at odds"),
+        ("WandaPruningModifier: {sparsity: 0.7, mask_structure: '2:4'}", "conflicts with"),
         ("WandaPruningModifier: {sparsity: [0.5, 0.5]}", "lists 2 blocks"),
         ("SmoothQuantModifier: {mappings: [[[LlamaMLP], nowhere]]}", "'nowhere'"),
         ("SmoothQuantModifier: {mappings: [[[nothing], 're:.*norm']]}", "'nothing'"),

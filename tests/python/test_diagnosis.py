@@ -27,7 +27,7 @@ def test_a_sound_placement_verifies(placement, llama):
 
 def test_a_real_model_verifies_in_a_job_and_in_words(smollm2):
     assert run_json("verify", smollm2, "--tp", 2, launcher=mpirun(2))["ok"]
-    assert "The placement is sound" in run("verify", smollm2, *SPLIT, "--quantize", "W4A16").stdout
+    assert "gives the right results" in run("verify", smollm2, *SPLIT, "--quantize", "W4A16").stdout
 
 
 def test_gpus_verify(llama):

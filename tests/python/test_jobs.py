@@ -42,7 +42,7 @@ def test_a_rank_with_another_model_is_named(llama, tmp_path):
     same = logits(llama, tmp_path)
     for cause, other in others.items():
         said = run_apart(same, same, logits(other, tmp_path), status=2).stderr
-        assert f"rank 2 is at odds with rank 0, as it has another model: {cause}" in said
+        assert f"rank 2 disagrees with rank 0, as it has another model: {cause}" in said
     assert not (tmp_path / "out").exists()
 
 
@@ -51,13 +51,13 @@ def test_one_changed_tensor_is_another_model(llama, own_llama, tmp_path):
     run_apart(same, logits(own_llama, tmp_path), same, status=0)
     edit_weights(own_llama, lambda tensors: tensors["lm_head.weight"][-2:].mul_(1.01))
     again = [logits(folder, tmp_path, "--overwrite") for folder in (llama, own_llama, llama)]
-    assert "rank 1 is at odds" in run_apart(*again, status=2).stderr
+    assert "rank 1 disagrees" in run_apart(*again, status=2).stderr
 
 
 @pytest.mark.parametrize(
     ("odd", "cause"),
     [
-        (("--quantize", "W8A16"), "rank 1 is at odds with rank 0, as it has another --quantize"),
+        (("--quantize", "W8A16"), "rank 1 disagrees with rank 0, as it has another --quantize"),
         (("--no-such-flag",), "rank 1: "),
         (("--devices", "cuda:0"), "rank 1: there is no GPU"),
     ],

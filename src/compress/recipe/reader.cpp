@@ -68,7 +68,7 @@ class RecipeReader {
     for (const auto& [name, stage] : JsonField(recipe_.document, where).members()) {
       if (name == "version") continue;
       if (name.find("_stage") == std::string::npos) {
-        stage.reject("is no stage, whose name must end in _stage");
+        stage.reject("is not a stage: a stage's name ends in _stage");
       }
       read_stage(stage);
     }
@@ -198,7 +198,7 @@ class RecipeReader {
       if (mask != "0:0" && mask != "unstructured") {
         pruning = Pruning::parse(mask, structure.where());
         if (std::abs(value.number_or(pruning.sparsity) - pruning.sparsity) > 0.01) {
-          value.reject(fmt::format("is at odds with the mask_structure {}", quote(mask)));
+          value.reject(fmt::format("conflicts with the mask_structure {}", quote(mask)));
         }
       } else {
         pruning.sparsity = value.number();

@@ -10,7 +10,7 @@ namespace shardfit::cuda {
 namespace {
 
 constexpr double kExactTolerance = 1e-4;
-constexpr double kRoundedTolerance = 3e-2;  // Several steps of bf16, or of an 8-bit cache.
+constexpr double kRoundedTolerance = 3e-2;  // Several steps of bf16, or of an 8-bit KV cache.
 constexpr uint64_t kWorkspace = 256 * kKiB;
 constexpr int64_t kWide = 288;  // More than a warp loads at once.
 
@@ -113,14 +113,14 @@ bool sampling_passes(Device& device) {
 }  // namespace
 
 const char* find_wrong_kernels(Device& device, const KernelUse& use) {
-  if (!matmuls_pass(device, use)) return "products";
+  if (!matmuls_pass(device, use)) return "matmuls";
   for (const KvLayout& cache : use.caches) {
     AttentionExtras extras = use.attention;
     extras.ring_pages = 0;
     if (!attention_passes(device, cache, extras)) return "attention";
     if (use.attention.ring_pages == 0) continue;
     extras.ring_pages = gpu::kContextStep / kPageTokens + 1;
-    if (!attention_passes(device, cache, extras)) return "attention in a window";
+    if (!attention_passes(device, cache, extras)) return "sliding-window attention";
   }
   if (use.delta && !delta_net_passes(device, *use.delta)) return "delta-net layers";
   if ((use.routing || !use.experts.empty()) && !moe_passes(device, use)) return "experts";

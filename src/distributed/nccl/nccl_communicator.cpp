@@ -188,8 +188,8 @@ std::unique_ptr<Communicator> connect(Transport& transport, Range group, Device&
     }
     reason = transport.first_error(reason);
     if (reason.empty()) return true;
-    reporter.warn(
-        fmt::format("the GPUs talk through the host, which is slower than NCCL: {}", reason));
+    reporter.warn(fmt::format(
+        "the GPUs communicate through the host, which is slower than NCCL: {}", reason));
     return false;
   };
 

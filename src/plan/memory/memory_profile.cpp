@@ -53,7 +53,7 @@ void check_cache_size(const Graph& model, const RuntimeConfig& config) {
     bytes += static_cast<double>(pages) * static_cast<double>(page_bytes(state, config));
   }
   if (bytes <= static_cast<double>(limits::kMemoryBytes)) return;
-  fail("a cache of {} sequences of {} tokens is above the limit of 8192 TiB", config.batch,
+  fail("a KV cache of {} sequences of {} tokens is above the limit of 8192 TiB", config.batch,
        config.context);
 }
 

@@ -190,7 +190,7 @@ ParallelPlacement parallel_placement_of(const Plan& plan, const Graph& model) {
     rank.placement.config.gpu_workspace = plan.ranks[index].gpu_workspace_bytes;
   }
   if (summarize(model, plan) != plan.placements) {
-    fail("the plan's placements only sum up its ranks, and cannot be changed apart from them");
+    fail("the plan's placements only summarize its ranks, and cannot be changed by themselves");
   }
   return placed;
 }

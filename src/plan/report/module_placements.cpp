@@ -84,7 +84,7 @@ Assignment read_assignment(const Graph& model, const std::vector<ModulePlacement
     assignment.push_back(take(unit.children.front()));
     for (size_t child = 1; child < unit.children.size(); ++child) {
       if (take(unit.children[child]) == assignment.back()) continue;
-      fail("the plan splits {}; only a block's experts can lie apart", unit.module);
+      fail("the plan splits {}; only a block's experts can be placed separately", unit.module);
     }
   }
   if (next != entries.end()) fail("the plan places {}, which the model lacks", quote(next->module));

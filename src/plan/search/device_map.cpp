@@ -110,7 +110,7 @@ DeviceMap read_device_map(const JsonField& document, const Graph& model, const R
         fail("the device map splits {} between {} and {}; {}", unit.module, storage_name(*chosen),
              storage_name(*store),
              unit.is_experts() ? "the experts of a layer stay together"
-                               : "only a block's experts can lie apart");
+                               : "only a block's experts can be placed separately");
       }
       chosen = store;
     }
@@ -118,7 +118,7 @@ DeviceMap read_device_map(const JsonField& document, const Graph& model, const R
   }
   keys.warn_about_unknown_keys(model, reporter);
   if (model.tied() && map.front() != map.back()) {
-    reporter.warn("the device map separates the tied embedding and head, so each gets a copy");
+    reporter.warn("the device map separates the tied embedding and LM head, so each gets a copy");
   }
   return map;
 }

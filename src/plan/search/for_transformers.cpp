@@ -118,10 +118,11 @@ std::optional<Placement> search_for_transformers(const PlacementProblem& problem
     }
   }
   if (const std::optional<size_t> block = block_between_gpus(model, *found)) {
-    notes.push_back(fmt::format(
-        "transformers cannot run {}: where experts lie apart, all of their block and the module "
-        "before it must run on one GPU",
-        model.units[*block].module));
+    notes.push_back(
+        fmt::format("transformers cannot run {}: where experts are placed separately, all of their "
+                    "block and the module "
+                    "before it must run on one GPU",
+                    model.units[*block].module));
   }
   return found;
 }

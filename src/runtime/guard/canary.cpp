@@ -67,7 +67,7 @@ void Canary::run_check(FaultCollector& findings) {
               sizeof(Row));
   if (result == expected_[input]) return;
   findings.add(miscompute(name_.text()),
-               fmt::format("{} gives a wrong answer to a known product", name_.text()));
+               fmt::format("{} gives a wrong answer to a known matmul", name_.text()));
 }
 
 void add_bad_link(FaultCollector& findings, const DeviceName& from, const DeviceName& to,

@@ -86,7 +86,7 @@ void CheckedCommunicator::test_links() {
   bool all_reduce_ok = true;
   for (int round = 0; round < tp; ++round) all_reduce_ok &= test_all_reduce(Canary::kPatternFloats);
   for (const size_t size : Canary::kPatternSizes) all_reduce_ok &= test_all_reduce(size);
-  if (context_.transport.first_error(all_reduce_ok ? "" : "a wrong sum").empty()) return;
+  if (context_.transport.first_error(all_reduce_ok ? "" : "a wrong all-reduce").empty()) return;
 
   // Pairs are tested only after a failure, because NCCL allocates memory for each pair. All ranks
   // use the same order, so they cannot deadlock.
@@ -98,7 +98,7 @@ void CheckedCommunicator::test_links() {
   const std::string failed_rank =
       context_.transport.first_error(all_reduce_ok ? "" : std::to_string(rank));
   if (failed_rank == std::to_string(rank))
-    throw_bad_link(first + (rank + tp - 1) % tp, rank, "a test sum");
+    throw_bad_link(first + (rank + tp - 1) % tp, rank, "a test all-reduce");
   // This barrier holds every rank until that error arrives.
   context_.transport.first_error("");
 }

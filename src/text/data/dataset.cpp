@@ -36,7 +36,7 @@ class RowSamples final : public SampleReader {
   void report_truncated_rows() const override {
     if (truncated_rows_ == 0) return;
     reporter_.warn(
-        fmt::format("{} of {} rows are cut off at the --max-seq-length of {}, starting with {}",
+        fmt::format("{} of {} rows are truncated to the --max-seq-length of {}, starting with {}",
                     truncated_rows_, rows_read_, max_length_, first_truncated_));
   }
 

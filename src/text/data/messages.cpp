@@ -101,7 +101,7 @@ std::optional<std::string> find_untrainable_message(const JsonField& list) {
     for (const JsonField& part : item["content"].items()) {
       for (const auto& [key, value] : part.members()) {
         if (value.given() && (is_weight_key(ascii_lower(key)) || is_mask_key(ascii_lower(key)))) {
-          return fmt::format("training cannot follow the {} of a part of message {}", quote(key),
+          return fmt::format("training does not support the {} of a part of message {}", quote(key),
                              number);
         }
       }

@@ -144,7 +144,8 @@ std::string find_training_error(const Row& row, const Json& object, std::string_
       remedy = "it needs the 'input_ids' that it describes";
     }
     if (!remedy.empty() && !changes_nothing(row, key, value))
-      return fmt::format("training cannot follow {} beside '{}'; {}", quote(name), content, remedy);
+      return fmt::format("training does not support {} beside '{}'; {}", quote(name), content,
+                         remedy);
   }
   return "";
 }

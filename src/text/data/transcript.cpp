@@ -17,7 +17,7 @@ bool is_trained(const Json& message, size_t index) {
   bool trained = is_answer;
   if (has_role(message, "function_call") || has_role(message, "tool_call")) {
     fail(
-        "training cannot follow the role of message {}; give the call in the assistant's "
+        "training does not support the role of message {}; give the call in the assistant's "
         "'tool_calls'",
         index + 1);
   }
@@ -25,7 +25,7 @@ bool is_trained(const Json& message, size_t index) {
     const std::string key = ascii_lower(name);
     if (key == "function_call" || is_mask_key(key)) {
       fail(
-          "training cannot follow the '{}' of message {}; use 'tool_calls' for calls, and a "
+          "training does not support the '{}' of message {}; use 'tool_calls' for calls, and a "
           "'weight' of 0 to leave out a turn",
           key, index + 1);
     }

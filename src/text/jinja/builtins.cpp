@@ -54,7 +54,7 @@ Value range(const Call& call) {
   const int64_t step = call.argument(2, 1).integer();
   if (step == 0) fail("the step of a range cannot be zero");
   const __int128_t count = (__int128_t{stop} - start + step - (step > 0 ? 1 : -1)) / step;
-  if (count > kMaxRange) fail("a range passes the limit of {} items", kMaxRange);
+  if (count > kMaxRange) fail("a range exceeds the limit of {} items", kMaxRange);
   return make_sequence(call.sandbox, Sequence::range,
                        {nullptr, count < 0 ? 0 : static_cast<int64_t>(count),
                         static_cast<uint64_t>(start), static_cast<uint64_t>(step)});

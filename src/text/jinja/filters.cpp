@@ -141,7 +141,7 @@ Value to_int(const Call& call) {
   }
   const std::optional<double> number = as_float(call.sandbox, call.self);
   if (!number || !std::isfinite(*number)) return call.argument(0, 0);
-  if (std::abs(*number) >= 0x1p63) fail("{} passes the limit of 64 bits of an integer", *number);
+  if (std::abs(*number) >= 0x1p63) fail("{} exceeds the limit of 64 bits of an integer", *number);
   return static_cast<int64_t>(*number);
 }
 

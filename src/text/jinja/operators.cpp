@@ -14,7 +14,7 @@ namespace shardfit::text::jinja {
 namespace {
 
 void check_overflow(bool overflowed) {
-  if (overflowed) fail("an integer passes the limit of 64 bits");
+  if (overflowed) fail("an integer exceeds the limit of 64 bits");
 }
 
 int64_t integer_power(Sandbox& sandbox, int64_t base, int64_t exponent) {

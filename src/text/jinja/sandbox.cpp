@@ -7,8 +7,9 @@
 namespace shardfit::text::jinja {
 
 void Sandbox::fail_on_steps() {
-  fail("rendering passes the limit of {}M steps; shorten the conversation or simplify the template",
-       limits::kTemplateSteps / 1'000'000);
+  fail(
+      "rendering exceeds the limit of {}M steps; shorten the conversation or simplify the template",
+      limits::kTemplateSteps / 1'000'000);
 }
 
 void Sandbox::fail_on_depth() {
@@ -52,7 +53,7 @@ std::span<const std::byte> Sandbox::concatenate(std::span<const std::byte> head,
 
 void check_text_size(uint64_t bytes) {
   if (bytes > limits::kTemplateOutputBytes) {
-    fail("a text passes the output limit of {} MiB; shorten the conversation",
+    fail("a text exceeds the output limit of {} MiB; shorten the conversation",
          limits::kTemplateOutputBytes / kMiB);
   }
 }

@@ -153,7 +153,8 @@ TEST_F(DatasetTest, CsvColumnsThatChangeTrainingAreFollowedOrRefused) {
               ElementsAre(false, true));
   EXPECT_THAT(error_of([&] { first("system,prompt,completion\na,b,c\n"); }),
               HasSubstr("no system turns"));
-  EXPECT_THAT(error_of([&] { first("text,weight\na,0\n"); }), HasSubstr("cannot follow 'weight'"));
+  EXPECT_THAT(error_of([&] { first("text,weight\na,0\n"); }),
+              HasSubstr("does not support 'weight'"));
 }
 
 TEST_F(DatasetTest, PlainTextIsCutIntoWholeWindowsThatStartWithTheBos) {

@@ -48,7 +48,7 @@ TEST(Template, RefusesWhatItLacksByNameAndLine) {
       {"{{ '{:>4}'.format(1) }}", "the format field '{:>4}'"},
       {"{{ '\\ud83d' }}", "the escape at"},
       {"{{ 1|int(base=2) }}", "'int' does not take the argument 'base'"},
-      {"{{ 2 ** 63 }}", "an integer passes the limit of 64 bits"},
+      {"{{ 2 ** 63 }}", "an integer exceeds the limit of 64 bits"},
       {"{{ a.b }}", "cannot read 'b' of the undefined 'a'"},
       {"{{ 'a' + none }}", "cannot apply + to a string and none"},
       {"{{ raise_exception('No ' ~ 'system') }}",
