@@ -63,6 +63,7 @@ SETTINGS = {
     },
     "phi3": {"pad_token_id": None},
     "gpt2": {"tie_word_embeddings": True, "bos_token_id": None},
+    "gpt_neox": {},
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": HYBRID | QWEN_EXPERTS,
     "qwen3_next": HYBRID | QWEN_EXPERTS,

@@ -26,7 +26,7 @@ from training import TOLERANCE, random_adapter, with_adapter
 TOKENS = some_tokens(40)
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "gpt_neox", "mixtral"])
 def test_an_adapter_gives_pefts_logits_everywhere_and_merged(family, tmp_path):
     folder = make_family(tmp_path / "model", family)
     adapter = random_adapter(folder, tmp_path / "adapter")

@@ -194,7 +194,7 @@ def test_smoothing_helps_rounded_activations(own_llama, tmp_path):
     assert errors[0] < errors[1] / 4
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "phi3", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "gpt_neox", "phi3", "mixtral"])
 def test_smoothing_alone_changes_weights_and_not_the_function(family, tmp_path):
     folder = make_family(tmp_path / "model", family)
     (tmp_path / "r.yaml").write_text("a_stage: {a_modifiers: {SmoothQuantModifier: {}}}")

@@ -30,6 +30,7 @@ MAKERS = {
         folder, "llama4_text", num_local_experts=2, intermediate_size_mlp=64, head_dim=16
     ),
     "gpt2": lambda folder: make_family(folder, "gpt2"),
+    "gpt_neox": lambda folder: make_family(folder, "gpt_neox"),
     "nanochat": lambda folder: make_model(folder, "nanochat", **SMALL),
     "renamed": lambda folder: make_model(folder, "exaone", **SMALL),
     "f16": lambda folder: make_model(folder, dtype=torch.float16, **SMALL),
@@ -77,6 +78,7 @@ def assert_loads(base, output, report):
         ("stacked moe", "--scheme W4A16 --ignore layers.1"),
         ("gemma4", "--scheme W4A16 --ignore experts"),
         ("llama4", "--format fp8"),
+        ("gpt_neox", "--scheme W4A16 --quantize-head W8A16"),
         ("nanochat", "--scheme W4A16"),
         ("renamed", "--scheme FP8_DYNAMIC --ignore q_proj"),
         ("f16", "--scheme NVFP4A16 --quantize-head W8A16"),

@@ -35,6 +35,7 @@ MODELS = {
     },
     "phi3": {"partial_rotary_factor": 0.5, "pad_token_id": 0},
     "gpt2": {},
+    "gpt_neox": {},
     # Each token takes all four experts: rounded inputs would turn near ties into other choices.
     "gpt_oss": {"head_dim": 16, "sliding_window": 8, "num_local_experts": 4},
 }

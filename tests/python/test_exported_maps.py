@@ -107,6 +107,12 @@ def test_a_map_may_name_the_parameters_of_experts(family, tmp_path):
     assert "stay together" in run("plan", folder, "--device-map", given, status=2).stderr
 
 
+def test_a_map_may_name_a_dropout(tmp_path):
+    folder, given = make_family(tmp_path / "model", "gpt_neox"), tmp_path / "map.json"
+    given.write_text(json.dumps({"": "cpu", "gpt_neox.emb_dropout": "cpu"}))
+    assert "warning" not in run("plan", folder, "--device-map", given).stderr
+
+
 def test_a_small_dense_layer_before_large_ones_is_counted_as_it_is(moe):
     flags = ["--devices", "cpu:0,cpu:1", "--device-map", "balanced"]
     plan = run_json("plan", moe, *flags, *SIZES)

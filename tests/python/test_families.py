@@ -77,6 +77,15 @@ MODELS = {
         "dtype": torch.float16,
     },
     "gpt2-unscaled-untied": {"scale_attn_weights": False, "tie_word_embeddings": False},
+    "gpt_neox": {},
+    "gpt_neox-sequential-tied-f16": {
+        "use_parallel_residual": False,
+        "attention_bias": False,
+        "hidden_act": "gelu_fast",
+        "tie_word_embeddings": True,
+        "rope_parameters": {**YARN, "partial_rotary_factor": 1.0},
+        "dtype": torch.float16,
+    },
     "qwen3_5_text": {"tie_word_embeddings": True},
     "qwen3_5_text-biased-scaled-bf16": {
         "attention_bias": True,
@@ -177,6 +186,14 @@ OLDER_CONFIGS = {
     },
     "gpt_oss": {"rope_theta": 900.0, "experts_per_token": 2},
     "gemma2": {"rope_theta": 900.0, "hidden_act": "gelu"},
+    # transformers reads only the family's own two keys.
+    "gpt_neox": {
+        "rotary_emb_base": 900,
+        "rotary_pct": 0.5,
+        "rope_theta": 50.0,
+        "partial_rotary_factor": 1.0,
+        "rope_scaling": LINEAR,
+    },
 }
 
 
@@ -186,6 +203,15 @@ def test_older_spellings_of_a_config_match(name, tmp_path):
     newer = ["rope_parameters", "layer_types", "_sliding_window_pattern"]
     edit_json(folder / "config.json", drop=newer, **OLDER_CONFIGS[name])
     check(folder, tmp_path)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_new", "gelu_pytorch_tanh"])
+def test_gpt_neox_takes_the_gelu_that_its_config_names(activation, tmp_path):
+    # `fused` also stores the LM head as `lm_head`, and not as `embed_out`.
+    folder = make_family(tmp_path / "model", "gpt_neox", hidden_act=activation, fused=True)
+    ours = our_logits(folder, TOKENS, tmp_path, *FLOAT)
+    # The two kinds of GELU differ by little more than the usual tolerance.
+    assert largest_error(ours, their_logits(load(folder), TOKENS)) < TOLERANCE / 10
 
 
 WRAPPED = {
@@ -218,7 +244,7 @@ def test_a_wrapper_matches_in_every_placement_and_its_head_has_no_cap(tmp_path):
 
 @pytest.mark.parametrize("family", [*PLAIN, "llama", "mistral", "qwen2", "qwen3"])
 def test_what_a_config_omits_has_the_default_of_transformers(family, tmp_path):
-    hidden = 48 if family == "gpt2" else 64  # A multiple of its number of heads.
+    hidden = {"gpt2": 48, "gpt_neox": 512}.get(family, 64)  # A multiple of its number of heads.
     sizes = {"vocab_size": 256, "hidden_size": hidden, "num_hidden_layers": 2}
     sizes |= {"intermediate_size": 8, "moe_intermediate_size": 8, "num_local_experts": 12}
     sizes |= {"pad_token_id": None, "model_type": family}
@@ -274,22 +300,28 @@ def test_an_exported_map_loads_in_transformers(name, share, tmp_path):
     assert largest_error(ours, their_logits(model, TOKENS)) < TOLERANCE
 
 
-@pytest.fixture(scope="module")
-def gpt2():
-    """Its file has no `transformer.` prefix, and holds each block's mask."""
-    for name in ("config.json", "generation_config.json", "tokenizer.json", "model.safetensors"):
-        path = hf_hub_download("openai-community/gpt2", name)
-    return Path(path).parent
-
-
-def test_the_real_gpt2_matches(gpt2, tmp_path):
+@pytest.mark.parametrize(
+    ("repository", "more_files", "tolerance"),
+    [
+        # Its file has no `transformer.` prefix, and holds each block's mask.
+        ("openai-community/gpt2", ["generation_config.json"], 5e-3),
+        # It has the older RoPE keys, and holds each block's mask and RoPE frequencies.
+        # Its logits exceed 1000, and transformers in float32 is 1e-2 from itself in float64.
+        ("EleutherAI/pythia-70m", [], 3e-2),
+    ],
+    ids=["gpt2", "gpt_neox"],
+)
+def test_a_real_model_matches(repository, more_files, tolerance, tmp_path):
+    for name in ("config.json", "tokenizer.json", "model.safetensors", *more_files):
+        folder = Path(hf_hub_download(repository, name)).parent
     text = "The sky is blue because air scatters short waves of light more than long ones. At dusk,"
-    model, tokens = load(gpt2), Tokenizer.from_file(str(gpt2 / "tokenizer.json")).encode(text).ids
-    expected = their_logits(model, tokens)
-    for flags in ([], ["--max-memory", "cpu:0=200MiB,cpu:1=150MiB"]):
-        ours = our_logits(gpt2, tokens, tmp_path, *FLOAT, "--prefill", len(tokens) - 4, *flags)
-        assert largest_error(ours, expected) < 5e-3
-    found = run_json("generate", gpt2, "--raw", "--prompt", text, "--max-new-tokens", 8, *FLOAT)
+    model = load(folder)
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    expected, size = their_logits(model, tokens), size_of(folder)
+    for flags in ([], ["--max-memory", f"cpu:0={size * 3 // 8},cpu:1={size * 2 // 7}"]):
+        ours = our_logits(folder, tokens, tmp_path, *FLOAT, "--prefill", len(tokens) - 4, *flags)
+        assert largest_error(ours, expected) < tolerance
+    found = run_json("generate", folder, "--raw", "--prompt", text, "--max-new-tokens", 8, *FLOAT)
     assert found["token_ids"] == their_greedy(model, tokens, 8)
 
 

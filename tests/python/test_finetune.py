@@ -11,7 +11,7 @@ from launchers import mpirun
 from program import SHIM, run, run_json, write_rows
 from quantized import SMALL, by_llm_compressor, gptq, rewrite, upstream
 from safetensors.torch import load_file
-from tiny import FLOAT, largest_error, load, make_model, our_logits, their_logits
+from tiny import FLOAT, edit_weights, largest_error, load, make_model, our_logits, their_logits
 from training import (
     ROWS,
     TEN_STEPS,
@@ -36,6 +36,7 @@ FAMILIES = {
     "gemma3_text": {"sliding_window_pattern": 2},
     "phi3": {"partial_rotary_factor": 0.5},
     "gpt2": {},
+    "gpt_neox": {"pad_token_id": ROWS[1][2]},  # Its embedding trains this row too.
     "gemma4_text": {**GEMMA_EXPERTS, "num_hidden_layers": 5, "attention_k_eq_v": True},
     "deepseek_v3": {},
 }
@@ -136,7 +137,7 @@ def test_a_new_adapter_starts_as_pefts_does(llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", ["gpt2", "phi3", "qwen3_moe", "gemma4_text", "deepseek_v3", "wrapped"]
+    "family", ["gpt2", "gpt_neox", "phi3", "qwen3_moe", "gemma4_text", "deepseek_v3", "wrapped"]
 )
 def test_peft_loads_a_new_adapter_whole(family, tmp_path):
     folder = tmp_path / "model"
@@ -201,6 +202,14 @@ def test_every_layout_is_expanded_to_the_weights_that_it_stands_for(kind, tmp_pa
     assert finetune(folder, tmp_path / "lora", *TEN_STEPS)[0]["loss"] == pytest.approx(
         first["loss"]
     )
+
+
+def test_a_stored_copy_of_a_tied_lm_head_does_not_outlive_training(tmp_path):
+    folder = make_family(tmp_path / "model", "gpt_neox", tie_word_embeddings=True)
+    embedding = "gpt_neox.embed_in.weight"
+    edit_weights(folder, lambda t: t.update({"embed_out.weight": t[embedding].clone()}))
+    finetune(folder, tmp_path / "out", "--full", *TEN_STEPS, "--steps", 1)
+    assert "embed_out.weight" not in load_file(tmp_path / "out/model.safetensors")
 
 
 def test_a_teacher_gives_the_kl_divergence(llama, tmp_path):

@@ -64,7 +64,7 @@ FAMILIES = {
         AutoModelForCausalLM,
         {**SHAPE, **EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 32},
     ),
-    "gpt_neox": (AutoModelForCausalLM, COMMON),
+    "gpt_neox_japanese": (AutoModelForCausalLM, COMMON),
     "opt": (AutoModelForCausalLM, {**COMMON, **TIED, "ffn_dim": 128, "word_embed_proj_dim": 32}),
     "falcon": (AutoModelForCausalLM, {**COMMON, **TIED}),
     "gemma4_text": (AutoModelForCausalLM, {**SHAPE, **TIED, **GEMMA4}),
@@ -94,8 +94,8 @@ def saved(tmp_path_factory):
 
 
 @pytest.fixture
-def neox(saved, tmp_path):
-    return shutil.copytree(saved("gpt_neox")[0], tmp_path / "neox")
+def unrunnable(saved, tmp_path):
+    return shutil.copytree(saved("gpt_neox_japanese")[0], tmp_path / "unrunnable")
 
 
 def plan_and_map(folder, scratch, *flags):
@@ -224,7 +224,7 @@ def test_keys_follow_what_transformers_renames_on_loading(loader, family, settin
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen2_moe", "gpt_neox", "opt", "falcon", "gemma4_text", "t5", "paligemma"]
+    "family", ["qwen2_moe", "gpt_neox_japanese", "opt", "falcon", "gemma4_text", "t5", "paligemma"]
 )
 def test_the_cache_is_as_large_as_that_of_transformers(family, saved):
     folder, model = saved(family)
@@ -240,7 +240,7 @@ def test_the_cache_is_as_large_as_that_of_transformers(family, saved):
     ("family", "estimated", "unknown"),
     [
         ("deepseek_v2", "one latent vector", None),
-        ("gpt_neox", "The KV cache of 4 layers", None),
+        ("gpt_neox_japanese", "The KV cache of 4 layers", None),
         ("bert", "Scratch", None),
         ("mamba", "Scratch", "recurrent layers"),
         ("t5", "The KV cache of 3 layers", "attention to the encoder"),
@@ -266,9 +266,9 @@ def test_a_family_that_runs_has_no_caveats(llama):
 @pytest.mark.parametrize(
     "changes", [{"num_attention_heads": None}, {"layer_types": ["compressed_sparse_attention"] * 4}]
 )
-def test_a_cache_that_the_config_does_not_tell_is_not_guessed(changes, neox):
-    edit_json(neox / "config.json", **changes)
-    plan = run_json("plan", neox)
+def test_a_cache_that_the_config_does_not_tell_is_not_guessed(changes, unrunnable):
+    edit_json(unrunnable / "config.json", **changes)
+    plan = run_json("plan", unrunnable)
     assert total(plan, "kv_cache_bytes") == 0
     assert "The KV cache cannot be told" in plan["unknown"][0]
 
@@ -327,7 +327,7 @@ def test_deepseek_v3_from_its_headers(tmp_path):
 
 
 def test_a_hub_model_is_planned_without_its_weights(saved, tmp_path):
-    folder, model = tmp_path / "model", saved("gpt_neox")[1]
+    folder, model = tmp_path / "model", saved("gpt_neox_japanese")[1]
     model.save_pretrained(folder, max_shard_size="300KB")
     with MockHub() as hub:
         hub.add("org/tiny", folder)
@@ -336,9 +336,9 @@ def test_a_hub_model_is_planned_without_its_weights(saved, tmp_path):
     assert_exact(plan, model)
 
 
-def test_nothing_runs_it(neox, tmp_path):
+def test_nothing_runs_it(unrunnable, tmp_path):
     plan = tmp_path / "plan.json"
-    plan.write_text(run("plan", neox, "--json").stdout)
+    plan.write_text(run("plan", unrunnable, "--json").stdout)
     for verb, *flags in [
         ["download"],
         ["generate", "--prompt", "Hi"],
@@ -349,8 +349,8 @@ def test_nothing_runs_it(neox, tmp_path):
         ["bench", "--plan", plan],
         ["plan", "--plan", plan],
     ]:
-        done = run(verb, neox, *flags, status=2)
-        assert "'gpt_neox', which is not a supported family" in done.stderr
+        done = run(verb, unrunnable, *flags, status=2)
+        assert "'gpt_neox_japanese', which is not a supported family" in done.stderr
 
 
 def test_a_shortfall_comes_with_flags_that_fit(saved):
@@ -374,9 +374,9 @@ def test_a_shortfall_comes_with_flags_that_fit(saved):
         ({"tie_word_embeddings": "yes"}, "'tie_word_embeddings'"),
     ],
 )
-def test_a_bad_setting_is_named(changes, said, neox):
-    edit_json(neox / "config.json", **changes)
-    assert said in run("plan", neox, status=2).stderr
+def test_a_bad_setting_is_named(changes, said, unrunnable):
+    edit_json(unrunnable / "config.json", **changes)
+    assert said in run("plan", unrunnable, status=2).stderr
 
 
 @pytest.mark.parametrize(
@@ -392,21 +392,21 @@ def test_a_bad_setting_is_named(changes, said, neox):
         ([f"net.{i}.mlp.weight" for i in range(5000)], "limit of 4096 modules"),
     ],
 )
-def test_tensors_that_cannot_be_placed_are_refused(names, said, neox):
-    save_file({name: torch.zeros(2, 2) for name in names}, neox / "model.safetensors")
-    assert said in run("plan", neox, status=2).stderr
+def test_tensors_that_cannot_be_placed_are_refused(names, said, unrunnable):
+    save_file({name: torch.zeros(2, 2) for name in names}, unrunnable / "model.safetensors")
+    assert said in run("plan", unrunnable, status=2).stderr
 
 
-def test_a_checkpoint_without_ends_gets_no_keys_for_them(neox, tmp_path):
+def test_a_checkpoint_without_ends_gets_no_keys_for_them(unrunnable, tmp_path):
     tensors = {f"net.{i}.mlp.weight": torch.zeros(64, 64) for i in range(4)}
-    save_file(tensors, neox / "model.safetensors")
+    save_file(tensors, unrunnable / "model.safetensors")
     for flags in (ROOMY, ["--max-memory", "0=1GiB,1=1GiB", "--device-map", "balanced"]):
-        plan, device_map = plan_and_map(neox, tmp_path, *flags)
+        plan, device_map = plan_and_map(unrunnable, tmp_path, *flags)
         assert list(device_map) == [f"net.{i}" for i in range(4)]
         assert total(plan, "weights_bytes") == 4 * 64 * 64 * 4
 
 
-def test_odd_tensors_are_counted(saved, neox):
+def test_odd_tensors_are_counted(saved, unrunnable):
     odd = {
         "scalar": torch.tensor(1.0),
         "empty": torch.zeros(0, 8),
@@ -415,9 +415,12 @@ def test_odd_tensors_are_counted(saved, neox):
         "codes.weight": torch.zeros(3, 6, dtype=torch.uint8),
     }
     edit_weights(
-        neox, lambda tensors: tensors.update({f"gpt_neox.layers.1.{k}": odd[k] for k in odd})
+        unrunnable,
+        lambda tensors: tensors.update({f"gpt_neox_japanese.layers.1.{k}": odd[k] for k in odd}),
     )
-    before, after = (run_json("plan", folder, *ROOMY) for folder in (saved("gpt_neox")[0], neox))
+    before, after = (
+        run_json("plan", folder, *ROOMY) for folder in (saved("gpt_neox_japanese")[0], unrunnable)
+    )
     added = total(after, "weights_bytes") - total(before, "weights_bytes")
     assert added == sum(tensor.nbytes for tensor in odd.values())
 
@@ -431,10 +434,10 @@ def test_experts_of_unlike_shapes_stay_with_their_block(saved, tmp_path):
     assert_exact(plan, saved("qwen2_moe")[1])
 
 
-def test_layers_slide_only_where_the_config_says_which(neox):
+def test_layers_slide_only_where_the_config_says_which(unrunnable):
     def cache(**changes):
-        edit_json(neox / "config.json", **changes)
-        return total(run_json("plan", neox, *ROOMY, "--context", 512), "kv_cache_bytes")
+        edit_json(unrunnable / "config.json", **changes)
+        return total(run_json("plan", unrunnable, *ROOMY, "--context", 512), "kv_cache_bytes")
 
     whole = cache()
     assert cache(sliding_window=16) == whole
@@ -458,11 +461,11 @@ def test_a_constant_in_place_of_a_number_is_named(value, word, own_llama):
     assert f"'rms_norm_eps' must be a number, not {word}" in refused
 
 
-def test_pythons_constants_may_stand_in_a_config(neox, tmp_path):
-    expected = run_json("plan", neox, *ROOMY)["devices"]
+def test_pythons_constants_may_stand_in_a_config(unrunnable, tmp_path):
+    expected = run_json("plan", unrunnable, *ROOMY)["devices"]
     more = {"time_step_limit": [-math.inf, math.inf], "note": 'a "NaN" \\', "gap": math.nan}
-    edit_json(neox / "config.json", **more)
-    assert run_json("plan", neox, *ROOMY)["devices"] == expected
-    run("compress", neox, "--scheme", "W8A16", "--output", tmp_path / "out")
+    edit_json(unrunnable / "config.json", **more)
+    assert run_json("plan", unrunnable, *ROOMY)["devices"] == expected
+    run("compress", unrunnable, "--scheme", "W8A16", "--output", tmp_path / "out")
     config = AutoConfig.from_pretrained(tmp_path / "out")
     assert repr({key: getattr(config, key) for key in more}) == repr(more)

@@ -66,12 +66,22 @@ ABSENT = {
 def test_the_plans_that_transformers_has_run_as_written(family, tmp_path):
     folder, config = make_family(tmp_path / "model", family), AutoConfig.for_model(family)
     rules = config.base_model_tp_plan or {}
-    assert parallel(folder)["source"] == ("builtin" if "self_attn" in str(rules) else "detected")
+    has_attention = "self_attn" in str(rules) or ".attention." in str(rules)
+    assert parallel(folder)["source"] == ("builtin" if has_attention else "detected")
     for plan in filter(None, (rules, rules | (getattr(config, "base_model_ep_plan", None) or {}))):
         file = write(tmp_path, plan)
         warned = "warning" in run("plan", folder, "--tp", 2, "--tp-plan", file).stderr
         assert warned == (family in ABSENT and ABSENT[family] in str(plan))
         check(folder, tmp_path, "--tp-plan", file)
+
+
+def test_a_plan_may_name_the_lm_head_as_it_is_stored(tmp_path):
+    folder = make_family(tmp_path / "model", "gpt_neox")
+    stored, loaded = (
+        parallel(folder, "--tp-plan", write(tmp_path, {name: "colwise_rep"}))["ranks"]
+        for name in ("embed_out", "lm_head")
+    )
+    assert stored == loaded
 
 
 PLANS = {

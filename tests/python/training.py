@@ -37,6 +37,7 @@ def random_adapter(model, folder, **config):
     usual = ["q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "c_attn", "c_proj", "c_fc"]
     usual += ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "in_proj_qkv", "out_proj"]
     usual += ["per_layer_model_projection", "per_layer_input_gate", "per_layer_projection"]
+    usual += ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"]
     if "experts" not in names:
         usual += ["gate_proj", "up_proj", "down_proj", "gate_up_proj"]
     settings = {"r": 4, "lora_alpha": 6, "target_modules": sorted(names & set(usual))}

@@ -68,6 +68,7 @@ void add_module(const TensorConversion& conversion, bool renamed, UniqueNames& n
         fmt::format("{}.mlp.{}", tail.substr(0, at), tail.substr(tail.find('.', at + 1) + 1)));
   }
   if (conversion.role == TensorRole::router) names.add(R"(re:.*\.router$)");
+  if (module == "embed_out") names.add("lm_head");  // GPT-NeoX's is renamed while loading.
   if (!renamed) return;
   while (tail.starts_with("model.") || tail.starts_with("language_model.") ||
          tail.starts_with("backbone.")) {

@@ -9,11 +9,6 @@
 namespace shardfit::family {
 namespace {
 
-// These limits are far above any real model, and low enough that no size in bytes overflows.
-constexpr int64_t kMaxWidth = int64_t{1} << 20;
-constexpr int64_t kMaxHeads = 4096;
-constexpr int64_t kMaxExperts = 4096;
-
 // Only training uses the id, so no value is rejected. PyTorch counts a negative id from the end.
 int64_t read_pad_token_id(const JsonField& field, int64_t fallback, int64_t vocabulary) {
   if (!field.is<int64_t>()) return field.present() ? -1 : fallback;
@@ -30,7 +25,7 @@ int64_t read_count(const JsonField& field, int64_t fallback, int64_t maximum) {
 
 int64_t read_kv_heads(const JsonField& field, int64_t fallback, int64_t query_heads) {
   const bool derived = field.present() || fallback == 0;
-  const int64_t kv_heads = field.integer_or(derived ? query_heads : fallback, 1, kMaxHeads);
+  const int64_t kv_heads = field.integer_or(derived ? query_heads : fallback, 1, limits::kHeads);
   if (query_heads % kv_heads != 0) {
     field.reject(
         fmt::format("is {}, which does not divide the {} attention heads", kv_heads, query_heads));
@@ -79,8 +74,8 @@ ModelConfig read_decoder(const JsonField& json, const Defaults& defaults, const 
   config.hidden = read_width(json[keys.hidden], defaults.hidden);
   LayerConfig layer;
   layer.ffn = defaults.ffn != 0 ? read_width(json[keys.ffn], defaults.ffn)
-                                : json[keys.ffn].integer_or(4 * config.hidden, 1, kMaxWidth);
-  layer.query_heads = read_count(json[keys.heads], defaults.heads, kMaxHeads);
+                                : json[keys.ffn].integer_or(4 * config.hidden, 1, limits::kWidth);
+  layer.query_heads = read_count(json[keys.heads], defaults.heads, limits::kHeads);
   layer.kv_heads = layer.query_heads;
   layer.head_dim = defaults.head_dim != 0 ? defaults.head_dim : config.hidden / layer.query_heads;
   if (keys.supports_gqa) {
@@ -93,9 +88,9 @@ ModelConfig read_decoder(const JsonField& json, const Defaults& defaults, const 
         fmt::format("must divide '{}', which is {}", keys.hidden, config.hidden));
   }
   if (layer.head_dim < 2 || layer.head_dim > cpu::kMaxHeadDim || layer.head_dim % 2 != 0) {
-    json[keys.supports_gqa ? "head_dim" : keys.heads].reject(
-        fmt::format("comes to heads of {} values; that must be even, from 2 to the limit of {}",
-                    layer.head_dim, cpu::kMaxHeadDim));
+    json[keys.supports_gqa ? "head_dim" : keys.heads].reject(fmt::format(
+        "gives a head dimension of {}, which must be even and from 2 to the limit of {}",
+        layer.head_dim, cpu::kMaxHeadDim));
   }
   layer.attention_scale = 1 / std::sqrt(static_cast<float>(layer.head_dim));
   config.layers.assign(read_count(json[keys.layers], defaults.layers, limits::kLayers), layer);
@@ -112,7 +107,7 @@ ModelConfig read_decoder(const JsonField& json, const Defaults& defaults, const 
 }
 
 int64_t read_width(const JsonField& field, int64_t fallback) {
-  return read_count(field, fallback, kMaxWidth);
+  return read_count(field, fallback, limits::kWidth);
 }
 
 float read_positive(const JsonField& field, float fallback) {
@@ -152,12 +147,12 @@ void add_rotary(const RotarySettings& settings, ModelConfig& config) {
 void read_experts(const JsonField& json, int64_t default_experts, int64_t default_top_k,
                   ModelConfig& config, int64_t min_experts, const ExpertKeys& keys) {
   const JsonField alias = json[keys.alias];
-  const int64_t aliased = alias.integer_or(default_experts, min_experts, kMaxExperts);
-  const int64_t experts = json[keys.count].integer_or(aliased, min_experts, kMaxExperts);
+  const int64_t aliased = alias.integer_or(default_experts, min_experts, limits::kExperts);
+  const int64_t experts = json[keys.count].integer_or(aliased, min_experts, limits::kExperts);
   if (alias.given() && aliased != experts)
     alias.reject(fmt::format("contradicts '{}'", keys.count));
   const JsonField top_k = json[keys.top_k];
-  config.routing.top_k = read_count(top_k, default_top_k, kMaxExperts);
+  config.routing.top_k = read_count(top_k, default_top_k, limits::kExperts);
   if (experts > 0 && config.routing.top_k > experts) {
     top_k.reject(
         fmt::format("is {}, but there are only {} experts", config.routing.top_k, experts));

@@ -13,6 +13,7 @@ ModelConfig gemma3_text(const JsonField& json);
 ModelConfig gemma4_text(const JsonField& json);
 ModelConfig gemma4_unified_text(const JsonField& json);
 ModelConfig gpt2(const JsonField& json);
+ModelConfig gpt_neox(const JsonField& json);
 ModelConfig gpt_oss(const JsonField& json);
 ModelConfig llama(const JsonField& json);
 ModelConfig mistral(const JsonField& json);

@@ -159,6 +159,7 @@ ModelConfig gemma4_text(const JsonField& json) {
   if (config.per_layer_vocabulary < config.vocabulary) {
     json["vocab_size_per_layer_input"].reject("must not be below 'vocab_size'");
   }
+  for (LayerConfig& layer : config.layers) layer.sublayers.push_back(Sublayer::per_layer_input);
   config.builtin_tp_plan.emplace_back("embed_tokens_per_layer", "embedding_rowwise");
   return config;
 }

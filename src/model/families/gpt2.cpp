@@ -28,8 +28,8 @@ ModelConfig gpt2(const JsonField& json) {
   require_false(json["add_cross_attention"]);
   const JsonField activation = json["activation_function"];
   if (read_gate(activation, "gelu_new") != Epilogue::gelu_gate) {
-    activation.reject(
-        fmt::format("is {}, but GPT-2 supports only GELU by tanh", quote(activation.string())));
+    activation.reject(fmt::format("is {}, but GPT-2 supports only the tanh approximation of GELU",
+                                  quote(activation.string())));
   }
   const bool scaled = json["scale_attn_weights"].boolean_or(true);
   const bool by_depth = json["scale_attn_by_inverse_layer_idx"].boolean_or(false);

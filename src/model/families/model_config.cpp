@@ -30,6 +30,7 @@ const auto& families() {
       {"gemma4_text", family::gemma4_text},
       {"gemma4_unified_text", family::gemma4_unified_text},
       {"gpt2", family::gpt2},
+      {"gpt_neox", family::gpt_neox},
       {"gpt_oss", family::gpt_oss},
       {"kimi_k2", family::deepseek_v3},
       {"llama", family::llama},

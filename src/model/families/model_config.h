@@ -16,7 +16,26 @@
 
 namespace shardfit {
 
+/// These limits are far above any real model, and low enough that no size in bytes overflows.
+namespace limits {
+
+constexpr int64_t kWidth = int64_t{1} << 20;
+constexpr int64_t kHeads = 4096;
+constexpr int64_t kExperts = 4096;
+
+}  // namespace limits
+
+/// A branch of a block, whose output is added to the residual stream.
+enum class Sublayer {
+  attention,  ///< Softmax attention, or MLA if the model has an `MlaConfig`.
+  delta_net,
+  feed_forward,     ///< An MLP or an MoE.
+  per_layer_input,  ///< Gates the hidden state by the layer's own embedding (Gemma 4).
+};
+
 struct LayerConfig {
+  /// The sublayers in the order that they run. Exactly one is attention or a delta-net.
+  std::vector<Sublayer> sublayers = {Sublayer::attention, Sublayer::feed_forward};
   int64_t query_heads = 0;
   int64_t kv_heads = 0;
   int64_t head_dim = 0;  ///< In MLA, only the RoPE part of a key.
@@ -32,7 +51,6 @@ struct LayerConfig {
   bool mlp_bias = false;  ///< Also applies to the router and the experts.
   bool qk_norm = false;   ///< Each query head and key head is normalized.
   bool sinks = false;
-  bool is_delta_net = false;     ///< A gated delta-net replaces attention.
   bool values_are_keys = false;  ///< The values are the keys, taken before the key norm.
   std::optional<int> kv_source;  ///< The earlier layer whose KV cache this layer uses.
 };
@@ -66,6 +84,8 @@ enum class SharedMlp {
 /// The module names that transformers uses in memory, each relative to its parent. The defaults are
 /// Llama's. An empty name means that the model lacks the module.
 struct ModuleNames {
+  static constexpr const char* kLmHead = "lm_head";
+
   std::string base_model = "model";
   std::string embedding = "embed_tokens";
   std::string positions;
@@ -84,7 +104,8 @@ struct ModuleNames {
   std::string norm_after_mlp;
   std::string final_norm = "norm";
 
-  std::string stored_mlp;  ///< Another name that checkpoints may use for "mlp".
+  std::string stored_mlp;      ///< Another name that checkpoints may use for "mlp".
+  std::string stored_lm_head;  ///< Another name that checkpoints may use for `kLmHead`.
   /// Name suffixes of buffers that old checkpoints store. Like transformers, we recompute them.
   std::vector<std::string> buffers = {"rotary_emb.inv_freq"};
 };
@@ -113,6 +134,9 @@ struct ModelConfig {
   NormParams norm;  ///< A LayerNorm also has a bias.
   /// The MLP's gating function. With `none`, the MLP is two linear layers around a GELU.
   Epilogue gate = Epilogue::silu_gate;
+  bool exact_gelu = false;  ///< The GELU of an MLP without a gate uses erf, and not tanh.
+  /// Every sublayer reads the block's input, and not the sum that the sublayer before it made.
+  bool parallel_residual = false;
   float embedding_scale = 1;
   float attention_cap = 0;  ///< Soft cap of the attention scores, or 0.
   float logit_cap = 0;      ///< Soft cap of the logits, or 0.
@@ -135,6 +159,9 @@ struct ModelConfig {
 
   ModuleNames names;
   bool conv1d = false;  ///< Block weights are stored [in, out], as in GPT-2.
+  /// The outputs of `fused_qkv` are the query, key and value of the first head, then those of the
+  /// second head, and so on.
+  bool interleaved_qkv = false;
   /// The outputs of gate and up alternate in the fused experts. Unless they are MXFP4, those
   /// experts are also stored [in, out].
   bool interleaved_experts = false;

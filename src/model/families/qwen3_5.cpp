@@ -28,13 +28,13 @@ void assign_delta_nets(const JsonField& json, ModelConfig& config) {
   const int64_t interval = json["full_attention_interval"].integer_or(4, 1, INT32_MAX);
   for (int64_t i = 0; i < std::ssize(config.layers); ++i) {
     LayerConfig& layer = config.layers[i];
-    layer.is_delta_net =
-        types.empty() ? (i + 1) % interval != 0 : types[i].string() != "full_attention";
-    if (layer.is_delta_net && !types.empty() && types[i].string() != "linear_attention") {
+    layer.qk_norm = true;
+    if (types.empty() ? (i + 1) % interval == 0 : types[i].string() == "full_attention") continue;
+    if (!types.empty() && types[i].string() != "linear_attention") {
       types[i].reject(fmt::format("is {}, which is not supported", quote(types[i].string())));
     }
-    layer.qk_norm = true;
-    layer.output_bias &= !layer.is_delta_net;
+    layer.sublayers = {Sublayer::delta_net, Sublayer::feed_forward};
+    layer.output_bias = false;
   }
 }
 
@@ -95,7 +95,7 @@ ModelConfig qwen3_next(const JsonField& json) {
   ModelConfig config = read_hybrid(
       json, {.vocabulary = 151'936, .hidden = 2048, .ffn = 5632, .layers = 48, .kv_heads = 2});
   config.delta_net.grouped = true;
-  read_experts(json, 512, 10, config, /*fewest=*/0, kExpertKeys);
+  read_experts(json, 512, 10, config, /*min_experts=*/0, kExpertKeys);
   config.routing.renormalized = json["norm_topk_prob"].boolean_or(true);
   assign_qwen_experts(json, 512, config);
   add_shared_experts(json, config);

@@ -7,12 +7,11 @@
 #include "base/strings.h"
 #include "model/generic/outline.h"
 #include "model/generic/placeholder_weights.h"
+#include "model/graph/append.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
 namespace {
-
-constexpr int64_t kMaxActivationWidth = int64_t{1} << 20;
 
 std::vector<TensorInfo> under_loaded_names(const std::vector<NamedTensor>& tensors) {
   std::vector<TensorInfo> renamed;
@@ -82,8 +81,7 @@ class GenericGraphBuilder {
   int64_t guess_hidden_size() const {
     for (const NamedTensor& tensor : outline_.blocks.front().tensors) {
       const std::vector<int64_t>& shape = tensor.stored->shape;
-      if (shape.size() == 2)
-        return std::clamp<int64_t>(std::ranges::min(shape), 1, kMaxActivationWidth);
+      if (shape.size() == 2) return std::clamp<int64_t>(std::ranges::min(shape), 1, limits::kWidth);
     }
     return 1;
   }
@@ -142,9 +140,7 @@ class GenericGraphBuilder {
     const std::optional<LayerState> state = hf_config_.cache_of(layer);
     ++(state ? findings_.cached_layers : findings_.unknown_caches);
     if (!state) return x;
-    const node::Attention kind{static_cast<int>(graph_.states.size())};
-    graph_.states.push_back(*state);
-    return add_node(kind, {x, x, x}, {}, hidden());
+    return add_node(node::Attention{append_state(graph_, *state)}, {x, x, x}, {}, hidden());
   }
 
   // An encoder sees its whole input at once, and so has no KV cache.
@@ -195,7 +191,7 @@ class GenericGraphBuilder {
       const Matrix& matrix = parameter.matrix;
       // The rows of an embedding or a convolution are not output features.
       const bool widens = !parameter.never_quantized || is_quantized(matrix.encoding);
-      const int64_t width = widens ? std::min(matrix.rows, kMaxActivationWidth) : hidden();
+      const int64_t width = widens ? std::min(matrix.rows, limits::kWidth) : hidden();
       x = add_node(matrix.rows > 1 ? node::Kind(node::Linear{}) : node::Norm{}, {x}, {id}, width,
                    rows);
     }
@@ -240,10 +236,8 @@ class GenericGraphBuilder {
   ActivationId add_node(const node::Kind& kind, const std::vector<ActivationId>& inputs,
                         const std::vector<ParameterId>& parameters, int64_t width,
                         RowKind rows = RowKind::tokens) {
-    const auto id = static_cast<ActivationId>(graph_.activations.size());
-    graph_.activations.push_back({graph_.units.back().module, rows, width});
-    graph_.units.back().nodes.push_back({kind, inputs, parameters, id});
-    return id;
+    return append_node(graph_, {kind, inputs, parameters},
+                       {graph_.units.back().module, rows, width});
   }
 
   int64_t hidden() const { return graph_.config.hidden; }

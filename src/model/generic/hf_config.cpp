@@ -6,9 +6,6 @@
 namespace shardfit {
 namespace {
 
-constexpr int64_t kMaxWidth = int64_t{1} << 20;
-constexpr int64_t kMaxHeads = 4096;
-
 JsonField text_config(const JsonField& config) {
   for (const char* key : {"text_config", "llm_config", "language_config", "decoder"}) {
     if (config[key].is<Json::Object>()) return config[key];
@@ -62,7 +59,7 @@ int64_t HfConfig::count(Words keys, int64_t maximum, int64_t absent) const {
 }
 
 int64_t HfConfig::hidden() const {
-  return count({"hidden_size", "n_embd", "n_embed", "d_model", "dim"}, kMaxWidth);
+  return count({"hidden_size", "n_embd", "n_embed", "d_model", "dim"}, limits::kWidth);
 }
 
 int64_t HfConfig::layers() const {
@@ -83,11 +80,11 @@ int64_t HfConfig::context_limit() const {
 int64_t HfConfig::top_k() const {
   return count({"num_experts_per_tok", "num_experts_per_token", "experts_per_token",
                 "top_k_experts", "moe_topk", "moe_top_k", "moe_k"},
-               kMaxHeads);
+               limits::kHeads);
 }
 
 int64_t HfConfig::mla_rank() const {
-  return count({"kv_lora_rank"}, kMaxWidth);
+  return count({"kv_lora_rank"}, limits::kWidth);
 }
 
 std::string HfConfig::layer_type(int64_t layer) const {
@@ -122,7 +119,7 @@ int64_t HfConfig::kv_heads(int64_t query_heads) const {
     return 1;
   }
   return count({"num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num"},
-               kMaxHeads, query_heads);
+               limits::kHeads, query_heads);
 }
 
 int64_t HfConfig::per_layer_size(int64_t layer, std::string_view key, std::string_view global_key,
@@ -146,18 +143,19 @@ std::optional<LayerState> HfConfig::cache_of(int64_t layer) const {
   // Keys and values have the same width in a `LayerState`, so each gets half of their total.
   LayerState state{.heads = 1};
   if (uses_mla()) {
-    state.head_dim = ceil_div(mla_rank() + count({"qk_rope_head_dim"}, kMaxWidth), 2);
+    state.head_dim = ceil_div(mla_rank() + count({"qk_rope_head_dim"}, limits::kWidth), 2);
   } else {
     const int64_t heads = count({"decoder_attention_heads", "num_attention_heads", "n_head",
                                  "n_heads", "num_heads", "attention_heads"},
-                                kMaxHeads);
+                                limits::kHeads);
     if (heads == 0) return std::nullopt;
     const int64_t fallback = count({"head_dim", "attention_head_dim", "d_kv", "kv_channels"},
-                                   kMaxWidth, hidden() / heads);
-    const int64_t keys = per_layer_size(layer, "head_dim", "global_head_dim", kMaxWidth, fallback);
+                                   limits::kWidth, hidden() / heads);
+    const int64_t keys =
+        per_layer_size(layer, "head_dim", "global_head_dim", limits::kWidth, fallback);
     state.heads = per_layer_size(layer, "num_key_value_heads", "num_global_key_value_heads",
-                                 kMaxHeads, kv_heads(heads));
-    state.head_dim = ceil_div(keys + count({"v_head_dim"}, kMaxWidth, keys), 2);
+                                 limits::kHeads, kv_heads(heads));
+    state.head_dim = ceil_div(keys + count({"v_head_dim"}, limits::kWidth, keys), 2);
     if (state.heads == 0 || keys == 0) return std::nullopt;
   }
   if (const int64_t window = window_of(layer); window < limits::kContext) state.window = window;

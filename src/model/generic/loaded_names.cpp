@@ -18,7 +18,6 @@ struct Rename {
 };
 
 std::vector<Rename> family_renames(std::string_view type) {
-  if (type == "gpt_neox") return {{"embed_out.", "lm_head."}};
   if (type == "nemotron_h") return {{"backbone.", "model."}};
   if (type == "exaone") {
     return {{"transformer.wte.", "model.embed_tokens."},
@@ -97,7 +96,7 @@ std::string missing_prefix(const HfConfig& config, std::string_view block) {
     return is_one_of(type, {"xlm-roberta", "camembert"}) ? "roberta." : type + ".";
   }
   if (!is_one_of(stack, {"layers", "decoder.layers", "encoder.layers"})) return "";
-  if (type.starts_with("gpt_neox")) return type + ".";
+  if (type == "gpt_neox_japanese") return type + ".";
   return contains_any(type, {"mamba"}) ? "backbone." : "model.";
 }
 

@@ -301,7 +301,6 @@ Outline find_outline(const HfConfig& config, const Checkpoint& checkpoint) {
 
 std::optional<MoeTensors> find_experts(const Module& block) {
   constexpr std::string_view kSegment = ".experts.";
-  constexpr int64_t kMaxExperts = 4096;
   MoeTensors experts;
   std::vector<const NamedTensor*> inside;
   for (const NamedTensor& tensor : block.tensors) {
@@ -317,7 +316,8 @@ std::optional<MoeTensors> find_experts(const Module& block) {
   }
   if (inside.empty() || experts.rest.empty()) return std::nullopt;
   const bool is_listed = is_index(expert_of(*inside.front(), experts.module));
-  if (!(is_listed ? take_listed : take_fused)(inside, experts) || experts.count > kMaxExperts) {
+  if (!(is_listed ? take_listed : take_fused)(inside, experts) ||
+      experts.count > limits::kExperts) {
     return std::nullopt;
   }
 

@@ -5,22 +5,14 @@ namespace shardfit {
 ActivationId GraphBuilder::add(const node::Kind& kind, const std::string& name, int64_t width,
                                const std::vector<ActivationId>& inputs,
                                const std::vector<ParameterId>& parameters) {
-  const auto id = static_cast<ActivationId>(graph_.activations.size());
   const RowKind rows = inputs.empty() ? RowKind::tokens : graph_.activations[inputs.front()].rows;
-  graph_.activations.push_back({name, rows, width});
-  graph_.units.back().nodes.push_back({kind, inputs, parameters, id});
-  return id;
+  return append_node(graph_, {kind, inputs, parameters}, {name, rows, width});
 }
 
 ActivationId GraphBuilder::add_same_width(const node::Kind& kind, const std::string& name,
                                           const std::vector<ActivationId>& inputs,
                                           const std::vector<ParameterId>& parameters) {
   return add(kind, name, width(inputs.back()), inputs, parameters);
-}
-
-int GraphBuilder::add_state(LayerState state) {
-  graph_.states.push_back(std::move(state));
-  return static_cast<int>(graph_.states.size()) - 1;
 }
 
 ParameterId GraphBuilder::buffer(const std::string& name, Dimension dimension) {
@@ -86,6 +78,17 @@ ActivationId GraphBuilder::scale(ActivationId x, float factor) {
 ActivationId GraphBuilder::slice(const std::string& name, ActivationId x,
                                  const StridedSlice& strided) {
   return add(node::Slice{strided}, name, width(x) / strided.period * strided.columns.size(), {x});
+}
+
+std::vector<ActivationId> GraphBuilder::deinterleave(ActivationId x, const std::vector<Part>& parts,
+                                                     int64_t heads) {
+  std::vector<ActivationId> outputs;
+  StridedSlice strided{width(x) / heads};
+  for (const Part& part : parts) {
+    strided.columns = Range{0, part.outputs.size / heads}.shifted(strided.columns.end);
+    outputs.push_back(slice(part.module, x, strided));
+  }
+  return outputs;
 }
 
 ActivationId GraphBuilder::gather_rows(ActivationId x) {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "model/graph/graph.h"
+#include "model/graph/append.h"
 #include "model/graph/parameter_binder.h"
 
 namespace shardfit {
@@ -34,7 +34,7 @@ class GraphBuilder {
   ActivationId add_same_width(const node::Kind& kind, const std::string& name,
                               const std::vector<ActivationId>& inputs,
                               const std::vector<ParameterId>& parameters = {});
-  int add_state(LayerState state);
+  int add_state(LayerState state) { return append_state(graph_, std::move(state)); }
   ParameterId buffer(const std::string& name, Dimension dimension);
 
   ActivationId linear(const std::string& module, ActivationId x, Dimension outputs,
@@ -54,6 +54,10 @@ class GraphBuilder {
   ActivationId norm(const std::string& module, ActivationId x) { return norm(module, x, hidden()); }
   ActivationId scale(ActivationId x, float factor);
   ActivationId slice(const std::string& name, ActivationId x, const StridedSlice& strided);
+  /// Splits `x` into `parts`. `x` holds a piece of every part for the first of `heads`, then for
+  /// the second, and so on.
+  std::vector<ActivationId> deinterleave(ActivationId x, const std::vector<Part>& parts,
+                                         int64_t heads);
   ActivationId gather_rows(ActivationId x);
 
  private:

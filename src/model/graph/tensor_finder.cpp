@@ -13,6 +13,7 @@ namespace {
 std::string axes_text(const Dimensions& dimensions) {
   constexpr std::array kNames = {"hidden",     "query heads", "KV heads",  "head", "ffn",
                                  "vocabulary", "experts",     "positions", "rank", "other"};
+  static_assert(kNames.size() == static_cast<size_t>(Axis::other) + 1, "Each Axis needs a name.");
   std::vector<std::string> names;
   names.reserve(dimensions.size());
   for (const Dimension& dimension : dimensions) {

@@ -1,7 +1,6 @@
 #include "model/graph/tensor_names.h"
 
 #include "base/error.h"
-
 #include "checkpoint/tensor_roles.h"
 
 namespace shardfit {
@@ -21,8 +20,11 @@ TensorNames::TensorNames(const ModelConfig& config, const Checkpoint& checkpoint
   std::vector<std::string> candidate_prefixes = {base_prefix_, "", "model.language_model."};
   if (!config.towers.empty()) {
     candidate_prefixes = {base_prefix_, "language_model.model.", "language_model."};
-    if (has_any("language_model.lm_head.")) lm_head_prefix_ = "language_model.";
+    if (has_any("language_model.lm_head.")) stored_lm_head_ = "language_model.lm_head";
   }
+  if (const std::string& other = config.names.stored_lm_head;
+      !other.empty() && has_any(other + "."))
+    stored_lm_head_ = other;
   const auto found = std::ranges::find_if(candidate_prefixes, [&](const std::string& base) {
     return has_any(base + config.names.blocks + ".");
   });
@@ -38,7 +40,9 @@ bool TensorNames::has_any(const std::string& prefix) const {
 }
 
 std::string TensorNames::stored(const std::string& name) const {
-  if (!name.starts_with(base_prefix_)) return lm_head_prefix_ + name;
+  // Only the LM head is outside the base model.
+  if (!name.starts_with(base_prefix_))
+    return stored_lm_head_ + name.substr(std::string_view(ModuleNames::kLmHead).size());
   std::string result = stored_base_prefix_;
   result.append(name, base_prefix_.size());
   constexpr std::string_view kMlp = ".mlp.";

@@ -27,9 +27,9 @@ class TensorNames {
  private:
   const ModelConfig& config_;
   const Checkpoint& checkpoint_;
-  std::string base_prefix_;  ///< This prefix and the next two include their final dot.
+  std::string base_prefix_;  ///< This prefix and the next include their final dot.
   std::string stored_base_prefix_;
-  std::string lm_head_prefix_;
+  std::string stored_lm_head_ = ModuleNames::kLmHead;
   bool renames_mlp_ = false;
 };
 

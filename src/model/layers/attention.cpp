@@ -3,6 +3,27 @@
 #include "model/layers/token_mixers.h"
 
 namespace shardfit::mixer {
+namespace {
+
+/// Returns the queries, then the keys and the values unless the layer takes those from elsewhere.
+std::vector<ActivationId> project_qkv(GraphBuilder& builder, const std::string& module,
+                                      ActivationId x, const LayerConfig& layer) {
+  const ModelConfig& config = builder.config();
+  const auto in = [&](const std::string& child) { return module + "." + child; };
+  const Dimension kv_heads{Axis::kv_heads, layer.kv_heads * layer.head_dim};
+  std::vector<GraphBuilder::Part> parts = {
+      {in("q_proj"),
+       {Axis::query_heads, layer.query_heads * layer.head_dim * (config.gated_attention ? 2 : 1)}}};
+  if (!layer.kv_source) parts.push_back({in("k_proj"), kv_heads});
+  if (!layer.kv_source && !layer.values_are_keys) parts.push_back({in("v_proj"), kv_heads});
+  const std::string fused = config.names.fused_qkv.empty() ? "" : in(config.names.fused_qkv);
+  if (!config.interleaved_qkv) return builder.projections(fused, x, layer.qkv_bias, parts);
+  const ActivationId all = builder.linear(fused, x, {Axis::query_heads, 3 * kv_heads.size},
+                                          builder.hidden(), layer.qkv_bias);
+  return builder.deinterleave(all, parts, layer.kv_heads);
+}
+
+}  // namespace
 
 ActivationId attention(GraphBuilder& builder, const std::string& module, ActivationId x, int index,
                        std::map<int, KeysAndValues>& cached) {
@@ -10,15 +31,7 @@ ActivationId attention(GraphBuilder& builder, const std::string& module, Activat
   const LayerConfig& layer = config.layers[index];
   const int64_t head_dim = layer.head_dim;
   const auto in = [&](const std::string& child) { return module + "." + child; };
-
-  const Dimension kv_heads{Axis::kv_heads, layer.kv_heads * head_dim};
-  std::vector<GraphBuilder::Part> parts = {
-      {in("q_proj"),
-       {Axis::query_heads, layer.query_heads * head_dim * (config.gated_attention ? 2 : 1)}}};
-  if (!layer.kv_source) parts.push_back({in("k_proj"), kv_heads});
-  if (!layer.kv_source && !layer.values_are_keys) parts.push_back({in("v_proj"), kv_heads});
-  const std::vector<ActivationId> projected = builder.projections(
-      config.names.fused_qkv.empty() ? "" : in(config.names.fused_qkv), x, layer.qkv_bias, parts);
+  const std::vector<ActivationId> projected = project_qkv(builder, module, x, layer);
 
   // The keys are included unless an earlier layer supplies them. The RoPE nodes are kept adjacent,
   // so that a GPU can fuse them.

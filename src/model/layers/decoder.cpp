@@ -13,29 +13,28 @@
 namespace shardfit {
 namespace {
 
-constexpr const char* kLmHead = "lm_head";
-
 class DecoderBuilder {
  public:
   DecoderBuilder(const ModelConfig& config, const Checkpoint& checkpoint)
       : config_(config), names_(config.names), graph_{config}, builder_(graph_, checkpoint) {}
 
   Graph build(const Reporter& reporter) {
+    const std::string lm_head = ModuleNames::kLmHead;
     const std::string embedding = begin_unit(names_.embedding);
     const auto [embedding_weight, lm_head_weight] =
-        builder_.binder().embedding_and_lm_head(embedding, kLmHead, reporter);
+        builder_.binder().embedding_and_lm_head(embedding, lm_head, reporter);
     ActivationId x = builder_.add(node::Embedding{.scale = config_.embedding_scale}, embedding,
                                   config_.hidden, {}, {embedding_weight});
     if (config_.learned_positions) x = add_positions(x);
     if (config_.per_layer_width > 0) per_layer_inputs_ = per_layer_inputs(x);
-    for (int index = 0; index < std::ssize(config_.layers); ++index) x = block(x, index);
+    for (int index = 0; index < std::ssize(config_.layers); ++index) x = add_block(x, index);
     x = builder_.norm(begin_unit(names_.final_norm), x);
-    graph_.units.push_back({kLmHead});
-    x = builder_.add(node::Linear{}, kLmHead, config_.vocabulary, {x}, {lm_head_weight});
+    graph_.units.push_back({lm_head});
+    x = builder_.add(node::Linear{}, lm_head, config_.vocabulary, {x}, {lm_head_weight});
     graph_.activations[x].rows = RowKind::logits;
     if (config_.logit_cap != 0) {
       builder_.add_same_width(node::Unary{{UnaryOp::Kind::soft_cap, config_.logit_cap}},
-                              fmt::format("{}.capped", kLmHead), {x});
+                              lm_head + ".capped", {x});
     }
 
     graph_.unused_modules = builder_.binder().unused_modules();
@@ -77,54 +76,95 @@ class DecoderBuilder {
     return builder_.scale(x, std::numbers::sqrt2_v<float> / 2);
   }
 
-  ActivationId block(ActivationId x, int index) {
+  /// The block that is being built.
+  struct Block {
+    int index = 0;
+    std::string module;
+    ActivationId input = 0;     ///< What the next sublayer reads.
+    ActivationId residual = 0;  ///< What the next sublayer's output is added to.
+    std::string mixer;          ///< The module of the attention or the delta-net.
+
+    std::string child(const std::string& name) const { return module + "." + name; }
+  };
+
+  ActivationId add_block(ActivationId x, int index) {
     const LayerConfig& layer = config_.layers[index];
-    const std::string module = begin_unit(fmt::format("{}.{}", names_.blocks, index));
-    const auto in = [&](const std::string& child) { return module + "." + child; };
-    const std::string mixer = in(layer.is_delta_net ? "linear_attn" : names_.attention);
-
-    const ActivationId normed = builder_.norm(in(names_.attention_norm), x);
-    ActivationId branch = layer.is_delta_net ? mixer::gated_delta_net(builder_, mixer, normed)
-                          : config_.mla      ? mixer::mla_attention(builder_, mixer, normed, layer)
-                                        : mixer::attention(builder_, mixer, normed, index, cached_);
-    if (index + 1 == std::ssize(config_.layers)) {
-      // No later node looks at other tokens, so only the tokens whose logits are wanted go on.
-      branch = builder_.gather_rows(branch);
-      x = builder_.gather_rows(x);
+    Block block{index, begin_unit(fmt::format("{}.{}", names_.blocks, index)), x, x};
+    for (const Sublayer sublayer : layer.sublayers) {
+      switch (sublayer) {
+        case Sublayer::attention:
+          add_attention(block);
+          break;
+        case Sublayer::delta_net:
+          add_delta_net(block);
+          break;
+        case Sublayer::feed_forward:
+          block.residual = feed_forward(builder_, block.module, block.input, block.residual, layer);
+          break;
+        case Sublayer::per_layer_input:
+          add_per_layer_input(block);
+          break;
+      }
+      if (!config_.parallel_residual) block.input = block.residual;
     }
-    branch = builder_.linear(
-        mixer + "." + (layer.is_delta_net ? "out_proj" : names_.attention_output), branch,
-        builder_.hidden(), {Axis::query_heads, builder_.width(branch)}, layer.output_bias);
-    if (!names_.norm_after_attention.empty())
-      branch = builder_.norm(in(names_.norm_after_attention), branch);
-    x = feed_forward(builder_, module,
-                     builder_.add_same_width(node::Add{}, in("residual"), {x, branch}), layer);
-
-    if (config_.per_layer_width > 0) x = add_per_layer_input(module, x, index);
+    x = block.residual;
     if (config_.has_layer_scalar) {
-      x = builder_.add_same_width(node::Scale{}, module, {x},
-                                  {builder_.buffer(in("layer_scalar"), {Axis::other, 1})});
+      x = builder_.add_same_width(node::Scale{}, block.module, {x},
+                                  {builder_.buffer(block.child("layer_scalar"), {Axis::other, 1})});
     }
-    graph_.activations[x].name = module;
-    if (layer.experts > 0) list_children(mixer);
+    graph_.activations[x].name = block.module;
+    if (layer.experts > 0) list_children(block.mixer);
     return x;
   }
 
-  ActivationId add_per_layer_input(const std::string& module, ActivationId x, int index) {
+  void add_attention(Block& block) {
+    block.mixer = block.child(names_.attention);
+    const ActivationId x = builder_.norm(block.child(names_.attention_norm), block.input);
+    add_mixer_output(
+        block, names_.attention_output,
+        config_.mla ? mixer::mla_attention(builder_, block.mixer, x, config_.layers[block.index])
+                    : mixer::attention(builder_, block.mixer, x, block.index, cached_));
+  }
+
+  void add_delta_net(Block& block) {
+    block.mixer = block.child("linear_attn");
+    const ActivationId x = builder_.norm(block.child(names_.attention_norm), block.input);
+    add_mixer_output(block, "out_proj", mixer::gated_delta_net(builder_, block.mixer, x));
+  }
+
+  /// Applies the token mixer's output projection to `branch`, and adds the result to the residual.
+  void add_mixer_output(Block& block, const std::string& projection, ActivationId branch) {
+    if (block.index + 1 == std::ssize(config_.layers)) {
+      // No later node looks at other tokens, so only the tokens whose logits are wanted go on.
+      branch = builder_.gather_rows(branch);
+      const bool reads_residual = block.input == block.residual;
+      block.residual = builder_.gather_rows(block.residual);
+      block.input = reads_residual ? block.residual : builder_.gather_rows(block.input);
+    }
+    branch = builder_.linear(block.mixer + "." + projection, branch, builder_.hidden(),
+                             {Axis::query_heads, builder_.width(branch)},
+                             config_.layers[block.index].output_bias);
+    if (!names_.norm_after_attention.empty())
+      branch = builder_.norm(block.child(names_.norm_after_attention), branch);
+    block.residual =
+        builder_.add_same_width(node::Add{}, block.child("residual"), {block.residual, branch});
+  }
+
+  void add_per_layer_input(Block& block) {
     const Dimension each{Axis::other, config_.per_layer_width};
     ActivationId layer_input = builder_.slice(
-        module + ".per_layer_input", per_layer_inputs_,
-        {builder_.width(per_layer_inputs_), Range{index, index + 1}.scaled(each.size)});
-    if (graph_.activations[x].rows == RowKind::outputs)
+        block.child("per_layer_input"), per_layer_inputs_,
+        {builder_.width(per_layer_inputs_), Range{block.index, block.index + 1}.scaled(each.size)});
+    if (graph_.activations[block.input].rows == RowKind::outputs)
       layer_input = builder_.gather_rows(layer_input);
     const ActivationId gates =
-        builder_.linear(module + ".per_layer_input_gate", x, each, builder_.hidden());
+        builder_.linear(block.child("per_layer_input_gate"), block.input, each, builder_.hidden());
     ActivationId branch = builder_.add_same_width(
-        node::Gate{config_.gate}, module + ".per_layer_input.gated", {gates, layer_input});
-    branch = builder_.linear(module + ".per_layer_projection", branch, builder_.hidden(), each);
-    return builder_.add_same_width(
-        node::Add{}, module + ".with_input",
-        {x, builder_.norm(module + ".post_per_layer_input_norm", branch)});
+        node::Gate{config_.gate}, block.child("per_layer_input.gated"), {gates, layer_input});
+    branch = builder_.linear(block.child("per_layer_projection"), branch, builder_.hidden(), each);
+    branch = builder_.norm(block.child("post_per_layer_input_norm"), branch);
+    block.residual =
+        builder_.add_same_width(node::Add{}, block.child("with_input"), {block.residual, branch});
   }
 
   /// Sets `children` for the block whose experts are the last unit. The children are the largest

@@ -14,7 +14,7 @@ class FeedForwardBuilder {
         block_(block),
         layer_(layer) {}
 
-  ActivationId build(ActivationId x) {
+  ActivationId build(ActivationId x, ActivationId residual) {
     const ActivationId normed = builder_.norm(in(names_.mlp_norm), x);
     ActivationId branch = 0;
     if (layer_.experts == 0) {
@@ -23,12 +23,14 @@ class FeedForwardBuilder {
       branch = parallel_mlp_and_moe(x, normed);
     } else {
       // The shared expert is added first, so its output need not be sent to the experts' device.
-      if (layer_.dense_ffn > 0)
-        x = builder_.add_same_width(node::Add{}, in("mlp.with_shared"), {x, shared_expert(normed)});
+      if (layer_.dense_ffn > 0) {
+        residual = builder_.add_same_width(node::Add{}, in("mlp.with_shared"),
+                                           {residual, shared_expert(normed)});
+      }
       branch = experts(in("mlp.experts"), normed, select_experts(normed));
     }
     if (!names_.norm_after_mlp.empty()) branch = builder_.norm(in(names_.norm_after_mlp), branch);
-    return builder_.add_same_width(node::Add{}, in("fed"), {x, branch});
+    return builder_.add_same_width(node::Add{}, in("fed"), {residual, branch});
   }
 
  private:
@@ -39,7 +41,9 @@ class FeedForwardBuilder {
     const std::string up = module + "." + names_.up;
     if (config_.gate == Epilogue::none) {
       x = builder_.linear(up, x, ffn, builder_.hidden(), layer_.mlp_bias);
-      x = builder_.add_same_width(node::Unary{{UnaryOp::Kind::gelu}}, module + ".activated", {x});
+      const node::Kind gelu =
+          config_.exact_gelu ? node::Kind(node::ExactGelu{}) : node::Unary{{UnaryOp::Kind::gelu}};
+      x = builder_.add_same_width(gelu, module + ".activated", {x});
     } else {
       const std::vector<ActivationId> gate_and_up = builder_.projections(
           names_.fused_gate_up.empty() ? "" : module + "." + names_.fused_gate_up, x,
@@ -119,8 +123,8 @@ class FeedForwardBuilder {
 }  // namespace
 
 ActivationId feed_forward(GraphBuilder& builder, const std::string& block, ActivationId x,
-                          const LayerConfig& layer) {
-  return FeedForwardBuilder(builder, block, layer).build(x);
+                          ActivationId residual, const LayerConfig& layer) {
+  return FeedForwardBuilder(builder, block, layer).build(x, residual);
 }
 
 }  // namespace shardfit

@@ -1,4 +1,4 @@
-// Builds the MLP or MoE half of a transformer block.
+// Builds the MLP or MoE sublayer of a transformer block.
 
 #pragma once
 
@@ -6,9 +6,9 @@
 
 namespace shardfit {
 
-/// Appends the feed-forward half of `block`, and returns the hidden state that follows `x`. In an
+/// Appends the feed-forward sublayer of `block` on `x`, and returns its sum with `residual`. In an
 /// MoE layer, this ends the block's unit and begins the experts' unit.
 ActivationId feed_forward(GraphBuilder& builder, const std::string& block, ActivationId x,
-                          const LayerConfig& layer);
+                          ActivationId residual, const LayerConfig& layer);
 
 }  // namespace shardfit

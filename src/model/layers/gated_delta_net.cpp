@@ -3,26 +3,9 @@
 #include "model/layers/token_mixers.h"
 
 namespace shardfit::mixer {
-namespace {
-
-using Parts = std::vector<GraphBuilder::Part>;
-
-/// Splits a projection's output into `parts`. The output holds a piece of every part for the first
-/// key head, then for the second, and so on.
-std::vector<ActivationId> ungrouped(GraphBuilder& builder, ActivationId all, const Parts& parts,
-                                    int64_t key_heads) {
-  std::vector<ActivationId> values;
-  StridedSlice strided{builder.width(all) / key_heads};
-  for (const GraphBuilder::Part& part : parts) {
-    strided.columns = Range{0, part.outputs.size / key_heads}.shifted(strided.columns.end);
-    values.push_back(builder.slice(part.module, all, strided));
-  }
-  return values;
-}
-
-}  // namespace
 
 ActivationId gated_delta_net(GraphBuilder& builder, const std::string& module, ActivationId x) {
+  using Parts = std::vector<GraphBuilder::Part>;
   const DeltaNetConfig& net = builder.config().delta_net;
   const DeltaNetShape& heads = net.heads;
   const auto in = [&](const char* child) { return module + "." + child; };
@@ -42,8 +25,8 @@ ActivationId gated_delta_net(GraphBuilder& builder, const std::string& module, A
         "", x, false,
         {{in("in_proj_qkvz"), {Axis::kv_heads, 2 * keys.size + 2 * values.size}},
          {in("in_proj_ba"), {Axis::kv_heads, 2 * each_head.size}}});
-    qkv = ungrouped(builder, both[0], {mixed[0], mixed[1], mixed[2], others[0]}, heads.key_heads);
-    zba = ungrouped(builder, both[1], {others[1], others[2]}, heads.key_heads);
+    qkv = builder.deinterleave(both[0], {mixed[0], mixed[1], mixed[2], others[0]}, heads.key_heads);
+    zba = builder.deinterleave(both[1], {others[1], others[2]}, heads.key_heads);
     zba.insert(zba.begin(), qkv.back());
   } else {
     qkv = builder.projections(in("in_proj_qkv"), x, false, mixed);

@@ -26,8 +26,7 @@ int add_mla_state(GraphBuilder& builder, const std::string& module, int64_t rank
                    builder.binder().kv_cache_rule(module, "v"),
                    rank};
   if (state.key_quant)
-    state.key_quant->format.unsupported_reason =
-        "config.json asks for a rounded cache of latent attention";
+    state.key_quant->format.unsupported_reason = "config.json asks for a quantized MLA KV cache";
   return builder.add_state(std::move(state));
 }
 

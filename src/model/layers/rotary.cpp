@@ -49,11 +49,12 @@ int64_t rotated_width(const RotarySettings& settings, int64_t head_dim) {
 
 }  // namespace
 
-RotarySettings::RotarySettings(const JsonField& json, double default_theta)
-    : RotarySettings(json, scaling_of(json), json["rope_theta"], default_theta) {
+RotarySettings::RotarySettings(const JsonField& json, double default_theta, const char* theta_key)
+    : RotarySettings(json, scaling_of(json), json[theta_key], default_theta) {
   const JsonField overridden = json["rope_parameters"]["rope_theta"];
-  if (overridden.given() && !scaling["rope_theta"].given() && !json["rope_theta"].given()) {
-    overridden.reject("is lost beside 'rope_scaling'; move the scaling into 'rope_parameters'");
+  if (overridden.given() && !scaling["rope_theta"].given() && !json[theta_key].given()) {
+    overridden.reject(
+        "is ignored when 'rope_scaling' is set; move the scaling into 'rope_parameters'");
   }
 }
 

@@ -13,8 +13,8 @@ namespace shardfit {
 
 /// The settings of one rotary embedding. A family may adjust them after they are read.
 struct RotarySettings {
-  /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
-  RotarySettings(const JsonField& json, double default_theta);
+  /// Reads `rope_parameters`, or the older `rope_scaling` and top-level `theta_key`.
+  RotarySettings(const JsonField& json, double default_theta, const char* theta_key = "rope_theta");
   /// `older_theta` applies if `given` has no `rope_theta`.
   RotarySettings(const JsonField& json, JsonField given, const JsonField& older_theta,
                  double default_theta);

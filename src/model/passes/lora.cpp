@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "checkpoint/tensor_roles.h"
+#include "model/graph/append.h"
 
 namespace shardfit {
 namespace {
@@ -84,14 +85,14 @@ class AdapterBinder {
       if (known.contains(name)) continue;
       if (const UnusedModule* tower = unused_module_of(model_, name)) {
         reporter.warn(
-            fmt::format("only the text model runs or trains; the adapter's weights for {} are only "
-                        "carried along",
+            fmt::format("only the text model runs or trains; the adapter's weights for {} are "
+                        "not used or changed",
                         tower->name));
         continue;
       }
       fail(
           "{}: tensor {} is for no linear layer of this model's blocks; the adapter is for another "
-          "model, or adapts what is not supported: an embedding, the head, a router or experts",
+          "model, or adapts what is not supported: an embedding, the LM head, a router or experts",
           where_, quote(tensor.name));
     }
   }
@@ -169,9 +170,8 @@ void add_lora_nodes(Graph& model, PlacementUnit& unit,
     const LoraPair& pair = found->second;
     const Activation original = model.activations[node.output];
     const auto emit = [&](Node next, const char* ending, int64_t width) {
-      next.output = static_cast<ActivationId>(model.activations.size());
-      model.activations.push_back({original.name + ending, original.rows, width});
-      return nodes.emplace_back(std::move(next)).output;
+      return append_node(model, nodes, std::move(next),
+                         {original.name + ending, original.rows, width});
     };
     const Matrix& lora_a = model.parameters[pair.lora_a].matrix;
     const auto project_down = [&](const node::Kind& kind, ParameterId weight, int64_t width) {

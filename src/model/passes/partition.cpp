@@ -200,7 +200,9 @@ int Partition::first_holder() const {
 
 bool Partition::splits_like(const Partition& other, int64_t size) const {
   for (int rank = 0; rank < std::ssize(parts); ++rank) {
-    if (of(rank, size) != other.of(rank, size)) return false;
+    const Range own = of(rank, size);
+    const Range theirs = other.of(rank, size);
+    if (own != theirs && !(own.empty() && theirs.empty())) return false;
   }
   return true;
 }

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "model/graph/append.h"
 
 namespace shardfit {
 namespace {
@@ -136,11 +137,10 @@ class FakeQuantInserter {
     }
     Activation quantized = model_.activations[activation];
     quantized.name += ".rounded";
-    const auto id = static_cast<ActivationId>(model_.activations.size());
-    model_.activations.push_back(std::move(quantized));
-    nodes_.push_back(
-        {node::FakeQuant{rule->format.quantization}, {activation}, rule->parameters, id});
-    activation = id;
+    activation =
+        append_node(model_, nodes_,
+                    {node::FakeQuant{rule->format.quantization}, {activation}, rule->parameters},
+                    std::move(quantized));
   }
 
   Graph& model_;

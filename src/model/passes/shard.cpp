@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/overloaded.h"
+#include "model/graph/append.h"
 #include "model/passes/partition.h"
 #include "model/passes/slice_parameter.h"
 
@@ -25,7 +26,7 @@ class Sharder {
   void add_unit(int index) {
     const PlacementUnit& unit = full_.units[index];
     unit_ = index;
-    model().units.push_back({unit.module, {}, unit.children});
+    model().units.push_back({unit.module, {}, unit.children, unit.precedes_blocks});
     for (size_t i = 0; i < unit.nodes.size(); ++i)
       add(unit.nodes[i], shardings_.at(index).splits[i]);
   }
@@ -83,10 +84,7 @@ class Sharder {
 
   ActivationId emit(const node::Kind& kind, const std::vector<ActivationId>& inputs,
                     const std::vector<ParameterId>& parameters, const Activation& output) {
-    const auto id = static_cast<ActivationId>(model().activations.size());
-    model().activations.push_back(output);
-    model().units.back().nodes.push_back({kind, inputs, parameters, id});
-    return id;
+    return append_node(model(), {kind, inputs, parameters}, output);
   }
 
   /// Emits a node that computes this rank's columns of `like`, unless the rank has no columns.
@@ -358,18 +356,14 @@ class Sharder {
     const auto [first, is_new] =
         caches_.try_emplace(attention.state, heads, std::ssize(model().states));
     const bool is_as_first = first->second.first == heads;
-    attention.state = !is_new && is_as_first ? first->second.second
-                                             : add_state({.heads = heads.size(),
-                                                          .head_dim = state.head_dim,
-                                                          .window = state.window,
-                                                          .latent_dim = state.latent_dim,
-                                                          .is_shared = state.is_shared && is_new});
+    attention.state = !is_new && is_as_first
+                          ? first->second.second
+                          : append_state(model(), {.heads = heads.size(),
+                                                   .head_dim = state.head_dim,
+                                                   .window = state.window,
+                                                   .latent_dim = state.latent_dim,
+                                                   .is_shared = state.is_shared && is_new});
     return emit_part(attention, inputs, lazy_parameters(node, queries), node.output, queries);
-  }
-
-  int add_state(const LayerState& state) {
-    model().states.push_back(state);
-    return static_cast<int>(model().states.size()) - 1;
   }
 
   LocalActivation add_per_head_matmul(const Node& node, const node::PerHeadMatmul& matmul) {
@@ -388,7 +382,8 @@ class Sharder {
     const int64_t width = columns(partition, node.output).size();
     if (width == 0) return {kAbsent, partition};
     const ParameterId conv_weight = shard_parameter(node.parameters.front(), {.rows = partition});
-    const int state = add_state(
+    const int state = append_state(
+        model(),
         {.recurrent_floats = width * (model().parameters[conv_weight].matrix.columns - 1)});
     return emit_part(
         node::CausalConv1d{state}, {local_[node.inputs[0]].id},
@@ -406,7 +401,7 @@ class Sharder {
     delta.heads.key_heads = part_of(keys, delta.heads.key_heads).size();
     delta.heads.value_heads = part_of(values, delta.heads.value_heads).size();
     if (delta.heads.value_heads > 0)
-      delta.state = add_state({.recurrent_floats = delta.heads.floats()});
+      delta.state = append_state(model(), {.recurrent_floats = delta.heads.floats()});
     return emit_part(delta, inputs, lazy_parameters(node, values), node.output, values);
   }
 

@@ -69,6 +69,7 @@ std::string relative(std::string_view name, const ModuleNames& names) {
        {names.base_model, std::string("model"), std::string("language_model")}) {
     if (name.starts_with(base + ".")) name.remove_prefix(base.size() + 1);
   }
+  if (!name.empty() && name == names.stored_lm_head) return ModuleNames::kLmHead;
   std::vector<std::string> segments;
   for (const std::string_view segment : split(name, '.')) {
     segments.emplace_back(!segment.empty() && segment == names.stored_mlp ? "mlp" : segment);
@@ -193,7 +194,7 @@ class TpPlanResolver {
       if (!known.contains(name)) {
         unused.push_back(quote(rule.given->first));
       } else if (rule.style.linear != Split::none && !follows_a_weight) {
-        reject(*rule.given, "but only linear layers, embeddings and experts can be cut");
+        reject(*rule.given, "but only linear layers, embeddings and experts can be sharded");
       }
     }
     if (unused.empty()) return;
@@ -268,7 +269,8 @@ class TpPlanResolver {
       return first;
     }
     fail(
-        "{} must cut all the weights of {} alike: gate and up colwise with down rowwise, or all by "
+        "{} must shard all the weights of {} in the same way: gate and up colwise with down "
+        "rowwise, or all by "
         "grouped_gemm, or none",
         plan_.where, model_.units[unit].module);
   }

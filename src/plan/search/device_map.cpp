@@ -49,7 +49,8 @@ class DeviceMapKeys {
 
   void warn_about_unknown_keys(const Graph& model, const Reporter& reporter) const {
     // These modules have no weights, but the maps that accelerate makes name them.
-    constexpr std::array kWeightless = {".rotary_emb", ".rotary_emb_local", ".act_fn", ".drop"};
+    constexpr std::array kWeightless = {".rotary_emb", ".rotary_emb_local", ".act_fn", ".drop",
+                                        ".emb_dropout"};
     for (const auto& entry : stores_) {
       const std::string& key = entry.first;
       const auto is_in = [&](const UnusedModule& idle) { return key.starts_with(idle.name); };

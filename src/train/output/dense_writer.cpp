@@ -116,7 +116,8 @@ void DenseWriter::declare_remaining_tensors() {
     }
   }
   for (const auto& [name, tensor] : checkpoint.tensors()) {
-    const bool is_lm_head = ("." + name).find(".lm_head.") != std::string::npos;
+    const bool is_lm_head = ("." + name).find(".lm_head.") != std::string::npos ||
+                            source_.role_of(tensor) == TensorRole::lm_head;
     if (handled_.contains(name) || is_activation_scale(name) || is_lm_head) continue;
     outputs_.emplace(name, tensor);
     copied_.push_back(&tensor);

@@ -36,7 +36,7 @@ TEST(ModelConfig, NamesAnUnsupportedSetting) {
       {R"("rope_parameters": {"rope_type": "spiral"})", "'spiral'"},
       {R"("rope_parameters": {"rope_type": "llama3", "factor": 8})", "low_freq_factor' is missing"},
       {R"("rope_parameters": {"rope_theta": 5}, "rope_scaling": {"type": "linear", "factor": 2})",
-       "is lost"},
+       "is ignored when 'rope_scaling' is set"},
       {R"("rope_theta": 0)", "above zero"},
       {R"("rope_theta": 1, "rope_scaling": {"type": "yarn", "factor": 2})", "other than 1"},
       {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},

@@ -21,6 +21,21 @@ TEST(Apportion, SplitsByWeightInWholePiecesWithAShortLastPiece) {
               ElementsAre(Range{0, 3}, Range{3, 10}));
 }
 
+TEST(Partition, SplitsLikeAnotherWhereverTheirEmptyPartsLie) {
+  const Partition queries{1, {{0, 1}, {1, 1}}};
+  EXPECT_TRUE(queries.splits_like({1, {{0, 1}, {0, 0}}}, 8));
+  EXPECT_FALSE(queries.splits_like({1, {{0, 1}, {0, 1}}}, 8));
+}
+
+TEST(Shard, DoesNotTurnAUnitBeforeTheBlocksIntoALayer) {
+  Graph model = TinyModel({.layers = 2, .zeros = true}).fused();
+  model.units[1].precedes_blocks = true;
+  model.config.layers.pop_back();
+  const Splits splits = resolve_tp_plan(choose_tp_plan("detect", model), model, {});
+  for (const Shard& part : shard(model, splits, {0, {0, 1}, std::vector(2, 1.0)}))
+    EXPECT_EQ(layer_starts(part.model), layer_starts(model));
+}
+
 int64_t count_all_reduces(const PlacementUnit& unit) {
   return std::ranges::count_if(unit.nodes, [](const Node& node) {
     return std::holds_alternative<node::AllReduce>(node.kind);
