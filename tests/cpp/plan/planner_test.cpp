@@ -343,6 +343,16 @@ TEST(Planner, ADefaultBudgetStaysWithinTheCgroupAndShowsItsSource) {
   EXPECT_EQ(plan.devices[0].budget_source, "cgroup memory.max");
 }
 
+TEST(Planner, NotesAnIgnoredDiskBudgetInAnyLetterCase) {
+  // The note appears only if more than the budget is offloaded, and this model takes 3 GiB.
+  const Graph model = zero_model({.hidden = 4096, .ffn = 14336, .heads = 32, .kv_heads = 8});
+  const auto notes = [&](const char* disk) {
+    return plan_of(model, {.max_memory = {{"cpu", 256 * kMiB}, {disk, kGiB}}, .context = 16}).notes;
+  };
+  EXPECT_THAT(notes("disk"), ElementsAre(HasSubstr("the budget for disk is ignored")));
+  EXPECT_EQ(notes("DISK"), notes("disk"));
+}
+
 TEST(Planner, RefusesBadOptions) {
   const Graph model = zero_model();
   const std::pair<PlacementOptions, std::string> cases[] = {
