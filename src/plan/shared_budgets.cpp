@@ -38,10 +38,16 @@ class BudgetDivider {
 
   ExecutionPlan plan_within(PlanRequest request, const std::vector<DevicePlan>& budgets,
                             double share) const {
-    request.options.max_memory.clear();
-    for (const DevicePlan& device : budgets)
-      request.options.max_memory[device.name] =
-          std::llround(static_cast<double>(device.budget_bytes) * share);
+    PlacementOptions& options = request.options;
+    // The ranks may have divided the host into shares that `--devices` does not name.
+    if (budget_of(budgets.back()).name.is_host()) options.devices.clear();
+    // A budget of 0 would leave a rank without its device.
+    const int64_t least = options.tp.value_or(1) * options.pp > 1 ? 1 : 0;
+    options.max_memory.clear();
+    for (const DevicePlan& device : budgets) {
+      options.max_memory[device.name] =
+          std::max<int64_t>(least, std::llround(static_cast<double>(device.budget_bytes) * share));
+    }
     return plan_graph(request, machine_, reporter_);
   }
 
@@ -49,15 +55,27 @@ class BudgetDivider {
   // Plans the graphs after those in `plans`. Each gets its share of what the earlier ones leave.
   Plans in_turn(std::vector<DevicePlan> left, const std::vector<double>& shares,
                 Plans plans) const {
+    std::map<std::string, std::vector<DevicePlan*>> users;
+    plans.reserve(requests_.size());  // `users` points into the plans.
     for (size_t index = 0; index < requests_.size(); ++index) {
       if (index == plans.size())
         plans.push_back(plan_within(requests_[index], left, shares[index]));
-      for (size_t i = 0; i < left.size(); ++i) {
-        DevicePlan& device = plans[index].report.devices[i];
-        const uint64_t taken = std::min(device.total_bytes(), device.budget_bytes);
-        left[i].budget_bytes -= taken;
-        if (index + 1 < requests_.size()) device.budget_bytes = taken;
-        device.budget_source = left[i].budget_source;
+      for (DevicePlan& device : plans[index].report.devices) {
+        const auto whole = std::ranges::find(left, device.name, &DevicePlan::name);
+        if (whole == left.end()) continue;
+        device.budget_bytes =
+            std::min({device.total_bytes(), device.budget_bytes, whole->budget_bytes});
+        device.budget_source = whole->budget_source;
+        whole->budget_bytes -= device.budget_bytes;
+        users[device.name].push_back(&device);
+      }
+    }
+    // The unused memory is divided evenly, so that each graph has room to recover from a fault.
+    for (const DevicePlan& unused : left) {
+      const std::vector<DevicePlan*>& all = users[unused.name];
+      for (int64_t i = 0; i < std::ssize(all); ++i) {
+        all[i]->budget_bytes +=
+            even_part(static_cast<int64_t>(unused.budget_bytes), 1, i, std::ssize(all)).size();
       }
     }
     return plans;
@@ -119,14 +137,18 @@ Plans plan_graphs(std::span<const PlanRequest> requests, const Machine& machine,
   report.fits = false;
   report.suggestions.clear();  // They would hold for the first graph's share alone.
   report.shortfall_bytes = 0;
+  // Devices are matched by name, because `--tp auto` may give the graphs different ones.
+  std::map<std::string, uint64_t> needs;
+  for (const ExecutionPlan& plan : plans) {
+    for (const DevicePlan& device : plan.report.devices) needs[device.name] += device.total_bytes();
+  }
   std::vector<DevicePlan> raised = alone.report.devices;
   std::vector<std::string> flags;
-  for (size_t i = 0; i < raised.size(); ++i) {
-    uint64_t needed = 0;
-    for (const ExecutionPlan& plan : plans) needed += plan.report.devices[i].total_bytes();
-    report.shortfall_bytes += needed - std::min(needed, raised[i].budget_bytes);
-    raised[i].budget_bytes = std::max(raised[i].budget_bytes, round_up(needed, kKiB));
-    flags.push_back(fmt::format("{}={}", raised[i].name, raised[i].budget_bytes));
+  for (DevicePlan& whole : raised) {
+    const uint64_t needed = needs[whole.name];
+    report.shortfall_bytes += needed - std::min(needed, whole.budget_bytes);
+    whole.budget_bytes = std::max(whole.budget_bytes, round_up(needed, kKiB));
+    flags.push_back(fmt::format("{}={}", whole.name, whole.budget_bytes));
   }
   if (all_fit(divider.divide(divider.plan_within(requests.front(), raised, 1))))
     report.suggestions.push_back({{kGivenBudget, join(flags, ",")}, "enough for both models"});
