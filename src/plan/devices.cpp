@@ -5,7 +5,6 @@
 #include <set>
 
 #include "base/error.h"
-#include "base/limits.h"
 #include "base/strings.h"
 
 namespace shardfit {

@@ -3,7 +3,6 @@
 
 #include <compare>
 #include <functional>
-#include <optional>
 #include <string>
 #include <vector>
 

@@ -26,10 +26,11 @@ Json option_json(const T& value) {
       [](std::integral auto number) { return Json(number); }}(value);
 }
 
-size_t read_choice(const JsonField& field, const std::vector<std::string>& names) {
+template <typename Enum>
+void read_choice(const JsonField& field, const std::vector<std::string>& names, Enum& value) {
   const auto found = std::ranges::find(names, field.string());
   if (found == names.end()) field.reject("must be one of " + join(names, ", "));
-  return found - names.begin();
+  value = static_cast<Enum>(found - names.begin());
 }
 
 /// Calls `visit` with the option's member of `plan`, if it has one.
@@ -155,22 +156,18 @@ void read_options(const JsonField& root, Plan& plan) {
   for (const Option& option : option_table()) {
     if (option.json_key == nullptr) continue;
     const JsonField field = root[option.json_key];
-    visit_in_plan(option, plan,
-                  Overloaded{[&](bool& value) { value = field.boolean_or(value); },
-                             [&](std::string& value) { value = field.string_or(""); },
-                             [&](Activations& value) {
-                               value =
-                                   static_cast<Activations>(read_choice(field, kActivationNames));
-                             },
-                             [&](KvCache& value) {
-                               value = static_cast<KvCache>(read_choice(field, kKvCacheNames));
-                             },
-                             [&](std::optional<int64_t>& value) {
-                               if (field.given()) value = field.integer(option.min, option.max);
-                             },
-                             [&]<typename T>(T& value) {
-                               value = static_cast<T>(field.integer(option.min, option.max));
-                             }});
+    visit_in_plan(
+        option, plan,
+        Overloaded{[&](bool& value) { value = field.boolean_or(value); },
+                   [&](std::string& value) { value = field.string_or(""); },
+                   [&](Activations& value) { read_choice(field, kActivationNames, value); },
+                   [&](KvCache& value) { read_choice(field, kKvCacheNames, value); },
+                   [&](std::optional<int64_t>& value) {
+                     if (field.given()) value = field.integer(option.min, option.max);
+                   },
+                   [&]<typename T>(T& value) {
+                     value = static_cast<T>(field.integer(option.min, option.max));
+                   }});
   }
 }
 

@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "plan/memory/staging.h"
-#include "plan/report/module_placements.h"
 
 namespace shardfit {
 namespace {
@@ -48,10 +47,9 @@ std::vector<ArenaLayout> Placement::arena_layouts(const MemoryProfile& profile) 
   all.reserve(devices.size());
   for (const DeviceBudget& device : devices) all.emplace_back(device.name.kind);
   for (int unit = 0; unit <= profile.lm_head(); ++unit) {
-    const UnitPlacement& unit_placement = units[unit];
-    for (const int device :
-         {unit_placement.device, unit_placement.storage_device, unit_placement.prefill_device}) {
-      if (device != UnitPlacement::kSame) all[device].add(profile, unit, unit_placement, device);
+    const UnitPlacement& where = units[unit];
+    for (const int device : {where.device, where.storage_device, where.prefill_device}) {
+      if (device != UnitPlacement::kSame) all[device].add(profile, unit, where, device);
     }
   }
   for (size_t i = 0; i < expert_caches.size(); ++i) all[i].grow_expert_cache(expert_caches[i]);
@@ -69,9 +67,7 @@ void Placement::size_expert_caches(const MemoryProfile& profile) {
 }
 
 bool Placement::uses_device(int device) const {
-  return std::ranges::any_of(units, [&](const UnitPlacement& unit_placement) {
-    return unit_placement.uses_device(device);
-  });
+  return std::ranges::any_of(units, [&](UnitPlacement unit) { return unit.uses_device(device); });
 }
 
 bool Placement::uses_gpu() const {
@@ -91,14 +87,14 @@ bool Placement::uses_disk() const {
 }
 
 bool Placement::offloads() const {
-  const auto is_host = [](const DeviceBudget& device) { return device.name.is_host(); };
-  const auto is_gpu = [&](const DeviceBudget& device) {
-    return !is_host(device) && device.bytes > 0;
+  const auto is_gpu = [](const DeviceBudget& device) {
+    return !device.name.is_host() && device.bytes > 0;
   };
-  return uses_disk() || (std::ranges::any_of(devices, is_gpu) &&
-                         std::ranges::any_of(units, [&](UnitPlacement unit_placement) {
-                           return is_host(devices[unit_placement.stored_on()]);
-                         }));
+  const auto is_on_host = [&](UnitPlacement unit) {
+    return devices[unit.stored_on()].name.is_host();
+  };
+  return uses_disk() ||
+         (std::ranges::any_of(devices, is_gpu) && std::ranges::any_of(units, is_on_host));
 }
 
 KvEncoding kv_encoding(KvCache cache) {

@@ -45,4 +45,13 @@ Placement placement_of(const Plan& plan, const Graph& model);
 RuntimeConfig runtime_config_of(const Plan& plan, const ModelConfig& model_config);
 DeviceBudget budget_of(const DevicePlan& device);
 
+/// Lists the placements by module name. No listed module contains another. A block has one entry,
+/// or one entry per child module if its experts are placed separately.
+std::vector<ModulePlacement> module_placements(const Graph& model, const Assignment& assignment,
+                                               const std::vector<DeviceBudget>& devices);
+
+/// The inverse of `module_placements`. It validates `entries`, which may come from a user's file.
+Assignment read_assignment(const Graph& model, const std::vector<ModulePlacement>& entries,
+                           const std::vector<DeviceBudget>& devices);
+
 }  // namespace shardfit

@@ -21,16 +21,15 @@ bool runs_at_full_speed(const ExecutionPlan& plan) {
          plan.report.chunk_tokens >= std::min<int64_t>(plan.report.context, 128);
 }
 
-class BudgetDivider {
- public:
-  BudgetDivider(std::span<const PlanRequest> requests, const Machine& machine,
-                const Reporter& reporter)
-      : requests_(requests), machine_(machine), reporter_(reporter) {}
+struct BudgetDivider {
+  std::span<const PlanRequest> requests;
+  const Machine& machine;
+  const Reporter& reporter;
 
   /// `alone` is the plan of the first graph within the whole budgets.
   Plans divide(const ExecutionPlan& alone) const {
     const std::vector<DevicePlan>& budgets = alone.report.devices;
-    Plans first_come = in_turn(budgets, std::vector<double>(requests_.size(), 1), {alone});
+    Plans first_come = in_turn(budgets, std::vector<double>(requests.size(), 1), {alone});
     if (std::ranges::all_of(first_come, runs_at_full_speed)) return first_come;
     Plans proportional = in_turn(budgets, fair_shares(budgets), {});
     return all_fit(first_come) && !all_fit(proportional) ? first_come : proportional;
@@ -48,18 +47,16 @@ class BudgetDivider {
       options.max_memory[device.name] =
           std::max<int64_t>(least, std::llround(static_cast<double>(device.budget_bytes) * share));
     }
-    return plan_graph(request, machine_, reporter_);
+    return plan_graph(request, machine, reporter);
   }
 
- private:
   // Plans the graphs after those in `plans`. Each gets its share of what the earlier ones leave.
   Plans in_turn(std::vector<DevicePlan> left, const std::vector<double>& shares,
                 Plans plans) const {
     std::map<std::string, std::vector<DevicePlan*>> users;
-    plans.reserve(requests_.size());  // `users` points into the plans.
-    for (size_t index = 0; index < requests_.size(); ++index) {
-      if (index == plans.size())
-        plans.push_back(plan_within(requests_[index], left, shares[index]));
+    plans.reserve(requests.size());  // `users` points into the plans.
+    for (size_t index = 0; index < requests.size(); ++index) {
+      if (index == plans.size()) plans.push_back(plan_within(requests[index], left, shares[index]));
       for (DevicePlan& device : plans[index].report.devices) {
         const auto whole = std::ranges::find(left, device.name, &DevicePlan::name);
         if (whole == left.end()) continue;
@@ -90,7 +87,7 @@ class BudgetDivider {
     options.tp = options.pp = 1;
     options.offload &= offload;
     request.device_map.clear();
-    return static_cast<double>(plan_graph(request, machine_, {}).report.shortfall_bytes);
+    return static_cast<double>(plan_graph(request, machine, {}).report.shortfall_bytes);
   }
 
   // Each graph gets its minimum. The rest is divided by what each lacks of being resident.
@@ -99,7 +96,7 @@ class BudgetDivider {
     for (const DevicePlan& device : budgets) budget += static_cast<double>(device.budget_bytes);
     std::vector<double> least;
     std::vector<double> resident;
-    for (const PlanRequest& request : requests_) {
+    for (const PlanRequest& request : requests) {
       least.push_back(min_bytes(request, true));
       resident.push_back(min_bytes(request, false));
     }
@@ -108,7 +105,7 @@ class BudgetDivider {
     const double filled = budget >= all_resident ? 1
                           : budget <= all_least  ? 0
                                                 : (budget - all_least) / (all_resident - all_least);
-    std::vector<double> shares(requests_.size());
+    std::vector<double> shares(requests.size());
     double from_here_on = 0;
     for (size_t index = shares.size(); index-- > 0;) {
       const double bytes = std::lerp(least[index], resident[index], filled);
@@ -117,10 +114,6 @@ class BudgetDivider {
     }
     return shares;
   }
-
-  std::span<const PlanRequest> requests_;
-  const Machine& machine_;
-  const Reporter& reporter_;
 };
 
 }  // namespace
@@ -129,7 +122,7 @@ Plans plan_graphs(std::span<const PlanRequest> requests, const Machine& machine,
                   const Reporter& reporter) {
   const ExecutionPlan alone = plan_graph(requests.front(), machine, reporter);
   if (requests.size() == 1) return {alone};
-  const BudgetDivider divider(requests, machine, reporter);
+  const BudgetDivider divider{requests, machine, reporter};
   Plans plans = divider.divide(alone);
   if (all_fit(plans)) return plans;
 

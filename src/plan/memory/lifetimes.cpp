@@ -1,7 +1,5 @@
 #include "plan/memory/lifetimes.h"
 
-#include <algorithm>
-
 namespace shardfit {
 
 std::vector<const Node*> last_uses(const Graph& model) {

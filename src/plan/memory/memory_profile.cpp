@@ -20,9 +20,9 @@ uint64_t min_slot(const Graph& model, const Node& node, const RuntimeConfig& con
   uint64_t bytes = 0;
   for (const ParameterId id : node.parameters) {
     const Matrix& matrix = model.parameters[id].matrix;
-    if (std::holds_alternative<node::Embedding>(node.kind)) {
+    if (node.is<node::Embedding>()) {
       bytes += aligned(gathered_rows(matrix, config.chunk_tokens).bytes());
-    } else if (std::holds_alternative<node::Linear>(node.kind)) {
+    } else if (node.is<node::Linear>()) {
       bytes += id == node.parameters.front() ? aligned(max_slice_bytes(matrix, 1)) : kAlignment;
     } else {
       bytes += aligned(matrix.bytes());
@@ -74,10 +74,9 @@ MoeShape expert_shape_of(const Graph& model, const Node& node, const RuntimeConf
 // Returns the CPU workspace that a node needs in addition to each thread's own.
 uint64_t shared_cpu_workspace(const Graph& model, const Node& node, const RuntimeConfig& config) {
   const int64_t rows = config.max_rows(model.activations[node.output].rows);
-  if (std::holds_alternative<node::MoeFfn>(node.kind)) {
+  if (node.is<node::MoeFfn>())
     return cpu::moe_workspace_bytes(expert_shape_of(model, node, config), rows);
-  }
-  if (!std::holds_alternative<node::Linear>(node.kind)) return 0;
+  if (!node.is<node::Linear>()) return 0;
   return rows * cpu::staged_row_bytes(model.parameters[node.parameters.front()].matrix,
                                       config.quantize_activations);
 }
@@ -212,11 +211,11 @@ uint64_t full_speed_gpu_workspace(const Graph& model, const RuntimeConfig& confi
       const Activation& out = model.activations[node.output];
       const int64_t rows = config.max_rows(out.rows);
       if (config.training) bytes = std::max(bytes, gradient_workspace(model, node));
-      if (std::holds_alternative<node::Linear>(node.kind)) {
+      if (node.is<node::Linear>()) {
         const Matrix& weights = model.parameters[node.parameters.front()].matrix;
         bytes = std::max(bytes,
                          gpu::matmul_workspace_bytes(rows, weights, config.quantize_activations));
-      } else if (std::holds_alternative<node::MoeFfn>(node.kind)) {
+      } else if (node.is<node::MoeFfn>()) {
         bytes =
             std::max(bytes, gpu::moe_workspace_bytes(expert_shape_of(model, node, config), rows));
       } else if (node.is<node::PerHeadMatmul>() && rows > gpu::kMaxGemvRows) {

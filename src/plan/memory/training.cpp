@@ -67,10 +67,9 @@ void place_activations(const Tape& tape, MemoryProfile& profile) {
   profile.activation_offsets = allocator.offsets();
   for (size_t activation = 0; activation < bytes.size(); ++activation) {
     if (tape.buffers[activation].saved_by < 0) continue;
-    uint64_t& saved_activations =
-        profile.units[tape.buffers[activation].saved_by].saved_activations;
-    profile.activation_offsets[activation] = saved_activations;
-    saved_activations += bytes[activation];
+    uint64_t& saved = profile.units[tape.buffers[activation].saved_by].saved_activations;
+    profile.activation_offsets[activation] = saved;
+    saved += bytes[activation];
   }
 }
 

@@ -4,7 +4,6 @@
 
 #include <vector>
 
-#include "model/passes/autograd.h"
 #include "plan/memory/memory_profile.h"
 
 namespace shardfit {

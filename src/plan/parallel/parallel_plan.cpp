@@ -4,7 +4,6 @@
 #include <set>
 
 #include "base/error.h"
-#include "plan/report/module_placements.h"
 
 namespace shardfit {
 namespace {
@@ -41,7 +40,7 @@ std::vector<ModulePlacement> summarize(const Graph& model, const Plan& plan) {
   std::vector<DeviceBudget> devices;
   Assignment assignment(model.units.size(), UnitPlacement{0});
   for (int rank = 0; rank < std::ssize(plan.ranks); ++rank) {
-    devices.push_back({DeviceName::parse(plan.devices[rank].name, "the plan")});
+    devices.push_back(budget_of(plan.devices[rank]));
     const RankPlan& part = plan.ranks[rank];
     const std::set<std::string> streamed(part.streamed.begin(), part.streamed.end());
     for (int unit = rank < plan.tp ? 0 : starts[part.layers.from]; unit <= model.lm_head();

@@ -27,19 +27,15 @@ DeviceBudget with_nccl_reserve(DeviceBudget device) {
   return device;
 }
 
-std::vector<DeviceName> first_gpus(const Machine& machine, int count) {
-  const std::vector<int> usable = machine.usable_gpus();
-  std::vector<DeviceName> names;
-  if (std::ssize(usable) < count) return names;
-  for (int i = 0; i < count; ++i) names.push_back({DeviceKind::cuda, usable[i]});
-  return names;
-}
-
 std::vector<DeviceBudget> named_or_default_devices(const PlacementOptions& options,
                                                    const Machine& machine, uint64_t program_bytes,
                                                    int gpus) {
+  const std::vector<int> usable =
+      names_devices(options) ? std::vector<int>() : machine.usable_gpus();
   std::vector<DeviceName> implied;
-  if (!names_devices(options)) implied = first_gpus(machine, gpus);
+  if (std::ssize(usable) >= gpus) {
+    for (int i = 0; i < gpus; ++i) implied.push_back({DeviceKind::cuda, usable[i]});
+  }
   if (implied.empty()) implied = {{DeviceKind::cpu}};
   std::vector<DeviceBudget> devices = select_devices(options, machine, program_bytes, implied);
   // If every budget is zero, keep the devices so that the plan can show the shortfall.

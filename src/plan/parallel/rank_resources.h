@@ -1,7 +1,6 @@
 // Decides which device, memory budget and threads each rank gets.
 #pragma once
 
-#include <string>
 #include <vector>
 
 #include "plan/devices.h"

@@ -1,8 +1,9 @@
-#include "plan/report/module_placements.h"
+// Converts between unit placements and the list of named modules in the public `Plan`.
 
 #include <algorithm>
 
 #include "base/error.h"
+#include "plan/placement.h"
 
 namespace shardfit {
 namespace {
@@ -22,7 +23,7 @@ UnitPlacement unit_placement_of(const ModulePlacement& entry,
     unit_placement.storage_device = index_of(entry.stored);
   if (entry.prefill != entry.decode) unit_placement.prefill_device = index_of(entry.prefill);
 
-  // Only the host lends: weights to the device that runs them, or all to one that takes prefill.
+  // Only the host may store weights for another device, or leave its prefill to another device.
   const bool has_separate_prefill = unit_placement.prefill_device != UnitPlacement::kSame;
   const int storage_device =
       has_separate_prefill ? unit_placement.device : unit_placement.storage_device;

@@ -8,7 +8,7 @@
 #include "base/strings.h"
 #include "model/passes/quantize.h"
 #include "plan/parallel/parallel_search.h"
-#include "plan/search/solvable.h"
+#include "plan/search/bisect.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
@@ -29,28 +29,29 @@ std::string size_flag(uint64_t bytes) {
 
 // One entry of --max-memory may cover several ranks. Threads divide that budget, while each process
 // gets all of it.
-std::optional<Suggestion> suggest_budgets(PlacementProblem problem,
-                                          const std::vector<uint64_t>& needed) {
+template <typename Needed>
+std::optional<Suggestion> suggest_budgets(PlacementProblem problem, const Needed& needed_on) {
   const auto named = [&](size_t i) {
     return problem.parallel != nullptr ? problem.parallel->rank_resources[i].flag_name
                                        : problem.devices[i].name;
   };
   std::map<DeviceName, uint64_t> each;
-  for (size_t i = 0; i < needed.size(); ++i) {
+  for (size_t i = 0; i < problem.devices.size(); ++i) {
     const uint64_t budget = problem.devices[i].bytes;
-    const uint64_t rounded = needed[i] > 16 * kMiB ? round_up(needed[i], kMiB) : needed[i];
-    each[named(i)] = std::max(each[named(i)], needed[i] > budget ? rounded : budget);
+    const uint64_t needed = needed_on(i);
+    const uint64_t rounded = needed > 16 * kMiB ? round_up(needed, kMiB) : needed;
+    each[named(i)] = std::max(each[named(i)], needed > budget ? rounded : budget);
   }
   const bool adds_up =
       problem.parallel == nullptr || problem.parallel->rank_resources.front().host.empty();
   std::map<DeviceName, uint64_t> flagged;
   uint64_t added = 0;
-  for (size_t i = 0; i < needed.size(); ++i) {
+  for (size_t i = 0; i < problem.devices.size(); ++i) {
     const uint64_t bytes = each[named(i)];
     added += bytes - std::exchange(problem.devices[i].bytes, bytes);
     flagged[named(i)] = bytes + (adds_up ? flagged[named(i)] : 0);
   }
-  if (!is_solvable(problem)) return std::nullopt;
+  if (!has_placement(problem)) return std::nullopt;
   std::vector<std::string> budgets;
   budgets.reserve(flagged.size());
   for (const auto& [name, bytes] : flagged) budgets.push_back(name.text() + "=" + size_flag(bytes));
@@ -76,7 +77,7 @@ std::optional<Suggestion> suggest_quantizing(PlacementProblem problem,
       continue;
     }
     problem.model = &model;
-    if (!is_solvable(problem)) continue;
+    if (!has_placement(problem)) continue;
     Suggestion suggestion{{"--quantize", blocks}, "smaller weights, at some cost in quality"};
     if (*head != 0) suggestion.flags.insert(suggestion.flags.end(), {"--quantize-head", head});
     return suggestion;
@@ -86,18 +87,14 @@ std::optional<Suggestion> suggest_quantizing(PlacementProblem problem,
 
 PlacementProblem with_just_enough_memory(const PlacementProblem& problem) {
   constexpr uint64_t kPlenty = 4 * limits::kMemoryBytes;
-  const bool from_zero = !is_solvable(with_more_memory(problem, kPlenty, false));
+  const bool from_zero = !has_placement(with_more_memory(problem, kPlenty, false));
   const auto fits = [&](uint64_t extra) {
-    return is_solvable(with_more_memory(problem, extra, from_zero));
+    return has_placement(with_more_memory(problem, extra, from_zero));
   };
   uint64_t too_little = 0;
   uint64_t enough = kMiB;
   while (enough < kPlenty && !fits(enough)) too_little = std::exchange(enough, 4 * enough);
-  while (enough - too_little > 1) {
-    const uint64_t middle = (too_little + enough) / 2;
-    (fits(middle) ? enough : too_little) = middle;
-  }
-  return with_more_memory(problem, enough, from_zero);
+  return with_more_memory(problem, bisect(too_little, enough, fits), from_zero);
 }
 
 }  // namespace
@@ -126,7 +123,7 @@ std::vector<Suggestion> suggest(const PlacementProblem& problem, const Placement
   const auto offer = [&](Suggestion suggestion, const auto& change) {
     PlacementProblem changed = problem;
     change(changed);
-    const bool fits = is_solvable(changed);
+    const bool fits = has_placement(changed);
     if (fits) suggestions.push_back(std::move(suggestion));
     return fits;
   };
@@ -159,15 +156,12 @@ std::vector<Suggestion> suggest(const PlacementProblem& problem, const Placement
   }
   if (auto smaller = suggest_quantizing(problem, options))
     suggestions.push_back(std::move(*smaller));
-  std::vector<uint64_t> needed;
-  needed.reserve(nearest.devices.size());
-  for (const DevicePlan& device : nearest.devices) needed.push_back(device.total_bytes());
-  std::optional<Suggestion> budgets = suggest_budgets(problem, needed);
+  auto budgets =
+      suggest_budgets(problem, [&](size_t i) { return nearest.devices[i].total_bytes(); });
   // The new budgets have changed the ranks' shares.
   if (!budgets && problem.parallel != nullptr) {
     const PlacementProblem enough = with_just_enough_memory(problem);
-    for (size_t i = 0; i < needed.size(); ++i) needed[i] = enough.devices[i].bytes;
-    budgets = suggest_budgets(problem, needed);
+    budgets = suggest_budgets(problem, [&](size_t i) { return enough.devices[i].bytes; });
   }
   if (budgets) suggestions.push_back(std::move(*budgets));
   return suggestions;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "plan/memory/lifetimes.h"
+#include "plan/search/bisect.h"
 
 namespace shardfit {
 namespace {
@@ -40,11 +40,9 @@ CostModel::CostModel(const Graph& model, const Hardware& hardware, const RankLin
         work.comm_seconds +=
             times * static_cast<double>(width * sizeof(float)) / link.bytes_per_second;
       };
-      if (std::holds_alternative<node::Send>(node.kind)) add_communication(links.next_stage, 1);
-      if (std::holds_alternative<node::AllReduce>(node.kind)) {
-        add_communication(links.group, 2 - 2.0 / links.group_size);
-      }
-      const bool is_moe = std::holds_alternative<node::MoeFfn>(node.kind);
+      if (node.is<node::Send>()) add_communication(links.next_stage, 1);
+      if (node.is<node::AllReduce>()) add_communication(links.group, 2 - 2.0 / links.group_size);
+      const bool is_moe = node.is<node::MoeFfn>();
       for (const ParameterId id : node.parameters) {
         const Parameter& parameter = model.parameters[id];
         const Matrix& matrix = parameter.matrix;
@@ -160,15 +158,10 @@ double CostModel::forward_seconds(const Placement& placement, Phase phase, int64
 }
 
 int64_t CostModel::least_prefill_tokens(const Placement& placement) const {
-  int64_t too_few = 1;
-  int64_t enough = placement.config.chunk_tokens + 1;
-  while (enough - too_few > 1) {
-    const int64_t tokens = (too_few + enough) / 2;
-    const bool faster = forward_seconds(placement, Phase::prefill, tokens, 1) <
-                        forward_seconds(placement, Phase::decode, tokens, 1);
-    (faster ? enough : too_few) = tokens;
-  }
-  return enough;
+  return bisect<int64_t>(1, placement.config.chunk_tokens + 1, [&](int64_t tokens) {
+    return forward_seconds(placement, Phase::prefill, tokens, 1) <
+           forward_seconds(placement, Phase::decode, tokens, 1);
+  });
 }
 
 double CostModel::seconds_in_chunks(const Placement& placement, int64_t tokens,
@@ -210,17 +203,14 @@ double CostModel::request_seconds(const Placement& placement) const {
 }
 
 Timing CostModel::timing(const Placement& placement) const {
-  const auto [prompt, answer] = typical_request(placement.config.context);
-  const auto tokens = static_cast<double>((prompt + answer) * placement.config.batch);
-  return {request_seconds(placement) / tokens, 1 / decoded_tokens_per_second(placement)};
-}
-
-double CostModel::decoded_tokens_per_second(const Placement& placement) const {
-  if (placement.config.training) {
-    return static_cast<double>(placement.config.chunk_tokens) / training_seconds(placement);
-  }
-  const int64_t batch = placement.config.batch;
-  return static_cast<double>(batch) / seconds_in_chunks(placement, batch, batch);
+  const RuntimeConfig& config = placement.config;
+  const auto [prompt, answer] = typical_request(config.context);
+  const double request = request_seconds(placement);
+  const double tokens_per_second =
+      config.training ? static_cast<double>(config.chunk_tokens) / request
+                      : static_cast<double>(config.batch) /
+                            seconds_in_chunks(placement, config.batch, config.batch);
+  return {request / static_cast<double>((prompt + answer) * config.batch), 1 / tokens_per_second};
 }
 
 }  // namespace shardfit

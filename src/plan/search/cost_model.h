@@ -32,10 +32,8 @@ class CostModel {
 
   /// Returns the time of one request in every sequence of the batch. The request fills the context,
   /// with at most 512 prompt tokens and 256 generated tokens. `auto` minimizes this time.
+  /// In training, it is the time of one batch.
   double request_seconds(const Placement& placement) const;
-  /// Returns the time of one training batch.
-  double training_seconds(const Placement& placement) const;
-  double decoded_tokens_per_second(const Placement& placement) const;
   Timing timing(const Placement& placement) const;
   /// Returns the weight bytes that one decode step reads, not counting embedding rows.
   double decode_step_bytes(int64_t batch) const;
@@ -63,6 +61,7 @@ class CostModel {
   double forward_seconds(const Placement& placement, Phase phase, int64_t tokens,
                          int64_t outputs) const;
   double seconds_in_chunks(const Placement& placement, int64_t tokens, int64_t outputs) const;
+  double training_seconds(const Placement& placement) const;
 
   const Hardware& hardware_;
   bool has_lm_head_;

@@ -6,7 +6,6 @@
 #include <set>
 
 #include "base/error.h"
-#include "base/strings.h"
 
 namespace shardfit {
 namespace {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "plan/search/bisect.h"
 #include "plan/search/packing.h"
 
 namespace shardfit {
@@ -31,7 +32,8 @@ class ExpertsLast {
     // Place the last layer first, which reserves the memory that streaming any layer needs.
     if (options_.stream_device && !start_.place(layers_.back(), {stream_device(), true}))
       return std::nullopt;
-    int fast_layers = max_fast_layers();
+    int fast_layers =
+        bisect(placeable_count() + 1, 0, [&](int layers) { return fill_blocks(layers); });
     std::optional<Packing> packing = fill_blocks(fast_layers);
     if (!packing) return std::nullopt;
     const int resident = fill_slow(*packing, fast_layers, count());
@@ -84,15 +86,6 @@ class ExpertsLast {
       if (auto found = fill(packing, order_, options)) return found;
     }
     return std::nullopt;
-  }
-
-  int max_fast_layers() const {
-    int fast_layers = 0;
-    for (int too_many = placeable_count() + 1; too_many - fast_layers > 1;) {
-      const int middle = (fast_layers + too_many) / 2;
-      (fill_blocks(middle) ? fast_layers : too_many) = middle;
-    }
-    return fast_layers;
   }
 
   /// Places experts on the slow devices, with at most `quota` layers on the streaming devices.

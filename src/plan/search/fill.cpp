@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "plan/search/bisect.h"
 #include "plan/search/packing.h"
 
 namespace shardfit {
@@ -65,18 +66,13 @@ std::optional<Packing> fill(const Packing& empty, const std::vector<int>& order,
   std::optional<Packing> best = fill_streaming(empty, order, options, 0);
   if (best || !options.stream_device) return best;
 
-  int too_few = 0;
-  int enough = empty.profile().lm_head() - 2;
-  best = fill_streaming(empty, order, options, enough);
-  while (best && enough - too_few > 1) {
-    const int middle = (too_few + enough) / 2;
-    if (auto found = fill_streaming(empty, order, options, middle)) {
-      best = std::move(found);
-      enough = middle;
-    } else {
-      too_few = middle;
-    }
-  }
+  const auto fits = [&](int streamed_units) {
+    std::optional<Packing> found = fill_streaming(empty, order, options, streamed_units);
+    if (!found) return false;
+    best = std::move(found);
+    return true;
+  };
+  if (const int all = empty.profile().lm_head() - 2; fits(all)) bisect(0, all, fits);
   return best;
 }
 

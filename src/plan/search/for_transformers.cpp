@@ -1,9 +1,12 @@
-#include "plan/search/for_transformers.h"
+// Plans a device map that transformers can run, which has limits that shardfit does not have.
+// transformers runs all CPU- and disk-offloaded modules on the lowest-numbered GPU. It also moves
+// activations only when they enter a module that has a key in the map.
 
 #include <algorithm>
 #include <map>
 
 #include "base/error.h"
+#include "plan/search/search.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
@@ -120,8 +123,7 @@ std::optional<Placement> search_for_transformers(const PlacementProblem& problem
   if (const std::optional<size_t> block = block_between_gpus(model, *found)) {
     notes.push_back(
         fmt::format("transformers cannot run {}: where experts are placed separately, all of their "
-                    "block and the module "
-                    "before it must run on one GPU",
+                    "block and the module before it must run on one GPU",
                     model.units[*block].module));
   }
   return found;

@@ -1,6 +1,7 @@
 // `Packing`, which assigns units to devices within their budgets, and the strategies that fill it.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -105,5 +106,16 @@ std::optional<Packing> balance(Packing packing, const std::vector<int>& order);
 /// Looks for any assignment that needs no disk, by a bounded search. A device's blocks need not be
 /// consecutive.
 std::optional<Packing> pack(Packing packing, const std::vector<int>& order);
+
+/// A way to assign units to devices. It can be run again with other budgets.
+using FillStrategy = std::function<std::optional<Packing>(const Packing& empty)>;
+
+/// Returns the strategy's assignment, changed so that `gpu` takes over the host's prefill, and with
+/// `includes_decode` its decode too. The GPU gives up as many resident weights as it must to make
+/// room for the stream.
+std::optional<Assignment> stream_from_host(const FillStrategy& fill_strategy,
+                                           const MemoryProfile& profile,
+                                           const std::vector<DeviceBudget>& devices, int gpu,
+                                           bool includes_decode);
 
 }  // namespace shardfit

@@ -8,7 +8,8 @@
 
 #include "base/limits.h"
 #include "plan/memory/training.h"
-#include "plan/search/host_streaming.h"
+#include "plan/parallel/parallel_search.h"
+#include "plan/search/bisect.h"
 
 namespace shardfit {
 namespace {
@@ -50,7 +51,7 @@ class Search {
   }
 
   std::optional<Placement> run() {
-    problem_.strategy == Strategy::given_map ? try_map() : try_strategy();
+    try_strategy();
     if (!best_ || !best_->offloads()) return best_;
     if (!problem_.offload) return std::nullopt;
     if (!min_memory_only_) try_streaming_from_host();
@@ -58,12 +59,11 @@ class Search {
   }
 
  private:
-  void try_map() {
-    try_fill_strategy(
-        [this](const Packing& empty) { return apply_device_map(empty, problem_.map); }, true);
-  }
-
   void try_strategy() {
+    if (problem_.strategy == Strategy::given_map) {
+      return try_fill_strategy(
+          [this](const Packing& empty) { return apply_device_map(empty, problem_.map); }, true);
+    }
     const std::vector<int> all = usable(true);
     const std::vector<int> gpus = usable(false);
     if (all.empty()) return;
@@ -107,7 +107,7 @@ class Search {
           for (const bool includes_decode : {false, true}) {
             if (problem_.config.training && !includes_decode) continue;
             keep_if_faster(profile, stream_from_host(fill_strategy, profile, problem_.devices,
-                                                     {gpus[position], includes_decode}));
+                                                     gpus[position], includes_decode));
           }
         }
       }
@@ -309,7 +309,18 @@ std::optional<Placement> search(const PlacementProblem& problem) {
 }
 
 bool has_placement(const PlacementProblem& problem) {
+  if (problem.parallel != nullptr) return has_parallel_placement(problem);
   return Search(problem, true).run().has_value();
+}
+
+std::optional<int64_t> longest_context(PlacementProblem problem, int64_t least) {
+  const int64_t too_long = problem.config.context + 1;
+  const auto fits = [&](int64_t context) {
+    problem.config.context = context;
+    return has_placement(problem);
+  };
+  if (least >= too_long || !fits(least)) return std::nullopt;
+  return bisect(too_long, least, fits);
 }
 
 }  // namespace shardfit

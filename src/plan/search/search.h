@@ -41,7 +41,15 @@ struct PlacementProblem {
 /// are too small, and to the disk only if all memory is too small.
 std::optional<Placement> search(const PlacementProblem& problem);
 
-/// A quick feasibility test. If it returns true, `search` finds a placement.
+/// Works like `search`, but leaves room on the first GPU for transformers to run the offloaded
+/// modules. Explains the reserved room in `notes`.
+std::optional<Placement> search_for_transformers(const PlacementProblem& problem,
+                                                 std::vector<std::string>& notes);
+
+/// A quick feasibility test. If it returns true, `search` or `search_parallel` finds a placement.
 bool has_placement(const PlacementProblem& problem);
+
+/// Returns the longest context that has a placement, between `least` and the problem's own.
+std::optional<int64_t> longest_context(PlacementProblem problem, int64_t least);
 
 }  // namespace shardfit

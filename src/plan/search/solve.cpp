@@ -8,8 +8,6 @@
 #include "plan/memory/staging.h"
 #include "plan/parallel/parallel_search.h"
 #include "plan/report/shortfall.h"
-#include "plan/search/for_transformers.h"
-#include "plan/search/solvable.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
@@ -25,7 +23,7 @@ PlacementProblem without_offload(PlacementProblem problem) {
 void lower_batch_to_fit(PlacementProblem& problem, Plan& plan) {
   for (PlacementProblem smaller : {without_offload(problem), problem}) {
     for (; smaller.config.batch > 0; smaller.config.batch /= 2) {
-      if (!is_solvable(smaller)) continue;
+      if (!has_placement(smaller)) continue;
       if (smaller.config.batch < problem.config.batch) {
         plan.notes.push_back(fmt::format("the batch is lowered from {} to {} to save memory",
                                          problem.config.batch, smaller.config.batch));
@@ -44,7 +42,7 @@ int64_t default_context(const PlacementProblem& problem, int64_t least) {
   const int64_t useful = std::min(kMinUsefulContext, problem.model->config.context_limit / 32);
   least = std::min(initial_context, std::max(least, useful));
   for (PlacementProblem attempt : {without_offload(problem), problem}) {
-    if (is_solvable(attempt)) return initial_context;
+    if (has_placement(attempt)) return initial_context;
     // Prefer a slightly shorter context to tiny chunks, which make prefill very slow.
     for (const int64_t min_chunk : {32, 1}) {
       attempt.min_chunk_tokens = min_chunk;
@@ -74,9 +72,8 @@ void choose_batch_and_context(PlacementProblem& problem, const PlacementOptions&
 
 uint64_t spilled_bytes(const Graph& model, const Placement& placement) {
   uint64_t bytes = 0;
-  for (const ParameterId id : spilled_weights(model, placement.units)) {
+  for (const ParameterId id : spilled_weights(model, placement.units))
     bytes += model.parameters[id].bytes();
-  }
   return bytes;
 }
 

@@ -1,0 +1,17 @@
+// Binary search for the point at which a test starts to pass.
+#pragma once
+
+namespace shardfit {
+
+/// Returns the value closest to `fails` that passes the test. The two ends may be in either order,
+/// and neither is tested.
+template <typename Integer, typename Test>
+Integer bisect(Integer fails, Integer passes, const Test& test) {
+  while (fails + 1 < passes || passes + 1 < fails) {
+    const Integer middle = (fails + passes) / 2;
+    (test(middle) ? passes : fails) = middle;
+  }
+  return passes;
+}
+
+}  // namespace shardfit
