@@ -1,7 +1,7 @@
 shardfit_module(cli
   SOURCES arguments.cpp chat.cpp commands.cpp console.cpp diagnosis_commands.cpp failure.cpp
-          interrupt.cpp invocation.cpp output_file.cpp plan_page.cpp plan_view.cpp serve.cpp
-          training_commands.cpp weight_commands.cpp writing_flags.cpp
+          interrupt.cpp invocation.cpp output_file.cpp plan_page.cpp plan_view.cpp
+          training_commands.cpp weight_commands.cpp
   USES api
   LINKS CLI11::CLI11)
 target_compile_definitions(shardfit_cli PRIVATE SHARDFIT_VERSION="${PROJECT_VERSION}")

@@ -1,17 +1,20 @@
 #include "cli/arguments.h"
 
-#include <array>
-
 #include "base/error.h"
 #include "base/overloaded.h"
 #include "base/strings.h"
 #include "cli/commands.h"
-#include "cli/writing_flags.h"
+#include "cli/flags.h"
 #include "compress/recipe/stages.h"
 #include "plan/options.h"
 
 namespace shardfit::cli {
 namespace {
+
+constexpr const char* kOutputGroup = "Output";
+constexpr const char* kDataGroup = "Data";
+constexpr const char* kCompressionGroup = "Compression";
+constexpr const char* kTrainingGroup = "Training";
 
 std::map<std::string, uint64_t> parse_budgets(std::string_view text) {
   std::map<std::string, uint64_t> budgets;
@@ -25,13 +28,6 @@ std::map<std::string, uint64_t> parse_budgets(std::string_view text) {
   return budgets;
 }
 
-void add_model_flags(Flags& flags, Arguments& arguments) {
-  flags.text("MODEL", "", arguments.model, "A folder or a hub id")
-      ->required()
-      ->multi_option_policy(CLI::MultiOptionPolicy::Throw);
-  flags.text("--revision", "NAME", arguments.revision, "A branch, tag or commit of a hub model");
-}
-
 CLI::Option* add_option(Flags& flags, const Option& option, PlacementOptions& options) {
   const std::string& flag = option.flag;
   const auto parsed_by = [&](const std::function<void(const std::string&)>& take) {
@@ -39,9 +35,8 @@ CLI::Option* add_option(Flags& flags, const Option& option, PlacementOptions& op
   };
   const Overloaded add{
       [&](std::vector<std::string>& names) {
-        return parsed_by([&](const std::string& given) {
-          for (const std::string_view name : split(given, ',')) names.emplace_back(name);
-        });
+        return flags.list(flag, option.help,
+                          [&](std::string_view name) { names.emplace_back(name); });
       },
       [&](std::map<std::string, uint64_t>& budgets) {
         return parsed_by([&](const std::string& given) { budgets = parse_budgets(given); });
@@ -57,16 +52,13 @@ CLI::Option* add_option(Flags& flags, const Option& option, PlacementOptions& op
       [&](std::filesystem::path& path) {
         return flags.text(flag, option.value_name, path, option.help);
       },
-      [&](int& number) { return flags.number<int>(flag, number, option.help); },
-      [&](std::optional<int64_t>& number) {
-        return flags.number<int64_t>(flag, number, option.help);
-      },
       [&](Activations& chosen) {
-        return flags.choice<Activations>(flag, kActivationNames, chosen, option.help);
+        return flags.choice(flag, kActivationNames, chosen, option.help);
       },
       [&](std::optional<KvCache>& chosen) {
-        return flags.choice<KvCache>(flag, kKvCacheNames, chosen, option.help);
-      }};
+        return flags.choice(flag, kKvCacheNames, chosen, option.help);
+      },
+      [&](auto& number) { return flags.number(flag, number, option.help); }};
   return std::visit([&](auto member) { return add(options.*member); }, option.member);
 }
 
@@ -92,14 +84,13 @@ void add_doctor_flags(Flags& flags, Arguments& arguments) {
 void add_sampling_flags(Flags& flags, Arguments& arguments) {
   GenerationOptions& options = arguments.generation;
   flags.group("Generation (defaults come from generation_config.json)");
-  flags.number<int64_t>("--max-new-tokens", options.max_new_tokens,
-                        "Default: the model's max_new_tokens, else 256");
-  flags.number<double>("--temperature", options.temperature, "0 is greedy");
-  flags.number<int64_t>("--top-k", options.top_k, "Sample among this many tokens; 0 for all");
-  flags.number<double>("--top-p", options.top_p,
-                       "Sample among the likeliest tokens with this mass");
-  flags.number<double>("--min-p", options.min_p, "Drop tokens below this share of the likeliest");
-  flags.number<double>("--repetition-penalty", options.repetition_penalty, "1 is none");
+  flags.number("--max-new-tokens", options.max_new_tokens,
+               "Default: the model's max_new_tokens, else 256");
+  flags.number("--temperature", options.temperature, "0 is greedy");
+  flags.number("--top-k", options.top_k, "Sample among this many tokens; 0 for all");
+  flags.number("--top-p", options.top_p, "Sample among the likeliest tokens with this mass");
+  flags.number("--min-p", options.min_p, "Drop tokens below this share of the likeliest");
+  flags.number("--repetition-penalty", options.repetition_penalty, "1 is none");
   flags.texts("--stop", "TEXT", options.stop, "Stop generating before this text; repeatable");
   flags.flag("--ignore-eos", options.ignore_eos, "Go on past end-of-sequence tokens");
 }
@@ -117,24 +108,19 @@ void add_input_flags(Flags& flags, Arguments& arguments) {
 }
 
 void add_plan_flags(Flags& flags, Arguments& arguments) {
-  flags.choice<Purpose>("--for", {"generate", "compress", "finetune"}, arguments.purpose,
-                        "The command to plan for; plan takes its flags");
+  flags.choice("--for", {"generate", "compress", "finetune"}, arguments.purpose,
+               "The command to plan for; plan takes its flags");
   flags.text("--export-device-map", "FILE", arguments.export_device_map,
              "Write a device_map for transformers");
   flags.text("--html", "FILE", arguments.html, "Also draw the plan, as a web page");
 }
 
 void add_logits_flags(Flags& flags, Arguments& arguments) {
-  flags
-      .value("--tokens", "LIST", "Token ids, such as 1,2,3",
-             [&](const std::string& given) {
-               for (const std::string_view id : split(given, ',')) {
-                 arguments.tokens.push_back(parse_number<int32_t>("--tokens", id));
-               }
-             })
-      ->required();
-  flags.number<int64_t>("--prefill", arguments.prefill,
-                        "Feed the tokens after the first N one at a time");
+  const auto add_token = [&](std::string_view id) {
+    arguments.tokens.push_back(parse_number<int32_t>("--tokens", id));
+  };
+  flags.list("--tokens", "Token ids, such as 1,2,3", add_token)->required();
+  flags.number("--prefill", arguments.prefill, "Feed the tokens after the first N one at a time");
   flags.text("--output", "FILE", arguments.output, "Safetensors with F32 logits [tokens, vocab]")
       ->required();
   flags.flag("--overwrite", arguments.overwrite, "Replace an existing output");
@@ -144,17 +130,17 @@ void add_eval_flags(Flags& flags, Arguments& arguments) {
   DatasetOptions& options = arguments.dataset_options;
   flags.text("--dataset", "FILE", arguments.dataset, "JSON Lines, a JSON array, CSV or plain text")
       ->required();
-  flags.number<int64_t>("--max-seq-length", options.max_seq_length, "Default 2048");
-  flags.number<int64_t>("--max-samples", options.max_samples, "Default: all");
+  flags.number("--max-seq-length", options.max_seq_length, "Default 2048");
+  flags.number("--max-samples", options.max_samples, "Default: all");
   flags.text("--baseline", "MODEL", arguments.baseline, "Also compare with this model");
 }
 
 void add_bench_flags(Flags& flags, Arguments& arguments) {
-  flags.number<int64_t>("--prompt-tokens", arguments.bench.prompt_tokens, "Default 512");
-  flags.number<int64_t>("--new-tokens", arguments.bench.new_tokens, "Default 64");
+  flags.number("--prompt-tokens", arguments.bench.prompt_tokens, "Default 512");
+  flags.number("--new-tokens", arguments.bench.new_tokens, "Default 64");
   flags.flag("--after-prompt", arguments.bench.after_prompt,
              "Decode after the prompt, not from an empty context");
-  flags.number<int64_t>("--repetitions", arguments.bench.repetitions, "Default 5");
+  flags.number("--repetitions", arguments.bench.repetitions, "Default 5");
 }
 
 void add_chat_flags(Flags& flags, Arguments& arguments) {
@@ -165,7 +151,7 @@ void add_serve_flags(Flags& flags, Arguments& arguments) {
   ServeOptions& options = arguments.serve;
   flags.text("--host", "ADDRESS", options.host,
              "Default 127.0.0.1, which only this machine reaches");
-  flags.number<int>("--port", options.port, "Default 8000; 0 takes any that is free");
+  flags.number("--port", options.port, "Default 8000; 0 takes any that is free");
   flags.name("--api-key", "KEY", options.api_key,
              "What clients must send; or set SHARDFIT_API_KEY");
   flags.name("--served-model-name", "NAME", options.served_model_name,
@@ -176,12 +162,115 @@ void add_serve_flags(Flags& flags, Arguments& arguments) {
               "A name by which clients may reach the server, or *; repeatable");
   flags.size("--max-body-size", options.max_body_size,
              "Default 2MiB, and 16 bytes for each token of context");
-  flags.number<int>("--shutdown-timeout", options.shutdown_timeout,
-                    "Seconds that requests have after a signal; default 20");
+  flags.number("--shutdown-timeout", options.shutdown_timeout,
+               "Seconds that requests have after a signal; default 20");
 }
 
 void add_inspect_flags(Flags& flags, Arguments& arguments) {
-  flags.number<int>("--threads", arguments.placement.threads, "Default: one for each usable core");
+  flags.number("--threads", arguments.placement.threads, "Default: one for each usable core");
+}
+
+void add_save_dtype_flag(Flags& flags, SaveDtype& dtype) {
+  flags.choice("--save-dtype", {"auto", "float32", "bfloat16", "float16"}, dtype,
+               "auto (default) is the source's dtype, unless rounding would undo the training");
+}
+
+void add_output_flags(Flags& flags, Arguments& arguments) {
+  CompressOptions& options = arguments.compress;
+  flags.group(kOutputGroup);
+  flags.text("--output", "DIR", options.output, "The folder to write");
+  flags.flag("--overwrite", options.overwrite, "Replace what an existing folder holds");
+  flags.size("--max-shard-size", options.max_shard_size, "Default 5GB");
+  flags.flag("--resume", options.resume, "Finish a run that was stopped, from what it saved");
+  flags.flag("--force", options.force,
+             "Write the output even if it would lose much of the model's quality");
+}
+
+void add_data_flags(Flags& flags, Arguments& arguments) {
+  CompressOptions& options = arguments.compress;
+  flags.group(kDataGroup);
+  flags.text("--dataset", "FILE", options.dataset, "JSON Lines, a JSON array, CSV or plain text");
+  flags.number("--max-seq-length", options.max_seq_length,
+               "Default 2048, or 256 for generated calibration text");
+  flags.flag("--shuffle,!--no-shuffle", options.shuffle,
+             "Draw samples by --seed (default), or take them in order");
+  flags.number("--num-calibration-samples", options.num_calibration_samples,
+               "Default 128, or 64 for generated calibration text");
+  flags.text("--recipe", "FILE", options.recipe, "An llm-compressor or SparseML recipe");
+}
+
+void add_compress_flags(Flags& flags, Arguments& arguments) {
+  CompressOptions& options = arguments.compress;
+  flags.group(kCompressionGroup);
+  flags.text("--scheme", "NAME", options.scheme, "A preset, such as W4A16 or FP8_DYNAMIC");
+  flags.choice("--format", {"compressed-tensors", "fp8", "mxfp4"}, options.format,
+               "The first is the default; mxfp4 is for gpt-oss");
+  flags.texts("--ignore", "NAME", options.ignore,
+              "A module to leave unquantized, or re:PATTERN; repeatable");
+  flags.choice("--method", {"rtn", "gptq"}, options.method,
+               "Default: gptq with a data set, else rtn");
+  flags.number("--dampening", options.dampening,
+               "Hessian dampening; the default depends on the data");
+  flags.number("--smoothing", options.smoothing,
+               "Apply SmoothQuant with this strength, such as 0.5");
+  flags.text("--sparsity", "0.5|2:4", options.sparsity, "Prune this share of the weights");
+  flags.choice("--prune-method", {"sparsegpt", "wanda"}, options.prune_method,
+               "The first is the default");
+  flags.size("--fit", options.fit, "Choose each layer's bits for weight files of this size");
+}
+
+void add_training_flags(Flags& flags, Arguments& arguments) {
+  FinetuneOptions& options = arguments.finetune;
+  flags.group(kTrainingGroup);
+  flags.number("--lora-rank", options.lora_rank, "Train an adapter of this rank; default 16");
+  flags.number("--lora-alpha", options.lora_alpha, "Default: twice the rank");
+  flags.list("--lora-targets", "Such as q_proj,v_proj; default: the blocks' linear layers",
+             [&](std::string_view name) { options.lora_targets.emplace_back(trim(name)); });
+  flags.flag("--full", options.full, "Train every weight");
+  flags.name("--teacher", "MODEL", options.teacher,
+             "Distill from this model's logits, not from the data's labels");
+  flags.number("--steps", options.steps, "Default: one pass over the data");
+  flags.number("--learning-rate", options.learning_rate, "Default 2e-4, or 2e-5 with --full");
+  flags.choice("--lr-schedule", {"constant", "linear", "cosine"}, options.lr_schedule,
+               "The first is the default");
+  flags.number("--warmup-steps", options.warmup_steps, "Default 0");
+  flags.number("--weight-decay", options.weight_decay, "Default 0");
+  flags.number("--max-grad-norm", options.max_grad_norm, "Default 1; 0 never clips");
+  flags.number("--grad-accum", options.grad_accum, "Gradient accumulation steps; default 1");
+  flags.flag("--recompute", options.recompute,
+             "Use gradient checkpointing, even if all activations would fit");
+  flags.number("--save-every", options.save_every, "Steps between checkpoints");
+  add_save_dtype_flag(flags, options.save_dtype);
+}
+
+void add_merge_flags(Flags& flags, Arguments& arguments) {
+  MergeOptions& options = arguments.merge;
+  flags.name("--adapter", "DIR", options.adapter, "A PEFT LoRA adapter")->required();
+  flags.flag("--fill-zeros", options.fill_zeros, "Allow a pruned model, which comes out dense");
+  flags.name("--scheme,--quantize", "NAME", options.scheme,
+             "Quantize the result, such as to W4A16");
+  flags.number("--group-size", options.group_size, "Weights that share a scale");
+  add_save_dtype_flag(flags, options.save_dtype);
+}
+
+// Flags that several commands share are parsed into `arguments.compress`. This function copies
+// them, `--seed` and `--checks` to the options of the other commands.
+void copy_shared_options(Arguments& arguments) {
+  const CompressOptions& given = arguments.compress;
+  FinetuneOptions& finetune = arguments.finetune;
+  finetune.output = arguments.merge.output = given.output;
+  finetune.overwrite = arguments.merge.overwrite = given.overwrite;
+  finetune.max_shard_size = arguments.merge.max_shard_size = given.max_shard_size;
+  finetune.dataset = given.dataset;
+  finetune.max_seq_length = given.max_seq_length;
+  finetune.shuffle = given.shuffle;
+  finetune.num_calibration_samples = given.num_calibration_samples;
+  finetune.recipe = given.recipe;
+  finetune.resume = arguments.merge.resume = given.resume;
+  finetune.force = arguments.merge.force = given.force;
+  finetune.checks = arguments.checks.checks;
+  arguments.generation.seed = arguments.seed;
+  arguments.compress.seed = finetune.seed = arguments.bench.seed = arguments.seed.value_or(0);
 }
 
 struct Command {
@@ -313,9 +402,15 @@ Arguments parse_arguments(std::span<const std::string> args) {
       }
     });
     Flags flags(subcommand);
-    if (command.run != run_doctor) add_model_flags(flags, arguments);
+    if (command.run != run_doctor) {
+      flags.text("MODEL", "", arguments.model, "A folder or a hub id")
+          ->required()
+          ->multi_option_policy(CLI::MultiOptionPolicy::Throw);
+      flags.text("--revision", "NAME", arguments.revision,
+                 "A branch, tag or commit of a hub model");
+    }
     flags.flag("--json", arguments.json, "Print the result as JSON");
-    flags.number<uint64_t>("--seed", arguments.seed, "Default 0; sampling is random without it");
+    flags.number("--seed", arguments.seed, "Default 0; sampling is random without it");
     for (const auto add_flags : command.flag_sets) add_flags(flags, arguments);
   }
 

@@ -1,7 +1,6 @@
 // Parses the command line into the options of every subcommand.
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <span>
 #include <string>

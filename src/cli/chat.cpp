@@ -16,7 +16,7 @@ namespace {
 class Chat {
  public:
   Chat(const Arguments& arguments, const Invocation& invocation)
-      : Chat(arguments, invocation, first_turn(arguments, invocation)) {}
+      : arguments_(arguments), invocation_(invocation) {}
 
   void clear() { messages_.resize(opening_); }
 
@@ -32,23 +32,13 @@ class Chat {
   }
 
  private:
-  Chat(const Arguments& arguments, const Invocation& invocation, const Workload& first)
-      : arguments_(arguments),
-        invocation_(invocation),
-        model_(invocation.load(invocation.files(),
-                               invocation.plan({.least_context = first.least_context + 1}))),
-        answer_tokens_(first.context.value() - first.least_context + 1) {
-    if (arguments.system) messages_.push_back({"system", *arguments.system});
-    opening_ = messages_.size();
-  }
-
   // Tries one turn, to report a missing template or a bad flag before the weights are loaded.
-  static Workload first_turn(const Arguments& arguments, const Invocation& invocation) {
-    std::vector<Message> trial = {{"user", "Hello"}};
-    if (arguments.system) trial.insert(trial.begin(), {"system", *arguments.system});
+  Workload first_turn() const {
+    std::vector<Message> trial = messages_;
+    trial.push_back({"user", "Hello"});
     Input input = Input::messages(trial);
-    return invocation.files().prepare_generation({&input, 1}, arguments.generation,
-                                                 invocation.context());
+    return invocation_.files().prepare_generation({&input, 1}, arguments_.generation,
+                                                  invocation_.context());
   }
 
   int64_t length_of(const std::vector<Message>& messages) const {
@@ -73,10 +63,13 @@ class Chat {
 
   const Arguments& arguments_;
   const Invocation& invocation_;
-  Model model_;
-  int64_t answer_tokens_;
-  std::vector<Message> messages_;
-  size_t opening_ = 0;
+  std::vector<Message> messages_ = arguments_.system
+                                       ? std::vector{Message{"system", *arguments_.system}}
+                                       : std::vector<Message>();
+  size_t opening_ = messages_.size();
+  Workload first_ = first_turn();
+  Model model_ = invocation_.load({.least_context = first_.least_context + 1});
+  int64_t answer_tokens_ = first_.context.value() - first_.least_context + 1;
 };
 
 }  // namespace

@@ -1,11 +1,16 @@
 #include "cli/commands.h"
 
+#include <fmt/format.h>
+
+#include <csignal>
+#include <cstdio>
+
 #include "base/error.h"
 #include "base/file.h"
 #include "base/strings.h"
 #include "cli/console.h"
+#include "cli/interrupt.h"
 #include "cli/invocation.h"
-#include "cli/output_file.h"
 #include "cli/plan_page.h"
 #include "cli/plan_view.h"
 #include "shardfit/size.h"
@@ -29,12 +34,6 @@ std::vector<Input> all_inputs(const Arguments& arguments, const ModelFiles& file
   return inputs;
 }
 
-std::string ids_text(const std::vector<int32_t>& ids) {
-  std::string text;
-  for (const int32_t id : ids) text += (text.empty() ? "" : ",") + std::to_string(id);
-  return text;
-}
-
 Plan plan_generation(const Arguments& arguments, const Invocation& invocation) {
   Workload workload;
   if (arguments.prompt || arguments.input) {
@@ -52,13 +51,11 @@ Plan plan_generation(const Arguments& arguments, const Invocation& invocation) {
 
 void check_plan_files(const Arguments& arguments, const Invocation& invocation) {
   const auto& map = arguments.export_device_map;
-  const bool overwrite = arguments.compress.overwrite;
-  if (map) check_output_file("--export-device-map", *map, overwrite, arguments, invocation);
-  if (arguments.html)
-    check_output_file("--html", *arguments.html, overwrite, arguments, invocation);
-  if (map && arguments.html &&
-      fs::weakly_canonical(fs::absolute(*map)) ==
-          fs::weakly_canonical(fs::absolute(*arguments.html)))
+  const auto& html = arguments.html;
+  if (map) invocation.check_output_file("--export-device-map", *map, arguments.compress.overwrite);
+  if (html) invocation.check_output_file("--html", *html, arguments.compress.overwrite);
+  if (map && html &&
+      fs::weakly_canonical(fs::absolute(*map)) == fs::weakly_canonical(fs::absolute(*html)))
     fail("--export-device-map and --html name the same file; give each its own");
 }
 
@@ -89,9 +86,8 @@ void run_generate(const Arguments& arguments) {
   const Invocation invocation(arguments);
   const ModelFiles& files = invocation.files();
   std::vector<Input> inputs = all_inputs(arguments, files);
-  const Workload workload =
-      files.prepare_generation(inputs, arguments.generation, invocation.context());
-  Model model = invocation.load(files, invocation.plan(workload));
+  Model model =
+      invocation.load(files.prepare_generation(inputs, arguments.generation, invocation.context()));
   if (arguments.prompt && !arguments.json) {
     model.generate(inputs.front(), arguments.generation, print);
     return print("\n");
@@ -101,11 +97,45 @@ void run_generate(const Arguments& arguments) {
   });
 }
 
+void run_serve(const Arguments& arguments) {
+  ServeOptions options = arguments.serve;
+  if (options.api_key.empty()) options.api_key = environment("SHARDFIT_API_KEY").value_or("");
+  Server server(options);  // Binding first reports a busy port before the model is loaded.
+  if (!server.is_local() && options.api_key.empty()) {
+    console_reporter().warn(
+        fmt::format("anyone who can reach {} can use the model; set --api-key", server.url()));
+  }
+  const Invocation invocation(arguments);
+  const std::optional<Plan>& saved_plan = invocation.saved_plan();
+  const Workload workload = invocation.files().prepare_serving(
+      options, invocation.context(), saved_plan ? saved_plan->batch : arguments.placement.batch);
+  Model model = invocation.load(workload);
+  const Plan& plan = model.plan();
+  const std::string notice =
+      fmt::format("stopping: requests have up to {} s to finish; signal again to end now\n",
+                  options.shutdown_timeout);
+  const GracefulStop graceful([&] {
+    server.drain();
+    std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C has also ended any `tee` that reads our messages.
+    std::fputs(notice.c_str(), stderr);
+  });
+  if (arguments.json) {
+    invocation.print_json({{"url", server.url()},
+                           {"context", plan.context},
+                           {"batch", plan.batch},
+                           {"predicted_peak_rss_bytes", plan.predicted_peak_rss_bytes}});
+  } else {
+    print(fmt::format("serving at {}/v1, with a context of {} and a batch of {}\n", server.url(),
+                      plan.context, plan.batch));
+  }
+  model.serve(server);
+}
+
 void run_tokenize(const Arguments& arguments) {
   const Invocation invocation(arguments);
   for_each_input(arguments, [&](const Input& input) {
     const std::vector<int32_t> ids = invocation.files().encode(input);
-    if (!arguments.json) return print(ids_text(ids) + "\n");
+    if (!arguments.json) return print(fmt::format("{}\n", fmt::join(ids, ",")));
     invocation.print_json(
         {{"token_ids", Json::array_of(ids)}, {"decoded", invocation.files().decode(ids)}});
   });
@@ -114,10 +144,9 @@ void run_tokenize(const Arguments& arguments) {
 void run_logits(const Arguments& arguments) {
   check_in_range("--prefill", arguments.prefill.value_or(0), 0, std::ssize(arguments.tokens));
   const Invocation invocation(arguments);
-  check_output_file("--output", arguments.output, arguments.overwrite, arguments, invocation);
-  const Workload workload =
-      invocation.files().prepare_scoring(arguments.tokens, invocation.context());
-  Model model = invocation.load(invocation.files(), invocation.plan(workload));
+  invocation.check_output_file("--output", arguments.output, arguments.overwrite);
+  Model model =
+      invocation.load(invocation.files().prepare_scoring(arguments.tokens, invocation.context()));
   model.save_logits(arguments.tokens, arguments.output, arguments.prefill);
   if (!arguments.json) return;
   invocation.print_json({{"path", arguments.output}, {"tokens", arguments.tokens.size()}},
@@ -168,7 +197,7 @@ void run_eval(const Arguments& arguments) {
 void run_bench(const Arguments& arguments) {
   const Invocation invocation(arguments);
   const int64_t context = arguments.bench.context();
-  Model model = invocation.load(invocation.files(), invocation.plan({context, context}));
+  Model model = invocation.load({context, context});
   const BenchResult result = model.bench(arguments.bench);
   if (arguments.json) {
     return invocation.print_json({{"prefill_tokens_per_second", result.prefill_tokens_per_second},

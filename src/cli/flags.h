@@ -3,6 +3,7 @@
 
 #include <CLI/CLI.hpp>
 #include <charconv>
+#include <optional>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -30,6 +31,10 @@ inline uint64_t parse_size_of(std::string_view flag, std::string_view given) {
     fail("{}: {}", flag, error.what());
   }
 }
+
+/// `T` for both `T` and `std::optional<T>`.
+template <typename Target>
+using ValueOf = typename decltype(std::optional(std::declval<Target>()))::value_type;
 
 /// Declares one command's flags. This class parses numbers itself, because CLI11 would read 010 as
 /// octal and an empty value as zero.
@@ -69,14 +74,21 @@ class Flags {
         ->each([&target](const std::string& given) { target.push_back(given); })
         ->take_all();
   }
-  template <typename Number, typename Target>
+  /// Calls `take` for each entry of a comma-separated list.
+  CLI::Option* list(const std::string& name, const std::string& help,
+                    const std::function<void(std::string_view)>& take) {
+    return value(name, "LIST", help, [take](const std::string& given) {
+      std::ranges::for_each(split(given, ','), take);
+    });
+  }
+  template <typename Target, typename Number = ValueOf<Target>>
   CLI::Option* number(const std::string& name, Target& target, const std::string& help) {
     return value(
         name, std::is_integral_v<Number> ? "N" : "X", help,
         [name, &target](const std::string& given) { target = parse_number<Number>(name, given); });
   }
   /// `choices` must be in the order of the enumerators.
-  template <typename Enum, typename Target>
+  template <typename Target>
   CLI::Option* choice(const std::string& name, const std::vector<std::string>& choices,
                       Target& target, const std::string& help) {
     return value(name, join(choices, "|").c_str(), help,
@@ -84,7 +96,7 @@ class Flags {
                    const auto found = std::ranges::find(choices, ascii_lower(given));
                    if (found == choices.end())
                      fail("{}: {} is not one of {}", name, quote(given), join(choices, ", "));
-                   target = static_cast<Enum>(found - choices.begin());
+                   target = static_cast<ValueOf<Target>>(found - choices.begin());
                  });
   }
   CLI::Option* flag(const std::string& name, bool& target, const std::string& help) {

@@ -18,7 +18,7 @@ Json::Object generation_fields(const Generation& generation) {
 Invocation::Invocation(const Arguments& arguments, Reporter reporter)
     : arguments_(arguments), files_(arguments.model, arguments.revision, std::move(reporter)) {
   if (arguments.plan_file) saved_plan_ = Plan::read(*arguments.plan_file);
-  files_ = files_.with_adapter(saved_plan_ ? saved_plan_->adapter : arguments.placement.adapter);
+  files_ = files_.with_adapter(adapter());
 }
 
 std::optional<int64_t> Invocation::context() const {

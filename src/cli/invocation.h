@@ -32,6 +32,11 @@ class Invocation {
   static void print_if_split(const Plan& plan);
   /// Calls `print_if_split`, then loads the model.
   Model load(const ModelFiles& files, const Plan& plan) const;
+  Model load(const Workload& workload) const { return load(files_, plan(workload)); }
+
+  /// Throws InputError if `path` exists and `overwrite` is not set. Always throws if `path` is, or
+  /// would become, a file of the model, its adapter or its teacher.
+  void check_output_file(std::string_view flag, const std::string& path, bool overwrite) const;
 
   /// Prints one line of JSON, and adds the model's commit to it.
   void print_json(Json::Object fields) const;
@@ -40,6 +45,10 @@ class Invocation {
   void print_json(const Generation& generation) const { print_json(generation_fields(generation)); }
 
  private:
+  const std::string& adapter() const {
+    return saved_plan_ ? saved_plan_->adapter : arguments_.placement.adapter;
+  }
+
   const Arguments& arguments_;
   ModelFiles files_;
   std::optional<Plan> saved_plan_;

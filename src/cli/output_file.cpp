@@ -1,9 +1,9 @@
-#include "cli/output_file.h"
-
+// Keeps single-file outputs, such as `plan --html`, from overwriting files by accident.
 #include "api/files_loader.h"
 #include "base/error.h"
 #include "base/strings.h"
 #include "checkpoint/writer/file_names.h"
+#include "cli/invocation.h"
 
 namespace shardfit::cli {
 namespace {
@@ -40,16 +40,14 @@ bool is_shard_of(ModelFiles::State& files, const fs::path& path) {
 
 }  // namespace
 
-void check_output_file(std::string_view flag, const std::string& path, bool overwrite,
-                       const Arguments& arguments, const Invocation& invocation) {
+void Invocation::check_output_file(std::string_view flag, const std::string& path,
+                                   bool overwrite) const {
   if (path.empty()) fail("{} is '', but must name a file", flag);
-  ModelFiles::State& files = FilesLoader(invocation.files()).files();
-  const std::string& adapter =
-      invocation.saved_plan() ? invocation.saved_plan()->adapter : arguments.placement.adapter;
+  ModelFiles::State& files = FilesLoader(files_).files();
   std::error_code unknown;
   const bool exists = fs::exists(path, unknown);
   if (is_file_of(files.source().folder(), path) || (exists && is_shard_of(files, path)) ||
-      is_file_of(adapter, path) || is_file_of(arguments.finetune.teacher, path)) {
+      is_file_of(adapter(), path) || is_file_of(arguments_.finetune.teacher, path)) {
     fail("{} {} is one of the model's own files; name another", flag, printable(path));
   }
   if (exists && !overwrite) fail("{} exists; pass --overwrite to replace it", printable(path));

@@ -118,25 +118,6 @@ std::string rank_table(const Plan& plan) {
   return table + fmt::format("The layers are sharded by the {} plan.\n", printable(plan.tp_source));
 }
 
-std::string caveats(const Plan& plan) {
-  if (plan.runnable) return "";
-  std::string text =
-      "shardfit cannot run this family, so the plan comes from its tensors' headers.\n";
-  for (const std::string& entry : plan.estimated) text += "Estimated: " + printable(entry) + "\n";
-  for (const std::string& entry : plan.unknown) text += "Unknown: " + printable(entry) + "\n";
-  return text;
-}
-
-std::string quantization_text(const Plan& plan) {
-  std::string text;
-  if (!plan.quantize.empty()) text += ", blocks as " + printable(plan.quantize);
-  if (!plan.quantize_head.empty())
-    text += ", embedding and LM head as " + printable(plan.quantize_head);
-  if (plan.group_size) text += fmt::format(", group size {}", *plan.group_size);
-  if (!plan.adapter.empty()) text += ", adapter " + printable(plan.adapter);
-  return text;
-}
-
 }  // namespace
 
 std::string placement_text(const ModulePlacement& entry) {
@@ -177,8 +158,14 @@ std::string settings_text(const Plan& plan) {
   const int cache_bits = plan.kv_cache == KvCache::f32      ? 32
                          : plan.kv_cache == KvCache::bits16 ? 16
                                                             : 8;
-  return fmt::format("context {}, batch {}, {}-bit KV cache{}", plan.context, plan.batch,
-                     cache_bits, quantization_text(plan));
+  std::string text =
+      fmt::format("context {}, batch {}, {}-bit KV cache", plan.context, plan.batch, cache_bits);
+  if (!plan.quantize.empty()) text += ", blocks as " + printable(plan.quantize);
+  if (!plan.quantize_head.empty())
+    text += ", embedding and LM head as " + printable(plan.quantize_head);
+  if (plan.group_size) text += fmt::format(", group size {}", *plan.group_size);
+  if (!plan.adapter.empty()) text += ", adapter " + printable(plan.adapter);
+  return text;
 }
 
 std::string details_text(const Plan& plan) {
@@ -208,7 +195,11 @@ std::string details_text(const Plan& plan) {
         format_size(device.kept_activation_bytes));
   }
   if (plan.recomputes) text += "Each block is computed again in the backward pass.\n";
-  return text + caveats(plan);
+  if (plan.runnable) return text;
+  text += "shardfit cannot run this family, so the plan comes from its tensors' headers.\n";
+  for (const std::string& entry : plan.estimated) text += "Estimated: " + printable(entry) + "\n";
+  for (const std::string& entry : plan.unknown) text += "Unknown: " + printable(entry) + "\n";
+  return text;
 }
 
 std::string render_plan(const Plan& plan) {

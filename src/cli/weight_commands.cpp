@@ -47,13 +47,12 @@ std::string without_numbers(std::string_view name) {
 
 /// Groups the modules that have the same `detail` and differ only in layer number. Groups are in
 /// order of first appearance.
-template <typename Module, typename Detail>
-std::vector<std::vector<const Module*>> group_modules(const std::vector<Module>& modules,
-                                                      const Detail& detail) {
+template <typename Module>
+auto group_modules(const std::vector<Module>& modules, std::string Module::*detail) {
   std::vector<std::vector<const Module*>> lines;
   std::map<std::string, size_t> places;
   for (const Module& module : modules) {
-    const std::string key = without_numbers(module.name) + " " + std::invoke(detail, module);
+    const std::string key = without_numbers(module.name) + " " + module.*detail;
     const auto [place, is_new] = places.emplace(key, lines.size());
     if (is_new) lines.emplace_back();
     lines[place->second].push_back(&module);
