@@ -1,1 +1,1 @@
-shardfit_module(fault_injection SOURCES injector.cpp faulty_device.cpp faulty_communicator.cpp script.cpp USES runtime)
+shardfit_module(fault_injection SOURCES injector.cpp script.cpp USES runtime)
