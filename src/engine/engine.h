@@ -4,6 +4,7 @@
 #include <span>
 #include <string_view>
 
+#include "base/error.h"
 #include "health/supervisor.h"
 
 namespace shardfit {
@@ -19,12 +20,24 @@ struct Engine {
   const cpu::Kernels& kernels() const { return supervisor.kernels(); }
   /// Returns `Runner::logits` and their argmax. If a logit is NaN or infinite, throws a
   /// NotFiniteError that carries `history`, the tokens that led to this output.
-  Logits logits(int64_t output, std::span<const TokenId> history) const;
+  Logits logits(int64_t output, std::span<const TokenId> history) const {
+    const std::span<float> values = runner().logits(output);
+    const cpu::ArgMax arg_max = kernels().argmax(values);
+    if (!arg_max.all_finite) throw NotFiniteError(history);
+    return {values, static_cast<TokenId>(arg_max.index)};
+  }
 
   Supervisor& supervisor;
 };
 
 /// Throws if `tokens` is empty or has an id outside the vocabulary. `where` names the input.
-void check_tokens(std::span<const TokenId> tokens, int64_t vocabulary, std::string_view where);
+inline void check_tokens(std::span<const TokenId> tokens, int64_t vocabulary,
+                         std::string_view where) {
+  if (tokens.empty()) fail("{} has no tokens; the model needs at least one", where);
+  for (const TokenId token : tokens) {
+    if (token >= 0 && token < vocabulary) continue;
+    fail("{} has the token id {}, outside the model's vocabulary of {}", where, token, vocabulary);
+  }
+}
 
 }  // namespace shardfit

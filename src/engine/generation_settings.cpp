@@ -9,12 +9,15 @@
 namespace shardfit {
 namespace {
 
+std::vector<JsonField> one_or_many(const JsonField& field) {
+  if (!field.given()) return {};
+  return field.is<Json::Array>() ? field.items() : std::vector{field};
+}
+
 std::vector<TokenId> read_token_ids(const JsonField& field) {
   std::vector<TokenId> ids;
-  if (!field.given()) return ids;
-  for (const JsonField& id : field.is<Json::Array>() ? field.items() : std::vector{field}) {
+  for (const JsonField& id : one_or_many(field))
     ids.push_back(static_cast<TokenId>(id.integer(-1, INT32_MAX)));
-  }
   return ids;
 }
 
@@ -22,24 +25,17 @@ std::vector<TokenId> read_token_ids(const JsonField& field) {
 // applied. A numeric key is ignored if it has its neutral value.
 std::vector<std::string> unapplied_keys(const JsonField& generation_config,
                                         const JsonField& config) {
-  constexpr std::pair<const char*, double> kNeutral[] = {{"num_beams", 1},
-                                                         {"num_beam_groups", 1},
-                                                         {"num_return_sequences", 1},
-                                                         {"typical_p", 1},
-                                                         {"guidance_scale", 1},
-                                                         {"encoder_repetition_penalty", 1},
-                                                         {"no_repeat_ngram_size", 0},
-                                                         {"encoder_no_repeat_ngram_size", 0},
-                                                         {"min_length", 0},
-                                                         {"min_new_tokens", 0},
-                                                         {"eta_cutoff", 0},
-                                                         {"epsilon_cutoff", 0},
-                                                         {"penalty_alpha", 0},
-                                                         {"diversity_penalty", 0}};
   std::vector<std::string> keys;
-  for (const auto& [key, value] : kNeutral) {
-    if (generation_config[key].number_or(value) != value) keys.emplace_back(key);
-  }
+  const auto add_unless = [&](double neutral, std::initializer_list<const char*> numeric_keys) {
+    for (const char* key : numeric_keys) {
+      if (generation_config[key].number_or(neutral) != neutral) keys.emplace_back(key);
+    }
+  };
+  add_unless(1, {"num_beams", "num_beam_groups", "num_return_sequences", "typical_p",
+                 "guidance_scale", "encoder_repetition_penalty"});
+  add_unless(
+      0, {"no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens",
+          "eta_cutoff", "epsilon_cutoff", "penalty_alpha", "diversity_penalty"});
   for (const char* key :
        {"begin_suppress_tokens", "bad_words_ids", "force_words_ids", "constraints", "sequence_bias",
         "logit_bias", "forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids", "top_h",
@@ -98,11 +94,8 @@ GenerationSettings read_generation_defaults(const JsonField& generation_config,
       .presence_penalty = read_penalty(given["presence_penalty"]),
       .frequency_penalty = read_penalty(given["frequency_penalty"]),
       .suppressed = read_token_ids(given["suppress_tokens"])};
-  if (const JsonField stops = given["stop_strings"]; stops.given()) {
-    for (const JsonField& stop : stops.is<Json::Array>() ? stops.items() : std::vector{stops}) {
-      defaults.stop.push_back(stop.string());
-    }
-  }
+  for (const JsonField& stop : one_or_many(given["stop_strings"]))
+    defaults.stop.push_back(stop.string());
   return defaults;
 }
 

@@ -1,7 +1,6 @@
 // A generation request, and its state while the scheduler runs it.
 #pragma once
 
-#include <exception>
 #include <functional>
 #include <optional>
 #include <random>
