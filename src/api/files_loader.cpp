@@ -6,8 +6,9 @@
 #include "device/cpu/isa.h"
 #include "fault_injection/injector.h"
 #include "health/fallback.h"
-#include "runtime/leader.h"
+#include "runtime/executor.h"
 #include "runtime/open_devices.h"
+#include "runtime/ranks.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
@@ -22,6 +23,15 @@ void check_processes(const Plan& plan) {
   }
   if (job || plan.ranks.empty() || plan.ranks.front().host.empty()) return;
   fail("the plan gives each of {0} processes a budget; start them with mpirun -n {0}", ranks);
+}
+
+void warn_if_memory_is_short(const Plan& plan, const Reporter& reporter) {
+  const AvailableMemory memory = observe_machine(reporter).memory;
+  if (plan.predicted_peak_rss_bytes - plan.host_overhead_bytes <= memory.bytes) return;
+  reporter.warn(fmt::format(
+      "the plan may take {}, but only {} is free ({}); a lower --max-memory streams from disk "
+      "instead",
+      format_size(plan.predicted_peak_rss_bytes), format_size(memory.bytes), memory.source));
 }
 
 }  // namespace
@@ -66,7 +76,7 @@ RuntimeEnv FilesLoader::runtime_env_for(const Plan& plan, bool checks) const {
 
 std::unique_ptr<Runner> FilesLoader::load(const ExecutionPlan& plan, const RuntimeEnv& env) {
   if (is_multi_process()) return Job::State::current()->load(files(), plan, env);
-  warn_if_memory_is_short(plan.report);
+  warn_if_memory_is_short(plan.report, reporter());
   if (plan.parallel)
     return make_threaded_leader(
         plan.graph, *plan.parallel, env, [&] { return open_shards(); }, reporter());
@@ -77,15 +87,6 @@ std::unique_ptr<Runner> FilesLoader::load(const ExecutionPlan& plan, const Runti
   return std::make_unique<Executor>(plan.graph, placement,
                                     open_devices(*plan.graph, placement, env), open_shards(),
                                     reporter(), env.checks);
-}
-
-void FilesLoader::warn_if_memory_is_short(const Plan& plan) const {
-  const AvailableMemory memory = observe_machine(reporter()).memory;
-  if (plan.predicted_peak_rss_bytes - plan.host_overhead_bytes <= memory.bytes) return;
-  reporter().warn(fmt::format(
-      "the plan may take {}, but only {} is free ({}); a lower --max-memory streams from disk "
-      "instead",
-      format_size(plan.predicted_peak_rss_bytes), format_size(memory.bytes), memory.source));
 }
 
 }  // namespace shardfit

@@ -32,8 +32,6 @@ class FilesLoader final : public ModelLoader {
   std::unique_ptr<Runner> load(const ExecutionPlan& plan, const RuntimeEnv& env) override;
 
  private:
-  void warn_if_memory_is_short(const Plan& plan) const;
-
   ModelFiles files_;
   const cpu::Kernels& kernels_;
 };

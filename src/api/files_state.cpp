@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "base/warn_once.h"
-#include "checkpoint/config_fields.h"
 #include "distributed/mpi/mpi_transport.h"
 
 namespace shardfit {
@@ -81,17 +80,15 @@ std::shared_ptr<const Graph> ModelFiles::State::graph() {
   return graph_;
 }
 
-std::shared_ptr<const Graph> ModelFiles::State::generic_graph() {
-  if (!generic_graph_)
-    generic_graph_ =
-        std::make_shared<const GenericGraph>(build_generic_graph(source_.config(), checkpoint()));
-  return {generic_graph_, &generic_graph_->model};
-}
-
 std::shared_ptr<const Graph> ModelFiles::State::transformed_graph(const LoadSchemes& schemes,
                                                                   bool fake_quantizes,
                                                                   const std::string& adapter) {
-  std::shared_ptr<const Graph> stored = is_runnable(source_.config()) ? graph() : generic_graph();
+  if (!is_runnable(source_.config()) && !generic_graph_)
+    generic_graph_ =
+        std::make_shared<const GenericGraph>(build_generic_graph(source_.config(), checkpoint()));
+  std::shared_ptr<const Graph> stored =
+      generic_graph_ ? std::shared_ptr<const Graph>(generic_graph_, &generic_graph_->model)
+                     : graph();
   const bool has_rules = stored->config.quantization.method != QuantMethod::none;
   if (!schemes.blocks && !schemes.lm_head && !(fake_quantizes && has_rules) && adapter.empty())
     return stored;
@@ -134,10 +131,6 @@ void ModelFiles::State::check_identity(const Plan& plan) {
   if (plan.fingerprint == fingerprint()) return;
   fail("the plan was made for another model, {}; make one for {}", quote(plan.model),
        quote(name()));
-}
-
-JsonField ModelFiles::State::eos_config() const {
-  return section_with(source_.config(), "eos_token_id");
 }
 
 GenerationSettings ModelFiles::State::generation_defaults(const std::string& adapter) {

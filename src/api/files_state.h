@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "checkpoint/config_fields.h"
 #include "checkpoint/model_source.h"
 #include "engine/generation_settings.h"
 #include "model/generic/generic_graph.h"
@@ -75,8 +76,7 @@ class ModelFiles::State {
  private:
   std::shared_ptr<const Graph> transformed_graph(const LoadSchemes& schemes, bool fake_quantizes,
                                                  const std::string& adapter);
-  std::shared_ptr<const Graph> generic_graph();
-  JsonField eos_config() const;
+  JsonField eos_config() const { return section_with(source_.config(), "eos_token_id"); }
   text::PromptEncoderSources encoder_sources(std::shared_ptr<hub::Source> adapter);
   const text::TokenizerFootprint& tokenizer_memory();
 

@@ -1,6 +1,6 @@
 #include "api/job_state.h"
 
-#include <algorithm>
+#include <array>
 
 #include "api/machine.h"
 #include "base/error.h"
@@ -9,7 +9,7 @@
 #include "device/cpu/isa.h"
 #include "fault_injection/injector.h"
 #include "plan/options.h"
-#include "runtime/leader.h"
+#include "runtime/ranks.h"
 
 namespace shardfit {
 namespace {
@@ -75,23 +75,6 @@ Json::Object shard_sizes_of(const ParallelPlacement& placed) {
   return {{"another build of shardfit, which shards the model differently", std::move(sizes)}};
 }
 
-LocalRanks find_local_ranks(const JsonField& everyone, int rank) {
-  const std::vector<JsonField> ranks = everyone.items();
-  const auto position_among = [&](const char* same) {
-    LocalRanks::Position position{0, 0};
-    for (int other = 0; other < std::ssize(ranks); ++other) {
-      const auto agrees = [&](const char* key) {
-        return ranks[other][key].json() == ranks[rank][key].json();
-      };
-      if (!agrees("host") || !agrees(same)) continue;
-      ++position.count;
-      if (other < rank) ++position.index;
-    }
-    return position;
-  };
-  return {position_among("host"), position_among("gpus"), position_among("cpus").count};
-}
-
 Json resources_json(const RankResources& resources) {
   return Json::Object{{"device", resources.device.name.text()},
                       {"bytes", resources.device.bytes},
@@ -113,22 +96,6 @@ RankResources read_resources(const JsonField& resources) {
           name("named"),
           static_cast<int>(resources["threads"].integer(1, limits::kThreads)),
           resources["host"].string()};
-}
-
-// Rank 0's checks and injected faults apply to all ranks, since the ranks run both together.
-std::string serialize_env(const RuntimeEnv& env) {
-  return Json(Json::Object{{"checks", env.checks.enabled},
-                           {"traces", env.checks.record_traces},
-                           {"drill", fault_injection::script_from_environment()}})
-      .dump();
-}
-
-RuntimeEnv parse_env(const std::string& text, const Reporter& reporter) {
-  const Json document = Json::parse(text, kWhere);
-  const JsonField root(document, kWhere);
-  return {&cpu::choose_kernels(reporter),
-          {root["checks"].boolean(), root["traces"].boolean()},
-          fault_injection::make_injector(root["drill"].string(), {}, {})};
 }
 
 Json gather_json(Transport& transport, const Json& own) {
@@ -181,7 +148,21 @@ LocalRanks Job::State::local_ranks() {
                                   {"gpus", environment("CUDA_VISIBLE_DEVICES").value_or("")}};
   const Json everyone =
       Json::parse(processes_->broadcast_text(gather_json(*processes_, place).dump()), kWhere);
-  return find_local_ranks({everyone, kWhere}, processes_->rank());
+  const std::vector<JsonField> ranks = JsonField(everyone, kWhere).items();
+  const int rank = processes_->rank();
+  const auto position_among = [&](const char* same) {
+    LocalRanks::Position position{0, 0};
+    for (int other = 0; other < std::ssize(ranks); ++other) {
+      const auto agrees = [&](const char* key) {
+        return ranks[other][key].json() == ranks[rank][key].json();
+      };
+      if (!agrees("host") || !agrees(same)) continue;
+      ++position.count;
+      if (other < rank) ++position.index;
+    }
+    return position;
+  };
+  return {position_among("host"), position_among("gpus"), position_among("cpus").count};
 }
 
 std::vector<RankResources> Job::State::gather_resources(ModelFiles::State& files,
@@ -221,7 +202,10 @@ std::unique_ptr<Runner> Job::State::load(ModelFiles::State& files, const Executi
   send_command(kLoad);
   return run_collective(*processes_, [&] {
     processes_->broadcast_text(plan.report.to_json());
-    processes_->broadcast_text(serialize_env(env));
+    // Rank 0's checks and injected faults apply to all ranks, since the ranks run both together.
+    std::array checks = {env.checks.enabled, env.checks.record_traces};
+    processes_->broadcast(as_message(checks));
+    processes_->broadcast_text(fault_injection::script_from_environment());
     const ParallelPlacement& placed = plan.parallel.value();
     check_ranks_agree(shard_sizes_of(placed));
     const std::shared_ptr<Transport> model_transport(processes_.get(),
@@ -245,7 +229,11 @@ void Job::State::follow(ModelFiles::State& files, const PlacementOptions& option
     if (given != nullptr && !makes_same_choices(*given, plan)) {
       fail("its --plan is not that of rank 0");
     }
-    const RuntimeEnv env = parse_env(processes_->broadcast_text(""), files.reporter());
+    std::array<bool, 2> checks{};
+    processes_->broadcast(as_message(checks));
+    const RuntimeEnv env{&cpu::choose_kernels(files.reporter()),
+                         {.enabled = checks[0], .record_traces = checks[1]},
+                         fault_injection::make_injector(processes_->broadcast_text(""), {}, {})};
     const ParallelPlacement placed = parallel_placement_of(plan, *files.graph(plan));
     check_ranks_agree(shard_sizes_of(placed));
     run_follower({placed, processes_, env, files.fetch_weights()});

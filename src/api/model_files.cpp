@@ -71,9 +71,8 @@ Workload ModelFiles::prepare_generation(std::span<Input> inputs, const Generatio
       (options.top_k || options.top_p || options.min_p)) {
     state_->reporter().warn("--top-k, --top-p and --min-p act only with a --temperature above 0");
   }
-  if (state_->encoder(adapter_).has_tokenizer()) {
-    state_->encoder(adapter_)
-        .tokenizer();  // Load it before the weights, so the peaks do not add up.
+  if (text::PromptEncoder& encoder = state_->encoder(adapter_); encoder.has_tokenizer()) {
+    encoder.tokenizer();  // Load it before the weights, so the peaks do not add up.
   } else {
     state_->reporter().warn(
         "the model has no tokenizer.json, so answers have ids (--json) but no text");

@@ -67,14 +67,9 @@ class HostCommunicator final : public Communicator {
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_direct_communicator(Transport& transport, Range group,
-                                                       Device& device) {
-  return std::make_unique<HostCommunicator>(transport, group, device, false);
-}
-
-std::unique_ptr<Communicator> make_staged_communicator(Transport& transport, Range group,
-                                                       Device& device) {
-  return std::make_unique<HostCommunicator>(transport, group, device, true);
+std::unique_ptr<Communicator> make_host_communicator(Transport& transport, Range group,
+                                                     Device& device, bool is_staged) {
+  return std::make_unique<HostCommunicator>(transport, group, device, is_staged);
 }
 
 }  // namespace shardfit

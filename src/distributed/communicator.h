@@ -18,14 +18,15 @@ class Communicator {
   virtual void all_reduce(const Region& in, const Region& out) = 0;
   virtual void send(int to, const Region& region) = 0;
   virtual void receive(int from, const Region& region) = 0;
+  /// Throws a FaultError if a communicator with checks has seen corrupted data. All ranks must call
+  /// this together.
+  virtual void verify() {}
 };
 
-// Both kinds of communicator use the transport, so the ranks of one job may mix them.
-/// Returns a communicator for a host device, whose memory the transport accesses directly.
-std::unique_ptr<Communicator> make_direct_communicator(Transport& transport, Range group,
-                                                       Device& device);
-/// Returns a communicator for any device. The data passes through a buffer on the host.
-std::unique_ptr<Communicator> make_staged_communicator(Transport& transport, Range group,
-                                                       Device& device);
+/// Returns a communicator that uses the transport. If `is_staged`, the data passes through a buffer
+/// on the host, which suits any device. Otherwise the transport accesses a host device's memory
+/// directly. The ranks of one job may mix the two kinds.
+std::unique_ptr<Communicator> make_host_communicator(Transport& transport, Range group,
+                                                     Device& device, bool is_staged);
 
 }  // namespace shardfit

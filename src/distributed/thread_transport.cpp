@@ -1,7 +1,6 @@
 #include "distributed/thread_transport.h"
 
 #include <algorithm>
-#include <array>
 #include <mutex>
 
 #include "base/spin_wait.h"

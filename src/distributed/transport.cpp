@@ -35,14 +35,14 @@ void Transport::all_reduce(Range group, std::span<const float> in, std::span<flo
 }
 
 void Transport::send_text(int to, std::string_view text) {
-  const uint64_t length = text.size();
-  send(to, std::as_bytes(std::span(&length, 1)));
+  uint64_t length = text.size();
+  send(to, as_message(length));
   send(to, std::as_bytes(std::span(text)));
 }
 
 std::string Transport::receive_text(int from) {
   uint64_t length = 0;
-  receive(from, std::as_writable_bytes(std::span(&length, 1)));
+  receive(from, as_message(length));
   std::string text(length, '\0');
   receive(from, std::as_writable_bytes(std::span(text)));
   return text;
@@ -71,14 +71,13 @@ std::string Transport::first_error(std::string_view text) {
 }
 
 double Transport::all_reduce_scalar(double local) {
-  const auto bytes_of = [](double& value) { return std::as_writable_bytes(std::span(&value, 1)); };
-  if (rank_ != 0) send(0, bytes_of(local));
+  if (rank_ != 0) send(0, as_message(local));
   for (int from = 1; rank_ == 0 && from < size_; ++from) {
     double remote = 0;
-    receive(from, bytes_of(remote));
+    receive(from, as_message(remote));
     local += remote;
   }
-  broadcast(bytes_of(local));
+  broadcast(as_message(local));
   return local;
 }
 

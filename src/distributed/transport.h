@@ -14,6 +14,12 @@
 
 namespace shardfit {
 
+/// Views a trivially copyable value as a message.
+template <typename T>
+std::span<std::byte> as_message(T& value) {
+  return std::as_writable_bytes(std::span(&value, 1));
+}
+
 /// One rank's connection to the others. A call may block until its peer makes the matching call,
 /// but never forever: once any rank has failed, the call throws that rank's error. Only `raise` and
 /// `check` may be called from a second thread. Fixed-size messages allocate nothing.
@@ -38,7 +44,7 @@ class Transport {
   template <typename T>
   void broadcast_list(std::vector<T>& list) {
     uint64_t size = list.size();
-    broadcast(std::as_writable_bytes(std::span(&size, 1)));
+    broadcast(as_message(size));
     list.resize(size);
     broadcast(std::as_writable_bytes(std::span(list)));
   }

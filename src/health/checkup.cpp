@@ -10,7 +10,6 @@
 #include "quant/cpu_workspace.h"
 #include "quant/gpu_workspace.h"
 #include "runtime/guard/checked_copier.h"
-#include "runtime/guard/pattern.h"
 #include "runtime/open_devices.h"
 
 namespace shardfit {
@@ -83,6 +82,18 @@ class CheckupRunner {
  public:
   CheckupRunner(int threads, const RuntimeEnv& env) : threads_(threads), opener_(env, threads) {}
 
+  Checkup run(std::span<const DeviceBudget> devices) {
+    for (const DeviceBudget& device : devices) examine(device);
+    for (size_t from = 0; from < devices.size(); ++from) {
+      for (size_t to = 0; to < devices.size(); ++to) {
+        if (from != to && checkup_.devices[from].ok && checkup_.devices[to].ok)
+          examine(devices[from], devices[to]);
+      }
+    }
+    return checkup_;
+  }
+
+ private:
   void examine(const DeviceBudget& device) {
     DeviceReport& report = checkup_.devices.emplace_back(DeviceReport{
         .name = device.name.text(),
@@ -110,9 +121,6 @@ class CheckupRunner {
     passes([&] { time({.enabled = true, .staged_links = {{from.name, to.name}}}); });
   }
 
-  const Checkup& result() const { return checkup_; }
-
- private:
   double measure_link(const std::array<DeviceBudget, 2>& ends, const CheckConfig& checks) {
     const std::array devices = {opener_.open(ends[0].name), opener_.open(ends[1].name)};
     const CheckedCopier::DevicePair pair{0, 1};
@@ -158,16 +166,7 @@ class CheckupRunner {
 }  // namespace
 
 Checkup run_checkup(std::span<const DeviceBudget> devices, int threads, const RuntimeEnv& env) {
-  CheckupRunner runner(threads, env);
-  for (const DeviceBudget& device : devices) runner.examine(device);
-  const std::vector<DeviceReport> reports = runner.result().devices;
-  for (size_t from = 0; from < devices.size(); ++from) {
-    for (size_t to = 0; to < devices.size(); ++to) {
-      if (from != to && reports[from].ok && reports[to].ok)
-        runner.examine(devices[from], devices[to]);
-    }
-  }
-  return runner.result();
+  return CheckupRunner(threads, env).run(devices);
 }
 
 }  // namespace shardfit

@@ -6,7 +6,8 @@
 #include "base/error.h"
 #include "base/faults.h"
 #include "base/topology.h"
-#include "health/probe.h"
+#include "health/replay.h"
+#include "runtime/guard/canary.h"
 
 namespace shardfit {
 namespace {
@@ -19,6 +20,30 @@ constexpr int64_t kComparedDecodeSteps = 4;
 // only gradually.
 constexpr double kMinDivergence = 1e-3;
 constexpr double kMaxErrorGrowth = 20;
+
+/// Returns `prefill + decode_steps` pseudo-random token ids, or fewer if `context` is smaller.
+ProbeInput synthetic_input(const ModelConfig& model_config, int64_t context, int64_t prefill,
+                           int64_t decode_steps, uint64_t seed = 1) {
+  const int64_t length = std::min(context, prefill + decode_steps);
+  ProbeInput input{std::vector<TokenId>(length), std::max<int64_t>(length - decode_steps, 1)};
+  for (int64_t at = 0; at < length; ++at) {
+    input.tokens[at] = static_cast<TokenId>(hash_bits(seed, at + 1) % model_config.vocabulary);
+  }
+  return input;
+}
+
+/// Returns the L2 norm of `actual - expected`, divided by that of `expected`. The result is
+/// infinite if `actual` has NaN or infinity.
+double relative_error(std::span<const float> actual, std::span<const float> expected) {
+  double difference = 0;
+  double length = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    difference += std::pow(double{actual[i]} - expected[i], 2);
+    length += std::pow(double{expected[i]}, 2);
+  }
+  if (!std::isfinite(difference)) return HUGE_VAL;
+  return difference == 0 ? 0 : std::sqrt(difference / length);
+}
 
 /// Compares the placed run's forward calls, one at a time, with those of the CPU-only run.
 class Comparison {
@@ -112,12 +137,11 @@ class Comparison {
 Verification compare_input(ModelLoader& loader, const ExecutionPlan& plan, const RuntimeEnv& env,
                            const ProbeInput& input, bool allows_decode_ties) {
   std::vector<TracedCall> expected;
-  const auto overflow = first_non_finite_block([&](const TraceReader& check_finite) {
-    replay_on_cpu(loader, plan, *env.kernels, input, [&](TracedCall call) {
-      return check_finite(expected.emplace_back(std::move(call)));
-    });
+  replay_on_cpu(loader, plan, *env.kernels, input, [&](TracedCall call) {
+    return !expected.emplace_back(std::move(call)).first_non_finite();
   });
-  if (overflow) return {.symptoms = {overflow_message(overflow->module)}};
+  if (const std::optional<BlockOutput> overflow = expected.back().first_non_finite())
+    return {.symptoms = {overflow_message(overflow->module)}};
 
   const auto compared = [&](const RuntimeEnv& run_env) {
     Comparison comparison(expected, allows_decode_ties);
@@ -153,6 +177,28 @@ Verification compare_input(ModelLoader& loader, const ExecutionPlan& plan, const
 
 }  // namespace
 
+bool passes_probe(Runner& runner) {
+  constexpr int64_t kPrefill = 2;
+  constexpr int64_t kDecodeSteps = 3;
+  constexpr double kMaxRelativeError = 0.7;  // Unrelated logits have a relative error of about 1.4.
+  const RuntimeConfig& config = runner.runtime_config();
+  ProbeInput stepwise =
+      synthetic_input(runner.model().config, config.context, kPrefill, kDecodeSteps);
+  stepwise.first_wanted = std::ssize(stepwise.tokens) - 1;
+  const auto last_logits = [&](const ProbeInput& input, int64_t kept) {
+    runner.kv_slots().truncate(0, kept);
+    feed(runner, input, config.chunk_tokens, [](Range /*positions*/) { return true; });
+    return runner.logits(0);
+  };
+  const std::span<const float> prefilled =
+      last_logits({stepwise.tokens, std::ssize(stepwise.tokens), stepwise.first_wanted}, 0);
+  const std::vector<float> expected(prefilled.begin(), prefilled.end());
+  const double error = relative_error(
+      last_logits(stepwise, std::min(stepwise.prefill, stepwise.first_wanted)), expected);
+  runner.kv_slots().truncate(0, 0);
+  return error < kMaxRelativeError;
+}
+
 Verification compare_with_cpu(ModelLoader& loader, Plan plan, const RuntimeEnv& env) {
   plan.activations = Activations::float32;
   plan.kv_cache = KvCache::f32;
@@ -160,8 +206,8 @@ Verification compare_with_cpu(ModelLoader& loader, Plan plan, const RuntimeEnv& 
   plan.batch = 1;
   const ExecutionPlan exact = loader.resolve(plan);
   const auto make_input = [&](uint64_t seed) {
-    return ProbeInput::synthetic(exact.graph->config, plan.context, kComparedPrefill,
-                                 kComparedDecodeSteps, seed);
+    return synthetic_input(exact.graph->config, plan.context, kComparedPrefill,
+                           kComparedDecodeSteps, seed);
   };
   Verification result = compare_input(loader, exact, env, make_input(1), true);
   // A near tie depends on the tokens and a fault does not, so a second input tells them apart.

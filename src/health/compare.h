@@ -1,10 +1,15 @@
-// Finds the block and the device at which a placed model diverges from a CPU-only run.
+// Checks that a placed model gives the right results, and finds where it diverges if it does not.
 #pragma once
 
 #include "health/model_loader.h"
 #include "shardfit/diagnosis.h"
 
 namespace shardfit {
+
+/// Prefills a few tokens, runs the last of them again as decode steps, and empties the slot.
+/// Returns whether the two sets of logits are finite and roughly agree. No threshold is right for
+/// every model, so a failure is only a reason to call `compare_with_cpu`.
+bool passes_probe(Runner& runner);
 
 /// Runs a short input with the plan's placement and again on the CPU alone, and compares the runs
 /// block by block. Both keep activations and the KV cache in f32, because quantization would

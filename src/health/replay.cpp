@@ -6,7 +6,6 @@
 
 #include "base/topology.h"
 #include "runtime/executor.h"
-#include "runtime/guard/pattern.h"
 #include "runtime/open_devices.h"
 
 namespace shardfit {
@@ -41,16 +40,6 @@ void replay(Runner& runner, const Plan& plan, const ProbeInput& input, const Tra
 }
 
 }  // namespace
-
-ProbeInput ProbeInput::synthetic(const ModelConfig& model_config, int64_t context, int64_t prefill,
-                                 int64_t decode_steps, uint64_t seed) {
-  const int64_t length = std::min(context, prefill + decode_steps);
-  ProbeInput input{std::vector<TokenId>(length), std::max<int64_t>(length - decode_steps, 1)};
-  for (int64_t at = 0; at < length; ++at) {
-    input.tokens[at] = static_cast<TokenId>(hash_bits(seed, at + 1) % model_config.vocabulary);
-  }
-  return input;
-}
 
 void feed(Runner& runner, const ProbeInput& input, int64_t chunk_tokens,
           const std::function<bool(Range)>& on_call) {
@@ -95,6 +84,16 @@ void replay_on_cpu(ModelLoader& loader, const ExecutionPlan& plan, const cpu::Ke
   Executor executor(plan.graph, placement, open_devices(*plan.graph, placement, env),
                     loader.open_shards(), loader.reporter(), env.checks);
   replay(executor, plan.report, input, on_call);
+}
+
+std::string overflow_message(const std::string& module) {
+  return "the model itself leaves values that are not finite in " + module +
+         ": a run on the CPU alone does so too, so no device is to blame";
+}
+
+std::optional<BlockOutput> TracedCall::first_non_finite() const {
+  const auto found = std::ranges::find_if_not(blocks, is_finite, &BlockOutput::values);
+  return found == blocks.end() ? std::nullopt : std::optional(*found);
 }
 
 bool is_finite(std::span<const float> values) {

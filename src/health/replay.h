@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -12,10 +13,6 @@ namespace shardfit {
 /// Tokens to run from an empty KV cache. The first `prefill` tokens run in chunks, and the rest run
 /// one at a time.
 struct ProbeInput {
-  /// Returns `prefill + decode_steps` pseudo-random token ids, or fewer if `context` is smaller.
-  static ProbeInput synthetic(const ModelConfig& model_config, int64_t context, int64_t prefill,
-                              int64_t decode_steps, uint64_t seed = 1);
-
   std::vector<TokenId> tokens;
   int64_t prefill = 0;
   int64_t first_wanted = 0;  ///< The logits of earlier tokens are not computed.
@@ -29,6 +26,9 @@ void feed(Runner& runner, const ProbeInput& input, int64_t chunk_tokens,
 /// The output of every block in one forward call. The last entry is the LM head. It holds the
 /// logits of the call's last token, and is empty until the prefill is complete.
 struct TracedCall {
+  /// Returns the first block output that has NaN or infinity, if there is one.
+  std::optional<BlockOutput> first_non_finite() const;
+
   Range positions;
   std::vector<BlockOutput> blocks;
 };
@@ -42,6 +42,8 @@ void replay_as_planned(ModelLoader& loader, const ExecutionPlan& plan, RuntimeEn
 /// run therefore has no link that could fail, and needs little memory.
 void replay_on_cpu(ModelLoader& loader, const ExecutionPlan& plan, const cpu::Kernels& kernels,
                    const ProbeInput& input, const TraceReader& on_call);
+/// Returns the message for a module whose output is not finite even in `replay_on_cpu`.
+std::string overflow_message(const std::string& module);
 
 /// Returns the placement that `replay_on_cpu` uses.
 Placement streamed_on_cpu(const Graph& model, RuntimeConfig config);

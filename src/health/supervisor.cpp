@@ -8,7 +8,7 @@
 #include "base/strings.h"
 #include "health/compare.h"
 #include "health/fallback.h"
-#include "health/probe.h"
+#include "health/replay.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
@@ -56,9 +56,8 @@ void Supervisor::commit_tokens(int64_t tokens) {
 bool Supervisor::blames_model() {
   constexpr std::chrono::seconds kDiagnosisLifetime{60};
   const auto now = std::chrono::steady_clock::now();
-  const auto since = failing_since_.value_or(now);
-  failing_since_ = since;
-  return !model_fault_.empty() && now - since < kDiagnosisLifetime;
+  if (!failing_since_) failing_since_ = now;
+  return !model_fault_.empty() && now - *failing_since_ < kDiagnosisLifetime;
 }
 
 ModelNotFiniteError Supervisor::known_fault() const {
@@ -94,17 +93,19 @@ void Supervisor::diagnose(const std::vector<TokenId>& tokens) {
   runner_.reset();
   // The last token runs alone, so that it uses the kernels and devices of a decode step.
   const ProbeInput input{tokens, std::ssize(tokens) - 1, std::ssize(tokens) - 1};
-  const auto overflow = first_non_finite_block(
-      [&](const TraceReader& read) { replay_on_cpu(loader_, plan_, kernels(), input, read); });
-  if (overflow) {
+  std::optional<BlockOutput> bad_block;
+  const auto is_all_finite = [&](const TracedCall& call) {
+    bad_block = call.first_non_finite();
+    return !bad_block;
+  };
+  replay_on_cpu(loader_, plan_, kernels(), input, is_all_finite);
+  if (bad_block) {
     blame_model("the logits are not finite, though the weights are; " +
-                overflow_message(overflow->module));
+                overflow_message(bad_block->module));
   }
 
-  std::optional<BlockOutput> bad_block;
   try {
-    bad_block = first_non_finite_block(
-        [&](const TraceReader& read) { replay_as_planned(loader_, plan_, env_, input, read); });
+    replay_as_planned(loader_, plan_, env_, input, is_all_finite);
   } catch (const FaultError& error) {
     return recover(error);
   }

@@ -1,6 +1,6 @@
 shardfit_module(runtime
-  SOURCES arena.cpp device_set.cpp executor.cpp expert_cache.cpp expert_stream.cpp forward_batch.cpp
-          kernel_use.cpp kv_slots.cpp leader.cpp lower_node.cpp lowering.cpp open_devices.cpp
-          rank.cpp read_ahead.cpp spill_file.cpp weight_files.cpp weight_loader.cpp weight_store.cpp
+  SOURCES arena.cpp device_set.cpp executor.cpp expert_stream.cpp forward_batch.cpp kernel_use.cpp
+          kv_slots.cpp lower_node.cpp lowering.cpp open_devices.cpp ranks.cpp spill_file.cpp
+          weight_loader.cpp weight_store.cpp
           guard/canary.cpp guard/checked_communicator.cpp guard/checked_copier.cpp
   USES plan distributed)

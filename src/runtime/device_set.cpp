@@ -15,8 +15,10 @@ constexpr size_t kMaxRunningPrograms = 4;
 }  // namespace
 
 DeviceSet::DeviceSet(const Graph& model, const Placement& placement, const MemoryProfile& profile,
-                     std::vector<std::unique_ptr<Device>> devices, const CheckConfig& checks)
+                     std::vector<std::unique_ptr<Device>> devices,
+                     std::unique_ptr<Communicator> communicator, const CheckConfig& checks)
     : devices_(std::move(devices)),
+      communicator_(std::move(communicator)),
       copier_(devices_, placement.devices, CheckedCopier::pairs_of(placement), checks),
       arenas_(devices_.size()) {
   for (int i = 0; i < std::ssize(devices_); ++i) {

@@ -14,14 +14,17 @@ namespace shardfit {
 /// Devices are numbered as in the placement.
 class DeviceSet {
  public:
-  /// Allocates each device's arena. A device that the placement does not use is null.
+  /// Allocates each device's arena. A device that the placement does not use is null, and so is
+  /// `communicator` unless the devices are those of one of several ranks.
   DeviceSet(const Graph& model, const Placement& placement, const MemoryProfile& profile,
-            std::vector<std::unique_ptr<Device>> devices, const CheckConfig& checks);
+            std::vector<std::unique_ptr<Device>> devices,
+            std::unique_ptr<Communicator> communicator, const CheckConfig& checks);
 
   const std::vector<int>& used() const { return used_; }
   const Arena& arena(int device) const { return arenas_[device]; }
   const DeviceName& name(int device) const { return copier_.name(device); }
   bool has_sampler(int device) const { return devices_[device]->sampler() != nullptr; }
+  Communicator& communicator() { return *communicator_; }
   // Both first submit the ops that `enqueue` has collected, so that work stays in order.
   Device& operator[](int device);
   CheckedCopier& copier();
@@ -55,6 +58,7 @@ class DeviceSet {
   void flush();
 
   std::vector<std::unique_ptr<Device>> devices_;
+  std::unique_ptr<Communicator> communicator_;  // Uses a device, so it is destroyed before them.
   std::vector<int> used_;
   CheckedCopier copier_;
   std::vector<Arena> arenas_;

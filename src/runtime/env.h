@@ -35,7 +35,7 @@ class FaultInjector {
   }
   /// Is not called for a communicator that is staged through the host.
   virtual std::unique_ptr<Communicator> wrap_communicator(
-      std::unique_ptr<Communicator> communicator, const RankContext& /*post*/) {
+      std::unique_ptr<Communicator> communicator, const RankContext& /*context*/) {
     return communicator;
   }
 

@@ -25,15 +25,16 @@ void check_output_index(int64_t output, int64_t outputs) {
   fail<Error>("the last call has {} outputs, and none numbered {}", outputs, output);
 }
 
-Executor::Executor(std::shared_ptr<const Graph> model, const Placement& placement, Devices devices,
-                   std::vector<File> shards, const Reporter& reporter, const CheckConfig& checks)
+Executor::Executor(std::shared_ptr<const Graph> model, const Placement& placement,
+                   std::vector<std::unique_ptr<Device>> devices, std::vector<File> shards,
+                   const Reporter& reporter, const CheckConfig& checks,
+                   std::unique_ptr<Communicator> communicator)
     : model_(std::move(model)),
       assignment_(placement.units),
       profile_(*model_, placement.config),
-      devices_(*model_, placement, profile_, std::move(devices.all), checks),
-      communicator_(std::move(devices.communicator)),
-      weights_(*model_, placement, devices_, std::move(shards), reporter),
-      experts_(*model_, placement, profile_, devices_, weights_),
+      devices_(*model_, placement, profile_, std::move(devices), std::move(communicator), checks),
+      weights_(*model_, placement, devices_, std::move(shards)),
+      experts_(*model_, placement, profile_, devices_, weights_, reporter),
       kv_slots_(make_kv_slots(*model_, placement.config)),
       batch_(model_->config, placement.config) {
   if (checks.record_traces) choose_traced_outputs();
@@ -43,7 +44,7 @@ Executor::Executor(std::shared_ptr<const Graph> model, const Placement& placemen
   for (const Phase phase : {Phase::decode, Phase::prefill}) {
     if (phase == Phase::prefill && !placement.has_separate_prefill()) break;
     PhaseSchedule& schedule = schedules_.emplace_back(
-        prepare(lower(*model_, placement, phase, profile_, devices_, weights_.files(), outputs),
+        prepare(lower(*model_, placement, phase, profile_, devices_, weights_, outputs),
                 placement.uses_disk()));
     if (schedule.lm_head.empty()) continue;
     schedule.logits = operand(model_->units.back().output(), schedule.lm_head_device());
@@ -55,7 +56,7 @@ Executor::Executor(std::shared_ptr<const Graph> model, const Placement& placemen
 
   try {
     devices_.copier().test_links();  // A bad link found here avoids loading the weights twice.
-    weights_.load();
+    WeightLoader(*model_, placement.config.threads, weights_, reporter).load(devices_);
     devices_.pin_offloaded_memory(placement, reporter);
   } catch (...) {
     devices_.drain();
@@ -86,13 +87,12 @@ Executor::PhaseSchedule Executor::prepare(std::vector<Segment> segments, bool us
     if (fill.is_read_ahead()) {
       for (const SlotFill::Read& read : fill.reads) cycle.push_back(read.from);
     }
-    std::unique_ptr<Program> program;
     if (!segment.ops.empty()) {
-      program = devices_[segment.device].prepare(std::move(segment.ops),
-                                                 devices_.arena(segment.device).call);
+      segment.program = devices_[segment.device].prepare(std::move(segment.ops),
+                                                         devices_.arena(segment.device).call);
     }
     auto& part = segment.rows == RowKind::logits ? schedule.lm_head : schedule.body;
-    part.push_back({std::move(segment), std::move(program)});
+    part.push_back(std::move(segment));
   }
   if (uses_disk) schedule.read_ahead = ReadAhead(files(), std::move(cycle));
   return schedule;
@@ -120,7 +120,7 @@ void Executor::run_batch(const ForwardHooks& hooks) {
   const bool is_prefill = profile_.config.phase_of(launch_.tokens) == Phase::prefill;
   schedule_ = is_prefill ? &schedules_.back() : &schedules_.front();
   schedule_->read_ahead.begin_call();
-  for (PreparedSegment& segment : schedule_->body) run(segment, hooks);
+  for (const Segment& segment : schedule_->body) run(segment, hooks);
 }
 
 Region Executor::compute_logits(int64_t output) {
@@ -128,7 +128,7 @@ Region Executor::compute_logits(int64_t output) {
   if (output < launch_.logits.begin || output >= launch_.logits.end) {
     launch_.logits = {output, std::min(output + profile_.config.logit_rows, launch_.outputs)};
     is_verified_ = false;
-    for (PreparedSegment& segment : schedule_->lm_head) run(segment, {});
+    for (const Segment& segment : schedule_->lm_head) run(segment, {});
   }
   const uint64_t row_bytes = schedule_->logits.width * sizeof(float);
   return schedule_->logits.region.part((output - launch_.logits.begin) * row_bytes, row_bytes);
@@ -168,8 +168,7 @@ bool Executor::can_sample() const {
                                              gpu::sampling_workspace_bytes(max_penalized);
 }
 
-void Executor::run(PreparedSegment& prepared, const ForwardHooks& hooks) {
-  const Segment& segment = prepared.segment;
+void Executor::run(const Segment& segment, const ForwardHooks& hooks) {
   const int64_t rows = launch_.count(segment.rows);
   if (rows == 0) return;
   Device& device = devices_[segment.device];
@@ -194,9 +193,9 @@ void Executor::run(PreparedSegment& prepared, const ForwardHooks& hooks) {
   if (segment.pass) hooks.run_pass(*segment.pass);
   if (const auto& experts = segment.streamed_experts) {
     experts_.run({segment.device, experts->first, schedule_->read_ahead}, experts->second,
-                 *prepared.program, launch_);
-  } else if (prepared.program) {
-    devices_[segment.device].run(*prepared.program, launch_);  // This submits the pass first.
+                 *segment.program, launch_);
+  } else if (segment.program) {
+    devices_[segment.device].run(*segment.program, launch_);  // This submits the pass first.
   }
 
   if (!fill.reads.empty()) weights_.release_slot(segment.device, fill.slot);
@@ -250,10 +249,11 @@ void Executor::communicate(const Segment::Communication& request, int64_t rows) 
   const auto filled = [&](const Operand& buffer) {
     return buffer.region.words({0, rows * buffer.width});
   };
+  Communicator& communicator = devices_.communicator();
   if (!request.peer)
-    return communicator_->all_reduce(filled(*request.input), filled(*request.output));
-  request.input ? communicator_->send(*request.peer, filled(*request.input))
-                : communicator_->receive(*request.peer, filled(*request.output));
+    return communicator.all_reduce(filled(*request.input), filled(*request.output));
+  request.input ? communicator.send(*request.peer, filled(*request.input))
+                : communicator.receive(*request.peer, filled(*request.output));
 }
 
 void Executor::deliver(ActivationId activation, const Operand& from, int device,
@@ -270,10 +270,6 @@ void Executor::deliver(ActivationId activation, const Operand& from, int device,
     hooks.take_output(activation, values);
 }
 
-void Executor::check_weights() const {
-  check_unquantized_weights(*model_, files());
-}
-
 uint64_t Executor::scan_weights() {
   devices_.synchronize();
   uint64_t bytes = 0;
@@ -285,7 +281,7 @@ uint64_t Executor::scan_weights() {
   schedule_ = &schedules_.front();
   launch_ = {};
   for (const auto* part : {&schedule_->body, &schedule_->lm_head}) {
-    for (const auto& [segment, program] : *part) {
+    for (const Segment& segment : *part) {
       const SlotFill& fill = segment.streamed_weights;
       if (fill.reads.empty() || fill.gather_by != nullptr) continue;
       weights_.fill_slot(segment.device, fill, {}, schedule_->read_ahead);

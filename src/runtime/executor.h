@@ -5,11 +5,9 @@
 #include <map>
 #include <memory>
 #include <span>
-#include <string>
 #include <utility>
 #include <vector>
 
-#include "distributed/communicator.h"
 #include "runtime/expert_stream.h"
 #include "runtime/lowering.h"
 #include "runtime/runner.h"
@@ -34,19 +32,11 @@ void check_output_index(int64_t output, int64_t outputs);
 /// The constructor allocates all memory, exactly as the planner counted it.
 class Executor final : public Runner {
  public:
-  struct Devices {
-    // NOLINTNEXTLINE(google-explicit-constructor): most callers have no communicator.
-    Devices(std::vector<std::unique_ptr<Device>> opened,
-            std::unique_ptr<Communicator> rank_communicator = nullptr)
-        : all(std::move(opened)), communicator(std::move(rank_communicator)) {}
-
-    std::vector<std::unique_ptr<Device>> all;
-    /// Null unless the executor is one of several ranks.
-    std::unique_ptr<Communicator> communicator;
-  };
-
-  Executor(std::shared_ptr<const Graph> model, const Placement& placement, Devices devices,
-           std::vector<File> shards, const Reporter& reporter, const CheckConfig& checks = {});
+  /// `devices` and `communicator` are as in `DeviceSet`.
+  Executor(std::shared_ptr<const Graph> model, const Placement& placement,
+           std::vector<std::unique_ptr<Device>> devices, std::vector<File> shards,
+           const Reporter& reporter, const CheckConfig& checks = {},
+           std::unique_ptr<Communicator> communicator = nullptr);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   ~Executor() override { devices_.drain(); }
@@ -54,7 +44,7 @@ class Executor final : public Runner {
   const Graph& model() const override { return *model_; }
   const RuntimeConfig& runtime_config() const override { return profile_.config; }
   KvSlots& kv_slots() override { return kv_slots_; }
-  std::span<const File> files() const { return weights_.files().files(); }
+  std::span<const File> files() const { return weights_.files(); }
   DeviceSet& devices() { return devices_; }
 
   void forward(std::span<const BatchToken> tokens) override { forward(tokens, {}); }
@@ -73,7 +63,7 @@ class Executor final : public Runner {
   std::vector<BlockOutput> take_trace() override { return std::exchange(trace_, {}); }
   uint64_t scan_weights() override;
   uint64_t disk_bytes() override { return weights_.disk_bytes(); }
-  void check_weights() const override;
+  void check_weights() const override { check_unquantized_weights(*model_, files()); }
   /// Waits for all devices. Throws a FaultError if a device or a copy cannot be trusted.
   void verify();
 
@@ -91,26 +81,21 @@ class Executor final : public Runner {
                        const ExpertStream::UseExpert& use);
 
  private:
-  struct PreparedSegment {
-    Segment segment;
-    std::unique_ptr<Program> program;
-  };
-
   /// The segments that a forward call runs in one phase (prefill or decode).
   struct PhaseSchedule {
-    std::vector<PreparedSegment> body;
-    std::vector<PreparedSegment> lm_head;
+    std::vector<Segment> body;
+    std::vector<Segment> lm_head;
     ReadAhead read_ahead;
     Operand logits;
 
-    int lm_head_device() const { return lm_head.back().segment.device; }
+    int lm_head_device() const { return lm_head.back().device; }
   };
 
   void choose_traced_outputs();
   PhaseSchedule prepare(std::vector<Segment> segments, bool uses_disk);
   Region compute_logits(int64_t output);
   void verify_logits();
-  void run(PreparedSegment& prepared, const ForwardHooks& hooks);
+  void run(const Segment& segment, const ForwardHooks& hooks);
   void transfer(const Segment::Transfer& request, int device, int64_t rows);
   void communicate(const Segment::Communication& request, int64_t rows);
   void deliver(ActivationId activation, const Operand& from, int device, const ForwardHooks& hooks);
@@ -119,7 +104,6 @@ class Executor final : public Runner {
   Assignment assignment_;
   MemoryProfile profile_;
   DeviceSet devices_;
-  std::unique_ptr<Communicator> communicator_;
   WeightStore weights_;
   ExpertStream experts_;
   std::vector<PhaseSchedule> schedules_;        // Decode, then prefill if that differs.

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "base/error.h"
-#include "device/blocking.h"
 #include "device/local_index.h"
 
 namespace shardfit {
@@ -42,8 +41,13 @@ uint64_t offset_in_slot(const Graph& model, const Node& moe_node, ParameterId id
 }
 
 ExpertStream::ExpertStream(const Graph& model, const Placement& placement,
-                           const MemoryProfile& profile, DeviceSet& devices, WeightStore& weights)
-    : model_(model), devices_(devices), weights_(weights) {
+                           const MemoryProfile& profile, DeviceSet& devices, WeightStore& weights,
+                           Reporter reporter)
+    : model_(model),
+      devices_(devices),
+      weights_(weights),
+      threads_(placement.config.threads),
+      reporter_(std::move(reporter)) {
   int64_t total = 0;
   int64_t max_experts = 0;
   int64_t max_top_k = 0;
@@ -63,15 +67,12 @@ ExpertStream::ExpertStream(const Graph& model, const Placement& placement,
   is_routed_.reserve(max_experts);
   missing_.reserve(max_experts);
 
-  const std::vector<ArenaLayout> layouts = placement.arena_layouts(profile);
-  for (int device = 0; device < std::ssize(layouts); ++device) {
-    const int64_t slots = layouts[device].expert_slots;
-    if (slots == 0) continue;
-    device_states_.emplace(device, DeviceState{{total, slots},
-                                               std::vector<Event>(slots),
-                                               no_slots_,
-                                               no_slots_,
-                                               layouts[device].ring_slots() > 1});
+  for (const int device : devices.used()) {
+    const Arena& arena = devices.arena(device);
+    if (arena.expert_cache.bytes == 0) continue;
+    const auto slots = static_cast<int64_t>(arena.expert_cache.bytes / arena.expert_slot_bytes);
+    device_states_.emplace(
+        device, DeviceState{{total, slots}, std::vector<Event>(slots), no_slots_, no_slots_});
   }
 }
 
@@ -139,7 +140,8 @@ void ExpertStream::for_each(const LayerCall& call, std::span<const int32_t> expe
   const auto slot_of = [&](int32_t expert) {
     return state.cache.slot_of(layer.first_expert + expert);
   };
-  const size_t lookahead = 1 + ReadAhead::kDistance / devices_.arena(call.device).expert_slot_bytes;
+  const Arena& arena = devices_.arena(call.device);
+  const size_t lookahead = 1 + ReadAhead::kDistance / arena.expert_slot_bytes;
   size_t advised = layer.storage_device == UnitPlacement::kOnDisk ? 0 : experts.size();
   int32_t busy_slot = ExpertCache::kNone;
   for (size_t i = 0; i < experts.size(); ++i) {
@@ -153,7 +155,8 @@ void ExpertStream::for_each(const LayerCall& call, std::span<const int32_t> expe
     if (slot == ExpertCache::kNone) slot = fetch(call, experts[i], busy_slot);
     use(experts[i], slot);
     state.slots_freed[slot] = devices_[call.device].record(Queue::compute);
-    if (state.overlaps_copies) busy_slot = slot;
+    // A device with two ring slots can copy while it computes.
+    if (arena.stream_slots.size() > 1) busy_slot = slot;
   }
 }
 
@@ -171,7 +174,7 @@ void ExpertStream::for_each_range(const Layer& layer, int64_t expert, const Visi
     }
     for (const Plane plane : kPlanes) {
       if (parameter.matrix.bytes(plane) == 0) continue;
-      visit(weights_.files().find(id, plane, expert), offset + parameter.matrix.offset(plane));
+      visit(weights_.find(id, plane, expert), offset + parameter.matrix.offset(plane));
     }
   }
 }
@@ -180,7 +183,8 @@ void ExpertStream::for_each_range(const Layer& layer, int64_t expert, const Visi
 int32_t ExpertStream::fetch(const LayerCall& call, int32_t expert, int32_t busy_slot) {
   const Layer& layer = layers_.at(call.unit);
   if (layer.storage_device == UnitPlacement::kOnDisk && !prepared_[layer.first_expert + expert]) {
-    weights_.prepare_expert(*layer.node, expert);
+    if (!loader_) loader_.emplace(model_, threads_, weights_, reporter_);
+    loader_->prepare_expert(layer.node->parameters, expert);
     prepared_[layer.first_expert + expert] = true;
   }
   DeviceState& state = device_states_.at(call.device);

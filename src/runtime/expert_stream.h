@@ -3,13 +3,12 @@
 
 #include <functional>
 #include <map>
-#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
 #include "runtime/expert_cache.h"
-#include "runtime/weight_store.h"
+#include "runtime/weight_loader.h"
 
 namespace shardfit {
 
@@ -35,7 +34,7 @@ class ExpertStream {
 
   /// `model`, `devices` and `weights` must outlive this object.
   ExpertStream(const Graph& model, const Placement& placement, const MemoryProfile& profile,
-               DeviceSet& devices, WeightStore& weights);
+               DeviceSet& devices, WeightStore& weights, Reporter reporter);
 
   bool streams(int unit) const { return layers_.contains(unit); }
   /// Runs the program of an `op::MoeFfn` once for all routed experts that are cached, then once for
@@ -59,7 +58,6 @@ class ExpertStream {
     // Asynchronous uploads read these two tables until the device is next synchronized.
     std::vector<int32_t> cached_slots;
     std::vector<int32_t> fetched_slots;
-    bool overlaps_copies = false;  ///< Whether the device can copy while it computes.
   };
 
   void read_routing(const LayerCall& call, const Operand& routed_experts, const Launch& launch);
@@ -70,7 +68,10 @@ class ExpertStream {
   const Graph& model_;
   DeviceSet& devices_;
   WeightStore& weights_;
-  std::map<int, Layer> layers_;  // By placement unit.
+  int threads_;
+  Reporter reporter_;
+  std::optional<WeightLoader> loader_;  // Prepares each expert on disk at its first use.
+  std::map<int, Layer> layers_;         // By placement unit.
   std::map<int, DeviceState> device_states_;
   std::vector<int32_t> no_slots_;
   std::vector<bool> prepared_;

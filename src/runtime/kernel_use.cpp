@@ -60,7 +60,7 @@ void add_node(const Graph& model, const Node& node, cuda::KernelUse& use) {
           [&](const node::MoeFfn& experts) {
             add_once(use.experts, moe_test_case(model, experts), &MoeTestConfig::gate);
           },
-          [&](const node::PerHeadMatmul& /*product*/) { use.has_per_head_matmuls = true; },
+          [&](const node::PerHeadMatmul& /*matmul*/) { use.has_per_head_matmuls = true; },
           [&](const node::GatedDeltaNet& delta) { use.delta = delta.heads; },
           [&](const auto& /*other*/) {
             use.has_rowwise_ops |=

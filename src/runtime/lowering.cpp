@@ -12,13 +12,13 @@ namespace {
 class Lowering {
  public:
   Lowering(const Graph& model, const Placement& placement, Phase phase,
-           const MemoryProfile& profile, const DeviceSet& devices, const WeightFiles& files)
+           const MemoryProfile& profile, const DeviceSet& devices, const WeightStore& weights)
       : model_(model),
         placement_(placement),
         phase_(phase),
         profile_(profile),
         devices_(devices),
-        files_(files),
+        weights_(weights),
         next_slots_(placement.devices.size()),
         current_{placement.units.front().device_for(phase)} {}
 
@@ -131,7 +131,7 @@ class Lowering {
   StoredRange source_of(ParameterId id, Plane plane, Range bytes) const {
     const StoredRange whole =
         placed().streamed
-            ? files_.find(id, plane)
+            ? weights_.find(id, plane)
             : StoredRange{0, devices_.arena(placed().stored_on()).weights.at(id).offset +
                                  model_.parameters[id].matrix.offset(plane)};
     return {whole.shard, whole.offset + bytes.begin, static_cast<uint64_t>(bytes.size())};
@@ -205,6 +205,10 @@ class Lowering {
 
   void add_node(const Node& node) {
     const auto in = [&] { return operand(node.inputs[0]); };
+    const auto communicate = [&](const Segment::Communication& communication) {
+      current_.communication = communication;
+      end_segment();
+    };
     if (node.is<node::AllReduce>()) return communicate({in(), operand(node.output)});
     if (const auto* send = std::get_if<node::Send>(&node.kind))
       return communicate({in(), std::nullopt, send->to});
@@ -218,11 +222,6 @@ class Lowering {
     add_ops(node);
     if (!uses_expert_cache(node)) return;
     current_.streamed_experts = {unit_, operand(node.inputs[1])};
-    end_segment();
-  }
-
-  void communicate(const Segment::Communication& communication) {
-    current_.communication = communication;
     end_segment();
   }
 
@@ -285,7 +284,7 @@ class Lowering {
   Phase phase_;
   const MemoryProfile& profile_;
   const DeviceSet& devices_;
-  const WeightFiles& files_;
+  const WeightStore& weights_;
 
   std::vector<int> next_slots_;
   std::vector<Segment> segments_;
@@ -298,8 +297,8 @@ class Lowering {
 
 std::vector<Segment> lower(const Graph& model, const Placement& placement, Phase phase,
                            const MemoryProfile& profile, const DeviceSet& devices,
-                           const WeightFiles& files, const std::set<ActivationId>& outputs) {
-  Lowering lowering(model, placement, phase, profile, devices, files);
+                           const WeightStore& weights, const std::set<ActivationId>& outputs) {
+  Lowering lowering(model, placement, phase, profile, devices, weights);
   return profile.tape ? lowering.lower_training(*profile.tape) : lowering.lower_forward(outputs);
 }
 

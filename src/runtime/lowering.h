@@ -4,6 +4,7 @@
 #include <optional>
 #include <set>
 #include <vector>
+
 #include "runtime/lower_node.h"
 #include "runtime/weight_store.h"
 
@@ -64,6 +65,7 @@ struct Segment {
 
   std::optional<UnitPass> pass;  ///< Runs before the ops.
   std::vector<Op> ops;
+  std::unique_ptr<Program> program;  ///< The executor prepares this from the ops, if there are any.
   /// An activation for the host, which the last op completes.
   std::optional<std::pair<ActivationId, Operand>> output;
   std::optional<Communication> communication;  ///< Runs after the ops.
@@ -74,7 +76,7 @@ struct Segment {
 /// ring slot. In training, the segments are those of the forward and the backward pass.
 std::vector<Segment> lower(const Graph& model, const Placement& placement, Phase phase,
                            const MemoryProfile& profile, const DeviceSet& devices,
-                           const WeightFiles& files, const std::set<ActivationId>& outputs);
+                           const WeightStore& weights, const std::set<ActivationId>& outputs);
 
 /// Returns the location in an arena of an activation or, in training, of a buffer of the tape.
 Operand operand_of(ActivationId activation, const Graph& model, const MemoryProfile& profile,

@@ -19,10 +19,6 @@ std::optional<int> numa_node_of(const DeviceName& name) {
   return name.index % nodes;
 }
 
-void bind_thread_to(const DeviceName& device) {
-  if (const std::optional<int> node = numa_node_of(device)) bind_thread_to_node(*node);
-}
-
 void check_devices_exist(const Placement& placement) {
   for (const DeviceBudget& device : placement.devices) {
     if (device.name.is_host() || device.bytes == 0) continue;

@@ -14,8 +14,6 @@ namespace shardfit {
 
 /// Returns the NUMA node of a device such as `cpu:1`, if the machine has several nodes.
 std::optional<int> numa_node_of(const DeviceName& name);
-/// Binds the calling thread to the device's NUMA node, if the device has one.
-void bind_thread_to(const DeviceName& device);
 
 /// Throws if the placement uses a GPU that this machine lacks.
 void check_devices_exist(const Placement& placement);

@@ -1,8 +1,10 @@
 // Prefetches weights that are streamed from disk into the page cache.
 #pragma once
 
-#include <cstdint>
+#include <sys/resource.h>
+
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "base/file.h"
@@ -22,15 +24,37 @@ class ReadAhead {
   ReadAhead() = default;
   /// `cycle` lists the reads that every forward call makes, in order. If `files` is empty, nothing
   /// is streamed.
-  ReadAhead(std::span<const File> files, std::vector<StoredRange> cycle);
+  ReadAhead(std::span<const File> files, std::vector<StoredRange> cycle)
+      : files_(files), cycle_(std::move(cycle)) {}
 
   /// Starts a forward call. Advice costs a tenth of a read from the page cache, so it pauses if the
   /// previous call did not touch the disk.
-  void begin_call();
+  void begin_call() {
+    if (files_.empty()) return;
+    rusage usage{};
+    ::getrusage(RUSAGE_SELF, &usage);
+    active_ = std::exchange(blocks_read_, usage.ru_inblock) != usage.ru_inblock;
+  }
   /// Prefetches a range that is not part of the cycle.
-  void advise(const StoredRange& range) const;
+  void advise(const StoredRange& range) const {
+    if (active_) files_[range.shard].read_ahead(range.offset, range.bytes);
+  }
   /// Reports that the read at `index` of the cycle is about to start.
-  void begin_read(size_t index);
+  void begin_read(size_t index) {
+    if (!active_) return;
+    if (index != next_) {  // Some reads were skipped, or the advice was paused.
+      next_ = index;
+      advised_reads_ = advised_bytes_ = 0;
+    }
+    for (; advised_bytes_ < kDistance && advised_reads_ < cycle_.size(); ++advised_reads_) {
+      const StoredRange& range = cycle_[(next_ + advised_reads_) % cycle_.size()];
+      advise(range);
+      advised_bytes_ += range.bytes;
+    }
+    advised_bytes_ -= cycle_[index].bytes;
+    --advised_reads_;
+    next_ = (index + 1) % cycle_.size();
+  }
 
  private:
   std::span<const File> files_;

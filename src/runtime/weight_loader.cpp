@@ -36,9 +36,9 @@ struct WeightLoader::RowBlock {
   }
 };
 
-WeightLoader::WeightLoader(const Graph& model, int threads, WeightFiles& files, Reporter reporter)
+WeightLoader::WeightLoader(const Graph& model, int threads, WeightStore& store, Reporter reporter)
     : model_(model),
-      files_(files),
+      store_(store),
       reporter_(std::move(reporter)),
       staging_(model, threads),
       blocks_(staging_.workers),
@@ -61,7 +61,7 @@ void WeightLoader::load(DeviceSet& devices) {
       if (weights.contains(id)) job.targets.emplace_back(&devices[device], weights.at(id));
     }
     const Parameter& parameter = model_.parameters[id];
-    const bool needs_loading = is_staged(parameter) || files_.is_spilled(id);
+    const bool needs_loading = is_staged(parameter) || store_.is_spilled(id);
     if (job.targets.empty() && (!needs_loading || expert_parameters.contains(id))) continue;
     progress_.total += parameter.count() * parameter.matrix.bytes(Plane::codes);
     jobs.push_back(std::move(job));
@@ -97,8 +97,14 @@ void WeightLoader::report_progress(uint64_t bytes) {
 }
 
 void WeightLoader::read_directly(const LoadJob& job) {
+  const Parameter& parameter = model_.parameters[job.id];
   for (const auto& [device, region] : job.targets) {
-    files_.read(*device, job.id, job.expert, region);
+    for (const Plane plane : kPlanes) {
+      if (parameter.matrix.bytes(plane) == 0) continue;
+      const StoredRange from = store_.find(job.id, plane, job.expert);
+      const uint64_t offset = job.expert * stride_of(parameter) + parameter.matrix.offset(plane);
+      device->read(store_.files()[from.shard], from.offset, region.part(offset, from.bytes));
+    }
     device->record(Queue::copy).wait();
   }
 }
@@ -107,7 +113,7 @@ void WeightLoader::load_in_blocks(const std::shared_ptr<LoadJob>& job) {
   const Parameter& parameter = model_.parameters[job->id];
   const ReadExtent cover(parameter);
   const StoredWeight& source = parameter.source(job->expert);
-  job->reader.emplace(source, files_.files(), reporter_, cover.columns);
+  job->reader.emplace(source, store_.files(), reporter_, cover.columns);
   const auto queue_blocks = [&](Range rows, bool absmax_only) {
     for (int64_t first = rows.begin, block_rows = staged_rows(parameter); first < rows.end;
          first += block_rows) {
@@ -192,7 +198,7 @@ void WeightLoader::upload(const LoadJob& job, Range rows, std::span<const std::b
     const auto bytes = packed.subspan(part.offset(plane), part.bytes(plane));
     const uint64_t offset = job.expert * stride_of(model_.parameters[job.id]) +
                             matrix.offset(plane) + matrix.extent(plane, rows).begin;
-    if (files_.is_spilled(job.id)) files_.spill(job.id, offset, bytes);
+    if (store_.is_spilled(job.id)) store_.spill(job.id, offset, bytes);
     for (const auto& [device, region] : job.targets) {
       device->upload(bytes, region.part(offset, bytes.size()));
       device->record(Queue::compute).wait();

@@ -6,8 +6,7 @@
 
 #include "base/thread_pool.h"
 #include "plan/memory/staging.h"
-#include "runtime/device_set.h"
-#include "runtime/weight_files.h"
+#include "runtime/weight_store.h"
 #include "shardfit/reporter.h"
 
 namespace shardfit {
@@ -18,7 +17,7 @@ namespace shardfit {
 /// `Staging` counts.
 class WeightLoader {
  public:
-  WeightLoader(const Graph& model, int threads, WeightFiles& files, Reporter reporter);
+  WeightLoader(const Graph& model, int threads, WeightStore& store, Reporter reporter);
   ~WeightLoader();
 
   /// Fills each arena's weights and the spill file. Skips the experts that stay on disk.
@@ -40,7 +39,7 @@ class WeightLoader {
   void upload(const LoadJob& job, Range rows, std::span<const std::byte> packed);
 
   const Graph& model_;
-  WeightFiles& files_;
+  WeightStore& store_;
   Reporter reporter_;
   Staging staging_;
   std::vector<RowBlock> blocks_;

@@ -1,34 +1,51 @@
 #include "runtime/weight_store.h"
 
 #include "device/local_index.h"
+#include "plan/memory/staging.h"
+#include "runtime/spill_file.h"
 
 namespace shardfit {
 
 WeightStore::WeightStore(const Graph& model, const Placement& placement, DeviceSet& devices,
-                         std::vector<File> shards, Reporter reporter)
+                         std::vector<File> shards)
     : model_(model),
       devices_(devices),
-      threads_(placement.config.threads),
-      reporter_(std::move(reporter)),
-      files_(model, placement.units, std::move(shards)),
+      files_(std::move(shards)),
       slots_freed_(placement.devices.size()) {
   for (const int device : devices.used())
     slots_freed_[device].resize(devices.arena(device).stream_slots.size());
+  if (model.adapter) files_.push_back(model.adapter->duplicate());
+  uint64_t bytes = 0;
+  for (const ParameterId id : spilled_weights(model, placement.units)) {
+    spill_offsets_[id] = bytes;
+    bytes += model.parameters[id].count() * stride_of(model.parameters[id]);
+  }
+  if (bytes > 0) files_.push_back(open_spill_file(bytes));
 }
 
-void WeightStore::load() {
-  WeightLoader(model_, threads_, files_, reporter_).load(devices_);
+StoredRange WeightStore::find(ParameterId id, Plane plane, int64_t expert) const {
+  const Parameter& parameter = model_.parameters[id];
+  if (is_spilled(id)) {
+    return {static_cast<int>(files_.size()) - 1,
+            spill_offsets_.at(id) + expert * stride_of(parameter) + parameter.matrix.offset(plane),
+            parameter.matrix.bytes(plane)};
+  }
+  const ShardSlice part = parameter.local_slice();
+  StoredRange range = parameter.source(expert).range_of(plane);
+  range.offset +=
+      part.full.extent(plane, part.rows).begin + part.columns.begin * part.full.element_bytes();
+  range.bytes = parameter.matrix.bytes(plane);
+  return range;
 }
 
-void WeightStore::prepare_expert(const Node& moe_node, int64_t expert) {
-  if (!expert_loader_) expert_loader_.emplace(model_, threads_, files_, reporter_);
-  expert_loader_->prepare_expert(moe_node.parameters, expert);
+void WeightStore::spill(ParameterId id, uint64_t offset, std::span<const std::byte> bytes) {
+  write_at(files_.back(), spill_offsets_.at(id) + offset, bytes);
 }
 
 void WeightStore::fetch(int storage_device, const StoredRange& from, int device, const Region& to) {
   if (storage_device == UnitPlacement::kOnDisk) {
     disk_bytes_ += to.bytes;
-    return devices_[device].read(files_.files()[from.shard], from.offset, to);
+    return devices_[device].read(files_[from.shard], from.offset, to);
   }
   devices_.copier().stream_weights(
       {storage_device, device}, devices_.arena(storage_device).all.part(from.offset, to.bytes), to);

@@ -1,11 +1,12 @@
 // Supplies a graph's weights to the devices that run it: resident, from host memory or from disk.
 #pragma once
 
-#include <optional>
+#include <map>
+#include <span>
 #include <vector>
 
+#include "runtime/device_set.h"
 #include "runtime/read_ahead.h"
-#include "runtime/weight_loader.h"
 
 namespace shardfit {
 
@@ -33,21 +34,25 @@ struct SlotFill {
   }
 };
 
+/// Holds the checkpoint's shards, an adapter's file, and a spill file if streamed weights must be
+/// converted first. The spill file has no name, so a crash leaves nothing behind.
 class WeightStore {
  public:
   /// `model` and `devices` must outlive this object.
   WeightStore(const Graph& model, const Placement& placement, DeviceSet& devices,
-              std::vector<File> shards, Reporter reporter);
+              std::vector<File> shards);
 
-  const WeightFiles& files() const { return files_; }
+  /// Indexed by `StoredRange::shard`.
+  std::span<const File> files() const { return files_; }
+  bool is_spilled(ParameterId id) const { return spill_offsets_.contains(id); }
+  /// Returns where one plane of a weight is stored. The weight must be directly readable or
+  /// spilled.
+  StoredRange find(ParameterId id, Plane plane, int64_t expert = 0) const;
+  /// Writes part of a spilled weight. `offset` is in bytes, within the weight's in-memory layout.
+  void spill(ParameterId id, uint64_t offset, std::span<const std::byte> bytes);
+
   /// Returns the bytes that `fetch` has read from disk so far.
   uint64_t disk_bytes() const { return disk_bytes_; }
-
-  /// Loads the resident weights, and converts the streamed ones that cannot be read as stored.
-  void load();
-  /// Validates or converts one expert that stays on disk. `load` leaves those for their first use.
-  void prepare_expert(const Node& moe_node, int64_t expert);
-
   /// Queues a copy from the disk or from the arena of `storage_device`.
   void fetch(int storage_device, const StoredRange& from, int device, const Region& to);
   /// Queues the reads once the slot is free. The device's later ops wait for them.
@@ -59,10 +64,8 @@ class WeightStore {
  private:
   const Graph& model_;
   DeviceSet& devices_;
-  int threads_;
-  Reporter reporter_;
-  WeightFiles files_;
-  std::optional<WeightLoader> expert_loader_;
+  std::vector<File> files_;
+  std::map<ParameterId, uint64_t> spill_offsets_;
   std::vector<std::vector<Event>> slots_freed_;  // By device and slot.
   uint64_t disk_bytes_ = 0;
 };

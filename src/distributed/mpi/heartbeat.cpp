@@ -56,10 +56,6 @@ Heartbeat::Heartbeat(Library& library, FatalHandler on_fatal)
   enter(Phase::running);
 }
 
-Heartbeat::~Heartbeat() {
-  stop();
-}
-
 void Heartbeat::enter(Phase phase) {
   const std::lock_guard lock(mutex_);
   phase_ = phase;

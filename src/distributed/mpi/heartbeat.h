@@ -25,7 +25,7 @@ class Heartbeat {
   Heartbeat(Library& library, FatalHandler on_fatal);
   Heartbeat(const Heartbeat&) = delete;
   Heartbeat& operator=(const Heartbeat&) = delete;
-  ~Heartbeat();
+  ~Heartbeat() { stop(); }
 
   int rank() const { return rank_; }
   int size() const { return size_; }

@@ -59,7 +59,9 @@ class NcclCommunicator final : public Communicator {
     if (rank >= stride) receive(rank - stride, output);
     if (rank + stride < transport_.size()) send(rank + stride, input);
     if (stride > 1) all_reduce(input, output);
-    synchronize();
+    gpu_.record(Queue::compute).wait();
+    const std::lock_guard lock(mutex_);
+    rethrow();
   }
 
   /// Lifts the startup timeout. Any later NCCL error ends the whole job.
@@ -107,12 +109,6 @@ class NcclCommunicator final : public Communicator {
       }
       std::this_thread::yield();
     }
-  }
-
-  void synchronize() {
-    gpu_.record(Queue::compute).wait();
-    const std::lock_guard lock(mutex_);
-    rethrow();
   }
 
   void rethrow() const {

@@ -2,13 +2,12 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
+#include <bit>
 #include <cstring>
 #include <utility>
 
 #include "device/blocking.h"
 #include "plan/memory/memory_profile.h"
-#include "runtime/guard/pattern.h"
 
 namespace shardfit {
 namespace {
@@ -16,6 +15,15 @@ namespace {
 // These integers are exact in bf16, and their dot products are exact in f32 in any order.
 float small_integer(uint64_t seed, uint64_t index) {
   return static_cast<float>(hash_bits(seed, index) % 31) - 15;
+}
+
+/// Returns one element of a test pattern: a normal float (never zero, infinite or NaN) whose bits
+/// all vary with the index and the seed. Adding zeros to it is exact.
+constexpr float pattern_at(uint64_t seed, uint64_t index) {
+  constexpr uint32_t kExponent = 0x7f80'0000;
+  const auto bits = static_cast<uint32_t>(hash_bits(seed, index));
+  const bool is_normal = (bits & kExponent) != 0 && (bits & kExponent) != kExponent;
+  return std::bit_cast<float>(is_normal ? bits : bits ^ 0x4000'0000);
 }
 
 }  // namespace
@@ -51,6 +59,21 @@ Canary::Canary(Device& device, const DeviceName& name, size_t checksum_count)
   upload_sync(device, std::span(inputs), in.region);
   upload_sync(device, std::span(host_results_), results_);
   program_ = device.prepare({op::Linear{.in = in, .weight = weight, .out = out}}, {});
+}
+
+Region Canary::write_pattern(uint64_t seed, size_t floats, uint64_t part, uint64_t parts) {
+  for (size_t i = 0; i < floats; ++i)
+    host_pattern_[i] = (i + seed) % parts == part ? pattern_at(seed, i) : 0;
+  upload_sync(device_, std::span(host_pattern_).first(floats), send_buffer_);
+  return send_buffer_.part(0, floats * sizeof(float));
+}
+
+bool Canary::has_pattern(uint64_t seed, size_t floats) {
+  download_sync(device_, receive_buffer_, std::span(host_pattern_).first(floats));
+  for (size_t i = 0; i < floats; ++i) {
+    if (host_pattern_[i] != pattern_at(seed, i)) return false;
+  }
+  return true;
 }
 
 void Canary::add_checksum(const Region& region, uint64_t serial, size_t index) {

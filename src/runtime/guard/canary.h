@@ -11,6 +11,13 @@
 
 namespace shardfit {
 
+/// Returns 32 pseudo-random bits.
+constexpr uint64_t hash_bits(uint64_t seed, uint64_t index) {
+  uint64_t bits = (seed << 32 ^ index) * 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  return (bits ^ bits >> 27) * 0x94d049bb133111eb >> 32;
+}
+
 /// Holds a matmul with a known answer, running checksums, and buffers for test patterns on one
 /// device. These take about 40 KiB outside the planned arena.
 class Canary {
@@ -21,10 +28,14 @@ class Canary {
 
   Canary(Device& device, const DeviceName& name, size_t checksum_count);
 
-  Region send_buffer(size_t floats) const { return send_buffer_.part(0, floats * sizeof(float)); }
+  /// Uploads a test pattern and returns its region. For an all-reduce over `parts` ranks, each rank
+  /// passes another `part`. It then gets some of the elements and zeros, so the sum is exact.
+  Region write_pattern(uint64_t seed, size_t floats, uint64_t part = 0, uint64_t parts = 1);
   Region receive_buffer(size_t floats) const {
     return receive_buffer_.part(0, floats * sizeof(float));
   }
+  /// Returns whether the receive buffer holds the whole pattern.
+  bool has_pattern(uint64_t seed, size_t floats);
 
   /// Adds the region to the running checksum at `index`. Both ends of a transfer pass the same
   /// `serial`, which weights the checksum so that errors in two transfers cannot cancel out.
@@ -49,6 +60,7 @@ class Canary {
   std::unique_ptr<Program> program_;
   std::array<Row, kInputs> expected_{};
   std::vector<uint64_t> host_results_;
+  std::array<float, kPatternFloats> host_pattern_{};
   int64_t next_input_ = 0;
 };
 

@@ -1,7 +1,6 @@
 #include "runtime/guard/checked_copier.h"
 
 #include "device/blocking.h"
-#include "runtime/guard/pattern.h"
 
 namespace shardfit {
 
@@ -77,15 +76,11 @@ void CheckedCopier::stream_weights(DevicePair pair, const Region& from, const Re
 
 bool CheckedCopier::passes_pattern_test(DevicePair pair) {
   uint64_t seed = pair_states_.at(pair).checksum_index * Canary::kPatternSizes.size();
+  Canary& source = canaries_.at(pair.first);
+  Canary& target = canaries_.at(pair.second);
   for (const size_t size : Canary::kPatternSizes) {
-    const Region from = canaries_.at(pair.first).send_buffer(size);
-    const Region to = canaries_.at(pair.second).receive_buffer(size);
-    std::vector<float> values(size);
-    fill_pattern(++seed, values);
-    upload_sync(*devices_[pair.first], std::span(values), from);
-    enqueue_copy(pair, from, to);
-    download_sync(*devices_[pair.second], to, std::span(values));
-    if (!is_pattern(seed, values)) return false;
+    enqueue_copy(pair, source.write_pattern(++seed, size), target.receive_buffer(size));
+    if (!target.has_pattern(seed, size)) return false;
   }
   return true;
 }

@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "device/cpu/cpu_device.h"
 #include "model/passes/quantize.h"
 #include "runtime/executor_helpers.h"
 
@@ -109,6 +110,29 @@ TEST(Executor, ReadsAnExpertOnlyWhenItIsChosenAndNotCached) {
   EXPECT_EQ(executor->disk_bytes(), 2 * kExpertBytes);
   run(*executor, 24);
   EXPECT_LE(executor->disk_bytes(), 16 * kExpertBytes) << "a chunk reads each expert once";
+}
+
+TEST(Executor, DestroysTheCommunicatorBeforeItsDeviceIfAnArenaDoesNotFit) {
+  // Only the device owns the pool, so the pool shows whether the device still exists.
+  struct DeviceUser final : Communicator {
+    explicit DeviceUser(std::weak_ptr<ThreadPool> watched) : pool(std::move(watched)) {}
+    ~DeviceUser() override { EXPECT_FALSE(pool.expired()); }
+    void all_reduce(const Region& /*in*/, const Region& /*out*/) override {}
+    void send(int /*to*/, const Region& /*region*/) override {}
+    void receive(int /*from*/, const Region& /*region*/) override {}
+
+    std::weak_ptr<ThreadPool> pool;
+  };
+  const TinyModel files(kShape);
+  const auto model = std::make_shared<Graph>(files.fused());
+  Placement placement = one_device(*model);
+  placement.config.chunk_tokens = int64_t{1} << 46;  // The arena exceeds the address space.
+  auto pool = std::make_shared<ThreadPool>(1);
+  auto communicator = std::make_unique<DeviceUser>(pool);
+  std::vector<std::unique_ptr<Device>> devices;
+  devices.push_back(make_cpu_device(cpu::choose_kernels({}), std::move(pool)));
+  EXPECT_THROW(Executor(model, placement, std::move(devices), {}, {}, {}, std::move(communicator)),
+               IoError);
 }
 
 TEST(ExpertCache, KeepsMostOfACycleThatDoesNotFitAndFollowsANewTopic) {

@@ -1,13 +1,21 @@
-// Rank 0 of a tensor-parallel or pipeline-parallel run, presented as one `Runner`.
+// Runs a model on tensor-parallel or pipeline-parallel ranks. Rank 0 leads, and the others follow.
 #pragma once
 
 #include <functional>
 #include <memory>
 
-#include "runtime/rank.h"
+#include "runtime/env.h"
 #include "runtime/runner.h"
 
 namespace shardfit {
+
+/// What a rank needs to load its shard.
+struct RankSetup {
+  const ParallelPlacement& parallel_placement;
+  std::shared_ptr<Transport> transport;
+  RuntimeEnv env;
+  std::vector<File> shards;
+};
 
 /// Loads rank 0, which runs its own shard and sends commands to the other ranks. After an error on
 /// any rank, every call throws that error.
@@ -21,5 +29,9 @@ std::unique_ptr<Runner> make_threaded_leader(std::shared_ptr<const Graph> model,
                                              const RuntimeEnv& env,
                                              const std::function<std::vector<File>()>& open_shards,
                                              const Reporter& reporter);
+
+/// The main loop of every rank except 0. Loads the shard, sends its warnings to rank 0, and serves
+/// commands until `end`. An error is raised on the transport instead of being thrown.
+void run_follower(RankSetup setup) noexcept;
 
 }  // namespace shardfit
