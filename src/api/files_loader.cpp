@@ -60,7 +60,7 @@ ExecutionPlan FilesLoader::validate_plan(const Plan& given) const {
 void FilesLoader::fetch(ExecutionPlan& plan) const {
   const bool was_local = files().checkpoint().is_local();
   if (is_multi_process()) {
-    Job::State::current()->fetch(files());
+    Job::State::current()->fetch(files(), plan.report);
   } else {
     files().fetch_weights();
   }

@@ -192,9 +192,12 @@ std::vector<RankResources> Job::State::rank_resources(ModelFiles::State& files,
   return run_collective(*processes_, [&] { return gather_resources(files, options); });
 }
 
-void Job::State::fetch(ModelFiles::State& files) {
+void Job::State::fetch(ModelFiles::State& files, const Plan& plan) {
   send_command(kFetch);
-  run_collective(*processes_, [&] { fetch_and_compare_weights(files); });
+  run_collective(*processes_, [&] {
+    fetch_and_compare_weights(files);
+    processes_->broadcast_text(plan.to_json());
+  });
 }
 
 std::unique_ptr<Runner> Job::State::load(ModelFiles::State& files, const ExecutionPlan& plan,
@@ -220,23 +223,27 @@ void Job::State::follow(ModelFiles::State& files, const PlacementOptions& option
                         const Plan* given) {
   for (;;) {
     const std::string name = processes_->broadcast_text("");
-    if (name == kSurvey) gather_resources(files, options);
-    if (name == kFetch) fetch_and_compare_weights(files);
-    if (name == kSurvey || name == kFetch) continue;
-    if (name != kLoad) fail("{}", kOtherCommand);
-    const Plan plan = Plan::from_json(processes_->broadcast_text(""));
-    check_options_match_plan(options, plan);
-    if (given != nullptr && !makes_same_choices(*given, plan)) {
-      fail("its --plan is not that of rank 0");
+    if (name == kSurvey) {
+      gather_resources(files, options);
+    } else if (name == kFetch) {
+      fetch_and_compare_weights(files);
+      const Plan plan = Plan::from_json(processes_->broadcast_text(""));
+      check_options_match_plan(options, plan);
+      if (given != nullptr && !makes_same_choices(*given, plan))
+        fail("its --plan is not that of rank 0");
+    } else if (name == kLoad) {
+      const Plan plan = Plan::from_json(processes_->broadcast_text(""));
+      std::array<bool, 2> checks{};
+      processes_->broadcast(as_message(checks));
+      const RuntimeEnv env{&cpu::choose_kernels(files.reporter()),
+                           {.enabled = checks[0], .record_traces = checks[1]},
+                           fault_injection::make_injector(processes_->broadcast_text(""), {}, {})};
+      const ParallelPlacement placed = parallel_placement_of(plan, *files.graph(plan));
+      check_ranks_agree(shard_sizes_of(placed));
+      run_follower({placed, processes_, env, files.fetch_weights()});
+    } else {
+      fail("{}", kOtherCommand);
     }
-    std::array<bool, 2> checks{};
-    processes_->broadcast(as_message(checks));
-    const RuntimeEnv env{&cpu::choose_kernels(files.reporter()),
-                         {.enabled = checks[0], .record_traces = checks[1]},
-                         fault_injection::make_injector(processes_->broadcast_text(""), {}, {})};
-    const ParallelPlacement placed = parallel_placement_of(plan, *files.graph(plan));
-    check_ranks_agree(shard_sizes_of(placed));
-    run_follower({placed, processes_, env, files.fetch_weights()});
   }
 }
 

@@ -52,8 +52,9 @@ class Job::State {
   /// Returns the resources that each process derives from its own options and machine.
   std::vector<RankResources> rank_resources(ModelFiles::State& files,
                                             const PlacementOptions& options);
-  /// Calls `fetch_weights` in every process.
-  void fetch(ModelFiles::State& files);
+  /// Calls `fetch_weights` in every process. Each rank then checks its options against `plan`.
+  /// `load` does not check them, because a diagnosis loads with its own context and precision.
+  void fetch(ModelFiles::State& files, const Plan& plan);
   std::unique_ptr<Runner> load(ModelFiles::State& files, const ExecutionPlan& plan,
                                const RuntimeEnv& env);
 
