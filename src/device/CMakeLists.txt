@@ -3,8 +3,7 @@ shardfit_module(device
           cpu/kernels.cpp cpu/moe.cpp cpu/schedule.cpp reference/kernels.cpp
           reference/recurrence.cpp reference/reference_device.cpp reference/training.cpp
           selftest/forward_cases.cpp selftest/op_test.cpp selftest/random_weight.cpp
-          selftest/recurrent_cases.cpp selftest/rowwise_cases.cpp selftest/tolerances.cpp
-          selftest/training_cases.cpp
+          selftest/tolerances.cpp selftest/training_cases.cpp
   USES quant
   LINKS hwy::hwy)
 

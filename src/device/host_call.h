@@ -8,6 +8,7 @@
 
 #include "device/local_index.h"
 #include "device/ops.h"
+#include "quant/half.h"
 
 namespace shardfit {
 
@@ -52,6 +53,26 @@ inline float* host_state(const op::GatedDeltaNet& delta, int64_t slot, int64_t h
   return host_address<float>(delta.states) + slot * delta.heads.floats() +
          head * delta.heads.head_floats();
 }
+
+/// Returns the routed experts of all tokens as one flat array.
+inline RoutedExpert* host_routed(const Operand& routed) {
+  return host_address<RoutedExpert>(routed.region);
+}
+
+/// Returns the slot of an expert's weights, or a negative number if this run skips the expert.
+inline int64_t slot_of(const op::MoeFfn& moe, int64_t expert) {
+  return moe.slots.bytes == 0 ? expert : host_address<int32_t>(moe.slots)[expert];
+}
+
+/// The part of the `Lanes` interface (device/lanes.h) that the host devices share.
+struct HostLanes {
+  template <typename T>
+  static T* at(const Region& region) {
+    return host_address<T>(region);
+  }
+  static float from_f16(uint16_t bits) { return shardfit::from_f16(bits); }
+  static float from_bf16(uint16_t bits) { return shardfit::from_bf16(bits); }
+};
 
 /// One forward call whose buffers are in host memory.
 struct HostCall {

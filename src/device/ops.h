@@ -211,6 +211,25 @@ struct MoeFfn {
     std::optional<ActivationQuant> input_quant;
     std::optional<StackedWeight> scale;
     std::optional<StackedWeight> zero_point;
+
+    /// Returns the op that fake-quantizes the input of the expert in `slot`, if there is one.
+    std::optional<FakeQuant> fake_quant(int64_t slot, const Operand& from,
+                                        const Operand& to) const {
+      if (!input_quant) return std::nullopt;
+      return FakeQuant{from, *input_quant, at(scale, slot), at(zero_point, slot), to};
+    }
+    Linear linear(int64_t slot, const Operand& from, const Operand& to, bool quantizes) const {
+      return {.in = from,
+              .weight = weight.at(slot),
+              .bias = at(bias, slot),
+              .out = to,
+              .quantize_activations = quantizes};
+    }
+
+   private:
+    static std::optional<Weight> at(const std::optional<StackedWeight>& stacked, int64_t slot) {
+      return stacked ? std::optional(stacked->at(slot)) : std::nullopt;
+    }
   };
 
   Operand in;
@@ -338,6 +357,7 @@ struct Launch {
   int64_t first_input_row(const op::Linear& linear) const {
     return linear.out.rows == RowKind::logits ? logits.begin : 0;
   }
+  bool operator==(const Launch&) const = default;
 };
 
 }  // namespace shardfit

@@ -24,6 +24,7 @@ struct Region {
     return buffer == other.buffer && offset < other.offset + other.bytes &&
            other.offset < offset + bytes;
   }
+  bool operator==(const Region&) const = default;
 };
 
 struct Weight {

@@ -257,7 +257,7 @@ using Any =
                  RouteGradient, RouterWeightsGradient, Loss, SumOfSquares, AdamW>;
 
 inline int64_t rows_of(const Any& any) {
-  return std::visit([](const auto& chosen) { return chosen.rows(); }, any);
+  return std::visit([](const auto& typed) { return typed.rows(); }, any);
 }
 
 }  // namespace shardfit::rowwise

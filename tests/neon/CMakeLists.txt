@@ -17,8 +17,7 @@ set(sources
     base/error.cpp base/thread_pool.cpp quant/kv_layout.cpp quant/matrix.cpp
     device/host_device.cpp device/selftest/random_weight.cpp device/host_fake_quant.cpp device/selftest/op_test.cpp
     device/selftest/forward_cases.cpp device/selftest/tolerances.cpp device/reference/kernels.cpp
-    device/reference/recurrence.cpp device/reference/training.cpp device/selftest/recurrent_cases.cpp
-    device/selftest/rowwise_cases.cpp device/selftest/training_cases.cpp
+    device/reference/recurrence.cpp device/reference/training.cpp device/selftest/training_cases.cpp
     device/cpu/cpu_device.cpp device/cpu/kernels.cpp device/cpu/integer_matmul.cpp
     device/cpu/moe.cpp device/cpu/schedule.cpp)
 list(TRANSFORM sources PREPEND ${root}/src/)

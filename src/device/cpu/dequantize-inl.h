@@ -99,15 +99,18 @@ HWY_NOINLINE void dequantize(const Planes& planes, int64_t row, Range columns, f
   });
 }
 
-/// Dequantizes a whole row and undoes any act-order permutation.
-void dequantize_in_order(const Planes& planes, int64_t row, float* out) {
-  const int64_t columns = planes.matrix.columns;
-  if (planes.permutation == nullptr) return dequantize(planes, row, {0, columns}, out);
-  constexpr int64_t kPiece = 256;
+/// Like `dequantize`, but undoes any act-order permutation. Permuted columns may be stored anywhere
+/// in the row, so the whole row is then decoded.
+void dequantize_in_order(const Planes& planes, int64_t row, Range columns, float* out) {
+  if (planes.permutation == nullptr) return dequantize(planes, row, columns, out);
+  constexpr int64_t kPiece = 128;
   float piece[kPiece];
-  for (int64_t first = 0; first < columns; first += kPiece) {
-    const Range stored{first, std::min(first + kPiece, columns)};
+  for (int64_t first = 0; first < planes.matrix.columns; first += kPiece) {
+    const Range stored{first, std::min(first + kPiece, planes.matrix.columns)};
     dequantize(planes, row, stored, piece);
-    for (int64_t i = 0; i < stored.size(); ++i) out[planes.permutation[first + i]] = piece[i];
+    for (int64_t i = 0; i < stored.size(); ++i) {
+      const int64_t column = planes.permutation[first + i];
+      if (columns.contains(column)) out[column - columns.begin] = piece[i];
+    }
   }
 }

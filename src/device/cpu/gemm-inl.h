@@ -44,20 +44,6 @@ void copy_plain_panel(const Stored* first, int64_t stride, const Block& block, f
   }
 }
 
-/// Dequantizes some columns of an act-order weight. They may be stored anywhere in the row, so the
-/// whole row is decoded.
-void dequantize_reordered(const Planes& planes, int64_t row, Range columns, float* out) {
-  float piece[kGemmPanelN];
-  for (int64_t first = 0; first < planes.matrix.columns; first += kGemmPanelN) {
-    const Range stored{first, std::min(first + kGemmPanelN, planes.matrix.columns)};
-    dequantize(planes, row, stored, piece);
-    for (int64_t i = 0; i < stored.size(); ++i) {
-      const int64_t column = planes.permutation[first + i];
-      if (columns.contains(column)) out[column - columns.begin] = piece[i];
-    }
-  }
-}
-
 void copy_weight_panel(const Weight& weight, const Block& block, float* panel) {
   const int64_t stride = weight.matrix.columns;
   if (!is_quantized(weight.matrix.encoding)) {
@@ -71,8 +57,7 @@ void copy_weight_panel(const Weight& weight, const Block& block, float* panel) {
   for (int64_t k = 0; k < block.k_range.size(); ++k) {
     const int64_t index = block.k_range.begin + k;
     planes.prefetch_codes(index + 8, block.columns);
-    planes.permutation == nullptr ? dequantize(planes, index, block.columns, row)
-                                  : dequantize_reordered(planes, index, block.columns, row);
+    dequantize_in_order(planes, index, block.columns, row);
     spread_row(row, block.columns.size(), block.k_range.size(), panel + k * kTileColumns);
   }
 }

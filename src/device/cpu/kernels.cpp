@@ -10,8 +10,6 @@
 
 #include "device/cpu/targets.h"
 #include "device/host_fake_quant.h"
-#include "device/host_lanes.h"
-#include "device/host_moe.h"
 #include "device/rowwise_forward.h"
 #include "device/rowwise_training.h"
 #include "quant/cpu_workspace.h"

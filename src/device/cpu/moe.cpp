@@ -4,7 +4,6 @@
 #include <cmath>
 #include <utility>
 
-#include "device/host_moe.h"
 #include "quant/cpu_workspace.h"
 
 namespace shardfit::cpu {
@@ -208,7 +207,8 @@ class MoeRunner {
   void fake_quant(const Projection& projection, const Arrays& arrays, const ExpertGroup& group,
                   Range rows) const {
     const Operand in = floats(arrays.in, input_row(arrays, group));
-    if (const auto quant_op = fake_quant_of(projection, group.slot, in)) {
+    // The CPU kernel allows the output to be the input.
+    if (const auto quant_op = projection.fake_quant(group.slot, in, in)) {
       kernels_.fake_quant(*quant_op, ctx_.call, rows);
     }
   }
@@ -235,8 +235,8 @@ class MoeRunner {
     const int64_t row = input_row(arrays, group);
     const HostCall call{ctx_.call.regions, {.tokens = group.tokens()}};
     std::atomic<int64_t> claimed = 0;
-    body(linear_of(projection, group.slot, floats(arrays.in, row),
-                   floats(arrays.out, first_row(group)), moe_.quantize_activations),
+    body(projection.linear(group.slot, floats(arrays.in, row), floats(arrays.out, first_row(group)),
+                           moe_.quantize_activations),
          WorkerContext{call, ctx_.worker, claimed, address(arrays.staged, row), columns});
   }
 

@@ -11,7 +11,7 @@ void decode_panel_in_order(const Weight& weight, Range rows, Range k_range, floa
   for (int64_t at = 0; at < rows.size(); at += kLanes) {
     const int64_t present = std::min(kLanes, rows.size() - at);
     for (int64_t i = 0; i < present; ++i) {
-      dequantize_reordered(Planes(weight), rows.begin + at + i, k_range, piece[i]);
+      dequantize_in_order(Planes(weight), rows.begin + at + i, k_range, piece[i]);
     }
     decode_rows(piece[0], kHeadPanelK, present, k_range.size(),
                 panel + at / kTileColumns * kTileColumns * k_range.size() + at % kTileColumns);

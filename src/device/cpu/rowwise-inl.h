@@ -17,7 +17,7 @@ void embed(const op::Embedding& embed, const HostCall& call, Range rows) {
     if (entry < 0) {
       std::fill_n(out, width, 0.0F);
     } else if (is_quantized(embed.weight.matrix.encoding)) {
-      dequantize_in_order(Planes(embed.weight), entry, out);
+      dequantize_in_order(Planes(embed.weight), entry, {0, width}, out);
       scale_row(out, embed.scale, out, width);
     } else {
       with_stored(embed.weight, [&](const auto* embedding) HWY_ATTR {

@@ -75,14 +75,14 @@ Access access_of(const Op& operation, bool is_row_pass, const Region& workspace)
                  [](const op::Rowwise& each) {
                    return Access{{each.in.region, each.other.region}, {each.out.region}};
                  },
-                 [](const op::MoeCombine& mix) {
-                   return Access{{mix.in.region, mix.routed.region}, {mix.out.region}};
+                 [](const op::MoeCombine& sum) {
+                   return Access{{sum.in.region, sum.routed.region}, {sum.out.region}};
                  },
                  [](const op::Binary& c) {
                    return Access{{c.other.region, c.in.region}, {c.out.region}};
                  },
-                 [](const op::Gemm& /*product*/) { return Access{.is_unknown = true}; },
-                 [](const rowwise::Any& /*rule*/) { return Access{.is_unknown = true}; },
+                 [](const op::Gemm& /*gemm*/) { return Access{.is_unknown = true}; },
+                 [](const rowwise::Any& /*any*/) { return Access{.is_unknown = true}; },
                  [](const op::Discard& /*discard*/) { return Access{}; },
                  [](const auto& simple_op) {
                    return Access{{simple_op.in.region}, {simple_op.out.region}};
@@ -98,13 +98,10 @@ bool splits_within_rows(const Op& operation) {
              operation);
 }
 
-bool overlap(const std::vector<Region>& some, const std::vector<Region>& others) {
-  return std::ranges::any_of(some, [&](const Region& region) {
-    return std::ranges::any_of(others, [&](const Region& other) { return region.overlaps(other); });
-  });
-}
-
 bool conflict(const Access& a, const Access& b) {
+  const auto overlap = [](const std::vector<Region>& some, const std::vector<Region>& others) {
+    return std::ranges::find_first_of(some, others, &Region::overlaps) != some.end();
+  };
   return a.is_unknown || b.is_unknown || overlap(a.writes, b.reads) || overlap(a.reads, b.writes) ||
          overlap(a.writes, b.writes);
 }
@@ -195,7 +192,7 @@ void perform(const Kernels& kernels, const Op& operation, bool is_row_pass,
                    if (!is_row_pass) return run_moe_ffn(kernels, moe, ctx);
                    if (ctx.worker.index() == 0) group_by_expert(kernels, moe, ctx);
                  },
-                 [&](const op::MoeCombine& mix) { kernels.moe_combine(mix, call, mine(mix.out)); },
+                 [&](const op::MoeCombine& sum) { kernels.moe_combine(sum, call, mine(sum.out)); },
                  [&](const op::Gemm& matmul) { kernels.gemm(matmul, ctx); },
                  [&](const op::PerHeadMatmul& matmul) { kernels.per_head_matmul(matmul, ctx); },
                  [&](const op::CausalConv1d& conv) { kernels.causal_conv1d(conv, ctx); },

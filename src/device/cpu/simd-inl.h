@@ -69,7 +69,7 @@ HWY_INLINE void for_each_vector(int64_t count, const Body& body) {
   for (; i < count; ++i) body(OneFloat(), i);
 }
 
-/// Calls `body(std::integral_constant<int, count>())`, for a count from 1 to `Most`.
+/// Calls `body(std::integral_constant<int, count>())`, for a count from 1 to `Max`.
 template <int Max, class Body>
 HWY_INLINE void with_constant(int64_t count, const Body& body) {
   if constexpr (Max > 1) {

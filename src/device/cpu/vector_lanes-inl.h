@@ -45,5 +45,5 @@ HWY_FLATTEN HWY_NOINLINE void compute_rows(const RowwiseOp& typed, Range rows) {
 }
 
 void run_rowwise(const rowwise::Any& any, Range rows) {
-  std::visit([&](const auto& top_k) HWY_ATTR { compute_rows(top_k, rows); }, any);
+  std::visit([&](const auto& typed) HWY_ATTR { compute_rows(typed, rows); }, any);
 }

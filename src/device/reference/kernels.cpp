@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "device/host_fake_quant.h"
-#include "device/host_moe.h"
 
 namespace shardfit::reference {
 namespace {
@@ -31,7 +30,7 @@ float apply_epilogue(Epilogue epilogue, double other, double value) {
   return static_cast<float>(epilogue == Epilogue::add ? other + value : gelu(other) * value);
 }
 
-void apply(const op::Embedding& embed, const HostCall& call) {
+void run_op(const op::Embedding& embed, const HostCall& call) {
   for (int64_t row = 0; row < call.rows(embed.out); ++row) {
     const int64_t entry = call.embedding_row(embed, row);
     std::ranges::transform(
@@ -40,7 +39,7 @@ void apply(const op::Embedding& embed, const HostCall& call) {
   }
 }
 
-void apply(const op::Norm& norm, const HostCall& call) {
+void run_op(const op::Norm& norm, const HostCall& call) {
   const int64_t run = norm.weight.matrix.columns;
   const std::vector<float> weight = decoded_row(norm.weight, 0);
   const auto bias = norm.bias ? decoded_row(*norm.bias, 0) : std::vector<float>(run);
@@ -59,7 +58,7 @@ void apply(const op::Norm& norm, const HostCall& call) {
   }
 }
 
-void apply(const op::Linear& linear, const HostCall& call) {
+void run_op(const op::Linear& linear, const HostCall& call) {
   const Matrix& matrix = linear.weight.matrix;
   const auto bias = linear.bias ? decoded_row(*linear.bias, 0) : std::vector<float>(matrix.rows);
   for (int64_t weight_row = 0; weight_row < matrix.rows; ++weight_row) {
@@ -76,7 +75,7 @@ void apply(const op::Linear& linear, const HostCall& call) {
   }
 }
 
-void apply(const op::FakeQuant& fake_quant, const HostCall& call) {
+void run_op(const op::FakeQuant& fake_quant, const HostCall& call) {
   for (int64_t at = 0; at < call.rows(fake_quant.out) * fake_quant.out.width;) {
     const Range scope = quant_scope_of(fake_quant, call, at);
     const float* in = host_row(fake_quant.in, 0);
@@ -86,7 +85,7 @@ void apply(const op::FakeQuant& fake_quant, const HostCall& call) {
   }
 }
 
-void apply(const op::Rope& rope, const HostCall& call) {
+void run_op(const op::Rope& rope, const HostCall& call) {
   const int64_t half = rope.rotary_dim / 2;
   for (int64_t row = 0; row < call.rows(rope.out); ++row) {
     const float* cosines = host_cos_sin(rope, row);
@@ -135,7 +134,7 @@ void attend(const op::Attention& attention, const HostCall& call, int64_t row, i
   }
 }
 
-void apply(const op::Attention& attention, const HostCall& call) {
+void run_op(const op::Attention& attention, const HostCall& call) {
   const int64_t head_dim = attention.layout.head_dim;
   for (int64_t row = 0; row < call.launch.tokens; ++row) {
     const TokenRecord& token = call.token(row);
@@ -150,7 +149,7 @@ void apply(const op::Attention& attention, const HostCall& call) {
   }
 }
 
-void apply(const op::PerHeadMatmul& matmul, const HostCall& call) {
+void run_op(const op::PerHeadMatmul& matmul, const HostCall& call) {
   const bool transposed = matmul.head_rows.transposed;
   for (int64_t head = 0; head < matmul.heads(); ++head) {
     std::vector<std::vector<float>> weights;
@@ -171,19 +170,11 @@ void apply(const op::PerHeadMatmul& matmul, const HostCall& call) {
   }
 }
 
-void apply(const op::CausalConv1d& conv, const HostCall& call) {
-  run_causal_conv1d(conv, call);
+void run_op(const op::Rowwise& each_row, const HostCall& call) {
+  reference::run_op(each_row.for_rows(call.rows(each_row.out)), call);
 }
 
-void apply(const op::GatedDeltaNet& delta, const HostCall& call) {
-  run_gated_delta_net(delta, call);
-}
-
-void apply(const op::Rowwise& each_row, const HostCall& call) {
-  run_rowwise(each_row.for_rows(call.rows(each_row.out)));
-}
-
-void apply(const op::Unary& unary, const HostCall& call) {
+void run_op(const op::Unary& unary, const HostCall& call) {
   const UnaryOp& function = unary.function;
   for (int64_t i = 0; i < call.rows(unary.out) * unary.out.width; ++i) {
     const double x = host_row(unary.in, 0)[i];
@@ -194,7 +185,7 @@ void apply(const op::Unary& unary, const HostCall& call) {
   }
 }
 
-void apply(const op::Route& route, const HostCall& call) {
+void run_op(const op::Route& route, const HostCall& call) {
   const int64_t top_k = route.routing.top_k;
   std::vector<int64_t> order(route.in.width);
   for (int64_t row = 0; row < call.rows(route.out); ++row) {
@@ -232,14 +223,14 @@ std::vector<float> project(const op::MoeFfn::Projection& projection, int64_t slo
   const HostCall call{.launch = {.tokens = std::ssize(in) / matrix.columns}};
   std::vector<float> out(call.launch.tokens * matrix.rows);
   const op::Linear linear =
-      linear_of(projection, slot, operand(in, matrix.columns), operand(out, matrix.rows), false);
-  if (const auto fake_quant = fake_quant_of(projection, slot, linear.in))
-    reference::apply(*fake_quant, call);
-  reference::apply(linear, call);
+      projection.linear(slot, operand(in, matrix.columns), operand(out, matrix.rows), false);
+  if (const auto fake_quant = projection.fake_quant(slot, linear.in, linear.in))
+    run_op(*fake_quant, call);
+  run_op(linear, call);
   return out;
 }
 
-void apply(const op::MoeFfn& moe, const HostCall& call) {
+void run_op(const op::MoeFfn& moe, const HostCall& call) {
   const int64_t width = moe.in.width;
   for (int64_t expert = 0; expert < moe.num_experts; ++expert) {
     const ExpertTrace trace = run_expert(moe, call, expert);
@@ -250,7 +241,7 @@ void apply(const op::MoeFfn& moe, const HostCall& call) {
   }
 }
 
-void apply(const op::MoeCombine& combine, const HostCall& call) {
+void run_op(const op::MoeCombine& combine, const HostCall& call) {
   const int64_t width = combine.out.width;
   const int64_t top_k = combine.in.width / width;
   for (int64_t row = 0; row < call.rows(combine.out); ++row) {
@@ -267,21 +258,21 @@ void apply(const op::MoeCombine& combine, const HostCall& call) {
   }
 }
 
-void apply(const op::Binary& binary, const HostCall& call) {
+void run_op(const op::Binary& binary, const HostCall& call) {
   for (int64_t i = 0; i < call.rows(binary.out) * binary.out.width; ++i) {
     host_row(binary.out, 0)[i] =
         apply_epilogue(binary.epilogue, host_row(binary.other, 0)[i], host_row(binary.in, 0)[i]);
   }
 }
 
-void apply(const op::GatherRows& gather, const HostCall& call) {
+void run_op(const op::GatherRows& gather, const HostCall& call) {
   for (int64_t row = 0; row < call.rows(gather.out); ++row) {
     std::copy_n(host_row(gather.in, call.output_token(row)), gather.out.width,
                 host_row(gather.out, row));
   }
 }
 
-void apply(const op::CopyColumns& copy, const HostCall& call) {
+void run_op(const op::CopyColumns& copy, const HostCall& call) {
   for (int64_t row = 0; row < call.rows(copy.out); ++row) {
     for (int64_t column = 0; column < copy.out.width; ++column) {
       const int64_t from = column - copy.first_column + copy.columns.begin;
@@ -291,15 +282,7 @@ void apply(const op::CopyColumns& copy, const HostCall& call) {
   }
 }
 
-void apply(const op::Gemm& matmul, const HostCall& /*call*/) {
-  run_gemm(matmul);
-}
-
-void apply(const rowwise::Any& any, const HostCall& /*call*/) {
-  run_rowwise(any);
-}
-
-void apply(const op::Discard& /*discard*/, const HostCall& /*call*/) {}
+void run_op(const op::Discard& /*discard*/, const HostCall& /*call*/) {}
 
 }  // namespace
 
@@ -345,7 +328,7 @@ ExpertTrace run_expert(const op::MoeFfn& moe, const HostCall& call, int64_t expe
 }
 
 void run(const Op& operation, const HostCall& call) {
-  std::visit([&](const auto& top_k) { reference::apply(top_k, call); }, operation);
+  std::visit([&](const auto& typed) { run_op(typed, call); }, operation);
 }
 
 }  // namespace shardfit::reference

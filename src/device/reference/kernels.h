@@ -10,15 +10,18 @@ namespace shardfit::reference {
 /// Runs one op on the calling thread.
 void run(const Op& operation, const HostCall& call);
 
-void run_gemm(const op::Gemm& gemm);
-void run_rowwise(const rowwise::Any& any);
+// These cases of `run` have files of their own.
+void run_op(const op::CausalConv1d& conv, const HostCall& call);
+void run_op(const op::GatedDeltaNet& delta, const HostCall& call);
+void run_op(const op::Gemm& gemm, const HostCall& call);
+void run_op(const rowwise::Any& any, const HostCall& call);
 
 std::vector<float> decoded_row(const Weight& weight, int64_t row);
 
 /// The intermediate values of one expert. Each array has one row per token routed to the expert.
 struct ExpertTrace {
-  std::vector<int64_t>
-      routed_indices;  ///< Indices into the flat list of all tokens' routed experts.
+  /// Indices into the flat list of all tokens' routed experts.
+  std::vector<int64_t> routed_indices;
   std::vector<float> in;
   std::vector<float> gates;
   std::vector<float> ups;
@@ -30,8 +33,5 @@ struct ExpertTrace {
 ExpertTrace run_expert(const op::MoeFfn& moe, const HostCall& call, int64_t expert);
 
 float gated(const GluParams& gating, double gate, double up);
-
-void run_causal_conv1d(const op::CausalConv1d& conv, const HostCall& call);
-void run_gated_delta_net(const op::GatedDeltaNet& delta, const HostCall& call);
 
 }  // namespace shardfit::reference

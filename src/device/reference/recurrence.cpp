@@ -45,7 +45,7 @@ void update_head(const op::GatedDeltaNet& delta, const TokenRecord& token, int64
 
 }  // namespace
 
-void run_causal_conv1d(const op::CausalConv1d& conv, const HostCall& call) {
+void run_op(const op::CausalConv1d& conv, const HostCall& call) {
   for (int64_t column = 0; column < conv.out.width; ++column) {
     const std::vector<float> taps = decoded_row(conv.weight, column);
     for (int64_t row = 0; row < call.launch.tokens; ++row) {
@@ -61,7 +61,7 @@ void run_causal_conv1d(const op::CausalConv1d& conv, const HostCall& call) {
   }
 }
 
-void run_gated_delta_net(const op::GatedDeltaNet& delta, const HostCall& call) {
+void run_op(const op::GatedDeltaNet& delta, const HostCall& call) {
   for (int64_t row = 0; row < call.launch.tokens; ++row) {
     for (int64_t head = 0; head < delta.heads.value_heads; ++head) {
       update_head(delta, call.token(row), row, head);

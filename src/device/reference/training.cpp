@@ -4,7 +4,6 @@
 #include <cmath>
 #include <vector>
 
-#include "device/host_lanes.h"
 #include "device/reference/kernels.h"
 #include "device/rowwise_forward.h"
 #include "device/rowwise_training.h"
@@ -36,7 +35,7 @@ float& element_of(const op::StridedMatrix& matrix, int64_t batch_index, int64_t 
 
 }  // namespace
 
-void run_gemm(const op::Gemm& gemm) {
+void run_op(const op::Gemm& gemm, const HostCall& /*call*/) {
   for (int64_t batch_index = 0; batch_index < gemm.batch; ++batch_index) {
     std::vector<double> sums(gemm.m * gemm.n);
     for (int64_t k = 0; k < gemm.k; ++k) {
@@ -59,10 +58,10 @@ void run_gemm(const op::Gemm& gemm) {
   }
 }
 
-void run_rowwise(const rowwise::Any& any) {
+void run_op(const rowwise::Any& any, const HostCall& /*call*/) {
   std::visit(
-      [](const auto& top_k) {
-        for (int64_t row = 0; row < top_k.rows(); ++row) rowwise::compute<ScalarLanes>(top_k, row);
+      [](const auto& typed) {
+        for (int64_t row = 0; row < typed.rows(); ++row) rowwise::compute<ScalarLanes>(typed, row);
       },
       any);
 }

@@ -6,7 +6,6 @@
 
 #include "device/local_index.h"
 #include "device/selftest/op_test.h"
-#include "device/selftest/random_weight.h"
 
 namespace shardfit {
 namespace {
@@ -35,10 +34,6 @@ MoeShape MoeTestConfig::shape() const {
     all.up = {};
   }
   return all;
-}
-
-void OpTest::embed(Encoding encoding, int64_t width, bool gathered) {
-  embed({encoding, 0, width}, gathered);
 }
 
 void OpTest::embed(Matrix embedding, bool gathered, bool by_position, float scale,
@@ -172,6 +167,87 @@ void OpTest::per_head_matmul(Matrix matrix, int64_t heads, const PerHeadRows& he
       head_rows, output(rows, heads * head_rows.outputs(matrix.columns)), accumulate});
 }
 
+void OpTest::causal_conv1d(Encoding encoding, int64_t width, int64_t kernel_size) {
+  const int64_t state_floats = (std::ssize(sequences_) + 1) * (kernel_size - 1) * width;
+  ops_.emplace_back(op::CausalConv1d{input(RowKind::tokens, width),
+                                     weight({encoding, width, kernel_size}, 1),
+                                     in_out(state_floats), output(RowKind::tokens, width)});
+}
+
+// The states of the sequences that start in the call hold NaN.
+void OpTest::gated_delta_net(const DeltaNetShape& heads) {
+  std::vector<float> states = random_floats((std::ssize(sequences_) + 1) * heads.floats(), 1);
+  for (const TokenRecord& token : first_tokens_) {
+    if (token.position == 0)
+      std::fill_n(&states[token.sequence * heads.floats()], heads.floats(), NAN);
+  }
+  const auto of_heads = [&](int64_t count, int64_t each) {
+    return input(RowKind::tokens, count * each);
+  };
+  ops_.emplace_back(op::GatedDeltaNet{
+      of_heads(heads.key_heads, heads.key_dim), of_heads(heads.key_heads, heads.key_dim),
+      of_heads(heads.value_heads, heads.value_dim), of_heads(heads.value_heads, 1),
+      of_heads(heads.value_heads, 1), weight({Encoding::f32, 1, heads.value_heads}, 4),
+      weight({Encoding::bf16, 1, heads.value_heads}, 1), heads,
+      Region(outputs_.emplace_back(add(states))),
+      output(RowKind::tokens, heads.value_heads * heads.value_dim)});
+}
+
+rowwise::RouterWeights OpTest::router_weights_op(int64_t num_experts, RowKind rows,
+                                                 bool by_scores) {
+  const MoeTestConfig config{.num_experts = num_experts, .top_k = 2, .rows = rows};
+  return {{1, config.top_k},
+          add(random_routing(config)),
+          num_experts,
+          by_scores ? input(rows, num_experts).region : Region(),
+          by_scores ? Weight() : weight({Encoding::f16, 1, num_experts}, 2),
+          by_scores ? RouterWeightParams{true, 2.5F} : RouterWeightParams()};
+}
+
+void OpTest::rowwise_forward_ops(int64_t width, int64_t groups, RowKind rows) {
+  const int64_t all = width * groups;
+  const Operand in = input(rows, all);
+  const auto add_rowwise = [&](int64_t out_width, const auto& make_op) {
+    const Operand out = output(rows, out_width);
+    ops_.emplace_back(op::Rowwise{make_op(out.region), in, {}, out});
+  };
+  for (const bool deinterleave : {false, true}) {
+    add_rowwise(all + 3 * groups, [&](const Region& out) {
+      return rowwise::StridedCopy{{groups, width},
+                                  in.region,
+                                  {width, {0, width}, deinterleave},
+                                  out,
+                                  {width + 3, {2, width + 2}},
+                                  deinterleave};
+    });
+  }
+  add_rowwise(all, [&](const Region& out) {
+    return rowwise::WeightlessRmsNorm{{groups, width}, in.region, 1e-2F, out};
+  });
+  add_rowwise(all, [&](const Region& out) {
+    return rowwise::Scale{{1, all}, in.region, weight({Encoding::bf16, 1, 1}, 2), out};
+  });
+  add_rowwise(all, [&](const Region& out) { return rowwise::ExactGelu{{1, all}, in.region, out}; });
+  for (const bool has_one_gate : {false, true}) {
+    add_rowwise(all, [&](const Region& out) {
+      return rowwise::SigmoidGate{
+          {1, all}, input(rows, has_one_gate ? 1 : all).region, has_one_gate, in.region, out};
+    });
+  }
+  add_rowwise(all, [&](const Region& out) {
+    return rowwise::GroupedTopK{
+        {1, all}, in.region, weight({Encoding::f32, 1, all}, 1), {groups, (groups + 1) / 2}, out};
+  });
+  for (const bool by_scores : {false, true}) {
+    add_rowwise(4, [&](const Region& out) {
+      rowwise::RouterWeights router_weights = router_weights_op(all, rows, by_scores);
+      router_weights.params.local_experts = {1, all};
+      router_weights.out = out;
+      return router_weights;
+    });
+  }
+}
+
 void OpTest::unary(const UnaryOp& function, int64_t width, RowKind rows) {
   // Cubes come near zero and reach both ends of the exponential's range.
   std::vector<float> values = random_floats(launch_.count(rows) * width, 6);
@@ -272,10 +348,6 @@ void OpTest::moe_ffn(const MoeTestConfig& config) {
   }
   if (config.slots != MoeTestConfig::Slots::identity) layer.slots = add(slot_table);
   ops_.emplace_back(layer);
-}
-
-void OpTest::moe_combine(int64_t width, int64_t top_k, RowKind rows) {
-  moe_combine({.gate = {.columns = width}, .top_k = top_k, .rows = rows});
 }
 
 void OpTest::moe_combine(const MoeTestConfig& config) {

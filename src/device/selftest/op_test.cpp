@@ -7,8 +7,6 @@
 #include <numeric>
 
 #include "device/reference/kernels.h"
-#include "device/selftest/random_weight.h"
-#include "device/selftest/tolerances.h"
 
 namespace shardfit {
 namespace {
@@ -100,21 +98,6 @@ double OpTest::error_on(Device& device, const Setup& setup) {
   return on_host.compare(std::move(expected), std::move(found));
 }
 
-// Returns one tolerance per float of the image. `reference` must already have run on the image.
-std::vector<float> OpTest::quantization_tolerances() const {
-  std::vector<float> tolerances(image_.size() / sizeof(float));
-  const auto add_tolerances = [&](const auto* operation) {
-    if (operation == nullptr) return;
-    write_tolerances(*operation, {regions_, launch_},
-                     &tolerances[operation->out.region.offset / sizeof(float)]);
-  };
-  for (const Op& operation : ops_) {
-    add_tolerances(std::get_if<op::Linear>(&operation));
-    add_tolerances(std::get_if<op::MoeFfn>(&operation));
-  }
-  return tolerances;
-}
-
 double OpTest::compare(std::vector<std::byte> expected, std::vector<std::byte> found) const {
   for (const Op& operation : ops_) {
     if (const auto* route = std::get_if<op::Route>(&operation)) {
@@ -151,41 +134,6 @@ Region OpTest::reserve(uint64_t bytes) {
   arrays_.emplace_back(image_.size(), region);
   image_.resize(image_.size() + round_up(bytes, kLine) + kLine, kNanByte);
   return region;
-}
-
-Region OpTest::add_bytes(std::span<const std::byte> bytes) {
-  const Region region = reserve(bytes.size());
-  std::ranges::copy(bytes, &image_[arrays_.back().first]);
-  return region;
-}
-
-std::vector<float> OpTest::random_floats(int64_t count, float spread) {
-  return shardfit::random_floats(count, spread, random_);
-}
-
-Operand OpTest::input(RowKind rows, int64_t width) {
-  return {add(random_floats(launch_.count(rows) * width, 2)), rows, width};
-}
-
-// Outputs start with random data, so that columns which an op must leave alone are checked too.
-Operand OpTest::output(RowKind rows, int64_t width) {
-  const Operand operand = input(rows, width);
-  outputs_.push_back(operand.region);
-  return operand;
-}
-
-// The final contents of a temporary are not checked.
-Operand OpTest::temporary(int64_t width) {
-  unchecked_.push_back(reserve(launch_.tokens * width * sizeof(float)));
-  return {unchecked_.back(), RowKind::tokens, width};
-}
-
-Weight OpTest::weight(const Matrix& matrix, float spread) {
-  return {add(random_weight(matrix, spread, random_)), matrix};
-}
-
-void OpTest::want_no_outputs() {
-  launch_ = {.tokens = launch_.tokens};
 }
 
 }  // namespace shardfit

@@ -2,11 +2,13 @@
 // self-tests and the unit tests both use them.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <random>
 #include <vector>
 
 #include "device/device.h"
+#include "device/selftest/random_weight.h"
 
 namespace shardfit {
 
@@ -64,11 +66,10 @@ class OpTest {
   static constexpr NormParams kRmsNorm{.epsilon = 1e-2F};
 
   /// Returns the device's largest error, relative to 1 + |expected value|, after subtracting the
-  /// tolerances from `write_tolerances`. The error is infinite for a NaN, and for any write outside
-  /// the outputs, the KV cache and the workspace.
+  /// tolerances for quantized activations. The error is infinite for a NaN, and for any write
+  /// outside the outputs, the KV cache and the workspace.
   static double error_on(Device& device, const Setup& setup);
 
-  void embed(Encoding encoding, int64_t width, bool gathered);
   /// The number of rows in `embedding` is ignored. Token ids are below `kVocabSize`.
   void embed(Matrix embedding, bool gathered, bool by_position = false, float scale = 1,
              Range local_rows = {0, INT32_MAX});
@@ -92,7 +93,6 @@ class OpTest {
   /// Every second row is full of ties, and every third row has a non-finite score.
   void route(int64_t num_experts, const RouterParams& routing, RowKind rows = RowKind::tokens);
   void moe_ffn(const MoeTestConfig& config);
-  void moe_combine(int64_t width, int64_t top_k, RowKind rows = RowKind::tokens);
   /// The inputs that belong to remote experts hold NaN.
   void moe_combine(const MoeTestConfig& config);
   void binary(Epilogue epilogue, int64_t width);
@@ -115,7 +115,7 @@ class OpTest {
   /// Adds every training op that works on rows.
   void row_training_ops(int64_t width);
   /// Turns the call into one that wants no logits. Call this after adding the ops.
-  void want_no_outputs();
+  void want_no_outputs() { launch_ = {.tokens = launch_.tokens}; }
 
  private:
   /// Maps a byte range of the memory image to the device region that will hold it.
@@ -129,25 +129,44 @@ class OpTest {
   Region reserve(uint64_t bytes);
   template <typename T>
   Region add(const std::vector<T>& values) {
-    return add_bytes(std::as_bytes(std::span(values)));
+    const Region region = reserve(values.size() * sizeof(T));
+    std::ranges::copy(std::as_bytes(std::span(values)), &image_[arrays_.back().first]);
+    return region;
   }
-  Region add_bytes(std::span<const std::byte> bytes);
-  std::vector<float> random_floats(int64_t count, float spread);
-  Operand input(RowKind rows, int64_t width);
-  Operand output(RowKind rows, int64_t width);
+  std::vector<float> random_floats(int64_t count, float spread) {
+    return shardfit::random_floats(count, spread, random_);
+  }
+  Operand input(RowKind rows, int64_t width) {
+    return {add(random_floats(launch_.count(rows) * width, 2)), rows, width};
+  }
   /// Adds a random array that ops may read and write. Its final contents are checked.
-  Region in_out(int64_t count, float spread = 2);
+  Region in_out(int64_t count, float spread = 2) {
+    return outputs_.emplace_back(add(random_floats(count, spread)));
+  }
+  /// An output starts with random data, so that columns which an op must leave alone are checked.
+  Operand output(RowKind rows, int64_t width) {
+    return {in_out(launch_.count(rows) * width), rows, width};
+  }
+  /// The final contents of a temporary are not checked.
+  Operand temporary(int64_t width) {
+    unchecked_.push_back(reserve(launch_.tokens * width * sizeof(float)));
+    return {unchecked_.back(), RowKind::tokens, width};
+  }
+  Weight weight(const Matrix& matrix, float spread) {
+    return {add(random_weight(matrix, spread, random_)), matrix};
+  }
+  /// Returns an op that is sized for one token. The caller sets its output.
+  rowwise::RouterWeights router_weights_op(int64_t num_experts, RowKind rows, bool by_scores);
   op::StridedMatrix strided(int64_t rows, int64_t columns, int64_t batch, bool transposed);
-  Operand temporary(int64_t width);
-  Weight weight(const Matrix& matrix, float spread);
   op::Norm norm_of(const Operand& in, const Matrix& matrix, const NormParams& params, bool bias);
   Region filled_cache(const op::Attention& attention);
   StackedWeight stacked_weight(const Matrix& matrix, int64_t slots,
                                const std::function<std::vector<std::byte>()>& make);
   op::MoeFfn::Projection projection(const Matrix& matrix, const MoeTestConfig& config,
                                     int64_t slots);
-  rowwise::RouterWeights router_weights_op(int64_t num_experts, RowKind rows, bool by_scores);
   std::vector<RoutedExpert> random_routing(const MoeTestConfig& config);
+  /// Returns, for each float of the image, how far a correct device may differ from `reference`
+  /// because it quantizes activations. `reference` must already have run on the image.
   std::vector<float> quantization_tolerances() const;
   double compare(std::vector<std::byte> expected, std::vector<std::byte> found) const;
 

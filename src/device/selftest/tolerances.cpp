@@ -1,12 +1,12 @@
-#include "device/selftest/tolerances.h"
+// The error tolerances of op tests in which the device quantizes activations.
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
 #include "device/host_fake_quant.h"
-#include "device/host_moe.h"
 #include "device/reference/kernels.h"
+#include "device/selftest/op_test.h"
 
 namespace shardfit {
 namespace {
@@ -85,8 +85,6 @@ float combined_tolerance(const Floats& weights, const float* tolerances) {
   return std::sqrt(squares);
 }
 
-}  // namespace
-
 void write_tolerances(const op::Linear& linear, const HostCall& call, float* tolerances) {
   if (!linear.quantize_activations) return;
   const int64_t columns = linear.weight.matrix.rows;
@@ -110,7 +108,7 @@ void write_tolerances(const op::MoeFfn& moe, const HostCall& call, float* tolera
     const int64_t slot = slot_of(moe, expert);
     const int64_t tokens = std::ssize(pass.routed_indices);
     Floats hidden = hidden_tolerances(moe, slot, pass);
-    if (const auto fake_quant = fake_quant_of(moe.down, slot, {.width = inner})) {
+    if (const auto fake_quant = moe.down.fake_quant(slot, {.width = inner}, {})) {
       tolerate_rounding_ties(*fake_quant, pass.hidden, hidden);
     }
     const Weight down = moe.down.weight.at(slot);
@@ -125,6 +123,22 @@ void write_tolerances(const op::MoeFfn& moe, const HostCall& call, float* tolera
       }
     }
   }
+}
+
+}  // namespace
+
+std::vector<float> OpTest::quantization_tolerances() const {
+  std::vector<float> tolerances(image_.size() / sizeof(float));
+  const auto add_tolerances = [&](const auto* operation) {
+    if (operation == nullptr) return;
+    write_tolerances(*operation, {regions_, launch_},
+                     &tolerances[operation->out.region.offset / sizeof(float)]);
+  };
+  for (const Op& operation : ops_) {
+    add_tolerances(std::get_if<op::Linear>(&operation));
+    add_tolerances(std::get_if<op::MoeFfn>(&operation));
+  }
+  return tolerances;
 }
 
 }  // namespace shardfit

@@ -11,10 +11,6 @@ op::StridedMatrix OpTest::strided(int64_t rows, int64_t columns, int64_t batch, 
   return {add(random_floats(batch * each, 0.5F)), stride, each, transposed};
 }
 
-Region OpTest::in_out(int64_t count, float spread) {
-  return outputs_.emplace_back(add(random_floats(count, spread)));
-}
-
 void OpTest::gemm(op::Gemm gemm_op) {
   gemm_op.left = strided(gemm_op.m, gemm_op.k, gemm_op.batch, gemm_op.left.transposed);
   if (gemm_op.weight) {

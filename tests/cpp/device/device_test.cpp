@@ -112,6 +112,10 @@ TEST(InstructionSets, TheKnownAnswersNeedEveryKernelOfAnOp) {
   EXPECT_TRUE(is_missed(&cpu::Kernels::gate));
   EXPECT_TRUE(is_missed(&cpu::Kernels::stage));
   EXPECT_TRUE(is_missed(&cpu::Kernels::attend));
+  EXPECT_TRUE(is_missed(&cpu::Kernels::run_rowwise));
+  EXPECT_TRUE(is_missed(&cpu::Kernels::per_head_matmul));
+  EXPECT_TRUE(is_missed(&cpu::Kernels::causal_conv1d));
+  EXPECT_TRUE(is_missed(&cpu::Kernels::gated_delta_net));
 }
 
 TEST(InstructionSets, CanBeForced) {

@@ -186,8 +186,8 @@ TEST_P(OpSuite, SmallOps) {
     for (const int64_t width : {2, 16, 70, 258}) {
       const auto add = [&](OpTest& ops) {
         for (const Encoding encoding : kEncodings) {
-          ops.embed(encoding, width + 1, false);
-          ops.embed(encoding, width, true);
+          ops.embed({encoding, 0, width + 1}, false);
+          ops.embed({encoding, 0, width}, true);
           ops.norm(encoding, width + 1, 1);
           ops.norm(encoding, width, 3);
         }
@@ -220,8 +220,8 @@ TEST_P(OpSuite, VariantsOfSmallOps) {
           ops.unary({UnaryOp::Kind::soft_cap, 30}, width + 1, rows);
           ops.unary({UnaryOp::Kind::scale, 1.5F}, width + 1, rows);
         }
-        ops.moe_combine(width + 1, 1);
-        ops.moe_combine(width, 3, RowKind::outputs);
+        ops.moe_combine({.gate = {.columns = width + 1}, .top_k = 1});
+        ops.moe_combine({.gate = {.columns = width}, .top_k = 3, .rows = RowKind::outputs});
       };
       EXPECT_LT(error_of({{14, tokens}}, {}, add), kTolerance) << tokens << " by " << width;
     }
@@ -321,7 +321,7 @@ TEST_P(OpSuite, OpsOnNoRowsWriteNothing) {
   const auto add = [&](OpTest& ops) {
     ops.route(5, {2}, RowKind::outputs);
     ops.moe_ffn(config);
-    ops.moe_combine(8, 2, RowKind::outputs);
+    ops.moe_combine({.gate = {.columns = 8}, .top_k = 2, .rows = RowKind::outputs});
     ops.unary({}, 8, RowKind::outputs);
     ops.want_no_outputs();
   };
