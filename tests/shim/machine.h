@@ -111,4 +111,6 @@ struct CUgraph_st {
   int gpu = 0;
   std::shared_ptr<const std::vector<shim::Work>> kernels;
 };
+
+struct CUgraphExec_st : CUgraph_st {};
 // NOLINTEND(readability-identifier-naming)

@@ -108,7 +108,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* ready, cudaGraph_t graph,
                                           unsigned long long /*flags*/) {
   return enter([&](Machine& state) {
-    *ready = state.keep(*graph);
+    *ready = state.keep(CUgraphExec_st{*graph});
     return cudaSuccess;
   });
 }

@@ -1,6 +1,5 @@
 target_sources(shardfit_device PRIVATE
-  cuda_device.cpp driver.cpp moe.cpp fusion.cpp gpu.cpp launcher.cpp memory.cpp launcher_gemm.cpp
-  program.cpp self_test.cpp stream.cpp)
+  cuda_device.cpp driver.cpp fusion.cpp launcher.cpp memory.cpp moe.cpp self_test.cpp stream.cpp)
 target_link_libraries(shardfit_device PRIVATE ${CMAKE_DL_LIBS})
 
 include(plugin/Sources.cmake)

@@ -160,14 +160,6 @@ struct PermuteColumns {
   ExpertRoutes routes;
 };
 
-struct GatherRows {
-  const float* in = nullptr;
-  const int32_t* indices = nullptr;
-  int rows = 0;
-  int width = 0;
-  float* out = nullptr;
-};
-
 struct CopyColumns {
   const float* in = nullptr;
   int in_width = 0;
@@ -193,13 +185,12 @@ struct Route {
   RoutedExpert* out = nullptr;
 };
 
-/// Gathers rows into expert order, or scatters them back. Sorted row i corresponds to unsorted row
-/// `indices[i] / outputs_per_input`.
-struct SortRows {
+/// Copies row `indices[i] / outputs_per_input` of the input to row i of the output.
+struct GatherRows {
   const float* in = nullptr;
   const int32_t* indices = nullptr;
   int outputs_per_input = 1;
-  bool unsort = false;  ///< The input is sorted, and the output is not.
+  bool scatter = false;  ///< Copies row i of the input to the indexed row of the output instead.
   int rows = 0;
   int width = 0;
   float* out = nullptr;
@@ -316,7 +307,6 @@ struct PagedAttention {
   float* out = nullptr;
 };
 
-/// Runs `op::CausalConv1d` for every sequence.
 struct CausalConv1d {
   const float* in = nullptr;
   PackedWeight weight;
@@ -327,7 +317,6 @@ struct CausalConv1d {
   float* out = nullptr;
 };
 
-/// Runs `op::GatedDeltaNet` for every sequence.
 struct GatedDeltaNet {
   const float* queries = nullptr;
   const float* keys = nullptr;
@@ -381,8 +370,8 @@ struct Checksum {
 
 using KernelCall =
     std::variant<call::Embed, call::Norm, call::Rope, call::FakeQuant, call::PermuteColumns,
-                 call::GatherRows, call::CopyColumns, call::Unary, call::Route, call::SortRows,
-                 call::Glu, call::MoeCombine, call::ApplyEpilogue, call::Gemv, call::Downcast,
+                 call::CopyColumns, call::Unary, call::Route, call::GatherRows, call::Glu,
+                 call::MoeCombine, call::ApplyEpilogue, call::Gemv, call::Downcast,
                  call::DecodeTile, call::StoreKv, call::PagedAttention, call::CausalConv1d,
                  call::GatedDeltaNet, call::PerHeadMatmul, call::Sample, call::Scan, call::Checksum,
                  rowwise::Any>;
@@ -398,26 +387,6 @@ struct LinearGemm {
   int columns = 0;
   float* out = nullptr;
   int stride = 0;
-};
-
-/// A strided batched cuBLAS call on f32 matrices, for `op::Gemm`.
-struct BatchedGemm {
-  struct MatrixRef {
-    float* data = nullptr;
-    int stride = 0;
-    int64_t batch_stride = 0;
-    bool transposed = false;
-  };
-
-  MatrixRef left;
-  MatrixRef right;
-  MatrixRef out;
-  int rows = 0;
-  int columns = 0;
-  int k = 0;
-  int batch = 1;
-  bool accumulate = false;
-  bool quantize_activations = false;
 };
 
 }  // namespace shardfit::cuda

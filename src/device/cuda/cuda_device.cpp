@@ -1,6 +1,5 @@
 #include "device/cuda/cuda_device.h"
 
-#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -79,12 +78,13 @@ class CudaDevice final : public Device, DeviceSampler {
   }
 
   void scan(const Region& region) override {
-    perform([&] { launch(call::Scan{address(region), region.bytes}); });
+    perform([&] { compute_.launch(call::Scan{address(region), region.bytes}); });
   }
 
   void add_checksum(const Region& region, uint64_t factor, const Region& total) override {
     perform([&] {
-      launch(call::Checksum{address(region), region.bytes, factor, address<uint64_t>(total)});
+      compute_.launch(
+          call::Checksum{address(region), region.bytes, factor, address<uint64_t>(total)});
     });
   }
 
@@ -153,9 +153,10 @@ class CudaDevice final : public Device, DeviceSampler {
     const Region tokens = workspace.part(gpu::kSampleResultBytes, penalized.size_bytes());
     upload(std::as_bytes(penalized), tokens);
     perform([&] {
-      launch(call::Sample{address<float>(scores), static_cast<int>(scores.bytes / sizeof(float)),
-                          sampling, address<TokenId>(tokens), static_cast<int>(penalized.size()),
-                          uniform, address<SampleResult>(workspace)});
+      compute_.launch(call::Sample{address<float>(scores),
+                                   static_cast<int>(scores.bytes / sizeof(float)), sampling,
+                                   address<TokenId>(tokens), static_cast<int>(penalized.size()),
+                                   uniform, address<SampleResult>(workspace)});
     });
     SampleResult result;
     download(workspace, std::as_writable_bytes(std::span(&result, 1)));
@@ -164,8 +165,6 @@ class CudaDevice final : public Device, DeviceSampler {
   }
 
   GpuQueue& queue_for(Queue queue) { return queue == Queue::compute ? compute_ : copy_; }
-
-  void launch(const KernelCall& call) { gpu_.check(gpu_.runtime->launch(call, compute_.handle())); }
 
   bool has_peer_access(int peer) {
     const auto [known, is_new] = peers_.try_emplace(peer, false);

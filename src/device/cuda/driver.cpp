@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/plugin.h"
 #include "base/strings.h"
+#include "device/cuda/gpu.h"
 
 namespace shardfit::cuda {
 namespace {
@@ -82,6 +83,23 @@ std::string Driver::summary() const {
   if (const Status status = runtime->driver_version(&version); !status.ok()) return status.message;
   return fmt::format("CUDA {}.{}, and it sees {}{}", version / 1000, version % 1000 / 10,
                      gpus == 1 ? "one GPU" : fmt::format("{} GPUs", gpus), visibility());
+}
+
+void fail_as_lost(int gpu, std::string_view cause) {
+  throw DeviceLostError(
+      fmt::format("cuda:{} is lost: {}. This process can use no GPU again; restart it with {}", gpu,
+                  cause, driver().visible_devices_without(gpu)),
+      gpu);
+}
+
+void Gpu::check(const Status& status) const {
+  if (status.ok()) return;
+  const std::string cause = fmt::format("{} ({})", status.message, status.call);
+  if (status.kind == Status::Kind::lost) fail_as_lost(index, cause);
+  if (status.kind == Status::Kind::out_of_memory) {
+    fail<IoError>("cuda:{}: {}; lower --max-memory, or stop other programs on it", index, cause);
+  }
+  fail<CheckError>("cuda:{} failed: {}", index, cause);
 }
 
 }  // namespace shardfit::cuda

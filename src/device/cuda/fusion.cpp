@@ -12,10 +12,6 @@ namespace {
 
 using RemainingOps = std::span<const Op>;
 
-bool same(const Region& a, const Region& b) {
-  return a.buffer == b.buffer && a.offset == b.offset && a.bytes == b.bytes;
-}
-
 /// Consumes the next op, and the discards before it, if it is a `T` that `fits` accepts.
 template <typename T, typename Test>
 const T* take(RemainingOps& rest, const Test& fits) {
@@ -31,13 +27,13 @@ bool is_discarded_next(RemainingOps rest, const Operand& value) {
   for (const Op& operation : rest) {
     const auto* discard = std::get_if<op::Discard>(&operation);
     if (discard == nullptr) break;
-    if (same(discard->region, value.region)) return true;
+    if (discard->region == value.region) return true;
   }
   return false;
 }
 
 bool shares_input(const op::Linear& first, const op::Linear& next) {
-  return same(first.in.region, next.in.region) && first.out.rows == next.out.rows &&
+  return first.in.region == next.in.region && first.out.rows == next.out.rows &&
          first.quantize_activations == next.quantize_activations &&
          gpu::can_share_launch(first.weight.matrix, next.weight.matrix);
 }
@@ -54,7 +50,7 @@ bool gates(const op::Linear& gate, const op::Linear& gated) {
   };
   return gate.epilogue == Epilogue::none &&
          (gated.epilogue == Epilogue::silu_gate || gated.epilogue == Epilogue::gelu_gate) &&
-         same(gate.out.region, gated.other.region) && is_whole(gate) && is_whole(gated);
+         gate.out.region == gated.other.region && is_whole(gate) && is_whole(gated);
 }
 
 FusedLinears take_linears(const op::Linear& first, RemainingOps& rest) {
@@ -80,7 +76,7 @@ FusedOp fuse_from(const op::Norm& norm, RemainingOps& rest) {
   if (norm.params.is_layer_norm || norm.bias) return norm;
   RemainingOps after = rest;
   const auto* first = take<op::Linear>(after, [&](const op::Linear& next) {
-    return same(next.in.region, norm.out.region) && next.out.rows == norm.out.rows &&
+    return next.in.region == norm.out.region && next.out.rows == norm.out.rows &&
            next.weight.matrix.columns == norm.weight.matrix.columns &&
            !next.weight.matrix.scaling.act_order;
   });
@@ -99,13 +95,12 @@ FusedOp fuse_from(const op::Norm& norm, RemainingOps& rest) {
 FusedOp fuse_from(const op::Rope& queries, RemainingOps& rest) {
   RemainingOps after = rest;
   const auto* keys = take<op::Rope>(after, [&](const op::Rope& next) {
-    return same(next.cos_sin, queries.cos_sin) && next.rotary_dim == queries.rotary_dim &&
+    return next.cos_sin == queries.cos_sin && next.rotary_dim == queries.rotary_dim &&
            !next.in.region.overlaps(queries.out.region);
   });
   if (keys == nullptr) return queries;
   const auto* attention = take<op::Attention>(after, [&](const op::Attention& next) {
-    return same(next.queries.region, queries.out.region) &&
-           same(next.keys.region, keys->out.region) &&
+    return next.queries.region == queries.out.region && next.keys.region == keys->out.region &&
            !next.values.region.overlaps(queries.out.region) &&
            !next.values.region.overlaps(keys->out.region);
   });

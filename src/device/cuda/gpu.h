@@ -6,7 +6,6 @@
 #include <string_view>
 
 #include "device/cuda/runtime.h"
-#include "device/ops.h"
 
 namespace shardfit::cuda {
 
@@ -47,18 +46,9 @@ struct Gpu {
   template <typename T, typename Create, typename... Arguments>
   Owned<T> make(Create create, Status (Runtime::*release)(T*), Arguments... arguments) const {
     T* handle = nullptr;
-    const Status status = (runtime->*create)(arguments..., &handle);
-    Owned<T> owned = own(handle, release);
-    check(status);
-    return owned;
+    check((runtime->*create)(arguments..., &handle));
+    return own(handle, release);
   }
 };
-
-/// Returns the GPU address of a region. On a GPU, a buffer's handle is its address.
-template <typename T = std::byte>
-T* address(const Region& region) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(region.buffer) + region.offset);
-}
 
 }  // namespace shardfit::cuda

@@ -7,12 +7,21 @@
 
 namespace shardfit::cuda {
 
-inline int as_int(int64_t count) {
-  return static_cast<int>(count);
-}
-
 inline float* floats(const Operand& operand) {
   return address<float>(operand.region);
+}
+
+inline PackedWeight packed(const Weight& weight) {
+  return {address(weight.region), weight.matrix};
+}
+
+inline PackedWeight packed(const StackedWeight& stack) {
+  return {address(stack.region), stack.matrix, stack.stride};
+}
+
+template <typename T>
+PackedWeight packed(const std::optional<T>& weight) {
+  return weight ? packed(*weight) : PackedWeight();
 }
 
 /// Returns the workspace from its first address that is aligned for cuBLAS and vector loads.
@@ -28,37 +37,17 @@ struct Launcher {
   const CallRegions& regions;
   const Launch& sizes;
 
-  void operator()(const op::Embedding& embed) const;
-  void operator()(const op::Norm& norm) const;
-  void operator()(const op::FakeQuant& fake_quant) const;
-  void operator()(const op::Rope& rope) const;
-  void operator()(const op::PerHeadMatmul& matmul) const;
-  void operator()(const op::CausalConv1d& convolution) const;
-  void operator()(const op::GatedDeltaNet& delta) const;
-  void operator()(const op::Rowwise& each) const { launch(each.for_rows(rows(each.out))); }
-  void operator()(const op::Unary& unary) const;
-  void operator()(const op::Route& route) const;
-  void operator()(const op::MoeFfn& moe) const;
-  void operator()(const op::MoeCombine& moe_combine) const;
-  void operator()(const op::Binary& combine) const;
-  void operator()(const op::GatherRows& gather) const;
-  void operator()(const op::CopyColumns& copy) const;
-  void operator()(const op::Gemm& matmul) const;
-  void operator()(const rowwise::Any& rowwise_op) const { launch(rowwise_op); }
-  void operator()(const FusedLinears& fused) const;
-  void operator()(const FusedAttention& fused) const;
-
-  void launch(const KernelCall& call) const {
-    gpu.check(gpu.runtime->launch(call, stream.handle()));
-  }
+  void launch_all(const std::vector<FusedOp>& fused_ops) const;
+  void launch(const KernelCall& call) const { stream.launch(call); }
   int rows(const Operand& operand) const { return as_int(sizes.count(operand.rows)); }
-
- private:
-  // The columns of `in` are already in the order in which the weights store theirs.
-  void launch_gemv(const FusedLinears& fused, const float* in) const;
-  /// Returns false, with nothing queued, if the workspace is too small.
-  bool try_cublas(const FusedLinears& fused, const float* in, const Region& workspace) const;
-  int splits_of(const op::Attention& attention, int64_t tokens) const;
 };
+
+/// Returns whether the workspace is large enough for the kernels to look up the experts of up to
+/// `gpu::kMaxGemvRows` tokens on the GPU. A planned workspace always is.
+bool can_route_on_gpu(const op::MoeFfn& moe, const Region& workspace);
+
+/// Queues the layer's kernels. With many tokens or too little workspace, this waits for the
+/// router's output and sorts it by expert on the host. A CUDA graph cannot capture that.
+void launch_moe(const Launcher& launcher, const op::MoeFfn& moe);
 
 }  // namespace shardfit::cuda

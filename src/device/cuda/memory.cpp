@@ -18,17 +18,11 @@ Memory query_memory(const Gpu& gpu) {
   return {free, total};
 }
 
-struct FirstRun {
-  uint64_t device_bytes = 0;
-  bool miscomputed = false;
-};
-
-FirstRun first_run(const Gpu& gpu) {
-  const bool miscomputed =
-      find_wrong_kernels(*make_cuda_device(gpu, std::make_shared<ThreadPool>(1)), {}) != nullptr;
+// Returns the bytes that an open device takes besides its arena.
+uint64_t device_overhead(const Gpu& gpu) {
   const uint64_t before = query_memory(gpu).usable;
   const std::unique_ptr<Device> device = make_cuda_device(gpu, nullptr);
-  return {before - std::min(before, query_memory(gpu).usable), miscomputed};
+  return before - std::min(before, query_memory(gpu).usable);
 }
 
 }  // namespace
@@ -38,11 +32,14 @@ Memory measure_memory(const Gpu& gpu) {
   static std::map<int, uint64_t> overhead_of_healthy_gpus;
   const std::lock_guard lock(mutex);
   const auto known = overhead_of_healthy_gpus.find(gpu.index);
-  const FirstRun run =
-      known == overhead_of_healthy_gpus.end() ? first_run(gpu) : FirstRun{known->second};
-  if (!run.miscomputed) overhead_of_healthy_gpus[gpu.index] = run.device_bytes;
+  const bool is_new = known == overhead_of_healthy_gpus.end();
+  const bool miscomputed =
+      is_new &&
+      find_wrong_kernels(*make_cuda_device(gpu, std::make_shared<ThreadPool>(1)), {}) != nullptr;
+  const uint64_t overhead = is_new ? device_overhead(gpu) : known->second;
+  if (!miscomputed) overhead_of_healthy_gpus[gpu.index] = overhead;
   const Memory memory = query_memory(gpu);
-  return {memory.usable - std::min(memory.usable, run.device_bytes), memory.total, run.miscomputed};
+  return {memory.usable - std::min(memory.usable, overhead), memory.total, miscomputed};
 }
 
 }  // namespace shardfit::cuda

@@ -1,24 +1,17 @@
-#include "device/cuda/moe.h"
+// Runs the experts of an MoE layer on a GPU.
 
 #include <algorithm>
 #include <map>
 #include <utility>
 
 #include "base/error.h"
+#include "device/cuda/launcher.h"
 #include "quant/gpu_workspace.h"
 
 namespace shardfit::cuda {
 namespace {
 
 using Projection = op::MoeFfn::Projection;
-
-PackedWeight packed(const StackedWeight& stack) {
-  return {address(stack.region), stack.matrix, stack.stride};
-}
-
-PackedWeight packed(const std::optional<StackedWeight>& stack) {
-  return stack ? packed(*stack) : PackedWeight();
-}
 
 Region take_front(Region& rest, uint64_t bytes) {
   const Region first = rest.part(0, bytes);
@@ -194,8 +187,8 @@ class HostSortedMoe {
     const auto* indices = address<int32_t>(indices_);
     const int rows = as_int(batch.rows());
     const int width = as_int(moe_.in.width);
-    launcher_.launch(call::SortRows{floats(moe_.in), indices, as_int(shape_.top_k), false, rows,
-                                    width, address<float>(hidden_)});
+    launcher_.launch(call::GatherRows{floats(moe_.in), indices, as_int(shape_.top_k), false, rows,
+                                      width, address<float>(hidden_)});
     for (const Group& group : batch.groups) {
       std::vector<Op> ops;
       add_linear(moe_.gate, group, hidden_, gates_, ops);
@@ -212,7 +205,7 @@ class HostSortedMoe {
       launch(ops, group);
     }
     launcher_.launch(
-        call::SortRows{address<float>(hidden_), indices, 1, true, rows, width, floats(moe_.out)});
+        call::GatherRows{address<float>(hidden_), indices, 1, true, rows, width, floats(moe_.out)});
   }
 
   void add_linear(const Projection& projection, const Group& group, const Region& from,
@@ -222,30 +215,21 @@ class HostSortedMoe {
       return Operand{array.part(group.rows.begin * row_bytes, group.rows.size() * row_bytes),
                      RowKind::tokens, width};
     };
-    const auto group_weight = [&](const std::optional<StackedWeight>& stack) {
-      return stack ? std::optional(stack->at(group.slot)) : std::nullopt;
-    };
     const Matrix& matrix = projection.weight.matrix;
     Operand in = group_rows(from, matrix.columns);
-    if (projection.input_quant) {
-      const op::FakeQuant fake_quant{in, *projection.input_quant, group_weight(projection.scale),
-                                     group_weight(projection.zero_point),
-                                     group_rows(quantized_, matrix.columns)};
-      ops.emplace_back(fake_quant);
-      in = fake_quant.out;
+    if (const auto fake_quant =
+            projection.fake_quant(group.slot, in, group_rows(quantized_, matrix.columns))) {
+      ops.emplace_back(*fake_quant);
+      in = fake_quant->out;
     }
-    ops.emplace_back(op::Linear{.in = in,
-                                .weight = projection.weight.at(group.slot),
-                                .bias = group_weight(projection.bias),
-                                .out = group_rows(to, matrix.rows),
-                                .quantize_activations = moe_.quantize_activations});
+    ops.emplace_back(
+        projection.linear(group.slot, in, group_rows(to, matrix.rows), moe_.quantize_activations));
   }
 
   void launch(const std::vector<Op>& ops, const Group& group) const {
     const Launch sizes{.tokens = group.rows.size()};
-    const Launcher linear_launcher{launcher_.gpu, launcher_.stream, launcher_.blas, linear_regions_,
-                                   sizes};
-    for (const FusedOp& fused : fuse(ops)) std::visit(linear_launcher, fused);
+    Launcher{launcher_.gpu, launcher_.stream, launcher_.blas, linear_regions_, sizes}.launch_all(
+        fuse(ops));
   }
 
   const Launcher& launcher_;

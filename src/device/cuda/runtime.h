@@ -4,6 +4,15 @@
 #pragma once
 
 #include "device/cuda/calls.h"
+#include "device/ops.h"
+
+// NVIDIA's handles point to these types. Declaring them here keeps its headers out of the program.
+// NOLINTBEGIN(readability-identifier-naming)
+struct CUstream_st;
+struct CUevent_st;
+struct CUgraphExec_st;
+struct cublasContext;
+// NOLINTEND(readability-identifier-naming)
 
 namespace shardfit::cuda {
 
@@ -23,12 +32,24 @@ struct [[nodiscard]] Status {
   bool ok() const { return kind == Kind::ok; }
 };
 
-struct StreamHandle;
-struct EventHandle;
-struct GraphHandle;
-struct BlasHandle;
+using StreamHandle = CUstream_st;
+using EventHandle = CUevent_st;
+using GraphHandle = CUgraphExec_st;
+using BlasHandle = cublasContext;
 
-/// Each call acts on the GPU that the calling thread last selected.
+/// Returns the GPU address of a region. On a GPU, a buffer's handle is its address.
+template <typename T = std::byte>
+T* address(const Region& region) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(region.buffer) + region.offset);
+}
+
+inline int as_int(int64_t count) {
+  return static_cast<int>(count);
+}
+
+/// Each call acts on the GPU that the calling thread last selected. A call that fails creates
+/// nothing, and leaves its output pointer undefined.
 class Runtime {
  public:
   /// The newest CUDA version that the driver supports, as 1000 * major + 10 * minor.
@@ -78,7 +99,8 @@ class Runtime {
   virtual Status create_blas(StreamHandle* stream, BlasHandle** blas) = 0;
   virtual Status destroy_blas(BlasHandle* blas) = 0;
   virtual Status linear_gemm(const LinearGemm& gemm, BlasHandle* blas) = 0;
-  virtual Status batched_gemm(const BatchedGemm& gemm, BlasHandle* blas) = 0;
+  /// Ignores `gemm.weight`.
+  virtual Status batched_gemm(const op::Gemm& gemm, BlasHandle* blas) = 0;
 
  protected:
   ~Runtime() = default;

@@ -19,18 +19,6 @@ uint64_t Stream::record() {
   return marks_;
 }
 
-void Stream::await(const Stream& other, uint64_t mark) {
-  gpu_.check(gpu_.runtime->await(other.event(mark), handle()));
-}
-
-void Stream::synchronize() {
-  gpu_.check(gpu_.runtime->synchronize_stream(handle()));
-}
-
-void Stream::copy(const std::byte* from, std::byte* to, uint64_t bytes) {
-  gpu_.check(gpu_.runtime->copy(from, to, bytes, handle()));
-}
-
 void Stream::send(std::span<const std::byte> from, std::byte* to) {
   if (from.empty()) return;
   if (is_pinned(from.data())) return copy(from.data(), to, from.size());
@@ -45,7 +33,7 @@ void Stream::receive(const std::byte* from, std::span<std::byte> to) {
   if (is_pinned(to.data())) return copy(from, to.data(), to.size());
   for_each_staged_chunk(to.size(), [&](uint64_t done, std::span<std::byte> staged) {
     copy(from + done, staged.data(), staged.size());
-    synchronize();
+    gpu_.check(gpu_.runtime->synchronize_stream(handle()));
     std::ranges::copy(staged, &to[done]);
   });
 }

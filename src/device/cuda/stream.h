@@ -22,11 +22,15 @@ class Stream {
   /// Returns the event of a mark. Events are reused, so an old mark may stand for a later point.
   /// Waiting for that is still correct.
   EventHandle* event(uint64_t mark) const { return events_[mark % events_.size()].get(); }
-  void await(const Stream& other, uint64_t mark);
-  void synchronize();
+  void await(const Stream& other, uint64_t mark) {
+    gpu_.check(gpu_.runtime->await(other.event(mark), handle()));
+  }
+  void launch(const KernelCall& call) { gpu_.check(gpu_.runtime->launch(call, handle())); }
 
   /// Queues a copy between the GPU and pinned memory.
-  void copy(const std::byte* from, std::byte* to, uint64_t bytes);
+  void copy(const std::byte* from, std::byte* to, uint64_t bytes) {
+    gpu_.check(gpu_.runtime->copy(from, to, bytes, handle()));
+  }
   /// Queues a copy from any host memory. Pageable memory has already been read when this returns.
   void send(std::span<const std::byte> from, std::byte* to);
   /// Queues a copy to any host memory, and waits for the copy unless that memory is pinned.

@@ -131,7 +131,7 @@ constexpr unsigned cudaHostAllocPortable = 1, cudaHostRegisterPortable = 1,
 using cudaStream_t = struct CUstream_st*;
 using cudaEvent_t = struct CUevent_st*;
 using cudaGraph_t = struct CUgraph_st*;
-using cudaGraphExec_t = struct CUgraph_st*;
+using cudaGraphExec_t = struct CUgraphExec_st*;
 
 struct cudaPointerAttributes {
   cudaMemoryType type;

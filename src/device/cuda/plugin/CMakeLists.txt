@@ -26,7 +26,8 @@ add_library(shardfit_cuda MODULE ${SHARDFIT_PLUGIN_SOURCES})
 target_include_directories(shardfit_cuda PRIVATE ${SHARDFIT_PLUGIN_INCLUDES})
 set_source_files_properties(runtime.cpp PROPERTIES COMPILE_DEFINITIONS ${SHARDFIT_PLUGIN_VERSION})
 target_compile_options(shardfit_cuda PRIVATE
-  "$<IF:$<COMPILE_LANGUAGE:CUDA>,--expt-relaxed-constexpr;-lineinfo,-Wall;-Wextra;-Wshadow>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>")
 if(SHARDFIT_WERROR)
   target_compile_options(shardfit_cuda PRIVATE
     $<IF:$<COMPILE_LANGUAGE:CUDA>,-Werror=all-warnings,-Werror>)

@@ -9,9 +9,9 @@ list(TRANSFORM SHARDFIT_PLUGIN_SOURCES PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 # The program and the plug-in must agree on these headers, so their digest is the version.
 set(digests "")
 foreach(header base/numeric.h device/checksum.h device/cuda/calls.h device/cuda/runtime.h
-               device/region.h device/rowwise_ops.h device/sampling.h quant/gpu_workspace.h
-               quant/kv_layout.h quant/matrix.h quant/moe_shape.h quant/op_params.h
-               quant/training_shapes.h)
+               device/ops.h device/region.h device/rowwise_ops.h device/sampling.h
+               quant/gpu_workspace.h quant/kv_layout.h quant/matrix.h quant/moe_shape.h
+               quant/op_params.h quant/training_shapes.h)
   file(SHA256 ${shardfit_root}/src/${header} digest)
   string(APPEND digests ${digest})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shardfit_root}/src/${header})

@@ -97,7 +97,7 @@ cudaError_t launch(const call::DecodeTile& tile, cudaStream_t stream) {
                  stream, tile);
   }
   return with_reader(tile.weight, [&](auto reader) {
-    using Row = typename decltype(reader)::Type;
+    using Row = typename decltype(reader)::type;
     const Grid grid = grid_for_rows(tile.rows, tile.weight.matrix.columns / Row::kWidth);
     return start(decode_rows<Row>, grid, stream, tile);
   });

@@ -23,7 +23,6 @@ constexpr int warps_of(const Gemv& gemv, int part) {
   return (rows + 1) / 2;
 }
 
-/// What a block works on.
 struct BlockWork {
   int block = 0;  ///< Index among the blocks with the same input and weights.
   int input_row = 0;
@@ -184,7 +183,7 @@ cudaError_t launch(const Gemv& gemv, cudaStream_t stream) {
   Grid grid = grid_for_warps(warps, kWarpsInBlock);
   grid.blocks *= gemv.routes.count;
   return with_reader(gemv.parts[0].weight, [&](auto reader) {
-    return start(kernel_for<typename decltype(reader)::Type>(gemv.rows), grid, stream, gemv);
+    return start(kernel_for<typename decltype(reader)::type>(gemv.rows), grid, stream, gemv);
   });
 }
 

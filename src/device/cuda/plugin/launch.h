@@ -17,7 +17,6 @@ cudaError_t launch(const call::GatherRows& gather, cudaStream_t stream);
 cudaError_t launch(const call::CopyColumns& copy, cudaStream_t stream);
 cudaError_t launch(const call::Unary& unary, cudaStream_t stream);
 cudaError_t launch(const call::Route& route, cudaStream_t stream);
-cudaError_t launch(const call::SortRows& sort, cudaStream_t stream);
 cudaError_t launch(const call::Glu& gate, cudaStream_t stream);
 cudaError_t launch(const call::MoeCombine& moe_combine, cudaStream_t stream);
 cudaError_t launch(const call::ApplyEpilogue& epilogue, cudaStream_t stream);

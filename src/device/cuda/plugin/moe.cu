@@ -1,4 +1,4 @@
-// The MoE kernels around the experts' matmuls: routing, sorting, gating and combining.
+// The MoE kernels around the experts' matmuls: routing, gating and combining.
 
 #include <cmath>
 
@@ -42,14 +42,6 @@ __global__ void route_tokens(const __grid_constant__ call::Route route) {
   for (int i = lane(); i < route.router.top_k; i += kLanes) routed_experts[i].weight /= total;
 }
 
-__global__ void sort_rows(const __grid_constant__ call::SortRows sort) {
-  const int64_t sorted = blockIdx.x;
-  const int64_t other = sort.indices[sorted] / sort.outputs_per_input;
-  const float* in = sort.in + (sort.unsort ? sorted : other) * sort.width;
-  float* out = sort.out + (sort.unsort ? other : sorted) * sort.width;
-  for_each_in_block(sort.width, [&](int i) { out[i] = in[i]; });
-}
-
 __global__ void glu_values(const __grid_constant__ call::Glu gate) {
   for_each_item(gate.count, [&](int64_t i) {
     gate.out[i] = gated(gate.glu, gate.gates[i * gate.stride], gate.ups[i * gate.stride]);
@@ -73,10 +65,6 @@ __global__ void combine_experts(const __grid_constant__ call::MoeCombine moe_com
 
 cudaError_t launch(const call::Route& route, cudaStream_t stream) {
   return start(route_tokens, grid_for_warps(route.rows), stream, route);
-}
-
-cudaError_t launch(const call::SortRows& sort, cudaStream_t stream) {
-  return start(sort_rows, grid_for_rows(sort.rows, sort.width), stream, sort);
 }
 
 cudaError_t launch(const call::Glu& gate, cudaStream_t stream) {

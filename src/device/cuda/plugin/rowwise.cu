@@ -65,8 +65,10 @@ __global__ void unary_values(const __grid_constant__ call::Unary unary) {
 }
 
 __global__ void gather_rows(const __grid_constant__ call::GatherRows gather) {
-  const float* in = gather.in + int64_t{gather.indices[blockIdx.x]} * gather.width;
-  float* out = gather.out + int64_t{blockIdx.x} * gather.width;
+  const int64_t own = blockIdx.x;
+  const int64_t indexed = gather.indices[own] / gather.outputs_per_input;
+  const float* in = gather.in + (gather.scatter ? own : indexed) * gather.width;
+  float* out = gather.out + (gather.scatter ? indexed : own) * gather.width;
   for_each_in_block(gather.width, [&](int i) { out[i] = in[i]; });
 }
 

@@ -53,30 +53,6 @@ Status status_of(cublasStatus_t status, const char* call) {
           call, cublasGetStatusString(status)};
 }
 
-// Our handles are NVIDIA's, under other names.
-cudaStream_t native(StreamHandle* stream) {
-  return reinterpret_cast<cudaStream_t>(stream);
-}
-cudaEvent_t native(EventHandle* event) {
-  return reinterpret_cast<cudaEvent_t>(event);
-}
-cudaGraphExec_t native(GraphHandle* graph) {
-  return reinterpret_cast<cudaGraphExec_t>(graph);
-}
-cublasHandle_t native(BlasHandle* blas) {
-  return reinterpret_cast<cublasHandle_t>(blas);
-}
-
-/// Calls `create` with a pointer to NVIDIA's handle type, and stores the result in `handle` on
-/// success.
-template <typename Native, typename Handle, typename Create>
-Status create_as(Handle** handle, const Create& create) {
-  Native made = nullptr;
-  const Status status = create(&made);
-  if (status.ok()) *handle = reinterpret_cast<Handle*>(made);
-  return status;
-}
-
 class NvidiaRuntime final : public Runtime {
  public:
   Status driver_version(int* version) override { return CHECKED(cudaDriverGetVersion, version); }
@@ -111,14 +87,12 @@ class NvidiaRuntime final : public Runtime {
   }
 
   Status allocate(uint64_t bytes, std::byte** memory) override {
-    return create_as<void*>(memory, [&](void** made) { return CHECKED(cudaMalloc, made, bytes); });
+    return CHECKED(cudaMalloc, reinterpret_cast<void**>(memory), bytes);
   }
   Status release(std::byte* memory) override { return CHECKED(cudaFree, memory); }
 
   Status allocate_pinned(uint64_t bytes, std::byte** memory) override {
-    return create_as<void*>(memory, [&](void** made) {
-      return CHECKED(cudaHostAlloc, made, bytes, cudaHostAllocPortable);
-    });
+    return CHECKED(cudaHostAlloc, reinterpret_cast<void**>(memory), bytes, cudaHostAllocPortable);
   }
   Status release_pinned(std::byte* memory) override { return CHECKED(cudaFreeHost, memory); }
 
@@ -135,76 +109,66 @@ class NvidiaRuntime final : public Runtime {
   }
 
   Status create_stream(StreamHandle** stream) override {
-    return create_as<cudaStream_t>(stream, [](cudaStream_t* made) {
-      return CHECKED(cudaStreamCreateWithFlags, made, cudaStreamNonBlocking);
-    });
+    return CHECKED(cudaStreamCreateWithFlags, stream, cudaStreamNonBlocking);
   }
   Status destroy_stream(StreamHandle* stream) override {
-    return CHECKED(cudaStreamDestroy, native(stream));
+    return CHECKED(cudaStreamDestroy, stream);
   }
   Status synchronize_stream(StreamHandle* stream) override {
-    return CHECKED(cudaStreamSynchronize, native(stream));
+    return CHECKED(cudaStreamSynchronize, stream);
   }
 
   Status create_event(EventHandle** event) override {
-    return create_as<cudaEvent_t>(event, [](cudaEvent_t* made) {
-      return CHECKED(cudaEventCreateWithFlags, made, cudaEventDisableTiming);
-    });
+    return CHECKED(cudaEventCreateWithFlags, event, cudaEventDisableTiming);
   }
-  Status destroy_event(EventHandle* event) override {
-    return CHECKED(cudaEventDestroy, native(event));
-  }
+  Status destroy_event(EventHandle* event) override { return CHECKED(cudaEventDestroy, event); }
   Status record(EventHandle* event, StreamHandle* stream) override {
-    return CHECKED(cudaEventRecord, native(event), native(stream));
+    return CHECKED(cudaEventRecord, event, stream);
   }
   Status await(EventHandle* event, StreamHandle* stream) override {
-    return CHECKED(cudaStreamWaitEvent, native(stream), native(event), 0);
+    return CHECKED(cudaStreamWaitEvent, stream, event, 0);
   }
   Status synchronize_event(EventHandle* event) override {
-    return CHECKED(cudaEventSynchronize, native(event));
+    return CHECKED(cudaEventSynchronize, event);
   }
 
   Status copy(const std::byte* from, std::byte* to, uint64_t bytes, StreamHandle* stream) override {
-    return CHECKED(cudaMemcpyAsync, to, from, bytes, cudaMemcpyDefault, native(stream));
+    return CHECKED(cudaMemcpyAsync, to, from, bytes, cudaMemcpyDefault, stream);
   }
   Status copy_from_peer(const std::byte* from, int peer, std::byte* to, int gpu, uint64_t bytes,
                         StreamHandle* stream) override {
-    return CHECKED(cudaMemcpyPeerAsync, to, gpu, from, peer, bytes, native(stream));
+    return CHECKED(cudaMemcpyPeerAsync, to, gpu, from, peer, bytes, stream);
   }
   Status launch(const KernelCall& call, StreamHandle* stream) override {
-    const auto start = [&](const auto& arguments) {
-      return cuda::launch(arguments, native(stream));
-    };
+    const auto start = [&](const auto& arguments) { return cuda::launch(arguments, stream); };
     return status_of(std::visit(start, call), "cudaLaunchKernelEx");
   }
 
   // Only this thread is restricted by the capture, so other threads may go on using CUDA.
   Status begin_capture(StreamHandle* stream) override {
-    return CHECKED(cudaStreamBeginCapture, native(stream), cudaStreamCaptureModeThreadLocal);
+    return CHECKED(cudaStreamBeginCapture, stream, cudaStreamCaptureModeThreadLocal);
   }
   Status end_capture(StreamHandle* stream, GraphHandle** graph) override {
     cudaGraph_t captured = nullptr;
-    const Status ended = CHECKED(cudaStreamEndCapture, native(stream), &captured);
+    const Status ended = CHECKED(cudaStreamEndCapture, stream, &captured);
     if (!ended.ok()) return ended;
-    const Status made = create_as<cudaGraphExec_t>(graph, [&](cudaGraphExec_t* ready) {
-      return CHECKED(cudaGraphInstantiateWithFlags, ready, captured, 0);
-    });
+    const Status made = CHECKED(cudaGraphInstantiateWithFlags, graph, captured, 0);
     const Status destroyed = CHECKED(cudaGraphDestroy, captured);
+    if (made.ok() && !destroyed.ok()) static_cast<void>(destroy_graph(*graph));
     return made.ok() ? destroyed : made;
   }
   Status replay(GraphHandle* graph, StreamHandle* stream) override {
-    return CHECKED(cudaGraphLaunch, native(graph), native(stream));
+    return CHECKED(cudaGraphLaunch, graph, stream);
   }
-  Status destroy_graph(GraphHandle* graph) override {
-    return CHECKED(cudaGraphExecDestroy, native(graph));
-  }
+  Status destroy_graph(GraphHandle* graph) override { return CHECKED(cudaGraphExecDestroy, graph); }
 
   Status create_blas(StreamHandle* stream, BlasHandle** blas) override {
-    const Status made = create_as<cublasHandle_t>(
-        blas, [](cublasHandle_t* handle) { return CHECKED(cublasCreate, handle); });
-    return made.ok() ? CHECKED(cublasSetStream, native(*blas), native(stream)) : made;
+    if (const Status made = CHECKED(cublasCreate, blas); !made.ok()) return made;
+    const Status bound = CHECKED(cublasSetStream, *blas, stream);
+    if (!bound.ok()) static_cast<void>(destroy_blas(*blas));
+    return bound;
   }
-  Status destroy_blas(BlasHandle* blas) override { return CHECKED(cublasDestroy, native(blas)); }
+  Status destroy_blas(BlasHandle* blas) override { return CHECKED(cublasDestroy, blas); }
 
   // cuBLAS is column-major, so it sees each of our matrices as transposed.
   Status linear_gemm(const LinearGemm& gemm, BlasHandle* blas) override {
@@ -216,23 +180,24 @@ class NvidiaRuntime final : public Runtime {
     const cublasComputeType_t sums = type == CUDA_R_32F && gemm.quantize_activations
                                          ? CUBLAS_COMPUTE_32F_FAST_TF32
                                          : CUBLAS_COMPUTE_32F;
-    return CHECKED(cublasGemmEx, native(blas), CUBLAS_OP_T, CUBLAS_OP_N, gemm.outputs, gemm.rows,
+    return CHECKED(cublasGemmEx, blas, CUBLAS_OP_T, CUBLAS_OP_N, gemm.outputs, gemm.rows,
                    gemm.columns, &one, gemm.weights, type, gemm.columns, gemm.in, type,
                    gemm.columns, &zero, gemm.out, CUDA_R_32F, gemm.stride, sums,
                    CUBLAS_GEMM_DEFAULT);
   }
 
-  Status batched_gemm(const BatchedGemm& gemm, BlasHandle* blas) override {
+  Status batched_gemm(const op::Gemm& gemm, BlasHandle* blas) override {
     const float one = 1;
     const float beta = gemm.accumulate ? 1 : 0;
     const auto& [left, right, out] = std::tie(gemm.left, gemm.right, gemm.out);
-    return CHECKED(
-        cublasGemmStridedBatchedEx, native(blas), right.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
-        left.transposed ? CUBLAS_OP_T : CUBLAS_OP_N, gemm.columns, gemm.rows, gemm.k, &one,
-        right.data, CUDA_R_32F, right.stride, right.batch_stride, left.data, CUDA_R_32F,
-        left.stride, left.batch_stride, &beta, out.data, CUDA_R_32F, out.stride, out.batch_stride,
-        gemm.batch, gemm.quantize_activations ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
-        CUBLAS_GEMM_DEFAULT);
+    return CHECKED(cublasGemmStridedBatchedEx, blas, right.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
+                   left.transposed ? CUBLAS_OP_T : CUBLAS_OP_N, as_int(gemm.n), as_int(gemm.m),
+                   as_int(gemm.k), &one, address(right.region), CUDA_R_32F, as_int(right.stride),
+                   right.batch_stride, address(left.region), CUDA_R_32F, as_int(left.stride),
+                   left.batch_stride, &beta, address(out.region), CUDA_R_32F, as_int(out.stride),
+                   out.batch_stride, as_int(gemm.batch),
+                   gemm.quantize_activations ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+                   CUBLAS_GEMM_DEFAULT);
   }
 };
 

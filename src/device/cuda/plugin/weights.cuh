@@ -5,6 +5,8 @@
 
 #pragma once
 
+#include <type_traits>
+
 #include "device/cuda/plugin/codes.cuh"
 
 namespace shardfit::cuda {
@@ -193,33 +195,28 @@ class QuantizedRow {
   RowScales scales_;
 };
 
-template <typename Row>
-struct ReaderTag {
-  using Type = Row;
-};
-
-/// Calls `use` with the tag of the fastest reader for a weight.
+/// Calls `use` with the `std::type_identity` of the fastest reader for a weight.
 template <typename Use>
 cudaError_t with_reader(const PackedWeight& weight, const Use& use) {
-  if (!weight.is_vectorizable()) return use(ReaderTag<GenericRow>());
+  if (!weight.is_vectorizable()) return use(std::type_identity<GenericRow>());
   switch (weight.matrix.encoding) {
     case Encoding::f32:
-      return use(ReaderTag<FloatRow<Encoding::f32>>());
+      return use(std::type_identity<FloatRow<Encoding::f32>>());
     case Encoding::f16:
-      return use(ReaderTag<FloatRow<Encoding::f16>>());
+      return use(std::type_identity<FloatRow<Encoding::f16>>());
     case Encoding::bf16:
-      return use(ReaderTag<FloatRow<Encoding::bf16>>());
+      return use(std::type_identity<FloatRow<Encoding::bf16>>());
     case Encoding::e4m3:
-      return use(ReaderTag<QuantizedRow<E4m3>>());
+      return use(std::type_identity<QuantizedRow<E4m3>>());
     case Encoding::e2m1:
-      return use(ReaderTag<QuantizedRow<E2m1>>());
+      return use(std::type_identity<QuantizedRow<E2m1>>());
     case Encoding::int8:
     case Encoding::uint8:
-      return use(ReaderTag<QuantizedRow<Bytes>>());
+      return use(std::type_identity<QuantizedRow<Bytes>>());
     case Encoding::uint4:
-      return use(ReaderTag<QuantizedRow<Nibbles>>());
+      return use(std::type_identity<QuantizedRow<Nibbles>>());
     default:
-      return use(ReaderTag<QuantizedRow<FewBits>>());
+      return use(std::type_identity<QuantizedRow<FewBits>>());
   }
 }
 
