@@ -1,6 +1,6 @@
 shardfit_module(hub
-  SOURCES cache.cpp checksum.cpp client.cpp download.cpp folder_source.cpp http.cpp hub_source.cpp
-          names.cpp response.cpp settings.cpp source.cpp url.cpp
+  SOURCES cache.cpp checksum.cpp client.cpp download.cpp http.cpp hub_source.cpp names.cpp
+          response.cpp settings.cpp source.cpp
   USES base
   LINKS Boost::headers CURL::libcurl OpenSSL::Crypto)
 set_source_files_properties(http.cpp PROPERTIES

@@ -11,8 +11,8 @@
 #include "base/json.h"
 #include "base/limits.h"
 #include "base/strings.h"
+#include "hub/http.h"
 #include "hub/names.h"
-#include "hub/url.h"
 
 namespace shardfit::hub {
 namespace {

@@ -4,10 +4,8 @@
 
 #include <algorithm>
 #include <array>
-#include <utility>
 
 #include "base/error.h"
-#include "hub/names.h"
 
 namespace shardfit::hub {
 namespace {
@@ -23,8 +21,9 @@ Digest::Digest(Kind kind) : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
   check_openssl(context_ && EVP_DigestInit_ex(context_.get(), algorithm, nullptr) == 1);
 }
 
-void Digest::update(std::string_view bytes) {
+Digest& Digest::update(std::string_view bytes) {
   check_openssl(EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size()) == 1);
+  return *this;
 }
 
 std::string Digest::hex() {
@@ -36,36 +35,16 @@ std::string Digest::hex() {
   return text;
 }
 
-std::string sha256_of(const File& file, uint64_t offset, uint64_t bytes) {
+Digest& Digest::update(const File& file, uint64_t offset, uint64_t bytes) {
   constexpr uint64_t kChunkBytes = uint64_t{1} << 16;
-  Digest digest(Digest::Kind::sha256);
   std::string chunk;
   for (const uint64_t end = std::min(offset + bytes, file.size()); offset < end;
        offset += kChunkBytes) {
     chunk.resize(std::min(kChunkBytes, end - offset));
     file.read_at(offset, std::as_writable_bytes(std::span(chunk)));
-    digest.update(chunk);
+    update(chunk);
   }
-  return digest.hex();
-}
-
-Checksum::Checksum(std::string etag, uint64_t size) : etag_(std::move(etag)) {
-  if (!is_hash(etag_)) return;
-  if (etag_.size() == 64) {
-    candidates_.emplace_back(Digest::Kind::sha256);
-  } else {
-    candidates_.emplace_back(Digest::Kind::sha1).update(fmt::format("blob {}{}", size, '\0'));
-    candidates_.emplace_back(Digest::Kind::sha1);
-  }
-}
-
-void Checksum::update(std::string_view bytes) {
-  for (Digest& digest : candidates_) digest.update(bytes);
-}
-
-bool Checksum::matches() {
-  return candidates_.empty() || std::any_of(candidates_.begin(), candidates_.end(),
-                                            [&](Digest& digest) { return digest.hex() == etag_; });
+  return *this;
 }
 
 }  // namespace shardfit::hub

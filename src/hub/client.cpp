@@ -26,15 +26,6 @@ constexpr int kMaxRedirects = 10;
 constexpr uint64_t kMaxRangeBytes = kGiB;
 constexpr uint64_t kMinRangeBytes = 16 * kKiB;
 
-/// An HTTP status that is worth retrying, such as 429 or 503.
-class RetryableStatusError : public NetworkError {
- public:
-  RetryableStatusError(const std::string& message, std::optional<std::chrono::seconds> delay)
-      : NetworkError(message), retry_after(delay) {}
-
-  std::optional<std::chrono::seconds> retry_after;
-};
-
 Url parse_endpoint(const std::string& text) {
   std::optional<Url> url = Url::parse(text);
   if (!url) fail("HF_ENDPOINT must be an http or https URL, such as https://huggingface.co");
@@ -168,7 +159,7 @@ Client::FinalResponse Client::send_following_redirects(Request request) {
     result.origin = request.url.origin;
     if (result.commit.empty()) result.commit = response.header("x-repo-commit");
     if (response.is_transient()) {
-      throw RetryableStatusError(
+      throw NetworkError(
           fmt::format("{} answered with HTTP status {}", result.origin, response.status),
           response.retry_after());
     }
@@ -256,12 +247,10 @@ void Client::back_off(const NetworkError& error, int retry) const {
         quote(repo_), retry + 1, error.what());
   }
   std::chrono::milliseconds wait = kBackoffDelays.at(retry);
-  if (const auto* busy = dynamic_cast<const RetryableStatusError*>(&error);
-      busy && busy->retry_after) {
-    if (*busy->retry_after > kMaxRetryAfter) {
-      fail<IoError>("{}; try again in {} s, as it asks", error.what(), busy->retry_after->count());
-    }
-    wait = *busy->retry_after;
+  if (error.retry_after) {
+    if (*error.retry_after > kMaxRetryAfter)
+      fail<IoError>("{}; try again in {} s, as it asks", error.what(), error.retry_after->count());
+    wait = *error.retry_after;
   }
   if (wait >= 1s) reporter_.warn(fmt::format("{}; trying again in {} s", error.what(), wait / 1s));
   std::this_thread::sleep_for(wait);

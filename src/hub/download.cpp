@@ -13,11 +13,10 @@
 
 #include "base/error.h"
 #include "base/file.h"
-#include "base/limits.h"
 #include "base/strings.h"
 #include "hub/checksum.h"
-#include "hub/folder_source.h"
 #include "hub/names.h"
+#include "hub/source.h"
 #include "shardfit/size.h"
 
 namespace shardfit::hub {
@@ -34,9 +33,7 @@ std::optional<uint64_t> size_on_disk(const fs::path& path) {
 /// Different files may share an ETag that is not a hash: web servers derive it from size and time.
 std::string blob_name(const std::string& file, const FileMetadata& info) {
   if (is_hash(info.etag)) return info.etag;
-  Digest digest(Digest::Kind::sha1);
-  digest.update(info.commit + "/" + file);
-  return "file-" + digest.hex();
+  return "file-" + Digest(Digest::Kind::sha1).update(info.commit + "/" + file).hex();
 }
 
 /// The lock is held until the returned file closes. Returns nullopt where locking is impossible, as
@@ -100,27 +97,32 @@ class PartialBlob {
 
   uint64_t size() const { return size_; }
 
-  /// Hashes the bytes that are already on disk. A git blob hash needs the final size first.
+  /// Hashes the bytes that are already on disk. The ETag may be a SHA-256, a git blob SHA-1, which
+  /// needs the final size first, or the plain SHA-1 that artifact proxies send. Any other ETag says
+  /// nothing about the contents.
   void start_checksum(uint64_t total) {
-    checksum_.emplace(etag_, total);
-    std::string chunk;
-    for (uint64_t done = 0; done < size_; done += chunk.size()) {
-      chunk.resize(std::min(kMiB, size_ - done));
-      file_.read_at(done, std::as_writable_bytes(std::span(chunk)));
-      checksum_->update(chunk);
+    if (!is_hash(etag_)) return;
+    if (etag_.size() == 64) {
+      digests_.emplace_back(Digest::Kind::sha256);
+    } else {
+      digests_.emplace_back(Digest::Kind::sha1).update(fmt::format("blob {}{}", total, '\0'));
+      digests_.emplace_back(Digest::Kind::sha1);
     }
+    for (Digest& digest : digests_) digest.update(file_, 0, size_);
   }
 
   void append(std::string_view bytes) {
     file_.write(bytes);
     size_ += bytes.size();
-    if (checksum_) checksum_->update(bytes);
+    for (Digest& digest : digests_) digest.update(bytes);
   }
 
   /// Renames the file to `blob` if its size and checksum match. Otherwise deletes it.
   bool finish(std::optional<uint64_t> total, const fs::path& blob) {
-    if (!checksum_) start_checksum(size_);
-    if (size_ != total.value_or(size_) || !checksum_ || !checksum_->matches()) {
+    if (digests_.empty()) start_checksum(size_);
+    const auto matches = [&](Digest& digest) { return digest.hex() == etag_; };
+    if (size_ != total.value_or(size_) ||
+        (is_hash(etag_) && std::ranges::none_of(digests_, matches))) {
       if (::unlink(file_.path().c_str()) != 0) fail_on_file("delete", file_.path());
       return false;
     }
@@ -134,7 +136,7 @@ class PartialBlob {
   bool resumable_;
   std::string etag_;
   uint64_t size_;
-  std::optional<Checksum> checksum_;
+  std::vector<Digest> digests_;  // One for each hash that the ETag may be.
 };
 
 void check_disk_space(const std::string& file, uint64_t bytes, const fs::path& folder) {

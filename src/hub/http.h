@@ -1,4 +1,4 @@
-// A small blocking HTTP client on top of libcurl.
+// URLs and a small blocking HTTP client, on top of libcurl.
 #pragma once
 
 #include <chrono>
@@ -9,15 +9,32 @@
 #include <vector>
 
 #include "hub/response.h"
-#include "hub/url.h"
 #include "shardfit/error.h"
 
 namespace shardfit::hub {
 
-/// A failure that is worth retrying: no connection, a timeout or a truncated response.
+/// An http or https URL. libcurl parses it, so the checked host is the host that is contacted.
+struct Url {
+  std::string text;
+  /// Scheme, host and port. Unlike `text`, it has no password or signature, so messages may show
+  /// it.
+  std::string origin;
+
+  /// Returns nullopt for a malformed URL or another scheme. `reference` may be relative to `base`.
+  static std::optional<Url> parse(const std::string& reference, const Url* base = nullptr);
+};
+
+/// Percent-encodes one segment of a path.
+std::string url_escape(std::string_view segment);
+
+/// A failure that is worth retrying: no connection, a timeout, a truncated response, or an HTTP
+/// status such as 429 or 503.
 class NetworkError : public IoError {
  public:
-  using IoError::IoError;
+  explicit NetworkError(const std::string& message, std::optional<std::chrono::seconds> delay = {})
+      : IoError(message), retry_after(delay) {}
+
+  std::optional<std::chrono::seconds> retry_after;  ///< The delay that the server asks for.
 };
 
 struct Request {

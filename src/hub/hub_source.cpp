@@ -1,4 +1,4 @@
-#include "hub/hub_source.h"
+// The `Source` of a repository on the Hugging Face Hub, and `open_source`, which chooses it.
 
 #include <algorithm>
 #include <array>
@@ -14,8 +14,8 @@
 #include "hub/cache.h"
 #include "hub/client.h"
 #include "hub/download.h"
-#include "hub/folder_source.h"
 #include "hub/names.h"
+#include "hub/source.h"
 
 namespace shardfit::hub {
 namespace {
@@ -30,14 +30,14 @@ class HubSource final : public Source {
         settings_(Settings::from_environment()),
         cache_(settings_.cache, repo_),
         commit_(resolve(revision)),
-        snapshot_(cache_.snapshot_path(commit_)),
-        file_sizes_(cache_.cached_file_sizes(commit_)) {}
+        file_sizes_(cache_.cached_file_sizes(commit_)) {
+    folder_ = cache_.snapshot_path(commit_);
+  }
 
-  const fs::path& folder() const override { return snapshot_.folder(); }
   std::optional<std::string> commit() const override { return commit_; }
 
   std::optional<uint64_t> size(const std::string& file) override {
-    if (is_cached(file)) return snapshot_.size(file);
+    if (is_cached(file)) return Source::size(file);
     if (file_sizes_ && file_sizes_->contains(file)) return file_sizes_->at(file);
     const RemoteFile* remote = open_remote(file);
     if (remote == nullptr) return std::nullopt;
@@ -53,11 +53,11 @@ class HubSource final : public Source {
       if (!exists_or_mark_missing(file, info)) return std::nullopt;
       download(client(), cache_, file, info, limit, reporter_);
     }
-    return snapshot_.fetch(file, limit);
+    return Source::fetch(file, limit);
   }
 
   std::string read(const std::string& file, uint64_t offset, uint64_t bytes) override {
-    if (is_cached(file)) return snapshot_.read(file, offset, bytes);
+    if (is_cached(file)) return Source::read(file, offset, bytes);
     const RemoteFile* remote = open_remote(file);
     if (remote == nullptr) fail("{} has no {}: {}", repo_, quote(file), missing_file_hint());
     if (offset >= remote->size) return "";
@@ -263,7 +263,6 @@ class HubSource final : public Source {
   std::string probed_file_;
   FileMetadata probed_;
   std::string commit_;  // Its initializer uses all the members above.
-  FolderSource snapshot_;
   std::optional<FileSizes> file_sizes_;
   std::map<std::string, RemoteFile> remotes_;
   uint64_t prefix_bytes_ = 32 * kKiB;
@@ -271,9 +270,31 @@ class HubSource final : public Source {
 
 }  // namespace
 
-std::unique_ptr<Source> open_hub_source(const std::string& repo, const std::string& revision,
-                                        const Reporter& reporter) {
-  return std::make_unique<HubSource>(repo, revision, reporter);
+std::unique_ptr<Source> open_source(const std::string& model, const std::string& revision,
+                                    const Reporter& reporter) {
+  std::error_code error;
+  const fs::file_status status = fs::status(model, error);
+  if (fs::is_directory(status)) {
+    if (!revision.empty()) {
+      reporter.warn(fmt::format("{} is a folder, so the revision is ignored", quote(model)));
+    }
+    return std::make_unique<Source>(model);
+  }
+  if (fs::exists(status)) {
+    const fs::path folder = fs::path(model).parent_path();
+    fail("{} is a file; give the model's folder, such as {}", quote(model),
+         quote(folder.empty() ? "." : folder.string()));
+  }
+  if (!is_repo_id(model)) {
+    fail(
+        "{} is neither a folder ({}) nor a hub id, which has the form OWNER/NAME; check the "
+        "spelling",
+        quote(model), error.message());
+  }
+  if (!revision.empty() && !is_safe_relative_path(revision)) {
+    fail("the revision {} is not the name of a branch, tag or commit", quote(revision));
+  }
+  return std::make_unique<HubSource>(model, revision.empty() ? "main" : revision, reporter);
 }
 
 }  // namespace shardfit::hub

@@ -15,14 +15,14 @@ bool is_repo_id_part(std::string_view part) {
   constexpr size_t kMaxLength = 96;
   const auto allowed = [](char c) { return is_word_character(c) || c == '-' || c == '.'; };
   return !part.empty() && part.size() <= kMaxLength && is_word_character(part.front()) &&
-         is_word_character(part.back()) && std::all_of(part.begin(), part.end(), allowed);
+         is_word_character(part.back()) && std::ranges::all_of(part, allowed);
 }
 
 }  // namespace
 
 bool is_repo_id(std::string_view text) {
   const std::vector<std::string_view> parts = split(text, '/');
-  return parts.size() <= 2 && std::all_of(parts.begin(), parts.end(), is_repo_id_part) &&
+  return parts.size() <= 2 && std::ranges::all_of(parts, is_repo_id_part) &&
          text.find("--") == text.npos && text.find("..") == text.npos && !text.ends_with(".git");
 }
 
@@ -37,9 +37,7 @@ bool is_safe_relative_path(std::string_view text) {
   const auto leaves = [](std::string_view part) {
     return part.empty() || part == "." || part == "..";
   };
-  const std::vector<std::string_view> parts = split(text, '/');
-  return std::none_of(text.begin(), text.end(), forbidden) &&
-         std::none_of(parts.begin(), parts.end(), leaves);
+  return std::ranges::none_of(text, forbidden) && std::ranges::none_of(split(text, '/'), leaves);
 }
 
 }  // namespace shardfit::hub

@@ -14,26 +14,28 @@
 
 namespace shardfit::hub {
 
-/// The files of one model: a local folder, or one commit of a hub repository. Downloads go to the
-/// cache that is shared with huggingface_hub. File names are relative, and a name that escapes the
-/// folder is an InputError. A source is not thread-safe.
+/// The files of one model. This class reads those that a folder currently holds, which may be
+/// symlinks. The source of a hub repository derives from it, and downloads one commit's files into
+/// the cache that is shared with huggingface_hub. File names are relative, and a name that escapes
+/// the folder is an InputError. A source is not thread-safe.
 class Source {
  public:
+  explicit Source(std::filesystem::path folder = {}) : folder_(std::move(folder)) {}
   virtual ~Source() = default;
 
   /// The folder of the fetched files: the user's folder, or the commit's snapshot in the cache.
-  virtual const std::filesystem::path& folder() const = 0;
+  const std::filesystem::path& folder() const { return folder_; }
   /// The commit that the revision resolved to when the source was opened. A local folder has none.
-  virtual std::optional<std::string> commit() const = 0;
+  virtual std::optional<std::string> commit() const { return std::nullopt; }
 
   /// Returns the file's size without downloading it, or nullopt if the model has no such file.
-  virtual std::optional<uint64_t> size(const std::string& file) = 0;
+  virtual std::optional<uint64_t> size(const std::string& file);
   /// Downloads the file if needed and returns `folder() / file`, or nullopt if it does not exist. A
   /// file above `limit` bytes is an InputError, which is thrown before the download.
   virtual std::optional<std::filesystem::path> fetch(const std::string& file,
-                                                     uint64_t limit = UINT64_MAX) = 0;
+                                                     uint64_t limit = UINT64_MAX);
   /// Reads `bytes` bytes at `offset`, or fewer if the file ends. It never downloads the whole file.
-  virtual std::string read(const std::string& file, uint64_t offset, uint64_t bytes) = 0;
+  virtual std::string read(const std::string& file, uint64_t offset, uint64_t bytes);
 
   /// Computes the end offset of a file's header from its first bytes. Any thread may call it.
   using HeaderEnd = std::function<uint64_t(std::string_view start)>;
@@ -43,7 +45,10 @@ class Source {
                                 const HeaderEnd& /*end_of*/) {}
 
   /// Says why a required file may be missing and what to do. It completes "MODEL has no FILE: ...".
-  virtual std::string missing_file_hint() const = 0;
+  virtual std::string missing_file_hint() const;
+
+ protected:
+  std::filesystem::path folder_;
 };
 
 /// `model` is a folder or a hub id. An empty `revision` means the main branch.
@@ -52,5 +57,7 @@ std::unique_ptr<Source> open_source(const std::string& model, const std::string&
 
 /// Throws if `file` could escape the model's folder. `where` names the origin of `file`.
 void check_file_name(std::string_view file, std::string_view where);
+/// Throws an InputError if `size` is above `limit`. Both are in bytes.
+void check_size_limit(std::string_view file, uint64_t size, uint64_t limit);
 
 }  // namespace shardfit::hub

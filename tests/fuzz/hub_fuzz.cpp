@@ -5,9 +5,9 @@
 #include <filesystem>
 
 #include "base/strings.h"
+#include "hub/http.h"
 #include "hub/names.h"
 #include "hub/response.h"
-#include "hub/url.h"
 
 namespace {
 

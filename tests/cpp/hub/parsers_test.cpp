@@ -2,9 +2,9 @@
 
 #include <random>
 
+#include "hub/http.h"
 #include "hub/names.h"
 #include "hub/response.h"
-#include "hub/url.h"
 #include "support/scratch.h"
 
 namespace shardfit::hub {
