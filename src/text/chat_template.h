@@ -1,6 +1,7 @@
 // Loads and renders a model's Jinja chat template.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,6 +11,13 @@
 #include "text/tokenizer_config.h"
 
 namespace shardfit::text {
+
+namespace jinja {
+struct Program;
+}
+
+/// The keys that may hold a message's reasoning. If several are present, the last one listed wins.
+inline constexpr std::array kReasoningKeys = {"reasoning", "thinking", "reasoning_content"};
 
 struct Conversation {
   Json messages;           ///< A list of objects.
@@ -34,13 +42,27 @@ class ChatTemplate {
 
   /// Throws an InputError with the template's message if the template raises an exception.
   std::string render(const Conversation& conversation, bool add_generation_prompt) const;
+  /// Like `render`, but returns nullopt instead of throwing an InputError.
+  std::optional<std::string> try_render(const Conversation& conversation,
+                                        bool add_generation_prompt) const;
   /// Whether the template's source contains `word`. A template cannot use a variable that it never
   /// names.
   bool mentions(std::string_view word) const;
 
  private:
-  struct Parts;
-  std::shared_ptr<const Parts> parts_;
+  struct Source {
+    std::string text;
+    std::string name;
+  };
+
+  void read_config(const Json& config, const char* file);
+
+  std::optional<Source> default_;
+  std::shared_ptr<const jinja::Program> default_program_;
+  // The tool template is parsed on use, so an error in it does not break chats without tools.
+  std::optional<Source> tool_use_;
+  std::map<std::string, std::string> tokens_;
+  bool needs_content_parts_ = false;  // The template ignores `content` that is a string.
 };
 
 }  // namespace shardfit::text

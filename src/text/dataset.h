@@ -4,8 +4,6 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
-#include <string>
-#include <vector>
 
 #include "shardfit/reporter.h"
 #include "text/prompt_encoder.h"

@@ -46,15 +46,14 @@ class PromptEncoder {
   static constexpr const char* kTokenizerFile = "tokenizer.json";
 
   PromptEncoder(PromptEncoderSources sources, Reporter reporter);
-  ~PromptEncoder();
 
   bool has_tokenizer();
   bool has_template();
-  bool template_mentions(std::string_view word);
+  bool template_mentions(std::string_view word) {
+    return has_template() && template_->mentions(word);
+  }
   /// Throws InputError if the model has no `tokenizer.json`.
   const Tokenizer& tokenizer();
-  /// Returns the tokenizer's `eos_token`, or else the first EOS token that the configs declare.
-  std::optional<TokenId> eos_token();
   /// Returns the tokens that stop generation: the declared EOS tokens, the tokenizer's `eos_token`,
   /// and the special token with which the template ends the assistant's turn.
   std::vector<TokenId> stop_tokens();
@@ -70,8 +69,20 @@ class PromptEncoder {
   static std::vector<std::string> file_names();
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  const TokenizerConfig& config();
+  const std::vector<TokenId>& eos_ids();
+  const ChatTemplate* template_for(const Row& row);
+  std::vector<Sample> text_samples(const Row& row, RowUse use, size_t max_length);
+
+  PromptEncoderSources sources_;
+  Reporter reporter_;
+  std::optional<TokenizerConfig> config_;
+  std::unique_ptr<Tokenizer> tokenizer_;
+  std::unique_ptr<ChatTemplate> template_;
+  std::optional<std::vector<TokenId>> eos_ids_;
+  bool adapter_has_config_ = false;
+  bool searched_tokenizer_ = false;
+  bool searched_template_ = false;
 };
 
 }  // namespace shardfit::text

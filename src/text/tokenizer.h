@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "base/numeric.h"
+#include "text/bpe/stage.h"
 
 namespace shardfit::text {
 
@@ -67,10 +67,7 @@ class Tokenizer {
 /// result of `Tokenizer::decode`.
 class StreamDecoder {
  public:
-  StreamDecoder(const Tokenizer& tokenizer, SpecialTokens special);
-  StreamDecoder(StreamDecoder&& other) noexcept;
-  StreamDecoder& operator=(StreamDecoder&& other) noexcept;
-  ~StreamDecoder();
+  StreamDecoder(Tokenizer tokenizer, SpecialTokens special);
 
   /// Treats the following ids as the continuation of a text, so that a leading space is kept.
   void continue_text();
@@ -80,18 +77,18 @@ class StreamDecoder {
   std::string finish();
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  Tokenizer tokenizer_;
+  SpecialTokens special_;
+  // The chain refers to this text, which therefore must not move with the decoder.
+  std::unique_ptr<std::string> text_ = std::make_unique<std::string>();
+  bpe::Chain chain_;
 };
 
 /// Encodes a long text with bounded memory. The text may be split into pieces at any byte. The
 /// concatenated ids equal `encode(whole, SpecialTokens::without)`.
 class StreamEncoder {
  public:
-  explicit StreamEncoder(const Tokenizer& tokenizer);
-  StreamEncoder(StreamEncoder&& other) noexcept;
-  StreamEncoder& operator=(StreamEncoder&& other) noexcept;
-  ~StreamEncoder();
+  explicit StreamEncoder(Tokenizer tokenizer);
 
   /// Returns the ids that `bytes` makes final, which may be none.
   std::vector<TokenId> push(std::string_view bytes);
@@ -99,8 +96,11 @@ class StreamEncoder {
   std::vector<TokenId> finish();
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  Tokenizer tokenizer_;
+  std::string bytes_;  // Holds an incomplete character between calls.
+  uint64_t offset_ = 0;
+  std::unique_ptr<std::vector<TokenId>> ids_ = std::make_unique<std::vector<TokenId>>();
+  bpe::Chain chain_;
 };
 
 /// Bounds memory use by the file size alone, for plans that do not load the tokenizer. The bounds

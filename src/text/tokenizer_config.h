@@ -35,9 +35,8 @@ struct TokenizerConfig {
   /// Special tokens by role, such as `eos_token`.
   std::map<std::string, std::string> named_tokens;
   Json chat_template;
-  /// The tokens of `added_tokens_decoder`, ordered by id. Their flags override those in
-  /// `tokenizer.json`.
-  std::vector<bpe::AddedToken> listed_tokens;
+  /// The tokens of `added_tokens_decoder`, by id. Their flags override those in `tokenizer.json`.
+  std::map<int64_t, bpe::AddedToken> listed_tokens;
   /// Tokens that are added only if no other list has them.
   std::vector<bpe::AddedToken> implied_tokens;
 };

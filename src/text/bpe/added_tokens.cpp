@@ -142,28 +142,24 @@ AddedTokens::AddedTokens(std::vector<AddedToken> tokens, const Vocabulary& vocab
   if (next_id > limits::kVocabulary) {
     fail("{} has more tokens than the limit of {}", where, limits::kVocabulary);
   }
-  std::sort(tokens_.begin(), tokens_.end(), [](auto& a, auto& b) { return a.id < b.id; });
-  const auto clash = std::adjacent_find(tokens_.begin(), tokens_.end(),
-                                        [](auto& a, auto& b) { return a.id == b.id; });
+  std::ranges::sort(tokens_, {}, &AddedToken::id);
+  const auto clash = std::ranges::adjacent_find(tokens_, {}, &AddedToken::id);
   if (clash != tokens_.end()) {
     fail("{}: the added tokens {} and {} both get id {}; close the gaps in the vocabulary's ids",
          where, quote(clash[0].content), quote(clash[1].content), clash->id);
   }
   by_content_.reserve(tokens_.size());
   for (const AddedToken& token : tokens_) by_content_.push_back(&token);
-  std::sort(by_content_.begin(), by_content_.end(),
-            [](auto* a, auto* b) { return a->content < b->content; });
+  std::ranges::sort(by_content_, {}, &AddedToken::content);
 }
 
 const AddedToken* AddedTokens::find_by_id(TokenId id) const {
-  const auto found = std::partition_point(tokens_.begin(), tokens_.end(),
-                                          [&](auto& token) { return token.id < id; });
+  const auto found = std::ranges::lower_bound(tokens_, id, {}, &AddedToken::id);
   return found != tokens_.end() && found->id == id ? &*found : nullptr;
 }
 
 const AddedToken* AddedTokens::find_by_content(std::string_view content) const {
-  const auto found = std::partition_point(by_content_.begin(), by_content_.end(),
-                                          [&](auto* token) { return token->content < content; });
+  const auto found = std::ranges::lower_bound(by_content_, content, {}, &AddedToken::content);
   return found != by_content_.end() && (*found)->content == content ? *found : nullptr;
 }
 
@@ -186,9 +182,8 @@ void AddedTokens::add_stage(std::vector<StageFactory>& factories, bool normalize
     set.any_lstrip = set.any_lstrip || token.lstrip;
   }
   if (set.sorted.empty()) return;
-  std::sort(set.sorted.begin(), set.sorted.end(),
-            [](auto* a, auto* b) { return a->text < b->text; });
-  factories.push_back(make_stage_factory<FindTokens>(std::move(set)));
+  std::ranges::sort(set.sorted, {}, &AddedToken::text);
+  factories.push_back(factory_of<FindTokens>(std::move(set)));
 }
 
 }  // namespace shardfit::text::bpe

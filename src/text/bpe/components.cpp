@@ -1,4 +1,4 @@
-#include "text/bpe/components.h"
+// Parses the components of `tokenizer.json` other than the vocabulary and the merges.
 
 #include <algorithm>
 #include <initializer_list>
@@ -6,8 +6,9 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
-#include "text/bpe/stage_factories.h"
-#include "text/bpe/unicode.h"
+#include "text/bpe/decoding_stages.h"
+#include "text/bpe/encoding_stages.h"
+#include "text/bpe/pipeline.h"
 
 namespace shardfit::text::bpe {
 namespace {
@@ -97,13 +98,13 @@ class StageListBuilder {
   }
 
   void add_prefix(const std::string& prefix, PrependScheme scheme) {
-    add(prepend_stage(prefix, scheme), 1.0 + prefix.size());
+    add(factory_of<Prepend>(prefix, scheme), 1.0 + prefix.size());
   }
 
   void add_replace(const JsonField& replace) {
     const std::string& content = replace["content"].string();
     const double replaced = replace["pattern"]["String"].string_or("").size();
-    add(replace_stage(read_pattern(replace["pattern"]), content),
+    add(factory_of<Replace>(read_pattern(replace["pattern"]), content),
         replaced > 0 ? content.size() / replaced : 1.0 + content.size());
   }
 
@@ -122,24 +123,25 @@ void add_split(StageListBuilder& factories, const JsonField& split) {
                           {"MergedWithPrevious", SplitBehavior::merged_with_previous},
                           {"MergedWithNext", SplitBehavior::merged_with_next},
                           {"Contiguous", SplitBehavior::contiguous}});
-  factories.add(split_stage(read_pattern(split["pattern"]), behavior, split["invert"].boolean()));
+  factories.add(
+      factory_of<Split>(read_pattern(split["pattern"]), behavior, split["invert"].boolean()));
 }
 
 void add_byte_level(StageListBuilder& factories, const JsonField& byte_level) {
   if (byte_level["add_prefix_space"].boolean())
     factories.add_prefix(" ", PrependScheme::if_missing);
   if (byte_level["use_regex"].boolean_or(true)) {
-    factories.add(split_stage(Pattern::regex(kByteLevelRegex), SplitBehavior::isolated, false));
+    factories.add(factory_of<Split>(Pattern::regex(kByteLevelRegex), SplitBehavior::isolated));
   }
-  factories.add(byte_level_encode_stage(), 2);
+  factories.add(factory_of<ByteLevelEncoder>(), 2);
 }
 
 void add_metaspace(StageListBuilder& factories, const JsonField& metaspace) {
   const std::string& marker = read_character(metaspace["replacement"]);
-  factories.add(replace_stage(Pattern::literal(" "), marker), marker.size());
+  factories.add(factory_of<Replace>(Pattern::literal(" "), marker), marker.size());
   if (const auto scheme = read_prepend_scheme(metaspace)) factories.add_prefix(marker, *scheme);
   if (metaspace["split"].boolean_or(true)) {
-    factories.add(split_stage(Pattern::literal(marker), SplitBehavior::merged_with_next, false));
+    factories.add(factory_of<Split>(Pattern::literal(marker), SplitBehavior::merged_with_next));
   }
 }
 
@@ -172,8 +174,7 @@ std::vector<StageFactory> read_normalizer(const JsonField& field) {
   for (const JsonField& component : flatten(field, "normalizers")) {
     const std::string& type = component["type"].string();
     if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
-      factories.add(
-          normalize_stage({.composed = type.back() == 'C', .compatibility = type[2] == 'K'}));
+      factories.add(normalize_stage(type.back() == 'C', type[2] == 'K'));
     } else if (type == "Prepend") {
       factories.add_prefix(component["prepend"].string(), PrependScheme::always);
     } else if (type == "Replace") {
@@ -193,9 +194,8 @@ std::vector<StageFactory> read_pre_tokenizer(const JsonField& field) {
       add_byte_level(factories, component);
     } else if (type == "Digits") {
       const bool apart = component["individual_digits"].boolean();
-      factories.add(split_stage(Pattern::regex(kDigit),
-                                apart ? SplitBehavior::isolated : SplitBehavior::contiguous,
-                                false));
+      factories.add(factory_of<Split>(Pattern::regex(kDigit),
+                                      apart ? SplitBehavior::isolated : SplitBehavior::contiguous));
     } else if (type == "Metaspace") {
       add_metaspace(factories, component);
     } else if (type == "Split") {
@@ -209,24 +209,24 @@ std::vector<StageFactory> read_pre_tokenizer(const JsonField& field) {
 
 std::vector<StageFactory> read_decoder(const JsonField& field) {
   StageListBuilder factories(field);
-  if (!field.given()) factories.add(fuse_stage(" "));
+  if (!field.given()) factories.add(factory_of<Fuse>(" "));
   for (const JsonField& component : flatten(field, "decoders")) {
     const std::string& type = component["type"].string();
     if (type == "ByteFallback") {
-      factories.add(byte_fallback_stage());
+      factories.add(factory_of<ByteFallback>());
     } else if (type == "ByteLevel") {
-      factories.add(byte_level_decode_stage());
+      factories.add(factory_of<ByteLevelDecoder>());
     } else if (type == "Fuse") {
-      factories.add(fuse_stage(""));
+      factories.add(factory_of<Fuse>(""));
     } else if (type == "Metaspace") {
-      factories.add(metaspace_decode_stage(read_character(component["replacement"]),
-                                           read_prepend_scheme(component).has_value()));
+      factories.add(factory_of<MetaspaceDecoder>(read_character(component["replacement"]),
+                                                 read_prepend_scheme(component).has_value()));
     } else if (type == "Replace") {
       factories.add_replace(component);
     } else if (type == "Strip") {
-      factories.add(strip_stage(read_character(component["content"]),
-                                component["start"].integer(0, kMaxStripCount),
-                                component["stop"].integer(0, kMaxStripCount)));
+      factories.add(factory_of<Strip>(read_character(component["content"]),
+                                      component["start"].integer(0, kMaxStripCount),
+                                      component["stop"].integer(0, kMaxStripCount)));
     } else {
       reject_unsupported(component["type"],
                          "ByteFallback, ByteLevel, Fuse, Metaspace, Replace, Sequence, Strip");

@@ -6,7 +6,7 @@
 #include <array>
 #include <vector>
 
-#include "text/bpe/stage_factories.h"
+#include "text/bpe/encoding_stages.h"
 #include "text/bpe/unicode.h"
 
 namespace shardfit::text::bpe {
@@ -58,12 +58,13 @@ bool attaches(utf8proc_int32_t code) {
 // Normalizes one cluster at a time. A cluster is a character and everything that attaches to it.
 class Normalize final : public LookaheadStage {
  public:
-  Normalize(Stage* next, NormalForm form) : LookaheadStage(next), form_(form) {}
+  Normalize(Stage* next, bool composed, bool compatibility)
+      : LookaheadStage(next), composed_(composed), compatibility_(compatibility) {}
 
  private:
   size_t scan(std::string_view text, size_t from, bool ends_piece) override {
-    const auto options = static_cast<utf8proc_option_t>(
-        UTF8PROC_DECOMPOSE | (form_.compatibility ? UTF8PROC_COMPAT : 0));
+    const auto options =
+        static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | (compatibility_ ? UTF8PROC_COMPAT : 0));
     for (size_t at = from; at < text.size(); at += character_size(text[at])) {
       const std::string_view character = first_character(text.substr(at));
       const char32_t code = code_point(character);
@@ -93,7 +94,7 @@ class Normalize final : public LookaheadStage {
   void end_cluster() {
     if (cluster_.size() > 1) {
       order_marks();
-      if (form_.composed) {
+      if (composed_) {
         cluster_.resize(utf8proc_normalize_utf32(
             cluster_.data(), std::ssize(cluster_),
             static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE)));
@@ -117,15 +118,16 @@ class Normalize final : public LookaheadStage {
     }
   }
 
-  NormalForm form_;
+  bool composed_;
+  bool compatibility_;
   std::vector<utf8proc_int32_t> cluster_;
   std::string output_;
 };
 
 }  // namespace
 
-StageFactory normalize_stage(NormalForm form) {
-  return make_stage_factory<Normalize>(form);
+StageFactory normalize_stage(bool composed, bool compatibility) {
+  return factory_of<Normalize>(composed, compatibility);
 }
 
 }  // namespace shardfit::text::bpe

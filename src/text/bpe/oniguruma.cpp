@@ -60,19 +60,13 @@ class Translator {
     fail("uses {}, which is not supported", quote(construct));
   }
 
-  bool take(std::string_view prefix) {
-    if (!rest_.starts_with(prefix)) return false;
-    rest_.remove_prefix(prefix.size());
-    return true;
-  }
+  bool take(std::string_view prefix) { return consume(rest_, prefix); }
 
   std::string_view take_bytes(size_t count) {
     const std::string_view taken = rest_.substr(0, character_start(rest_, count));
     rest_.remove_prefix(taken.size());
     return taken;
   }
-
-  std::string_view take_character() { return take_bytes(first_character(rest_).size()); }
 
   std::string_view take_braced() {
     const size_t close = rest_.find('}');
@@ -85,7 +79,7 @@ class Translator {
     if (rest_[0] == ')' && !groups_.empty()) {
       atom_ = groups_.back();
       groups_.pop_back();
-    } else if (std::string_view("*+?").find(rest_[0]) == std::string_view::npos) {
+    } else if (!contains("*+?", rest_.substr(0, 1))) {
       atom_ = output_.size();
     }
     if (rest_[0] == '(') {
@@ -97,7 +91,7 @@ class Translator {
       if (take("]")) output_ += "\\]";
       in_class_ = true;
     } else {
-      output_ += take("{") ? "\\{" : take_character();
+      output_ += take("{") ? "\\{" : take_character(rest_);
     }
   }
 
@@ -135,11 +129,11 @@ class Translator {
     if (rest_.starts_with("&&")) reject_unsupported("&&");
     if (take("\\")) return escape();
     in_class_ = rest_[0] != ']';
-    output_ += take_character();
+    output_ += take_character(rest_);
   }
 
   void escape() {
-    const std::string_view name = take_character();
+    const std::string_view name = take_character(rest_);
     const char letter = name.size() == 1 ? name[0] : '\0';
     const bool negated = letter >= 'A' && letter <= 'Z';
     switch (negated ? letter - 'A' + 'a' : letter) {

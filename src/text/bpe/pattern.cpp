@@ -18,9 +18,6 @@ constexpr size_t kMaxPatternBytes = 16 * kKiB;
 constexpr uint32_t kMaxLookbehindCharacters = 16;
 
 template <typename T>
-using Owned = std::unique_ptr<T, void (*)(T*)>;
-
-template <typename T>
 Owned<T> own(T* object, void (*release)(T*)) {
   if (object == nullptr) throw std::bad_alloc();
   return {object, release};
@@ -36,15 +33,21 @@ std::string describe(int error) {
   return reinterpret_cast<const char*>(message.data());
 }
 
-Owned<pcre2_code> compile(std::string_view pattern, uint32_t options) {
+}  // namespace
+
+Pattern::Pattern(std::string_view source, bool is_regex) : source_(source) {
+  if (source.size() > kMaxPatternBytes)
+    fail("is longer than the limit of {} bytes", kMaxPatternBytes);
+  const std::string pattern = is_regex ? translate_oniguruma(source) : source_;
+  const uint32_t options = PCRE2_UTF | (is_regex ? PCRE2_MULTILINE : PCRE2_LITERAL);
   const auto context = own(pcre2_compile_context_create(nullptr), pcre2_compile_context_free);
   pcre2_set_newline(context.get(), PCRE2_NEWLINE_LF);
   int error = 0;
   size_t offset = 0;
-  pcre2_code* code = pcre2_compile(units(pattern), pattern.size(), options | PCRE2_UTF, &error,
-                                   &offset, context.get());
+  pcre2_code* code =
+      pcre2_compile(units(pattern), pattern.size(), options, &error, &offset, context.get());
   if (code == nullptr) fail("cannot be compiled: {}", describe(error));
-  auto owned = own(code, pcre2_code_free);
+  code_ = own(code, pcre2_code_free);
   uint32_t lookbehind = 0;
   pcre2_pattern_info(code, PCRE2_INFO_MAXLOOKBEHIND, &lookbehind);
   if (lookbehind > kMaxLookbehindCharacters) {
@@ -52,56 +55,22 @@ Owned<pcre2_code> compile(std::string_view pattern, uint32_t options) {
   }
   // If the system forbids JIT code, this call fails and PCRE2 interprets the pattern instead.
   pcre2_jit_compile(code, PCRE2_JIT_COMPLETE | PCRE2_JIT_PARTIAL_HARD);
-  return owned;
 }
-
-void check_size(std::string_view source) {
-  if (source.size() > kMaxPatternBytes)
-    fail("is longer than the limit of {} bytes", kMaxPatternBytes);
-}
-
-}  // namespace
-
-struct Pattern::Code {
-  Owned<pcre2_code> compiled;
-  std::string source;
-};
-
-Pattern Pattern::regex(std::string_view source) {
-  check_size(source);
-  Pattern pattern;
-  pattern.code_ = std::make_shared<Code>(
-      Code{compile(translate_oniguruma(source), PCRE2_MULTILINE), std::string(source)});
-  return pattern;
-}
-
-Pattern Pattern::literal(std::string_view text) {
-  check_size(text);
-  Pattern pattern;
-  pattern.code_ = std::make_shared<Code>(Code{compile(text, PCRE2_LITERAL), std::string(text)});
-  return pattern;
-}
-
-struct Matcher::Scratch {
-  Owned<pcre2_match_data> data = own(pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
-  Owned<pcre2_match_context> context =
-      own(pcre2_match_context_create(nullptr), pcre2_match_context_free);
-};
 
 Matcher::Matcher(const Pattern& pattern)
-    : code_(*pattern.code_), scratch_(std::make_unique<Scratch>()) {}
-
-Matcher::~Matcher() = default;
+    : pattern_(pattern),
+      data_(own(pcre2_match_data_create(1, nullptr), pcre2_match_data_free)),
+      context_(own(pcre2_match_context_create(nullptr), pcre2_match_context_free)) {}
 
 Matcher::Match Matcher::find(std::string_view text, size_t from, bool whole) {
   // This limit lets a well-behaved pattern match a run of any length, but stops catastrophic
   // backtracking.
   const uint64_t match_limit = 10'000'000 + 16 * uint64_t{text.size() - from};
-  pcre2_set_match_limit(scratch_->context.get(), std::min<uint64_t>(match_limit, UINT32_MAX));
+  pcre2_set_match_limit(context_.get(), std::min<uint64_t>(match_limit, UINT32_MAX));
   const auto match = [&](uint32_t options) {
-    return pcre2_match(code_.compiled.get(), units(text), text.size(), from,
-                       options | PCRE2_NO_UTF_CHECK | (whole ? 0 : PCRE2_PARTIAL_HARD),
-                       scratch_->data.get(), scratch_->context.get());
+    return pcre2_match(pattern_.code_.get(), units(text), text.size(), from,
+                       options | PCRE2_NO_UTF_CHECK | (whole ? 0 : PCRE2_PARTIAL_HARD), data_.get(),
+                       context_.get());
   };
   int result = match(0);
   // A group that repeats thousands of times outgrows the stack. The interpreter uses the heap.
@@ -110,9 +79,9 @@ Matcher::Match Matcher::find(std::string_view text, size_t from, bool whole) {
   if (result == PCRE2_ERROR_NOMATCH) return {false, text.size(), text.size()};
   if (result < 0 && result != PCRE2_ERROR_PARTIAL) {
     fail("the tokenizer's pattern {} backtracks too much on this text ({}); simplify the pattern",
-         quote(code_.source), describe(result));
+         quote(pattern_.source_), describe(result));
   }
-  const size_t* bounds = pcre2_get_ovector_pointer(scratch_->data.get());
+  const size_t* bounds = pcre2_get_ovector_pointer(data_.get());
   return {result >= 0 && (whole || bounds[0] < text.size()), bounds[0], bounds[1]};
 }
 

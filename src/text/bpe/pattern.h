@@ -5,7 +5,14 @@
 #include <string>
 #include <string_view>
 
+struct pcre2_real_code_8;
+struct pcre2_real_match_context_8;
+struct pcre2_real_match_data_8;
+
 namespace shardfit::text::bpe {
+
+template <typename T>
+using Owned = std::unique_ptr<T, void (*)(T*)>;
 
 /// Translates a regex from Oniguruma's syntax, which `tokenizers` uses, to PCRE2's. A construct
 /// that would change its meaning throws an InputError whose message completes "the pattern ...".
@@ -15,13 +22,15 @@ std::string translate_oniguruma(std::string_view source);
 class Pattern {
  public:
   /// Throws an InputError whose message completes "the pattern ...".
-  static Pattern regex(std::string_view source);
-  static Pattern literal(std::string_view text);
+  static Pattern regex(std::string_view source) { return {source, true}; }
+  static Pattern literal(std::string_view text) { return {text, false}; }
 
  private:
   friend class Matcher;
-  struct Code;
-  std::shared_ptr<const Code> code_;
+  Pattern(std::string_view source, bool is_regex);
+
+  std::shared_ptr<const pcre2_real_code_8> code_;
+  std::string source_;
 };
 
 /// Holds one thread's state for searching. The pattern must outlive the matcher.
@@ -35,16 +44,15 @@ class Matcher {
   };
 
   explicit Matcher(const Pattern& pattern);
-  ~Matcher();
 
   /// Returns the first match at or after `from`. If `whole` is false, more text may follow, and a
   /// match is returned only if that text cannot change it.
   Match find(std::string_view text, size_t from, bool whole);
 
  private:
-  struct Scratch;
-  const Pattern::Code& code_;
-  std::unique_ptr<Scratch> scratch_;
+  const Pattern& pattern_;
+  Owned<pcre2_real_match_data_8> data_;
+  Owned<pcre2_real_match_context_8> context_;
 };
 
 }  // namespace shardfit::text::bpe

@@ -1,17 +1,30 @@
-// The loaded components of a tokenizer, which all copies of a Tokenizer share.
+// The loaded components of a tokenizer, which all copies of a Tokenizer share, and their parsers.
 #pragma once
 
-#include <string>
-#include <string_view>
-#include <vector>
-
+#include "base/json.h"
 #include "text/bpe/added_tokens.h"
 #include "text/bpe/bpe_model.h"
-#include "text/bpe/components.h"
-#include "text/bpe/stage.h"
 #include "text/tokenizer.h"
 
 namespace shardfit::text {
+namespace bpe {
+
+// An unsupported component throws an InputError that names it.
+std::vector<StageFactory> read_normalizer(const JsonField& field);
+std::vector<StageFactory> read_pre_tokenizer(const JsonField& field);
+std::vector<StageFactory> read_decoder(const JsonField& field);
+
+/// The ids that the post-processor adds before and after a text, such as the BOS.
+struct PostProcessor {
+  std::vector<TokenId> before;
+  std::vector<TokenId> after;
+};
+PostProcessor read_post_processor(const JsonField& field);
+
+BpeModel::Options read_model_options(const JsonField& model);
+AddedToken read_added_token(const JsonField& field);
+
+}  // namespace bpe
 
 struct Tokenizer::Pipeline {
   /// Parses the contents of a `tokenizer.json`.

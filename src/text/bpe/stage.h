@@ -70,7 +70,7 @@ using StageFactory = std::function<std::unique_ptr<Stage>(Stage* next)>;
 /// Returns a factory for stages of type `Kind`. The stages may keep references to the factory's
 /// copy of `settings`.
 template <typename Kind, typename... Settings>
-StageFactory make_stage_factory(Settings... settings) {
+StageFactory factory_of(Settings... settings) {
   return [... kept = std::move(settings)](Stage* next) -> std::unique_ptr<Stage> {
     return std::make_unique<Kind>(next, kept...);
   };

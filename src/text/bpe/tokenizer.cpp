@@ -22,12 +22,8 @@ constexpr uint64_t kFixedBytes = 2 * kMiB;
 
 // `offset` is the position of `text` in the whole input.
 void check_utf8(std::string_view text, uint64_t offset) {
-  if (is_utf8(text)) return;
-  while (is_utf8(bpe::first_character(text))) {
-    offset += bpe::character_size(text[0]);
-    text.remove_prefix(bpe::character_size(text[0]));
-  }
-  fail("the text is not valid UTF-8 at byte {}; save it as UTF-8", offset);
+  if (const size_t valid = valid_utf8_length(text); valid < text.size())
+    fail("the text is not valid UTF-8 at byte {}; save it as UTF-8", offset + valid);
 }
 
 }  // namespace
@@ -56,10 +52,7 @@ std::vector<TokenId> Tokenizer::encode(std::string_view text, SpecialTokens spec
   std::vector<TokenId> ids;
   if (special == SpecialTokens::with) ids = pipeline_->post_processor.before;
   bpe::Chain(pipeline_->encoder, pipeline_->model.collect_ids(ids))->write(text, true);
-  if (special == SpecialTokens::with) {
-    ids.insert(ids.end(), pipeline_->post_processor.after.begin(),
-               pipeline_->post_processor.after.end());
-  }
+  if (special == SpecialTokens::with) ids.insert(ids.end(), ids_after().begin(), ids_after().end());
   return ids;
 }
 
@@ -76,10 +69,9 @@ std::string Tokenizer::bytes_of(TokenId id) const {
   std::string text = decoder.push(id);
   text += decoder.finish();
   const auto token = pipeline_->model.vocabulary().token(id);
-  const auto is_broken = [](std::string_view some) {
-    return some.find(bpe::kReplacementCharacter) != std::string_view::npos;
-  };
-  if (!token || !is_broken(text) || is_broken(*token)) return text;
+  if (!token || !contains(text, bpe::kReplacementCharacter) ||
+      contains(*token, bpe::kReplacementCharacter))
+    return text;
   if (const std::optional<char> byte = bpe::fallback_byte(*token)) return {*byte};
   text.clear();
   bpe::append_byte_level_decoded(text, *token);
@@ -114,74 +106,52 @@ TokenizerFootprint Tokenizer::footprint() const {
   return {.loading_bytes = loaded + pipeline_->parser_bytes, .loaded_bytes = loaded};
 }
 
-struct StreamDecoder::State {
-  State(Tokenizer owner, SpecialTokens shown) : tokenizer(std::move(owner)), special(shown) {}
-
-  Tokenizer tokenizer;
-  SpecialTokens special;
-  std::string text;
-  bpe::Chain chain{tokenizer.pipeline().decoder, bpe::collect_text(text)};
-};
-
-StreamDecoder::StreamDecoder(const Tokenizer& tokenizer, SpecialTokens special)
-    : state_(std::make_unique<State>(tokenizer, special)) {}
-StreamDecoder::StreamDecoder(StreamDecoder&& other) noexcept = default;
-StreamDecoder& StreamDecoder::operator=(StreamDecoder&& other) noexcept = default;
-StreamDecoder::~StreamDecoder() = default;
+StreamDecoder::StreamDecoder(Tokenizer tokenizer, SpecialTokens special)
+    : tokenizer_(std::move(tokenizer)),
+      special_(special),
+      chain_(tokenizer_.pipeline().decoder, bpe::collect_text(*text_)) {}
 
 void StreamDecoder::continue_text() {
-  for (const TokenId id : state_->tokenizer.encode("a", SpecialTokens::without)) push(id);
+  for (const TokenId id : tokenizer_.encode("a", SpecialTokens::without)) push(id);
 }
 
 std::string StreamDecoder::push(TokenId id) {
-  const Tokenizer::Pipeline& pipeline = state_->tokenizer.pipeline();
+  const Tokenizer::Pipeline& pipeline = tokenizer_.pipeline();
   if (const bpe::AddedToken* added = pipeline.added_tokens.find_by_id(id)) {
-    if (state_->special == SpecialTokens::without && state_->tokenizer.is_special(id)) return "";
-    state_->chain->write(added->text, true);
+    if (special_ == SpecialTokens::without && tokenizer_.is_special(id)) return "";
+    chain_->write(added->text, true);
   } else if (const auto token = pipeline.model.vocabulary().token(id)) {
-    state_->chain->write(*token, true);
+    chain_->write(*token, true);
   }
-  return std::exchange(state_->text, {});
+  return std::exchange(*text_, {});
 }
 
 std::string StreamDecoder::finish() {
-  state_->chain->finish();
-  std::string text = std::move(state_->text);
-  *this = StreamDecoder(state_->tokenizer, state_->special);
+  chain_->finish();
+  std::string text = std::move(*text_);
+  *this = StreamDecoder(tokenizer_, special_);
   return text;
 }
 
-struct StreamEncoder::State {
-  explicit State(Tokenizer owner) : tokenizer(std::move(owner)) {}
-
-  Tokenizer tokenizer;
-  std::string bytes;  // Holds an incomplete character between calls.
-  uint64_t offset = 0;
-  std::vector<TokenId> ids;
-  bpe::Chain chain{tokenizer.pipeline().encoder, tokenizer.pipeline().model.collect_ids(ids)};
-};
-
-StreamEncoder::StreamEncoder(const Tokenizer& tokenizer)
-    : state_(std::make_unique<State>(tokenizer)) {}
-StreamEncoder::StreamEncoder(StreamEncoder&& other) noexcept = default;
-StreamEncoder& StreamEncoder::operator=(StreamEncoder&& other) noexcept = default;
-StreamEncoder::~StreamEncoder() = default;
+StreamEncoder::StreamEncoder(Tokenizer tokenizer)
+    : tokenizer_(std::move(tokenizer)),
+      chain_(tokenizer_.pipeline().encoder, tokenizer_.pipeline().model.collect_ids(*ids_)) {}
 
 std::vector<TokenId> StreamEncoder::push(std::string_view bytes) {
-  state_->bytes += bytes;
-  const std::string_view text(state_->bytes.data(), bpe::complete_length(state_->bytes));
-  check_utf8(text, state_->offset);
-  state_->chain->write(text, false);
-  state_->offset += text.size();
-  state_->bytes.erase(0, text.size());
-  return std::exchange(state_->ids, {});
+  bytes_ += bytes;
+  const std::string_view text(bytes_.data(), bpe::complete_length(bytes_));
+  check_utf8(text, offset_);
+  chain_->write(text, false);
+  offset_ += text.size();
+  bytes_.erase(0, text.size());
+  return std::exchange(*ids_, {});
 }
 
 std::vector<TokenId> StreamEncoder::finish() {
-  check_utf8(state_->bytes, state_->offset);
-  state_->chain->write("", true);
-  std::vector<TokenId> ids = std::move(state_->ids);
-  *this = StreamEncoder(state_->tokenizer);
+  check_utf8(bytes_, offset_);
+  chain_->write("", true);
+  std::vector<TokenId> ids = std::move(*ids_);
+  *this = StreamEncoder(tokenizer_);
   return ids;
 }
 

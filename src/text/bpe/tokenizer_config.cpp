@@ -17,10 +17,6 @@ constexpr const char* kAddedTokensFile = "added_tokens.json";
 constexpr std::array<std::string_view, 7> kStandardTokens = {
     "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"};
 
-bool is_token(const JsonField& field) {
-  return field.is<std::string>() || field.is<Json::Object>();
-}
-
 // A token is a string, or an object with `content` and flags.
 bpe::AddedToken token_of(const JsonField& field, bool is_special) {
   if (!field.is<Json::Object>())
@@ -75,25 +71,12 @@ class SpecialTokenNames {
   // A null value removes an earlier token.
   void set(const std::string& name, const JsonField& token) {
     if (!token.given()) named_.erase(name);
-    if (is_token(token)) named_[name] = token_of(token, true);
+    if (token.is<std::string>() || token.is<Json::Object>()) named_[name] = token_of(token, true);
   }
 
   std::map<std::string, bpe::AddedToken> named_;
   std::vector<bpe::AddedToken> unnamed_;
 };
-
-std::vector<bpe::AddedToken> read_decoder_tokens(const JsonField& decoder) {
-  std::map<int64_t, bpe::AddedToken> by_id;
-  for (const auto& [key, token] : decoder.members()) {
-    const std::optional<int64_t> id = parse_integer(key);
-    if (!id) token.reject("must have a token id as its key");
-    by_id[*id] = token_of(token, false);
-  }
-  std::vector<bpe::AddedToken> tokens;
-  tokens.reserve(by_id.size());
-  for (auto& [id, token] : by_id) tokens.push_back(std::move(token));
-  return tokens;
-}
 
 std::vector<bpe::AddedToken> read_legacy_tokens(const JsonField& file,
                                                 const std::vector<bpe::AddedToken>& specials) {
@@ -129,7 +112,11 @@ TokenizerConfig TokenizerConfig::read(const FileFinder& find_file) {
   names.read(root);
   // transformers reads the legacy files only if the config has no `added_tokens_decoder`.
   if (const JsonField decoder = root["added_tokens_decoder"]; decoder.given()) {
-    config.listed_tokens = read_decoder_tokens(decoder);
+    for (const auto& [key, token] : decoder.members()) {
+      const std::optional<int64_t> id = parse_integer(key);
+      if (!id) token.reject("must have a token id as its key");
+      config.listed_tokens[*id] = token_of(token, false);
+    }
   } else {
     const Json specials = read_config_file(find_file, kSpecialTokensFile);
     names.read({specials, kSpecialTokensFile});
@@ -142,7 +129,7 @@ TokenizerConfig TokenizerConfig::read(const FileFinder& find_file) {
 }
 
 void TokenizerConfig::add_to(std::vector<bpe::AddedToken>& tokens) const {
-  tokens.insert(tokens.end(), listed_tokens.begin(), listed_tokens.end());
+  for (const auto& [id, token] : listed_tokens) tokens.push_back(token);
   std::set<std::string> known;
   for (const bpe::AddedToken& token : tokens) known.insert(token.content);
   for (const bpe::AddedToken& token : implied_tokens) {

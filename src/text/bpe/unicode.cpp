@@ -1,11 +1,8 @@
 #include "text/bpe/unicode.h"
 
-#include <utf8proc.h>
-#include <charconv>
-
 #include <algorithm>
 #include <array>
-#include <cstdint>
+#include <charconv>
 
 namespace shardfit::text::bpe {
 namespace {
@@ -52,12 +49,6 @@ constexpr ByteLevelAlphabet kByteLevelAlphabet = [] {
 }();
 
 }  // namespace
-
-void append_character(std::string& text, char32_t code) {
-  std::array<utf8proc_uint8_t, 4> bytes{};
-  const auto size = utf8proc_encode_char(static_cast<utf8proc_int32_t>(code), bytes.data());
-  text.append(reinterpret_cast<const char*>(bytes.data()), size);
-}
 
 size_t complete_length(std::string_view bytes) {
   for (size_t tail = 1; tail <= std::min<size_t>(3, bytes.size()); ++tail) {

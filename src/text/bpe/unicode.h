@@ -1,51 +1,14 @@
-// UTF-8 helpers and the byte-level alphabet. Unless a comment says otherwise, text must be valid
-// UTF-8 and offsets must lie on character boundaries.
+// The Unicode rules of `tokenizers`: invalid bytes, white space and the byte-level alphabet.
 #pragma once
 
-#include <cstddef>
 #include <optional>
 #include <span>
-#include <string>
-#include <string_view>
+
+#include "text/utf8.h"
 
 namespace shardfit::text::bpe {
 
 constexpr std::string_view kReplacementCharacter = "\xEF\xBF\xBD";
-
-inline bool is_continuation(char byte) {
-  return (byte & 0xC0) == 0x80;
-}
-
-/// Returns the length in bytes of the character that starts with `lead`.
-inline size_t character_size(char lead) {
-  const auto byte = static_cast<unsigned char>(lead);
-  return byte < 0xC0 ? 1 : byte < 0xE0 ? 2 : byte < 0xF0 ? 3 : 4;
-}
-
-/// Returns the offset of the character that contains the byte at `offset`.
-inline size_t character_start(std::string_view text, size_t offset) {
-  while (offset > 0 && offset < text.size() && is_continuation(text[offset])) --offset;
-  return offset;
-}
-
-inline std::string_view first_character(std::string_view text) {
-  return text.empty() ? text : text.substr(0, character_size(text[0]));
-}
-
-inline std::string_view last_character(std::string_view text) {
-  return text.empty() ? text : text.substr(character_start(text, text.size() - 1));
-}
-
-/// Decodes one whole character. Returns 0 for an empty string.
-inline char32_t code_point(std::string_view character) {
-  if (character.empty()) return 0;
-  char32_t code = static_cast<unsigned char>(character[0]);
-  if (character.size() > 1) code &= 0x7FU >> character.size();
-  for (const char byte : character.substr(1)) code = code << 6 | (byte & 0x3F);
-  return code;
-}
-
-void append_character(std::string& text, char32_t code);
 
 /// Returns the length of `bytes` without a trailing incomplete character. `bytes` may be invalid.
 size_t complete_length(std::string_view bytes);

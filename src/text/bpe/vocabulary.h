@@ -1,6 +1,8 @@
 // The BPE model's vocabulary, which maps tokens to ids and back.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -17,10 +19,34 @@ namespace shardfit::text::bpe {
 class Vocabulary {
  public:
   /// Returns false if the id is already in use.
-  bool add(std::string_view token, TokenId id);
+  bool add(std::string_view token, TokenId id) {
+    if (this->token(id)) return false;
+    while (id >= id_limit()) spans_.emplace_back();
+    spans_[id] = {static_cast<int32_t>(text_.size()), static_cast<int32_t>(token.size())};
+    text_ += token;
+    ++size_;
+    longest_ = std::max(longest_, token.size());
+    return true;
+  }
+
   /// Must be called after the last `add` and before the first `find`. Returns a duplicate token, if
   /// there is one.
-  std::optional<std::string_view> build_index();
+  std::optional<std::string_view> build_index() {
+    text_.shrink_to_fit();
+    spans_.shrink_to_fit();
+    ids_ = IndexTable(size_);
+    std::array<Key, kLookupBatch> keys;
+    for (TokenId first = 0; first < id_limit(); first += kLookupBatch) {
+      const TokenId end = std::min(first + kLookupBatch, id_limit());
+      for (TokenId id = first; id < end; ++id) keys[id - first] = prefetch(token(id).value_or(""));
+      for (TokenId id = first; id < end; ++id) {
+        const Key& key = keys[id - first];
+        const auto is_key = [&](TokenId other) { return text(other) == key.token; };
+        if (token(id) && ids_.put(key.hash, is_key, id) != kAbsent) return key.token;
+      }
+    }
+    return std::nullopt;
+  }
 
   /// A hashed token whose slot is being prefetched.
   struct Key {

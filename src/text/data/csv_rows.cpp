@@ -11,7 +11,7 @@
 #include "base/limits.h"
 #include "base/strings.h"
 #include "text/data/formats.h"
-#include "text/data/token_rows.h"
+#include "text/utf8.h"
 
 namespace shardfit::text {
 namespace {
@@ -137,7 +137,7 @@ bool makes_row(std::string_view key) {
 bool has_padding(std::string_view header, char separator) {
   const std::vector<std::string_view> parts = split(header, '"');
   for (size_t unquoted = 0; unquoted < parts.size(); unquoted += 2) {
-    if (parts[unquoted].find(std::string{separator, ' '}) != std::string_view::npos) return true;
+    if (contains(parts[unquoted], std::string{separator, ' '})) return true;
   }
   return false;
 }
@@ -211,9 +211,7 @@ class CsvRows final : public RowReader {
   // ambiguous if each of its lines is also a whole record, until a record proves that the file uses
   // quoting.
   void check_quoting(const Record& record) {
-    const auto spans_lines = [](const std::string& cell) {
-      return cell.find('\n') != std::string::npos;
-    };
+    const auto spans_lines = [](const std::string& cell) { return contains(cell, "\n"); };
     const auto spanning = std::ranges::find_if(record.cells, spans_lines);
     if (spanning == record.cells.end()) return;
     const std::string text = join(record.cells, "\t");

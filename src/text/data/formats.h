@@ -1,4 +1,4 @@
-// Readers for JSON and CSV data sets, and the helpers for row keys that they share.
+// Readers for JSON, CSV and pre-tokenized rows, and the helpers for row keys that they share.
 #pragma once
 
 #include <array>
@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "text/data/text_file.h"
-#include "text/row.h"
+#include "text/prompt_encoder.h"
 
 namespace shardfit::text {
 
@@ -21,6 +21,13 @@ JsonField find_ignoring_case(const JsonField& row, std::string_view key);
 
 /// Whether a lower-case key can affect a row, and so must be passed to `parse_row`.
 bool is_row_key(std::string_view key);
+
+/// Whether a key holds labels, a loss mask or the packing of `input_ids`.
+bool is_token_column(std::string_view key);
+/// Parses a row of `input_ids`, and drops the tokens whose `attention_mask` is 0.
+Row parse_token_row(const JsonField& row, std::string where);
+/// Returns one sample for each sequence that is packed into a row of `input_ids`.
+std::vector<Sample> token_samples(const Row& row, RowUse use);
 
 /// Throws InputError if `bytes` exceeds the size limit for a row.
 void check_row_size(uint64_t bytes, std::string_view where);

@@ -15,18 +15,10 @@ std::string probe_text(size_t number) {
   return fmt::format("q7300418256n{}q", number);
 }
 
-std::optional<std::string> try_render(const ChatTemplate& chat_template,
-                                      const Conversation& conversation,
-                                      bool add_generation_prompt) {
-  try {
-    return chat_template.render(conversation, add_generation_prompt);
-  } catch (const InputError&) {
-    return std::nullopt;
-  }
-}
-
-bool contains(std::string_view text, std::string_view part) {
-  return text.find(part) != std::string_view::npos;
+std::string render_probe(const ChatTemplate& chat_template, const Conversation& conversation,
+                         Json::Array messages, bool add_generation_prompt) {
+  const Conversation probe = with_messages(conversation, std::move(messages));
+  return chat_template.try_render(probe, add_generation_prompt).value_or("");
 }
 
 std::optional<std::string_view> text_after(std::string_view text, std::string_view part) {
@@ -55,8 +47,7 @@ size_t common_prefix_length(std::string_view a, std::string_view b) {
   const size_t open = a.substr(0, length).rfind('<');
   if (open != std::string_view::npos && open + leading_tag(a.substr(open)).size() > length)
     return open;
-  while (length > 0 && (static_cast<unsigned char>(a[length]) & 0xC0) == 0x80) --length;
-  return length;
+  return character_start(a, length);
 }
 
 std::pair<size_t, size_t> common_prefix_ignoring_space(std::string_view a, std::string_view b) {

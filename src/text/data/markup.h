@@ -7,7 +7,8 @@
 #include <string_view>
 #include <utility>
 
-#include "text/chat_template.h"
+#include "text/data/messages.h"
+#include "text/utf8.h"
 
 namespace shardfit::text {
 
@@ -15,11 +16,11 @@ namespace shardfit::text {
 /// number gives a different marker.
 std::string probe_text(size_t number);
 
-/// Returns nullopt if the template raises an error.
-std::optional<std::string> try_render(const ChatTemplate& chat_template,
-                                      const Conversation& conversation, bool add_generation_prompt);
+/// Renders the conversation with other messages. Returns an empty string if the template raises an
+/// error.
+std::string render_probe(const ChatTemplate& chat_template, const Conversation& conversation,
+                         Json::Array messages, bool add_generation_prompt = false);
 
-bool contains(std::string_view text, std::string_view part);
 /// Returns the text after the last occurrence of `part`, or nullopt if there is none.
 std::optional<std::string_view> text_after(std::string_view text, std::string_view part);
 std::string_view without_leading_blanks(std::string_view text);

@@ -53,7 +53,7 @@ CallForm find_call_form(const ChatTemplate& chat_template, const Conversation& c
       for (Json& each : messages) set_call_form(each, form);
       Conversation probe = with_messages(conversation, std::move(messages));
       probe.keeps_null_content = null_content;
-      const std::string text = try_render(chat_template, probe, false).value_or("");
+      const std::string text = chat_template.try_render(probe, false).value_or("");
       if (!contains(text, key) || contains(text, key + "'") || contains(text, key + "\\")) continue;
       if (!best || text.size() < best->first) best = {text.size(), form};
     }
@@ -69,8 +69,7 @@ bool reads_parts(const ChatTemplate& chat_template, const Conversation& joined, 
   };
   Json::Array messages = messages_of(joined);
   messages[index].set("content", Json::Array{part(0), part(1)});
-  const std::string text =
-      try_render(chat_template, with_messages(joined, std::move(messages)), true).value_or("");
+  const std::string text = render_probe(chat_template, joined, std::move(messages), true);
   const size_t first = text.find(probe_text(0));
   const size_t second = text.find(probe_text(1), first);
   return second != std::string::npos && !contains(text.substr(first, second - first), "type");
@@ -131,7 +130,7 @@ std::string find_dropped_context(const ChatTemplate& chat_template,
   const std::string tool_name = probe_text(messages.size());
   if (tools != nullptr)
     probe.tools = Json::Array(1, with_function_member(tools->front(), "name", tool_name));
-  const std::optional<std::string> text = try_render(chat_template, probe, true);
+  const std::optional<std::string> text = chat_template.try_render(probe, true);
   if (!text) return "";
   if (tools != nullptr && !contains(*text, tool_name)) return "'tools'";
   size_t at = 0;  // Most templates keep the order, so one pass finds every message.

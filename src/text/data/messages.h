@@ -1,7 +1,6 @@
 // Parses and accesses chat messages, independently of any chat template.
 #pragma once
 
-#include <array>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,10 +9,6 @@
 #include "text/chat_template.h"
 
 namespace shardfit::text {
-
-/// The keys that may hold a message's reasoning. If several are present, the last one listed wins.
-constexpr std::array<const char*, 3> kReasoningKeys = {"reasoning", "thinking",
-                                                       "reasoning_content"};
 
 /// Validates a list of messages, normalizes role names and drops null members. Each returned
 /// message has a `role` and a `content`, which is a string or a list of text parts.

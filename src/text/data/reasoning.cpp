@@ -30,7 +30,7 @@ size_t length_before_empty_block(std::string_view text, const Reasoning::Tags& t
 std::string_view after_empty_block(std::string_view text, const Reasoning::Tags& tags) {
   for (const std::string_view tag : {tags.open, tags.close}) {
     text = without_leading_blanks(text);
-    if (text.starts_with(tag)) text.remove_prefix(tag.size());
+    consume(text, tag);
   }
   return without_leading_blanks(text);
 }
@@ -55,7 +55,7 @@ std::optional<Reasoning> Reasoning::find(const Json& message, const ChatTemplate
     if (end == std::string_view::npos) continue;
     // The opening tag is missing where the generation prompt had it.
     std::string_view text = without_leading_blanks(content.substr(0, end));
-    if (text.starts_with(tags.open)) text.remove_prefix(tags.open.size());
+    consume(text, tags.open);
     if (trim(text).empty()) return std::nullopt;
     const std::string_view rest = content.substr(end + tags.close.size());
     const std::string_view answer = without_leading_blanks(rest);

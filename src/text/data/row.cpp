@@ -10,7 +10,7 @@
 #include "shardfit/size.h"
 #include "text/data/formats.h"
 #include "text/data/messages.h"
-#include "text/data/token_rows.h"
+#include "text/utf8.h"
 
 namespace shardfit::text {
 namespace {
@@ -105,9 +105,7 @@ Row::Prompt parse_prompt(const JsonField& row) {
 
 // Data sets often keep the source columns from which their content was built.
 bool holds_text(const Row& row, std::string_view text) {
-  const auto has = [&](std::string_view whole) {
-    return whole.find(trim(text)) != std::string_view::npos;
-  };
+  const auto has = [&](std::string_view whole) { return contains(whole, trim(text)); };
   if (const auto* plain = std::get_if<Row::Text>(&row.content)) return has(plain->text);
   if (const auto* pair = std::get_if<Row::Prompt>(&row.content))
     return has(pair->prompt) || has(pair->completion.value_or("")) ||

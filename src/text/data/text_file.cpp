@@ -1,33 +1,14 @@
 #include "text/data/text_file.h"
 
-#include <utf8proc.h>
-
 #include <algorithm>
 #include <utility>
 
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
+#include "text/utf8.h"
 
 namespace shardfit::text {
-namespace {
-
-// Returns the length of the valid UTF-8 prefix of `bytes`. A NUL ends the prefix, because in a file
-// it indicates UTF-16 or binary data.
-size_t text_length(std::string_view bytes) {
-  bytes = bytes.substr(0, bytes.find('\0'));
-  if (is_utf8(bytes)) return bytes.size();
-  const auto* data = reinterpret_cast<const uint8_t*>(bytes.data());
-  int32_t character = 0;
-  ptrdiff_t length = 0;
-  for (ptrdiff_t step = 0;
-       (step = utf8proc_iterate(data + length, std::ssize(bytes) - length, &character)) > 0;) {
-    length += step;
-  }
-  return length;
-}
-
-}  // namespace
 
 TextFile::TextFile(const fs::path& path)
     : file_(path == "-" ? File::standard_input() : File::open_to_read(path)),
@@ -41,8 +22,10 @@ void TextFile::read_more() {
   const size_t count = file_.read_some(std::span(unchecked_).subspan(held));
   unchecked_.resize(held + count);
 
-  const size_t length = text_length(unchecked_);
-  if (length > 0) append(std::string_view(unchecked_).substr(0, length));
+  // A NUL ends the text, because in a file it indicates UTF-16 or binary data.
+  const std::string_view bytes = std::string_view(unchecked_).substr(0, unchecked_.find('\0'));
+  const size_t length = valid_utf8_length(bytes);
+  if (length > 0) append(bytes.substr(0, length));
   unchecked_.erase(0, length);
   exhausted_ = count == 0 || unchecked_.size() >= kLongestCharacter;
 }

@@ -1,4 +1,4 @@
-#include "text/data/token_rows.h"
+// Parses pre-tokenized rows: `input_ids`, and the columns that TRL's SFTTrainer reads with them.
 
 #include <algorithm>
 #include <array>
@@ -108,6 +108,31 @@ std::vector<Range> sequences_by_position(const Json::Array& positions) {
   return sequences;
 }
 
+// Returns whether each token is a training target, or nothing if the row has neither labels nor
+// masks. As in TRL, labels take precedence over the masks from which they were built.
+std::vector<bool> read_loss_mask(const Row& row) {
+  if (const Json* labels = column_of(row, "labels")) return mask_from_labels(row, *labels);
+  const size_t length = std::get<Row::Ids>(row.content).size();
+  std::vector<bool> targets;
+  for (const auto& [key, column] : row.columns) {
+    if (key.find("mask") == std::string::npos) continue;
+    const std::vector<bool> mask = parse_mask(column, length, quote(key));
+    targets.resize(length, true);
+    for (size_t i = 0; i < length; ++i) targets[i] = targets[i] && mask[i];
+  }
+  return targets;
+}
+
+// Returns the sequences that are packed into the row. They must not attend to each other.
+std::vector<Range> packed_sequences(const Row& row) {
+  const int64_t total = std::ssize(std::get<Row::Ids>(row.content));
+  if (const Json* lengths = column_of(row, "seq_lengths"))
+    return sequences_by_length(*lengths, total);
+  if (const Json* positions = column_of(row, "position_ids"))
+    return sequences_by_position(one_for_each_id(row, *positions, "position_ids"));
+  return {{0, total}};
+}
+
 }  // namespace
 
 bool is_token_column(std::string_view key) {
@@ -136,27 +161,16 @@ Row parse_token_row(const JsonField& row, std::string where) {
   return {std::move(ids), std::move(where), std::move(columns)};
 }
 
-// As in TRL, labels take precedence over the masks from which they were built.
-std::vector<bool> read_loss_mask(const Row& row) {
-  if (const Json* labels = column_of(row, "labels")) return mask_from_labels(row, *labels);
-  const size_t length = std::get<Row::Ids>(row.content).size();
-  std::vector<bool> targets;
-  for (const auto& [key, column] : row.columns) {
-    if (key.find("mask") == std::string::npos) continue;
-    const std::vector<bool> mask = parse_mask(column, length, quote(key));
-    targets.resize(length, true);
-    for (size_t i = 0; i < length; ++i) targets[i] = targets[i] && mask[i];
+std::vector<Sample> token_samples(const Row& row, RowUse use) {
+  const auto& ids = std::get<Row::Ids>(row.content);
+  const std::vector<bool> targets =
+      use == RowUse::train ? read_loss_mask(row) : std::vector<bool>();
+  std::vector<Sample> samples;
+  for (const auto [begin, end] : packed_sequences(row)) {
+    Sample& sample = samples.emplace_back(Sample{.ids = {ids.begin() + begin, ids.begin() + end}});
+    if (!targets.empty()) sample.loss_mask.assign(targets.begin() + begin, targets.begin() + end);
   }
-  return targets;
-}
-
-std::vector<Range> packed_sequences(const Row& row) {
-  const int64_t total = std::ssize(std::get<Row::Ids>(row.content));
-  if (const Json* lengths = column_of(row, "seq_lengths"))
-    return sequences_by_length(*lengths, total);
-  if (const Json* positions = column_of(row, "position_ids"))
-    return sequences_by_position(one_for_each_id(row, *positions, "position_ids"));
-  return {{0, total}};
+  return samples;
 }
 
 }  // namespace shardfit::text

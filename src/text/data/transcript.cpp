@@ -6,10 +6,16 @@
 #include "base/strings.h"
 #include "text/data/markup.h"
 #include "text/data/messages.h"
-#include "text/data/turns.h"
 
 namespace shardfit::text {
 namespace {
+
+/// A rendered conversation, with the byte ranges that the assistant writes.
+struct Transcript {
+  std::string text;
+  std::vector<Range> assistant_spans;  ///< Each span includes its end token.
+  bool is_truncated = false;           ///< Later turns were not rendered.
+};
 
 // OpenAI, Axolotl and ms-swift each have a key that takes a turn out of the loss.
 bool is_trained(const Json& message, size_t index) {
@@ -79,8 +85,8 @@ bool answers_its_results(const ChatTemplate& chat_template, const Conversation& 
   }
   context.message.set("content", probe_text(0));
   context.results.back().set("content", probe_text(1));
-  const Conversation probe = with_messages(conversation, context.with_results(context.message));
-  const std::string text = try_render(chat_template, probe, false).value_or("");
+  const std::string text =
+      render_probe(chat_template, conversation, context.with_results(context.message));
   return contains(text_after(text, probe_text(1)).value_or(""), probe_text(0));
 }
 
@@ -167,11 +173,16 @@ void add_turn(std::vector<Transcript>& transcripts, const Turn& turn) {
   transcripts.push_back(std::move(next));
 }
 
-}  // namespace
-
-std::vector<Transcript> render_transcripts(
-    const ChatTemplate& chat_template, const Conversation& conversation, const StopTokens& stops,
-    const std::function<bool(std::string_view)>& is_too_long) {
+std::vector<Transcript> render_transcripts(const ChatTemplate& chat_template,
+                                           const Conversation& conversation,
+                                           const StopTokens& stops, size_t max_length) {
+  size_t safe_bytes = max_length;  // A shorter prompt fits, since a token has at least a byte.
+  const auto is_too_long = [&](std::string_view prompt) {
+    if (prompt.size() < safe_bytes) return false;
+    const size_t tokens = stops.tokenizer.encode(prompt, SpecialTokens::without).size();
+    safe_bytes = prompt.size() + max_length - std::min(tokens, max_length);
+    return tokens >= max_length;
+  };
   const Json::Array& messages = messages_of(conversation);
   TurnRenderer renderer(chat_template, conversation, stops);
   std::vector<Transcript> transcripts;
@@ -188,6 +199,56 @@ std::vector<Transcript> render_transcripts(
     }
   }
   return transcripts;
+}
+
+// The template writes the special tokens itself; adding them again would double the BOS.
+Sample transcript_sample(const Tokenizer& tokenizer, const Transcript& transcript) {
+  const std::string_view text = transcript.text;
+  Sample sample{.ids = tokenizer.encode(text, SpecialTokens::without),
+                .is_truncated = transcript.is_truncated};
+  sample.loss_mask.resize(sample.ids.size());
+  // The token at a span's edge is found by encoding the text up to that edge. Encoding starts at
+  // the last special token that ended an answer, since no merge crosses a special token.
+  int64_t start_byte = 0;
+  int64_t start_token = 0;
+  const auto tokens_up_to = [&](int64_t edge) {
+    const std::vector<TokenId> ids =
+        tokenizer.encode(text.substr(start_byte, edge - start_byte), SpecialTokens::without);
+    const int64_t whole =
+        std::ranges::mismatch(ids, std::span(sample.ids).subspan(start_token)).in1 - ids.begin();
+    return Range{
+        start_token + whole,
+        std::min(start_token + whole + (whole < std::ssize(ids) ? 1 : 0), std::ssize(sample.ids))};
+  };
+  for (const Range answer : transcript.assistant_spans) {
+    // A token that straddles an edge of the answer is part of it.
+    const int64_t first = tokens_up_to(answer.begin).begin;
+    const int64_t end = tokens_up_to(answer.end).end;
+    if (first >= end) continue;
+    std::fill(sample.loss_mask.begin() + first, sample.loss_mask.begin() + end, true);
+    const TokenId last = sample.ids[end - 1];
+    if (!tokenizer.is_special(last)) continue;
+    sample.end_tokens.push_back(last);
+    const std::string token_text = tokenizer.decode({&last, 1}, SpecialTokens::with);
+    if (!text.substr(0, answer.end).ends_with(token_text) ||
+        tokenizer.encode(token_text, SpecialTokens::without) != std::vector{last})
+      continue;
+    start_byte = answer.end - std::ssize(token_text);
+    start_token = end - 1;
+  }
+  return sample;
+}
+
+}  // namespace
+
+std::vector<Sample> training_samples(const ChatTemplate& chat_template,
+                                     const Conversation& conversation, const StopTokens& stops,
+                                     size_t max_length) {
+  std::vector<Sample> samples;
+  for (const Transcript& each : render_transcripts(chat_template, conversation, stops, max_length))
+    samples.push_back(transcript_sample(stops.tokenizer, each));
+  if (samples.empty()) samples.emplace_back();
+  return samples;
 }
 
 std::string render_for_scoring(const ChatTemplate& chat_template, const Conversation& conversation,

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "base/strings.h"
 #include "text/data/markup.h"
 #include "text/data/messages.h"
@@ -19,7 +18,63 @@ Json::Array with_last(Json::Array messages, Json message) {
   return messages;
 }
 
+// Returns an empty string if the text has no stop token.
+std::string_view through_first_stop(std::string_view text, const StopTokens& stops) {
+  size_t end = std::string_view::npos;
+  for (const std::string& stop : stops.all) {
+    if (const size_t at = text.find(stop); at != std::string_view::npos)
+      end = std::min(end, at + stop.size());
+  }
+  return end == std::string_view::npos ? "" : text.substr(0, end);
+}
+
+// `last` follows the answer at the end of a conversation, and `between` follows it in the middle.
+std::string_view written_closing(std::string_view last, std::string_view between,
+                                 const StopTokens& stops) {
+  // Text that only the last turn has may end the whole conversation, as Phi-3's EOS does.
+  const std::string_view always =
+      without_trailing_blanks(last.substr(0, common_prefix_length(last, between)));
+  for (const std::string_view text : {always, without_trailing_blanks(last)}) {
+    if (const std::string_view stopped = through_first_stop(text, stops); !stopped.empty())
+      return stopped;
+    if (text.ends_with('>')) return text;
+  }
+  return "";
+}
+
+// Returns the special token or stop token that starts `text`, including any whitespace before the
+// token. Returns an empty string if there is no such token.
+std::string leading_token(std::string_view text, const StopTokens& stops) {
+  const std::string_view rest = without_leading_blanks(text);
+  const std::string_view tag = leading_tag(rest);
+  const std::optional<TokenId> id = tag.empty() ? std::nullopt : stops.tokenizer.find(tag);
+  if (!id || (!stops.tokenizer.is_special(*id) && !stops.ends(tag))) return "";
+  return std::string(text.substr(0, text.size() - rest.size() + tag.size()));
+}
+
 }  // namespace
+
+bool StopTokens::ends(std::string_view text) const {
+  return std::ranges::any_of(all, [&](const std::string& stop) { return text.ends_with(stop); });
+}
+
+TurnEnd find_turn_end(const ChatTemplate& chat_template, const Conversation& before,
+                      const StopTokens& stops) {
+  Json::Array messages = messages_of(before);
+  const auto after_answer = [&](const char* role, size_t number) {
+    messages.push_back(message_of(role, probe_text(number)));
+    const std::string text = render_probe(chat_template, before, messages);
+    return std::string(text_after(text, probe_text(0)).value_or(""));
+  };
+  const std::string last = after_answer("assistant", 0);
+  const std::string between = after_answer("user", 1);
+  if (const std::string_view closing = written_closing(last, between, stops); !closing.empty())
+    return {std::string(closing), last.substr(closing.size())};
+  const size_t written = without_trailing_blanks(last).size();
+  const std::string opener =
+      leading_token(std::string_view(between).substr(std::min(written, between.size())), stops);
+  return {opener.empty() ? stops.eos : opener, last.substr(written), true};
+}
 
 std::string TurnRenderer::render_messages(Json::Array messages, bool add_generation_prompt) const {
   return chat_template_.render(with_messages(conversation_, std::move(messages)),
@@ -135,7 +190,7 @@ Turn TurnRenderer::render_from_prompt(const std::string& prompt, const Json::Arr
 void TurnRenderer::end_turn(Turn& turn, const Json::Array& after) {
   if (!end_) {
     const Json::Array before(after.begin(), after.end() - 1);
-    end_ = TurnEnd::find(chat_template_, with_messages(conversation_, before), stops_);
+    end_ = find_turn_end(chat_template_, with_messages(conversation_, before), stops_);
   }
   std::string_view answer = std::string_view(turn.text).substr(turn.begin);
   if (answer.ends_with(end_->trailer)) answer.remove_suffix(end_->trailer.size());
@@ -166,9 +221,7 @@ std::string TurnRenderer::end_of_several_calls(Json::Array messages,
   Json::Array calls = tool_calls_of(messages.back());
   calls.push_back(calls.back());
   messages.back().set("tool_calls", std::move(calls));
-  const std::string more =
-      try_render(chat_template_, with_messages(conversation_, std::move(messages)), false)
-          .value_or("");
+  const std::string more = render_probe(chat_template_, conversation_, std::move(messages));
   const size_t last_tag = written.rfind('<');
   if (last_tag == std::string_view::npos || !more.starts_with(without_trailing_blanks(one)))
     return "";
@@ -183,9 +236,7 @@ std::string TurnRenderer::token_after_calls(Json::Array messages, size_t trailer
   if (const Json* id = tool_calls_of(messages.back()).back().find("id"))
     result.set("tool_call_id", *id);
   messages.push_back(std::move(result));
-  const std::string whole =
-      try_render(chat_template_, with_messages(conversation_, std::move(messages)), false)
-          .value_or("");
+  const std::string whole = render_probe(chat_template_, conversation_, std::move(messages));
   const std::string_view written = std::string_view(closed).substr(0, closed.size() - trailer_size);
   if (!whole.starts_with(written)) return "";
   return leading_token(std::string_view(whole).substr(written.size()), stops_);

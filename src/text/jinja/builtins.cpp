@@ -145,8 +145,8 @@ Value has_remainder(const Call& call, const Value& divisor, int64_t remainder) {
 }
 
 Value is_sequence(const Call& call) {
-  if (const auto* sequence = call.self.to<Sequence>()) return sequence->has_indices();
-  return has_type<Undefined, std::string_view, Markup, const Dict*>(call);
+  return has_indices(call.self) ||
+         has_type<Undefined, std::string_view, Markup, const Dict*>(call).is_truthy();
 }
 
 constexpr Builtin kTests[] = {
@@ -197,7 +197,7 @@ Value Call::argument(size_t index, const Value& fallback) const {
 
 Value invoke(Sandbox& sandbox, const Builtin& builtin, const Value& self,
              const Arguments& arguments) {
-  const Sandbox::DepthGuard guard(sandbox);
+  const DepthGuard guard = sandbox.descend();
   sandbox.charge_steps(arguments.keywords.size());
   if (builtin.required != Builtin::kVariadic) check_arguments(builtin, arguments);
   return builtin.run({sandbox, builtin, self, arguments});

@@ -5,8 +5,8 @@
 #include <span>
 #include <string_view>
 
+#include "text/jinja/print.h"
 #include "text/jinja/unicode.h"
-#include "text/jinja/value.h"
 
 namespace shardfit::text::jinja {
 
@@ -55,6 +55,10 @@ void set_attribute(Namespace& ns, const Value& name, const Value& value);
 
 // Helpers that filters and string methods share.
 Value with_case(Sandbox& sandbox, const Value& string, Case wanted);
+template <Case kCase>
+Value to_case(const Call& call) {
+  return with_case(call.sandbox, to_string(call.sandbox, call.self), kCase);
+}
 Value strip(Sandbox& sandbox, const Value& string, const Value& characters, bool left, bool right);
 Values split_lines(Sandbox& sandbox, const Value& string, bool keep_ends);
 /// A negative `count` replaces every occurrence.

@@ -2,14 +2,13 @@
 
 #include "text/chat_template.h"
 
-#include <map>
-
 #include "base/error.h"
 #include "base/file.h"
 #include "base/limits.h"
 #include "base/strings.h"
 #include "text/jinja/template.h"
 #include "text/jinja/value.h"
+#include "text/utf8.h"
 
 namespace shardfit::text {
 namespace {
@@ -17,50 +16,6 @@ namespace {
 constexpr const char* kTemplateFile = "chat_template.jinja";
 constexpr const char* kToolTemplateFile = "additional_chat_templates/tool_use.jinja";
 constexpr const char* kProcessorFile = "chat_template.json";
-
-struct Source {
-  std::string text;
-  std::string name;
-};
-
-struct Sources {
-  std::optional<Source> default_template;
-  std::optional<Source> tool_use;
-
-  bool found() const { return default_template || tool_use; }
-  bool mention(std::string_view word) const {
-    return (default_template && default_template->text.find(word) != std::string::npos) ||
-           (tool_use && tool_use->text.find(word) != std::string::npos);
-  }
-};
-
-std::optional<Source> read_template(const FileFinder& find_file, const char* name) {
-  const auto path = find_file(name, limits::kTemplateSourceBytes);
-  if (!path) return std::nullopt;
-  const std::string text = read_file(*path, limits::kTemplateSourceBytes);
-  return Source{std::string(without_byte_order_mark(text)), name};
-}
-
-Sources templates_in(const Json& config, const char* file) {
-  const JsonField field = JsonField(config, file)["chat_template"];
-  Sources sources;
-  const auto add = [&](const std::string& name, const JsonField& text) {
-    if (name != "default" && name != "tool_use") return;
-    const bool is_default = name == "default";
-    std::optional<Source>& source = is_default ? sources.default_template : sources.tool_use;
-    source = {text.string(),
-              fmt::format("{}'s {} template", file, is_default ? "chat" : "tool_use")};
-  };
-  if (field.is<Json::Array>()) {
-    for (const JsonField& entry : field.items()) add(entry["name"].string(), entry["template"]);
-  } else if (field.is<Json::Object>()) {
-    for (const auto& [name, text] : field.members()) add(name, text);
-  } else if (field.given()) {
-    add("default", field);
-  }
-  if (field.given() && !sources.found()) field.reject("has no template named 'default'; add one");
-  return sources;
-}
 
 void check_objects(const JsonField& list) {
   for (const JsonField& item : list.items()) {
@@ -74,7 +29,7 @@ jinja::Value prepare_message(jinja::Sandbox& sandbox, const Json& message,
                              bool keeps_null_content) {
   const jinja::Dict& given = jinja::from_json(sandbox, message).dict();
   const jinja::Value* reasoning = nullptr;
-  for (const char* name : {"reasoning", "thinking", "reasoning_content"}) {
+  for (const char* name : kReasoningKeys) {
     const jinja::Value* found = given.find(name);
     if (found != nullptr && !found->is<jinja::None>()) reasoning = found;
   }
@@ -91,14 +46,13 @@ jinja::Value prepare_message(jinja::Sandbox& sandbox, const Json& message,
 
 jinja::Value prepare_messages(jinja::Sandbox& sandbox, const Json& messages,
                               bool keeps_null_content) {
-  const JsonField field(messages, "messages");
-  check_objects(field);
+  check_objects(JsonField(messages, "messages"));
   jinja::Values prepared(&sandbox);
   for (const Json& message : *messages.get_if<Json::Array>()) {
     prepared.push_back(prepare_message(sandbox, message, keeps_null_content));
   }
   if (prepared.empty()) fail("a conversation needs at least one message");
-  return make_sequence(sandbox, jinja::Sequence::list, store_items(sandbox, std::move(prepared)));
+  return store_sequence(sandbox, jinja::Sequence::list, std::move(prepared));
 }
 
 Json with_text_as_parts(const Json& messages) {
@@ -116,11 +70,7 @@ Json with_text_as_parts(const Json& messages) {
 bool requires_content_parts(const ChatTemplate& chat) {
   constexpr const char* kProbe = "7300418256";
   const auto shows = [&](const Json& messages) {
-    try {
-      return chat.render({.messages = messages}, true).find(kProbe) != std::string::npos;
-    } catch (const InputError&) {
-      return false;  // Rendering a real conversation reports the error.
-    }
+    return contains(chat.try_render({.messages = messages}, true).value_or(""), kProbe);
   };
   const Json messages = Json::Array(1, Json::Object{{"role", "user"}, {"content", kProbe}});
   return !shows(messages) && shows(with_text_as_parts(messages));
@@ -128,78 +78,88 @@ bool requires_content_parts(const ChatTemplate& chat) {
 
 }  // namespace
 
-struct ChatTemplate::Parts {
-  std::shared_ptr<const jinja::Program> default_template;
-  /// The tool template is parsed on use, so an error in it does not break chats without tools.
-  Sources sources;
-  std::map<std::string, std::string> tokens;
-  bool needs_content_parts = false;  ///< The template ignores `content` that is a string.
-};
-
 std::vector<std::string> ChatTemplate::file_names() {
   return {kTemplateFile, kToolTemplateFile, kProcessorFile};
+}
+
+void ChatTemplate::read_config(const Json& config, const char* file) {
+  const JsonField field = JsonField(config, file)["chat_template"];
+  const auto add = [&](const std::string& name, const JsonField& text) {
+    if (name == "default") default_ = {text.string(), fmt::format("{}'s chat template", file)};
+    if (name == "tool_use")
+      tool_use_ = {text.string(), fmt::format("{}'s tool_use template", file)};
+  };
+  if (field.is<Json::Array>()) {
+    for (const JsonField& entry : field.items()) add(entry["name"].string(), entry["template"]);
+  } else if (field.is<Json::Object>()) {
+    for (const auto& [name, text] : field.members()) add(name, text);
+  } else if (field.given()) {
+    add("default", field);
+  }
+  if (field.given() && !default_ && !tool_use_)
+    field.reject("has no template named 'default'; add one");
 }
 
 std::optional<ChatTemplate> ChatTemplate::load(const FileFinder& find_file,
                                                const TokenizerConfig& config,
                                                const TokenizerConfig& tokens) {
-  Sources sources{read_template(find_file, kTemplateFile)};
-  if (sources.found()) sources.tool_use = read_template(find_file, kToolTemplateFile);
-  if (!sources.found())
-    sources =
-        templates_in(Json::Object{{"chat_template", config.chat_template}}, TokenizerConfig::kFile);
-  if (!sources.found())
-    sources = templates_in(read_config_file(find_file, kProcessorFile), kProcessorFile);
-  if (!sources.found()) return std::nullopt;
+  const auto read = [&](const char* name) -> std::optional<Source> {
+    const auto path = find_file(name, limits::kTemplateSourceBytes);
+    if (!path) return std::nullopt;
+    const std::string text = read_file(*path, limits::kTemplateSourceBytes);
+    return Source{std::string(without_byte_order_mark(text)), name};
+  };
+  ChatTemplate chat;
+  const auto is_found = [&] { return chat.default_ || chat.tool_use_; };
+  chat.default_ = read(kTemplateFile);
+  if (is_found()) chat.tool_use_ = read(kToolTemplateFile);
+  if (!is_found())
+    chat.read_config(Json::Object{{"chat_template", config.chat_template}}, TokenizerConfig::kFile);
+  if (!is_found()) chat.read_config(read_config_file(find_file, kProcessorFile), kProcessorFile);
+  if (!is_found()) return std::nullopt;
 
-  auto parts = std::make_shared<Parts>();
-  if (sources.default_template)
-    parts->default_template =
-        jinja::parse(sources.default_template->text, sources.default_template->name);
-  parts->sources = sources;
-  parts->tokens = tokens.named_tokens;
-  ChatTemplate loaded;
-  loaded.parts_ = parts;
-  parts->needs_content_parts = sources.mention("text") && requires_content_parts(loaded);
-  return loaded;
+  if (chat.default_) chat.default_program_ = jinja::parse(chat.default_->text, chat.default_->name);
+  chat.tokens_ = tokens.named_tokens;
+  chat.needs_content_parts_ = chat.mentions("text") && requires_content_parts(chat);
+  return chat;
 }
 
 bool ChatTemplate::mentions(std::string_view word) const {
-  return parts_->sources.mention(word);
+  return (default_ && contains(default_->text, word)) ||
+         (tool_use_ && contains(tool_use_->text, word));
+}
+
+std::optional<std::string> ChatTemplate::try_render(const Conversation& conversation,
+                                                    bool add_generation_prompt) const {
+  try {
+    return render(conversation, add_generation_prompt);
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
 }
 
 std::string ChatTemplate::render(const Conversation& conversation,
                                  bool add_generation_prompt) const {
-  std::shared_ptr<const jinja::Program> program = parts_->default_template;
-  if (!conversation.tools.is_null()) {
-    check_objects(JsonField(conversation.tools, "tools"));
-    if (const auto& source = parts_->sources.tool_use)
-      program = jinja::parse(source->text, source->name);
-  }
-  if (!program)
+  if (!conversation.tools.is_null()) check_objects(JsonField(conversation.tools, "tools"));
+  const bool uses_tools = !conversation.tools.is_null() && tool_use_;
+  const std::optional<Source>& source = uses_tools ? tool_use_ : default_;
+  if (!source)
     fail("the model has only a 'tool_use' chat template; give tools, or add a 'default'");
-  const Sources& sources = parts_->sources;
-  if (const Source& used =
-          program == parts_->default_template ? *sources.default_template : *sources.tool_use;
-      trim(used.text).empty()) {
-    fail("{} is empty; restore it, or remove it", used.name);
-  }
+  const auto program = uses_tools ? jinja::parse(source->text, source->name) : default_program_;
+  if (trim(source->text).empty()) fail("{} is empty; restore it, or remove it", source->name);
 
-  const Json messages_as_parts =
-      parts_->needs_content_parts ? with_text_as_parts(conversation.messages) : Json();
+  const Json as_parts = needs_content_parts_ ? with_text_as_parts(conversation.messages) : Json();
+  const Json& messages = needs_content_parts_ ? as_parts : conversation.messages;
   jinja::Sandbox sandbox;
   jinja::Dict variables(sandbox);
   variables.set("documents", jinja::None());
-  for (const auto& [name, token] : parts_->tokens) {
+  for (const auto& [name, token] : tokens_) {
     variables.set(std::string_view(name), std::string_view(token));
   }
   for (const auto& [name, value] : conversation.variables) {
     variables.set(std::string_view(name), jinja::from_json(sandbox, value));
   }
-  variables.set("messages", prepare_messages(sandbox,
-                                             parts_->needs_content_parts ? messages_as_parts
-                                                                         : conversation.messages,
-                                             conversation.keeps_null_content));
+  variables.set("messages", prepare_messages(sandbox, messages, conversation.keeps_null_content));
   variables.set("tools", jinja::from_json(sandbox, conversation.tools));
   variables.set("add_generation_prompt", add_generation_prompt);
   return jinja::render(*program, sandbox, variables);

@@ -1,6 +1,5 @@
 // Jinja2's filters for strings and numbers.
 
-#include <algorithm>
 #include <charconv>
 #include <cmath>
 
@@ -15,11 +14,6 @@ namespace {
 
 Value string(const Call& call) {
   return to_string(call.sandbox, call.self);
-}
-
-template <Case kCase>
-Value to_case(const Call& call) {
-  return with_case(call.sandbox, string(call), kCase);
 }
 
 // Unlike the method, the filter starts a word only after a space, a hyphen or a bracket.

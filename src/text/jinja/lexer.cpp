@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "base/error.h"
-#include "base/strings.h"
 #include "text/jinja/unicode.h"
 
 namespace shardfit::text::jinja {
@@ -13,12 +12,6 @@ namespace {
 
 bool is_ascii_digit(char c) {
   return c >= '0' && c <= '9';
-}
-
-bool consume(std::string_view& text, std::string_view prefix) {
-  if (!text.starts_with(prefix)) return false;
-  text.remove_prefix(prefix.size());
-  return true;
 }
 
 // If `text` starts with the closing delimiter `mark`, returns the text after it.
@@ -214,16 +207,12 @@ std::optional<std::string> take_escape(std::string_view& text) {
   text.remove_prefix(read);
   const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
   if ((!octal && read != size) || surrogate || code > 0x10FFFF) return std::nullopt;
-  return to_utf8(code);
+  std::string character;
+  append_character(character, code);
+  return character;
 }
 
 }  // namespace
-
-std::string normalize_line_breaks(std::string_view source) {
-  std::string normal = with_line_feeds(source);
-  if (normal.ends_with('\n')) normal.pop_back();
-  return normal;
-}
 
 std::vector<Token> tokenize(std::string_view source, std::string_view template_name) {
   return Lexer(source, template_name).run();

@@ -27,9 +27,6 @@ struct Token {
   std::string_view spelling;
 };
 
-/// Converts each line break to `\n` and drops one trailing newline, as Jinja2 does.
-std::string normalize_line_breaks(std::string_view source);
-
 /// Applies `trim_blocks`, `lstrip_blocks` and `-`/`+` whitespace control. The last token is `eof`.
 std::vector<Token> tokenize(std::string_view source, std::string_view template_name);
 

@@ -82,9 +82,8 @@ Value split_method(const Call& call) {
 }
 
 Value splitlines(const Call& call) {
-  return make_sequence(call.sandbox, Sequence::list,
-                       store_items(call.sandbox, split_lines(call.sandbox, call.self,
-                                                             call.argument(0).is_truthy())));
+  return store_sequence(call.sandbox, Sequence::list,
+                        split_lines(call.sandbox, call.self, call.argument(0).is_truthy()));
 }
 
 template <bool kAtEnd>
@@ -97,9 +96,8 @@ bool has_affix(Sandbox& sandbox, std::string_view text, std::string_view affix) 
 template <bool kAtEnd>
 Value has_any_affix(const Call& call) {
   const Value wanted = call.argument(0);
-  const Sequence* several = wanted.to<Sequence>();
-  const Items affixes =
-      several != nullptr && several->kind == Sequence::tuple ? several->items : Items{&wanted, 1};
+  const Sequence* tuple = as_sequence(wanted, Sequence::tuple);
+  const Items affixes = tuple != nullptr ? tuple->items : Items{&wanted, 1};
   for (int64_t i = 0; i < affixes.size; ++i) {
     if (has_affix<kAtEnd>(call.sandbox, call.self.text(), affixes[i].text())) return true;
   }
@@ -156,11 +154,6 @@ Value consists_of(const Call& call) {
   return !take_while(call.sandbox, text, false, kWanted).empty() && text.empty();
 }
 
-template <Case kCase>
-Value to_case_method(const Call& call) {
-  return with_case(call.sandbox, call.self, kCase);
-}
-
 template <bool kLeft, bool kRight>
 Value strip_ends(const Call& call) {
   return strip(call.sandbox, call.self, call.argument(0), kLeft, kRight);
@@ -193,7 +186,7 @@ Value index_of_item(const Call& call) {
 }
 
 constexpr Builtin kStringMethods[] = {
-    {"capitalize", to_case_method<Case::capitalize>},
+    {"capitalize", to_case<Case::capitalize>},
     {"count", count_parts, 1, {"sub"}},
     {"endswith", has_any_affix<true>, 1, {"suffix"}},
     {"find", find<false>, 1, {"sub"}},
@@ -202,7 +195,7 @@ constexpr Builtin kStringMethods[] = {
     {"isdigit", consists_of<is_digit>},
     {"isspace", consists_of<is_space>},
     {"join", join_method, 1, {"iterable"}},
-    {"lower", to_case_method<Case::lower>},
+    {"lower", to_case<Case::lower>},
     {"lstrip", strip_ends<true, false>, 0, {"chars"}},
     {"removeprefix", remove_affix<false>, 1, {"prefix"}},
     {"removesuffix", remove_affix<true>, 1, {"suffix"}},
@@ -214,8 +207,8 @@ constexpr Builtin kStringMethods[] = {
     {"splitlines", splitlines, 0, {"keepends"}},
     {"startswith", has_any_affix<false>, 1, {"prefix"}},
     {"strip", strip_ends<true, true>, 0, {"chars"}},
-    {"title", to_case_method<Case::title>},
-    {"upper", to_case_method<Case::upper>},
+    {"title", to_case<Case::title>},
+    {"upper", to_case<Case::upper>},
 };
 
 constexpr Builtin kDictMethods[] = {
@@ -241,8 +234,7 @@ constexpr Builtin kListMethods[] = {
 const Builtin* find_method(const Value& receiver, std::string_view name) {
   if (receiver.is_text()) return find_in(kStringMethods, name);
   if (receiver.is<const Dict*>()) return find_in(kDictMethods, name);
-  const Sequence* sequence = receiver.to<Sequence>();
-  return sequence != nullptr && sequence->has_indices() ? find_in(kListMethods, name) : nullptr;
+  return has_indices(receiver) ? find_in(kListMethods, name) : nullptr;
 }
 
 Value with_case(Sandbox& sandbox, const Value& string, Case wanted) {

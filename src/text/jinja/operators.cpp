@@ -138,7 +138,7 @@ Value combine(Sandbox& sandbox, Operator op, const Value& left, const Value& rig
        right.type_description());
 }
 
-bool contains(Sandbox& sandbox, const Value& whole, const Value& part) {
+bool has_item(Sandbox& sandbox, const Value& whole, const Value& part) {
   if (whole.is_text()) return search(sandbox, whole.text(), part.text()) != std::string_view::npos;
   if (whole.is<const Dict*>()) return whole.dict().find(part) != nullptr;
   const Items items = iterate(sandbox, whole);
@@ -210,9 +210,9 @@ Value apply_operator(Sandbox& sandbox, Operator op, const Value& left, const Val
     case Operator::greater_equal:
       return std::is_gteq(compare(sandbox, left, right));
     case Operator::in:
-      return contains(sandbox, right, left);
+      return has_item(sandbox, right, left);
     case Operator::not_in:
-      return !contains(sandbox, right, left);
+      return !has_item(sandbox, right, left);
     default:
       if (op == Operator::multiply && left.is_integer() && !right.is_number()) {
         return combine(sandbox, op, right, left);
@@ -232,8 +232,7 @@ int64_t length(Sandbox& sandbox, const Value& value) {
     sandbox.charge_bytes(2 * value.text().size());
     return count_characters(value.text());
   }
-  const Sequence* sequence = value.to<Sequence>();
-  if (sequence != nullptr && sequence->kind == Sequence::generator) value.fail_expected("a list");
+  if (as_sequence(value, Sequence::generator) != nullptr) value.fail_expected("a list");
   return iterate(sandbox, value).size;
 }
 
@@ -254,27 +253,23 @@ Value get_item(Sandbox& sandbox, const Value& receiver, const Value& key) {
     return member != nullptr ? *member : get_attribute(sandbox, receiver, key.text());
   }
   if (receiver.is<Undefined>()) fail("cannot read an item of {}", receiver.type_description());
-  if (key.is_integer()) {
-    if (receiver.is_text()) return character_at(sandbox, receiver, key.integer());
-    if (const auto* sequence = receiver.to<Sequence>(); sequence && sequence->has_indices()) {
-      const int64_t index = key.integer() + (key.integer() < 0 ? sequence->items.size : 0);
-      return index >= 0 && index < sequence->items.size ? sequence->items[index] : Value();
-    }
+  if (key.is_integer() && receiver.is_text()) return character_at(sandbox, receiver, key.integer());
+  if (key.is_integer() && has_indices(receiver)) {
+    const Items& items = receiver.to<Sequence>()->items;
+    const int64_t index = key.integer() + (key.integer() < 0 ? items.size : 0);
+    return index >= 0 && index < items.size ? items[index] : Value();
   }
-  const Sequence* sequence = key.to<Sequence>();
-  if (key.is<const Dict*>() || (sequence != nullptr && sequence->kind == Sequence::list)) return {};
+  if (key.is<const Dict*>() || as_sequence(key, Sequence::list) != nullptr) return {};
   const Value* member = find_member(receiver, key);
   return member != nullptr ? *member : Value();
 }
 
 Value get_slice(Sandbox& sandbox, const Value& receiver, const Value& start, const Value& stop,
                 const Value& step) {
-  const Sequence* sequence = receiver.to<Sequence>();
-  if (!receiver.is_text() && (sequence == nullptr || !sequence->has_indices())) {
+  if (!receiver.is_text() && !has_indices(receiver))
     receiver.fail_expected("a list or a string to slice");
-  }
   const Slice slice = resolve_slice(length(sandbox, receiver), start, stop, step);
-  if (sequence != nullptr) {
+  if (const Sequence* sequence = receiver.to<Sequence>()) {
     return make_sequence(sandbox, sequence->kind,
                          sequence->items.slice(slice.start, slice.count, slice.step));
   }

@@ -30,7 +30,7 @@ class Parser : ExpressionParser {
   // Parses statements up to a tag named in `ends`, and leaves that name unconsumed. The last name
   // in `ends` is the block's closing tag.
   Body parse_body(std::initializer_list<std::string_view> ends) {
-    const DepthGuard guard(*this);
+    const DepthGuard guard = descend();
     const int first_line = peek().line;
     if (ends.size() != 0) {
       accept(":");
@@ -93,7 +93,7 @@ class Parser : ExpressionParser {
 
   // Parses an assignment target: a name, `namespace.name`, or a tuple of targets.
   Expression* parse_target() {
-    const DepthGuard guard(*this);
+    const DepthGuard guard = descend();
     std::vector<Expression*> parts;
     bool several = false;
     do {
@@ -203,7 +203,8 @@ std::shared_ptr<const Program> parse(std::string_view source, std::string name) 
   if (!is_utf8(source)) fail("{} is not UTF-8; save it in that encoding", name);
   auto program = std::make_shared<Program>();
   program->name = std::move(name);
-  program->source = normalize_line_breaks(source);
+  program->source = with_line_feeds(source);
+  if (program->source.ends_with('\n')) program->source.pop_back();  // As Jinja2 does.
   Parser(*program).run();
   return program;
 }

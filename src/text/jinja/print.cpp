@@ -91,7 +91,7 @@ void write_sequence_repr(Writer& out, const Sequence& sequence) {
 }
 
 void write_repr(Writer& out, const Value& value) {
-  const Sandbox::DepthGuard guard(out.sandbox());
+  const DepthGuard guard = out.sandbox().descend();
   const Sequence* sequence = value.to<Sequence>();
   if (value.is<Undefined>() || value.is<None>()) {
     out << (value.is<None>() ? "None" : "Undefined");
@@ -122,7 +122,7 @@ class JsonPrinter {
   JsonPrinter(Writer& out, const JsonOptions& options) : out_(out), options_(options) {}
 
   void write(const Value& value, int depth) {
-    const Sandbox::DepthGuard guard(out_.sandbox());
+    const DepthGuard guard = out_.sandbox().descend();
     const Sequence* sequence = value.to<Sequence>();
     if (value.is_text()) {
       write_string(value.text());
@@ -247,9 +247,8 @@ std::string_view to_json(Sandbox& sandbox, const Value& value, const JsonOptions
 
 std::string_view format_with_percent(Sandbox& sandbox, std::string_view pattern,
                                      const Value& values) {
-  const Sequence* sequence = values.to<Sequence>();
-  const bool several = sequence != nullptr && sequence->kind == Sequence::tuple;
-  const Items items = several ? sequence->items : Items{&values, 1};
+  const Sequence* tuple = as_sequence(values, Sequence::tuple);
+  const Items items = tuple != nullptr ? tuple->items : Items{&values, 1};
   int64_t used = 0;
   Writer out(sandbox);
   for (; write_until(out, pattern, "%"); pattern.remove_prefix(2)) {
@@ -269,7 +268,7 @@ std::string_view format_with_percent(Sandbox& sandbox, std::string_view pattern,
   }
   // Python treats anything subscriptable as a mapping, whose values may go unused.
   const bool mapping = values.is<const Dict*>() || values.is<Undefined>() ||
-                       (!several && sequence != nullptr && sequence->has_indices());
+                       (tuple == nullptr && has_indices(values));
   if (used < items.size && !mapping) fail("the format has fewer fields than it is given values");
   return out.store();
 }

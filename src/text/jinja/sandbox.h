@@ -15,6 +15,18 @@
 
 namespace shardfit::text::jinja {
 
+/// Adds one to a recursion depth for its lifetime.
+class [[nodiscard]] DepthGuard {
+ public:
+  explicit DepthGuard(int& depth) : depth_(++depth) {}
+  DepthGuard(const DepthGuard&) = delete;
+  DepthGuard& operator=(const DepthGuard&) = delete;
+  ~DepthGuard() { --depth_; }
+
+ private:
+  int& depth_;
+};
+
 /// Owns the memory and the step budget of one rendering. All values are freed together without
 /// destructors, so cycles and long chains cost nothing to free. Bytes that are allocated, copied or
 /// searched also count as steps, so one limit bounds both memory and time.
@@ -43,20 +55,11 @@ class Sandbox final : public std::pmr::memory_resource {
                                          std::span<const std::byte> tail);
 
   /// Counts one level of recursion and one step. Every recursive function must hold a guard.
-  class DepthGuard {
-   public:
-    explicit DepthGuard(Sandbox& sandbox) : sandbox_(sandbox) {
-      sandbox.charge_steps();
-      if (sandbox.depth_ == kMaxDepth) fail_on_depth();
-      ++sandbox.depth_;
-    }
-    DepthGuard(const DepthGuard&) = delete;
-    DepthGuard& operator=(const DepthGuard&) = delete;
-    ~DepthGuard() { --sandbox_.depth_; }
-
-   private:
-    Sandbox& sandbox_;
-  };
+  DepthGuard descend() {
+    charge_steps();
+    if (depth_ == kMaxDepth) fail_on_depth();
+    return DepthGuard(depth_);
+  }
 
  private:
   static constexpr uint64_t kBytesPerStep = 32;

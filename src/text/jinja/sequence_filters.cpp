@@ -1,6 +1,7 @@
 // Jinja2's filters for lists and dicts.
 
 #include <algorithm>
+#include <functional>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -51,7 +52,7 @@ Value sorted(Sandbox& sandbox, const Items& items, bool reverse, const KeyOf& ke
   });
   Values result(items.size, &sandbox);
   for (int64_t i = 0; i < items.size; ++i) result[i] = keyed[i].second;
-  return make_sequence(sandbox, Sequence::list, store_items(sandbox, std::move(result)));
+  return store_sequence(sandbox, Sequence::list, std::move(result));
 }
 
 Value sort(const Call& call) {
@@ -61,12 +62,12 @@ Value sort(const Call& call) {
     const auto names = split_names(sandbox, call.argument(2), ',');
     attributes.assign(names.begin(), names.end());
   }
-  return sorted(
-      sandbox, iterate(sandbox, call.self), call.argument(0).is_truthy(), [&](const Value& item) {
-        Values keys(attributes, &sandbox);
-        for (Value& key : keys) key = sort_key(sandbox, item, call.argument(1), key);
-        return make_sequence(sandbox, Sequence::list, store_items(sandbox, std::move(keys)));
-      });
+  return sorted(sandbox, iterate(sandbox, call.self), call.argument(0).is_truthy(),
+                [&](const Value& item) {
+                  Values keys(attributes, &sandbox);
+                  for (Value& key : keys) key = sort_key(sandbox, item, call.argument(1), key);
+                  return store_sequence(sandbox, Sequence::list, std::move(keys));
+                });
 }
 
 Value dictsort(const Call& call) {
@@ -92,10 +93,6 @@ Value extreme(const Call& call) {
   return best;
 }
 
-Value generator(Sandbox& sandbox, Values&& values) {
-  return make_sequence(sandbox, Sequence::generator, store_items(sandbox, std::move(values)));
-}
-
 Value unique(const Call& call) {
   const Items items = iterate(call.sandbox, call.self);
   Dict seen(call.sandbox);
@@ -104,29 +101,23 @@ Value unique(const Call& call) {
     seen.set(sort_key(call.sandbox, items[i], call.argument(0), call.argument(1)), None());
     if (seen.size() > std::ssize(kept)) kept.push_back(items[i]);
   }
-  return generator(call.sandbox, std::move(kept));
+  return store_sequence(call.sandbox, Sequence::generator, std::move(kept));
 }
 
-// Calls the filter or test that is named by the argument at `position`, with the later arguments.
-class NamedBuiltinCall {
- public:
-  NamedBuiltinCall(const Call& call, size_t position, const Builtin* (*find)(std::string_view),
-                   std::string_view kind)
-      : sandbox_(call.sandbox),
-        builtin_(require_supported(find(call.argument(position).text()), kind,
-                                   call.argument(position).text())),
-        arguments_(call.sandbox) {
-    const Values& given = call.arguments.positional;
-    arguments_.positional.assign(given.begin() + position + 1, given.end());
-    arguments_.keywords = call.arguments.keywords;
-  }
-  Value operator()(const Value& item) const { return invoke(sandbox_, builtin_, item, arguments_); }
-
- private:
-  Sandbox& sandbox_;
-  const Builtin& builtin_;
-  Arguments arguments_;
-};
+// Returns the filter or test that the argument at `position` names, bound to the later arguments.
+std::function<Value(const Value&)> named_builtin(const Call& call, size_t position,
+                                                 const Builtin* (*find)(std::string_view),
+                                                 std::string_view kind) {
+  const std::string_view name = call.argument(position).text();
+  const Builtin& builtin = require_supported(find(name), kind, name);
+  const Values& given = call.arguments.positional;
+  Arguments rest(call.sandbox);
+  rest.positional.assign(given.begin() + position + 1, given.end());
+  rest.keywords = call.arguments.keywords;
+  return [&call, &builtin, rest = std::move(rest)](const Value& item) {
+    return invoke(call.sandbox, builtin, item, rest);
+  };
+}
 
 Value map(const Call& call) {
   Sandbox& sandbox = call.sandbox;
@@ -139,10 +130,10 @@ Value map(const Call& call) {
     for (int64_t i = 0; i < items.size; ++i)
       results[i] = lookup_attribute(sandbox, items[i], *attribute, fallback);
   } else if (items.size != 0) {
-    const NamedBuiltinCall filter(call, 0, find_filter, "filter");
+    const auto filter = named_builtin(call, 0, find_filter, "filter");
     for (int64_t i = 0; i < items.size; ++i) results[i] = filter(items[i]);
   }
-  return generator(sandbox, std::move(results));
+  return store_sequence(sandbox, Sequence::generator, std::move(results));
 }
 
 template <bool kWanted, bool kByAttribute>
@@ -151,16 +142,16 @@ Value select(const Call& call) {
   const size_t test_position = kByAttribute ? 1 : 0;
   const size_t given = call.arguments.positional.size();
   if (given < test_position) fail("{} needs the name of an attribute", quote(call.builtin.name));
-  std::optional<NamedBuiltinCall> test;
+  std::function<Value(const Value&)> test;
   if (given > test_position && items.size != 0)
-    test.emplace(call, test_position, find_test, "test");
+    test = named_builtin(call, test_position, find_test, "test");
   Values kept(&call.sandbox);
   for (int64_t i = 0; i < items.size; ++i) {
     const Value subject =
         lookup_attribute(call.sandbox, items[i], kByAttribute ? call.argument(0) : None());
-    if ((test ? (*test)(subject) : subject).is_truthy() == kWanted) kept.push_back(items[i]);
+    if ((test ? test(subject) : subject).is_truthy() == kWanted) kept.push_back(items[i]);
   }
-  return generator(call.sandbox, std::move(kept));
+  return store_sequence(call.sandbox, Sequence::generator, std::move(kept));
 }
 
 Value join(const Call& call) {
@@ -185,29 +176,26 @@ Value sum(const Call& call) {
   return total;
 }
 
-Sequence* as_generator(const Value& value) {
-  Sequence* sequence = value.to<Sequence>();
-  return sequence != nullptr && sequence->kind == Sequence::generator ? sequence : nullptr;
-}
-
 Value first(const Call& call) {
   if (call.self.is_text()) return get_item(call.sandbox, call.self.text(), 0);
   const Items items = iterate(call.sandbox, call.self);
   if (items.size == 0) return {};
-  if (Sequence* rest = as_generator(call.self)) rest->items = items.slice(1, items.size - 1);
+  if (Sequence* rest = as_sequence(call.self, Sequence::generator))
+    rest->items = items.slice(1, items.size - 1);
   return items[0];
 }
 
 Value last(const Call& call) {
   if (call.self.is_text()) return get_item(call.sandbox, call.self, -1);
-  if (as_generator(call.self) != nullptr) call.self.fail_expected("a list");
+  if (as_sequence(call.self, Sequence::generator) != nullptr) call.self.fail_expected("a list");
   const Items items = iterate(call.sandbox, call.self);
   return items.size == 0 ? Value() : items[items.size - 1];
 }
 
 Value reverse(const Call& call) {
   if (call.self.is_text()) return get_slice(call.sandbox, call.self, None(), None(), -1);
-  const auto kind = as_generator(call.self) != nullptr ? Sequence::list : Sequence::generator;
+  const auto kind =
+      as_sequence(call.self, Sequence::generator) != nullptr ? Sequence::list : Sequence::generator;
   return make_sequence(call.sandbox, kind, iterate(call.sandbox, call.self).reversed());
 }
 

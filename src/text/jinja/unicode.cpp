@@ -8,10 +8,6 @@
 namespace shardfit::text::jinja {
 namespace {
 
-bool starts_character(char byte) {
-  return (byte & 0xC0) != 0x80;
-}
-
 const utf8proc_property_t& properties(std::string_view character) {
   return *utf8proc_get_property(static_cast<int32_t>(code_point(character)));
 }
@@ -31,8 +27,7 @@ bool is_case_ignorable(std::string_view character) {
   const int category = properties(character).category;
   return category == UTF8PROC_CATEGORY_MN || category == UTF8PROC_CATEGORY_ME ||
          category == UTF8PROC_CATEGORY_CF || category == UTF8PROC_CATEGORY_LM ||
-         category == UTF8PROC_CATEGORY_SK ||
-         std::string_view("'.:·‘’").find(character) != std::string_view::npos;
+         category == UTF8PROC_CATEGORY_SK || contains("'.:·‘’", character);
 }
 
 bool ends_word(std::string_view before, std::string_view after) {
@@ -57,13 +52,12 @@ void append_capital(std::string& out, std::string_view character, bool title) {
       utf8proc_decompose_char(code, folded.data(), folded.size(), UTF8PROC_CASEFOLD, nullptr);
   if (count < 2 || category == UTF8PROC_CATEGORY_LU ||
       (title && utf8proc_category(simple) == UTF8PROC_CATEGORY_LT)) {
-    out += to_utf8(simple);
-    return;
+    return append_character(out, simple);
   }
   bool raise = true;
   for (int i = 0; i < count; ++i) {
     const int32_t part = folded[i];
-    out += to_utf8(raise ? utf8proc_toupper(part) : part == kIota ? kIotaBelow : part);
+    append_character(out, raise ? utf8proc_toupper(part) : part == kIota ? kIotaBelow : part);
     if (title && utf8proc_toupper(part) != part) raise = false;
   }
 }
@@ -71,41 +65,13 @@ void append_capital(std::string& out, std::string_view character, bool title) {
 }  // namespace
 
 int64_t count_characters(std::string_view text) {
-  return std::count_if(text.begin(), text.end(), starts_character);
+  return std::ssize(text) - std::ranges::count_if(text, is_continuation);
 }
 
 size_t prefix_bytes(std::string_view text, int64_t count) {
   size_t end = 0;
-  while (end < text.size() && (!starts_character(text[end]) || count-- > 0)) ++end;
+  while (end < text.size() && (is_continuation(text[end]) || count-- > 0)) ++end;
   return end;
-}
-
-std::string_view first_character(std::string_view text) {
-  return text.substr(0, prefix_bytes(text, 1));
-}
-
-std::string_view last_character(std::string_view text) {
-  size_t start = text.size();
-  while (start > 0 && !starts_character(text[--start])) continue;
-  return text.substr(start);
-}
-
-std::string_view take_character(std::string_view& text) {
-  const std::string_view character = first_character(text);
-  text.remove_prefix(character.size());
-  return character;
-}
-
-char32_t code_point(std::string_view character) {
-  int32_t code = 0;
-  utf8proc_iterate(reinterpret_cast<const uint8_t*>(character.data()), std::ssize(character),
-                   &code);
-  return code;
-}
-
-std::string to_utf8(char32_t code) {
-  std::array<uint8_t, 4> bytes{};
-  return {bytes.data(), bytes.data() + utf8proc_encode_char(code, bytes.data())};
 }
 
 bool is_space(std::string_view character) {
@@ -156,7 +122,7 @@ std::string change_case(std::string_view text, Case wanted) {
     } else if (character == "Σ" && ends_word(before, rest)) {
       out += "ς";
     } else {
-      out += to_utf8(utf8proc_tolower(static_cast<int32_t>(code_point(character))));
+      append_character(out, utf8proc_tolower(static_cast<int32_t>(code_point(character))));
     }
     capital = wanted == Case::upper || (wanted == Case::title && !is_cased(character));
   }

@@ -16,21 +16,18 @@ long double exact(const Value& number) {
 }
 
 size_t hash(Sandbox& sandbox, const Value& key) {
-  const Sandbox::DepthGuard guard(sandbox);
+  const DepthGuard guard = sandbox.descend();
   if (key.is_text()) {
     sandbox.charge_bytes(key.text().size());
     return std::hash<std::string_view>()(key.text());
   }
   if (key.is_number()) return std::hash<double>()(key.number());
-  const Sequence* sequence = key.to<Sequence>();
-  if (key.is<const Dict*>() || (sequence != nullptr && sequence->kind == Sequence::list)) {
+  if (key.is<const Dict*>() || as_sequence(key, Sequence::list) != nullptr)
     fail("{} cannot be a key", key.type_description());
-  }
   size_t mixed = 0;
-  if (sequence != nullptr && sequence->kind == Sequence::tuple) {
-    for (int64_t i = 0; i < sequence->items.size; ++i) {
-      mixed = mixed * 31 + hash(sandbox, sequence->items[i]);
-    }
+  if (const Sequence* tuple = as_sequence(key, Sequence::tuple)) {
+    for (int64_t i = 0; i < tuple->items.size; ++i)
+      mixed = mixed * 31 + hash(sandbox, tuple->items[i]);
   }
   return mixed;
 }
@@ -151,10 +148,8 @@ void Dict::set(const Value& key, const Value& value) {
 
 Items Dict::pairs() const {
   Values pairs(keys_.size(), &sandbox_);
-  for (size_t i = 0; i < pairs.size(); ++i) {
-    pairs[i] = make_sequence(sandbox_, Sequence::tuple,
-                             store_items(sandbox_, {{keys_[i], values_[i]}, &sandbox_}));
-  }
+  for (size_t i = 0; i < pairs.size(); ++i)
+    pairs[i] = store_sequence(sandbox_, Sequence::tuple, {{keys_[i], values_[i]}, &sandbox_});
   return store_items(sandbox_, std::move(pairs));
 }
 
@@ -175,8 +170,22 @@ Value make_sequence(Sandbox& sandbox, Sequence::Kind kind, const Items& items) {
   return sandbox.make<Sequence>(kind, items);
 }
 
+Value store_sequence(Sandbox& sandbox, Sequence::Kind kind, Values&& values) {
+  return make_sequence(sandbox, kind, store_items(sandbox, std::move(values)));
+}
+
+Sequence* as_sequence(const Value& value, Sequence::Kind kind) {
+  Sequence* sequence = value.to<Sequence>();
+  return sequence != nullptr && sequence->kind == kind ? sequence : nullptr;
+}
+
+bool has_indices(const Value& value) {
+  const Sequence* sequence = value.to<Sequence>();
+  return sequence != nullptr && (sequence->is_list_or_tuple() || sequence->kind == Sequence::range);
+}
+
 Value from_json(Sandbox& sandbox, const Json& json) {
-  const Sandbox::DepthGuard guard(sandbox);
+  const DepthGuard guard = sandbox.descend();
   if (const auto* boolean = json.get_if<bool>()) return *boolean;
   if (const auto* integer = json.get_if<int64_t>()) return *integer;
   if (const auto* number = json.get_if<double>()) return *number;
@@ -185,7 +194,7 @@ Value from_json(Sandbox& sandbox, const Json& json) {
     Values items(&sandbox);
     items.reserve(array->size());
     for (const Json& item : *array) items.push_back(from_json(sandbox, item));
-    return make_sequence(sandbox, Sequence::list, store_items(sandbox, std::move(items)));
+    return store_sequence(sandbox, Sequence::list, std::move(items));
   }
   if (const auto* members = json.get_if<Json::Object>()) {
     auto* dict = sandbox.make<Dict>(sandbox);
@@ -199,10 +208,9 @@ Value from_json(Sandbox& sandbox, const Json& json) {
 Items iterate(Sandbox& sandbox, const Value& value) {
   if (value.is<Undefined>()) return {};
   if (value.is<const Dict*>()) return value.dict().keys();
-  if (auto* sequence = value.to<Sequence>()) {
-    return sequence->kind == Sequence::generator ? std::exchange(sequence->items, {})
-                                                 : sequence->items;
-  }
+  if (auto* generator = as_sequence(value, Sequence::generator))
+    return std::exchange(generator->items, {});
+  if (const auto* sequence = value.to<Sequence>()) return sequence->items;
   if (!value.is_text()) value.fail_expected("a list, a dict or a string");
   std::string_view text = value.text();
   Values characters(count_characters(sandbox.charge_decoding(text)), &sandbox);
@@ -211,7 +219,7 @@ Items iterate(Sandbox& sandbox, const Value& value) {
 }
 
 bool equal(Sandbox& sandbox, const Value& left, const Value& right) {
-  const Sandbox::DepthGuard guard(sandbox);
+  const DepthGuard guard = sandbox.descend();
   if (left.is_text() && right.is_text()) {
     if (left.text().size() != right.text().size()) return false;
     sandbox.charge_bytes(left.text().size());
@@ -230,7 +238,7 @@ bool equal(Sandbox& sandbox, const Value& left, const Value& right) {
 }
 
 std::partial_ordering compare(Sandbox& sandbox, const Value& left, const Value& right) {
-  const Sandbox::DepthGuard guard(sandbox);
+  const DepthGuard guard = sandbox.descend();
   if (left.is_number() && right.is_number()) return exact(left) <=> exact(right);
   if (left.is_text() && right.is_text()) {
     sandbox.charge_bytes(std::min(left.text().size(), right.text().size()));

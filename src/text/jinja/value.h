@@ -3,7 +3,6 @@
 
 #include <compare>
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -108,7 +107,6 @@ struct Sequence {
   Items items;
 
   bool is_list_or_tuple() const { return kind == list || kind == tuple; }
-  bool has_indices() const { return is_list_or_tuple() || kind == range; }
 };
 
 /// A hash map that keeps its keys in insertion order, like Python's dict.
@@ -161,6 +159,11 @@ class Object {
 
 Items store_items(Sandbox& sandbox, Values&& values);
 Value make_sequence(Sandbox& sandbox, Sequence::Kind kind, const Items& items);
+Value store_sequence(Sandbox& sandbox, Sequence::Kind kind, Values&& values);
+/// Returns null unless the value is a sequence of this kind.
+Sequence* as_sequence(const Value& value, Sequence::Kind kind);
+/// Whether the value is a list, a tuple or a range.
+bool has_indices(const Value& value);
 /// Converts JSON to a value. Its strings point into `json`, which must outlive the result.
 Value from_json(Sandbox& sandbox, const Json& json);
 

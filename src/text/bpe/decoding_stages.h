@@ -1,16 +1,16 @@
 // The decoder stages: ByteLevel, ByteFallback, Fuse, Strip and Metaspace.
+#pragma once
 
 #include <optional>
 #include <utility>
 
 #include "base/strings.h"
-#include "text/bpe/stage_factories.h"
+#include "text/bpe/stage.h"
 #include "text/bpe/unicode.h"
 
 namespace shardfit::text::bpe {
-namespace {
 
-// A stage that needs each piece whole.
+/// A stage that needs each piece whole.
 class PieceStage : public Stage {
  public:
   using Stage::Stage;
@@ -80,6 +80,7 @@ class ByteFallback final : public PieceStage {
   std::string run_;
 };
 
+/// Joins all pieces into one, with `separator` between them.
 class Fuse final : public Stage {
  public:
   Fuse(Stage* next, std::string_view separator) : Stage(next), separator_(separator) {}
@@ -99,15 +100,14 @@ class Fuse final : public Stage {
   bool after_piece_ = false;
 };
 
+/// Strips up to `leading` and `trailing` copies of `character` from the ends of each piece.
 class Strip final : public Stage {
  public:
   Strip(Stage* next, std::string_view character, size_t leading, size_t trailing)
       : Stage(next), character_(character), leading_(leading), trailing_(trailing) {}
 
   void write(std::string_view part, bool ends_piece) override {
-    for (; stripped_ < leading_ && part.starts_with(character_); ++stripped_) {
-      part.remove_prefix(character_.size());
-    }
+    while (stripped_ < leading_ && consume(part, character_)) ++stripped_;
     if (!part.empty()) stripped_ = leading_;
 
     buffer_ += part;
@@ -147,27 +147,5 @@ class MetaspaceDecoder final : public Stage {
   std::string_view marker_;
   bool dropping_;
 };
-
-}  // namespace
-
-StageFactory byte_level_decode_stage() {
-  return make_stage_factory<ByteLevelDecoder>();
-}
-
-StageFactory byte_fallback_stage() {
-  return make_stage_factory<ByteFallback>();
-}
-
-StageFactory fuse_stage(std::string separator) {
-  return make_stage_factory<Fuse>(std::move(separator));
-}
-
-StageFactory strip_stage(std::string character, size_t leading, size_t trailing) {
-  return make_stage_factory<Strip>(std::move(character), leading, trailing);
-}
-
-StageFactory metaspace_decode_stage(std::string marker, bool drop_from_first_piece) {
-  return make_stage_factory<MetaspaceDecoder>(std::move(marker), drop_from_first_piece);
-}
 
 }  // namespace shardfit::text::bpe

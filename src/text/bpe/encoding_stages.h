@@ -1,14 +1,18 @@
 // The normalizer and pre-tokenizer stages: Replace, Split, Prepend and ByteLevel.
+#pragma once
 
 #include <utility>
 
-#include "text/bpe/stage_factories.h"
+#include "text/bpe/pattern.h"
+#include "text/bpe/stage.h"
 #include "text/bpe/unicode.h"
 
 namespace shardfit::text::bpe {
-namespace {
 
-// Splits each piece into segments: the matches of a pattern, and the gaps between them.
+/// Returns the stage for NFC, NFD, NFKC or NFKD.
+StageFactory normalize_stage(bool composed, bool compatibility);
+
+/// Splits each piece into segments: the matches of a pattern, and the gaps between them.
 class MatchingStage : public LookaheadStage {
  public:
   MatchingStage(Stage* next, const Pattern& pattern) : LookaheadStage(next), matcher_(pattern) {}
@@ -76,9 +80,13 @@ class Replace final : public MatchingStage {
   bool at_start_ = true;
 };
 
+/// What a split does with each delimiter. This is `SplitDelimiterBehavior` in `tokenizers`.
+enum class SplitBehavior { removed, isolated, merged_with_previous, merged_with_next, contiguous };
+
+/// The delimiters are the matches, or with `invert` the text between the matches.
 class Split final : public MatchingStage {
  public:
-  Split(Stage* next, const Pattern& pattern, SplitBehavior behavior, bool invert)
+  Split(Stage* next, const Pattern& pattern, SplitBehavior behavior, bool invert = false)
       : MatchingStage(next, pattern), behavior_(behavior), invert_(invert) {}
 
  private:
@@ -120,6 +128,8 @@ class Split final : public MatchingStage {
   bool in_segment_ = false;
   bool after_delimiter_ = false;
 };
+
+enum class PrependScheme { always, if_missing, if_missing_at_start };
 
 class Prepend final : public Stage {
  public:
@@ -168,23 +178,5 @@ class ByteLevelEncoder final : public Stage {
  private:
   std::string encoded_;
 };
-
-}  // namespace
-
-StageFactory replace_stage(Pattern pattern, std::string replacement) {
-  return make_stage_factory<Replace>(std::move(pattern), std::move(replacement));
-}
-
-StageFactory split_stage(Pattern pattern, SplitBehavior behavior, bool invert) {
-  return make_stage_factory<Split>(std::move(pattern), behavior, invert);
-}
-
-StageFactory prepend_stage(std::string prefix, PrependScheme scheme) {
-  return make_stage_factory<Prepend>(std::move(prefix), scheme);
-}
-
-StageFactory byte_level_encode_stage() {
-  return make_stage_factory<ByteLevelEncoder>();
-}
 
 }  // namespace shardfit::text::bpe
