@@ -14,9 +14,7 @@ constexpr const char* kAnything = "*";
 
 // Digests have a fixed length, so comparing them does not leak the key's length.
 std::string digest_of_key(std::string_view key) {
-  hub::Digest digest(hub::Digest::Kind::sha256);
-  digest.update(key);
-  return digest.hex();
+  return hub::Digest(hub::Digest::Kind::sha256).update(key).hex();
 }
 
 struct Authority {

@@ -14,7 +14,6 @@ constexpr uint64_t kMinUnitBytes = 256 * kKiB;
 // A token of Chinese text takes this many bytes as JSON escapes. A body may also have one JSON
 // value per this many bytes.
 constexpr uint64_t kBodyBytesPerToken = 16;
-constexpr uint64_t kBytesPerLogprob = 8;
 
 }  // namespace
 

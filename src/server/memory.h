@@ -14,7 +14,6 @@ class MemoryCounter {
   /// Adds its bytes to a counter, and subtracts them on destruction.
   class Reservation {
    public:
-    Reservation() = default;
     explicit Reservation(MemoryCounter& counter, uint64_t bytes = 0) : counter_(&counter) {
       resize(bytes);
     }
@@ -29,7 +28,7 @@ class MemoryCounter {
     }
 
    private:
-    MemoryCounter* counter_ = nullptr;
+    MemoryCounter* counter_;
     uint64_t bytes_ = 0;
   };
 
@@ -56,6 +55,7 @@ class MemoryLimits {
   static constexpr uint64_t kBytesPerConnection = 1024;
   /// Requests up to this size have a higher limit, so that large requests cannot starve them.
   static constexpr uint64_t kSmallRequestBytes = 32 << 10;
+  static constexpr uint64_t kBytesPerLogprob = 8;
 
   /// By default, the maximum body size is enough for any prompt that fits the context.
   MemoryLimits(std::optional<uint64_t> max_body_size, int64_t context);

@@ -43,10 +43,12 @@ void ResponseStream::reserve_memory() {
   for (const std::string& stop : settings.stop) held_bytes_ += stop.size();
   for (const Tool& tool : request_.tools) {
     held_bytes_ += sizeof(Tool) + tool.name.size();
-    for (const std::string& name : tool.text_parameters)
-      held_bytes_ += sizeof(std::string) + name.size();
+    for (const auto* names : {&tool.text_parameters, &tool.nullable_parameters}) {
+      for (const std::string& name : *names) held_bytes_ += sizeof(std::string) + name.size();
+    }
   }
-  const uint64_t logprob_bytes = request_.top_logprobs ? 8 * (1 + *request_.top_logprobs) : 0;
+  const uint64_t logprob_bytes =
+      request_.top_logprobs ? MemoryLimits::kBytesPerLogprob * (1 + *request_.top_logprobs) : 0;
   uint64_t certain = 0;
   uint64_t possible = 0;
   for (CompletionRequest::Prompt& prompt : request_.prompts) {

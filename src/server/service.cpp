@@ -119,8 +119,8 @@ void Service::parse_loop(const ServedModel& model, const ResponseStream::Resourc
       changed_.wait_for(lock, kBackpressurePoll);
       continue;
     }
-    const PendingRequest& pending =
-        pending_.front();  // List entries stay in place while others are added.
+    // List entries stay in place while others are added.
+    const PendingRequest& pending = pending_.front();
     lock.unlock();
     std::shared_ptr<ResponseStream> response;
     try {
@@ -236,8 +236,8 @@ void Service::fail_started(int status, std::string_view message) {
 void Service::run(const Backend& backend) {
   const text::Tokenizer* tokenizer =
       backend.prompt_encoder.has_tokenizer() ? &backend.prompt_encoder.tokenizer() : nullptr;
-  backend.prompt_encoder
-      .has_template();  // Loading may warn, and warnings must come from this thread.
+  // Loading may warn, and warnings must come from this thread.
+  backend.prompt_encoder.has_template();
   const ServedModel model{backend.prompt_encoder, backend.defaults,
                           backend.engine.runner().model().config.vocabulary,
                           backend.engine.supervisor.plan().context};

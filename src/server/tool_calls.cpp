@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <optional>
-#include <span>
 #include <utility>
 
 #include "base/strings.h"
@@ -83,19 +82,20 @@ Json read_value(std::string_view value, bool is_text, bool is_nullable) {
   }
 }
 
-const Json::Array& list_in(const Json& schema, std::string_view key) {
-  static const Json::Array none;
+/// Returns the member `key`, or an empty `T` if the member is absent or has another type.
+template <typename T>
+const T& member_of(const Json& schema, std::string_view key) {
+  static const T none;
   const Json* member = schema.find(key);
-  const auto* list = member != nullptr ? member->get_if<Json::Array>() : nullptr;
-  return list != nullptr ? *list : none;
+  const T* value = member != nullptr ? member->get_if<T>() : nullptr;
+  return value != nullptr ? *value : none;
 }
 
 /// Resolves a `$ref` within `root`, such as `#/$defs/Unit`. Returns null for any other reference.
-const Json* referenced(const Json& root, const Json* reference) {
-  const auto* path = reference != nullptr ? reference->get_if<std::string>() : nullptr;
-  if (path == nullptr || !path->starts_with("#/")) return nullptr;
+const Json* referenced(const Json& root, std::string_view path) {
+  if (!path.starts_with("#/")) return nullptr;
   const Json* found = &root;
-  for (const std::string_view key : split(std::string_view(*path).substr(2), '/')) {
+  for (const std::string_view key : split(path.substr(2), '/')) {
     if (found != nullptr) found = found->find(key);
   }
   return found;
@@ -112,9 +112,9 @@ std::vector<const Json*> alternatives_of(const Json& schema, const Json& root) {
   };
   for (size_t next = 0; next < found.size();) {
     const Json& current = *found[next++];
-    add(referenced(root, current.find("$ref")));
+    add(referenced(root, member_of<std::string>(current, "$ref")));
     for (const char* key : {"anyOf", "oneOf", "allOf"}) {
-      const Json::Array& list = list_in(current, key);
+      const Json::Array& list = member_of<Json::Array>(current, key);
       for (const Json& other : std::span(list).first(std::min(list.size(), kMaxAlternatives)))
         add(&other);
     }
@@ -125,12 +125,12 @@ std::vector<const Json*> alternatives_of(const Json& schema, const Json& root) {
 bool has_type(const Json& schema, const Json& name) {
   const Json* type = schema.find("type");
   return type != nullptr &&
-         (*type == name || std::ranges::count(list_in(schema, "type"), name) > 0);
+         (*type == name || std::ranges::count(member_of<Json::Array>(schema, "type"), name) > 0);
 }
 
 bool allows_text(const Json* schema) {
   const auto is_text = [](const Json& value) { return value.get_if<std::string>() != nullptr; };
-  const Json::Array& values = list_in(*schema, "enum");
+  const Json::Array& values = member_of<Json::Array>(*schema, "enum");
   const Json* only = schema->find("const");
   return has_type(*schema, "string") || (only != nullptr && is_text(*only)) ||
          (!values.empty() && std::ranges::all_of(values, [&](const Json& value) {
@@ -139,7 +139,8 @@ bool allows_text(const Json* schema) {
 }
 
 bool allows_null(const Json* schema) {
-  return has_type(*schema, "null") || std::ranges::any_of(list_in(*schema, "enum"), &Json::is_null);
+  return has_type(*schema, "null") ||
+         std::ranges::any_of(member_of<Json::Array>(*schema, "enum"), &Json::is_null);
 }
 
 }  // namespace
@@ -149,10 +150,7 @@ Tool read_tool(const JsonField& function) {
   if (!function["parameters"].given()) return tool;
   const Json& root = function["parameters"].json();
   for (const Json* schema : alternatives_of(root, root)) {
-    const Json* properties = schema->find("properties");
-    const auto* members = properties != nullptr ? properties->get_if<Json::Object>() : nullptr;
-    if (members == nullptr) continue;
-    for (const auto& [name, property] : *members) {
+    for (const auto& [name, property] : member_of<Json::Object>(*schema, "properties")) {
       const std::vector<const Json*> alternatives = alternatives_of(property, root);
       if (std::ranges::any_of(alternatives, allows_text)) tool.text_parameters.push_back(name);
       if (std::ranges::any_of(alternatives, allows_null)) tool.nullable_parameters.push_back(name);

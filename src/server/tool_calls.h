@@ -1,6 +1,7 @@
 // Extracts tool calls from generated text.
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -29,7 +30,8 @@ Tool read_tool(const JsonField& function);
 /// objects. Anything that is not a valid call remains content.
 class ToolCallParser {
  public:
-  explicit ToolCallParser(std::vector<Tool> tools) : tools_(std::move(tools)) {}
+  /// `tools` must outlive the parser.
+  explicit ToolCallParser(std::span<const Tool> tools) : tools_(tools) {}
 
   /// Adds generated text. Returns any text that has been found not to belong to a call.
   std::string push(std::string_view text);
@@ -42,7 +44,7 @@ class ToolCallParser {
   bool take_function(std::string_view element);
   std::string take_tagged(std::string_view text);
 
-  std::vector<Tool> tools_;
+  std::span<const Tool> tools_;
   std::string held_;
   bool has_text_ = false;
   std::vector<ToolCall> calls_;

@@ -13,7 +13,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   static test::ByteModel model;
   const std::string_view bytes(reinterpret_cast<const char*>(data), size);
 
-  server::ToolCallParser parser({{"f", {"text"}}});
+  const std::vector<server::Tool> tools = {{"f", {"text"}}};
+  server::ToolCallParser parser(tools);
   std::string text = parser.push(bytes.substr(0, size / 2));
   text += parser.push(bytes.substr(size / 2));
   text += parser.finish();

@@ -1,15 +1,18 @@
-// Tests the extraction of tool calls from streamed text.
+// Tests the extraction of tool calls from streamed text, and the memory that tools take.
 #include "server/tool_calls.h"
 
 #include <gmock/gmock.h>
+
+#include "server/response_stream.h"
 
 namespace shardfit::server {
 namespace {
 
 /// Feeds `response` in pieces of every size. `expected` is the content, then "|" and each call.
 void expect_parsed(std::string_view response, std::string_view expected) {
+  const std::vector<Tool> tools = {{"add"}, {"look", {"for"}}};
   for (size_t piece = 1; piece <= response.size(); ++piece) {
-    ToolCallParser parser({{"add"}, {"look", {"for"}}});
+    ToolCallParser parser(tools);
     std::string found;
     for (size_t at = 0; at < response.size(); at += piece)
       found += parser.push(response.substr(at, piece));
@@ -55,8 +58,24 @@ TEST(ToolCalls, AnInvalidCallStaysText) {
 }
 
 TEST(ToolCalls, TextIsNotHeldBack) {
-  ToolCallParser parser({{"add"}});
+  const std::vector<Tool> tools = {{"add"}};
+  ToolCallParser parser(tools);
   EXPECT_EQ(parser.push("It is <b>so</b> <tool_"), "It is <b>so</b>");
+}
+
+TEST(ToolCalls, EveryParameterNameCountsAsQueuedMemory) {
+  const auto queued_bytes = [](const Tool& tool) {
+    const std::string model = "model";
+    Metrics metrics;
+    RequestStages stages;
+    const MemoryLimits limits(std::nullopt, 64);
+    const ResponseStream response({.prompts = {{{7}}}, .tools = {tool}}, nullptr, Clock::now(),
+                                  {model, nullptr, metrics, stages, limits, 64});
+    return stages.queued.used();
+  };
+  const std::string name(1000, 'a');
+  EXPECT_GE(queued_bytes({"f", {name}}), queued_bytes({"f"}) + name.size());
+  EXPECT_GE(queued_bytes({"f", {}, {name}}), queued_bytes({"f"}) + name.size());
 }
 
 }  // namespace
