@@ -1,5 +1,6 @@
 #include "checkpoint/checkpoint.h"
 
+#include <fmt/ranges.h>
 #include <malloc.h>
 
 #include <algorithm>
@@ -26,10 +27,8 @@ uint64_t header_end(std::string_view start) {
 /// The 64-bit FNV-1a hash.
 class Fnv1aDigest {
  public:
-  void add(std::initializer_list<std::string_view> texts) {
-    for (const std::string_view text : texts) {
-      for (const char c : text) hash_ = (hash_ ^ static_cast<uint8_t>(c)) * 0x100000001b3;
-    }
+  void add(std::string_view text) {
+    for (const char c : text) hash_ = (hash_ ^ static_cast<uint8_t>(c)) * 0x100000001b3;
   }
   std::string text() const { return fmt::format("{:016x}", hash_); }
 
@@ -73,7 +72,11 @@ void Checkpoint::add_shards(const Reporter& reporter) {
     }
     add_shard(file);
   }
-  check_index(*index);
+  for (const auto& [name, shard] : index->tensors) {
+    if (find(name) != nullptr) continue;
+    fail("{} puts tensor {} in {}, which lacks it", display_path(kShardIndexFile), quote(name),
+         quote(index->files[shard]));
+  }
 }
 
 void Checkpoint::add_shard(const std::string& name) {
@@ -102,14 +105,6 @@ void Checkpoint::add_shard(const std::string& name) {
   }
   if (tensors_.size() > limits::kTensors) {
     fail("{} has more than the limit of {} tensors", folder(), limits::kTensors);
-  }
-}
-
-void Checkpoint::check_index(const ShardIndex& index) const {
-  for (const auto& [name, shard] : index.tensors) {
-    if (find(name) != nullptr) continue;
-    fail("{} puts tensor {} in {}, which lacks it", display_path(kShardIndexFile), quote(name),
-         quote(index.files[shard]));
   }
 }
 
@@ -192,14 +187,9 @@ std::string Checkpoint::fingerprint(const Json::Object& config) const {
   std::map<std::string, Json> settings(config.begin(), config.end());
   settings.erase("transformers_version");
   settings.erase("_name_or_path");
-  for (const auto& [key, value] : settings) digest.add({key, " ", value.dump(), "\n"});
-  for (const auto& [name, tensor] : tensors_) {
-    digest.add({name, " ", tensor.dtype, " ["});
-    for (size_t axis = 0; axis < tensor.shape.size(); ++axis) {
-      digest.add({axis == 0 ? "" : ",", std::to_string(tensor.shape[axis])});
-    }
-    digest.add({"]\n"});
-  }
+  for (const auto& [key, value] : settings) digest.add(fmt::format("{} {}\n", key, value.dump()));
+  for (const auto& [name, tensor] : tensors_)
+    digest.add(fmt::format("{} {} [{}]\n", name, tensor.dtype, fmt::join(tensor.shape, ",")));
   return digest.text();
 }
 
@@ -218,7 +208,7 @@ std::string Checkpoint::sample_digest(std::span<const File> shards) const {
       shards[tensor.shard].read_at(
           tensor.offset + (tensor.bytes - sample.size()) * position / (kSamplesPerTensor - 1),
           std::as_writable_bytes(std::span(sample)));
-      digest.add({sample});
+      digest.add(sample);
     }
   }
   return digest.text();

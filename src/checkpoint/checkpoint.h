@@ -67,7 +67,6 @@ class Checkpoint {
 
   void add_shards(const Reporter& reporter);
   void add_shard(const std::string& name);
-  void check_index(const ShardIndex& index) const;
   void strip_wrapper_names();
 
   std::shared_ptr<hub::Source> source_;

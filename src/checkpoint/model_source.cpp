@@ -6,7 +6,6 @@
 #include "base/limits.h"
 #include "base/python_json.h"
 #include "base/strings.h"
-#include "checkpoint/safetensors/stream_writer.h"
 #include "checkpoint/writer/file_names.h"
 
 namespace shardfit {
@@ -121,11 +120,14 @@ bool ModelSource::is_tied_lm_head(const TensorInfo& tensor) const {
          checkpoint().tensors_equal(tensor, *tied);
 }
 
+std::string code_type(Encoding quantized) {
+  return fmt::format("{}{}", quantized <= Encoding::e2m1 ? "fp" : "int", bits_of(quantized));
+}
+
 std::string encoding_name(const Matrix& matrix) {
   const Scaling& scaling = matrix.scaling;
   if (!is_quantized(matrix.encoding)) return ascii_lower(unquantized_dtype(matrix.encoding));
-  const bool is_float = matrix.encoding <= Encoding::e2m1;
-  std::string name = fmt::format("{}{}", is_float ? "fp" : "int", bits_of(matrix.encoding));
+  std::string name = code_type(matrix.encoding);
   if (scaling.has_global_scale) return "nv" + name;
   if (scaling.type == ScaleType::e8m0 && scaling.block_rows == 1) return "mx" + name;
   if (scaling.zero_points) name += "_asym";

@@ -68,6 +68,8 @@ class ModelSource {
 /// only for a family that has such layers.
 int64_t count_mtp_layers(const JsonField& config);
 
+/// Returns a name such as "int4" or "fp8".
+std::string code_type(Encoding quantized);
 /// Returns a short name such as "bf16", "int4_g128", "fp8_channel" or "mxfp4".
 std::string encoding_name(const Matrix& matrix);
 

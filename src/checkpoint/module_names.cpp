@@ -9,18 +9,15 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "checkpoint/tensor_roles.h"
 
 namespace shardfit {
 namespace {
 
 constexpr std::string_view kRegexPrefix = "re:";
 
-constexpr std::array<std::string_view, 4> kWrappers = {
-    "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod", "_forward_module"};
-
-bool is_wrapper(std::string_view segment) {
-  return std::ranges::count(kWrappers, segment) > 0;
-}
+const Words kWrappers = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod",
+                         "_forward_module"};
 
 bool drop_suffix(std::string_view& text, char last) {
   const bool found = text.ends_with(last);
@@ -47,9 +44,7 @@ std::string pcre2_message(int error) {
 }  // namespace
 
 bool may_have_wrappers(std::string_view name) {
-  return std::ranges::any_of(kWrappers, [&](std::string_view wrapper) {
-    return name.find(wrapper) != std::string_view::npos;
-  });
+  return contains_any(name, kWrappers);
 }
 
 std::string without_wrappers(std::string_view name) {
@@ -57,12 +52,12 @@ std::string without_wrappers(std::string_view name) {
   const std::vector<std::string_view> segments = split(name.substr(start.size()), '.');
   std::vector<std::string> kept;
   for (size_t i = 0; i < segments.size(); ++i) {
-    // A regular expression may escape its dots, and end in an anchor.
+    // A regular expression may escape its dots, end in an anchor, and have ".*" before a wrapper.
     std::string_view bare = segments[i];
     const bool anchored = !drop_suffix(bare, '\\') && drop_suffix(bare, '$');
-    if (!start.empty() && bare.starts_with('*') && is_wrapper(bare.substr(1))) {  // After ".*".
+    if (!start.empty() && bare.starts_with('*') && is_one_of(bare.substr(1), kWrappers)) {
       kept.push_back("*" + std::string(i + 1 < segments.size() ? segments[++i] : ""));
-    } else if (!is_wrapper(bare)) {
+    } else if (!is_one_of(bare, kWrappers)) {
       kept.emplace_back(segments[i]);
     } else if (i + 1 == segments.size() && !kept.empty()) {
       if (kept.back().ends_with('\\')) kept.back().pop_back();
@@ -81,10 +76,6 @@ std::string without_ddp_prefix(std::string_view name) {
   return std::string(name);
 }
 
-struct ModulePattern::Regex {
-  std::unique_ptr<pcre2_code, void (*)(pcre2_code*)> code;
-};
-
 ModulePattern::ModulePattern(std::string_view text, std::string where)
     : text_(without_ddp_prefix(without_wrappers(text))), where_(std::move(where)) {
   if (!text_.starts_with(kRegexPrefix)) return;
@@ -96,7 +87,7 @@ ModulePattern::ModulePattern(std::string_view text, std::string where)
   if (code == nullptr) {
     fail("{} is {}, which is no regular expression: {}", where_, quote(text), pcre2_message(error));
   }
-  regex_ = std::make_shared<Regex>(Regex{{code, pcre2_code_free}});
+  regex_.reset(code, pcre2_code_free);
 }
 
 bool ModulePattern::matches_name(std::string_view module) const {
@@ -110,8 +101,8 @@ bool ModulePattern::matches_name(std::string_view module) const {
   // Module names are short, and the pattern runs on every one of them.
   constexpr uint32_t kMatchLimit = 100'000;
   pcre2_set_match_limit(context.get(), kMatchLimit);
-  const int result = pcre2_match(regex_->code.get(), pcre2_text(name), name.size(), 0, 0,
-                                 match.get(), context.get());
+  const int result =
+      pcre2_match(regex_.get(), pcre2_text(name), name.size(), 0, 0, match.get(), context.get());
   if (result >= 0 || result == PCRE2_ERROR_NOMATCH) return result >= 0;
   fail("{} is {}, which gives up on {} ({}); simplify it", where_, quote(text_), quote(module),
        pcre2_message(result));

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+struct pcre2_real_code_8;
+
 namespace shardfit {
 
 /// Removes the segments that FSDP, activation checkpointing, torch.compile and Lightning add
@@ -28,15 +30,11 @@ class ModulePattern {
   const std::string& text() const { return text_; }
   bool is_regex() const { return regex_ != nullptr; }
   bool matches_name(std::string_view module) const;
-  bool matches(std::string_view module, std::string_view module_class) const {
-    return text_ == module_class || matches_name(module);
-  }
 
  private:
-  struct Regex;
   std::string text_;
   std::string where_;
-  std::shared_ptr<const Regex> regex_;
+  std::shared_ptr<const pcre2_real_code_8> regex_;
 };
 
 }  // namespace shardfit

@@ -24,7 +24,6 @@ enum class TensorRole {
 };
 
 TensorRole role_of(const TensorInfo& tensor, std::string_view model_type);
-/// Whether the tensor is a token embedding matrix.
 bool is_token_embedding(const TensorInfo& tensor);
 
 /// Returns a dotted name without its last segment.

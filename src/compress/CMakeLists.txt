@@ -7,10 +7,9 @@ shardfit_module(compress
           calibration/pass.cpp calibration/quant_grid.cpp calibration/replay.cpp
           calibration/samples.cpp calibration/smoothing_source.cpp calibration/solver.cpp
           calibration/statistics.cpp calibration/subgraph.cpp
-          output/compatibility.cpp output/compressed_writer.cpp
-          output/output_config.cpp output/report_json.cpp output/transformers_quirks.cpp
-          recipe/config_groups.cpp recipe/layer_recipe.cpp recipe/reader.cpp recipe/recipe.cpp
-          recipe/stages.cpp recipe/yaml.cpp rtn/tensor_converter.cpp
+          output/compatibility.cpp output/compressed_writer.cpp output/output_config.cpp
+          output/report_json.cpp recipe/config_groups.cpp recipe/layer_recipe.cpp recipe/reader.cpp
+          recipe/recipe.cpp recipe/yaml.cpp rtn/tensor_converter.cpp
   USES train
   LINKS PkgConfig::yaml ${CMAKE_DL_LIBS}
   EXPORTS compress.h inspect.h)

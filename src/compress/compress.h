@@ -14,7 +14,6 @@ namespace shardfit {
 std::vector<std::string> report_warnings(const ModelSource& model, const CompressionSpec& spec,
                                          const WeightSelection& selection,
                                          const Reporter& reporter);
-/// Returns the output folder's options for a job that compresses this model.
 OutputFolder::Options output_options_for(const ModelSource& model, const CompressOptions& options);
 /// Saves a recipe in a model's folder, with no wider permissions than the file `origin` has.
 void write_recipe(const Json& document, const fs::path& origin, const fs::path& folder);

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "checkpoint/formats/trained_from.h"
+#include "checkpoint/config_fields.h"
 #include "compress/output/compatibility.h"
 
 namespace shardfit {
@@ -35,10 +35,12 @@ Scheme scheme_for(const CompressOptions& options, const std::string& name, int64
 void check_keeps_training(const ModelSource& model, const WeightSelection& selection) {
   const std::string type = model.config()[kTrainedFromKey].string_or("");
   const auto undoes_training = [&](const TensorConversion& item) {
-    return item.scheme && item.role != TensorRole::lm_head &&
-           can_represent_codes(item.quantized_matrix().encoding, type);
+    // A wider integer type can also represent the old codes.
+    const std::string codes = code_type(item.quantized_matrix().encoding);
+    return !item.is_lm_head() &&
+           (codes == type || (codes.starts_with("int") && type.starts_with("int") && codes > type));
   };
-  if (type.empty() || std::ranges::none_of(selection.conversions, undoes_training)) return;
+  if (type.empty() || !selection.quantizes(undoes_training)) return;
   fail(
       "{} was trained from {} weights, and this scheme would round much of what it learned back to "
       "those; run the quantized model with an adapter, take a scheme with other codes, such as {}, "
@@ -150,9 +152,8 @@ WeightSelection CompressionSpec::select(const ModelSource& model,
                                         const std::map<std::string, Scheme>& fitted) const {
   WeightSelection selection = select_weights(model, options_, [&](TensorConversion& conversion) {
     if (recipe_) return recipe_->apply(conversion);
-    const bool is_head = conversion.role == TensorRole::lm_head;
-    conversion.scheme = is_head ? head_scheme_ : block_scheme_;
-    if (!is_head) conversion.layer_recipe = layer_recipe_;
+    conversion.scheme = conversion.is_lm_head() ? head_scheme_ : block_scheme_;
+    if (!conversion.is_lm_head()) conversion.layer_recipe = layer_recipe_;
     if (const auto found = fitted.find(conversion.name); found != fitted.end()) {
       conversion.scheme = found->second;
     }

@@ -11,7 +11,6 @@
 #include "checkpoint/config_fields.h"
 #include "checkpoint/formats/weight_reader.h"
 #include "checkpoint/row_blocks.h"
-#include "checkpoint/safetensors/stream_writer.h"
 #include "quant/quantize.h"
 #include "quant/small_floats.h"
 
@@ -92,40 +91,6 @@ bool is_quantization_parameter(std::string_view leaf) {
          leaf == "weight_zero_point" || leaf == "qzeros";
 }
 
-/// Sums the counts of tensors by module.
-class ModuleTotals {
- public:
-  void add(std::string_view tensor, const std::string& encoding, const Counts& counts) {
-    const std::string_view module = parent_of(tensor).empty() ? tensor : parent_of(tensor);
-    Entry& entry = entries_[std::string(module)];
-    if (counts.parameters > entry.largest) {
-      entry.largest = counts.parameters;
-      entry.encoding = encoding;
-    }
-    entry.counts += counts;
-    total_ += counts;
-  }
-
-  Inspection result() const {
-    Inspection inspection{total_};
-    for (const auto& [name, entry] : entries_) {
-      inspection.modules.push_back({name, entry.encoding, entry.counts});
-    }
-    std::ranges::stable_sort(inspection.modules, in_layer_order, &InspectedModule::name);
-    return inspection;
-  }
-
- private:
-  struct Entry {
-    std::string encoding;
-    int64_t largest = -1;
-    Counts counts;
-  };
-
-  std::map<std::string, Entry> entries_;
-  Counts total_;
-};
-
 }  // namespace
 
 Inspection inspect_model(const ModelSource& model, int threads, const Reporter& reporter) {
@@ -140,7 +105,19 @@ Inspection inspect_model(const ModelSource& model, int threads, const Reporter& 
 
   constexpr const char* kKey = "quantization_config";
   const bool has_config = section_with(model.config(), kKey)[kKey].given();
-  ModuleTotals totals;
+  Inspection inspection;
+  struct Module {
+    std::string encoding;
+    int64_t largest = -1;
+    Counts counts;
+  };
+  std::map<std::string, Module> modules;
+  const auto add = [&](std::string_view tensor, const std::string& encoding, const Counts& counts) {
+    Module& module = modules[std::string(parent_of(tensor).empty() ? tensor : parent_of(tensor))];
+    if (counts.parameters > module.largest) module = {encoding, counts.parameters, module.counts};
+    module.counts += counts;
+    inspection.total += counts;
+  };
   for (const auto& [name, tensor] : checkpoint.tensors()) {
     if (counted.contains(name)) continue;
     if (has_config && is_quantization_parameter(leaf_of(name))) {
@@ -152,8 +129,7 @@ Inspection inspect_model(const ModelSource& model, int threads, const Reporter& 
     if (has_parameters && tensor.bytes > 0 && encoding_of_dtype(tensor.dtype)) {
       weights.push_back(unquantized_weight(tensor));
     } else {
-      totals.add(
-          name, ascii_lower(tensor.dtype),
+      add(name, ascii_lower(tensor.dtype),
           {.parameters = has_parameters ? element_count(tensor.shape) : 0, .bytes = tensor.bytes});
     }
   }
@@ -164,9 +140,12 @@ Inspection inspect_model(const ModelSource& model, int threads, const Reporter& 
     Counts counts{.parameters = element_count(weight.shape), .zero_parameters = zeros[index]};
     if (is_quantized(weight.matrix.encoding)) counts.quantized_parameters = counts.parameters;
     for (const TensorInfo* tensor : weight.all_tensors()) counts.bytes += tensor->bytes;
-    totals.add(weight.name, encoding_name(weight.matrix), counts);
+    add(weight.name, encoding_name(weight.matrix), counts);
   }
-  return totals.result();
+  for (const auto& [name, module] : modules)
+    inspection.modules.push_back({name, module.encoding, module.counts});
+  std::ranges::stable_sort(inspection.modules, in_layer_order, &InspectedModule::name);
+  return inspection;
 }
 
 }  // namespace shardfit

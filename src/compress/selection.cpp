@@ -5,14 +5,11 @@
 #include <map>
 
 #include "base/error.h"
-#include "base/strings.h"
 #include "checkpoint/config_fields.h"
 #include "checkpoint/module_names.h"
 
 namespace shardfit {
 namespace {
-
-constexpr std::string_view kLmHeadName = "lm_head";
 
 void check_source(const ModelSource& model, CompressedFormat format) {
   for (const char* key : {"quantization_config", "compression_config"}) {
@@ -41,18 +38,15 @@ void check_source(const ModelSource& model, CompressedFormat format) {
 std::optional<TensorConversion> tied_lm_head(const ModelSource& model,
                                              const std::vector<TensorConversion>& stored) {
   const TensorInfo* tensor = model.embedding();
-  if (tensor == nullptr ||
-      std::ranges::count(stored, TensorRole::lm_head, &TensorConversion::role) > 0) {
+  if (tensor == nullptr || std::ranges::any_of(stored, &TensorConversion::is_lm_head))
     return std::nullopt;
-  }
   const std::string& embedding = tensor->name;
   if (!embedding.starts_with("model.") && !embedding.starts_with("transformer.") &&
       !embedding.starts_with("language_model.model.")) {
     return std::nullopt;  // The LM head's name cannot be inferred.
   }
   const std::string prefix = embedding.starts_with("language_model.") ? "language_model." : "";
-  return TensorConversion{tensor, prefix + std::string(kLmHeadName) + ".weight",
-                          TensorRole::lm_head};
+  return TensorConversion{tensor, prefix + "lm_head.weight", TensorRole::lm_head};
 }
 
 /// A name matches any run of whole segments, so naming a block ignores everything in that block.
@@ -83,48 +77,33 @@ std::vector<IgnoreMatches> apply_ignore(const std::vector<std::string>& patterns
   return ignored;
 }
 
-KeepReason reason_to_keep(TensorRole role, CompressedFormat format) {
+KeepReason reason_to_keep(const TensorConversion& conversion, CompressedFormat format,
+                          bool is_unquantized) {
+  const TensorRole role = conversion.role;
   const bool only_experts = format == CompressedFormat::mxfp4;
-  switch (role) {
-    case TensorRole::stacked_experts:
-      return only_experts ? KeepReason::none : KeepReason::stacked_experts;
-    case TensorRole::lm_head:
-      return KeepReason::none;
-    case TensorRole::embedding:
-      return KeepReason::embedding;
-    case TensorRole::router:
-      return KeepReason::router;
-    case TensorRole::tower:
-      return KeepReason::tower;
-    case TensorRole::other_matrix:
-      return KeepReason::outside_blocks;
-    default:
-      return only_experts ? KeepReason::not_an_expert : KeepReason::none;
-  }
+  if (role == TensorRole::embedding) return KeepReason::embedding;
+  if (role == TensorRole::router) return KeepReason::router;
+  if (role == TensorRole::tower) return KeepReason::tower;
+  if (role == TensorRole::other_matrix) return KeepReason::outside_blocks;
+  if (role == TensorRole::stacked_experts && !only_experts) return KeepReason::stacked_experts;
+  if (role <= TensorRole::conv1d && only_experts) return KeepReason::not_an_expert;
+  if (!conversion.scheme)
+    return conversion.is_lm_head() ? KeepReason::lm_head : KeepReason::ignored;
+  if (!is_unquantized) return KeepReason::dtype;
+  if (is_quantized(conversion.quantized_matrix().encoding)) return KeepReason::none;
+  if (role != TensorRole::stacked_experts) return KeepReason::group_size;
+  fail("--format mxfp4 needs a multiple of {} inputs, but tensor {} has {}",
+       conversion.scheme->group, quote(conversion.name), conversion.source_matrix().columns);
 }
 
 void choose_conversion(TensorConversion& conversion, const SchemeChooser& choose,
                        CompressedFormat format) {
   if (!is_matrix(conversion) || conversion.keep_reason != KeepReason::none) return;
-  const bool is_candidate =
-      conversion.role <= TensorRole::stacked_experts || conversion.role == TensorRole::lm_head;
   const bool is_unquantized =
       conversion.source->bytes > 0 && encoding_of_dtype(conversion.source->dtype);
-  if (is_candidate) choose(conversion);
+  if (conversion.is_in_block() || conversion.is_lm_head()) choose(conversion);
   if (conversion.scheme) conversion.requested_group = conversion.scheme->group;
-  conversion.keep_reason = [&] {
-    const KeepReason reason = reason_to_keep(conversion.role, format);
-    if (reason != KeepReason::none) return reason;
-    if (!conversion.scheme)
-      return conversion.role == TensorRole::lm_head ? KeepReason::lm_head : KeepReason::ignored;
-    if (!is_unquantized) return KeepReason::dtype;
-    if (is_quantized(conversion.quantized_matrix().encoding)) return KeepReason::none;
-    if (conversion.role == TensorRole::stacked_experts) {
-      fail("--format mxfp4 needs a multiple of {} inputs, but tensor {} has {}",
-           conversion.scheme->group, quote(conversion.name), conversion.source_matrix().columns);
-    }
-    return KeepReason::group_size;
-  }();
+  conversion.keep_reason = reason_to_keep(conversion, format, is_unquantized);
   if (conversion.keep_reason == KeepReason::none) return;
   conversion.scheme.reset();
   conversion.layer_recipe = {.pruning =
@@ -137,7 +116,7 @@ void share_group_size(std::vector<TensorConversion>& conversions) {
   std::map<std::pair<std::string_view, int64_t>, Scheme> shared;
   for (const bool is_final : {false, true}) {
     for (TensorConversion& conversion : conversions) {
-      if (!conversion.scheme || conversion.role == TensorRole::lm_head) continue;
+      if (!conversion.scheme || conversion.is_lm_head()) continue;
       Scheme& scheme = *conversion.scheme;
       Scheme& common = shared.try_emplace({scheme.name, scheme.group}, scheme).first->second;
       if (is_final) {
@@ -152,10 +131,10 @@ void share_group_size(std::vector<TensorConversion>& conversions) {
 // transformers' FP8 format has one block size, and is misread where that does not divide a layer.
 void share_block_size(std::vector<TensorConversion>& conversions) {
   for (const int64_t block : {128, 64, 32}) {
-    const auto is_ragged = [&](const TensorConversion& item) {
-      return item.scheme && item.is_ragged(block);
+    const auto has_partial_blocks = [&](const TensorConversion& item) {
+      return item.scheme && item.has_partial_blocks(block);
     };
-    if (std::ranges::any_of(conversions, is_ragged)) continue;
+    if (std::ranges::any_of(conversions, has_partial_blocks)) continue;
     for (TensorConversion& conversion : conversions) {
       if (conversion.scheme) conversion.scheme->group = block;
     }
@@ -165,9 +144,14 @@ void share_block_size(std::vector<TensorConversion>& conversions) {
 
 }  // namespace
 
-bool WeightSelection::quantizes() const {
+bool WeightSelection::quantizes(
+    const std::function<bool(const TensorConversion&)>& predicate) const {
   return std::ranges::any_of(conversions,
-                             [](const TensorConversion& c) { return c.scheme.has_value(); });
+                             [&](const auto& item) { return item.scheme && predicate(item); });
+}
+
+bool WeightSelection::quantizes() const {
+  return quantizes([](const TensorConversion& /*any*/) { return true; });
 }
 
 bool WeightSelection::skips_stacked_experts() const {
@@ -223,7 +207,7 @@ Matrix TensorConversion::source_matrix() const {
   return {encoding, shape[0], shape[1]};
 }
 
-bool TensorConversion::is_ragged(int64_t block) const {
+bool TensorConversion::has_partial_blocks(int64_t block) const {
   const auto has_remainder = [&](int64_t size) { return size > block && size % block != 0; };
   return has_remainder(source_matrix().rows) || has_remainder(source_matrix().columns);
 }
@@ -239,7 +223,7 @@ WeightSelection select_weights(const ModelSource& model, const CompressOptions& 
   const std::optional<TensorConversion> head = tied_lm_head(model, conversions);
   if (head) conversions.insert(conversions.begin(), *head);
   if (!options.quantize_head.empty() &&
-      std::ranges::count(conversions, TensorRole::lm_head, &TensorConversion::role) == 0) {
+      std::ranges::none_of(conversions, &TensorConversion::is_lm_head)) {
     fail("--quantize-head: {} has no LM head under a known name; leave out the flag",
          model.checkpoint().folder());
   }

@@ -42,6 +42,9 @@ struct TensorConversion {
   /// Returns the reason as reports show it. The texts are values of the JSON report.
   std::string keep_reason_text() const;
   std::string module() const { return std::string(parent_of(name)); }
+  bool is_lm_head() const { return role == TensorRole::lm_head; }
+  /// Whether this is a linear layer or an expert stack of a decoder block.
+  bool is_in_block() const { return role <= TensorRole::stacked_experts; }
   bool is_expert() const {
     return role == TensorRole::linear && name.find(".experts.") != std::string::npos;
   }
@@ -55,10 +58,12 @@ struct TensorConversion {
   Matrix source_matrix() const;
   Matrix quantized_matrix() const { return scheme->matrix_for(source_matrix()); }
   /// Whether square blocks of this size would leave a smaller last block along either axis.
-  bool is_ragged(int64_t block) const;
+  bool has_partial_blocks(int64_t block) const;
 };
 
 struct WeightSelection {
+  /// Whether any tensor that satisfies `predicate` has a scheme.
+  bool quantizes(const std::function<bool(const TensorConversion&)>& predicate) const;
   bool quantizes() const;
   /// Whether some MoE experts stay unquantized only because they are stacked.
   bool skips_stacked_experts() const;

@@ -126,7 +126,7 @@ std::string TrainDataset::digest(int64_t rows) const {
   return hub::sha256_of(file_, 0, row_ends_[taken - 1] * sizeof(TokenId)) + lengths.hex();
 }
 
-Example TrainDataset::at(int64_t position) {
+std::vector<TokenId> TrainDataset::at(int64_t position) {
   int64_t row = position % count();
   if (seed_ && epoch_ != position / count()) {
     epoch_ = position / count();
@@ -141,14 +141,7 @@ Example TrainDataset::at(int64_t position) {
   const int64_t first = row == 0 ? 0 : row_ends_[row - 1];
   std::vector<TokenId> marked(row_ends_[row] - first);
   file_.read_at(first * sizeof(TokenId), std::as_writable_bytes(std::span(marked)));
-  return Example(std::move(marked));
-}
-
-Example broadcast_example(TrainDataset* dataset, int64_t position, Transport& ranks) {
-  std::vector<TokenId> marked;
-  if (dataset != nullptr) marked = dataset->at(position).marked();
-  ranks.broadcast_list(marked);
-  return Example(std::move(marked));
+  return marked;
 }
 
 }  // namespace shardfit::train

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "base/file.h"
-#include "distributed/transport.h"
 #include "model/families/model_config.h"
 #include "runtime/forward_batch.h"
 #include "shardfit/finetune.h"
@@ -24,7 +23,6 @@ class Example {
   /// `marked` holds the id of each target token, and `~id` for every other token.
   explicit Example(std::vector<TokenId> marked) : marked_(std::move(marked)) {}
 
-  const std::vector<TokenId>& marked() const { return marked_; }
   std::vector<TokenId> targets() const;
   /// Returns each sequence as an example of its own. The sequences must not attend to each other.
   std::vector<Example> sequences() const;
@@ -60,9 +58,9 @@ class TrainDataset {
   std::vector<TokenId> end_tokens() const { return {end_tokens_.begin(), end_tokens_.end()}; }
   uint64_t host_bytes() const { return 3 * sizeof(int64_t) * row_ends_.size(); }
 
-  /// Returns the example at `position`, counted across epochs. An epoch is in file order, or is
-  /// shuffled by the seed and the epoch number.
-  Example at(int64_t position);
+  /// Returns the marked tokens of the example at `position`, counted across epochs. An epoch is in
+  /// file order, or is shuffled by the seed and the epoch number.
+  std::vector<TokenId> at(int64_t position);
 
  private:
   void append(text::Sample sample, std::vector<TokenId>& row);
@@ -77,8 +75,5 @@ class TrainDataset {
   int64_t epoch_ = -1;
   std::vector<int64_t> order_;
 };
-
-/// Returns rank 0's example on every rank. `dataset` is null on the other ranks.
-Example broadcast_example(TrainDataset* dataset, int64_t position, Transport& ranks);
 
 }  // namespace shardfit::train

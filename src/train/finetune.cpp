@@ -21,10 +21,12 @@ FinetuneJob::FinetuneJob(const Request& request)
                 options_.steps.value_or(ceil_div(request_.example_count, global_batch_size()))) {
   if (request_.ranks.rank() != 0) return;
   checkpoints_.emplace(options_, request_.model, schedule_.steps());
+  const auto contents =
+      options_.full ? OutputFolder::Contents::model : OutputFolder::Contents::adapter;
   output_.emplace(options_.output, OutputFolder::Options{.source = request_.files.folder(),
                                                          .overwrite = options_.overwrite,
                                                          .resume = options_.resume,
-                                                         .contents = contents(),
+                                                         .contents = contents,
                                                          .inputs = {options_.dataset},
                                                          .teacher = options_.teacher});
   const uint64_t state = state_bytes(request_.model);
@@ -38,16 +40,8 @@ FinetuneJob::FinetuneJob(const Request& request)
   require_disk_space(output_->path(), options_.save_every ? 2 * (state + result) : result);
 }
 
-OutputFolder::Contents FinetuneJob::contents() const {
-  return options_.full ? OutputFolder::Contents::model : OutputFolder::Contents::adapter;
-}
-
 int64_t FinetuneJob::global_batch_size() const {
   return request_.batch * options_.grad_accum * request_.ranks.size();
-}
-
-RunIdentity FinetuneJob::identity() const {
-  return {identity_, *request_.dataset, !options_.steps};
 }
 
 bool FinetuneJob::start_or_resume(ResumeState::Identity source_identity) {
@@ -175,8 +169,10 @@ TrainingStep FinetuneJob::train_step(int64_t step, Executor& executor, Optimizer
       .step = step, .steps = schedule_.steps(), .learning_rate = schedule_.learning_rate(step)};
   std::vector<Example> local_examples;
   for (int64_t row = 0; row < global_batch_size(); ++row) {
-    Example example =
-        broadcast_example(request_.dataset, (step - 1) * global_batch_size() + row, ranks);
+    std::vector<TokenId> marked;
+    if (ranks.rank() == 0) marked = request_.dataset->at((step - 1) * global_batch_size() + row);
+    ranks.broadcast_list(marked);
+    Example example(std::move(marked));
     step_report.tokens += std::ssize(example.targets());
     if (row / request_.batch % ranks.size() == ranks.rank())
       local_examples.push_back(std::move(example));
@@ -232,14 +228,12 @@ SaveDtype FinetuneJob::write_weights(const fs::path& folder, Executor& executor,
     const Parameter& parameter = request_.model.parameters[id];
     const Matrix& matrix = parameter.matrix;
     if (parameter.is_buffer) {
-      values.clear();
-      std::ranges::copy(FloatWeightReader(parameter.source(), executor.files()).read(rows),
-                        std::back_inserter(values));
-      return std::span<const float>(values);
+      values = read_floats(parameter.source(), executor.files(), rows);
+    } else {
+      values.resize(rows.size() * matrix.columns);
+      optimizer.read(OptimizerState::Array::weights, id,
+                     (expert * matrix.rows + rows.begin) * matrix.columns, values);
     }
-    values.resize(rows.size() * matrix.columns);
-    optimizer.read(OptimizerState::Array::weights, id,
-                   (expert * matrix.rows + rows.begin) * matrix.columns, values);
     return std::span<const float>(values);
   };
   DenseWriter writer(request_.files, request_.model, options_.max_shard_size);

@@ -6,7 +6,6 @@
 #include "checkpoint/model_source.h"
 #include "checkpoint/writer/output_folder.h"
 #include "model/passes/lora.h"
-#include "runtime/env.h"
 #include "runtime/runner.h"
 #include "shardfit/finetune.h"
 #include "train/dataset.h"
@@ -53,7 +52,7 @@ class FinetuneJob {
 
  private:
   int64_t global_batch_size() const;
-  RunIdentity identity() const;
+  RunIdentity identity() const { return {identity_, *request_.dataset, !options_.steps}; }
   void resume(const Json& job);
   TrainingStep train_step(int64_t step, Executor& executor, OptimizerState& optimizer,
                           Trainer& trainer);
@@ -65,7 +64,6 @@ class FinetuneJob {
   void save_checkpoint(int64_t step, Executor& executor, OptimizerState& optimizer);
   /// Tries to save a checkpoint that holds only the optimizer state, after saving has failed.
   void save_emergency_checkpoint(int64_t step, OptimizerState& optimizer);
-  OutputFolder::Contents contents() const;
 
   Request request_;
   const FinetuneOptions& options_;

@@ -5,8 +5,6 @@
 
 #include "base/error.h"
 #include "health/replay.h"
-#include "quant/quantize.h"
-#include "train/output/retention.h"
 
 namespace shardfit::train {
 
@@ -19,25 +17,22 @@ FloatWeightReader::FloatWeightReader(const Parameter& parameter, int64_t expert,
   scheme_ = parameter.scheme;
   if (!scheme_ || !parameter.matrix.scaling.has_global_scale) return;
   for_each_row_block(weight_.matrix, {0, weight_.matrix.rows}, [&](Range rows) {
-    const FloatRows plain{weight_.matrix.slice(rows), read_stored(rows).data(), weight_.name};
-    absmax_ = std::max(absmax_, largest_magnitude(plain));
+    absmax_ = std::max(absmax_, largest_magnitude(read_stored(rows)));
   });
 }
 
-std::span<const std::byte> FloatWeightReader::read_stored(Range rows) {
+FloatRows FloatWeightReader::read_stored(Range rows) {
   packed_.resize(weight_.matrix.slice(rows).bytes());
   reader_.read(rows, packed_.data());
-  return packed_;
+  return {weight_.matrix.slice(rows), packed_.data(), weight_.name};
 }
 
 // Rows that share a scale are quantized together.
 void FloatWeightReader::quantize_around(Range rows) {
   if (rows.begin >= quantized_rows_.begin && rows.end <= quantized_rows_.end) return;
   const int64_t block = scheme_.value().matrix_for(weight_.matrix).scaling.block_rows;
-  quantized_rows_ = {rows.begin / block * block,
-                     std::min(ceil_div(rows.end, block) * block, weight_.matrix.rows)};
-  const FloatRows plain{weight_.matrix.slice(quantized_rows_), read_stored(quantized_rows_).data(),
-                        weight_.name};
+  quantized_rows_ = rows.aligned_outward(block).intersect({0, weight_.matrix.rows});
+  const FloatRows plain = read_stored(quantized_rows_);
   quantized_.resize(scheme_.value().matrix_for(plain.matrix).bytes());
   ThreadPool single_thread(1);
   quantize(scheme_.value(), plain, quantized_.data(), single_thread, absmax_);
@@ -51,7 +46,8 @@ std::span<float> FloatWeightReader::read(Range rows) {
     decode_tile(scheme_->matrix_for(weight_.matrix.slice(quantized_rows_)), quantized_.data(),
                 rows.shifted(-quantized_rows_.begin), columns, values_.data());
   } else {
-    decode_tile(weight_.matrix.slice(rows), read_stored(rows).data(), {0, rows.size()}, columns,
+    read_stored(rows);
+    decode_tile(weight_.matrix.slice(rows), packed_.data(), {0, rows.size()}, columns,
                 values_.data());
   }
   if (!is_finite(values_))
@@ -59,10 +55,32 @@ std::span<float> FloatWeightReader::read(Range rows) {
   return values_;
 }
 
+std::vector<float> read_floats(const StoredWeight& weight, std::span<const File> files,
+                               Range rows) {
+  FloatWeightReader reader(weight, files);
+  const std::span<const float> values = reader.read(rows);
+  return {values.begin(), values.end()};
+}
+
 void for_each_row_block(const Matrix& matrix, Range rows, const std::function<void(Range)>& visit) {
   const int64_t block_rows = std::max<int64_t>(1, kRowBlockFloats / matrix.columns);
   for (int64_t first = rows.begin; first < rows.end; first += block_rows) {
     visit(Range{first, first + block_rows}.intersect(rows));
+  }
+}
+
+void for_each_row_sample(const Matrix& matrix,
+                         const std::function<void(Range, double weight)>& visit,
+                         std::optional<int64_t> rows_per_range) {
+  constexpr int64_t kRuns = 8;
+  constexpr int64_t kRunFloats = 8192;
+  const int64_t run_rows =
+      rows_per_range.value_or(std::max<int64_t>(1, kRunFloats / matrix.columns));
+  for (int64_t run = 0; run < kRuns; ++run) {
+    const Range share = even_part(matrix.rows, 1, run, kRuns);
+    if (share.empty()) continue;
+    const Range rows = share.intersect({0, share.begin + run_rows});
+    visit(rows, static_cast<double>(share.size()) / static_cast<double>(rows.size()));
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "checkpoint/formats/weight_reader.h"
 #include "model/graph/graph.h"
+#include "quant/quantize.h"
 
 namespace shardfit::train {
 
@@ -22,7 +23,7 @@ class FloatWeightReader {
   std::span<float> read(Range rows);
 
  private:
-  std::span<const std::byte> read_stored(Range rows);
+  FloatRows read_stored(Range rows);
   void quantize_around(Range rows);
 
   const StoredWeight& weight_;
@@ -35,9 +36,17 @@ class FloatWeightReader {
   std::vector<std::byte> quantized_;
 };
 
+/// Reads one range of rows, for a caller that needs no reader afterwards.
+std::vector<float> read_floats(const StoredWeight& weight, std::span<const File> files, Range rows);
+
 /// Maximum floats in a row block. A block always holds at least one row.
 constexpr int64_t kRowBlockFloats = int64_t{256} * 1024;
 void for_each_row_block(const Matrix& matrix, Range rows, const std::function<void(Range)>& visit);
+/// Visits row ranges sampled evenly from a matrix. `weight` is the number of rows that each sampled
+/// row represents.
+void for_each_row_sample(const Matrix& matrix,
+                         const std::function<void(Range, double weight)>& visit,
+                         std::optional<int64_t> rows_per_range = std::nullopt);
 
 /// Whether a transformer block's matrix is pruned, judged by the zeros in a sample of its rows.
 bool is_pruned(const Parameter& parameter, std::span<const File> files);

@@ -9,16 +9,6 @@
 #include "train/float_weight_reader.h"
 
 namespace shardfit::train {
-namespace {
-
-void for_each_word_chunk(const Region& region, const std::function<void(Range)>& visit) {
-  for_each_fragment(region.word_count(), Transport::kFragmentFloats,
-                    [&](uint64_t first, uint64_t count) {
-                      visit({static_cast<int64_t>(first), static_cast<int64_t>(first + count)});
-                    });
-}
-
-}  // namespace
 
 OptimizerState::OptimizerState(Executor& executor, Transport& ranks)
     : executor_(executor),
@@ -106,20 +96,18 @@ void OptimizerState::write(Array array, ParameterId id, int64_t first,
                   entry.local(array, overlap));
 }
 
-void OptimizerState::send(int device, const Region& from, int rank) {
-  for_each_word_chunk(from, [&](Range some) {
-    const std::span<float> values = std::span(staging_).first(some.size());
-    devices_.download(device, from.words(some), values);
-    ranks_.send(rank, std::as_bytes(values));
+void OptimizerState::for_each_chunk(const Region& region,
+                                    const std::function<void(Range, std::span<float>)>& visit) {
+  for_each_fragment(region.word_count(), staging_.size(), [&](int64_t first, int64_t count) {
+    visit({first, first + count}, std::span(staging_).first(count));
   });
 }
 
-void OptimizerState::store(int device, std::span<float> values, const Region& to, bool adds) {
-  if (adds) {
-    devices_.download(device, to, std::span(addend_).first(values.size()));
-    add_floats(addend_.data(), values.data(), values);
-  }
-  devices_.upload(device, values, to);
+void OptimizerState::send(int device, const Region& from, int rank) {
+  for_each_chunk(from, [&](Range some, std::span<float> values) {
+    devices_.download(device, from.words(some), values);
+    ranks_.send(rank, std::as_bytes(values));
+  });
 }
 
 // In each round the ranks form pairs, and the lower of a pair sends first.
@@ -129,11 +117,15 @@ void OptimizerState::exchange(int device, const std::function<Region(int)>& outg
   for (int round = 0; round < fsdp_world_size_; ++round) {
     const int partner = (round + fsdp_world_size_ - self) % fsdp_world_size_;
     if (self < partner) send(device, outgoing(partner), partner);
-    for_each_word_chunk(incoming(partner), [&](Range some) {
-      const std::span<float> values = std::span(staging_).first(some.size());
+    for_each_chunk(incoming(partner), [&](Range some, std::span<float> values) {
       partner == self ? devices_.download(device, outgoing(self).words(some), values)
                       : ranks_.receive(partner, std::as_writable_bytes(values));
-      store(device, values, incoming(partner).words(some), adds);
+      const Region to = incoming(partner).words(some);
+      if (adds) {
+        devices_.download(device, to, std::span(addend_).first(values.size()));
+        add_floats(addend_.data(), values.data(), values);
+      }
+      devices_.upload(device, values, to);
     });
     if (self > partner) send(device, outgoing(partner), partner);
   }
@@ -168,8 +160,7 @@ double OptimizerState::reduce_gradients() {
   for (const auto& [id, entry] : entries_) {
     const Region gradients = entry.local(Array::gradients);
     if (fsdp_world_size_ < ranks_.size()) {
-      for_each_word_chunk(gradients, [&, device = entry.device](Range some) {
-        const std::span<float> values = std::span(staging_).first(some.size());
+      for_each_chunk(gradients, [&, device = entry.device](Range some, std::span<float> values) {
         devices_.download(device, gradients.words(some), values);
         ranks_.all_reduce({0, ranks_.size()}, values, values);
         devices_.upload(device, values, gradients.words(some));

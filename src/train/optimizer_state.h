@@ -74,7 +74,9 @@ class OptimizerState {
   void exchange(int device, const std::function<Region(int)>& outgoing,
                 const std::function<Region(int)>& incoming, bool adds);
   void send(int device, const Region& from, int rank);
-  void store(int device, std::span<float> values, const Region& to, bool adds);
+  /// Visits the region's words in chunks, and passes a staging buffer of each chunk's size.
+  void for_each_chunk(const Region& region,
+                      const std::function<void(Range, std::span<float>)>& visit);
 
   Executor& executor_;
   DeviceSet& devices_;

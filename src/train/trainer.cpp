@@ -3,9 +3,36 @@
 #include <algorithm>
 #include <numeric>
 
-#include "train/teacher.h"
-
 namespace shardfit::train {
+namespace {
+
+/// Yields the teacher's logits for each target of the examples in order, computing them on demand.
+struct TeacherLogits {
+  /// Returns the logits that predict the next target. They are valid until the next call.
+  std::span<const float> next() {
+    while (outputs.empty()) {
+      if (remaining_tokens.empty()) {
+        remaining_tokens = tokens = examples.front().inputs(0);
+        examples = examples.subspan(1);
+        teacher->kv_slots().truncate(0, 0);
+      }
+      const auto chunk = remaining_tokens.first(
+          std::min(std::ssize(remaining_tokens), teacher->runtime_config().chunk_tokens));
+      remaining_tokens = remaining_tokens.subspan(chunk.size());
+      teacher->forward(chunk);
+      outputs = {0, std::ranges::count(chunk, true, &BatchToken::wants_logits)};
+    }
+    return teacher->logits(outputs.begin++);
+  }
+
+  Runner* teacher;
+  std::span<const Example> examples;
+  std::vector<BatchToken> tokens;
+  std::span<const BatchToken> remaining_tokens;
+  Range outputs;  // Outputs of the last forward call that `next` has not returned.
+};
+
+}  // namespace
 
 Trainer::Trainer(Executor& executor, OptimizerState& optimizer, Runner* teacher)
     : executor_(executor), optimizer_(optimizer), teacher_(teacher) {
@@ -88,16 +115,15 @@ double Trainer::run_lm_head(const UnitPass& pass, TapeLowering& lowering,
   for (const Example& example : examples)
     std::ranges::copy(example.targets(), std::back_inserter(targets));
   devices.upload(pass.device, std::span(targets), buffers.targets);
-  std::optional<TeacherLogits> teacher_logits;
-  if (teacher_ != nullptr) teacher_logits.emplace(*teacher_, examples);
+  TeacherLogits teacher_logits{teacher_, examples};
 
   lowering.run(nodes.forward.front());
   Launch& launch = batch_.launch;
   const int64_t windows = ceil_div(launch.outputs, executor_.runtime_config().logit_rows);
   for (int64_t window = 0; window < windows; ++window) {
     launch.logits = even_part(launch.outputs, 1, window, windows);
-    for (int64_t row = 0; teacher_logits && row < launch.logits.size(); ++row) {
-      const std::span<const float> logits = teacher_logits->next();
+    for (int64_t row = 0; teacher_ != nullptr && row < launch.logits.size(); ++row) {
+      const std::span<const float> logits = teacher_logits.next();
       const Region to = executor_.operand(nodes.backward.front().scratch, pass.device).region;
       devices.upload(pass.device, logits, to.words_from(row * std::ssize(logits)));
     }

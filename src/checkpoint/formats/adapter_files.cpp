@@ -1,7 +1,6 @@
 #include "checkpoint/formats/adapter_files.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "base/error.h"
@@ -15,40 +14,34 @@ namespace shardfit {
 namespace {
 
 // The options that are read, and those that only record how the adapter was created or trained.
-constexpr auto kKnownOptions = std::to_array<std::string_view>({"peft_type",
-                                                                "r",
-                                                                "lora_alpha",
-                                                                "use_rslora",
-                                                                "rank_pattern",
-                                                                "alpha_pattern",
-                                                                "bias",
-                                                                "target_modules",
-                                                                "exclude_modules",
-                                                                "layers_to_transform",
-                                                                "layers_pattern",
-                                                                "task_type",
-                                                                "init_lora_weights",
-                                                                "fan_in_fan_out",
-                                                                "lora_dropout",
-                                                                "base_model_name_or_path",
-                                                                "revision",
-                                                                "auto_mapping",
-                                                                "inference_mode",
-                                                                "peft_version",
-                                                                "megatron_core",
-                                                                "qalora_group_size",
-                                                                "loftq_config",
-                                                                "eva_config",
-                                                                "runtime_config",
-                                                                "ensure_weight_tying"});
+const Words kKnownOptions = {"peft_type",
+                             "r",
+                             "lora_alpha",
+                             "use_rslora",
+                             "rank_pattern",
+                             "alpha_pattern",
+                             "bias",
+                             "target_modules",
+                             "exclude_modules",
+                             "layers_to_transform",
+                             "layers_pattern",
+                             "task_type",
+                             "init_lora_weights",
+                             "fan_in_fan_out",
+                             "lora_dropout",
+                             "base_model_name_or_path",
+                             "revision",
+                             "auto_mapping",
+                             "inference_mode",
+                             "peft_version",
+                             "megatron_core",
+                             "qalora_group_size",
+                             "loftq_config",
+                             "eva_config",
+                             "runtime_config",
+                             "ensure_weight_tying"};
 
 constexpr const char* kBaseKey = "shardfit_base";
-
-// Whether `init_lora_weights` names an initialization that leaves the base weights unchanged.
-bool init_keeps_base_weights(const JsonField& init) {
-  if (!init.is<std::string>()) return true;
-  return init.string() == "gaussian" || init.string() == "eva" || init.string() == "orthogonal";
-}
 
 bool matches_fully(const std::string& expression, const JsonField& field, std::string_view module) {
   return ModulePattern(fmt::format("re:(?:{})$", expression), field.where()).matches_name(module);
@@ -69,10 +62,9 @@ bool lists_module(const JsonField& field, const std::string& module) {
 bool is_in_layers(const JsonField& layers, std::string_view module) {
   if (!layers.given() || layers.json() == Json::Array()) return true;
   const std::optional<int64_t> number = first_index_in(module);
-  return number &&
-         std::ranges::any_of(
-             layers.is<Json::Array>() ? layers.items() : std::vector{layers},
-             [&](const JsonField& layer) { return layer.integer(0, INT32_MAX) == number; });
+  return number && std::ranges::any_of(one_or_many(layers), [&](const JsonField& layer) {
+           return layer.integer(0, INT32_MAX) == number;
+         });
 }
 
 fs::path fetch_required(hub::Source& source, const char* name, uint64_t limit) {
@@ -121,10 +113,11 @@ AdapterConfig::AdapterConfig(Json document, std::string where)
   require("task_type", "CAUSAL_LM");
   require("bias", "none");
   for (const auto& [key, value] : JsonField(document_, where_).members()) {
-    if (std::ranges::count(kKnownOptions, key) > 0 || is_unset(value)) continue;
+    if (is_one_of(key, kKnownOptions) || is_unset(value)) continue;
     value.reject("is set, but that option is not supported; merge this adapter with PEFT");
   }
-  if (const JsonField init = field("init_lora_weights"); !init_keeps_base_weights(init)) {
+  const JsonField init = field("init_lora_weights");
+  if (init.is<std::string>() && !is_one_of(init.string(), {"gaussian", "eva", "orthogonal"})) {
     init.reject(
         fmt::format("is {}, which changes the model's own weights; have PEFT save it as plain LoRA",
                     quote(init.string())));

@@ -20,7 +20,7 @@ constexpr int64_t kMaxBlockSize = int64_t{1} << 30;
 /// Returns the field in lower case, which must be one of `names`. The first name is the default.
 std::string read_one_of(const JsonField& field, Words names) {
   std::string name = ascii_lower(field.string_or(std::string(*names.begin())));
-  if (std::ranges::count(names, name) > 0) return name;
+  if (is_one_of(name, names)) return name;
   field.reject(fmt::format("is {}, which is not supported; those that are: {}",
                            quote(field.string()), join({names.begin(), names.end()}, ", ")));
 }
@@ -158,8 +158,8 @@ void read_compressed_tensors(const JsonField& field, QuantizationConfig& config)
   if (!field["config_groups"].given()) return;
   for (const auto& [name, group] : field["config_groups"].members()) {
     const bool is_preset = group.is<Json::Array>();
-    const ModuleFormat format = is_preset ? preset_format(std::string(name), field.where())
-                                          : read_config_group_format(group);
+    const ModuleFormat format =
+        is_preset ? preset_format(name, field.where()) : read_config_group_format(group);
     for (const JsonField& entry : (is_preset ? group : group["targets"]).items()) {
       config.targets.push_back({ModulePattern(entry.string(), entry.where()), format});
     }
@@ -232,11 +232,11 @@ QuantizationArgs::QuantizationArgs(const JsonField& field)
       symmetric(field["symmetric"].boolean_or(true)),
       dynamic(field["dynamic"].is<std::string>() || field["dynamic"].boolean_or(false)),
       group(read_group_size(field["group_size"], kWholeRow)) {
-  constexpr std::array<std::string_view, 12> kKnown = {
-      "num_bits", "type",     "symmetric",   "group_size", "strategy", "block_structure",
-      "dynamic",  "actorder", "scale_dtype", "zp_dtype",   "observer", "observer_kwargs"};
+  const Words kKnown = {"num_bits",        "type",           "symmetric", "group_size",  "strategy",
+                        "block_structure", "dynamic",        "actorder",  "scale_dtype", "zp_dtype",
+                        "observer",        "observer_kwargs"};
   for (const auto& [key, member] : field.members()) {
-    if (std::ranges::count(kKnown, key) == 0) member.reject("is not a known setting");
+    if (!is_one_of(key, kKnown)) member.reject("is not a known setting");
   }
   const char* implied = !field["group_size"].given() ? "tensor" : group > 0 ? "group" : "channel";
   strategy = ascii_lower(field["strategy"].string_or(implied));

@@ -1,13 +1,11 @@
 #include "checkpoint/formats/stored_weight.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
-#include <functional>
 #include <set>
 
 #include "base/error.h"
-#include "checkpoint/safetensors/stream_writer.h"
+#include "checkpoint/tensor_roles.h"
 
 namespace shardfit {
 namespace {
@@ -39,20 +37,33 @@ std::string module_of(const std::string& name) {
   return name.ends_with(kWeight) ? name.substr(0, name.size() - kWeight.size()) : name;
 }
 
+bool method_matches_tensor(QuantMethod method, std::string_view codes) {
+  if (codes.ends_with(".qweight")) return method == QuantMethod::gptq || method == QuantMethod::awq;
+  if (codes.ends_with("_blocks")) return method == QuantMethod::mxfp4;
+  return method == QuantMethod::compressed_tensors ||
+         (method == QuantMethod::fp8 && !codes.ends_with("_packed"));
+}
+
 /// Finds the tensors of one quantized weight, or of the first weight of a stack, and checks them
 /// against the format.
 class StoredWeightBuilder {
  public:
   StoredWeightBuilder(const Checkpoint& checkpoint, const QuantizationConfig& config,
-                      const WeightFormat& format, const TensorInfo& codes, const std::string& name,
+                      const std::string& name, const ModuleFormat& format, const TensorInfo& codes,
                       const Shape& shape, ExpertStacking stacking)
       : checkpoint_(checkpoint),
         config_(config),
-        format_(format),
+        format_(format.weight.value_or(WeightFormat())),
         codes_(codes),
         stacking_(stacking),
-        bits_(bits_of(format.encoding)),
+        bits_(bits_of(format_.encoding)),
         weight_{name, shape} {
+    if (!format.weight || !method_matches_tensor(config.method, codes.name)) {
+      reject(codes, fmt::format("is {} and looks quantized, but {}", codes.dtype,
+                                config.method == QuantMethod::none
+                                    ? "config.json has no quantization_config"
+                                    : "quantization_config does not describe it so"));
+    }
     // A size of zero would let the other axes be of any size.
     if (codes.shape.size() < 2 || codes.bytes == 0) {
       reject(codes, fmt::format("has the shape {}, which is no matrix", shape_text(codes.shape)));
@@ -289,27 +300,6 @@ const TensorInfo* find_codes(const Checkpoint& checkpoint, const std::string& na
   return has_quantized_dtype || has_scales ? tensor : nullptr;
 }
 
-bool method_matches_tensor(QuantMethod method, std::string_view codes) {
-  if (codes.ends_with(".qweight")) return method == QuantMethod::gptq || method == QuantMethod::awq;
-  if (codes.ends_with("_blocks")) return method == QuantMethod::mxfp4;
-  return method == QuantMethod::compressed_tensors ||
-         (method == QuantMethod::fp8 && !codes.ends_with("_packed"));
-}
-
-StoredWeight build_stored_weight(const Checkpoint& checkpoint, const QuantizationConfig& config,
-                                 const std::string& name, const ModuleFormat& format,
-                                 const TensorInfo& codes, const Shape& shape,
-                                 ExpertStacking stacking) {
-  if (!format.weight || !method_matches_tensor(config.method, codes.name)) {
-    fail("{}: tensor {} is {} and looks quantized, but {}", checkpoint.file_of(codes),
-         quote(codes.name), codes.dtype,
-         config.method == QuantMethod::none ? "config.json has no quantization_config"
-                                            : "quantization_config does not describe it so");
-  }
-  return StoredWeightBuilder(checkpoint, config, *format.weight, codes, name, shape, stacking)
-      .run();
-}
-
 /// Whether the fused weights of a stack were quantized separately, as llm-compressor does, rather
 /// than as one matrix, as transformers does.
 bool are_quantized_separately(const Checkpoint& checkpoint, QuantMethod method,
@@ -347,7 +337,7 @@ std::optional<StoredWeight> find_quantized_weight(const Checkpoint& checkpoint,
     codes = checkpoint.find(name);
   }
   if (codes == nullptr) return std::nullopt;
-  return build_stored_weight(checkpoint, config, name, format, *codes, shape, {});
+  return StoredWeightBuilder(checkpoint, config, name, format, *codes, shape, {}).run();
 }
 
 std::vector<StoredWeight> find_quantized_stack(const Checkpoint& checkpoint,
@@ -363,8 +353,9 @@ std::vector<StoredWeight> find_quantized_stack(const Checkpoint& checkpoint,
   const int64_t slices = separately ? 1 : stacking.fused;
   const int64_t rows = shape.front();
   const StoredWeight first =
-      build_stored_weight(checkpoint, config, name, format, *codes, {slices * rows, shape.back()},
-                          {stacking.count, stacking.fused / slices});
+      StoredWeightBuilder(checkpoint, config, name, format, *codes, {slices * rows, shape.back()},
+                          {stacking.count, stacking.fused / slices})
+          .run();
   std::vector<StoredWeight> weights;
   weights.reserve(stacking.weights());
   for (int64_t i = 0; i < stacking.weights(); ++i) {
@@ -379,15 +370,10 @@ std::vector<StoredWeight> quantized_weights(const Checkpoint& checkpoint,
   const QuantizationConfig full_config = with_legacy_gptq_config(config, checkpoint);
   std::set<std::string> names;
   for (const auto& [name, tensor] : checkpoint.tensors()) {
-    const auto without = [&whole_name = name](std::string_view suffix) {
-      return whole_name.substr(0, whole_name.size() - suffix.size());
-    };
-    if (name.ends_with(".qweight")) {
-      names.insert(without(".qweight").append(kWeight));
-    } else if (name.ends_with(".weight_packed")) {
-      names.insert(without("_packed"));
+    if (name.ends_with(".qweight") || name.ends_with(".weight_packed")) {
+      names.insert(std::string(parent_of(name)).append(kWeight));
     } else if (name.ends_with("_blocks") && tensor.dtype == "U8") {
-      names.insert(without("_blocks"));
+      names.insert(name.substr(0, name.rfind('_')));
     } else if (find_codes(checkpoint, name) == &tensor) {
       names.insert(name);
     }
@@ -396,7 +382,7 @@ std::vector<StoredWeight> quantized_weights(const Checkpoint& checkpoint,
   for (const std::string& name : names) {
     // Without the architecture, a module's class is a guess.
     const std::string module = module_of(name);
-    const bool is_embedding = module.find("embed", module.rfind('.') + 1) != std::string::npos;
+    const bool is_embedding = contains_any(leaf_of(module), {"embed"});
     ModuleFormat format = full_config.format_of(module, is_embedding ? "Embedding" : "Linear");
     if (!format.weight)
       format = full_config.format_of(module, is_embedding ? "Linear" : "Embedding");
@@ -406,15 +392,14 @@ std::vector<StoredWeight> quantized_weights(const Checkpoint& checkpoint,
 }
 
 bool is_activation_scale(std::string_view tensor) {
-  constexpr std::array<std::string_view, 10> kNames = {
-      "input_scale",      "input_zero_point", "input_global_scale", "k_scale",      "k_zero_point",
-      "activation_scale", "v_scale",          "v_zero_point",       "output_scale", "q_scale"};
   constexpr std::string_view kStack = "_proj_";  // As in "experts.down_proj_input_scale".
-  std::string_view leaf = tensor.substr(tensor.rfind('.') + 1);
+  std::string_view leaf = leaf_of(tensor);
   if (const size_t at = leaf.find(kStack); at != std::string_view::npos) {
     leaf.remove_prefix(at + kStack.size());
   }
-  return std::ranges::count(kNames, leaf) > 0;
+  return is_one_of(
+      leaf, {"input_scale", "input_zero_point", "input_global_scale", "k_scale", "k_zero_point",
+             "activation_scale", "v_scale", "v_zero_point", "output_scale", "q_scale"});
 }
 
 }  // namespace shardfit

@@ -55,7 +55,7 @@ struct StoredWeight {
   /// Returns where a plane is in the checkpoint. The weight must be directly readable.
   StoredRange range_of(Plane plane) const;
   /// Whether the weight is stored transposed, so that reading rows takes one read per column.
-  bool is_transposed() const;
+  bool is_transposed() const { return layout >= StorageLayout::gptq; }
   /// Returns all tensors of the weight: the codes, and metadata such as scales and zero points.
   std::vector<const TensorInfo*> all_tensors() const;
 

@@ -97,10 +97,6 @@ uint64_t WeightReader::working_bytes(const StoredWeight& weight) {
   return bytes;
 }
 
-Range WeightReader::stored_rows(Range rows) const {
-  return {weight_.rows_before + rows.begin, weight_.rows_before + rows.end};
-}
-
 void WeightReader::reject(const TensorInfo& tensor, std::string_view problem) const {
   fail("{}: tensor {} {}", printable(shards_[tensor.shard].path().string()), quote(tensor.name),
        problem);

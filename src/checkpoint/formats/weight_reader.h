@@ -42,7 +42,7 @@ class WeightReader {
   void read_words(Plane plane, int64_t row, Range words, std::vector<uint32_t>& to) const;
 
   /// Converts rows of the view to rows of its tensors. The functions below take the latter.
-  Range stored_rows(Range rows) const;
+  Range stored_rows(Range rows) const { return rows.shifted(weight_.rows_before); }
 
   void read_g_idx();
   void check_zero_points(const Reporter& reporter) const;

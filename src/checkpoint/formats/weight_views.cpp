@@ -9,10 +9,6 @@ StoredRange StoredWeight::range_of(Plane plane) const {
   return {tensor.shard, tensor.offset + bytes.begin, static_cast<uint64_t>(bytes.size())};
 }
 
-bool StoredWeight::is_transposed() const {
-  return layout >= StorageLayout::gptq;
-}
-
 std::vector<const TensorInfo*> StoredWeight::all_tensors() const {
   std::vector<const TensorInfo*> all;
   all.reserve(tensors.size() + 1);

@@ -1,11 +1,13 @@
 #include "checkpoint/safetensors/header.h"
 
+#include <fmt/ranges.h>
 #include <simdjson.h>
 
 #include <algorithm>
 #include <cstring>
 #include <map>
 #include <new>
+#include <numeric>
 
 #include "base/error.h"
 #include "base/limits.h"
@@ -41,17 +43,6 @@ void check_tensor_count(size_t count, std::string_view where) {
   fail("{} lists more than the limit of {} tensors", where, limits::kTensors);
 }
 
-std::optional<uint64_t> dtype_bits(std::string_view dtype) {
-  static const std::map<std::string_view, uint64_t> kBits = {
-      {"F4", 4},      {"F6_E2M3", 6}, {"F6_E3M2", 6},     {"BOOL", 8},        {"U8", 8},
-      {"I8", 8},      {"F8_E4M3", 8}, {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8}, {"F8_E5M2", 8},
-      {"F8_E8M0", 8}, {"U16", 16},    {"I16", 16},        {"F16", 16},        {"BF16", 16},
-      {"U32", 32},    {"I32", 32},    {"F32", 32},        {"U64", 64},        {"I64", 64},
-      {"F64", 64},    {"C64", 64}};
-  const auto found = kBits.find(dtype);
-  return found == kBits.end() ? std::nullopt : std::optional(found->second);
-}
-
 std::optional<std::vector<int64_t>> read_sizes(dom::element entry, std::string_view key) {
   dom::array items;
   if (entry[key].get(items) != simdjson::SUCCESS) return std::nullopt;
@@ -65,6 +56,12 @@ std::optional<std::vector<int64_t>> read_sizes(dom::element entry, std::string_v
 }
 
 TensorInfo parse_tensor(std::string_view name, dom::element entry, std::string_view where) {
+  static const std::map<std::string_view, uint64_t> kBits = {
+      {"F4", 4},      {"F6_E2M3", 6}, {"F6_E3M2", 6},     {"BOOL", 8},        {"U8", 8},
+      {"I8", 8},      {"F8_E4M3", 8}, {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8}, {"F8_E5M2", 8},
+      {"F8_E8M0", 8}, {"U16", 16},    {"I16", 16},        {"F16", 16},        {"BF16", 16},
+      {"U32", 32},    {"I32", 32},    {"F32", 32},        {"U64", 64},        {"I64", 64},
+      {"F64", 64},    {"C64", 64}};
   std::string_view dtype;
   auto shape = read_sizes(entry, "shape");
   const auto offsets = read_sizes(entry, "data_offsets");
@@ -72,13 +69,15 @@ TensorInfo parse_tensor(std::string_view name, dom::element entry, std::string_v
       offsets->size() != 2 || offsets->back() < offsets->front()) {
     fail("{}: tensor {} needs a dtype, a shape and two ascending data_offsets", where, quote(name));
   }
-  std::optional<uint64_t> bits = dtype_bits(dtype);
-  if (!bits) fail("{}: tensor {} has the unknown dtype {}", where, quote(name), quote(dtype));
+  const auto known = kBits.find(dtype);
+  if (known == kBits.end())
+    fail("{}: tensor {} has the unknown dtype {}", where, quote(name), quote(dtype));
 
+  uint64_t bits = known->second;
   bool overflow = false;
-  for (const int64_t size : *shape) overflow |= __builtin_mul_overflow(*bits, size, &*bits);
+  for (const int64_t size : *shape) overflow |= __builtin_mul_overflow(bits, size, &bits);
   const uint64_t bytes = offsets->back() - offsets->front();
-  if (overflow || *bits % 8 != 0 || *bits / 8 != bytes) {
+  if (overflow || bits % 8 != 0 || bits / 8 != bytes) {
     fail("{}: tensor {} has {} bytes, which its shape and dtype contradict", where, quote(name),
          bytes);
   }
@@ -88,13 +87,15 @@ TensorInfo parse_tensor(std::string_view name, dom::element entry, std::string_v
 
 }  // namespace
 
+int64_t element_count(const std::vector<int64_t>& shape) {
+  // Unsigned, as the other axes of an empty tensor may overflow.
+  return std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies<>());
+}
+
 std::string shape_text(const std::vector<int64_t>& shape) {
   constexpr size_t kMaxShownAxes = 8;
-  std::vector<std::string> sizes;
-  for (size_t i = 0; i < std::min(shape.size(), kMaxShownAxes); ++i) {
-    sizes.push_back(std::to_string(shape[i]));
-  }
-  return "[" + join(sizes, ", ") + "]";
+  const auto shown = std::span(shape).first(std::min(shape.size(), kMaxShownAxes));
+  return fmt::format("[{}]", fmt::join(shown, ", "));
 }
 
 std::optional<Encoding> encoding_of_dtype(std::string_view dtype) {
@@ -102,6 +103,10 @@ std::optional<Encoding> encoding_of_dtype(std::string_view dtype) {
   if (dtype == "F16") return Encoding::f16;
   if (dtype == "BF16") return Encoding::bf16;
   return std::nullopt;
+}
+
+const char* unquantized_dtype(Encoding encoding) {
+  return encoding == Encoding::f32 ? "F32" : encoding == Encoding::f16 ? "F16" : "BF16";
 }
 
 uint64_t safetensors_header_end(std::string_view start, uint64_t file_bytes,

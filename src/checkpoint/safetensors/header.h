@@ -21,10 +21,13 @@ struct TensorInfo {
   int shard = 0;
 };
 
+int64_t element_count(const std::vector<int64_t>& shape);
 /// Formats a shape as "[2, 3]", for messages.
 std::string shape_text(const std::vector<int64_t>& shape);
 
 std::optional<Encoding> encoding_of_dtype(std::string_view dtype);
+/// Returns the safetensors dtype of f32, f16 or bf16.
+const char* unquantized_dtype(Encoding encoding);
 
 /// Returns the length of the header including its 8-byte prefix. `start` holds the first bytes of
 /// the file.
@@ -36,7 +39,6 @@ uint64_t safetensors_header_end(std::string_view start, uint64_t file_bytes,
 std::vector<TensorInfo> parse_safetensors_header(std::string_view header, uint64_t file_bytes,
                                                  std::string_view where);
 
-/// Reads and parses the header of an open file.
 std::vector<TensorInfo> read_safetensors_header(const File& file);
 
 /// The contents of `model.safetensors.index.json`.

@@ -28,7 +28,6 @@ class ShardWriter {
   void write(const std::string& tensor, uint64_t offset, std::span<const std::byte> bytes) const;
   /// Returns a digest of the bytes that are currently on disk for the tensor.
   std::string digest(const std::string& tensor) const;
-  /// Flushes the written bytes to the disk.
   void sync();
   /// Writes the headers, flushes the files, and adds an index if there are several shards.
   void finish(int64_t parameters);

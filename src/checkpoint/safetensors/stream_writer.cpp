@@ -1,20 +1,8 @@
 #include "checkpoint/safetensors/stream_writer.h"
 
-#include <functional>
-#include <numeric>
-
 #include "base/error.h"
 
 namespace shardfit {
-
-int64_t element_count(const std::vector<int64_t>& shape) {
-  // Unsigned, as the other axes of an empty tensor may overflow.
-  return std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies<>());
-}
-
-const char* unquantized_dtype(Encoding encoding) {
-  return encoding == Encoding::f32 ? "F32" : encoding == Encoding::f16 ? "F16" : "BF16";
-}
 
 std::string safetensors_header(const std::vector<TensorInfo>& tensors, Json::Object metadata) {
   metadata.emplace_back("format", "pt");

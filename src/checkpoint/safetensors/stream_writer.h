@@ -8,13 +8,8 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "checkpoint/safetensors/header.h"
-#include "quant/matrix.h"
 
 namespace shardfit {
-
-int64_t element_count(const std::vector<int64_t>& shape);
-/// Returns the safetensors dtype of f32, f16 or bf16.
-const char* unquantized_dtype(Encoding encoding);
 
 /// Returns the length prefix and header of a file that holds these tensors in this order. The
 /// values of `metadata` must be strings.

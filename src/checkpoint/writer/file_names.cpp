@@ -1,7 +1,6 @@
 #include "checkpoint/writer/file_names.h"
 
 #include <algorithm>
-#include <array>
 
 #include "base/strings.h"
 #include "checkpoint/formats/adapter_files.h"
@@ -15,21 +14,6 @@ bool is_vocabulary_file(std::string_view name) {
 }
 
 }  // namespace
-
-std::span<const std::string_view> tokenizer_file_names() {
-  static constexpr auto kNames = std::to_array<std::string_view>(
-      {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json",
-       "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tekken.json", "spiece.model",
-       "sentencepiece.bpe.model", "tiktoken.model", "chat_template.jinja", "chat_template.json"});
-  return kNames;
-}
-
-std::span<const std::string_view> settings_file_names() {
-  static constexpr auto kNames =
-      std::to_array<std::string_view>({kGenerationConfigFile, "preprocessor_config.json",
-                                       "processor_config.json", "video_preprocessor_config.json"});
-  return kNames;
-}
 
 bool is_weight_file(std::string_view name) {
   const bool is_shard = name.starts_with("model-") && name.ends_with(".safetensors") &&
@@ -46,8 +30,8 @@ bool is_model_file(std::string_view name) {
   return is_weight_file(name) || is_template || is_vocabulary_file(name) ||
          is_one_of(name, {kModelConfigFile, AdapterConfig::kFile, "quantize_config.json",
                           "quant_config.json", "hf_quant_config.json"}) ||
-         std::ranges::count(tokenizer_file_names(), name) > 0 ||
-         std::ranges::count(settings_file_names(), name) > 0;
+         std::ranges::count(kTokenizerFiles, name) > 0 ||
+         std::ranges::count(kSettingsFiles, name) > 0;
 }
 
 bool is_model_code(std::string_view name) {

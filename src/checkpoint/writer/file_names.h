@@ -1,8 +1,7 @@
-// Distinguishes the files of a model or an adapter from other files that a user keeps in its
-// folder.
+// Tells the files of a model or an adapter from other files that a user keeps in its folder.
 #pragma once
 
-#include <span>
+#include <array>
 #include <string_view>
 
 namespace shardfit {
@@ -16,10 +15,14 @@ constexpr const char* kTemplatesFolder = "additional_chat_templates";
 /// A recipe whose last stage trains an adapter writes the adapter to this subfolder of the model.
 constexpr const char* kAdapterFolder = "adapter";
 
-/// Returns the standard names of tokenizer files and chat templates.
-std::span<const std::string_view> tokenizer_file_names();
-/// Returns the standard names of generation and processor configs.
-std::span<const std::string_view> settings_file_names();
+/// The standard names of tokenizer files and chat templates.
+constexpr auto kTokenizerFiles = std::to_array<std::string_view>(
+    {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json",
+     "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tekken.json", "spiece.model",
+     "sentencepiece.bpe.model", "tiktoken.model", "chat_template.jinja", "chat_template.json"});
+constexpr auto kSettingsFiles =
+    std::to_array<std::string_view>({kGenerationConfigFile, "preprocessor_config.json",
+                                     "processor_config.json", "video_preprocessor_config.json"});
 
 /// Whether loaders would read the file as the weights of a model or an adapter.
 bool is_weight_file(std::string_view name);

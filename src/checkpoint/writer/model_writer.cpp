@@ -30,7 +30,7 @@ void ModelWriter::open(const fs::path& folder, uint64_t extra_bytes) {
   files_.emplace(folder, outputs(), shard_bytes_);
 }
 
-void ModelWriter::write_tensors(size_t count,
+void ModelWriter::run_providers(size_t count,
                                 const std::function<TensorProvider(size_t)>& provider_at,
                                 int threads, std::string_view task,
                                 const Reporter& reporter) const {

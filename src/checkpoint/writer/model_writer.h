@@ -41,7 +41,7 @@ class ModelWriter {
   virtual TensorGroups outputs() const = 0;
   /// Runs `count` providers, which `provider_at` builds on demand because a model may have a
   /// million tensors. One thread runs them, and their row blocks, in order.
-  void write_tensors(size_t count, const std::function<TensorProvider(size_t)>& provider_at,
+  void run_providers(size_t count, const std::function<TensorProvider(size_t)>& provider_at,
                      int threads, std::string_view task, const Reporter& reporter) const;
   /// Completes the weight files, and writes config.json.
   void close(int64_t parameters, const Json& config);

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/strings.h"
+#include "checkpoint/config_fields.h"
 #include "checkpoint/formats/adapter_files.h"
 
 namespace shardfit {
@@ -49,7 +50,7 @@ class SideFileCopier {
   void copy_auto_map_code(const JsonField& config) {
     if (!config.is<Json::Object>() || !config["auto_map"].is<Json::Object>()) return;
     for (const auto& [key, value] : config["auto_map"].members()) {
-      for (const JsonField& entry : value.is<Json::Array>() ? value.items() : std::vector{value}) {
+      for (const JsonField& entry : one_or_many(value)) {
         // An entry is "module.Class", or "repository--module.Class" for code that lies elsewhere.
         if (entry.is<std::string>() && entry.string().find("--") == std::string::npos)
           copy(std::string(parent_of(entry.string())) + ".py");
@@ -136,8 +137,8 @@ void copy_model_file(const fs::path& from, const fs::path& to) {
 
 void copy_side_files(const ModelSource& model, const fs::path& folder) {
   SideFileCopier copier(model.files(), folder);
-  copier.copy_all(tokenizer_file_names());
-  copier.copy_all(settings_file_names());
+  copier.copy_all(kTokenizerFiles);
+  copier.copy_all(kSettingsFiles);
   if (model.commit()) copier.copy("LICENSE");
   copier.copy_auto_map_code(model.config());
   copier.copy_matching("", is_side_file);
@@ -151,7 +152,7 @@ void copy_adapter_side_files(hub::Source& adapter, const fs::path& folder) {
       fs::remove_all(folder / name);
   }
   SideFileCopier copier(adapter, folder);
-  copier.copy_all(tokenizer_file_names());
+  copier.copy_all(kTokenizerFiles);
   copier.copy_matching(kTemplatesFolder, is_model_file);
 }
 

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "checkpoint/formats/weight_reader.h"
 #include "model/graph/dataflow.h"
 #include "quant/downcast.h"
 #include "train/float_weight_reader.h"
@@ -31,16 +30,11 @@ std::vector<float> decoded(const Matrix& matrix, const std::byte* bytes, Range o
   return weight;
 }
 
-Matrix as_stored(const WeightEntry& entry) {
-  return entry.is_transposed ? Matrix{entry.encoding, entry.inputs, entry.outputs}
-                             : Matrix{entry.encoding, entry.outputs, entry.inputs};
-}
-
 std::vector<float> result_of(const WeightEntry& entry, Range outputs) {
   return entry.is_packed()
              ? decoded(entry.quantized(), entry.result.data(), outputs,
                        entry.has_transposed_groups())
-             : decoded(as_stored(entry), entry.result.data(), outputs, entry.is_transposed);
+             : decoded(entry.as_stored(), entry.result.data(), outputs, entry.is_transposed);
 }
 
 Range rows_of(const StoredWeight& source) {
@@ -50,8 +44,8 @@ Range rows_of(const StoredWeight& source) {
 std::vector<float> read(const WeightEntry& entry, Range outputs, std::span<const File> shards) {
   std::vector<std::byte> bytes(entry.stored.bytes);
   shards[entry.stored.shard].read_at(entry.stored.offset, bytes);
-  largest_magnitude({as_stored(entry), bytes.data(), entry.conversion->name});  // Throws on NaN.
-  return decoded(as_stored(entry), bytes.data(), outputs, entry.is_transposed);
+  largest_magnitude({entry.as_stored(), bytes.data(), entry.conversion->name});  // Throws on NaN.
+  return decoded(entry.as_stored(), bytes.data(), outputs, entry.is_transposed);
 }
 
 }  // namespace
@@ -114,9 +108,7 @@ std::vector<float> BlockWeights::original(const WeightEntry& entry) const {
 }
 
 std::vector<float> BlockWeights::original_row(ParameterId id, int64_t row) const {
-  train::FloatWeightReader reader(model_.parameters[id].source(), shards_);
-  const std::span<const float> values = reader.read({row, row + 1});
-  return {values.begin(), values.end()};
+  return train::read_floats(model_.parameters[id].source(), shards_, {row, row + 1});
 }
 
 std::vector<float> BlockWeights::current(ParameterId id, int64_t expert) {

@@ -18,11 +18,12 @@ struct WeightEntry {
   const LayerRecipe& recipe() const { return conversion->layer_recipe; }
   /// Whether the groups run along the outputs. A Conv1D weight is quantized as it is stored.
   bool has_transposed_groups() const { return conversion->role == TensorRole::conv1d; }
-  /// Returns the unquantized matrix, in the orientation in which it is quantized.
-  Matrix plain() const {
-    return has_transposed_groups() ? Matrix{encoding, inputs, outputs}
-                                   : Matrix{encoding, outputs, inputs};
+  Matrix oriented(bool input_major) const {
+    return input_major ? Matrix{encoding, inputs, outputs} : Matrix{encoding, outputs, inputs};
   }
+  /// Returns the unquantized matrix, in the orientation in which it is quantized.
+  Matrix plain() const { return oriented(has_transposed_groups()); }
+  Matrix as_stored() const { return oriented(is_transposed); }
   Matrix quantized() const { return conversion->scheme->matrix_for(plain()); }
   bool is_packed() const { return conversion->scheme && !result.empty(); }
 

@@ -1,17 +1,11 @@
 #include "compress/calibration/hessian.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "base/error.h"
 
 namespace shardfit {
-namespace {
-
-constexpr int64_t kTile = 128;
-
-}  // namespace
 
 Hessian::Hessian(std::vector<float> sum, int64_t size, int64_t tokens)
     : matrix_(std::move(sum)),
@@ -42,6 +36,7 @@ void Hessian::fill_lower(double dampening, const CalibrationContext& ctx) {
 }
 
 bool Hessian::cholesky(const CalibrationContext& ctx) {
+  constexpr int64_t kTile = 128;
   const blas::View all{matrix_.data(), size_};
   for (int64_t row = 0; row < size_; ++row) pivots_[row] = *all.at(row, row);
   for (int64_t first = 0; first < size_; first += kTile) {

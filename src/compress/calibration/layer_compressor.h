@@ -24,7 +24,6 @@ class LayerCompressor {
 
   // These two return a scale for each input channel. The caller must compensate for the scales with
   // `SmoothingSource::divide`.
-  /// Returns the SmoothQuant scales.
   std::vector<float> smoothquant_scales(std::span<WeightEntry* const> entries,
                                         const InputStatistics& inputs, double strength) const;
   /// Returns scales that give a finer grid to the channels whose errors cost most. Returns an empty

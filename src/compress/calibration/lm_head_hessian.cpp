@@ -12,8 +12,7 @@ template <typename Kind>
 const Node& last_node(const Graph& model) {
   const Node* last = nullptr;
   for (const PlacementUnit& unit : model.units) {
-    for (const Node& node : unit.nodes)
-      last = std::holds_alternative<Kind>(node.kind) ? &node : last;
+    for (const Node& node : unit.nodes) last = node.is<Kind>() ? &node : last;
   }
   return *last;
 }

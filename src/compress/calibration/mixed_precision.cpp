@@ -31,9 +31,9 @@ CalibrationModel with_parameters_from(const CalibrationModel& original,
       for (auto& entry : weight.tensors) entry.second.shard += shards;
       if (weight.shape_tensor) weight.shape_tensor->shard += shards;
       if (!weight.quantized_source) return;
-      StoredWeight coded = *weight.quantized_source;
-      renumber(coded);
-      weight.quantized_source = std::make_shared<const StoredWeight>(std::move(coded));
+      StoredWeight quantized = *weight.quantized_source;
+      renumber(quantized);
+      weight.quantized_source = std::make_shared<const StoredWeight>(std::move(quantized));
     };
     std::vector<StoredWeight> sources = *parameter.sources;
     std::ranges::for_each(sources, renumber);
@@ -48,9 +48,9 @@ CalibrationModel with_parameters_from(const CalibrationModel& original,
 
 }  // namespace
 
-MixedPrecisionSearch::MixedPrecisionSearch(const ModelSource& files, const CompressionSpec& method,
+MixedPrecisionSearch::MixedPrecisionSearch(const ModelSource& files, const CompressionSpec& spec,
                                            const Graph& model)
-    : files_(files), method_(method), uniform_(method.select(files)) {
+    : files_(files), spec_(spec), uniform_(spec.select(files)) {
   const BlockWeights weights(model, uniform_, {});
   for (const std::vector<Subgraph>& subgraphs : partition_blocks(model, uniform_, std::nullopt)) {
     for (const Subgraph& subgraph : subgraphs) {
@@ -70,22 +70,22 @@ MixedPrecisionSearch::MixedPrecisionSearch(const ModelSource& files, const Compr
 
   // transformers needs one group size for all experts.
   const int64_t group = uniform_.conversions[sets_.front().conversions.front()].scheme->group;
-  const bool may_regroup = !method.options().group_size && group > 0 &&
+  const bool may_regroup = !spec.options().group_size && group > 0 &&
                            std::ranges::none_of(model.units, &PlacementUnit::is_experts);
   for (LayerSet& set : sets_) list_options(set, group, may_regroup);
   for (size_t option = 0; option < sets_.front().options.size(); ++option) {
     const WeightSelection all =
-        method.select(files, schemes_in(choices_of(std::vector(sets_.size(), option))));
-    const CompressedWriter writer(files, all, method.options().max_shard_size);
+        spec.select(files, schemes_in(choices_of(std::vector(sets_.size(), option))));
+    const CompressedWriter writer(files, all, spec.options().max_shard_size);
     for (LayerSet& set : sets_) {
       for (const size_t conversion : set.conversions)
         set.options[option].bytes += writer.tensor_bytes(conversion);
     }
   }
   const uint64_t least = file_bytes(std::vector<size_t>(sets_.size()));
-  if (least <= *method.options().fit) return;
+  if (least <= *spec.options().fit) return;
   fail("--fit is {}, but even with 2 bits the weight files take {} ({} bytes)",
-       format_size(*method.options().fit), format_size(least), least);
+       format_size(*spec.options().fit), format_size(least), least);
 }
 
 // A group size that the set cannot use is replaced by the trial model's, so that every set has the
@@ -144,8 +144,8 @@ std::map<std::string, Scheme> MixedPrecisionSearch::schemes_in(const Json& choic
 }
 
 uint64_t MixedPrecisionSearch::file_bytes(const std::vector<size_t>& picks) const {
-  const WeightSelection selection = method_.select(files_, schemes_in(choices_of(picks)));
-  return CompressedWriter(files_, selection, method_.options().max_shard_size).file_bytes();
+  const WeightSelection selection = spec_.select(files_, schemes_in(choices_of(picks)));
+  return CompressedWriter(files_, selection, spec_.options().max_shard_size).file_bytes();
 }
 
 // Solves a multiple-choice knapsack problem by dynamic programming. After each set, only the Pareto
@@ -233,7 +233,7 @@ Json MixedPrecisionSearch::choose(const CalibrationModel& original, const Calibr
   }
   // The size of the safetensors headers depends on the choices, so the budget for tensor data is
   // found by iteration.
-  const uint64_t size = *method_.options().fit;
+  const uint64_t size = *spec_.options().fit;
   for (uint64_t budget = size;;) {
     const std::vector<size_t> picks = best_picks(sensitivities, budget);
     const uint64_t bytes = file_bytes(picks);

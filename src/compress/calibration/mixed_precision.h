@@ -15,7 +15,7 @@ namespace shardfit {
 class MixedPrecisionSearch {
  public:
   /// Throws if even the lowest bit width exceeds the size limit. The arguments must outlive this.
-  MixedPrecisionSearch(const ModelSource& files, const CompressionSpec& method, const Graph& model);
+  MixedPrecisionSearch(const ModelSource& files, const CompressionSpec& spec, const Graph& model);
 
   /// Returns the samples for measuring sensitivity and the samples for calibrating the trial model.
   /// GPTQ's error is lower on its calibration data, most of all in the widest layers, so the two
@@ -48,7 +48,7 @@ class MixedPrecisionSearch {
   std::vector<size_t> best_picks(const std::vector<double>& sensitivities, uint64_t budget) const;
 
   const ModelSource& files_;
-  const CompressionSpec& method_;
+  const CompressionSpec& spec_;
   WeightSelection uniform_;
   std::vector<LayerSet> sets_;
 };

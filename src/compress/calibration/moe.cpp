@@ -22,49 +22,33 @@ std::vector<std::vector<RoutedToken>> tokens_by_expert(const ActivationStore& ro
   return routed;
 }
 
-/// Computes the input of one expert's down projection from its current gate and up weights.
-class GateUpProjection {
- public:
-  GateUpProjection(const node::MoeFfn& kind, int64_t expert, BlockWeights& weights,
-                   const CalibrationContext& ctx)
-      : gating_(kind.gating), ctx_(ctx) {
-    for (const auto& projection : std::span(kind.projections).first(kind.projections.size() - 1)) {
-      parts_.push_back(
-          {weights.current(projection.weight, expert),
-           projection.bias ? weights.current(*projection.bias, expert) : std::vector<float>()});
-    }
-  }
-
-  std::vector<float> apply(std::span<const float> inputs, int64_t hidden, int64_t ffn) const {
-    const int64_t tokens = std::ssize(inputs) / hidden;
-    std::vector<std::vector<float>> outputs(parts_.size());
-    ctx_.parallel_for(std::ssize(parts_), [&](int64_t index) {
-      const Part& part = parts_[index];
-      const int64_t width = std::ssize(part.weight) / hidden;
-      std::vector<float>& output = outputs[index];
-      output.resize(tokens * width);
-      for (int64_t token = 0; token < tokens; ++token)
-        std::ranges::copy(part.bias, &output[token * width]);
-      blas::add_gemm_nt({tokens, width, hidden}, 1, {inputs.data(), hidden},
-                        {part.weight.data(), hidden}, {output.data(), width});
-    });
-    std::vector<float> gated(tokens * ffn);
-    ctx_.env.kernels->gate(gating_, outputs.front().data(),
-                           parts_.size() == 1 ? nullptr : outputs.back().data(), gated.data(),
-                           tokens * ffn);
-    return gated;
-  }
-
- private:
-  struct Part {
-    std::vector<float> weight;
-    std::vector<float> bias;
-  };
-
-  GluParams gating_;
-  const CalibrationContext& ctx_;
-  std::vector<Part> parts_;
+struct ExpertProjection {
+  std::vector<float> weight;
+  std::vector<float> bias;
 };
+
+/// Computes the input of one expert's down projection from its gate and up projections.
+std::vector<float> gated_outputs(std::span<const ExpertProjection> gate_up, const GluParams& gating,
+                                 std::span<const float> inputs, int64_t hidden, int64_t ffn,
+                                 const CalibrationContext& ctx) {
+  const int64_t tokens = std::ssize(inputs) / hidden;
+  std::vector<std::vector<float>> outputs(gate_up.size());
+  ctx.parallel_for(std::ssize(gate_up), [&](int64_t index) {
+    const ExpertProjection& part = gate_up[index];
+    const int64_t width = std::ssize(part.weight) / hidden;
+    std::vector<float>& output = outputs[index];
+    output.resize(tokens * width);
+    for (int64_t token = 0; token < tokens; ++token)
+      std::ranges::copy(part.bias, &output[token * width]);
+    blas::add_gemm_nt({tokens, width, hidden}, 1, {inputs.data(), hidden},
+                      {part.weight.data(), hidden}, {output.data(), width});
+  });
+  std::vector<float> gated(tokens * ffn);
+  ctx.env.kernels->gate(gating, outputs.front().data(),
+                        gate_up.size() == 1 ? nullptr : outputs.back().data(), gated.data(),
+                        tokens * ffn);
+  return gated;
+}
 
 /// Feeds `transform(rows)` to `observer` for the routed tokens, one chunk at a time.
 template <typename Transform>
@@ -97,15 +81,11 @@ void compress_experts(const Graph& model, const Node& node, const ActivationStor
   const auto routed =
       tokens_by_expert(stores.at(node.inputs[1]), model.parameters[down[0]].count());
 
-  const auto wants_hessian = [&](std::span<const ParameterId> ids) {
-    bool wants = false;
-    for (int64_t expert = 0; expert < std::ssize(routed); ++expert) {
-      wants |= LayerCompressor::wants_hessian(weights.entries_of(ids, expert));
-    }
-    return wants;
-  };
   const auto compress_all = [&](std::span<const ParameterId> ids, int64_t width, const auto& feed) {
-    InputObserver observer(width, wants_hessian(ids), ctx);
+    bool wants_hessian = false;
+    for (int64_t expert = 0; expert < std::ssize(routed); ++expert)
+      wants_hessian |= LayerCompressor::wants_hessian(weights.entries_of(ids, expert));
+    InputObserver observer(width, wants_hessian, ctx);
     float absmax = 0;
     for (int64_t expert = 0; expert < std::ssize(routed); ++expert) {
       feed(expert, observer);
@@ -125,9 +105,13 @@ void compress_experts(const Graph& model, const Node& node, const ActivationStor
     observe(routed[expert], inputs, observer, [](std::vector<float> rows) { return rows; });
   });
   compress_all(down, ffn, [&](int64_t expert, InputObserver& observer) {
-    const GateUpProjection gate_up(kind, expert, weights, ctx);
+    std::vector<ExpertProjection> gate_up;
+    for (const auto& part : std::span(kind.projections).first(gate_up_ids.size())) {
+      gate_up.push_back({weights.current(part.weight, expert),
+                         part.bias ? weights.current(*part.bias, expert) : std::vector<float>()});
+    }
     observe(routed[expert], inputs, observer, [&](const std::vector<float>& rows) {
-      return gate_up.apply(rows, inputs.width(), ffn);
+      return gated_outputs(gate_up, kind.gating, rows, inputs.width(), ffn, ctx);
     });
   });
 }

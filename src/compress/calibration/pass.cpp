@@ -8,7 +8,6 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "hub/checksum.h"
-
 #include "model/graph/dataflow.h"
 
 namespace shardfit {

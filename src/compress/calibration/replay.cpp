@@ -21,9 +21,7 @@ void replay_finished_blocks(const CalibrationPass& pass, const CalibrationModel&
     const Parameter& original = settings.model.parameters[id];
     const StoredWeight& source =
         parameters.at({original.name, original.source().rows_before})->source(expert);
-    train::FloatWeightReader reader(source, shards);
-    const std::span<const float> values = reader.read({0, source.matrix.rows});
-    return std::vector<float>(values.begin(), values.end());
+    return train::read_floats(source, shards, {0, source.matrix.rows});
   });
   const auto subgraphs = partition_blocks(settings.model, pass.selection, settings.smoothing);
   Calibrator calibrator(settings, pass.samples, weights, pass.ctx);

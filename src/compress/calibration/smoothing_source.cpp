@@ -7,7 +7,7 @@ namespace shardfit {
 
 std::optional<SmoothingSource> SmoothingSource::of(const Node& node, const Graph& model,
                                                    BlockWeights& weights) {
-  if (std::holds_alternative<node::Norm>(node.kind)) return SmoothingSource(node, model, weights);
+  if (node.is<node::Norm>()) return SmoothingSource(node, model, weights);
   const auto* linear = std::get_if<node::Linear>(&node.kind);
   if (linear == nullptr || linear->epilogue < Epilogue::silu_gate || node.parameters.size() > 1) {
     return std::nullopt;
@@ -26,10 +26,7 @@ std::optional<SmoothingSource> SmoothingSource::of(const Node& node, const Graph
 }
 
 void SmoothingSource::divide(std::span<float> divisors) const {
-  is_norm() ? divide_norm(divisors) : divide_rows(divisors);
-}
-
-void SmoothingSource::divide_norm(std::span<float> divisors) const {
+  if (!node_.is<node::Norm>()) return divide_rows(divisors);
   const float one = std::get<node::Norm>(node_.kind).params.unit_offset ? 1 : 0;
   const auto change = [&](ParameterId id, float shift) {
     std::vector<float> values = weights_.current(id, 0);

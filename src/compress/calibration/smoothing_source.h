@@ -16,7 +16,6 @@ class SmoothingSource {
   static std::optional<SmoothingSource> of(const Node& node, const Graph& model,
                                            BlockWeights& weights);
 
-  bool is_norm() const { return std::holds_alternative<node::Norm>(node_.kind); }
   /// Divides each output channel by its divisor. For a norm, updates `divisors` to the ratios that
   /// remain after its weights are rounded.
   void divide(std::span<float> divisors) const;
@@ -25,7 +24,6 @@ class SmoothingSource {
   SmoothingSource(const Node& node, const Graph& model, BlockWeights& weights)
       : node_(node), model_(model), weights_(weights) {}
 
-  void divide_norm(std::span<float> divisors) const;
   void divide_rows(std::span<const float> divisors) const;
 
   const Node& node_;

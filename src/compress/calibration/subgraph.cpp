@@ -16,9 +16,8 @@ int64_t count_readers(ActivationId activation, NodeSpan nodes) {
 
 /// Returns the leading linear nodes that share one input, or the leading MoE node.
 NodeSpan leading_layers(NodeSpan nodes) {
-  if (!nodes.front()->is_linear_module()) {
-    return nodes.first(std::holds_alternative<node::MoeFfn>(nodes.front()->kind) ? 1 : 0);
-  }
+  if (!nodes.front()->is_linear_module())
+    return nodes.first(nodes.front()->is<node::MoeFfn>() ? 1 : 0);
   const auto reads_another = [&](const Node* node) {
     return !node->is_linear_module() || node->inputs.front() != nodes.front()->inputs.front();
   };

@@ -1,6 +1,5 @@
 #include "compress/output/compatibility.h"
 
-#include <algorithm>
 #include <map>
 #include <set>
 
@@ -45,9 +44,8 @@ void check_unquantized(const ModelSource& model, const WeightSelection& selectio
                      ? "stacked experts stay as they are; --format mxfp4 quantizes them"
                      : "stacked experts stay as they are, as this format has no place for them");
   }
-  const bool is_wanted =
-      kept.role <= TensorRole::conv1d ||
-      (kept.role == TensorRole::lm_head && kept.keep_reason != KeepReason::lm_head);
+  const bool is_wanted = kept.role <= TensorRole::conv1d ||
+                         (kept.is_lm_head() && kept.keep_reason != KeepReason::lm_head);
   if (is_wanted && kept.keep_reason != KeepReason::ignored &&
       selection.format != CompressedFormat::mxfp4) {
     warnings.add(kept, "left as it is: " + kept.keep_reason_text());
@@ -84,7 +82,7 @@ void check_groups(const TensorConversion& conversion, CompressedFormat format,
                     "and activations are quantized in groups of {}",
                     group, columns, requested.input_group(columns)));
   }
-  if (conversion.is_ragged(group)) {
+  if (conversion.has_partial_blocks(group)) {
     warnings.add(conversion,
                  fmt::format("vLLM refuses a layer that blocks of {} do not divide; it loads "
                              "FP8_DYNAMIC",
@@ -100,7 +98,7 @@ void check_loaders(const TensorConversion& conversion, GroupedWarnings& warnings
         conversion,
         "no loader runs a Conv1D compressed; transformers and shardfit dequantize it on load");
   }
-  if (conversion.role == TensorRole::lm_head && conversion.name != conversion.source->name) {
+  if (conversion.is_lm_head() && conversion.name != conversion.source->name) {
     warnings.add(conversion,
                  "untied from the embedding, which transformers cannot load quantized; the model "
                  "grows by this LM head");
@@ -122,9 +120,7 @@ void check_fused_layers(const WeightSelection& selection, GroupedWarnings& warni
     if (conversion.role != TensorRole::linear || first == fused.end()) continue;
     if (!conversion.scheme) {
       warnings.add(conversion, "vLLM fuses it with a layer that is quantized, and refuses the mix");
-      continue;
-    }
-    if (conversion.scheme->encoding != first->second) {
+    } else if (conversion.scheme->encoding != first->second) {
       warnings.add(conversion, "vLLM fuses it with a layer of another scheme, and refuses the mix");
     }
   }
@@ -177,8 +173,7 @@ void check_experts(const ModelSource& model, const WeightSelection& selection,
     if (*settings != group_settings(conversion)) {
       problems.add(conversion,
                    "transformers dequantizes all experts with the same settings; give them one "
-                   "scheme, and a group size "
-                   "that divides their inputs");
+                   "scheme, and a group size that divides their inputs");
     }
   }
   // Only transformers' FP8 dequantizer accepts unquantized experts.
@@ -228,7 +223,7 @@ GroupedWarnings transformers_problems(const ModelSource& model, const WeightSele
                       model.model_type()));
     }
     const int64_t group = conversion.scheme->group;
-    if (selection.format == CompressedFormat::fp8 && conversion.is_ragged(group)) {
+    if (selection.format == CompressedFormat::fp8 && conversion.has_partial_blocks(group)) {
       problems.add(
           conversion,
           fmt::format("blocks of {} do not divide it, and transformers refuses or misreads "
@@ -262,10 +257,7 @@ std::vector<std::string> warnings_for(const ModelSource& model, bool quantize_he
     lines.push_back(
         fmt::format("--ignore {} matches no module with a matrix", quote(matches.pattern)));
   }
-  const auto is_quantized_head = [](const TensorConversion& item) {
-    return item.role == TensorRole::lm_head && item.scheme;
-  };
-  if (quantize_head_requested && std::ranges::none_of(selection.conversions, is_quantized_head)) {
+  if (quantize_head_requested && !selection.quantizes(&TensorConversion::is_lm_head)) {
     lines.emplace_back(
         "--quantize-head has no effect, as the LM head is ignored or has no such groups");
   }

@@ -5,21 +5,9 @@
 #include <mutex>
 
 #include "base/limits.h"
-#include "checkpoint/safetensors/stream_writer.h"
 #include "compress/output/output_config.h"
 
 namespace shardfit {
-namespace {
-
-int64_t count_parameters(const WeightSelection& selection) {
-  int64_t count = 0;
-  for (const TensorConversion& conversion : selection.conversions) {
-    if (conversion.role != TensorRole::buffer) count += element_count(conversion.source->shape);
-  }
-  return count;
-}
-
-}  // namespace
 
 CompressedWriter::CompressedWriter(const ModelSource& model, const WeightSelection& selection,
                                    uint64_t shard_bytes)
@@ -73,57 +61,57 @@ std::string CompressedWriter::digest(size_t conversion) const {
 }
 
 // Finds the absmax for NVFP4's global scale. Layers that vLLM fuses must share that scale.
-std::vector<float> CompressedWriter::shared_absmax(std::span<const File> shards,
-                                                   const Completed& completed, int threads,
-                                                   const Reporter& reporter) const {
-  const std::vector<TensorConversion>& conversions = selection_.conversions;
-  std::vector<RowPartition> partitions(conversions.size());
-  uint64_t scratch_bytes = 0;
-  for (size_t index = 0; index < partitions.size(); ++index) {
-    const TensorConversion& conversion = conversions[index];
+std::map<std::string, float> CompressedWriter::absmax_by_fused_name(
+    std::span<const File> shards, const Completed& completed, int threads,
+    const Reporter& reporter) const {
+  std::map<std::string, float> found;
+  std::mutex mutex;
+  const auto provider_at = [&](size_t index) -> TensorProvider {
+    const TensorConversion& conversion = selection_.conversions[index];
     if (completed.contains(index) || !conversion.scheme ||
         !conversion.quantized_matrix().scaling.has_global_scale)
-      continue;
-    partitions[index] = converter(index).partition();
-    scratch_bytes = std::max(scratch_bytes, converter(index).scratch_bytes());
-  }
-  std::map<std::string, float> by_layer;
-  std::mutex mutex;
-  for_each_row_block(partitions, threads, scratch_bytes, "measuring", reporter,
-                     [&](size_t index, Range rows, std::byte* scratch) {
-                       const float block_absmax = converter(index).absmax(shards, rows, scratch);
-                       const std::lock_guard lock(mutex);
-                       float& maximum = by_layer[conversions[index].fused_name()];
-                       maximum = std::max(maximum, block_absmax);
-                     });
-  std::vector<float> maximum(partitions.size());
-  for (size_t index = 0; index < partitions.size(); ++index) {
-    if (partitions[index].rows > 0) maximum[index] = by_layer[conversions[index].fused_name()];
-  }
-  return maximum;
+      return {};
+    const TensorConverter rtn = converter(index);
+    return {rtn.partition(), rtn.scratch_bytes(),
+            [&, rtn](const ShardWriter& /*files*/, Range rows, std::byte* scratch) {
+              const float block_absmax = largest_magnitude(rtn.read(shards, rows, scratch));
+              const std::lock_guard lock(mutex);
+              float& maximum = found[conversion.fused_name()];
+              maximum = std::max(maximum, block_absmax);
+            }};
+  };
+  run_providers(selection_.conversions.size(), provider_at, threads, "measuring", reporter);
+  return found;
 }
 
 CompressReport CompressedWriter::finish(std::span<const File> shards, int threads,
                                         const Completed& completed, const Reporter& reporter) {
   std::vector<QuantError> sums(selection_.conversions.size());
   for (const auto& [index, distortion] : completed) sums.at(index) = distortion;
-  const std::vector<float> absmax = shared_absmax(shards, completed, threads, reporter);
+  const auto maxima = absmax_by_fused_name(shards, completed, threads, reporter);
   std::mutex mutex;
   const auto provider_at = [&](size_t index) -> TensorProvider {
     const TensorConversion& conversion = selection_.conversions[index];
     if (completed.contains(index)) return {};
     if (!conversion.scheme)
       return copied_tensor(*conversion.source, shards, conversion.role != TensorRole::buffer);
+    const auto found = maxima.find(conversion.fused_name());
+    const float absmax = found == maxima.end() ? 0 : found->second;
     const TensorConverter rtn = converter(index);
     return {rtn.partition(), rtn.scratch_bytes(),
-            [&, rtn, index](const ShardWriter& to, Range rows, std::byte* scratch) {
-              const QuantError error = rtn.convert(shards, rows, absmax[index], scratch, to);
+            [&, rtn, index, absmax](const ShardWriter& to, Range rows, std::byte* scratch) {
+              const QuantError error = rtn.convert(shards, rows, absmax, scratch, to);
               const std::lock_guard lock(mutex);
               sums[index] += error;
             }};
   };
-  write_tensors(sums.size(), provider_at, threads, "compressing", reporter);
-  close(count_parameters(selection_), output_config(model_, selection_));
+  run_providers(sums.size(), provider_at, threads, "compressing", reporter);
+  int64_t parameters = 0;
+  for (const TensorConversion& conversion : selection_.conversions) {
+    if (conversion.role != TensorRole::buffer)
+      parameters += element_count(conversion.source->shape);
+  }
+  close(parameters, output_config(model_, selection_));
   return report_of(sums);
 }
 

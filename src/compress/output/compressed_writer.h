@@ -10,7 +10,6 @@
 
 namespace shardfit {
 
-/// Writes the tensors of a selection.
 class CompressedWriter final : public ModelWriter {
  public:
   /// Quantization errors of the conversions that are already written, by index in the selection.
@@ -38,8 +37,9 @@ class CompressedWriter final : public ModelWriter {
  private:
   TensorGroups outputs() const override;
   std::vector<TensorInfo> outputs_of(size_t conversion) const;
-  std::vector<float> shared_absmax(std::span<const File> shards, const Completed& completed,
-                                   int threads, const Reporter& reporter) const;
+  std::map<std::string, float> absmax_by_fused_name(std::span<const File> shards,
+                                                    const Completed& completed, int threads,
+                                                    const Reporter& reporter) const;
   CompressReport report_of(const std::vector<QuantError>& sums) const;
 
   const ModelSource& model_;

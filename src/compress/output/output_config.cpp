@@ -5,7 +5,6 @@
 #include <set>
 
 #include "base/error.h"
-#include "base/strings.h"
 #include "compress/output/transformers_quirks.h"
 
 namespace shardfit {
@@ -13,12 +12,6 @@ namespace {
 
 // The release whose layouts are written. It tells readers that 3-bit fields cross word boundaries.
 constexpr const char* kCompressedTensorsVersion = "0.20.1";
-
-bool quantizes(const WeightSelection& selection, TensorRole role) {
-  return std::ranges::any_of(selection.conversions, [&](const TensorConversion& conversion) {
-    return conversion.scheme && conversion.role == role;
-  });
-}
 
 /// A list without repeats, in the order of first mention.
 class UniqueNames {
@@ -143,14 +136,8 @@ Json input_arguments(const TensorConversion& conversion) {
 }
 
 bool is_mx_or_nv(const TensorConversion& conversion) {
-  return conversion.scheme && conversion.role != TensorRole::stacked_experts &&
+  return conversion.role != TensorRole::stacked_experts &&
          bytes_of(conversion.quantized_matrix().scaling.type) == 1;
-}
-
-bool quantizes_experts(const WeightSelection& selection) {
-  return std::ranges::any_of(selection.conversions, [](const TensorConversion& conversion) {
-    return conversion.scheme && conversion.is_expert();
-  });
 }
 
 /// Sets a key at the top of a config, and in its `text_config` if it has one.
@@ -197,7 +184,7 @@ Json compressed_tensors_config(const ModelSource& model, const WeightSelection& 
       targets.add("Linear");
       // transformers dequantizes experts by the first group that has "experts" in a pattern.
       // Without this pattern, that could be the group of some `shared_experts`.
-      if (renamed && all.size() > 1 && quantizes_experts(selection)) {
+      if (renamed && all.size() > 1 && selection.quantizes(&TensorConversion::is_expert)) {
         targets.add(R"(re:.*\.experts\.\d+\.)");
       }
       format = *group.settings.find("format");
@@ -215,7 +202,7 @@ Json compressed_tensors_config(const ModelSource& model, const WeightSelection& 
       continue;
     add_module(conversion, renamed, ignore);
   }
-  if (!quantizes(selection, TensorRole::lm_head)) {
+  if (!selection.quantizes(&TensorConversion::is_lm_head)) {
     ignore.add("lm_head");
     // A tied LM head is not stored and may have any name, so ignore every module outside the
     // numbered blocks.
@@ -240,7 +227,7 @@ Json transformers_config(const WeightSelection& selection) {
     // On a GPU, transformers converts all the experts of a layer as one module.
     if (conversion.is_expert()) kept.add(conversion.experts_module());
   }
-  if (!quantizes(selection, TensorRole::lm_head)) kept.add("lm_head");
+  if (!selection.quantizes(&TensorConversion::is_lm_head)) kept.add("lm_head");
   if (selection.format == CompressedFormat::mxfp4) {
     return Json::Object{{"quant_method", "mxfp4"}, {"modules_to_not_convert", kept.list()}};
   }
@@ -273,27 +260,23 @@ bool targets_renamed_layers(const ModelSource& model, const WeightSelection& sel
       !renames_layers(model.model_type())) {
     return false;
   }
-  const auto is_layer = [](const TensorConversion& item) {
-    return item.role == TensorRole::linear;
-  };
-  const auto has_layer = [&](const ConfigGroup& group) {
-    return std::ranges::any_of(group.members, [&](const auto* item) { return is_layer(*item); });
+  const auto has_layer = [](const ConfigGroup& group) {
+    return std::ranges::count(group.members, TensorRole::linear, &TensorConversion::role) > 0;
   };
   return std::ranges::count_if(config_groups(selection), has_layer) > 1 ||
-         std::ranges::any_of(selection.conversions, [&](const TensorConversion& item) {
-           return is_layer(item) && !item.scheme;
+         std::ranges::any_of(selection.conversions, [](const TensorConversion& item) {
+           return item.role == TensorRole::linear && !item.scheme;
          });
 }
 
 bool dequantizes_on_load(const ModelSource& model, const WeightSelection& selection) {
   // Dequantizing on load lets an MX or NVFP4 model keep its dtype, unless experts are quantized.
-  const bool can_keep_dtype = !quantizes_experts(selection);
+  const bool can_keep_dtype = !selection.quantizes(&TensorConversion::is_expert);
   const auto needs_dequantize = [&](const TensorConversion& item) {
     return needs_dequantize_on_load(model, item) ||
            (can_keep_dtype && is_mx_or_nv(item) && item.source_matrix().encoding != Encoding::bf16);
   };
-  return (std::ranges::any_of(selection.conversions, needs_dequantize) ||
-          targets_renamed_layers(model, selection)) &&
+  return (selection.quantizes(needs_dequantize) || targets_renamed_layers(model, selection)) &&
          (selection.format != CompressedFormat::compressed_tensors ||
           config_groups(selection).size() == 1);
 }
@@ -307,10 +290,10 @@ Json output_config(const ModelSource& model, const WeightSelection& selection) {
   if (dequantizes) quantization.set("dequantize", true);
 
   Json config = model.config().json();
-  if (quantizes(selection, TensorRole::lm_head))
+  if (selection.quantizes(&TensorConversion::is_lm_head))
     set_with_text_config(config, "tie_word_embeddings", false);
   // compressed-tensors decodes the MX and NV formats to bf16, whatever the model's type.
-  if (!dequantizes && std::ranges::any_of(selection.conversions, is_mx_or_nv)) {
+  if (!dequantizes && selection.quantizes(is_mx_or_nv)) {
     if (config.find("torch_dtype") != nullptr)
       set_with_text_config(config, "torch_dtype", "bfloat16");
     set_with_text_config(config, "dtype", "bfloat16");

@@ -75,9 +75,8 @@ Scheme::Inputs input_kind(const JsonField& field, const QuantizationArgs& inputs
 void check_observer(const JsonField& observer) {
   const Words kKnown = {"minmax",         "memoryless_minmax", "static_minmax", "mse",
                         "memoryless_mse", "imatrix_mse",       "memoryless"};
-  if (std::ranges::count(kKnown, observer.string_or("minmax")) == 0) {
-    observer.reject("is not a supported observer");
-  }
+  if (is_one_of(observer.string_or("minmax"), kKnown)) return;
+  observer.reject("is not a supported observer");
 }
 
 bool read_act_order(const JsonField& actorder) {

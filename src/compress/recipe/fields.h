@@ -28,11 +28,6 @@ inline void require_unset(const JsonField& object, Words names) {
   }
 }
 
-inline bool is_training_stage(const JsonField& stage) {
-  return stage.is<Json::Object>() && stage["run_type"].string_or("") == "train";
-}
-
-/// Parses one entry of `config_groups`.
 std::pair<Scheme, LayerRecipe> read_config_group(const JsonField& group);
 /// Whether `actorder` asks GPTQ to quantize the columns with the largest activations first.
 bool read_act_order(const JsonField& actorder);

@@ -4,24 +4,16 @@
 #include <set>
 
 #include "base/error.h"
-#include "base/strings.h"
 
 namespace shardfit {
 namespace {
-
-std::optional<int64_t> block_of(std::string_view name) {
-  for (const std::string_view segment : split(name, '.')) {
-    if (const auto number = parse_integer(segment)) return number;
-  }
-  return std::nullopt;
-}
 
 enum class Match { name, regex, module_class, none };
 
 // Guesses from the end of a transformers class name whether that class contains the layer.
 bool is_of_class(std::string_view name, const TensorConversion& conversion) {
   if (name == "Linear" || name == "__ALL_PRUNABLE__") return true;
-  if (conversion.role == TensorRole::lm_head) return false;
+  if (conversion.is_lm_head()) return false;
   const bool is_attention = conversion.name.find("attn.") != std::string::npos;
   if (name.ends_with("Attention")) return is_attention;
   if (name.ends_with("MLP") || name.ends_with("MoeBlock")) return !is_attention;
@@ -52,8 +44,7 @@ void check_scope(const Recipe::Scope& scope, const WeightSelection& selection,
                  bool allows_lm_head) {
   for (const ModulePattern& target : scope.targets) {
     const auto is_hit = [&](const TensorConversion& conversion) {
-      return (conversion.role <= TensorRole::stacked_experts ||
-              (allows_lm_head && conversion.role == TensorRole::lm_head)) &&
+      return (conversion.is_in_block() || (allows_lm_head && conversion.is_lm_head())) &&
              match(target, conversion) != Match::none;
     };
     if ((allows_lm_head && target.text() == "lm_head") ||
@@ -86,7 +77,7 @@ void Recipe::apply(TensorConversion& conversion) const {
     conversion.scheme = modifier.scheme;
     conversion.layer_recipe = modifier.layer_recipe;
   }
-  if (conversion.role == TensorRole::lm_head) {
+  if (conversion.is_lm_head()) {
     conversion.layer_recipe = {};
     return;
   }
@@ -97,7 +88,8 @@ void Recipe::apply(TensorConversion& conversion) const {
     conversion.layer_recipe.act_order = modifier.act_order;
   }
   for (const PruningModifier& modifier : pruning_modifiers) {
-    const size_t block = modifier.by_block.size() == 1 ? 0 : block_of(conversion.name).value_or(0);
+    const size_t block =
+        modifier.by_block.size() == 1 ? 0 : first_index_in(conversion.name).value_or(0);
     if (modifier.scope.covers(conversion) && block < modifier.by_block.size() &&
         modifier.by_block[block].sparsity > 0) {
       if (conversion.layer_recipe.pruning) {
@@ -111,8 +103,8 @@ void Recipe::apply(TensorConversion& conversion) const {
 void Recipe::check_targets(const WeightSelection& selection) const {
   int64_t blocks = 0;
   for (const TensorConversion& conversion : selection.conversions) {
-    if (conversion.role <= TensorRole::stacked_experts)
-      blocks = std::max(blocks, block_of(conversion.name).value_or(0) + 1);
+    if (conversion.is_in_block())
+      blocks = std::max(blocks, first_index_in(conversion.name).value_or(0) + 1);
   }
   for (const PruningModifier& modifier : pruning_modifiers) {
     check_scope(modifier.scope, selection, false);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <numeric>
 
 #include "quant/downcast.h"
@@ -69,10 +68,7 @@ TensorConverter::TensorConverter(const TensorConversion& conversion, CompressedF
       conversion.role == TensorRole::stacked_experts ? kTransposedRun : kZeroPointRowAlignment;
   partition_ = {source_matrix_.rows, source_matrix_.row_bytes(),
                 std::lcm(alignment, quantized_matrix_.scaling.block_rows)};
-  declare_outputs(format);
-}
 
-void TensorConverter::declare_outputs(CompressedFormat format) {
   const Matrix& matrix = quantized_matrix_;
   const auto add = [&](Plane plane, const char* suffix, const char* dtype,
                        std::vector<int64_t> shape) {
@@ -105,11 +101,8 @@ void TensorConverter::declare_outputs(CompressedFormat format) {
   }
   if (upcasts_scales_) scales.bytes *= 2;
   if (conversion_.layer_recipe.static_input_scale) {
-    input_scale_ = {conversion_.module() + ".input_scale",
-                    conversion_.source->dtype,
-                    {1},
-                    0,
-                    source_matrix_.element_bytes()};
+    const std::string name = conversion_.module() + ".input_scale";
+    input_scale_ = {name, conversion_.source->dtype, {1}, 0, source_matrix_.element_bytes()};
   }
   if (matrix.scaling.has_global_scale) add(Plane::global_scale, "_global_scale", "F32", {1});
   if (matrix.scaling.zero_points) {
@@ -153,10 +146,6 @@ FloatRows TensorConverter::read(std::span<const File> shards, Range rows,
     read_transposed<uint16_t>(file, source, rows, scratch);
   }
   return {source_matrix_.slice(rows), scratch, source.name};
-}
-
-float TensorConverter::absmax(std::span<const File> shards, Range rows, std::byte* scratch) const {
-  return largest_magnitude(read(shards, rows, scratch));
 }
 
 QuantError TensorConverter::convert(std::span<const File> shards, Range rows, float tensor_absmax,

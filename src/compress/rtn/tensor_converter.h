@@ -26,7 +26,8 @@ class TensorConverter {
   /// Returns `scratch_bytes` plus all the memory that those functions allocate.
   uint64_t working_bytes() const;
 
-  float absmax(std::span<const File> shards, Range rows, std::byte* scratch) const;
+  /// Reads source rows into the start of `scratch`.
+  FloatRows read(std::span<const File> shards, Range rows, std::byte* scratch) const;
   /// Quantizes one row block and writes it. Any number of threads may convert blocks at
   /// once. `tensor_absmax` is passed to `quantize`, which needs it for a global scale.
   QuantError convert(std::span<const File> shards, Range rows, float tensor_absmax,
@@ -37,9 +38,6 @@ class TensorConverter {
   void write_input_scale(float input_absmax, const ShardWriter& writer) const;
 
  private:
-  void declare_outputs(CompressedFormat format);
-  /// Reads source rows into the start of `scratch`.
-  FloatRows read(std::span<const File> shards, Range rows, std::byte* scratch) const;
   uint64_t source_block_bytes() const;
 
   const TensorConversion& conversion_;

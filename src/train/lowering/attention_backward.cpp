@@ -17,15 +17,15 @@ void TapeLowering::attention_backward(const node::Attention& kind,
   const Region scratch = region(tape_node.scratch);
   const int64_t max_scores = state.heads * kAttentionBackwardQueries * tokens;
   const Region sink_terms = scratch.words_from(2 * max_scores);
-  const std::optional<Weight> sinks = weight_if_any(*tape_node.node, 0);
-  if (sinks) enqueue(rowwise::Upcast{{heads}, *sinks, 0, buffers_.vector});
+  const std::vector<ParameterId>& sinks = tape_node.node->parameters;
+  const bool has_sinks = !sinks.empty();
+  if (has_sinks) enqueue(rowwise::Upcast{{heads}, weight(sinks.front()), 0, buffers_.vector});
   for (size_t input = 1; input < tape_node.gradients.size(); ++input)
     accumulator_for(tape_node.gradients[input]);
 
-  const auto gemm = [&](op::Gemm matmul) {
+  const auto batched_gemm = [&](op::Gemm matmul) {
     matmul.batch = state.heads;
-    matmul.quantize_activations = executor_.runtime_config().quantize_activations;
-    enqueue(matmul);
+    gemm(matmul);
   };
   const auto backward_tile = [&](Range queries, Range keys, int64_t head_in_group) {
     const auto of_queries = [&](ActivationId activation) {
@@ -44,10 +44,10 @@ void TapeLowering::attention_backward(const node::Attention& kind,
     const op::StridedMatrix probs{scratch, key_count, query_count * key_count};
     const op::StridedMatrix grad_scores{scratch.words_from(max_scores), key_count,
                                         query_count * key_count};
-    gemm({of_queries(tape_node.inputs[0]), of_keys(tape_node.inputs[1]).transpose(), probs,
-          query_count, key_count, head_dim});
-    gemm({of_queries(tape_node.output), of_keys(tape_node.inputs.back()).transpose(), grad_scores,
-          query_count, key_count, value_dim});
+    batched_gemm({of_queries(tape_node.inputs[0]), of_keys(tape_node.inputs[1]).transpose(), probs,
+                  query_count, key_count, head_dim});
+    batched_gemm({of_queries(tape_node.output), of_keys(tape_node.inputs.back()).transpose(),
+                  grad_scores, query_count, key_count, value_dim});
     enqueue(rowwise::AttentionScoreGradient{
         {state.heads * query_count, key_count},
         probs.region,
@@ -57,16 +57,17 @@ void TapeLowering::attention_backward(const node::Attention& kind,
         state.window,
         kind.scale,
         kind.soft_cap,
-        sinks ? buffers_.vector.words_from(head_in_group) : Region(),
-        sinks ? sink_terms.words_from(queries.begin * heads + head_in_group) : Region(),
+        has_sinks ? buffers_.vector.words_from(head_in_group) : Region(),
+        has_sinks ? sink_terms.words_from(queries.begin * heads + head_in_group) : Region(),
         group,
         heads});
-    gemm({grad_scores, of_keys(tape_node.inputs[1]), of_queries(tape_node.gradients[0].buffer),
-          query_count, head_dim, key_count});
-    gemm({grad_scores.transpose(), of_queries(tape_node.inputs[0]),
-          of_keys(tape_node.gradients[1].buffer), key_count, head_dim, query_count, true});
-    gemm({probs.transpose(), of_queries(tape_node.output),
-          of_keys(tape_node.gradients.back().buffer), key_count, value_dim, query_count, true});
+    batched_gemm({grad_scores, of_keys(tape_node.inputs[1]),
+                  of_queries(tape_node.gradients[0].buffer), query_count, head_dim, key_count});
+    batched_gemm({grad_scores.transpose(), of_queries(tape_node.inputs[0]),
+                  of_keys(tape_node.gradients[1].buffer), key_count, head_dim, query_count, true});
+    batched_gemm({probs.transpose(), of_queries(tape_node.output),
+                  of_keys(tape_node.gradients.back().buffer), key_count, value_dim, query_count,
+                  true});
   };
   for (const Range& sequence : batch_.sequences) {
     for (int64_t first = sequence.begin; first < sequence.end; first += kAttentionBackwardQueries) {
@@ -77,7 +78,7 @@ void TapeLowering::attention_backward(const node::Attention& kind,
         backward_tile(queries, keys, head_in_group);
     }
   }
-  if (sinks) accumulate_vector_gradient(tape_node.node->parameters.front(), sink_terms, tokens);
+  if (has_sinks) accumulate_vector_gradient(sinks.front(), sink_terms, tokens);
 }
 
 void TapeLowering::per_head_matmul_backward(const node::PerHeadMatmul& kind,
@@ -99,20 +100,18 @@ void TapeLowering::per_head_matmul_backward(const node::PerHeadMatmul& kind,
   const ActivationId along_columns = params.transposed ? tape_node.output : tape_node.inputs.back();
   const int64_t columns = parameter(id).matrix.columns;
   const int64_t heads = width(along_columns) / columns;
-  const int64_t batch_count =
-      params.period > 0 ? heads : 1;  // Heads that share their weight rows count as more tokens.
+  // Heads that share their weight rows count as more tokens.
+  const int64_t batch_count = params.period > 0 ? heads : 1;
   const int64_t count = params.rows.size();
-  enqueue(op::Gemm{
-      .left = op::StridedMatrix{region(along_rows), batch_count * count, count}.transpose(),
-      .right = {region(along_columns), batch_count * columns, columns},
-      .out = {gradient_of(id, 0).words_from(params.rows.begin * columns), columns,
-              params.period * columns},
-      .m = count,
-      .n = columns,
-      .k = tokens * heads / batch_count,
-      .accumulate = true,
-      .batch = batch_count,
-      .quantize_activations = executor_.runtime_config().quantize_activations});
+  gemm({.left = op::StridedMatrix{region(along_rows), batch_count * count, count}.transpose(),
+        .right = {region(along_columns), batch_count * columns, columns},
+        .out = {gradient_of(id, 0).words_from(params.rows.begin * columns), columns,
+                params.period * columns},
+        .m = count,
+        .n = columns,
+        .k = tokens * heads / batch_count,
+        .accumulate = true,
+        .batch = batch_count});
 }
 
 }  // namespace shardfit::train

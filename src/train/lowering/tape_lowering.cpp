@@ -51,9 +51,9 @@ StackedWeight TapeLowering::stack(ParameterId id) const {
   return pass_.frozen_weights.at(id);
 }
 
-std::optional<Weight> TapeLowering::weight_if_any(const Node& node, size_t index) const {
-  return index < node.parameters.size() ? std::optional(weight(node.parameters[index]))
-                                        : std::nullopt;
+void TapeLowering::gemm(op::Gemm matmul) {
+  matmul.quantize_activations = executor_.runtime_config().quantize_activations;
+  enqueue(matmul);
 }
 
 Region TapeLowering::gradient_of(ParameterId id, int64_t expert) const {
@@ -176,7 +176,7 @@ void TapeLowering::backward(const Tape::TapeNode& tape_node) {
                                            grad_output,
                                            grad_input(0)});
           },
-          [&](const node::MoeCombine& /*mix*/) {
+          [&](const node::MoeCombine& /*combine*/) {
             const int64_t top_k = model_.config.routing.top_k;
             enqueue(rowwise::MoeCombineGradient{{count * top_k, width(tape_node.output)},
                                                 in(0),
@@ -186,7 +186,7 @@ void TapeLowering::backward(const Tape::TapeNode& tape_node) {
                                                 grad_input(0),
                                                 grad_input(1)});
           },
-          [&](const node::GatherRows& /*select*/) {
+          [&](const node::GatherRows& /*gather*/) {
             enqueue(rowwise::Scatter{count, width(tape_node.output), grad_output,
                                      devices_.arena(device_).call.outputs, 1,
                                      accumulator_for(tape_node.gradients[0])});
@@ -203,27 +203,25 @@ void TapeLowering::weight_gradient(const Layer& layer, int64_t rows, const Regio
   if (layer.bias) accumulate_vector_gradient(*layer.bias, grad_output, rows, layer.expert);
   if (!parameter(layer.weight).requires_grad) return;
   const Matrix& matrix = parameter(layer.weight).matrix;
-  enqueue(op::Gemm{.left = op::StridedMatrix{grad_output, matrix.rows}.transpose(),
-                   .right = {in, matrix.columns},
-                   .out = {gradient_of(layer.weight, layer.expert), matrix.columns},
-                   .m = matrix.rows,
-                   .n = matrix.columns,
-                   .k = rows,
-                   .accumulate = true,
-                   .quantize_activations = executor_.runtime_config().quantize_activations});
+  gemm({.left = op::StridedMatrix{grad_output, matrix.rows}.transpose(),
+        .right = {in, matrix.columns},
+        .out = {gradient_of(layer.weight, layer.expert), matrix.columns},
+        .m = matrix.rows,
+        .n = matrix.columns,
+        .k = rows,
+        .accumulate = true});
 }
 
 void TapeLowering::input_gradient(const Layer& layer, int64_t rows, const Region& grad_output,
                                   const Region& grad_input, bool adds) {
   const Matrix& matrix = parameter(layer.weight).matrix;
-  enqueue(op::Gemm{.left = {grad_output, matrix.rows},
-                   .out = {grad_input, matrix.columns},
-                   .m = rows,
-                   .n = matrix.columns,
-                   .k = matrix.rows,
-                   .accumulate = adds,
-                   .weight = stack(layer.weight).at(layer.slot),
-                   .quantize_activations = executor_.runtime_config().quantize_activations});
+  gemm({.left = {grad_output, matrix.rows},
+        .out = {grad_input, matrix.columns},
+        .m = rows,
+        .n = matrix.columns,
+        .k = matrix.rows,
+        .accumulate = adds,
+        .weight = stack(layer.weight).at(layer.slot)});
 }
 
 void TapeLowering::accumulate_vector_gradient(ParameterId vector, const Region& terms, int64_t rows,

@@ -1,7 +1,6 @@
 // Lowers the forward and backward nodes of the autograd tape to device operations.
 #pragma once
 
-#include <map>
 #include <span>
 #include <vector>
 
@@ -78,7 +77,6 @@ class TapeLowering {
   const Parameter& parameter(ParameterId id) const { return model_.parameters[id]; }
   StackedWeight stack(ParameterId id) const;
   Weight weight(ParameterId id) const { return stack(id).at(0); }
-  std::optional<Weight> weight_if_any(const Node& node, size_t index) const;
   Region gradient_of(ParameterId id, int64_t expert) const;
   int64_t rows(ActivationId activation) const;
   int64_t width(ActivationId activation) const { return tape_.buffers[activation].width; }
@@ -86,6 +84,8 @@ class TapeLowering {
   Region region(ActivationId activation) const;
   Operand operand(ActivationId activation) const { return executor_.operand(activation, device_); }
   void enqueue(const Op& operation) { devices_.enqueue(device_, operation, batch_.launch); }
+  /// Enqueues a GEMM whose activations are quantized if the forward pass quantizes them.
+  void gemm(op::Gemm matmul);
 
   Executor& executor_;
   DeviceSet& devices_;

@@ -77,8 +77,8 @@ void CheckpointSeries::save(int64_t step, const OutputFolder& output,
   erase_path(folder);
   make_folders(folder);
   write(folder);
-  if (!is_taken(step))
-    output.remove_subfolder(name);  // An overwritten run may have left this folder.
+  // An overwritten run may have left this folder.
+  if (!is_taken(step)) output.remove_subfolder(name);
   output.publish_subfolder(folder, name);
   last_step_ = step;
   for (const std::string& old : old_names()) output.remove_subfolder(old);

@@ -6,7 +6,6 @@
 #include "base/strings.h"
 #include "checkpoint/safetensors/stream_writer.h"
 #include "checkpoint/writer/file_names.h"
-#include "checkpoint/writer/output_target.h"
 #include "health/replay.h"
 #include "hub/checksum.h"
 #include "model/passes/lora.h"
@@ -111,11 +110,9 @@ void write_state(const fs::path& folder, const Graph& model, OptimizerState& opt
                  const RunIdentity& identity, bool is_temporary) {
   std::vector<SafetensorsWriter::Tensor> tensors;
   for (const ParameterId id : optimizer.ids()) {
-    for (const auto& [array, name] : kSavedArrays) {
-      tensors.push_back({state_name(model.parameters[id], name),
-                         Encoding::f32,
-                         {model.parameters[id].elements()}});
-    }
+    const Parameter& parameter = model.parameters[id];
+    for (const auto& [array, name] : kSavedArrays)
+      tensors.push_back({state_name(parameter, name), Encoding::f32, {parameter.elements()}});
   }
   SafetensorsWriter writer(folder / kStateArrays, tensors);
   for (const ParameterId id : optimizer.ids()) {
@@ -162,10 +159,8 @@ void read_state(const fs::path& folder, const Graph& model, OptimizerState& opti
   std::optional<File> file;
   std::map<std::string, TensorInfo> tensors;
   if (ranks.rank() == 0) {
-    for (const TensorInfo& tensor :
-         read_safetensors_header(file.emplace(File::open_to_read(folder / kStateArrays)))) {
-      tensors[tensor.name] = tensor;
-    }
+    file = File::open_to_read(folder / kStateArrays);
+    for (const TensorInfo& tensor : read_safetensors_header(*file)) tensors[tensor.name] = tensor;
   }
   for (const ParameterId id : optimizer.ids()) {
     const Parameter& parameter = model.parameters[id];
@@ -187,20 +182,19 @@ void read_state(const fs::path& folder, const Graph& model, OptimizerState& opti
 void write_adapter(const fs::path& folder, const Graph& model, OptimizerState& optimizer,
                    const AdapterFiles& adapter, const AdapterBaseModel& base) {
   std::vector<SafetensorsWriter::Tensor> tensors;
+  const std::string prefix(AdapterFiles::kPrefix);
   for (const ParameterId id : optimizer.ids()) {
     const Parameter& parameter = model.parameters[id];
     const Matrix whole = parameter.source().full_matrix();
-    if (parameter.source().rows_before > 0)
-      continue;  // The slices of a fused layer are consecutive, and form one tensor.
-    tensors.push_back({std::string(AdapterFiles::kPrefix) + parameter.name,
-                       Encoding::f32,
-                       {whole.rows, whole.columns}});
+    // The slices of a fused layer are consecutive, and form one tensor.
+    if (parameter.source().rows_before > 0) continue;
+    tensors.push_back({prefix + parameter.name, Encoding::f32, {whole.rows, whole.columns}});
   }
   const std::map<std::string, TensorInfo> unused = unused_adapter_tensors(model, adapter);
   for (const auto& [name, tensor] : unused) {
     const std::optional<Encoding> encoding = encoding_of_dtype(tensor.dtype);
     if (!encoding) fail("tensor {} is {}, but must be BF16, F16 or F32", quote(name), tensor.dtype);
-    tensors.push_back({std::string(AdapterFiles::kPrefix) + name, *encoding, tensor.shape});
+    tensors.push_back({prefix + name, *encoding, tensor.shape});
   }
   SafetensorsWriter writer(folder / AdapterFiles::kWeightsFile, tensors, base.metadata());
   for (const ParameterId id : optimizer.ids())

@@ -4,7 +4,6 @@
 
 #include <optional>
 
-#include "base/file.h"
 #include "checkpoint/formats/adapter_files.h"
 #include "checkpoint/writer/resume_state.h"
 #include "train/dataset.h"

@@ -4,12 +4,11 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "base/strings.h"
-#include "checkpoint/formats/trained_from.h"
-#include "checkpoint/safetensors/stream_writer.h"
+#include "checkpoint/config_fields.h"
 #include "checkpoint/writer/side_files.h"
 #include "quant/downcast.h"
 #include "train/float_weight_reader.h"
+#include "train/output/retention.h"
 
 namespace shardfit::train {
 namespace {
@@ -161,26 +160,6 @@ void DenseWriter::set_dtype(SaveDtype dtype) {
   }
 }
 
-UpdateRetention DenseWriter::measure_retention(std::span<const ParameterId> changed,
-                                               std::span<const File> shards,
-                                               const Values& values) const {
-  UpdateRetention retention;
-  for (const ParameterId id : changed) {
-    const Parameter& parameter = model_.parameters[id];
-    for (int64_t expert = 0; is_written(parameter) && expert < parameter.count(); ++expert) {
-      Encoding encoding = encoding_of(parameter.source(expert));
-      if (encoding == Encoding::f32 && dtype_ == SaveDtype::automatic)
-        encoding = config_encoding_.value_or(encoding);
-      FloatWeightReader before(parameter, expert, shards);
-      for_each_row_sample(parameter.source(expert).matrix, [&](Range rows, double weight) {
-        const std::span<const float> after = values(id, expert, rows);
-        retention.add(before.read(rows), after, rounded_to(encoding, after), weight);
-      });
-    }
-  }
-  return retention;
-}
-
 SaveDtype DenseWriter::choose_dtype(SaveDtype asked, std::span<const ParameterId> changed,
                                     std::span<const File> shards, const Values& values,
                                     const Reporter& reporter) {
@@ -189,7 +168,19 @@ SaveDtype DenseWriter::choose_dtype(SaveDtype asked, std::span<const ParameterId
   set_dtype(asked);
   UpdateRetention retention;
   try {
-    retention = measure_retention(changed, shards, values);
+    for (const ParameterId id : changed) {
+      const Parameter& parameter = model_.parameters[id];
+      for (int64_t expert = 0; is_written(parameter) && expert < parameter.count(); ++expert) {
+        Encoding encoding = encoding_of(parameter.source(expert));
+        if (encoding == Encoding::f32 && dtype_ == SaveDtype::automatic)
+          encoding = config_encoding_.value_or(encoding);
+        FloatWeightReader before(parameter, expert, shards);
+        for_each_row_sample(parameter.source(expert).matrix, [&](Range rows, double weight) {
+          const std::span<const float> after = values(id, expert, rows);
+          retention.add(before.read(rows), after, rounded_to(encoding, after), weight);
+        });
+      }
+    }
   } catch (const IoError&) {
     // The source files changed after training read them. The result must still be saved.
     if (asked == SaveDtype::automatic) set_dtype(SaveDtype::float32);
@@ -264,7 +255,7 @@ TensorProvider DenseWriter::provide_copy(const TensorInfo& tensor,
       {element_count(tensor.shape) / columns, columns * sizeof(float)},
       0,
       [=, &tensor, &output](const ShardWriter& writer, Range rows, std::byte* /*scratch*/) {
-        const Range run{rows.begin * columns, rows.end * columns};
+        const Range run = rows.scaled(columns);
         std::vector<std::byte> stored(run.size() * bits_of(from) / 8);
         shards[tensor.shard].read_at(tensor.offset + run.begin * bits_of(from) / 8, stored);
         std::vector<float> values(run.size());
@@ -279,9 +270,7 @@ void DenseWriter::prepare(const fs::path& folder, std::span<const File> shards) 
   for (const Parameter& parameter : model_.parameters) {
     for (int64_t expert = 0; parameter.is_added_bias && expert < parameter.count(); ++expert) {
       const StoredWeight& bias = parameter.source(expert);
-      if (std::ranges::count(FloatWeightReader(bias, shards).read({0, 1}), 0) ==
-          bias.matrix.columns)
-        continue;
+      if (std::ranges::count(read_floats(bias, shards, {0, 1}), 0) == bias.matrix.columns) continue;
       fail("tensor {} is not zero, but an unquantized {} has no such bias", quote(bias.name),
            model_.config.family);
     }
@@ -314,7 +303,7 @@ void DenseWriter::write(const fs::path& folder, std::span<const File> shards,
   }
   for (const TensorInfo* tensor : copied_) providers.push_back(provide_copy(*tensor, shards));
   open(folder);
-  write_tensors(providers.size(), [&](size_t index) { return providers[index]; }, 1, "", {});
+  run_providers(providers.size(), [&](size_t index) { return providers[index]; }, 1, "", {});
   int64_t parameters = 0;
   for (const auto& [name, tensor] : outputs_) parameters += element_count(tensor.shape);
   Json config = dense_config(source_.config().json(), dtype_);

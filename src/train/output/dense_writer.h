@@ -10,7 +10,6 @@
 #include "checkpoint/writer/model_writer.h"
 #include "model/graph/graph.h"
 #include "shardfit/finetune.h"
-#include "train/output/retention.h"
 
 namespace shardfit::train {
 
@@ -56,8 +55,6 @@ class DenseWriter final : public ModelWriter {
   Location location_of(const StoredWeight& source) const;
   void declare(const StoredWeight& source, int64_t experts);
   void declare_remaining_tensors();
-  UpdateRetention measure_retention(std::span<const ParameterId> changed,
-                                    std::span<const File> shards, const Values& values) const;
   TensorGroups outputs() const override;
   TensorProvider provide_copy(const TensorInfo& tensor, std::span<const File> shards) const;
   void write_rows(const StoredWeight& source, Range rows, std::span<const float> values) const;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/json.h"
 #include "base/limits.h"
 #include "base/python_json.h"
 #include "base/strings.h"
@@ -10,41 +9,26 @@
 #include "checkpoint/writer/file_names.h"
 
 namespace shardfit::train {
-namespace {
-
-/// Returns whether the settings have changed. New tokens come first, as in transformers' Trainer.
-bool add_to_settings(Json& settings, std::span<const TokenId> tokens, const Json& fallback) {
-  const Json* given = settings.find("eos_token_id");
-  const Json old = given != nullptr && !given->is_null() ? *given : fallback;
-  Json::Array known;
-  if (const auto* list = old.get_if<Json::Array>()) {
-    known = *list;
-  } else if (!old.is_null()) {
-    known = {old};
-  }
-  Json::Array all;
-  for (const TokenId token : tokens) {
-    if (std::ranges::count(known, Json(token)) == 0) all.emplace_back(token);
-  }
-  if (all.empty()) return false;
-  all.insert(all.end(), known.begin(), known.end());
-  settings.set("eos_token_id", all.size() == 1 ? all.front() : Json(all));
-  return true;
-}
-
-}  // namespace
 
 void add_end_tokens(const fs::path& folder, std::span<const TokenId> tokens) {
   if (tokens.empty()) return;
-  Json inherited;
+  Json::Array known;  // A file without the key inherits the tokens of the file before it.
   for (const char* name : {kModelConfigFile, kGenerationConfigFile}) {
     if (!fs::exists(folder / name)) continue;
     Json settings = read_python_json(folder / name, limits::kConfigBytes);
     const JsonField root(settings, printable((folder / name).string()));
-    if (const JsonField own = section_with(root, "eos_token_id")["eos_token_id"]; own.given())
-      inherited = own.json();
-    if (add_to_settings(settings, tokens, inherited))
-      write_file(folder / name, settings.dump(2) + "\n");
+    if (const JsonField own = section_with(root, "eos_token_id")["eos_token_id"]; own.given()) {
+      known.clear();
+      for (const JsonField& token : one_or_many(own)) known.push_back(token.json());
+    }
+    Json::Array all;  // New tokens come first, as in transformers' Trainer.
+    for (const TokenId token : tokens) {
+      if (std::ranges::count(known, Json(token)) == 0) all.emplace_back(token);
+    }
+    if (all.empty()) continue;
+    all.insert(all.end(), known.begin(), known.end());
+    settings.set("eos_token_id", all.size() == 1 ? all.front() : Json(all));
+    write_file(folder / name, settings.dump(2) + "\n");
   }
 }
 

@@ -19,9 +19,9 @@ class LoraDelta {
   /// `lora_b` must outlive this.
   LoraDelta(const StoredWeight& lora_a, const StoredWeight& lora_b, float scale,
             std::span<const File> shards)
-      : columns_(lora_a.matrix.columns), lora_b_(lora_b, shards) {
-    std::ranges::copy(FloatWeightReader(lora_a, shards).read({0, lora_a.matrix.rows}),
-                      std::back_inserter(lora_a_));
+      : columns_(lora_a.matrix.columns),
+        lora_a_(read_floats(lora_a, shards, {0, lora_a.matrix.rows})),
+        lora_b_(lora_b, shards) {
     for (float& value : lora_a_) value *= scale;
   }
 

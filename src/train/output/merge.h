@@ -7,7 +7,6 @@
 
 namespace shardfit::train {
 
-/// A model with its adapter.
 struct AdaptedModel {
   Graph model;
   std::vector<LoraPair> lora_pairs;  ///< The result of `add_adapter`.

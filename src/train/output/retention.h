@@ -1,39 +1,46 @@
 // Measures how much of a training update survives downcasting or quantizing the weights.
 #pragma once
 
-#include <functional>
-#include <optional>
+#include <algorithm>
+#include <cmath>
 #include <span>
 
-#include "quant/matrix.h"
-
 namespace shardfit::train {
-
-/// Visits row ranges sampled evenly from a matrix. `weight` is the number of rows that each sampled
-/// row represents.
-void for_each_row_sample(const Matrix& matrix,
-                         const std::function<void(Range, double weight)>& visit,
-                         std::optional<int64_t> rows_per_range = std::nullopt);
 
 class UpdateRetention {
  public:
   /// Adds the same weights before training, after training, and as they would be saved. A range
   /// that training did not change is ignored.
   void add(std::span<const float> before, std::span<const float> after,
-           std::span<const float> saved, double weight);
+           std::span<const float> saved, double weight) {
+    if (std::ranges::equal(before, after)) return;
+    for (size_t i = 0; i < after.size(); ++i) {
+      const double change = double{after[i]} - before[i];
+      const double error = double{saved[i]} - after[i];
+      const double product = weight * error * change;
+      squared_change_ += weight * change * change;
+      squared_error_ += weight * error * error;
+      squared_weights_ += weight * after[i] * after[i];
+      products_ += product;
+      squared_products_ += product * product;
+    }
+  }
 
   /// Returns the projection of the saved update onto the trained update. To first order, this is
   /// the fraction of the loss reduction that is kept.
-  double kept_share() const;
+  double kept_share() const { return 1 + ratio(products_, squared_change_); }
   /// Returns the standard deviation of `kept_share` that rounding noise alone would cause.
-  double kept_share_deviation() const;
-  /// These three return ratios between the L2 norms of the rounding error, the update and the
-  /// weights.
-  double error_over_change() const;
-  double error_over_weights() const;
-  double change_over_weights() const;
+  double kept_share_deviation() const {
+    return ratio(std::sqrt(squared_products_), squared_change_);
+  }
+  // These return ratios between the L2 norms of the rounding error, the update and the weights.
+  double error_over_change() const { return std::sqrt(ratio(squared_error_, squared_change_)); }
+  double error_over_weights() const { return std::sqrt(ratio(squared_error_, squared_weights_)); }
+  double change_over_weights() const { return std::sqrt(ratio(squared_change_, squared_weights_)); }
 
  private:
+  static double ratio(double part, double whole) { return whole > 0 ? part / whole : 0; }
+
   // Sums over the weights.
   double squared_change_ = 0;
   double squared_error_ = 0;

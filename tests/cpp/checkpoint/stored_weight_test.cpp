@@ -147,7 +147,9 @@ TEST(ModuleNames, WrappersAreStrippedAnywhere) {
 
 TEST(ModuleNames, APatternIsAWholeNameAClassOrAnchoredAtTheStart) {
   const auto matches = [](const char* pattern) {
-    return ModulePattern(pattern, "ignore").matches("model.mlp.gate_proj", "Linear");
+    const QuantizationConfig config{.default_format = {WeightFormat()},
+                                    .ignored = {ModulePattern(pattern, "ignore")}};
+    return !config.format_of("model.mlp.gate_proj", "Linear").weight;
   };
   for (const char* pattern : {"model.mlp.gate_proj", "Linear", "re:model", "re:.*gate",
                               R"(re:^module\.model\._orig_mod\.mlp.gate_proj\._orig_mod$)"}) {
