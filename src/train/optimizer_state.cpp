@@ -156,6 +156,10 @@ void OptimizerState::reduce_scatter_unit(int unit) {
   }
 }
 
+bool OptimizerState::on_any_shard(bool condition) {
+  return fsdp_world_size_ == 1 ? condition : ranks_.all_reduce_scalar(condition ? 1 : 0) > 0;
+}
+
 double OptimizerState::reduce_gradients() {
   for (const auto& [id, entry] : entries_) {
     const Region gradients = entry.local(Array::gradients);

@@ -31,6 +31,8 @@ class OptimizerState {
   Region gradients(ParameterId id) const { return entries_.at(id).full_gradients; }
   /// Adds a unit's gradients to the ranks' shards. Call it after the unit's backward pass.
   void reduce_scatter_unit(int unit);
+  /// Whether `condition` holds on this rank or, with FSDP, on any other.
+  bool on_any_shard(bool condition);
 
   /// All-reduces replicated gradients, zeroes the gradients of pruned weights, and returns the
   /// global gradient norm.

@@ -45,10 +45,15 @@ double Trainer::accumulate(std::span<const Example> examples, float scale) {
   for (const Example& example : examples)
     std::ranges::move(example.sequences(), std::back_inserter(sequences));
   double loss = 0;
-  for (std::span<const Example> rest = sequences; !rest.empty();) {
-    const size_t count =
-        std::min(rest.size(), static_cast<size_t>(executor_.runtime_config().batch));
-    loss += run_batch(rest.first(count), scale);
+  // With FSDP, each pass needs all ranks. Rows may hold different numbers of sequences, so a rank
+  // that has none left repeats one with a loss scale of zero.
+  for (std::span<const Example> rest = sequences; optimizer_.on_any_shard(!rest.empty());) {
+    const int64_t count = std::min(std::ssize(rest), executor_.runtime_config().batch);
+    if (count > 0) {
+      loss += run_batch(rest.first(count), scale);
+    } else {
+      run_batch(std::span(sequences).first(1), 0);
+    }
     rest = rest.subspan(count);
   }
   return loss;
