@@ -1,6 +1,6 @@
 #include "base/strings.h"
 
-#include <fmt/core.h>
+#include <fmt/ranges.h>
 #include <simdjson.h>
 
 #include <charconv>
@@ -34,12 +34,7 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
 }
 
 std::string join(const std::vector<std::string>& parts, std::string_view separator) {
-  std::string joined;
-  for (const std::string& part : parts) {
-    if (&part != parts.data()) joined += separator;
-    joined += part;
-  }
-  return joined;
+  return fmt::format("{}", fmt::join(parts, separator));
 }
 
 std::optional<int64_t> parse_integer(std::string_view text) {
