@@ -4,7 +4,6 @@
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "quant/cpu_workspace.h"
 
 namespace shardfit::family {
 namespace {
@@ -82,8 +81,7 @@ ModelConfig read_decoder(const JsonField& json, const Defaults& defaults, const 
     layer.kv_heads =
         read_kv_heads(json["num_key_value_heads"], defaults.kv_heads, layer.query_heads);
     layer.head_dim = json["head_dim"].integer_or(layer.head_dim, 2, cpu::kMaxHeadDim);
-  }
-  if (!keys.supports_gqa && config.hidden % layer.query_heads != 0) {
+  } else if (config.hidden % layer.query_heads != 0) {
     json[keys.heads].reject(
         fmt::format("must divide '{}', which is {}", keys.hidden, config.hidden));
   }

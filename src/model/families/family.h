@@ -121,8 +121,8 @@ void assign_windows(const JsonField& json, int64_t window, WindowPattern pattern
 /// Gives `window` to every layer, and rejects a `layer_types` that disagrees.
 void assign_uniform_window(const JsonField& json, int64_t window, ModelConfig& config);
 
-/// Reads a soft cap. Returns `fallback` if the field is absent, and 0 if it is null.
-float read_soft_cap(const JsonField& field, float fallback);
+/// Returns the defaults of a Gemma version.
+Defaults gemma_defaults(int64_t vocabulary, int64_t layers, int64_t max_positions);
 
 /// Reads the settings that all Gemma versions share.
 void read_gemma_blocks(const JsonField& json, float logit_cap, ModelConfig& config);

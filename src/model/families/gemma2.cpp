@@ -5,9 +5,26 @@
 #include "model/families/family.h"
 
 namespace shardfit::family {
+namespace {
 
+/// Returns `fallback` if the field is absent, and 0 if it is null.
 float read_soft_cap(const JsonField& field, float fallback) {
   return field.present() && !field.given() ? 0 : read_positive(field, fallback);
+}
+
+}  // namespace
+
+Defaults gemma_defaults(int64_t vocabulary, int64_t layers, int64_t max_positions) {
+  return {.vocabulary = vocabulary,
+          .hidden = 2304,
+          .ffn = 9216,
+          .layers = layers,
+          .heads = 8,
+          .kv_heads = 4,
+          .head_dim = 256,
+          .max_positions = max_positions,
+          .tied = true,
+          .pad_token_id = 0};
 }
 
 void read_gemma_blocks(const JsonField& json, float logit_cap, ModelConfig& config) {
@@ -22,16 +39,7 @@ void read_gemma_blocks(const JsonField& json, float logit_cap, ModelConfig& conf
 
 ModelConfig read_gemma(const JsonField& json, int64_t vocabulary, int64_t max_positions,
                        float logit_cap) {
-  ModelConfig config = read_decoder(json, {.vocabulary = vocabulary,
-                                           .hidden = 2304,
-                                           .ffn = 9216,
-                                           .layers = 26,
-                                           .heads = 8,
-                                           .kv_heads = 4,
-                                           .head_dim = 256,
-                                           .max_positions = max_positions,
-                                           .tied = true,
-                                           .pad_token_id = 0});
+  ModelConfig config = read_decoder(json, gemma_defaults(vocabulary, 26, max_positions));
   require_false(json["use_bidirectional_attention"]);
   read_gemma_blocks(json, logit_cap, config);
   const float scale = 1 / std::sqrt(read_positive(json["query_pre_attn_scalar"], 256));

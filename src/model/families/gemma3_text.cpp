@@ -3,7 +3,6 @@
 #include "model/families/family.h"
 
 namespace shardfit::family {
-
 namespace {
 
 /// Adds the RoPE of the full-attention layers, then the RoPE of the sliding-window layers.

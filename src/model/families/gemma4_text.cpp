@@ -110,17 +110,7 @@ void add_parallel_experts(const JsonField& json, ModelConfig& config) {
 
 ModelConfig read_gemma4_decoder(const JsonField& json, int64_t default_positions,
                                 int64_t default_window) {
-  ModelConfig config = read_decoder(json,
-                                    {.vocabulary = 262'144,
-                                     .hidden = 2304,
-                                     .ffn = 9216,
-                                     .layers = 30,
-                                     .heads = 8,
-                                     .kv_heads = 4,
-                                     .head_dim = 256,
-                                     .max_positions = default_positions,
-                                     .tied = true,
-                                     .pad_token_id = 0},
+  ModelConfig config = read_decoder(json, gemma_defaults(262'144, 30, default_positions),
                                     {.reads_per_layer_config = true});
   // Image tokens may attend to each other in both directions, but only text is run.
   if (const JsonField bidirectional = json["use_bidirectional_attention"];

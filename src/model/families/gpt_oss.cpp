@@ -3,7 +3,6 @@
 #include "model/families/family.h"
 
 namespace shardfit::family {
-
 namespace {
 
 RotarySettings read_rotary(const JsonField& json) {

@@ -1,7 +1,6 @@
 // Qwen3-Next and the dense and MoE Qwen3.5, which mix gated delta-net layers with gated attention.
 
 #include "base/error.h"
-#include "base/strings.h"
 #include "model/families/family.h"
 
 namespace shardfit::family {

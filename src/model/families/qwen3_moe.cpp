@@ -31,7 +31,7 @@ ModelConfig qwen3_moe(const JsonField& json) {
   add_rotary({json, 10'000}, config);
   read_attention_bias(json, false, config);
   assign_uniform_window(json, read_qwen_window(json), config);
-  read_experts(json, 128, 8, config, /*fewest=*/0);
+  read_experts(json, 128, 8, config, /*min_experts=*/0);
   config.routing.renormalized = json["norm_topk_prob"].boolean_or(false);
 
   assign_qwen_experts(json, 768, config);

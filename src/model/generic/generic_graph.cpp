@@ -6,19 +6,78 @@
 #include "base/limits.h"
 #include "base/strings.h"
 #include "model/generic/outline.h"
-#include "model/generic/placeholder_weights.h"
-#include "model/graph/append.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
 namespace {
 
-std::vector<TensorInfo> under_loaded_names(const std::vector<NamedTensor>& tensors) {
-  std::vector<TensorInfo> renamed;
-  renamed.reserve(tensors.size());
-  for (const NamedTensor& tensor : tensors) renamed.emplace_back(*tensor.stored).name = tensor.name;
-  return renamed;
+// No size in bytes overflows while both dimensions are within this limit.
+constexpr int64_t kMaxDimension = int64_t{1} << 28;
+
+bool is_scaling(std::string_view leaf) {
+  return contains_any(leaf, {"scale", "zero", "absmax", "bias", "mask"});
 }
+
+/// I8 and FP8 tensors keep their shape. U8 and I32 tensors are assumed to pack 4-bit codes.
+std::optional<Matrix> matrix_of(const TensorInfo& tensor, int64_t hidden) {
+  if (tensor.shape.size() < 2 || tensor.bytes == 0 || is_scaling(leaf_of(tensor.name))) {
+    return std::nullopt;
+  }
+  const auto bytes = static_cast<int64_t>(tensor.bytes);
+  Matrix matrix{.columns = tensor.shape.back()};
+  if (const std::optional<Encoding> plain = encoding_of_dtype(tensor.dtype)) {
+    matrix.encoding = *plain;
+  } else if (tensor.dtype == "I8" || tensor.dtype.starts_with("F8")) {
+    matrix.encoding = tensor.dtype == "I8" ? Encoding::int8 : Encoding::e4m3;
+  } else if (tensor.dtype == "U8" || tensor.dtype == "I32") {
+    matrix.encoding = Encoding::e2m1;
+    matrix.columns = hidden % 2 == 0 && bytes % (hidden / 2) == 0 ? hidden : 2 * matrix.columns;
+  } else {
+    return std::nullopt;
+  }
+  matrix.rows = bytes / static_cast<int64_t>(matrix.row_bytes());
+  if (matrix.rows > kMaxDimension || matrix.columns > kMaxDimension) return std::nullopt;
+  return matrix;
+}
+
+/// Matrices that take as many bytes as a set of tensors, whichever format those are quantized in.
+struct PlaceholderWeights {
+  struct Weight {
+    std::string name;
+    TensorRole role = TensorRole::other_parameter;
+    Matrix matrix;
+  };
+
+  /// `hidden` determines the shape of packed weights, since their stored shape says little.
+  PlaceholderWeights(const std::vector<TensorInfo>& tensors, std::string_view model_type,
+                     int64_t hidden) {
+    uint64_t left = 0;
+    std::vector<std::pair<const TensorInfo*, Matrix>> candidates;
+    for (const TensorInfo& tensor : tensors) {
+      const std::optional<Matrix> matrix = matrix_of(tensor, hidden);
+      if (matrix) candidates.emplace_back(&tensor, *matrix);
+      if (!matrix) left += tensor.bytes;
+    }
+    for (auto& [tensor, matrix] : candidates) {
+      left += tensor->bytes;
+      // A quantized matrix must have a scale. The scale's bytes are taken from the remaining bytes,
+      // and its type is chosen to leave an even number of those.
+      if (is_quantized(matrix.encoding)) {
+        matrix.scaling = {.type = left % 2 == 0 ? ScaleType::f16 : ScaleType::e8m0,
+                          .block_rows = matrix.rows,
+                          .group = matrix.columns};
+      }
+      if (matrix.bytes() > left) continue;
+      left -= matrix.bytes();
+      matrices.push_back({tensor->name, role_of(*tensor, model_type), matrix});
+    }
+    rest = {Encoding::f16, 1, static_cast<int64_t>(ceil_div(left, 2))};
+  }
+
+  std::vector<Weight> matrices;
+  /// One row that covers all other bytes: norms, biases, scales and buffers. It may be empty.
+  Matrix rest;
+};
 
 /// Whether a tensor with two or more axes has one of `words` in its name, relative to the block.
 bool has_part(const Module& block, Words words) {
@@ -27,14 +86,6 @@ bool has_part(const Module& block, Words words) {
            contains_any(std::string_view(tensor.name).substr(block.name.size()), words);
   });
 }
-
-/// What remained unknown or approximate about the blocks.
-struct Findings {
-  int64_t cached_layers = 0;
-  int64_t unknown_caches = 0;
-  int64_t unsplit_moe_blocks = 0;
-  bool has_recurrence = false;
-};
 
 class GenericGraphBuilder {
  public:
@@ -120,7 +171,7 @@ class GenericGraphBuilder {
                     per_expert->matrices.size() > 3)) {
       experts.reset();
     }
-    if (!experts && has_part(module, {".experts."})) ++findings_.unsplit_moe_blocks;
+    if (!experts && has_part(module, {".experts."})) ++unsplit_moe_blocks_;
 
     const Module dense = experts ? Module{module.name, experts->rest} : module;
     const ActivationId added = chain(add_parameters(dense.tensors), attention(dense, x));
@@ -134,13 +185,12 @@ class GenericGraphBuilder {
     const bool attends =
         hf_config_.shares_attention(layer) ||
         (!is_linear && has_part(block, {"attn", "attention", "Attention", "k_proj", "qkv"}));
-    findings_.has_recurrence |=
-        is_linear || has_part(block, {"conv"}) || hf_config_.is_recurrent(layer);
+    has_recurrence_ |= is_linear || has_part(block, {"conv"}) || hf_config_.is_recurrent(layer);
     if (!attends || !decodes() || !hf_config_.may_cache(layer)) return x;
     const std::optional<LayerState> state = hf_config_.cache_of(layer);
-    ++(state ? findings_.cached_layers : findings_.unknown_caches);
+    ++(state ? cached_layers_ : unknown_caches_);
     if (!state) return x;
-    return add_node(node::Attention{append_state(graph_, *state)}, {x, x, x}, {}, hidden());
+    return add_node(node::Attention{graph_.add_state(*state)}, {x, x, x}, {}, hidden());
   }
 
   // An encoder sees its whole input at once, and so has no KV cache.
@@ -178,9 +228,8 @@ class GenericGraphBuilder {
       kind.projections.back().bias = parameters.back();
     }
     const ActivationId expert_outputs = add_node(kind, {x, routed}, parameters, top_k * hidden());
-    return add_node(node::Add{},
-                    {x, add_node(node::MoeCombine{}, {expert_outputs, routed}, {}, hidden())}, {},
-                    hidden());
+    const ActivationId added = add_node(node::MoeCombine{}, {expert_outputs, routed}, {}, hidden());
+    return add_node(node::Add{}, {x, added}, {}, hidden());
   }
 
   /// Each node reads the previous node's output, so about as much memory is live as in a gated MLP.
@@ -201,7 +250,11 @@ class GenericGraphBuilder {
   /// Returns at least one parameter. For the embedding or the LM head, the main matrix comes first.
   std::vector<ParameterId> add_parameters(const std::vector<NamedTensor>& tensors,
                                           bool is_embedding_or_head = false) {
-    PlaceholderWeights weights(under_loaded_names(tensors), hf_config_.type(), hidden());
+    std::vector<TensorInfo> renamed;
+    renamed.reserve(tensors.size());
+    for (const NamedTensor& tensor : tensors)
+      renamed.emplace_back(*tensor.stored).name = tensor.name;
+    PlaceholderWeights weights(renamed, hf_config_.type(), hidden());
     if (is_embedding_or_head) {
       std::ranges::stable_sort(
           weights.matrices, std::greater(),
@@ -236,8 +289,7 @@ class GenericGraphBuilder {
   ActivationId add_node(const node::Kind& kind, const std::vector<ActivationId>& inputs,
                         const std::vector<ParameterId>& parameters, int64_t width,
                         RowKind rows = RowKind::tokens) {
-    return append_node(graph_, {kind, inputs, parameters},
-                       {graph_.units.back().module, rows, width});
+    return graph_.add_node({kind, inputs, parameters}, {graph_.units.back().module, rows, width});
   }
 
   int64_t hidden() const { return graph_.config.hidden; }
@@ -245,8 +297,9 @@ class GenericGraphBuilder {
   std::vector<std::string> estimated() const {
     std::vector<std::string> left_out;
     for (const Module& module : outline_.unloaded) {
-      left_out.push_back(
-          fmt::format("{} ({})", printable(module.name), format_size(module.bytes())));
+      uint64_t bytes = 0;
+      for (const NamedTensor& tensor : module.tensors) bytes += tensor.stored->bytes;
+      left_out.push_back(fmt::format("{} ({})", printable(module.name), format_size(bytes)));
     }
     std::vector<std::string> sentences = {
         "Weights count as they are stored; a loader that converts them needs more or less.",
@@ -256,30 +309,29 @@ class GenericGraphBuilder {
       sentences.push_back(fmt::format("What transformers does not load is not placed: {}.",
                                       excerpt(join(left_out, ", "), 400)));
     }
-    if (findings_.cached_layers > 0) {
+    if (cached_layers_ > 0) {
       sentences.push_back(fmt::format(
-          "The KV cache of {} layers is estimated from config.json{}.", findings_.cached_layers,
+          "The KV cache of {} layers is estimated from config.json{}.", cached_layers_,
           hf_config_.uses_mla()
               ? ", as one latent vector for each token; transformers itself may cache far more"
               : ""));
     }
-    if (findings_.unsplit_moe_blocks > 0) {
+    if (unsplit_moe_blocks_ > 0) {
       sentences.push_back(
           fmt::format("In {} of the blocks, experts are irregular, or config.json does not say how "
                       "many a token takes. Those stay with their block, and all count as used.",
-                      findings_.unsplit_moe_blocks));
+                      unsplit_moe_blocks_));
     }
     return sentences;
   }
 
   std::vector<std::string> unknown() const {
     std::vector<std::string> sentences;
-    if (findings_.unknown_caches > 0 ||
-        (findings_.cached_layers == 0 && !findings_.has_recurrence && decodes())) {
+    if (unknown_caches_ > 0 || (cached_layers_ == 0 && !has_recurrence_ && decodes())) {
       sentences.emplace_back(
           "The KV cache cannot be told from config.json and the tensors' names, and counts as 0.");
     }
-    if (findings_.has_recurrence && decodes()) {
+    if (has_recurrence_ && decodes()) {
       sentences.emplace_back("The state of recurrent layers is unknown, and counts as 0.");
     }
     if (hf_config_.is_encoder_decoder()) {
@@ -296,16 +348,18 @@ class GenericGraphBuilder {
   HfConfig hf_config_;
   const Checkpoint& checkpoint_;
   Outline outline_;
-  Graph graph_;
-  Findings findings_;
+  Graph graph_{.is_generic = true};
+  // These record what remained unknown or approximate about the blocks.
+  int64_t cached_layers_ = 0;
+  int64_t unknown_caches_ = 0;
+  int64_t unsplit_moe_blocks_ = 0;
+  bool has_recurrence_ = false;
 };
 
 }  // namespace
 
 GenericGraph build_generic_graph(const JsonField& config, const Checkpoint& checkpoint) {
-  GenericGraph made = GenericGraphBuilder(config, checkpoint).build();
-  made.model.is_generic = true;
-  return made;
+  return GenericGraphBuilder(config, checkpoint).build();
 }
 
 }  // namespace shardfit

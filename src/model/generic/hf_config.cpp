@@ -1,7 +1,6 @@
 #include "model/generic/hf_config.h"
 
 #include "base/error.h"
-#include "base/limits.h"
 
 namespace shardfit {
 namespace {
@@ -62,14 +61,6 @@ int64_t HfConfig::hidden() const {
   return count({"hidden_size", "n_embd", "n_embed", "d_model", "dim"}, limits::kWidth);
 }
 
-int64_t HfConfig::layers() const {
-  return count({"num_hidden_layers"}, limits::kLayers);
-}
-
-int64_t HfConfig::vocabulary() const {
-  return count({"vocab_size"}, limits::kVocabulary);
-}
-
 int64_t HfConfig::context_limit() const {
   const int64_t limit = count({"max_position_embeddings", "n_positions", "max_target_positions",
                                "max_seq_len", "seq_length"},
@@ -81,10 +72,6 @@ int64_t HfConfig::top_k() const {
   return count({"num_experts_per_tok", "num_experts_per_token", "experts_per_token",
                 "top_k_experts", "moe_topk", "moe_top_k", "moe_k"},
                limits::kHeads);
-}
-
-int64_t HfConfig::mla_rank() const {
-  return count({"kv_lora_rank"}, limits::kWidth);
 }
 
 std::string HfConfig::layer_type(int64_t layer) const {

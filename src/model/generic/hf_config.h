@@ -6,6 +6,7 @@
 #include <string>
 
 #include "base/json.h"
+#include "base/limits.h"
 #include "checkpoint/tensor_roles.h"
 #include "model/graph/graph.h"
 
@@ -31,8 +32,8 @@ class HfConfig {
   int64_t count(Words keys, int64_t maximum, int64_t absent = 0) const;
   /// These return 0 if the config does not give the value.
   int64_t hidden() const;
-  int64_t layers() const;
-  int64_t vocabulary() const;
+  int64_t layers() const { return count({"num_hidden_layers"}, limits::kLayers); }
+  int64_t vocabulary() const { return count({"vocab_size"}, limits::kVocabulary); }
   int64_t context_limit() const;
   int64_t top_k() const;
 
@@ -48,7 +49,7 @@ class HfConfig {
   std::optional<LayerState> cache_of(int64_t layer) const;
 
  private:
-  int64_t mla_rank() const;
+  int64_t mla_rank() const { return count({"kv_lora_rank"}, limits::kWidth); }
   int64_t kv_heads(int64_t query_heads) const;
   /// Reads a size that Gemma 4 sets per layer, or for all its full-attention layers.
   int64_t per_layer_size(int64_t layer, std::string_view key, std::string_view global_key,

@@ -289,12 +289,6 @@ bool take_fused(std::span<const NamedTensor* const> tensors, MoeTensors& experts
 
 }  // namespace
 
-uint64_t Module::bytes() const {
-  uint64_t sum = 0;
-  for (const NamedTensor& tensor : tensors) sum += tensor.stored->bytes;
-  return sum;
-}
-
 Outline find_outline(const HfConfig& config, const Checkpoint& checkpoint) {
   return OutlineFinder(config, checkpoint).find();
 }

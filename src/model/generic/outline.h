@@ -14,8 +14,6 @@ namespace shardfit {
 struct Module {
   std::string name;
   std::vector<NamedTensor> tensors;
-
-  uint64_t bytes() const;
 };
 
 /// A checkpoint's tensors, grouped into the modules of a language model. A module that the

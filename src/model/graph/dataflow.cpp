@@ -1,8 +1,9 @@
 #include "model/graph/dataflow.h"
-#include "base/error.h"
 
 #include <algorithm>
 #include <unordered_set>
+
+#include "base/error.h"
 
 namespace shardfit {
 

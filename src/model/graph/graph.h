@@ -102,6 +102,8 @@ struct Parameter {
     return std::ranges::count(dimensions, Axis::lora_rank, &Dimension::axis) > 0;
   }
   bool is_vector() const { return dimensions.size() == 1; }
+  /// False for act-order weights, where a range of columns does not consist of regular groups.
+  bool can_slice_columns() const { return !matrix.scaling.act_order; }
   /// Whether a device can read each plane straight from the checkpoint, as one contiguous range.
   bool is_directly_readable() const {
     return !scheme && !override_bytes && source().is_directly_readable() &&
@@ -343,12 +345,27 @@ struct Graph {
   /// A generic graph has the right sizes, but cannot be run or sharded.
   bool is_generic = false;
 
+  /// Adds `output`, and appends `node` to `nodes` as the node that computes it.
+  ActivationId add_node(std::vector<Node>& nodes, Node node, Activation output) {
+    node.output = static_cast<ActivationId>(activations.size());
+    activations.push_back(std::move(output));
+    return nodes.emplace_back(std::move(node)).output;
+  }
+  /// Appends `node` to the last unit.
+  ActivationId add_node(Node node, Activation output) {
+    return add_node(units.back().nodes, std::move(node), std::move(output));
+  }
+  int add_state(LayerState state) {
+    states.push_back(std::move(state));
+    return static_cast<int>(states.size()) - 1;
+  }
   /// Makes the activation of that name an output. Call this before `fuse`.
   void add_output(std::string_view name);
 
   static constexpr int kEmbedding = 0;
   int final_norm() const { return lm_head() - 1; }
   int lm_head() const { return static_cast<int>(units.size()) - 1; }
+  bool is_embedding_or_head(int unit) const { return unit == kEmbedding || unit == lm_head(); }
   bool is_full_finetune() const { return !parameters.empty() && parameters.front().requires_grad; }
   bool tied() const {
     return units.front().is_embedding() &&

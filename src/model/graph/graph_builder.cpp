@@ -6,13 +6,7 @@ ActivationId GraphBuilder::add(const node::Kind& kind, const std::string& name, 
                                const std::vector<ActivationId>& inputs,
                                const std::vector<ParameterId>& parameters) {
   const RowKind rows = inputs.empty() ? RowKind::tokens : graph_.activations[inputs.front()].rows;
-  return append_node(graph_, {kind, inputs, parameters}, {name, rows, width});
-}
-
-ActivationId GraphBuilder::add_same_width(const node::Kind& kind, const std::string& name,
-                                          const std::vector<ActivationId>& inputs,
-                                          const std::vector<ParameterId>& parameters) {
-  return add(kind, name, width(inputs.back()), inputs, parameters);
+  return graph_.add_node({kind, inputs, parameters}, {name, rows, width});
 }
 
 ParameterId GraphBuilder::buffer(const std::string& name, Dimension dimension) {

@@ -2,10 +2,6 @@
 
 #pragma once
 
-#include <string>
-#include <vector>
-
-#include "model/graph/append.h"
 #include "model/graph/parameter_binder.h"
 
 namespace shardfit {
@@ -33,8 +29,12 @@ class GraphBuilder {
   /// Appends a node whose output is as wide as the last input.
   ActivationId add_same_width(const node::Kind& kind, const std::string& name,
                               const std::vector<ActivationId>& inputs,
-                              const std::vector<ParameterId>& parameters = {});
-  int add_state(LayerState state) { return append_state(graph_, std::move(state)); }
+                              const std::vector<ParameterId>& parameters = {}) {
+    return add(kind, name, width(inputs.back()), inputs, parameters);
+  }
+  ActivationId sum(const std::string& name, const std::vector<ActivationId>& terms) {
+    return add_same_width(node::Add{}, name, terms);
+  }
   ParameterId buffer(const std::string& name, Dimension dimension);
 
   ActivationId linear(const std::string& module, ActivationId x, Dimension outputs,

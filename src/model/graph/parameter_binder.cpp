@@ -8,12 +8,6 @@
 namespace shardfit {
 namespace {
 
-std::string mismatch_message(const StoredWeight& first) {
-  return fmt::format(
-      "is not stored and quantized as {} is, but the experts of a layer must be alike",
-      quote(first.name));
-}
-
 bool are_alike(const StoredLinear& first, const StoredLinear& other) {
   if (first.bias.has_value() != other.bias.has_value() ||
       first.input_quant.has_value() != other.input_quant.has_value())
@@ -23,18 +17,13 @@ bool are_alike(const StoredLinear& first, const StoredLinear& other) {
 
 }  // namespace
 
-ParameterBinder::ParameterBinder(const ModelConfig& config, const Checkpoint& checkpoint,
-                                 std::vector<Parameter>& parameters)
-    : config_(config), finder_(config, checkpoint), parameters_(parameters) {}
-
 ParameterId ParameterBinder::add(const std::string& name, const Dimensions& dimensions,
                                  std::vector<StoredWeight> sources) {
   const Matrix matrix = sources.front().matrix;
   for (const StoredWeight& source : sources) {
-    if (source.matrix == matrix &&
-        source.is_directly_readable() == sources.front().is_directly_readable())
-      continue;
-    finder_.reject(source, mismatch_message(sources.front()));
+    if (source.matrix != matrix ||
+        source.is_directly_readable() != sources.front().is_directly_readable())
+      finder_.reject_unlike(source, sources.front());
   }
   parameters_.push_back(
       {name, dimensions, matrix, std::make_shared<std::vector<StoredWeight>>(std::move(sources))});
@@ -58,7 +47,7 @@ LinearParameters ParameterBinder::add_linear(const std::string& module, const Li
                                              std::vector<StoredLinear> sources) {
   for (const StoredLinear& source : sources) {
     if (!are_alike(sources.front(), source))
-      finder_.reject(source.weight, mismatch_message(sources.front().weight));
+      finder_.reject_unlike(source.weight, sources.front().weight);
   }
   std::vector<StoredWeight> weights;
   std::vector<StoredWeight> biases;
@@ -80,19 +69,6 @@ LinearParameters ParameterBinder::add_linear(const std::string& module, const Li
     parameters_[added.weight].input_quant = std::move(rule);
   }
   return added;
-}
-
-ParameterId ParameterBinder::plain(const std::string& name, const Dimensions& dimensions) {
-  return add(name, dimensions, {finder_.plain(name, dimensions)});
-}
-
-ParameterId ParameterBinder::embedding_weight(const std::string& module,
-                                              const Dimensions& dimensions) {
-  return add(module + ".weight", dimensions, {finder_.embedding_weight(module, dimensions)});
-}
-
-LinearParameters ParameterBinder::linear(const std::string& module, const LinearShape& shape) {
-  return add_linear(module, shape, {finder_.linear(module, shape)});
 }
 
 std::pair<ParameterId, ParameterId> ParameterBinder::embedding_and_lm_head(

@@ -25,16 +25,23 @@ class ParameterBinder {
  public:
   /// New parameters are appended to `parameters`.
   ParameterBinder(const ModelConfig& config, const Checkpoint& checkpoint,
-                  std::vector<Parameter>& parameters);
+                  std::vector<Parameter>& parameters)
+      : config_(config), finder_(config, checkpoint), parameters_(parameters) {}
 
   /// Binds a tensor that checkpoints never quantize.
-  ParameterId plain(const std::string& name, const Dimensions& dimensions);
-  ParameterId embedding_weight(const std::string& module, const Dimensions& dimensions);
+  ParameterId plain(const std::string& name, const Dimensions& dimensions) {
+    return add(name, dimensions, {finder_.plain(name, dimensions)});
+  }
+  ParameterId embedding_weight(const std::string& module, const Dimensions& dimensions) {
+    return add(module + ".weight", dimensions, {finder_.embedding_weight(module, dimensions)});
+  }
   /// Returns the same parameter twice if the weights are tied.
   std::pair<ParameterId, ParameterId> embedding_and_lm_head(const std::string& embedding,
                                                             const std::string& head,
                                                             const Reporter& reporter);
-  LinearParameters linear(const std::string& module, const LinearShape& shape);
+  LinearParameters linear(const std::string& module, const LinearShape& shape) {
+    return add_linear(module, shape, {finder_.linear(module, shape)});
+  }
 
   /// One of the modules within a fused module, such as `q_proj` in `qkv_proj`.
   struct Part {

@@ -95,15 +95,6 @@ StoredWeight TensorFinder::weight(const std::string& name, const Dimensions& dim
   return std::move(*found);
 }
 
-StoredWeight TensorFinder::plain(const std::string& name, const Dimensions& dimensions) {
-  return unquantized_weight(require_plain(names_.stored(name), dimensions));
-}
-
-StoredWeight TensorFinder::embedding_weight(const std::string& module,
-                                            const Dimensions& dimensions) {
-  return weight(names_.stored(module) + ".weight", dimensions, format_of(module, "Embedding"));
-}
-
 StoredLinear TensorFinder::linear(const std::string& module, const LinearShape& shape,
                                   const std::string& alias) {
   const std::string prefix = names_.stored(module) + ".";
@@ -250,9 +241,12 @@ bool TensorFinder::equal(const StoredWeight& first, const StoredWeight& second) 
                             });
 }
 
-void TensorFinder::reject(const StoredWeight& found, std::string_view problem) const {
+void TensorFinder::reject_unlike(const StoredWeight& found, const StoredWeight& first) const {
   const TensorInfo& tensor = found.tensors.at(Plane::codes);
-  fail("{}: tensor {} {}", checkpoint_.file_of(tensor), quote(tensor.name), problem);
+  fail(
+      "{}: tensor {} is not stored and quantized as {} is, but the experts of a layer must be "
+      "alike",
+      checkpoint_.file_of(tensor), quote(tensor.name), quote(first.name));
 }
 
 std::vector<UnusedModule> TensorFinder::unused_modules() const {

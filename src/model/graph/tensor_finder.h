@@ -53,8 +53,12 @@ class TensorFinder {
   bool has(const std::string& name) const { return is_stored(checkpoint_, names_.stored(name)); }
   bool has_any(const std::string& prefix) const { return names_.has_any(names_.stored(prefix)); }
   /// Finds a tensor that checkpoints never quantize.
-  StoredWeight plain(const std::string& name, const Dimensions& dimensions);
-  StoredWeight embedding_weight(const std::string& module, const Dimensions& dimensions);
+  StoredWeight plain(const std::string& name, const Dimensions& dimensions) {
+    return unquantized_weight(require_plain(names_.stored(name), dimensions));
+  }
+  StoredWeight embedding_weight(const std::string& module, const Dimensions& dimensions) {
+    return weight(names_.stored(module) + ".weight", dimensions, format_of(module, "Embedding"));
+  }
   /// `alias` is another name that the quantization config may use for the module.
   StoredLinear linear(const std::string& module, const LinearShape& shape,
                       const std::string& alias = {});
@@ -71,7 +75,8 @@ class TensorFinder {
                                                const std::string& which);
 
   bool equal(const StoredWeight& first, const StoredWeight& second) const;
-  [[noreturn]] void reject(const StoredWeight& found, std::string_view problem) const;
+  /// Reports that the weight of an expert is not stored like that of the first expert.
+  [[noreturn]] void reject_unlike(const StoredWeight& found, const StoredWeight& first) const;
   /// Returns the modules whose tensors were never looked up. Such a tensor is an error unless it is
   /// in a multimodal tower or a skipped module, since it would have changed the computation.
   std::vector<UnusedModule> unused_modules() const;

@@ -1,8 +1,8 @@
 // Builds softmax attention, with GQA, QK norm, RoPE, sinks, output gates and shared KV caches.
 
-#include "model/layers/token_mixers.h"
+#include "model/layers/sublayers.h"
 
-namespace shardfit::mixer {
+namespace shardfit {
 namespace {
 
 /// Returns the queries, then the keys and the values unless the layer takes those from elsewhere.
@@ -25,8 +25,8 @@ std::vector<ActivationId> project_qkv(GraphBuilder& builder, const std::string& 
 
 }  // namespace
 
-ActivationId attention(GraphBuilder& builder, const std::string& module, ActivationId x, int index,
-                       std::map<int, KeysAndValues>& cached) {
+ActivationId softmax_attention(GraphBuilder& builder, const std::string& module, ActivationId x,
+                               int index, std::map<int, KeysAndValues>& cached) {
   const ModelConfig& config = builder.config();
   const LayerConfig& layer = config.layers[index];
   const int64_t head_dim = layer.head_dim;
@@ -59,9 +59,9 @@ ActivationId attention(GraphBuilder& builder, const std::string& module, Activat
     sinks = {builder.binder().plain(in("sinks"), {{Axis::query_heads, layer.query_heads}})};
   if (!layer.kv_source) {
     cached[index] = {queries_and_keys.back().second, values,
-                     builder.add_state({layer.kv_heads, head_dim, layer.window,
-                                        builder.binder().kv_cache_rule(module, "k"),
-                                        builder.binder().kv_cache_rule(module, "v")})};
+                     builder.graph().add_state({layer.kv_heads, head_dim, layer.window,
+                                                builder.binder().kv_cache_rule(module, "k"),
+                                                builder.binder().kv_cache_rule(module, "v")})};
   }
   const KeysAndValues& used = cached.at(layer.kv_source.value_or(index));
   builder.graph().states[used.state].is_shared = layer.kv_source.has_value();
@@ -74,4 +74,4 @@ ActivationId attention(GraphBuilder& builder, const std::string& module, Activat
   return builder.add_same_width(node::SigmoidGate{}, in("gated"), {gates, attended});
 }
 
-}  // namespace shardfit::mixer
+}  // namespace shardfit

@@ -7,8 +7,7 @@
 #include "base/error.h"
 #include "checkpoint/tensor_roles.h"
 #include "model/graph/dataflow.h"
-#include "model/layers/feed_forward.h"
-#include "model/layers/token_mixers.h"
+#include "model/layers/sublayers.h"
 
 namespace shardfit {
 namespace {
@@ -56,7 +55,7 @@ class DecoderBuilder {
     graph_.parameters[embedding_weight].never_quantized = true;
     const ActivationId positions = builder_.add(node::Embedding{.by_position = true}, module,
                                                 config_.hidden, {}, {embedding_weight});
-    return builder_.add_same_width(node::Add{}, module + ".added", {x, positions});
+    return builder_.sum(module + ".added", {x, positions});
   }
 
   /// Returns the per-layer inputs (Gemma 4) of all layers, side by side.
@@ -71,8 +70,7 @@ class DecoderBuilder {
     x = builder_.linear(begin_unit("per_layer_model_projection", true), x, all, builder_.hidden());
     x = builder_.scale(x, 1 / std::sqrt(static_cast<float>(config_.hidden)));
     module = begin_unit("per_layer_projection_norm", true);
-    x = builder_.add_same_width(node::Add{}, module + ".added",
-                                {looked_up, builder_.norm(module, x, each)});
+    x = builder_.sum(module + ".added", {looked_up, builder_.norm(module, x, each)});
     return builder_.scale(x, std::numbers::sqrt2_v<float> / 2);
   }
 
@@ -93,10 +91,8 @@ class DecoderBuilder {
     for (const Sublayer sublayer : layer.sublayers) {
       switch (sublayer) {
         case Sublayer::attention:
-          add_attention(block);
-          break;
         case Sublayer::delta_net:
-          add_delta_net(block);
+          add_mixer(block, sublayer == Sublayer::delta_net);
           break;
         case Sublayer::feed_forward:
           block.residual = feed_forward(builder_, block.module, block.input, block.residual, layer);
@@ -117,23 +113,14 @@ class DecoderBuilder {
     return x;
   }
 
-  void add_attention(Block& block) {
-    block.mixer = block.child(names_.attention);
+  void add_mixer(Block& block, bool is_delta_net) {
+    const LayerConfig& layer = config_.layers[block.index];
+    block.mixer = block.child(is_delta_net ? "linear_attn" : names_.attention);
     const ActivationId x = builder_.norm(block.child(names_.attention_norm), block.input);
-    add_mixer_output(
-        block, names_.attention_output,
-        config_.mla ? mixer::mla_attention(builder_, block.mixer, x, config_.layers[block.index])
-                    : mixer::attention(builder_, block.mixer, x, block.index, cached_));
-  }
-
-  void add_delta_net(Block& block) {
-    block.mixer = block.child("linear_attn");
-    const ActivationId x = builder_.norm(block.child(names_.attention_norm), block.input);
-    add_mixer_output(block, "out_proj", mixer::gated_delta_net(builder_, block.mixer, x));
-  }
-
-  /// Applies the token mixer's output projection to `branch`, and adds the result to the residual.
-  void add_mixer_output(Block& block, const std::string& projection, ActivationId branch) {
+    ActivationId branch = is_delta_net ? gated_delta_net(builder_, block.mixer, x)
+                          : config_.mla
+                              ? mla_attention(builder_, block.mixer, x, layer)
+                              : softmax_attention(builder_, block.mixer, x, block.index, cached_);
     if (block.index + 1 == std::ssize(config_.layers)) {
       // No later node looks at other tokens, so only the tokens whose logits are wanted go on.
       branch = builder_.gather_rows(branch);
@@ -141,13 +128,12 @@ class DecoderBuilder {
       block.residual = builder_.gather_rows(block.residual);
       block.input = reads_residual ? block.residual : builder_.gather_rows(block.input);
     }
+    const std::string projection = is_delta_net ? "out_proj" : names_.attention_output;
     branch = builder_.linear(block.mixer + "." + projection, branch, builder_.hidden(),
-                             {Axis::query_heads, builder_.width(branch)},
-                             config_.layers[block.index].output_bias);
+                             {Axis::query_heads, builder_.width(branch)}, layer.output_bias);
     if (!names_.norm_after_attention.empty())
       branch = builder_.norm(block.child(names_.norm_after_attention), branch);
-    block.residual =
-        builder_.add_same_width(node::Add{}, block.child("residual"), {block.residual, branch});
+    block.residual = builder_.sum(block.child("residual"), {block.residual, branch});
   }
 
   void add_per_layer_input(Block& block) {
@@ -163,8 +149,7 @@ class DecoderBuilder {
         node::Gate{config_.gate}, block.child("per_layer_input.gated"), {gates, layer_input});
     branch = builder_.linear(block.child("per_layer_projection"), branch, builder_.hidden(), each);
     branch = builder_.norm(block.child("post_per_layer_input_norm"), branch);
-    block.residual =
-        builder_.add_same_width(node::Add{}, block.child("with_input"), {block.residual, branch});
+    block.residual = builder_.sum(block.child("with_input"), {block.residual, branch});
   }
 
   /// Sets `children` for the block whose experts are the last unit. The children are the largest
@@ -188,7 +173,7 @@ class DecoderBuilder {
   Graph graph_;
   GraphBuilder builder_;
   ActivationId per_layer_inputs_ = 0;
-  std::map<int, mixer::KeysAndValues> cached_;
+  std::map<int, KeysAndValues> cached_;
 };
 
 }  // namespace

@@ -1,6 +1,8 @@
-#include "model/layers/feed_forward.h"
+// Builds the MLP or MoE sublayer of a transformer block.
 
 #include <cmath>
+
+#include "model/layers/sublayers.h"
 
 namespace shardfit {
 namespace {
@@ -24,13 +26,12 @@ class FeedForwardBuilder {
     } else {
       // The shared expert is added first, so its output need not be sent to the experts' device.
       if (layer_.dense_ffn > 0) {
-        residual = builder_.add_same_width(node::Add{}, in("mlp.with_shared"),
-                                           {residual, shared_expert(normed)});
+        residual = builder_.sum(in("mlp.with_shared"), {residual, shared_expert(normed)});
       }
       branch = experts(in("mlp.experts"), normed, select_experts(normed));
     }
     if (!names_.norm_after_mlp.empty()) branch = builder_.norm(in(names_.norm_after_mlp), branch);
-    return builder_.add_same_width(node::Add{}, in("fed"), {residual, branch});
+    return builder_.sum(in("fed"), {residual, branch});
   }
 
  private:
@@ -97,7 +98,7 @@ class FeedForwardBuilder {
     ActivationId sparse =
         experts(in("experts"), builder_.norm(in(names_.mlp_norm + "_2"), x), routed);
     sparse = builder_.norm(in(names_.norm_after_mlp + "_2"), sparse);
-    return builder_.add_same_width(node::Add{}, in("both"), {dense, sparse});
+    return builder_.sum(in("both"), {dense, sparse});
   }
 
   ActivationId experts(const std::string& module, ActivationId x, ActivationId routed) {

@@ -1,8 +1,8 @@
 // Builds the gated delta-net, the linear attention of Qwen3-Next and Qwen3.5.
 
-#include "model/layers/token_mixers.h"
+#include "model/layers/sublayers.h"
 
-namespace shardfit::mixer {
+namespace shardfit {
 
 ActivationId gated_delta_net(GraphBuilder& builder, const std::string& module, ActivationId x) {
   using Parts = std::vector<GraphBuilder::Part>;
@@ -36,12 +36,13 @@ ActivationId gated_delta_net(GraphBuilder& builder, const std::string& module, A
   const std::vector<ParameterId> conv_weights =
       builder.binder().conv_weights(in("conv1d"), net.conv_kernel_size, mixed);
   for (size_t i = 0; i < mixed.size(); ++i) {
-    const int state =
-        builder.add_state({.recurrent_floats = (net.conv_kernel_size - 1) * mixed[i].outputs.size});
+    const int state = builder.graph().add_state(
+        {.recurrent_floats = (net.conv_kernel_size - 1) * mixed[i].outputs.size});
     qkv[i] = builder.add_same_width(node::CausalConv1d{state}, mixed[i].module + ".convolved",
                                     {qkv[i]}, {conv_weights[i]});
   }
-  const node::GatedDeltaNet kind{builder.add_state({.recurrent_floats = heads.floats()}), heads};
+  const node::GatedDeltaNet kind{builder.graph().add_state({.recurrent_floats = heads.floats()}),
+                                 heads};
   ActivationId output =
       builder.add(kind, in("recalled"), values.size, {qkv[0], qkv[1], qkv[2], zba[2], zba[1]},
                   {builder.binder().plain(in("A_log"), {each_head}),
@@ -51,4 +52,4 @@ ActivationId gated_delta_net(GraphBuilder& builder, const std::string& module, A
   return builder.add_same_width(node::Gate{}, in("gated"), {zba[0], output});
 }
 
-}  // namespace shardfit::mixer
+}  // namespace shardfit

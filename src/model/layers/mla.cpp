@@ -1,33 +1,31 @@
 // Builds multi-head latent attention (MLA), as in DeepSeek-V3.
 
-#include "model/layers/token_mixers.h"
+#include "model/layers/sublayers.h"
 
-namespace shardfit::mixer {
+namespace shardfit {
 namespace {
 
 // transformers gives the two inner norms the default epsilon, whatever the config says.
 constexpr NormParams kMlaNorm{.epsilon = 1e-6F};
 
-ActivationId expanded_queries(GraphBuilder& builder, const std::string& module, ActivationId x,
-                              const LayerConfig& layer, const MlaConfig& mla) {
+ActivationId project_queries(GraphBuilder& builder, const std::string& module, ActivationId x,
+                             const LayerConfig& layer, const MlaConfig& mla) {
   const Dimension heads{Axis::query_heads, layer.query_heads * (mla.nope_dim + layer.head_dim)};
   if (mla.query_rank == 0) return builder.linear(module + ".q_proj", x, heads, builder.hidden());
   const Dimension rank{Axis::other, mla.query_rank};
-  return builder.linear(module + ".q_b_proj",
-                        builder.norm(module + ".q_a_layernorm", x, rank, kMlaNorm), heads, rank);
+  x = builder.linear(module + ".q_a_proj", x, rank, builder.hidden(), layer.qkv_bias);
+  x = builder.norm(module + ".q_a_layernorm", x, rank, kMlaNorm);
+  return builder.linear(module + ".q_b_proj", x, heads, rank);
 }
 
 int add_mla_state(GraphBuilder& builder, const std::string& module, int64_t rank,
                   int64_t rope_dim) {
-  LayerState state{1,
-                   rank + rope_dim,
-                   0,
-                   builder.binder().kv_cache_rule(module, "k"),
-                   builder.binder().kv_cache_rule(module, "v"),
-                   rank};
+  LayerState state{.heads = 1, .head_dim = rank + rope_dim, .latent_dim = rank};
+  state.key_quant = builder.binder().kv_cache_rule(module, "k");
+  state.value_quant = builder.binder().kv_cache_rule(module, "v");
   if (state.key_quant)
     state.key_quant->format.unsupported_reason = "config.json asks for a quantized MLA KV cache";
-  return builder.add_state(std::move(state));
+  return builder.graph().add_state(std::move(state));
 }
 
 }  // namespace
@@ -48,11 +46,7 @@ ActivationId mla_attention(GraphBuilder& builder, const std::string& module, Act
       builder.projections(in("kv_a_proj_with_mqa"), x, layer.qkv_bias,
                           {{in("kv_a_proj_with_mqa.latent"), rank},
                            {in("kv_a_proj_with_mqa.rotated"), {Axis::other, rope_dim}}});
-  if (mla.query_rank > 0) {
-    x = builder.linear(in("q_a_proj"), x, {Axis::other, mla.query_rank}, builder.hidden(),
-                       layer.qkv_bias);
-  }
-  const ActivationId expanded = expanded_queries(builder, module, x, layer, mla);
+  const ActivationId expanded = project_queries(builder, module, x, layer, mla);
   const ActivationId normed = builder.norm(in("kv_a_layernorm"), compressed[0], rank, kMlaNorm);
 
   const int64_t period = mla.nope_dim + mla.value_dim;
@@ -83,4 +77,4 @@ ActivationId mla_attention(GraphBuilder& builder, const std::string& module, Act
                      heads * mla.value_dim, {attended}, {kv_b_proj});
 }
 
-}  // namespace shardfit::mixer
+}  // namespace shardfit

@@ -4,7 +4,6 @@
 #include <map>
 
 #include "base/error.h"
-#include "base/overloaded.h"
 #include "model/graph/dataflow.h"
 #include "quant/training_shapes.h"
 
@@ -23,45 +22,23 @@ struct GradientRule {
 };
 
 GradientRule rule_for(const Node& node, size_t input, bool is_trainable) {
-  return std::visit(
-      Overloaded{
-          [&](const node::Linear& /*linear*/) {
-            return input == 0 ? GradientRule{.is_read = is_trainable, .can_accumulate = true}
-                              : GradientRule{.aliases_output = true};
-          },
-          [](const node::Add& /*add*/) { return GradientRule{.aliases_output = true}; },
-          [](const node::Norm& /*norm*/) {
-            return GradientRule{.is_read = true, .can_accumulate = true};
-          },
-          [&](const node::MoeFfn& /*experts*/) {
-            return GradientRule{
-                .is_read = true, .can_accumulate = true, .has_gradient = input == 0};
-          },
-          [&](const node::Attention& /*attention*/) {
-            return GradientRule{.is_read = true, .can_accumulate = input > 0, .is_optional = false};
-          },
-          [&](const node::PerHeadMatmul& /*product*/) {
-            const bool is_used = input + 1 == node.inputs.size();
-            return GradientRule{.is_read = is_trainable && is_used,
-                                .can_accumulate = true,
-                                .has_gradient = is_used};
-          },
-          [&](const node::RouterWeights& /*reweigh*/) {
-            return GradientRule{.is_read = true, .has_gradient = input + 1 == node.inputs.size()};
-          },
-          [](const node::WeightlessRmsNorm& /*norm*/) {
-            return GradientRule{.is_read = true, .can_accumulate = true};
-          },
-          [](const node::Slice& /*take*/) { return GradientRule{.can_accumulate = true}; },
-          [](const node::Concat& /*join*/) { return GradientRule{}; },
-          [](const node::Scale& /*scale*/) { return GradientRule{}; },
-          [](const node::GatherRows& /*select*/) { return GradientRule{.can_accumulate = true}; },
-          [](const node::Rope& /*rope*/) { return GradientRule{}; },
-          [](const node::Unary& unary) {
-            return GradientRule{.is_read = unary.function.kind != UnaryOp::Kind::scale};
-          },
-          [](const auto& /*other*/) { return GradientRule{.is_read = true}; }},
-      node.kind);
+  const bool is_last = input + 1 == node.inputs.size();
+  if (node.is<node::Add>() || (node.is<node::Linear>() && input > 0))
+    return {.aliases_output = true};
+  if (node.is<node::Linear>()) return {.is_read = is_trainable, .can_accumulate = true};
+  if (node.is<node::PerHeadMatmul>())
+    return {.is_read = is_trainable && is_last, .can_accumulate = true, .has_gradient = is_last};
+  if (node.is<node::Norm, node::WeightlessRmsNorm>())
+    return {.is_read = true, .can_accumulate = true};
+  if (node.is<node::MoeFfn>())
+    return {.is_read = true, .can_accumulate = true, .has_gradient = input == 0};
+  if (node.is<node::Attention>())
+    return {.is_read = true, .can_accumulate = input > 0, .is_optional = false};
+  if (node.is<node::RouterWeights>()) return {.is_read = true, .has_gradient = is_last};
+  if (node.is<node::Slice, node::GatherRows>()) return {.can_accumulate = true};
+  if (node.is<node::Concat, node::Scale, node::Rope>()) return {};
+  const auto* unary = std::get_if<node::Unary>(&node.kind);
+  return {.is_read = unary == nullptr || unary->function.kind != UnaryOp::Kind::scale};
 }
 
 class TapeBuilder {

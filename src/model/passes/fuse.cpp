@@ -1,19 +1,8 @@
 // The fusion pass, which turns residual additions and gates into epilogues of linear nodes.
 
-#include <algorithm>
-
 #include "model/graph/graph.h"
 
 namespace shardfit {
-namespace {
-
-Epilogue as_epilogue(const node::Kind& kind) {
-  if (std::holds_alternative<node::Add>(kind)) return Epilogue::add;
-  if (const auto* gate = std::get_if<node::Gate>(&kind)) return gate->function;
-  return Epilogue::none;
-}
-
-}  // namespace
 
 void fuse(Graph& graph, bool fuses_gates) {
   std::vector<int> readers(graph.activations.size());
@@ -26,8 +15,8 @@ void fuse(Graph& graph, bool fuses_gates) {
   const auto can_absorb = [&](const Node& producer, const Node& consumer) {
     const auto* linear = std::get_if<node::Linear>(&producer.kind);
     return linear != nullptr && linear->epilogue == Epilogue::none &&
-           as_epilogue(consumer.kind) != Epilogue::none && consumer.inputs[1] == producer.output &&
-           readers[producer.output] == 1 && (fuses_gates || !consumer.is<node::Gate>());
+           (consumer.is<node::Add>() || (fuses_gates && consumer.is<node::Gate>())) &&
+           consumer.inputs[1] == producer.output && readers[producer.output] == 1;
   };
 
   for (PlacementUnit& unit : graph.units) {
@@ -37,7 +26,8 @@ void fuse(Graph& graph, bool fuses_gates) {
         fused.push_back(std::move(node));
         continue;
       }
-      fused.back().kind = node::Linear{as_epilogue(node.kind)};
+      const auto* gate = std::get_if<node::Gate>(&node.kind);
+      fused.back().kind = node::Linear{gate != nullptr ? gate->function : Epilogue::add};
       fused.back().inputs.push_back(node.inputs[0]);
       fused.back().output = node.output;
     }

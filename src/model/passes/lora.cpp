@@ -6,7 +6,6 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "checkpoint/tensor_roles.h"
-#include "model/graph/append.h"
 
 namespace shardfit {
 namespace {
@@ -16,6 +15,9 @@ struct LinearModule {
   std::string name;
   std::vector<ParameterId> weights;
   bool is_in_block = true;
+
+  std::string lora_a() const { return name + ".lora_A.weight"; }
+  std::string lora_b() const { return name + ".lora_B.weight"; }
 };
 
 std::vector<LinearModule> linear_modules(const Graph& model) {
@@ -60,16 +62,8 @@ class AdapterBinder {
   }
 
  private:
-  static std::string lora_a_name(const LinearModule& module) {
-    return module.name + ".lora_A.weight";
-  }
-  static std::string lora_b_name(const LinearModule& module) {
-    return module.name + ".lora_B.weight";
-  }
-
   bool is_stored(const LinearModule& module) const {
-    if (!adapter_.tensors.contains(lora_a_name(module)) &&
-        !adapter_.tensors.contains(lora_b_name(module)))
+    if (!adapter_.tensors.contains(module.lora_a()) && !adapter_.tensors.contains(module.lora_b()))
       return false;
     const JsonField targets = adapter_.config.field("target_modules");
     if (!targets.given()) return true;
@@ -79,8 +73,7 @@ class AdapterBinder {
   void reject_unknown_tensors(const std::vector<LinearModule>& modules,
                               const Reporter& reporter) const {
     std::set<std::string> known;
-    for (const LinearModule& module : modules)
-      known.insert({lora_a_name(module), lora_b_name(module)});
+    for (const LinearModule& module : modules) known.insert({module.lora_a(), module.lora_b()});
     for (const auto& [name, tensor] : adapter_.tensors) {
       if (known.contains(name)) continue;
       if (const UnusedModule* tower = unused_module_of(model_, name)) {
@@ -135,15 +128,14 @@ class AdapterBinder {
     const Dimension inputs = model_.parameters[module.weights.front()].dimensions.back();
     int64_t all_outputs = 0;
     for (const ParameterId id : module.weights) all_outputs += model_.parameters[id].matrix.rows;
-    const ParameterId lora_a =
-        add(lora_a_name(module), {rank, inputs},
-            find(lora_a_name(module), {rank.size, inputs.size}), {module.name});
-    const StoredWeight full_lora_b = find(lora_b_name(module), {all_outputs, rank.size});
+    const ParameterId lora_a = add(module.lora_a(), {rank, inputs},
+                                   find(module.lora_a(), {rank.size, inputs.size}), {module.name});
+    const StoredWeight full_lora_b = find(module.lora_b(), {all_outputs, rank.size});
     Range rows;
     for (const ParameterId id : module.weights) {
       const Dimension outputs = model_.parameters[id].dimensions.front();
       rows = {rows.end, rows.end + outputs.size};
-      const ParameterId lora_b = add(lora_b_name(module), {outputs, rank}, full_lora_b.slice(rows),
+      const ParameterId lora_b = add(module.lora_b(), {outputs, rank}, full_lora_b.slice(rows),
                                      {model_.parameters[id].name, module.name});
       pairs_.push_back({id, lora_a, lora_b, adapter_.config.scale(module.name)});
     }
@@ -170,8 +162,7 @@ void add_lora_nodes(Graph& model, PlacementUnit& unit,
     const LoraPair& pair = found->second;
     const Activation original = model.activations[node.output];
     const auto emit = [&](Node next, const char* ending, int64_t width) {
-      return append_node(model, nodes, std::move(next),
-                         {original.name + ending, original.rows, width});
+      return model.add_node(nodes, std::move(next), {original.name + ending, original.rows, width});
     };
     const Matrix& lora_a = model.parameters[pair.lora_a].matrix;
     const auto project_down = [&](const node::Kind& kind, ParameterId weight, int64_t width) {

@@ -5,8 +5,6 @@
 #include <numeric>
 #include <queue>
 
-#include "model/passes/slice_parameter.h"
-
 namespace shardfit {
 namespace {
 
@@ -20,13 +18,6 @@ struct SplitWeight {
   Dimension dimension;
   int64_t block = 1;  ///< Elements along `dimension` that share a scale.
 };
-
-SplitWeight split_weight(const Parameter& parameter, bool by_rows) {
-  const Dimension& dimension = by_rows ? parameter.dimensions.front() : parameter.dimensions.back();
-  const Scaling& scaling = parameter.matrix.scaling;
-  const int64_t block = by_rows ? scaling.block_rows : scaling.group;
-  return {&parameter, dimension, block < dimension.size ? block : 1};
-}
 
 double sum_of(std::span<const double> values) {
   return std::accumulate(values.begin(), values.end(), 0.0);
@@ -60,8 +51,11 @@ class Partitioner {
 
  private:
   void add(ParameterId id, bool by_rows) {
-    const SplitWeight weight = split_weight(model_.parameters[id], by_rows);
-    split_weights_[weight.dimension.axis].push_back(weight);
+    const Parameter& weight = model_.parameters[id];
+    const Dimension& dimension = by_rows ? weight.dimensions.front() : weight.dimensions.back();
+    const int64_t block = by_rows ? weight.matrix.scaling.block_rows : weight.matrix.scaling.group;
+    split_weights_[dimension.axis].push_back(
+        {&weight, dimension, block < dimension.size ? block : 1});
   }
 
   void add_weights(const Node& node, Split split) {
@@ -74,7 +68,7 @@ class Partitioner {
     }
     const ParameterId id = node.parameters.front();
     add(id, split != Split::columns);
-    if (split == Split::columns && !can_slice_columns(model_.parameters[id])) add(id, true);
+    if (split == Split::columns && !model_.parameters[id].can_slice_columns()) add(id, true);
   }
 
   /// Returns the fewest items, of an axis with `total` items, that end on a scale block boundary in
@@ -178,7 +172,7 @@ class Partitioner {
           !down.quantizes_input || !weight.input_quant ||
           can_fake_quantize_locally(weight.input_quant->format.quantization,
                                     sharding_.axes[Axis::ffn], weight.matrix.columns);
-      if (!can_slice_columns(weight) || !quantizes_alike) split = Split::experts;
+      if (!weight.can_slice_columns() || !quantizes_alike) split = Split::experts;
     }
     if (split != Split::experts) return;
     sharding_.axes[Axis::expert] = {weight.count(), apportion(weight.count(), 1, weights_)};

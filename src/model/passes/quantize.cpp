@@ -4,7 +4,6 @@
 #include <set>
 
 #include "base/error.h"
-#include "model/graph/append.h"
 
 namespace shardfit {
 namespace {
@@ -13,9 +12,9 @@ namespace {
 std::set<ParameterId> matrices_of(const Graph& model, bool in_blocks) {
   std::set<ParameterId> ids;
   for (int unit = 0; unit <= model.lm_head(); ++unit) {
-    const bool is_embedding_or_head = unit == Graph::kEmbedding || unit == model.lm_head() ||
-                                      (model.units[unit].is_embedding() && !model.is_generic);
-    if (is_embedding_or_head == in_blocks) continue;
+    const bool is_outside =
+        model.is_embedding_or_head(unit) || (model.units[unit].is_embedding() && !model.is_generic);
+    if (is_outside == in_blocks) continue;
     for (const Node& node : model.units[unit].nodes) {
       for (const ParameterId id : node.parameters) {
         const Parameter& parameter = model.parameters[id];
@@ -137,10 +136,9 @@ class FakeQuantInserter {
     }
     Activation quantized = model_.activations[activation];
     quantized.name += ".rounded";
-    activation =
-        append_node(model_, nodes_,
-                    {node::FakeQuant{rule->format.quantization}, {activation}, rule->parameters},
-                    std::move(quantized));
+    activation = model_.add_node(
+        nodes_, {node::FakeQuant{rule->format.quantization}, {activation}, rule->parameters},
+        std::move(quantized));
   }
 
   Graph& model_;

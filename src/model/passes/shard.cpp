@@ -1,16 +1,27 @@
 #include "model/passes/shard.h"
 
 #include <map>
+#include <utility>
 
 #include "base/overloaded.h"
-#include "model/graph/append.h"
 #include "model/passes/partition.h"
-#include "model/passes/slice_parameter.h"
 
 namespace shardfit {
 namespace {
 
 constexpr ActivationId kAbsent = -1;
+
+/// Returns some rows, columns and experts of a parameter as a new parameter. The weights keep
+/// exactly the values of the unsharded parameter, even if an edge falls inside a scale block or the
+/// weights are quantized on load.
+Parameter slice_parameter(Parameter parameter, const ShardSlice& slice) {
+  if (slice == parameter.local_slice()) return parameter;
+  parameter.shard_slice = slice;
+  parameter.matrix = slice.full.slice(slice.rows).slice_columns(slice.columns);
+  // A scheme fits its group size to the row length, so keep the group size of the unsharded row.
+  if (parameter.scheme) parameter.scheme->group = slice.full.scaling.group;
+  return parameter;
+}
 
 /// Builds one rank's graph. It tracks which columns of each activation every rank holds, so that
 /// all ranks issue their collectives at the same places.
@@ -73,6 +84,13 @@ class Sharder {
     ActivationId gathered = kAbsent;
   };
 
+  /// How a parameter is sharded. An axis with a null partition stays whole.
+  struct ParameterPartitions {
+    const Partition* rows = nullptr;  ///< For a vector such as a bias, this splits the elements.
+    const Partition* columns = nullptr;
+    const Partition* experts = nullptr;
+  };
+
   Graph& model() { return shard_.model; }
   const Partition* partition_of(Axis axis) const { return &shardings_.at(unit_).axes.at(axis); }
   Range part_of(const Partition* partition, int64_t size) const {
@@ -84,17 +102,19 @@ class Sharder {
 
   ActivationId emit(const node::Kind& kind, const std::vector<ActivationId>& inputs,
                     const std::vector<ParameterId>& parameters, const Activation& output) {
-    return append_node(model(), {kind, inputs, parameters}, output);
+    return model().add_node({kind, inputs, parameters}, output);
   }
 
   /// Emits a node that computes this rank's columns of `like`, unless the rank has no columns.
-  template <typename Parameters>
   LocalActivation emit_part(const node::Kind& kind, const std::vector<ActivationId>& inputs,
-                            const Parameters& parameters, ActivationId like,
-                            const Partition* partition) {
+                            ActivationId like, const Partition* partition,
+                            std::vector<ParameterId> parameters,
+                            const ParameterPartitions& partitions) {
     Activation output = full_.activations[like];
     output.width = columns(partition, like).size();
-    return {output.width == 0 ? kAbsent : emit(kind, inputs, parameters(), output), partition};
+    if (output.width == 0) return {kAbsent, partition};
+    for (ParameterId& id : parameters) id = shard_parameter(id, partitions);
+    return {emit(kind, inputs, parameters, output), partition};
   }
 
   /// Sums the ranks' partial results. A rank without a result contributes zeros.
@@ -132,23 +152,15 @@ class Sharder {
     }
     const ActivationId all = all_gather(local_activation, like);
     if (wanted == nullptr) return all;
-    return emit_part(node::Copy{columns(wanted, like)}, {all}, no_parameters, like, wanted).id;
+    return emit_part(node::Copy{columns(wanted, like)}, {all}, like, wanted, {}, {}).id;
   }
   ActivationId input(ActivationId activation, const Partition* wanted) {
     return input(local_[activation], activation, wanted);
   }
 
-  static std::vector<ParameterId> no_parameters() { return {}; }
-
-  /// How a parameter is sharded. An axis with a null partition stays whole.
-  struct ParameterPartitions {
-    const Partition* rows = nullptr;
-    const Partition* columns = nullptr;
-    const Partition* experts = nullptr;
-  };
-
-  ParameterId shard_parameter(ParameterId id, const ParameterPartitions& partitions) {
+  ParameterId shard_parameter(ParameterId id, ParameterPartitions partitions) {
     const Parameter& parameter = full_.parameters[id];
+    if (parameter.is_vector()) partitions.columns = std::exchange(partitions.rows, nullptr);
     const Matrix& matrix = parameter.matrix;
     const ShardSlice part{matrix, part_of(partitions.rows, matrix.rows),
                           part_of(partitions.columns, matrix.columns),
@@ -161,43 +173,27 @@ class Sharder {
     return sharded_parameters_[id].emplace_back(model().parameters.size() - 1);
   }
 
-  auto lazy_parameters(const Node& node, const Partition* partition = nullptr) {
-    return [this, &node, partition] {
-      std::vector<ParameterId> ids;
-      ids.reserve(node.parameters.size());
-      for (const ParameterId id : node.parameters)
-        ids.push_back(shard_parameter(id, {.columns = partition}));
-      return ids;
-    };
-  }
-
   /// Adds a node that works on each column, or group of columns, independently.
   LocalActivation add_columnwise(const Node& node, const node::Kind& kind,
                                  const Partition* partition) {
-    std::vector<ActivationId> inputs;
-    inputs.reserve(node.inputs.size());
-    for (const ActivationId activation : node.inputs)
-      inputs.push_back(input(activation, partition));
-    return emit_part(kind, inputs, lazy_parameters(node), node.output, partition);
+    std::vector<ActivationId> inputs = node.inputs;
+    for (ActivationId& activation : inputs) activation = input(activation, partition);
+    return emit_part(kind, inputs, node.output, partition, node.parameters, {});
   }
 
   /// Returns an activation's partition if every rank holds whole groups, and otherwise null.
-  const Partition* aligned_partition(ActivationId activation, int64_t group_size) const {
-    const Partition* partition = local_[activation].partition;
-    return partition != nullptr &&
-                   partition->is_aligned(full_.activations[activation].width, group_size)
-               ? partition
-               : nullptr;
+  const Partition* aligned_partition(ActivationId x, int64_t group_size) const {
+    const Partition* partition = local_[x].partition;
+    if (partition == nullptr) return nullptr;
+    return partition->is_aligned(full_.activations[x].width, group_size) ? partition : nullptr;
   }
 
   /// Like `aligned_partition`, for a node that changes the group size. The partition must then
   /// count in whole groups.
-  const Partition* partition_by_groups(ActivationId activation, int64_t group_size) const {
-    const Partition* partition = local_[activation].partition;
-    return partition != nullptr &&
-                   full_.activations[activation].width / group_size % partition->total == 0
-               ? partition
-               : nullptr;
+  const Partition* partition_by_groups(ActivationId x, int64_t group_size) const {
+    const Partition* partition = local_[x].partition;
+    if (partition == nullptr) return nullptr;
+    return full_.activations[x].width / group_size % partition->total == 0 ? partition : nullptr;
   }
 
   void add(const Node& node, Split split) {
@@ -213,9 +209,7 @@ class Sharder {
             [&](const node::Linear& linear) { return add_linear(node, linear.epilogue, split); },
             [&](const node::Attention& attention) { return add_attention(node, attention); },
             [&](const node::PerHeadMatmul& matmul) { return add_per_head_matmul(node, matmul); },
-            [&](const node::CausalConv1d& /*convolution*/) {
-              return add_causal_conv1d(node, input_partition);
-            },
+            [&](const node::CausalConv1d& /*conv*/) { return add_causal_conv1d(node); },
             [&](const node::GatedDeltaNet& delta) { return add_gated_delta_net(node, delta); },
             [&](const node::GroupedTopK& rank) { return add_columnwise(node, rank, nullptr); },
             [&](node::Route route) {
@@ -227,7 +221,7 @@ class Sharder {
               return add_columnwise(node, router_weights, nullptr);
             },
             [&](const node::MoeFfn& experts) { return add_moe_ffn(node, experts, split); },
-            [&](const node::MoeCombine& /*mix*/) { return add_moe_combine(node); },
+            [&](const node::MoeCombine& /*combine*/) { return add_moe_combine(node); },
             [&](const node::Norm& /*norm*/) {
               return add_in_groups_of(full_.parameters[node.parameters[0]].matrix.columns);
             },
@@ -237,9 +231,9 @@ class Sharder {
               return add_columnwise(node, slice,
                                     partition_by_groups(node.inputs[0], slice.slice.period));
             },
-            [&](const node::Concat& join) {
-              return add_columnwise(node, join,
-                                    partition_by_groups(node.inputs[0], join.widths[0]));
+            [&](const node::Concat& concat) {
+              return add_columnwise(node, concat,
+                                    partition_by_groups(node.inputs[0], concat.widths[0]));
             },
             [&](const node::SigmoidGate& gate) {
               const bool has_one_gate = full_.activations[node.inputs[0]].width != width;
@@ -276,19 +270,19 @@ class Sharder {
                                  : x.partition != nullptr               ? x.partition
                                                                         : other.partition;
     return emit_part(adds ? node::Kind(node::Add{}) : node::Gate{epilogue},
-                     {input(other, like, partition), input(x, like, partition)}, no_parameters,
-                     like, partition);
+                     {input(other, like, partition), input(x, like, partition)}, like, partition,
+                     {}, {});
   }
 
   LocalActivation add_embedding(const Node& node, node::Embedding embed, Split split) {
-    const Parameter& table = full_.parameters[node.parameters[0]];
-    if (split == Split::none || (split == Split::columns && can_slice_columns(table))) {
+    const Parameter& weight = full_.parameters[node.parameters[0]];
+    if (split == Split::none || (split == Split::columns && weight.can_slice_columns())) {
       const Partition* partition =
-          split == Split::none ? nullptr : partition_of(table.dimensions[1].axis);
-      return emit_part(embed, {}, lazy_parameters(node, partition), node.output, partition);
+          split == Split::none ? nullptr : partition_of(weight.dimensions[1].axis);
+      return emit_part(embed, {}, node.output, partition, node.parameters, {.columns = partition});
     }
-    const Partition* partition = partition_of(table.dimensions[0].axis);
-    embed.local_rows = part_of(partition, table.matrix.rows);
+    const Partition* partition = partition_of(weight.dimensions[0].axis);
+    embed.local_rows = part_of(partition, weight.matrix.rows);
     if (embed.local_rows.empty()) return {all_reduce(kAbsent, node.output)};
     return {all_reduce(emit(embed, {}, {shard_parameter(node.parameters[0], {.rows = partition})},
                             full_.activations[node.output]),
@@ -298,7 +292,7 @@ class Sharder {
   // The epilogue becomes a separate node, and is fused again later where that is still possible.
   LocalActivation add_linear(const Node& node, Epilogue epilogue, Split split) {
     const Parameter& weight = full_.parameters[node.parameters[0]];
-    const bool by_columns = split == Split::columns && can_slice_columns(weight);
+    const bool by_columns = split == Split::columns && weight.can_slice_columns();
     const Dimension& along = weight.dimensions[by_columns ? 1 : 0];
     const Partition* partition = split == Split::none ? nullptr : partition_of(along.axis);
     if (along.axis == Axis::ffn && partition != nullptr && !ffn_)
@@ -316,14 +310,8 @@ class Sharder {
   }
 
   LocalActivation column_parallel_linear(const Node& node, const Partition* partition) {
-    const auto parameters = [&] {
-      std::vector<ParameterId> ids = {shard_parameter(node.parameters[0], {.rows = partition})};
-      if (node.parameters.size() > 1)
-        ids.push_back(shard_parameter(node.parameters[1], {.columns = partition}));
-      return ids;
-    };
-    return emit_part(node::Linear{}, {input(node.inputs[0], nullptr)}, parameters, node.output,
-                     partition);
+    return emit_part(node::Linear{}, {input(node.inputs[0], nullptr)}, node.output, partition,
+                     node.parameters, {.rows = partition});
   }
 
   LocalActivation row_parallel_linear(const Node& node, const Partition* partition) {
@@ -358,12 +346,12 @@ class Sharder {
     const bool is_as_first = first->second.first == heads;
     attention.state = !is_new && is_as_first
                           ? first->second.second
-                          : append_state(model(), {.heads = heads.size(),
-                                                   .head_dim = state.head_dim,
-                                                   .window = state.window,
-                                                   .latent_dim = state.latent_dim,
-                                                   .is_shared = state.is_shared && is_new});
-    return emit_part(attention, inputs, lazy_parameters(node, queries), node.output, queries);
+                          : model().add_state({.heads = heads.size(),
+                                               .head_dim = state.head_dim,
+                                               .window = state.window,
+                                               .latent_dim = state.latent_dim,
+                                               .is_shared = state.is_shared && is_new});
+    return emit_part(attention, inputs, node.output, queries, node.parameters, {.rows = queries});
   }
 
   LocalActivation add_per_head_matmul(const Node& node, const node::PerHeadMatmul& matmul) {
@@ -371,23 +359,19 @@ class Sharder {
     const ParameterId weight = node.parameters.front();
     const Partition* partition =
         partition_by_groups(x, matmul.head_rows.inputs(full_.parameters[weight].matrix.columns));
-    const auto rows = [&] {
-      return std::vector{
-          shard_parameter(weight, {.rows = matmul.head_rows.period > 0 ? partition : nullptr})};
-    };
-    return emit_part(matmul, {input(x, partition)}, rows, node.output, partition);
+    return emit_part(matmul, {input(x, partition)}, node.output, partition, {weight},
+                     {.rows = matmul.head_rows.period > 0 ? partition : nullptr});
   }
 
-  LocalActivation add_causal_conv1d(const Node& node, const Partition* partition) {
-    const int64_t width = columns(partition, node.output).size();
-    if (width == 0) return {kAbsent, partition};
-    const ParameterId conv_weight = shard_parameter(node.parameters.front(), {.rows = partition});
-    const int state = append_state(
-        model(),
-        {.recurrent_floats = width * (model().parameters[conv_weight].matrix.columns - 1)});
-    return emit_part(
-        node::CausalConv1d{state}, {local_[node.inputs[0]].id},
-        [&] { return std::vector{conv_weight}; }, node.output, partition);
+  LocalActivation add_causal_conv1d(const Node& node) {
+    const LocalActivation x = local_[node.inputs[0]];
+    const int64_t width = columns(x.partition, node.output).size();
+    if (width == 0) return {kAbsent, x.partition};
+    const int64_t kernel_size = full_.parameters[node.parameters.front()].matrix.columns;
+    const node::CausalConv1d conv{
+        model().add_state({.recurrent_floats = width * (kernel_size - 1)})};
+    return emit_part(conv, {x.id}, node.output, x.partition, node.parameters,
+                     {.rows = x.partition});
   }
 
   // A delta-net is sharded if its values are, just as attention follows its queries.
@@ -401,8 +385,8 @@ class Sharder {
     delta.heads.key_heads = part_of(keys, delta.heads.key_heads).size();
     delta.heads.value_heads = part_of(values, delta.heads.value_heads).size();
     if (delta.heads.value_heads > 0)
-      delta.state = append_state(model(), {.recurrent_floats = delta.heads.floats()});
-    return emit_part(delta, inputs, lazy_parameters(node, values), node.output, values);
+      delta.state = model().add_state({.recurrent_floats = delta.heads.floats()});
+    return emit_part(delta, inputs, node.output, values, node.parameters, {.rows = values});
   }
 
   /// Returns this rank's experts if `MoeFfn` reads the node's output. No other node renumbers
@@ -439,7 +423,7 @@ class Sharder {
           keep(projection.weight, is_down ? nullptr : width, is_down ? width : nullptr);
       if (is_down && width != nullptr && rank_ != width->first_holder()) projection.bias.reset();
       if (projection.bias)
-        projection.bias = keep(*projection.bias, nullptr, is_down ? nullptr : width);
+        projection.bias = keep(*projection.bias, is_down ? nullptr : width, nullptr);
       if (!projection.quantizes_input || !rule) continue;
       for (ParameterId& id : rule->parameters) id = keep(id, nullptr, nullptr);
       model().parameters[projection.weight].input_quant = std::move(rule);

@@ -63,7 +63,8 @@ std::string_view without_suffix(std::string_view text, std::string_view suffix) 
 }
 
 /// Returns the in-memory name relative to the base model, without ".weight".
-std::string relative(std::string_view name, const ModuleNames& names) {
+std::string relative(std::string_view name, const Graph& model) {
+  const ModuleNames& names = model.config.names;
   name = without_suffix(trim(name), ".weight");
   for (const std::string& base :
        {names.base_model, std::string("model"), std::string("language_model")}) {
@@ -98,9 +99,9 @@ std::vector<ParameterId> weights_of(const Node& node) {
 
 /// The LM head is matched by its own name, even if its weight is tied to the embedding.
 std::string module_of(const Graph& model, int unit, ParameterId weight) {
-  const bool is_embedding_or_head = unit == Graph::kEmbedding || unit == model.lm_head();
-  return relative(is_embedding_or_head ? model.units[unit].module : model.parameters[weight].name,
-                  model.config.names);
+  return relative(
+      model.is_embedding_or_head(unit) ? model.units[unit].module : model.parameters[weight].name,
+      model);
 }
 
 bool is_inner(Axis axis) {
@@ -117,7 +118,7 @@ Split lora_split(const Parameter& weight, Split split) {
 // A matmul whose outputs are heads or FFN columns is colwise. A matmul that sums over those is
 // rowwise.
 const char* detected_style(const Node& node, const Dimension& rows, const Dimension& columns) {
-  if (std::holds_alternative<node::Embedding>(node.kind)) {
+  if (node.is<node::Embedding>()) {
     return rows.axis == Axis::vocabulary ? "embedding_rowwise" : nullptr;
   }
   if (rows.axis == Axis::vocabulary) return "colwise_gather_output";
@@ -150,10 +151,8 @@ TpRules read_rules(const JsonField& object) {
 // A base model's plan leaves out the embedding and the LM head, so their usual styles are added.
 TpRules with_embedding_and_head(TpRules rules, const Graph& model) {
   const auto add = [&](const PlacementUnit& end, const char* style) {
-    const std::string module = relative(end.module, model.config.names);
-    const auto names_it = [&](const auto& rule) {
-      return relative(rule.first, model.config.names) == module;
-    };
+    const std::string module = relative(end.module, model);
+    const auto names_it = [&](const auto& rule) { return relative(rule.first, model) == module; };
     if (std::ranges::none_of(rules, names_it)) rules.emplace_back(module, style);
   };
   add(model.units.front(), "embedding_rowwise");
@@ -171,7 +170,7 @@ class TpPlanResolver {
         for (const auto& entry : styles()) known.push_back(entry.first);
         reject(given, "which is not supported; the styles are " + join(known, ", "));
       }
-      rules_[relative(given.first, model.config.names)] = {&given, style->second};
+      rules_[relative(given.first, model)] = {&given, style->second};
     }
   }
 
@@ -222,10 +221,10 @@ class TpPlanResolver {
   const Rule* find(int unit, ParameterId weight) {
     std::vector<std::string> names = {module_of(model_, unit, weight)};
     for (const std::string& alias : model_.parameters[weight].aliases) {
-      names.push_back(relative(alias, model_.config.names));
+      names.push_back(relative(alias, model_));
     }
     if (model_.units[unit].is_experts()) {
-      names.push_back(relative(model_.units[unit].module, model_.config.names));
+      names.push_back(relative(model_.units[unit].module, model_));
     }
     const Rule* best = nullptr;
     for (const std::string& name : names) {
@@ -240,8 +239,8 @@ class TpPlanResolver {
   }
 
   Split split_of(int unit, const Node& node) {
-    const bool is_embedding = std::holds_alternative<node::Embedding>(node.kind);
-    const bool is_experts = std::holds_alternative<node::MoeFfn>(node.kind);
+    const bool is_embedding = node.is<node::Embedding>();
+    const bool is_experts = node.is<node::MoeFfn>();
     std::vector<Split> splits;
     bool is_transposed = false;
     for (const ParameterId id : weights_of(node)) {
@@ -270,8 +269,7 @@ class TpPlanResolver {
     }
     fail(
         "{} must shard all the weights of {} in the same way: gate and up colwise with down "
-        "rowwise, or all by "
-        "grouped_gemm, or none",
+        "rowwise, or all by grouped_gemm, or none",
         plan_.where, model_.units[unit].module);
   }
 
@@ -279,16 +277,14 @@ class TpPlanResolver {
   std::set<std::string> known_names() const {
     std::set<std::string> known;
     for (const Parameter& parameter : model_.parameters) {
-      std::string name = relative(parameter.name, model_.config.names);
-      std::vector<std::string> found;
-      if (name.ends_with(".bias")) {  // Fused experts name their bias "<weight>_bias".
-        found.push_back(std::string(without_suffix(name, ".bias")) + "_bias");
-      }
+      std::string name = relative(parameter.name, model_);
+      const auto add = [&](const std::string& each) { known.insert({each, for_any_layer(each)}); };
+      // Fused experts name their bias "<weight>_bias".
+      if (name.ends_with(".bias")) add(std::string(without_suffix(name, ".bias")) + "_bias");
       for (size_t end = name.size(); end != std::string::npos; end = name.rfind('.')) {
         name.resize(end);
-        found.push_back(name);
+        add(name);
       }
-      for (const std::string& each : found) known.insert({each, for_any_layer(each)});
     }
     return known;
   }
