@@ -62,7 +62,7 @@ struct KeptModule {
   std::string reason;
 };
 
-/// A module for which calibration could not apply the requested method as specified.
+/// A module for which calibration had to depart from the requested method.
 struct Fallback {
   std::string name;
   std::string reason;

@@ -10,8 +10,7 @@
 
 namespace shardfit {
 
-/// The error of a module's output hidden states, or of the logits, against a run on a single
-/// device.
+/// How far a module's output (hidden states or logits) is from that of a CPU-only run.
 struct BlockError {
   std::string module;
   std::string device;
@@ -26,7 +25,8 @@ struct Verification {
   std::string to_json() const;
 
   std::vector<Fault> faults;
-  /// A description of each problem. A model that overflows has a symptom but no fault.
+  /// A description of each problem. If the model itself gives NaN or infinity, that is listed here
+  /// and not in `faults`.
   std::vector<std::string> symptoms;
   /// Errors in the order of the model's layers. Empty if a fault prevented the run.
   std::vector<BlockError> blocks;

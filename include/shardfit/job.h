@@ -9,10 +9,10 @@
 
 namespace shardfit {
 
-/// The processes that `mpirun` or `srun` started together. While a multi-process `Job` exists,
-/// these processes are the ranks of the model that rank 0 plans and loads, one model at a time.
-/// Rank 0 uses the library as usual, and the other ranks call `follow`. Without a launcher, the job
-/// has one process.
+/// The processes that `mpirun` or `srun` started together. While a multi-process `Job` exists, each
+/// process is one rank. Rank 0 plans and loads one model at a time, which all ranks run. Rank 0
+/// uses the library as usual, and the other ranks call `follow`. Without a launcher, the job has
+/// one process.
 class Job {
  public:
   /// `last_words` is called on another thread if the job fails while this process is blocked

@@ -32,7 +32,7 @@ class Model {
   Model& operator=(Model&& other) noexcept;
   ~Model();
 
-  /// Returns the plan with which the model was dispatched.
+  /// Returns the plan from the constructor or from the last `dispatch`.
   const Plan& plan() const;
   /// Returns the plan in use, which differs from `plan()` if fault recovery has replanned. The
   /// reference is valid until the model is next used.

@@ -62,8 +62,8 @@ struct Workload {
   bool scoring = false;
   /// Host memory that the inputs take while the model runs.
   uint64_t input_bytes = 0;
-  /// Whether transformers will run the exported device map. It needs more GPU memory than shardfit
-  /// does.
+  /// Whether transformers will run the exported device map. transformers needs more GPU memory than
+  /// shardfit does.
   bool for_transformers = false;
 };
 

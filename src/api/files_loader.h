@@ -15,7 +15,8 @@ class FilesLoader final : public ModelLoader {
 
   /// Recomputes a plan's byte counts, and throws if the plan cannot run on this machine.
   ExecutionPlan validate_plan(const Plan& given) const;
-  /// Downloads the weights. The graph may be more exact afterwards, so this updates `plan`.
+  /// Downloads the weights. Also updates `plan`, because only the full weights show for certain
+  /// whether the LM head is tied.
   void fetch(ExecutionPlan& plan) const;
   /// Returns the runtime environment, including any faults that `SHARDFIT_FAULT` injects.
   RuntimeEnv runtime_env_for(const Plan& plan, bool checks) const;

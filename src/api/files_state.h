@@ -27,8 +27,7 @@ class ModelFiles::State {
   /// Returns a reporter that shows each warning once, for work that every plan repeats.
   const Reporter& once_reporter() const { return once_reporter_; }
   const ModelSource& source() const { return source_; }
-  /// Returns the prompt encoder. It uses the adapter's tokenizer and chat template, if there are
-  /// any.
+  /// Uses the adapter's tokenizer and chat template, if there are any.
   text::PromptEncoder& encoder(const std::string& adapter = "");
 
   /// Needs only `config.json`, so an unsupported model is refused before anything large is read.
@@ -50,14 +49,15 @@ class ModelFiles::State {
   Graph unfused_graph();
   /// Opens an adapter from a folder or a hub id. It is not cached, as training may replace it.
   AdapterFiles open_adapter(const std::string& name);
-  /// Warns if the adapter was trained on weights that were quantized on load, and none are now.
+  /// Warns if the adapter was trained with load-time quantization, but this model is unquantized.
   void warn_about_adapter_base(const AdapterFiles& adapter, const LoadSchemes& schemes);
   /// Throws if the plan was made for another model.
   void check_identity(const Plan& plan);
   /// Returns the model's generation settings, with the stop tokens of `encoder(adapter)`.
   GenerationSettings generation_defaults(const std::string& adapter);
 
-  /// Downloads and opens the weights. `graph` may be more exact afterwards.
+  /// Downloads and opens the weights. `graph` may then change, because only the full weights show
+  /// for certain whether the LM head is tied.
   std::vector<File> fetch_weights();
 
   /// Returns the host memory that the process takes apart from a plan's devices and bookkeeping.
@@ -69,8 +69,8 @@ class ModelFiles::State {
   // These two are `ModelFiles::plan` and `ModelFiles::check`.
   ExecutionPlan plan(const PlacementOptions& options, const Workload& workload);
   ExecutionPlan check(const Plan& saved, const Workload& workload);
-  /// Adds the model's identity, a generic graph's caveats and the peak memory of loading the
-  /// tokenizer to a plan.
+  /// Completes a plan with the model's identity, a generic graph's caveats, and the peak memory of
+  /// loading the tokenizer.
   void finalize_plan(Plan& plan);
 
  private:

@@ -53,7 +53,8 @@ class Job::State {
   std::vector<RankResources> rank_resources(ModelFiles::State& files,
                                             const PlacementOptions& options);
   /// Calls `fetch_weights` in every process. Each rank then checks its options against `plan`.
-  /// `load` does not check them, because a diagnosis loads with its own context and precision.
+  /// `load` skips that check, because diagnosing a fault reloads the model with a different context
+  /// and precision.
   void fetch(ModelFiles::State& files, const Plan& plan);
   std::unique_ptr<Runner> load(ModelFiles::State& files, const ExecutionPlan& plan,
                                const RuntimeEnv& env);

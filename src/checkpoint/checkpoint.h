@@ -17,7 +17,7 @@
 namespace shardfit {
 
 /// The tensors of a model, known from the safetensors headers. No shard is downloaded until
-/// `fetch`. Segments that wrappers such as FSDP add are stripped from the tensor names.
+/// `fetch`. Wrappers such as FSDP add segments to tensor names, and those segments are stripped.
 class Checkpoint {
  public:
   /// Uses `model.safetensors` if it exists, and otherwise the shards that the index names.

@@ -5,8 +5,9 @@
 
 namespace shardfit {
 
-/// Marks an unquantized model that was fine-tuned from quantized weights, and holds their
-/// `code_type`. Quantizing the model the same way again would round away what it learned.
+/// This config key marks an unquantized model that was fine-tuned from quantized weights. Its value
+/// is their `code_type`, such as "int4". Quantizing the model the same way again would round away
+/// what it learned.
 constexpr const char* kTrainedFromKey = "shardfit_trained_from";
 
 /// Returns the part of config.json that sets `key`. That is the top level, unless a multimodal

@@ -28,7 +28,7 @@ class ModelSource {
   /// Returns generation_config.json. Without that file, returns config.json, as transformers does.
   JsonField generation_config() const;
   const Checkpoint& checkpoint() const;
-  /// Returns the digest of the config and the tensor headers that identifies the model in plans.
+  /// Identifies the model in plans. See `Checkpoint::fingerprint`.
   std::string fingerprint() const;
   /// Returns `fingerprint` plus a digest of samples of the weights in `shards`.
   std::string weights_fingerprint(std::span<const File> shards) const;

@@ -22,7 +22,7 @@ struct RowPartition {
   int64_t rows_per_block() const;
 };
 
-/// Receives the index of a partition, the rows of one block, and the thread's own scratch buffer.
+/// Processes one block. `scratch` is the thread's own buffer.
 using RowBlockJob = std::function<void(size_t partition, Range rows, std::byte* scratch)>;
 
 /// Runs `job` on all row blocks, in no fixed order, and stops at the first error.

@@ -13,7 +13,7 @@ namespace shardfit::cli {
 /// The command that `plan --for` plans for.
 enum class Purpose { generate, compress, finetune };
 
-/// The parsed command line. Each command reads only the members that apply to it.
+/// Each command reads only the members that apply to it.
 struct Arguments {
   void (*command)(const Arguments&) = nullptr;
   std::string help;  ///< Output of `--help` or `--version`. If it is set, `command` is null.

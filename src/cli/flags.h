@@ -32,7 +32,7 @@ inline uint64_t parse_size_of(std::string_view flag, std::string_view given) {
   }
 }
 
-/// `T` for both `T` and `std::optional<T>`.
+/// Unwraps `std::optional<T>` to `T`, and leaves other types unchanged.
 template <typename Target>
 using ValueOf = typename decltype(std::optional(std::declval<Target>()))::value_type;
 

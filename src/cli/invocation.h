@@ -30,7 +30,6 @@ class Invocation {
   static void print_notes(const Plan& plan);
   /// Prints the plan to standard error if it fits and uses several devices or disk offload.
   static void print_if_split(const Plan& plan);
-  /// Calls `print_if_split`, then loads the model.
   Model load(const ModelFiles& files, const Plan& plan) const;
   Model load(const Workload& workload) const { return load(files_, plan(workload)); }
 

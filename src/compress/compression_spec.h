@@ -25,7 +25,8 @@ class CompressionSpec {
 
   /// Decides what happens to each tensor. `fitted` overrides the scheme of the tensors that it
   /// names. It is an InputError if nothing is left to compress, or if a recipe's target matches
-  /// nothing. Without `--force`, so is an output that transformers would not load correctly.
+  /// nothing. Without `--force`, it also throws if transformers would not load the output
+  /// correctly.
   WeightSelection select(const ModelSource& model,
                          const std::map<std::string, Scheme>& fitted = {}) const;
 

@@ -20,7 +20,7 @@ enum class KeepReason {
   stacked_experts,
   embedding,
   router,
-  tower,
+  tower,  ///< A vision or audio encoder, or an MTP layer.
   outside_blocks,
   not_an_expert,
   dtype,
@@ -35,11 +35,11 @@ struct TensorConversion {
   std::optional<Scheme> scheme;  ///< Without a scheme, the tensor is not quantized.
   KeepReason keep_reason = KeepReason::none;
   LayerRecipe layer_recipe;
-  /// The group size that the user asked for. The scheme's may be smaller, so that it divides the
-  /// row length.
+  /// The group size that the user asked for. `scheme` may use a smaller one that divides the row
+  /// length.
   int64_t requested_group = 0;
 
-  /// Returns the reason as reports show it. The texts are values of the JSON report.
+  /// Returns `keep_reason` as it appears in reports, including the JSON report.
   std::string keep_reason_text() const;
   std::string module() const { return std::string(parent_of(name)); }
   bool is_lm_head() const { return role == TensorRole::lm_head; }

@@ -21,8 +21,8 @@ void download_sync(Device& device, const Region& from, std::span<T> to) {
   device.record(Queue::compute).wait();
 }
 
-/// Waits for all queued work and ignores errors. Queued work points into its owner and into other
-/// devices, so call this before destroying any of them. Null devices are skipped.
+/// Waits for all queued work and ignores errors. Call this before destroying any of the devices,
+/// because one device's queued work may use another's memory. Null devices are skipped.
 inline void drain(std::span<const std::unique_ptr<Device>> devices) noexcept {
   for (const auto& device : devices) {
     for (const Queue queue : {Queue::copy, Queue::compute}) {

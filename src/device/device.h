@@ -23,7 +23,7 @@ class Timeline {
   virtual void wait(uint64_t mark) = 0;
 };
 
-/// A point in a queue. A default-constructed event has always passed.
+/// A point in a queue. A default-constructed event is already complete.
 struct Event {
   Timeline* timeline = nullptr;
   uint64_t mark = 0;
@@ -58,7 +58,7 @@ class DeviceSampler {
 };
 
 /// A device has a compute queue and a copy queue, like two CUDA streams. Each queue runs in order.
-/// Only events order a queue against the other queue or another device.
+/// Work in different queues or on different devices is ordered only by events.
 ///
 /// Methods may return before their work is done, so their arguments must stay alive until a later
 /// event has passed. After a failure, the queue skips its remaining work and every later wait

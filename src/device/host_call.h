@@ -31,7 +31,6 @@ inline float* host_row(const Operand& operand, int64_t row) {
   return host_address<float>(operand.region) + row * operand.width;
 }
 
-/// Returns one element of a vector weight as a float.
 inline float host_value(const Weight& weight, int64_t index) {
   float value = 0;
   decode_tile(weight.matrix, host_address(weight.region), {0, 1}, {index, index + 1}, &value);

@@ -10,8 +10,7 @@
 
 namespace shardfit {
 
-/// A device whose memory is the host's. It allocates with mmap, so destroying the device returns
-/// all of its memory to the operating system.
+/// Allocates with mmap, so destroying the device returns all of its memory to the operating system.
 class HostDevice : public Device {
  public:
   HostDevice() = default;

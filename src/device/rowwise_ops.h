@@ -83,14 +83,14 @@ struct WeightlessRmsNorm : RowShape {
   Region out;
 };
 
-/// Multiplies `in` by a scalar weight.
+/// `factor` is a scalar.
 struct Scale : RowShape {
   Region in;
   Weight factor;
   Region out;
 };
 
-/// GELU by erf, which is x times the normal CDF of x.
+/// Exact (erf) GELU: x times the normal CDF of x.
 struct ExactGelu : RowShape {
   Region in;
   Region out;
@@ -167,8 +167,8 @@ struct UnaryGradient : FlatShape {
 };
 
 /// The backward pass of the attention softmax. A row is one query of one head, with one column per
-/// key. In place, the query-key dot products in `scores` become the attention weights, and the
-/// `gradients` of those weights become the gradients of the dot products.
+/// key. It works in place. `scores` changes from the query-key dot products to the attention
+/// weights. `gradients` changes from the gradients of those weights to those of the dot products.
 struct AttentionScoreGradient : RowShape {
   Region scores;
   Region gradients;

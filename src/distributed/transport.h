@@ -14,7 +14,7 @@
 
 namespace shardfit {
 
-/// Views a trivially copyable value as a message.
+/// `T` must be trivially copyable.
 template <typename T>
 std::span<std::byte> as_message(T& value) {
   return std::as_writable_bytes(std::span(&value, 1));

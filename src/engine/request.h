@@ -28,18 +28,16 @@ struct Request {
   bool scores_prompt = false;  ///< Every prompt token except the first gets logprobs too.
   /// Receives logprobs before the text of their tokens. The prompt's logprobs come in one call.
   std::function<void(std::span<const TokenScore>)> on_scores;
-  /// Is called once, with the number of prompt tokens that were found in the prefix cache.
+  /// Called once, with the number of prompt tokens that were found in the prefix cache.
   std::function<void(int64_t)> on_start;
   /// If this returns true, the request ends with no further callback.
   std::function<bool()> is_cancelled;
   /// While this returns true, the request generates nothing and leaves the batch to other requests.
   std::function<bool()> is_paused;
-  /// Is called if the model itself gives NaN or infinite logits. If unset, `Scheduler::step`
-  /// throws.
+  /// Called if the model itself gives NaN or infinite logits. If unset, `Scheduler::step` throws.
   std::function<void(const Error&)> on_error;
 };
 
-/// A request in progress, with its tokens and its text so far.
 class RunningRequest {
  public:
   static constexpr SlotId kNoSlot = -1;
@@ -51,8 +49,8 @@ class RunningRequest {
   bool done() const { return done_; }
   /// Returns the first position whose logits are needed. All later positions need them too.
   int64_t first_wanted() const;
-  /// Returns the sequence's length when this position first ran, so that a recomputed KV cache is
-  /// identical.
+  /// Returns the length that the sequence had when this position first ran. Some RoPE scalings
+  /// depend on it, so a recomputed KV cache is identical only with the same length.
   int64_t known_length(int64_t position) const { return std::max(prefill_, position + 1); }
 
   void start(SlotId claimed, int64_t cached);

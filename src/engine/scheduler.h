@@ -54,7 +54,7 @@ class Scheduler {
   std::vector<std::unique_ptr<RunningRequest>> paused_;
   std::vector<BatchToken> batch_;
   std::vector<LogitRequest> logit_requests_;
-  // Requests whose logits were not finite in this step, through a known fault of the model.
+  // Requests with NaN or infinite logits in this step, for which the model is known to be at fault.
   std::vector<RunningRequest*> not_finite_;
   RunningRequest* reader_ = nullptr;  // The request whose logits are being read.
   std::vector<int64_t> last_used_;    // The step at which each slot was last used.

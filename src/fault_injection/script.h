@@ -12,7 +12,6 @@ namespace shardfit::fault_injection {
 
 constexpr const char* kFaultVariable = "SHARDFIT_FAULT";
 
-/// One fault to inject.
 struct FaultSpec {
   enum class Kind { zeros, nan, bitflip, stale, miscompute, lost };
 

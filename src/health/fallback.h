@@ -7,8 +7,9 @@
 
 namespace shardfit {
 
-/// Returns the devices that a fault rules out. A bad link between a GPU and the host rules out the
-/// GPU, and any other bad link rules out its later device. A lost GPU rules out all GPUs.
+/// A bad link between a GPU and the host rules out the GPU. A bad link between two GPUs or two host
+/// devices rules out the one that sorts last, such as cuda:1 and not cuda:0. A lost GPU rules out
+/// all GPUs.
 std::set<DeviceName> ruled_out_by(const Fault& fault, const Plan& plan);
 
 /// Returns a plan for the remaining devices, with the same budgets, context and precision. Tensor

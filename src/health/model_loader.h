@@ -20,7 +20,7 @@ class ModelLoader {
   virtual bool is_multi_process() const = 0;
 
   virtual ExecutionPlan plan(const PlacementOptions& options, const Workload& workload) = 0;
-  /// Converts a report, with the graph that its options call for.
+  /// Converts a `Plan` to an `ExecutionPlan`, with the graph that the plan's options describe.
   virtual ExecutionPlan resolve(const Plan& report) = 0;
   virtual std::vector<File> open_shards() = 0;
   virtual std::unique_ptr<Runner> load(const ExecutionPlan& plan, const RuntimeEnv& env) = 0;

@@ -44,8 +44,8 @@ class Supervisor {
   const cpu::Kernels& kernels() const { return *env_.kernels; }
 
   /// Runs `work`, which must show nothing to the user. Returns false if the work hit a fault and
-  /// the model was recovered. Every KV slot is then empty, and the caller must repeat the work. A
-  /// second fault before `commit_tokens` reports any token is an error.
+  /// the model was recovered. Every KV slot is then empty, and the caller must repeat the work. If
+  /// another fault occurs before `commit_tokens` has counted a token, this throws.
   template <typename Work>
   bool attempt(const Work& work) {
     runner();

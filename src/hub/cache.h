@@ -13,7 +13,8 @@ namespace shardfit::hub {
 using FileSizes = std::map<std::string, uint64_t>;
 
 /// One repository's folder in the cache. Callers must validate every name first. Refs, `.no_exist`
-/// markers and tree listings only save requests, so a failure to read or write them is ignored.
+/// markers and tree listings exist only to avoid HTTP requests, so a failure to read or write them
+/// is ignored.
 class Cache {
  public:
   Cache(std::filesystem::path root, const std::string& repo);

@@ -54,7 +54,6 @@ class Client {
   FileMetadata get(const std::string& commit, const std::string& file, uint64_t begin, uint64_t end,
                    const Receiver& receiver, RetryPolicy policy = RetryPolicy::with_backoff);
 
-  /// Throws the error for an id that names no repository.
   [[noreturn]] void fail_repo_not_found(std::string_view why) const;
 
  private:

@@ -17,7 +17,7 @@ struct ContentRange {
   std::optional<uint64_t> file_size;
 };
 
-/// The status and headers of an HTTP response. All of it is untrusted input.
+/// All of a response is untrusted input.
 struct Response {
   int status = 0;
   std::map<std::string, std::string, std::less<>> headers;  ///< By lower-case name.

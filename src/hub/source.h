@@ -14,10 +14,10 @@
 
 namespace shardfit::hub {
 
-/// The files of one model. This class reads those that a folder currently holds, which may be
-/// symlinks. The source of a hub repository derives from it, and downloads one commit's files into
-/// the cache that is shared with huggingface_hub. File names are relative, and a name that escapes
-/// the folder is an InputError. A source is not thread-safe.
+/// The files of one model. This base class reads a local folder, whose files may be symlinks. The
+/// subclass for hub repositories downloads one commit's files into huggingface_hub's cache. File
+/// names are relative, and a name that escapes the folder is an InputError. A source is not
+/// thread-safe.
 class Source {
  public:
   explicit Source(std::filesystem::path folder = {}) : folder_(std::move(folder)) {}

@@ -41,7 +41,6 @@ struct DeviceBudget {
   uint64_t driver_reserve = 0;
 };
 
-/// The device, memory budget and threads that belong to one rank.
 struct RankResources {
   DeviceBudget device;
   /// The device's name in `--max-memory`. For a share of the host, this is the whole host.

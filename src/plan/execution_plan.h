@@ -8,7 +8,6 @@
 
 namespace shardfit {
 
-/// The plan for one graph.
 struct ExecutionPlan {
   std::shared_ptr<const Graph> graph;
   Placement placement;  ///< With several ranks, that of rank 0.
@@ -17,8 +16,8 @@ struct ExecutionPlan {
   Plan report;
 };
 
-/// Converts a report back, and validates it, since it may come from a user's file. The byte counts
-/// stay as they are.
+/// Converts a `Plan` to an `ExecutionPlan`. It validates the plan, which may come from a user's
+/// file. The byte counts stay as they are.
 ExecutionPlan from_report(Plan report, std::shared_ptr<const Graph> graph);
 
 /// Like `from_report`, but counts the bytes again. If only the scratch has outgrown a budget, which

@@ -1,5 +1,5 @@
-// The table of placement options. The command line, a plan's JSON, the checks between ranks and the
-// warnings about unused flags all follow it.
+// The table of placement options. It drives the command line, a plan's JSON, the checks between
+// ranks and the warnings about unused flags.
 #pragma once
 
 #include <span>
@@ -20,7 +20,7 @@ struct Option {
     selects_devices = 1,  ///< `doctor` takes the flag too.
     changes_weights = 2,  ///< It does not apply to a baseline.
     same_on_all_ranks = 4,
-    unused_by_rounding = 8,  ///< By `compress` without calibration.
+    unused_by_rounding = 8,  ///< Round-to-nearest `compress` ignores it.
     unused_by_calibration = 16,
     unused_by_training = 32,
   };
@@ -37,7 +37,7 @@ struct Option {
          std::filesystem::path, int, std::optional<int>, std::optional<int64_t>, Activations,
          std::optional<KvCache>>
       member;
-  /// Where a plan records the value that was given or chosen, if it does.
+  /// The member of `Plan` that records the given or chosen value, if there is one.
   PlanMember<bool, std::string, int, int64_t, std::optional<int64_t>, Activations, KvCache> in_plan;
   const char* json_key = nullptr;  ///< Null unless it is a top-level field of a plan's JSON.
   int64_t min = 1;                 ///< The limits of a number in that field.
@@ -50,15 +50,15 @@ struct Option {
 
 std::span<const Option> option_table();
 
-/// Returns the options with those that have the trait at their defaults.
+/// Resets every option that has `trait` to its default.
 PlacementOptions without(Option::Trait trait, PlacementOptions options);
 /// Warns "FLAG has no effect on `what`" for each given option with the trait.
 void warn_of_unused(Option::Trait trait, const PlacementOptions& options, std::string_view what,
                     const Reporter& reporter);
 
-/// Returns the options with the schemes' names spelled as a plan has them.
+/// Normalizes the names of quantization schemes to the spelling that plans use.
 PlacementOptions with_canonical_names(PlacementOptions options);
-/// Copies the options that the search takes as they are. The search fills in the numbers.
+/// Copies options into `plan`, except those that the planner resolves, such as context and batch.
 void record_options(const PlacementOptions& options, Plan& plan);
 /// Returns the options that a plan records, with its budgets as `max_memory`.
 PlacementOptions options_of(const Plan& plan);

@@ -23,7 +23,6 @@ class PeakMemory {
   uint64_t peak(const DeviceName& device) const { return peaks_[pool_of(device)]; }
   bool fits() const;
 
-  /// Counts a step.
   void add(const Buffers& buffers);
   /// Counts a step that also runs a graph.
   void add(const Graph& graph, const Placement& placement, Buffers buffers);
@@ -34,7 +33,8 @@ class PeakMemory {
                   std::span<const DeviceName> unit_devices, bool offload,
                   const Buffers& buffers) const;
 
-  /// `overhead_bytes` is the host memory outside the budgets, apart from that for GPUs.
+  /// `overhead_bytes` is the host memory outside the budgets. This adds `kHostBytesPerGpu` for each
+  /// GPU in use.
   Plan report(uint64_t overhead_bytes) const;
 
  private:

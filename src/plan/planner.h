@@ -31,9 +31,9 @@ struct PlanRequest {
 ExecutionPlan plan_graph(const PlanRequest& request, const Machine& machine,
                          const Reporter& reporter);
 
-/// Plans graphs that are loaded at the same time, such as a model and its teacher or baseline. They
-/// share the budgets of the first request, and each plan has its own share as its budgets. If they
-/// do not fit, the first report says so for all.
+/// Plans graphs that are loaded at the same time, such as a model and its teacher or baseline. The
+/// first request's budgets are divided among them, and each plan lists only its own part. If they
+/// do not fit, the first plan reports the combined shortfall.
 std::vector<ExecutionPlan> plan_graphs(std::span<const PlanRequest> requests,
                                        const Machine& machine, const Reporter& reporter);
 

@@ -68,9 +68,9 @@ struct QuantizedRow {
         bytes(unit + 64) {}
 
   int64_t columns;
-  /// Offset of the input's sum over each weight group, as floats in units of `unit`.
+  /// Offset of the input's sum over each weight group. The sums are floats, not yet scaled.
   int64_t sums;
-  int64_t unit;  ///< Offset of one float: the real value of the integer 1.
+  int64_t unit;  ///< Offset of the token's float scale.
   int64_t bytes;
 };
 
@@ -87,8 +87,8 @@ constexpr bool can_share_staged_input(const Matrix& a, const Matrix& b) {
          !a.scaling.act_order && !b.scaling.act_order;
 }
 
-/// Byte layout of the scratch memory of an MoE layer. Experts run in batches. A batch holds as many
-/// experts as have at most `rows` tokens in total.
+/// Byte layout of the scratch memory of an MoE layer. Experts run in batches. The experts of one
+/// batch have at most `rows` tokens in total.
 struct MoeScratch {
   /// An array with one row for each token of an expert batch.
   struct Array {

@@ -110,8 +110,8 @@ struct RoutedMoeBuffers {
   uint64_t permuted = 0;
 };
 
-/// Returns the workspace with which each expert's weights are read only once. It is enough because
-/// no expert gets more rows than there are tokens.
+/// Returns enough workspace to read each expert's weights only once. Room for `max_tokens` rows
+/// suffices, because a token is routed to an expert at most once.
 constexpr uint64_t moe_workspace_bytes(const MoeShape& shape, int64_t max_tokens) {
   const uint64_t routed = std::min(max_tokens, kMaxGemvRows) * RoutedMoeBuffers(shape).bytes();
   return kArrayAlignment + std::max(routed, sorted_workspace_bytes(shape, max_tokens));

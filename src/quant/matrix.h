@@ -136,7 +136,7 @@ struct Matrix {
 };
 
 /// Dequantizes any tile of a packed weight into `tile`, row-major and in the original column order.
-/// An encoding needs only this function to get a correct matmul.
+/// Supporting a new encoding here is enough for a correct matmul.
 void decode_tile(const Matrix& matrix, const std::byte* packed, Range rows, Range columns,
                  float* tile);
 

@@ -135,7 +135,7 @@ struct ActivationQuant {
   enum class Scope {
     group,     ///< A group of one token's values. The last group may be partial.
     token,     ///< All values of one token.
-    sequence,  ///< All of one sequence in the call: compressed-tensors' dynamic "tensor".
+    sequence,  ///< One sequence's values in the call (compressed-tensors' dynamic "tensor").
     /// All values, with s and z from the checkpoint: compressed-tensors' static "tensor".
     fixed,
   };

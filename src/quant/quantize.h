@@ -16,12 +16,12 @@ struct FloatRows {
   Matrix matrix;
   const std::byte* bytes = nullptr;
   std::string_view tensor;  ///< The tensor's name, for error messages.
-  /// Optional factor on each column's squared error in the scale search. If it is null, a weight
-  /// counts more the further it stands out from its group.
+  /// Optional factor on each column's squared error in the scale search. If it is null, the errors
+  /// of a group's outliers count more.
   const float* importance = nullptr;
 };
 
-/// Sums of the squared quantization errors and of the squared weights.
+/// Both members are sums over the weights.
 struct QuantError {
   double squared_error = 0;
   double squared_weights = 0;
@@ -48,7 +48,7 @@ QuantError quantize(const Scheme& scheme, const FloatRows& rows, std::byte* pack
 /// Returns the bytes that `quantize` allocates on each thread.
 uint64_t quantize_thread_bytes(const Matrix& quantized);
 
-/// Returns the largest absolute value. Throws InputError if a weight is NaN or infinite.
+/// Throws InputError if a weight is NaN or infinite.
 float largest_magnitude(const FloatRows& rows);
 
 }  // namespace shardfit

@@ -37,9 +37,10 @@ struct Scheme {
   Scheme fitted_to(int64_t columns) const;
   /// Returns the layout of a weight after quantization. An integer group size that does not divide
   /// a row shrinks to a power of two that does, or else covers the whole row. The MX and NV formats
-  /// have fixed group sizes, so a weight that they do not divide stays unquantized.
+  /// have fixed group sizes, so a weight stays unquantized unless its row length is a multiple of
+  /// the group size.
   Matrix matrix_for(const Matrix& original) const;
-  /// Returns how many inputs share a scale in a layer with that many columns, by the same rule.
+  /// Returns the group size for quantizing a layer's input. It shrinks as in `matrix_for`.
   int64_t input_group(int64_t columns) const;
 };
 

@@ -14,8 +14,8 @@ namespace shardfit {
 /// Devices are numbered as in the placement.
 class DeviceSet {
  public:
-  /// Allocates each device's arena. A device that the placement does not use is null, and so is
-  /// `communicator` unless the devices are those of one of several ranks.
+  /// Allocates each device's arena. A device that the placement does not use is null.
+  /// `communicator` is null unless the model runs on several ranks.
   DeviceSet(const Graph& model, const Placement& placement, const MemoryProfile& profile,
             std::vector<std::unique_ptr<Device>> devices,
             std::unique_ptr<Communicator> communicator, const CheckConfig& checks);
@@ -37,7 +37,7 @@ class DeviceSet {
   /// The same, for an op that carries its own sizes.
   void enqueue(int device, const Op& operation) { enqueue(device, operation, pending_launch_); }
   void fill(int device, const Region& region, float value);
-  /// Prepares ops that the caller runs before it enqueues any others.
+  /// Prepares a temporary program. The caller must run it before enqueuing any other op.
   Program& prepare_once(int device, std::vector<Op> ops);
 
   // Both wait for the copy to finish.

@@ -12,7 +12,6 @@
 
 namespace shardfit {
 
-/// One rank's position in the device mesh, with its transport and its device.
 struct RankContext {
   DeviceMesh mesh;
   std::vector<DeviceName> device_names;  ///< Indexed by rank.
@@ -23,8 +22,8 @@ struct RankContext {
   Range group() const { return mesh.group_of(rank()); }
 };
 
-/// Wraps devices and communicators, so that faults can be injected below all code that detects
-/// them. This base class injects nothing. Ranks call it from their own threads.
+/// Wraps devices and communicators, so that the checks see injected faults as they would see real
+/// ones. This base class injects nothing. Ranks call it from their own threads.
 class FaultInjector {
  public:
   virtual ~FaultInjector() = default;
@@ -33,7 +32,7 @@ class FaultInjector {
                                               const DeviceName& /*name*/) {
     return device;
   }
-  /// Is not called for a communicator that is staged through the host.
+  /// Not called for a communicator that is staged through the host.
   virtual std::unique_ptr<Communicator> wrap_communicator(
       std::unique_ptr<Communicator> communicator, const RankContext& /*context*/) {
     return communicator;
@@ -42,7 +41,6 @@ class FaultInjector {
   std::atomic<int64_t> tokens = 0;  ///< Number of tokens generated or scored so far.
 };
 
-/// Which checks and workarounds a run uses.
 struct CheckConfig {
   bool enabled = false;  ///< Test devices and links at load, and keep verifying them afterwards.
   bool record_traces = false;  ///< Record block outputs for `Runner::take_trace`.

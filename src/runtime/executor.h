@@ -14,7 +14,7 @@
 
 namespace shardfit {
 
-/// The caller's part in a forward call. Activations have one row for each token of the call.
+/// Callbacks that run during a forward call. Activations have one row for each token of the call.
 struct ForwardHooks {
   /// Fills one of `Graph::inputs`.
   std::function<void(ActivationId, std::span<float>)> fill_input;

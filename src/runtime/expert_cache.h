@@ -14,7 +14,7 @@ class ExpertCache {
  public:
   static constexpr int32_t kNone = -1;
 
-  /// `experts` is the total over all layers, and expert numbers run through all layers.
+  /// `experts` is the total over all layers. Experts are numbered consecutively across layers.
   ExpertCache(int64_t experts, int64_t slots)
       : slots_(experts, kNone), uses_(experts), owners_(slots, kNone) {}
 

@@ -37,8 +37,8 @@ class ExpertStream {
                DeviceSet& devices, WeightStore& weights, Reporter reporter);
 
   bool streams(int unit) const { return layers_.contains(unit); }
-  /// Runs the program of an `op::MoeFfn` once for all routed experts that are cached, then once for
-  /// each other routed expert as it arrives.
+  /// Runs the program of an `op::MoeFfn` on the routed experts. The cached experts run together.
+  /// Each missing expert then runs as it arrives.
   void run(const LayerCall& call, const Operand& routed_experts, Program& program,
            const Launch& launch);
   /// Brings the experts into the cache one at a time, in the given order. A GPU then computes while

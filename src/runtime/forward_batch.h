@@ -35,7 +35,7 @@ class ForwardBatch {
   Launch launch() const { return {std::ssize(records_), std::ssize(outputs_)}; }
   std::span<const TokenRecord> records() const { return records_; }
   std::span<const float> rope_angles(size_t rotary) const { return rope_angles_[rotary]; }
-  /// Return the ranges of KV cache pages that the batch's slots hold, and that the batch writes.
+  /// These return ranges of KV cache pages: all pages of the batch's slots, or only those written.
   /// `pages_per_ring` is the size of a sliding-window layer's ring, or 0 for a paged cache. A call
   /// to either function invalidates the previous result.
   std::span<const Range> pages_held(int32_t pages_per_ring);

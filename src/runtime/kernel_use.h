@@ -6,7 +6,6 @@
 
 namespace shardfit {
 
-/// Returns the kernels and layouts to test on a GPU before it runs the model.
 cuda::KernelUse kernel_use(const Graph& model, const RuntimeConfig& config);
 
 }  // namespace shardfit

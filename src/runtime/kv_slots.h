@@ -39,8 +39,9 @@ class KvSlots {
   /// Returns how many leading tokens of `prompt` the slot has cached and can reuse.
   int64_t common_prefix(SlotId id, std::span<const TokenId> prompt) const;
 
-  /// Keeps at most `length` tokens. A cut inside a shared page moves back to the start of that
-  /// page. The slot is emptied if a ring no longer holds the window before the cut.
+  /// Keeps at most `length` tokens. If `length` falls inside a shared page, that whole page is
+  /// dropped. The slot is emptied if a ring buffer has overwritten tokens that the next token
+  /// needs.
   void truncate(SlotId id, int64_t length);
   /// Prefixes cannot be shared if any layer has a ring, because each ring belongs to one slot.
   bool can_share() const { return rings_.empty(); }

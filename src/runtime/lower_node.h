@@ -25,7 +25,7 @@ struct NodeBinding {
   bool is_gathered = false;
 };
 
-/// Communication between ranks has no ops, so those nodes are not accepted.
+/// `node` must not be an all-reduce, a send or a receive, since those have no device ops.
 std::vector<Op> lower_node(const Node& node, const NodeBinding& binding, const Graph& model,
                            const RuntimeConfig& config);
 

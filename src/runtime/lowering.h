@@ -66,7 +66,7 @@ struct Segment {
   std::optional<UnitPass> pass;  ///< Runs before the ops.
   std::vector<Op> ops;
   std::unique_ptr<Program> program;  ///< The executor prepares this from the ops, if there are any.
-  /// An activation for the host, which the last op completes.
+  /// An activation to hand to the host after the last op.
   std::optional<std::pair<ActivationId, Operand>> output;
   std::optional<Communication> communication;  ///< Runs after the ops.
 };

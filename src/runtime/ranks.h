@@ -9,7 +9,6 @@
 
 namespace shardfit {
 
-/// What a rank needs to load its shard.
 struct RankSetup {
   const ParallelPlacement& parallel_placement;
   std::shared_ptr<Transport> transport;

@@ -17,8 +17,8 @@ namespace shardfit {
 /// predict them, because weights are not stored in their order of use.
 class ReadAhead {
  public:
-  /// How many bytes to read ahead. This keeps a fast disk's queue full, and is little page cache
-  /// even for a tight cgroup.
+  /// How many bytes to read ahead. This keeps a fast disk's queue full, yet uses little page cache
+  /// even in a tight cgroup.
   static constexpr uint64_t kDistance = 16 * kMiB;
 
   ReadAhead() = default;
@@ -27,8 +27,8 @@ class ReadAhead {
   ReadAhead(std::span<const File> files, std::vector<StoredRange> cycle)
       : files_(files), cycle_(std::move(cycle)) {}
 
-  /// Starts a forward call. Advice costs a tenth of a read from the page cache, so it pauses if the
-  /// previous call did not touch the disk.
+  /// Starts a forward call. Prefetching pauses if the previous call did not touch the disk, because
+  /// a prefetch hint costs a tenth as much as a read from the page cache.
   void begin_call() {
     if (files_.empty()) return;
     rusage usage{};

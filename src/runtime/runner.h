@@ -29,10 +29,10 @@ class Runner {
 
   /// Runs up to `chunk_tokens` tokens from any slots, so one call can mix prefill and decode.
   virtual void forward(std::span<const BatchToken> tokens) = 0;
-  /// Returns the logits of the last batch's `output`th token with `wants_logits`. They are valid
-  /// until the next call to `forward` or `logits`. The LM head runs on a window of rows at a time,
-  /// so ascending order is cheapest. With `CheckConfig::enabled`, this function and `sample` throw
-  /// a FaultError if a check fails.
+  /// Returns one token's logits from the last batch. `output` counts only the tokens that have
+  /// `wants_logits`. The logits are valid until the next call to `forward` or `logits`. The LM head
+  /// runs on a window of rows at a time, so ascending order is cheapest. With
+  /// `CheckConfig::enabled`, this function and `sample` throw a FaultError if a check fails.
   virtual std::span<float> logits(int64_t output) = 0;
 
   /// Returns whether the device that has the logits can sample, which avoids downloading them.

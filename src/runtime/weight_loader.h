@@ -13,8 +13,8 @@ namespace shardfit {
 
 /// Copies each weight to where the plan places it. Quantized weights are validated, including those
 /// that are later streamed from the checkpoint. Loading works in rounds: every worker converts one
-/// row block, and then the calling thread uploads the blocks. The host therefore holds no more than
-/// `Staging` counts.
+/// row block, and then the calling thread uploads the blocks. Host memory therefore stays within
+/// the sizes in `Staging`.
 class WeightLoader {
  public:
   WeightLoader(const Graph& model, int threads, WeightStore& store, Reporter reporter);

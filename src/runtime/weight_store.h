@@ -15,8 +15,9 @@ struct SlotFill {
   struct Read {
     StoredRange from;  ///< In a file, or in the arena of the storage device.
     Region to;
-    /// If not 0, the read gathers from an embedding. `from` is then the first of many equal runs of
-    /// bytes, each of which serves this many token ids. The run of each token in the batch is read.
+    /// If not 0, the read gathers from an embedding. The source is then an array of equal-sized
+    /// byte runs, and `from` is the first. This many consecutive token ids share a run. One run is
+    /// read for each token in the batch.
     int64_t ids_per_run = 0;
     int64_t skipped_ids = 0;  ///< Ids at the start of the first run that another rank holds.
   };

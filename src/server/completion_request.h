@@ -11,7 +11,6 @@
 
 namespace shardfit::server {
 
-/// The properties of the model that are needed to validate and tokenize a request.
 struct ServedModel {
   text::PromptEncoder& prompt_encoder;
   const GenerationSettings& defaults;

@@ -17,14 +17,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
  public:
   static constexpr std::chrono::milliseconds kTick{50};
 
-  /// State shared by all connections of a server.
   struct Shared {
     HttpHandler& handler;
     RequestStages& stages;
     MemoryLimits limits;
     uint64_t requests_begun = 0;
-    /// Number of the one partly received request that may exceed the limit on `arriving`. This
-    /// ensures that some request always completes.
+    /// One partly received request may exceed the limit on `arriving`. This is its arrival number.
+    /// The exception ensures that some request always completes.
     uint64_t favored_request = 0;
     bool is_port_closed = false;
     std::array<char, 64 << 10> buffer{};
@@ -41,7 +40,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool is_closed() const { return is_closed_; }
   bool is_throttled() const { return is_throttled_; }
   bool has_output() const { return !is_closed_ && !sending_.empty(); }
-  /// Returns the time spent waiting for the client to send or read a minimum number of bytes.
+  /// Returns how long the client has stalled. Sending or reading 16 KiB resets the time.
   std::chrono::milliseconds idle_time() const { return idle_time_; }
   /// Returns the arrival number of the partly received request, or 0 if there is none.
   uint64_t unfinished_request() const { return unfinished_request_; }

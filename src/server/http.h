@@ -40,7 +40,7 @@ class Reply {
   virtual bool is_backed_up() const = 0;
 };
 
-/// Handles requests. All methods run on the network thread and must not block.
+/// All methods run on the network thread and must not block.
 class HttpHandler {
  public:
   /// Checks a request before its body is read. Returning a response rejects the request.

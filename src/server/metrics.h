@@ -12,7 +12,7 @@ namespace shardfit::server {
 
 using Clock = std::chrono::steady_clock;
 
-/// The counters, gauges and histograms that `/metrics` reports. Thread-safe.
+/// The values that `/metrics` reports. Thread-safe.
 class Metrics {
  public:
   void count_response(int status);

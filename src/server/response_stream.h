@@ -44,7 +44,7 @@ class ResponseStream : public std::enable_shared_from_this<ResponseStream> {
     ToolCallParser parser;
     Logprobs logprobs;
     std::string text;  ///< Generated text that has not been sent yet.
-    /// Accounts for the choice's tokens while a slow client keeps it out of the batch.
+    /// Counts the memory of the choice's tokens while it is paused for a slow client.
     MemoryCounter::Reservation paused;
     bool has_begun = false;
   };

@@ -29,7 +29,6 @@ struct Sample {
   bool ends_row = true;  ///< False if the next sample comes from the same row.
 };
 
-/// Tells a PromptEncoder where to find its files.
 struct PromptEncoderSources {
   FileFinder model;
   /// Optional. The adapter's tokenizer, tokenizer config and chat template each override the

@@ -14,7 +14,7 @@
 
 namespace shardfit::text {
 
-/// One input to a model, from a flag, a file or the API.
+/// A row comes from a flag, a file or the API.
 struct Row {
   /// Plain text. The tokenizer adds its special tokens, and no chat template is applied.
   struct Text {
@@ -33,8 +33,8 @@ struct Row {
   /// The label, mask and packing columns that accompany `input_ids`. They are not validated here,
   /// because only data sets use them.
   Json::Object columns;
-  /// The error to raise if this row is used for training. It is empty unless the row has a key that
-  /// training would wrongly ignore.
+  /// The error to raise if this row is used for training. It is set if the row has a key that
+  /// should affect training but is not supported.
   std::string training_error;
 };
 

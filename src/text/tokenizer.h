@@ -71,7 +71,7 @@ class StreamDecoder {
 
   /// Treats the following ids as the continuation of a text, so that a leading space is kept.
   void continue_text();
-  /// Returns the text that `id` makes final, which may be empty.
+  /// Adds `id`, and returns any new text that later ids cannot change.
   std::string push(TokenId id);
   /// Returns the remaining text, and resets the decoder for a new text.
   std::string finish();
@@ -90,7 +90,7 @@ class StreamEncoder {
  public:
   explicit StreamEncoder(Tokenizer tokenizer);
 
-  /// Returns the ids that `bytes` makes final, which may be none.
+  /// Adds `bytes`, and returns any new ids that later bytes cannot change.
   std::vector<TokenId> push(std::string_view bytes);
   /// Returns the remaining ids, and resets the encoder for a new text.
   std::vector<TokenId> finish();

@@ -47,7 +47,6 @@ inline std::string_view last_character(std::string_view text) {
   return text.empty() ? text : text.substr(character_start(text, text.size() - 1));
 }
 
-/// Removes the first character and returns it.
 inline std::string_view take_character(std::string_view& text) {
   const std::string_view character = first_character(text);
   text.remove_prefix(character.size());

@@ -42,8 +42,8 @@ int64_t sample_length(std::optional<int64_t> max_seq_length, const ModelConfig& 
 class TrainDataset {
  public:
   /// Drops rows without a target and truncates long rows, with a warning. Throws InputError if no
-  /// row is left. If the run cannot reach the end of the file at `global_batch_size` rows per step,
-  /// the rest of the file is not read.
+  /// row is left. The end of the file may stay unread if the run, at `global_batch_size` rows per
+  /// step, will never reach it.
   TrainDataset(const FinetuneOptions& options, int64_t global_batch_size, const ModelConfig& config,
                text::PromptEncoder& prompt_encoder, const Reporter& reporter);
 
@@ -58,8 +58,8 @@ class TrainDataset {
   std::vector<TokenId> end_tokens() const { return {end_tokens_.begin(), end_tokens_.end()}; }
   uint64_t host_bytes() const { return 3 * sizeof(int64_t) * row_ends_.size(); }
 
-  /// Returns the marked tokens of the example at `position`, counted across epochs. An epoch is in
-  /// file order, or is shuffled by the seed and the epoch number.
+  /// Returns the example at `position`, in the form that `Example` takes. Positions continue across
+  /// epochs. An epoch is in file order, or is shuffled by the seed and the epoch number.
   std::vector<TokenId> at(int64_t position);
 
  private:

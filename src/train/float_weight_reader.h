@@ -36,7 +36,6 @@ class FloatWeightReader {
   std::vector<std::byte> quantized_;
 };
 
-/// Reads one range of rows, for a caller that needs no reader afterwards.
 std::vector<float> read_floats(const StoredWeight& weight, std::span<const File> files, Range rows);
 
 /// Maximum floats in a row block. A block always holds at least one row.

@@ -57,7 +57,7 @@ class OptimizerState {
     Region full_gradients;
     bool is_masked = false;
 
-    /// Returns the local region of the elements `some`, which index the full weight.
+    /// Returns where this rank stores the range `some`, which indexes the unsharded weight.
     Region local(Array array, Range some) const {
       return arrays[static_cast<size_t>(array)].words(some.shifted(-shard.begin));
     }

@@ -65,7 +65,7 @@ struct QuantizationConfig {
   std::vector<Target> targets;  ///< In the order in which they are matched.
   std::vector<ModulePattern> ignored;
   std::optional<ActivationFormat> kv_cache;
-  /// The version is compressed-tensors before 0.18, whose 3-bit fields never cross a 32-bit word.
+  /// True for compressed-tensors before 0.18, which never splits a 3-bit code across 32-bit words.
   bool legacy_packing = false;
   bool gptq_v2 = false;
   /// The config came from `text_config`, so its module names lack the multimodal wrapper's prefix.

@@ -63,7 +63,7 @@ struct StoredWeight {
   Matrix full_matrix() const;
   /// Returns a view of some rows, or of some elements of a vector.
   StoredWeight slice(Range rows) const;
-  /// Returns the same view of the weight that comes `index` places later in the stack.
+  /// Returns the weight `index` places later in the stack, sliced in the same way as this one.
   StoredWeight in_stack(int64_t index) const;
   /// Returns a view with rows and columns exchanged. This weight must not be a slice.
   StoredWeight transposed() const;
@@ -99,7 +99,8 @@ struct ExpertStacking {
   int64_t weights() const { return count * fused; }
 };
 
-/// Returns each weight of the stack `name`, if it is stored quantized. `shape` is one weight's.
+/// Returns each weight of the stack `name`, if the stack is stored quantized. `shape` is the shape
+/// of one weight.
 std::vector<StoredWeight> find_quantized_stack(const Checkpoint& checkpoint,
                                                const QuantizationConfig& config,
                                                const std::string& name, const ModuleFormat& format,

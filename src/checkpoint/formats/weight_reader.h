@@ -41,7 +41,8 @@ class WeightReader {
   /// Reads a range of 32-bit words from a stored row, and appends one word of padding.
   void read_words(Plane plane, int64_t row, Range words, std::vector<uint32_t>& to) const;
 
-  /// Converts rows of the view to rows of its tensors. The functions below take the latter.
+  /// Converts rows of a sliced weight to rows of the stored tensors. The functions below take
+  /// stored rows.
   Range stored_rows(Range rows) const { return rows.shifted(weight_.rows_before); }
 
   void read_g_idx();

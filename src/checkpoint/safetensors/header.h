@@ -26,7 +26,7 @@ int64_t element_count(const std::vector<int64_t>& shape);
 std::string shape_text(const std::vector<int64_t>& shape);
 
 std::optional<Encoding> encoding_of_dtype(std::string_view dtype);
-/// Returns the safetensors dtype of f32, f16 or bf16.
+/// `encoding` must be f32, f16 or bf16.
 const char* unquantized_dtype(Encoding encoding);
 
 /// Returns the length of the header including its 8-byte prefix. `start` holds the first bytes of

@@ -1,4 +1,4 @@
-// Tells the files of a model or an adapter from other files that a user keeps in its folder.
+// Distinguishes a model's or an adapter's files from the user's other files in the same folder.
 #pragma once
 
 #include <array>

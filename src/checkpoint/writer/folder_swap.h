@@ -18,7 +18,7 @@ struct FolderSwap {
   /// Files that move from the staging directory to the target.
   std::vector<std::string> new_files;
   std::vector<std::string> removed_files;  ///< Files to remove from the target.
-  /// The one of `new_files` without which loaders see no model. It moves last.
+  /// The config file among `new_files`. It moves last, because loaders see no model without it.
   std::string config;
 
   /// Performs the swap, and touches no other file of the target. After a kill or an error, another

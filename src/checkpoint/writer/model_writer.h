@@ -40,7 +40,7 @@ class ModelWriter {
 
   virtual TensorGroups outputs() const = 0;
   /// Runs `count` providers, which `provider_at` builds on demand because a model may have a
-  /// million tensors. One thread runs them, and their row blocks, in order.
+  /// million tensors. If `threads` is 1, the providers and their row blocks run in order.
   void run_providers(size_t count, const std::function<TensorProvider(size_t)>& provider_at,
                      int threads, std::string_view task, const Reporter& reporter) const;
   /// Completes the weight files, and writes config.json.

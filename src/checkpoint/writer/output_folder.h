@@ -26,8 +26,8 @@ class OutputFolder {
     bool overwrite = false;
     bool resume = false;  ///< Keeps saved state.
     Contents contents = Contents::model;
-    /// Other files that the job reads. They are never removed. Weight files among them limit the
-    /// permissions of the new weights, as the input model's weights do.
+    /// Other files that the job reads. They are never removed. The new weights get no wider
+    /// permissions than any weight file listed here or in the input model.
     std::vector<fs::path> inputs;
     fs::path teacher;  ///< The target must not hold the teacher model either.
   };

@@ -18,8 +18,8 @@ struct OutputTarget {
   /// Files that the job reads. They are never removed or replaced.
   std::vector<fs::path> inputs;
 
-  /// Rejects a folder that no flag can make usable. Such a folder holds `source`, or holds an
-  /// adapter where a model is to go, or the reverse.
+  /// Throws if the folder holds `source`. Also throws if a model would replace an adapter, or an
+  /// adapter would replace a model. No flag overrides this check.
   void check(const fs::path& source) const;
   bool is_empty() const;
   /// Whether the folder holds the config or the weights of a model or an adapter.

@@ -25,8 +25,8 @@ class ResumeState {
   static Json document(const Identity& identity, Json::Object progress = {});
   /// Returns the identity in the form that `check_matches_rank0` takes.
   static Json::Object by_description(const Identity& identity);
-  /// Returns the identity as a part of the job that `OutputFolder::begin` takes. It has the names
-  /// of format 1, so that a job's digest is the same in every release.
+  /// Returns the identity as a part of the job that `OutputFolder::begin` takes. It uses the field
+  /// names of state format 1, so that a job's digest is the same in every release.
   static Json::Object as_job(const Identity& identity);
 
   /// Reads a saved state, and migrates format 1. Throws InputError for a newer format.

@@ -10,8 +10,8 @@ namespace shardfit {
 void copy_model_file(const fs::path& from, const fs::path& to);
 
 /// Copies the tokenizer, chat templates, processor configs, code, model card and licence. No other
-/// file is copied, because users keep private files in model folders. The hub is not asked for a
-/// file list, so a hub model contributes the files with standard names and those already cached.
+/// file is copied, because users keep private files in model folders. For a hub model, no file list
+/// is requested, so only files that have standard names or are already cached are copied.
 void copy_side_files(const ModelSource& model, const fs::path& folder);
 
 /// Copies an adapter's own tokenizer and chat templates, which replace those of the model.

@@ -68,7 +68,8 @@ class BlockWeights {
   void measure_distortion(WeightEntry& entry, std::span<const float> channel_scales) const;
 
   /// Makes a subgraph load the changed weights from here, and not from the checkpoint. With
-  /// `is_dry_run`, every weight that has a scheme counts as quantized, as it will be by then.
+  /// `is_dry_run`, every weight that has a scheme is treated as already quantized, as it will be in
+  /// the real run.
   void override_parameters(ExtractedGraph& part, bool is_dry_run = false);
   /// Returns the bytes of all changed weights.
   uint64_t result_bytes() const;

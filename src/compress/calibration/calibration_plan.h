@@ -12,7 +12,7 @@
 
 namespace shardfit {
 
-/// What one rank may use.
+/// The devices, memory and threads that one rank may use.
 struct CalibrationResources {
   std::vector<DeviceBudget> devices;  ///< The GPUs, then at least one device on the host.
   int threads = 1;

@@ -19,7 +19,7 @@ std::vector<std::vector<Subgraph>> partition_blocks(const Graph& model,
                                                     const WeightSelection& selection,
                                                     const std::optional<Smoothing>& smoothing);
 
-/// Runs this rank's samples through the model, and compresses each block on the way.
+/// Each rank's calibrator runs only that rank's samples.
 class Calibrator {
  public:
   struct Settings {

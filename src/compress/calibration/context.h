@@ -19,7 +19,6 @@ struct BatchSizes {
 
 struct CalibrationPlan;
 
-/// This rank's thread pool and device, and its connection to the other ranks.
 struct CalibrationContext {
   bool is_rank_zero() const { return ranks.rank() == 0; }
   /// Sums `values` over all ranks, in place.

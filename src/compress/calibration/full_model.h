@@ -11,7 +11,6 @@
 
 namespace shardfit {
 
-/// A model's graph and a function that opens its weight files.
 struct CalibrationModel {
   std::shared_ptr<const Graph> model;
   std::function<std::vector<File>()> open_shards;

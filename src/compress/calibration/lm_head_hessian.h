@@ -1,4 +1,4 @@
-// Weights GPTQ's errors in the last linear layer by their effect on the logits.
+// Lets GPTQ measure the last linear layer's errors by their effect on the logits.
 #pragma once
 
 #include <optional>
@@ -14,9 +14,9 @@ namespace shardfit {
 /// is added to the residual stream that the final norm reads.
 bool feeds_lm_head(const Subgraph& subgraph, const Graph& model);
 
-/// Returns the factorized Hessian that prices errors in the last hidden state. A few directions
-/// separate tokens far more than the rest. All ranks must call this together. Returns nullopt if no
-/// sample has two tokens.
+/// Returns the factorized Hessian that gives the cost of an error in the last hidden state. Errors
+/// in a few directions change the differences between logits far more than other errors do. All
+/// ranks must call this together. Returns nullopt if no sample has two tokens.
 std::optional<Hessian> lm_head_hessian(const Graph& model, BlockWeights& weights,
                                        const Samples& samples, const CalibrationContext& ctx);
 

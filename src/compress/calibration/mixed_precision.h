@@ -21,8 +21,9 @@ class MixedPrecisionSearch {
   /// GPTQ's error is lower on its calibration data, most of all in the widest layers, so the two
   /// sets overlap only if there are few samples.
   static std::pair<Samples, Samples> split_samples(const Samples& samples);
-  /// Measures each set's sensitivity as the KL divergence when only that set is taken from `trial`,
-  /// a uniform 4-bit model. Returns the chosen schemes in their saved JSON form.
+  /// Measures each set's sensitivity by quantizing only that set and computing the KL divergence.
+  /// The quantized weights come from `trial`, a uniform 4-bit model. Returns the chosen schemes in
+  /// their saved JSON form.
   Json choose(const CalibrationModel& original, const CalibrationModel& trial,
               const Samples& samples, const CalibrationContext& ctx,
               const Reporter& reporter) const;

@@ -10,7 +10,6 @@
 
 namespace shardfit {
 
-/// A compression job that runs the model on calibration data.
 class OneShot {
  public:
   /// The referenced objects must outlive the job.
@@ -23,15 +22,16 @@ class OneShot {
     const Reporter& reporter;
   };
 
-  /// Validates all that the checkpoint headers and the data set allow. With `ranks`, every rank
-  /// must construct the job together, and rank 0 reads the data. With null, the job can only plan.
+  /// Runs every check that needs only the checkpoint headers and the data set. With `ranks`, every
+  /// rank must construct the job together, and rank 0 reads the data. If `ranks` is null, the job
+  /// can only plan.
   OneShot(Request request, Transport* ranks);
 
   const CalibrationPlan& plan() const { return plan_; }
   /// Returns host memory outside the plan: the samples' tokens, tensor metadata and OpenBLAS.
   uint64_t overhead_bytes() const;
 
-  /// Runs the job. Only rank 0 gets a filled report.
+  /// Only rank 0 gets a filled report.
   CompressReport run(const RuntimeEnv& env);
 
  private:

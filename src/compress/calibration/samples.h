@@ -36,14 +36,14 @@ struct CalibrationData {
   Samples held_out;  ///< Empty if calibration uses the whole data set.
 };
 
-/// Reads the samples. With `shuffle`, it scans the whole data set with reservoir sampling.
+/// With `shuffle`, this scans the whole data set with reservoir sampling.
 CalibrationData read_calibration_data(const CompressOptions& options, const ModelConfig& config,
                                       text::PromptEncoder& prompt_encoder,
                                       const Reporter& reporter);
 
 /// Copies rank 0's samples to every rank.
 void broadcast(Samples& samples, Transport& ranks);
-/// Returns one rank's samples. Samples are assigned round-robin.
+/// Samples are assigned round-robin.
 Samples samples_of_rank(const Samples& samples, int rank, int ranks);
 
 }  // namespace shardfit

@@ -9,8 +9,9 @@
 
 namespace shardfit {
 
-/// Nodes of a block that run over all samples, up to the next layers to compress. Each layer is
-/// thus calibrated on the outputs of the compressed layers before it, and no node runs twice.
+/// A part of a block that ends just before the next layers to compress. It runs over all samples
+/// before the next subgraph starts. Each layer is thus calibrated on the outputs of the compressed
+/// layers before it, and no node runs twice.
 struct Subgraph {
   std::vector<const Node*> nodes;
   std::vector<ActivationId> inputs;

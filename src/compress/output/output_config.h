@@ -14,8 +14,8 @@ Json group_settings(const TensorConversion& conversion);
 /// transformers has no quantized Conv1D, expects the wrong shape for packed zero points, and reads
 /// `weight` directly in the layers of some families.
 bool needs_dequantize_on_load(const ModelSource& model, const TensorConversion& conversion);
-/// Whether the config must name layers that transformers renames while loading. Dequantizing on
-/// load solves that too, because it looks only at the tensors.
+/// Whether the config must list layers by names that transformers changes while loading.
+/// Dequantizing on load avoids the mismatch, because it looks only at the tensors.
 bool targets_renamed_layers(const ModelSource& model, const WeightSelection& selection);
 /// Whether the config sets `dequantize`. That requires the same scheme in all layers.
 bool dequantizes_on_load(const ModelSource& model, const WeightSelection& selection);

@@ -13,7 +13,6 @@
 
 namespace shardfit {
 
-/// Rejects any field of `object` that is in none of the lists.
 inline void allow_only(const JsonField& object, std::initializer_list<Words> lists) {
   for (const auto& [name, field] : object.members()) {
     const auto has_name = [&key = name](Words names) { return is_one_of(key, names); };

@@ -40,7 +40,7 @@ struct LayerRecipe {
 /// them.
 struct Smoothing {
   double strength = 0.5;
-  /// The modules whose outputs are smoothed. If empty, every norm that can be smoothed is.
+  /// The modules whose outputs are smoothed. If empty, all eligible norms are smoothed.
   std::vector<ModulePattern> sources;
   std::vector<ModulePattern> ignore;
 };

@@ -49,7 +49,7 @@ struct Recipe {
   std::vector<PruningModifier> pruning_modifiers;
   std::vector<QuantizationModifier> quantization_modifiers;
   std::vector<GptqModifier> gptq_modifiers;
-  /// Targets that are only checked to match some layer.
+  /// Targets that must match some layer, but have no other effect.
   std::vector<Scope> required_targets;
 };
 

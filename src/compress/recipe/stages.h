@@ -14,7 +14,7 @@ struct RecipePart {
   Json document;
 };
 
-/// Splits a recipe. Anything unsupported in any part is an InputError.
+/// Anything unsupported in any part is an InputError.
 std::vector<RecipePart> recipe_parts(const Json& document, const std::string& where);
 /// Returns false without reading if `path` is a pipe, because a pipe can be read only once.
 bool has_training_stage(const std::filesystem::path& path);

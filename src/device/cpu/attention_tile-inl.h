@@ -174,7 +174,7 @@ class TileAttention {
     }
   }
 
-  /// Finds the pages of one span. Entries past the end of the keys repeat the last page.
+  /// Entries past the end of the keys repeat the last page.
   HWY_NOINLINE void find_pages(Range keys, const std::byte** pages) const {
     const int64_t count = std::min(kSpanPages, ceil_div(keys.size(), kPageTokens));
     for (int64_t page = 0; page < count; ++page) {

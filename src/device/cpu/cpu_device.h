@@ -9,8 +9,8 @@
 
 namespace shardfit {
 
-/// Creates a CPU device. Devices that never work at the same time may share a pool. If `numa_node`
-/// is set, the device's memory is bound to that node.
+/// Devices that never work at the same time may share a pool. If `numa_node` is set, the device's
+/// memory is bound to that node.
 std::unique_ptr<Device> make_cpu_device(const cpu::Kernels& kernels,
                                         std::shared_ptr<ThreadPool> pool,
                                         std::optional<int> numa_node = std::nullopt);

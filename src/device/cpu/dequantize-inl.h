@@ -6,9 +6,9 @@ HWY_INLINE void with_quantized(Encoding encoding, const Body& body) {
   with_encoding<e4m3, e2m1, int8, uint8, uint4, uint3, uint2>(encoding, body);
 }
 
-/// Loads the numbers (see device/cpu/scales-inl.h) of `kPair` codes. `column` must be a multiple of
-/// `kPair`. The load may run past the end of the codes, but stays within the cache line of scales
-/// that follows them.
+/// Loads `kPair` codes as unscaled "numbers", which device/cpu/scales-inl.h defines. `column` must
+/// be a multiple of `kPair`. The load may run past the end of the codes, but stays within the cache
+/// line of scales that follows them.
 template <Encoding E>
 HWY_INLINE void load_numbers(const uint8_t* row, int64_t column, hn::Vec<Narrow> (&numbers)[2]) {
   constexpr int kBits = bits_of(E);

@@ -3,7 +3,7 @@
 
 constexpr int64_t kGemmPanelK = 384;
 constexpr int64_t kGemmPanelN = 128;
-// A transposed left matrix is copied this many rows at a time, which makes whole cache lines.
+// A transposed left matrix is copied this many rows at a time, so copies use whole cache lines.
 constexpr int64_t kCopiedRows = 8 * kTileTokens;
 static_assert(kGemmPanelK * kGemmPanelN <= kPanelFloats);
 

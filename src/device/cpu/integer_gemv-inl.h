@@ -103,7 +103,7 @@ HWY_INLINE void dot_tile(const MatmulArgs& matmul, const Planes& planes,
     }
   }
 
-  // Applies the zero points: each subtracts zero * scale times the input's sum over its group.
+  // Applies the zero points: for each group, subtracts zero * scale * sum(the group's inputs).
   for (int64_t g = 0; g < planes.groups; g += kLanes) {
     SHARDFIT_UNROLLED
     for (int i = 0; i < Tokens * Streams; ++i) {

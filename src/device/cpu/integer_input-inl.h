@@ -32,9 +32,9 @@ int group_shift(const Matrix& matrix) {
   return matrix.groups() == 1 ? 62 : std::countr_zero(static_cast<uint64_t>(matrix.scaling.group));
 }
 
-/// Finds the smallest multipliers with which a block fits in int8. A block has two, one per half of
-/// a 32-bit lane: one for the first four of every eight columns, and one for the other four.
-/// Returns both packed as such a lane. `found` receives them for the lower and the upper vector of
+/// Finds the smallest multipliers with which a block fits in int8. A block has two multipliers. Of
+/// every eight columns, the first four use one and the last four use the other. Returns both as the
+/// halves of a 32-bit lane. `found` receives them as vectors, for the lower and the upper vector of
 /// a pair.
 HWY_INLINE uint32_t find_multipliers(const float* block, float inverse_scale,
                                      hn::Vec<Narrow> (&found)[2]) {
@@ -143,7 +143,6 @@ HWY_INLINE hn::Vec<Ints> load_ints(const void* from) {
   return hn::BitCast(Ints(), hn::LoadU(Bytes(), static_cast<const uint8_t*>(from)));
 }
 
-/// A view of the quantized input of a matmul.
 struct QuantizedInput {
   const std::byte* row(int64_t token) const { return rows + token * layout.bytes; }
   const float* sums(int64_t token) const {

@@ -28,7 +28,7 @@ struct TileLayout {
 
   Range k_range;
   Range groups;
-  /// An earlier K block has applied the zero points of the groups before this one.
+  /// The zero points of the groups before this index were applied by an earlier K block.
   int64_t first_whole_group;
   int64_t runs;
 };

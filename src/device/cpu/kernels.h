@@ -31,7 +31,6 @@ struct ArgMax {
   bool all_finite = true;
 };
 
-/// The kernels of one instruction set.
 struct Kernels {
   const char* isa;
   int64_t highway_target;

@@ -11,7 +11,7 @@ void route_rows(const Kernels& kernels, const op::Route& route, Range rows);
 /// Sorts the tokens by expert. One worker calls this before `run_moe_ffn`.
 void group_by_expert(const Kernels& kernels, const op::MoeFfn& moe, const WorkerContext& ctx);
 
-/// Runs the experts. All workers must call this together.
+/// All workers must call this together.
 void run_moe_ffn(const Kernels& kernels, const op::MoeFfn& moe, const WorkerContext& ctx);
 
 }  // namespace shardfit::cpu

@@ -1,6 +1,6 @@
 // Converts the scales and zero points of quantized weights to floats.
 //
-// Kernels turn a code into a "number" that is cheap to compute, and the scale and zero do the rest:
+// Kernels first convert a code to an unscaled value that is cheap to compute, called its "number":
 // weight = (number - zero) * scale. The number of an integer or e2m1 code is never negative.
 
 /// Returns the number that stands for zero. Twice an e2m1 value is an integer from -12 to 12.
@@ -9,7 +9,7 @@ constexpr float zero_of(Encoding encoding) {
   return encoding == Encoding::e2m1 ? 12 : static_cast<float>(1 << (bits_of(encoding) - 1));
 }
 
-/// Returns the value that a difference of 1 between numbers stands for.
+/// Returns the factor that converts (number - zero) to the code's real value, before scaling.
 constexpr float unit_value(Encoding encoding) {
   return encoding == Encoding::e4m3 ? 256 : encoding == Encoding::e2m1 ? 0.5F : 1;
 }

@@ -9,8 +9,8 @@
 
 namespace shardfit::cpu {
 
-/// Runs a list of ops in one dispatch to the thread pool. Workers meet at a barrier only where an
-/// op conflicts with what another worker did in an earlier op.
+/// Runs a list of ops in one dispatch to the thread pool. A barrier precedes an op only if its
+/// memory accesses conflict with another worker's earlier ones.
 class Schedule final : public Program {
  public:
   Schedule(const std::vector<Op>& ops, const CallRegions& regions);

@@ -15,8 +15,8 @@
 
 namespace shardfit::cuda {
 
-/// A weight, or the first of several stacked expert weights. Everything that would cost a kernel a
-/// division is precomputed.
+/// A weight, or the first of several stacked expert weights. Some values are precomputed, so that
+/// kernels need not divide.
 struct PackedWeight {
   PackedWeight() = default;
   PackedWeight(const std::byte* start, const Matrix& shape, uint64_t stride = 0)
@@ -151,7 +151,7 @@ struct FakeQuant {
   ExpertRoutes routes;
 };
 
-/// Permutes the columns of the input into the order in which an `act_order` weight stores its own.
+/// Permutes the input's columns to match the stored column order of an `act_order` weight.
 struct PermuteColumns {
   const float* in = nullptr;
   PackedWeight weight;

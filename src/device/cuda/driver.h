@@ -24,7 +24,7 @@ struct Driver {
   std::string summary() const;
 };
 
-/// Loads the plug-in at `path`. It is never unloaded.
+/// The plug-in is never unloaded.
 Driver open_driver(const std::string& path);
 
 /// Returns this process's driver, which the first call opens. The plug-in comes from

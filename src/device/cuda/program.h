@@ -11,8 +11,8 @@
 
 namespace shardfit::cuda {
 
-/// A list of fused ops. The first call of each small size is captured as a CUDA graph, which later
-/// calls of that size replay.
+/// A list of fused ops. Calls of up to `gpu::kMaxGemvRows` tokens replay a CUDA graph. Each
+/// `Launch` size has its own graph, which is captured on first use.
 class GpuProgram final : public Program {
  public:
   GpuProgram(const std::vector<Op>& ops, const CallRegions& regions)
@@ -35,8 +35,8 @@ class GpuProgram final : public Program {
   }
 
  private:
-  // Fewer ops launch just as fast without a graph, and a streamed model has thousands of such
-  // programs.
+  // Shorter programs are not captured. They launch just as fast without a graph, and a streamed
+  // model has thousands of them.
   static constexpr size_t kMinOpsPerGraph = 4;
 
   struct CapturedGraph {

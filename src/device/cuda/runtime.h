@@ -77,8 +77,8 @@ class Runtime {
   virtual Status synchronize_stream(StreamHandle* stream) = 0;
   virtual Status create_event(EventHandle** event) = 0;
   virtual Status destroy_event(EventHandle* event) = 0;
-  // A wait is for the event's latest record at the time of the call, if there is one. The event may
-  // belong to another GPU.
+  // A wait applies to the event's most recent `record` before the call, if there is one. The event
+  // may belong to another GPU.
   virtual Status record(EventHandle* event, StreamHandle* stream) = 0;
   virtual Status await(EventHandle* event, StreamHandle* stream) = 0;
   virtual Status synchronize_event(EventHandle* event) = 0;

@@ -28,7 +28,7 @@ struct KernelUse {
   std::vector<MoeTestConfig> experts;   ///< Their sizes and slots are ignored.
 };
 
-/// Runs those kernels on small inputs. Returns the name of the first group of kernels that
+/// Runs the kernels of `use` on small inputs. Returns the name of the first group of kernels that
 /// disagrees with the `reference` device, or null. The test's memory is never freed, so `device`
 /// should be a temporary one.
 const char* find_wrong_kernels(Device& device, const KernelUse& use);

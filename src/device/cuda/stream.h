@@ -17,7 +17,7 @@ class Stream {
 
   StreamHandle* handle() const { return stream_.get(); }
 
-  /// Records an event after all work queued so far, and returns its mark.
+  /// Records an event after all work queued so far, and returns its sequence number, or "mark".
   uint64_t record();
   /// Returns the event of a mark. Events are reused, so an old mark may stand for a later point.
   /// Waiting for that is still correct.

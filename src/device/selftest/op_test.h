@@ -112,7 +112,6 @@ class OpTest {
   void gemm(op::Gemm gemm_op);
   /// Adds every elementwise training op.
   void flat_training_ops(int64_t count);
-  /// Adds every training op that works on rows.
   void row_training_ops(int64_t width);
   /// Turns the call into one that wants no logits. Call this after adding the ops.
   void want_no_outputs() { launch_ = {.tokens = launch_.tokens}; }

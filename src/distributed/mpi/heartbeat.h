@@ -14,7 +14,7 @@
 
 namespace shardfit::mpi {
 
-/// Is called when the job has failed and the main thread is stuck. It must end the process.
+/// Called when the job has failed and the main thread is stuck. It must end the process.
 using FatalHandler = std::function<void(const Failure&)>;
 
 /// Initializes and finalizes MPI. In between, a background thread exchanges heartbeats between rank

@@ -17,7 +17,7 @@ void check_launcher();
 /// Returns why the MPI plug-in cannot be loaded, or an empty string. Does not initialize MPI.
 std::string unavailable_reason();
 
-/// A transport over MPI. A process can call `join` only once.
+/// A process can call `join` only once.
 class MpiTransport final : public Transport {
  public:
   static std::shared_ptr<MpiTransport> join(const FatalHandler& on_fatal);

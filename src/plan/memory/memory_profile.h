@@ -91,7 +91,7 @@ struct UnitMemory {
   uint64_t full_slot = 0;  ///< Slot size that streams the unit in one piece.
   /// Number of experts. Experts are streamed one at a time, through a cache.
   int64_t experts = 0;
-  // The rest is for training, in which the members above count only frozen weights.
+  // The members below are for training. In training, those above count only frozen weights.
   uint64_t trained_weights = 0;    ///< This rank's shard of the trained weights.
   uint64_t optimizer_state = 0;    ///< `trained_weights`, plus their gradients and AdamW's moments.
   uint64_t saved_activations = 0;  ///< Saved for the backward pass.
@@ -126,7 +126,7 @@ struct MemoryProfile {
   /// Whether unit 1 is a per-layer token embedding, which may be larger than many blocks.
   bool has_per_layer_embedding = false;
   std::vector<UnitMemory> units;
-  /// Offset of each of the graph's activations, or in training of the `Tape`'s.
+  /// Offset of each activation. In training, it is the offset of each `Tape` buffer.
   std::vector<uint64_t> activation_offsets;
   std::optional<Tape> tape;  ///< Set in training.
   InputBytes inputs;

@@ -44,7 +44,7 @@ struct TrainingInputs {
   uint64_t vector = 0;  ///< A norm's weight or the attention sinks, as floats.
   /// One index per token and routed expert. There are two such arrays.
   uint64_t indices = 0;
-  uint64_t targets = 0;  ///< Target tokens. The losses take as much again.
+  uint64_t targets = 0;  ///< Target tokens. The losses need a buffer of the same size.
 };
 
 /// Turns the memory profile of a forward call into that of training. In training, a streamed unit

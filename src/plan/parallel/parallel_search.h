@@ -9,8 +9,8 @@
 
 namespace shardfit {
 
-/// Shards the model in proportion to the budgets, and places each rank's shard. It uses the disk
-/// only if none of the divisions that it tries fits in memory.
+/// Shards the model in proportion to the budgets, and places each rank's shard. It tries several
+/// splits, and uses the disk only if none fits in memory.
 std::optional<ParallelPlacement> search_parallel(const PlacementProblem& problem);
 /// A quick feasibility test. If it returns true, `search_parallel` finds a placement.
 bool has_parallel_placement(const PlacementProblem& problem);

@@ -24,7 +24,7 @@ int process_threads(const PlacementOptions& options, const Machine& machine,
                     int ranks_on_cores = 1);
 
 /// Returns the resources of ranks that are threads of this process. They get the devices that the
-/// options name, else the first GPUs, else equal shares of the host.
+/// options name. By default they get the first GPUs, or else equal shares of the host.
 std::vector<RankResources> thread_rank_resources(const PlacementOptions& options,
                                                  const Machine& machine, uint64_t program_bytes,
                                                  int ranks);

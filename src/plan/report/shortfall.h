@@ -9,11 +9,11 @@
 namespace shardfit {
 
 // For a problem without a solution, these return the placement that needs the smallest increase of
-// the budgets. The result carries the problem's own budgets, and so exceeds some of them.
+// the budgets. The result keeps the original budgets, and so exceeds some of them.
 Placement nearest_placement(const PlacementProblem& problem);
 ParallelPlacement nearest_parallel_placement(const PlacementProblem& problem);
 
-/// Returns changes of flags that each make the model fit. A search has confirmed every one.
+/// Returns alternative sets of flags with which the model fits. Each is verified by a search.
 std::vector<Suggestion> suggest(const PlacementProblem& problem, const PlacementOptions& options,
                                 const Plan& nearest, int64_t min_context);
 

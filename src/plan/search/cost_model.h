@@ -18,7 +18,7 @@ struct RankLinks {
 
 /// Predicted seconds per token, averaged over all sequences of the batch.
 struct Timing {
-  double request = 0;  ///< Per token of the request that `auto` minimizes.
+  double request = 0;  ///< Per token of the typical request; see `request_seconds`.
   double token = 0;    ///< Per decoded token.
 };
 
@@ -30,8 +30,8 @@ class CostModel {
  public:
   CostModel(const Graph& model, const Hardware& hardware, const RankLinks& links = {});
 
-  /// Returns the time of one request in every sequence of the batch. The request fills the context,
-  /// with at most 512 prompt tokens and 256 generated tokens. `auto` minimizes this time.
+  /// Returns the time to serve a full batch of typical requests. Each has 512 prompt tokens and 256
+  /// generated tokens, or fewer if the context is shorter. `--device-map auto` minimizes this time.
   /// In training, it is the time of one batch.
   double request_seconds(const Placement& placement) const;
   Timing timing(const Placement& placement) const;

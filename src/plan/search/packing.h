@@ -110,9 +110,9 @@ std::optional<Packing> pack(Packing packing, const std::vector<int>& order);
 /// A way to assign units to devices. It can be run again with other budgets.
 using FillStrategy = std::function<std::optional<Packing>(const Packing& empty)>;
 
-/// Returns the strategy's assignment, changed so that `gpu` takes over the host's prefill, and with
-/// `includes_decode` its decode too. The GPU gives up as many resident weights as it must to make
-/// room for the stream.
+/// Runs the strategy, then moves the prefill of the host's units to `gpu`. With `includes_decode`,
+/// their decode moves too. The GPU keeps fewer resident weights if it needs room for the streamed
+/// ones.
 std::optional<Assignment> stream_from_host(const FillStrategy& fill_strategy,
                                            const MemoryProfile& profile,
                                            const std::vector<DeviceBudget>& devices, int gpu,

@@ -12,7 +12,7 @@ struct Solution {
 };
 
 /// Chooses the context and batch if the options leave them open, and then plans. If nothing fits,
-/// the result is the nearest plan, with suggestions.
+/// the result is the plan that comes closest to fitting, with suggestions.
 Solution solve(const PlanRequest& request, PlacementProblem problem);
 
 }  // namespace shardfit

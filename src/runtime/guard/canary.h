@@ -29,7 +29,7 @@ class Canary {
   Canary(Device& device, const DeviceName& name, size_t checksum_count);
 
   /// Uploads a test pattern and returns its region. For an all-reduce over `parts` ranks, each rank
-  /// passes another `part`. It then gets some of the elements and zeros, so the sum is exact.
+  /// passes another `part`. Each element is then nonzero on only one rank, so the sum is exact.
   Region write_pattern(uint64_t seed, size_t floats, uint64_t part = 0, uint64_t parts = 1);
   Region receive_buffer(size_t floats) const {
     return receive_buffer_.part(0, floats * sizeof(float));
@@ -48,7 +48,7 @@ class Canary {
 
  private:
   static constexpr int64_t kWidth = 64;
-  // The inputs rotate, so a stale result counts as wrong.
+  // Checks cycle through this many inputs, so a stale result counts as wrong.
   static constexpr int64_t kInputs = 4;
   using Row = std::array<float, kWidth>;
 

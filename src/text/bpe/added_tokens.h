@@ -25,7 +25,6 @@ struct AddedToken {
   std::string text;
 };
 
-/// The added vocabulary. Its tokens are split out of a text before the BPE model runs.
 class AddedTokens {
  public:
   AddedTokens() = default;

@@ -25,7 +25,7 @@ class BpeModel {
   };
 
   BpeModel() = default;
-  /// Reserves room for `merges` merges.
+  /// `merges` is the capacity to reserve.
   BpeModel(Vocabulary vocabulary, Options options, size_t merges);
   using Pair = std::array<std::string_view, 2>;
   /// Adds up to `kLookupBatch` merges in rank order. Returns the first pair whose tokens or result

@@ -26,7 +26,7 @@ class MatchingStage : public LookaheadStage {
     size_t search = from;
     while (!text.empty()) {
       const Matcher::Match match = matcher_.find(text, search, ends_piece);
-      // An empty match does not count where the last match ended.
+      // An empty match right at the end of the previous match is ignored.
       if (match.found && match.end == from && after_match_) {
         if (from == text.size()) break;
         search = from + character_size(text[from]);

@@ -24,7 +24,6 @@ bool is_media(std::string_view key);
 
 Json message_of(std::string role, std::string content);
 const Json::Array& messages_of(const Conversation& conversation);
-/// Returns a copy of the conversation with its messages replaced.
 Conversation with_messages(const Conversation& conversation, Json::Array messages);
 
 bool has_role(const Json& message, std::string_view role);
@@ -35,14 +34,14 @@ std::string reasoning_of(const Json& message);
 /// Returns an empty list if the message calls no tool.
 const Json::Array& tool_calls_of(const Json& message);
 
-/// Returns the object with the name and arguments of a tool or tool call: its `function` member, or
-/// else the argument itself.
+/// Returns `call["function"]` if that is an object, and otherwise `call`. `call` is a tool or a
+/// tool call.
 const Json& function_of(const Json& call);
 Json with_function_member(Json call, std::string_view key, Json value);
 Json without_member(const Json& object, std::string_view key);
-/// Whether a lower-case message key says if the message is trained on.
+/// Whether `key` turns a message's loss on or off, as "weight" does. `key` must be lower-case.
 bool is_weight_key(std::string_view key);
-/// Whether a lower-case key is a loss mask of other trainers that is not supported here.
+/// Whether `key` is an unsupported loss mask, such as "loss_mask". `key` must be lower-case.
 bool is_mask_key(std::string_view key);
 
 }  // namespace shardfit::text

@@ -8,8 +8,8 @@ namespace shardfit::text {
 
 /// Returns samples that together train each assistant turn once. Most conversations need one
 /// sample. If the template rewrites a turn once others follow, for example by dropping its
-/// reasoning, the next turn starts a new sample. Each turn renders all earlier messages again, so
-/// the work stops at the first prompt of `max_length` tokens. The caller truncates the samples.
+/// reasoning, the next turn starts a new sample. Rendering stops once a prompt reaches `max_length`
+/// tokens, because each turn renders all earlier messages again. The caller truncates the samples.
 std::vector<Sample> training_samples(const ChatTemplate& chat_template,
                                      const Conversation& conversation, const StopTokens& stops,
                                      size_t max_length);

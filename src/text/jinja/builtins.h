@@ -14,7 +14,7 @@ struct Call;
 
 /// A filter, test, method or global function.
 struct Builtin {
-  /// A value of `required` which means that the builtin checks its arguments itself.
+  /// If `required` is `kVariadic`, the builtin checks its own arguments.
   static constexpr int kVariadic = -1;
 
   std::string_view name;

@@ -43,7 +43,6 @@ class ExpressionParser {
   explicit ExpressionParser(Program& program)
       : program_(program), tokens_(tokenize(program.source, program.name)) {}
 
-  /// Limits the parser's recursion depth.
   DepthGuard descend() {
     constexpr int kMaxDepth = 64;
     if (depth_ == kMaxDepth) {
@@ -131,7 +130,6 @@ class ExpressionParser {
     return value;
   }
 
-  /// Parses a filter's name and arguments.
   Expression* parse_filter(Expression* subject) {
     Expression* filter = make_named(Expression::filter, expect_name(), {subject});
     filter->builtin = find_filter(filter->name);

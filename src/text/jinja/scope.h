@@ -42,7 +42,7 @@ struct Scope {
 };
 
 /// Assigns a slot to every variable while a template is parsed. Jinja2's rules depend on every name
-/// that a scope mentions, so the slots of reads are only filled in by `resolve`.
+/// that a scope mentions, so a variable that is read gets its slot only in `resolve`.
 class Scopes {
  public:
   Scopes();

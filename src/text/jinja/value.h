@@ -164,7 +164,7 @@ Value store_sequence(Sandbox& sandbox, Sequence::Kind kind, Values&& values);
 Sequence* as_sequence(const Value& value, Sequence::Kind kind);
 /// Whether the value is a list, a tuple or a range.
 bool has_indices(const Value& value);
-/// Converts JSON to a value. Its strings point into `json`, which must outlive the result.
+/// The result's strings point into `json`, which must outlive it.
 Value from_json(Sandbox& sandbox, const Json& json);
 
 /// Returns the items that a `for` loop visits. This exhausts a generator.

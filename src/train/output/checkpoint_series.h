@@ -25,7 +25,7 @@ class CheckpointSeries {
   /// Finds this run's latest checkpoint. If there are only checkpoints of a different run, throws
   /// unless `replaces_others` is set.
   StateMatch resume(const RunIdentity& identity, bool replaces_others);
-  /// Throws if foreign files occupy a checkpoint folder that this run will need.
+  /// Throws if a checkpoint folder that this run needs holds files that shardfit did not write.
   void check_names(const OutputFolder& output) const;
 
   /// Calls `write` to fill a new folder, then moves the folder into the output atomically.

@@ -45,7 +45,6 @@ class DenseWriter final : public ModelWriter {
   void transform_copied_tensor(const std::string& tensor, Transform transform);
 
  private:
-  /// The location of a stored weight in the output.
   struct Location {
     const TensorInfo* tensor = nullptr;
     int64_t first = 0;  ///< Element offset of the whole matrix of which the weight is a slice.

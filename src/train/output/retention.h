@@ -9,8 +9,8 @@ namespace shardfit::train {
 
 class UpdateRetention {
  public:
-  /// Adds the same weights before training, after training, and as they would be saved. A range
-  /// that training did not change is ignored.
+  /// Adds three versions of a range of weights: before training, after training, and as saved. A
+  /// range that training did not change is ignored.
   void add(std::span<const float> before, std::span<const float> after,
            std::span<const float> saved, double weight) {
     if (std::ranges::equal(before, after)) return;

@@ -72,7 +72,6 @@ __device__ void for_each_item(int64_t count, const Visit& visit) {
   for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += stride) visit(i);
 }
 
-/// Divides the items among the threads of the block.
 template <typename Visit>
 __device__ void for_each_in_block(int count, const Visit& visit) {
 #pragma unroll 8

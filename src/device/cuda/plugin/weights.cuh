@@ -15,7 +15,6 @@ __device__ inline const std::byte* start_of_row(const PackedWeight& weight, int 
   return in_slot(weight, weight.data, slot) + row * weight.row_bytes;
 }
 
-/// The scales and zero points of one row.
 class RowScales {
  public:
   struct Loaded {
