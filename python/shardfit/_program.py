@@ -43,29 +43,33 @@ def _close(pipe: IO[bytes]) -> None:
         pipe.close()
 
 
-def _read_messages(pipe: IO[bytes]) -> tuple[list[str], str]:
-    warned: list[str] = []
-    error = ""
-    for line in (raw.decode(errors="replace") for raw in pipe):
-        if error or line.startswith("error: "):
-            error += line
-        elif line.startswith("warning: "):
-            warned.append(line.removeprefix("warning: ").rstrip())
+def _read_events(pipe: IO[bytes]) -> dict[str, list[str]]:
+    """Logs progress as it comes, and returns the warnings and the error."""
+    messages: dict[str, list[str]] = {"warning": [], "error": []}
+    for line in pipe:
+        if not line.endswith(b"\n"):  # The program was killed while it wrote this line.
+            break
+        event = json.loads(line)
+        if event["kind"] == "log":
+            _log.info("%s", event["message"].rstrip())
         else:
-            _log.info("%s", line.rstrip())
-    return warned, error.removeprefix("error: ").rstrip()
+            messages[event["kind"]].append(event["message"])
+    return messages
 
 
 def _communicate(words: list[bytes], lines: Iterable[bytes], take: Callable[[Any], None]) -> Any:
     if any(b"\0" in word for word in words):
         raise InputError("an option holds a NUL character")
-    env = {**os.environ, "SHARDFIT_END_WITH_PARENT": "1"}
-    process = Popen([os.fsencode(PROGRAM), *words], stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env)
-    assert process.stdin and process.stdout and process.stderr
-    _inputs.add(process.stdin)
+    reading, writing = os.pipe()
+    env = {**os.environ, "SHARDFIT_END_WITH_PARENT": "1", "SHARDFIT_EVENT_FD": str(writing)}
     result = None
-    with ThreadPoolExecutor(1) as reader, process.stdout, process.stderr:
-        messages = reader.submit(_read_messages, process.stderr)
+    with open(reading, "rb") as events, ThreadPoolExecutor(1) as reader:
+        with open(writing, "wb"):
+            command = [os.fsencode(PROGRAM), *words]
+            process = Popen(command, stdin=PIPE, stdout=PIPE, env=env, pass_fds=[writing])
+        assert process.stdin and process.stdout
+        _inputs.add(process.stdin)
+        messages = reader.submit(_read_events, events)
         try:
             with suppress(BrokenPipeError):  # The program reads only as far as it needs.
                 process.stdin.writelines(lines)
@@ -79,12 +83,13 @@ def _communicate(words: list[bytes], lines: Iterable[bytes], take: Callable[[Any
             process.terminate()
             process.wait()
             _close(process.stdin)
-            warned, error = messages.result()
-    for message in warned:
+            process.stdout.close()
+    for message in messages.result()["warning"]:
         warnings.warn(message, RuntimeWarning, stacklevel=1)
     if process.returncode < 0:
         raise IoError(f"the job was ended by {signal.Signals(-process.returncode).name}")
     if process.returncode > 0:
+        [error, *_] = messages.result()["error"] or [f"the job's status is {process.returncode}"]
         raise error_of(
             process.returncode,
             re.sub(r"\S*/shardfit-\w+/rows.jsonl", "the data set", error),

@@ -4,11 +4,13 @@
 
 #include <chrono>
 #include <cstdio>
+#include <cstdlib>
 #include <string>
 #include <utility>
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/json.h"
 #include "base/strings.h"
 #include "base/warn_once.h"
 #include "shardfit/size.h"
@@ -18,6 +20,23 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
+
+constexpr const char* kEventVariable = "SHARDFIT_EVENT_FD";
+
+// The Python package names a pipe in SHARDFIT_EVENT_FD. Each message then goes there, as one line
+// of JSON, and not to standard error. Returns false if there is no such pipe.
+bool send_event(const char* kind, std::string_view message) {
+  static std::FILE* const pipe = [] {
+    const std::optional<std::string> number = environment(kEventVariable);
+    return number ? ::fdopen(static_cast<int>(std::strtol(number->c_str(), nullptr, 10)), "w")
+                  : nullptr;
+  }();
+  if (pipe == nullptr) return false;
+  const Json event = Json::Object{{"kind", kind}, {"message", std::string(message)}};
+  std::fputs((event.dump() + "\n").c_str(), pipe);
+  std::fflush(pipe);
+  return true;
+}
 
 /// Shows progress. On a terminal it rewrites one line, and in a log it appends a line every 5 s.
 class ProgressLine {
@@ -66,7 +85,7 @@ class ProgressLine {
                               static_cast<double>(progress.total - progress.done) / rate);
   }
 
-  bool terminal_ = ::isatty(STDERR_FILENO) != 0;
+  bool terminal_ = ::isatty(STDERR_FILENO) != 0 && !environment(kEventVariable);
   bool open_ = false;
   bool shown_ = false;
   std::string task_;
@@ -91,13 +110,17 @@ void print(std::string_view text) {
 
 void print_stderr(std::string_view text) {
   progress_line().clear();
-  std::fwrite(text.data(), 1, text.size(), stderr);
+  if (!send_event("log", text)) std::fwrite(text.data(), 1, text.size(), stderr);
+}
+
+void print_message(const char* kind, std::string_view message) {
+  if (!send_event(kind, message)) print_stderr(fmt::format("{}: {}\n", kind, message));
 }
 
 Reporter console_reporter() {
-  static const Reporter console = deduplicate_warnings(
-      {[](std::string_view message) { print_stderr(fmt::format("warning: {}\n", message)); },
-       [](const Progress& progress) { progress_line().update(progress); }});
+  static const Reporter console =
+      deduplicate_warnings({[](std::string_view message) { print_message("warning", message); },
+                            [](const Progress& progress) { progress_line().update(progress); }});
   return console;
 }
 

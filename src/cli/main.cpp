@@ -1,6 +1,5 @@
 // The entry point of the shardfit program. Under an MPI launcher, rank 0 runs the command and the
 // other ranks follow it.
-#include <fmt/core.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -40,7 +39,7 @@ void prepare_process() {
 Status report(const std::exception_ptr& thrown, bool as_json = false) {
   const Failure failure = failure_of(thrown);
   if (as_json && failure.result) print(failure.result->dump() + "\n");
-  print_stderr(fmt::format("error: {}\n", failure.message));
+  print_message("error", failure.message);
   return failure.status;
 }
 
