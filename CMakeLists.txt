@@ -18,10 +18,20 @@ foreach(module IN LISTS SHARDFIT_MODULES)
 endforeach()
 if(SHARDFIT_SANITIZE)
   # Optimizing these doubles the time of their build, and the tests spend little in them.
-  # Not `text`: unoptimized, its deepest template would overflow the stack under ASan.
-  foreach(module hub checkpoint model distributed runtime fault_injection health engine compress train
-                server api)
+  set(unoptimized hub checkpoint model distributed runtime fault_injection health engine compress
+                  train server api)
+  # Under ASan, the deepest chat template would overflow the stack, and the planner's tests are long.
+  if(SHARDFIT_SANITIZE STREQUAL "thread")
+    list(APPEND unoptimized text plan)
+  endif()
+  foreach(module IN LISTS unoptimized)
     target_compile_options(shardfit_${module} PRIVATE -O0)
+  endforeach()
+endif()
+if(SHARDFIT_FUZZ)
+  # These modules parse nothing, so the fuzzers need no coverage of them.
+  foreach(module device distributed runtime health train api)
+    target_compile_options(shardfit_${module} PRIVATE -fno-sanitize=fuzzer-no-link)
   endforeach()
 endif()
 

@@ -39,6 +39,13 @@ if(SHARDFIT_SANITIZE)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${SHARDFIT_SANITIZE})
 endif()
+if(SHARDFIT_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  # Inlined checks take longer to compile than they save in the tests.
+  add_compile_options(-fsanitize-address-outline-instrumentation)
+  # These checks make a kernel five times slower to compile. ASan still checks each of its accesses.
+  set(SHARDFIT_KERNEL_SANITIZE -fno-sanitize=null,object-size,pointer-overflow
+                               -fno-sanitize-address-use-after-scope)
+endif()
 if(SHARDFIT_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)
 endif()

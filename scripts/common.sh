@@ -10,9 +10,20 @@ build_packages=(g++ cmake ninja-build ccache pkg-config ca-certificates libboost
   openmpi-bin)
 test_packages=(libboost-context-dev libgmock-dev libgtest-dev)
 
+# Runs a set-up command. Scripts that run at the same time take turns.
+one_at_a_time() {
+  mkdir -p "$root/build"
+  (
+    flock 8
+    "$@" 8>&-
+  ) 8>"$root/build/.set-up-lock"
+}
+
 # Installs those of the given Debian packages that are missing. Where it may not, it lists them and
 # goes on, since they may have come another way.
-need_packages() {
+need_packages() { one_at_a_time install_packages "$@"; }
+
+install_packages() {
   if ! command -v dpkg-query >/dev/null; then
     [[ -e $root/build/build.ninja ]] || echo "Needed, by their Debian names: $*" >&2
     return
@@ -55,14 +66,18 @@ build_preset() {
 # Puts the Python tools on the PATH. They are large, so all checkouts share them.
 need_python() {
   need_packages python3 python3-dev python3-venv
-  local requirements=$root/tests/requirements.txt alone=$root/tests/requirements-no-deps.txt venv
-  venv=${XDG_CACHE_HOME:-$HOME/.cache}/shardfit/venv-$(cat "$requirements" "$alone" | sha256sum | cut -c1-12)
-  if [[ ! -e $venv/complete ]]; then
-    echo "Installing Python packages in $venv" >&2
-    python3 -m venv --clear "$venv"
-    "$venv/bin/pip" install --quiet --requirement "$requirements" >&2
-    "$venv/bin/pip" install --quiet --no-deps --requirement "$alone" >&2
-    touch "$venv/complete"
-  fi
+  local requirements=("$root"/tests/requirements{,-no-deps}.txt) venv
+  venv=${XDG_CACHE_HOME:-$HOME/.cache}/shardfit/venv-$(cat "${requirements[@]}" | sha256sum | cut -c1-12)
+  one_at_a_time install_python "$venv" "${requirements[@]}"
   PATH=$venv/bin:$PATH
+}
+
+install_python() {
+  local venv=$1 requirements=$2 without_dependencies=$3
+  [[ ! -e $venv/complete ]] || return 0
+  echo "Installing Python packages in $venv" >&2
+  python3 -m venv --clear "$venv"
+  "$venv/bin/pip" install --quiet --requirement "$requirements" >&2
+  "$venv/bin/pip" install --quiet --no-deps --requirement "$without_dependencies" >&2
+  touch "$venv/complete"
 }

@@ -21,7 +21,7 @@ function(shardfit_test name)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=)
   add_dependencies(cpp_tests ${name}_test)
   # Optimizing assertions doubles the time of the build and buys nothing.
-  target_compile_options(${name}_test PRIVATE -O0)
+  target_compile_options(${name}_test PRIVATE -O0 $<$<BOOL:${SHARDFIT_FUZZ}>:-fno-sanitize=fuzzer-no-link>)
   if(arg_THREADED)
     set_tests_properties(${name} PROPERTIES LABELS threaded)
     add_dependencies(threaded_tests ${name}_test)

@@ -12,13 +12,12 @@ set_source_files_properties(cpu/kernels.cpp cpu/integer_matmul.cpp PROPERTIES SK
 
 set_source_files_properties(cpu/kernels.cpp PROPERTIES COMPILE_OPTIONS "${SHARDFIT_SIMD_LOOPS}")
 
-# Instrumented kernels take minutes to compile for each instruction set, and no fuzzer reaches them.
+# Instrumented kernels take minutes to compile for each instruction set.
 if(SHARDFIT_SANITIZE)
   set_source_files_properties(cpu/kernels.cpp cpu/integer_matmul.cpp PROPERTIES
     COMPILE_DEFINITIONS "SHARDFIT_TARGETS=(HWY_AVX2|HWY_NEON)")
-endif()
-if(SHARDFIT_FUZZ)
-  target_compile_options(shardfit_device PRIVATE -fno-sanitize=fuzzer-no-link)
+  set_property(SOURCE cpu/kernels.cpp cpu/integer_matmul.cpp APPEND
+               PROPERTY COMPILE_OPTIONS ${SHARDFIT_KERNEL_SANITIZE})
 endif()
 
 add_subdirectory(cuda)

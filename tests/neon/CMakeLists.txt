@@ -1,4 +1,4 @@
-# Cross-compiles the CPU device and its step cases for 64-bit Arm, to run under qemu-user.
+# Cross-compiles the CPU device and its op tests for 64-bit Arm, to run under qemu-user.
 cmake_minimum_required(VERSION 3.25)
 set(CMAKE_SYSTEM_NAME Linux)
 set(CMAKE_SYSTEM_PROCESSOR aarch64)
@@ -35,6 +35,6 @@ add_executable(neon_test ${root}/tests/cpp/device/forward_ops_test.cpp
                ${root}/tests/cpp/device/quantized_ops_test.cpp only_neon.cpp)
 target_include_directories(neon_test PRIVATE ${root}/tests/cpp)
 target_link_libraries(neon_test PRIVATE cpu_device gtest)
-# The host has no Arm builds of the other libraries. The step cases never reach the code that needs
+# The host has no Arm builds of the other libraries. The op tests never reach the code that needs
 # them (files, NUMA binding, messages), and would crash if they did.
 target_link_options(neon_test PRIVATE -static -Wl,--unresolved-symbols=ignore-all)

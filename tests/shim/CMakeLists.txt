@@ -18,6 +18,10 @@ target_include_directories(cuda_shim PRIVATE . include ${SHARDFIT_PLUGIN_INCLUDE
 # Kernels read one array as several types, as CUDA code does.
 target_compile_options(cuda_shim PRIVATE -fno-strict-aliasing -Wno-unknown-pragmas
   $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed -fno-sanitize=fuzzer-no-link>)
+if(SHARDFIT_KERNEL_SANITIZE)
+  # Unrolled kernels take minutes to instrument.
+  target_compile_options(cuda_shim PRIVATE ${SHARDFIT_KERNEL_SANITIZE} -mllvm -pragma-unroll-threshold=0)
+endif()
 # The scheduler changes threads at every shuffle, so instrumenting it would take most of the time.
 set_source_files_properties(blocks.cpp PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-O2;-fno-sanitize=all")
