@@ -18,8 +18,9 @@ constexpr double kMinSpeedup = 1.1;
 
 KvCache cache_for(const PlanRequest& request) {
   if (request.training) return KvCache::f32;
-  const bool is_auto = request.options.activations == Activations::automatic;
-  return request.options.kv_cache.value_or(is_auto ? KvCache::bits16 : KvCache::f32);
+  const bool allows_bf16 = request.options.activations == Activations::automatic &&
+                           !request.graph->config.needs_f32_kv_cache;
+  return request.options.kv_cache.value_or(allows_bf16 ? KvCache::bits16 : KvCache::f32);
 }
 
 RuntimeConfig initial_runtime_config(const PlanRequest& request, const Machine& machine) {

@@ -321,6 +321,8 @@ def test_a_real_model_matches(repository, more_files, tolerance, tmp_path):
     for flags in ([], ["--max-memory", f"cpu:0={size * 3 // 8},cpu:1={size * 2 // 7}"]):
         ours = our_logits(folder, tokens, tmp_path, *FLOAT, "--prefill", len(tokens) - 4, *flags)
         assert largest_error(ours, expected) < tolerance
+    # With a bf16 KV cache, Pythia's divergence would be 0.1.
+    assert mean_kl(expected, our_logits(folder, tokens, tmp_path)) < 1e-3
     found = run_json("generate", folder, "--raw", "--prompt", text, "--max-new-tokens", 8, *FLOAT)
     assert found["token_ids"] == their_greedy(model, tokens, 8)
 

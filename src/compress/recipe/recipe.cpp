@@ -14,11 +14,12 @@ enum class Match { name, regex, module_class, none };
 bool is_of_class(std::string_view name, const TensorConversion& conversion) {
   if (name == "Linear" || name == "__ALL_PRUNABLE__") return true;
   if (conversion.is_lm_head()) return false;
-  const bool is_attention = conversion.name.find("attn.") != std::string::npos;
+  const bool is_attention = conversion.name.find("attn.") != std::string::npos ||
+                            conversion.name.find(".attention.") != std::string::npos;
   if (name.ends_with("Attention")) return is_attention;
   if (name.ends_with("MLP") || name.ends_with("MoeBlock")) return !is_attention;
   if (name == "Conv1D" || name == "GPT2Block") return conversion.role == TensorRole::conv1d;
-  return name == "__ALL__" || name.ends_with("DecoderLayer");
+  return name == "__ALL__" || name.ends_with("DecoderLayer") || name == "GPTNeoXLayer";
 }
 
 Match match(const ModulePattern& pattern, const TensorConversion& conversion) {

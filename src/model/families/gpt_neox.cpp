@@ -41,6 +41,7 @@ ModelConfig gpt_neox(const JsonField& json) {
   config.parallel_residual = json["use_parallel_residual"].boolean_or(true);
   config.norm.is_layer_norm = config.interleaved_qkv = true;
   config.pad_token_id = -1;
+  config.needs_f32_kv_cache = true;
   config.names = {.base_model = "gpt_neox",
                   .embedding = "embed_in",
                   .attention = "attention",

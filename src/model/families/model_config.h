@@ -128,6 +128,9 @@ struct ModelConfig {
   bool learned_positions = false;
   /// Generation recomputes the KV cache at the first length for which `depends_on_length` is true.
   bool recomputes_cache = false;
+  /// The keys are too large for bf16 to keep their differences, so the KV cache defaults to
+  /// float32.
+  bool needs_f32_kv_cache = false;
   std::vector<LayerConfig> layers;
   QuantizationConfig quantization;
 
@@ -135,7 +138,7 @@ struct ModelConfig {
   /// The MLP's gating function. With `none`, the MLP is two linear layers around a GELU.
   Epilogue gate = Epilogue::silu_gate;
   bool exact_gelu = false;  ///< The GELU of an MLP without a gate uses erf, and not tanh.
-  /// Every sublayer reads the block's input, and not the sum that the sublayer before it made.
+  /// All sublayers read the block's input, as in GPT-NeoX.
   bool parallel_residual = false;
   float embedding_scale = 1;
   float attention_cap = 0;  ///< Soft cap of the attention scores, or 0.
@@ -173,8 +176,7 @@ struct ModelConfig {
   TpRules builtin_tp_plan;  ///< Empty unless transformers has a plan for the family.
   Json config_tp_plan;      ///< Validated only when tensor parallelism uses it.
 
-  /// Whether RoPE scaling makes the KV cache of a sequence this long differ from the cache that a
-  /// prefix would have alone.
+  /// Whether RoPE's frequencies change at this length, so that a cached prefix cannot be reused.
   bool depends_on_length(int64_t length) const {
     return std::ranges::any_of(
         rotaries, [&](const Rotary& rotary) { return rotary.depends_on_length(length); });
