@@ -104,15 +104,19 @@ KvEncoding kv_encoding(KvCache cache) {
 }
 
 uint64_t tensor_bookkeeping_bytes(const Graph& model, const RuntimeConfig& config) {
-  // Each tensor has a header entry, nodes and operations. Training also describes the tensors that
-  // it saves.
+  // Each tensor has a header entry and a parameter. Training also describes the tensors that it
+  // saves.
   const uint64_t each = (config.training ? 4 : 2) * kKiB;
   uint64_t tensors = 0;
   for (const Parameter& parameter : model.parameters) {
     tensors += parameter.count() * std::max<uint64_t>(parameter.source().all_tensors().size(),
                                                       parameter.scheme ? 3 : 1);
   }
-  return each * tensors;
+  // Each node is lowered to ops, of which its device keeps a copy. Training keeps no ops.
+  const uint64_t per_node = config.training ? 0 : 6 * kKiB;
+  uint64_t nodes = 0;
+  for (const PlacementUnit& unit : model.units) nodes += unit.nodes.size();
+  return each * tensors + per_node * nodes;
 }
 
 void record_placement(const Graph& model, const Placement& placement, uint64_t program_bytes,

@@ -32,7 +32,7 @@ struct Placement {
 KvEncoding kv_encoding(KvCache cache);
 
 /// Returns the host memory, outside every budget, that grows with the number of the model's
-/// tensors.
+/// tensors and nodes.
 uint64_t tensor_bookkeeping_bytes(const Graph& model, const RuntimeConfig& config);
 
 /// Fills in the fields of `plan` that follow from the placement. `program_bytes` is the host memory

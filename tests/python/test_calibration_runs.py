@@ -11,10 +11,10 @@ import torch
 from calibration import SAMPLES, calibrate, dataset, divergence, files_of, refusal
 from families import make_family, size_of
 from launchers import UNSHARE, mpirun
-from program import command, run, run_json
+from program import SHIM, command, run, run_json
 from safetensors.torch import load_file
 from test_memory import peak_of
-from tiny import edit_weights, make_model
+from tiny import FLOAT, edit_weights, make_model
 
 W4 = ("--scheme", "W4A16", "--group-size", 32)
 
@@ -33,7 +33,7 @@ def test_a_model_of_four_times_the_budget_gives_the_same_bytes_within_it(deep, t
     for name, flags in (("free", ("--threads", 1)), ("tight", ("--max-memory", f"cpu={budget}"))):
         plans.append(run_json("plan", *job, *flags, "--for", "compress"))
         peak, _ = peak_of("compress", *job, *flags, "--output", tmp_path / name)
-        assert 0.6 < peak / plans[-1]["predicted_peak_rss_bytes"] <= 1
+        assert 0.9 <= peak / plans[-1]["predicted_peak_rss_bytes"] <= 1
     assert plans[0]["offloaded_bytes"] == 0 < plans[1]["offloaded_bytes"]
     assert plans[1]["devices"][0]["total_bytes"] <= budget
     assert files_of(tmp_path / "free") == files_of(tmp_path / "tight")
@@ -41,6 +41,57 @@ def test_a_model_of_four_times_the_budget_gives_the_same_bytes_within_it(deep, t
     small = ("compress", *job, "--output", tmp_path / "least", "--max-memory", "cpu=1MiB")
     [suggestion] = run_json(*small, status=3)["suggestions"]
     run(*small, *suggestion["flags"])
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        ("llama", {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 1}),
+        ("mixtral", {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 1}),
+    ],
+    ids=["wide", "MoE"],
+)
+def test_peak_memory_comes_within_a_tenth_of_the_prediction(family, shape, tmp_path):
+    job = (make_family(tmp_path / "model", family, **shape), *W4, "--dataset", dataset(tmp_path))
+    predicted = run_json("plan", *job, "--for", "compress")["predicted_peak_rss_bytes"]
+    assert 0.9 <= peak_of("compress", *job, "--output", tmp_path / "out")[0] / predicted <= 1
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2"])
+def test_every_placement_gives_the_same_bytes(family, tmp_path):
+    folder = make_family(tmp_path / "model", family)
+    calibrate(folder, tmp_path / "resident", *W4)
+    job = ("plan", folder, "--for", "compress", *W4, "--dataset", dataset(tmp_path))
+    least = run_json(*job, "--max-memory", "cpu=1KiB", status=3)["devices"][0]["total_bytes"]
+    resident = run_json(*job)["devices"][0]["total_bytes"]
+    for name, flags in {
+        "two devices": ("--devices", "cpu:0,cpu:1", "--device-map", "balanced"),
+        "tight": ("--max-memory", f"cpu={(least + 3 * resident) // 4}"),
+    }.items():
+        calibrate(folder, tmp_path / name, *W4, *flags)
+        assert files_of(tmp_path / name) == files_of(tmp_path / "resident"), name
+
+
+def test_a_device_map_spreads_calibration_over_gpus(llama, tmp_path):
+    flags = (*W4, "--devices", "0,1", "--device-map", "balanced")
+    job = ("plan", llama, "--for", "compress", "--dataset", dataset(tmp_path), *flags)
+    names = [device["name"] for device in run_json(*job, env=SHIM)["devices"]]
+    assert names == ["cuda:0", "cuda:1", "cpu"]
+    calibrate(llama, tmp_path / "gpus", *flags, *FLOAT, env=SHIM)
+    calibrate(llama, tmp_path / "cpu", *W4)
+    assert divergence(llama, tmp_path / "gpus") == pytest.approx(
+        divergence(llama, tmp_path / "cpu"), rel=0.1
+    )
+
+
+def test_only_the_flags_for_ranks_have_no_effect(llama, tmp_path):
+    job = ("compress", llama, *W4, "--dataset", dataset(tmp_path), "--overwrite", "--json")
+    job += ("--output", tmp_path / "out")
+    done = run(*job, "--context", 20, "--batch", 2, "--kv-cache", 8, *FLOAT)
+    assert "no effect" not in done.stderr
+    report = json.loads(done.stdout)
+    assert report["calibration_tokens"] == 20 * report["calibration_samples"]
+    assert "--tp has no effect" in run(*job, "--tp", 2).stderr
 
 
 def test_plan_keeps_the_flags_of_each_command_apart(llama):
@@ -225,6 +276,16 @@ def test_targets_match_as_in_compressed_tensors(fields, narrow, llama, tmp_path)
     )
     found = [each["name"] for each in report["modules"] if each["encoding"].startswith("int4")]
     assert {name.split(".")[-1] for name in found} == narrow
+
+
+def test_class_names_match_the_modules_of_gpt_neox(tmp_path):
+    fields = "scheme: W4A16, targets: [GPTNeoXLayer], ignore: [GPTNeoXAttention]"
+    recipe = tmp_path / "r.yaml"
+    recipe.write_text(f"a_stage: {{a_modifiers: {{QuantizationModifier: {{{fields}}}}}}}")
+    folder = make_family(tmp_path / "model", "gpt_neox", hidden_size=128, intermediate_size=256)
+    report = run_json("compress", folder, "--output", tmp_path / "out", "--recipe", recipe)
+    found = [each["name"] for each in report["modules"] if each["encoding"].startswith("int4")]
+    assert {name.split(".")[-1] for name in found} == {"dense_h_to_4h", "dense_4h_to_h"}
 
 
 def test_a_mapping_may_smooth_through_up_proj(llama, tmp_path):

@@ -99,7 +99,20 @@ def test_every_placement_gives_the_same_steps(family, full, tmp_path):
         assert largest_error(found, their_logits(model, TOKENS)) < 10 * TOLERANCE, name
 
 
-def test_gpus_share_a_model_and_borrow_weights(llama, tmp_path):
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+def test_a_model_on_disk_gives_the_same_steps(family, tmp_path):
+    """GPT-2 streams a position embedding, and Mixtral's experts go through the expert cache."""
+    folder = make_family(tmp_path / "model", family, **FAMILIES[family])
+    flags, model = start(folder, tmp_path, full=False)
+    on_disk = tmp_path / "map.json"
+    on_disk.write_text(json.dumps({"": "disk"}))
+    ask = (*flags, *TEN_STEPS, "--steps", 3, "--batch", 2, "--device-map", on_disk)
+    plan = run_json("plan", folder, "--for", "finetune", "--max-seq-length", 75, *ask)
+    assert (plan["devices"][0].get("expert_cache_bytes", 0) > 0) == (family == "mixtral")
+    check_steps(finetune(folder, tmp_path / "out", *ask), their_steps(model, steps=3))
+
+
+def test_gpus_share_a_model_and_stream_weights(llama, tmp_path):
     flags, model = start(llama, tmp_path, full=False)
     expected = their_steps(model, each=1, steps=3)
     ask = (*flags, *TEN_STEPS, "--steps", 3, "--recompute")
@@ -171,7 +184,7 @@ def test_quantized_weights_stay_frozen_or_are_expanded(scheme, tmp_path):
     assert "quantization_config" not in json.loads((tmp_path / "outTrue/config.json").read_text())
 
 
-def test_a_quantized_table_on_disk_trains_as_it_does_in_memory(tmp_path):
+def test_a_quantized_embedding_on_disk_trains_as_it_does_in_memory(tmp_path):
     folder = make_model(tmp_path / "model", **SMALL, tie_word_embeddings=True)
     (tmp_path / "map.json").write_text(json.dumps({"": "disk"}))
     flags = [*start(folder, tmp_path, False)[0], *TEN_STEPS, "--batch", 2]
@@ -301,7 +314,7 @@ def talker(smollm2, tmp_path_factory):
     return folder
 
 
-def test_a_row_whose_answer_is_cut_off_is_dropped(talker, tmp_path):
+def test_a_row_whose_answer_is_truncated_is_dropped(talker, tmp_path):
     long, short = ({"prompt": "why " * count, "completion": "So."} for count in (100, 1))
     ask = ("finetune", talker, "--max-seq-length", 64, "--dataset", tmp_path / "rows.jsonl")
     write_rows(tmp_path / "rows.jsonl", [short, long])

@@ -154,3 +154,10 @@ def test_many_long_rows_stay_within_the_prediction(smollm2, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "understanding " * 200}] * 5000)
     ask = [smollm2, "--input", rows, "--max-new-tokens", 0, "--max-memory", "cpu=8MiB"]
     assert peak_of("generate", *ask)[0] <= run_json("plan", *ask)["predicted_peak_rss_bytes"]
+
+
+def test_a_model_of_many_layers_stays_within_the_prediction(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1, 2]}])
+    folder = make_model(tmp_path / "model", num_hidden_layers=200)
+    ask = [folder, "--context", 64, "--input", rows, "--max-new-tokens", 2]
+    assert peak_of("generate", *ask)[0] <= run_json("plan", *ask)["predicted_peak_rss_bytes"]

@@ -146,15 +146,18 @@ class StepCounter {
   }
 
   // The weight is held as floats, with either its stored form or its grid and the solver's panels.
-  uint64_t solver_bytes(const WeightEntry& entry) const {
+  // With a Hessian of the outputs, the solver also holds the rounding errors of all rows.
+  uint64_t solver_bytes(const WeightEntry& entry, bool has_output_hessian) const {
+    const uint64_t floats = entry.outputs * entry.inputs * sizeof(float);
     uint64_t stored = entry.stored.bytes;
-    uint64_t solving = threads_ * solver_thread_bytes(entry.inputs);
+    uint64_t solving =
+        threads_ * solver_thread_bytes(entry.inputs) + (has_output_hessian ? floats : 0);
     if (entry.conversion->scheme) {
       const Matrix matrix = entry.quantized();
       stored += threads_ * quantize_thread_bytes(matrix);
       solving += matrix.rows * matrix.groups() * sizeof(QuantGrid::QuantParams);
     }
-    return entry.outputs * entry.inputs * sizeof(float) + std::max(stored, solving);
+    return floats + std::max(stored, solving);
   }
 
   void add_compression(const Subgraph& subgraph, ParameterId id, BlockWeights& weights) {
@@ -174,7 +177,8 @@ class StepCounter {
     const int64_t width = has_hessian ? entry.inputs : 1;
     const uint64_t floats = entry.outputs * entry.inputs * sizeof(float);
     const uint64_t rows_in_flight = 64 * entry.inputs * sizeof(float);
-    uint64_t solving = solver_bytes(entry);
+    const bool has_output_hessian = entry.recipe().gptq && feeds_lm_head(subgraph, model_);
+    const uint64_t solving = solver_bytes(entry, has_output_hessian);
 
     if (layer.is<node::MoeFfn>()) {
       // One observer serves all experts. The gate and up weights are held to compute down's inputs.
@@ -185,10 +189,9 @@ class StepCounter {
           routing + rows_in_flight + std::max(solving, 2 * floats + entry.stored.bytes));
     }
     uint64_t output_hessian = 0;
-    if (entry.recipe().gptq && feeds_lm_head(subgraph, model_)) {
+    if (has_output_hessian) {
       add_observer(entry.outputs, device, 0);
       output_hessian = entry.outputs * entry.outputs * sizeof(float);
-      solving += floats;
     }
     add_observer(width, device, output_hessian + rows_in_flight);
     result_bytes_ += results;

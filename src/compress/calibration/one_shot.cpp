@@ -61,11 +61,14 @@ CalibrationPlan OneShot::make_plan() {
 }
 
 uint64_t OneShot::overhead_bytes() const {
-  constexpr uint64_t kBlasBytes = 10 * kMiB;
-  constexpr uint64_t kPerThread = 1 * kMiB;
-  constexpr uint64_t kPerTensor = 8 * kKiB;  // Metadata in the source, selection and output.
-  return kBlasBytes + kPerThread * request_.resources.threads +
-         kPerTensor * request_.files.checkpoint().tensors().size() + 4 * tokens_ * sizeof(TokenId);
+  constexpr uint64_t kBlasBytes =
+      6 * kMiB;  // The code of OpenBLAS, and memory that malloc retains.
+  constexpr uint64_t kPerThread = 1 * kMiB;  // The part of its buffer that OpenBLAS touches.
+  const CompressedWriter writer(request_.files, selection_,
+                                request_.method.options().max_shard_size);
+  return kBlasBytes + kPerThread * request_.resources.threads + writer.bookkeeping_bytes() +
+         tensor_bookkeeping_bytes(*request_.original.model, plan_.subgraph_config) +
+         4 * tokens_ * sizeof(TokenId);
 }
 
 Calibrator::Settings OneShot::settings(bool scales_channels) const {
