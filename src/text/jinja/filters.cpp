@@ -12,7 +12,7 @@
 namespace shardfit::text::jinja {
 namespace {
 
-Value string(const Call& call) {
+Value string_filter(const Call& call) {
   return to_string(call.sandbox, call.self);
 }
 
@@ -22,7 +22,7 @@ Value title(const Call& call) {
   const auto ends_word = [](std::string_view character) {
     return is_space(character) || character.find_first_of("-({[<") == 0;
   };
-  for (std::string_view rest = string(call).text(); !rest.empty();) {
+  for (std::string_view rest = string_filter(call).text(); !rest.empty();) {
     const std::string_view first = take_character(rest);
     const std::string_view tail = rest;
     while (!ends_word(first) && !rest.empty() && !ends_word(first_character(rest))) {
@@ -35,11 +35,11 @@ Value title(const Call& call) {
 }
 
 Value trim_filter(const Call& call) {
-  return strip(call.sandbox, string(call), call.argument(0), true, true);
+  return strip(call.sandbox, string_filter(call), call.argument(0), true, true);
 }
 
 Value replace_filter(const Call& call) {
-  return replace(call.sandbox, string(call).text(),
+  return replace(call.sandbox, string_filter(call).text(),
                  to_string(call.sandbox, call.argument(0)).text(),
                  to_string(call.sandbox, call.argument(1)).text(),
                  call.argument(2).is<None>() ? -1 : call.argument(2).integer());
@@ -68,7 +68,7 @@ Value format(const Call& call) {
   if (!call.arguments.keywords.empty()) fail("'format' with named arguments is not supported");
   const Values& values = call.arguments.positional;
   return apply_operator(
-      call.sandbox, Operator::modulo, string(call),
+      call.sandbox, Operator::modulo, string_filter(call),
       make_sequence(call.sandbox, Sequence::tuple, {values.data(), std::ssize(values)}));
 }
 
@@ -175,8 +175,8 @@ constexpr Builtin kFilters[] = {
     {"lower", to_case<Case::lower>},
     {"replace", replace_filter, 2, {"old", "new", "count"}},
     {"round", round_filter, 0, {"precision"}},
-    {"safe", [](const Call& call) -> Value { return Markup{string(call).text()}; }},
-    {"string", string},
+    {"safe", [](const Call& call) -> Value { return Markup{string_filter(call).text()}; }},
+    {"string", string_filter},
     {"title", title},
     {"tojson", tojson, 0, {"ensure_ascii", "indent", "separators", "sort_keys"}},
     {"trim", trim_filter, 0, {"chars"}},

@@ -26,9 +26,10 @@ void TapeLowering::moe_backward(const node::MoeFfn& kind, const Tape::TapeNode& 
   std::ranges::transform(order, experts.begin(), expert_of);
   experts.erase(std::unique(experts.begin(), experts.end()), experts.end());
   executor_.for_each_expert(pass_, experts, [&](int32_t expert, int32_t slot) {
-    const auto routes = std::ranges::equal_range(order, expert, {}, expert_of);
-    expert_backward(kind, tape_node, expert, slot,
-                    {routes.begin() - order.begin(), routes.end() - order.begin()});
+    const auto start_of = [&](int32_t index) {
+      return std::ranges::lower_bound(order, index, {}, expert_of) - order.begin();
+    };
+    expert_backward(kind, tape_node, expert, slot, {start_of(expert), start_of(expert + 1)});
   });
 }
 
