@@ -17,7 +17,7 @@ def peaks(threads: int) -> dict[int, float]:
 
 
 def operations_per_token(folder: Path) -> int:
-    """Of the products alone. After the last attention, only a prompt's last token goes on."""
+    """Counts only matmuls. After the last attention, only a prompt's last token is computed."""
     last = json.loads((folder / "config.json").read_text())["num_hidden_layers"] - 1
     modules = json.loads(output_of(SHARDFIT, "inspect", folder, "--json"))["modules"]
     return 2 * sum(

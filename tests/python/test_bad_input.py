@@ -141,7 +141,7 @@ def test_a_file_saved_as_utf_16_is_told_so(name, own_llama):
     assert name in said and "UTF-8" in said
 
 
-def test_a_sound_index_is_not_blamed_for_a_lack_of_memory(own_llama):
+def test_a_valid_index_is_not_blamed_for_a_lack_of_memory(own_llama):
     index = json.dumps({"weight_map": {"a": "a.safetensors"}})
     (own_llama / "model.safetensors.index.json").write_text(index + " " * (64 << 20))
     capped = ("prlimit", f"--as={512 << 20}")

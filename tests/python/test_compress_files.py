@@ -209,7 +209,7 @@ def test_weights_that_are_not_finite(own_llama, tmp_path, name, value):
         ("--fit 1KB", "even with 2 bits"),
         ("--scheme W4A16 --dataset a.txt", "a.txt"),
         ("--sparsity 4:2", "N:M"),
-        ("--sparsity 1:3", "runs of 3"),
+        ("--sparsity 1:3", "groups of 3"),
         ("--sparsity 0.5 --method gptq", "need a --scheme"),
         ("--prune-method wanda", "needs --sparsity"),
         ("--scheme W8A8 --smoothing 2", "from 0 to 1"),

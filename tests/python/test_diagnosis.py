@@ -9,14 +9,14 @@ import torch
 from families import SETTINGS, make_family, size_of
 from launchers import mpirun
 from program import SHIM, run, run_json, write_rows
-from test_faults import DRILLS, PLACEMENTS, SPLIT, THREE, drill
+from test_faults import FAULTS, PLACEMENTS, SPLIT, THREE, inject
 from tiny import edit_weights, make_model, some_tokens
 
 X86 = platform.machine() == "x86_64"
 
 
 @pytest.mark.parametrize("placement", [(), ("--max-memory", "cpu=170000"), *PLACEMENTS.values()])
-def test_a_sound_placement_verifies(placement, llama):
+def test_a_healthy_placement_verifies(placement, llama):
     result = run_json("verify", llama, *placement)
     assert (result["ok"], result["faults"], result["first_divergence"]) == (True, [], None)
     assert result["max_logit_error"] < 1e-3
@@ -34,13 +34,13 @@ def test_gpus_verify(llama):
     assert run_json("verify", llama, "--devices", "0,1", "--tp", 2, env=SHIM)["ok"]
 
 
-@pytest.mark.parametrize("kind", DRILLS)
+@pytest.mark.parametrize("kind", FAULTS)
 def test_verify_names_the_fault_and_the_first_block_after_it(kind, llama):
     stored = run_json("plan", llama, *SPLIT)["device_map"]
     first = next(module for module, device in stored.items() if device == "cpu:1")
-    done = run("verify", llama, *SPLIT, "--json", env=drill(kind), status=4)
+    done = run("verify", llama, *SPLIT, "--json", env=inject(kind), status=4)
     result = json.loads(done.stdout)
-    assert (result["ok"], result["faults"]) == (False, [DRILLS[kind][1]])
+    assert (result["ok"], result["faults"]) == (False, [FAULTS[kind][1]])
     if kind != "lost":
         assert (result["first_divergence"]["module"], result["first_divergence"]["device"]) == (
             first,
@@ -53,8 +53,8 @@ def test_verify_names_the_fault_and_the_first_block_after_it(kind, llama):
         else result["max_logit_error"] > 1e-3
     )
     for launcher in ((), mpirun(2)):
-        result = run_json("verify", llama, "--tp", 2, env=drill(kind), launcher=launcher, status=4)
-        assert result["faults"] == [DRILLS[kind][1]]
+        result = run_json("verify", llama, "--tp", 2, env=inject(kind), launcher=launcher, status=4)
+        assert result["faults"] == [FAULTS[kind][1]]
 
 
 def test_verify_names_the_rank_that_is_at_fault_and_one_that_fails_later(llama):
@@ -105,13 +105,13 @@ def test_doctor_shows_the_limits_of_a_machine_without_gpus():
     assert "no GPU cuda:0" in run("doctor", "--devices", "0", status=2).stderr
 
 
-@pytest.mark.parametrize("kind", DRILLS)
+@pytest.mark.parametrize("kind", FAULTS)
 def test_doctor_names_the_fault_and_times_the_rest(kind, llama, tmp_path):
     devices = ("--max-memory", "cpu:0=2MiB,cpu:1=2MiB,cpu:2=2MiB")
-    result = run_json("doctor", *devices, env=drill(kind), status=4)
-    assert (result["ok"], result["faults"]) == (False, [DRILLS[kind][1]])
+    result = run_json("doctor", *devices, env=inject(kind), status=4)
+    assert (result["ok"], result["faults"]) == (False, [FAULTS[kind][1]])
     assert sum(not entry["ok"] for entry in result["devices"] + result["links"]) == 1
-    assert "FAILED" in run("doctor", *devices, env=drill(kind), status=4).stdout
+    assert "FAILED" in run("doctor", *devices, env=inject(kind), status=4).stdout
 
     # Shares of one host were each timed on all of its cores, so ranks would be no faster.
     (tmp_path / "hardware.json").write_text(json.dumps(result))

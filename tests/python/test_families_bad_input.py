@@ -177,7 +177,7 @@ def test_a_wrapper_that_treats_text_otherwise_is_refused(wrapper, copy_of, tmp_p
     assert f"'{wrapper}', which is not a supported family" in refusal(folder)
 
 
-def test_gpt2_has_no_positions_past_its_table(copy_of, tmp_path):
+def test_gpt2_has_no_positions_past_its_position_embedding(copy_of, tmp_path):
     assert "512" in refusal(copy_of("gpt2", tmp_path), "--context", 513)
 
 

@@ -1,4 +1,4 @@
-"""Under every drill the answers are those of transformers, and the fault is named."""
+"""Under every injected fault the answers are those of transformers, and the fault is named."""
 
 import json
 import os
@@ -24,7 +24,7 @@ from tiny import (
 )
 
 LINK = {"kind": "bad_link", "from": "cpu:0", "to": "cpu:1"}
-DRILLS = {
+FAULTS = {
     **{kind: ("from=cpu:0,to=cpu:1", LINK) for kind in ("zeros", "nan", "bitflip", "stale")},
     **{
         kind: ("device=cpu:1", {"kind": kind, "device": "cpu:1"}) for kind in ("miscompute", "lost")
@@ -42,12 +42,12 @@ PROMPTS = [some_tokens(count, seed=count) for count in (9, 30, 2, 17)]
 NEW = 12
 
 
-def drill(kind, after=0):
-    return {"SHARDFIT_FAULT": f"kind={kind},{DRILLS[kind][0]},after_tokens={after}"}
+def inject(kind, after=0):
+    return {"SHARDFIT_FAULT": f"kind={kind},{FAULTS[kind][0]},after_tokens={after}"}
 
 
 def recovery(kind):
-    fault = DRILLS[kind][1]
+    fault = FAULTS[kind][1]
     return {**fault, "action": "stage_through_host" if fault == LINK else "replan"}
 
 
@@ -64,11 +64,11 @@ def ask(folder, scratch, rows=1):
 
 @pytest.mark.parametrize("after", [0, 5])
 @pytest.mark.parametrize("placement", PLACEMENTS)
-@pytest.mark.parametrize("kind", DRILLS)
+@pytest.mark.parametrize("kind", FAULTS)
 def test_single_and_batch_calls_recover(kind, placement, after, llama, greedy, tmp_path):
     for count in (1, 4):
         flags = (*PLACEMENTS[placement], "--batch", 3, "--json")
-        done = run(*ask(llama, tmp_path, count), *flags, env=drill(kind, after))
+        done = run(*ask(llama, tmp_path, count), *flags, env=inject(kind, after))
         rows = [json.loads(line) for line in done.stdout.splitlines()]
         assert [row["token_ids"] for row in rows] == greedy[:count]
         assert [row["recoveries"] for row in rows] == [[recovery(kind)]] * count
@@ -82,46 +82,46 @@ def story(smollm2):
     return asked, run(*asked).stdout
 
 
-@pytest.mark.parametrize("kind", DRILLS)
+@pytest.mark.parametrize("kind", FAULTS)
 def test_a_stream_neither_repeats_nor_drops_a_token(kind, story):
     asked, healthy = story
     for placement, after in ((SPLIT, 0), (SPLIT, 3), (("--tp", 2), 3)):
-        done = run(*asked, *placement, env=drill(kind, after))
+        done = run(*asked, *placement, env=inject(kind, after))
         assert done.stdout == healthy and "Recovering" in done.stderr
 
 
 @pytest.mark.parametrize("placement", [SPLIT, ("--tp", 2)])
-@pytest.mark.parametrize("kind", [kind for kind in DRILLS if kind != "lost"])
-def test_each_drill_does_harm_without_the_checks(kind, placement, llama, tmp_path):
+@pytest.mark.parametrize("kind", [kind for kind in FAULTS if kind != "lost"])
+def test_each_fault_does_harm_without_the_checks(kind, placement, llama, tmp_path):
     """Else the tests above would prove nothing."""
     tokens, flags = some_tokens(8), (*placement, *FLOAT, "--no-checks", "--prefill", 4)
     expected = their_logits(load(llama), tokens)
     assert largest_error(our_logits(llama, tokens, tmp_path, *flags), expected) < 1e-3
     if kind == "nan":
         asked = ("logits", llama, "--tokens", "1,2", "--output", tmp_path / "out", "--strict")
-        assert "not finite" in run(*asked, *flags[:-2], env=drill(kind), status=4).stderr
+        assert "not finite" in run(*asked, *flags[:-2], env=inject(kind), status=4).stderr
     else:
-        found = our_logits(llama, tokens, tmp_path, *flags, env=drill(kind))
+        found = our_logits(llama, tokens, tmp_path, *flags, env=inject(kind))
         assert largest_error(found, expected) > 1e-3
 
 
 @pytest.mark.parametrize("after", [0, 5])
-@pytest.mark.parametrize("kind", DRILLS)
+@pytest.mark.parametrize("kind", FAULTS)
 def test_strict_and_a_launcher_name_the_fault_and_exit_4(kind, after, llama, tmp_path):
     for flags, launcher in (
         ((*SPLIT, "--strict"), ()),
         (("--tp", 2, "--strict"), ()),
         (("--tp", 2), mpirun(2)),
     ):
-        options = {"env": drill(kind, after), "launcher": launcher, "status": 4}
+        options = {"env": inject(kind, after), "launcher": launcher, "status": 4}
         result = run_json(*ask(llama, tmp_path), *flags, **options)
-        assert (result["ok"], result["faults"]) == (False, [DRILLS[kind][1]])
+        assert (result["ok"], result["faults"]) == (False, [FAULTS[kind][1]])
         assert "cpu:1" in result["error"]
 
 
-def test_a_strict_stream_ends_with_its_last_sound_token(story):
+def test_a_strict_stream_ends_with_its_last_correct_token(story):
     asked, healthy = story
-    shown = run(*asked, *SPLIT, "--strict", env=drill("zeros", 3), status=4).stdout
+    shown = run(*asked, *SPLIT, "--strict", env=inject("zeros", 3), status=4).stdout
     assert shown + "\n" == run(*asked, "--max-new-tokens", 3).stdout != healthy
 
 
@@ -131,7 +131,7 @@ def test_every_family_recovers_past_its_window(family, tmp_path):
     model = load(folder)
     expected = [their_greedy(model, prompt, NEW) for prompt in PROMPTS[:2]]
     for kind, placement in (("lost", SPLIT), ("bitflip", ("--tp", 3)), ("miscompute", THREE)):
-        rows = run_rows(*ask(folder, tmp_path, 2), *placement, env=drill(kind, 15))
+        rows = run_rows(*ask(folder, tmp_path, 2), *placement, env=inject(kind, 15))
         assert [row["token_ids"] for row in rows] == expected
         assert rows[0]["recoveries"] == [recovery(kind)]
 
@@ -140,28 +140,28 @@ def test_every_family_recovers_past_its_window(family, tmp_path):
 @pytest.mark.parametrize("budgets", ["cpu:0=300KB,cpu:1=1400KB", "cpu:0=450KB,cpu:1=450KB"])
 def test_spoilt_choices_of_experts_are_a_bad_link(kind, budgets, tmp_path):
     folder, flags = make_family(tmp_path / "model", "mixtral"), ("--max-memory", budgets)
-    row = run_json(*ask(folder, tmp_path), *flags, env=drill(kind, 3))
+    row = run_json(*ask(folder, tmp_path), *flags, env=inject(kind, 3))
     assert row["token_ids"] == their_greedy(load(folder), PROMPTS[0], NEW)
     assert row["recoveries"] == [recovery(kind)]
     apart = {"": "cpu:0", "model.layers.1.mlp.experts": "cpu:1"}
     (tmp_path / "map.json").write_text(json.dumps(apart))
     asked = ("verify", folder, "--device-map", tmp_path / "map.json")
-    assert run_json(*asked, env=drill(kind), status=4)["faults"] == [LINK]
+    assert run_json(*asked, env=inject(kind), status=4)["faults"] == [LINK]
 
 
 def test_scoring_and_benchmarks_recover_too(llama, tmp_path):
-    tokens, env = some_tokens(40), drill("stale", 25)
+    tokens, env = some_tokens(40), inject("stale", 25)
     found = our_logits(llama, tokens, tmp_path, *SPLIT, *FLOAT, "--prefill", 20, env=env)
     assert largest_error(found, their_logits(load(llama), tokens)) < 1e-3
     scored = ("eval", llama, "--dataset", write_rows(tmp_path / "rows", [{"input_ids": tokens}]))
-    result = run_json(*scored, *SPLIT, env=drill("lost", 25))
+    result = run_json(*scored, *SPLIT, env=inject("lost", 25))
     assert result["perplexity"] == pytest.approx(run_json(*scored)["perplexity"], 1e-5)
     assert result["recoveries"] == [recovery("lost")]
     timed = run_json("bench", llama, *SPLIT, "--prompt-tokens", 8, env=env)
     assert timed["recoveries"] == [recovery("stale")]
 
 
-def test_devices_go_one_by_one_down_to_the_first_sound_one(llama, greedy, tmp_path):
+def test_devices_go_one_by_one_down_to_the_first_healthy_one(llama, greedy, tmp_path):
     half = size_of(llama) // 2
     budgets = ("--max-memory", ",".join(f"cpu:{n}={half}" for n in range(3)))
     script = "kind=miscompute,device=cpu:0;kind=lost,device=cpu:2,after_tokens=4"
@@ -182,10 +182,10 @@ def test_a_recovery_keeps_to_a_saved_plans_refusal_of_offload(llama, greedy, tmp
     flags = ("--max-memory", f"cpu:0={most},cpu:1={most}", "--context", 30, *FLOAT, "--json")
     asked = (*ask(llama, tmp_path)[: -len(FLOAT)], "--plan", tmp_path / "plan.json")
     (tmp_path / "plan.json").write_text(run("plan", llama, *flags).stdout)
-    assert run_json(*asked, env=drill("lost", 2))["token_ids"] == greedy[0]
-    run(*asked, "--strict", env=drill("lost", 2), status=4)
+    assert run_json(*asked, env=inject("lost", 2))["token_ids"] == greedy[0]
+    run(*asked, "--strict", env=inject("lost", 2), status=4)
     (tmp_path / "plan.json").write_text(run("plan", llama, *flags, "--no-offload").stdout)
-    assert "--no-offload" in run_json(*asked, env=drill("lost", 2), status=4)["error"]
+    assert "--no-offload" in run_json(*asked, env=inject("lost", 2), status=4)["error"]
 
 
 def test_one_device_is_guarded_too(llama, tmp_path):
@@ -226,7 +226,7 @@ def test_a_lost_gpu_takes_all_gpus_and_says_how_to_restart(small, tmp_path):
         assert "CUDA_VISIBLE_DEVICES=GPU-aaaa." in result["error"]
 
 
-def test_weights_that_the_host_lends_are_checked_too(small, tmp_path):
+def test_weights_streamed_from_the_host_are_checked_too(small, tmp_path):
     folder, expected = small
     plan = run_json("plan", folder, "--devices", "0,cpu", "--context", 30, *FLOAT, env=SHIM)
     # No activation leaves the GPU.
@@ -262,10 +262,10 @@ def test_a_token_that_only_the_probe_uses_may_be_broken(own_llama, greedy, tmp_p
     assert (row["token_ids"], row["recoveries"]) == (greedy[0], [])
 
 
-def test_a_bad_drill_is_bad_input_and_an_idle_one_a_warning(llama, tmp_path):
+def test_a_bad_fault_spec_is_bad_input_and_an_idle_one_a_warning(llama, tmp_path):
     asked = (*ask(llama, tmp_path), *SPLIT, "--json")
     assert "'fire'" in run(*asked, env={"SHARDFIT_FAULT": "kind=fire"}, status=2).stderr
-    done = run(*asked, "--device-map", "auto", env=drill("lost"))
+    done = run(*asked, "--device-map", "auto", env=inject("lost"))
     assert "names cpu:1" in done.stderr and json.loads(done.stdout)["recoveries"] == []
 
 

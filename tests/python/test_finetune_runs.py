@@ -92,7 +92,7 @@ def test_another_run_or_a_damaged_state_is_not_resumed(llama, tmp_path):
     assert names_in(output) == ["adapter_config.json", "adapter_model.safetensors"]
 
 
-def test_a_loss_that_is_not_finite_keeps_the_last_sound_checkpoint(own_llama, tmp_path):
+def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(own_llama, tmp_path):
     spoilt = ROWS[3][5]
     assert all(spoilt not in row for row in ROWS[:3])
     edit_weights(own_llama, lambda all: all["model.embed_tokens.weight"][spoilt].fill_(torch.inf))
@@ -215,7 +215,7 @@ def test_a_smaller_budget_recomputes_then_streams_then_suggests(llama, tmp_path)
     assert "does not fit" in refusal(llama, tmp_path / "none", *ask, *limit, status=3)
 
 
-def test_a_saved_plan_cuts_rows_at_its_context(llama, tmp_path):
+def test_a_saved_plan_truncates_rows_at_its_context(llama, tmp_path):
     plan = run("plan", llama, *PLAN, "--max-seq-length", 8, "--batch", 7, "--json").stdout
     (tmp_path / "plan.json").write_text(plan)
     [step] = finetune(llama, tmp_path / "out", "--plan", tmp_path / "plan.json")

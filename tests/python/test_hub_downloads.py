@@ -157,7 +157,7 @@ def test_a_file_that_the_disk_cannot_hold_is_not_started(site):
     site.assert_recovers()
 
 
-def test_a_disk_that_fills_leaves_the_cache_sound(site):
+def test_a_disk_that_fills_leaves_the_cache_valid(site):
     def fill():
         resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
 

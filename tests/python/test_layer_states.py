@@ -96,7 +96,7 @@ def test_a_shared_window_outlasts_a_prompt_of_several_chunks(tmp_path):
     assert caches(folder, 1600) < [2 * 2 * (8 + 16) * 1600 * 4]
 
 
-def test_the_table_of_per_layer_inputs_is_the_first_to_leave(tmp_path):
+def test_the_per_layer_embedding_is_the_first_to_leave(tmp_path):
     shape = {"vocab_size_per_layer_input": 16384, "tie_word_embeddings": True}
     folder = make_family(tmp_path / "model", "gemma4_text", **shape)
     flags = ("--max-memory", f"cpu={size_of(folder) // 2}", "--context", len(TOKENS))
@@ -110,7 +110,7 @@ def test_the_table_of_per_layer_inputs_is_the_first_to_leave(tmp_path):
     assert [key for key in stores if stores[key] != "cuda:0"] == ["model.embed_tokens_per_layer"]
 
 
-def test_that_table_goes_to_disk_before_a_block_goes_to_the_host(tmp_path):
+def test_that_embedding_goes_to_disk_before_a_block_goes_to_the_host(tmp_path):
     shape = {"vocab_size_per_layer_input": 2**16, "hidden_size": 1024, "intermediate_size": 2048}
     folder = make_family(tmp_path / "model", "gemma4_text", **shape)
     size = size_of(folder)
@@ -120,7 +120,7 @@ def test_that_table_goes_to_disk_before_a_block_goes_to_the_host(tmp_path):
     assert {stores[key] for key in stores if "embed_tokens" not in key} == {"cuda:0"}
 
 
-def test_training_needs_no_room_for_a_table_on_disk(tmp_path):
+def test_training_needs_no_room_for_an_embedding_on_disk(tmp_path):
     folder = make_family(tmp_path / "model", "gemma4_text", vocab_size_per_layer_input=2**17)
     flags = ("--for", "finetune", "--lora-rank", 2, "--max-seq-length", 32)
     plan = run_json("plan", folder, *flags, "--max-memory", f"cpu={size_of(folder) // 2}")
@@ -128,7 +128,7 @@ def test_training_needs_no_room_for_a_table_on_disk(tmp_path):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_gpus_match_also_with_states_that_they_borrow(name, made, tmp_path):
+def test_gpus_match_also_with_states_offloaded_to_the_host(name, made, tmp_path):
     both = ("--devices", "0,1", "--device-map", "balanced")
     assert error_of(made, name, tmp_path, *both, env=SHIM) < TOLERANCE
 

@@ -276,9 +276,9 @@ def test_a_cache_that_the_config_does_not_tell_is_not_guessed(changes, unrunnabl
 def test_quantizing_is_counted_as_for_a_family_that_runs(llama, own_llama):
     edit_json(own_llama / "config.json", model_type="a_new_family")
     flags = ["--quantize", "W4A16", "--quantize-head", "W8A16", "--group-size", 32]
-    known, sketched = (run_json("plan", folder, *flags) for folder in (llama, own_llama))
-    assert total(sketched, "weights_bytes") == total(known, "weights_bytes")
-    assert sketched["device_map"] == known["device_map"]
+    known, generic = (run_json("plan", folder, *flags) for folder in (llama, own_llama))
+    assert total(generic, "weights_bytes") == total(known, "weights_bytes")
+    assert generic["device_map"] == known["device_map"]
 
 
 @pytest.mark.parametrize("scheme", ["W4A16_ASYM", "FP8_DYNAMIC", "NVFP4A16"])

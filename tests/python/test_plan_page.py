@@ -51,7 +51,7 @@ def test_memory_is_to_scale_and_each_block_has_its_home(llama, tmp_path):
     assert len({block["style"].split(";")[0] for block in blocks}) == 3
 
 
-def test_cuts_are_to_scale(llama, tmp_path):
+def test_shards_are_to_scale(llama, tmp_path):
     plan, page = draw(llama, tmp_path, "--tp", 3)
     expected = [0, 1] * 3
     for axis, whole in [("query_heads", 4), ("kv_heads", 2), ("ffn", 128)]:

@@ -90,7 +90,7 @@ def test_the_head_of_gemma4s_wrapper_keeps_its_cap(tmp_path):
 
 @pytest.mark.parametrize("method", ["rtn", "gptq"])
 @pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v3"])
-def test_towers_and_predictors_are_skipped_and_copied(family, method, tmp_path):
+def test_towers_and_mtp_layers_are_skipped_and_copied(family, method, tmp_path):
     folder, output = tmp_path / "model", tmp_path / "out"
     if family == "qwen3_5":
         make_wrapped(folder, family, "qwen3_5_text")
@@ -117,7 +117,7 @@ def test_towers_and_predictors_are_skipped_and_copied(family, method, tmp_path):
     check(output, upstream_logits(output), tmp_path)
 
 
-def test_compress_takes_stacked_experts_apart(tmp_path):
+def test_compress_unstacks_experts(tmp_path):
     for fused in (True, False):
         folder = make_wrapped(tmp_path / f"{fused}", "qwen3_5_moe", "qwen3_5_moe_text", fused)
         run("compress", folder, "--output", tmp_path / f"out{fused}", *W4)

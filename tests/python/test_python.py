@@ -170,6 +170,15 @@ def test_any_iterable_of_rows_gives_what_a_file_does(shardfit, llama, tmp_path):
     assert shardfit.evaluate(merged, ROWS).perplexity < expected
 
 
+def test_a_jobs_messages_do_not_depend_on_standard_error(shardfit, llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("LD_DEBUG", "files")  # The loader then writes to standard error at exit.
+    with pytest.warns(RuntimeWarning, match="^rounding to nearest uses no calibration data"):
+        shardfit.compress(llama, tmp_path / "out", ROWS, scheme="W8A16", method="rtn")
+    with pytest.raises(shardfit.InputError, match="W9A9") as refused:
+        shardfit.compress(llama, tmp_path / "other", scheme="W9A9")
+    assert "\n" not in str(refused.value)
+
+
 def test_values_are_not_misread(shardfit, llama):
     import pandas
 

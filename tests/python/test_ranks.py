@@ -197,7 +197,7 @@ def test_28_heads_in_uneven_shares(tmp_path):
     check_on_any_ranks(folder, their_logits(load(folder), TOKENS), tmp_path)
 
 
-def test_block_fp8_is_cut_between_blocks(tmp_path):
+def test_block_fp8_is_sharded_between_blocks(tmp_path):
     plain = make_model(tmp_path / "plain", **{**SMALL, "intermediate_size": 768})
     folder, model = rewrite(plain, tmp_path / "model", *ENCODINGS["fp8 blocks"])
     assert sizes(folder, "ffn", "--tp", 4) == [256, 256, 128, 128]
@@ -209,7 +209,7 @@ def test_biases_are_added_once(tmp_path):
     check_on_any_ranks(folder, their_logits(load(folder), TOKENS), tmp_path)
 
 
-def test_each_part_of_a_fused_weight_is_cut_on_its_own(tmp_path):
+def test_each_part_of_a_fused_weight_is_sharded_on_its_own(tmp_path):
     folder = make_family(tmp_path / "model", "phi3")
     assert ranges(folder, "query_heads", "--tp", 2) == [[0, 2], [2, 4]]
     assert ranges(folder, "ffn", "--tp", 2) == [[0, 64], [64, 128]]

@@ -263,15 +263,15 @@ def test_clients_at_once_get_their_own_answers_in_every_placement(placement, lla
     ["kind=bitflip,from=cpu:0,to=cpu:1", "kind=miscompute,device=cpu:1", "kind=lost,device=cpu:0"],
 )
 def test_answers_outlast_a_fault(fault, llama):
-    drill = {"SHARDFIT_FAULT": fault + ",after_tokens=20"}
-    with serve(llama, *FLOAT, *SPLIT, env=drill) as served:
+    fault_env = {"SHARDFIT_FAULT": fault + ",after_tokens=20"}
+    with serve(llama, *FLOAT, *SPLIT, env=fault_env) as served:
         ask_at_once(served, load(llama))
         assert served.metric("recoveries_total") > 0
 
 
 def test_a_fault_without_a_recovery_is_told_to_the_client_and_ends_the_server(llama):
-    drill = {"SHARDFIT_FAULT": "kind=lost,device=cpu:1,after_tokens=3"}
-    with serve(llama, *SPLIT, "--strict", env=drill) as served:
+    fault_env = {"SHARDFIT_FAULT": "kind=lost,device=cpu:1,after_tokens=3"}
+    with serve(llama, *SPLIT, "--strict", env=fault_env) as served:
         assert "cpu:1" in served.refusal(COMPLETIONS, {"prompt": [1, 2]}, 500)
         assert served.process.wait(30) == 4
 

@@ -353,12 +353,12 @@ def test_the_sequences_of_a_row_share_one_update_and_no_attention(reasoner, tmp_
     check_steps(run_rows("finetune", folder, *ask), [expected] * 2)
 
 
-def test_rows_that_are_cut_are_counted(reasoner, tmp_path):
+def test_rows_that_are_truncated_are_counted(reasoner, tmp_path):
     chat = {"messages": [*TWO_TURNS[:2], user("c" * 40), assistant("D")]}
     data = write_rows(tmp_path / "rows.jsonl", [{"text": "short"}, {"text": "a" * 40}, chat])
     ask = (reasoner[0], "--dataset", data, "--max-seq-length", 32)
     for done in run("finetune", *ask, "--output", tmp_path / "out"), run("eval", *ask):
-        assert "2 of 3 rows are cut off" in done.stderr and "line 2" in done.stderr
+        assert "2 of 3 rows are truncated" in done.stderr and "line 2" in done.stderr
 
 
 def test_eval_scores_the_tokens_that_are_trained(tmp_path):
