@@ -135,7 +135,8 @@ struct Suggestion {
 /// The placement of every module, and the memory use of every device. A loaded model allocates
 /// exactly these amounts.
 struct Plan {
-  Plan() = default;  // Not an aggregate, so that braces passed to `Model` always mean options.
+  Plan() = default;  // Not an aggregate, so `Model(files, {.context = 8})` can only mean
+                     // `PlacementOptions`.
 
   std::string model;
   std::optional<std::string> commit;
@@ -193,8 +194,8 @@ struct Plan {
   std::vector<std::pair<std::string, std::string>> tp_rules;
 
   bool offload = true;  ///< As in `PlacementOptions`. Replanning after a fault respects it.
-  /// The host memory budget to fall back on if all GPUs fail. It is set if the options allow the
-  /// CPU but `devices` does not include it.
+  /// The host memory budget to fall back on if all GPUs fail. It is 0 if offload is off, or if
+  /// `Plan::devices` already includes the CPU.
   uint64_t spare_host_bytes = 0;
 
   std::string adapter;  ///< As in `PlacementOptions`.

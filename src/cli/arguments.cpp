@@ -183,7 +183,7 @@ void add_output_flags(Flags& flags, Arguments& arguments) {
   flags.size("--max-shard-size", options.max_shard_size, "Default 5GB");
   flags.flag("--resume", options.resume, "Finish a run that was stopped, from what it saved");
   flags.flag("--force", options.force,
-             "Write the output even if it would lose much of the model's quality");
+             "Write an output that would lose much quality, or that transformers would misread");
 }
 
 void add_data_flags(Flags& flags, Arguments& arguments) {

@@ -23,7 +23,8 @@ class FinetuneJob {
   struct Adapter {
     AdapterFiles files;
     std::vector<LoraPair> lora_pairs;
-    AdapterBaseModel base;  ///< The record for this run, without its digest.
+    AdapterBaseModel
+        base;  ///< Describes this run's base weights. The job computes `digest` in `prepare`.
   };
   struct Request {
     const FinetuneOptions& options;
@@ -45,7 +46,8 @@ class FinetuneJob {
 
   /// Starts the run, or finds the checkpoint to resume from. `source_identity` identifies the
   /// initial weights and the teacher. Throws on a checkpoint of a different run. Returns false if a
-  /// killed run had already finished training, in which case its output is published.
+  /// killed run had already finished training, in which case its output is moved into the output
+  /// folder.
   bool start_or_resume(ResumeState::Identity source_identity);
   FinetuneReport run(Executor& executor, Runner* teacher, const FinetuneListener& listener);
   FinetuneReport report() const;
@@ -62,7 +64,7 @@ class FinetuneJob {
   SaveDtype write_weights(const fs::path& folder, Executor& executor,
                           OptimizerState& optimizer) const;
   void save_checkpoint(int64_t step, Executor& executor, OptimizerState& optimizer);
-  /// Tries to save a checkpoint that holds only the optimizer state, after saving has failed.
+  /// After a save fails, tries to save only what `--resume` needs: the weights and AdamW's moments.
   void save_emergency_checkpoint(int64_t step, OptimizerState& optimizer);
 
   Request request_;

@@ -68,7 +68,8 @@ struct AdapterFiles {
   static constexpr const char* kWeightsFile = "adapter_model.safetensors";
   static constexpr std::string_view kPrefix = "base_model.model.";
 
-  /// Opens an adapter, and sets `TensorInfo::shard` of its tensors to `shard`.
+  /// Opens an adapter. Its tensors get the file index `shard`, which follows the base model's
+  /// files.
   static AdapterFiles open(std::shared_ptr<hub::Source> source, int shard);
 
   AdapterConfig config;

@@ -16,15 +16,15 @@ struct NamedTensor {
   const TensorInfo* stored = nullptr;
 };
 
-/// Returns all tensors, sorted by stored name. A name is translated only to the depth that the keys
-/// of a device map reach.
+/// Returns all tensors, sorted by stored name. Only the leading segments that a device map can name
+/// are translated.
 std::vector<NamedTensor> loaded_names(const HfConfig& config, const Checkpoint& checkpoint);
 
 /// Returns the name of an LM head that is tied to `embedding` and so has no tensors of its own.
 std::string tied_lm_head_name(const HfConfig& config, std::string_view embedding);
 
-/// Returns the block that contains a tensor, such as "model.layers.3", or an empty string. The
-/// entries of a list of single layers are not blocks.
+/// Returns the block that contains a tensor, such as "model.layers.3", or an empty string. A list
+/// entry that holds the tensor directly, as in "heads.0.weight", is not a block.
 std::string_view block_of(std::string_view name);
 
 /// Whether a segment of a name is a list index.

@@ -177,8 +177,8 @@ struct Attention {
 };
 /// MLA weight absorption: `kv_b_proj` is applied per head, by one node to the queries and by
 /// another to the attention output, so K and V are never expanded. Input: x. Parameter: the weight.
-/// The first node also has the input of `kv_b_proj` before x, for the passes that quantize or
-/// observe it.
+/// The query node has two inputs: the input of `kv_b_proj`, then x. Quantization and calibration
+/// need the first.
 struct PerHeadMatmul {
   PerHeadRows head_rows;
 };
@@ -208,8 +208,8 @@ struct SigmoidGate {};
 struct GroupedTopK {
   ExpertGroups grouping;
 };
-/// Replaces the weights of the routed experts. The inputs are the routed experts and the router
-/// scores, or else only the routed experts, with a scale for each expert as the parameter.
+/// Replaces the weights of the routed experts. Inputs: the routed experts, then optionally the
+/// router scores. Without scores, the parameter is a scale for each expert.
 struct RouterWeights {
   RouterWeightParams params;
 };
@@ -221,7 +221,7 @@ struct Gate {
 struct Unary {
   UnaryOp function;
 };
-/// GELU by erf. Input: x.
+/// Exact (erf) GELU. Input: x.
 struct ExactGelu {};
 /// Top-k routing, which outputs each token's `RoutedExpert`s. Input: router scores.
 struct Route {
@@ -340,7 +340,7 @@ struct Graph {
   std::vector<ActivationId> inputs;
   std::vector<ActivationId> outputs;
   std::vector<UnusedModule> unused_modules;
-  /// The LoRA adapter's file. Its tensors are numbered as the shard after the checkpoint's last.
+  /// The LoRA adapter's file. It counts as one more shard, after the checkpoint's shards.
   std::shared_ptr<const File> adapter;
   /// A generic graph has the right sizes, but cannot be run or sharded.
   bool is_generic = false;

@@ -39,7 +39,7 @@ class GraphBuilder {
 
   ActivationId linear(const std::string& module, ActivationId x, Dimension outputs,
                       Dimension inputs, bool bias = false);
-  /// Appends a linear node on the hidden state that routes or gates, and so is never quantized.
+  /// Appends a router or gate projection of the hidden state. Its weight is never quantized.
   ActivationId router(const std::string& module, ActivationId x, Dimension outputs,
                       bool bias = false);
   /// Appends one linear node on the hidden state for each part. If `fused` is not empty, the
@@ -54,8 +54,8 @@ class GraphBuilder {
   ActivationId norm(const std::string& module, ActivationId x) { return norm(module, x, hidden()); }
   ActivationId scale(ActivationId x, float factor);
   ActivationId slice(const std::string& name, ActivationId x, const StridedSlice& strided);
-  /// Splits `x` into `parts`. `x` holds a piece of every part for the first of `heads`, then for
-  /// the second, and so on.
+  /// Splits `x` into `parts`. `x` is interleaved by head: all parts of head 0, then all parts of
+  /// head 1, and so on.
   std::vector<ActivationId> deinterleave(ActivationId x, const std::vector<Part>& parts,
                                          int64_t heads);
   ActivationId gather_rows(ActivationId x);

@@ -12,8 +12,8 @@ namespace shardfit {
 std::vector<RuntimeConfig> training_configs(RuntimeConfig config);
 
 /// The layout of one trained weight on one rank. It has four float arrays of equal length: the
-/// rank's shard of the weight, the gradients, `exp_avg` and `exp_avg_sq`. One partial sum for every
-/// `kElementwiseChunk` gradients follows them.
+/// rank's shard of the weight, the gradients, `exp_avg` and `exp_avg_sq`. After them come the
+/// partial sums for the gradient norm, one per `kElementwiseChunk` gradients.
 struct OptimizerStateLayout {
   static constexpr int kArrays = 4;
 
@@ -42,7 +42,7 @@ struct TrainingInputs {
   uint64_t angles = 0;  ///< Inverse RoPE angles, for the backward pass.
   uint64_t ones = 0;    ///< A vector of ones, to sum rows with a matmul.
   uint64_t vector = 0;  ///< A norm's weight or the attention sinks, as floats.
-  /// One index per token and routed expert. There are two such arrays.
+  /// An array of top-k indices per token. The MoE backward pass needs two of them.
   uint64_t indices = 0;
   uint64_t targets = 0;  ///< Target tokens. The losses need a buffer of the same size.
 };

@@ -29,7 +29,8 @@ class Stage {
   virtual void write(std::string_view part, bool ends_piece) = 0;
   /// Passes on an added token, which lies between two pieces.
   virtual void token(TokenId id) { next_->token(id); }
-  /// Signals that the input's first character was removed, so no later text counts as its start.
+  /// Signals that the input's first character was removed, so the next stages must not treat the
+  /// text that follows as the start of the input.
   virtual void note_start_removed() {
     if (next_ != nullptr) next_->note_start_removed();
   }

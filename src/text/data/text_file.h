@@ -40,7 +40,7 @@ class TextFile {
   std::string text_;
   size_t taken_ = 0;
   int64_t line_ = 1;
-  char last_byte_ = '\0';  // NUL only at the start.
+  char last_byte_ = '\0';  // The last byte appended, or NUL before the first.
   bool exhausted_ = false;
 };
 

@@ -206,7 +206,7 @@ class Interpreter {
 
   Value call_macro(const Macro& macro, Frame& outer, const Arguments& arguments) {
     if (++call_depth_ > limits::kTemplateCallDepth) {
-      fail("macro calls pass the limit of {} levels", limits::kTemplateCallDepth);
+      fail("macro calls exceed the limit of {} levels", limits::kTemplateCallDepth);
     }
     Frame& frame = make_frame(*macro.block.scope, &outer);
     enter(*macro.block.scope, frame);
