@@ -11,8 +11,8 @@ namespace shardfit {
 
 enum class CompressedFormat {
   compressed_tensors,
-  fp8,    ///< transformers' fine-grained FP8, for the scheme FP8_BLOCK.
-  mxfp4,  ///< The experts of gpt-oss, for the scheme MXFP4A16.
+  fp8,    ///< The fine-grained FP8 format of transformers. It needs the scheme FP8_BLOCK.
+  mxfp4,  ///< The format of gpt-oss's experts. It needs the scheme MXFP4A16.
 };
 
 enum class CompressMethod { rtn, gptq };
@@ -38,7 +38,7 @@ struct CompressOptions {
   /// Target size of the weight files in bytes. Each layer's bit width is chosen to meet it.
   std::optional<uint64_t> fit;
 
-  /// Calibration data. If it is empty, the model generates any calibration text that is needed.
+  /// Calibration data. Without it, the model generates its own calibration text if needed.
   std::filesystem::path dataset;
   std::optional<int64_t> num_calibration_samples;
   std::optional<int64_t> max_seq_length;
@@ -62,7 +62,7 @@ struct KeptModule {
   std::string reason;
 };
 
-/// A module for which calibration had to depart from the requested method.
+/// A module that could not be calibrated exactly as requested.
 struct Fallback {
   std::string name;
   std::string reason;

@@ -11,15 +11,17 @@
 namespace shardfit {
 
 struct DatasetOptions {
-  /// Longer rows are truncated, and plain text is split into windows of this many tokens. The
-  /// default is the smallest of 2048, `context` and the model's maximum length.
+  /// The maximum number of tokens in a sample. A longer row is truncated. A plain text file is
+  /// split into samples of this length. The default is the smallest of 2048, `context` and the
+  /// model's maximum length.
   std::optional<int64_t> max_seq_length;
   std::optional<int64_t> max_samples;
   /// The context length that the user chose, if any.
   std::optional<int64_t> context;
 };
 
-/// Streams a JSON Lines, JSON array, CSV or plain text file once, and tokenizes it for a model.
+/// Reads a file in a single pass, and tokenizes it for a model. The file may be JSON Lines, a JSON
+/// array, CSV or plain text.
 class Dataset {
  public:
   /// Reads the start of the file, so that most errors are reported before a model is loaded.

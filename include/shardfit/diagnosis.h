@@ -28,7 +28,7 @@ struct Verification {
   /// A description of each problem. If the model itself gives NaN or infinity, that is listed here
   /// and not in `faults`.
   std::vector<std::string> symptoms;
-  /// Errors in the order of the model's layers. Empty if a fault prevented the run.
+  /// The numerical error of each module, in the model's order. Empty if a fault prevented the run.
   std::vector<BlockError> blocks;
   std::optional<BlockError> first_divergence;
   std::optional<double> max_logit_error;
@@ -40,7 +40,8 @@ struct DeviceReport {
   std::string name;
   bool ok = true;
   uint64_t budget_bytes = 0;
-  bool shares_cores = false;  ///< If true, the speeds are those of all the host's cores together.
+  /// The device shares the host's cores with other devices. Its speeds are then the whole host's.
+  bool shares_cores = false;
   std::optional<double> read_bytes_per_second;
   std::optional<double> flops;
 };
@@ -53,7 +54,8 @@ struct LinkReport {
   std::optional<double> bytes_per_second;
 };
 
-/// The machine's resources and libraries. Each string describes what was found, or why nothing was.
+/// The machine's resources and libraries. A library's string describes the library, or says why it
+/// is unavailable.
 struct MachineLimits {
   uint64_t memory_bytes = 0;
   std::string memory_source;

@@ -5,7 +5,7 @@
 
 namespace shardfit {
 
-/// A device, or the link between two, that cannot be trusted.
+/// A faulty device, or a faulty link between two devices.
 struct Fault {
   enum class Kind {
     bad_link,    ///< Copies report success but deliver wrong data.

@@ -13,12 +13,12 @@
 namespace shardfit {
 
 enum class LrSchedule { constant, linear, cosine };
-/// `automatic` uses the source model's dtype if that preserves the trained updates, and float32
-/// otherwise.
+/// `automatic` keeps the source model's dtype. It switches to float32 if that dtype would round
+/// away the updates from training.
 enum class SaveDtype { automatic, float32, bfloat16, float16 };
 
-/// Each member corresponds to the command-line flag of the same name. The batch size, and an
-/// existing adapter to continue training, are set in `PlacementOptions`.
+/// Each member corresponds to the command-line flag of the same name. The batch size is set in
+/// `PlacementOptions`. To continue training an existing adapter, set `PlacementOptions::adapter`.
 struct FinetuneOptions {
   std::filesystem::path dataset;
   std::filesystem::path output;
@@ -75,7 +75,8 @@ struct FinetuneListener {
   /// Called on every rank after each optimizer step. If it returns true, the run saves a checkpoint
   /// and returns.
   std::function<bool()> should_stop;
-  /// Called once the output is published. With a recipe, it is called after each training stage.
+  /// Called once the finished files are in the output folder. With a recipe, it is called after
+  /// each training stage.
   std::function<void()> on_saved;
 };
 
@@ -85,7 +86,7 @@ struct FinetuneReport {
   int64_t dropped_rows = 0;  ///< Rows skipped because they have no supervised token.
   int64_t trained_parameters = 0;
   std::filesystem::path adapter;  ///< The folder of the adapter that was written, if any.
-  /// Set if `should_stop` ended the run before its last step. `resume` continues from this folder.
+  /// The folder from which `resume` continues. It is set only if `should_stop` ended the run early.
   std::filesystem::path checkpoint;
 };
 

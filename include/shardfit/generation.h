@@ -12,13 +12,13 @@ namespace shardfit {
 
 /// Unset options take their values from the model's `generation_config.json`.
 struct GenerationOptions {
-  std::optional<int64_t> max_new_tokens;  ///< Defaults to 256 if that file has no value.
+  std::optional<int64_t> max_new_tokens;  ///< 256 if neither this nor the model sets it.
   std::optional<double> temperature;      ///< 0 selects greedy decoding.
   std::optional<int64_t> top_k;           ///< 0 disables top-k filtering.
   std::optional<double> top_p;
   std::optional<double> min_p;
   std::optional<double> repetition_penalty;
-  /// Every prompt is sampled from this same seed. If it is unset, the seed is random.
+  /// Sampling starts from this same seed for every prompt. If it is unset, the seed is random.
   std::optional<uint64_t> seed;
   std::vector<std::string> stop;
   bool ignore_eos = false;
@@ -34,7 +34,8 @@ struct Generation {
   std::vector<int32_t> token_ids;  ///< Includes the EOS token, if one was generated.
   std::vector<int32_t> prompt_token_ids;
   FinishReason finish_reason = FinishReason::length;
-  std::vector<Recovery> recoveries;  ///< All fault recoveries since the model was dispatched.
+  /// All fault recoveries since the model was created or last given a plan with `dispatch`.
+  std::vector<Recovery> recoveries;
 };
 
 }  // namespace shardfit

@@ -29,7 +29,7 @@ class Input {
   static Input prompt(std::string prompt);
   static Input messages(const std::vector<Message>& messages);
   static Input token_ids(std::vector<int32_t> ids);
-  /// Parses any kind of row from a JSON object, including tools and template variables.
+  /// Parses one row of an `--input` file. The row may include tools and chat template variables.
   static Input from_json(std::string_view row);
 
   /// Calls `take` with each row of a JSON Lines file. "-" is standard input.

@@ -10,9 +10,9 @@
 namespace shardfit {
 
 /// The processes that `mpirun` or `srun` started together. While a multi-process `Job` exists, each
-/// process is one rank. Rank 0 plans and loads one model at a time, which all ranks run. Rank 0
-/// uses the library as usual, and the other ranks call `follow`. Without a launcher, the job has
-/// one process.
+/// process is one rank. Rank 0 plans and loads one model at a time. All ranks run that model
+/// together. Rank 0 uses the library as usual, and the other ranks call `follow`. Without a
+/// launcher, the job has one process.
 class Job {
  public:
   /// `last_words` is called on another thread if the job fails while this process is blocked
@@ -28,8 +28,8 @@ class Job {
   int size() const;
 
   /// Runs this rank's part of the model until the job ends. Every rank except 0 calls this. The
-  /// devices, memory budgets and threads in `options` apply to this rank. All other options, and
-  /// `plan` if given, must match those of rank 0. Errors are sent to rank 0.
+  /// devices, memory budgets and threads in `options` apply only to this rank. The other options
+  /// must match rank 0's. If `plan` is given, it must match too. Errors are sent to rank 0.
   void follow(const ModelFiles& files, const PlacementOptions& options = {},
               const std::optional<Plan>& plan = std::nullopt);
   /// Sends an error that occurred outside `follow` to rank 0, which throws it.

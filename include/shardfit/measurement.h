@@ -24,17 +24,19 @@ struct BenchOptions {
   int64_t new_tokens = 64;
   int64_t repetitions = 5;
   uint64_t seed = 0;
-  bool after_prompt = false;  ///< Decodes after the prompt instead of from an empty context.
+  /// Measures decode with the prompt in the KV cache. Otherwise the cache starts empty.
+  bool after_prompt = false;
 
   /// Returns the context length that these options need. Throws if the options are invalid.
   int64_t context() const;
 };
 
-/// Median speeds after a warm-up, summed over the batch. A phase with no tokens has speed 0.
+/// Median speeds after a warm-up. They count the tokens of the whole batch. A speed is 0 if the
+/// options ask for no prompt tokens or no new tokens to measure it with.
 struct BenchResult {
   double prefill_tokens_per_second = 0;
   double decode_tokens_per_second = 0;
-  /// Peak memory bandwidth of the same threads when they only read the weights.
+  /// Peak memory bandwidth, measured by reading the weights without computing anything.
   double read_bytes_per_second = 0;
   /// Weight bytes that decoding reads per second, as a fraction of `read_bytes_per_second`.
   double bandwidth_share = 0;

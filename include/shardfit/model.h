@@ -37,7 +37,7 @@ class Model {
   /// Returns the plan in use, which differs from `plan()` if fault recovery has replanned. The
   /// reference is valid until the model is next used.
   const Plan& current_plan() const;
-  /// Returns all fault recoveries since the model was dispatched.
+  /// Returns all fault recoveries since the constructor or the last `dispatch`.
   std::vector<Recovery> recoveries() const;
 
   /// Reloads the model with another plan. The old memory is freed first, so both placements are
@@ -50,8 +50,8 @@ class Model {
   /// UTF-8.
   Generation generate(const Input& input, const GenerationOptions& options = {},
                       const std::function<void(std::string_view)>& on_text = {});
-  /// Generates from several inputs, up to the plan's batch size at once. Results are in input
-  /// order.
+  /// Generates from several inputs. The plan's batch size limits how many run at once. Results are
+  /// in input order.
   std::vector<Generation> generate_batch(std::span<const Input> inputs,
                                          const GenerationOptions& options = {});
   /// Like `generate_batch`, but passes each result to `take` as soon as it and all earlier results

@@ -24,15 +24,15 @@
 namespace shardfit {
 
 /// A model that is not loaded: a local folder, or one commit of a Hugging Face Hub repository. Each
-/// file is downloaded and read on first use. Copies share that state, so use a ModelFiles and its
-/// copies from one thread at a time.
+/// file is downloaded and read on first use. Copies of a ModelFiles share what has been read, so
+/// only one thread at a time may use any of them.
 class ModelFiles {
  public:
   explicit ModelFiles(std::string folder_or_hub_id, const std::string& revision = "",
                       Reporter reporter = {});
 
-  /// Returns the same model with the adapter's tokenizer and chat template, if the adapter has its
-  /// own. Use the result to encode text for a `Model` with that adapter. An empty name selects the
+  /// Returns a copy that uses a LoRA adapter's tokenizer and chat template, if the adapter has
+  /// them. Use the result to encode text for a `Model` with that adapter. An empty name selects the
   /// model's own tokenizer and template.
   ModelFiles with_adapter(std::string folder_or_hub_id) const;
 
@@ -71,8 +71,9 @@ class ModelFiles {
   /// Plans from the safetensors headers, without reading weights. If no placement fits, the result
   /// has `fits == false` and gives the shortfall.
   Plan plan(const PlacementOptions& options = {}, const Workload& workload = {}) const;
-  /// Returns a saved plan with its memory use recomputed, because the plan may have been edited or
-  /// written by another release. Throws InputError if the plan is for another model.
+  /// Returns a saved plan with its memory use recomputed. The saved numbers may be stale if a user
+  /// edited the plan or another release wrote it. Throws InputError if the plan is for another
+  /// model.
   Plan check(const Plan& plan, const Workload& workload = {}) const;
 
   /// Runs a few tokens with the plan's placement, and compares each block's output with a CPU-only

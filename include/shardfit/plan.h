@@ -19,8 +19,9 @@ namespace shardfit {
 enum class Activations {
   /// The fastest mode that keeps quality: a 16-bit KV cache and quantized matmul inputs.
   automatic,
-  float32,     ///< Activations and the KV cache stay in float32.
-  checkpoint,  ///< Like `float32`, but quantized wherever the checkpoint's config specifies.
+  float32,  ///< Activations and the KV cache stay in float32.
+  /// Like `float32`, except that activations are quantized where the checkpoint's config says so.
+  checkpoint,
 };
 
 enum class KvCache { f32, bits16, bits8 };
@@ -47,14 +48,14 @@ struct PlacementOptions {
   std::string adapter;  ///< A folder or a hub id.
 };
 
-/// Describes the work to plan for. It supplies the context length and batch size if the options
-/// leave them unset.
+/// Describes the work to plan for. Its context length and batch size apply if `PlacementOptions`
+/// leaves them unset.
 struct Workload {
   /// The context length that the input needs. If it is unset, the planner starts from the model's
   /// maximum length, capped at 4096. The planner lowers that value if doing so avoids offload or
   /// makes the model fit.
   std::optional<int64_t> context;
-  /// The planner never chooses or suggests a shorter context.
+  /// The shortest context length that the planner may choose or suggest.
   int64_t least_context = 1;
   /// Number of concurrent sequences. The planner lowers it if doing so avoids offload.
   int64_t batch = 1;
@@ -62,8 +63,8 @@ struct Workload {
   bool scoring = false;
   /// Host memory that the inputs take while the model runs.
   uint64_t input_bytes = 0;
-  /// Whether transformers will run the exported device map. transformers needs more GPU memory than
-  /// shardfit does.
+  /// Whether the model will run in transformers, with `Plan::exported_device_map`. That needs more
+  /// GPU memory than running in shardfit.
   bool for_transformers = false;
 };
 
@@ -111,9 +112,9 @@ struct IndexRange {
 struct RankPlan {
   std::string host;  ///< Empty if the rank was planned as a thread, not a process.
   int threads = 1;
-  double share = 1;  ///< Size of this rank's shard, relative to the other ranks' shares.
+  double share = 1;  ///< The ranks' shards are sized in proportion to this number.
   IndexRange layers;
-  // The rank's shard of its first layer. These ranges are derived from the shares.
+  // The parts of its first layer that this rank holds. They are derived from each rank's `share`.
   IndexRange query_heads;
   IndexRange kv_heads;
   IndexRange ffn;
@@ -126,7 +127,7 @@ struct RankPlan {
   bool operator==(const RankPlan&) const = default;
 };
 
-/// Extra flags with which the same command would fit in memory.
+/// Flags that would make the model fit in memory if they were added to the command.
 struct Suggestion {
   std::vector<std::string> flags;
   std::string reason;
@@ -165,7 +166,7 @@ struct Plan {
   /// Messages that describe the choices which the planner made on its own.
   std::vector<std::string> notes;
 
-  /// Forward passes with at least this many tokens run on each module's `prefill` device.
+  /// A forward pass with at least this many tokens runs on the `ModulePlacement::prefill` devices.
   int64_t least_prefill_tokens = 2;
   uint64_t gpu_workspace_bytes = 0;  ///< Size of the kernel workspace on each GPU.
 
@@ -177,19 +178,19 @@ struct Plan {
   /// Modules that shardfit does not run, such as a vision encoder. The exported device map puts
   /// them on the CPU.
   std::vector<std::string> idle_modules;
-  /// False if shardfit cannot run the architecture, and planned it from tensor names and shapes
-  /// alone. Then `estimated` describes what was only estimated, and `unknown` describes what was
-  /// left out.
+  /// False if shardfit cannot run the architecture. The plan is then based on tensor names and
+  /// shapes. `estimated` lists what the plan only estimates, and `unknown` lists what it leaves
+  /// out.
   bool runnable = true;
   std::vector<std::string> estimated;
   std::vector<std::string> unknown;
 
-  /// `pp` pipeline stages of `tp` ranks each, ordered by stage. Empty for a plain device map that
-  /// only splits layers across devices.
+  /// The ranks in order of pipeline stage. There are `pp` stages with `tp` ranks each. The list is
+  /// empty if the plan uses neither tensor nor pipeline parallelism.
   std::vector<RankPlan> ranks;
   int tp = 1;
   int pp = 1;
-  std::string tp_source;  ///< "file", "config", "builtin" or "detected".
+  std::string tp_source;  ///< The origin of `tp_rules`: "file", "config", "builtin" or "detected".
   /// Pairs of a module and its tensor-parallel style.
   std::vector<std::pair<std::string, std::string>> tp_rules;
 
@@ -204,7 +205,7 @@ struct Plan {
   bool recomputes = false;
 
   std::string to_json() const;
-  /// Errors refer to the JSON text as `where`.
+  /// `where` is the name that error messages give to the JSON text.
   static Plan from_json(std::string_view json, std::string_view where = "the plan");
   static Plan read(const std::filesystem::path& path);
   /// Returns the `device_map` for transformers' `from_pretrained`, as JSON. If the map uses a GPU,

@@ -18,7 +18,7 @@ struct ServeOptions {
   std::vector<std::string> allow_origin;  ///< Allowed CORS origins. "*" allows all.
   std::vector<std::string> allow_host;    ///< Allowed Host header names. "*" allows all.
   std::optional<uint64_t> max_body_size;  ///< Defaults to 2 MiB plus 16 bytes per token of context.
-  int shutdown_timeout = 20;              ///< Seconds that `drain` gives requests to finish.
+  int shutdown_timeout = 20;              ///< How long `drain` waits for requests, in seconds.
 };
 
 /// An OpenAI-compatible HTTP server. The constructor binds the port, and `Model::serve` starts
@@ -34,9 +34,9 @@ class Server {
   const ServeOptions& options() const;
   std::string url() const;
   bool is_local() const;  ///< Whether the server listens only on a loopback address.
-  /// Shuts down gracefully, from any thread. The port closes, and `Model::serve` returns once the
-  /// accepted requests are answered. Requests that do not finish within `shutdown_timeout` get
-  /// status 503.
+  /// Shuts down gracefully. Any thread may call this. The port closes, and `Model::serve` returns
+  /// once the accepted requests are answered. Requests that do not finish within `shutdown_timeout`
+  /// get status 503.
   void drain();
   /// Like `drain`, but unfinished requests get status 503 immediately.
   void stop();

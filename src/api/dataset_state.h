@@ -1,4 +1,5 @@
-// The implementation of the public `Dataset`. It reads a few samples ahead to size the workload.
+// The implementation of the public `Dataset`. It reads a few samples ahead, to fill in the
+// `Workload`.
 #pragma once
 
 #include <deque>
@@ -17,7 +18,8 @@ class Dataset::State {
         const std::string& adapter, const DatasetOptions& options);
 
   std::optional<text::Sample> next();
-  /// Returns false if the model's adapter would tokenize the rows differently.
+  /// Returns false if `adapter` has its own tokenizer or chat template, and the data set was not
+  /// opened with that adapter.
   bool is_compatible_with(ModelFiles::State& model, const std::string& adapter) const;
   void report_truncated_rows() const { reader_->report_truncated_rows(); }
   const Workload& workload() const { return workload_; }

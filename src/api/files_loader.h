@@ -1,4 +1,4 @@
-// The `ModelLoader` that `Model` and recovery use to load a model from its files.
+// Loads a model from its files, both for `Model` and for fault recovery.
 #pragma once
 
 #include "api/files_state.h"
@@ -15,7 +15,7 @@ class FilesLoader final : public ModelLoader {
 
   /// Recomputes a plan's byte counts, and throws if the plan cannot run on this machine.
   ExecutionPlan validate_plan(const Plan& given) const;
-  /// Downloads the weights. Also updates `plan`, because only the full weights show for certain
+  /// Downloads the weights. It may also update `plan`, because the headers alone cannot always show
   /// whether the LM head is tied.
   void fetch(ExecutionPlan& plan) const;
   /// Returns the runtime environment, including any faults that `SHARDFIT_FAULT` injects.

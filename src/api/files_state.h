@@ -24,17 +24,17 @@ class ModelFiles::State {
 
   const std::string& name() const { return source_.name(); }
   const Reporter& reporter() const { return reporter_; }
-  /// Returns a reporter that shows each warning once, for work that every plan repeats.
+  /// Returns a reporter that shows each warning only once, even if the model is planned many times.
   const Reporter& once_reporter() const { return once_reporter_; }
   const ModelSource& source() const { return source_; }
-  /// Uses the adapter's tokenizer and chat template, if there are any.
+  /// The encoder uses the adapter's tokenizer and chat template if the adapter has them.
   text::PromptEncoder& encoder(const std::string& adapter = "");
 
   /// Needs only `config.json`, so an unsupported model is refused before anything large is read.
   const ModelConfig& model_config();
   const Checkpoint& checkpoint();
   std::string fingerprint();
-  /// Returns `fingerprint` plus a digest of samples of the weights. Downloads the weights.
+  /// Returns `fingerprint` plus a hash of some sampled bytes of the weights. Downloads the weights.
   std::string weights_fingerprint();
   /// Returns the fused graph, with the weights as the checkpoint stores them.
   std::shared_ptr<const Graph> graph();
@@ -47,7 +47,8 @@ class ModelFiles::State {
   }
   /// Builds a new graph, for passes that must come before `fuse`.
   Graph unfused_graph();
-  /// Opens an adapter from a folder or a hub id. It is not cached, as training may replace it.
+  /// Opens an adapter from a folder or a hub id. The adapter is not cached, because training may
+  /// replace its files.
   AdapterFiles open_adapter(const std::string& name);
   /// Warns if the adapter was trained with load-time quantization, but this model is unquantized.
   void warn_about_adapter_base(const AdapterFiles& adapter, const LoadSchemes& schemes);
@@ -56,21 +57,22 @@ class ModelFiles::State {
   /// Returns the model's generation settings, with the stop tokens of `encoder(adapter)`.
   GenerationSettings generation_defaults(const std::string& adapter);
 
-  /// Downloads and opens the weights. `graph` may then change, because only the full weights show
-  /// for certain whether the LM head is tied.
+  /// Downloads and opens the weights. `graph()` may return a different graph afterward, because the
+  /// headers alone cannot always show whether the LM head is tied.
   std::vector<File> fetch_weights();
 
-  /// Returns the host memory that the process takes apart from a plan's devices and bookkeeping.
+  /// Returns the host memory that the process itself uses, including its libraries and tokenizers.
   uint64_t program_bytes();
   /// Returns `program_bytes` without the tokenizers.
   uint64_t bare_program_bytes() const;
 
   PlanRequest plan_request(const PlacementOptions& options, const Workload& workload);
-  // These two are `ModelFiles::plan` and `ModelFiles::check`.
+  // These two implement `ModelFiles::plan` and `ModelFiles::check`.
   ExecutionPlan plan(const PlacementOptions& options, const Workload& workload);
   ExecutionPlan check(const Plan& saved, const Workload& workload);
-  /// Completes a plan with the model's identity, a generic graph's caveats, and the peak memory of
-  /// loading the tokenizer.
+  /// Fills in the plan's model name, commit and fingerprint. For a model that cannot be run, it
+  /// also fills in `estimated` and `unknown`. It raises the peak memory if loading the tokenizer
+  /// needs more.
   void finalize_plan(Plan& plan);
 
  private:
@@ -84,7 +86,7 @@ class ModelFiles::State {
   Reporter once_reporter_;
   ModelSource source_;
   text::PromptEncoder encoder_;
-  // By adapter. An entry is null if the adapter uses `encoder_`.
+  // Keyed by adapter name. An entry is null if the adapter uses `encoder_`.
   std::map<std::string, std::unique_ptr<text::PromptEncoder>> adapter_encoders_;
   uint64_t adapter_tokenizer_bytes_ = 0;
   std::optional<ModelConfig> model_config_;

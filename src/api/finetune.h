@@ -1,4 +1,4 @@
-// Connects `finetune` with recipes that mix one-shot compression and training.
+// Validates `finetune`'s options, and runs recipes that mix one-shot compression and training.
 #pragma once
 
 #include "shardfit/model_files.h"

@@ -14,7 +14,7 @@
 
 namespace shardfit {
 
-/// The protocol between rank 0 and the other processes before a model runs.
+/// Implements the commands that rank 0 sends to the other processes to set up a model.
 class Job::State {
  public:
   explicit State(std::shared_ptr<mpi::MpiTransport> processes) : processes_(std::move(processes)) {}
@@ -28,7 +28,7 @@ class Job::State {
   // All ranks must call the next two functions together.
 
   /// Calls `work` with the transport of the job, or with a one-rank transport if there is no job.
-  /// Fails if a rank was given a command other than `name`.
+  /// Fails if any rank is running a different command than `name`.
   template <typename Work>
   static auto run_on_all_ranks(const char* name, const Work& work) {
     const std::shared_ptr<State> job = current();
@@ -46,21 +46,21 @@ class Job::State {
   }
   LocalRanks local_ranks();
 
-  // Only rank 0 calls the next three functions. They throw an InputError that names any rank with
-  // a different model or different options.
+  // Only rank 0 calls the next three functions. If a rank's model or options differ from rank 0's,
+  // they throw an InputError that names the rank.
 
   /// Returns the resources that each process derives from its own options and machine.
   std::vector<RankResources> rank_resources(ModelFiles::State& files,
                                             const PlacementOptions& options);
   /// Calls `fetch_weights` in every process. Each rank then checks its options against `plan`.
-  /// `load` skips that check, because diagnosing a fault reloads the model with a different context
-  /// and precision.
+  /// `load` does not repeat that check, because fault diagnosis reloads the model with a different
+  /// context length and precision.
   void fetch(ModelFiles::State& files, const Plan& plan);
   std::unique_ptr<Runner> load(ModelFiles::State& files, const ExecutionPlan& plan,
                                const RuntimeEnv& env);
 
-  /// Serves rank 0's commands on another rank. It exits only by throwing, even when the job ends
-  /// normally.
+  /// Every rank except 0 calls this to execute rank 0's commands. It exits only by throwing, even
+  /// when the job ends normally.
   [[noreturn]] void follow(ModelFiles::State& files, const PlacementOptions& options,
                            const Plan* given);
   /// Waits for the end of the job on a rank that does not call `follow`. Any command becomes an

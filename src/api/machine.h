@@ -6,8 +6,9 @@
 
 namespace shardfit {
 
-/// Returns the machine's current resources. `untouched_bytes` is memory that the work will map but
-/// hardly use. It counts only against the process's address-space and data limits (`ulimit`).
+/// Returns the machine's current resources. `untouched_bytes` is virtual memory that the caller
+/// will map but mostly leave untouched. That memory counts only against the process's address-space
+/// and data limits (`ulimit`).
 Machine observe_machine(const Reporter& reporter, uint64_t untouched_bytes = 0);
 
 }  // namespace shardfit

@@ -10,13 +10,13 @@
 
 namespace shardfit::cli {
 
-/// The command that `plan --for` plans for.
+/// The value of `plan --for`.
 enum class Purpose { generate, compress, finetune };
 
 /// Each command reads only the members that apply to it.
 struct Arguments {
   void (*command)(const Arguments&) = nullptr;
-  std::string help;  ///< Output of `--help` or `--version`. If it is set, `command` is null.
+  std::string help;  ///< Output of `--help` or `--version`. If it is not empty, `command` is null.
   std::string model;
   std::string revision;
   bool json = false;

@@ -5,7 +5,7 @@
 
 namespace shardfit::cli {
 
-/// A failed check whose result the command has already printed.
+/// Thrown when a check has failed and the command has already printed the result.
 class ReportedCheckError : public CheckError {
  public:
   using CheckError::CheckError;

@@ -87,7 +87,7 @@ class Flags {
         name, std::is_integral_v<Number> ? "N" : "X", help,
         [name, &target](const std::string& given) { target = parse_number<Number>(name, given); });
   }
-  /// `choices` must be in the order of the enumerators.
+  /// `choices` names the values of `target`'s enum, in their order.
   template <typename Target>
   CLI::Option* choice(const std::string& name, const std::vector<std::string>& choices,
                       Target& target, const std::string& help) {

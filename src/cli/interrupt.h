@@ -6,8 +6,8 @@
 namespace shardfit::cli {
 
 /// Makes SIGINT, SIGTERM and SIGHUP remove partly written files before they terminate the process.
-/// If SHARDFIT_END_WITH_PARENT is set, as the Python package does, the parent's exit counts as
-/// SIGTERM. Call this before starting any other thread.
+/// If SHARDFIT_END_WITH_PARENT is set, the parent's exit counts as SIGTERM. The Python package sets
+/// that variable. Call this before starting any other thread.
 void start_signal_thread();
 
 /// While this object exists, the first signal only calls `ask_to_stop`. A repeated signal

@@ -11,7 +11,7 @@ namespace shardfit::cli {
 /// if the model does not fit.
 std::string render_plan(const Plan& plan);
 
-// Parts of that text, which the HTML page also uses.
+// These return parts of `render_plan`'s text. The HTML page uses them too.
 std::string settings_text(const Plan& plan);
 std::string details_text(const Plan& plan);
 std::string verdict_text(const Plan& plan);

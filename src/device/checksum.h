@@ -10,8 +10,8 @@
 
 namespace shardfit {
 
-/// Returns the multiplier of one word. It is odd, so any change to a single word changes the sum.
-/// It differs for each word, so swapped words are detected too.
+/// Returns the multiplier of one word. The multiplier is odd, so any change to a single word
+/// changes the sum. It differs for each word, so swapped words are detected too.
 constexpr uint32_t checksum_weight(uint64_t word_index) {
   return static_cast<uint32_t>(2 * word_index + 1) * 0x9e3779b1U;
 }

@@ -68,7 +68,7 @@ class Device {
   virtual ~Device() = default;
 
   /// Allocates memory that lives as long as the device. The first `dense_bytes` will be used soon.
-  /// The rest must not be committed until it is touched.
+  /// The rest must not get physical pages until it is touched.
   virtual Buffer allocate(uint64_t bytes, uint64_t dense_bytes) = 0;
   virtual std::unique_ptr<Program> prepare(std::vector<Op> ops, const CallRegions& call) = 0;
   /// Pins host memory. Returns null if the system refuses; copies then still work, but more slowly.

@@ -42,7 +42,7 @@ inline const float* host_cos_sin(const op::Rope& rope, int64_t row) {
   return host_address<float>(rope.cos_sin) + row * rope.rotary_dim;
 }
 
-/// Returns the conv state row of the token `age` positions before this one.
+/// Returns the convolution's saved input from `age` positions before `token`.
 inline float* host_conv_state(const op::CausalConv1d& conv, const TokenRecord& token, int64_t age) {
   return host_address<float>(conv.conv_state) +
          conv.state_row(token.sequence, token.position - age) * conv.in.width;

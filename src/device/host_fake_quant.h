@@ -1,4 +1,4 @@
-// The scopes and quantization grids of `op::FakeQuant`, shared by the host devices.
+// Helpers for `op::FakeQuant` that the cpu and reference devices share.
 #pragma once
 
 #include "device/host_call.h"
@@ -10,7 +10,7 @@ namespace shardfit {
 /// Indices count across rows.
 Range quant_scope_of(const op::FakeQuant& fake_quant, const HostCall& call, int64_t index);
 
-/// Returns the quantization grid for a scope with this minimum and maximum.
+/// Returns the scale and zero point for values with this minimum and maximum.
 FakeQuantGrid quant_grid_of(const op::FakeQuant& fake_quant, float min_value, float max_value);
 
 }  // namespace shardfit

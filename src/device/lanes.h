@@ -1,5 +1,4 @@
-// The `Lanes` interface, against which each row-wise op is written once for all devices, and
-// helpers built on it.
+// The `Lanes` interface and its helpers. They let each row-wise op be written once for all devices.
 #pragma once
 
 #include <cmath>

@@ -43,12 +43,13 @@ struct Embedding {
   Operand out;
   bool by_position = false;  ///< Looks up by position instead of by token id.
   float scale = 1;
-  /// The rows of the full embedding that this rank holds. A token outside them gives zeros, and its
-  /// row of a gathered weight is not read.
+  /// The rows of the full embedding that this rank holds. Any other token gives zeros. With
+  /// `gathered`, that token's row of `weight` is not read.
   Range local_rows{0, INT32_MAX};
 };
 
-/// RMSNorm or LayerNorm. Each group of values as long as the weight is normalized separately.
+/// RMSNorm or LayerNorm. A row is split into groups of the weight's length, and each group is
+/// normalized separately.
 struct Norm {
   Operand in;
   Weight weight;
@@ -75,7 +76,7 @@ struct Linear {
 struct FakeQuant {
   Operand in;
   ActivationQuant params;
-  // Static parameters, used only with the fixed scope. Each is one unquantized number.
+  // The static scale and zero point, for `Scope::fixed` only. Each is one unquantized number.
   std::optional<Weight> scale;
   std::optional<Weight> zero_point;
   Operand out;
@@ -113,8 +114,8 @@ struct Attention {
   int64_t first_visible(int64_t position) const {
     return window > 0 && position >= window ? position - window + 1 : 0;
   }
-  /// Returns how many tokens may be stored before the first of them has attended. Storing more
-  /// would overwrite that token's sliding window in the ring buffer.
+  /// Returns how many new tokens may be written to the KV cache before attention must run. Writing
+  /// more would overwrite the first new token's sliding window in the ring buffer.
   int64_t max_slice_tokens() const {
     return ring_pages == 0 ? INT32_MAX : ring_pages * kPageTokens - (window - 1);
   }
@@ -256,9 +257,9 @@ struct MoeFfn {
   }
 };
 
-/// Sums the results of `MoeFfn` for each token, weighted by the router weights. An expert on
-/// another rank counts as zeros and is still multiplied by its weight, so a NaN weight makes the
-/// token NaN on every rank.
+/// Sums the results of `MoeFfn` for each token, weighted by the router weights. The result of an
+/// expert on another rank counts as zeros. Those zeros are still multiplied by the router weight,
+/// so a NaN weight makes the token NaN on every rank.
 struct MoeCombine {
   Operand in;
   Operand routed;
@@ -280,7 +281,7 @@ struct GatherRows {
 };
 
 /// Copies `columns` of `in` to `out` at `first_column`, and fills the rest of `out` with zeros. If
-/// `columns` is empty, `in` is not read. Both operands have the same kind of rows.
+/// `columns` is empty, `in` is not read. Both operands have the same `RowKind`.
 struct CopyColumns {
   Operand in;
   Range columns;
@@ -344,11 +345,11 @@ struct CallRegions {
   Region workspace;
 };
 
-/// The size of one forward call.
+/// The size of one forward call. An "output" is a token whose logits are wanted.
 struct Launch {
   int64_t tokens = 0;
   int64_t outputs = 0;
-  Range logits;  ///< The outputs whose logits are computed.
+  Range logits;  ///< The outputs for which this launch computes logits.
 
   int64_t count(RowKind rows) const {
     return rows == RowKind::tokens ? tokens : rows == RowKind::outputs ? outputs : logits.size();

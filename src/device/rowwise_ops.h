@@ -83,7 +83,7 @@ struct WeightlessRmsNorm : RowShape {
   Region out;
 };
 
-/// `factor` is a scalar.
+/// Multiplies `in` by the scalar `factor`.
 struct Scale : RowShape {
   Region in;
   Weight factor;
@@ -114,8 +114,9 @@ struct GroupedTopK : RowShape {
   Region out;
 };
 
-/// Replaces the weights of the routed experts, either with the sigmoids of `scores` or with the old
-/// weights times `expert_scales`. Exactly one of those two is set. A row is one token.
+/// Replaces the router's top-k weights, either with the sigmoids of `scores` or with the old
+/// weights times `expert_scales`. Exactly one of `scores` and `expert_scales` is set. A row is one
+/// token.
 struct RouterWeights : RowShape {
   static constexpr float kEpsilon = 1e-20F;
 
@@ -139,8 +140,9 @@ struct NormGradient : RowShape {
                                  ///< weight.
 };
 
-/// The backward pass of SwiGLU or GeGLU, in an MLP or an expert. Consecutive gates, ups and their
-/// gradients are `stride` floats apart. A gradient may overwrite its own value.
+/// The backward pass of SwiGLU or GeGLU, in an MLP or an expert. In `gates`, `ups` and their
+/// gradients, consecutive values are `stride` floats apart. The gradients may overwrite `gates` and
+/// `ups` in place.
 struct GateGradient : FlatShape {
   Region gates;
   Region ups;
@@ -167,8 +169,9 @@ struct UnaryGradient : FlatShape {
 };
 
 /// The backward pass of the attention softmax. A row is one query of one head, with one column per
-/// key. It works in place. `scores` changes from the query-key dot products to the attention
-/// weights. `gradients` changes from the gradients of those weights to those of the dot products.
+/// key. It works in place. `scores` holds the query-key dot products on entry, and the attention
+/// weights on return. `gradients` holds the gradients of the weights on entry, and the gradients of
+/// the dot products on return.
 struct AttentionScoreGradient : RowShape {
   Region scores;
   Region gradients;
@@ -177,9 +180,9 @@ struct AttentionScoreGradient : RowShape {
   int64_t window = 0;
   float scale = 0;
   float soft_cap = 0;
-  // Used only with attention sinks. `sinks` holds the sinks of the heads in this op. `sink_terms`
-  // receives rows of `heads` floats whose sum is the gradient of the sinks. In both, the heads of
-  // this op are `head_stride` apart.
+  // These fields are used only with attention sinks. `sink_terms` receives one row of `heads`
+  // floats per query. The sum of those rows is the gradient of `sinks`. This op's head i is at
+  // index i * `head_stride`, both in `sinks` and in each row.
   Region sinks;
   Region sink_terms;
   int64_t head_stride = 1;
@@ -215,9 +218,9 @@ struct RouterWeightsGradient : RowShape {
   Region terms;
 };
 
-/// Computes the loss of each row, and overwrites its logits with `scale` times their gradient. The
-/// loss is the cross-entropy with the index in `targets`, or, if `teacher` is set, the KL
-/// divergence from the teacher's logits. The teacher's logits are overwritten too.
+/// Computes the loss of each row, and overwrites its logits with `scale` times their gradient.
+/// Without `teacher`, the loss is the cross-entropy with the token id in `targets`. With `teacher`,
+/// it is the KL divergence from the teacher's logits, which are overwritten too.
 struct Loss : RowShape {
   Region logits;
   Region targets;

@@ -8,7 +8,8 @@
 
 namespace shardfit::rowwise {
 
-/// Computes x * sigmoid(x * (slope + cubic * x * x)), which is SiLU or GELU, and its derivative.
+/// Computes SiLU or GELU, and its derivative. Both have the form x * sigmoid(slope * x + cubic *
+/// x^3).
 template <class Lanes>
 struct GateActivation {
   static constexpr float kGeluSlope = kGeluGlu.slope;

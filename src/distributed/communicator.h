@@ -14,18 +14,19 @@ class Communicator {
  public:
   virtual ~Communicator() = default;
 
-  /// Sums floats over the ranks in this rank's group. Every rank gets a bit-identical result.
+  /// Sums floats over the ranks in this rank's tensor-parallel group. Every rank gets a
+  /// bit-identical result.
   virtual void all_reduce(const Region& in, const Region& out) = 0;
   virtual void send(int to, const Region& region) = 0;
   virtual void receive(int from, const Region& region) = 0;
-  /// Throws a FaultError if a communicator with checks has seen corrupted data. All ranks must call
-  /// this together.
+  /// Throws a FaultError if this communicator checks its data and has found corruption. All ranks
+  /// must call this together.
   virtual void verify() {}
 };
 
 /// Returns a communicator that uses the transport. If `is_staged`, the data passes through a buffer
-/// on the host, which suits any device. Otherwise the transport accesses a host device's memory
-/// directly. The ranks of one job may mix the two kinds.
+/// on the host, which suits any device. Otherwise the transport accesses the device's memory
+/// directly, so the device must be a CPU. The ranks of one job may mix the two kinds.
 std::unique_ptr<Communicator> make_host_communicator(Transport& transport, Range group,
                                                      Device& device, bool is_staged);
 

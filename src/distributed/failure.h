@@ -10,7 +10,6 @@
 
 namespace shardfit {
 
-/// One rank's error, in a form that can be serialized.
 struct Failure {
   enum class Kind { other, input, io, check };
 

@@ -8,7 +8,6 @@
 
 namespace shardfit {
 
-/// Returns one connected transport for each rank.
 std::vector<std::shared_ptr<Transport>> connect_threads(int ranks);
 
 }  // namespace shardfit

@@ -60,7 +60,7 @@ class Transport {
   std::string broadcast_text(std::string_view text);
   /// Returns every rank's text on rank 0, and an empty list on the other ranks.
   std::vector<std::string> gather_text(std::string_view text);
-  /// Returns, on every rank, the text of the lowest rank that passed a non-empty one.
+  /// Every rank gets the first non-empty `text`, in rank order.
   std::string first_error(std::string_view text);
 
   /// Tells the other ranks that this rank cannot continue. Only the first failure is kept.
@@ -78,12 +78,12 @@ class Transport {
   int size_;
 };
 
-/// Throws on a rank whose values differ from rank 0's. Each key is a phrase that describes the
-/// difference, for the error message.
+/// Throws on a rank whose values differ from rank 0's. The error message quotes the key of the
+/// differing value, so each key must be a readable phrase.
 void check_matches_rank0(const Json::Object& local, Transport& ranks);
 
-/// Runs work that the other ranks take part in. An exception is also raised on the transport, so
-/// that no rank is left waiting.
+/// Runs work that the other ranks take part in. If the work throws, the error also goes to
+/// `Transport::raise`, so that no rank is left waiting.
 template <typename Work>
 auto run_collective(Transport& transport, const Work& work) {
   try {

@@ -9,7 +9,7 @@
 
 namespace shardfit {
 
-/// A non-owning view of a supervised model. It stays valid across recoveries.
+/// A non-owning view of a `Supervisor`'s model. It stays valid when a fault causes a reload.
 struct Engine {
   struct Logits {
     std::span<float> values;
@@ -19,7 +19,7 @@ struct Engine {
   Runner& runner() const { return supervisor.runner(); }
   const cpu::Kernels& kernels() const { return supervisor.kernels(); }
   /// Returns `Runner::logits` and their argmax. If a logit is NaN or infinite, throws a
-  /// NotFiniteError that carries `history`, the tokens that led to this output.
+  /// NotFiniteError that carries `history`. `history` holds the tokens that led to this output.
   Logits logits(int64_t output, std::span<const TokenId> history) const {
     const std::span<float> values = runner().logits(output);
     const cpu::ArgMax arg_max = kernels().argmax(values);
@@ -30,7 +30,8 @@ struct Engine {
   Supervisor& supervisor;
 };
 
-/// Throws if `tokens` is empty or has an id outside the vocabulary. `where` names the input.
+/// Throws if `tokens` is empty or has an id outside the vocabulary. `where` names the input in the
+/// message.
 inline void check_tokens(std::span<const TokenId> tokens, int64_t vocabulary,
                          std::string_view where) {
   if (tokens.empty()) fail("{} has no tokens; the model needs at least one", where);

@@ -39,7 +39,7 @@ GenerationSettings read_generation_defaults(const JsonField& generation_config,
                                             const JsonField& config, const Reporter& reporter);
 
 /// Applies the options over a model's defaults, and validates the result. `default_max_tokens`
-/// limits the output's length if neither sets a limit.
+/// applies if neither the options nor the defaults limit the output's length.
 GenerationSettings resolve(const GenerationOptions& options, GenerationSettings defaults,
                            int64_t default_max_tokens = 256);
 

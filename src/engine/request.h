@@ -21,18 +21,20 @@ struct Request {
   std::function<void(std::string_view)> on_text;
   std::function<void(Generation)> on_done;
 
-  /// The output is decoded as a continuation of the prompt's text.
+  /// If true, the output is detokenized as a continuation of the prompt's text.
   bool continues_prompt = false;
-  /// If set, each new token gets a logprob, along with this many of the likeliest tokens.
+  /// If set, each new token gets its logprob, and the logprobs of this many top alternatives.
   std::optional<int64_t> top_logprobs;
   bool scores_prompt = false;  ///< Every prompt token except the first gets logprobs too.
-  /// Receives logprobs before the text of their tokens. The prompt's logprobs come in one call.
+  /// Receives each token's logprobs before `on_text` receives its text. The prompt's logprobs come
+  /// in one call.
   std::function<void(std::span<const TokenScore>)> on_scores;
   /// Called once, with the number of prompt tokens that were found in the prefix cache.
   std::function<void(int64_t)> on_start;
   /// If this returns true, the request ends with no further callback.
   std::function<bool()> is_cancelled;
-  /// While this returns true, the request generates nothing and leaves the batch to other requests.
+  /// While this returns true, the request generates nothing, and another request may take its place
+  /// in the batch.
   std::function<bool()> is_paused;
   /// Called if the model itself gives NaN or infinite logits. If unset, `Scheduler::step` throws.
   std::function<void(const Error&)> on_error;
@@ -50,12 +52,12 @@ class RunningRequest {
   /// Returns the first position whose logits are needed. All later positions need them too.
   int64_t first_wanted() const;
   /// Returns the length that the sequence had when this position first ran. Some RoPE scalings
-  /// depend on it, so a recomputed KV cache is identical only with the same length.
+  /// depend on that length, so recomputing the KV cache must use it again.
   int64_t known_length(int64_t position) const { return std::max(prefill_, position + 1); }
 
   void start(SlotId claimed, int64_t cached);
   /// Scores or samples from the logits of one position. This calls no callback, so it can be
-  /// repeated after a recovery.
+  /// repeated after a hardware fault.
   void read_logits(const Engine& engine, int64_t output, int64_t position, Sampler& sampler);
   /// Appends the sampled token, and calls the callbacks.
   void advance();
@@ -70,7 +72,7 @@ class RunningRequest {
   Request request_;
   Supervisor& supervisor_;
   std::vector<TokenId> tokens_;
-  int64_t prefill_;  // Number of tokens that run as one prompt.
+  int64_t prefill_;  // The prompt's length, or the length at the last forced re-prefill.
   int64_t end_ = 0;
   std::mt19937_64 random_;
   double uniform_;  // The random number for the next token.

@@ -30,7 +30,7 @@ class Sampler {
   /// penalty applies to the tokens in `history`.
   TokenId sample(std::span<float> scores, const Sampling& sampling,
                  std::span<const TokenId> history, double uniform);
-  /// Samples from an output of the engine's last forward call, on the device if that is possible.
+  /// Samples from row `output` of the last forward call's logits. Runs on the device if possible.
   TokenId sample(const Engine& engine, int64_t output, const Sampling& sampling,
                  std::span<const TokenId> history, double uniform);
   /// Returns the logprob of `token`, and those of the `count` likeliest tokens.
@@ -39,7 +39,8 @@ class Sampler {
  private:
   /// Returns the distinct tokens of `history`, or none if there is no repetition penalty.
   std::span<const TokenId> penalized(const Sampling& sampling, std::span<const TokenId> history);
-  /// Leaves the tokens that pass the filters in `candidates_`, and returns their total weight.
+  /// Leaves the tokens that pass the filters in `candidates_`, and returns the sum of their
+  /// unnormalized probabilities.
   double filter(const Sampling& sampling, double total);
 
   const cpu::Kernels& kernels_;

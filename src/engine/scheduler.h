@@ -15,8 +15,8 @@ void check_prompt(std::span<const TokenId> prompt, int64_t vocabulary, int64_t c
                   std::string_view where);
 
 /// Requests join as KV slots become free, and each step mixes their prefill and decode in one
-/// forward call. A cached prefix is not computed again. A recovery empties the KV cache, which is
-/// then refilled from each request's tokens so far.
+/// forward call. A cached prefix is not computed again. Recovery from a hardware fault empties the
+/// KV cache. Each request's tokens so far are then prefilled again.
 class Scheduler {
  public:
   /// If `tokenizer` is null, requests produce token ids but no text.
@@ -27,7 +27,7 @@ class Scheduler {
   bool has_room() const { return running() < engine_.runner().runtime_config().batch; }
   bool idle() const { return running_.empty() && paused_.empty(); }
 
-  /// Adds a request. `has_room` must be true, and the prompt must have passed `check_prompt`.
+  /// `has_room` must be true, and the prompt must have passed `check_prompt`.
   void admit(Request request);
   void step();
 
@@ -54,7 +54,7 @@ class Scheduler {
   std::vector<std::unique_ptr<RunningRequest>> paused_;
   std::vector<BatchToken> batch_;
   std::vector<LogitRequest> logit_requests_;
-  // Requests with NaN or infinite logits in this step, for which the model is known to be at fault.
+  // Requests whose logits in this step are NaN or infinite because of the model, not the hardware.
   std::vector<RunningRequest*> not_finite_;
   RunningRequest* reader_ = nullptr;  // The request whose logits are being read.
   std::vector<int64_t> last_used_;    // The step at which each slot was last used.

@@ -30,7 +30,7 @@ class LogitStream {
   std::vector<BatchToken> batch_;
 };
 
-/// Throws if the tokens are invalid or exceed the context. `where` names the input.
+/// Throws if the tokens are invalid or exceed the context. `where` names the input in the message.
 void check_scoring_input(std::span<const TokenId> tokens, int64_t vocabulary, int64_t context,
                          std::string_view where);
 

@@ -1,4 +1,5 @@
-// Parses the fault script in `SHARDFIT_FAULT`, and applies link faults to payloads.
+// Parses the fault script in `SHARDFIT_FAULT`, and corrupts the data that is copied between
+// devices.
 #pragma once
 
 #include <atomic>
@@ -26,7 +27,7 @@ struct FaultSpec {
 /// Parses faults that are separated by semicolons. Throws an InputError if one is malformed.
 std::vector<FaultSpec> parse_script(std::string_view text);
 
-/// A fault and the token counter that it watches. The fault fires once `after_tokens` is reached.
+/// A fault that starts once the run has generated or scored `after_tokens` tokens.
 struct Trigger {
   bool has_fired() const { return *tokens >= fault.after_tokens; }
 
@@ -34,7 +35,7 @@ struct Trigger {
   const std::atomic<int64_t>* tokens = nullptr;
 };
 
-/// Applies a link fault to each payload that crosses the link.
+/// Simulates a faulty link between two devices, by corrupting each payload that crosses it.
 class Corruptor {
  public:
   explicit Corruptor(const Trigger& trigger) : trigger_(trigger) {}

@@ -1,4 +1,4 @@
-// Checks that a placed model gives the right results, and finds where it diverges if it does not.
+// Checks that a model gives the right results on its planned devices, and locates any divergence.
 #pragma once
 
 #include "health/model_loader.h"
@@ -6,13 +6,13 @@
 
 namespace shardfit {
 
-/// Prefills a few tokens, runs the last of them again as decode steps, and empties the slot.
-/// Returns whether the two sets of logits are finite and roughly agree. No threshold is right for
-/// every model, so a failure is only a reason to call `compare_with_cpu`.
+/// Computes one token's logits twice: by prefill, and by decode steps. Returns whether both results
+/// are finite and roughly agree. It leaves KV slot 0 empty. No threshold is right for every model,
+/// so a failure is only a reason to call `compare_with_cpu`.
 bool passes_probe(Runner& runner);
 
 /// Runs a short input with the plan's placement and again on the CPU alone, and compares the runs
-/// block by block. Both keep activations and the KV cache in f32, because quantization would
+/// block by block. Both runs keep activations and the KV cache in f32, because quantization would
 /// magnify harmless differences. Faults that the run-time checks find are returned, not thrown.
 Verification compare_with_cpu(ModelLoader& loader, Plan plan, const RuntimeEnv& env);
 

@@ -7,13 +7,13 @@
 
 namespace shardfit {
 
-/// A bad link between a GPU and the host rules out the GPU. A bad link between two GPUs or two host
-/// devices rules out the one that sorts last, such as cuda:1 and not cuda:0. A lost GPU rules out
-/// all GPUs.
+/// If copies between a GPU and the host are corrupted, the GPU is ruled out. If copies between two
+/// GPUs or two host devices are corrupted, the higher-numbered device is ruled out. A lost GPU
+/// rules out all GPUs.
 std::set<DeviceName> ruled_out_by(const Fault& fault, const Plan& plan);
 
 /// Returns a plan for the remaining devices, with the same budgets, context and precision. Tensor
-/// parallelism is kept if it fits. Throws a CheckError that says why if there is no such plan.
+/// parallelism is kept if it fits. If there is no such plan, throws a CheckError with the reason.
 ExecutionPlan plan_without(const std::set<DeviceName>& ruled_out, const Plan& plan,
                            ModelLoader& loader);
 

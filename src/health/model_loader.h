@@ -10,17 +10,17 @@
 
 namespace shardfit {
 
-/// Plans and loads one model, any number of times.
 class ModelLoader {
  public:
   virtual ~ModelLoader() = default;
 
   virtual const Reporter& reporter() const = 0;
-  /// Returns whether the ranks are separate processes. Those exit at a fault and cannot recover.
+  /// Returns whether the ranks are separate processes. Such ranks exit at a fault and cannot
+  /// recover.
   virtual bool is_multi_process() const = 0;
 
   virtual ExecutionPlan plan(const PlacementOptions& options, const Workload& workload) = 0;
-  /// Converts a `Plan` to an `ExecutionPlan`, with the graph that the plan's options describe.
+  /// Converts a `Plan` to an `ExecutionPlan`. The plan's options determine the graph.
   virtual ExecutionPlan resolve(const Plan& report) = 0;
   virtual std::vector<File> open_shards() = 0;
   virtual std::unique_ptr<Runner> load(const ExecutionPlan& plan, const RuntimeEnv& env) = 0;

@@ -18,13 +18,13 @@ struct ProbeInput {
   int64_t first_wanted = 0;  ///< The logits of earlier tokens are not computed.
 };
 
-/// Runs the tokens of `input` that slot 0 does not have yet. After each forward call, `on_call`
+/// Runs the tokens of `input` that are not yet in KV slot 0. After each forward call, `on_call`
 /// receives the call's positions, and may return false to stop.
 void feed(Runner& runner, const ProbeInput& input, int64_t chunk_tokens,
           const std::function<bool(Range)>& on_call);
 
-/// The output of every block in one forward call. The last entry is the LM head. It holds the
-/// logits of the call's last token, and is empty until the prefill is complete.
+/// The output of every block in one forward call. The last entry of `blocks` holds the logits of
+/// the call's last token. That entry is empty until the prefill is complete.
 struct TracedCall {
   /// Returns the first block output that has NaN or infinity, if there is one.
   std::optional<BlockOutput> first_non_finite() const;
@@ -39,7 +39,7 @@ using TraceReader = std::function<bool(TracedCall)>;
 void replay_as_planned(ModelLoader& loader, const ExecutionPlan& plan, RuntimeEnv env,
                        const ProbeInput& input, const TraceReader& on_call);
 /// Uses the plan's precision, but runs on the CPU alone with all weights streamed from disk. The
-/// run therefore has no link that could fail, and needs little memory.
+/// run therefore needs little memory, and makes no copy between devices that could be corrupted.
 void replay_on_cpu(ModelLoader& loader, const ExecutionPlan& plan, const cpu::Kernels& kernels,
                    const ProbeInput& input, const TraceReader& on_call);
 /// Returns the message for a module whose output is not finite even in `replay_on_cpu`.

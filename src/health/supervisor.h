@@ -1,4 +1,4 @@
-// Keeps a model loaded, and recovers from faulty devices and links by reloading it.
+// Keeps a model loaded, and reloads it to recover from faulty devices and corrupted copies.
 #pragma once
 
 #include <chrono>
@@ -30,8 +30,9 @@ class ModelNotFiniteError : public CheckError {
   using CheckError::CheckError;
 };
 
-/// Owns a model that is loaded on hardware that has passed its checks. After a fault that it cannot
-/// work around, the supervisor unloads the model. It tries to load it again at the next use.
+/// Owns a loaded model, and runs it only on hardware that has passed its checks. After a fault that
+/// it cannot work around, the supervisor unloads the model. The next use then tries to load the
+/// model again.
 class Supervisor {
  public:
   /// Loads the model. The loader must outlive this object.
@@ -44,8 +45,8 @@ class Supervisor {
   const cpu::Kernels& kernels() const { return *env_.kernels; }
 
   /// Runs `work`, which must show nothing to the user. Returns false if the work hit a fault and
-  /// the model was recovered. Every KV slot is then empty, and the caller must repeat the work. If
-  /// another fault occurs before `commit_tokens` has counted a token, this throws.
+  /// the model was recovered. Every KV slot is then empty, and the caller must repeat the work.
+  /// Throws if a second fault occurs before any token is passed to `commit_tokens`.
   template <typename Work>
   bool attempt(const Work& work) {
     runner();
@@ -59,11 +60,12 @@ class Supervisor {
     }
     return false;
   }
-  /// Reports that the logits of `tokens` more tokens have been used.
+  /// Reports that `tokens` more tokens have been generated or scored.
   void commit_tokens(int64_t tokens);
 
   /// Call this when logits are not finite. Returns true if an earlier diagnosis blamed the model
-  /// itself, so that another diagnosis would only delay other requests.
+  /// and not the hardware. The caller should then skip a new diagnosis, which would only delay
+  /// other requests.
   bool blames_model();
   /// Returns the error to report when `blames_model` is true.
   ModelNotFiniteError known_fault() const;

@@ -12,11 +12,11 @@
 
 namespace shardfit {
 
-/// The kinds are listed in the order in which a layer split passes through them.
+/// When layers are split across devices, they fill the kinds in this order.
 enum class DeviceKind { cuda, cpu, reference };
 
 constexpr const char* kDisk = "disk";
-/// The `DeviceBudget::source` of a budget that the user gave.
+/// The value of `DeviceBudget::source` if the user set the budget.
 constexpr const char* kGivenBudget = "--max-memory";
 
 /// Whether a name that a user typed means the disk.
@@ -26,8 +26,8 @@ struct DeviceName {
   DeviceKind kind = DeviceKind::cpu;
   int index = -1;  ///< -1 means the whole host, written "cpu".
 
-  /// Parses a name such as "cpu", "cpu:1" or "cuda:0". A bare number means a GPU. `where` names the
-  /// origin of the text in errors.
+  /// Parses a name such as "cpu", "cpu:1" or "cuda:0". A bare number means a GPU. Error messages
+  /// cite `where` as the source of the text.
   static DeviceName parse(std::string_view text, std::string_view where);
   std::string text() const;
   bool is_host() const { return kind != DeviceKind::cuda; }
@@ -43,7 +43,7 @@ struct DeviceBudget {
 
 struct RankResources {
   DeviceBudget device;
-  /// The device's name in `--max-memory`. For a share of the host, this is the whole host.
+  /// The device's name in `--max-memory`. It is "cpu" if several ranks divide the host's budget.
   DeviceName flag_name;
   int threads = 1;
   std::string host;  ///< Host name. Empty if the rank is a thread of this process.
@@ -73,8 +73,8 @@ struct Machine {
   };
   std::function<int()> gpu_count = [] { return 0; };
 
-  /// Number of processes that the MPI launcher started. If there are several, the function below
-  /// collects the resources of each.
+  /// Number of processes that the MPI launcher started. If there are several,
+  /// `gather_rank_resources` collects each one's resources.
   int processes = 1;
   std::function<std::vector<RankResources>()> gather_rank_resources;
 };

@@ -34,8 +34,8 @@ class Hardware {
   LinkSpeed link_between(const RankResources& from, const RankResources& to) const;
 
   bool has_speed_of(const DeviceName& device) const { return speeds_.contains(device); }
-  /// Returns a copy in which the device `share` gets one rank's equal part of the host's speed.
-  /// `local_ranks` ranks run on the host at once, on `threads` threads in total.
+  /// Returns a copy for ranks that share the host's CPU. The device `share` gets the host's speed
+  /// divided by `local_ranks`. `threads` is the total for all those ranks.
   Hardware with_host_share(const DeviceName& share, int local_ranks, int threads) const;
 
  private:

@@ -11,16 +11,16 @@
 
 namespace shardfit {
 
-// The values of two flags, in the order of the enumerators.
+// The values of `--activations` and `--kv-cache`, in the order of `Activations` and `KvCache`.
 inline const std::vector<std::string> kActivationNames = {"auto", "float", "checkpoint"};
 inline const std::vector<std::string> kKvCacheNames = {"f32", "16", "8"};
 
 struct Option {
   enum Trait : unsigned {
-    selects_devices = 1,  ///< `doctor` takes the flag too.
-    changes_weights = 2,  ///< It does not apply to a baseline.
+    selects_devices = 1,  ///< `shardfit doctor` also accepts the flag.
+    changes_weights = 2,  ///< The flag does not apply to the `--baseline` model.
     same_on_all_ranks = 4,
-    unused_by_rounding = 8,  ///< Round-to-nearest `compress` ignores it.
+    unused_by_rounding = 8,  ///< `compress` ignores the flag when it uses round-to-nearest.
     unused_by_calibration = 16,
     unused_by_training = 32,
   };
@@ -37,10 +37,10 @@ struct Option {
          std::filesystem::path, int, std::optional<int>, std::optional<int64_t>, Activations,
          std::optional<KvCache>>
       member;
-  /// The member of `Plan` that records the given or chosen value, if there is one.
+  /// The member of `Plan` that records the option's final value, or `monostate` if none does.
   PlanMember<bool, std::string, int, int64_t, std::optional<int64_t>, Activations, KvCache> in_plan;
-  const char* json_key = nullptr;  ///< Null unless it is a top-level field of a plan's JSON.
-  int64_t min = 1;                 ///< The limits of a number in that field.
+  const char* json_key = nullptr;  ///< The option's key at the top level of a plan's JSON, or null.
+  int64_t min = 1;                 ///< The valid range if the JSON value is a number.
   int64_t max = 0;
 
   bool has(Trait trait) const { return (traits & trait) != 0; }
@@ -52,15 +52,16 @@ std::span<const Option> option_table();
 
 /// Resets every option that has `trait` to its default.
 PlacementOptions without(Option::Trait trait, PlacementOptions options);
-/// Warns "FLAG has no effect on `what`" for each given option with the trait.
+/// Warns "FLAG has no effect on `what`" for each option that has `trait` and that the user set.
 void warn_of_unused(Option::Trait trait, const PlacementOptions& options, std::string_view what,
                     const Reporter& reporter);
 
 /// Normalizes the names of quantization schemes to the spelling that plans use.
 PlacementOptions with_canonical_names(PlacementOptions options);
-/// Copies options into `plan`, except those that the planner resolves, such as context and batch.
+/// Copies options into `plan`, except those that the planner may choose, such as the context
+/// length.
 void record_options(const PlacementOptions& options, Plan& plan);
-/// Returns the options that a plan records, with its budgets as `max_memory`.
+/// Returns the options that a plan records. The plan's device budgets become `max_memory`.
 PlacementOptions options_of(const Plan& plan);
 
 Json::Object options_json(const Plan& plan);

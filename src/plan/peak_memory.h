@@ -9,11 +9,12 @@
 
 namespace shardfit {
 
-/// The bytes that a step holds on each device, apart from any graph. `DeviceName()` is the host.
+/// The bytes of a step's buffers on each device. They exclude the memory of any graph that the step
+/// runs. `DeviceName()` is the host.
 using Buffers = std::map<DeviceName, uint64_t>;
 
-/// The most memory that any step takes on each GPU and on the host. All shares of the host count as
-/// one pool, because a step's buffers may use any of them.
+/// The most memory that any step takes on each GPU and on the host. Host devices such as "cpu:0"
+/// and "cpu:1" count as one pool, because a step's buffers may use the budget of any of them.
 class PeakMemory {
  public:
   /// At least one of the devices must be on the host.
@@ -27,14 +28,15 @@ class PeakMemory {
   /// Counts a step that also runs a graph.
   void add(const Graph& graph, const Placement& placement, Buffers buffers);
 
-  /// Places a subgraph, whose units run on the given devices. Its weights are resident if they fit
-  /// beside the buffers, or if `offload` is false. An embedding is always read a row at a time.
+  /// Returns a placement that runs the subgraph's units on `unit_devices`. The weights are resident
+  /// if they fit beside `buffers`, or if `offload` is false. An embedding is always read a row at a
+  /// time.
   Placement place(const Graph& subgraph, const RuntimeConfig& config,
                   std::span<const DeviceName> unit_devices, bool offload,
                   const Buffers& buffers) const;
 
-  /// `overhead_bytes` is the host memory outside the budgets. This adds `kHostBytesPerGpu` for each
-  /// GPU in use.
+  /// `overhead_bytes` is the host memory outside the budgets. The report adds `kHostBytesPerGpu` to
+  /// it for each GPU in use.
   Plan report(uint64_t overhead_bytes) const;
 
  private:

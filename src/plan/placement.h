@@ -25,18 +25,19 @@ struct Placement {
   bool uses_disk() const;
   /// Whether any unit runs prefill and decode on different devices.
   bool has_separate_prefill() const;
-  /// Whether any weights are on disk, or in host memory although a GPU has a budget.
+  /// Whether any weights are offloaded. Weights on disk always count. Weights in host memory count
+  /// only if a GPU has a budget.
   bool offloads() const;
 };
 
 KvEncoding kv_encoding(KvCache cache);
 
-/// Returns the host memory, outside every budget, that grows with the number of the model's
-/// tensors and nodes.
+/// Returns the host memory for the metadata of the model's tensors and nodes. It is not part of any
+/// budget.
 uint64_t tensor_bookkeeping_bytes(const Graph& model, const RuntimeConfig& config);
 
 /// Fills in the fields of `plan` that follow from the placement. `program_bytes` is the host memory
-/// that the process takes apart from the model.
+/// that the process uses in addition to the model's.
 void record_placement(const Graph& model, const Placement& placement, uint64_t program_bytes,
                       Plan& plan);
 

@@ -17,23 +17,24 @@ struct PlanRequest {
   std::shared_ptr<const Graph> graph;
   PlacementOptions options;
   Workload workload;
-  /// The host memory that the process takes apart from the graph.
+  /// The host memory that the process uses in addition to the graph's.
   uint64_t program_bytes = 0;
-  /// Set for a graph from `prepare_training`. Its context and batch are never lowered.
+  /// Set if `graph` went through `prepare_training`. The planner then never lowers the context
+  /// length or batch size.
   std::optional<TrainingConfig> training;
-  DeviceMap device_map;  ///< Unless it is empty, it replaces `options.device_map`.
-  // The range of tokens per forward call, outside training.
+  DeviceMap device_map;  ///< If not empty, this overrides `options.device_map`.
+  // Limits on the prefill chunk size that the planner chooses. They do not apply to training.
   int64_t min_chunk_tokens = 1;
   int64_t max_chunk_tokens = 512;
 };
 
-/// When nothing fits, the plan's report says so, with the shortfall and suggestions.
+/// If the graph does not fit, the result's `report` gives the missing bytes and suggests flags.
 ExecutionPlan plan_graph(const PlanRequest& request, const Machine& machine,
                          const Reporter& reporter);
 
 /// Plans graphs that are loaded at the same time, such as a model and its teacher or baseline. The
-/// first request's budgets are divided among them, and each plan lists only its own part. If they
-/// do not fit, the first plan reports the combined shortfall.
+/// graphs share the memory budgets of the first request. Each plan lists only its own part of those
+/// budgets. If the graphs do not fit, the first plan reports the combined shortfall.
 std::vector<ExecutionPlan> plan_graphs(std::span<const PlanRequest> requests,
                                        const Machine& machine, const Reporter& reporter);
 

@@ -8,17 +8,18 @@ namespace shardfit {
 /// A forward call with many tokens counts as prefill, and a call with few tokens as decode.
 enum class Phase { decode, prefill };
 
-/// Devices are indices into `Placement::devices`.
+/// Each device is given as an index into `Placement::devices`.
 struct UnitPlacement {
   static constexpr int kSame = -1;
   static constexpr int kOnDisk = -2;
 
-  int device = -1;        ///< The device that decodes the unit and holds its KV cache.
+  int device = -1;        ///< The device that runs decode and holds the unit's KV cache.
   bool streamed = false;  ///< Whether the weights are read from disk on each use.
   /// For CPU offload, the host device that holds the weights. They are copied to `device` on each
   /// use.
   int storage_device = kSame;
-  /// A different device that runs prefill. The unit's KV cache is copied to it for that.
+  /// The device that runs prefill, if that is not `device`. The unit's KV cache is copied there
+  /// during prefill.
   int prefill_device = kSame;
 
   int stored_on() const {

@@ -13,8 +13,8 @@
 
 namespace shardfit::cpu {
 
-/// A matmul with up to this many input rows reads the weights in place (GEMV). A larger one decodes
-/// the weights into panels first.
+/// A matmul with up to this many input rows reads the weights in place (GEMV). A larger one first
+/// dequantizes the weights, one cache-sized block (panel) at a time.
 constexpr int64_t kMaxGemvRows = 24;
 /// A panel of decoded weights fills half of a 512 KiB L2 cache.
 constexpr int64_t kPanelFloats = int64_t{64} * 1024;
@@ -28,7 +28,7 @@ constexpr int64_t kQueryTile = 6;
 constexpr int64_t kSplitContext = 256;
 constexpr int64_t kPartialsPerThread = 8;
 constexpr int64_t kMaxHeadDim = 512;
-/// In an MLA cache, a key is longer than a value by its RoPE part.
+/// In an MLA cache, a key is a value followed by a RoPE part.
 constexpr int64_t kMaxKeyDim = kMaxHeadDim + 128;
 
 /// Size of one partial attention result, rounded up to whole cache lines. It holds the weighted
@@ -57,9 +57,9 @@ constexpr bool quantizes_input(const Matrix& matrix, bool quantize_activations) 
          (matrix.groups() == 1 || (group >= 16 && std::has_single_bit(uint64_t(group))));
 }
 
-/// Byte layout of one token's quantized input. The integers come first, padded with zeros. A column
-/// takes 16 bits with 8-bit weights. With 4-bit weights it takes 8 bits, plus its share of the
-/// 16-bit multipliers.
+/// Byte layout of one token's quantized input. The integers come first, padded with zeros. With
+/// 8-bit weights, each input value takes 16 bits. With 4-bit weights, it takes 8 bits, plus 4 bits
+/// of room for the shared multipliers (device/cpu/integer_input-inl.h).
 struct QuantizedRow {
   constexpr explicit QuantizedRow(const Matrix& matrix)
       : columns(round_up(matrix.columns, 128)),
@@ -68,20 +68,21 @@ struct QuantizedRow {
         bytes(unit + 64) {}
 
   int64_t columns;
-  /// Offset of the input's sum over each weight group. The sums are floats, not yet scaled.
+  /// Offset of the sums of the input values, one for each quantization group. The sums are floats,
+  /// and do not include the token's scale.
   int64_t sums;
   int64_t unit;  ///< Offset of the token's float scale.
   int64_t bytes;
 };
 
-/// Returns the bytes that a matmul needs to hold one input row quantized or permuted.
+/// Returns the size of one staged input row, which is a quantized or permuted copy of the row.
 constexpr uint64_t staged_row_bytes(const Matrix& matrix, bool quantize_activations) {
   if (quantizes_input(matrix, quantize_activations)) return QuantizedRow(matrix).bytes;
   return matrix.scaling.act_order ? round_up(matrix.columns, 16) * sizeof(float) : 0;
 }
 
-/// Returns whether an input staged for weight `a` also serves `b`. Both must have the same number
-/// of columns.
+/// Returns whether weights `a` and `b` can use the same staged input. The weights must have the
+/// same number of columns.
 constexpr bool can_share_staged_input(const Matrix& a, const Matrix& b) {
   return bits_of(a.encoding) == bits_of(b.encoding) && a.scaling.group == b.scaling.group &&
          !a.scaling.act_order && !b.scaling.act_order;
@@ -143,7 +144,7 @@ struct MoeScratch {
 };
 
 /// Returns the scratch bytes of an MoE layer. A device's workspace is `thread_workspace_bytes` for
-/// each thread, plus the most that any one op needs. An op needs either this amount or
+/// each thread, plus the most that any one op needs. An MoE op needs this amount. A matmul needs
 /// `staged_row_bytes` for each token.
 constexpr uint64_t moe_workspace_bytes(const MoeShape& shape, int64_t max_tokens) {
   return MoeScratch(shape, max_tokens).bytes;

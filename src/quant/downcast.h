@@ -25,7 +25,6 @@ inline uint16_t to_f16(float value) {
          std::bit_cast<uint32_t>(rounded * 0x1p-112F) >> 13;
 }
 
-/// Stores `value` as element `index` of an array of f32, f16 or bf16.
 inline void downcast(Encoding encoding, float value, std::byte* array, size_t index) {
   if (encoding == Encoding::f32) {
     std::memcpy(array + index * sizeof(value), &value, sizeof(value));

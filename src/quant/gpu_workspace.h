@@ -20,7 +20,7 @@ constexpr uint64_t kTileBytes = 32 * kMiB;
 /// cuBLAS is fastest on arrays that start at a multiple of this.
 constexpr uint64_t kArrayAlignment = 256;
 
-/// Returns the type in which cuBLAS gets both operands of a matmul.
+/// Returns the dtype of both operands of a cuBLAS matmul.
 constexpr Encoding gemm_encoding(Encoding weights, bool quantize_activations) {
   if (!quantize_activations) return Encoding::f32;
   return weights == Encoding::f32 || weights == Encoding::f16 ? weights : Encoding::bf16;
@@ -70,7 +70,8 @@ struct SortedMoeBuffers {
   uint64_t quantized;
 };
 
-/// Returns the workspace for `rows` sorted rows. The layer needs at least that of one row.
+/// Returns the workspace for `rows` rows that are sorted by expert. An MoE layer cannot run with
+/// less than the workspace for one row.
 constexpr uint64_t sorted_workspace_bytes(const MoeShape& shape, int64_t rows) {
   const auto matmul = [&](const Matrix& weights) {
     return weights.rows == 0 ? 0
@@ -87,8 +88,7 @@ constexpr bool can_share_launch(const Matrix& a, const Matrix& b) {
          !b.scaling.act_order;
 }
 
-/// Size in bytes of each buffer that one token needs when the kernels look up its experts on the
-/// GPU.
+/// Buffer sizes for an MoE layer whose kernels look up the experts on the GPU, in bytes per token.
 struct RoutedMoeBuffers {
   constexpr explicit RoutedMoeBuffers(const MoeShape& shape)
       : intermediate(array_bytes(shape.top_k * shape.down.columns)) {
@@ -142,7 +142,8 @@ constexpr uint64_t attention_workspace_bytes(int64_t query_rows, int64_t head_di
          partial_floats(head_dim) * sizeof(float);
 }
 
-/// The sampler's workspace holds the result, followed by the tokens that get a repetition penalty.
+/// The sampler's workspace holds the result, followed by the ids of the tokens that get a
+/// repetition penalty.
 constexpr uint64_t kSampleResultBytes = 16;
 constexpr uint64_t sampling_workspace_bytes(int64_t penalized) {
   return kSampleResultBytes + penalized * sizeof(TokenId);

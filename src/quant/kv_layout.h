@@ -8,7 +8,7 @@
 namespace shardfit {
 
 /// Element type of the KV cache. The 16-bit type is bf16, because no activation overflows its
-/// range. With int8, each head has one scale for each token's key and one for its value.
+/// range. With int8, keys and values have separate scales, per token and head.
 enum class KvEncoding { f32, bf16, int8 };
 
 constexpr int64_t kPageTokens = 16;
@@ -20,7 +20,8 @@ constexpr int64_t kPageTokens = 16;
 ///     key scales    [kPageTokens] floats      int8 only
 ///     value scales  [kPageTokens] floats      int8 only
 ///
-/// An MLA cache holds only keys and their scales, because each value is the start of its key.
+/// An MLA cache holds only keys and their scales, because each value is the first `latent_dim`
+/// elements of its key.
 struct KvLayout {
   KvEncoding encoding = KvEncoding::f32;
   int64_t heads = 0;
@@ -53,8 +54,8 @@ constexpr int32_t ring_page(int32_t ring_pages, int32_t sequence, int32_t positi
   return sequence * ring_pages + position / int32_t{kPageTokens} % ring_pages;
 }
 
-/// Converts one token's key and value to the cache's type, and stores them at `slot` in one head of
-/// a page.
+/// Converts one token's key and value to the cache's type, and stores them in one head of a page.
+/// `slot` is the token's index within the page.
 void store_kv(const KvLayout& layout, std::byte* head, int64_t slot, const float* key,
               const float* value);
 void load_kv(const KvLayout& layout, const std::byte* head, int64_t slot, float* key, float* value);

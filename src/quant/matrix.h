@@ -116,9 +116,9 @@ struct Matrix {
     return part;
   }
 
-  /// Returns the layout of the given columns as a separate weight, which must not be `act_order`.
-  /// If the range starts inside a group, the slice gets smaller groups, and neighbouring groups
-  /// repeat a scale.
+  /// Returns the layout of the given columns as a separate weight. This matrix must not be
+  /// `act_order`. If the range starts inside a group, the slice gets smaller groups, and
+  /// neighbouring groups repeat a scale.
   constexpr Matrix slice_columns(Range column_range) const {
     Matrix part = *this;
     part.columns = column_range.size();
@@ -136,7 +136,7 @@ struct Matrix {
 };
 
 /// Dequantizes any tile of a packed weight into `tile`, row-major and in the original column order.
-/// Supporting a new encoding here is enough for a correct matmul.
+/// The reference matmul needs only this function to support a new encoding.
 void decode_tile(const Matrix& matrix, const std::byte* packed, Range rows, Range columns,
                  float* tile);
 

@@ -14,7 +14,7 @@ struct MoeShape {
   Matrix gate;
   Matrix up;  ///< Has no rows if the up rows are interleaved with the gate rows.
   Matrix down;
-  /// The checkpoint's config quantizes the input of at least one of the three projections.
+  /// True if the checkpoint quantizes the input of at least one of the three projections.
   bool has_fake_quant = false;
   bool quantize_activations = false;
 };

@@ -14,7 +14,7 @@ namespace shardfit {
 enum class RowKind {
   tokens,   ///< One row for each token of a forward call.
   outputs,  ///< One row for each token whose logits are wanted.
-  logits,   ///< A window of those outputs. Logits are too wide to hold for all at once.
+  logits,   ///< A subrange of `outputs`, since all their logits at once would be too large.
 };
 
 /// An elementwise op fused into a linear layer. It combines the matmul result with a second input.
@@ -33,7 +33,6 @@ struct UnaryOp {
   float factor = 0;  ///< `soft_cap` gives factor * tanh(x / factor), and `scale` gives factor * x.
 };
 
-/// Settings of an RMSNorm or a LayerNorm.
 struct NormParams {
   float epsilon = 0;
   bool unit_offset = false;    ///< Multiplies by (1 + weight), as Gemma does.
@@ -49,8 +48,9 @@ struct RouterParams {
   Range local_experts{0, INT32_MAX};
 };
 
-/// Grouped top-k routing, as in DeepSeek-V3. Experts are ranked by sigmoid(score) + bias. Only the
-/// `top_k_groups` groups whose best two experts have the highest sum take part.
+/// Grouped top-k routing, as in DeepSeek-V3. Experts are ranked by sigmoid(score) + bias. A group's
+/// score is the sum of its best two experts. Experts are chosen only from the best `top_k_groups`
+/// groups.
 struct ExpertGroups {
   static constexpr int64_t kMaxGroups = 64;
 
@@ -58,19 +58,21 @@ struct ExpertGroups {
   int64_t top_k_groups = 1;
 };
 
-/// Replaces the weights of the routed experts. The new weight is either the sigmoid of the expert's
-/// score, or the old weight times a per-expert gain.
+/// Replaces the router's top-k weights. The new weight is either the sigmoid of the expert's score,
+/// or the old weight times a per-expert gain.
 struct RouterWeightParams {
   bool renormalized = false;
   float scale = 1;
-  /// As in `RouterParams`. The router itself must then treat all experts as local.
+  /// The experts on this rank. If this is set, `RouterParams::local_experts` must cover all
+  /// experts.
   Range local_experts{0, INT32_MAX};
 };
 
 /// One of a token's top-k experts, stored as two floats of an activation. The router lists them
 /// best first.
 struct RoutedExpert {
-  /// Marks an expert on another rank. `MoeFfn` and `MoeCombine` skip such an entry.
+  /// Marks an expert on another rank. `MoeFfn` skips it, and `MoeCombine` counts its result as
+  /// zeros.
   static constexpr float kRemote = -1;
 
   float expert = 0;
@@ -98,7 +100,7 @@ struct StridedSlice {
 };
 
 /// The rows of a weight that each head uses in a per-head matmul (MLA weight absorption). Head h
-/// uses `rows` shifted by h * `period`, so with a period of 0 all heads share them.
+/// uses `rows` shifted by h * `period`. With a period of 0, all heads use the same rows.
 struct PerHeadRows {
   int64_t period = 0;
   Range rows;
@@ -130,8 +132,8 @@ struct DeltaNetShape {
 /// where s is the scale, z the zero point, and q the code nearest to x / s + z.
 struct ActivationQuant {
   enum class Codes { e4m3, int8 };
-  /// Which values share s and z. Dynamic scopes compute both from those values' minimum and
-  /// maximum.
+  /// Which values share s and z. Every scope except `fixed` is dynamic: it computes s and z from
+  /// the minimum and maximum of those values.
   enum class Scope {
     group,     ///< A group of one token's values. The last group may be partial.
     token,     ///< All values of one token.
@@ -143,7 +145,7 @@ struct ActivationQuant {
   Codes codes = Codes::e4m3;
   Scope scope = Scope::token;
   int64_t group = 0;
-  bool symmetric = true;      ///< A dynamic z is zero.
+  bool symmetric = true;      ///< If true, a dynamic z is always 0.
   bool power_of_two = false;  ///< A dynamic s is rounded up to a power of two (ue8m0).
 
   bool operator==(const ActivationQuant&) const = default;

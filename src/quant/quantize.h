@@ -16,12 +16,11 @@ struct FloatRows {
   Matrix matrix;
   const std::byte* bytes = nullptr;
   std::string_view tensor;  ///< The tensor's name, for error messages.
-  /// Optional factor on each column's squared error in the scale search. If it is null, the errors
-  /// of a group's outliers count more.
+  /// One factor for each column, which multiplies its squared error in the scale search. If this is
+  /// null, the search gives extra importance to each group's outliers.
   const float* importance = nullptr;
 };
 
-/// Both members are sums over the weights.
 struct QuantError {
   double squared_error = 0;
   double squared_weights = 0;
@@ -36,12 +35,12 @@ struct QuantError {
 /// Quantizes `rows`, and fills `packed` with the planes of `scheme.matrix_for(rows.matrix)`. Throws
 /// InputError if a weight is NaN or infinite.
 ///
-/// A weight may be quantized in row blocks that start at multiples of its `block_rows`. Each result
-/// is then a `Matrix::slice` of the whole. The bytes do not depend on the row blocks, the thread
-/// count or the CPU.
+/// A weight may be quantized in several calls, a range of rows at a time. Each range must start at
+/// a multiple of `block_rows`, and gives a `Matrix::slice` of the whole. The bytes do not depend on
+/// the ranges, the thread count or the CPU.
 ///
-/// A matrix with a global scale needs `largest`, which is at least the `largest_magnitude` of all
-/// its row blocks.
+/// If the scheme has a global scale, `largest` must be at least the `largest_magnitude` of the
+/// whole weight.
 QuantError quantize(const Scheme& scheme, const FloatRows& rows, std::byte* packed,
                     ThreadPool& pool, float largest = 0);
 

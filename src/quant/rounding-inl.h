@@ -53,7 +53,7 @@ struct SmallFloat {
 
   /// Returns the bit pattern of a magnitude that is already rounded.
   static HWY_INLINE IntVector bits(Vector magnitude) {
-    // Subnormals have the spacing of the lowest normals, and an exponent field that is one less.
+    // Subnormals are spaced like the smallest normal numbers, but their exponent field is one less.
     const Vector lift =
         hn::IfThenElseZero(magnitude < splat(kSmallestNormal), splat(kSmallestNormal));
     const IntVector lowered =

@@ -1,7 +1,7 @@
 // Chooses the scale of a group and quantizes its weights. quantize.cpp includes this file once for
 // each instruction set.
 
-/// The weights that share a scale, as one SIMD vector for each column.
+/// The weights that share a scale. Each column is one SIMD vector, with a row in each lane.
 struct Group {
   float* values;
   int64_t columns;
@@ -106,7 +106,8 @@ class GroupQuantizer {
     return integer_params(group, bounds, clip_margin_count(column_importance != nullptr));
   }
 
-  /// FP8 scales are not searched. This follows the upstream quantizers operation by operation.
+  /// FP8 scales are not searched. The arithmetic matches compressed-tensors and transformers step
+  /// by step.
   QuantParams fp8_params(Vector largest) const {
     if (uses_reciprocal_) {
       const Vector factor = splat(1) / largest * splat(448);
@@ -146,8 +147,8 @@ class GroupQuantizer {
     } else if (uses_reciprocal_) {
       replace_floats(E4m3(), 0x80, [&](Vector weight) { return weight * params.multiplier; });
     } else if (encoding_ == Encoding::e4m3) {
-      // compressed-tensors divides in the weights' own type, and so rounds twice. Adding its zero
-      // point turns -0 into 0.
+      // compressed-tensors divides in the weights' own type, and so rounds twice. It also adds a
+      // zero point of 0, which turns -0 into 0.
       replace_floats(E4m3(), 0x80, [&](Vector weight) {
         return hn::CopySignToAbs(round_to(scaling_.type, hn::Abs(weight) / step), weight) +
                splat(0);
@@ -221,15 +222,15 @@ class GroupQuantizer {
   }
 
   /// Returns how many of `kClipMargins` to try. Wider codes gain less from clipping. Without
-  /// calibration outliers count more, so the largest margins seldom win.
+  /// calibration, the errors of outliers count more, so the largest margins seldom win.
   size_t clip_margin_count(bool is_calibrated) const {
     if (half_range_ == 128) return is_calibrated ? 3 : 2;
     return half_range_ == 8 && !is_calibrated ? 7 : 9;
   }
 
   QuantParams integer_params(const Group& group, const Bounds& bounds, size_t margin_count) const {
-    // How many steps the weights extend past each end of the code range. The first is the usual
-    // min-max choice.
+    // A margin is how many quantization steps the weights extend past each end of the code range.
+    // The first margin is the usual min-max choice.
     constexpr std::array kClipMargins = {0.0F, -0.5F, 0.5F, -0.25F, 0.25F, 0.8F, 1.2F, 1.7F, 2.4F};
     const Vector highest = bounds.highest * splat(0.5F);
     const Vector lowest = bounds.lowest * splat(0.5F);

@@ -17,7 +17,7 @@ constexpr int64_t kWholeRow = -1;
 
 /// A quantization scheme that needs no calibration data. Each is a preset of compressed-tensors.
 struct Scheme {
-  /// How the preset quantizes the inputs of a linear layer. The scales are always dynamic.
+  /// How the preset quantizes the inputs of a linear layer. Input scales are always dynamic.
   enum class Inputs { exact, int8_per_token, e4m3_per_token, e4m3_per_group };
 
   std::string_view name;
@@ -28,17 +28,18 @@ struct Scheme {
   std::optional<ScaleType> scale_type;
   bool zero_points = false;
   bool square_blocks = false;  ///< One scale covers `group` rows as well as `group` columns.
-  /// Weights are multiplied by 1 / scale instead of divided, as in transformers' own FP8 format.
+  /// Quantization multiplies by 1 / scale instead of dividing by the scale, as in transformers' own
+  /// FP8 format.
   bool uses_reciprocal = false;
 
-  /// Returns this scheme with a group size that also divides `columns`, if there is one of at least
-  /// 32. Only integer schemes change. A model's scheme is fitted to all its layers before any is
-  /// quantized, because some of transformers' loaders take one group size for the whole model.
+  /// Returns this scheme with its group size reduced to divide `columns`. Only integer schemes
+  /// change, and only if the new size is at least 32. Call this for all of a model's layers before
+  /// quantizing any, because some of transformers' loaders take one group size for the whole model.
   Scheme fitted_to(int64_t columns) const;
-  /// Returns the layout of a weight after quantization. An integer group size that does not divide
-  /// a row shrinks to a power of two that does, or else covers the whole row. The MX and NV formats
-  /// have fixed group sizes, so a weight stays unquantized unless its row length is a multiple of
-  /// the group size.
+  /// Returns the layout of a weight after quantization. If an integer scheme's group size does not
+  /// divide the row length, it shrinks to a power of two that does. Failing that, one group covers
+  /// the whole row. The MX and NV formats have fixed group sizes, so a weight stays unquantized
+  /// unless its row length is a multiple of the group size.
   Matrix matrix_for(const Matrix& original) const;
   /// Returns the group size for quantizing a layer's input. It shrinks as in `matrix_for`.
   int64_t input_group(int64_t columns) const;
@@ -48,7 +49,6 @@ struct Scheme {
 /// Error messages cite `flag` as the source of the name.
 Scheme find_scheme(std::string_view name, int64_t group_size, std::string_view flag);
 
-/// Returns the names of all presets, for messages.
 std::string scheme_names();
 
 }  // namespace shardfit

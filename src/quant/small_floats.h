@@ -17,7 +17,7 @@ constexpr bool is_e4m3_nan(uint8_t code) {
   return (code & 0x7f) == 0x7f;
 }
 
-/// The shifted bits form an f16 that is 256 times smaller, for subnormals too.
+/// Shifting the code's bits gives an f16 with 1/256 of its value. This holds for subnormals too.
 constexpr float from_e4m3(uint8_t code) {
   if (is_e4m3_nan(code)) return std::numeric_limits<float>::quiet_NaN();
   return 256 * from_f16(((code & 0x80) << 8) | ((code & 0x7f) << 7));

@@ -31,8 +31,8 @@ struct Arena {
         const MemoryProfile& profile);
 
   Region all;
-  /// The weights that this device decodes with. Weights that it only stores for another device
-  /// follow them in memory.
+  /// The resident weights that this device itself uses in decode. After them come the weights that
+  /// it only stores for another device.
   Region own_weights;
   std::map<ParameterId, Region> weights;
   std::vector<Region> stream_slots;  ///< The ring buffer that streamed weights pass through.
@@ -43,7 +43,7 @@ struct Arena {
   Region expert_slots;              ///< Maps each expert to its cache slot, for `op::MoeFfn`.
   Region activations;
   Region streamed_kv;            ///< Room for one layer's KV cache, copied in for prefill.
-  std::map<int, Region> caches;  ///< KV caches and recurrent states, by layer state index.
+  std::map<int, Region> caches;  ///< Each layer's KV cache or recurrent state, by state index.
   // These sections are used only in training. `ArenaLayout` and `InputBytes` give their sizes.
   Region training_inputs;
   Region optimizer_state;

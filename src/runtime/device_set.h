@@ -25,22 +25,23 @@ class DeviceSet {
   const DeviceName& name(int device) const { return copier_.name(device); }
   bool has_sampler(int device) const { return devices_[device]->sampler() != nullptr; }
   Communicator& communicator() { return *communicator_; }
-  // Both first submit the ops that `enqueue` has collected, so that work stays in order.
+  // These two accessors first submit the ops that `enqueue` has collected, so that work stays in
+  // order.
   Device& operator[](int device);
   CheckedCopier& copier();
 
   /// Pins the host memory that GPUs stream weights or KV caches from.
   void pin_offloaded_memory(const Placement& placement, const Reporter& reporter);
 
-  /// Runs an op eagerly. Consecutive ops with the same launch are submitted together.
+  /// Runs an op eagerly. Consecutive ops with the same device and `Launch` are submitted together.
   void enqueue(int device, const Op& operation, const Launch& launch);
-  /// The same, for an op that carries its own sizes.
+  /// Runs an op that needs no `Launch`, because it carries its own sizes.
   void enqueue(int device, const Op& operation) { enqueue(device, operation, pending_launch_); }
   void fill(int device, const Region& region, float value);
   /// Prepares a temporary program. The caller must run it before enqueuing any other op.
   Program& prepare_once(int device, std::vector<Op> ops);
 
-  // Both wait for the copy to finish.
+  // `upload` and `download` wait for the copy to finish.
   template <typename T>
   void upload(int device, std::span<T> from, const Region& to) {
     upload_sync((*this)[device], from, to);
@@ -51,7 +52,8 @@ class DeviceSet {
   }
 
   void synchronize();
-  /// Waits for all queued work and ignores errors. Call it before freeing what that work uses.
+  /// Waits for all queued work and ignores errors. Call this before freeing any memory that the
+  /// work uses.
   void drain() noexcept { shardfit::drain(devices_); }
 
  private:

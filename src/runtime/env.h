@@ -32,7 +32,7 @@ class FaultInjector {
                                               const DeviceName& /*name*/) {
     return device;
   }
-  /// Not called for a communicator that is staged through the host.
+  /// This is not called for a communicator whose data goes through a buffer on the host.
   virtual std::unique_ptr<Communicator> wrap_communicator(
       std::unique_ptr<Communicator> communicator, const RankContext& /*context*/) {
     return communicator;
@@ -42,9 +42,9 @@ class FaultInjector {
 };
 
 struct CheckConfig {
-  bool enabled = false;  ///< Test devices and links at load, and keep verifying them afterwards.
+  bool enabled = false;  ///< Check devices and the copies between them, at load and afterwards.
   bool record_traces = false;  ///< Record block outputs for `Runner::take_trace`.
-  /// Links (from, to) whose copies go through a buffer on the host.
+  /// Device pairs (from, to) whose copies go through a buffer on the host.
   std::set<std::pair<DeviceName, DeviceName>> staged_links;
 };
 

@@ -20,11 +20,12 @@ struct ForwardHooks {
   std::function<void(ActivationId, std::span<float>)> fill_input;
   /// Receives one of `Graph::outputs`, as soon as it is computed.
   std::function<void(ActivationId, std::span<const float>)> take_output;
-  /// In training, enqueues the ops of one unit. Its inputs and frozen weights are on its device.
+  /// In training, enqueues the ops of one unit. The unit's inputs and frozen weights are already on
+  /// its device.
   std::function<void(const UnitPass&)> run_pass;
 };
 
-/// Returns empty KV slots that suit all of the model's layers.
+/// Returns empty KV slots that account for the model's sliding-window and recurrent layers.
 KvSlots make_kv_slots(const Graph& model, const RuntimeConfig& config);
 /// Throws unless `output` is in [0, outputs).
 void check_output_index(int64_t output, int64_t outputs);
@@ -54,7 +55,7 @@ class Executor final : public Runner {
   ForwardBatch& next_batch();
   void run_batch(const ForwardHooks& hooks = {});
 
-  /// A shard returns only its own part of the logits, which may be empty.
+  /// With several ranks, each returns only its own part of the logits, which may be empty.
   std::span<float> logits(int64_t output) override;
   bool can_sample() const override;
   SampleResult sample(int64_t output, const Sampling& sampling, std::span<const TokenId> penalized,
@@ -107,7 +108,7 @@ class Executor final : public Runner {
   WeightStore weights_;
   ExpertStream experts_;
   std::vector<PhaseSchedule> schedules_;        // Decode, then prefill if that differs.
-  std::map<ActivationId, BlockOutput> traced_;  // The entries have no device or values yet.
+  std::map<ActivationId, BlockOutput> traced_;  // Templates for the entries of `trace_`.
   std::vector<BlockOutput> trace_;
   KvSlots kv_slots_;
 

@@ -15,8 +15,8 @@ namespace shardfit {
 /// Returns the byte offset of one of an expert's parameters within a cache slot.
 uint64_t offset_in_slot(const Graph& model, const Node& moe_node, ParameterId id);
 
-/// Returns whether each token's `top_k` experts exist and are distinct, as a working router
-/// ensures.
+/// Returns whether each token's `top_k` experts exist and are distinct. A working router always
+/// passes.
 bool is_valid_routing(std::span<const RoutedExpert> routed_experts, int64_t top_k, int64_t experts);
 
 /// Fetches only the experts that tokens are routed to, and keeps them in the expert cache of the
@@ -29,7 +29,7 @@ class ExpertStream {
     int unit;
     const ReadAhead& read_ahead;
   };
-  /// Queues the work of one expert, whose weights are in `slot` of the cache.
+  /// A callback that queues the ops of one expert, whose weights are in `slot` of the cache.
   using UseExpert = std::function<void(int32_t expert, int32_t slot)>;
 
   /// `model`, `devices` and `weights` must outlive this object.
@@ -41,8 +41,9 @@ class ExpertStream {
   /// Each missing expert then runs as it arrives.
   void run(const LayerCall& call, const Operand& routed_experts, Program& program,
            const Launch& launch);
-  /// Brings the experts into the cache one at a time, in the given order. A GPU then computes while
-  /// the next expert is copied, and a CPU finds each expert still in its hardware cache.
+  /// Brings the experts into the cache one at a time, in the given order. A GPU can then compute
+  /// while the next expert is copied. On a CPU, each expert is still in the hardware cache when it
+  /// runs.
   void for_each(const LayerCall& call, std::span<const int32_t> experts, const UseExpert& use);
 
  private:
@@ -70,7 +71,7 @@ class ExpertStream {
   WeightStore& weights_;
   int threads_;
   Reporter reporter_;
-  std::optional<WeightLoader> loader_;  // Prepares each expert on disk at its first use.
+  std::optional<WeightLoader> loader_;  // Validates or converts a disk expert at first use.
   std::map<int, Layer> layers_;         // By placement unit.
   std::map<int, DeviceState> device_states_;
   std::vector<int32_t> no_slots_;

@@ -35,9 +35,10 @@ class ForwardBatch {
   Launch launch() const { return {std::ssize(records_), std::ssize(outputs_)}; }
   std::span<const TokenRecord> records() const { return records_; }
   std::span<const float> rope_angles(size_t rotary) const { return rope_angles_[rotary]; }
-  /// These return ranges of KV cache pages: all pages of the batch's slots, or only those written.
-  /// `pages_per_ring` is the size of a sliding-window layer's ring, or 0 for a paged cache. A call
-  /// to either function invalidates the previous result.
+  /// `pages_held` returns all KV cache pages of the batch's sequences. `pages_written` returns only
+  /// the pages that this forward call writes. `pages_per_ring` is the size of a sliding-window
+  /// layer's ring buffer, or 0 for any other layer. A call to either function invalidates the
+  /// previous result.
   std::span<const Range> pages_held(int32_t pages_per_ring);
   std::span<const Range> pages_written(int32_t pages_per_ring);
 

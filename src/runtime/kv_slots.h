@@ -19,7 +19,8 @@ struct WindowRing {
   int64_t tokens = 0;
 };
 
-/// Recurrent state cannot be rolled back, so a sequence can only continue from its end.
+/// Describes a recurrent layer as a ring buffer that keeps no tokens. Its state cannot be rolled
+/// back, so a sequence can only continue from its end.
 constexpr WindowRing kRecurrentState{1, 0};
 
 /// Tracks the cached tokens and the page table of each slot. Pages are reference-counted, so slots
@@ -33,8 +34,8 @@ class KvSlots {
   std::span<const int32_t> pages(SlotId id) const { return slots_[id].pages; }
   int64_t length(SlotId id) const { return std::ssize(slots_[id].tokens); }
 
-  /// `reusable` is false if the token's cache entry depends on more than the tokens before it, as
-  /// with RoPE scalings that depend on the sequence's length.
+  /// `reusable` says whether prefix caching may reuse the token's KV entry. It is false if a RoPE
+  /// scaling made the entry depend on the sequence's length.
   void append(SlotId id, TokenId token, bool reusable);
   /// Returns how many leading tokens of `prompt` the slot has cached and can reuse.
   int64_t common_prefix(SlotId id, std::span<const TokenId> prompt) const;
@@ -45,8 +46,8 @@ class KvSlots {
   void truncate(SlotId id, int64_t length);
   /// Prefixes cannot be shared if any layer has a ring, because each ring belongs to one slot.
   bool can_share() const { return rings_.empty(); }
-  /// Empties slot `to`, then shares with it the whole pages among the first `length` tokens of
-  /// `from`.
+  /// Empties slot `to`, and makes it share the first `length` tokens of slot `from`. `length` is
+  /// rounded down to whole pages.
   void share_prefix(SlotId from, SlotId to, int64_t length);
 
  private:

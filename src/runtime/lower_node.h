@@ -10,7 +10,6 @@
 
 namespace shardfit {
 
-/// The device memory that a node uses.
 struct NodeBinding {
   std::vector<Operand> inputs;
   Operand out;
@@ -21,7 +20,7 @@ struct NodeBinding {
   Region expert_slots;
   /// If a linear node's weight is a block of rows, the output column of its first row.
   int64_t first_column = 0;
-  /// The weight of an embedding has only the rows of the batch's tokens.
+  /// If true, an embedding's weight holds only the rows of the batch's tokens.
   bool is_gathered = false;
 };
 
@@ -29,8 +28,8 @@ struct NodeBinding {
 std::vector<Op> lower_node(const Node& node, const NodeBinding& binding, const Graph& model,
                            const RuntimeConfig& config);
 
-/// Returns an op that copies or adds a strided slice of `in` to a strided slice of `out`. Both
-/// slices must repeat the same number of times in a row.
+/// Returns an op that copies or adds a strided slice of `in` to a strided slice of `out`. A row of
+/// `in` and a row of `out` must hold the same number of periods.
 op::Rowwise strided_copy(const Operand& in, const StridedSlice& from, const Operand& out,
                          const StridedSlice& to, bool adds = false);
 

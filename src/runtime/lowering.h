@@ -29,10 +29,12 @@ struct Segment {
     int source = 0;
     Operand from;
     Operand to;
-    /// If not 0, the activation holds routed experts, whose indices must be below this count.
+    /// If not 0, the activation is an MoE router's output, and its expert indices must be below
+    /// this count.
     int64_t expert_count = 0;
   };
-  /// A send to `peer` or a receive from it. Without a peer, an all-reduce over the rank's group.
+  /// A send to `peer` or a receive from it. If `peer` is unset, this is an all-reduce over the
+  /// tensor-parallel group.
   struct Communication {
     std::optional<Operand> input;
     std::optional<Operand> output;
@@ -51,7 +53,7 @@ struct Segment {
   };
 
   int device = 0;
-  RowKind rows = RowKind::tokens;  ///< A call with no rows of this kind skips the segment.
+  RowKind rows = RowKind::tokens;  ///< A call with no such rows skips the segment.
 
   // The data that must arrive before the ops run.
   std::optional<std::pair<ActivationId, Operand>> input;  ///< One of the graph's inputs.
@@ -73,12 +75,13 @@ struct Segment {
 
 /// Binds the graph's nodes to memory and splits them into segments. A segment ends at a change of
 /// device, at each of `outputs`, at communication between ranks, and where streamed weights fill a
-/// ring slot. In training, the segments are those of the forward and the backward pass.
+/// ring slot. In training, the segments cover both the forward and the backward pass.
 std::vector<Segment> lower(const Graph& model, const Placement& placement, Phase phase,
                            const MemoryProfile& profile, const DeviceSet& devices,
                            const WeightStore& weights, const std::set<ActivationId>& outputs);
 
-/// Returns the location in an arena of an activation or, in training, of a buffer of the tape.
+/// Returns where an activation lies in an arena. In training, `activation` names a buffer of the
+/// autograd `Tape`.
 Operand operand_of(ActivationId activation, const Graph& model, const MemoryProfile& profile,
                    const Arena& arena);
 

@@ -25,10 +25,12 @@ class DeviceOpener {
   DeviceOpener(const RuntimeEnv& env, int threads) : env_(env), threads_(threads) {}
 
   std::unique_ptr<Device> open(const DeviceName& name);
-  /// Compares the device's kernels with `reference`: those in `use` on a GPU, and all on the host.
+  /// Compares the device's kernels with the reference device. A GPU tests only the kernels in
+  /// `use`, and a CPU tests all of them.
   void test_kernels(const DeviceName& name, const cuda::KernelUse& use, FaultCollector& findings);
   void test_training(const DeviceName& name, const cuda::KernelUse& use, FaultCollector& findings);
-  /// Returns the thread pool of a NUMA node. A second pool would spin on the same cores.
+  /// Returns the thread pool of a NUMA node. There is only one, because two pools would busy-wait
+  /// on the same cores.
   std::shared_ptr<ThreadPool> pool_of(std::optional<int> node);
 
  private:

@@ -29,8 +29,8 @@ std::unique_ptr<Runner> make_threaded_leader(std::shared_ptr<const Graph> model,
                                              const std::function<std::vector<File>()>& open_shards,
                                              const Reporter& reporter);
 
-/// The main loop of every rank except 0. Loads the shard, sends its warnings to rank 0, and serves
-/// commands until `end`. An error is raised on the transport instead of being thrown.
+/// The main loop of every rank except 0. Loads the shard, sends its warnings to rank 0, and runs
+/// rank 0's commands until it is told to stop. Errors go to `Transport::raise` and are not thrown.
 void run_follower(RankSetup setup) noexcept;
 
 }  // namespace shardfit

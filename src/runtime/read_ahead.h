@@ -1,4 +1,4 @@
-// Prefetches weights that are streamed from disk into the page cache.
+// Prefetches disk-offloaded weights into the page cache.
 #pragma once
 
 #include <sys/resource.h>
@@ -27,8 +27,9 @@ class ReadAhead {
   ReadAhead(std::span<const File> files, std::vector<StoredRange> cycle)
       : files_(files), cycle_(std::move(cycle)) {}
 
-  /// Starts a forward call. Prefetching pauses if the previous call did not touch the disk, because
-  /// a prefetch hint costs a tenth as much as a read from the page cache.
+  /// Starts a forward call. Prefetching pauses if the previous call did not touch the disk. The
+  /// weights are then already in the page cache, and the hints would add a tenth to the cost of
+  /// reading them.
   void begin_call() {
     if (files_.empty()) return;
     rusage usage{};
@@ -42,7 +43,7 @@ class ReadAhead {
   /// Reports that the read at `index` of the cycle is about to start.
   void begin_read(size_t index) {
     if (!active_) return;
-    if (index != next_) {  // Some reads were skipped, or the advice was paused.
+    if (index != next_) {  // Some reads were skipped, or prefetching was paused.
       next_ = index;
       advised_reads_ = advised_bytes_ = 0;
     }
@@ -61,7 +62,7 @@ class ReadAhead {
   std::vector<StoredRange> cycle_;
   int64_t blocks_read_ = -1;
   bool active_ = true;
-  // The advice so far covers `advised_reads_` reads from `next_` on.
+  // `advised_reads_` reads have been prefetched, starting at index `next_` of the cycle.
   size_t next_ = 0;
   size_t advised_reads_ = 0;
   uint64_t advised_bytes_ = 0;

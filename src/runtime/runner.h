@@ -18,7 +18,7 @@ struct BlockOutput {
   std::vector<float> values;
 };
 
-/// A loaded model, whether one thread runs it or several ranks do.
+/// A loaded model, on one rank or on several.
 class Runner {
  public:
   virtual ~Runner() = default;
@@ -29,10 +29,11 @@ class Runner {
 
   /// Runs up to `chunk_tokens` tokens from any slots, so one call can mix prefill and decode.
   virtual void forward(std::span<const BatchToken> tokens) = 0;
-  /// Returns one token's logits from the last batch. `output` counts only the tokens that have
-  /// `wants_logits`. The logits are valid until the next call to `forward` or `logits`. The LM head
-  /// runs on a window of rows at a time, so ascending order is cheapest. With
-  /// `CheckConfig::enabled`, this function and `sample` throw a FaultError if a check fails.
+  /// Returns one token's logits from the last batch. `output` is an index among the tokens that
+  /// have `wants_logits`. The logits are valid until the next call to `forward` or `logits`. The LM
+  /// head runs on several consecutive outputs at a time, so it is cheapest to ask in ascending
+  /// order. With `CheckConfig::enabled`, this function and `sample` throw a FaultError if a check
+  /// fails.
   virtual std::span<float> logits(int64_t output) = 0;
 
   /// Returns whether the device that has the logits can sample, which avoids downloading them.
@@ -45,7 +46,7 @@ class Runner {
   /// `CheckConfig::record_traces`.
   virtual std::vector<BlockOutput> take_trace() = 0;
 
-  /// Reads all weights once, from where a decode step gets them, and returns the bytes read.
+  /// Reads all weights once, as a decode step would, to measure bandwidth. Returns the bytes read.
   virtual uint64_t scan_weights() = 0;
   /// Returns the bytes that forward calls have read from files so far.
   virtual uint64_t disk_bytes() = 0;

@@ -20,7 +20,8 @@ class WeightLoader {
   WeightLoader(const Graph& model, int threads, WeightStore& store, Reporter reporter);
   ~WeightLoader();
 
-  /// Fills each arena's weights and the spill file. Skips the experts that stay on disk.
+  /// Fills each device's resident weights. Offloaded weights that need converting go to a temporary
+  /// file, the spill file. Skips the experts that stay on disk.
   void load(DeviceSet& devices);
   /// Validates one expert that stays on disk, or converts it into the spill file.
   void prepare_expert(std::span<const ParameterId> parameters, int64_t expert);
@@ -48,7 +49,7 @@ class WeightLoader {
   Progress progress_{"Loading"};
 };
 
-/// Throws if an unquantized weight has NaN or infinity. Loading does not check those weights.
+/// Throws if an unquantized weight has NaN or infinity. `WeightLoader` does not check for that.
 void check_unquantized_weights(const Graph& model, std::span<const File> files);
 
 }  // namespace shardfit

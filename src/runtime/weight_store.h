@@ -15,9 +15,9 @@ struct SlotFill {
   struct Read {
     StoredRange from;  ///< In a file, or in the arena of the storage device.
     Region to;
-    /// If not 0, the read gathers from an embedding. The source is then an array of equal-sized
-    /// byte runs, and `from` is the first. This many consecutive token ids share a run. One run is
-    /// read for each token in the batch.
+    /// If not 0, the read gathers embedding rows or their scales. The source is then an array of
+    /// equal-sized entries ("runs"), and `from` is the first entry. Each entry serves this many
+    /// consecutive token ids. One entry is read for each token in the batch.
     int64_t ids_per_run = 0;
     int64_t skipped_ids = 0;  ///< Ids at the start of the first run that another rank holds.
   };
@@ -28,15 +28,16 @@ struct SlotFill {
   /// If the reads gather from an embedding, the field that indexes it: token id or position.
   int32_t TokenRecord::*gather_by = nullptr;
   Range local_rows;       ///< The embedding rows that this rank holds.
-  size_t first_read = 0;  ///< Index of the first read in the read-ahead cycle.
+  size_t first_read = 0;  ///< Index of `reads[0]` in `ReadAhead`'s list of reads.
 
   bool is_read_ahead() const {
     return storage_device == UnitPlacement::kOnDisk && gather_by == nullptr;
   }
 };
 
-/// Holds the checkpoint's shards, an adapter's file, and a spill file if streamed weights must be
-/// converted first. The spill file has no name, so a crash leaves nothing behind.
+/// Holds the checkpoint's files and any adapter's file. Streamed weights that must be converted
+/// first are "spilled" to a temporary file. That file has no name, so a crash leaves nothing
+/// behind.
 class WeightStore {
  public:
   /// `model` and `devices` must outlive this object.
@@ -46,8 +47,8 @@ class WeightStore {
   /// Indexed by `StoredRange::shard`.
   std::span<const File> files() const { return files_; }
   bool is_spilled(ParameterId id) const { return spill_offsets_.contains(id); }
-  /// Returns where one plane of a weight is stored. The weight must be directly readable or
-  /// spilled.
+  /// Returns where one plane of a weight is stored. The weight must be spilled, or need no
+  /// conversion.
   StoredRange find(ParameterId id, Plane plane, int64_t expert = 0) const;
   /// Writes part of a spilled weight. `offset` is in bytes, within the weight's in-memory layout.
   void spill(ParameterId id, uint64_t offset, std::span<const std::byte> bytes);

@@ -50,8 +50,8 @@ class TileFinder {
   int64_t tiles_end_ = 0;
 };
 
-/// Returns the number of parts into which to split each tile's keys, so that a few long tiles still
-/// load all workers evenly.
+/// Returns how many parts to split each tile's keys into. Splitting keeps all workers busy when
+/// there are few tiles and the context is long.
 int64_t context_parts(const op::Attention& attention, const WorkerContext& ctx, Range tokens,
                       int64_t tiles) {
   const int64_t workers = ctx.worker.count();

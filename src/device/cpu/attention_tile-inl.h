@@ -1,7 +1,7 @@
 // Paged attention for one tile of queries, with an online softmax.
 //
-// The query heads that share a KV head (GQA) and consecutive tokens of one sequence form one small
-// matrix, so keys and values are read once for up to six queries.
+// A tile holds up to six queries that share a KV head (GQA). They come from consecutive tokens of
+// one sequence. Keys and values are read only once for the whole tile.
 
 constexpr int kPageVectors = kPageTokens / kLanes;
 constexpr int64_t kSpanPages = 16;
@@ -11,7 +11,7 @@ constexpr int64_t kSpan = kSpanPages * kPageTokens;
 struct QueryTile {
   int64_t kv_head = 0;
   int64_t first_token = 0;
-  /// Query indices, relative to `first_token`: token * group size + head within the group.
+  /// A query's index is (token - `first_token`) * GQA group size + its head within the group.
   Range queries;
 };
 
@@ -25,15 +25,15 @@ struct Partial {
   float* totals;
 };
 
-/// A register tile whose rows span `kPageTokens` consecutive numbers of the KV cache.
+/// A register tile whose rows span `kPageTokens` consecutive elements of the KV cache.
 template <int Rows, typename Stored>
 struct PageTile : RegisterTile<Rows, kPageVectors> {
   HWY_INLINE PageTile() {}
 };
 
 #if HWY_TARGET == HWY_AVX2
-/// Interleaving with zeros upcasts bf16 in half the instructions. It works within 128-bit blocks,
-/// so the two middle quarters of each row are swapped while they are in registers.
+/// Interleaving with zeros upcasts bf16 in half the instructions. Interleaving works within 128-bit
+/// blocks, so the registers hold each row with its two middle quarters swapped.
 template <int Rows>
 struct PageTile<Rows, Bf16> : RegisterTile<Rows, 2> {
   HWY_INLINE PageTile() {}
@@ -174,7 +174,7 @@ class TileAttention {
     }
   }
 
-  /// Entries past the end of the keys repeat the last page.
+  /// Fills all `kSpanPages` entries of `pages`. If the keys end early, their last page is repeated.
   HWY_NOINLINE void find_pages(Range keys, const std::byte** pages) const {
     const int64_t count = std::min(kSpanPages, ceil_div(keys.size(), kPageTokens));
     for (int64_t page = 0; page < count; ++page) {
@@ -206,7 +206,8 @@ class TileAttention {
         hn::StoreU(scaled, d, queries + row * kMaxKeyDim + i);
       });
       std::fill_n(partial.sums + row * value_dim_, value_dim_, 0.0F);
-      // The start is finite, so that a span with no visible key gets zero weights instead of NaN.
+      // The initial maximum is finite, so that a span with no visible key gets zero weights instead
+      // of NaN.
       partial.max_scores[row] = std::numeric_limits<float>::lowest();
       partial.totals[row] = 0;
     }

@@ -7,8 +7,8 @@ HWY_INLINE void with_quantized(Encoding encoding, const Body& body) {
 }
 
 /// Loads `kPair` codes as unscaled "numbers", which device/cpu/scales-inl.h defines. `column` must
-/// be a multiple of `kPair`. The load may run past the end of the codes, but stays within the cache
-/// line of scales that follows them.
+/// be a multiple of `kPair`. The load may run past the end of the codes, which is safe because at
+/// least one cache line of scales follows them.
 template <Encoding E>
 HWY_INLINE void load_numbers(const uint8_t* row, int64_t column, hn::Vec<Narrow> (&numbers)[2]) {
   constexpr int kBits = bits_of(E);

@@ -1,5 +1,5 @@
-// The GEMM used in training. A worker packs a panel of the right matrix into tiles, as the linear
-// op does for many tokens, and multiplies rows of the left matrix by that panel.
+// The GEMM used in training. A worker packs a cache-sized block (panel) of the right matrix into
+// tiles. It then multiplies rows of the left matrix by that panel.
 
 constexpr int64_t kGemmPanelK = 384;
 constexpr int64_t kGemmPanelN = 128;
@@ -7,7 +7,6 @@ constexpr int64_t kGemmPanelN = 128;
 constexpr int64_t kCopiedRows = 8 * kTileTokens;
 static_assert(kGemmPanelK * kGemmPanelN <= kPanelFloats);
 
-/// A block of one matmul in the batch.
 struct Block {
   int64_t batch_index = 0;
   Range rows;

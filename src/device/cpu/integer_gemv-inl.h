@@ -2,8 +2,8 @@
 //
 // Each 32-bit lane sums the products of a few adjacent columns of one quantization group, and is
 // then scaled as a float. The input is zero-padded past the end of a row, so the last vectors need
-// no masking. After the last row, loads stay within the cache line of scales that follows the
-// codes.
+// no masking. A load may run past the last row of codes. That is safe, because at least one cache
+// line of scales follows the codes.
 
 /// Gives each lane the scale of its quantization group. One vector of codes spans `Columns`
 /// columns.
@@ -139,7 +139,7 @@ HWY_NOINLINE void dot_columns(const MatmulArgs matmul, const Planes& planes,
 template <Encoding E>
 void gemv(const MatmulArgs& matmul, const Planes& planes, const QuantizedInput& input,
           Range columns) {
-  // The input of 8-bit weights is larger, so more rows share each load of it.
+  // With 8-bit weights the quantized input is larger, so more weight rows share each input load.
   constexpr int kRows = bits_of(E) == 8 ? 3 : 2;
   constexpr int kTokens = bits_of(E) == 8 ? 3 : 4;
   const auto multiply = [&](auto scale_span) HWY_ATTR {
@@ -149,7 +149,7 @@ void gemv(const MatmulArgs& matmul, const Planes& planes, const QuantizedInput& 
   };
   const int64_t group = int64_t{1} << input.group_shift;
   constexpr int64_t kColumns = InputLayout<bits_of(E)>::kColumns;
-  // Loads may overrun the end of a row only by less than a cache line.
+  // A load must end less than a cache line past the end of a row.
   if constexpr (2 * kVectorBytes <= kCacheLine && E != Encoding::e2m1) {
     if (group > kColumns) return multiply(std::integral_constant<ScaleSpan, ScaleSpan::two>());
   }

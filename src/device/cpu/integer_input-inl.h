@@ -1,9 +1,9 @@
 // Quantizes the input of a matmul to integers.
 //
-// For 8-bit weights, a token is int16 values times one float scale. Without a dot-product
-// instruction, int8 values would saturate or be no faster.
+// For 8-bit weights, a token's input is stored as int16 values and one float scale. Without a
+// dot-product instruction, int8 values would saturate or be no faster.
 //
-// For 4-bit weights, a token is int8 values, times one int16 multiplier per 16 values, times the
+// For 4-bit weights, it is stored as int8 values, one int16 multiplier for every 16 values, and one
 // float scale. An outlier then costs precision for only 15 other values. The multiplier is free,
 // because the instruction that widens 16-bit sums also multiplies them.
 
@@ -32,10 +32,10 @@ int group_shift(const Matrix& matrix) {
   return matrix.groups() == 1 ? 62 : std::countr_zero(static_cast<uint64_t>(matrix.scaling.group));
 }
 
-/// Finds the smallest multipliers with which a block fits in int8. A block has two multipliers. Of
-/// every eight columns, the first four use one and the last four use the other. Returns both as the
-/// halves of a 32-bit lane. `found` receives them as vectors, for the lower and the upper vector of
-/// a pair.
+/// Finds the smallest multipliers that make `kBlock` input values fit in int8. There are two
+/// multipliers. Of every eight columns, the first four use one and the last four use the other.
+/// Returns the two packed into 32 bits. `found[0]` receives the multiplier of each lane for the
+/// first vector of a pair, and `found[1]` for the second.
 HWY_INLINE uint32_t find_multipliers(const float* block, float inverse_scale,
                                      hn::Vec<Narrow> (&found)[2]) {
   constexpr int64_t kVectors = 16 / kPair;  // Vectors per eight columns.
@@ -123,7 +123,8 @@ void quantize_row(const float* in, const Planes& planes, const QuantizedRow& lay
   }
 }
 
-/// Splits a vector of codes into the numbers of its even columns and of its odd columns.
+/// Splits a vector of codes into its even and its odd columns, as the unscaled "numbers" of
+/// device/cpu/scales-inl.h.
 template <Encoding E>
 HWY_INLINE void split_codes(hn::Vec<Ints> codes, hn::Vec<Ints>& evens, hn::Vec<Ints>& odds) {
   const Ints d;

@@ -1,6 +1,7 @@
-// Integer matmuls of many tokens. Each 32-bit lane holds a few adjacent numbers of one weight row
-// and is multiplied by the same columns of a token. Sums stay integers while they cannot overflow
-// and share one scale. They are then added to float totals.
+// Integer matmuls of many tokens. Each 32-bit lane holds a few adjacent weights of one row, as the
+// unscaled "numbers" of device/cpu/scales-inl.h. The lane is multiplied by the same columns of a
+// token. Products are summed as integers until the scale changes or the sum could overflow. The sum
+// is then scaled and added to a float total.
 
 /// Bytes of each row that are transposed at once: four 32-bit words.
 constexpr int64_t kRunBytes = 16;
@@ -11,9 +12,10 @@ static_assert(kMaxSumLength * kInt16Max * 255 < 0x1p31);
 /// stay in the L1 cache.
 constexpr int64_t kMaxPanelK = 2048;
 
-/// The layout of one tile of a panel, in lines of `kTileColumns` words. Each quantization group has
-/// a line of scales and a line of -zero * scale. After those, each word of codes has a line of even
-/// numbers and a line of odd numbers.
+/// The layout of one tile of decoded weights. The tile consists of lines, each with one 32-bit word
+/// for each of `kTileColumns` weight rows. Each quantization group has a line of scales and a line
+/// of -zero * scale. After those, each word of codes has one line for its even columns and one for
+/// its odd columns.
 struct TileLayout {
   TileLayout(Range some, int shift, int bits)
       : k_range(some),
@@ -86,8 +88,9 @@ HWY_INLINE hn::Vec<Ints> broadcast_word(const std::byte* from) {
   return hn::Set(Ints(), word);
 }
 
-/// Pointers to one offset in the rows of a tile's tokens. The fields are hidden from the compiler,
-/// which would otherwise compute every offset before the loop and reload each from the stack.
+/// Points to the same column in the input row of each of a tile's tokens. The fields are hidden
+/// from the compiler, which would otherwise compute every offset before the loop and reload each
+/// from the stack.
 class TokenRows {
  public:
   HWY_INLINE TokenRows(const std::byte* first, int64_t stride)
@@ -110,8 +113,7 @@ template <int Bits, int Tokens>
 struct IntegerTile {
   using Sums = std::conditional_t<Bits == 4, Shorts, Ints>;
 
-  // The constructor is written out because GCC compiles an implicit one without the instruction
-  // set.
+  // GCC would compile an implicit constructor without the target's SIMD instructions.
   HWY_INLINE IntegerTile() {}
 
   HWY_INLINE void clear() {

@@ -36,7 +36,8 @@ HWY_INLINE hn::Vec<Ints> short_products(hn::Vec<Ints> left, hn::Vec<Ints> right)
 #endif
 }
 
-/// Keeps a running sum in its register. Compilers otherwise regroup integer additions, and spill.
+/// Keeps a running sum in its register. Compilers otherwise reorder integer additions and spill
+/// registers.
 template <class V>
 HWY_INLINE void pin(V& sum) {
 #if HWY_TARGET == HWY_NEON
@@ -47,7 +48,7 @@ HWY_INLINE void pin(V& sum) {
 }
 
 /// Computes `sum += more` in the register that holds the sum. With a plain addition, GCC converts
-/// between vector types, and copies and spills the sums that live across a loop.
+/// between vector types. That makes it copy and spill a loop's running sums.
 template <class V>
 HWY_INLINE void add_in_place(V& sum, V more) {
 #if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2

@@ -12,14 +12,13 @@
 
 namespace shardfit::cpu {
 
-/// What one worker needs to take part in an op.
 struct WorkerContext {
   const HostCall& call;
   const ThreadPool::Worker& worker;
   std::atomic<int64_t>& claimed;  ///< Number of tasks claimed so far. It starts at zero.
   std::byte* staged = nullptr;    ///< The matmul input as prepared by `Kernels::stage`.
-  /// If set, this worker computes these output columns of a matmul alone, and `claimed` is private
-  /// to it.
+  /// If set, this worker computes these output columns of a matmul without the other workers. It
+  /// then has its own `claimed` counter.
   std::optional<Range> columns;
 
   /// Claims the next free task. A slower core simply claims fewer tasks.
@@ -35,7 +34,7 @@ struct Kernels {
   const char* isa;
   int64_t highway_target;
 
-  // One worker calls each of these kernels for its own rows.
+  // Each worker calls these kernels independently, on its own rows.
   void (*embed)(const op::Embedding&, const HostCall&, Range rows);
   void (*norm)(const op::Norm&, const HostCall&, Range rows);
   void (*fake_quant)(const op::FakeQuant&, const HostCall&, Range rows);
@@ -44,8 +43,8 @@ struct Kernels {
   void (*moe_combine)(const op::MoeCombine&, const HostCall&, Range rows);
   /// `values` is a range of flat indices across the rows.
   void (*unary)(const op::Unary&, Range values);
-  /// Applies a GLU. If `ups` is null, the ups are interleaved in `gates`. Otherwise `out` may be
-  /// `gates`.
+  /// Applies a GLU. If `ups` is null, `gates` holds gate and up values interleaved. Otherwise `out`
+  /// may alias `gates`.
   void (*gate)(const GluParams&, const float* gates, const float* ups, float* out, int64_t count);
   void (*run_rowwise)(const rowwise::Any&, Range rows);
   /// Quantizes or permutes the input of a matmul whose `staged_row_bytes` is nonzero.

@@ -1,4 +1,5 @@
-// The entry points of the linear op. They choose between the integer, GEMV and panel kernels.
+// The entry points of the linear op. They choose between the integer kernels, float GEMV for a few
+// tokens, and the float kernel for many tokens.
 
 #include "device/cpu/linear_gemv-inl.h"
 #include "device/cpu/linear_panel-inl.h"

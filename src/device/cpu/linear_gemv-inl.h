@@ -67,7 +67,7 @@ HWY_NOINLINE void dot_columns(const MatmulArgs matmul, const Stored* weights, Ra
   });
 }
 
-/// Multiplies one token by quantized rows whose groups consist of whole pairs of vectors.
+/// Multiplies one token by quantized rows whose group size is a multiple of `kPair`.
 template <Encoding E>
 HWY_NOINLINE void dot_groups(const MatmulArgs matmul, const Planes& planes, Range columns) {
   const Narrow d;

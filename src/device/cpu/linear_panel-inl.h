@@ -1,9 +1,9 @@
-// Float matmuls of many tokens, computed on decoded panels of the weight.
+// Float matmuls of many tokens, computed on dequantized blocks (panels) of the weight.
 
 constexpr int64_t kMaxPanelK = kPanelFloats / kMaxTileRows;
 
-/// Decodes the leading columns of `kLanes` rows into one vector of each line of a tile. Returns how
-/// many columns it decoded.
+/// Transposes the leading columns of `kLanes` weight rows into a tile, as floats. Each column
+/// becomes one vector. Returns the number of columns done.
 template <typename Stored>
 HWY_INLINE int64_t decode_vectors(const Stored* rows, int64_t row_stride, int64_t k_size,
                                   float* tile) {
@@ -38,7 +38,7 @@ HWY_INLINE int64_t decode_vectors(const Stored* rows, int64_t row_stride, int64_
   return k;
 }
 
-/// Fills one vector of each line of a tile from `present` rows. The remaining lanes get zeros.
+/// Transposes `present` weight rows into a tile, one row per lane. The remaining lanes get zeros.
 template <typename Stored>
 HWY_NOINLINE void decode_rows(const Stored* rows, int64_t row_stride, int64_t present,
                               int64_t k_size, float* tile) {

@@ -1,8 +1,8 @@
 // Code shared by all matmul kernels.
 //
-// Weights are used as they are stored, so loading is a plain read and a streamed weight runs as
-// fast as a resident one. "Tokens" are the rows of the input (M). "Columns" are the columns of the
-// output (N), one per weight row. K is the dimension that is summed over.
+// Weights are not repacked, so loading is a plain read. A streamed weight also runs as fast as a
+// resident one. "Tokens" are the rows of the input (M). "Columns" are the columns of the output
+// (N), one per weight row. K is the dimension that is summed over.
 
 /// The sizes of one matmul, and pointers to its first token and column.
 struct MatmulArgs {
@@ -77,9 +77,9 @@ inline Range worker_columns(const MatmulArgs& matmul, const WorkerContext& ctx) 
 
 constexpr int kStreams = 4;
 
-/// Calls `body(rows)` with `Streams` distant rows of the weight, then advances each by one row, so
-/// the hardware prefetcher sees a few long streams. On Zen 3 this reads twice as fast as using
-/// adjacent rows. A stream that passes the last row repeats that row.
+/// Splits the weight's rows into `Streams` ranges, and calls `body(rows)` with the next row of each
+/// range. The hardware prefetcher then sees a few long streams. On Zen 3 this reads twice as fast
+/// as using adjacent rows. A stream that passes the last row repeats that row.
 template <int Streams, class Body>
 HWY_INLINE void for_each_row_of_streams(Range columns, const Body& body) {
   const int64_t spacing = ceil_div(columns.size(), Streams);

@@ -1,6 +1,6 @@
 // Code shared by the float and integer matmuls of many tokens. These are compute-bound, so a worker
-// decodes a panel of weights once and multiplies every token by it. The panel is transposed, so
-// that a vector spans output columns.
+// dequantizes a cache-sized block of weights (a panel) once, and multiplies every token by it. The
+// panel is transposed, so that a vector spans output columns.
 
 constexpr int kTileTokens = 6;
 // A tile, its weight vectors and one broadcast input fit in the 16 or 32 vector registers.
@@ -46,9 +46,8 @@ HWY_INLINE void load_transposed(const void* first, int64_t row_bytes, Vector (&r
   result[3] = hn::BitCast(d, hn::InterleaveUpper(pairs, high01, high23));
 }
 
-/// Prefetches the next `kLanes` rows while the current ones are decoded. It goes through one row
-/// after another, because memory serves that order much faster than the interleaved order in which
-/// they will be read.
+/// Prefetches the next `kLanes` rows while the current ones are decoded. Decoding reads the rows
+/// interleaved. This prefetches them one after another, which is much faster for the memory system.
 class RowPrefetcher {
  public:
   RowPrefetcher(const void* rows, int64_t row_bytes, int64_t used_bytes)
@@ -72,7 +71,6 @@ class RowPrefetcher {
   int64_t at_ = 0;
 };
 
-/// Returns this worker's part of the workspace.
 inline std::span<std::byte> worker_panel(const WorkerContext& ctx) {
   const Region& workspace = ctx.call.regions.workspace;
   const uint64_t each = workspace.bytes / ctx.worker.count() / kCacheLine * kCacheLine;
@@ -96,7 +94,7 @@ HWY_INLINE void for_each_panel(const MatmulArgs& matmul, const WorkerContext& ct
   const int64_t token_parts =
       ctx.columns ? 1 : std::min(ceil_div(kMinTiles * workers, tiles), ceil_div(matmul.tokens, 48));
 
-  // Panels narrow towards the end, so that all workers finish at about the same time.
+  // Later panels are narrower, so that all workers finish at about the same time.
   const int64_t shares = ctx.columns ? 1 : 2 * workers;
   Range panel_tiles;
   int64_t panels = 0;
@@ -140,8 +138,8 @@ HWY_INLINE void multiply_strip(const Multiply& multiply, int64_t token, int64_t 
   for (int t = 0; t < Tokens; ++t) std::memcpy(out + t * out_stride, edge[t], bytes);
 }
 
-/// Multiplies tokens by a panel. The callback `multiply(count, first token, tile, out, out_stride,
-/// accumulate)` computes one register tile.
+/// The callback `multiply(count, first token, tile, out, out_stride, accumulate)` computes one
+/// register tile.
 template <class Multiply>
 void multiply_panel(const op::Linear& linear, const MatmulArgs& matmul, Range tokens, Range columns,
                     Range k_range, const Multiply& multiply) {

@@ -1,5 +1,5 @@
 // Matmuls in which each head has its own rows of a weight (MLA). A head has few rows, so one worker
-// takes a whole head and keeps its panel on the stack.
+// takes a whole head and keeps its dequantized weights (the panel) on the stack.
 
 constexpr int64_t kHeadPanelK = 128;
 static_assert(kHeadPanelK <= kGemmPanelN && kMaxTileRows <= kGemmPanelN);

@@ -78,8 +78,8 @@ void norm(const op::Norm& norm, const HostCall& /*call*/, Range rows) {
 
 template <class D>
 HWY_INLINE hn::Vec<D> nearest_e4m3(D d, hn::Vec<D> value) {
-  // Adding 1.5 * 2^20 times the value's leading bit leaves room in the float for only three
-  // mantissa bits, so the addition rounds to e4m3.
+  // `large` is 1.5 * 2^20 times the value's leading power of two. Adding it keeps only three of the
+  // value's mantissa bits, which rounds the value to e4m3.
   const auto leading = hn::And(value, hn::Set(d, std::numeric_limits<float>::infinity()));
   const auto large = hn::Mul(hn::Max(leading, hn::Set(d, 0x1p-6F)), hn::Set(d, 0x1.8p20F));
   return hn::Sub(hn::Add(value, large), large);

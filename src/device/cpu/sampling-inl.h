@@ -28,8 +28,8 @@ ArgMax argmax(std::span<const float> scores) {
 }
 
 double exponentiate(std::span<const float> scores, float shift, float scale, float* weights) {
-  // Short blocks are summed in floats and the blocks in a double, which keeps the sum accurate for
-  // a large vocabulary.
+  // Each short block is summed in floats, and the blocks' sums are added in a double. This keeps
+  // the sum accurate for a large vocabulary.
   constexpr int64_t kRun = 512;
   double total = 0;
   for (int64_t start = 0; start < std::ssize(scores); start += kRun) {

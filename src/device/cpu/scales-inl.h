@@ -1,9 +1,11 @@
 // Converts the scales and zero points of quantized weights to floats.
 //
-// Kernels first convert a code to an unscaled value that is cheap to compute, called its "number":
-// weight = (number - zero) * scale. The number of an integer or e2m1 code is never negative.
+// Kernels first convert each code to an unscaled value that is cheap to compute. That value is
+// called the code's "number", and weight = (number - zero) * scale. The number of an integer or
+// e2m1 code is never negative.
 
-/// Returns the number that stands for zero. Twice an e2m1 value is an integer from -12 to 12.
+/// Returns the number that stands for zero. An e2m1 number is 2 * value + 12, which is an integer
+/// from 0 to 24.
 constexpr float zero_of(Encoding encoding) {
   if (encoding == Encoding::e4m3) return 0;
   return encoding == Encoding::e2m1 ? 12 : static_cast<float>(1 << (bits_of(encoding) - 1));
@@ -14,13 +16,15 @@ constexpr float unit_value(Encoding encoding) {
   return encoding == Encoding::e4m3 ? 256 : encoding == Encoding::e2m1 ? 0.5F : 1;
 }
 
-/// Converts e4m3 codes to the bits of f16 values that are 256 times smaller. Preserving NaN costs a
-/// fifth of the decode speed, and the loader rejects NaN codes, so only scales set `KeepsNan`.
+/// Converts e4m3 codes to the bits of f16 values that are 256 times smaller. `KeepsNan` preserves
+/// NaN, which costs a fifth of the decode speed. It is set only for scales, because the loader
+/// rejects weights with NaN codes.
 template <bool KeepsNan, class D>
 HWY_INLINE hn::Vec<D> e4m3_as_f16(D d, const uint8_t* codes) {
   const auto bytes = hn::LoadU(hn::Rebind<int8_t, D>(), reinterpret_cast<const int8_t*>(codes));
   const auto bits = hn::ShiftLeft<7>(hn::PromoteTo(d, bytes));
-  // Bit 14 holds a copy of the sign. This clears it, except where a NaN's ones carry into it.
+  // Bit 14 holds a copy of the sign. The code below clears that bit. With `KeepsNan`, a carry sets
+  // it for a NaN.
   if constexpr (!KeepsNan) return hn::AndNot(hn::Set(d, 0x4000), bits);
   return hn::Xor(bits, hn::And(hn::Add(bits, hn::Set(d, 0x80)), hn::Set(d, 0x4000)));
 }
@@ -59,7 +63,8 @@ struct Planes {
     return reinterpret_cast<const T*>(codes + matrix.offset(which));
   }
 
-  /// Converts the scales of a range of blocks. Blocks are numbered in row-major order.
+  /// Converts the scales of a range of blocks. A block is the weights that share a scale. Blocks
+  /// are numbered in row-major order.
   HWY_NOINLINE void convert_scales(Range blocks, float* out) const {
     const float unit = unit_value(matrix.encoding);
     const bool has_global_scale = global_scale != nullptr;
@@ -135,7 +140,7 @@ struct Planes {
 /// a row.
 class RowScales {
  public:
-  /// Moves to `row`. The first call may name any row. Later calls may advance by at most one row.
+  /// The first call may name any row. Later calls may advance by at most one row.
   HWY_INLINE void move_to(const Planes& planes, int64_t row) {
     if (row < block_end_) return;
     block_end_ += planes.matrix.scaling.block_rows;

@@ -20,7 +20,8 @@ class Schedule final : public Program {
  private:
   struct Task {
     Op operation;
-    /// If true, the rows are split evenly among workers, or all go to worker 0 if there are few.
+    /// If true, the rows are split evenly among the workers. If there are few rows, worker 0 takes
+    /// them all.
     bool is_row_pass = false;
     bool barrier_before = false;
     bool barrier_before_few_rows = false;

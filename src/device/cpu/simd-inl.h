@@ -33,7 +33,6 @@ HWY_INLINE void prefetch(const void* address, Range bytes) {
   for (int64_t at = bytes.begin; at < bytes.end; at += kCacheLine) prefetch(address, at);
 }
 
-/// Loads stored numbers as floats.
 template <class D, typename Stored>
 HWY_INLINE hn::Vec<D> upcast(D d, const Stored* stored) {
   if constexpr (std::is_same_v<Stored, float>) {
@@ -107,8 +106,8 @@ HWY_INLINE MinMax min_max_of(const float* values, int64_t count) {
           hn::AllTrue(d, hn::Eq(zero_if_finite, hn::Zero(d)))};
 }
 
-// Adding this constant to a float leaves the nearest integer, plus the exponent bias, in its lowest
-// bits.
+// After this constant is added to x, the lowest bits of the sum hold round(x) + 127. That is the
+// exponent field of 2^round(x).
 constexpr float kExponentRounder = 0x1.8p23F + 127;
 // ln 2, split into a high and a low part.
 constexpr float kLog2[] = {0.693359375F, -2.12194440e-4F};
@@ -173,8 +172,7 @@ template <int Rows, int Vectors, class D = Floats>
 struct RegisterTile {
   static constexpr int64_t kStep = hn::MaxLanes(D());
 
-  // The constructor is written out because GCC compiles an implicit one without the instruction
-  // set.
+  // GCC would compile an implicit constructor without the target's SIMD instructions.
   HWY_INLINE RegisterTile() {}
 
   HWY_INLINE void clear() {

@@ -71,7 +71,7 @@ struct PagedCache {
   const int32_t* page_tables = nullptr;
   int ring_pages = 0;
 
-  /// Returns the key that locates the pages of a token's sequence. It differs between sequences.
+  /// Returns a number that identifies a token's sequence. `head` uses it to find the pages.
   constexpr int sequence_key(const TokenRecord& token) const {
     return ring_pages > 0 ? token.sequence : token.page_table;
   }
@@ -125,7 +125,7 @@ struct Norm {
 /// The RoPE cosines and sines of each token.
 struct RopeAngles {
   const float* table = nullptr;
-  /// Number of rotated values in a head, which is also the table's floats per token. May be 0.
+  /// Number of rotated values in a head, or 0. The table has this many floats per token.
   int rotary_dim = 0;
 };
 
@@ -196,8 +196,8 @@ struct GatherRows {
   float* out = nullptr;
 };
 
-/// Applies an expert's gated activation to its gate and up outputs, whose values are `stride`
-/// floats apart. With a stride of 1, the output may alias either input.
+/// Applies an expert's gated activation to its gate and up outputs. In both, consecutive values are
+/// `stride` floats apart. With a stride of 1, the output may alias either input.
 struct Glu {
   const float* gates = nullptr;
   const float* ups = nullptr;
@@ -236,8 +236,8 @@ struct ApplyEpilogue {
   MatmulOutput target;
 };
 
-/// Multiplies up to `gpu::kMaxGemvRows` input rows by a few weights, which it reads in place. All
-/// the weights must satisfy `gpu::can_share_launch`.
+/// Multiplies up to `gpu::kMaxGemvRows` input rows by a few weight matrices, straight from their
+/// stored form. All the weights must satisfy `gpu::can_share_launch`.
 struct Gemv {
   static constexpr int kMaxParts = 3;
   struct Part {
@@ -250,8 +250,8 @@ struct Gemv {
   ExpertRoutes routes;  ///< In an MoE layer, `rows` is 1.
   PackedWeight norm;    ///< Weight of an optional RMSNorm that is applied to the input first.
   NormParams params;
-  /// An optional fused gated activation. With two parts, the first gates the second and is not
-  /// stored. With one part, the even rows gate the odd rows.
+  /// An optional fused gated activation. With two `parts`, the first one's output gates the
+  /// second's and is not stored. With one part, the weight's even rows gate its odd rows.
   Epilogue gate = Epilogue::none;
   GluParams glu;  ///< Used only with `silu_gate`.
   int part_count = 0;
@@ -301,7 +301,7 @@ struct PagedAttention {
   float scale = 0;
   float soft_cap = 0;
   PackedWeight sinks;
-  /// Number of parts that each context is split into. More than one needs `partials`.
+  /// Number of parts that each context is split into. If above 1, `partials` must be set.
   int splits = 1;
   float* partials = nullptr;
   float* out = nullptr;

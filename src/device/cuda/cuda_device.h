@@ -11,8 +11,7 @@
 namespace shardfit {
 
 /// Opens a GPU, with one CUDA stream for each queue. The `readers` threads read files in parallel.
-/// A call blocks only if it needs the host: to fill staging memory, or to wait for a non-GPU
-/// device.
+/// The device's methods block only to fill a staging buffer, or to wait for a non-GPU device.
 std::unique_ptr<Device> make_cuda_device(const cuda::Gpu& gpu, std::shared_ptr<ThreadPool> readers);
 
 namespace cuda {

@@ -8,12 +8,11 @@
 
 namespace shardfit::cuda {
 
-/// The CUDA plug-in, and the GPUs that it sees.
 struct Driver {
   Runtime* runtime = nullptr;
   int gpus = 0;
   std::string problem;  ///< Why there are no GPUs, if there are none.
-  /// NVIDIA's driver is installed but unusable, which the user should be told.
+  /// True if NVIDIA's driver is installed but unusable. The user should be told about that.
   bool is_broken = false;
 
   /// Returns why that GPU cannot be used, or an empty string if it can.
@@ -27,8 +26,9 @@ struct Driver {
 /// The plug-in is never unloaded.
 Driver open_driver(const std::string& path);
 
-/// Returns this process's driver, which the first call opens. The plug-in comes from
-/// `SHARDFIT_CUDA_PLUGIN`, or else from beside the program if NVIDIA's driver is installed.
+/// Returns this process's driver, which the first call opens. `SHARDFIT_CUDA_PLUGIN` sets the
+/// plug-in's path. By default, the plug-in beside the program is loaded, but only if NVIDIA's
+/// driver is installed.
 const Driver& driver();
 
 }  // namespace shardfit::cuda

@@ -8,16 +8,17 @@
 
 namespace shardfit::cuda {
 
-/// Linear layers that share an input. The norm that produces the input is included if nothing else
-/// reads its output.
+/// Linear layers that share an input. If a norm produces that input for these layers alone, the
+/// norm is fused too.
 struct FusedLinears {
   std::optional<op::Norm> norm;
   std::vector<op::Linear> linears;
-  /// There are two layers, and the first only gates the second (SwiGLU or GeGLU).
+  /// If true, there are two layers. The first one's output is used only as the gate of the second
+  /// (SwiGLU or GeGLU).
   bool gated = false;
 };
 
-/// Attention. RoPE on the queries and keys is included if nothing else reads the rotated keys.
+/// RoPE on the queries and keys is fused into attention, unless another op reads the rotated keys.
 struct FusedAttention {
   std::optional<op::Rope> queries;
   std::optional<op::Rope> keys;
@@ -29,8 +30,8 @@ using FusedOp = std::variant<op::Embedding, op::Norm, op::FakeQuant, op::Rope, o
                              op::MoeFfn, op::MoeCombine, op::Binary, op::GatherRows,
                              op::CopyColumns, op::Gemm, rowwise::Any, FusedLinears, FusedAttention>;
 
-/// Groups ops into as few kernels as their memory overlaps allow. This matters because a decode
-/// step spends as long between small kernels as in them.
+/// Groups ops into as few kernels as possible. Overlapping buffers can prevent a fusion. Fusion
+/// matters in decode, where the gaps between small kernels take as long as the kernels themselves.
 std::vector<FusedOp> fuse(const std::vector<Op>& ops);
 
 }  // namespace shardfit::cuda

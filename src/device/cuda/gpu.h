@@ -20,7 +20,7 @@ struct Gpu {
     int index = 0;
     Status (Runtime::*release)(T*) = nullptr;
 
-    // A destructor cannot report errors. A serious one is sticky, so the next call sees it.
+    // A destructor cannot report errors. A serious CUDA error is sticky, so the next call sees it.
     void operator()(T* handle) const {
       static_cast<void>(runtime->select(index));
       static_cast<void>((runtime->*release)(handle));
@@ -32,7 +32,7 @@ struct Gpu {
   Runtime* runtime = nullptr;
   int index = 0;
 
-  /// Throws DeviceLostError for a sticky error, IoError when out of memory, and otherwise
+  /// Throws DeviceLostError for a sticky CUDA error, IoError when out of memory, and otherwise
   /// CheckError.
   void check(const Status& status) const;
   void select() const { check(runtime->select(index)); }

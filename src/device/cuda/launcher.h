@@ -24,12 +24,12 @@ PackedWeight packed(const std::optional<T>& weight) {
   return weight ? packed(*weight) : PackedWeight();
 }
 
-/// Returns the workspace from its first address that is aligned for cuBLAS and vector loads.
+/// Returns the workspace with its start aligned for cuBLAS and vector loads.
 Region aligned(const Region& workspace);
 
 /// Queues the kernels of fused ops for one size of forward call. The kernels read tokens and
 /// positions from GPU memory, so the launches can be captured as a CUDA graph and replayed. The one
-/// exception is an MoE layer that is sorted on the host.
+/// exception is an MoE layer whose tokens the host sorts by expert.
 struct Launcher {
   const Gpu& gpu;
   Stream& stream;
@@ -43,7 +43,7 @@ struct Launcher {
 };
 
 /// Returns whether the workspace is large enough for the kernels to look up the experts of up to
-/// `gpu::kMaxGemvRows` tokens on the GPU. A planned workspace always is.
+/// `gpu::kMaxGemvRows` tokens on the GPU. The planner always reserves enough.
 bool can_route_on_gpu(const op::MoeFfn& moe, const Region& workspace);
 
 /// Queues the layer's kernels. With many tokens or too little workspace, this waits for the

@@ -7,7 +7,7 @@
 namespace shardfit::cuda {
 
 struct Memory {
-  uint64_t usable = 0;  ///< Bytes left for an arena once a device is open and has run kernels.
+  uint64_t usable = 0;  ///< Bytes still free once the device is open and has run its kernels.
   uint64_t total = 0;
   bool miscomputed = false;  ///< The GPU failed its self-test during the measurement.
 };

@@ -35,8 +35,8 @@ class GpuProgram final : public Program {
   }
 
  private:
-  // Shorter programs are not captured. They launch just as fast without a graph, and a streamed
-  // model has thousands of them.
+  // A program with fewer ops is not captured, because it launches just as fast without a graph. A
+  // model with streamed weights has thousands of such programs.
   static constexpr size_t kMinOpsPerGraph = 4;
 
   struct CapturedGraph {

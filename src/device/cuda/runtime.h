@@ -6,7 +6,8 @@
 #include "device/cuda/calls.h"
 #include "device/ops.h"
 
-// NVIDIA's handles point to these types. Declaring them here keeps its headers out of the program.
+// NVIDIA's handles point to these types. Declaring them here keeps NVIDIA's headers out of the
+// program.
 // NOLINTBEGIN(readability-identifier-naming)
 struct CUstream_st;
 struct CUevent_st;
@@ -54,7 +55,8 @@ class Runtime {
  public:
   /// The newest CUDA version that the driver supports, as 1000 * major + 10 * minor.
   virtual Status driver_version(int* version) = 0;
-  /// Counts the GPUs that `CUDA_VISIBLE_DEVICES` allows. They are numbered from 0 in its order.
+  /// Counts the GPUs that `CUDA_VISIBLE_DEVICES` allows. They are numbered from 0, in the order of
+  /// that list.
   virtual Status count_gpus(int* count) = 0;
   /// The compute capability, as 10 * major + minor.
   virtual Status capability(int gpu, int* version) = 0;
@@ -77,7 +79,7 @@ class Runtime {
   virtual Status synchronize_stream(StreamHandle* stream) = 0;
   virtual Status create_event(EventHandle** event) = 0;
   virtual Status destroy_event(EventHandle* event) = 0;
-  // A wait applies to the event's most recent `record` before the call, if there is one. The event
+  // `await` and `synchronize_event` wait for the event's latest `record`, if it has one. The event
   // may belong to another GPU.
   virtual Status record(EventHandle* event, StreamHandle* stream) = 0;
   virtual Status await(EventHandle* event, StreamHandle* stream) = 0;

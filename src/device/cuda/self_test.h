@@ -19,7 +19,7 @@ struct KernelUse {
   bool norm_bias = false;
   Epilogue gate = Epilogue::silu_gate;
   std::vector<UnaryOp> unary_ops;
-  /// The union over all layers. Only whether `ring_pages` is 0 matters, not its value.
+  /// The attention features that any layer uses. All nonzero values of `ring_pages` are equivalent.
   AttentionExtras attention;
   bool has_rowwise_ops = false;
   bool has_per_head_matmuls = false;

@@ -19,8 +19,8 @@ class Stream {
 
   /// Records an event after all work queued so far, and returns its sequence number, or "mark".
   uint64_t record();
-  /// Returns the event of a mark. Events are reused, so an old mark may stand for a later point.
-  /// Waiting for that is still correct.
+  /// Returns the event of a mark. Events are reused, so an old mark may give a newer event. Waiting
+  /// for the newer event is still correct.
   EventHandle* event(uint64_t mark) const { return events_[mark % events_.size()].get(); }
   void await(const Stream& other, uint64_t mark) {
     gpu_.check(gpu_.runtime->await(other.event(mark), handle()));
@@ -31,7 +31,8 @@ class Stream {
   void copy(const std::byte* from, std::byte* to, uint64_t bytes) {
     gpu_.check(gpu_.runtime->copy(from, to, bytes, handle()));
   }
-  /// Queues a copy from any host memory. Pageable memory has already been read when this returns.
+  /// Queues a copy from any host memory. If that memory is pageable, the caller may reuse it as
+  /// soon as this returns.
   void send(std::span<const std::byte> from, std::byte* to);
   /// Queues a copy to any host memory, and waits for the copy unless that memory is pinned.
   void receive(const std::byte* from, std::span<std::byte> to);

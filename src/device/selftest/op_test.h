@@ -50,7 +50,7 @@ struct MoeTestConfig {
 /// such cases at load time before they are used. The unit tests run many more.
 class OpTest {
  public:
-  /// One sequence's part of the call: `tokens` new ones after `cached` earlier ones.
+  /// One sequence in the forward call. It has `cached` earlier tokens and `tokens` new ones.
   struct SequenceSpan {
     int64_t cached = 0;
     int64_t tokens = 1;
@@ -65,8 +65,8 @@ class OpTest {
 
   static constexpr NormParams kRmsNorm{.epsilon = 1e-2F};
 
-  /// Returns the device's largest error, relative to 1 + |expected value|, after subtracting the
-  /// tolerances for quantized activations. The error is infinite for a NaN, and for any write
+  /// Returns the device's largest error, relative to 1 + |expected value|. Any tolerance for
+  /// quantized activations is subtracted first. The error is infinite for a NaN, and for any write
   /// outside the outputs, the KV cache and the workspace.
   static double error_on(Device& device, const Setup& setup);
 
@@ -107,17 +107,17 @@ class OpTest {
   void norm_then_linears(const Matrix& matrix, bool gated, bool quantize_activations,
                          const NormParams& params = kRmsNorm, bool norm_bias = false,
                          Epilogue gate = Epilogue::silu_gate);
-  /// Adds a GEMM with random matrices. Of the given matrices, only the `transposed` flags and the
-  /// weight's layout are used.
+  /// Adds a GEMM with random matrices. The matrices in `gemm_op` supply only their `transposed`
+  /// flags and the weight's layout.
   void gemm(op::Gemm gemm_op);
   /// Adds every elementwise training op.
   void flat_training_ops(int64_t count);
   void row_training_ops(int64_t width);
-  /// Turns the call into one that wants no logits. Call this after adding the ops.
+  /// Makes the forward call request no logits. Call this after adding the ops.
   void want_no_outputs() { launch_ = {.tokens = launch_.tokens}; }
 
  private:
-  /// Maps a byte range of the memory image to the device region that will hold it.
+  /// Maps a byte range of `image_` to the device region that will hold it.
   using PlaceFn = std::function<Region(uint64_t offset, uint64_t bytes)>;
 
   static constexpr int64_t kVocabSize = 11;
@@ -142,7 +142,7 @@ class OpTest {
   Region in_out(int64_t count, float spread = 2) {
     return outputs_.emplace_back(add(random_floats(count, spread)));
   }
-  /// An output starts with random data, so that columns which an op must leave alone are checked.
+  /// An output starts with random data, so the test notices a write to the wrong columns.
   Operand output(RowKind rows, int64_t width) {
     return {in_out(launch_.count(rows) * width), rows, width};
   }
@@ -164,8 +164,8 @@ class OpTest {
   op::MoeFfn::Projection projection(const Matrix& matrix, const MoeTestConfig& config,
                                     int64_t slots);
   std::vector<RoutedExpert> random_routing(const MoeTestConfig& config);
-  /// Returns, for each float of the image, how far a correct device may differ from `reference`
-  /// because it quantizes activations. `reference` must already have run on the image.
+  /// Returns a tolerance for each float of `image_`. It covers the error that a correct device adds
+  /// by quantizing activations. `reference` must already have run on `image_`.
   std::vector<float> quantization_tolerances() const;
   double compare(std::vector<std::byte> expected, std::vector<std::byte> found) const;
 

@@ -1,5 +1,5 @@
-// The ABI between the program and its MPI plug-in. The plug-in keeps MPI's libraries out of every
-// run that has no launcher. Each function makes a few MPI calls and never throws.
+// The ABI between the program and its MPI plug-in. A run without `mpirun` or `srun` never loads the
+// plug-in, or MPI's libraries. Each function makes a few MPI calls and never throws.
 #pragma once
 
 #include <cstddef>
@@ -34,5 +34,5 @@ class Library {
 
 }  // namespace shardfit::mpi
 
-/// Returns null unless `version` is the digest of this file that the plug-in was built with.
+/// `version` is a digest of this header. Returns null if the plug-in was built with another one.
 extern "C" [[gnu::visibility("default")]] shardfit::mpi::Library* shardfit_mpi(const char* version);

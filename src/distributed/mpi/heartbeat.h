@@ -18,8 +18,8 @@ namespace shardfit::mpi {
 using FatalHandler = std::function<void(const Failure&)>;
 
 /// Initializes and finalizes MPI. In between, a background thread exchanges heartbeats between rank
-/// 0 and every other rank. A rank may therefore be busy for an hour, while a rank that is dead or
-/// unreachable is soon reported.
+/// 0 and every other rank. So a busy rank never times out, but a dead or unreachable rank is soon
+/// reported.
 class Heartbeat {
  public:
   Heartbeat(Library& library, FatalHandler on_fatal);
@@ -38,7 +38,8 @@ class Heartbeat {
   }
 
   void raise(const Failure& failure);
-  /// Throws the first failure, if any. On ranks other than 0, the end of the job counts as one.
+  /// Throws the first failure, if any. On ranks other than 0, this also throws once the job has
+  /// ended.
   void check() const;
   /// On rank 0, ends the job with `status`. Other ranks wait for that, and return rank 0's status.
   int end(int status);

@@ -10,8 +10,8 @@ namespace shardfit::mpi {
 
 /// Returns how many processes the launcher started, including this one.
 int launched_processes();
-/// Throws an IoError if `srun` started several tasks that MPI cannot join. Each task would
-/// otherwise run all ranks of a sharded model by itself.
+/// Throws an IoError if `srun` started several tasks that MPI cannot connect to each other. Each
+/// task would otherwise run all ranks of a sharded model by itself.
 void check_launcher();
 
 /// Returns why the MPI plug-in cannot be loaded, or an empty string. Does not initialize MPI.

@@ -40,6 +40,6 @@ class Library {
 
 }  // namespace shardfit::nccl
 
-/// Returns null unless `version` is the digest of this file that the plug-in was built with.
+/// `version` is a digest of this header. Returns null if the plug-in was built with another one.
 extern "C" [[gnu::visibility("default")]] shardfit::nccl::Library* shardfit_nccl(
     const char* version);

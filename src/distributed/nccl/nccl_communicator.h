@@ -12,8 +12,9 @@ namespace shardfit::nccl {
 std::string unavailable_reason();
 
 /// All ranks must call this together, each with its GPU. Either every rank gets a communicator that
-/// has passed a smoke test, or every rank gets null and a warning. `group` is the rank's pipeline
-/// stage. A rank sends only within its stage, and to its counterpart in the next stage.
+/// has passed a smoke test, or every rank gets null and a warning. `group` holds the ranks of this
+/// rank's pipeline stage. A rank sends only within its stage, and to its counterpart in the next
+/// stage.
 std::unique_ptr<Communicator> connect(Transport& transport, Range group, Device& gpu,
                                       const Reporter& reporter);
 

@@ -1,4 +1,4 @@
-// The model families, each a function from `config.json` to a `ModelConfig`, and their helpers.
+// The model families and their helpers. A family is a function from `config.json` to `ModelConfig`.
 
 #pragma once
 
@@ -26,7 +26,8 @@ ModelConfig qwen3_5_text(const JsonField& json);
 ModelConfig qwen3_moe(const JsonField& json);
 ModelConfig qwen3_next(const JsonField& json);
 
-/// The defaults of the family's config class in transformers. 0 means that the value is derived.
+/// The defaults of the family's config class in transformers. 0 means that the value is computed
+/// from the other sizes.
 struct Defaults {
   int64_t vocabulary = 0;
   int64_t hidden = 0;
@@ -73,8 +74,8 @@ int64_t read_count(const JsonField& field, int64_t fallback, int64_t maximum);
 /// Reads a head dimension, which must be even. Returns `fallback` if the field is absent or null.
 int64_t read_head_dim(const JsonField& field, int64_t fallback, int64_t maximum = cpu::kMaxHeadDim);
 
-/// Reads the number of KV heads, which must divide `query_heads`. An absent field gives `fallback`.
-/// A null field, or an absent field with a `fallback` of 0, gives `query_heads`.
+/// Reads the number of KV heads, which must divide `query_heads`. Returns `fallback` if the field
+/// is absent. Returns `query_heads` if the field is null, or in place of a `fallback` of 0.
 int64_t read_kv_heads(const JsonField& field, int64_t fallback, int64_t query_heads);
 
 /// Returns one entry for each layer, or nothing if `layer_types` is absent.
@@ -89,7 +90,8 @@ float read_positive(const JsonField& field, float fallback);
 /// Returns the gating function for an activation name such as "silu".
 Epilogue read_gate(const JsonField& activation, const char* fallback = "silu");
 
-/// Rejects a true value, for a setting that would change the computation.
+/// Throws if the field is true. Use it for an unsupported setting that would change the model's
+/// output.
 void require_false(const JsonField& field);
 
 /// Applies `attention_bias` to all four attention projections of every layer.
@@ -101,27 +103,28 @@ void add_rotary(const RotarySettings& settings, ModelConfig& config);
 void read_experts(const JsonField& json, int64_t default_experts, int64_t default_top_k,
                   ModelConfig& config, int64_t min_experts = 1, const ExpertKeys& keys = {});
 
-/// Rejects any activation but SiLU, for experts that support no other.
+/// Throws unless the activation is SiLU. Use it for experts that support only SiLU.
 void require_silu(const JsonField& activation);
 
 /// Reads `sliding_window`. Returns `fallback` if the field is absent, and 0 if it is null.
 int64_t read_window(const JsonField& json, int64_t fallback = 4096);
 
-/// The sliding-window layers of a config that has no `layer_types`: all layers from `first` on,
-/// except the last of each `period` if `period` is not 0.
+/// Says which layers use a sliding window if the config has no `layer_types`. Layers before `first`
+/// use full attention. If `period` is N > 0, so does every Nth layer. All other layers use the
+/// window.
 struct WindowPattern {
   int64_t first = 0;
   int64_t period = 0;
 };
 
-/// Gives `window` to the layers that `layer_types` marks as sliding, or else to those in `pattern`.
+/// Sets `window` on the layers that `layer_types` marks as sliding. Without `layer_types`,
+/// `pattern` selects the layers.
 void assign_windows(const JsonField& json, int64_t window, WindowPattern pattern,
                     ModelConfig& config);
 
-/// Gives `window` to every layer, and rejects a `layer_types` that disagrees.
+/// Sets `window` on every layer, and rejects a `layer_types` that disagrees.
 void assign_uniform_window(const JsonField& json, int64_t window, ModelConfig& config);
 
-/// Returns the defaults of a Gemma version.
 Defaults gemma_defaults(int64_t vocabulary, int64_t layers, int64_t max_positions);
 
 /// Reads the settings that all Gemma versions share.
@@ -131,14 +134,14 @@ void read_gemma_blocks(const JsonField& json, float logit_cap, ModelConfig& conf
 ModelConfig read_gemma(const JsonField& json, int64_t vocabulary, int64_t max_positions,
                        float logit_cap);
 
-/// Removes the experts from the layers that `mlp_only_layers` and `decoder_sparse_step` leave
-/// dense, and gives the other layers `moe_intermediate_size`.
+/// Removes the experts from the dense layers, which `mlp_only_layers` and `decoder_sparse_step`
+/// select. The experts of the other layers get `moe_intermediate_size`.
 void assign_qwen_experts(const JsonField& json, int64_t default_ffn, ModelConfig& config);
 
 /// Reads Qwen's `sliding_window`, which applies only with `use_sliding_window`.
 int64_t read_qwen_window(const JsonField& json);
 
-/// Gives Qwen's window to the layers from `max_window_layers` on.
+/// Sets Qwen's sliding window on the layers whose index is at least `max_window_layers`.
 void assign_qwen_windows(const JsonField& json, ModelConfig& config);
 
 }  // namespace shardfit::family

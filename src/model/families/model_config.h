@@ -38,7 +38,7 @@ struct LayerConfig {
   std::vector<Sublayer> sublayers = {Sublayer::attention, Sublayer::feed_forward};
   int64_t query_heads = 0;
   int64_t kv_heads = 0;
-  int64_t head_dim = 0;  ///< In MLA, only the RoPE part of a key.
+  int64_t head_dim = 0;  ///< In MLA, this is the width of only the RoPE part of a key.
   int64_t ffn = 0;       ///< Intermediate size of the MLP, or of each expert.
   int64_t experts = 0;
   int64_t dense_ffn = 0;  ///< Intermediate size of the shared expert, or 0.
@@ -51,7 +51,8 @@ struct LayerConfig {
   bool mlp_bias = false;  ///< Also applies to the router and the experts.
   bool qk_norm = false;   ///< Each query head and key head is normalized.
   bool sinks = false;
-  bool values_are_keys = false;  ///< The values are the keys, taken before the key norm.
+  /// There is no `v_proj`. The output of `k_proj` also serves as the values.
+  bool values_are_keys = false;
   std::optional<int> kv_source;  ///< The earlier layer whose KV cache this layer uses.
 };
 
@@ -59,10 +60,11 @@ struct LayerConfig {
 struct MlaConfig {
   int64_t query_rank = 0;  ///< `q_lora_rank`, or 0 if queries have a single projection.
   int64_t kv_rank = 0;
-  /// Width of a key's part without RoPE. The RoPE part follows, and all heads share that part.
+  /// Width of the part of a key that RoPE does not rotate. The rotated part comes after it, and is
+  /// shared by all heads.
   int64_t nope_dim = 0;
   int64_t value_dim = 0;
-  bool interleaved = false;  ///< RoPE pairs adjacent elements.
+  bool interleaved = false;  ///< RoPE rotates pairs of adjacent elements.
 };
 
 struct DeltaNetConfig {
@@ -119,32 +121,35 @@ struct ModelConfig {
   int64_t vocabulary = 0;
   int64_t hidden = 0;
   bool tied = false;
-  /// The token whose embedding row gets no gradient from lookups, or -1.
+  /// The embedding's `padding_idx`, or -1. Lookups give that row no gradient.
   int64_t pad_token_id = -1;
   std::vector<Rotary> rotaries;
   /// The longest sequence that the model is meant for, in tokens.
   int64_t context_limit = 0;
   /// Position embeddings are learned, so `context_limit` is a hard limit.
   bool learned_positions = false;
-  /// Generation recomputes the KV cache at the first length for which `depends_on_length` is true.
+  /// Generation recomputes the KV cache when a sequence grows long enough to change RoPE's
+  /// frequencies, as in Phi-3.
   bool recomputes_cache = false;
-  /// The keys are too large for bf16 to keep their differences, so the KV cache defaults to
-  /// float32.
+  /// The keys have such large values that bf16 would round away the differences between them. So
+  /// the KV cache defaults to float32.
   bool needs_f32_kv_cache = false;
   std::vector<LayerConfig> layers;
   QuantizationConfig quantization;
 
-  NormParams norm;  ///< A LayerNorm also has a bias.
+  NormParams norm;  ///< If this selects LayerNorm, each norm also has a bias.
   /// The MLP's gating function. With `none`, the MLP is two linear layers around a GELU.
   Epilogue gate = Epilogue::silu_gate;
-  bool exact_gelu = false;  ///< The GELU of an MLP without a gate uses erf, and not tanh.
+  /// An ungated MLP uses the erf form of GELU, not the tanh approximation.
+  bool exact_gelu = false;
   /// All sublayers read the block's input, as in GPT-NeoX.
   bool parallel_residual = false;
   float embedding_scale = 1;
   float attention_cap = 0;  ///< Soft cap of the attention scores, or 0.
   float logit_cap = 0;      ///< Soft cap of the logits, or 0.
   RouterParams routing;
-  /// If set, experts are weighted by the sigmoids of their scores, as `router_weights` says.
+  /// Set for DeepSeek's group-limited routing. The routing weights are then the sigmoids of the
+  /// scores, adjusted by `router_weights`.
   std::optional<ExpertGroups> grouping;
   RouterWeightParams router_weights;
   GluParams gating;
@@ -156,7 +161,8 @@ struct ModelConfig {
   bool has_layer_scalar = false;  ///< Each layer multiplies its output by a stored scalar.
   std::optional<MlaConfig> mla;
   DeltaNetConfig delta_net;
-  /// Rows of the per-layer embedding (Gemma 4), and its width for each layer. Both may be 0.
+  /// The vocabulary size of Gemma 4's per-layer embedding, and the width that each layer gets from
+  /// it. Both are 0 in other models.
   int64_t per_layer_vocabulary = 0;
   int64_t per_layer_width = 0;
 
@@ -165,10 +171,10 @@ struct ModelConfig {
   /// The outputs of `fused_qkv` are the query, key and value of the first head, then those of the
   /// second head, and so on.
   bool interleaved_qkv = false;
-  /// The outputs of gate and up alternate in the fused experts. Unless they are MXFP4, those
-  /// experts are also stored [in, out].
+  /// In the fused expert weights, the outputs of gate and up alternate. Those weights are also
+  /// stored transposed, as [in, out], unless they are MXFP4.
   bool interleaved_experts = false;
-  /// If the text model is inside a multimodal wrapper, the wrapper's other children.
+  /// In a multimodal model, the modules beside the text model, such as the vision tower.
   std::vector<std::string> towers;
   /// Modules that checkpoints may hold but transformers does not load, such as MTP layers. Those
   /// inside the base model are named relative to the base model.
@@ -186,7 +192,7 @@ struct ModelConfig {
   }
 };
 
-/// Whether shardfit can run the family, or the family of the text model in a multimodal wrapper.
+/// Whether shardfit can run the model's family. For a multimodal model, only the text model counts.
 /// `read_model_config` may still reject a setting.
 bool is_runnable(const JsonField& json);
 

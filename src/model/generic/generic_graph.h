@@ -1,4 +1,4 @@
-// Builds a generic graph, with which a checkpoint of an unsupported architecture can be planned.
+// Builds a placeholder graph, so that the planner can place an unsupported architecture.
 
 #pragma once
 
@@ -9,13 +9,13 @@
 
 namespace shardfit {
 
-/// A model that can be planned but not run. Its nodes are placeholders that hold exactly the stored
-/// bytes, and that give an estimate of activation memory and time.
+/// A model that can be planned but not run. Its nodes are placeholders. Their weights have exactly
+/// the checkpoint's sizes, but their activation memory and time are estimates.
 struct GenericGraph {
   /// If the checkpoint lacks an embedding, final norm or LM head, that unit has no name and no
   /// bytes.
   Graph model;
-  /// Sentences for the report, in the form that `Plan` uses.
+  /// Messages for `Plan::estimated` and `Plan::unknown`.
   std::vector<std::string> estimated;
   std::vector<std::string> unknown;
 };

@@ -12,7 +12,8 @@
 
 namespace shardfit {
 
-/// The config of any architecture. Each key has many spellings and may be missing.
+/// The config of any architecture. A setting may be missing, and its key differs between
+/// architectures.
 class HfConfig {
  public:
   explicit HfConfig(const JsonField& config);
@@ -21,16 +22,16 @@ class HfConfig {
   const std::string& type() const { return type_; }
   /// Returns the name of the class that saved the checkpoint, or an empty string.
   const std::string& architecture() const { return architecture_; }
-  /// Whether that class predicts the next token. True if the config names no class.
+  /// Whether the `architecture` class predicts the next token. True if the config names no class.
   bool generates() const;
   bool is_encoder_decoder() const { return root_["is_encoder_decoder"].boolean_or(false); }
   bool may_tie() const;
 
-  /// Returns the first of `keys` that the text model's config has, or else `absent`. A value that
-  /// is not a positive number, such as a per-layer list, gives 0. A value above `maximum` is an
-  /// error.
+  /// Looks up `keys` in the text model's config, and returns the first value found. Returns
+  /// `absent` if there is none. A value that is not a positive number, such as a per-layer list,
+  /// gives 0. A value above `maximum` is an error.
   int64_t count(Words keys, int64_t maximum, int64_t absent = 0) const;
-  /// These return 0 if the config does not give the value.
+  /// The next five functions return 0 if the config does not give the value.
   int64_t hidden() const;
   int64_t layers() const { return count({"num_hidden_layers"}, limits::kLayers); }
   int64_t vocabulary() const { return count({"vocab_size"}, limits::kVocabulary); }
@@ -39,9 +40,9 @@ class HfConfig {
 
   /// Whether `layer_types` marks the layer as having a recurrent state.
   bool is_recurrent(int64_t layer) const { return layer_type(layer) == "linear_attention"; }
-  /// Whether a layer attends with weights that another layer stores, as in Zamba.
+  /// Whether the layer uses another layer's attention weights, as in Zamba.
   bool shares_attention(int64_t layer) const;
-  /// Whether the config allows the layer a KV cache of its own.
+  /// Whether the layer can have its own KV cache, according to the config.
   bool may_cache(int64_t layer) const;
   /// Whether attention caches one latent vector for all heads (MLA).
   bool uses_mla() const { return mla_rank() > 0; }
@@ -51,7 +52,8 @@ class HfConfig {
  private:
   int64_t mla_rank() const { return count({"kv_lora_rank"}, limits::kWidth); }
   int64_t kv_heads(int64_t query_heads) const;
-  /// Reads a size that Gemma 4 sets per layer, or for all its full-attention layers.
+  /// Reads a size that differs between Gemma 4's layers. `key` is its name in `per_layer_config`.
+  /// Otherwise `global_key` gives the size for all full-attention layers.
   int64_t per_layer_size(int64_t layer, std::string_view key, std::string_view global_key,
                          int64_t maximum, int64_t fallback) const;
   std::string layer_type(int64_t layer) const;

@@ -10,15 +10,16 @@
 
 namespace shardfit {
 
-/// Returns, for each unit, the activations of earlier units that this unit or a later unit reads,
-/// oldest first. They are transferred with the hidden state to wherever the unit runs.
+/// Returns the activations that are live at the start of each unit, oldest first. An activation is
+/// live if an earlier unit wrote it, and this or a later unit reads it. Live activations are copied
+/// with the hidden state to the device that runs the unit.
 std::vector<std::vector<ActivationId>> live_in_activations(const Graph& model);
 
 /// Returns each parameter once, in order of first use.
 std::vector<ParameterId> parameters_of(std::span<const Node> nodes);
 
-/// The weights of `stored_nodes` are kept where the unit is stored. The weights of
-/// `nodes_after_experts` are kept where the unit runs.
+/// These two functions divide a unit's nodes. The weights of `stored_nodes` can be offloaded. The
+/// weights of `nodes_after_experts` always stay on the device that runs the unit.
 inline std::span<const Node> stored_nodes(const PlacementUnit& unit) {
   if (unit.trains_experts) return {};
   return std::span(unit.nodes).first(unit.is_experts() ? 1 : unit.nodes.size());
@@ -27,7 +28,8 @@ inline std::span<const Node> nodes_after_experts(const PlacementUnit& unit) {
   return std::span(unit.nodes).subspan(stored_nodes(unit).size());
 }
 
-/// Returns the index of the first unit of each layer, and then that of the final norm.
+/// Returns the index of each layer's first unit. One more entry at the end is the final norm's
+/// unit.
 std::vector<int> layer_starts(const Graph& model);
 
 }  // namespace shardfit

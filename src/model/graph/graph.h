@@ -36,7 +36,7 @@ enum class Axis {
   expert,
   position,
   lora_rank,
-  other  ///< An axis that there is no reason to shard.
+  other  ///< Any axis that is not worth sharding.
 };
 
 struct Dimension {
@@ -44,8 +44,8 @@ struct Dimension {
   int64_t size = 0;
 };
 
-/// How a checkpoint's config wants an activation quantized. The rule takes effect only after
-/// `insert_fake_quant`.
+/// How an activation is to be quantized, according to the checkpoint's config. The rule takes
+/// effect only after `insert_fake_quant`.
 struct FakeQuantRule {
   ActivationFormat format;
   std::vector<ParameterId> parameters;  ///< The parameters of `node::FakeQuant`.
@@ -61,30 +61,31 @@ struct ShardSlice {
   bool operator==(const ShardSlice&) const = default;
 };
 
-/// A weight, bias or buffer. Tied weights are a single parameter. The same weight of all the
-/// experts of a layer is also a single parameter, whose `dimensions` and `matrix` describe one
+/// A weight, bias or buffer. Tied weights are a single parameter. In an MoE layer, one parameter
+/// holds the same projection of all experts. `dimensions` and `matrix` then describe a single
 /// expert.
 struct Parameter {
   /// The name in transformers, such as "model.layers.0.mlp.up_proj.weight".
   std::string name;
   std::vector<Dimension> dimensions;  ///< The shape before sharding.
   Matrix matrix;                      ///< The layout in memory.
-  /// The unsharded tensors in the checkpoint: one, or one for each expert. All have the same
-  /// format.
+  /// The unsharded weight in the checkpoint. In an MoE layer, there is one entry for each expert,
+  /// and all have the same format.
   std::shared_ptr<const std::vector<StoredWeight>> sources;
   std::optional<Scheme> scheme;  ///< The scheme that quantizes the weight on load.
   /// How to quantize the input of the matmul that uses this weight.
   std::optional<FakeQuantRule> input_quant;
-  bool never_quantized = false;  ///< No scheme applies to this matrix.
+  bool never_quantized = false;  ///< Quantization schemes skip this matrix.
   /// Other module names under which a tensor-parallel plan may list this parameter. A `*` stands
   /// for any expert.
   std::vector<std::string> aliases;
   std::optional<ShardSlice> shard_slice;
-  /// True for a bias that a quantization tool added to a layer that has no bias.
+  /// True for a bias that the original model lacks, and that a quantization tool added.
   bool is_added_bias = false;
   bool is_buffer = false;      ///< A buffer is never trained.
   bool requires_grad = false;  ///< If true, `matrix` is F32 and the trainer fills it.
-  /// If set, this gives an expert's bytes in the layout of `matrix`, and `sources` are not loaded.
+  /// If this is set, the weight is loaded from it and not from `sources`. It returns the bytes in
+  /// the layout of `matrix`. `expert` is 0 outside an MoE.
   std::function<std::vector<std::byte>(int64_t expert)> override_bytes;
 
   ShardSlice local_slice() const {
@@ -102,16 +103,18 @@ struct Parameter {
     return std::ranges::count(dimensions, Axis::lora_rank, &Dimension::axis) > 0;
   }
   bool is_vector() const { return dimensions.size() == 1; }
-  /// False for act-order weights, where a range of columns does not consist of regular groups.
+  /// False for GPTQ act-order weights, because the columns of a quantization group are not
+  /// adjacent.
   bool can_slice_columns() const { return !matrix.scaling.act_order; }
-  /// Whether a device can read each plane straight from the checkpoint, as one contiguous range.
+  /// Whether a device can read the weight straight from the checkpoint. Each of its arrays (codes,
+  /// scales and so on) must be one contiguous range of the file.
   bool is_directly_readable() const {
     return !scheme && !override_bytes && source().is_directly_readable() &&
            (is_vector() || !shard_slice || shard_slice->full.columns == matrix.columns);
   }
 };
 
-/// A float tensor of `rows` by `width`, assigned by exactly one node. Only the planner lets two
+/// A float tensor of `rows` by `width`. Exactly one node writes it. Only the planner lets two
 /// activations share memory.
 struct Activation {
   /// The module that produces the activation, such as "model.layers.0.mlp.up_proj".
@@ -128,8 +131,8 @@ struct LayerState {
   std::optional<FakeQuantRule> key_quant;
   std::optional<FakeQuantRule> value_quant;
   int64_t latent_dim = 0;  ///< The width of the MLA latent, or 0. See `KvLayout`.
-  /// Several layers attend to the same keys and values. Each of those layers writes them to the
-  /// cache, so a device that runs any of the layers has exactly one complete copy.
+  /// Whether several layers attend to the same keys and values. Each of those layers writes them to
+  /// the cache, so a device that runs any of the layers has exactly one complete copy.
   bool is_shared = false;
   int64_t recurrent_floats = 0;
 
@@ -145,12 +148,12 @@ struct Embedding {
   float scale = 1;
   Range local_rows{0, INT32_MAX};  ///< The rows that this rank holds. Other ids give zeros.
 };
-/// RMSNorm or LayerNorm over each group of columns as wide as the weight. Input: x. Parameters: the
-/// weight and an optional bias.
+/// RMSNorm or LayerNorm. If x is wider than the weight, each group of that many columns is
+/// normalized separately. Input: x. Parameters: the weight and an optional bias.
 struct Norm {
   NormParams params;
 };
-/// RMSNorm without a weight, over each `group_size` columns. Input: x.
+/// RMSNorm without a weight. Each group of `group_size` columns is normalized separately. Input: x.
 struct WeightlessRmsNorm {
   int64_t group_size = 0;
   float epsilon = 0;
@@ -175,10 +178,10 @@ struct Attention {
   float scale = 0;
   float soft_cap = 0;
 };
-/// MLA weight absorption: `kv_b_proj` is applied per head, by one node to the queries and by
-/// another to the attention output, so K and V are never expanded. Input: x. Parameter: the weight.
-/// The query node has two inputs: the input of `kv_b_proj`, then x. Quantization and calibration
-/// need the first.
+/// MLA weight absorption, which avoids expanding K and V. One node applies `kv_b_proj` per head to
+/// the queries, and another applies it to the attention output. Input: x. Parameter: the weight.
+/// The query node has an extra input before x: the latent that `kv_b_proj` reads in transformers.
+/// Quantization and calibration need that latent.
 struct PerHeadMatmul {
   PerHeadRows head_rows;
 };
@@ -195,8 +198,8 @@ struct GatedDeltaNet {
 struct Slice {
   StridedSlice slice;
 };
-/// Concatenates per head: each `widths[0]` columns of a are followed by `widths[1]` columns of b.
-/// Inputs: a, b.
+/// Concatenates per head. Each head of the output has `widths[0]` columns from `a`, then
+/// `widths[1]` columns from `b`. Inputs: a, b.
 struct Concat {
   std::array<int64_t, 2> widths{};
 };
@@ -208,8 +211,8 @@ struct SigmoidGate {};
 struct GroupedTopK {
   ExpertGroups grouping;
 };
-/// Replaces the weights of the routed experts. Inputs: the routed experts, then optionally the
-/// router scores. Without scores, the parameter is a scale for each expert.
+/// Recomputes the routing weights. Inputs: the output of `Route`, then optionally the router
+/// scores. Parameter: a scale for each expert, only if the scores are not an input.
 struct RouterWeights {
   RouterWeightParams params;
 };
@@ -227,8 +230,9 @@ struct ExactGelu {};
 struct Route {
   RouterParams routing;
 };
-/// The expert MLPs of an MoE layer. Inputs: x, the routed experts. Parameters: everything that the
-/// projections use. The output has as many columns as x for each of a token's top-k experts.
+/// The expert MLPs of an MoE layer. Inputs: x, the output of `Route`. Parameters: everything that
+/// the projections use. A token's output row holds the results of its top-k experts, each as wide
+/// as x.
 struct MoeFfn {
   struct Projection {
     ParameterId weight = 0;
@@ -237,18 +241,19 @@ struct MoeFfn {
     bool quantizes_input = false;
   };
 
-  /// Gate, up and down. There are only two if the rows of gate and up are interleaved in the first.
+  /// Gate, up and down. If the rows of gate and up are interleaved, those two are one projection.
   std::vector<Projection> projections;
   GluParams gating;
 };
-/// Sums the experts' outputs, scaled by their routing weights. Inputs: outputs, routed experts.
+/// Sums the experts' outputs, scaled by their routing weights. Inputs: the output of `MoeFfn`, the
+/// output of `Route`.
 struct MoeCombine {};
 /// Inputs: a, b.
 struct Add {};
 /// Keeps only the rows of the tokens whose logits are wanted. Input: x.
 struct GatherRows {};
-/// Copies `columns` of x to `first_column` of an output that is otherwise zero. Input: x, which is
-/// left out if `columns` is empty.
+/// Copies `columns` of x into a zeroed output, starting at `first_column`. Input: x, or none if
+/// `columns` is empty.
 struct Copy {
   Range columns;
   int64_t first_column = 0;
@@ -281,7 +286,8 @@ struct Node {
   bool is() const {
     return holds_any<Kinds...>(kind);
   }
-  /// Whether the first parameter and first input belong to a linear module of the checkpoint.
+  /// Whether the node stands for an `nn.Linear`. Its first parameter and first input are then that
+  /// module's weight and input.
   bool is_linear_module() const {
     return is<node::Linear>() || (is<node::PerHeadMatmul>() && inputs.size() == 2);
   }
@@ -297,8 +303,8 @@ struct Node {
 
 /// The nodes that are placed together: an embedding, a block, the final norm or the LM head. An MoE
 /// block is two units. The first holds everything before the experts, and the second holds the
-/// experts and what follows them. The weights after the experts are small, and are kept wherever
-/// the experts run.
+/// experts and what follows them. The second unit's other weights are small, and stay on the device
+/// that runs it.
 struct PlacementUnit {
   std::string module;
   std::vector<Node> nodes;
@@ -306,7 +312,8 @@ struct PlacementUnit {
   std::vector<std::string> children;
   /// The unit comes before the first block and is not an embedding.
   bool precedes_blocks = false;
-  /// The unit's experts are being trained, so they stay with their optimizer state.
+  /// The unit's experts are being trained, so they stay on the same device as their optimizer
+  /// state.
   bool trains_experts = false;
 
   ActivationId output() const { return nodes.back().output; }
@@ -322,7 +329,7 @@ struct PlacementUnit {
 struct UnusedModule {
   std::string name;
   uint64_t bytes = 0;
-  /// transformers does not load the module either, so a device map must not name it.
+  /// True if transformers does not load the module. A device map must then not name it.
   bool is_skipped = false;
 };
 
@@ -333,19 +340,21 @@ struct Graph {
   std::vector<Parameter> parameters;
   std::vector<Activation> activations;
   std::vector<LayerState> states;
-  /// The embedding, the blocks, the final norm and the LM head. In a pipeline stage, units without
-  /// a module name take the place of a missing embedding, final norm or LM head.
+  /// The embedding, the blocks, the final norm and the LM head. A pipeline stage may lack the
+  /// embedding, the final norm or the LM head. It then has a unit with an empty name in that
+  /// position.
   std::vector<PlacementUnit> units;
   /// The activations that the caller of a forward call supplies, and those that it receives.
   std::vector<ActivationId> inputs;
   std::vector<ActivationId> outputs;
   std::vector<UnusedModule> unused_modules;
-  /// The LoRA adapter's file. It counts as one more shard, after the checkpoint's shards.
+  /// The LoRA adapter's file. It is numbered like one more safetensors file, after those of the
+  /// checkpoint.
   std::shared_ptr<const File> adapter;
   /// A generic graph has the right sizes, but cannot be run or sharded.
   bool is_generic = false;
 
-  /// Adds `output`, and appends `node` to `nodes` as the node that computes it.
+  /// Adds the activation `output` to the graph, and appends `node` to `nodes` as its producer.
   ActivationId add_node(std::vector<Node>& nodes, Node node, Activation output) {
     node.output = static_cast<ActivationId>(activations.size());
     activations.push_back(std::move(output));
@@ -359,7 +368,7 @@ struct Graph {
     states.push_back(std::move(state));
     return static_cast<int>(states.size()) - 1;
   }
-  /// Makes the activation of that name an output. Call this before `fuse`.
+  /// Adds the activation called `name` to `outputs`. Call this before `fuse`.
   void add_output(std::string_view name);
 
   static constexpr int kEmbedding = 0;

@@ -1,4 +1,4 @@
-// The builder with which the layers add their nodes to a graph.
+// `GraphBuilder`, which the code for each layer uses to add nodes to a graph.
 
 #pragma once
 
@@ -21,8 +21,8 @@ class GraphBuilder {
   Dimension hidden() const { return {Axis::hidden, config().hidden}; }
   int64_t width(ActivationId activation) const { return graph_.activations[activation].width; }
 
-  /// Appends a node. Its output has the rows of the first input, or one row per token if the node
-  /// has no inputs.
+  /// Appends a node. Its output has as many rows as its first input. Without inputs, the output has
+  /// one row per token.
   ActivationId add(const node::Kind& kind, const std::string& name, int64_t width,
                    const std::vector<ActivationId>& inputs,
                    const std::vector<ParameterId>& parameters = {});
@@ -42,8 +42,8 @@ class GraphBuilder {
   /// Appends a router or gate projection of the hidden state. Its weight is never quantized.
   ActivationId router(const std::string& module, ActivationId x, Dimension outputs,
                       bool bias = false);
-  /// Appends one linear node on the hidden state for each part. If `fused` is not empty, the
-  /// checkpoint stores the weights of all parts in that module.
+  /// Appends one linear node for each of `parts`. All of them read the hidden state `x`. If the
+  /// checkpoint fuses their weights, `fused` names that module. Otherwise `fused` is empty.
   std::vector<ActivationId> projections(const std::string& fused, ActivationId x, bool bias,
                                         const std::vector<Part>& parts);
   ActivationId norm(const std::string& module, ActivationId x, Dimension over,

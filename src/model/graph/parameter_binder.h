@@ -20,7 +20,7 @@ struct LinearParameters {
   }
 };
 
-/// All names that this class takes are the names that transformers uses in memory.
+/// This class takes module and tensor names as transformers has them after loading.
 class ParameterBinder {
  public:
   /// New parameters are appended to `parameters`.
@@ -52,11 +52,12 @@ class ParameterBinder {
   std::vector<LinearParameters> fused(const std::string& module, const LinearShape& shape,
                                       const std::vector<Part>& parts);
 
-  /// Binds the kernel of a depthwise convolution, as one parameter for the channels of each part.
+  /// Binds the kernel of a depthwise convolution. `parts` divides the channels, and each part
+  /// becomes one parameter.
   std::vector<ParameterId> conv_weights(const std::string& module, int64_t kernel_size,
                                         const std::vector<Part>& parts);
-  /// Returns gate, up and down, however they are stored. There are only two projections if the rows
-  /// of gate and up are interleaved.
+  /// Returns the experts' gate, up and down projections, from any storage layout. If the rows of
+  /// gate and up are interleaved, those two are returned as one projection.
   std::vector<LinearParameters> experts(const std::string& module, const LayerConfig& layer);
 
   /// Returns how the checkpoint quantizes the KV cache, if it does. `which` is "k" or "v".
@@ -70,7 +71,7 @@ class ParameterBinder {
   std::vector<LinearParameters> fused_experts(const std::string& module, int64_t count,
                                               const LinearShape& in, const LinearShape& out);
 
-  // These functions take one source, or one source for each expert.
+  // In these functions, `sources` has one entry for each expert, or a single entry outside an MoE.
   ParameterId add(const std::string& name, const Dimensions& dimensions,
                   std::vector<StoredWeight> sources);
   FakeQuantRule add_rule(const std::string& stem, std::vector<StoredFakeQuant> sources);

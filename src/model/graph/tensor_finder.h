@@ -35,8 +35,8 @@ struct StoredLinear {
 
 /// What the config expects of a linear module.
 struct LinearShape {
-  /// The module's class, which compressed-tensors matches targets against. A router is a Linear in
-  /// older versions of transformers, and has a class of its own in newer ones.
+  /// The module's PyTorch class. A compressed-tensors config can select modules by class. A router
+  /// is a Linear in older versions of transformers, and has a class of its own in newer ones.
   enum class Class { linear, conv1d, router };
 
   Dimension outputs;
@@ -45,7 +45,8 @@ struct LinearShape {
   Class module_class = Class::linear;
 };
 
-/// Looks up tensors by the names that transformers uses in memory. Errors give the stored names.
+/// Looks up tensors by the names that transformers uses in memory. Error messages use the names in
+/// the checkpoint's files.
 class TensorFinder {
  public:
   TensorFinder(const ModelConfig& config, const Checkpoint& checkpoint);
@@ -67,7 +68,8 @@ class TensorFinder {
                                     ExpertStacking stacking, const std::string& alias);
   /// Finds the LM head, which never has a bias.
   StoredLinear lm_head(const std::string& module, const LinearShape& shape);
-  /// Returns how the LM head's input is quantized. The weight `used` may be the embedding's.
+  /// Returns how the LM head's input is quantized. `used` is the LM head's weight, which is the
+  /// embedding's if they are tied.
   std::optional<StoredFakeQuant> lm_head_input_rule(const std::string& module,
                                                     const StoredWeight& used);
   /// Returns how the checkpoint quantizes the KV cache, if it does. `which` is "k" or "v".
@@ -75,21 +77,23 @@ class TensorFinder {
                                                const std::string& which);
 
   bool equal(const StoredWeight& first, const StoredWeight& second) const;
-  /// Reports that the weight of an expert is not stored like that of the first expert.
+  /// Throws an error saying that an expert's weight has a different format than the first expert's.
   [[noreturn]] void reject_unlike(const StoredWeight& found, const StoredWeight& first) const;
-  /// Returns the modules whose tensors were never looked up. Such a tensor is an error unless it is
-  /// in a multimodal tower or a skipped module, since it would have changed the computation.
+  /// Returns the modules whose tensors were never looked up. Only multimodal towers and
+  /// `ModelConfig::skipped` modules may be unused. Any other unused tensor is an error, because
+  /// ignoring it could change the model's output.
   std::vector<UnusedModule> unused_modules() const;
 
  private:
-  // These functions take stored names.
+  // These functions take the names in the checkpoint's files.
   const TensorInfo& require(const std::string& name);
   const TensorInfo& require_plain(const std::string& name, const Dimensions& dimensions);
   StoredWeight weight(const std::string& name, const Dimensions& dimensions,
                       const ModuleFormat& format);
   std::vector<StoredWeight> stacked_weights(const std::string& name, const LinearShape& shape,
                                             ExpertStacking stacking, const ModuleFormat& format);
-  /// Returns one rule for each weight of the stack. `stem` is the scale's name without "_scale".
+  /// Returns how an activation is quantized. For fused experts, there is one entry for each weight.
+  /// `stem` is the name of the scale tensor without "_scale".
   std::vector<StoredFakeQuant> rules(const ActivationFormat& format, const std::string& stem,
                                      ExpertStacking stacking = {1});
   std::string input_stem(std::string_view prefix) const;

@@ -20,14 +20,15 @@ class TensorNames {
   bool has_any(const std::string& prefix) const;
   /// Returns every name that `quantization_config` may use for a module, the stored name first.
   std::vector<std::string> spellings(const std::string& module) const;
-  /// Returns the skipped module or multimodal tower that contains a stored tensor. `bytes` is 0.
+  /// Returns the multimodal tower or `ModelConfig::skipped` module that contains a stored tensor.
+  /// The result's `bytes` is left at 0.
   std::optional<UnusedModule> unused_module_of(std::string_view tensor) const;
   bool is_buffer(std::string_view tensor) const;
 
  private:
   const ModelConfig& config_;
   const Checkpoint& checkpoint_;
-  std::string base_prefix_;  ///< This prefix and the next include their final dot.
+  std::string base_prefix_;  ///< Both prefixes include their final dot.
   std::string stored_base_prefix_;
   std::string stored_lm_head_ = ModuleNames::kLmHead;
   bool renames_mlp_ = false;

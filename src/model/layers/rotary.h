@@ -11,11 +11,12 @@
 
 namespace shardfit {
 
-/// The settings of one rotary embedding. A family may adjust them after they are read.
+/// The settings of one rotary embedding. A model family may adjust them after they are read.
 struct RotarySettings {
-  /// Reads `rope_parameters`, or the older `rope_scaling` and top-level `theta_key`.
+  /// Reads `rope_parameters`. Older configs have `rope_scaling` instead, and keep theta in the
+  /// top-level field that `theta_key` names.
   RotarySettings(const JsonField& json, double default_theta, const char* theta_key = "rope_theta");
-  /// `older_theta` applies if `given` has no `rope_theta`.
+  /// Reads the RoPE parameters in `given`. If they lack `rope_theta`, `older_theta` is used.
   RotarySettings(const JsonField& json, JsonField given, const JsonField& older_theta,
                  double default_theta);
 
@@ -44,7 +45,8 @@ class Rotary {
   /// Whether the frequencies for a sequence this long differ from those for a short sequence.
   bool depends_on_length(int64_t length) const { return length > stable_length_; }
 
-  /// Writes the cosines, then the sines, of one position in a sequence of `length` tokens.
+  /// Writes the cosines and then the sines for one position. `length` is the length of the
+  /// sequence.
   void angles(int64_t position, int64_t length, std::span<float> cosines_and_sines) const;
 
  private:

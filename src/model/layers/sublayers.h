@@ -9,24 +9,24 @@
 
 namespace shardfit {
 
-/// The keys, values and KV cache of a layer, for the later layers that share them.
+/// A layer's keys, values and KV cache. Later layers may share them.
 struct KeysAndValues {
   ActivationId keys = 0;
   ActivationId values = 0;
   int state = 0;
 };
 
-/// Each token mixer appends the nodes of `module`, from the normalized hidden state `x` up to the
-/// input of the output projection. `cached` holds the keys and values of earlier layers by index,
-/// and this layer adds its own.
+/// Each of the next three functions appends the nodes of `module`, except its output projection.
+/// `x` is the normalized hidden state. `cached` maps the index of each earlier layer to its keys
+/// and values, and this layer adds its own entry.
 ActivationId softmax_attention(GraphBuilder& builder, const std::string& module, ActivationId x,
                                int index, std::map<int, KeysAndValues>& cached);
 ActivationId mla_attention(GraphBuilder& builder, const std::string& module, ActivationId x,
                            const LayerConfig& layer);
 ActivationId gated_delta_net(GraphBuilder& builder, const std::string& module, ActivationId x);
 
-/// Appends the feed-forward sublayer of `block` on `x`, and returns its sum with `residual`. In an
-/// MoE layer, this ends the block's unit and begins the experts' unit.
+/// Appends the MLP or MoE of `block`, with input `x`. Returns its output plus `residual`. In an MoE
+/// layer, the experts begin a new placement unit.
 ActivationId feed_forward(GraphBuilder& builder, const std::string& block, ActivationId x,
                           ActivationId residual, const LayerConfig& layer);
 

@@ -8,13 +8,13 @@
 
 namespace shardfit {
 
-/// Prepares an unfused graph for training. With `full`, all weights are trained, as floats.
+/// Prepares an unfused graph for training. With `full`, all weights become float32 and are trained.
 /// Otherwise only the LoRA weights are trained. Models with a gated delta-net are rejected.
 void prepare_training(Graph& model, bool full);
 
 /// The forward and backward passes of a graph. Each kind of node has one rule that says which
-/// activations its backward pass reads. Each such activation is either saved in the forward pass or
-/// recomputed by the same node.
+/// activations its backward pass reads. Each such activation is either saved in the forward pass,
+/// or recomputed by running its producer again.
 struct Tape {
   static constexpr ActivationId kNone = -1;
 
@@ -30,8 +30,8 @@ struct Tape {
       forward,  ///< Runs `node`.
       loss,     ///< Replaces the logits in `output` with their gradient.
       add,      ///< Adds the two `inputs`, which are contributions to one gradient.
-      /// Runs the backward pass of `node`. `output` is the gradient of the node's output, and the
-      /// inputs that are not read are `kNone`.
+      /// Runs the backward pass of `node`. `output` is the gradient of the node's output. An entry
+      /// of `inputs` is `kNone` if the backward pass does not read it.
       backward,
     };
 
@@ -49,12 +49,12 @@ struct Tape {
   struct BufferInfo {
     RowKind rows = RowKind::tokens;
     int64_t width = 0;
-    /// The unit that saves this buffer from its forward pass until its backward pass, or -1.
+    /// The placement unit that keeps this buffer alive for its backward pass, or -1.
     int saved_by = -1;
   };
 
-  /// The tape nodes of one unit. Those of the LM head, except `save`, run once per window of
-  /// logits.
+  /// The tape nodes of one placement unit. The LM head computes the logits for a slice of the
+  /// tokens at a time. So its nodes run once per slice, except for `save` nodes.
   struct UnitPasses {
     std::vector<TapeNode> forward;
     std::vector<TapeNode> backward;
@@ -75,8 +75,9 @@ struct ExpertScratchWidths {
 
   int64_t total() const { return 2 * outer + 3 * inner; }
 
-  int64_t outer = 0;  ///< For the inputs and for the gradients of the outputs.
-  /// For the gate and up outputs, and for the gradient of their gated product.
+  int64_t outer = 0;  ///< Two arrays have this width: the inputs, and the gradients of the outputs.
+  /// Three arrays have this width: the gate output, the up output, and the gradient of their
+  /// product.
   int64_t inner = 0;
 };
 

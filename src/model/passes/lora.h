@@ -23,8 +23,8 @@ struct LoraPair {
   float scale = 1;
 };
 
-/// Adds an adapter's weights and nodes to an unfused graph. An adapter for another model is an
-/// InputError. The weights of a new adapter have sources with no stored bytes.
+/// Adds an adapter's weights and nodes to an unfused graph. Throws InputError if the adapter is for
+/// another model. A new adapter has no file yet, so its `Parameter::sources` hold no data.
 std::vector<LoraPair> add_adapter(Graph& model, const AdapterFiles& adapter,
                                   const Reporter& reporter);
 

@@ -10,7 +10,8 @@
 
 namespace shardfit {
 
-/// An axis, partitioned among ranks. Any part may be empty. Only parts of the KV heads can overlap.
+/// An axis, partitioned among ranks. Any part may be empty. Parts can overlap only if the axis is
+/// the KV heads.
 struct Partition {
   int64_t total = 0;  ///< The length of the axis, in heads, experts or the like.
   std::vector<Range> parts;
@@ -19,9 +20,10 @@ struct Partition {
   Range of(int rank, int64_t size) const { return parts[rank].scaled(size / total); }
   /// Returns the first rank whose part is not empty.
   int first_holder() const;
-  /// Whether both partitions give each rank the same part of `size` elements.
+  /// Whether both partitions split a dimension of `size` elements in the same way.
   bool splits_like(const Partition& other, int64_t size) const;
-  /// Whether, over `size` elements, every boundary is a multiple of `multiple` or is the end.
+  /// Whether a dimension of `size` elements is cut only at multiples of `multiple`. The end of the
+  /// dimension does not count as a cut.
   bool is_aligned(int64_t size, int64_t multiple) const;
 };
 
@@ -30,18 +32,22 @@ bool can_fake_quantize_locally(const ActivationQuant& params, const Partition& p
                                int64_t width);
 
 /// Splits [0, total) into one consecutive range per rank, in steps of `granularity`. The split
-/// minimizes the largest (load + size) / weight, where `loads` is what the ranks already hold.
+/// minimizes the maximum over all ranks of (load + range size) / weight. A rank's load is the
+/// amount that it already holds.
 std::vector<Range> apportion(int64_t total, int64_t granularity, std::span<const double> weights,
                              std::span<const double> loads = {});
 
 /// How one unit is sharded.
 struct UnitSharding {
-  std::vector<Split> splits;  ///< The plan's splits, or the nearest that the weights allow.
+  /// Each node's split. It differs from the requested split if the weight's format does not allow
+  /// that.
+  std::vector<Split> splits;
   std::map<Axis, Partition> axes;
 };
 
-/// Partitions each of `units` among ranks, in proportion to `weights`. Boundaries fall between
-/// whole heads. They also fall between scale blocks if there are at least as many blocks as ranks.
+/// Partitions each of `units` among ranks, in proportion to `weights`, which has one number per
+/// rank. No head is cut. No quantization block is cut either, unless there are fewer blocks than
+/// ranks.
 std::map<int, UnitSharding> partition_units(const Graph& model, const Splits& splits, Range units,
                                             std::span<const double> weights);
 

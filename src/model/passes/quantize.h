@@ -11,7 +11,8 @@ namespace shardfit {
 
 /// The schemes that quantize weights on load.
 struct LoadSchemes {
-  /// Takes the values of `--quantize`, `--quantize-head` and `--group-size`. A name may be empty.
+  /// Takes the values of `--quantize`, `--quantize-head` and `--group-size`. Either scheme name may
+  /// be empty.
   LoadSchemes(const std::string& for_blocks, const std::string& for_lm_head,
               std::optional<int64_t> group_size);
 
@@ -23,8 +24,9 @@ struct LoadSchemes {
 /// already quantized do not change.
 void quantize_on_load(Graph& model, const LoadSchemes& schemes, const Reporter& reporter);
 
-/// Inserts a `FakeQuant` node wherever the checkpoint's config or a scheme quantizes activations or
-/// the KV cache. A `MoeFfn` node quantizes its own inputs instead.
+/// Inserts a `FakeQuant` node wherever an activation or the KV cache must be quantized. Both the
+/// checkpoint's config and a load-time scheme can require that. A `MoeFfn` node quantizes its own
+/// inputs instead.
 void insert_fake_quant(Graph& model);
 
 }  // namespace shardfit

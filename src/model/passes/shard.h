@@ -13,12 +13,14 @@ namespace shardfit {
 /// What one rank runs.
 struct Shard {
   Graph model;
-  // The rank's part of its first block. `ffn` and `experts` refer to its first sharded MLP or MoE.
+  // The parts that this rank holds. The heads are those of its first block. `ffn` and `experts` are
+  // those of its first sharded MLP or MoE.
   Range query_heads;
   Range kv_heads;
   Range ffn;
   Range experts;
-  /// The logits that this rank delivers. Each logit comes from exactly one rank.
+  /// The part of the vocabulary whose logits this rank supplies. Each logit comes from exactly one
+  /// rank.
   Range logits;
 };
 
@@ -26,7 +28,7 @@ struct Shard {
 struct PipelineStage {
   int index = 0;
   Range layers;
-  std::span<const double> weights;  ///< The relative share of each of the stage's ranks.
+  std::span<const double> weights;  ///< The ranks' shards are sized in proportion to these numbers.
 };
 
 /// Returns the shards of a stage's ranks. All stages have the same number of ranks, and ranks are

@@ -8,8 +8,8 @@
 
 namespace shardfit {
 
-/// The graph has only the parameters and activations that its nodes use. Otherwise a pass over all
-/// subgraphs of a model would take time quadratic in the number of layers.
+/// A subgraph has only the parameters and activations that its nodes use. If each kept the whole
+/// model's, processing all subgraphs would take quadratic time in the number of layers.
 struct ExtractedGraph {
   Graph graph;
   // For each parameter, activation and unit of `graph`, its index in the whole model.
@@ -18,7 +18,8 @@ struct ExtractedGraph {
   std::vector<int> unit_origins;
 };
 
-/// `nodes` must point into `model`, in order. `inputs` and `outputs` are activations of `model`.
+/// `nodes` must point to nodes of `model`, in execution order. `inputs` and `outputs` are
+/// activations of `model`.
 ExtractedGraph extract_subgraph(const Graph& model, std::span<const Node* const> nodes,
                                 std::span<const ActivationId> inputs,
                                 std::span<const ActivationId> outputs);

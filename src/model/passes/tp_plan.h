@@ -1,4 +1,4 @@
-// Tensor-parallel plans: choosing a plan, and resolving its rules to a split for each node.
+// Tensor-parallel plans: choosing a plan, and working out how its rules shard each node.
 
 #pragma once
 
@@ -9,7 +9,7 @@
 
 namespace shardfit {
 
-/// Which modules are sharded and how, in the styles of transformers ("colwise", "rowwise").
+/// Says which modules are sharded and how. It uses transformers' style names, such as "colwise".
 struct TpPlan {
   std::string source;  ///< "file", "config", "builtin" or "detected".
   TpRules rules;
@@ -22,19 +22,20 @@ TpPlan choose_tp_plan(const std::string& choice, const Graph& model);
 /// How the weights of one node are sharded.
 enum class Split {
   none,
-  /// By a matmul's outputs (column parallel), an embedding's entries, or the intermediate size of
-  /// experts.
+  /// Splits the weight's rows. For a matmul, those are the outputs (column parallel). For an
+  /// embedding they are the entries, and for experts they are the intermediate dimension.
   rows,
   rows_gathered,  ///< Like `rows`, followed by an all-gather of the outputs.
-  columns,        ///< By a matmul's inputs (row parallel), or by an embedding's width.
+  /// Splits the weight's columns: a matmul's inputs (row parallel), or an embedding's width.
+  columns,
   experts,
 };
 
 /// Indexed by unit, then by node.
 using Splits = std::vector<std::vector<Split>>;
 
-/// A style that is unknown or does not suit its module is an InputError. A user's rule that matches
-/// no module gives a warning.
+/// Throws InputError if a style is unknown or cannot be applied to its module. Warns if a user's
+/// rule matches no module.
 Splits resolve_tp_plan(const TpPlan& plan, const Graph& model, const Reporter& reporter);
 
 }  // namespace shardfit

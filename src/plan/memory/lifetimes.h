@@ -9,7 +9,7 @@
 namespace shardfit {
 
 /// Returns the last node that reads each activation, or its producer if no node reads it. The
-/// inputs of the LM head get null, because the LM head runs again for every window of logits.
+/// inputs of the LM head get null, because the LM head runs again for each slice of the tokens.
 std::vector<const Node*> last_uses(const Graph& model);
 
 /// Gives each activation the lowest offset at which it overlaps no live activation.
@@ -27,7 +27,8 @@ class FirstFit {
   std::vector<ActivationId> live_;  // Sorted by offset.
 };
 
-/// Returns offsets at which no two live activations overlap. `bytes` has their sizes.
+/// Returns an offset for each activation, so that no two live activations overlap. `bytes` has each
+/// activation's size.
 std::vector<uint64_t> assign_offsets(const Graph& model, const std::vector<uint64_t>& bytes);
 
 }  // namespace shardfit

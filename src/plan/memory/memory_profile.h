@@ -35,8 +35,8 @@ inline int64_t top_k_of(const Graph& model, const Node& experts) {
   return model.activations[experts.output].width / model.activations[experts.inputs.front()].width;
 }
 
-/// Returns the largest size of `rows` consecutive rows of the matrix. The size depends on the first
-/// row, because a slice can straddle blocks of scales.
+/// Returns the most bytes that any `rows` consecutive rows of the matrix need. Slices of equal
+/// length can differ in size, because some straddle more quantization blocks than others.
 uint64_t max_slice_bytes(const Matrix& matrix, int64_t rows);
 /// Returns the layout of the rows fetched from a streamed embedding: one row per token, each with
 /// its own scales.
@@ -78,20 +78,21 @@ struct UnitMemory {
   uint64_t weights = 0;
   uint64_t aligned_weights = 0;
   uint64_t kv = 0;
-  /// Bit mask of the KV cache that this unit shares with others (Gemma 4), so that each device
-  /// counts the cache once. Zero if unshared.
+  /// In Gemma 4, units can share a KV cache. Each shared cache has its own bit, so that a device
+  /// counts it only once. The mask is 0 if this unit shares no cache.
   uint64_t shared_kv_mask = 0;
-  // Weights of the nodes that follow the experts in an MoE unit. They are not part of `weights`,
-  // and are always resident on the device that runs the unit.
+  // The weights of an MoE unit other than its experts. They are not part of `weights`, and are
+  // always resident on the device that runs the unit.
   uint64_t resident = 0;
   uint64_t aligned_resident = 0;
-  uint64_t activations = 0;  ///< End offset of the highest activation that the unit uses.
-  /// Smallest ring slot through which the unit can be streamed.
+  uint64_t activations = 0;  ///< The highest offset at which one of the unit's activations ends.
+  /// Offloaded weights are streamed through the slots of a ring buffer. This is the smallest slot
+  /// size that works for the unit.
   uint64_t min_slot = 0;
-  uint64_t full_slot = 0;  ///< Slot size that streams the unit in one piece.
+  uint64_t full_slot = 0;  ///< The slot size that holds all its weights at once.
   /// Number of experts. Experts are streamed one at a time, through a cache.
   int64_t experts = 0;
-  // The members below are for training. In training, those above count only frozen weights.
+  // The members below are for training. The members above then count only frozen weights.
   uint64_t trained_weights = 0;    ///< This rank's shard of the trained weights.
   uint64_t optimizer_state = 0;    ///< `trained_weights`, plus their gradients and AdamW's moments.
   uint64_t saved_activations = 0;  ///< Saved for the backward pass.
@@ -102,7 +103,7 @@ struct UnitMemory {
   bool operator==(const UnitMemory&) const = default;
 };
 
-/// The aligned sizes of the inputs that each forward call sends to a device.
+/// The sizes of the inputs that each forward call sends to a device, rounded up to `kAlignment`.
 struct InputBytes {
   uint64_t tokens = 0;
   uint64_t outputs = 0;
@@ -123,7 +124,7 @@ struct MemoryProfile {
 
   RuntimeConfig config;
   bool tied = false;
-  /// Whether unit 1 is a per-layer token embedding, which may be larger than many blocks.
+  /// Whether unit 1 is a per-layer token embedding, which can be as large as many blocks together.
   bool has_per_layer_embedding = false;
   std::vector<UnitMemory> units;
   /// Offset of each activation. In training, it is the offset of each `Tape` buffer.
@@ -142,8 +143,9 @@ struct MemoryProfile {
 KvLayout kv_layout(const LayerState& state, const RuntimeConfig& config);
 /// Returns the bytes of one cache page. Recurrent state takes one page per sequence.
 uint64_t page_bytes(const LayerState& state, const RuntimeConfig& config);
-/// Returns the number of pages in each sequence's ring buffer. Only recurrent state and sliding
-/// windows that are shorter than the context use a ring; other layers get 0.
+/// Returns the number of pages in each sequence's ring buffer. A layer uses a ring if it has
+/// recurrent state, or a sliding window that is shorter than the context. For other layers, the
+/// result is 0.
 int32_t ring_pages(const LayerState& state, const RuntimeConfig& config);
 uint64_t cache_bytes(const LayerState& state, const RuntimeConfig& config);
 uint64_t angle_bytes(const Rotary& rotary, const RuntimeConfig& config);
@@ -151,20 +153,23 @@ uint64_t angle_bytes(const Rotary& rotary, const RuntimeConfig& config);
 /// Returns the workspace bytes that the GPU kernels need to run at full speed.
 uint64_t full_speed_gpu_workspace(const Graph& model, const RuntimeConfig& config);
 
-/// The bytes that a set of units takes on one device. The search compares them with a budget and
-/// the runtime divides its arena by them, so the two cannot disagree.
+/// The bytes that a set of units takes on one device. The search checks these sizes against the
+/// budget. The runtime lays out the device's single allocation (its arena) with the same sizes, so
+/// the two cannot disagree.
 struct ArenaLayout {
   explicit ArenaLayout(DeviceKind device_kind) : kind(device_kind) {}
 
   /// Adds the memory that `unit` needs on the device with index `self`.
   void add(const MemoryProfile& profile, int unit, const UnitPlacement& unit_placement, int self);
 
-  /// A CPU reads and computes on the same cores, so it needs one slot. Other devices overlap the
-  /// two with double buffering.
+  /// Returns the number of slots in the ring buffer for streamed weights. A CPU reads and computes
+  /// on the same cores, so it needs only one. Other devices overlap reads with compute, and need
+  /// two.
   int ring_slots() const { return kind == DeviceKind::cpu ? 1 : 2; }
   uint64_t ring() const { return ring_slots() * slot; }
   uint64_t expert_cache() const { return expert_slots * expert_slot; }
-  /// Grows the expert cache to as many streamed experts as fit in `bytes`. It never shrinks.
+  /// Grows the expert cache until it holds as many offloaded experts as fit in `bytes`. The cache
+  /// never shrinks.
   void grow_expert_cache(uint64_t bytes);
   uint64_t total() const {
     return aligned_weights + ring() + expert_cache() + workspace + inputs + activations +

@@ -12,8 +12,8 @@ namespace shardfit {
 /// Whether loading must pass the weight through host memory to convert, quantize or check it.
 bool is_staged(const Parameter& parameter);
 
-/// The rows and columns that must be read for a parameter. They are its shard, extended to whole
-/// packed words and to whole blocks that share a scale.
+/// The rows and columns that must be read for a parameter. They cover this rank's shard, rounded
+/// outward so that no packed word or quantization block is cut.
 struct ReadExtent {
   explicit ReadExtent(const Parameter& parameter);
 
@@ -25,15 +25,15 @@ struct ReadExtent {
 /// Returns how many rows of the `ReadExtent` one thread processes at a time.
 int64_t staged_rows(const Parameter& parameter);
 
-/// The host memory that staged weights pass through. Each worker has buffers of its own.
+/// The host buffers for the weights for which `is_staged` is true. Each worker thread has its own.
 struct Staging {
   Staging(const Graph& model, int threads);
 
   int workers = 0;
   uint64_t source_bytes = 0;   ///< Per worker: rows before quantization.
   uint64_t packed_bytes = 0;   ///< Per worker: rows in the device's layout.
-  uint64_t trimmed_bytes = 0;  ///< Per worker: those rows, cut down to the shard.
-  /// All workers, including the scratch of readers and quantizers.
+  uint64_t trimmed_bytes = 0;  ///< Per worker: packed rows, trimmed to this rank's shard.
+  /// The total for all workers. It includes the scratch memory for reading and quantizing.
   uint64_t total_bytes = 0;
 };
 

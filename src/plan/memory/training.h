@@ -12,8 +12,8 @@ namespace shardfit {
 std::vector<RuntimeConfig> training_configs(RuntimeConfig config);
 
 /// The layout of one trained weight on one rank. It has four float arrays of equal length: the
-/// rank's shard of the weight, the gradients, `exp_avg` and `exp_avg_sq`. After them come the
-/// partial sums for the gradient norm, one per `kElementwiseChunk` gradients.
+/// rank's shard of the weight, the gradients, `exp_avg` and `exp_avg_sq`. The partial sums for the
+/// gradient norm come last. Each sum covers `kElementwiseChunk` gradients.
 struct OptimizerStateLayout {
   static constexpr int kArrays = 4;
 
@@ -31,8 +31,7 @@ struct OptimizerStateLayout {
   int64_t floats;  ///< Length of each array.
 };
 
-/// The sizes in bytes of the buffers that every device needs in training, in addition to the inputs
-/// of a forward call.
+/// The sizes in bytes of the extra input buffers that every device needs in training.
 struct TrainingInputs {
   TrainingInputs(const Graph& model, const RuntimeConfig& config);
 
@@ -42,13 +41,13 @@ struct TrainingInputs {
   uint64_t angles = 0;  ///< Inverse RoPE angles, for the backward pass.
   uint64_t ones = 0;    ///< A vector of ones, to sum rows with a matmul.
   uint64_t vector = 0;  ///< A norm's weight or the attention sinks, as floats.
-  /// An array of top-k indices per token. The MoE backward pass needs two of them.
+  /// An array with each token's top-k indices. The MoE backward pass needs two such arrays.
   uint64_t indices = 0;
   uint64_t targets = 0;  ///< Target tokens. The losses need a buffer of the same size.
 };
 
-/// Turns the memory profile of a forward call into that of training. In training, a streamed unit
-/// is fetched whole, unless it is an embedding or holds experts.
+/// Converts `profile` from inference to training. Training streams in all weights of an offloaded
+/// unit at once, except for embeddings and experts.
 void count_training(const Graph& model, MemoryProfile& profile);
 
 }  // namespace shardfit

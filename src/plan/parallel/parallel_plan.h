@@ -24,7 +24,8 @@ struct DeviceMesh {
 /// The ranks that run a model together, and the rules for sharding it. Ranks are numbered stage by
 /// stage.
 struct ParallelPlan {
-  /// Throws InputError if the rules do not suit the model, or if there are more stages than layers.
+  /// Throws InputError if `rules` cannot be applied to the model, or if there are more stages than
+  /// layers.
   ParallelPlan(const Graph& model, const DeviceMesh& shape, TpPlan rules,
                std::vector<RankResources> resources, const Reporter& reporter);
 
@@ -42,7 +43,8 @@ struct RankPlacement {
   Placement placement;
 };
 
-/// Shards the model by each rank's share and each stage's layers. The placements are left empty.
+/// Shards the model. `shares` gives each rank's relative size, and `layers` gives each stage's
+/// layers. Each result's `placement` is left empty.
 std::vector<RankPlacement> shard_for_ranks(const ParallelPlan& parallel, const Graph& model,
                                            std::span<const double> shares,
                                            std::span<const Range> layers);

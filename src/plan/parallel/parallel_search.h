@@ -10,12 +10,12 @@
 namespace shardfit {
 
 /// Shards the model in proportion to the budgets, and places each rank's shard. It tries several
-/// splits, and uses the disk only if none fits in memory.
+/// ways to divide the model, and offloads to disk only if none fits in memory.
 std::optional<ParallelPlacement> search_parallel(const PlacementProblem& problem);
 /// A quick feasibility test. If it returns true, `search_parallel` finds a placement.
 bool has_parallel_placement(const PlacementProblem& problem);
 
-/// Predicts the time. Stages run one after another, and each is as slow as its slowest rank.
+/// Assumes that pipeline stages run one after another, and that each waits for its slowest rank.
 Timing parallel_timing(const ParallelPlacement& placed, const Hardware& hardware);
 
 }  // namespace shardfit

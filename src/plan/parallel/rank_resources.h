@@ -7,7 +7,7 @@
 
 namespace shardfit {
 
-/// The position of a process among the ranks on its host.
+/// Describes which other ranks share this process's host, GPUs and cores.
 struct LocalRanks {
   struct Position {
     int index = 0;
@@ -23,18 +23,19 @@ struct LocalRanks {
 int process_threads(const PlacementOptions& options, const Machine& machine,
                     int ranks_on_cores = 1);
 
-/// Returns the resources of ranks that are threads of this process. They get the devices that the
-/// options name. By default they get the first GPUs, or else equal shares of the host.
+/// Returns each rank's resources when the ranks are threads of this process. The ranks get the
+/// devices that `options` names, or by default the first GPUs. Without GPUs, they divide the host
+/// equally.
 std::vector<RankResources> thread_rank_resources(const PlacementOptions& options,
                                                  const Machine& machine, uint64_t program_bytes,
                                                  int ranks);
 
-/// Returns the resources of a rank that is a process. A budget from the options belongs to this
-/// rank alone. A default budget is divided among the local ranks that use the device.
+/// Returns this rank's resources when each rank is a process. A memory budget in `options` belongs
+/// to this rank alone. A default budget is divided among the local ranks that use the device.
 RankResources process_rank_resources(const PlacementOptions& options, const Machine& machine,
                                      uint64_t program_bytes, const LocalRanks& local_ranks);
 
-/// Returns the devices that could each hold a rank: the GPUs if there are any, and otherwise all.
+/// Returns the devices that could each run a rank. If any GPU has a budget, only GPUs qualify.
 std::vector<DeviceBudget> possible_ranks(std::vector<DeviceBudget> devices);
 
 }  // namespace shardfit

@@ -8,12 +8,12 @@
 
 namespace shardfit {
 
-// For a problem without a solution, these return the placement that needs the smallest increase of
-// the budgets. The result keeps the original budgets, and so exceeds some of them.
+// Call these two functions when the model does not fit. They return the placement that needs the
+// least extra memory. It still lists the original budgets, and exceeds some of them.
 Placement nearest_placement(const PlacementProblem& problem);
 ParallelPlacement nearest_parallel_placement(const PlacementProblem& problem);
 
-/// Returns alternative sets of flags with which the model fits. Each is verified by a search.
+/// Returns sets of flags that would each make the model fit. A placement search verifies each set.
 std::vector<Suggestion> suggest(const PlacementProblem& problem, const PlacementOptions& options,
                                 const Plan& nearest, int64_t min_context);
 

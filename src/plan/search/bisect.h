@@ -3,8 +3,8 @@
 
 namespace shardfit {
 
-/// Returns the value closest to `fails` that passes the test. The two ends may be in either order,
-/// and neither is tested.
+/// Returns the value that passes the test and is closest to `fails`. `fails` may be above or below
+/// `passes`. The test is not called on either of them.
 template <typename Integer, typename Test>
 Integer bisect(Integer fails, Integer passes, const Test& test) {
   while (fails + 1 < passes || passes + 1 < fails) {

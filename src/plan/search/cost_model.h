@@ -16,16 +16,17 @@ struct RankLinks {
   LinkSpeed next_stage;  ///< The link to the next pipeline stage.
 };
 
-/// Predicted seconds per token, averaged over all sequences of the batch.
+/// Predicted seconds per token. The tokens of all sequences in the batch count.
 struct Timing {
-  double request = 0;  ///< Per token of the typical request; see `request_seconds`.
-  double token = 0;    ///< Per decoded token.
+  /// `CostModel::request_seconds`, divided by the number of prompt and generated tokens.
+  double request = 0;
+  double token = 0;  ///< Per decoded token.
 };
 
-/// Predicts the time of forward calls. A unit takes its weight bytes divided by the device's read
-/// speed, plus its FLOPs divided by the device's FLOP rate. Offloaded weights add their transfer
-/// time, which a GPU overlaps with compute. Copies between devices and communication between ranks
-/// add time too. Attention over the KV cache is not modeled.
+/// Predicts the time of forward calls. The time of a placement unit is weight bytes / memory
+/// bandwidth + FLOPs / FLOP rate. Offloaded weights add their transfer time, which a GPU overlaps
+/// with compute. Copies between devices and communication between ranks add time too. Attention
+/// over the KV cache is not modeled.
 class CostModel {
  public:
   CostModel(const Graph& model, const Hardware& hardware, const RankLinks& links = {});
@@ -37,13 +38,14 @@ class CostModel {
   Timing timing(const Placement& placement) const;
   /// Returns the weight bytes that one decode step reads, not counting embedding rows.
   double decode_step_bytes(int64_t batch) const;
-  /// Returns the smallest token count at which the prefill devices beat the decode devices.
+  /// Returns the fewest tokens for which a forward call is faster on the prefill devices than on
+  /// the decode devices.
   int64_t least_prefill_tokens(const Placement& placement) const;
 
  private:
   struct UnitWork {
     double bytes = 0;          ///< Weight bytes that one token reads.
-    double parameters = 0;     ///< Weights that one token is multiplied by.
+    double parameters = 0;     ///< Number of parameters that are active for one token.
     double carried_bytes = 0;  ///< Bytes per token received from the previous unit.
     double carried_count = 0;
     bool is_embedding = false;

@@ -20,8 +20,8 @@ DeviceMap read_device_map(const JsonField& document, const Graph& model, const R
 /// Returns where a saved plan stores each unit.
 DeviceMap device_map_of(const Plan& plan, const Graph& model, const Reporter& reporter);
 
-/// The fill strategy for a user's device map. A unit on disk runs on the previous unit's device if
-/// that device has room, and otherwise on the first device with room.
+/// Stores each unit where `map` says. A unit on disk runs on the previous unit's device if that
+/// device has room, and otherwise on the first device with room.
 std::optional<Packing> apply_device_map(Packing packing, const DeviceMap& map);
 
 }  // namespace shardfit

@@ -9,7 +9,7 @@
 
 namespace shardfit {
 
-/// An assignment under construction. It never exceeds a budget.
+/// A partial assignment of units to devices. It never exceeds a device's memory budget.
 class Packing {
  public:
   Packing(const MemoryProfile& profile, const std::vector<DeviceBudget>& devices)
@@ -30,7 +30,8 @@ class Packing {
     return true;
   }
 
-  /// Places the unit together with the experts that follow it, if any. Places both or neither.
+  /// Like `place`, but for an MoE block it also places the next unit, which holds the experts. It
+  /// places both units or neither.
   bool place_block(int unit, UnitPlacement unit_placement) {
     const ArenaLayout before = layouts_[unit_placement.device];
     if (place(unit, unit_placement) &&
@@ -42,7 +43,7 @@ class Packing {
   }
 
   /// Places the unit on the first device with room, starting at `order[cursor]`, and leaves the
-  /// cursor at that device. With `whole`, it places the unit's whole block.
+  /// cursor at that device. With `whole`, it uses `place_block`.
   bool place_next(int unit, bool streamed, const std::vector<int>& order, size_t& cursor,
                   bool whole = false) {
     for (; cursor < order.size(); ++cursor) {
@@ -52,7 +53,7 @@ class Packing {
     return false;
   }
 
-  /// Marks the blocks from `unit` on as placed, so that placing them again does nothing.
+  /// Pins the block at `unit` and all later blocks. `place` leaves a pinned block where it is.
   void pin_blocks_from(int unit) { first_pinned_ = unit; }
   bool is_pinned(int unit) const { return unit >= first_pinned_ && unit < profile_->lm_head() - 1; }
 
@@ -72,47 +73,50 @@ class Packing {
   int first_pinned_ = INT32_MAX;
 };
 
-/// The decisions that the caller makes for `fill`. An embedding or LM head without a device is
-/// placed in order with the blocks.
+/// The decisions that the caller makes for `fill`. If `embedding` or `lm_head` names no device,
+/// `fill` places that unit like a block.
 struct FillOptions {
   UnitPlacement embedding;
-  UnitPlacement lm_head;  ///< Ignored for tied weights, which stay with the embedding.
-  /// The position in `order` of the device that runs blocks streamed from disk. If it is empty, no
-  /// block is streamed.
+  /// Ignored if the LM head is tied, since it then stays with the embedding.
+  UnitPlacement lm_head;
+  /// The device that runs the disk-offloaded blocks, as an index into `fill`'s `order`. If this is
+  /// unset, no block is offloaded to disk.
   std::optional<size_t> stream_device;
-  /// The caller places the experts from this unit on.
+  /// `fill` leaves MoE experts for the caller to place if their unit index is at least this.
   int separate_experts_from = INT32_MAX;
   UnitPlacement per_layer_embedding;
 };
 
-// The strategies start from an empty packing. `order` lists the devices that they may use.
+// The functions below are placement strategies. `order` lists the devices that they may use.
 
-/// Fills the devices in order with consecutive blocks. It streams the last blocks from disk, as few
-/// as possible.
+/// Fills the devices in order with consecutive blocks. If they do not all fit, the last blocks are
+/// offloaded to disk. It offloads as few as possible.
 std::optional<Packing> fill(const Packing& empty, const std::vector<int>& order,
                             const FillOptions& options);
 
-/// Gives the devices as many of the last blocks as they can hold whole, and pins those blocks.
+/// Fills the devices with whole blocks, working backward from the model's last block. It then pins
+/// those blocks.
 Packing with_last_blocks_on(Packing packing, const std::vector<int>& order);
 
-/// For MoE models. The first `fast` devices get all the dense weights before they get any experts.
-/// The experts fill the remaining memory, and then go to disk.
+/// Places an MoE model. The non-expert weights have priority on the first `fast` devices of
+/// `order`. The experts fill the remaining memory, and the rest of them go to disk.
 std::optional<Packing> fill_experts_last(const Packing& empty, const std::vector<int>& order,
                                          size_t fast, const FillOptions& options);
 
-/// Gives each device consecutive blocks, in shares as even as the budgets allow.
+/// Spreads the blocks over the devices as evenly as the budgets allow. Each device's blocks are
+/// consecutive.
 std::optional<Packing> balance(Packing packing, const std::vector<int>& order);
 
-/// Looks for any assignment that needs no disk, by a bounded search. A device's blocks need not be
+/// Runs a bounded search for any assignment that avoids disk offload. A device's blocks need not be
 /// consecutive.
 std::optional<Packing> pack(Packing packing, const std::vector<int>& order);
 
 /// A way to assign units to devices. It can be run again with other budgets.
 using FillStrategy = std::function<std::optional<Packing>(const Packing& empty)>;
 
-/// Runs the strategy, then moves the prefill of the host's units to `gpu`. With `includes_decode`,
-/// their decode moves too. The GPU keeps fewer resident weights if it needs room for the streamed
-/// ones.
+/// Runs the strategy. Units that it places on the host then prefill on `gpu`, which streams their
+/// weights in. With `includes_decode`, they also decode there. If streaming needs more GPU memory,
+/// fewer weights stay resident on the GPU.
 std::optional<Assignment> stream_from_host(const FillStrategy& fill_strategy,
                                            const MemoryProfile& profile,
                                            const std::vector<DeviceBudget>& devices, int gpu,

@@ -1,4 +1,5 @@
-// The placement search for one rank. It tries fill strategies and keeps the fastest result.
+// The placement search for one rank. It tries several ways to fill the devices, and keeps the
+// fastest.
 #pragma once
 
 #include <optional>
@@ -11,15 +12,15 @@ namespace shardfit {
 
 struct ParallelPlan;
 
-// The sizes in which streamed weights are read, where memory allows. A GPU's copy must be large to
-// hide the cost of the calls that queue it.
+// Streamed weights are read in pieces. These are the preferred sizes of a piece, if memory allows.
+// A GPU needs large pieces, to amortize the launch overhead of each copy.
 constexpr uint64_t kPieceBytesPerThread = 1 * kMiB;
 constexpr uint64_t kGpuPieceBytes = 32 * kMiB;
 
 /// The value of `--device-map`.
 enum class Strategy { automatic, balanced, balanced_low_0, sequential, given_map };
 
-/// The input of the search. Only the placement and the chunk and piece sizes are left open.
+/// The input of the search.
 struct PlacementProblem {
   const Graph* model = nullptr;
   const Hardware* hardware = nullptr;
@@ -29,8 +30,8 @@ struct PlacementProblem {
   bool offload = true;
   bool scoring = false;
   bool for_transformers = false;
-  /// The search chooses the chunk, piece and workspace sizes and the prefill threshold. The caller
-  /// sets the rest.
+  /// The search chooses the chunk size, `piece_bytes`, `gpu_workspace` and `least_prefill_tokens`.
+  /// The caller sets the other members.
   RuntimeConfig config;
   int64_t min_chunk_tokens = 1;
   int64_t max_chunk_tokens = 512;
@@ -42,14 +43,15 @@ struct PlacementProblem {
 std::optional<Placement> search(const PlacementProblem& problem);
 
 /// Works like `search`, but leaves room on the first GPU for transformers to run the offloaded
-/// modules. Explains the reserved room in `notes`.
+/// modules. Adds a message about that room to `notes`.
 std::optional<Placement> search_for_transformers(const PlacementProblem& problem,
                                                  std::vector<std::string>& notes);
 
 /// A quick feasibility test. If it returns true, `search` or `search_parallel` finds a placement.
 bool has_placement(const PlacementProblem& problem);
 
-/// Returns the longest context that has a placement, between `least` and the problem's own.
+/// Returns the longest context length that fits. It searches from `least` up to
+/// `problem.config.context`.
 std::optional<int64_t> longest_context(PlacementProblem problem, int64_t least);
 
 }  // namespace shardfit

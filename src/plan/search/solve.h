@@ -11,8 +11,8 @@ struct Solution {
   Timing timing;
 };
 
-/// Chooses the context and batch if the options leave them open, and then plans. If nothing fits,
-/// the result is the plan that comes closest to fitting, with suggestions.
+/// Plans the model. It also chooses the context length and batch size, unless the options set them.
+/// If nothing fits, the result is the plan that comes closest to fitting, with suggestions.
 Solution solve(const PlanRequest& request, PlacementProblem problem);
 
 }  // namespace shardfit

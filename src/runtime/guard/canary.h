@@ -23,13 +23,14 @@ constexpr uint64_t hash_bits(uint64_t seed, uint64_t index) {
 class Canary {
  public:
   static constexpr size_t kPatternFloats = 4096;
-  /// Sizes, in floats, of the patterns that test one link. One size repeats, to expose stale data.
+  /// Sizes, in floats, of the patterns that test one link. One size repeats, to catch a link that
+  /// delivers its previous data again.
   static constexpr std::array<size_t, 4> kPatternSizes = {kPatternFloats, kPatternFloats, 67, 1};
 
   Canary(Device& device, const DeviceName& name, size_t checksum_count);
 
   /// Uploads a test pattern and returns its region. For an all-reduce over `parts` ranks, each rank
-  /// passes another `part`. Each element is then nonzero on only one rank, so the sum is exact.
+  /// passes a different `part`. Each element is then nonzero on only one rank, so the sum is exact.
   Region write_pattern(uint64_t seed, size_t floats, uint64_t part = 0, uint64_t parts = 1);
   Region receive_buffer(size_t floats) const {
     return receive_buffer_.part(0, floats * sizeof(float));
@@ -37,11 +38,11 @@ class Canary {
   /// Returns whether the receive buffer holds the whole pattern.
   bool has_pattern(uint64_t seed, size_t floats);
 
-  /// Adds the region to the running checksum at `index`. Both ends of a transfer pass the same
-  /// `serial`, which weights the checksum so that errors in two transfers cannot cancel out.
+  /// Adds the region to the running checksum at `index`. Both ends of a transfer must pass the same
+  /// `serial` number. It weights the checksum, so that errors in two transfers cannot cancel out.
   void add_checksum(const Region& region, uint64_t serial, size_t index);
-  /// Runs the known matmul, synchronizes the device and downloads the checksums. Adds a finding if
-  /// the matmul's result is wrong.
+  /// Runs the known matmul, synchronizes the device and downloads the checksums. Adds a fault to
+  /// `findings` if the matmul's result is wrong.
   void run_check(FaultCollector& findings);
   /// Returns a checksum as of the last `run_check`.
   uint64_t checksum(size_t index) const { return host_results_[index]; }
@@ -64,7 +65,7 @@ class Canary {
   int64_t next_input_ = 0;
 };
 
-/// Adds the finding for a link that corrupted data. `what` names the data, for the message.
+/// Records that a copy between two devices was corrupted. `what` names the data, for the message.
 void add_bad_link(FaultCollector& findings, const DeviceName& from, const DeviceName& to,
                   std::string_view what);
 

@@ -5,8 +5,9 @@
 
 namespace shardfit {
 
-/// Tests the links with patterns, and returns a wrapper that takes a checksum of all data for
-/// `verify`. All ranks must call this together. The rank that finds a fault throws the FaultError.
+/// Sends test patterns between the ranks, and returns a wrapper that takes a checksum of every
+/// transfer. The wrapper's `verify` compares the checksums. All ranks must call this together. The
+/// rank that finds a fault throws the FaultError.
 std::unique_ptr<Communicator> make_checked_communicator(std::unique_ptr<Communicator> communicator,
                                                         const RankContext& context);
 

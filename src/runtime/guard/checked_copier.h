@@ -1,4 +1,4 @@
-// Copies between the devices of a layer split, with checks that detect bad links and devices.
+// Copies between the devices that share a model's layers, and detects bad copies and devices.
 #pragma once
 
 #include <map>
@@ -28,10 +28,11 @@ class CheckedCopier {
 
   const DeviceName& name(int device) const { return names_[device]; }
 
-  // Both kinds of copy run after the work that is already queued on the source, and before the work
-  // that is queued next on the target.
+  // Both `transfer` and `stream_weights` copy after the source's queued work has finished. Later
+  // work on the target waits for the copy.
   void transfer(DevicePair pair, const Region& from, const Region& to);
-  /// Copies data that never changes at the source, so the source's checksum can overlap the copy.
+  /// Copies data that never changes at the source, so the source can compute its checksum during
+  /// the copy.
   void stream_weights(DevicePair pair, const Region& from, const Region& to);
 
   // The two checks below throw a FaultError. They do nothing unless `CheckConfig::enabled` is set.

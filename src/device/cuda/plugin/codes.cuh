@@ -1,6 +1,6 @@
-// Converts eight codes of each quantized encoding to floats, which must then be multiplied by
-// `kUnit`. Integer-to-float conversions run at a quarter of the rate of other instructions, so the
-// codes are instead placed into the bits of a float.
+// Converts quantized codes to floats, eight at a time. The caller must multiply the floats by the
+// encoding's `kUnit`. Integer-to-float conversions run at a quarter of the rate of other
+// instructions, so the codes are instead placed into the bits of a float.
 
 #pragma once
 
@@ -75,8 +75,8 @@ struct FewBits {
 };
 
 // FP8 and FP4 are converted through f16, which can hold their subnormals too. `as_halves` expects a
-// code in the top bits of each 16-bit half. Neither format has zero points here, and neither
-// handles NaN, which the loader rejects.
+// code in the top bits of each 16-bit half. These decoders ignore zero points. They do not handle
+// NaN codes, because the loader rejects those.
 
 struct E4m3 : WholeWords<uint2> {
   static constexpr float kUnit = 0x1p8F;

@@ -13,7 +13,8 @@ __device__ inline float upcast(Encoding encoding, uint32_t low_half) {
   return __half2float(__ushort_as_half(static_cast<uint16_t>(low_half)));
 }
 
-/// Returns a plane of the stacked weight in `slot`, given the same plane of slot 0.
+/// Expert weights are stacked in slots. Given a pointer into slot 0, returns the same place in
+/// `slot`.
 template <typename T>
 __device__ const T* in_slot(const PackedWeight& weight, const T* plane, int slot) {
   return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(plane) +
@@ -54,7 +55,7 @@ __device__ inline void upcast_eight(Encoding encoding, const uint4& packed, floa
   }
 }
 
-/// Loads consecutive elements of a vector that every warp reads, and that should therefore stay
+/// Loads consecutive elements of a vector. Every warp reads the vector, so these loads let it stay
 /// cached.
 template <int kCount>
 __device__ void load_elements(const PackedWeight& vector, int first, float (&values)[kCount]) {

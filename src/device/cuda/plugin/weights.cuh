@@ -1,7 +1,7 @@
-// Readers that dequantize packed weights inside kernels. A reader covers one row of one slot, and
-// gives its columns in stored order. `load` fetches `kWidth` weights at once. `decode` converts
-// them to floats, and returns a scale that the caller must still apply. The two are separate so
-// that `kInFlight` loads can overlap.
+// Readers that dequantize packed weights inside kernels. A reader covers one row of a weight, and
+// gives its columns in stored order. `slot` selects one of several stacked expert weights. `load`
+// fetches `kWidth` weights at once. `decode` converts them to floats, and returns a scale that the
+// caller must still apply. The two are separate so that `kInFlight` loads can overlap.
 
 #pragma once
 
@@ -161,8 +161,8 @@ struct FloatRow {
   const uint4* row_;
 };
 
-/// The reader for quantized weights whose group is a power of two or a whole row. Such a group
-/// never ends inside a chunk.
+/// The reader for quantized weights whose group size is a power of two or a whole row. The `kWidth`
+/// weights of one load then share a scale.
 template <typename Codes>
 class QuantizedRow {
  public:
