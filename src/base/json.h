@@ -72,8 +72,7 @@ class Json {
 };
 
 /// Refers to a value inside a JSON document, which must outlive the field. Reading the wrong type
-/// throws an InputError that names the file and the JSON path. An absent member reads like a null
-/// one.
+/// throws an InputError that names the file and the JSON path. A missing member is treated as null.
 class JsonField {
  public:
   JsonField(const Json& root, std::string file) : JsonField(&root, std::move(file), "") {}

@@ -27,7 +27,8 @@ constexpr int64_t kGradAccum = 65536;
 constexpr int64_t kLoraRank = 4096;
 constexpr int kThreads = 1024;
 constexpr int kRanks = 1024;
-/// Maximum size of a memory budget or a cache. Sums of such sizes cannot overflow.
+/// Maximum size of a memory budget or a cache. The limit is low enough that adding such sizes does
+/// not overflow.
 constexpr uint64_t kMemoryBytes = uint64_t{1} << 53;
 
 constexpr int kJsonDepth = 128;

@@ -30,7 +30,7 @@ Interface& open_plugin(std::string_view kind, const std::string& path, const cha
   return *opened;
 }
 
-/// Calls `open`. Returns the message of the IoError that it throws, or "" on success.
+/// Calls `open`. Returns "" on success, or the error message if `open` throws an IoError.
 template <typename Open>
 std::string plugin_load_error(const Open& open) {
   try {

@@ -17,7 +17,7 @@
 namespace shardfit {
 
 /// The tensors of a model, known from the safetensors headers. No shard is downloaded until
-/// `fetch`. Wrappers such as FSDP add segments to tensor names, and those segments are stripped.
+/// `fetch`. Tensor names are stripped of the segments that training wrappers such as FSDP add.
 class Checkpoint {
  public:
   /// Uses `model.safetensors` if it exists, and otherwise the shards that the index names.
@@ -31,7 +31,7 @@ class Checkpoint {
 
   /// Replaces the stacked MoE tensors `experts.gate_up_proj` ([experts, 2 * ffn, hidden]) and
   /// `experts.down_proj` with one tensor per expert, named `experts.N.gate_proj.weight` and so on.
-  /// Stacks in a vision or audio tower, and stacks named in `kept`, stay as they are.
+  /// The tensors named in `kept` stay stacked, and so do those of a vision or audio encoder.
   void unstack_experts(const std::set<std::string>& kept = {});
 
   /// Returns a digest of the config and of the tensors' names, dtypes and shapes. Saved plans store
@@ -53,8 +53,9 @@ class Checkpoint {
 
   int shard_count() const { return static_cast<int>(shards_.size()); }
   bool is_local() const;
-  /// Downloads the missing shards and opens all shards, indexed by `TensorInfo::shard`. A shard
-  /// that was modified since the first call is an IoError, so that two models are never mixed.
+  /// Downloads the missing shards and opens all shards, indexed by `TensorInfo::shard`. Throws
+  /// IoError if a shard was modified since the first call, so that weights from two models are
+  /// never mixed.
   std::vector<File> fetch() const;
 
  private:

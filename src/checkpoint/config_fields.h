@@ -5,13 +5,13 @@
 
 namespace shardfit {
 
-/// This config key marks an unquantized model that was fine-tuned from quantized weights. Its value
-/// is their `code_type`, such as "int4". Quantizing the model the same way again would round away
-/// what it learned.
+/// This config key marks an unquantized model that was fine-tuned from quantized weights. The value
+/// is the `code_type` of those weights, such as "int4". Quantizing the model to that type again
+/// would round away the fine-tuning update.
 constexpr const char* kTrainedFromKey = "shardfit_trained_from";
 
-/// Returns the part of config.json that sets `key`. That is the top level, unless a multimodal
-/// wrapper leaves the key to its `text_config`.
+/// Returns the part of config.json that sets `key`. This is normally the top level. If the top
+/// level lacks the key and the model is multimodal, it is `text_config`.
 inline JsonField section_with(const JsonField& config, std::string_view key) {
   const JsonField text = config["text_config"];
   return !config[key].given() && text.is<Json::Object>() ? text : config;

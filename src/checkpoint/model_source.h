@@ -36,8 +36,9 @@ class ModelSource {
   const std::string& model_type() const { return traits().model_type; }
   /// Classifies a tensor. The matrices of multi-token prediction (MTP) layers count as `tower`.
   TensorRole role_of(const TensorInfo& tensor) const;
-  /// Whether loaders accept this family's MoE experts as separate modules, and its stacked tensors
-  /// have the layout that `Checkpoint::unstack_experts` expects.
+  /// Whether the MoE experts can be saved as one module per expert. Loaders must accept that form
+  /// for this model family. The stacked tensors must also have the layout that
+  /// `Checkpoint::unstack_experts` expects.
   bool can_unstack_experts() const;
   /// Returns the same model with its experts unstacked, except for the stacks named in `kept`.
   ModelSource with_unstacked_experts(const std::set<std::string>& kept) const;

@@ -32,7 +32,8 @@ std::string_view parent_of(std::string_view name);
 std::string_view leaf_of(std::string_view name);
 /// Returns the first segment of a dotted name that is a number, such as the index of its layer.
 std::optional<int64_t> first_index_in(std::string_view name);
-/// Returns the first segment that marks a name as part of a tower, or an empty string.
+/// Returns the first segment of a dotted name that indicates `TensorRole::tower`, such as "visual"
+/// or "mtp". Returns an empty string if there is none.
 std::string_view tower_of(std::string_view name);
 /// Compares names like `<`, except that "layers.9" comes before "layers.10".
 bool in_layer_order(std::string_view first, std::string_view second);

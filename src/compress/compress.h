@@ -1,4 +1,4 @@
-// Compresses a model by round-to-nearest (RTN), and holds the steps that calibrated runs share.
+// Compresses a model by round-to-nearest (RTN). Calibrated compression reuses the helpers here.
 #pragma once
 
 #include <string>

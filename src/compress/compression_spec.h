@@ -23,10 +23,10 @@ class CompressionSpec {
   /// Returns the settings that determine the output's bytes.
   Json identity() const;
 
-  /// Decides what happens to each tensor. `fitted` overrides the scheme of the tensors that it
-  /// names. It is an InputError if nothing is left to compress, or if a recipe's target matches
-  /// nothing. Without `--force`, it also throws if transformers would not load the output
-  /// correctly.
+  /// Decides what happens to each tensor. `fitted` overrides the schemes of some tensors with those
+  /// that `--fit` chose. Throws InputError if nothing is left to compress, or if a recipe's target
+  /// matches nothing. Also throws if transformers would not load the output correctly, unless
+  /// `--force` is set.
   WeightSelection select(const ModelSource& model,
                          const std::map<std::string, Scheme>& fitted = {}) const;
 

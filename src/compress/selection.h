@@ -27,7 +27,8 @@ enum class KeepReason {
   group_size,
 };
 
-/// What happens to one tensor. A tied embedding has a second conversion, which makes the LM head.
+/// What happens to one tensor. A tied embedding can have a second conversion, which produces a
+/// separate LM head.
 struct TensorConversion {
   const TensorInfo* source = nullptr;
   std::string name;  ///< Output name, before any suffix such as `_packed`.
@@ -50,7 +51,7 @@ struct TensorConversion {
   }
   /// Returns the module that holds all MoE experts of this expert's layer.
   std::string experts_module() const { return name.substr(0, name.find(".experts.")) + ".experts"; }
-  /// Returns a name that is equal for layers that vLLM fuses, such as `q_proj`, `k_proj` and
+  /// Returns a name that is shared by the layers that vLLM fuses, such as `q_proj`, `k_proj` and
   /// `v_proj`.
   std::string fused_name() const;
   /// Returns the weight as the quantizer sees it. Stacked experts are transposed and concatenated

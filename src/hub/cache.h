@@ -23,8 +23,9 @@ class Cache {
   std::filesystem::path blob_path(const std::string& name) const;
   std::filesystem::path lock_path(const std::string& blob_name) const;
   /// Returns the folder that holds an empty marker for each file that the commit lacks. With
-  /// `server`, returns a separate folder for files that only this server lacks. Those markers must
-  /// not mislead huggingface_hub or a later run against another server.
+  /// `server`, returns a separate folder for files that are missing from that server but may exist
+  /// in the repository. The separate folder keeps those markers from misleading huggingface_hub or
+  /// a run against another server.
   std::filesystem::path no_exist_folder(const std::string& commit,
                                         const std::string& server = "") const;
 

@@ -13,11 +13,12 @@
 
 namespace shardfit::hub {
 
-/// An http or https URL. libcurl parses it, so the checked host is the host that is contacted.
+/// An http or https URL. libcurl both parses the URL and connects to it, so a check of the host
+/// always sees the host that is contacted.
 struct Url {
   std::string text;
-  /// Scheme, host and port. Unlike `text`, it has no password or signature, so messages may show
-  /// it.
+  /// Scheme, host and port. Messages may show the origin. They must not show `text`, which can
+  /// contain a password or a signature.
   std::string origin;
 
   /// Returns nullopt for a malformed URL or another scheme. `reference` may be relative to `base`.

@@ -44,7 +44,8 @@ class Source {
   virtual void prefetch_headers(const std::vector<std::string>& /*files*/,
                                 const HeaderEnd& /*end_of*/) {}
 
-  /// Says why a required file may be missing and what to do. It completes "MODEL has no FILE: ...".
+  /// Says why a required file may be missing and what to do. The hint is appended to the message
+  /// "MODEL has no FILE: ".
   virtual std::string missing_file_hint() const;
 
  protected:

@@ -22,8 +22,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
     RequestStages& stages;
     MemoryLimits limits;
     uint64_t requests_begun = 0;
-    /// One partly received request may exceed the limit on `arriving`. This is its arrival number.
-    /// The exception ensures that some request always completes.
+    /// The arrival number of the one request that may exceed the memory limit on `stages.arriving`.
+    /// Without this exemption, partly received requests could fill the limit and none would
+    /// complete.
     uint64_t favored_request = 0;
     bool is_port_closed = false;
     std::array<char, 64 << 10> buffer{};

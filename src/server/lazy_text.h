@@ -13,7 +13,8 @@ namespace shardfit::server {
 /// larger as JSON than as numbers, so the list stays numeric until the client is ready to read it.
 class LazyText {
  public:
-  /// Formats one item. `take` calls the writer once for each item, in order, on its own thread.
+  /// Formats one item. The writer is called once for each item, in order, on the thread that calls
+  /// `take`.
   using Writer = std::function<std::string(size_t index)>;
 
   LazyText() = default;

@@ -43,8 +43,8 @@ class MemoryCounter {
 struct RequestStages {
   MemoryCounter arriving;  ///< Requests that are partly received.
   MemoryCounter unparsed;  ///< Complete bodies that wait to be parsed.
-  MemoryCounter queued;  ///< Tokenized prompts, and space for the choices that a response collects.
-  MemoryCounter unsent;  ///< Output that clients have not yet read.
+  MemoryCounter queued;    ///< Tokenized prompts, and buffers for the generated choices.
+  MemoryCounter unsent;    ///< Output that clients have not yet read.
 };
 
 /// The server's memory limits, which all derive from the maximum body size.
@@ -64,11 +64,13 @@ class MemoryLimits {
   uint64_t body_bytes() const { return body_bytes_; }
   /// Maximum number of JSON values in a body.
   int64_t body_values() const;
-  /// The limit that applies separately to `arriving` and to `unparsed`.
+  /// Returns the limit on `RequestStages::arriving`. `unparsed` has its own limit of the same size.
   uint64_t input_bytes(bool is_small_request) const;
-  /// The limit on one request's prompts plus the choices that its response collects.
+  /// Returns the memory limit for one request. It covers the prompts and the generated choices that
+  /// are buffered for the response.
   uint64_t response_bytes() const;
-  /// The limit on `queued` plus `unsent`. A single response cannot reach it.
+  /// Returns the limit on the sum of `queued` and `unsent`. It is larger than `response_bytes()`,
+  /// so one request cannot reach it alone.
   uint64_t queued_bytes() const { return response_bytes() + unit_; }
   uint64_t unsent_bytes() const { return 2 * unit_; }
 

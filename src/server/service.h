@@ -65,8 +65,8 @@ class Service final : HttpHandler {
   void start_choices(Scheduler& scheduler, const MemoryLimits& limits);
   /// Waits until there may be work. Returns false when the server should stop.
   bool await_work(const Scheduler& scheduler, const MemoryLimits& limits);
-  /// Returns the first waiting response that may start a choice, or `waiting_.end()`. The caller
-  /// must hold `mutex_`.
+  /// Returns the first waiting response that may submit its next choice to the scheduler, or
+  /// `waiting_.end()`. The caller must hold `mutex_`.
   std::deque<std::shared_ptr<ResponseStream>>::iterator next_response(const MemoryLimits& limits);
   void fail_started(int status, std::string_view message);
   void count_waiting();

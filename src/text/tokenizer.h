@@ -42,8 +42,8 @@ class Tokenizer {
   /// Always returns valid UTF-8. Ids that are not in the vocabulary are skipped.
   std::string decode(std::span<const TokenId> ids, SpecialTokens special) const;
 
-  /// Returns the bytes of a token in the middle of a text. They may be an incomplete UTF-8
-  /// character.
+  /// Returns the bytes that a token decodes to when it is in the middle of a text. The bytes may
+  /// include an incomplete UTF-8 character.
   std::string bytes_of(TokenId id) const;
 
   std::optional<TokenId> find(std::string_view token) const;
@@ -79,7 +79,8 @@ class StreamDecoder {
  private:
   Tokenizer tokenizer_;
   SpecialTokens special_;
-  // The chain refers to this text, which therefore must not move with the decoder.
+  // `chain_` holds a reference to this string. The string is on the heap so that the reference
+  // stays valid when the decoder is moved.
   std::unique_ptr<std::string> text_ = std::make_unique<std::string>();
   bpe::Chain chain_;
 };
@@ -103,9 +104,9 @@ class StreamEncoder {
   bpe::Chain chain_;
 };
 
-/// Bounds memory use by the file size alone, for plans that do not load the tokenizer. The bounds
-/// assume minified JSON, and indentation makes a file up to three times as large, so prefer
-/// `Tokenizer::footprint`.
+/// Returns upper bounds on memory from the size of `tokenizer.json` alone, for planning without
+/// loading the tokenizer. The bounds assume minified JSON, so they are up to three times too high
+/// for an indented file. Prefer `Tokenizer::footprint`.
 TokenizerFootprint tokenizer_footprint(uint64_t file_bytes);
 
 }  // namespace shardfit::text

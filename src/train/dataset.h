@@ -13,8 +13,8 @@
 
 namespace shardfit::train {
 
-/// A tokenized row with at least one target. A target is a token that the loss is computed on, and
-/// is never the first token.
+/// A tokenized row with at least one target. A target is a token that the loss is computed on. The
+/// first token is never a target.
 class Example {
  public:
   /// Separates the sequences of a row that has several. Every sequence has a target.
@@ -26,8 +26,8 @@ class Example {
   std::vector<TokenId> targets() const;
   /// Returns each sequence as an example of its own. The sequences must not attend to each other.
   std::vector<Example> sequences() const;
-  /// Returns the tokens before the last target. A token that precedes a target requests logits. The
-  /// example must have one sequence.
+  /// Returns the model's input: all tokens before the last target. Logits are requested only where
+  /// the next token is a target. The example must have one sequence.
   std::vector<BatchToken> inputs(SlotId sequence) const;
 
  private:
@@ -42,8 +42,8 @@ int64_t sample_length(std::optional<int64_t> max_seq_length, const ModelConfig& 
 class TrainDataset {
  public:
   /// Drops rows without a target and truncates long rows, with a warning. Throws InputError if no
-  /// row is left. The end of the file may stay unread if the run, at `global_batch_size` rows per
-  /// step, will never reach it.
+  /// row is left. Reading may stop early, once there are enough rows for all steps at
+  /// `global_batch_size` rows per step.
   TrainDataset(const FinetuneOptions& options, int64_t global_batch_size, const ModelConfig& config,
                text::PromptEncoder& prompt_encoder, const Reporter& reporter);
 

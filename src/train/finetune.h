@@ -45,9 +45,9 @@ class FinetuneJob {
   explicit FinetuneJob(const Request& request);
 
   /// Starts the run, or finds the checkpoint to resume from. `source_identity` identifies the
-  /// initial weights and the teacher. Throws on a checkpoint of a different run. Returns false if a
-  /// killed run had already finished training, in which case its output is moved into the output
-  /// folder.
+  /// initial weights and the teacher. Throws on a checkpoint of a different run. Returns false if
+  /// an earlier run finished training but was killed while publishing its result. That result is
+  /// then moved into the output folder.
   bool start_or_resume(ResumeState::Identity source_identity);
   FinetuneReport run(Executor& executor, Runner* teacher, const FinetuneListener& listener);
   FinetuneReport report() const;

@@ -11,8 +11,8 @@
 namespace shardfit::train {
 
 /// With DDP, every rank holds all of the state. With FSDP, each rank holds a shard of every
-/// parameter, and a unit's weights are all-gathered for each use. All ranks must make each call
-/// together, unless its comment says otherwise.
+/// parameter. Weights are then all-gathered for each use, one placement unit (see `PlacementUnit`)
+/// at a time. All ranks must make each call together, unless its comment says otherwise.
 class OptimizerState {
  public:
   enum class Array { weights, gradients, exp_avg, exp_avg_sq };
@@ -40,9 +40,10 @@ class OptimizerState {
   /// Applies one AdamW step. The caller sets only the scalars of `settings`.
   void update(rowwise::AdamW settings);
 
-  /// Stores the part of `values` that falls in this rank's shard. It needs no other rank.
+  /// Stores the part of `values` that falls in this rank's shard. A rank may call this on its own.
   void write(Array array, ParameterId id, int64_t first, std::span<const float> values);
-  /// Runs `work` on rank 0, where it may call `read`. The other ranks send their shards on request.
+  /// Runs `work` on rank 0 only. `work` may call `read` to get unsharded values. The other ranks
+  /// send their shards on request.
   void with_full_state(const std::function<void()>& work);
   void read(Array array, ParameterId id, int64_t first, std::span<float> values);
 

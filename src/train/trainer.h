@@ -15,12 +15,11 @@ class Trainer {
   /// arguments must outlive this.
   Trainer(Executor& executor, OptimizerState& optimizer, Runner* teacher);
 
-  /// Returns the loss summed over all targets, and adds `scale` times its gradient to the
-  /// gradients.
+  /// Returns the loss summed over all targets. Accumulates the gradients of `scale * loss`.
   double accumulate(std::span<const Example> examples, float scale);
 
  private:
-  /// Each example must have one sequence, and their number must not exceed the batch size.
+  /// Each example must have one sequence. The number of examples must not exceed the batch size.
   double run_batch(std::span<const Example> examples, float scale);
   void set_batch(std::span<const Example> examples);
   double run_lm_head(const UnitPass& pass, TapeLowering& lowering,

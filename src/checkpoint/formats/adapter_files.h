@@ -15,8 +15,8 @@
 
 namespace shardfit {
 
-/// PEFT's `adapter_config.json` for LoRA. An option that changes the arithmetic in an unsupported
-/// way is an error that names the option.
+/// PEFT's `adapter_config.json` for LoRA. An unsupported option that would change the model's
+/// output is rejected by name.
 class AdapterConfig {
  public:
   static constexpr const char* kFile = "adapter_config.json";
@@ -68,15 +68,16 @@ struct AdapterFiles {
   static constexpr const char* kWeightsFile = "adapter_model.safetensors";
   static constexpr std::string_view kPrefix = "base_model.model.";
 
-  /// Opens an adapter. Its tensors get the file index `shard`, which follows the base model's
-  /// files.
+  /// Opens an adapter. `shard` becomes the `TensorInfo::shard` of the adapter's tensors. It is the
+  /// next index after the base model's shards.
   static AdapterFiles open(std::shared_ptr<hub::Source> source, int shard);
 
   AdapterConfig config;
   std::shared_ptr<const File> file;
   std::map<std::string, TensorInfo> tensors;  ///< Keyed by name, without `kPrefix`.
   std::shared_ptr<hub::Source> source;
-  /// Only shardfit stores this record, so its digest is empty for an adapter that PEFT wrote.
+  /// The base weights that the adapter was trained on. `base.digest` is empty if PEFT wrote the
+  /// adapter.
   AdapterBaseModel base;
 };
 

@@ -54,10 +54,10 @@ struct QuantizationConfig {
   };
 
   /// Returns the format of a module. Only compressed-tensors says reliably which modules are
-  /// quantized. The skip lists of other methods are often wrong, so their format applies to each
-  /// module whose tensors look quantized.
+  /// quantized. The skip lists of other methods are often wrong. For those methods, the format
+  /// applies to every module whose tensors look quantized.
   ModuleFormat format_of(std::string_view module, std::string_view module_class) const;
-  /// The same for a module with several names, any of which the config may use.
+  /// Returns the format of a module that has several names. The config may use any of the names.
   ModuleFormat format_of(std::span<const std::string> names, std::string_view module_class) const;
 
   QuantMethod method = QuantMethod::none;
@@ -87,15 +87,15 @@ struct QuantizationArgs {
 /// Reads a block's rows and columns, written as [128, 128] or "128x128".
 std::pair<int64_t, int64_t> read_block_size(const JsonField& field);
 
-/// Takes the whole of `config.json`. An unsupported setting is an error that names the setting.
+/// `config` is the whole of `config.json`. An unsupported setting is rejected by name.
 QuantizationConfig read_quantization_config(const JsonField& config);
 
-/// Returns `config`, or the settings in `quantize_config.json` for an old GPTQ checkpoint that has
-/// none in `config.json`.
+/// Old GPTQ checkpoints keep their settings in `quantize_config.json` instead of `config.json`.
+/// Returns those settings for such a checkpoint, and `config` unchanged for any other.
 QuantizationConfig with_legacy_gptq_config(QuantizationConfig config, const Checkpoint& checkpoint);
 
-/// Returns how a scheme quantizes the input of a layer with `columns` inputs. A weight-only scheme
-/// gives nothing.
+/// Returns how a scheme quantizes the input of a layer with `columns` inputs. Returns nullopt for a
+/// weight-only scheme.
 std::optional<ActivationFormat> input_format(const Scheme& scheme, int64_t columns);
 
 }  // namespace shardfit

@@ -13,12 +13,14 @@
 
 namespace shardfit {
 
-/// How a checkpoint's tensors differ from the planes of a `Matrix`.
+/// How a checkpoint's tensors differ from the planes of a `Matrix`. A plane is one of a weight's
+/// arrays, such as its quantized values (codes), its scales or its zero points.
 enum class StorageLayout {
   native,          ///< No difference, unless `g_idx` permutes the columns.
   int8_vector,     ///< An I8 vector, which is converted to f32.
   pack_quantized,  ///< compressed-tensors: several rows' zero points are packed into each word.
-  /// Like `pack_quantized`, but from a release before 0.18, whose 3-bit fields never cross a word.
+  /// Like `pack_quantized`, but a 3-bit value never spans two 32-bit words. compressed-tensors
+  /// wrote this layout before version 0.18.
   pack_quantized_legacy,
   gptq,     ///< Transposed, and zero points are stored minus one.
   gptq_v2,  ///< Transposed.
@@ -40,7 +42,8 @@ struct StoredWeight {
   /// holds each column's group.
   std::map<Plane, TensorInfo> tensors;
   std::optional<TensorInfo> shape_tensor;
-  // Rows of `tensors` before and after this slice. For a stack, `tensors` covers only one weight.
+  // The number of stored rows before and after this slice. With stacked experts, only the rows of
+  // this weight count, because `tensors` covers only this weight.
   int64_t rows_before = 0;
   int64_t rows_after = 0;
   /// The weight to dequantize, if the layout is `transposed` and the checkpoint is quantized.
@@ -63,7 +66,8 @@ struct StoredWeight {
   Matrix full_matrix() const;
   /// Returns a view of some rows, or of some elements of a vector.
   StoredWeight slice(Range rows) const;
-  /// Returns the weight `index` places later in the stack, sliced in the same way as this one.
+  /// Returns another weight of the same stacked tensor, with the same row slice. `index` counts
+  /// from this weight.
   StoredWeight in_stack(int64_t index) const;
   /// Returns a view with rows and columns exchanged. This weight must not be a slice.
   StoredWeight transposed() const;
@@ -72,7 +76,7 @@ struct StoredWeight {
 /// Wraps a tensor of F32, F16 or BF16, or a vector of I8.
 StoredWeight unquantized_weight(const TensorInfo& tensor);
 
-/// Returns the first of `count` unquantized weights of `shape` that together fill `stack`.
+/// Treats `stack` as `count` unquantized weights, each of shape `shape`. Returns the first one.
 StoredWeight first_of_stack(TensorInfo stack, int64_t count, std::vector<int64_t> shape);
 
 /// Whether a tensor has the given shape, ignoring axes of size 1.

@@ -13,9 +13,9 @@
 
 namespace shardfit {
 
-/// Reads rows of a stored weight into the planes of its `Matrix`. NaN codes, non-finite scales and
-/// values that contradict the config are InputErrors that name the tensor. Any number of threads
-/// may read at once.
+/// Reads rows of a stored weight into the planes (codes, scales and so on) of its `Matrix`. Throws
+/// InputError for NaN codes, non-finite scales and values that contradict the config. The error
+/// names the tensor. Any number of threads may read at once.
 class WeightReader {
  public:
   /// `shards` comes from `Checkpoint::fetch`. `shards` and `weight` must outlive the reader. If

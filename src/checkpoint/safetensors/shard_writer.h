@@ -11,7 +11,7 @@
 
 namespace shardfit {
 
-/// The tensors of one group stay in one shard.
+/// Groups of tensors. A group is never split across shards.
 using TensorGroups = std::vector<std::vector<TensorInfo>>;
 
 /// The constructor declares all tensors. Any number of threads may then write their bytes, in any

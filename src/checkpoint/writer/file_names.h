@@ -35,8 +35,8 @@ bool is_model_document(std::string_view name);
 /// Whether the file is code, a document or a vocabulary. Such files are copied with a model
 /// although their names are not fixed.
 bool is_side_file(std::string_view name);
-/// Whether a job may have written the file. Every Python file counts, because the model's code may
-/// import it.
+/// Whether shardfit may have written the file as part of an output model or adapter. Every Python
+/// file counts, because the model's remote code may import any of them.
 bool is_result_file(std::string_view name);
 
 }  // namespace shardfit

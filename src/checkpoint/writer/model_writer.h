@@ -17,7 +17,8 @@ struct TensorProvider {
   std::function<void(const ShardWriter& files, Range rows, std::byte* scratch)> write;
 };
 
-/// Returns a provider that copies a tensor unchanged. `tensor` and `shards` must outlive it.
+/// Returns a provider that copies a tensor unchanged. `tensor` and `shards` must outlive the
+/// provider.
 TensorProvider copied_tensor(const TensorInfo& tensor, std::span<const File> shards,
                              bool refuses_nan);
 
@@ -39,7 +40,7 @@ class ModelWriter {
   explicit ModelWriter(uint64_t shard_bytes) : shard_bytes_(shard_bytes) {}
 
   virtual TensorGroups outputs() const = 0;
-  /// Runs `count` providers, which `provider_at` builds on demand because a model may have a
+  /// Runs `count` providers. `provider_at` builds each one on demand, because a model may have a
   /// million tensors. If `threads` is 1, the providers and their row blocks run in order.
   void run_providers(size_t count, const std::function<TensorProvider(size_t)>& provider_at,
                      int threads, std::string_view task, const Reporter& reporter) const;

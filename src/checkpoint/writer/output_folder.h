@@ -22,19 +22,20 @@ class OutputFolder {
   struct Options {
     /// Folder of the input model. The target must not hold any of its files.
     fs::path source;
-    /// Allows a target that is not empty. Without `resume`, it also clears saved state.
+    /// Allows a target folder that is not empty. Also clears the saved state, unless `resume` is
+    /// set.
     bool overwrite = false;
     bool resume = false;  ///< Keeps saved state.
     Contents contents = Contents::model;
-    /// Other files that the job reads. They are never removed. The new weights get no wider
-    /// permissions than any weight file listed here or in the input model.
+    /// Other files that the job reads. They are never removed. The output weights never get wider
+    /// permissions than a safetensors file in this list or in the input model.
     std::vector<fs::path> inputs;
     fs::path teacher;  ///< The target must not hold the teacher model either.
   };
   struct Result {
-    Json report;  ///< `begin` returns this to a run that repeats a finished job.
-    /// Folders in the work directory whose files are published along with those of `path()`. The
-    /// key is their subfolder in the target.
+    Json report;  ///< `begin` returns this report if the finished job is run again.
+    /// More folders to move into the target, besides `path()`. Each key is a subfolder of the
+    /// target. Each value is the folder in the work directory that holds the subfolder's files.
     std::map<std::string, fs::path> parts;
     std::vector<std::string> discarded;  ///< Subfolders of the target to remove afterwards.
   };
@@ -44,10 +45,10 @@ class OutputFolder {
   OutputFolder& operator=(const OutputFolder&) = delete;
   ~OutputFolder();
 
-  /// Must be called before any work. `job` holds everything that determines the result. If a run of
-  /// the same job was killed after its commit record was written, the output is already complete,
-  /// and `begin` returns that run's report. `has_own_checkpoints` means that the target holds
-  /// training checkpoints of this job.
+  /// Must be called before any work. `job` holds everything that determines the result. An earlier
+  /// run of the same job may have been killed after writing its commit record. The output is then
+  /// already complete, and `begin` returns that run's report. `has_own_checkpoints` means that the
+  /// target holds training checkpoints of this job.
   std::optional<Json> begin(const Json& job, bool has_own_checkpoints = false);
   /// Whether `begin` will return the report of a finished run.
   bool has_finished(const Json& job) const;
@@ -56,8 +57,8 @@ class OutputFolder {
 
   /// Returns the staging directory, where the job writes its result.
   const fs::path& path() const { return staging_dir_; }
-  /// Returns the directory for files that are not part of the result. Once it contains
-  /// `kStateFile`, the staging directory survives errors and signals.
+  /// Returns the directory for files that are not part of the result. Once `kStateFile` is saved
+  /// there, an error or a signal no longer deletes the staging directory.
   fs::path work_directory() const;
   static constexpr const char* kStateFile = "state.json";
   void save_state(std::string_view text);

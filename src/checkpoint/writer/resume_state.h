@@ -10,7 +10,8 @@
 
 namespace shardfit {
 
-/// A saved state holds a format version, the identity of its run, and the run's own progress.
+/// A saved state holds a format version, the run's identity and the run's progress. The identity
+/// lists the settings and inputs that must match for the run to resume.
 class ResumeState {
  public:
   /// A setting or an input that must be the same for a run to resume.
@@ -25,8 +26,9 @@ class ResumeState {
   static Json document(const Identity& identity, Json::Object progress = {});
   /// Returns the identity in the form that `check_matches_rank0` takes.
   static Json::Object by_description(const Identity& identity);
-  /// Returns the identity as a part of the job that `OutputFolder::begin` takes. It uses the field
-  /// names of state format 1, so that a job's digest is the same in every release.
+  /// Converts the identity to JSON members for the `job` argument of `OutputFolder::begin`. The
+  /// members have the field names of state format 1, so that a job's digest is the same in every
+  /// release.
   static Json::Object as_job(const Identity& identity);
 
   /// Reads a saved state, and migrates format 1. Throws InputError for a newer format.
@@ -39,7 +41,7 @@ class ResumeState {
   }
   /// Returns the error message for the first field that differs, or an empty string.
   std::string mismatch(const Identity& identity) const;
-  /// Throws that message as an InputError, if there is one.
+  /// Throws an InputError with the message from `mismatch` if any field differs.
   void check(const Identity& identity) const;
   /// Whether release 0.1.0 saved the state. That release tokenized some data sets differently.
   bool is_from_first_release() const { return is_from_first_release_; }

@@ -6,12 +6,14 @@
 
 namespace shardfit {
 
-/// Copies one file. The copy is as private as the original, and is writable by its owner.
+/// Copies one file. The copy gives group and others no more access than the original does. The
+/// owner can always write to the copy.
 void copy_model_file(const fs::path& from, const fs::path& to);
 
 /// Copies the tokenizer, chat templates, processor configs, code, model card and licence. No other
-/// file is copied, because users keep private files in model folders. For a hub model, no file list
-/// is requested, so only files that have standard names or are already cached are copied.
+/// file is copied, because users keep private files in model folders. A hub repository's files are
+/// never listed. A hub file is therefore copied only if it has a standard name, is named in
+/// `auto_map` or is already cached.
 void copy_side_files(const ModelSource& model, const fs::path& folder);
 
 /// Copies an adapter's own tokenizer and chat templates, which replace those of the model.

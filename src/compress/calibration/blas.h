@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <string>
 
-/// OpenBLAS runs on the calling thread only, so results do not depend on the number of threads. It
-/// is loaded on first use, because its threads and memory would burden every other command.
+/// OpenBLAS runs on the calling thread only, so results do not depend on the number of threads. The
+/// library is loaded on first use, so that other commands do not pay for its threads and memory.
 namespace shardfit::blas {
 
 /// A view of a row-major matrix whose rows are `stride` floats apart.
@@ -39,7 +39,8 @@ bool cholesky(int64_t size, View matrix);
 void solve_triangular(int64_t count, int64_t size, ConstView lower, View rows);
 
 /// Returns the address space that OpenBLAS maps: its code, and a buffer for each calling thread.
-/// OpenBLAS touches little of a buffer, but retries forever if it cannot map one.
+/// Little of each buffer becomes resident. The address space still matters, because OpenBLAS
+/// retries forever if it cannot map a buffer.
 constexpr uint64_t mapped_bytes(int threads) {
   return (40 + uint64_t{128} * threads) << 20;
 }

@@ -16,7 +16,8 @@ namespace shardfit {
 /// fused matrix holds several of the graph's parameters.
 struct WeightEntry {
   const LayerRecipe& recipe() const { return conversion->layer_recipe; }
-  /// Whether the groups run along the outputs. A Conv1D weight is quantized as it is stored.
+  /// Whether the quantization groups run along the output channels. This is true for GPT-2's
+  /// Conv1D, whose weight is quantized in its stored [inputs, outputs] layout.
   bool has_transposed_groups() const { return conversion->role == TensorRole::conv1d; }
   Matrix oriented(bool input_major) const {
     return input_major ? Matrix{encoding, inputs, outputs} : Matrix{encoding, outputs, inputs};
@@ -60,14 +61,14 @@ class BlockWeights {
   std::vector<float> original_row(ParameterId id, int64_t row) const;
   /// Returns the parameter's current values, including any compression.
   std::vector<float> current(ParameterId id, int64_t expert);
-  /// A replacement for the source from which `current` reads.
+  /// After `override_reader`, `current` returns the values from this function.
   using Reader = std::function<std::vector<float>(ParameterId id, int64_t expert)>;
   void override_reader(Reader reader) { reader_ = std::move(reader); }
 
   /// Computes the entry's error against the original, after dividing out `channel_scales`.
   void measure_distortion(WeightEntry& entry, std::span<const float> channel_scales) const;
 
-  /// Makes a subgraph load the changed weights from here, and not from the checkpoint. With
+  /// Makes a subgraph load the changed weights from this object instead of the checkpoint. With
   /// `is_dry_run`, every weight that has a scheme is treated as already quantized, as it will be in
   /// the real run.
   void override_parameters(ExtractedGraph& part, bool is_dry_run = false);

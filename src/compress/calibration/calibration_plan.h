@@ -1,4 +1,4 @@
-// Lists the buffers and graphs of each calibration step, and has the planner fit them.
+// Plans calibration's memory, by fitting each step's buffers and graphs into the device budgets.
 #pragma once
 
 #include <span>
@@ -46,9 +46,11 @@ struct CalibrationPlan {
 
   /// Returns the device that runs a node of `model`, and accumulates the Hessian of its input.
   DeviceName device_of(const Node& node, const Graph& model) const;
-  /// `held_bytes` is what the host holds beside the subgraph: activations and compressed weights.
+  /// Places a subgraph on the devices. `held_bytes` is the host memory that stored activations and
+  /// compressed weights use at the same time.
   Placement place(const ExtractedGraph& part, uint64_t held_bytes) const;
-  /// Plans the original or a compressed model within the memory that this plan has counted.
+  /// Plans a run of the whole model, either original or compressed. Each device's budget is its
+  /// peak memory in this calibration plan.
   ExecutionPlan plan_full_model(std::shared_ptr<const Graph> model, const FullModelRun& run) const;
 
   CalibrationResources resources;

@@ -26,8 +26,9 @@ class Calibrator {
     const Graph& model;
     const std::optional<Smoothing>& smoothing;
     bool spills_to_disk = false;
-    /// Whether per-channel scales may be folded into the preceding node. If false, any compressed
-    /// layer can replace its original independently of the others, which `--fit` needs.
+    /// Whether per-channel scales may be folded into the preceding node. `--fit` sets this to
+    /// false, because it swaps compressed layers into the original model independently of each
+    /// other.
     bool scales_channels = true;
   };
 

@@ -14,7 +14,7 @@ namespace shardfit {
 /// changing them changes the output bytes.
 struct BatchSizes {
   int64_t forward_tokens = 256;
-  int64_t hessian_tokens = 496;  // Not a power of two, which would map rows to few CPU cache sets.
+  int64_t hessian_tokens = 496;  // A power of two would cause CPU cache conflicts between rows.
 };
 
 struct CalibrationPlan;

@@ -26,8 +26,8 @@ class LayerCompressor {
   // `SmoothingSource::divide`.
   std::vector<float> smoothquant_scales(std::span<WeightEntry* const> entries,
                                         const InputStatistics& inputs, double strength) const;
-  /// Returns scales that give a finer grid to the channels whose errors cost most. Returns an empty
-  /// vector if the layers would not benefit.
+  /// Returns scales that enlarge the most sensitive input channels, so that GPTQ quantizes those
+  /// channels more precisely. Returns an empty vector if the layers would not benefit.
   std::vector<float> gptq_channel_scales(std::span<WeightEntry* const> entries,
                                          InputStatistics& inputs);
 

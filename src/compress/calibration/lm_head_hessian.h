@@ -10,12 +10,12 @@
 
 namespace shardfit {
 
-/// Whether the subgraph ends at the last linear layer before the LM head, and that layer's output
-/// is added to the residual stream that the final norm reads.
+/// Whether the subgraph ends at the last linear layer before the LM head. That layer's output must
+/// also be added to the residual stream that the final norm reads.
 bool feeds_lm_head(const Subgraph& subgraph, const Graph& model);
 
-/// Returns the factorized Hessian that gives the cost of an error in the last hidden state. Errors
-/// in a few directions change the differences between logits far more than other errors do. All
+/// Returns a factorized Hessian that measures how much an error in the last hidden state changes
+/// the differences between logits. A few directions of error matter far more than the rest. All
 /// ranks must call this together. Returns nullopt if no sample has two tokens.
 std::optional<Hessian> lm_head_hessian(const Graph& model, BlockWeights& weights,
                                        const Samples& samples, const CalibrationContext& ctx);

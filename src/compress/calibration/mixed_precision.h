@@ -10,20 +10,20 @@
 
 namespace shardfit {
 
-/// Chooses a bit width and a group size for each set of layers that must share a scheme, so that
-/// the estimated error is smallest within the size limit.
+/// Chooses a bit width and a group size for each set of layers that must share a scheme. The search
+/// minimizes the estimated error within the size limit.
 class MixedPrecisionSearch {
  public:
   /// Throws if even the lowest bit width exceeds the size limit. The arguments must outlive this.
   MixedPrecisionSearch(const ModelSource& files, const CompressionSpec& spec, const Graph& model);
 
   /// Returns the samples for measuring sensitivity and the samples for calibrating the trial model.
-  /// GPTQ's error is lower on its calibration data, most of all in the widest layers, so the two
-  /// sets overlap only if there are few samples.
+  /// The two lists overlap only if there are few samples. Overlap biases the measurement, because
+  /// GPTQ overfits its calibration data, especially in the widest layers.
   static std::pair<Samples, Samples> split_samples(const Samples& samples);
-  /// Measures each set's sensitivity by quantizing only that set and computing the KL divergence.
-  /// The quantized weights come from `trial`, a uniform 4-bit model. Returns the chosen schemes in
-  /// their saved JSON form.
+  /// Measures the sensitivity of each set of layers by quantizing only that set and computing the
+  /// KL divergence. The quantized weights come from `trial`, a uniform 4-bit model. Returns the
+  /// chosen schemes in their saved JSON form.
   Json choose(const CalibrationModel& original, const CalibrationModel& trial,
               const Samples& samples, const CalibrationContext& ctx,
               const Reporter& reporter) const;

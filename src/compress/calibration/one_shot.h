@@ -31,7 +31,7 @@ class OneShot {
   /// Returns host memory outside the plan: the samples' tokens, tensor metadata and OpenBLAS.
   uint64_t overhead_bytes() const;
 
-  /// Only rank 0 gets a filled report.
+  /// Calibrates and compresses the model. The report is filled in only on rank 0.
   CompressReport run(const RuntimeEnv& env);
 
  private:

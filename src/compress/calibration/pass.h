@@ -39,7 +39,7 @@ struct CalibrationPass {
   /// Throws if the output files or the saved hidden states do not match the state's digests.
   void check_files(const CalibrationState& state, const File& hidden) const;
   void save(CalibrationState& state, File& hidden) const;
-  /// The file holds the hidden states after `blocks` blocks.
+  /// Returns the path of the hidden states that are saved after the first `blocks` blocks.
   fs::path hidden_path(int64_t blocks) const;
 
   Calibrator::Settings settings;

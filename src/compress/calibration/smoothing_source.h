@@ -9,15 +9,16 @@
 namespace shardfit {
 
 /// A node whose output channels can be scaled down: a norm, or the up projection of a gated MLP.
-/// The layers that read it scale their input channels up, so the model's function is unchanged.
+/// The layers that read the node's output scale their weights up to match, so the model computes
+/// the same function.
 class SmoothingSource {
  public:
   /// Returns nullopt if `node` cannot absorb scales. The node's own weights must be final.
   static std::optional<SmoothingSource> of(const Node& node, const Graph& model,
                                            BlockWeights& weights);
 
-  /// Divides each output channel by its divisor. For a norm, updates `divisors` to the ratios that
-  /// remain after its weights are rounded.
+  /// Divides each output channel by its divisor. A norm's new weights are rounded to their dtype,
+  /// so for a norm `divisors` is updated to the ratios that were really applied.
   void divide(std::span<float> divisors) const;
 
  private:

@@ -7,8 +7,9 @@
 #include "compress/calibration/statistics.h"
 #include "compress/recipe/layer_recipe.h"
 
-/// Each solver changes a weight [outputs, inputs] in place. All ranks call it together and split
-/// the rows. The result does not depend on the number of ranks or threads.
+/// Each solver changes a weight [outputs, inputs] in place. All ranks call the solver together, and
+/// each rank solves a share of the rows. The result does not depend on the number of ranks or
+/// threads.
 namespace shardfit {
 
 /// Returns the scratch memory that each solver thread allocates.
@@ -18,7 +19,7 @@ uint64_t solver_thread_bytes(int64_t inputs);
 void prune(std::span<float> weight, const Pruning& pruning, const InputStatistics& inputs,
            const CalibrationContext& ctx);
 
-/// Factorized Hessians. Without `inputs`, weights are rounded to nearest.
+/// The factorized Hessians for GPTQ. If `inputs` is null, weights are rounded to nearest (RTN).
 struct GptqHessians {
   /// Enables GPTQ, in which the rest of a row compensates for each weight's rounding error.
   const Hessian* inputs = nullptr;

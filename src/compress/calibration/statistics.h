@@ -26,11 +26,13 @@ class InputObserver {
  public:
   InputObserver(int64_t width, bool wants_hessian, const CalibrationContext& ctx);
 
-  /// Returns the host bytes, including the Hessian, and the device bytes that an observer needs.
+  /// Returns the memory that an observer needs, as (host bytes, device bytes). The host bytes
+  /// include the Hessian.
   static std::pair<uint64_t, uint64_t> bytes_for(int64_t width, const BatchSizes& batch_sizes,
                                                  DeviceKind kind, int threads);
 
-  /// Adds `rows` [tokens, width]. For the Hessian only, each row is multiplied by its weight.
+  /// Adds `rows` [tokens, width]. `weights` holds one factor per token. The factors scale the rows
+  /// in the Hessian, but not in the other statistics.
   void add(std::span<const float> rows, std::span<const float> weights);
   /// All-reduces the statistics and resets the observer, so all ranks must call this together.
   /// Throws a CheckError that names `layer` if a sum is not finite.

@@ -10,12 +10,14 @@ namespace shardfit {
 /// config group.
 Json group_settings(const TensorConversion& conversion);
 
-/// Whether transformers can load the weight only by dequantizing it, which the config must request.
-/// transformers has no quantized Conv1D, expects the wrong shape for packed zero points, and reads
-/// `weight` directly in the layers of some families.
+/// Whether the config must tell transformers to dequantize this weight on load. There are three
+/// causes:
+/// - transformers has no quantized Conv1D.
+/// - transformers expects the wrong shape for packed zero points.
+/// - Some model families read a layer's `weight` attribute, which packed layers lack.
 bool needs_dequantize_on_load(const ModelSource& model, const TensorConversion& conversion);
-/// Whether the config must list layers by names that transformers changes while loading.
-/// Dequantizing on load avoids the mismatch, because it looks only at the tensors.
+/// Whether the config has to name layers that transformers renames while loading. The names would
+/// then not match. Dequantizing on load avoids the mismatch, because it looks only at the tensors.
 bool targets_renamed_layers(const ModelSource& model, const WeightSelection& selection);
 /// Whether the config sets `dequantize`. That requires the same scheme in all layers.
 bool dequantizes_on_load(const ModelSource& model, const WeightSelection& selection);

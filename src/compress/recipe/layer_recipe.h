@@ -36,8 +36,8 @@ struct LayerRecipe {
   bool static_input_scale = false;
 };
 
-/// SmoothQuant, which moves the range of a norm's outputs into the weights of the layers that read
-/// them.
+/// Settings for SmoothQuant. It scales down the outlier channels of a norm's output, and scales up
+/// the weights of the following layers to match.
 struct Smoothing {
   double strength = 0.5;
   /// The modules whose outputs are smoothed. If empty, all eligible norms are smoothed.

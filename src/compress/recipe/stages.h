@@ -14,7 +14,7 @@ struct RecipePart {
   Json document;
 };
 
-/// Anything unsupported in any part is an InputError.
+/// Splits a recipe into parts. Throws InputError if any part uses an unsupported setting.
 std::vector<RecipePart> recipe_parts(const Json& document, const std::string& where);
 /// Returns false without reading if `path` is a pipe, because a pipe can be read only once.
 bool has_training_stage(const std::filesystem::path& path);

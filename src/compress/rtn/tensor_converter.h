@@ -32,7 +32,8 @@ class TensorConverter {
   /// once. `tensor_absmax` is passed to `quantize`, which needs it for a global scale.
   QuantError convert(std::span<const File> shards, Range rows, float tensor_absmax,
                      std::byte* scratch, const ShardWriter& writer) const;
-  /// Writes the planes of rows that were quantized elsewhere, such as by GPTQ.
+  /// Writes rows that are already quantized, for example by GPTQ. `packed` holds their codes,
+  /// scales and other planes.
   void write(Range rows, const std::byte* packed, const ShardWriter& writer) const;
   /// Writes the scale for `LayerRecipe::static_input_scale`, given the largest input magnitude.
   void write_input_scale(float input_absmax, const ShardWriter& writer) const;

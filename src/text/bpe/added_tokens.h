@@ -28,8 +28,8 @@ struct AddedToken {
 class AddedTokens {
  public:
   AddedTokens() = default;
-  /// As in `tokenizers`, a token keeps its id in the model's vocabulary, or else gets the next free
-  /// id. `where` names the file in errors.
+  /// Assigns ids as `tokenizers` does. A token that is in the model's vocabulary keeps that id. Any
+  /// other token gets the next free id. `where` names the file in errors.
   AddedTokens(std::vector<AddedToken> tokens, const Vocabulary& vocabulary,
               std::span<const StageFactory> normalizer, std::string_view where);
   AddedTokens(AddedTokens&&) = default;

@@ -60,11 +60,13 @@ class BpeModel {
   // Token ids of the low code points, which cover the byte-level alphabet.
   std::array<TokenId, 0x180> low_character_ids_{};
   std::array<TokenId, 256> byte_ids_{};
-  // A Bloom filter of the character pairs that meet where a merge joins its two tokens. No merge
-  // crosses any other pair, so text can be split there into chunks that are encoded independently.
+  // A Bloom filter with one character pair per merge: the last character of the left token and the
+  // first character of the right token. No merge crosses a pair that is not in the filter. Text can
+  // therefore be split at such a pair, and the chunks encoded independently.
   std::vector<bool> mergeable_boundaries_;
-  // The word cache, indexed by id. An entry is set once the token's text has been seen to merge
-  // into exactly that token. This covers most words of real text, and needs no lock or eviction.
+  // The word cache: one flag per token id. A flag is set once BPE has encoded the token's text as
+  // that single token, so the same word skips merging next time. Most words of real text are single
+  // tokens. The cache needs no lock or eviction.
   mutable std::vector<std::atomic<bool>> merges_to_itself_;
 };
 

@@ -10,7 +10,8 @@
 
 namespace shardfit::text::bpe {
 
-/// A stage that needs each piece whole.
+/// A stage that buffers its input and processes one whole piece at a time. In decoding, a piece is
+/// a token.
 class PieceStage : public Stage {
  public:
   using Stage::Stage;
@@ -48,7 +49,8 @@ class ByteLevelDecoder final : public PieceStage {
   std::string bytes_;
 };
 
-// One invalid byte turns every byte of its run into U+FFFD, so a run is written only when it ends.
+// Decodes a run of consecutive byte tokens, such as "<0x0A>". If the run is not valid UTF-8, every
+// byte in it becomes U+FFFD. Nothing can therefore be written until the run ends.
 class ByteFallback final : public PieceStage {
  public:
   using PieceStage::PieceStage;

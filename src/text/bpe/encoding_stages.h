@@ -18,7 +18,7 @@ class MatchingStage : public LookaheadStage {
   MatchingStage(Stage* next, const Pattern& pattern) : LookaheadStage(next), matcher_(pattern) {}
 
  private:
-  // Only a gap can come in several parts.
+  // A match always arrives in one call. A gap between matches may arrive over several calls.
   virtual void segment(std::string_view part, bool matched, bool ends_segment) = 0;
   virtual void scanned(bool ends_piece) = 0;
 

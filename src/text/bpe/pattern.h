@@ -14,14 +14,15 @@ namespace shardfit::text::bpe {
 template <typename T>
 using Owned = std::unique_ptr<T, void (*)(T*)>;
 
-/// Translates a regex from Oniguruma's syntax, which `tokenizers` uses, to PCRE2's. A construct
-/// that would change its meaning throws an InputError whose message completes "the pattern ...".
+/// Translates a regex from Oniguruma's syntax, which `tokenizers` uses, to PCRE2's. Throws
+/// InputError for a construct that would match differently in PCRE2. The error message is worded to
+/// follow "the pattern ".
 std::string translate_oniguruma(std::string_view source);
 
 /// A compiled pattern. Copies share it, and any number of threads may search with it.
 class Pattern {
  public:
-  /// Throws an InputError whose message completes "the pattern ...".
+  /// Throws InputError for an invalid regex. The error message is worded to follow "the pattern ".
   static Pattern regex(std::string_view source) { return {source, true}; }
   static Pattern literal(std::string_view text) { return {text, false}; }
 
@@ -45,8 +46,8 @@ class Matcher {
 
   explicit Matcher(const Pattern& pattern);
 
-  /// Returns the first match at or after `from`. If `whole` is false, more text may follow, and a
-  /// match is returned only if that text cannot change it.
+  /// Returns the first match at or after `from`. `whole` is false if more text may follow. A match
+  /// is then returned only if no further text could change the match.
   Match find(std::string_view text, size_t from, bool whole);
 
  private:

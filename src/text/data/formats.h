@@ -15,8 +15,9 @@ constexpr std::array<std::string_view, 4> kContentKeys = {"text", "messages", "p
                                                           "input_ids"};
 constexpr std::string_view kContentKeysInWords = "'text', 'messages', 'prompt' or 'input_ids'";
 
-/// Looks up an optional key, ignoring case. Otherwise a key such as "Completion" would be skipped,
-/// which would silently change the tokens. A misspelled content key is already an error.
+/// Looks up an optional key, ignoring case. An exact lookup would skip a key such as "Completion",
+/// and so silently change the tokens. The keys in `kContentKeys` do not need this, because a row
+/// without one is an error.
 JsonField find_ignoring_case(const JsonField& row, std::string_view key);
 
 /// Whether a lower-case key can affect a row, and so must be passed to `parse_row`.

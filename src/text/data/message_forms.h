@@ -7,12 +7,14 @@
 
 namespace shardfit::text {
 
-/// Adapts parsed messages to the template. This chooses the name of the system role, content as a
-/// list of parts or a string, and tool call arguments as an object or JSON text.
+/// Adapts parsed messages to the template. Templates differ in three ways:
+/// - The system role may be named "system" or "developer".
+/// - Content may be a string or a list of parts.
+/// - Tool call arguments may be an object or JSON text.
 Conversation adapt_to_template(const ChatTemplate& chat_template, const Conversation& conversation);
 
-/// Describes one part of the context that the template never shows to the model, such as "'tools'".
-/// Returns an empty string if the template shows everything.
+/// Checks whether the template leaves part of the conversation out of the prompt. Returns a
+/// description of one such part, such as "'tools'", or an empty string if nothing is left out.
 std::string find_dropped_context(const ChatTemplate& chat_template,
                                  const Conversation& conversation);
 

@@ -14,9 +14,10 @@ namespace shardfit::text {
 /// message has a `role` and a `content`, which is a string or a list of text parts.
 Json::Array parse_messages(const JsonField& list);
 
-/// Returns an error text if the list cannot be trained on. One cause is an assistant message with
-/// neither content nor tool calls, which a client may send but which would teach an empty answer.
-/// The other is a weight or mask on a content part.
+/// Returns an error text if the messages cannot be used for training. There are two causes:
+/// - An assistant message has neither content nor tool calls. That is valid in a chat request, but
+///   would train the model to give an empty answer.
+/// - A content part has a loss weight or a loss mask.
 std::optional<std::string> find_untrainable_message(const JsonField& list);
 
 /// Whether a key holds images, audio or video.

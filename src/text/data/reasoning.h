@@ -26,7 +26,8 @@ class Reasoning {
 
   /// Returns the message with its reasoning replaced by `text`.
   Json replaced_in(Json message, const std::string& text) const;
-  /// Whether `rendered`, a rendering of the result of `replaced_in`, shows `text` as reasoning.
+  /// Whether the chat template kept `text` as reasoning. `rendered` is the template's output for
+  /// the message that `replaced_in` returned.
   bool is_shown(std::string_view rendered, std::string_view text) const;
   Json removed_from(Json message) const;
 

@@ -6,10 +6,11 @@
 
 namespace shardfit::text {
 
-/// Returns samples that together train each assistant turn once. Most conversations need one
-/// sample. If the template rewrites a turn once others follow, for example by dropping its
-/// reasoning, the next turn starts a new sample. Rendering stops once a prompt reaches `max_length`
-/// tokens, because each turn renders all earlier messages again. The caller truncates the samples.
+/// Returns training samples in which each assistant turn counts toward the loss exactly once. Most
+/// conversations need one sample. Some templates rewrite earlier turns, for example by dropping
+/// their reasoning. The turn after a rewritten one then starts a new sample. Rendering stops once a
+/// prompt reaches `max_length` tokens, because each turn renders all earlier messages again. The
+/// caller truncates the samples.
 std::vector<Sample> training_samples(const ChatTemplate& chat_template,
                                      const Conversation& conversation, const StopTokens& stops,
                                      size_t max_length);

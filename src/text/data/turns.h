@@ -26,8 +26,8 @@ struct TurnEnd {
   /// The text that the template adds after `closing`, such as a newline. The assistant does not
   /// write it.
   std::string trailer;
-  /// True if the template writes no end token. `closing` is then the token that opens the next
-  /// turn, as with GLM, or else the EOS.
+  /// True if the template writes no end token. `closing` is then the token that opens the next turn
+  /// (as with GLM). If there is no such token, `closing` is the EOS.
   bool is_implied = false;
 };
 

@@ -15,7 +15,7 @@
 
 namespace shardfit::text::jinja {
 
-/// Adds one to a recursion depth for its lifetime.
+/// Increments a recursion depth on construction, and decrements it on destruction.
 class [[nodiscard]] DepthGuard {
  public:
   explicit DepthGuard(int& depth) : depth_(++depth) {}

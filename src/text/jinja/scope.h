@@ -41,8 +41,9 @@ struct Scope {
   std::vector<Local> locals;
 };
 
-/// Assigns a slot to every variable while a template is parsed. Jinja2's rules depend on every name
-/// that a scope mentions, so a variable that is read gets its slot only in `resolve`.
+/// Assigns a slot to every variable while a template is parsed. In Jinja2, the variable that a read
+/// refers to depends on all names in the scope, including later ones. Reads therefore get their
+/// slots only in `resolve`.
 class Scopes {
  public:
   Scopes();

@@ -79,8 +79,8 @@ class Value {
 
 using Values = std::pmr::vector<Value>;
 
-/// A strided view of `array`, or of the integers if `array` is null. Slices and ranges are
-/// therefore created in constant time.
+/// A strided view of `array`. If `array` is null, the items are the indices themselves, like
+/// Python's `range`. Slices and ranges are therefore created in constant time.
 struct Items {
   const Value* array = nullptr;
   int64_t size = 0;

@@ -26,14 +26,14 @@ struct TrainBuffers {
 struct BatchShape {
   std::vector<Range> sequences;  ///< Each sequence's range in `tokens`.
   std::span<const TokenRecord> tokens;
-  Launch launch;  ///< Its `logits` are the window of output rows that the LM head is computing.
+  Launch launch;  ///< `launch.logits` is the chunk of output rows that the LM head is computing.
   float loss_scale = 1;
 };
 
 /// Enqueues the operations for the tape nodes of one placement unit.
 class TapeLowering {
  public:
-  /// `optimizer` must already have gathered the unit.
+  /// The caller must first call `optimizer.all_gather_unit` for this placement unit.
   TapeLowering(Executor& executor, const OptimizerState& optimizer, const BatchShape& batch,
                const UnitPass& pass);
 
@@ -70,8 +70,8 @@ class TapeLowering {
   /// Adds the sum of the rows of `terms` to a 1-D parameter's gradient, if it is trainable.
   void accumulate_vector_gradient(ParameterId vector, const Region& terms, int64_t rows,
                                   int64_t expert = 0);
-  /// Returns a gradient's buffer for a kernel that can only accumulate. Zeroes the buffer first if
-  /// nothing has contributed to it yet.
+  /// Returns a gradient's buffer for a kernel that adds to its output and cannot overwrite it.
+  /// Zeroes the buffer first if nothing has been written to it yet.
   Region accumulator_for(const Tape::Gradient& gradient);
 
   const Parameter& parameter(ParameterId id) const { return model_.parameters[id]; }
@@ -96,7 +96,7 @@ class TapeLowering {
   const UnitPass& pass_;
   int device_;
   TrainBuffers buffers_;
-  bool in_logit_window_ = false;  // Whether the current node sees only the window of logits.
+  bool in_logit_window_ = false;  // Whether the current node runs only on `launch.logits` rows.
 };
 
 }  // namespace shardfit::train

@@ -13,7 +13,9 @@ bool is_checkpoint_due(const FinetuneOptions& options, int64_t step, int64_t ste
 /// weights have produced a finite loss.
 class CheckpointSeries {
  public:
-  /// Throws if this run would lose checkpoints that are in the output. `options` must outlive this.
+  /// Throws if the output folder has checkpoints and neither `--resume` nor `--overwrite` is set.
+  /// Also throws if `--adapter` is one of those checkpoints, because the run would remove it.
+  /// `options` must outlive this.
   CheckpointSeries(const FinetuneOptions& options, const Graph& model, int64_t steps);
 
   /// Returns the step of the latest checkpoint that this run saved or resumed from, or 0.

@@ -1,5 +1,6 @@
 // Reads and writes training checkpoints. A checkpoint is a folder `checkpoint-STEP` in the output.
-// It holds the model or adapter and the optimizer state, which does not depend on the placement.
+// It holds the model or adapter, and the optimizer state. The saved state does not depend on how
+// the run was sharded or which devices it used.
 #pragma once
 
 #include <optional>
