@@ -54,8 +54,8 @@ double forward_mode_derivative(const Graph& graph) {
 double taped_derivative(const Tape& tape) {
   using Kind = Tape::TapeNode::Kind;
   std::vector<double> buffers(tape.buffers.size(), std::numeric_limits<double>::quiet_NaN());
-  for (auto unit = tape.units.rbegin(); unit != tape.units.rend(); ++unit) {
-    for (const Tape::TapeNode& step : unit->backward) {
+  for (size_t unit = tape.units.size(); unit-- > 0;) {
+    for (const Tape::TapeNode& step : tape.units[unit].backward) {
       if (step.kind == Kind::loss) buffers[step.output] = 1;
       if (step.kind == Kind::add)
         buffers[step.output] = buffers[step.inputs[0]] + buffers[step.inputs[1]];

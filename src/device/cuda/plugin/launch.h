@@ -20,7 +20,7 @@ cudaError_t launch(const call::Route& route, cudaStream_t stream);
 cudaError_t launch(const call::Glu& gate, cudaStream_t stream);
 cudaError_t launch(const call::MoeCombine& moe_combine, cudaStream_t stream);
 cudaError_t launch(const call::ApplyEpilogue& epilogue, cudaStream_t stream);
-cudaError_t launch(const call::Gemv& matmul, cudaStream_t stream);
+cudaError_t launch(const call::Gemv& gemv, cudaStream_t stream);
 cudaError_t launch(const call::Downcast& downcast, cudaStream_t stream);
 cudaError_t launch(const call::DecodeTile& tile, cudaStream_t stream);
 cudaError_t launch(const call::StoreKv& store, cudaStream_t stream);
