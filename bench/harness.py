@@ -52,8 +52,8 @@ def usage_of(*command: object) -> tuple[str, Figures]:
     return output, {"seconds": seconds, "peak MiB": kibibytes / 1024}
 
 
-def smollm2() -> Path:
-    return Path(output_of(SHARDFIT, "download", SMOLLM2).strip())
+def smollm2(size: str = "135M") -> Path:
+    return Path(output_of(SHARDFIT, "download", SMOLLM2.replace("135M", size)).strip())
 
 
 def interleave(rivals: Mapping[str, Callable[[], Figures]], rounds: int) -> dict[str, Figures]:

@@ -15,12 +15,8 @@ from shapes import random_model
 
 ON_CPU = ["--devices", "cpu"]
 
-# For each width: our scheme, llama.cpp's type, and our float format of the same width.
-WIDTHS = {
-    16: (None, "bf16", None),
-    8: ("W8A16", "q8_0", "FP8_BLOCK"),
-    4: ("W4A16", "q4_0", "MXFP4A16"),
-}
+# For each width: our scheme and llama.cpp's type.
+WIDTHS = {16: (None, "bf16"), 8: ("W8A16", "q8_0"), 4: ("W4A16", "q4_0")}
 
 
 def with_tokenizer(shape: str) -> Path:
@@ -58,7 +54,8 @@ def quantizing(scheme: str | None) -> list[str]:
     return ["--quantize", scheme, "--quantize-head", "W8A16"] if scheme else []
 
 
-MODELS = {"135m": smollm2} | {name: partial(with_tokenizer, name) for name in ("1b", "qwen3_5")}
+TRAINED = {size.lower(): partial(smollm2, size) for size in ("135M", "1.7B")}
+MODELS = TRAINED | {name: partial(with_tokenizer, name) for name in ("1b", "moe", "qwen3_5")}
 
 
 def add_arguments(parser: ArgumentParser, programs: str) -> None:

@@ -76,9 +76,20 @@ using Integers = __m256i;
 
 int main(int count, char** arguments) {
   const int threads = count > 1 ? std::stoi(arguments[1]) : 1;
+#ifdef __AVX512BF16__
+  std::printf(R"({"16": %g)", peak<Floats>(threads, kBytes / 2, [](Floats sum, Floats x) {
+                asm("vdpbf16ps %1, %1, %0" : "+v"(sum) : "v"(x));
+                return sum;
+              }));
+#else
   std::printf(R"({"16": %g)",
               peak<Floats>(threads, kBytes / 4, [](Floats sum, Floats x) { return sum + x * x; }));
-#ifdef WIDEST
+#endif
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+  const double vnni = peak<Integers>(
+      threads, kBytes, [](Integers sum, Integers x) { return WIDEST(dpbusd_epi32)(sum, x, x); });
+  std::printf(R"(, "8": %g, "4": %g)", vnni, vnni);
+#elif defined(WIDEST)
   std::printf(R"(, "8": %g)", peak<Integers>(threads, kBytes / 2, [](Integers sum, Integers x) {
                 return WIDEST(add_epi32)(sum, WIDEST(madd_epi16)(x, x));
               }));

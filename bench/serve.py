@@ -68,7 +68,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for name, bits, folder, gguf in cases(arguments):
         requests = 2 * CLIENTS if name == "135m" else CLIENTS
-        scheme, kind, _ = WIDTHS[bits]
+        scheme, kind = WIDTHS[bits]
         ours = [SHARDFIT, "serve", folder, *ON_CPU, *quantizing(scheme), "--context", CONTEXT]
         theirs = [arguments.source / "build/bin/llama-server", "-m", gguf, "-c", CLIENTS * CONTEXT]
         theirs += ["-np", CLIENTS, "--cache-ram", 0]

@@ -48,6 +48,8 @@ def config_of(shape: str) -> object:
 
     if shape == "experts":
         return Qwen3MoeConfig(**EXPERTS)
+    if shape == "moe":  # llama.cpp's converter needs room for a real tokenizer.
+        return Qwen3MoeConfig(**EXPERTS | {"vocab_size": 49_152, "tie_word_embeddings": True})
     if shape == "qwen3_5":
         return Qwen3_5TextConfig(**HYBRID)
     if shape == "thin":

@@ -110,6 +110,8 @@ struct Attention {
   float soft_cap = 0;  ///< Soft cap on the scaled scores, or 0 for none.
   /// Attention sinks: one score per query head that enters the softmax but has no value vector.
   std::optional<Weight> sinks;
+  /// Allows the device to round queries and softmax weights to the type of a 16-bit KV cache.
+  bool quantize_activations = false;
 
   int64_t first_visible(int64_t position) const {
     return window > 0 && position >= window ? position - window + 1 : 0;
@@ -315,6 +317,7 @@ struct Gemm {
   bool accumulate = false;
   int64_t batch = 1;
   std::optional<Weight> weight;  ///< If set, replaces `right`. It has `k` rows and is not batched.
+  /// Allows the device to round both matrices to bf16 or TF32.
   bool quantize_activations = false;
 };
 

@@ -4,8 +4,8 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cstdint>
+#include <numeric>
 
 #include "base/numeric.h"
 #include "quant/matrix.h"
@@ -13,8 +13,8 @@
 
 namespace shardfit::cpu {
 
-/// A matmul with up to this many input rows reads the weights in place (GEMV). A larger one first
-/// dequantizes the weights, one cache-sized block (panel) at a time.
+/// A float matmul with up to this many input rows reads the weights in place (GEMV). A larger one
+/// first dequantizes the weights, one cache-sized block (panel) at a time.
 constexpr int64_t kMaxGemvRows = 24;
 /// A panel of decoded weights fills half of a 512 KiB L2 cache.
 constexpr int64_t kPanelFloats = int64_t{64} * 1024;
@@ -26,7 +26,7 @@ constexpr int64_t kQueryTile = 6;
 /// From this context length on, attention splits the context among threads and merges their partial
 /// results.
 constexpr int64_t kSplitContext = 256;
-constexpr int64_t kPartialsPerThread = 8;
+constexpr int64_t kPartialsPerThread = 16;
 constexpr int64_t kMaxHeadDim = 512;
 /// In an MLA cache, a key is a value followed by a RoPE part.
 constexpr int64_t kMaxKeyDim = kMaxHeadDim + 128;
@@ -46,45 +46,39 @@ constexpr uint64_t thread_workspace_bytes(int64_t rows, int64_t widest_input, in
   return std::max(panel, partials) * sizeof(float);
 }
 
-/// The most scales in one weight row that the tuned kernels can hold as floats.
-constexpr int64_t kMaxGroups = 2048;
+/// A matmul's input is quantized in blocks of this many columns.
+constexpr int64_t kBlockColumns = 128;
+constexpr int64_t kSegmentInfoBytes = 20;
 
-/// Returns whether a matmul with this weight quantizes its input and accumulates in integers.
-constexpr bool quantizes_input(const Matrix& matrix, bool quantize_activations) {
-  const int64_t group = matrix.scaling.group;
-  return quantize_activations && matrix.encoding >= Encoding::e2m1 &&
-         matrix.encoding <= Encoding::uint4 && matrix.groups() <= kMaxGroups &&
-         (matrix.groups() == 1 || (group >= 16 && std::has_single_bit(uint64_t(group))));
+/// Returns the length of a segment: the most columns of a block that share one weight scale.
+constexpr int64_t segment_columns(const Matrix& matrix) {
+  if (!is_quantized(matrix.encoding) || matrix.groups() == 1) return kBlockColumns;
+  return std::gcd(matrix.scaling.group, kBlockColumns);
 }
 
-/// Byte layout of one token's quantized input. The integers come first, padded with zeros. With
-/// 8-bit weights, each input value takes 16 bits. With 4-bit weights, it takes 8 bits, plus 4 bits
-/// of room for the shared multipliers (device/cpu/integer_input-inl.h).
-struct QuantizedRow {
-  constexpr explicit QuantizedRow(const Matrix& matrix)
-      : columns(round_up(matrix.columns, 128)),
-        sums(columns * (bits_of(matrix.encoding) == 4 ? 3 : 4) / 2),
-        unit(sums + 4 * round_up(matrix.groups(), 16)),
-        bytes(unit + 64) {}
+/// Returns whether a matmul with this weight quantizes its input. For bf16 and FP8 weights, it
+/// needs a CPU with bf16 instructions.
+constexpr bool quantizes_input(const Matrix& matrix, bool quantize_activations, bool has_bf16) {
+  if (!quantize_activations || matrix.encoding < Encoding::bf16) return false;
+  if (matrix.encoding <= Encoding::e4m3 && (!has_bf16 || matrix.scaling.zero_points)) return false;
+  return segment_columns(matrix) >= 16;
+}
 
-  int64_t columns;
-  /// Offset of the sums of the input values, one for each quantization group. The sums are floats,
-  /// and do not include the token's scale.
-  int64_t sums;
-  int64_t unit;  ///< Offset of the token's float scale.
-  int64_t bytes;
-};
-
-/// Returns the size of one staged input row, which is a quantized or permuted copy of the row.
+/// Returns the most that one staged input row takes on any CPU. A staged row is a quantized or
+/// permuted copy of the row.
 constexpr uint64_t staged_row_bytes(const Matrix& matrix, bool quantize_activations) {
-  if (quantizes_input(matrix, quantize_activations)) return QuantizedRow(matrix).bytes;
-  return matrix.scaling.act_order ? round_up(matrix.columns, 16) * sizeof(float) : 0;
+  const int64_t permuted = matrix.scaling.act_order ? round_up(matrix.columns, 16) * 4 : 0;
+  if (!quantizes_input(matrix, quantize_activations, true)) return permuted;
+  const int64_t columns = round_up(matrix.columns, kBlockColumns);
+  if (matrix.encoding <= Encoding::e4m3) return std::max(permuted, 2 * columns);
+  return columns * (bits_of(matrix.encoding) <= 4 ? 1 : 2) +
+         round_up(columns / segment_columns(matrix) * kSegmentInfoBytes, 64);
 }
 
 /// Returns whether weights `a` and `b` can use the same staged input. The weights must have the
 /// same number of columns.
 constexpr bool can_share_staged_input(const Matrix& a, const Matrix& b) {
-  return bits_of(a.encoding) == bits_of(b.encoding) && a.scaling.group == b.scaling.group &&
+  return a.encoding == b.encoding && segment_columns(a) == segment_columns(b) &&
          !a.scaling.act_order && !b.scaling.act_order;
 }
 

@@ -15,10 +15,10 @@ namespace shardfit {
 /// The storage type of one weight. Codes narrower than a byte are packed starting at the low bits
 /// of a row's first byte. A `uintN` code holds its value plus 2^(N-1), and its rows are padded to
 /// whole 32-bit words.
-enum class Encoding { f32, f16, bf16, e4m3, e2m1, int8, uint8, uint4, uint3, uint2 };
+enum class Encoding { f32, f16, bf16, e4m3, e2m1, int8, uint8, uint6, uint5, uint4, uint3, uint2 };
 
 constexpr int bits_of(Encoding encoding) {
-  constexpr std::array kBits = {32, 16, 16, 8, 4, 8, 8, 4, 3, 2};
+  constexpr std::array kBits = {32, 16, 16, 8, 4, 8, 8, 6, 5, 4, 3, 2};
   return kBits[static_cast<size_t>(encoding)];
 }
 

@@ -24,10 +24,14 @@ constexpr std::array kPresets = {
     Scheme{"W3A16", Encoding::uint3, 128},
     Scheme{"W4A16", Encoding::uint4, 128},
     Scheme{.name = "W4A16_ASYM", .encoding = Encoding::uint4, .group = 128, .zero_points = true},
+    Scheme{"W5A16", Encoding::uint5, 128},
+    Scheme{"W6A16", Encoding::uint6, 128},
     Scheme{"W8A16", Encoding::uint8, 128},
     Scheme{"W2A8", Encoding::uint2, 128, Inputs::int8_per_token},
     Scheme{"W3A8", Encoding::uint3, 128, Inputs::int8_per_token},
     Scheme{"W4A8", Encoding::uint4, 128, Inputs::int8_per_token},
+    Scheme{"W5A8", Encoding::uint5, 128, Inputs::int8_per_token},
+    Scheme{"W6A8", Encoding::uint6, 128, Inputs::int8_per_token},
     Scheme{"W4AFP8", Encoding::uint4, 128, Inputs::e4m3_per_token},
     Scheme{"W8A8", Encoding::int8, kWholeRow, Inputs::int8_per_token},
     Scheme{"INT8", Encoding::int8, kWholeRow, Inputs::int8_per_token},
@@ -53,7 +57,7 @@ constexpr std::string_view kNeedsCalibration =
 constexpr std::string_view kUnsupportedActivations =
     "quantizes activations in a way that is not supported";
 constexpr std::string_view kUnsupportedWidth = "has a width that is not supported";
-constexpr std::array<UnsupportedPreset, 16> kUnsupportedPresets = {{
+constexpr std::array<UnsupportedPreset, 12> kUnsupportedPresets = {{
     {"FP8", kNeedsCalibration, "FP8_DYNAMIC"},
     {"NVFP4", kUnsupportedActivations, "NVFP4A16"},
     {"MXFP4", kUnsupportedActivations, "MXFP4A16"},
@@ -64,11 +68,7 @@ constexpr std::array<UnsupportedPreset, 16> kUnsupportedPresets = {{
     {"W4A4", kUnsupportedActivations, "W4A8"},
     {"MXFP6A16", kUnsupportedWidth, "MXFP8A16"},
     {"MXFP6A8", kUnsupportedWidth, "MXFP8A16"},
-    {"W5A16", kUnsupportedWidth, "W4A16"},
-    {"W6A16", kUnsupportedWidth, "W8A16"},
     {"W7A16", kUnsupportedWidth, "W8A16"},
-    {"W5A8", kUnsupportedWidth, "W4A8"},
-    {"W6A8", kUnsupportedWidth, "W8A8"},
     {"W7A8", kUnsupportedWidth, "W8A8"},
 }};
 

@@ -85,7 +85,7 @@ std::vector<Op> lower_node(const Node& node, const NodeBinding& binding, const G
         const LayerState& state = model.states[kind.state];
         emit(op::Attention{in[0], in[1], in.back(), binding.state, kv_layout(state, config),
                            state.window, kind.scale, out, ring_pages(state, config), kind.soft_cap,
-                           weight_if_any(0)});
+                           weight_if_any(0), config.quantize_activations});
       },
       [&](const node::MoeFfn& kind) { emit(moe_op(kind, binding, model, config)); },
       [&](const node::CausalConv1d& /*kind*/) {

@@ -18,14 +18,14 @@ set(sources
     device/host_device.cpp device/selftest/random_weight.cpp device/host_fake_quant.cpp device/selftest/op_test.cpp
     device/selftest/forward_cases.cpp device/selftest/tolerances.cpp device/reference/kernels.cpp
     device/reference/recurrence.cpp device/reference/training.cpp device/selftest/training_cases.cpp
-    device/cpu/cpu_device.cpp device/cpu/kernels.cpp device/cpu/integer_matmul.cpp
+    device/cpu/cpu_device.cpp device/cpu/kernels.cpp device/cpu/quantized_matmul.cpp
     device/cpu/moe.cpp device/cpu/schedule.cpp)
 list(TRANSFORM sources PREPEND ${root}/src/)
 add_library(cpu_device OBJECT ${sources})
 target_include_directories(cpu_device PUBLIC ${root}/src ${root}/include)
 target_compile_definitions(cpu_device PUBLIC FMT_HEADER_ONLY)
 target_compile_options(cpu_device PRIVATE -O2 ${SHARDFIT_SIMD_LOOPS})
-set_source_files_properties(${root}/src/device/cpu/kernels.cpp ${root}/src/device/cpu/integer_matmul.cpp
+set_source_files_properties(${root}/src/device/cpu/kernels.cpp ${root}/src/device/cpu/quantized_matmul.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_executable(neon_test ${root}/tests/cpp/device/forward_ops_test.cpp

@@ -32,7 +32,7 @@ def matrices(model):
     [
         *(
             ("--scheme", name)
-            for name in ("W2A16", "W3A16", "W4A16", "W4A16_ASYM", "W8A16", "W8A8")
+            for name in ("W2A16", "W3A16", "W4A16", "W4A16_ASYM", "W5A16", "W8A16", "W8A8")
         ),
         *(("--scheme", name) for name in ("FP8_DYNAMIC", "MXFP8A16", "MXFP4A16", "NVFP4A16")),
         ("--scheme", "FP8_BLOCK", "--group-size", 32),

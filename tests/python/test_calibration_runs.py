@@ -344,7 +344,7 @@ def test_the_recipes_that_llm_compressor_saves_are_read(llama, tmp_path):
         ("GPTQModifier: {}", "needs a scheme"),
         ("QuantizationModifier: {scheme: W4A16}, GPTQModifier: {actorder: group}", "actorder"),
         ("SparseGPTModifier: {sparsity: 0.5}, WandaPruningModifier: {sparsity: 0.2}", "keep one"),
-        ("GPTQModifier: {config_groups: {a: {weights: {num_bits: 5, group_size: 32}}}}", "W5A16"),
+        ("GPTQModifier: {config_groups: {a: {weights: {num_bits: 7, group_size: 32}}}}", "W7A16"),
         ("WandaPruningModifier: {sparsity: 0.5, sparsity_profile: owl}", "sparsity_profile"),
         ("WandaPruningModifier: {sparsity: 0.7, mask_structure: '2:4'}", "conflicts with"),
         ("WandaPruningModifier: {sparsity: [0.5, 0.5]}", "lists 2 blocks"),

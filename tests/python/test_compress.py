@@ -90,6 +90,8 @@ def assert_loads_with_our_logits(base, scratch, *flags):
         ("--scheme W3A16", "int3_g128", 0.21),
         ("--scheme w4a16", "int4_g64", 0.11),
         ("--scheme W4A16_ASYM", "int4_asym_g64", 0.1),
+        ("--scheme W5A16", "int5_g128", 0.055),
+        ("--scheme W6A8", "int6_g128", 0.028),
         ("--scheme W8A16", "int8_g128", 0.007),
         ("--scheme W4A8", "int4_g128", 0.11),
         ("--scheme W4AFP8", "int4_g128", 0.11),

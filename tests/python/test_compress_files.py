@@ -200,7 +200,7 @@ def test_weights_that_are_not_finite(own_llama, tmp_path, name, value):
         ("", "give --scheme"),
         ("--scheme W4", "W4A16_ASYM"),
         ("--scheme fp8", "needs calibration data"),
-        ("--scheme W5A16", "W5A16"),
+        ("--scheme W7A16", "W7A16"),
         ("--scheme W4A16 --quantize W8A16", "different schemes"),
         ("--scheme W4A16 --method awq", "'awq'"),
         ("--recipe a.yaml", "a.yaml"),

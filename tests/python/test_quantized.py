@@ -236,6 +236,8 @@ PACKED_HERE = {
     "awq": awq(),
     "g_idx": older_packed(4, "0.18.0", symmetric=True, actorder="group"),
     "whole 3-bit fields": older_packed(3, "0.17.1", actorder="dynamic"),
+    "whole 5-bit fields": older_packed(5, "0.17.1"),
+    "6 bits with g_idx": older_packed(6, "0.17.1", actorder="group"),
 }
 
 

@@ -122,7 +122,7 @@ def weights(**changes):
         ("packed", {"ignore": ["lm_head", UP[:-1]]}, f"'{UP}weight_packed'"),
         ("packed", {"ignore": ["re:("]}, "no regular expression"),
         ("packed", {"ignore": ["re:(.*)*(.*)*[0-9]{9}"]}, "simplify it"),
-        ("packed", weights(num_bits=5), "2, 3, 4 and 8 bits"),
+        ("packed", weights(num_bits=7), "2 to 6 and of 8 bits"),
         ("packed", weights(num_bits=6, type="float"), "floats of 4 and 8 bits"),
         ("packed", weights(num_bits=8), "q_proj.weight_packed' has the shape"),
         ("packed", weights(group_size=64), "q_proj.weight_scale' has the shape"),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from program import ROOT, run, run_json, write_rows
+from program import ROOT, run, run_json, run_rows, write_rows
 from quantized import SMALL, TOKENS, by_llm_compressor, fp8_blocks, gptq, rewrite, upstream_logits
 from test_memory import peak_of
 from tiny import FLOAT, largest_error, load, make_model, mean_kl, our_logits, their_logits
@@ -43,7 +43,9 @@ def test_fp8_on_load_is_the_model_that_llm_compressor_writes(scheme, base, tmp_p
     assert weights_bytes(base, "--quantize", scheme) == weights_bytes(folder)
 
 
-@pytest.mark.parametrize("scheme", ["W4A16_ASYM", "W3A16", "FP8_BLOCK", "MXFP4A16", "NVFP4A16"])
+@pytest.mark.parametrize(
+    "scheme", ["W4A16_ASYM", "W3A16", "W6A16", "FP8_BLOCK", "MXFP4A16", "NVFP4A16"]
+)
 def test_on_load_is_the_model_that_compress_writes(scheme, tall, tmp_path):
     run("compress", tall, "--scheme", scheme, "--output", tmp_path / "model")
     written = our_logits(tmp_path / "model", TOKENS, tmp_path, *FLOAT)
@@ -150,10 +152,37 @@ def test_a_tiny_budget_stays_within_the_prediction(base, tmp_path):
     assert peak_of("generate", *ask)[0] <= run_json("plan", *ask)["predicted_peak_rss_bytes"]
 
 
-@pytest.mark.parametrize("scheme", ["W4A16", "W8A16", "MXFP4A16"])
+@pytest.mark.parametrize("scheme", [None, "W4A16", "W8A16", "MXFP4A16", "FP8_DYNAMIC"])
 def test_default_activations_cost_under_half_a_percent_of_perplexity(scheme, smollm2, tmp_path):
     # KL is the expected rise of the loss. The rise on one text needs 10,000 tokens to settle.
     tokenizer = Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
     ask = (smollm2, tokenizer.encode((ROOT / "LICENSE").read_text()).ids[:256], tmp_path)
-    ask += ("--quantize", scheme, "--quantize-head", "W8A16")
+    ask += ("--quantize", scheme, "--quantize-head", "W8A16") if scheme else ()
     assert math.exp(mean_kl(our_logits(*ask, *FLOAT), our_logits(*ask))) < 1.005
+
+
+def test_a_row_does_not_depend_on_its_batch_the_budget_or_the_threads(smollm2, tmp_path):
+    ids = (
+        Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
+        .encode((ROOT / "LICENSE").read_text())
+        .ids
+    )
+    # The longest prompt spans several of attention's key ranges.
+    prompts = [ids[start : start + count] for start, count in enumerate((1, 5, 9, 30, 70, 600), 40)]
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": prompt} for prompt in prompts])
+
+    def answers(*flags):
+        found = run_rows(
+            "generate", smollm2, "--input", rows, "--max-new-tokens", 24, *BOTH, *flags
+        )
+        return [row["token_ids"] for row in found]
+
+    alone = answers("--batch", 1)
+    assert answers("--batch", 6) == alone
+    assert answers("--batch", 3, "--threads", 1, "--max-memory", "cpu=90MiB") == alone
+
+
+@pytest.mark.parametrize("flags", [("--threads", 1), ("--threads", 3), STREAMED])
+def test_logits_are_equal_bit_for_bit_in_any_placement(flags, base, tmp_path):
+    ask = (base, TOKENS, tmp_path, *BOTH)
+    assert torch.equal(our_logits(*ask, *flags), our_logits(*ask))

@@ -32,11 +32,11 @@ void refuse_if_set(const JsonField& field, std::string_view what) {
 
 Encoding integer_encoding(const JsonField& field, int64_t fallback) {
   const int64_t bits = field.integer_or(fallback, 1, 64);
-  for (const Encoding encoding :
-       {Encoding::uint2, Encoding::uint3, Encoding::uint4, Encoding::uint8}) {
+  for (const Encoding encoding : {Encoding::uint2, Encoding::uint3, Encoding::uint4,
+                                  Encoding::uint5, Encoding::uint6, Encoding::uint8}) {
     if (bits_of(encoding) == bits) return encoding;
   }
-  field.reject(fmt::format("is {}, but only integers of 2, 3, 4 and 8 bits are supported", bits));
+  field.reject(fmt::format("is {}, but only integers of 2 to 6 and of 8 bits are supported", bits));
 }
 
 int64_t read_group_size(const JsonField& field, int64_t fallback) {

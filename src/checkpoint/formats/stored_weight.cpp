@@ -254,7 +254,7 @@ class StoredWeightBuilder {
     }
     set_shape(format_.encoding, implied);
 
-    // The format kept its name when 3-bit fields began to cross word boundaries.
+    // The format kept its name when fields of 3, 5 and 6 bits began to cross word boundaries.
     weight_.layout = StorageLayout::pack_quantized;
     const int64_t current_words = packed_words(matrix().columns);
     const int64_t legacy_words = ceil_div(matrix().columns, 32 / bits_);

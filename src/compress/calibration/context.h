@@ -48,6 +48,7 @@ struct CalibrationContext {
   DeviceName device;  ///< Where Hessians are accumulated.
   BatchSizes batch_sizes;
   const CalibrationPlan* plan = nullptr;
+  bool quantize_activations = false;  ///< Allows Hessians to be computed from bf16 or TF32 inputs.
 };
 
 }  // namespace shardfit

@@ -135,7 +135,10 @@ CompressReport OneShot::run(const RuntimeEnv& env) {
   DeviceOpener opener(env, request_.resources.threads);
   const DeviceName device = plan_.unit_devices.front();
   ThreadPool& pool = *opener.pool_of(numa_node_of(device));
-  const CalibrationContext ctx{*ranks_, pool, opener, env, device, plan_.batch_sizes, &plan_};
+  const CalibrationContext ctx{*ranks_, pool,
+                               opener,  env,
+                               device,  plan_.batch_sizes,
+                               &plan_,  plan_.subgraph_config.quantize_activations};
   FaultCollector findings;
   for (const DeviceName& name : std::set(plan_.unit_devices.begin(), plan_.unit_devices.end()))
     opener.test_kernels(name, kernel_use(model, plan_.subgraph_config), findings);

@@ -23,7 +23,7 @@ struct ObserverBufferSizes {
         workspace(kind == DeviceKind::cuda
                       ? gpu::matmul_workspace_bytes(
                             width, {Encoding::f32, panel_width(width), tokens}, false)
-                      : threads * cpu::thread_workspace_bytes(width, tokens, 0, 0)) {}
+                      : threads * cpu::kPanelFloats * sizeof(float)) {}
 
   uint64_t total() const { return inputs + outputs + workspace; }
 
@@ -55,11 +55,15 @@ InputObserver::InputObserver(int64_t width, bool wants_hessian, const Calibratio
       to_device_.emplace(*device_, ctx.device.is_host()).write_buffer(inputs_, width * tokens);
   from_device_.emplace(*device_, ctx.device.is_host());
   for (int64_t first = 0; first < width; first += panel_width(width)) {
-    const Matrix panel{Encoding::f32, std::min(panel_width(width), width - first), tokens};
-    const op::Linear matmul{
-        .in = {inputs_, RowKind::tokens, tokens},
-        .weight = {inputs_.part(first * panel.row_bytes(), panel.bytes()), panel},
-        .out = {outputs_, RowKind::tokens, panel.rows}};
+    const int64_t columns = std::min(panel_width(width), width - first);
+    const op::Gemm matmul{
+        .left = {inputs_, tokens},
+        .right = op::StridedMatrix{inputs_.words_from(first * tokens), tokens}.transpose(),
+        .out = {outputs_, columns},
+        .m = first + columns,
+        .n = columns,
+        .k = tokens,
+        .quantize_activations = ctx.quantize_activations};
     panels_.push_back(device_->prepare(
         {matmul}, {.workspace = all.part(sizes.inputs + sizes.outputs, sizes.workspace)}));
   }
@@ -107,7 +111,7 @@ void InputObserver::accumulate_hessian() {
     const int64_t first = static_cast<int64_t>(index) * panel_width(width_);
     const int64_t columns = std::min(panel_width(width_), width_ - first);
     const int64_t rows = first + columns;
-    device_->run(*panels_[index], {rows});
+    device_->run(*panels_[index], {});
     const std::span<const float> panel_sums = from_device_->download(outputs_, rows * columns);
     ctx_.parallel_ranges(rows, 1, [&](Range some) {
       for (int64_t row = some.begin; row < some.end; ++row) {

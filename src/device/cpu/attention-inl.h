@@ -50,50 +50,83 @@ class TileFinder {
   int64_t tiles_end_ = 0;
 };
 
-/// Returns how many parts to split each tile's keys into. Splitting keeps all workers busy when
-/// there are few tiles and the context is long.
-int64_t context_parts(const op::Attention& attention, const WorkerContext& ctx, Range tokens,
-                      int64_t tiles) {
-  const int64_t workers = ctx.worker.count();
-  const auto room = static_cast<int64_t>(ctx.call.regions.workspace.bytes / sizeof(float)) /
-                    partial_floats(attention.layout.value_dim());
-  if (tiles >= 4 * workers) return 1;
-  int64_t longest = 0;
-  for (int64_t row = tokens.begin; row < tokens.end; ++row) {
-    const int64_t position = ctx.call.token(row).position;
-    longest = std::max(longest, position + 1 - attention.first_visible(position));
+/// How the spans of each tile are divided among workers. The workspace holds the results of only
+/// some spans at once, so a long context takes several rounds.
+struct ContextSplit {
+  /// Splitting keeps all workers busy when there are few tiles and the context is long.
+  ContextSplit(const op::Attention& attention, const WorkerContext& ctx, Range tokens,
+               int64_t tiles) {
+    const int64_t workers = ctx.worker.count();
+    if (tiles >= 4 * workers || tiles % workers == 0) return;
+    TileFinder finder(attention, ctx.call, tokens);
+    QueryTile tile;
+    for (int64_t index = 0; finder.find(index, tile); ++index) {
+      most_spans = std::max(most_spans, TileAttention(attention, ctx, tile).spans().size());
+    }
+    const auto room = static_cast<int64_t>(ctx.call.regions.workspace.bytes / sizeof(float)) /
+                      partial_floats(attention.layout.value_dim());
+    // Each tile also has one partial result into which the others are merged.
+    const int64_t slots = room / tiles - 1;
+    parts = std::max<int64_t>(1, std::min({workers / std::gcd(workers, tiles), slots, most_spans}));
+    spans_per_round = slots / parts * parts;
   }
-  const int64_t even = workers / std::gcd(workers, tiles);
-  return std::max<int64_t>(1, std::min({even, room / tiles, 2 * longest / kSplitContext}));
+
+  int64_t parts = 1;
+  int64_t most_spans = 0;
+  int64_t spans_per_round = 0;
+};
+
+void attend_in_parts(const op::Attention& attention, const WorkerContext& ctx, Range tokens,
+                     const ContextSplit& split) {
+  const int64_t value_dim = attention.layout.value_dim();
+  const auto partial = [&](int64_t tile, int64_t slot) {
+    return host_address<float>(ctx.call.regions.workspace) +
+           (tile * (split.spans_per_round + 1) + slot) * partial_floats(value_dim);
+  };
+  for (int64_t done = 0; done < split.most_spans; done += split.spans_per_round) {
+    // Calls `body(tile's index, task within the tile, tile, the tile's spans in this round)`.
+    const auto share_tasks = [&](int64_t per_tile, const auto& body) HWY_ATTR {
+      TileFinder finder(attention, ctx.call, tokens);
+      QueryTile tile;
+      for (int64_t task = ctx.worker.index(); finder.find(task / per_tile, tile);
+           task += ctx.worker.count()) {
+        const TileAttention work(attention, ctx, tile);
+        const Range round = Range{0, split.spans_per_round}.shifted(work.spans().begin + done);
+        body(task / per_tile, task % per_tile, work, round.intersect(work.spans()));
+      }
+    };
+    if (done > 0) ctx.worker.barrier();
+    share_tasks(split.parts,
+                [&](int64_t tile, int64_t part, const TileAttention& work, Range spans) HWY_ATTR {
+                  const Range mine = even_part(spans.size(), 1, part, split.parts);
+                  work.attend(mine.shifted(spans.begin), partial(tile, 1 + mine.begin),
+                              TileAttention::Output::separate);
+                });
+    ctx.worker.barrier();
+    share_tasks(kQueryTile,
+                [&](int64_t tile, int64_t row, const TileAttention& work, Range spans) HWY_ATTR {
+                  if (row >= work.rows() || spans.empty()) return;
+                  const Partial all(partial(tile, 0), value_dim);
+                  if (done == 0) all.clear(row, value_dim);
+                  for (int64_t span = 0; span < spans.size(); ++span) {
+                    all.merge(Partial(partial(tile, 1 + span), value_dim), row, value_dim);
+                  }
+                  if (spans.end == work.spans().end) work.finish(all, row);
+                });
+  }
 }
 
 void attend(const op::Attention& attention, const WorkerContext& ctx, Range tokens) {
-  const HostCall& call = ctx.call;
-  const int64_t value_dim = attention.layout.value_dim();
-  const int64_t tiles = TileFinder(attention, call, tokens).count();
-  const int64_t parts = context_parts(attention, ctx, tokens, tiles);
-  TileFinder finder(attention, call, tokens);
+  const ContextSplit split(attention, ctx, tokens, TileFinder(attention, ctx.call, tokens).count());
+  if (split.parts > 1) return attend_in_parts(attention, ctx, tokens, split);
+  TileFinder finder(attention, ctx.call, tokens);
   QueryTile tile;
-  if (parts == 1) {
-    HWY_ALIGN float partial[partial_floats(kMaxHeadDim)];
-    while (finder.find(ctx.claim(), tile)) {
-      const TileAttention work(attention, call, tile);
-      work.attend(0, 1, Partial(partial, value_dim));
-      work.finish(partial, 1);
+  HWY_ALIGN float all[partial_floats(kMaxHeadDim)];
+  while (finder.find(ctx.claim(), tile)) {
+    const TileAttention work(attention, ctx, tile);
+    work.attend(work.spans(), all, TileAttention::Output::merged);
+    for (int64_t row = 0; row < work.rows(); ++row) {
+      work.finish(Partial(all, attention.layout.value_dim()), row);
     }
-    return;
-  }
-
-  const auto partial = [&](int64_t task) {
-    return host_address<float>(call.regions.workspace) + task * partial_floats(value_dim);
-  };
-  for (int64_t task = ctx.claim(); finder.find(task / parts, tile); task = ctx.claim()) {
-    TileAttention(attention, call, tile)
-        .attend(task % parts, parts, Partial(partial(task), value_dim));
-  }
-  ctx.worker.barrier();
-  TileFinder merger(attention, call, tokens);
-  for (int64_t index = ctx.worker.index(); merger.find(index, tile); index += ctx.worker.count()) {
-    TileAttention(attention, call, tile).finish(partial(index * parts), parts);
   }
 }

@@ -2,11 +2,16 @@
 //
 // A tile holds up to six queries that share a KV head (GQA). They come from consecutive tokens of
 // one sequence. Keys and values are read only once for the whole tile.
+//
+// The keys are cut into spans at fixed positions. Each span gives a partial result of its own, and
+// the partial results are merged in order. So a query's result does not depend on its tile, or on
+// how the spans are divided among workers.
 
 constexpr int kPageVectors = kPageTokens / kLanes;
 constexpr int64_t kSpanPages = 16;
-/// A span is the block of keys whose scores are held at once.
 constexpr int64_t kSpan = kSpanPages * kPageTokens;
+/// With one vector to a page, a register tile needs several pages to keep the multipliers busy.
+constexpr int kTilePages = kPageVectors == 1 ? kTileVectors : 1;
 
 struct QueryTile {
   int64_t kv_head = 0;
@@ -20,14 +25,41 @@ struct Partial {
   Partial(float* memory, int64_t head_dim)
       : sums(memory), max_scores(memory + kQueryTile * head_dim), totals(max_scores + kQueryTile) {}
 
+  void clear(int64_t row, int64_t value_dim) const {
+    std::fill_n(sums + row * value_dim, value_dim, 0.0F);
+    max_scores[row] = kNoScore;
+    totals[row] = 0;
+  }
+
+  /// Adds one row of the result over the following keys.
+  void merge(const Partial& next, int64_t row, int64_t value_dim) const {
+    const OneFloat one;
+    const float difference = next.max_scores[row] - max_scores[row];
+    const float decay = hn::GetLane(exponential(one, hn::Set(one, -std::abs(difference))));
+    const float own = difference > 0 ? decay : 1;
+    const float added = difference > 0 ? 1 : decay;
+    const auto mix = [&](auto d, float* to, const float* from) HWY_ATTR {
+      const auto kept = hn::Mul(hn::LoadU(d, to), hn::Set(d, own));
+      hn::StoreU(hn::MulAdd(hn::LoadU(d, from), hn::Set(d, added), kept), d, to);
+    };
+    max_scores[row] = std::max(max_scores[row], next.max_scores[row]);
+    mix(one, totals + row, next.totals + row);
+    for_each_vector(value_dim, [&](auto d, int64_t i) HWY_ATTR {
+      mix(d, sums + row * value_dim + i, next.sums + row * value_dim + i);
+    });
+  }
+
+  /// The maximum over no keys. It is finite, so that masked keys get zero weights instead of NaN.
+  static constexpr float kNoScore = std::numeric_limits<float>::lowest();
+
   float* sums;
   float* max_scores;
   float* totals;
 };
 
-/// A register tile whose rows span `kPageTokens` consecutive elements of the KV cache.
-template <int Rows, typename Stored>
-struct PageTile : RegisterTile<Rows, kPageVectors> {
+/// A register tile whose rows span `Pages` runs of `kPageTokens` elements of the KV cache.
+template <int Rows, typename Stored, int Pages = 1>
+struct PageTile : RegisterTile<Rows, Pages * kPageVectors> {
   HWY_INLINE PageTile() {}
 };
 
@@ -35,7 +67,7 @@ struct PageTile : RegisterTile<Rows, kPageVectors> {
 /// Interleaving with zeros upcasts bf16 in half the instructions. Interleaving works within 128-bit
 /// blocks, so the registers hold each row with its two middle quarters swapped.
 template <int Rows>
-struct PageTile<Rows, Bf16> : RegisterTile<Rows, 2> {
+struct PageTile<Rows, Bf16, 1> : RegisterTile<Rows, 2> {
   HWY_INLINE PageTile() {}
 
   HWY_INLINE void load(const float* from, int64_t stride) {
@@ -68,55 +100,48 @@ struct PageTile<Rows, Bf16> : RegisterTile<Rows, 2> {
 
 class TileAttention {
  public:
-  TileAttention(const op::Attention& attention, const HostCall& call, const QueryTile& tile)
+  TileAttention(const op::Attention& attention, const WorkerContext& ctx, const QueryTile& tile)
       : attention_(attention),
-        call_(call),
+        call_(ctx.call),
         tile_(tile),
         head_dim_(attention.layout.head_dim),
         value_dim_(attention.layout.value_dim()),
-        group_(attention.queries.width / attention.keys.width) {}
+        group_(attention.queries.width / attention.keys.width),
+        uses_bf16_(attention.quantize_activations && ctx.extension == Extension::bf16 &&
+                   head_dim_ % (2 * kLanes) == 0),
+        keys_{attention.first_visible(position(0)) / kPageTokens * kPageTokens,
+              position(rows() - 1) + 1} {}
 
-  /// Splits the keys that the tile can see into `parts`, and attends to one part.
-  HWY_NOINLINE void attend(int64_t part, int64_t parts, const Partial& partial) const {
-    const int64_t first = attention_.first_visible(position(0)) / kPageTokens * kPageTokens;
-    const int64_t end = position(tile_.queries.size() - 1) + 1;
-    const Range share = even_part(end - first, kPageTokens, part, parts);
-    const Range keys{first + share.begin, first + share.end};
-    with_constant<kQueryTile>(tile_.queries.size(), [&](auto rows) HWY_ATTR {
+  int64_t rows() const { return tile_.queries.size(); }
+  /// Returns the indices of the spans that the tile can see.
+  Range spans() const { return {keys_.begin / kSpan, ceil_div(keys_.end, kSpan)}; }
+
+  /// With `Output::merged`, the spans' results are merged into the first partial result at
+  /// `partials`. With `Output::separate`, each span fills the next partial result.
+  enum class Output { merged, separate };
+  HWY_NOINLINE void attend(Range some_spans, float* partials, Output output) const {
+    const Range keys = some_spans.scaled(kSpan).intersect(keys_);
+    if (keys.empty()) return;
+    with_constant<kQueryTile>(rows(), [&](auto count) HWY_ATTR {
+      constexpr int kRows = count();
       switch (attention_.layout.encoding) {
         case KvEncoding::f32:
-          return attend_to<rows(), float>(keys, partial);
+          return attend_to<kRows, float, false>(keys, partials, output);
         case KvEncoding::bf16:
-          return attend_to<rows(), Bf16>(keys, partial);
+          return with_bf16(uses_bf16_, [&](auto pairs) HWY_ATTR {
+            attend_to<kRows, Bf16, pairs()>(keys, partials, output);
+          });
         case KvEncoding::int8:
-          return attend_to<rows(), int8_t>(keys, partial);
+          return attend_to<kRows, int8_t, false>(keys, partials, output);
       }
     });
   }
 
-  /// Merges `parts` consecutive partial results and writes the output.
-  void finish(float* partials, int64_t parts) const {
-    const auto part = [&](int64_t index) {
-      return Partial(partials + index * partial_floats(value_dim_), value_dim_);
-    };
-    for (int64_t row = 0; row < tile_.queries.size(); ++row) {
-      float max_score = sink(row);
-      for (int64_t p = 0; p < parts; ++p) max_score = std::max(max_score, part(p).max_scores[row]);
-      float total = attention_.sinks ? std::exp(sink(row) - max_score) : 0;
-      for (int64_t p = 0; p < parts; ++p)
-        total += part(p).totals[row] * std::exp(part(p).max_scores[row] - max_score);
-
-      float* out = host_row(attention_.out, token(row)) + head(row) * value_dim_;
-      std::fill_n(out, value_dim_, 0.0F);
-      for (int64_t p = 0; p < parts; ++p) {
-        const float weight = std::exp(part(p).max_scores[row] - max_score) / total;
-        const float* sums = part(p).sums + row * value_dim_;
-        for_each_vector(value_dim_, [&](auto d, int64_t i) HWY_ATTR {
-          hn::StoreU(hn::MulAdd(hn::LoadU(d, sums + i), hn::Set(d, weight), hn::LoadU(d, out + i)),
-                     d, out + i);
-        });
-      }
-    }
+  /// Normalizes one row of the result over all keys, and writes it to the output.
+  void finish(const Partial& all, int64_t row) const {
+    const float sink_weight = attention_.sinks ? std::exp(sink(row) - all.max_scores[row]) : 0;
+    scale_row(all.sums + row * value_dim_, 1 / (all.totals[row] + sink_weight),
+              host_row(attention_.out, token(row)) + head(row) * value_dim_, value_dim_);
   }
 
  private:
@@ -129,48 +154,62 @@ class TileAttention {
   int64_t head(int64_t row) const {
     return tile_.kv_head * group_ + (tile_.queries.begin + row) % group_;
   }
-  float sink(int64_t row) const {
-    return attention_.sinks ? host_value(*attention_.sinks, head(row))
-                            : -std::numeric_limits<float>::infinity();
-  }
+  float sink(int64_t row) const { return host_value(*attention_.sinks, head(row)); }
 
-  template <int Rows, typename Stored>
-  HWY_NOINLINE void attend_to(Range keys, const Partial& partial) const {
+  /// With `Pairs`, the queries and the softmax weights are rounded to bf16.
+  template <int Rows, typename Stored, bool Pairs>
+  HWY_NOINLINE void attend_to(Range keys, float* partials, Output output) const {
     HWY_ALIGN float queries[kQueryTile * kMaxKeyDim];
     HWY_ALIGN Scores scores;
+    HWY_ALIGN float later[partial_floats(kMaxHeadDim)];
     const std::byte* pages[2 * kSpanPages];  // The pages of this span and the next.
-    const int64_t head_dim = head_dim_;
-    const bool is_mla = attention_.layout.latent_dim > 0;
-    if (keys.empty()) return begin(queries, partial);
-    find_pages(keys, pages + kSpanPages);
-    begin(queries, partial);
+    const auto span_from = [&](int64_t start) {
+      return Range{start, std::min((start / kSpan + 1) * kSpan, keys.end)};
+    };
+    find_pages(span_from(keys.begin), pages + kSpanPages);
+    load_queries(queries, Pairs);
 
-    for (int64_t start = keys.begin; start < keys.end; start += kSpan) {
-      const Range span{start, std::min(start + kSpan, keys.end)};
+    for (Range span = span_from(keys.begin); !span.empty(); span = span_from(span.end)) {
       std::copy_n(pages + kSpanPages, kSpanPages, pages);
-      if (span.end < keys.end) find_pages({span.end, keys.end}, pages + kSpanPages);
-      for (int64_t page = 0; page * kPageTokens < span.size(); ++page) {
-        const auto* stored = reinterpret_cast<const Stored*>(pages[page]);
-        // Pages are not contiguous. The pass over the keys prefetches their values, and the pass
-        // over the values prefetches the keys of the next span.
-        const Stored* ahead = is_mla ? reinterpret_cast<const Stored*>(pages[page + 1])
-                                     : stored + head_dim * kPageTokens;
-        score<Rows>(queries, stored, ahead, &scores[0][page * kPageTokens]);
+      if (span.end < keys.end) find_pages(span_from(span.end), pages + kSpanPages);
+      for (int64_t page = 0; page * kPageTokens < span.size(); page += kTilePages) {
+        score<Rows, Stored, Pairs>(queries, pages + page, &scores[0][page * kPageTokens]);
       }
+      const bool is_merged = output == Output::merged && span.begin > keys.begin;
+      const Partial partial(is_merged ? later : partials, value_dim_);
       softmax_span(span, pages, scores, partial);
+      weigh_values<Rows, Stored, Pairs>(span.size(), pages, scores, partial);
+      for (int64_t row = 0; is_merged && row < Rows; ++row) {
+        Partial(partials, value_dim_).merge(partial, row, value_dim_);
+      }
+      if (output == Output::separate) partials += partial_floats(value_dim_);
+    }
+  }
 
-      if (is_mla) {
-        add_mla_values<Rows, Stored>(span.size(), pages, scores, partial);
-        continue;
+  template <int Rows, typename Stored, bool Pairs>
+  HWY_INLINE void weigh_values(int64_t keys, const std::byte* const* pages, Scores& weights,
+                               const Partial& partial) const {
+    if (attention_.layout.latent_dim > 0) {
+      return add_mla_values<Rows, Stored>(keys, pages, weights, partial);
+    }
+    int64_t column = 0;
+    const auto add_columns = [&](int64_t width, const auto& add) HWY_ATTR {
+      for (; column + width <= head_dim_; column += width) {
+        (this->*add)(column, keys, pages, weights, partial);
       }
-      int64_t column = 0;
-      for (; column + kPageTokens <= head_dim; column += kPageTokens) {
-        add_values<Stored, PageTile<Rows, Stored>>(column, span.size(), pages, scores, partial);
+    };
+    if constexpr (Pairs) {
+      for (int row = 0; row < Rows; ++row) {
+        round_row_to_bf16(weights[row], round_up(keys, kPageTokens), weights[row]);
       }
-      for (; column < head_dim; ++column) {
-        add_values<Stored, RegisterTile<Rows, 1, OneFloat>>(column, span.size(), pages, scores,
-                                                            partial);
-      }
+      add_columns(4 * kLanes, &TileAttention::add_value_pairs<Rows, 4>);
+      add_columns(2 * kLanes, &TileAttention::add_value_pairs<Rows, 2>);
+    } else {
+      add_columns(
+          kTilePages * kPageTokens,
+          &TileAttention::add_values<Stored, PageTile<Rows, Stored, kTilePages>, kTilePages>);
+      add_columns(kPageTokens, &TileAttention::add_values<Stored, PageTile<Rows, Stored>, 1>);
+      add_columns(1, &TileAttention::add_values<Stored, RegisterTile<Rows, 1, OneFloat>, 1>);
     }
   }
 
@@ -184,32 +223,50 @@ class TileAttention {
     std::fill(pages + count, pages + kSpanPages, pages[count - 1]);
   }
 
-  template <int Rows, typename Stored>
-  HWY_NOINLINE void score(const float* queries, const Stored* keys, const Stored* ahead,
+  /// Computes the scores of `kTilePages` pages. Pages are not contiguous, so this prefetches their
+  /// values. The pass over the values then prefetches the keys of the next span.
+  template <int Rows, typename Stored, bool Pairs>
+  HWY_NOINLINE void score(const float* queries, const std::byte* const* pages,
                           float* scores) const {
     const int64_t head_dim = head_dim_;
-    PageTile<Rows, Stored> tile;
+    const Stored* keys[kTilePages];
+    const Stored* ahead[kTilePages];
+    SHARDFIT_UNROLLED
+    for (int p = 0; p < kTilePages; ++p) {
+      keys[p] = reinterpret_cast<const Stored*>(pages[p]);
+      ahead[p] = attention_.layout.latent_dim > 0
+                     ? reinterpret_cast<const Stored*>(pages[p + kTilePages])
+                     : keys[p] + head_dim * kPageTokens;
+    }
+    std::conditional_t<Pairs, Bf16Tile<Rows, kTilePages>, PageTile<Rows, Stored, kTilePages>> tile;
     tile.clear();
 #pragma GCC unroll 2
-    for (int64_t i = 0; i < head_dim; ++i) {
-      prefetch(ahead + i * kPageTokens, 0);
-      tile.add_outer(queries + i, kMaxKeyDim, keys + i * kPageTokens);
+    for (int64_t i = 0; i < (Pairs ? head_dim / 2 : head_dim); ++i) {
+      const int64_t at = i * (Pairs ? 2 : 1) * kPageTokens;
+      std::conditional_t<Pairs, Words, Vector> row[kTilePages];
+      SHARDFIT_UNROLLED
+      for (int p = 0; p < kTilePages; ++p) {
+        prefetch(ahead[p] + at, 0);
+        if constexpr (Pairs) {
+          row[p] = interleave_halves(load_words(keys[p] + at));
+        } else {
+          row[p] = upcast(Floats(), keys[p] + at);
+        }
+      }
+      if constexpr (kTilePages > 1) {
+        tile.add_row(queries + i, kMaxKeyDim, row);
+      } else {
+        tile.add_outer(queries + i, kMaxKeyDim, keys[0] + at);
+      }
     }
     tile.store(scores, kSpan);
   }
 
-  HWY_NOINLINE void begin(float* queries, const Partial& partial) const {
-    for (int64_t row = 0; row < tile_.queries.size(); ++row) {
-      const float* query = host_row(attention_.queries, token(row)) + head(row) * head_dim_;
-      for_each_vector(head_dim_, [&](auto d, int64_t i) HWY_ATTR {
-        const auto scaled = hn::Mul(hn::LoadU(d, query + i), hn::Set(d, attention_.scale));
-        hn::StoreU(scaled, d, queries + row * kMaxKeyDim + i);
-      });
-      std::fill_n(partial.sums + row * value_dim_, value_dim_, 0.0F);
-      // The initial maximum is finite, so that a span with no visible key gets zero weights instead
-      // of NaN.
-      partial.max_scores[row] = std::numeric_limits<float>::lowest();
-      partial.totals[row] = 0;
+  HWY_NOINLINE void load_queries(float* queries, bool as_pairs) const {
+    for (int64_t row = 0; row < rows(); ++row, queries += kMaxKeyDim) {
+      scale_row(host_row(attention_.queries, token(row)) + head(row) * head_dim_, attention_.scale,
+                queries, head_dim_);
+      if (as_pairs) round_row_to_bf16(queries, head_dim_, queries);
     }
   }
 
@@ -224,14 +281,13 @@ class TileAttention {
     }
   }
 
-  /// Turns a span's scores into softmax weights, and rescales the sums of earlier spans to the new
-  /// maximum.
+  /// Turns a span's scores into softmax weights, relative to the span's maximum.
   HWY_NOINLINE void softmax_span(Range span, const std::byte* const* pages, Scores& scores,
                                  const Partial& partial) const {
     constexpr float kMaskedScore = -std::numeric_limits<float>::infinity();
     const Floats d;
     const int64_t keys = round_up(span.size(), kPageTokens);
-    for (int64_t row = 0; row < tile_.queries.size(); ++row) {
+    for (int64_t row = 0; row < rows(); ++row) {
       float* weights = scores[row];
       rescale(weights, keys, pages, attention_.layout.scales_offset());
       for (int64_t key = 0; attention_.soft_cap != 0 && key < keys; key += kLanes) {
@@ -246,7 +302,7 @@ class TileAttention {
       std::fill(weights, slot(attention_.first_visible(position(row))), kMaskedScore);
       std::fill(slot(position(row) + 1), weights + keys, kMaskedScore);
 
-      Vector largest = hn::Set(d, partial.max_scores[row]);
+      Vector largest = hn::Set(d, Partial::kNoScore);
       for (int64_t key = 0; key < keys; key += kLanes)
         largest = hn::Max(largest, hn::Load(d, weights + key));
       largest = hn::MaxOfLanes(d, largest);
@@ -257,24 +313,18 @@ class TileAttention {
         total = hn::Add(total, weight);
       }
       rescale(weights, keys, pages, attention_.layout.value_scales_offset());
-
-      const float decay =
-          hn::GetLane(exponential(d, hn::Sub(hn::Set(d, partial.max_scores[row]), largest)));
       partial.max_scores[row] = hn::GetLane(largest);
-      partial.totals[row] = partial.totals[row] * decay + sum_of(d, total);
-      float* sums = partial.sums + row * value_dim_;
-      for_each_vector(value_dim_, [&](auto part, int64_t i) HWY_ATTR {
-        hn::StoreU(hn::Mul(hn::LoadU(part, sums + i), hn::Set(part, decay)), part, sums + i);
-      });
+      partial.totals[row] = sum_of(d, total);
     }
   }
 
-  template <typename Stored, class Tile>
+  /// `Tile` spans `Runs` runs of up to `kPageTokens` columns.
+  template <typename Stored, class Tile, int Runs>
   HWY_NOINLINE void add_values(int64_t column, int64_t keys, const std::byte* const* pages,
                                const Scores& weights, const Partial& partial) const {
     const int64_t head_dim = head_dim_;
     Tile tile;
-    tile.load(partial.sums + column, head_dim);
+    tile.clear();
     for (int64_t first = 0; first < keys; first += kPageTokens) {
       const Stored* values = reinterpret_cast<const Stored*>(pages[first / kPageTokens]) +
                              head_dim * kPageTokens + column;
@@ -282,16 +332,48 @@ class TileAttention {
           reinterpret_cast<const Stored*>(pages[kSpanPages + first / kPageTokens]) +
           column * kPageTokens;
       const float* weight = &weights[0][first];
-      const auto add = [&](int64_t key) HWY_ATTR {
-        prefetch(ahead + key * kPageTokens, 0);
+      const auto add = [&](int64_t key) HWY_ATTR SHARDFIT_INLINE {
+        prefetch(ahead + key * Runs * kPageTokens, Range{0, Runs * kPageTokens * sizeof(Stored)});
         tile.add_outer(weight + key, kSpan, values + key * head_dim);
       };
-      if (first + kPageTokens <= keys) {
+      if (Runs == 1 && first + kPageTokens <= keys) {
 #pragma GCC unroll 4
         for (int64_t key = 0; key < kPageTokens; ++key) add(key);
       } else {
-        for (int64_t key = 0; key < keys - first; ++key) add(key);
+        for (int64_t key = 0; key < std::min(kPageTokens, keys - first); ++key) add(key);
       }
+    }
+    tile.store(partial.sums + column, head_dim);
+  }
+
+  /// Like `add_values`, but takes two keys at a time. `weights` holds bf16 pairs.
+  template <int Rows, int Vectors>
+  HWY_NOINLINE void add_value_pairs(int64_t column, int64_t keys, const std::byte* const* pages,
+                                    const Scores& weights, const Partial& partial) const {
+    const int64_t head_dim = head_dim_;
+    Bf16Tile<Rows, Vectors> tile;
+    tile.clear();
+    for (int64_t key = 0; key < keys; key += 2) {
+      const auto page = static_cast<uint64_t>(key) / kPageTokens;
+      const auto slot = static_cast<uint64_t>(key) % kPageTokens;
+      const Bf16* first =
+          reinterpret_cast<const Bf16*>(pages[page]) + (kPageTokens + slot) * head_dim + column;
+      // The slot after the last key may hold NaN. Its weight is zero, so any other value will do.
+      const Bf16* second = key + 1 < keys ? first + head_dim : first;
+      const Bf16* ahead = reinterpret_cast<const Bf16*>(pages[kSpanPages + page]) +
+                          column * kPageTokens + slot * Vectors * kLanes;
+      Words row[Vectors];
+      SHARDFIT_UNROLLED
+      for (int v = 0; v < Vectors; ++v) {
+        prefetch(ahead, v * kCacheLine);
+        const hn::Half<Bytes> half;
+        const auto load = [&](const Bf16* values) HWY_ATTR {
+          return hn::LoadU(half, reinterpret_cast<const uint8_t*>(values + v * kLanes));
+        };
+        row[v] =
+            interleave_halves(hn::BitCast(Ints(), hn::Combine(Bytes(), load(second), load(first))));
+      }
+      tile.add_row(&weights[0][key / 2], kSpan, row);
     }
     tile.store(partial.sums + column, head_dim);
   }
@@ -327,7 +409,7 @@ class TileAttention {
       if (whole < keys) add(whole, std::true_type());
       SHARDFIT_UNROLLED
       for (int i = 0; i < 2 * Rows; ++i) {
-        partial.sums[i / 2 * value_dim_ + column + i % 2] += sum_of(d, tile.sums[i]);
+        partial.sums[i / 2 * value_dim_ + column + i % 2] = sum_of(d, tile.sums[i]);
       }
     }
   }
@@ -338,4 +420,6 @@ class TileAttention {
   int64_t head_dim_;
   int64_t value_dim_;
   int64_t group_;
+  bool uses_bf16_;
+  Range keys_;  // The keys that any of the queries can see, from the start of a page.
 };

@@ -33,11 +33,11 @@ class CpuDevice final : public HostDevice, Timeline {
   }
 
   std::unique_ptr<Program> prepare(std::vector<Op> ops, const CallRegions& call) override {
-    return std::make_unique<cpu::Schedule>(ops, call);
+    return std::make_unique<cpu::Schedule>(kernels_, ops, call);
   }
 
   void run(Program& program, const Launch& launch) override {
-    perform([&] { static_cast<cpu::Schedule&>(program).run(kernels_, *pool_, launch); });
+    perform([&] { static_cast<cpu::Schedule&>(program).run(*pool_, launch); });
   }
 
   void upload(std::span<const std::byte> from, const Region& to) override {

@@ -3,7 +3,7 @@
 template <class Body>
 HWY_INLINE void with_quantized(Encoding encoding, const Body& body) {
   using enum Encoding;
-  with_encoding<e4m3, e2m1, int8, uint8, uint4, uint3, uint2>(encoding, body);
+  with_encoding<e4m3, e2m1, int8, uint8, uint6, uint5, uint4, uint3, uint2>(encoding, body);
 }
 
 /// Loads `kPair` codes as unscaled "numbers", which device/cpu/scales-inl.h defines. `column` must
@@ -36,10 +36,28 @@ HWY_INLINE void load_numbers(const uint8_t* row, int64_t column, hn::Vec<Narrow>
     } else if constexpr (kBits == 8) {
       const auto bytes = hn::LoadU(hn::Rebind<uint8_t, Narrow>(), first);
       numbers[i] = hn::ConvertTo(d, hn::PromoteTo(ints, bytes));
+    } else if constexpr (kBits > 4) {
+      // Four codes fill at most three bytes, so each 128-bit block takes its codes from one word.
+      const hn::RebindToUnsigned<Narrow> words;
+      const auto fields_at = [&](auto part, int bit) HWY_ATTR {
+        const auto shifts =
+            hn::Add(hn::Mul(hn::Iota(part, 0), hn::Set(part, kBits)), hn::Set(part, bit % 8));
+        return hn::Shr(hn::Set(part, word_at(codes + bit / 8)), shifts);
+      };
+      const auto fields = [&](auto all) HWY_ATTR {
+        if constexpr (hn::MaxLanes(decltype(all)()) == 4) {
+          return fields_at(all, i * kHalf * kBits);
+        } else {
+          const hn::Half<decltype(all)> half;
+          return hn::Combine(all, fields_at(half, (i * kHalf + 4) * kBits),
+                             fields_at(half, i * kHalf * kBits));
+        }
+      }(words);
+      numbers[i] =
+          hn::ConvertTo(d, hn::BitCast(ints, hn::And(fields, hn::Set(words, (1 << kBits) - 1))));
     } else {
       const hn::RebindToUnsigned<Narrow> words;
-      uint32_t word = 0;
-      std::memcpy(&word, first, sizeof(word));
+      const uint32_t word = word_at(first);
       const auto shifts = hn::Add(hn::Mul(hn::Iota(words, 0), hn::Set(words, kBits)),
                                   hn::Set(words, i * kHalf * kBits % 8));
       auto fields =

@@ -1,5 +1,7 @@
 // The GEMM used in training. A worker packs a cache-sized block (panel) of the right matrix into
 // tiles. It then multiplies rows of the left matrix by that panel.
+//
+// With `Pairs`, both matrices are rounded to bf16, and a float holds two adjacent values along K.
 
 constexpr int64_t kGemmPanelK = 384;
 constexpr int64_t kGemmPanelN = 128;
@@ -74,6 +76,18 @@ void copy_panel(const op::Gemm& args, const Block& block, float* panel) {
   }
 }
 
+/// Packs `count` lines of `width` floats into half as many lines of bf16 pairs, in place.
+void pair_lines(float* lines, int64_t count, int64_t width) {
+  const Floats d;
+  for (int64_t k = 0; k < count; k += 2) {
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vector second = k + 1 < count ? hn::Load(d, lines + (k + 1) * width + i) : hn::Zero(d);
+      store_words(interleave_halves(round_to_bf16(hn::Load(d, lines + k * width + i), second)),
+                  lines + k / 2 * width + i);
+    }
+  }
+}
+
 struct Strip {
   const float* left = nullptr;
   int64_t stride = 0;  ///< Floats between rows of `left`. Unused if the left matrix was copied.
@@ -82,12 +96,12 @@ struct Strip {
   bool accumulate = false;
 };
 
-template <int Rows, int Vectors, bool Copied>
+template <int Rows, int Vectors, bool Copied, bool Pairs>
 HWY_NOINLINE void multiply_registers(const Strip& strip, const float* right, float* out) {
   const float* left = strip.left;
   const int64_t stride = strip.stride;
-  const int64_t k_size = strip.k_size;
-  RegisterTile<Rows, Vectors> tile;
+  const int64_t k_size = Pairs ? ceil_div(strip.k_size, 2) : strip.k_size;
+  std::conditional_t<Pairs, Bf16Tile<Rows, Vectors>, RegisterTile<Rows, Vectors>> tile;
   strip.accumulate ? tile.load(out, strip.out_stride) : tile.clear();
 #pragma GCC unroll 4
   for (int64_t k = 0; k < k_size; ++k) {
@@ -97,21 +111,22 @@ HWY_NOINLINE void multiply_registers(const Strip& strip, const float* right, flo
   tile.store(out, strip.out_stride);
 }
 
-template <int Rows, bool Copied>
+template <int Rows, bool Copied, bool Pairs>
 void multiply_across(const Strip& strip, const float* panel, int64_t columns, float* out) {
   int64_t at = 0;
   for (; at + kTileColumns <= columns; at += kTileColumns) {
-    multiply_registers<Rows, kTileVectors, Copied>(strip, panel + at * strip.k_size, out + at);
+    multiply_registers<Rows, kTileVectors, Copied, Pairs>(strip, panel + at * strip.k_size,
+                                                          out + at);
   }
   // A LoRA adapter is only one or two vectors wide.
   const float* last = panel + at * strip.k_size;
   for (; at + kLanes <= columns; at += kLanes, last += kLanes) {
-    multiply_registers<Rows, 1, Copied>(strip, last, out + at);
+    multiply_registers<Rows, 1, Copied, Pairs>(strip, last, out + at);
   }
   if (at == columns) return;
   float edge[Rows][kLanes];
-  multiply_registers<Rows, 1, Copied>({strip.left, strip.stride, strip.k_size, kLanes}, last,
-                                      edge[0]);
+  multiply_registers<Rows, 1, Copied, Pairs>({strip.left, strip.stride, strip.k_size, kLanes}, last,
+                                             edge[0]);
   for (int row = 0; row < Rows; ++row) {
     float* to = out + row * strip.out_stride + at;
     for (int64_t i = 0; i < columns - at; ++i)
@@ -120,7 +135,7 @@ void multiply_across(const Strip& strip, const float* panel, int64_t columns, fl
 }
 
 /// `left` points to the block's first row and first K index.
-template <bool Copied>
+template <bool Copied, bool Pairs = false>
 void multiply_strips(const op::Gemm& args, const Block& block, const float* left,
                      const float* panel) {
   Strip strip{left, args.left.stride, block.k_range.size(), args.out.stride,
@@ -128,19 +143,34 @@ void multiply_strips(const op::Gemm& args, const Block& block, const float* left
   for (int64_t row = block.rows.begin; row < block.rows.end; row += kTileTokens) {
     float* out = host_address<float>(args.out.region) +
                  args.out.index(block.batch_index, row, block.columns.begin);
-    strip.left = left + (row - block.rows.begin) * (Copied ? 1 : strip.stride);
+    strip.left = left + (row - block.rows.begin) * (Copied ? 1 : args.left.stride);
+    HWY_ALIGN float pairs[kTileTokens][kGemmPanelK / 2];
+    if constexpr (Pairs && !Copied) {
+      for (int64_t r = 0; r < std::min<int64_t>(kTileTokens, block.rows.end - row); ++r) {
+        const float* from = strip.left + r * args.left.stride;
+        prefetch(from, Range{0, strip.k_size}.shifted(kTileTokens * args.left.stride).scaled(4));
+        round_row_to_bf16(from, strip.k_size, pairs[r]);
+      }
+      strip.left = pairs[0];
+      strip.stride = std::ssize(pairs[0]);
+    }
     prefetch_strip(out, strip.out_stride, block.columns.size(), 1);
     with_constant<kTileTokens>(block.rows.end - row, [&](auto count) HWY_ATTR {
-      multiply_across<count(), Copied>(strip, panel, block.columns.size(), out);
+      multiply_across<count(), Copied, Pairs>(strip, panel, block.columns.size(), out);
     });
   }
 }
 
-void multiply_block(const op::Gemm& args, Block block, const float* panel) {
+template <bool Pairs>
+void multiply_block(const op::Gemm& args, Block block, float* panel) {
+  const int64_t k_size = block.k_range.size();
+  for (int64_t at = 0; Pairs && at < block.columns.size(); at += kTileColumns) {
+    pair_lines(panel + at * k_size, k_size, kTileColumns);
+  }
   const op::StridedMatrix& left = args.left;
   const Range rows = block.rows;
   if (!left.transposed) {
-    return multiply_strips<false>(
+    return multiply_strips<false, Pairs>(
         args, block, float_at(left, block.batch_index, rows.begin, block.k_range.begin), panel);
   }
   HWY_ALIGN float copy[kGemmPanelK][kCopiedRows];
@@ -153,7 +183,8 @@ void multiply_block(const op::Gemm& args, Block block, const float* panel) {
         hn::StoreU(hn::LoadU(d, from + i), d, copy[k] + i);
       });
     }
-    multiply_strips<true>(args, block, copy[0], panel);
+    if constexpr (Pairs) pair_lines(copy[0], k_size, kCopiedRows);
+    multiply_strips<true, Pairs>(args, block, copy[0], panel);
   }
 }
 
@@ -173,7 +204,8 @@ void gemm(const op::Gemm& args, const WorkerContext& ctx) {
     for (int64_t start = 0; start < args.k; start += step) {
       block.k_range = {start, std::min(start + step, args.k)};
       copy_panel(args, block, panel);
-      multiply_block(args, block, panel);
+      with_bf16(args.quantize_activations && ctx.extension == Extension::bf16,
+                [&](auto pairs) HWY_ATTR { multiply_block<pairs()>(args, block, panel); });
     }
   }
 }

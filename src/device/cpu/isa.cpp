@@ -2,6 +2,12 @@
 
 #include <hwy/targets.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 #include <algorithm>
 #include <cmath>
 
@@ -25,11 +31,11 @@ constexpr Matrix quantized(Encoding encoding) {
 
 void add_self_test_ops(OpTest& test) {
   using enum Encoding;
-  for (const Encoding encoding : {e4m3, e2m1, int8, uint8, uint4, uint3, uint2}) {
+  for (const Encoding encoding : {e4m3, e2m1, int8, uint8, uint6, uint5, uint4, uint3, uint2}) {
     test.linear(quantized(encoding), Epilogue::none, false);
-    if (!quantizes_input(quantized(encoding), true)) continue;
     test.linear(quantized(encoding), Epilogue::none, false, RowKind::tokens, true);
   }
+  test.linear({bf16, 9, kWidth}, Epilogue::none, false, RowKind::tokens, true);
   test.fake_quant({}, kWidth);
   // Each encoding tests a different variant of the op, which adds coverage at no cost.
   for (const Encoding encoding : {f32, f16, bf16}) {
@@ -43,6 +49,7 @@ void add_self_test_ops(OpTest& test) {
   test.attention({KvEncoding::f32, 1, kHeadDim}, 1, 0, false, {.soft_cap = 3, .sinks = true});
   test.attention({KvEncoding::bf16, 1, kHeadDim}, 1, 8, false, {.ring_pages = 1});
   test.attention({KvEncoding::int8, 1, kHeadDim}, 1, 0);
+  test.attention({KvEncoding::bf16, 1, 32}, 1, 0, false, {.quantize_activations = true});
   test.rope(kHeadDim + 2, 1, 2);
   test.attention({KvEncoding::f32, 1, 4, 2}, 1, 0);
   test.causal_conv1d(Encoding::bf16, 17, 2);
@@ -82,6 +89,25 @@ bool passes_self_test(const Kernels& kernels) {
          std::abs(sum - 1 - (kWidth - 1) * std::exp(-2.0)) < kTolerance;
 }
 
+bool has_extension(const Kernels& kernels) {
+  if (kernels.extension == Extension::none) return true;
+#if defined(__x86_64__)
+  // These are EAX to EDX of the two subleaves of CPUID leaf 7.
+  unsigned found[2][4] = {};
+  for (const int leaf : {0, 1}) {
+    __get_cpuid_count(7, leaf, &found[leaf][0], &found[leaf][1], &found[leaf][2], &found[leaf][3]);
+  }
+  if (kernels.highway_target == HWY_AVX2) return (found[1][0] & bit_AVXVNNI) != 0;
+  return (found[0][2] & bit_AVX512VNNI) != 0 &&
+         (kernels.extension == Extension::dot || (found[1][0] & bit_AVX512BF16) != 0);
+#elif defined(__aarch64__)
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0 &&
+         (kernels.extension == Extension::dot || (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0);
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 bool passes_known_answer_tests(Device& device, int threads) {
@@ -105,7 +131,7 @@ bool passes_known_answer_tests(Device& device, int threads) {
 std::vector<const Kernels*> runnable_kernels() {
   std::vector<const Kernels*> kernels = built_kernels();
   std::erase_if(kernels, [](const Kernels* set) {
-    return (hwy::SupportedTargets() & set->highway_target) == 0;
+    return (hwy::SupportedTargets() & set->highway_target) == 0 || !has_extension(*set);
   });
   return kernels;
 }

@@ -26,9 +26,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardfit::cpu::HWY_NAMESPACE {
 
-// These are defined in device/cpu/integer_matmul.cpp.
+// These are defined in device/cpu/quantized_matmul.cpp.
 void quantize_input(const op::Linear& linear, const WorkerContext& ctx, Range rows);
-void integer_matmul(const op::Linear& linear, const WorkerContext& ctx);
+void quantized_matmul(const op::Linear& linear, const WorkerContext& ctx);
 
 namespace {
 
@@ -36,6 +36,7 @@ namespace {
 #include "device/cpu/simd-inl.h"
 
 #include "device/cpu/matmul-inl.h"
+#include "device/cpu/products-inl.h"
 #include "device/cpu/scales-inl.h"
 
 #include "device/cpu/dequantize-inl.h"
@@ -54,22 +55,44 @@ namespace {
 #include "device/cpu/sampling-inl.h"
 #include "device/cpu/vector_lanes-inl.h"
 
-constexpr const char* kIsa = HWY_TARGET == HWY_AVX3   ? "avx512"
-                             : HWY_TARGET == HWY_AVX2 ? "avx2"
-                             : HWY_TARGET == HWY_SSE4 ? "sse4"
-                                                      : "neon";
+constexpr Kernels kernels_with(const char* isa, Extension extension = Extension::none) {
+  return {isa,
+          HWY_TARGET,
+          extension,
+          embed,
+          norm,
+          fake_quant,
+          rope,
+          binary,
+          moe_combine,
+          unary,
+          gate,
+          run_rowwise,
+          stage,
+          linear,
+          attend,
+          gemm,
+          per_head_matmul,
+          causal_conv1d,
+          gated_delta_net,
+          argmax,
+          exponentiate,
+          scan};
+}
 
-constexpr Kernels kKernels = {kIsa,          HWY_TARGET,
-                              embed,         norm,
-                              fake_quant,    rope,
-                              binary,        moe_combine,
-                              unary,         gate,
-                              run_rowwise,   stage,
-                              linear,        attend,
-                              gemm,          per_head_matmul,
-                              causal_conv1d, gated_delta_net,
-                              argmax,        exponentiate,
-                              scan};
+constexpr Kernels kKernels[] = {
+#if HWY_TARGET == HWY_AVX3
+    kernels_with("avx512_bf16", Extension::bf16), kernels_with("avx512_vnni", Extension::dot),
+    kernels_with("avx512")
+#elif HWY_TARGET == HWY_AVX2
+    kernels_with("avx_vnni", Extension::dot), kernels_with("avx2")
+#elif HWY_TARGET == HWY_SSE4
+    kernels_with("sse4")
+#else
+    kernels_with("neon_i8mm", Extension::i8mm), kernels_with("neon_dot", Extension::dot),
+    kernels_with("neon")
+#endif
+};
 
 }  // namespace
 }  // namespace shardfit::cpu::HWY_NAMESPACE
@@ -80,20 +103,23 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 
 std::vector<const shardfit::cpu::Kernels*> shardfit::cpu::built_kernels() {
-  return {
+  std::vector<const Kernels*> all;
+  const auto add = [&](std::span<const Kernels> sets) {
+    for (const Kernels& kernels : sets) all.push_back(&kernels);
+  };
 #if HWY_TARGETS & HWY_AVX3
-    &N_AVX3::kKernels,
+  add(N_AVX3::kKernels);
 #endif
 #if HWY_TARGETS & HWY_AVX2
-        &N_AVX2::kKernels,
+  add(N_AVX2::kKernels);
 #endif
 #if HWY_TARGETS & HWY_SSE4
-        &N_SSE4::kKernels,
+  add(N_SSE4::kKernels);
 #endif
 #if HWY_TARGETS & HWY_NEON
-        &N_NEON::kKernels,
+  add(N_NEON::kKernels);
 #endif
-  };
+  return all;
 }
 
 #endif

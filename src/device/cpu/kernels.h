@@ -9,10 +9,30 @@
 
 #include "base/thread_pool.h"
 #include "device/host_call.h"
+#include "quant/cpu_workspace.h"
 
 namespace shardfit::cpu {
 
+/// The dot-product instructions that a kernel set uses beyond those of its Highway target.
+enum class Extension {
+  none,
+  dot,   ///< 8-bit dot products: VNNI on x86, and SDOT on Arm.
+  bf16,  ///< AVX-512 BF16, and VNNI.
+  i8mm,  ///< Arm's 8-bit matrix multiplication, and SDOT.
+};
+
+inline bool quantizes_input(const op::Linear& linear, Extension extension) {
+  return quantizes_input(linear.weight.matrix, linear.quantize_activations,
+                         extension == Extension::bf16);
+}
+
+/// Returns whether `Kernels::stage` must prepare the matmul's input.
+inline bool stages_input(const op::Linear& linear, Extension extension) {
+  return quantizes_input(linear, extension) || linear.weight.matrix.scaling.act_order;
+}
+
 struct WorkerContext {
+  Extension extension;
   const HostCall& call;
   const ThreadPool::Worker& worker;
   std::atomic<int64_t>& claimed;  ///< Number of tasks claimed so far. It starts at zero.
@@ -33,6 +53,7 @@ struct ArgMax {
 struct Kernels {
   const char* isa;
   int64_t highway_target;
+  Extension extension;
 
   // Each worker calls these kernels independently, on its own rows.
   void (*embed)(const op::Embedding&, const HostCall&, Range rows);
@@ -47,7 +68,7 @@ struct Kernels {
   /// may alias `gates`.
   void (*gate)(const GluParams&, const float* gates, const float* ups, float* out, int64_t count);
   void (*run_rowwise)(const rowwise::Any&, Range rows);
-  /// Quantizes or permutes the input of a matmul whose `staged_row_bytes` is nonzero.
+  /// Quantizes or permutes the input of a matmul for which `stages_input` is true.
   void (*stage)(const op::Linear&, const WorkerContext&, Range rows);
 
   // All workers call these together.

@@ -1,12 +1,11 @@
-// The entry points of the linear op. They choose between the integer kernels, float GEMV for a few
-// tokens, and the float kernel for many tokens.
+// The entry points of the linear op. They choose between the kernels with a quantized input, the
+// float GEMV for a few tokens, and the float kernel for many tokens.
 
 #include "device/cpu/linear_gemv-inl.h"
 #include "device/cpu/linear_panel-inl.h"
 
 void stage(const op::Linear& linear, const WorkerContext& ctx, Range rows) {
-  if (quantizes_input(linear.weight.matrix, linear.quantize_activations))
-    return quantize_input(linear, ctx, rows);
+  if (quantizes_input(linear, ctx.extension)) return quantize_input(linear, ctx, rows);
   const Planes planes(linear.weight);
   const int64_t k_size = linear.weight.matrix.columns;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -17,8 +16,7 @@ void stage(const op::Linear& linear, const WorkerContext& ctx, Range rows) {
 }
 
 void linear(const op::Linear& linear, const WorkerContext& ctx) {
-  if (quantizes_input(linear.weight.matrix, linear.quantize_activations))
-    return integer_matmul(linear, ctx);
+  if (quantizes_input(linear, ctx.extension)) return quantized_matmul(linear, ctx);
   const MatmulArgs matmul(linear, ctx);
   matmul.tokens <= kMaxGemvRows ? gemv(linear, matmul, ctx) : panel_matmul(linear, matmul, ctx);
 }

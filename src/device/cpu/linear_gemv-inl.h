@@ -1,6 +1,26 @@
 // Float GEMV: matmuls of a few tokens. They are memory-bound, so they compute dot products straight
 // from the stored weights.
 
+/// Prefetch distance for a stream of codes, in bytes. With arithmetic between the loads, the
+/// hardware prefetcher does not run far enough ahead.
+constexpr int64_t kReadAhead = 512;
+
+constexpr int kStreams = 4;
+
+/// Splits the weight's rows into `Streams` ranges, and calls `body(rows)` with the next row of each
+/// range. The hardware prefetcher then sees a few long streams. On Zen 3 this reads twice as fast
+/// as using adjacent rows. A stream that passes the last row repeats that row.
+template <int Streams, class Body>
+HWY_INLINE void for_each_row_of_streams(Range columns, const Body& body) {
+  const int64_t spacing = ceil_div(columns.size(), Streams);
+  for (int64_t first = columns.begin; first < columns.begin + spacing; ++first) {
+    int64_t rows[Streams];
+    SHARDFIT_UNROLLED
+    for (int s = 0; s < Streams; ++s) rows[s] = std::min(first + s * spacing, columns.end - 1);
+    body(rows);
+  }
+}
+
 // A tile of 3 rows by 4 tokens, plus 3 weight vectors and 1 input, fills AVX2's 16 registers.
 constexpr int kTileRows = 3;
 constexpr int kTileInputs = 4;
@@ -66,6 +86,53 @@ HWY_NOINLINE void dot_columns(const MatmulArgs matmul, const Stored* weights, Ra
     }
   });
 }
+
+/// The most scales in one weight row that `RowScales` can hold.
+constexpr int64_t kMaxGroups = 2048;
+
+/// Caches the float scales and zeros for a stream of consecutive rows. Short rows are converted
+/// many at a time. The arrays are padded, so a whole vector may be loaded starting at any group of
+/// a row.
+class RowScales {
+ public:
+  /// The first call may name any row. Later calls may advance by at most one row.
+  HWY_INLINE void move_to(const Planes& planes, int64_t row) {
+    if (row < block_end_) return;
+    block_end_ += planes.matrix.scaling.block_rows;
+    at_ += planes.groups;
+    if (at_ >= held_) refill(planes, row);
+  }
+
+  const float* scales() const { return scales_ + at_; }
+  const float* zeros() const { return zeros_ + at_; }
+
+ private:
+  static constexpr int64_t kBatch = 256;
+  static constexpr int64_t kPadding = 2 * kLanes;
+
+  HWY_NOINLINE void refill(const Planes& planes, int64_t row) {
+    const Matrix& matrix = planes.matrix;
+    const int64_t block = matrix.block_of(row);
+    const int64_t left = matrix.block_of(matrix.rows - 1) + 1 - block;
+    block_end_ = (block + 1) * matrix.scaling.block_rows - matrix.scaling.skipped_rows;
+    const bool is_first = held_ == 0;
+    at_ = 0;
+    held_ = std::clamp<int64_t>(kBatch / planes.groups, 1, left) * planes.groups;
+    const Range blocks{block * planes.groups, block * planes.groups + held_};
+    planes.prefetch_blocks({blocks.end, blocks.end + held_});
+    planes.convert_scales(blocks, scales_);
+    std::fill_n(scales_ + held_, kPadding, 0.0F);
+    if (!is_first && planes.zero_points == nullptr) return;
+    planes.convert_zeros(blocks, zeros_, zero_of(matrix.encoding));
+    std::fill_n(zeros_ + held_, kPadding, 0.0F);
+  }
+
+  int64_t block_end_ = 0;  // The first row that needs other scales.
+  int64_t at_ = 0;
+  int64_t held_ = 0;
+  HWY_ALIGN float scales_[kMaxGroups + kPadding];
+  HWY_ALIGN float zeros_[kMaxGroups + kPadding];
+};
 
 /// Multiplies one token by quantized rows whose group size is a multiple of `kPair`.
 template <Encoding E>

@@ -25,21 +25,11 @@ struct MatmulArgs {
   int64_t out_stride;
 };
 
-/// `in` may be `out`.
-inline void apply_epilogue(Epilogue epilogue, const float* other, const float* in, float* out,
-                           int64_t count) {
-  if (epilogue == Epilogue::add) {
-    for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
-      hn::StoreU(hn::Add(hn::LoadU(d, other + i), hn::LoadU(d, in + i)), d, out + i);
-    });
-    return;
-  }
-  for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
-    const auto gate = hn::LoadU(d, other + i);
-    const auto activated =
-        epilogue == Epilogue::silu_gate ? times_sigmoid(d, gate, gate) : gelu(d, gate);
-    hn::StoreU(hn::Mul(activated, hn::LoadU(d, in + i)), d, out + i);
-  });
+template <class D>
+HWY_INLINE hn::Vec<D> with_epilogue(D d, Epilogue epilogue, hn::Vec<D> other, hn::Vec<D> value) {
+  if (epilogue == Epilogue::add) return hn::Add(other, value);
+  return hn::Mul(epilogue == Epilogue::silu_gate ? times_sigmoid(d, other, other) : gelu(d, other),
+                 value);
 }
 
 /// `out` points at the first of the columns.
@@ -51,42 +41,51 @@ inline void add_bias(const Weight& bias, Range columns, float* out) {
   });
 }
 
-/// Applies the bias and the epilogue while the sums are still in the CPU cache.
-void apply_bias_and_epilogue(const op::Linear& linear, Range tokens, Range columns) {
+/// Writes `sums` to part of the output, with the bias and the epilogue applied. `sums` may be that
+/// part of the output itself.
+HWY_NOINLINE void finish_rows(const op::Linear& linear, Range tokens, Range columns, float* sums,
+                              int64_t stride) {
   const int64_t first = linear.first_column + columns.begin;
-  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-    float* out = host_row(linear.out, token) + first;
-    if (linear.bias) add_bias(*linear.bias, columns, out);
-    if (linear.epilogue != Epilogue::none) {
-      apply_epilogue(linear.epilogue, host_row(linear.other, token) + first, out, out,
-                     columns.size());
-    }
+  const int64_t out_stride = linear.out.width;
+  const Epilogue epilogue = linear.epilogue;
+  for (int64_t t = 0; linear.bias && t < tokens.size(); ++t) {
+    add_bias(*linear.bias, columns, sums + t * stride);
+  }
+  float* out = host_row(linear.out, tokens.begin) + first;
+  if (epilogue == Epilogue::none && sums == out) return;
+  const float* other =
+      epilogue == Epilogue::none ? out : host_row(linear.other, tokens.begin) + first;
+  for (int64_t t = 0; t < tokens.size();
+       ++t, sums += stride, out += out_stride, other += out_stride) {
+    for_each_vector(columns.size(), [&](auto d, int64_t i) HWY_ATTR SHARDFIT_INLINE {
+      auto value = hn::LoadU(d, sums + i);
+      if (epilogue != Epilogue::none) {
+        value = with_epilogue(d, epilogue, hn::LoadU(d, other + i), value);
+      }
+      hn::StoreU(value, d, out + i);
+    });
   }
 }
 
-/// Prefetch distance for a stream of codes, in bytes. With arithmetic between the loads, the
-/// hardware prefetcher does not run far enough ahead.
-constexpr int64_t kReadAhead = 512;
+/// Applies the bias and the epilogue to sums that are already in the output.
+inline void apply_bias_and_epilogue(const op::Linear& linear, Range tokens, Range columns) {
+  finish_rows(linear, tokens, columns,
+              host_row(linear.out, tokens.begin) + linear.first_column + columns.begin,
+              linear.out.width);
+}
+
+/// Prefetches what `finish_rows` uses. The rows are too far apart for the hardware prefetcher.
+inline void prefetch_output(const op::Linear& linear, Range tokens, Range columns) {
+  const Range bytes = columns.shifted(linear.first_column).scaled(sizeof(float));
+  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+    prefetch(host_row(linear.out, token), bytes);
+    if (linear.epilogue != Epilogue::none) prefetch(host_row(linear.other, token), bytes);
+  }
+}
 
 /// Returns this worker's output columns in a GEMV. They are split at cache lines of the output, to
 /// avoid false sharing.
 inline Range worker_columns(const MatmulArgs& matmul, const WorkerContext& ctx) {
   if (ctx.columns) return *ctx.columns;
   return ctx.worker.share(matmul.columns, kCacheLine / sizeof(float));
-}
-
-constexpr int kStreams = 4;
-
-/// Splits the weight's rows into `Streams` ranges, and calls `body(rows)` with the next row of each
-/// range. The hardware prefetcher then sees a few long streams. On Zen 3 this reads twice as fast
-/// as using adjacent rows. A stream that passes the last row repeats that row.
-template <int Streams, class Body>
-HWY_INLINE void for_each_row_of_streams(Range columns, const Body& body) {
-  const int64_t spacing = ceil_div(columns.size(), Streams);
-  for (int64_t first = columns.begin; first < columns.begin + spacing; ++first) {
-    int64_t rows[Streams];
-    SHARDFIT_UNROLLED
-    for (int s = 0; s < Streams; ++s) rows[s] = std::min(first + s * spacing, columns.end - 1);
-    body(rows);
-  }
 }

@@ -106,6 +106,12 @@ class MoeRunner {
     return !projection.scale && !projection.weight.matrix.scaling.act_order;
   }
 
+  bool is_staged(const Projection& projection) const {
+    return stages_input({.weight = {{}, projection.weight.matrix},
+                         .quantize_activations = moe_.quantize_activations},
+                        ctx_.extension);
+  }
+
   void run_batch() {
     if (!has_one_input_) {
       share_rows([&](const ExpertGroup& group, Range rows) { gather(group, rows); });
@@ -114,7 +120,7 @@ class MoeRunner {
       gate_up_projection(group, columns);
     });
     ctx_.worker.barrier();
-    if (moe_.down.input_quant || scratch_.down.staged.row_bytes > 0) {
+    if (moe_.down.input_quant || is_staged(moe_.down)) {
       share_rows([&](const ExpertGroup& group, Range rows) {
         fake_quant(moe_.down, scratch_.down, group, rows);
         stage(moe_.down, scratch_.down, group, rows);
@@ -215,7 +221,7 @@ class MoeRunner {
 
   void stage(const Projection& projection, const Arrays& arrays, const ExpertGroup& group,
              Range rows) const {
-    if (arrays.staged.row_bytes == 0) return;
+    if (!is_staged(projection)) return;
     with_linear(projection, arrays, group, {},
                 [&](const op::Linear& linear, const WorkerContext& own_ctx) {
                   kernels_.stage(linear, own_ctx, rows);
@@ -237,7 +243,8 @@ class MoeRunner {
     std::atomic<int64_t> claimed = 0;
     body(projection.linear(group.slot, floats(arrays.in, row), floats(arrays.out, first_row(group)),
                            moe_.quantize_activations),
-         WorkerContext{call, ctx_.worker, claimed, address(arrays.staged, row), columns});
+         WorkerContext{ctx_.extension, call, ctx_.worker, claimed, address(arrays.staged, row),
+                       columns});
   }
 
   /// Returns the group's first row in the scratch arrays.

@@ -129,9 +129,13 @@ void rope(const op::Rope& rope, const HostCall& /*call*/, Range rows) {
 }
 
 void binary(const op::Binary& binary, const HostCall& /*call*/, Range rows) {
-  apply_epilogue(binary.epilogue, host_row(binary.other, rows.begin),
-                 host_row(binary.in, rows.begin), host_row(binary.out, rows.begin),
-                 rows.size() * binary.out.width);
+  const float* other = host_row(binary.other, rows.begin);
+  const float* in = host_row(binary.in, rows.begin);
+  float* out = host_row(binary.out, rows.begin);
+  for_each_vector(rows.size() * binary.out.width, [&](auto d, int64_t i) HWY_ATTR {
+    const auto value = hn::LoadU(d, in + i);
+    hn::StoreU(with_epilogue(d, binary.epilogue, hn::LoadU(d, other + i), value), d, out + i);
+  });
 }
 
 void moe_combine(const op::MoeCombine& moe_combine, const HostCall& /*call*/, Range rows) {

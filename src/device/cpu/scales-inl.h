@@ -64,17 +64,20 @@ struct Planes {
   }
 
   /// Converts the scales of a range of blocks. A block is the weights that share a scale. Blocks
-  /// are numbered in row-major order.
-  HWY_NOINLINE void convert_scales(Range blocks, float* out) const {
+  /// are numbered in row-major order. With more `rows`, the same range of the following rows of
+  /// blocks is appended to `out`.
+  HWY_NOINLINE void convert_scales(Range blocks, float* out, int64_t rows = 1) const {
     const float unit = unit_value(matrix.encoding);
     const bool has_global_scale = global_scale != nullptr;
     const float by = has_global_scale ? *global_scale : 1;
     const auto each = [&](auto* stored, const auto& load) HWY_ATTR {
-      for_each_vector(blocks.size(), [&](auto d, int64_t i) HWY_ATTR {
-        auto value = load(d, stored + blocks.begin + i);
-        if (has_global_scale) value = hn::Div(value, hn::Set(d, by));
-        hn::StoreU(hn::Mul(value, hn::Set(d, unit)), d, out + i);
-      });
+      for (int64_t row = 0; row < rows; ++row, stored += groups, out += blocks.size()) {
+        for_each_vector(blocks.size(), [&](auto d, int64_t i) HWY_ATTR {
+          auto value = load(d, stored + blocks.begin + i);
+          if (has_global_scale) value = hn::Div(value, hn::Set(d, by));
+          hn::StoreU(hn::Mul(value, hn::Set(d, unit)), d, out + i);
+        });
+      }
     };
     const auto plain = [](auto d, const auto* stored) HWY_ATTR { return upcast(d, stored); };
     switch (matrix.scaling.type) {
@@ -95,8 +98,8 @@ struct Planes {
     }
   }
 
-  void convert_zeros(Range blocks, float* out) const {
-    const float middle = zero_of(matrix.encoding);
+  /// Converts the zero points of a range of blocks to numbers, and adds `middle` to each.
+  void convert_zeros(Range blocks, float* out, float middle) const {
     const float step = 1 / unit_value(matrix.encoding);
     for_each_vector(blocks.size(), [&](auto d, int64_t i) HWY_ATTR {
       const auto point =
@@ -109,13 +112,17 @@ struct Planes {
   void convert(int64_t row, Range some, float* scale, float* zero) const {
     const int64_t first = matrix.block_of(row) * groups;
     convert_scales({first + some.begin, first + some.end}, scale);
-    convert_zeros({first + some.begin, first + some.end}, zero);
+    convert_zeros({first + some.begin, first + some.end}, zero, zero_of(matrix.encoding));
   }
 
   void prefetch_blocks(Range blocks) const {
     const auto each = static_cast<int64_t>(bytes_of(matrix.scaling.type));
     prefetch(scales, Range{blocks.begin * each, blocks.end * each + kCacheLine});
     if (zero_points != nullptr) prefetch(zero_points, Range{blocks.begin, blocks.end + kCacheLine});
+  }
+
+  void prefetch_scales(Range rows) const {
+    if (matrix.scaling.block_rows == 1) prefetch_blocks(rows.scaled(groups));
   }
 
   void prefetch_codes(int64_t row, Range columns) const {
@@ -133,50 +140,6 @@ struct Planes {
   const int8_t* zero_points;
   const int32_t* permutation;
   const float* global_scale;
-};
-
-/// Caches the float scales and zeros for a stream of consecutive rows. Short rows are converted
-/// many at a time. The arrays are padded, so a whole vector may be loaded starting at any group of
-/// a row.
-class RowScales {
- public:
-  /// The first call may name any row. Later calls may advance by at most one row.
-  HWY_INLINE void move_to(const Planes& planes, int64_t row) {
-    if (row < block_end_) return;
-    block_end_ += planes.matrix.scaling.block_rows;
-    at_ += planes.groups;
-    if (at_ >= held_) refill(planes, row);
-  }
-
-  const float* scales() const { return scales_ + at_; }
-  const float* zeros() const { return zeros_ + at_; }
-
- private:
-  static constexpr int64_t kBatch = 256;
-  static constexpr int64_t kPadding = 2 * kLanes;
-
-  HWY_NOINLINE void refill(const Planes& planes, int64_t row) {
-    const Matrix& matrix = planes.matrix;
-    const int64_t block = matrix.block_of(row);
-    const int64_t left = matrix.block_of(matrix.rows - 1) + 1 - block;
-    block_end_ = (block + 1) * matrix.scaling.block_rows - matrix.scaling.skipped_rows;
-    const bool is_first = held_ == 0;
-    at_ = 0;
-    held_ = std::clamp<int64_t>(kBatch / planes.groups, 1, left) * planes.groups;
-    const Range blocks{block * planes.groups, block * planes.groups + held_};
-    planes.prefetch_blocks({blocks.end, blocks.end + held_});
-    planes.convert_scales(blocks, scales_);
-    std::fill_n(scales_ + held_, kPadding, 0.0F);
-    if (!is_first && planes.zero_points == nullptr) return;
-    planes.convert_zeros(blocks, zeros_);
-    std::fill_n(zeros_ + held_, kPadding, 0.0F);
-  }
-
-  int64_t block_end_ = 0;  // The first row that needs other scales.
-  int64_t at_ = 0;
-  int64_t held_ = 0;
-  HWY_ALIGN float scales_[kMaxGroups + kPadding];
-  HWY_ALIGN float zeros_[kMaxGroups + kPadding];
 };
 
 /// Returns the numbers of e2m1 codes, given one code per byte. A byte with its top bit set gives

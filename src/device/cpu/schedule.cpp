@@ -23,15 +23,11 @@ struct Access {
 // size varies with the call.
 constexpr Region kStaged{Buffer{}, 0, 1};
 
-uint64_t staged_bytes(const op::Linear& linear) {
-  return staged_row_bytes(linear.weight.matrix, linear.quantize_activations);
-}
-
 // Returns whether matmul `b` can reuse the input that was staged for `a`.
 bool shares_staged_input(const op::Linear& a, const op::Linear& b) {
   const auto form = [](const op::Linear& linear) {
     return std::tuple(linear.in.region.buffer, linear.in.region.offset, linear.out.rows,
-                      linear.weight.matrix.columns);
+                      linear.weight.matrix.columns, linear.quantize_activations);
   };
   return form(a) == form(b) && cpu::can_share_staged_input(a.weight.matrix, b.weight.matrix);
 }
@@ -39,7 +35,8 @@ bool shares_staged_input(const op::Linear& a, const op::Linear& b) {
 // Returns the regions that a task reads and writes. Three kinds of op are two tasks, of which the
 // first is a row pass. Attention first stores keys and values, a MoE FFN first groups its tokens,
 // and some matmuls first stage their input.
-Access access_of(const Op& operation, bool is_row_pass, const Region& workspace) {
+Access access_of(const Op& operation, bool is_row_pass, const Region& workspace,
+                 Extension extension) {
   return std::visit(
       Overloaded{[](const op::Embedding& embed) {
                    return Access{{}, {embed.out.region}};
@@ -48,7 +45,7 @@ Access access_of(const Op& operation, bool is_row_pass, const Region& workspace)
                    if (is_row_pass) return Access{{linear.in.region}, {kStaged}};
                    // Each worker has its own panel, so in the workspace matmuls conflict only with
                    // attention.
-                   const Region in = staged_bytes(linear) > 0 ? kStaged : linear.in.region;
+                   const Region in = stages_input(linear, extension) ? kStaged : linear.in.region;
                    return Access{{in, linear.other.region, workspace}, {linear.out.region}};
                  },
                  [&](const op::Attention& a) {
@@ -210,15 +207,17 @@ void perform(const Kernels& kernels, const Op& operation, bool is_row_pass,
 
 }  // namespace
 
-Schedule::Schedule(const std::vector<Op>& ops, const CallRegions& regions) : regions_(regions) {
+Schedule::Schedule(const Kernels& kernels, const std::vector<Op>& ops, const CallRegions& regions)
+    : kernels_(kernels), regions_(regions) {
   const op::Linear* staged = nullptr;  // The matmul whose staged input is still valid.
   for (const Op& operation : ops) {
     if (std::holds_alternative<op::Discard>(operation)) continue;
     const auto* linear = std::get_if<op::Linear>(&operation);
-    if (linear != nullptr && staged_bytes(*linear) > 0 &&
+    if (linear != nullptr && stages_input(*linear, kernels.extension) &&
         (staged == nullptr || !shares_staged_input(*staged, *linear))) {
       tasks_.push_back({operation, true});
-      staged_row_bytes_ = std::max(staged_row_bytes_, staged_bytes(*linear));
+      staged_row_bytes_ = std::max(
+          staged_row_bytes_, staged_row_bytes(linear->weight.matrix, linear->quantize_activations));
       staged = linear;
     }
     const auto* moe = std::get_if<op::MoeFfn>(&operation);
@@ -227,7 +226,7 @@ Schedule::Schedule(const std::vector<Op>& ops, const CallRegions& regions) : reg
       tasks_.push_back({operation, false});
     }
     if (moe != nullptr) moe_shapes_.emplace_back(moe->shape(), moe->out.rows);
-    const Access access = access_of(operation, false, regions_.workspace);
+    const Access access = access_of(operation, false, regions_.workspace, kernels_.extension);
     if (staged != nullptr &&
         conflict({{}, access.writes, access.is_unknown}, {{staged->in.region, kStaged}})) {
       staged = nullptr;
@@ -242,7 +241,8 @@ void Schedule::place_barriers(bool few_rows) {
   // The bool says that only worker 0 runs the task.
   std::vector<std::pair<Access, bool>> unfinished;
   for (Task& task : tasks_) {
-    const Access access = access_of(task.operation, task.is_row_pass, regions_.workspace);
+    const Access access =
+        access_of(task.operation, task.is_row_pass, regions_.workspace, kernels_.extension);
     const bool alone = few_rows && task.is_row_pass;
     const bool needed = std::ranges::any_of(unfinished, [&](const auto& earlier) {
       return !(alone && earlier.second) && conflict(access, earlier.first);
@@ -253,7 +253,7 @@ void Schedule::place_barriers(bool few_rows) {
   }
 }
 
-void Schedule::run(const Kernels& kernels, ThreadPool& pool, const Launch& launch) {
+void Schedule::run(ThreadPool& pool, const Launch& launch) {
   for (Counter& counter : counters_) counter.claimed.store(0, std::memory_order_relaxed);
   HostCall call{regions_, launch};
   const Region& all = regions_.workspace;
@@ -268,8 +268,8 @@ void Schedule::run(const Kernels& kernels, ThreadPool& pool, const Launch& launc
       if (launch.tokens <= kFewRows ? task.barrier_before_few_rows : task.barrier_before) {
         worker.barrier();
       }
-      perform(kernels, task.operation, task.is_row_pass,
-              {call, worker, counters_[i].claimed, host_address(all)});
+      perform(kernels_, task.operation, task.is_row_pass,
+              {kernels_.extension, call, worker, counters_[i].claimed, host_address(all)});
     }
   });
 }

@@ -13,9 +13,9 @@ namespace shardfit::cpu {
 /// memory accesses conflict with another worker's earlier ones.
 class Schedule final : public Program {
  public:
-  Schedule(const std::vector<Op>& ops, const CallRegions& regions);
+  Schedule(const Kernels& kernels, const std::vector<Op>& ops, const CallRegions& regions);
 
-  void run(const Kernels& kernels, ThreadPool& pool, const Launch& launch);
+  void run(ThreadPool& pool, const Launch& launch);
 
  private:
   struct Task {
@@ -32,6 +32,7 @@ class Schedule final : public Program {
 
   void place_barriers(bool few_rows);
 
+  const Kernels& kernels_;
   CallRegions regions_;
   uint64_t staged_row_bytes_ = 0;
   std::vector<std::pair<MoeShape, RowKind>> moe_shapes_;

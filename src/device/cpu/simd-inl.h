@@ -17,6 +17,9 @@ constexpr int64_t kPair = 2 * hn::MaxLanes(Narrow());
 // Loops over a register tile must be unrolled, or the tile ends up in memory.
 #define SHARDFIT_UNROLLED _Pragma("GCC unroll 16")
 
+// The same holds for a lambda that works on such a tile and is not inlined.
+#define SHARDFIT_INLINE __attribute__((always_inline))
+
 using Bf16 = hwy::bfloat16_t;
 using F16 = hwy::float16_t;
 

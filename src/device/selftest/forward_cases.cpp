@@ -6,6 +6,7 @@
 
 #include "device/local_index.h"
 #include "device/selftest/op_test.h"
+#include "quant/half.h"
 
 namespace shardfit {
 namespace {
@@ -141,7 +142,15 @@ void OpTest::attention(const KvLayout& layout, int64_t group, int64_t window, bo
                           .scale = 2 / std::sqrt(static_cast<float>(layout.head_dim)),
                           .out = output(RowKind::tokens, layout.heads * layout.value_dim() * group),
                           .ring_pages = extras.ring_pages,
-                          .soft_cap = extras.soft_cap};
+                          .soft_cap = extras.soft_cap,
+                          .quantize_activations = extras.quantize_activations};
+  if (extras.quantize_activations) {
+    // The scaled queries are exact in bf16. The scores are then exact, and the test can be strict.
+    std::vector<float> queries = random_floats(launch_.tokens * width * group, 2);
+    for (float& query : queries) query = from_bf16(to_bf16(query));
+    attention.queries.region = add(queries);
+    attention.scale = 0.25F;
+  }
   attention.cache = filled_cache(attention);
   if (extras.sinks) attention.sinks = weight({Encoding::bf16, 1, layout.heads * group}, 8);
   if (!with_rope) {

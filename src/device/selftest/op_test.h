@@ -18,6 +18,7 @@ struct AttentionExtras {
   float soft_cap = 0;
   bool sinks = false;
   int64_t unrotated = 0;  ///< Number of elements at the end of each head that RoPE leaves alone.
+  bool quantize_activations = false;
 };
 
 struct MoeTestConfig {

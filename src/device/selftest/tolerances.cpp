@@ -21,7 +21,7 @@ Floats matmul_tolerances(const Weight& weight, bool quantize_activations, const 
                          int64_t tokens) {
   const Matrix& matrix = weight.matrix;
   Floats tolerances(tokens * matrix.rows);
-  if (!quantize_activations || !is_quantized(matrix.encoding)) return tolerances;
+  if (!quantize_activations || matrix.encoding < Encoding::bf16) return tolerances;
   Floats norms(matrix.rows);
   for (int64_t row = 0; row < matrix.rows; ++row) {
     const Floats weights = reference::decoded_row(weight, row);
@@ -125,6 +125,19 @@ void write_tolerances(const op::MoeFfn& moe, const HostCall& call, float* tolera
   }
 }
 
+// Rounding to bf16 moves a softmax weight by at most 2^-9, and the values are at most 2.
+void write_tolerances(const op::Attention& attention, const HostCall& /*call*/, float* tolerances) {
+  if (!attention.quantize_activations || attention.layout.encoding != KvEncoding::bf16) return;
+  std::fill_n(tolerances, attention.out.region.word_count(), 0x1p-8F);
+}
+
+// The factors are at most 1, so rounding to bf16 moves each by at most 2^-9.
+void write_tolerances(const op::Gemm& gemm, const HostCall& /*call*/, float* tolerances) {
+  if (!gemm.quantize_activations) return;
+  std::fill_n(tolerances, gemm.out.region.word_count(),
+              0x1p-8F * std::sqrt(static_cast<float>(gemm.k)));
+}
+
 }  // namespace
 
 std::vector<float> OpTest::quantization_tolerances() const {
@@ -137,6 +150,8 @@ std::vector<float> OpTest::quantization_tolerances() const {
   for (const Op& operation : ops_) {
     add_tolerances(std::get_if<op::Linear>(&operation));
     add_tolerances(std::get_if<op::MoeFfn>(&operation));
+    add_tolerances(std::get_if<op::Attention>(&operation));
+    add_tolerances(std::get_if<op::Gemm>(&operation));
   }
   return tolerances;
 }

@@ -58,6 +58,7 @@ TEST_P(OpSuite, Attention) {
       {{{250, 13}}, 1, 32, 4, 0},  // Over two spans.
       {{{700, 1}}, 2, 18, 5, 0},   // Split over the context.
       {{{600, 2}, {3, 1}}, 1, 16, 2, 400},
+      {{{7000, 1}}, 2, 2, 2, 0},  // Split in several rounds.
       {{{70, 3}}, 1, 128, 4, 0},
       {{{9, 1}}, 1, 200, 9, 0},
       {{{20, 2}}, 1, cpu::kMaxHeadDim, 3, 0},
@@ -89,6 +90,8 @@ TEST_P(OpSuite, AttentionWithRingsCapsAndSinks) {
       {{{45, 30}, {3, 1}, {0, 41}}, 2, 8, 1, 20, {.ring_pages = 2, .soft_cap = 2}},
       {{{31, 1}, {32, 1}, {77, 1}, {0, 1}}, 1, 24, 3, 20, {.ring_pages = 3}},
       {{{1000, 9}}, 1, 8, 1, 300, {.ring_pages = 19, .sinks = true}},  // Each slice is split.
+      {{{0, 37}, {300, 1}}, 2, 96, 3, 0, {.quantize_activations = true}},
+      {{{600, 2}}, 1, 64, 2, 300, {.ring_pages = 20, .sinks = true, .quantize_activations = true}},
   };
   for (const Case& config : cases) {
     for (const KvEncoding encoding : kKvEncodings) {

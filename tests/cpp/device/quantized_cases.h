@@ -13,8 +13,8 @@
 namespace shardfit::test {
 
 constexpr Encoding kQuantized[] = {Encoding::e4m3,  Encoding::e2m1,  Encoding::int8,
-                                   Encoding::uint8, Encoding::uint4, Encoding::uint3,
-                                   Encoding::uint2};
+                                   Encoding::uint8, Encoding::uint6, Encoding::uint5,
+                                   Encoding::uint4, Encoding::uint3, Encoding::uint2};
 
 inline std::string describe(const Matrix& matrix, int64_t tokens, bool quantize_activations) {
   return testing::PrintToString(std::tuple(static_cast<int>(matrix.encoding), matrix.rows,

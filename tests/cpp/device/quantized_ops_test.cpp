@@ -115,6 +115,82 @@ TEST_P(QuantizedOps, Linear) {
   }
 }
 
+TEST_P(QuantizedOps, UnquantizedWeightsWithAQuantizedInput) {
+  for (const Matrix& matrix : {Matrix{Encoding::bf16, 1, 1}, Matrix{Encoding::bf16, 37, 67},
+                               Matrix{Encoding::bf16, 70, 600}}) {
+    for (const int64_t tokens : {1, 13, 70}) {
+      const auto add = [&](OpTest& ops) {
+        ops.linear(matrix, Epilogue::silu_gate, true, RowKind::tokens, true);
+      };
+      EXPECT_LT(
+          OpTest::error_on(*device_, {{{0, tokens}}, workspace_bytes(matrix, tokens, true), add}),
+          kTolerance)
+          << describe(matrix, tokens, true);
+    }
+  }
+}
+
+TEST_P(QuantizedOps, EveryFp8CodeIsExact) {
+  const Matrix matrix{Encoding::e4m3, 256, 1, {}};
+  Bytes packed = uniform_weight(matrix, 0, 1);
+  for (int code = 0; code < 256; ++code) packed[code] = std::byte(code % 128 == 127 ? 0 : code);
+  Floats expected(matrix.rows);
+  decode_tile(matrix, packed.data(), {0, matrix.rows}, {0, 1}, expected.data());
+  for_each_kernel([&](int64_t tokens, bool quantize_activations) {
+    Floats found = multiply(matrix, packed, Floats(tokens, 1), quantize_activations);
+    found.resize(expected.size());
+    EXPECT_EQ(found, expected);
+  });
+}
+
+TEST_P(QuantizedOps, ATokensResultDoesNotDependOnItsBatchOrTheThreads) {
+  constexpr int64_t kTokens = 70;
+  std::vector<Matrix> matrices = {{Encoding::bf16, 40, 600},
+                                  {Encoding::uint4, 33, 128, {.group = 32}}};
+  for (const Encoding encoding : test::kQuantized) {
+    for (const int index : {0, 2, 4, 10, 14}) {
+      matrices.push_back(test::quantized_matrices(encoding)[index]);
+    }
+  }
+  for (const Matrix& matrix : matrices) {
+    if (!cpu::quantizes_input(matrix, true, GetParam()->extension == cpu::Extension::bf16))
+      continue;
+    const Bytes packed = random_weight(matrix, 1, random_);
+    // The matrix with 128 columns gets more tokens than one pass takes.
+    const int64_t tokens = matrix.columns == 128   ? 8 * kTokens
+                           : matrix.columns > 1000 ? 5
+                                                   : kTokens;
+    const Floats in = random_floats(tokens * matrix.columns, 1, random_);
+    device_ = make_cpu_device(*GetParam(), std::make_shared<ThreadPool>(kThreads));
+    const Floats all = multiply(matrix, packed, in, true);
+    device_ = make_cpu_device(*GetParam(), std::make_shared<ThreadPool>(1));
+    for (const int64_t last : {1, 2, 5}) {
+      EXPECT_EQ(multiply(matrix, packed, Floats(in.end() - last * matrix.columns, in.end()), true),
+                Floats(all.end() - last * matrix.rows, all.end()))
+          << describe(matrix, last, true);
+    }
+  }
+}
+
+TEST_P(QuantizedOps, AnOutlierDoesNotCoarsenItsSegment) {
+  for (const Encoding encoding : {Encoding::uint4, Encoding::uint8}) {
+    const Matrix matrix{encoding, 17, 128, {.group = 128}};
+    const Bytes packed = random_weight(matrix, 1, random_);
+    for (int64_t column = 0; column < matrix.columns; column += 9) {
+      Floats in = random_floats(2 * matrix.columns, 1, random_);
+      in[column] = column % 2 == 0 ? 100 : -100;
+      const Floats exact = multiply(matrix, packed, in, false);
+      for (const int64_t tokens : {1, 2}) {
+        const Floats found = multiply(matrix, packed, Floats(&in[0], &in[0] + tokens * 128), true);
+        // The bound is that of 128 inputs of at most 1, as in device/selftest/tolerances.cpp.
+        for (int64_t row = 0; row < matrix.rows; ++row) {
+          ASSERT_NEAR(found[row], exact[row], 4 * std::sqrt(128 / 3.0) / 254) << column;
+        }
+      }
+    }
+  }
+}
+
 TEST_P(QuantizedOps, MatmulsOfEveryKindShareOneWorkspace) {
   for (const int64_t tokens : {1, 5, 56}) {
     std::vector<Matrix> matrices;

@@ -15,14 +15,15 @@ TEST_P(OpSuite, GemmTakesEitherSideTransposed) {
       {1, 1, 1, 1}, {1, 70, 401, 1}, {53, 16, 9, 1}, {7, 147, 33, 2}, {101, 5, 20, 3}};
   for (const auto& shape : kShapes) {
     const auto add = [&](OpTest& ops) {
-      for (int form = 0; form < 4; ++form) {
+      for (int form = 0; form < 8; ++form) {
         ops.gemm({.left = {.transposed = form % 2 == 1},
-                  .right = {.transposed = form >= 2},
+                  .right = {.transposed = form % 4 >= 2},
                   .m = shape[0],
                   .n = shape[1],
                   .k = shape[2],
                   .accumulate = form % 3 == 0,
-                  .batch = shape[3]});
+                  .batch = shape[3],
+                  .quantize_activations = form >= 4});
       }
     };
     EXPECT_LT(error_of(kManyTokens, kWholePanel, add), kTolerance) << testing::PrintToString(shape);

@@ -54,22 +54,28 @@ struct Nibbles : WholeWords<uint32_t> {
   }
 };
 
-/// Codes of two or three bits. Eight codes take two or three bytes.
+/// Codes of 2, 3, 5 or 6 bits. Eight codes take as many bytes as one code has bits.
 struct FewBits {
-  using Packed = uint32_t;
+  using Packed = uint64_t;
   static constexpr float kUnit = 1;
 
-  __device__ static uint32_t load(const PackedWeight& weight, const std::byte* row, int chunk) {
+  __device__ static uint64_t load(const PackedWeight& weight, const std::byte* row, int chunk) {
     const auto* bytes = reinterpret_cast<const uint8_t*>(row) + chunk * weight.bits;
-    return bytes[0] | bytes[1] << 8 | bytes[weight.bits - 1] << 16;
+    uint64_t codes = 0;
+#pragma unroll
+    for (int i = 0; i < 6; ++i) {
+      if (i < weight.bits) codes |= uint64_t{bytes[i]} << 8 * i;
+    }
+    return codes;
   }
 
-  __device__ static void decode(const PackedWeight& weight, uint32_t codes, int zero,
+  __device__ static void decode(const PackedWeight& weight, uint64_t codes, int zero,
                                 float* values) {
     const float offset = magic_float((1 << (weight.bits - 1)) + zero);
 #pragma unroll
     for (int i = 0; i < 8; ++i, codes >>= weight.bits) {
-      values[i] = __uint_as_float(kMagicExponent | (codes & ((1 << weight.bits) - 1))) - offset;
+      const uint32_t code = static_cast<uint32_t>(codes) & ((1 << weight.bits) - 1);
+      values[i] = __uint_as_float(kMagicExponent | code) - offset;
     }
   }
 };
