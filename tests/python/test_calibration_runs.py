@@ -44,15 +44,18 @@ def test_a_model_of_four_times_the_budget_gives_the_same_bytes_within_it(deep, t
 
 
 @pytest.mark.parametrize(
-    ("family", "shape"),
+    ("family", "hidden", "ffn", "flags"),
     [
-        ("llama", {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 1}),
-        ("mixtral", {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 1}),
+        ("llama", 768, 2048, W4),
+        ("llama", 768, 2048, ("--sparsity", "2:4")),
+        ("llama", 768, 2048, ("--sparsity", "2:4", "--prune-method", "wanda")),
+        ("mixtral", 512, 1024, W4),
     ],
-    ids=["wide", "MoE"],
+    ids=["GPTQ", "SparseGPT", "Wanda", "MoE"],
 )
-def test_peak_memory_comes_within_a_tenth_of_the_prediction(family, shape, tmp_path):
-    job = (make_family(tmp_path / "model", family, **shape), *W4, "--dataset", dataset(tmp_path))
+def test_peak_memory_comes_within_a_tenth_of_the_prediction(family, hidden, ffn, flags, tmp_path):
+    shape = {"hidden_size": hidden, "intermediate_size": ffn, "num_hidden_layers": 1}
+    job = (make_family(tmp_path / "model", family, **shape), *flags, "--dataset", dataset(tmp_path))
     predicted = run_json("plan", *job, "--for", "compress")["predicted_peak_rss_bytes"]
     assert 0.9 <= peak_of("compress", *job, "--output", tmp_path / "out")[0] / predicted <= 1
 
@@ -173,13 +176,25 @@ def test_saved_state_is_kept_from_a_run_that_does_not_match_it(deep, tmp_path):
         deep, tmp_path / "out", "--scheme", "W8A16", *data, "--resume"
     )
     dataset(tmp_path, [[9, *SAMPLES[0][1:]], *SAMPLES[1:]])
-    assert "data set" in refusal(deep, tmp_path / "out", *W4, *data, "--resume")
+    assert "other calibration samples" in refusal(deep, tmp_path / "out", *W4, *data, "--resume")
     assert state.read_bytes() == saved
     dataset(tmp_path)
     (tmp_path / "out").mkdir()
     (state.parents[1] / "model.safetensors").write_bytes(b"")
     assert "damaged" in refusal(deep, tmp_path / "out", *W4, *data, "--resume")
     run("compress", deep, *W4, "--output", tmp_path / "out", "--overwrite")
+
+
+def test_a_run_resumes_where_the_model_generates_other_text(deep, tmp_path):
+    flags = (*W4, "--method", "gptq", "--num-calibration-samples", 2, "--max-seq-length", 16)
+    job = ("compress", deep, *flags, "--output", tmp_path / "out")
+    state = interrupted(command(*job), tmp_path, signal.SIGKILL)
+    saved = json.loads(state.read_text())
+    saved["identity"]["calibration_samples"] = "the digest of another CPU's text"
+    state.write_text(json.dumps(saved))
+    said = refusal(deep, tmp_path / "out", *flags, "--seed", 1, "--resume")
+    assert "was saved by a run with" in said
+    assert "generated other calibration text" in run(*job, "--resume").stderr
 
 
 def test_too_little_disk_is_reported_first(llama, tmp_path):

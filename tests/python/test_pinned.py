@@ -70,9 +70,10 @@ def test_a_stored_training_state_resumes(model, data, tmp_path):
     assert losses_of(*job, output, "--resume") == pytest.approx(whole[2:], abs=TOLERANCE)
 
 
-def test_a_stored_calibration_state_resumes(model, data, tmp_path):
+@pytest.mark.parametrize("flags", [(), FLOAT], ids=["auto", "float"])
+def test_a_stored_calibration_state_resumes(flags, model, data, tmp_path):
     restore_stage("calibration", tmp_path)
-    job = ("compress", model, *data, *GPTQ, "--output")
+    job = ("compress", model, *data, *GPTQ, *flags, "--output")
     assert "resuming after 1 of 3 blocks" in run(*job, tmp_path / "out", "--resume").stderr
     run(*job, tmp_path / "whole")
     tokens = list(range(20))

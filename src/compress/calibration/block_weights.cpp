@@ -149,7 +149,8 @@ void BlockWeights::override_parameters(ExtractedGraph& part, bool is_dry_run) {
         const WeightEntry& entry = entry_of(id, expert);
         const bool is_packed =
             is_dry_run ? entry.conversion->scheme.has_value() : entry.is_packed();
-        is_changed |= is_packed || !entry.result.empty();
+        is_changed |= is_packed || !entry.result.empty() ||
+                      (is_dry_run && entry.recipe().pruning.has_value());
         layouts.push_back(is_packed && !entry.has_transposed_groups()
                               ? entry.quantized().slice(rows_of(parameter.source(expert)))
                               : parameter.matrix);

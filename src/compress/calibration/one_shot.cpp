@@ -79,12 +79,13 @@ Calibrator::Settings OneShot::settings(bool scales_channels) const {
 
 ResumeState::Identity OneShot::identity(std::span<const File> shards) const {
   Json compression = request_.method.identity();
-  if (!plan_.subgraph_config.quantize_activations) compression = Json::Array{compression, "float"};
-  return {{"model", "another model", request_.files.weights_fingerprint(shards)},
-          {"compression", "another scheme, recipe or other such option", compression},
-          {CalibrationState::kSamplesKey, "other calibration samples from the data set",
-           digest_of(data_.calibration)},
-          {"ranks", "another number of ranks", ranks_->size()}};
+  if (!plan_.subgraph_config.quantize_activations)
+    compression = CalibrationState::with_float_activations(compression);
+  return {
+      {"model", "another model", request_.files.weights_fingerprint(shards)},
+      {"compression", "another scheme, recipe or other such option", compression},
+      {CalibrationState::kSamplesKey, "other calibration samples", digest_of(data_.calibration)},
+      {"ranks", "another number of ranks", ranks_->size()}};
 }
 
 void OneShot::generate_text(const CalibrationContext& ctx) {
@@ -157,9 +158,13 @@ CompressReport OneShot::run(const RuntimeEnv& env) {
   const std::vector<File> shards = request_.original.open_shards();
   generate_text(ctx);
   CalibrationState state{identity(shards)};
+  if (options.dataset.empty()) {
+    state.generation =
+        Json::Array{sample_spec_.count, sample_spec_.length, std::to_string(options.seed)};
+  }
   check_matches_rank0(ResumeState::by_description(state.identity), *ranks_);
   const std::optional<CalibrationState> saved =
-      folder && options.resume ? CalibrationState::load(*folder, state.identity) : std::nullopt;
+      folder && options.resume ? state.load(*folder) : std::nullopt;
   const std::optional<Json> finished =
       folder ? folder->begin(ResumeState::as_job(state.identity)) : std::nullopt;
   if (ranks_->all_reduce_scalar(finished ? 1 : 0) > 0)
@@ -199,10 +204,14 @@ CompressReport OneShot::run(const RuntimeEnv& env) {
                              reporter,
                              writer ? &*writer : nullptr,
                              folder ? &*folder : nullptr};
-  if (state.tokenization_changed) {
+  if (state.samples_changed) {
     reporter.warn(
-        "the saved state is from an earlier release, which tokenized the data set differently. The "
-        "finished blocks are kept, and the others calibrate on the corrected tokens");
+        options.dataset.empty()
+            ? "the saved state is from a release or a CPU that generated other calibration text. "
+              "The finished blocks are kept, and the others calibrate on the new text"
+            : "the saved state is from an earlier release, which tokenized the data set "
+              "differently. The finished blocks are kept, and the others calibrate on the "
+              "corrected tokens");
     CompressedWriter so_far(request_.files, selection_, options.max_shard_size);
     so_far.open(folder.value().path());
     so_far.finish(shards, request_.resources.threads, state.done, reporter);

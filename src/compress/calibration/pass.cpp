@@ -71,26 +71,35 @@ Json CalibrationState::to_json() const {
                                           {"hidden_digest", hidden_digest},
                                           {"written", std::move(written)},
                                           {"fallbacks", std::move(fallback_list)},
-                                          {"fitted", fit_choices}});
+                                          {"fitted", fit_choices},
+                                          {"generation", generation}});
 }
 
-std::optional<CalibrationState> CalibrationState::load(const OutputFolder& folder,
-                                                       const ResumeState::Identity& identity) {
+std::optional<CalibrationState> CalibrationState::load(const OutputFolder& folder) const {
   const fs::path path = folder.work_directory() / OutputFolder::kStateFile;
   if (!fs::exists(path)) return std::nullopt;
   const ResumeState saved(path);
   ResumeState::Identity compared = identity;
-  const bool tokenization_changed =
-      saved.is_from_first_release() &&
-      std::erase_if(compared, [&](const ResumeState::Field& field) {
-        return field.key == kSamplesKey && saved.saved_value(field) != field.value;
-      }) > 0;
+  for (ResumeState::Field& field : compared) {
+    // Calibration in the first release ignored `--activations`.
+    if (saved.is_from_first_release() &&
+        field.value == with_float_activations(saved.saved_value(field)))
+      field.value = saved.saved_value(field);
+  }
+  const bool samples_may_change =
+      saved.is_from_first_release() ||
+      (!generation.is_null() && saved["generation"].json() == generation);
+  const bool has_other_samples =
+      samples_may_change && std::erase_if(compared, [&](const ResumeState::Field& field) {
+                              return field.key == kSamplesKey &&
+                                     saved.saved_value(field) != field.value;
+                            }) > 0;
   saved.check(compared);
   const auto item = [](const JsonField& list, size_t index) {
     if (list.items().size() <= index) list.reject("is too short");
     return list.items()[index];
   };
-  CalibrationState state{identity, saved["blocks"].integer(1, limits::kLayers)};
+  CalibrationState state{identity, generation, saved["blocks"].integer(1, limits::kLayers)};
   for (const JsonField& entry : saved["written"].items()) {
     const size_t index = item(entry, 0).integer(0, limits::kTensors);
     state.digests[index] = item(entry, 3).string();
@@ -101,7 +110,7 @@ std::optional<CalibrationState> CalibrationState::load(const OutputFolder& folde
   }
   state.hidden_digest = saved["hidden_digest"].string();
   if (saved["fitted"].given()) state.fit_choices = saved["fitted"].json();
-  state.tokenization_changed = tokenization_changed;
+  state.samples_changed = has_other_samples;
   return state;
 }
 

@@ -12,23 +12,27 @@ namespace shardfit {
 
 /// The progress of a run. Rank 0 saves it after each block, together with the block's outputs.
 struct CalibrationState {
-  /// Returns the saved state, or nullopt if there is none. Throws InputError if `identity` differs
-  /// from the saved run's.
-  static std::optional<CalibrationState> load(const OutputFolder& folder,
-                                              const ResumeState::Identity& identity);
+  /// Returns the saved state of this run, or nullopt if there is none. Throws InputError if
+  /// `identity` differs from the saved run's.
+  std::optional<CalibrationState> load(const OutputFolder& folder) const;
+  /// Marks the identity of a compression method as that of a run with float activations.
+  static Json with_float_activations(const Json& method) { return Json::Array{method, "float"}; }
   Json to_json() const;
   /// The key of `identity` that holds the digest of the samples.
   static constexpr const char* kSamplesKey = "calibration_samples";
 
   ResumeState::Identity identity;
+  /// The settings with which the model generated the samples, or null if they are from a data set.
+  Json generation;
   int64_t finished_blocks = 0;
   CompressedWriter::Completed done;
   std::map<size_t, std::string> digests;  ///< Digest of each conversion in `done`.
   std::string hidden_digest;
   std::vector<Fallback> fallbacks;
   Json fit_choices;  ///< The schemes that `--fit` chose.
-  /// Whether the state comes from a release that tokenized the same data set differently.
-  bool tokenization_changed = false;
+  /// Whether the same command gave the saved run other samples. Release 0.1.0 tokenized some data
+  /// sets differently, and generated text depends on the kernels.
+  bool samples_changed = false;
 };
 
 /// One pass over all blocks. All ranks run it together.

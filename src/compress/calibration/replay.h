@@ -1,4 +1,4 @@
-// Migrates a resume state saved by release 0.1.0, which tokenized some data sets differently.
+// Continues a saved run whose samples have changed, as they can after an upgrade.
 #pragma once
 
 #include "compress/calibration/full_model.h"
