@@ -11,6 +11,10 @@ shardfit_module(device
 set_source_files_properties(cpu/kernels.cpp cpu/quantized_matmul.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 set_source_files_properties(cpu/kernels.cpp PROPERTIES COMPILE_OPTIONS "${SHARDFIT_SIMD_LOOPS}")
+# Without this option, GCC spills the running sums of loops whose instructions are written in
+# assembly. With it, GCC spills those of the float kernels.
+set_source_files_properties(cpu/quantized_matmul.cpp PROPERTIES
+  COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-tree-coalesce-vars>)
 
 # Instrumented kernels take minutes to compile for each instruction set.
 if(SHARDFIT_SANITIZE)

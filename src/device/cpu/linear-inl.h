@@ -4,8 +4,16 @@
 #include "device/cpu/linear_gemv-inl.h"
 #include "device/cpu/linear_panel-inl.h"
 
+/// With very few tokens, the float GEMV reads bf16 weights a third faster than the tile kernel.
+bool runs_quantized(const op::Linear& linear, const WorkerContext& ctx) {
+  return quantizes_input(linear, ctx.extension) &&
+         (linear.weight.matrix.encoding != Encoding::bf16 ||
+          ctx.call.rows(linear.out) > kTileInputs);
+}
+
 void stage(const op::Linear& linear, const WorkerContext& ctx, Range rows) {
-  if (quantizes_input(linear, ctx.extension)) return quantize_input(linear, ctx, rows);
+  if (runs_quantized(linear, ctx)) return quantize_input(linear, ctx, rows);
+  if (!linear.weight.matrix.scaling.act_order) return;
   const Planes planes(linear.weight);
   const int64_t k_size = linear.weight.matrix.columns;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -16,7 +24,7 @@ void stage(const op::Linear& linear, const WorkerContext& ctx, Range rows) {
 }
 
 void linear(const op::Linear& linear, const WorkerContext& ctx) {
-  if (quantizes_input(linear, ctx.extension)) return quantized_matmul(linear, ctx);
+  if (runs_quantized(linear, ctx)) return quantized_matmul(linear, ctx);
   const MatmulArgs matmul(linear, ctx);
   matmul.tokens <= kMaxGemvRows ? gemv(linear, matmul, ctx) : panel_matmul(linear, matmul, ctx);
 }

@@ -2,6 +2,9 @@
 //
 // Highway 1.0.3 has no target with dot-product instructions, so they are written in assembly. A
 // kernel may use one only if `WorkerContext::extension` says that the CPU has it.
+//
+// Each assembly statement writes to a local copy. If it wrote to an element of an array, GCC would
+// keep that whole array in memory.
 
 using Bytes = hn::Repartition<uint8_t, Floats>;
 using Shorts = hn::Repartition<int16_t, Floats>;
@@ -47,11 +50,13 @@ HWY_INLINE int32_t word_at(const void* from) {
 
 /// Keeps a value in its register. Compilers otherwise reorder integer additions and spill sums.
 HWY_INLINE void pin(Words& words) {
+  auto raw = words.raw;
 #if HWY_TARGET == HWY_NEON
-  asm volatile("" : "+w"(words.raw));
+  asm volatile("" : "+w"(raw));
 #else
-  asm volatile("" : "+v"(words.raw));
+  asm volatile("" : "+v"(raw));
 #endif
+  words.raw = raw;
 }
 
 /// Multiplies bytes and adds adjacent products. The bytes of `any` are signed. The bytes of `small`
@@ -91,11 +96,13 @@ HWY_INLINE Words short_products(Words left, Words right) {
 template <class D>
 HWY_INLINE void add_in_place(Words& sum, Words more) {
 #if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+  auto raw = sum.raw;
   if constexpr (std::is_same_v<D, Shorts>) {
-    asm volatile("vpaddw %1, %0, %0" : "+v"(sum.raw) : "v"(more.raw));
+    asm volatile("vpaddw %1, %0, %0" : "+v"(raw) : "v"(more.raw));
   } else {
-    asm volatile("vpaddd %1, %0, %0" : "+v"(sum.raw) : "v"(more.raw));
+    asm volatile("vpaddd %1, %0, %0" : "+v"(raw) : "v"(more.raw));
   }
+  sum.raw = raw;
 #else
   sum = hn::BitCast(Ints(), hn::Add(hn::BitCast(D(), sum), hn::BitCast(D(), more)));
   pin(sum);
@@ -108,20 +115,22 @@ HWY_INLINE void multiply_add(Sums& sum, Words weights, Words inputs) {
     add_in_place<Shorts>(sum, byte_products(weights, inputs));
   } else if constexpr (P == Product::int16) {
     add_in_place<Ints>(sum, short_products(weights, inputs));
+  } else {
+    auto raw = sum.raw;
 #if HWY_TARGET == HWY_AVX3
-  } else if constexpr (P == Product::bf16) {
-    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "v"(inputs.raw));
-  } else {
-    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "v"(inputs.raw));
+    if constexpr (P == Product::bf16) {
+      asm volatile("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(weights.raw), "v"(inputs.raw));
+    } else {
+      asm volatile("vpdpbusd %2, %1, %0" : "+v"(raw) : "v"(weights.raw), "v"(inputs.raw));
+    }
 #elif HWY_TARGET == HWY_AVX2
-  } else {
-    asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum.raw) : "x"(weights.raw), "x"(inputs.raw));
+    asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(raw) : "x"(weights.raw), "x"(inputs.raw));
 #elif HWY_TARGET == HWY_NEON
-  } else {
     asm(".arch armv8.2-a+crypto+dotprod\n sdot %0.4s, %1.16b, %2.16b"
-        : "+w"(sum.raw)
+        : "+w"(raw)
         : "w"(weights.raw), "w"(inputs.raw));
 #endif
+    sum.raw = raw;
   }
 }
 
@@ -147,9 +156,11 @@ template <class V>
 HWY_INLINE void multiply_add_matrix([[maybe_unused]] V& sums, [[maybe_unused]] V weights,
                                     [[maybe_unused]] V inputs) {
 #if HWY_TARGET == HWY_NEON
+  auto raw = sums.raw;
   asm(".arch armv8.2-a+crypto+dotprod+i8mm\n smmla %0.4s, %1.16b, %2.16b"
-      : "+w"(sums.raw)
+      : "+w"(raw)
       : "w"(inputs.raw), "w"(weights.raw));
+  sums.raw = raw;
 #endif
 }
 

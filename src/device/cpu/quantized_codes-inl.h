@@ -134,10 +134,13 @@ class CodeRows {
   /// `reach` bytes may be read from there.
   HWY_INLINE const uint8_t* at(int64_t offset, int64_t reach, int64_t& stride) {
     stride = row_bytes_;
-    if (HWY_LIKELY(offset + reach <= readable_)) return first_ + offset;
+    if (HWY_LIKELY(can_read(offset + reach))) return first_ + offset;
     stride = kMaxReach;
     return padded(offset, reach);
   }
+
+  int64_t row_bytes() const { return row_bytes_; }
+  bool can_read(int64_t bytes_of_row) const { return bytes_of_row <= readable_; }
 
   static constexpr int64_t kMaxReach = kBlockColumns + kVectorBytes;
 
@@ -220,12 +223,10 @@ struct ReadAhead {
   template <int Lines>
   HWY_INLINE void advance(int64_t bytes) {
     SHARDFIT_UNROLLED
-    for (int i = 0; i < Lines; ++i) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      __builtin_prefetch(reinterpret_cast<const void*>(next + i * (bytes / Lines)), 0, 2);
-    }
-    next += bytes;
+    for (int i = 0; i < Lines; ++i) prefetch(codes, offset + i * (bytes / Lines));
+    offset += bytes;
   }
 
-  uintptr_t next = 0;
+  const uint8_t* codes = nullptr;
+  int64_t offset = 0;
 };

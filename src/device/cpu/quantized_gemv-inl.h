@@ -2,6 +2,17 @@
 //
 // It takes `kLanes` adjacent rows at a time. Each row's codes are multiplied by the input as they
 // lie. A transposition then sums the lanes of each segment, and leaves one row in each lane.
+//
+// Short rows are read side by side. Long rows are read one after another, because the memory system
+// is fastest in address order.
+
+constexpr int64_t kLongRowBytes = 1024;
+
+template <int Count>
+HWY_INLINE void load_inputs(const std::byte* values, Words (&inputs)[Count]) {
+  SHARDFIT_UNROLLED
+  for (int i = 0; i < Count; ++i) inputs[i] = load_words(values + i * kVectorBytes);
+}
 
 /// Returns the products of a row's codes in `Vectors` vectors with the input, as 32-bit sums.
 template <Encoding E, Product P, int Vectors>
@@ -34,13 +45,86 @@ HWY_INLINE Words row_products(const uint8_t* codes, const Words* inputs) {
 /// Returns the products of an outlier's high byte with its weights. `words` holds each row's codes
 /// from the byte in which that weight starts.
 template <Encoding E, Product P>
-HWY_INLINE Words outlier_products(const int32_t* words, const SegmentInfo& info) {
+HWY_INLINE Words outlier_products(Words words, const SegmentInfo& info) {
   using Format = Codes<E, P>;
   const Ints d;
   Words parts[Format::kParts];
-  const Words codes = hn::ShiftRightSame(hn::Load(d, words), info.outlier_column * bits_of(E) % 8);
+  const Words codes = hn::ShiftRightSame(words, info.outlier_column * bits_of(E) % 8);
   Format::split(hn::And(codes, hn::Set(d, (1 << bits_of(E)) - 1)), parts);
   return hn::ShiftLeft<8>(widen<P>(multiply<P>(parts[0], hn::Set(d, info.outlier_high))));
+}
+
+/// Adds segment `s` of `kLanes` rows to `total`. `sums` lacks the offset and the outlier.
+template <Encoding E, Product P, int64_t Segment>
+HWY_INLINE Vector add_row_sums(Vector total, Words sums, Words outlier_words,
+                               const SegmentInfo& info, const SegmentScales& scales, int64_t s,
+                               bool has_zeros) {
+  sums = hn::Add(sums, hn::Set(Ints(), info.offset));
+  if constexpr (has_outliers(P, Segment)) {
+    sums = hn::Add(sums, outlier_products<E, P>(outlier_words, info));
+  }
+  return add_segment(total, sums, info, hn::Load(Floats(), scales.scales[s]), has_zeros,
+                     scales.zeros[s]);
+}
+
+/// Like `dot_rows`, but reads one row after another. Its segments are whole blocks.
+template <Encoding E, Product P>
+HWY_NOINLINE void dot_long_rows(const uint8_t* codes, int64_t row_bytes,
+                                const QuantizedInput& input, Range k_range,
+                                const SegmentScales& scales, bool has_zeros, float* totals) {
+  using Format = Codes<E, P>;
+  constexpr int kVectors = kBlockColumns / Format::kColumns;
+  constexpr int64_t kBlockBytes = kVectors * Format::kBytes;
+  constexpr int64_t kReadAheadBytes = 8192;
+  constexpr bool kHasOutliers = has_outliers(P, kBlockColumns);
+  const int64_t blocks = ceil_div(k_range.size(), kBlockColumns);
+  const SegmentInfo* infos = input.infos + k_range.begin / kBlockColumns;
+  int32_t outlier_bytes[SegmentScales::kSegments];
+  for (int64_t s = 0; kHasOutliers && s < blocks; ++s) {
+    outlier_bytes[s] = infos[s].outlier_column * bits_of(E) / 8;
+  }
+
+  // The first index is a run of `kLanes` blocks. The others are the row and the block in the run.
+  HWY_ALIGN int32_t sums[SegmentScales::kSegments / kLanes][kLanes][kLanes];
+  HWY_ALIGN int32_t outlier_words[SegmentScales::kSegments / kLanes][kLanes][kLanes];
+  for (int row = 0; row < kLanes; ++row, codes += row_bytes) {
+    for (int64_t first = 0; first < blocks; first += kLanes) {
+      const uint8_t* run = codes + first * kBlockBytes;
+      const std::byte* values =
+          input.values + (k_range.begin + first * kBlockColumns) * value_bytes(P);
+      int32_t* words = outlier_words[first / kLanes][row];
+      Words found;
+      transpose_words<kLanes>(
+          [&](int i) HWY_ATTR SHARDFIT_INLINE {
+            if (HWY_UNLIKELY(first + i >= blocks)) return hn::Zero(Ints());
+            const uint8_t* block = run + i * kBlockBytes;
+            prefetch_bytes<kBlockBytes>(block, kReadAheadBytes);
+            if constexpr (kHasOutliers) {
+              words[i] = word_at(block + outlier_bytes[first + i]);
+              asm("" : "+m"(words[i]));  // Keeps the copy out of the vector units.
+            }
+            Words inputs[kVectors * Format::kParts];
+            load_inputs(values + i * sizeof(inputs), inputs);
+            return row_products<E, P, kVectors>(block, inputs);
+          },
+          &found);
+      store_words(found, sums[first / kLanes][row]);
+    }
+  }
+
+  Vector total = hn::Load(Floats(), totals);
+  for (int64_t first = 0; first < blocks; first += kLanes) {
+    Words by_block[2][kLanes] = {};
+    for (int i = 0; i < (kHasOutliers ? 2 : 1); ++i) {
+      const auto& rows = (i == 0 ? sums : outlier_words)[first / kLanes];
+      transpose_words([&](int row) HWY_ATTR { return load_words(rows[row]); }, by_block[i]);
+    }
+    for (int64_t s = first; s < std::min(first + kLanes, blocks); ++s) {
+      total = add_row_sums<E, P, kBlockColumns>(
+          total, by_block[0][s - first], by_block[1][s - first], infos[s], scales, s, has_zeros);
+    }
+  }
+  hn::Store(total, Floats(), totals);
 }
 
 /// Adds the products of `kLanes` rows and a range of K to `totals`. `scales` starts at that range.
@@ -58,20 +142,25 @@ HWY_NOINLINE void dot_rows(CodeRows& rows, const QuantizedInput& input, Range k_
   static_assert(kReach <= CodeRows::kMaxReach);
   constexpr bool kHasOutliers = has_outliers(P, Segment);
 
+  int64_t offset = k_range.begin / kStep * kStepBytes;
+  if constexpr (Segment == kBlockColumns) {
+    const int64_t reach = ceil_div(k_range.size(), kStep) * kStepBytes + kReach;
+    if (rows.row_bytes() >= kLongRowBytes && rows.can_read(offset + reach)) {
+      int64_t stride = 0;
+      const uint8_t* codes = rows.at(offset, reach, stride);
+      return dot_long_rows<E, P>(codes, stride, input, k_range, scales, has_zeros, totals);
+    }
+  }
   Vector total = hn::Load(Floats(), totals);
   ReadAhead ahead = read_ahead;
   const SegmentInfo* infos = input.infos + k_range.begin / Segment;
   const std::byte* values = input.values + k_range.begin * value_bytes(P);
-  int64_t offset = k_range.begin / kStep * kStepBytes;
   for (int64_t s = 0; s * Segment < k_range.size();
        s += kSegments, offset += kStepBytes, values += kStep * value_bytes(P)) {
     int64_t stride = 0;
     const uint8_t* codes = rows.at(offset, kReach, stride);
     Words inputs[kVectors * Format::kParts];
-    SHARDFIT_UNROLLED
-    for (int i = 0; i < kVectors * Format::kParts; ++i) {
-      inputs[i] = load_words(values + i * kVectorBytes);
-    }
+    load_inputs(values, inputs);
     int64_t outlier_bytes[kSegments] = {};
     HWY_ALIGN int32_t outlier_words[kSegments][kLanes];
     SHARDFIT_UNROLLED
@@ -97,13 +186,8 @@ HWY_NOINLINE void dot_rows(CodeRows& rows, const QuantizedInput& input, Range k_
 
     SHARDFIT_UNROLLED
     for (int i = 0; i < kSegments; ++i) {
-      const SegmentInfo& info = infos[s + i];
-      Words dots = hn::Add(sums[i], hn::Set(Ints(), info.offset));
-      if constexpr (kHasOutliers) {
-        dots = hn::Add(dots, outlier_products<E, P>(outlier_words[i], info));
-      }
-      total = add_segment(total, dots, info, hn::Load(Floats(), scales.scales[s + i]), has_zeros,
-                          scales.zeros[s + i]);
+      total = add_row_sums<E, P, Segment>(total, sums[i], load_words(outlier_words[i]),
+                                          infos[s + i], scales, s + i, has_zeros);
     }
   }
   read_ahead = ahead;
@@ -127,7 +211,7 @@ void gemv(DotRows dot, const MatmulArgs& matmul, const Planes& planes, const Qua
   for (int64_t first = columns.begin; first < columns.end; first += kLanes) {
     const Range rows{first, std::min(first + kLanes, columns.end)};
     CodeRows codes(planes, rows, true);
-    ReadAhead ahead{reinterpret_cast<uintptr_t>(planes.codes) + rows.end * planes.row_bytes};
+    ReadAhead ahead{planes.codes, rows.end * planes.row_bytes};
     planes.prefetch_scales(rows.shifted(kLanes));
     HWY_ALIGN float totals[kLanes] = {};
     for (int64_t k = 0; k < matmul.k_size; k += chunk) {

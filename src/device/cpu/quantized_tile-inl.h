@@ -209,14 +209,14 @@ HWY_NOINLINE void multiply_strip(const Tile& tile, int64_t token, float* totals,
     StripSums<P, Tokens> strip;
     strip.start(infos);
     if (has_outliers(P, input.segment)) strip.add_outliers(infos, lines);
-    if (P != Product::bf16) prefetch(infos + Tokens, Range{0, Tokens * sizeof(SegmentInfo)});
+    if (P != Product::bf16) prefetch_bytes<Tokens * sizeof(SegmentInfo)>(infos + Tokens, 0);
     strip.regroup();
     const int32_t* end =
         std::min(lines + input.segment * value_bytes(P) / 4 * kLineWords, tile.end);
     do {
       ahead.advance<kLanes / 4>(tile.read_ahead_step);
       // The inputs of the next strip follow those of this one.
-      prefetch(block, Range{0, Tokens * kStepBytes}.shifted(Tokens * (kTokenBytes + at)));
+      prefetch_bytes<Tokens * kStepBytes>(block, Tokens * (kTokenBytes + at));
       strip.template add<Lines>(block + at, lines);
       at += kStepBytes, lines += Lines * kLineWords;
     } while (lines < end);
@@ -286,14 +286,14 @@ HWY_NOINLINE void multiply_tiles(const TileKernel& kernel, const op::Linear& lin
   const int64_t tile_k = kTileLines * 4 * kBlockColumns / input.block_bytes;
   const int64_t bits = bits_of(planes.matrix.encoding);
   const int64_t read_ahead_step = ceil_div(kLineWords * kernel.step_columns * bits / 16, strips);
-  auto next_rows = reinterpret_cast<uintptr_t>(planes.codes) + columns.end * planes.row_bytes;
+  int64_t next_rows = columns.end * planes.row_bytes;
   if (is_scaled) planes.prefetch_scales(columns.shifted(columns.size()));
 
   for (int64_t k = 0; k < matmul.k_size; k += tile_k) {
     const Range k_range{k, std::min(k + tile_k, matmul.k_size)};
     const int64_t segment = k / input.segment;
     for (int64_t index = 0; index < tiles; ++index) {
-      ReadAhead ahead{next_rows};
+      ReadAhead ahead{planes.codes, next_rows};
       next_rows += kLineWords * k_range.size() * bits / 8;
       for (int v = 0; v < kLineVectors; ++v) {
         // A vector past the last column repeats that column, and its results are dropped.

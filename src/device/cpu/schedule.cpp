@@ -45,8 +45,9 @@ Access access_of(const Op& operation, bool is_row_pass, const Region& workspace,
                    if (is_row_pass) return Access{{linear.in.region}, {kStaged}};
                    // Each worker has its own panel, so in the workspace matmuls conflict only with
                    // attention.
-                   const Region in = stages_input(linear, extension) ? kStaged : linear.in.region;
-                   return Access{{in, linear.other.region, workspace}, {linear.out.region}};
+                   const Region staged = stages_input(linear, extension) ? kStaged : Region();
+                   return Access{{linear.in.region, staged, linear.other.region, workspace},
+                                 {linear.out.region}};
                  },
                  [&](const op::Attention& a) {
                    if (is_row_pass) return Access{{a.keys.region, a.values.region}, {a.cache}};

@@ -36,6 +36,14 @@ HWY_INLINE void prefetch(const void* address, Range bytes) {
   for (int64_t at = bytes.begin; at < bytes.end; at += kCacheLine) prefetch(address, at);
 }
 
+/// Prefetches a fixed number of bytes without a loop. An inner loop makes GCC spill the running
+/// sums of the loop around it.
+template <int64_t Bytes>
+HWY_INLINE void prefetch_bytes(const void* address, int64_t bytes_ahead) {
+  SHARDFIT_UNROLLED
+  for (int64_t at = 0; at < Bytes; at += kCacheLine) prefetch(address, bytes_ahead + at);
+}
+
 template <class D, typename Stored>
 HWY_INLINE hn::Vec<D> upcast(D d, const Stored* stored) {
   if constexpr (std::is_same_v<Stored, float>) {

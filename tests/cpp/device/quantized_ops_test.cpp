@@ -146,7 +146,10 @@ TEST_P(QuantizedOps, EveryFp8CodeIsExact) {
 TEST_P(QuantizedOps, ATokensResultDoesNotDependOnItsBatchOrTheThreads) {
   constexpr int64_t kTokens = 70;
   std::vector<Matrix> matrices = {{Encoding::bf16, 40, 600},
-                                  {Encoding::uint4, 33, 128, {.group = 32}}};
+                                  {Encoding::uint4, 33, 128, {.group = 32}},
+                                  {Encoding::uint4, 150, 2400, {.group = 128, .zero_points = true}},
+                                  {Encoding::uint5, 150, 1664, {.group = 128}},
+                                  {Encoding::int8, 150, 8400, {.group = 8400}}};
   for (const Encoding encoding : test::kQuantized) {
     for (const int index : {0, 2, 4, 10, 14}) {
       matrices.push_back(test::quantized_matrices(encoding)[index]);
@@ -165,6 +168,7 @@ TEST_P(QuantizedOps, ATokensResultDoesNotDependOnItsBatchOrTheThreads) {
     const Floats all = multiply(matrix, packed, in, true);
     device_ = make_cpu_device(*GetParam(), std::make_shared<ThreadPool>(1));
     for (const int64_t last : {1, 2, 5}) {
+      if (matrix.encoding == Encoding::bf16 && last < 5) continue;  // These run in floats.
       EXPECT_EQ(multiply(matrix, packed, Floats(in.end() - last * matrix.columns, in.end()), true),
                 Floats(all.end() - last * matrix.rows, all.end()))
           << describe(matrix, last, true);
