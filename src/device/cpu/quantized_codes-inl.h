@@ -161,61 +161,6 @@ class CodeRows {
   uint8_t copy_[kLanes * kMaxReach];
 };
 
-/// The scales and zero points of `kLanes` weight rows, with one vector for each segment.
-struct SegmentScales {
-  static constexpr int64_t kSegments = 64;
-
-  /// Fills the vectors for up to `kSegments` segments from column `first` on. The segments that pad
-  /// the last block get zeros.
-  HWY_NOINLINE void decode(const Planes& planes, Range rows, int64_t first) {
-    const Matrix& matrix = planes.matrix;
-    const int64_t segment = segment_columns(matrix);
-    const int64_t group = matrix.scaling.group;
-    const int64_t end = std::min(first + kSegments * segment, matrix.columns);
-    const Range groups = matrix.groups_of({first, end});
-    const bool is_per_row = matrix.scaling.block_rows == 1;
-    const int64_t first_block = is_per_row ? rows.begin : matrix.block_of(rows.begin);
-    int32_t starts[kLanes];
-    int64_t blocks = 0;
-    for (int64_t lane = 0; lane < kLanes; ++lane) {
-      const int64_t row = std::min(rows.begin + lane, rows.end - 1);
-      blocks = (is_per_row ? row : matrix.block_of(row)) - first_block + 1;
-      starts[lane] = static_cast<int32_t>((blocks - 1) * groups.size());
-    }
-    // Whole rows of scales are adjacent, so they convert in one run.
-    const int64_t runs = groups.size() == planes.groups ? 1 : blocks;
-    const int64_t start = first_block * planes.groups + groups.begin;
-    const Range run{start, start + blocks / runs * groups.size()};
-
-    const int64_t used = ceil_div(end - first, segment);
-    const int64_t padded = round_up(end - first, kBlockColumns) / segment;
-    HWY_ALIGN float converted[kLanes * kSegments + kLanes];
-    const auto transpose_into = [&](float(&to)[kSegments][kLanes]) HWY_ATTR {
-      for (int64_t g = 0; g < groups.size(); g += kLanes) {
-        Words lines[kLanes];
-        transpose_words([&](int lane) HWY_ATTR { return load_words(converted + starts[lane] + g); },
-                        lines);
-        SHARDFIT_UNROLLED
-        for (int i = 0; i < kLanes; ++i) store_words(lines[i], to[g + i]);
-      }
-      for (int64_t s = used - 1; s > 0 && group != segment; --s) {
-        store_words(load_words(to[(first + s * segment) / group - groups.begin]), to[s]);
-      }
-      for (int64_t s = used; s < padded; ++s) store_words(hn::Zero(Ints()), to[s]);
-    };
-    planes.convert_scales(run, converted, runs);
-    transpose_into(scales);
-    if (planes.zero_points == nullptr) return;
-    for (int64_t i = 0; i < runs; ++i) {
-      planes.convert_zeros(run.shifted(i * planes.groups), converted + i * run.size(), 0);
-    }
-    transpose_into(zeros);
-  }
-
-  HWY_ALIGN float scales[kSegments][kLanes];
-  HWY_ALIGN float zeros[kSegments][kLanes];  ///< Unused if the weight has no zero points.
-};
-
 /// Prefetches the weight rows that a kernel will use next. Kernels read many rows side by side,
 /// which the hardware prefetcher follows poorly. This reads them in address order.
 struct ReadAhead {
@@ -223,10 +168,91 @@ struct ReadAhead {
   template <int Lines>
   HWY_INLINE void advance(int64_t bytes) {
     SHARDFIT_UNROLLED
-    for (int i = 0; i < Lines; ++i) prefetch(codes, offset + i * (bytes / Lines));
+    for (int i = 0; i < Lines; ++i) prefetch(plane, offset + i * (bytes / Lines));
     offset += bytes;
   }
 
-  const uint8_t* codes = nullptr;
+  const uint8_t* plane = nullptr;
   int64_t offset = 0;
+};
+
+/// The scales and zero points of `kLanes` weight rows, with one vector for each segment.
+struct SegmentScales {
+  static constexpr int64_t kSegments = 64;
+
+  HWY_ALIGN float scales[kSegments][kLanes];
+  HWY_ALIGN float zeros[kSegments][kLanes];  ///< Unused if the weight has no zero points.
+};
+
+/// The same scales and zero points as floats, in their stored order. The transposition is a
+/// separate step, because it stalls if it directly follows the conversion's stores.
+class ConvertedScales {
+ public:
+  /// Converts those of up to `kSegments` segments from column `first` on.
+  HWY_NOINLINE ConvertedScales(const Planes& planes, Range rows, int64_t first)
+      : planes_(planes),
+        segment_(segment_columns(planes.matrix)),
+        columns_{first,
+                 std::min(first + SegmentScales::kSegments * segment_, planes.matrix.columns)},
+        groups_(columns_.size() == planes.matrix.columns ? Range{0, planes.groups}
+                                                         : planes.matrix.groups_of(columns_)) {
+    const Matrix& matrix = planes.matrix;
+    const bool is_per_row = matrix.scaling.block_rows == 1;
+    const int64_t first_block = is_per_row ? rows.begin : matrix.block_of(rows.begin);
+    int64_t blocks = 0;
+    for (int64_t lane = 0; lane < kLanes; ++lane) {
+      const int64_t row = std::min(rows.begin + lane, rows.end - 1);
+      blocks = (is_per_row ? row : matrix.block_of(row)) - first_block + 1;
+      starts_[lane] = static_cast<int32_t>((blocks - 1) * groups_.size());
+    }
+    // Whole rows of scales are adjacent, so they convert in one run.
+    const bool is_one_run = groups_.size() == planes.groups;
+    const int64_t runs = is_one_run ? 1 : blocks;
+    const int64_t start = first_block * planes.groups + groups_.begin;
+    const Range run{start, start + (is_one_run ? blocks : 1) * groups_.size()};
+    next_ = (first_block + blocks) * planes.groups + groups_.begin * kLanes;
+    planes.convert_scales(run, scales_, runs, false);
+    for (int64_t i = 0; planes.zero_points != nullptr && i < runs; ++i) {
+      planes.convert_zeros(run.shifted(i * planes.groups), zeros_ + i * run.size(), 0);
+    }
+  }
+
+  int64_t bytes_per_segment() const { return kLanes * bytes_of(planes_.matrix.scaling.type); }
+  /// Returns the part of the next rows' scales that these segments should prefetch.
+  ReadAhead read_ahead() const { return {planes_.scales, next_ * bytes_per_segment() / kLanes}; }
+
+  /// The segments that pad the last block get zeros.
+  HWY_INLINE void transpose_into(SegmentScales& to) const {
+    transpose(scales_, to.scales);
+    if (planes_.zero_points != nullptr) transpose(zeros_, to.zeros);
+  }
+
+ private:
+  HWY_NOINLINE void transpose(const float* from, float (*to)[kLanes]) const {
+    for (int64_t g = 0; g < groups_.size(); g += kLanes) {
+      Words lines[kLanes];
+      transpose_words([&](int lane) HWY_ATTR { return load_words(from + starts_[lane] + g); },
+                      lines);
+      SHARDFIT_UNROLLED
+      for (int i = 0; i < kLanes; ++i) store_words(lines[i], to[g + i]);
+    }
+    const int shift = std::countr_zero(static_cast<uint64_t>(segment_));
+    const int64_t used = (columns_.size() + segment_ - 1) >> shift;
+    const int64_t group = planes_.matrix.scaling.group;
+    for (int64_t s = used - 1; s > 0 && group != segment_; --s) {
+      store_words(load_words(to[(columns_.begin + s * segment_) / group - groups_.begin]), to[s]);
+    }
+    for (int64_t s = used; s < round_up(columns_.size(), kBlockColumns) >> shift; ++s) {
+      store_words(hn::Zero(Ints()), to[s]);
+    }
+  }
+
+  const Planes& planes_;
+  int64_t segment_;
+  Range columns_;
+  Range groups_;
+  int64_t next_;  // An index into the weight's scales.
+  int32_t starts_[kLanes];
+  HWY_ALIGN float scales_[kLanes * SegmentScales::kSegments + kLanes];
+  HWY_ALIGN float zeros_[kLanes * SegmentScales::kSegments + kLanes];
 };

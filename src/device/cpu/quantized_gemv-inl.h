@@ -54,46 +54,41 @@ HWY_INLINE Words outlier_products(Words words, const SegmentInfo& info) {
   return hn::ShiftLeft<8>(widen<P>(multiply<P>(parts[0], hn::Set(d, info.outlier_high))));
 }
 
-/// Adds segment `s` of `kLanes` rows to `total`. `sums` lacks the offset and the outlier.
-template <Encoding E, Product P, int64_t Segment>
-HWY_INLINE Vector add_row_sums(Vector total, Words sums, Words outlier_words,
-                               const SegmentInfo& info, const SegmentScales& scales, int64_t s,
-                               bool has_zeros) {
-  sums = hn::Add(sums, hn::Set(Ints(), info.offset));
-  if constexpr (has_outliers(P, Segment)) {
-    sums = hn::Add(sums, outlier_products<E, P>(outlier_words, info));
-  }
-  return add_segment(total, sums, info, hn::Load(Floats(), scales.scales[s]), has_zeros,
-                     scales.zeros[s]);
+/// The dot products of `kLanes` rows in each segment, without the offsets and the outliers.
+struct SegmentSums {
+  HWY_ALIGN int32_t sums[SegmentScales::kSegments][kLanes];
+  HWY_ALIGN int32_t outlier_words[SegmentScales::kSegments][kLanes];  ///< See `outlier_products`.
+};
+
+HWY_NOINLINE void transpose_square(int32_t (*square)[kLanes]) {
+  Words lines[kLanes];
+  transpose_words([&](int row) HWY_ATTR { return load_words(square[row]); }, lines);
+  SHARDFIT_UNROLLED
+  for (int i = 0; i < kLanes; ++i) store_words(lines[i], square[i]);
 }
 
-/// Like `dot_rows`, but reads one row after another. Its segments are whole blocks.
+/// Multiplies one row after another. The segments are whole blocks.
 template <Encoding E, Product P>
-HWY_NOINLINE void dot_long_rows(const uint8_t* codes, int64_t row_bytes,
-                                const QuantizedInput& input, Range k_range,
-                                const SegmentScales& scales, bool has_zeros, float* totals) {
+HWY_NOINLINE void multiply_long_rows(const uint8_t* codes, int64_t row_bytes,
+                                     const std::byte* values, const SegmentInfo* infos,
+                                     int64_t blocks, SegmentSums& found) {
   using Format = Codes<E, P>;
   constexpr int kVectors = kBlockColumns / Format::kColumns;
   constexpr int64_t kBlockBytes = kVectors * Format::kBytes;
-  constexpr int64_t kReadAheadBytes = 8192;
+  constexpr int64_t kReadAheadBytes = 6144;
   constexpr bool kHasOutliers = has_outliers(P, kBlockColumns);
-  const int64_t blocks = ceil_div(k_range.size(), kBlockColumns);
-  const SegmentInfo* infos = input.infos + k_range.begin / kBlockColumns;
   int32_t outlier_bytes[SegmentScales::kSegments];
   for (int64_t s = 0; kHasOutliers && s < blocks; ++s) {
     outlier_bytes[s] = infos[s].outlier_column * bits_of(E) / 8;
   }
 
-  // The first index is a run of `kLanes` blocks. The others are the row and the block in the run.
-  HWY_ALIGN int32_t sums[SegmentScales::kSegments / kLanes][kLanes][kLanes];
-  HWY_ALIGN int32_t outlier_words[SegmentScales::kSegments / kLanes][kLanes][kLanes];
+  // Each run of `kLanes` blocks fills a square of `found`, with one block in each lane.
   for (int row = 0; row < kLanes; ++row, codes += row_bytes) {
     for (int64_t first = 0; first < blocks; first += kLanes) {
       const uint8_t* run = codes + first * kBlockBytes;
-      const std::byte* values =
-          input.values + (k_range.begin + first * kBlockColumns) * value_bytes(P);
-      int32_t* words = outlier_words[first / kLanes][row];
-      Words found;
+      const std::byte* run_values = values + first * kBlockColumns * value_bytes(P);
+      int32_t* words = found.outlier_words[first + row];
+      Words sums;
       transpose_words<kLanes>(
           [&](int i) HWY_ATTR SHARDFIT_INLINE {
             if (HWY_UNLIKELY(first + i >= blocks)) return hn::Zero(Ints());
@@ -104,78 +99,56 @@ HWY_NOINLINE void dot_long_rows(const uint8_t* codes, int64_t row_bytes,
               asm("" : "+m"(words[i]));  // Keeps the copy out of the vector units.
             }
             Words inputs[kVectors * Format::kParts];
-            load_inputs(values + i * sizeof(inputs), inputs);
+            load_inputs(run_values + i * sizeof(inputs), inputs);
             return row_products<E, P, kVectors>(block, inputs);
           },
-          &found);
-      store_words(found, sums[first / kLanes][row]);
+          &sums);
+      store_words(sums, found.sums[first + row]);
     }
   }
-
-  Vector total = hn::Load(Floats(), totals);
   for (int64_t first = 0; first < blocks; first += kLanes) {
-    Words by_block[2][kLanes] = {};
-    for (int i = 0; i < (kHasOutliers ? 2 : 1); ++i) {
-      const auto& rows = (i == 0 ? sums : outlier_words)[first / kLanes];
-      transpose_words([&](int row) HWY_ATTR { return load_words(rows[row]); }, by_block[i]);
-    }
-    for (int64_t s = first; s < std::min(first + kLanes, blocks); ++s) {
-      total = add_row_sums<E, P, kBlockColumns>(
-          total, by_block[0][s - first], by_block[1][s - first], infos[s], scales, s, has_zeros);
-    }
+    transpose_square(found.sums + first);
+    if (kHasOutliers) transpose_square(found.outlier_words + first);
   }
-  hn::Store(total, Floats(), totals);
 }
 
-/// Adds the products of `kLanes` rows and a range of K to `totals`. `scales` starts at that range.
-template <Encoding E, Product P, int64_t Segment>
-HWY_NOINLINE void dot_rows(CodeRows& rows, const QuantizedInput& input, Range k_range,
-                           const SegmentScales& scales, bool has_zeros, ReadAhead& read_ahead,
-                           float* totals) {
+/// Multiplies the rows side by side, and calls `take(segment, sums)` for each segment in order.
+template <Encoding E, Product P, int64_t Segment, class Take>
+HWY_INLINE void multiply_short_rows(CodeRows& rows, int64_t offset, const std::byte* values,
+                                    const SegmentInfo* infos, int64_t segments,
+                                    ReadAhead& read_ahead, SegmentSums& found, const Take& take) {
   using Format = Codes<E, P>;
   // A step is one segment, or one vector if that is longer.
   constexpr int64_t kStep = std::max(Segment, Format::kColumns);
   constexpr int kVectors = kStep / Format::kColumns;
   constexpr int kSegments = kStep / Segment;
+  constexpr int kOutliers = has_outliers(P, Segment) ? kSegments : 0;
   constexpr int64_t kStepBytes = kVectors * Format::kBytes;
   constexpr int64_t kReach = kStepBytes + std::max<int64_t>(kVectorBytes - Format::kBytes, 4);
   static_assert(kReach <= CodeRows::kMaxReach);
-  constexpr bool kHasOutliers = has_outliers(P, Segment);
 
-  int64_t offset = k_range.begin / kStep * kStepBytes;
-  if constexpr (Segment == kBlockColumns) {
-    const int64_t reach = ceil_div(k_range.size(), kStep) * kStepBytes + kReach;
-    if (rows.row_bytes() >= kLongRowBytes && rows.can_read(offset + reach)) {
-      int64_t stride = 0;
-      const uint8_t* codes = rows.at(offset, reach, stride);
-      return dot_long_rows<E, P>(codes, stride, input, k_range, scales, has_zeros, totals);
-    }
-  }
-  Vector total = hn::Load(Floats(), totals);
   ReadAhead ahead = read_ahead;
-  const SegmentInfo* infos = input.infos + k_range.begin / Segment;
-  const std::byte* values = input.values + k_range.begin * value_bytes(P);
-  for (int64_t s = 0; s * Segment < k_range.size();
+  for (int64_t s = 0; s < segments;
        s += kSegments, offset += kStepBytes, values += kStep * value_bytes(P)) {
     int64_t stride = 0;
     const uint8_t* codes = rows.at(offset, kReach, stride);
     Words inputs[kVectors * Format::kParts];
     load_inputs(values, inputs);
     int64_t outlier_bytes[kSegments] = {};
-    HWY_ALIGN int32_t outlier_words[kSegments][kLanes];
     SHARDFIT_UNROLLED
-    for (int i = 0; i < (kHasOutliers ? kSegments : 0); ++i) {
+    for (int i = 0; i < kOutliers; ++i) {
       outlier_bytes[i] = (i * Segment + infos[s + i].outlier_column) * bits_of(E) / 8;
     }
+    int32_t(*const words)[kLanes] = found.outlier_words + s;
 
     Words sums[kSegments];
     transpose_words<kLanes / kSegments>(
         [&](int row) HWY_ATTR SHARDFIT_INLINE {
           if (row % 4 == 0) ahead.advance<ceil_div(4 * kStepBytes, kCacheLine)>(4 * kStepBytes);
           SHARDFIT_UNROLLED
-          for (int i = 0; i < (kHasOutliers ? kSegments : 0); ++i) {
-            outlier_words[i][row] = word_at(codes + outlier_bytes[i]);
-            asm("" : "+m"(outlier_words[i][row]));  // Keeps the copy out of the vector units.
+          for (int i = 0; i < kOutliers; ++i) {
+            words[i][row] = word_at(codes + outlier_bytes[i]);
+            asm("" : "+m"(words[i][row]));  // Keeps the copy out of the vector units.
           }
           const Words products = row_products<E, P, kVectors>(codes, inputs);
           codes += stride;
@@ -183,14 +156,60 @@ HWY_NOINLINE void dot_rows(CodeRows& rows, const QuantizedInput& input, Range k_
           return products;
         },
         sums);
-
     SHARDFIT_UNROLLED
-    for (int i = 0; i < kSegments; ++i) {
-      total = add_row_sums<E, P, Segment>(total, sums[i], load_words(outlier_words[i]),
-                                          infos[s + i], scales, s + i, has_zeros);
-    }
+    for (int i = 0; i < kSegments; ++i) take(s + i, sums[i]);
   }
   read_ahead = ahead;
+}
+
+/// Adds the products of `kLanes` rows and a range of K to `totals`.
+template <Encoding E, Product P, int64_t Segment>
+HWY_NOINLINE void dot_rows(CodeRows& rows, const QuantizedInput& input, Range k_range,
+                           const ConvertedScales& converted, bool has_zeros, ReadAhead& read_ahead,
+                           float* totals) {
+  const SegmentInfo* infos = input.infos + k_range.begin / Segment;
+  const std::byte* values = input.values + k_range.begin * value_bytes(P);
+  const int64_t offset = k_range.begin * bits_of(E) / 8;
+  const int64_t segments = ceil_div(k_range.size(), Segment);
+  SegmentSums found;
+  SegmentScales scales;
+  Vector total = hn::Load(Floats(), totals);
+  const auto add = [&](int64_t s, Words sums) HWY_ATTR SHARDFIT_INLINE {
+    sums = hn::Add(sums, hn::Set(Ints(), infos[s].offset));
+    if constexpr (has_outliers(P, Segment)) {
+      sums = hn::Add(sums, outlier_products<E, P>(load_words(found.outlier_words[s]), infos[s]));
+    }
+    total = add_segment(total, sums, infos[s], hn::Load(Floats(), scales.scales[s]), has_zeros,
+                        scales.zeros[s]);
+  };
+
+  if constexpr (Segment < kMinOutlierSegment) {
+    // There are too many scales to prefetch at once, so each segment prefetches its share.
+    const int64_t step = converted.bytes_per_segment();
+    ReadAhead ahead = converted.read_ahead();
+    converted.transpose_into(scales);
+    multiply_short_rows<E, P, Segment>(rows, offset, values, infos, segments, read_ahead, found,
+                                       [&](int64_t s, Words sums) HWY_ATTR SHARDFIT_INLINE {
+                                         ahead.advance<1>(step);
+                                         add(s, sums);
+                                       });
+  } else {
+    const int64_t reach = segments * Segment * bits_of(E) / 8 + kVectorBytes;
+    if (Segment == kBlockColumns && rows.row_bytes() >= kLongRowBytes &&
+        rows.can_read(offset + reach)) {
+      int64_t stride = 0;
+      const uint8_t* codes = rows.at(offset, reach, stride);
+      multiply_long_rows<E, P>(codes, stride, values, infos, segments, found);
+    } else {
+      // The segments are added later, because a load stalls if it directly follows smaller stores.
+      multiply_short_rows<E, P, Segment>(rows, offset, values, infos, segments, read_ahead, found,
+                                         [&](int64_t s, Words sums) HWY_ATTR SHARDFIT_INLINE {
+                                           store_words(sums, found.sums[s]);
+                                         });
+    }
+    converted.transpose_into(scales);
+    for (int64_t s = 0; s < segments; ++s) add(s, load_words(found.sums[s]));
+  }
   hn::Store(total, Floats(), totals);
 }
 
@@ -207,16 +226,14 @@ using DotRows = decltype(dot_rows_for<Encoding::uint4, Product::int8_pairs>(0));
 void gemv(DotRows dot, const MatmulArgs& matmul, const Planes& planes, const QuantizedInput& input,
           Range columns) {
   const int64_t chunk = SegmentScales::kSegments * input.segment;
-  SegmentScales scales;
   for (int64_t first = columns.begin; first < columns.end; first += kLanes) {
     const Range rows{first, std::min(first + kLanes, columns.end)};
     CodeRows codes(planes, rows, true);
     ReadAhead ahead{planes.codes, rows.end * planes.row_bytes};
-    planes.prefetch_scales(rows.shifted(kLanes));
+    if (input.segment >= kMinOutlierSegment) planes.prefetch_scales(rows.shifted(2 * kLanes));
     HWY_ALIGN float totals[kLanes] = {};
     for (int64_t k = 0; k < matmul.k_size; k += chunk) {
-      scales.decode(planes, rows, k);
-      dot(codes, input, {k, std::min(k + chunk, matmul.k_size)}, scales,
+      dot(codes, input, {k, std::min(k + chunk, matmul.k_size)}, ConvertedScales(planes, rows, k),
           planes.zero_points != nullptr, ahead, totals);
     }
     std::copy_n(totals, rows.size(), matmul.out + first);

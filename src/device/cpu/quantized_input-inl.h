@@ -68,8 +68,8 @@ HWY_INLINE std::pair<int32_t, int32_t> two_largest(const float* values, int64_t 
 }
 
 template <typename Value>
-HWY_INLINE SegmentInfo quantize_segment(const float* in, int64_t count, const Matrix& matrix,
-                                        Product product, Value* out) {
+HWY_INLINE void quantize_segment(const float* in, int64_t count, const Matrix& matrix,
+                                 Product product, Value* out, SegmentInfo& info) {
   constexpr float kLargest = std::numeric_limits<Value>::max();
   // A smaller scale would have an inverse that overflows.
   constexpr float kMinScale = 0x1p-120F;
@@ -92,30 +92,36 @@ HWY_INLINE SegmentInfo quantize_segment(const float* in, int64_t count, const Ma
     hn::StoreU(hn::DemoteTo(values, low), values, out + i);
   }
   // Every sum is multiplied by the scale, so a NaN there carries a non-finite input to the output.
-  if (!is_finite) return {.scale = NAN};
-  const int32_t sum = hn::GetLane(hn::SumOfLanes(ints, sums));
-  SegmentInfo info{scale, static_cast<float>(sum), -zero_operand(matrix.encoding, product) * sum};
-  if (!keeps_outlier) return info;
+  info.scale = is_finite ? scale : NAN;
+  const int32_t sum = is_finite ? hn::GetLane(hn::SumOfLanes(ints, sums)) : 0;
+  info.sum = static_cast<float>(sum);
+  info.offset = -zero_operand(matrix.encoding, product) * sum;
+  if (!keeps_outlier) return;
   const bool is_split = bits_of(matrix.encoding) <= 4;
-  const int32_t whole = hn::GetLane(hn::NearestInt(hn::Mul(hn::Set(d, in[outlier]), inverse)));
+  const int32_t whole =
+      hn::GetLane(hn::NearestInt(hn::Mul(hn::Set(d, is_finite ? in[outlier] : 0), inverse)));
   info.outlier_high = static_cast<uint8_t>((whole + 128) >> 8);
   info.outlier_column = outlier;
   info.outlier_line = is_split ? outlier / 8 * 2 + outlier % 2 : outlier / 4;
   info.outlier_word = info.outlier_high << 8 * (is_split ? outlier % 8 / 2 : outlier % 4);
-  return info;
 }
 
-/// Quantizes one block of a token, and stores its values in the order of `Codes::split`.
 template <typename Value>
 HWY_INLINE void quantize_block(const float* in, const Matrix& matrix, Product product,
                                const QuantizedInput& input, int64_t block, int64_t token) {
   const int64_t segments = kBlockColumns / input.segment;
   auto* values = reinterpret_cast<Value*>(input.block(block, token));
   for (int64_t s = 0; s < segments; ++s) {
-    input.infos[(block * segments + s) * input.tokens + token] = quantize_segment(
-        in + s * input.segment, input.segment, matrix, product, values + s * input.segment);
+    quantize_segment(in + s * input.segment, input.segment, matrix, product,
+                     values + s * input.segment,
+                     input.infos[(block * segments + s) * input.tokens + token]);
   }
-  if (sizeof(Value) == 1 && bits_of(matrix.encoding) > 4) return;
+}
+
+/// Puts the quantized values of a block in the order of `Codes::split`.
+template <typename Value>
+HWY_INLINE void reorder_block(const QuantizedInput& input, int64_t block, int64_t token) {
+  auto* values = reinterpret_cast<Value*>(input.block(block, token));
   // Tiles take alternate words of even and of odd columns. The GEMV takes alternate vectors.
   alignas(16) static constexpr uint8_t kOrders[2][16] = {
       {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15},
@@ -155,6 +161,14 @@ void quantize_row(const float* in, const Planes& planes, Product product,
       quantize_block<int16_t>(values, planes.matrix, product, input, block, token);
     } else {
       quantize_block<int8_t>(values, planes.matrix, product, input, block, token);
+    }
+  }
+  // This is a pass of its own, because a load stalls if it directly follows smaller stores.
+  for (int64_t block = 0; block * kBlockColumns < k_size; ++block) {
+    if (product == Product::int16) {
+      reorder_block<int16_t>(input, block, token);
+    } else if (bits_of(planes.matrix.encoding) <= 4) {
+      reorder_block<int8_t>(input, block, token);
     }
   }
 }

@@ -32,11 +32,13 @@ struct Tile {
   int64_t read_ahead_step;
 };
 
-/// Transposes a range of K of `kLanes` rows into one vector of each line.
+/// Transposes a range of K of `kLanes` rows into one vector of each line. It prefetches up to half
+/// as many bytes as it reads, in `sixteenths`.
 template <Encoding E, Product P>
 HWY_NOINLINE void decode_lines(const Planes& planes, Range rows, Range k_range, int32_t* lines,
-                               ReadAhead& read_ahead) {
+                               ReadAhead& read_ahead, int64_t sixteenths) {
   using Format = Codes<E, P>;
+  const int64_t ahead_step = 4 * Format::kBytes * sixteenths / 16;
   CodeRows source(planes, rows, P != Product::bf16);
   ReadAhead ahead = read_ahead;
   for (int64_t k = k_range.begin; k < k_range.end; k += Format::kColumns) {
@@ -45,9 +47,7 @@ HWY_NOINLINE void decode_lines(const Planes& planes, Range rows, Range k_range, 
     Words words[kLanes];
     transpose_words(
         [&](int row) HWY_ATTR SHARDFIT_INLINE {
-          // The strips prefetch the other half of the bytes.
-          constexpr int64_t kHalf = 2 * Format::kBytes;
-          if (row % 4 == 0) ahead.advance<ceil_div(kHalf, kCacheLine)>(kHalf);
+          if (row % 4 == 0) ahead.advance<ceil_div(2 * Format::kBytes, kCacheLine)>(ahead_step);
           Words loaded = Format::load(codes);
           pin(loaded);
           codes += stride;
@@ -203,6 +203,7 @@ HWY_NOINLINE void multiply_strip(const Tile& tile, int64_t token, float* totals,
   const int32_t* lines = tile.lines;
   const SegmentInfo* infos = tile.infos + token;
   const std::byte* block = tile.values + token * kTokenBytes;
+  const int64_t ahead_step = tile.read_ahead_step;
   int64_t at = 0;  // The byte offset within each token's block.
   ReadAhead ahead = read_ahead;
   for (int64_t s = tile.first_segment; lines < tile.end; ++s, infos += input.tokens) {
@@ -214,7 +215,13 @@ HWY_NOINLINE void multiply_strip(const Tile& tile, int64_t token, float* totals,
     const int32_t* end =
         std::min(lines + input.segment * value_bytes(P) / 4 * kLineWords, tile.end);
     do {
-      ahead.advance<kLanes / 4>(tile.read_ahead_step);
+      if (ahead_step <= kCacheLine) {
+        ahead.advance<1>(ahead_step);
+      } else if (ahead_step <= kLanes / 4 * kCacheLine) {
+        ahead.advance<kLanes / 4>(ahead_step);
+      } else {
+        ahead.advance<kLanes / 2>(ahead_step);
+      }
       // The inputs of the next strip follow those of this one.
       prefetch_bytes<Tokens * kStepBytes>(block, Tokens * (kTokenBytes + at));
       strip.template add<Lines>(block + at, lines);
@@ -264,7 +271,7 @@ struct TileKernel {
     return kernel;
   }
 
-  void (*decode)(const Planes&, Range, Range, int32_t*, ReadAhead&);
+  void (*decode)(const Planes&, Range, Range, int32_t*, ReadAhead&, int64_t);
   int64_t step_columns;
   /// Entry i multiplies i + 1 tokens.
   void (*multiply[kStripTokens])(const Tile&, int64_t, float*, ReadAhead&);
@@ -285,7 +292,13 @@ HWY_NOINLINE void multiply_tiles(const TileKernel& kernel, const op::Linear& lin
   const int64_t strip_tokens = ceil_div(tokens.size(), strips);
   const int64_t tile_k = kTileLines * 4 * kBlockColumns / input.block_bytes;
   const int64_t bits = bits_of(planes.matrix.encoding);
-  const int64_t read_ahead_step = ceil_div(kLineWords * kernel.step_columns * bits / 16, strips);
+  // A CPU drops prefetches that come faster than the memory answers. So the transposition and the
+  // strips share them in proportion to their time.
+  constexpr int64_t kDecodeTokens = 5;  // The transposition takes as long as this many tokens.
+  const int64_t decode_sixteenths =
+      std::min<int64_t>(8, 16 * kDecodeTokens / (kDecodeTokens + tokens.size()));
+  const int64_t read_ahead_step =
+      ceil_div(kLineWords * kernel.step_columns * bits / 8 * (16 - decode_sixteenths), 16 * strips);
   int64_t next_rows = columns.end * planes.row_bytes;
   if (is_scaled) planes.prefetch_scales(columns.shifted(columns.size()));
 
@@ -301,9 +314,9 @@ HWY_NOINLINE void multiply_tiles(const TileKernel& kernel, const op::Linear& lin
             std::min(columns.begin + index * kLineWords + v * kLanes, columns.end - 1);
         const Range rows{first, std::min(first + kLanes, columns.end)};
         if (is_scaled && segment % SegmentScales::kSegments == 0) {
-          scales[index][v].decode(planes, rows, k);
+          ConvertedScales(planes, rows, k).transpose_into(scales[index][v]);
         }
-        kernel.decode(planes, rows, k_range, lines + v * kLanes, ahead);
+        kernel.decode(planes, rows, k_range, lines + v * kLanes, ahead, decode_sixteenths);
       }
       const Tile tile{input,
                       input.block(k / kBlockColumns, 0),

@@ -65,16 +65,17 @@ struct Planes {
 
   /// Converts the scales of a range of blocks. A block is the weights that share a scale. Blocks
   /// are numbered in row-major order. With more `rows`, the same range of the following rows of
-  /// blocks is appended to `out`.
-  HWY_NOINLINE void convert_scales(Range blocks, float* out, int64_t rows = 1) const {
-    const float unit = unit_value(matrix.encoding);
-    const bool has_global_scale = global_scale != nullptr;
-    const float by = has_global_scale ? *global_scale : 1;
+  /// blocks is appended to `out`. Unless `is_exact`, the global scale is applied as a reciprocal.
+  HWY_NOINLINE void convert_scales(Range blocks, float* out, int64_t rows = 1,
+                                   bool is_exact = true) const {
+    const bool divides = global_scale != nullptr && is_exact;
+    const float by = global_scale != nullptr ? *global_scale : 1;
+    const float unit = unit_value(matrix.encoding) / (divides ? 1 : by);
     const auto each = [&](auto* stored, const auto& load) HWY_ATTR {
       for (int64_t row = 0; row < rows; ++row, stored += groups, out += blocks.size()) {
-        for_each_vector(blocks.size(), [&](auto d, int64_t i) HWY_ATTR {
+        for_each_vector(blocks.size(), [=](auto d, int64_t i) HWY_ATTR SHARDFIT_INLINE {
           auto value = load(d, stored + blocks.begin + i);
-          if (has_global_scale) value = hn::Div(value, hn::Set(d, by));
+          if (divides) value = hn::Div(value, hn::Set(d, by));
           hn::StoreU(hn::Mul(value, hn::Set(d, unit)), d, out + i);
         });
       }
