@@ -21,6 +21,10 @@ bool runs_at_full_speed(const ExecutionPlan& plan) {
          plan.report.chunk_tokens >= std::min<int64_t>(plan.report.context, 128);
 }
 
+bool saves_memory(const ExecutionPlan& plan) {
+  return plan.report.recomputes || plan.placement.offloads();
+}
+
 struct BudgetDivider {
   std::span<const PlanRequest> requests;
   const Machine& machine;
@@ -32,7 +36,11 @@ struct BudgetDivider {
     Plans first_come = in_turn(budgets, std::vector<double>(requests.size(), 1), {alone});
     if (std::ranges::all_of(first_come, runs_at_full_speed)) return first_come;
     Plans proportional = in_turn(budgets, fair_shares(budgets), {});
-    return all_fit(first_come) && !all_fit(proportional) ? first_come : proportional;
+    // Streaming a teacher costs less than recomputing or streaming the model that is trained.
+    const bool slows_training =
+        requests.front().training && !saves_memory(alone) && saves_memory(proportional.front());
+    return all_fit(first_come) && (slows_training || !all_fit(proportional)) ? first_come
+                                                                             : proportional;
   }
 
   ExecutionPlan plan_within(PlanRequest request, const std::vector<DevicePlan>& budgets,

@@ -231,6 +231,12 @@ def test_full_training_is_divided_among_the_ranks(llama):
         assert shared[part] == pytest.approx(alone[part] / 4, 0.02)
 
 
+def test_a_teacher_is_streamed_before_the_student_recomputes(smollm2):
+    flags = ("--teacher", smollm2, "--max-seq-length", 256, "--max-memory", "cpu=700MiB")
+    plan = run_json("plan", smollm2, "--for", "finetune", *flags)
+    assert plan["offloaded_bytes"] > 0 and not plan["recomputes"]
+
+
 @pytest.mark.parametrize("kind", ["lora", "streamed teacher", "full"])
 def test_peak_memory_comes_within_a_tenth_of_the_prediction(kind, smollm2, tmp_path):
     small = ["--quantize", "W4A16", "--max-memory", "cpu=200MiB"]

@@ -98,6 +98,23 @@ struct PageTile<Rows, Bf16, 1> : RegisterTile<Rows, 2> {
 };
 #endif
 
+/// Stores the sum of the lanes of each of four vectors.
+HWY_INLINE void store_four_sums(Vector a, Vector b, Vector c, Vector d, float* out) {
+  const auto fold = [](auto blocks, Vector left, Vector right) HWY_ATTR SHARDFIT_INLINE {
+    Words evens;
+    Words odds;
+    unzip<blocks()>(hn::BitCast(Ints(), left), hn::BitCast(Ints(), right), evens, odds);
+    return hn::Add(hn::BitCast(Floats(), evens), hn::BitCast(Floats(), odds));
+  };
+  const std::false_type words;
+  Vector sums = fold(words, fold(words, a, b), fold(words, c, d));
+  SHARDFIT_UNROLLED
+  for (int64_t lanes = kLanes; lanes > 4; lanes /= 2) sums = fold(std::true_type(), sums, sums);
+  HWY_ALIGN float all[kLanes];
+  hn::Store(sums, Floats(), all);
+  std::memcpy(out, all, 4 * sizeof(float));
+}
+
 class TileAttention {
  public:
   TileAttention(const op::Attention& attention, const WorkerContext& ctx, const QueryTile& tile)
@@ -108,7 +125,7 @@ class TileAttention {
         value_dim_(attention.layout.value_dim()),
         group_(attention.queries.width / attention.keys.width),
         uses_bf16_(attention.quantize_activations && ctx.extension == Extension::bf16 &&
-                   head_dim_ % (2 * kLanes) == 0),
+                   head_dim_ % (2 * kLanes) == 0 && value_dim_ % 4 == 0),
         keys_{attention.first_visible(position(0)) / kPageTokens * kPageTokens,
               position(rows() - 1) + 1} {}
 
@@ -189,7 +206,11 @@ class TileAttention {
   template <int Rows, typename Stored, bool Pairs>
   HWY_INLINE void weigh_values(int64_t keys, const std::byte* const* pages, Scores& weights,
                                const Partial& partial) const {
+    for (int row = 0; Pairs && row < Rows; ++row) {
+      round_row_to_bf16(weights[row], round_up(keys, kPageTokens), weights[row]);
+    }
     if (attention_.layout.latent_dim > 0) {
+      if constexpr (Pairs) return add_mla_value_pairs<Rows>(keys, pages, weights, partial);
       return add_mla_values<Rows, Stored>(keys, pages, weights, partial);
     }
     int64_t column = 0;
@@ -199,9 +220,6 @@ class TileAttention {
       }
     };
     if constexpr (Pairs) {
-      for (int row = 0; row < Rows; ++row) {
-        round_row_to_bf16(weights[row], round_up(keys, kPageTokens), weights[row]);
-      }
       add_columns(4 * kLanes, &TileAttention::add_value_pairs<Rows, 4>);
       add_columns(2 * kLanes, &TileAttention::add_value_pairs<Rows, 2>);
     } else {
@@ -410,6 +428,47 @@ class TileAttention {
       SHARDFIT_UNROLLED
       for (int i = 0; i < 2 * Rows; ++i) {
         partial.sums[i / 2 * value_dim_ + column + i % 2] = sum_of(d, tile.sums[i]);
+      }
+    }
+  }
+
+  /// Like `add_mla_values`, but takes two pages and four columns at a time. `weights` holds bf16
+  /// pairs.
+  template <int Rows>
+  HWY_NOINLINE void add_mla_value_pairs(int64_t keys, const std::byte* const* pages,
+                                        const Scores& weights, const Partial& partial) const {
+    constexpr int64_t kStep = 2 * kPageTokens;
+    const hn::Half<Shorts> half;
+    for (int64_t column = 0; column < value_dim_; column += 4) {
+      RegisterTile<Rows, 4> tile;
+      tile.clear();
+      for (int64_t key = 0; key < keys; key += kStep) {
+        const auto is_written = hn::FirstN(Shorts(), std::min(keys - key, kStep));
+        const std::byte* const* two = pages + static_cast<uint64_t>(key) / kPageTokens;
+        Words values[4];
+        SHARDFIT_UNROLLED
+        for (int c = 0; c < 4; ++c) {
+          const auto load = [&](const std::byte* page) HWY_ATTR {
+            return hn::LoadU(half,
+                             reinterpret_cast<const int16_t*>(page) + (column + c) * kPageTokens);
+          };
+          const auto both = hn::Combine(Shorts(), load(two[1]), load(two[0]));
+          values[c] = hn::BitCast(Ints(), hn::IfThenElseZero(is_written, both));
+        }
+        SHARDFIT_UNROLLED
+        for (int row = 0; row < Rows; ++row) {
+          const Words pairs = load_words(&weights[row][key / 2]);
+          SHARDFIT_UNROLLED
+          for (int c = 0; c < 4; ++c) {
+            multiply_add<Product::bf16>(tile.sums[row * 4 + c], values[c], pairs);
+          }
+        }
+      }
+      SHARDFIT_UNROLLED
+      for (int row = 0; row < Rows; ++row) {
+        const Vector* sums = tile.sums + row * 4;
+        store_four_sums(sums[0], sums[1], sums[2], sums[3],
+                        partial.sums + row * value_dim_ + column);
       }
     }
   }

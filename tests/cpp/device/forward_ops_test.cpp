@@ -109,6 +109,7 @@ TEST_P(OpSuite, MlaAttention) {
   struct Case {
     SequenceSpans sequences;
     int64_t key_dim, latent, group;
+    bool quantize_activations = false;
   };
   const Case cases[] = {
       {{{0, 1}}, 4, 2, 1},
@@ -116,11 +117,13 @@ TEST_P(OpSuite, MlaAttention) {
       {{{250, 13}}, 40, 32, 4},  // Over two spans.
       {{{700, 1}}, 24, 16, 5},   // Split over the context.
       {{{20, 2}}, cpu::kMaxKeyDim, cpu::kMaxHeadDim, 7},
+      {{{0, 35}, {250, 13}, {700, 1}}, 64, 36, 5, true},
   };
   for (const Case& config : cases) {
     for (const KvEncoding encoding : kKvEncodings) {
       const auto add = [&](OpTest& ops) {
-        ops.attention({encoding, 1, config.key_dim, config.latent}, config.group, 0);
+        ops.attention({encoding, 1, config.key_dim, config.latent}, config.group, 0, false,
+                      {.quantize_activations = config.quantize_activations});
       };
       EXPECT_LT(error_of(config.sequences, {.head_dim = config.latent}, add), kTolerance)
           << "case " << &config - cases << ", encoding " << static_cast<int>(encoding);
