@@ -12,7 +12,7 @@ namespace {
 
 // The resident code and data of the program and its libraries. TLS adds more for a hub model, and
 // MPI for a job. The sizes were measured on Debian 12, and the tests of peak memory check them.
-constexpr uint64_t kProgramBytes = 19 * kMiB;
+constexpr uint64_t kProgramBytes = 19 * kMiB + 512 * kKiB;
 constexpr uint64_t kNetworkBytes = 4 * kMiB;
 constexpr uint64_t kMpiBytes = 16 * kMiB;
 

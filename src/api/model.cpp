@@ -98,6 +98,7 @@ void Model::dispatch(const Plan& plan) {
   unload();
   state_->supervisor = std::make_unique<Supervisor>(loader, std::move(wanted), std::move(env),
                                                     state_->checks.strict);
+  ::malloc_trim(0);  // The load buffers and the self-tests would otherwise stay resident.
 }
 
 void Model::unload() {

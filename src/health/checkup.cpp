@@ -67,7 +67,8 @@ double measure_flops(Device& device, const DeviceBudget& budget, int threads) {
   };
   const uint64_t workspace = kind == DeviceKind::cuda
                                  ? gpu::matmul_workspace_bytes(tokens, matrix, true)
-                                 : threads * cpu::thread_workspace_bytes(tokens, width, 0, 0);
+                                 : threads * cpu::thread_workspace_bytes(tokens, width, 0, 0) +
+                                       tokens * cpu::staged_row_bytes(matrix, true);
   const auto program =
       device.prepare({op::Linear{.in = operand(),
                                  .weight = {allocate_filled(device, matrix.bytes()), matrix},

@@ -21,7 +21,7 @@ uint64_t offloaded_bytes(const MemoryProfile& profile, const Assignment& assignm
 
 // Returns the host memory that the runtime and the engine use outside every budget.
 uint64_t bookkeeping_bytes(const Graph& model, const MemoryProfile& profile) {
-  constexpr uint64_t kPerThread = 96 * kKiB;    // The part of a stack that kernels touch.
+  constexpr uint64_t kPerThread = 160 * kKiB;   // The part of a stack that kernels touch.
   constexpr uint64_t kPerVocabularyEntry = 16;  // A row of logits, and the sampler's scratch.
   constexpr uint64_t kPerToken = 32;            // Copies of the token's id, and its text.
   const RuntimeConfig& config = profile.config;

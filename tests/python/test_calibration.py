@@ -98,7 +98,8 @@ def inputs_of(model, module):
 @pytest.mark.parametrize("sparsity", ["0.5", "2:4"])
 def test_wanda_keeps_the_largest_products_and_sparsegpt_does_better(sparsity, llama, tmp_path):
     for method in ("wanda", "sparsegpt"):
-        calibrate(llama, tmp_path / method, "--sparsity", sparsity, "--prune-method", method)
+        flags = ("--sparsity", sparsity, "--prune-method", method, *FLOAT)
+        calibrate(llama, tmp_path / method, *flags)
         assert "quantization_config" not in (tmp_path / method / "config.json").read_text()
         for weight in matrices(load(tmp_path / method)).values():
             runs = weight.view(-1, 4) if sparsity == "2:4" else weight

@@ -90,7 +90,7 @@ def test_every_suggestion_fits(llama):
         "plan",
         llama,
         "--max-memory",
-        "cpu=1MB",
+        "cpu=1020KB",
         "--no-offload",
         "--context",
         256,

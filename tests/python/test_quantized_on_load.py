@@ -155,8 +155,9 @@ def test_a_tiny_budget_stays_within_the_prediction(base, tmp_path):
 @pytest.mark.parametrize("scheme", [None, "W4A16", "W8A16", "MXFP4A16", "FP8_DYNAMIC"])
 def test_default_activations_cost_under_half_a_percent_of_perplexity(scheme, smollm2, tmp_path):
     # KL is the expected rise of the loss. The rise on one text needs 10,000 tokens to settle.
+    # The KL needs about 1,000, because a rare token is a thousand times as sensitive as the rest.
     tokenizer = Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
-    ask = (smollm2, tokenizer.encode((ROOT / "LICENSE").read_text()).ids[:256], tmp_path)
+    ask = (smollm2, tokenizer.encode((ROOT / "LICENSE").read_text()).ids[:1024], tmp_path)
     ask += ("--quantize", scheme, "--quantize-head", "W8A16") if scheme else ()
     assert math.exp(mean_kl(our_logits(*ask, *FLOAT), our_logits(*ask))) < 1.005
 

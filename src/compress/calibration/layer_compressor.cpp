@@ -49,10 +49,8 @@ void share_one_scale(const Matrix& matrix, std::byte* packed) {
 }  // namespace
 
 bool LayerCompressor::wants_hessian(std::span<WeightEntry* const> entries) {
-  return std::ranges::any_of(entries, [](const WeightEntry* entry) {
-    const LayerRecipe& recipe = entry->recipe();
-    return recipe.gptq || (recipe.pruning && recipe.pruning->method == PruneMethod::sparsegpt);
-  });
+  return std::ranges::any_of(
+      entries, [](const WeightEntry* entry) { return uses_hessian(entry->recipe()); });
 }
 
 void LayerCompressor::record_fallback(const WeightEntry& entry, std::string reason) {

@@ -20,6 +20,9 @@ class LayerCompressor {
   static bool modifies(const TensorConversion& conversion) {
     return conversion.scheme || conversion.layer_recipe.pruning;
   }
+  static bool uses_hessian(const LayerRecipe& recipe) {
+    return recipe.gptq || (recipe.pruning && recipe.pruning->method == PruneMethod::sparsegpt);
+  }
   static bool wants_hessian(std::span<WeightEntry* const> entries);
 
   // These two return a scale for each input channel. The caller must compensate for the scales with

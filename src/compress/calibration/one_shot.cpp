@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "compress/calibration/layer_compressor.h"
 #include "compress/calibration/mixed_precision.h"
 #include "compress/calibration/pass.h"
 #include "compress/calibration/replay.h"
@@ -66,7 +67,12 @@ uint64_t OneShot::overhead_bytes() const {
   constexpr uint64_t kPerThread = 1 * kMiB;  // The part of its buffer that OpenBLAS touches.
   const CompressedWriter writer(request_.files, selection_,
                                 request_.method.options().max_shard_size);
-  return kBlasBytes + kPerThread * request_.resources.threads + writer.bookkeeping_bytes() +
+  const bool calls_blas =
+      std::ranges::any_of(selection_.conversions, [](const TensorConversion& some) {
+        return LayerCompressor::uses_hessian(some.layer_recipe);
+      });
+  return kBlasBytes + (calls_blas ? kPerThread * request_.resources.threads : 0) +
+         writer.bookkeeping_bytes() +
          tensor_bookkeeping_bytes(*request_.original.model, plan_.subgraph_config) +
          4 * tokens_ * sizeof(TokenId);
 }

@@ -7,6 +7,8 @@
 // is fastest in address order.
 
 constexpr int64_t kLongRowBytes = 1024;
+/// Shorter segments have too many scales to prefetch at once, so each prefetches its share.
+constexpr int64_t kLongSegment = 64;
 
 template <int Count>
 HWY_INLINE void load_inputs(const std::byte* values, Words (&inputs)[Count]) {
@@ -15,8 +17,10 @@ HWY_INLINE void load_inputs(const std::byte* values, Words (&inputs)[Count]) {
 }
 
 /// Returns the products of a row's codes in `Vectors` vectors with the input, as 32-bit sums.
+/// If given, `highs` holds the high bytes of the inputs of a single vector.
 template <Encoding E, Product P, int Vectors>
-HWY_INLINE Words row_products(const uint8_t* codes, const Words* inputs) {
+HWY_INLINE Words row_products(const uint8_t* codes, const Words* inputs,
+                              const Words* highs = nullptr) {
   using Format = Codes<E, P>;
   // The 16-bit sums have room for the products of two vectors.
   if constexpr (P == Product::int8_pairs && Vectors > 2) {
@@ -30,9 +34,14 @@ HWY_INLINE Words row_products(const uint8_t* codes, const Words* inputs) {
     pin(loaded);
     Words parts[Format::kParts];
     Format::split(loaded, parts);
+    if (highs != nullptr) {
+      sums = multiply<P>(parts[0], highs[0]);
+      if constexpr (Format::kParts == 2) multiply_add<P>(sums, parts[1], highs[1]);
+      sums = hn::ShiftLeft<8>(sums);
+    }
     SHARDFIT_UNROLLED
     for (int i = 0; i < Format::kParts; ++i) {
-      if (v == 0 && i == 0) {
+      if (v == 0 && i == 0 && highs == nullptr) {
         sums = multiply<P>(parts[i], inputs[0]);
       } else {
         multiply_add<P>(sums, parts[i], inputs[v * Format::kParts + i]);
@@ -112,6 +121,12 @@ HWY_NOINLINE void multiply_long_rows(const uint8_t* codes, int64_t row_bytes,
   }
 }
 
+/// Whether a vector of codes has so many outliers that it is faster to multiply all of it by their
+/// high bytes than to pick their weights out.
+template <Encoding E, Product P, int64_t Segment>
+constexpr bool kMultipliesHighBytes =
+    has_outliers(P, Segment) && P == Product::int8_dot&& Segment < Codes<E, P>::kColumns;
+
 /// Multiplies the rows side by side, and calls `take(segment, sums)` for each segment in order.
 template <Encoding E, Product P, int64_t Segment, class Take>
 HWY_INLINE void multiply_short_rows(CodeRows& rows, int64_t offset, const std::byte* values,
@@ -122,10 +137,22 @@ HWY_INLINE void multiply_short_rows(CodeRows& rows, int64_t offset, const std::b
   constexpr int64_t kStep = std::max(Segment, Format::kColumns);
   constexpr int kVectors = kStep / Format::kColumns;
   constexpr int kSegments = kStep / Segment;
-  constexpr int kOutliers = has_outliers(P, Segment) ? kSegments : 0;
+  constexpr bool kHasHighs = kMultipliesHighBytes<E, P, Segment>;
+  constexpr int kOutliers = has_outliers(P, Segment) && !kHasHighs ? kSegments : 0;
   constexpr int64_t kStepBytes = kVectors * Format::kBytes;
   constexpr int64_t kReach = kStepBytes + std::max<int64_t>(kVectorBytes - Format::kBytes, 4);
   static_assert(kReach <= CodeRows::kMaxReach);
+
+  // These are laid out like the input. They are zero except at the outliers.
+  HWY_ALIGN std::byte high_bytes[kHasHighs ? SegmentScales::kSegments * Segment : 1];
+  if constexpr (kHasHighs) {
+    std::memset(high_bytes, 0, round_up(segments, kSegments) * Segment);
+    for (uint64_t s = 0; s < static_cast<uint64_t>(segments); ++s) {
+      const uint64_t column = s % kSegments * Segment + infos[s].outlier_column;
+      high_bytes[s / kSegments * kStep + column % Format::kParts * kVectorBytes +
+                 column / Format::kParts] = std::byte{infos[s].outlier_high};
+    }
+  }
 
   ReadAhead ahead = read_ahead;
   for (int64_t s = 0; s < segments;
@@ -134,6 +161,8 @@ HWY_INLINE void multiply_short_rows(CodeRows& rows, int64_t offset, const std::b
     const uint8_t* codes = rows.at(offset, kReach, stride);
     Words inputs[kVectors * Format::kParts];
     load_inputs(values, inputs);
+    Words highs[Format::kParts] = {};
+    if constexpr (kHasHighs) load_inputs(high_bytes + s * Segment, highs);
     int64_t outlier_bytes[kSegments] = {};
     SHARDFIT_UNROLLED
     for (int i = 0; i < kOutliers; ++i) {
@@ -150,7 +179,8 @@ HWY_INLINE void multiply_short_rows(CodeRows& rows, int64_t offset, const std::b
             words[i][row] = word_at(codes + outlier_bytes[i]);
             asm("" : "+m"(words[i][row]));  // Keeps the copy out of the vector units.
           }
-          const Words products = row_products<E, P, kVectors>(codes, inputs);
+          const Words products =
+              row_products<E, P, kVectors>(codes, inputs, kHasHighs ? highs : nullptr);
           codes += stride;
           asm("" : "+r"(codes));  // Stops GCC from holding every row's address on the stack.
           return products;
@@ -171,42 +201,41 @@ HWY_NOINLINE void dot_rows(CodeRows& rows, const QuantizedInput& input, Range k_
   const std::byte* values = input.values + k_range.begin * value_bytes(P);
   const int64_t offset = k_range.begin * bits_of(E) / 8;
   const int64_t segments = ceil_div(k_range.size(), Segment);
+  constexpr bool kPicksOutliers = has_outliers(P, Segment) && !kMultipliesHighBytes<E, P, Segment>;
   SegmentSums found;
   SegmentScales scales;
   Vector total = hn::Load(Floats(), totals);
   const auto add = [&](int64_t s, Words sums) HWY_ATTR SHARDFIT_INLINE {
     sums = hn::Add(sums, hn::Set(Ints(), infos[s].offset));
-    if constexpr (has_outliers(P, Segment)) {
+    if constexpr (kPicksOutliers) {
       sums = hn::Add(sums, outlier_products<E, P>(load_words(found.outlier_words[s]), infos[s]));
     }
     total = add_segment(total, sums, infos[s], hn::Load(Floats(), scales.scales[s]), has_zeros,
                         scales.zeros[s]);
   };
 
-  if constexpr (Segment < kMinOutlierSegment) {
-    // There are too many scales to prefetch at once, so each segment prefetches its share.
-    const int64_t step = converted.bytes_per_segment();
-    ReadAhead ahead = converted.read_ahead();
-    converted.transpose_into(scales);
+  const int64_t reach = segments * Segment * bits_of(E) / 8 + kVectorBytes;
+  // Segments with outliers are added later, because a load stalls if it directly follows smaller
+  // stores.
+  constexpr bool kAddsLater = kPicksOutliers || Segment >= kLongSegment;
+  if (!kAddsLater) converted.transpose_into(scales);
+  if (Segment == kBlockColumns && rows.row_bytes() >= kLongRowBytes &&
+      rows.can_read(offset + reach)) {
+    int64_t stride = 0;
+    const uint8_t* codes = rows.at(offset, reach, stride);
+    multiply_long_rows<E, P>(codes, stride, values, infos, segments, found);
+  } else {
+    const int64_t scale_bytes = converted.bytes_per_segment();
+    ReadAhead scales_ahead = converted.read_ahead();
     multiply_short_rows<E, P, Segment>(rows, offset, values, infos, segments, read_ahead, found,
                                        [&](int64_t s, Words sums) HWY_ATTR SHARDFIT_INLINE {
-                                         ahead.advance<1>(step);
-                                         add(s, sums);
+                                         if (Segment < kLongSegment)
+                                           scales_ahead.advance<1>(scale_bytes);
+                                         kAddsLater ? store_words(sums, found.sums[s])
+                                                    : add(s, sums);
                                        });
-  } else {
-    const int64_t reach = segments * Segment * bits_of(E) / 8 + kVectorBytes;
-    if (Segment == kBlockColumns && rows.row_bytes() >= kLongRowBytes &&
-        rows.can_read(offset + reach)) {
-      int64_t stride = 0;
-      const uint8_t* codes = rows.at(offset, reach, stride);
-      multiply_long_rows<E, P>(codes, stride, values, infos, segments, found);
-    } else {
-      // The segments are added later, because a load stalls if it directly follows smaller stores.
-      multiply_short_rows<E, P, Segment>(rows, offset, values, infos, segments, read_ahead, found,
-                                         [&](int64_t s, Words sums) HWY_ATTR SHARDFIT_INLINE {
-                                           store_words(sums, found.sums[s]);
-                                         });
-    }
+  }
+  if constexpr (kAddsLater) {
     converted.transpose_into(scales);
     for (int64_t s = 0; s < segments; ++s) add(s, load_words(found.sums[s]));
   }
@@ -230,7 +259,7 @@ void gemv(DotRows dot, const MatmulArgs& matmul, const Planes& planes, const Qua
     const Range rows{first, std::min(first + kLanes, columns.end)};
     CodeRows codes(planes, rows, true);
     ReadAhead ahead{planes.codes, rows.end * planes.row_bytes};
-    if (input.segment >= kMinOutlierSegment) planes.prefetch_scales(rows.shifted(2 * kLanes));
+    if (input.segment >= kLongSegment) planes.prefetch_scales(rows.shifted(2 * kLanes));
     HWY_ALIGN float totals[kLanes] = {};
     for (int64_t k = 0; k < matmul.k_size; k += chunk) {
       dot(codes, input, {k, std::min(k + chunk, matmul.k_size)}, ConvertedScales(planes, rows, k),

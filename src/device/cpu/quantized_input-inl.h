@@ -6,7 +6,7 @@
 // sets the scale. Its high byte costs one more product for the whole segment.
 
 /// Shorter segments are precise enough without a 16-bit outlier.
-constexpr int64_t kMinOutlierSegment = 64;
+constexpr int64_t kMinOutlierSegment = 32;
 
 constexpr bool has_outliers(Product product, int64_t segment) {
   return value_bytes(product) == 1 && segment >= kMinOutlierSegment;
