@@ -150,6 +150,14 @@ HWY_INLINE Words widen(Words sums) {
   return P == Product::int8_pairs ? short_products(sums, hn::Set(Ints(), 0x00010001)) : sums;
 }
 
+/// Returns the sum of each word's products, times 256.
+template <Product P>
+HWY_INLINE Words multiply_high_bytes(Words weights, Words inputs) {
+  const Words sums = multiply<P>(weights, inputs);
+  if constexpr (P == Product::int8_pairs) return short_products(sums, hn::Set(Ints(), 0x01000100));
+  return hn::ShiftLeft<8>(sums);
+}
+
 /// Arm's SMMLA. Each operand holds two rows of eight bytes. The sums are those of input row 0 with
 /// weight rows 0 and 1, and then those of input row 1.
 template <class V>

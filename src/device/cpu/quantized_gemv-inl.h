@@ -60,7 +60,7 @@ HWY_INLINE Words outlier_products(Words words, const SegmentInfo& info) {
   Words parts[Format::kParts];
   const Words codes = hn::ShiftRightSame(words, info.outlier_column * bits_of(E) % 8);
   Format::split(hn::And(codes, hn::Set(d, (1 << bits_of(E)) - 1)), parts);
-  return hn::ShiftLeft<8>(widen<P>(multiply<P>(parts[0], hn::Set(d, info.outlier_high))));
+  return multiply_high_bytes<P>(parts[0], hn::Set(d, info.outlier_high));
 }
 
 /// The dot products of `kLanes` rows in each segment, without the offsets and the outliers.

@@ -87,12 +87,12 @@ struct StripSums {
   }
 
   /// `lines` points at the first line of the segment.
-  HWY_INLINE void add_outliers(const SegmentInfo* infos, const int32_t* lines) {
+  HWY_INLINE void start_with_outliers(const SegmentInfo* infos, const int32_t* lines) {
     const Ints d;
     each([&](Words& sum, int t, int v) HWY_ATTR SHARDFIT_INLINE {
       const Words weights = hn::Load(d, lines + infos[t].outlier_line * kLineWords + v * kLanes);
-      const Words high = widen<P>(multiply<P>(weights, hn::Set(d, infos[t].outlier_word)));
-      add_in_place<Ints>(sum, hn::ShiftLeft<8>(high));
+      sum = multiply_high_bytes<P>(weights, hn::Set(d, infos[t].outlier_word));
+      add_in_place<Ints>(sum, hn::Set(d, infos[t].offset));
     });
   }
 
@@ -208,8 +208,7 @@ HWY_NOINLINE void multiply_strip(const Tile& tile, int64_t token, float* totals,
   ReadAhead ahead = read_ahead;
   for (int64_t s = tile.first_segment; lines < tile.end; ++s, infos += input.tokens) {
     StripSums<P, Tokens> strip;
-    strip.start(infos);
-    if (has_outliers(P, input.segment)) strip.add_outliers(infos, lines);
+    has_outliers(P, input.segment) ? strip.start_with_outliers(infos, lines) : strip.start(infos);
     if (P != Product::bf16) prefetch_bytes<Tokens * sizeof(SegmentInfo)>(infos + Tokens, 0);
     strip.regroup();
     const int32_t* end =
