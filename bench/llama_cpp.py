@@ -64,12 +64,16 @@ def add_arguments(parser: ArgumentParser, programs: str) -> None:
     parser.add_argument("--bits", nargs="+", type=int, choices=WIDTHS, default=list(WIDTHS))
 
 
+def files(source: Path, name: str, bits: int) -> tuple[Path, Path]:
+    """Returns a model's folder, and its GGUF file at that width."""
+    folder = MODELS[name]()
+    return folder, quantized(source, converted(source, name, folder), WIDTHS[bits][1])
+
+
 def cases(arguments: Namespace) -> Iterator[tuple[str, int, Path, Path]]:
     """Each model's name, bits, folder and GGUF file that the arguments ask for."""
     for name, bits in product(arguments.models, arguments.bits):
-        folder = MODELS[name]()
-        dense = converted(arguments.source, name, folder)
-        yield name, bits, folder, quantized(arguments.source, dense, WIDTHS[bits][1])
+        yield name, bits, *files(arguments.source, name, bits)
 
 
 def from_empty(source: Path, gguf: Path, load: Load, threads: int, flash: bool) -> Figures:

@@ -53,36 +53,44 @@ def lead(medians: dict[str, Figures], peer: str) -> Figures:
     }
 
 
-def qualities(
-    arguments: Namespace, name: str, bits: int, folder: Path, gguf: Path
-) -> dict[str, str]:
-    """Describes each engine's quantized weights. Only a trained model has a useful KL."""
+def quantized_weights(
+    arguments: Namespace, name: str, bits: int
+) -> dict[str, tuple[float, Callable[[], float]]]:
+    """Gives each engine's bits per weight, and the function that measures its KL divergence."""
     scheme, kind = WIDTHS[bits]
-    if scheme is None:
-        return {}
+    folder, gguf = llama_cpp.files(arguments.source, name, bits)
     flags, text = quantizing(scheme), arguments.text
-    # Each entry holds the bytes of the weights, and the function that measures their KL.
-    weights: dict[str, tuple[int, Callable[[], float]]] = {
+    in_bits = partial(quality.bits_per_weight, folder)
+    weights: dict[str, tuple[float, Callable[[], float]]] = {
         f"shardfit {scheme}": (
-            quality.planned_bytes(folder, *flags),
+            in_bits(quality.planned_bytes(folder, *flags)),
             partial(quality.evaluated, folder, folder, text, *flags, "--activations", "auto"),
         ),
         f"GGUF {kind.upper()}": (
-            gguf.stat().st_size,
-            partial(quality.of_gguf, arguments.source, folder, gguf, text),
+            in_bits(gguf.stat().st_size),
+            partial(quality.of_gguf, folder, gguf, text),
         ),
     }
     if arguments.vllm:
         saved = vllm_cpu.checkpoint(name, folder, bits)
         weights[f"vLLM {vllm_cpu.SCHEMES[bits]}"] = (
-            quality.planned_bytes(saved),
+            in_bits(quality.planned_bytes(saved)),
             partial(quality.evaluated, folder, saved, text),
         )
-    return {
-        engine: f"{quality.bits_per_weight(folder, size):.1f} bits"
-        + (f", KL {divergence():.2g}" if text and name in TRAINED else "")
-        for engine, (size, divergence) in weights.items()
-    }
+    return weights
+
+
+def qualities(arguments: Namespace, name: str, bits: int) -> list[str]:
+    """Describes each engine's weights. Random weights have no useful KL, so SmolLM2's stands in."""
+    if WIDTHS[bits][0] is None:
+        return []
+    weights = quantized_weights(arguments, name, bits)
+    lines = {engine: f"{engine}: {size:.1f} bits" for engine, (size, _) in weights.items()}
+    if arguments.text:
+        trained = weights if name in TRAINED else quantized_weights(arguments, "1.7b", bits)
+        for engine, (_, divergence) in trained.items():
+            lines[engine] += f", KL {divergence():.2g}"
+    return list(lines.values())
 
 
 def engines(
@@ -127,7 +135,7 @@ def against_engines(arguments: Namespace, summary: list[str]) -> None:
     charted = {}
     for name, bits, folder, gguf in llama_cpp.cases(arguments):
         label = f"{name.upper()}, {bits} bits"
-        costs = [" ".join(pair) for pair in qualities(arguments, name, bits, folder, gguf).items()]
+        costs = qualities(arguments, name, bits)
         summary += [f"{label}: {cost}" for cost in costs]
         with ExitStack() as stack:
             rivals = engines(arguments, stack, name, bits, folder, gguf)
@@ -141,8 +149,8 @@ def against_engines(arguments: Namespace, summary: list[str]) -> None:
                     rate = found["prefill"] * ceilings.operations_per_token(folder)
                     shares.insert(0, f"prefill {rate / peaks[bits]:.0%} of arithmetic")
                 summary.append(f"{label}, {part}, weights alone: {', '.join(shares)}")
-                if part == "short" and name in TRAINED:
-                    charted["\n".join([f"SmolLM2-{label}", *costs])] = leads
+                if part == "short":
+                    charted["\n".join([label, *costs])] = leads
     if charted:
         title = f"Speed over the fastest peer's, on {arguments.threads} cores of {arguments.cpu}"
         chart.draw(charted, title, arguments.chart)

@@ -1,7 +1,6 @@
 """What quantization costs each engine: its bits per weight, and its KL divergence."""
 
 import json
-import sys
 import tempfile
 from pathlib import Path
 
@@ -32,9 +31,8 @@ def evaluated(original: Path, model: Path, text: Path, *flags: str) -> float:
     return float(result["kl_divergence"])
 
 
-def of_gguf(source: Path, original: Path, gguf: Path, text: Path) -> float:
+def of_gguf(original: Path, gguf: Path, text: Path) -> float:
     """transformers dequantizes the file, so this leaves out the error of quantized activations."""
-    sys.path.append(str(source / "gguf-py"))
     import torch
     from transformers import AutoModelForCausalLM
 
