@@ -42,6 +42,7 @@ ModelConfig gpt2(const JsonField& json) {
   }
   config.gate = Epilogue::none;
   config.pad_token_id = -1;
+  config.float_inputs = ModelConfig::FloatInputs::lm_head;
   config.builtin_tp_plan.clear();
   config.norm.is_layer_norm = config.learned_positions = config.conv1d = true;
   config.names = {.base_model = "transformer",

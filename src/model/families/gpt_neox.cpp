@@ -42,6 +42,7 @@ ModelConfig gpt_neox(const JsonField& json) {
   config.norm.is_layer_norm = config.interleaved_qkv = true;
   config.pad_token_id = -1;
   config.needs_f32_kv_cache = true;
+  config.float_inputs = ModelConfig::FloatInputs::all;
   config.names = {.base_model = "gpt_neox",
                   .embedding = "embed_in",
                   .attention = "attention",

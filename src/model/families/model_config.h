@@ -134,6 +134,8 @@ struct ModelConfig {
   /// The keys have such large values that bf16 would round away the differences between them. So
   /// the KV cache defaults to float32.
   bool needs_f32_kv_cache = false;
+  /// The linear layers whose inputs have too many outliers to be quantized by `--activations auto`.
+  enum class FloatInputs { none, lm_head, all } float_inputs = FloatInputs::none;
   std::vector<LayerConfig> layers;
   QuantizationConfig quantization;
 

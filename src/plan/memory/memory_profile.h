@@ -140,6 +140,9 @@ struct MemoryProfile {
   int block_before(int unit) const { return unit - (is_experts(unit - 1) ? 2 : 1); }
 };
 
+/// Returns whether a linear node may quantize its input.
+bool quantizes_input(const Graph& model, const Node& linear, const RuntimeConfig& config);
+
 KvLayout kv_layout(const LayerState& state, const RuntimeConfig& config);
 /// Returns the bytes of one cache page. Recurrent state takes one page per sequence.
 uint64_t page_bytes(const LayerState& state, const RuntimeConfig& config);
