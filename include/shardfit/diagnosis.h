@@ -54,6 +54,13 @@ struct LinkReport {
   std::optional<double> bytes_per_second;
 };
 
+/// The speed of the disk that holds shardfit's temporary files.
+struct DiskReport {
+  std::string folder;
+  double read_bytes_per_second = 0;
+  bool is_direct = false;  ///< Whether that is the speed of direct I/O.
+};
+
 /// The machine's resources and libraries. A library's string describes the library, or says why it
 /// is unavailable.
 struct MachineLimits {
@@ -80,6 +87,7 @@ struct Checkup {
   std::vector<DeviceReport> devices;
   std::vector<LinkReport> links;
   MachineLimits limits;
+  std::optional<DiskReport> disk;  ///< Unset if no folder on a disk can be written.
 };
 
 }  // namespace shardfit

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "shardfit/fault.h"
+#include "shardfit/speculation.h"
 
 namespace shardfit {
 
@@ -36,6 +37,7 @@ struct Generation {
   FinishReason finish_reason = FinishReason::length;
   /// All fault recoveries since the model was created or last given a plan with `dispatch`.
   std::vector<Recovery> recoveries;
+  std::optional<SpeculationResult> speculation;  ///< Unset if speculative decoding was off.
 };
 
 }  // namespace shardfit

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "shardfit/error.h"
+#include "shardfit/speculation.h"
 
 namespace shardfit {
 
@@ -46,11 +47,18 @@ struct PlacementOptions {
   std::string tp_plan = "auto";
   int pp = 1;
   std::string adapter;  ///< A folder or a hub id.
+  std::optional<int64_t> kv_tokens;
+  Speculate speculate = Speculate::automatic;
+  std::string draft_model;  ///< A folder or a hub id.
+  std::optional<int64_t> draft_tokens;
 };
 
 /// Describes the work to plan for. Its context length and batch size apply if `PlacementOptions`
 /// leaves them unset.
 struct Workload {
+  /// A value of `new_tokens` for which the time to load does not matter.
+  static constexpr int64_t kEndless = 1'000'000;
+
   /// The context length that the input needs. If it is unset, the planner starts from the model's
   /// maximum length, capped at 4096. The planner lowers that value if doing so avoids offload or
   /// makes the model fit.
@@ -66,6 +74,11 @@ struct Workload {
   /// Whether the model will run in transformers, with `Plan::exported_device_map`. That needs more
   /// GPU memory than running in shardfit.
   bool for_transformers = false;
+  /// About how many tokens will be generated in all. The planner weighs the time that speculative
+  /// decoding saves on them against its time to load. With 0, `Speculate::automatic` means off.
+  int64_t new_tokens = 256;
+  /// Whether later prompts will extend earlier ones, as in a chat.
+  bool has_conversations = false;
 };
 
 /// The memory budget and planned memory use of one device.
@@ -203,6 +216,18 @@ struct Plan {
   bool trains = false;
   /// Whether training uses gradient checkpointing, which saves only each block's input.
   bool recomputes = false;
+
+  /// The size of the KV pool that all sequences share. 0 means `batch` times `context`.
+  int64_t kv_tokens = 0;
+  /// Whether recurrent and sliding-window layers keep a snapshot from the end of each prompt.
+  bool prompt_snapshots = false;
+  // These three are as in `PlacementOptions`.
+  Speculate speculate = Speculate::off;
+  std::string draft_model;
+  std::optional<int64_t> draft_tokens;
+  int64_t max_draft_tokens = 0;  ///< The longest draft that the plan has memory for.
+  Substitutes substitutes = Substitutes::none;
+  std::optional<SpeculationPlan> speculation;  ///< Unset if generation does not speculate.
 
   std::string to_json() const;
   /// `where` is the name that error messages give to the JSON text.

@@ -32,6 +32,7 @@ class Generation:
     prompt_token_ids: list[int]
     finish_reason: Literal["stop", "length"]
     recoveries: list[dict[str, str]]
+    speculation: dict[str, str | int] | None = None
 
 
 def plan(model: Name, **options: Unpack[PlacementOptions]) -> Plan:

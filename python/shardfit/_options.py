@@ -36,6 +36,10 @@ class PlacementOptions(TypedDict, total=False):
     group_size: int
     activations: Literal["auto", "float", "checkpoint"]
     kv_cache: Literal["f32", "16", "8", 16, 8]
+    kv_tokens: int
+    speculate: Literal["auto", "off", "ngram", "substitute"]
+    draft_model: Name
+    draft_tokens: int
     adapter: Name
     threads: int
     strict: bool

@@ -14,6 +14,8 @@ class Plan:
     fits: bool
     context: int
     batch: int
+    kv_tokens: int
+    speculation: dict[str, Any] | None
     devices: list[dict[str, Any]]
     placements: list[dict[str, str]]
     offloaded_bytes: int

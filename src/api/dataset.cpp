@@ -72,7 +72,9 @@ Dataset& Dataset::operator=(Dataset&& other) noexcept = default;
 Dataset::~Dataset() = default;
 
 Workload Dataset::workload() const {
-  return state_->workload();
+  Workload scoring = state_->workload();
+  scoring.new_tokens = 0;
+  return scoring;
 }
 
 }  // namespace shardfit

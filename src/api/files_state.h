@@ -74,8 +74,11 @@ class ModelFiles::State {
   /// also fills in `estimated` and `unknown`. It raises the peak memory if loading the tokenizer
   /// needs more.
   void finalize_plan(Plan& plan);
+  /// Opens a draft model. Throws if its tokenizer differs from this model's.
+  const ModelFiles& draft_files(const std::string& name);
 
  private:
+  ExecutionPlan plan_with_draft_model(PlanRequest request, const Machine& machine);
   std::shared_ptr<const Graph> transformed_graph(const LoadSchemes& schemes, bool fake_quantizes,
                                                  const std::string& adapter);
   JsonField eos_config() const { return section_with(source_.config(), "eos_token_id"); }
@@ -94,6 +97,7 @@ class ModelFiles::State {
   std::shared_ptr<const GenericGraph> generic_graph_;
   std::optional<GenerationSettings> generation_defaults_;
   std::optional<text::TokenizerFootprint> tokenizer_memory_;
+  std::optional<ModelFiles> draft_files_;
 };
 
 }  // namespace shardfit

@@ -21,7 +21,7 @@ struct Model::State {
 
   Engine engine() const {
     if (!supervisor) fail<Error>("the model is not loaded; dispatch it first");
-    return {*supervisor};
+    return {*supervisor, draft_supervisor.get()};
   }
 
   GenerationSettings generation_defaults() const {
@@ -56,6 +56,8 @@ struct Model::State {
   Plan plan;                                // The plan as it was dispatched, before any recovery.
   std::vector<TokenId> adapter_end_tokens;  // The tokens that ended its training answers.
   std::unique_ptr<Supervisor> supervisor;
+  std::unique_ptr<FilesLoader> draft_loader;
+  std::unique_ptr<Supervisor> draft_supervisor;
 };
 
 Model::Model(const ModelFiles& files, const PlacementOptions& options, const CheckOptions& checks)
@@ -95,7 +97,23 @@ void Model::dispatch(const Plan& plan) {
                                    ? std::vector<TokenId>()
                                    : state_->files->open_adapter(adapter).base.end_tokens;
 
+  std::unique_ptr<FilesLoader> draft_loader;
+  ExecutionPlan draft;
+  if (const auto& speculation = wanted.report.speculation; speculation && speculation->draft_plan) {
+    draft_loader =
+        std::make_unique<FilesLoader>(state_->files->draft_files(wanted.report.draft_model));
+    draft = draft_loader->validate_plan(*speculation->draft_plan);
+    draft_loader->fetch(draft);
+  }
+
   unload();
+  state_->draft_loader = std::move(draft_loader);
+  if (state_->draft_loader) {
+    // Injected faults name the devices of the main model.
+    const RuntimeEnv draft_env{env.kernels, env.checks};
+    state_->draft_supervisor = std::make_unique<Supervisor>(*state_->draft_loader, std::move(draft),
+                                                            draft_env, state_->checks.strict);
+  }
   state_->supervisor = std::make_unique<Supervisor>(loader, std::move(wanted), std::move(env),
                                                     state_->checks.strict);
   ::malloc_trim(0);  // The load buffers and the self-tests would otherwise stay resident.
@@ -103,6 +121,7 @@ void Model::dispatch(const Plan& plan) {
 
 void Model::unload() {
   state_->supervisor.reset();
+  state_->draft_supervisor.reset();
   // Otherwise glibc would keep the runner's freed small blocks resident.
   ::malloc_trim(0);
 }

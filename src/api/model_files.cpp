@@ -90,6 +90,7 @@ Workload ModelFiles::prepare_generation(std::span<Input> inputs, const Generatio
         ids.capacity() * sizeof(TokenId) + input.row_->where.size() + kRowOverhead;
   }
   workload.least_context = longest + 1;
+  workload.new_tokens = answer * std::max<int64_t>(std::ssize(inputs), 1);
   if (!inputs.empty()) workload.context = std::clamp(longest + answer, longest + 1, limit);
   return workload;
 }
@@ -99,7 +100,10 @@ Workload ModelFiles::prepare_scoring(std::span<const int32_t> tokens,
   const ModelConfig& model_config = state_->model_config();
   check_scoring_input(tokens, model_config.vocabulary, usable_context(model_config, context),
                       "--tokens");
-  return {.context = tokens.size(), .least_context = std::ssize(tokens), .scoring = true};
+  return {.context = tokens.size(),
+          .least_context = std::ssize(tokens),
+          .scoring = true,
+          .new_tokens = 0};
 }
 
 Workload ModelFiles::prepare_serving(const ServeOptions& options, std::optional<int64_t> context,
@@ -112,13 +116,15 @@ Workload ModelFiles::prepare_serving(const ServeOptions& options, std::optional<
   return {.batch = kDefaultBatch,
           .scoring = true,
           .input_bytes = memory.peak_bytes(
-              check_in_range("--batch", batch.value_or(kDefaultBatch), 1, limits::kBatch))};
+              check_in_range("--batch", batch.value_or(kDefaultBatch), 1, limits::kBatch)),
+          .new_tokens = Workload::kEndless,
+          .has_conversations = true};
 }
 
 Workload ModelFiles::prepare_verification(const PlacementOptions& options) const {
   constexpr int kDefaultRanks = 8;
   const int ranks = std::clamp(options.tp.value_or(kDefaultRanks), 1, limits::kRanks);
-  return {.input_bytes = comparison_bytes(*state_->graph(), ranks)};
+  return {.input_bytes = comparison_bytes(*state_->graph(), ranks), .new_tokens = 0};
 }
 
 Verification ModelFiles::verify(const Plan& plan) const {

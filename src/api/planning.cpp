@@ -15,13 +15,15 @@ PlanRequest ModelFiles::State::plan_request(const PlacementOptions& options,
 }
 
 ExecutionPlan ModelFiles::State::plan(const PlacementOptions& options, const Workload& workload) {
-  const PlanRequest request = plan_request(options, workload);
+  PlanRequest request = plan_request(options, workload);
+  request.generates = true;
   Machine machine = observe_machine(reporter_);
   if (const std::shared_ptr<Job::State> job = Job::State::current()) {
     machine.processes = job->processes().size();
     machine.gather_rank_resources = [&, job] { return job->rank_resources(*this, options); };
   }
-  ExecutionPlan planned = plan_graph(request, machine, reporter_);
+  ExecutionPlan planned = options.draft_model.empty() ? plan_graph(request, machine, reporter_)
+                                                      : plan_with_draft_model(request, machine);
   finalize_plan(planned.report);
   return planned;
 }

@@ -58,6 +58,7 @@ CLI::Option* add_option(Flags& flags, const Option& option, PlacementOptions& op
       [&](std::optional<KvCache>& chosen) {
         return flags.choice(flag, kKvCacheNames, chosen, option.help);
       },
+      [&](Speculate& chosen) { return flags.choice(flag, kSpeculateNames, chosen, option.help); },
       [&](auto& number) { return flags.number(flag, number, option.help); }};
   return std::visit([&](auto member) { return add(options.*member); }, option.member);
 }

@@ -68,7 +68,9 @@ class Chat {
                                        : std::vector<Message>();
   size_t opening_ = messages_.size();
   Workload first_ = first_turn();
-  Model model_ = invocation_.load({.least_context = first_.least_context + 1});
+  Model model_ = invocation_.load({.least_context = first_.least_context + 1,
+                                   .new_tokens = Workload::kEndless,
+                                   .has_conversations = true});
   int64_t answer_tokens_ = first_.context.value() - first_.least_context + 1;
 };
 

@@ -123,6 +123,7 @@ void run_serve(const Arguments& arguments) {
     invocation.print_json({{"url", server.url()},
                            {"context", plan.context},
                            {"batch", plan.batch},
+                           {"kv_tokens", plan.kv_tokens},
                            {"predicted_peak_rss_bytes", plan.predicted_peak_rss_bytes}});
   } else {
     print(fmt::format("serving at {}/v1, with a context of {} and a batch of {}\n", server.url(),
@@ -197,7 +198,7 @@ void run_eval(const Arguments& arguments) {
 void run_bench(const Arguments& arguments) {
   const Invocation invocation(arguments);
   const int64_t context = arguments.bench.context();
-  Model model = invocation.load({context, context});
+  Model model = invocation.load({.context = context, .least_context = context, .new_tokens = 0});
   const BenchResult result = model.bench(arguments.bench);
   if (arguments.json) {
     return invocation.print_json({{"prefill_tokens_per_second", result.prefill_tokens_per_second},

@@ -43,6 +43,11 @@ std::string render(const Checkup& found) {
                         link.ok ? "passed" : "FAILED", giga(link.bytes_per_second, "GB/s"),
                         !link.ok && link.bytes_per_second ? " through the host" : "");
   }
+  if (const std::optional<DiskReport>& disk = found.disk) {
+    text += fmt::format("\nThe disk of {} reads {} {}.\n", printable(disk->folder),
+                        giga(disk->read_bytes_per_second, "GB/s"),
+                        disk->is_direct ? "with direct I/O" : "through the page cache");
+  }
   const MachineLimits& limits = found.limits;
   const std::string quota =
       limits.cpu_quota ? fmt::format("a cgroup quota of {}", *limits.cpu_quota) : "no cgroup quota";

@@ -4,15 +4,23 @@
 #include "base/faults.h"
 #include "base/strings.h"
 #include "cli/plan_view.h"
+#include "plan/options.h"
 
 namespace shardfit::cli {
 
 Json::Object generation_fields(const Generation& generation) {
+  Json speculation;
+  if (const std::optional<SpeculationResult>& result = generation.speculation) {
+    speculation = Json::Object{{"method", kDraftMethodNames[static_cast<size_t>(result->method)]},
+                               {"drafted", result->drafted},
+                               {"accepted", result->accepted}};
+  }
   return {{"text", generation.text},
           {"token_ids", Json::array_of(generation.token_ids)},
           {"prompt_token_ids", Json::array_of(generation.prompt_token_ids)},
           {"finish_reason", generation.finish_reason == FinishReason::stop ? "stop" : "length"},
-          {"recoveries", recoveries_json(generation.recoveries)}};
+          {"recoveries", recoveries_json(generation.recoveries)},
+          {"speculation", std::move(speculation)}};
 }
 
 Invocation::Invocation(const Arguments& arguments, Reporter reporter)

@@ -194,6 +194,20 @@ std::string details_text(const Plan& plan) {
         printable(device.name), format_size(device.optimizer_bytes),
         format_size(device.kept_activation_bytes));
   }
+  if (plan.kv_tokens > 0 && plan.kv_tokens < plan.batch * plan.context)
+    text += fmt::format("The sequences share a KV pool of {} tokens.\n", plan.kv_tokens);
+  if (plan.substitutes != Substitutes::none) {
+    text += fmt::format("The weights include 4-bit copies of {} modules, which draft tokens.\n",
+                        plan.substitutes == Substitutes::all ? "all" : "the offloaded");
+  }
+  if (plan.speculation && plan.speculation->draft_plan) {
+    uint64_t bytes = 0;
+    for (const DevicePlan& device : plan.speculation->draft_plan->devices)
+      bytes += device.total_bytes();
+    text +=
+        fmt::format("The draft model {} takes {}. On the host, it counts as part of the program.\n",
+                    printable(plan.draft_model), format_size(bytes));
+  }
   if (plan.recomputes) text += "Each block is computed again in the backward pass.\n";
   if (plan.runnable) return text;
   text += "shardfit cannot run this family, so the plan comes from its tensors' headers.\n";

@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "engine/sampler.h"
+#include "engine/scheduler.h"
 #include "plan/search/cost_model.h"
 
 namespace shardfit {
@@ -39,22 +39,22 @@ class BenchDriver {
 
   /// Truncates or extends every slot to `length` tokens.
   void start_at(int64_t length) {
-    for (SlotId id = 0; id < kv_slots().count(); ++id) kv_slots().truncate(id, length);
+    for (SlotId id = 0; id < kv_pool().count(); ++id) kv_pool().rollback(id, length);
     feed_to(length);
   }
 
   /// Appends `tokens` tokens to every slot `rounds` times, and samples greedily after each round.
   void feed(int64_t rounds, int64_t tokens) {
-    for (int64_t round = 0; round < rounds; ++round) feed_to(kv_slots().length(0) + tokens);
+    for (int64_t round = 0; round < rounds; ++round) feed_to(kv_pool().length(0) + tokens);
   }
 
  private:
-  KvSlots& kv_slots() const { return engine_.runner().kv_slots(); }
+  KvPool& kv_pool() const { return engine_.runner().kv_pool(); }
 
   void feed_to(int64_t end) {
     const auto vocabulary = static_cast<uint64_t>(engine_.runner().model().config.vocabulary);
-    for (SlotId id = 0; id < kv_slots().count(); ++id) {
-      for (int64_t at = kv_slots().length(id); at < end; ++at) {
+    for (SlotId id = 0; id < kv_pool().count(); ++id) {
+      for (int64_t at = kv_pool().length(id); at < end; ++at) {
         batch_.push_back(
             {static_cast<TokenId>(random_() % vocabulary), id, at, end, at + 1 == end});
         if (std::ssize(batch_) == engine_.runner().runtime_config().chunk_tokens) flush();
@@ -68,7 +68,7 @@ class BenchDriver {
     int64_t outputs = 0;
     for (const BatchToken& token : batch_) {
       if (!token.wants_logits) continue;
-      sampler_.sample(engine_, outputs++, {}, kv_slots().tokens(token.slot), 0);
+      sampler_.sample(engine_, outputs++, {}, kv_pool().tokens(token.slot), 0);
     }
     engine_.supervisor.commit_tokens(outputs);
     batch_.clear();
@@ -79,6 +79,36 @@ class BenchDriver {
   std::mt19937_64 random_;
   std::vector<BatchToken> batch_;
 };
+
+/// Generates greedy answers to random prompts, because a drafter needs the model's own tokens.
+double speculative_rate(const Engine& engine, const BenchOptions& options) {
+  const RuntimeConfig& config = engine.runner().runtime_config();
+  std::mt19937_64 random(options.seed);
+  std::vector<std::vector<TokenId>> prompts(config.batch);
+  int64_t tokens = 0;
+  const auto generate = [&](int64_t new_tokens) {
+    tokens = 0;
+    Scheduler scheduler(engine, nullptr);
+    for (const std::vector<TokenId>& prompt : prompts) {
+      scheduler.admit(
+          {.prompt = prompt,
+           .settings = {.sampling = {.temperature = 0}, .max_new_tokens = new_tokens},
+           .on_done = [&](const Generation& done) { tokens += std::ssize(done.token_ids); }});
+    }
+    while (!scheduler.idle()) scheduler.step();
+  };
+  const auto prefill = [&] {
+    for (std::vector<TokenId>& prompt : prompts) {
+      prompt.resize(std::max<int64_t>(options.after_prompt ? options.prompt_tokens : 0, 1));
+      for (TokenId& token : prompt)
+        token = static_cast<TokenId>(random() % engine.runner().model().config.vocabulary);
+    }
+    generate(1);
+  };
+  const double seconds =
+      median(sorted_seconds(options.repetitions, prefill, [&] { generate(options.new_tokens); }));
+  return static_cast<double>(tokens) / seconds;
+}
 
 BenchResult measure(const Engine& engine, const BenchOptions& options) {
   const RuntimeConfig& config = engine.runner().runtime_config();
@@ -118,6 +148,10 @@ BenchResult measure(const Engine& engine, const BenchOptions& options) {
   const double step_bytes =
       CostModel(engine.runner().model(), Hardware()).decode_step_bytes(config.batch);
   result.bandwidth_share = steps_per_second * step_bytes / result.read_bytes_per_second;
+  const Plan& plan = engine.supervisor.plan();
+  const bool is_asked = plan.speculate != Speculate::automatic || !plan.draft_model.empty();
+  if (plan.speculation && is_asked && options.new_tokens > 0)
+    result.decode_tokens_per_second = speculative_rate(engine, options);
   return result;
 }
 

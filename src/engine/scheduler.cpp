@@ -19,10 +19,14 @@ void check_prompt(std::span<const TokenId> prompt, int64_t vocabulary, int64_t c
 Scheduler::Scheduler(const Engine& engine, const text::Tokenizer* tokenizer)
     : engine_(engine),
       tokenizer_(tokenizer),
-      sampler_(engine.kernels(), engine.runner().model().config.vocabulary) {
-  batch_.reserve(engine.runner().runtime_config().chunk_tokens);
-  logit_requests_.reserve(engine.runner().runtime_config().batch);
-  last_used_.resize(engine.runner().runtime_config().batch);
+      sampler_(engine.kernels(), engine.runner().model().config.vocabulary),
+      slots_(engine),
+      drafter_(make_drafter(engine)) {
+  const RuntimeConfig& config = engine.runner().runtime_config();
+  batch_.reserve(config.chunk_tokens);
+  ready_.reserve(config.batch);
+  drafting_.reserve(config.batch);
+  slices_.reserve(config.batch);
 }
 
 void Scheduler::admit(Request request) {
@@ -31,105 +35,111 @@ void Scheduler::admit(Request request) {
   if (!started->done()) running_.push_back(std::move(started));
 }
 
-std::span<const TokenId> Scheduler::reusable_part(const RunningRequest& request) const {
-  const bool reuse =
-      !engine_.runner().model().config.depends_on_length(std::ssize(request.tokens()));
-  return request.tokens().first(reuse ? request.first_wanted() : 0);
+int64_t Scheduler::uncached(const RunningRequest& request) const {
+  return std::ssize(request.tokens()) - engine_.runner().kv_pool().length(request.slot);
 }
 
-// A request waits if another request is about to compute much of its prompt.
-bool Scheduler::should_wait(const RunningRequest& request) const {
-  const KvSlots& kv_slots = engine_.runner().kv_slots();
-  const std::span<const TokenId> reusable = reusable_part(request);
-  return kv_slots.can_share() && std::ranges::any_of(running_, [&](const auto& other) {
-           if (other->slot == RunningRequest::kNoSlot) return false;
-           const int64_t common =
-               std::ranges::mismatch(reusable, other->tokens()).in1 - reusable.begin();
-           return common >= kv_slots.length(other->slot) + 2 * kPageTokens;
-         });
-}
+// Recurrent state can only return to its snapshot from before the drafts. The accepted tokens then
+// run again in the next step. Once too many have piled up, a step without drafts clears them.
+void Scheduler::draft() {
+  const Plan& plan = engine_.supervisor.plan();
+  if (!drafter_ || !plan.speculation) return;
+  const RuntimeConfig& config = engine_.runner().runtime_config();
+  KvPool& kv_pool = engine_.runner().kv_pool();
+  const auto count = std::ranges::count_if(ready_, &RunningRequest::is_decoding);
+  if (count == 0) return;
+  const int64_t limit = std::min(config.max_draft_tokens, config.logit_rows / count - 1);
+  const double verify = plan.speculation->verify_cost;
+  const double step = verify + (1 - verify) / static_cast<double>(count);
+  const DraftCosts costs{step, step * plan.speculation->draft_cost,
+                         kv_pool.is_recurrent() ? 2 * verify : verify};
+  const bool is_fixed = plan.draft_tokens.has_value();
 
-// A slot whose cache mostly does not match this request may still serve its own conversation. Such
-// a slot only shares its pages, and the least recently used slot is taken instead.
-void Scheduler::claim_slot(RunningRequest& request) {
-  KvSlots& kv_slots = engine_.runner().kv_slots();
-  last_used_.resize(kv_slots.count());
-  struct Match {
-    SlotId slot = 0;
-    int64_t length = -1;
-  };
-  Match best;
-  Match own;
-  Match oldest;
-  for (SlotId id = 0; id < kv_slots.count(); ++id) {
-    const Match match{id, kv_slots.common_prefix(id, reusable_part(request))};
-    if (match.length > best.length) best = match;
-    if (std::ranges::any_of(running_, [&](const auto& other) { return other->slot == id; }))
-      continue;
-    if (oldest.length < 0 || last_used_[id] < last_used_[oldest.slot]) oldest = match;
-    const bool is_continuation = 2 * match.length >= kv_slots.length(id) ||
-                                 (!kv_slots.can_share() && match.length >= kPageTokens);
-    if (is_continuation && match.length > own.length) own = match;
+  drafting_.clear();
+  for (RunningRequest* request : ready_) {
+    const int64_t repeated = uncached(*request) - 1;
+    const bool is_behind = repeated > (kv_pool.is_recurrent() ? 2 * kMaxDraftTokens : 0) ||
+                           (!is_fixed && static_cast<double>(repeated) * verify > step / 4);
+    if (!request->is_decoding() || is_behind || limit <= 0) continue;
+    request->begin_drafting(limit, costs, is_fixed);
+    if (kv_pool.reserve(request->slot, std::ssize(request->tokens()) + request->draft_limit()))
+      drafting_.push_back(request);
   }
-  if (own.length < 0) own = oldest;
-  if (kv_slots.can_share() && best.length / kPageTokens * kPageTokens > own.length) {
-    kv_slots.share_prefix(best.slot, own.slot, best.length);
-  } else {
-    kv_slots.truncate(own.slot, own.length);
-  }
-  request.start(own.slot, kv_slots.length(own.slot));
+  drafter_->draft(drafting_, sampler_);
 }
 
-void Scheduler::add_to_batch(RunningRequest& request) {
-  Runner& runner = engine_.runner();
-  const int64_t first = runner.kv_slots().length(request.slot);
-  const int64_t end = std::min(std::ssize(request.tokens()),
-                               first + runner.runtime_config().chunk_tokens - std::ssize(batch_));
+void Scheduler::add_to_batch(RunningRequest& request, int64_t max_batch_tokens) {
+  KvPool& kv_pool = engine_.runner().kv_pool();
+  const int64_t first = kv_pool.length(request.slot);
+  int64_t end =
+      std::min(std::ssize(request.with_drafts()), first + max_batch_tokens - std::ssize(batch_));
+  request.cut_drafts(end);
+  if (end <= first) return;
+  // The next turn of a chat may drop the prompt's last tokens, which open the model's reasoning.
+  constexpr int64_t kUnstableTokens = 8;
+  const int64_t stable = std::ssize(request.request().prompt) - kUnstableTokens;
+  if (kv_pool.has(Snapshot::prompt) && stable >= 2 * kPageTokens) {
+    if (first < stable) end = std::min(end, stable);
+    if (first == stable) kv_pool.save(request.slot, Snapshot::prompt);
+  }
+  if (request.drafts() > 0) kv_pool.save(request.slot, Snapshot::draft);
+
   const Range wanted = Range{first, end}.intersect({request.first_wanted(), end});
   for (int64_t position = first; position < end; ++position) {
-    batch_.push_back({request.tokens()[position], request.slot, position,
+    batch_.push_back({request.with_drafts()[position], request.slot, position,
                       request.known_length(position), wanted.contains(position)});
   }
-  if (!wanted.empty()) logit_requests_.push_back({&request, wanted});
-  last_used_[request.slot] = steps_;
+  slices_.push_back({&request, {first, end}, wanted});
 }
 
-// Requests are served in order of arrival. Older requests are decoding and cost one token each, and
-// the prompts of newer requests fill the rest of the chunk.
-void Scheduler::run_batch() {
-  const RuntimeConfig& config = engine_.runner().runtime_config();
-  batch_.clear();
-  logit_requests_.clear();
-  not_finite_.clear();
-  // A recovery may have left fewer slots than requests.
-  for (const auto& request : std::span(running_).first(std::min(running(), config.batch))) {
-    if (std::ssize(batch_) == config.chunk_tokens) break;
-    if (request->slot == RunningRequest::kNoSlot) {
-      if (should_wait(*request)) continue;
-      claim_slot(*request);
-    }
-    add_to_batch(*request);
+// Decoding requests and short prompts go first, in order of arrival. A prompt of several chunks
+// takes the rest, but only a small slice while others wait for the call. With offloaded weights a
+// small call is hardly faster, so the prompt then fills the chunk.
+void Scheduler::fill_batch() {
+  constexpr int64_t kSliceTokens = 96;
+  const int64_t chunk = engine_.runner().runtime_config().chunk_tokens;
+  const auto is_long = [&](const RunningRequest* request) { return uncached(*request) > chunk; };
+  const int64_t kept = std::ranges::any_of(ready_, is_long) ? std::min(chunk / 4, kSliceTokens) : 0;
+  for (RunningRequest* request : ready_) {
+    if (!is_long(request)) add_to_batch(*request, chunk - kept);
   }
+  const bool fills = batch_.empty() || engine_.supervisor.plan().offloaded_bytes > 0;
+  const int64_t limit = fills ? chunk : std::min(chunk, std::ssize(batch_) + kSliceTokens);
+  for (RunningRequest* request : ready_) {
+    if (is_long(request)) add_to_batch(*request, limit);
+  }
+}
+
+void Scheduler::run_batch() {
+  batch_.clear();
+  slices_.clear();
+  not_finite_.clear();
+  for (const auto& request : running_) request->begin_step();
+  // A recovery may have left fewer slots than requests.
+  const int64_t slots = engine_.runner().runtime_config().batch;
+  slots_.assign(std::span(running_).first(std::min(running(), slots)), ready_);
+  draft();
+  fill_batch();
   engine_.runner().forward(batch_);
   int64_t first_output = 0;
-  for (const auto& [request, positions] : logit_requests_) {
+  for (const auto& [request, positions, wanted] : slices_) {
     reader_ = request;
     try {
-      for (int64_t at = positions.begin; at < positions.end; ++at)
-        request->read_logits(engine_, first_output + at - positions.begin, at, sampler_);
+      for (int64_t at = wanted.begin; at < wanted.end; ++at) {
+        if (!request->read_logits(engine_, first_output + at - wanted.begin, at, sampler_)) break;
+      }
     } catch (const NotFiniteError&) {
       if (!request->request().on_error || !engine_.supervisor.blames_model()) throw;
       not_finite_.push_back(request);
     }
-    first_output += positions.size();
+    first_output += wanted.size();
   }
 }
 
 void Scheduler::drop(RunningRequest& request, const Error& error) {
-  engine_.runner().kv_slots().truncate(request.slot, 0);
+  engine_.runner().kv_pool().free(request.slot);
   request.request().on_error(error);
-  std::erase_if(logit_requests_,
-                [&](const LogitRequest& entry) { return entry.request == &request; });
+  std::erase_if(slices_, [&](const Slice& slice) { return slice.request == &request; });
   std::erase_if(running_, [&](const auto& entry) { return entry.get() == &request; });
 }
 
@@ -161,7 +171,6 @@ void Scheduler::step() {
 }
 
 void Scheduler::advance_batch() {
-  ++steps_;
   reader_ = nullptr;
   bool succeeded = false;
   try {
@@ -177,10 +186,15 @@ void Scheduler::advance_batch() {
   }
   for (RunningRequest* request : not_finite_) drop(*request, engine_.supervisor.known_fault());
   int64_t outputs = 0;
-  for (const LogitRequest& entry : logit_requests_) outputs += entry.positions.size();
+  for (const Slice& slice : slices_)
+    outputs += slice.with_logits.size() - slice.request->rejected_drafts();
   engine_.supervisor.commit_tokens(outputs);
-  for (const auto& [request, positions] : logit_requests_) {
-    if (positions.end == std::ssize(request->tokens())) request->advance();
+  KvPool& kv_pool = engine_.runner().kv_pool();
+  for (const auto& [request, positions, wanted] : slices_) {
+    const bool has_drafts = request->drafts() > 0;
+    if (positions.end >= std::ssize(request->tokens())) request->advance();
+    if (has_drafts) kv_pool.rollback(request->slot, std::ssize(request->tokens()) - 1);
+    kv_pool.commit(request->slot);
   }
   std::erase_if(running_, [](const auto& request) { return request->done(); });
 }

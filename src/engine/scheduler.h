@@ -1,12 +1,15 @@
-// Schedules generation requests with continuous batching, chunked prefill and prefix caching.
+// Schedules generation requests, with continuous batching, chunked prefill, prefix caching and
+// speculative decoding.
 #pragma once
 
 #include <memory>
 #include <string_view>
 #include <vector>
 
+#include "engine/drafter.h"
 #include "engine/engine.h"
 #include "engine/request.h"
+#include "engine/slot_manager.h"
 
 namespace shardfit {
 
@@ -15,8 +18,8 @@ void check_prompt(std::span<const TokenId> prompt, int64_t vocabulary, int64_t c
                   std::string_view where);
 
 /// Requests join as KV slots become free, and each step mixes their prefill and decode in one
-/// forward call. A cached prefix is not computed again. Recovery from a hardware fault empties the
-/// KV cache. Each request's tokens so far are then prefilled again.
+/// forward call. Recovery from a hardware fault empties the KV cache. Each request's tokens so far
+/// are then prefilled again.
 class Scheduler {
  public:
   /// If `tokenizer` is null, requests produce token ids but no text.
@@ -32,16 +35,17 @@ class Scheduler {
   void step();
 
  private:
-  /// The positions of a request whose logits the current forward call computes.
-  struct LogitRequest {
+  /// The positions of a request that the current forward call computes.
+  struct Slice {
     RunningRequest* request = nullptr;
     Range positions;
+    Range with_logits;
   };
 
-  std::span<const TokenId> reusable_part(const RunningRequest& request) const;
-  bool should_wait(const RunningRequest& request) const;
-  void claim_slot(RunningRequest& request);
-  void add_to_batch(RunningRequest& request);
+  int64_t uncached(const RunningRequest& request) const;
+  void draft();
+  void add_to_batch(RunningRequest& request, int64_t max_batch_tokens);
+  void fill_batch();
   void run_batch();
   void advance_batch();
   void drop(RunningRequest& request, const Error& error);
@@ -50,15 +54,19 @@ class Scheduler {
   Engine engine_;
   const text::Tokenizer* tokenizer_;
   Sampler sampler_;
+  SlotManager slots_;
+  std::unique_ptr<Drafter> drafter_;
   std::vector<std::unique_ptr<RunningRequest>> running_;
   std::vector<std::unique_ptr<RunningRequest>> paused_;
+
+  // The state of the current step.
+  std::vector<RunningRequest*> ready_;  // The requests that have a slot and pages.
+  std::vector<RunningRequest*> drafting_;
   std::vector<BatchToken> batch_;
-  std::vector<LogitRequest> logit_requests_;
+  std::vector<Slice> slices_;
   // Requests whose logits in this step are NaN or infinite because of the model, not the hardware.
   std::vector<RunningRequest*> not_finite_;
   RunningRequest* reader_ = nullptr;  // The request whose logits are being read.
-  std::vector<int64_t> last_used_;    // The step at which each slot was last used.
-  int64_t steps_ = 0;
 };
 
 }  // namespace shardfit

@@ -18,13 +18,13 @@ int64_t vocabulary_of(const Engine& engine) {
 
 LogitStream::LogitStream(const Engine& engine, std::span<const TokenId> tokens, int64_t prefill)
     : engine_(engine), tokens_(tokens), prefill_(prefill) {
-  engine.runner().kv_slots().truncate(kSlot, 0);
+  engine.runner().kv_pool().free(kSlot);
 }
 
 // After a recovery the chunk starts before `position_`, to refill the KV cache.
 void LogitStream::feed_chunk() {
   Runner& runner = engine_.runner();
-  const int64_t first = runner.kv_slots().length(kSlot);
+  const int64_t first = runner.kv_pool().length(kSlot);
   const int64_t end =
       std::min(std::max(prefill_, position_ + 1), first + runner.runtime_config().chunk_tokens);
   batch_.clear();

@@ -9,8 +9,10 @@
 #include "device/host_call.h"
 #include "quant/cpu_workspace.h"
 #include "quant/gpu_workspace.h"
+#include "runtime/direct_reader.h"
 #include "runtime/guard/checked_copier.h"
 #include "runtime/open_devices.h"
+#include "runtime/spill_file.h"
 
 namespace shardfit {
 namespace {
@@ -79,6 +81,28 @@ double measure_flops(Device& device, const DeviceBudget& budget, int threads) {
                  [&] { device.run(*program, {tokens}); });
 }
 
+std::optional<DiskReport> measure_disk() {
+  constexpr uint64_t kFileBytes = 64 * kMiB;
+  // Some file systems compress, so the bytes are random.
+  std::vector<uint32_t> block(kMiB / sizeof(uint32_t));
+  for (size_t i = 0; i < block.size(); ++i) block[i] = static_cast<uint32_t>(hash_bits(1, i));
+  try {
+    File file = open_spill_file(kFileBytes);
+    std::vector<StoredRange> ranges;
+    for (uint64_t offset = 0; offset < kFileBytes; offset += kMiB) {
+      write_at(file, offset, std::as_bytes(std::span(block)));
+      ranges.push_back({0, offset, kMiB});
+    }
+    file.sync();
+    const DiskSpeed speed = time_disk({&file, 1}, ranges, 8 * kMiB);
+    return DiskReport{spill_folder().string(),
+                      speed.prefers_direct() ? speed.direct : speed.buffered,
+                      speed.prefers_direct()};
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 class CheckupRunner {
  public:
   CheckupRunner(int threads, const RuntimeEnv& env) : threads_(threads), opener_(env, threads) {}
@@ -91,6 +115,7 @@ class CheckupRunner {
           examine(devices[from], devices[to]);
       }
     }
+    checkup_.disk = measure_disk();
     return checkup_;
   }
 

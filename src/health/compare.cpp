@@ -186,7 +186,7 @@ bool passes_probe(Runner& runner) {
       synthetic_input(runner.model().config, config.context, kPrefill, kDecodeSteps);
   stepwise.first_wanted = std::ssize(stepwise.tokens) - 1;
   const auto last_logits = [&](const ProbeInput& input, int64_t kept) {
-    runner.kv_slots().truncate(0, kept);
+    runner.kv_pool().rollback(0, kept);
     feed(runner, input, config.chunk_tokens, [](Range /*positions*/) { return true; });
     return runner.logits(0);
   };
@@ -195,7 +195,7 @@ bool passes_probe(Runner& runner) {
   const std::vector<float> expected(prefilled.begin(), prefilled.end());
   const double error = relative_error(
       last_logits(stepwise, std::min(stepwise.prefill, stepwise.first_wanted)), expected);
-  runner.kv_slots().truncate(0, 0);
+  runner.kv_pool().free(0);
   return error < kMaxRelativeError;
 }
 

@@ -52,6 +52,10 @@ std::string Checkup::to_json() const {
   Json fields = verdict(faults, symptoms);
   fields.set("devices", std::move(device_list));
   fields.set("links", std::move(link_list));
+  fields.set("disk", disk ? Json::Object{{"folder", disk->folder},
+                                         {"read_bytes_per_second", disk->read_bytes_per_second},
+                                         {"direct_io", disk->is_direct}}
+                          : Json());
   fields.set("limits", Json::Object{{"memory_bytes", limits.memory_bytes},
                                     {"memory_source", limits.memory_source},
                                     {"cores", limits.cores},

@@ -13,6 +13,27 @@ DeviceName name_of(const std::string& device) {
   return DeviceName::parse(device, "the plan");
 }
 
+// A draft model keeps its own memory and recovers by itself, so only the model's part is planned.
+ExecutionPlan plan_keeping_drafter(PlacementOptions options, const Plan& plan,
+                                   ModelLoader& loader) {
+  const Workload workload{.batch = plan.batch,
+                          .scoring = plan.logit_rows > plan.batch * (plan.max_draft_tokens + 1),
+                          .has_conversations = plan.prompt_snapshots};
+  options.draft_model.clear();
+  if (plan.speculation) {
+    options.speculate =
+        plan.substitutes == Substitutes::none ? Speculate::ngram : Speculate::substitute;
+    ExecutionPlan next = loader.plan(options, workload);
+    if (plan.speculation->draft_plan) {
+      next.report.speculation = plan.speculation;
+      next.report.draft_model = plan.draft_model;
+    }
+    if (next.report.fits) return next;
+  }
+  options.speculate = Speculate::off;
+  return loader.plan(options, workload);
+}
+
 }  // namespace
 
 std::set<DeviceName> ruled_out_by(const Fault& fault, const Plan& plan) {
@@ -39,6 +60,7 @@ ExecutionPlan plan_without(const std::set<DeviceName>& ruled_out, const Plan& pl
   PlacementOptions options = options_of(plan);
   options.max_memory.clear();
   options.batch.reset();
+  options.kv_tokens.reset();
   options.tp = options.pp = 1;
   bool has_spared_host = false;
   for (const DevicePlan& device : plan.devices) {
@@ -54,7 +76,6 @@ ExecutionPlan plan_without(const std::set<DeviceName>& ruled_out, const Plan& pl
         "{}", has_spared_host ? "--no-offload rules out the CPU" : "the plan has no other device");
   }
 
-  const Workload workload{.batch = plan.batch, .scoring = plan.logit_rows > plan.batch};
   ExecutionPlan next;
   next.report.fits = false;
   if (plan.tp > 1 && options.max_memory.size() > 1) {
@@ -62,13 +83,13 @@ ExecutionPlan plan_without(const std::set<DeviceName>& ruled_out, const Plan& pl
     ranks.tp = static_cast<int>(options.max_memory.size());
     if (plan.tp_source == "detected") ranks.tp_plan = "detect";
     try {
-      next = loader.plan(ranks, workload);
+      next = plan_keeping_drafter(ranks, plan, loader);
     } catch (const InputError&) {
       // The config's tensor-parallel rules are invalid, and the first plan used a file's instead.
       next.report.fits = false;
     }
   }
-  if (!next.report.fits) next = loader.plan(options, workload);
+  if (!next.report.fits) next = plan_keeping_drafter(options, plan, loader);
   if (!next.report.fits) {
     fail<CheckError>("on the other devices the model does not fit{}: memory is {} short",
                      plan.offload ? "" : " with --no-offload",

@@ -44,7 +44,7 @@ void replay(Runner& runner, const Plan& plan, const ProbeInput& input, const Tra
 void feed(Runner& runner, const ProbeInput& input, int64_t chunk_tokens,
           const std::function<bool(Range)>& on_call) {
   std::vector<BatchToken> batch;
-  for (int64_t first = runner.kv_slots().length(0); first < std::ssize(input.tokens);) {
+  for (int64_t first = runner.kv_pool().length(0); first < std::ssize(input.tokens);) {
     const int64_t known = std::max(input.prefill, first + 1);
     const Range positions{first, std::min(known, first + chunk_tokens)};
     batch.clear();
@@ -68,6 +68,7 @@ void replay_as_planned(ModelLoader& loader, const ExecutionPlan& plan, RuntimeEn
 Placement streamed_on_cpu(const Graph& model, RuntimeConfig config) {
   config.batch = config.logit_rows = 1;
   config.piece_bytes = kMiB;
+  config.substitutes = Substitutes::none;
   return {config,
           {{{DeviceKind::cpu}}},
           Assignment(model.units.size(), {.device = 0, .streamed = true})};

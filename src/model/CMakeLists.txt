@@ -9,5 +9,6 @@ shardfit_module(model
           graph/tensor_finder.cpp graph/tensor_names.cpp layers/attention.cpp layers/decoder.cpp
           layers/feed_forward.cpp layers/gated_delta_net.cpp layers/mla.cpp layers/rotary.cpp
           passes/autograd.cpp passes/fuse.cpp passes/lora.cpp passes/partition.cpp
-          passes/quantize.cpp passes/shard.cpp passes/subgraph.cpp passes/tp_plan.cpp
+          passes/quantize.cpp passes/shard.cpp passes/subgraph.cpp passes/substitute.cpp
+          passes/tp_plan.cpp
   USES checkpoint)

@@ -5,6 +5,7 @@ shardfit_module(plan
           parallel/parallel_search.cpp parallel/rank_resources.cpp report/module_placements.cpp
           report/plan_json.cpp report/shortfall.cpp search/balance.cpp search/cost_model.cpp
           search/device_map.cpp search/experts_last.cpp search/fill.cpp search/for_transformers.cpp
-          search/host_streaming.cpp search/pack.cpp search/search.cpp search/solve.cpp
+          search/generation.cpp search/host_streaming.cpp search/pack.cpp search/search.cpp
+          search/solve.cpp
   USES model
-  EXPORTS plan.h)
+  EXPORTS plan.h speculation.h)

@@ -28,6 +28,8 @@ Hardware::Hardware(const JsonField& document) {
     document.reject("needs 'devices', 'links' or 'network_bytes_per_second'");
   }
   if (network.given()) network_bytes_per_second_ = rate(network);
+  if (const JsonField disk = document["disk"]; disk.given())
+    disk_bytes_per_second_ = rate(disk["read_bytes_per_second"]);
   for (const JsonField& device : entries("devices")) {
     if (!is_timed(device, "read_bytes_per_second")) continue;
     const double read = rate(device["read_bytes_per_second"]);
@@ -64,6 +66,12 @@ LinkSpeed Hardware::link_between(const RankResources& from, const RankResources&
   if (from.host != to.host) return {100e-6, network_bytes_per_second_};
   const bool on_host = from.device.name.is_host() && to.device.name.is_host();
   return {on_host ? 3e-6 : 20e-6, link_bytes_per_second(from.device.name, to.device.name)};
+}
+
+Hardware Hardware::with_page_cache(int threads) const {
+  Hardware seen = *this;
+  seen.disk_bytes_per_second_ = speed({}, threads).read_bytes_per_second / 2;
+  return seen;
 }
 
 Hardware Hardware::with_host_share(const DeviceName& share, int local_ranks, int threads) const {

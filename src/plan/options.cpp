@@ -5,6 +5,7 @@
 #include "base/overloaded.h"
 #include "base/strings.h"
 #include "model/passes/quantize.h"
+#include "plan/memory/memory_profile.h"
 
 namespace shardfit {
 namespace {
@@ -20,17 +21,11 @@ Json option_json(const T& value) {
       [](const std::filesystem::path& path) { return Json(path.string()); },
       [](Activations chosen) { return Json(kActivationNames[static_cast<size_t>(chosen)]); },
       [](KvCache chosen) { return Json(kKvCacheNames[static_cast<size_t>(chosen)]); },
+      [](Speculate chosen) { return Json(kSpeculateNames[static_cast<size_t>(chosen)]); },
       []<typename U>(const std::optional<U>& maybe) {
         return maybe ? option_json(*maybe) : Json();
       },
       [](std::integral auto number) { return Json(number); }}(value);
-}
-
-template <typename Enum>
-void read_choice(const JsonField& field, const std::vector<std::string>& names, Enum& value) {
-  const auto found = std::ranges::find(names, field.string());
-  if (found == names.end()) field.reject("must be one of " + join(names, ", "));
-  value = static_cast<Enum>(found - names.begin());
 }
 
 /// Calls `visit` with the option's member of `plan`, if it has one.
@@ -47,6 +42,7 @@ std::span<const Option> option_table() {
   using Options = PlacementOptions;
   constexpr unsigned kWeights = changes_weights | same_on_all_ranks;
   constexpr unsigned kRuns = same_on_all_ranks | unused_by_rounding;
+  constexpr unsigned kGenerates = kRuns | unused_by_calibration | unused_by_training;
   static const std::vector<Option> kTable = {
       {"--devices", "LIST", "The devices to use, such as cpu:0,cpu:1", selects_devices,
        &Options::devices},
@@ -60,8 +56,8 @@ std::span<const Option> option_table() {
        unused_by_rounding, &Options::device_map},
       {"--tp", "N|auto", "Tensor-parallel ranks; auto uses them if that is faster",
        kRuns | unused_by_calibration, &Options::tp, &Plan::tp},
-      {"--tp-plan", "X", "How to shard: auto (default), detect or a JSON file",
-       kRuns | unused_by_calibration | unused_by_training, &Options::tp_plan},
+      {"--tp-plan", "X", "How to shard: auto (default), detect or a JSON file", kGenerates,
+       &Options::tp_plan},
       {"--pp", "N", "Pipeline stages, each with --tp ranks", kRuns | unused_by_calibration,
        &Options::pp, &Plan::pp},
       {"--hardware", "FILE", "Speeds for the cost model, as JSON", unused_by_rounding,
@@ -81,7 +77,15 @@ std::span<const Option> option_table() {
       {"--activations", "", "Precision of activations and the KV cache", kRuns,
        &Options::activations, &Plan::activations, "activations"},
       {"--kv-cache", "", "Precision of the KV cache", kRuns | unused_by_training,
-       &Options::kv_cache, &Plan::kv_cache, "kv_cache"}};
+       &Options::kv_cache, &Plan::kv_cache, "kv_cache"},
+      {"--kv-tokens", "N", "The KV pool that all sequences share; default: what the budget leaves",
+       kGenerates, &Options::kv_tokens, &Plan::kv_tokens, "kv_tokens", 0, kMaxKvTokens},
+      {"--speculate", "", "How to draft tokens; auto (default) does so where it pays", kGenerates,
+       &Options::speculate, &Plan::speculate, "speculate"},
+      {"--draft-model", "MODEL", "A smaller model with the same tokenizer, which drafts tokens",
+       kGenerates, &Options::draft_model, &Plan::draft_model, "draft_model"},
+      {"--draft-tokens", "N", "The length of each draft; by default it adapts", kGenerates,
+       &Options::draft_tokens, &Plan::draft_tokens, "draft_tokens", 1, kMaxDraftTokens}};
   return kTable;
 }
 
@@ -136,6 +140,7 @@ PlacementOptions options_of(const Plan& plan) {
                  option.member);
     });
   }
+  if (plan.kv_tokens == 0) options.kv_tokens.reset();
   for (const DevicePlan& device : plan.devices)
     options.max_memory[device.name] = device.budget_bytes;
   return options;
@@ -162,10 +167,14 @@ void read_options(const JsonField& root, Plan& plan) {
                    [&](std::string& value) { value = field.string_or(""); },
                    [&](Activations& value) { read_choice(field, kActivationNames, value); },
                    [&](KvCache& value) { read_choice(field, kKvCacheNames, value); },
+                   [&](Speculate& value) {
+                     if (field.given()) read_choice(field, kSpeculateNames, value);
+                   },
                    [&](std::optional<int64_t>& value) {
                      if (field.given()) value = field.integer(option.min, option.max);
                    },
                    [&]<typename T>(T& value) {
+                     if (option.min == 0 && !field.given()) return;
                      value = static_cast<T>(field.integer(option.min, option.max));
                    }});
   }

@@ -2,10 +2,12 @@
 // ranks and the warnings about unused flags.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <variant>
 
 #include "base/json.h"
+#include "base/strings.h"
 #include "shardfit/plan.h"
 #include "shardfit/reporter.h"
 
@@ -14,6 +16,18 @@ namespace shardfit {
 // The values of `--activations` and `--kv-cache`, in the order of `Activations` and `KvCache`.
 inline const std::vector<std::string> kActivationNames = {"auto", "float", "checkpoint"};
 inline const std::vector<std::string> kKvCacheNames = {"f32", "16", "8"};
+// The names of the values of `Speculate`, `DraftMethod` and `Substitutes`.
+inline const std::vector<std::string> kSpeculateNames = {"auto", "off", "ngram", "substitute"};
+inline const std::vector<std::string> kDraftMethodNames = {"ngram", "substitute", "draft_model"};
+inline const std::vector<std::string> kSubstitutesNames = {"none", "offloaded", "all"};
+
+/// Sets `value` to the enumerator that `field` names.
+template <typename Enum>
+void read_choice(const JsonField& field, const std::vector<std::string>& names, Enum& value) {
+  const auto found = std::ranges::find(names, field.string());
+  if (found == names.end()) field.reject("must be one of " + join(names, ", "));
+  value = static_cast<Enum>(found - names.begin());
+}
 
 struct Option {
   enum Trait : unsigned {
@@ -35,12 +49,14 @@ struct Option {
   unsigned traits;
   Member<std::vector<std::string>, std::map<std::string, uint64_t>, bool, std::string,
          std::filesystem::path, int, std::optional<int>, std::optional<int64_t>, Activations,
-         std::optional<KvCache>>
+         std::optional<KvCache>, Speculate>
       member;
   /// The member of `Plan` that records the option's final value, or `monostate` if none does.
-  PlanMember<bool, std::string, int, int64_t, std::optional<int64_t>, Activations, KvCache> in_plan;
+  PlanMember<bool, std::string, int, int64_t, std::optional<int64_t>, Activations, KvCache,
+             Speculate>
+      in_plan;
   const char* json_key = nullptr;  ///< The option's key at the top level of a plan's JSON, or null.
-  int64_t min = 1;                 ///< The valid range if the JSON value is a number.
+  int64_t min = 1;  ///< The valid range of a number. If it starts at 0, a plan may omit the number.
   int64_t max = 0;
 
   bool has(Trait trait) const { return (traits & trait) != 0; }

@@ -4,19 +4,17 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "model/passes/substitute.h"
 #include "plan/memory/staging.h"
 
 namespace shardfit {
 namespace {
 
-uint64_t offloaded_bytes(const MemoryProfile& profile, const Assignment& assignment) {
-  uint64_t bytes = 0;
-  for (size_t unit = 0; unit < assignment.size(); ++unit) {
-    if (assignment[unit].streamed) bytes += profile.units[unit].weights;
-  }
-  const bool counted_twice =
-      profile.tied && assignment.front().streamed && assignment.back().streamed;
-  return bytes - (counted_twice ? profile.units.front().weights : 0);
+// Substitutes are loaded after the other weights, from a copy of the graph, and have their own ops.
+uint64_t substitute_overhead_bytes(const Graph& model, const RuntimeConfig& config) {
+  if (config.substitutes == Substitutes::none) return 0;
+  return tensor_bookkeeping_bytes(model, config) +
+         Staging(with_substitutes(model), config.threads).total_bytes;
 }
 
 // Returns the host memory that the runtime and the engine use outside every budget.
@@ -27,7 +25,8 @@ uint64_t bookkeeping_bytes(const Graph& model, const MemoryProfile& profile) {
   const RuntimeConfig& config = profile.config;
   return tensor_bookkeeping_bytes(model, config) + Staging(model, config.threads).total_bytes +
          kPerThread * config.threads + kPerVocabularyEntry * model.config.vocabulary +
-         kPerToken * config.batch * config.context + profile.inputs.total();
+         kPerToken * config.batch * config.context + profile.inputs.total() +
+         substitute_overhead_bytes(model, config);
 }
 
 // Counts the GPUs with a CUDA context. Measuring a GPU's memory creates a context too.
@@ -97,6 +96,23 @@ bool Placement::offloads() const {
          (std::ranges::any_of(devices, is_gpu) && std::ranges::any_of(units, is_on_host));
 }
 
+uint64_t Placement::offloaded_bytes(const MemoryProfile& profile) const {
+  uint64_t bytes = 0;
+  for (size_t unit = 0; unit < units.size(); ++unit) {
+    if (units[unit].streamed) bytes += profile.units[unit].weights;
+  }
+  const bool counted_twice = profile.tied && units.front().streamed && units.back().streamed;
+  return bytes - (counted_twice ? profile.units.front().weights : 0);
+}
+
+uint64_t Placement::direct_read_bytes(const MemoryProfile& profile) const {
+  uint64_t resident = 0;
+  for (const ArenaLayout& layout : arena_layouts(profile)) resident += layout.total();
+  const uint64_t bytes =
+      std::min(kMaxDirectReadBytes, std::min(resident, offloaded_bytes(profile)) / 32);
+  return bytes < 4 * kMiB ? 0 : bytes;
+}
+
 KvEncoding kv_encoding(KvCache cache) {
   return cache == KvCache::f32      ? KvEncoding::f32
          : cache == KvCache::bits16 ? KvEncoding::bf16
@@ -123,18 +139,16 @@ void record_placement(const Graph& model, const Placement& placement, uint64_t p
                       Plan& plan) {
   const RuntimeConfig& config = placement.config;
   const MemoryProfile profile(model, config);
-  plan.context = config.context;
-  plan.batch = config.batch;
+  record_runtime_config(config, plan);
   plan.threads = config.threads;
-  plan.chunk_tokens = config.chunk_tokens;
-  plan.logit_rows = config.logit_rows;
   plan.piece_bytes = config.piece_bytes;
   plan.least_prefill_tokens = config.least_prefill_tokens;
   plan.gpu_workspace_bytes = config.gpu_workspace;
   plan.trains = config.training.has_value();
   plan.recomputes = config.training && config.training->gradient_checkpointing;
-  plan.offloaded_bytes = offloaded_bytes(profile, placement.units);
+  plan.offloaded_bytes = placement.offloaded_bytes(profile);
   plan.host_overhead_bytes = program_bytes + bookkeeping_bytes(model, profile) +
+                             placement.direct_read_bytes(profile) +
                              gpus_started(placement) * kHostBytesPerGpu;
   plan.predicted_peak_rss_bytes = plan.host_overhead_bytes;
   plan.shortfall_bytes = 0;
@@ -144,7 +158,7 @@ void record_placement(const Graph& model, const Placement& placement, uint64_t p
   for (size_t i = 0; i < layouts.size(); ++i) {
     const DeviceBudget& budget = placement.devices[i];
     const ArenaLayout& layout = layouts[i];
-    const uint64_t weights = layout.weights + layout.trained_weights;
+    const uint64_t weights = layout.weights + layout.substitutes + layout.trained_weights;
     plan.devices.push_back({budget.name.text(), budget.bytes, budget.source, weights, layout.kv,
                             layout.total() - weights - layout.kv, budget.driver_reserve,
                             layout.expert_cache(), layout.optimizer_state - layout.trained_weights,
@@ -161,6 +175,17 @@ void record_placement(const Graph& model, const Placement& placement, uint64_t p
   }
 }
 
+void record_runtime_config(const RuntimeConfig& config, Plan& plan) {
+  plan.context = config.context;
+  plan.batch = config.batch;
+  plan.chunk_tokens = config.chunk_tokens;
+  plan.logit_rows = config.logit_rows;
+  plan.kv_tokens = config.pages() * kPageTokens;
+  plan.prompt_snapshots = config.prompt_snapshots;
+  plan.max_draft_tokens = config.max_draft_tokens;
+  plan.substitutes = config.substitutes;
+}
+
 RuntimeConfig runtime_config_of(const Plan& plan, const ModelConfig& model_config) {
   check_in_range("the plan's context", plan.context, 1,
                  model_config.learned_positions ? model_config.context_limit : limits::kContext);
@@ -168,6 +193,15 @@ RuntimeConfig runtime_config_of(const Plan& plan, const ModelConfig& model_confi
   check_in_range("the plan's threads", plan.threads, 1, limits::kThreads);
   check_in_range("the plan's chunk_tokens", plan.chunk_tokens, 1, limits::kChunkTokens);
   check_in_range("the plan's logit_rows", plan.logit_rows, 1, plan.chunk_tokens);
+  check_in_range("the plan's kv_tokens", plan.kv_tokens, 0, kMaxKvTokens);
+  check_in_range("the plan's max_draft_tokens", plan.max_draft_tokens, 0, kMaxDraftTokens);
+  if (const auto& speculation = plan.speculation) {
+    if (speculation->method == DraftMethod::substitute && plan.substitutes == Substitutes::none)
+      fail("the plan drafts with substitutes, but has none");
+    if (speculation->method == DraftMethod::draft_model &&
+        (!speculation->draft_plan || plan.draft_model.empty()))
+      fail("the plan drafts with a draft model, but has none");
+  }
   return {plan.context,
           plan.batch,
           kv_encoding(plan.kv_cache),
@@ -177,7 +211,12 @@ RuntimeConfig runtime_config_of(const Plan& plan, const ModelConfig& model_confi
           plan.piece_bytes,
           plan.activations == Activations::automatic,
           plan.least_prefill_tokens,
-          plan.gpu_workspace_bytes};
+          plan.gpu_workspace_bytes,
+          std::nullopt,
+          plan.kv_tokens,
+          plan.prompt_snapshots,
+          plan.max_draft_tokens,
+          plan.substitutes};
 }
 
 DeviceBudget budget_of(const DevicePlan& device) {

@@ -9,6 +9,9 @@
 
 namespace shardfit {
 
+/// The most memory that direct I/O uses for reads ahead.
+constexpr uint64_t kMaxDirectReadBytes = 32 * kMiB;
+
 /// A plan in terms of the graph's units. The search produces it and the runtime loads it.
 struct Placement {
   RuntimeConfig config;
@@ -28,6 +31,11 @@ struct Placement {
   /// Whether any weights are offloaded. Weights on disk always count. Weights in host memory count
   /// only if a GPU has a budget.
   bool offloads() const;
+  /// Returns the bytes of the weights that stay on disk.
+  uint64_t offloaded_bytes(const MemoryProfile& profile) const;
+  /// Returns the host memory for direct I/O. It is 0 if the budgets or the offloaded weights are
+  /// too small for direct I/O to be worth that memory.
+  uint64_t direct_read_bytes(const MemoryProfile& profile) const;
 };
 
 KvEncoding kv_encoding(KvCache cache);
@@ -43,6 +51,8 @@ void record_placement(const Graph& model, const Placement& placement, uint64_t p
 
 /// The inverse of `record_placement`. It validates `plan`, which may come from a user's file.
 Placement placement_of(const Plan& plan, const Graph& model);
+/// Fills in the fields of `plan` that all ranks have in common.
+void record_runtime_config(const RuntimeConfig& config, Plan& plan);
 RuntimeConfig runtime_config_of(const Plan& plan, const ModelConfig& model_config);
 DeviceBudget budget_of(const DevicePlan& device);
 

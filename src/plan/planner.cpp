@@ -274,7 +274,8 @@ ExecutionPlan plan_graph(const PlanRequest& request, const Machine& machine,
                            .for_transformers = request.workload.for_transformers,
                            .config = initial_runtime_config(request, machine),
                            .min_chunk_tokens = request.min_chunk_tokens,
-                           .max_chunk_tokens = request.max_chunk_tokens};
+                           .max_chunk_tokens = request.max_chunk_tokens,
+                           .free_host_bytes = machine.memory.bytes};
   if (problem.map.empty()) choose_strategy(request.options.device_map, reporter, problem);
   if (!problem.map.empty() && graph.is_full_finetune() && graph.tied() &&
       problem.map.front() != problem.map.back()) {

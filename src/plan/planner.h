@@ -26,6 +26,11 @@ struct PlanRequest {
   // Limits on the prefill chunk size that the planner chooses. They do not apply to training.
   int64_t min_chunk_tokens = 1;
   int64_t max_chunk_tokens = 512;
+  /// Whether a `Scheduler` may run the graph. Only then do the options for the KV pool and for
+  /// speculative decoding apply.
+  bool generates = false;
+  /// In `plan_graphs`, the first graph then takes all the memory that it can use.
+  bool has_priority = false;
 };
 
 /// If the graph does not fit, the result's `report` gives the missing bytes and suggests flags.

@@ -34,7 +34,9 @@ struct BudgetDivider {
   Plans divide(const ExecutionPlan& alone) const {
     const std::vector<DevicePlan>& budgets = alone.report.devices;
     Plans first_come = in_turn(budgets, std::vector<double>(requests.size(), 1), {alone});
-    if (std::ranges::all_of(first_come, runs_at_full_speed)) return first_come;
+    if (requests.front().has_priority ? all_fit(first_come)
+                                      : std::ranges::all_of(first_come, runs_at_full_speed))
+      return first_come;
     Plans proportional = in_turn(budgets, fair_shares(budgets), {});
     // Streaming a teacher costs less than recomputing or streaming the model that is trained.
     const bool slows_training =

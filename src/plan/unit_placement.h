@@ -5,8 +5,9 @@
 
 namespace shardfit {
 
-/// A forward call with many tokens counts as prefill, and a call with few tokens as decode.
-enum class Phase { decode, prefill };
+/// A forward call with many tokens counts as prefill, and a call with few tokens as decode. A draft
+/// runs on the devices of decode, but with substitute weights.
+enum class Phase { decode, prefill, draft };
 
 /// Each device is given as an index into `Placement::devices`.
 struct UnitPlacement {

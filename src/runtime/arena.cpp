@@ -1,6 +1,7 @@
 #include "runtime/arena.h"
 
 #include "base/error.h"
+#include "model/passes/substitute.h"
 
 namespace shardfit {
 
@@ -18,13 +19,14 @@ void BumpAllocator::check_fully_used() const {
 Arena::Arena(Device& device, int index, const Graph& model, const Placement& placement,
              const MemoryProfile& profile) {
   const ArenaLayout layout = placement.arena_layouts(profile)[index];
-  const uint64_t dense_bytes =
-      placement.config.training
-          ? layout.total()
-          : layout.aligned_weights + layout.ring() + layout.expert_cache() + layout.workspace;
+  const uint64_t dense_bytes = placement.config.training
+                                   ? layout.total()
+                                   : layout.aligned_weights + layout.substitutes + layout.ring() +
+                                         layout.expert_cache() + layout.workspace;
   all = {device.allocate(layout.total(), dense_bytes), 0, layout.total()};
   BumpAllocator sections(all);
   BumpAllocator resident(sections.allocate(layout.aligned_weights));
+  BumpAllocator copies(sections.allocate(layout.substitutes));
   for (int slot = 0; slot < layout.ring_slots(); ++slot)
     stream_slots.push_back(sections.allocate(layout.slot));
   expert_cache = sections.allocate(layout.expert_cache());
@@ -49,10 +51,11 @@ Arena::Arena(Device& device, int index, const Graph& model, const Placement& pla
     for (const ParameterId id : parameters_of(nodes)) {
       const Parameter& parameter = model.parameters[id];
       if (weights.contains(id) || parameter.requires_grad) continue;
-      weights[id] = resident.allocate(stack_bytes(parameter));
+      weights[id] = resident.allocate(stack_bytes(parameter, parameter.matrix));
     }
   };
   BumpAllocator cache(sections.allocate(layout.kv));
+  BumpAllocator saved_states(sections.allocate(layout.snapshots));
   for (size_t unit = 0; unit < model.units.size(); ++unit) {
     const UnitPlacement unit_placement = placement.units[unit];
     if (unit_placement.device == index && unit_placement.stored_on() == index)
@@ -64,9 +67,19 @@ Arena::Arena(Device& device, int index, const Graph& model, const Placement& pla
           saved.allocate(profile.units[unit].saved_activations);
       continue;
     }
+    if (profile.has_substitute(static_cast<int>(unit), unit_placement)) {
+      for (const ParameterId id : parameters_of(stored_nodes(model.units[unit]))) {
+        const Parameter& parameter = model.parameters[id];
+        substitutes[id] = copies.allocate(stack_bytes(parameter, substitute_matrix(parameter)));
+      }
+    }
     for (const Node& node : model.units[unit].nodes) {
-      if (const std::optional<int> state = node.state(); state && !caches.contains(*state)) {
-        caches[*state] = cache.allocate(cache_bytes(model.states[*state], placement.config));
+      const std::optional<int> state = node.state();
+      if (!state || caches.contains(*state)) continue;
+      caches[*state] = cache.allocate(cache_bytes(model.states[*state], placement.config));
+      for (const Snapshot kind : {Snapshot::prompt, Snapshot::draft}) {
+        if (has_snapshot(model.states[*state], placement.config, kind))
+          snapshots[{*state, kind}] = saved_states.allocate(caches[*state].bytes);
       }
     }
   }
@@ -75,7 +88,7 @@ Arena::Arena(Device& device, int index, const Graph& model, const Placement& pla
     if (placement.units[unit].storage_device == index)
       allocate_weights(stored_nodes(model.units[unit]));
   }
-  for (const BumpAllocator& allocator : {sections, resident, cache, saved})
+  for (const BumpAllocator& allocator : {sections, resident, copies, cache, saved_states, saved})
     allocator.check_fully_used();
 }
 

@@ -35,6 +35,7 @@ struct Arena {
   /// it only stores for another device.
   Region own_weights;
   std::map<ParameterId, Region> weights;
+  std::map<ParameterId, Region> substitutes;  ///< The 4-bit copies that draft tokens.
   std::vector<Region> stream_slots;  ///< The ring buffer that streamed weights pass through.
   Region expert_cache;
   uint64_t expert_slot_bytes = 0;
@@ -44,6 +45,8 @@ struct Arena {
   Region activations;
   Region streamed_kv;            ///< Room for one layer's KV cache, copied in for prefill.
   std::map<int, Region> caches;  ///< Each layer's KV cache or recurrent state, by state index.
+  /// The snapshots of those caches that are ring buffers. Each has the layout of its cache.
+  std::map<std::pair<int, Snapshot>, Region> snapshots;
   // These sections are used only in training. `ArenaLayout` and `InputBytes` give their sizes.
   Region training_inputs;
   Region optimizer_state;

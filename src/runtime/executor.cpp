@@ -1,23 +1,26 @@
 #include "runtime/executor.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/error.h"
 #include "device/host_call.h"
+#include "model/passes/substitute.h"
 #include "quant/gpu_workspace.h"
 #include "runtime/host_view.h"
 
 namespace shardfit {
 
-KvSlots make_kv_slots(const Graph& model, const RuntimeConfig& config) {
+KvPool make_kv_pool(const Graph& model, const RuntimeConfig& config) {
   std::vector<WindowRing> rings;
+  bool is_recurrent = false;
   for (const LayerState& state : model.states) {
     const int64_t pages = ring_pages(state, config);
-    if (pages == 0) continue;
-    rings.push_back(state.recurrent_floats > 0 ? kRecurrentState
-                                               : WindowRing{state.window, pages * kPageTokens});
+    is_recurrent |= state.recurrent_floats > 0;
+    if (pages > 0 && state.recurrent_floats == 0)
+      rings.push_back({state.window, pages * kPageTokens});
   }
-  return {config.batch, config.context, std::move(rings)};
+  return KvPool(config, std::move(rings), is_recurrent);
 }
 
 void check_output_index(int64_t output, int64_t outputs) {
@@ -35,33 +38,45 @@ Executor::Executor(std::shared_ptr<const Graph> model, const Placement& placemen
       devices_(*model_, placement, profile_, std::move(devices), std::move(communicator), checks),
       weights_(*model_, placement, devices_, std::move(shards)),
       experts_(*model_, placement, profile_, devices_, weights_, reporter),
-      kv_slots_(make_kv_slots(*model_, placement.config)),
+      kv_pool_(make_kv_pool(*model_, placement.config)),
       batch_(model_->config, placement.config) {
   if (checks.record_traces) choose_traced_outputs();
   std::set<ActivationId> outputs(model_->outputs.begin(), model_->outputs.end());
   for (const auto& [activation, block] : traced_) outputs.insert(activation);
 
-  for (const Phase phase : {Phase::decode, Phase::prefill}) {
-    if (phase == Phase::prefill && !placement.has_separate_prefill()) break;
-    PhaseSchedule& schedule = schedules_.emplace_back(
-        prepare(lower(*model_, placement, phase, profile_, devices_, weights_, outputs),
-                placement.uses_disk()));
+  for (const Phase phase : {Phase::decode, Phase::prefill, Phase::draft}) {
+    if (phase == Phase::prefill && !placement.has_separate_prefill()) continue;
+    if (phase == Phase::draft && placement.config.substitutes == Substitutes::none) continue;
+    PhaseSchedule& schedule = schedules_[phase] =
+        prepare(lower(*model_, placement, phase, profile_, devices_, weights_, outputs));
     if (schedule.lm_head.empty()) continue;
     schedule.logits = operand(model_->units.back().output(), schedule.lm_head_device());
   }
-  schedule_ = &schedules_.front();
+  schedule_ = &schedules_.at(Phase::decode);
   logits_row_.resize(schedule_->logits.width);
   if (profile_.has_experts())
     routed_experts_.reserve(placement.config.chunk_tokens * model_->config.routing.top_k);
 
   try {
     devices_.copier().test_links();  // A bad link found here avoids loading the weights twice.
-    WeightLoader(*model_, placement.config.threads, weights_, reporter).load(devices_);
+    load_weights(placement, reporter);
     devices_.pin_offloaded_memory(placement, reporter);
   } catch (...) {
     devices_.drain();
     throw;
   }
+}
+
+void Executor::load_weights(const Placement& placement, const Reporter& reporter) {
+  const int threads = placement.config.threads;
+  WeightLoader(*model_, threads, weights_, reporter).load(devices_);
+  if (schedules_.contains(Phase::draft)) {
+    const Graph substitutes = with_substitutes(*model_);
+    WeightLoader(substitutes, threads, weights_, reporter).load_substitutes(devices_);
+  }
+  if (!placement.uses_disk()) return;
+  const ReadAhead::Source source = weights_.choose_reads(placement, profile_);
+  for (auto& [phase, schedule] : schedules_) schedule.read_ahead.start(source);
 }
 
 void Executor::choose_traced_outputs() {
@@ -78,7 +93,7 @@ void Executor::choose_traced_outputs() {
   }
 }
 
-Executor::PhaseSchedule Executor::prepare(std::vector<Segment> segments, bool uses_disk) {
+Executor::PhaseSchedule Executor::prepare(std::vector<Segment> segments) {
   PhaseSchedule schedule;
   std::vector<StoredRange> cycle;
   for (Segment& segment : segments) {
@@ -94,17 +109,18 @@ Executor::PhaseSchedule Executor::prepare(std::vector<Segment> segments, bool us
     auto& part = segment.rows == RowKind::logits ? schedule.lm_head : schedule.body;
     part.push_back(std::move(segment));
   }
-  if (uses_disk) schedule.read_ahead = ReadAhead(files(), std::move(cycle));
+  schedule.read_ahead = ReadAhead(std::move(cycle));
   return schedule;
 }
 
-void Executor::forward(std::span<const BatchToken> tokens, const ForwardHooks& hooks) {
-  next_batch().set(tokens, kv_slots_);
+void Executor::forward(std::span<const BatchToken> tokens, const ForwardHooks& hooks,
+                       WeightSet weights) {
+  next_batch().set(tokens, kv_pool_, weights);
   try {
     run_batch(hooks);
   } catch (...) {
     // The KV cache of these slots lacks the later layers, so it must not be reused.
-    for (const BatchToken& token : tokens) kv_slots_.truncate(token.slot, 0);
+    for (const BatchToken& token : tokens) kv_pool_.free(token.slot);
     throw;
   }
 }
@@ -117,10 +133,40 @@ ForwardBatch& Executor::next_batch() {
 void Executor::run_batch(const ForwardHooks& hooks) {
   for (const int device : devices_.used()) batch_.copy_to(devices_[device], devices_.arena(device));
   launch_ = batch_.launch();
-  const bool is_prefill = profile_.config.phase_of(launch_.tokens) == Phase::prefill;
-  schedule_ = is_prefill ? &schedules_.back() : &schedules_.front();
+  for (const SnapshotCopy& copy : batch_.snapshot_copies()) copy_snapshot(copy);
+  const Phase phase = batch_.weights() == WeightSet::substitute ? Phase::draft
+                      : schedules_.contains(Phase::prefill)
+                          ? profile_.config.phase_of(launch_.tokens)
+                          : Phase::decode;
+  schedule_ = &schedules_.at(phase);
   schedule_->read_ahead.begin_call();
   for (const Segment& segment : schedule_->body) run(segment, hooks);
+}
+
+void Executor::copy_snapshot(const SnapshotCopy& copy) {
+  for (const int device : devices_.used()) {
+    const Arena& arena = devices_.arena(device);
+    for (const auto& [key, snapshot] : arena.snapshots) {
+      if (key.second != copy.snapshot) continue;
+      const LayerState& state = model_->states[key.first];
+      const uint64_t bytes =
+          ring_pages(state, profile_.config) * page_bytes(state, profile_.config);
+      Region from = arena.caches.at(key.first).part(copy.slot * bytes, bytes);
+      Region to = snapshot.part(copy.slot * bytes, bytes);
+      if (copy.restores != 0) std::swap(from, to);
+      if (devices_.name(device).is_host()) {
+        devices_[device].upload(host_bytes(from), to);
+        continue;
+      }
+      const int64_t width = std::gcd(from.word_count(), 1024);
+      devices_.enqueue(
+          device,
+          rowwise::StridedCopy{
+              {from.word_count() / width, width}, from, full_slice(width), to, full_slice(width)});
+    }
+  }
+  // A GPU may be about to read a state that the host holds.
+  devices_.synchronize();
 }
 
 Region Executor::compute_logits(int64_t output) {
@@ -278,7 +324,7 @@ uint64_t Executor::scan_weights() {
     devices_[device].record(Queue::compute).wait();
     bytes += devices_.arena(device).own_weights.bytes;
   }
-  schedule_ = &schedules_.front();
+  schedule_ = &schedules_.at(Phase::decode);
   launch_ = {};
   for (const auto* part : {&schedule_->body, &schedule_->lm_head}) {
     for (const Segment& segment : *part) {

@@ -25,8 +25,8 @@ struct ForwardHooks {
   std::function<void(const UnitPass&)> run_pass;
 };
 
-/// Returns empty KV slots that account for the model's sliding-window and recurrent layers.
-KvSlots make_kv_slots(const Graph& model, const RuntimeConfig& config);
+/// Returns an empty KV pool that accounts for the model's sliding-window and recurrent layers.
+KvPool make_kv_pool(const Graph& model, const RuntimeConfig& config);
 /// Throws unless `output` is in [0, outputs).
 void check_output_index(int64_t output, int64_t outputs);
 
@@ -44,12 +44,16 @@ class Executor final : public Runner {
 
   const Graph& model() const override { return *model_; }
   const RuntimeConfig& runtime_config() const override { return profile_.config; }
-  KvSlots& kv_slots() override { return kv_slots_; }
+  KvPool& kv_pool() override { return kv_pool_; }
   std::span<const File> files() const { return weights_.files(); }
   DeviceSet& devices() { return devices_; }
 
-  void forward(std::span<const BatchToken> tokens) override { forward(tokens, {}); }
-  void forward(std::span<const BatchToken> tokens, const ForwardHooks& hooks);
+  using Runner::forward;
+  void forward_with(WeightSet weights, std::span<const BatchToken> tokens) override {
+    forward(tokens, {}, weights);
+  }
+  void forward(std::span<const BatchToken> tokens, const ForwardHooks& hooks,
+               WeightSet weights = WeightSet::exact);
   // The two halves of `forward`, which ranks call separately. `next_batch` waits for the previous
   // forward call to finish.
   ForwardBatch& next_batch();
@@ -82,7 +86,7 @@ class Executor final : public Runner {
                        const ExpertStream::UseExpert& use);
 
  private:
-  /// The segments that a forward call runs in one phase (prefill or decode).
+  /// The segments that a forward call runs in one `Phase`.
   struct PhaseSchedule {
     std::vector<Segment> body;
     std::vector<Segment> lm_head;
@@ -93,7 +97,9 @@ class Executor final : public Runner {
   };
 
   void choose_traced_outputs();
-  PhaseSchedule prepare(std::vector<Segment> segments, bool uses_disk);
+  PhaseSchedule prepare(std::vector<Segment> segments);
+  void load_weights(const Placement& placement, const Reporter& reporter);
+  void copy_snapshot(const SnapshotCopy& copy);
   Region compute_logits(int64_t output);
   void verify_logits();
   void run(const Segment& segment, const ForwardHooks& hooks);
@@ -107,10 +113,10 @@ class Executor final : public Runner {
   DeviceSet devices_;
   WeightStore weights_;
   ExpertStream experts_;
-  std::vector<PhaseSchedule> schedules_;        // Decode, then prefill if that differs.
+  std::map<Phase, PhaseSchedule> schedules_;    // Prefill is absent if it runs like decode.
   std::map<ActivationId, BlockOutput> traced_;  // Templates for the entries of `trace_`.
   std::vector<BlockOutput> trace_;
-  KvSlots kv_slots_;
+  KvPool kv_pool_;
 
   // State of the current forward call.
   ForwardBatch batch_;

@@ -141,12 +141,13 @@ void ExpertStream::for_each(const LayerCall& call, std::span<const int32_t> expe
     return state.cache.slot_of(layer.first_expert + expert);
   };
   const Arena& arena = devices_.arena(call.device);
-  const size_t lookahead = 1 + ReadAhead::kDistance / arena.expert_slot_bytes;
+  const size_t lookahead = 1 + call.read_ahead.distance() / arena.expert_slot_bytes;
   size_t advised = layer.storage_device == UnitPlacement::kOnDisk ? 0 : experts.size();
   int32_t busy_slot = ExpertCache::kNone;
   for (size_t i = 0; i < experts.size(); ++i) {
     for (; advised < std::min(i + lookahead + 1, experts.size()); ++advised) {
       if (slot_of(experts[advised]) != ExpertCache::kNone) continue;
+      prepare(layer, experts[advised]);
       for_each_range(layer, experts[advised], [&](const StoredRange& from, uint64_t /*offset*/) {
         call.read_ahead.advise(from);
       });
@@ -179,14 +180,17 @@ void ExpertStream::for_each_range(const Layer& layer, int64_t expert, const Visi
   }
 }
 
+// A converted expert must be in the spill file before any read of it starts.
+void ExpertStream::prepare(const Layer& layer, int32_t expert) {
+  if (prepared_[layer.first_expert + expert]) return;
+  if (!loader_) loader_.emplace(model_, threads_, weights_, reporter_);
+  loader_->prepare_expert(layer.node->parameters, expert);
+  prepared_[layer.first_expert + expert] = true;
+}
+
 // Returns the cache slot that the expert is copied to, which is not `busy_slot`.
 int32_t ExpertStream::fetch(const LayerCall& call, int32_t expert, int32_t busy_slot) {
   const Layer& layer = layers_.at(call.unit);
-  if (layer.storage_device == UnitPlacement::kOnDisk && !prepared_[layer.first_expert + expert]) {
-    if (!loader_) loader_.emplace(model_, threads_, weights_, reporter_);
-    loader_->prepare_expert(layer.node->parameters, expert);
-    prepared_[layer.first_expert + expert] = true;
-  }
   DeviceState& state = device_states_.at(call.device);
   Device& device = devices_[call.device];
   const Arena& arena = devices_.arena(call.device);

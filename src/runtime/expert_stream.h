@@ -62,6 +62,7 @@ class ExpertStream {
   };
 
   void read_routing(const LayerCall& call, const Operand& routed_experts, const Launch& launch);
+  void prepare(const Layer& layer, int32_t expert);
   int32_t fetch(const LayerCall& call, int32_t expert, int32_t busy_slot);
   template <typename Visit>
   void for_each_range(const Layer& layer, int64_t expert, const Visit& visit) const;

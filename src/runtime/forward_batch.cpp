@@ -24,34 +24,44 @@ void add_page(std::vector<Range>& page_ranges, int64_t page) {
 
 ForwardBatch::ForwardBatch(const ModelConfig& model_config, const RuntimeConfig& config)
     : model_config_(model_config), config_(config), per_slot_(config.batch) {
+  snapshot_copies_.reserve(4 * config.batch);
   records_.reserve(config.chunk_tokens);
   outputs_.reserve(config.chunk_tokens);
   for (const Rotary& rotary : model_config.rotaries) {
     rope_angles_.emplace_back().reserve(config.chunk_tokens * rotary.width());
   }
-  page_tables_.reserve(config.pages());
-  page_ranges_.reserve(std::max(config.pages(), config.chunk_tokens));
+  page_tables_.reserve(config.max_pages());
+  page_ranges_.reserve(std::max(config.max_pages(), config.chunk_tokens));
 }
 
-void ForwardBatch::validate(std::span<const BatchToken> tokens, const KvSlots& kv_slots) {
+void ForwardBatch::validate_and_reserve(std::span<const BatchToken> tokens, KvPool& kv_pool) {
   if (tokens.empty() || std::ssize(tokens) > config_.chunk_tokens) {
     fail<Error>("a forward call takes 1 to {} tokens, not {}", config_.chunk_tokens, tokens.size());
   }
-  for (SlotId id = 0; id < kv_slots.count(); ++id) per_slot_[id] = kv_slots.length(id);
+  for (SlotId id = 0; id < kv_pool.count(); ++id) per_slot_[id] = kv_pool.length(id);
   for (const BatchToken& token : tokens) {
     const bool is_valid = token.id >= 0 && token.id < model_config_.vocabulary && token.slot >= 0 &&
-                          token.slot < kv_slots.count() && token.position < config_.context &&
+                          token.slot < kv_pool.count() && token.position < config_.context &&
                           token.position == per_slot_[token.slot]++;
     if (is_valid) continue;
     fail<Error>("token {} cannot take position {} of sequence {}", token.id, token.position,
                 token.slot);
   }
+  for (SlotId id = 0; id < kv_pool.count(); ++id) {
+    if (kv_pool.reserve(id, per_slot_[id])) continue;
+    fail("the sequences need more than the KV pool's {} tokens; raise --kv-tokens",
+         config_.pages() * kPageTokens);
+  }
 }
 
-void ForwardBatch::set(std::span<const BatchToken> tokens, KvSlots& kv_slots) {
-  validate(tokens, kv_slots);
+void ForwardBatch::set(std::span<const BatchToken> tokens, KvPool& kv_pool, WeightSet weights) {
+  validate_and_reserve(tokens, kv_pool);
+  weights_ = weights;
+  kv_pool.take_copies(snapshot_copies_);
   for (const BatchToken& token : tokens) {
-    kv_slots.append(token.slot, token.id, !model_config_.depends_on_length(token.known_length));
+    kv_pool.append(
+        token.slot, token.id,
+        weights == WeightSet::exact && !model_config_.depends_on_length(token.known_length));
   }
   records_.clear();
   outputs_.clear();
@@ -61,7 +71,7 @@ void ForwardBatch::set(std::span<const BatchToken> tokens, KvSlots& kv_slots) {
     int64_t& table = per_slot_[token.slot];
     if (table < 0) {
       table = std::ssize(page_tables_);
-      const std::span<const int32_t> pages = kv_slots.pages(token.slot);
+      const std::span<const int32_t> pages = kv_pool.pages(token.slot);
       page_tables_.insert(page_tables_.end(), pages.begin(), pages.end());
     }
     if (token.wants_logits) outputs_.push_back(static_cast<int32_t>(records_.size()));
@@ -79,7 +89,8 @@ void ForwardBatch::set(std::span<const BatchToken> tokens, KvSlots& kv_slots) {
 }
 
 void ForwardBatch::broadcast(Transport& transport) {
-  std::array sizes = {records_.size(), outputs_.size(), page_tables_.size()};
+  std::array sizes = {records_.size(), outputs_.size(), page_tables_.size(),
+                      snapshot_copies_.size(), static_cast<size_t>(weights_)};
   transport.broadcast(std::as_writable_bytes(std::span(sizes)));
   const auto broadcast_vector = [&](auto& values, size_t size) {
     values.resize(size);
@@ -88,6 +99,9 @@ void ForwardBatch::broadcast(Transport& transport) {
   broadcast_vector(records_, sizes[0]);
   broadcast_vector(outputs_, sizes[1]);
   broadcast_vector(page_tables_, sizes[2]);
+  if (sizes[3] > 0) broadcast_vector(snapshot_copies_, sizes[3]);
+  snapshot_copies_.resize(sizes[3]);
+  weights_ = static_cast<WeightSet>(sizes[4]);
   for (size_t i = 0; i < rope_angles_.size(); ++i)
     broadcast_vector(rope_angles_[i], sizes[0] * model_config_.rotaries[i].width());
 }

@@ -6,7 +6,7 @@
 
 #include "distributed/transport.h"
 #include "runtime/arena.h"
-#include "runtime/kv_slots.h"
+#include "runtime/kv_pool.h"
 
 namespace shardfit {
 
@@ -20,19 +20,25 @@ struct BatchToken {
   bool wants_logits = false;
 };
 
+/// The weights with which a forward call runs.
+enum class WeightSet { exact, substitute };
+
 /// The current forward call, in the form that devices read. Uploads are asynchronous, so the batch
 /// must not change until the devices have been synchronized.
 class ForwardBatch {
  public:
   ForwardBatch(const ModelConfig& model_config, const RuntimeConfig& config);
 
-  /// Validates all tokens, and only then appends them to their slots.
-  void set(std::span<const BatchToken> tokens, KvSlots& kv_slots);
+  /// Validates all tokens, and only then appends them to their slots. Throws if the pool has too
+  /// few free pages for them.
+  void set(std::span<const BatchToken> tokens, KvPool& kv_pool, WeightSet weights);
   /// Copies rank 0's batch to every other rank.
   void broadcast(Transport& transport);
   void copy_to(Device& device, const Arena& arena) const;
 
   Launch launch() const { return {std::ssize(records_), std::ssize(outputs_)}; }
+  WeightSet weights() const { return weights_; }
+  std::span<const SnapshotCopy> snapshot_copies() const { return snapshot_copies_; }
   std::span<const TokenRecord> records() const { return records_; }
   std::span<const float> rope_angles(size_t rotary) const { return rope_angles_[rotary]; }
   /// `pages_held` returns all KV cache pages of the batch's sequences. `pages_written` returns only
@@ -43,10 +49,12 @@ class ForwardBatch {
   std::span<const Range> pages_written(int32_t pages_per_ring);
 
  private:
-  void validate(std::span<const BatchToken> tokens, const KvSlots& kv_slots);
+  void validate_and_reserve(std::span<const BatchToken> tokens, KvPool& kv_pool);
 
   const ModelConfig& model_config_;
   RuntimeConfig config_;
+  WeightSet weights_ = WeightSet::exact;
+  std::vector<SnapshotCopy> snapshot_copies_;
   std::vector<TokenRecord> records_;
   std::vector<int32_t> outputs_;
   std::vector<std::vector<float>> rope_angles_;

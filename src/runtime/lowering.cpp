@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "model/passes/substitute.h"
 #include "plan/memory/lifetimes.h"
 #include "runtime/expert_stream.h"
 
@@ -64,12 +65,15 @@ class Lowering {
   Operand operand(ActivationId activation) const {
     return operand_of(activation, model_, profile_, arena());
   }
+  bool is_substituted() const {
+    return phase_ == Phase::draft && profile_.has_substitute(unit_, placed());
+  }
   // Whether the unit's weights pass through the ring buffer. Experts use their cache instead.
   bool is_streamed() const { return current_.streamed_weights.storage_device != current_.device; }
   bool is_gathered(const Node& node) const { return is_streamed() && node.is<node::Embedding>(); }
   bool uses_expert_cache(const Node& node) const {
     return node.is<node::MoeFfn>() && profile_.units[unit_].experts > 0 &&
-           placed().stored_on() != current_.device;
+           placed().stored_on() != current_.device && !is_substituted();
   }
   Region expert_slots(const Node& node) const {
     if (!uses_expert_cache(node)) return {};
@@ -82,7 +86,8 @@ class Lowering {
     const PlacementUnit& entered = model_.units[unit];
     const int source = current_.device;
     const int device = placed().device_for(phase_);
-    const int storage_device = entered.is_experts() ? device : placed().stored_on();
+    const int storage_device =
+        entered.is_experts() || is_substituted() ? device : placed().stored_on();
     if (device != source || storage_device != current_.streamed_weights.storage_device)
       end_segment();
     current_.device = device;
@@ -147,6 +152,10 @@ class Lowering {
       return {cache.part(offset_in_slot(model_, node, id),
                          cache.bytes - stride + parameter.matrix.bytes()),
               parameter.matrix, stride};
+    }
+    if (is_substituted() && arena().substitutes.contains(id)) {
+      const Matrix matrix = substitute_matrix(parameter);
+      return {arena().substitutes.at(id), matrix, aligned(matrix.bytes())};
     }
     if (!is_streamed()) return {arena().weights.at(id), parameter.matrix, stride_of(parameter)};
     return is_gathered(node) ? gather(std::get<node::Embedding>(node.kind), id) : stream(id, part);

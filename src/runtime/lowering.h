@@ -75,7 +75,8 @@ struct Segment {
 
 /// Binds the graph's nodes to memory and splits them into segments. A segment ends at a change of
 /// device, at each of `outputs`, at communication between ranks, and where streamed weights fill a
-/// ring slot. In training, the segments cover both the forward and the backward pass.
+/// ring slot. In training, the segments cover both the forward and the backward pass. In
+/// `Phase::draft`, units use their substitute weights.
 std::vector<Segment> lower(const Graph& model, const Placement& placement, Phase phase,
                            const MemoryProfile& profile, const DeviceSet& devices,
                            const WeightStore& weights, const std::set<ActivationId>& outputs);

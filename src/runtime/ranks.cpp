@@ -143,7 +143,7 @@ class Leader final : public Runner {
       logits_.resize(model_->config.vocabulary);
       const Reporter once = deduplicate_warnings(reporter);
       executor_ = load_shard(std::move(setup), once);
-      kv_slots_.emplace(make_kv_slots(*model_, runtime_config()));
+      kv_pool_.emplace(make_kv_pool(*model_, runtime_config()));
       for (const std::string& warnings : transport_->gather_text("")) {
         for (const std::string_view warning : split(warnings, '\n')) {
           if (!warning.empty()) once.warn(warning);
@@ -164,12 +164,12 @@ class Leader final : public Runner {
 
   const Graph& model() const override { return *model_; }
   const RuntimeConfig& runtime_config() const override { return executor_->runtime_config(); }
-  KvSlots& kv_slots() override { return *kv_slots_; }
+  KvPool& kv_pool() override { return *kv_pool_; }
 
-  void forward(std::span<const BatchToken> tokens) override {
+  void forward_with(WeightSet weights, std::span<const BatchToken> tokens) override {
     ForwardBatch& inputs = *run_collective(*transport_, [&] { return &executor_->next_batch(); });
     // This is outside `run_collective`, so that invalid tokens do not end the other ranks.
-    inputs.set(tokens, *kv_slots_);
+    inputs.set(tokens, *kv_pool_, weights);
     outputs_ = inputs.launch().outputs;
     run_collective(*transport_, [&] {
       broadcast_command({RankCommand::Kind::forward});
@@ -234,7 +234,7 @@ class Leader final : public Runner {
   std::vector<Range> logit_ranges_;  // The part of the vocabulary that each rank computes.
   std::vector<float> logits_;
   std::unique_ptr<Executor> executor_;
-  std::optional<KvSlots> kv_slots_;
+  std::optional<KvPool> kv_pool_;
   int64_t outputs_ = 0;
 };
 

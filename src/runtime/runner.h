@@ -25,10 +25,13 @@ class Runner {
 
   virtual const Graph& model() const = 0;
   virtual const RuntimeConfig& runtime_config() const = 0;
-  virtual KvSlots& kv_slots() = 0;
+  virtual KvPool& kv_pool() = 0;
 
   /// Runs up to `chunk_tokens` tokens from any slots, so one call can mix prefill and decode.
-  virtual void forward(std::span<const BatchToken> tokens) = 0;
+  /// `WeightSet::substitute` needs a plan with substitutes. It writes approximate KV entries, which
+  /// the caller must roll back.
+  virtual void forward_with(WeightSet weights, std::span<const BatchToken> tokens) = 0;
+  void forward(std::span<const BatchToken> tokens) { forward_with(WeightSet::exact, tokens); }
   /// Returns one token's logits from the last batch. `output` is an index among the tokens that
   /// have `wants_logits`. The logits are valid until the next call to `forward` or `logits`. The LM
   /// head runs on several consecutive outputs at a time, so it is cheapest to ask in ascending

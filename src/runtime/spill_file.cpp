@@ -25,20 +25,6 @@ bool is_writable_disk(const fs::path& folder) {
          system.f_type != RAMFS_MAGIC && ::access(folder.c_str(), W_OK | X_OK) == 0;
 }
 
-fs::path spill_folder() {
-  if (const auto given = environment(kFolderVariable)) {
-    if (is_writable_disk(*given)) return *given;
-    fail("{} is {}, which is not a writable folder on a disk", kFolderVariable, quote(*given));
-  }
-  const fs::path cache =
-      environment("XDG_CACHE_HOME").value_or(environment("HOME").value_or("") + "/.cache");
-  for (const fs::path& folder : {cache, cache.parent_path(), fs::path("/var/tmp")}) {
-    if (is_writable_disk(folder)) return folder;
-  }
-  fail<IoError>("what does not fit in memory needs a folder on a disk; name one in {}",
-                kFolderVariable);
-}
-
 File open_unnamed(const fs::path& folder) {
   constexpr unsigned kPrivate = 0600;
   try {
@@ -53,6 +39,20 @@ File open_unnamed(const fs::path& folder) {
 }
 
 }  // namespace
+
+fs::path spill_folder() {
+  if (const auto given = environment(kFolderVariable)) {
+    if (is_writable_disk(*given)) return *given;
+    fail("{} is {}, which is not a writable folder on a disk", kFolderVariable, quote(*given));
+  }
+  const fs::path cache =
+      environment("XDG_CACHE_HOME").value_or(environment("HOME").value_or("") + "/.cache");
+  for (const fs::path& folder : {cache, cache.parent_path(), fs::path("/var/tmp")}) {
+    if (is_writable_disk(folder)) return folder;
+  }
+  fail<IoError>("what does not fit in memory needs a folder on a disk; name one in {}",
+                kFolderVariable);
+}
 
 File open_spill_file(uint64_t bytes) {
   const fs::path folder = spill_folder();

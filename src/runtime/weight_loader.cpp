@@ -15,6 +15,7 @@ struct WeightLoader::LoadJob {
   ParameterId id = 0;
   int64_t expert = 0;
   std::vector<std::pair<Device*, Region>> targets;
+  bool spills = false;
   std::optional<WeightReader> reader;
   float absmax = 0;  ///< Largest magnitude, for schemes with a global scale.
 };
@@ -55,21 +56,37 @@ void WeightLoader::load(DeviceSet& devices) {
   }
   std::vector<LoadJob> jobs;
   for (ParameterId id = 0; id < std::ssize(model_.parameters); ++id) {
-    LoadJob job{id};
+    LoadJob job{.id = id, .spills = store_.is_spilled(id)};
     for (const int device : devices.used()) {
       const std::map<ParameterId, Region>& weights = devices.arena(device).weights;
       if (weights.contains(id)) job.targets.emplace_back(&devices[device], weights.at(id));
     }
     const Parameter& parameter = model_.parameters[id];
-    const bool needs_loading = is_staged(parameter) || store_.is_spilled(id);
+    const bool needs_loading = is_staged(parameter) || job.spills;
     if (job.targets.empty() && (!needs_loading || expert_parameters.contains(id))) continue;
-    progress_.total += parameter.count() * parameter.matrix.bytes(Plane::codes);
     jobs.push_back(std::move(job));
   }
+  load_all(jobs);
+}
+
+void WeightLoader::load_substitutes(DeviceSet& devices) {
+  std::vector<LoadJob> jobs;
+  for (const int device : devices.used()) {
+    for (const auto& [id, region] : devices.arena(device).substitutes)
+      jobs.push_back({.id = id, .targets = {{&devices[device], region}}});
+  }
+  progress_.task = "Making 4-bit copies";
+  load_all(jobs);
+}
+
+void WeightLoader::load_all(std::span<const LoadJob> jobs) {
   for (const LoadJob& job : jobs) {
-    for (int64_t expert = 0; expert < model_.parameters[job.id].count(); ++expert) {
-      load_weight({job.id, expert, job.targets});
-    }
+    const Parameter& parameter = model_.parameters[job.id];
+    progress_.total += parameter.count() * parameter.matrix.bytes(Plane::codes);
+  }
+  for (const LoadJob& job : jobs) {
+    for (int64_t expert = 0; expert < model_.parameters[job.id].count(); ++expert)
+      load_weight({job.id, expert, job.targets, job.spills});
   }
   finish_round();
   progress_.total = 0;
@@ -77,7 +94,7 @@ void WeightLoader::load(DeviceSet& devices) {
 
 void WeightLoader::prepare_expert(std::span<const ParameterId> parameters, int64_t expert) {
   queued_ = 0;  // An earlier error may have left blocks queued.
-  for (const ParameterId id : parameters) load_weight({id, expert});
+  for (const ParameterId id : parameters) load_weight({id, expert, {}, store_.is_spilled(id)});
   finish_round();
 }
 
@@ -198,7 +215,7 @@ void WeightLoader::upload(const LoadJob& job, Range rows, std::span<const std::b
     const auto bytes = packed.subspan(part.offset(plane), part.bytes(plane));
     const uint64_t offset = job.expert * stride_of(model_.parameters[job.id]) +
                             matrix.offset(plane) + matrix.extent(plane, rows).begin;
-    if (store_.is_spilled(job.id)) store_.spill(job.id, offset, bytes);
+    if (job.spills) store_.spill(job.id, offset, bytes);
     for (const auto& [device, region] : job.targets) {
       device->upload(bytes, region.part(offset, bytes.size()));
       device->record(Queue::compute).wait();

@@ -23,6 +23,8 @@ class WeightLoader {
   /// Fills each device's resident weights. Offloaded weights that need converting go to a temporary
   /// file, the spill file. Skips the experts that stay on disk.
   void load(DeviceSet& devices);
+  /// Fills each device's substitute weights. The loader's graph must come from `with_substitutes`.
+  void load_substitutes(DeviceSet& devices);
   /// Validates one expert that stays on disk, or converts it into the spill file.
   void prepare_expert(std::span<const ParameterId> parameters, int64_t expert);
 
@@ -30,6 +32,7 @@ class WeightLoader {
   struct LoadJob;
   struct RowBlock;
 
+  void load_all(std::span<const LoadJob> jobs);
   void load_weight(LoadJob job);
   void report_progress(uint64_t bytes);
   void read_directly(const LoadJob& job);

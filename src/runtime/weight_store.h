@@ -43,6 +43,11 @@ class WeightStore {
   /// `model` and `devices` must outlive this object.
   WeightStore(const Graph& model, const Placement& placement, DeviceSet& devices,
               std::vector<File> shards);
+  ~WeightStore();
+
+  /// Decides how offloaded weights are read. Call this once, after the resident weights are loaded.
+  /// Direct I/O is used if the page cache cannot hold them, unless a probe finds it slower.
+  ReadAhead::Source choose_reads(const Placement& placement, const MemoryProfile& profile);
 
   /// Indexed by `StoredRange::shard`.
   std::span<const File> files() const { return files_; }
@@ -64,12 +69,16 @@ class WeightStore {
   void release_slot(int device, int slot);
 
  private:
+  bool should_read_directly(const Placement& placement, const MemoryProfile& profile) const;
+  std::vector<StoredRange> ranges_to_probe(const Placement& placement) const;
+
   const Graph& model_;
   DeviceSet& devices_;
   std::vector<File> files_;
   std::map<ParameterId, uint64_t> spill_offsets_;
   std::vector<std::vector<Event>> slots_freed_;  // By device and slot.
   uint64_t disk_bytes_ = 0;
+  std::vector<std::unique_ptr<DirectReader>> readers_;
 };
 
 }  // namespace shardfit

@@ -42,6 +42,8 @@ std::string Metrics::text() const {
   single("cached_prompt_tokens_total", cached_tokens,
          "Prompt tokens that were found in the KV cache.");
   single("generated_tokens_total", generated_tokens, "Tokens generated for finished requests.");
+  single("drafted_tokens_total", drafted_tokens, "Tokens drafted for finished requests.");
+  single("accepted_tokens_total", accepted_tokens, "Drafted tokens that the model accepted.");
   single("cancelled_requests_total", cancelled, "Requests whose clients left.");
   single("recoveries_total", recoveries, "Device faults that were recovered from.");
   single("running_sequences", running, "Sequences in the batch.");

@@ -135,6 +135,10 @@ void ResponseStream::finish(Choice& choice, const Generation& generation) {
   add_text(choice, choice.parser.finish());
   generated_tokens_ += std::ssize(generation.token_ids);
   resources_.metrics.generated_tokens += std::ssize(generation.token_ids);
+  if (generation.speculation) {
+    resources_.metrics.drafted_tokens += generation.speculation->drafted;
+    resources_.metrics.accepted_tokens += generation.speculation->accepted;
+  }
   if (!is_wanted()) return;
   LazyText whole = take(choice, &generation);
   if (choices_.size() > 1) held_bytes_ += whole.bytes();

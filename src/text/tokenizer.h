@@ -47,6 +47,8 @@ class Tokenizer {
   std::string bytes_of(TokenId id) const;
 
   std::optional<TokenId> find(std::string_view token) const;
+  /// Returns the lowest id for which both vocabularies have a token, but not the same one.
+  std::optional<TokenId> first_difference(const Tokenizer& other) const;
   /// Whether decoding with `SpecialTokens::without` omits this token.
   bool is_special(TokenId id) const;
   /// The ids that the post-processor adds before a text (such as the BOS) and after a text.

@@ -14,7 +14,7 @@ struct TeacherLogits {
       if (remaining_tokens.empty()) {
         remaining_tokens = tokens = examples.front().inputs(0);
         examples = examples.subspan(1);
-        teacher->kv_slots().truncate(0, 0);
+        teacher->kv_pool().free(0);
       }
       const auto chunk = remaining_tokens.first(
           std::min(std::ssize(remaining_tokens), teacher->runtime_config().chunk_tokens));
@@ -84,13 +84,13 @@ void Trainer::set_batch(std::span<const Example> examples) {
   std::vector<BatchToken> tokens;
   batch_.sequences.clear();
   for (SlotId id = 0; id < std::ssize(examples); ++id) {
-    executor_.kv_slots().truncate(id, 0);
+    executor_.kv_pool().free(id);
     const int64_t first = std::ssize(tokens);
     std::ranges::copy(examples[id].inputs(id), std::back_inserter(tokens));
     batch_.sequences.push_back({first, std::ssize(tokens)});
   }
   ForwardBatch& inputs = executor_.next_batch();
-  inputs.set(tokens, executor_.kv_slots());
+  inputs.set(tokens, executor_.kv_pool(), WeightSet::exact);
   batch_.tokens = inputs.records();
   batch_.launch = inputs.launch();
 

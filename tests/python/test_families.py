@@ -323,6 +323,10 @@ def test_a_real_model_matches(repository, more_files, tolerance, tmp_path):
         assert largest_error(ours, expected) < tolerance
     # With a bf16 KV cache, Pythia's divergence would be 0.1.
     assert mean_kl(expected, our_logits(folder, tokens, tmp_path)) < 1e-3
+    # With int8 inputs, GPT-2's LM head would give 0.02, and Pythia's blocks 0.008.
+    small = ("--quantize", "W4A16", "--quantize-head", "W4A16")
+    exact = our_logits(folder, tokens, tmp_path, *small, *FLOAT)
+    assert mean_kl(exact, our_logits(folder, tokens, tmp_path, *small)) < 0.005
     found = run_json("generate", folder, "--raw", "--prompt", text, "--max-new-tokens", 8, *FLOAT)
     assert found["token_ids"] == their_greedy(model, tokens, 8)
 

@@ -218,7 +218,7 @@ void Calibrator::forward(const Subgraph& subgraph, ActivationStores& stores) {
       }};
   const int64_t chunk_tokens = executor.runtime_config().chunk_tokens;
   for (const std::vector<TokenId>& sample : samples_) {
-    executor.kv_slots().truncate(0, 0);
+    executor.kv_pool().free(0);
     std::vector<BatchToken> batch;
     for (int64_t at = 0; at < std::ssize(sample); ++at) {
       batch.push_back({sample[at], 0, at, std::ssize(sample), true});

@@ -56,7 +56,7 @@ Samples generate_samples(const CalibrationModel& source, int64_t count, int64_t 
     for (SlotId id = 0; id < std::ssize(some); ++id) {
       std::seed_seq seeds{seed, seed >> 32, static_cast<uint64_t>(first + id)};
       some[id] = {static_cast<TokenId>(random.emplace_back(seeds)() % vocabulary)};
-      executor.kv_slots().truncate(id, 0);
+      executor.kv_pool().free(id);
     }
     std::vector<BatchToken> tokens(some.size());
     for (int64_t at = 0; at + 1 < length; ++at) {
@@ -89,7 +89,7 @@ void KlEvaluator::score(const CalibrationModel& source,
   Executor executor = load_full_model(source, {max_sample_length(samples_), 1, true}, ctx_);
   int64_t token = 0;
   for (const std::vector<TokenId>& sample : samples_) {
-    executor.kv_slots().truncate(0, 0);
+    executor.kv_pool().free(0);
     feed(executor, {sample, std::ssize(sample)}, executor.runtime_config().chunk_tokens,
          [&](Range positions) {
            for (int64_t output = 0; output < positions.size(); ++output) {

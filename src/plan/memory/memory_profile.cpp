@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "model/passes/substitute.h"
 #include "plan/memory/lifetimes.h"
 #include "plan/memory/training.h"
 #include "quant/cpu_workspace.h"
@@ -57,27 +58,36 @@ void check_cache_size(const Graph& model, const RuntimeConfig& config) {
        config.context);
 }
 
-MoeShape expert_shape_of(const Graph& model, const Node& node, const RuntimeConfig& config) {
+/// Gives the layout of a parameter, or that of its substitute.
+using LayoutOf = Matrix (*)(const Parameter&);
+
+Matrix own_layout(const Parameter& parameter) {
+  return parameter.matrix;
+}
+
+MoeShape expert_shape_of(const Graph& model, const Node& node, const RuntimeConfig& config,
+                         LayoutOf layout = own_layout) {
   const auto& projections = std::get<node::MoeFfn>(node.kind).projections;
   const auto weight = [&](size_t index) -> const Parameter& {
     return model.parameters[projections[index].weight];
   };
   return {weight(0).count(),
           top_k_of(model, node),
-          weight(0).matrix,
-          projections.size() == 3 ? weight(1).matrix : Matrix{},
-          weight(projections.size() - 1).matrix,
+          layout(weight(0)),
+          projections.size() == 3 ? layout(weight(1)) : Matrix{},
+          layout(weight(projections.size() - 1)),
           std::ranges::any_of(projections, &node::MoeFfn::Projection::quantizes_input),
           config.quantize_activations};
 }
 
 // Returns the CPU workspace that a node needs in addition to each thread's own.
-uint64_t shared_cpu_workspace(const Graph& model, const Node& node, const RuntimeConfig& config) {
+uint64_t shared_cpu_workspace(const Graph& model, const Node& node, const RuntimeConfig& config,
+                              LayoutOf layout) {
   const int64_t rows = config.max_rows(model.activations[node.output].rows);
   if (node.is<node::MoeFfn>())
-    return cpu::moe_workspace_bytes(expert_shape_of(model, node, config), rows);
+    return cpu::moe_workspace_bytes(expert_shape_of(model, node, config, layout), rows);
   if (!node.is<node::Linear>()) return 0;
-  return rows * cpu::staged_row_bytes(model.parameters[node.parameters.front()].matrix,
+  return rows * cpu::staged_row_bytes(layout(model.parameters[node.parameters.front()]),
                                       quantizes_input(model, node, config));
 }
 
@@ -97,6 +107,11 @@ void count_weights(const Graph& model, const PlacementUnit& unit, const RuntimeC
     memory.min_slot = std::max(memory.min_slot, min_slot(model, node, config));
   memory.full_slot = unit.is_embedding() ? memory.min_slot : memory.aligned_weights;
   if (unit.is_experts() && !unit.trains_experts) memory.experts = expert_count(model, unit);
+  if (config.substitutes == Substitutes::none || unit.is_embedding()) return;
+  for (const ParameterId id : parameters_of(stored_nodes(unit))) {
+    const Parameter& parameter = model.parameters[id];
+    memory.substitute += aligned(stack_bytes(parameter, substitute_matrix(parameter)));
+  }
 }
 
 uint64_t shared_kv_bit(const Graph& model, int state) {
@@ -153,6 +168,11 @@ uint64_t cache_bytes(const LayerState& state, const RuntimeConfig& config) {
   return aligned((ring > 0 ? config.batch * ring : config.pages()) * page_bytes(state, config));
 }
 
+bool has_snapshot(const LayerState& state, const RuntimeConfig& config, Snapshot kind) {
+  return kind == Snapshot::prompt ? config.prompt_snapshots && ring_pages(state, config) > 0
+                                  : config.max_draft_tokens > 0 && state.recurrent_floats > 0;
+}
+
 uint64_t angle_bytes(const Rotary& rotary, const RuntimeConfig& config) {
   return aligned(config.chunk_tokens * rotary.width() * sizeof(float));
 }
@@ -174,6 +194,8 @@ MemoryProfile::MemoryProfile(const Graph& model, const RuntimeConfig& settings)
   int64_t max_input_width = 0;
   int64_t max_value_dim = 0;
   uint64_t shared_workspace = 0;
+  const LayoutOf draft_layout =
+      config.substitutes == Substitutes::none ? own_layout : substitute_matrix;
   const std::vector<std::vector<ActivationId>> carried = live_in_activations(model);
   units.reserve(model.units.size());
   for (const PlacementUnit& unit : model.units) {
@@ -188,9 +210,15 @@ MemoryProfile::MemoryProfile(const Graph& model, const RuntimeConfig& settings)
       for (const ParameterId id : node.parameters) {
         max_input_width = std::max(max_input_width, model.parameters[id].matrix.columns);
       }
-      shared_workspace = std::max(shared_workspace, shared_cpu_workspace(model, node, config));
+      for (const LayoutOf layout : {own_layout, draft_layout}) {
+        shared_workspace =
+            std::max(shared_workspace, shared_cpu_workspace(model, node, config, layout));
+      }
       if (const std::optional<int> state = node.state()) {
-        memory.kv += cache_bytes(model.states[*state], config);
+        const uint64_t bytes = cache_bytes(model.states[*state], config);
+        memory.kv += bytes;
+        for (const Snapshot kind : {Snapshot::prompt, Snapshot::draft})
+          memory.snapshots += has_snapshot(model.states[*state], config, kind) ? bytes : 0;
         memory.shared_kv_mask = shared_kv_bit(model, *state);
         max_value_dim = std::max(max_value_dim, model.states[*state].value_dim());
       }
@@ -201,7 +229,7 @@ MemoryProfile::MemoryProfile(const Graph& model, const RuntimeConfig& settings)
 
   inputs.tokens = aligned(config.chunk_tokens * sizeof(TokenRecord));
   inputs.outputs = aligned(config.chunk_tokens * sizeof(int32_t));
-  inputs.page_tables = aligned(config.pages() * sizeof(int32_t));
+  inputs.page_tables = aligned(config.max_pages() * sizeof(int32_t));
   for (const Rotary& rotary : model.config.rotaries) inputs.angles += angle_bytes(rotary, config);
   cpu_workspace = config.threads * cpu::thread_workspace_bytes(config.chunk_tokens, max_input_width,
                                                                max_value_dim, config.context) +
@@ -267,7 +295,11 @@ void ArenaLayout::add(const MemoryProfile& profile, int unit, const UnitPlacemen
     slot = std::max({slot, piece, memory.min_slot});
   }
   if (unit_placement.device == self) {
-    if ((shared_kv_mask & memory.shared_kv_mask) == 0) kv += memory.kv;
+    if (profile.has_substitute(unit, unit_placement)) substitutes += memory.substitute;
+    if ((shared_kv_mask & memory.shared_kv_mask) == 0) {
+      kv += memory.kv;
+      snapshots += memory.snapshots;
+    }
     shared_kv_mask |= memory.shared_kv_mask;
   } else {
     streamed_kv = std::max(streamed_kv, memory.kv);

@@ -2,6 +2,7 @@
 // arena. The search and the runtime use the same numbers.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -25,8 +26,8 @@ inline uint64_t stride_of(const Parameter& parameter) {
   return aligned(parameter.matrix.bytes());
 }
 /// Returns the bytes from the start of the first expert's matrix to the end of the last.
-inline uint64_t stack_bytes(const Parameter& parameter) {
-  return (parameter.count() - 1) * stride_of(parameter) + parameter.matrix.bytes();
+inline uint64_t stack_bytes(const Parameter& parameter, const Matrix& layout) {
+  return (parameter.count() - 1) * aligned(layout.bytes()) + layout.bytes();
 }
 inline int64_t expert_count(const Graph& model, const PlacementUnit& experts) {
   return model.parameters[experts.nodes.front().parameters.front()].count();
@@ -49,6 +50,16 @@ struct TrainingConfig {
   int fsdp_world_size = 1;  ///< Number of ranks that each trained weight is sharded over.
 };
 
+/// A sliding window's ring buffer always has room to roll back this many tokens.
+constexpr int64_t kMaxDraftTokens = kPageTokens;
+constexpr int64_t kMaxKvTokens = limits::kContext * limits::kBatch;
+
+/// A copy of a sequence's ring buffers, to which the sequence can return.
+enum class Snapshot {
+  prompt,  ///< From near the end of the prompt, where the next turn of a chat may differ.
+  draft,   ///< From before the drafted tokens. Only recurrent state needs it.
+};
+
 /// The run-time settings that affect memory. Most are documented in `Plan`.
 struct RuntimeConfig {
   int64_t context = 1;
@@ -62,12 +73,25 @@ struct RuntimeConfig {
   int64_t least_prefill_tokens = 2;
   uint64_t gpu_workspace = 0;
   std::optional<TrainingConfig> training;
+  int64_t kv_tokens = 0;
+  bool prompt_snapshots = false;
+  int64_t max_draft_tokens = 0;
+  Substitutes substitutes = Substitutes::none;
 
   Phase phase_of(int64_t tokens) const {
     return tokens < least_prefill_tokens ? Phase::decode : Phase::prefill;
   }
   int64_t pages_per_sequence() const { return ceil_div(context, kPageTokens); }
-  int64_t pages() const { return batch * pages_per_sequence(); }
+  int64_t max_pages() const { return batch * pages_per_sequence(); }
+  /// Returns the size of the KV pool, which always holds at least one whole context.
+  int64_t pages() const {
+    if (kv_tokens == 0) return max_pages();
+    return std::clamp(ceil_div(kv_tokens, kPageTokens), pages_per_sequence(), max_pages());
+  }
+  bool substitutes_for(const UnitPlacement& unit) const {
+    return substitutes == Substitutes::all ||
+           (substitutes == Substitutes::offloaded && unit.stored_on() != unit.device);
+  }
   int64_t max_rows(RowKind rows) const {
     return rows == RowKind::logits ? logit_rows : chunk_tokens;
   }
@@ -77,7 +101,9 @@ struct RuntimeConfig {
 struct UnitMemory {
   uint64_t weights = 0;
   uint64_t aligned_weights = 0;
+  uint64_t substitute = 0;  ///< The 4-bit copy of `weights`. It is 0 for an embedding.
   uint64_t kv = 0;
+  uint64_t snapshots = 0;
   /// In Gemma 4, units can share a KV cache. Each shared cache has its own bit, so that a device
   /// counts it only once. The mask is 0 if this unit shares no cache.
   uint64_t shared_kv_mask = 0;
@@ -99,7 +125,7 @@ struct UnitMemory {
   uint64_t all_gathered = 0;       ///< The unsharded weights and their gradients, under FSDP.
 
   /// Returns the bytes that stay on the unit's device, apart from the stored weights.
-  uint64_t state() const { return kv + optimizer_state + saved_activations; }
+  uint64_t state() const { return kv + snapshots + optimizer_state + saved_activations; }
   bool operator==(const UnitMemory&) const = default;
 };
 
@@ -136,6 +162,9 @@ struct MemoryProfile {
   int lm_head() const { return static_cast<int>(units.size()) - 1; }
   bool has_experts() const { return inputs.expert_slots > 0; }
   bool is_experts(int unit) const { return unit <= lm_head() && units[unit].experts > 0; }
+  bool has_substitute(int unit, const UnitPlacement& unit_placement) const {
+    return units[unit].substitute > 0 && config.substitutes_for(unit_placement);
+  }
   /// Returns the first unit of the block that ends just before `unit`.
   int block_before(int unit) const { return unit - (is_experts(unit - 1) ? 2 : 1); }
 };
@@ -151,6 +180,7 @@ uint64_t page_bytes(const LayerState& state, const RuntimeConfig& config);
 /// result is 0.
 int32_t ring_pages(const LayerState& state, const RuntimeConfig& config);
 uint64_t cache_bytes(const LayerState& state, const RuntimeConfig& config);
+bool has_snapshot(const LayerState& state, const RuntimeConfig& config, Snapshot kind);
 uint64_t angle_bytes(const Rotary& rotary, const RuntimeConfig& config);
 
 /// Returns the workspace bytes that the GPU kernels need to run at full speed.
@@ -175,8 +205,9 @@ struct ArenaLayout {
   /// never shrinks.
   void grow_expert_cache(uint64_t bytes);
   uint64_t total() const {
-    return aligned_weights + ring() + expert_cache() + workspace + inputs + activations +
-           streamed_kv + kv + optimizer_state + saved_activations + all_gathered;
+    return aligned_weights + substitutes + ring() + expert_cache() + workspace + inputs +
+           activations + streamed_kv + kv + snapshots + optimizer_state + saved_activations +
+           all_gathered;
   }
 
   DeviceKind kind;
@@ -188,6 +219,7 @@ struct ArenaLayout {
   int64_t streamed_experts = 0;
   // The sections of the arena, in order.
   uint64_t aligned_weights = 0;
+  uint64_t substitutes = 0;
   uint64_t slot = 0;
   int64_t expert_slots = 0;
   uint64_t expert_slot = 0;
@@ -196,6 +228,7 @@ struct ArenaLayout {
   uint64_t activations = 0;
   uint64_t streamed_kv = 0;
   uint64_t kv = 0;
+  uint64_t snapshots = 0;
   uint64_t optimizer_state = 0;
   uint64_t saved_activations = 0;
   uint64_t all_gathered = 0;

@@ -127,12 +127,8 @@ void record_parallel_placement(const Graph& model, const ParallelPlacement& plac
     return program_bytes + largest.*bytes +
            tensor_bookkeeping_bytes(model, placed.ranks.front().placement.config);
   };
-  const Plan& first = parts.front();
-  plan.context = first.context;
-  plan.batch = first.batch;
-  plan.chunk_tokens = first.chunk_tokens;
-  plan.logit_rows = first.logit_rows;
-  plan.idle_modules = first.idle_modules;
+  record_runtime_config(placed.ranks.front().placement.config, plan);
+  plan.idle_modules = parts.front().idle_modules;
   plan.offloaded_bytes = total(&Plan::offloaded_bytes);
   plan.shortfall_bytes = total(&Plan::shortfall_bytes);
   plan.fits = plan.shortfall_bytes == 0;

@@ -230,9 +230,9 @@ Timing parallel_timing(const ParallelPlacement& placed, const Hardware& hardware
     const Timing own =
         CostModel(placed.ranks[rank].shard->model, seen, rank_links_of(parallel, rank, seen))
             .timing(placed.ranks[rank].placement);
-    slowest = {std::max(slowest.request, own.request), std::max(slowest.token, own.token)};
+    slowest = slowest.merged(own, [](double a, double b) { return std::max(a, b); });
     if (rank + 1 < parallel.mesh.group_of(rank).end) continue;
-    total = {total.request + slowest.request, total.token + slowest.token};
+    total = total.merged(slowest, std::plus());
     slowest = {};
   }
   return total;

@@ -8,6 +8,7 @@
 #include "base/limits.h"
 #include "base/strings.h"
 #include "plan/devices.h"
+#include "plan/memory/memory_profile.h"
 #include "plan/options.h"
 #include "shardfit/plan.h"
 
@@ -172,6 +173,31 @@ void check_device_map(const JsonField& map, const Plan& plan) {
   }
 }
 
+Json speculation_json(const std::optional<SpeculationPlan>& speculation) {
+  if (!speculation) return nullptr;
+  const std::shared_ptr<const Plan>& draft = speculation->draft_plan;
+  return Json::Object{{"method", kDraftMethodNames[static_cast<size_t>(speculation->method)]},
+                      {"draft_cost", speculation->draft_cost},
+                      {"verify_cost", speculation->verify_cost},
+                      {"draft_plan", draft ? Json::parse(draft->to_json(), "the plan") : Json()}};
+}
+
+void read_speculation(const JsonField& root, Plan& plan) {
+  plan.max_draft_tokens = root["max_draft_tokens"].integer_or(0, 0, kMaxDraftTokens);
+  if (root["substitutes"].given())
+    read_choice(root["substitutes"], kSubstitutesNames, plan.substitutes);
+  const JsonField field = root["speculation"];
+  if (!field.given()) return;
+  SpeculationPlan& speculation = plan.speculation.emplace();
+  read_choice(field["method"], kDraftMethodNames, speculation.method);
+  speculation.draft_cost = field["draft_cost"].number();
+  speculation.verify_cost = field["verify_cost"].number();
+  if (const JsonField draft = field["draft_plan"]; draft.given()) {
+    speculation.draft_plan =
+        std::make_shared<const Plan>(Plan::from_json(draft.json().dump(), draft.where()));
+  }
+}
+
 }  // namespace
 
 std::string Plan::to_json() const {
@@ -203,6 +229,10 @@ std::string Plan::to_json() const {
                                {"piece_bytes", piece_bytes},
                                {"least_prefill_tokens", least_prefill_tokens},
                                {"gpu_workspace_bytes", gpu_workspace_bytes},
+                               {"prompt_snapshots", prompt_snapshots},
+                               {"max_draft_tokens", max_draft_tokens},
+                               {"substitutes", kSubstitutesNames[static_cast<size_t>(substitutes)]},
+                               {"speculation", speculation_json(speculation)},
                                {"devices", devices_json(*this)},
                                {"device_map", std::move(map)},
                                {"placements", std::move(placed)},
@@ -275,6 +305,8 @@ Plan Plan::from_json(std::string_view json, std::string_view where) {
     plan.suggestions.push_back({read_strings(entry["flags"]), entry["reason"].string()});
   }
   check_device_map(root["device_map"], plan);
+  plan.prompt_snapshots = root["prompt_snapshots"].boolean_or(false);
+  read_speculation(root, plan);
   read_ranks(root, plan);
   return plan;
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "model/passes/substitute.h"
 #include "plan/search/bisect.h"
 
 namespace shardfit {
@@ -13,6 +14,8 @@ constexpr double kReadLatency = 2e-6;
 constexpr double kCopyLatency = 10e-6;
 constexpr int64_t kPromptTokens = 512;
 constexpr int64_t kAnswerTokens = 256;
+constexpr double kSubstituteAcceptance = 0.85;
+constexpr double kQuantizedBytesPerThread = 4e8;  // In each second.
 
 std::pair<int64_t, int64_t> typical_request(int64_t context) {
   const int64_t answer = std::clamp<int64_t>(context / 3, 1, kAnswerTokens);
@@ -20,6 +23,17 @@ std::pair<int64_t, int64_t> typical_request(int64_t context) {
 }
 
 }  // namespace
+
+double time_per_drafted_token(double step, double per_draft, double acceptance,
+                              int64_t max_drafts) {
+  double best = step;
+  double tokens = 1;
+  for (int64_t drafts = 1; drafts <= max_drafts; ++drafts) {
+    tokens += std::pow(acceptance, drafts);
+    best = std::min(best, (step + static_cast<double>(drafts) * per_draft) / tokens);
+  }
+  return best;
+}
 
 CostModel::CostModel(const Graph& model, const Hardware& hardware, const RankLinks& links)
     : hardware_(hardware),
@@ -56,6 +70,7 @@ CostModel::CostModel(const Graph& model, const Hardware& hardware, const RankLin
         const auto bytes = static_cast<double>(matrix.bytes());
         work.bytes += work.is_embedding ? bytes / static_cast<double>(matrix.rows) : uses * bytes;
         if (work.is_embedding) continue;
+        work.substitute_bytes += uses * static_cast<double>(substitute_matrix(parameter).bytes());
         work.parameters += uses * static_cast<double>(matrix.rows * matrix.columns);
         if (!is_moe) continue;
         work.experts = static_cast<double>(parameter.count());
@@ -137,17 +152,21 @@ double CostModel::forward_seconds(const Placement& placement, Phase phase, int64
       seconds += unit.carried_count * kCopyLatency + rows * unit.carried_bytes / link;
     }
     const DeviceSpeed& speed = device_states[device_index].speed;
-    const double bytes = unit.bytes_for(rows);
+    const bool is_substituted = phase == Phase::draft && unit.substitute_bytes > 0 &&
+                                config.substitutes_for(unit_placement);
+    const bool is_fetched = unit_placement.stored_on() != device_index && !is_substituted;
+    const double bytes =
+        unit.bytes_for(rows) * (is_substituted ? unit.substitute_bytes / unit.bytes : 1);
     const double work =
         bytes / speed.read_bytes_per_second + 2 * rows * unit.parameters / speed.flops;
     double fetch = 0;
-    if (unit_placement.stored_on() != device_index && unit.experts > 0) {
+    if (is_fetched && unit.experts > 0) {
       const double missed = bytes * device_states[device_index].miss_rate;
       fetch = fetch_seconds(placement, unit_placement, device_index, missed,
                             missed / unit.expert_bytes * unit.experts);
       // The host must first read which experts the router chose.
       seconds += kCopyLatency;
-    } else if (unit_placement.stored_on() != device_index) {
+    } else if (is_fetched) {
       fetch = fetch_seconds(placement, unit_placement, device_index, bytes,
                             unit.is_embedding ? rows : std::ceil(bytes / piece_bytes));
     }
@@ -181,6 +200,35 @@ double CostModel::seconds_in_chunks(const Placement& placement, int64_t tokens,
          seconds(calls_with_logits - 1, chunk, wanted) + seconds(1, last, std::min(last, wanted));
 }
 
+double CostModel::extra_token_seconds(const Placement& placement) const {
+  constexpr int64_t kTokens = 5;
+  return (forward_seconds(placement, placement.config.phase_of(kTokens), kTokens, kTokens) -
+          forward_seconds(placement, Phase::decode, 1, 1)) /
+         (kTokens - 1);
+}
+
+// Returns the time in which every sequence of the batch gains one token.
+double CostModel::drafted_step_seconds(const Placement& placement) const {
+  const RuntimeConfig& config = placement.config;
+  const double step = seconds_in_chunks(placement, config.batch, config.batch);
+  if (config.substitutes == Substitutes::none) return step;
+  const double per_draft = forward_seconds(placement, Phase::draft, config.batch, config.batch) +
+                           static_cast<double>(config.batch) * extra_token_seconds(placement);
+  return time_per_drafted_token(
+      step, per_draft, kSubstituteAcceptance,
+      std::min(config.max_draft_tokens, config.logit_rows / config.batch - 1));
+}
+
+double CostModel::substitute_load_seconds(const Placement& placement) const {
+  double bytes = 0;
+  for (size_t unit = 0; unit < units_.size(); ++unit) {
+    if (placement.config.substitutes_for(placement.units[unit]))
+      bytes += std::max(units_[unit].bytes, units_[unit].expert_bytes);
+  }
+  return bytes / hardware_.disk_bytes_per_second() +
+         bytes / (kQuantizedBytesPerThread * placement.config.threads);
+}
+
 double CostModel::training_seconds(const Placement& placement) const {
   const RuntimeConfig& config = placement.config;
   const int64_t tokens = config.chunk_tokens;
@@ -199,7 +247,7 @@ double CostModel::request_seconds(const Placement& placement) const {
   if (config.training) return training_seconds(placement);
   const auto [prompt, answer] = typical_request(config.context);
   return seconds_in_chunks(placement, prompt * config.batch, config.batch) +
-         static_cast<double>(answer) * seconds_in_chunks(placement, config.batch, config.batch);
+         static_cast<double>(answer) * drafted_step_seconds(placement);
 }
 
 Timing CostModel::timing(const Placement& placement) const {
@@ -210,7 +258,13 @@ Timing CostModel::timing(const Placement& placement) const {
       config.training ? static_cast<double>(config.chunk_tokens) / request
                       : static_cast<double>(config.batch) /
                             seconds_in_chunks(placement, config.batch, config.batch);
-  return {request / static_cast<double>((prompt + answer) * config.batch), 1 / tokens_per_second};
+  return {.request = request / static_cast<double>((prompt + answer) * config.batch),
+          .token = 1 / tokens_per_second,
+          .drafted_token = drafted_step_seconds(placement) / static_cast<double>(config.batch),
+          .step = forward_seconds(placement, Phase::decode, 1, 1),
+          .extra_token = extra_token_seconds(placement),
+          .draft_step = forward_seconds(placement, Phase::draft, 1, 1),
+          .load = substitute_load_seconds(placement)};
 }
 
 }  // namespace shardfit

@@ -16,12 +16,30 @@ struct RankLinks {
   LinkSpeed next_stage;  ///< The link to the next pipeline stage.
 };
 
-/// Predicted seconds per token. The tokens of all sequences in the batch count.
+/// Predicted times in seconds.
 struct Timing {
   /// `CostModel::request_seconds`, divided by the number of prompt and generated tokens.
   double request = 0;
-  double token = 0;  ///< Per decoded token.
+  double token = 0;          ///< Per decoded token. The tokens of all sequences in the batch count.
+  double drafted_token = 0;  ///< The same, if the plan's substitutes draft.
+  double step = 0;           ///< A forward call with one token.
+  double extra_token = 0;    ///< What each of the next few tokens adds to that call.
+  double draft_step = 0;     ///< A forward call with one token and the substitutes.
+  double load = 0;           ///< Making the substitutes.
+
+  template <typename Merge>
+  Timing merged(Timing other, const Merge& merge) const {
+    for (double Timing::*time :
+         {&Timing::request, &Timing::token, &Timing::drafted_token, &Timing::step,
+          &Timing::extra_token, &Timing::draft_step, &Timing::load})
+      other.*time = merge(this->*time, other.*time);
+    return other;
+  }
 };
+
+/// Returns the time per token at the best draft length. A step takes `step`, plus `per_draft` for
+/// each drafted token. Each is accepted with the probability `acceptance`.
+double time_per_drafted_token(double step, double per_draft, double acceptance, int64_t max_drafts);
 
 /// Predicts the time of forward calls. The time of a placement unit is weight bytes / memory
 /// bandwidth + FLOPs / FLOP rate. Offloaded weights add their transfer time, which a GPU overlaps
@@ -44,9 +62,10 @@ class CostModel {
 
  private:
   struct UnitWork {
-    double bytes = 0;          ///< Weight bytes that one token reads.
-    double parameters = 0;     ///< Number of parameters that are active for one token.
-    double carried_bytes = 0;  ///< Bytes per token received from the previous unit.
+    double bytes = 0;             ///< Weight bytes that one token reads.
+    double substitute_bytes = 0;  ///< The same in a draft.
+    double parameters = 0;        ///< Number of parameters that are active for one token.
+    double carried_bytes = 0;     ///< Bytes per token received from the previous unit.
     double carried_count = 0;
     bool is_embedding = false;
     double expert_bytes = 0;  ///< Weight bytes of all the unit's experts.
@@ -63,6 +82,9 @@ class CostModel {
   double forward_seconds(const Placement& placement, Phase phase, int64_t tokens,
                          int64_t outputs) const;
   double seconds_in_chunks(const Placement& placement, int64_t tokens, int64_t outputs) const;
+  double extra_token_seconds(const Placement& placement) const;
+  double drafted_step_seconds(const Placement& placement) const;
+  double substitute_load_seconds(const Placement& placement) const;
   double training_seconds(const Placement& placement) const;
 
   const Hardware& hardware_;

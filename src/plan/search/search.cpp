@@ -22,11 +22,14 @@ std::vector<RuntimeConfig> chunk_configs(const PlacementProblem& problem) {
   RuntimeConfig config = problem.config;
   const int64_t largest = std::min(problem.max_chunk_tokens, config.context * config.batch);
   const int64_t least = std::min(largest, problem.min_chunk_tokens);
+  const int64_t rows = problem.scoring
+                           ? kScoredRows
+                           : std::min(kScoredRows, config.batch * (config.max_draft_tokens + 1));
   std::vector<RuntimeConfig> configs;
   for (int64_t chunk = largest; chunk >= least;
        chunk = static_cast<int64_t>(std::bit_ceil<uint64_t>(chunk) / 2)) {
     config.chunk_tokens = chunk;
-    config.logit_rows = std::min(chunk, std::max(problem.scoring ? kScoredRows : 1, config.batch));
+    config.logit_rows = std::min(chunk, std::max(rows, config.batch));
     configs.push_back(config);
   }
   return configs;

@@ -36,7 +36,13 @@ struct PlacementProblem {
   int64_t min_chunk_tokens = 1;
   int64_t max_chunk_tokens = 512;
   const ParallelPlan* parallel = nullptr;  ///< If set, the problem is for `search_parallel`.
+  uint64_t free_host_bytes = 0;  ///< What the budgets leave of this, the page cache can use.
 };
+
+inline PlacementProblem without_offload(PlacementProblem problem) {
+  problem.offload = false;
+  return problem;
+}
 
 /// Returns the fastest placement that the strategy allows. It offloads to the host only if the GPUs
 /// are too small, and to the disk only if all memory is too small.

@@ -8,17 +8,13 @@
 #include "plan/memory/staging.h"
 #include "plan/parallel/parallel_search.h"
 #include "plan/report/shortfall.h"
+#include "plan/search/generation.h"
 #include "shardfit/size.h"
 
 namespace shardfit {
 namespace {
 
 constexpr int64_t kMinUsefulContext = 256;
-
-PlacementProblem without_offload(PlacementProblem problem) {
-  problem.offload = false;
-  return problem;
-}
 
 void lower_batch_to_fit(PlacementProblem& problem, Plan& plan) {
   for (PlacementProblem smaller : {without_offload(problem), problem}) {
@@ -109,41 +105,78 @@ void note_idle_modules(const Graph& model, Plan& plan) {
                                    format_size(bytes), printable(join(names, ", "))));
 }
 
+uint64_t spilled_bytes(const ExecutionPlan& plan) {
+  if (!plan.parallel) return spilled_bytes(*plan.graph, plan.placement);
+  uint64_t bytes = 0;
+  for (const RankPlacement& rank : plan.parallel->ranks)
+    bytes += spilled_bytes(rank.shard->model, rank.placement);
+  return bytes;
+}
+
+/// Completes a plan that has only its placement, or only its ranks.
+Solution solution_of(ExecutionPlan plan, const PlanRequest& request,
+                     const PlacementProblem& problem) {
+  if (plan.parallel) {
+    plan.placement = plan.parallel->ranks.front().placement;
+    record_parallel_placement(*plan.graph, *plan.parallel, request.program_bytes, plan.report);
+  } else {
+    record_placement(*plan.graph, plan.placement, request.program_bytes, plan.report);
+  }
+  const Timing timing = timing_of(plan, *problem.hardware);
+  plan.report.predicted_tokens_per_second = 1 / timing.token;
+  return {std::move(plan), timing};
+}
+
+Solution nearest_solution(const PlanRequest& request, const PlacementProblem& problem) {
+  ExecutionPlan plan{request.graph};
+  if (problem.parallel != nullptr) {
+    plan.parallel.emplace(nearest_parallel_placement(problem));
+  } else {
+    plan.placement = nearest_placement(problem);
+  }
+  Solution solution = solution_of(std::move(plan), request, problem);
+  Plan& report = solution.plan.report;
+  report.fits = false;
+  report.suggestions = suggest(problem, request.options, report, request.workload.least_context);
+  return solution;
+}
+
 }  // namespace
 
-Solution solve(const PlanRequest& request, PlacementProblem problem) {
-  const Graph& model = *problem.model;
-  const PlacementOptions& options = request.options;
-  Solution solution{{request.graph}};
-  Plan& plan = solution.plan.report;
-  Placement& placement = solution.plan.placement;
-  choose_batch_and_context(problem, options, request.workload, plan);
-  uint64_t spilled = 0;
+Timing timing_of(const ExecutionPlan& plan, const Hardware& hardware) {
+  return plan.parallel ? parallel_timing(*plan.parallel, hardware)
+                       : CostModel(*plan.graph, hardware).timing(plan.placement);
+}
+
+std::optional<Solution> place(const PlanRequest& request, const PlacementProblem& problem) {
+  ExecutionPlan plan{request.graph};
   if (problem.parallel != nullptr) {
-    const std::optional<ParallelPlacement> found = search_parallel(problem);
-    const ParallelPlacement& placed =
-        solution.plan.parallel.emplace(found ? *found : nearest_parallel_placement(problem));
-    placement = placed.ranks.front().placement;
-    record_parallel_placement(model, placed, request.program_bytes, plan);
-    plan.fits = found.has_value();
-    solution.timing = parallel_timing(placed, *problem.hardware);
-    for (const RankPlacement& rank : placed.ranks) {
-      spilled += spilled_bytes(rank.shard->model, rank.placement);
-    }
+    plan.parallel = search_parallel(problem);
+    if (!plan.parallel) return std::nullopt;
   } else {
-    const std::optional<Placement> found =
-        problem.for_transformers ? search_for_transformers(problem, plan.notes) : search(problem);
-    placement = found ? *found : nearest_placement(problem);
-    record_placement(model, placement, request.program_bytes, plan);
-    plan.fits = found.has_value();
-    solution.timing = CostModel(model, *problem.hardware).timing(placement);
-    spilled = spilled_bytes(model, placement);
+    std::optional<Placement> found = problem.for_transformers
+                                         ? search_for_transformers(problem, plan.report.notes)
+                                         : search(problem);
+    if (!found) return std::nullopt;
+    plan.placement = std::move(*found);
   }
-  plan.predicted_tokens_per_second = 1 / solution.timing.token;
-  note_disk_use(spilled, options, plan);
-  note_idle_modules(model, plan);
-  if (!plan.fits)
-    plan.suggestions = suggest(problem, options, plan, request.workload.least_context);
+  Solution solution = solution_of(std::move(plan), request, problem);
+  solution.plan.report.fits = true;
+  return solution;
+}
+
+Solution solve(const PlanRequest& request, PlacementProblem problem) {
+  Plan choices;
+  apply_generation_options(request, problem, choices.notes);
+  choose_batch_and_context(problem, request.options, request.workload, choices);
+  grow_kv_pool(request, problem);
+  std::optional<Solution> found = place(request, problem);
+  Solution solution = found ? add_optional_features(request, problem, std::move(*found))
+                            : nearest_solution(request, problem);
+  Plan& plan = solution.plan.report;
+  plan.notes.insert(plan.notes.begin(), choices.notes.begin(), choices.notes.end());
+  note_disk_use(spilled_bytes(solution.plan), request.options, plan);
+  note_idle_modules(*problem.model, plan);
   return solution;
 }
 

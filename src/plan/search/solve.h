@@ -15,4 +15,9 @@ struct Solution {
 /// If nothing fits, the result is the plan that comes closest to fitting, with suggestions.
 Solution solve(const PlanRequest& request, PlacementProblem problem);
 
+/// Searches with the problem's settings as they are. Returns nullopt if nothing fits.
+std::optional<Solution> place(const PlanRequest& request, const PlacementProblem& problem);
+
+Timing timing_of(const ExecutionPlan& plan, const Hardware& hardware);
+
 }  // namespace shardfit

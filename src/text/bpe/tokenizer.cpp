@@ -63,6 +63,15 @@ std::string Tokenizer::decode(std::span<const TokenId> ids, SpecialTokens specia
   return text += decoder.finish();
 }
 
+std::optional<TokenId> Tokenizer::first_difference(const Tokenizer& other) const {
+  const auto& ours = pipeline_->model.vocabulary();
+  for (TokenId id = 0; id < ours.id_limit(); ++id) {
+    const std::optional<std::string_view> theirs = other.pipeline_->model.vocabulary().token(id);
+    if (theirs && ours.token(id) && theirs != ours.token(id)) return id;
+  }
+  return std::nullopt;
+}
+
 std::string Tokenizer::bytes_of(TokenId id) const {
   StreamDecoder decoder(*this, SpecialTokens::with);
   decoder.continue_text();

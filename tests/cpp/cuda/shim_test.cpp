@@ -65,7 +65,9 @@ TEST_F(OnShim, CopiesLargerThanTheStagingMemoryArriveWhole) {
 }
 
 TEST_F(OnShim, ADecodeStepIsAGraphAndOnlyItsTokenComesBack) {
-  Model loaded(ModelFiles(files.path()), {.devices = {"cuda:0"}, .context = 40}, {.checks = false});
+  Model loaded(ModelFiles(files.path()),
+               {.devices = {"cuda:0"}, .context = 40, .speculate = Speculate::off},
+               {.checks = false});
   const auto counted = [&](int64_t new_tokens) {
     shim::counts() = {};
     loaded.generate(Input::token_ids({1}), {.max_new_tokens = new_tokens, .temperature = 1});

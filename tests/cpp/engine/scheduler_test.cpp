@@ -41,25 +41,27 @@ class FakeRunner final : public Runner {
  public:
   /// `calls` gets the number of tokens of each forward call.
   FakeRunner(const RuntimeConfig& runtime_config, std::vector<int64_t>& calls)
-      : config_(runtime_config),
-        kv_slots_(runtime_config.batch, runtime_config.context),
-        calls_(calls) {
+      : config_(runtime_config), kv_pool_(runtime_config), calls_(calls) {
     model_.config.vocabulary = kFakeVocabulary;
   }
 
   const Graph& model() const override { return model_; }
   const RuntimeConfig& runtime_config() const override { return config_; }
-  KvSlots& kv_slots() override { return kv_slots_; }
+  KvPool& kv_pool() override { return kv_pool_; }
 
-  void forward(std::span<const BatchToken> tokens) override {
-    calls_.push_back(std::ssize(tokens));
+  /// The substitute weights are wrong after every fifth token id.
+  void forward_with(WeightSet weights, std::span<const BatchToken> tokens) override {
+    if (weights == WeightSet::exact) calls_.push_back(std::ssize(tokens));
     outputs_.clear();
     for (const BatchToken& token : tokens) {
-      ASSERT_EQ(token.position, kv_slots_.length(token.slot));
-      kv_slots_.append(token.slot, token.id, true);
+      ASSERT_EQ(token.position, kv_pool_.length(token.slot));
+      ASSERT_TRUE(kv_pool_.reserve(token.slot, token.position + 1));
+      kv_pool_.append(token.slot, token.id, true);
       if (!token.wants_logits) continue;
       std::vector<float>& row = outputs_.emplace_back(kFakeVocabulary);
-      row[next_after(kv_slots_.tokens(token.slot))] = token.id == kNanToken ? NAN : 1;
+      const bool errs = weights == WeightSet::substitute && token.id % 5 == 0;
+      row[next_after(kv_pool_.tokens(token.slot)) + (errs ? 1 : 0)] =
+          token.id == kNanToken ? NAN : 9;
     }
   }
   std::span<float> logits(int64_t output) override { return outputs_.at(output); }
@@ -77,7 +79,7 @@ class FakeRunner final : public Runner {
  private:
   Graph model_;
   RuntimeConfig config_;
-  KvSlots kv_slots_;
+  KvPool kv_pool_;
   std::vector<int64_t>& calls_;
   std::vector<std::vector<float>> outputs_;
 };
@@ -93,8 +95,15 @@ class FakeEngine final : public ModelLoader {
     bool is_cancelled = false;
   };
 
-  FakeEngine(int64_t batch, int64_t chunk_tokens)
-      : config_{.context = kFakeContext, .batch = batch, .chunk_tokens = chunk_tokens},
+  FakeEngine(int64_t batch, int64_t chunk_tokens, int64_t kv_tokens = 0,
+             std::optional<SpeculationPlan> speculation = std::nullopt)
+      : config_{.context = kFakeContext,
+                .batch = batch,
+                .chunk_tokens = chunk_tokens,
+                .logit_rows = chunk_tokens,
+                .kv_tokens = kv_tokens,
+                .max_draft_tokens = 8},
+        speculation_(std::move(speculation)),
         supervisor_(*this, plan({}, {}), {&cpu::choose_kernels({})}, false),
         scheduler_({supervisor_}, nullptr) {}
 
@@ -122,6 +131,7 @@ class FakeEngine final : public ModelLoader {
   ExecutionPlan plan(const PlacementOptions& /*options*/, const Workload& /*workload*/) override {
     ExecutionPlan fixed;
     fixed.report.context = kFakeContext;
+    fixed.report.speculation = speculation_;
     return fixed;
   }
   ExecutionPlan resolve(const Plan& report) override { return {.report = report}; }
@@ -133,6 +143,7 @@ class FakeEngine final : public ModelLoader {
  private:
   Reporter reporter_;
   RuntimeConfig config_;
+  std::optional<SpeculationPlan> speculation_;
   std::vector<int64_t> calls_;
   std::vector<std::unique_ptr<Outcome>> outcomes_;
   Supervisor supervisor_;
@@ -162,6 +173,39 @@ TEST(Scheduler, ANewPromptDoesNotHoldUpADecodingRequest) {
   EXPECT_TRUE(first.generation && !second.generation);
   engine.finish();
   EXPECT_THAT(engine.calls(), ElementsAre(2, 8, 8, 8, 8));
+}
+
+TEST(Scheduler, AShortRequestPassesALongPromptThatCameFirst) {
+  FakeEngine engine(2, 8);
+  const auto& first = engine.admit(prompt_of(100), 1);
+  engine.scheduler().step();
+  const auto& second = engine.admit(prompt_of(4, 50), 2);
+  engine.scheduler().step();
+  engine.scheduler().step();
+  EXPECT_TRUE(second.generation && !first.generation);
+}
+
+TEST(Scheduler, AFullPoolPreemptsTheNewestRequest) {
+  FakeEngine engine(2, 128, kFakeContext);
+  const auto& first = engine.admit(prompt_of(10), 100);
+  const auto& second = engine.admit(prompt_of(10, 50), 90);
+  while (!first.generation) engine.scheduler().step();
+  EXPECT_EQ(engine.calls().size(), 100);
+  EXPECT_FALSE(second.generation);
+  engine.finish();
+  EXPECT_EQ(answer_of(second), expected_answer(prompt_of(10, 50), 90));
+}
+
+TEST(Scheduler, DraftsAsMuchAsTheCostsJustify) {
+  const auto calls_with = [](double draft_cost) {
+    FakeEngine engine(1, 16, 0, SpeculationPlan{DraftMethod::substitute, draft_cost, 0.01});
+    const auto& outcome = engine.admit(prompt_of(4), 100);
+    engine.finish();
+    EXPECT_EQ(answer_of(outcome), expected_answer(prompt_of(4), 100));
+    return engine.calls().size();
+  };
+  EXPECT_LT(calls_with(0.02), 40);
+  EXPECT_EQ(calls_with(1), 100);
 }
 
 TEST(Scheduler, EndsAtTheEosOrAtTheEndOfTheContext) {
@@ -239,11 +283,15 @@ TEST(Scheduler, LogitsThatAreNotFiniteFailOnlyTheirOwnRequest) {
 }
 
 TEST(Scheduler, AnyMixOfRequestsGivesTheAnswersThatEachGetsAlone) {
-  for (uint32_t seed = 1; seed <= 30; ++seed) {
+  for (uint32_t seed = 1; seed <= 90; ++seed) {
     std::minstd_rand random(seed);
     const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % limit); };
     const int64_t chunk_tokens = 4 + below(40);
-    FakeEngine engine(1 + below(4), chunk_tokens);
+    const std::array<std::optional<SpeculationPlan>, 3> drafters = {
+        std::nullopt, SpeculationPlan{DraftMethod::ngram},
+        SpeculationPlan{DraftMethod::substitute, 0.05, 0.02}};
+    const int64_t batch = 1 + below(4);
+    FakeEngine engine(batch, chunk_tokens, below(300), drafters[seed % 3]);
     std::vector<std::pair<FakeEngine::Outcome*, Tokens>> asked;
     while (asked.size() < 12 || !engine.scheduler().idle()) {
       if (asked.size() < 12 && engine.scheduler().has_room() && below(2) == 0) {

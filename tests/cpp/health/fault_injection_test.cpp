@@ -99,8 +99,8 @@ TEST_F(FaultInjection, RowsWaitTheirTurnWhereTheDeviceThatIsLeftHasRoomForFewer)
   set_fault_script("kind=lost,device=cpu:1,after_tokens=6");
   Model model(files, options);
   EXPECT_EQ(answers_of(model), expected);
-  EXPECT_EQ(model.plan().batch, 3);
-  EXPECT_LT(model.current_plan().batch, 3);
+  EXPECT_EQ(model.plan().kv_tokens, 3 * 400);
+  EXPECT_LT(model.current_plan().kv_tokens, 2 * 400);
 }
 
 TEST_F(FaultInjection, UnloadingForgetsEveryFault) {

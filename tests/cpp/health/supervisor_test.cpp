@@ -61,8 +61,10 @@ class TamperedLoader final : public ModelLoader {
     }
     const Graph& model() const override { return real->model(); }
     const RuntimeConfig& runtime_config() const override { return real->runtime_config(); }
-    KvSlots& kv_slots() override { return real->kv_slots(); }
-    void forward(std::span<const BatchToken> tokens) override { real->forward(tokens); }
+    KvPool& kv_pool() override { return real->kv_pool(); }
+    void forward_with(WeightSet weights, std::span<const BatchToken> tokens) override {
+      real->forward_with(weights, tokens);
+    }
     bool can_sample() const override { return false; }
     SampleResult sample(int64_t /*output*/, const Sampling& /*sampling*/,
                         std::span<const TokenId> /*penalized*/, double /*uniform*/) override {

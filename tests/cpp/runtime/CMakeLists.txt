@@ -1,2 +1,2 @@
-shardfit_test(runtime SOURCES executor_test.cpp kv_slots_test.cpp LINKS shardfit_runtime tiny_model
-              THREADED)
+shardfit_test(runtime SOURCES direct_reader_test.cpp executor_test.cpp kv_pool_test.cpp
+              LINKS shardfit_runtime tiny_model THREADED)

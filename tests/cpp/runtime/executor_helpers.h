@@ -47,7 +47,7 @@ inline void append_logits(Executor& executor, int64_t output, Logits& logits) {
 
 /// Runs `tokens` tokens in slot 0, and returns the logits from position `first_wanted` on.
 inline Logits run(Executor& executor, int64_t tokens, int64_t first_wanted = 0, int variant = 0) {
-  executor.kv_slots().truncate(0, 0);
+  executor.kv_pool().free(0);
   Logits logits;
   for (int64_t position = 0; position < tokens;) {
     std::vector<BatchToken> batch;

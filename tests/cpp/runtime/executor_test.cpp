@@ -167,7 +167,7 @@ TEST(Executor, MixedPrefillAndDecodeEqualEachSequenceAlone) {
       std::vector<int64_t> added(3);
       for (size_t count = 1 + random() % 12; count > 0; --count) {
         const auto id = static_cast<SlotId>(std::min<size_t>(random() % 4, 2));
-        batch.push_back(token_at(id, executor->kv_slots().length(id) + added[id]++, true, id));
+        batch.push_back(token_at(id, executor->kv_pool().length(id) + added[id]++, true, id));
       }
       executor->forward(batch);
       for (size_t i = 0; i < batch.size(); ++i) append_logits(*executor, i, batched[batch[i].slot]);
@@ -223,7 +223,7 @@ TEST(Executor, RejectsInvalidTokensAndStaysUsable) {
   const auto executor = load(files, model, one_device(model));
   for (const BatchToken& bad : {token_at(0, 2), token_at(3, 0), BatchToken{90, 0, 1}}) {
     EXPECT_THROW(executor->forward(std::vector{token_at(0, 0), bad}), Error);
-    EXPECT_EQ(executor->kv_slots().length(0), 0);
+    EXPECT_EQ(executor->kv_pool().length(0), 0);
   }
   EXPECT_THROW(run(*executor, kContext + 1), Error);
 }

@@ -1,0 +1,25 @@
+// The drafters of speculative decoding, which guess the next tokens so that the model can check
+// several in one forward call.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "engine/request.h"
+
+namespace shardfit {
+
+/// A drafter cannot change the text. The model samples every token itself, and a draft only counts
+/// if it equals that sample.
+class Drafter {
+ public:
+  virtual ~Drafter() = default;
+
+  /// Offers tokens to each request for as long as it `wants_draft`.
+  virtual void draft(std::span<RunningRequest* const> requests, Sampler& sampler) = 0;
+};
+
+/// Returns the drafter that the engine's plan names, or null if the plan has none.
+std::unique_ptr<Drafter> make_drafter(const Engine& engine);
+
+}  // namespace shardfit
