@@ -80,7 +80,7 @@ std::vector<Op> lower_node(const Node& node, const NodeBinding& binding, const G
       [&](const node::Linear& kind) {
         emit(op::Linear{in[0], weight(0), weight_if_any(1), binding.first_column, kind.epilogue,
                         in.size() > 1 ? in[1] : Operand(), out,
-                        quantizes_input(model, node, config)});
+                        may_quantize_input(model, node, config)});
       },
       [&](const node::Attention& kind) {
         const LayerState& state = model.states[kind.state];

@@ -1,5 +1,7 @@
 #include "runtime/open_devices.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 
 #include "base/error.h"
@@ -99,6 +101,8 @@ std::vector<std::unique_ptr<Device>> open_devices(const Graph& model, const Plac
     devices[i] = opener.open(name);
   }
   findings.throw_if_any();
+  // Otherwise a later reservation could keep the self-tests' freed pages resident.
+  ::malloc_trim(0);
   return devices;
 }
 

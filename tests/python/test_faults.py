@@ -131,7 +131,9 @@ def test_every_family_recovers_past_its_window(family, tmp_path):
     model = load(folder)
     expected = [their_greedy(model, prompt, NEW) for prompt in PROMPTS[:2]]
     for kind, placement in (("lost", SPLIT), ("bitflip", ("--tp", 3)), ("miscompute", THREE)):
-        rows = run_rows(*ask(folder, tmp_path, 2), *placement, env=inject(kind, 15))
+        # With drafts, the first row could end before the fault.
+        flags = (*placement, "--speculate", "off")
+        rows = run_rows(*ask(folder, tmp_path, 2), *flags, env=inject(kind, 15))
         assert [row["token_ids"] for row in rows] == expected
         assert rows[0]["recoveries"] == [recovery(kind)]
 

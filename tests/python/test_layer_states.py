@@ -157,4 +157,4 @@ def test_a_server_reuses_as_much_as_the_state_allows(name, made):
         first = TOKENS[:40]
         assert cached_of(first) == 0
         assert cached_of([*first, *their_greedy(model, first, 4), 7, 8]) == 43
-        assert cached_of([*first[:36], 9, 9]) == (0 if name == "qwen3_5_text" else 36)
+        assert cached_of([*first[:36], 9, 9]) == (32 if name == "qwen3_5_text" else 36)

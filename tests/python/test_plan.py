@@ -96,6 +96,8 @@ def test_every_suggestion_fits(llama):
         256,
         "--batch",
         2,
+        "--kv-tokens",
+        2 * 256,
         *FLOAT,
     ]
     plan = run_json(*ask, status=3)

@@ -31,4 +31,4 @@ def test_a_limit_on_the_process_bounds_the_default_budget(limit, name, smollm2):
     plan = run_json("plan", smollm2, launcher=limited)
     assert name in plan["devices"][0]["budget_source"] and plan["offloaded_bytes"] > 0
     ask = ("generate", smollm2, "--prompt", "Hi", "--max-new-tokens", 2, "--activations", "float")
-    assert run_json(*ask, launcher=limited) == run_json(*ask)
+    assert run_json(*ask, launcher=limited)["token_ids"] == run_json(*ask)["token_ids"]

@@ -99,11 +99,22 @@ def test_it_works_in_every_placement(family, method, made, tmp_path):
         (("--devices", "cpu:0,cpu:1", "--device-map", "balanced"), {}),
         (("--tp", 2), {}),
         (("--pp", 2), {}),
-        (("--devices", "0,1", "--device-map", "balanced"), SHIM),
     ]:
         rows = generate(folder, *flags, *placement, env=env)
         assert tokens_of(rows) == answers, placement
         assert total(rows, "drafted") > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "method"), [("qwen3_5_text", "substitute"), ("llama", "draft_model")]
+)
+def test_gpus_draft_and_roll_back(family, method, made):
+    folder, draft, answers = made(family)
+    flags = ("--devices", "0,1", "--device-map", "balanced", "--draft-tokens", 4)
+    flags += (*flags_of(method, draft), "--max-new-tokens", 16)
+    rows = generate(folder, *flags, prompts=PROMPTS[:1], env=SHIM)
+    assert tokens_of(rows) == [answers[0][:16]]
+    assert 0 < total(rows, "accepted") < total(rows, "drafted")
 
 
 def test_processes_draft_with_substitutes(made):

@@ -151,7 +151,8 @@ def test_a_config_without_rules_is_no_plan(llama):
 def test_a_context_that_was_lowered_to_fit_does_fit(smollm2):
     for least in range(64_000, 72_000, 571):
         budgets = f"cpu:0={3 * least}KiB,cpu:1={least}KiB,cpu:2={2 * least}KiB"
-        plan = run_json("plan", smollm2, "--tp", 3, "--batch", 4, "--max-memory", budgets)
+        whole_pool = ("--batch", 4, "--kv-tokens", 4 * 4096)
+        plan = run_json("plan", smollm2, "--tp", 3, *whole_pool, "--max-memory", budgets)
         assert plan["context"] < 4096 and plan["offloaded_bytes"] == 0
 
 

@@ -88,7 +88,7 @@ uint64_t shared_cpu_workspace(const Graph& model, const Node& node, const Runtim
     return cpu::moe_workspace_bytes(expert_shape_of(model, node, config, layout), rows);
   if (!node.is<node::Linear>()) return 0;
   return rows * cpu::staged_row_bytes(layout(model.parameters[node.parameters.front()]),
-                                      quantizes_input(model, node, config));
+                                      may_quantize_input(model, node, config));
 }
 
 void count_weights(const Graph& model, const PlacementUnit& unit, const RuntimeConfig& config,
@@ -135,7 +135,7 @@ Matrix gathered_rows(const Matrix& embedding, int64_t tokens) {
   return rows;
 }
 
-bool quantizes_input(const Graph& model, const Node& linear, const RuntimeConfig& config) {
+bool may_quantize_input(const Graph& model, const Node& linear, const RuntimeConfig& config) {
   using enum ModelConfig::FloatInputs;
   const bool is_lm_head = model.activations[linear.output].rows == RowKind::logits;
   return config.quantize_activations && model.config.float_inputs != all &&
@@ -248,8 +248,8 @@ uint64_t full_speed_gpu_workspace(const Graph& model, const RuntimeConfig& confi
       if (config.training) bytes = std::max(bytes, gradient_workspace(model, node));
       if (node.is<node::Linear>()) {
         const Matrix& weights = model.parameters[node.parameters.front()].matrix;
-        bytes = std::max(bytes, gpu::matmul_workspace_bytes(rows, weights,
-                                                            quantizes_input(model, node, config)));
+        bytes = std::max(bytes, gpu::matmul_workspace_bytes(
+                                    rows, weights, may_quantize_input(model, node, config)));
       } else if (node.is<node::MoeFfn>()) {
         bytes =
             std::max(bytes, gpu::moe_workspace_bytes(expert_shape_of(model, node, config), rows));

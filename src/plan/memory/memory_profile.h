@@ -170,7 +170,7 @@ struct MemoryProfile {
 };
 
 /// Returns whether a linear node may quantize its input.
-bool quantizes_input(const Graph& model, const Node& linear, const RuntimeConfig& config);
+bool may_quantize_input(const Graph& model, const Node& linear, const RuntimeConfig& config);
 
 KvLayout kv_layout(const LayerState& state, const RuntimeConfig& config);
 /// Returns the bytes of one cache page. Recurrent state takes one page per sequence.
