@@ -1,5 +1,6 @@
 """What quantization costs each engine: its bits per weight, and its KL divergence."""
 
+import gc
 import json
 import tempfile
 from pathlib import Path
@@ -36,6 +37,7 @@ def of_gguf(original: Path, gguf: Path, text: Path) -> float:
     import torch
     from transformers import AutoModelForCausalLM
 
+    gc.collect()  # The models of an earlier call would not fit beside these.
     model = AutoModelForCausalLM.from_pretrained(
         gguf.parent, gguf_file=gguf.name, dtype=torch.float32
     )
