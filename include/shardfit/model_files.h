@@ -111,6 +111,8 @@ class ModelFiles {
   friend class Dataset;
   friend class FilesLoader;
   friend class Job;
+  explicit ModelFiles(std::shared_ptr<State> state);
+
   std::shared_ptr<State> state_;
   std::string adapter_;
 };

@@ -9,13 +9,14 @@ namespace shardfit {
 struct Plan;
 
 /// The value of `--speculate`.
-enum class Speculate { automatic, off, ngram, substitute };
+enum class Speculate { automatic, off, ngram, substitute, mtp };
 
 /// Where drafted tokens come from.
 enum class DraftMethod {
   ngram,       ///< The prompt and the earlier output.
   substitute,  ///< The model itself, with 4-bit copies of some of its weights.
   draft_model,
+  mtp,  ///< The checkpoint's multi-token prediction head.
 };
 
 /// The modules that have a resident 4-bit copy.
@@ -26,7 +27,7 @@ struct SpeculationPlan {
   DraftMethod method = DraftMethod::ngram;
   double draft_cost = 0;   ///< Drafting one token.
   double verify_cost = 0;  ///< Each further token in a forward call.
-  /// The plan of the draft model, if there is one. Its memory counts as part of the host overhead.
+  /// The plan of the draft model or the MTP head. Its memory counts as part of the host overhead.
   std::shared_ptr<const Plan> draft_plan;
 };
 

@@ -37,7 +37,7 @@ class PlacementOptions(TypedDict, total=False):
     activations: Literal["auto", "float", "checkpoint"]
     kv_cache: Literal["f32", "16", "8", 16, 8]
     kv_tokens: int
-    speculate: Literal["auto", "off", "ngram", "substitute"]
+    speculate: Literal["auto", "off", "ngram", "substitute", "mtp"]
     draft_model: Name
     draft_tokens: int
     adapter: Name

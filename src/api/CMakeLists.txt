@@ -1,5 +1,5 @@
 shardfit_module(api
-  SOURCES compress.cpp dataset.cpp doctor.cpp draft_model.cpp files_loader.cpp files_state.cpp
+  SOURCES compress.cpp dataset.cpp doctor.cpp drafter_planning.cpp files_loader.cpp files_state.cpp
           finetune.cpp input.cpp job.cpp job_state.cpp machine.cpp merge.cpp model.cpp
           model_files.cpp planning.cpp recipe_run.cpp server.cpp
   USES compress fault_injection server train

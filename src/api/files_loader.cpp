@@ -14,14 +14,13 @@
 namespace shardfit {
 namespace {
 
-void check_processes(const Plan& plan) {
-  const std::shared_ptr<Job::State> job = Job::State::current();
+void check_processes(const Plan& plan, Job::State* job) {
   const int ranks = plan.tp * plan.pp;
-  if (job && job->processes().size() != ranks) {
+  if (job != nullptr && job->processes().size() != ranks) {
     fail("the launcher has started {} processes, but the plan has {} {}", job->processes().size(),
          ranks, ranks == 1 ? "rank" : "ranks");
   }
-  if (job || plan.ranks.empty() || plan.ranks.front().host.empty()) return;
+  if (job != nullptr || plan.ranks.empty() || plan.ranks.front().host.empty()) return;
   fail("the plan gives each of {0} processes a budget; start them with mpirun -n {0}", ranks);
 }
 
@@ -40,7 +39,7 @@ FilesLoader::FilesLoader(const ModelFiles& files)
     : files_(files), kernels_(cpu::choose_kernels(reporter())) {}
 
 bool FilesLoader::is_multi_process() const {
-  return Job::State::current() != nullptr;
+  return Job::State::current() != nullptr && !files().is_drafter();
 }
 
 ExecutionPlan FilesLoader::validate_plan(const Plan& given) const {
@@ -48,7 +47,7 @@ ExecutionPlan FilesLoader::validate_plan(const Plan& given) const {
   if (!given.fits) throw DoesNotFitError(given);
   ExecutionPlan checked = files().check(given, {});
   if (!checked.report.fits) throw DoesNotFitError(checked.report);
-  check_processes(checked.report);
+  check_processes(checked.report, is_multi_process() ? Job::State::current().get() : nullptr);
   if (is_multi_process()) return checked;  // Each rank checks its own device.
   Placement named;
   for (const DevicePlan& device : checked.report.devices)

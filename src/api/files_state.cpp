@@ -6,6 +6,7 @@
 #include "base/strings.h"
 #include "base/warn_once.h"
 #include "distributed/mpi/mpi_transport.h"
+#include "model/passes/substitute.h"
 
 namespace shardfit {
 namespace {
@@ -18,11 +19,18 @@ constexpr uint64_t kMpiBytes = 16 * kMiB;
 
 }  // namespace
 
-ModelFiles::State::State(std::string name, const std::string& revision, Reporter reporter)
+ModelFiles::State::State(std::string name, const std::string& revision, const Reporter& reporter,
+                         Role role)
+    : State(std::make_shared<ModelSource>(std::move(name), revision, reporter), reporter, role) {}
+
+ModelFiles::State::State(std::shared_ptr<const ModelSource> source, Reporter reporter, Role role)
     : reporter_(std::move(reporter)),
       once_reporter_(deduplicate_warnings(reporter_)),
-      source_(std::move(name), revision, reporter_),
-      encoder_(encoder_sources(nullptr), reporter_) {}
+      source_(std::move(source)),
+      role_(role),
+      encoder_(encoder_sources(nullptr), reporter_) {
+  if (role == Role::mtp_head) tokenizer_memory_.emplace();
+}
 
 text::PromptEncoderSources ModelFiles::State::encoder_sources(
     std::shared_ptr<hub::Source> adapter) {
@@ -30,8 +38,8 @@ text::PromptEncoderSources ModelFiles::State::encoder_sources(
     if (!source) return nullptr;
     return [source](const std::string& file, uint64_t limit) { return source->fetch(file, limit); };
   };
-  return {files_of(&source_.files()), files_of(std::move(adapter)),
-          [this] { return read_declared_eos(source_.generation_config(), eos_config()); }};
+  return {files_of(&source_->files()), files_of(std::move(adapter)),
+          [this] { return read_declared_eos(source_->generation_config(), eos_config()); }};
 }
 
 text::PromptEncoder& ModelFiles::State::encoder(const std::string& adapter) {
@@ -52,23 +60,23 @@ text::PromptEncoder& ModelFiles::State::encoder(const std::string& adapter) {
 }
 
 const ModelConfig& ModelFiles::State::model_config() {
-  if (!model_config_) model_config_ = read_model_config(source_.config());
+  if (!model_config_) model_config_ = read_model_config(source_->config());
   return *model_config_;
 }
 
 const Checkpoint& ModelFiles::State::checkpoint() {
   // Report an unsupported config before any tensor header is fetched.
-  if (!source_.config()["model_type"].given() || is_runnable(source_.config())) model_config();
-  return source_.checkpoint();
+  if (!source_->config()["model_type"].given() || is_runnable(source_->config())) model_config();
+  return source_->checkpoint();
 }
 
 std::string ModelFiles::State::fingerprint() {
   checkpoint();
-  return source_.fingerprint();
+  return source_->fingerprint();
 }
 
 std::string ModelFiles::State::weights_fingerprint() {
-  return source_.weights_fingerprint(fetch_weights());
+  return source_->weights_fingerprint(fetch_weights());
 }
 
 std::shared_ptr<const Graph> ModelFiles::State::graph() {
@@ -83,9 +91,9 @@ std::shared_ptr<const Graph> ModelFiles::State::graph() {
 std::shared_ptr<const Graph> ModelFiles::State::transformed_graph(const LoadSchemes& schemes,
                                                                   bool fake_quantizes,
                                                                   const std::string& adapter) {
-  if (!is_runnable(source_.config()) && !generic_graph_)
+  if (!is_runnable(source_->config()) && !generic_graph_)
     generic_graph_ =
-        std::make_shared<const GenericGraph>(build_generic_graph(source_.config(), checkpoint()));
+        std::make_shared<const GenericGraph>(build_generic_graph(source_->config(), checkpoint()));
   std::shared_ptr<const Graph> stored =
       generic_graph_ ? std::shared_ptr<const Graph>(generic_graph_, &generic_graph_->model)
                      : graph();
@@ -108,7 +116,12 @@ std::shared_ptr<const Graph> ModelFiles::State::transformed_graph(const LoadSche
 Graph ModelFiles::State::unfused_graph() {
   // This refuses an unsupported family before any header is fetched.
   const ModelConfig& runnable = model_config();
-  return build_graph(runnable, checkpoint(), once_reporter_);
+  if (role_ != Role::mtp_head) return build_graph(runnable, checkpoint(), once_reporter_);
+  // The LM head is most of a draft's cost, and 4 bits rarely change its best token.
+  Graph head = build_mtp_graph(runnable, checkpoint());
+  for (const int unit : {Graph::kEmbedding, head.lm_head()})
+    use_substitute(head.parameters[head.units[unit].nodes.front().parameters.front()]);
+  return head;
 }
 
 AdapterFiles ModelFiles::State::open_adapter(const std::string& name) {
@@ -136,7 +149,7 @@ void ModelFiles::State::check_identity(const Plan& plan) {
 GenerationSettings ModelFiles::State::generation_defaults(const std::string& adapter) {
   if (!generation_defaults_)
     generation_defaults_ =
-        read_generation_defaults(source_.generation_config(), eos_config(), reporter_);
+        read_generation_defaults(source_->generation_config(), eos_config(), reporter_);
   GenerationSettings defaults = *generation_defaults_;
   defaults.eos = encoder(adapter).stop_tokens();
   return defaults;
@@ -153,10 +166,10 @@ std::vector<File> ModelFiles::State::fetch_weights() {
 const text::TokenizerFootprint& ModelFiles::State::tokenizer_memory() {
   constexpr const char* kFile = text::PromptEncoder::kTokenizerFile;
   if (tokenizer_memory_) return *tokenizer_memory_;
-  const std::optional<uint64_t> bytes = source_.files().size(kFile);
+  const std::optional<uint64_t> bytes = source_->files().size(kFile);
   tokenizer_memory_ = bytes ? text::tokenizer_footprint(*bytes) : text::TokenizerFootprint{};
   try {
-    if (fs::exists(source_.folder() / kFile)) tokenizer_memory_ = encoder_.tokenizer().footprint();
+    if (fs::exists(source_->folder() / kFile)) tokenizer_memory_ = encoder_.tokenizer().footprint();
   } catch (const InputError& error) {
     reporter_.warn(error.what());  // A plan and token ids need no tokenizer.
   }
@@ -168,13 +181,13 @@ uint64_t ModelFiles::State::program_bytes() {
 }
 
 uint64_t ModelFiles::State::bare_program_bytes() const {
-  return kProgramBytes + (source_.commit() ? kNetworkBytes : 0) +
+  return kProgramBytes + (source_->commit() ? kNetworkBytes : 0) +
          (mpi::launched_processes() > 1 ? kMpiBytes : 0);
 }
 
 void ModelFiles::State::finalize_plan(Plan& plan) {
   plan.model = name();
-  plan.commit = source_.commit();
+  plan.commit = source_->commit();
   plan.fingerprint = fingerprint();
   plan.runnable = generic_graph_ == nullptr;
   plan.estimated = generic_graph_ ? generic_graph_->estimated : std::vector<std::string>();

@@ -20,13 +20,20 @@ namespace shardfit {
 /// Reads a model's config, tensor headers and tokenizer on demand, and caches them.
 class ModelFiles::State {
  public:
-  State(std::string name, const std::string& revision, Reporter reporter);
+  /// An MTP head shares the source of its model.
+  enum class Role { model, draft_model, mtp_head };
 
-  const std::string& name() const { return source_.name(); }
+  State(std::shared_ptr<const ModelSource> source, Reporter reporter, Role role);
+  State(std::string name, const std::string& revision, const Reporter& reporter,
+        Role role = Role::model);
+
+  /// A drafter runs in rank 0's process alone.
+  bool is_drafter() const { return role_ != Role::model; }
+  const std::string& name() const { return source_->name(); }
   const Reporter& reporter() const { return reporter_; }
   /// Returns a reporter that shows each warning only once, even if the model is planned many times.
   const Reporter& once_reporter() const { return once_reporter_; }
-  const ModelSource& source() const { return source_; }
+  const ModelSource& source() const { return *source_; }
   /// The encoder uses the adapter's tokenizer and chat template if the adapter has them.
   text::PromptEncoder& encoder(const std::string& adapter = "");
 
@@ -74,20 +81,25 @@ class ModelFiles::State {
   /// also fills in `estimated` and `unknown`. It raises the peak memory if loading the tokenizer
   /// needs more.
   void finalize_plan(Plan& plan);
-  /// Opens a draft model. Throws if its tokenizer differs from this model's.
-  const ModelFiles& draft_files(const std::string& name);
+  /// Opens a draft model, or this model's MTP head if `draft_model` is empty. Throws if the draft
+  /// model has another tokenizer, or if there is no such head.
+  const ModelFiles& drafter_files(const std::string& draft_model);
 
  private:
-  ExecutionPlan plan_with_draft_model(PlanRequest request, const Machine& machine);
+  ExecutionPlan plan_with_drafter(PlanRequest request, const Machine& machine);
+  /// Returns `plain`, unless the model has an MTP head that makes it clearly faster.
+  ExecutionPlan with_mtp_if_faster(PlanRequest request, const Machine& machine,
+                                   ExecutionPlan plain);
   std::shared_ptr<const Graph> transformed_graph(const LoadSchemes& schemes, bool fake_quantizes,
                                                  const std::string& adapter);
-  JsonField eos_config() const { return section_with(source_.config(), "eos_token_id"); }
+  JsonField eos_config() const { return section_with(source_->config(), "eos_token_id"); }
   text::PromptEncoderSources encoder_sources(std::shared_ptr<hub::Source> adapter);
   const text::TokenizerFootprint& tokenizer_memory();
 
   Reporter reporter_;
   Reporter once_reporter_;
-  ModelSource source_;
+  std::shared_ptr<const ModelSource> source_;
+  Role role_;
   text::PromptEncoder encoder_;
   // Keyed by adapter name. An entry is null if the adapter uses `encoder_`.
   std::map<std::string, std::unique_ptr<text::PromptEncoder>> adapter_encoders_;
@@ -97,7 +109,7 @@ class ModelFiles::State {
   std::shared_ptr<const GenericGraph> generic_graph_;
   std::optional<GenerationSettings> generation_defaults_;
   std::optional<text::TokenizerFootprint> tokenizer_memory_;
-  std::optional<ModelFiles> draft_files_;
+  std::map<std::string, ModelFiles> drafter_files_;
 };
 
 }  // namespace shardfit

@@ -101,7 +101,7 @@ void Model::dispatch(const Plan& plan) {
   ExecutionPlan draft;
   if (const auto& speculation = wanted.report.speculation; speculation && speculation->draft_plan) {
     draft_loader =
-        std::make_unique<FilesLoader>(state_->files->draft_files(wanted.report.draft_model));
+        std::make_unique<FilesLoader>(state_->files->drafter_files(wanted.report.draft_model));
     draft = draft_loader->validate_plan(*speculation->draft_plan);
     draft_loader->fetch(draft);
   }

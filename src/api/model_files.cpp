@@ -23,8 +23,11 @@ int64_t usable_context(const ModelConfig& model_config, std::optional<int64_t> c
 
 }  // namespace
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is public.
 ModelFiles::ModelFiles(std::string folder_or_hub_id, const std::string& revision, Reporter reporter)
-    : state_(std::make_shared<State>(std::move(folder_or_hub_id), revision, std::move(reporter))) {}
+    : state_(std::make_shared<State>(std::move(folder_or_hub_id), revision, reporter)) {}
+
+ModelFiles::ModelFiles(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
 ModelFiles ModelFiles::with_adapter(std::string folder_or_hub_id) const {
   ModelFiles adapted = *this;

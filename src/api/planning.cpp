@@ -18,12 +18,14 @@ ExecutionPlan ModelFiles::State::plan(const PlacementOptions& options, const Wor
   PlanRequest request = plan_request(options, workload);
   request.generates = true;
   Machine machine = observe_machine(reporter_);
-  if (const std::shared_ptr<Job::State> job = Job::State::current()) {
+  if (const std::shared_ptr<Job::State> job = Job::State::current(); job && !is_drafter()) {
     machine.processes = job->processes().size();
     machine.gather_rank_resources = [&, job] { return job->rank_resources(*this, options); };
   }
-  ExecutionPlan planned = options.draft_model.empty() ? plan_graph(request, machine, reporter_)
-                                                      : plan_with_draft_model(request, machine);
+  ExecutionPlan planned =
+      !options.draft_model.empty() || options.speculate == Speculate::mtp
+          ? plan_with_drafter(request, machine)
+          : with_mtp_if_faster(request, machine, plan_graph(request, machine, reporter_));
   finalize_plan(planned.report);
   return planned;
 }

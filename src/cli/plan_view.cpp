@@ -204,9 +204,10 @@ std::string details_text(const Plan& plan) {
     uint64_t bytes = 0;
     for (const DevicePlan& device : plan.speculation->draft_plan->devices)
       bytes += device.total_bytes();
-    text +=
-        fmt::format("The draft model {} takes {}. On the host, it counts as part of the program.\n",
-                    printable(plan.draft_model), format_size(bytes));
+    text += fmt::format(
+        "The {} takes {}. On the host, it counts as part of the program.\n",
+        plan.draft_model.empty() ? "MTP head" : "draft model " + printable(plan.draft_model),
+        format_size(bytes));
   }
   if (plan.recomputes) text += "Each block is computed again in the backward pass.\n";
   if (plan.runnable) return text;

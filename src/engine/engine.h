@@ -28,7 +28,7 @@ struct Engine {
   }
 
   Supervisor& supervisor;
-  Supervisor* draft_model = nullptr;  ///< Set if the plan has a draft model.
+  Supervisor* draft_model = nullptr;  ///< Set if the plan has a draft model or an MTP head.
 };
 
 /// Throws if `tokens` is empty or has an id outside the vocabulary. `where` names the input in the

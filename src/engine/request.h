@@ -41,6 +41,14 @@ struct Request {
   std::function<void(const Error&)> on_error;
 };
 
+/// How far an MTP head has followed a request, since the request last took a slot.
+struct MtpProgress {
+  Range unread;           ///< The positions whose hidden states the head has yet to read.
+  int64_t first_row = 0;  ///< Where the drafter keeps those states.
+  int64_t end = 0;        ///< The position after the last state that the head has read.
+  int64_t entries = 0;    ///< The length of the head's KV cache at that point.
+};
+
 class RunningRequest {
  public:
   static constexpr SlotId kNoSlot = -1;
@@ -87,6 +95,7 @@ class RunningRequest {
   void advance();
 
   SlotId slot = kNoSlot;
+  MtpProgress mtp;
 
  private:
   size_t uniform_index(int64_t position) const {

@@ -25,7 +25,6 @@ Scheduler::Scheduler(const Engine& engine, const text::Tokenizer* tokenizer)
   const RuntimeConfig& config = engine.runner().runtime_config();
   batch_.reserve(config.chunk_tokens);
   ready_.reserve(config.batch);
-  drafting_.reserve(config.batch);
   slices_.reserve(config.batch);
 }
 
@@ -46,8 +45,8 @@ void Scheduler::draft() {
   if (!drafter_ || !plan.speculation) return;
   const RuntimeConfig& config = engine_.runner().runtime_config();
   KvPool& kv_pool = engine_.runner().kv_pool();
-  const auto count = std::ranges::count_if(ready_, &RunningRequest::is_decoding);
-  if (count == 0) return;
+  const int64_t count =
+      std::max<int64_t>(1, std::ranges::count_if(ready_, &RunningRequest::is_decoding));
   const int64_t limit = std::min(config.max_draft_tokens, config.logit_rows / count - 1);
   const double verify = plan.speculation->verify_cost;
   const double step = verify + (1 - verify) / static_cast<double>(count);
@@ -55,17 +54,16 @@ void Scheduler::draft() {
                          kv_pool.is_recurrent() ? 2 * verify : verify};
   const bool is_fixed = plan.draft_tokens.has_value();
 
-  drafting_.clear();
   for (RunningRequest* request : ready_) {
     const int64_t repeated = uncached(*request) - 1;
     const bool is_behind = repeated > (kv_pool.is_recurrent() ? 2 * kMaxDraftTokens : 0) ||
                            (!is_fixed && static_cast<double>(repeated) * verify > step / 4);
     if (!request->is_decoding() || is_behind || limit <= 0) continue;
     request->begin_drafting(limit, costs, is_fixed);
-    if (kv_pool.reserve(request->slot, std::ssize(request->tokens()) + request->draft_limit()))
-      drafting_.push_back(request);
+    if (!kv_pool.reserve(request->slot, std::ssize(request->tokens()) + request->draft_limit()))
+      request->stop_drafting();
   }
-  drafter_->draft(drafting_, sampler_);
+  drafter_->draft(ready_, sampler_);
 }
 
 void Scheduler::add_to_batch(RunningRequest& request, int64_t max_batch_tokens) {
@@ -85,11 +83,12 @@ void Scheduler::add_to_batch(RunningRequest& request, int64_t max_batch_tokens) 
   if (request.drafts() > 0) kv_pool.save(request.slot, Snapshot::draft);
 
   const Range wanted = Range{first, end}.intersect({request.first_wanted(), end});
+  const Range outputs = drafter_ && drafter_->reads_hidden_states() ? Range{first, end} : wanted;
   for (int64_t position = first; position < end; ++position) {
     batch_.push_back({request.with_drafts()[position], request.slot, position,
-                      request.known_length(position), wanted.contains(position)});
+                      request.known_length(position), outputs.contains(position)});
   }
-  slices_.push_back({&request, {first, end}, wanted});
+  slices_.push_back({&request, {first, end}, outputs, wanted});
 }
 
 // Decoding requests and short prompts go first, in order of arrival. A prompt of several chunks
@@ -122,17 +121,18 @@ void Scheduler::run_batch() {
   fill_batch();
   engine_.runner().forward(batch_);
   int64_t first_output = 0;
-  for (const auto& [request, positions, wanted] : slices_) {
+  for (const auto& [request, positions, outputs, wanted] : slices_) {
+    if (drafter_) drafter_->observe(*request, positions, first_output);
     reader_ = request;
     try {
       for (int64_t at = wanted.begin; at < wanted.end; ++at) {
-        if (!request->read_logits(engine_, first_output + at - wanted.begin, at, sampler_)) break;
+        if (!request->read_logits(engine_, first_output + at - outputs.begin, at, sampler_)) break;
       }
     } catch (const NotFiniteError&) {
       if (!request->request().on_error || !engine_.supervisor.blames_model()) throw;
       not_finite_.push_back(request);
     }
-    first_output += wanted.size();
+    first_output += outputs.size();
   }
 }
 
@@ -190,9 +190,10 @@ void Scheduler::advance_batch() {
     outputs += slice.with_logits.size() - slice.request->rejected_drafts();
   engine_.supervisor.commit_tokens(outputs);
   KvPool& kv_pool = engine_.runner().kv_pool();
-  for (const auto& [request, positions, wanted] : slices_) {
+  for (const Slice& slice : slices_) {
+    RunningRequest* const request = slice.request;
     const bool has_drafts = request->drafts() > 0;
-    if (positions.end >= std::ssize(request->tokens())) request->advance();
+    if (slice.positions.end >= std::ssize(request->tokens())) request->advance();
     if (has_drafts) kv_pool.rollback(request->slot, std::ssize(request->tokens()) - 1);
     kv_pool.commit(request->slot);
   }

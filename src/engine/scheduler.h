@@ -39,6 +39,7 @@ class Scheduler {
   struct Slice {
     RunningRequest* request = nullptr;
     Range positions;
+    Range outputs;
     Range with_logits;
   };
 
@@ -61,7 +62,6 @@ class Scheduler {
 
   // The state of the current step.
   std::vector<RunningRequest*> ready_;  // The requests that have a slot and pages.
-  std::vector<RunningRequest*> drafting_;
   std::vector<BatchToken> batch_;
   std::vector<Slice> slices_;
   // Requests whose logits in this step are NaN or infinite because of the model, not the hardware.

@@ -17,8 +17,10 @@ namespace shardfit {
 inline const std::vector<std::string> kActivationNames = {"auto", "float", "checkpoint"};
 inline const std::vector<std::string> kKvCacheNames = {"f32", "16", "8"};
 // The names of the values of `Speculate`, `DraftMethod` and `Substitutes`.
-inline const std::vector<std::string> kSpeculateNames = {"auto", "off", "ngram", "substitute"};
-inline const std::vector<std::string> kDraftMethodNames = {"ngram", "substitute", "draft_model"};
+inline const std::vector<std::string> kSpeculateNames = {"auto", "off", "ngram", "substitute",
+                                                         "mtp"};
+inline const std::vector<std::string> kDraftMethodNames = {"ngram", "substitute", "draft_model",
+                                                           "mtp"};
 inline const std::vector<std::string> kSubstitutesNames = {"none", "offloaded", "all"};
 
 /// Sets `value` to the enumerator that `field` names.

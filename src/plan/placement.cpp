@@ -29,6 +29,16 @@ uint64_t bookkeeping_bytes(const Graph& model, const MemoryProfile& profile) {
          substitute_overhead_bytes(model, config);
 }
 
+// Counts the tables that predict which experts to read from disk next.
+uint64_t predictor_bytes(const Placement& placement, const MemoryProfile& profile) {
+  uint64_t bytes = 0;
+  for (size_t unit = 0; unit < placement.units.size(); ++unit) {
+    const int64_t experts = profile.units[unit].experts;
+    if (placement.units[unit].streamed) bytes += experts * (experts + 1);
+  }
+  return bytes;
+}
+
 // Counts the GPUs with a CUDA context. Measuring a GPU's memory creates a context too.
 uint64_t gpus_started(const Placement& placement) {
   uint64_t count = 0;
@@ -147,9 +157,9 @@ void record_placement(const Graph& model, const Placement& placement, uint64_t p
   plan.trains = config.training.has_value();
   plan.recomputes = config.training && config.training->gradient_checkpointing;
   plan.offloaded_bytes = placement.offloaded_bytes(profile);
-  plan.host_overhead_bytes = program_bytes + bookkeeping_bytes(model, profile) +
-                             placement.direct_read_bytes(profile) +
-                             gpus_started(placement) * kHostBytesPerGpu;
+  plan.host_overhead_bytes =
+      program_bytes + bookkeeping_bytes(model, profile) + placement.direct_read_bytes(profile) +
+      predictor_bytes(placement, profile) + gpus_started(placement) * kHostBytesPerGpu;
   plan.predicted_peak_rss_bytes = plan.host_overhead_bytes;
   plan.shortfall_bytes = 0;
 
@@ -201,6 +211,8 @@ RuntimeConfig runtime_config_of(const Plan& plan, const ModelConfig& model_confi
     if (speculation->method == DraftMethod::draft_model &&
         (!speculation->draft_plan || plan.draft_model.empty()))
       fail("the plan drafts with a draft model, but has none");
+    if (speculation->method == DraftMethod::mtp && !speculation->draft_plan)
+      fail("the plan drafts with an MTP head, but does not place it");
   }
   return {plan.context,
           plan.batch,

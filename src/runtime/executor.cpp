@@ -49,6 +49,7 @@ Executor::Executor(std::shared_ptr<const Graph> model, const Placement& placemen
     if (phase == Phase::draft && placement.config.substitutes == Substitutes::none) continue;
     PhaseSchedule& schedule = schedules_[phase] =
         prepare(lower(*model_, placement, phase, profile_, devices_, weights_, outputs));
+    schedule.phase = phase;
     if (schedule.lm_head.empty()) continue;
     schedule.logits = operand(model_->units.back().output(), schedule.lm_head_device());
   }
@@ -111,6 +112,15 @@ Executor::PhaseSchedule Executor::prepare(std::vector<Segment> segments) {
   }
   schedule.read_ahead = ReadAhead(std::move(cycle));
   return schedule;
+}
+
+void Executor::forward_with(WeightSet weights, std::span<const BatchToken> tokens) {
+  const auto copy_hidden_states = [&](ActivationId /*input*/, std::span<float> rows) {
+    std::ranges::fill(rows, 0.0F);
+    for (size_t row = 0; row < tokens.size(); ++row)
+      std::ranges::copy(tokens[row].hidden_state, &rows[row * model_->config.hidden]);
+  };
+  forward(tokens, {std::cref(copy_hidden_states)}, weights);  // A reference needs no allocation.
 }
 
 void Executor::forward(std::span<const BatchToken> tokens, const ForwardHooks& hooks,
@@ -196,6 +206,14 @@ std::span<float> Executor::logits(int64_t output) {
   devices_.download(schedule_->lm_head_device(), compute_logits(output), std::span(logits_row_));
   verify_logits();
   return logits_row_;
+}
+
+void Executor::read_hidden_states(Range outputs, std::span<float> to) {
+  check_output_index(outputs.end - 1, launch_.outputs);
+  const int unit = model_->final_norm();
+  const int device = assignment_[unit].device_for(schedule_->phase);
+  const Operand states = operand(model_->units[unit].output(), device);
+  devices_.download(device, states.region.words(outputs.scaled(states.width)), to);
 }
 
 SampleResult Executor::sample(int64_t output, const Sampling& sampling,

@@ -49,9 +49,7 @@ class Executor final : public Runner {
   DeviceSet& devices() { return devices_; }
 
   using Runner::forward;
-  void forward_with(WeightSet weights, std::span<const BatchToken> tokens) override {
-    forward(tokens, {}, weights);
-  }
+  void forward_with(WeightSet weights, std::span<const BatchToken> tokens) override;
   void forward(std::span<const BatchToken> tokens, const ForwardHooks& hooks,
                WeightSet weights = WeightSet::exact);
   // The two halves of `forward`, which ranks call separately. `next_batch` waits for the previous
@@ -61,6 +59,8 @@ class Executor final : public Runner {
 
   /// With several ranks, each returns only its own part of the logits, which may be empty.
   std::span<float> logits(int64_t output) override;
+  /// With several ranks, only those of the last pipeline stage have hidden states.
+  void read_hidden_states(Range outputs, std::span<float> to) override;
   bool can_sample() const override;
   SampleResult sample(int64_t output, const Sampling& sampling, std::span<const TokenId> penalized,
                       double uniform) override;
@@ -92,6 +92,7 @@ class Executor final : public Runner {
     std::vector<Segment> lm_head;
     ReadAhead read_ahead;
     Operand logits;
+    Phase phase = Phase::decode;
 
     int lm_head_device() const { return lm_head.back().device; }
   };

@@ -56,7 +56,10 @@ ExpertStream::ExpertStream(const Graph& model, const Placement& placement,
     const int64_t experts = profile.units[unit].experts;
     if (experts == 0 || placed.stored_on() == placed.device_for(Phase::prefill)) continue;
     const Node& node = model.units[unit].nodes.front();
-    layers_[unit] = {&node, placed.stored_on(), std::exchange(total, total + experts), experts};
+    Layer layer{&node, placed.stored_on(), std::exchange(total, total + experts), experts};
+    if (placed.streamed && !layers_.empty() && placement.units[layers_.rbegin()->first].streamed)
+      layer.predictor.emplace(layers_.rbegin()->second.experts, experts);
+    layers_[unit] = std::move(layer);
     max_experts = std::max(max_experts, experts);
     max_top_k = std::max(max_top_k, top_k_of(model, node));
   }
@@ -66,6 +69,11 @@ ExpertStream::ExpertStream(const Graph& model, const Placement& placement,
   routed_experts_.reserve(placement.config.chunk_tokens * max_top_k);
   is_routed_.reserve(max_experts);
   missing_.reserve(max_experts);
+  prefetched_.reserve(max_experts);
+  for (Routing* routing : {&routing_, &previous_routing_}) {
+    routing->experts.reserve(routed_experts_.capacity());
+    routing->starts.reserve(placement.config.chunk_tokens + 1);
+  }
 
   for (const int device : devices.used()) {
     const Arena& arena = devices.arena(device);
@@ -83,16 +91,28 @@ void ExpertStream::run(const LayerCall& call, const Operand& routed_experts, Pro
   Device& device = devices_[call.device];
   const Arena& arena = devices_.arena(call.device);
   read_routing(call, routed_experts, launch);
+  learn_routing();
 
-  bool any_cached = false;
+  const auto is_missing = [&](int32_t expert) {
+    return is_routed_[expert] &&
+           state.cache.slot_of(layer.first_expert + expert) == ExpertCache::kNone;
+  };
+  // Reads arrive in the order of their requests, so the prefetched experts go first.
   missing_.clear();
+  if (std::exchange(prefetched_unit_, -1) == call.unit) {
+    std::ranges::copy_if(prefetched_, std::back_inserter(missing_), is_missing);
+  }
+  size_t advised = missing_.size();
+  bool any_cached = false;
   for (int32_t expert = 0; expert < layer.experts; ++expert) {
     int32_t& slot = state.cached_slots[expert];
     slot =
         is_routed_[expert] ? state.cache.slot_of(layer.first_expert + expert) : ExpertCache::kNone;
     any_cached |= slot != ExpertCache::kNone;
-    if (is_routed_[expert] && slot == ExpertCache::kNone) missing_.push_back(expert);
+    if (is_missing(expert) && std::ranges::count(std::span(missing_).first(advised), expert) == 0)
+      missing_.push_back(expert);
   }
+  advised = advise(call, missing_, advised, 0);
   if (any_cached) {
     upload_slots(device, state.cached_slots, arena, {0, layer.experts});
     device.run(program, launch);
@@ -108,7 +128,7 @@ void ExpertStream::run(const LayerCall& call, const Operand& routed_experts, Pro
     upload_slots(device, state.fetched_slots, arena, {expert, expert + 1});
     device.run(program, launch);
   };
-  for_each(call, missing_, std::cref(run_alone));  // A reference needs no allocation.
+  use_in_turn(call, missing_, advised, std::cref(run_alone));  // A reference needs no allocation.
 }
 
 void ExpertStream::read_routing(const LayerCall& call, const Operand& routed_experts,
@@ -125,34 +145,86 @@ void ExpertStream::read_routing(const LayerCall& call, const Operand& routed_exp
   }
   ExpertCache& cache = device_states_.at(call.device).cache;
   is_routed_.assign(layer.experts, false);
-  for (const RoutedExpert& routed : routed_experts_) {
-    if (is_remote(routed)) continue;
-    const auto expert = static_cast<int64_t>(routed.expert);
+  std::swap(routing_, previous_routing_);
+  routing_.unit = call.unit;
+  routing_.experts.clear();
+  routing_.starts.clear();
+  for (int64_t i = 0; i < std::ssize(routed_experts_); ++i) {
+    if (i % top_k == 0) routing_.starts.push_back(routing_.experts.size());
+    if (is_remote(routed_experts_[i])) continue;
+    const auto expert = static_cast<int32_t>(routed_experts_[i].expert);
+    routing_.experts.push_back(expert);
     is_routed_[expert] = true;
     cache.count_use(layer.first_expert + expert);
   }
+  routing_.starts.push_back(routing_.experts.size());
 }
 
-void ExpertStream::for_each(const LayerCall& call, std::span<const int32_t> experts,
-                            const UseExpert& use) {
+// The last layer runs only the tokens that want logits, so its rows may not match.
+void ExpertStream::learn_routing() {
+  const auto layer = layers_.find(routing_.unit);
+  std::optional<ExpertPredictor>& predictor = layer->second.predictor;
+  if (!predictor || std::prev(layer)->first != previous_routing_.unit ||
+      routing_.tokens() != previous_routing_.tokens())
+    return;
+  for (int64_t token = 0; token < routing_.tokens(); ++token)
+    predictor->learn(previous_routing_.of(token), routing_.of(token));
+}
+
+// A larger call uses so many experts that the disk is never idle.
+void ExpertStream::prefetch_next_layer(const LayerCall& call) {
+  const auto next = layers_.upper_bound(call.unit);
+  if (routing_.tokens() != 1 || next == layers_.end() || next->first == prefetched_unit_) return;
+  const Layer& layer = next->second;
+  if (!layer.predictor) return;
+  const auto is_cached = [&](int32_t expert) {
+    return std::ranges::any_of(device_states_, [&](const auto& entry) {
+      return entry.second.cache.slot_of(layer.first_expert + expert) != ExpertCache::kNone;
+    });
+  };
+  prefetched_unit_ = next->first;
+  prefetched_.clear();
+  for (int32_t expert = 0; expert < layer.experts; ++expert) {
+    if (prefetched_.size() == routing_.experts.size()) return;
+    if (!layer.predictor->is_likely(routing_.experts, expert) || is_cached(expert)) continue;
+    advise(call, layer, expert);
+    prefetched_.push_back(expert);
+  }
+}
+
+void ExpertStream::advise(const LayerCall& call, const Layer& layer, int32_t expert) {
+  prepare(layer, expert);
+  for_each_range(layer, expert, [&](const StoredRange& from, uint64_t /*offset*/) {
+    call.read_ahead.advise(from);
+  });
+}
+
+// Announces the reads of the experts that follow the `used` first ones. The `advised` first ones
+// are announced already. Returns the new value of `advised`.
+size_t ExpertStream::advise(const LayerCall& call, std::span<const int32_t> experts, size_t advised,
+                            size_t used) {
+  const Layer& layer = layers_.at(call.unit);
+  if (layer.storage_device != UnitPlacement::kOnDisk) return experts.size();
+  const ExpertCache& cache = device_states_.at(call.device).cache;
+  const size_t ahead =
+      2 + call.read_ahead.distance() / devices_.arena(call.device).expert_slot_bytes;
+  for (; advised < std::min(used + ahead, experts.size()); ++advised) {
+    if (cache.slot_of(layer.first_expert + experts[advised]) == ExpertCache::kNone)
+      advise(call, layer, experts[advised]);
+  }
+  if (advised == experts.size() && routing_.unit == call.unit) prefetch_next_layer(call);
+  return advised;
+}
+
+void ExpertStream::use_in_turn(const LayerCall& call, std::span<const int32_t> experts,
+                               size_t advised, const UseExpert& use) {
   const Layer& layer = layers_.at(call.unit);
   DeviceState& state = device_states_.at(call.device);
-  const auto slot_of = [&](int32_t expert) {
-    return state.cache.slot_of(layer.first_expert + expert);
-  };
   const Arena& arena = devices_.arena(call.device);
-  const size_t lookahead = 1 + call.read_ahead.distance() / arena.expert_slot_bytes;
-  size_t advised = layer.storage_device == UnitPlacement::kOnDisk ? 0 : experts.size();
   int32_t busy_slot = ExpertCache::kNone;
   for (size_t i = 0; i < experts.size(); ++i) {
-    for (; advised < std::min(i + lookahead + 1, experts.size()); ++advised) {
-      if (slot_of(experts[advised]) != ExpertCache::kNone) continue;
-      prepare(layer, experts[advised]);
-      for_each_range(layer, experts[advised], [&](const StoredRange& from, uint64_t /*offset*/) {
-        call.read_ahead.advise(from);
-      });
-    }
-    int32_t slot = slot_of(experts[i]);
+    advised = advise(call, experts, advised, i);
+    int32_t slot = state.cache.slot_of(layer.first_expert + experts[i]);
     if (slot == ExpertCache::kNone) slot = fetch(call, experts[i], busy_slot);
     use(experts[i], slot);
     state.slots_freed[slot] = devices_[call.device].record(Queue::compute);

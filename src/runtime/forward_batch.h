@@ -18,6 +18,8 @@ struct BatchToken {
   /// length during chunked prefill, and `position + 1` afterwards.
   int64_t known_length = 0;
   bool wants_logits = false;
+  /// The input of an MTP head, which is all zeros if this is empty.
+  std::span<const float> hidden_state;
 };
 
 /// The weights with which a forward call runs.

@@ -18,7 +18,7 @@ namespace {
 
 /// What rank 0 tells all ranks to do next. Only rank 0 has the KV slots, samples and prints.
 struct RankCommand {
-  enum class Kind { forward, logits, trace, scan_weights, disk_bytes, end };
+  enum class Kind { forward, logits, hidden_state, trace, scan_weights, disk_bytes, end };
 
   Kind kind = Kind::end;
   int64_t output = 0;
@@ -103,6 +103,7 @@ uint64_t count_bytes(RankCommand::Kind kind, Executor& executor, Transport& tran
 
 void serve_commands(Executor& executor, const Shard& shard, Transport& transport,
                     FaultInjector& fault_injector) {
+  std::vector<float> hidden_state(shard.model.config.hidden);
   for (RankCommand command;;) {
     transport.broadcast(as_message(command));
     if (command.tokens > fault_injector.tokens) fault_injector.tokens = command.tokens;
@@ -115,6 +116,11 @@ void serve_commands(Executor& executor, const Shard& shard, Transport& transport
         transport.send(0,
                        std::as_bytes(executor.logits(command.output).first(shard.logits.size())));
         executor.devices().communicator().verify();
+        break;
+      case RankCommand::Kind::hidden_state:
+        if (transport.rank() + 1 < transport.size()) break;
+        executor.read_hidden_states({command.output, command.output + 1}, hidden_state);
+        transport.send(0, std::as_bytes(std::span(hidden_state)));
         break;
       case RankCommand::Kind::trace:
         gather_trace(executor, transport);
@@ -136,7 +142,8 @@ class Leader final : public Runner {
       : followers_(std::move(followers)),
         model_(std::move(model)),
         transport_(setup.transport),
-        fault_injector_(setup.env.fault_injector) {
+        fault_injector_(setup.env.fault_injector),
+        has_last_stage_(setup.parallel_placement.parallel.mesh.pp == 1) {
     run_collective(*transport_, [&] {
       for (const RankPlacement& rank : setup.parallel_placement.ranks)
         logit_ranges_.push_back(rank.shard->logits);
@@ -196,6 +203,19 @@ class Leader final : public Runner {
     return logits_;
   }
 
+  void read_hidden_states(Range outputs, std::span<float> to) override {
+    check_output_index(outputs.end - 1, outputs_);
+    run_collective(*transport_, [&] {
+      if (has_last_stage_) return executor_->read_hidden_states(outputs, to);
+      const int64_t width = model_->config.hidden;
+      for (int64_t row = 0; row < outputs.size(); ++row) {
+        broadcast_command({RankCommand::Kind::hidden_state, outputs.begin + row});
+        transport_->receive(transport_->size() - 1,
+                            std::as_writable_bytes(to.subspan(row * width, width)));
+      }
+    });
+  }
+
   bool can_sample() const override { return false; }
   SampleResult sample(int64_t /*output*/, const Sampling& /*sampling*/,
                       std::span<const TokenId> /*penalized*/, double /*uniform*/) override {
@@ -231,6 +251,7 @@ class Leader final : public Runner {
   std::shared_ptr<const Graph> model_;
   std::shared_ptr<Transport> transport_;
   std::shared_ptr<FaultInjector> fault_injector_;
+  bool has_last_stage_;
   std::vector<Range> logit_ranges_;  // The part of the vocabulary that each rank computes.
   std::vector<float> logits_;
   std::unique_ptr<Executor> executor_;

@@ -38,6 +38,8 @@ class Runner {
   /// order. With `CheckConfig::enabled`, this function and `sample` throw a FaultError if a check
   /// fails.
   virtual std::span<float> logits(int64_t output) = 0;
+  /// Copies the LM head's input for each of `outputs` into the rows of `to`.
+  virtual void read_hidden_states(Range outputs, std::span<float> to) = 0;
 
   /// Returns whether the device that has the logits can sample, which avoids downloading them.
   virtual bool can_sample() const = 0;

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from families import make_family
-from program import run_json
+from program import run, run_json
 from serving import COMPLETIONS, serve
 from tiny import FLOAT, load, some_tokens, their_greedy
 
@@ -23,6 +23,8 @@ def test_the_pool_takes_what_the_budget_leaves(smollm2):
     assert plan["devices"][0]["total_bytes"] > 0.98 * 2**30
     assert run_json("plan", smollm2, *flags, "--max-memory", "cpu=4GiB")["kv_tokens"] == 8 * 8192
     assert run_json("plan", smollm2, *flags, "--kv-tokens", 9600)["kv_tokens"] == 9600
+    too_large = (*flags, "--max-memory", "cpu=1GiB", "--kv-tokens", 8 * 8192)
+    assert "--kv-tokens 8192" in run("plan", smollm2, *too_large, status=3).stderr
 
 
 def test_preempted_requests_only_wait_longer_and_one_too_large_is_refused(llama):

@@ -117,12 +117,11 @@ def test_gpus_draft_and_roll_back(family, method, made):
     assert 0 < total(rows, "accepted") < total(rows, "drafted")
 
 
-def test_processes_draft_with_substitutes(made):
-    folder, _, answers = made("qwen3_5_text")
-    rows = "".join(json.dumps({"input_ids": ids}) + "\n" for ids in PROMPTS)
-    flags = ("--speculate", "substitute", "--draft-tokens", 4, "--tp", 2)
-    ask = ("generate", folder, "--input", "-", "--max-new-tokens", NEW_TOKENS, "--ignore-eos")
-    found = run_rows(*ask, *FLOAT, *flags, stdin=rows, launcher=mpirun(2))
+@pytest.mark.parametrize("method", ["substitute", "draft_model"])
+def test_processes_draft(method, made):
+    folder, draft, answers = made("qwen3_5_text")
+    flags = (*flags_of(method, draft), "--draft-tokens", 4, "--tp", 2)
+    found = generate(folder, *flags, launcher=mpirun(2))
     assert tokens_of(found) == answers and total(found, "accepted") > 0
 
 
@@ -250,6 +249,7 @@ def test_bad_requests_are_refused_by_name(llama, tmp_path):
         (ours, ("--draft-model", other), "another tokenizer"),
         (llama, ("--draft-model", ours), "another tokenizer"),
         (llama, ("--draft-model", llama, "--speculate", "ngram"), "cannot go with --speculate"),
+        (llama, ("--speculate", "mtp"), "multi-token prediction head"),
         (llama, ("--draft-tokens", 17), "--draft-tokens"),
         (llama, ("--speculate", "ngram", "--activations", "checkpoint"), "--activations"),
         (tmp_path / "small", ("--speculate", "substitute"), "quantized already"),

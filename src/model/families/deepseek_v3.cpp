@@ -89,6 +89,10 @@ ModelConfig deepseek_v3(const JsonField& json) {
   const int64_t mtp_layers = count_mtp_layers(json);
   for (int64_t i = count; i < count + mtp_layers; ++i)
     config.skipped.insert(fmt::format("layers.{}", i));
+  if (mtp_layers > 0) {
+    config.mtp = {
+        fmt::format("layers.{}", count), "enorm", "hnorm", "eh_proj", "", "shared_head.norm"};
+  }
 
   const int64_t dense = json["first_k_dense_replace"].integer_or(3, 0, INT32_MAX);
   if (dense >= count) return config;

@@ -112,6 +112,17 @@ struct ModuleNames {
   std::vector<std::string> buffers = {"rotary_emb.inv_freq"};
 };
 
+/// Where a checkpoint keeps its multi-token prediction (MTP) head. The head's block is configured
+/// like the model's last block with attention.
+struct MtpNames {
+  std::string module;  ///< As in `ModelConfig::skipped`. The other names are relative to it.
+  std::string embedding_norm;
+  std::string hidden_norm;
+  std::string projection;
+  std::string block;  ///< Empty if the head's own module is the block.
+  std::string final_norm;
+};
+
 /// Module patterns and their parallel styles, as in transformers' `base_model_tp_plan`.
 using TpRules = std::vector<std::pair<std::string, std::string>>;
 
@@ -181,8 +192,9 @@ struct ModelConfig {
   /// Modules that checkpoints may hold but transformers does not load, such as MTP layers. Those
   /// inside the base model are named relative to the base model.
   std::set<std::string, std::less<>> skipped;
-  TpRules builtin_tp_plan;  ///< Empty unless transformers has a plan for the family.
-  Json config_tp_plan;      ///< Validated only when tensor parallelism uses it.
+  std::optional<MtpNames> mtp;  ///< Set if checkpoints of this model may have an MTP head.
+  TpRules builtin_tp_plan;      ///< Empty unless transformers has a plan for the family.
+  Json config_tp_plan;          ///< Validated only when tensor parallelism uses it.
 
   /// Whether RoPE's frequencies change at this length, so that a cached prefix cannot be reused.
   bool depends_on_length(int64_t length) const {

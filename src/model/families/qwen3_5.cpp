@@ -56,6 +56,7 @@ ModelConfig read_hybrid(const JsonField& json, Defaults defaults) {
   config.gated_attention = true;
   config.norm.unit_offset = true;
   config.skipped = {"mtp"};
+  config.mtp = {"mtp", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "layers.0", "norm"};
 
   // transformers all-gathers these outputs on every rank. Here the heads stay sharded.
   for (const char* name : {"qkv", "z", "b", "a", "qkvz", "ba"}) {

@@ -388,6 +388,12 @@ struct Graph {
 Graph build_graph(const ModelConfig& config, const Checkpoint& checkpoint,
                   const Reporter& reporter);
 
+/// Returns the name of the checkpoint's multi-token prediction (MTP) head, if it has one.
+std::optional<std::string> find_mtp_head(const ModelConfig& config, const Checkpoint& checkpoint);
+/// Builds the graph of the MTP head that `find_mtp_head` found. Its one input is the model's final
+/// hidden state at the position before each token. Its logits predict the token after that one.
+Graph build_mtp_graph(ModelConfig config, const Checkpoint& checkpoint);
+
 /// Fuses each addition into the linear node before it, as an epilogue. With `fuses_gates`, it does
 /// the same for gates. The graph's outputs are never fused away.
 void fuse(Graph& graph, bool fuses_gates = true);

@@ -40,9 +40,9 @@ bool TensorNames::has_any(const std::string& prefix) const {
 }
 
 std::string TensorNames::stored(const std::string& name) const {
-  // Only the LM head is outside the base model.
-  if (!name.starts_with(base_prefix_))
-    return stored_lm_head_ + name.substr(std::string_view(ModuleNames::kLmHead).size());
+  if (const std::string_view lm_head = ModuleNames::kLmHead; name.starts_with(lm_head))
+    return stored_lm_head_ + name.substr(lm_head.size());
+  if (!name.starts_with(base_prefix_)) return name;
   std::string result = stored_base_prefix_;
   result.append(name, base_prefix_.size());
   constexpr std::string_view kMlp = ".mlp.";

@@ -1,5 +1,5 @@
 // Builds the graph of a whole decoder from a `ModelConfig`: embedding, blocks, final norm and LM
-// head.
+// head. An MTP head is a decoder of one block.
 
 #include <cmath>
 #include <numbers>
@@ -18,29 +18,60 @@ class DecoderBuilder {
       : config_(config), names_(config.names), graph_{config}, builder_(graph_, checkpoint) {}
 
   Graph build(const Reporter& reporter) {
-    const std::string lm_head = ModuleNames::kLmHead;
-    const std::string embedding = begin_unit(names_.embedding);
-    const auto [embedding_weight, lm_head_weight] =
-        builder_.binder().embedding_and_lm_head(embedding, lm_head, reporter);
-    ActivationId x = builder_.add(node::Embedding{.scale = config_.embedding_scale}, embedding,
-                                  config_.hidden, {}, {embedding_weight});
+    ActivationId x = add_embedding(reporter);
     if (config_.learned_positions) x = add_positions(x);
     if (config_.per_layer_width > 0) per_layer_inputs_ = per_layer_inputs(x);
-    for (int index = 0; index < std::ssize(config_.layers); ++index) x = add_block(x, index);
-    x = builder_.norm(begin_unit(names_.final_norm), x);
-    graph_.units.push_back({lm_head});
-    x = builder_.add(node::Linear{}, lm_head, config_.vocabulary, {x}, {lm_head_weight});
-    graph_.activations[x].rows = RowKind::logits;
-    if (config_.logit_cap != 0) {
-      builder_.add_same_width(node::Unary{{UnaryOp::Kind::soft_cap, config_.logit_cap}},
-                              lm_head + ".capped", {x});
-    }
-
+    for (int index = 0; index < std::ssize(config_.layers); ++index)
+      x = add_block(x, index, begin_unit(fmt::format("{}.{}", names_.blocks, index)));
+    add_lm_head(builder_.norm(begin_unit(names_.final_norm), x));
     graph_.unused_modules = builder_.binder().unused_modules();
     return std::move(graph_);
   }
 
+  Graph build_mtp_head(const std::string& head) {
+    const MtpNames& names = config_.mtp.value();
+    const auto in = [&](const std::string& child) {
+      return child.empty() ? head : head + "." + child;
+    };
+    const auto begin_child = [&](const std::string& child) {
+      graph_.units.push_back({.module = in(child), .precedes_blocks = child == names.projection});
+      return in(child);
+    };
+    graph_.inputs = {static_cast<ActivationId>(graph_.activations.size())};
+    graph_.activations.push_back({in("hidden_state"), RowKind::tokens, config_.hidden});
+
+    const ActivationId embedded = add_embedding({});
+    const std::string projection = begin_child(names.projection);
+    ActivationId x = builder_.add(node::Concat{{config_.hidden, config_.hidden}}, in("joined"),
+                                  2 * config_.hidden,
+                                  {builder_.norm(in(names.embedding_norm), embedded),
+                                   builder_.norm(in(names.hidden_norm), graph_.inputs.front())});
+    x = builder_.linear(projection, x, builder_.hidden(), {Axis::other, 2 * config_.hidden});
+    x = add_block(x, 0, begin_child(names.block));
+    add_lm_head(builder_.norm(begin_child(names.final_norm), x));
+    return std::move(graph_);
+  }
+
  private:
+  ActivationId add_embedding(const Reporter& reporter) {
+    const std::string module = begin_unit(names_.embedding);
+    const auto [weight, lm_head_weight] =
+        builder_.binder().embedding_and_lm_head(module, ModuleNames::kLmHead, reporter);
+    lm_head_weight_ = lm_head_weight;
+    return builder_.add(node::Embedding{.scale = config_.embedding_scale}, module, config_.hidden,
+                        {}, {weight});
+  }
+
+  void add_lm_head(ActivationId x) {
+    const std::string module = ModuleNames::kLmHead;
+    graph_.units.push_back({module});
+    x = builder_.add(node::Linear{}, module, config_.vocabulary, {x}, {lm_head_weight_});
+    graph_.activations[x].rows = RowKind::logits;
+    if (config_.logit_cap == 0) return;
+    builder_.add_same_width(node::Unary{{UnaryOp::Kind::soft_cap, config_.logit_cap}},
+                            module + ".capped", {x});
+  }
+
   /// Starts the unit for a child of the base model, and returns the child's full name.
   std::string begin_unit(const std::string& child, bool precedes_blocks = false) {
     graph_.units.push_back(
@@ -85,9 +116,9 @@ class DecoderBuilder {
     std::string child(const std::string& name) const { return module + "." + name; }
   };
 
-  ActivationId add_block(ActivationId x, int index) {
+  ActivationId add_block(ActivationId x, int index, const std::string& module) {
     const LayerConfig& layer = config_.layers[index];
-    Block block{index, begin_unit(fmt::format("{}.{}", names_.blocks, index)), x, x};
+    Block block{index, module, x, x};
     for (const Sublayer sublayer : layer.sublayers) {
       switch (sublayer) {
         case Sublayer::attention:
@@ -172,6 +203,7 @@ class DecoderBuilder {
   const ModuleNames& names_;
   Graph graph_;
   GraphBuilder builder_;
+  ParameterId lm_head_weight_ = 0;
   ActivationId per_layer_inputs_ = 0;
   std::map<int, KeysAndValues> cached_;
 };
@@ -181,6 +213,26 @@ class DecoderBuilder {
 Graph build_graph(const ModelConfig& config, const Checkpoint& checkpoint,
                   const Reporter& reporter) {
   return DecoderBuilder(config, checkpoint).build(reporter);
+}
+
+std::optional<std::string> find_mtp_head(const ModelConfig& config, const Checkpoint& checkpoint) {
+  if (!config.mtp) return std::nullopt;
+  const TensorFinder finder(config, checkpoint);
+  for (const std::string& head :
+       {config.mtp->module, config.names.base_model + "." + config.mtp->module}) {
+    if (finder.has_any(head + ".")) return head;
+  }
+  return std::nullopt;
+}
+
+Graph build_mtp_graph(ModelConfig config, const Checkpoint& checkpoint) {
+  const std::string head = find_mtp_head(config, checkpoint).value();
+  std::erase_if(config.layers, [](const LayerConfig& layer) {
+    return layer.sublayers.front() != Sublayer::attention;
+  });
+  if (config.layers.empty()) fail("the model has no block with attention, as its MTP head needs");
+  config.layers.erase(config.layers.begin(), config.layers.end() - 1);
+  return DecoderBuilder(config, checkpoint).build_mtp_head(head);
 }
 
 }  // namespace shardfit

@@ -26,14 +26,16 @@ Matrix substitute_matrix(const Parameter& parameter) {
       .slice_columns(slice.columns);
 }
 
+void use_substitute(Parameter& parameter) {
+  if (!gets_substitute(parameter)) return;
+  const Matrix full = kSubstituteScheme.matrix_for(parameter.source().matrix);
+  parameter.matrix = substitute_matrix(parameter);
+  parameter.scheme.emplace(kSubstituteScheme).group = full.scaling.group;
+  if (parameter.shard_slice) parameter.shard_slice->full = full;
+}
+
 Graph with_substitutes(Graph model) {
-  for (Parameter& parameter : model.parameters) {
-    if (!gets_substitute(parameter)) continue;
-    const Matrix full = kSubstituteScheme.matrix_for(parameter.source().matrix);
-    parameter.matrix = substitute_matrix(parameter);
-    parameter.scheme.emplace(kSubstituteScheme).group = full.scaling.group;
-    if (parameter.shard_slice) parameter.shard_slice->full = full;
-  }
+  std::ranges::for_each(model.parameters, use_substitute);
   return model;
 }
 

@@ -138,6 +138,10 @@ std::vector<Suggestion> suggest(const PlacementProblem& problem, const Placement
                             [&](PlacementProblem& changed) { changed.config.batch = batch; });
     if (fits) break;
   }
+  if (options.kv_tokens > problem.config.context) {
+    offer({{"--kv-tokens", std::to_string(problem.config.context)}, "a KV pool of one context"},
+          [](PlacementProblem& changed) { changed.config.kv_tokens = changed.config.context; });
+  }
   for (const KvEncoding kv : {KvEncoding::bf16, KvEncoding::int8}) {
     const Suggestion smaller{{"--kv-cache", kv == KvEncoding::bf16 ? "16" : "8"},
                              "a smaller cache"};

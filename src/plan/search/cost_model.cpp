@@ -35,6 +35,15 @@ double time_per_drafted_token(double step, double per_draft, double acceptance,
   return best;
 }
 
+double quantizing_seconds(const Graph& model, int threads) {
+  double bytes = 0;
+  for (const Parameter& parameter : model.parameters) {
+    if (parameter.scheme)
+      bytes += static_cast<double>(parameter.count() * parameter.source().matrix.bytes());
+  }
+  return bytes / (kQuantizedBytesPerThread * threads);
+}
+
 CostModel::CostModel(const Graph& model, const Hardware& hardware, const RankLinks& links)
     : hardware_(hardware),
       has_lm_head_(!model.units[model.final_norm()].starts_with<node::Send>()),

@@ -41,6 +41,9 @@ struct Timing {
 /// each drafted token. Each is accepted with the probability `acceptance`.
 double time_per_drafted_token(double step, double per_draft, double acceptance, int64_t max_drafts);
 
+/// Returns the time to quantize the weights that are quantized on load.
+double quantizing_seconds(const Graph& model, int threads);
+
 /// Predicts the time of forward calls. The time of a placement unit is weight bytes / memory
 /// bandwidth + FLOPs / FLOP rate. Offloaded weights add their transfer time, which a GPU overlaps
 /// with compute. Copies between devices and communication between ranks add time too. Attention

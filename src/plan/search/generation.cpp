@@ -17,10 +17,6 @@ constexpr int64_t kLeastChunkBesidePool = 64;
 constexpr int64_t kOffloadedPoolTokens = 4096;
 constexpr int64_t kLeastPoolBesideSubstitutes = 1024;
 
-// Substitutes must beat the cost model's error, and save a time that a user would notice.
-constexpr double kMinSubstituteSpeedup = 1.2;
-constexpr double kMinSubstituteSeconds = 2;
-
 bool has_elastic_pool(const PlanRequest& request) {
   return request.generates && !request.workload.context && !request.options.kv_tokens;
 }
@@ -136,10 +132,7 @@ class FeatureChooser {
       found = place(request_, changed);
     }
     if (!found) return false;
-    const double before = seconds_of(best_.timing);
-    const double after = seconds_of(found->timing);
-    if (after * kMinSubstituteSpeedup > before || before - after < kMinSubstituteSeconds)
-      return false;
+    if (!speculation_pays(seconds_of(best_.timing), seconds_of(found->timing))) return false;
     if (config.context < problem_.config.context) {
       found->plan.report.notes.push_back(fmt::format(
           "the context is lowered from {} to {} tokens to make room for speculative decoding; "
@@ -170,6 +163,14 @@ class FeatureChooser {
 };
 
 }  // namespace
+
+// The gain must exceed the cost model's error, and be a time that a user would notice.
+bool speculation_pays(double seconds_without, double seconds_with) {
+  constexpr double kMinDraftSpeedup = 1.2;
+  constexpr double kMinSavedSeconds = 2;
+  return seconds_with * kMinDraftSpeedup <= seconds_without &&
+         seconds_without - seconds_with >= kMinSavedSeconds;
+}
 
 void apply_generation_options(const PlanRequest& request, PlacementProblem& problem,
                               std::vector<std::string>& notes) {

@@ -5,6 +5,9 @@
 
 namespace shardfit {
 
+/// Returns whether `--speculate auto` should spend memory on a drafter, given the predicted times.
+bool speculation_pays(double seconds_without, double seconds_with);
+
 /// Applies `--kv-tokens`, `--speculate` and their like. Without `--kv-tokens`, an open-ended
 /// workload starts with a pool of one context.
 void apply_generation_options(const PlanRequest& request, PlacementProblem& problem,

@@ -88,10 +88,11 @@ void note_disk_use(uint64_t spilled, const PlacementOptions& options, Plan& plan
                   spilled > 0 ? "" : ", as weights stay in the model's own files"));
 }
 
-void note_idle_modules(const Graph& model, Plan& plan) {
+void note_idle_modules(const Graph& model, const PlacementOptions& options, Plan& plan) {
   uint64_t bytes = 0;
   std::vector<std::string> names;
   for (const UnusedModule& module : model.unused_modules) {
+    if (module.is_skipped && options.speculate == Speculate::mtp) continue;
     bytes += module.bytes;
     names.push_back(module.name);
   }
@@ -176,7 +177,7 @@ Solution solve(const PlanRequest& request, PlacementProblem problem) {
   Plan& plan = solution.plan.report;
   plan.notes.insert(plan.notes.begin(), choices.notes.begin(), choices.notes.end());
   note_disk_use(spilled_bytes(solution.plan), request.options, plan);
-  note_idle_modules(*problem.model, plan);
+  note_idle_modules(*problem.model, request.options, plan);
   return solution;
 }
 

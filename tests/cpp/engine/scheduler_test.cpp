@@ -67,6 +67,9 @@ class FakeRunner final : public Runner {
   std::span<float> logits(int64_t output) override { return outputs_.at(output); }
   void check_weights() const override { throw InputError("a weight is NaN"); }
 
+  void read_hidden_states(Range /*outputs*/, std::span<float> /*to*/) override {
+    throw std::logic_error("this runner has no hidden states");
+  }
   bool can_sample() const override { return false; }
   SampleResult sample(int64_t /*output*/, const Sampling& /*sampling*/,
                       std::span<const TokenId> /*penalized*/, double /*uniform*/) override {

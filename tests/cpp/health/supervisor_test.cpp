@@ -65,6 +65,9 @@ class TamperedLoader final : public ModelLoader {
     void forward_with(WeightSet weights, std::span<const BatchToken> tokens) override {
       real->forward_with(weights, tokens);
     }
+    void read_hidden_states(Range outputs, std::span<float> to) override {
+      real->read_hidden_states(outputs, to);
+    }
     bool can_sample() const override { return false; }
     SampleResult sample(int64_t /*output*/, const Sampling& /*sampling*/,
                         std::span<const TokenId> /*penalized*/, double /*uniform*/) override {

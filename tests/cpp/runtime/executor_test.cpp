@@ -152,6 +152,28 @@ TEST(ExpertCache, KeepsMostOfACycleThatDoesNotFitAndFollowsANewTopic) {
   EXPECT_EQ(hits_in(20, 10), 10);
 }
 
+TEST(ExpertPredictor, TrustsOnlyAFrequentSuccessorAndFollowsANewOne) {
+  ExpertPredictor predictor(8, 16);
+  const auto likely_after = [&](const std::vector<int32_t>& previous) {
+    std::vector<int32_t> likely;
+    for (int32_t expert = 0; expert < 16; ++expert) {
+      if (predictor.is_likely(previous, expert)) likely.push_back(expert);
+    }
+    return likely;
+  };
+  const auto repeat = [&](int tokens, int32_t successor) {
+    for (int32_t token = 0; token < tokens; ++token)
+      predictor.learn(std::array{2, 3}, std::array{successor, token % 4});
+  };
+  repeat(3, 9);
+  EXPECT_TRUE(likely_after({2}).empty());
+  repeat(1000, 9);
+  EXPECT_EQ(likely_after({1, 3}), std::vector{9});
+  EXPECT_TRUE(likely_after({1}).empty());
+  repeat(300, 12);
+  EXPECT_EQ(likely_after({2}), std::vector{12});
+}
+
 TEST(Executor, MixedPrefillAndDecodeEqualEachSequenceAlone) {
   TinyShape shape = kShape;
   shape.biases = false;
