@@ -40,20 +40,37 @@ def theirs(source: Path, gguf: Path, threads: int, new_tokens: int) -> Figures:
     return {"tokens/s": found["decode"]}
 
 
+def on_random_tokens(folder: Path, new_tokens: int, *flags: object) -> Figures:
+    sizes = ["--prompt-tokens", 0, "--new-tokens", new_tokens, "--repetitions", 1]
+    result = json.loads(output_of(SHARDFIT, "bench", folder, *sizes, *flags, "--json"))
+    return {
+        "tokens/s": result["decode_tokens_per_second"],
+        "MB read a token": result["disk_bytes_per_token"] / 1e6,
+    }
+
+
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("source", type=Path, help="llama.cpp's source, with llama-bench built")
+    parser.add_argument("--model", choices=["1.7b", "large_moe"], default="1.7b")
     parser.add_argument("--free", type=float, default=2, help="the GiB of memory to leave")
     parser.add_argument("--new-tokens", type=int, default=96)
     arguments = parser.parse_args()
-    folder, gguf = llama_cpp.files(arguments.source, "1.7b", 16)
+    folder, gguf = llama_cpp.files(arguments.source, arguments.model, 16)
     common = ["--devices", "cpu", "--threads", arguments.threads]
-    off = ["--speculate", "off"]
-    rivals = {
-        "llama.cpp": partial(theirs, arguments.source, gguf, arguments.threads, FEW_TOKENS),
-        "shardfit, off": partial(rate, folder, VARIED[:2], FEW_TOKENS, *common, *off),
-        "shardfit": partial(rate, folder, VARIED, arguments.new_tokens, *common),
-    }
+    peer = partial(theirs, arguments.source, gguf, arguments.threads)
+    if arguments.model == "large_moe":
+        rivals = {
+            "llama.cpp": partial(peer, arguments.new_tokens),
+            "shardfit": partial(on_random_tokens, folder, arguments.new_tokens, *common),
+        }
+    else:
+        off = ["--speculate", "off"]
+        rivals = {
+            "llama.cpp": partial(peer, FEW_TOKENS),
+            "shardfit, off": partial(on_random_tokens, folder, FEW_TOKENS, *common, *off),
+            "shardfit": partial(rate, folder, VARIED, arguments.new_tokens, *common),
+        }
     files = [gguf, *folder.glob("*.safetensors")]
     os.sync()
     held = hold_all_but(int(arguments.free * 2**30))

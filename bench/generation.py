@@ -34,16 +34,26 @@ since the office was built. On stormy days nobody comes, and the clerk mends net
 or reads the old entries, which tell of fish that no one has seen for fourty years.
 """,
 ]
+QUESTIONS = [
+    *VARIED,
+    "Describe how a lock on a canal works.",
+    "Write a shell command that counts the lines of all C files in a folder, and explain it.",
+    "What should I pack for three days of hiking in autumn?",
+    "Tell a short story about a baker who loses her keys.",
+    "Compare renting and buying a flat.",
+]
 WARM_UP = "Answer with one word: is ice cold?"
 
 
-def rate(folder: Path, prompts: list[str], new_tokens: int, *flags: object) -> Figures:
-    """The clock starts when a short first answer ends. So it counts prefill, but not loading."""
+def rate(
+    folder: Path, prompts: list[str], new_tokens: int, *flags: object, batch: int = 1
+) -> Figures:
+    """The clock starts when the short first answers end. So it counts prefill, but not loading."""
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as rows:
-        for prompt in [WARM_UP, *prompts]:
+        for prompt in [WARM_UP] * batch + prompts:
             message = {"role": "user", "content": prompt}
             print(json.dumps({"messages": [message]}), file=rows, flush=True)
-        ask = ["--input", rows.name, "--max-new-tokens", new_tokens, "--batch", 1, "--json"]
+        ask = ["--input", rows.name, "--max-new-tokens", new_tokens, "--batch", batch, "--json"]
         words = [str(word) for word in (SHARDFIT, "generate", folder, *ask, *flags)]
         began = time.perf_counter()
         with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
@@ -51,7 +61,7 @@ def rate(folder: Path, prompts: list[str], new_tokens: int, *flags: object) -> F
             answers = [(time.perf_counter(), json.loads(line)) for line in process.stdout]
     if process.returncode != 0:
         raise SystemExit(f"{' '.join(words)} failed")
-    (loaded, _), *timed = answers
+    loaded, timed = answers[batch - 1][0], answers[batch:]
     tokens = sum(len(answer["token_ids"]) for _, answer in timed)
     figures = {"tokens/s": tokens / (timed[-1][0] - loaded), "first answer, s": loaded - began}
     if counts := [answer["speculation"] for _, answer in timed if answer["speculation"]]:

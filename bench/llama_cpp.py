@@ -55,7 +55,8 @@ def quantizing(scheme: str | None) -> list[str]:
 
 
 TRAINED = {size.lower(): partial(smollm2, size) for size in ("135M", "1.7B")}
-MODELS = TRAINED | {name: partial(with_tokenizer, name) for name in ("1b", "moe", "qwen3_5")}
+RANDOM = ("1b", "moe", "large_moe", "qwen3_5")
+MODELS = TRAINED | {name: partial(with_tokenizer, name) for name in RANDOM}
 
 
 def add_arguments(parser: ArgumentParser, programs: str) -> None:

@@ -42,9 +42,9 @@ def is_healthy(url: str) -> bool:
     return True
 
 
-def complete(url: str, new_tokens: int, seed: int) -> int:
+def complete(url: str, new_tokens: int, seed: int, prompt_tokens: int = PROMPT_TOKENS) -> int:
     """Each prompt is new, so neither side finds it in a cache."""
-    prompt = random.Random(seed).choices(range(100, 40_000), k=PROMPT_TOKENS)
+    prompt = random.Random(seed).choices(range(100, 40_000), k=prompt_tokens)
     body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
     headers = {"Content-Type": "application/json"}
     with urlopen(Request(url + "/v1/completions", json.dumps(body).encode(), headers)) as answer:

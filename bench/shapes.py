@@ -50,6 +50,9 @@ def config_of(shape: str) -> object:
         return Qwen3MoeConfig(**EXPERTS)
     if shape == "moe":  # llama.cpp's converter needs room for a real tokenizer.
         return Qwen3MoeConfig(**EXPERTS | {"vocab_size": 49_152, "tie_word_embeddings": True})
+    if shape == "large_moe":  # 4.3 GB
+        sizes = {"num_hidden_layers": 20, "vocab_size": 49_152}
+        return Qwen3MoeConfig(**EXPERTS | sizes)
     if shape == "qwen3_5":
         return Qwen3_5TextConfig(**HYBRID)
     if shape == "thin":
@@ -78,6 +81,9 @@ def random_model(shape: str, work: Path, device: str = "cpu") -> Path:
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config_of(shape), dtype=torch.bfloat16)
+    if shape == "large_moe":
+        # The token then outweighs what the layers add, so random tokens are routed evenly.
+        torch.nn.init.normal_(model.get_input_embeddings().weight, std=8)
     work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=work) as unfinished:
         model.save_pretrained(Path(unfinished) / shape, max_shard_size="5GB")

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from generation import EDITING, VARIED, rate
+from generation import EDITING, QUESTIONS, VARIED, rate
 from harness import interleave, make_parser, smollm2
 
 
@@ -16,9 +16,15 @@ def main() -> None:
         "auto": [],
         "135M drafts": ["--draft-model", smollm2()],
     }
-    for task, prompts in (("varied", VARIED), ("editing", EDITING)):
+    tasks = {
+        "varied": (VARIED, arguments.new_tokens, 1),
+        "editing": (EDITING, arguments.new_tokens, 1),
+        "short answers": (QUESTIONS, 8, 1),
+        "batch of 8": (QUESTIONS, arguments.new_tokens, 8),
+    }
+    for task, (prompts, new_tokens, batch) in tasks.items():
         print(task, flush=True)
-        run = partial(rate, smollm2("1.7B"), prompts, arguments.new_tokens, *common)
+        run = partial(rate, smollm2("1.7B"), prompts, new_tokens, *common, batch=batch)
         rivals = {name: partial(run, *flags) for name, flags in drafters.items()}
         medians = interleave(rivals, arguments.rounds)
         for name, found in medians.items():

@@ -63,7 +63,7 @@ class Head:
         """A short training makes the head right on some of the texts' tokens, but not on all."""
         optimizer = torch.optim.Adam(self.layer.parameters(), 3e-3)
         examples = [(self.model_states(text[:-2]), text) for text in texts]
-        for states, text in examples * 4:
+        for states, text in examples * 7:
             first = self.own_states(states, text[1:-1])
             second = self.own_states(torch.cat([states[:, :1], first[:, :-1]], 1), text[1:-1])
             logits = self.model.lm_head(torch.cat([first[0], second[0]]))
