@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
@@ -16,11 +17,13 @@ namespace shardfit {
 namespace {
 
 constexpr uint64_t kSectorBytes = 4 * kKiB;  // Direct I/O aligns offsets, lengths and memory.
-constexpr uint64_t kDirectBlockBytes = 512 * kKiB;
-// A block's first and last sectors may be only partly wanted.
-constexpr uint64_t kDirectBlockStride = kDirectBlockBytes + kSectorBytes;
 constexpr size_t kReadsInFlight = 8;
 constexpr size_t kMaxRequests = 1024;
+
+// Longer reads are faster, but the ring needs enough blocks to refill some while others are used.
+uint64_t block_bytes_for(uint64_t buffer_bytes) {
+  return std::clamp(std::bit_floor(buffer_bytes / kReadsInFlight), 256 * kKiB, 2 * kMiB);
+}
 
 // Huge pages give the disk few, long segments to fill, which can raise its speed by half.
 std::byte* allocate_blocks(uint64_t bytes) {
@@ -32,9 +35,9 @@ std::byte* allocate_blocks(uint64_t bytes) {
 }
 
 /// Removes the first block from the first range, and returns that block.
-StoredRange pop_block(boost::circular_buffer<StoredRange>& ranges) {
+StoredRange pop_block(boost::circular_buffer<StoredRange>& ranges, uint64_t block_bytes) {
   StoredRange& rest = ranges.front();
-  const StoredRange first{rest.shard, rest.offset, std::min(rest.bytes, kDirectBlockBytes)};
+  const StoredRange first{rest.shard, rest.offset, std::min(rest.bytes, block_bytes)};
   rest.offset += first.bytes;
   rest.bytes -= first.bytes;
   if (rest.bytes == 0) ranges.pop_front();
@@ -55,8 +58,10 @@ double bytes_per_second(std::span<const StoredRange> ranges, const Read& read) {
 
 DirectReader::DirectReader(std::span<const File> files, uint64_t buffer_bytes)
     : files_(files),
-      states_(std::max<uint64_t>(buffer_bytes / kDirectBlockStride, 2), BlockState::pending),
-      memory_(allocate_blocks(states_.size() * kDirectBlockStride), std::free),
+      block_bytes_(block_bytes_for(buffer_bytes)),
+      block_stride_(block_bytes_ + kSectorBytes),
+      states_(std::max<uint64_t>(buffer_bytes / block_stride_, 2), BlockState::pending),
+      memory_(allocate_blocks(states_.size() * block_stride_), std::free),
       requested_(kMaxRequests),
       unread_(kMaxRequests) {
   // This path reaches a file even if it has been renamed, or never had a name.
@@ -86,7 +91,7 @@ void DirectReader::stop() {
 }
 
 std::span<std::byte> DirectReader::block(uint64_t number) {
-  return {memory_.get() + number % states_.size() * kDirectBlockStride, kDirectBlockStride};
+  return {memory_.get() + number % states_.size() * block_stride_, block_stride_};
 }
 
 void DirectReader::request(const StoredRange& range) {
@@ -104,7 +109,7 @@ void DirectReader::read_blocks() {
   for (std::unique_lock lock(mutex_);;) {
     has_work_.wait(lock, [&] { return is_stopping_ || can_start(); });
     if (is_stopping_) return;
-    const StoredRange part = pop_block(unread_);
+    const StoredRange part = pop_block(unread_, block_bytes_);
     const uint64_t number = blocks_started_++;
     if (can_start()) has_work_.notify_one();
     lock.unlock();
@@ -134,7 +139,7 @@ bool DirectReader::take(const StoredRange& range, const Consumer& consume) {
 // If this throws, the current block stays in the ring, and a later `take` discards it.
 void DirectReader::take_first(const Consumer* consume) {
   const StoredRange range = requested_.front();
-  for (uint64_t done = 0; done < range.bytes; done += kDirectBlockBytes) {
+  for (uint64_t done = 0; done < range.bytes; done += block_bytes_) {
     std::unique_lock lock(mutex_);
     BlockState& state = states_[blocks_taken_ % states_.size()];
     has_block_.wait(lock, [&] { return state != BlockState::pending; });
@@ -142,14 +147,13 @@ void DirectReader::take_first(const Consumer* consume) {
     if (consume != nullptr) {
       const std::span<std::byte> bytes =
           block(blocks_taken_)
-              .subspan(range.offset % kSectorBytes,
-                       std::min(range.bytes - done, kDirectBlockBytes));
+              .subspan(range.offset % kSectorBytes, std::min(range.bytes - done, block_bytes_));
       // An ordinary read either succeeds or names the cause.
       if (state == BlockState::failed) files_[range.shard].read_at(range.offset + done, bytes);
       (*consume)(done, bytes);
     }
     lock.lock();
-    pop_block(requested_);
+    pop_block(requested_, block_bytes_);
     state = BlockState::pending;
     ++blocks_taken_;
     has_work_.notify_one();
@@ -164,10 +168,10 @@ DiskSpeed time_disk(std::span<const File> files, std::span<const StoredRange> ra
   }
   DiskSpeed speed;
   speed.buffered = bytes_per_second(ranges.first(ranges.size() / 2), [&](auto some) {
-    std::vector<std::byte> buffer(kDirectBlockBytes);
+    std::vector<std::byte> buffer(512 * kKiB);
     for (const StoredRange& range : some) files[range.shard].read_ahead(range.offset, range.bytes);
     for (boost::circular_buffer<StoredRange> left(some.begin(), some.end()); !left.empty();) {
-      const StoredRange part = pop_block(left);
+      const StoredRange part = pop_block(left, buffer.size());
       files[part.shard].read_at(part.offset, std::span(buffer).first(part.bytes));
     }
   });

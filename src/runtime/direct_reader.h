@@ -46,6 +46,8 @@ class DirectReader {
 
   std::span<const File> files_;
   std::vector<File> direct_files_;
+  uint64_t block_bytes_;
+  uint64_t block_stride_;  // A block's first and last sectors may be only partly wanted.
   std::vector<BlockState> states_;
   std::unique_ptr<std::byte, void (*)(void*)> memory_;
 

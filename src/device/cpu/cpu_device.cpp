@@ -40,8 +40,17 @@ class CpuDevice final : public HostDevice, Timeline {
     perform([&] { static_cast<cpu::Schedule&>(program).run(*pool_, launch); });
   }
 
+  // Streamed weights arrive here, and one core copies hardly faster than a fast disk reads.
   void upload(std::span<const std::byte> from, const Region& to) override {
-    perform([&] { std::copy(from.begin(), from.end(), host_address(to)); });
+    const auto copy = [&](Range part) {
+      std::copy_n(from.begin() + part.begin, part.size(), host_address(to) + part.begin);
+    };
+    perform([&] {
+      if (from.size() < 128 * kKiB) return copy({0, std::ssize(from)});
+      pool_->run([&](const ThreadPool::Worker& worker) {
+        copy(worker.share(std::ssize(from), 4 * kKiB));
+      });
+    });
   }
 
   void download(const Region& from, std::span<std::byte> to) override {
