@@ -45,7 +45,7 @@ HWY_INLINE void dot_tile(const Stored* const (&rows)[Streams], const float* in, 
     // With more arithmetic between loads, the hardware prefetcher does not run far enough ahead.
     if constexpr (Tokens > 1) {
       SHARDFIT_UNROLLED
-      for (int s = 0; s < Streams; ++s) prefetch(rows[s] + k, k_size * sizeof(Stored));
+      for (int s = 0; s < Streams; ++s) prefetch<Cache::l2>(rows[s] + k, k_size * sizeof(Stored));
     }
     SHARDFIT_UNROLLED
     for (int64_t part = 0; part < kPerLine; part += kLanes) {

@@ -168,7 +168,7 @@ struct ReadAhead {
   template <int Lines>
   HWY_INLINE void advance(int64_t bytes) {
     SHARDFIT_UNROLLED
-    for (int i = 0; i < Lines; ++i) prefetch(plane, offset + i * (bytes / Lines));
+    for (int i = 0; i < Lines; ++i) prefetch<Cache::l2>(plane, offset + i * (bytes / Lines));
     offset += bytes;
   }
 

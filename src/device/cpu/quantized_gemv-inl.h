@@ -102,7 +102,7 @@ HWY_NOINLINE void multiply_long_rows(const uint8_t* codes, int64_t row_bytes,
           [&](int i) HWY_ATTR SHARDFIT_INLINE {
             if (HWY_UNLIKELY(first + i >= blocks)) return hn::Zero(Ints());
             const uint8_t* block = run + i * kBlockBytes;
-            prefetch_bytes<kBlockBytes>(block, kReadAheadBytes);
+            prefetch_bytes<kBlockBytes, Cache::l2>(block, kReadAheadBytes);
             if constexpr (kHasOutliers) {
               words[i] = word_at(block + outlier_bytes[first + i]);
               asm("" : "+m"(words[i]));  // Keeps the copy out of the vector units.

@@ -23,12 +23,18 @@ constexpr int64_t kPair = 2 * hn::MaxLanes(Narrow());
 using Bf16 = hwy::bfloat16_t;
 using F16 = hwy::float16_t;
 
+/// The values are the locality argument of `__builtin_prefetch`. A core can wait for many more
+/// lines on their way to the L2 cache than to the L1 cache, so weights from memory go there.
+enum class Cache { l2 = 2, l1 = 3 };
+
 /// Prefetches one cache line. The address is computed as an integer, because it may lie past the
 /// end of any object.
+template <Cache Into = Cache::l1>
 HWY_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes_ahead));
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes_ahead), 0,
+      static_cast<int>(Into));
   asm volatile("");  // Stops GCC from deleting a loop or function that only prefetches.
 }
 
@@ -38,10 +44,10 @@ HWY_INLINE void prefetch(const void* address, Range bytes) {
 
 /// Prefetches a fixed number of bytes without a loop. An inner loop makes GCC spill the running
 /// sums of the loop around it.
-template <int64_t Bytes>
+template <int64_t Bytes, Cache Into = Cache::l1>
 HWY_INLINE void prefetch_bytes(const void* address, int64_t bytes_ahead) {
   SHARDFIT_UNROLLED
-  for (int64_t at = 0; at < Bytes; at += kCacheLine) prefetch(address, bytes_ahead + at);
+  for (int64_t at = 0; at < Bytes; at += kCacheLine) prefetch<Into>(address, bytes_ahead + at);
 }
 
 template <class D, typename Stored>
