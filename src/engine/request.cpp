@@ -33,6 +33,7 @@ int64_t RunningRequest::first_wanted() const {
 
 void RunningRequest::start(SlotId claimed, int64_t cached) {
   slot = claimed;
+  uncached_at_start_ = length_ - cached;
   mtp = {};
   if (request_.on_start) std::exchange(request_.on_start, nullptr)(cached);
 }

@@ -70,6 +70,8 @@ class RunningRequest {
   int64_t known_length(int64_t position) const { return std::max(prefill_, position + 1); }
 
   void start(SlotId claimed, int64_t cached);
+  /// Returns how many tokens were left to prefill at the latest `start`.
+  int64_t uncached_at_start() const { return uncached_at_start_; }
   /// Forgets the drafts and samples of an earlier step, which a fault may have interrupted.
   void begin_step();
 
@@ -112,6 +114,7 @@ class RunningRequest {
   std::vector<TokenId> tokens_;
   int64_t length_;   // The size of `tokens_` without the drafts.
   int64_t prefill_;  // The prompt's length, or the length at the last forced re-prefill.
+  int64_t uncached_at_start_ = 0;
   int64_t end_ = 0;
   std::mt19937_64 random_;
   // The random numbers for the next tokens. The nth new token always gets the nth number.

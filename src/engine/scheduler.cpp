@@ -93,19 +93,29 @@ void Scheduler::add_to_batch(RunningRequest& request, int64_t max_batch_tokens) 
 
 // Decoding requests and short prompts go first, in order of arrival. A prompt of several chunks
 // takes the rest, but only a small slice while others wait for the call. With offloaded weights a
-// small call is hardly faster, so the prompt then fills the chunk.
+// small call is hardly faster, so the prompt then fills the chunk. Otherwise attention makes late
+// chunks slow, so they are halved if a new request could be waiting.
 void Scheduler::fill_batch() {
   constexpr int64_t kSliceTokens = 96;
+  constexpr int64_t kLatePosition = 2048;
+  constexpr int64_t kLateTokens = 256;
   const int64_t chunk = engine_.runner().runtime_config().chunk_tokens;
-  const auto is_long = [&](const RunningRequest* request) { return uncached(*request) > chunk; };
+  const auto is_long = [&](const RunningRequest* request) {
+    return request->uncached_at_start() > chunk &&
+           uncached(*request) > std::min(chunk, kSliceTokens);
+  };
   const int64_t kept = std::ranges::any_of(ready_, is_long) ? std::min(chunk / 4, kSliceTokens) : 0;
   for (RunningRequest* request : ready_) {
     if (!is_long(request)) add_to_batch(*request, chunk - kept);
   }
-  const bool fills = batch_.empty() || engine_.supervisor.plan().offloaded_bytes > 0;
-  const int64_t limit = fills ? chunk : std::min(chunk, std::ssize(batch_) + kSliceTokens);
+  const bool offloads = engine_.supervisor.plan().offloaded_bytes > 0;
+  const int64_t limit =
+      offloads || batch_.empty() ? chunk : std::min(chunk, std::ssize(batch_) + kSliceTokens);
   for (RunningRequest* request : ready_) {
-    if (is_long(request)) add_to_batch(*request, limit);
+    if (!is_long(request)) continue;
+    const bool is_late = engine_.runner().kv_pool().length(request->slot) >= kLatePosition;
+    add_to_batch(*request,
+                 is_late && !offloads && has_room() ? std::min(limit, kLateTokens) : limit);
   }
 }
 

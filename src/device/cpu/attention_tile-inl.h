@@ -264,7 +264,7 @@ class TileAttention {
       std::conditional_t<Pairs, Words, Vector> row[kTilePages];
       SHARDFIT_UNROLLED
       for (int p = 0; p < kTilePages; ++p) {
-        prefetch(ahead[p] + at, 0);
+        prefetch<Cache::l2>(ahead[p] + at, 0);
         if constexpr (Pairs) {
           row[p] = interleave_halves(load_words(keys[p] + at));
         } else {
@@ -351,7 +351,8 @@ class TileAttention {
           column * kPageTokens;
       const float* weight = &weights[0][first];
       const auto add = [&](int64_t key) HWY_ATTR SHARDFIT_INLINE {
-        prefetch(ahead + key * Runs * kPageTokens, Range{0, Runs * kPageTokens * sizeof(Stored)});
+        prefetch<Cache::l2>(ahead + key * Runs * kPageTokens,
+                            Range{0, Runs * kPageTokens * sizeof(Stored)});
         tile.add_outer(weight + key, kSpan, values + key * head_dim);
       };
       if (Runs == 1 && first + kPageTokens <= keys) {
@@ -383,7 +384,7 @@ class TileAttention {
       Words row[Vectors];
       SHARDFIT_UNROLLED
       for (int v = 0; v < Vectors; ++v) {
-        prefetch(ahead, v * kCacheLine);
+        prefetch<Cache::l2>(ahead, v * kCacheLine);
         const hn::Half<Bytes> half;
         const auto load = [&](const Bf16* values) HWY_ATTR {
           return hn::LoadU(half, reinterpret_cast<const uint8_t*>(values + v * kLanes));

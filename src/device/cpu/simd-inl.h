@@ -24,7 +24,7 @@ using Bf16 = hwy::bfloat16_t;
 using F16 = hwy::float16_t;
 
 /// The values are the locality argument of `__builtin_prefetch`. A core can wait for many more
-/// lines on their way to the L2 cache than to the L1 cache, so weights from memory go there.
+/// lines on their way to the L2 cache than to the L1 cache, so data from memory goes there.
 enum class Cache { l2 = 2, l1 = 3 };
 
 /// Prefetches one cache line. The address is computed as an integer, because it may lie past the
@@ -38,8 +38,9 @@ HWY_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
   asm volatile("");  // Stops GCC from deleting a loop or function that only prefetches.
 }
 
+template <Cache Into = Cache::l1>
 HWY_INLINE void prefetch(const void* address, Range bytes) {
-  for (int64_t at = bytes.begin; at < bytes.end; at += kCacheLine) prefetch(address, at);
+  for (int64_t at = bytes.begin; at < bytes.end; at += kCacheLine) prefetch<Into>(address, at);
 }
 
 /// Prefetches a fixed number of bytes without a loop. An inner loop makes GCC spill the running

@@ -99,8 +99,9 @@ class FakeEngine final : public ModelLoader {
   };
 
   FakeEngine(int64_t batch, int64_t chunk_tokens, int64_t kv_tokens = 0,
-             std::optional<SpeculationPlan> speculation = std::nullopt)
-      : config_{.context = kFakeContext,
+             std::optional<SpeculationPlan> speculation = std::nullopt,
+             int64_t context = kFakeContext)
+      : config_{.context = context,
                 .batch = batch,
                 .chunk_tokens = chunk_tokens,
                 .logit_rows = chunk_tokens,
@@ -133,7 +134,7 @@ class FakeEngine final : public ModelLoader {
   bool is_multi_process() const override { return false; }
   ExecutionPlan plan(const PlacementOptions& /*options*/, const Workload& /*workload*/) override {
     ExecutionPlan fixed;
-    fixed.report.context = kFakeContext;
+    fixed.report.context = config_.context;
     fixed.report.speculation = speculation_;
     return fixed;
   }
@@ -186,6 +187,16 @@ TEST(Scheduler, AShortRequestPassesALongPromptThatCameFirst) {
   engine.scheduler().step();
   engine.scheduler().step();
   EXPECT_TRUE(second.generation && !first.generation);
+}
+
+TEST(Scheduler, AShortRequestWaitsLittleNearTheEndOfALongPrompt) {
+  FakeEngine engine(2, 512, 0, std::nullopt, 4096);
+  const auto& first = engine.admit(prompt_of(2600), 1);
+  for (int step = 0; step < 5; ++step) engine.scheduler().step();
+  const auto& second = engine.admit(prompt_of(4, 50), 1);
+  engine.scheduler().step();
+  EXPECT_TRUE(second.generation && !first.generation);
+  EXPECT_EQ(engine.calls(), (std::vector<int64_t>{512, 512, 512, 512, 256, 4 + 96}));
 }
 
 TEST(Scheduler, AFullPoolPreemptsTheNewestRequest) {
