@@ -86,7 +86,8 @@ class ModelFiles::State {
   const ModelFiles& drafter_files(const std::string& draft_model);
 
  private:
-  ExecutionPlan plan_with_drafter(PlanRequest request, const Machine& machine);
+  /// With `suggests`, a plan that does not fit comes with suggestions.
+  ExecutionPlan plan_with_drafter(PlanRequest request, const Machine& machine, bool suggests);
   /// Returns `plain`, unless the model has an MTP head that makes it clearly faster.
   ExecutionPlan with_mtp_if_faster(PlanRequest request, const Machine& machine,
                                    ExecutionPlan plain);

@@ -111,8 +111,15 @@ void Model::dispatch(const Plan& plan) {
   if (state_->draft_loader) {
     // Injected faults name the devices of the main model.
     const RuntimeEnv draft_env{env.kernels, env.checks};
-    state_->draft_supervisor = std::make_unique<Supervisor>(*state_->draft_loader, std::move(draft),
-                                                            draft_env, state_->checks.strict);
+    try {
+      state_->draft_supervisor = std::make_unique<Supervisor>(
+          *state_->draft_loader, std::move(draft), draft_env, state_->checks.strict);
+    } catch (const InputError& error) {
+      Plan& report = wanted.report;
+      if (report.speculate != Speculate::automatic || !report.draft_model.empty()) throw;
+      loader.reporter().warn(fmt::format("the MTP head is not used: {}", error.what()));
+      report.speculation = {DraftMethod::ngram, 0, report.speculation.value().verify_cost};
+    }
   }
   state_->supervisor = std::make_unique<Supervisor>(loader, std::move(wanted), std::move(env),
                                                     state_->checks.strict);

@@ -24,7 +24,7 @@ ExecutionPlan ModelFiles::State::plan(const PlacementOptions& options, const Wor
   }
   ExecutionPlan planned =
       !options.draft_model.empty() || options.speculate == Speculate::mtp
-          ? plan_with_drafter(request, machine)
+          ? plan_with_drafter(request, machine, true)
           : with_mtp_if_faster(request, machine, plan_graph(request, machine, reporter_));
   finalize_plan(planned.report);
   return planned;

@@ -201,13 +201,13 @@ std::string details_text(const Plan& plan) {
                         plan.substitutes == Substitutes::all ? "all" : "the offloaded");
   }
   if (plan.speculation && plan.speculation->draft_plan) {
-    uint64_t bytes = 0;
-    for (const DevicePlan& device : plan.speculation->draft_plan->devices)
-      bytes += device.total_bytes();
-    text += fmt::format(
-        "The {} takes {}. On the host, it counts as part of the program.\n",
-        plan.draft_model.empty() ? "MTP head" : "draft model " + printable(plan.draft_model),
-        format_size(bytes));
+    for (const DevicePlan& device : plan.speculation->draft_plan->devices) {
+      if (device.total_bytes() == 0) continue;
+      text += fmt::format(
+          "The {} also takes {} on {}.\n",
+          plan.draft_model.empty() ? "MTP head" : "draft model " + printable(plan.draft_model),
+          format_size(device.total_bytes()), printable(device.name));
+    }
   }
   if (plan.recomputes) text += "Each block is computed again in the backward pass.\n";
   if (plan.runnable) return text;

@@ -1,6 +1,7 @@
 """Drafting with a checkpoint's multi-token prediction (MTP) head, against transformers' layer."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -202,6 +203,11 @@ def test_the_head_is_the_default_if_it_is_whole_and_saves_time(made, tmp_path):
     assert (plan["speculate"], plan["speculation"]["method"]) == ("auto", "mtp")
     assert not any("mtp" in note for note in plan["notes"])
     assert run_json("plan", folder)["speculation"]["method"] == "ngram"
+
+    damaged = shutil.copytree(folder, tmp_path / "damaged")
+    edit_weights(damaged, lambda tensors: tensors["mtp.fc.weight"].fill_(torch.nan))
+    rows = generate(damaged, "--hardware", hardware, "--quantize", "W8A16")
+    assert rows[0]["speculation"]["method"] == "ngram"
 
     broken = make_family(tmp_path / "broken", "qwen3_5_text")
     assert "has none" in run("plan", broken, *MTP, status=2).stderr

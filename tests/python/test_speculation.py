@@ -237,6 +237,32 @@ def test_both_models_share_one_budget(made):
     assert plan["devices"][0]["total_bytes"] + drafter["devices"][0]["total_bytes"] <= budget
 
 
+def test_a_default_context_makes_room_for_the_drafter(smollm2):
+    pair = ("plan", smollm2, "--draft-model", smollm2, "--max-memory")
+    resident, streamed = (run_json(*pair, f"cpu={size}MiB") for size in (600, 100))
+    assert resident["offloaded_bytes"] == 0 and 256 <= resident["context"] < 4096
+    assert any(f"to {streamed['context']} tokens" in note for note in streamed["notes"])
+    substituted = run_json(*pair[:2], "--speculate", "substitute", "--max-memory", "cpu=300MiB")
+    assert substituted["substitutes"] == "all"
+
+
+@pytest.mark.parametrize(
+    "flags", [("cpu=200MiB",), ("cpu=400MiB",), ("cpu=600MiB", "--context", 8192)]
+)
+def test_every_suggestion_counts_the_drafter(flags, smollm2):
+    ask = ("plan", smollm2, "--draft-model", smollm2, "--no-offload", "--max-memory", *flags)
+    suggestions = run_json(*ask, status=3)["suggestions"]
+    assert len(suggestions) >= 2
+    for suggestion in suggestions:
+        assert run_json(*ask, *suggestion["flags"])["fits"]
+
+
+def test_a_gpu_is_started_once_for_both_models(llama):
+    ask = ("plan", llama, "--max-memory", "0=1GiB")
+    alone, pair = (run_json(*ask, *flags) for flags in ((), ("--draft-model", llama)))
+    assert 0 < pair["host_overhead_bytes"] - alone["host_overhead_bytes"] < 16 << 20
+
+
 def test_bad_requests_are_refused_by_name(llama, tmp_path):
     byte_model(ours := tmp_path / "ours")
     other = shutil.copytree(ours, tmp_path / "other")

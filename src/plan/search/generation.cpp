@@ -44,18 +44,17 @@ void apply_speculation(const PlacementOptions& options, PlacementProblem& proble
     return;
   if (options.activations == Activations::checkpoint) {
     fail(
-        "speculative decoding cannot go with --activations checkpoint, whose scales may depend on "
-        "all tokens of a call");
+        "speculative decoding cannot go with --activations checkpoint, which is the default of "
+        "eval; its scales may depend on all tokens of a call");
   }
   problem.config.max_draft_tokens = drafts;
   if (options.speculate != Speculate::substitute) return;
   if (!can_substitute(*problem.model)) {
     fail(
-        "--speculate substitute makes 4-bit copies of unquantized weights, but this model's are "
-        "quantized already; use --speculate ngram or --draft-model");
+        "--speculate substitute makes 4-bit copies, but the checkpoint is quantized already, or "
+        "--quantize leaves no more than 4 bits; use --speculate ngram or --draft-model");
   }
-  problem.config.substitutes =
-      has_placement(without_offload(problem)) ? Substitutes::all : Substitutes::offloaded;
+  problem.config.substitutes = Substitutes::offloaded;
 }
 
 class FeatureChooser {

@@ -14,16 +14,11 @@
 namespace shardfit {
 namespace {
 
-constexpr int64_t kMinUsefulContext = 256;
-
 void lower_batch_to_fit(PlacementProblem& problem, Plan& plan) {
   for (PlacementProblem smaller : {without_offload(problem), problem}) {
     for (; smaller.config.batch > 0; smaller.config.batch /= 2) {
       if (!has_placement(smaller)) continue;
-      if (smaller.config.batch < problem.config.batch) {
-        plan.notes.push_back(fmt::format("the batch is lowered from {} to {} to save memory",
-                                         problem.config.batch, smaller.config.batch));
-      }
+      note_lowered_batch(problem.config.batch, smaller.config.batch, plan);
       problem.config.batch = smaller.config.batch;
       return;
     }
@@ -35,8 +30,7 @@ void lower_batch_to_fit(PlacementProblem& problem, Plan& plan) {
 // returns the shortest useful context, so that the reported shortfall is as small as possible.
 int64_t default_context(const PlacementProblem& problem, int64_t least) {
   const int64_t initial_context = problem.config.context;
-  const int64_t useful = std::min(kMinUsefulContext, problem.model->config.context_limit / 32);
-  least = std::min(initial_context, std::max(least, useful));
+  least = std::min(initial_context, std::max(least, least_useful_context(problem.model->config)));
   for (PlacementProblem attempt : {without_offload(problem), problem}) {
     if (has_placement(attempt)) return initial_context;
     // Prefer a slightly shorter context to tiny chunks, which make prefill very slow.
@@ -54,11 +48,7 @@ void choose_batch_and_context(PlacementProblem& problem, const PlacementOptions&
   if (!options.context && !workload.context) {
     const int64_t initial_context =
         std::exchange(problem.config.context, default_context(problem, workload.least_context));
-    if (problem.config.context < initial_context) {
-      plan.notes.push_back(fmt::format(
-          "the context is lowered from {} to {} tokens to save memory; --context sets it",
-          initial_context, problem.config.context));
-    }
+    note_lowered_context(initial_context, problem.config.context, plan);
   }
   if (const int64_t limit = problem.model->config.context_limit; problem.config.context > limit) {
     plan.notes.push_back(fmt::format("the context of {} tokens is past the model's limit of {}",
@@ -144,6 +134,22 @@ Solution nearest_solution(const PlanRequest& request, const PlacementProblem& pr
 
 }  // namespace
 
+int64_t least_useful_context(const ModelConfig& model) {
+  constexpr int64_t kMinUsefulContext = 256;
+  return std::min(kMinUsefulContext, model.context_limit / 32);
+}
+
+void note_lowered_batch(int64_t from, int64_t to, Plan& plan) {
+  if (to >= from) return;
+  plan.notes.push_back(fmt::format("the batch is lowered from {} to {} to save memory", from, to));
+}
+
+void note_lowered_context(int64_t from, int64_t to, Plan& plan) {
+  if (to >= from) return;
+  plan.notes.push_back(fmt::format(
+      "the context is lowered from {} to {} tokens to save memory; --context sets it", from, to));
+}
+
 Timing timing_of(const ExecutionPlan& plan, const Hardware& hardware) {
   return plan.parallel ? parallel_timing(*plan.parallel, hardware)
                        : CostModel(*plan.graph, hardware).timing(plan.placement);
@@ -169,6 +175,12 @@ std::optional<Solution> place(const PlanRequest& request, const PlacementProblem
 Solution solve(const PlanRequest& request, PlacementProblem problem) {
   Plan choices;
   apply_generation_options(request, problem, choices.notes);
+  if (problem.config.substitutes == Substitutes::offloaded) {
+    PlacementProblem sized = problem;
+    Plan ignored;
+    choose_batch_and_context(sized, request.options, request.workload, ignored);
+    if (has_placement(without_offload(sized))) problem.config.substitutes = Substitutes::all;
+  }
   choose_batch_and_context(problem, request.options, request.workload, choices);
   grow_kv_pool(request, problem);
   std::optional<Solution> found = place(request, problem);

@@ -6,6 +6,12 @@
 
 namespace shardfit {
 
+/// The planner lowers a default context no further than this.
+int64_t least_useful_context(const ModelConfig& model);
+// These add a note if `to` is less than `from`.
+void note_lowered_batch(int64_t from, int64_t to, Plan& plan);
+void note_lowered_context(int64_t from, int64_t to, Plan& plan);
+
 struct Solution {
   ExecutionPlan plan;
   Timing timing;
