@@ -15,7 +15,7 @@ namespace {
 // MPI for a job. The sizes were measured on Debian 12, and the tests of peak memory check them.
 constexpr uint64_t kProgramBytes = 19 * kMiB + 512 * kKiB;
 constexpr uint64_t kNetworkBytes = 4 * kMiB;
-constexpr uint64_t kMpiBytes = 16 * kMiB;
+constexpr uint64_t kMpiBytes = 13 * kMiB;
 
 }  // namespace
 

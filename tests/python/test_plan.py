@@ -103,7 +103,10 @@ def test_every_suggestion_fits(llama):
     plan = run_json(*ask, status=3)
     assert not plan["fits"] and plan["shortfall_bytes"] > 0
     offered = [suggestion["flags"][0] for suggestion in plan["suggestions"]]
-    assert " ".join(offered) == "--context --batch --kv-cache --offload --quantize --max-memory"
+    assert (
+        " ".join(offered)
+        == "--context --batch --kv-tokens --kv-cache --offload --quantize --max-memory"
+    )
     for suggestion in plan["suggestions"]:
         assert run_json(*ask, *suggestion["flags"])["fits"]
     run(*ask, "--context", int(plan["suggestions"][0]["flags"][1]) + 1, status=3)
