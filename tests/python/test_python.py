@@ -54,6 +54,16 @@ def test_text_is_transformers(shardfit, smollm2):
         ours.generate("Hi")
 
 
+@pytest.mark.parametrize("method", ["ngram", "substitute", "draft_model"])
+def test_a_drafter_leaves_the_tokens_as_they_are(method, shardfit, llama):
+    prompt = some_tokens(30, vocabulary=12)
+    drafter = {"draft_model": llama} if method == "draft_model" else {"speculate": method}
+    with shardfit.load(llama, activations="float", context=128, draft_tokens=3, **drafter) as ours:
+        found = ours.generate(prompt, max_new_tokens=48)
+    assert found.token_ids == their_greedy(load(llama), prompt, 48)
+    assert found.speculation["method"] == method and found.speculation["drafted"] > 0
+
+
 @pytest.mark.parametrize("placement", [{"tp": 3}, {"max_memory": {"cpu": 500_000}}], ids=str)
 def test_batches_and_logits_are_transformers(placement, shardfit, llama):
     model, prompts = load(llama), [some_tokens(3 + seed, seed) for seed in range(10)]
